@@ -1,0 +1,128 @@
+//! Compiles the `.proto` files, and derives each message's JSON form from them.
+
+use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
+
+use heck::{ToKebabCase, ToShoutySnakeCase};
+use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
+
+const FILES: [&str; 7] = ["workload", "organization", "commands", "events", "agent", "views", "queries"];
+
+/// The scheduler groups equal requests in ordered maps.
+const ORDERED: [&str; 7] =
+    ["Needs", "PodNeeds", "NodeSelectorTerm", "MatchExpression", "Toleration", "PodRun", "Generation"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let mut compiler = protox::Compiler::new(["proto"])?;
+    compiler.include_imports(true).include_source_info(true);
+    compiler.open_files(FILES.map(|name| format!("allot/v1/{name}.proto")))?;
+    let pool = compiler.descriptor_pool();
+
+    let mut config = prost_build::Config::new();
+    config.btree_map(["."]);
+    config.message_attribute(".allot", "#[derive(serde::Serialize, serde::Deserialize)]");
+    for name in ORDERED {
+        config.message_attribute(format!(".allot.v1.{name}"), "#[derive(PartialOrd, Ord)]");
+    }
+    for name in ["Needs", "PodNeeds", "NodeSelectorTerm"] {
+        config.message_attribute(format!(".allot.v1.{name}"), "#[derive(Eq)]");
+    }
+    // Boxing the rare large variants keeps every event and action small.
+    for variant in ["Change.kind.workload_submitted", "Action.kind.submit_workload"] {
+        config.boxed(format!(".allot.v1.{variant}"));
+    }
+
+    let mut words = String::new();
+    for message in pool.all_messages().filter(|m| m.package_name() == "allot.v1" && !m.is_map_entry()) {
+        describe_message(&pool, &message, &mut config, &mut words)?;
+    }
+    for enumeration in pool.all_enums().filter(|e| e.package_name() == "allot.v1") {
+        list_words(&pool, &enumeration, &mut words)?;
+    }
+    fs::write(out.join("words.rs"), words)?;
+    fs::write(out.join("descriptors.bin"), compiler.include_source_info(false).encode_file_descriptor_set())?;
+    config.compile_fds(compiler.include_source_info(true).file_descriptor_set())?;
+    Ok(())
+}
+
+fn option(pool: &DescriptorPool, options: &DynamicMessage, name: &str) -> Option<Value> {
+    let extension = pool.get_extension_by_name(&format!("allot.v1.{name}"))?;
+    options.has_extension(&extension).then(|| options.get_extension(&extension).into_owned())
+}
+
+/// A `oneof` is always its message's only content, so `{"variant": …}` is the message's whole JSON form.
+fn describe_message(
+    pool: &DescriptorPool,
+    message: &MessageDescriptor,
+    config: &mut prost_build::Config,
+    words: &mut String,
+) -> Result<(), Box<dyn Error>> {
+    let path = format!(".{}", message.full_name());
+    let oneof = message.oneofs().find(|oneof| !oneof.is_synthetic());
+    if let Some(oneof) = &oneof {
+        let derive = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(rename_all = \"camelCase\")]";
+        config.message_attribute(&path, "#[serde(transparent)]");
+        config.enum_attribute(format!("{path}.{}", oneof.name()), derive);
+
+        let module = heck::AsSnakeCase(message.name());
+        writeln!(words, "impl {module}::Kind {{\n/// The variant's name in kebab case.")?;
+        writeln!(words, "pub fn word(&self) -> &'static str {{ match self {{")?;
+        for field in oneof.fields() {
+            writeln!(
+                words,
+                "Self::{}(_) => {:?},",
+                heck::AsUpperCamelCase(field.name()),
+                field.name().to_kebab_case()
+            )?;
+        }
+        writeln!(words, "}} }} }}")?;
+        let name = message.name();
+        writeln!(words, "impl From<{module}::Kind> for {name} {{")?;
+        writeln!(words, "fn from(kind: {module}::Kind) -> Self {{ Self {{ kind: Some(kind) }} }} }}")?;
+    } else {
+        config.message_attribute(&path, "#[serde(rename_all = \"camelCase\", default, deny_unknown_fields)]");
+    }
+
+    let print_defaults = option(pool, &message.parent_file().options(), "print_defaults").is_some();
+    for field in message.fields() {
+        let inside = oneof.as_ref().map(|oneof| format!(".{}", oneof.name())).unwrap_or_default();
+        let path = format!("{path}{inside}.{}", field.name());
+        if let Some(adapter) = adapter(pool, &field, oneof.is_some()) {
+            config.field_attribute(&path, format!("#[serde({adapter})]"));
+        }
+        if oneof.is_none() && !print_defaults {
+            config.field_attribute(&path, "#[serde(skip_serializing_if = \"crate::json::is_default\")]");
+        }
+    }
+    Ok(())
+}
+
+fn adapter(pool: &DescriptorPool, field: &FieldDescriptor, in_oneof: bool) -> Option<String> {
+    let marked = |name| option(pool, &field.options(), name).is_some();
+    Some(match field.kind() {
+        Kind::Enum(enumeration) => format!(
+            "serialize_with = \"crate::json::write_word::<crate::{0}, _>\", \
+             deserialize_with = \"crate::json::read_word::<crate::{0}, _>\"",
+            enumeration.name()
+        ),
+        Kind::Bytes => "with = \"crate::json::bytes\"".into(),
+        Kind::Double => "serialize_with = \"crate::json::write_number\"".into(),
+        _ if marked("time") && field.supports_presence() && !in_oneof => "with = \"crate::json::optional_time\"".into(),
+        _ if marked("time") => "with = \"crate::json::time\"".into(),
+        _ if marked("words") => "deserialize_with = \"crate::json::read_words\"".into(),
+        _ => return None,
+    })
+}
+
+fn list_words(pool: &DescriptorPool, enumeration: &EnumDescriptor, words: &mut String) -> Result<(), Box<dyn Error>> {
+    let prefix = format!("{}_", enumeration.name().to_shouty_snake_case());
+    writeln!(words, "impl crate::Word for {} {{ const WORDS: &[(i32, &str)] = &[", enumeration.name())?;
+    for value in enumeration.values().filter(|value| value.number() != 0) {
+        let stated = option(pool, &value.options(), "word").and_then(|word| word.as_str().map(str::to_owned));
+        let word = stated.unwrap_or_else(|| value.name().trim_start_matches(&prefix).to_kebab_case());
+        writeln!(words, "({}, {word:?}),", value.number())?;
+    }
+    writeln!(words, "]; }}")?;
+    Ok(())
+}

@@ -1,0 +1,63 @@
+//! Building refusals. A message gives the cause, then the remedy.
+
+use std::fmt;
+
+use crate::{ErrorCode, Refusal};
+
+/// Messages quote users' text and are kept in the log, so they are cut here.
+const MESSAGE_BYTES: usize = 2_000;
+
+impl Refusal {
+    pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
+        let mut message = message.into();
+        if message.len() > MESSAGE_BYTES {
+            message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
+            message.push('…');
+        }
+        Self { code: code.into(), message, ..Self::default() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Invalid, message)
+    }
+
+    pub fn not_found(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::NotFound, message)
+    }
+
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Conflict, message)
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::TooLarge, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::Unavailable, message)
+    }
+
+    /// Says which field is at fault. Called again, it puts the outer field in front.
+    #[must_use]
+    pub fn within(mut self, field: &str) -> Self {
+        self.field = if self.field.is_empty() { field.to_owned() } else { format!("{field}.{}", self.field) };
+        self.field.truncate(self.field.floor_char_boundary(MESSAGE_BYTES));
+        self
+    }
+
+    /// Whether sending the same request again may get another answer.
+    pub fn is_transient(&self) -> bool {
+        matches!(self.code(), ErrorCode::Busy | ErrorCode::Unavailable)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.field.is_empty() {
+            write!(f, "{}: ", self.field)?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Refusal {}

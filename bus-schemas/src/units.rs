@@ -1,0 +1,165 @@
+//! Sizes, durations, times and decimals as people write them, to and from the integers that Allot counts in.
+//!
+//! This is the only place where a quantity is a floating-point number.
+
+use std::time::Duration;
+
+use chrono::{DateTime, SecondsFormat};
+
+use crate::Refusal;
+
+/// GPUs are counted in millionths.
+pub const GPU: u64 = 1_000_000;
+
+/// CPU cores are counted in thousandths.
+pub const CORE: u64 = 1_000;
+
+/// No size is larger, so that sums cannot overflow.
+pub const MOST_BYTES: u64 = 1 << 60;
+
+/// No count of GPUs or cores, and no weight, is larger.
+const MOST_UNITS: f64 = 1e9;
+
+const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
+
+const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
+
+/// A decimal as a whole number of `1 / per_unit`, so that 0.1 and 0.2 add up to 0.3.
+pub fn from_decimal(number: f64, per_unit: u64) -> Result<u64, Refusal> {
+    if !(0.0..=MOST_UNITS).contains(&number) {
+        return Err(Refusal::invalid(format!("{number} is out of range; give a number from 0 to {MOST_UNITS}")));
+    }
+    let scaled = (number * per_unit as f64).round() as u64;
+    if scaled == 0 && number > 0.0 {
+        return Err(Refusal::invalid(format!("{number} is too small; the least is {}", to_decimal(1_u64, per_unit))));
+    }
+    Ok(scaled)
+}
+
+pub fn to_decimal(amount: impl Into<u128>, per_unit: u64) -> f64 {
+    amount.into() as f64 / per_unit as f64
+}
+
+/// For people: at most three decimals, and no trailing zeros.
+pub fn format_decimal(number: f64) -> String {
+    format!("{number:.3}").trim_end_matches('0').trim_end_matches('.').to_owned()
+}
+
+/// Reads `16G`, `16 GB` (decimal), `16Gi`, `16GiB` (binary) or a plain number of bytes.
+pub fn parse_bytes(text: &str) -> Result<u64, Refusal> {
+    let unreadable = || Refusal::invalid(format!("{text:?} is not a size; write it like 500M, 16G or 16Gi"));
+    let trimmed = text.trim();
+    let number = trimmed.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = &trimmed[number.len()..];
+    // To Kubernetes `100m` is a tenth of a byte, and to Docker it is 100 MiB.
+    if unit == "m" {
+        return Err(Refusal::invalid(format!("{text:?} is ambiguous; write {number}M or {number}Mi")));
+    }
+    let unit = unit.to_ascii_uppercase();
+    let unit = unit.strip_suffix('B').unwrap_or(&unit);
+    let (base, prefix) = unit.strip_suffix('I').map_or((1000_u64, unit), |prefix| (1024, prefix));
+    let power = match PREFIXES.iter().position(|known| prefix == known.to_string()) {
+        Some(index) => index as u32 + 1,
+        None if unit.is_empty() => 0,
+        None => return Err(unreadable()),
+    };
+    let number = number.trim_end();
+    let bytes = match number.parse::<u64>() {
+        Ok(whole) => whole.saturating_mul(base.pow(power)),
+        Err(_) => {
+            let decimal = number.parse::<f64>().ok().filter(|decimal| *decimal >= 0.0).ok_or_else(unreadable)?;
+            (decimal * base.pow(power) as f64).round() as u64
+        }
+    };
+    if bytes > MOST_BYTES {
+        return Err(Refusal::invalid(format!("{text:?} is too large; the most is 1024Pi")));
+    }
+    Ok(bytes)
+}
+
+/// For people: in the largest binary unit that leaves a number of at least 1.
+pub fn format_bytes(bytes: impl Into<u128>) -> String {
+    let bytes = bytes.into();
+    match (1..=PREFIXES.len()).rev().find(|power| bytes >> (10 * power) > 0) {
+        Some(power) => format!("{}{}i", format_decimal(to_decimal(bytes, 1 << (10 * power))), PREFIXES[power - 1]),
+        None => bytes.to_string(),
+    }
+}
+
+/// Reads `90s`, `10m`, `1h30m` or `7d` as milliseconds.
+pub fn parse_duration(text: &str) -> Result<i64, Refusal> {
+    // The parser would read `5M` as five months.
+    let duration = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|time| *time <= LONGEST);
+    duration.map(|duration| duration.as_millis() as i64).ok_or_else(|| {
+        Refusal::invalid(format!("{text:?} is not a duration of ten years or less; write it like 90s, 10m, 2h or 7d"))
+    })
+}
+
+/// For people: the two largest units.
+pub fn format_duration(milliseconds: i64) -> String {
+    match milliseconds.max(0) / 1000 {
+        seconds @ 86_400.. => two_units(seconds / 86_400, 'd', seconds % 86_400 / 3600, 'h'),
+        seconds @ 3600.. => two_units(seconds / 3600, 'h', seconds % 3600 / 60, 'm'),
+        seconds @ 60.. => two_units(seconds / 60, 'm', seconds % 60, 's'),
+        seconds => format!("{seconds}s"),
+    }
+}
+
+fn two_units(large: i64, large_unit: char, small: i64, small_unit: char) -> String {
+    if small == 0 { format!("{large}{large_unit}") } else { format!("{large}{large_unit}{small}{small_unit}") }
+}
+
+/// Reads RFC 3339 as milliseconds since the Unix epoch.
+pub fn parse_time(text: &str) -> Result<i64, Refusal> {
+    DateTime::parse_from_rfc3339(text)
+        .map(|time| time.timestamp_millis())
+        .map_err(|_| Refusal::invalid(format!("{text:?} is not a time; write it like 2026-03-01T12:00:00Z")))
+}
+
+pub fn format_time(milliseconds: i64) -> String {
+    DateTime::from_timestamp_millis(milliseconds).unwrap_or_default().to_rfc3339_opts(SecondsFormat::Millis, true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_reads_the_same_however_it_is_spelled() {
+        for text in ["16G", "16GB", "16 G", " 16 gb ", "16000M", "16000000000", "0.016T", "16e9"] {
+            assert_eq!(parse_bytes(text), Ok(16_000_000_000), "{text}");
+        }
+        for text in ["16Gi", "16GiB", "16 gib", "16384Mi"] {
+            assert_eq!(parse_bytes(text), Ok(16 << 30), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_is_not_a_size_is_refused() {
+        for text in ["", "G", "-1G", "1,5G", "16X", "16i", "100m", "NaN", "inf", "99999999999999999999P"] {
+            assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn decimals_add_up_exactly() {
+        let [tenth, fifth, sum] = [0.1, 0.2, 0.3].map(|number| from_decimal(number, GPU).unwrap());
+        assert_eq!(tenth + fifth, sum);
+        for number in [-0.5, f64::NAN, f64::INFINITY, 1e-9] {
+            assert!(from_decimal(number, GPU).is_err(), "{number}");
+        }
+    }
+
+    #[test]
+    fn a_capital_m_is_minutes() {
+        assert_eq!(parse_duration("5M"), Ok(300_000));
+        assert_eq!(format_duration(parse_duration("1h30m").unwrap()), "1h30m");
+        assert!(parse_duration("300").is_err());
+    }
+
+    #[test]
+    fn amounts_print_briefly() {
+        assert_eq!([0.0, 10.0, 0.25].map(format_decimal), ["0", "10", "0.25"]);
+        assert_eq!([0_u64, 1536, 80 << 30].map(format_bytes), ["0", "1.5Ki", "80Gi"]);
+    }
+}

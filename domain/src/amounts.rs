@@ -1,0 +1,142 @@
+//! The three resources that queues account for.
+
+use std::{
+    array,
+    iter::Sum,
+    ops::{Add, AddAssign, Index, IndexMut, Sub, SubAssign},
+};
+
+use allot_bus_schemas::{Resource, units};
+use serde::{Deserialize, Serialize};
+
+pub const RESOURCES: [Resource; 3] = [Resource::Gpu, Resource::Cpu, Resource::Memory];
+
+/// Sums saturate here, so anything plus an unlimited quota is unlimited. Real amounts stay far below it.
+pub const UNLIMITED: u128 = u128::MAX;
+
+/// Millionths of a GPU, millicores and bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Amounts([u128; 3]);
+
+impl Amounts {
+    pub const ZERO: Self = Self([0; 3]);
+
+    pub fn new(gpu: u64, cpu: u64, memory: u64) -> Self {
+        Self([gpu.into(), cpu.into(), memory.into()])
+    }
+
+    pub fn from_fn(amount: impl FnMut(Resource) -> u128) -> Self {
+        Self(RESOURCES.map(amount))
+    }
+
+    pub fn gpu(&self) -> u128 {
+        self[Resource::Gpu]
+    }
+
+    #[must_use]
+    pub fn times(self, count: impl Into<u128>) -> Self {
+        let count = count.into();
+        Self(self.0.map(|amount| amount.saturating_mul(count)))
+    }
+
+    #[must_use]
+    pub fn min(self, other: Self) -> Self {
+        self.zip(other, u128::min)
+    }
+
+    #[must_use]
+    pub fn max(self, other: Self) -> Self {
+        self.zip(other, u128::max)
+    }
+
+    /// The first resource in which this is above the bound.
+    pub fn above(&self, bound: &Self) -> Option<Resource> {
+        RESOURCES.into_iter().find(|&resource| self[resource] > bound[resource])
+    }
+
+    /// The first resource that is asked for, and in which the request would take this beyond the bound.
+    pub fn exceeded_with(&self, request: &Self, bound: &Self) -> Option<Resource> {
+        RESOURCES.into_iter().find(|&r| request[r] > 0 && self[r].saturating_add(request[r]) > bound[r])
+    }
+
+    pub fn stays_within(&self, request: &Self, bound: &Self) -> bool {
+        self.exceeded_with(request, bound).is_none()
+    }
+
+    fn zip(self, other: Self, combine: fn(u128, u128) -> u128) -> Self {
+        Self(array::from_fn(|index| combine(self.0[index], other.0[index])))
+    }
+}
+
+fn slot(resource: Resource) -> usize {
+    match resource {
+        Resource::Gpu | Resource::Unspecified => 0,
+        Resource::Cpu => 1,
+        Resource::Memory => 2,
+    }
+}
+
+impl Index<Resource> for Amounts {
+    type Output = u128;
+
+    fn index(&self, resource: Resource) -> &u128 {
+        &self.0[slot(resource)]
+    }
+}
+
+impl IndexMut<Resource> for Amounts {
+    fn index_mut(&mut self, resource: Resource) -> &mut u128 {
+        &mut self.0[slot(resource)]
+    }
+}
+
+impl Add for Amounts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u128::saturating_add)
+    }
+}
+
+impl Sub for Amounts {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u128::saturating_sub)
+    }
+}
+
+impl AddAssign for Amounts {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl SubAssign for Amounts {
+    fn sub_assign(&mut self, other: Self) {
+        *self = *self - other;
+    }
+}
+
+impl Sum for Amounts {
+    fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
+        amounts.fold(Self::ZERO, Add::add)
+    }
+}
+
+/// How many of the counted unit make one GPU, one core or one byte.
+pub fn per_unit(resource: Resource) -> u64 {
+    [units::GPU, units::CORE, 1][slot(resource)]
+}
+
+/// For sentences: `1.5 GPUs`, `1 core`, `16Gi of memory`.
+pub fn format_amount(resource: Resource, amount: impl Into<u128>) -> String {
+    let amount = amount.into();
+    let noun = match resource {
+        Resource::Gpu | Resource::Unspecified => "GPU",
+        Resource::Cpu => "core",
+        Resource::Memory => return format!("{} of memory", units::format_bytes(amount)),
+    };
+    let number = units::format_decimal(units::to_decimal(amount, per_unit(resource)));
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}

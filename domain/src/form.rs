@@ -1,0 +1,38 @@
+//! The checks on a manifest's document that need no state, so that a whole file can be checked before any is sent.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{Action, Quota, Refusal, action::Kind};
+
+use crate::{
+    Amounts,
+    names::check_name,
+    organization::{ClusterRules, PoolRules, Terms, check_levels},
+    workloads::read_submission,
+};
+
+/// Deciding the action makes the same checks again, and those that depend on what exists.
+pub fn check_form(action: &Action) -> Result<(), Refusal> {
+    match &action.kind {
+        Some(Kind::SubmitWorkload(submit)) => read_submission(submit, Vec::new()).map(drop),
+        Some(Kind::ApplyDepartment(department)) => check_queue(&department.name, &department.quota),
+        Some(Kind::ApplyProject(project)) => check_queue(&project.name, &project.quota),
+        Some(Kind::ApplyNodePool(pool)) => check_name(&pool.name).and_then(|()| PoolRules::read(pool).map(drop)),
+        Some(Kind::ApplyTopology(topology)) => {
+            check_name(&topology.name)?;
+            check_levels(&topology.levels).map_err(|refusal| refusal.within("levels"))
+        }
+        Some(Kind::ApplyCluster(cluster)) => {
+            let rules = cluster.settings.as_ref().map(ClusterRules::read).transpose();
+            rules.map(drop).map_err(|refusal| refusal.within("settings"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn check_queue(name: &str, quotas: &BTreeMap<String, Quota>) -> Result<(), Refusal> {
+    check_name(name)?;
+    quotas.iter().try_for_each(|(pool, quota)| {
+        Terms::read(Some(quota), Amounts::ZERO).map(drop).map_err(|refusal| refusal.within(pool).within("quota"))
+    })
+}

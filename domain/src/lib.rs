@@ -1,0 +1,35 @@
+//! The rules: [`decide`] turns a command into events or a refusal, and [`State::apply`] folds an event into the state.
+//!
+//! Nothing here does I/O, reads a clock or draws a random number, and it does not know where work is placed or why.
+
+#![deny(clippy::float_arithmetic)]
+
+pub mod access;
+mod amounts;
+mod decide;
+mod entity;
+mod form;
+mod ids;
+mod names;
+pub mod nodes;
+pub mod organization;
+pub mod receipts;
+mod state;
+mod transaction;
+pub mod usage;
+pub mod workloads;
+
+pub use amounts::{Amounts, RESOURCES, UNLIMITED, format_amount, per_unit};
+pub use decide::{Context, Decision, begin_log, decide};
+pub use entity::{attempted, entity_of};
+pub use form::check_form;
+pub use ids::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, TopologyId, UserId, WorkloadId};
+pub use names::name_some;
+pub use state::{Corrupt, Head, State, Touched};
+pub use transaction::Transaction;
+
+/// Milliseconds since the Unix epoch.
+pub type Time = i64;
+
+/// Changes whenever this crate's source does.
+pub const SOURCE_HASH: &str = env!("ALLOT_DOMAIN_HASH");

@@ -1,0 +1,57 @@
+//! Giving a node an identity, and taking it away.
+
+use allot_bus_schemas::{
+    ActionResult, ActorType, EnrollNode, EntityType, Login, NodeEnrolled, Outcome, Refusal, change::Kind,
+};
+
+use super::report::give_up_pods;
+use crate::{
+    ClusterId, NodeId, Transaction,
+    access::{Sender, check_new_login, end_login},
+    decide::result,
+    names::{check_count, check_node_name},
+};
+
+const MOST_NODES: usize = 50_000;
+
+pub(crate) fn enroll(tx: &mut Transaction, cluster: ClusterId, enroll: &EnrollNode) -> Result<ActionResult, Refusal> {
+    check_node_name(&enroll.name)?;
+    let known = tx.state.names.get(EntityType::Node, cluster.0, &enroll.name);
+    let id = known.unwrap_or(tx.state.next_id());
+    let outcome = match tx.state.nodes.get(&NodeId(id)).map(|node| node.login.clone()) {
+        Some(login) if *login == enroll.login => return Ok(result("Node", &enroll.name, id, Outcome::Unchanged)),
+        Some(login) => {
+            end_login(tx, &login)?;
+            Outcome::Updated
+        }
+        None => {
+            check_count(tx.state.nodes.len() + 1, MOST_NODES, "nodes")?;
+            let pool_id = tx.state.default_pool(cluster).0;
+            tx.emit(Kind::NodeEnrolled(NodeEnrolled {
+                id,
+                name: enroll.name.clone(),
+                cluster_id: cluster.0,
+                pool_id,
+            }))?;
+            Outcome::Created
+        }
+    };
+    check_new_login(tx, &enroll.login)?;
+    let actor = Some(Sender::new(ActorType::Node, id).actor);
+    tx.emit(Kind::LoginCreated(Login { login: enroll.login.clone(), actor, expires_at: None }))?;
+    Ok(result("Node", &enroll.name, id, outcome))
+}
+
+pub(crate) fn delete(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
+    let node = tx.state.find_node(cluster, name)?;
+    // Once its login is gone the agent can no longer be told to stop anything.
+    if node.ready && !node.pods.is_empty() {
+        return Err(Refusal::conflict(format!("node {name} still runs pods; `allot node drain {name}` first")));
+    }
+    give_up_pods(tx, node.id)?;
+    end_login(tx, &node.login)?;
+    tx.emit(Kind::NodeDeleted(node.id.into()))?;
+    let notes =
+        (!node.pods.is_empty()).then(|| "its work is queued again, but may still run on the machine".to_owned());
+    Ok(ActionResult { notes: notes.into_iter().collect(), ..result("Node", name, node.id.0, Outcome::Deleted) })
+}

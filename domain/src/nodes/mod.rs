@@ -1,0 +1,72 @@
+//! Nodes: what they have, whether they take work, and which pods they hold.
+
+mod apply;
+mod configure;
+mod enroll;
+mod matching;
+mod report;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use allot_bus_schemas::{EntityType, Inventory, Refusal, Taint, units};
+pub(crate) use apply::apply;
+pub(crate) use configure::{cordon, drain, label, taint};
+pub(crate) use enroll::{delete, enroll};
+pub use matching::Mismatch;
+pub(crate) use report::{mark, report};
+use serde::{Deserialize, Serialize};
+
+use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, State, WorkloadId, names::check_node_name};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Node {
+    pub id: NodeId,
+    pub name: Arc<str>,
+    pub cluster: ClusterId,
+    pub pool: PoolId,
+    /// Its agent's.
+    pub login: Arc<str>,
+    pub ready: bool,
+    pub cordoned: bool,
+    pub inventory: Arc<Inventory>,
+    /// Every GPU that it has had. A GPU's number is its place here.
+    pub gpu_uuids: Arc<Vec<Arc<str>>>,
+    /// Those that administrators have set.
+    pub set_labels: Arc<BTreeMap<String, String>>,
+    /// The agent's, overridden by those that administrators have set.
+    pub labels: Arc<BTreeMap<String, String>>,
+    pub taints: Arc<Vec<Taint>>,
+    /// The pods that have not ended, by workload and index.
+    pub pods: BTreeSet<(WorkloadId, u32)>,
+    /// Grows whenever what its agent should do changes.
+    pub generation: u64,
+}
+
+impl Node {
+    pub fn label(&self, key: &str) -> Option<&String> {
+        self.labels.get(key)
+    }
+
+    pub fn capacity(&self) -> Amounts {
+        let inventory = &self.inventory;
+        Amounts::new(inventory.gpus.len() as u64 * units::GPU, inventory.cpu_millicores, inventory.memory_bytes)
+    }
+}
+
+impl State {
+    pub fn find_node(&self, cluster: ClusterId, name: &str) -> Result<Arc<Node>, Refusal> {
+        check_node_name(name)?;
+        Ok(self.node(NodeId(self.find(EntityType::Node, cluster.0, name)?))?.clone())
+    }
+
+    pub fn node(&self, id: NodeId) -> Result<&Arc<Node>, Corrupt> {
+        self.nodes.get(&id).ok_or(Corrupt::Missing("node", id.0))
+    }
+
+    pub(crate) fn node_mut(&mut self, id: NodeId) -> Result<&mut Node, Corrupt> {
+        self.nodes.get_mut(&id).map(Arc::make_mut).ok_or(Corrupt::Missing("node", id.0))
+    }
+}

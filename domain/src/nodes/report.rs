@@ -1,0 +1,92 @@
+//! What is learned about a node: its agent's inventory, and whether the agent is still heard from.
+
+use std::collections::BTreeSet;
+
+use allot_bus_schemas::{
+    EndCause, EvictionRule, Inventory, Liveness, MarkNode, NodeInventoried, PodEnd, PodReport, Refusal, change::Kind,
+    units::MOST_BYTES,
+};
+
+use super::configure::MOST_LABELS;
+use crate::{
+    NodeId, Transaction,
+    names::{check_count, check_label, check_label_key},
+    workloads::{self, displace_from},
+};
+
+const MOST_GPUS: usize = 256;
+
+/// Counting those that have been replaced, since numbers are never used again.
+const MOST_GPUS_EVER: usize = 4_096;
+
+pub(crate) fn report(tx: &mut Transaction, id: NodeId, inventory: &Inventory) -> Result<(), Refusal> {
+    check_inventory(inventory)?;
+    let node = tx.state.node(id)?.clone();
+    let mut inventory = inventory.clone();
+    let mut known = node.gpu_uuids.len();
+    for gpu in &mut inventory.gpus {
+        let number = node.gpu_uuids.iter().position(|uuid| **uuid == gpu.uuid).unwrap_or_else(|| {
+            known += 1;
+            known - 1
+        });
+        gpu.number = number as u32;
+    }
+    check_count(known, MOST_GPUS_EVER, "GPUs over this node's life (delete the node and enroll it again)")?;
+    // The driver may list the same GPUs in another order after a reboot.
+    inventory.gpus.sort_by_key(|gpu| gpu.number);
+
+    if inventory != *node.inventory {
+        let present: BTreeSet<u32> = inventory.gpus.iter().map(|gpu| gpu.number).collect();
+        tx.emit(Kind::NodeInventoried(NodeInventoried { node_id: id.0, inventory: Some(inventory) }))?;
+        displace_from(tx, id, EvictionRule::Interrupted, |_, pod| pod.gpus.iter().any(|gpu| !present.contains(gpu)))?;
+    }
+    if !node.ready {
+        tx.emit(Kind::NodeReady(id.into()))?;
+    }
+    Ok(())
+}
+
+fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
+    check_count(inventory.gpus.len(), MOST_GPUS, "GPUs in one node")?;
+    let entries = inventory.labels.len().max(inventory.extended_resources.len()).max(inventory.features.len());
+    check_count(entries, MOST_LABELS, "labels, resources or features on one node")?;
+    inventory.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
+    inventory.extended_resources.keys().chain(&inventory.features).try_for_each(|key| check_label_key(key))?;
+
+    let mut uuids = BTreeSet::new();
+    for gpu in &inventory.gpus {
+        check_label(&gpu.uuid, &gpu.model).map_err(|refusal| refusal.within("gpus"))?;
+        if !uuids.insert(&gpu.uuid) || gpu.memory_bytes == 0 {
+            return Err(Refusal::invalid(format!("GPU {} is listed twice or has no memory; mend that", gpu.uuid)));
+        }
+    }
+    let sizes = inventory.gpus.iter().map(|gpu| &gpu.memory_bytes).chain(inventory.extended_resources.values());
+    if sizes.chain([&inventory.memory_bytes, &inventory.cpu_millicores]).any(|size| *size > MOST_BYTES) {
+        return Err(Refusal::invalid("an amount is beyond 2^60; report what the node really has"));
+    }
+    Ok(())
+}
+
+pub(crate) fn mark(tx: &mut Transaction, mark: &MarkNode) -> Result<(), Refusal> {
+    // It may have been deleted while this waited its turn.
+    let Some(node) = tx.state.nodes.get(&NodeId(mark.node_id)).cloned() else { return Ok(()) };
+    let ready = mark.liveness() == Liveness::Ready;
+    if ready != node.ready {
+        tx.emit(if ready { Kind::NodeReady(node.id.into()) } else { Kind::NodeNotReady(node.id.into()) })?;
+    }
+    if mark.liveness() == Liveness::Lost {
+        give_up_pods(tx, node.id)?;
+    }
+    Ok(())
+}
+
+/// Ends the node's pods in the log. They may still run; the agent stops them when it is next heard from.
+pub(super) fn give_up_pods(tx: &mut Transaction, id: NodeId) -> Result<(), Refusal> {
+    displace_from(tx, id, EvictionRule::NodeLost, |_, _| true)?;
+    let runs: Vec<_> = tx.state.pods_on(tx.state.node(id)?).map(|(workload, pod)| workload.run_of(pod)).collect();
+    for run in runs {
+        let end = Some(PodEnd { cause: EndCause::Lost.into(), ..PodEnd::default() });
+        workloads::record_report(tx, id, &PodReport { run: Some(run), started: false, end })?;
+    }
+    Ok(())
+}

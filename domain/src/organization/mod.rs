@@ -1,0 +1,58 @@
+//! The tree of clusters, departments and projects, their quotas, and node pools with their topologies.
+
+mod apply;
+mod cluster;
+mod pool_rules;
+mod pools;
+mod promises;
+mod queues;
+mod terms;
+mod topologies;
+
+use allot_bus_schemas::{ActionResult, DEFAULT, EntityType, Outcome, Refusal, change::Kind};
+pub(crate) use apply::apply;
+pub use cluster::ClusterRules;
+pub(crate) use cluster::apply_cluster;
+pub use pool_rules::{PoolRules, TimeFairness};
+pub use pools::pool_for;
+pub(crate) use pools::{apply_pool, delete_pool, find_pools};
+pub(crate) use queues::{apply_department, apply_project, delete_department, delete_project, update_quota};
+pub use terms::{Terms, priority_value};
+pub(crate) use topologies::{apply_topology, check_levels, delete_topology};
+
+use crate::{ClusterId, PoolId, ProjectId, State, Transaction, decide::result, name_some};
+
+impl State {
+    pub fn default_pool(&self, cluster: ClusterId) -> PoolId {
+        PoolId(self.names.get(EntityType::NodePool, cluster.0, DEFAULT).unwrap_or_default())
+    }
+
+    pub fn pool_name(&self, pool: PoolId) -> &str {
+        self.pools.get(&pool).and_then(|pool| pool.settings.as_ref()).map_or("", |settings| &settings.name)
+    }
+
+    pub fn project_name(&self, project: ProjectId) -> &str {
+        self.projects.get(&project).map_or("", |project| &project.name)
+    }
+}
+
+/// Emits whichever event takes an object from `old` to `new`, if they differ.
+fn save<T: PartialEq>(
+    tx: &mut Transaction,
+    old: Option<&T>,
+    new: T,
+    created: fn(T) -> Kind,
+    updated: fn(T) -> Kind,
+) -> Result<Outcome, Refusal> {
+    let (event, outcome) = match old {
+        Some(old) if *old == new => return Ok(Outcome::Unchanged),
+        Some(_) => (updated, Outcome::Updated),
+        None => (created, Outcome::Created),
+    };
+    tx.emit(event(new))?;
+    Ok(outcome)
+}
+
+fn deleted(kind: &str, name: &str, id: u64, notes: Vec<String>) -> ActionResult {
+    ActionResult { notes, ..result(kind, name, id, Outcome::Deleted) }
+}

@@ -1,0 +1,155 @@
+//! Creating, changing and deleting departments and projects.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{
+    ActionResult, ApplyDepartment, ApplyProject, DEFAULT, Department, EntityType, Outcome, Project, Quota, Refusal,
+    UpdateQuota, Word, change::Kind,
+};
+use prost::Message;
+
+use super::{Terms, deleted, find_pools, name_some, promises, save};
+use crate::{
+    Amounts, ClusterId, DepartmentId, ProjectId, State, Transaction, WorkloadId,
+    decide::result,
+    names::{check_count, check_name},
+};
+
+const MOST_DEPARTMENTS: usize = 1_000;
+const MOST_PROJECTS: usize = 10_000;
+
+pub(crate) fn apply_department(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    apply: &ApplyDepartment,
+) -> Result<ActionResult, Refusal> {
+    let id = id_for(&tx.state, EntityType::Department, cluster, &apply.name, apply.create_only)?;
+    let quota = by_pool_id(&tx.state, cluster, &apply.quota)?;
+    save_department(tx, Department { id, name: apply.name.clone(), cluster_id: cluster.0, quota })
+}
+
+pub(crate) fn apply_project(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    apply: &ApplyProject,
+) -> Result<ActionResult, Refusal> {
+    let state = &tx.state;
+    let project = Project {
+        id: id_for(state, EntityType::Project, cluster, &apply.name, apply.create_only)?,
+        name: apply.name.clone(),
+        cluster_id: cluster.0,
+        department_id: state
+            .find(EntityType::Department, cluster.0, &apply.department)
+            .map_err(|refusal| refusal.within("department"))?,
+        quota: by_pool_id(state, cluster, &apply.quota)?,
+        default_pool_ids: find_pools(state, cluster, &apply.default_node_pools)
+            .map_err(|refusal| refusal.within("defaultNodePools"))?,
+    };
+    save_project(tx, project)
+}
+
+pub(crate) fn update_quota(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    update: &UpdateQuota,
+) -> Result<ActionResult, Refusal> {
+    if !matches!(update.r#type(), EntityType::Department | EntityType::Project) {
+        return Err(Refusal::invalid("only a department or a project has a quota; name one of those").within("type"));
+    }
+    let id = tx.state.find(update.r#type(), cluster.0, &update.name)?;
+    let pool = tx.state.find(EntityType::NodePool, cluster.0, &update.node_pool)?;
+    let merge = |quotas: &mut BTreeMap<u64, Quota>| {
+        // Protobuf's own merge does just this: fields that are set replace, and the others stay.
+        let quota = quotas.entry(pool).or_default();
+        let changes = update.quota.as_ref().map(Message::encode_to_vec).unwrap_or_default();
+        quota.merge(changes.as_slice()).map_err(|error| Refusal::invalid(error.to_string()))?;
+        Terms::read(Some(quota), Amounts::ZERO).map_err(|refusal| refusal.within("quota"))
+    };
+    if let Some(mut project) = tx.state.projects.get(&ProjectId(id)).map(|project| Project::clone(project)) {
+        merge(&mut project.quota)?;
+        return save_project(tx, project);
+    }
+    let mut department = tx.state.departments.get(&DepartmentId(id)).map(|d| Department::clone(d)).unwrap_or_default();
+    merge(&mut department.quota)?;
+    save_department(tx, department)
+}
+
+pub(crate) fn delete_department(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
+    check_name(name)?;
+    let id = DepartmentId(tx.state.find(EntityType::Department, cluster.0, name)?);
+    if name == DEFAULT {
+        return Err(Refusal::conflict("the department `default` holds the projects that name no other, so it stays"));
+    }
+    let members = tx.state.projects.values().filter(|project| project.department_id == id.0);
+    if let Some(members) = name_some(members.map(|project| &project.name)) {
+        return Err(Refusal::conflict(format!(
+            "department {name} still has {members}; move or delete its projects first"
+        )));
+    }
+    tx.emit(Kind::DepartmentDeleted(id.into()))?;
+    Ok(deleted("Department", name, id.0, Vec::new()))
+}
+
+pub(crate) fn delete_project(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
+    check_name(name)?;
+    let state = &tx.state;
+    let id = ProjectId(state.find(EntityType::Project, cluster.0, name)?);
+    let workloads =
+        || state.names.children(EntityType::Workload, id.0).filter_map(|id| state.workloads.get(&WorkloadId(id)));
+    if let Some(busy) = name_some(workloads().filter(|workload| !workload.is_over()).map(|workload| workload.name())) {
+        return Err(Refusal::conflict(format!(
+            "project {name} has unfinished workloads ({busy}); let them finish, or `allot workload delete` them"
+        )));
+    }
+    let finished = name_some(workloads().map(|workload| workload.name()));
+    let notes = finished.map(|names| format!("its finished workloads ({names}) are now only in the history"));
+    tx.emit(Kind::ProjectDeleted(id.into()))?;
+    Ok(deleted("Project", name, id.0, notes.into_iter().collect()))
+}
+
+fn save_department(tx: &mut Transaction, department: Department) -> Result<ActionResult, Refusal> {
+    let (before, id, name) = (tx.state.clone(), DepartmentId(department.id), department.name.clone());
+    let old = before.departments.get(&id).map(|old| &**old);
+    let outcome = save(tx, old, department, Kind::DepartmentCreated, Kind::DepartmentUpdated)?;
+    check_count(tx.state.departments.len(), MOST_DEPARTMENTS, "departments")?;
+    let notes = if outcome == Outcome::Unchanged { Vec::new() } else { promises::check(&before, &tx.state, id, None)? };
+    Ok(ActionResult { notes, ..result("Department", &name, id.0, outcome) })
+}
+
+fn save_project(tx: &mut Transaction, project: Project) -> Result<ActionResult, Refusal> {
+    let (before, id, name) = (tx.state.clone(), ProjectId(project.id), project.name.clone());
+    let department = DepartmentId(project.department_id);
+    let old = before.projects.get(&id).map(|old| &**old);
+    let outcome = save(tx, old, project, Kind::ProjectCreated, Kind::ProjectUpdated)?;
+    check_count(tx.state.projects.len(), MOST_PROJECTS, "projects")?;
+    let notes = match outcome {
+        Outcome::Unchanged => Vec::new(),
+        _ => promises::check(&before, &tx.state, department, Some(id))?,
+    };
+    Ok(ActionResult { notes, ..result("Project", &name, id.0, outcome) })
+}
+
+/// The id that the name has, or a new one.
+fn id_for(state: &State, kind: EntityType, cluster: ClusterId, name: &str, must_be_new: bool) -> Result<u64, Refusal> {
+    check_name(name)?;
+    match state.names.get(kind, cluster.0, name) {
+        Some(_) if must_be_new => {
+            let noun = kind.word();
+            Err(Refusal::conflict(format!("{noun} {name} exists; choose another name, or `allot {noun} update` it")))
+        }
+        id => Ok(id.unwrap_or(state.next_id())),
+    }
+}
+
+fn by_pool_id(
+    state: &State,
+    cluster: ClusterId,
+    quotas: &BTreeMap<String, Quota>,
+) -> Result<BTreeMap<u64, Quota>, Refusal> {
+    let entry = |(pool, quota): (&String, &Quota)| {
+        let place = |refusal: Refusal| refusal.within(pool).within("quota");
+        Terms::read(Some(quota), Amounts::ZERO).map_err(place)?;
+        Ok((state.find(EntityType::NodePool, cluster.0, pool).map_err(place)?, quota.clone()))
+    };
+    quotas.iter().map(entry).collect()
+}

@@ -1,0 +1,152 @@
+//! The state, which is a fold of the log.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use allot_bus_schemas::{
+    Cluster, Commit, Department, EntityType, Event, Login, NodePool, Project, Refusal, Topology, User,
+};
+use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    ClusterId, DepartmentId, NodeId, PoolId, ProjectId, Time, TopologyId, UserId, WorkloadId, access, entity_of,
+    names::Names,
+    nodes::{self, Node},
+    organization,
+    receipts::Receipts,
+    usage::Usage,
+    workloads::{self, Workload},
+};
+
+/// Cloning it takes constant time: the clone shares all that neither side changes.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct State {
+    pub head: Head,
+    pub incarnation: u64,
+    pub last_event_id: u64,
+    pub(crate) last_id: u64,
+    /// How many times the world outside the scheduler has changed. A workload makes room once for each.
+    pub inputs: u64,
+    pub(crate) names: Names,
+    pub receipts: Receipts,
+
+    pub users: OrdMap<UserId, User>,
+    pub logins: OrdMap<String, Login>,
+
+    pub clusters: OrdMap<ClusterId, Arc<Cluster>>,
+    pub departments: OrdMap<DepartmentId, Arc<Department>>,
+    pub projects: OrdMap<ProjectId, Arc<Project>>,
+    pub pools: OrdMap<PoolId, Arc<NodePool>>,
+    pub topologies: OrdMap<TopologyId, Arc<Topology>>,
+    pub usage: OrdMap<(PoolId, ProjectId), Arc<Usage>>,
+
+    pub nodes: OrdMap<NodeId, Arc<Node>>,
+    pub workloads: OrdMap<WorkloadId, Arc<Workload>>,
+    /// Finished workloads, oldest first.
+    pub(crate) finished: OrdMap<ClusterId, OrdSet<(Time, WorkloadId)>>,
+}
+
+/// The last commit that was applied.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Head {
+    pub position: u64,
+    pub epoch: u64,
+    pub time: Time,
+    pub hash: [u8; 32],
+}
+
+/// What events changed, so that indexes of the state can catch up without reading all of it.
+#[derive(Clone, Debug, Default)]
+pub struct Touched {
+    pub workloads: BTreeSet<WorkloadId>,
+    /// Nodes whose pods changed.
+    pub occupied: BTreeSet<NodeId>,
+    /// Nodes that came, went or changed in any other way.
+    pub configured: BTreeSet<NodeId>,
+    /// A setting, department, project, pool or topology changed.
+    pub organization: bool,
+}
+
+impl Touched {
+    pub fn absorb(&mut self, other: Self) {
+        self.workloads.extend(other.workloads);
+        self.occupied.extend(other.occupied);
+        self.configured.extend(other.configured);
+        self.organization |= other.organization;
+    }
+}
+
+/// An event that cannot follow the ones before it. The state it was applied to must be thrown away.
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+pub enum Corrupt {
+    #[error("an event is of a kind that this version does not know")]
+    UnknownKind,
+    #[error("event {found} stands where event {expected} should")]
+    OutOfOrder { expected: u64, found: u64 },
+    #[error("an event refers to {0} {1}, which does not exist")]
+    Missing(&'static str, u64),
+}
+
+impl From<Corrupt> for Refusal {
+    fn from(corrupt: Corrupt) -> Self {
+        Self::conflict(format!("{corrupt}; nothing changed, and this is a fault in Allot, so please report it"))
+    }
+}
+
+impl State {
+    pub fn apply_commit(&mut self, commit: &Commit, hash: [u8; 32], touched: &mut Touched) -> Result<(), Corrupt> {
+        for event in &commit.events {
+            self.apply(event, commit.time, touched)?;
+        }
+        self.seal(commit, hash);
+        Ok(())
+    }
+
+    /// Takes in all of a commit but its events, which have been applied.
+    pub fn seal(&mut self, commit: &Commit, hash: [u8; 32]) {
+        self.receipts.forget_before(commit.forget_before);
+        for receipt in &commit.receipts {
+            self.receipts.remember(receipt);
+        }
+        self.head = Head { position: commit.position, epoch: commit.epoch, time: commit.time, hash };
+    }
+
+    pub fn apply(&mut self, event: &Event, time: Time, touched: &mut Touched) -> Result<(), Corrupt> {
+        if event.id != self.last_event_id + 1 {
+            return Err(Corrupt::OutOfOrder { expected: self.last_event_id + 1, found: event.id });
+        }
+        self.last_event_id = event.id;
+        let kind = event.change.as_ref().and_then(|change| change.kind.as_ref()).ok_or(Corrupt::UnknownKind)?;
+        match entity_of(kind).0 {
+            EntityType::Workload => workloads::apply(self, kind, event.actor.unwrap_or_default(), time, touched),
+            EntityType::Node => nodes::apply(self, kind, touched),
+            EntityType::Account | EntityType::Login | EntityType::Unspecified => {
+                access::apply(self, kind);
+                Ok(())
+            }
+            EntityType::Cluster
+            | EntityType::Department
+            | EntityType::Project
+            | EntityType::NodePool
+            | EntityType::Topology => organization::apply(self, kind, touched),
+        }
+    }
+
+    /// The id of the named object. The parent of a workload is its project, of a cluster 0, and of the rest a cluster.
+    pub fn find(&self, kind: EntityType, parent: u64, name: &str) -> Result<u64, Refusal> {
+        self.names.find(kind, parent, name)
+    }
+
+    pub fn find_cluster(&self, name: &str) -> Result<ClusterId, Refusal> {
+        self.find(EntityType::Cluster, 0, name).map(ClusterId)
+    }
+
+    pub(crate) fn next_id(&self) -> u64 {
+        self.last_id + 1
+    }
+
+    pub(crate) fn claim_name(&mut self, kind: EntityType, parent: u64, name: &str, id: u64) {
+        self.last_id = self.last_id.max(id);
+        self.names.insert(kind, parent, name, id);
+    }
+}

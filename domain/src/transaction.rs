@@ -1,0 +1,37 @@
+//! Events in the making. Each is applied as it is emitted, so the next decision sees it.
+
+use allot_bus_schemas::{Actor, ActorType, Event, change::Kind};
+
+use crate::{Corrupt, State, Time, Touched};
+
+pub struct Transaction {
+    pub state: State,
+    pub time: Time,
+    pub actor: Actor,
+    pub command_id: String,
+    pub events: Vec<Event>,
+    pub touched: Touched,
+}
+
+impl Transaction {
+    pub fn new(state: State, time: Time, actor: Actor) -> Self {
+        Self { state, time, actor, command_id: String::new(), events: Vec::new(), touched: Touched::default() }
+    }
+
+    /// For the control service or the scheduler, which have no id.
+    pub fn by(actor: ActorType, state: State, time: Time) -> Self {
+        Self::new(state, time, Actor { r#type: actor.into(), id: 0 })
+    }
+
+    pub fn emit(&mut self, kind: Kind) -> Result<(), Corrupt> {
+        let event = Event {
+            id: self.state.last_event_id + 1,
+            command_id: self.command_id.clone(),
+            actor: Some(self.actor),
+            change: Some(kind.into()),
+        };
+        self.state.apply(&event, self.time, &mut self.touched)?;
+        self.events.push(event);
+        Ok(())
+    }
+}

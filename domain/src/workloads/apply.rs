@@ -1,0 +1,270 @@
+//! Folds the events of workloads into the state.
+
+use std::sync::{Arc, LazyLock};
+
+use allot_bus_schemas::{Actor, EntityType, Eviction, Placement, PodEnd, PodRun, WorkloadSubmitted, change::Kind};
+
+use super::{PastEviction, Pod, Stage, Workload};
+use crate::{
+    Amounts, ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, Touched, WorkloadId, entity_of,
+};
+
+pub(crate) fn apply(
+    state: &mut State,
+    kind: &Kind,
+    actor: Actor,
+    time: Time,
+    touched: &mut Touched,
+) -> Result<(), Corrupt> {
+    let id = WorkloadId(entity_of(kind).1);
+    touched.workloads.insert(id);
+    state.inputs += u64::from(is_input(kind));
+    match kind {
+        Kind::WorkloadSubmitted(submitted) => add(state, submitted, actor, time),
+        Kind::WorkloadDeleted(_) | Kind::WorkloadRetired(_) => remove(state, id, touched),
+        _ => {
+            // Taken out for the time being, so that it and the rest of the state can both be changed.
+            let slot = state.workloads.get_mut(&id).ok_or(Corrupt::Missing("workload", id.0))?;
+            let mut workload = std::mem::replace(slot, EMPTY.clone());
+            let outcome = Change { state, workload: Arc::make_mut(&mut workload), time, touched }.apply(kind);
+            state.workloads.insert(id, workload);
+            outcome
+        }
+    }
+}
+
+static EMPTY: LazyLock<Arc<Workload>> = LazyLock::new(Arc::default);
+
+fn is_input(kind: &Kind) -> bool {
+    matches!(
+        kind,
+        Kind::WorkloadSubmitted(_)
+            | Kind::WorkloadCompleted(_)
+            | Kind::WorkloadFailed(_)
+            | Kind::WorkloadRetried(_)
+            | Kind::WorkloadSuspended(_)
+            | Kind::WorkloadResumed(_)
+            | Kind::WorkloadDeleting(_)
+            | Kind::WorkloadDeleted(_)
+    )
+}
+
+fn add(state: &mut State, submitted: &WorkloadSubmitted, creator: Actor, time: Time) -> Result<(), Corrupt> {
+    let project = state.projects.get(&ProjectId(submitted.project_id));
+    let workload = Workload {
+        cluster: ClusterId(project.ok_or(Corrupt::Missing("project", submitted.project_id))?.cluster_id),
+        submitted: Arc::new(submitted.clone()),
+        creator,
+        submitted_at: time,
+        waiting_since: time,
+        ..Workload::clone(&EMPTY)
+    };
+    state.claim_name(EntityType::Workload, submitted.project_id, &submitted.name, submitted.id);
+    state.workloads.insert(workload.id(), Arc::new(workload));
+    Ok(())
+}
+
+pub(crate) fn remove(state: &mut State, id: WorkloadId, touched: &mut Touched) -> Result<(), Corrupt> {
+    touched.workloads.insert(id);
+    let gone = state.workloads.remove(&id).ok_or(Corrupt::Missing("workload", id.0))?;
+    state.names.remove(EntityType::Workload, gone.project().0, gone.name());
+    if let Some((time, finished)) = gone.finished_at.zip(state.finished.get_mut(&gone.cluster)) {
+        finished.remove(&(time, id));
+    }
+    Ok(())
+}
+
+struct Change<'a> {
+    state: &'a mut State,
+    workload: &'a mut Workload,
+    time: Time,
+    touched: &'a mut Touched,
+}
+
+impl Change<'_> {
+    fn apply(mut self, kind: &Kind) -> Result<(), Corrupt> {
+        match kind {
+            Kind::WorkloadPlaced(placement) => {
+                self.workload.pods.clear();
+                self.workload.placed_at = self.time;
+                self.enter(Stage::Placed)?;
+                self.add_pods(placement)?;
+            }
+            Kind::WorkloadGrown(placement) => self.add_pods(placement)?,
+            Kind::PodStarted(run) => {
+                let place = self.place_of(run)?;
+                self.workload.pods[place].started = true;
+                self.workload.first_started_at.get_or_insert(self.time);
+            }
+            Kind::PodEnded(ended) => {
+                self.end_pod(&ended.run.unwrap_or_default(), ended.end.clone().unwrap_or_default())?
+            }
+            Kind::WorkloadEvicted(eviction) => self.evict(eviction)?,
+            Kind::WorkloadShrunk(eviction) => {
+                self.note(eviction);
+                let leaves = |pod: &Pod| eviction.pods.binary_search(&pod.index).is_ok();
+                self.stop_pods(leaves)?;
+                self.workload.pods.iter_mut().filter(|pod| leaves(pod)).for_each(|pod| pod.dropped = true);
+                self.workload.pods.retain(|pod| pod.is_live() || !pod.dropped);
+            }
+            Kind::WorkloadRetried(failure) => {
+                self.workload.retries += 1;
+                self.workload.last_failure = Some(Arc::new(failure.clone()));
+                self.enter(Stage::Waiting)?;
+            }
+            Kind::WorkloadFailed(failure) => {
+                self.workload.last_failure = Some(Arc::new(failure.clone()));
+                self.finish(Stage::Failed)?;
+            }
+            Kind::WorkloadCompleted(_) => self.finish(Stage::Completed)?,
+            Kind::WorkloadSuspended(_) => self.enter(Stage::Suspended)?,
+            Kind::WorkloadResumed(_) => self.enter(Stage::Waiting)?,
+            Kind::WorkloadDeleting(_) => self.enter(Stage::Deleting)?,
+            Kind::RoomHeld(held) => {
+                self.workload.room = held.placement.clone().map(Arc::new);
+                if held.evicts {
+                    self.workload.room_making.last = Some((self.state.inputs, self.time));
+                    self.workload.room_making.for_this_attempt = true;
+                }
+            }
+            Kind::RoomReleased(_) => self.workload.room = None,
+            Kind::NodesReserved(reservation) => self.workload.reservation = Some(Arc::new(reservation.clone())),
+            Kind::ReservationEnded(_) => self.workload.reservation = None,
+            _ => return Err(Corrupt::UnknownKind),
+        }
+        Ok(())
+    }
+
+    /// Whatever the workload held in its old stage, it lets go of.
+    fn enter(&mut self, stage: Stage) -> Result<(), Corrupt> {
+        self.stop_pods(|_| true)?;
+        let workload = &mut *self.workload;
+        workload.waited = workload.waited_until(self.time);
+        workload.waiting_since = self.time;
+        workload.stage = stage;
+        workload.room = None;
+        workload.reservation = None;
+        workload.room_making.for_this_attempt &= stage == Stage::Placed;
+        Ok(())
+    }
+
+    fn finish(&mut self, stage: Stage) -> Result<(), Corrupt> {
+        self.workload.finished_at = Some(self.time);
+        self.state.finished.entry(self.workload.cluster).or_default().insert((self.time, self.workload.id()));
+        self.enter(stage)
+    }
+
+    fn evict(&mut self, eviction: &Eviction) -> Result<(), Corrupt> {
+        self.note(eviction);
+        if eviction.rule().is_preemption() {
+            self.workload.preemptions += 1;
+            let making = &mut self.workload.room_making;
+            if making.for_this_attempt {
+                making.losses += 1;
+                making.last_loss_at = self.time;
+            }
+        }
+        self.enter(Stage::Waiting)
+    }
+
+    fn note(&mut self, eviction: &Eviction) {
+        let state = &*self.state;
+        let taker = state.workloads.get(&WorkloadId(eviction.for_workload_id)).map(|taker| state.full_name(taker));
+        let node = || state.nodes.get(&NodeId(eviction.node_id)).map(|node| node.name.to_string());
+        let queue = eviction.excess.and_then(|excess| {
+            let project =
+                state.projects.get(&ProjectId(excess.queue_id)).map(|project| format!("project {}", project.name));
+            project
+                .or_else(|| Some(format!("department {}", state.departments.get(&DepartmentId(excess.queue_id))?.name)))
+        });
+        self.workload.last_eviction = Some(Arc::new(PastEviction {
+            time: self.time,
+            eviction: eviction.clone(),
+            cause: taker.or_else(node).unwrap_or_default(),
+            queue: queue.unwrap_or_default(),
+        }));
+    }
+
+    fn add_pods(&mut self, placement: &Placement) -> Result<(), Corrupt> {
+        let mut taken = Amounts::ZERO;
+        self.workload.pods.reserve_exact(placement.pods.len());
+        for placed in &placement.pods {
+            let node = self.state.node_mut(NodeId(placed.node_id))?;
+            node.pods.insert((self.workload.id(), placed.index));
+            node.generation += 1;
+            self.touched.occupied.insert(node.id);
+            let uuid =
+                |gpu: &u32| node.gpu_uuids.get(*gpu as usize).cloned().ok_or(Corrupt::Missing("GPU", (*gpu).into()));
+            let pod = Pod {
+                index: placed.index,
+                attempt: placement.attempt,
+                node: node.id,
+                node_name: node.name.clone(),
+                gpu_uuids: placed.gpus.iter().map(uuid).collect::<Result<_, _>>()?,
+                simulated: node.inventory.simulated,
+                gpus: placed.gpus.clone(),
+                gpu_charge: placed.gpu_charge,
+                guest_of: (placed.guest_of != 0).then_some(WorkloadId(placed.guest_of)),
+                placed_at: self.time,
+                started: false,
+                stopping: false,
+                dropped: false,
+                end: None,
+            };
+            taken += self.workload.charge_of(&pod);
+            self.workload.pods.push(pod);
+        }
+        self.workload.pods.sort_by_key(|pod| pod.index);
+        self.workload.last_attempt = placement.attempt;
+        self.workload.pool = Some(PoolId(placement.pool_id));
+        self.workload.topology_level =
+            Some(placement.topology_level.as_str()).filter(|level| !level.is_empty()).map(Arc::from);
+        self.account(taken, Amounts::ZERO);
+        Ok(())
+    }
+
+    fn stop_pods(&mut self, chosen: impl Fn(&Pod) -> bool) -> Result<(), Corrupt> {
+        let mut released = Amounts::ZERO;
+        for place in 0..self.workload.pods.len() {
+            let pod = &self.workload.pods[place];
+            if pod.is_held() && chosen(pod) {
+                released += self.workload.charge_of(pod);
+                self.state.node_mut(pod.node)?.generation += 1;
+                self.touched.occupied.insert(pod.node);
+                self.workload.pods[place].stopping = true;
+            }
+        }
+        self.account(Amounts::ZERO, released);
+        Ok(())
+    }
+
+    fn end_pod(&mut self, run: &PodRun, end: PodEnd) -> Result<(), Corrupt> {
+        let place = self.place_of(run)?;
+        let pod = &self.workload.pods[place];
+        let node = self.state.node_mut(pod.node)?;
+        node.pods.remove(&(self.workload.id(), pod.index));
+        node.generation += 1;
+        self.touched.occupied.insert(node.id);
+        if pod.is_held() {
+            self.account(Amounts::ZERO, self.workload.charge_of(pod));
+        }
+        if self.workload.pods[place].dropped {
+            self.workload.pods.remove(place);
+        } else {
+            self.workload.pods[place].end = Some(Box::new(end));
+        }
+        Ok(())
+    }
+
+    fn place_of(&self, run: &PodRun) -> Result<usize, Corrupt> {
+        let found = self.workload.pods.binary_search_by_key(&(run.index, run.attempt), |pod| (pod.index, pod.attempt));
+        found.map_err(|_| Corrupt::Missing("a pod of workload", run.workload_id))
+    }
+
+    fn account(&mut self, taken: Amounts, released: Amounts) {
+        if let Some(pool) = self.workload.pool.filter(|_| taken != released) {
+            let usage = self.state.usage.entry((pool, self.workload.project())).or_default();
+            Arc::make_mut(usage).change(self.time, taken, released, !self.workload.shape().0.preemptible);
+        }
+    }
+}

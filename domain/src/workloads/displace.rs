@@ -1,0 +1,49 @@
+//! Taking pods off a node that cannot keep them. It is no preemption, and uses up no retry.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_bus_schemas::{Eviction, EvictionRule, Refusal, change::Kind};
+
+use super::{Pod, Workload, report::conclude};
+use crate::{NodeId, Transaction, WorkloadId};
+
+/// Displaces the chosen pods of the node, and returns how many workloads they belong to.
+pub(crate) fn displace_from(
+    tx: &mut Transaction,
+    node: NodeId,
+    rule: EvictionRule,
+    chosen: impl Fn(&Workload, &Pod) -> bool,
+) -> Result<usize, Refusal> {
+    let mut leaving: BTreeMap<WorkloadId, Vec<u32>> = BTreeMap::new();
+    for (workload, pod) in tx.state.pods_on(tx.state.node(node)?) {
+        if pod.is_held() && chosen(workload, pod) {
+            leaving.entry(workload.id()).or_default().push(pod.index);
+        }
+    }
+    for (id, pods) in &leaving {
+        displace(tx, *id, pods, rule, node)?;
+    }
+    Ok(leaving.len())
+}
+
+/// A replica goes whole. If that leaves the workload below its minimum, all of it stops and queues again.
+pub(super) fn displace(
+    tx: &mut Transaction,
+    id: WorkloadId,
+    pods: &[u32],
+    rule: EvictionRule,
+    node: NodeId,
+) -> Result<(), Refusal> {
+    let workload = tx.state.workload(id)?;
+    let shape = workload.shape();
+    let eviction = Eviction { workload_id: id.0, rule: rule.into(), node_id: node.0, ..Eviction::default() };
+    let replicas: Option<BTreeSet<u32>> = pods.iter().map(|index| shape.replica_of(*index)).collect();
+    match replicas.filter(|lost| workload.replicas() >= shape.0.min_replicas + lost.len() as u32) {
+        Some(lost) => {
+            let pods = lost.into_iter().flat_map(|replica| shape.pods_of(replica)).collect();
+            tx.emit(Kind::WorkloadShrunk(Eviction { pods, ..eviction }))?;
+            conclude(tx, id)
+        }
+        None => Ok(tx.emit(Kind::WorkloadEvicted(eviction))?),
+    }
+}

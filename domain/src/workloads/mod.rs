@@ -1,0 +1,247 @@
+//! Workloads and their pods, from submission until they leave the live state.
+
+mod apply;
+mod displace;
+mod needs;
+mod pod_needs;
+mod report;
+mod retire;
+mod shape;
+mod steer;
+mod submit;
+
+use std::sync::Arc;
+
+use allot_bus_schemas::{
+    Actor, EntityType, Eviction, Failure, Phase, Placement, PodEnd, PodRun, Refusal, Reservation, WorkloadName,
+    WorkloadSpec, WorkloadSubmitted,
+};
+pub(crate) use apply::{apply, remove};
+pub(crate) use displace::displace_from;
+pub(crate) use needs::read as read_submission;
+pub(crate) use report::{record_report, report};
+pub(crate) use retire::retire;
+use serde::{Deserialize, Serialize};
+pub use shape::{Role, Shape, gpu_bytes, gpu_charge, is_fraction};
+pub(crate) use steer::{delete, resume, suspend};
+pub(crate) use submit::submit;
+
+use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    #[default]
+    Waiting,
+    Placed,
+    Suspended,
+    Completed,
+    Failed,
+    Deleting,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Workload {
+    pub submitted: Arc<WorkloadSubmitted>,
+    pub cluster: ClusterId,
+    pub creator: Actor,
+    pub stage: Stage,
+    /// The latest attempt's, by index. In any stage but `Placed` they have ended or are stopping.
+    pub pods: Vec<Pod>,
+    /// Of the latest attempt.
+    pub pool: Option<PoolId>,
+    pub topology_level: Option<Arc<str>>,
+    pub last_attempt: u32,
+
+    pub submitted_at: Time,
+    /// When it last began to wait.
+    pub waiting_since: Time,
+    /// Earlier waits, in milliseconds.
+    pub waited: i64,
+    /// When its latest attempt was placed.
+    pub placed_at: Time,
+    pub first_started_at: Option<Time>,
+    pub finished_at: Option<Time>,
+
+    pub preemptions: u32,
+    pub retries: u32,
+    pub last_failure: Option<Arc<Failure>>,
+    pub last_eviction: Option<Arc<PastEviction>>,
+
+    /// Where it will start once others have left.
+    pub room: Option<Arc<Placement>>,
+    pub reservation: Option<Arc<Reservation>>,
+    pub room_making: RoomMaking,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pod {
+    pub index: u32,
+    pub attempt: u32,
+    pub node: NodeId,
+    /// The name and the UUIDs stay with the pod, which may outlast its node.
+    pub node_name: Arc<str>,
+    pub gpu_uuids: Vec<Arc<str>>,
+    pub simulated: bool,
+    pub gpus: Vec<u32>,
+    pub gpu_charge: u32,
+    pub guest_of: Option<WorkloadId>,
+    pub placed_at: Time,
+    pub started: bool,
+    pub stopping: bool,
+    /// The workload shrank and goes on without it.
+    pub dropped: bool,
+    pub end: Option<Box<PodEnd>>,
+}
+
+/// An eviction, with the names that its ids had then.
+#[derive(Serialize, Deserialize)]
+pub struct PastEviction {
+    pub time: Time,
+    pub eviction: Eviction,
+    /// The workload that room was made for, or the node at fault.
+    pub cause: String,
+    /// The department or project that held too much.
+    pub queue: String,
+}
+
+/// What the scheduler needs to know to keep workloads from evicting each other for ever.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct RoomMaking {
+    /// The state's count of inputs, and the time, when it last made room.
+    pub last: Option<(u64, Time)>,
+    /// It made room for its latest attempt.
+    pub for_this_attempt: bool,
+    /// How often it has been evicted after making room, and when last.
+    pub losses: u32,
+    pub last_loss_at: Time,
+}
+
+impl Pod {
+    /// It occupies its node.
+    pub fn is_live(&self) -> bool {
+        self.end.is_none()
+    }
+
+    /// It counts against its project.
+    pub fn is_held(&self) -> bool {
+        self.is_live() && !self.stopping
+    }
+
+    pub fn succeeded(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| end.is_success())
+    }
+}
+
+impl Workload {
+    pub fn id(&self) -> WorkloadId {
+        WorkloadId(self.submitted.id)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.submitted.name
+    }
+
+    pub fn project(&self) -> ProjectId {
+        ProjectId(self.submitted.project_id)
+    }
+
+    pub fn shape(&self) -> Shape<'_> {
+        Shape::of(&self.submitted)
+    }
+
+    /// In order of preference. Some may have been deleted since.
+    pub fn pools(&self) -> impl Iterator<Item = PoolId> {
+        self.shape().pools()
+    }
+
+    pub fn pod(&self, index: u32) -> Option<&Pod> {
+        self.pods.binary_search_by_key(&index, |pod| pod.index).ok().map(|place| &self.pods[place])
+    }
+
+    pub fn run_of(&self, pod: &Pod) -> PodRun {
+        PodRun { workload_id: self.submitted.id, index: pod.index, attempt: pod.attempt }
+    }
+
+    /// The spec that says what this pod runs.
+    pub fn spec_of(&self, index: u32) -> Option<&WorkloadSpec> {
+        match self.shape().role(index) {
+            Role::Master => self.submitted.master_spec.as_ref(),
+            Role::Leader => self.submitted.leader_spec.as_ref(),
+            Role::Worker => self.submitted.spec.as_ref(),
+        }
+    }
+
+    pub fn charge_of(&self, pod: &Pod) -> Amounts {
+        self.shape().charge(pod.index, pod.gpu_charge.into())
+    }
+
+    pub fn held(&self) -> Amounts {
+        self.pods.iter().filter(|pod| pod.is_held()).map(|pod| self.charge_of(pod)).sum()
+    }
+
+    /// Pods mostly start and end in order, so searching from the back ends soon.
+    pub fn has_live_pods(&self) -> bool {
+        self.pods.iter().rev().any(Pod::is_live)
+    }
+
+    /// How many replicas the running attempt has, counting those that have ended well.
+    pub fn replicas(&self) -> u32 {
+        self.shape().replicas_in(self.pods.iter().filter(|pod| !pod.dropped).count())
+    }
+
+    /// It has finished, and none of its processes remains.
+    pub fn is_over(&self) -> bool {
+        matches!(self.stage, Stage::Completed | Stage::Failed) && !self.has_live_pods()
+    }
+
+    pub fn phase(&self) -> Phase {
+        match self.stage {
+            Stage::Waiting => Phase::Pending,
+            Stage::Placed if self.pods.iter().any(|pod| pod.is_held() && !pod.started) => Phase::Initializing,
+            Stage::Placed => Phase::Running,
+            // `Stopped` promises that the GPUs are free.
+            Stage::Suspended if self.has_live_pods() => Phase::Running,
+            Stage::Suspended => Phase::Stopped,
+            Stage::Completed => Phase::Completed,
+            Stage::Failed => Phase::Failed,
+            Stage::Deleting => Phase::Deleting,
+        }
+    }
+
+    /// The whole time spent waiting until now, in milliseconds.
+    pub fn waited_until(&self, now: Time) -> i64 {
+        self.waited + if self.stage == Stage::Waiting { (now - self.waiting_since).max(0) } else { 0 }
+    }
+}
+
+impl State {
+    pub fn workload(&self, id: WorkloadId) -> Result<&Arc<Workload>, Corrupt> {
+        self.workloads.get(&id).ok_or(Corrupt::Missing("workload", id.0))
+    }
+
+    pub fn find_workload(&self, cluster: ClusterId, name: &WorkloadName) -> Result<Arc<Workload>, Refusal> {
+        let project = self.find(EntityType::Project, cluster.0, &name.project)?;
+        let id = self.names.get(EntityType::Workload, project, &name.name).ok_or_else(|| {
+            let project = self.project_name(ProjectId(project));
+            Refusal::not_found(format!(
+                "project {project} has no workload {:?}; `allot workload list -A` shows those that exist, \
+                 and `allot history` those that did",
+                name.name
+            ))
+        })?;
+        Ok(self.workload(WorkloadId(id))?.clone())
+    }
+
+    /// `PROJECT/NAME`.
+    pub fn full_name(&self, workload: &Workload) -> String {
+        format!("{}/{}", self.project_name(workload.project()), workload.name())
+    }
+
+    /// The pods that occupy the node.
+    pub fn pods_on<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = (&'a Workload, &'a Pod)> {
+        node.pods.iter().filter_map(|(id, index)| {
+            let workload = self.workloads.get(id)?;
+            Some((&**workload, workload.pod(*index)?))
+        })
+    }
+}

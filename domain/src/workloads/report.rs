@@ -1,0 +1,65 @@
+//! What follows when a pod starts or ends: completion, a retry, failure, or a return to the queue.
+
+use allot_bus_schemas::{EndCause, EvictionRule, Failure, PodEnd, PodEnded, PodReport, PodRun, Refusal, change::Kind};
+
+use super::{Pod, Stage, displace::displace};
+use crate::{NodeId, Transaction, WorkloadId};
+
+const MESSAGE_BYTES: usize = 300;
+
+pub(crate) fn report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> Result<(), Refusal> {
+    let plausible = |end: &PodEnd| match end.cause() {
+        EndCause::Exited => end.exit_code.is_some(),
+        EndCause::Interrupted => true,
+        EndCause::Lost | EndCause::Unspecified => false,
+    };
+    if !report.end.as_ref().is_none_or(plausible) {
+        return Err(Refusal::invalid("report `exited` with an exit code, or `interrupted`").within("end"));
+    }
+    record_report(tx, node, report)
+}
+
+/// A report on an old attempt, on another node's pod, or on what is already known changes nothing.
+pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> Result<(), Refusal> {
+    let run = report.run.unwrap_or_default();
+    let pod = tx.state.workloads.get(&WorkloadId(run.workload_id)).and_then(|workload| workload.pod(run.index));
+    let Some(pod) = pod.filter(|pod| pod.attempt == run.attempt && pod.node == node && pod.is_live()) else {
+        return Ok(());
+    };
+    let expected = pod.stopping;
+    if report.started && !pod.started {
+        tx.emit(Kind::PodStarted(run))?;
+    }
+    let Some(mut end) = report.end.clone() else { return Ok(()) };
+    end.message.truncate(end.message.floor_char_boundary(MESSAGE_BYTES));
+    tx.emit(Kind::PodEnded(PodEnded { run: Some(run), end: Some(end.clone()) }))?;
+    if !expected && !end.is_success() {
+        recover(tx, node, run, end)?;
+    }
+    conclude(tx, WorkloadId(run.workload_id))
+}
+
+fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, end: PodEnd) -> Result<(), Refusal> {
+    let id = WorkloadId(run.workload_id);
+    if end.cause() != EndCause::Exited {
+        return displace(tx, id, &[run.index], EvictionRule::Interrupted, node);
+    }
+    let workload = tx.state.workload(id)?;
+    let may_retry = workload.retries < workload.submitted.spec.as_ref().map_or(0, |spec| spec.backoff_limit());
+    let failure = Failure { workload_id: id.0, pod: run.index, end: Some(end) };
+    Ok(tx.emit(if may_retry { Kind::WorkloadRetried(failure) } else { Kind::WorkloadFailed(failure) })?)
+}
+
+/// Work that ended well by itself is complete, even if an eviction or a suspension was on its way.
+pub(super) fn conclude(tx: &mut Transaction, id: WorkloadId) -> Result<(), Refusal> {
+    let workload = tx.state.workload(id)?;
+    let succeeded = || workload.pods.iter().rev().filter(|pod| !pod.dropped).all(Pod::succeeded);
+    match workload.stage {
+        Stage::Deleting if !workload.has_live_pods() => tx.emit(Kind::WorkloadDeleted(id.into()))?,
+        Stage::Placed | Stage::Waiting | Stage::Suspended if succeeded() => {
+            tx.emit(Kind::WorkloadCompleted(id.into()))?
+        }
+        _ => {}
+    }
+    Ok(())
+}

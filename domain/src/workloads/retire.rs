@@ -1,0 +1,22 @@
+//! Finished workloads leave the live state, oldest first. They stay in the history.
+
+use allot_bus_schemas::{Refusal, change::Kind};
+
+use crate::{Transaction, organization::ClusterRules};
+
+/// Keeps one command's events small. The next command goes on from there.
+const RETIRED_AT_ONCE: usize = 4_000;
+
+pub(crate) fn retire(tx: &mut Transaction) -> Result<(), Refusal> {
+    let state = tx.state.clone();
+    let now = tx.time;
+    let due = state.finished.iter().flat_map(|(cluster, finished)| {
+        let rules = ClusterRules::of(&state, *cluster);
+        let surplus = finished.len().saturating_sub(rules.keep_finished_at_most);
+        let expired =
+            move |(place, (time, _)): &(usize, &(i64, _))| *place < surplus || time + rules.keep_finished_for <= now;
+        finished.iter().enumerate().take_while(expired).map(|(_, (_, id))| *id)
+    });
+    let over = due.filter(|id| state.workloads.get(id).is_some_and(|workload| workload.is_over()));
+    Ok(over.take(RETIRED_AT_ONCE).try_for_each(|id| tx.emit(Kind::WorkloadRetired(id.into())))?)
+}

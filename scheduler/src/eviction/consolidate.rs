@@ -1,0 +1,57 @@
+//! Making room by moving preemptible work to where it starts again at once.
+
+use std::cmp::Reverse;
+
+use allot_bus_schemas::Placement;
+use allot_domain::{Amounts, WorkloadId};
+
+use super::{Case, Grounds, Plan, search::Search};
+use crate::placement::Placer;
+
+/// Each try leaves in peace the workload that the last one found no place for.
+const TRIES: usize = 8;
+
+impl Case<'_> {
+    pub fn consolidate(&self) -> Option<Plan> {
+        let pool = self.placer.pool;
+        // Moving frees nothing overall. Free shares are rounded down, by a millionth at most for each GPU.
+        let free = pool.free + Amounts::new((pool.capacity.gpu() / 1_000_000) as u64, 0, 0);
+        if !pool.rules.consolidation || self.request.above(&free).is_some() {
+            return None;
+        }
+        let mut unmovable = Vec::new();
+        for _ in 0..TRIES {
+            let exempt = unmovable.clone();
+            let mut search = self.best_search(Grounds::Consolidation, &exempt)?;
+            match search.rehouse() {
+                Ok(moves) => return Some(Plan { moves, ..search.into_plan() }),
+                Err(workload) => unmovable.push(workload),
+            }
+        }
+        None
+    }
+}
+
+impl Search<'_> {
+    /// A new place for every victim, the largest first, or the one that has none.
+    fn rehouse(&mut self) -> Result<Vec<Placement>, WorkloadId> {
+        let pool = self.case.placer.pool;
+        let mut units: Vec<_> = self.victims.iter().map(|victim| victim.unit.clone()).collect();
+        units.sort_by_key(|unit| Reverse(unit.holds.gpu()));
+        let newcomer = self.charge();
+        let rehouse = |unit: super::offer::Unit<'_>| {
+            let workload = unit.workload;
+            let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id());
+            let pods = placer.place(&mut self.draft, &placer.minimum(), None).ok_or(workload.id())?;
+            // It may be charged more there, or its limit may have been lowered since it started.
+            let charge: Amounts = pods.iter().map(|pod| placer.shape.charge(pod.index, pod.gpu_charge.into())).sum();
+            let within_limits = pool.caps(placer.project, true).all(|(_, queue)| {
+                let shared = self.judge.taker.iter().any(|own| own.id == queue.id);
+                let others = queue.held - unit.holds + if shared { newcomer } else { Amounts::ZERO };
+                others.stays_within(&charge, &queue.terms.limit)
+            });
+            within_limits.then(|| placer.placement(pods, [].into_iter())).ok_or(workload.id())
+        };
+        units.into_iter().map(rehouse).collect()
+    }
+}

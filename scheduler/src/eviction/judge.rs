@@ -1,0 +1,218 @@
+//! Who may be evicted for whom, and who should go first.
+
+use std::{cmp::Reverse, collections::BTreeMap, ops::Bound, rc::Rc};
+
+use allot_bus_schemas::{EvictionRule, Excess};
+use allot_domain::{Amounts, ProjectId, RESOURCES, WorkloadId};
+
+use super::Case;
+use crate::index::{Queue, VictimKey};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Grounds {
+    /// Anyone preemptible, to start again elsewhere.
+    Consolidation,
+    /// Reclaim from other projects, and priority within its own. A holder's guests go first.
+    Rules,
+    Guests,
+    /// Only to learn whether the minimum runtime is all that stands in the way.
+    GuestsOfAnyAge,
+}
+
+/// Victims are taken in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tier {
+    #[default]
+    Guest,
+    Moved,
+    /// Its side is above its fair share, and so is the project itself.
+    FarAboveShare,
+    AboveShare,
+    AboveQuota,
+    LowerPriority,
+}
+
+pub const TIERS: [Tier; 6] =
+    [Tier::Guest, Tier::Moved, Tier::FarAboveShare, Tier::AboveShare, Tier::AboveQuota, Tier::LowerPriority];
+
+/// How expendable a victim is. The least goes first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank {
+    pub tier: Tier,
+    /// Its project's place among those that can give.
+    pub source: usize,
+    pub key: VictimKey,
+}
+
+#[derive(Clone, Copy)]
+pub struct Verdict {
+    pub tier: Tier,
+    pub excess: Option<Excess>,
+}
+
+impl Verdict {
+    pub fn rule(&self) -> EvictionRule {
+        match self.tier {
+            Tier::Guest => EvictionRule::Guest,
+            Tier::Moved => EvictionRule::Consolidation,
+            Tier::FarAboveShare | Tier::AboveShare => EvictionRule::AboveFairShare,
+            Tier::AboveQuota => EvictionRule::AboveQuota,
+            Tier::LowerPriority => EvictionRule::Priority,
+        }
+    }
+}
+
+/// What the victims so far would release.
+#[derive(Clone, Default)]
+pub struct Released {
+    /// By project and by department.
+    by_queue: BTreeMap<u64, Amounts>,
+    pub total: Amounts,
+}
+
+impl Released {
+    pub fn of(&self, queue: &Queue) -> Amounts {
+        self.by_queue.get(&queue.id).copied().unwrap_or_default()
+    }
+
+    pub fn change(&mut self, project: &Queue, change: impl Fn(&mut Amounts)) {
+        change(self.by_queue.entry(project.id).or_default());
+        change(self.by_queue.entry(project.department.0).or_default());
+        change(&mut self.total);
+    }
+}
+
+#[derive(Clone)]
+pub struct Judge<'a> {
+    case: &'a Case<'a>,
+    pub grounds: Grounds,
+    pub exempt: &'a [WorkloadId],
+    /// The taker's project and department.
+    pub taker: [&'a Queue; 2],
+    entitled: bool,
+    /// The projects that can give something before anyone is evicted, in order.
+    sources: Rc<Vec<(Tier, &'a Queue)>>,
+    places: Rc<BTreeMap<u64, usize>>,
+}
+
+impl<'a> Judge<'a> {
+    /// `None` if nobody at all could be evicted.
+    pub fn new(case: &'a Case<'a>, grounds: Grounds, exempt: &'a [WorkloadId]) -> Option<Self> {
+        let pool = case.placer.pool;
+        let taker = pool.queues(case.placer.project)?;
+        let entitled = taker[0].is_entitled_to(&case.request);
+        let mut judge = Self { case, grounds, exempt, taker, entitled, sources: Rc::default(), places: Rc::default() };
+
+        let nothing = Released::default();
+        let others = (entitled && grounds != Grounds::Guests).then(|| pool.projects.values()).into_iter().flatten();
+        let mut sources: Vec<_> = (others.filter(|project| project.id != taker[0].id).chain([taker[0]]))
+            .filter(|project| judge.candidates(project).next().is_some())
+            .filter_map(|project| Some((judge.verdict(project, 0, false, Amounts::ZERO, &nothing)?.tier, project)))
+            .collect();
+        sources.sort_by_cached_key(|(tier, project)| {
+            let department =
+                pool.departments.get(&project.department).filter(|_| project.department != taker[0].department);
+            let own = project.fullness(&project.held);
+            (*tier, Reverse((department.map_or(own, |side| side.fullness(&side.held)), own)))
+        });
+        judge.places = Rc::new(sources.iter().enumerate().map(|(place, (_, project))| (project.id, place)).collect());
+        judge.sources = Rc::new(sources);
+        (!judge.sources.is_empty() || judge.has_guests()).then_some(judge)
+    }
+
+    pub fn has_guests(&self) -> bool {
+        let holder = self.case.state.workloads.get(&self.case.placer.workload);
+        self.grounds != Grounds::Consolidation && holder.is_some_and(|holder| holder.reservation.is_some())
+    }
+
+    pub fn rank(&self, tier: Tier, project: &Queue, key: VictimKey) -> Rank {
+        Rank { tier, source: self.places.get(&project.id).copied().unwrap_or(usize::MAX), key }
+    }
+
+    /// Everyone who might be evicted, guests aside, in order of their rank before any eviction.
+    pub fn in_order(&self) -> impl Iterator<Item = (Rank, &'a Queue)> + use<'a> {
+        let judge = self.clone();
+        (0..self.sources.len()).flat_map(move |source| {
+            let (tier, project) = judge.sources[source];
+            judge.candidates(project).map(move |key| (Rank { tier, source, key }, project))
+        })
+    }
+
+    fn candidates(&self, project: &'a Queue) -> impl Iterator<Item = VictimKey> + use<'a> {
+        let own = project.id == self.taker[0].id && self.grounds != Grounds::Consolidation;
+        let below = if own { self.case.placer.shape.0.priority } else { u32::MAX };
+        [false, true].into_iter().flat_map(move |whole| {
+            let started = Reverse(i64::MAX);
+            let least =
+                |priority| VictimKey { whole, priority, gpu: 0, started, workload: Reverse(WorkloadId(u64::MAX)) };
+            project.victims.range((Bound::Included(least(0)), Bound::Excluded(least(below)))).copied()
+        })
+    }
+
+    /// Whether a preemptible tenant of this project may go, once `released` has.
+    pub fn verdict(
+        &self,
+        project: &Queue,
+        priority: u32,
+        guest: bool,
+        holds: Amounts,
+        released: &Released,
+    ) -> Option<Verdict> {
+        let plain = |tier| Verdict { tier, excess: None };
+        match self.grounds {
+            Grounds::Consolidation => {
+                ((released.total + holds).gpu() <= self.case.request.gpu()).then(|| plain(Tier::Moved))
+            }
+            _ if guest => Some(plain(Tier::Guest)),
+            Grounds::Guests | Grounds::GuestsOfAnyAge => None,
+            Grounds::Rules if project.id == self.taker[0].id => {
+                (priority < self.case.placer.shape.0.priority).then(|| plain(Tier::LowerPriority))
+            }
+            Grounds::Rules => self.reclaim(project, released).filter(|_| self.entitled),
+        }
+    }
+
+    /// The two sides are compared where their paths through the tree part.
+    fn reclaim(&self, project: &Queue, released: &Released) -> Option<Verdict> {
+        let [_, department] = self.case.placer.pool.queues(ProjectId(project.id))?;
+        let held = |queue: &Queue| queue.held - released.of(queue);
+        let (taker, side) =
+            if department.id == self.taker[1].id { (self.taker[0], project) } else { (self.taker[1], department) };
+        let request = &self.case.request;
+
+        let over_promised = RESOURCES.into_iter().any(|resource| {
+            let quota = department.terms.quota[resource];
+            department.promised[resource] > quota && held(department)[resource] > quota
+        });
+        if !taker.is_entitled_to(request) || !(over_promised || held(project).above(&project.terms.quota).is_some()) {
+            return None;
+        }
+        let above = |bound: &Amounts, tier| {
+            let resource = held(side).above(bound)?;
+            let narrow = |amount: u128| amount.try_into().unwrap_or(u64::MAX);
+            let (held, bound) = (narrow(held(side)[resource]), narrow(bound[resource]));
+            Some(Verdict { tier, excess: Some(Excess { queue_id: side.id, resource: resource.into(), held, bound }) })
+        };
+        let far = held(project).above(&project.share).is_some();
+        above(&side.share, if far { Tier::FarAboveShare } else { Tier::AboveShare }).or_else(|| {
+            above(&side.terms.quota, Tier::AboveQuota).filter(|_| taker.held.stays_within(request, &taker.terms.quota))
+        })
+    }
+
+    /// The first of the taker's queues that would end up holding more than it may, and in what.
+    pub fn overreach(
+        &self,
+        request: &Amounts,
+        released: &Released,
+    ) -> Option<(&'a Queue, allot_bus_schemas::Resource)> {
+        let [project, department] = self.taker;
+        // Without entitlement a project may swap its own work for more urgent work, but not grow by it.
+        let swapping = self.grounds == Grounds::Rules && !self.entitled;
+        let own = if swapping { project.terms.limit.min(project.held.max(project.share)) } else { project.terms.limit };
+        [(project, own), (department, department.terms.limit)].into_iter().find_map(|(queue, ceiling)| {
+            // Those who are moved come back.
+            let released = if self.grounds == Grounds::Consolidation { Amounts::ZERO } else { released.of(queue) };
+            Some((queue, (queue.held - released).exceeded_with(request, &ceiling)?))
+        })
+    }
+}

@@ -1,0 +1,273 @@
+//! Finding a node for each pod of the newcomer, and the victims that this takes.
+
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
+};
+
+use allot_bus_schemas::{Eviction, PodPlacement};
+use allot_domain::{
+    Amounts, NodeId, WorkloadId,
+    workloads::{Pod, Workload},
+};
+
+use super::{
+    Case, Plan,
+    judge::{Judge, Rank, Released, Verdict},
+    offer::{Offer, Unit},
+};
+use crate::{
+    index::{Horizon, Host},
+    placement::{Batch, Draft},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Preference {
+    Expendable,
+    FewestGpus,
+}
+
+/// Of an offer, or of a whole search. Lower is better.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cost {
+    /// Counts only when the fewest GPUs are preferred.
+    gpus: u128,
+    rank: Rank,
+    victims: usize,
+}
+
+pub struct Victim<'a> {
+    pub unit: Unit<'a>,
+    pub rank: Rank,
+    /// All that it takes away, on every node.
+    pub pods: Vec<&'a Pod>,
+}
+
+/// What the victims so far take from one workload.
+#[derive(Default)]
+struct Taken {
+    whole: bool,
+    replicas: BTreeSet<u32>,
+    amounts: Amounts,
+}
+
+pub struct Search<'a> {
+    pub(super) case: &'a Case<'a>,
+    pub(super) judge: Judge<'a>,
+    preference: Preference,
+    /// With the victims gone and the newcomer's pods in place.
+    pub(super) draft: Draft,
+    pub(super) placed: Vec<PodPlacement>,
+    pub(super) victims: Vec<Victim<'a>>,
+    pub(super) released: Released,
+    taken: BTreeMap<WorkloadId, Taken>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(case: &'a Case<'a>, judge: Judge<'a>, preference: Preference) -> Self {
+        let (placed, victims, released, taken) = Default::default();
+        Self { case, judge, preference, draft: Draft::new(Horizon::Later), placed, victims, released, taken }
+    }
+
+    pub fn run(mut self, among: Option<&[&'a Host]>) -> Option<Self> {
+        let placer = self.case.placer;
+        for mut batch in placer.batches(&placer.minimum()) {
+            let free = placer.fill(&mut self.draft, batch.needs, &batch.pods, among);
+            batch.pods.drain(..free.len());
+            self.placed.extend(free);
+            self.clear_nodes(&batch, among)?;
+        }
+        self.get_under_ceilings()?;
+        self.spare();
+        (!self.victims.is_empty()).then_some(self)
+    }
+
+    /// Nodes are looked at only once one of their tenants comes up in the order of victims, since a node can cost no
+    /// less than its most expendable tenant. So a small reclaim looks at few nodes, however large the pool.
+    fn clear_nodes(&mut self, batch: &Batch<'a>, among: Option<&[&'a Host]>) -> Option<()> {
+        let (state, pool) = (self.case.state, self.case.placer.pool);
+        let allowed: Option<BTreeSet<NodeId>> = among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
+        let lazily = among.is_none() && self.preference == Preference::Expendable;
+        let mut unseen = lazily.then(|| self.judge.in_order()).into_iter().flatten().peekable();
+        let mut seen: BTreeSet<NodeId> = match &allowed {
+            _ if batch.pods.is_empty() => return Some(()),
+            Some(allowed) => allowed.clone(),
+            None if lazily => self.reserved_nodes().collect(),
+            None => pool.hosts.keys().copied().collect(),
+        };
+        // Every cost in the heap is a lower bound, and is worked out afresh when it comes to the top.
+        let mut heap: BinaryHeap<_> = seen.iter().map(|id| Reverse((Cost::default(), *id))).collect();
+
+        let mut pods = batch.pods.iter().peekable();
+        while let Some(&&index) = pods.peek() {
+            let best = heap.peek().map(|Reverse((cost, _))| cost.rank);
+            if let Some((rank, project)) = unseen.next_if(|(rank, _)| best.is_none_or(|best| *rank < best)) {
+                if self.judge.verdict(project, 0, false, Amounts::ZERO, &self.released).is_some() {
+                    let nodes =
+                        state.workloads.get(&rank.key.workload.0).into_iter().flat_map(|w| &w.pods).map(|pod| pod.node);
+                    heap.extend(
+                        nodes.filter(|id| seen.insert(*id)).map(|id| Reverse((Cost { rank, ..Cost::default() }, id))),
+                    );
+                }
+                continue;
+            }
+            let Reverse((bound, id)) = heap.pop()?;
+            let Some(host) = pool.hosts.get(&id) else { continue };
+            let Some(offer) = self.offer(host, batch.needs) else { continue };
+            let cost = self.cost_of(&offer);
+            let rival = heap.peek().is_some_and(|Reverse(rival)| *rival < (cost, id))
+                || unseen.peek().is_some_and(|(rank, _)| *rank < cost.rank);
+            if cost > bound && rival {
+                heap.push(Reverse((cost, id)));
+                continue;
+            }
+
+            let mut vacated = BTreeSet::from([id]);
+            for unit in offer.units {
+                vacated.extend(self.evict(unit)?.pods.iter().map(|pod| pod.node));
+            }
+            self.placed.push(self.case.placer.put(&mut self.draft, host, index)?);
+            pods.next();
+            vacated.retain(|id| allowed.as_ref().is_none_or(|allowed| allowed.contains(id)));
+            heap.extend(vacated.iter().map(|id| Reverse((Cost::default(), *id))));
+            seen.extend(vacated);
+        }
+        Some(())
+    }
+
+    fn reserved_nodes(&self) -> impl Iterator<Item = NodeId> {
+        let holder = self.case.state.workloads.get(&self.case.placer.workload);
+        holder.and_then(|holder| holder.reservation.as_ref()).into_iter().flat_map(|r| &r.node_ids).copied().map(NodeId)
+    }
+
+    /// Room on the nodes is not enough if the newcomer's project or department would then hold more than it may.
+    fn get_under_ceilings(&mut self) -> Option<()> {
+        let charge = self.charge();
+        let mut candidates = self.judge.in_order();
+        while let Some((queue, resource)) = self.judge.overreach(&charge, &self.released) {
+            let (rank, _) =
+                candidates.find(|(_, project)| queue.id == project.id || queue.id == project.department.0)?;
+            let workload = self.case.state.workloads.get(&rank.key.workload.0)?;
+            let extras = workload.pods.iter().rev().filter_map(|pod| workload.shape().replica_of(pod.index)).map(Some);
+            let replicas: Vec<_> = if rank.key.whole { vec![None] } else { extras.collect() };
+            for replica in replicas {
+                let helps = |unit: &Unit<'_>| unit.holds[resource] > 0 && self.is_untaken(workload, replica);
+                let unit = self.unit(workload, replica, false).filter(helps);
+                if let Some(unit) = unit.filter(|_| self.judge.overreach(&charge, &self.released).is_some()) {
+                    self.evict(unit);
+                }
+            }
+        }
+        Some(())
+    }
+
+    pub(super) fn charge(&self) -> Amounts {
+        self.placed.iter().map(|pod| self.case.placer.shape.charge(pod.index, pod.gpu_charge.into())).sum()
+    }
+
+    /// Adds a victim, if the rules allow it as things stand.
+    fn evict(&mut self, mut unit: Unit<'a>) -> Option<&Victim<'a>> {
+        let workload = unit.workload;
+        let pods: Vec<_> = match unit.replica {
+            Some(replica) => workload.shape().pods_of(replica).filter_map(|index| workload.pod(index)).collect(),
+            None => workload.pods.iter().filter(|pod| self.remains(workload, pod)).collect(),
+        };
+        unit.holds = pods.iter().map(|pod| workload.charge_of(pod)).sum();
+        let rank = self.judge.rank(self.verdict(&unit, &self.released)?.tier, unit.project, unit.key);
+        let victim = Victim { unit, rank, pods };
+        self.count(&victim, true);
+        self.victims.push(victim);
+        self.victims.last()
+    }
+
+    /// Takes the victim out of the draft and the totals, or puts it back.
+    pub(super) fn count(&mut self, victim: &Victim<'a>, gone: bool) {
+        let Unit { workload, project, replica, holds, .. } = victim.unit;
+        let change = |total: &mut Amounts| if gone { *total += holds } else { *total -= holds };
+        self.released.change(project, change);
+        let taken = self.taken.entry(workload.id()).or_default();
+        change(&mut taken.amounts);
+        match replica {
+            None => taken.whole = gone,
+            Some(replica) if gone => drop(taken.replicas.insert(replica)),
+            Some(replica) => drop(taken.replicas.remove(&replica)),
+        }
+        for pod in &victim.pods {
+            if let Some(host) = self.case.placer.pool.hosts.get(&pod.node) {
+                let adjust = if gone { Host::give_back } else { Host::take };
+                adjust(host, self.draft.room_mut(host), workload.shape().pod(pod.index), &pod.gpus);
+            }
+        }
+    }
+
+    pub(super) fn remains(&self, workload: &Workload, pod: &Pod) -> bool {
+        let taken = |taken: &Taken| {
+            taken.whole || workload.shape().replica_of(pod.index).is_some_and(|r| taken.replicas.contains(&r))
+        };
+        pod.is_held() && !self.taken.get(&workload.id()).is_some_and(taken)
+    }
+
+    fn is_untaken(&self, workload: &Workload, replica: Option<u32>) -> bool {
+        match replica {
+            Some(replica) => {
+                workload.pod(workload.shape().pods_of(replica).start).is_some_and(|pod| self.remains(workload, pod))
+            }
+            None => !self.is_wholly_taken(workload.id()),
+        }
+    }
+
+    pub(super) fn is_wholly_taken(&self, workload: WorkloadId) -> bool {
+        self.taken.get(&workload).is_some_and(|taken| taken.whole)
+    }
+
+    pub(super) fn extras_taken(&self, workload: WorkloadId) -> u32 {
+        self.taken.get(&workload).map_or(0, |taken| taken.replicas.len() as u32)
+    }
+
+    pub(super) fn already_released(&self, workload: WorkloadId) -> Amounts {
+        self.taken.get(&workload).map_or(Amounts::ZERO, |taken| taken.amounts)
+    }
+
+    fn cost_of(&self, offer: &Offer<'_>) -> Cost {
+        self.cost_with(offer.units.iter().map(|unit| unit.holds.gpu()).sum(), offer.rank, offer.units.len())
+    }
+
+    pub fn cost(&self) -> Cost {
+        let rank = self.victims.iter().map(|victim| victim.rank).max().unwrap_or_default();
+        self.cost_with(self.released.total.gpu(), rank, self.victims.len())
+    }
+
+    fn cost_with(&self, gpus: u128, rank: Rank, victims: usize) -> Cost {
+        Cost { gpus: if self.preference == Preference::FewestGpus { gpus } else { 0 }, rank, victims }
+    }
+
+    pub fn into_plan(mut self) -> Plan {
+        let placer = self.case.placer;
+        let mut released = Released::default();
+        let mut evictions: Vec<Eviction> = Vec::new();
+        let mut places: BTreeMap<WorkloadId, usize> = BTreeMap::new();
+        for Victim { unit, rank, pods } in &self.victims {
+            // Judged again, for the figures as they stand without those who were spared.
+            let verdict = self.verdict(unit, &released).unwrap_or(Verdict { tier: rank.tier, excess: None });
+            released.change(unit.project, |total| *total += unit.holds);
+            let id = unit.workload.id();
+            let place = *places.entry(id).or_insert(evictions.len());
+            if place == evictions.len() {
+                let (rule, excess) = (verdict.rule().into(), verdict.excess);
+                evictions.push(Eviction {
+                    workload_id: id.0,
+                    rule,
+                    for_workload_id: placer.workload.0,
+                    excess,
+                    ..Eviction::default()
+                });
+            }
+            if !self.is_wholly_taken(id) {
+                evictions[place].pods.extend(pods.iter().map(|pod| pod.index));
+            }
+        }
+        evictions.iter_mut().for_each(|eviction| eviction.pods.sort_unstable());
+        self.placed.sort_by_key(|pod| pod.index);
+        Plan { room: placer.placement(self.placed, [].into_iter()), evictions, moves: Vec::new() }
+    }
+}
