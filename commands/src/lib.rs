@@ -1,1 +1,17 @@
+//! The only writer of the log: it takes commands off the bus, runs the domain and the scheduler, commits, and replies.
+//!
+//! [`writer`] and [`liveness`] are state machines without I/O. The other modules are the thin shell around them. This
+//! crate holds no rule and answers no query.
 
+mod append;
+mod callers;
+pub mod credentials;
+mod leader;
+mod lease;
+pub mod liveness;
+mod refusal_rate;
+mod service;
+pub mod writer;
+
+pub use append::{Fenced, append};
+pub use service::{ControlConfig, Options, run};

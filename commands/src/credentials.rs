@@ -1,0 +1,145 @@
+//! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's short-lived one.
+
+use allot_bus_schemas::{
+    Credentials, ErrorCode, Refusal, RenewCredentials,
+    limits::COMMAND_MEMORY_MS,
+    subjects::{self, GATEWAY},
+};
+use allot_domain::{State, Time, access::authenticate};
+use allot_projections::{log::hash, wall_clock};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use nkeys::KeyPair;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+/// Revocation does not wait for this: every request is checked against the state.
+const LIFETIME_MS: i64 = 3_600_000;
+
+const SUBSCRIPTIONS_PER_CONNECTION: i64 = 256;
+
+/// All the keys of one bus.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BusKeys {
+    operator: String,
+    system_account: String,
+    /// Has JetStream, and only the services in it.
+    services_account: String,
+    /// Users, agents and the gateway.
+    pub clients_account: String,
+    pub service: String,
+    pub gateway: String,
+}
+
+/// What the server's configuration needs in order to trust the keys.
+pub struct ServerTrust {
+    pub operator_jwt: String,
+    pub system_account: String,
+    /// Each account's public key and JWT.
+    pub accounts: Vec<(String, String)>,
+}
+
+impl BusKeys {
+    pub fn generate() -> anyhow::Result<Self> {
+        Ok(Self {
+            operator: KeyPair::new_operator().seed()?,
+            system_account: KeyPair::new_account().seed()?,
+            services_account: KeyPair::new_account().seed()?,
+            clients_account: KeyPair::new_account().seed()?,
+            service: KeyPair::new_user().seed()?,
+            gateway: KeyPair::new_user().seed()?,
+        })
+    }
+
+    pub fn server_trust(&self) -> anyhow::Result<ServerTrust> {
+        let operator = KeyPair::from_seed(&self.operator)?;
+        let system_account = KeyPair::from_seed(&self.system_account)?.public_key();
+        let account = |name: &str, seed: &str, storage: i64| {
+            // A limit that is left out is zero.
+            let limits = json!({
+                "conn": -1, "subs": -1, "payload": -1, "data": -1,
+                "disk_storage": storage, "mem_storage": storage, "streams": storage, "consumer": storage,
+            });
+            let key = KeyPair::from_seed(seed)?.public_key();
+            let jwt = sign(&operator, &key, name, None, json!({"type": "account", "limits": limits}))?;
+            anyhow::Ok((key, jwt))
+        };
+        let claims = json!({"type": "operator", "system_account": system_account});
+        Ok(ServerTrust {
+            operator_jwt: sign(&operator, &operator.public_key(), "allot", None, claims)?,
+            system_account,
+            accounts: vec![
+                account("system", &self.system_account, 0)?,
+                account("services", &self.services_account, -1)?,
+                account("clients", &self.clients_account, 0)?,
+            ],
+        })
+    }
+
+    /// For the services' account and for the clients'. They are unconfined, and never expire.
+    pub fn service_jwts(&self) -> anyhow::Result<[String; 2]> {
+        let key = KeyPair::from_seed(&self.service)?.public_key();
+        let claims = json!({"type": "user", "subs": -1, "payload": -1, "data": -1});
+        let jwt = |account: &str| sign(&KeyPair::from_seed(account)?, &key, "service", None, claims.clone());
+        Ok([jwt(&self.services_account)?, jwt(&self.clients_account)?])
+    }
+
+    /// It cannot expire, since renewing is done through the gateway. All it allows is to pass on others' requests.
+    pub fn gateway_jwt(&self) -> anyhow::Result<String> {
+        let key = KeyPair::from_seed(&self.gateway)?.public_key();
+        confined_jwt(&KeyPair::from_seed(&self.clients_account)?, &key, GATEWAY, None)
+    }
+}
+
+/// Lets the key publish and subscribe under the login's own subjects, and nowhere else.
+pub fn confined_jwt(account: &KeyPair, key: &str, login: &str, expires_at: Option<Time>) -> anyhow::Result<String> {
+    let claims = json!({
+        "type": "user", "subs": SUBSCRIPTIONS_PER_CONNECTION, "payload": -1, "data": -1,
+        "pub": {"allow": [subjects::outbox(login)]},
+        "sub": {"allow": [format!("{}.>", subjects::inbox_prefix(login))]},
+    });
+    sign(account, key, login, expires_at, claims)
+}
+
+fn sign(
+    issuer: &KeyPair,
+    subject: &str,
+    name: &str,
+    expires_at: Option<Time>,
+    mut nats: Value,
+) -> anyhow::Result<String> {
+    nats["version"] = 2.into();
+    let mut claims =
+        json!({"iat": wall_clock() / 1000, "iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
+    if let Some(time) = expires_at {
+        claims["exp"] = (time / 1000).into();
+    }
+    claims["jti"] = hex::encode(hash(claims.to_string().as_bytes())).into();
+    let [header, claims] =
+        [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
+    let signed = format!("{header}.{claims}");
+    Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes())?)))
+}
+
+/// Needs no earlier JWT, only the key and a login that the state still has. The JWT is of no use without the key.
+pub(crate) fn renew(
+    account: &KeyPair,
+    state: &State,
+    request: &RenewCredentials,
+    now: Time,
+) -> Result<Credentials, Refusal> {
+    let unauthenticated = |message| Refusal::new(ErrorCode::Unauthenticated, message);
+    // The signature goes first, so that a stranger does not learn which logins exist.
+    let key = KeyPair::from_public_key(&request.login);
+    if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err() {
+        return Err(unauthenticated("the signature is not this login's; sign with its key"));
+    }
+    if request.time.abs_diff(now) > COMMAND_MEMORY_MS.unsigned_abs() {
+        return Err(unauthenticated("the request's time is over 15 minutes off; set the sender's clock right"));
+    }
+    let expires_at = authenticate(state, &request.login, now)?.expires_at.unwrap_or(now + LIFETIME_MS);
+    let jwt = confined_jwt(account, &request.login, &request.login, Some(expires_at));
+    let jwt =
+        jwt.map_err(|error| Refusal::unavailable(format!("cannot sign ({error}); check the control service's key")))?;
+    Ok(Credentials { jwt, expires_at, refusal: None })
+}

@@ -1,0 +1,148 @@
+//! One term as the writer: take commands, commit, reply, until another writer takes over.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
+use allot_domain::State;
+use allot_projections::{bus::Bus, log::Log, wall_clock};
+use anyhow::Context;
+use nkeys::KeyPair;
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{Instant, MissedTickBehavior, sleep},
+};
+
+use crate::{
+    append::{Fenced, append},
+    callers::{self, SharedWatch, Waiting},
+    lease::{Lease, RENEW_EVERY, Standing},
+    writer::{Request, Step, Writer, refused},
+};
+
+/// How often silent nodes, and workloads and logins whose time is up, are looked for.
+const HOUSEKEEPING_EVERY: Duration = Duration::from_secs(1);
+
+/// A longer gap between two renewals of the lease means that the leader or the bus was out.
+const OUTAGE: Duration = Duration::from_secs(3);
+
+pub struct Leader<'a> {
+    pub bus: &'a Bus,
+    pub log: &'a Log,
+    pub account: Arc<KeyPair>,
+    pub writer: Writer,
+}
+
+impl Leader<'_> {
+    /// Returns when the term is over. `on_elected` is called once its first commit is stored.
+    pub async fn lead(mut self, lease: &mut Lease, on_elected: impl FnOnce()) -> anyhow::Result<()> {
+        let agents = SharedWatch::new();
+        let last_renewed = watch::Sender::new(Instant::now());
+        tokio::select! {
+            () = keep_lease(lease, &last_renewed, &agents) => Ok(()),
+            ended = self.serve(&agents, last_renewed.subscribe(), on_elected) => ended,
+        }
+    }
+
+    async fn serve(
+        &mut self,
+        agents: &SharedWatch,
+        last_renewed: watch::Receiver<Instant>,
+        on_elected: impl FnOnce(),
+    ) -> anyhow::Result<()> {
+        let mut first = self.writer.step(wall_clock(), || None);
+        if self.store(&mut first).await.is_err() {
+            return Ok(());
+        }
+        on_elected();
+        let committed =
+            watch::Sender::new(self.writer.committed_state().cloned().context("the first commit is incomplete")?);
+        let (enqueue, mut queue) = mpsc::unbounded_channel();
+        let public = &self.bus.public;
+        let mut subscriptions = JoinSet::new();
+        subscriptions.spawn(callers::take_commands(public.clone(), enqueue));
+        subscriptions.spawn(callers::hear_heartbeats(public.clone(), committed.subscribe(), agents.clone()));
+        subscriptions.spawn(callers::renew_credentials(public.clone(), committed.subscribe(), self.account.clone()));
+
+        let mut housekeeping = tokio::time::interval(HOUSEKEEPING_EVERY);
+        housekeeping.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut own: VecDeque<Action> = VecDeque::new();
+        let mut first_waiting: Option<Waiting> = None;
+        loop {
+            let due = self.writer.due_at().map(|due| Duration::from_millis((due - wall_clock()).max(0).unsigned_abs()));
+            if own.is_empty() && first_waiting.is_none() && due != Some(Duration::ZERO) {
+                tokio::select! {
+                    waiting = queue.recv() => first_waiting = Some(waiting.context("the bus closed the subscription")?),
+                    _ = housekeeping.tick() => {
+                        let bus_is_up = last_renewed.borrow().elapsed() < OUTAGE;
+                        own = chores(&committed.borrow(), agents, bus_is_up);
+                    }
+                    () = sleep(due.unwrap_or(HOUSEKEEPING_EVERY)) => {}
+                    Some(ended) = subscriptions.join_next() => return ended?,
+                }
+            }
+
+            let mut recipients = Vec::new();
+            let mut step = self.writer.step(wall_clock(), || {
+                if let Some(action) = own.pop_front() {
+                    recipients.push(None);
+                    return Some(Request::Own(Command { actions: vec![action], ..Command::default() }));
+                }
+                let waiting = first_waiting.take().or_else(|| queue.try_recv().ok())?;
+                recipients.push(Some(waiting.reply));
+                Some(waiting.request)
+            });
+            if step.commit.is_none() && recipients.iter().all(Option::is_none) {
+                continue;
+            }
+            if self.store(&mut step).await.is_err() {
+                return Ok(());
+            }
+            if let Some(state) = self.writer.committed_state() {
+                committed.send_replace(state.clone());
+            }
+            for (recipient, reply) in recipients.iter().zip(&step.replies) {
+                match (recipient, &reply.refusal) {
+                    (Some(recipient), _) => recipient.send(public, reply, refused).await,
+                    (None, Some(refusal)) => tracing::error!("the leader's own command was refused: {refusal}"),
+                    (None, None) => {}
+                }
+            }
+        }
+    }
+
+    /// Without a commit, the replies rest on a state that a newer writer may have overtaken, so that is ruled out.
+    async fn store(&self, step: &mut Step) -> Result<(), Fenced> {
+        let position = self.writer.position();
+        match &step.commit {
+            Some(commit) => append(self.log, position, commit).await,
+            None => match self.log.head().await {
+                Ok(head) if head == position => Ok(()),
+                Ok(_) => Err(Fenced),
+                Err(refusal) => {
+                    step.replies.fill(refused(Refusal::unavailable(refusal.message)));
+                    Ok(())
+                }
+            },
+        }
+    }
+}
+
+fn chores(state: &State, agents: &SharedWatch, bus_is_up: bool) -> VecDeque<Action> {
+    let marks = if bus_is_up { agents.with(|watch, now| watch.transitions(state, now)) } else { Vec::new() };
+    marks.into_iter().chain([action::Kind::Expire(Expire {}).into()]).collect()
+}
+
+/// Returns when another holds the lease. While the bus is out, nobody else can write either, so the term goes on.
+async fn keep_lease(lease: &mut Lease, last_renewed: &watch::Sender<Instant>, agents: &SharedWatch) {
+    loop {
+        sleep(RENEW_EVERY).await;
+        match lease.claim().await {
+            Standing::Held if last_renewed.send_replace(Instant::now()).elapsed() >= OUTAGE => {
+                agents.with(|watch, now| watch.restart_clocks(now));
+            }
+            Standing::Held | Standing::Unknown => {}
+            Standing::HeldByAnother => return,
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! The lease that says which control service should try to write. Safety does not rest on it: the log fences.
+
+use std::time::Duration;
+
+use async_nats::jetstream::{self, kv, stream::StorageType};
+use bytes::Bytes;
+
+const BUCKET: &str = "allot-lease";
+const KEY: &str = "writer";
+const LIFETIME: Duration = Duration::from_millis(1_500);
+pub const RENEW_EVERY: Duration = Duration::from_millis(400);
+
+/// Expiry sends no event, so standbys poll.
+pub const POLL_EVERY: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Held,
+    HeldByAnother,
+    /// The bus did not answer.
+    Unknown,
+}
+
+pub struct Lease {
+    jetstream: jetstream::Context,
+    store: Option<kv::Store>,
+    name: String,
+    holder: Bytes,
+    /// A service that has just restarted need not wait for its own earlier lease to run out.
+    may_inherit: bool,
+}
+
+impl Lease {
+    pub fn new(jetstream: jetstream::Context, name: &str) -> Self {
+        let holder = format!("{name} {}", std::process::id()).into();
+        Self { jetstream, store: None, name: name.to_owned(), holder, may_inherit: true }
+    }
+
+    /// Takes the lease if it is free, and renews it if it is ours.
+    pub async fn claim(&mut self) -> Standing {
+        let standing = self.try_claim().await;
+        if standing.is_none() {
+            // The bucket is in memory, so it may have gone with its server.
+            self.store = None;
+        }
+        standing.unwrap_or(Standing::Unknown)
+    }
+
+    async fn try_claim(&mut self) -> Option<Standing> {
+        if self.store.is_none() {
+            let config = kv::Config {
+                bucket: BUCKET.into(),
+                max_age: LIFETIME,
+                storage: StorageType::Memory,
+                ..kv::Config::default()
+            };
+            self.store = Some(self.jetstream.create_key_value(config).await.ok()?);
+        }
+        let store = self.store.as_ref()?;
+        let current = store.entry(KEY).await.ok()?;
+        let may_inherit = std::mem::take(&mut self.may_inherit);
+        let inherited =
+            |entry: &kv::Entry| may_inherit && entry.value.starts_with(format!("{} ", self.name).as_bytes());
+        if current.as_ref().is_some_and(|entry| entry.value != self.holder && !inherited(entry)) {
+            return Some(Standing::HeldByAnother);
+        }
+        store.update(KEY, self.holder.clone(), current.map_or(0, |entry| entry.revision)).await.ok()?;
+        Some(Standing::Held)
+    }
+}

@@ -1,0 +1,58 @@
+//! Which agents have fallen silent. Only the transitions become commands, and so events.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{Action, Liveness, MarkNode, action};
+use allot_domain::{NodeId, State, organization::ClusterRules};
+
+/// Giving up a node can write many events, so few go in one command.
+const LOST_AT_ONCE: usize = 50;
+
+/// Times are milliseconds on a clock that never jumps.
+pub struct Watch {
+    /// Silence counts from here at the earliest.
+    listening_since: i64,
+    heard: BTreeMap<NodeId, i64>,
+}
+
+impl Watch {
+    pub fn new(now: i64) -> Self {
+        Self { listening_since: now, heard: BTreeMap::new() }
+    }
+
+    /// After an outage of the bus or of the leader itself, nobody's silence says anything about their node.
+    pub fn restart_clocks(&mut self, now: i64) {
+        self.listening_since = now;
+    }
+
+    pub fn hear(&mut self, node: NodeId, now: i64) {
+        self.heard.insert(node, now);
+    }
+
+    /// Each action is for a command of its own.
+    pub fn transitions(&mut self, state: &State, now: i64) -> Vec<Action> {
+        self.heard.retain(|id, _| state.nodes.contains_key(id));
+        let rules: BTreeMap<_, _> = state.clusters.keys().map(|id| (*id, ClusterRules::of(state, *id))).collect();
+        let mut lost = 0;
+        let transition = |node: &std::sync::Arc<allot_domain::nodes::Node>| {
+            let rules = rules.get(&node.cluster)?;
+            let heard = self.heard.get(&node.id).copied();
+            // A node that has only just reported may not have sent a heartbeat yet.
+            let last_sign =
+                heard.unwrap_or_else(|| if node.ready { *self.heard.entry(node.id).or_insert(now) } else { i64::MIN });
+            let silence = now - last_sign.max(self.listening_since);
+            let liveness = if !node.ready && heard.is_some_and(|heard| now - heard < rules.node_not_ready_after) {
+                Liveness::Ready
+            } else if silence >= rules.node_lost_after && !node.pods.is_empty() && lost < LOST_AT_ONCE {
+                lost += 1;
+                Liveness::Lost
+            } else if silence >= rules.node_not_ready_after && node.ready {
+                Liveness::Silent
+            } else {
+                return None;
+            };
+            Some(action::Kind::MarkNode(MarkNode { node_id: node.id.0, liveness: liveness.into() }).into())
+        };
+        state.nodes.values().filter_map(transition).collect()
+    }
+}

@@ -1,0 +1,93 @@
+//! The `allot control` process: follow the log as a standby, and lead whenever the lease is to be had.
+
+use std::{path::PathBuf, sync::Arc};
+
+use allot_bus_schemas::ComponentKind;
+use allot_domain::{State, Touched};
+use allot_projections::{
+    bus::{Bus, BusConfig},
+    log::{Log, advance},
+    presence,
+    snapshots::Snapshots,
+    wall_clock,
+};
+use anyhow::Context;
+use nkeys::KeyPair;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until},
+};
+
+use crate::{
+    leader::Leader,
+    lease::{Lease, POLL_EVERY, Standing},
+    writer::Writer,
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ControlConfig {
+    #[serde(flatten)]
+    pub bus: BusConfig,
+    /// The seed that signs the JWTs of users and agents.
+    pub clients_account: String,
+    /// The public key that becomes the first administrator's login, if the log is empty.
+    pub admin_login: String,
+}
+
+pub struct Options {
+    pub config: ControlConfig,
+    pub name: String,
+    /// A projections service's snapshots, to start from. They are only read.
+    pub snapshots: Option<PathBuf>,
+}
+
+/// Returns only with an error, such as a damaged log.
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let Options { config, name, snapshots } = options;
+    let account = Arc::new(KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?);
+    let bus = Bus::connect(&config.bus, &name).await?;
+    let log = Log::open(bus.internal.clone()).await?;
+    log.ensure().await?;
+    let component = watch::Sender::new(presence::this_process(ComponentKind::Control, &name));
+    tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
+
+    let mut lease = Lease::new(log.jetstream.clone(), &name);
+    loop {
+        let start = match &snapshots {
+            Some(folder) => Snapshots::new(folder).nearest(&log, |_| true).await?,
+            None => State::default(),
+        };
+        let state = stand_by(start, &log, &mut lease).await?;
+        let writer = Writer::take_over(state, &name, &config.admin_login, wall_clock())?;
+        let leader = Leader { bus: &bus, log: &log, account: account.clone(), writer };
+        leader.lead(&mut lease, || component.send_modify(|own| own.leader = true)).await?;
+        component.send_modify(|own| own.leader = false);
+        tracing::warn!("another writer has taken over; standing by");
+        sleep(POLL_EVERY).await;
+    }
+}
+
+/// Follows the log until this service has read all of it and holds the lease.
+async fn stand_by(mut state: State, log: &Log, lease: &mut Lease) -> anyhow::Result<State> {
+    let mut reader = log.read_after(state.head.position);
+    loop {
+        // The lease is not taken while there is still reading to do, or it would keep a readier standby from leading.
+        if let Ok(head) = log.head().await {
+            while state.head.position < head {
+                advance(&mut state, &reader.next().await?, &mut Touched::default())?;
+            }
+            if lease.claim().await == Standing::Held && log.head().await == Ok(state.head.position) {
+                return Ok(state);
+            }
+        }
+        let next_poll = Instant::now() + POLL_EVERY;
+        while Instant::now() < next_poll {
+            tokio::select! {
+                stored = reader.next() => drop(advance(&mut state, &stored?, &mut Touched::default())?),
+                () = sleep_until(next_poll) => {}
+            }
+        }
+    }
+}

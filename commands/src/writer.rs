@@ -1,0 +1,266 @@
+//! From waiting commands to one commit at a time.
+
+use std::collections::VecDeque;
+
+use allot_bus_schemas::{
+    Actor, ActorType, Command, CommandRefused, Commit, EntityType, Event, LOG_VERSION, Receipt, Refusal, Reply,
+    WriterElected, action,
+    change::Kind,
+    limits::{COMMAND_MEMORY_MS, KIB},
+};
+use allot_domain::{
+    Context, Corrupt, State, Time, Transaction, WorkloadId,
+    access::{Sender, authenticate},
+    attempted, begin_log,
+    receipts::{canonical_id, needs_receipt},
+};
+use allot_projections::log::hash;
+use allot_scheduler::Engine;
+use bytes::Bytes;
+use prost::Message;
+
+use crate::refusal_rate::RefusalRate;
+
+/// No further command is taken beyond this. With the largest command on top, the commit is still within 1 MiB.
+const ENOUGH_BYTES: usize = 384 * KIB;
+const ENOUGH_COMMANDS: usize = 1_000;
+
+/// The scheduler's events fill the commit up to here, and the rest go in the next.
+const FULL_BYTES: usize = 900 * KIB;
+
+/// Bounds one pass, so that commands never wait long behind a large backlog.
+pub const EVENTS_PER_PASS: usize = 2_000;
+
+const PAUSE_AFTER_FAULT_MS: i64 = 5_000;
+
+pub enum Request {
+    /// `command` is an error if the payload could not be read.
+    Client { login: String, command: Result<Command, Refusal> },
+    /// From the leader's own timers.
+    Own(Command),
+}
+
+pub struct Step {
+    /// It must be stored at the next position before any reply is sent. If there is none, the writer must confirm that
+    /// it still leads instead.
+    pub commit: Option<Bytes>,
+    /// One for each request that was taken, in order.
+    pub replies: Vec<Reply>,
+}
+
+pub struct Writer {
+    engine: Engine,
+    epoch: u64,
+    /// Events that are applied but did not fit in the last commit, and the time at which they were decided.
+    backlog: VecDeque<Event>,
+    time: Time,
+    refusals: RefusalRate,
+    scheduler_rests_until: Time,
+}
+
+/// The commit being put together.
+#[derive(Default)]
+struct Draft {
+    events: Vec<Event>,
+    receipts: Vec<Receipt>,
+    bytes: usize,
+}
+
+impl Draft {
+    fn add(&mut self, events: impl IntoIterator<Item = Event>) {
+        for event in events {
+            self.bytes += event.encoded_len() + 4;
+            self.events.push(event);
+        }
+    }
+}
+
+impl Writer {
+    /// Its first commit says that it leads, which fences the last writer. An empty log is begun for `admin_login`.
+    pub fn take_over(state: State, name: &str, admin_login: &str, now: Time) -> Result<Self, Corrupt> {
+        let (epoch, time) = (state.head.epoch + 1, now.max(state.head.time));
+        let mut tx = Transaction::by(ActorType::Control, state, time);
+        if tx.state.head.position == 0 {
+            begin_log(&mut tx, admin_login)?;
+        }
+        tx.emit(Kind::WriterElected(WriterElected { name: name.to_owned() }))?;
+        let (engine, backlog) = (Engine::new(tx.state), tx.events.into());
+        Ok(Self { engine, epoch, backlog, time, refusals: RefusalRate::default(), scheduler_rests_until: 0 })
+    }
+
+    /// The state as of the last commit that was handed out, unless it is ahead of that.
+    pub fn committed_state(&self) -> Option<&State> {
+        self.backlog.is_empty().then(|| self.engine.state())
+    }
+
+    pub fn position(&self) -> u64 {
+        self.engine.state().head.position
+    }
+
+    /// When a step is next needed even without a request.
+    pub fn due_at(&self) -> Option<Time> {
+        if !self.backlog.is_empty() {
+            return Some(0);
+        }
+        let scheduler = if self.engine.is_unsettled() { Some(0) } else { self.engine.wake_at() };
+        scheduler.map(|due| due.max(self.scheduler_rests_until))
+    }
+
+    pub fn step(&mut self, now: Time, mut next_request: impl FnMut() -> Option<Request>) -> Step {
+        let (mut draft, mut replies) = (Draft::default(), Vec::new());
+        if self.backlog.is_empty() {
+            self.time = self.time.max(now);
+            while draft.bytes < ENOUGH_BYTES && replies.len() < ENOUGH_COMMANDS {
+                let Some(request) = next_request() else { break };
+                replies.push(self.handle(request, &mut draft));
+            }
+            for (actor, summary) in self.refusals.summaries(self.time) {
+                self.record(actor, "", Kind::RefusalsSummarised(summary), &mut draft);
+            }
+            self.schedule();
+        }
+        let fits =
+            |draft: &Draft, event: &Event| draft.events.is_empty() || draft.bytes + event.encoded_len() <= FULL_BYTES;
+        while let Some(event) = self.backlog.pop_front_if(|event| fits(&draft, event)) {
+            draft.add([event]);
+        }
+
+        // Receipts are forgotten only by a commit, and a writer that is busy for lack of room for them makes no other.
+        let forget_before = self.time - COMMAND_MEMORY_MS;
+        let busy = replies.iter().any(|reply| reply.refusal.as_ref().is_some_and(Refusal::is_transient));
+        let must_forget = busy && self.engine.state().receipts.has_older_than(forget_before);
+        let commit = (draft.bytes > 0 || must_forget).then(|| self.seal(draft, forget_before));
+        for reply in replies.iter_mut().filter(|reply| reply.position == 0) {
+            reply.position = self.position();
+        }
+        Step { commit, replies }
+    }
+
+    fn seal(&mut self, draft: Draft, forget_before: Time) -> Bytes {
+        let head = self.engine.state().head;
+        let commit = Commit {
+            min_version: LOG_VERSION,
+            position: head.position + 1,
+            epoch: self.epoch,
+            time: self.time,
+            previous_hash: if head.position == 0 { Vec::new() } else { head.hash.to_vec() },
+            events: draft.events,
+            receipts: draft.receipts,
+            forget_before,
+        };
+        let bytes = Bytes::from(commit.encode_to_vec());
+        self.engine.bookkeeping().seal(&commit, hash(&bytes));
+        bytes
+    }
+
+    /// A fault in the scheduler must not stop commands, since a command may be what gets around it.
+    fn schedule(&mut self) {
+        if self.time < self.scheduler_rests_until {
+            return;
+        }
+        let before = self.engine.state().clone();
+        match self.engine.schedule(self.time, EVENTS_PER_PASS) {
+            Ok(events) => self.backlog.extend(events),
+            Err(fault) => {
+                tracing::error!("a scheduling pass was abandoned, which is a fault in Allot: {fault}");
+                self.engine = Engine::new(before);
+                self.scheduler_rests_until = self.time + PAUSE_AFTER_FAULT_MS;
+            }
+        }
+    }
+
+    fn handle(&mut self, request: Request, draft: &mut Draft) -> Reply {
+        let (login, command) = match request {
+            Request::Own(command) => return self.execute(Sender::CONTROL, &command, draft).unwrap_or_else(refused),
+            Request::Client { login, command } => (login, command),
+        };
+        let sender = authenticate(self.engine.state(), &login, self.time);
+        let actor = sender.as_ref().map(|sender| sender.actor).unwrap_or_default();
+        let command = command.and_then(|command| Ok(Command { id: canonical_id(&command.id)?, ..command }));
+        let (sender, command) = match (sender, command) {
+            (Ok(sender), Ok(command)) => (sender, command),
+            (Err(refusal), command) => return self.refuse(actor, &command.unwrap_or_default(), refusal, draft).0,
+            (Ok(_), Err(refusal)) => {
+                // The parser's message may quote the payload, which must stay out of the log.
+                self.refuse(actor, &Command::default(), Refusal::invalid("it could not be read"), draft);
+                return refused(refusal);
+            }
+        };
+        if !needs_receipt(&command) {
+            let reply = self.execute(sender, &command, draft);
+            return reply.unwrap_or_else(|refusal| self.refuse(actor, &command, refusal, draft).0);
+        }
+
+        let digest = hash(&command.encode_to_vec());
+        let reply = match self.engine.state().receipts.recall(&login, &command.id, &digest, self.time) {
+            Ok(Some(first_answer)) => first_answer,
+            Err(refusal) if refusal.is_transient() => refused(refusal),
+            Err(refusal) => self.refuse(actor, &command, refusal, draft).0,
+            Ok(None) => {
+                let (mut reply, recorded) = match self.execute(sender, &command, draft) {
+                    Ok(reply) => (reply, true),
+                    Err(refusal) => self.refuse(actor, &command, refusal, draft),
+                };
+                if recorded {
+                    reply.position = self.position() + 1;
+                    let receipt = Receipt {
+                        command_id: command.id.clone(),
+                        login,
+                        digest: digest.into(),
+                        reply: Some(reply.clone()),
+                    };
+                    self.engine.bookkeeping().receipts.remember(&receipt);
+                    draft.bytes += receipt.encoded_len() + 4;
+                    draft.receipts.push(receipt);
+                }
+                reply
+            }
+        };
+        self.with_specs(&command, reply)
+    }
+
+    fn execute(&mut self, sender: Sender, command: &Command, draft: &mut Draft) -> Result<Reply, Refusal> {
+        let (events, results) = self.engine.execute(command, Context { time: self.time, sender })?;
+        draft.add(events);
+        Ok(Reply { results, ..Reply::default() })
+    }
+
+    /// Also returns whether the refusal got an event of its own.
+    fn refuse(&mut self, actor: Actor, command: &Command, refusal: Refusal, draft: &mut Draft) -> (Reply, bool) {
+        let recorded = self.refusals.admit(actor, self.time);
+        if recorded {
+            let action = command.actions.get(refusal.action() as usize).and_then(|action| action.kind.as_ref());
+            let unread = || CommandRefused {
+                action: "command".into(),
+                entity_type: EntityType::Account.into(),
+                ..Default::default()
+            };
+            let event = CommandRefused { refusal: Some(refusal.clone()), ..action.map_or_else(unread, attempted) };
+            self.record(actor, &command.id, Kind::CommandRefused(event), draft);
+        }
+        (refused(refusal), recorded)
+    }
+
+    /// For events that are only for the audit trail, and so cannot fail to apply.
+    fn record(&mut self, actor: Actor, command_id: &str, kind: Kind, draft: &mut Draft) {
+        let mut tx = Transaction::new(self.engine.state().clone(), self.time, actor);
+        command_id.clone_into(&mut tx.command_id);
+        if tx.emit(kind).is_ok() {
+            draft.add(self.engine.accept(tx));
+        }
+    }
+
+    fn with_specs(&self, command: &Command, mut reply: Reply) -> Reply {
+        for (action, result) in command.actions.iter().zip(&mut reply.results) {
+            if matches!(action.kind, Some(action::Kind::SubmitWorkload(_))) {
+                let workload = self.engine.state().workloads.get(&WorkloadId(result.id));
+                result.spec = workload.and_then(|workload| workload.submitted.spec.clone());
+            }
+        }
+        reply
+    }
+}
+
+pub(crate) fn refused(refusal: Refusal) -> Reply {
+    Reply { refusal: Some(refusal), ..Reply::default() }
+}

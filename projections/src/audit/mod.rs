@@ -1,0 +1,127 @@
+//! The audit history: one short entry for each event, indexed in sled. The events themselves stay in the log.
+//!
+//! Keys start with a letter:
+//!
+//! | Key | Value |
+//! |---|---|
+//! | `h` | The layout's version, and the last commit that is indexed |
+//! | `b` id | A block of consecutive entries, the last of which has this id |
+//! | `p` filter, value, 0, id | Nothing: the block with this id has an entry with this value |
+//! | `n` id | The name of the object with this id |
+
+mod entries;
+mod names;
+mod search;
+mod sentences;
+
+use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
+
+use allot_bus_schemas::{Answer, Commit, HistoryEntry, limits::MIB};
+use allot_domain::{Corrupt, Head};
+use anyhow::Context;
+use futures_util::FutureExt;
+use names::Names;
+use prost::Message;
+
+pub(crate) use sentences::{eviction_sentence, failure_sentence};
+use tokio::task::block_in_place;
+
+use crate::{
+    live::Progress,
+    log::{Damage, Log, Stored, verify},
+};
+
+/// Change it whenever keys, values or sentences do, and the index is built again.
+const LAYOUT: u32 = 1;
+
+const CACHE_BYTES: u64 = 16 * MIB as u64;
+const ENTRIES_PER_BLOCK: usize = 64;
+const ENTRIES_PER_WRITE: usize = 4_096;
+
+/// Waiting this long after a commit lets a busy log be indexed in larger and fewer writes.
+const LINGER: Duration = Duration::from_millis(20);
+
+pub struct Audit {
+    db: sled::Db,
+    pub progress: Progress,
+}
+
+impl Audit {
+    /// An index that cannot be opened, or is of another layout or another log, is thrown away.
+    pub async fn open(folder: &Path, log: &Log) -> anyhow::Result<Self> {
+        let open = || sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open();
+        if let Ok(db) = open()
+            && let Some(head) = indexed_head(&db)
+            && log.holds(head.position, head.hash).await?
+        {
+            return Ok(Self { db, progress: Progress::new("audit history", head.position) });
+        }
+        if folder.exists() {
+            fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
+        }
+        let db = open().with_context(|| format!("cannot create the audit index in {}", folder.display()))?;
+        Ok(Self { db, progress: Progress::new("audit history", 0) })
+    }
+
+    /// Returns only if sled fails. At damage in the log it stays where it is, and says so to every query.
+    pub async fn follow(self: Arc<Self>, log: Log) -> anyhow::Result<()> {
+        let mut head = indexed_head(&self.db).unwrap_or_default();
+        let mut reader = log.read_after(head.position);
+        let mut names = Names::new(&self.db);
+        loop {
+            let mut next = Some(reader.next().await);
+            tokio::time::sleep(LINGER).await;
+            let mut entries = Vec::new();
+            while let Some(stored) = next {
+                if let Err(damage) = stored.and_then(|stored| describe(&mut head, &stored, &mut names, &mut entries)) {
+                    self.progress.set(Err(damage));
+                    return std::future::pending().await;
+                }
+                let more = tokio::task::unconstrained(reader.next());
+                next = if entries.len() < ENTRIES_PER_WRITE { more.now_or_never() } else { None };
+            }
+            block_in_place(|| self.write(&entries, &mut names, &head))?;
+            self.progress.set(Ok(head.position));
+        }
+    }
+
+    /// In one batch with the head, so that a crash leaves the index at some commit and never between two.
+    fn write(&self, entries: &[HistoryEntry], names: &mut Names, head: &Head) -> anyhow::Result<()> {
+        let mut batch = sled::Batch::default();
+        for block in entries.chunks(ENTRIES_PER_BLOCK) {
+            let id = block.last().map_or(0, |entry| entry.id);
+            let postings: BTreeSet<_> = block.iter().flat_map(search::postings).collect();
+            postings.into_iter().for_each(|prefix| batch.insert(key(&prefix, id), &[]));
+            batch.insert(key(b"b", id), Answer { history: block.to_vec(), ..Answer::default() }.encode_to_vec());
+        }
+        names.flush(&mut batch)?;
+        batch.insert(b"h", rmp_serde::to_vec(&(LAYOUT, head))?);
+        Ok(self.db.apply_batch(batch)?)
+    }
+}
+
+fn describe(
+    head: &mut Head,
+    stored: &Stored,
+    names: &mut Names,
+    entries: &mut Vec<HistoryEntry>,
+) -> Result<(), Damage> {
+    let (commit, hash) = verify(head, stored)?;
+    let Commit { position, epoch, time, .. } = commit;
+    for event in &commit.events {
+        let entry =
+            entries::entry(event, names).ok_or_else(|| Damage::inconsistent(position, &Corrupt::UnknownKind))?;
+        entries.push(HistoryEntry { position, time, ..entry });
+    }
+    *head = Head { position, epoch, time, hash };
+    Ok(())
+}
+
+fn indexed_head(db: &sled::Db) -> Option<Head> {
+    let (layout, head): (u32, Head) = rmp_serde::from_slice(&db.get(b"h").ok()??).ok()?;
+    (layout == LAYOUT).then_some(head)
+}
+
+fn key(prefix: &[u8], id: u64) -> Vec<u8> {
+    [prefix, &id.to_be_bytes()].concat()
+}

@@ -1,0 +1,159 @@
+//! What each event means, in a line for people.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_bus_schemas::{
+    EndCause, Eviction, EvictionRule, Failure, Placement, PodEnd, Quota, Resource, Word,
+    change::Kind,
+    units::{GPU, format_time},
+};
+use allot_domain::{format_amount, name_some};
+
+use super::names::Names;
+
+pub fn sentence(kind: &Kind, names: &mut Names) -> String {
+    match kind {
+        Kind::LogStarted(_) => "the log begins".into(),
+        Kind::WriterElected(writer) => format!("{} now writes the log", writer.name),
+        Kind::CommandRefused(refused) => {
+            let refusal = refused.refusal.clone().unwrap_or_default();
+            format!("{} refused as {}: {refusal}", refused.action, refusal.code().word())
+        }
+        Kind::RefusalsSummarised(summary) => {
+            format!("{} more commands refused since {}", summary.count, format_time(summary.since))
+        }
+        Kind::UserCreated(user) => format!("user {} created", user.name),
+        Kind::LoginCreated(login) => {
+            let until = login.expires_at.map(|end| format!(" until {}", format_time(end))).unwrap_or_default();
+            format!("may act as {}{until}", names.name(login.actor.unwrap_or_default().id))
+        }
+        Kind::LoginEnded(_) => "no longer valid".into(),
+
+        Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => quotas(&department.quota, names),
+        Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
+            format!("in department {}, {}", names.name(project.department_id), quotas(&project.quota, names))
+        }
+        Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => {
+            format!("levels {}", topology.levels.join(", "))
+        }
+        Kind::ClusterCreated(_) | Kind::NodePoolCreated(_) => "created".into(),
+        Kind::ClusterUpdated(_) | Kind::NodePoolUpdated(_) => "settings changed".into(),
+        Kind::DepartmentDeleted(_)
+        | Kind::ProjectDeleted(_)
+        | Kind::NodePoolDeleted(_)
+        | Kind::TopologyDeleted(_)
+        | Kind::NodeDeleted(_)
+        | Kind::WorkloadDeleted(_) => "deleted".into(),
+
+        Kind::NodeEnrolled(_) => "enrolled".into(),
+        Kind::NodeInventoried(change) => change.inventory.as_ref().map_or_else(String::new, |inventory| {
+            let simulated = if inventory.simulated { ", simulated" } else { "" };
+            let gpus = format_amount(Resource::Gpu, inventory.gpus.len() as u64 * GPU);
+            let cpu = format_amount(Resource::Cpu, inventory.cpu_millicores);
+            format!("has {gpus}, {cpu} and {}{simulated}", format_amount(Resource::Memory, inventory.memory_bytes))
+        }),
+        Kind::NodeReady(_) => "its agent is heard from".into(),
+        Kind::NodeNotReady(_) => "its agent is silent".into(),
+        Kind::NodeCordoned(_) => "takes no new work".into(),
+        Kind::NodeUncordoned(_) => "takes new work again".into(),
+        Kind::NodeLabelled(change) => {
+            listed("labels", change.labels.iter().map(|(key, value)| format!("{key}={value}")))
+        }
+        Kind::NodeTainted(change) => {
+            listed("taints", change.taints.iter().map(|t| format!("{}:{}", t.key, t.effect().word())))
+        }
+        Kind::NodeMoved(change) => format!("now in pool {}", names.name(change.pool_id)),
+
+        Kind::WorkloadSubmitted(workload) => {
+            let priority = workload.spec.as_ref().map(|spec| spec.priority_class().word()).unwrap_or_default();
+            format!("{} submitted at {priority} priority", workload.kind().word())
+        }
+        Kind::WorkloadPlaced(placement) => format!("attempt {} gets {}", placement.attempt, place(placement, names)),
+        Kind::WorkloadGrown(placement) => format!("grows by {}", place(placement, names)),
+        Kind::PodStarted(run) => format!("pod {} started", run.index),
+        Kind::PodEnded(ended) => format!("pod {} {}", ended.run.unwrap_or_default().index, ending(ended.end.as_ref())),
+        Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => {
+            let cause = names.get(eviction.for_workload_id.max(eviction.node_id)).full();
+            let queue = names.get(eviction.excess.unwrap_or_default().queue_id);
+            let queue = format!("{} {}", if queue.is_department { "department" } else { "project" }, queue.name);
+            eviction_sentence(eviction, &cause, &queue)
+        }
+        Kind::WorkloadRetried(failure) => format!("{}, so it queues again", failure_sentence(failure)),
+        Kind::WorkloadFailed(failure) => failure_sentence(failure),
+        Kind::WorkloadCompleted(_) => "every pod ended well".into(),
+        Kind::WorkloadSuspended(_) => "suspended".into(),
+        Kind::WorkloadResumed(_) => "queues again".into(),
+        Kind::WorkloadDeleting(_) => "its pods are told to stop".into(),
+        Kind::WorkloadRetired(_) => "now only in the history".into(),
+        Kind::RoomHeld(held) => {
+            held.placement.as_ref().map_or_else(String::new, |room| format!("will get {}", place(room, names)))
+        }
+        Kind::RoomReleased(_) => "the room held for it is no longer to be had".into(),
+        Kind::NodesReserved(reservation) => format!("reserves {}", nodes(reservation.node_ids.iter().copied(), names)),
+        Kind::ReservationEnded(_) => "no longer qualifies for its reserved nodes".into(),
+    }
+}
+
+/// `cause` is the workload that room was made for, or the node at fault. `queue` is the side that held too much.
+pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> String {
+    let what = match eviction.pods.len() {
+        0 => "evicted".to_owned(),
+        1 => "gave up 1 pod".to_owned(),
+        pods => format!("gave up {pods} pods"),
+    };
+    let excess = |bound: &str| {
+        let excess = eviction.excess.unwrap_or_default();
+        let amount = |amount: u64| format_amount(excess.resource(), amount);
+        format!(
+            "{what} for {cause}: {queue} held {}, above its {bound} of {}",
+            amount(excess.held),
+            amount(excess.bound)
+        )
+    };
+    match eviction.rule() {
+        EvictionRule::Consolidation => format!("moved, to free a node for {cause}"),
+        EvictionRule::AboveFairShare => excess("fair share"),
+        EvictionRule::AboveQuota => excess("quota"),
+        EvictionRule::Priority => format!("{what} for {cause}, which has a higher priority"),
+        EvictionRule::Guest => format!("{what} for {cause}, which had reserved the node"),
+        EvictionRule::NodeDrained => format!("{what} because {cause} was drained"),
+        EvictionRule::NodeTainted => format!("{what} because {cause} got a taint that it does not tolerate"),
+        EvictionRule::NodeLost => format!("{what} because {cause} was lost"),
+        EvictionRule::Interrupted | EvictionRule::Unspecified => {
+            format!("{what} because its run on {cause} was interrupted")
+        }
+    }
+}
+
+pub(crate) fn failure_sentence(failure: &Failure) -> String {
+    format!("pod {} {}", failure.pod, ending(failure.end.as_ref()))
+}
+
+fn ending(end: Option<&PodEnd>) -> String {
+    let Some(end) = end else { return "ended".into() };
+    let how = match (end.cause(), end.exit_code) {
+        (EndCause::Exited, Some(code)) => format!("exited with status {code}"),
+        (EndCause::Lost, _) => "was given up with its node".into(),
+        _ => "was stopped".into(),
+    };
+    if end.message.is_empty() { how } else { format!("{how}: {}", end.message) }
+}
+
+fn place(placement: &Placement, names: &mut Names) -> String {
+    let gpus = format_amount(Resource::Gpu, placement.pods.iter().map(|pod| u64::from(pod.gpu_charge)).sum::<u64>());
+    format!("{gpus} on {}", nodes(placement.pods.iter().map(|pod| pod.node_id), names))
+}
+
+fn nodes(ids: impl Iterator<Item = u64>, names: &mut Names) -> String {
+    name_some(ids.collect::<BTreeSet<_>>().into_iter().map(|id| names.name(id))).unwrap_or_default()
+}
+
+fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut Names) -> String {
+    let stated =
+        quotas.iter().filter_map(|(pool, quota)| Some(format!("{} in {}", quota.gpu?.deserved?, names.name(*pool))));
+    name_some(stated).map_or_else(|| "no GPU quota stated".into(), |quotas| format!("GPU quota {quotas}"))
+}
+
+fn listed(what: &str, items: impl Iterator<Item = String>) -> String {
+    name_some(items).map_or_else(|| format!("no {what} set"), |items| format!("{what} {items}"))
+}

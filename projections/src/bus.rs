@@ -1,0 +1,58 @@
+//! A service's two connections to NATS.
+//!
+//! JetStream lives in an account that only the services can enter. Inside one account permissions cannot protect a
+//! stream, since anyone may name its subject as a reply subject.
+
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context, ensure};
+use async_nats::{AuthError, Client, ConnectOptions};
+use nkeys::KeyPair;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// Older servers cannot fsync before they acknowledge, or can lose whole streams. They ignore the setting in silence.
+pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
+
+const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BusConfig {
+    pub bus: Vec<String>,
+    pub seed: String,
+    /// For the same key, in the services' account and in the clients'.
+    pub internal_jwt: String,
+    pub public_jwt: String,
+}
+
+#[derive(Clone)]
+pub struct Bus {
+    pub internal: Client,
+    pub public: Client,
+}
+
+pub fn read_config<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    let text = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_json::from_slice(&text).with_context(|| format!("{} is not this service's configuration", path.display()))
+}
+
+impl Bus {
+    pub async fn connect(config: &BusConfig, name: &str) -> anyhow::Result<Self> {
+        let internal = connect(config, &config.internal_jwt, name).await?;
+        let version = internal.server_info().version;
+        ensure!(
+            semver::Version::parse(&version).is_ok_and(|version| version >= OLDEST_SERVER),
+            "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {OLDEST_SERVER} or later"
+        );
+        Ok(Self { internal, public: connect(config, &config.public_jwt, name).await? })
+    }
+}
+
+async fn connect(config: &BusConfig, jwt: &str, name: &str) -> anyhow::Result<Client> {
+    let key = Arc::new(KeyPair::from_seed(&config.seed).context("the configuration's seed is not a NATS key")?);
+    let sign = move |nonce: Vec<u8>| std::future::ready(key.sign(&nonce).map_err(AuthError::new));
+    let options = ConnectOptions::with_jwt(jwt.to_owned(), sign)
+        .name(name)
+        .reconnect_delay_callback(|tries| if tries <= 1 { Duration::ZERO } else { RECONNECT_DELAY });
+    options.connect(&config.bus).await.with_context(|| format!("cannot reach the bus at {}", config.bus.join(", ")))
+}

@@ -1,0 +1,108 @@
+//! Reading commits in order, across any outage of the bus.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{Refusal, limits::MIB};
+use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
+use futures_util::StreamExt;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::{Damage, HASH_HEADER, Log, Stored};
+
+/// A consumer dies with its server and says nothing, so after this much silence the stream's head is checked.
+const QUIET: Duration = Duration::from_millis(500);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+const PREFETCH_BYTES: usize = 4 * MIB;
+
+/// How long the server keeps the consumer of a reader that has gone.
+const ABANDONED_AFTER: Duration = Duration::from_secs(10);
+
+/// How long to wait for a commit that is known to exist.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Reader {
+    log: Log,
+    wanted: u64,
+    messages: Option<pull::Stream>,
+    /// The consumer has delivered nothing yet, so a gap is the log's and not a lost delivery.
+    fresh: bool,
+    quiet_until: Instant,
+}
+
+impl Reader {
+    pub(super) fn new(log: Log, wanted: u64) -> Self {
+        Self { log, wanted, messages: None, fresh: true, quiet_until: Instant::now() }
+    }
+
+    /// Waits for the next commit for as long as it takes. Nothing is lost if the future is dropped.
+    pub async fn next(&mut self) -> Result<Stored, Damage> {
+        loop {
+            let Some(messages) = &mut self.messages else {
+                self.subscribe().await;
+                continue;
+            };
+            match timeout_at(self.quiet_until, messages.next()).await {
+                Ok(Some(Ok(message))) => {
+                    let position = message.info().map_or(0, |info| info.stream_sequence);
+                    let fresh = std::mem::take(&mut self.fresh);
+                    if position == self.wanted {
+                        self.wanted += 1;
+                        self.quiet_until = Instant::now() + QUIET;
+                        let stated_hash =
+                            message.headers.as_ref().and_then(|all| all.get(HASH_HEADER)).map(ToString::to_string);
+                        return Ok(Stored { position, bytes: message.message.payload, stated_hash });
+                    } else if position > self.wanted && fresh {
+                        return Err(Damage::Missing(self.wanted));
+                    }
+                    self.messages = None;
+                }
+                Ok(Some(Err(_)) | None) => self.messages = None,
+                Err(_) => self.check_head().await?,
+            }
+        }
+    }
+
+    /// For a commit that is known to exist.
+    pub async fn next_soon(&mut self) -> Result<Stored, Refusal> {
+        let position = self.wanted;
+        let late = |_| super::unreachable(format!("commit {position} did not arrive"));
+        Ok(timeout(PATIENCE, self.next()).await.map_err(late)??)
+    }
+
+    async fn check_head(&mut self) -> Result<(), Damage> {
+        match self.log.head().await {
+            Ok(head) if head + 1 == self.wanted => self.quiet_until = Instant::now() + QUIET,
+            // A replica that has just taken over may lag for a moment, so the commit itself is asked for.
+            Ok(head) if head + 1 < self.wanted && self.log.commit_at(self.wanted - 1).await == Ok(None) => {
+                return Err(Damage::Missing(head + 1));
+            }
+            _ => self.messages = None,
+        }
+        Ok(())
+    }
+
+    async fn subscribe(&mut self) {
+        let config = pull::Config {
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: self.wanted },
+            ack_policy: AckPolicy::None,
+            inactive_threshold: ABANDONED_AFTER,
+            memory_storage: true,
+            num_replicas: 1,
+            ..pull::Config::default()
+        };
+        if let Ok(consumer) = self.log.stream.create_consumer(config).await {
+            self.messages = consumer
+                .stream()
+                .max_messages_per_batch(2_000)
+                .max_bytes_per_batch(PREFETCH_BYTES)
+                .messages()
+                .await
+                .ok();
+        }
+        self.fresh = true;
+        self.quiet_until = Instant::now() + QUIET;
+        if self.messages.is_none() {
+            sleep(RETRY_DELAY).await;
+        }
+    }
+}

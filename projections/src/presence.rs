@@ -1,0 +1,88 @@
+//! Which components are alive. This is hearsay for `allot status`, and never enters the log.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use allot_bus_schemas::{
+    Component, ComponentKind, Heartbeat,
+    limits::{HEARTBEAT_MS, PRESENCE_MS},
+    subjects::{self, Verb},
+};
+use allot_domain::access::authenticate;
+use async_nats::Client;
+use futures_util::StreamExt;
+use prost::Message;
+use tokio::sync::watch;
+
+use crate::{bus::Bus, live::Live, requests::Incoming, wall_clock};
+
+const SUBJECT: &str = "allot.presence";
+
+/// Asks every service to announce itself at once.
+const ROLL_CALL: &str = "allot.roll-call";
+
+const FORGOTTEN_AFTER: Duration = Duration::from_millis(2 * HEARTBEAT_MS + 1_000);
+
+/// Announces the component now, whenever it changes, and at intervals, for as long as its sender lives.
+pub async fn announce(internal: Client, mut component: watch::Receiver<Component>) {
+    let Ok(mut roll_calls) = internal.subscribe(ROLL_CALL).await else { return };
+    loop {
+        let payload = component.borrow_and_update().encode_to_vec();
+        // The next announcement makes up for one that fails.
+        internal.publish(SUBJECT, payload.into()).await.ok();
+        tokio::select! {
+            changed = component.changed() => if changed.is_err() { return },
+            _ = roll_calls.next() => {}
+            () = tokio::time::sleep(Duration::from_millis(PRESENCE_MS)) => {}
+        }
+    }
+}
+
+pub fn this_process(kind: ComponentKind, name: &str) -> Component {
+    Component { kind: kind.into(), name: name.to_owned(), pid: std::process::id(), ..Component::default() }
+}
+
+#[derive(Default)]
+pub(crate) struct Roster(Mutex<BTreeMap<(i32, String), (Component, Instant)>>);
+
+impl Roster {
+    pub fn components(&self) -> Vec<Component> {
+        let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        heard.retain(|_, (_, when)| when.elapsed() < FORGOTTEN_AFTER);
+        heard.values().map(|(component, _)| component.clone()).collect()
+    }
+
+    pub async fn listen(self: Arc<Self>, bus: Bus, live: Arc<Live>) -> anyhow::Result<()> {
+        let mut services = bus.internal.subscribe(SUBJECT).await?;
+        let mut gateways = bus.public.subscribe(subjects::requests(subjects::GATEWAY, Verb::Presence)).await?;
+        let mut agents = bus.public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
+        bus.internal.publish(ROLL_CALL, "".into()).await?;
+        loop {
+            let component = tokio::select! {
+                Some(message) = services.next() => Component::decode(message.payload).ok(),
+                Some(message) = gateways.next() => gateway(message),
+                Some(message) = agents.next() => agent(message, &live),
+                else => return Ok(()),
+            };
+            if let Some(component) = component {
+                let key = (component.kind, component.name.clone());
+                self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key, (component, Instant::now()));
+            }
+        }
+    }
+}
+
+fn gateway(message: async_nats::Message) -> Option<Component> {
+    let component = Incoming::from(message)?.decode("Component").ok()?;
+    Some(Component { kind: ComponentKind::Gateway.into(), leader: false, ..component })
+}
+
+fn agent(message: async_nats::Message, live: &Live) -> Option<Component> {
+    let (request, state) = (Incoming::from(message)?, live.state());
+    let node = state.nodes.get(&authenticate(&state, &request.login, wall_clock()).ok()?.node()?)?;
+    let Heartbeat { pid } = request.decode("Heartbeat").ok()?;
+    Some(Component { kind: ComponentKind::Agent.into(), name: node.name.to_string(), pid, ..Component::default() })
+}

@@ -1,0 +1,90 @@
+//! The two questions that involve a node's agent: its own desired set, and a pod's output.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{Answer, Output, OutputRequest, ReadOutput, Refusal, WorkloadName, subjects};
+use allot_domain::{ClusterId, State, access::Sender};
+use futures_util::StreamExt;
+use prost::Message;
+
+use super::{
+    Sources, as_of,
+    paging::{Cursor, Page},
+};
+use crate::{feed, past::Cutoff};
+
+/// An agent waits a second at most for output to appear.
+const AGENT_PATIENCE: Duration = Duration::from_millis(2_500);
+
+impl Sources {
+    pub(super) async fn assignments(&self, present: &State, sender: Sender, mut page: Page) -> Result<Answer, Refusal> {
+        let state = match page.cursor {
+            Some(cursor) => {
+                self.past.state_at(Cutoff::at(cursor.position, &present.head)?, present).await?.state.clone()
+            }
+            None => present.clone(),
+        };
+        let node = sender.node().and_then(|id| state.nodes.get(&id));
+        let node = node.ok_or_else(|| Refusal::not_found("this node was not enrolled then; ask for the first page"))?;
+        let mut answer = Answer { generation: Some(feed::generation(&state, node)), ..as_of(&state.head) };
+        let pods = (0..).zip(state.pods_on(node)).skip(page.start().id as usize);
+        let assignments = pods.map(|(place, (workload, pod))| (place, feed::assignment(&state, workload, pod)));
+        if let Some(id) = page.fill(&mut answer.assignments, assignments) {
+            answer.next_page = Cursor { position: answer.position, id, part: 0 }.token();
+            self.past.keep(state.clone());
+        }
+        Ok(answer)
+    }
+
+    pub(super) async fn read_output(
+        &self,
+        state: &State,
+        cluster: ClusterId,
+        read: ReadOutput,
+    ) -> Result<Answer, Refusal> {
+        let workload = state.find_workload(cluster, &WorkloadName { project: read.project, name: read.name })?;
+        let name = workload.name();
+        let pod = workload.pod(read.pod).ok_or_else(|| match workload.pods.len() {
+            0 => Refusal::not_found(format!("workload {name} has not run yet; `allot workload why {name}` says why")),
+            _ => Refusal::not_found(format!(
+                "workload {name} has no pod {}; `allot workload describe` lists them",
+                read.pod
+            )),
+        })?;
+        let run = workload.run_of(pod);
+        if read.attempt.is_some_and(|attempt| attempt != run.attempt) {
+            return Err(Refusal::conflict(format!("the pod is now on attempt {}; ask for that", run.attempt)));
+        }
+        let node = state.nodes.get(&pod.node);
+        let node =
+            node.ok_or_else(|| Refusal::not_found(format!("the output was on {}, which is deleted", pod.node_name)))?;
+
+        let request = OutputRequest { run: Some(run), offset: read.offset, wait: read.wait && pod.is_live() };
+        let mut output = self.ask_agent(&node.login, &request).await.ok_or_else(|| {
+            Refusal::unavailable(format!(
+                "the output is on {}, whose agent does not answer; try again when it does",
+                node.name
+            ))
+        })?;
+        if let Some(refusal) = output.refusal.take() {
+            return Err(refusal);
+        }
+        output.run = Some(run);
+        output.complete |= output.data.is_empty() && !pod.is_live();
+        Ok(Answer { output: Some(output), ..as_of(&state.head) })
+    }
+
+    /// The answer comes on a subject that only this agent may publish to.
+    async fn ask_agent(&self, login: &str, request: &OutputRequest) -> Option<Output> {
+        let public = &self.bus.public;
+        let inbox = public.new_inbox();
+        let reply = subjects::answer(login, inbox.rsplit('.').next()?);
+        let mut answers = public.subscribe(reply.clone()).await.ok()?;
+        public
+            .publish_with_reply(subjects::output_requests(login), reply, request.encode_to_vec().into())
+            .await
+            .ok()?;
+        let answer = tokio::time::timeout(AGENT_PATIENCE, answers.next()).await.ok()??;
+        Output::decode(answer.payload).ok().filter(|_| answer.status.is_none())
+    }
+}

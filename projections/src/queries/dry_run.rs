@@ -1,0 +1,69 @@
+//! What a command would do: the real rules and scheduler, run on a copy of the state.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use allot_bus_schemas::{ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind};
+use allot_domain::{Context, NodeId, PoolId, WorkloadId, access::Sender, workloads::Stage};
+use allot_scheduler::Explainer;
+use tokio::task::block_in_place;
+
+use super::{Sources, as_of};
+use crate::{views, wall_clock};
+
+const MOST_LISTED: usize = 100;
+
+/// Far more decisions than one command leads to.
+const BUDGET: usize = 100_000;
+
+impl Sources {
+    pub(super) fn dry_run(&self, sender: Sender, cluster: String, dry_run: DryRun) -> Result<Answer, Refusal> {
+        block_in_place(|| {
+            let mut engine = self.live.with_engine(|engine| engine.clone());
+            let head = engine.state().head;
+            let time = wall_clock().max(head.time);
+            let command = Command { cluster, actions: dry_run.actions, ..Command::default() };
+            let (_, results) = engine.execute(&command, Context { time, sender })?;
+            let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);
+            let explainer = engine.explainer(time);
+            let previews = results.into_iter().map(|result| preview(&explainer, result, &victims)).collect();
+            Ok(Answer { previews, ..as_of(&head) })
+        })
+    }
+}
+
+fn victims_by_taker(events: &[Event]) -> BTreeMap<u64, Vec<WorkloadId>> {
+    let mut victims: BTreeMap<u64, Vec<WorkloadId>> = BTreeMap::new();
+    for kind in events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
+        if let Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) = kind {
+            victims.entry(eviction.for_workload_id).or_default().push(WorkloadId(eviction.workload_id));
+        }
+    }
+    victims
+}
+
+fn preview(explainer: &Explainer<'_>, mut result: ActionResult, victims: &BTreeMap<u64, Vec<WorkloadId>>) -> Preview {
+    let state = explainer.state();
+    let workload = state.workloads.get(&WorkloadId(result.id));
+    let victims = victims.get(&result.id).map(Vec::as_slice).unwrap_or_default();
+    // The id that it would have may go to something else.
+    if result.result() == Outcome::Created {
+        result.id = 0;
+    }
+    let Some(workload) = workload else { return Preview { result: Some(result), ..Preview::default() } };
+    result.spec.clone_from(&workload.submitted.spec);
+
+    let (pool, nodes): (_, BTreeSet<_>) = match &workload.room {
+        Some(room) => (Some(PoolId(room.pool_id)), room.pods.iter().map(|pod| NodeId(pod.node_id)).collect()),
+        None if workload.stage == Stage::Placed => (workload.pool, workload.pods.iter().map(|pod| pod.node).collect()),
+        None => Default::default(),
+    };
+    let evictions = victims.iter().filter_map(|id| views::last_eviction(state, state.workloads.get(id)?));
+    Preview {
+        result: Some(result),
+        node_pool: pool.map(|pool| state.pool_name(pool).to_owned()),
+        nodes: nodes.iter().filter_map(|id| Some(state.nodes.get(id)?.name.to_string())).take(MOST_LISTED).collect(),
+        reason: pool.is_none().then(|| explainer.why_waiting(workload)).flatten(),
+        evictions: evictions.take(MOST_LISTED).collect(),
+        eviction_count: victims.len() as u64,
+    }
+}

@@ -1,0 +1,69 @@
+//! A page of the audit history.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{Answer, Commit, History, HistoryEntry, Refusal};
+use allot_domain::State;
+use prost::Message;
+use tokio::task::block_in_place;
+
+use super::{
+    Sources, as_of,
+    paging::{Cursor, Page},
+};
+use crate::log::Damage;
+
+const MOST_ENTRIES: usize = 1_000;
+const FOLLOW_PATIENCE: Duration = Duration::from_secs(1);
+
+impl Sources {
+    pub(super) async fn history(&self, state: &State, history: &History, mut page: Page) -> Result<Answer, Refusal> {
+        let limit = match history.limit as usize {
+            0 => MOST_ENTRIES,
+            limit @ ..=MOST_ENTRIES => limit,
+            _ => return Err(Refusal::invalid(format!("ask for at most {MOST_ENTRIES} a page")).within("limit")),
+        };
+        let after = history.after.max(page.start().id);
+        let search = || {
+            block_in_place(|| self.audit.search(history, after, limit)).map_err(|error| {
+                Refusal::unavailable(format!("the audit index cannot be read ({error}); restart projections"))
+            })
+        };
+        self.audit.progress.reach(state.head.position).await?;
+        let mut found = search()?;
+        if history.follow && found.entries.is_empty() && !found.more {
+            self.audit.progress.wait(state.head.position + 1, FOLLOW_PATIENCE).await?;
+            found = search()?;
+        }
+
+        let mut answer = as_of(&state.head);
+        let mut commit = Commit::default();
+        for mut entry in found.entries {
+            if page.is_full() {
+                (found.searched_to, found.more) = (entry.id - 1, true);
+                break;
+            }
+            if history.with_events {
+                self.attach_event(&mut entry, &mut commit).await?;
+            }
+            answer.history.push(page.take(entry));
+        }
+        if found.more || history.follow {
+            answer.next_page = Cursor { id: found.searched_to, ..Cursor::default() }.token();
+        }
+        Ok(answer)
+    }
+
+    /// `commit` is the last one fetched, which the next entry is likely to be in too.
+    async fn attach_event(&self, entry: &mut HistoryEntry, commit: &mut Commit) -> Result<(), Refusal> {
+        let position = entry.position;
+        if commit.position != position {
+            let bytes = self.log.commit_at(position).await?.ok_or(Damage::Missing(position))?;
+            *commit = Commit::decode(bytes).map_err(|_| Damage::Altered(position))?;
+        }
+        let place =
+            commit.events.binary_search_by_key(&entry.id, |event| event.id).map_err(|_| Damage::Altered(position))?;
+        entry.event = Some(commit.events[place].clone());
+        Ok(())
+    }
+}

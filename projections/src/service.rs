@@ -1,0 +1,109 @@
+//! The `allot projections` process.
+
+use std::{
+    fs::{self, File},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use allot_bus_schemas::{
+    Answer, ComponentKind, ErrorCode, Refusal,
+    subjects::{self, Verb},
+};
+use anyhow::Context;
+use futures_util::StreamExt;
+use tokio::sync::{Semaphore, watch};
+
+use crate::{
+    audit::Audit,
+    bus::{Bus, BusConfig},
+    live::{self, Live},
+    log::Log,
+    past::Past,
+    presence::{self, Roster},
+    queries::Sources,
+    requests::Incoming,
+    snapshots::Snapshots,
+};
+
+/// Counting those that wait for new history or output.
+const QUERIES_AT_ONCE: usize = 2_048;
+
+pub struct Options {
+    pub config: BusConfig,
+    pub name: String,
+    /// Holds `snapshots` and `audit`.
+    pub folder: PathBuf,
+}
+
+/// Serves until `stop` completes.
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let folder = &options.folder;
+    fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let lock = File::create(folder.join("lock"))?;
+    lock.try_lock().with_context(|| format!("another service uses {}; give each its own folder", folder.display()))?;
+
+    let bus = Bus::connect(&options.config, &options.name).await?;
+    let log = Log::open(bus.internal.clone()).await?;
+    log.ensure().await?;
+    let snapshots = Snapshots::new(&folder.join("snapshots"));
+    let live = Arc::new(Live::new(snapshots.nearest(&log, |_| true).await?));
+    let started_at = live.state().head.position;
+    let audit = Arc::new(Audit::open(&folder.join("audit"), &log).await?);
+    let roster = Arc::new(Roster::default());
+
+    tokio::spawn(live.clone().follow(log.clone(), bus.public.clone(), snapshots.clone(), log.head().await?));
+    let (_alive, component) = watch::channel(presence::this_process(ComponentKind::Projections, &options.name));
+    tokio::spawn(presence::announce(bus.internal.clone(), component));
+
+    let past = Past::new(log.clone(), snapshots.clone());
+    let sources = Arc::new(Sources {
+        bus: bus.clone(),
+        log: log.clone(),
+        live: live.clone(),
+        past,
+        audit: audit.clone(),
+        roster: roster.clone(),
+    });
+    tokio::select! {
+        ended = tokio::spawn(audit.follow(log)) => return ended?.context("the audit index failed"),
+        ended = tokio::spawn(roster.listen(bus, live.clone())) => return ended?,
+        ended = serve(sources) => return ended,
+        () = stop => {}
+    }
+    let state = live.state();
+    if state.head.position > started_at {
+        live::save(&snapshots, &state);
+    }
+    Ok(())
+}
+
+async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
+    let public = sources.bus.public.clone();
+    let mut queries = public.queue_subscribe(subjects::requests("*", Verb::Query), "projections".into()).await?;
+    let permits = Arc::new(Semaphore::new(QUERIES_AT_ONCE));
+    let refused = |refusal| Answer { refusal: Some(refusal), ..Answer::default() };
+    let mut tidy = tokio::time::interval(Duration::from_secs(30));
+    loop {
+        let message = tokio::select! {
+            message = queries.next() => message.context("the bus closed the subscription")?,
+            _ = tidy.tick() => {
+                sources.past.kept();
+                continue;
+            }
+        };
+        let Some(request) = Incoming::from(message) else { continue };
+        let (sources, public, permit) = (sources.clone(), public.clone(), permits.clone().try_acquire_owned());
+        if permit.is_err() {
+            let busy = Refusal::new(ErrorCode::Busy, "too many queries are in progress; try again shortly");
+            request.reply.send(&public, &refused(busy), refused).await;
+            continue;
+        }
+        tokio::spawn(async move {
+            let answer = sources.answer(&request).await.unwrap_or_else(refused);
+            request.reply.send(&public, &answer, refused).await;
+            drop(permit);
+        });
+    }
+}

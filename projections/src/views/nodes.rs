@@ -1,0 +1,91 @@
+//! The views of nodes, pools and topologies.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{
+    GpuView, NodePoolView, NodeView, TopologyView,
+    units::{CORE, GPU, to_decimal},
+};
+use allot_domain::{NodeId, PoolId, TopologyId, nodes::Node, organization::pool_for};
+
+use super::{Objects, gpus};
+
+impl Objects<'_> {
+    pub fn nodes(&self) -> impl Iterator<Item = (u64, NodeView)> {
+        let nodes = self.explainer.state().nodes.range(self.range(NodeId));
+        nodes.filter(|(_, node)| node.cluster == self.cluster).map(|(id, node)| (id.0, self.node(node)))
+    }
+
+    fn node(&self, node: &Node) -> NodeView {
+        let (state, inventory) = (self.explainer.state(), &node.inventory);
+        let mut charged: BTreeMap<u32, u64> = BTreeMap::new();
+        let (mut cpu, mut memory) = (0, 0);
+        for (workload, pod) in state.pods_on(node) {
+            let needs = workload.shape().pod(pod.index);
+            (cpu, memory) = (cpu + needs.cpu_millicores, memory + needs.memory_bytes);
+            for gpu in &pod.gpus {
+                *charged.entry(*gpu).or_default() += u64::from(pod.gpu_charge) / pod.gpus.len() as u64;
+            }
+        }
+        let gpus = inventory.gpus.iter().map(|gpu| GpuView {
+            uuid: gpu.uuid.clone(),
+            model: gpu.model.clone(),
+            memory_bytes: gpu.memory_bytes,
+            allocated: to_decimal(charged.get(&gpu.number).map_or(0, |share| GPU.min(*share)), GPU),
+        });
+        NodeView {
+            id: node.id.0,
+            name: node.name.to_string(),
+            ready: node.ready,
+            cordoned: node.cordoned,
+            simulated: inventory.simulated,
+            pool: state.pool_name(node.pool).to_owned(),
+            moving_to: Some(pool_for(state, node))
+                .filter(|pool| *pool != node.pool)
+                .map(|pool| state.pool_name(pool).to_owned()),
+            labels: (*node.labels).clone(),
+            taints: (*node.taints).clone(),
+            gpus: gpus.collect(),
+            cpu_cores: to_decimal(inventory.cpu_millicores, CORE),
+            cpu_cores_allocated: to_decimal(cpu, CORE),
+            memory_bytes: inventory.memory_bytes,
+            memory_bytes_allocated: memory,
+            extended_resources: inventory.extended_resources.clone(),
+            features: inventory.features.clone(),
+            pods: node.pods.len() as u64,
+            reserved_for: self.explainer.reserved_by(node.id).map(|holder| state.full_name(holder)),
+        }
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = (u64, NodePoolView)> {
+        let state = self.explainer.state();
+        let pools = state.pools.range(self.range(PoolId)).filter(|(_, pool)| pool.cluster_id == self.cluster.0);
+        pools.map(|(id, pool)| {
+            let nodes = || state.nodes.values().filter(|node| node.pool == *id);
+            let (capacity, held) = self.explainer.pool_totals(*id);
+            let view = NodePoolView {
+                id: id.0,
+                name: state.pool_name(*id).to_owned(),
+                settings: pool.settings.clone(),
+                nodes: nodes().count() as u64,
+                ready_nodes: nodes().filter(|node| node.ready).count() as u64,
+                gpus: gpus(capacity),
+                gpus_held: gpus(held),
+            };
+            (id.0, view)
+        })
+    }
+
+    pub fn topologies(&self) -> impl Iterator<Item = (u64, TopologyView)> {
+        let state = self.explainer.state();
+        let own = state
+            .topologies
+            .range(self.range(TopologyId))
+            .filter(|(_, topology)| topology.cluster_id == self.cluster.0);
+        own.map(|(id, topology)| {
+            let pools = state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
+            let node_pools = pools.map(|(pool, _)| state.pool_name(*pool).to_owned()).collect();
+            (id.0, TopologyView { id: id.0, name: topology.name.clone(), levels: topology.levels.clone(), node_pools })
+        })
+    }
+}
