@@ -1,1 +1,25 @@
+//! The typed client of Allot's bus, and the readers that turn users' files into commands.
+//!
+//! It holds no rule: whatever it sends, the control service checks again.
+//!
+//! ```no_run
+//! use allot_bus_schemas::{EntityType, List, Refusal, question};
+//! use allot_client::{Client, ConfigFile};
+//!
+//! async fn count_workloads() -> Result<usize, Refusal> {
+//!     let client = Client::connect(ConfigFile::load("admin.json".as_ref())?).await?;
+//!     let list = List { r#type: EntityType::Workload.into(), ..List::default() };
+//!     Ok(client.ask_all(question::Kind::List(list)).await?.workloads.len())
+//! }
+//! ```
 
+mod client;
+mod config;
+mod connect;
+pub mod documents;
+pub mod http;
+pub mod manifests;
+
+pub use client::{Client, Pages, new_command};
+pub use config::{Config, ConfigFile, write_private};
+pub use connect::{RENEW_PATH, fetch_credentials};

@@ -29,6 +29,7 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         grace_seconds: workload.submitted.spec.as_ref().map_or(0, |spec| spec.termination_grace_period_seconds()),
         stop: pod.stopping,
         started: pod.started,
+        node: pod.node_name.to_string(),
     }
 }
 

@@ -39,7 +39,7 @@ impl ClusterRules {
         settings.and_then(|settings| Self::read(settings).ok()).unwrap_or_default()
     }
 
-    pub(crate) fn read(settings: &ClusterSettings) -> Result<Self, Refusal> {
+    pub fn read(settings: &ClusterSettings) -> Result<Self, Refusal> {
         let default = Self::default();
         let most = settings.keep_finished_at_most;
         let rules = Self {

@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use allot_bus_schemas::units::{GPU, to_decimal};
 use allot_domain::{Amounts, ClusterId};
 use allot_scheduler::Explainer;
-pub(crate) use organization::{by_pool_name, department_name, pool_names};
+pub use organization::{by_pool_name, department_name, pool_names};
 pub use workloads::workload;
 pub(crate) use workloads::{exit_code, last_eviction, pods, workload_without_pods};
 

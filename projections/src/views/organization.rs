@@ -77,14 +77,14 @@ impl Objects<'_> {
     }
 }
 
-pub(crate) fn department_name(state: &State, id: u64) -> String {
+pub fn department_name(state: &State, id: u64) -> String {
     state.departments.get(&DepartmentId(id)).map(|department| department.name.clone()).unwrap_or_default()
 }
 
-pub(crate) fn pool_names(state: &State, ids: &[u64]) -> Vec<String> {
+pub fn pool_names(state: &State, ids: &[u64]) -> Vec<String> {
     ids.iter().map(|id| state.pool_name(PoolId(*id)).to_owned()).collect()
 }
 
-pub(crate) fn by_pool_name(state: &State, quotas: &BTreeMap<u64, Quota>) -> BTreeMap<String, Quota> {
+pub fn by_pool_name(state: &State, quotas: &BTreeMap<u64, Quota>) -> BTreeMap<String, Quota> {
     quotas.iter().map(|(pool, quota)| (state.pool_name(PoolId(*pool)).to_owned(), quota.clone())).collect()
 }

@@ -1,0 +1,103 @@
+//! `allot bus`: what another NATS client needs.
+
+use std::path::PathBuf;
+
+use allot_bus_schemas::{
+    CreateLogin,
+    action::Kind,
+    subjects::{self, Format, Verb as BusVerb},
+    units::format_time,
+};
+use allot_client::{Config, fetch_credentials, write_private};
+use anyhow::Context;
+use clap::Subcommand;
+use serde::Serialize;
+
+use crate::{
+    arguments::seconds,
+    output::{self, Cell, Output, Rows},
+    session::Session,
+};
+
+#[derive(Subcommand)]
+pub enum Verb {
+    /// Make credentials with which any NATS client acts as you for a while
+    #[command(after_help = "Example:\n  allot bus credentials --file me.creds -o json > bus.json")]
+    Credentials {
+        /// Write the JWT and the key here, as a NATS credentials file, instead of printing them
+        #[arg(long, value_name = "FILE")]
+        file: Option<PathBuf>,
+        /// At most 24h
+        #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = seconds)]
+        valid_for: u32,
+    },
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Access {
+    servers: Vec<String>,
+    login: String,
+    inbox_prefix: String,
+    command_subject: String,
+    query_subject: String,
+    expires_at: String,
+    file: Option<PathBuf>,
+    jwt: Option<String>,
+    seed: Option<String>,
+}
+
+impl Verb {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        let Self::Credentials { file, valid_for } = self;
+        let own = Session::config()?.config;
+        let config = Config::with_new_key(own.bus, own.url);
+        let login = config.login()?;
+        session.send([Kind::CreateLogin(CreateLogin { login: login.clone(), valid_for_seconds: valid_for })]).await?;
+        let credentials = fetch_credentials(&config).await?;
+
+        let file = file.map(std::path::absolute).transpose()?;
+        if let Some(path) = &file {
+            let block = |title: &str, text: &str| format!("-----BEGIN {title}-----\n{text}\n------END {title}------\n");
+            let text = [block("NATS USER JWT", &credentials.jwt), block("USER NKEY SEED", &config.seed)].join("\n");
+            write_private(path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let access = Access {
+            servers: config.bus,
+            inbox_prefix: subjects::inbox_prefix(&login),
+            command_subject: subjects::request(&login, BusVerb::Command, Format::Json),
+            query_subject: subjects::request(&login, BusVerb::Query, Format::Json),
+            login,
+            expires_at: format_time(credentials.expires_at),
+            jwt: file.is_none().then_some(credentials.jwt),
+            seed: file.is_none().then_some(config.seed),
+            file,
+        };
+        let labels = ["Servers", "Login", "Inbox prefix", "Commands", "Queries", "Expires", "File", "JWT", "Seed"];
+        output.one(&access, || output::facts(labels.into_iter().zip(access.rows().into_iter().flatten())))
+    }
+}
+
+impl Rows for Access {
+    const COLUMNS: &[&str] =
+        &["servers", "login", "inboxPrefix", "commandSubject", "querySubject", "expiresAt", "file", "jwt", "seed"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        let always = [
+            &self.servers.join(","),
+            &self.login,
+            &self.inbox_prefix,
+            &self.command_subject,
+            &self.query_subject,
+            &self.expires_at,
+        ];
+        let file = self.file.as_ref().map(|path| path.display().to_string());
+        vec![
+            always
+                .map(Cell::from)
+                .into_iter()
+                .chain([file.into(), self.jwt.as_ref().into(), self.seed.as_ref().into()])
+                .collect(),
+        ]
+    }
+}

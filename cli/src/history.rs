@@ -1,0 +1,230 @@
+//! `allot history`, `allot diff` and `allot replay`.
+
+use std::process::ExitCode;
+
+use allot_bus_schemas::{
+    self as schemas, AuditResult, Difference, DifferenceKind, EntityType, HistoryEntry, Moment, ReplayResult, Word,
+    question::Kind,
+};
+use clap::Args;
+
+use crate::{
+    arguments::word,
+    moments,
+    output::{self, Cell, Format, Output, Rows},
+    session::Session,
+};
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  allot history --entity-type workload --entity-name a1\n  allot history --since 2h --result failed -o csv"
+)]
+pub struct History {
+    /// workload, project, department, node, node-pool, topology, cluster, login or account
+    #[arg(long, value_name = "TYPE", value_parser = word::<EntityType>)]
+    entity_type: Option<EntityType>,
+    #[arg(long, value_name = "NAME")]
+    entity_name: Option<String>,
+    /// Only what is about this project and its workloads
+    #[arg(short, long)]
+    project: Option<String>,
+    /// Only what this user, node or service caused
+    #[arg(long)]
+    subject: Option<String>,
+    /// succeeded, or failed for the commands that were refused
+    #[arg(long, value_parser = word::<AuditResult>)]
+    result: Option<AuditResult>,
+    /// From this position or time: 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for two hours ago
+    #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
+    since: Option<Moment>,
+    /// Up to and including this position or time
+    #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse, conflicts_with = "follow")]
+    until: Option<Moment>,
+    /// Stop after this many entries [default: all that match]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    /// Only entries after the one with this id, to go on from an earlier --limit
+    #[arg(long, value_name = "ID", default_value_t = 0, hide_default_value = true)]
+    after: u64,
+    /// Keep printing entries as they happen. JSON is then one object a line
+    #[arg(short, long)]
+    follow: bool,
+    /// Put each entry's whole event into JSON and YAML
+    #[arg(long)]
+    events: bool,
+}
+
+impl History {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.events || matches!(output.format, Format::Json | Format::Yaml),
+            "--events needs -o json or -o yaml"
+        );
+        let question = Kind::History(schemas::History {
+            entity_type: self.entity_type.unwrap_or_default().into(),
+            entity_name: self.entity_name.unwrap_or_default(),
+            project: self.project.unwrap_or_default(),
+            subject: self.subject.unwrap_or_default(),
+            result: self.result.unwrap_or_default().into(),
+            since: self.since,
+            until: self.until,
+            after: self.after,
+            limit: self.limit.filter(|limit| *limit < 1_000).unwrap_or(0),
+            follow: self.follow,
+            with_events: self.events,
+        });
+        let mut pages = session.client().await?.pages(question);
+        let (mut stream, as_lines) = (output.stream(), self.follow && output.format == Format::Json);
+        let mut left = self.limit.map_or(usize::MAX, |limit| limit as usize);
+        while left > 0
+            && let Some(mut page) = pages.next().await?
+        {
+            let more = page.history.len() > left || !page.next_page.is_empty();
+            page.history.truncate(left);
+            left -= page.history.len();
+            match output.format {
+                _ if as_lines => page
+                    .history
+                    .iter()
+                    .try_for_each(|entry| anyhow::Ok(output::say(&serde_json::to_string(entry)?)?))?,
+                Format::Table => stream.print(&page.history.iter().map(Brief).collect::<Vec<_>>())?,
+                _ => stream.print(&page.history)?,
+            }
+            if let Some(last) = page.history.last().filter(|_| left == 0 && more && output.is_table()) {
+                output::note(&format!("for the next entries, add --after {}", last.id));
+            }
+        }
+        if as_lines { Ok(()) } else { stream.finish() }
+    }
+}
+
+impl Rows for HistoryEntry {
+    const COLUMNS: &[&str] = &[
+        "id",
+        "position",
+        "time",
+        "type",
+        "subject",
+        "subjectType",
+        "entityType",
+        "entityName",
+        "project",
+        "result",
+        "commandId",
+        "message",
+    ];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        vec![vec![
+            self.id.into(),
+            self.position.into(),
+            Cell::Time(self.time),
+            (&self.r#type).into(),
+            (&self.subject).into(),
+            self.subject_type().word().into(),
+            self.entity_type().word().into(),
+            (&self.entity_name).into(),
+            self.project.as_ref().into(),
+            self.result().word().into(),
+            self.command_id.as_ref().into(),
+            (&self.message).into(),
+        ]]
+    }
+}
+
+/// An entry, cut down to fit a terminal.
+#[derive(serde::Serialize)]
+pub struct Brief<'a>(pub &'a HistoryEntry);
+
+impl Rows for Brief<'_> {
+    const COLUMNS: &'static [&'static str] = &["position", "time", "subject", "type", "entity", "message"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        let entry = self.0;
+        let entity = match entry.entity_type() {
+            EntityType::Login => entry.entity_name.chars().take(8).collect(),
+            kind => full_name(kind, &entry.project, &entry.entity_name),
+        };
+        let (time, kind) = (Cell::Time(entry.time), (&entry.r#type).into());
+        vec![vec![entry.position.into(), time, (&entry.subject).into(), kind, entity.into(), (&entry.message).into()]]
+    }
+}
+
+fn full_name(kind: EntityType, project: &Option<String>, name: &str) -> String {
+    project
+        .as_ref()
+        .filter(|_| kind == EntityType::Workload)
+        .map_or_else(|| name.to_owned(), |project| format!("{project}/{name}"))
+}
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  allot diff 120 180\n  allot diff 2h")]
+pub struct Diff {
+    /// A position or a time: 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for two hours ago
+    #[arg(value_parser = moments::parse)]
+    from: Moment,
+    /// Likewise [default: now]
+    #[arg(value_parser = moments::parse)]
+    to: Option<Moment>,
+}
+
+impl Diff {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        output.list(&session.ask(Kind::Diff(schemas::Diff { from: Some(self.from), to: self.to })).await?.differences)
+    }
+}
+
+impl Rows for Difference {
+    const COLUMNS: &[&str] = &["change", "entityType", "entity", "fields"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        let fields = self.fields.iter().map(|field| {
+            let [before, after] = [&field.before, &field.after].map(|value| value.as_deref().unwrap_or("none"));
+            match self.change() {
+                DifferenceKind::Added => format!("{} {after}", field.field),
+                DifferenceKind::Removed => format!("{} {before}", field.field),
+                _ => format!("{} {before} -> {after}", field.field),
+            }
+        });
+        vec![vec![
+            self.change().word().into(),
+            self.entity_type().word().into(),
+            full_name(self.entity_type(), &self.project, &self.entity_name).into(),
+            fields.collect::<Vec<_>>().join("; ").into(),
+        ]]
+    }
+}
+
+#[derive(Args)]
+pub struct Replay {
+    /// Stop at this position or time [default: the log's end]
+    #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
+    to: Option<Moment>,
+}
+
+impl Replay {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
+        let result = session.ask(Kind::Replay(schemas::Replay { to: self.to })).await?.replay.unwrap_or_default();
+        let labels = ["Position", "State digest", "Matches live", "Commit hash"];
+        output.one(&result, || output::facts(labels.into_iter().zip(result.rows().into_iter().flatten())))?;
+        if !result.matches_live && output.is_table() {
+            output::note(
+                "the log is sound but the projection differs; stop the projections service, and delete its folder",
+            );
+        }
+        Ok(if result.matches_live { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+}
+
+impl Rows for ReplayResult {
+    const COLUMNS: &[&str] = &["position", "digest", "matchesLive", "commitHash"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        vec![vec![
+            self.position.into(),
+            (&self.digest).into(),
+            Cell::yes_or_no(self.matches_live),
+            (&self.commit_hash).into(),
+        ]]
+    }
+}

@@ -1,0 +1,219 @@
+//! `allot project` and `allot department`.
+
+use allot_bus_schemas::{
+    Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType, MemoryAllowance, Priority,
+    ProjectView, QueueView, Quota, Standing, UpdateQuota, Word, action::Kind, units,
+};
+use clap::{Args, Subcommand};
+
+use crate::{
+    arguments::word,
+    objects::{self, Object},
+    output::{self, Cell, Output, Rows},
+    session::Session,
+};
+
+#[derive(Subcommand)]
+pub enum ProjectVerb {
+    /// Create a project
+    #[command(after_help = "Example:\n  allot project create team-a --gpu-quota 2")]
+    Create {
+        #[command(flatten)]
+        quota: QuotaFlags,
+        #[arg(long, default_value = DEFAULT)]
+        department: String,
+        /// The pools for workloads that name none, in order of preference
+        #[arg(long, value_name = "POOLS", value_delimiter = ',')]
+        default_node_pools: Vec<String>,
+    },
+    /// Change a project's quota in one pool. What is not given stays
+    Update(QuotaFlags),
+    #[command(flatten)]
+    Common(objects::Verb),
+}
+
+#[derive(Subcommand)]
+pub enum DepartmentVerb {
+    /// Create a department. Without a quota it has the sum of its projects'
+    Create(QuotaFlags),
+    /// Change a department's quota in one pool. What is not given stays
+    Update(QuotaFlags),
+    #[command(flatten)]
+    Common(objects::Verb),
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct QuotaFlags {
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: String,
+    /// The pool that the flags below are about
+    #[arg(long, value_name = "POOL", default_value = DEFAULT)]
+    node_pool: String,
+    /// The GPUs that it is guaranteed
+    #[arg(long, value_name = "GPUS")]
+    gpu_quota: Option<f64>,
+    /// The most GPUs that it may hold, borrowed ones included; -1 for no limit
+    #[arg(long, value_name = "GPUS")]
+    gpu_limit: Option<f64>,
+    /// Its weight when idle GPUs are shared out [default: its quota]
+    #[arg(long, value_name = "WEIGHT")]
+    over_quota_weight: Option<f64>,
+    #[arg(long, value_name = "CORES")]
+    cpu_quota: Option<f64>,
+    #[arg(long, value_name = "CORES")]
+    cpu_limit: Option<f64>,
+    #[arg(long, value_name = "SIZE")]
+    memory_quota: Option<String>,
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<String>,
+    /// Higher ranks get idle resources first: very-low, low, medium-low, medium, medium-high, high or very-high
+    #[arg(long, value_parser = word::<Priority>)]
+    rank: Option<Priority>,
+}
+
+impl QuotaFlags {
+    fn quota(&self) -> Option<Quota> {
+        fn stated<T: Default + PartialEq>(value: T) -> Option<T> {
+            (value != T::default()).then_some(value)
+        }
+        let (deserved, limit) = (self.memory_quota.clone(), self.memory_limit.clone());
+        stated(Quota {
+            rank: self.rank.unwrap_or_default().into(),
+            gpu: stated(Allowance {
+                deserved: self.gpu_quota,
+                limit: self.gpu_limit,
+                over_quota_weight: self.over_quota_weight,
+            }),
+            cpu: stated(Allowance { deserved: self.cpu_quota, limit: self.cpu_limit, over_quota_weight: None }),
+            memory: stated(MemoryAllowance { deserved, limit, over_quota_weight: None }),
+        })
+    }
+
+    fn by_pool(&self) -> std::collections::BTreeMap<String, Quota> {
+        self.quota().map(|quota| (self.node_pool.clone(), quota)).into_iter().collect()
+    }
+
+    fn update(self, kind: EntityType) -> anyhow::Result<Kind> {
+        let quota = self.quota();
+        anyhow::ensure!(quota.is_some(), "there is nothing to change; give a flag such as --gpu-quota");
+        Ok(Kind::UpdateQuota(UpdateQuota { r#type: kind.into(), name: self.name, node_pool: self.node_pool, quota }))
+    }
+}
+
+impl ProjectVerb {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        let action = match self {
+            Self::Common(verb) => return verb.run::<ProjectView>(session, output, Kind::DeleteProject).await,
+            Self::Update(flags) => flags.update(EntityType::Project)?,
+            Self::Create { quota: flags, department, default_node_pools } => {
+                let quota = flags.by_pool();
+                Kind::ApplyProject(ApplyProject {
+                    name: flags.name,
+                    department,
+                    quota,
+                    default_node_pools,
+                    create_only: true,
+                })
+            }
+        };
+        output.result(&session.send([action]).await?)
+    }
+}
+
+impl DepartmentVerb {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        let action = match self {
+            Self::Common(verb) => return verb.run::<DepartmentView>(session, output, Kind::DeleteDepartment).await,
+            Self::Update(flags) => flags.update(EntityType::Department)?,
+            Self::Create(flags) => {
+                Kind::ApplyDepartment(ApplyDepartment { quota: flags.by_pool(), name: flags.name, create_only: true })
+            }
+        };
+        output.result(&session.send([action]).await?)
+    }
+}
+
+impl Object for ProjectView {
+    const TYPE: EntityType = EntityType::Project;
+
+    fn take(answer: Answer) -> Vec<Self> {
+        answer.projects
+    }
+
+    fn describe(&self) -> String {
+        let pools = self.default_node_pools.join(", ");
+        let facts = [
+            ("Project", (&self.name).into()),
+            ("Department", (&self.department).into()),
+            ("Default pools", pools.into()),
+        ];
+        format!("{}\n\n{}", output::facts(facts), every_resource(&self.queues))
+    }
+}
+
+impl Rows for ProjectView {
+    const COLUMNS: &[&str] = &["name", "department", "pool", "gpuQuota", "limit", "fairShare", "held", "waiting"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        gpu_rows(&self.queues, || [(&self.name).into(), (&self.department).into()])
+    }
+}
+
+impl Object for DepartmentView {
+    const TYPE: EntityType = EntityType::Department;
+
+    fn take(answer: Answer) -> Vec<Self> {
+        answer.departments
+    }
+
+    fn describe(&self) -> String {
+        let facts = [("Department", (&self.name).into()), ("Projects", self.projects.join(", ").into())];
+        format!("{}\n\n{}", output::facts(facts), every_resource(&self.queues))
+    }
+}
+
+impl Rows for DepartmentView {
+    const COLUMNS: &[&str] = &["name", "projects", "pool", "gpuQuota", "limit", "fairShare", "held", "waiting"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        gpu_rows(&self.queues, || [(&self.name).into(), (self.projects.len() as u64).into()])
+    }
+}
+
+/// A row for each pool in which the queue has or wants anything, and at least one.
+fn gpu_rows(queues: &[QueueView], owner: impl Fn() -> [Cell; 2]) -> Vec<Vec<Cell>> {
+    let idle = Standing { quota: Some(0.0), ..Standing::default() };
+    let mut shown: Vec<_> = queues.iter().filter(|queue| queue.gpu != Some(idle)).collect();
+    if shown.is_empty() {
+        shown.extend(queues.first());
+    }
+    let row = |queue: &QueueView| {
+        owner().into_iter().chain([(&queue.node_pool).into()]).chain(figures(queue.gpu, Cell::Number)).collect()
+    };
+    shown.into_iter().map(row).collect()
+}
+
+fn every_resource(queues: &[QueueView]) -> String {
+    let bytes = |bytes: f64| units::format_bytes(bytes as u128).into();
+    let rows = queues.iter().flat_map(|queue| {
+        let resources = [
+            ("GPUs", figures(queue.gpu, Cell::Number)),
+            ("cores", figures(queue.cpu, Cell::Number)),
+            ("memory", figures(queue.memory, bytes)),
+        ];
+        resources.map(|(name, figures)| {
+            [(&queue.node_pool).into(), queue.rank().word().into(), name.into()].into_iter().chain(figures).collect()
+        })
+    });
+    output::render(
+        &["pool", "rank", "resource", "quota", "limit", "fairShare", "held", "waiting"],
+        rows,
+        &mut Vec::new(),
+    )
+}
+
+fn figures(standing: Option<Standing>, cell: impl Fn(f64) -> Cell) -> [Cell; 5] {
+    let Standing { quota, limit, fair_share, held, waiting } = standing.unwrap_or_default();
+    [quota, limit, Some(fair_share), Some(held), Some(waiting)].map(|figure| figure.map_or(Cell::Empty, &cell))
+}

@@ -1,0 +1,191 @@
+//! The long-running subcommands. `allot up` starts the same ones that production does.
+
+use std::{ffi::OsString, fs, net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process};
+
+use allot_bus_schemas::{Inventory, features};
+use allot_client::{Config, ConfigFile};
+use allot_node_agent::{Pods, Runtime, drivers, shepherd};
+use allot_projections::bus::read_config;
+use anyhow::Context;
+use clap::Subcommand;
+use nix::{
+    sys::{prctl, resource, signal::Signal},
+    unistd,
+};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    task::JoinSet,
+};
+
+#[derive(Subcommand)]
+pub enum Service {
+    /// Run a control service: one of them writes the log, and the others stand by
+    Control {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        /// Different for each control service
+        #[arg(long)]
+        name: String,
+        /// A projections service's snapshots, to start faster from
+        #[arg(long, value_name = "DIR")]
+        snapshots: Option<PathBuf>,
+    },
+    /// Run a projections service, which answers queries and feeds the agents
+    Projections {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        #[arg(long)]
+        name: String,
+        /// For its snapshots and its audit index. It may be deleted while the service is stopped
+        #[arg(long)]
+        dir: PathBuf,
+    },
+    /// Run a gateway, which renews credentials over HTTP
+    Gateway {
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        #[arg(long)]
+        name: String,
+        #[arg(long, value_name = "ADDRESS")]
+        listen: SocketAddr,
+    },
+    /// Run a node's agent. Workloads go on when it stops
+    Agent {
+        /// From `allot node enroll`
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        /// For its record of runs, and their output
+        #[arg(long)]
+        dir: PathBuf,
+        /// Run workloads as host processes of this user. Whoever may submit can then do all that this user can
+        #[arg(long)]
+        run_as_self: bool,
+        /// Offer this many simulated GPUs instead of the machine's own
+        #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(..=256))]
+        simulate_gpus: Option<u32>,
+    },
+    /// Many agents in one process, which start nothing
+    #[command(hide = true)]
+    HollowAgents {
+        /// A JSON list of agents' configurations
+        #[arg(long)]
+        configs: PathBuf,
+        #[arg(long)]
+        gpus: u32,
+    },
+    #[command(hide = true, name = shepherd::SUBCOMMAND)]
+    Shepherd { folder: PathBuf },
+    /// Become a program that is killed when its parent ends
+    #[command(hide = true)]
+    Tether {
+        parent: i32,
+        #[arg(last = true, required = true)]
+        words: Vec<OsString>,
+    },
+}
+
+impl Service {
+    pub fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Shepherd { folder } => shepherd::run(&folder),
+            Self::Tether { parent, words } => tether(parent, &words),
+            Self::Control { config, name, snapshots } => {
+                let options = allot_commands::Options { config: read_config(&config)?, name, snapshots };
+                serve(2, until_stopped(allot_commands::run(options)))
+            }
+            Self::Projections { config, name, dir } => {
+                let options = allot_projections::Options { config: read_config(&config)?, name, folder: dir };
+                let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
+                serve(threads, async { allot_projections::run(options, stop_signal()?).await })
+            }
+            Self::Gateway { config, name, listen } => {
+                let options = allot_gateway::Options { config: ConfigFile::load(&config)?, name, listen };
+                serve(0, until_stopped(allot_gateway::run(options)))
+            }
+            Self::Agent { config, dir, run_as_self, simulate_gpus } => {
+                let config = ConfigFile::load(&config)?;
+                let mut inventory = match simulate_gpus {
+                    Some(gpus) => simulated(gpus, &config.config)?,
+                    None => drivers::discover()?,
+                };
+                inventory.features.extend(run_as_self.then(|| features::HOST_PROCESSES.to_owned()));
+                let pods = Pods::open(&dir)?;
+                serve(0, async {
+                    tokio::spawn(pods.clone().keep_tidy());
+                    until_stopped(allot_node_agent::run(config, inventory, Runtime::Host(pods))).await
+                })
+            }
+            Self::HollowAgents { configs, gpus } => {
+                serve(0, until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)))
+            }
+        }
+    }
+}
+
+fn simulated(gpus: u32, config: &Config) -> anyhow::Result<Inventory> {
+    Ok(drivers::Simulated { gpus, ..drivers::Simulated::default() }.inventory(&config.login()?))
+}
+
+async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
+    /// Keeps the agents from all asking the gateway for credentials at once.
+    const STAGGER: std::time::Duration = std::time::Duration::from_millis(1);
+
+    let (_, most_files) = resource::getrlimit(resource::Resource::RLIMIT_NOFILE)?;
+    resource::setrlimit(resource::Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    let mut agents = JoinSet::new();
+    for config in configs {
+        let inventory = Inventory { features: features::ALL.map(str::to_owned).into(), ..simulated(gpus, &config)? };
+        agents.spawn(allot_node_agent::run(config.into(), inventory, Runtime::Hollow));
+        tokio::time::sleep(STAGGER).await;
+    }
+    // One node that was deleted must not take the others down.
+    while let Some(ended) = agents.join_next().await {
+        ended?.unwrap_or_else(|error| tracing::error!("a hollow agent has ended: {error:#}"));
+    }
+    Ok(())
+}
+
+/// With no worker threads, everything runs on this one.
+fn serve(workers: usize, service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN).init();
+    // A service that has lost one of its tasks would answer from a state that no longer moves. It is better restarted.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::exit(101);
+    }));
+    let runtime = match workers {
+        0 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
+        workers => tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?,
+    };
+    let outcome = runtime.block_on(service);
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let stop = stop_signal()?;
+    tokio::select! {
+        ended = service => ended,
+        () = stop => Ok(()),
+    }
+}
+
+/// Completes at the next SIGINT or SIGTERM.
+pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+fn tether(parent: i32, words: &[OsString]) -> anyhow::Result<()> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    anyhow::ensure!(unistd::getppid().as_raw() == parent, "the parent has already ended");
+    let (program, arguments) = words.split_first().context("there is no program")?;
+    Err(process::Command::new(program).args(arguments).exec())
+        .with_context(|| format!("cannot run {}", program.display()))
+}

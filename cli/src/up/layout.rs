@@ -1,0 +1,56 @@
+//! Where things are in the folder of `allot up`.
+
+use std::{
+    env, io,
+    path::{Path, PathBuf},
+};
+
+#[derive(Clone)]
+pub struct Layout(PathBuf);
+
+/// One of the user's folders, by the XDG convention.
+pub(super) fn user_folder(variable: &str, under_home: &str) -> PathBuf {
+    let stated = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
+    stated.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(under_home)).join("allot")
+}
+
+impl Layout {
+    pub fn at(folder: &Path) -> io::Result<Self> {
+        std::path::absolute(folder).map(Self)
+    }
+
+    pub fn default_folder() -> Self {
+        Self(user_folder("XDG_DATA_HOME", ".local/share"))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn admin_config(&self) -> PathBuf {
+        self.0.join("admin.json")
+    }
+
+    /// The keys and ports, from which every other configuration file is written.
+    pub fn record(&self) -> PathBuf {
+        self.0.join("cluster.json")
+    }
+
+    pub fn config(&self, name: &str) -> PathBuf {
+        self.0.join("config").join(name)
+    }
+
+    /// The log, and the server's own messages.
+    pub fn bus(&self) -> PathBuf {
+        self.0.join("bus")
+    }
+
+    /// All that can be rebuilt.
+    pub fn projections(&self) -> PathBuf {
+        self.0.join("projections")
+    }
+
+    pub fn node(&self, name: &str) -> PathBuf {
+        self.0.join("nodes").join(name)
+    }
+}

@@ -1,0 +1,98 @@
+//! `allot up`: a whole cluster on one machine.
+
+mod cluster;
+mod layout;
+pub mod nats_server;
+mod setup;
+mod supervisor;
+
+use std::path::PathBuf;
+
+use allot_node_agent::drivers;
+use clap::Args;
+pub(crate) use cluster::LocalCluster;
+pub use layout::Layout;
+pub(crate) use setup::{Nodes, Setup};
+
+use crate::{
+    output::{self, Output},
+    services::stop_signal,
+};
+
+const DEFAULT_PORT: u16 = 8470;
+const DEFAULT_SIMULATION: Nodes = Nodes::Simulated { count: 2, gpus: 4, hollow: false };
+
+/// Each agent that starts real processes is a process itself.
+const MOST_REAL_NODES: u32 = 256;
+
+#[derive(Args)]
+#[command(
+    after_help = "Workloads run as you, so use it only among people who trust each other.\n\nExample:\n  allot up --nodes 2 --gpus 4"
+)]
+pub(crate) struct Up {
+    /// Where the cluster keeps everything [default: ~/.local/share/allot]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// The gateway's port on loopback. With 0 a free one is picked, and kept for next time
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// Simulate this many nodes, instead of using this machine's GPUs
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    nodes: Option<u32>,
+    /// The GPUs of each simulated node [default: 8]
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(..=256))]
+    gpus: Option<u32>,
+    /// The simulated nodes share one process, report every pod as running and start nothing: for load tests
+    #[arg(long)]
+    hollow: bool,
+}
+
+impl Up {
+    pub(crate) async fn run(self, output: Output) -> anyhow::Result<()> {
+        let stop = stop_signal()?;
+        let layout = self.dir.as_deref().map_or_else(|| Ok(Layout::default_folder()), Layout::at)?;
+        let setup = Setup::prepare(&layout, self.port, |last| self.nodes(last))?;
+        let mut cluster = LocalCluster::new(setup);
+        let outcome = tokio::select! {
+            failed = self.serve(&mut cluster, &layout, output) => failed,
+            () = stop => Ok(()),
+        };
+        if outcome.is_ok() {
+            output::note("stopping workloads and services; interrupt again to leave at once");
+        }
+        let impatient = stop_signal()?;
+        tokio::select! {
+            // If it never came up, the workloads that an earlier start left running are none of its business.
+            () = cluster.stop(outcome.is_ok()) => {}
+            () = impatient => {}
+        }
+        outcome
+    }
+
+    async fn serve(&self, cluster: &mut LocalCluster, layout: &Layout, output: Output) -> anyhow::Result<()> {
+        let (_, status) = cluster.start().await?;
+        if self.dir.is_some() {
+            let path = layout.admin_config().display().to_string();
+            output::note(&format!("to use this cluster: export ALLOT_CONFIG={}", shlex::try_quote(&path)?));
+        }
+        output.one(&status, || format!("ready at {} with {}", status.url(), cluster.nodes()))?;
+        std::future::pending().await
+    }
+
+    /// `last` is what this folder's cluster had last time.
+    fn nodes(&self, last: Option<Nodes>) -> anyhow::Result<Nodes> {
+        if self.nodes.is_some() || self.gpus.is_some() || self.hollow {
+            let count = self.nodes.unwrap_or(1);
+            anyhow::ensure!(
+                self.hollow || count <= MOST_REAL_NODES,
+                "over {MOST_REAL_NODES} nodes need --hollow; add it, or ask for fewer"
+            );
+            return Ok(Nodes::Simulated { count, gpus: self.gpus.unwrap_or(8), hollow: self.hollow });
+        }
+        if !drivers::discover()?.gpus.is_empty() {
+            return Ok(Nodes::ThisMachine);
+        }
+        output::note("this machine has no NVIDIA GPU, so the nodes are simulated");
+        Ok(last.filter(|last| *last != Nodes::ThisMachine).unwrap_or(DEFAULT_SIMULATION))
+    }
+}

@@ -1,0 +1,101 @@
+//! Workloads, as people read them.
+
+use std::collections::BTreeSet;
+
+use allot_bus_schemas::{Answer, EntityType, PodView, Word, WorkloadView, units::format_duration};
+use allot_domain::name_some;
+
+use crate::{
+    objects::Object,
+    output::{self, Cell, Rows},
+};
+
+impl Object for WorkloadView {
+    const TYPE: EntityType = EntityType::Workload;
+
+    fn take(answer: Answer) -> Vec<Self> {
+        answer.workloads
+    }
+
+    fn describe(&self) -> String {
+        let spec = self.spec.clone().unwrap_or_default();
+        let words = spec.command.iter().chain(&spec.args).map(String::as_str);
+        let facts = [
+            ("Kind", self.kind().word().into()),
+            ("Command", shlex::try_join(words).ok().into()),
+            ("Image", (&spec.image).into()),
+            ("GPUs", self.gpus_requested.into()),
+            ("Priority", format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word()).into()),
+            ("Pools", spec.node_pools.join(", ").into()),
+            ("Exit code", self.exit_code.into()),
+            ("Retries", Some(self.retries).filter(|retries| *retries > 0).into()),
+            ("Created by", (&self.created_by).into()),
+            ("Submitted", Cell::Time(self.submitted_at)),
+            ("First started", self.first_started_at.map_or(Cell::Empty, Cell::Time)),
+            ("Finished", self.finished_at.map_or(Cell::Empty, Cell::Time)),
+        ];
+        let facts = output::facts(standing(self).into_iter().chain(facts));
+        if self.pods.is_empty() { facts } else { format!("{facts}\n\n{}", output::table(&self.pods)) }
+    }
+}
+
+pub fn why(workload: &WorkloadView) -> String {
+    output::facts(standing(workload))
+}
+
+fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
+    let (reason, eviction) = (workload.reason.as_ref(), workload.last_eviction.as_ref());
+    let waited = (workload.waited_seconds >= 1.0).then(|| format_duration((workload.waited_seconds * 1000.0) as i64));
+    vec![
+        ("Workload", format!("{}/{}", workload.project, workload.name).into()),
+        ("Phase", Cell::Phase(workload.phase())),
+        ("Nodes", nodes(workload).into()),
+        ("Within one", workload.topology_level.as_ref().into()),
+        ("Reason", reason.map(|reason| format!("{}: {}", reason.code, reason.message)).into()),
+        ("What would help", reason.map(|reason| &reason.remedy).into()),
+        ("Place in its project", workload.place_in_queue.into()),
+        ("Waited", waited.into()),
+        ("Preemptions", Some(workload.preemptions).filter(|count| *count > 0).into()),
+        ("Last eviction", eviction.map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message)).into()),
+        ("Evicted at", eviction.map_or(Cell::Empty, |eviction| Cell::Time(eviction.time))),
+    ]
+}
+
+pub fn nodes(workload: &WorkloadView) -> Option<String> {
+    let nodes: BTreeSet<_> = workload.pods.iter().map(|pod| &pod.node).collect();
+    name_some(nodes.into_iter()).map(|names| if workload.simulated { format!("{names} (simulated)") } else { names })
+}
+
+impl Rows for WorkloadView {
+    const COLUMNS: &[&str] =
+        &["name", "project", "kind", "phase", "gpus", "nodes", "preemptions", "submitted", "reason"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        vec![vec![
+            (&self.name).into(),
+            (&self.project).into(),
+            self.kind().word().into(),
+            Cell::Phase(self.phase()),
+            self.gpus_requested.max(self.gpus_held).into(),
+            nodes(self).into(),
+            self.preemptions.into(),
+            Cell::Time(self.submitted_at),
+            self.reason.as_ref().map(|reason| &reason.code).into(),
+        ]]
+    }
+}
+
+impl Rows for PodView {
+    const COLUMNS: &[&str] = &["pod", "attempt", "node", "phase", "exitCode", "gpus"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        vec![vec![
+            (&self.name).into(),
+            self.attempt.into(),
+            (&self.node).into(),
+            if self.stopping { "Stopping".into() } else { Cell::Phase(self.phase()) },
+            self.exit_code.into(),
+            self.gpus.join(",").into(),
+        ]]
+    }
+}

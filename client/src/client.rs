@@ -1,0 +1,176 @@
+//! Sending commands and asking questions, with the retries that are safe.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{
+    Action, Answer, Command, Query, Refusal, Reply, question,
+    subjects::{self, Format, Verb},
+};
+use async_nats::RequestErrorKind;
+use bytes::Bytes;
+use prost::Message;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{ConfigFile, connect::connect};
+
+/// Long enough for another control service to take over.
+const PATIENCE: Duration = Duration::from_secs(8);
+const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
+
+/// A command is sent again after this long, in case the writer that got it has gone.
+const COMMAND_ATTEMPT: Duration = Duration::from_secs(2);
+const QUERY_ATTEMPT: Duration = Duration::from_secs(4);
+
+/// For questions that may take rebuilding a state, and for one that reads the whole log.
+const SLOW_QUERY_ATTEMPT: Duration = Duration::from_secs(60);
+const REPLAY_ATTEMPT: Duration = Duration::from_secs(3_600);
+
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(250);
+
+/// With a new id. Keep the command to send it again if the outcome is unknown.
+pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Command {
+    Command {
+        id: uuid::Uuid::now_v7().to_string(),
+        actions: actions.into_iter().map(Into::into).collect(),
+        ..Command::default()
+    }
+}
+
+#[derive(Clone)]
+pub struct Client {
+    nats: async_nats::Client,
+    login: String,
+}
+
+impl Client {
+    /// Once connected, the client reconnects and renews its credentials by itself.
+    pub async fn connect(file: impl Into<ConfigFile>) -> Result<Self, Refusal> {
+        let file = file.into();
+        Ok(Self { login: file.config.login()?, nats: connect(file, CONNECT_PATIENCE).await? })
+    }
+
+    pub fn login(&self) -> &str {
+        &self.login
+    }
+
+    pub fn nats(&self) -> &async_nats::Client {
+        &self.nats
+    }
+
+    /// A refusal with the code `unavailable` means that the command may or may not have taken effect.
+    pub async fn send(&self, command: &Command) -> Result<Reply, Refusal> {
+        self.retry(Verb::Command, command, COMMAND_ATTEMPT, |reply: &mut Reply| reply.refusal.take()).await
+    }
+
+    /// One page.
+    pub async fn query(&self, query: &Query) -> Result<Answer, Refusal> {
+        let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
+            Some(question::Kind::Replay(_)) => REPLAY_ATTEMPT,
+            Some(question::Kind::Diff(_)) => SLOW_QUERY_ATTEMPT,
+            Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT,
+            _ => QUERY_ATTEMPT,
+        };
+        self.retry(Verb::Query, query, attempt, |answer: &mut Answer| answer.refusal.take()).await
+    }
+
+    pub fn pages(&self, question: question::Kind) -> Pages<'_> {
+        Pages { client: self, query: Some(Query { question: Some(question.into()), ..Query::default() }) }
+    }
+
+    /// Every page, joined into one answer.
+    pub async fn ask_all(&self, question: question::Kind) -> Result<Answer, Refusal> {
+        let mut pages = self.pages(question);
+        let mut all = pages.next().await?.unwrap_or_default();
+        while let Some(page) = pages.next().await? {
+            join(&mut all, page);
+        }
+        all.next_page.clear();
+        Ok(all)
+    }
+
+    /// Sends a request once.
+    pub async fn request<R: Message + Default>(
+        &self,
+        verb: Verb,
+        payload: Bytes,
+        patience: Duration,
+    ) -> Result<R, Refusal> {
+        let service = if verb == Verb::Query { "projections" } else { "control" };
+        let silent = |what: &str| {
+            Refusal::unavailable(format!("the {service} service {what}; check that the cluster is up, and try again"))
+        };
+        let request = self.nats.request(subjects::request(&self.login, verb, Format::Protobuf), payload);
+        match timeout(patience, request).await {
+            Ok(Ok(reply)) => R::decode(reply.payload).map_err(|_| silent("sent an answer that cannot be read")),
+            Ok(Err(error)) if error.kind() == RequestErrorKind::MaxPayloadExceeded => {
+                Err(Refusal::too_large("the request is over 1 MiB; send less at a time"))
+            }
+            Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => Err(silent("is not running")),
+            Ok(Err(_)) | Err(_) => Err(silent("did not answer")),
+        }
+    }
+
+    async fn retry<R: Message + Default>(
+        &self,
+        verb: Verb,
+        request: &impl Message,
+        attempt: Duration,
+        take_refusal: impl Fn(&mut R) -> Option<Refusal>,
+    ) -> Result<R, Refusal> {
+        let (payload, deadline) = (Bytes::from(request.encode_to_vec()), Instant::now() + PATIENCE);
+        let mut delay = FIRST_RETRY_DELAY;
+        let mut unknown: Option<Refusal> = None;
+        loop {
+            let outcome = self.request(verb, payload.clone(), attempt).await;
+            match outcome.and_then(|mut reply| take_refusal(&mut reply).map_or(Ok(reply), Err)) {
+                Err(refusal) if refusal.is_transient() => {
+                    // `busy` says that nothing happened, which is no longer certain once a try has gone unanswered.
+                    if refusal.code() == allot_bus_schemas::ErrorCode::Unavailable {
+                        unknown = Some(refusal.clone());
+                    }
+                    if Instant::now() + delay >= deadline {
+                        return Err(unknown.unwrap_or(refusal));
+                    }
+                }
+                outcome => return outcome,
+            }
+            sleep(delay).await;
+            delay = (delay * 2).min(LONGEST_RETRY_DELAY);
+        }
+    }
+}
+
+pub struct Pages<'a> {
+    client: &'a Client,
+    query: Option<Query>,
+}
+
+impl Pages<'_> {
+    pub async fn next(&mut self) -> Result<Option<Answer>, Refusal> {
+        let Some(query) = &mut self.query else { return Ok(None) };
+        let answer = self.client.query(query).await?;
+        query.page.clone_from(&answer.next_page);
+        self.query.take_if(|query| query.page.is_empty());
+        Ok(Some(answer))
+    }
+}
+
+fn join(all: &mut Answer, page: Answer) {
+    let mut workloads = page.workloads.into_iter().peekable();
+    if let Some(last) = all.workloads.last_mut()
+        && let Some(rest) = workloads.next_if(|first| first.id == last.id)
+    {
+        last.pods.extend(rest.pods);
+    }
+    all.workloads.extend(workloads);
+    all.projects.extend(page.projects);
+    all.departments.extend(page.departments);
+    all.nodes.extend(page.nodes);
+    all.node_pools.extend(page.node_pools);
+    all.topologies.extend(page.topologies);
+    all.clusters.extend(page.clusters);
+    all.history.extend(page.history);
+    all.differences.extend(page.differences);
+    all.assignments.extend(page.assignments);
+}

@@ -1,0 +1,62 @@
+//! Manifests: files of objects, each of which becomes one action.
+
+use std::io::Read;
+
+use allot_bus_schemas::{
+    Action, Refusal, SubmitWorkload, Word, WorkloadKind,
+    action::Kind,
+    limits::{KIB, MIB, OBJECT_BYTES},
+};
+
+use crate::documents::{self, Node, Problem};
+
+const FILE_BYTES: usize = 64 * MIB;
+
+const KINDS: &str = "Cluster, Department, Project, Topology, NodePool, Training, Workspace, Distributed or Inference";
+
+pub struct Manifest {
+    pub action: Action,
+    source: Node,
+}
+
+/// One document, several, or a list of them.
+pub fn read(source: impl Read) -> Result<Vec<Manifest>, Problem> {
+    documents::parse(source, FILE_BYTES)?.iter().flat_map(Node::items).map(Manifest::read).collect()
+}
+
+impl Manifest {
+    pub fn read(node: &Node) -> Result<Self, Problem> {
+        if node.size() > OBJECT_BYTES {
+            let message =
+                format!("the object is over {} KiB with its aliases expanded; make it smaller", OBJECT_BYTES / KIB);
+            return Err(Problem { line: Some(node.line), refusal: Refusal::too_large(message) });
+        }
+        let kind = node.get("kind").and_then(Node::text);
+        let kind =
+            kind.ok_or_else(|| Problem::invalid(node.line, format!("this has no `kind`; give one of {KINDS}")))?;
+        let (elsewhere, hidden) = (&["kind"], &["kind", "createOnly", "ifAbsent"]);
+        let action = match kind.trim().to_ascii_lowercase().replace(['-', '_'], "").as_str() {
+            "cluster" => Kind::ApplyCluster(node.read_part(elsewhere, hidden)?),
+            "department" => Kind::ApplyDepartment(node.read_part(elsewhere, hidden)?),
+            "project" => Kind::ApplyProject(node.read_part(elsewhere, hidden)?),
+            "topology" => Kind::ApplyTopology(node.read_part(elsewhere, hidden)?),
+            "nodepool" => Kind::ApplyNodePool(node.read_part(elsewhere, hidden)?),
+            other => {
+                let unknown =
+                    |_| Problem::invalid(node.line_of("kind"), format!("the kind {kind:?} is not known; use {KINDS}"));
+                let kind = WorkloadKind::from_word(other).map_err(unknown)?.into();
+                Kind::SubmitWorkload(Box::new(SubmitWorkload {
+                    kind,
+                    if_absent: true,
+                    ..node.read_part(elsewhere, hidden)?
+                }))
+            }
+        };
+        Ok(Self { action: action.into(), source: node.clone() })
+    }
+
+    /// Finds the line that a refusal of this action is about.
+    pub fn locate(&self, refusal: Refusal) -> Problem {
+        Problem { line: Some(self.source.line_of(&refusal.field)), refusal }
+    }
+}

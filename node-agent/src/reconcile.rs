@@ -1,0 +1,227 @@
+//! Bringing what runs on the node into line with what the log says should, whatever was lost or repeated on the way.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{Assignment, Generation, Placements, PodEnd, PodReport, PodRun};
+
+/// A run, with the incarnation of the log that asked for it. Another incarnation may give its ids to other work.
+pub type RunKey = (u64, PodRun);
+
+#[derive(Debug, PartialEq)]
+pub enum Effect {
+    /// Take up this run: adopt it if the node has a record of it, and otherwise start it.
+    Run(RunKey, Box<Assignment>),
+    Stop(RunKey),
+}
+
+#[derive(Default)]
+struct Local {
+    started: bool,
+    end: Option<PodEnd>,
+    told_to_stop: bool,
+    /// What the control service has acknowledged.
+    start_reported: bool,
+    end_reported: bool,
+}
+
+#[derive(Default)]
+pub struct Reconciler {
+    /// Of `desired`. Until the first whole set has come, nothing is started or stopped.
+    generation: Option<Generation>,
+    newest_heard_of: Option<Generation>,
+    desired: BTreeMap<RunKey, Assignment>,
+    local: BTreeMap<RunKey, Local>,
+}
+
+impl Reconciler {
+    /// A run that was found on the node when the agent started.
+    pub fn adopt(&mut self, key: RunKey) {
+        self.local.entry(key).or_default();
+    }
+
+    pub fn needs_whole_set(&self) -> bool {
+        self.generation.is_none() || self.generation < self.newest_heard_of
+    }
+
+    pub fn hear_of(&mut self, generation: Generation) {
+        self.newest_heard_of = self.newest_heard_of.max(Some(generation));
+    }
+
+    pub fn take_whole_set(&mut self, generation: Generation, assignments: Vec<Assignment>) {
+        if Some(generation) > self.generation {
+            self.desired.clear();
+            self.assign(generation, assignments);
+        }
+    }
+
+    /// A change that does not follow on from the set in hand only shows that the whole set is needed.
+    pub fn take_change(&mut self, change: Placements) {
+        let Some(generation) = change.generation else { return };
+        self.hear_of(generation);
+        if self.generation.is_some()
+            && self.generation == change.previous_number.map(|number| Generation { number, ..generation })
+        {
+            for run in change.removed {
+                self.desired.remove(&(generation.incarnation, run));
+            }
+            self.assign(generation, change.changed);
+        }
+    }
+
+    fn assign(&mut self, generation: Generation, assignments: Vec<Assignment>) {
+        let keyed = assignments
+            .into_iter()
+            .map(|assignment| ((generation.incarnation, assignment.run.unwrap_or_default()), assignment));
+        self.desired.extend(keyed);
+        self.generation = Some(generation);
+    }
+
+    pub fn started(&mut self, key: RunKey) {
+        self.local.entry(key).or_default().started = true;
+    }
+
+    pub fn ended(&mut self, key: RunKey, end: PodEnd) {
+        self.local.entry(key).or_default().end = Some(end);
+    }
+
+    pub fn effects(&mut self) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        if self.generation.is_none() {
+            return effects;
+        }
+        self.local.retain(|key, local| local.end.is_none() || self.desired.contains_key(key));
+
+        // The log has given up on these and counts their GPUs as free, so nothing may start until they are gone.
+        let stale = self.local.keys().any(|key| !self.desired.contains_key(key));
+        for (key, assignment) in &self.desired {
+            if !self.local.contains_key(key) && (!stale || assignment.stop || assignment.started) {
+                self.local.insert(*key, Local { start_reported: assignment.started, ..Local::default() });
+                effects.push(Effect::Run(*key, Box::new(assignment.clone())));
+            }
+        }
+        for (key, local) in self.local.iter_mut().filter(|(_, local)| local.end.is_none() && !local.told_to_stop) {
+            if self.desired.get(key).is_none_or(|assignment| assignment.stop) {
+                local.told_to_stop = true;
+                effects.push(Effect::Stop(*key));
+            }
+        }
+        effects
+    }
+
+    /// What the control service has yet to acknowledge.
+    pub fn reports(&self) -> impl Iterator<Item = (RunKey, PodReport)> {
+        let due =
+            |local: &Local| (local.started && !local.start_reported) || (local.end.is_some() && !local.end_reported);
+        let pods = self.local.iter().filter(move |(key, local)| due(local) && self.desired.contains_key(key));
+        pods.map(|(key, local)| (*key, PodReport { run: Some(key.1), started: local.started, end: local.end.clone() }))
+    }
+
+    pub fn acknowledge(&mut self, key: RunKey, report: &PodReport) {
+        if let Some(local) = self.local.get_mut(&key) {
+            local.start_reported |= report.started;
+            local.end_reported |= report.end.is_some();
+        }
+    }
+
+    pub fn incarnation(&self) -> Option<u64> {
+        self.generation.map(|generation| generation.incarnation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn generation(number: u64) -> Generation {
+        Generation { incarnation: 1, number }
+    }
+
+    fn key(workload_id: u64) -> RunKey {
+        (1, PodRun { workload_id, index: 0, attempt: 1 })
+    }
+
+    fn assignment(workload: u64) -> Assignment {
+        Assignment { run: Some(key(workload).1), ..Assignment::default() }
+    }
+
+    fn change(from: u64, to: u64, workload: u64) -> Placements {
+        Placements {
+            generation: Some(generation(to)),
+            previous_number: Some(from),
+            changed: vec![assignment(workload)],
+            removed: vec![],
+        }
+    }
+
+    fn synced() -> Reconciler {
+        let mut reconciler = Reconciler::default();
+        reconciler.take_whole_set(generation(1), vec![]);
+        reconciler
+    }
+
+    #[test]
+    fn a_repeated_placement_starts_its_pod_once() {
+        let mut reconciler = synced();
+        reconciler.take_change(change(1, 2, 7));
+        assert_eq!(reconciler.effects(), [Effect::Run(key(7), assignment(7).into())]);
+        reconciler.take_change(change(1, 2, 7));
+        assert_eq!((reconciler.effects(), reconciler.needs_whole_set()), (vec![], false));
+    }
+
+    #[test]
+    fn a_gap_starts_nothing_and_asks_for_the_whole_set() {
+        let mut reconciler = synced();
+        reconciler.take_change(change(2, 3, 7));
+        assert_eq!((reconciler.effects(), reconciler.needs_whole_set()), (vec![], true));
+    }
+
+    #[test]
+    fn a_late_whole_set_does_not_undo_a_newer_change() {
+        let mut reconciler = synced();
+        reconciler.take_change(change(1, 2, 7));
+        reconciler.effects();
+        reconciler.take_whole_set(generation(1), vec![]);
+        assert_eq!(reconciler.effects(), []);
+    }
+
+    #[test]
+    fn adopted_work_is_left_alone_until_the_log_has_spoken() {
+        let mut reconciler = Reconciler::default();
+        reconciler.adopt(key(7));
+        assert_eq!(reconciler.effects(), []);
+        reconciler.take_whole_set(generation(4), vec![assignment(7)]);
+        assert_eq!(reconciler.effects(), []);
+    }
+
+    #[test]
+    fn nothing_new_starts_until_a_stale_pod_has_gone() {
+        let mut reconciler = Reconciler::default();
+        reconciler.adopt(key(7));
+        reconciler.take_whole_set(generation(4), vec![assignment(8)]);
+        assert_eq!(reconciler.effects(), [Effect::Stop(key(7))]);
+        reconciler.ended(key(7), PodEnd::default());
+        assert_eq!(reconciler.effects(), [Effect::Run(key(8), assignment(8).into())]);
+        assert_eq!(reconciler.reports().count(), 0);
+    }
+
+    #[test]
+    fn a_new_incarnation_wins_over_a_higher_number_and_its_ids_are_other_work() {
+        let mut reconciler = synced();
+        reconciler.take_change(change(1, 50, 7));
+        reconciler.effects();
+        reconciler.take_whole_set(Generation { incarnation: 2, number: 3 }, vec![assignment(7)]);
+        assert_eq!(reconciler.effects(), [Effect::Stop(key(7))]);
+    }
+
+    #[test]
+    fn an_end_during_a_report_of_the_start_is_reported_next() {
+        let mut reconciler = synced();
+        reconciler.take_change(change(1, 2, 7));
+        reconciler.effects();
+        reconciler.started(key(7));
+        let (_, in_flight) = reconciler.reports().next().unwrap();
+        reconciler.ended(key(7), PodEnd::default());
+        reconciler.acknowledge(key(7), &in_flight);
+        assert!(reconciler.reports().next().unwrap().1.end.is_some());
+    }
+}
