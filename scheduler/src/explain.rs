@@ -59,10 +59,10 @@ impl<'a> Explainer<'a> {
         self.index.pools.get(&pool).map(totals).unwrap_or_default()
     }
 
-    /// What its minimum of pods comes to, in the first of its pools.
-    pub fn request(&self, workload: &Workload) -> Amounts {
-        let pool = workload.pool.into_iter().chain(workload.pools()).find_map(|pool| self.index.pools.get(&pool));
-        pool.map_or(Amounts::ZERO, |pool| pool.estimate(workload.shape(), workload.shape().0.min_replicas))
+    /// What its minimum of pods comes to in this pool.
+    pub fn request_in(&self, workload: &Workload, pool: PoolId) -> Amounts {
+        let shape = workload.shape();
+        self.index.pools.get(&pool).map_or(Amounts::ZERO, |pool| pool.estimate(shape, shape.0.min_replicas))
     }
 
     pub fn reserved_by(&self, node: NodeId) -> Option<&'a Workload> {
@@ -263,9 +263,9 @@ impl<'a> Explainer<'a> {
         }
         let young = match pool.rules.min_runtime {
             0 => String::new(),
-            time => format!(" and has run for {}", units::format_duration(time)),
+            time => format!(", or has run for less than {}", units::format_duration(time)),
         };
-        let standing = format!("{holds}, but too little of the work in its way is preemptible, is borrowed{young}");
+        let standing = format!("{holds}, but the work in its way is non-preemptible, or is not borrowed{young}");
         (standing, "wait for other work to end, or ask for less".to_owned())
     }
 
@@ -295,7 +295,8 @@ fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(String
         let missing =
             pod.extended_resources.iter().map(|(name, amount)| format!(", {amount} {name}")).collect::<String>();
         let cause = format!(
-            "a pod needs {}, {}, {}{missing}, and no node of pool {pool} that it may use has that; the largest has {} of {}, {} and {}",
+            "a pod needs {}, {}{missing} and {}, which no node of pool {pool} that it may use has; \
+             the largest has {} of {}, {} and {}",
             describe_gpus(pod),
             format_amount(Resource::Cpu, pod.cpu_millicores),
             format_amount(Resource::Memory, pod.memory_bytes),

@@ -37,6 +37,8 @@ pub struct Simulation {
     pub engine: Engine,
     pub now: Time,
     pub steps_taken: usize,
+    /// The last pass found nothing to do, and nothing has happened since.
+    pub is_settled: bool,
     pub refused: Vec<Refused>,
     /// In real time.
     pub slowest_pass: Duration,
@@ -76,6 +78,7 @@ impl Simulation {
             engine: Engine::new(tx.state),
             now: 0,
             steps_taken: 0,
+            is_settled: false,
             refused: Vec::new(),
             slowest_pass: Duration::ZERO,
             deleted: Vec::new(),
@@ -127,7 +130,8 @@ impl Simulation {
             let began = Instant::now();
             let events = self.engine.schedule(self.now, EVENTS_PER_PASS)?;
             self.slowest_pass = self.slowest_pass.max(began.elapsed());
-            if events.is_empty() {
+            self.is_settled = events.is_empty();
+            if self.is_settled {
                 observer(self, &events);
                 return Ok(());
             }
@@ -170,6 +174,7 @@ impl Simulation {
         actions: Vec<Action>,
         observer: Observer<'_>,
     ) -> Result<Vec<ActionResult>, Refusal> {
+        self.is_settled = false;
         let before = self.state().clone();
         let (events, results) =
             self.engine.execute(&Command { actions, ..Command::default() }, Context { time: self.now, sender })?;

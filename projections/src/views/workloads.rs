@@ -17,6 +17,8 @@ pub fn workload(explainer: &Explainer<'_>, workload: &Workload) -> WorkloadView 
 pub(crate) fn workload_without_pods(explainer: &Explainer<'_>, workload: &Workload) -> WorkloadView {
     let (state, submitted) = (explainer.state(), &workload.submitted);
     let has_pods = shown_pods(workload).next().is_some();
+    let mut pools = workload.pool.into_iter().chain(workload.pools());
+    let sized_in = pools.find(|pool| state.pools.contains_key(pool)).unwrap_or(state.default_pool(workload.cluster));
     WorkloadView {
         id: submitted.id,
         name: submitted.name.clone(),
@@ -34,7 +36,7 @@ pub(crate) fn workload_without_pods(explainer: &Explainer<'_>, workload: &Worklo
         pods: Vec::new(),
         node_pool: workload.pool.filter(|_| has_pods).map(|pool| state.pool_name(pool).to_owned()),
         topology_level: workload.topology_level.as_deref().filter(|_| has_pods).map(str::to_owned),
-        gpus_requested: gpus(explainer.request(workload)),
+        gpus_requested: gpus(explainer.request_in(workload, sized_in)),
         gpus_held: gpus(workload.held()),
         simulated: shown_pods(workload).any(|pod| pod.simulated),
         created_by: state.users.get(&UserId(workload.creator.id)).map(|user| user.name.clone()).unwrap_or_default(),

@@ -41,7 +41,7 @@ impl Search<'_> {
         let newcomer = self.charge();
         let rehouse = |unit: super::offer::Unit<'_>| {
             let workload = unit.workload;
-            let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id());
+            let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id()).off_reserved_nodes();
             let pods = placer.place(&mut self.draft, &placer.minimum(), None).ok_or(workload.id())?;
             // It may be charged more there, or its limit may have been lowered since it started.
             let charge: Amounts = pods.iter().map(|pod| placer.shape.charge(pod.index, pod.gpu_charge.into())).sum();

@@ -268,6 +268,8 @@ impl<'a> Search<'a> {
         }
         evictions.iter_mut().for_each(|eviction| eviction.pods.sort_unstable());
         self.placed.sort_by_key(|pod| pod.index);
+        // It has a right to its room, so it is no guest there, whom a holder could evict at once.
+        self.placed.iter_mut().for_each(|pod| pod.guest_of = 0);
         Plan { room: placer.placement(self.placed, [].into_iter()), evictions, moves: Vec::new() }
     }
 }

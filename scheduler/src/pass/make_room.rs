@@ -108,7 +108,7 @@ impl Pass<'_> {
         choice: &Choice,
         workload: WorkloadId,
         retry_at: &Cell<Option<Time>>,
-        plan: impl FnOnce(&Case<'_>) -> Option<Plan>,
+        plan: impl Fn(&Case<'_>) -> Option<Plan>,
     ) -> Option<Plan> {
         let pool = self.index.pools.get(&choice.pool)?;
         let capped = pool.capped(group.project, &choice.request, group.needs.preemptible, false);
@@ -118,10 +118,16 @@ impl Pass<'_> {
         let placer = Placer::new(pool, group.shape(), group.project, workload);
         let placer = placer.within_caps(&placer.minimum());
         let (state, entries) = (&self.tx.state, &self.index.entries);
-        let case = Case { state, entries, placer, request: choice.request, now: self.now, retry_at: retry_at.clone() };
-        let plan = plan(&case);
-        retry_at.set(case.retry_at.get());
-        plan
+        let try_with = |placer| {
+            let case =
+                Case { state, entries, placer, request: choice.request, now: self.now, retry_at: retry_at.clone() };
+            let plan = plan(&case);
+            retry_at.set(case.retry_at.get());
+            plan
+        };
+        // Room on a node that another has reserved sets that one back, so it is the last resort.
+        let last_resort = group.needs.preemptible && self.index.reservers.iter().any(|other| *other != workload);
+        try_with(placer.off_reserved_nodes()).or_else(|| last_resort.then(|| try_with(placer))?)
     }
 
     pub(super) fn carry_out(&mut self, plan: Plan) -> Result<(), Corrupt> {

@@ -26,6 +26,8 @@ pub struct Placer<'a> {
     pub workload: WorkloadId,
     /// How much more than the estimate each GPU may be charged. A slice in bytes costs more on a smaller GPU.
     slack_per_gpu: u64,
+    /// Whether nodes that others have reserved are open to it.
+    may_be_guest: bool,
 }
 
 /// The pods of a workload that ask for the same.
@@ -46,7 +48,12 @@ struct Score {
 
 impl<'a> Placer<'a> {
     pub fn new(pool: &'a Pool, shape: Shape<'a>, project: ProjectId, workload: WorkloadId) -> Self {
-        Self { pool, shape, project, workload, slack_per_gpu: u64::MAX }
+        Self { pool, shape, project, workload, slack_per_gpu: u64::MAX, may_be_guest: shape.0.preemptible }
+    }
+
+    #[must_use]
+    pub fn off_reserved_nodes(self) -> Self {
+        Self { may_be_guest: false, ..self }
     }
 
     /// Keeps these pods off GPUs where they would be charged more than the caps leave room for.
@@ -212,9 +219,8 @@ impl<'a> Placer<'a> {
 
     /// Whether the pod may go on this node, however much room there is.
     pub fn admits(&self, host: &Host, pod: &PodNeeds, horizon: Horizon) -> bool {
-        let welcome = |holder| {
-            holder == self.workload || (self.shape.0.preemptible && !self.pool.closed_to_guests.contains(&holder))
-        };
+        let welcome =
+            |holder| holder == self.workload || (self.may_be_guest && !self.pool.closed_to_guests.contains(&holder));
         let available = horizon == Horizon::Empty || (host.open && host.reserved_by.is_none_or(welcome));
         available && self.missing_sharing_feature(host, pod).is_none() && host.node.mismatch(pod).is_none()
     }

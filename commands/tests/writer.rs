@@ -1,0 +1,219 @@
+//! The writer's state machine, on a clock of the test's own.
+
+#![allow(clippy::unwrap_used, reason = "a helper that fails should fail its test")]
+
+use allot_bus_schemas::{Command, Commit, ErrorCode, Liveness, Reply, action, change::Kind, limits::MIB};
+use allot_commands::{
+    liveness::Watch,
+    writer::{Request, Writer},
+};
+use allot_domain::{State, Touched};
+use allot_projections::{
+    log::{Stored, advance, hash},
+    snapshots::digest,
+};
+use prost::Message;
+use serde_json::{Value, json};
+
+const MINUTE: i64 = 60_000;
+const ADMIN: &str = "admin";
+
+/// A writer, and a reader of all that it has committed.
+struct Bench {
+    writer: Writer,
+    follower: State,
+    commits: Vec<Commit>,
+    now: i64,
+    sent: u64,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let now = 1_000 * MINUTE;
+        let writer = Writer::take_over(State::default(), "first", ADMIN, now).unwrap();
+        let mut bench = Self { writer, follower: State::default(), commits: Vec::new(), now, sent: 0 };
+        bench.settle();
+        bench.act(ADMIN, json!([{"applyProject": {"name": "default"}}]));
+        bench
+    }
+
+    fn step(&mut self, requests: Vec<Request>) -> Vec<Reply> {
+        let mut requests = requests.into_iter();
+        let step = self.writer.step(self.now, || requests.next());
+        if let Some(bytes) = step.commit {
+            assert!(bytes.len() < MIB - 1_024);
+            self.commits.push(Commit::decode(bytes.clone()).unwrap());
+            let stored =
+                Stored { position: self.writer.position(), stated_hash: Some(hex::encode(hash(&bytes))), bytes };
+            advance(&mut self.follower, &stored, &mut Touched::default()).unwrap();
+        }
+        step.replies
+    }
+
+    fn settle(&mut self) {
+        while self.writer.due_at().is_some_and(|due| due <= self.now) {
+            self.step(Vec::new());
+        }
+    }
+
+    fn command(&mut self, actions: Value) -> Command {
+        self.sent += 1;
+        let id = format!("{:08x}-{:04x}-7000-8000-{:012x}", self.now >> 16, self.now & 0xffff, self.sent);
+        serde_json::from_value(json!({"id": id, "actions": actions})).unwrap()
+    }
+
+    fn send(&mut self, login: &str, command: &Command) -> Reply {
+        self.step(vec![Request::Client { login: login.into(), command: Ok(command.clone()) }]).remove(0)
+    }
+
+    fn act(&mut self, login: &str, actions: Value) {
+        let command = self.command(actions);
+        assert_eq!(self.send(login, &command).refusal, None);
+    }
+
+    /// Returns its agent's login.
+    fn add_node(&mut self, name: &str, gpus: usize) -> String {
+        let login = nkeys::KeyPair::new_user().public_key();
+        self.act(ADMIN, json!([{"enrollNode": {"name": name, "login": login}}]));
+        let gpus: Vec<_> = (0..gpus).map(|gpu| json!({"uuid": format!("GPU-{gpu}"), "memoryBytes": 1 << 30})).collect();
+        let inventory =
+            json!({"gpus": gpus, "cpuMillicores": 1 << 30, "memoryBytes": 1_u64 << 50, "features": ["host-processes"]});
+        self.act(&login, json!([{"reportNode": inventory}]));
+        login
+    }
+
+    fn kinds(&self) -> impl Iterator<Item = &Kind> {
+        self.commits
+            .iter()
+            .flat_map(|commit| &commit.events)
+            .map(|event| event.change.as_ref().unwrap().kind.as_ref().unwrap())
+    }
+}
+
+fn submit(name: &str, project: &str, compute: Value) -> Value {
+    json!({"submitWorkload": {"name": name, "project": project, "spec": {"command": "true", "compute": compute}}})
+}
+
+#[test]
+fn waiting_commands_and_their_placements_share_one_commit() {
+    let mut bench = Bench::new();
+    bench.add_node("n", 2);
+    let before = bench.commits.len();
+    let commands = ["a", "b"].map(|name| bench.command(json!([submit(name, "", json!({"gpuDevicesRequest": 1}))])));
+    let replies =
+        bench.step(commands.map(|command| Request::Client { login: ADMIN.into(), command: Ok(command) }).into());
+    assert_eq!((bench.commits.len(), bench.commits[before].events.len()), (before + 1, 4));
+    assert!(replies.iter().all(|reply| reply.position == bench.commits[before].position));
+}
+
+#[test]
+fn a_command_with_one_refused_action_applies_none() {
+    let mut bench = Bench::new();
+    let command = bench.command(json!([{"applyProject": {"name": "p"}}, submit("w", "nowhere", json!({}))]));
+    assert_eq!(bench.send(ADMIN, &command).refusal.unwrap().action, Some(1));
+    assert_eq!(bench.follower.projects.len(), 1);
+}
+
+#[test]
+fn an_answer_is_remembered_for_15_minutes_and_the_id_is_refused_after() {
+    let mut bench = Bench::new();
+    let command = bench.command(json!([submit("w", "later", json!({}))]));
+    let first = bench.send(ADMIN, &command);
+    bench.act(ADMIN, json!([{"applyProject": {"name": "later"}}]));
+    bench.now += 14 * MINUTE;
+    assert_eq!(bench.send(ADMIN, &command), first, "even a refusal is given again");
+    bench.now += 2 * MINUTE;
+    assert_eq!(bench.send(ADMIN, &command).refusal.unwrap().field, "id");
+    assert!(!bench.follower.receipts.has_older_than(bench.now) && bench.follower.workloads.is_empty());
+}
+
+#[test]
+fn a_flood_of_refusals_is_summarised() {
+    let mut bench = Bench::new();
+    for _ in 0..200 {
+        let command = bench.command(json!([{"deleteProject": {"name": "nowhere"}}]));
+        assert_eq!(bench.send(ADMIN, &command).refusal.unwrap().code(), ErrorCode::NotFound);
+    }
+    bench.now += MINUTE;
+    bench.step(Vec::new());
+    assert_eq!(bench.kinds().filter(|kind| matches!(kind, Kind::CommandRefused(_))).count(), 60);
+    assert!(matches!(bench.kinds().last(), Some(Kind::RefusalsSummarised(summary)) if summary.count == 140));
+}
+
+#[test]
+fn a_clock_that_jumps_back_does_not_take_the_log_with_it() {
+    let mut bench = Bench::new();
+    let before = bench.now;
+    bench.now -= MINUTE;
+    bench.act(ADMIN, json!([{"applyProject": {"name": "p"}}]));
+    assert_eq!(bench.follower.head.time, before);
+}
+
+#[test]
+fn a_temporary_login_ends_on_time_and_cannot_prolong_itself() {
+    let mut bench = Bench::new();
+    let [child, grandchild] = [(); 2].map(|()| nkeys::KeyPair::new_user().public_key());
+    bench.act(ADMIN, json!([{"createLogin": {"login": child, "validForSeconds": 60}}]));
+    bench.act(&child, json!([{"createLogin": {"login": grandchild, "validForSeconds": 3_600}}]));
+    let wildcard = bench.command(json!([{"createLogin": {"login": ">", "validForSeconds": 60}}]));
+    assert_eq!(bench.send(ADMIN, &wildcard).refusal.unwrap().code(), ErrorCode::Invalid);
+    bench.now += MINUTE;
+    let command = bench.command(json!([{"applyProject": {"name": "p"}}]));
+    assert_eq!(bench.send(&grandchild, &command).refusal.unwrap().code(), ErrorCode::Unauthenticated);
+}
+
+#[test]
+fn an_eviction_too_large_for_one_commit_spans_several_and_a_new_writer_can_finish_it() {
+    const PER_NODE: usize = 640;
+    const NODES: usize = 8;
+    let mut bench = Bench::new();
+    (0..NODES).for_each(|node| drop(bench.add_node(&format!("n{node}"), 64)));
+    for node in 0..NODES {
+        bench.act(
+            ADMIN,
+            (0..PER_NODE).map(|job| submit(&format!("w{node}-{job}"), "", json!({"gpuPortionRequest": 0.1}))).collect(),
+        );
+    }
+    bench.settle();
+    let spec = json!({"command": "true", "numWorkers": NODES, "compute": {"gpuDevicesRequest": 64}});
+    let owner = json!({"name": "owner", "quota": {"default": {"gpu": {"deserved": 64 * NODES}}}});
+    let gang = json!({"submitWorkload": {"kind": "Distributed", "name": "gang", "project": "owner", "spec": spec}});
+    // These leave little of the commit for the scheduler.
+    let bulky = |name| json!({"submitWorkload": {"name": name, "spec": {"image": "i", "args": ["x".repeat(250_000)]}}});
+    let commands = [json!([{"applyProject": owner}, gang, bulky("a")]), json!([bulky("b"), bulky("c")])]
+        .map(|actions| bench.command(actions));
+    bench.step(commands.map(|command| Request::Client { login: ADMIN.into(), command: Ok(command) }).into());
+    let evicted = |bench: &Bench| bench.kinds().filter(|kind| matches!(kind, Kind::WorkloadEvicted(_))).count();
+    let (halfway, so_far) = (bench.follower.clone(), evicted(&bench));
+    assert!(0 < so_far && so_far < NODES * PER_NODE, "{so_far}");
+    bench.settle();
+    assert_eq!(evicted(&bench), NODES * PER_NODE);
+    assert_eq!(digest(&bench.follower), digest(bench.writer.committed_state().unwrap()));
+
+    bench.writer = Writer::take_over(halfway.clone(), "second", ADMIN, bench.now).unwrap();
+    bench.follower = halfway;
+    bench.settle();
+    assert!(bench.follower.workloads.values().all(|workload| workload.pods.iter().all(|pod| pod.stopping)));
+}
+
+#[test]
+fn silence_counts_only_while_the_leader_could_have_heard() {
+    let mut bench = Bench::new();
+    bench.add_node("n", 1);
+    bench.act(ADMIN, json!([submit("w", "", json!({}))]));
+    let state = &bench.follower;
+    let marks = |watch: &mut Watch, now| -> Vec<_> {
+        let kinds = watch.transitions(state, now).into_iter().filter_map(|action| action.kind);
+        kinds
+            .filter_map(|kind| if let action::Kind::MarkNode(mark) = kind { Some(mark.liveness()) } else { None })
+            .collect()
+    };
+    let mut watch = Watch::new(0);
+    watch.hear(*state.nodes.keys().next().unwrap(), 1_000);
+    assert_eq!(
+        [20_999, 21_000, 301_000].map(|now| marks(&mut watch, now)),
+        [vec![], vec![Liveness::Silent], vec![Liveness::Lost]]
+    );
+    watch.restart_clocks(300_000);
+    assert_eq!(marks(&mut watch, 301_000), []);
+}

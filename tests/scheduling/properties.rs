@@ -1,0 +1,165 @@
+//! Random clusters, held to all that the oracle checks. `PROPTEST_CASES` runs more of them.
+
+use allot::simulate::{Scenario, Simulation};
+use proptest::{
+    collection::vec,
+    option,
+    prelude::*,
+    sample::select,
+    test_runner::{Config, RngSeed},
+};
+use serde_json::{Value, json};
+
+use super::oracle;
+
+pub fn config(cases: u32) -> Config {
+    let cases = std::env::var("PROPTEST_CASES").map_or(cases, |cases| cases.parse().unwrap());
+    Config { cases, rng_seed: RngSeed::Fixed(2026), failure_persistence: None, ..Config::default() }
+}
+
+fn node_groups() -> impl Strategy<Value = Vec<Value>> {
+    let group = (
+        1..3,
+        select(&[0, 2, 4, 4, 8]),
+        select(&["40Gi", "80Gi"]),
+        select(&[8, 64, 64]),
+        select(&["a", "b"]),
+        any::<bool>(),
+        0..3,
+    );
+    vec(group, 1..4).prop_map(|groups| {
+        let group = |(place, (count, gpus, memory, cpu, rack, fast, nics))| {
+            let labels = json!({"rack": rack, "fast": fast});
+            json!({"name": format!("g{place}"), "count": count, "gpus": gpus, "gpuMemory": memory, "cpu": cpu, "labels": labels, "resources": {"nic": nics}})
+        };
+        groups.into_iter().enumerate().map(group).collect()
+    })
+}
+
+prop_compose! {
+    fn quota()(
+        deserved in 0..7,
+        slack in option::weighted(0.2, 0..5),
+        weight in option::weighted(0.4, 0..4),
+        rank in option::weighted(0.2, select(&["low", "high"])),
+        cores in option::weighted(0.1, 0..20),
+    ) -> Value {
+        json!({"rank": rank, "gpu": {"deserved": deserved, "limit": slack.map(|slack| deserved + slack), "overQuotaWeight": weight}, "cpu": {"deserved": cores}})
+    }
+}
+
+prop_compose! {
+    fn pool()(
+        gpu in select(&["binpack", "spread", "least-waste"]),
+        device in select(&["binpack", "spread"]),
+        min_runtime in select(&["0s", "0s", "40s"]),
+        reserve_after in select(&["never", "30s", "10m"]),
+        consolidation in any::<bool>(),
+        topology in option::of(Just("t")),
+        remembers in option::weighted(0.15, Just(json!({"window": "5m"}))),
+    ) -> Value {
+        json!({
+            "kind": "NodePool", "name": "default", "placement": {"gpu": gpu, "device": device}, "minRuntime": min_runtime,
+            "reserveAfter": reserve_after, "consolidation": consolidation, "topology": topology, "timeBasedFairshare": remembers,
+        })
+    }
+}
+
+prop_compose! {
+    fn objects()(
+        default_pool in pool(),
+        fast_pool in option::weighted(0.25, pool()),
+        departments in vec(option::of(quota()), 2),
+        projects in vec((0..2, quota(), quota()), 3),
+    ) -> Vec<Value> {
+        let mut fast = fast_pool.clone().unwrap_or(json!({"kind": "NodePool"}));
+        fast["name"] = "fast".into();
+        fast["label"] = json!({"key": "fast", "value": if fast_pool.is_some() { "true" } else { "never" }});
+        let departments = departments.into_iter().enumerate().map(|(place, quota)| {
+            json!({"kind": "Department", "name": format!("d{place}"), "quota": {"default": quota}})
+        });
+        let projects = projects.into_iter().enumerate().map(|(place, (department, default, fast))| {
+            json!({"kind": "Project", "name": format!("p{place}"), "department": format!("d{department}"), "quota": {"default": default, "fast": fast}})
+        });
+        let topology = json!({"kind": "Topology", "name": "t", "levels": ["rack"]});
+        [topology, default_pool, fast].into_iter().chain(departments).chain(projects).collect()
+    }
+}
+
+fn compute() -> impl Strategy<Value = Value> {
+    prop_oneof![
+        8 => select(&[1, 1, 1, 2, 2, 3, 4, 8]).prop_map(|gpus| json!({"gpuDevicesRequest": gpus})),
+        2 => (1..3, select(&[0.25, 0.3, 0.5])).prop_map(|(gpus, portion)| json!({"gpuDevicesRequest": gpus, "gpuPortionRequest": portion})),
+        1 => select(&["20Gi", "60Gi"]).prop_map(|size| json!({"gpuMemoryRequest": size})),
+        1 => (0..2, 1..8).prop_map(|(gpus, cores)| json!({"gpuDevicesRequest": gpus, "cpuCoreRequest": cores})),
+        1 => Just(json!({"gpuDevicesRequest": 1, "extendedResources": [{"resource": "nic", "quantity": 1}]})),
+    ]
+}
+
+prop_compose! {
+    fn submission()(
+        project in 0..3,
+        compute in compute(),
+        priority in select(&["very-low", "low", "low", "low", "medium", "high"]),
+        pools in select(vec![vec!["default"], vec!["default"], vec!["fast", "default"], vec!["default", "fast"]]),
+        rack in option::weighted(0.1, select(&["a", "b"])),
+        gang in option::weighted(0.3, (1..4_u32, 0..3_u32, select(&["masterSpec", "leaderSpec", "", "", ""]), compute(), prop::bool::weighted(0.2))),
+        runs in option::weighted(0.6, vec(1..400, 1..3)),
+    ) -> Value {
+        let on_rack = rack.map(|rack| json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "rack", "operator": "In", "values": [rack]}]}]}));
+        let spec = json!({"compute": compute, "priorityClass": priority, "nodePools": pools, "nodeAffinityRequired": on_rack});
+        let mut manifest = json!({"kind": "Training", "project": format!("p{project}"), "spec": spec});
+        if let Some((workers, extra, companion, compute, one_rack)) = gang {
+            manifest["kind"] = "Distributed".into();
+            manifest["spec"]["numWorkers"] = workers.into();
+            manifest["spec"]["maxReplicas"] = (extra + if companion == "leaderSpec" { 1 } else { workers }).into();
+            if !companion.is_empty() {
+                manifest[companion] = json!({"compute": compute});
+            }
+            if one_rack {
+                manifest["spec"]["annotations"] = json!([{"name": "kai.scheduler/topology-required-placement", "value": "rack"}]);
+            }
+        }
+        json!({"apply": manifest, "runsFor": runs})
+    }
+}
+
+fn step() -> impl Strategy<Value = Value> {
+    let named = (select(&["delete", "suspend", "resume"]), 0..3, 0..20);
+    prop_oneof![
+        16 => submission(),
+        3 => named.prop_map(|(verb, project, number)| json!({verb: {"project": format!("p{project}"), "name": format!("w{number}")}})),
+        2 => (select(&["nodeDown", "nodeUp"]), 0..2).prop_map(|(verb, group)| json!({verb: format!("g{group}-1")})),
+        1 => (0..3, 0..2, quota()).prop_map(|(project, department, quota)| {
+            json!({"apply": {"kind": "Project", "name": format!("p{project}"), "department": format!("d{department}"), "quota": {"default": quota}}})
+        }),
+    ]
+}
+
+prop_compose! {
+    fn scenario()(nodes in node_groups(), objects in objects(), steps in vec((select(&[0, 0, 1, 20, 60]), step()), 1..32)) -> String {
+        let mut at = 0;
+        let steps: Vec<_> = steps.into_iter().enumerate().map(|(number, (pause, mut step))| {
+            at += pause;
+            step["at"] = at.into();
+            if step.get("runsFor").is_some() {
+                step["apply"]["name"] = format!("w{number}").into();
+            }
+            step
+        }).collect();
+        json!({"nodes": nodes, "objects": objects, "steps": steps, "until": at + 4_000, "restartCost": 5}).to_string()
+    }
+}
+
+proptest! {
+    #![proptest_config(config(250))]
+
+    #[test]
+    fn every_rule_holds_at_every_event_and_the_same_input_gives_the_same_events(text in scenario()) {
+        let read = || Scenario::read(text.as_bytes()).unwrap();
+        let (_, events) = oracle::play(read());
+        let mut again = Vec::new();
+        Simulation::play(read(), |_, events| again.extend_from_slice(events)).unwrap();
+        prop_assert!(again == events);
+    }
+}

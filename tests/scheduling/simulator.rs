@@ -1,0 +1,56 @@
+//! `allot simulate` as a command.
+
+use std::{path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::system::cluster::{ALLOT, refusal_of, run_with_input, text};
+
+fn simulate(scenario: &str) -> std::process::Output {
+    let mut command = Command::new(ALLOT);
+    command.args(["simulate", "-", "-o", "json"]);
+    run_with_input(command, scenario.as_bytes())
+}
+
+#[test]
+fn the_example_scenario_gives_a_readable_report() {
+    let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples/scenario.yaml");
+    let report = text(&Command::new(ALLOT).arg("simulate").arg(example).output().unwrap().stdout);
+    let (headline, tables) = report.split_once(" The slowest").unwrap();
+    insta::assert_snapshot!(format!("{headline}\n{}", tables.split_once('\n').unwrap().1));
+}
+
+#[test]
+fn times_are_seconds_refusals_are_counted_from_0_and_deleted_workloads_are_left_out() {
+    let done = simulate(
+        "steps:
+        - {at: 5, apply: {kind: Training, name: second, spec: {compute: {gpuDevicesRequest: 8}}}, runsFor: 0.5}
+        - {at: 0, apply: {kind: Training, name: first, spec: {compute: {gpuDevicesRequest: 8}}}}
+        - {at: 6, nodeDown: nowhere}
+        - {at: 20, delete: {name: first}}",
+    );
+    let result: Value = serde_json::from_slice(&done.stdout).unwrap();
+    let [second] = result["workloads"].as_array().unwrap().as_slice() else { panic!("{result}") };
+    let times = ["submittedAt", "firstStartedAt", "finishedAt", "waitedSeconds"].map(|field| second[field].clone());
+    assert_eq!(json!(times), json!([5, 20, 20.5, 15]));
+    assert_eq!((&result["refused"][0]["step"], &result["refused"][0]["code"]), (&json!(2), &json!("not-found")));
+    assert_eq!(
+        (&result["summary"]["total"]["workloads"], result["summary"]["gpuUse"].as_f64()),
+        (&json!(2), Some(1.0))
+    );
+}
+
+#[test]
+fn a_faulty_scenario_is_refused_with_its_line() {
+    for (scenario, expected) in [
+        ("nodes: [{}]\nstep: []", "line 2: the field \"step\" is not known; did you mean \"steps\"?"),
+        ("nodes:\n- {}\n- {gpus: 4}", "line 3: nodes: two nodes would be called n-1"),
+        ("nodes:\n- {count: 4000000000}", "line 2: nodes: keep to 50000 nodes"),
+        ("objects:\n- {kind: Project, name: p, department: nowhere}", "line 2: department: there is no department"),
+        ("steps:\n- {at: -1, nodeUp: n-1}", "line 2: steps.at"),
+        ("steps:\n- {at: 1, nodeUp: n-1, nodeDown: n-1}", "line 2: steps: give a step just one of"),
+    ] {
+        let (_, message) = refusal_of(&simulate(scenario));
+        assert!(message.contains(expected), "{message}");
+    }
+}
