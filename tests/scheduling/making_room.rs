@@ -32,6 +32,25 @@ fn a_small_tenant_stays_when_a_large_one_must_go_anyway() {
 }
 
 #[test]
+fn between_nodes_the_fewest_gpus_and_then_the_fewest_victims_win() {
+    let tenants = |small| {
+        borrower_and_owner("{count: 2, gpus: 4}", 0.0, 8.0).submit(0, "b/whole", 4, "").many(1, small, "b", 1, "")
+    };
+    let victims = |small| tenants(small).submit(9, "o/owner", 4, "").run().preempted().join(" ");
+    assert_eq!([3, 4].map(victims), ["b0 b1 b2", "whole"]);
+}
+
+#[test]
+fn room_is_made_on_a_reserved_node_only_as_a_last_resort_and_is_not_lost_to_the_holder() {
+    let case = nodes("{count: 2, gpus: 2}").pool("reserveAfter: 10s").project("a", 4.0).many(0, 4, "a", 1, "");
+    let case = case.submit(0, "a/big", 2, "runsFor: 5");
+    let end =
+        (0..4).fold(case, |case, n| case.submit(20 + n, &format!("a/top{n}"), 1, "priorityClass: medium")).until(99);
+    assert_eq!(["top0", "top1", "top2", "top3"].map(|name| end.hosts(name)[0]), ["n-2", "n-2", "n-1", "n-1"]);
+    assert_eq!(end.preempted(), ["a0", "a1", "a2", "a3"]);
+}
+
+#[test]
 fn a_reclaim_empties_one_node_rather_than_nibbling_at_several() {
     let case =
         borrower_and_owner("{count: 4, gpus: 4}", 12.0, 4.0).pool("placement: {gpu: spread}").many(0, 16, "b", 1, "");

@@ -1,7 +1,7 @@
 //! Making room: whom to evict so that a waiting workload fits.
 //!
 //! A [`Search`] goes node by node. For each it asks [`offer`] for the most expendable tenants whose leaving would let one
-//! more pod in, and takes the node whose least expendable victim is still the most expendable. [`judge`] holds the rules
+//! more pod in, and takes the node where that costs least. [`judge`] holds the rules
 //! of who may be a victim, and [`spare`] lets off everyone whom the finished plan can do without.
 
 mod consolidate;

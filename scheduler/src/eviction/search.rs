@@ -13,11 +13,11 @@ use allot_domain::{
 
 use super::{
     Case, Plan,
-    judge::{Judge, Rank, Released, Verdict},
+    judge::{Judge, Rank, Released, Tier, Verdict},
     offer::{Offer, Unit},
 };
 use crate::{
-    index::{Horizon, Host},
+    index::{Horizon, Host, VictimKey},
     placement::{Batch, Draft},
 };
 
@@ -27,13 +27,28 @@ pub enum Preference {
     FewestGpus,
 }
 
-/// Of an offer, or of a whole search. Lower is better.
+/// Of an offer, or of a whole search. Lower is better, and the fields are in order of importance.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
-    /// Counts only when the fewest GPUs are preferred.
+    /// `gpus` again, if the fewest GPUs are preferred above all.
+    gpus_first: u128,
+    /// Of the least expendable victim: its tier and project, whether it goes whole, and its priority.
+    class: (Tier, usize, bool, u32),
     gpus: u128,
-    rank: Rank,
+    /// Each victim pays for a restart, so of two ways to free as much, the one with fewer wins.
     victims: usize,
+    key: VictimKey,
+}
+
+impl Cost {
+    fn new(Rank { tier, source, key }: Rank, gpus: u128, victims: usize) -> Self {
+        Self { gpus_first: 0, class: (tier, source, key.whole, key.priority), gpus, victims, key }
+    }
+
+    /// No offer that includes this victim costs less.
+    fn at_least(rank: Rank) -> Self {
+        Self::new(rank, if rank.key.whole { rank.key.gpu.into() } else { 0 }, 1)
+    }
 }
 
 pub struct Victim<'a> {
@@ -100,14 +115,14 @@ impl<'a> Search<'a> {
 
         let mut pods = batch.pods.iter().peekable();
         while let Some(&&index) = pods.peek() {
-            let best = heap.peek().map(|Reverse((cost, _))| cost.rank);
-            if let Some((rank, project)) = unseen.next_if(|(rank, _)| best.is_none_or(|best| *rank < best)) {
+            let best = heap.peek().map(|Reverse((cost, _))| *cost);
+            if let Some((rank, project)) =
+                unseen.next_if(|(rank, _)| best.is_none_or(|best| Cost::at_least(*rank) < best))
+            {
                 if self.judge.verdict(project, 0, false, Amounts::ZERO, &self.released).is_some() {
                     let nodes =
                         state.workloads.get(&rank.key.workload.0).into_iter().flat_map(|w| &w.pods).map(|pod| pod.node);
-                    heap.extend(
-                        nodes.filter(|id| seen.insert(*id)).map(|id| Reverse((Cost { rank, ..Cost::default() }, id))),
-                    );
+                    heap.extend(nodes.filter(|id| seen.insert(*id)).map(|id| Reverse((Cost::at_least(rank), id))));
                 }
                 continue;
             }
@@ -116,7 +131,7 @@ impl<'a> Search<'a> {
             let Some(offer) = self.offer(host, batch.needs) else { continue };
             let cost = self.cost_of(&offer);
             let rival = heap.peek().is_some_and(|Reverse(rival)| *rival < (cost, id))
-                || unseen.peek().is_some_and(|(rank, _)| *rank < cost.rank);
+                || unseen.peek().is_some_and(|(rank, _)| Cost::at_least(*rank) < cost);
             if cost > bound && rival {
                 heap.push(Reverse((cost, id)));
                 continue;
@@ -238,7 +253,10 @@ impl<'a> Search<'a> {
     }
 
     fn cost_with(&self, gpus: u128, rank: Rank, victims: usize) -> Cost {
-        Cost { gpus: if self.preference == Preference::FewestGpus { gpus } else { 0 }, rank, victims }
+        Cost {
+            gpus_first: if self.preference == Preference::FewestGpus { gpus } else { 0 },
+            ..Cost::new(rank, gpus, victims)
+        }
     }
 
     pub fn into_plan(mut self) -> Plan {
