@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{Action, DryRun, ErrorCode, Preview, Refusal, action::Kind, limits::KIB, question};
+use allot_bus_schemas::{DryRun, ErrorCode, Refusal, limits::KIB, question};
 use allot_client::manifests::{self, Manifest};
 use allot_domain::check_form;
 use clap::Args;
@@ -53,7 +53,9 @@ impl Apply {
             check_form(&manifest.action).map_err(|refusal| manifest.locate(refusal).in_file(&name))?;
         }
         if self.dry_run {
-            return output.previews(&preview(session, &all, &name).await?);
+            let actions = all.iter().map(|manifest| manifest.action.clone()).collect();
+            let answer = session.ask(question::Kind::DryRun(DryRun { actions })).await;
+            return output.previews(&answer.map_err(|refusal| locate(&all, refusal, &name))?.previews);
         }
 
         let mut results = Vec::new();
@@ -65,7 +67,7 @@ impl Apply {
                         output.results(&results)?;
                     }
                     let certain = refusal.code() != ErrorCode::Unavailable;
-                    let mut refusal = locate(chunk.iter(), refusal, &name);
+                    let mut refusal = locate(chunk, refusal, &name);
                     refusal.message += &match (results.len(), all.len()) {
                         (0, _) if certain => ". Nothing was applied".to_owned(),
                         (0, _) => String::new(),
@@ -81,24 +83,8 @@ impl Apply {
     }
 }
 
-/// No chunk leaves anything behind, so each is tried together with the earlier objects that it may refer to.
-async fn preview(session: &Session, all: &[Manifest], file: &str) -> Result<Vec<Preview>, Refusal> {
-    let mut previews = Vec::new();
-    let mut earlier: Vec<&Manifest> = Vec::new();
-    for chunk in chunks(all) {
-        let together = || earlier.iter().copied().chain(chunk);
-        let actions: Vec<Action> = together().map(|manifest| manifest.action.clone()).collect();
-        let answer = session.ask(question::Kind::DryRun(DryRun { actions })).await;
-        previews.extend(
-            answer.map_err(|refusal| locate(together(), refusal, file))?.previews.into_iter().skip(earlier.len()),
-        );
-        earlier.extend(chunk.iter().filter(|manifest| !matches!(manifest.action.kind, Some(Kind::SubmitWorkload(_)))));
-    }
-    Ok(previews)
-}
-
-fn locate<'a>(mut sent: impl Iterator<Item = &'a Manifest>, refusal: Refusal, file: &str) -> Refusal {
-    match refusal.action.and_then(|index| sent.nth(index as usize)) {
+fn locate(sent: &[Manifest], refusal: Refusal, file: &str) -> Refusal {
+    match refusal.action.and_then(|index| sent.get(index as usize)) {
         Some(manifest) => manifest.locate(refusal).in_file(file),
         None => refusal,
     }

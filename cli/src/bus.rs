@@ -50,13 +50,18 @@ struct Access {
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let Self::Credentials { file, valid_for } = self;
+        let file = file.map(std::path::absolute).transpose()?;
+        // A login that could not be saved would be valid all the same.
+        if let Some(folder) = file.as_ref().and_then(|path| path.parent()) {
+            tempfile::tempfile_in(folder)
+                .with_context(|| format!("cannot write in {}; choose another file", folder.display()))?;
+        }
         let own = Session::config()?.config;
         let config = Config::with_new_key(own.bus, own.url);
         let login = config.login()?;
         session.send([Kind::CreateLogin(CreateLogin { login: login.clone(), valid_for_seconds: valid_for })]).await?;
         let credentials = fetch_credentials(&config).await?;
 
-        let file = file.map(std::path::absolute).transpose()?;
         if let Some(path) = &file {
             let block = |title: &str, text: &str| format!("-----BEGIN {title}-----\n{text}\n------END {title}------\n");
             let text = [block("NATS USER JWT", &credentials.jwt), block("USER NKEY SEED", &config.seed)].join("\n");

@@ -12,7 +12,7 @@ use crate::{
     arguments::word,
     moments,
     output::{self, Cell, Format, Output, Rows},
-    session::Session,
+    session::{Session, ride_out},
 };
 
 #[derive(Args)]
@@ -77,7 +77,7 @@ impl History {
         let (mut stream, as_lines) = (output.stream(), self.follow && output.format == Format::Json);
         let mut left = self.limit.map_or(usize::MAX, |limit| limit as usize);
         while left > 0
-            && let Some(mut page) = pages.next().await?
+            && let Some(mut page) = ride_out(self.follow, async || pages.next().await).await?
         {
             let more = page.history.len() > left || !page.next_page.is_empty();
             page.history.truncate(left);

@@ -215,5 +215,5 @@ fn every_resource(queues: &[QueueView]) -> String {
 
 fn figures(standing: Option<Standing>, cell: impl Fn(f64) -> Cell) -> [Cell; 5] {
     let Standing { quota, limit, fair_share, held, waiting } = standing.unwrap_or_default();
-    [quota, limit, Some(fair_share), Some(held), Some(waiting)].map(|figure| figure.map_or(Cell::Empty, &cell))
+    [quota.map_or("unlimited".into(), &cell), limit.map(&cell).into(), cell(fair_share), cell(held), cell(waiting)]
 }

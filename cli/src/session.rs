@@ -1,13 +1,18 @@
 //! The connection to the cluster, made when it is first needed.
 
-use std::{cell::Cell, env, path::PathBuf};
+use std::{
+    cell::Cell,
+    env,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use allot_bus_schemas::{Action, ActionResult, Answer, Command, ErrorCode, Refusal, question};
 use allot_client::{Client, ConfigFile};
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-use crate::up;
+use crate::{output, up};
 
 pub struct Session {
     client: OnceCell<Client>,
@@ -53,5 +58,21 @@ impl Session {
 
     pub async fn ask(&self, question: question::Kind) -> Result<Answer, Refusal> {
         self.client().await?.ask_all(question).await
+    }
+}
+
+/// Something that is being followed goes on through a restart of the cluster, and so does whoever follows it.
+pub async fn ride_out<T>(following: bool, mut ask: impl AsyncFnMut() -> Result<T, Refusal>) -> Result<T, Refusal> {
+    const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
+    let (began, mut told) = (Instant::now(), false);
+    loop {
+        match ask().await {
+            Err(refusal) if following && refusal.is_transient() && began.elapsed() < LONGEST_OUTAGE => {
+                if !std::mem::replace(&mut told, true) {
+                    output::note(&format!("allot: still trying, for up to 10 minutes: {refusal}"));
+                }
+            }
+            outcome => return outcome,
+        }
     }
 }

@@ -67,7 +67,7 @@ impl Client {
     pub async fn query(&self, query: &Query) -> Result<Answer, Refusal> {
         let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
             Some(question::Kind::Replay(_)) => REPLAY_ATTEMPT,
-            Some(question::Kind::Diff(_)) => SLOW_QUERY_ATTEMPT,
+            Some(question::Kind::Diff(_) | question::Kind::DryRun(_)) => SLOW_QUERY_ATTEMPT,
             Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT,
             _ => QUERY_ATTEMPT,
         };
@@ -172,5 +172,6 @@ fn join(all: &mut Answer, page: Answer) {
     all.clusters.extend(page.clusters);
     all.history.extend(page.history);
     all.differences.extend(page.differences);
+    all.previews.extend(page.previews);
     all.assignments.extend(page.assignments);
 }

@@ -78,7 +78,7 @@ pub async fn hear_heartbeats(public: Client, state: watch::Receiver<State>, agen
         let state = state.borrow();
         let node = authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
         let node = node.ok_or_else(|| Refusal::new(ErrorCode::Forbidden, "only a node's agent sends heartbeats"))?;
-        agents.with(|watch, now| watch.hear(node.id, now));
+        agents.with(|watch, now| watch.hear(node, now));
         let generation = Generation { incarnation: state.incarnation, number: node.generation };
         Ok(HeartbeatReply { generation: Some(generation), refusal: None })
     };

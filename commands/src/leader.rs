@@ -10,7 +10,7 @@ use nkeys::KeyPair;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
-    time::{Instant, MissedTickBehavior, sleep},
+    time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
@@ -64,8 +64,7 @@ impl Leader<'_> {
         subscriptions.spawn(callers::hear_heartbeats(public.clone(), committed.subscribe(), agents.clone()));
         subscriptions.spawn(callers::renew_credentials(public.clone(), committed.subscribe(), self.account.clone()));
 
-        let mut housekeeping = tokio::time::interval(HOUSEKEEPING_EVERY);
-        housekeeping.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut housekeeping_at = Instant::now();
         let mut own: VecDeque<Action> = VecDeque::new();
         let mut first_waiting: Option<Waiting> = None;
         loop {
@@ -73,13 +72,15 @@ impl Leader<'_> {
             if own.is_empty() && first_waiting.is_none() && due != Some(Duration::ZERO) {
                 tokio::select! {
                     waiting = queue.recv() => first_waiting = Some(waiting.context("the bus closed the subscription")?),
-                    _ = housekeeping.tick() => {
-                        let bus_is_up = last_renewed.borrow().elapsed() < OUTAGE;
-                        own = chores(&committed.borrow(), agents, bus_is_up);
-                    }
+                    () = sleep_until(housekeeping_at) => {}
                     () = sleep(due.unwrap_or(HOUSEKEEPING_EVERY)) => {}
                     Some(ended) = subscriptions.join_next() => return ended?,
                 }
+            }
+
+            if own.is_empty() && Instant::now() >= housekeeping_at {
+                housekeeping_at = Instant::now() + HOUSEKEEPING_EVERY;
+                own = chores(&committed.borrow(), agents, last_renewed.borrow().elapsed() < OUTAGE);
             }
 
             let mut recipients = Vec::new();

@@ -1,9 +1,9 @@
 //! Which agents have fallen silent. Only the transitions become commands, and so events.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{Action, Liveness, MarkNode, action};
-use allot_domain::{NodeId, State, organization::ClusterRules};
+use allot_domain::{NodeId, State, nodes::Node, organization::ClusterRules};
 
 /// Giving up a node can write many events, so few go in one command.
 const LOST_AT_ONCE: usize = 50;
@@ -12,7 +12,8 @@ const LOST_AT_ONCE: usize = 50;
 pub struct Watch {
     /// Silence counts from here at the earliest.
     listening_since: i64,
-    heard: BTreeMap<NodeId, i64>,
+    /// With the login that was heard, which says nothing for a node that has been given another.
+    heard: BTreeMap<NodeId, (i64, Arc<str>)>,
 }
 
 impl Watch {
@@ -25,22 +26,23 @@ impl Watch {
         self.listening_since = now;
     }
 
-    pub fn hear(&mut self, node: NodeId, now: i64) {
-        self.heard.insert(node, now);
+    pub fn hear(&mut self, node: &Node, now: i64) {
+        self.heard.insert(node.id, (now, node.login.clone()));
     }
 
     /// Each action is for a command of its own.
     pub fn transitions(&mut self, state: &State, now: i64) -> Vec<Action> {
-        self.heard.retain(|id, _| state.nodes.contains_key(id));
+        self.heard.retain(|id, (_, login)| state.nodes.get(id).is_some_and(|node| node.login == *login));
         let rules: BTreeMap<_, _> = state.clusters.keys().map(|id| (*id, ClusterRules::of(state, *id))).collect();
         let mut lost = 0;
-        let transition = |node: &std::sync::Arc<allot_domain::nodes::Node>| {
+        let transition = |node: &Arc<Node>| {
             let rules = rules.get(&node.cluster)?;
-            let heard = self.heard.get(&node.id).copied();
             // A node that has only just reported may not have sent a heartbeat yet.
-            let last_sign =
-                heard.unwrap_or_else(|| if node.ready { *self.heard.entry(node.id).or_insert(now) } else { i64::MIN });
-            let silence = now - last_sign.max(self.listening_since);
+            if node.ready {
+                self.heard.entry(node.id).or_insert_with(|| (now, node.login.clone()));
+            }
+            let heard = self.heard.get(&node.id).map(|(time, _)| *time);
+            let silence = now - heard.unwrap_or(i64::MIN).max(self.listening_since);
             let liveness = if !node.ready && heard.is_some_and(|heard| now - heard < rules.node_not_ready_after) {
                 Liveness::Ready
             } else if silence >= rules.node_lost_after && !node.pods.is_empty() && lost < LOST_AT_ONCE {

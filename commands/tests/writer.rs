@@ -209,7 +209,7 @@ fn silence_counts_only_while_the_leader_could_have_heard() {
             .collect()
     };
     let mut watch = Watch::new(0);
-    watch.hear(*state.nodes.keys().next().unwrap(), 1_000);
+    watch.hear(state.nodes.values().next().unwrap(), 1_000);
     assert_eq!(
         [20_999, 21_000, 301_000].map(|now| marks(&mut watch, now)),
         [vec![], vec![Liveness::Silent], vec![Liveness::Lost]]

@@ -112,7 +112,7 @@ impl Agent {
             Input::WholeSet(answer) => {
                 self.fetching = false;
                 let Some(answer) = answer else { return };
-                if self.reconciler.incarnation().is_none() {
+                if !self.reconciler.has_a_set() {
                     tokio::spawn(send_heartbeats(self.client.clone(), self.inputs.clone()));
                 }
                 self.reconciler.take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
@@ -182,14 +182,14 @@ impl Agent {
         else {
             return;
         };
-        let Some((reply, incarnation)) = message.reply.zip(self.reconciler.incarnation()) else { return };
+        let Some(reply) = message.reply else { return };
         let (client, runtime) = (self.client.clone(), self.runtime.clone());
         tokio::spawn(async move {
             let output = match runtime {
-                Runtime::Host(pods) => pods.read_output((incarnation, request.run.unwrap_or_default()), &request).await,
+                Runtime::Host(pods) => pods.read_output(&request).await,
                 Runtime::Hollow => {
                     sleep(Duration::from_secs(request.wait.into())).await;
-                    Output { offset: request.offset, ..Output::default() }
+                    Output { offset: request.offset, complete: !request.wait, ..Output::default() }
                 }
             };
             client.nats().publish(reply, output.encode_to_vec().into()).await.ok();

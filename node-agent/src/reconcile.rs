@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::{Assignment, Generation, Placements, PodEnd, PodReport, PodRun};
 
-/// A run, with the incarnation of the log that asked for it. Another incarnation may give its ids to other work.
-pub type RunKey = (u64, PodRun);
+/// A run, and when it was placed. A log that is restored from a backup gives the same ids to other work.
+pub type RunKey = (i64, PodRun);
 
 #[derive(Debug, PartialEq)]
 pub enum Effect {
@@ -61,9 +61,7 @@ impl Reconciler {
         if self.generation.is_some()
             && self.generation == change.previous_number.map(|number| Generation { number, ..generation })
         {
-            for run in change.removed {
-                self.desired.remove(&(generation.incarnation, run));
-            }
+            self.desired.retain(|(_, run), _| !change.removed.contains(run));
             self.assign(generation, change.changed);
         }
     }
@@ -71,7 +69,7 @@ impl Reconciler {
     fn assign(&mut self, generation: Generation, assignments: Vec<Assignment>) {
         let keyed = assignments
             .into_iter()
-            .map(|assignment| ((generation.incarnation, assignment.run.unwrap_or_default()), assignment));
+            .map(|assignment| ((assignment.placed_at, assignment.run.unwrap_or_default()), assignment));
         self.desired.extend(keyed);
         self.generation = Some(generation);
     }
@@ -123,8 +121,8 @@ impl Reconciler {
         }
     }
 
-    pub fn incarnation(&self) -> Option<u64> {
-        self.generation.map(|generation| generation.incarnation)
+    pub fn has_a_set(&self) -> bool {
+        self.generation.is_some()
     }
 }
 
@@ -141,7 +139,7 @@ mod tests {
     }
 
     fn assignment(workload: u64) -> Assignment {
-        Assignment { run: Some(key(workload).1), ..Assignment::default() }
+        Assignment { run: Some(key(workload).1), placed_at: key(workload).0, ..Assignment::default() }
     }
 
     fn change(from: u64, to: u64, workload: u64) -> Placements {
@@ -209,7 +207,10 @@ mod tests {
         let mut reconciler = synced();
         reconciler.take_change(change(1, 50, 7));
         reconciler.effects();
-        reconciler.take_whole_set(Generation { incarnation: 2, number: 3 }, vec![assignment(7)]);
+        reconciler.take_whole_set(
+            Generation { incarnation: 2, number: 3 },
+            vec![Assignment { placed_at: 9, ..assignment(7) }],
+        );
         assert_eq!(reconciler.effects(), [Effect::Stop(key(7))]);
     }
 

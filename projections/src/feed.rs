@@ -30,6 +30,7 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         stop: pod.stopping,
         started: pod.started,
         node: pod.node_name.to_string(),
+        placed_at: pod.placed_at,
     }
 }
 

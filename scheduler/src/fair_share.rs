@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 
 use allot_bus_schemas::Resource;
 use allot_domain::{
-    Amounts, DepartmentId, RESOURCES, State, Time,
+    Amounts, DepartmentId, RESOURCES, State, Time, UNLIMITED,
     organization::{TimeFairness, priority_value},
     usage::Usage,
 };
@@ -44,7 +44,8 @@ pub fn update(pool: &mut Pool, state: &State, now: Time) {
     let mut changed = false;
     let mut assign = |queue: &mut Queue, resource, fine: u128| {
         let share = (fine + FINE / 2) / FINE;
-        changed |= queue.share[resource] != share;
+        // With an unlimited quota the share just follows the demand, and decides nothing.
+        changed |= queue.share[resource] != share && queue.terms.quota[resource] != UNLIMITED;
         queue.share[resource] = share;
     };
     for resource in RESOURCES {

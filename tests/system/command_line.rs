@@ -64,17 +64,22 @@ fn a_refused_chunk_stops_the_file_and_a_rerun_finishes_the_job() {
 fn a_dry_run_of_a_long_file_sees_its_own_earlier_objects_and_changes_nothing() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let position = cluster.ask("status")["position"].clone();
-    let workload = |name, gpus| {
+    let workload = |name: String, gpus| {
         format!(
             "- {{kind: Training, name: {name}, project: p0, spec: {{image: i, compute: {{gpuDevicesRequest: {gpus}}}}}}}\n"
         )
     };
-    let file = projects(300) + &workload("fits", 8) + &workload("waits", 1);
+    let file = projects(1_200)
+        + &workload("fits".into(), 8)
+        + &(0..2_000).map(|n| workload(format!("w{n}"), 1)).collect::<String>();
     let previews: Value = serde_json::from_slice(
         &run_with_input(cluster.command("apply -f - --dry-run -o json"), file.as_bytes()).stdout,
     )
     .unwrap();
-    assert_eq!((&previews[300]["nodes"], &previews[301]["reason"]["code"]), (&json!(["node-1"]), &json!("no-room")));
+    assert_eq!(
+        (&previews[1_200]["nodes"], &previews[3_200]["reason"]["code"]),
+        (&json!(["node-1"]), &json!("no-room"))
+    );
     assert_eq!(cluster.ask("status")["position"], position);
 }
 

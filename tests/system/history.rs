@@ -55,6 +55,7 @@ fn every_list_and_describe_answers_as_of_a_position_or_a_time() {
     for before_the_log in ["0", "2h", "2001-01-01"] {
         assert_eq!(cluster.ask(&format!("node list --at {before_the_log}")), json!([]));
     }
+    assert!(cluster.refusal("project describe p --at 1").1.starts_with("at position 1 there is no project"));
     assert!(cluster.refusal("node list --at 99999").1.contains("the log ends at"));
 }
 

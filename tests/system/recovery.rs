@@ -77,11 +77,11 @@ fn a_killed_shepherd_leaves_no_process_on_the_gpu() {
     let cluster = Cluster::start("--nodes 1 --gpus 1");
     cluster.submit(
         "w -g 1",
-        "test $ALLOT_ATTEMPT = 2 && exit; setsid sleep 600 & echo $! > daemon; echo $PPID > shepherd; wait",
+        "test $ALLOT_ATTEMPT = 2 && exit; (setsid sleep 600 & echo $! > daemon); echo $$ > main; echo $PPID > shepherd; exec env -i sleep 600",
     );
     signal(cluster.pid_in("shepherd"), Signal::SIGKILL);
     cluster.reach("Completed", "w");
-    assert!(!is_alive(cluster.pid_in("daemon")));
+    assert!(!is_alive(cluster.pid_in("daemon")) && !is_alive(cluster.pid_in("main")));
 }
 
 #[test]
@@ -174,4 +174,42 @@ fn a_second_up_on_the_same_folder_is_refused_and_harms_nothing() {
     let cluster = Cluster::start("--nodes 1");
     assert!(cluster.refusal("up --port 0 --nodes 1 --dir state").1.contains("another `allot up`"));
     assert!(cluster.run("training submit w --wait -- true").status.success());
+}
+
+#[test]
+fn after_a_backup_is_restored_new_work_is_not_mistaken_for_the_work_that_had_its_ids() {
+    let mut cluster = Cluster::start("--nodes 1");
+    let (bus, backup) = (cluster.layout.bus(), cluster.path("backup"));
+    cluster.stop(Signal::SIGTERM);
+    assert!(std::process::Command::new("cp").arg("-a").args([&bus, &backup]).status().unwrap().success());
+    cluster.resume();
+    assert_eq!(cluster.print("training submit lost --wait -- echo old"), "old\n");
+    let id = cluster.ask("workload describe lost")["id"].clone();
+
+    cluster.stop(Signal::SIGTERM);
+    fs::remove_dir_all(&bus).and_then(|()| fs::rename(&backup, &bus)).unwrap();
+    cluster.resume();
+    assert_eq!(cluster.print("training submit fresh --wait -- echo new"), "new\n");
+    assert_eq!(column(&cluster.ask("workload list"), "id"), [id.to_string()]);
+    assert_eq!(cluster.ask("history --entity-name lost"), json!([]));
+}
+
+#[test]
+fn a_hollow_start_stops_the_processes_of_a_real_one() {
+    let mut cluster = Cluster::start("--nodes 1");
+    cluster.submit("w", "echo $$ > pid; exec sleep 600");
+    let pid = cluster.pid_in("pid");
+    cluster.crash();
+    cluster.flags += " --hollow";
+    cluster.resume();
+    assert!(!is_alive(pid));
+}
+
+#[test]
+fn a_node_gets_a_new_login_only_when_idle_and_is_then_not_ready() {
+    let cluster = Cluster::start("--nodes 2 --hollow");
+    cluster.ask("training submit w -g 1 -- true");
+    assert_eq!(cluster.refusal("node enroll node-1 --config new.json").0, "conflict");
+    cluster.ask("node enroll node-2 --config new.json");
+    assert_eq!(cluster.ask("training submit big -g 8 -- true")["reason"]["code"], "no-room");
 }

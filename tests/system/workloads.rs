@@ -1,10 +1,11 @@
 //! A workload's life, as real processes.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, process::Stdio};
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::cluster::{Cluster, column, is_alive, text, wait_until};
+use super::cluster::{Background, Cluster, column, is_alive, signal, text, wait_until};
 
 #[test]
 fn a_job_gets_its_gpus_by_uuid_and_nothing_of_the_agents_environment() {
@@ -163,4 +164,48 @@ fn a_container_waits_for_a_node_that_can_run_one_and_says_so() {
     let cluster = Cluster::start("--nodes 1");
     let said = text(&cluster.run("training submit boxed -i trainer:1").stdout);
     assert!(said.contains("never-fits") && said.contains("containers"), "{said}");
+}
+
+#[test]
+fn waiting_gives_all_the_output_of_every_attempt() {
+    let cluster = Cluster::start("--nodes 1");
+    let done = cluster
+        .run("training submit w --backoff-limit 3 --wait -- sh -c 'seq 200000; echo trace $ALLOT_ATTEMPT; exit 1'");
+    let printed = text(&done.stdout);
+    assert_eq!(
+        printed.lines().filter(|line| line.starts_with("trace")).collect::<Vec<_>>(),
+        ["trace 1", "trace 2", "trace 3", "trace 4"]
+    );
+    assert_eq!((printed.lines().count(), done.status.code()), (4 * 200_001, Some(1)));
+    assert!(cluster.print("workload logs w --attempt 2").ends_with("trace 2\n"));
+
+    std::fs::remove_dir_all(cluster.layout.node("node-1").join("pods")).unwrap();
+    assert!(cluster.refusal("workload logs w").1.contains("no longer keeps"));
+}
+
+#[test]
+fn waiting_gives_the_status_of_its_own_workload_even_if_nobody_reads_the_output() {
+    let cluster = Cluster::start("--nodes 1");
+    let waiter =
+        |line: &str| Background(cluster.command(line).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let mut unread = waiter("training submit loud --wait -- sh -c 'seq 100000; exit 9'");
+    drop(unread.0.stdout.take());
+    assert_eq!(unread.0.wait().unwrap().code(), Some(9));
+
+    let mut replaced = waiter("training submit w -g 64 --wait -- true");
+    wait_until("the submission", || cluster.run("workload describe w").status.success());
+    signal(replaced.0.id() as i32, Signal::SIGSTOP);
+    cluster.ask("workload delete w");
+    cluster.print("training submit w --wait -- true");
+    signal(replaced.0.id() as i32, Signal::SIGCONT);
+    assert_eq!(replaced.0.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn a_pod_that_is_interrupted_again_and_again_fails() {
+    let cluster = Cluster::start("--nodes 1");
+    cluster.submit("w", "kill $PPID; exec sleep 600");
+    let failed = cluster.reach("Failed", "w");
+    assert!(failed["reason"]["message"].as_str().unwrap().contains("interruptions in a minute"));
+    assert_eq!(failed["pods"][0]["attempt"], 11);
 }

@@ -54,6 +54,10 @@ impl LocalCluster {
 
     /// Returns the administrator's session once every node is ready. Call [`Self::stop`] whatever comes of it.
     pub async fn start(&mut self) -> anyhow::Result<(Session, Status)> {
+        // Hollow agents would know nothing of the processes that an earlier start left running.
+        if matches!(self.nodes(), Nodes::Simulated { hollow: true, .. }) {
+            self.stop_workloads().await;
+        }
         self.start_bus().await?;
         self.start_services()?;
         let config = ConfigFile::load(&self.setup.layout.admin_config())?;
@@ -71,17 +75,23 @@ impl LocalCluster {
     /// The agents go first, so that nothing new starts while the workloads stop.
     pub async fn stop(&mut self, with_workloads: bool) {
         Child::stop_all(self.agents.drain(..)).await;
+        if with_workloads {
+            self.stop_workloads().await;
+        }
+        self.announcers.shutdown().await;
+        Child::stop_all(self.services.drain(..)).await;
+        Child::stop_all(self.bus.drain(..)).await;
+    }
+
+    async fn stop_workloads(&self) {
         let mut stopping = JoinSet::new();
         let folders = self.setup.record.node_seeds.keys().map(|name| self.setup.layout.node(name));
-        for folder in folders.filter(|folder| with_workloads && folder.exists()) {
+        for folder in folders.filter(|folder| folder.exists()) {
             stopping.spawn(async move { anyhow::Ok(Pods::open(&folder)?.stop_all().await?) });
         }
         for error in stopping.join_all().await.into_iter().filter_map(Result::err) {
             output::note(&format!("some workloads may still be running: {error:#}"));
         }
-        self.announcers.shutdown().await;
-        Child::stop_all(self.services.drain(..)).await;
-        Child::stop_all(self.bus.drain(..)).await;
     }
 
     async fn start_bus(&mut self) -> anyhow::Result<()> {

@@ -13,7 +13,7 @@ use super::Target;
 use crate::{
     objects::At,
     output::{self, Cell, Output, Rows},
-    session::Session,
+    session::{Session, ride_out},
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
@@ -29,6 +29,9 @@ pub struct Logs {
     /// Which pod's, by its name or its number
     #[arg(long, default_value = "0", value_parser = pod_number)]
     pod: u32,
+    /// An earlier attempt's, or the first after it that the pod had [default: the latest]
+    #[arg(long, value_name = "NUMBER")]
+    attempt: Option<u32>,
 }
 
 fn pod_number(text: &str) -> Result<u32, &'static str> {
@@ -55,11 +58,17 @@ impl Logs {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let (mut collected, mut stdout) = (Vec::new(), io::stdout());
         let sink: &mut dyn Write = if output.is_table() { &mut stdout } else { &mut collected };
-        let mut reader = Reader::new(session, &self.workload, self.pod, sink, output.is_table());
+        let Self { workload: Target { name, project }, pod, attempt, .. } = self;
+        let mut reader = Reader {
+            session,
+            next: ReadOutput { project, name, pod, attempt, ..ReadOutput::default() },
+            sink,
+            chatty: output.is_table(),
+        };
         if self.follow {
             reader.follow().await?;
         } else {
-            reader.drain(false).await?;
+            reader.drain().await?;
         }
         if output.is_table() {
             Ok(())
@@ -70,69 +79,81 @@ impl Logs {
 }
 
 pub struct Reader<'a> {
-    session: &'a Session,
-    workload: &'a Target,
-    pod: u32,
-    sink: &'a mut dyn Write,
+    pub session: &'a Session,
+    /// Where it has got to.
+    pub next: ReadOutput,
+    pub sink: &'a mut dyn Write,
     /// Whether to tell of waits, new attempts and dropped output on standard error.
-    chatty: bool,
-    attempt: Option<u32>,
-    offset: u64,
+    pub chatty: bool,
 }
 
-impl<'a> Reader<'a> {
-    pub fn new(session: &'a Session, workload: &'a Target, pod: u32, sink: &'a mut dyn Write, chatty: bool) -> Self {
-        Self { session, workload, pod, sink, chatty, attempt: None, offset: 0 }
-    }
-
+impl Reader<'_> {
     /// Copies the output of attempt after attempt, and returns the workload as it finished.
     pub async fn follow(&mut self) -> anyhow::Result<WorkloadView> {
         let (mut pause, mut last_code) = (FIRST_PAUSE, None);
+        self.next.wait = true;
         loop {
             // Before the output, so that all of it has been read if this says that the workload has finished.
-            let view = self.workload.describe(self.session, At::default()).await?;
+            let view = self.describe().await?;
             let reason = view.reason.as_ref().filter(|_| matches!(view.phase(), Phase::Pending | Phase::Stopped));
             if let Some(reason) = reason.filter(|reason| last_code.as_ref() != Some(&reason.code)) {
                 self.tell(&format!("waiting ({}): {}", reason.code, reason.message));
             }
             last_code = reason.map(|reason| reason.code.clone());
 
-            let before = (self.attempt, self.offset);
-            match self.drain(true).await {
-                // It has yet to run, or to grow this pod.
-                Err(error)
-                    if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound)
-                        && !view.phase().is_finished() => {}
-                outcome => outcome?,
+            loop {
+                match self.drain().await {
+                    Ok(()) => {
+                        (self.next.attempt, self.next.offset, pause) =
+                            (self.next.attempt.map(|last| last + 1), 0, FIRST_PAUSE)
+                    }
+                    // There is no further attempt, or none yet.
+                    Err(error) if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) => break,
+                    Err(error) => return Err(error),
+                }
             }
             if view.phase().is_finished() {
                 return Ok(view);
             }
-            pause = if before == (self.attempt, self.offset) { (pause * 2).min(LONGEST_PAUSE) } else { FIRST_PAUSE };
-            tokio::time::sleep(pause).await;
+            if pause > FIRST_PAUSE {
+                tokio::time::sleep(pause).await;
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
-    /// Copies the latest attempt's output: what there is so far, or with `wait` all of it.
-    async fn drain(&mut self, wait: bool) -> anyhow::Result<()> {
+    async fn describe(&mut self) -> Result<WorkloadView, Refusal> {
+        let target = Target { name: self.next.name.clone(), project: self.next.project.clone() };
+        let known = self.next.workload_id != 0;
+        let deleted =
+            || Refusal::not_found(format!("workload {} was deleted; `allot history` says by whom", target.name));
+        let view = match ride_out(known, async || target.describe(self.session, At::default()).await).await {
+            Ok(view) if known && view.id != self.next.workload_id => return Err(deleted()),
+            Err(refusal) if known && refusal.code() == ErrorCode::NotFound => return Err(deleted()),
+            view => view?,
+        };
+        self.next.workload_id = view.id;
+        Ok(view)
+    }
+
+    /// Copies one attempt's output: what there is so far, or when following all of it.
+    async fn drain(&mut self) -> anyhow::Result<()> {
         loop {
-            let Target { name, project } = self.workload.clone();
-            let read = ReadOutput { project, name, pod: self.pod, attempt: self.attempt, offset: self.offset, wait };
-            let chunk = match self.session.ask(Kind::ReadOutput(read)).await {
-                Err(refusal) if refusal.code() == ErrorCode::Conflict && self.attempt.is_some() => {
-                    self.tell("a new attempt begins");
-                    (self.attempt, self.offset) = (None, 0);
-                    continue;
-                }
-                answer => answer?.output.unwrap_or_default(),
-            };
-            if chunk.offset > self.offset {
-                self.tell(&format!("{} earlier bytes are no longer kept", chunk.offset - self.offset));
+            let ask = async || self.session.ask(Kind::ReadOutput(self.next.clone())).await;
+            let chunk = ride_out(self.next.wait, ask).await?.output.unwrap_or_default();
+            let attempt = chunk.run.unwrap_or_default().attempt;
+            if self.next.attempt != Some(attempt) {
+                self.next.offset = 0;
+            }
+            if attempt > 1 && self.next.offset == 0 && !chunk.data.is_empty() {
+                self.tell(&format!("attempt {attempt}"));
+            }
+            if chunk.offset > self.next.offset {
+                self.tell(&format!("{} earlier bytes are no longer kept", chunk.offset - self.next.offset));
             }
             self.sink.write_all(&chunk.data).and_then(|()| self.sink.flush())?;
-            self.attempt = chunk.run.map(|run| run.attempt);
-            self.offset = chunk.offset + chunk.data.len() as u64;
-            if chunk.complete || (chunk.data.is_empty() && !wait) {
+            (self.next.attempt, self.next.offset) = (Some(attempt), chunk.offset + chunk.data.len() as u64);
+            if chunk.complete || (chunk.data.is_empty() && !self.next.wait) {
                 return Ok(());
             }
         }

@@ -7,9 +7,10 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Compute, DryRun, ExtendedResource, NamedValue, Preemptibility, Priority, SubmitWorkload, TaintEffect, Toleration,
-    TolerationOperator, Word, WorkloadKind, WorkloadSpec, WorkloadView, action, question,
+    Compute, DryRun, ExtendedResource, NamedValue, Preemptibility, Priority, ReadOutput, SubmitWorkload, TaintEffect,
+    Toleration, TolerationOperator, Word, WorkloadKind, WorkloadSpec, WorkloadView, action, question,
 };
+use anyhow::Context;
 use clap::Args;
 
 use super::{Target, logs::Reader, show};
@@ -117,7 +118,7 @@ impl Submit {
         }
         let results = session.send([action]).await?;
         if wait {
-            return see_through(session, &workload, output).await;
+            return see_through(session, workload, results.first().map_or(0, |result| result.id), output).await;
         }
         // The submission stands whether or not anything can be learned of it now.
         match workload.describe(session, At::default()).await {
@@ -176,16 +177,32 @@ impl Submit {
 }
 
 /// With a format for programs, standard output is kept for the workload's description.
-async fn see_through(session: &Session, workload: &Target, output: Output) -> anyhow::Result<ExitCode> {
-    let sink: &mut dyn Write = if output.is_table() { &mut io::stdout() } else { &mut io::stderr() };
-    let finished = Reader::new(session, workload, 0, sink, output.is_table()).follow().await;
-    let finished = finished.map_err(|error| {
-        error.context(format!("{} was submitted, but could not be followed to its end", workload.name))
-    })?;
+async fn see_through(session: &Session, workload: Target, id: u64, output: Output) -> anyhow::Result<ExitCode> {
+    let sink = &mut Unheeded(if output.is_table() { Box::new(io::stdout()) } else { Box::new(io::stderr()) });
+    let Target { name, project } = workload;
+    let next = ReadOutput { project, name, workload_id: id, attempt: Some(1), ..ReadOutput::default() };
+    let finished = Reader { session, next, sink, chatty: output.is_table() }.follow().await;
+    let finished = finished.context("it was submitted, but could not be followed to its end")?;
     if !output.is_table() {
         output.one(&finished, String::new)?;
     }
     Ok(finished.exit_code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}
+
+/// The workload's status is still wanted when nobody reads its output any more.
+struct Unheeded(Box<dyn Write>);
+
+impl Write for Unheeded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.0.write_all(bytes).and_then(|()| self.0.flush()) {
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error),
+            _ => Ok(bytes.len()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 fn first_news(workload: &WorkloadView) -> String {

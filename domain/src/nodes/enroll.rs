@@ -4,7 +4,7 @@ use allot_bus_schemas::{
     ActionResult, ActorType, EnrollNode, EntityType, Login, NodeEnrolled, Outcome, Refusal, change::Kind,
 };
 
-use super::report::give_up_pods;
+use super::{Node, report::give_up_pods};
 use crate::{
     ClusterId, NodeId, Transaction,
     access::{Sender, check_new_login, end_login},
@@ -18,10 +18,10 @@ pub(crate) fn enroll(tx: &mut Transaction, cluster: ClusterId, enroll: &EnrollNo
     check_node_name(&enroll.name)?;
     let known = tx.state.names.get(EntityType::Node, cluster.0, &enroll.name);
     let id = known.unwrap_or(tx.state.next_id());
-    let outcome = match tx.state.nodes.get(&NodeId(id)).map(|node| node.login.clone()) {
-        Some(login) if *login == enroll.login => return Ok(result("Node", &enroll.name, id, Outcome::Unchanged)),
-        Some(login) => {
-            end_login(tx, &login)?;
+    let outcome = match tx.state.nodes.get(&NodeId(id)).cloned() {
+        Some(node) if *node.login == enroll.login => return Ok(result("Node", &enroll.name, id, Outcome::Unchanged)),
+        Some(node) => {
+            revoke(tx, &node)?;
             Outcome::Updated
         }
         None => {
@@ -39,17 +39,29 @@ pub(crate) fn enroll(tx: &mut Transaction, cluster: ClusterId, enroll: &EnrollNo
     check_new_login(tx, &enroll.login)?;
     let actor = Some(Sender::new(ActorType::Node, id).actor);
     tx.emit(Kind::LoginCreated(Login { login: enroll.login.clone(), actor, expires_at: None }))?;
-    Ok(result("Node", &enroll.name, id, outcome))
+    let notes =
+        known.map(|_| "its earlier login is revoked; it is not ready until an agent has the new one".to_owned());
+    Ok(ActionResult { notes: notes.into_iter().collect(), ..result("Node", &enroll.name, id, outcome) })
+}
+
+/// Once its login is gone the agent can no longer be told to stop anything.
+fn revoke(tx: &mut Transaction, node: &Node) -> Result<(), Refusal> {
+    if node.ready {
+        if !node.pods.is_empty() {
+            return Err(Refusal::conflict(format!(
+                "node {0} still runs pods; `allot node drain {0}` first",
+                node.name
+            )));
+        }
+        tx.emit(Kind::NodeNotReady(node.id.into()))?;
+    }
+    end_login(tx, &node.login)
 }
 
 pub(crate) fn delete(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
-    // Once its login is gone the agent can no longer be told to stop anything.
-    if node.ready && !node.pods.is_empty() {
-        return Err(Refusal::conflict(format!("node {name} still runs pods; `allot node drain {name}` first")));
-    }
+    revoke(tx, &node)?;
     give_up_pods(tx, node.id)?;
-    end_login(tx, &node.login)?;
     tx.emit(Kind::NodeDeleted(node.id.into()))?;
     let notes =
         (!node.pods.is_empty()).then(|| "its work is queued again, but may still run on the machine".to_owned());

@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, LazyLock};
 
-use allot_bus_schemas::{Actor, EntityType, Eviction, Placement, PodEnd, PodRun, WorkloadSubmitted, change::Kind};
+use allot_bus_schemas::{
+    Actor, EntityType, Eviction, EvictionRule, Placement, PodEnd, PodRun, WorkloadSubmitted, change::Kind,
+};
 
-use super::{PastEviction, Pod, Stage, Workload};
+use super::{EARLIER_PODS_KEPT, INTERRUPTIONS_KEPT, PastEviction, Pod, Stage, Workload};
 use crate::{
     Amounts, ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, Touched, WorkloadId, entity_of,
 };
@@ -74,6 +76,11 @@ pub(crate) fn remove(state: &mut State, id: WorkloadId, touched: &mut Touched) -
     Ok(())
 }
 
+fn keep_last<T>(kept: &mut Vec<T>, more: impl IntoIterator<Item = T>, most: usize) {
+    kept.extend(more);
+    kept.drain(..kept.len().saturating_sub(most));
+}
+
 struct Change<'a> {
     state: &'a mut State,
     workload: &'a mut Workload,
@@ -85,7 +92,8 @@ impl Change<'_> {
     fn apply(mut self, kind: &Kind) -> Result<(), Corrupt> {
         match kind {
             Kind::WorkloadPlaced(placement) => {
-                self.workload.pods.clear();
+                let Workload { pods, earlier_pods, .. } = &mut *self.workload;
+                keep_last(earlier_pods, pods.drain(..).take(EARLIER_PODS_KEPT), EARLIER_PODS_KEPT);
                 self.workload.placed_at = self.time;
                 self.enter(Stage::Placed)?;
                 self.add_pods(placement)?;
@@ -168,6 +176,9 @@ impl Change<'_> {
     }
 
     fn note(&mut self, eviction: &Eviction) {
+        if eviction.rule() == EvictionRule::Interrupted {
+            keep_last(&mut self.workload.interrupted_at, [self.time], INTERRUPTIONS_KEPT);
+        }
         let state = &*self.state;
         let taker = state.workloads.get(&WorkloadId(eviction.for_workload_id)).map(|taker| state.full_name(taker));
         let node = || state.nodes.get(&NodeId(eviction.node_id)).map(|node| node.name.to_string());

@@ -28,6 +28,9 @@ pub(crate) use submit::submit;
 
 use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node};
 
+const EARLIER_PODS_KEPT: usize = 32;
+const INTERRUPTIONS_KEPT: usize = 10;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     #[default]
@@ -47,6 +50,8 @@ pub struct Workload {
     pub stage: Stage,
     /// The latest attempt's, by index. In any stage but `Placed` they have ended or are stopping.
     pub pods: Vec<Pod>,
+    /// The last few pods of earlier attempts, oldest first, so that their output can be found.
+    pub earlier_pods: Vec<Pod>,
     /// Of the latest attempt.
     pub pool: Option<PoolId>,
     pub topology_level: Option<Arc<str>>,
@@ -64,6 +69,8 @@ pub struct Workload {
 
     pub preemptions: u32,
     pub retries: u32,
+    /// When its last few runs that ended unasked and without an exit status did so.
+    pub interrupted_at: Vec<Time>,
     pub last_failure: Option<Arc<Failure>>,
     pub last_eviction: Option<Arc<PastEviction>>,
 

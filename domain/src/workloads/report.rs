@@ -2,10 +2,11 @@
 
 use allot_bus_schemas::{EndCause, EvictionRule, Failure, PodEnd, PodEnded, PodReport, PodRun, Refusal, change::Kind};
 
-use super::{Pod, Stage, displace::displace};
+use super::{INTERRUPTIONS_KEPT, Pod, Stage, displace::displace};
 use crate::{NodeId, Transaction, WorkloadId};
 
 const MESSAGE_BYTES: usize = 300;
+const INTERRUPTION_WINDOW_MS: i64 = 60_000;
 
 pub(crate) fn report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> Result<(), Refusal> {
     let plausible = |end: &PodEnd| match end.cause() {
@@ -39,12 +40,21 @@ pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodRepo
     conclude(tx, WorkloadId(run.workload_id))
 }
 
-fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, end: PodEnd) -> Result<(), Refusal> {
+fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, mut end: PodEnd) -> Result<(), Refusal> {
     let id = WorkloadId(run.workload_id);
-    if end.cause() != EndCause::Exited {
-        return displace(tx, id, &[run.index], EvictionRule::Interrupted, node);
-    }
     let workload = tx.state.workload(id)?;
+    if end.cause() != EndCause::Exited {
+        // An interruption uses up no retry, so without this a pod that always causes one would fill the log.
+        // Only pods that were placed after the first count: a node's restart interrupts many older ones at once.
+        let is_fresh = workload
+            .pod(run.index)
+            .is_some_and(|pod| workload.interrupted_at.first().is_some_and(|first| pod.placed_at >= *first));
+        let lately = workload.interrupted_at.iter().filter(|time| tx.time - **time < INTERRUPTION_WINDOW_MS).count();
+        if lately < INTERRUPTIONS_KEPT || !is_fresh {
+            return displace(tx, id, &[run.index], EvictionRule::Interrupted, node);
+        }
+        end.message = format!("that makes over {INTERRUPTIONS_KEPT} interruptions in a minute; look at its node");
+    }
     let may_retry = workload.retries < workload.submitted.spec.as_ref().map_or(0, |spec| spec.backoff_limit());
     let failure = Failure { workload_id: id.0, pod: run.index, end: Some(end) };
     Ok(tx.emit(if may_retry { Kind::WorkloadRetried(failure) } else { Kind::WorkloadFailed(failure) })?)

@@ -1,4 +1,4 @@
-//! One run's folder, `INCARNATION-WORKLOAD-POD-ATTEMPT`. It is all that the agent and the shepherd share.
+//! One run's folder, `PLACEDAT-WORKLOAD-POD-ATTEMPT`. It is all that the agent and the shepherd share.
 //!
 //! | File | Holds |
 //! |---|---|
@@ -65,21 +65,21 @@ impl Folder {
         Self(path.to_owned())
     }
 
-    pub fn of(root: &Path, (incarnation, run): RunKey) -> Self {
-        Self(root.join(format!("{incarnation}-{}-{}-{}", run.workload_id, run.index, run.attempt)))
+    pub fn of(root: &Path, (placed_at, run): RunKey) -> Self {
+        Self(root.join(format!("{placed_at}-{}-{}-{}", run.workload_id, run.index, run.attempt)))
     }
 
     pub fn all(root: &Path) -> io::Result<impl Iterator<Item = (RunKey, Self)> + use<>> {
         let keyed = |entry: fs::DirEntry| {
             let name = entry.file_name();
-            let [incarnation, workload, index, attempt] =
+            let [placed_at, workload, index, attempt] =
                 name.to_str()?.split('-').collect::<Vec<_>>().try_into().ok()?;
             let run = PodRun {
                 workload_id: workload.parse().ok()?,
                 index: index.parse().ok()?,
                 attempt: attempt.parse().ok()?,
             };
-            Some(((incarnation.parse().ok()?, run), Self(entry.path())))
+            Some(((placed_at.parse().ok()?, run), Self(entry.path())))
         };
         Ok(fs::read_dir(root)?.flatten().filter_map(keyed))
     }

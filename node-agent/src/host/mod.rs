@@ -92,13 +92,14 @@ impl Pods {
                 return tell(Progress::Ended(exit.end));
             }
         };
+        let watched = shepherd.is_some() || folder.is_tended();
         tokio::select! {
             () = outlive(&folder, shepherd, &tell) => {}
             () = relay_stop(&folder, stop) => {}
         }
         let exit = match folder.exit() {
             Some(exit) => exit,
-            None => clean_up_after_shepherd(&folder).await,
+            None => clean_up_after_shepherd(&folder, watched).await,
         };
         if exit.started {
             tell(Progress::Started);
@@ -115,8 +116,8 @@ impl Pods {
         command.stdin(lock).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()
     }
 
-    pub(crate) async fn read_output(&self, key: RunKey, request: &OutputRequest) -> Output {
-        let folder = Folder::of(&self.root, key);
+    pub(crate) async fn read_output(&self, request: &OutputRequest) -> Output {
+        let folder = Folder::of(&self.root, (request.placed_at, request.run.unwrap_or_default()));
         let deadline = Instant::now() + OUTPUT_PATIENCE;
         let mut pause = POLL_BRIEFLY / 4;
         loop {
@@ -195,9 +196,11 @@ async fn relay_stop(folder: &Folder, stop: oneshot::Receiver<()>) {
 }
 
 /// The shepherd was killed, the machine restarted, or the run never began. No process of it may keep a GPU.
-async fn clean_up_after_shepherd(folder: &Folder) -> Exit {
+///
+/// The shepherd's id is that of the run's session, but unless it was `watched` until just now it may be another's by now.
+async fn clean_up_after_shepherd(folder: &Folder, watched: bool) -> Exit {
     if let Ok(launch) = folder.launch() {
-        while tree::signal_marked(&launch.mark(), Signal::SIGKILL) > 0 {
+        while tree::kill_orphans(&launch.mark(), folder.shepherd().filter(|_| watched)) > 0 {
             sleep(POLL_BRIEFLY).await;
         }
     }

@@ -45,6 +45,8 @@ const KILL_AGAIN: Duration = Duration::from_millis(10);
 /// The pipe normally closes with the last process, but one may have passed its end to a process outside the pod.
 const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
 
+const RECORD_AGAIN: Duration = Duration::from_secs(1);
+
 pub fn run(folder: &Path) -> anyhow::Result<()> {
     let folder = Folder::at(folder);
     let launch = folder.launch()?;
@@ -52,7 +54,12 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
     prctl::set_child_subreaper(true)?;
     prctl::set_name(c"allot-shepherd")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    Ok(folder.record_exit(&runtime.block_on(tend(&folder, &launch))?)?)
+    let exit = runtime.block_on(tend(&folder, &launch))?;
+    // On a full disk, giving up would make finished work look interrupted, and it would run again.
+    while folder.record_exit(&exit).is_err() && folder.exists() {
+        thread::sleep(RECORD_AGAIN);
+    }
+    Ok(())
 }
 
 async fn tend(folder: &Folder, launch: &Launch) -> io::Result<Exit> {
@@ -142,14 +149,14 @@ async fn watch(
         }
         // Only after reaping, so that a program which had already ended is not taken for one that was stopped.
         if stop_asked && kill_at.is_none() {
-            tree::signal_descendants(Signal::SIGTERM);
+            tree::signal_descendants(main, Signal::SIGTERM);
             kill_at = Some(Instant::now() + grace);
         }
         tokio::select! {
             _ = children.recv() => {}
             _ = stops.recv() => stop_asked = true,
             () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
-                tree::signal_descendants(Signal::SIGKILL);
+                tree::signal_descendants(main, Signal::SIGKILL);
                 kill_at = Some(Instant::now() + KILL_AGAIN);
             }
         }

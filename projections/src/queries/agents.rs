@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_bus_schemas::{Answer, Output, OutputRequest, ReadOutput, Refusal, WorkloadName, subjects};
+use allot_bus_schemas::{Answer, EndCause, Output, OutputRequest, ReadOutput, Refusal, WorkloadName, subjects};
 use allot_domain::{ClusterId, State, access::Sender};
 use futures_util::StreamExt;
 use prost::Message;
@@ -44,22 +44,28 @@ impl Sources {
     ) -> Result<Answer, Refusal> {
         let workload = state.find_workload(cluster, &WorkloadName { project: read.project, name: read.name })?;
         let name = workload.name();
-        let pod = workload.pod(read.pod).ok_or_else(|| match workload.pods.len() {
+        if ![0, workload.id().0].contains(&read.workload_id) {
+            return Err(Refusal::not_found(format!("that workload was deleted, and another is now called {name}")));
+        }
+        let mut runs = workload.earlier_pods.iter().filter(|pod| pod.index == read.pod).chain(workload.pod(read.pod));
+        let pod = match read.attempt {
+            Some(attempt) => runs.find(|pod| pod.attempt >= attempt),
+            None => runs.next_back(),
+        };
+        let pod = pod.ok_or_else(|| match workload.pods.len() {
             0 => Refusal::not_found(format!("workload {name} has not run yet; `allot workload why {name}` says why")),
             _ => Refusal::not_found(format!(
-                "workload {name} has no pod {}; `allot workload describe` lists them",
-                read.pod
+                "workload {name} has no such pod or attempt; `allot workload describe` lists them"
             )),
         })?;
         let run = workload.run_of(pod);
-        if read.attempt.is_some_and(|attempt| attempt != run.attempt) {
-            return Err(Refusal::conflict(format!("the pod is now on attempt {}; ask for that", run.attempt)));
-        }
+        let offset = if read.attempt.is_none_or(|attempt| attempt == run.attempt) { read.offset } else { 0 };
         let node = state.nodes.get(&pod.node);
         let node =
             node.ok_or_else(|| Refusal::not_found(format!("the output was on {}, which is deleted", pod.node_name)))?;
 
-        let request = OutputRequest { run: Some(run), offset: read.offset, wait: read.wait && pod.is_live() };
+        let request =
+            OutputRequest { run: Some(run), offset, wait: read.wait && pod.is_live(), placed_at: pod.placed_at };
         let mut output = self.ask_agent(&node.login, &request).await.ok_or_else(|| {
             Refusal::unavailable(format!(
                 "the output is on {}, whose agent does not answer; try again when it does",
@@ -70,7 +76,15 @@ impl Sources {
             return Err(refusal);
         }
         output.run = Some(run);
-        output.complete |= output.data.is_empty() && !pod.is_live();
+        if let Some(end) = pod.end.as_ref().filter(|_| output.data.is_empty() && !output.complete) {
+            if pod.started && end.cause() != EndCause::Lost {
+                return Err(Refusal::not_found(format!(
+                    "{} no longer keeps the output of attempt {}",
+                    node.name, run.attempt
+                )));
+            }
+            output.complete = true;
+        }
         Ok(Answer { output: Some(output), ..as_of(&state.head) })
     }
 

@@ -3,30 +3,62 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind};
-use allot_domain::{Context, NodeId, PoolId, WorkloadId, access::Sender, workloads::Stage};
+use allot_domain::{Context, NodeId, PoolId, State, WorkloadId, access::Sender, workloads::Stage};
 use allot_scheduler::Explainer;
 use tokio::task::block_in_place;
 
-use super::{Sources, as_of};
-use crate::{views, wall_clock};
+use super::{
+    Sources, as_of,
+    paging::{Cursor, Page},
+};
+use crate::{past::Cutoff, views, wall_clock};
 
 const MOST_LISTED: usize = 100;
 
-/// Far more decisions than one command leads to.
+/// Far more decisions than one request leads to.
 const BUDGET: usize = 100_000;
 
 impl Sources {
-    pub(super) fn dry_run(&self, sender: Sender, cluster: String, dry_run: DryRun) -> Result<Answer, Refusal> {
+    /// Each further page runs it all again, on the same state.
+    pub(super) async fn dry_run(
+        &self,
+        present: &State,
+        sender: Sender,
+        cluster: String,
+        dry_run: DryRun,
+        mut page: Page,
+    ) -> Result<Answer, Refusal> {
+        let mut engine = match page.cursor {
+            Some(cursor) => {
+                let frozen = self.past.state_at(Cutoff::at(cursor.position, &present.head)?, present).await?;
+                block_in_place(|| frozen.with_engine(|engine| engine.clone()))
+            }
+            None => block_in_place(|| self.live.with_engine(|engine| engine.clone())),
+        };
         block_in_place(|| {
-            let mut engine = self.live.with_engine(|engine| engine.clone());
-            let head = engine.state().head;
-            let time = wall_clock().max(head.time);
-            let command = Command { cluster, actions: dry_run.actions, ..Command::default() };
-            let (_, results) = engine.execute(&command, Context { time, sender })?;
+            let start = engine.state().clone();
+            let time = page
+                .cursor
+                .map_or(wall_clock(), |cursor| cursor.part as i64)
+                .clamp(start.head.time, wall_clock().max(start.head.time));
+            let mut results = Vec::new();
+            for (index, action) in (0..).zip(dry_run.actions) {
+                let command = Command { cluster: cluster.clone(), actions: vec![action], ..Command::default() };
+                let outcome = engine.execute(&command, Context { time, sender });
+                results.extend(outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1);
+            }
             let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);
             let explainer = engine.explainer(time);
-            let previews = results.into_iter().map(|result| preview(&explainer, result, &victims)).collect();
-            Ok(Answer { previews, ..as_of(&head) })
+            let wanted = (0..).zip(results).skip(page.start().id as usize);
+            let mut answer = as_of(&start.head);
+            if let Some(id) = page.fill(
+                &mut answer.previews,
+                wanted.map(|(place, result)| (place, preview(&explainer, result, &victims))),
+            ) {
+                answer.next_page = Cursor { position: answer.position, id, part: time.unsigned_abs() }.token();
+                self.past.keep(start);
+            }
+            Ok(answer)
         })
     }
 }

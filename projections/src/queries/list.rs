@@ -1,6 +1,6 @@
 //! Listing and describing objects, now or at any moment.
 
-use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Word, WorkloadName, moment};
+use allot_bus_schemas::{Answer, EntityType, ErrorCode, List, Phase, Refusal, Word, WorkloadName, moment};
 use allot_domain::{ClusterId, ProjectId, State, WorkloadId};
 use allot_scheduler::{Engine, Explainer};
 use tokio::task::block_in_place;
@@ -20,7 +20,7 @@ impl Sources {
         page: Page,
     ) -> Result<Answer, Refusal> {
         let moment = list.at.and_then(|at| at.kind);
-        let read = |engine: &mut Engine| {
+        let read = |engine: &mut Engine| -> Result<Answer, Refusal> {
             let now = match moment {
                 Some(moment::Kind::Position(_)) => engine.state().head.time,
                 Some(moment::Kind::Time(time)) => time.min(wall_clock()),
@@ -38,7 +38,16 @@ impl Sources {
             None => return block_in_place(|| self.live.with_engine(read)),
         };
         let frozen = self.past.state_at(cutoff, present).await?;
-        block_in_place(|| frozen.with_engine(read))
+        block_in_place(|| frozen.with_engine(read)).map_err(|refusal| match refusal.code() {
+            ErrorCode::NotFound => {
+                let cause = refusal.message.split(';').next().unwrap_or_default();
+                let position = frozen.state.head.position;
+                Refusal::not_found(format!(
+                    "at position {position} {cause}; `allot history` shows when it came and went"
+                ))
+            }
+            _ => refusal,
+        })
     }
 }
 

@@ -57,7 +57,7 @@ impl Sources {
             Kind::History(history) => self.history(&state, &history, page).await,
             Kind::Replay(replay) => self.replay(&state, replay).await,
             Kind::Diff(diff) => self.diff(&state, cluster, diff, page).await,
-            Kind::DryRun(dry_run) => self.dry_run(sender, query.cluster, dry_run),
+            Kind::DryRun(dry_run) => self.dry_run(&state, sender, query.cluster, dry_run, page).await,
             Kind::ReadOutput(read) => self.read_output(&state, cluster, read).await,
             Kind::Assignments(_) => self.assignments(&state, sender, page).await,
         }
