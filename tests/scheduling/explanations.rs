@@ -22,3 +22,17 @@ fn each_reason_has_its_numbers_and_its_remedy() {
     });
     insta::assert_snapshot!(told.join("\n"));
 }
+
+#[test]
+fn a_node_that_is_down_or_reserved_is_not_blamed_on_other_work() {
+    let remedy = |end: super::End| end["w"].reason.as_ref().unwrap().remedy.clone();
+    let case = || nodes("{}").project("a", 16.0);
+    assert!(remedy(case().step("nodeDown: n-1").submit(1, "a/w", 1, "").run()).starts_with("bring back"));
+    let reserved = case().submit(0, "a/old", 1, "").submit(0, "a/big", 8, "").submit(
+        700,
+        "a/w",
+        1,
+        "preemptibility: non-preemptible",
+    );
+    assert!(remedy(reserved.run()).contains("guest"));
+}

@@ -137,3 +137,8 @@ fn a_gang_that_would_fit_but_not_in_one_domain_says_so() {
     );
     assert_eq!(case.run().reason("gang"), "topology");
 }
+
+#[test]
+fn making_room_keeps_a_gang_in_one_rack_when_that_evicts_no_more() {
+    assert_eq!(racks_and_level(fabric().many(0, 11, "loan", 4, ""), 3, "").1, "rack");
+}

@@ -103,6 +103,8 @@ fn without_entitlement_priority_may_swap_work_but_not_add_to_it() {
     };
     let end = case().submit(5, "a/urgent", 2, "priorityClass: medium").run();
     assert_eq!((end.running(), rule(&end, "a0")), (vec!["fixed", "urgent"], EvictionRule::Priority));
+    let smaller = nodes("{}").project("a", 8.0).submit(0, "a/small", 3, "");
+    assert_eq!(smaller.submit(5, "a/large", 6, "priorityClass: medium").run().running(), ["small"]);
     assert!(case().submit(5, "a/equal", 1, "").run().preempted().is_empty());
 }
 
@@ -215,4 +217,43 @@ fn non_preemptible_work_is_no_guest_and_is_not_reserved_around() {
 #[test]
 fn guests_with_a_minimum_runtime_cannot_starve_the_holder_either() {
     assert_eq!(big_job_behind_a_stream("reserveAfter: 2m, minRuntime: 1m", "").started("big"), Some(270));
+}
+
+#[test]
+fn displacing_a_guest_makes_a_guest_and_so_cannot_starve_the_holder() {
+    let case = nodes("{}")
+        .project("a", 8.0)
+        .project("b", 8.0)
+        .submit(0, "b/first", 4, "runsFor: 1000")
+        .submit(1, "a/big", 8, "");
+    let case = case.submit(700, "b/filler", 4, "priorityClass: very-low");
+    let end = (0..4)
+        .fold(case, |case, n| case.submit(710 + 800 * n, &format!("b/m{n}"), 4, "priorityClass: medium, runsFor: 1000"))
+        .run();
+    assert_eq!(end.started("big"), Some(1_000));
+}
+
+#[test]
+fn a_holder_does_not_start_only_to_be_preempted_by_its_own_project() {
+    let urgent = "priorityClass: medium, runsFor: 1000";
+    let case = nodes("{}").project("a", 8.0).submit(0, "a/first", 8, urgent).submit(1, "a/holder", 8, "");
+    let end = case.submit(700, "a/second", 8, urgent).run();
+    assert_eq!((end.started("holder"), end.preempted().len()), (Some(2_000), 0));
+}
+
+#[test]
+fn a_gang_backtracks_from_a_victim_that_uses_up_what_is_owed() {
+    let case = nodes("{count: 2, gpus: 2}").project("a", 2.0).project("b", 1.0).project("c", 2.0);
+    let case = case
+        .submit(0, "a/small", 1, "priorityClass: very-low")
+        .submit(0, "b/fixed", 1, "priorityClass: high")
+        .submit(1, "a/large", 2, "");
+    assert_eq!(case.submit(9, "c/gang", 1, "numWorkers: 2").run().preempted(), ["large"]);
+}
+
+#[test]
+fn a_grown_elastic_workload_is_moved_if_it_can_grow_back() {
+    let case = borrower_and_owner("{count: 2, gpus: 4}", 4.0, 4.0).pool("placement: {gpu: spread}");
+    let end = case.submit(0, "b/wide", 1, "numWorkers: 1, maxReplicas: 2").submit(9, "o/whole", 4, "").run();
+    assert_eq!((end.held(["b", "o"]), rule(&end, "wide")), ([2.0, 4.0], EvictionRule::Consolidation));
 }

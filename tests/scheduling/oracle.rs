@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot::simulate::{Scenario, Simulation};
 use allot_bus_schemas::{Event, Eviction, EvictionRule, Placement, PodNeeds, change::Kind};
 use allot_domain::{
-    Amounts, NodeId, PoolId, State, Time, Touched, WorkloadId,
+    Amounts, NodeId, PoolId, State, Time, Touched, UNLIMITED, WorkloadId,
     nodes::Node,
     organization::{PoolRules, pool_for},
     workloads::{Stage, Workload, gpu_bytes},
@@ -164,8 +164,10 @@ impl Oracle {
         }
 
         let charge: Amounts = room.pods.iter().map(|pod| taker.shape().charge(pod.index, pod.gpu_charge.into())).sum();
+        assert!(!entitled || before[&own[0]].held.stays_within(&charge, &before[&own[0]].share));
         let by_rule = |rule| evictions.iter().any(|eviction| eviction.rule() == rule);
-        let swap_ceiling = before[&own[0]].held.max(before[&own[0]].share);
+        let Standing { held, terms, .. } = before[&own[0]];
+        let swap_ceiling = Amounts::from_fn(|r| if terms.quota[r] == UNLIMITED { UNLIMITED } else { held[r] });
         assert!(
             entitled
                 || !by_rule(EvictionRule::Priority)

@@ -158,3 +158,15 @@ fn a_swap_pool_offers_less_of_each_gpu() {
     let case = nodes("{gpus: 1, gpuMemory: 20Gi}").pool("swap: {reservedGpuMemory: 4Gi}").project("a", 1.0);
     assert_eq!(case.many(0, 5, "a", 1, "compute: {gpuMemoryRequest: 4Gi}").run().running().len(), 4);
 }
+
+#[test]
+fn slices_in_bytes_are_judged_by_the_least_that_they_could_really_be_charged() {
+    let case = |limit: f64| {
+        let case = nodes("{name: large, gpus: 1}, {name: small, gpus: 1, gpuMemory: 40Gi}");
+        let case = case.object(&format!("kind: Project, name: a, quota: {{default: {{gpu: {{limit: {limit}}}}}}}"));
+        case.submit(0, "a/gang", 1, "numWorkers: 3, compute: {gpuMemoryRequest: 30Gi}").until(9_999)
+    };
+    assert_eq!(case(1.5).held(["a"]), [1.5]);
+    let mut end = case(1.4);
+    assert_eq!((end.gpu_shares(["a"]), end.reason("gang")), ([0.0], "over-limit"));
+}

@@ -47,6 +47,14 @@ fn a_faulty_scenario_is_refused_with_its_line() {
         ("nodes:\n- {}\n- {gpus: 4}", "line 3: nodes: two nodes would be called n-1"),
         ("nodes:\n- {count: 4000000000}", "line 2: nodes: keep to 50000 nodes"),
         ("objects:\n- {kind: Project, name: p, department: nowhere}", "line 2: department: there is no department"),
+        ("steps:\n- {apply: {kind: Training, name: w}, runsFor: []}", "line 2: steps: runsFor is empty"),
+        (
+            "{restartCost: 7200, objects: [{kind: NodePool, name: default, timeBasedFairshare: {window: 1h}},
+                {kind: Project, name: a}, {kind: Project, name: b}], steps: [
+                {runsFor: 20000, apply: {kind: Training, name: w, project: a, spec: &all {compute: {gpuDevicesRequest: 8}}}},
+                {runsFor: 20000, apply: {kind: Training, name: w, project: b, spec: *all}}]}",
+            "would never end; give `until`",
+        ),
         ("steps:\n- {at: -1, nodeUp: n-1}", "line 2: steps.at"),
         ("steps:\n- {at: 1, nodeUp: n-1, nodeDown: n-1}", "line 2: steps: give a step just one of"),
     ] {

@@ -106,6 +106,15 @@ impl Simulation {
             }
             self.settle(observer)?;
 
+            let is_last = until.is_none() && steps.peek().is_none();
+            if let Some(workload) =
+                self.runs.never_ends.take().filter(|_| is_last).and_then(|id| self.state().workloads.get(&id))
+            {
+                let name = workload.name();
+                return Err(Refusal::invalid(format!(
+                    "{name} loses all its progress to restarts, and would never end; give `until`"
+                )));
+            }
             let next_input = steps.peek().map(|(_, step)| step.at).into_iter().chain(self.runs.next_end()).min();
             let Some(horizon) = until.or(next_input) else { return Ok(()) };
             let next = next_input.into_iter().chain(self.engine.wake_at()).min().filter(|next| *next <= horizon);

@@ -65,6 +65,12 @@ impl Changes {
         if let Some(name) = self.remove_nodes.iter().find(|name| !is_recorded(name)) {
             return Err(Refusal::not_found(format!("removeNodes: the history has no node {name:?}; check the name")));
         }
+        let unknown = |on: &(EntityType, String)| on.0 == EntityType::Project && !recorded.contains(on);
+        if let Some((_, name)) = self.objects.iter().map(subject).find(unknown) {
+            return Err(Refusal::not_found(format!(
+                "the history has no project {name:?}, so it would have no work; check the name"
+            )));
+        }
         let kept = |name: &String| self.nodes.is_none() && !self.remove_nodes.contains(name);
         if let Some((_, name)) = self.add_nodes.iter().map(subject).find(|(_, name)| is_recorded(name) && kept(name)) {
             return Err(Refusal::conflict(format!(

@@ -8,6 +8,8 @@ use allot_domain::{
     workloads::{Stage, Workload},
 };
 
+const RESTARTS_WITHOUT_PROGRESS: u32 = 200;
+
 pub type Reports = BTreeMap<NodeId, Vec<PodReport>>;
 
 /// A workload whose run is finite.
@@ -16,6 +18,7 @@ struct Progress {
     needed: Vec<Time>,
     /// In its earlier attempts, less what restarts have cost.
     done: Time,
+    restarts: u32,
     /// When its running attempt began.
     since: Option<Time>,
     /// Of its running pods, by index.
@@ -27,13 +30,21 @@ type Ending = (Time, PodRun, NodeId);
 #[derive(Default)]
 pub struct Runs {
     pub restart_cost: Time,
+    /// One whose restarts cost as much as it gets done between them.
+    pub never_ends: Option<WorkloadId>,
     progress: BTreeMap<WorkloadId, Progress>,
     ends: BTreeSet<Ending>,
 }
 
 impl Runs {
     pub fn expect(&mut self, workload: WorkloadId, needed: Vec<Time>) {
-        self.progress.entry(workload).or_insert(Progress { needed, done: 0, since: None, ends: BTreeMap::new() });
+        self.progress.entry(workload).or_insert(Progress {
+            needed,
+            done: 0,
+            restarts: 0,
+            since: None,
+            ends: BTreeMap::new(),
+        });
     }
 
     pub fn next_end(&self) -> Option<Time> {
@@ -82,6 +93,10 @@ impl Runs {
         let Some(workload) = workload.filter(|workload| workload.stage == Stage::Placed) else {
             if let Some(since) = progress.since.take() {
                 progress.done += now - since - self.restart_cost;
+                progress.restarts += 1;
+                if progress.restarts > RESTARTS_WITHOUT_PROGRESS && progress.done <= 0 {
+                    self.never_ends = Some(id);
+                }
             }
             return;
         };

@@ -154,6 +154,12 @@ fn read_step(node: &Node) -> Result<Step, Problem> {
             "runsFor is for a step that applies a workload; remove it",
         ));
     }
+    if runs.is_empty() && node.get("runsFor").is_some() {
+        return Err(Problem::invalid(
+            node.line_of("runsFor"),
+            "runsFor is empty; give a time, or leave it out to run for ever",
+        ));
+    }
     let act = |kind: Kind| Change::Act(kind.into(), Vec::new());
     let changes = [
         applied.map(|action| Change::Act(action, runs)),

@@ -32,6 +32,8 @@ impl Sender {
 pub(crate) fn apply(state: &mut State, kind: &Kind) {
     match kind {
         Kind::LogStarted(started) => state.incarnation = started.incarnation,
+        // The last writer may have recorded only part of a large eviction, which must then be planned again.
+        Kind::WriterElected(_) => state.inputs += 1,
         Kind::UserCreated(user) => {
             state.last_id = state.last_id.max(user.id);
             state.users.insert(UserId(user.id), user.clone());

@@ -21,8 +21,7 @@ impl Case<'_> {
         }
         let mut unmovable = Vec::new();
         for _ in 0..TRIES {
-            let exempt = unmovable.clone();
-            let mut search = self.best_search(Grounds::Consolidation, &exempt)?;
+            let mut search = self.best_search(Grounds::Consolidation, unmovable.clone())?;
             match search.rehouse() {
                 Ok(moves) => return Some(Plan { moves, ..search.into_plan() }),
                 Err(workload) => unmovable.push(workload),
@@ -42,9 +41,12 @@ impl Search<'_> {
         let rehouse = |unit: super::offer::Unit<'_>| {
             let workload = unit.workload;
             let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id()).off_reserved_nodes();
-            let pods = placer.place(&mut self.draft, &placer.minimum(), None).ok_or(workload.id())?;
+            // It starts at its minimum, but there must be room for it to grow back.
+            let all: Vec<_> = (0..placer.shape.pods_with(workload.replicas())).collect();
+            let mut pods = placer.place(&mut self.draft, &all, None).ok_or(workload.id())?;
             // It may be charged more there, or its limit may have been lowered since it started.
-            let charge: Amounts = pods.iter().map(|pod| placer.shape.charge(pod.index, pod.gpu_charge.into())).sum();
+            let charge = placer.charge(&pods);
+            pods.truncate(placer.shape.minimum().len());
             let within_limits = pool.caps(placer.project, true).all(|(_, queue)| {
                 let shared = self.judge.taker.iter().any(|own| own.id == queue.id);
                 let others = queue.held - unit.holds + if shared { newcomer } else { Amounts::ZERO };

@@ -3,10 +3,10 @@
 use std::{cmp::Reverse, collections::BTreeMap, ops::Bound, rc::Rc};
 
 use allot_bus_schemas::{EvictionRule, Excess};
-use allot_domain::{Amounts, ProjectId, RESOURCES, WorkloadId};
+use allot_domain::{Amounts, ProjectId, RESOURCES, UNLIMITED, WorkloadId};
 
 use super::Case;
-use crate::index::{Queue, VictimKey};
+use crate::index::{Cap, Queue, VictimKey};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grounds {
@@ -86,7 +86,7 @@ impl Released {
 pub struct Judge<'a> {
     case: &'a Case<'a>,
     pub grounds: Grounds,
-    pub exempt: &'a [WorkloadId],
+    pub exempt: Vec<WorkloadId>,
     /// The taker's project and department.
     pub taker: [&'a Queue; 2],
     entitled: bool,
@@ -97,7 +97,7 @@ pub struct Judge<'a> {
 
 impl<'a> Judge<'a> {
     /// `None` if nobody at all could be evicted.
-    pub fn new(case: &'a Case<'a>, grounds: Grounds, exempt: &'a [WorkloadId]) -> Option<Self> {
+    pub fn new(case: &'a Case<'a>, grounds: Grounds, exempt: Vec<WorkloadId>) -> Option<Self> {
         let pool = case.placer.pool;
         let taker = pool.queues(case.placer.project)?;
         let entitled = taker[0].is_entitled_to(&case.request);
@@ -141,12 +141,14 @@ impl<'a> Judge<'a> {
     fn candidates(&self, project: &'a Queue) -> impl Iterator<Item = VictimKey> + use<'a> {
         let own = project.id == self.taker[0].id && self.grounds != Grounds::Consolidation;
         let below = if own { self.case.placer.shape.0.priority } else { u32::MAX };
-        [false, true].into_iter().flat_map(move |whole| {
+        let (case, any_age) = (self.case, self.grounds == Grounds::GuestsOfAnyAge);
+        let keys = [false, true].into_iter().flat_map(move |whole| {
             let started = Reverse(i64::MAX);
             let least =
                 |priority| VictimKey { whole, priority, gpu: 0, started, workload: Reverse(WorkloadId(u64::MAX)) };
             project.victims.range((Bound::Included(least(0)), Bound::Excluded(least(below)))).copied()
-        })
+        });
+        keys.filter(move |key| any_age || case.is_of_age(key.started.0))
     }
 
     /// Whether a preemptible tenant of this project may go, once `released` has.
@@ -163,13 +165,17 @@ impl<'a> Judge<'a> {
             Grounds::Consolidation => {
                 ((released.total + holds).gpu() <= self.case.request.gpu()).then(|| plain(Tier::Moved))
             }
-            _ if guest => Some(plain(Tier::Guest)),
+            _ if guest && !self.would_come_back(project, priority) => Some(plain(Tier::Guest)),
             Grounds::Guests | Grounds::GuestsOfAnyAge => None,
             Grounds::Rules if project.id == self.taker[0].id => {
                 (priority < self.case.placer.shape.0.priority).then(|| plain(Tier::LowerPriority))
             }
             Grounds::Rules => self.reclaim(project, released).filter(|_| self.entitled),
         }
+    }
+
+    fn would_come_back(&self, project: &Queue, priority: u32) -> bool {
+        project.id == self.taker[0].id && self.case.placer.yields_at_once_to(priority)
     }
 
     /// The two sides are compared where their paths through the tree part.
@@ -199,6 +205,14 @@ impl<'a> Judge<'a> {
         })
     }
 
+    /// On smaller GPUs the charge can be more than the request, on which its quota and entitlement were tested.
+    pub fn allows_charge(&self, charge: &Amounts) -> bool {
+        let placer = &self.case.placer;
+        let capped = placer.pool.capped(placer.project, charge, placer.shape.0.preemptible, false);
+        let as_entitled = |queue: &&Queue| queue.is_entitled_to(charge) || !queue.is_entitled_to(&self.case.request);
+        capped.is_none_or(|capped| capped.cap == Cap::Limit) && (!self.entitled || self.taker.iter().all(as_entitled))
+    }
+
     /// The first of the taker's queues that would end up holding more than it may, and in what.
     pub fn overreach(
         &self,
@@ -208,7 +222,8 @@ impl<'a> Judge<'a> {
         let [project, department] = self.taker;
         // Without entitlement a project may swap its own work for more urgent work, but not grow by it.
         let swapping = self.grounds == Grounds::Rules && !self.entitled;
-        let own = if swapping { project.terms.limit.min(project.held.max(project.share)) } else { project.terms.limit };
+        let capped = |resource| swapping && project.terms.quota[resource] != UNLIMITED;
+        let own = project.terms.limit.min(Amounts::from_fn(|r| if capped(r) { project.held[r] } else { UNLIMITED }));
         [(project, own), (department, department.terms.limit)].into_iter().find_map(|(queue, ceiling)| {
             // Those who are moved come back.
             let released = if self.grounds == Grounds::Consolidation { Amounts::ZERO } else { released.of(queue) };

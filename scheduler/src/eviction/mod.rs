@@ -10,14 +10,18 @@ mod offer;
 mod search;
 mod spare;
 
-use std::{cell::Cell, collections::BTreeMap};
+use std::{cell::Cell, collections::BTreeMap, iter::repeat};
 
 use allot_bus_schemas::{Eviction, Placement};
 use allot_domain::{Amounts, State, Time, WorkloadId};
 pub use judge::Grounds;
+use judge::Judge;
 use search::{Preference, Search};
 
-use crate::{index::Entry, placement::Placer};
+use crate::{
+    index::{Entry, Host},
+    placement::Placer,
+};
 
 /// A waiting workload's case for room in one pool.
 pub struct Case<'a> {
@@ -38,28 +42,61 @@ pub struct Plan {
     pub moves: Vec<Placement>,
 }
 
+/// A gang's search that runs out of victims is run again without its first one, this often, if it had few.
+const RETRIES: usize = 4;
+const MOST_VICTIMS_TO_RETRY: usize = 16;
+
 impl Case<'_> {
-    /// The best plan that evicts on these grounds, within one domain if the workload requires that.
+    /// The best plan that evicts on these grounds.
     pub fn evict(&self, grounds: Grounds) -> Option<Plan> {
-        self.best_search(grounds, &[]).map(Search::into_plan)
+        self.best_search(grounds, Vec::new()).map(Search::into_plan)
     }
 
-    fn best_search<'s>(&'s self, grounds: Grounds, exempt: &'s [WorkloadId]) -> Option<Search<'s>> {
-        let judge = judge::Judge::new(self, grounds, exempt)?;
-        let search = |among: Option<&[_]>| {
-            let run = |preference| Search::new(self, judge.clone(), preference).run(among);
-            match grounds {
-                Grounds::Consolidation => run(Preference::FewestGpus),
-                // A gang can use up what a side owes on its first nodes, where cheaper ones would have sufficed.
-                _ if self.placer.shape.minimum().len() > 1 => {
-                    run(Preference::Expendable).or_else(|| run(Preference::FewestGpus))
-                }
-                _ => run(Preference::Expendable),
-            }
+    /// It keeps to a required level, and goes to a lower one if that evicts no more.
+    fn best_search(&self, grounds: Grounds, exempt: Vec<WorkloadId>) -> Option<Search<'_>> {
+        let judge = Judge::new(self, grounds, exempt)?;
+        let best_at = |depth| {
+            self.placer
+                .domains_at(depth)
+                .iter()
+                .filter_map(|domain| self.search(&judge, Some(domain)))
+                .min_by_key(Search::cost)
         };
-        if self.placer.shape.0.required_level.is_empty() {
-            return search(None);
+        let depths = self.placer.depths()?;
+        let widest = if *depths.start() == 0 { self.search(&judge, None) } else { best_at(*depths.start()) }?;
+        let tighter = depths.skip(1).filter(|_| self.placer.shape.minimum().len() > 1).collect::<Vec<_>>();
+        tighter
+            .into_iter()
+            .rev()
+            .filter_map(best_at)
+            .find(|search| search.cost().is_as_mild_as(&widest.cost()))
+            .or(Some(widest))
+    }
+
+    /// A gang can use up what a side owes on its first nodes, where other victims would have sufficed for all of it.
+    fn search<'s>(&'s self, judge: &Judge<'s>, among: Option<&[&'s Host]>) -> Option<Search<'s>> {
+        let mut judge = judge.clone();
+        let moving = judge.grounds == Grounds::Consolidation;
+        let later = if self.placer.shape.minimum().len() > 1 { RETRIES } else { 0 };
+        let preferences = (!moving).then_some(Preference::Expendable).into_iter().chain(repeat(Preference::FewestGpus));
+        for preference in preferences.take(1 + later) {
+            match Search::new(self, judge.clone(), preference).run(among) {
+                Ok(search) => return Some(search),
+                Err(victims) if victims.is_empty() => return None,
+                Err(_) if preference == Preference::Expendable => {}
+                Err(victims) if victims.len() > MOST_VICTIMS_TO_RETRY => return None,
+                Err(victims) => judge.exempt.push(victims[0]),
+            }
         }
-        self.placer.required_domains().iter().filter_map(|domain| search(Some(domain))).min_by_key(Search::cost)
+        None
+    }
+
+    /// Whether what was placed then has had the pool's minimum runtime.
+    fn is_of_age(&self, placed_at: Time) -> bool {
+        let of_age_at = placed_at + self.placer.pool.rules.min_runtime;
+        if self.now < of_age_at {
+            self.retry_at.set(Some(self.retry_at.get().map_or(of_age_at, |other| other.min(of_age_at))));
+        }
+        self.now >= of_age_at
     }
 }

@@ -213,20 +213,15 @@ impl<'a> Search<'a> {
         let project = pool.projects.get(&workload.project())?;
         let unit = Unit { workload, running, project, replica, key, guest, holds, here: SmallVec::new() };
 
-        let of_age_at = placed_at + pool.rules.min_runtime;
-        if self.case.now < of_age_at && self.judge.grounds != Grounds::GuestsOfAnyAge {
-            let earliest = self.case.retry_at.get().map_or(of_age_at, |other| other.min(of_age_at));
-            self.case.retry_at.set(Some(earliest));
-            return None;
-        }
-        Some(unit).filter(|_| !self.judge.exempt.contains(&id))
+        let of_age = self.judge.grounds == Grounds::GuestsOfAnyAge || self.case.is_of_age(placed_at);
+        Some(unit).filter(|_| of_age && !self.judge.exempt.contains(&id))
     }
 
-    /// A quick test that rules out most of the moves that would fail. A grown workload would come back smaller.
+    /// A quick test that rules out most of the moves that would fail. A workload moves whole.
     fn could_restart(&self, unit: &Unit<'_>, host: &Host) -> bool {
         let elsewhere = || self.case.placer.pool.by_gpu.most_free(Some(host.id())) + 1;
         self.judge.grounds != Grounds::Consolidation
-            || (unit.running.extras == 0
+            || (unit.replica.is_none()
                 && unit.here.iter().all(|pod| pod.gpus.len() == 1 || u64::from(pod.gpu_charge) <= elsewhere()))
     }
 }

@@ -45,6 +45,10 @@ impl Cost {
         Self { gpus_first: 0, class: (tier, source, key.whole, key.priority), gpus, victims, key }
     }
 
+    pub fn is_as_mild_as(&self, other: &Self) -> bool {
+        self.class.0 <= other.class.0 && self.class.2 <= other.class.2 && self.gpus <= other.gpus
+    }
+
     /// No offer that includes this victim costs less.
     fn at_least(rank: Rank) -> Self {
         Self::new(rank, if rank.key.whole { rank.key.gpu.into() } else { 0 }, 1)
@@ -84,7 +88,15 @@ impl<'a> Search<'a> {
         Self { case, judge, preference, draft: Draft::new(Horizon::Later), placed, victims, released, taken }
     }
 
-    pub fn run(mut self, among: Option<&[&'a Host]>) -> Option<Self> {
+    /// If it fails, it says whom it had chosen by then.
+    pub fn run(mut self, among: Option<&[&'a Host]>) -> Result<Self, Vec<WorkloadId>> {
+        match self.find_victims(among) {
+            Some(()) => Ok(self),
+            None => Err(self.victims.iter().map(|victim| victim.unit.workload.id()).collect()),
+        }
+    }
+
+    fn find_victims(&mut self, among: Option<&[&'a Host]>) -> Option<()> {
         let placer = self.case.placer;
         for mut batch in placer.batches(&placer.minimum()) {
             let free = placer.fill(&mut self.draft, batch.needs, &batch.pods, among);
@@ -94,7 +106,7 @@ impl<'a> Search<'a> {
         }
         self.get_under_ceilings()?;
         self.spare();
-        (!self.victims.is_empty()).then_some(self)
+        (!self.victims.is_empty() && self.judge.allows_charge(&self.charge())).then_some(())
     }
 
     /// Nodes are looked at only once one of their tenants comes up in the order of victims, since a node can cost no
@@ -177,7 +189,7 @@ impl<'a> Search<'a> {
     }
 
     pub(super) fn charge(&self) -> Amounts {
-        self.placed.iter().map(|pod| self.case.placer.shape.charge(pod.index, pod.gpu_charge.into())).sum()
+        self.case.placer.charge(&self.placed)
     }
 
     /// Adds a victim, if the rules allow it as things stand.
@@ -286,8 +298,18 @@ impl<'a> Search<'a> {
         }
         evictions.iter_mut().for_each(|eviction| eviction.pods.sort_unstable());
         self.placed.sort_by_key(|pod| pod.index);
-        // It has a right to its room, so it is no guest there, whom a holder could evict at once.
-        self.placed.iter_mut().for_each(|pod| pod.guest_of = 0);
+        // On a reserved node it is a guest, unless it takes over from one who was not: evicting that one must not hand
+        // the node to the holder, and displacing guests must not keep the holder waiting for ever.
+        let leaving = self.victims.iter().flat_map(|victim| &victim.pods);
+        let holders: BTreeSet<_> = leaving
+            .filter_map(|pod| {
+                placer.pool.hosts.get(&pod.node)?.reserved_by.filter(|holder| pod.guest_of != Some(*holder))
+            })
+            .collect();
+        self.placed
+            .iter_mut()
+            .filter(|pod| holders.contains(&WorkloadId(pod.guest_of)))
+            .for_each(|pod| pod.guest_of = 0);
         Plan { room: placer.placement(self.placed, [].into_iter()), evictions, moves: Vec::new() }
     }
 }

@@ -70,12 +70,14 @@ impl Group {
     fn consider(&mut self, pools: &BTreeMap<PoolId, Pool>) {
         let shape = Shape(&self.needs);
         let choice = |pool: &Pool| {
-            let request = pool.estimate(shape, shape.0.min_replicas);
-            let barrier = match Placer::new(pool, shape, self.project, WorkloadId::default()).fits_empty_nodes() {
-                true => pool.capped(self.project, &request, shape.0.preemptible, true).map(Barrier::Capped),
-                false => Some(Barrier::NeverFits),
+            let least = Placer::new(pool, shape, self.project, WorkloadId::default()).least_charge();
+            let estimate = pool.estimate(shape, shape.0.min_replicas);
+            let request = least.unwrap_or(estimate);
+            let barrier = match least {
+                Some(_) => pool.capped(self.project, &request, shape.0.preemptible, true).map(Barrier::Capped),
+                None => Some(Barrier::NeverFits),
             };
-            let demand = pool.estimate(shape, shape.0.max_replicas);
+            let demand = request + pool.estimate(shape, shape.0.max_replicas) - estimate;
             Choice {
                 pool: pool.id,
                 request,

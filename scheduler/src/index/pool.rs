@@ -27,8 +27,8 @@ pub struct Pool {
     /// On the open nodes, once stopping pods have gone.
     pub free: Amounts,
     pub hosts_with_stopping_pods: usize,
-    /// The most bytes that any one GPU offers.
-    pub largest_gpu: u64,
+    /// The bytes that its GPUs offer, each size once.
+    pub gpu_sizes: BTreeSet<u64>,
     /// The open nodes by free GPU, and by free CPU without and with GPUs.
     pub by_gpu: Ladder,
     pub by_cpu: [Ladder; 2],
@@ -112,8 +112,12 @@ impl Pool {
         shape.counts(replicas).map(|(pod, count)| self.estimate_pod(pod).times(count)).sum()
     }
 
+    pub fn largest_gpu(&self) -> u64 {
+        self.gpu_sizes.last().copied().unwrap_or(0)
+    }
+
     pub fn estimate_pod(&self, pod: &PodNeeds) -> Amounts {
-        let gpu = u64::from(pod.gpu_devices) * gpu_charge(pod, self.largest_gpu);
+        let gpu = u64::from(pod.gpu_devices) * gpu_charge(pod, self.largest_gpu());
         Amounts::new(gpu, pod.cpu_millicores, pod.memory_bytes)
     }
 
@@ -161,7 +165,7 @@ impl Pool {
     /// After nodes, or the organization too, have changed.
     pub(super) fn reshape(&mut self, state: &State, organization: bool) {
         let devices = self.hosts.values().flat_map(|host| &host.devices);
-        self.largest_gpu = devices.map(|device| device.offered).max().unwrap_or(0);
+        self.gpu_sizes = devices.map(|device| device.offered).collect();
         if let Some(mix) = &mut self.mix {
             mix.nodes_changed();
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{Placement, change::Kind};
-use allot_domain::{Amounts, Corrupt, PoolId, WorkloadId, workloads::Workload};
+use allot_domain::{Corrupt, PoolId, WorkloadId, workloads::Workload};
 
 use super::{Pass, order::Turn};
 use crate::{
@@ -56,22 +56,24 @@ fn growth(pool: &Pool, workload: &Workload, most_replicas: u32) -> Option<Placem
     let placer = Placer::new(pool, shape, workload.project(), workload.id());
     let nodes = || workload.pods.iter().filter(|pod| pod.is_held()).map(|pod| pod.node);
     let vacant = |replica: &u32| shape.pods_of(*replica).all(|index| workload.pod(index).is_none());
-    let mut replicas = (0..shape.0.max_replicas).filter(vacant).take(most_replicas as usize).peekable();
+    let replicas: Vec<_> = (0..shape.0.max_replicas).filter(vacant).take(most_replicas as usize).collect();
 
     let mut draft = Draft::new(Horizon::Now);
-    let (mut placed, mut charged) = (Vec::new(), Amounts::ZERO);
+    let (mut placed, mut rest) = (Vec::new(), replicas.as_slice());
     for domain in placer.domains_around(nodes()) {
-        while let Some(replica) = replicas.peek() {
-            let pods: Vec<_> = shape.pods_of(*replica).collect();
-            let Some(more) = placer.within_caps(&pods).place(&mut draft, &pods, domain.as_deref()) else { break };
-            let charge = charged + more.iter().map(|pod| shape.charge(pod.index, pod.gpu_charge.into())).sum();
-            if pool.capped(placer.project, &charge, shape.0.preemptible, false).is_some() {
-                placer.take_back(&mut draft, &more);
-                break;
+        // One replica, then twice as many while they fit and half as many when they do not.
+        let mut count = 1;
+        while let Some((next, later)) =
+            rest.split_at_checked(count.min(rest.len())).filter(|(next, _)| !next.is_empty())
+        {
+            let pods: Vec<_> = next.iter().flat_map(|replica| shape.pods_of(*replica)).collect();
+            match placer.place_within_caps(&mut draft, &pods, domain.as_deref(), placer.charge(&placed)) {
+                Some(more) => {
+                    placed.extend(more);
+                    (rest, count) = (later, 2 * next.len());
+                }
+                None => count = next.len() / 2,
             }
-            charged = charge;
-            placed.extend(more);
-            replicas.next();
         }
     }
     (!placed.is_empty()).then(|| placer.placement(placed, nodes()))

@@ -116,7 +116,6 @@ impl Pass<'_> {
             return None;
         }
         let placer = Placer::new(pool, group.shape(), group.project, workload);
-        let placer = placer.within_caps(&placer.minimum());
         let (state, entries) = (&self.tx.state, &self.index.entries);
         let try_with = |placer| {
             let case =
@@ -127,7 +126,8 @@ impl Pass<'_> {
         };
         // Room on a node that another has reserved sets that one back, so it is the last resort.
         let last_resort = group.needs.preemptible && self.index.reservers.iter().any(|other| *other != workload);
-        try_with(placer.off_reserved_nodes()).or_else(|| last_resort.then(|| try_with(placer))?)
+        let placers = [placer.off_reserved_nodes()].into_iter().chain(last_resort.then_some(placer));
+        placers.flat_map(Placer::ever_cheaper).find_map(try_with)
     }
 
     pub(super) fn carry_out(&mut self, plan: Plan) -> Result<(), Corrupt> {

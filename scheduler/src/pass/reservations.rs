@@ -47,6 +47,22 @@ impl Pass<'_> {
         let room = |horizon| {
             group.open_choices().find_map(|choice| room_in(pools.get(&choice.pool)?, group, choice, id, horizon))
         };
+        // What would preempt it at once goes first, in the queues' turn.
+        let goes_first = |rival: &Group| {
+            rival
+                .ready
+                .first()
+                .zip(rival.open_choices().find(|choice| choice.pool.0 == reservation.pool_id))
+                .is_some_and(|(first, choice)| {
+                    pools.get(&choice.pool).is_some_and(|pool| {
+                        Placer::new(pool, group.shape(), group.project, id).yields_at_once_to(rival.needs.priority)
+                            && room_in(pool, rival, choice, *first, Horizon::Now).is_some()
+                    })
+                })
+        };
+        if self.index.groups.of_project(group.project).any(goes_first) {
+            return Ok(false);
+        }
         if let Some(placement) = room(Horizon::Now) {
             return self.start(Kind::WorkloadPlaced, placement).map(|()| false);
         }
@@ -111,11 +127,12 @@ impl Pass<'_> {
         let Some(pool) = self.index.pools.get(&group.choices[place].pool) else { return Ok(false) };
         let placer = Placer::new(pool, group.shape(), group.project, workload);
         let free = |host: &Host| host.free_gpu(host.room(Horizon::Later));
-        let sets = placer.required_domains().into_iter().filter_map(|mut hosts| {
-            hosts.retain(|host| host.reserved_by.is_none());
-            hosts.sort_by_cached_key(|host| Reverse((free(host), host.room(Horizon::Later).cpu)));
-            first_fit(placer, &hosts)
-        });
+        let sets =
+            placer.required_depth().into_iter().flat_map(|depth| placer.domains_at(depth)).filter_map(|mut hosts| {
+                hosts.retain(|host| host.reserved_by.is_none());
+                hosts.sort_by_cached_key(|host| Reverse((free(host), host.room(Horizon::Later).cpu)));
+                first_fit(placer, &hosts)
+            });
         let Some(hosts) = sets.min_by_key(|hosts| Reverse(hosts.iter().map(|host| free(host)).sum::<u64>())) else {
             group.choices[place].no_reservation_at = Some(pool.freed);
             return Ok(false);

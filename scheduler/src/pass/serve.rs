@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use allot_bus_schemas::{Placement, change::Kind};
-use allot_domain::{Corrupt, PoolId, WorkloadId};
+use allot_domain::{Amounts, Corrupt, PoolId, WorkloadId};
 
 use super::{
     Pass,
@@ -138,6 +138,6 @@ pub(super) fn room_in(
     }
     let placer = Placer::new(pool, group.shape(), group.project, workload);
     let pods = placer.minimum();
-    let placed = placer.within_caps(&pods).place(&mut Draft::new(horizon), &pods, None)?;
+    let placed = placer.place_within_caps(&mut Draft::new(horizon), &pods, None, Amounts::ZERO)?;
     Some(placer.placement(placed, [].into_iter()))
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{PodNeeds, Strategy};
-use allot_domain::workloads::{gpu_bytes, gpu_charge};
+use allot_domain::workloads::gpu_bytes;
 
 use super::Placer;
 use crate::index::{Gpus, Host, Room};
@@ -11,10 +11,7 @@ use crate::index::{Gpus, Host, Room};
 impl Placer<'_> {
     /// The places of the GPUs that have room for the pod's slice.
     pub(super) fn fitting_gpus(&self, host: &Host, room: &Room, pod: &PodNeeds) -> impl Iterator<Item = usize> {
-        let affordable = move |offered| {
-            pod.gpu_memory_bytes == 0
-                || gpu_charge(pod, offered) <= gpu_charge(pod, self.pool.largest_gpu).saturating_add(self.slack_per_gpu)
-        };
+        let affordable = move |offered| pod.gpu_memory_bytes == 0 || offered >= self.smallest_gpu;
         (0..host.devices.len()).filter(move |&place| {
             let offered = host.devices[place].offered;
             room.gpus[place] > 0 && room.gpus[place] >= gpu_bytes(pod, offered) as i64 && affordable(offered)

@@ -1,5 +1,6 @@
 //! Choosing nodes and GPUs for a workload's pods, without evicting anyone.
 
+mod charge;
 mod devices;
 mod draft;
 mod least_waste;
@@ -24,8 +25,8 @@ pub struct Placer<'a> {
     pub shape: Shape<'a>,
     pub project: ProjectId,
     pub workload: WorkloadId,
-    /// How much more than the estimate each GPU may be charged. A slice in bytes costs more on a smaller GPU.
-    slack_per_gpu: u64,
+    /// A slice in bytes is charged more on a smaller GPU, so it is kept off those that offer less than this.
+    smallest_gpu: u64,
     /// Whether nodes that others have reserved are open to it.
     may_be_guest: bool,
 }
@@ -48,7 +49,7 @@ struct Score {
 
 impl<'a> Placer<'a> {
     pub fn new(pool: &'a Pool, shape: Shape<'a>, project: ProjectId, workload: WorkloadId) -> Self {
-        Self { pool, shape, project, workload, slack_per_gpu: u64::MAX, may_be_guest: shape.0.preemptible }
+        Self { pool, shape, project, workload, smallest_gpu: 0, may_be_guest: shape.0.preemptible }
     }
 
     #[must_use]
@@ -56,21 +57,9 @@ impl<'a> Placer<'a> {
         Self { may_be_guest: false, ..self }
     }
 
-    /// Keeps these pods off GPUs where they would be charged more than the caps leave room for.
-    #[must_use]
-    pub fn within_caps(self, pods: &[u32]) -> Self {
-        if self.shape.counts(1).all(|(pod, _)| pod.gpu_memory_bytes == 0) {
-            return self;
-        }
-        let needs = || pods.iter().map(|index| self.shape.pod(*index));
-        let estimate: u128 = needs().map(|pod| self.pool.estimate_pod(pod).gpu()).sum();
-        let devices: u128 = needs().map(|pod| u128::from(pod.gpu_devices)).sum();
-        let headrooms = self.pool.caps(self.project, self.shape.0.preemptible).map(|(cap, queue)| {
-            let (held, bound) = queue.against(cap);
-            (bound - held).gpu()
-        });
-        let slack = headrooms.min().unwrap_or(0).saturating_sub(estimate) / devices.max(1);
-        Self { slack_per_gpu: slack.try_into().unwrap_or(u64::MAX), ..self }
+    /// Whether work of this priority in its own project could preempt it the moment that it started.
+    pub fn yields_at_once_to(&self, priority: u32) -> bool {
+        self.shape.0.preemptible && priority > self.shape.0.priority && self.pool.rules.min_runtime == 0
     }
 
     pub fn minimum(&self) -> Vec<u32> {
@@ -91,7 +80,7 @@ impl<'a> Placer<'a> {
         batches
     }
 
-    pub fn fits_empty_nodes(&self) -> bool {
+    fn fits_empty_nodes(&self) -> bool {
         let pods = self.minimum();
         if let ([only], "") = (pods.as_slice(), self.shape.0.required_level.as_str()) {
             let pod = self.shape.pod(*only);
@@ -156,6 +145,9 @@ impl<'a> Placer<'a> {
         pods: &[u32],
         among: Option<&[&'a Host]>,
     ) -> Vec<PodPlacement> {
+        if pods.is_empty() {
+            return Vec::new();
+        }
         let offer = |draft: &Draft, host: &Host| Some(Reverse((self.score(draft, host, needs)?, host.id())));
         let mut offers = BinaryHeap::new();
         match among {

@@ -2,7 +2,7 @@
 //!
 //! A domain is the nodes that agree on the topology's labels down to some depth. Depth 0 is the whole pool.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{cmp::Reverse, collections::BTreeMap, ops::RangeInclusive};
 
 use allot_bus_schemas::{PodNeeds, PodPlacement};
 use allot_domain::NodeId;
@@ -26,9 +26,16 @@ impl<'a> Placer<'a> {
         self.pool.rules.levels.iter().position(|own| own == level).map(|place| place + 1)
     }
 
-    /// The sets of nodes that the gang must choose one of.
-    pub fn required_domains(&self) -> Vec<Vec<&'a Host>> {
-        let Some(depth) = self.required_depth() else { return Vec::new() };
+    /// From the depth that is required to the one where the search for a place starts.
+    pub fn depths(&self) -> Option<RangeInclusive<usize>> {
+        let required = self.required_depth()?;
+        Some(
+            required
+                ..=self.depth_of(&self.shape.0.preferred_level).unwrap_or(self.pool.rules.levels.len()).max(required),
+        )
+    }
+
+    pub fn domains_at(&self, depth: usize) -> Vec<Vec<&'a Host>> {
         let domains = split(self.pool.hosts.values().map(|host| (host, 0)), depth);
         domains.into_iter().filter(|domain| is_labelled(domain, depth)).map(|domain| hosts(&domain)).collect()
     }
@@ -66,12 +73,9 @@ impl<'a> Placer<'a> {
         among: &[&'a Host],
     ) -> Option<Vec<PodPlacement>> {
         let (main, others) = batches.split_first()?;
-        let shallowest = self.required_depth()?;
-        let deepest =
-            self.depth_of(&self.shape.0.preferred_level).unwrap_or(self.pool.rules.levels.len()).max(shallowest);
         let slots: Slots<'a> = among.iter().map(|host| (*host, self.slots(draft, host, main))).collect();
 
-        for depth in (shallowest..=deepest).rev() {
+        for depth in self.depths()?.rev() {
             let mut domains = split(slots.iter().copied(), depth);
             domains.retain(|domain| is_labelled(domain, depth) && total(domain) >= main.pods.len());
             domains.sort_by_key(|domain| total(domain));

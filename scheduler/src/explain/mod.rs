@@ -1,14 +1,16 @@
 //! Why a workload waits, and how each queue stands. All of it is worked out on request, and none is in the log.
 
+mod requests;
+
 use std::{cell::RefCell, collections::BTreeMap};
 
-use allot_bus_schemas::{Needs, PodNeeds, Reason, Resource, units};
+use allot_bus_schemas::{Needs, Reason, Resource, units};
 use allot_domain::{
     Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, format_amount,
-    nodes::Mismatch,
     organization::Terms,
-    workloads::{Shape, Stage, Workload, is_fraction},
+    workloads::{Shape, Stage, Workload},
 };
+use requests::{describe, unplaceable};
 
 use crate::{
     index::{Barrier, Cap, Capped, Choice, Group, GroupId, Horizon, Host, Index, Pool, Queue},
@@ -61,8 +63,12 @@ impl<'a> Explainer<'a> {
 
     /// What its minimum of pods comes to in this pool.
     pub fn request_in(&self, workload: &Workload, pool: PoolId) -> Amounts {
+        let group = self.index.entries.get(&workload.id()).and_then(|entry| self.index.groups.all.get(&entry.group?));
+        let waiting = group.and_then(|group| group.choices.iter().find(|choice| choice.pool == pool));
         let shape = workload.shape();
-        self.index.pools.get(&pool).map_or(Amounts::ZERO, |pool| pool.estimate(shape, shape.0.min_replicas))
+        let estimate =
+            || self.index.pools.get(&pool).map_or(Amounts::ZERO, |pool| pool.estimate(shape, shape.0.min_replicas));
+        waiting.map_or_else(estimate, |choice| choice.request)
     }
 
     pub fn reserved_by(&self, node: NodeId) -> Option<&'a Workload> {
@@ -182,7 +188,15 @@ impl<'a> Explainer<'a> {
         let level = &placer.shape.0.required_level;
         let pods = placer.shape.counts(placer.shape.0.min_replicas);
         let (cause, remedy) = if placer.pool.hosts.is_empty() {
-            (format!("pool {name} has no nodes"), "add nodes to the pool, or name another".to_owned())
+            let coming =
+                self.index.misplaced.iter().filter(|(_, pool)| **pool == placer.pool.id).map(|(node, _)| node.0);
+            match self.name_nodes(coming).as_str() {
+                "" => (format!("pool {name} has no nodes"), "add nodes to the pool, or name another".to_owned()),
+                coming => (
+                    format!("pool {name} has no nodes yet"),
+                    format!("wait until {coming} is empty and moves there, or drain it"),
+                ),
+            }
         } else if placer.required_depth().is_none() {
             (
                 format!("the topology of pool {name} has no level {level}"),
@@ -241,14 +255,35 @@ impl<'a> Explainer<'a> {
                 message += &format!(" ({nodes} of {} nodes {what})", pool.hosts.len());
             }
         }
+        let among = |test: &dyn Fn(&Host) -> bool| {
+            let hosts: Vec<_> = pool.hosts.values().filter(|host| !unsuited(host) && test(host)).collect();
+            placer.place(&mut Draft::new(Horizon::Empty), &placer.minimum(), Some(&hosts)).is_some()
+        };
+        if placer.shape.counts(1).count() == 1 && !among(&|host| host.open) {
+            return reason("no-room", message, "bring back or uncordon the nodes that it needs");
+        }
+        let unreserved = Needs { preemptible: true, ..placer.shape.0.clone() };
+        if fits(Placer::new(pool, Shape(&unreserved), placer.project, placer.workload), Horizon::Now) {
+            let message =
+                format!("{message}; the room that it could use is reserved for a workload that has waited longer");
+            return reason(
+                "no-room",
+                message,
+                "wait until that has started, or submit it as preemptible so that it can be a guest",
+            );
+        }
         let (standing, remedy) =
             pool.queues(placer.project).map(|queues| self.entitlement(pool, queues, request)).unwrap_or_default();
         reason("no-room", format!("{message}; {standing}"), &remedy)
     }
 
     fn entitlement(&self, pool: &Pool, queues: [&Queue; 2], request: &Amounts) -> (String, String) {
-        let beyond =
-            queues.into_iter().find_map(|queue| Some((queue, queue.held.exceeded_with(request, &queue.share)?)));
+        // Its department's share matters only against other departments.
+        let alone = pool.departments.values().all(|other| other.id == queues[1].id || other.held == Amounts::ZERO);
+        let beyond = queues
+            .into_iter()
+            .take(if alone { 1 } else { 2 })
+            .find_map(|queue| Some((queue, queue.held.exceeded_with(request, &queue.share)?)));
         let (queue, resource) =
             beyond.unwrap_or((queues[0], if request.gpu() > 0 { Resource::Gpu } else { Resource::Cpu }));
         let amount = |amounts: &Amounts| format_amount(resource, amounts[resource]);
@@ -280,72 +315,6 @@ impl<'a> Explainer<'a> {
         let ids: std::collections::BTreeSet<_> = ids.collect();
         let names = ids.into_iter().filter_map(|id| self.state.nodes.get(&NodeId(id))).map(|node| &node.name);
         allot_domain::name_some(names).unwrap_or_default()
-    }
-}
-
-/// The cause and the remedy, if no node of the pool could ever hold this pod.
-fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(String, String)> {
-    let hosts = || placer.pool.hosts.values();
-    let admitting = || hosts().filter(|host| placer.admits(host, pod, Horizon::Empty));
-    if admitting().any(|host| placer.fits(host, host.room(Horizon::Empty), pod)) {
-        return None;
-    }
-    if let Some(largest) = admitting().max_by_key(|host| (host.devices.len(), host.room(Horizon::Empty).cpu)) {
-        let room = largest.room(Horizon::Empty);
-        let missing =
-            pod.extended_resources.iter().map(|(name, amount)| format!(", {amount} {name}")).collect::<String>();
-        let cause = format!(
-            "a pod needs {}, {}{missing} and {}, which no node of pool {pool} that it may use has; \
-             the largest has {} of {}, {} and {}",
-            describe_gpus(pod),
-            format_amount(Resource::Cpu, pod.cpu_millicores),
-            format_amount(Resource::Memory, pod.memory_bytes),
-            format_amount(Resource::Gpu, largest.free_gpu(room)),
-            units::format_bytes(largest.devices.first().map_or(0, |device| device.offered)),
-            format_amount(Resource::Cpu, room.cpu.max(0) as u64),
-            format_amount(Resource::Memory, room.memory.max(0) as u64),
-        );
-        return Some((cause, "ask for less in each pod, or add a larger node".into()));
-    }
-    // The node that came closest says most.
-    let mismatches = hosts().filter_map(|host| {
-        host.node.mismatch(pod).or(placer.missing_sharing_feature(host, pod).map(Mismatch::Feature))
-    });
-    Some(match mismatches.max()? {
-        Mismatch::Feature(feature) => (
-            format!("no agent in pool {pool} has the feature {feature}"),
-            format!("submit it without what needs {feature}"),
-        ),
-        Mismatch::Affinity => {
-            (format!("no node of pool {pool} matches its affinity"), "change its affinity, or label a node".into())
-        }
-        Mismatch::Taint(key) => (
-            format!("the nodes that it could use in pool {pool} have the taint {key}"),
-            "tolerate the taint, or remove it".into(),
-        ),
-    })
-}
-
-fn describe(shape: Shape<'_>) -> String {
-    let parts = shape.counts(shape.0.min_replicas).map(|(pod, count)| {
-        let each =
-            if pod.gpu_devices == 0 { format_amount(Resource::Cpu, pod.cpu_millicores) } else { describe_gpus(pod) };
-        match (count, shape.minimum().len()) {
-            (1, 1) => each,
-            (1, _) => format!("1 pod of {each}"),
-            _ => format!("{count} pods of {each}"),
-        }
-    });
-    parts.collect::<Vec<_>>().join(" and ")
-}
-
-fn describe_gpus(pod: &PodNeeds) -> String {
-    let devices = format_amount(Resource::Gpu, u64::from(pod.gpu_devices) * units::GPU);
-    let each = if pod.gpu_devices > 1 { "each of " } else { "" };
-    match pod.gpu_portion {
-        _ if !is_fraction(pod) => devices,
-        0 => format!("{} of {each}{devices}", units::format_bytes(pod.gpu_memory_bytes)),
-        portion => format!("{} of {each}{devices}", units::to_decimal(portion, units::GPU)),
     }
 }
 
