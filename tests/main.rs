@@ -3,5 +3,6 @@
 #![allow(clippy::unwrap_used, reason = "a helper that fails should fail its test")]
 
 mod scheduling;
+mod stored;
 mod structure;
 mod system;

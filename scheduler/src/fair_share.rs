@@ -17,8 +17,8 @@ const FINE: u128 = 1 << 16;
 /// One, where weights and use are fractions of their siblings' total.
 const WHOLE: u128 = 1 << 32;
 
-/// Past use moves slowly, so it is read no more often than this.
-const PAST_USE_FRESH_MS: i64 = 10_000;
+/// Past use moves slowly, so it is read as of the last multiple of this, and only once for each.
+const PAST_USE_STEP_MS: i64 = 10_000;
 
 /// Decay is a staircase with this many steps to each half-life.
 const STEPS_PER_HALF_LIFE: i64 = 4;
@@ -29,8 +29,9 @@ const DECAY_PER_STEP: u128 = 3_611_622_603;
 
 pub fn update(pool: &mut Pool, state: &State, now: Time) {
     let fairness = pool.rules.time_fairness;
-    if let Some(fairness) = fairness.filter(|_| pool.past_use_at.is_none_or(|read| now - read >= PAST_USE_FRESH_MS)) {
-        read_past_use(pool, state, fairness, now);
+    let as_of = now - now.rem_euclid(PAST_USE_STEP_MS);
+    if let Some(fairness) = fairness.filter(|_| pool.past_use_at != Some(as_of)) {
+        read_past_use(pool, state, fairness, as_of);
     }
     if !std::mem::take(&mut pool.shares_are_stale) {
         return;

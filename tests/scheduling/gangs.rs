@@ -142,3 +142,11 @@ fn a_gang_that_would_fit_but_not_in_one_domain_says_so() {
 fn making_room_keeps_a_gang_in_one_rack_when_that_evicts_no_more() {
     assert_eq!(racks_and_level(fabric().many(0, 11, "loan", 4, ""), 3, "").1, "rack");
 }
+
+#[test]
+fn an_elastic_workload_never_gives_up_more_than_its_extras_however_the_victims_are_ordered() {
+    let case = nodes("{gpus: 4}").project("a", 1.0).project("o", 3.0).submit(0, "a/fixed", 1, "priorityClass: high");
+    let case = case.submit(0, "a/wide", 1, "numWorkers: 2, maxReplicas: 3");
+    let end = case.submit(9, "o/owner", 2, "").run();
+    assert_eq!((end.held(["a", "o"]), end.preempted()), ([1.0, 2.0], vec!["wide"]));
+}

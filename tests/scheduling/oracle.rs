@@ -124,10 +124,12 @@ impl Oracle {
             let (victim, pods) = leaving(eviction);
             let theirs = queues_of(state, victim);
             assert!(victim.shape().0.preemptible);
-            assert!(
-                pods.iter().map(|pod| pod.placed_at).min().unwrap() + PoolRules::of(state, pool).min_runtime
-                    <= self.now
-            );
+            let placed_at = if eviction.pods.is_empty() {
+                victim.placed_at
+            } else {
+                pods.iter().map(|pod| pod.placed_at).max().unwrap()
+            };
+            assert!(placed_at + PoolRules::of(state, pool).min_runtime <= self.now);
             let level = usize::from(theirs[1] != own[1]);
             let (taker_side, side, project) = (before[&own[level]], standings[&theirs[level]], standings[&theirs[0]]);
             match eviction.rule() {
@@ -221,7 +223,7 @@ impl Oracle {
                 workload.pools().for_each(|pool| self.check_does_not_fit(workload, pool));
             }
         }
-        // Past use is read at intervals, so a fresh index may see it a little differently.
+        // Shares that follow past use are looked at only on a tick or a change, where a fresh index looks at once.
         if state.pools.keys().all(|pool| PoolRules::of(state, *pool).time_fairness.is_none()) {
             assert_eq!(
                 Engine::new(state.clone()).schedule(self.now, usize::MAX).unwrap(),

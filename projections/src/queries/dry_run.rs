@@ -63,20 +63,24 @@ impl Sources {
     }
 }
 
-fn victims_by_taker(events: &[Event]) -> BTreeMap<u64, Vec<WorkloadId>> {
-    let mut victims: BTreeMap<u64, Vec<WorkloadId>> = BTreeMap::new();
+fn victims_by_taker(events: &[Event]) -> BTreeMap<u64, BTreeSet<WorkloadId>> {
+    let mut victims: BTreeMap<u64, BTreeSet<WorkloadId>> = BTreeMap::new();
     for kind in events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
         if let Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) = kind {
-            victims.entry(eviction.for_workload_id).or_default().push(WorkloadId(eviction.workload_id));
+            victims.entry(eviction.for_workload_id).or_default().insert(WorkloadId(eviction.workload_id));
         }
     }
     victims
 }
 
-fn preview(explainer: &Explainer<'_>, mut result: ActionResult, victims: &BTreeMap<u64, Vec<WorkloadId>>) -> Preview {
+fn preview(
+    explainer: &Explainer<'_>,
+    mut result: ActionResult,
+    victims: &BTreeMap<u64, BTreeSet<WorkloadId>>,
+) -> Preview {
     let state = explainer.state();
     let workload = state.workloads.get(&WorkloadId(result.id));
-    let victims = victims.get(&result.id).map(Vec::as_slice).unwrap_or_default();
+    let victims = victims.get(&result.id).cloned().unwrap_or_default();
     // The id that it would have may go to something else.
     if result.result() == Outcome::Created {
         result.id = 0;

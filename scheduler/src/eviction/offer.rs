@@ -39,11 +39,6 @@ pub struct Offer<'a> {
     pub rank: Rank,
 }
 
-/// Some of a node's units, taken out of its room.
-struct Trial<'u, 'a> {
-    units: Vec<&'u Unit<'a>>,
-}
-
 impl<'a> Search<'a> {
     pub(super) fn offer(&self, host: &Host, pod: &PodNeeds) -> Option<Offer<'a>> {
         let placer = &self.case.placer;
@@ -59,14 +54,14 @@ impl<'a> Search<'a> {
         }
         // A side stops owing once it is back at its share, so a large tenant may only be allowed to go if small ones stay.
         let lasts = units.iter().filter(|_| units.len() <= MOST_TO_REORDER).map(Some);
-        let trial = [None].into_iter().chain(lasts).find_map(|last| self.pick(host, pod, &units, last))?;
-        let verdicts = self.judge_in_turn(&trial.units)?;
-        let ranks = trial
-            .units
-            .iter()
-            .zip(verdicts)
-            .map(|(unit, verdict)| self.judge.rank(verdict.tier, unit.project, unit.key));
-        Some(Offer { rank: ranks.max()?, units: trial.units.into_iter().cloned().collect() })
+        let taken = [None].into_iter().chain(lasts).find_map(|last| self.pick(host, pod, &units, last))?;
+        Some(Offer { rank: self.rank_of(&taken)?, units: taken.into_iter().cloned().collect() })
+    }
+
+    /// Whether an earlier offer of a node that has not changed is as good now, after evictions elsewhere.
+    pub(super) fn still_stands(&self, offer: &Offer<'a>) -> bool {
+        let units: Vec<_> = offer.units.iter().collect();
+        units.iter().all(|unit| unit.running.extras == 0) && self.rank_of(&units) == Some(offer.rank)
     }
 
     /// Takes units tier by tier until the pod fits, then puts back those that were not needed.
@@ -76,8 +71,8 @@ impl<'a> Search<'a> {
         pod: &PodNeeds,
         units: &'u [Unit<'a>],
         last: Option<&'u Unit<'a>>,
-    ) -> Option<Trial<'u, 'a>> {
-        let mut trial = Trial { units: Vec::new() };
+    ) -> Option<Vec<&'u Unit<'a>>> {
+        let mut taken: Vec<&Unit<'a>> = Vec::new();
         let mut released = self.released.clone();
         let mut room = self.room_without(host, last.into_iter());
         let mut waiting: Vec<_> = units.iter().filter(|unit| last.is_none_or(|last| !last.overlaps(unit))).collect();
@@ -87,20 +82,20 @@ impl<'a> Search<'a> {
                 let unit = waiting[place];
                 let may_go =
                     |unit: &Unit<'_>, released: &Released| self.verdict(unit, released).map(|verdict| verdict.tier);
-                let allowed =
-                    may_go(unit, &released).is_some_and(|own| own <= tier) && self.keeps_minimum(unit, &trial.units);
+                let allowed = may_go(unit, &released).is_some_and(|own| own <= tier)
+                    && self.keeps_minimum(unit, taken.iter().chain(&last).copied());
                 place += 1;
                 if !allowed {
                     continue;
                 }
-                let holds = unit.beyond(&trial.units);
+                let holds = unit.beyond(&taken);
                 released.change(unit.project, |total| *total += holds);
                 if last.is_some_and(|last| may_go(last, &released).is_none()) {
                     released.change(unit.project, |total| *total -= holds);
                     continue;
                 }
-                unit.leave(host, &mut room, &trial.units);
-                trial.units.push(unit);
+                unit.leave(host, &mut room, &taken);
+                taken.push(unit);
                 place -= 1;
                 waiting.remove(place);
             }
@@ -108,15 +103,15 @@ impl<'a> Search<'a> {
         if !self.case.placer.fits(host, &room, pod) {
             return None;
         }
-        trial.units.extend(last);
+        taken.extend(last);
         // The last one taken is always needed.
-        for place in (0..trial.units.len().saturating_sub(1)).rev() {
-            let unit = trial.units.remove(place);
-            if !self.suffice(host, pod, trial.units.iter().copied()) {
-                trial.units.insert(place, unit);
+        for place in (0..taken.len().saturating_sub(1)).rev() {
+            let unit = taken.remove(place);
+            if !self.suffice(host, pod, taken.iter().copied()) {
+                taken.insert(place, unit);
             }
         }
-        Some(trial)
+        Some(taken)
     }
 
     fn suffice<'u>(&self, host: &Host, pod: &PodNeeds, units: impl Iterator<Item = &'u Unit<'a>>) -> bool
@@ -141,14 +136,14 @@ impl<'a> Search<'a> {
         room
     }
 
-    fn judge_in_turn(&self, units: &[&Unit<'a>]) -> Option<Vec<Verdict>> {
-        let mut released = self.released.clone();
-        let verdict = |(place, unit): (usize, &&Unit<'a>)| {
-            let verdict = self.verdict(unit, &released)?;
+    /// Of the least expendable, if each may go once those before it have.
+    fn rank_of(&self, units: &[&Unit<'a>]) -> Option<Rank> {
+        let (mut released, mut worst) = (self.released.clone(), None);
+        for (place, unit) in units.iter().enumerate() {
+            worst = worst.max(Some(self.judge.rank(self.verdict(unit, &released)?.tier, unit.project, unit.key)));
             released.change(unit.project, |total| *total += unit.beyond(&units[..place]));
-            Some(verdict)
-        };
-        units.iter().enumerate().map(verdict).collect()
+        }
+        worst
     }
 
     pub(super) fn verdict(&self, unit: &Unit<'_>, released: &Released) -> Option<Verdict> {
@@ -156,12 +151,16 @@ impl<'a> Search<'a> {
     }
 
     /// Whether the unit is whole, or its workload has an extra replica left to give.
-    pub(super) fn keeps_minimum(&self, unit: &Unit<'_>, taken: &[&Unit<'_>]) -> bool {
+    fn keeps_minimum<'u>(&self, unit: &Unit<'_>, taken: impl Iterator<Item = &'u Unit<'a>>) -> bool
+    where
+        'a: 'u,
+    {
         let id = unit.workload.id();
-        let here = || taken.iter().filter(|other| other.workload.id() == id);
-        unit.replica.is_none()
-            || (here().all(|other| other.replica.is_some())
-                && self.extras_taken(id) + (here().count() as u32) < unit.running.extras)
+        // A workload that goes whole has none left.
+        let here = taken
+            .filter(|other| other.workload.id() == id)
+            .map(|other| other.replica.map_or(unit.running.extras, |_| 1));
+        unit.replica.is_none() || self.extras_taken(id) + here.sum::<u32>() < unit.running.extras
     }
 
     /// The node's tenants that could go as things stand, the most expendable first.

@@ -122,9 +122,10 @@ impl<'a> Search<'a> {
             None if lazily => self.reserved_nodes().collect(),
             None => pool.hosts.keys().copied().collect(),
         };
-        // Every cost in the heap is a lower bound, and is worked out afresh when it comes to the top.
+        // Every cost in the heap is a lower bound, and is checked when it comes to the top.
         let mut heap: BinaryHeap<_> = seen.iter().map(|id| Reverse((Cost::default(), *id))).collect();
 
+        let mut offers: BTreeMap<NodeId, Offer<'a>> = BTreeMap::new();
         let mut pods = batch.pods.iter().peekable();
         while let Some(&&index) = pods.peek() {
             let best = heap.peek().map(|Reverse((cost, _))| *cost);
@@ -140,12 +141,14 @@ impl<'a> Search<'a> {
             }
             let Reverse((bound, id)) = heap.pop()?;
             let Some(host) = pool.hosts.get(&id) else { continue };
-            let Some(offer) = self.offer(host, batch.needs) else { continue };
+            let earlier = offers.remove(&id).filter(|offer| self.still_stands(offer));
+            let Some(offer) = earlier.or_else(|| self.offer(host, batch.needs)) else { continue };
             let cost = self.cost_of(&offer);
             let rival = heap.peek().is_some_and(|Reverse(rival)| *rival < (cost, id))
                 || unseen.peek().is_some_and(|(rank, _)| Cost::at_least(*rank) < cost);
             if cost > bound && rival {
                 heap.push(Reverse((cost, id)));
+                offers.insert(id, offer);
                 continue;
             }
 
@@ -155,6 +158,7 @@ impl<'a> Search<'a> {
             }
             self.placed.push(self.case.placer.put(&mut self.draft, host, index)?);
             pods.next();
+            vacated.iter().for_each(|id| drop(offers.remove(id)));
             vacated.retain(|id| allowed.as_ref().is_none_or(|allowed| allowed.contains(id)));
             heap.extend(vacated.iter().map(|id| Reverse((Cost::default(), *id))));
             seen.extend(vacated);
@@ -275,25 +279,24 @@ impl<'a> Search<'a> {
         let placer = self.case.placer;
         let mut released = Released::default();
         let mut evictions: Vec<Eviction> = Vec::new();
-        let mut places: BTreeMap<WorkloadId, usize> = BTreeMap::new();
         for Victim { unit, rank, pods } in &self.victims {
+            let id = unit.workload.id();
+            // Replicas of a workload that goes whole are part of that one eviction, and go at its turn.
+            let whole = self.is_wholly_taken(id);
+            if whole && unit.replica.is_some() {
+                continue;
+            }
             // Judged again, for the figures as they stand without those who were spared.
             let verdict = self.verdict(unit, &released).unwrap_or(Verdict { tier: rank.tier, excess: None });
-            released.change(unit.project, |total| *total += unit.holds);
-            let id = unit.workload.id();
-            let place = *places.entry(id).or_insert(evictions.len());
-            if place == evictions.len() {
-                let (rule, excess) = (verdict.rule().into(), verdict.excess);
-                evictions.push(Eviction {
-                    workload_id: id.0,
-                    rule,
-                    for_workload_id: placer.workload.0,
-                    excess,
-                    ..Eviction::default()
-                });
-            }
-            if !self.is_wholly_taken(id) {
-                evictions[place].pods.extend(pods.iter().map(|pod| pod.index));
+            released.change(unit.project, |total| *total += if whole { unit.running.held } else { unit.holds });
+            let (rule, excess) = (verdict.rule().into(), verdict.excess);
+            let pods = pods.iter().map(|pod| pod.index).filter(|_| !whole);
+            match evictions.last_mut().filter(|last| (last.workload_id, last.rule) == (id.0, rule)) {
+                Some(last) => last.pods.extend(pods),
+                None => {
+                    let (for_workload_id, pods) = (placer.workload.0, pods.collect());
+                    evictions.push(Eviction { workload_id: id.0, rule, for_workload_id, excess, pods, node_id: 0 });
+                }
             }
         }
         evictions.iter_mut().for_each(|eviction| eviction.pods.sort_unstable());

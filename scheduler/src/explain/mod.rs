@@ -144,7 +144,7 @@ impl<'a> Explainer<'a> {
     }
 
     fn explain(&self, pool: &Pool, group: &Group, choice: &Choice) -> Reason {
-        let placer = Placer::new(pool, group.shape(), group.project, Default::default());
+        let placer = group.placer(pool, Default::default());
         match choice.barrier {
             Some(Barrier::NeverFits) => self.never_fits(placer),
             Some(Barrier::Capped(capped)) => self.capped(pool, capped, &choice.request),

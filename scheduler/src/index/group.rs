@@ -63,6 +63,10 @@ impl Group {
         Shape(&self.needs)
     }
 
+    pub fn placer<'a>(&'a self, pool: &'a Pool, workload: WorkloadId) -> Placer<'a> {
+        Placer::new(pool, self.shape(), self.project, workload)
+    }
+
     pub fn open_choices(&self) -> impl Iterator<Item = &Choice> {
         self.choices.iter().filter(|choice| choice.barrier.is_none())
     }

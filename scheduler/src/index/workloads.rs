@@ -51,13 +51,28 @@ impl Index {
                 self.groups.leave(&mut self.pools, group, id, old.waiting_since);
             }
         }
-        let Some(workload) = state.workloads.get(&id) else { return };
-        if old.is_none() {
-            self.learn_from(workload);
+        if let Some(workload) = state.workloads.get(&id) {
+            if old.is_none() {
+                self.learn_from(workload);
+            }
+            if matches!(workload.stage, Stage::Waiting | Stage::Placed) {
+                self.enter(workload, occupied);
+            }
         }
-        if !matches!(workload.stage, Stage::Waiting | Stage::Placed) {
-            return;
+        // That leaves room under its caps, even if its place on the nodes goes straight to another.
+        let holds = self
+            .entries
+            .get(&id)
+            .and_then(|entry| entry.running.as_ref())
+            .map_or(Amounts::ZERO, |running| running.held);
+        let shrunk = old.and_then(|old| old.running).filter(|old| old.held.above(&holds).is_some());
+        if let Some(pool) = shrunk.and_then(|old| self.pools.get_mut(&old.pool)) {
+            pool.freed += 1;
         }
+    }
+
+    fn enter(&mut self, workload: &Workload, occupied: &mut BTreeSet<NodeId>) {
+        let id = workload.id();
         let waits = workload.stage == Stage::Waiting && workload.room.is_none();
         let entry = Entry {
             project: workload.project(),

@@ -40,6 +40,7 @@ pub fn pause_of(state: &State, index: &Index, workload: &Workload, now: Time) ->
 impl Pass<'_> {
     /// Makes room for the first of the group that may. Returns whether it did.
     pub(super) fn make_room_for_group(&mut self, id: GroupId) -> Result<bool, Corrupt> {
+        self.update_shares();
         let group = self.group(id)?;
         if let Some(room) = group.ready.first().and_then(|first| self.room_being_vacated(group, *first)) {
             // Nobody is evicted while there is about to be room, but only an entitled workload has it kept.
@@ -59,7 +60,7 @@ impl Pass<'_> {
         };
         let plan = taker.and_then(|taker| {
             group.open_choices().filter(untried).find_map(|choice| {
-                self.with_case(group, choice, taker, &retry_at, |case| {
+                self.with_case(group, choice, taker, true, &retry_at, |case| {
                     let entitled = case.placer.pool.projects.get(&group.project)?.is_entitled_to(&case.request);
                     entitled.then(|| case.consolidate()).flatten().or_else(|| case.evict(Grounds::Rules))
                 })
@@ -83,7 +84,7 @@ impl Pass<'_> {
     fn room_being_vacated(&self, group: &Group, workload: WorkloadId) -> Option<Option<Placement>> {
         group.open_choices().find_map(|choice| {
             let pool = self.index.pools.get(&choice.pool).filter(|pool| pool.hosts_with_stopping_pods > 0)?;
-            let room = room_in(pool, group, choice, workload, Horizon::Later)?;
+            let room = room_in(group.placer(pool, workload), choice, Horizon::Later)?;
             Some(pool.projects.get(&group.project)?.is_entitled_to(&choice.request).then_some(room))
         })
     }
@@ -107,6 +108,7 @@ impl Pass<'_> {
         group: &Group,
         choice: &Choice,
         workload: WorkloadId,
+        may_use_reserved: bool,
         retry_at: &Cell<Option<Time>>,
         plan: impl Fn(&Case<'_>) -> Option<Plan>,
     ) -> Option<Plan> {
@@ -115,7 +117,7 @@ impl Pass<'_> {
         if capped.is_some_and(|capped| capped.cap == Cap::Quota) {
             return None;
         }
-        let placer = Placer::new(pool, group.shape(), group.project, workload);
+        let placer = group.placer(pool, workload);
         let (state, entries) = (&self.tx.state, &self.index.entries);
         let try_with = |placer| {
             let case =
@@ -125,7 +127,8 @@ impl Pass<'_> {
             plan
         };
         // Room on a node that another has reserved sets that one back, so it is the last resort.
-        let last_resort = group.needs.preemptible && self.index.reservers.iter().any(|other| *other != workload);
+        let last_resort =
+            may_use_reserved && group.needs.preemptible && self.index.reservers.iter().any(|other| *other != workload);
         let placers = [placer.off_reserved_nodes()].into_iter().chain(last_resort.then_some(placer));
         placers.flat_map(Placer::ever_cheaper).find_map(try_with)
     }

@@ -6,13 +6,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use allot_bus_schemas::{Reservation, change::Kind};
-use allot_domain::{Corrupt, NodeId, PoolId, ProjectId, Time, WorkloadId};
+use allot_bus_schemas::{Reservation, RoomHeld, change::Kind};
+use allot_domain::{Amounts, Corrupt, NodeId, PoolId, ProjectId, Time, WorkloadId};
 
 use super::{Pass, serve::room_in};
 use crate::{
     eviction::Grounds,
-    index::{Choice, Group, GroupId, Horizon, Host, Pool},
+    index::{Choice, Group, GroupId, Horizon, Host, Pool, Queue},
     placement::{Draft, Placer},
 };
 
@@ -44,8 +44,11 @@ impl Pass<'_> {
     fn serve_holder(&mut self, id: WorkloadId, group: GroupId, reservation: &Reservation) -> Result<bool, Corrupt> {
         let group = self.group(group)?;
         let pools = &self.index.pools;
+        // Going first gives it no right to another holder's nodes. For those it takes its turn in the queues.
         let room = |horizon| {
-            group.open_choices().find_map(|choice| room_in(pools.get(&choice.pool)?, group, choice, id, horizon))
+            group.open_choices().find_map(|choice| {
+                room_in(group.placer(pools.get(&choice.pool)?, id).off_reserved_nodes(), choice, horizon)
+            })
         };
         // What would preempt it at once goes first, in the queues' turn.
         let goes_first = |rival: &Group| {
@@ -55,8 +58,8 @@ impl Pass<'_> {
                 .zip(rival.open_choices().find(|choice| choice.pool.0 == reservation.pool_id))
                 .is_some_and(|(first, choice)| {
                     pools.get(&choice.pool).is_some_and(|pool| {
-                        Placer::new(pool, group.shape(), group.project, id).yields_at_once_to(rival.needs.priority)
-                            && room_in(pool, rival, choice, *first, Horizon::Now).is_some()
+                        group.placer(pool, id).yields_at_once_to(rival.needs.priority)
+                            && room_in(rival.placer(pool, *first), choice, Horizon::Now).is_some()
                     })
                 })
         };
@@ -70,7 +73,7 @@ impl Pass<'_> {
         let standing = group.open_choices().find(|choice| choice.pool.0 == reservation.pool_id).filter(|choice| {
             pools.get(&choice.pool).is_some_and(|pool| {
                 let hosts: Vec<_> = reservation.node_ids.iter().filter_map(|id| pool.hosts.get(&NodeId(*id))).collect();
-                let placer = Placer::new(pool, group.shape(), group.project, id);
+                let placer = group.placer(pool, id);
                 qualifies(pool, group, choice)
                     && hosts.len() == reservation.node_ids.len()
                     && first_fit(placer, &hosts).is_some()
@@ -78,12 +81,12 @@ impl Pass<'_> {
         });
         let Some(choice) = standing else { return self.decide([Kind::ReservationEnded(id.into())]).map(|()| false) };
         if let Some(placement) = room(Horizon::Later) {
-            let held = allot_bus_schemas::RoomHeld { placement: Some(placement), evicts: false };
+            let held = RoomHeld { placement: Some(placement), evicts: false };
             return self.decide([Kind::RoomHeld(held)]).map(|()| false);
         }
 
         let retry_at = Cell::new(None);
-        let evict = |grounds| self.with_case(group, choice, id, &retry_at, |case| case.evict(grounds));
+        let evict = |grounds| self.with_case(group, choice, id, false, &retry_at, |case| case.evict(grounds));
         let may = self.may_make_room(id, &retry_at);
         let plan = may.then(|| evict(Grounds::Guests)).flatten();
         let closed = may && plan.is_none() && retry_at.get().is_some() && evict(Grounds::GuestsOfAnyAge).is_some();
@@ -125,7 +128,7 @@ impl Pass<'_> {
     fn try_to_reserve(&mut self, workload: WorkloadId, id: GroupId, place: usize) -> Result<bool, Corrupt> {
         let Some(group) = self.index.groups.all.get_mut(&id) else { return Ok(false) };
         let Some(pool) = self.index.pools.get(&group.choices[place].pool) else { return Ok(false) };
-        let placer = Placer::new(pool, group.shape(), group.project, workload);
+        let placer = group.placer(pool, workload);
         let free = |host: &Host| host.free_gpu(host.room(Horizon::Later));
         let sets =
             placer.required_depth().into_iter().flat_map(|depth| placer.domains_at(depth)).filter_map(|mut hosts| {
@@ -145,8 +148,7 @@ impl Pass<'_> {
 
 /// Nodes are no help to a workload that a cap keeps waiting.
 fn qualifies(pool: &Pool, group: &Group, choice: &Choice) -> bool {
-    let fair =
-        |project: &crate::index::Queue| allot_domain::Amounts::ZERO.stays_within(&choice.request, &project.share);
+    let fair = |project: &Queue| Amounts::ZERO.stays_within(&choice.request, &project.share);
     pool.rules.reserve_after.is_some()
         && pool.projects.get(&group.project).is_some_and(fair)
         && pool.capped(group.project, &choice.request, group.needs.preemptible, false).is_none()

@@ -66,7 +66,7 @@ impl Pass<'_> {
         let pools: Vec<_> = group.open_choices().map(|choice| choice.pool).collect();
         lines.set(group, ticket, false);
 
-        // Starting in its only pool turns waiting into holding, which changes no demand and so no share.
+        // Starting in its only pool turns waiting into holding, which moves the shares too little to reorder for.
         let others_affected = found.is_none() || pools.len() > 1;
         let served = match found {
             Some(placement) => self.start(Kind::WorkloadPlaced, placement).map(|()| true)?,
@@ -110,7 +110,7 @@ impl Pass<'_> {
             let choice = group.choices[place];
             let pool = self.index.pools.get(&choice.pool)?;
             if choice.barrier.is_none() && choice.no_room_at != Some(pool.freed) {
-                let found = room_in(pool, group, &choice, workload, Horizon::Now);
+                let found = room_in(group.placer(pool, workload), &choice, Horizon::Now);
                 if found.is_some() {
                     return found;
                 }
@@ -126,18 +126,10 @@ fn ticket_of(id: GroupId, group: &Group) -> Option<Ticket> {
 }
 
 /// A place for the workload's minimum that breaks no cap and evicts nobody.
-pub(super) fn room_in(
-    pool: &Pool,
-    group: &Group,
-    choice: &Choice,
-    workload: WorkloadId,
-    horizon: Horizon,
-) -> Option<Placement> {
-    if pool.capped(group.project, &choice.request, group.needs.preemptible, false).is_some() {
+pub(super) fn room_in(placer: Placer<'_>, choice: &Choice, horizon: Horizon) -> Option<Placement> {
+    if placer.pool.capped(placer.project, &choice.request, placer.shape.0.preemptible, false).is_some() {
         return None;
     }
-    let placer = Placer::new(pool, group.shape(), group.project, workload);
-    let pods = placer.minimum();
-    let placed = placer.place_within_caps(&mut Draft::new(horizon), &pods, None, Amounts::ZERO)?;
+    let placed = placer.place_within_caps(&mut Draft::new(horizon), &placer.minimum(), None, Amounts::ZERO)?;
     Some(placer.placement(placed, [].into_iter()))
 }

@@ -1,0 +1,114 @@
+//! Logs that earlier versions wrote must go on replaying to the same state.
+//!
+//! A file holds the stored bytes of each commit, with its length in front as a protobuf varint.
+
+use std::{fs, path::PathBuf};
+
+use allot_bus_schemas::{LOG_VERSION, Word};
+use allot_domain::{State, Touched};
+use allot_projections::{
+    log::{Stored, advance, hash},
+    views,
+};
+use allot_scheduler::Engine;
+use serde_json::json;
+
+use crate::system::cluster::Cluster;
+
+fn path(version: u32) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(format!("../tests/stored/version-{version}.log"))
+}
+
+/// Each workload's standing after each commit that changed it, and the nodes and projects at the end.
+fn story(mut log: &[u8]) -> String {
+    let (mut state, mut lines) = (State::default(), Vec::new());
+    while !log.is_empty() {
+        let length = prost::decode_length_delimiter(&mut log).unwrap();
+        let bytes = log.split_off(..length).unwrap();
+        let stored = Stored {
+            position: state.head.position + 1,
+            bytes: bytes.to_vec().into(),
+            stated_hash: Some(hex::encode(hash(bytes))),
+        };
+        let mut touched = Touched::default();
+        advance(&mut state, &stored, &mut touched).unwrap();
+        let mut engine = Engine::new(state.clone());
+        let explainer = engine.explainer(state.head.time);
+        for id in touched.workloads {
+            let view = state.workloads.get(&id).map(|workload| views::workload(&explainer, workload));
+            let standing = view.map_or("gone".to_owned(), |w| {
+                let pods: Vec<_> = w
+                    .pods
+                    .iter()
+                    .map(|pod| format!("{}#{} {} {}", pod.node, pod.attempt, pod.gpus.len(), pod.phase().word()))
+                    .collect();
+                format!(
+                    "{}/{} {} held {} preemptions {} retries {} exit {:?} {pods:?}",
+                    w.project,
+                    w.name,
+                    w.phase().word(),
+                    w.gpus_held,
+                    w.preemptions,
+                    w.retries,
+                    w.exit_code
+                )
+            });
+            lines.push(format!("{} workload {}: {standing}", stored.position, id.0));
+        }
+    }
+    lines.extend(state.nodes.values().map(|node| {
+        format!("node {} in {} cordoned {} {:?}", node.name, state.pool_name(node.pool), node.cordoned, node.set_labels)
+    }));
+    lines.extend(
+        state
+            .projects
+            .values()
+            .map(|project| format!("project {} {}", project.name, json!(views::by_pool_name(&state, &project.quota)))),
+    );
+    lines.join("\n")
+}
+
+#[test]
+fn a_log_of_version_1_replays_to_the_same_story() {
+    insta::assert_snapshot!(story(&fs::read(path(1)).unwrap()));
+}
+
+#[tokio::test]
+#[ignore = "writes the stored log of a new log version"]
+async fn record_the_current_version() {
+    assert!(!path(LOG_VERSION).exists(), "a stored log is never replaced");
+    let cluster = Cluster::start("--nodes 2 --gpus 2");
+    cluster.apply(
+        "[{kind: Topology, name: t, levels: [rack]}, {kind: NodePool, name: spare, label: {key: spare, value: 'yes'}, topology: t},
+          {kind: Department, name: d}, {kind: Project, name: gone},
+          {kind: Project, name: owner, department: d, quota: {default: {rank: high, gpu: {deserved: 3.5, limit: 4}, memory: {limit: 1Ti}}}},
+          {kind: Cluster, name: default, settings: {keepFinishedAtMost: 1}},
+          {kind: Distributed, name: wide, spec: {command: sleep 600, numWorkers: 2, maxReplicas: 4, compute: {gpuDevicesRequest: 1}}}]",
+    );
+    for (command, phase, workload) in [
+        ("project delete gone", "Running", "wide"),
+        ("training submit slice -p owner --gpu-portion-request 0.5 -- sleep 600", "Running", "slice -p owner"),
+        ("training submit pair -p owner -g 2 -- sleep 600", "Running", "pair -p owner"),
+        ("training submit flaky --backoff-limit 1 -- false", "Failed", "flaky"),
+        ("workload suspend pair -p owner", "Running", "wide"),
+        ("workload delete slice -p owner", "Stopped", "pair -p owner"),
+        ("workload resume pair -p owner", "Running", "pair -p owner"),
+        ("node label node-2 spare=yes rack=a", "Running", "pair -p owner"),
+        ("node taint node-2 old:NoSchedule", "Running", "pair -p owner"),
+        ("node drain node-2", "Pending", "wide"),
+        ("training submit done -- true", "Completed", "done"),
+    ] {
+        cluster.ask(command);
+        cluster.reach(phase, workload);
+    }
+    cluster.refusal("project delete owner");
+    crate::system::cluster::wait_until("retirement", || !cluster.run("workload describe flaky").status.success());
+
+    let (log, mut file) = (cluster.log().await, Vec::new());
+    for position in 1..=log.head().await.unwrap() {
+        let commit = log.commit_at(position).await.unwrap().unwrap();
+        prost::encode_length_delimiter(commit.len(), &mut file).unwrap();
+        file.extend(commit);
+    }
+    fs::write(path(LOG_VERSION), file).unwrap();
+}
