@@ -54,6 +54,8 @@ fn is_input(kind: &Kind) -> bool {
 fn add(state: &mut State, submitted: &WorkloadSubmitted, creator: Actor, time: Time) -> Result<(), Corrupt> {
     let project = state.projects.get(&ProjectId(submitted.project_id));
     let workload = Workload {
+        id: WorkloadId(submitted.id),
+        project: ProjectId(submitted.project_id),
         cluster: ClusterId(project.ok_or(Corrupt::Missing("project", submitted.project_id))?.cluster_id),
         submitted: Arc::new(submitted.clone()),
         creator,

@@ -44,6 +44,8 @@ pub enum Stage {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Workload {
+    id: WorkloadId,
+    project: ProjectId,
     pub submitted: Arc<WorkloadSubmitted>,
     pub cluster: ClusterId,
     pub creator: Actor,
@@ -141,7 +143,7 @@ impl Pod {
 
 impl Workload {
     pub fn id(&self) -> WorkloadId {
-        WorkloadId(self.submitted.id)
+        self.id
     }
 
     pub fn name(&self) -> &str {
@@ -149,7 +151,7 @@ impl Workload {
     }
 
     pub fn project(&self) -> ProjectId {
-        ProjectId(self.submitted.project_id)
+        self.project
     }
 
     pub fn shape(&self) -> Shape<'_> {

@@ -49,7 +49,7 @@ impl<'a> Search<'a> {
             return Some(Offer { units: Vec::new(), rank: Rank::default() });
         }
         let units = self.units_on(host);
-        if !self.suffice(host, pod, units.iter()) {
+        if !placer.fits(host, &self.room_without(host, units.iter()), pod) {
             return None;
         }
         // A side stops owing once it is back at its share, so a large tenant may only be allowed to go if small ones stay.
@@ -76,7 +76,9 @@ impl<'a> Search<'a> {
         let mut released = self.released.clone();
         let mut room = self.room_without(host, last.into_iter());
         let mut waiting: Vec<_> = units.iter().filter(|unit| last.is_none_or(|last| !last.overlaps(unit))).collect();
-        for tier in TIERS {
+        // The units are in order of tier, and a tier only rises as others go.
+        let first = self.verdict(units.first()?, &released)?.tier;
+        for tier in TIERS.into_iter().filter(|tier| *tier >= first) {
             let mut place = 0;
             while place < waiting.len() && !self.case.placer.fits(host, &room, pod) {
                 let unit = waiting[place];
@@ -107,18 +109,21 @@ impl<'a> Search<'a> {
         // The last one taken is always needed.
         for place in (0..taken.len().saturating_sub(1)).rev() {
             let unit = taken.remove(place);
-            if !self.suffice(host, pod, taken.iter().copied()) {
+            let mut with_it = room.clone();
+            if unit.running.extras == 0 {
+                unit.here
+                    .iter()
+                    .for_each(|pod| host.take(&mut with_it, unit.workload.shape().pod(pod.index), &pod.gpus));
+            } else {
+                with_it = self.room_without(host, taken.iter().copied());
+            }
+            if self.case.placer.fits(host, &with_it, pod) {
+                room = with_it;
+            } else {
                 taken.insert(place, unit);
             }
         }
         Some(taken)
-    }
-
-    fn suffice<'u>(&self, host: &Host, pod: &PodNeeds, units: impl Iterator<Item = &'u Unit<'a>>) -> bool
-    where
-        'a: 'u,
-    {
-        self.case.placer.fits(host, &self.room_without(host, units), pod)
     }
 
     fn room_without<'u>(&self, host: &Host, units: impl Iterator<Item = &'u Unit<'a>>) -> Room

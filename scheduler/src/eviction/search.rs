@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
     /// Nodes are looked at only once one of their tenants comes up in the order of victims, since a node can cost no
     /// less than its most expendable tenant. So a small reclaim looks at few nodes, however large the pool.
     fn clear_nodes(&mut self, batch: &Batch<'a>, among: Option<&[&'a Host]>) -> Option<()> {
-        let (state, pool) = (self.case.state, self.case.placer.pool);
+        let pool = self.case.placer.pool;
         let allowed: Option<BTreeSet<NodeId>> = among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
         let lazily = among.is_none() && self.preference == Preference::Expendable;
         let mut unseen = lazily.then(|| self.judge.in_order()).into_iter().flatten().peekable();
@@ -132,10 +132,21 @@ impl<'a> Search<'a> {
             if let Some((rank, project)) =
                 unseen.next_if(|(rank, _)| best.is_none_or(|best| Cost::at_least(*rank) < best))
             {
-                if self.judge.verdict(project, 0, false, Amounts::ZERO, &self.released).is_some() {
-                    let nodes =
-                        state.workloads.get(&rank.key.workload.0).into_iter().flat_map(|w| &w.pods).map(|pod| pod.node);
-                    heap.extend(nodes.filter(|id| seen.insert(*id)).map(|id| Reverse((Cost::at_least(rank), id))));
+                let nodes = self
+                    .case
+                    .entries
+                    .get(&rank.key.workload.0)
+                    .and_then(|entry| entry.running.as_ref())
+                    .into_iter()
+                    .flat_map(|running| &running.nodes);
+                let mut new = nodes.copied().filter(|id| !seen.contains(id)).peekable();
+                if new.peek().is_some()
+                    && self.judge.verdict(project, 0, false, Amounts::ZERO, &self.released).is_some()
+                {
+                    let new: Vec<_> = new.collect();
+                    heap.extend(
+                        new.into_iter().filter(|id| seen.insert(*id)).map(|id| Reverse((Cost::at_least(rank), id))),
+                    );
                 }
                 continue;
             }

@@ -7,6 +7,7 @@ use allot_domain::{
     Amounts, NodeId, PoolId, ProjectId, State, Time, WorkloadId,
     workloads::{Pod, Stage, Workload},
 };
+use smallvec::SmallVec;
 
 use super::{GroupId, Index, VictimKey};
 
@@ -26,6 +27,8 @@ pub struct Entry {
 pub struct Running {
     pub pool: PoolId,
     pub held: Amounts,
+    /// Of each of its pods.
+    pub nodes: SmallVec<[NodeId; 2]>,
     protected: bool,
     /// What it would take to reach its maximum.
     wanted: Amounts,
@@ -117,6 +120,7 @@ impl Index {
         Some(Running {
             pool,
             held,
+            nodes: workload.pods.iter().map(|pod| pod.node).collect(),
             protected: !needs.preemptible,
             wanted: if elastic { estimate(needs.max_replicas)? - estimate(replicas)? } else { Amounts::ZERO },
             extras: if elastic { replicas.saturating_sub(needs.min_replicas) } else { 0 },

@@ -54,7 +54,9 @@ impl Pass<'_> {
             let left = vacant.entry(host.id()).or_insert_with(|| host.vacant.clone());
             host.take(left, needs, &pod.gpus);
             match left.is_overdrawn() {
-                true if host.has_stopping_pods => readiness = Readiness::Vacating,
+                true if host.has_stopping_pods && !host.room(Horizon::Later).is_overdrawn() => {
+                    readiness = Readiness::Vacating
+                }
                 true => return None,
                 false => {}
             }
