@@ -5,7 +5,18 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 7] = ["workload", "organization", "commands", "events", "agent", "views", "queries"];
+const FILES: [&str; 10] = [
+    "workload",
+    "organization",
+    "access",
+    "commands",
+    "sign_in",
+    "events",
+    "agent",
+    "views",
+    "access_views",
+    "queries",
+];
 
 /// The scheduler groups equal requests in ordered maps.
 const ORDERED: [&str; 7] =
@@ -29,9 +40,17 @@ fn main() -> Result<(), Box<dyn Error>> {
         config.message_attribute(format!(".allot.v1.{name}"), "#[derive(Eq)]");
     }
     // Boxing the rare large variants keeps every event and action small.
-    for variant in ["Change.kind.workload_submitted", "Action.kind.submit_workload"] {
+    for variant in [
+        "Change.kind.workload_submitted",
+        "Change.kind.identity_provider_created",
+        "Change.kind.identity_provider_updated",
+        "Action.kind.submit_workload",
+        "Action.kind.apply_identity_provider",
+    ] {
         config.boxed(format!(".allot.v1.{variant}"));
     }
+
+    config.boxed(".allot.v1.Event.origin");
 
     let mut words = String::new();
     for message in pool.all_messages().filter(|m| m.package_name() == "allot.v1" && !m.is_map_entry()) {

@@ -28,6 +28,7 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
         "shlex",
         "smallvec",
         "thiserror",
+        "url",
         "uuid",
     ];
     for name in ["allot-bus-schemas", "allot-domain", "allot-scheduler"] {

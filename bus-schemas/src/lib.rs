@@ -2,6 +2,7 @@
 //!
 //! This crate knows no rule and does no I/O.
 
+pub mod credentials;
 mod json;
 pub mod limits;
 mod refusal;
@@ -40,19 +41,14 @@ pub mod features {
 
 /// Labels and annotations with a meaning.
 pub mod keys {
+    /// The only labels that an agent may report.
+    pub const HARDWARE_PREFIX: &str = "nvidia.com/";
     pub const GPU_PRODUCT: &str = "nvidia.com/gpu.product";
     pub const NODE_TYPE: &str = "run.ai/type";
     /// Every node has this label, with its name as the value.
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
     pub const REQUIRED_LEVEL: &str = "kai.scheduler/topology-required-placement";
     pub const PREFERRED_LEVEL: &str = "kai.scheduler/topology-preferred-placement";
-}
-
-impl RenewCredentials {
-    /// The text that `signature` signs.
-    pub fn signed_text(&self) -> String {
-        format!("allot-renew {} {}", self.login, self.time)
-    }
 }
 
 impl Phase {

@@ -15,6 +15,8 @@ pub const ACTIONS_PER_COMMAND: usize = 1_000;
 pub const PAGE_BYTES: usize = 384 * KIB;
 
 pub const NAME_CHARACTERS: usize = 63;
+/// The longest e-mail address.
+pub const USER_NAME_CHARACTERS: usize = 254;
 pub const PODS_PER_WORKLOAD: u32 = 10_000;
 pub const GPUS_PER_POD: u32 = 64;
 

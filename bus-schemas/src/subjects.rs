@@ -14,8 +14,8 @@ pub enum Verb {
     Command,
     Query,
     Heartbeat,
-    /// From the gateway: someone asks for fresh credentials.
-    Renew,
+    /// From the gateway: someone signs in, or asks for fresh credentials.
+    Knock,
     /// From the gateway: it is alive.
     Presence,
 }
@@ -26,7 +26,7 @@ impl Verb {
             Self::Command => "command",
             Self::Query => "query",
             Self::Heartbeat => "heartbeat",
-            Self::Renew => "renew",
+            Self::Knock => "knock",
             Self::Presence => "presence",
         }
     }

@@ -3,7 +3,9 @@
 use allot_bus_schemas::{Word, units};
 use clap::{Parser, Subcommand};
 
-use crate::{apply, bus, history, nodes, objects, output::Format, queues, services, simulate, up, workloads};
+use crate::{
+    access, apply, bus, clusters, history, nodes, objects, output::Format, queues, services, simulate, up, workloads,
+};
 
 /// A GPU cluster control plane: guaranteed quotas, fair borrowing, and a history that can be replayed.
 #[derive(Parser)]
@@ -24,13 +26,17 @@ pub struct Arguments {
     )]
     pub output: Format,
 
+    /// The cluster, if the account has several [default: the one from `allot cluster set`, else `default`]
+    #[arg(long, global = true, env = "ALLOT_CLUSTER", value_name = "NAME", help_heading = "Global options")]
+    pub cluster: Option<String>,
+
     /// Repeat a command whose outcome was unknown, under the id that its error gave. It takes effect at most once
     #[arg(long, global = true, value_name = "UUID", help_heading = "Global options")]
     pub command_id: Option<uuid::Uuid>,
 }
 
 const AFTER_HELP: &str = "ALLOT_CONFIG names the file with the cluster's address and your credentials. Without it, \
-the cluster of `allot up` in its default folder is used.
+the last `allot login` is used, and else the cluster of `allot up` in its default folder.
 
 Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no answer (the outcome is unknown).";
 
@@ -65,9 +71,45 @@ pub enum Noun {
     /// Show and delete network topologies; `apply` creates them
     #[command(subcommand)]
     Topology(objects::Verb),
-    /// Show the cluster's settings; `apply` changes them
+    /// Show and delete join tokens; `node join-token` creates them
     #[command(subcommand)]
-    Cluster(objects::ReadVerb),
+    JoinToken(objects::Verb),
+    /// Manage the account's clusters, and choose one
+    #[command(subcommand, alias = "clusters")]
+    Cluster(clusters::Verb),
+    /// Sign in
+    Login(access::login::Login),
+    /// End this session
+    Logout,
+    /// Show who you are, and your roles
+    Whoami,
+    /// Get a bearer token
+    #[command(subcommand)]
+    Auth(access::login::AuthVerb),
+    /// Manage users
+    #[command(subcommand, alias = "users")]
+    User(access::subjects::UserVerb),
+    /// Manage service accounts
+    #[command(subcommand, alias = "service-accounts")]
+    ServiceAccount(access::subjects::ServiceAccountVerb),
+    /// Manage personal access keys
+    #[command(subcommand, alias = "access-keys")]
+    AccessKey(access::keys::Verb),
+    /// Show roles, and manage custom ones
+    #[command(subcommand, alias = "roles")]
+    Role(access::roles::Verb),
+    /// Give roles, and take them away
+    #[command(subcommand, alias = "access-rules")]
+    AccessRule(access::rules::Verb),
+    /// Ask who may do what, now or at any moment
+    #[command(subcommand)]
+    Access(access::check::Verb),
+    /// Manage single sign-on; `apply` creates the provider
+    #[command(subcommand)]
+    IdentityProvider(access::provider::Verb),
+    /// Show and change the account's settings
+    #[command(subcommand)]
+    Settings(access::settings::Verb),
     /// Show what happened, who caused it, and why
     History(history::History),
     /// Show what changed between two positions or times
@@ -95,7 +137,13 @@ pub fn key_value(text: &str) -> Result<(String, String), String> {
 
 /// A duration such as `2m`, or a plain number of seconds.
 pub fn seconds(text: &str) -> Result<u32, String> {
-    let parsed =
-        text.parse().or_else(|_| units::parse_duration(text).map(|time| (time.unsigned_abs().div_ceil(1000)) as u32));
+    let parsed = text.parse().or_else(|_| {
+        units::parse_duration(text).map(|time| time.unsigned_abs().div_ceil(1000).try_into().unwrap_or(u32::MAX))
+    });
     parsed.map_err(|refusal| refusal.message)
+}
+
+/// Like [`seconds`], but not zero, which on the bus would mean the default.
+pub fn lifetime(text: &str) -> Result<u32, String> {
+    Some(seconds(text)?).filter(|seconds| *seconds > 0).ok_or_else(|| "give at least 1s".into())
 }

@@ -14,7 +14,7 @@ use clap::Subcommand;
 use serde::Serialize;
 
 use crate::{
-    arguments::seconds,
+    arguments::lifetime,
     output::{self, Cell, Output, Rows},
     session::Session,
 };
@@ -28,7 +28,7 @@ pub enum Verb {
         #[arg(long, value_name = "FILE")]
         file: Option<PathBuf>,
         /// At most 24h
-        #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = seconds)]
+        #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = lifetime)]
         valid_for: u32,
     },
 }

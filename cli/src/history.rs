@@ -1,11 +1,12 @@
 //! `allot history`, `allot diff` and `allot replay`.
 
-use std::process::ExitCode;
+use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::PathBuf, process::ExitCode};
 
 use allot_bus_schemas::{
-    self as schemas, AuditResult, Difference, DifferenceKind, EntityType, HistoryEntry, Moment, ReplayResult, Word,
-    question::Kind,
+    self as schemas, AuditAction, AuditResult, Difference, DifferenceKind, EntityType, FieldDifference, HistoryEntry,
+    Moment, ReplayResult, Word, question::Kind,
 };
+use anyhow::Context;
 use clap::Args;
 
 use crate::{
@@ -20,7 +21,7 @@ use crate::{
     after_help = "Examples:\n  allot history --entity-type workload --entity-name a1\n  allot history --since 2h --result failed -o csv"
 )]
 pub struct History {
-    /// workload, project, department, node, node-pool, topology, cluster, login or account
+    /// Such as workload, project, node, user, service-account, role or access-rule
     #[arg(long, value_name = "TYPE", value_parser = word::<EntityType>)]
     entity_type: Option<EntityType>,
     #[arg(long, value_name = "NAME")]
@@ -28,10 +29,13 @@ pub struct History {
     /// Only what is about this project and its workloads
     #[arg(short, long)]
     project: Option<String>,
-    /// Only what this user, node or service caused
+    /// Only what this user, service account, node or service caused
     #[arg(long)]
     subject: Option<String>,
-    /// succeeded, or failed for the commands that were refused
+    /// create, update, delete, read, login, logout, password-reset, password-set or export
+    #[arg(long, value_parser = word::<AuditAction>)]
+    action: Option<AuditAction>,
+    /// succeeded, or failed for refusals and failed sign-ins
     #[arg(long, value_parser = word::<AuditResult>)]
     result: Option<AuditResult>,
     /// From this position or time: 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for two hours ago
@@ -52,10 +56,19 @@ pub struct History {
     /// Put each entry's whole event into JSON and YAML
     #[arg(long)]
     events: bool,
+    /// Write the entries to a new .csv or .json file
+    #[arg(long, value_name = "FILE", conflicts_with = "follow")]
+    export: Option<PathBuf>,
 }
 
 impl History {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        let output = match self.export.as_ref().map(|path| path.extension().unwrap_or_default().to_ascii_lowercase()) {
+            Some(extension) if extension == "csv" => Output::new(Format::Csv),
+            Some(extension) if extension == "json" => Output::new(Format::Json),
+            Some(_) => anyhow::bail!("--export takes its format from the file's name; end that with .csv or .json"),
+            None => output,
+        };
         anyhow::ensure!(
             !self.events || matches!(output.format, Format::Json | Format::Yaml),
             "--events needs -o json or -o yaml"
@@ -72,9 +85,16 @@ impl History {
             limit: self.limit.filter(|limit| *limit < 1_000).unwrap_or(0),
             follow: self.follow,
             with_events: self.events,
+            action: self.action.unwrap_or_default().into(),
+            cluster: session.stated_cluster().unwrap_or_default(),
+            complete: false,
         });
         let mut pages = session.client().await?.pages(question);
         let (mut stream, as_lines) = (output.stream(), self.follow && output.format == Format::Json);
+        if let Some(path) = &self.export {
+            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+            stream.file = Some(file.with_context(|| format!("cannot create {}; choose a new file", path.display()))?);
+        }
         let mut left = self.limit.map_or(usize::MAX, |limit| limit as usize);
         while left > 0
             && let Some(mut page) = ride_out(self.follow, async || pages.next().await).await?
@@ -112,6 +132,13 @@ impl Rows for HistoryEntry {
         "result",
         "commandId",
         "message",
+        "action",
+        "entityId",
+        "cluster",
+        "sourceIp",
+        "httpMethod",
+        "url",
+        "changes",
     ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
@@ -128,6 +155,13 @@ impl Rows for HistoryEntry {
             self.result().word().into(),
             self.command_id.as_ref().into(),
             (&self.message).into(),
+            self.action().word().into(),
+            self.entity_id.into(),
+            self.cluster.as_ref().into(),
+            self.source_ip.as_ref().into(),
+            self.http_method.as_ref().into(),
+            self.url.as_ref().into(),
+            changes(&self.changes, DifferenceKind::Changed).into(),
         ]]
     }
 }
@@ -146,8 +180,27 @@ impl Rows for Brief<'_> {
             kind => full_name(kind, &entry.project, &entry.entity_name),
         };
         let (time, kind) = (Cell::Time(entry.time), (&entry.r#type).into());
-        vec![vec![entry.position.into(), time, (&entry.subject).into(), kind, entity.into(), (&entry.message).into()]]
+        let message = match (entry.action(), &entry.source_ip) {
+            (AuditAction::Login, Some(address)) => format!("{} (from {address})", entry.message),
+            _ if entry.r#type.ends_with("-updated") && !entry.changes.is_empty() => {
+                changes(&entry.changes, DifferenceKind::Changed)
+            }
+            _ => entry.message.clone(),
+        };
+        vec![vec![entry.position.into(), time, (&entry.subject).into(), kind, entity.into(), message.into()]]
     }
+}
+
+fn changes(fields: &[FieldDifference], kind: DifferenceKind) -> String {
+    let show = |field: &FieldDifference| {
+        let [before, after] = [&field.before, &field.after].map(|value| value.as_deref().unwrap_or("none"));
+        match kind {
+            DifferenceKind::Added => format!("{} {after}", field.field),
+            DifferenceKind::Removed => format!("{} {before}", field.field),
+            _ => format!("{} {before} -> {after}", field.field),
+        }
+    };
+    fields.iter().map(show).collect::<Vec<_>>().join("; ")
 }
 
 fn full_name(kind: EntityType, project: &Option<String>, name: &str) -> String {
@@ -178,19 +231,11 @@ impl Rows for Difference {
     const COLUMNS: &[&str] = &["change", "entityType", "entity", "fields"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let fields = self.fields.iter().map(|field| {
-            let [before, after] = [&field.before, &field.after].map(|value| value.as_deref().unwrap_or("none"));
-            match self.change() {
-                DifferenceKind::Added => format!("{} {after}", field.field),
-                DifferenceKind::Removed => format!("{} {before}", field.field),
-                _ => format!("{} {before} -> {after}", field.field),
-            }
-        });
         vec![vec![
             self.change().word().into(),
             self.entity_type().word().into(),
             full_name(self.entity_type(), &self.project, &self.entity_name).into(),
-            fields.collect::<Vec<_>>().join("; ").into(),
+            changes(&self.fields, self.change()).into(),
         ]]
     }
 }

@@ -2,12 +2,15 @@
 //!
 //! It holds no rule. The library target exists for the project's own tests and benchmarks, and is no public interface.
 
+mod access;
 mod apply;
 mod arguments;
 mod bus;
+mod clusters;
 mod demo;
 mod exit;
 mod history;
+mod join;
 mod moments;
 mod nodes;
 mod objects;
@@ -22,31 +25,46 @@ mod workloads;
 
 use std::process::ExitCode;
 
-use allot_bus_schemas::{ClusterView, NodePoolView, TopologyView, action::Kind};
+use allot_bus_schemas::{Export, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
-use clap::Parser;
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use output::Output;
 use session::Session;
 
 pub fn main() -> ExitCode {
-    let arguments = match Arguments::try_parse() {
-        Ok(arguments) => arguments,
+    let parsed = Arguments::command().try_get_matches();
+    let (arguments, matches) = match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
+        Ok(parsed) => parsed,
         Err(error) => return exit::wrong_usage(&error),
     };
     let output = Output::new(arguments.output);
-    run(arguments, output).unwrap_or_else(|error| exit::failure(&error, output))
+    run(arguments, &matches, output).unwrap_or_else(|error| exit::failure(&error, output))
 }
 
-fn run(arguments: Arguments, output: Output) -> anyhow::Result<ExitCode> {
+fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Result<ExitCode> {
     match arguments.noun {
         Noun::Service(service) => service.run().map(|()| ExitCode::SUCCESS),
         noun => {
+            // The cluster that was set may be gone, and `allot cluster` is the way to another.
+            let cluster = if matches!(noun, Noun::Cluster(_)) { Some(String::new()) } else { arguments.cluster };
+            let session = &Session::new(arguments.command_id, cluster);
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let outcome = runtime.block_on(dispatch(noun, &Session::new(arguments.command_id), output));
+            let outcome = runtime.block_on(dispatch(noun, session, output));
+            runtime.block_on(record_export(session, matches));
             // A download or a renewal that is still under way must not hold up the exit.
             runtime.shutdown_background();
             outcome
         }
+    }
+}
+
+/// Afterwards, so that an export of the history does not hold itself.
+async fn record_export(session: &Session, matches: &ArgMatches) {
+    let Some((format, rows)) = output::exported().filter(|_| session.has_only_read()) else { return };
+    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand()).map(|(word, _)| word);
+    let export = Export { what: words.collect::<Vec<_>>().join(" "), format: format.into(), rows };
+    if let Err(refusal) = session.send([Kind::RecordExport(export)]).await {
+        output::note(&format!("this export may be missing from the history: {refusal}"));
     }
 }
 
@@ -64,7 +82,20 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Node(verb) => verb.run(session, output).await?,
         Noun::Nodepool(verb) => verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?,
         Noun::Topology(verb) => verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?,
-        Noun::Cluster(verb) => verb.run::<ClusterView>(session, output).await?,
+        Noun::Cluster(verb) => verb.run(session, output).await?,
+        Noun::JoinToken(verb) => verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?,
+        Noun::Login(login) => login.run(session, output).await?,
+        Noun::Logout => access::login::logout(output).await?,
+        Noun::Whoami => access::login::whoami(output).await?,
+        Noun::Auth(verb) => verb.run(output).await?,
+        Noun::User(verb) => verb.run(session, output).await?,
+        Noun::ServiceAccount(verb) => verb.run(session, output).await?,
+        Noun::AccessKey(verb) => verb.run(session, output).await?,
+        Noun::Role(verb) => verb.run(session, output).await?,
+        Noun::AccessRule(verb) => verb.run(session, output).await?,
+        Noun::Access(verb) => verb.run(session, output).await?,
+        Noun::IdentityProvider(verb) => verb.run(session, output).await?,
+        Noun::Settings(verb) => verb.run(session, output).await?,
         Noun::History(history) => history.run(session, output).await?,
         Noun::Diff(diff) => diff.run(session, output).await?,
         Noun::Simulate(simulate) => simulate.run(session, output).await?,

@@ -12,6 +12,7 @@ use clap::Subcommand;
 
 use crate::{
     arguments::key_value,
+    join,
     objects::{self, Object},
     output::{self, Cell, Output, Rows},
     session::Session,
@@ -21,6 +22,9 @@ use crate::{
 pub enum Verb {
     #[command(flatten)]
     Common(objects::Verb),
+    /// Print the command with which a machine joins the cluster
+    #[command(after_help = "Example:\n  allot node join-token --uses 16 --label rack=a")]
+    JoinToken(join::NewToken),
     /// Give a node an identity, in a file for `allot agent --config`. Its earlier one is revoked
     Enroll {
         name: String,
@@ -84,6 +88,7 @@ impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
             Self::Common(verb) => return verb.run::<NodeView>(session, output, Kind::DeleteNode).await,
+            Self::JoinToken(token) => return token.run(session, output).await,
             Self::Enroll { name, config } => Kind::EnrollNode(EnrollNode { name, login: identity(config)?.login()? }),
             Self::Cordon { name } => Kind::CordonNode(Named { name }),
             Self::Uncordon { name } => Kind::UncordonNode(Named { name }),

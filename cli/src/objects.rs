@@ -1,10 +1,8 @@
 //! The verbs that every kind of object has, and the kinds that have no others.
 
 use allot_bus_schemas::{
-    Answer, ClusterView, EntityType, List, Moment, Named, NodePoolView, Refusal, TopologyView, Word, action, question,
-    units::format_duration,
+    Answer, EntityType, List, Moment, Named, NodePoolView, Refusal, TopologyView, Word, action, question,
 };
-use allot_domain::organization::ClusterRules;
 use clap::{Args, Subcommand};
 
 use crate::{
@@ -64,10 +62,14 @@ pub async fn describe<T: Object>(session: &Session, named: List) -> Result<T, Re
 
 impl ReadVerb {
     pub async fn run<T: Object>(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        self.run_with::<T>(session, output, List::default()).await
+    }
+
+    pub async fn run_with<T: Object>(self, session: &Session, output: Output, filter: List) -> anyhow::Result<()> {
         match self {
-            Self::List(At { at }) => output.list(&list::<T>(session, List { at, ..List::default() }).await?),
+            Self::List(At { at }) => output.list(&list::<T>(session, List { at, ..filter }).await?),
             Self::Describe { name, at: At { at } } => {
-                let object: T = describe(session, List { name, at, ..List::default() }).await?;
+                let object: T = describe(session, List { name, at, ..filter }).await?;
                 output.one(&object, || object.describe())
             }
         }
@@ -126,30 +128,5 @@ impl Rows for TopologyView {
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         vec![vec![(&self.name).into(), self.levels.join(", ").into(), self.node_pools.join(", ").into()]]
-    }
-}
-
-impl Object for ClusterView {
-    const TYPE: EntityType = EntityType::Cluster;
-
-    fn take(answer: Answer) -> Vec<Self> {
-        answer.clusters
-    }
-}
-
-impl Rows for ClusterView {
-    const COLUMNS: &[&str] =
-        &["name", "keepFinishedFor", "keepFinishedAtMost", "nodeNotReadyAfter", "nodeLostAfter", "overPromise"];
-
-    fn rows(&self) -> Vec<Vec<Cell>> {
-        let rules = self.settings.as_ref().and_then(|settings| ClusterRules::read(settings).ok()).unwrap_or_default();
-        vec![vec![
-            (&self.name).into(),
-            format_duration(rules.keep_finished_for).into(),
-            (rules.keep_finished_at_most as u64).into(),
-            format_duration(rules.node_not_ready_after).into(),
-            format_duration(rules.node_lost_after).into(),
-            if rules.refuse_over_promise { "refuse" } else { "warn" }.into(),
-        ]]
     }
 }

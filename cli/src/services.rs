@@ -1,6 +1,13 @@
 //! The long-running subcommands. `allot up` starts the same ones that production does.
 
-use std::{ffi::OsString, fs, net::SocketAddr, os::unix::process::CommandExt, path::PathBuf, process};
+use std::{
+    ffi::OsString,
+    fs,
+    net::{IpAddr, SocketAddr},
+    os::unix::process::CommandExt,
+    path::PathBuf,
+    process,
+};
 
 use allot_bus_schemas::{Inventory, features};
 use allot_client::{Config, ConfigFile};
@@ -17,6 +24,8 @@ use tokio::{
     task::JoinSet,
 };
 
+use crate::{join::Joining, up::user_folder};
+
 #[derive(Subcommand)]
 pub enum Service {
     /// Run a control service: one of them writes the log, and the others stand by
@@ -29,6 +38,9 @@ pub enum Service {
         /// A projections service's snapshots, to start faster from
         #[arg(long, value_name = "DIR")]
         snapshots: Option<PathBuf>,
+        /// On first leading, make the user `admin` a system administrator again, with the configuration's key
+        #[arg(long)]
+        restore_admin: bool,
     },
     /// Run a projections service, which answers queries and feeds the agents
     Projections {
@@ -40,7 +52,7 @@ pub enum Service {
         #[arg(long)]
         dir: PathBuf,
     },
-    /// Run a gateway, which renews credentials over HTTP
+    /// Run a gateway, at which people and nodes sign in
     Gateway {
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
@@ -48,15 +60,18 @@ pub enum Service {
         name: String,
         #[arg(long, value_name = "ADDRESS")]
         listen: SocketAddr,
+        /// A reverse proxy in front of it, whose X-Forwarded-For gives the client's address
+        #[arg(long, value_name = "IP")]
+        trusted_proxy: Vec<IpAddr>,
     },
     /// Run a node's agent. Workloads go on when it stops
     Agent {
-        /// From `allot node enroll`
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
-        /// For its record of runs, and their output
+        #[command(flatten)]
+        joining: Joining,
+        /// For its identity, its record of runs and their output [default: /var/lib/allot/agent for root, else
+        /// ~/.local/state/allot/agent]
         #[arg(long)]
-        dir: PathBuf,
+        dir: Option<PathBuf>,
         /// Run workloads as host processes of this user. Whoever may submit can then do all that this user can
         #[arg(long)]
         run_as_self: bool,
@@ -89,8 +104,8 @@ impl Service {
         match self {
             Self::Shepherd { folder } => shepherd::run(&folder),
             Self::Tether { parent, words } => tether(parent, &words),
-            Self::Control { config, name, snapshots } => {
-                let options = allot_commands::Options { config: read_config(&config)?, name, snapshots };
+            Self::Control { config, name, snapshots, restore_admin } => {
+                let options = allot_commands::Options { config: read_config(&config)?, name, snapshots, restore_admin };
                 serve(2, until_stopped(allot_commands::run(options)))
             }
             Self::Projections { config, name, dir } => {
@@ -98,28 +113,40 @@ impl Service {
                 let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
                 serve(threads, async { allot_projections::run(options, stop_signal()?).await })
             }
-            Self::Gateway { config, name, listen } => {
-                let options = allot_gateway::Options { config: ConfigFile::load(&config)?, name, listen };
+            Self::Gateway { config, name, listen, trusted_proxy: trusted_proxies } => {
+                let options =
+                    allot_gateway::Options { config: ConfigFile::load(&config)?, name, listen, trusted_proxies };
                 serve(0, until_stopped(allot_gateway::run(options)))
             }
-            Self::Agent { config, dir, run_as_self, simulate_gpus } => {
-                let config = ConfigFile::load(&config)?;
-                let mut inventory = match simulate_gpus {
-                    Some(gpus) => simulated(gpus, &config.config)?,
-                    None => drivers::discover()?,
-                };
-                inventory.features.extend(run_as_self.then(|| features::HOST_PROCESSES.to_owned()));
-                let pods = Pods::open(&dir)?;
-                serve(0, async {
+            Self::Agent { joining, dir, run_as_self, simulate_gpus } => {
+                let agent = async {
+                    let dir = dir.unwrap_or_else(agent_folder);
+                    // Before joining, so that a machine that cannot work does not use up its token.
+                    let (pods, found) =
+                        (Pods::open(&dir)?, simulate_gpus.is_none().then(drivers::discover).transpose()?);
+                    let config = joining.identity(&dir).await?;
+                    let mut inventory =
+                        found.map_or_else(|| simulated(simulate_gpus.unwrap_or(0), &config.config), Ok)?;
+                    inventory.features.extend(run_as_self.then(|| features::HOST_PROCESSES.to_owned()));
                     tokio::spawn(pods.clone().keep_tidy());
-                    until_stopped(allot_node_agent::run(config, inventory, Runtime::Host(pods))).await
-                })
+                    allot_node_agent::run(config, inventory, Runtime::Host(pods)).await
+                };
+                serve(0, until_stopped(agent))
             }
             Self::HollowAgents { configs, gpus } => {
                 serve(0, until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)))
             }
         }
     }
+}
+
+fn agent_folder() -> PathBuf {
+    let parent = if unistd::geteuid().is_root() {
+        "/var/lib/allot".into()
+    } else {
+        user_folder("XDG_STATE_HOME", ".local/state")
+    };
+    parent.join("agent")
 }
 
 fn simulated(gpus: u32, config: &Config) -> anyhow::Result<Inventory> {

@@ -16,41 +16,94 @@ use crate::{output, up};
 
 pub struct Session {
     client: OnceCell<Client>,
+    /// Instead of the configuration's.
+    cluster: Option<String>,
     /// Further commands count up from it, so that one id repeats them all.
     first_id: Uuid,
     sent: Cell<u128>,
 }
 
+fn named_config() -> Option<PathBuf> {
+    env::var_os("ALLOT_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
 impl Session {
-    pub fn new(command_id: Option<Uuid>) -> Self {
-        Self { client: OnceCell::new(), first_id: command_id.unwrap_or_else(Uuid::now_v7), sent: Cell::new(0) }
+    pub fn new(command_id: Option<Uuid>, cluster: Option<String>) -> Self {
+        Self { client: OnceCell::new(), cluster, first_id: command_id.unwrap_or_else(Uuid::now_v7), sent: Cell::new(0) }
     }
 
     pub fn with_client(client: Client) -> Self {
-        Self { client: client.into(), ..Self::new(None) }
+        Self { client: client.into(), ..Self::new(None, None) }
+    }
+
+    pub fn stated_cluster(&self) -> Option<String> {
+        self.cluster.clone()
+    }
+
+    /// Where `login` writes.
+    pub fn login_path() -> PathBuf {
+        named_config().unwrap_or_else(|| up::user_folder("XDG_CONFIG_HOME", ".config").join("config.json"))
     }
 
     pub fn config() -> Result<ConfigFile, Refusal> {
-        let named = env::var_os("ALLOT_CONFIG").filter(|path| !path.is_empty()).map(PathBuf::from);
-        ConfigFile::load(&named.unwrap_or_else(|| up::Layout::default_folder().admin_config()))
+        let last_login = Some(Self::login_path()).filter(|path| path.exists());
+        ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| up::Layout::default_folder().admin_config()))
     }
 
     pub async fn client(&self) -> Result<&Client, Refusal> {
-        self.client.get_or_try_init(async || Client::connect(Self::config()?).await).await
+        let connect = async || {
+            let mut file = Self::config()?;
+            file.config.cluster = self.stated_cluster().unwrap_or(file.config.cluster);
+            Client::connect(file).await
+        };
+        self.client.get_or_try_init(connect).await
+    }
+
+    /// It has asked the cluster something, and changed nothing.
+    pub fn has_only_read(&self) -> bool {
+        self.client.initialized() && self.sent.get() == 0
     }
 
     pub async fn send(
         &self,
         actions: impl IntoIterator<Item = impl Into<Action>>,
     ) -> Result<Vec<ActionResult>, Refusal> {
+        self.send_to("", actions).await
+    }
+
+    /// An empty `cluster` is the session's own.
+    pub async fn send_to(
+        &self,
+        cluster: &str,
+        actions: impl IntoIterator<Item = impl Into<Action>>,
+    ) -> Result<Vec<ActionResult>, Refusal> {
+        let remedy = format!("add `--command-id {}` to repeat it safely", self.first_id);
+        self.deliver(cluster, actions, &remedy).await
+    }
+
+    /// Each run makes another secret, so such a command cannot be repeated under its id.
+    pub async fn send_with_secret(
+        &self,
+        actions: impl IntoIterator<Item = impl Into<Action>>,
+    ) -> Result<Vec<ActionResult>, Refusal> {
+        self.deliver("", actions, "if `allot history` shows that it took effect, replace the secret, which nobody has")
+            .await
+    }
+
+    async fn deliver(
+        &self,
+        cluster: &str,
+        actions: impl IntoIterator<Item = impl Into<Action>>,
+        if_unknown: &str,
+    ) -> Result<Vec<ActionResult>, Refusal> {
         let client = self.client().await?;
         let id =
             Uuid::from_u128(self.first_id.as_u128().wrapping_add(self.sent.replace(self.sent.get() + 1))).to_string();
-        let command = Command { id, actions: actions.into_iter().map(Into::into).collect(), ..Command::default() };
+        let cluster = if cluster.is_empty() { client.cluster() } else { cluster }.to_owned();
+        let command = Command { id, cluster, actions: actions.into_iter().map(Into::into).collect() };
         client.send(&command).await.map(|reply| reply.results).map_err(|mut refusal| {
             if refusal.code() == ErrorCode::Unavailable {
-                refusal.message +=
-                    &format!(". The outcome is unknown: add `--command-id {}` to repeat it safely", self.first_id);
+                refusal.message += &format!(". The outcome is unknown: {if_unknown}");
             }
             refusal
         })

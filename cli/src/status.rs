@@ -15,17 +15,29 @@ pub async fn run(session: &Session, output: Output) -> anyhow::Result<()> {
     let status = get(session).await?;
     output.one(&status, || {
         let facts = output::facts([("Position", status.position.into()), ("URL", status.url.as_ref().into())]);
-        format!("{facts}\n\n{}", output::table(std::slice::from_ref(&status)))
+        if status.components.is_empty() {
+            facts
+        } else {
+            format!("{facts}\n\n{}", output::table(std::slice::from_ref(&status)))
+        }
     })
 }
 
 impl Rows for Status {
-    const COLUMNS: &[&str] = &["kind", "name", "pid", "leader"];
+    const COLUMNS: &[&str] = &["kind", "name", "cluster", "pid", "leader"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let parts = self.components.iter();
         parts
-            .map(|c| vec![c.kind().word().into(), (&c.name).into(), c.pid.into(), c.leader.then_some("yes").into()])
+            .map(|c| {
+                vec![
+                    c.kind().word().into(),
+                    (&c.name).into(),
+                    c.cluster.as_ref().into(),
+                    c.pid.into(),
+                    c.leader.then_some("yes").into(),
+                ]
+            })
             .collect()
     }
 }

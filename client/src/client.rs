@@ -11,7 +11,10 @@ use bytes::Bytes;
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{ConfigFile, connect::connect};
+use crate::{
+    ConfigFile,
+    connect::{Keyring, connect},
+};
 
 /// Long enough for another control service to take over.
 const PATIENCE: Duration = Duration::from_secs(8);
@@ -41,17 +44,30 @@ pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Comm
 pub struct Client {
     nats: async_nats::Client,
     login: String,
+    keyring: Keyring,
+    cluster: String,
 }
 
 impl Client {
     /// Once connected, the client reconnects and renews its credentials by itself.
     pub async fn connect(file: impl Into<ConfigFile>) -> Result<Self, Refusal> {
         let file = file.into();
-        Ok(Self { login: file.config.login()?, nats: connect(file, CONNECT_PATIENCE).await? })
+        let (login, cluster, keyring) = (file.config.login()?, file.config.cluster.clone(), Keyring::new(file));
+        Ok(Self { nats: connect(&keyring, CONNECT_PATIENCE).await?, login, keyring, cluster })
+    }
+
+    /// The configuration's. Questions are about it; a command names its own.
+    pub fn cluster(&self) -> &str {
+        &self.cluster
     }
 
     pub fn login(&self) -> &str {
         &self.login
+    }
+
+    /// False from when its credentials expire until it has reconnected with new ones.
+    pub fn is_connected(&self) -> bool {
+        self.nats.connection_state() == async_nats::connection::State::Connected
     }
 
     pub fn nats(&self) -> &async_nats::Client {
@@ -67,15 +83,19 @@ impl Client {
     pub async fn query(&self, query: &Query) -> Result<Answer, Refusal> {
         let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
             Some(question::Kind::Replay(_)) => REPLAY_ATTEMPT,
-            Some(question::Kind::Diff(_) | question::Kind::DryRun(_)) => SLOW_QUERY_ATTEMPT,
+            Some(question::Kind::Diff(_) | question::Kind::DryRun(_) | question::Kind::CheckAccess(_)) => {
+                SLOW_QUERY_ATTEMPT
+            }
             Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT,
+            Some(question::Kind::Settings(settings)) if settings.at.is_some() => SLOW_QUERY_ATTEMPT,
             _ => QUERY_ATTEMPT,
         };
         self.retry(Verb::Query, query, attempt, |answer: &mut Answer| answer.refusal.take()).await
     }
 
     pub fn pages(&self, question: question::Kind) -> Pages<'_> {
-        Pages { client: self, query: Some(Query { question: Some(question.into()), ..Query::default() }) }
+        let query = Query { question: Some(question.into()), cluster: self.cluster.clone(), ..Query::default() };
+        Pages { client: self, query: Some(query) }
     }
 
     /// Every page, joined into one answer.
@@ -107,7 +127,8 @@ impl Client {
                 Err(Refusal::too_large("the request is over 1 MiB; send less at a time"))
             }
             Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => Err(silent("is not running")),
-            Ok(Err(_)) | Err(_) => Err(silent("did not answer")),
+            // The connection may be down because its credentials ran out and could not be renewed.
+            Ok(Err(_)) | Err(_) => Err(self.keyring.refusal().unwrap_or_else(|| silent("did not answer"))),
         }
     }
 
@@ -170,6 +191,14 @@ fn join(all: &mut Answer, page: Answer) {
     all.node_pools.extend(page.node_pools);
     all.topologies.extend(page.topologies);
     all.clusters.extend(page.clusters);
+    all.users.extend(page.users);
+    all.service_accounts.extend(page.service_accounts);
+    all.access_keys.extend(page.access_keys);
+    all.roles.extend(page.roles);
+    all.access_rules.extend(page.access_rules);
+    all.identity_providers.extend(page.identity_providers);
+    all.join_tokens.extend(page.join_tokens);
+    all.verdicts.extend(page.verdicts);
     all.history.extend(page.history);
     all.differences.extend(page.differences);
     all.previews.extend(page.previews);

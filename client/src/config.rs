@@ -6,7 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{ErrorCode, Refusal};
+use allot_bus_schemas::{Credentials, Refusal};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use nkeys::KeyPair;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,7 @@ pub struct Config {
     pub bus: Vec<String>,
     /// The gateway, which renews `jwt`.
     pub url: String,
-    /// The secret half of the login's key.
+    /// The secret half of the login's key. Empty if `jwt` is a bearer token.
     pub seed: String,
     /// The login's token in subjects, if it is not the public key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -27,6 +28,12 @@ pub struct Config {
     /// Of `jwt`, in milliseconds since the Unix epoch. Unset if it never expires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<i64>,
+    /// The key is a session's, which signing in again replaces. Any other may be the only copy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub session: bool,
+    /// The cluster that requests are for, if it is not `default`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub cluster: String,
 }
 
 impl Config {
@@ -35,9 +42,27 @@ impl Config {
         Self { bus, url, seed: KeyPair::new_user().seed().unwrap_or_default(), ..Self::default() }
     }
 
+    /// For acting with a bearer token until it expires. It is the bus that checks the token.
+    pub fn with_token(bus: Vec<String>, token: &str) -> Result<Self, Refusal> {
+        let claims = token.split('.').nth(1).and_then(|claims| URL_SAFE_NO_PAD.decode(claims).ok());
+        let claims: Option<serde_json::Value> = claims.and_then(|claims| serde_json::from_slice(&claims).ok());
+        let login =
+            claims.and_then(|claims| Some(KeyPair::from_public_key(claims["sub"].as_str()?).ok()?.public_key()));
+        Ok(Self { bus, login: Some(login.ok_or_else(bad_token)?), jwt: Some(token.to_owned()), ..Self::default() })
+    }
+
+    pub fn take(&mut self, credentials: Credentials) {
+        (self.jwt, self.expires_at) = (Some(credentials.jwt), Some(credentials.expires_at));
+        if self.bus.is_empty() {
+            self.bus = credentials.bus;
+        }
+    }
+
     pub fn key(&self) -> Result<KeyPair, Refusal> {
-        KeyPair::from_seed(&self.seed)
-            .map_err(|_| unauthenticated("the configuration's seed is not a NATS key; get a new file"))
+        KeyPair::from_seed(&self.seed).map_err(|_| match self.seed.as_str() {
+            "" => bad_token(),
+            _ => Refusal::unauthenticated("the configuration's seed is not a NATS key; get a new file"),
+        })
     }
 
     pub fn login(&self) -> Result<String, Refusal> {
@@ -54,12 +79,23 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     pub fn load(path: &Path) -> Result<Self, Refusal> {
-        let remedy = "start a cluster with `allot up`, or set ALLOT_CONFIG to the admin.json of one";
+        let remedy = "`allot login`, or start a cluster with `allot up`, or set ALLOT_CONFIG to the admin.json of one";
         let unusable =
-            |problem: String| unauthenticated(&format!("cannot use {}: {problem}; {remedy}", path.display()));
+            |problem: String| Refusal::unauthenticated(format!("cannot use {}: {problem}; {remedy}", path.display()));
         let text = fs::read(path).map_err(|error| unusable(error.to_string()))?;
         let config = serde_json::from_slice(&text).map_err(|error| unusable(error.to_string()))?;
         Ok(Self { config, path: Some(path.to_owned()) })
+    }
+
+    /// Saves the JWT alone, and not over the file of a later sign-in.
+    pub(crate) fn save_renewal(&self) -> io::Result<()> {
+        match self.path.as_deref().map(Self::load) {
+            Some(Ok(mut file)) if file.config.seed == self.config.seed => {
+                (file.config.jwt, file.config.expires_at) = (self.config.jwt.clone(), self.config.expires_at);
+                file.save()
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn save(&self) -> io::Result<()> {
@@ -83,6 +119,6 @@ pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn unauthenticated(message: &str) -> Refusal {
-    Refusal::new(ErrorCode::Unauthenticated, message)
+fn bad_token() -> Refusal {
+    Refusal::unauthenticated("the token has expired or is not this cluster's; `allot auth get-token` gives another")
 }

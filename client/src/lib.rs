@@ -19,7 +19,9 @@ mod connect;
 pub mod documents;
 pub mod http;
 pub mod manifests;
+pub mod secrets;
+mod sign_in;
 
 pub use client::{Client, Pages, new_command};
 pub use config::{Config, ConfigFile, write_private};
-pub use connect::{RENEW_PATH, fetch_credentials};
+pub use sign_in::{begin_sso, fetch_credentials, fetch_token, renewal, sign_in};

@@ -12,10 +12,13 @@ use crate::documents::{self, Node, Problem};
 
 const FILE_BYTES: usize = 64 * MIB;
 
-const KINDS: &str = "Cluster, Department, Project, Topology, NodePool, Training, Workspace, Distributed or Inference";
+const KINDS: &str = "Cluster, Department, Project, Topology, NodePool, Training, Workspace, Distributed, Inference, \
+                     User, ServiceAccount, Role, AccessRule, IdentityProvider or Settings";
 
 pub struct Manifest {
     pub action: Action,
+    /// Empty unless the document names one.
+    pub cluster: String,
     source: Node,
 }
 
@@ -34,9 +37,15 @@ impl Manifest {
         let kind = node.get("kind").and_then(Node::text);
         let kind =
             kind.ok_or_else(|| Problem::invalid(node.line, format!("this has no `kind`; give one of {KINDS}")))?;
-        let (elsewhere, hidden) = (&["kind"], &["kind", "createOnly", "ifAbsent"]);
-        let action = match kind.trim().to_ascii_lowercase().replace(['-', '_'], "").as_str() {
-            "cluster" => Kind::ApplyCluster(node.read_part(elsewhere, hidden)?),
+        let (only_kind, elsewhere, hidden) = (&["kind"], &["kind", "cluster"], &["kind", "createOnly", "ifAbsent"]);
+        let action = match kind.trim().to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
+            "cluster" => Kind::ApplyCluster(node.read_part(only_kind, hidden)?),
+            "settings" => Kind::ApplySettings(node.read_part(only_kind, hidden)?),
+            "role" => Kind::ApplyRole(node.read_part(only_kind, hidden)?),
+            "identityprovider" => Kind::ApplyIdentityProvider(node.read_part(only_kind, hidden)?),
+            "user" => Kind::ApplyUser(node.read_part(elsewhere, hidden)?),
+            "serviceaccount" => Kind::ApplyServiceAccount(node.read_part(elsewhere, hidden)?),
+            "accessrule" => Kind::ApplyAccessRule(node.read_part(elsewhere, hidden)?),
             "department" => Kind::ApplyDepartment(node.read_part(elsewhere, hidden)?),
             "project" => Kind::ApplyProject(node.read_part(elsewhere, hidden)?),
             "topology" => Kind::ApplyTopology(node.read_part(elsewhere, hidden)?),
@@ -52,7 +61,8 @@ impl Manifest {
                 }))
             }
         };
-        Ok(Self { action: action.into(), source: node.clone() })
+        let cluster = node.get("cluster").map(Node::read::<Option<String>>).transpose()?.flatten().unwrap_or_default();
+        Ok(Self { action: action.into(), cluster, source: node.clone() })
     }
 
     /// Finds the line that a refusal of this action is about.

@@ -3,25 +3,26 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allot_bus_schemas::{
-    Credentials, ErrorCode, Generation, HeartbeatReply, Refusal,
+    Event, Generation, HeartbeatReply, Refusal, Reply,
+    change::Kind,
     limits::KIB,
-    subjects::{self, GATEWAY, Verb},
+    subjects::{self, Verb},
 };
 use allot_domain::{State, access::authenticate};
 use allot_projections::{
+    bus::FORBIDDEN_QUERIES,
     requests::{Incoming, ReplyTo},
     wall_clock,
 };
 use async_nats::Client;
 use futures_util::StreamExt;
-use nkeys::KeyPair;
+use prost::Message;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch},
     time::Instant,
 };
 
 use crate::{
-    credentials,
     liveness::Watch,
     writer::{Request, refused},
 };
@@ -32,9 +33,50 @@ const BYTES_PER_PLACE: usize = 16 * KIB;
 
 pub struct Waiting {
     pub request: Request,
-    pub reply: ReplyTo,
+    pub recipient: Recipient,
     /// Held until the writer takes the command.
-    pub _places: OwnedSemaphorePermit,
+    _places: OwnedSemaphorePermit,
+}
+
+pub enum Recipient {
+    Bus(ReplyTo),
+    Task(oneshot::Sender<Reply>),
+}
+
+impl Recipient {
+    pub async fn tell(self, public: &Client, reply: Reply) {
+        match self {
+            Self::Bus(to) => to.send(public, &reply, refused).await,
+            Self::Task(task) => drop(task.send(reply)),
+        }
+    }
+}
+
+/// The way to the writer.
+#[derive(Clone)]
+pub struct Queue {
+    waiting: mpsc::UnboundedSender<Waiting>,
+    places: Arc<Semaphore>,
+}
+
+impl Queue {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<Waiting>) {
+        let (waiting, taken) = mpsc::unbounded_channel();
+        (Self { waiting, places: Arc::new(Semaphore::new(QUEUE_PLACES)) }, taken)
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+        let places = self.places.clone().try_acquire_many_owned(bytes.div_ceil(BYTES_PER_PLACE).max(1) as u32);
+        places.map_err(|_| Refusal::busy("the command queue is full; nothing was done, so try again shortly"))
+    }
+
+    pub async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
+        let (sender, answer) = oneshot::channel();
+        self.waiting.send(Waiting { request, recipient: Recipient::Task(sender), _places: self.reserve(0)? }).ok();
+        let mut reply =
+            answer.await.map_err(|_| Refusal::unavailable("another control service took over; try again"))?;
+        reply.refusal.take().map_or(Ok(reply), Err)
+    }
 }
 
 /// The agents' liveness, on the leader's own clock.
@@ -51,22 +93,35 @@ impl SharedWatch {
     }
 }
 
-pub async fn take_commands(public: Client, queue: mpsc::UnboundedSender<Waiting>) -> anyhow::Result<()> {
+pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
     let mut commands = public.subscribe(subjects::requests("*", Verb::Command)).await?;
-    let places = Arc::new(Semaphore::new(QUEUE_PLACES));
     while let Some(message) = commands.next().await {
         let Some(incoming) = Incoming::from(message) else { continue };
-        let needed = incoming.payload.len().div_ceil(BYTES_PER_PLACE).max(1) as u32;
-        let Ok(_places) = places.clone().try_acquire_many_owned(needed) else {
-            let busy =
-                Refusal::new(ErrorCode::Busy, "the command queue is full; nothing was done, so try again shortly");
-            incoming.reply.send(&public, &refused(busy), refused).await;
+        match queue.reserve(incoming.payload.len()) {
+            Ok(_places) => {
+                let request = Request::Client { command: incoming.decode("Command"), login: incoming.login };
+                queue.waiting.send(Waiting { request, recipient: Recipient::Bus(incoming.reply), _places }).ok();
+            }
+            Err(busy) => incoming.reply.send(&public, &refused(busy), refused).await,
+        }
+    }
+    Ok(())
+}
+
+/// The projections cannot write, so they tell the leader whom they have turned away.
+pub async fn take_forbidden_queries(internal: Client, queue: Queue) -> anyhow::Result<()> {
+    let mut reports = internal.subscribe(FORBIDDEN_QUERIES).await?;
+    while let Some(message) = reports.next().await {
+        let Ok(Event { actor: Some(actor), origin, change: Some(change), .. }) = Event::decode(message.payload) else {
             continue;
         };
-        let request = Request::Client { command: incoming.decode("Command"), login: incoming.login };
-        if queue.send(Waiting { request, reply: incoming.reply, _places }).is_err() {
-            break;
-        }
+        let Some(Kind::CommandRefused(refused)) = change.kind else { continue };
+        let (queue, internal) = (queue.clone(), internal.clone());
+        // The queue's places bound these tasks.
+        tokio::spawn(async move {
+            queue.ask(Request::Forbidden { actor, origin: origin.map(|origin| *origin), refused }).await.ok();
+            internal.publish(message.reply?, "".into()).await.ok()
+        });
     }
     Ok(())
 }
@@ -77,7 +132,7 @@ pub async fn hear_heartbeats(public: Client, state: watch::Receiver<State>, agen
     let hear = |login: &str| {
         let state = state.borrow();
         let node = authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
-        let node = node.ok_or_else(|| Refusal::new(ErrorCode::Forbidden, "only a node's agent sends heartbeats"))?;
+        let node = node.ok_or_else(|| Refusal::forbidden("only a node's agent sends heartbeats"))?;
         agents.with(|watch, now| watch.hear(node, now));
         let generation = Generation { incarnation: state.incarnation, number: node.generation };
         Ok(HeartbeatReply { generation: Some(generation), refusal: None })
@@ -86,23 +141,6 @@ pub async fn hear_heartbeats(public: Client, state: watch::Receiver<State>, agen
         if let Some(incoming) = Incoming::from(message) {
             incoming.reply.send(&public, &hear(&incoming.login).unwrap_or_else(refused), refused).await;
         }
-    }
-    Ok(())
-}
-
-pub async fn renew_credentials(
-    public: Client,
-    state: watch::Receiver<State>,
-    account: Arc<KeyPair>,
-) -> anyhow::Result<()> {
-    let mut requests = public.subscribe(subjects::requests(GATEWAY, Verb::Renew)).await?;
-    let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };
-    while let Some(message) = requests.next().await {
-        let Some(incoming) = Incoming::from(message) else { continue };
-        let state = state.borrow().clone();
-        let request = incoming.decode("RenewCredentials");
-        let renewed = request.and_then(|request| credentials::renew(&account, &state, &request, wall_clock()));
-        incoming.reply.send(&public, &renewed.unwrap_or_else(refused), refused).await;
     }
     Ok(())
 }

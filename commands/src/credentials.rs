@@ -1,19 +1,19 @@
 //! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's short-lived one.
 
 use allot_bus_schemas::{
-    Credentials, ErrorCode, Refusal, RenewCredentials,
+    Credentials, Refusal, RenewCredentials,
     limits::COMMAND_MEMORY_MS,
     subjects::{self, GATEWAY},
 };
-use allot_domain::{State, Time, access::authenticate};
+use allot_domain::{
+    State, Time,
+    access::{authenticate, credentials_end},
+};
 use allot_projections::{log::hash, wall_clock};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use nkeys::KeyPair;
+use nkeys::{KeyPair, XKey};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-
-/// Revocation does not wait for this: every request is checked against the state.
-const LIFETIME_MS: i64 = 3_600_000;
 
 const SUBSCRIPTIONS_PER_CONNECTION: i64 = 256;
 
@@ -29,6 +29,8 @@ pub struct BusKeys {
     pub clients_account: String,
     pub service: String,
     pub gateway: String,
+    /// Opens the secrets that are sealed in the log.
+    pub sealing: String,
 }
 
 /// What the server's configuration needs in order to trust the keys.
@@ -48,6 +50,7 @@ impl BusKeys {
             clients_account: KeyPair::new_account().seed()?,
             service: KeyPair::new_user().seed()?,
             gateway: KeyPair::new_user().seed()?,
+            sealing: XKey::new().seed()?,
         })
     }
 
@@ -93,12 +96,15 @@ impl BusKeys {
 
 /// Lets the key publish and subscribe under the login's own subjects, and nowhere else.
 pub fn confined_jwt(account: &KeyPair, key: &str, login: &str, expires_at: Option<Time>) -> anyhow::Result<String> {
-    let claims = json!({
+    sign(account, key, login, expires_at, confinement(login))
+}
+
+fn confinement(login: &str) -> Value {
+    json!({
         "type": "user", "subs": SUBSCRIPTIONS_PER_CONNECTION, "payload": -1, "data": -1,
         "pub": {"allow": [subjects::outbox(login)]},
         "sub": {"allow": [format!("{}.>", subjects::inbox_prefix(login))]},
-    });
-    sign(account, key, login, expires_at, claims)
+    })
 }
 
 fn sign(
@@ -121,25 +127,35 @@ fn sign(
     Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes())?)))
 }
 
-/// Needs no earlier JWT, only the key and a login that the state still has. The JWT is of no use without the key.
-pub(crate) fn renew(
-    account: &KeyPair,
-    state: &State,
-    request: &RenewCredentials,
-    now: Time,
-) -> Result<Credentials, Refusal> {
-    let unauthenticated = |message| Refusal::new(ErrorCode::Unauthenticated, message);
-    // The signature goes first, so that a stranger does not learn which logins exist.
+/// What the leader needs in order to mint and to unseal.
+pub(crate) struct Keys {
+    pub account: KeyPair,
+    pub sealing: XKey,
+}
+
+impl Keys {
+    /// Unless it is a bearer token, the JWT is of no use without the login's key.
+    pub fn mint(&self, state: &State, login: &str, bearer: bool, now: Time) -> Result<Credentials, Refusal> {
+        let record = authenticate(state, login, now)?.login.unwrap_or_default();
+        let expires_at = credentials_end(state, &record, bearer, now);
+        let mut claims = confinement(login);
+        claims["bearer_token"] = bearer.into();
+        let jwt = sign(&self.account, login, login, Some(expires_at), claims)
+            .map_err(|error| Refusal::unavailable(format!("cannot sign ({error}); check the control service's key")))?;
+        Ok(Credentials { jwt, expires_at, ..Credentials::default() })
+    }
+}
+
+/// This goes before looking at the state, so that a stranger does not learn which logins exist.
+pub(crate) fn check_signature(request: &RenewCredentials, now: Time) -> Result<(), Refusal> {
     let key = KeyPair::from_public_key(&request.login);
     if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err() {
-        return Err(unauthenticated("the signature is not this login's; sign with its key"));
+        return Err(Refusal::unauthenticated("the signature is not this login's; sign with its key"));
     }
     if request.time.abs_diff(now) > COMMAND_MEMORY_MS.unsigned_abs() {
-        return Err(unauthenticated("the request's time is over 15 minutes off; set the sender's clock right"));
+        return Err(Refusal::unauthenticated(
+            "the request's time is over 15 minutes off; set the sender's clock right",
+        ));
     }
-    let expires_at = authenticate(state, &request.login, now)?.expires_at.unwrap_or(now + LIFETIME_MS);
-    let jwt = confined_jwt(account, &request.login, &request.login, Some(expires_at));
-    let jwt =
-        jwt.map_err(|error| Refusal::unavailable(format!("cannot sign ({error}); check the control service's key")))?;
-    Ok(Credentials { jwt, expires_at, refusal: None })
+    Ok(())
 }

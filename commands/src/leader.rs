@@ -6,16 +6,17 @@ use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
 use allot_domain::State;
 use allot_projections::{bus::Bus, log::Log, wall_clock};
 use anyhow::Context;
-use nkeys::KeyPair;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::watch,
     task::JoinSet,
     time::{Instant, sleep, sleep_until},
 };
 
 use crate::{
     append::{Fenced, append},
-    callers::{self, SharedWatch, Waiting},
+    callers::{self, Queue, Recipient, SharedWatch, Waiting},
+    credentials::Keys,
+    door::Door,
     lease::{Lease, RENEW_EVERY, Standing},
     writer::{Request, Step, Writer, refused},
 };
@@ -29,7 +30,7 @@ const OUTAGE: Duration = Duration::from_secs(3);
 pub struct Leader<'a> {
     pub bus: &'a Bus,
     pub log: &'a Log,
-    pub account: Arc<KeyPair>,
+    pub keys: Arc<Keys>,
     pub writer: Writer,
 }
 
@@ -57,12 +58,13 @@ impl Leader<'_> {
         on_elected();
         let committed =
             watch::Sender::new(self.writer.committed_state().cloned().context("the first commit is incomplete")?);
-        let (enqueue, mut queue) = mpsc::unbounded_channel();
+        let (enqueue, mut queue) = Queue::new();
         let public = &self.bus.public;
         let mut subscriptions = JoinSet::new();
-        subscriptions.spawn(callers::take_commands(public.clone(), enqueue));
+        subscriptions.spawn(callers::take_commands(public.clone(), enqueue.clone()));
+        subscriptions.spawn(callers::take_forbidden_queries(self.bus.internal.clone(), enqueue.clone()));
         subscriptions.spawn(callers::hear_heartbeats(public.clone(), committed.subscribe(), agents.clone()));
-        subscriptions.spawn(callers::renew_credentials(public.clone(), committed.subscribe(), self.account.clone()));
+        subscriptions.spawn(Door::new(self.keys.clone(), committed.subscribe(), enqueue).serve(public.clone()));
 
         let mut housekeeping_at = Instant::now();
         let mut own: VecDeque<Action> = VecDeque::new();
@@ -83,14 +85,14 @@ impl Leader<'_> {
                 own = chores(&committed.borrow(), agents, last_renewed.borrow().elapsed() < OUTAGE);
             }
 
-            let mut recipients = Vec::new();
+            let mut recipients: Vec<Option<Recipient>> = Vec::new();
             let mut step = self.writer.step(wall_clock(), || {
                 if let Some(action) = own.pop_front() {
                     recipients.push(None);
                     return Some(Request::Own(Command { actions: vec![action], ..Command::default() }));
                 }
                 let waiting = first_waiting.take().or_else(|| queue.try_recv().ok())?;
-                recipients.push(Some(waiting.reply));
+                recipients.push(Some(waiting.recipient));
                 Some(waiting.request)
             });
             if step.commit.is_none() && recipients.iter().all(Option::is_none) {
@@ -102,9 +104,9 @@ impl Leader<'_> {
             if let Some(state) = self.writer.committed_state() {
                 committed.send_replace(state.clone());
             }
-            for (recipient, reply) in recipients.iter().zip(&step.replies) {
+            for (recipient, reply) in recipients.into_iter().zip(step.replies) {
                 match (recipient, &reply.refusal) {
-                    (Some(recipient), _) => recipient.send(public, reply, refused).await,
+                    (Some(recipient), _) => recipient.tell(public, reply).await,
                     (None, Some(refusal)) => tracing::error!("the leader's own command was refused: {refusal}"),
                     (None, None) => {}
                 }

@@ -6,6 +6,7 @@
 mod append;
 mod callers;
 pub mod credentials;
+mod door;
 mod leader;
 mod lease;
 pub mod liveness;

@@ -12,7 +12,7 @@ use allot_projections::{
     wall_clock,
 };
 use anyhow::Context;
-use nkeys::KeyPair;
+use nkeys::{KeyPair, XKey};
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
@@ -20,9 +20,10 @@ use tokio::{
 };
 
 use crate::{
+    credentials::Keys,
     leader::Leader,
     lease::{Lease, POLL_EVERY, Standing},
-    writer::Writer,
+    writer::{Term, Writer},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -32,6 +33,8 @@ pub struct ControlConfig {
     pub bus: BusConfig,
     /// The seed that signs the JWTs of users and agents.
     pub clients_account: String,
+    /// The seed that opens the secrets which are sealed in the log.
+    pub sealing_key: String,
     /// The public key that becomes the first administrator's login, if the log is empty.
     pub admin_login: String,
 }
@@ -41,12 +44,17 @@ pub struct Options {
     pub name: String,
     /// A projections service's snapshots, to start from. They are only read.
     pub snapshots: Option<PathBuf>,
+    /// Give the user `admin` back the account and `admin_login`, on first leading.
+    pub restore_admin: bool,
 }
 
 /// Returns only with an error, such as a damaged log.
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let Options { config, name, snapshots } = options;
-    let account = Arc::new(KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?);
+    let Options { config, name, snapshots, mut restore_admin } = options;
+    let keys = Arc::new(Keys {
+        account: KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?,
+        sealing: XKey::from_seed(&config.sealing_key).context("sealingKey is not a NATS curve key")?,
+    });
     let bus = Bus::connect(&config.bus, &name).await?;
     let log = Log::open(bus.internal.clone()).await?;
     log.ensure().await?;
@@ -60,9 +68,19 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             None => State::default(),
         };
         let state = stand_by(start, &log, &mut lease).await?;
-        let writer = Writer::take_over(state, &name, &config.admin_login, wall_clock())?;
-        let leader = Leader { bus: &bus, log: &log, account: account.clone(), writer };
-        leader.lead(&mut lease, || component.send_modify(|own| own.leader = true)).await?;
+        let term = Term {
+            name: &name,
+            admin_login: &config.admin_login,
+            restore_admin,
+            sealing_key: &keys.sealing.public_key(),
+        };
+        let writer = Writer::take_over(state, term, wall_clock())?;
+        let leader = Leader { bus: &bus, log: &log, keys: keys.clone(), writer };
+        let on_elected = || {
+            restore_admin = false;
+            component.send_modify(|own| own.leader = true);
+        };
+        leader.lead(&mut lease, on_elected).await?;
         component.send_modify(|own| own.leader = false);
         tracing::warn!("another writer has taken over; standing by");
         sleep(POLL_EVERY).await;

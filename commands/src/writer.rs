@@ -3,23 +3,27 @@
 use std::collections::VecDeque;
 
 use allot_bus_schemas::{
-    Actor, ActorType, Command, CommandRefused, Commit, EntityType, Event, LOG_VERSION, Receipt, Refusal, Reply,
+    Actor, ActorType, Command, CommandRefused, Commit, EntityType, Event, LOG_VERSION, Origin, Receipt, Refusal, Reply,
     WriterElected, action,
     change::Kind,
     limits::{COMMAND_MEMORY_MS, KIB},
 };
 use allot_domain::{
-    Context, Corrupt, State, Time, Transaction, WorkloadId,
-    access::{Sender, authenticate},
+    Context, State, Time, Transaction, WorkloadId,
+    access::{
+        Sender, authenticate, install_administrator,
+        sign_in::{self, Denial, Proven, Vouched},
+    },
     attempted, begin_log,
     receipts::{canonical_id, needs_receipt},
+    refusal_record,
 };
 use allot_projections::log::hash;
 use allot_scheduler::Engine;
 use bytes::Bytes;
 use prost::Message;
 
-use crate::refusal_rate::RefusalRate;
+use crate::refusal_rate::{RefusalRate, SignInFailureRate};
 
 /// No further command is taken beyond this. With the largest command on top, the commit is still within 1 MiB.
 const ENOUGH_BYTES: usize = 384 * KIB;
@@ -38,6 +42,37 @@ pub enum Request {
     Client { login: String, command: Result<Command, Refusal> },
     /// From the leader's own timers.
     Own(Command),
+    /// From someone who is signing in or renewing.
+    Door { origin: Origin, admission: Box<Admission> },
+    /// A query was turned away.
+    Forbidden { actor: Actor, origin: Option<Origin>, refused: CommandRefused },
+}
+
+pub enum Admission {
+    SignIn {
+        login: String,
+        proven: Proven,
+    },
+    Recheck {
+        login: String,
+        vouched: Box<Vouched>,
+    },
+    /// With the login of a session that ends with it.
+    Denied {
+        denial: Box<Denial>,
+        session: Option<String>,
+    },
+}
+
+/// Who takes over the log.
+#[derive(Clone, Copy, Default)]
+pub struct Term<'a> {
+    pub name: &'a str,
+    /// An empty log is begun for this login.
+    pub admin_login: &'a str,
+    /// Make it an administrator's again, in a log that has been begun.
+    pub restore_admin: bool,
+    pub sealing_key: &'a str,
 }
 
 pub struct Step {
@@ -55,6 +90,7 @@ pub struct Writer {
     backlog: VecDeque<Event>,
     time: Time,
     refusals: RefusalRate,
+    sign_in_failures: SignInFailureRate,
     scheduler_rests_until: Time,
 }
 
@@ -76,16 +112,19 @@ impl Draft {
 }
 
 impl Writer {
-    /// Its first commit says that it leads, which fences the last writer. An empty log is begun for `admin_login`.
-    pub fn take_over(state: State, name: &str, admin_login: &str, now: Time) -> Result<Self, Corrupt> {
+    /// Its first commit says that it leads, which fences the last writer.
+    pub fn take_over(state: State, term: Term<'_>, now: Time) -> Result<Self, Refusal> {
         let (epoch, time) = (state.head.epoch + 1, now.max(state.head.time));
         let mut tx = Transaction::by(ActorType::Control, state, time);
         if tx.state.head.position == 0 {
-            begin_log(&mut tx, admin_login)?;
+            begin_log(&mut tx, term.admin_login)?;
+        } else if term.restore_admin {
+            install_administrator(&mut tx, term.admin_login)?;
         }
-        tx.emit(Kind::WriterElected(WriterElected { name: name.to_owned() }))?;
-        let (engine, backlog) = (Engine::new(tx.state), tx.events.into());
-        Ok(Self { engine, epoch, backlog, time, refusals: RefusalRate::default(), scheduler_rests_until: 0 })
+        tx.emit(Kind::WriterElected(WriterElected { name: term.name.into(), sealing_key: term.sealing_key.into() }))?;
+        let (engine, backlog, (refusals, sign_in_failures)) =
+            (Engine::new(tx.state), tx.events.into(), Default::default());
+        Ok(Self { engine, epoch, backlog, time, refusals, sign_in_failures, scheduler_rests_until: 0 })
     }
 
     /// The state as of the last commit that was handed out, unless it is ahead of that.
@@ -115,7 +154,10 @@ impl Writer {
                 replies.push(self.handle(request, &mut draft));
             }
             for (actor, summary) in self.refusals.summaries(self.time) {
-                self.record(actor, "", Kind::RefusalsSummarised(summary), &mut draft);
+                self.record(self.begin(actor, None), Kind::RefusalsSummarised(summary), &mut draft);
+            }
+            if let Some(summary) = self.sign_in_failures.summary(self.time) {
+                self.record(self.begin(Actor::default(), None), Kind::SignInFailuresSummarised(summary), &mut draft);
             }
             self.schedule();
         }
@@ -170,36 +212,74 @@ impl Writer {
     }
 
     fn handle(&mut self, request: Request, draft: &mut Draft) -> Reply {
-        let (login, command) = match request {
-            Request::Own(command) => return self.execute(Sender::CONTROL, &command, draft).unwrap_or_else(refused),
-            Request::Client { login, command } => (login, command),
+        match request {
+            Request::Client { login, command } => self.handle_command(login, command, draft),
+            Request::Own(command) => self.execute(&Sender::CONTROL, &command, draft).unwrap_or_else(refused),
+            Request::Door { origin, admission } => {
+                self.admit(origin, *admission, draft).map_or_else(refused, |()| Reply::default())
+            }
+            Request::Forbidden { actor, origin, refused } => {
+                if self.refusals.admit(actor, self.time) {
+                    self.record(self.begin(actor, origin), Kind::CommandRefused(refused), draft);
+                }
+                Reply::default()
+            }
+        }
+    }
+
+    fn admit(&mut self, origin: Origin, admission: Admission, draft: &mut Draft) -> Result<(), Refusal> {
+        let mut tx = self.begin(Actor::default(), Some(origin.clone()));
+        let (outcome, session) = match admission {
+            Admission::SignIn { login, proven } => (sign_in::sign_in(&mut tx, &login, proven), None),
+            Admission::Recheck { login, vouched } => (sign_in::recheck(&mut tx, &login, *vouched), Some(login)),
+            Admission::Denied { denial, session } => (Err(denial), session),
         };
-        let sender = authenticate(self.engine.state(), &login, self.time);
-        let actor = sender.as_ref().map(|sender| sender.actor).unwrap_or_default();
+        let Err(denial) = outcome else {
+            draft.add(self.engine.accept(tx));
+            return Ok(());
+        };
+        let Some(failure) = denial.failure else { return Err(denial.refusal) };
+        if self.sign_in_failures.admit(failure.target, &origin.address, self.time) {
+            self.record(self.begin(Actor::default(), Some(origin)), Kind::SignInFailed(failure), draft);
+        }
+        if let Some(login) = session {
+            let mut tx = self.begin(Sender::CONTROL.actor, None);
+            sign_in::disown(&mut tx, &login)?;
+            draft.add(self.engine.accept(tx));
+        }
+        Err(denial.refusal)
+    }
+
+    fn handle_command(&mut self, login: String, command: Result<Command, Refusal>, draft: &mut Draft) -> Reply {
         let command = command.and_then(|command| Ok(Command { id: canonical_id(&command.id)?, ..command }));
-        let (sender, command) = match (sender, command) {
+        let (sender, command) = match (authenticate(self.engine.state(), &login, self.time), command) {
             (Ok(sender), Ok(command)) => (sender, command),
-            (Err(refusal), command) => return self.refuse(actor, &command.unwrap_or_default(), refusal, draft).0,
-            (Ok(_), Err(refusal)) => {
+            (Err(refusal), command) => {
+                return self
+                    .refuse(&Sender::new(ActorType::Unspecified, 0), &command.unwrap_or_default(), refusal, draft)
+                    .0;
+            }
+            (Ok(sender), Err(refusal)) => {
                 // The parser's message may quote the payload, which must stay out of the log.
-                self.refuse(actor, &Command::default(), Refusal::invalid("it could not be read"), draft);
+                self.refuse(&sender, &Command::default(), Refusal::invalid("it could not be read"), draft);
                 return refused(refusal);
             }
         };
+        let sender = &sender;
         if !needs_receipt(&command) {
             let reply = self.execute(sender, &command, draft);
-            return reply.unwrap_or_else(|refusal| self.refuse(actor, &command, refusal, draft).0);
+            return reply.unwrap_or_else(|refusal| self.refuse(sender, &command, refusal, draft).0);
         }
 
         let digest = hash(&command.encode_to_vec());
         let reply = match self.engine.state().receipts.recall(&login, &command.id, &digest, self.time) {
             Ok(Some(first_answer)) => first_answer,
             Err(refusal) if refusal.is_transient() => refused(refusal),
-            Err(refusal) => self.refuse(actor, &command, refusal, draft).0,
+            Err(refusal) => self.refuse(sender, &command, refusal, draft).0,
             Ok(None) => {
                 let (mut reply, recorded) = match self.execute(sender, &command, draft) {
                     Ok(reply) => (reply, true),
-                    Err(refusal) => self.refuse(actor, &command, refusal, draft),
+                    Err(refusal) => self.refuse(sender, &command, refusal, draft),
                 };
                 if recorded {
                     reply.position = self.position() + 1;
@@ -219,15 +299,15 @@ impl Writer {
         self.with_specs(&command, reply)
     }
 
-    fn execute(&mut self, sender: Sender, command: &Command, draft: &mut Draft) -> Result<Reply, Refusal> {
-        let (events, results) = self.engine.execute(command, Context { time: self.time, sender })?;
+    fn execute(&mut self, sender: &Sender, command: &Command, draft: &mut Draft) -> Result<Reply, Refusal> {
+        let (events, results) = self.engine.execute(command, Context { time: self.time, sender: sender.clone() })?;
         draft.add(events);
         Ok(Reply { results, ..Reply::default() })
     }
 
     /// Also returns whether the refusal got an event of its own.
-    fn refuse(&mut self, actor: Actor, command: &Command, refusal: Refusal, draft: &mut Draft) -> (Reply, bool) {
-        let recorded = self.refusals.admit(actor, self.time);
+    fn refuse(&mut self, sender: &Sender, command: &Command, refusal: Refusal, draft: &mut Draft) -> (Reply, bool) {
+        let recorded = self.refusals.admit(sender.actor, self.time);
         if recorded {
             let action = command.actions.get(refusal.action() as usize).and_then(|action| action.kind.as_ref());
             let unread = || CommandRefused {
@@ -235,16 +315,20 @@ impl Writer {
                 entity_type: EntityType::Account.into(),
                 ..Default::default()
             };
-            let event = CommandRefused { refusal: Some(refusal.clone()), ..action.map_or_else(unread, attempted) };
-            self.record(actor, &command.id, Kind::CommandRefused(event), draft);
+            let attempt = action.map_or_else(unread, attempted);
+            let event = refusal_record(self.engine.state(), &command.cluster, attempt, refusal.clone());
+            let tx = Transaction { command_id: command.id.clone(), ..self.begin(sender.actor, sender.origin()) };
+            self.record(tx, Kind::CommandRefused(event), draft);
         }
         (refused(refusal), recorded)
     }
 
+    fn begin(&self, actor: Actor, origin: Option<Origin>) -> Transaction {
+        Transaction { origin, ..Transaction::new(self.engine.state().clone(), self.time, actor) }
+    }
+
     /// For events that are only for the audit trail, and so cannot fail to apply.
-    fn record(&mut self, actor: Actor, command_id: &str, kind: Kind, draft: &mut Draft) {
-        let mut tx = Transaction::new(self.engine.state().clone(), self.time, actor);
-        command_id.clone_into(&mut tx.command_id);
+    fn record(&mut self, mut tx: Transaction, kind: Kind, draft: &mut Draft) {
         if tx.emit(kind).is_ok() {
             draft.add(self.engine.accept(tx));
         }

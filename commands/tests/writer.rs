@@ -2,12 +2,12 @@
 
 #![allow(clippy::unwrap_used, reason = "a helper that fails should fail its test")]
 
-use allot_bus_schemas::{Command, Commit, ErrorCode, Liveness, Reply, action, change::Kind, limits::MIB};
+use allot_bus_schemas::{Command, Commit, ErrorCode, Liveness, Origin, Reply, action, change::Kind, limits::MIB};
 use allot_commands::{
     liveness::Watch,
-    writer::{Request, Writer},
+    writer::{Admission, Request, Term, Writer},
 };
-use allot_domain::{State, Touched};
+use allot_domain::{State, Touched, access::sign_in::Proven};
 use allot_projections::{
     log::{Stored, advance, hash},
     snapshots::digest,
@@ -17,6 +17,10 @@ use serde_json::{Value, json};
 
 const MINUTE: i64 = 60_000;
 const ADMIN: &str = "admin";
+
+fn term(name: &str) -> Term<'_> {
+    Term { name, admin_login: ADMIN, ..Term::default() }
+}
 
 /// A writer, and a reader of all that it has committed.
 struct Bench {
@@ -30,7 +34,7 @@ struct Bench {
 impl Bench {
     fn new() -> Self {
         let now = 1_000 * MINUTE;
-        let writer = Writer::take_over(State::default(), "first", ADMIN, now).unwrap();
+        let writer = Writer::take_over(State::default(), term("first"), now).unwrap();
         let mut bench = Self { writer, follower: State::default(), commits: Vec::new(), now, sent: 0 };
         bench.settle();
         bench.act(ADMIN, json!([{"applyProject": {"name": "default"}}]));
@@ -190,7 +194,7 @@ fn an_eviction_too_large_for_one_commit_spans_several_and_a_new_writer_can_finis
     assert_eq!(evicted(&bench), NODES * PER_NODE);
     assert_eq!(digest(&bench.follower), digest(bench.writer.committed_state().unwrap()));
 
-    bench.writer = Writer::take_over(halfway.clone(), "second", ADMIN, bench.now).unwrap();
+    bench.writer = Writer::take_over(halfway.clone(), term("second"), bench.now).unwrap();
     bench.follower = halfway;
     bench.settle();
     assert!(bench.follower.workloads.values().all(|workload| workload.pods.iter().all(|pod| pod.stopping)));
@@ -216,4 +220,29 @@ fn silence_counts_only_while_the_leader_could_have_heard() {
     );
     watch.restart_clocks(300_000);
     assert_eq!(marks(&mut watch, 301_000), []);
+}
+
+#[test]
+fn a_flood_of_failed_sign_ins_costs_one_event_a_minute() {
+    let mut bench = Bench::new();
+    let fail = |bench: &mut Bench, count: usize| {
+        let attempt = |number: usize| Request::Door {
+            origin: Origin { address: format!("192.0.2.{}", number % 200), ..Origin::default() },
+            admission: Box::new(Admission::SignIn {
+                login: format!("U{}", "A".repeat(55)),
+                proven: Proven::Client { id: None, hash: String::new() },
+            }),
+        };
+        let replies = bench.step((0..count).map(attempt).collect());
+        assert!(replies.iter().all(|reply| reply.refusal.as_ref().unwrap().code() == ErrorCode::Unauthenticated));
+        bench.now += MINUTE;
+        bench.step(Vec::new());
+    };
+    [500, 500, 500, 0, 3].into_iter().for_each(|count| fail(&mut bench, count));
+    let counts = bench.kinds().filter_map(|kind| match kind {
+        Kind::SignInFailed(_) => Some(1),
+        Kind::SignInFailuresSummarised(summary) if summary.addresses.len() == 10 => Some(summary.count),
+        _ => None,
+    });
+    assert_eq!(counts.collect::<Vec<_>>(), [vec![1; 20], vec![480, 500, 500], vec![1; 3]].concat());
 }

@@ -1,8 +1,7 @@
 //! From a command to its events, or to a refusal.
 
 use allot_bus_schemas::{
-    Action, ActionResult, ActorType, Cluster, Command, DEFAULT, Department, LogStarted, Login, NodePool,
-    NodePoolSettings, Outcome, Refusal, User,
+    Action, ActionResult, Command, DEFAULT, EntityType, Export, LogStarted, Outcome, Refusal,
     action::Kind,
     change,
     limits::{ACTIONS_PER_COMMAND, KIB, OBJECT_BYTES, UNIT_BYTES},
@@ -10,13 +9,13 @@ use allot_bus_schemas::{
 use prost::Message;
 
 use crate::{
-    ClusterId, Corrupt, NodeId, State, Time, Transaction,
-    access::{self, Sender},
-    names::check_count,
+    NodeId, State, Time, Transaction,
+    access::{self, Grants, Sender, keys, logins, provider, roles, rules, settings, subjects},
+    names::{check_count, check_text},
     nodes, organization, workloads,
 };
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Context {
     pub time: Time,
     pub sender: Sender,
@@ -34,13 +33,13 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
         return Err(Refusal::invalid("the command has no actions; give at least one").within("actions"));
     }
     check_count(command.actions.len(), ACTIONS_PER_COMMAND, "actions in one command")?;
-    let cluster = state.find_cluster(&command.cluster)?;
     let mut transaction = Transaction::new(state.clone(), context.time, context.sender.actor);
     transaction.command_id.clone_from(&command.id);
+    transaction.origin = context.sender.origin();
 
     let mut results = Vec::new();
     for (index, action) in (0..).zip(&command.actions) {
-        let result = decide_action(&mut transaction, cluster, context.sender, action);
+        let result = decide_action(&mut transaction, &command.cluster, &context.sender, action);
         results.extend(result.map_err(|refusal| Refusal { action: Some(index), ..refusal })?);
     }
 
@@ -59,25 +58,31 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
 /// Reports and the control service's own actions have no result: nobody reads it, and it would have to be remembered.
 fn decide_action(
     tx: &mut Transaction,
-    cluster: ClusterId,
-    sender: Sender,
+    cluster: &str,
+    sender: &Sender,
     action: &Action,
 ) -> Result<Option<ActionResult>, Refusal> {
     let kind = action.kind.as_ref().ok_or_else(|| Refusal::invalid("the action is empty; say what to do"))?;
-    access::authorize_action(&tx.state, sender, kind)?;
+    // Afresh for each action, since an earlier one may have changed the sender's own rules.
+    let grants = &Grants::of(&tx.state, sender);
+    let cluster = grants.find_cluster(&tx.state, cluster)?;
+    access::authorize_action(&tx.state, grants, cluster, kind)?;
     if action.encoded_len() > OBJECT_BYTES {
         return Err(Refusal::too_large(format!("the object is over {} KiB; make it smaller", OBJECT_BYTES / KIB)));
     }
-    let own_node = NodeId(sender.actor.id);
+    let (own_node, access_before) = (NodeId(sender.actor.id), tx.state.access.clone());
     let result = match kind {
         Kind::ApplyCluster(apply) => organization::apply_cluster(tx, apply),
+        Kind::DeleteCluster(named) => organization::delete_cluster(tx, &named.name),
+        Kind::ApplySettings(given) => settings::change(tx, given, false),
+        Kind::UpdateSettings(given) => settings::change(tx, given, true),
         Kind::ApplyDepartment(apply) => organization::apply_department(tx, cluster, apply),
         Kind::DeleteDepartment(named) => organization::delete_department(tx, cluster, &named.name),
         Kind::ApplyProject(apply) => organization::apply_project(tx, cluster, apply),
-        Kind::DeleteProject(named) => organization::delete_project(tx, cluster, &named.name),
+        Kind::DeleteProject(named) => organization::delete_project(tx, grants, cluster, &named.name),
         Kind::UpdateQuota(update) => organization::update_quota(tx, cluster, update),
         Kind::ApplyNodePool(settings) => organization::apply_pool(tx, cluster, settings),
-        Kind::DeleteNodePool(named) => organization::delete_pool(tx, cluster, &named.name),
+        Kind::DeleteNodePool(named) => organization::delete_pool(tx, grants, cluster, &named.name),
         Kind::ApplyTopology(apply) => organization::apply_topology(tx, cluster, apply),
         Kind::DeleteTopology(named) => organization::delete_topology(tx, cluster, &named.name),
 
@@ -88,40 +93,77 @@ fn decide_action(
         Kind::DrainNode(named) => nodes::drain(tx, cluster, &named.name),
         Kind::LabelNode(label) => nodes::label(tx, cluster, label),
         Kind::TaintNode(taint) => nodes::taint(tx, cluster, taint),
+        Kind::CreateJoinToken(create) => nodes::create_token(tx, cluster, create),
+        Kind::DeleteJoinToken(named) => nodes::delete_token(tx, cluster, &named.name),
 
         Kind::SubmitWorkload(submit) => workloads::submit(tx, cluster, submit),
         Kind::SuspendWorkload(name) => workloads::suspend(tx, cluster, name),
         Kind::ResumeWorkload(name) => workloads::resume(tx, cluster, name),
         Kind::DeleteWorkload(name) => workloads::delete(tx, cluster, name),
 
-        Kind::CreateLogin(create) => access::create_login(tx, sender, create),
+        Kind::CreateLogin(create) => logins::create(tx, sender, create),
+        Kind::SignOut(_) => logins::sign_out(tx, sender),
+        Kind::RecordExport(export) => record_export(tx, export),
+
+        Kind::ApplyUser(apply) => subjects::apply(tx, grants, cluster, EntityType::User, apply),
+        Kind::UpdateUser(update) => subjects::update(tx, grants, cluster, EntityType::User, update),
+        Kind::DeleteUser(named) => subjects::delete(tx, grants, EntityType::User, &named.name),
+        Kind::ResetPassword(set) => keys::replace(tx, grants, EntityType::User, set),
+        Kind::ApplyServiceAccount(apply) => subjects::apply(tx, grants, cluster, EntityType::ServiceAccount, apply),
+        Kind::UpdateServiceAccount(update) => subjects::update(tx, grants, cluster, EntityType::ServiceAccount, update),
+        Kind::DeleteServiceAccount(named) => subjects::delete(tx, grants, EntityType::ServiceAccount, &named.name),
+        Kind::RotateSecret(set) => keys::replace(tx, grants, EntityType::ServiceAccount, set),
+        Kind::CreateAccessKey(create) => keys::create(tx, sender, create),
+        Kind::DeleteAccessKey(key) => keys::delete(tx, grants, key),
+        Kind::ApplyRole(apply) => roles::apply(tx, grants, apply),
+        Kind::UpdateRole(update) => roles::update(tx, grants, update),
+        Kind::DeleteRole(named) => roles::delete(tx, grants, &named.name),
+        Kind::ApplyAccessRule(apply) => rules::apply(tx, grants, cluster, apply),
+        Kind::DeleteAccessRule(named) => rules::delete(tx, grants, &named.name),
+        Kind::ApplyIdentityProvider(settings) => provider::apply(tx, sender, grants, settings),
+        Kind::SetProviderSecret(set) => provider::set_secret(tx, set),
+        Kind::DeleteIdentityProvider(named) => provider::delete(tx, sender, grants, &named.name),
 
         Kind::ReportNode(inventory) => return nodes::report(tx, own_node, inventory).map(|()| None),
         Kind::ReportPod(report) => return workloads::report(tx, own_node, report).map(|()| None),
         Kind::MarkNode(mark) => return nodes::mark(tx, mark).map(|()| None),
-        Kind::Expire(_) => return access::expire_logins(tx).and_then(|()| workloads::retire(tx)).map(|()| None),
+        Kind::Expire(_) => return logins::expire(tx).and_then(|()| workloads::retire(tx)).map(|()| None),
     };
-    result.map(Some)
+    let result = result?;
+    rules::keep_an_administrator(&access_before, &tx.state.access)?;
+    Ok(Some(result))
 }
 
 pub(crate) fn result(kind: &str, name: &str, id: u64, outcome: Outcome) -> ActionResult {
     ActionResult { kind: kind.into(), name: name.into(), id, result: outcome.into(), ..ActionResult::default() }
 }
 
+/// Emits whichever event takes an object from `old` to `new`, if they differ.
+pub(crate) fn save<T: PartialEq>(
+    tx: &mut Transaction,
+    old: Option<&T>,
+    new: T,
+    created: fn(T) -> change::Kind,
+    updated: fn(T) -> change::Kind,
+) -> Result<Outcome, Refusal> {
+    let (event, outcome) = match old {
+        Some(old) if *old == new => return Ok(Outcome::Unchanged),
+        Some(_) => (updated, Outcome::Updated),
+        None => (created, Outcome::Created),
+    };
+    tx.emit(event(new))?;
+    Ok(outcome)
+}
+
+fn record_export(tx: &mut Transaction, export: &Export) -> Result<ActionResult, Refusal> {
+    check_text(&export.what).and_then(|()| check_text(&export.format))?;
+    tx.emit(change::Kind::Exported(export.clone()))?;
+    Ok(result("Export", &export.what, 0, Outcome::Created))
+}
+
 /// The first events of every log: the user `admin` with this login, and the `default` cluster, pool and department.
-pub fn begin_log(tx: &mut Transaction, admin_login: &str) -> Result<(), Corrupt> {
-    use change::Kind as Event;
-    tx.emit(Event::LogStarted(LogStarted { incarnation: tx.time.max(1).unsigned_abs() }))?;
-
-    let id = tx.state.next_id();
-    tx.emit(Event::UserCreated(User { id, name: "admin".into(), administrator: true }))?;
-    let actor = Some(Sender::new(ActorType::User, id).actor);
-    tx.emit(Event::LoginCreated(Login { login: admin_login.into(), actor, expires_at: None }))?;
-
-    let cluster_id = tx.state.next_id();
-    tx.emit(Event::ClusterCreated(Cluster { id: cluster_id, name: DEFAULT.into(), settings: None }))?;
-    let settings = Some(NodePoolSettings { name: DEFAULT.into(), ..NodePoolSettings::default() });
-    tx.emit(Event::NodePoolCreated(NodePool { id: tx.state.next_id(), cluster_id, topology_id: 0, settings }))?;
-    let department = Department { id: tx.state.next_id(), name: DEFAULT.into(), cluster_id, ..Department::default() };
-    tx.emit(Event::DepartmentCreated(department))
+pub fn begin_log(tx: &mut Transaction, admin_login: &str) -> Result<(), Refusal> {
+    tx.emit(change::Kind::LogStarted(LogStarted { incarnation: tx.time.max(1).unsigned_abs() }))?;
+    access::install_administrator(tx, admin_login)?;
+    Ok(organization::add_cluster(tx, DEFAULT, None).map(drop)?)
 }

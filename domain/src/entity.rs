@@ -1,8 +1,12 @@
 //! Which object an event or an action is about.
 
-use allot_bus_schemas::{CommandRefused, EntityType, action, change::Kind};
+use allot_bus_schemas::{
+    Actor, ActorType, CommandRefused, EntityType, Refusal, action, change::Kind, limits::USER_NAME_CHARACTERS,
+};
 
-/// The type and id of the object that an event is about. The id is 0 for the account and for logins.
+use crate::State;
+
+/// The type and id of the object that an event is about. The id is 0 for the account and for a node's login.
 pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
     use EntityType as Type;
     match kind {
@@ -10,9 +14,38 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         | Kind::WriterElected(_)
         | Kind::CommandRefused(_)
         | Kind::RefusalsSummarised(_)
-        | Kind::UserCreated(_) => (Type::Account, 0),
-        Kind::LoginCreated(_) | Kind::LoginEnded(_) => (Type::Login, 0),
+        | Kind::Exported(_)
+        | Kind::SettingsUpdated(_)
+        | Kind::SignInFailuresSummarised(_) => (Type::Account, 0),
+        Kind::LoginCreated(login) | Kind::SignedIn(login) => owner(login.actor),
+        Kind::LoginEnded(ended) | Kind::SignedOut(ended) => owner(ended.actor),
+        Kind::SessionRenewed(renewed) => owner(renewed.actor),
+        Kind::SignInFailed(failed) => owner(failed.target),
 
+        Kind::UserCreated(user) | Kind::UserUpdated(user) => (Type::User, user.id),
+        Kind::UserDeleted(id) => (Type::User, id.id),
+        Kind::PasswordReset(secret) | Kind::PasswordSet(secret) => (Type::User, secret.subject_id),
+        Kind::ClaimsChanged(claims) => (Type::User, claims.user_id),
+        Kind::ServiceAccountCreated(account) | Kind::ServiceAccountUpdated(account) => {
+            (Type::ServiceAccount, account.id)
+        }
+        Kind::ServiceAccountDeleted(id) => (Type::ServiceAccount, id.id),
+        Kind::SecretRotated(secret) => (Type::ServiceAccount, secret.subject_id),
+        Kind::AccessKeyCreated(key) => (Type::AccessKey, key.id),
+        Kind::AccessKeyDeleted(id) => (Type::AccessKey, id.id),
+        Kind::RoleCreated(role) | Kind::RoleUpdated(role) => (Type::Role, role.id),
+        Kind::RoleDeleted(id) => (Type::Role, id.id),
+        Kind::AccessRuleCreated(rule) => (Type::AccessRule, rule.id),
+        Kind::AccessRuleDeleted(id) => (Type::AccessRule, id.id),
+        Kind::IdentityProviderCreated(provider) | Kind::IdentityProviderUpdated(provider) => {
+            (Type::IdentityProvider, provider.id)
+        }
+        Kind::ProviderSecretSet(set) => (Type::IdentityProvider, set.id),
+        Kind::IdentityProviderDeleted(id) => (Type::IdentityProvider, id.id),
+        Kind::JoinTokenCreated(token) => (Type::JoinToken, token.id),
+        Kind::JoinTokenUsed(id) | Kind::JoinTokenDeleted(id) => (Type::JoinToken, id.id),
+
+        Kind::ClusterDeleted(id) => (Type::Cluster, id.id),
         Kind::ClusterCreated(cluster) | Kind::ClusterUpdated(cluster) => (Type::Cluster, cluster.id),
         Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => (Type::Department, department.id),
         Kind::DepartmentDeleted(id) => (Type::Department, id.id),
@@ -53,6 +86,57 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
     }
 }
 
+fn owner(actor: Option<Actor>) -> (EntityType, u64) {
+    match actor.map(|actor| (actor.r#type(), actor.id)) {
+        Some((ActorType::User, id)) => (EntityType::User, id),
+        Some((ActorType::ServiceAccount, id)) => (EntityType::ServiceAccount, id),
+        _ => (EntityType::Login, 0),
+    }
+}
+
+/// Such an event is about its subject, but does not change it.
+pub(crate) fn is_about_a_session(kind: &Kind) -> bool {
+    matches!(
+        kind,
+        Kind::LoginCreated(_)
+            | Kind::LoginEnded(_)
+            | Kind::SignedIn(_)
+            | Kind::SignedOut(_)
+            | Kind::SessionRenewed(_)
+            | Kind::SignInFailed(_)
+    )
+}
+
+/// The event for a refused request, filed under the project or cluster that it named.
+pub fn refusal_record(state: &State, cluster: &str, attempt: CommandRefused, refusal: Refusal) -> CommandRefused {
+    use EntityType::{Cluster, Department, JoinToken, Node, NodePool, Project, Topology, Workload};
+    let kind = attempt.entity_type();
+    let cluster = match kind {
+        Cluster => attempt.entity_name.as_str(),
+        Department | Project | Workload | Node | NodePool | Topology | JoinToken => cluster,
+        _ => return CommandRefused { entity_name: cut(&attempt.entity_name), refusal: Some(refusal), ..attempt },
+    };
+    let cluster_id = state.find_cluster(cluster).unwrap_or_default().0;
+    let narrower = match kind {
+        Workload => state.find(Project, cluster_id, &attempt.project).ok(),
+        Department | Project => state.find(kind, cluster_id, &attempt.entity_name).ok(),
+        _ => None,
+    };
+    CommandRefused {
+        cluster: cut(if cluster.is_empty() { allot_bus_schemas::DEFAULT } else { cluster }),
+        scope_id: narrower.unwrap_or(cluster_id),
+        entity_name: cut(&attempt.entity_name),
+        project: cut(&attempt.project),
+        refusal: Some(refusal),
+        ..attempt
+    }
+}
+
+/// Such names have not been checked, and may be of any length.
+fn cut(text: &str) -> String {
+    text.chars().take(USER_NAME_CHARACTERS).collect()
+}
+
 /// What a refusal's event keeps of the action: what was attempted, and on what.
 pub fn attempted(action: &action::Kind) -> CommandRefused {
     use EntityType as Type;
@@ -78,17 +162,41 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::SuspendWorkload(workload) | Action::ResumeWorkload(workload) | Action::DeleteWorkload(workload) => {
             (Type::Workload, workload.name.as_str(), workload.project.as_str())
         }
-        Action::CreateLogin(_) => (Type::Login, "", ""),
+        Action::DeleteCluster(named) => (Type::Cluster, named.name.as_str(), ""),
+        Action::CreateJoinToken(_) => (Type::JoinToken, "", ""),
+        Action::DeleteJoinToken(named) => (Type::JoinToken, named.name.as_str(), ""),
+        Action::ApplyUser(user) => (Type::User, user.name.as_str(), ""),
+        Action::UpdateUser(user) => (Type::User, user.name.as_str(), ""),
+        Action::DeleteUser(user) => (Type::User, user.name.as_str(), ""),
+        Action::ResetPassword(user) => (Type::User, user.name.as_str(), ""),
+        Action::ApplyServiceAccount(account) => (Type::ServiceAccount, account.name.as_str(), ""),
+        Action::UpdateServiceAccount(account) => (Type::ServiceAccount, account.name.as_str(), ""),
+        Action::DeleteServiceAccount(account) => (Type::ServiceAccount, account.name.as_str(), ""),
+        Action::RotateSecret(account) => (Type::ServiceAccount, account.name.as_str(), ""),
+        Action::CreateAccessKey(key) => (Type::AccessKey, key.name.as_str(), ""),
+        Action::DeleteAccessKey(key) => (Type::AccessKey, key.name.as_str(), ""),
+        Action::ApplyRole(role) => (Type::Role, role.name.as_str(), ""),
+        Action::UpdateRole(role) => (Type::Role, role.name.as_str(), ""),
+        Action::DeleteRole(role) => (Type::Role, role.name.as_str(), ""),
+        Action::ApplyAccessRule(rule) => {
+            let holder = [&rule.user, &rule.service_account].into_iter().find(|name| !name.is_empty());
+            (Type::AccessRule, holder.unwrap_or(&rule.group).as_str(), "")
+        }
+        Action::DeleteAccessRule(rule) => (Type::AccessRule, rule.name.as_str(), ""),
+        Action::ApplyIdentityProvider(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
+        Action::SetProviderSecret(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
+        Action::DeleteIdentityProvider(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
+        Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
         Action::ReportNode(_) | Action::ReportPod(_) | Action::MarkNode(_) => (Type::Node, "", ""),
-        Action::Expire(_) => (Type::Account, "", ""),
+        Action::Expire(_) | Action::ApplySettings(_) | Action::UpdateSettings(_) | Action::RecordExport(_) => {
+            (Type::Account, "", "")
+        }
     };
-    // These names have not been checked, and may be of any length.
-    let cut = |text: &str| text.chars().take(allot_bus_schemas::limits::NAME_CHARACTERS).collect();
     CommandRefused {
         action: action.word().to_owned(),
         entity_type: entity_type.into(),
         entity_name: cut(name),
         project: cut(project),
-        refusal: None,
+        ..CommandRefused::default()
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{Action, Quota, Refusal, action::Kind};
+use allot_bus_schemas::{Action, EntityType, Quota, Refusal, action::Kind};
 
 use crate::{
     Amounts,
+    access::{provider, roles, rules, settings::Lifetimes, subjects},
     names::check_name,
-    organization::{ClusterRules, PoolRules, Terms, check_levels},
+    organization::{PoolRules, Terms, check_cluster, check_levels},
     workloads::read_submission,
 };
 
@@ -22,10 +23,13 @@ pub fn check_form(action: &Action) -> Result<(), Refusal> {
             check_name(&topology.name)?;
             check_levels(&topology.levels).map_err(|refusal| refusal.within("levels"))
         }
-        Some(Kind::ApplyCluster(cluster)) => {
-            let rules = cluster.settings.as_ref().map(ClusterRules::read).transpose();
-            rules.map(drop).map_err(|refusal| refusal.within("settings"))
-        }
+        Some(Kind::ApplyCluster(cluster)) => check_cluster(cluster),
+        Some(Kind::ApplySettings(settings)) => Lifetimes::read(settings).map(drop),
+        Some(Kind::ApplyUser(user)) => subjects::check_form(EntityType::User, user),
+        Some(Kind::ApplyServiceAccount(account)) => subjects::check_form(EntityType::ServiceAccount, account),
+        Some(Kind::ApplyRole(role)) => roles::read(role).map(drop),
+        Some(Kind::ApplyAccessRule(rule)) => rules::check_form(rule),
+        Some(Kind::ApplyIdentityProvider(settings)) => provider::check_form(settings),
         _ => Ok(()),
     }
 }

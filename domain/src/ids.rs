@@ -16,4 +16,4 @@ macro_rules! ids {
     )*};
 }
 
-ids!(ClusterId, DepartmentId, ProjectId, PoolId, TopologyId, NodeId, WorkloadId, UserId);
+ids!(ClusterId, DepartmentId, ProjectId, PoolId, TopologyId, NodeId, WorkloadId, SubjectId);

@@ -21,11 +21,11 @@ pub mod workloads;
 
 pub use amounts::{Amounts, RESOURCES, UNLIMITED, format_amount, per_unit};
 pub use decide::{Context, Decision, begin_log, decide};
-pub use entity::{attempted, entity_of};
+pub use entity::{attempted, entity_of, refusal_record};
 pub use form::check_form;
-pub use ids::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, TopologyId, UserId, WorkloadId};
-pub use names::name_some;
-pub use state::{Corrupt, Head, State, Touched};
+pub use ids::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, SubjectId, TopologyId, WorkloadId};
+pub use names::{id_in, missing, name_some};
+pub use state::{Corrupt, Head, Stamp, State, Touched};
 pub use transaction::Transaction;
 
 /// Milliseconds since the Unix epoch.

@@ -1,14 +1,19 @@
 //! What may be a name or a label, and finding objects by name.
 
-use allot_bus_schemas::{DEFAULT, EntityType, Refusal, Word, limits::NAME_CHARACTERS};
+use allot_bus_schemas::{
+    DEFAULT, EntityType, Refusal, Word,
+    limits::{NAME_CHARACTERS, USER_NAME_CHARACTERS},
+    units::format_duration,
+};
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
 /// As long as a DNS name, a slash and a name.
 const LABEL_KEY_CHARACTERS: usize = 317;
 const LABEL_VALUE_CHARACTERS: usize = 253;
+const TEXT_CHARACTERS: usize = 256;
 
-/// Names are unique within their type and parent: a workload's project, or anything else's cluster.
+/// Names are unique within their type and parent: a workload's project, an access key's user, a cluster, or 0.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Names(OrdMap<(i32, u64, String), u64>);
 
@@ -17,13 +22,8 @@ impl Names {
         self.0.get(&(kind.into(), parent, name.to_owned())).copied()
     }
 
-    /// An empty name stands for `default`.
     pub fn find(&self, kind: EntityType, parent: u64, name: &str) -> Result<u64, Refusal> {
-        let name = if name.is_empty() { DEFAULT } else { name };
-        self.get(kind, parent, name).ok_or_else(|| {
-            let (noun, command) = (kind.word().replace('-', " "), kind.word().replace('-', ""));
-            Refusal::not_found(format!("there is no {noun} {name:?}; `allot {command} list` shows those that exist"))
-        })
+        self.get(kind, parent, or_default(kind, name)).ok_or_else(|| missing(kind, name))
     }
 
     /// In order of name.
@@ -41,22 +41,60 @@ impl Names {
     }
 }
 
+/// An empty name stands for `default`, in the types that have one.
+fn or_default(kind: EntityType, name: &str) -> &str {
+    use EntityType::{Cluster, Department, NodePool, Project};
+    if name.is_empty() && matches!(kind, Cluster | Department | Project | NodePool) { DEFAULT } else { name }
+}
+
+/// For what does not exist, and equally for what is hidden from the caller.
+pub fn missing(kind: EntityType, name: &str) -> Refusal {
+    let (noun, name) = (kind.word().replace('-', " "), or_default(kind, name));
+    let command = if kind == EntityType::NodePool { "nodepool" } else { kind.word() };
+    Refusal::not_found(format!("there is no {noun} {name:?}; `allot {command} list` shows those that you may see"))
+}
+
+/// Finds an object whose name is its id.
+pub fn id_in<T>(kind: EntityType, name: &str, get: impl FnOnce(u64) -> Option<T>) -> Result<T, Refusal> {
+    name.parse().ok().and_then(get).ok_or_else(|| missing(kind, name))
+}
+
 /// Names go into host names, paths and subjects, so they are DNS labels.
 pub fn check_name(name: &str) -> Result<(), Refusal> {
-    check_characters(name, "-", "and hyphens")
+    check_characters(name, "-", "and hyphens", NAME_CHARACTERS)
 }
 
 /// Nodes are often named after their hosts.
 pub fn check_node_name(name: &str) -> Result<(), Refusal> {
-    check_characters(name, "-._", "hyphens, dots and underscores")
+    check_characters(name, "-._", "hyphens, dots and underscores", NAME_CHARACTERS)
 }
 
-fn check_characters(name: &str, marks: &str, marks_in_words: &str) -> Result<(), Refusal> {
+/// Users are mostly named by their e-mail addresses.
+pub fn check_user_name(name: &str) -> Result<(), Refusal> {
+    check_characters(name, "-._+'#@", "and the marks - . _ + ' # @", USER_NAME_CHARACTERS)
+}
+
+/// For descriptions, people's names and the like.
+pub fn check_text(text: &str) -> Result<(), Refusal> {
+    if text.chars().count() > TEXT_CHARACTERS || text.chars().any(char::is_control) {
+        return Err(Refusal::invalid(format!("use at most {TEXT_CHARACTERS} characters, on one line")));
+    }
+    Ok(())
+}
+
+/// A `validForSeconds`, in milliseconds.
+pub fn check_seconds(seconds: u32, longest_ms: i64) -> Result<i64, Refusal> {
+    let problem = || Refusal::invalid(format!("give a time from 1s to {}", format_duration(longest_ms)));
+    let time = Some(i64::from(seconds) * 1000).filter(|time| (1..=longest_ms).contains(time));
+    time.ok_or_else(|| problem().within("validForSeconds"))
+}
+
+fn check_characters(name: &str, marks: &str, marks_in_words: &str, most: usize) -> Result<(), Refusal> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let problem = if name.is_empty() {
         "it is missing; give one".to_owned()
-    } else if name.chars().count() > NAME_CHARACTERS {
-        format!("it has {} characters; use at most {NAME_CHARACTERS}", name.chars().count())
+    } else if name.chars().count() > most {
+        format!("it has {} characters; use at most {most}", name.chars().count())
     } else if name.starts_with(plain) && name.ends_with(plain) && name.chars().all(|c| plain(c) || marks.contains(c)) {
         return Ok(());
     } else {

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use allot_bus_schemas::{
-    Cluster, Commit, Department, EntityType, Event, Login, NodePool, Project, Refusal, Topology, User,
-};
+use allot_bus_schemas::{Cluster, Commit, Department, EntityType, Event, NodePool, Project, Refusal, Topology};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ClusterId, DepartmentId, NodeId, PoolId, ProjectId, Time, TopologyId, UserId, WorkloadId, access, entity_of,
+    ClusterId, DepartmentId, NodeId, PoolId, ProjectId, Time, TopologyId, WorkloadId,
+    access::{self, Access},
+    entity::{entity_of, is_about_a_session},
     names::Names,
     nodes::{self, Node},
     organization,
@@ -30,10 +30,13 @@ pub struct State {
     pub(crate) names: Names,
     pub receipts: Receipts,
 
-    pub users: OrdMap<UserId, User>,
-    pub logins: OrdMap<String, Login>,
+    pub access: Access,
+    /// Of clusters and of the objects of access, by id.
+    pub stamps: OrdMap<u64, Stamp>,
 
     pub clusters: OrdMap<ClusterId, Arc<Cluster>>,
+    /// When a node of the cluster last became ready, or stopped being so.
+    pub last_contact: OrdMap<ClusterId, Time>,
     pub departments: OrdMap<DepartmentId, Arc<Department>>,
     pub projects: OrdMap<ProjectId, Arc<Project>>,
     pub pools: OrdMap<PoolId, Arc<NodePool>>,
@@ -53,6 +56,13 @@ pub struct Head {
     pub epoch: u64,
     pub time: Time,
     pub hash: [u8; 32],
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Stamp {
+    pub created_by: Arc<str>,
+    pub created_at: Time,
+    pub updated_at: Time,
 }
 
 /// What events changed, so that indexes of the state can catch up without reading all of it.
@@ -117,22 +127,26 @@ impl State {
         }
         self.last_event_id = event.id;
         let kind = event.change.as_ref().and_then(|change| change.kind.as_ref()).ok_or(Corrupt::UnknownKind)?;
-        match entity_of(kind).0 {
-            EntityType::Workload => workloads::apply(self, kind, event.actor.unwrap_or_default(), time, touched),
-            EntityType::Node => nodes::apply(self, kind, touched),
-            EntityType::Account | EntityType::Login | EntityType::Unspecified => {
-                access::apply(self, kind);
-                Ok(())
+        let (actor, (entity, id)) = (event.actor.unwrap_or_default(), entity_of(kind));
+        match entity {
+            EntityType::Workload => return workloads::apply(self, kind, actor, time, touched),
+            EntityType::Node => return nodes::apply(self, kind, time, touched),
+            EntityType::Department | EntityType::Project | EntityType::NodePool | EntityType::Topology => {
+                return organization::apply(self, kind, touched);
             }
-            EntityType::Cluster
-            | EntityType::Department
-            | EntityType::Project
-            | EntityType::NodePool
-            | EntityType::Topology => organization::apply(self, kind, touched),
+            EntityType::Cluster => organization::apply(self, kind, touched)?,
+            _ => access::apply(self, kind, time)?,
         }
+        if self.guard_of(id).is_none() {
+            self.stamps.remove(&id);
+        } else if !is_about_a_session(kind) {
+            let created_by = self.name_of(actor);
+            self.stamps.entry(id).or_insert(Stamp { created_by, created_at: time, updated_at: time }).updated_at = time;
+        }
+        Ok(())
     }
 
-    /// The id of the named object. The parent of a workload is its project, of a cluster 0, and of the rest a cluster.
+    /// The id of the named object. Its parent is a workload's project, an access key's user, a cluster, or 0.
     pub fn find(&self, kind: EntityType, parent: u64, name: &str) -> Result<u64, Refusal> {
         self.names.find(kind, parent, name)
     }
@@ -141,12 +155,23 @@ impl State {
         self.find(EntityType::Cluster, 0, name).map(ClusterId)
     }
 
+    /// For keeping while the state goes on changing. A whole copy would make each change to a large gang copy its pods.
+    pub(crate) fn tree_and_access(&self) -> Self {
+        let (clusters, departments, projects) =
+            (self.clusters.clone(), self.departments.clone(), self.projects.clone());
+        Self { access: self.access.clone(), clusters, departments, projects, ..Self::default() }
+    }
+
     pub(crate) fn next_id(&self) -> u64 {
         self.last_id + 1
     }
 
-    pub(crate) fn claim_name(&mut self, kind: EntityType, parent: u64, name: &str, id: u64) {
+    pub(crate) fn claim_id(&mut self, id: u64) {
         self.last_id = self.last_id.max(id);
+    }
+
+    pub(crate) fn claim_name(&mut self, kind: EntityType, parent: u64, name: &str, id: u64) {
+        self.claim_id(id);
         self.names.insert(kind, parent, name, id);
     }
 }

@@ -1,6 +1,6 @@
 //! Events in the making. Each is applied as it is emitted, so the next decision sees it.
 
-use allot_bus_schemas::{Actor, ActorType, Event, change::Kind};
+use allot_bus_schemas::{Actor, ActorType, Event, Origin, change::Kind};
 
 use crate::{Corrupt, State, Time, Touched};
 
@@ -9,13 +9,22 @@ pub struct Transaction {
     pub time: Time,
     pub actor: Actor,
     pub command_id: String,
+    pub origin: Option<Origin>,
     pub events: Vec<Event>,
     pub touched: Touched,
 }
 
 impl Transaction {
     pub fn new(state: State, time: Time, actor: Actor) -> Self {
-        Self { state, time, actor, command_id: String::new(), events: Vec::new(), touched: Touched::default() }
+        Self {
+            state,
+            time,
+            actor,
+            command_id: String::new(),
+            origin: None,
+            events: Vec::new(),
+            touched: Touched::default(),
+        }
     }
 
     /// For the control service or the scheduler, which have no id.
@@ -28,6 +37,7 @@ impl Transaction {
             id: self.state.last_event_id + 1,
             command_id: self.command_id.clone(),
             actor: Some(self.actor),
+            origin: self.origin.clone().map(Box::new),
             change: Some(kind.into()),
         };
         self.state.apply(&event, self.time, &mut self.touched)?;

@@ -1,62 +1,90 @@
 //! Allot's HTTP front door. It translates, and holds no rule and no key but its own.
 //!
-//! It renews bus credentials, which cannot be done over the bus by someone whose credentials have expired.
+//! It passes on sign-ins and renewals, which cannot come over the bus from someone who has no credentials for it. For
+//! anything else it connects to the bus as the caller, with the token or cookie that they sent.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+mod browser;
+mod callers;
+mod door;
+mod responses;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
 
 use allot_bus_schemas::{
-    Component, Credentials, ErrorCode, Refusal, RenewCredentials,
+    Component, GetIdentity, Refusal,
+    credentials::{BEGIN_SSO_PATH, CALLBACK_PATH, RENEW_PATH, SIGN_IN_PATH},
     limits::{KIB, PRESENCE_MS},
+    question,
     subjects::{self, Format, Verb},
 };
-use allot_client::{Client, ConfigFile, RENEW_PATH};
+use allot_client::{Client, ConfigFile};
 use anyhow::Context;
 use axum::{
-    Json, Router,
-    extract::{DefaultBodyLimit, State, rejection::JsonRejection},
-    http::StatusCode,
-    response::{IntoResponse, Response},
+    Router,
+    extract::{DefaultBodyLimit, State},
+    http::HeaderMap,
+    middleware::map_response,
+    response::Response,
     routing::{get, post},
 };
+use callers::Callers;
 use prost::Message;
 use tokio::{net::TcpListener, sync::Semaphore};
 
-const BODY_BYTES: usize = 4 * KIB;
-
-/// Anyone may ask for a renewal, and each costs the control service a signature check.
-const RENEWALS_AT_ONCE: usize = 64;
-const RENEWAL_PATIENCE: Duration = Duration::from_millis(1_500);
-
-const FRONT_PAGE: &str = "This is an Allot gateway. `allot status` shows the cluster.\n";
+const BODY_BYTES: usize = 8 * KIB;
 
 pub struct Options {
-    /// Its `url` is where clients reach this gateway.
+    /// Its `url` is where clients reach this gateway, and its `bus` is where they are sent.
     pub config: ConfigFile,
     pub name: String,
     pub listen: SocketAddr,
+    /// Proxies whose `X-Forwarded-For` is believed.
+    pub trusted_proxies: Vec<IpAddr>,
 }
 
 struct Gateway {
     client: Client,
+    /// Without a slash at the end.
+    url: String,
+    bus: Vec<String>,
+    trusted_proxies: Vec<IpAddr>,
+    /// Apart, so that a flood of sign-ins does not cut off those who are signed in.
+    sign_ins: Semaphore,
     renewals: Semaphore,
+    callers: Callers,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let Options { config, name, listen } = options;
+    let Options { config, name, listen, trusted_proxies } = options;
     let listener =
         TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}; choose another port"))?;
-    let component =
-        Component { name, pid: std::process::id(), url: Some(config.config.url.clone()), ..Component::default() };
+    let (url, bus) = (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
+    let component = Component { name, pid: std::process::id(), url: Some(url.clone()), ..Component::default() };
     let client = Client::connect(config).await?;
     tokio::spawn(announce(client.clone(), component));
 
+    let [sign_ins, renewals] = [door::AT_ONCE; 2].map(Semaphore::new);
+    let gateway =
+        Arc::new(Gateway { client, url, bus, trusted_proxies, sign_ins, renewals, callers: Callers::default() });
+    tokio::spawn(callers::close_old(gateway.clone()));
     let routes = Router::new()
-        .route("/", get(FRONT_PAGE))
-        .route(RENEW_PATH, post(renew))
-        .fallback(async || refuse(Refusal::not_found("there is no such route; see docs/bus.md")))
+        .route(SIGN_IN_PATH, post(door::sign_in))
+        .route(BEGIN_SSO_PATH, post(door::begin_sso))
+        .route(RENEW_PATH, post(door::renew))
+        .route("/api/v1/me", get(me))
+        .route("/", get(browser::front_page))
+        .route("/sso/start", get(browser::start))
+        .route(CALLBACK_PATH, get(browser::callback))
+        .route("/sign-out", post(browser::sign_out))
+        .fallback(async || responses::refuse(Refusal::not_found("there is no such route; see docs/bus.md")))
         .layer(DefaultBodyLimit::max(BODY_BYTES))
-        .with_state(Arc::new(Gateway { client, renewals: Semaphore::new(RENEWALS_AT_ONCE) }));
-    Ok(axum::serve(listener, routes).await?)
+        .layer(map_response(responses::guard))
+        .with_state(gateway);
+    Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).await?)
 }
 
 /// Often at first, since the projections service may be starting at the same time.
@@ -70,33 +98,7 @@ async fn announce(client: Client, component: Component) {
     }
 }
 
-async fn renew(State(gateway): State<Arc<Gateway>>, body: Result<Json<RenewCredentials>, JsonRejection>) -> Response {
-    let renewed = async {
-        let Json(request) = body.map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                Refusal::too_large("the body is over 4 KiB; send only login, time and signature")
-            }
-            _ => Refusal::invalid(rejection.body_text()),
-        })?;
-        let busy = |_| Refusal::new(ErrorCode::Busy, "too many renewals are in progress; try again shortly");
-        let _turn = gateway.renewals.try_acquire().map_err(busy)?;
-        let mut credentials: Credentials =
-            gateway.client.request(Verb::Renew, request.encode_to_vec().into(), RENEWAL_PATIENCE).await?;
-        credentials.refusal.take().map_or(Ok(credentials), Err)
-    };
-    renewed.await.map_or_else(refuse, |credentials| Json(credentials).into_response())
-}
-
-fn refuse(refusal: Refusal) -> Response {
-    let status = match refusal.code() {
-        ErrorCode::Invalid | ErrorCode::Policy | ErrorCode::Unspecified => StatusCode::BAD_REQUEST,
-        ErrorCode::Unauthenticated => StatusCode::UNAUTHORIZED,
-        ErrorCode::Forbidden => StatusCode::FORBIDDEN,
-        ErrorCode::NotFound => StatusCode::NOT_FOUND,
-        ErrorCode::Conflict => StatusCode::CONFLICT,
-        ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-        ErrorCode::Busy => StatusCode::TOO_MANY_REQUESTS,
-        ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-    };
-    (status, Json(refusal)).into_response()
+async fn me(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Response {
+    let identity = async { gateway.bearer(&headers).await?.ask_all(question::Kind::Identity(GetIdentity {})).await };
+    responses::json(identity.await.map(|answer| answer.identity))
 }

@@ -4,6 +4,7 @@
 
 mod audit;
 pub mod bus;
+mod facts;
 mod feed;
 mod live;
 pub mod log;

@@ -45,8 +45,11 @@ pub fn this_process(kind: ComponentKind, name: &str) -> Component {
     Component { kind: kind.into(), name: name.to_owned(), pid: std::process::id(), ..Component::default() }
 }
 
+/// A component's kind, cluster and name.
+type Key = (i32, Option<String>, String);
+
 #[derive(Default)]
-pub(crate) struct Roster(Mutex<BTreeMap<(i32, String), (Component, Instant)>>);
+pub(crate) struct Roster(Mutex<BTreeMap<Key, (Component, Instant)>>);
 
 impl Roster {
     pub fn components(&self) -> Vec<Component> {
@@ -68,7 +71,7 @@ impl Roster {
                 else => return Ok(()),
             };
             if let Some(component) = component {
-                let key = (component.kind, component.name.clone());
+                let key = (component.kind, component.cluster.clone(), component.name.clone());
                 self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key, (component, Instant::now()));
             }
         }
@@ -84,5 +87,6 @@ fn agent(message: async_nats::Message, live: &Live) -> Option<Component> {
     let (request, state) = (Incoming::from(message)?, live.state());
     let node = state.nodes.get(&authenticate(&state, &request.login, wall_clock()).ok()?.node()?)?;
     let Heartbeat { pid } = request.decode("Heartbeat").ok()?;
-    Some(Component { kind: ComponentKind::Agent.into(), name: node.name.to_string(), pid, ..Component::default() })
+    let (name, cluster) = (node.name.to_string(), Some(state.cluster_name(node.cluster.0).to_owned()));
+    Some(Component { kind: ComponentKind::Agent.into(), name, cluster, pid, ..Component::default() })
 }

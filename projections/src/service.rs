@@ -8,7 +8,7 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, ComponentKind, ErrorCode, Refusal,
+    Answer, ComponentKind, Refusal,
     subjects::{self, Verb},
 };
 use anyhow::Context;
@@ -96,7 +96,7 @@ async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
         let Some(request) = Incoming::from(message) else { continue };
         let (sources, public, permit) = (sources.clone(), public.clone(), permits.clone().try_acquire_owned());
         if permit.is_err() {
-            let busy = Refusal::new(ErrorCode::Busy, "too many queries are in progress; try again shortly");
+            let busy = Refusal::busy("too many queries are in progress; try again shortly");
             request.reply.send(&public, &refused(busy), refused).await;
             continue;
         }

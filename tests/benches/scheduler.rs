@@ -30,13 +30,13 @@ fn cluster(nodes: usize, jobs: impl Iterator<Item = Value>) -> Simulation {
 
 /// The median time from the submissions until the scheduler has settled, and how many workloads it evicted.
 fn time_to_settle(cluster: &Simulation, project: &str, specs: &[Value]) -> (Duration, usize) {
-    let admin = Sender::new(ActorType::User, cluster.state().users.keys().next().unwrap().0);
+    let admin = Sender::new(ActorType::User, cluster.state().access.members.keys().next().unwrap().0);
     let run = |_| {
         let mut engine = cluster.engine.clone();
         for (number, spec) in specs.iter().enumerate() {
             let actions = json!([{"submitWorkload": job(format!("new{number}"), project, spec.clone())}]);
             let command: Command = serde_json::from_value(json!({"actions": actions})).unwrap();
-            engine.execute(&command, Context { time: 1_000, sender: admin }).unwrap();
+            engine.execute(&command, Context { time: 1_000, sender: admin.clone() }).unwrap();
         }
         let began = Instant::now();
         engine.schedule(1_000, usize::MAX).unwrap();

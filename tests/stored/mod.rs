@@ -19,7 +19,7 @@ fn path(version: u32) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(format!("../tests/stored/version-{version}.log"))
 }
 
-/// Each workload's standing after each commit that changed it, and the nodes and projects at the end.
+/// Each workload's standing after each commit that changed it, and the nodes, projects and access at the end.
 fn story(mut log: &[u8]) -> String {
     let (mut state, mut lines) = (State::default(), Vec::new());
     while !log.is_empty() {
@@ -65,6 +65,18 @@ fn story(mut log: &[u8]) -> String {
             .values()
             .map(|project| format!("project {} {}", project.name, json!(views::by_pool_name(&state, &project.quota)))),
     );
+    lines.extend(state.access.members.values().map(|member| {
+        let logins = state.access.logins_of(member.subject.id).count();
+        format!("subject {} secret {} logins {logins}", json!(member.subject), member.secret.is_some())
+    }));
+    lines.extend(state.access.rules.values().map(|rule| format!("rule {}", json!(rule))));
+    let access = &state.access;
+    lines.push(format!(
+        "keys {} join tokens {} {}",
+        access.keys.len(),
+        access.join_tokens.len(),
+        json!(access.settings)
+    ));
     lines.join("\n")
 }
 
@@ -102,6 +114,16 @@ async fn record_the_current_version() {
         cluster.reach(phase, workload);
     }
     cluster.refusal("project delete owner");
+    cluster.apply(
+        "[{kind: Cluster, name: west}, {kind: Settings, restrictToCreator: true}, {kind: Role, name: r, permissionSets: [nodesReadAccess]},
+          {kind: IdentityProvider, name: idp, issuer: 'https://idp.example', clientId: c}, {kind: User, name: u, uid: 7},
+          {kind: AccessRule, user: u, role: r, scope: cluster/west}, {kind: AccessRule, group: g, role: viewer, scope: project/owner}]",
+    );
+    cluster.user("person", "editor", "department/d").ask("access-key create k");
+    cluster.robot("robot", "auditor", "account").ask("logout");
+    for command in ["node join-token", "user disable u", "cluster delete west", "service-account rotate-secret robot"] {
+        cluster.ask(command);
+    }
     crate::system::cluster::wait_until("retirement", || !cluster.run("workload describe flaky").status.success());
 
     let (log, mut file) = (cluster.log().await, Vec::new());

@@ -1,14 +1,15 @@
 //! What each login can and cannot do on the bus, and other programs as its clients.
 
-use std::{env, fs, path::Path, process::Command, time::Duration};
+use std::{fs, path::Path, process::Command, time::Duration};
 
 use allot_bus_schemas::{
     EndCause, ErrorCode, GetAssignments, GetStatus, Named, PodEnd, PodReport, PodRun, RenewCredentials, Reply,
     action::Kind,
+    credentials::RENEW_PATH,
     question,
     subjects::{self, Format, Verb},
 };
-use allot_client::{Client, Config, ConfigFile, RENEW_PATH, fetch_credentials, http, new_command};
+use allot_client::{Client, Config, ConfigFile, fetch_credentials, http, new_command};
 use allot_commands::credentials::confined_jwt;
 use allot_projections::{
     log::{STREAM, SUBJECT},
@@ -127,7 +128,7 @@ async fn an_agent_speaks_only_for_its_own_pods_and_only_until_it_is_removed() {
     let drain = new_command([Kind::DrainNode(Named { name: "node-1".into() })]);
     assert_eq!(agent.send(&drain).await.unwrap_err().code(), ErrorCode::Forbidden);
     assert_eq!(agent.ask_all(question::Kind::Status(GetStatus {})).await.unwrap_err().code(), ErrorCode::Forbidden);
-    assert_eq!(column(&cluster.ask("history --result failed"), "subject"), ["admin", "node-2"]);
+    assert_eq!(column(&cluster.ask("history --result failed"), "subject"), ["admin", "node-2", "node-2"]);
 
     cluster.ask("node delete node-2");
     assert_eq!(own_pods().await.unwrap_err().code(), ErrorCode::Unauthenticated);
@@ -150,24 +151,6 @@ async fn expired_credentials_are_renewed_unasked_and_saved() {
     }
 }
 
-#[tokio::test]
-async fn a_connection_outlives_its_credentials() {
-    let cluster = Cluster::start("--nodes 1 --hollow");
-    let account = KeyPair::from_seed(&cluster.control_config().clients_account).unwrap();
-    let (mut config, ends) = (cluster.admin().config, wall_clock() + 3_000);
-    let login = config.login().unwrap();
-    (config.jwt, config.expires_at) = (Some(confined_jwt(&account, &login, &login, Some(ends)).unwrap()), Some(ends));
-
-    // With the gateway away the client has to connect on the short JWT.
-    let gateway = cluster.pid_of("gateway-1");
-    super::cluster::signal(gateway, nix::sys::signal::Signal::SIGKILL);
-    let client = Client::connect(config).await.unwrap();
-    while wall_clock() < ends + 1_500 {
-        client.ask_all(question::Kind::Status(GetStatus {})).await.unwrap();
-        tokio::time::sleep(Duration::from_millis(200)).await;
-    }
-}
-
 #[test]
 fn the_gateway_renews_only_for_the_holder_of_a_known_key() {
     let cluster = Cluster::start("--nodes 1 --hollow");
@@ -178,7 +161,7 @@ fn the_gateway_renews_only_for_the_holder_of_a_known_key() {
         request.config().http_status_as_error(false).build().send(body).unwrap().status().as_u16()
     };
     let signed = |login: String, key: &KeyPair, time| {
-        let mut request = RenewCredentials { login, time, signature: Vec::new() };
+        let mut request = RenewCredentials { login, time, ..RenewCredentials::default() };
         request.signature = key.sign(request.signed_text().as_bytes()).unwrap();
         post(json!(request).to_string())
     };
@@ -186,7 +169,7 @@ fn the_gateway_renews_only_for_the_holder_of_a_known_key() {
     assert_eq!(signed(admin.login().unwrap(), &stranger, wall_clock()), 401);
     assert_eq!(signed(stranger.public_key(), &stranger, wall_clock()), 401);
     assert_eq!(signed(admin.login().unwrap(), &admin.key().unwrap(), wall_clock() - 3_600_000), 401);
-    assert_eq!([post("{".into()), post(json!({"login": "x".repeat(5_000)}).to_string())], [400, 413]);
+    assert_eq!([post("{".into()), post(json!({"login": "x".repeat(9_000)}).to_string())], [400, 413]);
 }
 
 #[tokio::test]
@@ -263,9 +246,8 @@ fn the_python_example_submits_a_job_and_follows_its_events() {
         command
     };
     let succeeds = |mut command: Command| command.output().is_ok_and(|done| done.status.success());
-    if !succeeds(python(&["-m", "pip", "--version"])) {
-        assert!(env::var_os("CI").is_none(), "CI must have Python with pip");
-        return fs::write("/dev/stderr", "skipped the Python example: it needs python3 with pip\n").unwrap_or_default();
+    if !super::tools::all_work("the Python example", &["python3 -m pip --version"]) {
+        return;
     }
     if !succeeds(python(&["-c", "import nats, nkeys"])) {
         let mut install = python(&["-m", "pip", "install", "--quiet", "--upgrade", "--target"]);

@@ -6,7 +6,7 @@ use allot_bus_schemas::{ApplyProject, Commit, ErrorCode, Reply, action::Kind, su
 use allot_client::new_command;
 use allot_commands::{
     Fenced, append,
-    writer::{Request, Writer},
+    writer::{Request, Term, Writer},
 };
 use allot_domain::{State, Touched};
 use allot_projections::{
@@ -79,7 +79,7 @@ fn deleting_or_damaging_every_sled_folder_and_snapshot_rebuilds_the_same_state()
 async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let (log, client) = (cluster.log().await, cluster.client().await);
-    let rival = |state| Writer::take_over(state, "rival", "", wall_clock()).unwrap();
+    let rival = |state| Writer::take_over(state, Term { name: "rival", ..Term::default() }, wall_clock()).unwrap();
     let first_commit = |writer: &mut Writer| writer.step(wall_clock(), || None).commit.unwrap();
 
     let mut stale = rival(read_state(&log).await);

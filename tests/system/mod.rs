@@ -1,3 +1,5 @@
+mod access;
+mod browser;
 mod bus;
 pub mod cluster;
 mod command_line;
@@ -5,5 +7,7 @@ mod history;
 mod log;
 mod nats_server;
 mod organization;
+pub mod people;
 mod recovery;
+mod tools;
 mod workloads;

@@ -102,7 +102,7 @@ fn deleting_what_is_in_use_is_refused_and_otherwise_says_what_went_with_it() {
         ("topology delete t", "h100"),
         ("nodepool delete h100", "p/w"),
         ("department delete d", "still has p"),
-        ("project delete p", "(w)"),
+        ("project delete p", "(p/w)"),
         ("node delete node-1", "drain"),
         ("nodepool delete default", "stays"),
     ] {

@@ -3,7 +3,11 @@
 mod cell;
 mod results;
 
-use std::io::{self, IsTerminal, Write};
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Write},
+    sync::{Mutex, PoisonError},
+};
 
 pub use cell::{Cell, printable};
 use comfy_table::{Attribute, ColumnConstraint, Table, Width, presets};
@@ -16,6 +20,13 @@ pub enum Format {
     Json,
     Yaml,
     Csv,
+}
+
+/// The format and the rows of what this process has printed as CSV, or written to a file.
+static EXPORTED: Mutex<Option<(&str, u64)>> = Mutex::new(None);
+
+pub fn exported() -> Option<(&'static str, u64)> {
+    *EXPORTED.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Something that can be shown in a table, as well as serialized.
@@ -58,12 +69,14 @@ impl Output {
 
     /// For a list that is printed page by page.
     pub fn stream(self) -> Stream {
-        Stream { format: self.format, printed: 0, headed: false, widths: Vec::new() }
+        Stream { format: self.format, file: None, printed: 0, headed: false, widths: Vec::new() }
     }
 }
 
 pub struct Stream {
     format: Format,
+    /// Instead of standard output.
+    pub file: Option<File>,
     printed: usize,
     headed: bool,
     /// Columns never narrow, so later pages line up with earlier ones.
@@ -100,14 +113,23 @@ impl Stream {
             Format::Yaml | Format::Table => {}
         }
         self.printed += items.len();
-        let mut stdout = io::stdout().lock();
-        Ok(stdout.write_all(&text).and_then(|()| stdout.flush())?)
+        if self.format == Format::Csv || self.file.is_some() {
+            let format = if self.format == Format::Csv { "csv" } else { "json" };
+            EXPORTED.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert((format, 0)).1 += items.len() as u64;
+        }
+        self.write(&text)
     }
 
-    pub fn finish(self) -> anyhow::Result<()> {
+    fn write(&mut self, text: &[u8]) -> anyhow::Result<()> {
+        let mut stdout = io::stdout().lock();
+        let sink: &mut dyn Write = self.file.as_mut().map_or(&mut stdout as &mut dyn Write, |file| file);
+        Ok(sink.write_all(text).and_then(|()| sink.flush())?)
+    }
+
+    pub fn finish(mut self) -> anyhow::Result<()> {
         match self.format {
-            Format::Json | Format::Yaml if self.printed == 0 => Ok(say("[]")?),
-            Format::Json => Ok(say("\n]")?),
+            Format::Json | Format::Yaml if self.printed == 0 => self.write(b"[]\n"),
+            Format::Json => self.write(b"\n]\n"),
             _ => Ok(()),
         }
     }

@@ -1,5 +1,7 @@
 //! Printing what a command did, or what a dry run says that it would do.
 
+use std::collections::BTreeMap;
+
 use allot_bus_schemas::{ActionResult, EvictionView, Outcome, Preview, Reason, Word, WorkloadSpec};
 use serde::Serialize;
 
@@ -87,7 +89,33 @@ impl Rows for Done<'_> {
     }
 }
 
+/// What a command did, with the secrets that were made for it.
+#[derive(Serialize)]
+struct Issued<'a> {
+    #[serde(flatten)]
+    done: Done<'a>,
+    #[serde(flatten)]
+    secrets: BTreeMap<&'a str, &'a String>,
+}
+
+impl Rows for Issued<'_> {
+    const COLUMNS: &'static [&'static str] = &["field", "value"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        self.secrets.iter().map(|(field, value)| vec![(*field).into(), (*value).into()]).collect()
+    }
+}
+
 impl Output {
+    pub fn issued(self, result: &ActionResult, secrets: &[(&str, String)]) -> anyhow::Result<()> {
+        let issued =
+            Issued { done: Done::of(result), secrets: secrets.iter().map(|(field, value)| (*field, value)).collect() };
+        self.one(&issued, || {
+            let secrets = super::facts(secrets.iter().map(|(field, value)| (*field, value.into())));
+            format!("{}\n\n{secrets}\n\nThis is shown only now.", issued.done.sentence())
+        })
+    }
+
     /// Of a command with one action.
     pub fn result(self, results: &[ActionResult]) -> anyhow::Result<()> {
         results.iter().map(Done::of).try_for_each(|done| self.one(&done, || done.sentence()))

@@ -7,8 +7,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Action, ActionResult, ActorType, ApplyProject, Command, DEFAULT, EnrollNode, Event, Liveness, MarkNode, Outcome,
-    Refusal, Word, action::Kind, change, limits::ACTIONS_PER_COMMAND,
+    Action, ActionResult, ActorType, ApplyProject, Command, DEFAULT, EnrollNode, Event, LabelNode, Liveness, MarkNode,
+    Outcome, Refusal, Word, action::Kind, change, keys::HARDWARE_PREFIX, limits::ACTIONS_PER_COMMAND,
 };
 use allot_client::documents::Problem;
 use allot_commands::writer::EVENTS_PER_PASS;
@@ -73,7 +73,7 @@ impl Simulation {
         let mut runs = Runs::default();
         runs.restart_cost = restart_cost;
         Ok(Self {
-            admin: Sender::new(ActorType::User, tx.state.users.keys().next().map_or(0, |id| id.0)),
+            admin: Sender::new(ActorType::User, tx.state.access.members.keys().next().map_or(0, |id| id.0)),
             cluster: tx.state.find_cluster(DEFAULT)?,
             engine: Engine::new(tx.state),
             now: 0,
@@ -152,20 +152,20 @@ impl Simulation {
         let (name, liveness) = match change {
             Change::Act(action, runs) => {
                 let created = |result: &ActionResult| result.result() == Outcome::Created && !runs.is_empty();
-                if let Some(result) = self.execute(self.admin, vec![action], observer)?.pop().filter(created) {
+                if let Some(result) = self.execute(self.admin.clone(), vec![action], observer)?.pop().filter(created) {
                     self.runs.expect(WorkloadId(result.id), runs);
                 }
                 return Ok(());
             }
-            Change::NodeJoins(name, inventory) => {
+            Change::NodeJoins(name, mut inventory) => {
                 if self.state().find_node(self.cluster, &name).is_err() {
                     let login = made_up_login(self.state().last_event_id);
-                    self.execute(
-                        self.admin,
-                        vec![Kind::EnrollNode(EnrollNode { name: name.clone(), login }).into()],
-                        observer,
-                    )?;
+                    let set = inventory.labels.extract_if(.., |key, _| !key.starts_with(HARDWARE_PREFIX)).collect();
+                    let label = Kind::LabelNode(LabelNode { name: name.clone(), set, remove: Vec::new() });
+                    let enroll = Kind::EnrollNode(EnrollNode { name: name.clone(), login });
+                    self.execute(self.admin.clone(), vec![enroll.into(), label.into()], observer)?;
                 }
+                inventory.labels.retain(|key, _| key.starts_with(HARDWARE_PREFIX));
                 let agent = Sender::new(ActorType::Node, self.state().find_node(self.cluster, &name)?.id.0);
                 return self.execute(agent, vec![Kind::ReportNode(inventory).into()], observer).map(drop);
             }

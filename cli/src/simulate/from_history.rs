@@ -137,9 +137,10 @@ pub async fn run(session: &Session, since: Option<Moment>, with: Option<&Path>, 
         }
         None => Default::default(),
     };
-    let mut recorder = Recorder::new(since);
+    let client = session.client().await?;
+    let mut recorder = Recorder::new(client.cluster(), since);
     let mut pages =
-        session.client().await?.pages(question::Kind::History(History { with_events: true, ..History::default() }));
+        client.pages(question::Kind::History(History { with_events: true, complete: true, ..History::default() }));
     while let Some(page) = pages.next().await? {
         page.history.iter().try_for_each(|entry| recorder.record(entry))?;
     }

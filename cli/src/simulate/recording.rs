@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    ApplyCluster, ApplyDepartment, ApplyProject, ApplyTopology, EntityType, EvictionRule, HistoryEntry, LabelNode,
-    Moment, Named, Refusal, SubmitWorkload, TaintNode, WorkloadName, action::Kind as Action, change::Kind, moment,
+    ApplyCluster, ApplyDepartment, ApplyProject, ApplyTopology, DEFAULT, EntityType, EvictionRule, HistoryEntry,
+    LabelNode, Moment, Named, Refusal, SubmitWorkload, TaintNode, WorkloadName, action::Kind as Action, change::Kind,
+    moment,
 };
 use allot_domain::{
     ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, TopologyId, Touched, WorkloadId,
@@ -23,6 +24,8 @@ pub struct Recording {
 }
 
 pub struct Recorder {
+    /// The one that is recorded. In the scenario it is `default`.
+    cluster: String,
     since: Option<moment::Kind>,
     state: State,
     /// Set once the period has begun.
@@ -34,8 +37,9 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(since: Option<Moment>) -> Self {
+    pub fn new(cluster: &str, since: Option<Moment>) -> Self {
         Self {
+            cluster: if cluster.is_empty() { DEFAULT } else { cluster }.to_owned(),
             since: since.and_then(|since| since.kind),
             state: State::default(),
             start: None,
@@ -58,7 +62,7 @@ impl Recorder {
         self.now = entry.time;
         let before = self.state.clone();
         self.state.apply(event, entry.time, &mut Touched::default())?;
-        if self.start.is_some() {
+        if self.start.is_some() && entry.cluster() == self.cluster {
             self.translate(&before, kind);
         }
         Ok(())
@@ -79,12 +83,17 @@ impl Recorder {
             .chain(state.pools.keys().map(|id| id.0))
             .chain(state.departments.keys().map(|id| id.0))
             .chain(state.projects.keys().map(|id| id.0));
-        ids.filter_map(|id| definition(&state, id)).for_each(|action| self.act(action));
-        for node in state.nodes.values() {
+        let cluster = state.find_cluster(&self.cluster).unwrap_or_default();
+        let is_own =
+            |id: &u64| state.guard_of(*id).is_some_and(|(_, scope)| state.place_or_account(scope).cluster == cluster.0);
+        ids.filter(is_own).filter_map(|id| definition(&state, id)).for_each(|action| self.act(action));
+        for node in state.nodes.values().filter(|node| node.cluster == cluster) {
             self.change_node(&Node::default(), node);
         }
         for stage in [Stage::Placed, Stage::Waiting, Stage::Suspended] {
-            for workload in state.workloads.values().filter(|workload| workload.stage == stage) {
+            for workload in
+                state.workloads.values().filter(|workload| workload.stage == stage && workload.cluster == cluster)
+            {
                 self.submit(workload);
                 if stage == Stage::Suspended {
                     self.act(Action::SuspendWorkload(self.name_of(workload)));
@@ -240,6 +249,10 @@ fn definition(state: &State, id: u64) -> Option<Action> {
         Action::ApplyTopology(ApplyTopology { name: topology.name.clone(), levels: topology.levels.clone() })
     } else {
         let cluster = state.clusters.get(&ClusterId(id))?;
-        Action::ApplyCluster(ApplyCluster { name: cluster.name.clone(), settings: cluster.settings.clone() })
+        Action::ApplyCluster(ApplyCluster {
+            name: DEFAULT.into(),
+            settings: cluster.settings.clone(),
+            create_only: false,
+        })
     })
 }

@@ -122,7 +122,11 @@ pub(super) fn read_objects<'a>(objects: impl Iterator<Item = &'a Node>) -> Resul
 
 /// A simulated pod runs nothing, so it needs no command.
 fn read_manifest(node: &Node) -> Result<Action, Problem> {
-    let mut action = Manifest::read(node)?.action;
+    let Manifest { mut action, cluster, .. } = Manifest::read(node)?;
+    let named = if let Some(Kind::ApplyCluster(apply)) = &action.kind { &apply.name } else { &cluster };
+    if !["", allot_bus_schemas::DEFAULT].contains(&named.as_str()) {
+        return Err(Problem::invalid(node.line, "a simulation has one cluster, called default; name no other"));
+    }
     if let Some(Kind::SubmitWorkload(submit)) = &mut action.kind {
         let spec = submit.spec.get_or_insert_default();
         if spec.command.is_empty() && spec.image.is_empty() {

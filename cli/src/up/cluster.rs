@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, ffi::OsString, time::Duration};
 
 use allot_bus_schemas::{
-    ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, Inventory, List, Named, NodeView, Refusal, Status,
-    action::Kind,
+    ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, Inventory, List, Named, NodeView, Refusal,
+    Status, action::Kind,
 };
 use allot_client::{Client, ConfigFile, new_command};
 use allot_node_agent::{Pods, Runtime};
@@ -36,6 +36,7 @@ macro_rules! words {
 
 pub struct LocalCluster {
     setup: Setup,
+    pub restore_admin: bool,
     bus: Vec<Child>,
     services: Vec<Child>,
     agents: Vec<Child>,
@@ -45,7 +46,14 @@ pub struct LocalCluster {
 
 impl LocalCluster {
     pub fn new(setup: Setup) -> Self {
-        Self { setup, bus: Vec::new(), services: Vec::new(), agents: Vec::new(), announcers: JoinSet::new() }
+        Self {
+            setup,
+            restore_admin: false,
+            bus: Vec::new(),
+            services: Vec::new(),
+            agents: Vec::new(),
+            announcers: JoinSet::new(),
+        }
     }
 
     pub fn nodes(&self) -> Nodes {
@@ -61,8 +69,8 @@ impl LocalCluster {
         self.start_bus().await?;
         self.start_services()?;
         let config = ConfigFile::load(&self.setup.layout.admin_config())?;
-        let client = self.wait_for(async || Client::connect(config.clone()).await.map(Some)).await?;
-        self.enroll(&client).await?;
+        let client = self.wait_for(async || Client::connect(config.clone()).await.map(Some)).await.map_err(shut_out)?;
+        self.enroll(&client).await.map_err(shut_out)?;
         let session = Session::with_client(client);
         self.remove_surplus_nodes(&session).await?;
         self.start_agents()?;
@@ -117,8 +125,9 @@ impl LocalCluster {
     fn start_services(&mut self) -> anyhow::Result<()> {
         let layout = &self.setup.layout;
         let listen = format!("127.0.0.1:{}", self.setup.record.gateway_port);
+        let restore = if self.restore_admin { words!["--restore-admin"] } else { Vec::new() };
         for (service, flags) in [
-            ("control", words!["--snapshots", layout.projections().join("snapshots")]),
+            ("control", [words!["--snapshots", layout.projections().join("snapshots")], restore].concat()),
             ("projections", words!["--dir", layout.projections()]),
             ("gateway", words!["--listen", listen]),
         ] {
@@ -236,6 +245,17 @@ impl LocalCluster {
                 bail!("{} cannot start; its own messages say why", child.name);
             }
         }
+    }
+}
+
+fn shut_out(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref().map(Refusal::code) {
+        Some(code @ (ErrorCode::Unauthenticated | ErrorCode::Forbidden)) => Refusal::new(
+            code,
+            "`allot up` acts as the user admin, who is deleted, disabled or no longer a system administrator; add --restore-admin",
+        )
+        .into(),
+        _ => error,
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 pub struct Layout(PathBuf);
 
 /// One of the user's folders, by the XDG convention.
-pub(super) fn user_folder(variable: &str, under_home: &str) -> PathBuf {
+pub fn user_folder(variable: &str, under_home: &str) -> PathBuf {
     let stated = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
     stated.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(under_home)).join("allot")
 }

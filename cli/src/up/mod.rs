@@ -12,11 +12,13 @@ use allot_node_agent::drivers;
 use clap::Args;
 pub(crate) use cluster::LocalCluster;
 pub use layout::Layout;
+pub(crate) use layout::user_folder;
 pub(crate) use setup::{Nodes, Setup};
 
 use crate::{
     output::{self, Output},
     services::stop_signal,
+    session::Session,
 };
 
 const DEFAULT_PORT: u16 = 8470;
@@ -45,6 +47,9 @@ pub(crate) struct Up {
     /// The simulated nodes share one process, report every pod as running and start nothing: for load tests
     #[arg(long)]
     hollow: bool,
+    /// Make the user `admin` a system administrator again, with the key in DIR/admin.json
+    #[arg(long)]
+    restore_admin: bool,
 }
 
 impl Up {
@@ -53,6 +58,7 @@ impl Up {
         let layout = self.dir.as_deref().map_or_else(|| Ok(Layout::default_folder()), Layout::at)?;
         let setup = Setup::prepare(&layout, self.port, |last| self.nodes(last))?;
         let mut cluster = LocalCluster::new(setup);
+        cluster.restore_admin = self.restore_admin;
         let outcome = tokio::select! {
             failed = self.serve(&mut cluster, &layout, output) => failed,
             () = stop => Ok(()),
@@ -71,7 +77,8 @@ impl Up {
 
     async fn serve(&self, cluster: &mut LocalCluster, layout: &Layout, output: Output) -> anyhow::Result<()> {
         let (_, status) = cluster.start().await?;
-        if self.dir.is_some() {
+        // A login comes before the default folder.
+        if self.dir.is_some() || Session::login_path().exists() {
             let path = layout.admin_config().display().to_string();
             output::note(&format!("to use this cluster: export ALLOT_CONFIG={}", shlex::try_quote(&path)?));
         }

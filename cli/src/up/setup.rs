@@ -151,6 +151,7 @@ impl Setup {
         let control = ControlConfig {
             bus: self.bus_config()?,
             clients_account: keys.clients_account.clone(),
+            sealing_key: keys.sealing.clone(),
             admin_login: admin.login()?,
         };
         write_json(&layout.config("control.json"), &control)?;

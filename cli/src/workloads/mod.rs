@@ -38,6 +38,9 @@ pub enum Verb {
         /// Only those in this phase, such as Pending
         #[arg(long, value_name = "PHASE", value_parser = word::<Phase>)]
         status: Option<Phase>,
+        /// Only those that this user or service account submitted
+        #[arg(long)]
+        user: Option<String>,
         #[command(flatten)]
         at: At,
     },
@@ -104,9 +107,10 @@ impl Verb {
     /// A list shows only workloads of `kind`.
     pub async fn run(self, session: &Session, output: Output, kind: Option<WorkloadKind>) -> anyhow::Result<()> {
         let action = match self {
-            Self::List { project, all, status, at: At { at } } => {
+            Self::List { project, all, status, user, at: At { at } } => {
                 let project = if all { String::new() } else { project };
-                let list = List { project, phase: status.unwrap_or_default().into(), at, ..List::default() };
+                let (phase, subject) = (status.unwrap_or_default().into(), user.unwrap_or_default());
+                let list = List { project, phase, subject, at, ..List::default() };
                 let mut workloads: Vec<WorkloadView> = objects::list(session, list).await?;
                 workloads.retain(|workload| kind.is_none_or(|kind| workload.kind() == kind));
                 return output.list(&workloads);

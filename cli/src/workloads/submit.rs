@@ -112,7 +112,10 @@ impl Submit {
         let action = action::Kind::SubmitWorkload(Box::new(self.into_action()?));
         if dry_run {
             output.preview(
-                &session.ask(question::Kind::DryRun(DryRun { actions: vec![action.into()] })).await?.previews,
+                &session
+                    .ask(question::Kind::DryRun(DryRun { actions: vec![action.into()], clusters: Vec::new() }))
+                    .await?
+                    .previews,
             )?;
             return Ok(ExitCode::SUCCESS);
         }

@@ -1,87 +1,304 @@
-//! The one place where commands and queries are allowed or forbidden.
+//! The one place that says which permission each command and query takes.
+//!
+//! What a change would let someone gain is checked where the change is worked out, by [`Grants::cover`].
 
-use allot_bus_schemas::{ActorType, ErrorCode, Refusal, action, question};
+use allot_bus_schemas::{
+    ActorType, ApplyProject, ApplySubject, EntityType, ErrorCode, List, Refusal, Word, WorkloadKind, WorkloadName,
+    action, question,
+};
 
-use super::Sender;
-use crate::{State, Time, UserId};
+use super::{
+    Grants, Noun, Permission, Place,
+    Verb::{self, *},
+    find_scope, settings,
+    subjects::{find_member, home_for},
+};
+use crate::{ClusterId, State, names::id_in, workloads::Workload};
 
-#[derive(Clone, Copy)]
-enum Permission {
-    Administer,
-    /// The action itself reaches only the sender's own node.
-    ActAsNode,
-    ActAsControl,
+pub fn noun_for(kind: WorkloadKind) -> Noun {
+    match kind {
+        WorkloadKind::Unspecified | WorkloadKind::Training | WorkloadKind::Distributed => Noun::Trainings,
+        WorkloadKind::Workspace => Noun::Workspaces,
+        WorkloadKind::Inference => Noun::Inferences,
+    }
 }
 
-pub fn authenticate(state: &State, login: &str, now: Time) -> Result<Sender, Refusal> {
-    let current = state.logins.get(login).filter(|login| login.expires_at.is_none_or(|end| now < end));
-    current.and_then(|login| Some(Sender { actor: login.actor?, expires_at: login.expires_at })).ok_or_else(|| {
-        Refusal::new(
-            ErrorCode::Unauthenticated,
-            "this login has expired, was revoked or belongs to another cluster; get new credentials",
-        )
-    })
+/// What deleting, suspending or exec takes on top, while the account keeps those to a workload's creator.
+pub(super) fn beyond_creator(state: &State, workload: &Workload, actor: u64) -> Option<Permission> {
+    let restricted = state.access.settings.restrict_to_creator() && workload.creator.id != actor;
+    restricted.then_some(Permission(Noun::Workloads, Administer))
 }
 
-pub fn authorize_action(state: &State, sender: Sender, action: &action::Kind) -> Result<(), Refusal> {
+struct Gate<'a> {
+    state: &'a State,
+    grants: &'a Grants,
+    cluster: ClusterId,
+}
+
+pub fn authorize_action(
+    state: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    action: &action::Kind,
+) -> Result<(), Refusal> {
+    use EntityType as Type;
     use action::Kind;
-    let permission = match action {
-        Kind::ApplyCluster(_)
-        | Kind::ApplyDepartment(_)
-        | Kind::DeleteDepartment(_)
-        | Kind::ApplyProject(_)
-        | Kind::DeleteProject(_)
-        | Kind::UpdateQuota(_)
-        | Kind::ApplyNodePool(_)
-        | Kind::DeleteNodePool(_)
-        | Kind::ApplyTopology(_)
-        | Kind::DeleteTopology(_)
-        | Kind::EnrollNode(_)
-        | Kind::DeleteNode(_)
-        | Kind::CordonNode(_)
-        | Kind::UncordonNode(_)
-        | Kind::DrainNode(_)
-        | Kind::LabelNode(_)
-        | Kind::TaintNode(_)
-        | Kind::SubmitWorkload(_)
-        | Kind::SuspendWorkload(_)
-        | Kind::ResumeWorkload(_)
-        | Kind::DeleteWorkload(_)
-        | Kind::CreateLogin(_) => Permission::Administer,
-        Kind::ReportNode(_) | Kind::ReportPod(_) => Permission::ActAsNode,
-        Kind::MarkNode(_) | Kind::Expire(_) => Permission::ActAsControl,
-    };
-    require(state, sender, permission, action.word())
+    let gate = Gate { state, grants, cluster };
+    let in_account = |noun, verb| grants.require(Permission(noun, verb), Place::ACCOUNT);
+    let verb_for = |kind, parent, name| if state.names.get(kind, parent, name).is_some() { Update } else { Create };
+    match action {
+        Kind::ApplyCluster(apply) => match grants.find_cluster(state, &apply.name) {
+            Ok(id) => grants.require(Permission(Noun::Cluster, Update), Place::of_cluster(id.0)),
+            Err(_) => in_account(Noun::Cluster, Create),
+        },
+        Kind::DeleteCluster(named) => {
+            let permission = Permission(Noun::Cluster, Delete);
+            let id = gate.or_lacking(permission, grants.find_cluster(state, &named.name))?;
+            grants.require(permission, Place::of_cluster(id.0))
+        }
+        Kind::ApplyDepartment(apply) => match gate.known(Type::Department, &apply.name) {
+            Some(place) => grants.require(Permission(Noun::Department, Update), place),
+            None => gate.in_cluster(Noun::Department, Create),
+        },
+        Kind::DeleteDepartment(named) => {
+            gate.in_scope(Noun::Department, Delete, Type::Department, &named.name).map(drop)
+        }
+        Kind::ApplyProject(apply) => gate.apply_project(apply),
+        Kind::DeleteProject(named) => gate.in_scope(Noun::Project, Delete, Type::Project, &named.name).map(drop),
+        Kind::UpdateQuota(update) => match update.r#type() {
+            Type::Department => gate.in_scope(Noun::Department, Update, Type::Department, &update.name).map(drop),
+            _ => gate.in_scope(Noun::Project, Update, Type::Project, &update.name).map(drop),
+        },
+        Kind::ApplyNodePool(pool) => gate.apply_in_cluster(Noun::NodePools, Type::NodePool, &pool.name),
+        Kind::DeleteNodePool(_) => gate.in_cluster(Noun::NodePools, Delete),
+        Kind::ApplyTopology(topology) => gate.apply_in_cluster(Noun::Topologies, Type::Topology, &topology.name),
+        Kind::DeleteTopology(_) => gate.in_cluster(Noun::Topologies, Delete),
+        Kind::ApplySettings(given) | Kind::UpdateSettings(given) => {
+            let new = settings::after(state, given, matches!(action, Kind::UpdateSettings(_)));
+            in_account(Noun::Settings, Update)?;
+            if settings::changes_lifetimes(state, &new) { in_account(Noun::SecuritySettings, Update) } else { Ok(()) }
+        }
+
+        Kind::EnrollNode(enroll) => {
+            gate.in_cluster(Noun::Nodes, Join)?;
+            // Enrolling a node again shuts out its agent, as deleting it would.
+            let replaces = state.names.get(Type::Node, cluster.0, &enroll.name).is_some();
+            if replaces { gate.in_cluster(Noun::Nodes, Delete) } else { Ok(()) }
+        }
+        Kind::CreateJoinToken(token) => {
+            gate.in_cluster(Noun::Nodes, Join)?;
+            if token.labels.is_empty() { Ok(()) } else { gate.in_cluster(Noun::Nodes, Label) }
+        }
+        Kind::DeleteJoinToken(_) => gate.in_cluster(Noun::Nodes, Join),
+        Kind::DeleteNode(_) => gate.in_cluster(Noun::Nodes, Delete),
+        Kind::CordonNode(_) | Kind::UncordonNode(_) => gate.in_cluster(Noun::Nodes, Cordon),
+        Kind::DrainNode(_) => gate.in_cluster(Noun::Nodes, Drain),
+        Kind::LabelNode(_) | Kind::TaintNode(_) => gate.in_cluster(Noun::Nodes, Label),
+
+        Kind::SubmitWorkload(submit) => {
+            let place = gate.in_scope(noun_for(submit.kind()), Create, Type::Project, &submit.project);
+            place.map(drop).map_err(|refusal| about("project", refusal))
+        }
+        Kind::SuspendWorkload(name) => gate.steer(name, Update, true),
+        Kind::ResumeWorkload(name) => gate.steer(name, Update, false),
+        Kind::DeleteWorkload(name) => gate.steer(name, Delete, true),
+
+        Kind::ApplyUser(apply) => gate.apply_subject(Type::User, apply),
+        Kind::UpdateUser(update) => gate.manage(Type::User, &update.name, Update),
+        Kind::ResetPassword(set) => gate.manage(Type::User, &set.name, Update),
+        Kind::DeleteUser(named) => gate.manage(Type::User, &named.name, Delete),
+        Kind::ApplyServiceAccount(apply) => gate.apply_subject(Type::ServiceAccount, apply),
+        Kind::UpdateServiceAccount(update) => gate.manage(Type::ServiceAccount, &update.name, Update),
+        Kind::RotateSecret(set) => gate.manage(Type::ServiceAccount, &set.name, Update),
+        Kind::DeleteServiceAccount(named) => gate.manage(Type::ServiceAccount, &named.name, Delete),
+        Kind::CreateAccessKey(_) => grants.require_somewhere(Permission(Noun::AccessKeys, Create)),
+        Kind::DeleteAccessKey(key) if key.user.is_empty() || *key.user == *state.name_of(grants.actor) => {
+            only(grants, &[ActorType::User], action.word())
+        }
+        Kind::DeleteAccessKey(key) => gate.manage(Type::User, &key.user, Update),
+
+        Kind::ApplyRole(role) if grants.places_with(Permission(Noun::Roles, Read)).next().is_some() => {
+            in_account(Noun::Roles, verb_for(Type::Role, 0, &role.name))
+        }
+        Kind::ApplyRole(_) => in_account(Noun::Roles, Create),
+        Kind::UpdateRole(_) => in_account(Noun::Roles, Update),
+        Kind::DeleteRole(_) => in_account(Noun::Roles, Delete),
+        Kind::ApplyAccessRule(rule) => {
+            let permission = Permission(Noun::AccessRules, Create);
+            grants.require(permission, gate.or_lacking(permission, find_scope(state, grants, cluster, &rule.scope))?)
+        }
+        Kind::DeleteAccessRule(named) => {
+            let permission = Permission(Noun::AccessRules, Delete);
+            let rule = id_in(Type::AccessRule, &named.name, |id| {
+                state.access.rules.get(&id).filter(|_| grants.sees(state, id))
+            });
+            grants.require(permission, state.place_or_account(gate.or_lacking(permission, rule)?.scope_id))
+        }
+        Kind::ApplyIdentityProvider(_) | Kind::SetProviderSecret(_) => in_account(Noun::SecuritySettings, Update),
+        Kind::DeleteIdentityProvider(_) => in_account(Noun::SecuritySettings, Delete),
+
+        Kind::CreateLogin(_) | Kind::SignOut(_) | Kind::RecordExport(_) => only(grants, MEMBERS, action.word()),
+        Kind::ReportNode(_) | Kind::ReportPod(_) => only(grants, &[ActorType::Node], action.word()),
+        Kind::MarkNode(_) | Kind::Expire(_) => only(grants, &[ActorType::Control], action.word()),
+    }
 }
 
-/// Pass the current state, even for a question about the past.
-pub fn authorize_question(state: &State, sender: Sender, question: &question::Kind) -> Result<(), Refusal> {
+/// Pass the current state, even for a question about the past. The answer must still leave out what is hidden.
+pub fn authorize_question(
+    state: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    question: &question::Kind,
+) -> Result<(), Refusal> {
     use question::Kind;
-    let permission = match question {
-        Kind::List(_)
-        | Kind::Status(_)
+    let gate = Gate { state, grants, cluster };
+    let whole_history = || grants.require(Permission(Noun::EventsHistory, Read), Place::ACCOUNT);
+    match question {
+        Kind::List(list) => only(grants, MEMBERS, question.word()).and_then(|()| gate.list(list)),
+        Kind::History(history) if history.complete => whole_history(),
+        Kind::Replay(_) => whole_history(),
+        Kind::Settings(_) => grants.require(Permission(Noun::Settings, Read), Place::ACCOUNT),
+        Kind::ReadOutput(read) => gate.in_scope(Noun::Workloads, Output, EntityType::Project, &read.project).map(drop),
+        Kind::Status(_)
         | Kind::History(_)
-        | Kind::Replay(_)
         | Kind::Diff(_)
         | Kind::DryRun(_)
-        | Kind::ReadOutput(_) => Permission::Administer,
-        Kind::Assignments(_) => Permission::ActAsNode,
-    };
-    require(state, sender, permission, question.word())
+        | Kind::Identity(_)
+        | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
+        Kind::Assignments(_) => only(grants, &[ActorType::Node], question.word()),
+    }
 }
 
-fn require(state: &State, sender: Sender, permission: Permission, attempt: &str) -> Result<(), Refusal> {
-    let kind = sender.actor.r#type();
-    let (allowed, who) = match permission {
-        Permission::Administer => {
-            let user = state.users.get(&UserId(sender.actor.id));
-            (kind == ActorType::User && user.is_some_and(|user| user.administrator), "an administrator")
-        }
-        Permission::ActAsNode => (kind == ActorType::Node, "a node's agent"),
-        Permission::ActAsControl => (kind == ActorType::Control, "the control service"),
-    };
-    if allowed {
+const MEMBERS: &[ActorType] = &[ActorType::User, ActorType::ServiceAccount];
+
+fn only(grants: &Grants, kinds: &[ActorType], attempt: &str) -> Result<(), Refusal> {
+    if kinds.contains(&grants.actor.r#type()) {
         return Ok(());
     }
-    Err(Refusal::new(ErrorCode::Forbidden, format!("`{attempt}` is only for {who}, and this login is not")))
+    let kinds: Vec<_> = kinds.iter().map(|kind| kind.word()).collect();
+    Err(Refusal::forbidden(format!("`{attempt}` is only for a {} login, and this is none", kinds.join(" or "))))
+}
+
+/// A missing name is its field's fault, and a missing permission is not.
+fn about(field: &str, refusal: Refusal) -> Refusal {
+    if refusal.code() == ErrorCode::NotFound { refusal.within(field) } else { refusal }
+}
+
+impl Gate<'_> {
+    /// Whoever holds the permission nowhere is told so, whether or not the object exists.
+    fn or_lacking<T>(&self, permission: Permission, found: Result<T, Refusal>) -> Result<T, Refusal> {
+        found.or_else(|refusal| self.grants.require_somewhere(permission).and(Err(refusal)))
+    }
+
+    fn known(&self, kind: EntityType, name: &str) -> Option<Place> {
+        self.state.place(self.grants.find(self.state, kind, self.cluster.0, name).ok()?)
+    }
+
+    fn in_cluster(&self, noun: Noun, verb: Verb) -> Result<(), Refusal> {
+        self.grants.require(Permission(noun, verb), Place::of_cluster(self.cluster.0))
+    }
+
+    fn apply_in_cluster(&self, noun: Noun, kind: EntityType, name: &str) -> Result<(), Refusal> {
+        let exists = self.grants.find(self.state, kind, self.cluster.0, name).is_ok();
+        self.in_cluster(noun, if exists { Update } else { Create })
+    }
+
+    fn in_scope(&self, noun: Noun, verb: Verb, kind: EntityType, name: &str) -> Result<Place, Refusal> {
+        let permission = Permission(noun, verb);
+        let id = self.or_lacking(permission, self.grants.find(self.state, kind, self.cluster.0, name))?;
+        let place = self.state.place_or_account(id);
+        self.grants.require(permission, place).map(|()| place)
+    }
+
+    fn apply_project(&self, apply: &ApplyProject) -> Result<(), Refusal> {
+        let create = || {
+            let department = self.in_scope(Noun::Project, Create, EntityType::Department, &apply.department);
+            department.map_err(|refusal| about("department", refusal))
+        };
+        let Some(old) = self.known(EntityType::Project, &apply.name) else {
+            return create().and_then(|_| self.free(EntityType::Project, self.cluster.0, &apply.name));
+        };
+        self.grants.require(Permission(Noun::Project, Update), old)?;
+        if apply.create_only
+            || self.state.find(EntityType::Department, self.cluster.0, &apply.department) == Ok(old.department)
+        {
+            return Ok(());
+        }
+        let new = create()?;
+        self.grants.require(Permission(Noun::Project, Delete), Place { project: 0, ..old })?;
+        let gain = self.grants.shortfall(self.grants.permissions_in(new), old);
+        gain.map_or(Ok(()), |gain| {
+            Err(self.grants.lacking(&format!("{gain} in the project, which moving it would give")))
+        })
+    }
+
+    /// For a name that the caller knows nothing by. That it is taken is all that they learn.
+    fn free(&self, kind: EntityType, parent: u64, name: &str) -> Result<(), Refusal> {
+        match self.state.names.get(kind, parent, name) {
+            Some(_) => Err(Refusal::conflict(format!("the name {name} is taken; choose another"))),
+            None => Ok(()),
+        }
+    }
+
+    fn steer(&self, name: &WorkloadName, verb: Verb, may_be_restricted: bool) -> Result<(), Refusal> {
+        let place = self.in_scope(Noun::Workloads, Read, EntityType::Project, &name.project)?;
+        let workload = self.state.find_workload(self.cluster, name)?;
+        self.grants.require(Permission(noun_for(workload.submitted.kind()), verb), place)?;
+        match beyond_creator(self.state, &workload, self.grants.actor.id) {
+            Some(permission) if may_be_restricted && !self.grants.allows(permission, place) => {
+                Err(Refusal::forbidden(format!(
+                    "this account keeps that to a workload's creator, {}, and to those with the permission {permission}; ask them",
+                    workload.creator_name
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn apply_subject(&self, kind: EntityType, apply: &ApplySubject) -> Result<(), Refusal> {
+        if !apply.create_only && find_member(self.state, self.grants, kind, &apply.name).is_ok() {
+            return self.manage(kind, &apply.name, Update);
+        }
+        home_for(self.state, self.grants, self.cluster, kind, &apply.scope)?;
+        self.free(kind, 0, &apply.name.to_lowercase())
+    }
+
+    /// Whoever can set another's secret can act as them, so it takes holding all that they hold.
+    fn manage(&self, kind: EntityType, name: &str, verb: Verb) -> Result<(), Refusal> {
+        let permission = Permission(if kind == EntityType::User { Noun::Users } else { Noun::ServiceAccount }, verb);
+        let member = self.or_lacking(permission, find_member(self.state, self.grants, kind, name))?;
+        self.grants.require(permission, self.state.place_or_account(member.subject.scope_id))?;
+        if self.grants.cover(member.holders(true).flat_map(|holder| self.state.access.rules_of(holder))) {
+            return Ok(());
+        }
+        Err(Refusal::forbidden(format!(
+            "{} holds permissions that you do not, so only someone who holds those too may do that; ask a system administrator",
+            member.name
+        )))
+    }
+
+    /// A list is refused only if it could hold nothing.
+    fn list(&self, list: &List) -> Result<(), Refusal> {
+        let somewhere = |noun| self.grants.require_somewhere(Permission(noun, Read));
+        match list.r#type() {
+            EntityType::Workload => somewhere(Noun::Workloads),
+            EntityType::Project => somewhere(Noun::Project),
+            EntityType::Department => somewhere(Noun::Department),
+            EntityType::Cluster => somewhere(Noun::ClustersMinimal),
+            EntityType::Node => self.in_cluster(Noun::Nodes, Read),
+            EntityType::NodePool => self.in_cluster(Noun::NodePoolsMinimal, Read),
+            EntityType::Topology => self.in_cluster(Noun::Topologies, Read),
+            EntityType::JoinToken => self.in_cluster(Noun::Nodes, Join),
+            EntityType::User => somewhere(Noun::Users),
+            EntityType::ServiceAccount => somewhere(Noun::ServiceAccount),
+            EntityType::Role => somewhere(Noun::Roles),
+            EntityType::AccessRule => somewhere(Noun::AccessRules),
+            EntityType::IdentityProvider => somewhere(Noun::SecuritySettings),
+            EntityType::AccessKey => Ok(()),
+            EntityType::Account | EntityType::Login | EntityType::Unspecified => {
+                let problem = format!("{:?} cannot be listed; ask for another type", list.r#type().word());
+                Err(Refusal::invalid(problem).within("type"))
+            }
+        }
+    }
 }

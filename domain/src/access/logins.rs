@@ -1,63 +1,124 @@
 //! Making and ending logins. A login is a public key: its secret half never leaves whoever made it.
 
+use std::sync::Arc;
+
 use allot_bus_schemas::{
-    ActionResult, CreateLogin, Login, LoginEnded, Outcome, Refusal, change::Kind, units::format_duration,
+    ActionResult, ActorType, CreateLogin, Id, Login, LoginEnded, Outcome, Refusal, SignInMethod, change::Kind,
 };
 
-use super::Sender;
-use crate::{Transaction, decide::result, names::check_count};
+use super::{Expiring, Sender, settings::Lifetimes};
+use crate::{
+    State, Time, Transaction,
+    decide::result,
+    names::{check_count, check_seconds},
+};
 
-const LONGEST_SECONDS: u32 = 24 * 3600;
+const LONGEST_DELEGATION_MS: i64 = 24 * 3_600_000;
 
-/// Of those that expire. Each of the others belongs to a node or to the first administrator.
-const MOST_TEMPORARY: usize = 10_000;
+/// Longer than a user's, since each renewal is a reconnection and there may be many thousands of nodes.
+const NODE_TOKEN_MS: i64 = 3_600_000;
+
+const MOST_LOGINS: usize = 500_000;
+const MOST_LOGINS_OF_ONE: usize = 1_000;
 
 /// Expiry is spread over commands so that each stays small.
 const ENDED_AT_ONCE: usize = 1_000;
 
-pub(crate) fn create_login(
-    tx: &mut Transaction,
-    sender: Sender,
-    create: &CreateLogin,
-) -> Result<ActionResult, Refusal> {
-    check_new_login(tx, &create.login)?;
-    if !(1..=LONGEST_SECONDS).contains(&create.valid_for_seconds) {
-        let longest = format_duration(i64::from(LONGEST_SECONDS) * 1000);
-        return Err(Refusal::invalid(format!("give a time from 1s to {longest}")).within("validForSeconds"));
-    }
-    let temporary = tx.state.logins.values().filter(|login| login.expires_at.is_some()).count();
-    check_count(temporary + 1, MOST_TEMPORARY, "temporary logins")?;
+pub fn authenticate(state: &State, login: &str, now: Time) -> Result<Sender, Refusal> {
+    let current = state.access.logins.get(login).filter(|login| login.expires_at.is_none_or(|end| now < end));
+    current.and_then(|login| Some(Sender { actor: login.actor?, login: Some(login.clone()) })).ok_or_else(|| {
+        Refusal::unauthenticated(
+            "this login has expired, was revoked or is for another cluster; `allot login` again, or join a node anew",
+        )
+    })
+}
 
-    // Otherwise a short-lived login could prolong itself for ever.
-    let wanted = tx.time + i64::from(create.valid_for_seconds) * 1000;
-    let expires_at = Some(sender.expires_at.map_or(wanted, |own_end| own_end.min(wanted)));
-    tx.emit(Kind::LoginCreated(Login { login: create.login.clone(), actor: Some(sender.actor), expires_at }))?;
+/// When a JWT that is minted now must expire. Revocation does not wait for that: every request is checked.
+pub fn credentials_end(state: &State, login: &Login, bearer: bool, now: Time) -> Time {
+    let lifetime = match login.actor.unwrap_or_default().r#type() {
+        ActorType::Node => NODE_TOKEN_MS,
+        // It is for a plain NATS client, which cannot renew.
+        _ if !login.parent.is_empty() && !bearer => LONGEST_DELEGATION_MS,
+        _ => Lifetimes::of(state).token,
+    };
+    login.expires_at.unwrap_or(Time::MAX).min(now + lifetime)
+}
+
+fn own_login(sender: &Sender) -> Result<&Arc<Login>, Refusal> {
+    sender.login.as_ref().ok_or_else(|| Refusal::invalid("this takes a login, and the sender has none"))
+}
+
+pub(crate) fn create(tx: &mut Transaction, sender: &Sender, create: &CreateLogin) -> Result<ActionResult, Refusal> {
+    let own = own_login(sender)?;
+    let mut lasts = check_seconds(create.valid_for_seconds, LONGEST_DELEGATION_MS)?;
+    // Nobody asks the identity provider about it again.
+    if own.method() == SignInMethod::Sso {
+        lasts = lasts.min(Lifetimes::of(&tx.state).token);
+    }
+    let login = Login {
+        login: create.login.clone(),
+        // Otherwise a short-lived login could prolong itself for ever.
+        expires_at: Some(own.expires_at.unwrap_or(Time::MAX).min(tx.time + lasts)),
+        parent: if own.parent.is_empty() { own.login.clone() } else { own.parent.clone() },
+        refresh_token: None,
+        ..Login::clone(own)
+    };
+    check_count(tx.state.access.logins_of(sender.actor.id).count() + 1, MOST_LOGINS_OF_ONE, "logins of one subject")?;
+    check_new(tx, &login.login)?;
+    tx.emit(Kind::LoginCreated(login))?;
     Ok(result("Login", &create.login, 0, Outcome::Created))
 }
 
 /// A login becomes a token in subjects and in the bus's permissions, so it must hold no dot or wildcard.
-pub(crate) fn check_new_login(tx: &Transaction, login: &str) -> Result<(), Refusal> {
+pub(crate) fn check_new(tx: &Transaction, login: &str) -> Result<(), Refusal> {
     let base32 = |c: char| matches!(c, 'A'..='Z' | '2'..='7');
     if login.len() != 56 || !login.starts_with('U') || !login.chars().all(base32) {
         let message = "it is not a NATS user's public key; give the 56 characters that start with U";
         return Err(Refusal::invalid(message).within("login"));
     }
-    if tx.state.logins.contains_key(login) {
+    if tx.state.access.logins.contains_key(login) {
         return Err(Refusal::conflict("that key is in use; make a new one").within("login"));
     }
-    Ok(())
+    check_count(tx.state.access.logins.len() + 1, MOST_LOGINS, "logins")
 }
 
-pub(crate) fn end_login(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
-    if tx.state.logins.contains_key(login) {
-        tx.emit(Kind::LoginEnded(LoginEnded { login: login.to_owned() }))?;
+/// A pipeline that signs in for each run and never signs out loses its oldest session, rather than its newest.
+pub(super) fn make_room_for_another(tx: &mut Transaction, actor: u64) -> Result<(), Refusal> {
+    let access = tx.state.access.clone();
+    let oldest = || access.logins_of(actor).filter_map(|login| Some((login.expires_at?, &login.login))).min();
+    match (access.logins_of(actor).count() >= MOST_LOGINS_OF_ONE).then(oldest).flatten() {
+        Some((_, login)) => end(tx, login),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn sign_out(tx: &mut Transaction, sender: &Sender) -> Result<ActionResult, Refusal> {
+    let own = own_login(sender)?;
+    if own.expires_at.is_none() {
+        return Err(Refusal::conflict(
+            "this is the first administrator's key and no session; to retire it, disable or delete the user",
+        ));
+    }
+    tx.emit(Kind::SignedOut(LoginEnded { login: own.login.clone(), actor: own.actor }))?;
+    Ok(result("Login", &own.login, 0, Outcome::Deleted))
+}
+
+pub(crate) fn end(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
+    if let Some(actor) = tx.state.access.logins.get(login).map(|login| login.actor) {
+        tx.emit(Kind::LoginEnded(LoginEnded { login: login.to_owned(), actor }))?;
     }
     Ok(())
 }
 
-pub(crate) fn expire_logins(tx: &mut Transaction) -> Result<(), Refusal> {
-    let state = tx.state.clone();
-    let now = tx.time;
-    let expired = state.logins.values().filter(|login| login.expires_at.is_some_and(|end| end <= now));
-    expired.take(ENDED_AT_ONCE).try_for_each(|login| end_login(tx, &login.login))
+/// Logins, access keys and join tokens. Each is refused from the moment its time is up; this only tidies.
+pub(crate) fn expire(tx: &mut Transaction) -> Result<(), Refusal> {
+    for _ in 0..ENDED_AT_ONCE {
+        match tx.state.access.expiring.get_min().filter(|(end, _)| *end <= tx.time).cloned() {
+            Some((_, Expiring::Login(login))) => end(tx, &login)?,
+            Some((_, Expiring::Key(id))) => tx.emit(Kind::AccessKeyDeleted(Id { id }))?,
+            Some((_, Expiring::JoinToken(id))) => tx.emit(Kind::JoinTokenDeleted(Id { id }))?,
+            None => break,
+        }
+    }
+    Ok(())
 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use allot_bus_schemas::{EntityType, Inventory, change::Kind, keys};
 
 use super::Node;
-use crate::{ClusterId, Corrupt, NodeId, PoolId, State, Touched, entity_of};
+use crate::{ClusterId, Corrupt, NodeId, PoolId, State, Time, Touched, entity_of};
 
-pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Result<(), Corrupt> {
+pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut Touched) -> Result<(), Corrupt> {
     let id = NodeId(entity_of(kind).1);
     touched.configured.insert(id);
     state.inputs += 1;
@@ -33,8 +33,10 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Re
         }
         Kind::NodeTainted(change) => state.node_mut(id)?.taints = Arc::new(change.taints.clone()),
         Kind::NodeMoved(change) => state.node_mut(id)?.pool = PoolId(change.pool_id),
-        Kind::NodeReady(_) => state.node_mut(id)?.ready = true,
-        Kind::NodeNotReady(_) => state.node_mut(id)?.ready = false,
+        Kind::NodeReady(_) | Kind::NodeNotReady(_) => {
+            state.node_mut(id)?.ready = matches!(kind, Kind::NodeReady(_));
+            state.last_contact.insert(state.node(id)?.cluster, time);
+        }
         Kind::NodeCordoned(_) => state.node_mut(id)?.cordoned = true,
         Kind::NodeUncordoned(_) => state.node_mut(id)?.cordoned = false,
         _ => return Err(Corrupt::UnknownKind),

@@ -3,6 +3,7 @@
 mod apply;
 mod configure;
 mod enroll;
+mod join;
 mod matching;
 mod report;
 
@@ -15,6 +16,7 @@ use allot_bus_schemas::{EntityType, Inventory, Refusal, Taint, units};
 pub(crate) use apply::apply;
 pub(crate) use configure::{cordon, drain, label, taint};
 pub(crate) use enroll::{delete, enroll};
+pub(crate) use join::{create_token, delete_token, join};
 pub use matching::Mismatch;
 pub(crate) use report::{mark, report};
 use serde::{Deserialize, Serialize};

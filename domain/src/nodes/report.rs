@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
     EndCause, EvictionRule, Inventory, Liveness, MarkNode, NodeInventoried, PodEnd, PodReport, Refusal, change::Kind,
-    units::MOST_BYTES,
+    keys::HARDWARE_PREFIX, units::MOST_BYTES,
 };
 
 use super::configure::MOST_LABELS;
@@ -51,6 +51,12 @@ fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
     let entries = inventory.labels.len().max(inventory.extended_resources.len()).max(inventory.features.len());
     check_count(entries, MOST_LABELS, "labels, resources or features on one node")?;
     inventory.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
+    // Labels steer work to a node, so an agent that could claim any would draw other teams' work to itself.
+    if let Some(key) = inventory.labels.keys().find(|key| !key.starts_with(HARDWARE_PREFIX)) {
+        return Err(Refusal::forbidden(format!(
+            "an agent reports only labels that start with {HARDWARE_PREFIX}; an administrator can set {key} with `allot node label`"
+        )));
+    }
     inventory.extended_resources.keys().chain(&inventory.features).try_for_each(|key| check_label_key(key))?;
 
     let mut uuids = BTreeSet::new();

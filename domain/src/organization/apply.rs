@@ -9,6 +9,8 @@ use crate::{ClusterId, Corrupt, DepartmentId, PoolId, ProjectId, State, Topology
 pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Result<(), Corrupt> {
     touched.organization = true;
     state.inputs += 1;
+    // A project that moves comes under other rules.
+    state.access.version += 1;
     match kind {
         Kind::ClusterCreated(cluster) | Kind::ClusterUpdated(cluster) => {
             state.claim_name(EntityType::Cluster, 0, &cluster.name, cluster.id);
@@ -34,6 +36,12 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Re
         Kind::DepartmentDeleted(id) => {
             let gone = state.departments.remove(&DepartmentId(id.id)).ok_or(Corrupt::Missing("department", id.id))?;
             state.names.remove(EntityType::Department, gone.cluster_id, &gone.name);
+        }
+        Kind::ClusterDeleted(id) => {
+            let gone = state.clusters.remove(&ClusterId(id.id)).ok_or(Corrupt::Missing("cluster", id.id))?;
+            state.names.remove(EntityType::Cluster, 0, &gone.name);
+            state.last_contact.remove(&ClusterId(id.id));
+            state.finished.remove(&ClusterId(id.id));
         }
         Kind::TopologyDeleted(id) => {
             let gone = state.topologies.remove(&TopologyId(id.id)).ok_or(Corrupt::Missing("topology", id.id))?;

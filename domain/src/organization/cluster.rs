@@ -1,13 +1,19 @@
-//! A cluster's settings.
+//! Creating and deleting clusters, and their settings.
 
 use allot_bus_schemas::{
-    ActionResult, ApplyCluster, Cluster, ClusterSettings, OverPromise, Refusal, change::Kind, limits::HEARTBEAT_MS,
-    units,
+    ActionResult, ApplyCluster, Cluster, ClusterSettings, DEFAULT, Department, EntityType, Id, NodePool,
+    NodePoolSettings, Outcome, OverPromise, Refusal, change::Kind, limits::HEARTBEAT_MS, units,
 };
 
-use super::save;
-use crate::{ClusterId, State, Transaction, decide::result, names::check_word};
+use super::{deleted, save};
+use crate::{
+    ClusterId, Corrupt, State, Transaction,
+    access::rules,
+    decide::result,
+    names::{check_count, check_name, check_word},
+};
 
+const MOST_CLUSTERS: usize = 100;
 const MOST_FINISHED: u32 = 1_000_000;
 
 /// [`ClusterSettings`] in milliseconds, with the defaults filled in.
@@ -37,6 +43,18 @@ impl ClusterRules {
     pub fn of(state: &State, cluster: ClusterId) -> Self {
         let settings = state.clusters.get(&cluster).and_then(|cluster| cluster.settings.as_ref());
         settings.and_then(|settings| Self::read(settings).ok()).unwrap_or_default()
+    }
+
+    /// As settings in which every field is stated.
+    pub fn settings(self) -> ClusterSettings {
+        let over_promise = if self.refuse_over_promise { OverPromise::Refuse } else { OverPromise::Warn };
+        ClusterSettings {
+            keep_finished_for: Some(units::format_duration(self.keep_finished_for)),
+            keep_finished_at_most: Some(self.keep_finished_at_most as u32),
+            node_not_ready_after: Some(units::format_duration(self.node_not_ready_after)),
+            node_lost_after: Some(units::format_duration(self.node_lost_after)),
+            over_promise: over_promise.into(),
+        }
     }
 
     pub fn read(settings: &ClusterSettings) -> Result<Self, Refusal> {
@@ -74,12 +92,63 @@ pub(super) fn duration(text: &Option<String>, field: &str, default: i64) -> Resu
     text.as_deref().map_or(Ok(default), units::parse_duration).map_err(|refusal| refusal.within(field))
 }
 
+pub(crate) fn check_cluster(apply: &ApplyCluster) -> Result<(), Refusal> {
+    if !apply.name.is_empty() {
+        check_name(&apply.name)?;
+    }
+    apply.settings.as_ref().map(ClusterRules::read).transpose().map(drop).map_err(|refusal| refusal.within("settings"))
+}
+
 pub(crate) fn apply_cluster(tx: &mut Transaction, apply: &ApplyCluster) -> Result<ActionResult, Refusal> {
-    let id = tx.state.find_cluster(&apply.name).map_err(|refusal| refusal.within("name"))?;
+    check_cluster(apply)?;
     let settings = apply.settings.clone().filter(|settings| *settings != ClusterSettings::default());
-    settings.as_ref().map(ClusterRules::read).transpose().map_err(|refusal| refusal.within("settings"))?;
-    let old = tx.state.clusters.get(&id).cloned().unwrap_or_default();
+    let Some(old) = tx.state.find_cluster(&apply.name).ok().and_then(|id| tx.state.clusters.get(&id).cloned()) else {
+        check_count(tx.state.clusters.len() + 1, MOST_CLUSTERS, "clusters")?;
+        return Ok(result("Cluster", &apply.name, add_cluster(tx, &apply.name, settings)?, Outcome::Created));
+    };
+    if apply.create_only {
+        return Err(Refusal::conflict(format!("cluster {} exists; choose another name", old.name)));
+    }
     let new = Cluster { settings, ..Cluster::clone(&old) };
     let outcome = save(tx, Some(&*old), new, Kind::ClusterCreated, Kind::ClusterUpdated)?;
-    Ok(result("Cluster", &old.name, id.0, outcome))
+    Ok(result("Cluster", &old.name, old.id, outcome))
+}
+
+/// With its `default` pool and department.
+pub(crate) fn add_cluster(tx: &mut Transaction, name: &str, settings: Option<ClusterSettings>) -> Result<u64, Corrupt> {
+    let cluster_id = tx.state.next_id();
+    tx.emit(Kind::ClusterCreated(Cluster { id: cluster_id, name: name.into(), settings }))?;
+    let settings = Some(NodePoolSettings { name: DEFAULT.into(), ..NodePoolSettings::default() });
+    tx.emit(Kind::NodePoolCreated(NodePool { id: tx.state.next_id(), cluster_id, topology_id: 0, settings }))?;
+    let department = Department { id: tx.state.next_id(), name: DEFAULT.into(), cluster_id, ..Department::default() };
+    tx.emit(Kind::DepartmentCreated(department))?;
+    Ok(cluster_id)
+}
+
+/// Its departments, pools, topologies, join tokens and rules go with it.
+pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionResult, Refusal> {
+    check_name(name)?;
+    let state = tx.state.clone();
+    let id = state.find_cluster(name)?.0;
+    if name == DEFAULT {
+        return Err(Refusal::conflict("the cluster `default` takes the commands that name no other, so it stays"));
+    }
+    let children = |kind| state.names.children(kind, id).map(|id| Id { id });
+    let [projects, nodes] = [EntityType::Project, EntityType::Node].map(|kind| children(kind).count());
+    if projects + nodes > 0 {
+        return Err(Refusal::conflict(format!("cluster {name} still has projects or nodes; delete those first")));
+    }
+    for department in children(EntityType::Department) {
+        rules::delete_in(tx, department.id)?;
+        tx.emit(Kind::DepartmentDeleted(department))?;
+    }
+    let tokens = state.access.join_tokens.values().filter(|token| token.cluster_id == id);
+    let mut events = (children(EntityType::NodePool).map(Kind::NodePoolDeleted))
+        .chain(children(EntityType::Topology).map(Kind::TopologyDeleted))
+        .chain(tokens.map(|token| Kind::JoinTokenDeleted(Id { id: token.id })));
+    events.try_for_each(|event| tx.emit(event))?;
+    rules::delete_in(tx, id)?;
+    tx.emit(Kind::ClusterDeleted(Id { id }))?;
+    let note = "its departments, pools, topologies, join tokens and access rules are deleted with it";
+    Ok(deleted("Cluster", name, id, vec![note.into()]))
 }

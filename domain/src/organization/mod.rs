@@ -9,10 +9,10 @@ mod queues;
 mod terms;
 mod topologies;
 
-use allot_bus_schemas::{ActionResult, DEFAULT, EntityType, Outcome, Refusal, change::Kind};
+use allot_bus_schemas::{ActionResult, DEFAULT, EntityType, Outcome};
 pub(crate) use apply::apply;
 pub use cluster::ClusterRules;
-pub(crate) use cluster::apply_cluster;
+pub(crate) use cluster::{add_cluster, apply_cluster, check_cluster, delete_cluster};
 pub use pool_rules::{PoolRules, TimeFairness};
 pub use pools::pool_for;
 pub(crate) use pools::{apply_pool, delete_pool, find_pools};
@@ -20,7 +20,11 @@ pub(crate) use queues::{apply_department, apply_project, delete_department, dele
 pub use terms::{Terms, priority_value};
 pub(crate) use topologies::{apply_topology, check_levels, delete_topology};
 
-use crate::{ClusterId, PoolId, ProjectId, State, Transaction, decide::result, name_some};
+use crate::{
+    ClusterId, PoolId, ProjectId, State,
+    decide::{result, save},
+    name_some,
+};
 
 impl State {
     pub fn default_pool(&self, cluster: ClusterId) -> PoolId {
@@ -34,23 +38,6 @@ impl State {
     pub fn project_name(&self, project: ProjectId) -> &str {
         self.projects.get(&project).map_or("", |project| &project.name)
     }
-}
-
-/// Emits whichever event takes an object from `old` to `new`, if they differ.
-fn save<T: PartialEq>(
-    tx: &mut Transaction,
-    old: Option<&T>,
-    new: T,
-    created: fn(T) -> Kind,
-    updated: fn(T) -> Kind,
-) -> Result<Outcome, Refusal> {
-    let (event, outcome) = match old {
-        Some(old) if *old == new => return Ok(Outcome::Unchanged),
-        Some(_) => (updated, Outcome::Updated),
-        None => (created, Outcome::Created),
-    };
-    tx.emit(event(new))?;
-    Ok(outcome)
 }
 
 fn deleted(kind: &str, name: &str, id: u64, notes: Vec<String>) -> ActionResult {

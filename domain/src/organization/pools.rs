@@ -7,6 +7,7 @@ use allot_bus_schemas::{
 use super::{PoolRules, deleted, name_some, save};
 use crate::{
     ClusterId, PoolId, State, Transaction,
+    access::Grants,
     decide::result,
     names::{check_count, check_label, check_name},
     nodes::Node,
@@ -103,7 +104,12 @@ fn check_pool_label(state: &State, cluster: ClusterId, id: PoolId, settings: &No
     }
 }
 
-pub(crate) fn delete_pool(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
+pub(crate) fn delete_pool(
+    tx: &mut Transaction,
+    grants: &Grants,
+    cluster: ClusterId,
+    name: &str,
+) -> Result<ActionResult, Refusal> {
     check_name(name)?;
     let state = tx.state.clone();
     let id = PoolId(state.find(EntityType::NodePool, cluster.0, name)?);
@@ -116,7 +122,7 @@ pub(crate) fn delete_pool(tx: &mut Transaction, cluster: ClusterId, name: &str) 
             && (!elsewhere || (workload.pool == Some(id) && workload.has_live_pods()))
             && workload.pools().any(|pool| pool == id)
     });
-    if let Some(names) = name_some(depends.map(|workload| state.full_name(workload))) {
+    if let Some(names) = grants.name_workloads(&state, depends) {
         return Err(Refusal::conflict(format!(
             "workloads run in pool {name}, or can run nowhere else ({names}); let them finish, or delete them"
         )));

@@ -11,6 +11,7 @@ use prost::Message;
 use super::{Terms, deleted, find_pools, name_some, promises, save};
 use crate::{
     Amounts, ClusterId, DepartmentId, ProjectId, State, Transaction, WorkloadId,
+    access::{Grants, rules},
     decide::result,
     names::{check_count, check_name},
 };
@@ -86,25 +87,32 @@ pub(crate) fn delete_department(tx: &mut Transaction, cluster: ClusterId, name: 
             "department {name} still has {members}; move or delete its projects first"
         )));
     }
+    let notes = rules::delete_in(tx, id.0)?.into_iter().collect();
     tx.emit(Kind::DepartmentDeleted(id.into()))?;
-    Ok(deleted("Department", name, id.0, Vec::new()))
+    Ok(deleted("Department", name, id.0, notes))
 }
 
-pub(crate) fn delete_project(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
+pub(crate) fn delete_project(
+    tx: &mut Transaction,
+    grants: &Grants,
+    cluster: ClusterId,
+    name: &str,
+) -> Result<ActionResult, Refusal> {
     check_name(name)?;
     let state = &tx.state;
     let id = ProjectId(state.find(EntityType::Project, cluster.0, name)?);
     let workloads =
         || state.names.children(EntityType::Workload, id.0).filter_map(|id| state.workloads.get(&WorkloadId(id)));
-    if let Some(busy) = name_some(workloads().filter(|workload| !workload.is_over()).map(|workload| workload.name())) {
+    if let Some(busy) = grants.name_workloads(state, workloads().filter(|workload| !workload.is_over())) {
         return Err(Refusal::conflict(format!(
             "project {name} has unfinished workloads ({busy}); let them finish, or `allot workload delete` them"
         )));
     }
-    let finished = name_some(workloads().map(|workload| workload.name()));
+    let finished = grants.name_workloads(state, workloads());
     let notes = finished.map(|names| format!("its finished workloads ({names}) are now only in the history"));
+    let notes = notes.into_iter().chain(rules::delete_in(tx, id.0)?).collect();
     tx.emit(Kind::ProjectDeleted(id.into()))?;
-    Ok(deleted("Project", name, id.0, notes.into_iter().collect()))
+    Ok(deleted("Project", name, id.0, notes))
 }
 
 fn save_department(tx: &mut Transaction, department: Department) -> Result<ActionResult, Refusal> {

@@ -59,6 +59,7 @@ fn add(state: &mut State, submitted: &WorkloadSubmitted, creator: Actor, time: T
         cluster: ClusterId(project.ok_or(Corrupt::Missing("project", submitted.project_id))?.cluster_id),
         submitted: Arc::new(submitted.clone()),
         creator,
+        creator_name: state.name_of(creator),
         submitted_at: time,
         waiting_since: time,
         ..Workload::clone(&EMPTY)
@@ -194,6 +195,7 @@ impl Change<'_> {
             time: self.time,
             eviction: eviction.clone(),
             cause: taker.or_else(node).unwrap_or_default(),
+            for_project: state.workloads.get(&WorkloadId(eviction.for_workload_id)).map(|taker| taker.project()),
             queue: queue.unwrap_or_default(),
         }));
     }

@@ -49,6 +49,8 @@ pub struct Workload {
     pub submitted: Arc<WorkloadSubmitted>,
     pub cluster: ClusterId,
     pub creator: Actor,
+    /// It stays with the workload, which may outlast its creator.
+    pub creator_name: Arc<str>,
     pub stage: Stage,
     /// The latest attempt's, by index. In any stage but `Placed` they have ended or are stopping.
     pub pods: Vec<Pod>,
@@ -109,6 +111,8 @@ pub struct PastEviction {
     pub eviction: Eviction,
     /// The workload that room was made for, or the node at fault.
     pub cause: String,
+    /// The project of the workload that room was made for.
+    pub for_project: Option<ProjectId>,
     /// The department or project that held too much.
     pub queue: String,
 }

@@ -1,69 +1,128 @@
 //! From an event to its entry in the history.
 
-use allot_bus_schemas::{ActorType, AuditResult, EntityType, Event, HistoryEntry, Word, change::Kind};
-use allot_domain::entity_of;
+use allot_bus_schemas::{ActorType, AuditAction, AuditResult, Event, HistoryEntry, Word, change::Kind};
+use allot_domain::{access::Level, entity_of};
 
 use super::{
+    changes::changes,
     names::{Name, Names},
-    sentences::sentence,
+    record::Record,
+    sentences::{HIDDEN_WORKLOAD, eviction_in_history, sentence},
 };
+use crate::facts::{self, Namer};
 
 /// Without its position and time. `None` if the event is of an unknown kind.
-pub fn entry(event: &Event, names: &mut Names) -> Option<HistoryEntry> {
+pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
     let kind = event.change.as_ref()?.kind.as_ref()?;
     let (entity_type, entity_id) = entity_of(kind);
     learn_name(kind, entity_id, names);
-    let actor = event.actor.unwrap_or_default();
-    let entity = names.get(entity_id).clone();
+    // Nobody knows who failed to sign in, so the entry is filed under whom they claimed to be.
+    let actor = if let Kind::SignInFailed(failed) = kind { failed.target } else { event.actor }.unwrap_or_default();
+    let entity = names.get(entity_id).without_fields();
+    let stated = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+    let origin = event.origin.as_deref();
+    let mut place = names.place(entity.scope);
     let mut entry = HistoryEntry {
         id: event.id,
         r#type: kind.word().to_owned(),
+        action: action_of(kind).into(),
         subject: match actor.r#type() {
-            ActorType::User | ActorType::Node => names.name(actor.id),
+            _ if actor.id != 0 => names.name(actor.id),
             ActorType::Unspecified => "unknown".to_owned(),
             service => service.word().to_owned(),
         },
         subject_type: actor.r#type,
+        subject_id: Some(actor.id).filter(|id| *id != 0),
+        source_ip: origin.and_then(|origin| stated(&origin.address)),
+        http_method: origin.and_then(|origin| stated(&origin.http_method)),
+        url: origin.and_then(|origin| stated(&origin.url)),
         entity_type: entity_type.into(),
         entity_id: Some(entity_id).filter(|id| *id != 0),
-        project: if entity_type == EntityType::Project { Some(entity.name.clone()) } else { entity.project },
         entity_name: entity.name,
+        cluster: (place.cluster != 0).then(|| names.name(place.cluster)),
+        project: (place.project != 0).then(|| names.name(place.project)),
         result: AuditResult::Succeeded.into(),
-        command_id: Some(event.command_id.clone()).filter(|id| !id.is_empty()),
+        command_id: stated(&event.command_id),
         message: sentence(kind, names),
+        changes: changes(kind, entity_id, names),
         ..HistoryEntry::default()
     };
+    let mut record = Record { owner: entity.owner, ..Record::default() };
     match kind {
         Kind::CommandRefused(refused) => {
+            (entry.entity_type, entry.entity_name) = (refused.entity_type, refused.entity_name.clone());
+            (entry.cluster, entry.project) = (stated(&refused.cluster), stated(&refused.project));
             entry.set_result(AuditResult::Failed);
-            entry.entity_type = refused.entity_type;
-            entry.entity_name.clone_from(&refused.entity_name);
-            entry.project = Some(refused.project.clone()).filter(|project| !project.is_empty());
+            (place, record.owner) = (names.place(refused.scope_id), actor.id);
         }
-        Kind::RefusalsSummarised(_) => entry.set_result(AuditResult::Failed),
-        Kind::LoginCreated(login) => entry.entity_name.clone_from(&login.login),
-        Kind::LoginEnded(login) => entry.entity_name.clone_from(&login.login),
+        Kind::RefusalsSummarised(_) | Kind::SignInFailed(_) | Kind::SignInFailuresSummarised(_) => {
+            entry.set_result(AuditResult::Failed);
+            record.owner = actor.id;
+        }
+        Kind::Exported(export) => (entry.entity_name, record.owner) = (export.what.clone(), actor.id),
+        Kind::LoginCreated(login) if entity_id == 0 => entry.entity_name.clone_from(&login.login),
+        Kind::LoginEnded(login) if entity_id == 0 => entry.entity_name.clone_from(&login.login),
+        Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) if eviction.for_workload_id != 0 => {
+            record.other_project = names.get(eviction.for_workload_id).scope;
+            record.discreet_message = eviction_in_history(eviction, HIDDEN_WORKLOAD, names);
+        }
         _ => {}
     }
-    Some(entry)
+    Some(Record { entry: Some(entry), ..record }.at(place))
+}
+
+fn action_of(kind: &Kind) -> AuditAction {
+    let word = kind.word();
+    match kind {
+        Kind::CommandRefused(refused) => match refused.action.split('-').next().unwrap_or_default() {
+            "apply" | "command" => AuditAction::Unspecified,
+            "create" | "submit" | "enroll" => AuditAction::Create,
+            "delete" => AuditAction::Delete,
+            "reset" | "rotate" => AuditAction::PasswordReset,
+            "read" => AuditAction::Read,
+            _ => AuditAction::Update,
+        },
+        Kind::RefusalsSummarised(_) => AuditAction::Unspecified,
+        Kind::SignedIn(_) | Kind::LoginCreated(_) | Kind::SessionRenewed(_) => AuditAction::Login,
+        Kind::SignInFailed(_) | Kind::SignInFailuresSummarised(_) => AuditAction::Login,
+        Kind::SignedOut(_) | Kind::LoginEnded(_) => AuditAction::Logout,
+        Kind::PasswordReset(_) | Kind::SecretRotated(_) => AuditAction::PasswordReset,
+        Kind::PasswordSet(_) => AuditAction::PasswordSet,
+        Kind::Exported(_) => AuditAction::Export,
+        Kind::LogStarted(_) | Kind::NodeEnrolled(_) | Kind::WorkloadSubmitted(_) => AuditAction::Create,
+        Kind::WorkloadDeleting(_) => AuditAction::Delete,
+        _ if word.ends_with("-created") => AuditAction::Create,
+        _ if word.ends_with("-deleted") => AuditAction::Delete,
+        _ => AuditAction::Update,
+    }
 }
 
 fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
-    let plain = |name: &String| Name { name: name.clone(), ..Name::default() };
-    let (id, name) = match kind {
-        Kind::UserCreated(user) => (user.id, plain(&user.name)),
-        Kind::ClusterCreated(cluster) => (id, plain(&cluster.name)),
-        Kind::DepartmentCreated(department) => (id, Name { is_department: true, ..plain(&department.name) }),
-        Kind::ProjectCreated(project) => (id, plain(&project.name)),
+    let named = |name: &str, scope| Name { name: name.to_owned(), scope, ..Name::default() };
+    let scope = |name: &str, level, parent| Name { above: Some((level, parent)), ..named(name, id) };
+    let name = match kind {
+        Kind::ClusterCreated(cluster) => scope(&cluster.name, Level::Cluster, 0),
+        Kind::DepartmentCreated(department) => scope(&department.name, Level::Department, department.cluster_id),
+        Kind::ProjectCreated(own) | Kind::ProjectUpdated(own) => scope(&own.name, Level::Project, own.department_id),
         Kind::NodePoolCreated(pool) => {
-            (id, pool.settings.as_ref().map(|settings| plain(&settings.name)).unwrap_or_default())
+            named(pool.settings.as_ref().map_or("", |settings| &settings.name), pool.cluster_id)
         }
-        Kind::TopologyCreated(topology) => (id, plain(&topology.name)),
-        Kind::NodeEnrolled(node) => (id, plain(&node.name)),
-        Kind::WorkloadSubmitted(workload) => {
-            (id, Name { project: Some(names.name(workload.project_id)), ..plain(&workload.name) })
+        Kind::TopologyCreated(topology) => named(&topology.name, topology.cluster_id),
+        Kind::NodeEnrolled(node) => named(&node.name, node.cluster_id),
+        Kind::JoinTokenCreated(token) => named(&id.to_string(), token.cluster_id),
+        Kind::WorkloadSubmitted(workload) => return names.learn(id, named(&workload.name, workload.project_id)),
+        Kind::UserCreated(own)
+        | Kind::UserUpdated(own)
+        | Kind::ServiceAccountCreated(own)
+        | Kind::ServiceAccountUpdated(own) => Name { owner: id, ..named(&own.name, own.scope_id) },
+        Kind::AccessKeyCreated(key) => Name { owner: key.user_id, ..named(&key.name, names.get(key.user_id).scope) },
+        Kind::RoleCreated(role) => named(&role.name, 0),
+        Kind::AccessRuleCreated(rule) => {
+            Name { owner: rule.subject_id, ..named(&facts::holder_of(rule, names), rule.scope_id) }
         }
+        Kind::IdentityProviderCreated(own) => named(own.settings.as_ref().map_or("", |settings| &settings.name), 0),
         _ => return,
     };
-    names.learn(id, name);
+    let fields = names.get(id).fields.clone();
+    names.learn(id, Name { fields, ..name });
 }

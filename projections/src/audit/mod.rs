@@ -7,23 +7,26 @@
 //! | `h` | The layout's version, and the last commit that is indexed |
 //! | `b` id | A block of consecutive entries, the last of which has this id |
 //! | `p` filter, value, 0, id | Nothing: the block with this id has an entry with this value |
-//! | `n` id | The name of the object with this id |
+//! | `n` id | The name, place and last values of the object with this id |
 
+mod changes;
 mod entries;
 mod names;
+mod record;
 mod search;
 mod sentences;
 
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
 
-use allot_bus_schemas::{Answer, Commit, HistoryEntry, limits::MIB};
+use allot_bus_schemas::{Commit, limits::MIB};
 use allot_domain::{Corrupt, Head};
 use anyhow::Context;
 use futures_util::FutureExt;
 use names::Names;
 use prost::Message;
-
-pub(crate) use sentences::{eviction_sentence, failure_sentence};
+pub(crate) use record::redacted;
+use record::{Block, Record};
+pub(crate) use sentences::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
 use tokio::task::block_in_place;
 
 use crate::{
@@ -32,7 +35,7 @@ use crate::{
 };
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 
 const CACHE_BYTES: u64 = 16 * MIB as u64;
 const ENTRIES_PER_BLOCK: usize = 64;
@@ -86,13 +89,14 @@ impl Audit {
     }
 
     /// In one batch with the head, so that a crash leaves the index at some commit and never between two.
-    fn write(&self, entries: &[HistoryEntry], names: &mut Names, head: &Head) -> anyhow::Result<()> {
+    fn write(&self, entries: &[Record], names: &mut Names, head: &Head) -> anyhow::Result<()> {
         let mut batch = sled::Batch::default();
         for block in entries.chunks(ENTRIES_PER_BLOCK) {
-            let id = block.last().map_or(0, |entry| entry.id);
-            let postings: BTreeSet<_> = block.iter().flat_map(search::postings).collect();
+            let entries = || block.iter().filter_map(|record| record.entry.as_ref());
+            let id = entries().next_back().map_or(0, |entry| entry.id);
+            let postings: BTreeSet<_> = entries().flat_map(search::postings).collect();
             postings.into_iter().for_each(|prefix| batch.insert(key(&prefix, id), &[]));
-            batch.insert(key(b"b", id), Answer { history: block.to_vec(), ..Answer::default() }.encode_to_vec());
+            batch.insert(key(b"b", id), Block { records: block.to_vec() }.encode_to_vec());
         }
         names.flush(&mut batch)?;
         batch.insert(b"h", rmp_serde::to_vec(&(LAYOUT, head))?);
@@ -100,18 +104,14 @@ impl Audit {
     }
 }
 
-fn describe(
-    head: &mut Head,
-    stored: &Stored,
-    names: &mut Names,
-    entries: &mut Vec<HistoryEntry>,
-) -> Result<(), Damage> {
+fn describe(head: &mut Head, stored: &Stored, names: &mut Names, entries: &mut Vec<Record>) -> Result<(), Damage> {
     let (commit, hash) = verify(head, stored)?;
     let Commit { position, epoch, time, .. } = commit;
     for event in &commit.events {
-        let entry =
-            entries::entry(event, names).ok_or_else(|| Damage::inconsistent(position, &Corrupt::UnknownKind))?;
-        entries.push(HistoryEntry { position, time, ..entry });
+        let mut record =
+            entries::record(event, names).ok_or_else(|| Damage::inconsistent(position, &Corrupt::UnknownKind))?;
+        record.entry.iter_mut().for_each(|entry| (entry.position, entry.time) = (position, time));
+        entries.push(record);
     }
     *head = Head { position, epoch, time, hash };
     Ok(())

@@ -1,24 +1,30 @@
-//! The name of every object that there has ever been, by id.
+//! The name, place and last values of every object that there has ever been, by id.
 
 use std::collections::HashMap;
 
+use allot_domain::access::{Level, Place, scope_text};
 use serde::{Deserialize, Serialize};
 
 use super::key;
+use crate::facts::{Fields, Namer};
 
 const MOST_CACHED: usize = 20_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Name {
     pub name: String,
-    /// A workload's.
-    pub project: Option<String>,
-    pub is_department: bool,
+    /// The scope that holds it, which for a scope is itself.
+    pub scope: u64,
+    /// A scope's level, and the scope above it.
+    pub above: Option<(Level, u64)>,
+    /// The user or service account that it is, or belongs to.
+    pub owner: u64,
+    pub fields: Fields,
 }
 
 impl Name {
-    pub fn full(&self) -> String {
-        self.project.as_ref().map_or_else(|| self.name.clone(), |project| format!("{project}/{}", self.name))
+    pub fn without_fields(&self) -> Self {
+        Self { name: self.name.clone(), fields: Fields::new(), ..*self }
     }
 }
 
@@ -47,8 +53,17 @@ impl Names {
         })
     }
 
-    pub fn name(&mut self, id: u64) -> String {
-        self.get(id).name.clone()
+    pub fn place(&mut self, mut scope: u64) -> Place {
+        let mut place = Place::ACCOUNT;
+        while let Some((level, above)) = self.get(scope).above {
+            match level {
+                Level::Project => place.project = scope,
+                Level::Department => place.department = scope,
+                Level::Cluster | Level::Account => place.cluster = scope,
+            }
+            scope = above;
+        }
+        place
     }
 
     pub fn flush(&mut self, batch: &mut sled::Batch) -> anyhow::Result<()> {
@@ -60,5 +75,16 @@ impl Names {
             self.cache.clear();
         }
         Ok(())
+    }
+}
+
+impl Namer for Names {
+    fn name(&mut self, id: u64) -> String {
+        self.get(id).name.clone()
+    }
+
+    fn scope(&mut self, id: u64) -> String {
+        let place = self.place(id);
+        scope_text(place.level(), &self.name(place.cluster), &self.name(id))
     }
 }

@@ -1,9 +1,10 @@
 //! Finding the entries that match a filter.
 
-use allot_bus_schemas::{Answer, AuditResult, History, HistoryEntry, Moment, moment};
+use allot_bus_schemas::{AuditResult, History, HistoryEntry, Moment, moment};
+use allot_domain::access::Grants;
 use prost::Message;
 
-use super::{Audit, key};
+use super::{Audit, Block, Record, key};
 
 /// Bounds one query's work. A page may therefore be short, or empty, and still have another after it.
 const BLOCKS_PER_SEARCH: usize = 4_000;
@@ -35,7 +36,7 @@ pub(super) fn postings(entry: &HistoryEntry) -> Vec<Vec<u8>> {
 }
 
 impl Audit {
-    pub fn search(&self, filter: &History, after: u64, limit: usize) -> anyhow::Result<Found> {
+    pub fn search(&self, filter: &History, grants: &Grants, after: u64, limit: usize) -> anyhow::Result<Found> {
         let newest = self.db.range(key(b"b", 0)..=key(b"b", u64::MAX)).keys().next_back().transpose()?;
         let newest = newest.map_or(0, |key| id_in(&key));
         let first = self.first_block_since(filter.since, newest)?.max(after.saturating_add(1));
@@ -48,15 +49,17 @@ impl Audit {
         let prefixes = prefixes(&filter.entity_name, failed, &filter.project, &filter.subject, filter.entity_type);
         let prefix = prefixes.first().map_or(b"b".as_slice(), Vec::as_slice);
         for (searched, block) in self.db.range(key(prefix, first)..=key(prefix, newest)).keys().enumerate() {
-            for entry in self.block(id_in(&block?))?.into_iter().filter(|entry| entry.id > after) {
-                if compare(&entry, filter.until).is_some_and(std::cmp::Ordering::is_gt) {
+            for record in self.block(id_in(&block?))? {
+                let Some(entry) = record.entry.as_ref().filter(|entry| entry.id > after) else { continue };
+                if compare(entry, filter.until).is_some_and(std::cmp::Ordering::is_gt) {
                     return Ok(found);
                 }
-                let wanted = matches(filter, &entry);
-                if searched == BLOCKS_PER_SEARCH || (wanted && found.entries.len() == limit) {
-                    return Ok(Found { searched_to: entry.id - 1, more: true, ..found });
+                let searched_to = entry.id - 1;
+                let wanted = matches(filter, entry).then(|| record.seen_by(grants)).flatten();
+                if searched == BLOCKS_PER_SEARCH || (wanted.is_some() && found.entries.len() == limit) {
+                    return Ok(Found { searched_to, more: true, ..found });
                 }
-                found.entries.extend(wanted.then_some(entry));
+                found.entries.extend(wanted);
             }
         }
         Ok(found)
@@ -67,7 +70,7 @@ impl Audit {
         let (mut low, mut high) = (0, if since.is_some() { newest + 1 } else { 0 });
         while low < high {
             let middle = low.midpoint(high);
-            let last = self.block(middle)?.pop();
+            let last = self.block(middle)?.pop().and_then(|record| record.entry);
             if last.and_then(|last| compare(&last, since)).is_some_and(std::cmp::Ordering::is_lt) {
                 low = middle + 1;
             } else {
@@ -78,9 +81,9 @@ impl Audit {
     }
 
     /// The block that holds this id.
-    fn block(&self, id: u64) -> anyhow::Result<Vec<HistoryEntry>> {
+    fn block(&self, id: u64) -> anyhow::Result<Vec<Record>> {
         let block = self.db.range(key(b"b", id)..=key(b"b", u64::MAX)).values().next().transpose()?;
-        Ok(block.map(|bytes| Answer::decode(&*bytes)).transpose()?.map(|block| block.history).unwrap_or_default())
+        Ok(block.map(|bytes| Block::decode(&*bytes)).transpose()?.map(|block| block.records).unwrap_or_default())
     }
 }
 
@@ -91,6 +94,8 @@ fn matches(filter: &History, entry: &HistoryEntry) -> bool {
         && text(&filter.project, entry.project())
         && text(&filter.subject, &entry.subject)
         && word(filter.entity_type, entry.entity_type)
+        && text(&filter.cluster, entry.cluster())
+        && word(filter.action, entry.action)
         && word(filter.result, entry.result)
         && compare(entry, filter.since).is_none_or(std::cmp::Ordering::is_ge)
 }

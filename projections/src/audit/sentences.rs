@@ -7,9 +7,13 @@ use allot_bus_schemas::{
     change::Kind,
     units::{GPU, format_time},
 };
-use allot_domain::{format_amount, name_some};
+use allot_domain::{access::Level, format_amount, name_some};
 
 use super::names::Names;
+use crate::facts::{self, Namer};
+
+/// Stands in for the name of one that the caller may not see.
+pub const HIDDEN_WORKLOAD: &str = "another project's workload";
 
 pub fn sentence(kind: &Kind, names: &mut Names) -> String {
     match kind {
@@ -20,14 +24,51 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
             format!("{} refused as {}: {refusal}", refused.action, refusal.code().word())
         }
         Kind::RefusalsSummarised(summary) => {
-            format!("{} more commands refused since {}", summary.count, format_time(summary.since))
+            format!("{} more requests refused since {}", summary.count, format_time(summary.since))
         }
-        Kind::UserCreated(user) => format!("user {} created", user.name),
+        Kind::Exported(export) => format!("saved {} rows as {}", export.rows, export.format),
+        Kind::SignedIn(login) if login.access_key_id != 0 => {
+            format!("signed in with the access key {}", names.name(login.access_key_id))
+        }
+        Kind::SignedIn(login) => format!("signed in by {}", login.method().word()),
+        Kind::SignedOut(_) => "signed out".into(),
+        Kind::SessionRenewed(_) => "the identity provider renewed a session".into(),
+        Kind::SignInFailed(failed) => format!("sign-in by {} failed: {}", failed.method().word(), failed.reason),
+        Kind::SignInFailuresSummarised(summary) => {
+            let targets = summary.targets.iter().map(|(id, count)| format!("{count} as {}", names.name(*id)));
+            let addresses = summary.addresses.iter().map(|(address, count)| format!("{count} from {address}"));
+            let most = targets.chain(addresses).collect::<Vec<_>>().join(", ");
+            format!("{} more sign-ins failed since {}: {most}", summary.count, format_time(summary.since))
+        }
+        Kind::PasswordReset(_) => "has a temporary password".into(),
+        Kind::PasswordSet(_) => "chose a new password".into(),
+        Kind::SecretRotated(_) | Kind::ProviderSecretSet(_) => "has a new secret".into(),
+        Kind::UserUpdated(subject) | Kind::ServiceAccountUpdated(subject) if subject.disabled => "is disabled".into(),
+        Kind::ClaimsChanged(claims) => {
+            format!("by the identity provider, {}", listed("groups", claims.groups.iter().cloned()))
+        }
+        Kind::AccessKeyCreated(key) => {
+            format!("acts as {} until {}", names.name(key.user_id), format_time(key.expires_at))
+        }
+        Kind::RoleCreated(role) | Kind::RoleUpdated(role) => {
+            let disabled = if role.disabled { ", disabled" } else { "" };
+            format!("{}{disabled}", listed("permission sets", role.permission_sets.iter().cloned()))
+        }
+        Kind::AccessRuleCreated(rule) => {
+            format!("is {} in {}", facts::role_of(rule, names), names.scope(rule.scope_id))
+        }
+        Kind::AccessRuleDeleted(id) => {
+            let field = |name: &str| names.get(id.id).fields.get(name).cloned().unwrap_or_default();
+            let [role, scope] = ["role", "scope"].map(field);
+            format!("is no longer {role} in {scope}")
+        }
+        Kind::JoinTokenCreated(token) => format!("nodes may join with it until {}", format_time(token.expires_at)),
+        Kind::JoinTokenUsed(_) => "a node joined with it".into(),
         Kind::LoginCreated(login) => {
             let until = login.expires_at.map(|end| format!(" until {}", format_time(end))).unwrap_or_default();
             format!("may act as {}{until}", names.name(login.actor.unwrap_or_default().id))
         }
-        Kind::LoginEnded(_) => "no longer valid".into(),
+        Kind::LoginEnded(_) => "a login has ended".into(),
 
         Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => quotas(&department.quota, names),
         Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
@@ -36,9 +77,25 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => {
             format!("levels {}", topology.levels.join(", "))
         }
-        Kind::ClusterCreated(_) | Kind::NodePoolCreated(_) => "created".into(),
-        Kind::ClusterUpdated(_) | Kind::NodePoolUpdated(_) => "settings changed".into(),
-        Kind::DepartmentDeleted(_)
+        Kind::ClusterCreated(_)
+        | Kind::NodePoolCreated(_)
+        | Kind::UserCreated(_)
+        | Kind::ServiceAccountCreated(_)
+        | Kind::IdentityProviderCreated(_) => "created".into(),
+        Kind::ClusterUpdated(_)
+        | Kind::NodePoolUpdated(_)
+        | Kind::SettingsUpdated(_)
+        | Kind::UserUpdated(_)
+        | Kind::ServiceAccountUpdated(_)
+        | Kind::IdentityProviderUpdated(_) => "settings changed".into(),
+        Kind::ClusterDeleted(_)
+        | Kind::UserDeleted(_)
+        | Kind::ServiceAccountDeleted(_)
+        | Kind::AccessKeyDeleted(_)
+        | Kind::RoleDeleted(_)
+        | Kind::IdentityProviderDeleted(_)
+        | Kind::JoinTokenDeleted(_)
+        | Kind::DepartmentDeleted(_)
         | Kind::ProjectDeleted(_)
         | Kind::NodePoolDeleted(_)
         | Kind::TopologyDeleted(_)
@@ -73,10 +130,11 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::PodStarted(run) => format!("pod {} started", run.index),
         Kind::PodEnded(ended) => format!("pod {} {}", ended.run.unwrap_or_default().index, ending(ended.end.as_ref())),
         Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => {
-            let cause = names.get(eviction.for_workload_id.max(eviction.node_id)).full();
-            let queue = names.get(eviction.excess.unwrap_or_default().queue_id);
-            let queue = format!("{} {}", if queue.is_department { "department" } else { "project" }, queue.name);
-            eviction_sentence(eviction, &cause, &queue)
+            let cause = match eviction.for_workload_id {
+                0 => names.name(eviction.node_id),
+                id => [names.get(id).scope, id].map(|id| names.name(id)).join("/"),
+            };
+            eviction_in_history(eviction, &cause, names)
         }
         Kind::WorkloadRetried(failure) => format!("{}, so it queues again", failure_sentence(failure)),
         Kind::WorkloadFailed(failure) => failure_sentence(failure),
@@ -92,6 +150,12 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::NodesReserved(reservation) => format!("reserves {}", nodes(reservation.node_ids.iter().copied(), names)),
         Kind::ReservationEnded(_) => "no longer qualifies for its reserved nodes".into(),
     }
+}
+
+pub fn eviction_in_history(eviction: &Eviction, cause: &str, names: &mut Names) -> String {
+    let queue = names.get(eviction.excess.unwrap_or_default().queue_id);
+    let kind = if matches!(queue.above, Some((Level::Department, _))) { "department" } else { "project" };
+    eviction_sentence(eviction, cause, &format!("{kind} {}", queue.name))
 }
 
 /// `cause` is the workload that room was made for, or the node at fault. `queue` is the side that held too much.

@@ -17,7 +17,12 @@ use crate::{feed, past::Cutoff};
 const AGENT_PATIENCE: Duration = Duration::from_millis(2_500);
 
 impl Sources {
-    pub(super) async fn assignments(&self, present: &State, sender: Sender, mut page: Page) -> Result<Answer, Refusal> {
+    pub(super) async fn assignments(
+        &self,
+        present: &State,
+        sender: &Sender,
+        mut page: Page,
+    ) -> Result<Answer, Refusal> {
         let state = match page.cursor {
             Some(cursor) => {
                 self.past.state_at(Cutoff::at(cursor.position, &present.head)?, present).await?.state.clone()

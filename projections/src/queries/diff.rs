@@ -1,12 +1,13 @@
 //! What changed between two moments.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
-use allot_bus_schemas::{Answer, Diff, Difference, DifferenceKind, EntityType, FieldDifference, Refusal, Word};
-use allot_domain::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, TopologyId, WorkloadId, name_some};
+use allot_bus_schemas::{Answer, Diff, Difference, DifferenceKind, EntityType, Refusal, Word};
+use allot_domain::{
+    ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId,
+    access::{Grants, Noun, settings},
+    name_some,
+};
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
@@ -14,12 +15,17 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{past::Cutoff, views};
+use crate::{
+    facts::{self, Namer},
+    past::Cutoff,
+    views,
+};
 
 impl Sources {
     pub(super) async fn diff(
         &self,
         present: &State,
+        grants: &Grants,
         cluster: ClusterId,
         diff: Diff,
         mut page: Page,
@@ -37,7 +43,7 @@ impl Sources {
         let mut answer = as_of(&after.head);
         let next = block_in_place(|| {
             let ids: BTreeSet<u64> = ids(before).chain(ids(after)).filter(|id| *id >= page.start().id).collect();
-            let differences = ids.into_iter().filter_map(|id| Some((id, compare(before, after, cluster, id)?)));
+            let differences = ids.into_iter().filter_map(|id| Some((id, compare(before, after, grants, cluster, id)?)));
             page.fill(&mut answer.differences, differences)
         });
         let cursor = |id| Cursor { position: after.head.position, id, part: before.head.position };
@@ -47,7 +53,8 @@ impl Sources {
 }
 
 fn ids(state: &State) -> impl Iterator<Item = u64> {
-    (state.clusters.keys().map(|id| id.0))
+    // The account is 0, and clusters and the objects of access are those with stamps.
+    ([0].into_iter().chain(state.stamps.keys().copied()))
         .chain(state.departments.keys().map(|id| id.0))
         .chain(state.projects.keys().map(|id| id.0))
         .chain(state.pools.keys().map(|id| id.0))
@@ -56,26 +63,25 @@ fn ids(state: &State) -> impl Iterator<Item = u64> {
         .chain(state.workloads.keys().map(|id| id.0))
 }
 
-fn compare(before: &State, after: &State, cluster: ClusterId, id: u64) -> Option<Difference> {
+fn compare(before: &State, after: &State, grants: &Grants, cluster: ClusterId, id: u64) -> Option<Difference> {
     let workloads = before.workloads.get(&WorkloadId(id)).zip(after.workloads.get(&WorkloadId(id)));
     if workloads.is_some_and(|(old, new)| Arc::ptr_eq(old, new)) {
         return None;
     }
-    let [old, new] = [before, after].map(|state| Facts::of(state, id).filter(|facts| facts.cluster == cluster.0));
+    let [old, new] =
+        [before, after].map(|state| Facts::of(state, id).filter(|facts| [0, cluster.0].contains(&facts.cluster)));
+    let latest = if new.is_some() { after } else { before };
+    if !if id == 0 { grants.reads(Noun::Settings, latest, 0) } else { grants.sees(latest, id) } {
+        return None;
+    }
     let (change, facts) = match (&old, &new) {
         (Some(_), Some(new)) => (DifferenceKind::Changed, new),
         (None, Some(new)) => (DifferenceKind::Added, new),
         (old, None) => (DifferenceKind::Removed, old.as_ref()?),
     };
-    let [mut was, mut is] = [&old, &new].map(|facts| {
-        let mut flat = BTreeMap::new();
-        facts.iter().for_each(|facts| flatten(String::new(), &facts.fields, &mut flat));
-        flat
-    });
-    let names: BTreeSet<String> = was.keys().chain(is.keys()).cloned().collect();
-    let fields =
-        names.into_iter().map(|field| FieldDifference { before: was.remove(&field), after: is.remove(&field), field });
-    let fields: Vec<_> = fields.filter(|field| field.before != field.after).collect();
+    let [was, is] =
+        [&old, &new].map(|facts| facts.as_ref().map(|facts| facts::flatten(&facts.fields)).unwrap_or_default());
+    let fields = facts::differences(&was, &is);
     (change != DifferenceKind::Changed || !fields.is_empty()).then(|| Difference {
         change: change.into(),
         entity_type: facts.kind.into(),
@@ -89,6 +95,7 @@ fn compare(before: &State, after: &State, cluster: ClusterId, id: u64) -> Option
 /// What is compared of an object. Figures that follow from others, such as fair shares, would only be noise.
 struct Facts {
     kind: EntityType,
+    /// 0 for what belongs to the account.
     cluster: u64,
     name: String,
     project: Option<String>,
@@ -97,6 +104,7 @@ struct Facts {
 
 impl Facts {
     fn of(state: &State, id: u64) -> Option<Self> {
+        let (access, names) = (&state.access, &mut Named(state));
         let facts = |kind, cluster, name: &str, fields| {
             Some(Self { kind, cluster, name: name.to_owned(), project: None, fields })
         };
@@ -116,53 +124,59 @@ impl Facts {
             facts(EntityType::Workload, workload.cluster.0, workload.name(), fields)
                 .map(|facts| Self { project, ..facts })
         } else if let Some(node) = state.nodes.get(&NodeId(id)) {
-            let taints: Vec<_> =
-                node.taints.iter().map(|t| format!("{}={}:{}", t.key, t.value, t.effect().word())).collect();
             let fields = json!({
                 "ready": node.ready,
                 "cordoned": node.cordoned,
                 "pool": state.pool_name(node.pool),
                 "gpus": node.inventory.gpus.len(),
                 "labels": node.labels,
-                "taints": taints,
+                "taints": facts::taints(&node.taints),
             });
             facts(EntityType::Node, node.cluster.0, &node.name, fields)
         } else if let Some(project) = state.projects.get(&ProjectId(id)) {
-            let fields = json!({
-                "department": views::department_name(state, project.department_id),
-                "defaultNodePools": views::pool_names(state, &project.default_pool_ids),
-                "quota": views::by_pool_name(state, &project.quota),
-            });
+            let fields = facts::project(project, names);
             facts(EntityType::Project, project.cluster_id, &project.name, fields)
         } else if let Some(department) = state.departments.get(&DepartmentId(id)) {
-            let fields = json!({"quota": views::by_pool_name(state, &department.quota)});
+            let fields = facts::department(department, names);
             facts(EntityType::Department, department.cluster_id, &department.name, fields)
         } else if let Some(pool) = state.pools.get(&PoolId(id)) {
             facts(EntityType::NodePool, pool.cluster_id, state.pool_name(PoolId(id)), json!(pool.settings))
         } else if let Some(topology) = state.topologies.get(&TopologyId(id)) {
             facts(EntityType::Topology, topology.cluster_id, &topology.name, json!({"levels": topology.levels}))
+        } else if let Some(cluster) = state.clusters.get(&ClusterId(id)) {
+            facts(EntityType::Cluster, 0, &cluster.name, json!({"settings": cluster.settings}))
+        } else if let Some(member) = access.members.get(&SubjectId(id)) {
+            let mut fields = facts::subject(&member.subject, names);
+            fields["claims"] = member.claims.as_ref().map(facts::claims).into();
+            facts(if member.is_user { EntityType::User } else { EntityType::ServiceAccount }, 0, &member.name, fields)
+        } else if let Some(own) = access.keys.get(&id) {
+            facts(EntityType::AccessKey, 0, &own.key.name, facts::key(&own.key, names))
+        } else if let Some(role) = access.roles.get(&id) {
+            facts(EntityType::Role, 0, &role.name, facts::role(role))
+        } else if let Some(rule) = access.rules.get(&id) {
+            facts(EntityType::AccessRule, 0, &facts::holder_of(rule, names), facts::rule(rule, names))
+        } else if let Some(token) = access.join_tokens.get(&id) {
+            facts(EntityType::JoinToken, token.cluster_id, &id.to_string(), facts::join_token(token))
+        } else if let Some(provider) = access.provider.as_ref().filter(|provider| provider.id == id) {
+            facts(EntityType::IdentityProvider, 0, &provider.settings.name, json!(provider.settings))
         } else {
-            let cluster = state.clusters.get(&ClusterId(id))?;
-            facts(EntityType::Cluster, id, &cluster.name, json!({"settings": cluster.settings}))
+            facts(EntityType::Account, 0, "settings", json!(settings::effective(&access.settings))).filter(|_| id == 0)
         }
     }
 }
 
-fn flatten(path: String, value: &Value, into: &mut BTreeMap<String, String>) {
-    let text = |value: &Value| match value {
-        Value::String(text) => text.clone(),
-        Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
-        other => other.to_string(),
-    };
-    match value {
-        Value::Null => {}
-        Value::Object(fields) => {
-            for (name, value) in fields {
-                flatten(if path.is_empty() { name.clone() } else { format!("{path}.{name}") }, value, into);
-            }
-        }
-        Value::Array(items) if items.is_empty() => {}
-        Value::Array(items) => drop(into.insert(path, items.iter().map(text).collect::<Vec<_>>().join(", "))),
-        scalar => drop(into.insert(path, text(scalar))),
+struct Named<'a>(&'a State);
+
+impl Namer for Named<'_> {
+    fn name(&mut self, id: u64) -> String {
+        let Self(state) = self;
+        let member = state.access.members.get(&SubjectId(id)).map(|member| &member.subject.name);
+        let role = || state.access.roles.get(&id).map(|role| &role.name);
+        let department = || state.departments.get(&DepartmentId(id)).map(|department| &department.name);
+        member.or_else(role).or_else(department).map_or(state.pool_name(PoolId(id)), String::as_str).to_owned()
+    }
+
+    fn scope(&mut self, id: u64) -> String {
+        self.0.scope_text(self.0.place_or_account(id))
     }
 }

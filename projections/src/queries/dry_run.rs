@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind};
-use allot_domain::{Context, NodeId, PoolId, State, WorkloadId, access::Sender, workloads::Stage};
+use allot_domain::{Context, NodeId, PoolId, WorkloadId, access::Grants, workloads::Stage};
 use allot_scheduler::Explainer;
 use tokio::task::block_in_place;
 
 use super::{
-    Sources, as_of,
+    Caller, Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{past::Cutoff, views, wall_clock};
+use crate::{views, wall_clock};
 
 const MOST_LISTED: usize = 100;
 
@@ -22,15 +22,24 @@ impl Sources {
     /// Each further page runs it all again, on the same state.
     pub(super) async fn dry_run(
         &self,
-        present: &State,
-        sender: Sender,
-        cluster: String,
-        dry_run: DryRun,
+        caller: &Caller,
+        cluster: &str,
+        dry_run: &DryRun,
         mut page: Page,
     ) -> Result<Answer, Refusal> {
+        let Caller { present, sender, grants, .. } = caller;
+        if ![0, dry_run.actions.len()].contains(&dry_run.clusters.len()) {
+            return Err(Refusal::invalid("give one for each action, or none").within("clusters"));
+        }
         let mut engine = match page.cursor {
-            Some(cursor) => {
-                let frozen = self.past.state_at(Cutoff::at(cursor.position, &present.head)?, present).await?;
+            Some(_) => {
+                let frozen = self.state_for(present, None, page).await?;
+                // The actions are authorized by the state that they run on, which must therefore have today's rules.
+                if frozen.state.access.version != present.access.version {
+                    return Err(Refusal::conflict(
+                        "the organization or its access has changed since the first page; ask again",
+                    ));
+                }
                 block_in_place(|| frozen.with_engine(|engine| engine.clone()))
             }
             None => block_in_place(|| self.live.with_engine(|engine| engine.clone())),
@@ -42,9 +51,10 @@ impl Sources {
                 .map_or(wall_clock(), |cursor| cursor.part as i64)
                 .clamp(start.head.time, wall_clock().max(start.head.time));
             let mut results = Vec::new();
-            for (index, action) in (0..).zip(dry_run.actions) {
-                let command = Command { cluster: cluster.clone(), actions: vec![action], ..Command::default() };
-                let outcome = engine.execute(&command, Context { time, sender });
+            for (index, action) in (0..).zip(&dry_run.actions) {
+                let cluster = dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();
+                let command = Command { cluster, actions: vec![action.clone()], ..Command::default() };
+                let outcome = engine.execute(&command, Context { time, sender: sender.clone() });
                 results.extend(outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1);
             }
             let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);
@@ -53,7 +63,7 @@ impl Sources {
             let mut answer = as_of(&start.head);
             if let Some(id) = page.fill(
                 &mut answer.previews,
-                wanted.map(|(place, result)| (place, preview(&explainer, result, &victims))),
+                wanted.map(|(place, result)| (place, preview(&explainer, grants, result, &victims))),
             ) {
                 answer.next_page = Cursor { position: answer.position, id, part: time.unsigned_abs() }.token();
                 self.past.keep(start);
@@ -75,6 +85,7 @@ fn victims_by_taker(events: &[Event]) -> BTreeMap<u64, BTreeSet<WorkloadId>> {
 
 fn preview(
     explainer: &Explainer<'_>,
+    grants: &Grants,
     mut result: ActionResult,
     victims: &BTreeMap<u64, BTreeSet<WorkloadId>>,
 ) -> Preview {
@@ -93,7 +104,9 @@ fn preview(
         None if workload.stage == Stage::Placed => (workload.pool, workload.pods.iter().map(|pod| pod.node).collect()),
         None => Default::default(),
     };
-    let evictions = victims.iter().filter_map(|id| views::last_eviction(state, state.workloads.get(id)?));
+    let seen =
+        victims.iter().filter_map(|id| state.workloads.get(id)).filter(|victim| grants.sees_workload(state, victim));
+    let evictions = seen.filter_map(|victim| views::last_eviction(state, Some(grants), victim));
     Preview {
         result: Some(result),
         node_pool: pool.map(|pool| state.pool_name(pool).to_owned()),

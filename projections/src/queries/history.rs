@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allot_bus_schemas::{Answer, Commit, History, HistoryEntry, Refusal};
-use allot_domain::State;
+use allot_domain::{State, access::Grants};
 use prost::Message;
 use tokio::task::block_in_place;
 
@@ -11,13 +11,19 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::log::Damage;
+use crate::{audit::redacted, log::Damage};
 
 const MOST_ENTRIES: usize = 1_000;
 const FOLLOW_PATIENCE: Duration = Duration::from_secs(1);
 
 impl Sources {
-    pub(super) async fn history(&self, state: &State, history: &History, mut page: Page) -> Result<Answer, Refusal> {
+    pub(super) async fn history(
+        &self,
+        state: &State,
+        grants: &Grants,
+        history: &History,
+        mut page: Page,
+    ) -> Result<Answer, Refusal> {
         let limit = match history.limit as usize {
             0 => MOST_ENTRIES,
             limit @ ..=MOST_ENTRIES => limit,
@@ -25,7 +31,7 @@ impl Sources {
         };
         let after = history.after.max(page.start().id);
         let search = || {
-            block_in_place(|| self.audit.search(history, after, limit)).map_err(|error| {
+            block_in_place(|| self.audit.search(history, grants, after, limit)).map_err(|error| {
                 Refusal::unavailable(format!("the audit index cannot be read ({error}); restart projections"))
             })
         };
@@ -63,7 +69,7 @@ impl Sources {
         }
         let place =
             commit.events.binary_search_by_key(&entry.id, |event| event.id).map_err(|_| Damage::Altered(position))?;
-        entry.event = Some(commit.events[place].clone());
+        entry.event = Some(redacted(commit.events[place].clone(), entry));
         Ok(())
     }
 }

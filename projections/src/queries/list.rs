@@ -1,20 +1,25 @@
 //! Listing and describing objects, now or at any moment.
 
-use allot_bus_schemas::{Answer, EntityType, ErrorCode, List, Phase, Refusal, Word, WorkloadName, moment};
-use allot_domain::{ClusterId, ProjectId, State, WorkloadId};
+use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Word, WorkloadName, moment};
+use allot_domain::{
+    ClusterId, ProjectId, State, WorkloadId,
+    access::{Grants, Holder, Noun, Permission, Place, RoleOf, Verb, check::find_holder, find_scope},
+    id_in,
+};
 use allot_scheduler::{Engine, Explainer};
 use tokio::task::block_in_place;
 
 use super::{
-    Sources, as_of,
+    Sources, as_of, missing_then,
     paging::{Cursor, Page},
 };
-use crate::{past::Cutoff, views, wall_clock};
+use crate::{views, wall_clock};
 
 impl Sources {
     pub(super) async fn list(
         &self,
         present: &State,
+        grants: &Grants,
         cluster: ClusterId,
         list: &List,
         page: Page,
@@ -26,66 +31,114 @@ impl Sources {
                 Some(moment::Kind::Time(time)) => time.min(wall_clock()),
                 None => wall_clock(),
             };
-            let answer = answer(&engine.explainer(now), cluster, list, page)?;
+            let answer = answer(&engine.explainer(now), grants, cluster, list, page)?;
             if !answer.next_page.is_empty() {
                 self.past.keep(engine.state().clone());
             }
             Ok(answer)
         };
-        let cutoff = match page.cursor {
-            Some(cursor) => Cutoff::at(cursor.position, &present.head)?,
-            None if moment.is_some() => Cutoff::new(list.at, &present.head)?,
-            None => return block_in_place(|| self.live.with_engine(read)),
-        };
-        let frozen = self.past.state_at(cutoff, present).await?;
-        block_in_place(|| frozen.with_engine(read)).map_err(|refusal| match refusal.code() {
-            ErrorCode::NotFound => {
-                let cause = refusal.message.split(';').next().unwrap_or_default();
-                let position = frozen.state.head.position;
-                Refusal::not_found(format!(
-                    "at position {position} {cause}; `allot history` shows when it came and went"
-                ))
-            }
-            _ => refusal,
-        })
+        if page.cursor.is_none() && moment.is_none() {
+            return block_in_place(|| self.live.with_engine(read));
+        }
+        let frozen = self.state_for(present, list.at, page).await?;
+        block_in_place(|| frozen.with_engine(read)).map_err(|refusal| missing_then(refusal, &frozen.state))
     }
 }
 
-fn answer(explainer: &Explainer<'_>, cluster: ClusterId, list: &List, mut page: Page) -> Result<Answer, Refusal> {
+fn check_filters(list: &List) -> Result<(), Refusal> {
+    use EntityType::{AccessKey, AccessRule, Workload};
+    for (field, stated, types) in [
+        ("project", !list.project.is_empty(), [Workload].as_slice()),
+        ("phase", list.phase != 0, &[Workload]),
+        ("subject", !list.subject.is_empty(), &[Workload, AccessKey, AccessRule]),
+        ("scope", !list.scope.is_empty(), &[AccessRule]),
+    ] {
+        if stated && !types.contains(&list.r#type()) {
+            return Err(Refusal::invalid(format!(
+                "a list of type {} has no such filter; leave it out",
+                list.r#type().word()
+            ))
+            .within(field));
+        }
+    }
+    Ok(())
+}
+
+fn answer(
+    explainer: &Explainer<'_>,
+    grants: &Grants,
+    cluster: ClusterId,
+    list: &List,
+    mut page: Page,
+) -> Result<Answer, Refusal> {
+    check_filters(list)?;
     let (state, kind) = (explainer.state(), list.r#type());
     let mut answer = as_of(&state.head);
     if kind == EntityType::Workload {
-        let next = list_workloads(explainer, cluster, list, &mut page, &mut answer)?;
+        let next = list_workloads(explainer, grants, cluster, list, &mut page, &mut answer)?;
         answer.next_page = next.map(Cursor::token).unwrap_or_default();
         return Ok(answer);
     }
-    if !list.project.is_empty() || list.phase != 0 {
-        return Err(Refusal::invalid("only workloads have a project or a phase; leave those out"));
-    }
-    if matches!(kind, EntityType::Account | EntityType::Login | EntityType::Unspecified) {
-        let listable = "workload, project, department, node, node-pool, topology or cluster";
-        return Err(Refusal::invalid(format!("{:?} cannot be listed; ask for {listable}", kind.word())).within("type"));
+    if let (EntityType::Role, Ok(role @ RoleOf::Predefined(_))) = (kind, RoleOf::named(state, &list.name)) {
+        return Ok(Answer { roles: vec![views::predefined_role(role)], ..answer });
     }
 
+    let holder = (!list.subject.is_empty()).then(|| find_holder(state, grants, &list.subject)).transpose()?;
+    let user = holder.as_ref().map(|holder| if let Holder::Member(id) = holder { id.0 } else { 0 });
     let ids = match list.name.as_str() {
         "" => page.start().id..=u64::MAX,
-        name => state.find(kind, if kind == EntityType::Cluster { 0 } else { cluster.0 }, name).map(|id| id..=id)?,
+        name => find(state, grants, cluster, kind, name, user).map(|id| id..=id)?,
     };
-    let objects = views::Objects { explainer, cluster, ids };
+    let objects = views::Objects { explainer, grants, cluster, ids };
     let next = match kind {
         EntityType::Project => page.fill(&mut answer.projects, objects.projects()),
         EntityType::Department => page.fill(&mut answer.departments, objects.departments()),
         EntityType::Node => page.fill(&mut answer.nodes, objects.nodes()),
         EntityType::NodePool => page.fill(&mut answer.node_pools, objects.pools()),
         EntityType::Topology => page.fill(&mut answer.topologies, objects.topologies()),
-        _ => page.fill(&mut answer.clusters, objects.clusters()),
+        EntityType::Cluster => page.fill(&mut answer.clusters, objects.clusters()),
+        EntityType::User => page.fill(&mut answer.users, objects.members(true)),
+        EntityType::ServiceAccount => page.fill(&mut answer.service_accounts, objects.members(false)),
+        EntityType::AccessKey => page.fill(&mut answer.access_keys, objects.keys(user)),
+        EntityType::Role => page.fill(&mut answer.roles, objects.roles()),
+        EntityType::AccessRule => {
+            let within =
+                if list.scope.is_empty() { Place::ACCOUNT } else { find_scope(state, grants, cluster, &list.scope)? };
+            page.fill(&mut answer.access_rules, objects.rules(holder, within))
+        }
+        EntityType::IdentityProvider => page.fill(&mut answer.identity_providers, objects.providers()),
+        EntityType::JoinToken => page.fill(&mut answer.join_tokens, objects.join_tokens()),
+        EntityType::Workload | EntityType::Account | EntityType::Login | EntityType::Unspecified => None,
     };
     answer.next_page = next.map(|id| Cursor { position: answer.position, id, part: 0 }.token()).unwrap_or_default();
     Ok(answer)
 }
 
+/// `user` is whose access key it is, if not the caller's.
+fn find(
+    state: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    kind: EntityType,
+    name: &str,
+    user: Option<u64>,
+) -> Result<u64, Refusal> {
+    let seen = |exists: bool, id| (exists && grants.sees(state, id)).then_some(id);
+    match kind {
+        EntityType::AccessRule => id_in(kind, name, |id| seen(state.access.rules.contains_key(&id), id)),
+        EntityType::JoinToken => id_in(kind, name, |id| seen(state.access.join_tokens.contains_key(&id), id)),
+        EntityType::AccessKey => grants.find(state, kind, user.unwrap_or(grants.actor.id), name),
+        EntityType::User | EntityType::ServiceAccount => grants.find(state, kind, 0, &name.to_lowercase()),
+        EntityType::Cluster | EntityType::Role | EntityType::IdentityProvider => grants.find(state, kind, 0, name),
+        // Whoever may list pools may see their names.
+        EntityType::NodePool => state.find(kind, cluster.0, name),
+        _ => grants.find(state, kind, cluster.0, name),
+    }
+}
+
 fn list_workloads(
     explainer: &Explainer<'_>,
+    grants: &Grants,
     cluster: ClusterId,
     list: &List,
     page: &mut Page,
@@ -93,9 +146,12 @@ fn list_workloads(
 ) -> Result<Option<Cursor>, Refusal> {
     let (state, start) = (explainer.state(), page.start());
     let described = !list.name.is_empty();
-    let project = match list.project.as_str() {
-        "" => None,
-        name => Some(ProjectId(state.find(EntityType::Project, cluster.0, name)?)),
+    let project = if described || !list.project.is_empty() {
+        let id = grants.find(state, EntityType::Project, cluster.0, &list.project)?;
+        grants.require(Permission(Noun::Workloads, Verb::Read), grants.place(state, id))?;
+        Some(ProjectId(id))
+    } else {
+        None
     };
     let ids = if described {
         let id = state
@@ -109,6 +165,8 @@ fn list_workloads(
     let wanted = state.workloads.range(ids).map(|(_, workload)| workload).filter(|workload| {
         workload.cluster == cluster
             && project.is_none_or(|project| workload.project() == project)
+            && (list.subject.is_empty() || workload.creator_name.eq_ignore_ascii_case(&list.subject))
+            && grants.sees_workload(state, workload)
             && (list.phase() == Phase::Unspecified || workload.phase() == list.phase())
     });
     for workload in wanted {
@@ -118,7 +176,7 @@ fn list_workloads(
         if page.is_full() {
             return Ok(cursor(0));
         }
-        let mut view = page.take(views::workload_without_pods(explainer, workload));
+        let mut view = page.take(views::workload_without_pods(explainer, Some(grants), workload));
         view.place_in_queue = described.then(|| explainer.place_in_queue(workload)).flatten();
         let mut pods = (0..).zip(views::pods(workload)).skip(first_pod as usize);
         // The first goes in regardless, so that even a huge spec leaves room for progress.

@@ -1,5 +1,6 @@
 //! Answering a query: catch up with the log, authorize against the present, then look.
 
+mod access;
 mod agents;
 mod diff;
 mod dry_run;
@@ -7,27 +8,35 @@ mod history;
 mod list;
 mod paging;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use allot_bus_schemas::{Answer, ComponentKind, Query, Refusal, Replay, ReplayResult, Status, question::Kind};
+use allot_bus_schemas::{
+    Answer, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, Moment, Query, Refusal, Replay, ReplayResult,
+    Status, change, question::Kind,
+};
 use allot_domain::{
     Head, State,
-    access::{authenticate, authorize_question},
+    access::{Grants, Noun, Sender, authenticate, authorize_question, settings},
+    refusal_record,
 };
 use paging::Page;
+use prost::Message;
 use tokio::task::block_in_place;
 
 use crate::{
     audit::Audit,
-    bus::Bus,
+    bus::{Bus, FORBIDDEN_QUERIES},
     live::Live,
     log::Log,
-    past::{Cutoff, Past},
+    past::{Cutoff, Frozen, Past},
     presence::Roster,
     requests::Incoming,
     snapshots::digest,
-    wall_clock,
+    views, wall_clock,
 };
+
+/// The refusal is sent all the same if the leader has not recorded it by then.
+const RECORDING_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Sources {
     pub bus: Bus,
@@ -38,39 +47,131 @@ pub struct Sources {
     pub roster: Arc<Roster>,
 }
 
+/// Whoever asked, and the present in which they did.
+struct Caller {
+    present: State,
+    sender: Sender,
+    grants: Grants,
+    bus_leader: Option<String>,
+}
+
 impl Sources {
     pub async fn answer(&self, request: &Incoming) -> Result<Answer, Refusal> {
-        let (head, bus_leader) = self.log.head_and_leader().await?;
-        self.live.progress.reach(head.max(1)).await?;
-        let state = self.live.state();
-        let sender = authenticate(&state, &request.login, wall_clock())?;
-
+        let mut caller = self.caller(&request.login).await?;
         let query: Query = request.decode("Query")?;
-        let question = query.question.and_then(|question| question.kind);
+        let question = query.question.as_ref().and_then(|question| question.kind.as_ref());
         let question = question.ok_or_else(|| Refusal::invalid("it is missing; ask something").within("question"))?;
-        authorize_question(&state, sender, &question)?;
-        let cluster = state.find_cluster(&query.cluster)?;
         let page = Page::new(&query.page, request.reply.format)?;
-        match question {
-            Kind::List(list) => self.list(&state, cluster, &list, page).await,
-            Kind::Status(_) => Ok(self.status(&state, bus_leader)),
-            Kind::History(history) => self.history(&state, &history, page).await,
-            Kind::Replay(replay) => self.replay(&state, replay).await,
-            Kind::Diff(diff) => self.diff(&state, cluster, diff, page).await,
-            Kind::DryRun(dry_run) => self.dry_run(&state, sender, query.cluster, dry_run, page).await,
-            Kind::ReadOutput(read) => self.read_output(&state, cluster, read).await,
-            Kind::Assignments(_) => self.assignments(&state, sender, page).await,
+        let waits = matches!(question, Kind::History(own) if own.follow)
+            || matches!(question, Kind::ReadOutput(own) if own.wait);
+        loop {
+            let answer = self.answer_for(&caller, &query.cluster, question, page).await;
+            match &answer {
+                Err(refusal) if refusal.code() == ErrorCode::Forbidden => {
+                    self.report(&caller, &query.cluster, question, refusal).await;
+                }
+                // Nothing that came after a revocation may reach its subject, even in an answer that was already waiting.
+                Ok(_) if waits => {
+                    let before = std::mem::replace(&mut caller, self.caller(&request.login).await?);
+                    if before.present.access.version != caller.present.access.version {
+                        continue;
+                    }
+                }
+                _ => {}
+            }
+            return answer;
         }
     }
 
-    fn status(&self, state: &State, bus_leader: Option<String>) -> Answer {
-        let bus_leader = bus_leader.unwrap_or_else(|| self.bus.internal.server_info().server_name);
+    async fn caller(&self, login: &str) -> Result<Caller, Refusal> {
+        let (head, bus_leader) = self.log.head_and_leader().await?;
+        self.live.progress.reach(head.max(1)).await?;
+        let present = self.live.state();
+        let sender = authenticate(&present, login, wall_clock())?;
+        Ok(Caller { grants: Grants::of(&present, &sender), present, sender, bus_leader })
+    }
+
+    async fn answer_for(
+        &self,
+        caller: &Caller,
+        cluster_name: &str,
+        question: &Kind,
+        page: Page,
+    ) -> Result<Answer, Refusal> {
+        let Caller { present, sender, grants, .. } = caller;
+        let cluster = grants.find_cluster(present, cluster_name)?;
+        authorize_question(present, grants, cluster, question)?;
+        match question {
+            Kind::List(list) => self.list(present, grants, cluster, list, page).await,
+            Kind::Status(_) => Ok(self.status(caller)),
+            Kind::History(history) => self.history(present, grants, history, page).await,
+            Kind::Replay(replay) => self.replay(present, *replay).await,
+            Kind::Diff(diff) => self.diff(present, grants, cluster, *diff, page).await,
+            Kind::DryRun(dry_run) => self.dry_run(caller, cluster_name, dry_run, page).await,
+            Kind::ReadOutput(read) => self.read_output(present, cluster, read.clone()).await,
+            Kind::Assignments(_) => self.assignments(present, sender, page).await,
+            Kind::Identity(_) => {
+                Ok(Answer { identity: views::identity(present, sender, grants), ..as_of(&present.head) })
+            }
+            Kind::Settings(get) => {
+                let state = &self.state_for(present, get.at, page).await?.state;
+                Ok(Answer { settings: Some(settings::effective(&state.access.settings)), ..as_of(&state.head) })
+            }
+            Kind::CheckAccess(check) => {
+                let state = &self.state_for(present, check.at, page).await?.state;
+                let answer = block_in_place(|| access::check(state, grants, cluster, check, page));
+                answer.map_err(|refusal| if check.at.is_some() { missing_then(refusal, state) } else { refusal })
+            }
+        }
+    }
+
+    /// The state at the moment, or the one that the earlier pages were true of.
+    async fn state_for(&self, present: &State, at: Option<Moment>, page: Page) -> Result<Arc<Frozen>, Refusal> {
+        let cutoff = match page.cursor {
+            Some(cursor) => Cutoff::at(cursor.position, &present.head)?,
+            None => Cutoff::new(at, &present.head)?,
+        };
+        self.past.state_at(cutoff, present).await
+    }
+
+    async fn report(&self, caller: &Caller, cluster: &str, question: &Kind, refusal: &Refusal) {
+        let (kind, name, project) = match question {
+            Kind::List(list) => (list.r#type(), list.name.as_str(), list.project.as_str()),
+            Kind::ReadOutput(read) => (EntityType::Workload, read.name.as_str(), read.project.as_str()),
+            _ => (EntityType::Account, "", ""),
+        };
+        let attempt = CommandRefused {
+            action: format!("read-{}", question.word().trim_start_matches("read-")),
+            entity_type: kind.into(),
+            entity_name: name.to_owned(),
+            project: project.to_owned(),
+            ..CommandRefused::default()
+        };
+        let refused = change::Kind::CommandRefused(refusal_record(&caller.present, cluster, attempt, refusal.clone()));
+        let (actor, origin) = (Some(caller.sender.actor), caller.sender.origin().map(Box::new));
+        let event = Event { actor, origin, change: Some(refused.into()), ..Event::default() };
+        let recorded = self.bus.internal.request(FORBIDDEN_QUERIES, event.encode_to_vec().into());
+        tokio::time::timeout(RECORDING_PATIENCE, recorded).await.ok();
+    }
+
+    fn status(&self, Caller { present, grants, bus_leader, .. }: &Caller) -> Answer {
+        let bus_leader = bus_leader.clone().unwrap_or_else(|| self.bus.internal.server_info().server_name);
         let mut components = self.roster.components();
         for server in components.iter_mut().filter(|component| component.kind() == ComponentKind::Bus) {
             server.leader = server.name == bus_leader;
         }
         let url = components.iter().find_map(|component| component.url.clone());
-        Answer { status: Some(Status { position: state.head.position, url, components }), ..as_of(&state.head) }
+        components.retain(|component| match &component.cluster {
+            Some(cluster) => present.find_cluster(cluster).is_ok_and(|id| grants.reads(Noun::Nodes, present, id.0)),
+            None => grants.reads(Noun::Cluster, present, 0),
+        });
+        let status = Status {
+            position: present.head.position,
+            url,
+            components,
+            sealing_key: present.access.sealing_key.to_string(),
+        };
+        Answer { status: Some(status), ..as_of(&present.head) }
     }
 
     async fn replay(&self, present: &State, replay: Replay) -> Result<Answer, Refusal> {
@@ -86,4 +187,13 @@ impl Sources {
 
 fn as_of(head: &Head) -> Answer {
     Answer { position: head.position, time: head.time, ..Answer::default() }
+}
+
+/// Says when it was that something did not exist.
+fn missing_then(refusal: Refusal, then: &State) -> Refusal {
+    if refusal.code() != ErrorCode::NotFound {
+        return refusal;
+    }
+    let (cause, position) = (refusal.message.split(';').next().unwrap_or_default(), then.head.position);
+    Refusal::not_found(format!("at position {position} {cause}; `allot history` shows when it came and went"))
 }

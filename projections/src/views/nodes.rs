@@ -9,6 +9,7 @@ use allot_bus_schemas::{
 use allot_domain::{NodeId, PoolId, TopologyId, nodes::Node, organization::pool_for};
 
 use super::{Objects, gpus};
+use crate::audit::HIDDEN_WORKLOAD;
 
 impl Objects<'_> {
     pub fn nodes(&self) -> impl Iterator<Item = (u64, NodeView)> {
@@ -53,7 +54,9 @@ impl Objects<'_> {
             extended_resources: inventory.extended_resources.clone(),
             features: inventory.features.clone(),
             pods: node.pods.len() as u64,
-            reserved_for: self.explainer.reserved_by(node.id).map(|holder| state.full_name(holder)),
+            reserved_for: self.explainer.reserved_by(node.id).map(|holder| {
+                if self.sees(holder.id().0) { state.full_name(holder) } else { HIDDEN_WORKLOAD.to_owned() }
+            }),
         }
     }
 
@@ -63,15 +66,13 @@ impl Objects<'_> {
         pools.map(|(id, pool)| {
             let nodes = || state.nodes.values().filter(|node| node.pool == *id);
             let (capacity, held) = self.explainer.pool_totals(*id);
-            let view = NodePoolView {
-                id: id.0,
-                name: state.pool_name(*id).to_owned(),
-                settings: pool.settings.clone(),
-                nodes: nodes().count() as u64,
-                ready_nodes: nodes().filter(|node| node.ready).count() as u64,
-                gpus: gpus(capacity),
-                gpus_held: gpus(held),
-            };
+            let mut view = NodePoolView { id: id.0, name: state.pool_name(*id).to_owned(), ..NodePoolView::default() };
+            if self.sees(id.0) {
+                view.settings.clone_from(&pool.settings);
+                view.nodes = Some(nodes().count() as u64);
+                view.ready_nodes = Some(nodes().filter(|node| node.ready).count() as u64);
+                (view.gpus, view.gpus_held) = (Some(gpus(capacity)), Some(gpus(held)));
+            }
             (id.0, view)
         })
     }

@@ -2,24 +2,55 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{ClusterView, DepartmentView, ProjectView, QueueView, Quota, Standing, units::to_decimal};
-use allot_domain::{ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, per_unit};
+use allot_bus_schemas::{
+    ClusterView, Connection, DepartmentView, ProjectView, QueueView, Quota, Standing, units::to_decimal,
+};
+use allot_domain::{
+    ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, access::Noun, organization::ClusterRules,
+    per_unit,
+};
 
 use super::Objects;
 
 impl Objects<'_> {
     pub fn clusters(&self) -> impl Iterator<Item = (u64, ClusterView)> {
-        let clusters = self.explainer.state().clusters.range(self.range(ClusterId));
-        clusters.map(|(id, cluster)| {
-            (id.0, ClusterView { id: id.0, name: cluster.name.clone(), settings: cluster.settings.clone() })
+        let state = self.state();
+        let known = state
+            .clusters
+            .range(self.range(ClusterId))
+            .filter(|(id, _)| self.grants.reads(Noun::ClustersMinimal, state, id.0));
+        known.map(|(id, cluster)| {
+            let nodes = || state.nodes.values().filter(|node| node.cluster == *id);
+            let (ready, in_full) = (nodes().filter(|node| node.ready).count() as u64, self.sees(id.0));
+            let last_connected_at = state.last_contact.get(id).copied().filter(|_| ready == 0);
+            let status = match last_connected_at {
+                _ if ready > 0 => Connection::Connected,
+                Some(_) => Connection::Disconnected,
+                None => Connection::WaitingToConnect,
+            };
+            let view = ClusterView {
+                id: id.0,
+                name: cluster.name.clone(),
+                settings: in_full.then(|| ClusterRules::of(state, *id).settings()),
+                status: status.into(),
+                last_connected_at,
+                nodes: in_full.then(|| nodes().count() as u64),
+                ready_nodes: in_full.then_some(ready),
+                created_at: state.stamps.get(&id.0).map_or(0, |stamp| stamp.created_at),
+            };
+            (id.0, view)
         })
     }
 
     pub fn departments(&self) -> impl Iterator<Item = (u64, DepartmentView)> {
         let state = self.explainer.state();
-        let own = state.departments.range(self.range(DepartmentId)).filter(|(_, own)| own.cluster_id == self.cluster.0);
+        let own = state
+            .departments
+            .range(self.range(DepartmentId))
+            .filter(|(id, own)| own.cluster_id == self.cluster.0 && self.sees(id.0));
         own.map(|(id, department)| {
-            let projects = state.projects.values().filter(|project| project.department_id == id.0);
+            let projects =
+                state.projects.values().filter(|project| project.department_id == id.0 && self.sees(project.id));
             let view = DepartmentView {
                 id: id.0,
                 name: department.name.clone(),
@@ -34,8 +65,10 @@ impl Objects<'_> {
 
     pub fn projects(&self) -> impl Iterator<Item = (u64, ProjectView)> {
         let state = self.explainer.state();
-        let own =
-            state.projects.range(self.range(ProjectId)).filter(|(_, project)| project.cluster_id == self.cluster.0);
+        let own = state
+            .projects
+            .range(self.range(ProjectId))
+            .filter(|(id, project)| project.cluster_id == self.cluster.0 && self.sees(id.0));
         own.map(|(id, project)| {
             let view = ProjectView {
                 id: id.0,

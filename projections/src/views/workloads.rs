@@ -2,19 +2,25 @@
 
 use allot_bus_schemas::{EndCause, EvictionView, Phase, PodView, Reason, WorkloadView, units::to_decimal};
 use allot_domain::{
-    State, UserId,
+    State,
+    access::{Grants, Noun},
     workloads::{Pod, Stage, Workload},
 };
 use allot_scheduler::Explainer;
 
 use super::gpus;
-use crate::audit::{eviction_sentence, failure_sentence};
+use crate::audit::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
 
+/// With nothing hidden.
 pub fn workload(explainer: &Explainer<'_>, workload: &Workload) -> WorkloadView {
-    WorkloadView { pods: pods(workload).collect(), ..workload_without_pods(explainer, workload) }
+    WorkloadView { pods: pods(workload).collect(), ..workload_without_pods(explainer, None, workload) }
 }
 
-pub(crate) fn workload_without_pods(explainer: &Explainer<'_>, workload: &Workload) -> WorkloadView {
+pub(crate) fn workload_without_pods(
+    explainer: &Explainer<'_>,
+    grants: Option<&Grants>,
+    workload: &Workload,
+) -> WorkloadView {
     let (state, submitted) = (explainer.state(), &workload.submitted);
     let has_pods = shown_pods(workload).next().is_some();
     let mut pools = workload.pool.into_iter().chain(workload.pools());
@@ -39,13 +45,13 @@ pub(crate) fn workload_without_pods(explainer: &Explainer<'_>, workload: &Worklo
         gpus_requested: gpus(explainer.request_in(workload, sized_in)),
         gpus_held: gpus(workload.held()),
         simulated: shown_pods(workload).any(|pod| pod.simulated),
-        created_by: state.users.get(&UserId(workload.creator.id)).map(|user| user.name.clone()).unwrap_or_default(),
+        created_by: workload.creator_name.to_string(),
         submitted_at: workload.submitted_at,
         first_started_at: workload.first_started_at,
         finished_at: workload.finished_at,
         waited_seconds: to_decimal(workload.waited_until(explainer.now()).unsigned_abs(), 1000),
         place_in_queue: None,
-        last_eviction: last_eviction(state, workload),
+        last_eviction: last_eviction(state, grants, workload),
     }
 }
 
@@ -86,14 +92,16 @@ pub(crate) fn exit_code(workload: &Workload) -> Option<i32> {
     }
 }
 
-pub(crate) fn last_eviction(state: &State, workload: &Workload) -> Option<EvictionView> {
+pub(crate) fn last_eviction(state: &State, grants: Option<&Grants>, workload: &Workload) -> Option<EvictionView> {
     let past = workload.last_eviction.as_ref()?;
+    let hidden =
+        past.for_project.zip(grants).is_some_and(|(project, grants)| !grants.reads(Noun::Workloads, state, project.0));
     Some(EvictionView {
         time: past.time,
         rule: past.eviction.rule,
         victim: state.full_name(workload),
-        by: past.eviction.rule().is_preemption().then(|| past.cause.clone()),
-        message: eviction_sentence(&past.eviction, &past.cause, &past.queue),
+        by: (past.eviction.rule().is_preemption() && !hidden).then(|| past.cause.clone()),
+        message: eviction_sentence(&past.eviction, if hidden { HIDDEN_WORKLOAD } else { &past.cause }, &past.queue),
     })
 }
 

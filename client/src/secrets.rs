@@ -1,0 +1,106 @@
+//! Making, hashing and sealing secrets. They are made where they are first shown, so the cluster never sees them new.
+
+use allot_bus_schemas::{Refusal, Sealed};
+use argon2::{
+    Algorithm, Argon2, Params, Version,
+    password_hash::{PasswordHasher, PasswordVerifier, phc::PasswordHash},
+};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use nkeys::XKey;
+use sha2::{Digest, Sha256};
+
+/// Prefixes let a secret scanner recognise one that has leaked.
+pub const CLIENT_SECRET: &str = "allot_secret_";
+pub const JOIN_TOKEN: &str = "allot_join_";
+
+/// What a sealed secret is for. It is inside the box, so that one cannot be passed off as another.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    ClientSecret,
+    RefreshToken,
+}
+
+impl Purpose {
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::ClientSecret => "client-secret:",
+            Self::RefreshToken => "refresh-token:",
+        }
+    }
+}
+
+fn failed(what: &str, error: impl std::fmt::Display) -> Refusal {
+    Refusal::invalid(format!("cannot {what}: {error}"))
+}
+
+fn random<const BYTES: usize>() -> Result<[u8; BYTES], Refusal> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes).map_err(|error| failed("get random numbers", error))?;
+    Ok(bytes)
+}
+
+/// The prefix, then 256 random bits as 43 letters, digits, hyphens and underscores.
+pub fn new_secret(prefix: &str) -> Result<String, Refusal> {
+    Ok(format!("{prefix}{}", URL_SAFE_NO_PAD.encode(random::<32>()?)))
+}
+
+/// Only for what [`new_secret`] makes. That cannot be guessed, so a quick hash will do.
+pub fn hash_secret(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret))
+}
+
+/// 96 random bits, in groups that are easy to type.
+pub fn new_password() -> Result<String, Refusal> {
+    Ok(random::<12>()?.chunks(3).map(hex::encode).collect::<Vec<_>>().join("-"))
+}
+
+/// Argon2id, at the costs that `credentials::PASSWORD_HASH_PREFIX` states. It takes tens of milliseconds.
+pub fn hash_password(password: &str) -> Result<String, Refusal> {
+    let params = Params::new(19_456, 2, 1, None).map_err(|error| failed("hash a password", error))?;
+    let hash = Argon2::new(Algorithm::Argon2id, Version::V0x13, params).hash_password(password.as_bytes());
+    Ok(hash.map_err(|error| failed("hash a password", error))?.to_string())
+}
+
+pub fn verify_password(password: &str, hash: &str) -> bool {
+    PasswordHash::new(hash).is_ok_and(|hash| Argon2::default().verify_password(password.as_bytes(), &hash).is_ok())
+}
+
+/// `public_key` is the `sealingKey` of the cluster's status.
+pub fn seal(public_key: &str, purpose: Purpose, secret: &str) -> Result<Sealed, Refusal> {
+    let (sender, text) = (XKey::new(), format!("{}{secret}", purpose.prefix()));
+    let data = XKey::from_public_key(public_key).and_then(|recipient| sender.seal(text.as_bytes(), &recipient));
+    Ok(Sealed { sender: sender.public_key(), data: data.map_err(|error| failed("seal the secret", error))? })
+}
+
+/// `None` if it was sealed for another key or purpose.
+pub fn unseal(key: &XKey, purpose: Purpose, sealed: &Sealed) -> Option<String> {
+    let text = key.open(&sealed.data, &XKey::from_public_key(&sealed.sender).ok()?).ok()?;
+    Some(String::from_utf8(text).ok()?.strip_prefix(purpose.prefix())?.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_bus_schemas::credentials::PASSWORD_HASH_PREFIX;
+
+    use super::*;
+
+    #[test]
+    fn a_password_hash_has_the_stated_costs_and_matches_only_its_password() {
+        let hash = hash_password("right").unwrap();
+        assert!(hash.starts_with(PASSWORD_HASH_PREFIX), "{hash}");
+        assert_eq!(["right", "wrong"].map(|password| verify_password(password, &hash)), [true, false]);
+    }
+
+    #[test]
+    fn a_sealed_secret_opens_only_with_its_key_and_for_its_purpose() {
+        let key = XKey::new();
+        let sealed = seal(&key.public_key(), Purpose::RefreshToken, "s").unwrap();
+        assert_eq!(unseal(&key, Purpose::RefreshToken, &sealed).as_deref(), Some("s"));
+        assert_eq!(unseal(&key, Purpose::ClientSecret, &sealed), None);
+        assert_eq!(unseal(&XKey::new(), Purpose::RefreshToken, &sealed), None);
+        for cut in 0..sealed.data.len() {
+            let damaged = Sealed { data: sealed.data[..cut].to_vec(), ..sealed.clone() };
+            assert_eq!(unseal(&key, Purpose::RefreshToken, &damaged), None);
+        }
+    }
+}

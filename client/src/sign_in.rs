@@ -1,0 +1,75 @@
+//! The requests that go to the gateway, because they come before the bus: signing in and renewing credentials.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{
+    BeginSso, Credentials, Refusal, RenewCredentials, SignIn,
+    credentials::{BEGIN_SSO_PATH, RENEW_PATH, SIGN_IN_PATH},
+    proof,
+};
+use serde::Serialize;
+
+use crate::{Config, connect::now, http};
+
+/// A little longer than the gateway waits, which may be for an identity provider.
+const PATIENCE: Duration = Duration::from_secs(25);
+
+/// For a key that is no session's, about which no identity provider is asked.
+const KEY_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Makes the configuration's key a login, and fills in its bus and its JWT.
+pub async fn sign_in(config: &mut Config, proof: proof::Kind) -> Result<(), Refusal> {
+    let request = SignIn { login: config.login()?, proof: Some(proof.into()) };
+    config.take(post(&config.url, SIGN_IN_PATH, request, PATIENCE).await?);
+    Ok(())
+}
+
+/// The address at the identity provider to which a browser must go.
+pub async fn begin_sso(gateway: &str, begin: BeginSso) -> Result<String, Refusal> {
+    Ok(post(gateway, BEGIN_SSO_PATH, begin, PATIENCE).await?.authorization_url)
+}
+
+/// Asks for a fresh JWT, proving that the sender holds the login's key.
+pub async fn fetch_credentials(config: &Config) -> Result<Credentials, Refusal> {
+    renew(config, false).await
+}
+
+/// Asks for a JWT that works without the key, for `Authorization: Bearer`.
+pub async fn fetch_token(config: &Config) -> Result<Credentials, Refusal> {
+    renew(config, true).await
+}
+
+async fn renew(config: &Config, bearer: bool) -> Result<Credentials, Refusal> {
+    post(&config.url, RENEW_PATH, renewal(config, bearer)?, if config.session { PATIENCE } else { KEY_PATIENCE }).await
+}
+
+pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusal> {
+    let mut request = RenewCredentials { login: config.login()?, time: now(), bearer, signature: Vec::new() };
+    request.signature = config.key()?.sign(request.signed_text().as_bytes()).unwrap_or_default();
+    Ok(request)
+}
+
+async fn post(
+    gateway: &str,
+    path: &'static str,
+    body: impl Serialize + Send + 'static,
+    patience: Duration,
+) -> Result<Credentials, Refusal> {
+    let url = format!("{}{path}", gateway.trim_end_matches('/'));
+    let unreachable = |problem: String| {
+        Refusal::unavailable(format!(
+            "cannot get credentials from {gateway} ({problem}); check the address, and that the cluster is up"
+        ))
+    };
+    let post = move || -> Result<Result<Credentials, Refusal>, ureq::Error> {
+        // A redirect would take a password somewhere that the user did not name.
+        let post = http::agent_for(&url, patience).post(&url).config().max_redirects(0).http_status_as_error(false);
+        let mut response = post.build().send_json(&body)?;
+        match response.status() {
+            status if status.is_success() => response.body_mut().read_json().map(Ok),
+            status => response.body_mut().read_json().map(Err).map_err(|_| ureq::Error::StatusCode(status.as_u16())),
+        }
+    };
+    let answer = tokio::task::spawn_blocking(post).await.map_err(|error| unreachable(error.to_string()))?;
+    answer.map_err(|error| unreachable(error.to_string()))?
+}

@@ -1,0 +1,311 @@
+//! Signing in and renewing. Hashing and the identity provider are dealt with here, beside the writer, which is then
+//! told what was proven.
+
+mod claims;
+mod delay;
+mod sso;
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak},
+    time::Duration,
+};
+
+use allot_bus_schemas::{
+    Actor, BeginSso, Credentials, Knock, Login, Origin, PasswordProof, Refusal, RenewCredentials, SignIn, SignInMethod,
+    credentials::{ClientId, NEW_PASSWORD},
+    proof,
+    subjects::{self, GATEWAY, Verb},
+    units::format_duration,
+};
+use allot_client::secrets::{self, Purpose};
+use allot_domain::{
+    State, SubjectId,
+    access::{
+        authenticate,
+        sign_in::{Denial, Proven, Vouched},
+    },
+};
+use allot_projections::{requests::Incoming, wall_clock};
+use delay::Delays;
+use futures_util::StreamExt;
+use sso::{Failure, Provider, Statement};
+use tokio::{
+    sync::{Semaphore, watch},
+    task::{JoinSet, spawn_blocking},
+    time::timeout,
+};
+
+use crate::{
+    callers::Queue,
+    credentials::{Keys, check_signature},
+    writer::{Admission, Request},
+};
+
+const KNOCKS_AT_ONCE: usize = 512;
+
+/// Each takes 19 MiB and a core, and the writer needs one too.
+const HASHES_AT_ONCE: usize = 2;
+const WAIT_FOR_A_HASH: Duration = Duration::from_secs(3);
+
+const PASSWORD_CHARACTERS: std::ops::RangeInclusive<usize> = 12..=256;
+const VERIFIER_CHARACTERS: std::ops::RangeInclusive<usize> = 43..=128;
+
+/// Checked for a name that has no password, so that the time taken does not tell.
+static DECOY: LazyLock<String> =
+    LazyLock::new(|| secrets::new_password().and_then(|own| secrets::hash_password(&own)).unwrap_or_default());
+
+pub struct Door {
+    keys: Arc<Keys>,
+    state: watch::Receiver<State>,
+    queue: Queue,
+    hashes: Semaphore,
+    delays: Mutex<Delays>,
+    /// By login. A provider that sees one refresh token twice takes it for stolen, so rechecks take turns.
+    rechecks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Refusal> {
+    spawn_blocking(work).await.map_err(|_| Refusal::unavailable("the control service is stopping; try again"))
+}
+
+impl Door {
+    pub fn new(keys: Arc<Keys>, state: watch::Receiver<State>, queue: Queue) -> Self {
+        Self {
+            keys,
+            state,
+            queue,
+            hashes: Semaphore::new(HASHES_AT_ONCE),
+            delays: Mutex::default(),
+            rechecks: Mutex::default(),
+        }
+    }
+
+    pub async fn serve(self, public: async_nats::Client) -> anyhow::Result<()> {
+        let mut knocks = public.subscribe(subjects::requests(GATEWAY, Verb::Knock)).await?;
+        let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };
+        let (door, mut answering) = (Arc::new(self), JoinSet::new());
+        while let Some(message) = knocks.next().await {
+            let Some(incoming) = Incoming::from(message) else { continue };
+            while answering.try_join_next().is_some() {}
+            if answering.len() >= KNOCKS_AT_ONCE {
+                let busy = Refusal::busy("too many sign-ins and renewals are in progress; try again shortly");
+                incoming.reply.send(&public, &refused(busy), refused).await;
+                continue;
+            }
+            let (door, public) = (door.clone(), public.clone());
+            answering.spawn(async move {
+                let answer = async { door.answer(incoming.decode("Knock")?).await };
+                incoming.reply.send(&public, &answer.await.unwrap_or_else(refused), refused).await;
+            });
+        }
+        Ok(())
+    }
+
+    fn state(&self) -> State {
+        self.state.borrow().clone()
+    }
+
+    async fn answer(&self, knock: Knock) -> Result<Credentials, Refusal> {
+        let Knock { sign_in, begin_sso, renew, origin, redirect_url } = knock;
+        let origin = origin.unwrap_or_default();
+        match (sign_in, begin_sso, renew) {
+            (Some(sign_in), None, None) => self.sign_in(sign_in, origin, redirect_url).await,
+            (None, Some(begin), None) => self.begin_sso(begin, redirect_url).await,
+            (None, None, Some(renew)) => self.renew(&renew, origin, redirect_url).await,
+            _ => Err(Refusal::invalid("give one of signIn, beginSso and renew")),
+        }
+    }
+
+    /// When this returns, the state has what the writer made of it.
+    async fn tell_writer(&self, origin: &Origin, admission: Admission) -> Result<(), Refusal> {
+        let reply = self.queue.ask(Request::Door { origin: origin.clone(), admission: Box::new(admission) }).await?;
+        self.state.clone().wait_for(|state| state.head.position >= reply.position).await.ok();
+        Ok(())
+    }
+
+    async fn sign_in(
+        &self,
+        SignIn { login, proof }: SignIn,
+        origin: Origin,
+        redirect: String,
+    ) -> Result<Credentials, Refusal> {
+        let proven = match proof.and_then(|proof| proof.kind) {
+            Some(proof::Kind::Password(proof)) => self.check_password(proof, &origin.address).await,
+            Some(proof::Kind::Client(proof)) => Ok(Proven::Client {
+                id: ClientId::parse(proof.client_id.trim()),
+                hash: secrets::hash_secret(proof.client_secret.trim()),
+            }),
+            Some(proof::Kind::Join(proof)) => {
+                Ok(Proven::Join { hash: secrets::hash_secret(proof.token.trim()), name: proof.name })
+            }
+            Some(proof::Kind::Sso(proof)) => {
+                let vouched = self.vouch(redirect, None, move |provider| provider.redeem(&proof)).await;
+                vouched.map(|vouched| Proven::Sso(Box::new(vouched)))
+            }
+            None => return Err(Refusal::invalid("it is missing; give password, client, sso or join").within("proof")),
+        };
+        let admission = match proven {
+            Ok(proven) => Admission::SignIn { login: login.clone(), proven },
+            Err(denial) if denial.failure.is_none() => return Err(denial.refusal),
+            Err(denial) => Admission::Denied { denial, session: None },
+        };
+        self.tell_writer(&origin, admission).await?;
+        self.keys.mint(&self.state(), &login, false, wall_clock())
+    }
+
+    async fn check_password(&self, proof: PasswordProof, address: &str) -> Result<Proven, Box<Denial>> {
+        let PasswordProof { user, password, new_password } = proof;
+        check_new_password(&new_password, &password, &user)?;
+        let busy = |_| Refusal::busy("too many passwords are being checked; try again shortly");
+        let _turn = timeout(WAIT_FOR_A_HASH, self.hashes.acquire()).await.map_err(busy)?;
+
+        let (member, method) = (self.state().user_named(&user).cloned(), SignInMethod::Password);
+        let target = member.as_ref().map(|member| member.actor());
+        if let Err(wait) = lock(&self.delays).begin(&user, address, wall_clock()) {
+            let wait = format_duration((wait + 999) / 1000 * 1000);
+            let refusal =
+                Refusal::busy(format!("too many wrong passwords were given for this user; try again in {wait}"));
+            return Err(Box::new(Denial {
+                refusal,
+                ..*Denial::telling(method, target, "tried during the delay after failures")
+            }));
+        }
+        let stored = member.as_ref().and_then(|member| member.secret.as_ref()).map(|secret| secret.hash.clone());
+        let checked = blocking(move || {
+            let matches = secrets::verify_password(&password, stored.as_ref().unwrap_or(&DECOY));
+            let hash = stored.filter(|_| matches)?;
+            Some((hash, (!new_password.is_empty()).then(|| secrets::hash_password(&new_password))))
+        });
+        let Some((target, (hash, new_hash))) = target.zip(checked.await?) else {
+            return Err(Denial::wrong(
+                method,
+                target,
+                if target.is_some() { "wrong password" } else { "no such user" },
+            ));
+        };
+        lock(&self.delays).succeed(&user, address);
+        Ok(Proven::Password { user: SubjectId(target.id), hash, new_hash: new_hash.transpose()? })
+    }
+
+    async fn with_provider<T: Send + 'static>(
+        &self,
+        redirect: String,
+        ask: impl FnOnce(&Provider<'_>) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<(Arc<allot_domain::access::Provider>, Result<T, Failure>), Refusal> {
+        let provider = self.state().access.provider;
+        let provider = provider
+            .ok_or_else(|| Refusal::not_found("this account has no identity provider; sign in with a password"))?;
+        let unreadable = || {
+            Refusal::unavailable("the provider's secret was sealed for another key; an administrator must set it again")
+        };
+        let unseal = |sealed| secrets::unseal(&self.keys.sealing, Purpose::ClientSecret, sealed).ok_or_else(unreadable);
+        let (secret, own) = (provider.secret.as_ref().map(unseal).transpose()?, provider.clone());
+        Ok((provider, blocking(move || ask(&Provider::discover(&own.settings, secret, &redirect)?)).await?))
+    }
+
+    async fn begin_sso(&self, begin: BeginSso, redirect: String) -> Result<Credentials, Refusal> {
+        let plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        if !VERIFIER_CHARACTERS.contains(&begin.verifier.len()) || !plain(&begin.verifier) {
+            return Err(
+                Refusal::invalid("give 43 to 128 random letters, digits, hyphens and underscores").within("verifier")
+            );
+        }
+        match self.with_provider(redirect, move |provider| Ok(provider.authorization_url(&begin))).await?.1 {
+            Ok(authorization_url) => Ok(Credentials { authorization_url, ..Credentials::default() }),
+            Err(Failure::Broken(refusal)) => Err(refusal),
+            Err(Failure::Refused(reason)) => Err(Refusal::unauthenticated(reason)),
+        }
+    }
+
+    /// `target` is the user whom the provider is asked about, if that is known.
+    async fn vouch(
+        &self,
+        redirect: String,
+        target: Option<Actor>,
+        ask: impl FnOnce(&Provider<'_>) -> Result<Statement, Failure> + Send + 'static,
+    ) -> Result<Vouched, Box<Denial>> {
+        let deny = |reason: String| {
+            Denial::telling(
+                SignInMethod::Sso,
+                target,
+                &format!("the identity provider does not vouch for you: {reason}; `allot login` again"),
+            )
+        };
+        let (provider, statement) = self.with_provider(redirect, ask).await?;
+        let statement = statement.map_err(|failure| match failure {
+            Failure::Refused(reason) => deny(reason),
+            Failure::Broken(refusal) => refusal.into(),
+        })?;
+        let (email, claims) = claims::read(&provider.settings, &statement.claims).map_err(deny)?;
+        let seal = |token: String| secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, &token);
+        let refresh_token = statement.refresh_token.map(seal).transpose()?;
+        Ok(Vouched { provider: provider.settings.clone(), email, claims, refresh_token })
+    }
+
+    /// Needs no earlier JWT, only the key and a login that the state still has.
+    async fn renew(
+        &self,
+        request: &RenewCredentials,
+        origin: Origin,
+        redirect: String,
+    ) -> Result<Credentials, Refusal> {
+        check_signature(request, wall_clock())?;
+        if self.login(&request.login)?.refresh_token.is_some() {
+            let turns = self.turns_of(&request.login);
+            let _turn = turns.lock().await;
+            self.recheck(&*self.login(&request.login)?, origin, redirect).await?;
+        }
+        self.keys.mint(&self.state(), &request.login, request.bearer, wall_clock())
+    }
+
+    fn login(&self, login: &str) -> Result<Arc<Login>, Refusal> {
+        Ok(authenticate(&self.state(), login, wall_clock())?.login.unwrap_or_default())
+    }
+
+    fn turns_of(&self, login: &str) -> Arc<tokio::sync::Mutex<()>> {
+        let mut all = lock(&self.rechecks);
+        all.retain(|_, turns| turns.strong_count() > 0);
+        let turns = all.get(login).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(login.to_owned(), Arc::downgrade(&turns));
+        turns
+    }
+
+    async fn recheck(&self, login: &Login, origin: Origin, redirect: String) -> Result<(), Refusal> {
+        let member = self.state().member(SubjectId(login.actor.unwrap_or_default().id))?.clone();
+        let subject = member.claims.as_ref().map(|claims| claims.subject.clone()).unwrap_or_default();
+        let token = login
+            .refresh_token
+            .as_ref()
+            .and_then(|sealed| secrets::unseal(&self.keys.sealing, Purpose::RefreshToken, sealed));
+        let ask = move |provider: &Provider<'_>| {
+            provider.refresh(
+                token.ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?,
+                &subject,
+            )
+        };
+        let admission = match self.vouch(redirect, login.actor, ask).await {
+            Ok(vouched) => Admission::Recheck { login: login.login.clone(), vouched: Box::new(vouched) },
+            Err(denial) if denial.failure.is_none() => return Err(denial.refusal),
+            Err(denial) => Admission::Denied { denial, session: Some(login.login.clone()) },
+        };
+        self.tell_writer(&origin, admission).await
+    }
+}
+
+fn check_new_password(new: &str, old: &str, user: &str) -> Result<(), Refusal> {
+    let problem = if new.is_empty() {
+        return Ok(());
+    } else if !PASSWORD_CHARACTERS.contains(&new.chars().count()) {
+        format!("use {} to {} characters", PASSWORD_CHARACTERS.start(), PASSWORD_CHARACTERS.end())
+    } else if new == old || new.eq_ignore_ascii_case(user) {
+        "it is the old password or the user's name; choose another".to_owned()
+    } else {
+        return Ok(());
+    };
+    Err(Refusal::invalid(problem).within(NEW_PASSWORD))
+}

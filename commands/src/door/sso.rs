@@ -1,0 +1,187 @@
+//! Talking to the OpenID Connect provider. Every call blocks, and reads the provider's current keys afresh.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{BeginSso, IdentityProviderSettings, Refusal, SsoProof, limits::MIB};
+use allot_client::{http::agent_for, secrets::hash_secret};
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use openidconnect::{
+    AdditionalClaims, AuthType, AuthorizationCode, ClientId, ClientSecret, CsrfToken, EndpointMaybeSet, EndpointNotSet,
+    EndpointSet, HttpRequest, HttpResponse, IssuerUrl, Nonce, OAuth2TokenResponse, PkceCodeChallenge, PkceCodeVerifier,
+    RedirectUrl, RefreshToken, RequestTokenError, Scope, SubjectIdentifier, TokenResponse, UserInfoClaims,
+    core::{
+        CoreAuthenticationFlow, CoreClient, CoreClientAuthMethod, CoreErrorResponseType, CoreGenderClaim,
+        CoreProviderMetadata, CoreRequestTokenError, CoreTokenResponse,
+    },
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// A sign-in takes four requests, which must end before the gateway gives up.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+const OFFLINE_ACCESS: &str = "offline_access";
+const DEFAULT_SCOPES: [&str; 3] = ["email", "profile", OFFLINE_ACCESS];
+
+type Client =
+    CoreClient<EndpointSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointMaybeSet, EndpointMaybeSet>;
+
+pub enum Failure {
+    /// The provider will not vouch for this user.
+    Refused(String),
+    /// Something is wrong with the provider or its settings, which says nothing about the user.
+    Broken(Refusal),
+}
+
+pub struct Statement {
+    /// Those of the ID token, and over them those of the user info endpoint.
+    pub claims: Map<String, Value>,
+    pub refresh_token: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Others {
+    #[serde(flatten)]
+    all: Map<String, Value>,
+}
+
+impl AdditionalClaims for Others {}
+
+pub struct Provider<'a> {
+    settings: &'a IdentityProviderSettings,
+    client: Client,
+}
+
+fn fetch(request: HttpRequest) -> Result<HttpResponse, ureq::Error> {
+    let agent = agent_for(&request.uri().to_string(), PATIENCE);
+    let (head, body) = request.into_parts();
+    let response = if body.is_empty() {
+        agent.run(configure(&agent, ureq::http::Request::from_parts(head, ())))
+    } else {
+        agent.run(configure(&agent, ureq::http::Request::from_parts(head, body)))
+    };
+    let (head, mut body) = response?.into_parts();
+    Ok(HttpResponse::from_parts(head, body.with_config().limit(MIB as u64).read_to_vec()?))
+}
+
+fn configure<B: ureq::AsSendBody>(agent: &ureq::Agent, request: ureq::http::Request<B>) -> ureq::http::Request<B> {
+    agent.configure_request(request).max_redirects(0).http_status_as_error(false).build()
+}
+
+/// With its causes, but without the provider's response, which may hold tokens.
+fn broken(settings: &IdentityProviderSettings, error: impl std::error::Error) -> Failure {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let causes: Vec<_> = causes.take(3).map(|cause| cause.to_string().chars().take(200).collect::<String>()).collect();
+    Failure::Broken(Refusal::unavailable(format!(
+        "the identity provider {} cannot be used ({}); try again, or have an administrator check it and its settings",
+        settings.issuer,
+        causes.join(": ")
+    )))
+}
+
+/// Ties the ID token to whoever began the sign-in, even at a provider that ignores PKCE.
+fn nonce_for(verifier: &str) -> Nonce {
+    Nonce::new(hash_secret(&format!("nonce {verifier}")))
+}
+
+impl<'a> Provider<'a> {
+    pub fn discover(
+        settings: &'a IdentityProviderSettings,
+        secret: Option<String>,
+        redirect: &str,
+    ) -> Result<Self, Failure> {
+        let issuer = IssuerUrl::new(settings.issuer.clone()).map_err(|error| broken(settings, error))?;
+        let metadata = CoreProviderMetadata::discover(&issuer, &fetch).map_err(|error| broken(settings, error))?;
+        let methods = metadata.token_endpoint_auth_methods_supported();
+        let basic = methods.is_none_or(|methods| methods.contains(&CoreClientAuthMethod::ClientSecretBasic));
+        let id = ClientId::new(settings.client_id.clone());
+        let client = CoreClient::from_provider_metadata(metadata, id, secret.map(ClientSecret::new))
+            .set_auth_type(if basic { AuthType::BasicAuth } else { AuthType::RequestBody })
+            .set_redirect_uri(RedirectUrl::new(redirect.to_owned()).map_err(|error| broken(settings, error))?);
+        Ok(Self { settings, client })
+    }
+
+    pub fn authorization_url(&self, begin: &BeginSso) -> String {
+        let (state, nonce) = (CsrfToken::new(begin.state.clone()), nonce_for(&begin.verifier));
+        let mut scopes = self.settings.scopes.clone();
+        if scopes.is_empty() {
+            scopes.extend(DEFAULT_SCOPES.map(str::to_owned));
+        }
+        // The standard has a provider ignore `offline_access` without it.
+        let mut parameters = self.settings.parameters.clone();
+        if scopes.iter().any(|scope| scope == OFFLINE_ACCESS) {
+            parameters.entry("prompt".into()).or_insert_with(|| "consent".into());
+        }
+        let request = (self.client.authorize_url(CoreAuthenticationFlow::AuthorizationCode, || state, || nonce))
+            .set_pkce_challenge(PkceCodeChallenge::from_code_verifier_sha256(&PkceCodeVerifier::new(
+                begin.verifier.clone(),
+            )))
+            .add_scopes(scopes.into_iter().filter(|scope| scope != "openid").map(Scope::new));
+        let stated = parameters.into_iter().filter(|(_, value)| !value.is_empty());
+        stated.fold(request, |request, (name, value)| request.add_extra_param(name, value)).url().0.into()
+    }
+
+    pub fn redeem(&self, proof: &SsoProof) -> Result<Statement, Failure> {
+        let request = self.client.exchange_code(AuthorizationCode::new(proof.code.clone()));
+        let request = request.map_err(|error| broken(self.settings, error))?;
+        let response = request.set_pkce_verifier(PkceCodeVerifier::new(proof.verifier.clone())).request(&fetch);
+        let response = response.map_err(|error| self.failure(error, "the code is wrong, used or too old"))?;
+        if response.id_token().is_none() {
+            return Err(Failure::Refused("it gave no ID token".into()));
+        }
+        self.statement(&response, Some(nonce_for(&proof.verifier)), None)
+    }
+
+    /// `subject` is the provider's id for the user whose token it is.
+    pub fn refresh(&self, token: String, subject: &str) -> Result<Statement, Failure> {
+        let token = RefreshToken::new(token);
+        let request = self.client.exchange_refresh_token(&token).map_err(|error| broken(self.settings, error))?;
+        let response = request.request(&fetch).map_err(|error| self.failure(error, "it has ended the session"))?;
+        let mut statement = self.statement(&response, None, Some(subject))?;
+        statement.refresh_token.take_if(|new| new == token.secret());
+        Ok(statement)
+    }
+
+    fn failure(&self, error: CoreRequestTokenError<ureq::Error>, if_refused: &str) -> Failure {
+        match error {
+            RequestTokenError::ServerResponse(response) if *response.error() == CoreErrorResponseType::InvalidGrant => {
+                Failure::Refused(if_refused.into())
+            }
+            RequestTokenError::Parse(..) => broken(self.settings, std::io::Error::other("its answer cannot be read")),
+            error => broken(self.settings, error),
+        }
+    }
+
+    fn statement(
+        &self,
+        response: &CoreTokenResponse,
+        nonce: Option<Nonce>,
+        subject: Option<&str>,
+    ) -> Result<Statement, Failure> {
+        let mut claims = Map::new();
+        let mut subject = subject.map(|subject| SubjectIdentifier::new(subject.to_owned()));
+        if let Some(token) = response.id_token() {
+            let check_nonce = |given: Option<&Nonce>| match &nonce {
+                Some(own) if given.map(Nonce::secret) != Some(own.secret()) => {
+                    Err("the sign-in was begun by someone else".to_owned())
+                }
+                _ => Ok(()),
+            };
+            let verified = token.claims(&self.client.id_token_verifier(), check_nonce);
+            let verified = verified.map_err(|error| Failure::Refused(format!("its ID token is not valid: {error}")))?;
+            if subject.get_or_insert_with(|| verified.subject().clone()) != verified.subject() {
+                return Err(Failure::Refused("its ID token is for someone else".into()));
+            }
+            // The typed claims keep only the standard ones.
+            let payload = token.to_string().split('.').nth(1).and_then(|part| URL_SAFE_NO_PAD.decode(part).ok());
+            claims = payload.and_then(|payload| serde_json::from_slice(&payload).ok()).unwrap_or_default();
+        }
+        if let Ok(request) = self.client.user_info(response.access_token().clone(), subject) {
+            let info: UserInfoClaims<Others, CoreGenderClaim> =
+                request.request(&fetch).map_err(|error| broken(self.settings, error))?;
+            claims
+                .extend(serde_json::to_value(info).ok().and_then(|info| info.as_object().cloned()).unwrap_or_default());
+        }
+        Ok(Statement { claims, refresh_token: response.refresh_token().map(|token| token.secret().clone()) })
+    }
+}
