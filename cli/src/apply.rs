@@ -192,7 +192,13 @@ async fn send(session: &Session, all: &[Item], results: &mut Vec<ActionResult>) 
 fn locate(sent: &[Item], refusal: Refusal) -> Refusal {
     match refusal.action.and_then(|index| sent.get(index as usize)?.source.as_ref()) {
         Some((manifest, file)) => manifest.locate(refusal).in_file(file),
-        None => refusal,
+        None => match refusal.action.and_then(|index| sent.get(index as usize)?.action.kind.as_ref()) {
+            Some(Kind::DeleteAccessRule(rule)) => {
+                let message = format!("rule {} is not declared, and cannot be pruned: {}", rule.name, refusal.message);
+                Refusal { message, ..refusal }
+            }
+            _ => refusal,
+        },
     }
 }
 

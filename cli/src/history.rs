@@ -73,11 +73,19 @@ impl History {
             !self.events || matches!(output.format, Format::Json | Format::Yaml),
             "--events needs -o json or -o yaml"
         );
+        // The table shows a workload as PROJECT/NAME.
+        let (mut project, mut entity_name) = (self.project.unwrap_or_default(), self.entity_name.unwrap_or_default());
+        let may_be_workload = project.is_empty() && self.entity_type.is_none_or(|kind| kind == EntityType::Workload);
+        if let Some((before, after)) =
+            entity_name.split_once('/').filter(|parts| may_be_workload && !parts.0.is_empty())
+        {
+            (project, entity_name) = (before.to_owned(), after.to_owned());
+        }
         let question = Kind::History(schemas::History {
             entity_type: self.entity_type.unwrap_or_default().into(),
-            entity_name: self.entity_name.unwrap_or_default(),
-            project: self.project.unwrap_or_default(),
-            subject: self.subject.unwrap_or_default(),
+            entity_name,
+            project,
+            subject: self.subject.unwrap_or_default().to_lowercase(),
             result: self.result.unwrap_or_default().into(),
             since: self.since,
             until: self.until,

@@ -106,7 +106,7 @@ impl Service {
             Self::Tether { parent, words } => tether(parent, &words),
             Self::Control { config, name, snapshots, restore_admin } => {
                 let options = allot_commands::Options { config: read_config(&config)?, name, snapshots, restore_admin };
-                serve(2, until_stopped(allot_commands::run(options)))
+                serve(2, async { allot_commands::run(options, stop_signal()?).await })
             }
             Self::Projections { config, name, dir } => {
                 let options = allot_projections::Options { config: read_config(&config)?, name, folder: dir };

@@ -119,7 +119,10 @@ pub async fn take_forbidden_queries(internal: Client, queue: Queue) -> anyhow::R
         let (queue, internal) = (queue.clone(), internal.clone());
         // The queue's places bound these tasks.
         tokio::spawn(async move {
-            queue.ask(Request::Forbidden { actor, origin: origin.map(|origin| *origin), refused }).await.ok();
+            queue
+                .ask(Request::Forbidden { actor, origin: origin.map(|origin| *origin), refused: Box::new(refused) })
+                .await
+                .ok();
             internal.publish(message.reply?, "".into()).await.ok()
         });
     }

@@ -32,6 +32,8 @@ pub struct Leader<'a> {
     pub log: &'a Log,
     pub keys: Arc<Keys>,
     pub writer: Writer,
+    /// Becomes true when the service is asked to stop.
+    pub stopping: watch::Receiver<bool>,
 }
 
 impl Leader<'_> {
@@ -77,7 +79,14 @@ impl Leader<'_> {
                     () = sleep_until(housekeeping_at) => {}
                     () = sleep(due.unwrap_or(HOUSEKEEPING_EVERY)) => {}
                     Some(ended) = subscriptions.join_next() => return ended?,
+                    _ = self.stopping.changed() => {}
                 }
+            }
+            if *self.stopping.borrow() {
+                self.writer.retire();
+                let mut last = self.writer.step(wall_clock(), || None);
+                self.store(&mut last).await.ok();
+                return Ok(());
             }
 
             if own.is_empty() && Instant::now() >= housekeeping_at {

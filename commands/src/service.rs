@@ -1,6 +1,6 @@
 //! The `allot control` process: follow the log as a standby, and lead whenever the lease is to be had.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{cell::Cell, path::PathBuf, sync::Arc, time::Duration};
 
 use allot_bus_schemas::ComponentKind;
 use allot_domain::{State, Touched};
@@ -48,8 +48,24 @@ pub struct Options {
     pub restore_admin: bool,
 }
 
-/// Returns only with an error, such as a damaged log.
-pub async fn run(options: Options) -> anyhow::Result<()> {
+/// Returns after `stop`, or with an error such as a damaged log.
+pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    /// For a last commit.
+    const PATIENCE: Duration = Duration::from_secs(2);
+
+    let (stopping, leading) = (watch::Sender::new(false), Cell::new(false));
+    let stopped = async {
+        stop.await;
+        stopping.send_replace(true);
+        sleep(if leading.get() { PATIENCE } else { Duration::ZERO }).await;
+    };
+    tokio::select! {
+        ended = serve(options, stopping.subscribe(), &leading) => ended,
+        () = stopped => Ok(()),
+    }
+}
+
+async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell<bool>) -> anyhow::Result<()> {
     let Options { config, name, snapshots, mut restore_admin } = options;
     let keys = Arc::new(Keys {
         account: KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?,
@@ -75,12 +91,17 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             sealing_key: &keys.sealing.public_key(),
         };
         let writer = Writer::take_over(state, term, wall_clock())?;
-        let leader = Leader { bus: &bus, log: &log, keys: keys.clone(), writer };
+        let leader = Leader { bus: &bus, log: &log, keys: keys.clone(), writer, stopping: stopping.clone() };
         let on_elected = || {
             restore_admin = false;
             component.send_modify(|own| own.leader = true);
         };
+        leading.set(true);
         leader.lead(&mut lease, on_elected).await?;
+        leading.set(false);
+        if *stopping.borrow() {
+            return Ok(());
+        }
         component.send_modify(|own| own.leader = false);
         tracing::warn!("another writer has taken over; standing by");
         sleep(POLL_EVERY).await;

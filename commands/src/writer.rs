@@ -1,10 +1,10 @@
 //! From waiting commands to one commit at a time.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, sync::Arc};
 
 use allot_bus_schemas::{
-    Actor, ActorType, Command, CommandRefused, Commit, EntityType, Event, LOG_VERSION, Origin, Receipt, Refusal, Reply,
-    WriterElected, action,
+    Actor, ActorType, Command, CommandRefused, Commit, EntityType, Event, LOG_VERSION, Login, Origin, Receipt, Refusal,
+    Reply, WriterElected, action,
     change::Kind,
     limits::{COMMAND_MEMORY_MS, KIB},
 };
@@ -45,7 +45,7 @@ pub enum Request {
     /// From someone who is signing in or renewing.
     Door { origin: Origin, admission: Box<Admission> },
     /// A query was turned away.
-    Forbidden { actor: Actor, origin: Option<Origin>, refused: CommandRefused },
+    Forbidden { actor: Actor, origin: Option<Origin>, refused: Box<CommandRefused> },
 }
 
 pub enum Admission {
@@ -92,6 +92,7 @@ pub struct Writer {
     refusals: RefusalRate,
     sign_in_failures: SignInFailureRate,
     scheduler_rests_until: Time,
+    retiring: bool,
 }
 
 /// The commit being put together.
@@ -124,12 +125,17 @@ impl Writer {
         tx.emit(Kind::WriterElected(WriterElected { name: term.name.into(), sealing_key: term.sealing_key.into() }))?;
         let (engine, backlog, (refusals, sign_in_failures)) =
             (Engine::new(tx.state), tx.events.into(), Default::default());
-        Ok(Self { engine, epoch, backlog, time, refusals, sign_in_failures, scheduler_rests_until: 0 })
+        Ok(Self { engine, epoch, backlog, time, refusals, sign_in_failures, scheduler_rests_until: 0, retiring: false })
     }
 
     /// The state as of the last commit that was handed out, unless it is ahead of that.
     pub fn committed_state(&self) -> Option<&State> {
         self.backlog.is_empty().then(|| self.engine.state())
+    }
+
+    /// From now on each step also records what has only been counted, without waiting for its minute to end.
+    pub fn retire(&mut self) {
+        self.retiring = true;
     }
 
     pub fn position(&self) -> u64 {
@@ -153,10 +159,11 @@ impl Writer {
                 let Some(request) = next_request() else { break };
                 replies.push(self.handle(request, &mut draft));
             }
-            for (actor, summary) in self.refusals.summaries(self.time) {
+            let closing = if self.retiring { Time::MAX } else { self.time };
+            for (actor, summary) in self.refusals.summaries(closing) {
                 self.record(self.begin(actor, None), Kind::RefusalsSummarised(summary), &mut draft);
             }
-            if let Some(summary) = self.sign_in_failures.summary(self.time) {
+            if let Some(summary) = self.sign_in_failures.summary(closing) {
                 self.record(self.begin(Actor::default(), None), Kind::SignInFailuresSummarised(summary), &mut draft);
             }
             self.schedule();
@@ -220,7 +227,7 @@ impl Writer {
             }
             Request::Forbidden { actor, origin, refused } => {
                 if self.refusals.admit(actor, self.time) {
-                    self.record(self.begin(actor, origin), Kind::CommandRefused(refused), draft);
+                    self.record(self.begin(actor, origin), Kind::CommandRefused(*refused), draft);
                 }
                 Reply::default()
             }
@@ -255,9 +262,9 @@ impl Writer {
         let (sender, command) = match (authenticate(self.engine.state(), &login, self.time), command) {
             (Ok(sender), Ok(command)) => (sender, command),
             (Err(refusal), command) => {
-                return self
-                    .refuse(&Sender::new(ActorType::Unspecified, 0), &command.unwrap_or_default(), refusal, draft)
-                    .0;
+                let login = Some(Arc::new(Login { login, ..Login::default() }));
+                let unknown = Sender { login, ..Sender::new(ActorType::Unspecified, 0) };
+                return self.refuse(&unknown, &command.unwrap_or_default(), refusal, draft).0;
             }
             (Ok(sender), Err(refusal)) => {
                 // The parser's message may quote the payload, which must stay out of the log.
@@ -272,7 +279,8 @@ impl Writer {
         }
 
         let digest = hash(&command.encode_to_vec());
-        let reply = match self.engine.state().receipts.recall(&login, &command.id, &digest, self.time) {
+        let reply = match self.engine.state().receipts.recall(&login, sender.actor.id, &command.id, &digest, self.time)
+        {
             Ok(Some(first_answer)) => first_answer,
             Err(refusal) if refusal.is_transient() => refused(refusal),
             Err(refusal) => self.refuse(sender, &command, refusal, draft).0,
@@ -288,6 +296,7 @@ impl Writer {
                         login,
                         digest: digest.into(),
                         reply: Some(reply.clone()),
+                        actor_id: sender.actor.id,
                     };
                     self.engine.bookkeeping().receipts.remember(&receipt);
                     draft.bytes += receipt.encoded_len() + 4;
@@ -315,7 +324,10 @@ impl Writer {
                 entity_type: EntityType::Account.into(),
                 ..Default::default()
             };
-            let attempt = action.map_or_else(unread, attempted);
+            let mut attempt = action.map_or_else(unread, attempted);
+            if let Some(ended) = sender.login.as_ref().filter(|login| login.actor.is_none()) {
+                attempt.login.clone_from(&ended.login);
+            }
             let event = refusal_record(self.engine.state(), &command.cluster, attempt, refusal.clone());
             let tx = Transaction { command_id: command.id.clone(), ..self.begin(sender.actor, sender.origin()) };
             self.record(tx, Kind::CommandRefused(event), draft);

@@ -33,6 +33,8 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
         return Err(Refusal::invalid("the command has no actions; give at least one").within("actions"));
     }
     check_count(command.actions.len(), ACTIONS_PER_COMMAND, "actions in one command")?;
+    let exports = command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
+    check_count(exports.count(), 1, "exports in one command")?;
     let mut transaction = Transaction::new(state.clone(), context.time, context.sender.actor);
     transaction.command_id.clone_from(&command.id);
     transaction.origin = context.sender.origin();

@@ -4,7 +4,7 @@ use allot_bus_schemas::{
     Actor, ActorType, CommandRefused, EntityType, Refusal, action, change::Kind, limits::USER_NAME_CHARACTERS,
 };
 
-use crate::State;
+use crate::{State, access::Scope};
 
 /// The type and id of the object that an event is about. The id is 0 for the account and for a node's login.
 pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
@@ -110,6 +110,10 @@ pub(crate) fn is_about_a_session(kind: &Kind) -> bool {
 /// The event for a refused request, filed under the project or cluster that it named.
 pub fn refusal_record(state: &State, cluster: &str, attempt: CommandRefused, refusal: Refusal) -> CommandRefused {
     use EntityType::{Cluster, Department, JoinToken, Node, NodePool, Project, Topology, Workload};
+    if let Ok(scope) = Scope::read(&attempt.scope) {
+        let (cluster, scope_id) = scope.locate(state, cluster);
+        return CommandRefused { cluster: cut(cluster), scope_id, refusal: Some(refusal), ..attempt };
+    }
     let kind = attempt.entity_type();
     let cluster = match kind {
         Cluster => attempt.entity_name.as_str(),
@@ -192,7 +196,13 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
             (Type::Account, "", "")
         }
     };
+    let [role, scope] = match action {
+        Action::ApplyAccessRule(rule) => [&rule.role, &rule.scope].map(|text| cut(text)),
+        _ => Default::default(),
+    };
     CommandRefused {
+        role,
+        scope,
         action: action.word().to_owned(),
         entity_type: entity_type.into(),
         entity_name: cut(name),

@@ -51,7 +51,18 @@ fn or_default(kind: EntityType, name: &str) -> &str {
 pub fn missing(kind: EntityType, name: &str) -> Refusal {
     let (noun, name) = (kind.word().replace('-', " "), or_default(kind, name));
     let command = if kind == EntityType::NodePool { "nodepool" } else { kind.word() };
-    Refusal::not_found(format!("there is no {noun} {name:?}; `allot {command} list` shows those that you may see"))
+    let flag = if name == DEFAULT && kind != EntityType::NodePool {
+        format!("name another with --{command}; ")
+    } else {
+        String::new()
+    };
+    Refusal::not_found(format!(
+        "there is no {noun} {name:?}; {flag}`allot {command} list` shows those that you may see"
+    ))
+}
+
+pub fn taken(name: &str) -> Refusal {
+    Refusal::conflict(format!("the name {name} is taken; choose another"))
 }
 
 /// Finds an object whose name is its id.

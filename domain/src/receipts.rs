@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Command, ErrorCode, Receipt, Refusal, Reply,
+    Command, Receipt, Refusal, Reply,
     action::Kind,
     limits::{CLOCK_LEAD_MS, COMMAND_MEMORY_MS, MIB},
     units::format_duration,
@@ -15,27 +15,35 @@ use uuid::{Uuid, Version};
 
 use crate::Time;
 
-/// Room for about 400,000 single actions. Beyond it commands are `busy`, since forgetting early would apply one twice.
-const MOST_BYTES: usize = 64 * MIB;
+/// A sender whose receipts take more than is still free is `busy`, since forgetting early would apply a command twice.
+/// So one sender has half of it, about 400,000 single actions, and no flood leaves the others without room.
+const MOST_BYTES: usize = 128 * MIB;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Receipts {
     /// By command id and login. A UUIDv7 starts with its time, so the oldest comes first.
     by_id: OrdMap<(String, String), Arc<Receipt>>,
     bytes: usize,
+    bytes_by_actor: OrdMap<u64, usize>,
 }
 
 impl Receipts {
     /// The first answer if this is a retry, and `None` if the command is new and may be decided.
-    pub fn recall(&self, login: &str, id: &str, digest: &[u8], now: Time) -> Result<Option<Reply>, Refusal> {
+    pub fn recall(
+        &self,
+        login: &str,
+        actor: u64,
+        id: &str,
+        digest: &[u8],
+        now: Time,
+    ) -> Result<Option<Reply>, Refusal> {
         check_age(id, now)?;
         match self.by_id.get(&(id.to_owned(), login.to_owned())) {
             Some(receipt) if receipt.digest == digest => Ok(receipt.reply.clone()),
             Some(_) => Err(Refusal::conflict(format!("the id {id} was used for another command; use a new id"))),
-            None if self.bytes >= MOST_BYTES => Err(Refusal::new(
-                ErrorCode::Busy,
-                "too many commands have arrived in the last 15 minutes; try again shortly",
-            )),
+            None if self.bytes + self.bytes_by_actor.get(&actor).unwrap_or(&0) >= MOST_BYTES => {
+                Err(Refusal::busy("you have sent too many commands in the last 15 minutes; try again shortly"))
+            }
             None => Ok(None),
         }
     }
@@ -44,6 +52,7 @@ impl Receipts {
         let key = (receipt.command_id.clone(), receipt.login.clone());
         if !self.by_id.contains_key(&key) {
             self.bytes += receipt.encoded_len();
+            *self.bytes_by_actor.entry(receipt.actor_id).or_default() += receipt.encoded_len();
             self.by_id.insert(key, Arc::new(receipt.clone()));
         }
     }
@@ -55,7 +64,10 @@ impl Receipts {
     pub(crate) fn forget_before(&mut self, time: Time) {
         while self.has_older_than(time) {
             let oldest = self.by_id.get_min().map(|(key, _)| key.clone());
-            self.bytes -= oldest.and_then(|key| self.by_id.remove(&key)).map_or(0, |receipt| receipt.encoded_len());
+            let Some(receipt) = oldest.and_then(|key| self.by_id.remove(&key)) else { return };
+            self.bytes -= receipt.encoded_len();
+            let left = self.bytes_by_actor.remove(&receipt.actor_id).unwrap_or(0).saturating_sub(receipt.encoded_len());
+            self.bytes_by_actor.extend((left > 0).then_some((receipt.actor_id, left)));
         }
     }
 }
@@ -91,4 +103,30 @@ fn check_age(id: &str, now: Time) -> Result<(), Refusal> {
         return Ok(());
     };
     Err(Refusal::invalid(problem).within("id"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn floods_leave_room_for_other_senders() {
+        let (mut receipts, mut sent) = (Receipts::default(), 0_u64);
+        let id = |number: u64| format!("00000000-0000-7000-8000-{number:012x}");
+        for actor_id in 1..=3 {
+            while receipts.recall("", actor_id, &id(sent), &[], 0).is_ok() {
+                receipts.remember(&Receipt {
+                    command_id: id(sent),
+                    actor_id,
+                    digest: vec![0; MIB],
+                    ..Receipt::default()
+                });
+                sent += 1;
+            }
+        }
+        assert_eq!(sent, 64 + 32 + 16);
+        assert_eq!(receipts.recall("", 4, &id(sent), &[], 0), Ok(None));
+        receipts.forget_before(1);
+        assert!(receipts.bytes == 0 && receipts.bytes_by_actor.is_empty());
+    }
 }

@@ -209,8 +209,7 @@ proptest! {
                 continue;
             }
             let own = held_by(&before, sender);
-            // Others may gain by a project's move what they held in its new department. That is the tree's doing.
-            for user in USERS.into_iter().filter(|user| *user == sender || action["applyProject"].is_null()) {
+            for user in USERS {
                 let had = held_by(&before, user);
                 prop_assert!(held_by(&account, user).iter().all(|now| had.contains(now) || own.contains(now)), "{sender}: {action}");
             }

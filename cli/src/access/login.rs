@@ -29,7 +29,7 @@ Examples:
   ALLOT_CLIENT_SECRET=… allot login --url https://allot.example.com --client-id sa-12"
 )]
 pub struct Login {
-    /// The gateway [default: the one last used]
+    /// The gateway [default: that of the current configuration]
     #[arg(long)]
     url: Option<String>,
     /// Sign in with this local user's password
@@ -105,7 +105,12 @@ fn new_session(url: &str) -> anyhow::Result<ConfigFile> {
 
 async fn keep(mut file: ConfigFile, session: &Session, output: Output) -> anyhow::Result<()> {
     let old = ConfigFile::load(&Session::login_path()).ok().filter(|old| old.config.url == file.config.url);
-    file.config.cluster = session.stated_cluster().or(old.map(|old| old.config.cluster)).unwrap_or_default();
+    file.config.cluster =
+        session.stated_cluster().or(old.as_ref().map(|old| old.config.cluster.clone())).unwrap_or_default();
+    // Once its key is overwritten, nobody could end the last session. It may have ended already.
+    if let Some(old) = old {
+        sign_out(old.config.into()).await.ok();
+    }
     file.save().with_context(|| format!("cannot write {}", Session::login_path().display()))?;
     let identity = identity(Config { cluster: String::new(), ..file.config }).await?;
     output.one(&identity, || describe(&identity))
@@ -153,12 +158,14 @@ fn new_password() -> anyhow::Result<String> {
 pub async fn change_password(session: &Session, output: Output) -> anyhow::Result<()> {
     let own = Session::config()?;
     let identity = identity(Config { cluster: String::new(), ..own.config.clone() }).await?;
+    ensure!(identity.method() != SignInMethod::Sso, "your password is the identity provider's; change it there");
     ensure!(
         identity.method() == SignInMethod::Password,
         "this session was not opened with a password; `allot login --user NAME` first, or `allot user reset-password NAME`"
     );
     let mut file = new_session(&own.config.url)?;
     by_password(&mut file.config, identity.name, true).await?;
+    output::note("your password is changed, and your other sessions have ended");
     keep(file, session, output).await
 }
 
@@ -182,12 +189,19 @@ pub async fn logout(output: Output) -> anyhow::Result<()> {
     ensure!(path.exists(), "you are not signed in; `allot login` does that");
     let file = ConfigFile::load(&path)?;
     ensure!(file.config.session, "{} holds a key and no session, so there is nothing to end", path.display());
-    let ended = async { Client::connect(file).await?.send(&new_command([action::Kind::SignOut(SignOut {})])).await };
-    match ended.await {
+    match sign_out(file).await {
         Err(refusal) if refusal.code() != ErrorCode::Unauthenticated => return Err(refusal.into()),
         _ => fs::remove_file(&path).with_context(|| format!("the session has ended, but {} stays", path.display()))?,
     }
+    if Session::config().is_ok() {
+        output::note("commands now act as the administrator of this machine's `allot up`");
+    }
     output.one(&SignedOut { signed_out: true }, || "signed out".into())
+}
+
+async fn sign_out(mut file: ConfigFile) -> Result<(), Refusal> {
+    file.config.cluster.clear();
+    Client::connect(file).await?.send(&new_command([action::Kind::SignOut(SignOut {})])).await.map(drop)
 }
 
 pub async fn whoami(output: Output) -> anyhow::Result<()> {

@@ -55,7 +55,7 @@ impl Verb {
             }
             Self::Create(Definition { name, permission_sets, description }) => {
                 let description = description.unwrap_or_default();
-                Kind::ApplyRole(ApplyRole { name, description, permission_sets, disabled: false, create_only: true })
+                Kind::ApplyRole(ApplyRole { name, description, permission_sets, disabled: None, create_only: true })
             }
             Self::Update(Definition { name, permission_sets, description }) => {
                 let stated = description.is_some() || !permission_sets.is_empty();
@@ -82,13 +82,11 @@ struct PermissionSet {
 }
 
 impl Rows for PermissionSet {
-    const COLUMNS: &[&str] = &["name", "does", "reads"];
+    const COLUMNS: &[&str] = &["name", "resource", "verbs"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let (reads, does): (Vec<_>, Vec<_>) =
-            by_noun(&self.permissions).into_iter().partition(|(_, verbs)| *verbs == ["read"]);
-        let does: Vec<_> = does.iter().map(|(noun, verbs)| format!("{noun}:{}", verbs.join("+"))).collect();
-        vec![vec![self.name.into(), joined(&does), joined(&reads.iter().map(|(noun, _)| noun).collect::<Vec<_>>())]]
+        let row = |(noun, verbs): (&str, Vec<&str>)| vec![self.name.into(), noun.into(), joined(&verbs)];
+        by_noun(&self.permissions).into_iter().map(row).collect()
     }
 }
 

@@ -108,7 +108,7 @@ impl Person {
         let Details { name, scope, description, uid, gid, supplemental_groups } = self.details;
         let [scope, description, first_name, last_name] =
             [scope, description, self.first_name, self.last_name].map(Option::unwrap_or_default);
-        let (disabled, create_only) = (false, true);
+        let (disabled, create_only) = (None, true);
         ApplySubject {
             name,
             scope,

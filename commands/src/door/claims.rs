@@ -24,7 +24,7 @@ pub fn read(settings: &IdentityProviderSettings, all: &Map<String, Value>) -> Re
     }
     let unverified = all.get("email_verified").and_then(scalar).is_some_and(|verified| verified == "false");
     if unverified && all.get("email").and_then(Value::as_str) == Some(&email) {
-        return Err("it has not verified this e-mail address; verify it there".into());
+        return Err(format!("it has not verified {email:.254}; verify that address there"));
     }
     let claims = Claims {
         user_id: 0,

@@ -239,7 +239,12 @@ impl Door {
         let (provider, statement) = self.with_provider(redirect, ask).await?;
         let statement = statement.map_err(|failure| match failure {
             Failure::Refused(reason) => deny(reason),
-            Failure::Broken(refusal) => refusal.into(),
+            // At a renewal it is only tried again, and the session waits.
+            Failure::Broken(refusal) if target.is_some() => refusal.into(),
+            Failure::Broken(refusal) => Box::new(Denial {
+                failure: Denial::telling(SignInMethod::Sso, None, &refusal.message).failure,
+                refusal,
+            }),
         })?;
         let (email, claims) = claims::read(&provider.settings, &statement.claims).map_err(deny)?;
         let seal = |token: String| secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, &token);

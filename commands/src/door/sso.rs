@@ -147,6 +147,12 @@ impl<'a> Provider<'a> {
             RequestTokenError::ServerResponse(response) if *response.error() == CoreErrorResponseType::InvalidGrant => {
                 Failure::Refused(if_refused.into())
             }
+            RequestTokenError::ServerResponse(response)
+                if *response.error() == CoreErrorResponseType::InvalidClient =>
+            {
+                let cause = "it refuses the client id or secret, which `allot identity-provider set-secret` sets";
+                broken(self.settings, std::io::Error::other(cause))
+            }
             RequestTokenError::Parse(..) => broken(self.settings, std::io::Error::other("its answer cannot be read")),
             error => broken(self.settings, error),
         }

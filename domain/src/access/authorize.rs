@@ -2,18 +2,24 @@
 //!
 //! What a change would let someone gain is checked where the change is worked out, by [`Grants::cover`].
 
+use std::sync::Arc;
+
 use allot_bus_schemas::{
-    ActorType, ApplyProject, ApplySubject, EntityType, ErrorCode, List, Refusal, Word, WorkloadKind, WorkloadName,
-    action, question,
+    ActorType, ApplyProject, ApplySubject, EntityType, ErrorCode, List, Refusal, UpdateSubject, Word, WorkloadKind,
+    WorkloadName, action, question,
 };
 
 use super::{
-    Grants, Noun, Permission, Place,
+    Grants, Member, Noun, Permission, Permissions, Place, RoleOf,
     Verb::{self, *},
     find_scope, settings,
     subjects::{find_member, home_for},
 };
-use crate::{ClusterId, State, names::id_in, workloads::Workload};
+use crate::{
+    ClusterId, State,
+    names::{id_in, taken},
+    workloads::Workload,
+};
 
 pub fn noun_for(kind: WorkloadKind) -> Noun {
     match kind {
@@ -104,11 +110,11 @@ pub fn authorize_action(
         Kind::DeleteWorkload(name) => gate.steer(name, Delete, true),
 
         Kind::ApplyUser(apply) => gate.apply_subject(Type::User, apply),
-        Kind::UpdateUser(update) => gate.manage(Type::User, &update.name, Update),
+        Kind::UpdateUser(update) => gate.update_subject(Type::User, update),
         Kind::ResetPassword(set) => gate.manage(Type::User, &set.name, Update),
         Kind::DeleteUser(named) => gate.manage(Type::User, &named.name, Delete),
         Kind::ApplyServiceAccount(apply) => gate.apply_subject(Type::ServiceAccount, apply),
-        Kind::UpdateServiceAccount(update) => gate.manage(Type::ServiceAccount, &update.name, Update),
+        Kind::UpdateServiceAccount(update) => gate.update_subject(Type::ServiceAccount, update),
         Kind::RotateSecret(set) => gate.manage(Type::ServiceAccount, &set.name, Update),
         Kind::DeleteServiceAccount(named) => gate.manage(Type::ServiceAccount, &named.name, Delete),
         Kind::CreateAccessKey(_) => grants.require_somewhere(Permission(Noun::AccessKeys, Create)),
@@ -225,17 +231,20 @@ impl Gate<'_> {
             return Ok(());
         }
         let new = create()?;
-        self.grants.require(Permission(Noun::Project, Delete), Place { project: 0, ..old })?;
-        let gain = self.grants.shortfall(self.grants.permissions_in(new), old);
+        self.grants.require(Permission(Noun::Project, Delete), old.parent())?;
+        let roles = self.state.access.rules_in(new.id()).filter_map(|rule| RoleOf::rule(self.state, rule));
+        let gain = self.grants.shortfall(roles.fold(Permissions::NONE, |all, role| all | role.permissions()), old);
         gain.map_or(Ok(()), |gain| {
-            Err(self.grants.lacking(&format!("{gain} in the project, which moving it would give")))
+            Err(self.grants.lacking(&format!(
+                "{gain} in the project, which moving it would give to those with rules in its new department"
+            )))
         })
     }
 
     /// For a name that the caller knows nothing by. That it is taken is all that they learn.
     fn free(&self, kind: EntityType, parent: u64, name: &str) -> Result<(), Refusal> {
         match self.state.names.get(kind, parent, name) {
-            Some(_) => Err(Refusal::conflict(format!("the name {name} is taken; choose another"))),
+            Some(_) => Err(taken(name)),
             None => Ok(()),
         }
     }
@@ -263,12 +272,32 @@ impl Gate<'_> {
         self.free(kind, 0, &apply.name.to_lowercase())
     }
 
+    /// Disabling gains nobody anything, so a rule that others have given elsewhere does not stand in its way.
+    fn update_subject(&self, kind: EntityType, update: &UpdateSubject) -> Result<(), Refusal> {
+        if *update != (UpdateSubject { name: update.name.clone(), disabled: Some(true), ..UpdateSubject::default() }) {
+            return self.manage(kind, &update.name, Update);
+        }
+        let (member, home) = self.find_managed(kind, &update.name, Update)?;
+        self.outrank(&member, |place| place.contains(home))
+    }
+
     /// Whoever can set another's secret can act as them, so it takes holding all that they hold.
     fn manage(&self, kind: EntityType, name: &str, verb: Verb) -> Result<(), Refusal> {
+        self.outrank(&self.find_managed(kind, name, verb)?.0, |_| true)
+    }
+
+    /// With the scope that it belongs to.
+    fn find_managed(&self, kind: EntityType, name: &str, verb: Verb) -> Result<(Arc<Member>, Place), Refusal> {
         let permission = Permission(if kind == EntityType::User { Noun::Users } else { Noun::ServiceAccount }, verb);
         let member = self.or_lacking(permission, find_member(self.state, self.grants, kind, name))?;
-        self.grants.require(permission, self.state.place_or_account(member.subject.scope_id))?;
-        if self.grants.cover(member.holders(true).flat_map(|holder| self.state.access.rules_of(holder))) {
+        let home = self.state.place_or_account(member.subject.scope_id);
+        self.grants.require(permission, home).map(|()| (member, home))
+    }
+
+    /// Requires all that the member's rules in the places that count give.
+    fn outrank(&self, member: &Member, counts: impl Fn(Place) -> bool) -> Result<(), Refusal> {
+        let rules = member.holders(true).flat_map(|holder| self.state.access.rules_of(holder));
+        if self.grants.cover(rules.filter(|rule| counts(self.state.place_or_account(rule.scope_id)))) {
             return Ok(());
         }
         Err(Refusal::forbidden(format!(

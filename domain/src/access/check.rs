@@ -73,10 +73,12 @@ impl<'a> Attempt<'a> {
         })?;
         let is_restricted = matches!(permission.1, Verb::Delete | Verb::Update | Verb::Exec) && action != "resume";
         let is_managing = permission.0 == noun && matches!(permission.1, Verb::Update | Verb::Delete);
+        let place = state.place_or_account(scope);
+        let creates_scope = id == scope && permission == Permission(noun, Verb::Create);
         Ok(Self {
             state,
             permission,
-            place: state.place_or_account(scope),
+            place: if creates_scope { place.parent() } else { place },
             restricted: workload.filter(|_| is_restricted).cloned(),
             managed: Some(SubjectId(id)).filter(|id| is_managing && state.access.members.contains_key(id)),
         })
@@ -143,7 +145,7 @@ fn find_object(state: &State, asker: &Grants, cluster: ClusterId, text: &str) ->
         }
         _ => Err(Refusal::invalid(format!(
             "{text:?} names no object; write a scope such as project/NAME, or workload/PROJECT/NAME, node/NAME, \
-             nodepool/NAME, topology/NAME, user/NAME, service-account/NAME or role/NAME"
+             nodepool/NAME, topology/NAME, user/NAME, service-account/NAME or role/NAME, with --cluster if need be"
         ))),
     }
 }
@@ -159,9 +161,6 @@ pub fn find_holder(state: &State, asker: &Grants, text: &str) -> Result<Holder, 
         Ok(ActorType::User) => user,
         Ok(ActorType::ServiceAccount) => service_account,
         _ if !word.is_empty() => Err(Refusal::invalid("write NAME, user/NAME, service-account/NAME or group/NAME")),
-        _ if user.is_ok() && service_account.is_ok() => {
-            Err(Refusal::invalid(format!("there are two; write user/{lower} or service-account/{lower}")))
-        }
         _ => user.or(service_account).map_err(|_| missing(EntityType::User, &lower)),
     };
     found.map(|id| Holder::Member(SubjectId(id))).map_err(|refusal| refusal.within("subject"))

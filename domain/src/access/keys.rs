@@ -15,6 +15,7 @@ use crate::{
     decide::result,
     name_some,
     names::{check_count, check_name, check_seconds},
+    nodes,
 };
 
 const DAY_MS: i64 = 24 * 3_600_000;
@@ -40,6 +41,7 @@ pub(crate) fn replace(
     let member = find_member(&tx.state, grants, kind, &set.name)?;
     require_for_ids(grants, &Subject::default(), &member.subject)?;
     let mut result = result(kind_word(&member), &member.name, member.subject.id, Outcome::Updated);
+    result.notes.extend(nodes::delete_tokens_of(tx, member.subject.id)?);
     let mut secret = SecretSet { subject_id: member.subject.id, hash: set.hash.clone(), expires_at: None };
     if !member.is_user {
         check_secret_hash(&set.hash)?;

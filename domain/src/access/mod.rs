@@ -19,8 +19,8 @@ pub(crate) mod subjects;
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    AccessKey, AccessRule, AccountSettings, Actor, ActorType, Claims, IdentityProviderSettings, JoinToken, Login,
-    Origin, Role, Sealed, SecretSet, SignInMethod, Subject, Word,
+    AccessKey, AccessRule, AccountSettings, Actor, ActorType, Claims, EntityType, IdentityProviderSettings, JoinToken,
+    Login, Origin, Role, Sealed, SecretSet, SignInMethod, Subject, Word,
 };
 pub(crate) use apply::apply;
 pub use authorize::{authorize_action, authorize_question};
@@ -189,6 +189,12 @@ impl Access {
 impl State {
     pub fn member(&self, id: SubjectId) -> Result<&Arc<Member>, Corrupt> {
         self.access.members.get(&id).ok_or(Corrupt::Missing("subject", id.0))
+    }
+
+    /// Users and service accounts share their names, so that the history needs only a name to say who acted.
+    pub(crate) fn member_named(&self, name: &str) -> Option<&Arc<Member>> {
+        let mut kinds = [EntityType::User, EntityType::ServiceAccount].into_iter();
+        self.access.members.get(&SubjectId(kinds.find_map(|kind| self.names.get(kind, 0, name))?))
     }
 
     pub fn name_of(&self, actor: Actor) -> Arc<str> {

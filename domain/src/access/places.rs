@@ -43,6 +43,16 @@ impl Place {
         narrowest.map_or(Level::Account, |place| [Level::Project, Level::Department, Level::Cluster][place])
     }
 
+    /// The account is its own.
+    #[must_use]
+    pub fn parent(self) -> Self {
+        match self.level() {
+            Level::Project => Self { project: 0, ..self },
+            Level::Department => Self::of_cluster(self.cluster),
+            Level::Cluster | Level::Account => Self::ACCOUNT,
+        }
+    }
+
     /// A place contains itself.
     pub fn contains(self, other: Self) -> bool {
         self.path().into_iter().zip(other.path()).all(|(own, other)| own == 0 || own == other)
@@ -90,24 +100,26 @@ impl State {
         self.clusters.get(&ClusterId(cluster)).map_or("", |cluster| &cluster.name)
     }
 
+    /// Among several clusters it names the cluster, so that it means the same whichever is the current one.
     pub fn scope_text(&self, place: Place) -> String {
+        self.write_scope(place, self.clusters.len() > 1)
+    }
+
+    pub fn write_scope(&self, place: Place, with_default: bool) -> String {
         let department = self.departments.get(&DepartmentId(place.department)).map_or("", |own| &own.name);
         let project = self.project_name(ProjectId(place.project));
-        scope_text(
-            place.level(),
-            self.cluster_name(place.cluster),
-            if project.is_empty() { department } else { project },
-        )
+        let name = if project.is_empty() { department } else { project };
+        scope_text(place.level(), self.cluster_name(place.cluster), name, with_default)
     }
 }
 
-/// `name` is the department's or the project's.
-pub fn scope_text(level: Level, cluster: &str, name: &str) -> String {
+/// `name` is the department's or the project's. The cluster `default` is left out of those, unless `with_default`.
+pub fn scope_text(level: Level, cluster: &str, name: &str, with_default: bool) -> String {
     let word = if level == Level::Project { "project" } else { "department" };
     match level {
         Level::Account => "account".to_owned(),
         Level::Cluster => format!("cluster/{cluster}"),
-        _ if cluster == DEFAULT => format!("{word}/{name}"),
+        _ if cluster == DEFAULT && !with_default => format!("{word}/{name}"),
         _ => format!("{word}/{cluster}/{name}"),
     }
 }
@@ -141,6 +153,18 @@ impl<'a> Scope<'a> {
             _ => Err(Refusal::invalid(format!(
                 "{text:?} is not a scope; write account, cluster/NAME, department/NAME or project/NAME"
             ))),
+        }
+    }
+
+    /// The name of its cluster, and the id of the narrowest of itself and that cluster that exists.
+    pub(crate) fn locate(self, state: &State, current: &'a str) -> (&'a str, u64) {
+        let name = self.cluster.unwrap_or(current);
+        let cluster = state.find_cluster(name).unwrap_or_default().0;
+        match self.kind {
+            EntityType::Account => ("", 0),
+            kind => {
+                (if name.is_empty() { DEFAULT } else { name }, state.find(kind, cluster, self.name).unwrap_or(cluster))
+            }
         }
     }
 

@@ -81,7 +81,7 @@ pub(crate) fn read(apply: &ApplyRole) -> Result<Role, Refusal> {
         return Err(remedy("a role needs at least one permission set".into()));
     }
     let (name, description) = (apply.name.clone(), apply.description.clone());
-    Ok(Role { id: 0, name, description, permission_sets, disabled: apply.disabled })
+    Ok(Role { id: 0, name, description, permission_sets, disabled: apply.disabled() })
 }
 
 fn find_custom(state: &State, name: &str) -> Result<Role, Refusal> {
@@ -111,7 +111,8 @@ pub(crate) fn apply(tx: &mut Transaction, grants: &Grants, apply: &ApplyRole) ->
     }
     old.iter().chain([&stated]).try_for_each(|role| require_all_of(grants, role))?;
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
-    let outcome = save(tx, old.as_ref(), Role { id, ..stated }, Kind::RoleCreated, Kind::RoleUpdated)?;
+    let disabled = apply.disabled.unwrap_or(old.as_ref().is_some_and(|old| old.disabled));
+    let outcome = save(tx, old.as_ref(), Role { id, disabled, ..stated }, Kind::RoleCreated, Kind::RoleUpdated)?;
     check_count(tx.state.access.roles.len(), MOST_ROLES, "custom roles")?;
     Ok(result("Role", &apply.name, id, outcome))
 }
@@ -122,7 +123,7 @@ pub(crate) fn update(tx: &mut Transaction, grants: &Grants, update: &UpdateRole)
         name: old.name,
         description: update.description.unwrap_or(old.description),
         permission_sets: if update.permission_sets.is_empty() { old.permission_sets } else { update.permission_sets },
-        disabled: update.disabled.unwrap_or(old.disabled),
+        disabled: update.disabled,
         create_only: false,
     };
     apply(tx, grants, &whole)

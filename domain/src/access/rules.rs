@@ -76,6 +76,14 @@ pub(crate) fn apply(
     check_count(own().count() + 1, MOST_RULES_OF_ONE, "access rules of one subject")?;
     check_count(state.access.rules_in(place.id()).count() + 1, MOST_RULES_IN_ONE, "access rules in one scope")?;
     check_count(state.access.rules.len() + 1, MOST_RULES, "access rules")?;
+    let holder = state.access.members.get(&SubjectId(rule.subject_id)).filter(|holder| !holder.subject.sso);
+    if let Some(holder) = holder.filter(|holder| !state.place_or_account(holder.subject.scope_id).contains(place)) {
+        notes.push(format!(
+            "warning: {} signs in with a secret, and belongs to a scope that this rule reaches beyond; \
+             if its administrators may know the secret, replace it",
+            holder.name
+        ));
+    }
     rule.id = tx.state.next_id();
     let result = ActionResult { notes, ..result_for(&tx.state, &rule, Outcome::Created) };
     tx.emit(Kind::AccessRuleCreated(rule))?;
@@ -88,7 +96,13 @@ fn user_for(tx: &mut Transaction, name: &str, notes: &mut Vec<String>) -> Result
     match tx.state.find(EntityType::User, 0, &name) {
         Err(_) if tx.state.access.provider.is_some() && name.contains('@') => {
             notes.push(format!("{name} is new here; the rule is for whoever the identity provider gives that address"));
-            Ok(subjects::create(tx, EntityType::User, Subject { name, sso: true, ..Subject::default() })?.subject.id)
+            Ok(subjects::create(
+                tx,
+                EntityType::User,
+                Subject { name, sso: true, placeholder: true, ..Subject::default() },
+            )?
+            .subject
+            .id)
         }
         found => found,
     }
@@ -100,8 +114,20 @@ pub(crate) fn delete(tx: &mut Transaction, grants: &Grants, id: &str) -> Result<
     if let Some(role) = RoleOf::rule(&state, rule) {
         require_all_of(&state, grants, role, state.place_or_account(rule.scope_id))?;
     }
-    tx.emit(Kind::AccessRuleDeleted(Id { id: rule.id }))?;
+    remove(tx, rule)?;
     Ok(result_for(&state, rule, Outcome::Deleted))
+}
+
+fn remove(tx: &mut Transaction, rule: &AccessRule) -> Result<(), Refusal> {
+    tx.emit(Kind::AccessRuleDeleted(Id { id: rule.id }))?;
+    let access = &tx.state.access;
+    let holder = access.members.get(&SubjectId(rule.subject_id));
+    if holder.is_some_and(|holder| holder.subject.placeholder && holder.claims.is_none())
+        && access.rules_of(Holder::of(rule)).next().is_none()
+    {
+        tx.emit(Kind::UserDeleted(Id { id: rule.subject_id }))?;
+    }
+    Ok(())
 }
 
 /// For the rules of something that is being deleted. Returns a note if there were any.
@@ -111,15 +137,17 @@ pub(crate) fn delete_all<'a>(
 ) -> Result<Option<String>, Refusal> {
     let mut count = 0;
     for rule in rules {
-        tx.emit(Kind::AccessRuleDeleted(Id { id: rule.id }))?;
+        remove(tx, rule)?;
         count += 1;
     }
     Ok((count > 0).then(|| format!("access rules deleted with it: {count}")))
 }
 
-pub(crate) fn delete_in(tx: &mut Transaction, scope: u64) -> Result<Option<String>, Refusal> {
+/// For a scope that is being deleted. Returns notes on what became of its rules and its subjects.
+pub(crate) fn leave_scope(tx: &mut Transaction, scope: u64) -> Result<Vec<String>, Refusal> {
     let access = tx.state.access.clone();
-    delete_all(tx, access.rules_in(scope))
+    let rules = delete_all(tx, access.rules_in(scope))?;
+    Ok(rules.into_iter().chain(subjects::move_up_from(tx, scope)?).collect())
 }
 
 fn result_for(state: &State, rule: &AccessRule, outcome: Outcome) -> ActionResult {
@@ -149,16 +177,19 @@ pub(crate) fn keep_an_administrator(before: &Access, after: &Access) -> Result<(
         return Ok(());
     }
     Err(Refusal::conflict(
-        "that would leave no local system administrator who can sign in; make another user one, and have them set \
-         their password first",
+        "that would leave no local system administrator who can sign in; keep this one and their rule in the account, \
+         or first make another user one and have them set their password",
     ))
 }
 
-/// Gives the user `admin` this key and the whole account, creating or enabling them if need be.
+/// Gives the user `admin` this key and the whole account.
 pub fn install_administrator(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
-    let member = match tx.state.names.get(EntityType::User, 0, FIRST_ADMINISTRATOR) {
-        Some(id) => tx.state.member(SubjectId(id))?.clone(),
-        None => {
+    let is_administrator = |state: &State, id| state.access.rules_of(Holder::Member(id)).any(|rule| is_over_all(rule));
+    let member = match tx.state.member_named(FIRST_ADMINISTRATOR).cloned() {
+        Some(member) if member.is_user && is_administrator(&tx.state, SubjectId(member.subject.id)) => member,
+        // Anyone who manages users may have taken the name, or set its password.
+        other => {
+            other.map(|other| subjects::remove(tx, &other)).transpose()?;
             subjects::create(tx, EntityType::User, Subject { name: FIRST_ADMINISTRATOR.into(), ..Subject::default() })?
         }
     };
@@ -170,7 +201,7 @@ pub fn install_administrator(tx: &mut Transaction, login: &str) -> Result<(), Re
         let (actor, method) = (Some(member.actor()), SignInMethod::Key.into());
         tx.emit(Kind::LoginCreated(Login { login: login.into(), actor, method, ..Login::default() }))?;
     }
-    if !tx.state.access.rules_of(Holder::Member(SubjectId(subject_id))).any(|rule| is_over_all(rule)) {
+    if !is_administrator(&tx.state, SubjectId(subject_id)) {
         let (id, predefined_role) = (tx.state.next_id(), PredefinedRole::SystemAdministrator.into());
         tx.emit(Kind::AccessRuleCreated(AccessRule { id, subject_id, predefined_role, ..AccessRule::default() }))?;
     }

@@ -10,7 +10,9 @@ use super::{Grants, Holder, Member, Noun, Permission, Place, Scope, Verb, find_s
 use crate::{
     ClusterId, State, SubjectId, Transaction,
     decide::result,
-    names::{check_count, check_name, check_text, check_user_name, missing},
+    name_some,
+    names::{check_count, check_name, check_text, check_user_name, missing, taken},
+    nodes,
 };
 
 const MOST_MEMBERS: usize = 100_000;
@@ -69,7 +71,8 @@ fn subject_of(apply: &ApplySubject) -> Subject {
         name,
         scope_id: 0,
         sso,
-        disabled,
+        disabled: disabled.unwrap_or(false),
+        placeholder: false,
         first_name,
         last_name,
         description,
@@ -115,7 +118,9 @@ pub(crate) fn apply(
 ) -> Result<ActionResult, Refusal> {
     let stated = subject_of(apply);
     if let Ok(old) = find_member(&tx.state, grants, kind, &apply.name) {
-        let new = Subject { id: old.subject.id, scope_id: old.subject.scope_id, ..stated };
+        // Applying a repository again must not let back in someone who was shut out in a hurry.
+        let disabled = apply.disabled.unwrap_or(old.subject.disabled);
+        let new = Subject { id: old.subject.id, scope_id: old.subject.scope_id, disabled, ..stated };
         return change(tx, grants, cluster, &old, new, &apply.scope);
     }
     let scope_id = home_for(&tx.state, grants, cluster, kind, &apply.scope)?.id();
@@ -126,6 +131,9 @@ pub(crate) fn apply(
 
 pub(super) fn create(tx: &mut Transaction, kind: EntityType, subject: Subject) -> Result<Arc<Member>, Refusal> {
     check_subject(kind, &subject)?;
+    if tx.state.member_named(&subject.name).is_some() {
+        return Err(taken(&subject.name));
+    }
     check_count(tx.state.access.members.len() + 1, MOST_MEMBERS, "users and service accounts")?;
     let id = tx.state.next_id();
     let created = if kind == EntityType::User { Kind::UserCreated } else { Kind::ServiceAccountCreated };
@@ -155,6 +163,7 @@ pub(crate) fn update(
         description: update.description.unwrap_or(new.description),
         uid: update.uid.or(new.uid),
         gid: update.gid.or(new.gid),
+        placeholder: false,
         ..new
     };
     let mut result = change(tx, grants, cluster, &old, new, &update.scope)?;
@@ -188,8 +197,9 @@ fn change(
         result.set_result(Outcome::Updated);
         if new.disabled && !old.subject.disabled {
             result.notes = unfinished_work(&tx.state, grants, old);
+            result.notes.extend(nodes::delete_tokens_of(tx, new.id)?);
         }
-        tx.emit(if old.is_user { Kind::UserUpdated(new) } else { Kind::ServiceAccountUpdated(new) })?;
+        tx.emit(updated(old, new))?;
     }
     Ok(result)
 }
@@ -212,15 +222,40 @@ pub(crate) fn delete(
     name: &str,
 ) -> Result<ActionResult, Refusal> {
     let member = find_member(&tx.state, grants, kind, name)?;
-    let (id, access) = (member.subject.id, tx.state.access.clone());
     let mut notes = unfinished_work(&tx.state, grants, &member);
-    notes.extend(rules::delete_all(tx, access.rules_of(Holder::Member(SubjectId(id))))?);
-    keys::delete_all(tx, id)?;
-    tx.emit(if member.is_user { Kind::UserDeleted(Id { id }) } else { Kind::ServiceAccountDeleted(Id { id }) })?;
+    notes.extend(remove(tx, &member)?);
     if member.subject.sso {
         notes.push("they can sign in again, with what their groups hold; to stop that, disable them instead".into());
     }
-    Ok(ActionResult { notes, ..result(kind_word(&member), &member.name, id, Outcome::Deleted) })
+    Ok(ActionResult { notes, ..result(kind_word(&member), &member.name, member.subject.id, Outcome::Deleted) })
+}
+
+/// Returns notes on what went with it.
+pub(super) fn remove(tx: &mut Transaction, member: &Member) -> Result<Vec<String>, Refusal> {
+    let (id, access) = (member.subject.id, tx.state.access.clone());
+    let rules = rules::delete_all(tx, access.rules_of(Holder::Member(SubjectId(id))))?;
+    let tokens = nodes::delete_tokens_of(tx, id)?;
+    keys::delete_all(tx, id)?;
+    // A user who was only there to hold rules has gone with the last of them.
+    if tx.state.access.members.contains_key(&SubjectId(id)) {
+        tx.emit(if member.is_user { Kind::UserDeleted(Id { id }) } else { Kind::ServiceAccountDeleted(Id { id }) })?;
+    }
+    Ok(rules.into_iter().chain(tokens).collect())
+}
+
+/// Gives the users and service accounts of a scope that is being deleted to the scope above it.
+pub(super) fn move_up_from(tx: &mut Transaction, scope: u64) -> Result<Option<String>, Refusal> {
+    let (access, above) = (tx.state.access.clone(), tx.state.place_or_account(scope).parent());
+    let members = || access.members.values().filter(|member| member.subject.scope_id == scope);
+    members()
+        .try_for_each(|member| tx.emit(updated(member, Subject { scope_id: above.id(), ..member.subject.clone() })))?;
+    let names = name_some(members().map(|member| &member.name));
+    Ok(names
+        .map(|names| format!("its users and service accounts ({names}) now belong to {}", tx.state.scope_text(above))))
+}
+
+fn updated(member: &Member, subject: Subject) -> Kind {
+    if member.is_user { Kind::UserUpdated(subject) } else { Kind::ServiceAccountUpdated(subject) }
 }
 
 /// Their work goes on, so whoever shuts them out is shown it.

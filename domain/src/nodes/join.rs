@@ -48,6 +48,14 @@ pub(crate) fn delete_token(tx: &mut Transaction, cluster: ClusterId, name: &str)
     Ok(result("JoinToken", name, id, Outcome::Deleted))
 }
 
+/// For when their maker's access ends. Returns a note if there were any.
+pub(crate) fn delete_tokens_of(tx: &mut Transaction, maker: u64) -> Result<Option<String>, Refusal> {
+    let tokens = tx.state.access.join_tokens.values();
+    let ids: Vec<_> = tokens.filter(|token| token.creator_id == maker).map(|token| token.id).collect();
+    ids.iter().try_for_each(|id| tx.emit(Kind::JoinTokenDeleted(Id { id: *id })))?;
+    Ok((!ids.is_empty()).then(|| format!("join tokens that they made, and that are deleted: {}", ids.len())))
+}
+
 pub(crate) fn join(tx: &mut Transaction, login: Login, hash: &str, name: &str) -> Result<(), Box<Denial>> {
     let (state, method) = (tx.state.clone(), SignInMethod::JoinToken);
     let token = state.access.join_tokens.values().find(|token| token.hash == hash && tx.time < token.expires_at);

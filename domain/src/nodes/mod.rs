@@ -16,7 +16,7 @@ use allot_bus_schemas::{EntityType, Inventory, Refusal, Taint, units};
 pub(crate) use apply::apply;
 pub(crate) use configure::{cordon, drain, label, taint};
 pub(crate) use enroll::{delete, enroll};
-pub(crate) use join::{create_token, delete_token, join};
+pub(crate) use join::{create_token, delete_token, delete_tokens_of, join};
 pub use matching::Mismatch;
 pub(crate) use report::{mark, report};
 use serde::{Deserialize, Serialize};

@@ -139,7 +139,7 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
         return Err(Refusal::conflict(format!("cluster {name} still has projects or nodes; delete those first")));
     }
     for department in children(EntityType::Department) {
-        rules::delete_in(tx, department.id)?;
+        rules::leave_scope(tx, department.id)?;
         tx.emit(Kind::DepartmentDeleted(department))?;
     }
     let tokens = state.access.join_tokens.values().filter(|token| token.cluster_id == id);
@@ -147,7 +147,7 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
         .chain(children(EntityType::Topology).map(Kind::TopologyDeleted))
         .chain(tokens.map(|token| Kind::JoinTokenDeleted(Id { id: token.id })));
     events.try_for_each(|event| tx.emit(event))?;
-    rules::delete_in(tx, id)?;
+    rules::leave_scope(tx, id)?;
     tx.emit(Kind::ClusterDeleted(Id { id }))?;
     let note = "its departments, pools, topologies, join tokens and access rules are deleted with it";
     Ok(deleted("Cluster", name, id, vec![note.into()]))

@@ -71,10 +71,17 @@ pub(crate) fn apply_pool(
     let pool = NodePool { id: id.0, cluster_id: cluster.0, topology_id, settings: Some(settings.clone()) };
     let outcome =
         save(tx, before.pools.get(&id).map(|old| &**old), pool, Kind::NodePoolCreated, Kind::NodePoolUpdated)?;
-    check_count(tx.state.pools.len(), MOST_POOLS, "node pools")?;
+    check_count(
+        tx.state.names.children(EntityType::NodePool, cluster.0).count(),
+        MOST_POOLS,
+        "node pools in one cluster",
+    )?;
 
-    let staying =
-        tx.state.nodes.values().filter(|node| !node.pods.is_empty() && pool_for(&tx.state, node) != node.pool);
+    let staying = tx
+        .state
+        .nodes
+        .values()
+        .filter(|node| node.cluster == cluster && !node.pods.is_empty() && pool_for(&tx.state, node) != node.pool);
     let mut notes: Vec<_> = name_some(staying.map(|node| &node.name))
         .map(|names| format!("busy nodes ({names}) take no new work, and change pool once they are empty or drained"))
         .into_iter()

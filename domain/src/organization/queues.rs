@@ -87,7 +87,7 @@ pub(crate) fn delete_department(tx: &mut Transaction, cluster: ClusterId, name: 
             "department {name} still has {members}; move or delete its projects first"
         )));
     }
-    let notes = rules::delete_in(tx, id.0)?.into_iter().collect();
+    let notes = rules::leave_scope(tx, id.0)?;
     tx.emit(Kind::DepartmentDeleted(id.into()))?;
     Ok(deleted("Department", name, id.0, notes))
 }
@@ -110,7 +110,7 @@ pub(crate) fn delete_project(
     }
     let finished = grants.name_workloads(state, workloads());
     let notes = finished.map(|names| format!("its finished workloads ({names}) are now only in the history"));
-    let notes = notes.into_iter().chain(rules::delete_in(tx, id.0)?).collect();
+    let notes = notes.into_iter().chain(rules::leave_scope(tx, id.0)?).collect();
     tx.emit(Kind::ProjectDeleted(id.into()))?;
     Ok(deleted("Project", name, id.0, notes))
 }
@@ -119,7 +119,6 @@ fn save_department(tx: &mut Transaction, department: Department) -> Result<Actio
     let (before, id, name) = (tx.state.clone(), DepartmentId(department.id), department.name.clone());
     let old = before.departments.get(&id).map(|old| &**old);
     let outcome = save(tx, old, department, Kind::DepartmentCreated, Kind::DepartmentUpdated)?;
-    check_count(tx.state.departments.len(), MOST_DEPARTMENTS, "departments")?;
     let notes = if outcome == Outcome::Unchanged { Vec::new() } else { promises::check(&before, &tx.state, id, None)? };
     Ok(ActionResult { notes, ..result("Department", &name, id.0, outcome) })
 }
@@ -129,7 +128,6 @@ fn save_project(tx: &mut Transaction, project: Project) -> Result<ActionResult, 
     let department = DepartmentId(project.department_id);
     let old = before.projects.get(&id).map(|old| &**old);
     let outcome = save(tx, old, project, Kind::ProjectCreated, Kind::ProjectUpdated)?;
-    check_count(tx.state.projects.len(), MOST_PROJECTS, "projects")?;
     let notes = match outcome {
         Outcome::Unchanged => Vec::new(),
         _ => promises::check(&before, &tx.state, department, Some(id))?,
@@ -145,7 +143,16 @@ fn id_for(state: &State, kind: EntityType, cluster: ClusterId, name: &str, must_
             let noun = kind.word();
             Err(Refusal::conflict(format!("{noun} {name} exists; choose another name, or `allot {noun} update` it")))
         }
-        id => Ok(id.unwrap_or(state.next_id())),
+        Some(id) => Ok(id),
+        None => {
+            let (all, most) = match kind {
+                EntityType::Project => (state.projects.len(), MOST_PROJECTS),
+                _ => (state.departments.len(), MOST_DEPARTMENTS),
+            };
+            // Counting one cluster's takes a while, and is seldom needed.
+            let own = if all < most { all } else { state.names.children(kind, cluster.0).count() };
+            check_count(own + 1, most, &format!("{}s in one cluster", kind.word())).map(|()| state.next_id())
+        }
     }
 }
 

@@ -16,8 +16,12 @@ pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
     let kind = event.change.as_ref()?.kind.as_ref()?;
     let (entity_type, entity_id) = entity_of(kind);
     learn_name(kind, entity_id, names);
-    // Nobody knows who failed to sign in, so the entry is filed under whom they claimed to be.
-    let actor = if let Kind::SignInFailed(failed) = kind { failed.target } else { event.actor }.unwrap_or_default();
+    let actor = match kind {
+        // Nobody knows who sent these, so they are filed under whom the sender claimed to be.
+        Kind::SignInFailed(failed) => failed.target.unwrap_or_default(),
+        Kind::CommandRefused(refused) if !refused.login.is_empty() => names.owner_of_login(&refused.login),
+        _ => event.actor.unwrap_or_default(),
+    };
     let entity = names.get(entity_id).without_fields();
     let stated = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     let origin = event.origin.as_deref();
@@ -116,6 +120,9 @@ fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
         | Kind::ServiceAccountCreated(own)
         | Kind::ServiceAccountUpdated(own) => Name { owner: id, ..named(&own.name, own.scope_id) },
         Kind::AccessKeyCreated(key) => Name { owner: key.user_id, ..named(&key.name, names.get(key.user_id).scope) },
+        Kind::SignedIn(login) | Kind::LoginCreated(login) => {
+            return names.learn_login(&login.login, login.actor.unwrap_or_default());
+        }
         Kind::RoleCreated(role) => named(&role.name, 0),
         Kind::AccessRuleCreated(rule) => {
             Name { owner: rule.subject_id, ..named(&facts::holder_of(rule, names), rule.scope_id) }

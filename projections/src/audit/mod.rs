@@ -35,7 +35,7 @@ use crate::{
 };
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
-const LAYOUT: u32 = 2;
+const LAYOUT: u32 = 3;
 
 const CACHE_BYTES: u64 = 16 * MIB as u64;
 const ENTRIES_PER_BLOCK: usize = 64;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use allot_bus_schemas::Actor;
 use allot_domain::access::{Level, Place, scope_text};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,8 @@ pub struct Name {
     /// The user or service account that it is, or belongs to.
     pub owner: u64,
     pub fields: Fields,
+    /// A login's: the type of its owner.
+    pub owner_type: i32,
 }
 
 impl Name {
@@ -53,6 +56,16 @@ impl Names {
         })
     }
 
+    pub fn learn_login(&mut self, login: &str, Actor { r#type, id }: Actor) {
+        self.learn(id_of_login(login), Name { owner: id, owner_type: r#type, ..Name::default() });
+    }
+
+    /// Whose it is or was.
+    pub fn owner_of_login(&mut self, login: &str) -> Actor {
+        let name = self.get(id_of_login(login));
+        Actor { r#type: name.owner_type, id: name.owner }
+    }
+
     pub fn place(&mut self, mut scope: u64) -> Place {
         let mut place = Place::ACCOUNT;
         while let Some((level, above)) = self.get(scope).above {
@@ -78,6 +91,11 @@ impl Names {
     }
 }
 
+/// In the upper half of the ids, which the log's counter never reaches.
+fn id_of_login(login: &str) -> u64 {
+    u64::from_be_bytes(crate::log::hash(login.as_bytes()).first_chunk().copied().unwrap_or_default()) | 1 << 63
+}
+
 impl Namer for Names {
     fn name(&mut self, id: u64) -> String {
         self.get(id).name.clone()
@@ -85,6 +103,6 @@ impl Namer for Names {
 
     fn scope(&mut self, id: u64) -> String {
         let place = self.place(id);
-        scope_text(place.level(), &self.name(place.cluster), &self.name(id))
+        scope_text(place.level(), &self.name(place.cluster), &self.name(id), false)
     }
 }

@@ -21,7 +21,12 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WriterElected(writer) => format!("{} now writes the log", writer.name),
         Kind::CommandRefused(refused) => {
             let refusal = refused.refusal.clone().unwrap_or_default();
-            format!("{} refused as {}: {refusal}", refused.action, refusal.code().word())
+            let rule = if refused.role.is_empty() {
+                String::new()
+            } else {
+                format!(" ({} in {})", refused.role, refused.scope)
+            };
+            format!("{}{rule} refused as {}: {refusal}", refused.action, refusal.code().word())
         }
         Kind::RefusalsSummarised(summary) => {
             format!("{} more requests refused since {}", summary.count, format_time(summary.since))
@@ -45,7 +50,8 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::SecretRotated(_) | Kind::ProviderSecretSet(_) => "has a new secret".into(),
         Kind::UserUpdated(subject) | Kind::ServiceAccountUpdated(subject) if subject.disabled => "is disabled".into(),
         Kind::ClaimsChanged(claims) => {
-            format!("by the identity provider, {}", listed("groups", claims.groups.iter().cloned()))
+            let uid = claims.uid.map(|uid| format!("UID {uid}, ")).unwrap_or_default();
+            format!("by the identity provider, {uid}{}", listed("groups", claims.groups.iter().cloned()))
         }
         Kind::AccessKeyCreated(key) => {
             format!("acts as {} until {}", names.name(key.user_id), format_time(key.expires_at))
@@ -55,12 +61,13 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
             format!("{}{disabled}", listed("permission sets", role.permission_sets.iter().cloned()))
         }
         Kind::AccessRuleCreated(rule) => {
-            format!("is {} in {}", facts::role_of(rule, names), names.scope(rule.scope_id))
+            let group = if rule.subject_id == 0 { "the group " } else { "" };
+            format!("{group}is {} in {}, by rule {}", facts::role_of(rule, names), names.scope(rule.scope_id), rule.id)
         }
         Kind::AccessRuleDeleted(id) => {
             let field = |name: &str| names.get(id.id).fields.get(name).cloned().unwrap_or_default();
             let [role, scope] = ["role", "scope"].map(field);
-            format!("is no longer {role} in {scope}")
+            format!("is no longer {role} in {scope} by rule {}", id.id)
         }
         Kind::JoinTokenCreated(token) => format!("nodes may join with it until {}", format_time(token.expires_at)),
         Kind::JoinTokenUsed(_) => "a node joined with it".into(),

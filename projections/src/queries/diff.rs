@@ -177,6 +177,6 @@ impl Namer for Named<'_> {
     }
 
     fn scope(&mut self, id: u64) -> String {
-        self.0.scope_text(self.0.place_or_account(id))
+        self.0.write_scope(self.0.place_or_account(id), false)
     }
 }

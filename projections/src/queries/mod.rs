@@ -11,8 +11,8 @@ mod paging;
 use std::{sync::Arc, time::Duration};
 
 use allot_bus_schemas::{
-    Answer, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, Moment, Query, Refusal, Replay, ReplayResult,
-    Status, change, question::Kind,
+    Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, List, Moment, Query, Refusal,
+    Replay, ReplayResult, Status, change, question::Kind,
 };
 use allot_domain::{
     Head, State,
@@ -99,7 +99,16 @@ impl Sources {
         page: Page,
     ) -> Result<Answer, Refusal> {
         let Caller { present, sender, grants, .. } = caller;
-        let cluster = grants.find_cluster(present, cluster_name)?;
+        let cluster = match (grants.find_cluster(present, cluster_name), question) {
+            (Ok(cluster), _) => cluster,
+            // The past of a cluster that has been deleted can still be asked about.
+            (_, Kind::History(_)) if grants.reads(Noun::EventsHistory, present, 0) => present.find_cluster("")?,
+            (
+                _,
+                Kind::List(List { at: at @ Some(_), .. }) | Kind::CheckAccess(CheckAccess { at: at @ Some(_), .. }),
+            ) => grants.find_cluster(&self.state_for(present, *at, page).await?.state, cluster_name)?,
+            (Err(missing), _) => return Err(missing),
+        };
         authorize_question(present, grants, cluster, question)?;
         match question {
             Kind::List(list) => self.list(present, grants, cluster, list, page).await,

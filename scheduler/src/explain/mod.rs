@@ -188,14 +188,13 @@ impl<'a> Explainer<'a> {
         let level = &placer.shape.0.required_level;
         let pods = placer.shape.counts(placer.shape.0.min_replicas);
         let (cause, remedy) = if placer.pool.hosts.is_empty() {
-            let coming =
-                self.index.misplaced.iter().filter(|(_, pool)| **pool == placer.pool.id).map(|(node, _)| node.0);
-            match self.name_nodes(coming).as_str() {
-                "" => (format!("pool {name} has no nodes"), "add nodes to the pool, or name another".to_owned()),
-                coming => (
+            if self.index.misplaced.values().any(|pool| *pool == placer.pool.id) {
+                (
                     format!("pool {name} has no nodes yet"),
-                    format!("wait until {coming} is empty and moves there, or drain it"),
-                ),
+                    "wait until its nodes are empty and move there, or drain them".into(),
+                )
+            } else {
+                (format!("pool {name} has no nodes"), "add nodes to the pool, or name another".to_owned())
             }
         } else if placer.required_depth().is_none() {
             (

@@ -146,3 +146,54 @@ fn check_and_who_can_answer_for_any_moment() {
     assert_eq!(cluster.refusal("access check ann submit project/default").0, "not-found");
     assert_eq!(cluster.refusal("access who-can fly project/default").0, "invalid");
 }
+
+#[tokio::test]
+async fn refusals_are_filed_under_whom_and_where_they_concern() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let (robot, auditor) = (
+        cluster.robot("ci", "ai-practitioner", "project/default"),
+        cluster.robot("eye", "auditor", "department/default"),
+    );
+    robot.refusal("access-rule create --service-account ci --role editor --scope project/default");
+    let seen = last(auditor.ask("history --result failed"));
+    assert!(seen["message"].as_str().unwrap().contains("(editor in project/default)"), "{seen}");
+
+    let open = allot_client::Client::connect(robot.config()).await.unwrap();
+    cluster.ask("service-account delete ci");
+    let cordon = allot_bus_schemas::action::Kind::CordonNode(allot_bus_schemas::Named { name: "node-1".into() });
+    open.send(&allot_client::new_command([cordon])).await.unwrap_err();
+    assert_eq!(last(cluster.ask("history --result failed --entity-type node"))["subject"], "ci");
+}
+
+#[test]
+fn stopping_records_the_failures_that_were_only_counted() {
+    let mut cluster = Cluster::start("--nodes 1 --hollow");
+    for _ in 0..22 {
+        refusal_of(&cluster.stranger("guess").with_client(&json!({"clientId": "sa-0", "clientSecret": "x"})));
+    }
+    cluster.stop(nix::sys::signal::Signal::SIGTERM);
+    cluster.resume();
+    let summary = last(cluster.ask("history --action login --result failed"));
+    assert!(summary["message"].as_str().unwrap().starts_with("2 more sign-ins failed"), "{summary}");
+}
+
+#[test]
+fn a_deleted_cluster_still_has_its_past() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    for line in
+        ["cluster create gone", "--cluster gone project create g", "--cluster gone training submit w -p g -- true"]
+    {
+        cluster.ask(line);
+    }
+    let then = cluster.ask("status")["position"].clone();
+    for line in ["--cluster gone workload delete w -p g", "--cluster gone project delete g", "cluster delete gone"] {
+        cluster.ask(line);
+    }
+    assert_eq!(
+        cluster.ask("--cluster gone history --entity-name g/w --subject Admin")[0]["type"],
+        "workload-submitted"
+    );
+    assert_eq!(column(&cluster.ask(&format!("--cluster gone workload list -A --at {then}")), "name"), ["w"]);
+    let allowed = cluster.ask(&format!("--cluster gone access who-can delete workload/g/w --at {then}"));
+    assert_eq!(column(&allowed, "subject"), ["admin"]);
+}

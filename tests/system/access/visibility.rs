@@ -93,7 +93,7 @@ fn a_refusal_names_the_permission_and_treats_what_is_hidden_as_missing() {
     }
     for (attempt, permission) in [
         ("node drain node-1", "nodes:drain in cluster/default"),
-        ("project update ours --gpu-quota 9", "project:update in project/ours"),
+        ("project update ours --gpu-quota 9", "project:update in project/default/ours"),
         ("replay", "events-history:read in account"),
         ("simulate --from-history", "events-history:read in account"),
     ] {
