@@ -5,7 +5,8 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 10] = [
+const FILES: [&str; 11] = [
+    "pod",
     "workload",
     "organization",
     "access",
@@ -19,8 +20,16 @@ const FILES: [&str; 10] = [
 ];
 
 /// The scheduler groups equal requests in ordered maps.
-const ORDERED: [&str; 7] =
-    ["Needs", "PodNeeds", "NodeSelectorTerm", "MatchExpression", "Toleration", "PodRun", "Generation"];
+const ORDERED: [&str; 8] = [
+    "Needs",
+    "PodNeeds",
+    "NodeSelectorTerm",
+    "MatchExpression",
+    "Toleration",
+    "NetworkAttachment",
+    "PodRun",
+    "Generation",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -25,6 +25,7 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
         "imbl",
         "prost",
         "serde",
+        "serde_json",
         "shlex",
         "smallvec",
         "thiserror",

@@ -5,6 +5,7 @@
 pub mod credentials;
 mod json;
 pub mod limits;
+pub mod privileges;
 mod refusal;
 pub mod subjects;
 pub mod units;
@@ -31,12 +32,43 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub mod features {
     pub const HOST_PROCESSES: &str = "host-processes";
     pub const CONTAINERS: &str = "containers";
-    /// Enforces CPU, memory and GPU memory limits.
+    /// Its containers can be given GPUs, host paths, readiness probes, published ports, or further networks.
+    pub const CONTAINER_GPUS: &str = "container-gpus";
+    pub const CONTAINER_MOUNTS: &str = "container-mounts";
+    pub const CONTAINER_PROBES: &str = "container-probes";
+    pub const CONTAINER_PORTS: &str = "container-ports";
+    pub const CONTAINER_NETWORKS: &str = "container-networks";
+    /// Enforces CPU and memory limits.
     pub const LIMITS: &str = "limits";
     pub const TIME_SLICING: &str = "time-slicing";
     pub const SWAP: &str = "swap";
+    /// Copies output to storage that the cluster's nodes share, and serves other nodes' from there.
+    pub const SHARED_OUTPUT: &str = "shared-output";
 
-    pub const ALL: [&str; 5] = [HOST_PROCESSES, CONTAINERS, LIMITS, TIME_SLICING, SWAP];
+    /// Those that a pod can need.
+    pub const ALL: [&str; 10] = [
+        HOST_PROCESSES,
+        CONTAINERS,
+        CONTAINER_GPUS,
+        CONTAINER_MOUNTS,
+        CONTAINER_PROBES,
+        CONTAINER_PORTS,
+        CONTAINER_NETWORKS,
+        LIMITS,
+        TIME_SLICING,
+        SWAP,
+    ];
+}
+
+/// What a node says of a pod, in a notice or when the pod ends.
+pub mod codes {
+    pub const PULLING: &str = "pulling";
+    pub const IMAGE_PULL: &str = "image-pull";
+    pub const NOT_STARTED: &str = "not-started";
+    pub const NOT_READY: &str = "not-ready";
+    pub const OUT_OF_MEMORY: &str = "out-of-memory";
+    pub const GPU_MEMORY_LIMIT: &str = "gpu-memory-limit";
+    pub const GPU_MEMORY_RECLAIMED: &str = "gpu-memory-reclaimed";
 }
 
 /// Labels and annotations with a meaning.
@@ -44,6 +76,11 @@ pub mod keys {
     /// The only labels that an agent may report.
     pub const HARDWARE_PREFIX: &str = "nvidia.com/";
     pub const GPU_PRODUCT: &str = "nvidia.com/gpu.product";
+    /// Its value names the node's NVLink domain.
+    pub const CLIQUE: &str = "nvidia.com/gpu.clique";
+    /// With a profile after it, the extended resource by which a pod asks for MIG devices of the mixed strategy.
+    pub const MIG_PREFIX: &str = "nvidia.com/mig-";
+    pub const NETWORKS: &str = "k8s.v1.cni.cncf.io/networks";
     pub const NODE_TYPE: &str = "run.ai/type";
     /// Every node has this label, with its name as the value.
     pub const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -67,5 +104,21 @@ impl EvictionRule {
 impl PodEnd {
     pub fn is_success(&self) -> bool {
         self.cause() == EndCause::Exited && self.exit_code == Some(0)
+    }
+}
+
+impl Finding {
+    pub fn new(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), message: message.into(), remedy: remedy.into() }
+    }
+}
+
+impl WorkloadSpec {
+    pub fn host_paths(&self) -> &[HostPath] {
+        self.storage.as_ref().map_or(&[], |storage| &storage.host_path)
+    }
+
+    pub fn readiness_probe(&self) -> Option<&Probe> {
+        self.probes.as_ref()?.readiness.as_ref()
     }
 }

@@ -1,11 +1,6 @@
 //! Joining a node: the token that an administrator makes, and the agent's use of it.
 
-use std::{
-    fs::DirBuilder,
-    os::unix::fs::DirBuilderExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::Path, time::Duration};
 
 use allot_bus_schemas::{
     Answer, CreateJoinToken, EntityType, ErrorCode, JoinProof, JoinTokenView, action::Kind, proof,
@@ -21,7 +16,8 @@ use crate::{
     session::Session,
 };
 
-const IDENTITY_FILE: &str = "identity.json";
+pub const TOKEN_FLAG: &str = "--join-token";
+pub const TOKEN_VARIABLE: &str = "ALLOT_JOIN_TOKEN";
 const RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
@@ -40,8 +36,7 @@ pub struct NewToken {
 impl NewToken {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let token = secrets::new_secret(secrets::JOIN_TOKEN)?;
-        let command =
-            shlex::try_join(["allot", "agent", "--url", &Session::config()?.config.url, "--join-token", &token])?;
+        let command = shlex::try_join(["allot", "agent", "--url", &Session::config()?.config.url, TOKEN_FLAG, &token])?;
         let (hash, labels) = (secrets::hash_secret(&token), self.label.into_iter().collect());
         let create = CreateJoinToken { hash, valid_for_seconds: self.valid_for, uses: self.uses, labels };
         let result = session.send_with_secret([Kind::CreateJoinToken(create)]).await?.pop().unwrap_or_default();
@@ -49,6 +44,7 @@ impl NewToken {
             return output.issued(&result, &[("token", token), ("command", command)]);
         }
         result.notes.iter().for_each(|note| output::note(&format!("join token {}: {note}", result.id)));
+        output::note("that agent runs containers; add --host-processes for workloads without an image");
         Ok(output::say(&command)?)
     }
 }
@@ -78,32 +74,32 @@ pub struct Joining {
     #[arg(long, requires = "join_token")]
     url: Option<String>,
     /// From `allot node join-token`. It is not used while the node has an identity that the cluster knows
-    #[arg(long, value_name = "TOKEN", env = "ALLOT_JOIN_TOKEN", hide_env_values = true, requires = "url")]
+    #[arg(long, value_name = "TOKEN", env = TOKEN_VARIABLE, hide_env_values = true, requires = "url")]
     join_token: Option<String>,
     /// The name to join under [default: this machine's]
     #[arg(long, requires = "join_token")]
     name: Option<String>,
-    /// The node's identity, from `allot node enroll` or from joining [default: DIR/identity.json]
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
 }
 
 impl Joining {
-    pub async fn identity(self, folder: &Path) -> anyhow::Result<ConfigFile> {
-        let path = self.config.unwrap_or_else(|| folder.join(IDENTITY_FILE));
+    pub fn token(&self) -> Option<&str> {
+        self.join_token.as_deref()
+    }
+
+    pub async fn identity(self, path: &Path) -> anyhow::Result<ConfigFile> {
         let Some((url, token)) = self.url.zip(self.join_token) else {
             if !path.exists() {
                 bail!("there is no identity in {}; run the line that `allot node join-token` prints", path.display());
             }
-            return Ok(ConfigFile::load(&path)?);
+            return Ok(ConfigFile::load(path)?);
         };
         let mut file = if path.exists() {
-            ConfigFile::load(&path)?
+            ConfigFile::load(path)?
         } else {
             // The key is saved before the cluster hears of it, so that a join whose answer is lost can be finished.
-            let file = ConfigFile { config: Config::with_new_key(Vec::new(), url.clone()), path: Some(path.clone()) };
-            let saved = DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| file.save());
-            saved.with_context(|| format!("cannot write {}; choose another --dir", path.display()))?;
+            let file =
+                ConfigFile { config: Config::with_new_key(Vec::new(), url.clone()), path: Some(path.to_owned()) };
+            file.save().with_context(|| format!("cannot write {}; choose another --dir", path.display()))?;
             file
         };
         if file.config.url != url {

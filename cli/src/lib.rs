@@ -3,6 +3,7 @@
 //! It holds no rule. The library target exists for the project's own tests and benchmarks, and is no public interface.
 
 mod access;
+mod agent;
 mod apply;
 mod arguments;
 mod bus;
@@ -25,10 +26,12 @@ mod workloads;
 
 use std::process::ExitCode;
 
+use agent::Agent;
 use allot_bus_schemas::{Export, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use output::Output;
+use services::Service;
 use session::Session;
 
 pub fn main() -> ExitCode {
@@ -42,13 +45,15 @@ pub fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Result<ExitCode> {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match arguments.noun {
+        Noun::Service(Service::Agent(Agent { tool: Some(tool), .. })) => runtime()?.block_on(tool.run(output)),
         Noun::Service(service) => service.run().map(|()| ExitCode::SUCCESS),
         noun => {
             // The cluster that was set may be gone, and `allot cluster` is the way to another.
             let cluster = if matches!(noun, Noun::Cluster(_)) { Some(String::new()) } else { arguments.cluster };
             let session = &Session::new(arguments.command_id, cluster);
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            let runtime = runtime()?;
             let outcome = runtime.block_on(dispatch(noun, session, output));
             runtime.block_on(record_export(session, matches));
             // A download or a renewal that is still under way must not hold up the exit.

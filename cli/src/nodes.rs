@@ -11,6 +11,7 @@ use anyhow::Context;
 use clap::Subcommand;
 
 use crate::{
+    agent::findings_text,
     arguments::key_value,
     join,
     objects::{self, Object},
@@ -146,16 +147,26 @@ impl Object for NodeView {
                 "Taints",
                 joined(self.taints.iter().map(|t| format!("{}={}:{}", t.key, t.value, t.effect().word())).collect()),
             ),
+            ("Networks", joined(self.networks.clone())),
             ("Features", joined(self.features.clone())),
+            ("Allows", joined(self.allow.clone())),
+            (
+                "GPU memory limits",
+                (self.gpu_memory_enforcement != 0).then(|| self.gpu_memory_enforcement().word()).into(),
+            ),
         ]);
-        format!("{facts}\n\n{}", output::table(&self.gpus))
+        format!("{facts}{}\n\n{}", findings_text(&self.findings), output::table(&self.gpus))
     }
 }
 
 fn status(node: &NodeView) -> String {
     let cordoned = if node.cordoned { ", cordoned" } else { "" };
     let moving = node.moving_to.as_ref().map(|pool| format!(", moving to {pool}")).unwrap_or_default();
-    format!("{}{cordoned}{moving}", if node.ready { "ready" } else { "not ready" })
+    let withheld = match node.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count() {
+        0 => String::new(),
+        count => format!(", {count} withheld"),
+    };
+    format!("{}{cordoned}{moving}{withheld}", if node.ready { "ready" } else { "not ready" })
 }
 
 impl Rows for NodeView {
@@ -176,7 +187,7 @@ impl Rows for NodeView {
 }
 
 impl Rows for GpuView {
-    const COLUMNS: &[&str] = &["gpu", "model", "memory", "allocated"];
+    const COLUMNS: &[&str] = &["gpu", "model", "memory", "allocated", "numa", "withheld"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         vec![vec![
@@ -184,6 +195,8 @@ impl Rows for GpuView {
             (&self.model).into(),
             units::format_bytes(self.memory_bytes).into(),
             self.allocated.into(),
+            self.numa_node.into(),
+            self.withheld.as_ref().map(|why| format!("{}: {}", why.condition().word(), why.message)).into(),
         ]]
     }
 }

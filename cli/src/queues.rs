@@ -1,8 +1,8 @@
 //! `allot project` and `allot department`.
 
 use allot_bus_schemas::{
-    Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType, MemoryAllowance, Priority,
-    ProjectView, QueueView, Quota, Standing, UpdateQuota, Word, action::Kind, units,
+    AllowInProject, Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType,
+    MemoryAllowance, Priority, ProjectView, QueueView, Quota, Standing, UpdateQuota, Word, action::Kind, units,
 };
 use clap::{Args, Subcommand};
 
@@ -28,8 +28,21 @@ pub enum ProjectVerb {
     },
     /// Change a project's quota in one pool. What is not given stays
     Update(QuotaFlags),
+    /// Let a project's containers have privileges on any node. It takes an administrator of the cluster
+    #[command(after_help = "Example:\n  allot project allow vision host-path:/data/vision capability:SYS_PTRACE")]
+    Allow(Privileges),
+    /// Undo that, for workloads submitted from now on
+    Disallow(Privileges),
     #[command(flatten)]
     Common(objects::Verb),
+}
+
+#[derive(Args)]
+pub struct Privileges {
+    name: String,
+    /// host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME, any-user, unconfined or privileged
+    #[arg(required = true)]
+    privileges: Vec<String>,
 }
 
 #[derive(Subcommand)]
@@ -113,8 +126,15 @@ impl ProjectVerb {
                     department,
                     quota,
                     default_node_pools,
+                    allow: Vec::new(),
                     create_only: true,
                 })
+            }
+            Self::Allow(Privileges { name, privileges }) => {
+                Kind::AllowInProject(AllowInProject { name, add: privileges, remove: Vec::new() })
+            }
+            Self::Disallow(Privileges { name, privileges }) => {
+                Kind::AllowInProject(AllowInProject { name, add: Vec::new(), remove: privileges })
             }
         };
         output.result(&session.send([action]).await?)
@@ -147,6 +167,8 @@ impl Object for ProjectView {
             ("Project", (&self.name).into()),
             ("Department", (&self.department).into()),
             ("Default pools", pools.into()),
+            ("UID and GID", self.uid.into()),
+            ("Allowed", self.allow.join(", ").into()),
         ];
         format!("{}\n\n{}", output::facts(facts), every_resource(&self.queues))
     }

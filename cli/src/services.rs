@@ -9,9 +9,8 @@ use std::{
     process,
 };
 
-use allot_bus_schemas::{Inventory, features};
 use allot_client::{Config, ConfigFile};
-use allot_node_agent::{Pods, Runtime, drivers, shepherd};
+use allot_node_agent::{Helper, Runtime, Simulated};
 use allot_projections::bus::read_config;
 use anyhow::Context;
 use clap::Subcommand;
@@ -24,7 +23,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{join::Joining, up::user_folder};
+use crate::agent::Agent;
 
 #[derive(Subcommand)]
 pub enum Service {
@@ -65,20 +64,7 @@ pub enum Service {
         trusted_proxy: Vec<IpAddr>,
     },
     /// Run a node's agent. Workloads go on when it stops
-    Agent {
-        #[command(flatten)]
-        joining: Joining,
-        /// For its identity, its record of runs and their output [default: /var/lib/allot/agent for root, else
-        /// ~/.local/state/allot/agent]
-        #[arg(long)]
-        dir: Option<PathBuf>,
-        /// Run workloads as host processes of this user. Whoever may submit can then do all that this user can
-        #[arg(long)]
-        run_as_self: bool,
-        /// Offer this many simulated GPUs instead of the machine's own
-        #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(..=256))]
-        simulate_gpus: Option<u32>,
-    },
+    Agent(Agent),
     /// Many agents in one process, which start nothing
     #[command(hide = true)]
     HollowAgents {
@@ -88,8 +74,8 @@ pub enum Service {
         #[arg(long)]
         gpus: u32,
     },
-    #[command(hide = true, name = shepherd::SUBCOMMAND)]
-    Shepherd { folder: PathBuf },
+    #[command(flatten)]
+    Helper(Helper),
     /// Become a program that is killed when its parent ends
     #[command(hide = true)]
     Tether {
@@ -102,7 +88,7 @@ pub enum Service {
 impl Service {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Shepherd { folder } => shepherd::run(&folder),
+            Self::Helper(helper) => helper.run(),
             Self::Tether { parent, words } => tether(parent, &words),
             Self::Control { config, name, snapshots, restore_admin } => {
                 let options = allot_commands::Options { config: read_config(&config)?, name, snapshots, restore_admin };
@@ -118,39 +104,12 @@ impl Service {
                     allot_gateway::Options { config: ConfigFile::load(&config)?, name, listen, trusted_proxies };
                 serve(0, until_stopped(allot_gateway::run(options)))
             }
-            Self::Agent { joining, dir, run_as_self, simulate_gpus } => {
-                let agent = async {
-                    let dir = dir.unwrap_or_else(agent_folder);
-                    // Before joining, so that a machine that cannot work does not use up its token.
-                    let (pods, found) =
-                        (Pods::open(&dir)?, simulate_gpus.is_none().then(drivers::discover).transpose()?);
-                    let config = joining.identity(&dir).await?;
-                    let mut inventory =
-                        found.map_or_else(|| simulated(simulate_gpus.unwrap_or(0), &config.config), Ok)?;
-                    inventory.features.extend(run_as_self.then(|| features::HOST_PROCESSES.to_owned()));
-                    tokio::spawn(pods.clone().keep_tidy());
-                    allot_node_agent::run(config, inventory, Runtime::Host(pods)).await
-                };
-                serve(0, until_stopped(agent))
-            }
+            Self::Agent(agent) => agent.hide_token().and_then(|()| serve(0, until_stopped(agent.run()))),
             Self::HollowAgents { configs, gpus } => {
                 serve(0, until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)))
             }
         }
     }
-}
-
-fn agent_folder() -> PathBuf {
-    let parent = if unistd::geteuid().is_root() {
-        "/var/lib/allot".into()
-    } else {
-        user_folder("XDG_STATE_HOME", ".local/state")
-    };
-    parent.join("agent")
-}
-
-fn simulated(gpus: u32, config: &Config) -> anyhow::Result<Inventory> {
-    Ok(drivers::Simulated { gpus, ..drivers::Simulated::default() }.inventory(&config.login()?))
 }
 
 async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
@@ -161,8 +120,8 @@ async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
     resource::setrlimit(resource::Resource::RLIMIT_NOFILE, most_files, most_files)?;
     let mut agents = JoinSet::new();
     for config in configs {
-        let inventory = Inventory { features: features::ALL.map(str::to_owned).into(), ..simulated(gpus, &config)? };
-        agents.spawn(allot_node_agent::run(config.into(), inventory, Runtime::Hollow));
+        let inventory = Simulated { gpus, ..Simulated::default() }.hollow_inventory(&config.login()?);
+        agents.spawn(allot_node_agent::run(config.into(), Runtime::Hollow(inventory.into())));
         tokio::time::sleep(STAGGER).await;
     }
     // One node that was deleted must not take the others down.

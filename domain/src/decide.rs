@@ -82,6 +82,7 @@ fn decide_action(
         Kind::DeleteDepartment(named) => organization::delete_department(tx, cluster, &named.name),
         Kind::ApplyProject(apply) => organization::apply_project(tx, cluster, apply),
         Kind::DeleteProject(named) => organization::delete_project(tx, grants, cluster, &named.name),
+        Kind::AllowInProject(change) => organization::allow_in_project(tx, cluster, change),
         Kind::UpdateQuota(update) => organization::update_quota(tx, cluster, update),
         Kind::ApplyNodePool(settings) => organization::apply_pool(tx, cluster, settings),
         Kind::DeleteNodePool(named) => organization::delete_pool(tx, grants, cluster, &named.name),

@@ -60,6 +60,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::NodeInventoried(change) => (Type::Node, change.node_id),
         Kind::NodeLabelled(change) => (Type::Node, change.node_id),
         Kind::NodeTainted(change) => (Type::Node, change.node_id),
+        Kind::GpuWithheld(change) | Kind::GpuRestored(change) => (Type::Node, change.node_id),
         Kind::NodeMoved(change) => (Type::Node, change.node_id),
         Kind::NodeReady(id)
         | Kind::NodeNotReady(id)
@@ -70,6 +71,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::WorkloadSubmitted(workload) => (Type::Workload, workload.id),
         Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => (Type::Workload, placement.workload_id),
         Kind::PodStarted(run) => (Type::Workload, run.workload_id),
+        Kind::PodUpdated(update) => (Type::Workload, update.run.unwrap_or_default().workload_id),
         Kind::PodEnded(ended) => (Type::Workload, ended.run.unwrap_or_default().workload_id),
         Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => (Type::Workload, eviction.workload_id),
         Kind::WorkloadRetried(failure) | Kind::WorkloadFailed(failure) => (Type::Workload, failure.workload_id),
@@ -150,6 +152,7 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::ApplyDepartment(department) => (Type::Department, department.name.as_str(), ""),
         Action::DeleteDepartment(named) => (Type::Department, named.name.as_str(), ""),
         Action::ApplyProject(project) => (Type::Project, project.name.as_str(), ""),
+        Action::AllowInProject(project) => (Type::Project, project.name.as_str(), ""),
         Action::DeleteProject(named) => (Type::Project, named.name.as_str(), ""),
         Action::UpdateQuota(update) => (update.r#type(), update.name.as_str(), ""),
         Action::ApplyNodePool(pool) => (Type::NodePool, pool.name.as_str(), ""),

@@ -9,7 +9,7 @@ use crate::{
     access::{provider, roles, rules, settings::Lifetimes, subjects},
     names::check_name,
     organization::{PoolRules, Terms, check_cluster, check_levels},
-    workloads::read_submission,
+    workloads::{read_allowed, read_submission},
 };
 
 /// Deciding the action makes the same checks again, and those that depend on what exists.
@@ -17,7 +17,9 @@ pub fn check_form(action: &Action) -> Result<(), Refusal> {
     match &action.kind {
         Some(Kind::SubmitWorkload(submit)) => read_submission(submit, Vec::new()).map(drop),
         Some(Kind::ApplyDepartment(department)) => check_queue(&department.name, &department.quota),
-        Some(Kind::ApplyProject(project)) => check_queue(&project.name, &project.quota),
+        Some(Kind::ApplyProject(project)) => {
+            check_queue(&project.name, &project.quota).and_then(|()| read_allowed(&project.allow).map(drop))
+        }
         Some(Kind::ApplyNodePool(pool)) => check_name(&pool.name).and_then(|()| PoolRules::read(pool).map(drop)),
         Some(Kind::ApplyTopology(topology)) => {
             check_name(&topology.name)?;

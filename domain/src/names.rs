@@ -1,7 +1,7 @@
 //! What may be a name or a label, and finding objects by name.
 
 use allot_bus_schemas::{
-    DEFAULT, EntityType, Refusal, Word,
+    DEFAULT, EntityType, Finding, Refusal, Word,
     limits::{NAME_CHARACTERS, USER_NAME_CHARACTERS},
     units::format_duration,
 };
@@ -91,6 +91,17 @@ pub fn check_text(text: &str) -> Result<(), Refusal> {
         return Err(Refusal::invalid(format!("use at most {TEXT_CHARACTERS} characters, on one line")));
     }
     Ok(())
+}
+
+/// For what an agent says in its own words, which is cut to size rather than refused.
+pub fn tidy(text: &mut String) {
+    const MOST_BYTES: usize = 400;
+    text.truncate(text.floor_char_boundary(MOST_BYTES));
+    *text = text.replace(char::is_control, " ");
+}
+
+pub fn tidy_finding(finding: &mut Finding) {
+    [&mut finding.code, &mut finding.message, &mut finding.remedy].into_iter().for_each(tidy);
 }
 
 /// A `validForSeconds`, in milliseconds.

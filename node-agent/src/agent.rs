@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use allot_bus_schemas::{
     Answer, EndCause, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output, OutputRequest, Placements, PodEnd,
-    PodReport, Refusal, action,
+    PodReport, PodStatus, Refusal, action,
     limits::HEARTBEAT_MS,
     question,
     subjects::{self, Verb},
@@ -14,13 +14,13 @@ use anyhow::Context;
 use futures_util::StreamExt;
 use prost::Message;
 use tokio::{
-    sync::{Semaphore, mpsc, oneshot},
+    sync::{Semaphore, mpsc, oneshot, watch},
     time::sleep,
 };
 
 use crate::{
-    Pods,
-    host::Progress,
+    Node,
+    pods::watch::Progress,
     reconcile::{Effect, Reconciler, RunKey},
 };
 
@@ -31,16 +31,16 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 /// What becomes of the pods that are placed on the node.
 #[derive(Clone)]
 pub enum Runtime {
-    Host(Pods),
+    Host(Arc<Node>),
     /// Every pod is reported as running, and nothing is started. For load tests.
-    Hollow,
+    Hollow(Arc<Inventory>),
 }
 
 enum Input {
     Pod(RunKey, Progress),
     WholeSet(Option<Box<Answer>>),
-    /// The reports, if they were taken.
-    Reported(Vec<(RunKey, PodReport)>),
+    /// The reports that were taken, and whether the inventory has yet to be.
+    Reported(Vec<(RunKey, PodReport)>, bool),
     Heartbeat(HeartbeatReply),
 }
 
@@ -51,26 +51,43 @@ struct Agent {
     /// Each task sends a bounded number of inputs, and there is at most one for each pod and each request in flight.
     inputs: mpsc::UnboundedSender<Input>,
     stops: BTreeMap<RunKey, oneshot::Sender<()>>,
+    inventory: watch::Receiver<Inventory>,
+    inventory_due: bool,
     fetching: bool,
     reporting: bool,
 }
 
 /// Returns only with an error that waiting cannot mend, such as a login that the cluster does not know.
-pub async fn run(config: ConfigFile, inventory: Inventory, runtime: Runtime) -> anyhow::Result<()> {
+pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     let client = persist(|| Client::connect(config.clone())).await?;
     let mut feed = client.nats().subscribe(subjects::placements(client.login())).await?;
     let mut output_requests = client.nats().subscribe(subjects::output_requests(client.login())).await?;
     let (inputs, mut inbox) = mpsc::unbounded_channel();
     let (reconciler, stops) = Default::default();
-    let mut agent =
-        Agent { client: client.clone(), runtime, reconciler, inputs, stops, fetching: false, reporting: false };
-    if let Runtime::Host(pods) = agent.runtime.clone() {
-        for key in pods.unfinished()? {
+    let mut inventory = match &runtime {
+        Runtime::Host(node) => node.inventory(),
+        Runtime::Hollow(inventory) => watch::channel(Inventory::clone(inventory)).1,
+    };
+    let report = new_command([action::Kind::ReportNode(inventory.borrow_and_update().clone())]);
+    let (mut changes, (inventory_due, fetching, reporting)) = (inventory.clone(), Default::default());
+    let mut agent = Agent {
+        client: client.clone(),
+        runtime,
+        reconciler,
+        inputs,
+        stops,
+        inventory,
+        inventory_due,
+        fetching,
+        reporting,
+    };
+    if let Runtime::Host(node) = agent.runtime.clone() {
+        for key in node.adopted() {
             agent.reconciler.adopt(key);
             agent.take_up(key, None);
         }
+        tokio::spawn(node.keep_watch());
     }
-    let report = new_command([action::Kind::ReportNode(inventory)]);
     persist(|| client.send(&report)).await?;
 
     let output_reads = Arc::new(Semaphore::new(OUTPUT_READS_AT_ONCE));
@@ -82,6 +99,7 @@ pub async fn run(config: ConfigFile, inventory: Inventory, runtime: Runtime) -> 
                 Placements::decode(payload).into_iter().for_each(|change| agent.reconciler.take_change(change));
             }
             Some(message) = output_requests.next() => agent.serve_output(message, &output_reads),
+            Ok(()) = changes.changed() => {}
             Some(input) = inbox.recv() => {
                 agent.take(input);
                 while let Ok(input) = inbox.try_recv() {
@@ -104,7 +122,7 @@ async fn persist<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -
 impl Agent {
     fn take(&mut self, input: Input) {
         match input {
-            Input::Pod(key, Progress::Started) => self.reconciler.started(key),
+            Input::Pod(key, Progress::Stands { started, status }) => self.reconciler.progressed(key, started, status),
             Input::Pod(key, Progress::Ended(end)) => {
                 self.stops.remove(&key);
                 self.reconciler.ended(key, end);
@@ -117,8 +135,8 @@ impl Agent {
                 }
                 self.reconciler.take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
             }
-            Input::Reported(reports) => {
-                self.reporting = false;
+            Input::Reported(reports, inventory_due) => {
+                (self.reporting, self.inventory_due) = (false, inventory_due);
                 reports.iter().for_each(|(key, report)| self.reconciler.acknowledge(*key, report));
             }
             Input::Heartbeat(reply) => {
@@ -142,16 +160,33 @@ impl Agent {
                 Input::WholeSet(pause_if_refused("fetch its pods", answer).await.map(Box::new))
             });
         }
-        let reports: Vec<_> =
-            self.reconciler.reports().take(if self.reporting { 0 } else { REPORTS_PER_COMMAND }).collect();
-        if !reports.is_empty() {
-            self.reporting = true;
-            self.spawn(async move {
-                let command = new_command(reports.iter().map(|(_, report)| action::Kind::ReportPod(report.clone())));
-                let taken = pause_if_refused("report", client.send(&command).await).await;
-                Input::Reported(taken.map(|_| reports).unwrap_or_default())
-            });
+        if !self.reporting {
+            self.report(client);
         }
+    }
+
+    /// The inventory goes first, so that a pod that its GPU's fault has ended is not taken to have failed.
+    fn report(&mut self, client: Client) {
+        let due = self.inventory_due || self.inventory.has_changed().unwrap_or(false);
+        let inventory =
+            due.then(|| new_command([action::Kind::ReportNode(self.inventory.borrow_and_update().clone())]));
+        let reports: Vec<_> = self.reconciler.reports().take(REPORTS_PER_COMMAND).collect();
+        if inventory.is_none() && reports.is_empty() {
+            return;
+        }
+        self.reporting = true;
+        self.spawn(async move {
+            if let Some(inventory) = inventory {
+                let outcome = client.send(&inventory).await;
+                let may_pass = outcome.as_ref().is_err_and(Refusal::is_transient);
+                if pause_if_refused("report its node", outcome).await.is_none() && may_pass {
+                    return Input::Reported(Vec::new(), true);
+                }
+            }
+            let command = new_command(reports.iter().map(|(_, report)| action::Kind::ReportPod(report.clone())));
+            let taken = reports.is_empty() || pause_if_refused("report", client.send(&command).await).await.is_some();
+            Input::Reported(if taken { reports } else { Vec::new() }, false)
+        });
     }
 
     fn spawn(&self, task: impl Future<Output = Input> + Send + 'static) {
@@ -166,9 +201,9 @@ impl Agent {
         let tell = move |progress| drop(inputs.send(Input::Pod(key, progress)));
         tokio::spawn(async move {
             match runtime {
-                Runtime::Host(pods) => pods.run(key, assignment, stopped, tell).await,
-                Runtime::Hollow => {
-                    tell(Progress::Started);
+                Runtime::Host(node) => node.run(key, assignment, stopped, tell).await,
+                Runtime::Hollow(_) => {
+                    tell(Progress::Stands { started: true, status: PodStatus::default() });
                     stopped.await.ok();
                     tell(Progress::Ended(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }));
                 }
@@ -186,8 +221,8 @@ impl Agent {
         let (client, runtime) = (self.client.clone(), self.runtime.clone());
         tokio::spawn(async move {
             let output = match runtime {
-                Runtime::Host(pods) => pods.read_output(&request).await,
-                Runtime::Hollow => {
+                Runtime::Host(node) => node.read_output(request).await,
+                Runtime::Hollow(_) => {
                     sleep(Duration::from_secs(request.wait.into())).await;
                     Output { offset: request.offset, complete: !request.wait, ..Output::default() }
                 }
@@ -200,7 +235,7 @@ impl Agent {
 
 async fn pause_if_refused<T>(attempt: &str, outcome: Result<T, Refusal>) -> Option<T> {
     if let Err(refusal) = &outcome {
-        tracing::warn!("the agent cannot {attempt}, and will try again: {refusal}");
+        tracing::warn!("the agent cannot {attempt}: {refusal}");
         sleep(PAUSE_AFTER_REFUSAL).await;
     }
     outcome.ok()

@@ -1,12 +1,32 @@
-//! The agent: finds a node's GPUs, follows its placement feed, runs the pods, and reports.
+//! The agent: finds a node's GPUs, follows its placement feed, runs and confines the pods, and reports.
 //!
 //! It only dials out, and knows nothing of quotas or of other nodes. What to do next is decided in [`reconcile`], which
-//! does no I/O. A pod's processes hang under a [`shepherd`] of their own, and outlive the agent.
+//! does no I/O. Whatever could hang or must outlive the agent runs in a [`Helper`] process: NVIDIA's library, and a
+//! shepherd for each pod. `docs/nodes.md` is the operator's manual.
 
 mod agent;
-pub mod drivers;
-mod host;
+mod cgroups;
+mod gpus;
+mod helper;
+mod machine;
+mod node;
+mod pods;
 pub mod reconcile;
+mod settings;
+mod simulated;
 
 pub use agent::{Runtime, run};
-pub use host::{Pods, shepherd};
+pub use gpus::{clear_faults, has_gpus};
+pub use helper::Helper;
+pub use node::{Identity, Node};
+pub use pods::Pods;
+pub use settings::Settings;
+pub use simulated::Simulated;
+
+/// A host process gets this, and nothing of the agent's own environment.
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// No state here is left half changed by a panic, which ends the agent anyway.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{Assignment, Generation, Placements, PodEnd, PodReport, PodRun};
+use allot_bus_schemas::{Assignment, Generation, Placements, PodEnd, PodReport, PodRun, PodStatus};
 
 /// A run, and when it was placed. A log that is restored from a backup gives the same ids to other work.
 pub type RunKey = (i64, PodRun);
@@ -17,10 +17,12 @@ pub enum Effect {
 #[derive(Default)]
 struct Local {
     started: bool,
+    status: PodStatus,
     end: Option<PodEnd>,
     told_to_stop: bool,
     /// What the control service has acknowledged.
     start_reported: bool,
+    status_reported: Option<PodStatus>,
     end_reported: bool,
 }
 
@@ -74,8 +76,9 @@ impl Reconciler {
         self.generation = Some(generation);
     }
 
-    pub fn started(&mut self, key: RunKey) {
-        self.local.entry(key).or_default().started = true;
+    pub fn progressed(&mut self, key: RunKey, started: bool, status: PodStatus) {
+        let local = self.local.entry(key).or_default();
+        (local.started, local.status) = (local.started || started, status);
     }
 
     pub fn ended(&mut self, key: RunKey, end: PodEnd) {
@@ -108,15 +111,29 @@ impl Reconciler {
 
     /// What the control service has yet to acknowledge.
     pub fn reports(&self) -> impl Iterator<Item = (RunKey, PodReport)> {
-        let due =
-            |local: &Local| (local.started && !local.start_reported) || (local.end.is_some() && !local.end_reported);
+        let due = |local: &Local| match local.end {
+            Some(_) => !local.end_reported,
+            None if local.started => local.status_reported.as_ref() != Some(&local.status),
+            None => local.status_reported.as_ref().unwrap_or(&PodStatus::default()) != &local.status,
+        } || (local.started && !local.start_reported);
         let pods = self.local.iter().filter(move |(key, local)| due(local) && self.desired.contains_key(key));
-        pods.map(|(key, local)| (*key, PodReport { run: Some(key.1), started: local.started, end: local.end.clone() }))
+        pods.map(|(key, local)| {
+            (
+                *key,
+                PodReport {
+                    run: Some(key.1),
+                    started: local.started,
+                    end: local.end.clone(),
+                    status: Some(local.status.clone()),
+                },
+            )
+        })
     }
 
     pub fn acknowledge(&mut self, key: RunKey, report: &PodReport) {
         if let Some(local) = self.local.get_mut(&key) {
             local.start_reported |= report.started;
+            local.status_reported.clone_from(&report.status);
             local.end_reported |= report.end.is_some();
         }
     }
@@ -219,7 +236,7 @@ mod tests {
         let mut reconciler = synced();
         reconciler.take_change(change(1, 2, 7));
         reconciler.effects();
-        reconciler.started(key(7));
+        reconciler.progressed(key(7), true, PodStatus::default());
         let (_, in_flight) = reconciler.reports().next().unwrap();
         reconciler.ended(key(7), PodEnd::default());
         reconciler.acknowledge(key(7), &in_flight);

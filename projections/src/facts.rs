@@ -23,7 +23,7 @@ pub fn department(department: &Department, names: &mut impl Namer) -> Value {
 
 pub fn project(project: &Project, names: &mut impl Namer) -> Value {
     let pools: Vec<_> = project.default_pool_ids.iter().map(|id| names.name(*id)).collect();
-    json!({"department": names.name(project.department_id), "defaultNodePools": pools, "quota": quotas(&project.quota, names)})
+    json!({"department": names.name(project.department_id), "defaultNodePools": pools, "quota": quotas(&project.quota, names), "allow": project.allow})
 }
 
 fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut impl Namer) -> Value {

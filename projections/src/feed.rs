@@ -1,12 +1,13 @@
 //! What each node's agent should be doing, and how that changes from one commit to the next.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
-use allot_bus_schemas::{Assignment, Generation, Placements, PodRun, limits::UNIT_BYTES};
+use allot_bus_schemas::{Assignment, Generation, Placements, PodNeeds, PodRun, limits::UNIT_BYTES};
 use allot_domain::{
     NodeId, State,
     nodes::Node,
-    workloads::{Pod, Workload},
+    organization::PoolRules,
+    workloads::{Pod, Workload, gpu_share, limits},
 };
 use prost::Message;
 
@@ -15,17 +16,32 @@ pub fn generation(state: &State, node: &Node) -> Generation {
 }
 
 pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
-    let none = Default::default();
-    let spec = workload.spec_of(pod.index).unwrap_or(&none);
+    let mut spec = workload.spec_of(pod.index).cloned().unwrap_or_default();
+    // The agent has no use for these, and they may be large.
+    (spec.annotations, spec.labels, spec.node_affinity_required) = Default::default();
+    // A fixed port is for the first pod of its role.
+    if (0..pod.index).any(|other| workload.shape().role(other) == workload.shape().role(pod.index)) {
+        spec.ports.iter_mut().for_each(|port| port.external = None);
+    }
+    let (needs, node) = (workload.shape().pod(pod.index), state.nodes.get(&pod.node));
+    let pool = workload.pool.and_then(|pool| state.pools.get(&pool)?.settings.as_ref());
+    let rules = pool.and_then(|settings| PoolRules::read(settings).ok());
+    let share = |(number, uuid): (&u32, &Arc<str>)| {
+        let memory = node.and_then(|node| node.gpu(*number)).map_or(0, |gpu| gpu.memory_bytes);
+        gpu_share(&spec, needs, uuid, memory.saturating_sub(rules.as_ref().map_or(0, |rules| rules.reserved_gpu_bytes)))
+    };
     Assignment {
         run: Some(workload.run_of(pod)),
         workload: workload.name().to_owned(),
         project: state.project_name(workload.project()).to_owned(),
-        gpu_uuids: pod.gpu_uuids.iter().map(ToString::to_string).collect(),
-        command: spec.command.clone(),
-        args: spec.args.clone(),
-        image: spec.image.clone(),
-        working_dir: spec.working_dir.clone(),
+        gpus: pod.gpus.iter().zip(&pod.gpu_uuids).map(share).collect(),
+        needs: Some(PodNeeds { affinity: Vec::new(), tolerations: Vec::new(), ..needs.clone() }),
+        limits: Some(limits(&spec)),
+        user: Some(workload.user_of(pod)),
+        spec: Some(spec),
+        allowed: workload.submitted.allowed.clone(),
+        numa_aware: pool.is_some_and(|settings| settings.numa_aware),
+        imex_channel: pod.imex_channel,
         grace_seconds: workload.submitted.spec.as_ref().map_or(0, |spec| spec.termination_grace_period_seconds()),
         stop: pod.stopping,
         started: pod.started,

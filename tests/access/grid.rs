@@ -62,6 +62,8 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("new", json!({"applyProject": {"name": "new", "department": "d"}})),
         ("", json!({"applyProject": {"name": "p", "department": "d"}})),
         ("move", json!({"applyProject": {"name": "p", "department": "e"}})),
+        ("allow", json!({"applyProject": {"name": "p", "department": "d", "allow": ["privileged"]}})),
+        ("", json!({"allowInProject": {"name": "p", "add": ["privileged"]}})),
         ("", json!({"deleteProject": named("p")})),
         ("project", quota("project", "p")),
         ("", json!({"applyNodePool": named("default")})),

@@ -2,6 +2,7 @@
 
 mod escalation;
 mod grid;
+mod privileges;
 mod subjects;
 
 use allot_bus_schemas::{ActionResult, ActorType, Command, Refusal};

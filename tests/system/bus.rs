@@ -115,9 +115,13 @@ async fn an_agent_speaks_only_for_its_own_pods_and_only_until_it_is_removed() {
     let config = agent_config(&cluster, "node-2");
     let agent = Client::connect(config.clone()).await.unwrap();
 
-    let end = PodEnd { cause: EndCause::Exited.into(), exit_code: Some(0), message: String::new() };
-    let report =
-        PodReport { run: Some(PodRun { workload_id: id, index: 0, attempt: 1 }), started: true, end: Some(end) };
+    let end = PodEnd { cause: EndCause::Exited.into(), exit_code: Some(0), ..PodEnd::default() };
+    let report = PodReport {
+        run: Some(PodRun { workload_id: id, index: 0, attempt: 1 }),
+        started: true,
+        end: Some(end),
+        status: None,
+    };
     let report = new_command([Kind::ReportPod(report)]);
     agent.send(&report).await.unwrap();
     assert_eq!(cluster.ask("workload describe w")["phase"], "Running");
@@ -229,9 +233,9 @@ fn an_agent_that_was_enrolled_by_hand_joins_and_runs_only_what_it_was_allowed() 
     };
     let idle = agent("");
     cluster.pid_of("extra");
-    assert_eq!(cluster.submit("w -g 2", "true")["reason"]["code"], "never-fits");
+    assert_eq!(cluster.ask("training submit w -g 2 -- true")["reason"]["code"], "never-fits");
     drop(idle);
-    let _willing = agent("--run-as-self");
+    let _willing = agent("--host-processes");
     assert_eq!(cluster.reach("Completed", "w")["pods"][0]["node"], "extra");
 }
 

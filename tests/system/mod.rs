@@ -1,4 +1,5 @@
 mod access;
+mod agent;
 mod browser;
 mod bus;
 pub mod cluster;

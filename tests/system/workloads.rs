@@ -161,7 +161,12 @@ fn a_finished_workload_leaves_the_live_state_and_stays_in_history() {
 
 #[test]
 fn a_container_waits_for_a_node_that_can_run_one_and_says_so() {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    cluster.ask("node delete node-1");
+    cluster.ask("node enroll bare --config bare.json");
+    let mut agent = cluster.command("agent --config bare.json --dir bare --simulate-gpus 1 --container-engine none");
+    let _agent = Background(agent.stderr(Stdio::null()).spawn().unwrap());
+    cluster.pid_of("bare");
     let said = text(&cluster.run("training submit boxed -i trainer:1").stdout);
     assert!(said.contains("never-fits") && said.contains("containers"), "{said}");
 }

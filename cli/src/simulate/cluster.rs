@@ -8,7 +8,7 @@ use std::{
 
 use allot_bus_schemas::{
     Action, ActionResult, ActorType, ApplyProject, Command, DEFAULT, EnrollNode, Event, LabelNode, Liveness, MarkNode,
-    Outcome, Refusal, Word, action::Kind, change, keys::HARDWARE_PREFIX, limits::ACTIONS_PER_COMMAND,
+    Outcome, Refusal, Word, action::Kind, change, keys::HARDWARE_PREFIX, limits::ACTIONS_PER_COMMAND, units::GPU,
 };
 use allot_client::documents::Problem;
 use allot_commands::writer::EVENTS_PER_PASS;
@@ -127,9 +127,9 @@ impl Simulation {
 
     fn advance(&mut self, to: Time) {
         let nodes = self.engine.state().nodes.values();
-        let gpus = *self
-            .ready_gpus
-            .get_or_insert_with(|| nodes.filter(|node| node.ready).map(|node| node.inventory.gpus.len()).sum());
+        let gpus = *self.ready_gpus.get_or_insert_with(|| {
+            nodes.filter(|node| node.ready).map(|node| (node.capacity().gpu() / u128::from(GPU)) as usize).sum()
+        });
         self.gpu_capacity += gpus as f64 * (to - self.now) as f64;
         self.now = to;
     }

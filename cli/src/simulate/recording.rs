@@ -203,7 +203,15 @@ impl Recorder {
         if let Some(spec) = spec.as_mut().filter(|_| workload.shape().0.pool_ids == defaults) {
             spec.node_pools.clear();
         }
-        let (master_spec, leader_spec) = (submitted.master_spec.clone(), submitted.leader_spec.clone());
+        let (mut master_spec, mut leader_spec) = (submitted.master_spec.clone(), submitted.leader_spec.clone());
+        // The rerun has one submitter, for whom another's own UID would take consent.
+        let specs = [&mut spec, &mut master_spec, &mut leader_spec].into_iter().flatten();
+        for security in specs.filter_map(|spec| spec.security.as_mut()) {
+            if submitted.user.as_ref().is_some_and(|own| own.uid == security.run_as_uid) {
+                (security.uid_gid_source, security.run_as_uid, security.run_as_gid, security.supplemental_groups) =
+                    Default::default();
+            }
+        }
         let submit =
             SubmitWorkload { kind: submitted.kind, name, project, spec, master_spec, leader_spec, if_absent: false };
         self.runs.insert(workload.id(), (self.steps.len(), 0));
@@ -235,6 +243,7 @@ fn definition(state: &State, id: u64) -> Option<Action> {
             department: department_name(state, project.department_id),
             quota: by_pool_name(state, &project.quota),
             default_node_pools: pool_names(state, &project.default_pool_ids),
+            allow: project.allow.clone(),
             create_only: false,
         })
     } else if let Some(department) = state.departments.get(&DepartmentId(id)) {

@@ -54,8 +54,13 @@ impl Runs {
     pub fn end_due(&mut self, now: Time) -> Reports {
         let mut reports = Reports::new();
         for (_, run, node) in self.ends.extract_if(..(now + 1, PodRun::default(), NodeId(0)), |_| true) {
-            let end = PodEnd { cause: EndCause::Exited.into(), exit_code: Some(0), message: String::new() };
-            reports.entry(node).or_default().push(PodReport { run: Some(run), started: true, end: Some(end) });
+            let end = PodEnd { cause: EndCause::Exited.into(), exit_code: Some(0), ..PodEnd::default() };
+            reports.entry(node).or_default().push(PodReport {
+                run: Some(run),
+                started: true,
+                end: Some(end),
+                status: None,
+            });
         }
         reports
     }
@@ -75,6 +80,7 @@ impl Runs {
                 if pod.is_live() && (pod.stopping || !pod.started) {
                     let end = pod.stopping.then(|| PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() });
                     reports.entry(pod.node).or_default().push(PodReport {
+                        status: None,
                         run: Some(workload.run_of(pod)),
                         started: !pod.stopping,
                         end,

@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, io::Read};
 use allot_bus_schemas::{
     Action, Inventory, Refusal, WorkloadName,
     action::Kind,
-    features,
     limits::MIB,
     units::{self, CORE},
 };
@@ -14,7 +13,7 @@ use allot_client::{
     manifests::Manifest,
 };
 use allot_domain::Time;
-use allot_node_agent::drivers::Simulated;
+use allot_node_agent::Simulated;
 use serde::Deserialize;
 
 pub(super) const FILE_BYTES: usize = 256 * MIB;
@@ -66,6 +65,8 @@ struct NodeGroup {
     labels: BTreeMap<String, String>,
     #[serde(default)]
     resources: BTreeMap<String, String>,
+    #[serde(default)]
+    networks: Vec<String>,
     /// How many equal sets, in order, the GPUs fall into.
     numa_nodes: Option<u32>,
     nvlink_groups: Option<u32>,
@@ -231,7 +232,7 @@ impl NodeGroup {
     }
 
     fn inventory(&self, machine: &Simulated, name: &str) -> Result<Inventory, Refusal> {
-        let mut inventory = Inventory { features: features::ALL.map(str::to_owned).into(), ..machine.inventory(name) };
+        let mut inventory = Inventory { networks: self.networks.clone(), ..machine.hollow_inventory(name) };
         inventory.labels.extend(self.labels.clone());
         for (resource, amount) in &self.resources {
             inventory

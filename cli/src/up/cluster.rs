@@ -3,11 +3,11 @@
 use std::{collections::BTreeSet, ffi::OsString, time::Duration};
 
 use allot_bus_schemas::{
-    ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, Inventory, List, Named, NodeView, Refusal,
-    Status, action::Kind,
+    ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, List, Named, NodeView, Refusal, Status,
+    action::Kind,
 };
 use allot_client::{Client, ConfigFile, new_command};
-use allot_node_agent::{Pods, Runtime};
+use allot_node_agent::{Identity, Node, Pods, Runtime, Settings};
 use allot_projections::{bus::Bus, log::Log, presence};
 use anyhow::{Context, bail};
 use tokio::{
@@ -159,6 +159,7 @@ impl LocalCluster {
             let words = words![
                 "agent",
                 "--run-as-self",
+                "--publish-address=127.0.0.1",
                 "--config",
                 layout.config(&format!("{name}.json")),
                 "--dir",
@@ -203,10 +204,12 @@ impl LocalCluster {
                 Ok((node.pods == 0).then_some(()))
             };
             if self.wait_for(async || is_empty().await.map(Some)).await?.is_none() {
-                let runtime = Runtime::Host(Pods::open(&self.setup.layout.node(&name))?);
-                let inventory = Inventory { simulated: true, ..Inventory::default() };
+                let (config, folder) = (self.setup.client_config(&seed), self.setup.layout.node(&name));
+                let settings = Settings { simulate_gpus: Some(0), ..Settings::usual()? };
+                let (pods, file) = (Pods::open(&folder)?, self.setup.layout.config(&format!("{name}.json")));
+                let node = Node::open(settings, Identity { folder, file, login: config.login()? }, pods).await?;
                 tokio::select! {
-                    ended = allot_node_agent::run(self.setup.client_config(&seed).into(), inventory, runtime) => ended?,
+                    ended = allot_node_agent::run(config.into(), Runtime::Host(node)) => ended?,
                     emptied = self.wait_for(is_empty) => emptied?,
                 }
             }

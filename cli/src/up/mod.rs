@@ -8,7 +8,6 @@ mod supervisor;
 
 use std::path::PathBuf;
 
-use allot_node_agent::drivers;
 use clap::Args;
 pub(crate) use cluster::LocalCluster;
 pub use layout::Layout;
@@ -96,7 +95,7 @@ impl Up {
             );
             return Ok(Nodes::Simulated { count, gpus: self.gpus.unwrap_or(8), hollow: self.hollow });
         }
-        if !drivers::discover()?.gpus.is_empty() {
+        if allot_node_agent::has_gpus()? {
             return Ok(Nodes::ThisMachine);
         }
         output::note("this machine has no NVIDIA GPU, so the nodes are simulated");

@@ -32,6 +32,12 @@ pub struct Logs {
     /// An earlier attempt's, or the first after it that the pod had [default: the latest]
     #[arg(long, value_name = "NUMBER")]
     attempt: Option<u32>,
+    /// The attempt before the latest
+    #[arg(long, conflicts_with = "attempt")]
+    previous: bool,
+    /// Start this many lines before the end
+    #[arg(short, long, value_name = "LINES")]
+    tail: Option<u32>,
 }
 
 fn pod_number(text: &str) -> Result<u32, &'static str> {
@@ -58,10 +64,10 @@ impl Logs {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let (mut collected, mut stdout) = (Vec::new(), io::stdout());
         let sink: &mut dyn Write = if output.is_table() { &mut stdout } else { &mut collected };
-        let Self { workload: Target { name, project }, pod, attempt, .. } = self;
+        let Self { workload: Target { name, project }, pod, attempt, previous, tail, .. } = self;
         let mut reader = Reader {
             session,
-            next: ReadOutput { project, name, pod, attempt, ..ReadOutput::default() },
+            next: ReadOutput { project, name, pod, attempt, previous, tail, ..ReadOutput::default() },
             sink,
             chatty: output.is_table(),
         };
@@ -95,7 +101,10 @@ impl Reader<'_> {
         loop {
             // Before the output, so that all of it has been read if this says that the workload has finished.
             let view = self.describe().await?;
-            let reason = view.reason.as_ref().filter(|_| matches!(view.phase(), Phase::Pending | Phase::Stopped));
+            let reason = view
+                .reason
+                .as_ref()
+                .filter(|_| matches!(view.phase(), Phase::Pending | Phase::Initializing | Phase::Stopped));
             if let Some(reason) = reason.filter(|reason| last_code.as_ref() != Some(&reason.code)) {
                 self.tell(&format!("waiting ({}): {}", reason.code, reason.message));
             }
@@ -144,6 +153,9 @@ impl Reader<'_> {
             let attempt = chunk.run.unwrap_or_default().attempt;
             if self.next.attempt != Some(attempt) {
                 self.next.offset = 0;
+            }
+            if self.next.tail.take().is_some() {
+                self.next.offset = chunk.offset;
             }
             if attempt > 1 && self.next.offset == 0 && !chunk.data.is_empty() {
                 self.tell(&format!("attempt {attempt}"));

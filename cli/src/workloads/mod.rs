@@ -1,5 +1,6 @@
 //! `allot workload` and `allot training`.
 
+mod container;
 mod logs;
 mod show;
 mod submit;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_bus_schemas::{Answer, EntityType, PodView, Word, WorkloadView, units::format_duration};
+use allot_bus_schemas::{Answer, Enforcement, EntityType, PodView, Word, WorkloadView, units::format_duration};
 use allot_domain::name_some;
 
 use crate::{
@@ -27,6 +27,9 @@ impl Object for WorkloadView {
             ("GPUs", self.gpus_requested.into()),
             ("Priority", format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word()).into()),
             ("Pools", spec.node_pools.join(", ").into()),
+            ("GPU memory limit", gpu_memory_limit(self).into()),
+            ("Runs as UID", self.pods.last().and_then(|pod| pod.uid).into()),
+            ("Ports", name_some(self.pods.iter().flat_map(ports)).into()),
             ("Exit code", self.exit_code.into()),
             ("Retries", Some(self.retries).filter(|retries| *retries > 0).into()),
             ("Created by", (&self.created_by).into()),
@@ -37,6 +40,16 @@ impl Object for WorkloadView {
         let facts = output::facts(standing(self).into_iter().chain(facts));
         if self.pods.is_empty() { facts } else { format!("{facts}\n\n{}", output::table(&self.pods)) }
     }
+}
+
+fn gpu_memory_limit(workload: &WorkloadView) -> Option<&'static str> {
+    let has = |enforcement| workload.pods.iter().any(|pod| pod.gpu_memory_enforcement() == enforcement);
+    let watched = has(Enforcement::Watched).then_some("only watched: a process that is found beyond it is killed");
+    watched.or(has(Enforcement::Hard).then_some("hard: the driver refuses an allocation beyond it"))
+}
+
+fn ports(pod: &PodView) -> impl Iterator<Item = String> {
+    pod.ports.iter().map(|port| format!("{} at {}:{}", port.container, pod.node, port.external()))
 }
 
 pub fn why(workload: &WorkloadView) -> String {

@@ -13,7 +13,7 @@ use allot_bus_schemas::{
 use anyhow::Context;
 use clap::Args;
 
-use super::{Target, logs::Reader, show};
+use super::{Target, container::Container, logs::Reader, show};
 use crate::{
     arguments::{key_value, seconds, word},
     objects::At,
@@ -35,7 +35,7 @@ pub struct Submit {
     /// COMMAND replaces the image's entrypoint, rather than being its arguments
     #[arg(short, long)]
     command: bool,
-    /// Where it runs, on the node. A relative path starts from here [default: a new empty folder]
+    /// Where it runs. For a host process, a relative path starts from here [default: the image's, or a new empty folder]
     #[arg(long, value_name = "PATH")]
     working_dir: Option<PathBuf>,
     /// Print its output, and exit with its status
@@ -54,12 +54,27 @@ pub struct Submit {
     /// Only this much of each GPU's memory, such as 20G
     #[arg(long, value_name = "SIZE", help_heading = "Resources")]
     gpu_memory_request: Option<String>,
+    /// How much of each GPU it may use while that is spare [default: its request]
+    #[arg(long, alias = "gpu-memory-portion-limit", value_name = "PORTION", help_heading = "Resources")]
+    gpu_portion_limit: Option<f64>,
+    /// The same, as a size
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    gpu_memory_limit: Option<String>,
     /// [default: 1 for each GPU]
     #[arg(long, value_name = "CORES", help_heading = "Resources")]
     cpu_core_request: Option<f64>,
     /// [default: 100Mi for each GPU]
     #[arg(long, value_name = "SIZE", help_heading = "Resources")]
     cpu_memory_request: Option<String>,
+    /// It is slowed to this
+    #[arg(long, value_name = "CORES", help_heading = "Resources")]
+    cpu_core_limit: Option<f64>,
+    /// It is killed beyond this
+    #[arg(long, value_name = "SIZE", help_heading = "Resources")]
+    cpu_memory_limit: Option<String>,
+    /// Let a container's /dev/shm be as large as its memory, rather than 64Mi
+    #[arg(long, help_heading = "Resources")]
+    large_shm: bool,
     /// Something else that nodes offer, such as a NIC
     #[arg(long, value_name = "NAME=QUANTITY", value_parser = key_value, help_heading = "Resources")]
     extended_resource: Vec<(String, String)>,
@@ -89,6 +104,8 @@ pub struct Submit {
     label: Vec<(String, String)>,
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     annotation: Vec<(String, String)>,
+    #[command(flatten)]
+    container: Container,
 }
 
 fn toleration(text: &str) -> Result<Toleration, String> {
@@ -142,12 +159,18 @@ impl Submit {
             gpu_memory_request: self.gpu_memory_request,
             cpu_core_request: self.cpu_core_request,
             cpu_memory_request: self.cpu_memory_request,
+            gpu_portion_limit: self.gpu_portion_limit,
+            gpu_memory_limit: self.gpu_memory_limit,
+            cpu_core_limit: self.cpu_core_limit,
+            cpu_memory_limit: self.cpu_memory_limit,
+            large_shm_request: self.large_shm,
             extended_resources: resources.collect(),
             ..Compute::default()
         };
         let (command, args) =
             if self.image.is_none() || self.command { (self.words, Vec::new()) } else { (Vec::new(), self.words) };
-        let working_dir = self.working_dir.map(std::path::absolute).transpose()?.unwrap_or_default();
+        let from_here = |path| if self.image.is_none() { std::path::absolute(path) } else { Ok(path) };
+        let working_dir = self.working_dir.map(from_here).transpose()?.unwrap_or_default();
         let spec = WorkloadSpec {
             command,
             args,
@@ -166,7 +189,7 @@ impl Submit {
             labels: named(self.label),
             backoff_limit: self.backoff_limit,
             termination_grace_period_seconds: self.termination_grace_period,
-            ..WorkloadSpec::default()
+            ..self.container.into_spec()
         };
         let Target { name, project } = self.workload;
         Ok(SubmitWorkload {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use allot_bus_schemas::{
     ActorType, ApplyProject, ApplySubject, EntityType, ErrorCode, List, Refusal, UpdateSubject, Word, WorkloadKind,
-    WorkloadName, action, question,
+    WorkloadName, action, privileges::first_lacking, question,
 };
 
 use super::{
@@ -16,9 +16,9 @@ use super::{
     subjects::{find_member, home_for},
 };
 use crate::{
-    ClusterId, State,
+    ClusterId, ProjectId, State,
     names::{id_in, taken},
-    workloads::Workload,
+    workloads::{Workload, read_allowed},
 };
 
 pub fn noun_for(kind: WorkloadKind) -> Noun {
@@ -69,7 +69,8 @@ pub fn authorize_action(
         Kind::DeleteDepartment(named) => {
             gate.in_scope(Noun::Department, Delete, Type::Department, &named.name).map(drop)
         }
-        Kind::ApplyProject(apply) => gate.apply_project(apply),
+        Kind::ApplyProject(apply) => gate.apply_project(apply).and_then(|()| gate.keep_allowing(apply)),
+        Kind::AllowInProject(_) => gate.in_cluster(Noun::Cluster, Update),
         Kind::DeleteProject(named) => gate.in_scope(Noun::Project, Delete, Type::Project, &named.name).map(drop),
         Kind::UpdateQuota(update) => match update.r#type() {
             Type::Department => gate.in_scope(Noun::Department, Update, Type::Department, &update.name).map(drop),
@@ -239,6 +240,17 @@ impl Gate<'_> {
                 "{gain} in the project, which moving it would give to those with rules in its new department"
             )))
         })
+    }
+
+    /// A privilege reaches the cluster's nodes, so only its administrators add one.
+    fn keep_allowing(&self, apply: &ApplyProject) -> Result<(), Refusal> {
+        let old = self
+            .known(EntityType::Project, &apply.name)
+            .and_then(|old| self.state.projects.get(&ProjectId(old.project)));
+        match first_lacking(old.map_or(&[], |old| &old.allow), &read_allowed(&apply.allow)?) {
+            Some(_) => self.in_cluster(Noun::Cluster, Update),
+            None => Ok(()),
+        }
     }
 
     /// For a name that the caller knows nothing by. That it is taken is all that they learn.

@@ -26,6 +26,11 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
         Kind::NodeInventoried(change) => {
             take_inventory(state.node_mut(id)?, change.inventory.clone().unwrap_or_default())
         }
+        Kind::GpuWithheld(change) | Kind::GpuRestored(change) => {
+            let gpus = &mut Arc::make_mut(&mut state.node_mut(id)?.inventory).gpus;
+            let gpu = gpus.iter_mut().find(|gpu| gpu.uuid == change.uuid);
+            gpu.ok_or(Corrupt::Missing("a GPU of node", id.0))?.withheld.clone_from(&change.withheld);
+        }
         Kind::NodeLabelled(change) => {
             let node = state.node_mut(id)?;
             node.set_labels = Arc::new(change.labels.clone());

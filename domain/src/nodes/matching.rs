@@ -1,12 +1,16 @@
 //! Whether a pod may go on a node at all, however much room there is.
 
-use allot_bus_schemas::{MatchExpression, MatchOperator, PodNeeds, Taint, TaintEffect, TolerationOperator};
+use allot_bus_schemas::{
+    MatchExpression, MatchOperator, PodNeeds, Taint, TaintEffect, TolerationOperator, privileges::first_lacking,
+};
 
 use super::Node;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mismatch<'a> {
     Feature(&'a str),
+    Network(&'a str),
+    Privilege(&'a str),
     Affinity,
     Taint(&'a str),
 }
@@ -15,6 +19,12 @@ impl Node {
     pub fn mismatch<'a>(&'a self, pod: &'a PodNeeds) -> Option<Mismatch<'a>> {
         if let Some(feature) = pod.features.iter().find(|feature| !self.has_feature(feature)) {
             return Some(Mismatch::Feature(feature));
+        }
+        if let Some(network) = pod.networks.iter().find(|network| !self.inventory.networks.contains(&network.name)) {
+            return Some(Mismatch::Network(&network.name));
+        }
+        if let Some(privilege) = first_lacking(&self.inventory.allow, &pod.privileges) {
+            return Some(Mismatch::Privilege(privilege));
         }
         let matches = |expressions: &[MatchExpression]| expressions.iter().all(|expression| self.matches(expression));
         if !pod.affinity.is_empty() && !pod.affinity.iter().any(|term| matches(&term.match_expressions)) {

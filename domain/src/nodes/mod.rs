@@ -12,7 +12,7 @@ use std::{
     sync::Arc,
 };
 
-use allot_bus_schemas::{EntityType, Inventory, Refusal, Taint, units};
+use allot_bus_schemas::{EntityType, Gpu, Inventory, Refusal, Taint, units};
 pub(crate) use apply::apply;
 pub(crate) use configure::{cordon, drain, label, taint};
 pub(crate) use enroll::{delete, enroll};
@@ -21,7 +21,9 @@ pub use matching::Mismatch;
 pub(crate) use report::{mark, report};
 use serde::{Deserialize, Serialize};
 
-use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, State, WorkloadId, names::check_node_name};
+use crate::{
+    Amounts, ClusterId, Corrupt, NodeId, PoolId, State, WorkloadId, names::check_node_name, workloads::gpu_weight,
+};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Node {
@@ -52,9 +54,15 @@ impl Node {
         self.labels.get(key)
     }
 
+    pub fn gpu(&self, number: u32) -> Option<&Gpu> {
+        self.inventory.gpus.iter().find(|gpu| gpu.number == number)
+    }
+
+    /// Without the GPUs that are withheld.
     pub fn capacity(&self) -> Amounts {
         let inventory = &self.inventory;
-        Amounts::new(inventory.gpus.len() as u64 * units::GPU, inventory.cpu_millicores, inventory.memory_bytes)
+        let gpus: u64 = inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()).map(gpu_weight).sum();
+        Amounts::new(gpus * units::GPU, inventory.cpu_millicores, inventory.memory_bytes)
     }
 }
 

@@ -16,7 +16,9 @@ pub(crate) use cluster::{add_cluster, apply_cluster, check_cluster, delete_clust
 pub use pool_rules::{PoolRules, TimeFairness};
 pub use pools::pool_for;
 pub(crate) use pools::{apply_pool, delete_pool, find_pools};
-pub(crate) use queues::{apply_department, apply_project, delete_department, delete_project, update_quota};
+pub(crate) use queues::{
+    allow_in_project, apply_department, apply_project, delete_department, delete_project, update_quota,
+};
 pub use terms::{Terms, priority_value};
 pub(crate) use topologies::{apply_topology, check_levels, delete_topology};
 

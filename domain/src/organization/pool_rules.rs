@@ -41,7 +41,7 @@ impl PoolRules {
         Self { levels: topology.map(|topology| topology.levels.clone()).unwrap_or_default(), ..rules }
     }
 
-    pub(crate) fn read(settings: &NodePoolSettings) -> Result<Self, Refusal> {
+    pub fn read(settings: &NodePoolSettings) -> Result<Self, Refusal> {
         let placement = settings.placement.unwrap_or_default();
         let strategy = |number, field: &str| match check_word(number, field)? {
             Strategy::Unspecified => Ok(Strategy::Binpack),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    ActionResult, ApplyDepartment, ApplyProject, DEFAULT, Department, EntityType, Outcome, Project, Quota, Refusal,
-    UpdateQuota, Word, change::Kind,
+    ActionResult, AllowInProject, ApplyDepartment, ApplyProject, DEFAULT, Department, EntityType, Outcome, Project,
+    Quota, Refusal, UpdateQuota, Word, change::Kind,
 };
 use prost::Message;
 
@@ -14,6 +14,7 @@ use crate::{
     access::{Grants, rules},
     decide::result,
     names::{check_count, check_name},
+    workloads::read_allowed,
 };
 
 const MOST_DEPARTMENTS: usize = 1_000;
@@ -45,8 +46,32 @@ pub(crate) fn apply_project(
         quota: by_pool_id(state, cluster, &apply.quota)?,
         default_pool_ids: find_pools(state, cluster, &apply.default_node_pools)
             .map_err(|refusal| refusal.within("defaultNodePools"))?,
+        allow: read_allowed(&apply.allow)?,
     };
     save_project(tx, project)
+}
+
+pub(crate) fn allow_in_project(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    change: &AllowInProject,
+) -> Result<ActionResult, Refusal> {
+    let id = ProjectId(tx.state.find(EntityType::Project, cluster.0, &change.name)?);
+    let mut project = tx.state.projects.get(&id).map(|project| Project::clone(project)).unwrap_or_default();
+    let removed = read_allowed(&change.remove)?;
+    if let Some(absent) = removed.iter().find(|privilege| !project.allow.contains(privilege)) {
+        let name = &project.name;
+        return Err(Refusal::not_found(format!(
+            "project {name} has no {absent}; `allot project describe {name}` lists what it has"
+        )));
+    }
+    project.allow.retain(|privilege| !removed.contains(privilege));
+    project.allow = read_allowed(&[project.allow, change.add.clone()].concat())?;
+    let mut result = save_project(tx, project)?;
+    result
+        .notes
+        .extend((!removed.is_empty()).then(|| "workloads that have been submitted keep what they were allowed".into()));
+    Ok(result)
 }
 
 pub(crate) fn update_quota(

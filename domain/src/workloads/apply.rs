@@ -107,6 +107,10 @@ impl Change<'_> {
                 self.workload.pods[place].started = true;
                 self.workload.first_started_at.get_or_insert(self.time);
             }
+            Kind::PodUpdated(update) => {
+                let place = self.place_of(&update.run.unwrap_or_default())?;
+                self.workload.pods[place].status = update.status.clone().map(Box::new);
+            }
             Kind::PodEnded(ended) => {
                 self.end_pod(&ended.run.unwrap_or_default(), ended.end.clone().unwrap_or_default())?
             }
@@ -217,11 +221,15 @@ impl Change<'_> {
                 node_name: node.name.clone(),
                 gpu_uuids: placed.gpus.iter().map(uuid).collect::<Result<_, _>>()?,
                 simulated: node.inventory.simulated,
+                shares_user: node.inventory.shares_user
+                    && self.workload.spec_of(placed.index).is_some_and(|spec| spec.image.is_empty()),
                 gpus: placed.gpus.clone(),
                 gpu_charge: placed.gpu_charge,
                 guest_of: (placed.guest_of != 0).then_some(WorkloadId(placed.guest_of)),
                 placed_at: self.time,
+                imex_channel: placed.imex_channel,
                 started: false,
+                status: None,
                 stopping: false,
                 dropped: false,
                 end: None,

@@ -1,9 +1,13 @@
 //! Workloads and their pods, from submission until they leave the live state.
 
 mod apply;
+mod container;
 mod displace;
+mod imex;
 mod needs;
+mod networks;
 mod pod_needs;
+mod privileges;
 mod report;
 mod retire;
 mod shape;
@@ -13,16 +17,20 @@ mod submit;
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Actor, EntityType, Eviction, Failure, Phase, Placement, PodEnd, PodRun, Refusal, Reservation, WorkloadName,
-    WorkloadSpec, WorkloadSubmitted,
+    Actor, EndCause, EntityType, Eviction, Failure, Phase, Placement, PodEnd, PodRun, PodStatus, PosixUser, Readiness,
+    Refusal, Reservation, WorkloadName, WorkloadSpec, WorkloadSubmitted,
 };
 pub(crate) use apply::{apply, remove};
 pub(crate) use displace::displace_from;
+pub use imex::assign_imex_channels;
 pub(crate) use needs::read as read_submission;
+pub use pod_needs::{gpu_share, limits};
+pub use privileges::project_uid;
+pub(crate) use privileges::read_allowed;
 pub(crate) use report::{record_report, report};
 pub(crate) use retire::retire;
 use serde::{Deserialize, Serialize};
-pub use shape::{Role, Shape, gpu_bytes, gpu_charge, is_fraction};
+pub use shape::{Role, Shape, gpu_bytes, gpu_charge, gpu_weight, is_fraction, may_use};
 pub(crate) use steer::{delete, resume, suspend};
 pub(crate) use submit::submit;
 
@@ -93,11 +101,14 @@ pub struct Pod {
     pub node_name: Arc<str>,
     pub gpu_uuids: Vec<Arc<str>>,
     pub simulated: bool,
+    pub shares_user: bool,
     pub gpus: Vec<u32>,
     pub gpu_charge: u32,
     pub guest_of: Option<WorkloadId>,
+    pub imex_channel: u32,
     pub placed_at: Time,
     pub started: bool,
+    pub status: Option<Box<PodStatus>>,
     pub stopping: bool,
     /// The workload shrank and goes on without it.
     pub dropped: bool,
@@ -138,6 +149,18 @@ impl Pod {
     /// It counts against its project.
     pub fn is_held(&self) -> bool {
         self.is_live() && !self.stopping
+    }
+
+    pub fn phase(&self) -> Phase {
+        match (&self.end, self.status.as_ref().map(|status| status.readiness())) {
+            (None, _) if !self.started => Phase::Initializing,
+            (None, Some(Readiness::Starting)) => Phase::Initializing,
+            (None, Some(Readiness::Unready)) => Phase::Degraded,
+            (None, _) => Phase::Running,
+            (Some(end), _) if end.is_success() => Phase::Completed,
+            (Some(end), _) if end.cause() == EndCause::Exited => Phase::Failed,
+            (Some(_), _) => Phase::Stopped,
+        }
     }
 
     pub fn succeeded(&self) -> bool {
@@ -184,6 +207,11 @@ impl Workload {
         }
     }
 
+    pub fn user_of(&self, pod: &Pod) -> PosixUser {
+        let stated = self.spec_of(pod.index).zip(self.submitted.user.as_ref());
+        stated.map(|(spec, own)| privileges::user_of(spec, own)).unwrap_or_default()
+    }
+
     pub fn charge_of(&self, pod: &Pod) -> Amounts {
         self.shape().charge(pod.index, pod.gpu_charge.into())
     }
@@ -208,9 +236,11 @@ impl Workload {
     }
 
     pub fn phase(&self) -> Phase {
+        let has_a_pod = |phase| self.pods.iter().any(|pod| pod.is_held() && pod.phase() == phase);
         match self.stage {
             Stage::Waiting => Phase::Pending,
-            Stage::Placed if self.pods.iter().any(|pod| pod.is_held() && !pod.started) => Phase::Initializing,
+            Stage::Placed if has_a_pod(Phase::Initializing) => Phase::Initializing,
+            Stage::Placed if has_a_pod(Phase::Degraded) => Phase::Degraded,
             Stage::Placed => Phase::Running,
             // `Stopped` promises that the GPUs are free.
             Stage::Suspended if self.has_live_pods() => Phase::Running,

@@ -6,7 +6,7 @@ use allot_bus_schemas::{
     limits::{GPUS_PER_WORKLOAD, PODS_PER_WORKLOAD},
 };
 
-use super::{Shape, pod_needs::pod_needs};
+use super::{Shape, container::normalise, networks::networks, pod_needs::pod_needs};
 use crate::{
     ClusterId, ProjectId, State, WorkloadId,
     names::{check_count, check_label, check_label_key, check_name, check_word},
@@ -48,10 +48,16 @@ pub(crate) fn read(submit: &SubmitWorkload, default_pools: Vec<String>) -> Resul
     let mut spec = submit.spec.clone().unwrap_or_default();
     let in_spec = |refusal: Refusal| refusal.within("spec");
     fill_defaults(&mut spec, kind, default_pools).map_err(in_spec)?;
+    normalise(&mut spec).map_err(in_spec)?;
     let master_spec = companion(submit.master_spec.as_ref(), &spec, kind, "masterSpec")?;
     let leader_spec = companion(submit.leader_spec.as_ref(), &spec, kind, "leaderSpec")?;
-    let pod =
-        |spec: &Option<WorkloadSpec>, field| spec.as_ref().map(pod_needs).transpose().map_err(|r| r.within(field));
+    let networks = networks(&spec).map_err(in_spec)?;
+    let has_nics = |spec: &WorkloadSpec| spec.compute.as_ref().is_some_and(|own| !own.extended_resources.is_empty());
+    let pod = |own: &Option<WorkloadSpec>, field| {
+        // A master that goes without the workers' NICs goes without their networks.
+        let needs = |own| pod_needs(own, if has_nics(own) || !has_nics(&spec) { &networks } else { &[] });
+        own.as_ref().map(needs).transpose().map_err(|refusal| refusal.within(field))
+    };
 
     let (workers_per_replica, min_replicas, max_replicas) =
         gang(&spec, kind, leader_spec.is_some()).map_err(in_spec)?;
@@ -59,7 +65,7 @@ pub(crate) fn read(submit: &SubmitWorkload, default_pools: Vec<String>) -> Resul
         priority: priority_value(spec.priority_class()),
         preemptible: spec.preemptibility() == Preemptibility::Preemptible,
         pool_ids: Vec::new(),
-        worker: Some(pod_needs(&spec).map_err(in_spec)?),
+        worker: Some(pod_needs(&spec, &networks).map_err(in_spec)?),
         master: pod(&master_spec, "masterSpec")?,
         leader: pod(&leader_spec, "leaderSpec")?,
         workers_per_replica,
@@ -70,14 +76,13 @@ pub(crate) fn read(submit: &SubmitWorkload, default_pools: Vec<String>) -> Resul
     };
     check_size(Shape(&needs)).map_err(in_spec)?;
     Ok(WorkloadSubmitted {
-        id: 0,
         name: submit.name.clone(),
-        project_id: 0,
         kind: kind.into(),
         spec: Some(spec),
         master_spec,
         leader_spec,
         needs: Some(needs),
+        ..WorkloadSubmitted::default()
     })
 }
 
@@ -106,7 +111,8 @@ fn fill_defaults(spec: &mut WorkloadSpec, kind: WorkloadKind, default_pools: Vec
     spec.annotations.iter().try_for_each(|note| check_label_key(&note.name)).map_err(|r| r.within("annotations"))
 }
 
-/// A master's or leader's spec. It runs the workers' program unless it names its own, but asks for its own resources.
+/// A master's or leader's spec. It runs the workers' program, as they do, unless it says otherwise. Its resources,
+/// ports and probes are its own.
 fn companion(
     own: Option<&WorkloadSpec>,
     workers: &WorkloadSpec,
@@ -126,12 +132,17 @@ fn companion(
         node_affinity_required: own.node_affinity_required.clone(),
         node_type: own.node_type.clone(),
         tolerations: own.tolerations.clone(),
+        image_pull_policy: own.image_pull_policy,
+        security: own.security.clone(),
+        storage: own.storage.clone(),
+        ports: own.ports.clone(),
+        probes: own.probes.clone(),
+        create_home_dir: own.create_home_dir,
         ..WorkloadSpec::default()
     };
     if pod != *own {
         return Err(Refusal::invalid(
-            "it may set command, args, image, workingDir, compute, nodeAffinityRequired, nodeType and tolerations; \
-             move its other fields to `spec`",
+            "it may set only what describes one pod, such as command, image and compute; move its other fields to `spec`",
         )
         .within(field));
     }
@@ -141,11 +152,18 @@ fn companion(
             pod.args.clone_from(&workers.args);
         }
     }
+    if pod.image.is_empty() && pod.image_pull_policy == 0 {
+        pod.image_pull_policy = workers.image_pull_policy;
+    }
+    pod.security = pod.security.or_else(|| workers.security.clone());
+    pod.storage = pod.storage.or_else(|| workers.storage.clone());
+    pod.create_home_dir |= workers.create_home_dir;
     for (own, workers) in [(&mut pod.image, &workers.image), (&mut pod.working_dir, &workers.working_dir)] {
         if own.is_empty() {
             own.clone_from(workers);
         }
     }
+    normalise(&mut pod).map_err(|refusal| refusal.within(field))?;
     Ok(Some(pod))
 }
 

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Compute, GpuRequestType, MatchExpression, MatchOperator, NodeSelectorTerm, PodNeeds, Refusal, TaintEffect,
-    Toleration, TolerationOperator, WorkloadSpec, features, keys,
+    Compute, GpuRequestType, GpuShare, MatchExpression, MatchOperator, NetworkAttachment, NodeSelectorTerm, PodLimits,
+    PodNeeds, Refusal, TaintEffect, Toleration, TolerationOperator, WorkloadSpec, features, keys,
     limits::GPUS_PER_POD,
     units::{self, CORE, GPU},
 };
 
+use super::shape::{gpu_bytes, is_fraction, slices_in};
 use crate::names::{check_count, check_label, check_label_key, check_word};
 
 const DEFAULT_MEMORY_BYTES: u64 = 100 << 20;
+const LEAST_CPU_LIMIT: u64 = CORE / 100;
 
 /// Stands for the portion, in the defaults, of a slice that is given in bytes.
 const ASSUMED_PORTION: u64 = GPU / 10;
@@ -19,33 +21,51 @@ const ASSUMED_PORTION: u64 = GPU / 10;
 /// The scheduler tests each of these against many nodes.
 const MOST_CONSTRAINTS: usize = 64;
 
-pub(super) fn pod_needs(spec: &WorkloadSpec) -> Result<PodNeeds, Refusal> {
-    check_program(spec)?;
+/// The spec must have been through [`super::container::normalise`].
+pub(super) fn pod_needs(spec: &WorkloadSpec, networks: &[NetworkAttachment]) -> Result<PodNeeds, Refusal> {
     let none = Compute::default();
-    let (mut needs, limited) = resources(spec.compute.as_ref().unwrap_or(&none)).map_err(|r| r.within("compute"))?;
+    let mut needs = resources(spec.compute.as_ref().unwrap_or(&none)).map_err(|r| r.within("compute"))?;
     needs.affinity = affinity(spec)?;
     needs.tolerations = tolerations(&spec.tolerations).map_err(|refusal| refusal.within("tolerations"))?;
-    needs.features = vec![if spec.image.is_empty() { features::HOST_PROCESSES } else { features::CONTAINERS }.into()];
-    if limited {
-        needs.features.push(features::LIMITS.into());
+    needs.networks = networks.to_vec();
+    if !networks.is_empty() && spec.security.as_ref().is_some_and(|security| security.host_network) {
+        let problem = "a pod on the host's network cannot have further ones; remove this, or the annotation";
+        return Err(Refusal::invalid(problem).within("security.hostNetwork"));
     }
+    let contained = !spec.image.is_empty();
+    let wanted = [
+        (features::HOST_PROCESSES, !contained),
+        (features::CONTAINERS, contained),
+        (features::CONTAINER_GPUS, contained && needs.gpu_devices > 0),
+        (features::CONTAINER_MOUNTS, !spec.host_paths().is_empty()),
+        (features::CONTAINER_PROBES, contained && spec.readiness_probe().is_some()),
+        (features::CONTAINER_PORTS, !spec.ports.is_empty()),
+        (features::CONTAINER_NETWORKS, contained && !networks.is_empty()),
+        (features::LIMITS, limits(spec) != PodLimits::default()),
+    ];
+    needs.features = wanted.into_iter().filter(|(_, wanted)| *wanted).map(|(feature, _)| feature.to_owned()).collect();
     Ok(needs)
 }
 
-fn check_program(spec: &WorkloadSpec) -> Result<(), Refusal> {
-    if spec.image.is_empty() && spec.command.first().is_none_or(String::is_empty) {
-        return Err(Refusal::invalid("there is nothing to run; give a command or an image").within("command"));
+/// Of a spec that has been checked.
+pub fn limits(spec: &WorkloadSpec) -> PodLimits {
+    let compute = spec.compute.as_ref();
+    PodLimits {
+        cpu_millicores: compute.and_then(|compute| units::from_decimal(compute.cpu_core_limit?, CORE).ok()),
+        memory_bytes: compute.and_then(|compute| units::parse_bytes(compute.cpu_memory_limit.as_ref()?).ok()),
     }
-    if spec.command.iter().chain(&spec.args).chain([&spec.working_dir]).any(|word| word.contains('\0')) {
-        return Err(Refusal::invalid("a program cannot be given a NUL character; remove it").within("command"));
-    }
-    if spec.image.starts_with('-') || !spec.image.chars().all(|c| c.is_ascii_graphic()) {
-        return Err(Refusal::invalid("it is not an image's name; write it like registry/name:tag").within("image"));
-    }
-    if !spec.working_dir.is_empty() && !spec.working_dir.starts_with('/') {
-        return Err(Refusal::invalid("it is a path on the node, so start it with /").within("workingDir"));
-    }
-    Ok(())
+}
+
+/// What a pod of a spec that has been checked gets of a GPU that offers this many bytes.
+pub fn gpu_share(spec: &WorkloadSpec, needs: &PodNeeds, uuid: &str, offered: u64) -> GpuShare {
+    let whole = GpuShare { uuid: uuid.to_owned(), ..GpuShare::default() };
+    let Some(compute) = spec.compute.as_ref().filter(|_| is_fraction(needs)) else { return whole };
+    let portion = compute.gpu_portion_limit.and_then(|portion| units::from_decimal(portion, GPU).ok());
+    let by_portion =
+        portion.map(|portion| gpu_bytes(&PodNeeds { gpu_portion: portion as u32, ..PodNeeds::default() }, offered));
+    let limit = by_portion.or_else(|| units::parse_bytes(compute.gpu_memory_limit.as_ref()?).ok());
+    let request_bytes = gpu_bytes(needs, offered);
+    GpuShare { request_bytes, limit_bytes: limit.unwrap_or(0).min(offered).max(request_bytes), ..whole }
 }
 
 /// A request and its limit, either of which may be unstated.
@@ -79,8 +99,7 @@ impl Pair {
     }
 }
 
-/// The resources, and whether any has a limit to enforce.
-fn resources(compute: &Compute) -> Result<(PodNeeds, bool), Refusal> {
+fn resources(compute: &Compute) -> Result<PodNeeds, Refusal> {
     let portion = Pair::read("gpuPortion", compute.gpu_portion_request, compute.gpu_portion_limit, |number| {
         let portion = units::from_decimal(number, GPU).ok().filter(|portion| (1..=GPU).contains(portion));
         portion.ok_or_else(|| Refusal::invalid(format!("{number} is not a portion; give more than 0 and at most 1")))
@@ -92,7 +111,15 @@ fn resources(compute: &Compute) -> Result<(PodNeeds, bool), Refusal> {
     let memory = bytes("cpuMemory", &compute.cpu_memory_request, &compute.cpu_memory_limit)?;
     let cpu =
         Pair::read("cpuCore", compute.cpu_core_request, compute.cpu_core_limit, |n| units::from_decimal(n, CORE))?;
+    if cpu.limit.is_some_and(|limit| limit < LEAST_CPU_LIMIT) {
+        return Err(
+            Refusal::invalid("the kernel cannot hold a limit so low; give at least 0.01").within("cpuCoreLimit")
+        );
+    }
     let devices = devices(compute, &portion, &gpu_memory)?;
+    let in_extended = |refusal: Refusal| refusal.within("extendedResources");
+    let mut extended_resources = extended(compute).map_err(in_extended)?;
+    let (mig_profile, devices) = take_mig_devices(&mut extended_resources, devices).map_err(in_extended)?;
 
     let gpu_portion = if devices == 0 || gpu_memory.request.is_some() { 0 } else { portion.request.unwrap_or(GPU) };
     let scale = u64::from(devices) * if gpu_portion == 0 { ASSUMED_PORTION } else { gpu_portion };
@@ -100,16 +127,33 @@ fn resources(compute: &Compute) -> Result<(PodNeeds, bool), Refusal> {
         0 => (CORE / 10, DEFAULT_MEMORY_BYTES),
         _ => ((CORE * scale).div_ceil(GPU), DEFAULT_MEMORY_BYTES * scale / GPU),
     };
-    let needs = PodNeeds {
+    Ok(PodNeeds {
         gpu_devices: devices,
         gpu_portion: gpu_portion as u32,
         gpu_memory_bytes: gpu_memory.request.unwrap_or(0),
         cpu_millicores: cpu.or_default(default_cpu),
         memory_bytes: memory.or_default(default_memory),
-        extended_resources: extended(compute).map_err(|refusal| refusal.within("extendedResources"))?,
+        extended_resources,
+        mig_profile,
         ..PodNeeds::default()
-    };
-    Ok((needs, [portion, gpu_memory, memory, cpu].iter().any(|pair| pair.limit.is_some())))
+    })
+}
+
+/// MIG devices of the mixed strategy are asked for as an extended resource, but are placed and charged as GPUs.
+fn take_mig_devices(extended: &mut BTreeMap<String, u64>, devices: u32) -> Result<(String, u32), Refusal> {
+    let asked: Vec<_> = extended.extract_if(.., |name, _| name.starts_with(keys::MIG_PREFIX)).collect();
+    match asked.as_slice() {
+        [] => Ok((String::new(), devices)),
+        [(name, count)] if devices == 0 => {
+            let profile = name.trim_start_matches(keys::MIG_PREFIX);
+            let example =
+                || Refusal::invalid(format!("{name} names no MIG profile; write it like {}3g.40gb", keys::MIG_PREFIX));
+            slices_in(profile).ok_or_else(example)?;
+            check_count(*count as usize, GPUS_PER_POD as usize, "MIG devices in one pod")?;
+            Ok((profile.to_owned(), *count as u32))
+        }
+        _ => Err(Refusal::invalid("a pod with MIG devices has one profile, and no other GPU; ask for just that")),
+    }
 }
 
 fn devices(compute: &Compute, portion: &Pair, memory: &Pair) -> Result<u32, Refusal> {

@@ -1,11 +1,15 @@
 //! What follows when a pod starts or ends: completion, a retry, failure, or a return to the queue.
 
-use allot_bus_schemas::{EndCause, EvictionRule, Failure, PodEnd, PodEnded, PodReport, PodRun, Refusal, change::Kind};
+use allot_bus_schemas::{
+    EndCause, EvictionRule, Failure, PodEnd, PodEnded, PodReport, PodRun, PodStatus, PodUpdated, Refusal, change::Kind,
+};
 
-use super::{INTERRUPTIONS_KEPT, Pod, Stage, displace::displace};
-use crate::{NodeId, Transaction, WorkloadId};
+use super::{INTERRUPTIONS_KEPT, Pod, Stage, container::MOST_PORTS, displace::displace};
+use crate::{
+    NodeId, Transaction, WorkloadId,
+    names::{tidy, tidy_finding},
+};
 
-const MESSAGE_BYTES: usize = 300;
 const INTERRUPTION_WINDOW_MS: i64 = 60_000;
 
 pub(crate) fn report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> Result<(), Refusal> {
@@ -28,11 +32,21 @@ pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodRepo
         return Ok(());
     };
     let expected = pod.stopping;
-    if report.started && !pod.started {
+    let starts = report.started && !pod.started;
+    let mut status = report.status.clone().filter(|status| *status != PodStatus::default());
+    if let Some(status) = &mut status {
+        status.notice.iter_mut().for_each(tidy_finding);
+        status.ports.truncate(MOST_PORTS);
+    }
+    // Before the start, so that a pod with a probe never looks ready until it is.
+    if report.end.is_none() && status.as_ref() != pod.status.as_deref() {
+        tx.emit(Kind::PodUpdated(PodUpdated { run: Some(run), status }))?;
+    }
+    if starts {
         tx.emit(Kind::PodStarted(run))?;
     }
     let Some(mut end) = report.end.clone() else { return Ok(()) };
-    end.message.truncate(end.message.floor_char_boundary(MESSAGE_BYTES));
+    [&mut end.message, &mut end.code].into_iter().for_each(tidy);
     tx.emit(Kind::PodEnded(PodEnded { run: Some(run), end: Some(end.clone()) }))?;
     if !expected && !end.is_success() {
         recover(tx, node, run, end)?;

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::LazyLock};
 
-use allot_bus_schemas::{Needs, PodNeeds, WorkloadSubmitted, units::GPU};
+use allot_bus_schemas::{Gpu, Needs, PodNeeds, WorkloadSubmitted, units::GPU};
 
 use crate::{Amounts, PoolId};
 
@@ -119,6 +119,25 @@ pub fn gpu_charge(pod: &PodNeeds, offered: u64) -> u64 {
     match pod.gpu_portion {
         0 => (u128::from(pod.gpu_memory_bytes) * u128::from(GPU) / u128::from(offered.max(1))).clamp(1, GPU.into())
             as u64,
-        portion => portion.into(),
+        portion if pod.mig_profile.is_empty() => portion.into(),
+        portion => u64::from(portion) * slices_in(&pod.mig_profile).unwrap_or(1),
+    }
+}
+
+/// The `3` of a MIG profile such as `3g.40gb` or `1c.3g.40gb`.
+pub(super) fn slices_in(profile: &str) -> Option<u64> {
+    profile.split('.').find_map(|part| part.strip_suffix('g')?.parse().ok()).filter(|slices| (1..=16).contains(slices))
+}
+
+/// How many GPUs the device counts as.
+pub fn gpu_weight(gpu: &Gpu) -> u64 {
+    slices_in(&gpu.mig_profile).filter(|_| gpu.only_by_profile).unwrap_or(1)
+}
+
+/// Whether the device is of the kind that the pod asks for.
+pub fn may_use(pod: &PodNeeds, gpu: &Gpu) -> bool {
+    match gpu.only_by_profile {
+        true => pod.mig_profile == gpu.mig_profile,
+        false => pod.mig_profile.is_empty() && (gpu.mig_profile.is_empty() || !is_fraction(pod)),
     }
 }

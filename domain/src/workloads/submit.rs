@@ -4,7 +4,7 @@ use allot_bus_schemas::{
     ActionResult, EntityType, Outcome, Refusal, SubmitWorkload, Word, WorkloadSubmitted, change::Kind,
 };
 
-use super::{Stage, needs};
+use super::{Stage, needs, privileges};
 use crate::{ClusterId, PoolId, ProjectId, State, Transaction, WorkloadId, decide::result, names::check_count};
 
 const MOST_WORKLOADS: usize = 2_000_000;
@@ -22,7 +22,9 @@ pub(crate) fn submit(
         // Its pools are those that were the project's default then, which may not be today's.
         let pools = existing.submitted.spec.as_ref().map(|spec| spec.node_pools.clone()).unwrap_or_default();
         let again = needs::resolve(state, cluster, existing.id(), existing.project(), submit, pools)?;
-        if submit.if_absent && existing.stage != Stage::Deleting && again == *existing.submitted {
+        let stated =
+            |own: &WorkloadSubmitted| (own.kind, own.spec.clone(), own.master_spec.clone(), own.leader_spec.clone());
+        if submit.if_absent && existing.stage != Stage::Deleting && stated(&again) == stated(&existing.submitted) {
             return Ok(result_for(&again, Outcome::Unchanged));
         }
         let differing = if submit.if_absent { ", and a submitted workload cannot be changed" } else { "" };
@@ -35,7 +37,8 @@ pub(crate) fn submit(
 
     check_count(state.workloads.len() + 1, MOST_WORKLOADS, "workloads")?;
     let (id, project) = (WorkloadId(state.next_id()), ProjectId(project));
-    let submitted = needs::resolve(state, cluster, id, project, submit, default_pools(state, cluster, project))?;
+    let mut submitted = needs::resolve(state, cluster, id, project, submit, default_pools(state, cluster, project))?;
+    privileges::settle(state, cluster, tx.actor, &mut submitted)?;
     let result = result_for(&submitted, Outcome::Created);
     tx.emit(Kind::WorkloadSubmitted(Box::new(submitted)))?;
     Ok(result)

@@ -54,7 +54,9 @@ fn update(kind: &Kind, names: &mut Names) -> Option<Update> {
         Kind::NodeInventoried(change) => {
             let inventory = change.inventory.as_ref()?;
             let (cores, memory) = (units::to_decimal(inventory.cpu_millicores, units::CORE), inventory.memory_bytes);
-            Part(json!({"gpus": inventory.gpus.len(), "cpuCores": cores, "memory": units::format_bytes(memory)}))
+            Part(
+                json!({"gpus": inventory.gpus.len(), "cpuCores": cores, "memory": units::format_bytes(memory), "allow": inventory.allow}),
+            )
         }
         Kind::NodeReady(_) | Kind::NodeNotReady(_) => Part(json!({"ready": matches!(kind, Kind::NodeReady(_))})),
         Kind::NodeCordoned(_) | Kind::NodeUncordoned(_) => {

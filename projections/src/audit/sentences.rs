@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
-    EndCause, Eviction, EvictionRule, Failure, Placement, PodEnd, Quota, Resource, Word,
+    EndCause, Eviction, EvictionRule, Failure, Placement, PodEnd, PodStatus, Quota, Resource, Word,
     change::Kind,
+    codes,
     units::{GPU, format_time},
 };
 use allot_domain::{access::Level, format_amount, name_some};
@@ -116,6 +117,10 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
             let cpu = format_amount(Resource::Cpu, inventory.cpu_millicores);
             format!("has {gpus}, {cpu} and {}{simulated}", format_amount(Resource::Memory, inventory.memory_bytes))
         }),
+        Kind::GpuWithheld(change) | Kind::GpuRestored(change) => match &change.withheld {
+            Some(why) => format!("{} takes no work ({}): {}", change.uuid, why.condition().word(), why.message),
+            None => format!("{} takes work again", change.uuid),
+        },
         Kind::NodeReady(_) => "its agent is heard from".into(),
         Kind::NodeNotReady(_) => "its agent is silent".into(),
         Kind::NodeCordoned(_) => "takes no new work".into(),
@@ -135,6 +140,13 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WorkloadPlaced(placement) => format!("attempt {} gets {}", placement.attempt, place(placement, names)),
         Kind::WorkloadGrown(placement) => format!("grows by {}", place(placement, names)),
         Kind::PodStarted(run) => format!("pod {} started", run.index),
+        Kind::PodUpdated(update) => {
+            format!(
+                "pod {}: {}",
+                update.run.unwrap_or_default().index,
+                standing(&update.status.clone().unwrap_or_default())
+            )
+        }
         Kind::PodEnded(ended) => format!("pod {} {}", ended.run.unwrap_or_default().index, ending(ended.end.as_ref())),
         Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => {
             let cause = match eviction.for_workload_id {
@@ -189,6 +201,7 @@ pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> Strin
         EvictionRule::Guest => format!("{what} for {cause}, which had reserved the node"),
         EvictionRule::NodeDrained => format!("{what} because {cause} was drained"),
         EvictionRule::NodeTainted => format!("{what} because {cause} got a taint that it does not tolerate"),
+        EvictionRule::GpuFault => format!("{what} because its GPU on {cause} has a fault"),
         EvictionRule::NodeLost => format!("{what} because {cause} was lost"),
         EvictionRule::Interrupted | EvictionRule::Unspecified => {
             format!("{what} because its run on {cause} was interrupted")
@@ -200,9 +213,20 @@ pub(crate) fn failure_sentence(failure: &Failure) -> String {
     format!("pod {} {}", failure.pod, ending(failure.end.as_ref()))
 }
 
+fn standing(status: &PodStatus) -> String {
+    let enforcement = (status.gpu_memory_enforcement != 0).then(|| status.gpu_memory_enforcement().word());
+    let parts: Vec<_> = (status.notice.iter().map(|notice| notice.message.clone()))
+        .chain((status.readiness != 0).then(|| status.readiness().word().to_owned()))
+        .chain(status.ports.iter().map(|port| format!("port {} is at {}", port.container, port.external())))
+        .chain(enforcement.map(|word| format!("its GPU memory limit is {word}")))
+        .collect();
+    if parts.is_empty() { "nothing holds it up".into() } else { parts.join("; ") }
+}
+
 fn ending(end: Option<&PodEnd>) -> String {
     let Some(end) = end else { return "ended".into() };
     let how = match (end.cause(), end.exit_code) {
+        _ if [codes::IMAGE_PULL, codes::NOT_STARTED].contains(&end.code.as_str()) => "did not start".into(),
         (EndCause::Exited, Some(code)) => format!("exited with status {code}"),
         (EndCause::Lost, _) => "was given up with its node".into(),
         _ => "was stopped".into(),

@@ -1,9 +1,11 @@
 //! The two questions that involve a node's agent: its own desired set, and a pod's output.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use allot_bus_schemas::{Answer, EndCause, Output, OutputRequest, ReadOutput, Refusal, WorkloadName, subjects};
-use allot_domain::{ClusterId, State, access::Sender};
+use allot_bus_schemas::{
+    Answer, EndCause, Output, OutputRequest, ReadOutput, Refusal, WorkloadName, features, subjects,
+};
+use allot_domain::{ClusterId, State, access::Sender, nodes::Node, workloads::Pod};
 use futures_util::StreamExt;
 use prost::Message;
 
@@ -55,7 +57,7 @@ impl Sources {
         let mut runs = workload.earlier_pods.iter().filter(|pod| pod.index == read.pod).chain(workload.pod(read.pod));
         let pod = match read.attempt {
             Some(attempt) => runs.find(|pod| pod.attempt >= attempt),
-            None => runs.next_back(),
+            None => runs.nth_back(read.previous.into()),
         };
         let pod = pod.ok_or_else(|| match workload.pods.len() {
             0 => Refusal::not_found(format!("workload {name} has not run yet; `allot workload why {name}` says why")),
@@ -65,18 +67,16 @@ impl Sources {
         })?;
         let run = workload.run_of(pod);
         let offset = if read.attempt.is_none_or(|attempt| attempt == run.attempt) { read.offset } else { 0 };
-        let node = state.nodes.get(&pod.node);
-        let node =
-            node.ok_or_else(|| Refusal::not_found(format!("the output was on {}, which is deleted", pod.node_name)))?;
-
-        let request =
-            OutputRequest { run: Some(run), offset, wait: read.wait && pod.is_live(), placed_at: pod.placed_at };
-        let mut output = self.ask_agent(&node.login, &request).await.ok_or_else(|| {
-            Refusal::unavailable(format!(
-                "the output is on {}, whose agent does not answer; try again when it does",
-                node.name
-            ))
-        })?;
+        let request = OutputRequest {
+            run: Some(run),
+            offset,
+            wait: read.wait && pod.is_live(),
+            placed_at: pod.placed_at,
+            tail: read.tail,
+            project: state.project_name(workload.project()).to_owned(),
+            workload: name.to_owned(),
+        };
+        let mut output = self.fetch_output(state, cluster, pod, &request).await?;
         if let Some(refusal) = output.refusal.take() {
             return Err(refusal);
         }
@@ -85,12 +85,44 @@ impl Sources {
             if pod.started && end.cause() != EndCause::Lost {
                 return Err(Refusal::not_found(format!(
                     "{} no longer keeps the output of attempt {}",
-                    node.name, run.attempt
+                    pod.node_name, run.attempt
                 )));
             }
             output.complete = true;
         }
         Ok(Answer { output: Some(output), ..as_of(&state.head) })
+    }
+
+    /// From the pod's node, or else from the copy on shared storage by way of another.
+    async fn fetch_output(
+        &self,
+        state: &State,
+        cluster: ClusterId,
+        pod: &Pod,
+        request: &OutputRequest,
+    ) -> Result<Output, Refusal> {
+        let own = state.nodes.get(&pod.node);
+        let copies = |node: &&Arc<Node>| node.has_feature(features::SHARED_OUTPUT);
+        let other = || {
+            state
+                .nodes
+                .values()
+                .filter(copies)
+                .find(|node| node.cluster == cluster && node.ready && node.id != pod.node)
+        };
+        let other = own.is_none_or(|own| copies(&own)).then(other).flatten();
+        for node in own.filter(|own| own.ready || other.is_none()).into_iter().chain(other) {
+            if let Some(output) = self.ask_agent(&node.login, request).await {
+                return Ok(output);
+            }
+        }
+        let name = &pod.node_name;
+        Err(match own {
+            Some(_) => Refusal::unavailable(format!(
+                "the output is on {name}, whose agent does not answer; try again when it does"
+            )),
+            None => Refusal::not_found(format!("the output was on {name}, which is deleted")),
+        })
     }
 
     /// The answer comes on a subject that only this agent may publish to.

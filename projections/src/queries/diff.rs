@@ -129,6 +129,8 @@ impl Facts {
                 "cordoned": node.cordoned,
                 "pool": state.pool_name(node.pool),
                 "gpus": node.inventory.gpus.len(),
+                "gpusWithheld": Some(node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count()).filter(|count| *count > 0),
+                "allow": node.inventory.allow,
                 "labels": node.labels,
                 "taints": facts::taints(&node.taints),
             });

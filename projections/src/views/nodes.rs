@@ -33,6 +33,11 @@ impl Objects<'_> {
             model: gpu.model.clone(),
             memory_bytes: gpu.memory_bytes,
             allocated: to_decimal(charged.get(&gpu.number).map_or(0, |share| GPU.min(*share)), GPU),
+            withheld: gpu.withheld.clone(),
+            mig_profile: Some(gpu.mig_profile.clone()).filter(|profile| !profile.is_empty()),
+            numa_node: gpu.numa_node,
+            link_group: Some(gpu.link_group).filter(|group| *group != 0),
+            pcie_group: Some(gpu.pcie_group).filter(|group| *group != 0),
         });
         NodeView {
             id: node.id.0,
@@ -53,6 +58,10 @@ impl Objects<'_> {
             memory_bytes_allocated: memory,
             extended_resources: inventory.extended_resources.clone(),
             features: inventory.features.clone(),
+            allow: inventory.allow.clone(),
+            networks: inventory.networks.clone(),
+            gpu_memory_enforcement: inventory.gpu_memory_enforcement,
+            findings: inventory.findings.clone(),
             pods: node.pods.len() as u64,
             reserved_for: self.explainer.reserved_by(node.id).map(|holder| {
                 if self.sees(holder.id().0) { state.full_name(holder) } else { HIDDEN_WORKLOAD.to_owned() }

@@ -77,6 +77,8 @@ impl Objects<'_> {
                 cluster_id: project.cluster_id,
                 default_node_pools: pool_names(state, &project.default_pool_ids),
                 quota: by_pool_name(state, &project.quota),
+                allow: project.allow.clone(),
+                uid: allot_domain::workloads::project_uid(*id),
                 queues: self.queues(id.0),
             };
             (id.0, view)

@@ -1,6 +1,6 @@
 //! The views of workloads and their pods.
 
-use allot_bus_schemas::{EndCause, EvictionView, Phase, PodView, Reason, WorkloadView, units::to_decimal};
+use allot_bus_schemas::{EvictionView, PodStatus, PodView, Reason, WorkloadView, codes, units::to_decimal};
 use allot_domain::{
     State,
     access::{Grants, Noun},
@@ -67,21 +67,19 @@ pub(crate) fn pods(workload: &Workload) -> impl Iterator<Item = PodView> {
         index: pod.index,
         attempt: pod.attempt,
         node: pod.node_name.to_string(),
-        phase: pod_phase(pod).into(),
+        phase: pod.phase().into(),
         stopping: pod.stopping && pod.is_live(),
         gpus: pod.gpu_uuids.iter().map(ToString::to_string).collect(),
         exit_code: pod.end.as_ref().and_then(|end| end.exit_code),
+        readiness: live_status(pod).map_or(0, |status| status.readiness),
+        ports: live_status(pod).map(|status| status.ports.clone()).unwrap_or_default(),
+        gpu_memory_enforcement: pod.status.as_ref().map_or(0, |status| status.gpu_memory_enforcement),
+        uid: workload.user_of(pod).uid.filter(|_| !pod.shares_user),
     })
 }
 
-fn pod_phase(pod: &Pod) -> Phase {
-    match &pod.end {
-        None if pod.started => Phase::Running,
-        None => Phase::Initializing,
-        Some(end) if end.is_success() => Phase::Completed,
-        Some(end) if end.cause() == EndCause::Exited => Phase::Failed,
-        Some(_) => Phase::Stopped,
-    }
+fn live_status(pod: &Pod) -> Option<&PodStatus> {
+    pod.status.as_deref().filter(|_| pod.is_live())
 }
 
 pub(crate) fn exit_code(workload: &Workload) -> Option<i32> {
@@ -114,8 +112,10 @@ fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<Reason> {
     match workload.stage {
         Stage::Waiting => explainer.why_waiting(workload),
         Stage::Failed => {
-            let message = failure_sentence(workload.last_failure.as_ref()?);
-            Some(reason("failed", &message, "`allot workload logs` shows its output"))
+            let failure = workload.last_failure.as_ref()?;
+            let code =
+                failure.end.as_ref().map(|end| end.code.as_str()).filter(|code| !code.is_empty()).unwrap_or("failed");
+            Some(reason(code, &failure_sentence(failure), remedy_for(code)))
         }
         Stage::Suspended | Stage::Deleting if workload.has_live_pods() => Some(reason(
             "stopping",
@@ -126,9 +126,30 @@ fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<Reason> {
         Stage::Placed => {
             let silent =
                 |pod: &&Pod| pod.is_live() && explainer.state().nodes.get(&pod.node).is_some_and(|node| !node.ready);
-            let message = format!("the agent of {} is silent", workload.pods.iter().find(silent)?.node_name);
-            Some(reason("node-not-ready", &message, "bring the node back, or wait until its work is queued again"))
+            if let Some(pod) = workload.pods.iter().find(silent) {
+                let message = format!("the agent of {} is silent", pod.node_name);
+                return Some(reason(
+                    "node-not-ready",
+                    &message,
+                    "bring the node back, or wait until its work is queued again",
+                ));
+            }
+            let (pod, notice) = workload.pods.iter().find_map(|pod| Some((pod, live_status(pod)?.notice.as_ref()?)))?;
+            Some(reason(&notice.code, &format!("pod {}: {}", pod.index, notice.message), remedy_for(&notice.code)))
         }
         Stage::Completed | Stage::Deleting => None,
+    }
+}
+
+/// For what a node says of a pod.
+fn remedy_for(code: &str) -> &'static str {
+    match code {
+        codes::OUT_OF_MEMORY => "raise its cpuMemoryLimit, or have it use less",
+        codes::GPU_MEMORY_LIMIT => "raise its GPU request or limit, or have it use less",
+        codes::GPU_MEMORY_RECLAIMED => "raise its GPU request to what it needs; only that much is guaranteed",
+        codes::IMAGE_PULL => "check the image's name and pull policy, and that the node can reach its registry",
+        codes::PULLING => "nothing is needed",
+        codes::NOT_STARTED => "mend what it names, and submit it again",
+        _ => "`allot workload logs` shows its output",
     }
 }

@@ -1,10 +1,10 @@
 //! Putting a request into words, and why no node could ever hold one of its pods.
 
-use allot_bus_schemas::{PodNeeds, Resource, units};
+use allot_bus_schemas::{PodNeeds, Resource, features, units};
 use allot_domain::{
     format_amount,
     nodes::Mismatch,
-    workloads::{Shape, is_fraction},
+    workloads::{Shape, is_fraction, may_use},
 };
 
 use crate::{index::Horizon, placement::Placer};
@@ -31,7 +31,15 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
             format_amount(Resource::Cpu, room.cpu.max(0) as u64),
             format_amount(Resource::Memory, room.memory.max(0) as u64),
         );
-        return Some((cause, "ask for less in each pod, or add a larger node".into()));
+        let gpus = || admitting().flat_map(|host| &host.node.inventory.gpus);
+        let remedy = if pod.gpu_devices > 0 && gpus().any(|gpu| gpu.withheld.is_some()) {
+            "some GPUs are withheld, and `allot node describe` says why; mend that, or ask for less in each pod"
+        } else if pod.gpu_devices > 0 && gpus().any(|gpu| !may_use(pod, gpu)) {
+            "a MIG device has no fractions, and under the mixed strategy is asked for by its profile; ask for what the nodes have"
+        } else {
+            "ask for less in each pod, or add a larger node"
+        };
+        return Some((cause, remedy.into()));
     }
     // The node that came closest says most.
     let mismatches = hosts().filter_map(|host| {
@@ -40,7 +48,18 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
     Some(match mismatches.max()? {
         Mismatch::Feature(feature) => (
             format!("no agent in pool {pool} has the feature {feature}"),
-            format!("submit it without what needs {feature}"),
+            match feature {
+                features::HOST_PROCESSES => "give it an image, or start an agent with --host-processes".into(),
+                _ => format!("submit it without what needs {feature}; `allot node describe` says why a node lacks it"),
+            },
+        ),
+        Mismatch::Network(network) => (
+            format!("no node of pool {pool} has the network {network}"),
+            "name another network or pool, or give the nodes its CNI configuration".into(),
+        ),
+        Mismatch::Privilege(privilege) => (
+            format!("no node of pool {pool} allows {privilege}"),
+            "name another pool, or submit it again once an administrator has allowed that in its project".into(),
         ),
         Mismatch::Affinity => {
             (format!("no node of pool {pool} matches its affinity"), "change its affinity, or label a node".into())
@@ -69,6 +88,7 @@ fn describe_gpus(pod: &PodNeeds) -> String {
     let devices = format_amount(Resource::Gpu, u64::from(pod.gpu_devices) * units::GPU);
     let each = if pod.gpu_devices > 1 { "each of " } else { "" };
     match pod.gpu_portion {
+        _ if !pod.mig_profile.is_empty() => format!("{} of the MIG profile {}", pod.gpu_devices, pod.mig_profile),
         _ if !is_fraction(pod) => devices,
         0 => format!("{} of {each}{devices}", units::format_bytes(pod.gpu_memory_bytes)),
         portion => format!("{} of {each}{devices}", units::to_decimal(portion, units::GPU)),

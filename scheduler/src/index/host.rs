@@ -7,7 +7,7 @@ use allot_domain::{
     Amounts, NodeId, WorkloadId,
     nodes::Node,
     organization::PoolRules,
-    workloads::{Pod, Workload, gpu_bytes},
+    workloads::{Pod, Workload, gpu_bytes, gpu_weight, may_use},
 };
 
 use super::Room;
@@ -31,6 +31,11 @@ pub struct Device {
     pub offered: u64,
     pub numa_node: u32,
     pub link_group: u32,
+    pub pcie_group: u32,
+    /// How many GPUs it counts as.
+    weight: u32,
+    /// For a MIG device, its place in the node's inventory.
+    mig: Option<u16>,
 }
 
 #[derive(Clone)]
@@ -56,12 +61,17 @@ pub struct Host {
 impl Host {
     pub fn new(node: &Node, rules: &PoolRules, in_right_pool: bool) -> Self {
         let inventory = &node.inventory;
-        let devices: Vec<_> = (inventory.gpus.iter())
-            .map(|gpu| Device {
+        let devices: Vec<_> = (0..)
+            .zip(&inventory.gpus)
+            .filter(|(_, gpu)| gpu.withheld.is_none())
+            .map(|(place, gpu)| Device {
                 number: gpu.number,
                 offered: gpu.memory_bytes.saturating_sub(rules.reserved_gpu_bytes),
                 numa_node: gpu.numa_node,
                 link_group: gpu.link_group,
+                pcie_group: gpu.pcie_group,
+                weight: gpu_weight(gpu) as u32,
+                mig: (!gpu.mig_profile.is_empty()).then_some(place),
             })
             .filter(|device| device.offered > 0)
             .collect();
@@ -105,7 +115,7 @@ impl Host {
 
     /// In millionths of a GPU.
     pub fn free_gpu(&self, room: &Room) -> u64 {
-        (0..self.devices.len()).map(|place| self.free_share(room, place)).sum()
+        (0..self.devices.len()).map(|place| self.free_share(room, place) * u64::from(self.devices[place].weight)).sum()
     }
 
     pub fn free_share(&self, room: &Room, place: usize) -> u64 {
@@ -113,6 +123,14 @@ impl Host {
             (..=0, _) => 0,
             (free, offered) if free as u64 >= offered => GPU,
             (free, offered) => (free as u128 * u128::from(GPU) / u128::from(offered)) as u64,
+        }
+    }
+
+    /// Whether the device is of the kind that the pod asks for.
+    pub fn suits(&self, place: usize, pod: &PodNeeds) -> bool {
+        match self.devices[place].mig {
+            None => pod.mig_profile.is_empty(),
+            Some(listed) => may_use(pod, &self.node.inventory.gpus[usize::from(listed)]),
         }
     }
 

@@ -10,7 +10,7 @@ mod serve;
 use std::mem;
 
 use allot_bus_schemas::{NodeMoved, Placement, change::Kind};
-use allot_domain::{Corrupt, Time, Transaction, WorkloadId};
+use allot_domain::{Corrupt, Time, Transaction, WorkloadId, workloads::assign_imex_channels};
 pub use make_room::{Pause, pause_of};
 
 use crate::index::Index;
@@ -69,7 +69,8 @@ impl<'a> Pass<'a> {
     }
 
     /// Emits a placement as the workload's next attempt.
-    fn start(&mut self, event: fn(Placement) -> Kind, placement: Placement) -> Result<(), Corrupt> {
+    fn start(&mut self, event: fn(Placement) -> Kind, mut placement: Placement) -> Result<(), Corrupt> {
+        assign_imex_channels(&self.tx.state, &mut placement);
         let attempt = self.tx.state.workload(WorkloadId(placement.workload_id))?.last_attempt + 1;
         self.decide([event(Placement { attempt, ..placement })])
     }

@@ -14,7 +14,10 @@ impl Placer<'_> {
         let affordable = move |offered| pod.gpu_memory_bytes == 0 || offered >= self.smallest_gpu;
         (0..host.devices.len()).filter(move |&place| {
             let offered = host.devices[place].offered;
-            room.gpus[place] > 0 && room.gpus[place] >= gpu_bytes(pod, offered) as i64 && affordable(offered)
+            room.gpus[place] > 0
+                && room.gpus[place] >= gpu_bytes(pod, offered) as i64
+                && affordable(offered)
+                && host.suits(place, pod)
         })
     }
 
@@ -29,7 +32,8 @@ impl Placer<'_> {
             let numa = |place: usize| Some(host.devices[place].numa_node);
             let both = tightest_set(&fitting, wanted, |place| link(place).zip(numa(place)));
             let linked = || tightest_set(&fitting, wanted, link);
-            let near = || tightest_set(&fitting, wanted, numa);
+            let switch = |place: usize| Some(host.devices[place].pcie_group).filter(|group| *group != 0);
+            let near = || tightest_set(&fitting, wanted, switch).or_else(|| tightest_set(&fitting, wanted, numa));
             let set = if self.pool.rules.numa_aware {
                 both.or_else(near).or_else(linked)
             } else {

@@ -133,7 +133,9 @@ impl Mix {
         }
         let distinct = placer.fitting_gpus(host, room, pod).filter(|&place| {
             let alike = |other: usize| {
-                room.gpus[other] == room.gpus[place] && host.devices[other].offered == host.devices[place].offered
+                room.gpus[other] == room.gpus[place]
+                    && host.devices[other].offered == host.devices[place].offered
+                    && host.suits(other, pod)
             };
             !(0..place).any(alike)
         });
@@ -160,7 +162,7 @@ impl Forecast {
         let mut asks: BTreeMap<Ask, i64> = BTreeMap::new();
         let (mut gpu, mut cpu, mut memory) = (0, 0, 0);
         for (pod, &count) in counts {
-            let steps = gpu_charge(pod, pool.largest_gpu()).div_ceil(STEP) as usize;
+            let steps = gpu_charge(pod, pool.largest_gpu()).min(GPU).div_ceil(STEP) as usize;
             let ask = Ask { cpu: pod.cpu_millicores as i64, devices: pod.gpu_devices as usize, steps };
             *asks.entry(ask).or_default() += count as i64;
             if pod.gpu_devices > 0 {

@@ -248,6 +248,7 @@ impl<'a> Placer<'a> {
             gpus: devices().map(|device| device.number).collect(),
             gpu_charge: devices().map(|device| gpu_charge(pod, device.offered) as u32).sum(),
             guest_of: host.reserved_by.filter(|holder| *holder != self.workload).map_or(0, |holder| holder.0),
+            imex_channel: 0,
         };
         host.take(draft.room_mut(host), pod, &placement.gpus);
         Some(placement)

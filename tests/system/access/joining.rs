@@ -8,7 +8,7 @@ use crate::system::cluster::{Background, Cluster, column, refusal_of, wait_until
 
 fn agent_line(printed: &str, name: &str) -> String {
     format!(
-        "{} --name {name} --dir {name} --simulate-gpus 2 --run-as-self",
+        "{} --name {name} --dir {name} --simulate-gpus 2 --host-processes",
         printed.trim().strip_prefix("allot ").unwrap()
     )
 }
@@ -28,7 +28,7 @@ async fn a_node_joins_with_the_printed_line_and_is_shut_out_once_removed() {
 
     drop(agent);
     let _again = start(&cluster, &agent_line(&printed, "fresh"));
-    cluster.submit("w -g 2", "true");
+    cluster.ask("training submit w -g 2 -- true");
     assert_eq!(cluster.reach("Completed", "w")["pods"][0]["node"], "fresh");
 
     let own = Client::connect(ConfigFile::load(&cluster.path("fresh/identity.json")).unwrap()).await.unwrap();

@@ -40,6 +40,11 @@ pub fn kill_orphans(mark: &str, session: Option<Pid>) -> usize {
     with_descendants(belongs).into_iter().filter(|process| kill(process.pid, Signal::SIGKILL).is_ok()).count()
 }
 
+pub fn is_beneath(pid: Pid, ancestor: Pid) -> bool {
+    let parent = |pid: &Pid| Process::read(pid.as_raw()).map(|process| process.parent);
+    std::iter::successors(parent(&pid), parent).any(|above| above == ancestor)
+}
+
 fn with_descendants(is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let all = entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?));

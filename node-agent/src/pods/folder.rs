@@ -4,42 +4,43 @@
 //! |---|---|
 //! | `launch.pb` | What to run. It is written before anything starts, so no attempt starts twice |
 //! | `lock` | Nothing. It is locked for as long as the shepherd lives |
-//! | `pid` | The shepherd's, once the program has started |
+//! | `state.pb` | How far the shepherd has got |
+//! | `killed.pb` | Why the agent last killed one of its processes |
+//! | `network.N` | That a network is attached, or may be |
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
-//! | `work/` | The working directory, unless the workload names one |
+//! | `work/`, `home/` | The pod's own, and all of this that its user can read |
 //!
 //! An agent and a shepherd may be of different versions, so the records are protobuf, which passes over new fields.
 
 use std::{
     fs::{self, DirBuilder, File},
-    io,
-    os::unix::fs::DirBuilderExt,
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
-use allot_bus_schemas::{Assignment, EndCause, PodEnd, PodRun};
+use allot_bus_schemas::{EndCause, Finding, PodEnd, PodRun, PodStatus, codes};
 use nix::unistd::Pid;
 use prost::Message;
 
+use super::launch::Launch;
 use crate::reconcile::RunKey;
 
-/// Every process of a run inherits this variable, by which they are found if their shepherd is killed.
-pub const TOKEN_VARIABLE: &str = "ALLOT_RUN_TOKEN";
+/// Others may pass through to what is theirs, but may not look.
+pub const PASSABLE: u32 = 0o711;
 
-#[derive(Clone, Message)]
-pub struct Launch {
-    #[prost(message, required, tag = 1)]
-    pub assignment: Assignment,
-    #[prost(string, tag = 2)]
-    pub token: String,
-}
-
-impl Launch {
-    pub fn mark(&self) -> String {
-        format!("{TOKEN_VARIABLE}={}", self.token)
-    }
+#[derive(Clone, PartialEq, Message)]
+pub struct State {
+    #[prost(int32, tag = 1)]
+    pub shepherd: i32,
+    #[prost(bool, tag = 2)]
+    pub started: bool,
+    #[prost(message, required, tag = 3)]
+    pub status: PodStatus,
+    #[prost(string, tag = 4)]
+    pub container: String,
 }
 
 #[derive(Clone, Message)]
@@ -52,12 +53,25 @@ pub struct Exit {
 
 impl Exit {
     /// With the statuses that a shell gives.
-    pub fn not_started(message: &str, error: &io::Error) -> Self {
-        let exit_code = Some(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 });
-        Self { started: false, end: PodEnd { cause: EndCause::Exited.into(), exit_code, message: message.to_owned() } }
+    pub fn not_started(error: &anyhow::Error) -> Self {
+        let missing = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+        let (exit_code, code) = (Some(if missing { 127 } else { 126 }), codes::NOT_STARTED.to_owned());
+        Self {
+            started: false,
+            end: PodEnd { cause: EndCause::Exited.into(), exit_code, message: format!("{error:#}"), code },
+        }
+    }
+
+    pub fn interrupted(started: bool) -> Self {
+        Self { started, end: PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() } }
     }
 }
 
+pub fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+#[derive(Clone)]
 pub struct Folder(PathBuf);
 
 impl Folder {
@@ -95,10 +109,16 @@ impl Folder {
     /// Returns the lock, locked.
     pub fn create(&self, launch: &Launch) -> io::Result<File> {
         DirBuilder::new().mode(0o700).create(&self.0)?;
-        let lock = File::create(self.0.join("lock"))?;
+        if launch.switch_user {
+            fs::set_permissions(&self.0, PermissionsExt::from_mode(PASSABLE))?;
+        }
+        let lock = create_private(&self.0.join("lock"))?;
         lock.lock()?;
-        self.write("launch.pb", &launch.encode_to_vec())?;
-        Ok(lock)
+        self.record_launch(launch).map(|()| lock)
+    }
+
+    pub fn record_launch(&self, launch: &Launch) -> io::Result<()> {
+        self.write("launch.pb", &launch.encode_to_vec())
     }
 
     pub fn launch(&self) -> io::Result<Launch> {
@@ -109,18 +129,36 @@ impl Folder {
         File::open(self.0.join("lock")).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
-    /// It is the shepherd's only while the folder is tended.
-    pub fn shepherd(&self) -> Option<Pid> {
-        fs::read_to_string(self.0.join("pid")).ok()?.parse().ok().filter(|pid| *pid > 1).map(Pid::from_raw)
+    fn read<T: Message + Default>(&self, name: &str) -> Option<T> {
+        T::decode(fs::read(self.0.join(name)).ok()?.as_slice()).ok()
     }
 
-    pub fn record_start(&self) -> io::Result<()> {
-        self.write("pid", std::process::id().to_string().as_bytes())
+    pub fn state(&self) -> State {
+        self.read("state.pb").unwrap_or_default()
+    }
+
+    pub fn record_state(&self, state: &State) -> io::Result<()> {
+        self.write("state.pb", &state.encode_to_vec())
+    }
+
+    /// It is the shepherd's only while the folder is tended.
+    pub fn shepherd(&self) -> Option<Pid> {
+        Some(self.state().shepherd).filter(|pid| *pid > 1).map(Pid::from_raw)
+    }
+
+    /// With how long ago that was.
+    pub fn kill(&self) -> Option<(Finding, Duration)> {
+        let when = fs::metadata(self.0.join("killed.pb")).and_then(|file| file.modified()).ok()?;
+        Some((self.read("killed.pb")?, when.elapsed().unwrap_or_default()))
+    }
+
+    pub fn record_kill(&self, why: &Finding) -> io::Result<()> {
+        self.write("killed.pb", &why.encode_to_vec())
     }
 
     /// A power cut can leave the file empty, which counts as no record.
     pub fn exit(&self) -> Option<Exit> {
-        Exit::decode(fs::read(self.0.join("exit.pb")).ok()?.as_slice()).ok().filter(|exit| exit.end.cause != 0)
+        self.read::<Exit>("exit.pb").filter(|exit| exit.end.cause != 0)
     }
 
     pub fn ended_at(&self) -> Option<SystemTime> {
@@ -132,9 +170,9 @@ impl Folder {
     }
 
     /// Whole or not at all. There is no fsync: a power cut ends the run anyway, and the log knows whether it had started.
-    fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+    pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         let draft = self.0.join(format!("{name}.new"));
-        fs::write(&draft, contents)?;
+        create_private(&draft)?.write_all(contents)?;
         fs::rename(draft, self.0.join(name))
     }
 }

@@ -1,0 +1,143 @@
+//! Whom a pod runs as, and what of its node it may reach. Submitting must not be a way to own the node.
+
+use std::{collections::BTreeSet, ops::RangeInclusive};
+
+use allot_bus_schemas::{
+    Actor, ErrorCode, PosixUser, Refusal, SeccompProfile, UidGidSource, WorkloadSpec, WorkloadSubmitted,
+    privileges::{self, covers, first_lacking},
+};
+
+use super::container::groups_of;
+use crate::{ClusterId, ProjectId, State, SubjectId, names::check_count};
+
+/// Between the ranges that systemd gives to containers and 2^31, which some programs cannot count beyond.
+const PROJECT_UIDS: RangeInclusive<u64> = 1_880_000_000..=2_139_999_999;
+
+/// Kubernetes's. A published port takes the place of whatever the node serves there, so others need consent.
+const NODE_PORTS: RangeInclusive<u32> = 30_000..=32_767;
+
+const MOST_ALLOWED: usize = 256;
+
+const SAFE: [&str; 2] = ["IPC_LOCK", "NET_BIND_SERVICE"];
+
+/// Root in any container has these. With a host path, they would open other people's files.
+const SAFE_WITHOUT_HOST_PATHS: [&str; 10] =
+    ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"];
+
+pub fn project_uid(project: ProjectId) -> u32 {
+    (PROJECT_UIDS.start() + project.0 % (PROJECT_UIDS.end() - PROJECT_UIDS.start() + 1)) as u32
+}
+
+/// In order, and in the spelling that is stored.
+pub(crate) fn read_allowed(stated: &[String]) -> Result<Vec<String>, Refusal> {
+    check_count(stated.len(), MOST_ALLOWED, "privileges")?;
+    let all: Result<BTreeSet<_>, _> = stated.iter().map(|text| privileges::read(text)).collect();
+    Ok(all.map_err(|refusal| refusal.within("allow"))?.into_iter().collect())
+}
+
+/// `own` is the user that the workload was given when it was submitted.
+pub(super) fn user_of(spec: &WorkloadSpec, own: &PosixUser) -> PosixUser {
+    let security = spec.security.clone().unwrap_or_default();
+    let on_the_node = spec.image.is_empty() || !spec.host_paths().is_empty();
+    let usual = if on_the_node { own.clone() } else { PosixUser::default() };
+    match security.uid_gid_source() {
+        UidGidSource::Unspecified => usual,
+        UidGidSource::FromIdpToken => own.clone(),
+        UidGidSource::FromTheImage => PosixUser::default(),
+        UidGidSource::Custom => PosixUser {
+            uid: security.run_as_uid.or(usual.uid),
+            gid: security.run_as_gid.or(usual.gid),
+            groups: groups_of(&security).ok().filter(|groups| !groups.is_empty()).unwrap_or(usual.groups),
+        },
+    }
+}
+
+fn needed_by(spec: &WorkloadSpec, own: &PosixUser) -> BTreeSet<String> {
+    if spec.image.is_empty() {
+        return BTreeSet::new();
+    }
+    let (security, user, mounts) = (spec.security.clone().unwrap_or_default(), user_of(spec, own), spec.host_paths());
+    let is_own_group = |group: &u32| own.gid == Some(*group) || own.groups.contains(group);
+    let stays_own = user.uid == own.uid && user.gid.iter().chain(&user.groups).all(is_own_group);
+    let takes_a_port = spec.ports.iter().filter_map(|port| port.external).any(|port| !NODE_PORTS.contains(&port));
+    let plain = [
+        (privileges::HOST_NETWORK, security.host_network || takes_a_port),
+        (privileges::HOST_IPC, security.host_ipc),
+        (privileges::PRIVILEGED, security.privileged),
+        (privileges::UNCONFINED, security.seccomp_profile_type() == SeccompProfile::Unconfined),
+        // An image's set-user-id programs are one more way to choose a UID.
+        (privileges::ANY_USER, !mounts.is_empty() && (!stays_own || security.allow_privilege_escalation)),
+    ];
+    let is_safe = |name: &str| SAFE.contains(&name) || (mounts.is_empty() && SAFE_WITHOUT_HOST_PATHS.contains(&name));
+    (plain.into_iter().filter(|(_, needed)| *needed).map(|(word, _)| word.to_owned()))
+        .chain(security.capabilities.iter().filter(|name| !is_safe(name)).map(|name| privileges::capability(name)))
+        .chain(mounts.iter().map(privileges::host_path))
+        .collect()
+}
+
+/// Gives a new workload its user, and sorts its privileges into those that its project has and those that a node must.
+pub(super) fn settle(
+    state: &State,
+    cluster: ClusterId,
+    submitter: Actor,
+    submitted: &mut WorkloadSubmitted,
+) -> Result<(), Refusal> {
+    let project = ProjectId(submitted.project_id);
+    let profile = state.access.members.get(&SubjectId(submitter.id)).map(|member| member.profile()).unwrap_or_default();
+    let uid = profile.uid.unwrap_or(project_uid(project));
+    let gid = profile.gid.unwrap_or(project_uid(project));
+    let own = PosixUser { uid: Some(uid), gid: Some(gid), groups: profile.supplemental_groups };
+
+    let allowed = state.projects.get(&project).map_or(&[][..], |project| &project.allow);
+    let (needs, mut used) = (submitted.needs.get_or_insert_default(), BTreeSet::new());
+    for (spec, pod) in [
+        (&submitted.spec, &mut needs.worker),
+        (&submitted.master_spec, &mut needs.master),
+        (&submitted.leader_spec, &mut needs.leader),
+    ] {
+        let Some((spec, pod)) = spec.as_ref().zip(pod.as_mut()) else { continue };
+        for needed in needed_by(spec, &own) {
+            match allowed.iter().find(|allowed| covers(allowed, &needed)) {
+                Some(allowed) => drop(used.insert(allowed.clone())),
+                None => pod.privileges.push(needed),
+            }
+        }
+        check_some_node_allows(state, cluster, project, &pod.privileges)?;
+    }
+    (submitted.user, submitted.allowed) = (Some(own), used.into_iter().collect());
+    check_ports_are_free(state, cluster, submitted)
+}
+
+fn check_some_node_allows(
+    state: &State,
+    cluster: ClusterId,
+    project: ProjectId,
+    needed: &[String],
+) -> Result<(), Refusal> {
+    let mut nodes = state.nodes.values().filter(|node| node.cluster == cluster);
+    if needed.is_empty() || nodes.any(|node| first_lacking(&node.inventory.allow, needed).is_none()) {
+        return Ok(());
+    }
+    let (project, needed) = (state.project_name(project), needed.join(" "));
+    let message = format!(
+        "it needs {needed}, which neither project {project} nor any node allows; do without, or ask an administrator \
+         for `allot project allow {project} {needed}`, or a node's operator for `allot agent --allow`"
+    );
+    Err(Refusal::new(ErrorCode::Policy, message))
+}
+
+/// A fixed port is the workload's in the whole cluster, so that it is free wherever the workload is placed.
+fn check_ports_are_free(state: &State, cluster: ClusterId, submitted: &WorkloadSubmitted) -> Result<(), Refusal> {
+    fn fixed(submitted: &WorkloadSubmitted) -> impl Iterator<Item = u32> {
+        let specs = [&submitted.spec, &submitted.master_spec, &submitted.leader_spec].into_iter().flatten();
+        specs.flat_map(|spec| &spec.ports).filter_map(|port| port.external)
+    }
+    let wanted: BTreeSet<_> = fixed(submitted).collect();
+    let others = state.workloads.values().take_while(|_| !wanted.is_empty());
+    let mut held =
+        others.filter(|other| other.cluster == cluster && !other.is_over()).flat_map(|other| fixed(&other.submitted));
+    held.find(|port| wanted.contains(port)).map_or(Ok(()), |port| {
+        Err(Refusal::conflict(format!("another workload has port {port}; choose another, or leave it out"))
+            .within("spec.ports"))
+    })
+}

@@ -1,0 +1,138 @@
+//! The helper process that has NVIDIA's management library loaded. Any call here may hang.
+
+mod raw;
+mod survey;
+
+use std::{
+    io::{self, Write},
+    sync::mpsc,
+    thread,
+    time::Duration,
+};
+
+use anyhow::Context;
+use nix::sys::{prctl, signal::Signal};
+use nvml_wrapper::{
+    Device, EventSet, Nvml,
+    bitmasks::event::EventTypes,
+    enum_wrappers::device::{EccCounter, MemoryError},
+    enums::{
+        device::{SampleValue, UsedGpuMemory},
+        event::XidError,
+    },
+    error::NvmlError,
+    structs::device::FieldId,
+    sys_exports::field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION,
+};
+
+use super::messages::{DeviceLook, Look, Reply, Request};
+
+/// A storm of them must not keep the look from ending.
+const XIDS_AT_ONCE: usize = 256;
+
+/// A whole GPU, and the devices that it gives: itself, or its MIG devices.
+struct Watched<'a> {
+    uuid: String,
+    gpu: Device<'a>,
+    devices: Vec<(String, Device<'a>)>,
+}
+
+fn is_absent(error: &NvmlError) -> bool {
+    matches!(error, NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded)
+}
+
+pub fn has_gpus() -> anyhow::Result<bool> {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(Nvml::init().and_then(|nvml| nvml.device_count())));
+    match receiver.recv_timeout(PATIENCE).context("NVIDIA's driver does not answer; check it with nvidia-smi")? {
+        Err(error) if is_absent(&error) => Ok(false),
+        count => Ok(count.context("NVIDIA's driver failed; check it with nvidia-smi")? > 0),
+    }
+}
+
+pub fn serve() -> anyhow::Result<()> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    let nvml = Nvml::init();
+    let (mut watched, mut events) = (Vec::new(), Vec::new());
+    for line in io::stdin().lines() {
+        let reply = match (&nvml, serde_json::from_str(&line?)?) {
+            (Err(error), _) if is_absent(error) => Reply::Absent(error.to_string()),
+            (Err(error), _) => Reply::Failed(error.to_string()),
+            (Ok(nvml), Request::Survey) => survey::survey(nvml).map_or_else(
+                |error| Reply::Failed(error.to_string()),
+                |(survey, found)| {
+                    listen(nvml, &found, &mut events);
+                    watched = found;
+                    Reply::Survey(survey)
+                },
+            ),
+            (Ok(_), Request::Look) => {
+                Reply::Look(Look { xids: xids(&events), devices: watched.iter().flat_map(look).collect() })
+            }
+            (Ok(_), Request::Limit { uuid, cgroup, guaranteed_bytes, most_bytes }) => {
+                let gpu = watched.iter().find(|watched| watched.uuid == uuid);
+                Reply::Limited(
+                    gpu.is_some_and(|own| raw::limit_memory(&own.gpu, &cgroup, guaranteed_bytes, most_bytes).is_ok()),
+                )
+            }
+        };
+        writeln!(io::stdout(), "{}", serde_json::to_string(&reply)?)?;
+    }
+    Ok(())
+}
+
+/// Each GPU has a set of its own, since a registration that fails takes the whole set with it.
+fn listen<'a>(nvml: &'a Nvml, gpus: &[Watched<'a>], events: &mut Vec<(String, EventSet<'a>)>) {
+    for own in gpus {
+        if events.iter().all(|(uuid, _)| *uuid != own.uuid) {
+            let set = nvml
+                .create_event_set()
+                .ok()
+                .and_then(|set| own.gpu.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
+            events.extend(set.map(|set| (own.uuid.clone(), set)));
+        }
+    }
+}
+
+fn xids(events: &[(String, EventSet<'_>)]) -> Vec<(String, u64)> {
+    let mut xids = Vec::new();
+    for (uuid, set) in events {
+        for event in std::iter::from_fn(|| set.wait(0).ok()).take(XIDS_AT_ONCE) {
+            if let Some(XidError::Value(xid)) = event.event_data {
+                xids.push((uuid.clone(), xid));
+            }
+        }
+    }
+    xids
+}
+
+fn look(Watched { gpu, devices, .. }: &Watched<'_>) -> Vec<DeviceLook> {
+    let uncorrected_errors = gpu.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).unwrap_or(0);
+    let field = gpu
+        .field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)])
+        .ok()
+        .and_then(|mut values| values.pop()?.ok()?.value.ok());
+    let recovery_action = match field {
+        Some(SampleValue::U32(action)) => action.into(),
+        Some(SampleValue::U64(action)) => action,
+        _ => 0,
+    };
+    let look = |(uuid, device): &(String, Device<'_>)| {
+        let memory = device.memory_info();
+        let processes = device.running_compute_processes().unwrap_or_default().into_iter().map(|process| {
+            let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
+            (process.pid.cast_signed(), bytes)
+        });
+        DeviceLook {
+            uuid: uuid.clone(),
+            lost: matches!(memory, Err(NvmlError::GpuLost | NvmlError::ResetRequired)),
+            uncorrected_errors,
+            recovery_action,
+            // Not knowing must not count as a full GPU.
+            free_bytes: memory.map_or(allot_bus_schemas::units::MOST_BYTES, |memory| memory.free),
+            processes: processes.collect(),
+        }
+    };
+    devices.iter().map(look).collect()
+}

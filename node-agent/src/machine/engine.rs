@@ -1,0 +1,137 @@
+//! The container engine, which is driven through its command line. Podman and Docker share nearly all of that.
+
+use std::{
+    path::{Path, PathBuf},
+    process::Stdio,
+    time::Duration,
+};
+
+use allot_bus_schemas::Finding;
+use anyhow::{Context, bail};
+use prost::Message;
+use serde_json::Value;
+use tokio::{process::Command, time::timeout};
+
+use crate::{Settings, cgroups::Cgroups};
+
+/// For every command but pulling and waiting. Creating a container of a large image can take minutes.
+const PATIENCE: Duration = Duration::from_secs(600);
+const PATIENCE_AT_START: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Message)]
+pub struct Engine {
+    #[prost(string, tag = 1)]
+    program: String,
+    #[prost(bool, tag = 2)]
+    pub docker: bool,
+    /// Those that come before its subcommand.
+    #[prost(string, repeated, tag = 3)]
+    options: Vec<String>,
+    /// Empty for its own default.
+    #[prost(string, tag = 4)]
+    pub network: String,
+    /// It can put a container beneath a cgroup of the agent's.
+    #[prost(bool, tag = 5)]
+    pub takes_cgroup: bool,
+    #[prost(bool, tag = 6)]
+    pub reads_cdi: bool,
+    #[prost(uint32, tag = 7)]
+    pub major: u32,
+    #[prost(uint32, tag = 8)]
+    pub minor: u32,
+}
+
+fn on_path(program: impl AsRef<Path>) -> Option<PathBuf> {
+    let folders: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or(crate::PATH.into())).collect();
+    let stated = (program.as_ref().components().count() > 1).then(|| std::path::absolute(&program).ok()).flatten();
+    stated.into_iter().chain(folders.into_iter().map(|folder| folder.join(&program))).find(|path| path.is_file())
+}
+
+impl Engine {
+    /// `Ok(None)` if the operator wants none.
+    pub async fn find(settings: &Settings, cgroups: Option<&Cgroups>) -> Result<Option<Self>, Finding> {
+        let program = match &settings.container_engine {
+            Some(stated) if stated.as_os_str() == "none" => return Ok(None),
+            Some(stated) => on_path(stated),
+            None => on_path("podman").or_else(|| on_path("docker")),
+        };
+        let remedy = "install podman and catatonit, or Docker; or give --container-engine none";
+        let program =
+            program.ok_or_else(|| Finding::new("no-containers", "the container engine is not installed", remedy))?;
+        let examined = timeout(PATIENCE_AT_START, Self::examine(&program, settings, cgroups)).await;
+        examined.context("it does not answer").flatten().map(Some).map_err(|error| {
+            Finding::new(
+                "no-containers",
+                format!("{} does not work: {error:#}", program.display()),
+                "mend that, or name another with --container-engine",
+            )
+        })
+    }
+
+    async fn examine(program: &Path, settings: &Settings, cgroups: Option<&Cgroups>) -> anyhow::Result<Self> {
+        let network = settings.container_network.clone().unwrap_or_default();
+        let mut engine =
+            Self { program: program.to_str().context("its path is not UTF-8")?.to_owned(), network, ..Self::default() };
+        let version = engine.ask(&["--version"]).await?;
+        let mut numbers = version.split([' ', '.']).filter_map(|word| word.parse().ok());
+        (engine.major, engine.minor) = numbers.next().zip(numbers.next()).unwrap_or_default();
+        engine.docker = version.starts_with("Docker");
+        if engine.docker {
+            let info: Value = serde_json::from_str(&engine.ask(&["info", "--format={{json .}}"]).await?)?;
+            if let Some(error) = info["ServerErrors"][0].as_str() {
+                bail!("{error}");
+            }
+            engine.takes_cgroup = info["CgroupDriver"] == "cgroupfs";
+            engine.reads_cdi = info["CDISpecDirs"][0].is_string();
+        } else if nix::unistd::geteuid().is_root() {
+            engine.takes_cgroup = true;
+            engine.options.push("--cgroup-manager=cgroupfs".into());
+            // Podman prefers crun, which refuses a machine with both versions of cgroups.
+            if cgroups.is_some_and(Cgroups::is_hybrid) && on_path("runc").is_some() {
+                engine.options.push("--runtime=runc".into());
+            }
+            if engine.network.is_empty() && on_path("iptables").or_else(|| on_path("nft")).is_none() {
+                engine.network = "none".into();
+            }
+        }
+        Ok(engine)
+    }
+
+    pub fn finding(&self, settings: &Settings) -> Option<Finding> {
+        (self.network == "none" && settings.container_network.is_none()).then(|| {
+            Finding::new(
+                "no-container-network",
+                "podman's network needs iptables, so containers have none",
+                "install iptables, and restart the agent",
+            )
+        })
+    }
+
+    pub fn command(&self, words: &[impl AsRef<str>]) -> Command {
+        let mut command = Command::new(&self.program);
+        command.args(&self.options).args(words.iter().map(AsRef::as_ref)).stdin(Stdio::null()).kill_on_drop(true);
+        command
+    }
+
+    /// What it prints, or else its complaint.
+    pub async fn ask(&self, words: &[impl AsRef<str>]) -> anyhow::Result<String> {
+        self.ask_within(PATIENCE, words).await
+    }
+
+    pub async fn ask_within(&self, patience: Duration, words: &[impl AsRef<str>]) -> anyhow::Result<String> {
+        let done =
+            timeout(patience, self.command(words).output()).await.context("the container engine took too long")??;
+        if !done.status.success() {
+            let complaint = String::from_utf8_lossy(&done.stderr);
+            let last = complaint.lines().rfind(|line| !line.trim().is_empty() && !line.contains("--help"));
+            bail!("{}", last.map_or(done.status.to_string(), |line| line.trim_start_matches("Error: ").to_owned()));
+        }
+        Ok(String::from_utf8_lossy(&done.stdout).trim().to_owned())
+    }
+
+    /// `kind` is `image` or `container`.
+    pub async fn inspect(&self, kind: &str, name: &str) -> anyhow::Result<Value> {
+        let mut found: Vec<Value> = serde_json::from_str(&self.ask(&[kind, "inspect", "--", name]).await?)?;
+        found.pop().context("the container engine does not know it")
+    }
+}

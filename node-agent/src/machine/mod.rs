@@ -1,0 +1,9 @@
+//! What the machine has besides its GPUs, as its files and its programs tell.
+
+pub mod cdi;
+pub mod device_files;
+pub mod engine;
+pub mod networks;
+pub mod nics;
+pub mod numa;
+pub mod pci;

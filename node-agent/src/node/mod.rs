@@ -1,0 +1,205 @@
+//! A real node: its machine, its GPUs and its runs, and the inventory that they add up to.
+
+mod checks;
+mod inventory;
+mod oversee;
+mod plan;
+
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, Mutex},
+};
+
+use allot_bus_schemas::{Assignment, EndCause, Finding, Inventory, Output, OutputRequest, PodEnd};
+use inventory::Machine;
+use oversee::Overseer;
+use tokio::sync::{Notify, oneshot, watch};
+
+use crate::{
+    Pods, Settings,
+    cgroups::Cgroups,
+    gpus::Gpus,
+    lock,
+    pods::{
+        self,
+        folder::{Exit, Folder},
+        launch::Launch,
+        serve,
+        watch::Progress,
+    },
+    reconcile::RunKey,
+};
+
+pub struct Identity {
+    /// The agent's folder.
+    pub folder: PathBuf,
+    /// With its key.
+    pub file: PathBuf,
+    pub login: String,
+}
+
+pub struct Node {
+    settings: Settings,
+    identity: Identity,
+    /// The doctor has none, and so can run beside an agent.
+    pods: Option<Pods>,
+    cgroups: Result<Cgroups, String>,
+    machine: Mutex<Machine>,
+    gpus: Mutex<Gpus>,
+    /// Whoever holds it is the one who asks the driver.
+    overseer: tokio::sync::Mutex<Overseer>,
+    /// Those that may still have a process.
+    runs: Mutex<BTreeMap<RunKey, Arc<Run>>>,
+    /// Notified when a fraction starts, which calls for looking at the GPUs more often.
+    sharing_began: Notify,
+    inventory: watch::Sender<Inventory>,
+}
+
+struct Run {
+    launch: Launch,
+    folder: Folder,
+    killed: Notify,
+}
+
+impl Run {
+    fn is_fraction(&self) -> bool {
+        self.launch.assignment.gpus.iter().any(|gpu| gpu.request_bytes > 0)
+    }
+}
+
+impl Node {
+    /// Takes up the runs that it finds. What is wrong with the machine is no error, but a finding in the inventory.
+    pub async fn open(settings: Settings, identity: Identity, pods: Pods) -> anyhow::Result<Arc<Self>> {
+        if settings.host_processes && settings.switches_user() {
+            if let Some(Finding { message, remedy, .. }) = checks::exposed_identity(&identity) {
+                anyhow::bail!("{message}; {remedy}");
+            }
+            pods.make_passable()?;
+        }
+        let node = Self::new(settings, identity, Some(pods.clone()));
+        for (key, folder) in pods.unfinished()?.into_iter().map(|key| (key, pods.folder(key))) {
+            let launch = folder.launch().unwrap_or_default();
+            lock(&node.runs).insert(key, Arc::new(Run { launch, folder, killed: Notify::new() }));
+        }
+        node.survey().await;
+        Ok(Arc::new(node))
+    }
+
+    /// What an agent with these settings would report, with what else its operator should know. It stops no process.
+    pub async fn examine(settings: Settings, identity: Identity) -> Inventory {
+        let node = Self::new(settings, identity, None);
+        node.survey().await;
+        let mut inventory = node.inventory.borrow().clone();
+        inventory.findings.extend(node.further_findings(&inventory));
+        inventory
+    }
+
+    fn new(settings: Settings, identity: Identity, pods: Option<Pods>) -> Self {
+        Self {
+            cgroups: Cgroups::find().map_err(|error| error.to_string()),
+            machine: Mutex::default(),
+            gpus: Mutex::new(Gpus::new(&identity.folder)),
+            overseer: tokio::sync::Mutex::default(),
+            runs: Mutex::default(),
+            sharing_began: Notify::new(),
+            inventory: watch::Sender::default(),
+            settings,
+            identity,
+            pods,
+        }
+    }
+
+    pub fn inventory(&self) -> watch::Receiver<Inventory> {
+        self.inventory.subscribe()
+    }
+
+    pub(crate) fn adopted(&self) -> Vec<RunKey> {
+        lock(&self.runs).keys().copied().collect()
+    }
+
+    fn folder(&self, key: RunKey) -> Folder {
+        Pods::folder_in(&self.identity.folder, key)
+    }
+
+    /// Sees one run through: from its record if it has one, and else from its start.
+    pub(crate) async fn run(
+        &self,
+        key: RunKey,
+        assignment: Option<Assignment>,
+        stop: oneshot::Receiver<()>,
+        tell: impl Fn(Progress),
+    ) {
+        let folder = self.folder(key);
+        let gpus: Vec<_> =
+            assignment.iter().flat_map(|assignment| &assignment.gpus).map(|gpu| gpu.uuid.clone()).collect();
+        let shepherd = match assignment.filter(|assignment| !(folder.exists() || assignment.stop || assignment.started))
+        {
+            Some(assignment) => self.start(key, assignment).await.map(Some),
+            None => Ok(None),
+        };
+        let run = lock(&self.runs).get(&key).cloned();
+        let mut end = match shepherd {
+            Ok(shepherd) => {
+                pods::watch::see_through(
+                    &folder,
+                    shepherd,
+                    stop,
+                    run.as_ref().map_or(&Notify::new(), |run| &run.killed),
+                    &tell,
+                )
+                .await
+            }
+            Err(error) => give_up(&folder, run.as_deref(), &error).await,
+        };
+        let gpus = run.map_or(gpus, |run| run.launch.assignment.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
+        if end.cause() == EndCause::Exited && !end.is_success() && !gpus.is_empty() {
+            // A program mostly dies of its GPU's fault before the agent has looked, and that is no failure of its own.
+            self.look().await;
+            if let Some(fault) = gpus.iter().find_map(|uuid| lock(&self.gpus).fault_of(uuid).cloned()) {
+                end = PodEnd {
+                    cause: EndCause::Interrupted.into(),
+                    message: format!("its GPU failed: {fault}"),
+                    code: String::new(),
+                    ..end
+                };
+            }
+        }
+        lock(&self.runs).remove(&key);
+        tell(Progress::Ended(end));
+    }
+
+    async fn start(&self, key: RunKey, assignment: Assignment) -> anyhow::Result<tokio::process::Child> {
+        let (folder, mut launch) = (self.folder(key), self.plan(key, assignment)?);
+        // Before anything is made, so that whatever is made can be found again.
+        let held = folder.create(&launch)?;
+        let run = Arc::new(Run { launch: launch.clone(), folder: folder.clone(), killed: Notify::new() });
+        lock(&self.runs).insert(key, run.clone());
+        launch.cgroup.iter().try_for_each(|cgroup| cgroup.create())?;
+        if run.is_fraction() && self.has_real_gpus() {
+            launch.set_enforcement(self.make_room_for(&launch).await);
+            folder.record_launch(&launch)?;
+        }
+        Ok(pods::watch::spawn(&folder, held)?)
+    }
+
+    pub(crate) async fn read_output(&self, request: OutputRequest) -> Output {
+        let key = (request.placed_at, request.run.unwrap_or_default());
+        let copy = self
+            .settings
+            .copy_output_to
+            .as_ref()
+            .map(|shared| serve::copy_in(shared, &request.project, &request.workload, key));
+        serve::read(self.folder(key), copy, request).await
+    }
+}
+
+async fn give_up(folder: &Folder, run: Option<&Run>, error: &anyhow::Error) -> PodEnd {
+    let exit = Exit::not_started(error);
+    match run {
+        Some(run) => drop(pods::release(folder, &run.launch).await),
+        None => drop(folder.create(&Launch::default())),
+    }
+    folder.record_exit(&exit).ok();
+    exit.end
+}

@@ -1,0 +1,220 @@
+//! Watching the GPUs: their health, who is using them, and whether the fractions keep to their memory.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    sync::Arc,
+    time::Duration,
+};
+
+use allot_bus_schemas::{Enforcement, Finding, GpuShare, codes, units::format_bytes};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tokio::time::sleep;
+
+use super::{Node, Run};
+use crate::{
+    cgroups::Cgroup,
+    gpus::{
+        driver::Driver,
+        messages::{DeviceLook, Look, Reply, Request},
+        watchdog::{Tenant, Verdict, judge},
+    },
+    lock,
+    pods::{launch::Launch, tree},
+    reconcile::RunKey,
+};
+
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+const LOOK_EVERY_WHILE_SHARED: Duration = Duration::from_millis(250);
+const SURVEY_EVERY: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct Overseer {
+    driver: Driver,
+    /// Whose each GPU process was at the last look. One that is ending can no longer be traced.
+    owners: BTreeMap<i32, RunKey>,
+    /// What each fraction used of each GPU at the last look.
+    used: BTreeMap<(RunKey, String), u64>,
+    /// The runs whose processes have been looked for at least once.
+    seen: BTreeSet<RunKey>,
+    /// Whether the driver takes limits, once that has been tried.
+    takes_limits: Option<bool>,
+}
+
+impl Node {
+    /// Never returns.
+    pub(crate) async fn keep_watch(self: Arc<Self>) {
+        let surveys = async {
+            loop {
+                sleep(SURVEY_EVERY).await;
+                self.survey().await;
+            }
+        };
+        let looks = async {
+            while self.has_real_gpus() {
+                let is_shared = lock(&self.runs).values().any(|run| run.is_fraction());
+                tokio::select! {
+                    () = sleep(if is_shared { LOOK_EVERY_WHILE_SHARED } else { LOOK_EVERY }) => self.look().await,
+                    () = self.sharing_began.notified() => {}
+                }
+            }
+        };
+        let tidying = futures_util::future::OptionFuture::from(self.pods.clone().map(|pods| pods.keep_tidy()));
+        tokio::join!(surveys, looks, tidying);
+    }
+
+    /// Returns how the node keeps fractions to their memory.
+    pub(super) async fn survey_gpus(&self) -> Enforcement {
+        if !self.has_real_gpus() {
+            return Enforcement::Unspecified;
+        }
+        let overseer = &mut *self.overseer.lock().await;
+        self.ask(overseer, &Request::Survey).await;
+        if overseer.driver.is_loaded() {
+            self.ask(overseer, &Request::Look).await;
+        }
+        let whole = lock(&self.gpus).devices().iter().find(|device| device.mig.is_none()).cloned();
+        let Some(whole) = whole else { return Enforcement::Unspecified };
+        if let (None, Ok(cgroups)) = (overseer.takes_limits, &self.cgroups) {
+            let trial = cgroups.named(&format!("allot-{}", uuid::Uuid::new_v4()));
+            let share = GpuShare { uuid: whole.uuid, request_bytes: 0, limit_bytes: whole.memory_bytes };
+            overseer.takes_limits =
+                if trial.create().is_ok() { self.limit(overseer, &trial, &share).await } else { Some(false) };
+            trial.destroy().await;
+        }
+        if overseer.takes_limits == Some(true) { Enforcement::Hard } else { Enforcement::Watched }
+    }
+
+    pub(super) async fn look(&self) {
+        let overseer = &mut *self.overseer.lock().await;
+        if overseer.driver.is_loaded() {
+            self.ask(overseer, &Request::Look).await;
+            self.publish();
+        }
+    }
+
+    /// For a fraction that is about to start: takes back what others have borrowed of its memory, and sets its limits.
+    pub(super) async fn make_room_for(&self, launch: &Launch) -> Enforcement {
+        self.look().await;
+        self.sharing_began.notify_one();
+        let overseer = &mut *self.overseer.lock().await;
+        let Some(cgroup) = launch.cgroup.as_ref().filter(|_| overseer.takes_limits == Some(true)) else {
+            return Enforcement::Watched;
+        };
+        for share in &launch.assignment.gpus {
+            if self.limit(overseer, cgroup, share).await != Some(true) {
+                return Enforcement::Watched;
+            }
+        }
+        Enforcement::Hard
+    }
+
+    /// `None` if the driver could not be asked.
+    async fn limit(&self, overseer: &mut Overseer, cgroup: &Cgroup, share: &GpuShare) -> Option<bool> {
+        let Some(cgroup) = cgroup.unified() else { return Some(false) };
+        if lock(&self.gpus).trouble.is_some() {
+            return None;
+        }
+        let (guaranteed_bytes, most_bytes) = (share.request_bytes, share.limit_bytes);
+        self.ask(overseer, &Request::Limit { uuid: share.uuid.clone(), cgroup, guaranteed_bytes, most_bytes }).await
+    }
+
+    /// Takes in whichever reply comes. If that is to a limit, returns whether it was set.
+    async fn ask(&self, overseer: &mut Overseer, request: &Request) -> Option<bool> {
+        match overseer.driver.ask(request).await {
+            Ok(Reply::Survey(survey)) => lock(&self.gpus).take_survey(survey),
+            Ok(Reply::Look(look)) => self.take_look(overseer, &look),
+            Ok(Reply::Limited(set)) => return Some(set),
+            Ok(Reply::Absent(_) | Reply::Failed(_)) => {}
+            Err(trouble) => lock(&self.gpus).trouble = Some(trouble),
+        }
+        None
+    }
+
+    fn take_look(&self, overseer: &mut Overseer, look: &Look) {
+        let runs = lock(&self.runs).clone();
+        let pids = look.devices.iter().flat_map(|device| &device.processes).map(|(pid, _)| *pid);
+        overseer.owners = pids
+            .filter_map(|pid| Some((pid, overseer.owners.get(&pid).copied().or_else(|| owner_of(pid, &runs))?)))
+            .collect();
+        let foreign = look.devices.iter().filter_map(|device| {
+            let (pid, _) = device.processes.iter().find(|(pid, _)| !overseer.owners.contains_key(pid))?;
+            let name = fs::read_to_string(format!("/proc/{pid}/comm")).map(|name| format!(" ({})", name.trim()));
+            Some((device.uuid.clone(), format!("process {pid}{}", name.unwrap_or_default())))
+        });
+        lock(&self.gpus).take_look(look, foreign.collect(), &self.settings);
+
+        let before = std::mem::take(&mut overseer.used);
+        for device in look.devices.iter().filter(|device| !device.lost) {
+            self.police(overseer, device, &runs, &before);
+        }
+        overseer.seen = runs.into_keys().collect();
+    }
+
+    fn police(
+        &self,
+        overseer: &mut Overseer,
+        device: &DeviceLook,
+        runs: &BTreeMap<RunKey, Arc<Run>>,
+        before: &BTreeMap<(RunKey, String), u64>,
+    ) {
+        let processes = |key: RunKey| {
+            let owners = &overseer.owners;
+            device.processes.iter().filter(move |(pid, _)| owners.get(pid) == Some(&key))
+        };
+        let tenant = |(key, run): (&RunKey, &Arc<Run>)| {
+            let share =
+                run.launch.assignment.gpus.iter().find(|gpu| gpu.uuid == device.uuid && gpu.request_bytes > 0)?;
+            let used = processes(*key).map(|(_, bytes)| bytes).sum();
+            let is_new = !overseer.seen.contains(key) && run.folder.shepherd().is_none();
+            let used_before = (!is_new).then(|| before.get(&(*key, device.uuid.clone())).copied().unwrap_or(used));
+            Some((
+                (*key, run.clone()),
+                Tenant { request: share.request_bytes, limit: share.limit_bytes, used, used_before },
+            ))
+        };
+        let (sharers, tenants): (Vec<_>, Vec<_>) = runs.iter().filter_map(tenant).unzip();
+        let gpu_bytes = lock(&self.gpus).device(&device.uuid).map_or(0, |own| own.memory_bytes);
+        for (place, verdict) in judge(gpu_bytes, device.free_bytes, &tenants) {
+            let (key, run) = &sharers[place];
+            // First, so that the shepherd finds it when the pod dies of the kill.
+            run.folder.record_kill(&explain(verdict, &tenants[place])).ok();
+            run.killed.notify_one();
+            for (pid, _) in processes(*key).filter(|(pid, _)| *pid > 1) {
+                kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
+            }
+        }
+        overseer
+            .used
+            .extend(sharers.iter().zip(&tenants).map(|((key, _), tenant)| ((*key, device.uuid.clone()), tenant.used)));
+    }
+}
+
+/// By its cgroup, which for a container has the container's id in it, or else by its shepherd.
+fn owner_of(pid: i32, runs: &BTreeMap<RunKey, Arc<Run>>) -> Option<RunKey> {
+    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    let owns = |run: &Run| match &run.launch.cgroup {
+        Some(cgroup) => cgroups.contains(&cgroup.path),
+        None => match run.folder.state() {
+            state if state.container.is_empty() => {
+                state.shepherd > 1 && tree::is_beneath(Pid::from_raw(pid), Pid::from_raw(state.shepherd))
+            }
+            state => cgroups.contains(&state.container),
+        },
+    };
+    runs.iter().find(|(_, run)| owns(run)).map(|(key, _)| *key)
+}
+
+fn explain(verdict: Verdict, tenant: &Tenant) -> Finding {
+    let [used, limit, request] = [tenant.used, tenant.limit, tenant.request].map(format_bytes);
+    let (code, why) = match verdict {
+        Verdict::OverLimit => (codes::GPU_MEMORY_LIMIT, format!("over its limit of {limit}")),
+        Verdict::Reclaimed => {
+            (codes::GPU_MEMORY_RECLAIMED, format!("over its request of {request}, and the owner of the rest needed it"))
+        }
+    };
+    Finding::new(code, format!("its GPU process was killed: it used {used} of GPU memory, {why}"), "")
+}

@@ -1,0 +1,128 @@
+//! Attaching a pod's networks by CNI, and detaching them.
+//!
+//! An attachment is written down before it is made, and struck out only once it is undone. A mount point keeps the
+//! namespace alive until then, since its NICs could not be handed back from one that had gone with the pod.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Stdio,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, anyhow, bail};
+use nix::sched::{CloneFlags, unshare};
+use serde_json::{Value, json};
+use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
+
+use super::{
+    folder::Folder,
+    launch::{Attachment, Launch},
+    mounts,
+};
+use crate::machine::networks::find_plugin;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+const NAMESPACE: &str = "net";
+
+/// Of a pod that has further networks.
+pub fn namespace(launch: &Launch) -> Option<PathBuf> {
+    (!launch.attachments.is_empty()).then(|| launch.mount_folder().join(NAMESPACE))
+}
+
+fn record_of(number: usize) -> String {
+    format!("network.{number}")
+}
+
+/// In a container's namespace, or else in a new one.
+pub async fn attach(folder: &Folder, launch: &Launch, existing: Option<PathBuf>) -> anyhow::Result<()> {
+    if launch.attachments.is_empty() {
+        return Ok(());
+    }
+    let namespace = existing.as_ref().map_or_else(new_namespace, |path| Ok(File::open(path)?));
+    mounts::bind(launch, NAMESPACE, &namespace.context("cannot make its network namespace")?)?;
+    if existing.is_none() {
+        call(launch, "ADD", "lo", json!({"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}), &Value::Null)
+            .await?;
+    }
+    for (number, Attachment { network, interface, plugins }) in launch.attachments.iter().enumerate() {
+        let mut result = Value::Null;
+        folder.write(&record_of(number), b"")?;
+        for plugin in plugins {
+            let added = call(launch, "ADD", interface, serde_json::from_str(plugin)?, &result).await;
+            result = added.with_context(|| format!("cannot attach the network {network}"))?;
+        }
+        folder.write(&record_of(number), result.to_string().as_bytes())?;
+    }
+    Ok(())
+}
+
+fn new_namespace() -> anyhow::Result<File> {
+    let make = || {
+        unshare(CloneFlags::CLONE_NEWNET)?;
+        Ok(File::open("/proc/thread-self/ns/net")?)
+    };
+    thread::spawn(make).join().map_err(|_| anyhow!("its thread failed"))?
+}
+
+pub fn is_attached(folder: &Folder) -> bool {
+    folder.path().join(record_of(0)).exists()
+}
+
+/// The first is struck out last, so it stands for any that is left. One that fails does not keep the others attached.
+pub async fn detach(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
+    let mut outcome = Ok(());
+    for (number, Attachment { network, interface, plugins }) in launch.attachments.iter().enumerate().rev() {
+        let record = folder.path().join(record_of(number));
+        let Ok(result) = fs::read(&record).map(|text| serde_json::from_slice(&text).unwrap_or_default()) else {
+            continue;
+        };
+        for plugin in plugins.iter().rev() {
+            let deleted = call(launch, "DEL", interface, serde_json::from_str(plugin)?, &result).await;
+            outcome = outcome.and(deleted.map(drop).with_context(|| format!("cannot detach the network {network}")));
+        }
+        if outcome.is_ok() {
+            fs::remove_file(record)?;
+        }
+    }
+    outcome
+}
+
+async fn call(
+    launch: &Launch,
+    verb: &str,
+    interface: &str,
+    mut configuration: Value,
+    previous: &Value,
+) -> anyhow::Result<Value> {
+    if !previous.is_null() {
+        configuration["prevResult"] = previous.clone();
+    }
+    let kind = configuration["type"].as_str().unwrap_or_default();
+    let program = find_plugin(&launch.cni_path, kind).with_context(|| format!("the plugin {kind} is not installed"))?;
+    // After a reboot there is no namespace, but there may still be an address to give back.
+    let namespace = namespace(launch).filter(|path| path.exists()).unwrap_or_default();
+    let pod =
+        format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={}", launch.assignment.project, launch.pod_name());
+    let mut command = Command::new(program);
+    command.env("CNI_NETNS", Path::new(&namespace)).envs([
+        ("CNI_COMMAND", verb),
+        ("CNI_CONTAINERID", &launch.token),
+        ("CNI_IFNAME", interface),
+        ("CNI_PATH", &launch.cni_path),
+        ("CNI_ARGS", &pod),
+    ]);
+    let mut plugin =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+    let exchange = async {
+        plugin.stdin.take().context("it has no input")?.write_all(configuration.to_string().as_bytes()).await?;
+        anyhow::Ok(plugin.wait_with_output().await?)
+    };
+    let done = timeout(PATIENCE, exchange).await.with_context(|| format!("the plugin {kind} does not answer"))??;
+    let answer: Value = serde_json::from_slice(&done.stdout).unwrap_or_default();
+    if !done.status.success() {
+        bail!("{kind}: {}", answer["msg"].as_str().unwrap_or(String::from_utf8_lossy(&done.stderr).trim()));
+    }
+    Ok(answer)
+}

@@ -1,0 +1,61 @@
+//! A pod's readiness probe. It asks the loopback address of the pod's own network, and nothing else.
+
+use std::{
+    fs::File,
+    net::{Ipv4Addr, SocketAddr, TcpStream},
+    path::PathBuf,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use allot_bus_schemas::{Finding, Probe, Readiness, Scheme, codes};
+use anyhow::ensure;
+use nix::sched::{CloneFlags, setns};
+
+use super::shepherd::Pod;
+
+/// It goes on, if the pod has one, for as long as the shepherd does.
+pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
+    let Some(probe) = pod.launch.spec().readiness_probe().cloned() else { return };
+    let (pod, namespace) = (pod.clone(), namespace.map(File::open));
+    thread::spawn(move || {
+        let entered = namespace.map_or(Ok(()), |namespace| anyhow::Ok(setns(namespace?, CloneFlags::CLONE_NEWNET)?));
+        if let Err(error) = entered {
+            return pod.note(|state| state.status.notice = Some(failing(&error)));
+        }
+        thread::sleep(Duration::from_secs(probe.initial_delay_seconds.into()));
+        let (mut passing, mut streak, mut has_been_ready) = (false, 0, false);
+        loop {
+            let outcome = ask(&probe);
+            streak = if std::mem::replace(&mut passing, outcome.is_ok()) == passing { streak + 1 } else { 1 };
+            if streak == u64::from(if passing { probe.success_threshold() } else { probe.failure_threshold() }) {
+                has_been_ready |= passing;
+                let unready = if has_been_ready { Readiness::Unready } else { Readiness::Starting };
+                pod.note(|state| {
+                    state.status.set_readiness(if passing { Readiness::Ready } else { unready });
+                    state.status.notice = outcome.err().as_ref().map(failing);
+                });
+            }
+            thread::sleep(Duration::from_secs(probe.period_seconds().max(1).into()));
+        }
+    });
+}
+
+fn failing(error: &anyhow::Error) -> Finding {
+    Finding::new(codes::NOT_READY, format!("its readiness probe fails: {error}"), "")
+}
+
+fn ask(probe: &Probe) -> anyhow::Result<()> {
+    let (handler, patience) =
+        (probe.handler.clone().unwrap_or_default(), Duration::from_secs(probe.timeout_seconds().into()));
+    if let Some(socket) = handler.tcp_socket {
+        TcpStream::connect_timeout(&SocketAddr::from((Ipv4Addr::LOCALHOST, u16::try_from(socket.port)?)), patience)?;
+    }
+    if let Some(get) = handler.http_get {
+        let scheme = if get.scheme() == Scheme::Https { "https" } else { "http" };
+        let status = allot_client::http::status_on_loopback(scheme, u16::try_from(get.port)?, &get.path, patience)?;
+        ensure!((200..400).contains(&status), "the answer is {status}");
+    }
+    Ok(())
+}

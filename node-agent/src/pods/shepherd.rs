@@ -1,0 +1,159 @@
+//! The small process that stands over one pod, so that the pod needs neither the agent nor the bus.
+//!
+//! It starts the pod, keeps its output, and passes on a stop as SIGTERM and then SIGKILL. It records the exit only when
+//! the pod's last process is gone and all that it held is given back, and that record is what frees the pod's GPUs.
+
+use std::{
+    io::{self, PipeWriter, Write},
+    path::Path,
+    sync::{Arc, Mutex, mpsc},
+    thread,
+    time::Duration,
+};
+
+use allot_bus_schemas::{EndCause, PodEnd, PodStatus, Readiness, codes, units::format_bytes};
+use nix::{
+    sys::{
+        prctl,
+        resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit},
+    },
+    unistd::{Pid, setsid},
+};
+use tokio::signal::unix::{self, SignalKind};
+
+use super::{
+    container,
+    folder::{Exit, Folder, State},
+    launch::Launch,
+    output, process, release,
+};
+use crate::lock;
+
+/// The pipe normally closes with the last process, but one may have passed its end to a process outside the pod. And
+/// shared storage may hang.
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A failure this soon after the agent killed one of the pod's processes is put down to that.
+const KILL_EXPLAINS: Duration = Duration::from_secs(60);
+
+const RECORD_AGAIN: Duration = Duration::from_secs(1);
+
+pub struct Pod {
+    pub folder: Folder,
+    pub launch: Launch,
+    state: Mutex<State>,
+}
+
+impl Pod {
+    pub fn update(&self, change: impl FnOnce(&mut State)) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        change(&mut state);
+        self.folder.record_state(&state)?;
+        // This wakes the agent, which may be gone by now.
+        io::stdout().write_all(b"\n").ok();
+        Ok(())
+    }
+
+    /// On a full disk the pod goes on, and is only shown as it last was.
+    pub fn note(&self, change: impl FnOnce(&mut State)) {
+        self.update(change).ok();
+    }
+
+    pub fn grace(&self) -> Duration {
+        Duration::from_secs(self.launch.assignment.grace_seconds.into())
+    }
+}
+
+/// How the pod's main process ended.
+pub struct Ending {
+    pub exit_code: i32,
+    pub message: String,
+    pub stopped: bool,
+    pub out_of_memory: bool,
+}
+
+pub fn run(folder: &Path) -> anyhow::Result<()> {
+    let folder = Folder::at(folder);
+    let pod = Arc::new(Pod { launch: folder.launch()?, folder, state: Mutex::default() });
+    setsid()?;
+    prctl::set_name(c"allot-shepherd")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let exit = runtime.block_on(tend(&pod))?;
+    // On a full disk, giving up would make finished work look interrupted, and it would run again.
+    while pod.folder.record_exit(&exit).is_err() && pod.folder.exists() {
+        thread::sleep(RECORD_AGAIN);
+    }
+    Ok(())
+}
+
+async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
+    let stops = unix::signal(SignalKind::terminate())?;
+    let (mut sink, kept) = keep_output(pod)?;
+    let mut exit = see_through(pod, &sink, stops).await.unwrap_or_else(|error| Exit::not_started(&error));
+    if !exit.started && exit.end.cause() == EndCause::Exited {
+        writeln!(sink, "allot: {}", exit.end.message).ok();
+    }
+    if let Err(error) = release(&pod.folder, &pod.launch).await {
+        writeln!(sink, "allot: {error:#}").ok();
+    }
+    drop(sink);
+    kept.recv_timeout(OUTPUT_PATIENCE).ok();
+    let failed = exit.started && exit.end.cause() == EndCause::Exited && !exit.end.is_success();
+    if let Some((why, _)) = pod.folder.kill().filter(|(_, age)| failed && *age < KILL_EXPLAINS) {
+        (exit.end.code, exit.end.message) = (why.code, why.message);
+    }
+    Ok(exit)
+}
+
+async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
+    let launch = &pod.launch;
+    let readiness =
+        if launch.spec().readiness_probe().is_some() { Readiness::Starting } else { Readiness::Unspecified };
+    let status =
+        PodStatus { readiness: readiness.into(), gpu_memory_enforcement: launch.enforcement, ..PodStatus::default() };
+    // Without this record the pod could not be told to stop.
+    pod.update(|state| *state = State { shepherd: Pid::this().as_raw(), status, ..State::default() })?;
+    if launch.locks_memory() {
+        let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+        setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
+            .or_else(|_| setrlimit(Resource::RLIMIT_MEMLOCK, most, most))?;
+    }
+    match &launch.engine {
+        Some(engine) => container::run(pod, engine, sink, stops).await,
+        None => process::run(pod, sink, stops).await,
+    }
+}
+
+/// The receiver closes once all that was written to the pipe is stored.
+fn keep_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
+    let ((source, sink), (keeping, kept), (recording, recorded)) = (io::pipe()?, mpsc::channel(), mpsc::channel());
+    let (own, also_keeping) = (pod.clone(), keeping.clone());
+    thread::spawn(move || {
+        output::record(source, own.folder.path(), own.launch.output_limit);
+        drop((recording, keeping));
+    });
+    if !pod.launch.output_copy.is_empty() {
+        let own = pod.clone();
+        thread::spawn(move || {
+            output::copy(own.folder.path(), Path::new(&own.launch.output_copy), own.launch.output_limit, &recorded);
+            drop(also_keeping);
+        });
+    }
+    Ok((sink, kept))
+}
+
+impl Ending {
+    pub fn into_exit(self, launch: &Launch) -> Exit {
+        let cause = if self.stopped { EndCause::Interrupted } else { EndCause::Exited };
+        let mut end =
+            PodEnd { cause: cause.into(), exit_code: Some(self.exit_code), message: self.message, code: String::new() };
+        if self.out_of_memory && self.exit_code != 0 && !self.stopped {
+            end.code = codes::OUT_OF_MEMORY.into();
+            end.message = match launch.limits().memory_bytes {
+                Some(limit) => format!("killed for going over its memory limit of {}", format_bytes(limit)),
+                None => "killed because its node ran out of memory".into(),
+            };
+        }
+        Exit { started: true, end }
+    }
+}

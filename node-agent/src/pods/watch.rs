@@ -1,0 +1,131 @@
+//! The agent's side of a run: following its shepherd to the end, and cleaning up if there is none.
+
+use std::{fs::File, io, process::Stdio, time::Duration};
+
+use allot_bus_schemas::{PodEnd, PodStatus};
+use nix::sys::signal::{Signal, kill};
+use tokio::{
+    io::AsyncReadExt,
+    process::{Child, Command},
+    sync::{Notify, oneshot},
+    time::sleep,
+};
+
+use super::{
+    folder::{Exit, Folder},
+    release, tree,
+};
+use crate::Helper;
+
+/// A shepherd that the agent did not start is no child of it, so it is polled.
+const POLL_ADOPTED: Duration = Duration::from_millis(200);
+const POLL_BRIEFLY: Duration = Duration::from_millis(10);
+
+/// Each change of status is an event. After this many, a pod has one in each pause.
+const PROMPT_CHANGES: u32 = 12;
+const PAUSE_BETWEEN_CHANGES: Duration = Duration::from_secs(30);
+
+pub enum Progress {
+    Stands { started: bool, status: PodStatus },
+    Ended(PodEnd),
+}
+
+/// The shepherd's standard input is the folder's lock, so the lock is held from before it exists until it is gone.
+pub fn spawn(folder: &Folder, lock: File) -> io::Result<Child> {
+    let mut command = Command::from(Helper::Shepherd { folder: folder.path().to_owned() }.command());
+    command.env_remove("ALLOT_JOIN_TOKEN").stdin(lock).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()
+}
+
+/// Tells how the run stands until it has ended, but not the end. `killed` is notified when the agent has recorded a kill.
+pub async fn see_through(
+    folder: &Folder,
+    mut shepherd: Option<Child>,
+    stop: oneshot::Receiver<()>,
+    killed: &Notify,
+    tell: &impl Fn(Progress),
+) -> PodEnd {
+    let watched = shepherd.is_some() || folder.is_tended();
+    let changed = Notify::new();
+    tokio::select! {
+        () = outlive(folder, shepherd.as_mut(), &changed) => {}
+        () = relay_status(folder, [&changed, killed], tell) => {}
+        () = relay_stop(folder, stop) => {}
+    }
+    let exit = match folder.exit() {
+        Some(exit) => exit,
+        None => clean_up_after_shepherd(folder, watched).await,
+    };
+    tell(Progress::Stands { started: exit.started, status: status_of(folder).1 });
+    exit.end
+}
+
+fn status_of(folder: &Folder) -> (bool, PodStatus) {
+    let mut state = folder.state();
+    state.status.notice = state.status.notice.or(folder.kill().map(|(why, _)| why));
+    (state.started, state.status)
+}
+
+/// Returns once the shepherd is gone.
+async fn outlive(folder: &Folder, shepherd: Option<&mut Child>, changed: &Notify) {
+    if let Some(shepherd) = shepherd {
+        while let Some(said) = &mut shepherd.stdout
+            && said.read_u8().await.is_ok()
+        {
+            changed.notify_one();
+        }
+        shepherd.wait().await.ok();
+    }
+    while folder.is_tended() {
+        changed.notify_one();
+        sleep(POLL_ADOPTED).await;
+    }
+}
+
+/// Never returns.
+async fn relay_status(folder: &Folder, [changed, killed]: [&Notify; 2], tell: &impl Fn(Progress)) {
+    let (mut told, mut changes) = (Default::default(), 0);
+    loop {
+        tokio::select! {
+            () = changed.notified() => {}
+            () = killed.notified() => {}
+        }
+        let now = status_of(folder);
+        if now != told {
+            (told, changes) = (now.clone(), changes + 1);
+            tell(Progress::Stands { started: now.0, status: now.1 });
+            if changes >= PROMPT_CHANGES {
+                sleep(PAUSE_BETWEEN_CHANGES).await;
+            }
+        }
+    }
+}
+
+/// Never returns. The shepherd keeps the time of the grace period, so that it runs out even without an agent.
+async fn relay_stop(folder: &Folder, stop: oneshot::Receiver<()>) {
+    if stop.await.is_ok() {
+        while folder.is_tended() {
+            if let Some(shepherd) = folder.shepherd() {
+                kill(shepherd, Signal::SIGTERM).ok();
+                break;
+            }
+            sleep(POLL_BRIEFLY).await;
+        }
+    }
+    std::future::pending().await
+}
+
+/// The shepherd was killed, the machine restarted, or the run never began. No process of it may keep a GPU.
+///
+/// The shepherd's id is that of the run's session, but unless it was `watched` until just now it may be another's by now.
+async fn clean_up_after_shepherd(folder: &Folder, watched: bool) -> Exit {
+    if let Ok(launch) = folder.launch() {
+        // These include the engine's and the plugins' processes that were at work for it.
+        while tree::kill_orphans(&launch.mark(), folder.shepherd().filter(|_| watched)) > 0 {
+            sleep(POLL_BRIEFLY).await;
+        }
+        release(folder, &launch).await.unwrap_or_else(|error| tracing::warn!("{}: {error:#}", launch.pod_name()));
+    }
+    let exit = Exit::interrupted(folder.state().started);
+    folder.record_exit(&exit).ok();
+    exit
+}

@@ -1,0 +1,150 @@
+//! What a node's operator decides. Each is a flag of `allot agent`, and a variable for a service's environment file.
+
+use std::{net::IpAddr, path::PathBuf};
+
+use allot_bus_schemas::{
+    Refusal,
+    limits::MIB,
+    privileges,
+    units::{self, CORE},
+};
+use clap::{Args, FromArgMatches, ValueEnum};
+
+#[derive(Args, Clone)]
+pub struct Settings {
+    /// Run workloads that have no image as processes of this machine, under their submitter's or project's UID
+    #[arg(long, env = "ALLOT_HOST_PROCESSES", help_heading = "Workloads")]
+    pub host_processes: bool,
+    /// For `allot up`: run host processes as this user, even if that is root
+    #[arg(long, hide = true)]
+    pub run_as_self: bool,
+    /// Let any container have these: host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME,
+    /// any-user, unconfined, privileged
+    #[arg(long, env = "ALLOT_ALLOW", value_name = "PRIVILEGES", value_delimiter = ',', value_parser = privileges::read, help_heading = "Workloads")]
+    pub allow: Vec<String>,
+    /// Lower UIDs and GIDs, but for the group 100, are the system's, and no workload runs under them
+    #[arg(long, env = "ALLOT_LEAST_UID", value_name = "ID", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Workloads")]
+    pub least_uid: u32,
+    /// podman, docker, the path of either, or none [default: the first that is installed]
+    #[arg(long, env = "ALLOT_CONTAINER_ENGINE", value_name = "PROGRAM", help_heading = "Workloads")]
+    pub container_engine: Option<PathBuf>,
+    /// The engine's network that containers join, or none [default: the engine's own]
+    #[arg(long, env = "ALLOT_CONTAINER_NETWORK", value_name = "NAME", help_heading = "Workloads")]
+    pub container_network: Option<String>,
+    /// Where containers' ports are published [default: on every address]
+    #[arg(long, env = "ALLOT_PUBLISH_ADDRESS", value_name = "IP", help_heading = "Workloads")]
+    pub publish_address: Option<IpAddr>,
+    /// How much of each run's output is kept
+    #[arg(long, env = "ALLOT_OUTPUT_LIMIT", value_name = "SIZE", default_value = "64Mi", value_parser = output_limit, help_heading = "Workloads")]
+    pub output_limit: u64,
+    /// Also write output here, on storage that the cluster's nodes share
+    #[arg(long, env = "ALLOT_COPY_OUTPUT_TO", value_name = "DIR", value_parser = absolute, help_heading = "Workloads")]
+    pub copy_output_to: Option<PathBuf>,
+
+    /// Offer this many simulated GPUs instead of the machine's own
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(..=256), help_heading = "Hardware")]
+    pub simulate_gpus: Option<u32>,
+    /// Give no work to these, by UUID or by their index in nvidia-smi. With `all`, the driver is not loaded
+    #[arg(
+        long,
+        env = "ALLOT_EXCLUDE_GPUS",
+        value_name = "GPUS",
+        value_delimiter = ',',
+        conflicts_with = "simulate_gpus",
+        help_heading = "Hardware"
+    )]
+    pub exclude_gpus: Vec<String>,
+    /// Keep back this many cores for the system
+    #[arg(long, env = "ALLOT_RESERVE_CPU", value_name = "CORES", default_value = "0", value_parser = millicores, help_heading = "Hardware")]
+    pub reserve_cpu: u64,
+    /// Keep back this much memory for the system
+    #[arg(long, env = "ALLOT_RESERVE_MEMORY", value_name = "SIZE", default_value = "0", value_parser = units::parse_bytes, help_heading = "Hardware")]
+    pub reserve_memory: u64,
+    /// [default: single if all devices are MIG devices of one profile, and otherwise mixed]
+    #[arg(long, env = "ALLOT_MIG_STRATEGY", value_name = "STRATEGY", help_heading = "Hardware")]
+    pub mig_strategy: Option<MigStrategy>,
+    /// Take a GPU out of service for these XIDs too
+    #[arg(long, env = "ALLOT_FATAL_XIDS", value_name = "XIDS", value_delimiter = ',', help_heading = "Hardware")]
+    pub fatal_xids: Vec<u64>,
+    /// Leave a GPU in service after these
+    #[arg(long, env = "ALLOT_IGNORE_XIDS", value_name = "XIDS", value_delimiter = ',', help_heading = "Hardware")]
+    pub ignore_xids: Vec<u64>,
+    /// Offer this many of something that is only counted, such as licences
+    #[arg(long, env = "ALLOT_RESOURCE", value_name = "NAME=COUNT", value_delimiter = ',', value_parser = resource, help_heading = "Hardware")]
+    pub resource: Vec<(String, u64)>,
+
+    /// Offer an interface, or its virtual functions if it has any, as an extended resource
+    #[arg(long, env = "ALLOT_NIC", value_name = "RESOURCE=INTERFACE", value_delimiter = ',', value_parser = named, help_heading = "Networks")]
+    pub nic: Vec<(String, String)>,
+    /// The CNI configurations of the networks that pods may name
+    #[arg(
+        long,
+        env = "ALLOT_NETWORKS_DIR",
+        value_name = "DIR",
+        default_value = "/etc/allot/networks",
+        help_heading = "Networks"
+    )]
+    pub networks_dir: PathBuf,
+    /// Where their plugins are
+    #[arg(
+        long,
+        env = "CNI_PATH",
+        value_name = "DIRS",
+        default_value = "/opt/cni/bin:/usr/lib/cni:/usr/libexec/cni",
+        help_heading = "Networks"
+    )]
+    pub cni_path: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum MigStrategy {
+    Single,
+    Mixed,
+}
+
+impl Settings {
+    /// As with no flags.
+    pub fn usual() -> Result<Self, clap::Error> {
+        Self::from_arg_matches(&Self::augment_args(clap::Command::new("agent")).try_get_matches_from(["agent"])?)
+    }
+
+    pub(crate) fn runs_host_processes(&self) -> bool {
+        self.host_processes || self.run_as_self
+    }
+
+    pub(crate) fn shares_user(&self) -> bool {
+        self.runs_host_processes() && !self.switches_user()
+    }
+
+    pub(crate) fn switches_user(&self) -> bool {
+        !self.run_as_self && nix::unistd::geteuid().is_root()
+    }
+}
+
+fn absolute(text: &str) -> std::io::Result<PathBuf> {
+    std::path::absolute(text)
+}
+
+fn output_limit(text: &str) -> Result<u64, Refusal> {
+    Some(units::parse_bytes(text)?)
+        .filter(|bytes| *bytes >= MIB as u64)
+        .ok_or_else(|| Refusal::invalid("give at least 1Mi"))
+}
+
+fn millicores(text: &str) -> Result<u64, Refusal> {
+    units::from_decimal(text.parse().map_err(|_| Refusal::invalid("give a number, such as 2 or 0.5"))?, CORE)
+}
+
+fn named(text: &str) -> Result<(String, String), Refusal> {
+    let plain = |text: &str, marks: &str| {
+        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
+    };
+    let pair = text.split_once('=').filter(|(name, value)| plain(name, "-_./") && plain(value, "-_."));
+    let example = || Refusal::invalid("write a name such as nvidia.com/sriov_resource, then =, then the value");
+    pair.map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or_else(example)
+}
+
+fn resource(text: &str) -> Result<(String, u64), Refusal> {
+    let (name, count) = named(text)?;
+    Ok((name, units::parse_bytes(&count)?))
+}

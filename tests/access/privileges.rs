@@ -1,0 +1,105 @@
+//! What a submission may ask of a node, and who can allow more.
+
+use allot_bus_schemas::{ErrorCode, Refusal};
+use serde_json::{Value, json};
+
+use super::Account;
+
+fn submit(account: &Account, sender: &str, spec: &Value) -> Result<(), Refusal> {
+    let mut spec = spec.clone();
+    spec.as_object_mut().unwrap().entry("image").or_insert("example.com/image:1".into());
+    account.clone().send(sender, json!({"submitWorkload": {"name": "w", "project": "p", "spec": spec}})).map(drop)
+}
+
+fn mounting(security: Value) -> Value {
+    json!({"security": security, "storage": {"hostPath": [{"path": "/data/x", "mountPath": "/x"}]}})
+}
+
+#[test]
+fn each_way_to_the_node_takes_its_own_consent() {
+    let mut account = Account::new();
+    account.add_user("u", "ai-practitioner", "project/p");
+    account.set_up(json!([
+        {"updateUser": {"name": "u", "uid": 1000, "gid": 1000, "supplementalGroups": [2000]}},
+        {"allowInProject": {"name": "p", "add": ["host-path-read:/data"]}},
+    ]));
+    for harmless in [
+        json!({"security": {"runAsUid": 0, "capabilities": ["SETUID", "IPC_LOCK"], "allowPrivilegeEscalation": true}}),
+        json!({"ports": [{"container": 22, "external": 30022}]}),
+        mounting(json!({"runAsUid": 1000, "runAsGid": 2000, "capabilities": ["IPC_LOCK"]})),
+    ] {
+        assert_eq!(submit(&account, "u", &harmless), Ok(()));
+    }
+    for (privilege, spec) in [
+        ("privileged", json!({"security": {"privileged": true}})),
+        ("host-network", json!({"security": {"hostNetwork": true}})),
+        ("host-network", json!({"ports": [{"container": 22, "external": 22}]})),
+        ("host-ipc", json!({"security": {"hostIpc": true}})),
+        ("unconfined", json!({"security": {"seccompProfileType": "Unconfined"}})),
+        ("capability:SYS_ADMIN", json!({"security": {"capabilities": ["cap_sys_admin"]}})),
+        ("host-path-read:/database", json!({"storage": {"hostPath": [{"path": "/database", "mountPath": "/x"}]}})),
+        (
+            "host-path:/data",
+            json!({"storage": {"hostPath": [{"path": "/data", "mountPath": "/x", "readOnly": false}]}}),
+        ),
+        ("capability:DAC_OVERRIDE", mounting(json!({"capabilities": ["DAC_OVERRIDE"]}))),
+        ("any-user", mounting(json!({"runAsUid": 1001}))),
+        ("any-user", mounting(json!({"runAsUid": 1000, "runAsGid": 0}))),
+        ("any-user", mounting(json!({"supplementalGroups": "2000,2001"}))),
+        ("any-user", mounting(json!({"uidGidSource": "fromTheImage"}))),
+        ("any-user", mounting(json!({"allowPrivilegeEscalation": true}))),
+    ] {
+        let refusal = submit(&account, "u", &spec).unwrap_err();
+        assert!(
+            refusal.code() == ErrorCode::Policy && refusal.message.contains(&format!("needs {privilege},")),
+            "{spec}: {refusal}"
+        );
+        let mut allowing = account.clone();
+        allowing.set_up(json!({"allowInProject": {"name": "p", "add": [privilege]}}));
+        assert_eq!(submit(&allowing, "u", &spec), Ok(()), "{spec}");
+    }
+}
+
+#[test]
+fn a_projects_own_administrators_can_keep_or_drop_a_privilege_but_not_add_one() {
+    let mut account = Account::new();
+    account.add_user("lead", "system-administrator", "department/d");
+    let stating = |allow: Value| json!({"applyProject": {"name": "p", "department": "d", "allow": allow}});
+    account.set_up(stating(json!(["host-path:/data"])));
+    for (allow, may) in
+        [("host-path:/data/", true), ("host-path-read:/data/a", true), ("host-path:/", false), ("privileged", false)]
+    {
+        assert_eq!(account.clone().send("lead", stating(json!([allow]))).is_ok(), may, "{allow}");
+    }
+}
+
+#[test]
+fn text_that_an_engine_could_read_as_more_than_data_is_refused() {
+    let account = Account::new();
+    let mount = |path: &str, at: &str| json!({"storage": {"hostPath": [{"path": path, "mountPath": at}]}});
+    let networks = |value: &str| json!({"annotations": [{"name": "k8s.v1.cni.cncf.io/networks", "value": value}]});
+    let images = ["--privileged", "oci:/etc", "docker-archive:/root/a.tar", "dir:../a", "a b", "docker://a", "Upper"];
+    for spec in images.map(|image| json!({"image": image})).into_iter().chain([
+        mount("/data/../etc", "/x"),
+        mount("/data", "/x,source=/"),
+        mount("/data", "/x:rw"),
+        networks("a@eth0"),
+        networks("a;b"),
+        networks(r#"[{"name": "a", "mac": "02:00:00:00:00:01"}]"#),
+        json!({"security": {"capabilities": ["ALL"]}}),
+        json!({"security": {"supplementalGroups": "keep-groups"}}),
+        json!({"probes": {"readiness": {"handler": {"httpGet": {"port": 80, "path": "/a b"}}}}}),
+        json!({"image": "", "command": "true", "security": {"privileged": true}}),
+    ]) {
+        assert_eq!(
+            submit(&account, "admin", &spec).map_err(|refusal| refusal.code()),
+            Err(ErrorCode::Invalid),
+            "{spec}"
+        );
+    }
+    let images = ["ubuntu", "nvcr.io/nvidia/pytorch:25.01-py3", "Registry.example:5000/a/b_c@sha256:00ff"];
+    let attached = [networks("ns/a, b@rail1"), networks(r#"[{"name": "a", "namespace": "ns", "interface": "rail0"}]"#)];
+    for spec in images.map(|image| json!({"image": image})).into_iter().chain(attached) {
+        assert_eq!(submit(&account, "admin", &spec), Ok(()), "{spec}");
+    }
+}

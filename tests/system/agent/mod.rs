@@ -1,0 +1,10 @@
+//! The agent on a machine of the test's own: real cgroups, engines and CNI plugins, and a stand-in for the GPU driver.
+
+mod containers;
+mod discovery;
+mod fractions;
+mod health;
+mod machine;
+mod networks;
+mod output;
+mod processes;
