@@ -177,6 +177,7 @@ impl Tool {
                 let faults = allot_node_agent::clear_faults(&folder);
                 let faults = faults
                     .with_context(|| format!("cannot use {}; give the agent's --dir, as its user", folder.display()))?;
+                output::note(&format!("{} cleared; one that the driver still reports will come back", faults.len()));
                 output.list(&faults.into_iter().map(|(gpu, fault)| Cleared { gpu, fault }).collect::<Vec<_>>())?;
                 Ok(ExitCode::SUCCESS)
             }

@@ -93,7 +93,8 @@ impl Joining {
             }
             return Ok(ConfigFile::load(path)?);
         };
-        let mut file = if path.exists() {
+        let is_new = !path.exists();
+        let mut file = if !is_new {
             ConfigFile::load(path)?
         } else {
             // The key is saved before the cluster hears of it, so that a join whose answer is lost can be finished.
@@ -113,13 +114,21 @@ impl Joining {
         loop {
             let outcome = match fetch_credentials(&file.config).await {
                 Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
-                    sign_in(&mut file.config, proof::Kind::Join(proof.clone())).await
+                    sign_in(&mut file.config, proof::Kind::Join(proof.clone()))
+                        .await
+                        .inspect(|()| output::note(&format!("joined as {}", proof.name)))
                 }
                 known => known.map(|credentials| file.config.take(credentials)),
             };
             match outcome {
                 Err(refusal) if refusal.is_transient() => tracing::warn!("still trying: {refusal}"),
-                outcome => break outcome?,
+                Ok(()) => break,
+                Err(refusal) => {
+                    if is_new {
+                        std::fs::remove_file(path).ok();
+                    }
+                    return Err(refusal.into());
+                }
             }
             tokio::time::sleep(RETRY_DELAY).await;
         }

@@ -166,7 +166,8 @@ fn status(node: &NodeView) -> String {
         0 => String::new(),
         count => format!(", {count} withheld"),
     };
-    format!("{}{cordoned}{moving}{withheld}", if node.ready { "ready" } else { "not ready" })
+    let unfit = if node.takes_no_work { ", unfit" } else { "" };
+    format!("{}{cordoned}{unfit}{moving}{withheld}", if node.ready { "ready" } else { "not ready" })
 }
 
 impl Rows for NodeView {

@@ -55,6 +55,11 @@ async fn post(
     body: impl Serialize + Send + 'static,
     patience: Duration,
 ) -> Result<Credentials, Refusal> {
+    if !gateway.parse::<ureq::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
+        return Err(Refusal::invalid(format!(
+            "{gateway:?} is not a gateway's address; start it with https:// or http://"
+        )));
+    }
     let url = format!("{}{path}", gateway.trim_end_matches('/'));
     let unreachable = |problem: String| {
         Refusal::unavailable(format!(

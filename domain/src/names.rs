@@ -72,12 +72,12 @@ pub fn id_in<T>(kind: EntityType, name: &str, get: impl FnOnce(u64) -> Option<T>
 
 /// Names go into host names, paths and subjects, so they are DNS labels.
 pub fn check_name(name: &str) -> Result<(), Refusal> {
-    check_characters(name, "-", "and hyphens", NAME_CHARACTERS)
+    check_characters(name, "-", " and hyphens", NAME_CHARACTERS)
 }
 
 /// Nodes are often named after their hosts.
 pub fn check_node_name(name: &str) -> Result<(), Refusal> {
-    check_characters(name, "-._", "hyphens, dots and underscores", NAME_CHARACTERS)
+    check_characters(name, "-._", ", hyphens, dots and underscores", NAME_CHARACTERS)
 }
 
 /// Users are mostly named by their e-mail addresses.
@@ -121,7 +121,7 @@ fn check_characters(name: &str, marks: &str, marks_in_words: &str, most: usize) 
         return Ok(());
     } else {
         format!(
-            "{name:?} is not a valid name; use lower-case letters, digits {marks_in_words}, \
+            "{name:?} is not a valid name; use lower-case letters, digits{marks_in_words}, \
              and start and end with a letter or digit"
         )
     };

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, path::PathBuf};
 
 use allot_bus_schemas::{
-    Refusal,
+    Refusal, keys,
     limits::MIB,
     privileges,
     units::{self, CORE},
@@ -146,5 +146,8 @@ fn named(text: &str) -> Result<(String, String), Refusal> {
 
 fn resource(text: &str) -> Result<(String, u64), Refusal> {
     let (name, count) = named(text)?;
-    Ok((name, units::parse_bytes(&count)?))
+    if name == "nvidia.com/gpu" || name.starts_with(keys::MIG_PREFIX) {
+        return Err(Refusal::invalid("the agent finds GPUs by itself; leave it out"));
+    }
+    Ok((name, units::parse_bytes(&count).map_err(|_| Refusal::invalid("give a count after =, such as 4"))?))
 }

@@ -10,6 +10,7 @@
 //! | `lost` | It has fallen off the bus |
 //! | `xid` | An event, which is told once |
 //! | `processes/PID` | The bytes that the process holds, for as long as it lives |
+//! | `graphics/PID` | The same, for one that draws |
 //! | `limits` | Each limit that is set is appended, if the file exists |
 
 #![allow(
@@ -72,19 +73,30 @@ fn share(a: nvmlDevice_t, b: nvmlDevice_t, name: &str) -> bool {
     value::<String>(a, name).is_ok_and(|own| value(b, name) == Ok(own))
 }
 
-fn processes(device: nvmlDevice_t) -> Result<Vec<(u32, u64)>, u32> {
+fn processes(device: nvmlDevice_t, kind: &str) -> Result<Vec<(u32, u64)>, u32> {
     let process = |entry: fs::DirEntry| {
         let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
         let is_alive = !fs::read_to_string(format!("/proc/{pid}/status")).ok()?.contains("State:\tZ");
         is_alive.then_some((pid, fs::read_to_string(entry.path()).ok()?.trim().parse().ok()?))
     };
-    Ok(fs::read_dir(folder(device)?.join("processes")).into_iter().flatten().flatten().filter_map(process).collect())
+    Ok(fs::read_dir(folder(device)?.join(kind)).into_iter().flatten().flatten().filter_map(process).collect())
 }
 
 unsafe fn write_text(text: &str, to: *mut c_char) {
     for (place, byte) in text.bytes().chain([0]).enumerate() {
         unsafe { to.add(place).write(byte as c_char) }
     }
+}
+
+unsafe fn write_processes(found: Vec<(u32, u64)>, count: *mut u32, to: *mut nvmlProcessInfo_t) -> Result<(), u32> {
+    if (unsafe { ptr::replace(count, found.len() as u32) } as usize) < found.len() {
+        return Err(nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE);
+    }
+    for (place, (pid, usedGpuMemory)) in found.into_iter().enumerate() {
+        let process = nvmlProcessInfo_t { pid, usedGpuMemory, gpuInstanceId: u32::MAX, computeInstanceId: u32::MAX };
+        unsafe { to.add(place).write(process) }
+    }
+    Ok(())
 }
 
 macro_rules! exports {
@@ -125,7 +137,7 @@ exports! {
     fn nvmlDeviceGetCudaComputeCapability(_device: nvmlDevice_t, major: *mut i32, minor: *mut i32) { (*major, *minor) = (9, 0) }
     fn nvmlDeviceGetMemoryInfo_v2(device: nvmlDevice_t, to: *mut nvmlMemory_v2_t) {
         let (total, reserved): (u64, u64) = (value(device, "memory")?, value(device, "reserved").unwrap_or(0));
-        let used = processes(device)?.iter().map(|(_, bytes)| bytes).sum();
+        let used = processes(device, "processes")?.iter().map(|(_, bytes)| bytes).sum();
         *to = nvmlMemory_v2_t { total, reserved, used, free: (total - reserved).saturating_sub(used), ..*to };
     }
 
@@ -151,15 +163,8 @@ exports! {
     fn nvmlDeviceGetGpuInstanceId(device: nvmlDevice_t, to: *mut u32) { *to = value(device, "instance")? }
     fn nvmlDeviceGetComputeInstanceId(_device: nvmlDevice_t, to: *mut u32) { *to = 0 }
 
-    fn nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t, count: *mut u32, to: *mut nvmlProcessInfo_t) {
-        let found = processes(device)?;
-        if (ptr::replace(count, found.len() as u32) as usize) < found.len() {
-            return Err(nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE);
-        }
-        for (place, (pid, usedGpuMemory)) in found.into_iter().enumerate() {
-            *to.add(place) = nvmlProcessInfo_t { pid, usedGpuMemory, gpuInstanceId: u32::MAX, computeInstanceId: u32::MAX };
-        }
-    }
+    fn nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t, count: *mut u32, to: *mut nvmlProcessInfo_t) { write_processes(processes(device, "processes")?, count, to)? }
+    fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: nvmlDevice_t, count: *mut u32, to: *mut nvmlProcessInfo_t) { write_processes(processes(device, "graphics")?, count, to)? }
     fn nvmlDeviceGetTotalEccErrors(device: nvmlDevice_t, _kind: u32, _counter: u32, to: *mut u64) { *to = value(device, "ecc")? }
     fn nvmlDeviceGetFieldValues(device: nvmlDevice_t, _count: i32, to: *mut nvmlFieldValue_t) {
         let action = value(device, "recovery").ok().filter(|_| (*to).fieldId == field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);

@@ -73,7 +73,7 @@ fn host_path(text: &str) -> Result<HostPath, String> {
             "path" => value.clone_into(&mut mount.path),
             "mount" => value.clone_into(&mut mount.mount_path),
             "readwrite" => mount.read_only = Some(!value.parse::<bool>().map_err(|_| "readwrite is true or false")?),
-            other => return Err(format!("{other:?} is not known; use path, mount and readwrite")),
+            other => return Err(format!("{other:?} is not known; write it like path=/data,mount=/data,readwrite")),
         }
     }
     if mount.mount_path.is_empty() {
@@ -93,7 +93,7 @@ fn port(text: &str) -> Result<Port, String> {
             "container" => port.container = number(value)?,
             "external" => port.external = Some(number(value)?),
             "service-type" => port.set_service_type(ServiceType::from_word(value)?),
-            other => return Err(format!("{other:?} is not known; use container, external and service-type")),
+            other => return Err(format!("{other:?} is not known; write it like container=8080,external=30080")),
         }
     }
     Ok(port)

@@ -25,6 +25,8 @@ impl Object for WorkloadView {
             ("Command", shlex::try_join(words).ok().into()),
             ("Image", (&spec.image).into()),
             ("GPUs", self.gpus_requested.into()),
+            ("Compute", spec.compute.as_ref().map(in_brief).into()),
+            ("Readiness probe", spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into()),
             ("Priority", format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word()).into()),
             ("Pools", spec.node_pools.join(", ").into()),
             ("GPU memory limit", gpu_memory_limit(self).into()),
@@ -40,6 +42,12 @@ impl Object for WorkloadView {
         let facts = output::facts(standing(self).into_iter().chain(facts));
         if self.pods.is_empty() { facts } else { format!("{facts}\n\n{}", output::table(&self.pods)) }
     }
+}
+
+/// Its JSON, without the quotes and the outer brackets.
+fn in_brief(value: &impl serde::Serialize) -> String {
+    let json = serde_json::to_string(value).unwrap_or_default().replace('"', "").replace(',', ", ").replace(':', ": ");
+    json[1..json.len() - 1].to_owned()
 }
 
 fn gpu_memory_limit(workload: &WorkloadView) -> Option<&'static str> {

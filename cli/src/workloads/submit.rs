@@ -211,6 +211,8 @@ async fn see_through(session: &Session, workload: Target, id: u64, output: Outpu
     let finished = finished.context("it was submitted, but could not be followed to its end")?;
     if !output.is_table() {
         output.one(&finished, String::new)?;
+    } else if let Some(reason) = finished.reason.as_ref().filter(|reason| reason.code != "failed") {
+        crate::output::note(&format!("allot: {}: {}", reason.code, reason.message));
     }
     Ok(finished.exit_code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }

@@ -5,8 +5,8 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, UidGidSource, WorkloadSpec,
-    privileges,
+    HostPath, Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, UidGidSource,
+    WorkloadSpec, privileges,
 };
 
 use crate::names::{check_count, check_text, check_word};
@@ -144,6 +144,15 @@ fn normalise_mounts(spec: &mut WorkloadSpec) -> Result<(), Refusal> {
             let problem = "give each a path of its own, other than /, and without the marks , : \" =";
             return Err(Refusal::invalid(problem).within("mountPath"));
         }
+    }
+    // The engine makes a mount point as root.
+    let is_inside = |outer: &HostPath, inner: &HostPath| {
+        !outer.read_only() && inner.mount_path.strip_prefix(&outer.mount_path).is_some_and(|rest| rest.starts_with('/'))
+    };
+    if spec.host_paths().iter().any(|outer| spec.host_paths().iter().any(|inner| is_inside(outer, inner))) {
+        return Err(
+            Refusal::invalid("one is inside another that is writable; put them side by side").within("mountPath")
+        );
     }
     Ok(())
 }

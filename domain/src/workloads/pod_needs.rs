@@ -13,6 +13,7 @@ use super::shape::{gpu_bytes, is_fraction, slices_in};
 use crate::names::{check_count, check_label, check_label_key, check_word};
 
 const DEFAULT_MEMORY_BYTES: u64 = 100 << 20;
+const LEAST_BYTES: u64 = 1_000_000;
 const LEAST_CPU_LIMIT: u64 = CORE / 100;
 
 /// Stands for the portion, in the defaults, of a slice that is given in bytes.
@@ -116,6 +117,13 @@ fn resources(compute: &Compute) -> Result<PodNeeds, Refusal> {
             Refusal::invalid("the kernel cannot hold a limit so low; give at least 0.01").within("cpuCoreLimit")
         );
     }
+    for (field, bytes) in [("cpuMemoryLimit", memory.limit), ("gpuMemoryRequest", gpu_memory.request)] {
+        if let Some(bytes) = bytes.filter(|bytes| *bytes < LEAST_BYTES) {
+            return Err(
+                Refusal::invalid(format!("nothing runs in {bytes} bytes; give a unit, as in 512Mi")).within(field)
+            );
+        }
+    }
     let devices = devices(compute, &portion, &gpu_memory)?;
     let in_extended = |refusal: Refusal| refusal.within("extendedResources");
     let mut extended_resources = extended(compute).map_err(in_extended)?;
@@ -168,7 +176,6 @@ fn devices(compute: &Compute, portion: &Pair, memory: &Pair) -> Result<u32, Refu
         ),
         (portion.limit.is_some() && portion.request.is_none(), "gpuPortionLimit", "give gpuPortionRequest too"),
         (memory.limit.is_some() && memory.request.is_none(), "gpuMemoryLimit", "give gpuMemoryRequest too"),
-        (memory.request == Some(0), "gpuMemoryRequest", "it is zero; ask for some memory, or leave it out"),
         (sliced && devices == 0, "gpuDevicesRequest", "a slice needs a GPU to be a slice of; ask for at least 1"),
         (kind == GpuRequestType::Memory && memory.request.is_none(), "gpuRequestType", "give gpuMemoryRequest too"),
         (

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use allot_bus_schemas::{
     Actor, ErrorCode, PosixUser, Refusal, SeccompProfile, UidGidSource, WorkloadSpec, WorkloadSubmitted,
-    privileges::{self, covers, first_lacking},
+    privileges::{self, covers},
 };
 
 use super::container::groups_of;
@@ -114,14 +114,22 @@ fn check_some_node_allows(
     project: ProjectId,
     needed: &[String],
 ) -> Result<(), Refusal> {
-    let mut nodes = state.nodes.values().filter(|node| node.cluster == cluster);
-    if needed.is_empty() || nodes.any(|node| first_lacking(&node.inventory.allow, needed).is_none()) {
+    let lacking = |allowed: &[String]| -> Vec<&str> {
+        needed.iter().filter(|needed| !allowed.iter().any(|own| covers(own, needed))).map(String::as_str).collect()
+    };
+    let nodes = state.nodes.values().take_while(|_| !needed.is_empty()).filter(|node| node.cluster == cluster);
+    let fewest = nodes.map(|node| lacking(&node.inventory.allow)).min_by_key(Vec::len).unwrap_or_else(|| lacking(&[]));
+    if fewest.is_empty() {
         return Ok(());
     }
-    let (project, needed) = (state.project_name(project), needed.join(" "));
+    let (project, needed, (low, high)) = (state.project_name(project), fewest.join(" "), NODE_PORTS.into_inner());
+    let hint = match fewest.contains(&privileges::HOST_NETWORK) {
+        true => format!(" (a fixed port needs none from {low} to {high})"),
+        false => String::new(),
+    };
     let message = format!(
-        "it needs {needed}, which neither project {project} nor any node allows; do without, or ask an administrator \
-         for `allot project allow {project} {needed}`, or a node's operator for `allot agent --allow`"
+        "it needs {needed}, which neither project {project} nor a node that could run it allows; do without{hint}, or ask \
+         an administrator for `allot project allow {project} {needed}`, or a node's operator for `allot agent --allow`"
     );
     Err(Refusal::new(ErrorCode::Policy, message))
 }

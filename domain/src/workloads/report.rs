@@ -67,7 +67,8 @@ fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, mut end: PodEnd) -> 
         if lately < INTERRUPTIONS_KEPT || !is_fresh {
             return displace(tx, id, &[run.index], EvictionRule::Interrupted, node);
         }
-        end.message = format!("that makes over {INTERRUPTIONS_KEPT} interruptions in a minute; look at its node");
+        let last = if end.message.is_empty() { "look at its node" } else { &end.message };
+        end.message = format!("that makes over {INTERRUPTIONS_KEPT} interruptions in a minute; {last}");
     }
     let may_retry = workload.retries < workload.submitted.spec.as_ref().map_or(0, |spec| spec.backoff_limit());
     let failure = Failure { workload_id: id.0, pod: run.index, end: Some(end) };

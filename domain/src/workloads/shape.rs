@@ -124,9 +124,12 @@ pub fn gpu_charge(pod: &PodNeeds, offered: u64) -> u64 {
     }
 }
 
-/// The `3` of a MIG profile such as `3g.40gb` or `1c.3g.40gb`.
+/// The `3` of a MIG profile such as `3g.40gb`, and the `1` of `1c.3g.40gb`, which is a third of that.
 pub(super) fn slices_in(profile: &str) -> Option<u64> {
-    profile.split('.').find_map(|part| part.strip_suffix('g')?.parse().ok()).filter(|slices| (1..=16).contains(slices))
+    profile
+        .split('.')
+        .find_map(|part| part.strip_suffix(['c', 'g'])?.parse().ok())
+        .filter(|slices| (1..=16).contains(slices))
 }
 
 /// How many GPUs the device counts as.

@@ -9,7 +9,8 @@ use super::{Cgroup, DeviceNumber, Hierarchy, write};
 /// In version 2 a cgroup that passes controllers down may hold no process, so the agent moves into this one beneath it.
 const AGENT_LEAF: &str = "allot-agent";
 
-const WANTED: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+/// The driver keeps its limits on GPU memory in `dmem`, where the kernel has that.
+const WANTED: [&str; 5] = ["cpu", "cpuset", "dmem", "memory", "pids"];
 
 #[derive(Clone)]
 pub struct Cgroups {

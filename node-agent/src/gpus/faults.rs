@@ -25,10 +25,10 @@ pub fn diagnose(device: &Device, look: &Look, settings: &Settings) -> Option<Str
     if let Some((_, xid)) = look.xids.iter().find(|(uuid, xid)| *uuid == device.parent && is_fatal(xid)) {
         return Some(format!("it had XID {xid}"));
     }
-    match look.devices.iter().find(|seen| seen.uuid == device.uuid).filter(|seen| !seen.lost) {
-        None => Some("the driver has lost it".into()),
-        Some(seen) if seen.uncorrected_errors > 0 => Some("it had an uncorrectable ECC error".into()),
-        Some(seen) => (seen.recovery_action != 0)
+    match look.devices.iter().find(|seen| seen.uuid == device.uuid)? {
+        seen if seen.lost => Some("the driver has lost it".into()),
+        seen if seen.uncorrected_errors > 0 => Some("it had an uncorrectable ECC error".into()),
+        seen => (seen.recovery_action != 0)
             .then(|| format!("the driver asks for the recovery action {}", seen.recovery_action)),
     }
 }

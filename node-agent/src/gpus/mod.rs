@@ -35,14 +35,17 @@ pub struct Gpus {
     survey: Option<Survey>,
     pub trouble: Option<Trouble>,
     faults: Faults,
-    /// By device: since when a process that is no pod's has used it, and which that was.
+    /// By device: from when on a process that is no pod's counts as using it, and which that is.
     foreign: BTreeMap<String, (Instant, String)>,
     looked_at: Option<Instant>,
+    /// The devices that the driver could not be asked about at the last look.
+    unseen: Vec<String>,
 }
 
 impl Gpus {
     pub fn new(folder: &Path) -> Self {
-        Self { survey: None, trouble: None, faults: Faults::read(folder), foreign: BTreeMap::new(), looked_at: None }
+        let (survey, trouble, foreign, looked_at, unseen) = Default::default();
+        Self { survey, trouble, faults: Faults::read(folder), foreign, looked_at, unseen }
     }
 
     pub fn devices(&self) -> &[Device] {
@@ -71,9 +74,13 @@ impl Gpus {
     pub fn take_look(&mut self, look: &Look, foreign: BTreeMap<String, String>, settings: &Settings) {
         let now = Instant::now();
         self.foreign.retain(|uuid, _| foreign.contains_key(uuid));
+        // The first inventory must not offer it.
+        let counts_from = if self.looked_at.is_some() { now + FOREIGN_AFTER } else { now };
         for (uuid, process) in foreign {
-            self.foreign.entry(uuid).or_insert((now, process));
+            self.foreign.entry(uuid).or_insert((counts_from, process));
         }
+        let is_unseen = |uuid: &String| look.devices.iter().all(|seen| seen.uuid != *uuid);
+        self.unseen = self.devices().iter().map(|device| device.uuid.clone()).filter(is_unseen).collect();
         self.faults.reread();
         for device in self.survey.iter().flat_map(|survey| &survey.devices) {
             if let Some(fault) = faults::diagnose(device, look, settings) {
@@ -83,16 +90,16 @@ impl Gpus {
         (self.looked_at, self.trouble) = (Some(now), None);
     }
 
-    fn withholding(&self, device: &Device, settings: &Settings) -> Option<Withholding> {
-        let lasted = |since: Instant| self.looked_at.is_some_and(|now| now - since >= FOREIGN_AFTER);
+    pub fn withholding(&self, device: &Device, settings: &Settings) -> Option<Withholding> {
+        let lasted = |counts_from: Instant| self.looked_at >= Some(counts_from);
         let (condition, message) = if settings.exclude_gpus.iter().any(|name| device.is_named(name)) {
             (GpuCondition::Excluded, "the node's operator keeps it back".to_owned())
         } else if let Some(fault) = self.faults.of(&device.parent) {
             (GpuCondition::Faulty, fault.clone())
-        } else if self.trouble.is_some() {
+        } else if self.trouble.is_some() || self.unseen.contains(&device.uuid) {
             (GpuCondition::DriverSilent, "the driver does not answer".to_owned())
         } else {
-            let (_, process) = self.foreign.get(&device.uuid).filter(|(since, _)| lasted(*since))?;
+            let (_, process) = self.foreign.get(&device.uuid).filter(|(counts_from, _)| lasted(*counts_from))?;
             (GpuCondition::ForeignProcess, format!("{process} is using it"))
         };
         Some(Withholding { condition: condition.into(), message })

@@ -1,6 +1,7 @@
 //! Keeping the pods that share a GPU to their memory. It only judges; it can see what is used, but not what is wanted.
 
-/// An owner whose use is growing is taken to want at least this part of the GPU next.
+/// An owner that is under its request is taken to want at least this part of the GPU next. Without that room its use could
+/// not begin to grow.
 const HEADROOM_DIVISOR: u64 = 20;
 
 /// A pod with a fraction of the GPU. All amounts are bytes.
@@ -33,7 +34,9 @@ impl Tenant {
 
 /// The tenants, by their places, that lose their processes on the GPU.
 pub fn judge(gpu_bytes: u64, mut free: u64, tenants: &[Tenant]) -> Vec<(usize, Verdict)> {
-    let wanted: u64 = tenants.iter().map(|tenant| tenant.wants(gpu_bytes)).sum();
+    let headroom = |tenant: &Tenant| tenant.request.saturating_sub(tenant.used).min(gpu_bytes / HEADROOM_DIVISOR);
+    let growth = tenants.iter().map(|tenant| tenant.wants(gpu_bytes)).sum();
+    let wanted = tenants.iter().map(headroom).fold(growth, u64::max);
     let mut bursting: Vec<_> = tenants.iter().enumerate().filter(|(_, tenant)| tenant.used > tenant.request).collect();
     bursting.sort_by_key(|(_, tenant)| std::cmp::Reverse((tenant.used > tenant.limit, tenant.used - tenant.request)));
     let verdict = |(place, tenant): (usize, &Tenant)| {
@@ -62,8 +65,10 @@ mod tests {
     }
 
     #[test]
-    fn a_burst_lasts_while_the_owner_is_idle_or_has_room_to_grow() {
-        assert_eq!(verdicts(&[(50, 100, 88, Some(88)), (50, 50, 10, Some(10))]), []);
+    fn a_burst_lasts_while_the_owner_has_room_to_grow() {
+        assert_eq!(verdicts(&[(50, 100, 85, Some(85)), (50, 50, 10, Some(10))]), []);
+        assert_eq!(verdicts(&[(50, 100, 99, Some(99)), (50, 50, 0, Some(0))]), [(0, Reclaimed)]);
+        assert_eq!(verdicts(&[(50, 100, 100, Some(100))]), []);
         assert_eq!(verdicts(&[(50, 100, 70, Some(70)), (50, 50, 11, Some(10))]), []);
         assert_eq!(verdicts(&[(50, 100, 88, Some(88)), (50, 50, 11, Some(10))]), [(0, Reclaimed)]);
     }

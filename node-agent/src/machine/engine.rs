@@ -56,14 +56,15 @@ impl Engine {
             None => on_path("podman").or_else(|| on_path("docker")),
         };
         let remedy = "install podman and catatonit, or Docker; or give --container-engine none";
+        let name = settings.container_engine.as_deref().unwrap_or(Path::new("podman")).display();
         let program =
-            program.ok_or_else(|| Finding::new("no-containers", "the container engine is not installed", remedy))?;
+            program.ok_or_else(|| Finding::new("no-containers", format!("{name} is not installed"), remedy))?;
         let examined = timeout(PATIENCE_AT_START, Self::examine(&program, settings, cgroups)).await;
         examined.context("it does not answer").flatten().map(Some).map_err(|error| {
             Finding::new(
                 "no-containers",
                 format!("{} does not work: {error:#}", program.display()),
-                "mend that, or name another with --container-engine",
+                "try it by hand as the agent's user, or name another with --container-engine",
             )
         })
     }
@@ -84,8 +85,9 @@ impl Engine {
             engine.takes_cgroup = info["CgroupDriver"] == "cgroupfs";
             engine.reads_cdi = info["CDISpecDirs"][0].is_string();
         } else if nix::unistd::geteuid().is_root() {
-            engine.takes_cgroup = true;
-            engine.options.push("--cgroup-manager=cgroupfs".into());
+            // It cannot start a container beneath a cgroup that has no controllers, so then it goes its own way.
+            engine.takes_cgroup = cgroups.is_some_and(|cgroups| ["cpu", "pids"].iter().all(|own| cgroups.has(own)));
+            engine.options.extend(engine.takes_cgroup.then(|| "--cgroup-manager=cgroupfs".into()));
             // Podman prefers crun, which refuses a machine with both versions of cgroups.
             if cgroups.is_some_and(Cgroups::is_hybrid) && on_path("runc").is_some() {
                 engine.options.push("--runtime=runc".into());
@@ -93,6 +95,13 @@ impl Engine {
             if engine.network.is_empty() && on_path("iptables").or_else(|| on_path("nft")).is_none() {
                 engine.network = "none".into();
             }
+        }
+        // Podman opens its store only for a real command. The many agents of `allot up` would queue for that.
+        if !engine.docker && !settings.run_as_self {
+            engine.ask(&["ps", "--quiet"]).await?;
+        }
+        if !["", "none", "host"].contains(&engine.network.as_str()) {
+            engine.inspect("network", &engine.network).await.context("--container-network")?;
         }
         Ok(engine)
     }
@@ -129,7 +138,7 @@ impl Engine {
         Ok(String::from_utf8_lossy(&done.stdout).trim().to_owned())
     }
 
-    /// `kind` is `image` or `container`.
+    /// `kind` is `image`, `container` or `network`.
     pub async fn inspect(&self, kind: &str, name: &str) -> anyhow::Result<Value> {
         let mut found: Vec<Value> = serde_json::from_str(&self.ask(&[kind, "inspect", "--", name]).await?)?;
         found.pop().context("the container engine does not know it")

@@ -2,6 +2,7 @@
 
 pub mod cdi;
 pub mod device_files;
+pub mod disk;
 pub mod engine;
 pub mod networks;
 pub mod nics;

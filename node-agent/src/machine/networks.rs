@@ -44,7 +44,7 @@ pub fn read_all(settings: &Settings) -> (BTreeMap<String, Network>, Option<Findi
             Err(error) => problems.push(format!("{}: {error:#}", path.display())),
         }
     }
-    let remedy = "mend it; until then, pods that name that network go to other nodes";
+    let remedy = "correct the file; until then, pods that name that network go to other nodes";
     (networks, (!problems.is_empty()).then(|| Finding::new("network-unusable", problems.join("; "), remedy)))
 }
 

@@ -1,20 +1,17 @@
-//! Findings on what the agent cannot enforce, and those that only `allot agent doctor` looks for.
+//! Findings on what the agent cannot enforce, on what keeps it from taking work, and those that only `allot agent doctor` looks for.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, sync::atomic::Ordering};
 
 use allot_bus_schemas::{Finding, GpuCondition, Inventory, keys, units::format_bytes};
 use nix::{
-    sys::{
-        resource::{RLIM_INFINITY, Resource, getrlimit},
-        statvfs::statvfs,
-    },
+    sys::resource::{RLIM_INFINITY, Resource, getrlimit},
     unistd::{AccessFlags, access, geteuid},
 };
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Identity, Node};
+use crate::{Settings, lock, machine::disk};
 
-const LEAST_FREE_BYTES: u64 = 1 << 30;
 const AS_ROOT: &str = "run the agent as root";
 
 pub fn exposed_identity(identity: &Identity) -> Option<Finding> {
@@ -29,7 +26,27 @@ pub fn exposed_identity(identity: &Identity) -> Option<Finding> {
     })
 }
 
+/// Whoever can write there could leave a link, through which the agent would write and read as root.
+pub fn exposed_copies(settings: &Settings) -> Option<Finding> {
+    let folder = settings.copy_output_to.as_ref()?;
+    let path = folder.display();
+    let exposed = fs::metadata(folder).is_ok_and(|folder| folder.permissions().mode() & 0o022 != 0);
+    let remedy = format!("run `chmod go-w {path}`, or give --copy-output-to a folder of its own");
+    exposed.then(|| Finding::new("copies-exposed", format!("other users can write in {path}"), remedy))
+}
+
 impl Node {
+    /// While there is one, the node takes no new work.
+    pub(super) fn hindrances(&self) -> Vec<Finding> {
+        let shortage = disk::shortage(&self.identity.folder).inspect(|_| self.disk_ran_low.notify_one());
+        let runs = lock(&self.runs);
+        let stuck = runs.values().find(|run| run.is_stuck.load(Ordering::Relaxed)).map(|run| {
+            let message = format!("pod {} of {} does not end", run.launch.pod_name(), run.launch.assignment.project);
+            Finding::new("pod-stuck", message, "look for hung storage or a hung driver; if need be, reboot")
+        });
+        shortage.into_iter().chain(stuck).collect()
+    }
+
     pub(super) fn unenforced(&self) -> Vec<Finding> {
         let (settings, root, mut findings) = (&self.settings, geteuid().is_root(), Vec::new());
         let mut find = |wanting: bool, code, message: &str, remedy: &str| {
@@ -81,9 +98,10 @@ impl Node {
     }
 
     pub(super) fn further_findings(&self, inventory: &Inventory) -> Vec<Finding> {
-        let mut findings = Vec::from_iter(exposed_identity(&self.identity));
+        let mut findings =
+            Vec::from_iter(exposed_identity(&self.identity).into_iter().chain(exposed_copies(&self.settings)));
         for (gpu, why) in inventory.gpus.iter().filter_map(|gpu| Some((gpu, gpu.withheld.as_ref()?))) {
-            let remedy = "reboot; or drain the node, reset the GPU with nvidia-smi, and run `allot agent clear-faults`";
+            let remedy = "reboot; or drain the node, stop the agent, reset the GPU, and run `allot agent clear-faults`";
             let faulty = why.condition() == GpuCondition::Faulty;
             findings
                 .extend(faulty.then(|| Finding::new("gpu-faulty", format!("{}: {}", gpu.uuid, why.message), remedy)));
@@ -96,6 +114,12 @@ impl Node {
                 remedy,
             ));
         }
+        // CUDA would make it by a setuid program, which a pod may not run.
+        if !inventory.simulated && !inventory.gpus.is_empty() && !Path::new("/dev/nvidia-uvm").exists() {
+            let remedy = "run `nvidia-modprobe -u -c0` at each boot, before the agent";
+            findings.push(Finding::new("no-uvm", "/dev/nvidia-uvm is missing, so CUDA cannot start in a pod", remedy));
+        }
+        findings.extend(self.settings.copy_output_to.as_deref().and_then(disk::shortage));
         let folder = &self.identity.folder;
         findings.extend(folder.ancestors().find(|folder| folder.exists()).and_then(|folder| unfit(folder, "--dir")));
         findings.extend(self.settings.copy_output_to.as_ref().and_then(|folder| unfit(folder, "--copy-output-to")));
@@ -117,11 +141,11 @@ impl Node {
 }
 
 fn unfit(folder: &Path, flag: &str) -> Option<Finding> {
-    let free = statvfs(folder).map_or(0, |disk| disk.blocks_available() * disk.fragment_size());
-    let (code, problem) = match access(folder, AccessFlags::W_OK) {
-        Err(error) => ("folder-unwritable", format!("cannot be written: {}", error.desc())),
-        Ok(()) if free < LEAST_FREE_BYTES => ("disk-full", format!("has only {} free", format_bytes(free))),
-        Ok(()) => return None,
-    };
-    Some(Finding::new(code, format!("{} {problem}", folder.display()), format!("mend that, or choose another {flag}")))
+    let message =
+        format!("{} cannot be written: {}", folder.display(), access(folder, AccessFlags::W_OK).err()?.desc());
+    Some(Finding::new(
+        "folder-unwritable",
+        message,
+        format!("let the agent's user write there, or choose another {flag}"),
+    ))
 }

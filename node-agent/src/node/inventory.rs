@@ -1,6 +1,6 @@
 //! What the node has and can do, and for what it cannot, why.
 
-use std::{collections::BTreeMap, thread};
+use std::{collections::BTreeMap, net::TcpListener, thread};
 
 use allot_bus_schemas::{Finding, Inventory, features, units::CORE};
 use nix::unistd::geteuid;
@@ -53,6 +53,9 @@ impl Node {
 
     pub(super) fn publish(&self) {
         let mut inventory = lock(&self.machine).inventory.clone();
+        let hindrances = self.hindrances();
+        inventory.takes_no_work = !hindrances.is_empty();
+        inventory.findings.extend(hindrances);
         if self.has_real_gpus() {
             lock(&self.gpus).describe(&mut inventory, &self.settings);
         }
@@ -125,6 +128,12 @@ impl Node {
             .as_ref()
             .filter(|_| !gpus.devices().is_empty())
             .and_then(|engine| cdi::obstacle(engine, offered.map(|device| &device.uuid)));
+        let no_address = settings.publish_address.and_then(|address| {
+            let message = format!("no port can be published on {address}: {}", TcpListener::bind((address, 0)).err()?);
+            Some(Finding::new("no-publish-address", message, "check --publish-address against `ip address`"))
+        });
+        let publishes = no_address.is_none();
+        inventory.findings.extend(no_address);
         let engine_that = |can: fn(&Engine) -> bool| engine.as_ref().is_some_and(can);
         let able = [
             (features::HOST_PROCESSES, settings.runs_host_processes()),
@@ -132,7 +141,10 @@ impl Node {
             (features::CONTAINER_GPUS, engine.is_some() && no_cdi.is_none()),
             (features::CONTAINER_MOUNTS, engine.is_some() && root),
             (features::CONTAINER_PROBES, engine.is_some() && root),
-            (features::CONTAINER_PORTS, engine_that(|engine| !["none", "host"].contains(&engine.network.as_str()))),
+            (
+                features::CONTAINER_PORTS,
+                publishes && engine_that(|engine| !["none", "host"].contains(&engine.network.as_str())),
+            ),
             // Docker has no way to make a container's namespaces without starting its program.
             (features::CONTAINER_NETWORKS, root && engine_that(|engine| !engine.docker && engine.network != "host")),
             (features::LIMITS, self.enforces_limits()),

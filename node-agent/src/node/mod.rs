@@ -8,7 +8,11 @@ mod plan;
 use std::{
     collections::BTreeMap,
     path::PathBuf,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
 };
 
 use allot_bus_schemas::{Assignment, EndCause, Finding, Inventory, Output, OutputRequest, PodEnd};
@@ -30,6 +34,9 @@ use crate::{
     },
     reconcile::RunKey,
 };
+
+/// A pod that is still there this long after its grace period is stuck.
+const STUCK_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Identity {
     /// The agent's folder.
@@ -53,6 +60,7 @@ pub struct Node {
     runs: Mutex<BTreeMap<RunKey, Arc<Run>>>,
     /// Notified when a fraction starts, which calls for looking at the GPUs more often.
     sharing_began: Notify,
+    disk_ran_low: Notify,
     inventory: watch::Sender<Inventory>,
 }
 
@@ -60,9 +68,14 @@ struct Run {
     launch: Launch,
     folder: Folder,
     killed: Notify,
+    is_stuck: AtomicBool,
 }
 
 impl Run {
+    fn new(launch: Launch, folder: Folder) -> Arc<Self> {
+        Arc::new(Self { launch, folder, killed: Notify::new(), is_stuck: AtomicBool::new(false) })
+    }
+
     fn is_fraction(&self) -> bool {
         self.launch.assignment.gpus.iter().any(|gpu| gpu.request_bytes > 0)
     }
@@ -71,16 +84,18 @@ impl Run {
 impl Node {
     /// Takes up the runs that it finds. What is wrong with the machine is no error, but a finding in the inventory.
     pub async fn open(settings: Settings, identity: Identity, pods: Pods) -> anyhow::Result<Arc<Self>> {
-        if settings.host_processes && settings.switches_user() {
-            if let Some(Finding { message, remedy, .. }) = checks::exposed_identity(&identity) {
-                anyhow::bail!("{message}; {remedy}");
-            }
+        let confines = settings.host_processes && settings.switches_user();
+        let exposed = checks::exposed_identity(&identity).filter(|_| confines).or(checks::exposed_copies(&settings));
+        if let Some(Finding { message, remedy, .. }) = exposed {
+            anyhow::bail!("{message}; {remedy}");
+        }
+        if confines {
             pods.make_passable()?;
         }
         let node = Self::new(settings, identity, Some(pods.clone()));
         for (key, folder) in pods.unfinished()?.into_iter().map(|key| (key, pods.folder(key))) {
             let launch = folder.launch().unwrap_or_default();
-            lock(&node.runs).insert(key, Arc::new(Run { launch, folder, killed: Notify::new() }));
+            lock(&node.runs).insert(key, Run::new(launch, folder));
         }
         node.survey().await;
         Ok(Arc::new(node))
@@ -103,6 +118,7 @@ impl Node {
             overseer: tokio::sync::Mutex::default(),
             runs: Mutex::default(),
             sharing_began: Notify::new(),
+            disk_ran_low: Notify::new(),
             inventory: watch::Sender::default(),
             settings,
             identity,
@@ -141,14 +157,12 @@ impl Node {
         let run = lock(&self.runs).get(&key).cloned();
         let mut end = match shepherd {
             Ok(shepherd) => {
-                pods::watch::see_through(
-                    &folder,
-                    shepherd,
-                    stop,
-                    run.as_ref().map_or(&Notify::new(), |run| &run.killed),
-                    &tell,
-                )
-                .await
+                let ((pass_on, passed_on), never) = (oneshot::channel(), Notify::new());
+                let killed = run.as_ref().map_or(&never, |run| &run.killed);
+                tokio::select! {
+                    end = pods::watch::see_through(&folder, shepherd, passed_on, killed, &tell) => end,
+                    end = self.time_the_stop(run.as_deref(), stop, pass_on) => end,
+                }
             }
             Err(error) => give_up(&folder, run.as_deref(), &error).await,
         };
@@ -166,14 +180,33 @@ impl Node {
             }
         }
         lock(&self.runs).remove(&key);
+        self.publish();
         tell(Progress::Ended(end));
+    }
+
+    /// Never returns.
+    async fn time_the_stop<T>(
+        &self,
+        run: Option<&Run>,
+        stop: oneshot::Receiver<()>,
+        pass_on: oneshot::Sender<()>,
+    ) -> T {
+        if stop.await.is_ok()
+            && pass_on.send(()).is_ok()
+            && let Some(run) = run
+        {
+            tokio::time::sleep(Duration::from_secs(run.launch.assignment.grace_seconds.into()) + STUCK_AFTER).await;
+            run.is_stuck.store(true, Ordering::Relaxed);
+            self.publish();
+        }
+        std::future::pending().await
     }
 
     async fn start(&self, key: RunKey, assignment: Assignment) -> anyhow::Result<tokio::process::Child> {
         let (folder, mut launch) = (self.folder(key), self.plan(key, assignment)?);
         // Before anything is made, so that whatever is made can be found again.
         let held = folder.create(&launch)?;
-        let run = Arc::new(Run { launch: launch.clone(), folder: folder.clone(), killed: Notify::new() });
+        let run = Run::new(launch.clone(), folder.clone());
         lock(&self.runs).insert(key, run.clone());
         launch.cgroup.iter().try_for_each(|cgroup| cgroup.create())?;
         if run.is_fraction() && self.has_real_gpus() {
@@ -195,7 +228,7 @@ impl Node {
 }
 
 async fn give_up(folder: &Folder, run: Option<&Run>, error: &anyhow::Error) -> PodEnd {
-    let exit = Exit::not_started(error);
+    let exit = if error.is::<plan::PodsOwnFault>() { Exit::not_started(error) } else { Exit::turned_away(error) };
     match run {
         Some(run) => drop(pods::release(folder, &run.launch).await),
         None => drop(folder.create(&Launch::default())),

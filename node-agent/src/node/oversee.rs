@@ -4,7 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use allot_bus_schemas::{Enforcement, Finding, GpuShare, codes, units::format_bytes};
@@ -29,6 +29,7 @@ use crate::{
 
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 const LOOK_EVERY_WHILE_SHARED: Duration = Duration::from_millis(250);
+const REVIVE_EVERY: Duration = Duration::from_secs(3);
 const SURVEY_EVERY: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -40,8 +41,10 @@ pub struct Overseer {
     used: BTreeMap<(RunKey, String), u64>,
     /// The runs whose processes have been looked for at least once.
     seen: BTreeSet<RunKey>,
-    /// Whether the driver takes limits, once that has been tried.
-    takes_limits: Option<bool>,
+    /// Whether the driver has been seen to take a limit.
+    takes_limits: bool,
+    /// When the helper was last started again after a crash.
+    revived_at: Option<Instant>,
 }
 
 impl Node {
@@ -62,7 +65,8 @@ impl Node {
                 }
             }
         };
-        let tidying = futures_util::future::OptionFuture::from(self.pods.clone().map(|pods| pods.keep_tidy()));
+        let tidying =
+            futures_util::future::OptionFuture::from(self.pods.as_ref().map(|pods| pods.keep_tidy(&self.disk_ran_low)));
         tokio::join!(surveys, looks, tidying);
     }
 
@@ -78,18 +82,22 @@ impl Node {
         }
         let whole = lock(&self.gpus).devices().iter().find(|device| device.mig.is_none()).cloned();
         let Some(whole) = whole else { return Enforcement::Unspecified };
-        if let (None, Ok(cgroups)) = (overseer.takes_limits, &self.cgroups) {
+        if let (false, Ok(cgroups)) = (overseer.takes_limits, &self.cgroups) {
             let trial = cgroups.named(&format!("allot-{}", uuid::Uuid::new_v4()));
             let share = GpuShare { uuid: whole.uuid, request_bytes: 0, limit_bytes: whole.memory_bytes };
-            overseer.takes_limits =
-                if trial.create().is_ok() { self.limit(overseer, &trial, &share).await } else { Some(false) };
+            overseer.takes_limits = trial.create().is_ok() && self.limit(overseer, &trial, &share).await;
             trial.destroy().await;
         }
-        if overseer.takes_limits == Some(true) { Enforcement::Hard } else { Enforcement::Watched }
+        if overseer.takes_limits { Enforcement::Hard } else { Enforcement::Watched }
     }
 
     pub(super) async fn look(&self) {
         let overseer = &mut *self.overseer.lock().await;
+        let has_crashed = !overseer.driver.is_loaded() && !lock(&self.gpus).devices().is_empty();
+        if has_crashed && overseer.revived_at.is_none_or(|then| then.elapsed() >= REVIVE_EVERY) {
+            overseer.revived_at = Some(Instant::now());
+            self.ask(overseer, &Request::Survey).await;
+        }
         if overseer.driver.is_loaded() {
             self.ask(overseer, &Request::Look).await;
             self.publish();
@@ -101,37 +109,34 @@ impl Node {
         self.look().await;
         self.sharing_began.notify_one();
         let overseer = &mut *self.overseer.lock().await;
-        let Some(cgroup) = launch.cgroup.as_ref().filter(|_| overseer.takes_limits == Some(true)) else {
+        let Some(cgroup) = launch.cgroup.as_ref().filter(|_| overseer.takes_limits) else {
             return Enforcement::Watched;
         };
         for share in &launch.assignment.gpus {
-            if self.limit(overseer, cgroup, share).await != Some(true) {
+            if !self.limit(overseer, cgroup, share).await {
                 return Enforcement::Watched;
             }
         }
         Enforcement::Hard
     }
 
-    /// `None` if the driver could not be asked.
-    async fn limit(&self, overseer: &mut Overseer, cgroup: &Cgroup, share: &GpuShare) -> Option<bool> {
-        let Some(cgroup) = cgroup.unified() else { return Some(false) };
-        if lock(&self.gpus).trouble.is_some() {
-            return None;
-        }
+    /// Returns whether it was set.
+    async fn limit(&self, overseer: &mut Overseer, cgroup: &Cgroup, share: &GpuShare) -> bool {
+        let Some(cgroup) = cgroup.unified().filter(|_| lock(&self.gpus).trouble.is_none()) else { return false };
         let (guaranteed_bytes, most_bytes) = (share.request_bytes, share.limit_bytes);
         self.ask(overseer, &Request::Limit { uuid: share.uuid.clone(), cgroup, guaranteed_bytes, most_bytes }).await
     }
 
     /// Takes in whichever reply comes. If that is to a limit, returns whether it was set.
-    async fn ask(&self, overseer: &mut Overseer, request: &Request) -> Option<bool> {
+    async fn ask(&self, overseer: &mut Overseer, request: &Request) -> bool {
         match overseer.driver.ask(request).await {
             Ok(Reply::Survey(survey)) => lock(&self.gpus).take_survey(survey),
             Ok(Reply::Look(look)) => self.take_look(overseer, &look),
-            Ok(Reply::Limited(set)) => return Some(set),
+            Ok(Reply::Limited(set)) => return set,
             Ok(Reply::Absent(_) | Reply::Failed(_)) => {}
             Err(trouble) => lock(&self.gpus).trouble = Some(trouble),
         }
-        None
+        false
     }
 
     fn take_look(&self, overseer: &mut Overseer, look: &Look) {

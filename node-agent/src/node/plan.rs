@@ -23,6 +23,11 @@ const COMMON_GROUP: u32 = 100;
 
 const RDMA_CONNECTIONS: &str = "/dev/infiniband/rdma_cm";
 
+/// No other node would do better. Any other error before a pod has a shepherd is the node's, and the pod queues again.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct PodsOwnFault(String);
+
 impl Node {
     pub(super) fn plan(&self, key: RunKey, assignment: Assignment) -> anyhow::Result<Launch> {
         let (settings, needs) = (&self.settings, assignment.needs.clone().unwrap_or_default());
@@ -42,7 +47,12 @@ impl Node {
         self.admit(&launch, &needs)?;
 
         let device = |uuid: &String| {
-            lock(&self.gpus).device(uuid).cloned().with_context(|| format!("the driver does not list {uuid}"))
+            let gpus = lock(&self.gpus);
+            let device = gpus.device(uuid).with_context(|| format!("the driver does not list {uuid}"))?;
+            match gpus.withholding(device, settings) {
+                Some(why) => bail!("{uuid} is withheld: {}", why.message),
+                None => Ok(device.clone()),
+            }
         };
         let real = launch.assignment.gpus.iter().filter(|_| self.has_real_gpus());
         let gpus = real.map(|gpu| device(&gpu.uuid)).collect::<anyhow::Result<Vec<_>>>()?;
@@ -88,6 +98,10 @@ impl Node {
     /// The scheduler has checked most of this, but the operator may have changed the agent's flags since.
     fn admit(&self, launch: &Launch, needs: &PodNeeds) -> anyhow::Result<()> {
         let (settings, spec, user) = (&self.settings, launch.spec(), launch.user());
+        self.publish();
+        if let Some(hindrance) = self.hindrances().first() {
+            bail!("{}", hindrance.message);
+        }
         if let Some(feature) = needs.features.iter().find(|feature| !self.inventory.borrow().features.contains(feature))
         {
             bail!("the node no longer has the feature {feature}");
@@ -105,8 +119,10 @@ impl Node {
         let least = groups.chain([user.uid.unwrap_or(0)]).min().unwrap_or(0);
         ensure!(
             !is_bound || least >= settings.least_uid,
-            "its user has the id {least}, and this node keeps those below {} for its system; an administrator can give the user another",
-            settings.least_uid
+            PodsOwnFault(format!(
+                "its user has the id {least}, and this node keeps those below {} for its system; an administrator can give the user another",
+                settings.least_uid
+            ))
         );
         Ok(())
     }
@@ -140,7 +156,7 @@ impl Node {
                 let place = unused.iter().position(|nic| nic.resource == *resource);
                 place
                     .map(|place| unused.remove(place))
-                    .with_context(|| format!("the network {name} takes a NIC; ask for one more {resource}"))
+                    .ok_or_else(|| PodsOwnFault(format!("the network {name} takes a NIC; ask for one more {resource}")))
             });
             let plugins = network.configurations(nic.transpose()?);
             launch.attachments.push(Attachment { network: name.clone(), interface: wanted.interface.clone(), plugins });

@@ -7,7 +7,7 @@ use std::{
     os::{
         fd::AsFd,
         unix::{
-            fs::{DirBuilderExt, chown},
+            fs::{DirBuilderExt, chown, fchown},
             process::CommandExt,
         },
     },
@@ -56,12 +56,15 @@ fn enter(folder: &Folder) -> anyhow::Result<Infallible> {
         std::env::set_current_dir(own_folder(folder, &launch, "work")?)?;
     }
     if launch.switch_user {
+        // Or it could not open /dev/stdout.
+        fchown(io::stdout(), launch.user().uid, None)?;
         thread::set_keep_capabilities(true)?;
         become_user(&launch.user()).context("cannot change to its user")?;
         keep_only(if launch.locks_memory() { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() })?;
     }
     if !spec.working_dir.is_empty() {
-        std::env::set_current_dir(&spec.working_dir).with_context(|| format!("cannot work in {}", spec.working_dir))?;
+        let attempt = || format!("cannot work in {} as the UID {}", spec.working_dir, nix::unistd::geteuid());
+        std::env::set_current_dir(&spec.working_dir).with_context(attempt)?;
     }
 
     let mut words = spec.command.iter().chain(&spec.args);

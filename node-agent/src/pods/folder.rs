@@ -9,6 +9,7 @@
 //! | `network.N` | That a network is attached, or may be |
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
+//! | `start/` | What its container sees as `/.allot` |
 //! | `work/`, `home/` | The pod's own, and all of this that its user can read |
 //!
 //! An agent and a shepherd may be of different versions, so the records are protobuf, which passes over new fields.
@@ -41,6 +42,9 @@ pub struct State {
     pub status: PodStatus,
     #[prost(string, tag = 4)]
     pub container: String,
+    /// Set before the engine is asked to create one.
+    #[prost(bool, tag = 5)]
+    pub may_have_container: bool,
 }
 
 #[derive(Clone, Message)]
@@ -60,6 +64,12 @@ impl Exit {
             started: false,
             end: PodEnd { cause: EndCause::Exited.into(), exit_code, message: format!("{error:#}"), code },
         }
+    }
+
+    /// It is no fault of the pod's, which is queued again.
+    pub fn turned_away(error: &anyhow::Error) -> Self {
+        let end = PodEnd { message: format!("{error:#}"), ..Self::interrupted(false).end };
+        Self { started: false, end }
     }
 
     pub fn interrupted(started: bool) -> Self {

@@ -11,6 +11,7 @@ mod process;
 mod readiness;
 pub mod serve;
 pub mod shepherd;
+mod tidy;
 pub mod tree;
 pub mod watch;
 
@@ -28,16 +29,13 @@ use folder::{Folder, PASSABLE, create_private};
 use launch::Launch;
 use tokio::{
     sync::{Notify, oneshot},
-    time::sleep,
+    time::timeout,
 };
 
 use crate::reconcile::RunKey;
 
 const RUNS: &str = "pods";
 
-/// How long, and for how many runs, the folders of finished runs are kept with their output.
-const KEPT_FOR: Duration = Duration::from_secs(7 * 24 * 3_600);
-const MOST_KEPT: usize = 20_000;
 const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
 /// The node's record of its runs: one folder for each.
@@ -54,6 +52,7 @@ impl Pods {
         let lock =
             create_private(&folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))?;
         lock.try_lock()
+            .ok()
             .with_context(|| format!("another agent uses {}; give each its own folder", folder.display()))?;
         Ok(Self { root, _lock: Arc::new(lock) })
     }
@@ -93,21 +92,13 @@ impl Pods {
         Ok(())
     }
 
-    /// Tries again the detachments that failed, and removes the folders of long-finished runs. It never returns.
-    pub(crate) async fn keep_tidy(self) {
+    /// Sweeps from time to time, and at once when `needed` is notified. It never returns.
+    pub(crate) async fn keep_tidy(&self, needed: &Notify) {
         loop {
-            let root = self.root.clone();
-            match tokio::task::spawn_blocking(move || sweep(&root, SystemTime::now())).await {
-                Ok(Ok(still_attached)) => {
-                    for (launch, folder) in
-                        still_attached.iter().filter_map(|folder| Some((folder.launch().ok()?, folder)))
-                    {
-                        network::detach(folder, &launch).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
-                    }
-                }
-                failed => tracing::warn!("cannot look for old output: {:?}", failed.map(|outcome| outcome.err())),
+            if let Err(error) = tidy::sweep(&self.root, SystemTime::now()).await {
+                tracing::warn!("cannot look for old output: {error}");
             }
-            sleep(SWEEP_EVERY).await;
+            timeout(SWEEP_EVERY, needed.notified()).await.ok();
         }
     }
 }
@@ -115,48 +106,15 @@ impl Pods {
 /// Ends what is left of a run, and gives back all that it held. It may be repeated, and may follow a crash at any point.
 pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     let removed = match &launch.engine {
-        Some(engine) => container::remove(launch, engine).await,
-        None => Ok(()),
+        Some(engine) if folder.state().may_have_container => container::remove(launch, engine).await,
+        _ => Ok(()),
     };
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
     let detached = network::detach(folder, launch).await;
-    fs::remove_dir_all(folder.path().join("home")).ok();
+    for own in ["home", container::program::STARTER_FOLDER] {
+        tidy::remove_tree(&folder.path().join(own)).await;
+    }
     mounts::unbind_all(launch).context("cannot remove its mount points").and(detached).and(removed)
-}
-
-/// Returns the finished runs that are kept, and that still have a network attached.
-fn sweep(root: &Path, now: SystemTime) -> io::Result<Vec<Folder>> {
-    let mut finished: Vec<_> =
-        Folder::all(root)?.filter_map(|(_, folder)| Some((folder.ended_at()?, folder))).collect();
-    finished.sort_by_key(|(ended_at, _)| std::cmp::Reverse(*ended_at));
-    let young = finished.partition_point(|(ended_at, _)| *ended_at + KEPT_FOR >= now);
-    for (_, folder) in finished.drain(young.min(MOST_KEPT)..) {
-        fs::remove_dir_all(folder.path())
-            .unwrap_or_else(|error| tracing::warn!("cannot remove {}: {error}", folder.path().display()));
-    }
-    Ok(finished.into_iter().map(|(_, folder)| folder).filter(network::is_attached).collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use allot_bus_schemas::PodRun;
-
-    use super::{folder::Exit, *};
-
-    #[test]
-    fn old_output_is_swept_but_a_running_pod_is_not() {
-        let root = tempfile::tempdir().unwrap();
-        let [finished, running] =
-            [1, 2].map(|workload_id| Folder::of(root.path(), (1, PodRun { workload_id, index: 0, attempt: 1 })));
-        for folder in [&finished, &running] {
-            folder.create(&Launch::default()).unwrap();
-        }
-        finished.record_exit(&Exit::default()).unwrap();
-        sweep(root.path(), SystemTime::now()).unwrap();
-        assert!(finished.exists());
-        sweep(root.path(), SystemTime::now() + 2 * KEPT_FOR).unwrap();
-        assert_eq!((finished.exists(), running.exists()), (false, true));
-    }
 }

@@ -23,8 +23,14 @@ use nix::{
 
 use super::{enter::become_user, launch::Launch};
 
-/// Returns a mount point for each.
-pub fn bind_host_paths(launch: &Launch) -> anyhow::Result<Vec<PathBuf>> {
+/// Returns a mount point for each. It has a thread of its own, which hung storage may keep for good.
+pub async fn bind_host_paths(launch: Launch) -> anyhow::Result<Vec<PathBuf>> {
+    let (done, outcome) = tokio::sync::oneshot::channel();
+    thread::spawn(move || done.send(bind_each(&launch)));
+    outcome.await?
+}
+
+fn bind_each(launch: &Launch) -> anyhow::Result<Vec<PathBuf>> {
     let bind = |(number, host_path): (usize, &HostPath)| {
         let bound = open(launch, host_path).and_then(|opened| Ok(bind(launch, &format!("path-{number}"), &opened)?));
         bound.with_context(|| format!("cannot mount {}", host_path.path))

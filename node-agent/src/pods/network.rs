@@ -43,14 +43,13 @@ pub async fn attach(folder: &Folder, launch: &Launch, existing: Option<PathBuf>)
     let namespace = existing.as_ref().map_or_else(new_namespace, |path| Ok(File::open(path)?));
     mounts::bind(launch, NAMESPACE, &namespace.context("cannot make its network namespace")?)?;
     if existing.is_none() {
-        call(launch, "ADD", "lo", json!({"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}), &Value::Null)
-            .await?;
+        add(launch, "lo", &json!({"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}), &Value::Null).await?;
     }
     for (number, Attachment { network, interface, plugins }) in launch.attachments.iter().enumerate() {
         let mut result = Value::Null;
         folder.write(&record_of(number), b"")?;
         for plugin in plugins {
-            let added = call(launch, "ADD", interface, serde_json::from_str(plugin)?, &result).await;
+            let added = add(launch, interface, &serde_json::from_str(plugin)?, &result).await;
             result = added.with_context(|| format!("cannot attach the network {network}"))?;
         }
         folder.write(&record_of(number), result.to_string().as_bytes())?;
@@ -79,7 +78,17 @@ pub async fn detach(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
             continue;
         };
         for plugin in plugins.iter().rev() {
-            let deleted = call(launch, "DEL", interface, serde_json::from_str(plugin)?, &result).await;
+            let mut plugin: Value = serde_json::from_str(plugin)?;
+            // Without a namespace, as after a reboot, a plugin may do nothing. Its address has yet to be given back.
+            let is_gone = !namespace(launch).is_some_and(|path| path.exists());
+            let kind = plugin["ipam"]["type"].as_str().filter(|_| is_gone).or(plugin["type"].as_str());
+            let deleted = call(kind.unwrap_or_default(), launch, "DEL", interface, &plugin, &result).await;
+            if deleted.is_err() && plugin.as_object_mut().is_some_and(|own| own.remove("ipam").is_some()) {
+                // Trouble with its address must not keep the NIC from coming back.
+                call(plugin["type"].as_str().unwrap_or_default(), launch, "DEL", interface, &plugin, &result)
+                    .await
+                    .ok();
+            }
             outcome = outcome.and(deleted.map(drop).with_context(|| format!("cannot detach the network {network}")));
         }
         if outcome.is_ok() {
@@ -89,19 +98,23 @@ pub async fn detach(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     outcome
 }
 
+async fn add(launch: &Launch, interface: &str, configuration: &Value, previous: &Value) -> anyhow::Result<Value> {
+    call(configuration["type"].as_str().unwrap_or_default(), launch, "ADD", interface, configuration, previous).await
+}
+
 async fn call(
+    kind: &str,
     launch: &Launch,
     verb: &str,
     interface: &str,
-    mut configuration: Value,
+    configuration: &Value,
     previous: &Value,
 ) -> anyhow::Result<Value> {
+    let mut configuration = configuration.clone();
     if !previous.is_null() {
         configuration["prevResult"] = previous.clone();
     }
-    let kind = configuration["type"].as_str().unwrap_or_default();
     let program = find_plugin(&launch.cni_path, kind).with_context(|| format!("the plugin {kind} is not installed"))?;
-    // After a reboot there is no namespace, but there may still be an address to give back.
     let namespace = namespace(launch).filter(|path| path.exists()).unwrap_or_default();
     let pod =
         format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={}", launch.assignment.project, launch.pod_name());

@@ -10,7 +10,7 @@ use std::{
 };
 
 use allot_bus_schemas::{Finding, Probe, Readiness, Scheme, codes};
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns};
 
 use super::shepherd::Pod;
@@ -29,7 +29,8 @@ pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
         loop {
             let outcome = ask(&probe);
             streak = if std::mem::replace(&mut passing, outcome.is_ok()) == passing { streak + 1 } else { 1 };
-            if streak == u64::from(if passing { probe.success_threshold() } else { probe.failure_threshold() }) {
+            let failures = if has_been_ready { probe.failure_threshold() } else { 1 };
+            if streak == u64::from(if passing { probe.success_threshold() } else { failures }) {
                 has_been_ready |= passing;
                 let unready = if has_been_ready { Readiness::Unready } else { Readiness::Starting };
                 pod.note(|state| {
@@ -43,19 +44,22 @@ pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
 }
 
 fn failing(error: &anyhow::Error) -> Finding {
-    Finding::new(codes::NOT_READY, format!("its readiness probe fails: {error}"), "")
+    Finding::new(codes::NOT_READY, format!("its readiness probe fails: {error:#}"), "")
 }
 
 fn ask(probe: &Probe) -> anyhow::Result<()> {
     let (handler, patience) =
         (probe.handler.clone().unwrap_or_default(), Duration::from_secs(probe.timeout_seconds().into()));
     if let Some(socket) = handler.tcp_socket {
-        TcpStream::connect_timeout(&SocketAddr::from((Ipv4Addr::LOCALHOST, u16::try_from(socket.port)?)), patience)?;
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::try_from(socket.port)?));
+        TcpStream::connect_timeout(&address, patience).with_context(|| format!("port {}", socket.port))?;
     }
     if let Some(get) = handler.http_get {
         let scheme = if get.scheme() == Scheme::Https { "https" } else { "http" };
-        let status = allot_client::http::status_on_loopback(scheme, u16::try_from(get.port)?, &get.path, patience)?;
-        ensure!((200..400).contains(&status), "the answer is {status}");
+        let status = allot_client::http::status_on_loopback(scheme, u16::try_from(get.port)?, &get.path, patience);
+        let asked = format!("GET {} on port {}", get.path, get.port);
+        let status = status.context(asked.clone())?;
+        ensure!((200..400).contains(&status), "{asked}: the answer is {status}");
     }
     Ok(())
 }

@@ -62,7 +62,7 @@ impl Sources {
         let pod = pod.ok_or_else(|| match workload.pods.len() {
             0 => Refusal::not_found(format!("workload {name} has not run yet; `allot workload why {name}` says why")),
             _ => Refusal::not_found(format!(
-                "workload {name} has no such pod or attempt; `allot workload describe` lists them"
+                "workload {name} has no such pod or attempt; `allot workload describe` shows the latest"
             )),
         })?;
         let run = workload.run_of(pod);

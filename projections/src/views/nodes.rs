@@ -44,6 +44,7 @@ impl Objects<'_> {
             name: node.name.to_string(),
             ready: node.ready,
             cordoned: node.cordoned,
+            takes_no_work: inventory.takes_no_work,
             simulated: inventory.simulated,
             pool: state.pool_name(node.pool).to_owned(),
             moving_to: Some(pool_for(state, node))

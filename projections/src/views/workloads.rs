@@ -148,8 +148,11 @@ fn remedy_for(code: &str) -> &'static str {
         codes::GPU_MEMORY_LIMIT => "raise its GPU request or limit, or have it use less",
         codes::GPU_MEMORY_RECLAIMED => "raise its GPU request to what it needs; only that much is guaranteed",
         codes::IMAGE_PULL => "check the image's name and pull policy, and that the node can reach its registry",
+        codes::NOT_READY => "wait, or check the probe's port and path, and that it listens on loopback too",
         codes::PULLING => "nothing is needed",
-        codes::NOT_STARTED => "mend what it names, and submit it again",
+        codes::NOT_STARTED => {
+            "check its command, paths and networks, and that its user may reach them; then submit it again"
+        }
         _ => "`allot workload logs` shows its output",
     }
 }

@@ -246,7 +246,7 @@ impl<'a> Explainer<'a> {
         let count = |test: &dyn Fn(&Host) -> bool| pool.hosts.values().filter(|host| test(host)).count();
         let unsuited = |host: &Host| host.node.mismatch(placer.shape.pod(0)).is_some();
         for (nodes, what) in [
-            (count(&|host| !host.open), "down, cordoned or changing pool"),
+            (count(&|host| !host.open), "down, cordoned, unfit or changing pool"),
             (count(&|host| host.open && unsuited(host)), "ruled out by its constraints"),
             (count(&|host| host.reserved_by.is_some() && !placer.shape.0.preemptible), "reserved"),
         ] {

@@ -16,6 +16,13 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
     if admitting().any(|host| placer.fits(host, host.room(Horizon::Empty), pod)) {
         return None;
     }
+    let is_offered = |name: &&String| hosts().any(|host| host.node.inventory.extended_resources.contains_key(*name));
+    if let Some(name) = pod.extended_resources.keys().find(|name| !is_offered(name)) {
+        return Some((
+            format!("no node of pool {pool} offers {name}"),
+            "check its name against `allot node describe`".into(),
+        ));
+    }
     if let Some(largest) = admitting().max_by_key(|host| (host.devices.len(), host.room(Horizon::Empty).cpu)) {
         let room = largest.room(Horizon::Empty);
         let missing =
@@ -33,9 +40,11 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
         );
         let gpus = || admitting().flat_map(|host| &host.node.inventory.gpus);
         let remedy = if pod.gpu_devices > 0 && gpus().any(|gpu| gpu.withheld.is_some()) {
-            "some GPUs are withheld, and `allot node describe` says why; mend that, or ask for less in each pod"
+            "some GPUs are withheld, and `allot node describe` says why; restore them, or ask for less in each pod"
         } else if pod.gpu_devices > 0 && gpus().any(|gpu| !may_use(pod, gpu)) {
             "a MIG device has no fractions, and under the mixed strategy is asked for by its profile; ask for what the nodes have"
+        } else if admitting().all(|host| host.room(Horizon::Empty).cpu < pod.cpu_millicores as i64) {
+            "ask for fewer cores in each pod (the default grows with its GPUs), or add a larger node"
         } else {
             "ask for less in each pod, or add a larger node"
         };

@@ -85,7 +85,7 @@ impl Host {
             node: Node { pods: BTreeSet::new(), ..node.clone() },
             devices,
             path: rules.levels.iter().map(|level| node.label(level).cloned()).collect(),
-            open: node.ready && !node.cordoned && in_right_pool,
+            open: node.ready && !node.cordoned && !inventory.takes_no_work && in_right_pool,
             reserved_by: None,
             has_stopping_pods: false,
             vacant: empty.clone(),

@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::machine::{GIB, IMAGE, Machine, PODMAN, codes, on_a_machine};
-use crate::system::cluster::{Background, signal, wait_for, wait_until};
+use crate::system::cluster::{Background, signal, text, wait_for, wait_until};
 
 const DOCKER: [&str; 3] = ["dockerd --version", "iptables --version", "busybox true"];
 
@@ -91,6 +91,17 @@ fn a_container_gets_what_its_spec_says_and_no_more() {
             "--privileged|$(id)|[\"a\"]||a b|"
         );
         assert_eq!(machine.cluster.run(&Machine::line(&image("status --wait"), "exit 42")).status.code(), Some(42));
+        let missing = machine.cluster.run(&format!("training submit {} --wait -- pythn", image("missing")));
+        assert!(missing.status.code() == Some(127) && text(&missing.stdout).contains("cannot start pythn"));
+        let engine = list.split(" ps").next().unwrap();
+        machine.sh(&format!(
+            "tar -C image -c . | {engine} import -c 'ENTRYPOINT [\"/bin/sh\", \"-c\"]' -c 'CMD [\"pwd\"]' -c 'WORKDIR /etc' - own:1"
+        ));
+        assert_eq!(machine.cluster.print("training submit usual -i own:1 --wait"), "/etc\n");
+        assert_eq!(
+            machine.cluster.print("training submit other -i own:1 --working-dir /new --wait -- 'echo $PWD'"),
+            "/new\n"
+        );
         assert_eq!(machine.sh(list), "");
     });
 }
@@ -127,7 +138,7 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_with_grace()
         };
         assert_eq!(
             order("off", "Degraded")["reason"]["message"],
-            "pod 0: its readiness probe fails: the answer is 404"
+            "pod 0: its readiness probe fails: GET /ready on port 8000: the answer is 404"
         );
         order("on", "Running");
 
@@ -136,7 +147,10 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_with_grace()
             "trap '' TERM; echo up; sleep 300",
         );
         machine.output("deaf", 1);
-        assert_eq!(machine.cluster.ask("workload describe deaf")["phase"], "Initializing");
+        let deaf = wait_for("its reason", || {
+            Some(machine.cluster.ask("workload describe deaf")).filter(|seen| seen["reason"]["code"] == "not-ready")
+        });
+        assert_eq!(deaf["phase"], "Initializing");
         for name in ["server", "deaf"] {
             machine.cluster.ask(&format!("workload suspend {name}"));
             machine.cluster.reach("Stopped", name);
@@ -178,8 +192,18 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
             assert!(code == "not-started" && message.contains(cause), "{name}: {message}");
         }
 
+        let (sly, mount) =
+            ("sly --host-path path=/run/data,mount=/data,readwrite", "--host-path path=/run/data,mount=/data/in");
+        machine.fail(&image(&format!("{sly} --working-dir /data/private/inner")), "true");
+        assert!(machine.output("sly", 1)[0].contains("cannot work in /data/private/inner: Permission denied"));
+        assert!(cluster.refusal(&Machine::line(&image(&format!("{sly} {mount}")), "true")).1.contains("side by side"));
+
         let bold = "--host-path path=/run/data --run-as-uid 0 --host-network --host-ipc --capability NET_ADMIN";
-        assert_eq!(robot.refusal(&Machine::line(&image(&format!("bold {bold}")), "true")).0, "policy");
+        let (code, message) = robot.refusal(&Machine::line(&image(&format!("bold {bold}")), "true"));
+        assert!(
+            code == "policy" && message.contains("needs any-user capability:NET_ADMIN host-ipc host-network,"),
+            "{message}"
+        );
         cluster.ask("project allow default any-user host-network host-ipc capability:NET_ADMIN");
         let namespaces = "readlink /proc/self/ns/net; readlink /proc/self/ns/ipc";
         let seen = machine.complete(&image(&format!("bold {bold}")), &format!("ls /run/data/private; {namespaces}"));
@@ -218,6 +242,7 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         fails_with("typo -i 127.0.0.1:5000/test:2", "manifest unknown");
         assert_eq!(machine.complete(&format!("first -i {remote}"), "echo pulled"), "pulled");
         assert!(machine.cluster.print("history --entity-name first").contains("pulling 127.0.0.1:5000/test:1"));
+        fails_with("namesake -i test:1 --image-pull-policy Never", "not on the node");
         drop(registry);
         machine.complete(&format!("kept -i {remote}"), "true");
         fails_with(&format!("always -i {remote} --image-pull-policy Always"), "connection refused");

@@ -119,8 +119,9 @@ fn a_gpu_that_a_foreign_process_uses_is_withheld_until_it_leaves() {
     on_a_machine(&[], |machine| {
         machine.add_gpus(2);
         let stranger = Background(std::process::Command::new("sleep").arg("300").spawn().unwrap());
-        machine.set(&format!("gpu1/processes/{}", stranger.0.id()), GIB);
+        machine.set(&format!("gpu1/graphics/{}", stranger.0.id()), GIB);
         let _agent = machine.agent("");
+        assert!(machine.node()["gpus"][1]["withheld"].is_object());
         machine.submit("own -g 1", "echo 1 > driver/gpu0/processes/$$; exec sleep 300");
         let node = machine.wait_for_conditions(&["-", "foreign-process"]);
         assert_eq!(node["gpus"][1]["withheld"]["message"], format!("process {} (sleep) is using it", stranger.0.id()));
@@ -179,7 +180,12 @@ fn the_doctor_names_each_fault_with_its_remedy_and_is_content_once_they_are_mend
         machine.sh("chmod 644 n/identity.json; echo '{' > networks/rail.conf");
         assert_eq!(
             doctor("--exclude-gpus GPU-9 --copy-output-to absent"),
-            ["network-unusable", "no-container-gpus", "unknown-gpu", "identity-exposed", "folder-unwritable"]
+            ["network-unusable", "no-container-gpus", "unknown-gpu", "identity-exposed", "no-uvm", "folder-unwritable"]
+        );
+        machine.sh("touch /dev/nvidia-uvm");
+        assert_eq!(
+            doctor("--host-processes --container-network typo --publish-address 198.18.0.1 --copy-output-to out"),
+            ["no-containers", "network-unusable", "no-publish-address", "identity-exposed", "copies-exposed"]
         );
         let refused = machine.agent_command("n", "--host-processes").output().unwrap();
         assert!(text(&refused.stderr).contains("chmod 600"), "{}", text(&refused.stderr));
@@ -187,5 +193,12 @@ fn the_doctor_names_each_fault_with_its_remedy_and_is_content_once_they_are_mend
         machine.write_cdi(1, "0.5.0");
         machine.sh("chmod 600 n/identity.json; rm networks/rail.conf");
         assert_eq!(doctor("--host-processes"), [""; 0]);
+        assert!(
+            text(&machine.agent_command("n", "--copy-output-to out").output().unwrap().stderr).contains("chmod go-w")
+        );
+        for (url, cause) in [("127.0.0.1:1", "start it with"), (machine.cluster.url().as_str(), "join token")] {
+            let refused = machine.agent_command("new", &format!("--url {url} --join-token junk")).output().unwrap();
+            assert!(text(&refused.stderr).contains(cause) && !machine.path("new/identity.json").exists());
+        }
     });
 }

@@ -1,9 +1,10 @@
-//! GPUs that break.
+//! GPUs and nodes that break.
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
-use super::machine::on_a_machine;
-use crate::system::cluster::{column, wait_for, wait_until};
+use super::machine::{codes, on_a_machine};
+use crate::system::cluster::{column, signal, wait_for, wait_until};
 
 #[test]
 fn each_kind_of_fault_takes_its_gpu_out_of_service_and_moves_its_work() {
@@ -63,5 +64,58 @@ fn a_program_that_dies_of_its_gpus_fault_has_not_failed() {
         let script = "[ $CUDA_VISIBLE_DEVICES = GPU-1 ] || { echo 48 > driver/gpu0/xid; exit 1; }; echo $ALLOT_ATTEMPT";
         assert_eq!(machine.complete("w -g 1", script), "2");
         assert_eq!(machine.fail("own-fault -g 1", "exit 1").0, "failed");
+    });
+}
+
+#[test]
+fn a_gpu_that_cannot_be_read_is_withheld_only_for_now_and_a_pod_placed_on_it_queues_again() {
+    on_a_machine(&[], |machine| {
+        machine.add_gpus(1);
+        let mut agent = machine.agent("");
+        agent.kill();
+        machine.submit("w -g 1", "echo $ALLOT_ATTEMPT");
+        machine.set("crash", "");
+        agent.restart();
+        machine.cluster.reach("Pending", "w");
+        machine.unset("crash");
+        agent.restart();
+        machine.finish("w", "Completed");
+        assert_eq!(machine.output("w", 1), ["2"]);
+
+        machine.unset("gpu0/minor");
+        machine.sh(&format!("pkill -KILL -P {} -f watch-gpus", agent.process.id()));
+        wait_until("the survey", || codes(&machine.node()["findings"]).contains(&"gpu-unusable".to_owned()));
+        machine.wait_for_conditions(&["driver-silent"]);
+        machine.set("gpu0/minor", 7);
+        machine.sh(&format!("pkill -KILL -P {} -f watch-gpus", agent.process.id()));
+        machine.wait_for_conditions(&["-"]);
+    });
+}
+
+#[test]
+fn a_node_takes_no_work_while_its_disk_is_full_or_a_pod_is_stuck() {
+    on_a_machine(&[], |machine| {
+        machine.sh("mkdir n; mount -t tmpfs -o size=20m none n");
+        let _agent = machine.agent("--exclude-gpus all --container-engine none");
+        let is_unfit_for =
+            |code: &str| machine.node()["takesNoWork"] == true && codes(&machine.node()["findings"]) == [code];
+        machine.cluster.print("training submit hog --wait -- sh -c 'head -c 19m /dev/zero > big'");
+        machine.complete("after-hog", "true");
+        assert_eq!(machine.sh("find n -name big"), "");
+
+        machine.sh("head -c 19m /dev/zero > n/other");
+        machine.submit("waits", "true");
+        wait_until("the disk to be reported", || is_unfit_for("disk-full"));
+        machine.cluster.reach("Pending", "waits");
+        machine.sh("rm n/other");
+        machine.finish("waits", "Completed");
+
+        machine.submit("stuck --termination-grace-period 0", "echo $PPID; exec sleep 300");
+        let shepherd = machine.output("stuck", 1)[0].parse().unwrap();
+        signal(shepherd, Signal::SIGSTOP);
+        machine.cluster.ask("workload delete stuck");
+        wait_until("the pod to be reported", || is_unfit_for("pod-stuck"));
+        signal(shepherd, Signal::SIGCONT);
+        machine.complete("at-last", "true");
     });
 }

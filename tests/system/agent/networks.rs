@@ -68,6 +68,8 @@ fn a_container_and_a_host_process_talk_over_the_nics_nearest_their_gpus() {
 
         let elsewhere = machine.submit("lost --annotation k8s.v1.cni.cncf.io/networks=rail-9", "true");
         assert_eq!(elsewhere["reason"]["message"], "no node of pool default has the network rail-9");
+        let misspelt = machine.submit("misspelt --extended-resource nvidia.com/sriov=1", "true");
+        assert_eq!(misspelt["reason"]["message"], "no node of pool default offers nvidia.com/sriov");
         assert!(
             machine
                 .fail("no-nic --annotation k8s.v1.cni.cncf.io/networks=rail-0", "true")
@@ -101,5 +103,22 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
         let (code, message) = machine.fail(&format!("broken {ATTACHED}"), "true");
         assert!(code == "not-started" && message.contains("cannot attach the network rail-0: tuning"), "{message}");
         assert!(all_is_given_back(machine));
+
+        machine.sh("sed -i 's/99999999/1400/; s,0.0/24,0.0,' networks/rail.conflist");
+        agent.restart();
+        assert!(machine.fail(&format!("bad-range {ATTACHED}"), "true").1.contains("invalid CIDR"));
+        assert!(all_is_given_back(machine));
+
+        // As a reboot does.
+        machine.sh("sed -i 's,18.0.0,18.0.0/24,' networks/rail.conflist");
+        agent.restart();
+        machine.submit(&format!("rebooted {ATTACHED}"), "echo $PPID; exec sleep 300");
+        let shepherd = machine.output("rebooted", 1)[0].parse().unwrap();
+        agent.kill();
+        signal(shepherd, Signal::SIGKILL);
+        machine.sh("umount /run/allot/*/net; rm -r /run/allot/*");
+        machine.cluster.ask("workload delete rebooted");
+        agent.restart();
+        wait_until("its address", || machine.sh("ls leases/rail-0 | grep -c 198 || true") == "0");
     });
 }

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::machine::{Machine, codes, on_a_machine};
-use crate::system::cluster::{is_alive, signal, wait_until};
+use crate::system::cluster::{is_alive, signal, text, wait_until};
 
 /// In cgroup v2 an agent that shares its cgroup with the test has no controllers, unless that is the root.
 const CONTROLLERS: &str = "grep -qE :memory:|^0::/$ /proc/self/cgroup";
@@ -65,6 +65,9 @@ fn limits_slow_and_kill_and_the_reason_says_so() {
         machine.complete("modest --cpu-memory-limit 100Mi", &hog(50));
         let (code, message) = machine.fail("greedy --cpu-memory-limit 100Mi", &hog(200));
         assert!(code == "out-of-memory" && message.contains("memory limit of 100Mi"), "{message}");
+        let waited = machine.cluster.run(&Machine::line("waited --wait --cpu-memory-limit 100Mi", &hog(200)));
+        assert!(text(&waited.stderr).contains("allot: out-of-memory"));
+        assert!(machine.cluster.refusal("training submit bytes --cpu-memory-limit 512 -- true").1.contains("512Mi"));
         assert_eq!(machine.fail("killed --cpu-memory-limit 100Mi", "kill -9 $$").0, "failed");
 
         let script = "cd $(dirname $(grep -l nr_throttled $(find /sys/fs/cgroup -path \"*$ALLOT_RUN_TOKEN/cpu.stat\" 2> /dev/null)))
@@ -84,7 +87,7 @@ fn a_host_process_runs_as_its_submitter_or_its_project_and_gains_nothing() {
         );
         let agent = machine.start_agent("n", machine.agent_command("n", &line));
         let uid = cluster.ask("project describe default")["uid"].take();
-        assert_eq!(machine.complete("anonymous", "id -u; id -G"), format!("{uid}\n{uid}"));
+        assert_eq!(machine.complete("anonymous", "id -u > /dev/stderr; id -G"), format!("{uid}\n{uid}"));
 
         let script = format!(
             "cat n/identity.json n/pods/*/launch.pb n/pods/*/output.0 /proc/{0}/environ 2> /dev/null; ls n/pods 2> /dev/null

@@ -4,6 +4,7 @@ mod raw;
 mod survey;
 
 use std::{
+    collections::BTreeMap,
     io::{self, Write},
     sync::mpsc,
     thread,
@@ -61,8 +62,12 @@ pub fn serve() -> anyhow::Result<()> {
             (Err(error), _) => Reply::Failed(error.to_string()),
             (Ok(nvml), Request::Survey) => survey::survey(nvml).map_or_else(
                 |error| Reply::Failed(error.to_string()),
-                |(survey, found)| {
+                |(survey, mut found)| {
                     listen(nvml, &found, &mut events);
+                    // The handle of one that could not be read will tell whether it is lost.
+                    watched
+                        .retain(|old: &Watched<'_>| survey.incomplete && found.iter().all(|new| new.uuid != old.uuid));
+                    found.append(&mut watched);
                     watched = found;
                     Reply::Survey(survey)
                 },
@@ -120,7 +125,9 @@ fn look(Watched { gpu, devices, .. }: &Watched<'_>) -> Vec<DeviceLook> {
     };
     let look = |(uuid, device): &(String, Device<'_>)| {
         let memory = device.memory_info();
-        let processes = device.running_compute_processes().unwrap_or_default().into_iter().map(|process| {
+        // One that does both is in both lists.
+        let listed = [device.running_graphics_processes(), device.running_compute_processes()];
+        let processes = listed.into_iter().flatten().flatten().map(|process| {
             let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
             (process.pid.cast_signed(), bytes)
         });
@@ -131,7 +138,7 @@ fn look(Watched { gpu, devices, .. }: &Watched<'_>) -> Vec<DeviceLook> {
             recovery_action,
             // Not knowing must not count as a full GPU.
             free_bytes: memory.map_or(allot_bus_schemas::units::MOST_BYTES, |memory| memory.free),
-            processes: processes.collect(),
+            processes: processes.collect::<BTreeMap<_, _>>().into_iter().collect(),
         }
     };
     devices.iter().map(look).collect()

@@ -8,9 +8,12 @@ use allot_bus_schemas::{
     SeccompProfile,
     units::{self, CORE},
 };
+use anyhow::Context;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use procfs::{Current, Meminfo};
+use serde_json::Value;
 
+use super::program;
 use crate::{
     cgroups::MOST_TASKS,
     machine::engine::Engine,
@@ -36,7 +39,7 @@ impl Arguments {
 }
 
 /// `sources` has a mount point for each of its host paths.
-pub fn create(pod: &Pod, engine: &Engine, image: &str, sources: &[PathBuf]) -> anyhow::Result<Vec<String>> {
+pub fn create(pod: &Pod, engine: &Engine, image: &Value, sources: &[PathBuf]) -> anyhow::Result<Vec<String>> {
     let (launch, spec) = (&pod.launch, pod.launch.spec());
     let mut arguments =
         Arguments(["create", "--init", "--log-driver=none", "--no-healthcheck"].map(String::from).into());
@@ -64,17 +67,14 @@ pub fn create(pod: &Pod, engine: &Engine, image: &str, sources: &[PathBuf]) -> a
     arguments.each("env", launch.environment().map(|(name, value)| format!("{name}={value}")));
     // CUDA's images ask NVIDIA's runtime hook for every GPU.
     arguments.each("env", ["NVIDIA_VISIBLE_DEVICES=void"]);
-    arguments.each("workdir", Some(&spec.working_dir).filter(|path| !path.is_empty()));
 
-    let mut words = spec.command.iter();
-    // Podman reads a JSON list there if it can, so it is given one.
-    arguments.each(
-        "entrypoint",
-        words
-            .next()
-            .map(|program| if engine.docker { program.clone() } else { serde_json::json!([program]).to_string() }),
-    );
-    arguments.0.extend(["--".to_owned(), image.to_owned()].into_iter().chain(words.chain(&spec.args).cloned()));
+    // The engine would make their mount points as root, and one could be inside a host path.
+    arguments.each("image-volume", (!engine.docker && !sources.is_empty()).then_some("ignore"));
+
+    arguments.each("volume", [format!("{}:/.allot:ro,Z", program::install_starter(&pod.folder)?.display())]);
+    let id = image["Id"].as_str().context("the image has no id")?;
+    arguments.0.extend(["--workdir=/", "--entrypoint=/.allot/starter", "--", id].map(String::from));
+    arguments.0.extend(program::words(spec, image));
     Ok(arguments.0)
 }
 

@@ -1,6 +1,7 @@
 //! A pod as a container: pull, create, start, stop and remove.
 
 mod arguments;
+pub mod program;
 
 use std::{io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
@@ -31,8 +32,9 @@ const TRIES: u32 = 60;
 pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: unix::Signal) -> anyhow::Result<Exit> {
     // Podman's monitor leaves its sign of a kill for memory in the working directory.
     std::env::set_current_dir(pod.folder.path())?;
-    let image = tokio::select! {
-        image = fetch_image(pod, engine) => image,
+    let prepare = async { (fetch_image(pod, engine).await, mounts::bind_host_paths(pod.launch.clone()).await) };
+    let (image, sources) = tokio::select! {
+        prepared = prepare => prepared,
         _ = stops.recv() => return Ok(Exit::interrupted(false)),
     };
     let image = match image {
@@ -43,7 +45,7 @@ pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: 
             return Ok(exit);
         }
     };
-    let (attached, container) = start(pod, engine, &image, sink).await?;
+    let (attached, container) = start(pod, engine, &image, &sources?, sink).await?;
 
     let mut ended = pin!(outlive(engine, &container, attached));
     let (state, stopped) = tokio::select! {
@@ -75,9 +77,14 @@ pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: 
 /// Returns the engine's description of it.
 async fn fetch_image(pod: &Pod, engine: &Engine) -> anyhow::Result<Value> {
     let spec = pod.launch.spec();
-    let name = &spec.image;
+    let (name, full_name) = (&spec.image, with_registry(&spec.image));
     if spec.image_pull_policy() != PullPolicy::Always {
-        match engine.inspect("image", name).await {
+        // Never by the short name, which podman matches with that of any registry, and so with any submitter's image.
+        let mut found = engine.inspect("image", &full_name).await;
+        if found.is_err() && *name != full_name {
+            found = engine.inspect("image", &format!("localhost/{name}")).await;
+        }
+        match found {
             Ok(image) => return Ok(image),
             Err(error) if spec.image_pull_policy() == PullPolicy::Never => {
                 return Err(error.context(format!("{name} is not on the node, and its pull policy is Never")));
@@ -86,7 +93,6 @@ async fn fetch_image(pod: &Pod, engine: &Engine) -> anyhow::Result<Value> {
         }
     }
     pod.note(|state| state.status.notice = Some(Finding::new(codes::PULLING, format!("pulling {name}"), "")));
-    let full_name = with_registry(name);
     // Saying how it is to be fetched keeps podman from reading the start of a name as another way, such as a file.
     let source = if engine.docker { full_name.clone() } else { format!("docker://{full_name}") };
     engine
@@ -107,7 +113,13 @@ fn with_registry(name: &str) -> String {
 }
 
 /// Returns the engine's process that carries its output, and its id.
-async fn start(pod: &Arc<Pod>, engine: &Engine, image: &Value, sink: &PipeWriter) -> anyhow::Result<(Child, String)> {
+async fn start(
+    pod: &Arc<Pod>,
+    engine: &Engine,
+    image: &Value,
+    sources: &[PathBuf],
+    sink: &PipeWriter,
+) -> anyhow::Result<(Child, String)> {
     let launch = &pod.launch;
     let user_of_image = image["Config"]["User"].as_str().unwrap_or_default().split(':').next().unwrap_or_default();
     ensure!(
@@ -116,9 +128,8 @@ async fn start(pod: &Arc<Pod>, engine: &Engine, image: &Value, sink: &PipeWriter
             || user_of_image.parse::<u32>().is_ok_and(|uid| uid > 0),
         "it must not run as root, and its image names no other UID; give runAsUid"
     );
-    let sources = mounts::bind_host_paths(launch)?;
-    let image = image["Id"].as_str().context("the image has no id")?;
-    let container = engine.ask(&arguments::create(pod, engine, image, &sources)?).await?;
+    pod.update(|state| state.may_have_container = true)?;
+    let container = engine.ask(&arguments::create(pod, engine, image, sources)?).await?;
     pod.note(|state| state.container.clone_from(&container));
     if !engine.docker {
         // Its namespaces now exist, and its program has yet to start.
