@@ -1,12 +1,15 @@
-//! Compiles the `.proto` files, and derives each message's JSON form from them.
+//! Compiles the `.proto` files, and derives from them each message's JSON form, and the table of a spec's fields.
 
 use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 11] = [
+const FILES: [&str; 14] = [
     "pod",
+    "storage",
+    "assets",
+    "asset_views",
     "workload",
     "organization",
     "access",
@@ -53,6 +56,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         "Change.kind.workload_submitted",
         "Change.kind.identity_provider_created",
         "Change.kind.identity_provider_updated",
+        "Change.kind.asset_created",
+        "Change.kind.asset_updated",
+        "Action.kind.apply_asset",
         "Action.kind.submit_workload",
         "Action.kind.apply_identity_provider",
     ] {
@@ -69,6 +75,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         list_words(&pool, &enumeration, &mut words)?;
     }
     fs::write(out.join("words.rs"), words)?;
+    let spec = pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
+    fs::write(out.join("fields.rs"), list_fields(&pool, &spec))?;
     fs::write(out.join("descriptors.bin"), compiler.include_source_info(false).encode_file_descriptor_set())?;
     config.compile_fds(compiler.include_source_info(true).file_descriptor_set())?;
     Ok(())
@@ -134,6 +142,10 @@ fn adapter(pool: &DescriptorPool, field: &FieldDescriptor, in_oneof: bool) -> Op
              deserialize_with = \"crate::json::read_word::<crate::{0}, _>\"",
             enumeration.name()
         ),
+        Kind::Message(entry) if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Bytes => {
+            "with = \"crate::json::bytes_by_key\"".into()
+        }
+        _ if marked("json") => "with = \"crate::json::inline\"".into(),
         Kind::Bytes => "with = \"crate::json::bytes\"".into(),
         Kind::Double => "serialize_with = \"crate::json::write_number\"".into(),
         _ if marked("time") && field.supports_presence() && !in_oneof => "with = \"crate::json::optional_time\"".into(),
@@ -153,4 +165,34 @@ fn list_words(pool: &DescriptorPool, enumeration: &EnumDescriptor, words: &mut S
     }
     writeln!(words, "]; }}")?;
     Ok(())
+}
+
+/// As an expression of the type `&[fields::Field]`.
+fn list_fields(pool: &DescriptorPool, message: &MessageDescriptor) -> String {
+    let marked = |field: &FieldDescriptor, name| option(pool, &field.options(), name).is_some();
+    let entry = |field: FieldDescriptor| {
+        let shape = match field.kind() {
+            Kind::Message(inner) if !field.is_list() => format!("Group({})", list_fields(pool, &inner)),
+            Kind::Message(inner) if inner.fields().any(|own| marked(&own, "key")) => {
+                format!("Items({})", list_fields(pool, &inner))
+            }
+            Kind::Message(inner) => format!("Records({})", list_fields(pool, &inner)),
+            Kind::Enum(words) => format!("Word(spell::<crate::{}>)", words.name()),
+            Kind::Bool => "Flag".into(),
+            Kind::Double => "Number".into(),
+            Kind::String if marked(&field, "words") => "Words".into(),
+            Kind::String if marked(&field, "quantity") => "Quantity".into(),
+            Kind::String => if field.is_list() { "List" } else { "Text" }.into(),
+            _ => "Integer".into(),
+        };
+        let choice = option(pool, &field.options(), "choice").and_then(|own| own.as_str().map(str::to_owned));
+        format!(
+            "Field {{ name: {:?}, shape: Shape::{shape}, is_key: {}, is_inherited: {}, describes_pod: {}, choice: {choice:?} }},\n",
+            field.json_name(),
+            marked(&field, "key"),
+            marked(&field, "inherited"),
+            !(20..100).contains(&field.number()),
+        )
+    };
+    format!("&[{}]", message.fields().map(entry).collect::<String>())
 }

@@ -17,6 +17,8 @@ fn dependencies(name: &str) -> BTreeSet<String> {
 #[test]
 fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
     let pure = [
+        "sha2",
+        "strsim",
         "allot-bus-schemas",
         "allot-domain",
         "base64",

@@ -44,7 +44,8 @@ pub fn write_word<E: Word, S: Serializer>(number: &i32, serializer: S) -> Result
 
 pub fn read_word<'de, E: Word, D: Deserializer<'de>>(deserializer: D) -> Result<i32, D::Error> {
     let word = Option::<String>::deserialize(deserializer)?;
-    word.map_or(Ok(0), |word| E::from_word(&word).map(Into::into).map_err(de::Error::custom))
+    word.filter(|word| !word.is_empty())
+        .map_or(Ok(0), |word| E::from_word(&word).map(Into::into).map_err(de::Error::custom))
 }
 
 /// Whole numbers print without a fraction: `2`, not `2.0`.
@@ -54,6 +55,11 @@ pub fn write_number<N: Copy + Into<Option<f64>>, S: Serializer>(number: &N, seri
         Some(number) if number.fract() == 0.0 && number.abs() < EXACT => serializer.serialize_i64(number as i64),
         number => number.serialize(serializer),
     }
+}
+
+/// As a shell would.
+pub fn split_words(line: &str) -> Result<Vec<String>, &'static str> {
+    shlex::split(line).ok_or("a quote is not closed; close it, or give a list of words")
 }
 
 pub fn read_words<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
@@ -67,7 +73,7 @@ pub fn read_words<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Stri
         }
 
         fn visit_str<E: de::Error>(self, line: &str) -> Result<Self::Value, E> {
-            shlex::split(line).ok_or_else(|| E::custom("a quote is not closed; close it, or give a list of words"))
+            split_words(line).map_err(E::custom)
         }
 
         fn visit_seq<A: de::SeqAccess<'de>>(self, words: A) -> Result<Self::Value, A::Error> {
@@ -89,6 +95,37 @@ pub mod bytes {
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
         STANDARD.decode(String::deserialize(deserializer)?).map_err(de::Error::custom)
+    }
+}
+
+pub mod bytes_by_key {
+    use std::collections::BTreeMap;
+
+    use base64::{Engine, engine::general_purpose::STANDARD};
+
+    use super::{Deserialize, Deserializer, Serializer, de};
+
+    pub fn serialize<S: Serializer>(all: &BTreeMap<String, Vec<u8>>, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(all.iter().map(|(key, bytes)| (key, STANDARD.encode(bytes))))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Vec<u8>>, D::Error> {
+        let decode = |(key, text): (_, String)| Ok((key, STANDARD.decode(text).map_err(de::Error::custom)?));
+        BTreeMap::deserialize(deserializer)?.into_iter().map(decode).collect()
+    }
+}
+
+pub mod inline {
+    use serde_json::Value;
+
+    use super::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(text: &str, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_json::from_str::<Value>(text).unwrap_or_default().serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+        Ok(Option::<Value>::deserialize(deserializer)?.map(|value| value.to_string()).unwrap_or_default())
     }
 }
 

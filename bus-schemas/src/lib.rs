@@ -3,15 +3,18 @@
 //! This crate knows no rule and does no I/O.
 
 pub mod credentials;
+pub mod fields;
 mod json;
 pub mod limits;
 pub mod privileges;
 mod refusal;
+mod spec;
 pub mod subjects;
 pub mod units;
 
 pub use generated::*;
-pub use json::Word;
+pub use json::{Word, split_words};
+pub use spec::{Mount, Source};
 
 #[allow(clippy::large_enum_variant)]
 mod generated {
@@ -38,6 +41,10 @@ pub mod features {
     pub const CONTAINER_PROBES: &str = "container-probes";
     pub const CONTAINER_PORTS: &str = "container-ports";
     pub const CONTAINER_NETWORKS: &str = "container-networks";
+    /// It can mount these in them.
+    pub const GIT: &str = "git";
+    pub const S3: &str = "s3";
+    pub const NFS: &str = "nfs";
     /// Enforces CPU and memory limits.
     pub const LIMITS: &str = "limits";
     pub const TIME_SLICING: &str = "time-slicing";
@@ -46,7 +53,10 @@ pub mod features {
     pub const SHARED_OUTPUT: &str = "shared-output";
 
     /// Those that a pod can need.
-    pub const ALL: [&str; 10] = [
+    pub const ALL: [&str; 13] = [
+        GIT,
+        S3,
+        NFS,
         HOST_PROCESSES,
         CONTAINERS,
         CONTAINER_GPUS,
@@ -63,6 +73,7 @@ pub mod features {
 /// What a node says of a pod, in a notice or when the pod ends.
 pub mod codes {
     pub const PULLING: &str = "pulling";
+    pub const MOUNTING: &str = "mounting";
     pub const IMAGE_PULL: &str = "image-pull";
     pub const NOT_STARTED: &str = "not-started";
     pub const NOT_READY: &str = "not-ready";
@@ -70,6 +81,20 @@ pub mod codes {
     pub const GPU_MEMORY_LIMIT: &str = "gpu-memory-limit";
     pub const GPU_MEMORY_RECLAIMED: &str = "gpu-memory-reclaimed";
 }
+
+/// The keys of a credential that have a meaning.
+pub mod credential_keys {
+    pub const URL: &str = "url";
+    pub const USERNAME: &str = "username";
+    pub const PASSWORD: &str = "password";
+    pub const ACCESS_KEY_ID: &str = "accessKeyId";
+    pub const SECRET_ACCESS_KEY: &str = "secretAccessKey";
+    pub const PRIVATE_KEY: &str = "privateKey";
+    pub const KNOWN_HOSTS: &str = "knownHosts";
+}
+
+/// What the name of a personal credential starts with, wherever it is written.
+pub const PERSONAL: &str = "my/";
 
 /// Labels and annotations with a meaning.
 pub mod keys {
@@ -110,15 +135,5 @@ impl PodEnd {
 impl Finding {
     pub fn new(code: &str, message: impl Into<String>, remedy: impl Into<String>) -> Self {
         Self { code: code.to_owned(), message: message.into(), remedy: remedy.into() }
-    }
-}
-
-impl WorkloadSpec {
-    pub fn host_paths(&self) -> &[HostPath] {
-        self.storage.as_ref().map_or(&[], |storage| &storage.host_path)
-    }
-
-    pub fn readiness_probe(&self) -> Option<&Probe> {
-        self.probes.as_ref()?.readiness.as_ref()
     }
 }

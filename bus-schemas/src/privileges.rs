@@ -11,14 +11,15 @@ pub const UNCONFINED: &str = "unconfined";
 pub const ANY_USER: &str = "any-user";
 
 const CAPABILITY: &str = "capability:";
+const NFS: &str = "nfs:";
 const HOST_PATH: &str = "host-path:";
 const HOST_PATH_READ: &str = "host-path-read:";
 
 const PLAIN: [&str; 5] = [HOST_NETWORK, HOST_IPC, PRIVILEGED, UNCONFINED, ANY_USER];
 const PATH_BYTES: usize = 1_024;
 
-/// Together these cover every privilege.
-pub const ALL: [&str; 7] = [HOST_NETWORK, HOST_IPC, PRIVILEGED, UNCONFINED, ANY_USER, "capability:ALL", "host-path:/"];
+/// Together these cover every privilege that a node's operator can allow.
+pub const ALL: [&str; 7] = [HOST_NETWORK, HOST_IPC, UNCONFINED, ANY_USER, "capability:ALL", "nfs:ALL", "host-path:/"];
 
 const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN DAC_OVERRIDE \
     DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE MAC_ADMIN MAC_OVERRIDE MKNOD NET_ADMIN \
@@ -49,11 +50,12 @@ pub fn read(text: &str) -> Result<String, Refusal> {
     let (word, argument) = text.trim().split_at(text.trim().find(':').map_or(text.trim().len(), |colon| colon + 1));
     match word.to_ascii_lowercase().as_str() {
         word if PLAIN.contains(&word) => Ok(word.to_owned()),
-        CAPABILITY if argument.eq_ignore_ascii_case("ALL") => Ok(capability("ALL")),
+        word @ (CAPABILITY | NFS) if argument.eq_ignore_ascii_case("ALL") => Ok(format!("{word}ALL")),
+        NFS => Ok(nfs(&read_server(argument)?)),
         CAPABILITY => Ok(capability(&read_capability(argument)?)),
         word @ (HOST_PATH | HOST_PATH_READ) => Ok(format!("{word}{}", read_path(argument)?)),
         _ => Err(Refusal::invalid(format!(
-            "{text:?} is not a privilege; use {}, {CAPABILITY}NAME, {HOST_PATH}PATH or {HOST_PATH_READ}PATH",
+            "{text:?} is not a privilege; use {}, {CAPABILITY}NAME, {NFS}SERVER, {HOST_PATH}PATH or {HOST_PATH_READ}PATH",
             PLAIN.join(", ")
         ))),
     }
@@ -61,6 +63,22 @@ pub fn read(text: &str) -> Result<String, Refusal> {
 
 pub fn capability(name: &str) -> String {
     format!("{CAPABILITY}{name}")
+}
+
+/// In the one spelling that is stored: a host's name in lower case, or an address, with one of IPv6 in brackets.
+pub fn read_server(text: &str) -> Result<String, Refusal> {
+    let inner = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+    let is_name = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.len() <= 253
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    if !is_name && inner.is_none_or(|address| address.parse::<std::net::Ipv6Addr>().is_err()) {
+        return Err(Refusal::invalid("give a host's name or its address, with one of IPv6 in brackets"));
+    }
+    Ok(text.to_ascii_lowercase())
+}
+
+pub fn nfs(server: &str) -> String {
+    format!("{NFS}{server}")
 }
 
 pub fn host_path(mount: &HostPath) -> String {
@@ -81,7 +99,8 @@ pub fn covers(allowed: &str, needed: &str) -> bool {
             beneath && (allowed.starts_with(HOST_PATH) || needed.starts_with(HOST_PATH_READ))
         }
         None => {
-            allowed == needed || (allowed.strip_prefix(CAPABILITY) == Some("ALL") && needed.starts_with(CAPABILITY))
+            let all_of = |word| allowed.strip_prefix(word) == Some("ALL") && needed.starts_with(word);
+            allowed == needed || all_of(CAPABILITY) || all_of(NFS)
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{ErrorCode, Refusal};
+use crate::{ErrorCode, Refusal, Violation};
 
 /// Messages quote users' text and are kept in the log, so they are cut here.
 const MESSAGE_BYTES: usize = 2_000;
@@ -73,3 +73,10 @@ impl fmt::Display for Refusal {
 }
 
 impl std::error::Error for Refusal {}
+
+impl fmt::Display for Violation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let value = if self.value.is_empty() { "not given" } else { &self.value };
+        write!(f, "{} is {value}, against the rule {} of {}: {}", self.field, self.rule, self.source, self.message)
+    }
+}

@@ -123,6 +123,7 @@ impl Report {
                 Some(own.gpu_memory_enforcement().word()).filter(|_| own.gpu_memory_enforcement != 0).into(),
             ),
             ("Networks", own.networks.join(", ").into()),
+            ("Storage classes", own.storage_classes.keys().cloned().collect::<Vec<_>>().join(", ").into()),
             ("Features", own.features.join(", ").into()),
             ("Allows", own.allow.join(", ").into()),
         ]);

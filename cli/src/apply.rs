@@ -17,7 +17,11 @@ use allot_domain::check_form;
 use clap::Args;
 use prost::Message;
 
-use crate::{objects, output::Output, session::Session};
+use crate::{
+    objects,
+    output::{self, Output},
+    session::Session,
+};
 
 /// A chunk's events are several times its size, and must fit in one commit.
 const CHUNK_BYTES: usize = 64 * KIB;
@@ -54,9 +58,9 @@ fn unreadable(path: &Path, error: &io::Error) -> Refusal {
 }
 
 /// An action, and the document that it came from if it came from one.
-struct Item {
-    action: Action,
-    cluster: String,
+pub struct Item {
+    pub action: Action,
+    pub cluster: String,
     source: Option<(Manifest, Rc<str>)>,
 }
 
@@ -124,11 +128,13 @@ impl Apply {
     }
 }
 
-fn read_file(path: &Path) -> Result<Vec<Item>, Refusal> {
+/// It prints its warnings.
+pub fn read_file(path: &Path) -> Result<Vec<Item>, Refusal> {
     let (source, name) = open(path)?;
     let (manifests, name) = (manifests::read(source).map_err(|problem| problem.in_file(&name))?, Rc::<str>::from(name));
     let item = |manifest: Manifest| {
         check_form(&manifest.action).map_err(|refusal| manifest.locate(refusal).in_file(&name))?;
+        manifest.warnings.iter().for_each(|warning| output::note(&format!("warning: {name}: {warning}")));
         Ok(Item {
             action: manifest.action.clone(),
             cluster: manifest.cluster.clone(),
@@ -168,7 +174,9 @@ fn read_folder(folder: &Path) -> Result<Vec<Item>, Refusal> {
         Some(Kind::ApplyDepartment(_)) => 3,
         Some(Kind::ApplyProject(_)) => 4,
         Some(Kind::ApplyUser(_) | Kind::ApplyServiceAccount(_)) => 5,
-        _ => 6,
+        Some(Kind::ApplyAsset(_)) => 6,
+        Some(Kind::ApplyPolicy(_)) => 7,
+        _ => 8,
     });
     Ok(all)
 }
@@ -189,7 +197,7 @@ async fn send(session: &Session, all: &[Item], results: &mut Vec<ActionResult>) 
     Ok(())
 }
 
-fn locate(sent: &[Item], refusal: Refusal) -> Refusal {
+pub fn locate(sent: &[Item], refusal: Refusal) -> Refusal {
     match refusal.action.and_then(|index| sent.get(index as usize)?.source.as_ref()) {
         Some((manifest, file)) => manifest.locate(refusal).in_file(file),
         None => match refusal.action.and_then(|index| sent.get(index as usize)?.action.kind.as_ref()) {

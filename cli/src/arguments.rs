@@ -4,7 +4,10 @@ use allot_bus_schemas::{Word, units};
 use clap::{Parser, Subcommand};
 
 use crate::{
-    access, apply, bus, clusters, history, nodes, objects, output::Format, queues, services, simulate, up, workloads,
+    access, apply, assets, bus, clusters, history, nodes, objects,
+    output::Format,
+    queues, services, simulate, up,
+    workloads::{self, flags},
 };
 
 /// A GPU cluster control plane: guaranteed quotas, fair borrowing, and a history that can be replayed.
@@ -55,7 +58,31 @@ pub enum Noun {
     Training(workloads::TrainingVerb),
     /// Manage workloads of every kind
     #[command(subcommand, alias = "workloads")]
-    Workload(workloads::Verb),
+    Workload(workloads::WorkloadVerb),
+    /// Set the defaults and rules of workloads
+    #[command(subcommand, alias = "policies")]
+    Policy(assets::policies::Verb),
+    /// Manage environments: an image, a command and variables
+    #[command(subcommand, alias = "environments")]
+    Environment(assets::Verb<flags::Environment>),
+    /// Manage compute resources: what each pod asks for
+    #[command(subcommand, alias = "compute-resource")]
+    Compute(assets::Verb<flags::Resources>),
+    /// Manage templates: any part of a workload
+    #[command(subcommand, alias = "templates")]
+    Template(assets::Verb<flags::Everything>),
+    /// Manage data sources: what a container mounts
+    #[command(subcommand, aliases = ["datasource", "data-sources"])]
+    DataSource(assets::Verb<flags::Mounts>),
+    /// Manage secrets for workloads
+    #[command(subcommand, alias = "credentials")]
+    Credential(assets::credentials::Verb),
+    /// Manage files and values for workloads that are no secret
+    #[command(subcommand, aliases = ["configmap", "config-maps"])]
+    ConfigMap(assets::Verb<assets::Values>),
+    /// Manage named volumes
+    #[command(subcommand, aliases = ["pvc", "volumes"])]
+    Volume(assets::Verb<assets::Location>),
     /// Manage projects and their quotas
     #[command(subcommand, alias = "projects")]
     Project(queues::ProjectVerb),

@@ -6,6 +6,7 @@ mod access;
 mod agent;
 mod apply;
 mod arguments;
+mod assets;
 mod bus;
 mod clusters;
 mod demo;
@@ -27,7 +28,7 @@ mod workloads;
 use std::process::ExitCode;
 
 use agent::Agent;
-use allot_bus_schemas::{Export, JoinTokenView, NodePoolView, TopologyView, action::Kind};
+use allot_bus_schemas::{EntityType, Export, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use output::Output;
@@ -77,7 +78,15 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
     match noun {
         Noun::Training(verb) => return verb.run(session, output).await,
         Noun::Replay(replay) => return replay.run(session, output).await,
-        Noun::Workload(verb) => verb.run(session, output, None).await?,
+        Noun::Workload(verb) => return verb.run(session, output).await,
+        Noun::Policy(verb) => verb.run(session, output).await?,
+        Noun::Environment(verb) => verb.run(session, output, EntityType::Environment).await?,
+        Noun::Compute(verb) => verb.run(session, output, EntityType::ComputeResource).await?,
+        Noun::Template(verb) => verb.run(session, output, EntityType::Template).await?,
+        Noun::DataSource(verb) => verb.run(session, output, EntityType::DataSource).await?,
+        Noun::Credential(verb) => verb.run(session, output).await?,
+        Noun::ConfigMap(verb) => verb.run(session, output, EntityType::ConfigMap).await?,
+        Noun::Volume(verb) => verb.run(session, output, EntityType::Volume).await?,
         Noun::Up(up) => up.run(output).await?,
         Noun::Demo => demo::run(output).await?,
         Noun::Status => status::run(session, output).await?,

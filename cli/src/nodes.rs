@@ -148,6 +148,7 @@ impl Object for NodeView {
                 joined(self.taints.iter().map(|t| format!("{}={}:{}", t.key, t.value, t.effect().word())).collect()),
             ),
             ("Networks", joined(self.networks.clone())),
+            ("Storage classes", joined(self.storage_classes.clone())),
             ("Features", joined(self.features.clone())),
             ("Allows", joined(self.allow.clone())),
             (

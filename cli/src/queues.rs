@@ -40,7 +40,7 @@ pub enum ProjectVerb {
 #[derive(Args)]
 pub struct Privileges {
     name: String,
-    /// host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME, any-user, unconfined or privileged
+    /// host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME, nfs:SERVER, any-user, unconfined or privileged
     #[arg(required = true)]
     privileges: Vec<String>,
 }
@@ -127,6 +127,7 @@ impl ProjectVerb {
                     quota,
                     default_node_pools,
                     allow: Vec::new(),
+                    scheduling_rules: None,
                     create_only: true,
                 })
             }
@@ -146,9 +147,12 @@ impl DepartmentVerb {
         let action = match self {
             Self::Common(verb) => return verb.run::<DepartmentView>(session, output, Kind::DeleteDepartment).await,
             Self::Update(flags) => flags.update(EntityType::Department)?,
-            Self::Create(flags) => {
-                Kind::ApplyDepartment(ApplyDepartment { quota: flags.by_pool(), name: flags.name, create_only: true })
-            }
+            Self::Create(flags) => Kind::ApplyDepartment(ApplyDepartment {
+                quota: flags.by_pool(),
+                name: flags.name,
+                create_only: true,
+                scheduling_rules: None,
+            }),
         };
         output.result(&session.send([action]).await?)
     }
@@ -169,6 +173,7 @@ impl Object for ProjectView {
             ("Default pools", pools.into()),
             ("UID and GID", self.uid.into()),
             ("Allowed", self.allow.join(", ").into()),
+            ("Scheduling rules", self.scheduling_rules.as_ref().map(output::in_brief).into()),
         ];
         format!("{}\n\n{}", output::facts(facts), every_resource(&self.queues))
     }
@@ -190,7 +195,11 @@ impl Object for DepartmentView {
     }
 
     fn describe(&self) -> String {
-        let facts = [("Department", (&self.name).into()), ("Projects", self.projects.join(", ").into())];
+        let facts = [
+            ("Department", (&self.name).into()),
+            ("Projects", self.projects.join(", ").into()),
+            ("Scheduling rules", self.scheduling_rules.as_ref().map(output::in_brief).into()),
+        ];
         format!("{}\n\n{}", output::facts(facts), every_resource(&self.queues))
     }
 }

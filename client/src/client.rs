@@ -198,6 +198,8 @@ fn join(all: &mut Answer, page: Answer) {
     all.access_rules.extend(page.access_rules);
     all.identity_providers.extend(page.identity_providers);
     all.join_tokens.extend(page.join_tokens);
+    all.assets.extend(page.assets);
+    all.policies.extend(page.policies);
     all.verdicts.extend(page.verdicts);
     all.history.extend(page.history);
     all.differences.extend(page.differences);

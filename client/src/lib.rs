@@ -18,10 +18,13 @@ mod config;
 mod connect;
 pub mod documents;
 pub mod http;
+mod kubernetes;
 pub mod manifests;
+mod policy_file;
 pub mod secrets;
 mod sign_in;
 
 pub use client::{Client, Pages, new_command};
 pub use config::{Config, ConfigFile, write_private};
+pub use policy_file::PolicyFile;
 pub use sign_in::{begin_sso, fetch_credentials, fetch_token, renewal, sign_in};

@@ -3,22 +3,28 @@
 use std::io::Read;
 
 use allot_bus_schemas::{
-    Action, Refusal, SubmitWorkload, Word, WorkloadKind,
+    Action, ApplyAsset, EntityType, Refusal, SubmitWorkload, Word, WorkloadKind,
     action::Kind,
     limits::{KIB, MIB, OBJECT_BYTES},
 };
 
-use crate::documents::{self, Node, Problem};
+use crate::{
+    documents::{self, Node, Problem},
+    kubernetes,
+};
 
 const FILE_BYTES: usize = 64 * MIB;
 
 const KINDS: &str = "Cluster, Department, Project, Topology, NodePool, Training, Workspace, Distributed, Inference, \
+                     Policy, Environment, ComputeResource, Template, DataSource, ConfigMap, Volume, \
                      User, ServiceAccount, Role, AccessRule, IdentityProvider or Settings";
 
 pub struct Manifest {
     pub action: Action,
     /// Empty unless the document names one.
     pub cluster: String,
+    /// On what of a Kubernetes object could not be honoured.
+    pub warnings: Vec<String>,
     source: Node,
 }
 
@@ -34,10 +40,20 @@ impl Manifest {
                 format!("the object is over {} KiB with its aliases expanded; make it smaller", OBJECT_BYTES / KIB);
             return Err(Problem { line: Some(node.line), refusal: Refusal::too_large(message) });
         }
+        if node.get("apiVersion").is_some() {
+            let (submit, warnings) = kubernetes::read(node)?;
+            let action = Kind::SubmitWorkload(Box::new(SubmitWorkload { if_absent: true, ..submit })).into();
+            return Ok(Self { action, cluster: String::new(), warnings, source: node.clone() });
+        }
         let kind = node.get("kind").and_then(Node::text);
         let kind =
             kind.ok_or_else(|| Problem::invalid(node.line, format!("this has no `kind`; give one of {KINDS}")))?;
-        let (only_kind, elsewhere, hidden) = (&["kind"], &["kind", "cluster"], &["kind", "createOnly", "ifAbsent"]);
+        let (only_kind, elsewhere, hidden) =
+            (&["kind"], &["kind", "cluster"], &["kind", "createOnly", "ifAbsent", "sourceKind"]);
+        let asset = |kind: EntityType| {
+            let stated = node.read_part(elsewhere, &["type", "createOnly"])?;
+            Ok::<_, Problem>(Kind::ApplyAsset(Box::new(ApplyAsset { r#type: kind.into(), ..stated })))
+        };
         let action = match kind.trim().to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
             "cluster" => Kind::ApplyCluster(node.read_part(only_kind, hidden)?),
             "settings" => Kind::ApplySettings(node.read_part(only_kind, hidden)?),
@@ -50,6 +66,17 @@ impl Manifest {
             "project" => Kind::ApplyProject(node.read_part(elsewhere, hidden)?),
             "topology" => Kind::ApplyTopology(node.read_part(elsewhere, hidden)?),
             "nodepool" => Kind::ApplyNodePool(node.read_part(elsewhere, hidden)?),
+            "policy" => Kind::ApplyPolicy(node.read_part(elsewhere, hidden)?),
+            "environment" => asset(EntityType::Environment)?,
+            "computeresource" => asset(EntityType::ComputeResource)?,
+            "template" => asset(EntityType::Template)?,
+            "datasource" => asset(EntityType::DataSource)?,
+            "configmap" => asset(EntityType::ConfigMap)?,
+            "volume" => asset(EntityType::Volume)?,
+            "credential" => {
+                let problem = "secrets are never in files like this; make it with `allot credential create`";
+                return Err(Problem::invalid(node.line_of("kind"), problem));
+            }
             other => {
                 let unknown =
                     |_| Problem::invalid(node.line_of("kind"), format!("the kind {kind:?} is not known; use {KINDS}"));
@@ -62,7 +89,7 @@ impl Manifest {
             }
         };
         let cluster = node.get("cluster").map(Node::read::<Option<String>>).transpose()?.flatten().unwrap_or_default();
-        Ok(Self { action: action.into(), cluster, source: node.clone() })
+        Ok(Self { action: action.into(), cluster, warnings: Vec::new(), source: node.clone() })
     }
 
     /// Finds the line that a refusal of this action is about.

@@ -18,6 +18,8 @@ pub const JOIN_TOKEN: &str = "allot_join_";
 pub enum Purpose {
     ClientSecret,
     RefreshToken,
+    /// A credential's, or those of environment variables.
+    Values,
 }
 
 impl Purpose {
@@ -25,6 +27,7 @@ impl Purpose {
         match self {
             Self::ClientSecret => "client-secret:",
             Self::RefreshToken => "refresh-token:",
+            Self::Values => "values:",
         }
     }
 }
@@ -66,16 +69,29 @@ pub fn verify_password(password: &str, hash: &str) -> bool {
 }
 
 /// `public_key` is the `sealingKey` of the cluster's status.
-pub fn seal(public_key: &str, purpose: Purpose, secret: &str) -> Result<Sealed, Refusal> {
-    let (sender, text) = (XKey::new(), format!("{}{secret}", purpose.prefix()));
-    let data = XKey::from_public_key(public_key).and_then(|recipient| sender.seal(text.as_bytes(), &recipient));
-    Ok(Sealed { sender: sender.public_key(), data: data.map_err(|error| failed("seal the secret", error))? })
+pub fn seal(public_key: &str, purpose: Purpose, secret: impl AsRef<[u8]>) -> Result<Sealed, Refusal> {
+    close(public_key, &[purpose.prefix().as_bytes(), secret.as_ref()].concat())
+}
+
+fn close(public_key: &str, contents: &[u8]) -> Result<Sealed, Refusal> {
+    let sender = XKey::new();
+    let data = XKey::from_public_key(public_key).and_then(|recipient| sender.seal(contents, &recipient));
+    let data = data.map_err(|error| failed("seal the secret", error))?;
+    Ok(Sealed { sender: sender.public_key(), data, recipient: public_key.to_owned() })
+}
+
+fn open(key: &XKey, sealed: &Sealed) -> Option<Vec<u8>> {
+    key.open(&sealed.data, &XKey::from_public_key(&sealed.sender).ok()?).ok()
 }
 
 /// `None` if it was sealed for another key or purpose.
-pub fn unseal(key: &XKey, purpose: Purpose, sealed: &Sealed) -> Option<String> {
-    let text = key.open(&sealed.data, &XKey::from_public_key(&sealed.sender).ok()?).ok()?;
-    Some(String::from_utf8(text).ok()?.strip_prefix(purpose.prefix())?.to_owned())
+pub fn unseal(key: &XKey, purpose: Purpose, sealed: &Sealed) -> Option<Vec<u8>> {
+    Some(open(key, sealed)?.strip_prefix(purpose.prefix().as_bytes())?.to_owned())
+}
+
+/// The same secret with the same purpose, for another key.
+pub fn reseal(key: &XKey, sealed: &Sealed, public_key: &str) -> Option<Sealed> {
+    close(public_key, &open(key, sealed)?).ok()
 }
 
 #[cfg(test)]
@@ -95,7 +111,7 @@ mod tests {
     fn a_sealed_secret_opens_only_with_its_key_and_for_its_purpose() {
         let key = XKey::new();
         let sealed = seal(&key.public_key(), Purpose::RefreshToken, "s").unwrap();
-        assert_eq!(unseal(&key, Purpose::RefreshToken, &sealed).as_deref(), Some("s"));
+        assert_eq!(unseal(&key, Purpose::RefreshToken, &sealed).unwrap(), b"s");
         assert_eq!(unseal(&key, Purpose::ClientSecret, &sealed), None);
         assert_eq!(unseal(&XKey::new(), Purpose::RefreshToken, &sealed), None);
         for cut in 0..sealed.data.len() {

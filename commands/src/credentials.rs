@@ -31,6 +31,9 @@ pub struct BusKeys {
     pub gateway: String,
     /// Opens the secrets that are sealed in the log.
     pub sealing: String,
+    /// Those that it has replaced.
+    #[serde(default)]
+    pub earlier_sealing: Vec<String>,
 }
 
 /// What the server's configuration needs in order to trust the keys.
@@ -51,7 +54,13 @@ impl BusKeys {
             service: KeyPair::new_user().seed()?,
             gateway: KeyPair::new_user().seed()?,
             sealing: XKey::new().seed()?,
+            earlier_sealing: Vec::new(),
         })
+    }
+
+    pub fn rotate_sealing_key(&mut self) -> anyhow::Result<()> {
+        self.earlier_sealing.insert(0, std::mem::replace(&mut self.sealing, XKey::new().seed()?));
+        Ok(())
     }
 
     pub fn server_trust(&self) -> anyhow::Result<ServerTrust> {
@@ -130,7 +139,7 @@ fn sign(
 /// What the leader needs in order to mint and to unseal.
 pub(crate) struct Keys {
     pub account: KeyPair,
-    pub sealing: XKey,
+    pub sealing: std::sync::Arc<crate::Sealer>,
 }
 
 impl Keys {

@@ -11,8 +11,10 @@ mod leader;
 mod lease;
 pub mod liveness;
 mod refusal_rate;
+mod sealing;
 mod service;
 pub mod writer;
 
 pub use append::{Fenced, append};
+pub use sealing::Sealer;
 pub use service::{ControlConfig, Options, run};

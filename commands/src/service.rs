@@ -12,7 +12,7 @@ use allot_projections::{
     wall_clock,
 };
 use anyhow::Context;
-use nkeys::{KeyPair, XKey};
+use nkeys::KeyPair;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
@@ -20,6 +20,7 @@ use tokio::{
 };
 
 use crate::{
+    Sealer,
     credentials::Keys,
     leader::Leader,
     lease::{Lease, POLL_EVERY, Standing},
@@ -35,6 +36,9 @@ pub struct ControlConfig {
     pub clients_account: String,
     /// The seed that opens the secrets which are sealed in the log.
     pub sealing_key: String,
+    /// What is live and sealed for one of these is sealed again for `sealing_key`, by whichever service leads.
+    #[serde(default)]
+    pub earlier_sealing_keys: Vec<String>,
     /// The public key that becomes the first administrator's login, if the log is empty.
     pub admin_login: String,
 }
@@ -69,11 +73,13 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
     let Options { config, name, snapshots, mut restore_admin } = options;
     let keys = Arc::new(Keys {
         account: KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?,
-        sealing: XKey::from_seed(&config.sealing_key).context("sealingKey is not a NATS curve key")?,
+        sealing: Arc::new(Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?),
     });
     let bus = Bus::connect(&config.bus, &name).await?;
     let log = Log::open(bus.internal.clone()).await?;
     log.ensure().await?;
+    let (sealer, internal) = (keys.sealing.clone(), bus.internal.clone());
+    tokio::spawn(async move { sealer.serve(internal).await });
     let component = watch::Sender::new(presence::this_process(ComponentKind::Control, &name));
     tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
 
@@ -88,7 +94,8 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
             name: &name,
             admin_login: &config.admin_login,
             restore_admin,
-            sealing_key: &keys.sealing.public_key(),
+            sealer: keys.sealing.clone(),
+            salt: &config.clients_account,
         };
         let writer = Writer::take_over(state, term, wall_clock())?;
         let leader = Leader { bus: &bus, log: &log, keys: keys.clone(), writer, stopping: stopping.clone() };

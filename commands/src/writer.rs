@@ -17,13 +17,17 @@ use allot_domain::{
     attempted, begin_log,
     receipts::{canonical_id, needs_receipt},
     refusal_record,
+    secrets::reseal_some,
 };
 use allot_projections::log::hash;
 use allot_scheduler::Engine;
 use bytes::Bytes;
 use prost::Message;
 
-use crate::refusal_rate::{RefusalRate, SignInFailureRate};
+use crate::{
+    Sealer,
+    refusal_rate::{RefusalRate, SignInFailureRate},
+};
 
 /// No further command is taken beyond this. With the largest command on top, the commit is still within 1 MiB.
 const ENOUGH_BYTES: usize = 384 * KIB;
@@ -65,14 +69,16 @@ pub enum Admission {
 }
 
 /// Who takes over the log.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Term<'a> {
     pub name: &'a str,
     /// An empty log is begun for this login.
     pub admin_login: &'a str,
     /// Make it an administrator's again, in a log that has been begun.
     pub restore_admin: bool,
-    pub sealing_key: &'a str,
+    pub sealer: Arc<Sealer>,
+    /// A secret that every writer of the log has. It goes into the digests of commands.
+    pub salt: &'a str,
 }
 
 pub struct Step {
@@ -93,6 +99,10 @@ pub struct Writer {
     sign_in_failures: SignInFailureRate,
     scheduler_rests_until: Time,
     retiring: bool,
+    sealer: Arc<Sealer>,
+    salt: String,
+    /// Something live may still be sealed for an earlier key.
+    resealing: bool,
 }
 
 /// The commit being put together.
@@ -122,10 +132,22 @@ impl Writer {
         } else if term.restore_admin {
             install_administrator(&mut tx, term.admin_login)?;
         }
-        tx.emit(Kind::WriterElected(WriterElected { name: term.name.into(), sealing_key: term.sealing_key.into() }))?;
+        tx.emit(Kind::WriterElected(WriterElected { name: term.name.into(), sealing_key: term.sealer.public_key() }))?;
         let (engine, backlog, (refusals, sign_in_failures)) =
             (Engine::new(tx.state), tx.events.into(), Default::default());
-        Ok(Self { engine, epoch, backlog, time, refusals, sign_in_failures, scheduler_rests_until: 0, retiring: false })
+        Ok(Self {
+            engine,
+            epoch,
+            backlog,
+            time,
+            refusals,
+            sign_in_failures,
+            scheduler_rests_until: 0,
+            retiring: false,
+            resealing: term.sealer.has_earlier_keys(),
+            sealer: term.sealer,
+            salt: term.salt.into(),
+        })
     }
 
     /// The state as of the last commit that was handed out, unless it is ahead of that.
@@ -144,7 +166,7 @@ impl Writer {
 
     /// When a step is next needed even without a request.
     pub fn due_at(&self) -> Option<Time> {
-        if !self.backlog.is_empty() {
+        if !self.backlog.is_empty() || self.resealing {
             return Some(0);
         }
         let scheduler = if self.engine.is_unsettled() { Some(0) } else { self.engine.wake_at() };
@@ -166,6 +188,7 @@ impl Writer {
             if let Some(summary) = self.sign_in_failures.summary(closing) {
                 self.record(self.begin(Actor::default(), None), Kind::SignInFailuresSummarised(summary), &mut draft);
             }
+            self.reseal();
             self.schedule();
         }
         let fits =
@@ -200,6 +223,17 @@ impl Writer {
         let bytes = Bytes::from(commit.encode_to_vec());
         self.engine.bookkeeping().seal(&commit, hash(&bytes));
         bytes
+    }
+
+    fn reseal(&mut self) {
+        if self.resealing {
+            let mut tx = self.begin(Sender::CONTROL.actor, None);
+            let outcome = reseal_some(&mut tx, self.sealer.resealer());
+            self.resealing = outcome == Ok(true);
+            if outcome.is_ok() {
+                self.backlog.extend(self.engine.accept(tx));
+            }
+        }
     }
 
     /// A fault in the scheduler must not stop commands, since a command may be what gets around it.
@@ -278,7 +312,7 @@ impl Writer {
             return reply.unwrap_or_else(|refusal| self.refuse(sender, &command, refusal, draft).0);
         }
 
-        let digest = hash(&command.encode_to_vec());
+        let digest = hash(&[self.salt.as_bytes(), &command.encode_to_vec()].concat());
         let reply = match self.engine.state().receipts.recall(&login, sender.actor.id, &command.id, &digest, self.time)
         {
             Ok(Some(first_answer)) => first_answer,
@@ -309,7 +343,9 @@ impl Writer {
     }
 
     fn execute(&mut self, sender: &Sender, command: &Command, draft: &mut Draft) -> Result<Reply, Refusal> {
-        let (events, results) = self.engine.execute(command, Context { time: self.time, sender: sender.clone() })?;
+        let (events, results) = self
+            .engine
+            .execute(command, Context { time: self.time, sender: sender.clone(), vault: self.sealer.clone() })?;
         draft.add(events);
         Ok(Reply { results, ..Reply::default() })
     }

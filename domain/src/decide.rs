@@ -1,5 +1,7 @@
 //! From a command to its events, or to a refusal.
 
+use std::sync::Arc;
+
 use allot_bus_schemas::{
     Action, ActionResult, Command, DEFAULT, EntityType, Export, LogStarted, Outcome, Refusal,
     action::Kind,
@@ -11,14 +13,25 @@ use prost::Message;
 use crate::{
     NodeId, State, Time, Transaction,
     access::{self, Grants, Sender, keys, logins, provider, roles, rules, settings, subjects},
+    assets,
     names::{check_count, check_text},
-    nodes, organization, workloads,
+    nodes, organization, policies,
+    secrets::{Unsealed, Vault},
+    workloads,
 };
 
 #[derive(Clone)]
 pub struct Context {
     pub time: Time,
     pub sender: Sender,
+    pub vault: Arc<dyn Vault>,
+}
+
+impl Context {
+    /// For a state that is never stored.
+    pub fn unsealed(time: Time, sender: Sender) -> Self {
+        Self { time, sender, vault: Arc::new(Unsealed) }
+    }
 }
 
 pub struct Decision {
@@ -41,7 +54,7 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
 
     let mut results = Vec::new();
     for (index, action) in (0..).zip(&command.actions) {
-        let result = decide_action(&mut transaction, &command.cluster, &context.sender, action);
+        let result = decide_action(&mut transaction, &command.cluster, &context, action);
         results.extend(result.map_err(|refusal| Refusal { action: Some(index), ..refusal })?);
     }
 
@@ -61,9 +74,10 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
 fn decide_action(
     tx: &mut Transaction,
     cluster: &str,
-    sender: &Sender,
+    context: &Context,
     action: &Action,
 ) -> Result<Option<ActionResult>, Refusal> {
+    let (sender, vault) = (&context.sender, &*context.vault);
     let kind = action.kind.as_ref().ok_or_else(|| Refusal::invalid("the action is empty; say what to do"))?;
     // Afresh for each action, since an earlier one may have changed the sender's own rules.
     let grants = &Grants::of(&tx.state, sender);
@@ -99,10 +113,15 @@ fn decide_action(
         Kind::CreateJoinToken(create) => nodes::create_token(tx, cluster, create),
         Kind::DeleteJoinToken(named) => nodes::delete_token(tx, cluster, &named.name),
 
-        Kind::SubmitWorkload(submit) => workloads::submit(tx, cluster, submit),
+        Kind::SubmitWorkload(submit) => workloads::submit(tx, vault, cluster, submit),
         Kind::SuspendWorkload(name) => workloads::suspend(tx, cluster, name),
         Kind::ResumeWorkload(name) => workloads::resume(tx, cluster, name),
         Kind::DeleteWorkload(name) => workloads::delete(tx, cluster, name),
+
+        Kind::ApplyAsset(apply) => assets::apply_asset(tx, grants, vault, cluster, apply),
+        Kind::SetCredential(set) => assets::set_credential(tx, grants, vault, cluster, set),
+        Kind::ApplyPolicy(apply) => policies::set(tx, grants, vault, cluster, apply),
+        Kind::DeleteAsset(named) => assets::delete(tx, grants, cluster, named),
 
         Kind::CreateLogin(create) => logins::create(tx, sender, create),
         Kind::SignOut(_) => logins::sign_out(tx, sender),

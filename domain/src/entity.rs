@@ -1,7 +1,7 @@
 //! Which object an event or an action is about.
 
 use allot_bus_schemas::{
-    Actor, ActorType, CommandRefused, EntityType, Refusal, action, change::Kind, limits::USER_NAME_CHARACTERS,
+    Actor, ActorType, CommandRefused, EntityType, Refusal, Word, action, change::Kind, limits::USER_NAME_CHARACTERS,
 };
 
 use crate::{State, access::Scope};
@@ -45,6 +45,10 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::JoinTokenCreated(token) => (Type::JoinToken, token.id),
         Kind::JoinTokenUsed(id) | Kind::JoinTokenDeleted(id) => (Type::JoinToken, id.id),
 
+        Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => (asset.r#type(), asset.id),
+        Kind::AssetDeleted(entity) => (entity.r#type(), entity.id),
+        Kind::Resealed(resealed) => resealed.entity.map_or((Type::Account, 0), |entity| (entity.r#type(), entity.id)),
+
         Kind::ClusterDeleted(id) => (Type::Cluster, id.id),
         Kind::ClusterCreated(cluster) | Kind::ClusterUpdated(cluster) => (Type::Cluster, cluster.id),
         Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => (Type::Department, department.id),
@@ -76,6 +80,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => (Type::Workload, eviction.workload_id),
         Kind::WorkloadRetried(failure) | Kind::WorkloadFailed(failure) => (Type::Workload, failure.workload_id),
         Kind::RoomHeld(held) => (Type::Workload, held.placement.as_ref().map_or(0, |room| room.workload_id)),
+        Kind::LimitReached(reached) => (Type::Workload, reached.workload_id),
         Kind::NodesReserved(reservation) => (Type::Workload, reservation.workload_id),
         Kind::WorkloadCompleted(id)
         | Kind::WorkloadSuspended(id)
@@ -147,6 +152,8 @@ fn cut(text: &str) -> String {
 pub fn attempted(action: &action::Kind) -> CommandRefused {
     use EntityType as Type;
     use action::Kind as Action;
+    let policy =
+        if let Action::ApplyPolicy(own) = action { own.workload_kind().word().to_lowercase() } else { String::new() };
     let (entity_type, name, project) = match action {
         Action::ApplyCluster(cluster) => (Type::Cluster, cluster.name.as_str(), ""),
         Action::ApplyDepartment(department) => (Type::Department, department.name.as_str(), ""),
@@ -193,6 +200,10 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::ApplyIdentityProvider(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
         Action::SetProviderSecret(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
         Action::DeleteIdentityProvider(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
+        Action::ApplyAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
+        Action::SetCredential(credential) => (Type::Credential, credential.name.as_str(), ""),
+        Action::ApplyPolicy(_) => (Type::Policy, policy.as_str(), ""),
+        Action::DeleteAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
         Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
         Action::ReportNode(_) | Action::ReportPod(_) | Action::MarkNode(_) => (Type::Node, "", ""),
         Action::Expire(_) | Action::ApplySettings(_) | Action::UpdateSettings(_) | Action::RecordExport(_) => {
@@ -201,6 +212,10 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
     };
     let [role, scope] = match action {
         Action::ApplyAccessRule(rule) => [&rule.role, &rule.scope].map(|text| cut(text)),
+        Action::ApplyAsset(own) => [String::new(), cut(&own.scope)],
+        Action::SetCredential(own) => [String::new(), cut(&own.scope)],
+        Action::ApplyPolicy(own) => [String::new(), cut(&own.scope)],
+        Action::DeleteAsset(own) => [String::new(), cut(&own.scope)],
         _ => Default::default(),
     };
     CommandRefused {

@@ -6,18 +6,28 @@ use allot_bus_schemas::{Action, EntityType, Quota, Refusal, action::Kind};
 
 use crate::{
     Amounts,
-    access::{provider, roles, rules, settings::Lifetimes, subjects},
+    access::{Scope, provider, roles, rules, settings::Lifetimes, subjects},
+    assets,
     names::check_name,
-    organization::{PoolRules, Terms, check_cluster, check_levels},
-    workloads::{read_allowed, read_submission},
+    organization::{PoolRules, Terms, check_cluster, check_levels, check_rules},
+    policies,
+    workloads::{check_submission, read_allowed},
 };
 
 /// Deciding the action makes the same checks again, and those that depend on what exists.
 pub fn check_form(action: &Action) -> Result<(), Refusal> {
     match &action.kind {
-        Some(Kind::SubmitWorkload(submit)) => read_submission(submit, Vec::new()).map(drop),
-        Some(Kind::ApplyDepartment(department)) => check_queue(&department.name, &department.quota),
+        Some(Kind::SubmitWorkload(submit)) => check_submission(submit),
+        Some(Kind::ApplyAsset(asset)) => {
+            Scope::read(&asset.scope).map_err(|refusal| refusal.within("scope")).and_then(|_| assets::check_form(asset))
+        }
+        Some(Kind::ApplyPolicy(policy)) => Scope::read(&policy.scope)
+            .map_err(|refusal| refusal.within("scope"))
+            .and_then(|_| policies::read(policy).map(drop)),
+        Some(Kind::ApplyDepartment(department)) => check_queue(&department.name, &department.quota)
+            .and_then(|()| check_rules(department.scheduling_rules.as_ref(), None)),
         Some(Kind::ApplyProject(project)) => {
+            check_rules(project.scheduling_rules.as_ref(), None)?;
             check_queue(&project.name, &project.quota).and_then(|()| read_allowed(&project.allow).map(drop))
         }
         Some(Kind::ApplyNodePool(pool)) => check_name(&pool.name).and_then(|()| PoolRules::read(pool).map(drop)),

@@ -6,6 +6,7 @@
 
 pub mod access;
 mod amounts;
+pub mod assets;
 mod decide;
 mod entity;
 mod form;
@@ -13,7 +14,9 @@ mod ids;
 mod names;
 pub mod nodes;
 pub mod organization;
+pub mod policies;
 pub mod receipts;
+pub mod secrets;
 mod state;
 mod transaction;
 pub mod usage;

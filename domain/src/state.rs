@@ -2,18 +2,22 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use allot_bus_schemas::{Cluster, Commit, Department, EntityType, Event, NodePool, Project, Refusal, Topology};
+use allot_bus_schemas::{
+    Asset, Cluster, Commit, Department, EntityType, Event, NodePool, Project, Refusal, Topology, change::Kind,
+};
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, Time, TopologyId, WorkloadId,
     access::{self, Access},
+    assets,
     entity::{entity_of, is_about_a_session},
     names::Names,
     nodes::{self, Node},
     organization,
     receipts::Receipts,
+    secrets,
     usage::Usage,
     workloads::{self, Workload},
 };
@@ -31,7 +35,7 @@ pub struct State {
     pub receipts: Receipts,
 
     pub access: Access,
-    /// Of clusters and of the objects of access, by id.
+    /// Of clusters, assets and the objects of access, by id.
     pub stamps: OrdMap<u64, Stamp>,
 
     pub clusters: OrdMap<ClusterId, Arc<Cluster>>,
@@ -43,10 +47,15 @@ pub struct State {
     pub topologies: OrdMap<TopologyId, Arc<Topology>>,
     pub usage: OrdMap<(PoolId, ProjectId), Arc<Usage>>,
 
+    /// Policies too.
+    pub assets: OrdMap<u64, Arc<Asset>>,
+
     pub nodes: OrdMap<NodeId, Arc<Node>>,
     pub workloads: OrdMap<WorkloadId, Arc<Workload>>,
     /// Finished workloads, oldest first.
     pub(crate) finished: OrdMap<ClusterId, OrdSet<(Time, WorkloadId)>>,
+    /// Of the running workloads that have a time limit, soonest first.
+    pub(crate) deadlines: OrdSet<(Time, WorkloadId)>,
 }
 
 /// The last commit that was applied.
@@ -128,6 +137,9 @@ impl State {
         self.last_event_id = event.id;
         let kind = event.change.as_ref().and_then(|change| change.kind.as_ref()).ok_or(Corrupt::UnknownKind)?;
         let (actor, (entity, id)) = (event.actor.unwrap_or_default(), entity_of(kind));
+        if let Kind::Resealed(resealed) = kind {
+            return secrets::apply(self, resealed);
+        }
         match entity {
             EntityType::Workload => return workloads::apply(self, kind, actor, time, touched),
             EntityType::Node => return nodes::apply(self, kind, time, touched),
@@ -135,6 +147,7 @@ impl State {
                 return organization::apply(self, kind, touched);
             }
             EntityType::Cluster => organization::apply(self, kind, touched)?,
+            _ if assets::noun_of(entity).is_some() => assets::fold(self, kind)?,
             _ => access::apply(self, kind, time)?,
         }
         if self.guard_of(id).is_none() {

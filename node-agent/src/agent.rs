@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use allot_bus_schemas::{
-    Answer, EndCause, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output, OutputRequest, Placements, PodEnd,
-    PodReport, PodStatus, Refusal, action,
+    Answer, Assignment, EndCause, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output, OutputRequest,
+    Placements, PodEnd, PodReport, PodSecrets, PodStatus, Refusal, action,
     limits::HEARTBEAT_MS,
     question,
     subjects::{self, Verb},
@@ -20,7 +20,7 @@ use tokio::{
 
 use crate::{
     Node,
-    pods::watch::Progress,
+    pods::{secrets, watch::Progress},
     reconcile::{Effect, Reconciler, RunKey},
 };
 
@@ -194,20 +194,24 @@ impl Agent {
         tokio::spawn(async move { inputs.send(task.await).ok() });
     }
 
-    fn take_up(&mut self, key: RunKey, assignment: Option<allot_bus_schemas::Assignment>) {
-        let (stop, stopped) = oneshot::channel();
+    fn take_up(&mut self, key: RunKey, assignment: Option<Assignment>) {
+        let (stop, mut stopped) = oneshot::channel();
         self.stops.insert(key, stop);
-        let (runtime, inputs) = (self.runtime.clone(), self.inputs.clone());
+        let (runtime, inputs, client) = (self.runtime.clone(), self.inputs.clone(), self.client.clone());
         let tell = move |progress| drop(inputs.send(Input::Pod(key, progress)));
         tokio::spawn(async move {
             match runtime {
-                Runtime::Host(node) => node.run(key, assignment, stopped, tell).await,
+                Runtime::Host(node) => tokio::select! {
+                    biased;
+                    secrets = fetch_secrets(&client, assignment.as_ref()) => return node.run(key, assignment, secrets, stopped, tell).await,
+                    _ = &mut stopped => {}
+                },
                 Runtime::Hollow(_) => {
                     tell(Progress::Stands { started: true, status: PodStatus::default() });
                     stopped.await.ok();
-                    tell(Progress::Ended(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }));
                 }
             }
+            tell(Progress::Ended(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }));
         });
     }
 
@@ -231,6 +235,13 @@ impl Agent {
             drop(turn);
         });
     }
+}
+
+/// It waits out an outage of the cluster.
+async fn fetch_secrets(client: &Client, assignment: Option<&Assignment>) -> Result<PodSecrets, Refusal> {
+    let is_due = |own: &&Assignment| !own.stop && !own.started && own.spec.as_ref().is_some_and(secrets::are_needed);
+    let Some(run) = assignment.filter(is_due).and_then(|own| own.run) else { return Ok(PodSecrets::default()) };
+    Ok(persist(|| client.ask_all(question::Kind::PodSecrets(run))).await?.pod_secrets.unwrap_or_default())
 }
 
 async fn pause_if_refused<T>(attempt: &str, outcome: Result<T, Refusal>) -> Option<T> {

@@ -19,8 +19,8 @@ pub struct Settings {
     #[arg(long, hide = true)]
     pub run_as_self: bool,
     /// Let any container have these: host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME,
-    /// any-user, unconfined, privileged
-    #[arg(long, env = "ALLOT_ALLOW", value_name = "PRIVILEGES", value_delimiter = ',', value_parser = privileges::read, help_heading = "Workloads")]
+    /// nfs:SERVER, any-user, unconfined
+    #[arg(long, env = "ALLOT_ALLOW", value_name = "PRIVILEGES", value_delimiter = ',', value_parser = privilege, help_heading = "Workloads")]
     pub allow: Vec<String>,
     /// Lower UIDs and GIDs, but for the group 100, are the system's, and no workload runs under them
     #[arg(long, env = "ALLOT_LEAST_UID", value_name = "ID", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Workloads")]
@@ -40,6 +40,10 @@ pub struct Settings {
     /// Also write output here, on storage that the cluster's nodes share
     #[arg(long, env = "ALLOT_COPY_OUTPUT_TO", value_name = "DIR", value_parser = absolute, help_heading = "Workloads")]
     pub copy_output_to: Option<PathBuf>,
+
+    /// Keep named volumes of this class in this folder, which may be on storage that nodes share
+    #[arg(long, env = "ALLOT_STORAGE_CLASS", value_name = "NAME=DIR", value_delimiter = ',', value_parser = storage_class, help_heading = "Workloads")]
+    pub storage_class: Vec<(String, PathBuf)>,
 
     /// Offer this many simulated GPUs instead of the machine's own
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(..=256), help_heading = "Hardware")]
@@ -119,6 +123,18 @@ impl Settings {
     pub(crate) fn switches_user(&self) -> bool {
         !self.run_as_self && nix::unistd::geteuid().is_root()
     }
+}
+
+fn privilege(text: &str) -> Result<String, Refusal> {
+    let problem = "only the cluster's administrators allow that, by a policy or by `allot project allow`";
+    Some(privileges::read(text)?).filter(|own| own != privileges::PRIVILEGED).ok_or_else(|| Refusal::invalid(problem))
+}
+
+fn storage_class(text: &str) -> Result<(String, PathBuf), Refusal> {
+    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let pair = text.split_once('=').filter(|(name, _)| is_name(name));
+    let pair = pair.and_then(|(name, folder)| Some((name.to_owned(), absolute(folder).ok()?)));
+    pair.ok_or_else(|| Refusal::invalid("write it like shared=/mnt/shared"))
 }
 
 fn absolute(text: &str) -> std::io::Result<PathBuf> {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
-    AccessKey, AccessRule, Claims, Department, FieldDifference, JoinToken, Project, Quota, Role, Subject, Taint, Word,
-    units::format_time,
+    AccessKey, AccessRule, Asset, Claims, Department, FieldDifference, JoinToken, PolicySetting, Project, Quota, Role,
+    Subject, Taint, Word, units::format_time,
 };
 use serde_json::{Value, json};
 
@@ -18,12 +18,31 @@ pub trait Namer {
 }
 
 pub fn department(department: &Department, names: &mut impl Namer) -> Value {
-    json!({"quota": quotas(&department.quota, names)})
+    json!({"quota": quotas(&department.quota, names), "schedulingRules": department.scheduling_rules})
 }
 
 pub fn project(project: &Project, names: &mut impl Namer) -> Value {
     let pools: Vec<_> = project.default_pool_ids.iter().map(|id| names.name(*id)).collect();
-    json!({"department": names.name(project.department_id), "defaultNodePools": pools, "quota": quotas(&project.quota, names), "allow": project.allow})
+    json!({"department": names.name(project.department_id), "defaultNodePools": pools, "quota": quotas(&project.quota, names), "allow": project.allow, "schedulingRules": project.scheduling_rules})
+}
+
+pub fn asset(asset: &Asset, names: &mut impl Namer) -> Value {
+    let setting = |own: &PolicySetting| {
+        let path = [own.section().word(), &own.field, &own.item, &own.attribute, own.keyword().word()];
+        let path = path.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(".");
+        (path, json!(if own.value.is_empty() { "(sealed)" } else { &own.value }))
+    };
+    json!({
+        "scope": (asset.owner_id == 0).then(|| names.scope(asset.scope_id)),
+        "description": asset.description,
+        "spec": asset.spec,
+        "type": asset.credential_type().word(),
+        "keys": asset.keys,
+        "data": asset.data,
+        "volume": asset.volume,
+        "policy": asset.settings.iter().map(setting).collect::<Value>(),
+        "imposedAssets": asset.imposed_asset_ids.iter().map(|id| names.name(*id)).collect::<Value>(),
+    })
 }
 
 fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut impl Namer) -> Value {

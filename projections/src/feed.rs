@@ -38,6 +38,10 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         needs: Some(PodNeeds { affinity: Vec::new(), tolerations: Vec::new(), ..needs.clone() }),
         limits: Some(limits(&spec)),
         user: Some(workload.user_of(pod)),
+        volumes: (workload.submitted.references.iter())
+            .filter_map(|own| Some((own.name.clone(), own.volume.clone()?)))
+            .collect(),
+        idle_gpu_limit_seconds: workload.submitted.idle_gpu_limit_seconds,
         spec: Some(spec),
         allowed: workload.submitted.allowed.clone(),
         numa_aware: pool.is_some_and(|settings| settings.numa_aware),

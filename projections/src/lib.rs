@@ -14,6 +14,7 @@ mod queries;
 pub mod requests;
 mod service;
 pub mod snapshots;
+pub mod vault;
 pub mod views;
 
 use std::time::{SystemTime, UNIX_EPOCH};

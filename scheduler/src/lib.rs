@@ -15,7 +15,7 @@ mod placement;
 use std::mem;
 
 use allot_bus_schemas::{ActionResult, ActorType, Command, Event, Refusal};
-use allot_domain::{Context, Corrupt, State, Time, Touched, Transaction, decide};
+use allot_domain::{Context, Corrupt, State, Time, Touched, Transaction, decide, workloads::stop_overdue};
 pub use explain::{Explainer, Standing};
 use index::Index;
 use pass::Pass;
@@ -64,8 +64,12 @@ impl Engine {
     ///
     /// After an error the engine must be thrown away.
     pub fn schedule(&mut self, now: Time, budget: usize) -> Result<Vec<Event>, Corrupt> {
+        let mut overdue = Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now);
+        stop_overdue(&mut overdue)?;
+        let stopped = self.accept(overdue);
         self.catch_up();
         let mut transaction = Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now);
+        transaction.events = stopped;
         Pass::new(&mut self.index, &mut transaction, budget).run()?;
         Ok(self.accept(transaction))
     }
@@ -77,7 +81,7 @@ impl Engine {
 
     /// When a pass is next worth running, even if nothing happens before.
     pub fn wake_at(&self) -> Option<Time> {
-        self.index.wake_at
+        self.index.wake_at.into_iter().chain(self.state.next_deadline()).min()
     }
 
     pub fn explainer(&mut self, now: Time) -> Explainer<'_> {

@@ -35,6 +35,9 @@ fn furnish(account: &mut Account) -> [u64; 2] {
         {"applyServiceAccount": {"name": "robot", "scope": "project/p"}},
         {"applyRole": {"name": "custom", "permissionSets": ["nodesReadAccess"]}},
         {"applyIdentityProvider": {"name": "idp", "issuer": "https://idp.example", "clientId": "c"}},
+        {"applyAsset": {"type": "template", "name": "t", "scope": "project/p"}},
+        {"setCredential": {"name": "c", "scope": "project/p", "values": {"k": "dg=="}}},
+        {"applyPolicy": {"scope": "project/p", "workloadKind": "Workspace"}},
         {"applyAccessRule": {"group": "g", "role": "ai-practitioner", "scope": "project/p"}},
     ]));
     account.set_up(super::rule("other", "ai-practitioner", "project/p"));
@@ -49,6 +52,11 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
     let submit = |kind: &str| json!({"submitWorkload": {"kind": kind, "name": "new", "project": "p", "spec": {"command": "true"}}});
     let grant = |role: &str, scope: &str| json!({"applyAccessRule": {"group": "new", "role": role, "scope": scope}});
     let quota = |kind: &str, name: &str| json!({"updateQuota": {"type": kind, "name": name, "quota": {"gpu": {"deserved": 1}}}});
+    let asset =
+        |kind: &str, name: &str, scope: &str| json!({"applyAsset": {"type": kind, "name": name, "scope": scope}});
+    let credential = |name: &str, scope: &str, update: bool| json!({"setCredential": {"name": name, "scope": scope, "update": update, "values": {"k": "dg=="}}});
+    let policy = |kind: &str, scope: &str, rules: Value| json!({"applyPolicy": {"workloadKind": kind, "scope": scope, "rules": rules}});
+    let delete = |kind: &str, name: &str| json!({"deleteAsset": {"type": kind, "name": name, "scope": "project/p"}});
     vec![
         ("new", json!({"applyCluster": named("new")})),
         ("", json!({"applyCluster": named("default")})),
@@ -85,6 +93,23 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("", json!({"suspendWorkload": work("training")})),
         ("", json!({"resumeWorkload": work("workspace")})),
         ("", json!({"deleteWorkload": work("inference")})),
+        ("new environment", asset("environment", "new", "project/p")),
+        ("new compute-resource", asset("compute-resource", "new", "project/p")),
+        ("new data-source", asset("data-source", "new", "project/p")),
+        ("new config-map", asset("config-map", "new", "project/p")),
+        ("new template", asset("template", "new", "project/p")),
+        ("new template in d", asset("template", "new", "department/d")),
+        ("template", asset("template", "t", "project/p")),
+        ("new", credential("new", "project/p", false)),
+        ("personal", credential("my/new", "", false)),
+        ("", credential("c", "project/p", true)),
+        ("new", policy("Training", "project/p", json!({}))),
+        ("new in d", policy("Training", "department/d", json!({}))),
+        ("", policy("Workspace", "project/p", json!({}))),
+        ("privileged", policy("Training", "project/p", json!({"security": {"privileged": {"canEdit": true}}}))),
+        ("template", delete("template", "t")),
+        ("credential", delete("credential", "c")),
+        ("policy", delete("policy", "workspace")),
         ("new", json!({"applyUser": {"name": "new", "scope": "project/p"}})),
         ("", json!({"updateUser": {"name": "other", "disabled": true}})),
         ("uid", json!({"updateUser": {"name": "other", "uid": 1000}})),
@@ -122,7 +147,18 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
 fn questions() -> Vec<(&'static str, Value)> {
     let listable = EntityType::WORDS.iter().filter(|(_, word)| !["account", "login"].contains(word));
     let lists = listable.map(|(_, word)| (*word, json!({"list": {"type": word}})));
-    let plain = ["status", "history", "replay", "diff", "dryRun", "identity", "settings", "checkAccess", "assignments"];
+    let plain = [
+        "status",
+        "history",
+        "replay",
+        "diff",
+        "dryRun",
+        "identity",
+        "settings",
+        "checkAccess",
+        "assignments",
+        "podSecrets",
+    ];
     let others = [("complete", json!({"history": {"complete": true}})), ("", json!({"readOutput": {"project": "p"}}))];
     lists.chain(plain.map(|kind| ("", json!({kind: {}})))).chain(others).collect()
 }

@@ -26,10 +26,10 @@ fn login(letter: char) -> String {
 
 /// Projects `p` in department `d` and `q` in `e`, and a second cluster, `west`.
 #[derive(Clone)]
-struct Account(State);
+pub struct Account(pub State);
 
 impl Account {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let mut tx = Transaction::by(ActorType::Control, State::default(), 0);
         begin_log(&mut tx, &login('A')).unwrap();
         let mut account = Self(tx.state);
@@ -56,24 +56,24 @@ impl Account {
     fn send_as(&mut self, sender: Sender, actions: Value) -> Result<Vec<ActionResult>, Refusal> {
         let actions = if actions.is_array() { actions } else { json!([actions]) };
         let command: Command = serde_json::from_value(json!({"actions": actions})).unwrap();
-        let decision = decide(&self.0, &command, Context { time: 0, sender })?;
+        let decision = decide(&self.0, &command, Context::unsealed(0, sender))?;
         self.0 = decision.transaction.state;
         Ok(decision.results)
     }
 
-    fn send(&mut self, name: &str, actions: Value) -> Result<Vec<ActionResult>, Refusal> {
+    pub fn send(&mut self, name: &str, actions: Value) -> Result<Vec<ActionResult>, Refusal> {
         self.send_as(self.sender(name), actions)
     }
 
     /// Returns the id of what the last action was about.
     #[track_caller]
-    fn set_up(&mut self, actions: Value) -> u64 {
+    pub fn set_up(&mut self, actions: Value) -> u64 {
         self.send("admin", actions).unwrap().pop().unwrap().id
     }
 
     /// Returns the rule's id.
     #[track_caller]
-    fn add_user(&mut self, name: &str, role: &str, scope: &str) -> u64 {
+    pub fn add_user(&mut self, name: &str, role: &str, scope: &str) -> u64 {
         self.set_up(json!([{"applyUser": {"name": name}}, rule(name, role, scope)]))
     }
 }

@@ -31,7 +31,6 @@ fn each_way_to_the_node_takes_its_own_consent() {
         assert_eq!(submit(&account, "u", &harmless), Ok(()));
     }
     for (privilege, spec) in [
-        ("privileged", json!({"security": {"privileged": true}})),
         ("host-network", json!({"security": {"hostNetwork": true}})),
         ("host-network", json!({"ports": [{"container": 22, "external": 22}]})),
         ("host-ipc", json!({"security": {"hostIpc": true}})),
@@ -58,6 +57,10 @@ fn each_way_to_the_node_takes_its_own_consent() {
         allowing.set_up(json!({"allowInProject": {"name": "p", "add": [privilege]}}));
         assert_eq!(submit(&allowing, "u", &spec), Ok(()), "{spec}");
     }
+    let privileged = json!({"security": {"privileged": true}});
+    assert_eq!(submit(&account, "u", &privileged).unwrap_err().violations[0].source, "system");
+    account.set_up(json!({"allowInProject": {"name": "p", "add": ["privileged"]}}));
+    assert_eq!(submit(&account, "u", &privileged), Ok(()));
 }
 
 #[test]
@@ -89,7 +92,7 @@ fn text_that_an_engine_could_read_as_more_than_data_is_refused() {
         json!({"security": {"capabilities": ["ALL"]}}),
         json!({"security": {"supplementalGroups": "keep-groups"}}),
         json!({"probes": {"readiness": {"handler": {"httpGet": {"port": 80, "path": "/a b"}}}}}),
-        json!({"image": "", "command": "true", "security": {"privileged": true}}),
+        json!({"image": "", "command": "true", "security": {"readOnlyRootFilesystem": true}}),
     ]) {
         assert_eq!(
             submit(&account, "admin", &spec).map_err(|refusal| refusal.code()),

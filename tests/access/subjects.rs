@@ -103,5 +103,5 @@ fn one_cluster_cannot_use_up_the_pools_of_another() {
     assert_eq!(account.send("admin", pool(256)).unwrap_err().code(), ErrorCode::TooLarge);
     account.set_up(pool(1));
     let command = serde_json::from_value(json!({"cluster": "west", "actions": [pool(1)]})).unwrap();
-    decide(&account.0, &command, Context { time: 0, sender: account.sender("admin") }).unwrap();
+    decide(&account.0, &command, Context::unsealed(0, account.sender("admin"))).unwrap();
 }

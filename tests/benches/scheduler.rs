@@ -36,7 +36,7 @@ fn time_to_settle(cluster: &Simulation, project: &str, specs: &[Value]) -> (Dura
         for (number, spec) in specs.iter().enumerate() {
             let actions = json!([{"submitWorkload": job(format!("new{number}"), project, spec.clone())}]);
             let command: Command = serde_json::from_value(json!({"actions": actions})).unwrap();
-            engine.execute(&command, Context { time: 1_000, sender: admin.clone() }).unwrap();
+            engine.execute(&command, Context::unsealed(1_000, admin.clone())).unwrap();
         }
         let began = Instant::now();
         engine.schedule(1_000, usize::MAX).unwrap();

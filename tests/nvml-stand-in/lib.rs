@@ -11,6 +11,7 @@
 //! | `xid` | An event, which is told once |
 //! | `processes/PID` | The bytes that the process holds, for as long as it lives |
 //! | `graphics/PID` | The same, for one that draws |
+//! | `busy/PID` | How much of the GPU the process keeps busy, in percent |
 //! | `limits` | Each limit that is set is appended, if the file exists |
 
 #![allow(
@@ -165,6 +166,16 @@ exports! {
 
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t, count: *mut u32, to: *mut nvmlProcessInfo_t) { write_processes(processes(device, "processes")?, count, to)? }
     fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: nvmlDevice_t, count: *mut u32, to: *mut nvmlProcessInfo_t) { write_processes(processes(device, "graphics")?, count, to)? }
+    fn nvmlDeviceGetUtilizationRates(device: nvmlDevice_t, to: *mut nvmlUtilization_t) { (*to).gpu = processes(device, "busy")?.iter().map(|own| own.1 as u32).sum() }
+    fn nvmlDeviceGetProcessUtilization(device: nvmlDevice_t, to: *mut nvmlProcessUtilizationSample_t, count: *mut u32, _since: u64) {
+        let found = Some(processes(device, "busy")?).filter(|found| !found.is_empty()).ok_or(NOT_FOUND)?;
+        if (ptr::replace(count, found.len() as u32) as usize) < found.len() {
+            return Err(nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE);
+        }
+        for (place, (pid, percent)) in found.into_iter().enumerate() {
+            ((*to.add(place)).pid, (*to.add(place)).smUtil) = (pid, percent as u32);
+        }
+    }
     fn nvmlDeviceGetTotalEccErrors(device: nvmlDevice_t, _kind: u32, _counter: u32, to: *mut u64) { *to = value(device, "ecc")? }
     fn nvmlDeviceGetFieldValues(device: nvmlDevice_t, _count: i32, to: *mut nvmlFieldValue_t) {
         let action = value(device, "recovery").ok().filter(|_| (*to).fieldId == field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);

@@ -6,7 +6,7 @@ mod gangs;
 mod making_room;
 mod oracle;
 mod placement;
-mod properties;
+pub mod properties;
 mod simulator;
 
 use std::collections::BTreeMap;

@@ -4,7 +4,7 @@
 
 use std::{fs, path::PathBuf};
 
-use allot_bus_schemas::{LOG_VERSION, Word};
+use allot_bus_schemas::{Asset, LOG_VERSION, Word};
 use allot_domain::{State, Touched};
 use allot_projections::{
     log::{Stored, advance, hash},
@@ -70,6 +70,9 @@ fn story(mut log: &[u8]) -> String {
         format!("subject {} secret {} logins {logins}", json!(member.subject), member.secret.is_some())
     }));
     lines.extend(state.access.rules.values().map(|rule| format!("rule {}", json!(rule))));
+    lines.extend(state.assets.values().map(|asset| {
+        format!("asset {} sealed {}", json!(Asset { sealed: None, ..Asset::clone(asset) }), asset.sealed.is_some())
+    }));
     let access = &state.access;
     lines.push(format!(
         "keys {} join tokens {} {}",
@@ -119,6 +122,15 @@ async fn record_the_current_version() {
           {kind: IdentityProvider, name: idp, issuer: 'https://idp.example', clientId: c}, {kind: User, name: u, uid: 7},
           {kind: AccessRule, user: u, role: r, scope: cluster/west}, {kind: AccessRule, group: g, role: viewer, scope: project/owner}]",
     );
+    cluster.ask("credential create hub --scope account --from-literal token=t");
+    cluster.apply(
+        "[{kind: DataSource, name: sets, scope: account, spec: {storage: {s3: [{bucket: b, path: /b}]}}}, {kind: Volume, name: v, scope: account},
+          {kind: Policy, scope: account, workloadKind: Inference, rules: {backoffLimit: {max: 1}}, imposedAssets: [sets]},
+          {kind: Project, name: brief, schedulingRules: {training: {timeLimit: 1s}}},
+          {kind: Training, name: timed, project: brief, spec: {command: sleep 600, environmentVariables: [{name: A, value: b}]}}]",
+    );
+    cluster.reach("Stopped", "timed -p brief");
+    cluster.ask("volume delete v");
     cluster.user("person", "editor", "department/d").ask("access-key create k");
     cluster.robot("robot", "auditor", "account").ask("logout");
     for command in ["node join-token", "user disable u", "cluster delete west", "service-account rotate-secret robot"] {

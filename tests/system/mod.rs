@@ -9,6 +9,8 @@ mod log;
 mod nats_server;
 mod organization;
 pub mod people;
+mod policies;
 mod recovery;
+mod secrets;
 mod tools;
 mod workloads;

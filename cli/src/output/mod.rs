@@ -183,3 +183,19 @@ pub fn say(text: &str) -> io::Result<()> {
 pub fn note(text: &str) {
     writeln!(io::stderr(), "{}", printable(text)).ok();
 }
+
+/// A value on one line, without quotes or outer brackets.
+pub fn in_brief(value: &impl Serialize) -> String {
+    use serde_json::Value;
+    fn write(value: &Value, is_outermost: bool) -> String {
+        let (parts, [open, close]): (Vec<_>, _) = match value {
+            Value::Object(all) => {
+                (all.iter().map(|(key, own)| format!("{key}: {}", write(own, false))).collect(), ["{", "}"])
+            }
+            Value::Array(all) => (all.iter().map(|own| write(own, false)).collect(), ["[", "]"]),
+            plain => return plain.as_str().map_or_else(|| plain.to_string(), str::to_owned),
+        };
+        if is_outermost { parts.join(", ") } else { format!("{open}{}{close}", parts.join(", ")) }
+    }
+    write(&serde_json::to_value(value).unwrap_or_default(), true)
+}

@@ -186,7 +186,7 @@ impl Simulation {
         self.is_settled = false;
         let before = self.state().clone();
         let (events, results) =
-            self.engine.execute(&Command { actions, ..Command::default() }, Context { time: self.now, sender })?;
+            self.engine.execute(&Command { actions, ..Command::default() }, Context::unsealed(self.now, sender))?;
         for kind in events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
             match kind {
                 change::Kind::WorkloadDeleted(id) => {

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
     ApplyCluster, ApplyDepartment, ApplyProject, ApplyTopology, DEFAULT, EntityType, EvictionRule, HistoryEntry,
-    LabelNode, Moment, Named, Refusal, SubmitWorkload, TaintNode, WorkloadName, action::Kind as Action, change::Kind,
-    moment,
+    LabelNode, Limit, Moment, Named, Refusal, SubmitWorkload, TaintNode, WorkloadName, action::Kind as Action,
+    change::Kind, moment,
 };
 use allot_domain::{
     ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, TopologyId, Touched, WorkloadId,
@@ -107,6 +107,7 @@ impl Recorder {
         let (entity, id) = entity_of(kind);
         let named = |name: &str| Named { name: name.to_owned() };
         match (entity, kind) {
+            (_, Kind::Resealed(_) | Kind::AssetCreated(_) | Kind::AssetUpdated(_) | Kind::AssetDeleted(_)) => {}
             (EntityType::Workload, _) => self.translate_workload(before, WorkloadId(id), kind),
             (EntityType::Node, _) => {
                 match (before.nodes.get(&NodeId(id)), self.state.nodes.get(&NodeId(id)).cloned()) {
@@ -171,6 +172,9 @@ impl Recorder {
                 EvictionRule::NodeDrained => self.act(Action::DrainNode(Named { name: node(eviction.node_id) })),
                 _ => {}
             },
+            Kind::LimitReached(reached) if reached.limit() == Limit::IdleGpu => {
+                self.act(Action::SuspendWorkload(self.name_of(old)))
+            }
             Kind::WorkloadSuspended(_) => self.act(Action::SuspendWorkload(self.name_of(old))),
             Kind::WorkloadResumed(_) => self.act(Action::ResumeWorkload(self.name_of(old))),
             Kind::WorkloadCompleted(_)
@@ -204,16 +208,22 @@ impl Recorder {
             spec.node_pools.clear();
         }
         let (mut master_spec, mut leader_spec) = (submitted.master_spec.clone(), submitted.leader_spec.clone());
-        // The rerun has one submitter, for whom another's own UID would take consent.
-        let specs = [&mut spec, &mut master_spec, &mut leader_spec].into_iter().flatten();
-        for security in specs.filter_map(|spec| spec.security.as_mut()) {
-            if submitted.user.as_ref().is_some_and(|own| own.uid == security.run_as_uid) {
-                (security.uid_gid_source, security.run_as_uid, security.run_as_gid, security.supplemental_groups) =
-                    Default::default();
-            }
+        // The rerun has no policy, asset or secret, and one submitter. So it does not keep a pod to the
+        // nodes that have its volumes or allow its privileges.
+        for spec in [&mut spec, &mut master_spec, &mut leader_spec].into_iter().flatten() {
+            (spec.environment_variables, spec.image_pull_secrets, spec.storage, spec.security) = Default::default();
+            spec.termination_grace_period_seconds = None;
         }
-        let submit =
-            SubmitWorkload { kind: submitted.kind, name, project, spec, master_spec, leader_spec, if_absent: false };
+        let submit = SubmitWorkload {
+            kind: submitted.kind,
+            name,
+            project,
+            spec,
+            master_spec,
+            leader_spec,
+            source_kind: submitted.source_kind.clone(),
+            ..SubmitWorkload::default()
+        };
         self.runs.insert(workload.id(), (self.steps.len(), 0));
         self.act(Action::SubmitWorkload(Box::new(submit)));
     }
@@ -244,12 +254,14 @@ fn definition(state: &State, id: u64) -> Option<Action> {
             quota: by_pool_name(state, &project.quota),
             default_node_pools: pool_names(state, &project.default_pool_ids),
             allow: project.allow.clone(),
+            scheduling_rules: project.scheduling_rules.clone(),
             create_only: false,
         })
     } else if let Some(department) = state.departments.get(&DepartmentId(id)) {
         Action::ApplyDepartment(ApplyDepartment {
             name: department.name.clone(),
             quota: by_pool_name(state, &department.quota),
+            scheduling_rules: department.scheduling_rules.clone(),
             create_only: false,
         })
     } else if let Some(pool) = state.pools.get(&PoolId(id)) {

@@ -160,6 +160,7 @@ impl LocalCluster {
                 "agent",
                 "--run-as-self",
                 "--publish-address=127.0.0.1",
+                format!("--storage-class=local={}", layout.volumes().display()),
                 "--config",
                 layout.config(&format!("{name}.json")),
                 "--dir",

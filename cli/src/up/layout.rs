@@ -50,6 +50,10 @@ impl Layout {
         self.0.join("projections")
     }
 
+    pub fn volumes(&self) -> PathBuf {
+        self.0.join("volumes")
+    }
+
     pub fn node(&self, name: &str) -> PathBuf {
         self.0.join("nodes").join(name)
     }

@@ -49,13 +49,19 @@ pub(crate) struct Up {
     /// Make the user `admin` a system administrator again, with the key in DIR/admin.json
     #[arg(long)]
     restore_admin: bool,
+    /// Seal secrets with a new key from now on, and seal those that are live again
+    #[arg(long)]
+    rotate_sealing_key: bool,
 }
 
 impl Up {
     pub(crate) async fn run(self, output: Output) -> anyhow::Result<()> {
         let stop = stop_signal()?;
         let layout = self.dir.as_deref().map_or_else(|| Ok(Layout::default_folder()), Layout::at)?;
-        let setup = Setup::prepare(&layout, self.port, |last| self.nodes(last))?;
+        let mut setup = Setup::prepare(&layout, self.port, |last| self.nodes(last))?;
+        if self.rotate_sealing_key {
+            setup.rotate_sealing_key()?;
+        }
         let mut cluster = LocalCluster::new(setup);
         cluster.restore_admin = self.restore_admin;
         let outcome = tokio::select! {

@@ -81,7 +81,7 @@ impl Setup {
         choose_nodes: impl FnOnce(Option<Nodes>) -> anyhow::Result<Nodes>,
     ) -> anyhow::Result<Self> {
         let root = layout.root().display();
-        for folder in [layout.config(""), layout.bus()] {
+        for folder in [layout.config(""), layout.bus(), layout.volumes()] {
             let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
             created.with_context(|| format!("cannot write in {root}; choose another with --dir"))?;
         }
@@ -126,6 +126,11 @@ impl Setup {
         Ok(setup)
     }
 
+    pub fn rotate_sealing_key(&mut self) -> anyhow::Result<()> {
+        self.record.keys.rotate_sealing_key()?;
+        self.save().and_then(|()| self.write_configs())
+    }
+
     pub fn save(&self) -> anyhow::Result<()> {
         write_json(&self.layout.record(), &self.record)
     }
@@ -152,6 +157,7 @@ impl Setup {
             bus: self.bus_config()?,
             clients_account: keys.clients_account.clone(),
             sealing_key: keys.sealing.clone(),
+            earlier_sealing_keys: keys.earlier_sealing.clone(),
             admin_login: admin.login()?,
         };
         write_json(&layout.config("control.json"), &control)?;

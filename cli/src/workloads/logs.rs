@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{ErrorCode, Phase, ReadOutput, Refusal, WorkloadView, question::Kind};
+use allot_bus_schemas::{ErrorCode, Limit, Phase, ReadOutput, Refusal, Word, WorkloadView, question::Kind};
 use clap::Args;
 use serde::Serialize;
 
@@ -121,7 +121,9 @@ impl Reader<'_> {
                     Err(error) => return Err(error),
                 }
             }
-            if view.phase().is_finished() {
+            // Nobody is going to resume it.
+            let is_at_limit = view.reason.as_ref().is_some_and(|reason| Limit::from_word(&reason.code).is_ok());
+            if view.phase().is_finished() || is_at_limit {
                 return Ok(view);
             }
             if pause > FIRST_PAUSE {

@@ -1,6 +1,7 @@
 //! `allot workload` and `allot training`.
 
-mod container;
+pub mod flags;
+mod from_file;
 mod logs;
 mod show;
 mod submit;
@@ -22,6 +23,14 @@ use crate::{
 pub enum TrainingVerb {
     /// Run a command on GPUs
     Submit(Box<submit::Submit>),
+    #[command(flatten)]
+    Common(Verb),
+}
+
+#[derive(Subcommand)]
+pub enum WorkloadVerb {
+    /// Run a workload that is written as Kubernetes YAML, or as a manifest
+    Submit(from_file::FromFile),
     #[command(flatten)]
     Common(Verb),
 }
@@ -100,6 +109,15 @@ impl TrainingVerb {
             Self::Common(verb) => {
                 verb.run(session, output, Some(WorkloadKind::Training)).await.map(|()| ExitCode::SUCCESS)
             }
+        }
+    }
+}
+
+impl WorkloadVerb {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Submit(submit) => submit.run(session, output).await,
+            Self::Common(verb) => verb.run(session, output, None).await.map(|()| ExitCode::SUCCESS),
         }
     }
 }

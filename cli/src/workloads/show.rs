@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use allot_bus_schemas::{Answer, Enforcement, EntityType, PodView, Word, WorkloadView, units::format_duration};
+use allot_bus_schemas::{
+    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Word, WorkloadView, units::format_duration,
+};
 use allot_domain::name_some;
 
 use crate::{
     objects::Object,
-    output::{self, Cell, Rows},
+    output::{self, Cell, Rows, in_brief},
 };
 
 impl Object for WorkloadView {
@@ -22,11 +24,16 @@ impl Object for WorkloadView {
         let words = spec.command.iter().chain(&spec.args).map(String::as_str);
         let facts = [
             ("Kind", self.kind().word().into()),
+            ("Written as", self.source_kind.as_ref().into()),
             ("Command", shlex::try_join(words).ok().into()),
             ("Image", (&spec.image).into()),
             ("GPUs", self.gpus_requested.into()),
             ("Compute", spec.compute.as_ref().map(in_brief).into()),
             ("Readiness probe", spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into()),
+            ("Environment", spec.environment_variables.iter().map(variable).collect::<Vec<_>>().join(", ").into()),
+            ("Mounts", spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ").into()),
+            ("Time limit", self.time_limit_seconds.map(duration).into()),
+            ("Idle GPU limit", self.idle_gpu_limit_seconds.map(duration).into()),
             ("Priority", format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word()).into()),
             ("Pools", spec.node_pools.join(", ").into()),
             ("GPU memory limit", gpu_memory_limit(self).into()),
@@ -44,10 +51,17 @@ impl Object for WorkloadView {
     }
 }
 
-/// Its JSON, without the quotes and the outer brackets.
-fn in_brief(value: &impl serde::Serialize) -> String {
-    let json = serde_json::to_string(value).unwrap_or_default().replace('"', "").replace(',', ", ").replace(':', ": ");
-    json[1..json.len() - 1].to_owned()
+fn duration(seconds: u64) -> String {
+    format_duration(seconds as i64 * 1000)
+}
+
+fn variable(own: &EnvironmentVariable) -> String {
+    match (&own.value, own.secret.as_ref().or(own.config_map.as_ref()), &own.pod_field_ref) {
+        (Some(value), ..) => format!("{}={value}", own.name),
+        (_, Some(source), _) => format!("{} (the {} of {})", own.name, source.key, source.name),
+        (.., Some(field)) => format!("{} ({})", own.name, field.path),
+        _ => format!("{} (sealed)", own.name),
+    }
 }
 
 fn gpu_memory_limit(workload: &WorkloadView) -> Option<&'static str> {

@@ -51,7 +51,8 @@ impl Problem {
     /// Puts the file, the line and the field into the message.
     pub fn in_file(self, file: &str) -> Refusal {
         let line = self.line.map(|line| format!(", line {line}")).unwrap_or_default();
-        Refusal::new(self.refusal.code(), format!("{file}{line}: {}", self.refusal))
+        let located = Refusal::new(self.refusal.code(), format!("{file}{line}: {}", self.refusal));
+        Refusal { violations: self.refusal.violations, ..located }
     }
 }
 

@@ -34,7 +34,9 @@ impl Node {
                 * 1000.0) as u32
         };
         let remedy = match known.iter().max_by_key(likeness) {
-            _ if ["secret", "password"].iter().any(|word| name.to_lowercase().ends_with(word)) => {
+            _ if !known.contains(&"passwordSecret")
+                && ["secret", "password"].iter().any(|word| name.to_lowercase().ends_with(word)) =>
+            {
                 "secrets are never in files like this; set them with the command for each".to_owned()
             }
             Some(nearest) if likeness(&nearest) >= 800 => format!("did you mean {nearest:?}?"),

@@ -203,7 +203,7 @@ impl Door {
         let unreadable = || {
             Refusal::unavailable("the provider's secret was sealed for another key; an administrator must set it again")
         };
-        let unseal = |sealed| secrets::unseal(&self.keys.sealing, Purpose::ClientSecret, sealed).ok_or_else(unreadable);
+        let unseal = |sealed| self.unseal(Purpose::ClientSecret, sealed).ok_or_else(unreadable);
         let (secret, own) = (provider.secret.as_ref().map(unseal).transpose()?, provider.clone());
         Ok((provider, blocking(move || ask(&Provider::discover(&own.settings, secret, &redirect)?)).await?))
     }
@@ -247,7 +247,7 @@ impl Door {
             }),
         })?;
         let (email, claims) = claims::read(&provider.settings, &statement.claims).map_err(deny)?;
-        let seal = |token: String| secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, &token);
+        let seal = |token: String| secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, token);
         let refresh_token = statement.refresh_token.map(seal).transpose()?;
         Ok(Vouched { provider: provider.settings.clone(), email, claims, refresh_token })
     }
@@ -283,10 +283,7 @@ impl Door {
     async fn recheck(&self, login: &Login, origin: Origin, redirect: String) -> Result<(), Refusal> {
         let member = self.state().member(SubjectId(login.actor.unwrap_or_default().id))?.clone();
         let subject = member.claims.as_ref().map(|claims| claims.subject.clone()).unwrap_or_default();
-        let token = login
-            .refresh_token
-            .as_ref()
-            .and_then(|sealed| secrets::unseal(&self.keys.sealing, Purpose::RefreshToken, sealed));
+        let token = login.refresh_token.as_ref().and_then(|sealed| self.unseal(Purpose::RefreshToken, sealed));
         let ask = move |provider: &Provider<'_>| {
             provider.refresh(
                 token.ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?,
@@ -299,6 +296,10 @@ impl Door {
             Err(denial) => Admission::Denied { denial, session: Some(login.login.clone()) },
         };
         self.tell_writer(&origin, admission).await
+    }
+
+    fn unseal(&self, purpose: Purpose, sealed: &allot_bus_schemas::Sealed) -> Option<String> {
+        String::from_utf8(self.keys.sealing.unseal(purpose, sealed)?).ok()
     }
 }
 

@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActorType, ApplyProject, ApplySubject, EntityType, ErrorCode, List, Refusal, UpdateSubject, Word, WorkloadKind,
-    WorkloadName, action, privileges::first_lacking, question,
+    ActorType, ApplyProject, ApplySubject, AssetName, EntityType, ErrorCode, List, Refusal, UpdateSubject, Word,
+    WorkloadKind, WorkloadName, action, privileges::first_lacking, question,
 };
 
 use super::{
@@ -16,8 +16,9 @@ use super::{
     subjects::{find_member, home_for},
 };
 use crate::{
-    ClusterId, ProjectId, State,
+    ClusterId, ProjectId, State, assets,
     names::{id_in, taken},
+    policies,
     workloads::{Workload, read_allowed},
 };
 
@@ -110,6 +111,27 @@ pub fn authorize_action(
         Kind::ResumeWorkload(name) => gate.steer(name, Update, false),
         Kind::DeleteWorkload(name) => gate.steer(name, Delete, true),
 
+        Kind::ApplyAsset(apply) => {
+            assets::check_form(apply)?;
+            gate.apply_asset(apply.r#type(), &apply.scope, &apply.name).map(drop)
+        }
+        Kind::SetCredential(set) if assets::is_personal(&set.name) => only(grants, MEMBERS, action.word()),
+        Kind::SetCredential(set) if set.update => {
+            let named = AssetName { r#type: Type::Credential.into(), name: set.name.clone(), scope: set.scope.clone() };
+            gate.change_asset(&named, Update)
+        }
+        Kind::SetCredential(set) => gate.in_stated_scope(Permission(Noun::Credentials, Create), &set.scope).map(drop),
+        Kind::ApplyPolicy(apply) => {
+            let place = gate.apply_asset(Type::Policy, &apply.scope, &apply.workload_kind().word().to_lowercase())?;
+            // A privileged container owns its node.
+            match policies::changes_privileged(state, place, apply)? {
+                true => grants.require(Permission(Noun::Cluster, Update), Place::of_cluster(place.cluster)),
+                false => Ok(()),
+            }
+        }
+        Kind::DeleteAsset(named) if assets::is_personal(&named.name) => only(grants, MEMBERS, action.word()),
+        Kind::DeleteAsset(named) => gate.change_asset(named, Delete),
+
         Kind::ApplyUser(apply) => gate.apply_subject(Type::User, apply),
         Kind::UpdateUser(update) => gate.update_subject(Type::User, update),
         Kind::ResetPassword(set) => gate.manage(Type::User, &set.name, Update),
@@ -131,8 +153,7 @@ pub fn authorize_action(
         Kind::UpdateRole(_) => in_account(Noun::Roles, Update),
         Kind::DeleteRole(_) => in_account(Noun::Roles, Delete),
         Kind::ApplyAccessRule(rule) => {
-            let permission = Permission(Noun::AccessRules, Create);
-            grants.require(permission, gate.or_lacking(permission, find_scope(state, grants, cluster, &rule.scope))?)
+            gate.in_stated_scope(Permission(Noun::AccessRules, Create), &rule.scope).map(drop)
         }
         Kind::DeleteAccessRule(named) => {
             let permission = Permission(Noun::AccessRules, Delete);
@@ -172,7 +193,7 @@ pub fn authorize_question(
         | Kind::DryRun(_)
         | Kind::Identity(_)
         | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
-        Kind::Assignments(_) => only(grants, &[ActorType::Node], question.word()),
+        Kind::Assignments(_) | Kind::PodSecrets(_) => only(grants, &[ActorType::Node], question.word()),
     }
 }
 
@@ -184,6 +205,10 @@ fn only(grants: &Grants, kinds: &[ActorType], attempt: &str) -> Result<(), Refus
     }
     let kinds: Vec<_> = kinds.iter().map(|kind| kind.word()).collect();
     Err(Refusal::forbidden(format!("`{attempt}` is only for a {} login, and this is none", kinds.join(" or "))))
+}
+
+fn asset_noun(kind: EntityType) -> Result<Noun, Refusal> {
+    assets::noun_of(kind).ok_or_else(|| Refusal::invalid("give a type of asset, such as template").within("type"))
 }
 
 /// A missing name is its field's fault, and a missing permission is not.
@@ -215,6 +240,24 @@ impl Gate<'_> {
         let id = self.or_lacking(permission, self.grants.find(self.state, kind, self.cluster.0, name))?;
         let place = self.state.place_or_account(id);
         self.grants.require(permission, place).map(|()| place)
+    }
+
+    fn in_stated_scope(&self, permission: Permission, scope: &str) -> Result<Place, Refusal> {
+        let place = self.or_lacking(permission, find_scope(self.state, self.grants, self.cluster, scope))?;
+        self.grants.require(permission, place).map(|()| place)
+    }
+
+    fn apply_asset(&self, kind: EntityType, scope: &str, name: &str) -> Result<Place, Refusal> {
+        let place = find_scope(self.state, self.grants, self.cluster, scope).ok();
+        let old = place.and_then(|place| self.state.asset_in(kind, place.id(), name));
+        let verb = if old.is_some_and(|old| self.grants.sees(self.state, old.id)) { Update } else { Create };
+        self.in_stated_scope(Permission(asset_noun(kind)?, verb), scope)
+    }
+
+    fn change_asset(&self, named: &AssetName, verb: Verb) -> Result<(), Refusal> {
+        let permission = Permission(asset_noun(named.r#type())?, verb);
+        let asset = self.or_lacking(permission, assets::find(self.state, self.grants, self.cluster, named))?;
+        self.grants.require(permission, self.state.place_or_account(asset.scope_id))
     }
 
     fn apply_project(&self, apply: &ApplyProject) -> Result<(), Refusal> {
@@ -335,7 +378,14 @@ impl Gate<'_> {
             EntityType::Role => somewhere(Noun::Roles),
             EntityType::AccessRule => somewhere(Noun::AccessRules),
             EntityType::IdentityProvider => somewhere(Noun::SecuritySettings),
-            EntityType::AccessKey => Ok(()),
+            EntityType::AccessKey | EntityType::Credential => Ok(()),
+            kind @ (EntityType::Policy
+            | EntityType::Environment
+            | EntityType::ComputeResource
+            | EntityType::Template
+            | EntityType::DataSource
+            | EntityType::ConfigMap
+            | EntityType::Volume) => somewhere(asset_noun(kind)?),
             EntityType::Account | EntityType::Login | EntityType::Unspecified => {
                 let problem = format!("{:?} cannot be listed; ask for another type", list.r#type().word());
                 Err(Refusal::invalid(problem).within("type"))

@@ -135,6 +135,9 @@ impl Grants {
 
     /// Whether the caller may read the object with this id in `state`. Everyone may read what is their own.
     pub fn sees(&self, state: &State, id: u64) -> bool {
+        if let Some(personal) = state.assets.get(&id).filter(|asset| asset.owner_id != 0) {
+            return personal.owner_id == self.actor.id;
+        }
         let is_own = id == self.actor.id
             || state.access.keys.get(&id).is_some_and(|own| own.key.user_id == self.actor.id)
             || state.access.rules.get(&id).is_some_and(|rule| rule.subject_id == self.actor.id)

@@ -4,7 +4,7 @@ use allot_bus_schemas::{DEFAULT, EntityType, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::{Grants, Noun};
-use crate::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId};
+use crate::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId, assets};
 
 /// Narrowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,6 +53,11 @@ impl Place {
         }
     }
 
+    /// Nearest first, from itself to the account.
+    pub fn and_above(self) -> Vec<Self> {
+        std::iter::successors(Some(self), |place| (*place != Self::ACCOUNT).then(|| place.parent())).collect()
+    }
+
     /// A place contains itself.
     pub fn contains(self, other: Self) -> bool {
         self.path().into_iter().zip(other.path()).all(|(own, other)| own == 0 || own == other)
@@ -90,6 +95,7 @@ impl State {
             .or_else(|| self.topologies.get(&TopologyId(id)).map(|own| (Noun::Topologies, own.cluster_id)))
             .or_else(|| access.join_tokens.get(&id).map(|own| (Noun::Nodes, own.cluster_id)))
             .or_else(|| member(id))
+            .or_else(|| self.assets.get(&id).and_then(|own| Some((assets::noun_of(own.r#type())?, own.scope_id))))
             .or_else(|| access.keys.get(&id).and_then(|own| member(own.key.user_id)))
             .or_else(|| access.rules.get(&id).map(|own| (Noun::AccessRules, own.scope_id)))
             .or_else(|| access.roles.get(&id).map(|_| (Noun::Roles, 0)))

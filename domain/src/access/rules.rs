@@ -147,7 +147,8 @@ pub(crate) fn delete_all<'a>(
 pub(crate) fn leave_scope(tx: &mut Transaction, scope: u64) -> Result<Vec<String>, Refusal> {
     let access = tx.state.access.clone();
     let rules = delete_all(tx, access.rules_in(scope))?;
-    Ok(rules.into_iter().chain(subjects::move_up_from(tx, scope)?).collect())
+    let assets = crate::assets::delete_all_in(tx, scope)?;
+    Ok(rules.into_iter().chain(assets).chain(subjects::move_up_from(tx, scope)?).collect())
 }
 
 fn result_for(state: &State, rule: &AccessRule, outcome: Outcome) -> ActionResult {

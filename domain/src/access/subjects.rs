@@ -233,6 +233,7 @@ pub(crate) fn delete(
 /// Returns notes on what went with it.
 pub(super) fn remove(tx: &mut Transaction, member: &Member) -> Result<Vec<String>, Refusal> {
     let (id, access) = (member.subject.id, tx.state.access.clone());
+    let credentials = crate::assets::delete_all_in(tx, id)?;
     let rules = rules::delete_all(tx, access.rules_of(Holder::Member(SubjectId(id))))?;
     let tokens = nodes::delete_tokens_of(tx, id)?;
     keys::delete_all(tx, id)?;
@@ -240,7 +241,7 @@ pub(super) fn remove(tx: &mut Transaction, member: &Member) -> Result<Vec<String
     if tx.state.access.members.contains_key(&SubjectId(id)) {
         tx.emit(if member.is_user { Kind::UserDeleted(Id { id }) } else { Kind::ServiceAccountDeleted(Id { id }) })?;
     }
-    Ok(rules.into_iter().chain(tokens).collect())
+    Ok(rules.into_iter().chain(tokens).chain(credentials).collect())
 }
 
 /// Gives the users and service accounts of a scope that is being deleted to the scope above it.

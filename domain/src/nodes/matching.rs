@@ -10,6 +10,7 @@ use super::Node;
 pub enum Mismatch<'a> {
     Feature(&'a str),
     Network(&'a str),
+    Volume,
     Privilege(&'a str),
     Affinity,
     Taint(&'a str),
@@ -22,6 +23,9 @@ impl Node {
         }
         if let Some(network) = pod.networks.iter().find(|network| !self.inventory.networks.contains(&network.name)) {
             return Some(Mismatch::Network(&network.name));
+        }
+        if !pod.file_systems.iter().all(|id| self.inventory.storage_classes.values().any(|own| own == id)) {
+            return Some(Mismatch::Volume);
         }
         if let Some(privilege) = first_lacking(&self.inventory.allow, &pod.privileges) {
             return Some(Mismatch::Privilege(privilege));

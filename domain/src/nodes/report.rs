@@ -88,9 +88,9 @@ fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
     let entries = inventory.labels.len().max(inventory.extended_resources.len()).max(inventory.features.len());
     check_count(entries, MOST_LABELS, "labels, resources or features on one node")?;
     check_count(
-        inventory.networks.len().max(inventory.findings.len()),
+        inventory.networks.len().max(inventory.findings.len()).max(inventory.storage_classes.len()),
         MOST_FINDINGS,
-        "networks or findings on one node",
+        "networks, storage classes or findings on one node",
     )?;
     inventory.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
     // Labels steer work to a node, so an agent that could claim any would draw other teams' work to itself.
@@ -104,6 +104,7 @@ fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
         .keys()
         .chain(&inventory.features)
         .chain(&inventory.networks)
+        .chain(inventory.storage_classes.iter().flat_map(|(class, id)| [class, id]))
         .try_for_each(|key| check_label_key(key))?;
 
     let mut uuids = BTreeSet::new();
@@ -111,7 +112,10 @@ fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
         check_label(&gpu.uuid, &gpu.model).map_err(|refusal| refusal.within("gpus"))?;
         check_label(&gpu.uuid, &gpu.mig_profile).map_err(|refusal| refusal.within("gpus"))?;
         if !uuids.insert(&gpu.uuid) || gpu.memory_bytes == 0 {
-            return Err(Refusal::invalid(format!("GPU {} is listed twice or has no memory; mend that", gpu.uuid)));
+            return Err(Refusal::invalid(format!(
+                "GPU {} is listed twice or has no memory; report each once, with its memory",
+                gpu.uuid
+            )));
         }
     }
     let sizes = inventory.gpus.iter().map(|gpu| &gpu.memory_bytes).chain(inventory.extended_resources.values());

@@ -45,8 +45,8 @@ impl ClusterRules {
         settings.and_then(|settings| Self::read(settings).ok()).unwrap_or_default()
     }
 
-    /// As settings in which every field is stated.
-    pub fn settings(self) -> ClusterSettings {
+    /// As settings in which every one of these is stated. The defaults of workloads are those of `stated`.
+    pub fn settings(self, stated: ClusterSettings) -> ClusterSettings {
         let over_promise = if self.refuse_over_promise { OverPromise::Refuse } else { OverPromise::Warn };
         ClusterSettings {
             keep_finished_for: Some(units::format_duration(self.keep_finished_for)),
@@ -54,6 +54,7 @@ impl ClusterRules {
             node_not_ready_after: Some(units::format_duration(self.node_not_ready_after)),
             node_lost_after: Some(units::format_duration(self.node_lost_after)),
             over_promise: over_promise.into(),
+            ..stated
         }
     }
 
@@ -96,7 +97,8 @@ pub(crate) fn check_cluster(apply: &ApplyCluster) -> Result<(), Refusal> {
     if !apply.name.is_empty() {
         check_name(&apply.name)?;
     }
-    apply.settings.as_ref().map(ClusterRules::read).transpose().map(drop).map_err(|refusal| refusal.within("settings"))
+    let check = |settings| ClusterRules::read(settings).and_then(|_| super::defaults::check_defaults(settings));
+    apply.settings.iter().try_for_each(check).map_err(|refusal| refusal.within("settings"))
 }
 
 pub(crate) fn apply_cluster(tx: &mut Transaction, apply: &ApplyCluster) -> Result<ActionResult, Refusal> {

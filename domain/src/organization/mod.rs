@@ -2,10 +2,12 @@
 
 mod apply;
 mod cluster;
+mod defaults;
 mod pool_rules;
 mod pools;
 mod promises;
 mod queues;
+mod scheduling_rules;
 mod terms;
 mod topologies;
 
@@ -13,12 +15,14 @@ use allot_bus_schemas::{ActionResult, DEFAULT, EntityType, Outcome};
 pub(crate) use apply::apply;
 pub use cluster::ClusterRules;
 pub(crate) use cluster::{add_cluster, apply_cluster, check_cluster, delete_cluster};
+pub(crate) use defaults::{Ratios, kind_defaults, ratios};
 pub use pool_rules::{PoolRules, TimeFairness};
 pub use pools::pool_for;
 pub(crate) use pools::{apply_pool, delete_pool, find_pools};
 pub(crate) use queues::{
     allow_in_project, apply_department, apply_project, delete_department, delete_project, update_quota,
 };
+pub(crate) use scheduling_rules::{Restrictions, check_rules};
 pub use terms::{Terms, priority_value};
 pub(crate) use topologies::{apply_topology, check_levels, delete_topology};
 

@@ -8,7 +8,7 @@ use allot_bus_schemas::{
 };
 use prost::Message;
 
-use super::{Terms, deleted, find_pools, name_some, promises, save};
+use super::{Terms, check_rules, deleted, find_pools, name_some, promises, save};
 use crate::{
     Amounts, ClusterId, DepartmentId, ProjectId, State, Transaction, WorkloadId,
     access::{Grants, rules},
@@ -27,7 +27,9 @@ pub(crate) fn apply_department(
 ) -> Result<ActionResult, Refusal> {
     let id = id_for(&tx.state, EntityType::Department, cluster, &apply.name, apply.create_only)?;
     let quota = by_pool_id(&tx.state, cluster, &apply.quota)?;
-    save_department(tx, Department { id, name: apply.name.clone(), cluster_id: cluster.0, quota })
+    let scheduling_rules = apply.scheduling_rules.clone();
+    check_rules(scheduling_rules.as_ref(), None)?;
+    save_department(tx, Department { id, name: apply.name.clone(), cluster_id: cluster.0, quota, scheduling_rules })
 }
 
 pub(crate) fn apply_project(
@@ -47,7 +49,13 @@ pub(crate) fn apply_project(
         default_pool_ids: find_pools(state, cluster, &apply.default_node_pools)
             .map_err(|refusal| refusal.within("defaultNodePools"))?,
         allow: read_allowed(&apply.allow)?,
+        scheduling_rules: apply.scheduling_rules.clone(),
     };
+    // Rules that the department has tightened since do not stand in the way of other changes. The tighter ones hold.
+    if state.projects.get(&ProjectId(project.id)).is_none_or(|old| old.scheduling_rules != project.scheduling_rules) {
+        let department = state.departments.get(&DepartmentId(project.department_id));
+        check_rules(project.scheduling_rules.as_ref(), department.and_then(|own| own.scheduling_rules.as_ref()))?;
+    }
     save_project(tx, project)
 }
 

@@ -28,7 +28,11 @@ pub(crate) fn apply(
             // Taken out for the time being, so that it and the rest of the state can both be changed.
             let slot = state.workloads.get_mut(&id).ok_or(Corrupt::Missing("workload", id.0))?;
             let mut workload = std::mem::replace(slot, EMPTY.clone());
+            if let Some(old) = workload.deadline() {
+                state.deadlines.remove(&(old, id));
+            }
             let outcome = Change { state, workload: Arc::make_mut(&mut workload), time, touched }.apply(kind);
+            state.deadlines.extend(workload.deadline().map(|new| (new, id)));
             state.workloads.insert(id, workload);
             outcome
         }
@@ -45,6 +49,7 @@ fn is_input(kind: &Kind) -> bool {
             | Kind::WorkloadFailed(_)
             | Kind::WorkloadRetried(_)
             | Kind::WorkloadSuspended(_)
+            | Kind::LimitReached(_)
             | Kind::WorkloadResumed(_)
             | Kind::WorkloadDeleting(_)
             | Kind::WorkloadDeleted(_)
@@ -106,6 +111,9 @@ impl Change<'_> {
                 let place = self.place_of(run)?;
                 self.workload.pods[place].started = true;
                 self.workload.first_started_at.get_or_insert(self.time);
+                if self.workload.stage == Stage::Placed {
+                    self.workload.running_since.get_or_insert(self.time);
+                }
             }
             Kind::PodUpdated(update) => {
                 let place = self.place_of(&update.run.unwrap_or_default())?;
@@ -133,6 +141,10 @@ impl Change<'_> {
             }
             Kind::WorkloadCompleted(_) => self.finish(Stage::Completed)?,
             Kind::WorkloadSuspended(_) => self.enter(Stage::Suspended)?,
+            Kind::LimitReached(reached) => {
+                self.enter(Stage::Suspended)?;
+                (self.workload.stopped_by, self.workload.ran) = (reached.limit, 0);
+            }
             Kind::WorkloadResumed(_) => self.enter(Stage::Waiting)?,
             Kind::WorkloadDeleting(_) => self.enter(Stage::Deleting)?,
             Kind::RoomHeld(held) => {
@@ -156,7 +168,8 @@ impl Change<'_> {
         let workload = &mut *self.workload;
         workload.waited = workload.waited_until(self.time);
         workload.waiting_since = self.time;
-        workload.stage = stage;
+        workload.ran += workload.running_since.take().map_or(0, |since| self.time - since);
+        (workload.stage, workload.stopped_by) = (stage, 0);
         workload.room = None;
         workload.reservation = None;
         workload.room_making.for_this_attempt &= stage == Stage::Placed;

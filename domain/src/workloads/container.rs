@@ -5,33 +5,45 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    HostPath, Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, UidGidSource,
-    WorkloadSpec, privileges,
+    Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, UidGidSource, WorkloadSpec,
+    privileges,
 };
 
-use crate::names::{check_count, check_text, check_word};
+use super::{
+    environment,
+    needs::{check_faults, incomplete},
+    storage,
+};
+use crate::names::{check_count, check_word};
 
 const IMAGE_BYTES: usize = 512;
 const PROBE_PATH_BYTES: usize = 1_024;
-const MOST_MOUNTS: usize = 64;
+const MOST_PULL_SECRETS: usize = 16;
 pub(super) const MOST_PORTS: usize = 64;
 const MOST_GROUPS: usize = 256;
 const LONGEST_PROBE_SECONDS: u32 = 3_600;
 
-pub(super) fn normalise(spec: &mut WorkloadSpec) -> Result<(), Refusal> {
+pub(super) fn normalise(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> Result<(), Refusal> {
     check_program(spec)?;
+    environment::normalise(&mut spec.environment_variables, warnings).map_err(|r| r.within("environmentVariables"))?;
+    check_count(spec.image_pull_secrets.len(), MOST_PULL_SECRETS, "pull secrets")?;
     if let Some(security) = &mut spec.security {
         normalise_security(security).map_err(|refusal| refusal.within("security"))?;
     }
     if spec.image.is_empty() {
         check_host_process(spec)?;
+        // A policy's default may have given these.
+        if std::mem::take(&mut spec.image_pull_policy) != 0 || !spec.image_pull_secrets.is_empty() {
+            spec.image_pull_secrets.clear();
+            warnings.push("it has no image, so how to pull one is left out".into());
+        }
     } else if check_word::<PullPolicy>(spec.image_pull_policy, "imagePullPolicy")? == PullPolicy::Unspecified {
         let last = spec.image.rsplit('/').next().unwrap_or_default();
         let moves = !last.contains(':') || last.ends_with(":latest");
         spec.set_image_pull_policy(if moves { PullPolicy::Always } else { PullPolicy::IfNotPresent });
     }
-    normalise_mounts(spec).map_err(|refusal| refusal.within("hostPath").within("storage"))?;
-    let host_network = spec.security.as_ref().is_some_and(|security| security.host_network);
+    storage::normalise(spec, warnings).map_err(|refusal| refusal.within("storage"))?;
+    let host_network = spec.security.as_ref().is_some_and(|security| security.host_network());
     normalise_ports(&mut spec.ports, host_network).map_err(|refusal| refusal.within("ports"))?;
     let probe = spec.probes.as_mut().and_then(|probes| probes.readiness.as_mut());
     probe.map_or(Ok(()), normalise_probe).map_err(|refusal| refusal.within("readiness").within("probes"))
@@ -39,7 +51,7 @@ pub(super) fn normalise(spec: &mut WorkloadSpec) -> Result<(), Refusal> {
 
 fn check_program(spec: &WorkloadSpec) -> Result<(), Refusal> {
     if spec.command.first().map_or(spec.image.is_empty(), String::is_empty) {
-        return Err(Refusal::invalid("there is nothing to run; give a command or an image").within("command"));
+        return Err(incomplete("there is nothing to run; give a command or an image").within("command"));
     }
     if spec.command.iter().chain(&spec.args).chain([&spec.working_dir]).any(|word| word.contains('\0')) {
         return Err(Refusal::invalid("a program cannot be given a NUL character; remove it").within("command"));
@@ -77,20 +89,19 @@ fn check_host_process(spec: &WorkloadSpec) -> Result<(), Refusal> {
     let own_user = matches!(security.uid_gid_source(), UidGidSource::Unspecified | UidGidSource::FromIdpToken);
     if !own_user {
         let problem = "a host process runs as its submitter, or as its project; leave the user out, or give an image";
-        return Err(Refusal::invalid(problem).within("security"));
+        return Err(incomplete(problem).within("security"));
     }
     let stated = [
-        ("imagePullPolicy", spec.image_pull_policy != 0),
-        ("storage", !spec.host_paths().is_empty()),
+        ("storage", !spec.mounts().is_empty()),
         ("ports", !spec.ports.is_empty()),
         ("security.capabilities", security.capabilities.iter().any(|name| name != "IPC_LOCK")),
-        ("security.readOnlyRootFilesystem", security.read_only_root_filesystem),
-        ("security.allowPrivilegeEscalation", security.allow_privilege_escalation),
+        ("security.readOnlyRootFilesystem", security.read_only_root_filesystem()),
+        ("security.allowPrivilegeEscalation", security.allow_privilege_escalation()),
         ("security.seccompProfileType", security.seccomp_profile_type != 0),
-        ("security.privileged", security.privileged),
+        ("security.privileged", security.privileged()),
     ];
     match stated.into_iter().find(|(_, stated)| *stated) {
-        Some((field, _)) => Err(Refusal::invalid("that is for containers; give an image, or remove it").within(field)),
+        Some((field, _)) => Err(incomplete("that is for containers; give an image, or remove it").within(field)),
         None => Ok(()),
     }
 }
@@ -107,14 +118,18 @@ fn normalise_security(security: &mut Security) -> Result<(), Refusal> {
     let source = check_word::<UidGidSource>(security.uid_gid_source, "uidGidSource")?;
     let faults = [
         (chosen && source == UidGidSource::FromIdpToken, "uidGidSource", "make it custom, or leave out the ids"),
-        (!chosen && source == UidGidSource::Custom, "uidGidSource", "give runAsUid too"),
-        (gid.is_some() && uid.is_none(), "runAsGid", "give runAsUid too"),
-        (security.run_as_non_root && uid == Some(0), "runAsUid", "0 is root; give another, or leave out runAsNonRoot"),
+        (
+            security.run_as_non_root() && uid == Some(0),
+            "runAsUid",
+            "0 is root; give another, or leave out runAsNonRoot",
+        ),
         (uid.iter().chain(&gid).chain(&groups).any(|id| *id > i32::MAX as u32), "runAsUid", "give ids below 2^31"),
     ];
-    if let Some((_, field, message)) = faults.into_iter().find(|(at_fault, ..)| *at_fault) {
-        return Err(Refusal::invalid(message).within(field));
-    }
+    let lacking = [
+        (!chosen && source == UidGidSource::Custom, "uidGidSource", "give runAsUid too"),
+        (gid.is_some() && uid.is_none(), "runAsGid", "give runAsUid too"),
+    ];
+    check_faults(&faults, &lacking)?;
     if chosen {
         security.set_uid_gid_source(UidGidSource::Custom);
     }
@@ -126,35 +141,6 @@ pub(super) fn groups_of(security: &Security) -> Result<Vec<u32>, Refusal> {
     let groups: Result<Vec<u32>, _> = words.map(str::parse).collect();
     let groups = groups.map_err(|_| Refusal::invalid("give numbers with commas between them, such as 100,2001"))?;
     check_count(groups.len(), MOST_GROUPS, "supplemental groups").map(|()| groups)
-}
-
-fn normalise_mounts(spec: &mut WorkloadSpec) -> Result<(), Refusal> {
-    check_count(spec.host_paths().len(), MOST_MOUNTS, "host paths")?;
-    let mut taken = BTreeSet::new();
-    for mount in spec.storage.iter_mut().flat_map(|storage| &mut storage.host_path) {
-        check_text(&mount.name).map_err(|refusal| refusal.within("name"))?;
-        mount.path = privileges::read_path(&mount.path).map_err(|refusal| refusal.within("path"))?;
-        mount.mount_path = privileges::read_path(&mount.mount_path).map_err(|refusal| refusal.within("mountPath"))?;
-        mount.read_only.get_or_insert(true);
-        // The engines read those marks as separators.
-        if mount.mount_path == "/"
-            || mount.mount_path.contains([',', ':', '"', '='])
-            || !taken.insert(&mount.mount_path)
-        {
-            let problem = "give each a path of its own, other than /, and without the marks , : \" =";
-            return Err(Refusal::invalid(problem).within("mountPath"));
-        }
-    }
-    // The engine makes a mount point as root.
-    let is_inside = |outer: &HostPath, inner: &HostPath| {
-        !outer.read_only() && inner.mount_path.strip_prefix(&outer.mount_path).is_some_and(|rest| rest.starts_with('/'))
-    };
-    if spec.host_paths().iter().any(|outer| spec.host_paths().iter().any(|inner| is_inside(outer, inner))) {
-        return Err(
-            Refusal::invalid("one is inside another that is writable; put them side by side").within("mountPath")
-        );
-    }
-    Ok(())
 }
 
 fn check_port(port: u32) -> Result<(), Refusal> {
@@ -185,7 +171,7 @@ fn normalise_ports(ports: &mut [Port], host_network: bool) -> Result<(), Refusal
 
 fn normalise_probe(probe: &mut Probe) -> Result<(), Refusal> {
     for (field, value, least) in [
-        ("initialDelaySeconds", probe.initial_delay_seconds, 0),
+        ("initialDelaySeconds", probe.initial_delay_seconds(), 0),
         ("periodSeconds", *probe.period_seconds.get_or_insert(10), 1),
         ("timeoutSeconds", *probe.timeout_seconds.get_or_insert(1), 1),
         ("successThreshold", *probe.success_threshold.get_or_insert(1), 1),
@@ -207,6 +193,7 @@ fn normalise_probe(probe: &mut Probe) -> Result<(), Refusal> {
             get.path = format!("/{}", get.path.trim_start_matches('/'));
             check_word::<Scheme>(get.scheme, "scheme").and_then(|_| check_port(get.port))
         }
+        (None, None) => Err(incomplete("give httpGet or tcpSocket")),
         _ => Err(Refusal::invalid("give one of httpGet and tcpSocket")),
     };
     checked.map_err(|refusal| refusal.within("handler"))

@@ -1,33 +1,38 @@
 //! Workloads and their pods, from submission until they leave the live state.
 
 mod apply;
+mod compose;
 mod container;
 mod displace;
+mod environment;
 mod imex;
 mod needs;
 mod networks;
 mod pod_needs;
 mod privileges;
 mod report;
+mod restrictions;
 mod retire;
 mod shape;
 mod steer;
+mod storage;
 mod submit;
 
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Actor, EndCause, EntityType, Eviction, Failure, Phase, Placement, PodEnd, PodRun, PodStatus, PosixUser, Readiness,
-    Refusal, Reservation, WorkloadName, WorkloadSpec, WorkloadSubmitted,
+    Actor, EndCause, EntityType, Eviction, Failure, Limit, Phase, Placement, PodEnd, PodRun, PodStatus, PosixUser,
+    Readiness, Refusal, Reservation, WorkloadName, WorkloadSpec, WorkloadSubmitted,
 };
 pub(crate) use apply::{apply, remove};
 pub(crate) use displace::displace_from;
 pub use imex::assign_imex_channels;
-pub(crate) use needs::read as read_submission;
+pub(crate) use needs::{DEFAULT_GRACE_SECONDS, USUAL_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission};
 pub use pod_needs::{gpu_share, limits};
 pub use privileges::project_uid;
 pub(crate) use privileges::read_allowed;
 pub(crate) use report::{record_report, report};
+pub use restrictions::stop_overdue;
 pub(crate) use retire::retire;
 use serde::{Deserialize, Serialize};
 pub use shape::{Role, Shape, gpu_bytes, gpu_charge, gpu_weight, is_fraction, may_use};
@@ -78,6 +83,11 @@ pub struct Workload {
     pub placed_at: Time,
     pub first_started_at: Option<Time>,
     pub finished_at: Option<Time>,
+    /// When the first pod of the running attempt started, and for how long earlier attempts ran.
+    pub running_since: Option<Time>,
+    pub ran: i64,
+    /// If that is why it is suspended.
+    stopped_by: i32,
 
     pub preemptions: u32,
     pub retries: u32,
@@ -179,6 +189,10 @@ impl Workload {
 
     pub fn project(&self) -> ProjectId {
         self.project
+    }
+
+    pub fn stopped_by(&self) -> Limit {
+        Limit::try_from(self.stopped_by).unwrap_or_default()
     }
 
     pub fn shape(&self) -> Shape<'_> {

@@ -1,63 +1,131 @@
 //! Checks a submission as a whole, fills in its defaults, and works out what it needs.
 
 use allot_bus_schemas::{
-    ErrorCode, Framework, NamedValue, Needs, Preemptibility, Priority, Refusal, SubmitWorkload, WorkloadKind,
-    WorkloadSpec, WorkloadSubmitted, keys,
+    ClusterSettings, ErrorCode, Framework, NamedValue, Needs, Preemptibility, Priority, Refusal, SubmitWorkload,
+    WorkloadKind, WorkloadSpec, WorkloadSubmitted,
+    fields::SPEC,
+    keys,
     limits::{GPUS_PER_WORKLOAD, PODS_PER_WORKLOAD},
 };
 
 use super::{Shape, container::normalise, networks::networks, pod_needs::pod_needs};
 use crate::{
-    ClusterId, ProjectId, State, WorkloadId,
+    ClusterId, State,
     names::{check_count, check_label, check_label_key, check_name, check_word},
-    organization::{find_pools, priority_value},
+    organization::{kind_defaults, priority_value, ratios},
+    policies::tree,
+    secrets::holders,
 };
 
-const DEFAULT_GRACE_SECONDS: u32 = 30;
+pub(crate) const DEFAULT_GRACE_SECONDS: u32 = 30;
 
-/// Whoever has a right to the GPUs waits this long for them.
-const LONGEST_GRACE_SECONDS: u32 = 300;
+/// Whoever has a right to the GPUs waits this long for them. A policy can raise the first as far as the second.
+pub(crate) const USUAL_LONGEST_GRACE_SECONDS: u32 = 300;
+const LONGEST_GRACE_SECONDS: usize = 3_600;
+
+const MOST_NAMED: usize = 256;
 
 /// Each retry writes to the log, and a program that fails at once retries at once.
 const MOST_RETRIES: usize = 1_000;
 
 const LOWEST_PROTECTED_PRIORITY: u32 = 100;
 
-pub(super) fn resolve(
-    state: &State,
-    cluster: ClusterId,
-    id: WorkloadId,
-    project: ProjectId,
-    submit: &SubmitWorkload,
-    default_pools: Vec<String>,
-) -> Result<WorkloadSubmitted, Refusal> {
-    let mut submitted = WorkloadSubmitted { id: id.0, project_id: project.0, ..read(submit, default_pools)? };
-    if let Some((needs, spec)) = submitted.needs.as_mut().zip(submitted.spec.as_ref()) {
-        needs.pool_ids = find_pools(state, cluster, &spec.node_pools).map_err(|r| r.within("spec.nodePools"))?;
-    }
-    Ok(submitted)
+/// What the cluster and the project give a workload that says nothing else.
+#[derive(Default)]
+pub(super) struct Usual {
+    pools: Vec<String>,
+    settings: ClusterSettings,
 }
 
-/// All of the event but its ids.
-pub(crate) fn read(submit: &SubmitWorkload, default_pools: Vec<String>) -> Result<WorkloadSubmitted, Refusal> {
-    check_name(&submit.name)?;
-    let kind = match check_word(submit.kind, "kind")? {
+impl Usual {
+    pub fn of(state: &State, cluster: ClusterId, pools: Vec<String>) -> Self {
+        Self { pools, settings: state.clusters.get(&cluster).and_then(|own| own.settings.clone()).unwrap_or_default() }
+    }
+}
+
+/// For a fault that a default or an asset could still mend. Nothing else here is `not-found`.
+pub(super) fn incomplete(message: impl Into<String>) -> Refusal {
+    Refusal::not_found(message)
+}
+
+/// Each is whether it is so, a field, and a message. Those that are `lacking` could be mended by a default.
+pub(super) fn check_faults(wrong: &[(bool, &str, &str)], lacking: &[(bool, &str, &str)]) -> Result<(), Refusal> {
+    let first = |faults: &[(bool, &str, &str)], refuse: fn(String) -> Refusal| {
+        let (_, field, message) = faults.iter().find(|(at_fault, ..)| *at_fault)?;
+        Some(refuse((*message).to_owned()).within(field))
+    };
+    first(wrong, Refusal::invalid).or_else(|| first(lacking, incomplete)).map_or(Ok(()), Err)
+}
+
+/// Once there are no more defaults to come.
+pub(super) fn as_final(mut refusal: Refusal) -> Refusal {
+    if refusal.code() == ErrorCode::NotFound {
+        refusal.set_code(ErrorCode::Invalid);
+    }
+    refusal
+}
+
+fn unless_incomplete<T>(outcome: Result<T, Refusal>) -> Result<(), Refusal> {
+    outcome.map(drop).or_else(|refusal| if refusal.code() == ErrorCode::NotFound { Ok(()) } else { Err(refusal) })
+}
+
+fn without_excluded(spec: &WorkloadSpec) -> Result<WorkloadSpec, Refusal> {
+    let mut stated = tree::of(spec)?;
+    tree::drop_excluded(SPEC, &mut stated);
+    tree::into_spec(stated)
+}
+
+/// Refuses what no policy or asset could make right.
+pub(crate) fn check_submission(submit: &SubmitWorkload) -> Result<(), Refusal> {
+    let mut own = submit.clone();
+    for (holder, spec) in holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec]) {
+        *spec = without_excluded(spec).map_err(|refusal| refusal.within(holder))?;
+    }
+    unless_incomplete(read(&own, &Usual::default()))
+}
+
+/// The same, for the part of a spec that an asset has.
+pub(crate) fn check_part_of_spec(spec: &WorkloadSpec) -> Result<(), Refusal> {
+    let mut spec = without_excluded(spec)?;
+    if spec.image.is_empty() {
+        spec.image = "any".into();
+    }
+    unless_incomplete(fill_defaults(&mut spec, (Priority::Low, String::new()), &[]))?;
+    unless_incomplete(pod_needs(&mut spec, &[], ratios(&ClusterSettings::default())?))?;
+    unless_incomplete(normalise(&mut spec, &mut Vec::new()))
+}
+
+pub(super) fn kind_of(submit: &SubmitWorkload) -> Result<WorkloadKind, Refusal> {
+    Ok(match check_word(submit.kind, "kind")? {
         WorkloadKind::Unspecified => WorkloadKind::Training,
         kind => kind,
-    };
+    })
+}
+
+/// Of specs that have had their policies' defaults. Returns the event without its ids, and warnings.
+pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSubmitted, Vec<String>), Refusal> {
+    check_name(&submit.name)?;
+    check_count(submit.data_sources.len(), MOST_NAMED, "data sources")?;
+    let (kind, ratios, mut warnings) = (kind_of(submit)?, ratios(&usual.settings)?, Vec::new());
+    let of_kind = kind_defaults(&usual.settings, kind, &submit.source_kind).map_err(|r| r.within("sourceKind"))?;
     let mut spec = submit.spec.clone().unwrap_or_default();
     let in_spec = |refusal: Refusal| refusal.within("spec");
-    fill_defaults(&mut spec, kind, default_pools).map_err(in_spec)?;
-    normalise(&mut spec).map_err(in_spec)?;
-    let master_spec = companion(submit.master_spec.as_ref(), &spec, kind, "masterSpec")?;
-    let leader_spec = companion(submit.leader_spec.as_ref(), &spec, kind, "leaderSpec")?;
+    fill_defaults(&mut spec, of_kind, &usual.pools).map_err(in_spec)?;
     let networks = networks(&spec).map_err(in_spec)?;
+    // First, since a spec that names no program may be whole in the end, and its amounts are to be checked all the same.
+    let worker = Some(pod_needs(&mut spec, &networks, ratios).map_err(in_spec)?);
+    normalise(&mut spec, &mut warnings).map_err(in_spec)?;
     let has_nics = |spec: &WorkloadSpec| spec.compute.as_ref().is_some_and(|own| !own.extended_resources.is_empty());
-    let pod = |own: &Option<WorkloadSpec>, field| {
+    let mut companion = |own: &Option<WorkloadSpec>, field| {
+        let Some(mut own) = own.clone() else { return Ok((None, None)) };
         // A master that goes without the workers' NICs goes without their networks.
-        let needs = |own| pod_needs(own, if has_nics(own) || !has_nics(&spec) { &networks } else { &[] });
-        own.as_ref().map(needs).transpose().map_err(|refusal| refusal.within(field))
+        let networks = if has_nics(&own) || !has_nics(&spec) { networks.as_slice() } else { &[] };
+        let needs = check_companion(&own, kind).and_then(|()| pod_needs(&mut own, networks, ratios));
+        let needs = needs.and_then(|needs| normalise(&mut own, &mut warnings).map(|()| needs));
+        needs.map(|needs| (Some(own), Some(needs))).map_err(|refusal| refusal.within(field))
     };
+    let (master_spec, master) = companion(&submit.master_spec, "masterSpec")?;
+    let (leader_spec, leader) = companion(&submit.leader_spec, "leaderSpec")?;
 
     let (workers_per_replica, min_replicas, max_replicas) =
         gang(&spec, kind, leader_spec.is_some()).map_err(in_spec)?;
@@ -65,9 +133,9 @@ pub(crate) fn read(submit: &SubmitWorkload, default_pools: Vec<String>) -> Resul
         priority: priority_value(spec.priority_class()),
         preemptible: spec.preemptibility() == Preemptibility::Preemptible,
         pool_ids: Vec::new(),
-        worker: Some(pod_needs(&spec, &networks).map_err(in_spec)?),
-        master: pod(&master_spec, "masterSpec")?,
-        leader: pod(&leader_spec, "leaderSpec")?,
+        worker,
+        master,
+        leader,
         workers_per_replica,
         min_replicas,
         max_replicas,
@@ -75,101 +143,79 @@ pub(crate) fn read(submit: &SubmitWorkload, default_pools: Vec<String>) -> Resul
         preferred_level: level(&spec.annotations, keys::PREFERRED_LEVEL)?,
     };
     check_size(Shape(&needs)).map_err(in_spec)?;
-    Ok(WorkloadSubmitted {
+    warnings.sort();
+    warnings.dedup();
+    let submitted = WorkloadSubmitted {
         name: submit.name.clone(),
         kind: kind.into(),
         spec: Some(spec),
         master_spec,
         leader_spec,
         needs: Some(needs),
+        source_kind: submit.source_kind.clone(),
         ..WorkloadSubmitted::default()
-    })
+    };
+    Ok((submitted, warnings))
 }
 
-fn fill_defaults(spec: &mut WorkloadSpec, kind: WorkloadKind, default_pools: Vec<String>) -> Result<(), Refusal> {
+fn fill_defaults(
+    spec: &mut WorkloadSpec,
+    (priority, category): (Priority, String),
+    pools: &[String],
+) -> Result<(), Refusal> {
     if check_word::<Priority>(spec.priority_class, "priorityClass")? == Priority::Unspecified {
-        spec.set_priority_class(match kind {
-            WorkloadKind::Workspace => Priority::High,
-            WorkloadKind::Inference => Priority::VeryHigh,
-            WorkloadKind::Training | WorkloadKind::Distributed | WorkloadKind::Unspecified => Priority::Low,
-        });
+        spec.set_priority_class(priority);
     }
+    if spec.category.is_empty() {
+        spec.category = category;
+    }
+    check_label("category", &spec.category).map_err(|refusal| refusal.within("category"))?;
     if check_word::<Preemptibility>(spec.preemptibility, "preemptibility")? == Preemptibility::Unspecified {
         let protected = priority_value(spec.priority_class()) >= LOWEST_PROTECTED_PRIORITY;
         spec.set_preemptibility(if protected { Preemptibility::NonPreemptible } else { Preemptibility::Preemptible });
     }
     if spec.node_pools.is_empty() {
-        spec.node_pools = default_pools;
+        spec.node_pools = pools.to_vec();
     }
     check_count(*spec.backoff_limit.get_or_insert(0) as usize, MOST_RETRIES, "retries")
         .map_err(|refusal| refusal.within("backoffLimit"))?;
-    if *spec.termination_grace_period_seconds.get_or_insert(DEFAULT_GRACE_SECONDS) > LONGEST_GRACE_SECONDS {
-        let refusal = Refusal::new(ErrorCode::Policy, format!("it is too long; give at most {LONGEST_GRACE_SECONDS}"));
-        return Err(refusal.within("terminationGracePeriodSeconds"));
-    }
+    check_count(spec.termination_grace_period_seconds() as usize, LONGEST_GRACE_SECONDS, "seconds of grace")
+        .map_err(|refusal| refusal.within("terminationGracePeriodSeconds"))?;
+    check_count(spec.labels.len().max(spec.annotations.len()), MOST_NAMED, "labels or annotations")?;
     spec.labels.iter().try_for_each(|label| check_label(&label.name, &label.value)).map_err(|r| r.within("labels"))?;
     spec.annotations.iter().try_for_each(|note| check_label_key(&note.name)).map_err(|r| r.within("annotations"))
 }
 
-/// A master's or leader's spec. It runs the workers' program, as they do, unless it says otherwise. Its resources,
-/// ports and probes are its own.
-fn companion(
-    own: Option<&WorkloadSpec>,
-    workers: &WorkloadSpec,
-    kind: WorkloadKind,
-    field: &str,
-) -> Result<Option<WorkloadSpec>, Refusal> {
-    let Some(own) = own else { return Ok(None) };
+fn check_companion(own: &WorkloadSpec, kind: WorkloadKind) -> Result<(), Refusal> {
     if kind != WorkloadKind::Distributed {
-        return Err(Refusal::invalid("only the kind Distributed has one; change the kind, or remove it").within(field));
+        return Err(Refusal::invalid("only the kind Distributed has one; change the kind, or remove it"));
     }
-    let mut pod = WorkloadSpec {
-        command: own.command.clone(),
-        args: own.args.clone(),
-        image: own.image.clone(),
-        working_dir: own.working_dir.clone(),
-        compute: own.compute.clone(),
-        node_affinity_required: own.node_affinity_required.clone(),
-        node_type: own.node_type.clone(),
-        tolerations: own.tolerations.clone(),
-        image_pull_policy: own.image_pull_policy,
-        security: own.security.clone(),
-        storage: own.storage.clone(),
-        ports: own.ports.clone(),
-        probes: own.probes.clone(),
-        create_home_dir: own.create_home_dir,
-        ..WorkloadSpec::default()
-    };
-    if pod != *own {
+    let stated = tree::of(own)?;
+    if SPEC.iter().any(|field| !field.describes_pod && stated.get(field.name).is_some()) {
         return Err(Refusal::invalid(
             "it may set only what describes one pod, such as command, image and compute; move its other fields to `spec`",
-        )
-        .within(field));
+        ));
     }
-    if pod.command.is_empty() && pod.image.is_empty() {
-        pod.command.clone_from(&workers.command);
-        if pod.args.is_empty() {
-            pod.args.clone_from(&workers.args);
+    Ok(())
+}
+
+fn replicas(spec: &WorkloadSpec, kind: WorkloadKind) -> Result<u32, Refusal> {
+    let Some(scaling) = spec.autoscaling else { return Ok(1) };
+    let least = scaling.min_replicas.unwrap_or(1);
+    let problem = match kind {
+        WorkloadKind::Inference if least > 0 && scaling.max_replicas.is_none_or(|most| most == least) => {
+            return Ok(least);
         }
-    }
-    if pod.image.is_empty() && pod.image_pull_policy == 0 {
-        pod.image_pull_policy = workers.image_pull_policy;
-    }
-    pod.security = pod.security.or_else(|| workers.security.clone());
-    pod.storage = pod.storage.or_else(|| workers.storage.clone());
-    pod.create_home_dir |= workers.create_home_dir;
-    for (own, workers) in [(&mut pod.image, &workers.image), (&mut pod.working_dir, &workers.working_dir)] {
-        if own.is_empty() {
-            own.clone_from(workers);
-        }
-    }
-    normalise(&mut pod).map_err(|refusal| refusal.within(field))?;
-    Ok(Some(pod))
+        WorkloadKind::Inference => "the number of replicas is fixed; give minReplicas from 1, and maxReplicas the same",
+        _ => "it is for the kind Inference; change the kind, or remove it",
+    };
+    Err(Refusal::invalid(problem).within("autoscaling"))
 }
 
 /// The workers in a replica, and the least and the most replicas.
 fn gang(spec: &WorkloadSpec, kind: WorkloadKind, nested: bool) -> Result<(u32, u32, u32), Refusal> {
     let framework = check_word::<Framework>(spec.distributed_framework, "distributedFramework")?;
+    let replicas = replicas(spec, kind)?;
     if kind != WorkloadKind::Distributed {
         let stated = [
             ("distributedFramework", framework != Framework::Unspecified),
@@ -181,11 +227,14 @@ fn gang(spec: &WorkloadSpec, kind: WorkloadKind, nested: bool) -> Result<(u32, u
             Some((field, _)) => {
                 Err(Refusal::invalid("it is for the kind Distributed; change the kind, or remove it").within(field))
             }
-            None => Ok((1, 1, 1)),
+            None => Ok((1, 1, replicas)),
         };
     }
     let workers = spec.num_workers.or(spec.min_replicas.filter(|_| !nested)).filter(|workers| *workers > 0);
-    let workers = workers.ok_or_else(|| Refusal::invalid("give a number of workers, from 1").within("numWorkers"))?;
+    let workers = workers.ok_or_else(|| {
+        let refuse = if spec.num_workers.is_some() { Refusal::invalid } else { incomplete };
+        refuse("give a number of workers, from 1").within("numWorkers")
+    })?;
     let (workers_per_replica, replicas) = if nested { (workers, 1) } else { (1, workers) };
     let least = spec.min_replicas.unwrap_or(replicas.min(spec.max_replicas.unwrap_or(replicas)));
     let most = spec.max_replicas.unwrap_or(replicas.max(least));

@@ -4,15 +4,20 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
     Compute, GpuRequestType, GpuShare, MatchExpression, MatchOperator, NetworkAttachment, NodeSelectorTerm, PodLimits,
-    PodNeeds, Refusal, TaintEffect, Toleration, TolerationOperator, WorkloadSpec, features, keys,
+    PodNeeds, Refusal, Source, TaintEffect, Toleration, TolerationOperator, WorkloadSpec, features, keys,
     limits::GPUS_PER_POD,
     units::{self, CORE, GPU},
 };
 
-use super::shape::{gpu_bytes, is_fraction, slices_in};
-use crate::names::{check_count, check_label, check_label_key, check_word};
+use super::{
+    needs::{check_faults, incomplete},
+    shape::{gpu_bytes, is_fraction, slices_in},
+};
+use crate::{
+    names::{check_count, check_label, check_label_key, check_word},
+    organization::Ratios,
+};
 
-const DEFAULT_MEMORY_BYTES: u64 = 100 << 20;
 const LEAST_BYTES: u64 = 1_000_000;
 const LEAST_CPU_LIMIT: u64 = CORE / 100;
 
@@ -22,14 +27,20 @@ const ASSUMED_PORTION: u64 = GPU / 10;
 /// The scheduler tests each of these against many nodes.
 const MOST_CONSTRAINTS: usize = 64;
 
-/// The spec must have been through [`super::container::normalise`].
-pub(super) fn pod_needs(spec: &WorkloadSpec, networks: &[NetworkAttachment]) -> Result<PodNeeds, Refusal> {
-    let none = Compute::default();
-    let mut needs = resources(spec.compute.as_ref().unwrap_or(&none)).map_err(|r| r.within("compute"))?;
+/// It writes the cluster's default limits into the spec. `ratios` are for CPU and for memory.
+pub(super) fn pod_needs(
+    spec: &mut WorkloadSpec,
+    networks: &[NetworkAttachment],
+    ratios: [Ratios; 2],
+) -> Result<PodNeeds, Refusal> {
+    let mut none = Compute::default();
+    let mut needs = resources(spec.compute.as_mut().unwrap_or(&mut none), ratios).map_err(|r| r.within("compute"))?;
+    let (spec, mounts) = (&*spec, spec.mounts());
+    let has = |wanted: fn(&Source<'_>) -> bool| mounts.iter().any(|mount| wanted(&mount.source));
     needs.affinity = affinity(spec)?;
     needs.tolerations = tolerations(&spec.tolerations).map_err(|refusal| refusal.within("tolerations"))?;
     needs.networks = networks.to_vec();
-    if !networks.is_empty() && spec.security.as_ref().is_some_and(|security| security.host_network) {
+    if !networks.is_empty() && spec.security.as_ref().is_some_and(|security| security.host_network()) {
         let problem = "a pod on the host's network cannot have further ones; remove this, or the annotation";
         return Err(Refusal::invalid(problem).within("security.hostNetwork"));
     }
@@ -38,7 +49,10 @@ pub(super) fn pod_needs(spec: &WorkloadSpec, networks: &[NetworkAttachment]) -> 
         (features::HOST_PROCESSES, !contained),
         (features::CONTAINERS, contained),
         (features::CONTAINER_GPUS, contained && needs.gpu_devices > 0),
-        (features::CONTAINER_MOUNTS, !spec.host_paths().is_empty()),
+        (features::CONTAINER_MOUNTS, !mounts.is_empty()),
+        (features::GIT, has(|source| matches!(source, Source::Git(_)))),
+        (features::S3, has(|source| matches!(source, Source::S3(_)))),
+        (features::NFS, has(|source| matches!(source, Source::Nfs(_)))),
         (features::CONTAINER_PROBES, contained && spec.readiness_probe().is_some()),
         (features::CONTAINER_PORTS, !spec.ports.is_empty()),
         (features::CONTAINER_NETWORKS, contained && !networks.is_empty()),
@@ -94,13 +108,25 @@ impl Pair {
         Ok(Self { request, limit })
     }
 
-    /// A default never exceeds the stated limit.
-    fn or_default(&self, default: u64) -> u64 {
-        self.request.unwrap_or(self.limit.map_or(default, |limit| limit.min(default)))
+    /// The request, and the limit if that comes from the cluster. `gpus` are millionths.
+    ///
+    /// A default request never exceeds the limit, and a default limit is never below the request.
+    fn with_defaults(&self, ratios: Ratios, gpus: u64, least_limit: u64) -> (u64, Option<u64>) {
+        let times = |amount: u64, millionths: u64| {
+            (u128::from(amount) * u128::from(millionths)).div_ceil(GPU.into()).min(units::MOST_BYTES.into()) as u64
+        };
+        let usual = match (gpus, self.limit) {
+            (0, None) => ratios.plain_request,
+            (0, Some(limit)) => times(limit, ratios.request_per_limit),
+            (_, limit) => times(ratios.request_per_gpu, gpus).min(limit.unwrap_or(u64::MAX)),
+        };
+        let request = self.request.unwrap_or(usual);
+        let limit = ratios.limit_per_gpu.filter(|_| gpus > 0 && self.limit.is_none());
+        (request, limit.map(|limit| times(limit, gpus).max(request).max(least_limit)))
     }
 }
 
-fn resources(compute: &Compute) -> Result<PodNeeds, Refusal> {
+fn resources(compute: &mut Compute, ratios: [Ratios; 2]) -> Result<PodNeeds, Refusal> {
     let portion = Pair::read("gpuPortion", compute.gpu_portion_request, compute.gpu_portion_limit, |number| {
         let portion = units::from_decimal(number, GPU).ok().filter(|portion| (1..=GPU).contains(portion));
         portion.ok_or_else(|| Refusal::invalid(format!("{number} is not a portion; give more than 0 and at most 1")))
@@ -124,23 +150,30 @@ fn resources(compute: &Compute) -> Result<PodNeeds, Refusal> {
             );
         }
     }
-    let devices = devices(compute, &portion, &gpu_memory)?;
+    let mut devices = devices(compute, &portion, &gpu_memory)?;
     let in_extended = |refusal: Refusal| refusal.within("extendedResources");
     let mut extended_resources = extended(compute).map_err(in_extended)?;
+    let is_whole = portion.request.is_none() && gpu_memory.request.is_none();
+    if !compute.mig_profile.is_empty() {
+        let count = if is_whole { std::mem::take(&mut devices) } else { 0 };
+        let name = format!("{}{}", keys::MIG_PREFIX, compute.mig_profile);
+        check_label_key(&name).map_err(|refusal| refusal.within("migProfile"))?;
+        extended_resources.insert(name, count.max(1).into());
+    }
     let (mig_profile, devices) = take_mig_devices(&mut extended_resources, devices).map_err(in_extended)?;
 
     let gpu_portion = if devices == 0 || gpu_memory.request.is_some() { 0 } else { portion.request.unwrap_or(GPU) };
     let scale = u64::from(devices) * if gpu_portion == 0 { ASSUMED_PORTION } else { gpu_portion };
-    let (default_cpu, default_memory) = match devices {
-        0 => (CORE / 10, DEFAULT_MEMORY_BYTES),
-        _ => ((CORE * scale).div_ceil(GPU), DEFAULT_MEMORY_BYTES * scale / GPU),
-    };
+    let (cpu_millicores, cpu_limit) = cpu.with_defaults(ratios[0], scale, LEAST_CPU_LIMIT);
+    let (memory_bytes, memory_limit) = memory.with_defaults(ratios[1], scale, LEAST_BYTES);
+    compute.cpu_core_limit = compute.cpu_core_limit.or(cpu_limit.map(|limit| units::to_decimal(limit, CORE)));
+    compute.cpu_memory_limit = compute.cpu_memory_limit.take().or(memory_limit.map(|limit| limit.to_string()));
     Ok(PodNeeds {
         gpu_devices: devices,
         gpu_portion: gpu_portion as u32,
         gpu_memory_bytes: gpu_memory.request.unwrap_or(0),
-        cpu_millicores: cpu.or_default(default_cpu),
-        memory_bytes: memory.or_default(default_memory),
+        cpu_millicores,
+        memory_bytes,
         extended_resources,
         mig_profile,
         ..PodNeeds::default()
@@ -174,19 +207,19 @@ fn devices(compute: &Compute, portion: &Pair, memory: &Pair) -> Result<u32, Refu
             "gpuMemoryRequest",
             "ask by portion or by memory, not both",
         ),
-        (portion.limit.is_some() && portion.request.is_none(), "gpuPortionLimit", "give gpuPortionRequest too"),
-        (memory.limit.is_some() && memory.request.is_none(), "gpuMemoryLimit", "give gpuMemoryRequest too"),
         (sliced && devices == 0, "gpuDevicesRequest", "a slice needs a GPU to be a slice of; ask for at least 1"),
-        (kind == GpuRequestType::Memory && memory.request.is_none(), "gpuRequestType", "give gpuMemoryRequest too"),
         (
             kind == GpuRequestType::Portion && memory.request.is_some(),
             "gpuRequestType",
             "make it `memory`, or ask by portion",
         ),
     ];
-    if let Some((_, field, message)) = faults.into_iter().find(|(at_fault, ..)| *at_fault) {
-        return Err(Refusal::invalid(message).within(field));
-    }
+    let lacking = [
+        (portion.limit.is_some() && portion.request.is_none(), "gpuPortionLimit", "give gpuPortionRequest too"),
+        (memory.limit.is_some() && memory.request.is_none(), "gpuMemoryLimit", "give gpuMemoryRequest too"),
+        (kind == GpuRequestType::Memory && memory.request.is_none(), "gpuRequestType", "give gpuMemoryRequest too"),
+    ];
+    check_faults(&faults, &lacking)?;
     check_count(devices as usize, GPUS_PER_POD as usize, "GPU devices in one pod")
         .map_err(|refusal| refusal.within("gpuDevicesRequest"))?;
     Ok(devices)
@@ -198,13 +231,14 @@ fn extended(compute: &Compute) -> Result<BTreeMap<String, u64>, Refusal> {
     for wanted in &compute.extended_resources {
         let name = &wanted.resource;
         check_label_key(name)?;
+        if wanted.quantity.is_empty() {
+            return Err(incomplete(format!("give {name} a quantity, such as 1")));
+        }
         let whole = wanted.quantity.trim().parse::<u64>().is_ok() || wanted.quantity.ends_with(char::is_alphabetic);
         let quantity = units::parse_bytes(&wanted.quantity).ok().filter(|_| whole);
         let quantity =
             quantity.ok_or_else(|| Refusal::invalid(format!("give {name} a whole quantity, such as 1 or 2Gi")))?;
-        if amounts.insert(name.clone(), quantity).is_some() {
-            return Err(Refusal::invalid(format!("{name} is listed twice; list it once")));
-        }
+        amounts.insert(name.clone(), quantity);
     }
     amounts.retain(|_, quantity| *quantity > 0);
     Ok(amounts)
@@ -215,12 +249,16 @@ fn affinity(spec: &WorkloadSpec) -> Result<Vec<NodeSelectorTerm>, Refusal> {
     check_terms(&terms).map_err(|refusal| refusal.within("nodeAffinityRequired"))?;
     if !spec.node_type.is_empty() {
         check_label(keys::NODE_TYPE, &spec.node_type).map_err(|refusal| refusal.within("nodeType"))?;
-        let values = vec![spec.node_type.clone()];
-        let of_type = MatchExpression { key: keys::NODE_TYPE.into(), operator: MatchOperator::In.into(), values };
-        terms.resize(terms.len().max(1), NodeSelectorTerm::default());
-        terms.iter_mut().for_each(|term| term.match_expressions.push(of_type.clone()));
+        require_node_types(&mut terms, std::slice::from_ref(&spec.node_type));
     }
     Ok(terms)
+}
+
+pub(super) fn require_node_types(terms: &mut Vec<NodeSelectorTerm>, types: &[String]) {
+    let of_type =
+        MatchExpression { key: keys::NODE_TYPE.into(), operator: MatchOperator::In.into(), values: types.to_vec() };
+    terms.resize(terms.len().max(1), NodeSelectorTerm::default());
+    terms.iter_mut().for_each(|term| term.match_expressions.push(of_type.clone()));
 }
 
 fn check_terms(terms: &[NodeSelectorTerm]) -> Result<(), Refusal> {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, ops::RangeInclusive};
 
 use allot_bus_schemas::{
-    Actor, ErrorCode, PosixUser, Refusal, SeccompProfile, UidGidSource, WorkloadSpec, WorkloadSubmitted,
+    Actor, ErrorCode, PosixUser, Refusal, SeccompProfile, Source, UidGidSource, WorkloadSpec, WorkloadSubmitted,
     privileges::{self, covers},
 };
 
@@ -20,8 +20,8 @@ const MOST_ALLOWED: usize = 256;
 
 const SAFE: [&str; 2] = ["IPC_LOCK", "NET_BIND_SERVICE"];
 
-/// Root in any container has these. With a host path, they would open other people's files.
-const SAFE_WITHOUT_HOST_PATHS: [&str; 10] =
+/// Root in any container has these. With shared storage, they would open other people's files.
+const SAFE_WITHOUT_SHARED_STORAGE: [&str; 10] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"];
 
 pub fn project_uid(project: ProjectId) -> u32 {
@@ -38,7 +38,7 @@ pub(crate) fn read_allowed(stated: &[String]) -> Result<Vec<String>, Refusal> {
 /// `own` is the user that the workload was given when it was submitted.
 pub(super) fn user_of(spec: &WorkloadSpec, own: &PosixUser) -> PosixUser {
     let security = spec.security.clone().unwrap_or_default();
-    let on_the_node = spec.image.is_empty() || !spec.host_paths().is_empty();
+    let on_the_node = spec.image.is_empty() || spec.has_shared_storage();
     let usual = if on_the_node { own.clone() } else { PosixUser::default() };
     match security.uid_gid_source() {
         UidGidSource::Unspecified => usual,
@@ -52,26 +52,31 @@ pub(super) fn user_of(spec: &WorkloadSpec, own: &PosixUser) -> PosixUser {
     }
 }
 
+/// Privileged mode is not among them: the policies decide that.
 fn needed_by(spec: &WorkloadSpec, own: &PosixUser) -> BTreeSet<String> {
     if spec.image.is_empty() {
         return BTreeSet::new();
     }
-    let (security, user, mounts) = (spec.security.clone().unwrap_or_default(), user_of(spec, own), spec.host_paths());
+    let (security, user, mounts) = (spec.security.clone().unwrap_or_default(), user_of(spec, own), spec.mounts());
+    let is_shared = spec.has_shared_storage();
     let is_own_group = |group: &u32| own.gid == Some(*group) || own.groups.contains(group);
     let stays_own = user.uid == own.uid && user.gid.iter().chain(&user.groups).all(is_own_group);
     let takes_a_port = spec.ports.iter().filter_map(|port| port.external).any(|port| !NODE_PORTS.contains(&port));
     let plain = [
-        (privileges::HOST_NETWORK, security.host_network || takes_a_port),
-        (privileges::HOST_IPC, security.host_ipc),
-        (privileges::PRIVILEGED, security.privileged),
+        (privileges::HOST_NETWORK, security.host_network() || takes_a_port),
+        (privileges::HOST_IPC, security.host_ipc()),
         (privileges::UNCONFINED, security.seccomp_profile_type() == SeccompProfile::Unconfined),
         // An image's set-user-id programs are one more way to choose a UID.
-        (privileges::ANY_USER, !mounts.is_empty() && (!stays_own || security.allow_privilege_escalation)),
+        (privileges::ANY_USER, is_shared && (!stays_own || security.allow_privilege_escalation())),
     ];
-    let is_safe = |name: &str| SAFE.contains(&name) || (mounts.is_empty() && SAFE_WITHOUT_HOST_PATHS.contains(&name));
+    let is_safe = |name: &str| SAFE.contains(&name) || (!is_shared && SAFE_WITHOUT_SHARED_STORAGE.contains(&name));
     (plain.into_iter().filter(|(_, needed)| *needed).map(|(word, _)| word.to_owned()))
         .chain(security.capabilities.iter().filter(|name| !is_safe(name)).map(|name| privileges::capability(name)))
-        .chain(mounts.iter().map(privileges::host_path))
+        .chain(mounts.iter().filter_map(|mount| match mount.source {
+            Source::HostPath(own) => Some(privileges::host_path(own)),
+            Source::Nfs(own) => Some(privileges::nfs(&own.server)),
+            _ => None,
+        }))
         .collect()
 }
 

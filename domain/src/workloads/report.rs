@@ -1,7 +1,8 @@
 //! What follows when a pod starts or ends: completion, a retry, failure, or a return to the queue.
 
 use allot_bus_schemas::{
-    EndCause, EvictionRule, Failure, PodEnd, PodEnded, PodReport, PodRun, PodStatus, PodUpdated, Refusal, change::Kind,
+    EndCause, EvictionRule, Failure, Limit, LimitReached, PodEnd, PodEnded, PodReport, PodRun, PodStatus, PodUpdated,
+    Refusal, change::Kind,
 };
 
 use super::{INTERRUPTIONS_KEPT, Pod, Stage, container::MOST_PORTS, displace::displace};
@@ -45,7 +46,12 @@ pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodRepo
     if starts {
         tx.emit(Kind::PodStarted(run))?;
     }
-    let Some(mut end) = report.end.clone() else { return Ok(()) };
+    let Some(mut end) = report.end.clone() else {
+        let is_idle = report.status.as_ref().is_some_and(|own| own.idle)
+            && tx.state.workload(WorkloadId(run.workload_id))?.is_idle();
+        let reached = LimitReached { workload_id: run.workload_id, limit: Limit::IdleGpu.into() };
+        return if is_idle { Ok(tx.emit(Kind::LimitReached(reached))?) } else { Ok(()) };
+    };
     [&mut end.message, &mut end.code].into_iter().for_each(tidy);
     tx.emit(Kind::PodEnded(PodEnded { run: Some(run), end: Some(end.clone()) }))?;
     if !expected && !end.is_success() {

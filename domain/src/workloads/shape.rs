@@ -16,6 +16,17 @@ pub enum Role {
     Worker,
 }
 
+impl Role {
+    /// The field that has its spec.
+    pub fn holder(self) -> &'static str {
+        match self {
+            Self::Master => "masterSpec",
+            Self::Leader => "leaderSpec",
+            Self::Worker => "spec",
+        }
+    }
+}
+
 /// A view of [`Needs`].
 #[derive(Clone, Copy)]
 pub struct Shape<'a>(pub &'a Needs);

@@ -1,47 +1,112 @@
 //! Submitting a workload.
 
 use allot_bus_schemas::{
-    ActionResult, EntityType, Outcome, Refusal, SubmitWorkload, Word, WorkloadSubmitted, change::Kind,
+    ActionResult, EntityType, Outcome, Refusal, SubmitWorkload, Values, Word, WorkloadSubmitted, change::Kind,
 };
+use prost::Message;
+use sha2::{Digest, Sha256};
 
-use super::{Stage, needs, privileges};
-use crate::{ClusterId, PoolId, ProjectId, State, Transaction, WorkloadId, decide::result, names::check_count};
+use super::{
+    Stage, Workload,
+    compose::{Composed, compose},
+    needs::Usual,
+    privileges,
+    restrictions::restrict,
+};
+use crate::{
+    ClusterId, PoolId, ProjectId, State, Transaction, WorkloadId,
+    assets::resolve_references,
+    decide::result,
+    names::check_count,
+    organization::find_pools,
+    policies,
+    secrets::{Vault, conceal, holders, open_any, reveal, seal_any, specs_of},
+};
 
 const MOST_WORKLOADS: usize = 2_000_000;
 
 pub(crate) fn submit(
     tx: &mut Transaction,
+    vault: &dyn Vault,
     cluster: ClusterId,
     submit: &SubmitWorkload,
 ) -> Result<ActionResult, Refusal> {
     let state = &tx.state;
-    let project = state.find(EntityType::Project, cluster.0, &submit.project).map_err(|r| r.within("project"))?;
-    let existing = state.names.get(EntityType::Workload, project, &submit.name).map(WorkloadId);
-
-    if let Some(existing) = existing.map(|id| state.workload(id)).transpose()? {
-        // Its pools are those that were the project's default then, which may not be today's.
-        let pools = existing.submitted.spec.as_ref().map(|spec| spec.node_pools.clone()).unwrap_or_default();
-        let again = needs::resolve(state, cluster, existing.id(), existing.project(), submit, pools)?;
-        let stated =
-            |own: &WorkloadSubmitted| (own.kind, own.spec.clone(), own.master_spec.clone(), own.leader_spec.clone());
-        if submit.if_absent && existing.stage != Stage::Deleting && stated(&again) == stated(&existing.submitted) {
-            return Ok(result_for(&again, Outcome::Unchanged));
-        }
-        let differing = if submit.if_absent { ", and a submitted workload cannot be changed" } else { "" };
-        return Err(Refusal::conflict(format!(
-            "workload {} exists ({}){differing}; choose another name, or `allot workload delete` it first",
-            state.full_name(existing),
-            existing.phase().word(),
-        )));
+    let project =
+        ProjectId(state.find(EntityType::Project, cluster.0, &submit.project).map_err(|r| r.within("project"))?);
+    if let Some(id) = state.names.get(EntityType::Workload, project.0, &submit.name) {
+        return submit_again(tx, vault, state.workload(WorkloadId(id))?, submit);
     }
-
     check_count(state.workloads.len() + 1, MOST_WORKLOADS, "workloads")?;
-    let (id, project) = (WorkloadId(state.next_id()), ProjectId(project));
-    let mut submitted = needs::resolve(state, cluster, id, project, submit, default_pools(state, cluster, project))?;
+    let (place, usual) =
+        (state.place_or_account(project.0), Usual::of(state, cluster, default_pools(state, cluster, project)));
+    let Composed { mut submitted, warnings, mut violations } = compose(state, vault, place, submit, &usual)?;
+    restrict(state, project, &mut submitted, &mut violations);
+    policies::refuse(violations)?;
+
+    submitted.project_id = project.0;
+    if let Some((needs, spec)) = submitted.needs.as_mut().zip(submitted.spec.as_ref()) {
+        needs.pool_ids = find_pools(state, cluster, &spec.node_pools).map_err(|r| r.within("spec.nodePools"))?;
+    }
     privileges::settle(state, cluster, tx.actor, &mut submitted)?;
-    let result = result_for(&submitted, Outcome::Created);
+    resolve_references(tx, vault, place, &mut submitted)?;
+    let mut values = Values::default();
+    specs_of(&mut submitted).for_each(|(holder, spec)| conceal(holder, spec, &mut values));
+    (submitted.id, submitted.sealed, submitted.fingerprint) =
+        (tx.state.next_id(), seal_any(vault, &values)?, fingerprint(submit).0);
+
+    let result = ActionResult { notes: warnings, ..result_for(&submitted, Outcome::Created) };
     tx.emit(Kind::WorkloadSubmitted(Box::new(submitted)))?;
     Ok(result)
+}
+
+/// It is the same workload if it is written the same, though policies may have changed since; or if it comes to the same.
+fn submit_again(
+    tx: &Transaction,
+    vault: &dyn Vault,
+    existing: &Workload,
+    submit: &SubmitWorkload,
+) -> Result<ActionResult, Refusal> {
+    let (state, mut old) = (&tx.state, WorkloadSubmitted::clone(&existing.submitted));
+    let (fingerprint, stated) = fingerprint(submit);
+    // Nobody else may test guesses at its values.
+    let may_compare = existing.creator == tx.actor || stated.values.is_empty();
+    if submit.if_absent && existing.stage != Stage::Deleting && may_compare {
+        let values = open_any(vault, old.sealed.as_ref())?;
+        let is_written_the_same = fingerprint == old.fingerprint
+            && stated.values.iter().all(|(slot, value)| values.values.get(slot).is_none_or(|old| old == value));
+        specs_of(&mut old).for_each(|(holder, spec)| reveal(holder, spec, &values));
+        // Its pools are those that were the project's default then, which may not be today's.
+        let usual = Usual::of(
+            state,
+            existing.cluster,
+            old.spec.as_ref().map(|spec| spec.node_pools.clone()).unwrap_or_default(),
+        );
+        let specs =
+            |own: &WorkloadSubmitted| (own.kind, own.spec.clone(), own.master_spec.clone(), own.leader_spec.clone());
+        let again = || compose(state, vault, state.place_or_account(old.project_id), submit, &usual);
+        if is_written_the_same || again().is_ok_and(|again| specs(&again.submitted) == specs(&old)) {
+            return Ok(result_for(&old, Outcome::Unchanged));
+        }
+    }
+    let differing = match (submit.if_absent, may_compare) {
+        (false, _) => "",
+        (true, true) => ", and a submitted workload cannot be changed",
+        (true, false) => ", and only its creator can compare its environment",
+    };
+    Err(Refusal::conflict(format!(
+        "workload {} exists ({}){differing}; choose another name, or `allot workload delete` it first",
+        state.full_name(existing),
+        existing.phase().word(),
+    )))
+}
+
+/// With the values that it leaves out.
+fn fingerprint(submit: &SubmitWorkload) -> (Vec<u8>, Values) {
+    let (mut own, mut values) = (SubmitWorkload { if_absent: false, ..submit.clone() }, Values::default());
+    holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec])
+        .for_each(|(holder, spec)| conceal(holder, spec, &mut values));
+    (Sha256::digest(own.encode_to_vec()).to_vec(), values)
 }
 
 fn default_pools(state: &State, cluster: ClusterId, project: ProjectId) -> Vec<String> {

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     Survey,
-    Look,
+    Look {
+        with_activity: bool,
+    },
     /// Has the driver itself keep a cgroup's processes to this much of a GPU's memory.
     Limit {
         uuid: String,
@@ -90,6 +92,8 @@ pub struct DeviceLook {
     pub free_bytes: u64,
     /// Each with the bytes that it holds.
     pub processes: Vec<(i32, u64)>,
+    /// Those that may have computed since the last look.
+    pub busy: Vec<i32>,
 }
 
 impl Device {

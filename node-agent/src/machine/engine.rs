@@ -1,10 +1,6 @@
 //! The container engine, which is driven through its command line. Podman and Docker share nearly all of that.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Stdio,
-    time::Duration,
-};
+use std::{path::Path, process::Stdio, time::Duration};
 
 use allot_bus_schemas::Finding;
 use anyhow::{Context, bail};
@@ -12,6 +8,7 @@ use prost::Message;
 use serde_json::Value;
 use tokio::{process::Command, time::timeout};
 
+use super::programs::{on_path, output_of};
 use crate::{Settings, cgroups::Cgroups};
 
 /// For every command but pulling and waiting. Creating a container of a large image can take minutes.
@@ -39,12 +36,6 @@ pub struct Engine {
     pub major: u32,
     #[prost(uint32, tag = 8)]
     pub minor: u32,
-}
-
-fn on_path(program: impl AsRef<Path>) -> Option<PathBuf> {
-    let folders: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or(crate::PATH.into())).collect();
-    let stated = (program.as_ref().components().count() > 1).then(|| std::path::absolute(&program).ok()).flatten();
-    stated.into_iter().chain(folders.into_iter().map(|folder| folder.join(&program))).find(|path| path.is_file())
 }
 
 impl Engine {
@@ -124,18 +115,11 @@ impl Engine {
 
     /// What it prints, or else its complaint.
     pub async fn ask(&self, words: &[impl AsRef<str>]) -> anyhow::Result<String> {
-        self.ask_within(PATIENCE, words).await
+        Self::finish(&mut self.command(words), PATIENCE).await
     }
 
-    pub async fn ask_within(&self, patience: Duration, words: &[impl AsRef<str>]) -> anyhow::Result<String> {
-        let done =
-            timeout(patience, self.command(words).output()).await.context("the container engine took too long")??;
-        if !done.status.success() {
-            let complaint = String::from_utf8_lossy(&done.stderr);
-            let last = complaint.lines().rfind(|line| !line.trim().is_empty() && !line.contains("--help"));
-            bail!("{}", last.map_or(done.status.to_string(), |line| line.trim_start_matches("Error: ").to_owned()));
-        }
-        Ok(String::from_utf8_lossy(&done.stdout).trim().to_owned())
+    pub async fn finish(command: &mut Command, patience: Duration) -> anyhow::Result<String> {
+        output_of(command, patience, |line| !line.contains("--help")).await
     }
 
     /// `kind` is `image`, `container` or `network`.

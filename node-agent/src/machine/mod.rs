@@ -8,3 +8,5 @@ pub mod networks;
 pub mod nics;
 pub mod numa;
 pub mod pci;
+pub mod programs;
+pub mod storage_classes;

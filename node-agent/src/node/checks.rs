@@ -61,7 +61,7 @@ impl Node {
         find(
             !root,
             "not-root",
-            "without root there are no further networks, and containers have no host paths or probes",
+            "without root there are no further networks, and containers have no storage or probes",
             AS_ROOT,
         );
         let cause = self

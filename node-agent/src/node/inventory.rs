@@ -1,6 +1,6 @@
 //! What the node has and can do, and for what it cannot, why.
 
-use std::{collections::BTreeMap, net::TcpListener, thread};
+use std::{collections::BTreeMap, net::TcpListener, path::Path, thread};
 
 use allot_bus_schemas::{Finding, Inventory, features, units::CORE};
 use nix::unistd::geteuid;
@@ -14,6 +14,7 @@ use crate::{
         engine::Engine,
         networks::{self, Network},
         nics::Nic,
+        programs::on_path,
     },
 };
 
@@ -46,6 +47,9 @@ impl Node {
         machine.engine = engine.map_err(|finding| machine.inventory.findings.push(finding)).ok().flatten();
         self.add_networks(&mut machine);
         self.add_features(&mut machine);
+        let (classes, unusable) = self.storage_classes.describe();
+        machine.inventory.storage_classes = classes;
+        machine.inventory.findings.extend(unusable);
         machine.inventory.findings.extend(self.unenforced());
         *lock(&self.machine) = machine;
         self.publish();
@@ -135,11 +139,16 @@ impl Node {
         let publishes = no_address.is_none();
         inventory.findings.extend(no_address);
         let engine_that = |can: fn(&Engine) -> bool| engine.as_ref().is_some_and(can);
+        let mounts_with =
+            |programs: &[&str]| engine.is_some() && root && programs.iter().all(|own| on_path(own).is_some());
         let able = [
             (features::HOST_PROCESSES, settings.runs_host_processes()),
             (features::CONTAINERS, engine.is_some()),
             (features::CONTAINER_GPUS, engine.is_some() && no_cdi.is_none()),
             (features::CONTAINER_MOUNTS, engine.is_some() && root),
+            (features::GIT, mounts_with(&["git"])),
+            (features::S3, mounts_with(&["rclone", "fusermount3"]) && Path::new("/dev/fuse").exists()),
+            (features::NFS, mounts_with(&["mount.nfs"])),
             (features::CONTAINER_PROBES, engine.is_some() && root),
             (
                 features::CONTAINER_PORTS,

@@ -1,6 +1,7 @@
 //! A real node: its machine, its GPUs and its runs, and the inventory that they add up to.
 
 mod checks;
+mod idle;
 mod inventory;
 mod oversee;
 mod plan;
@@ -15,7 +16,7 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{Assignment, EndCause, Finding, Inventory, Output, OutputRequest, PodEnd};
+use allot_bus_schemas::{Assignment, EndCause, Finding, Inventory, Output, OutputRequest, PodEnd, PodSecrets, Refusal};
 use inventory::Machine;
 use oversee::Overseer;
 use tokio::sync::{Notify, oneshot, watch};
@@ -25,12 +26,13 @@ use crate::{
     cgroups::Cgroups,
     gpus::Gpus,
     lock,
+    machine::storage_classes::StorageClasses,
     pods::{
         self,
         folder::{Exit, Folder},
         launch::Launch,
         serve,
-        watch::Progress,
+        watch::{Progress, Shepherd},
     },
     reconcile::RunKey,
 };
@@ -52,6 +54,7 @@ pub struct Node {
     /// The doctor has none, and so can run beside an agent.
     pods: Option<Pods>,
     cgroups: Result<Cgroups, String>,
+    storage_classes: StorageClasses,
     machine: Mutex<Machine>,
     gpus: Mutex<Gpus>,
     /// Whoever holds it is the one who asks the driver.
@@ -67,13 +70,13 @@ pub struct Node {
 struct Run {
     launch: Launch,
     folder: Folder,
-    killed: Notify,
+    noted: Notify,
     is_stuck: AtomicBool,
 }
 
 impl Run {
     fn new(launch: Launch, folder: Folder) -> Arc<Self> {
-        Arc::new(Self { launch, folder, killed: Notify::new(), is_stuck: AtomicBool::new(false) })
+        Arc::new(Self { launch, folder, noted: Notify::new(), is_stuck: AtomicBool::new(false) })
     }
 
     fn is_fraction(&self) -> bool {
@@ -97,6 +100,7 @@ impl Node {
             let launch = folder.launch().unwrap_or_default();
             lock(&node.runs).insert(key, Run::new(launch, folder));
         }
+        node.storage_classes.first_look().await;
         node.survey().await;
         Ok(Arc::new(node))
     }
@@ -104,6 +108,7 @@ impl Node {
     /// What an agent with these settings would report, with what else its operator should know. It stops no process.
     pub async fn examine(settings: Settings, identity: Identity) -> Inventory {
         let node = Self::new(settings, identity, None);
+        node.storage_classes.first_look().await;
         node.survey().await;
         let mut inventory = node.inventory.borrow().clone();
         inventory.findings.extend(node.further_findings(&inventory));
@@ -113,6 +118,7 @@ impl Node {
     fn new(settings: Settings, identity: Identity, pods: Option<Pods>) -> Self {
         Self {
             cgroups: Cgroups::find().map_err(|error| error.to_string()),
+            storage_classes: StorageClasses::watch(&settings.storage_class),
             machine: Mutex::default(),
             gpus: Mutex::new(Gpus::new(&identity.folder)),
             overseer: tokio::sync::Mutex::default(),
@@ -143,6 +149,7 @@ impl Node {
         &self,
         key: RunKey,
         assignment: Option<Assignment>,
+        secrets: Result<PodSecrets, Refusal>,
         stop: oneshot::Receiver<()>,
         tell: impl Fn(Progress),
     ) {
@@ -151,16 +158,16 @@ impl Node {
             assignment.iter().flat_map(|assignment| &assignment.gpus).map(|gpu| gpu.uuid.clone()).collect();
         let shepherd = match assignment.filter(|assignment| !(folder.exists() || assignment.stop || assignment.started))
         {
-            Some(assignment) => self.start(key, assignment).await.map(Some),
+            Some(assignment) => self.start(key, assignment, secrets).await.map(Some),
             None => Ok(None),
         };
         let run = lock(&self.runs).get(&key).cloned();
         let mut end = match shepherd {
             Ok(shepherd) => {
                 let ((pass_on, passed_on), never) = (oneshot::channel(), Notify::new());
-                let killed = run.as_ref().map_or(&never, |run| &run.killed);
+                let noted = run.as_ref().map_or(&never, |run| &run.noted);
                 tokio::select! {
-                    end = pods::watch::see_through(&folder, shepherd, passed_on, killed, &tell) => end,
+                    end = pods::watch::see_through(&folder, shepherd, passed_on, noted, &tell) => end,
                     end = self.time_the_stop(run.as_deref(), stop, pass_on) => end,
                 }
             }
@@ -202,7 +209,13 @@ impl Node {
         std::future::pending().await
     }
 
-    async fn start(&self, key: RunKey, assignment: Assignment) -> anyhow::Result<tokio::process::Child> {
+    async fn start(
+        &self,
+        key: RunKey,
+        assignment: Assignment,
+        secrets: Result<PodSecrets, Refusal>,
+    ) -> anyhow::Result<Shepherd> {
+        let secrets = secrets.map_err(|refusal| plan::PodsOwnFault(refusal.to_string()))?;
         let (folder, mut launch) = (self.folder(key), self.plan(key, assignment)?);
         // Before anything is made, so that whatever is made can be found again.
         let held = folder.create(&launch)?;
@@ -213,7 +226,7 @@ impl Node {
             launch.set_enforcement(self.make_room_for(&launch).await);
             folder.record_launch(&launch)?;
         }
-        Ok(pods::watch::spawn(&folder, held)?)
+        Ok(pods::watch::spawn(&folder, held, &secrets).await?)
     }
 
     pub(crate) async fn read_output(&self, request: OutputRequest) -> Output {

@@ -14,7 +14,7 @@ use nix::{
 };
 use tokio::time::sleep;
 
-use super::{Node, Run};
+use super::{Node, Run, idle::IdleClocks};
 use crate::{
     cgroups::Cgroup,
     gpus::{
@@ -35,6 +35,7 @@ const SURVEY_EVERY: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Overseer {
     driver: Driver,
+    idle: IdleClocks,
     /// Whose each GPU process was at the last look. One that is ending can no longer be traced.
     owners: BTreeMap<i32, RunKey>,
     /// What each fraction used of each GPU at the last look.
@@ -78,7 +79,7 @@ impl Node {
         let overseer = &mut *self.overseer.lock().await;
         self.ask(overseer, &Request::Survey).await;
         if overseer.driver.is_loaded() {
-            self.ask(overseer, &Request::Look).await;
+            self.ask(overseer, &self.request_to_look()).await;
         }
         let whole = lock(&self.gpus).devices().iter().find(|device| device.mig.is_none()).cloned();
         let Some(whole) = whole else { return Enforcement::Unspecified };
@@ -91,6 +92,10 @@ impl Node {
         if overseer.takes_limits { Enforcement::Hard } else { Enforcement::Watched }
     }
 
+    fn request_to_look(&self) -> Request {
+        Request::Look { with_activity: lock(&self.runs).values().any(|run| run.idle_limit().is_some()) }
+    }
+
     pub(super) async fn look(&self) {
         let overseer = &mut *self.overseer.lock().await;
         let has_crashed = !overseer.driver.is_loaded() && !lock(&self.gpus).devices().is_empty();
@@ -99,7 +104,7 @@ impl Node {
             self.ask(overseer, &Request::Survey).await;
         }
         if overseer.driver.is_loaded() {
-            self.ask(overseer, &Request::Look).await;
+            self.ask(overseer, &self.request_to_look()).await;
             self.publish();
         }
     }
@@ -156,6 +161,8 @@ impl Node {
         for device in look.devices.iter().filter(|device| !device.lost) {
             self.police(overseer, device, &runs, &before);
         }
+        let busy = || look.devices.iter().flat_map(|device| &device.busy);
+        overseer.idle.advance(&runs, |key| busy().any(|pid| overseer.owners.get(pid) == Some(&key)));
         overseer.seen = runs.into_keys().collect();
     }
 
@@ -187,7 +194,7 @@ impl Node {
             let (key, run) = &sharers[place];
             // First, so that the shepherd finds it when the pod dies of the kill.
             run.folder.record_kill(&explain(verdict, &tenants[place])).ok();
-            run.killed.notify_one();
+            run.noted.notify_one();
             for (pid, _) in processes(*key).filter(|(pid, _)| *pid > 1) {
                 kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
             }

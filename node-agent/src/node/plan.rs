@@ -1,6 +1,6 @@
 //! From an assignment to a launch: whether this node lets the pod run as it asks, and what of the node it gets.
 
-use std::{collections::BTreeSet, fs, net::IpAddr};
+use std::{collections::BTreeSet, fs, net::IpAddr, path::PathBuf};
 
 use allot_bus_schemas::{Assignment, PodNeeds, privileges, units::CORE};
 use anyhow::{Context, bail, ensure};
@@ -10,7 +10,7 @@ use crate::{
     cgroups::Pin,
     gpus::messages::Device,
     lock,
-    machine::{cdi, device_files, nics, numa::NumaNode, pci::Place},
+    machine::{cdi, device_files, nics, numa::NumaNode, pci::Place, storage_classes},
     pods::{
         launch::{Attachment, Launch},
         serve,
@@ -26,7 +26,7 @@ const RDMA_CONNECTIONS: &str = "/dev/infiniband/rdma_cm";
 /// No other node would do better. Any other error before a pod has a shepherd is the node's, and the pod queues again.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct PodsOwnFault(String);
+pub struct PodsOwnFault(pub String);
 
 impl Node {
     pub(super) fn plan(&self, key: RunKey, assignment: Assignment) -> anyhow::Result<Launch> {
@@ -86,7 +86,10 @@ impl Node {
             launch.cgroup.take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));
             launch.devices = gpus.iter().map(|gpu| format!("{}={}", cdi::KIND, gpu.uuid)).chain(files).collect();
             let own_files = [&self.identity.folder, &self.identity.file].into_iter().flat_map(fs::canonicalize);
-            launch.protected = own_files.map(|path| path.to_string_lossy().into_owned()).collect();
+            let volumes = settings.storage_class.iter().map(|(_, folder)| storage_classes::volumes_in(folder));
+            launch.protected = own_files.chain(volumes).map(|path| path.to_string_lossy().into_owned()).collect();
+            let folder = |(class, folder): &(String, PathBuf)| (class.clone(), folder.to_string_lossy().into_owned());
+            launch.storage_classes = settings.storage_class.iter().map(folder).collect();
             launch.publish_address = match settings.publish_address {
                 Some(IpAddr::V6(address)) => format!("[{address}]"),
                 address => address.map(|address| address.to_string()).unwrap_or_default(),
@@ -110,11 +113,8 @@ impl Node {
             bail!("the node no longer allows {privilege}");
         }
         let may_be_anyone = launch.allowed.iter().any(|allowed| allowed == privileges::ANY_USER);
-        let is_bound = if spec.image.is_empty() {
-            settings.switches_user()
-        } else {
-            !spec.host_paths().is_empty() && !may_be_anyone
-        };
+        let is_bound =
+            if spec.image.is_empty() { settings.switches_user() } else { spec.has_shared_storage() && !may_be_anyone };
         let groups = user.groups.iter().copied().chain([user.gid.unwrap_or(0)]).filter(|group| *group != COMMON_GROUP);
         let least = groups.chain([user.uid.unwrap_or(0)]).min().unwrap_or(0);
         ensure!(

@@ -2,11 +2,13 @@
 
 use std::{
     convert::Infallible,
+    ffi::OsString,
     fs::{DirBuilder, File},
     io::{self, Write},
     os::{
         fd::AsFd,
         unix::{
+            ffi::OsStringExt,
             fs::{DirBuilderExt, chown, fchown},
             process::CommandExt,
         },
@@ -21,7 +23,7 @@ use nix::sched::{CloneFlags, setns};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::{folder::Folder, launch::Launch, network};
+use super::{folder::Folder, launch::Launch, network, secrets};
 
 /// Why the program was not started.
 #[derive(Serialize, Deserialize)]
@@ -45,13 +47,13 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
 }
 
 fn enter(folder: &Folder) -> anyhow::Result<Infallible> {
-    let launch = folder.launch()?;
-    let spec = launch.spec();
+    let (secrets, launch) = (secrets::receive(io::stdin())?, folder.launch()?);
+    let (spec, variables) = (launch.spec(), secrets::environment(&launch, &secrets)?);
     launch.cgroup.iter().try_for_each(|cgroup| cgroup.join()).context("cannot confine it")?;
     if let Some(namespace) = network::namespace(&launch) {
         setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET).context("cannot give it its networks")?;
     }
-    let home = spec.create_home_dir.then(|| own_folder(folder, &launch, "home")).transpose()?;
+    let home = spec.create_home_dir().then(|| own_folder(folder, &launch, "home")).transpose()?;
     if spec.working_dir.is_empty() {
         std::env::set_current_dir(own_folder(folder, &launch, "work")?)?;
     }
@@ -75,7 +77,8 @@ fn enter(folder: &Folder) -> anyhow::Result<Infallible> {
         .env_clear()
         .env("PATH", crate::PATH)
         .envs(launch.environment())
-        .envs(home.map(|home| ("HOME", home)));
+        .envs(home.map(|home| ("HOME", home)))
+        .envs(variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
     Err(command.stdin(Stdio::null()).exec()).with_context(|| format!("cannot start {program:?}"))
 }
 

@@ -6,10 +6,12 @@
 //! | `lock` | Nothing. It is locked for as long as the shepherd lives |
 //! | `state.pb` | How far the shepherd has got |
 //! | `killed.pb` | Why the agent last killed one of its processes |
+//! | `idle` | That its GPUs have done nothing for as long as they may |
 //! | `network.N` | That a network is attached, or may be |
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
 //! | `start/` | What its container sees as `/.allot` |
+//! | `scratch/` | Its empty folders, repositories and files on their way to a bucket |
 //! | `work/`, `home/` | The pod's own, and all of this that its user can read |
 //!
 //! An agent and a shepherd may be of different versions, so the records are protobuf, which passes over new fields.
@@ -164,6 +166,14 @@ impl Folder {
 
     pub fn record_kill(&self, why: &Finding) -> io::Result<()> {
         self.write("killed.pb", &why.encode_to_vec())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.0.join("idle").exists()
+    }
+
+    pub fn record_idle(&self, is_idle: bool) -> io::Result<()> {
+        if is_idle { self.write("idle", b"") } else { fs::remove_file(self.0.join("idle")) }
     }
 
     /// A power cut can leave the file empty, which counts as no record.

@@ -1,6 +1,9 @@
 //! All that is decided about a run before it starts. It is stored, so that whoever comes after a crash can undo it.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
 
 use allot_bus_schemas::{Assignment, Enforcement, PosixUser, Security, WorkloadSpec};
 use prost::Message;
@@ -57,6 +60,9 @@ pub struct Launch {
     pub protected: Vec<String>,
     #[prost(string, tag = 34)]
     pub publish_address: String,
+    /// Their folders.
+    #[prost(btree_map = "string, string", tag = 35)]
+    pub storage_classes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Message)]

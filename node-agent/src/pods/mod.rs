@@ -9,8 +9,10 @@ mod network;
 mod output;
 mod process;
 mod readiness;
+pub mod secrets;
 pub mod serve;
 pub mod shepherd;
+mod storage;
 mod tidy;
 pub mod tree;
 pub mod watch;
@@ -113,8 +115,9 @@ pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
         cgroup.destroy().await;
     }
     let detached = network::detach(folder, launch).await;
-    for own in ["home", container::program::STARTER_FOLDER] {
+    let unbound = mounts::unbind_all(launch).context("cannot remove its mount points");
+    for own in ["home", container::program::STARTER_FOLDER, storage::SCRATCH] {
         tidy::remove_tree(&folder.path().join(own)).await;
     }
-    mounts::unbind_all(launch).context("cannot remove its mount points").and(detached).and(removed)
+    unbound.and(detached).and(removed)
 }

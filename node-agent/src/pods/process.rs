@@ -1,8 +1,11 @@
 //! A pod as processes of the host, beneath their shepherd.
 
 use std::{
-    io::{self, PipeWriter, Read},
-    os::unix::process::CommandExt,
+    io::{PipeWriter, Read},
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
     sync::Arc,
     time::Duration,
 };
@@ -25,7 +28,7 @@ use tokio::{
 use super::{
     enter::Complaint,
     folder::Exit,
-    network, readiness,
+    network, readiness, secrets,
     shepherd::{Ending, Pod},
     tree,
 };
@@ -54,14 +57,20 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
     Ok(ending.into_exit(launch))
 }
 
-/// The helper confines itself and becomes the program. If it cannot, it says why on the pipe that is its standard input.
+/// The helper confines itself and becomes the program. Its standard input is a socket, on which it gets the secrets, and says why if it cannot.
 fn start(pod: &Pod, sink: &PipeWriter) -> anyhow::Result<Pid> {
-    let (mut complaints, complain) = io::pipe()?;
+    let (mut complaints, complain) = UnixStream::pair()?;
     let mut command = Helper::EnterPod { folder: pod.folder.path().to_owned() }.command();
     // In a group of its own, or a script's `kill 0` would reach the shepherd.
-    command.env_clear().process_group(0).stdin(complain).stdout(sink.try_clone()?).stderr(sink.try_clone()?);
+    command
+        .env_clear()
+        .process_group(0)
+        .stdin(OwnedFd::from(complain))
+        .stdout(sink.try_clone()?)
+        .stderr(sink.try_clone()?);
     let mut child = command.spawn()?;
     drop(command);
+    secrets::send(&complaints, &pod.secrets)?;
     let mut said = Vec::new();
     if complaints.read_to_end(&mut said)? == 0 {
         return Ok(Pid::from_raw(child.id().cast_signed()));

@@ -24,7 +24,7 @@ pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
         if let Err(error) = entered {
             return pod.note(|state| state.status.notice = Some(failing(&error)));
         }
-        thread::sleep(Duration::from_secs(probe.initial_delay_seconds.into()));
+        thread::sleep(Duration::from_secs(probe.initial_delay_seconds().into()));
         let (mut passing, mut streak, mut has_been_ready) = (false, 0, false);
         loop {
             let outcome = ask(&probe);

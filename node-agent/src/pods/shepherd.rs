@@ -5,13 +5,13 @@
 
 use std::{
     io::{self, PipeWriter, Write},
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, mpsc},
     thread,
     time::Duration,
 };
 
-use allot_bus_schemas::{EndCause, PodEnd, PodStatus, Readiness, codes, units::format_bytes};
+use allot_bus_schemas::{EndCause, PodEnd, PodSecrets, PodStatus, Readiness, codes, units::format_bytes};
 use nix::{
     sys::{
         prctl,
@@ -19,13 +19,16 @@ use nix::{
     },
     unistd::{Pid, setsid},
 };
-use tokio::signal::unix::{self, SignalKind};
+use tokio::{
+    process::Child,
+    signal::unix::{self, SignalKind},
+};
 
 use super::{
     container,
     folder::{Exit, Folder, State},
     launch::Launch,
-    output, process, release,
+    output, process, release, secrets, storage,
 };
 use crate::lock;
 
@@ -41,6 +44,9 @@ const RECORD_AGAIN: Duration = Duration::from_secs(1);
 pub struct Pod {
     pub folder: Folder,
     pub launch: Launch,
+    pub secrets: PodSecrets,
+    /// Where each is mounted, and by which process.
+    pub buckets: Mutex<Vec<(PathBuf, Child)>>,
     state: Mutex<State>,
 }
 
@@ -74,7 +80,8 @@ pub struct Ending {
 
 pub fn run(folder: &Path) -> anyhow::Result<()> {
     let folder = Folder::at(folder);
-    let pod = Arc::new(Pod { launch: folder.launch()?, folder, state: Mutex::default() });
+    let (secrets, buckets, state) = (secrets::receive(io::stdout())?, Mutex::default(), Mutex::default());
+    let pod = Arc::new(Pod { launch: folder.launch()?, folder, secrets, buckets, state });
     setsid()?;
     prctl::set_name(c"allot-shepherd")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -92,6 +99,11 @@ async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
     let mut exit = see_through(pod, &sink, stops).await.unwrap_or_else(|error| Exit::not_started(&error));
     if !exit.started && exit.end.cause() == EndCause::Exited {
         writeln!(sink, "allot: {}", exit.end.message).ok();
+    }
+    if let Err(error) = storage::finish_uploads(pod).await
+        && exit.end.is_success()
+    {
+        (exit.end.exit_code, exit.end.message) = (Some(1), error.to_string());
     }
     if let Err(error) = release(&pod.folder, &pod.launch).await {
         writeln!(sink, "allot: {error:#}").ok();

@@ -1,11 +1,12 @@
 //! The agent's side of a run: following its shepherd to the end, and cleaning up if there is none.
 
-use std::{fs::File, io, process::Stdio, time::Duration};
+use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
 
-use allot_bus_schemas::{PodEnd, PodStatus};
+use allot_bus_schemas::{PodEnd, PodSecrets, PodStatus};
 use nix::sys::signal::{Signal, kill};
 use tokio::{
-    io::AsyncReadExt,
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::UnixStream,
     process::{Child, Command},
     sync::{Notify, oneshot},
     time::sleep,
@@ -13,7 +14,7 @@ use tokio::{
 
 use super::{
     folder::{Exit, Folder},
-    release, tree,
+    release, secrets, tree,
 };
 use crate::Helper;
 
@@ -30,25 +31,43 @@ pub enum Progress {
     Ended(PodEnd),
 }
 
-/// The shepherd's standard input is the folder's lock, so the lock is held from before it exists until it is gone.
-pub fn spawn(folder: &Folder, lock: File) -> io::Result<Child> {
-    let mut command = Command::from(Helper::Shepherd { folder: folder.path().to_owned() }.command());
-    command.env_remove("ALLOT_JOIN_TOKEN").stdin(lock).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()
+pub struct Shepherd {
+    process: Child,
+    /// It writes a byte here at each change of its state.
+    socket: UnixStream,
 }
 
-/// Tells how the run stands until it has ended, but not the end. `killed` is notified when the agent has recorded a kill.
+/// The shepherd's standard input is the folder's lock, so the lock is held from before it exists until it is gone. Its
+/// standard output is a socket, on which it first gets the pod's secrets.
+pub async fn spawn(folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Result<Shepherd> {
+    let (mut socket, theirs) = UnixStream::pair()?;
+    let theirs = theirs.into_std()?;
+    theirs.set_nonblocking(false)?;
+    let mut command = Command::from(Helper::Shepherd { folder: folder.path().to_owned() }.command());
+    let process = command
+        .env_remove("ALLOT_JOIN_TOKEN")
+        .stdin(lock)
+        .stdout(OwnedFd::from(theirs))
+        .stderr(Stdio::null())
+        .spawn()?;
+    drop(command);
+    socket.write_all(&secrets::framed(secrets)).await?;
+    socket.shutdown().await.map(|()| Shepherd { process, socket })
+}
+
+/// Tells how the run stands until it has ended, but not the end. `noted` is notified when the agent has recorded something.
 pub async fn see_through(
     folder: &Folder,
-    mut shepherd: Option<Child>,
+    mut shepherd: Option<Shepherd>,
     stop: oneshot::Receiver<()>,
-    killed: &Notify,
+    noted: &Notify,
     tell: &impl Fn(Progress),
 ) -> PodEnd {
     let watched = shepherd.is_some() || folder.is_tended();
     let changed = Notify::new();
     tokio::select! {
         () = outlive(folder, shepherd.as_mut(), &changed) => {}
-        () = relay_status(folder, [&changed, killed], tell) => {}
+        () = relay_status(folder, [&changed, noted], tell) => {}
         () = relay_stop(folder, stop) => {}
     }
     let exit = match folder.exit() {
@@ -62,18 +81,17 @@ pub async fn see_through(
 fn status_of(folder: &Folder) -> (bool, PodStatus) {
     let mut state = folder.state();
     state.status.notice = state.status.notice.or(folder.kill().map(|(why, _)| why));
+    state.status.idle = folder.is_idle();
     (state.started, state.status)
 }
 
 /// Returns once the shepherd is gone.
-async fn outlive(folder: &Folder, shepherd: Option<&mut Child>, changed: &Notify) {
+async fn outlive(folder: &Folder, shepherd: Option<&mut Shepherd>, changed: &Notify) {
     if let Some(shepherd) = shepherd {
-        while let Some(said) = &mut shepherd.stdout
-            && said.read_u8().await.is_ok()
-        {
+        while shepherd.socket.read_u8().await.is_ok() {
             changed.notify_one();
         }
-        shepherd.wait().await.ok();
+        shepherd.process.wait().await.ok();
     }
     while folder.is_tended() {
         changed.notify_one();
@@ -82,12 +100,12 @@ async fn outlive(folder: &Folder, shepherd: Option<&mut Child>, changed: &Notify
 }
 
 /// Never returns.
-async fn relay_status(folder: &Folder, [changed, killed]: [&Notify; 2], tell: &impl Fn(Progress)) {
+async fn relay_status(folder: &Folder, [changed, noted]: [&Notify; 2], tell: &impl Fn(Progress)) {
     let (mut told, mut changes) = (Default::default(), 0);
     loop {
         tokio::select! {
             () = changed.notified() => {}
-            () = killed.notified() => {}
+            () = noted.notified() => {}
         }
         let now = status_of(folder);
         if now != told {

@@ -77,6 +77,8 @@ fn update(kind: &Kind, names: &mut Names) -> Option<Update> {
         Kind::AccessRuleCreated(rule) => Whole(facts::rule(rule, names)),
         Kind::IdentityProviderCreated(own) | Kind::IdentityProviderUpdated(own) => Whole(json!(own.settings)),
 
+        Kind::AssetCreated(own) | Kind::AssetUpdated(own) => Whole(facts::asset(own, names)),
+
         Kind::WorkloadDeleted(_) => return None,
         _ if kind.word().ends_with("-deleted") => Whole(Value::Null),
         _ => return None,

@@ -123,6 +123,7 @@ fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
         Kind::SignedIn(login) | Kind::LoginCreated(login) => {
             return names.learn_login(&login.login, login.actor.unwrap_or_default());
         }
+        Kind::AssetCreated(own) => Name { owner: own.owner_id, ..named(&own.name, own.scope_id) },
         Kind::RoleCreated(role) => named(&role.name, 0),
         Kind::AccessRuleCreated(rule) => {
             Name { owner: rule.subject_id, ..named(&facts::holder_of(rule, names), rule.scope_id) }

@@ -108,7 +108,18 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         | Kind::NodePoolDeleted(_)
         | Kind::TopologyDeleted(_)
         | Kind::NodeDeleted(_)
+        | Kind::AssetDeleted(_)
         | Kind::WorkloadDeleted(_) => "deleted".into(),
+
+        Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
+            let verb = if matches!(kind, Kind::AssetCreated(_)) { "created" } else { "changed" };
+            match asset.owner_id {
+                0 => format!("{verb} in {}", names.scope(asset.scope_id)),
+                owner => format!("{verb} for {} alone", names.name(owner)),
+            }
+        }
+        Kind::Resealed(_) => "its secrets are sealed for the new key".into(),
+        Kind::LimitReached(reached) => format!("stopped at its {}", reached.limit().word()),
 
         Kind::NodeEnrolled(_) => "enrolled".into(),
         Kind::NodeInventoried(change) => change.inventory.as_ref().map_or_else(String::new, |inventory| {

@@ -1,11 +1,11 @@
-//! The two questions that involve a node's agent: its own desired set, and a pod's output.
+//! The questions that involve a node's agent: its own desired set, its pods' secrets, and a pod's output.
 
 use std::{sync::Arc, time::Duration};
 
 use allot_bus_schemas::{
-    Answer, EndCause, Output, OutputRequest, ReadOutput, Refusal, WorkloadName, features, subjects,
+    Answer, EndCause, Output, OutputRequest, PodRun, ReadOutput, Refusal, WorkloadName, features, subjects,
 };
-use allot_domain::{ClusterId, State, access::Sender, nodes::Node, workloads::Pod};
+use allot_domain::{ClusterId, State, WorkloadId, access::Sender, assets::pod_secrets, nodes::Node, workloads::Pod};
 use futures_util::StreamExt;
 use prost::Message;
 
@@ -41,6 +41,16 @@ impl Sources {
             self.past.keep(state.clone());
         }
         Ok(answer)
+    }
+
+    /// Only for the node that holds the run, and only until that has started.
+    pub(super) fn pod_secrets(&self, state: &State, sender: &Sender, run: PodRun) -> Result<Answer, Refusal> {
+        let is_due =
+            |pod: &Pod| Some(pod.node) == sender.node() && pod.attempt == run.attempt && pod.is_held() && !pod.started;
+        let workload =
+            state.workloads.get(&WorkloadId(run.workload_id)).filter(|own| own.pod(run.index).is_some_and(is_due));
+        let workload = workload.ok_or_else(|| Refusal::not_found("this node has no such pod to start"))?;
+        Ok(Answer { pod_secrets: Some(pod_secrets(state, &self.vault(), workload, run.index)?), ..as_of(&state.head) })
     }
 
     pub(super) async fn read_output(

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use allot_bus_schemas::{Answer, Diff, Difference, DifferenceKind, EntityType, Refusal, Word};
+use allot_bus_schemas::{Answer, Diff, Difference, DifferenceKind, EntityType, Refusal, Word, units::format_time};
 use allot_domain::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId,
     access::{Grants, Noun, settings},
@@ -53,7 +53,7 @@ impl Sources {
 }
 
 fn ids(state: &State) -> impl Iterator<Item = u64> {
-    // The account is 0, and clusters and the objects of access are those with stamps.
+    // The account is 0, and clusters, assets and the objects of access are those with stamps.
     ([0].into_iter().chain(state.stamps.keys().copied()))
         .chain(state.departments.keys().map(|id| id.0))
         .chain(state.projects.keys().map(|id| id.0))
@@ -147,6 +147,10 @@ impl Facts {
             facts(EntityType::Topology, topology.cluster_id, &topology.name, json!({"levels": topology.levels}))
         } else if let Some(cluster) = state.clusters.get(&ClusterId(id)) {
             facts(EntityType::Cluster, 0, &cluster.name, json!({"settings": cluster.settings}))
+        } else if let Some(asset) = state.assets.get(&id) {
+            let mut fields = facts::asset(asset, names);
+            fields["changedAt"] = json!(state.stamps.get(&id).map(|stamp| format_time(stamp.updated_at)));
+            facts(asset.r#type(), state.place_or_account(asset.scope_id).cluster, &asset.name, fields)
         } else if let Some(member) = access.members.get(&SubjectId(id)) {
             let mut fields = facts::subject(&member.subject, names);
             fields["claims"] = member.claims.as_ref().map(facts::claims).into();
@@ -175,7 +179,13 @@ impl Namer for Named<'_> {
         let member = state.access.members.get(&SubjectId(id)).map(|member| &member.subject.name);
         let role = || state.access.roles.get(&id).map(|role| &role.name);
         let department = || state.departments.get(&DepartmentId(id)).map(|department| &department.name);
-        member.or_else(role).or_else(department).map_or(state.pool_name(PoolId(id)), String::as_str).to_owned()
+        let asset = || state.assets.get(&id).map(|asset| &asset.name);
+        member
+            .or_else(role)
+            .or_else(department)
+            .or_else(asset)
+            .map_or(state.pool_name(PoolId(id)), String::as_str)
+            .to_owned()
     }
 
     fn scope(&mut self, id: u64) -> String {

@@ -1,6 +1,9 @@
 //! What a command would do: the real rules and scheduler, run on a copy of the state.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use allot_bus_schemas::{ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind};
 use allot_domain::{Context, NodeId, PoolId, WorkloadId, access::Grants, workloads::Stage};
@@ -54,7 +57,8 @@ impl Sources {
             for (index, action) in (0..).zip(&dry_run.actions) {
                 let cluster = dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();
                 let command = Command { cluster, actions: vec![action.clone()], ..Command::default() };
-                let outcome = engine.execute(&command, Context { time, sender: sender.clone() });
+                let outcome =
+                    engine.execute(&command, Context { time, sender: sender.clone(), vault: Arc::new(self.vault()) });
                 results.extend(outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1);
             }
             let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);

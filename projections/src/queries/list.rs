@@ -1,10 +1,11 @@
 //! Listing and describing objects, now or at any moment.
 
-use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Word, WorkloadName, moment};
+use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, moment};
 use allot_domain::{
     ClusterId, ProjectId, State, WorkloadId,
     access::{Grants, Holder, Noun, Permission, Place, RoleOf, Verb, check::find_holder, find_scope},
-    id_in,
+    assets, id_in,
+    secrets::{Vault, holders, reveal},
 };
 use allot_scheduler::{Engine, Explainer};
 use tokio::task::block_in_place;
@@ -24,8 +25,36 @@ impl Sources {
         list: &List,
         page: Page,
     ) -> Result<Answer, Refusal> {
+        check_filters(list)?;
+        if assets::noun_of(list.r#type()).is_some() {
+            let then = self.state_for(present, list.at, page).await?;
+            let answer =
+                block_in_place(|| super::assets::list(&then.state, grants, &self.vault(), cluster, list, page));
+            return answer
+                .map_err(|refusal| if list.at.is_some() { missing_then(refusal, &then.state) } else { refusal });
+        }
+        let (mut answer, sealed) = self.list_with_engine(present, grants, cluster, list, page).await?;
+        // It is shown all the same, with its values sealed, if they cannot be opened.
+        if let Some((values, own)) =
+            sealed.and_then(|sealed| self.vault().open(&sealed).ok()).zip(answer.workloads.first_mut())
+        {
+            let specs = holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec]);
+            specs.for_each(|(holder, spec)| reveal(holder, spec, &values));
+        }
+        Ok(answer)
+    }
+
+    /// With the sealed values of a workload that its own creator has asked to have described.
+    async fn list_with_engine(
+        &self,
+        present: &State,
+        grants: &Grants,
+        cluster: ClusterId,
+        list: &List,
+        page: Page,
+    ) -> Result<(Answer, Option<Sealed>), Refusal> {
         let moment = list.at.and_then(|at| at.kind);
-        let read = |engine: &mut Engine| -> Result<Answer, Refusal> {
+        let read = |engine: &mut Engine| -> Result<_, Refusal> {
             let now = match moment {
                 Some(moment::Kind::Position(_)) => engine.state().head.time,
                 Some(moment::Kind::Time(time)) => time.min(wall_clock()),
@@ -35,7 +64,11 @@ impl Sources {
             if !answer.next_page.is_empty() {
                 self.past.keep(engine.state().clone());
             }
-            Ok(answer)
+            let described = answer.workloads.first().filter(|_| !list.name.is_empty());
+            let workload = described.and_then(|view| engine.state().workloads.get(&WorkloadId(view.id)));
+            let sealed =
+                workload.filter(|own| own.creator == grants.actor).and_then(|own| own.submitted.sealed.clone());
+            Ok((answer, sealed))
         };
         if page.cursor.is_none() && moment.is_none() {
             return block_in_place(|| self.live.with_engine(read));
@@ -51,7 +84,8 @@ fn check_filters(list: &List) -> Result<(), Refusal> {
         ("project", !list.project.is_empty(), [Workload].as_slice()),
         ("phase", list.phase != 0, &[Workload]),
         ("subject", !list.subject.is_empty(), &[Workload, AccessKey, AccessRule]),
-        ("scope", !list.scope.is_empty(), &[AccessRule]),
+        ("scope", !list.scope.is_empty() && assets::noun_of(list.r#type()).is_none(), &[AccessRule]),
+        ("effective", list.effective, &[EntityType::Policy]),
     ] {
         if stated && !types.contains(&list.r#type()) {
             return Err(Refusal::invalid(format!(
@@ -71,7 +105,6 @@ fn answer(
     list: &List,
     mut page: Page,
 ) -> Result<Answer, Refusal> {
-    check_filters(list)?;
     let (state, kind) = (explainer.state(), list.r#type());
     let mut answer = as_of(&state.head);
     if kind == EntityType::Workload {
@@ -108,7 +141,7 @@ fn answer(
         }
         EntityType::IdentityProvider => page.fill(&mut answer.identity_providers, objects.providers()),
         EntityType::JoinToken => page.fill(&mut answer.join_tokens, objects.join_tokens()),
-        EntityType::Workload | EntityType::Account | EntityType::Login | EntityType::Unspecified => None,
+        _ => None,
     };
     answer.next_page = next.map(|id| Cursor { position: answer.position, id, part: 0 }.token()).unwrap_or_default();
     Ok(answer)

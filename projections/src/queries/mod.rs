@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod assets;
 mod diff;
 mod dry_run;
 mod history;
@@ -32,6 +33,7 @@ use crate::{
     presence::Roster,
     requests::Incoming,
     snapshots::digest,
+    vault::RemoteVault,
     views, wall_clock,
 };
 
@@ -83,6 +85,10 @@ impl Sources {
         }
     }
 
+    fn vault(&self) -> RemoteVault {
+        RemoteVault(self.bus.internal.clone())
+    }
+
     async fn caller(&self, login: &str) -> Result<Caller, Refusal> {
         let (head, bus_leader) = self.log.head_and_leader().await?;
         self.live.progress.reach(head.max(1)).await?;
@@ -119,6 +125,7 @@ impl Sources {
             Kind::DryRun(dry_run) => self.dry_run(caller, cluster_name, dry_run, page).await,
             Kind::ReadOutput(read) => self.read_output(present, cluster, read.clone()).await,
             Kind::Assignments(_) => self.assignments(present, sender, page).await,
+            Kind::PodSecrets(run) => self.pod_secrets(present, sender, *run),
             Kind::Identity(_) => {
                 Ok(Answer { identity: views::identity(present, sender, grants), ..as_of(&present.head) })
             }

@@ -31,7 +31,8 @@ impl Objects<'_> {
             let view = ClusterView {
                 id: id.0,
                 name: cluster.name.clone(),
-                settings: in_full.then(|| ClusterRules::of(state, *id).settings()),
+                settings: in_full
+                    .then(|| ClusterRules::of(state, *id).settings(cluster.settings.clone().unwrap_or_default())),
                 status: status.into(),
                 last_connected_at,
                 nodes: in_full.then(|| nodes().count() as u64),
@@ -57,6 +58,7 @@ impl Objects<'_> {
                 cluster_id: department.cluster_id,
                 projects: projects.map(|project| project.name.clone()).collect(),
                 quota: by_pool_name(state, &department.quota),
+                scheduling_rules: department.scheduling_rules.clone(),
                 queues: self.queues(id.0),
             };
             (id.0, view)
@@ -78,6 +80,7 @@ impl Objects<'_> {
                 default_node_pools: pool_names(state, &project.default_pool_ids),
                 quota: by_pool_name(state, &project.quota),
                 allow: project.allow.clone(),
+                scheduling_rules: project.scheduling_rules.clone(),
                 uid: allot_domain::workloads::project_uid(*id),
                 queues: self.queues(id.0),
             };

@@ -1,6 +1,9 @@
 //! The views of workloads and their pods.
 
-use allot_bus_schemas::{EvictionView, PodStatus, PodView, Reason, WorkloadView, codes, units::to_decimal};
+use allot_bus_schemas::{
+    EvictionView, Limit, PodStatus, PodView, Reason, Word, WorkloadView, codes,
+    units::{format_duration, to_decimal},
+};
 use allot_domain::{
     State,
     access::{Grants, Noun},
@@ -51,6 +54,9 @@ pub(crate) fn workload_without_pods(
         finished_at: workload.finished_at,
         waited_seconds: to_decimal(workload.waited_until(explainer.now()).unsigned_abs(), 1000),
         place_in_queue: None,
+        source_kind: Some(submitted.source_kind.clone()).filter(|kind| !kind.is_empty()),
+        time_limit_seconds: Some(submitted.time_limit_seconds).filter(|limit| *limit > 0),
+        idle_gpu_limit_seconds: Some(submitted.idle_gpu_limit_seconds).filter(|limit| *limit > 0),
         last_eviction: last_eviction(state, grants, workload),
     }
 }
@@ -122,7 +128,19 @@ fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<Reason> {
             "its pods have been told to stop",
             "nothing is needed; that takes at most the grace period",
         )),
-        Stage::Suspended => Some(reason("suspended", "it was suspended", "`allot workload resume` queues it again")),
+        Stage::Suspended => {
+            let (own, time) = (&workload.submitted, |seconds: u64| format_duration(seconds as i64 * 1000));
+            let (code, message) = match workload.stopped_by() {
+                Limit::Unspecified => ("suspended", "it was suspended".to_owned()),
+                limit @ Limit::Time => {
+                    (limit.word(), format!("it has run for {}, as long as it may", time(own.time_limit_seconds)))
+                }
+                limit @ Limit::IdleGpu => {
+                    (limit.word(), format!("its GPUs did nothing for {}", time(own.idle_gpu_limit_seconds)))
+                }
+            };
+            Some(reason(code, &message, "`allot workload resume` queues it again"))
+        }
         Stage::Placed => {
             let silent =
                 |pod: &&Pod| pod.is_live() && explainer.state().nodes.get(&pod.node).is_some_and(|node| !node.ready);
@@ -149,9 +167,9 @@ fn remedy_for(code: &str) -> &'static str {
         codes::GPU_MEMORY_RECLAIMED => "raise its GPU request to what it needs; only that much is guaranteed",
         codes::IMAGE_PULL => "check the image's name and pull policy, and that the node can reach its registry",
         codes::NOT_READY => "wait, or check the probe's port and path, and that it listens on loopback too",
-        codes::PULLING => "nothing is needed",
+        codes::PULLING | codes::MOUNTING => "nothing is needed",
         codes::NOT_STARTED => {
-            "check its command, paths and networks, and that its user may reach them; then submit it again"
+            "check its command, storage and networks, and that its user may reach them; then submit it again"
         }
         _ => "`allot workload logs` shows its output",
     }

@@ -70,6 +70,10 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
             format!("no node of pool {pool} allows {privilege}"),
             "name another pool, or submit it again once an administrator has allowed that in its project".into(),
         ),
+        Mismatch::Volume => (
+            format!("no node of pool {pool} has all of its volumes"),
+            "`allot volume describe` shows where each is; name that pool, or use volumes that are in one place".into(),
+        ),
         Mismatch::Affinity => {
             (format!("no node of pool {pool} matches its affinity"), "change its affinity, or label a node".into())
         }

@@ -3,7 +3,7 @@
 mod audit;
 mod joining;
 mod manifests;
-mod secrets;
+pub mod secrets;
 mod sign_in;
 mod sso;
 mod visibility;

@@ -8,14 +8,17 @@ use std::{
 };
 
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::machine::{GIB, IMAGE, Machine, PODMAN, codes, on_a_machine};
-use crate::system::cluster::{Background, signal, text, wait_for, wait_until};
+use crate::system::cluster::{signal, text, wait_for, wait_until};
 
 const DOCKER: [&str; 3] = ["dockerd --version", "iptables --version", "busybox true"];
 
-fn image(workload: &str) -> String {
+/// Of `open-sesame-42`.
+const BCRYPT: &str = "$2b$04$XZ0L2swY1siKRWiOvnN8Eea.n7TVL3dP9DjPRFq4e.rZYNDkvfXBC";
+
+pub fn image(workload: &str) -> String {
     format!("{workload} -i {IMAGE}")
 }
 
@@ -48,7 +51,7 @@ impl Drop for Dockerd {
 }
 
 /// The test is given the command that lists the engine's containers.
-fn with_each_engine(flags: &str, test: impl Fn(&Machine, &str) + Sync) {
+pub fn with_each_engine(flags: &str, test: impl Fn(&Machine, &str) + Sync) {
     on_a_machine(&[PODMAN.as_slice(), &["iptables --version"]].concat(), |machine| {
         machine.add_image("podman");
         let _agent = machine.agent(flags);
@@ -196,7 +199,9 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
             ("sly --host-path path=/run/data,mount=/data,readwrite", "--host-path path=/run/data,mount=/data/in");
         machine.fail(&image(&format!("{sly} --working-dir /data/private/inner")), "true");
         assert!(machine.output("sly", 1)[0].contains("cannot work in /data/private/inner: Permission denied"));
-        assert!(cluster.refusal(&Machine::line(&image(&format!("{sly} {mount}")), "true")).1.contains("side by side"));
+        assert!(
+            cluster.refusal(&Machine::line(&image(&format!("too-{sly} {mount}")), "true")).1.contains("side by side")
+        );
 
         let bold = "--host-path path=/run/data --run-as-uid 0 --host-network --host-ipc --capability NET_ADMIN";
         let (code, message) = robot.refusal(&Machine::line(&image(&format!("bold {bold}")), "true"));
@@ -219,16 +224,11 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
     }
     with_each_engine("", |machine, list| {
         let config = json!({"version": 0.1, "http": {"addr": "127.0.0.1:5000"}, "storage": {"filesystem": {"rootdirectory": machine.path("registry")}}});
-        fs::write(machine.path("registry.yml"), config.to_string()).unwrap();
-        let log = File::create(machine.path("registry.log")).unwrap();
-        let serving = Command::new("docker-registry")
-            .arg("serve")
-            .arg(machine.path("registry.yml"))
-            .stderr(log.try_clone().unwrap())
-            .stdout(log)
-            .spawn();
-        let registry = Background(serving.unwrap());
-        wait_until("the registry", || TcpStream::connect("127.0.0.1:5000").is_ok());
+        let serve = |config: &Value| {
+            fs::write(machine.path("registry.yml"), config.to_string()).unwrap();
+            machine.serve(5000, "docker-registry serve registry.yml")
+        };
+        let registry = serve(&config);
         let (engine, remote) = (list.split(" ps").next().unwrap(), "127.0.0.1:5000/test:1");
         machine.sh(&format!(
             "export CONTAINERS_REGISTRIES_CONF=$T/registries.conf; {engine} tag {IMAGE} {remote}; {engine} push {remote}; {engine} rmi {IMAGE} {remote}"
@@ -246,6 +246,17 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         drop(registry);
         machine.complete(&format!("kept -i {remote}"), "true");
         fails_with(&format!("always -i {remote} --image-pull-policy Always"), "connection refused");
+
+        fs::write(machine.path("passwords"), format!("kim:{BCRYPT}\n")).unwrap();
+        let mut guarded = config;
+        guarded["auth"] = json!({"htpasswd": {"realm": "test", "path": machine.path("passwords")}});
+        let _registry = serve(&guarded);
+        let values =
+            "--from-literal url=127.0.0.1:5000 --from-literal username=kim --from-literal password=open-sesame-42";
+        machine.cluster.ask(&format!("credential create hub --scope account --type registry {values}"));
+        machine.complete(&format!("signed-in -i {remote} --image-pull-policy Always --image-pull-secret hub"), "true");
+        fails_with(&format!("anonymous -i {remote} --image-pull-policy Always"), "auth");
+        assert_eq!(machine.sh("grep -rlas -e open-sesame -e a2ltOm9wZW4t n /run /var/lib/containers || true"), "");
     });
 }
 

@@ -119,3 +119,22 @@ fn a_node_takes_no_work_while_its_disk_is_full_or_a_pod_is_stuck() {
         machine.complete("at-last", "true");
     });
 }
+
+#[test]
+fn a_workload_whose_gpu_stays_idle_is_stopped_and_one_at_work_is_not() {
+    on_a_machine(&[], |machine| {
+        machine.add_gpus(2);
+        let _agent = machine.agent("");
+        machine.sh("mkdir -m 777 driver/gpu0/busy driver/gpu1/busy");
+        machine.cluster.apply("{kind: Project, name: default, schedulingRules: {training: {idleGpuLimit: 3s}}}");
+        let working = "for file in processes busy; do echo 40 > driver/gpu${CUDA_VISIBLE_DEVICES#GPU-}/$file/$$; done; echo up; exec sleep 300";
+        machine.submit("busy -g 1", working);
+        machine.submit("without", "exec sleep 300");
+        machine.output("busy", 1);
+        machine.submit("idle -g 1", "exec sleep 300");
+        assert_eq!(machine.cluster.reach("Stopped", "idle")["reason"]["code"], "idle-gpu-limit");
+        for name in ["busy", "without"] {
+            assert_eq!(machine.cluster.ask(&format!("workload describe {name}"))["phase"], "Running");
+        }
+    });
+}

@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    net::TcpStream,
     os::unix::fs::{PermissionsExt, symlink},
     path::{Path, PathBuf},
     process::{Child, Command},
@@ -16,7 +17,7 @@ use nix::{
 use serde_json::{Value, json};
 
 use crate::system::{
-    cluster::{ALLOT, Cluster, text, wait_for, wait_until},
+    cluster::{ALLOT, Background, Cluster, text, wait_for, wait_until},
     tools::all_work,
 };
 
@@ -31,6 +32,7 @@ const FURNISH: &str = "
     mkdir $T/lib
     for folder in /dev /run /sys/bus /sys/class/net /sys/devices/system/node /proc/driver; do mount -t tmpfs -o mode=755 none $folder; done
     for file in null:3 zero:5 full:7 random:8 urandom:9; do mknod -m 666 /dev/${file%:*} c 1 ${file#*:}; done
+    mknod -m 666 /dev/fuse c 10 229
     mkdir -m 1777 /dev/shm; ln -s /proc/self/fd /dev/fd; ln -s fd/2 /dev/stderr
     mount --bind $T/lib /var/lib
     mkdir -p /sys/bus/pci/devices /run/cdi /run/library $T/driver $T/networks
@@ -144,6 +146,15 @@ impl Machine {
              printf 'root:x:0:sly\\nothers:x:77:sly\\n' > image/etc/group
              tar -C image -c . | {engine} import --change 'ENV PATH=/bin' - {IMAGE}"
         ));
+    }
+
+    /// Runs the command until it is dropped, and returns once the port takes connections.
+    pub fn serve(&self, port: u16, command: &str) -> Background {
+        let line = format!("exec {command} > server-{port}.log 2>&1");
+        let server = Command::new("sh").args(["-c", &line]).env("T", self.path("")).current_dir(self.path("")).spawn();
+        let server = Background(server.unwrap());
+        wait_until(command, || TcpStream::connect(("127.0.0.1", port)).is_ok());
+        server
     }
 
     /// `allot agent WORDS`, for the node of this name.

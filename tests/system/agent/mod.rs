@@ -8,3 +8,4 @@ mod machine;
 mod networks;
 mod output;
 mod processes;
+mod storage;

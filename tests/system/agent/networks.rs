@@ -122,3 +122,37 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
         wait_until("its address", || machine.sh("ls leases/rail-0 | grep -c 198 || true") == "0");
     });
 }
+
+#[test]
+fn a_policy_or_kubernetes_yaml_gives_a_pod_the_capability_the_nic_and_the_network() {
+    on_a_machine(&[PODMAN.as_slice(), &[PLUGINS]].concat(), |machine| {
+        furnish(machine);
+        machine.add_image("podman");
+        let _agent = machine.agent("--nic nvidia.com/sriov_resource=pf --container-network none");
+        let script =
+            "grep CapEff /proc/self/status; ip -o link show net1 | grep -o 'mtu [0-9]*'; ls /dev/infiniband | wc -l";
+        let expected = "CapEff:\t00000000800445fb\nmtu 1400\n2";
+
+        let nic = json!({"nvidia.com/sriov_resource": 1});
+        let container = json!({
+            "name": "main", "image": IMAGE, "command": ["sh", "-c", script],
+            "securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}, "resources": {"requests": nic, "limits": nic},
+        });
+        let template = json!({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/networks": "rail-0"}}, "spec": {"containers": [container]}});
+        let job = json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "written"}, "spec": {"template": template}});
+        fs::write(machine.path("job.json"), job.to_string()).unwrap();
+        machine.cluster.ask("project update default --gpu-quota 2");
+        assert_eq!(machine.cluster.print("workload submit -f job.json --wait").trim(), expected);
+
+        machine.cluster.apply(
+            "{kind: Policy, scope: project/default, workloadKind: Training, rules: {security: {capabilities: {canEdit: false}}},
+              defaults: {annotations: {instances: [{name: k8s.v1.cni.cncf.io/networks, value: rail-0}]}, security: {capabilities: [IPC_LOCK]},
+                         compute: {extendedResources: {instances: [{resource: nvidia.com/sriov_resource, quantity: '1'}]}}}}",
+        );
+        assert_eq!(machine.complete(&format!("plain -i {IMAGE}"), script), expected);
+        assert_eq!(
+            machine.cluster.refusal(&format!("training submit other -i {IMAGE} --capability CHOWN")).0,
+            "policy"
+        );
+    });
+}

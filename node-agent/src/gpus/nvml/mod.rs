@@ -8,7 +8,7 @@ use std::{
     io::{self, Write},
     sync::mpsc,
     thread,
-    time::Duration,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::Context;
@@ -55,7 +55,7 @@ pub fn has_gpus() -> anyhow::Result<bool> {
 pub fn serve() -> anyhow::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     let nvml = Nvml::init();
-    let (mut watched, mut events) = (Vec::new(), Vec::new());
+    let (mut watched, mut events, mut looked_at) = (Vec::new(), Vec::new(), SystemTime::now());
     for line in io::stdin().lines() {
         let reply = match (&nvml, serde_json::from_str(&line?)?) {
             (Err(error), _) if is_absent(error) => Reply::Absent(error.to_string()),
@@ -72,8 +72,12 @@ pub fn serve() -> anyhow::Result<()> {
                     Reply::Survey(survey)
                 },
             ),
-            (Ok(_), Request::Look) => {
-                Reply::Look(Look { xids: xids(&events), devices: watched.iter().flat_map(look).collect() })
+            (Ok(_), Request::Look { with_activity }) => {
+                let since = Some(std::mem::replace(&mut looked_at, SystemTime::now())).filter(|_| with_activity);
+                Reply::Look(Look {
+                    xids: xids(&events),
+                    devices: watched.iter().flat_map(|own| look(own, since)).collect(),
+                })
             }
             (Ok(_), Request::Limit { uuid, cgroup, guaranteed_bytes, most_bytes }) => {
                 let gpu = watched.iter().find(|watched| watched.uuid == uuid);
@@ -112,7 +116,19 @@ fn xids(events: &[(String, EventSet<'_>)]) -> Vec<(String, u64)> {
     xids
 }
 
-fn look(Watched { gpu, devices, .. }: &Watched<'_>) -> Vec<DeviceLook> {
+/// `None` if the driver cannot tell, as under MIG; or if the GPU is at work, and the driver does not say for whom.
+fn busy_processes(device: &Device<'_>, since: SystemTime) -> Option<Vec<i32>> {
+    let samples = match device.process_utilization_stats(since.duration_since(UNIX_EPOCH).ok()?.as_micros() as u64) {
+        Err(NvmlError::NotFound) => Vec::new(),
+        samples => samples.ok()?,
+    };
+    let working = samples.iter().filter(|own| own.sm_util + own.mem_util + own.enc_util + own.dec_util > 0);
+    let busy: Vec<_> = working.map(|sample| sample.pid.cast_signed()).collect();
+    (!busy.is_empty() || device.utilization_rates().ok()?.gpu == 0).then_some(busy)
+}
+
+/// Without `since`, every process counts as busy.
+fn look(Watched { gpu, devices, .. }: &Watched<'_>, since: Option<SystemTime>) -> Vec<DeviceLook> {
     let uncorrected_errors = gpu.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).unwrap_or(0);
     let field = gpu
         .field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)])
@@ -131,14 +147,17 @@ fn look(Watched { gpu, devices, .. }: &Watched<'_>) -> Vec<DeviceLook> {
             let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
             (process.pid.cast_signed(), bytes)
         });
+        let processes: BTreeMap<_, _> = processes.collect();
+        let busy = since.and_then(|since| busy_processes(device, since));
         DeviceLook {
+            busy: busy.unwrap_or_else(|| processes.keys().copied().collect()),
             uuid: uuid.clone(),
             lost: matches!(memory, Err(NvmlError::GpuLost | NvmlError::ResetRequired)),
             uncorrected_errors,
             recovery_action,
             // Not knowing must not count as a full GPU.
             free_bytes: memory.map_or(allot_bus_schemas::units::MOST_BYTES, |memory| memory.free),
-            processes: processes.collect::<BTreeMap<_, _>>().into_iter().collect(),
+            processes: processes.into_iter().collect(),
         }
     };
     devices.iter().map(look).collect()

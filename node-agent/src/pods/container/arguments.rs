@@ -38,7 +38,7 @@ impl Arguments {
     }
 }
 
-/// `sources` has a mount point for each of its host paths.
+/// `sources` has a mount point for each of its mounts.
 pub fn create(pod: &Pod, engine: &Engine, image: &Value, sources: &[PathBuf]) -> anyhow::Result<Vec<String>> {
     let (launch, spec) = (&pod.launch, pod.launch.spec());
     let mut arguments =
@@ -52,12 +52,11 @@ pub fn create(pod: &Pod, engine: &Engine, image: &Value, sources: &[PathBuf]) ->
     add_security(&mut arguments, launch, engine);
     add_network(&mut arguments, launch, engine);
 
-    for (mount, source) in spec.host_paths().iter().zip(sources) {
-        let read_only = if mount.read_only() { ",readonly" } else { "" };
-        arguments
-            .each("mount", [format!("type=bind,source={},target={}{read_only}", source.display(), mount.mount_path)]);
+    for (mount, source) in spec.mounts().iter().zip(sources) {
+        let read_only = if mount.is_writable { "" } else { ",readonly" };
+        arguments.each("mount", [format!("type=bind,source={},target={}{read_only}", source.display(), mount.path)]);
     }
-    if spec.create_home_dir {
+    if spec.create_home_dir() {
         // Its user may be the image's, and so unknown. The run's folder keeps out those of the node.
         let home = pod.folder.path().join("home");
         fs::create_dir(&home).and_then(|()| fs::set_permissions(&home, PermissionsExt::from_mode(0o777)))?;
@@ -68,10 +67,10 @@ pub fn create(pod: &Pod, engine: &Engine, image: &Value, sources: &[PathBuf]) ->
     // CUDA's images ask NVIDIA's runtime hook for every GPU.
     arguments.each("env", ["NVIDIA_VISIBLE_DEVICES=void"]);
 
-    // The engine would make their mount points as root, and one could be inside a host path.
-    arguments.each("image-volume", (!engine.docker && !sources.is_empty()).then_some("ignore"));
+    // The engine would make their mount points as root, and one could be inside shared storage.
+    arguments.each("image-volume", (!engine.docker && spec.has_shared_storage()).then_some("ignore"));
 
-    arguments.each("volume", [format!("{}:/.allot:ro,Z", program::install_starter(&pod.folder)?.display())]);
+    arguments.each("volume", [format!("{}:/.allot:ro,Z", program::install_starter(pod)?.display())]);
     let id = image["Id"].as_str().context("the image has no id")?;
     arguments.0.extend(["--workdir=/", "--entrypoint=/.allot/starter", "--", id].map(String::from));
     arguments.0.extend(program::words(spec, image));
@@ -94,9 +93,9 @@ fn add_resources(arguments: &mut Arguments, launch: &Launch, engine: &Engine) ->
     arguments.each("memory-swap", limits.memory_bytes);
     arguments.each("cpuset-cpus", limits.pin.map(|pin| &pin.cpus));
     arguments.each("cpuset-mems", limits.pin.map(|pin| pin.node));
-    let large = launch.spec().compute.is_some_and(|compute| compute.large_shm_request);
+    let large = launch.spec().compute.is_some_and(|compute| compute.large_shm_request());
     let shared_bytes = if large { limits.memory_bytes.unwrap_or(Meminfo::current()?.mem_total) } else { SHARED_BYTES };
-    arguments.each("shm-size", (!launch.security().host_ipc).then_some(shared_bytes));
+    arguments.each("shm-size", (!launch.security().host_ipc()).then_some(shared_bytes));
     // The engines' own defaults are beyond what an agent without CAP_SYS_RESOURCE can give. Podman also lowers its own
     // limit on processes to the number of ids that there are.
     let hard = |resource| getrlimit(resource).map(|(_, most)| most);
@@ -114,26 +113,26 @@ fn add_security(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
     // Given a GID, the engines add none of the groups that the image has for the UID.
     arguments.each("user", user.uid.map(|uid| user.gid.map_or(uid.to_string(), |gid| format!("{uid}:{gid}"))));
     arguments.each("group-add", user.groups);
-    arguments.flag("privileged", security.privileged);
-    if !security.privileged {
+    arguments.flag("privileged", security.privileged());
+    if !security.privileged() {
         arguments
             .each("cap-drop", DROPPED.into_iter().filter(|name| !security.capabilities.iter().any(|own| own == name)));
         arguments.each("cap-add", &security.capabilities);
-        arguments.each("security-opt", (!security.allow_privilege_escalation).then_some("no-new-privileges"));
+        arguments.each("security-opt", (!security.allow_privilege_escalation()).then_some("no-new-privileges"));
     }
     arguments.each(
         "security-opt",
         (security.seccomp_profile_type() == SeccompProfile::Unconfined).then_some("seccomp=unconfined"),
     );
-    arguments.each("ipc", security.host_ipc.then_some("host"));
-    arguments.flag("read-only", security.read_only_root_filesystem);
+    arguments.each("ipc", security.host_ipc().then_some("host"));
+    arguments.flag("read-only", security.read_only_root_filesystem());
     // As podman does by itself.
-    let has_tmp = launch.spec().host_paths().iter().any(|mount| mount.mount_path == "/tmp");
-    arguments.each("tmpfs", (security.read_only_root_filesystem && engine.docker && !has_tmp).then_some("/tmp:exec"));
+    let has_tmp = launch.spec().mounts().iter().any(|mount| mount.path == "/tmp");
+    arguments.each("tmpfs", (security.read_only_root_filesystem() && engine.docker && !has_tmp).then_some("/tmp:exec"));
 }
 
 fn add_network(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
-    let network = if launch.security().host_network { "host" } else { &engine.network };
+    let network = if launch.security().host_network() { "host" } else { &engine.network };
     arguments.each("network", Some(network).filter(|name| !name.is_empty()));
     let name = launch.pod_name();
     arguments

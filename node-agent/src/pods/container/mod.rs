@@ -1,12 +1,13 @@
 //! A pod as a container: pull, create, start, stop and remove.
 
 mod arguments;
+mod image;
 pub mod program;
 
 use std::{io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
-use allot_bus_schemas::{Finding, Port, PullPolicy, codes};
-use anyhow::{Context, bail, ensure};
+use allot_bus_schemas::{PodEnd, Port, codes};
+use anyhow::{bail, ensure};
 use serde_json::Value;
 use tokio::{
     process::Child,
@@ -17,12 +18,12 @@ use tokio::{
 use super::{
     folder::Exit,
     launch::Launch,
-    mounts, network, readiness,
+    network, readiness,
     shepherd::{Ending, Pod},
+    storage,
 };
 use crate::machine::engine::Engine;
 
-const PULL_PATIENCE: Duration = Duration::from_secs(3_600);
 const POLL_START: Duration = Duration::from_millis(50);
 const TRY_AGAIN: Duration = Duration::from_secs(1);
 
@@ -32,18 +33,18 @@ const TRIES: u32 = 60;
 pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: unix::Signal) -> anyhow::Result<Exit> {
     // Podman's monitor leaves its sign of a kill for memory in the working directory.
     std::env::set_current_dir(pod.folder.path())?;
-    let prepare = async { (fetch_image(pod, engine).await, mounts::bind_host_paths(pod.launch.clone()).await) };
-    let (image, sources) = tokio::select! {
-        prepared = prepare => prepared,
-        _ = stops.recv() => return Ok(Exit::interrupted(false)),
-    };
-    let image = match image {
-        Ok(image) => image,
-        Err(error) => {
-            let mut exit = Exit::not_started(&error);
-            exit.end.code = codes::IMAGE_PULL.into();
-            return Ok(exit);
+    let prepare = async {
+        match image::fetch(pod, engine).await {
+            Ok(image) => Ok((image, storage::prepare(pod, sink).await)),
+            Err(error) => Err(Exit::not_started(&error)),
         }
+    };
+    let (image, sources) = tokio::select! {
+        prepared = prepare => match prepared {
+            Ok(prepared) => prepared,
+            Err(exit) => return Ok(Exit { end: PodEnd { code: codes::IMAGE_PULL.into(), ..exit.end }, ..exit }),
+        },
+        _ = stops.recv() => return Ok(Exit::interrupted(false)),
     };
     let (attached, container) = start(pod, engine, &image, &sources?, sink).await?;
 
@@ -74,44 +75,6 @@ pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: 
     Ok(Ending { exit_code, message: String::new(), stopped, out_of_memory }.into_exit(&pod.launch))
 }
 
-/// Returns the engine's description of it.
-async fn fetch_image(pod: &Pod, engine: &Engine) -> anyhow::Result<Value> {
-    let spec = pod.launch.spec();
-    let (name, full_name) = (&spec.image, with_registry(&spec.image));
-    if spec.image_pull_policy() != PullPolicy::Always {
-        // Never by the short name, which podman matches with that of any registry, and so with any submitter's image.
-        let mut found = engine.inspect("image", &full_name).await;
-        if found.is_err() && *name != full_name {
-            found = engine.inspect("image", &format!("localhost/{name}")).await;
-        }
-        match found {
-            Ok(image) => return Ok(image),
-            Err(error) if spec.image_pull_policy() == PullPolicy::Never => {
-                return Err(error.context(format!("{name} is not on the node, and its pull policy is Never")));
-            }
-            Err(_) => {}
-        }
-    }
-    pod.note(|state| state.status.notice = Some(Finding::new(codes::PULLING, format!("pulling {name}"), "")));
-    // Saying how it is to be fetched keeps podman from reading the start of a name as another way, such as a file.
-    let source = if engine.docker { full_name.clone() } else { format!("docker://{full_name}") };
-    engine
-        .ask_within(PULL_PATIENCE, &["pull", "--quiet", "--", &source])
-        .await
-        .with_context(|| format!("cannot pull {name}"))?;
-    pod.note(|state| state.status.notice = None);
-    engine.inspect("image", &full_name).await
-}
-
-/// As Docker and Kubernetes read a name.
-fn with_registry(name: &str) -> String {
-    match name.split_once('/') {
-        Some((first, _)) if first == "localhost" || first.contains(['.', ':']) => name.to_owned(),
-        Some(_) => format!("docker.io/{name}"),
-        None => format!("docker.io/library/{name}"),
-    }
-}
-
 /// Returns the engine's process that carries its output, and its id.
 async fn start(
     pod: &Arc<Pod>,
@@ -123,7 +86,7 @@ async fn start(
     let launch = &pod.launch;
     let user_of_image = image["Config"]["User"].as_str().unwrap_or_default().split(':').next().unwrap_or_default();
     ensure!(
-        !launch.security().run_as_non_root
+        !launch.security().run_as_non_root()
             || launch.user().uid.is_some()
             || user_of_image.parse::<u32>().is_ok_and(|uid| uid > 0),
         "it must not run as root, and its image names no other UID; give runAsUid"
@@ -216,18 +179,5 @@ pub async fn remove(launch: &Launch, engine: &Engine) -> anyhow::Result<()> {
             return Err(error.context("cannot remove its container"));
         }
         sleep(TRY_AGAIN).await;
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_short_name_is_on_docker_hub() {
-        let names =
-            ["ubuntu:24.04", "pytorch/pytorch", "nvcr.io/nvidia/pytorch", "localhost/own"].map(super::with_registry);
-        assert_eq!(
-            names,
-            ["docker.io/library/ubuntu:24.04", "docker.io/pytorch/pytorch", "nvcr.io/nvidia/pytorch", "localhost/own"]
-        );
     }
 }

@@ -1,11 +1,12 @@
 //! What a container runs, and in which folder. The starter carries that out.
 
-use std::{fs, io, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf, thread};
 
 use allot_bus_schemas::WorkloadSpec;
+use nix::{sys::stat::Mode, unistd::mkfifo};
 use serde_json::Value;
 
-use crate::pods::folder::Folder;
+use crate::pods::{secrets, shepherd::Pod};
 
 const STARTER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/starter"));
 
@@ -22,13 +23,18 @@ pub fn words(spec: WorkloadSpec, image: &Value) -> Vec<String> {
     [vec![folder.to_owned()], command, args].concat()
 }
 
-/// Returns the folder that holds it.
-pub fn install_starter(run: &Folder) -> io::Result<PathBuf> {
-    let folder = run.path().join(STARTER_FOLDER);
+/// Returns the folder that holds it. The spec's variables reach it by a pipe, so the engine never sees or stores them.
+pub fn install_starter(pod: &Pod) -> anyhow::Result<PathBuf> {
+    let folder = pod.folder.path().join(STARTER_FOLDER);
+    let (starter, pipe) = (folder.join("starter"), folder.join("environment"));
     fs::create_dir(&folder)?;
-    fs::write(folder.join("starter"), STARTER)?;
-    for path in [&folder.join("starter"), &folder] {
+    fs::write(&starter, STARTER)?;
+    mkfifo(&pipe, Mode::empty())?;
+    for path in [&starter, &pipe, &folder] {
         fs::set_permissions(path, PermissionsExt::from_mode(0o755))?;
     }
+    let entry = |(name, value): (String, Vec<u8>)| [name.as_bytes(), b"=", &value, b"\0"].concat();
+    let entries: Vec<_> = secrets::environment(&pod.launch, &pod.secrets)?.into_iter().flat_map(entry).collect();
+    thread::spawn(move || fs::write(pipe, entries));
     Ok(folder)
 }

@@ -1,12 +1,13 @@
-//! The flags of `submit` that say how a pod runs on its node.
+//! The flags that say how a container runs on its node.
 
 use allot_bus_schemas::{
-    HostPath, HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, SeccompProfile, Security, ServiceType, Storage,
-    TcpSocket, UidGidSource, Word, WorkloadSpec,
+    HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, PullSecret, SeccompProfile, Security, ServiceType,
+    TcpSocket, UidGidSource, WorkloadSpec,
 };
 use clap::Args;
 use nix::unistd::{getgid, getuid};
 
+use super::{Fields, Flags, stated};
 use crate::arguments::word;
 
 #[derive(Args)]
@@ -15,18 +16,15 @@ pub struct Container {
     /// Always, IfNotPresent or Never [default: Always for the tag latest, else IfNotPresent]
     #[arg(long, value_name = "POLICY", value_parser = word::<PullPolicy>)]
     image_pull_policy: Option<PullPolicy>,
-    /// Mount a folder of the node, such as path=/data,mount=/data,readwrite
-    #[arg(long, value_name = "FIELDS", value_parser = host_path)]
-    host_path: Vec<HostPath>,
+    /// A credential of the type registry, to pull with
+    #[arg(long, value_name = "CREDENTIAL")]
+    image_pull_secret: Vec<String>,
     /// Publish a port on the node, such as container=8080 or container=8080,external=30080
     #[arg(long, value_name = "FIELDS", value_parser = port)]
     port: Vec<Port>,
-    /// It is ready once this port takes connections, or with PORT/PATH once it answers that GET
+    /// It is ready once this port takes connections, or with PORT/PATH once it answers that GET. Host processes can have one too
     #[arg(long, value_name = "PORT[/PATH]", value_parser = probe)]
     readiness_probe: Option<Probe>,
-    /// Give it an empty HOME
-    #[arg(long)]
-    create_home_dir: bool,
     /// A Linux capability, such as IPC_LOCK
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     capability: Vec<String>,
@@ -39,47 +37,26 @@ pub struct Container {
     run_as_gid: Option<u32>,
     #[arg(long, value_name = "GIDS")]
     supplemental_groups: Option<String>,
-    /// fromTheImage, or fromIdpToken for your UID in the cluster [default: that with a host path, else the image's]
+    /// fromTheImage, or fromIdpToken for your UID in the cluster [default: that with shared storage, else the image's]
     #[arg(long, value_name = "SOURCE", value_parser = word::<UidGidSource>)]
     uid_gid_source: Option<UidGidSource>,
     /// Do not start if it would run as root
-    #[arg(long)]
-    run_as_non_root: bool,
-    #[arg(long)]
-    read_only_root_filesystem: bool,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    run_as_non_root: Option<bool>,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    read_only_root_filesystem: Option<bool>,
     /// Let programs such as sudo gain privileges inside it
-    #[arg(long)]
-    allow_privilege_escalation: bool,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    allow_privilege_escalation: Option<bool>,
     /// RuntimeDefault or Unconfined
     #[arg(long, value_name = "PROFILE", value_parser = word::<SeccompProfile>)]
     seccomp_profile: Option<SeccompProfile>,
-    #[arg(long)]
-    privileged: bool,
-    #[arg(long)]
-    host_network: bool,
-    #[arg(long)]
-    host_ipc: bool,
-}
-
-/// A field without `=` has the value `true`.
-fn fields(text: &str) -> impl Iterator<Item = (&str, &str)> {
-    text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true")))
-}
-
-fn host_path(text: &str) -> Result<HostPath, String> {
-    let mut mount = HostPath::default();
-    for (name, value) in fields(text) {
-        match name {
-            "path" => value.clone_into(&mut mount.path),
-            "mount" => value.clone_into(&mut mount.mount_path),
-            "readwrite" => mount.read_only = Some(!value.parse::<bool>().map_err(|_| "readwrite is true or false")?),
-            other => return Err(format!("{other:?} is not known; write it like path=/data,mount=/data,readwrite")),
-        }
-    }
-    if mount.mount_path.is_empty() {
-        mount.mount_path.clone_from(&mount.path);
-    }
-    Ok(mount)
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    privileged: Option<bool>,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    host_network: Option<bool>,
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    host_ipc: Option<bool>,
 }
 
 fn number(text: &str) -> Result<u32, String> {
@@ -87,16 +64,9 @@ fn number(text: &str) -> Result<u32, String> {
 }
 
 fn port(text: &str) -> Result<Port, String> {
-    let mut port = Port::default();
-    for (name, value) in fields(text) {
-        match name {
-            "container" => port.container = number(value)?,
-            "external" => port.external = Some(number(value)?),
-            "service-type" => port.set_service_type(ServiceType::from_word(value)?),
-            other => return Err(format!("{other:?} is not known; write it like container=8080,external=30080")),
-        }
-    }
-    Ok(port)
+    let own = Fields::read(text, "container=8080,external=30080,service-type=NodePort")?;
+    let (container, external) = (number(&own.text("container"))?, own.get("external").map(number).transpose()?);
+    Ok(Port { container, external, service_type: own.word::<ServiceType>("service-type")?, exclude: false })
 }
 
 fn probe(text: &str) -> Result<Probe, String> {
@@ -110,9 +80,8 @@ fn probe(text: &str) -> Result<Probe, String> {
     Ok(Probe { handler: Some(handler), ..Probe::default() })
 }
 
-impl Container {
-    /// With only these flags' fields set.
-    pub fn into_spec(self) -> WorkloadSpec {
+impl Flags for Container {
+    fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
         let security = Security {
             uid_gid_source: self.uid_gid_source.unwrap_or_default().into(),
             run_as_uid: self.run_as_user.then(|| getuid().as_raw()).or(self.run_as_uid),
@@ -127,14 +96,10 @@ impl Container {
             host_network: self.host_network,
             host_ipc: self.host_ipc,
         };
-        WorkloadSpec {
-            image_pull_policy: self.image_pull_policy.unwrap_or_default().into(),
-            security: Some(security).filter(|security| *security != Security::default()),
-            storage: (!self.host_path.is_empty()).then_some(Storage { host_path: self.host_path }),
-            ports: self.port,
-            probes: self.readiness_probe.map(|probe| Probes { readiness: Some(probe) }),
-            create_home_dir: self.create_home_dir,
-            ..WorkloadSpec::default()
-        }
+        spec.image_pull_policy = self.image_pull_policy.unwrap_or_default().into();
+        spec.image_pull_secrets = self.image_pull_secret.into_iter().map(|name| PullSecret { name }).collect();
+        spec.probes = self.readiness_probe.map(|probe| Probes { readiness: Some(probe) });
+        (spec.security, spec.ports) = (stated(security), self.port);
+        Ok(())
     }
 }

@@ -1,0 +1,88 @@
+//! Ways of looking at a spec that the rules and the agent share.
+
+use crate::{
+    ConfigMapVolume, EmptyDir, Git, HostPath, Nfs, Probe, S3, SecretVolume, WorkloadSpec, credential_keys as keys,
+};
+
+#[derive(Clone, Copy)]
+pub struct Mount<'a> {
+    /// In the container.
+    pub path: &'a str,
+    pub is_writable: bool,
+    pub source: Source<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    HostPath(&'a HostPath),
+    EmptyDir(&'a EmptyDir),
+    Nfs(&'a Nfs),
+    Git(&'a Git),
+    S3(&'a S3),
+    ConfigMap(&'a ConfigMapVolume),
+    Secret(&'a SecretVolume),
+    /// By its name.
+    Volume(&'a str),
+}
+
+impl Source<'_> {
+    /// Other people's files may be there, which only their owners and modes protect.
+    pub fn is_shared(self) -> bool {
+        matches!(self, Self::HostPath(_) | Self::Nfs(_) | Self::Volume(_))
+    }
+}
+
+impl WorkloadSpec {
+    pub fn mounts(&self) -> Vec<Mount<'_>> {
+        let Some(all) = &self.storage else { return Vec::new() };
+        let mount = |path, is_writable, source| Mount { path, is_writable, source };
+        let asked = |read_only: Option<bool>| read_only == Some(false);
+        (all.host_path.iter().map(|own| mount(&own.mount_path, asked(own.read_only), Source::HostPath(own))))
+            .chain(all.nfs.iter().map(|own| mount(&own.mount_path, asked(own.read_only), Source::Nfs(own))))
+            .chain(all.pvc.iter().map(|own| mount(&own.path, !own.read_only(), Source::Volume(&own.claim_name))))
+            .chain(all.data_volume.iter().map(|own| mount(&own.mount_path, false, Source::Volume(&own.id))))
+            .chain(all.empty_dir_volume.iter().map(|own| mount(&own.path, true, Source::EmptyDir(own))))
+            .chain(all.git.iter().map(|own| mount(&own.path, true, Source::Git(own))))
+            .chain(all.s3.iter().map(|own| mount(&own.path, true, Source::S3(own))))
+            .chain(all.config_map_volume.iter().map(|own| mount(&own.mount_path, false, Source::ConfigMap(own))))
+            .chain(all.secret_volume.iter().map(|own| mount(&own.mount_path, false, Source::Secret(own))))
+            .collect()
+    }
+
+    pub fn has_shared_storage(&self) -> bool {
+        self.mounts().iter().any(|mount| mount.source.is_shared())
+    }
+
+    pub fn readiness_probe(&self) -> Option<&Probe> {
+        self.probes.as_ref()?.readiness.as_ref()
+    }
+}
+
+fn or<'a>(stated: &'a str, usual: &'a str) -> &'a str {
+    if stated.is_empty() { usual } else { stated }
+}
+
+impl Git {
+    /// In its credential: those of the user and the password.
+    pub fn keys(&self) -> [&str; 2] {
+        [or(&self.secret_key_of_user, keys::USERNAME), or(&self.secret_key_of_password, keys::PASSWORD)]
+    }
+
+    pub fn wanted(&self) -> &str {
+        or(&self.revision, or(&self.branch, "HEAD"))
+    }
+
+    pub fn uses_ssh(&self) -> bool {
+        !["http://", "https://", "git://"].iter().any(|scheme| self.repository.starts_with(scheme))
+    }
+}
+
+impl S3 {
+    /// In its credential: those of the key's id and of its secret.
+    pub fn keys(&self) -> [&str; 2] {
+        [
+            or(&self.secret_key_of_access_key_id, keys::ACCESS_KEY_ID),
+            or(&self.secret_key_of_secret_key, keys::SECRET_ACCESS_KEY),
+        ]
+    }
+}

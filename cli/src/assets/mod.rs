@@ -1,0 +1,231 @@
+//! `allot environment`, `compute`, `template`, `data-source`, `config-map` and `volume`, and what `credential` shares with them.
+
+pub mod credentials;
+pub mod policies;
+
+use std::{collections::BTreeMap, io::Read, path::Path};
+
+use allot_bus_schemas::{
+    ApplyAsset, AssetName, AssetView, EntityType, List, Refusal, Word, action::Kind, limits::OBJECT_BYTES, question,
+};
+use clap::{Args, Subcommand};
+
+use crate::{
+    apply,
+    arguments::key_value,
+    objects::At,
+    output::{self, Cell, Output, Rows},
+    session::Session,
+    workloads::flags::Flags,
+};
+
+const SCOPE_HELP: &str = "account, cluster/NAME, department/NAME or project/NAME";
+
+/// What an asset of one type holds.
+pub trait Contents: Args {
+    fn into_asset(self) -> anyhow::Result<ApplyAsset>;
+}
+
+impl<F: Flags> Contents for F {
+    fn into_asset(self) -> anyhow::Result<ApplyAsset> {
+        Ok(ApplyAsset { spec: Some(self.into_spec()?), ..ApplyAsset::default() })
+    }
+}
+
+#[derive(Subcommand)]
+pub enum Verb<C: Contents> {
+    /// Create one, for every project in or beneath a scope
+    Create {
+        name: String,
+        #[arg(long, help = SCOPE_HELP)]
+        scope: String,
+        #[arg(long, default_value = "", hide_default_value = true)]
+        description: String,
+        /// If the scope has one of this name, replace it
+        #[arg(long)]
+        replace: bool,
+        #[command(flatten)]
+        contents: Box<C>,
+    },
+    #[command(flatten)]
+    Common(Common),
+}
+
+#[derive(Subcommand)]
+pub enum Common {
+    /// List all that you may see
+    #[command(alias = "ls")]
+    List {
+        /// Only those that can be used in this scope
+        #[arg(long)]
+        scope: Option<String>,
+        #[command(flatten)]
+        at: At,
+    },
+    /// Show one in full
+    Describe {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        at: At,
+    },
+    /// Delete one, unless something depends on it
+    Delete(Named),
+}
+
+#[derive(Args)]
+pub struct Named {
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: String,
+    /// Needed if you see several of this name
+    #[arg(long, default_value = "", hide_default_value = true)]
+    scope: String,
+}
+
+impl<C: Contents> Verb<C> {
+    pub async fn run(self, session: &Session, output: Output, kind: EntityType) -> anyhow::Result<()> {
+        match self {
+            Self::Common(verb) => verb.run(session, output, kind).await,
+            Self::Create { name, scope, description, replace, contents } => {
+                let asset = ApplyAsset {
+                    r#type: kind.into(),
+                    name,
+                    scope,
+                    description,
+                    create_only: !replace,
+                    ..contents.into_asset()?
+                };
+                output.result(&session.send([Kind::ApplyAsset(Box::new(asset))]).await?)
+            }
+        }
+    }
+}
+
+impl Common {
+    async fn run(self, session: &Session, output: Output, kind: EntityType) -> anyhow::Result<()> {
+        let ask = |list| session.ask(question::Kind::List(List { r#type: kind.into(), ..list }));
+        match self {
+            Self::List { scope, at: At { at } } => {
+                output.list(&ask(List { scope: scope.unwrap_or_default(), at, ..List::default() }).await?.assets)
+            }
+            Self::Describe { named: Named { name, scope }, at: At { at } } => {
+                let asset = ask(List { name, scope, at, ..List::default() }).await?.assets.pop().unwrap_or_default();
+                output.one(&asset, || describe(&asset))
+            }
+            Self::Delete(Named { name, scope }) => {
+                output.result(&session.send([Kind::DeleteAsset(AssetName { r#type: kind.into(), name, scope })]).await?)
+            }
+        }
+    }
+}
+
+fn describe(asset: &AssetView) -> String {
+    let facts = output::facts([
+        ("Name", (&asset.name).into()),
+        ("Scope", asset.scope.as_deref().unwrap_or("yours alone").into()),
+        ("Description", (&asset.description).into()),
+        ("Type", asset.credential_type().word().into()),
+        ("Keys", asset.keys.join(", ").into()),
+        ("Storage class", asset.volume.as_ref().map(|volume| &volume.storage_class).into()),
+        ("Folder", asset.volume.as_ref().map(|volume| &volume.folder).into()),
+        ("On the nodes", asset.nodes.join(", ").into()),
+        ("Created by", (&asset.created_by).into()),
+        ("Changed", Cell::Time(asset.updated_at)),
+    ]);
+    let spec = asset.spec.as_ref().map(|spec| serde_json::json!({"spec": spec}));
+    let data = (!asset.data.is_empty()).then(|| serde_json::json!({"data": asset.data}));
+    let contents = spec.or(data).and_then(|own| serde_norway::to_string(&own).ok());
+    contents.map_or(facts.clone(), |yaml| format!("{facts}\n\n{}", yaml.trim_end()))
+}
+
+impl Rows for AssetView {
+    const COLUMNS: &[&str] = &["name", "scope", "holds", "createdBy", "changed", "description"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        let spec = self.spec.clone().unwrap_or_default();
+        let holds = match self.r#type() {
+            EntityType::Volume => self.volume.as_ref().map(|volume| volume.storage_class.clone()).unwrap_or_default(),
+            EntityType::ComputeResource => spec.compute.as_ref().map(output::in_brief).unwrap_or_default(),
+            EntityType::DataSource => spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", "),
+            EntityType::Credential | EntityType::ConfigMap => self.keys.join(", "),
+            _ => spec.image,
+        };
+        let (scope, by) = (self.scope.as_ref().into(), (&self.created_by).into());
+        vec![vec![
+            (&self.name).into(),
+            scope,
+            holds.into(),
+            by,
+            Cell::Time(self.updated_at),
+            (&self.description).into(),
+        ]]
+    }
+}
+
+#[derive(Args)]
+pub struct Values {
+    /// A key, and the file that has its value; - for standard input. With only a path, the key is the file's name
+    #[arg(long, value_name = "[KEY=]PATH")]
+    from_file: Vec<String>,
+    /// A key, and the variable of this shell that has its value
+    #[arg(long, value_name = "KEY=VARIABLE", value_parser = key_value)]
+    from_env: Vec<(String, String)>,
+    /// A key and its value, which others on this machine can see
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
+    from_literal: Vec<(String, String)>,
+}
+
+impl Values {
+    fn read(self) -> Result<BTreeMap<String, Vec<u8>>, Refusal> {
+        let from_file = |text: String| {
+            let by_name =
+                || (Path::new(&text).file_name().unwrap_or_default().to_string_lossy().into_owned(), text.clone());
+            let ((key, path), mut bytes) = (key_value(&text).unwrap_or_else(|_| by_name()), Vec::new());
+            let (file, name) = apply::open(Path::new(&path))?;
+            let read = file.take(OBJECT_BYTES as u64).read_to_end(&mut bytes);
+            read.map(|_| (key, bytes)).map_err(|error| Refusal::invalid(format!("cannot read {name}: {error}")))
+        };
+        let from_env = |(key, variable): (String, String)| {
+            let unset = || Refusal::invalid(format!("this shell does not export {variable}; export it"));
+            Ok((key, std::env::var_os(&variable).ok_or_else(unset)?.into_encoded_bytes()))
+        };
+        let literals = self.from_literal.into_iter().map(|(key, value)| Ok((key, value.into_bytes())));
+        let mut all = BTreeMap::new();
+        for entry in
+            self.from_file.into_iter().map(from_file).chain(self.from_env.into_iter().map(from_env)).chain(literals)
+        {
+            let (key, value) = entry?;
+            if all.insert(key.clone(), value).is_some() {
+                return Err(Refusal::invalid(format!("the key {key} is given twice; keep one")));
+            }
+        }
+        Ok(all)
+    }
+}
+
+impl Contents for Values {
+    fn into_asset(self) -> anyhow::Result<ApplyAsset> {
+        let text = |(key, bytes): (String, Vec<u8>)| match String::from_utf8(bytes) {
+            Ok(text) => Ok((key, text)),
+            Err(_) => Err(Refusal::invalid(format!("{key} is not UTF-8 text; a credential can hold any bytes"))),
+        };
+        Ok(ApplyAsset { data: self.read()?.into_iter().map(text).collect::<Result<_, _>>()?, ..ApplyAsset::default() })
+    }
+}
+
+#[derive(Args)]
+pub struct Location {
+    /// One that an operator has declared [default: the cluster's only one]
+    #[arg(long, value_name = "CLASS")]
+    storage_class: Option<String>,
+    /// Where each node has a folder of its own for that class: the node [default: the one with the fewest volumes]
+    #[arg(long)]
+    node: Option<String>,
+}
+
+impl Contents for Location {
+    fn into_asset(self) -> anyhow::Result<ApplyAsset> {
+        let (storage_class, node) = (self.storage_class.unwrap_or_default(), self.node.unwrap_or_default());
+        Ok(ApplyAsset { storage_class, node, ..ApplyAsset::default() })
+    }
+}

@@ -1,0 +1,92 @@
+//! Workload policies: defaults and rules for the fields of a spec, merged down the tree.
+//!
+//! The engine knows no field by name, but for the system's two rules. It works on a spec's JSON, by the table in
+//! [`allot_bus_schemas::fields`]. A policy is [`read`] into flat settings, those of the scopes above a project are
+//! [`merge`]d, and the result is [`enforce`]d.
+
+mod enforce;
+mod merge;
+mod read;
+mod set;
+mod show;
+pub(crate) mod tree;
+mod values;
+
+use allot_bus_schemas::{
+    Keyword, PolicySetting, Section,
+    fields::{self, Field, SPEC, Shape},
+};
+pub(crate) use enforce::{check_implied, enforce, refuse};
+pub(crate) use merge::{Effective, Entry};
+pub(crate) use read::read;
+use serde_json::Value;
+pub(crate) use set::{changes_privileged, set};
+pub use show::{effective_view, view};
+
+const VARIABLES: &str = "environmentVariables";
+const PRIVILEGED: &str = "security.privileged";
+
+/// A [`PolicySetting`] with its value parsed.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Setting {
+    section: Section,
+    field: String,
+    item: String,
+    attribute: String,
+    keyword: Keyword,
+    value: Value,
+}
+
+impl Setting {
+    fn of(stored: &PolicySetting) -> Self {
+        Self {
+            section: stored.section(),
+            field: stored.field.clone(),
+            item: stored.item.clone(),
+            attribute: stored.attribute.clone(),
+            keyword: stored.keyword(),
+            value: serde_json::from_str(&stored.value).unwrap_or_default(),
+        }
+    }
+
+    fn stored(self) -> PolicySetting {
+        let Self { section, field, item, attribute, keyword, value } = self;
+        let value = if value.is_null() { String::new() } else { value.to_string() };
+        PolicySetting { section: section.into(), field, item, attribute, keyword: keyword.into(), value }
+    }
+
+    /// Of the field, or of the attribute if it is about one.
+    fn shape(&self) -> Shape {
+        let field = fields::find(SPEC, &self.field);
+        let inner = |field: &Field| fields::find(field.shape.fields(), &self.attribute);
+        field.and_then(inner).or(field).map_or(Shape::Text, |field| field.shape)
+    }
+
+    fn gives_a_default(&self) -> bool {
+        matches!(self.keyword, Keyword::Default | Keyword::DefaultFrom)
+    }
+
+    /// Two settings with the same one cannot both hold.
+    fn slot(&self) -> (String, String, String, Keyword) {
+        let keyword = if self.gives_a_default() { Keyword::Default } else { self.keyword };
+        (self.field.clone(), self.item.clone(), self.attribute.clone(), keyword)
+    }
+
+    /// For these rules the widest scope wins.
+    fn is_strict(&self) -> bool {
+        matches!(self.field.split('.').next(), Some("security" | "compute")) && !self.gives_a_default()
+    }
+
+    fn describes_pod(&self) -> bool {
+        fields::find(SPEC, self.field.split('.').next().unwrap_or_default()).is_some_and(|top| top.describes_pod)
+    }
+
+    /// As people read it.
+    fn path(&self) -> String {
+        match (self.item.as_str(), self.attribute.as_str()) {
+            ("", "") => self.field.clone(),
+            ("", attribute) => format!("{}[*].{attribute}", self.field),
+            (item, _) => format!("{}[{item}]", self.field),
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Holding a workload to the scheduling rules: its node types at submission, and its limits while it runs.
+
+use allot_bus_schemas::{Limit, LimitReached, Violation, WorkloadSubmitted, change::Kind};
+
+use super::{Stage, Workload, pod_needs::require_node_types};
+use crate::{Corrupt, ProjectId, State, Time, Transaction, organization::Restrictions, secrets::specs_of};
+
+/// The next pass goes on from there.
+const STOPPED_AT_ONCE: usize = 1_000;
+
+pub(super) fn restrict(
+    state: &State,
+    project: ProjectId,
+    submitted: &mut WorkloadSubmitted,
+    violations: &mut Vec<Violation>,
+) {
+    let mut needs = submitted.needs.take().unwrap_or_default();
+    let rules = Restrictions::of(state, project, submitted.kind(), needs.preemptible);
+    (submitted.time_limit_seconds, submitted.idle_gpu_limit_seconds) =
+        (rules.time.unwrap_or(0), rules.idle.unwrap_or(0));
+    let pods = [&mut needs.worker, &mut needs.master, &mut needs.leader].into_iter().flatten();
+    for (((holder, spec), pod), types) in specs_of(submitted).zip(pods).zip(rules.node_types.iter().cycle()) {
+        if spec.node_type.is_empty() && !types.is_empty() {
+            require_node_types(&mut pod.affinity, types);
+        } else if !types.contains(&spec.node_type) {
+            violations.push(Violation {
+                field: format!("{holder}.nodeType"),
+                value: spec.node_type.clone(),
+                rule: "nodeTypes".into(),
+                source: state.scope_text(state.place_or_account(project.0)),
+                message: match types.join(", ") {
+                    none if none.is_empty() => "it and its department have none in common; ask an administrator".into(),
+                    names => format!("use one of {names}"),
+                },
+            });
+        }
+    }
+    submitted.needs = Some(needs);
+}
+
+impl Workload {
+    /// When it will have run for as long as it may, if it goes on running.
+    pub(super) fn deadline(&self) -> Option<Time> {
+        let limit = Some(self.submitted.time_limit_seconds).filter(|limit| *limit > 0)?;
+        Some(self.running_since? + limit as i64 * 1000 - self.ran)
+    }
+
+    /// All its pods that have GPUs say so.
+    pub(super) fn is_idle(&self) -> bool {
+        let mut pods = self.pods.iter().filter(|pod| pod.is_held() && !pod.gpus.is_empty()).peekable();
+        self.submitted.idle_gpu_limit_seconds > 0
+            && self.stage == Stage::Placed
+            && pods.peek().is_some()
+            && pods.all(|pod| pod.status.as_ref().is_some_and(|status| status.idle))
+    }
+}
+
+impl State {
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.deadlines.get_min().map(|(time, _)| *time)
+    }
+}
+
+pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
+    let due: Vec<_> =
+        tx.state.deadlines.iter().take_while(|(time, _)| *time <= tx.time).take(STOPPED_AT_ONCE).copied().collect();
+    due.into_iter().try_for_each(|(_, id)| {
+        tx.emit(Kind::LimitReached(LimitReached { workload_id: id.0, limit: Limit::Time.into() }))
+    })
+}

@@ -1,0 +1,95 @@
+//! The folders in which the operator keeps named volumes.
+//!
+//! Each has a file with a random id. Nodes that read the same one share their files, and nobody has to say so.
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
+
+use allot_bus_schemas::{Finding, Volume};
+use anyhow::{Context, ensure};
+use tokio::{sync::watch, time::timeout};
+
+/// Only root may enter it, so a volume can be reached only by mounting it.
+const VOLUMES: &str = "allot-volumes";
+const ID: &str = "id";
+
+const TRY_AGAIN: Duration = Duration::from_secs(30);
+const PATIENCE_AT_START: Duration = Duration::from_secs(3);
+
+/// By class: its id, or why it has none. Shared storage can hang, so each is looked at by a thread of its own.
+pub struct StorageClasses(BTreeMap<String, watch::Receiver<Result<String, String>>>);
+
+impl StorageClasses {
+    pub fn watch(declared: &[(String, PathBuf)]) -> Self {
+        let watch = |(class, folder): &(String, PathBuf)| {
+            let (folder, (found, heard)) =
+                (folder.clone(), watch::channel(Err(format!("{} does not answer", folder.display()))));
+            thread::spawn(move || {
+                while found.send(identify(&folder).map_err(|error| format!("{}: {error:#}", folder.display()))).is_ok()
+                {
+                    thread::sleep(TRY_AGAIN);
+                }
+            });
+            (class.clone(), heard)
+        };
+        Self(declared.iter().map(watch).collect())
+    }
+
+    pub async fn first_look(&self) {
+        let all = self.0.values().map(async |own| own.clone().changed().await.ok());
+        timeout(PATIENCE_AT_START, futures_util::future::join_all(all)).await.ok();
+    }
+
+    pub fn describe(&self) -> (BTreeMap<String, String>, Vec<Finding>) {
+        let (mut ids, mut findings) = (BTreeMap::new(), Vec::new());
+        for (class, heard) in &self.0 {
+            match heard.borrow().clone() {
+                Ok(id) => drop(ids.insert(class.clone(), id)),
+                Err(problem) => findings.push(Finding::new(
+                    "storage-class-unusable",
+                    format!("the storage class {class} cannot be used: {problem}"),
+                    "mount or create that folder, for the agent's user alone to write in",
+                )),
+            }
+        }
+        (ids, findings)
+    }
+}
+
+pub fn volumes_in(class: &Path) -> PathBuf {
+    class.join(VOLUMES)
+}
+
+fn identify(folder: &Path) -> anyhow::Result<String> {
+    ensure!(fs::metadata(folder)?.permissions().mode() & 0o022 == 0, "other users can write in it");
+    let (volumes, id) = (volumes_in(folder), uuid::Uuid::new_v4().to_string());
+    if !volumes.join(ID).exists() {
+        DirBuilder::new().recursive(true).mode(0o700).create(&volumes)?;
+        // Of several nodes that do this at once, one link wins, and it is whole.
+        fs::write(volumes.join(&id), &id)?;
+        fs::hard_link(volumes.join(&id), volumes.join(ID)).ok();
+        fs::remove_file(volumes.join(&id))?;
+    }
+    Ok(uuid::Uuid::try_parse(fs::read_to_string(volumes.join(ID))?.trim())
+        .context("its file `id` is damaged")?
+        .to_string())
+}
+
+/// It is made on first use. Whoever may mount it may write in it.
+pub fn folder_of(class: &Path, volume: &Volume) -> anyhow::Result<PathBuf> {
+    let id = fs::read_to_string(volumes_in(class).join(ID)).unwrap_or_default();
+    ensure!(id.trim() == volume.file_system, "its file system is no longer at {}", class.display());
+    let folder = volumes_in(class).join(&volume.folder);
+    match fs::create_dir(&folder) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+        made => made.and_then(|()| fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)))?,
+    }
+    Ok(folder)
+}

@@ -1,0 +1,45 @@
+//! Opening a host path.
+//!
+//! The engine is never given a submitter's path, in which a link could be swapped between the check and the mount. The
+//! path is opened, what was opened is checked, and that very thing is mounted.
+
+use std::{
+    fs::{self, File},
+    os::unix::fs::OpenOptionsExt,
+    path::Path,
+    thread,
+};
+
+use allot_bus_schemas::{HostPath, privileges};
+use anyhow::{Context, anyhow, ensure};
+use nix::libc::O_PATH;
+
+use crate::pods::{enter::become_user, launch::Launch, mounts::path_of};
+
+pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
+    // As the pod's user, so that a folder which is closed to them keeps them from all that is beneath it.
+    let as_its_user = || {
+        if launch.user().uid.is_some() {
+            become_user(&launch.user())?;
+        }
+        anyhow::Ok(
+            File::options().read(true).custom_flags(O_PATH).open(&host_path.path).context(host_path.path.clone())?,
+        )
+    };
+    let opened = thread::scope(|scope| scope.spawn(as_its_user).join()).map_err(|_| anyhow!("opening it failed"))??;
+    let real = fs::read_link(path_of(&opened))?;
+
+    let needed = privileges::host_path(host_path);
+    let roots = launch
+        .allowed
+        .iter()
+        .filter(|allowed| privileges::covers(allowed, &needed))
+        .filter_map(|allowed| privileges::path_of(allowed));
+    ensure!(
+        roots.flat_map(fs::canonicalize).any(|root| real.starts_with(root)),
+        "a link in it leads out of what is allowed"
+    );
+    let reaches = |own: &String| real.starts_with(own) || Path::new(own).starts_with(&real);
+    ensure!(!launch.protected.iter().any(reaches), "the agent's own files are there; name a folder beside them");
+    Ok(opened)
+}

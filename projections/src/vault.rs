@@ -1,0 +1,48 @@
+//! Having a control service open sealed values, once a caller has been found to have a right to them.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{Refusal, Sealed, Values};
+use allot_domain::secrets::{Unsealed, Vault};
+use async_nats::Client;
+use prost::Message;
+use tokio::{runtime::Handle, task::block_in_place, time::timeout};
+
+/// In the services' account: a `Sealed`, which is answered with an [`Opened`].
+pub const OPEN_SEALED: &str = "allot.open";
+
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Message)]
+pub struct Opened {
+    #[prost(message, required, tag = 1)]
+    values: Values,
+    #[prost(message, optional, tag = 2)]
+    refusal: Option<Refusal>,
+}
+
+impl From<Result<Values, Refusal>> for Opened {
+    fn from(outcome: Result<Values, Refusal>) -> Self {
+        Self { refusal: outcome.as_ref().err().cloned(), values: outcome.unwrap_or_default() }
+    }
+}
+
+/// It blocks its thread while it asks. What it is given to seal is only a dry run's, and is never stored.
+pub(crate) struct RemoteVault(pub Client);
+
+impl Vault for RemoteVault {
+    fn seal(&self, values: &Values) -> Result<Sealed, Refusal> {
+        Unsealed.seal(values)
+    }
+
+    fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
+        Unsealed.open(sealed).or_else(|_| {
+            let asking = async { timeout(PATIENCE, self.0.request(OPEN_SEALED, sealed.encode_to_vec().into())).await };
+            let answer = block_in_place(|| Handle::current().block_on(asking)).ok().and_then(Result::ok);
+            let opened = answer.and_then(|answer| Opened::decode(answer.payload).ok());
+            let opened =
+                opened.ok_or_else(|| Refusal::busy("no control service is there to open a sealed value; try again"))?;
+            opened.refusal.map_or(Ok(opened.values), Err)
+        })
+    }
+}
