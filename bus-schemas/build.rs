@@ -5,16 +5,18 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 14] = [
+const FILES: [&str; 16] = [
     "pod",
     "storage",
     "assets",
     "asset_views",
+    "serving",
     "workload",
     "organization",
     "access",
     "commands",
     "sign_in",
+    "tunnels",
     "events",
     "agent",
     "views",
@@ -54,6 +56,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     // Boxing the rare large variants keeps every event and action small.
     for variant in [
         "Change.kind.workload_submitted",
+        "Change.kind.workload_updated",
+        "Action.kind.update_workload",
         "Change.kind.identity_provider_created",
         "Change.kind.identity_provider_updated",
         "Change.kind.asset_created",

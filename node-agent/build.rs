@@ -5,7 +5,7 @@ use std::{env, error::Error, path::Path, process::Command};
 const SOURCE: &str = "starter/main.rs";
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-changed={SOURCE}");
+    println!("cargo::rerun-if-changed=starter");
     let mut rustc = Command::new(env::var("RUSTC")?);
     rustc.args([SOURCE, "--edition=2024", "--target", &env::var("TARGET")?]);
     rustc.args(["-Ctarget-feature=+crt-static", "-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols"]);

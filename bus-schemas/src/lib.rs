@@ -5,9 +5,11 @@
 pub mod credentials;
 pub mod fields;
 mod json;
+pub mod latency;
 pub mod limits;
 pub mod privileges;
 mod refusal;
+pub mod sites;
 mod spec;
 pub mod subjects;
 pub mod units;
@@ -35,12 +37,15 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub mod features {
     pub const HOST_PROCESSES: &str = "host-processes";
     pub const CONTAINERS: &str = "containers";
-    /// Its containers can be given GPUs, host paths, readiness probes, published ports, or further networks.
+    /// Its containers can be given GPUs, host paths, readiness probes and served ports, published ports, or further networks.
     pub const CONTAINER_GPUS: &str = "container-gpus";
     pub const CONTAINER_MOUNTS: &str = "container-mounts";
     pub const CONTAINER_PROBES: &str = "container-probes";
     pub const CONTAINER_PORTS: &str = "container-ports";
     pub const CONTAINER_NETWORKS: &str = "container-networks";
+    /// It can join a gang's pods by a network of their own; and its operator would rather have them on the node's.
+    pub const GANG_NETWORK: &str = "gang-network";
+    pub const GANG_HOST_NETWORK: &str = "gang-host-network";
     /// It can mount these in them.
     pub const GIT: &str = "git";
     pub const S3: &str = "s3";
@@ -52,8 +57,9 @@ pub mod features {
     /// Copies output to storage that the cluster's nodes share, and serves other nodes' from there.
     pub const SHARED_OUTPUT: &str = "shared-output";
 
-    /// Those that a pod can need.
-    pub const ALL: [&str; 13] = [
+    /// Those that a pod can need on any node.
+    pub const ALL: [&str; 14] = [
+        GANG_NETWORK,
         GIT,
         S3,
         NFS,
@@ -80,7 +86,17 @@ pub mod codes {
     pub const OUT_OF_MEMORY: &str = "out-of-memory";
     pub const GPU_MEMORY_LIMIT: &str = "gpu-memory-limit";
     pub const GPU_MEMORY_RECLAIMED: &str = "gpu-memory-reclaimed";
+
+    /// These are why the rules fail a workload.
+    pub const DEPENDENCY_FAILED: &str = "dependency-failed";
+    pub const PREEMPTED: &str = "preempted";
+    pub const TIME_LIMIT: &str = "time-limit";
+    pub const INITIALIZATION_TIMEOUT: &str = "initialization-timeout";
+    pub const RUNS_FAILED: &str = "runs-failed";
 }
+
+/// The variable that has the secret by which an MPI launcher proves itself to its workers.
+pub const GANG_SECRET: &str = "ALLOT_GANG_SECRET";
 
 /// The keys of a credential that have a meaning.
 pub mod credential_keys {

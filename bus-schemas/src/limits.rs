@@ -34,3 +34,7 @@ pub const HEARTBEAT_MS: u64 = 3_000;
 
 /// How often a service says that it is alive.
 pub const PRESENCE_MS: u64 = 1_000;
+
+/// An upload, compressed, and each of its parts.
+pub const UPLOAD_BYTES: usize = 64 * MIB;
+pub const UPLOAD_PART_BYTES: usize = 512 * KIB;

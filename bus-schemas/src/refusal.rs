@@ -25,6 +25,10 @@ impl Refusal {
         Self::new(ErrorCode::Unauthenticated, message)
     }
 
+    pub fn wants_token() -> Self {
+        Self::unauthenticated("send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one")
+    }
+
     pub fn forbidden(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::Forbidden, message)
     }

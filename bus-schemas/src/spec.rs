@@ -53,6 +53,11 @@ impl WorkloadSpec {
         self.mounts().iter().any(|mount| mount.source.is_shared())
     }
 
+    /// Those that the gateway reaches: the serving port, and then the exposed ones.
+    pub fn served_ports(&self) -> impl Iterator<Item = u32> {
+        self.serving_port.iter().map(|own| own.container).chain(self.exposed_urls.iter().map(|own| own.container))
+    }
+
     pub fn readiness_probe(&self) -> Option<&Probe> {
         self.probes.as_ref()?.readiness.as_ref()
     }

@@ -1,7 +1,7 @@
 //! Subject names in the clients' account. `docs/bus.md` describes them.
 //!
 //! A login may publish only under `allot.v1.from.LOGIN` and subscribe only under `allot.v1.to.LOGIN`. The bus enforces
-//! that, so the subject of a message proves who sent it.
+//! that, so the subject of a message proves who sent it. Tunnels are apart: anyone may publish to one whose id they know.
 
 /// The login of the gateway. It is no key, so the state never maps it to anyone and it may issue no command.
 pub const GATEWAY: &str = "gateway";
@@ -18,6 +18,8 @@ pub enum Verb {
     Knock,
     /// From the gateway: it is alive.
     Presence,
+    /// From the gateway: the requests that it has passed on to workloads.
+    Load,
 }
 
 impl Verb {
@@ -28,6 +30,7 @@ impl Verb {
             Self::Heartbeat => "heartbeat",
             Self::Knock => "knock",
             Self::Presence => "presence",
+            Self::Load => "load",
         }
     }
 }
@@ -86,6 +89,16 @@ pub fn placements(login: &str) -> String {
 /// Where a node's agent is asked for its pods' output.
 pub fn output_requests(login: &str) -> String {
     format!("{TO}{login}.output")
+}
+
+/// Where a node's agent is told to take up a tunnel.
+pub fn tunnel_requests(login: &str) -> String {
+    format!("{TO}{login}.tunnels")
+}
+
+/// Where the login receives one tunnel's segments. Either may be `*`.
+pub fn tunnel(login: &str, id: &str) -> String {
+    format!("allot.v1.tunnel.{login}.{id}")
 }
 
 /// Where a node's agent answers one request.

@@ -81,11 +81,12 @@ impl Agent {
         Err(again.arg0(&words[0]).args(&words[1..]).env(TOKEN_VARIABLE, token).exec()).context("cannot start over")
     }
 
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(mut self) -> anyhow::Result<()> {
         let identity = self.place.identity()?;
         // Before joining, so that a machine that cannot work does not use up its token.
         let pods = Pods::open(&identity.folder)?;
         let config = self.joining.identity(&identity.file).await?;
+        self.settings.find_address(&config.config.bus);
         let quiet = self.settings.run_as_self;
         let node = Node::open(*self.settings, Identity { login: config.config.login()?, ..identity }, pods).await?;
         if !quiet {

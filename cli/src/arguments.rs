@@ -7,7 +7,7 @@ use crate::{
     access, apply, assets, bus, clusters, history, nodes, objects,
     output::Format,
     queues, services, simulate, up,
-    workloads::{self, flags},
+    workloads::{self, flags, kinds},
 };
 
 /// A GPU cluster control plane: guaranteed quotas, fair borrowing, and a history that can be replayed.
@@ -44,6 +44,7 @@ the last `allot login` is used, and else the cluster of `allot up` in its defaul
 Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no answer (the outcome is unknown).";
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Noun {
     /// Watch quotas, borrowing and preemption at work on a throwaway cluster
     Demo,
@@ -53,12 +54,34 @@ pub enum Noun {
     Status,
     /// Create or update the objects in a YAML or JSON file
     Apply(apply::Apply),
-    /// Submit and manage training workloads
-    #[command(subcommand)]
-    Training(workloads::TrainingVerb),
+    /// Submit and manage workspaces: notebooks, editors and shells that stay
+    #[command(
+        subcommand,
+        alias = "workspaces",
+        after_help = "Example:\n  allot workspace submit lab -g 1 --template jupyter"
+    )]
+    Workspace(kinds::WorkspaceVerb),
+    /// Submit and manage training workloads: one pod, a sweep, or a framework's gang
+    #[command(
+        subcommand,
+        after_help = "Example:\n  allot training submit first -g 1 --upload . --wait -- python3 train.py"
+    )]
+    Training(kinds::TrainingVerb),
+    #[command(subcommand, hide = true)]
+    Pytorch(kinds::GangVerb),
+    #[command(subcommand, hide = true)]
+    Mpi(kinds::GangVerb),
+    /// Serve models behind a URL
+    #[command(
+        subcommand,
+        after_help = "Example:\n  allot inference submit chat --template vllm -e MODEL=Qwen/Qwen3-0.6B"
+    )]
+    Inference(kinds::InferenceVerb),
+    /// Copy files and folders into or out of a running pod, which needs sh and tar
+    Cp(workloads::Copy),
     /// Manage workloads of every kind
-    #[command(subcommand, alias = "workloads")]
-    Workload(workloads::WorkloadVerb),
+    #[command(subcommand, alias = "workloads", after_help = "Example:\n  allot workload list -A")]
+    Workload(kinds::WorkloadVerb),
     /// Set the defaults and rules of workloads
     #[command(subcommand, alias = "policies")]
     Policy(assets::policies::Verb),
@@ -145,6 +168,9 @@ pub enum Noun {
     Replay(history::Replay),
     /// Run the scheduler on a scenario, or rerun this cluster's history under other rules
     Simulate(simulate::Simulate),
+    /// Print the script by which a shell completes commands and flags
+    #[command(after_help = "Example:\n  source <(allot completion bash)")]
+    Completion { shell: clap_complete::Shell },
     /// Connect other programs to the bus
     #[command(subcommand)]
     Bus(bus::Verb),

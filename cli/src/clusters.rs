@@ -36,7 +36,10 @@ impl Verb {
             Self::Set { name } => {
                 let cluster: ClusterView = objects::describe(session, List { name, ..List::default() }).await?;
                 let mut file = Session::config()?;
-                file.config.cluster.clone_from(&cluster.name);
+                // The chosen project was one of the other cluster's.
+                if std::mem::replace(&mut file.config.cluster, cluster.name.clone()) != cluster.name {
+                    file.config.project.clear();
+                }
                 file.save().context("cannot save the choice; set ALLOT_CLUSTER instead")?;
                 output.one(&cluster, || printable(&format!("commands are now for cluster {}", cluster.name)))
             }

@@ -32,7 +32,7 @@ pub struct History {
     /// Only what this user, service account, node or service caused
     #[arg(long)]
     subject: Option<String>,
-    /// create, update, delete, read, login, logout, password-reset, password-set or export
+    /// create, update, delete, read, connect, login, logout, password-reset, password-set or export
     #[arg(long, value_parser = word::<AuditAction>)]
     action: Option<AuditAction>,
     /// succeeded, or failed for refusals and failed sign-ins

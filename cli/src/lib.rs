@@ -25,10 +25,10 @@ mod status;
 pub mod up;
 mod workloads;
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
 use agent::Agent;
-use allot_bus_schemas::{EntityType, Export, JoinTokenView, NodePoolView, TopologyView, action::Kind};
+use allot_bus_schemas::{EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use output::Output;
@@ -77,6 +77,17 @@ async fn record_export(session: &Session, matches: &ArgMatches) {
 async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
     match noun {
         Noun::Training(verb) => return verb.run(session, output).await,
+        Noun::Workspace(verb) => return verb.run(session, output).await,
+        Noun::Pytorch(verb) => return verb.run(session, output, Framework::Pytorch).await,
+        Noun::Mpi(verb) => return verb.run(session, output, Framework::Mpi).await,
+        Noun::Inference(verb) => return verb.run(session, output).await,
+        Noun::Cp(copy) => copy.run(session).await?,
+        Noun::Completion { shell } => {
+            // The generator panics if it cannot write.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "allot", &mut script);
+            std::io::stdout().write_all(&script)?
+        }
         Noun::Replay(replay) => return replay.run(session, output).await,
         Noun::Workload(verb) => return verb.run(session, output).await,
         Noun::Policy(verb) => verb.run(session, output).await?,

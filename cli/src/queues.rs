@@ -1,9 +1,10 @@
 //! `allot project` and `allot department`.
 
 use allot_bus_schemas::{
-    AllowInProject, Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType,
+    AllowInProject, Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType, List,
     MemoryAllowance, Priority, ProjectView, QueueView, Quota, Standing, UpdateQuota, Word, action::Kind, units,
 };
+use anyhow::Context;
 use clap::{Args, Subcommand};
 
 use crate::{
@@ -25,6 +26,12 @@ pub enum ProjectVerb {
         /// The pools for workloads that name none, in order of preference
         #[arg(long, value_name = "POOLS", value_delimiter = ',')]
         default_node_pools: Vec<String>,
+    },
+    /// Use this project from now on, wherever -p names no other
+    #[command(after_help = "Example:\n  allot project set vision")]
+    Set {
+        #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        name: String,
     },
     /// Change a project's quota in one pool. What is not given stays
     Update(QuotaFlags),
@@ -118,6 +125,13 @@ impl ProjectVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
             Self::Common(verb) => return verb.run::<ProjectView>(session, output, Kind::DeleteProject).await,
+            Self::Set { name } => {
+                let project: ProjectView = objects::describe(session, List { name, ..List::default() }).await?;
+                let mut file = Session::config()?;
+                file.config.project.clone_from(&project.name);
+                file.save().context("cannot save the choice; give -p instead")?;
+                return output.one(&project, || format!("commands are now for project {}", project.name));
+            }
             Self::Update(flags) => flags.update(EntityType::Project)?,
             Self::Create { quota: flags, department, default_node_pools } => {
                 let quota = flags.by_pool();

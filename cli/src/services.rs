@@ -62,6 +62,9 @@ pub enum Service {
         /// A reverse proxy in front of it, whose X-Forwarded-For gives the client's address
         #[arg(long, value_name = "IP")]
         trusted_proxy: Vec<IpAddr>,
+        /// Workloads get host names beneath this, which must all lead here [default: localhost on loopback, else none]
+        #[arg(long, value_name = "DOMAIN", value_parser = domain)]
+        workload_domain: Option<String>,
     },
     /// Run a node's agent. Workloads go on when it stops
     Agent(Agent),
@@ -99,9 +102,15 @@ impl Service {
                 let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
                 serve(threads, async { allot_projections::run(options, stop_signal()?).await })
             }
-            Self::Gateway { config, name, listen, trusted_proxy: trusted_proxies } => {
-                let options =
-                    allot_gateway::Options { config: ConfigFile::load(&config)?, name, listen, trusted_proxies };
+            Self::Gateway { config, name, listen, trusted_proxy: trusted_proxies, workload_domain } => {
+                let options = allot_gateway::Options {
+                    config: ConfigFile::load(&config)?,
+                    name,
+                    listen,
+                    trusted_proxies,
+                    workload_domain,
+                };
+                allow_many_files()?;
                 serve(0, until_stopped(allot_gateway::run(options)))
             }
             Self::Agent(agent) => agent.hide_token().and_then(|()| serve(0, until_stopped(agent.run()))),
@@ -112,12 +121,24 @@ impl Service {
     }
 }
 
+fn domain(text: &str) -> Result<String, &'static str> {
+    match url::Host::parse(text.trim_start_matches("*.")) {
+        Ok(url::Host::Domain(domain)) => Ok(domain),
+        _ => Err("give a domain, such as allot-apps.example.com"),
+    }
+}
+
+/// Each connection is one.
+fn allow_many_files() -> anyhow::Result<()> {
+    let (_, most) = resource::getrlimit(resource::Resource::RLIMIT_NOFILE)?;
+    Ok(resource::setrlimit(resource::Resource::RLIMIT_NOFILE, most, most)?)
+}
+
 async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
     /// Keeps the agents from all asking the gateway for credentials at once.
     const STAGGER: std::time::Duration = std::time::Duration::from_millis(1);
 
-    let (_, most_files) = resource::getrlimit(resource::Resource::RLIMIT_NOFILE)?;
-    resource::setrlimit(resource::Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    allow_many_files()?;
     let mut agents = JoinSet::new();
     for config in configs {
         let inventory = Simulated { gpus, ..Simulated::default() }.hollow_inventory(&config.login()?);

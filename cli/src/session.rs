@@ -4,10 +4,11 @@ use std::{
     cell::Cell,
     env,
     path::PathBuf,
+    sync::LazyLock,
     time::{Duration, Instant},
 };
 
-use allot_bus_schemas::{Action, ActionResult, Answer, Command, ErrorCode, Refusal, question};
+use allot_bus_schemas::{Action, ActionResult, Answer, Command, DEFAULT, ErrorCode, Refusal, question};
 use allot_client::{Client, ConfigFile};
 use tokio::sync::OnceCell;
 use uuid::Uuid;
@@ -36,6 +37,10 @@ impl Session {
         Self { client: client.into(), ..Self::new(None, None) }
     }
 
+    pub fn first_id(&self) -> Uuid {
+        self.first_id
+    }
+
     pub fn stated_cluster(&self) -> Option<String> {
         self.cluster.clone()
     }
@@ -48,6 +53,12 @@ impl Session {
     pub fn config() -> Result<ConfigFile, Refusal> {
         let last_login = Some(Self::login_path()).filter(|path| path.exists());
         ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| up::Layout::default_folder().admin_config()))
+    }
+
+    /// The one from `allot project set`.
+    pub fn usual_project() -> String {
+        static CHOSEN: LazyLock<Option<String>> = LazyLock::new(|| Some(Session::config().ok()?.config.project));
+        CHOSEN.clone().filter(|name| !name.is_empty()).unwrap_or_else(|| DEFAULT.to_owned())
     }
 
     pub async fn client(&self) -> Result<&Client, Refusal> {

@@ -34,6 +34,9 @@ pub struct Config {
     /// The cluster that requests are for, if it is not `default`.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub cluster: String,
+    /// The project that the command line takes when it is given none, if it is not `default`.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub project: String,
 }
 
 impl Config {
@@ -46,9 +49,10 @@ impl Config {
     pub fn with_token(bus: Vec<String>, token: &str) -> Result<Self, Refusal> {
         let claims = token.split('.').nth(1).and_then(|claims| URL_SAFE_NO_PAD.decode(claims).ok());
         let claims: Option<serde_json::Value> = claims.and_then(|claims| serde_json::from_slice(&claims).ok());
-        let login =
-            claims.and_then(|claims| Some(KeyPair::from_public_key(claims["sub"].as_str()?).ok()?.public_key()));
-        Ok(Self { bus, login: Some(login.ok_or_else(bad_token)?), jwt: Some(token.to_owned()), ..Self::default() })
+        let claims = claims.unwrap_or_default();
+        let login = claims["sub"].as_str().and_then(|key| KeyPair::from_public_key(key).ok()).ok_or_else(bad_token)?;
+        let expires_at = claims["exp"].as_i64().map(|seconds| seconds.saturating_mul(1000));
+        Ok(Self { bus, login: Some(login.public_key()), jwt: Some(token.to_owned()), expires_at, ..Self::default() })
     }
 
     pub fn take(&mut self, credentials: Credentials) {

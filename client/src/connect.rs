@@ -53,6 +53,10 @@ impl Keyring {
     /// Credentials that are about to expire still serve if the gateway is away.
     async fn renew_if_due(&self, force: bool) -> Result<(), Refusal> {
         let mut file = self.file();
+        // A bearer token cannot be renewed, so it serves to its end.
+        if file.config.seed.is_empty() && !force {
+            return Ok(());
+        }
         let left = file.config.jwt.as_ref().map_or(0, |_| file.config.expires_at.map_or(i64::MAX, |end| end - now()));
         let renewed = match left {
             _ if force || left <= EXPIRING_MS => fetch_credentials(&file.config).await,

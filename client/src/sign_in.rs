@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use allot_bus_schemas::{
-    BeginSso, Credentials, Refusal, RenewCredentials, SignIn,
+    BeginSso, Credentials, Refusal, RenewCredentials, SignIn, WorkloadLink,
     credentials::{BEGIN_SSO_PATH, RENEW_PATH, SIGN_IN_PATH},
     proof,
+    sites::LINKS_PATH,
 };
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Config, connect::now, http};
 
@@ -20,13 +21,13 @@ const KEY_PATIENCE: Duration = Duration::from_secs(3);
 /// Makes the configuration's key a login, and fills in its bus and its JWT.
 pub async fn sign_in(config: &mut Config, proof: proof::Kind) -> Result<(), Refusal> {
     let request = SignIn { login: config.login()?, proof: Some(proof.into()) };
-    config.take(post(&config.url, SIGN_IN_PATH, request, PATIENCE).await?);
+    config.take(post(&config.url, SIGN_IN_PATH, request, None, PATIENCE).await?);
     Ok(())
 }
 
 /// The address at the identity provider to which a browser must go.
 pub async fn begin_sso(gateway: &str, begin: BeginSso) -> Result<String, Refusal> {
-    Ok(post(gateway, BEGIN_SSO_PATH, begin, PATIENCE).await?.authorization_url)
+    Ok(post::<Credentials>(gateway, BEGIN_SSO_PATH, begin, None, PATIENCE).await?.authorization_url)
 }
 
 /// Asks for a fresh JWT, proving that the sender holds the login's key.
@@ -39,8 +40,15 @@ pub async fn fetch_token(config: &Config) -> Result<Credentials, Refusal> {
     renew(config, true).await
 }
 
+/// A link that signs a browser in to the workload at this URL.
+pub async fn workload_link(config: &Config, url: &str) -> Result<WorkloadLink, Refusal> {
+    let token = fetch_token(config).await?.jwt;
+    post(&config.url, LINKS_PATH, WorkloadLink { url: url.to_owned() }, Some(token), PATIENCE).await
+}
+
 async fn renew(config: &Config, bearer: bool) -> Result<Credentials, Refusal> {
-    post(&config.url, RENEW_PATH, renewal(config, bearer)?, if config.session { PATIENCE } else { KEY_PATIENCE }).await
+    post(&config.url, RENEW_PATH, renewal(config, bearer)?, None, if config.session { PATIENCE } else { KEY_PATIENCE })
+        .await
 }
 
 pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusal> {
@@ -49,12 +57,13 @@ pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusa
     Ok(request)
 }
 
-async fn post(
+async fn post<T: DeserializeOwned + Send + 'static>(
     gateway: &str,
     path: &'static str,
     body: impl Serialize + Send + 'static,
+    token: Option<String>,
     patience: Duration,
-) -> Result<Credentials, Refusal> {
+) -> Result<T, Refusal> {
     if !gateway.parse::<ureq::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
         return Err(Refusal::invalid(format!(
             "{gateway:?} is not a gateway's address; start it with https:// or http://"
@@ -66,10 +75,12 @@ async fn post(
             "cannot get credentials from {gateway} ({problem}); check the address, and that the cluster is up"
         ))
     };
-    let post = move || -> Result<Result<Credentials, Refusal>, ureq::Error> {
+    let post = move || -> Result<Result<T, Refusal>, ureq::Error> {
         // A redirect would take a password somewhere that the user did not name.
         let post = http::agent_for(&url, patience).post(&url).config().max_redirects(0).http_status_as_error(false);
-        let mut response = post.build().send_json(&body)?;
+        let authorized =
+            token.iter().fold(post.build(), |post, token| post.header("authorization", format!("Bearer {token}")));
+        let mut response = authorized.send_json(&body)?;
         match response.status() {
             status if status.is_success() => response.body_mut().read_json().map(Ok),
             status => response.body_mut().read_json().map(Err).map_err(|_| ureq::Error::StatusCode(status.as_u16())),

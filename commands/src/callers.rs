@@ -3,16 +3,16 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allot_bus_schemas::{
-    Event, Generation, HeartbeatReply, Refusal, Reply,
+    Command, Event, Generation, HeartbeatReply, Refusal, Reply, action,
     change::Kind,
-    limits::KIB,
+    limits::{ACTIONS_PER_COMMAND, KIB},
     subjects::{self, Verb},
 };
 use allot_domain::{State, access::authenticate};
 use allot_projections::{
-    bus::FORBIDDEN_QUERIES,
+    bus::WITNESSED,
     requests::{Incoming, ReplyTo},
-    wall_clock,
+    traffic, wall_clock,
 };
 use async_nats::Client;
 use futures_util::StreamExt;
@@ -23,6 +23,7 @@ use tokio::{
 };
 
 use crate::{
+    autoscaler::Autoscaler,
     liveness::Watch,
     writer::{Request, refused},
 };
@@ -108,23 +109,35 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The projections cannot write, so they tell the leader whom they have turned away.
-pub async fn take_forbidden_queries(internal: Client, queue: Queue) -> anyhow::Result<()> {
-    let mut reports = internal.subscribe(FORBIDDEN_QUERIES).await?;
+/// The projections cannot write, so they tell the leader whom they have turned away, and whom they let into a pod.
+pub async fn take_witnessed(internal: Client, queue: Queue) -> anyhow::Result<()> {
+    let mut reports = internal.subscribe(WITNESSED).await?;
     while let Some(message) = reports.next().await {
         let Ok(Event { actor: Some(actor), origin, change: Some(change), .. }) = Event::decode(message.payload) else {
             continue;
         };
-        let Some(Kind::CommandRefused(refused)) = change.kind else { continue };
+        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_))) = change.kind else { continue };
         let (queue, internal) = (queue.clone(), internal.clone());
         // The queue's places bound these tasks.
         tokio::spawn(async move {
-            queue
-                .ask(Request::Forbidden { actor, origin: origin.map(|origin| *origin), refused: Box::new(refused) })
-                .await
-                .ok();
-            internal.publish(message.reply?, "".into()).await.ok()
+            let request = Request::Witnessed { actor, origin: origin.map(|origin| *origin), kind: Box::new(kind) };
+            let problem = queue.ask(request).await.err().map(|refusal| refusal.message);
+            internal.publish(message.reply?, problem.unwrap_or_default().into()).await.ok()
         });
+    }
+    Ok(())
+}
+
+/// Without a gateway's reports nothing is scaled, since nothing is known.
+pub async fn autoscale(public: Client, state: watch::Receiver<State>, queue: Queue) -> anyhow::Result<()> {
+    let (mut reports, mut autoscaler) = (traffic::reports(&public).await?, Autoscaler::default());
+    while let Some(report) = reports.next().await {
+        let changes = autoscaler.take(report, &state.borrow().clone(), wall_clock());
+        for some in changes.chunks(ACTIONS_PER_COMMAND) {
+            let actions = some.iter().map(|scale| action::Kind::ScaleWorkload(scale.clone()).into()).collect();
+            // The next report leads to the same again.
+            queue.ask(Request::Own(Command { actions, ..Command::default() })).await.ok();
+        }
     }
     Ok(())
 }

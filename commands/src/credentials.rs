@@ -1,7 +1,7 @@
 //! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's short-lived one.
 
 use allot_bus_schemas::{
-    Credentials, Refusal, RenewCredentials,
+    ActorType, Credentials, Refusal, RenewCredentials,
     limits::COMMAND_MEMORY_MS,
     subjects::{self, GATEWAY},
 };
@@ -16,6 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 const SUBSCRIPTIONS_PER_CONNECTION: i64 = 256;
+
+/// Of an agent or the gateway, which have one for each tunnel.
+const SUBSCRIPTIONS_FOR_TUNNELS: i64 = 16_384;
 
 /// All the keys of one bus.
 #[derive(Serialize, Deserialize)]
@@ -96,23 +99,24 @@ impl BusKeys {
         Ok([jwt(&self.services_account)?, jwt(&self.clients_account)?])
     }
 
-    /// It cannot expire, since renewing is done through the gateway. All it allows is to pass on others' requests.
+    /// It cannot expire, since renewing is done through the gateway. It allows passing on others' requests, to the services and to the ports that workloads serve.
     pub fn gateway_jwt(&self) -> anyhow::Result<String> {
         let key = KeyPair::from_seed(&self.gateway)?.public_key();
         confined_jwt(&KeyPair::from_seed(&self.clients_account)?, &key, GATEWAY, None)
     }
 }
 
-/// Lets the key publish and subscribe under the login's own subjects, and nowhere else.
+/// Lets the key publish and subscribe under the login's own subjects, and send into tunnels whose ids it knows.
 pub fn confined_jwt(account: &KeyPair, key: &str, login: &str, expires_at: Option<Time>) -> anyhow::Result<String> {
-    sign(account, key, login, expires_at, confinement(login))
+    sign(account, key, login, expires_at, confinement(login, login == GATEWAY))
 }
 
-fn confinement(login: &str) -> Value {
+fn confinement(login: &str, has_many_tunnels: bool) -> Value {
+    let subscriptions = if has_many_tunnels { SUBSCRIPTIONS_FOR_TUNNELS } else { SUBSCRIPTIONS_PER_CONNECTION };
     json!({
-        "type": "user", "subs": SUBSCRIPTIONS_PER_CONNECTION, "payload": -1, "data": -1,
-        "pub": {"allow": [subjects::outbox(login)]},
-        "sub": {"allow": [format!("{}.>", subjects::inbox_prefix(login))]},
+        "type": "user", "subs": subscriptions, "payload": -1, "data": -1,
+        "pub": {"allow": [subjects::outbox(login), subjects::tunnel("*", "*")]},
+        "sub": {"allow": [format!("{}.>", subjects::inbox_prefix(login)), subjects::tunnel(login, "*")]},
     })
 }
 
@@ -147,7 +151,7 @@ impl Keys {
     pub fn mint(&self, state: &State, login: &str, bearer: bool, now: Time) -> Result<Credentials, Refusal> {
         let record = authenticate(state, login, now)?.login.unwrap_or_default();
         let expires_at = credentials_end(state, &record, bearer, now);
-        let mut claims = confinement(login);
+        let mut claims = confinement(login, record.actor.is_some_and(|actor| actor.r#type() == ActorType::Node));
         claims["bearer_token"] = bearer.into();
         let jwt = sign(&self.account, login, login, Some(expires_at), claims)
             .map_err(|error| Refusal::unavailable(format!("cannot sign ({error}); check the control service's key")))?;

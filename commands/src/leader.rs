@@ -64,7 +64,8 @@ impl Leader<'_> {
         let public = &self.bus.public;
         let mut subscriptions = JoinSet::new();
         subscriptions.spawn(callers::take_commands(public.clone(), enqueue.clone()));
-        subscriptions.spawn(callers::take_forbidden_queries(self.bus.internal.clone(), enqueue.clone()));
+        subscriptions.spawn(callers::take_witnessed(self.bus.internal.clone(), enqueue.clone()));
+        subscriptions.spawn(callers::autoscale(public.clone(), committed.subscribe(), enqueue.clone()));
         subscriptions.spawn(callers::hear_heartbeats(public.clone(), committed.subscribe(), agents.clone()));
         subscriptions.spawn(Door::new(self.keys.clone(), committed.subscribe(), enqueue).serve(public.clone()));
 

@@ -4,6 +4,7 @@
 //! crate holds no rule and answers no query.
 
 mod append;
+pub mod autoscaler;
 mod callers;
 pub mod credentials;
 mod door;

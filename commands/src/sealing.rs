@@ -70,6 +70,10 @@ impl Vault for Sealer {
         secrets::seal(&self.public_key(), Purpose::Values, values.encode_to_vec())
     }
 
+    fn new_secret(&self) -> Result<String, Refusal> {
+        secrets::new_secret("")
+    }
+
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
         let values = self.unseal(Purpose::Values, sealed).and_then(|bytes| Values::decode(bytes.as_slice()).ok());
         let lost =

@@ -48,8 +48,8 @@ pub enum Request {
     Own(Command),
     /// From someone who is signing in or renewing.
     Door { origin: Origin, admission: Box<Admission> },
-    /// A query was turned away.
-    Forbidden { actor: Actor, origin: Option<Origin>, refused: Box<CommandRefused> },
+    /// A query was turned away, or gave a tunnel.
+    Witnessed { actor: Actor, origin: Option<Origin>, kind: Box<Kind> },
 }
 
 pub enum Admission {
@@ -259,9 +259,9 @@ impl Writer {
             Request::Door { origin, admission } => {
                 self.admit(origin, *admission, draft).map_or_else(refused, |()| Reply::default())
             }
-            Request::Forbidden { actor, origin, refused } => {
-                if self.refusals.admit(actor, self.time) {
-                    self.record(self.begin(actor, origin), Kind::CommandRefused(*refused), draft);
+            Request::Witnessed { actor, origin, kind } => {
+                if !matches!(*kind, Kind::CommandRefused(_)) || self.refusals.admit(actor, self.time) {
+                    self.record(self.begin(actor, origin), *kind, draft);
                 }
                 Reply::default()
             }
@@ -384,7 +384,7 @@ impl Writer {
 
     fn with_specs(&self, command: &Command, mut reply: Reply) -> Reply {
         for (action, result) in command.actions.iter().zip(&mut reply.results) {
-            if matches!(action.kind, Some(action::Kind::SubmitWorkload(_))) {
+            if matches!(action.kind, Some(action::Kind::SubmitWorkload(_) | action::Kind::UpdateWorkload(_))) {
                 let workload = self.engine.state().workloads.get(&WorkloadId(result.id));
                 result.spec = workload.and_then(|workload| workload.submitted.spec.clone());
             }

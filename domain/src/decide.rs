@@ -114,6 +114,7 @@ fn decide_action(
         Kind::DeleteJoinToken(named) => nodes::delete_token(tx, cluster, &named.name),
 
         Kind::SubmitWorkload(submit) => workloads::submit(tx, vault, cluster, submit),
+        Kind::UpdateWorkload(update) => workloads::update(tx, vault, cluster, update),
         Kind::SuspendWorkload(name) => workloads::suspend(tx, cluster, name),
         Kind::ResumeWorkload(name) => workloads::resume(tx, cluster, name),
         Kind::DeleteWorkload(name) => workloads::delete(tx, cluster, name),
@@ -149,6 +150,7 @@ fn decide_action(
         Kind::ReportNode(inventory) => return nodes::report(tx, own_node, inventory).map(|()| None),
         Kind::ReportPod(report) => return workloads::report(tx, own_node, report).map(|()| None),
         Kind::MarkNode(mark) => return nodes::mark(tx, mark).map(|()| None),
+        Kind::ScaleWorkload(scale) => return workloads::scale(tx, scale).map(|()| None),
         Kind::Expire(_) => return logins::expire(tx).and_then(|()| workloads::retire(tx)).map(|()| None),
     };
     let result = result?;

@@ -72,7 +72,10 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         | Kind::NodeUncordoned(id)
         | Kind::NodeDeleted(id) => (Type::Node, id.id),
 
-        Kind::WorkloadSubmitted(workload) => (Type::Workload, workload.id),
+        Kind::WorkloadSubmitted(workload) | Kind::WorkloadUpdated(workload) => (Type::Workload, workload.id),
+        Kind::MemberAdded(member) => (Type::Workload, member.id),
+        Kind::WorkloadScaled(scale) => (Type::Workload, scale.workload_id),
+        Kind::PodEntered(entered) => (Type::Workload, entered.run.unwrap_or_default().workload_id),
         Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => (Type::Workload, placement.workload_id),
         Kind::PodStarted(run) => (Type::Workload, run.workload_id),
         Kind::PodUpdated(update) => (Type::Workload, update.run.unwrap_or_default().workload_id),
@@ -85,6 +88,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::WorkloadCompleted(id)
         | Kind::WorkloadSuspended(id)
         | Kind::WorkloadResumed(id)
+        | Kind::WorkloadReleased(id)
         | Kind::WorkloadDeleting(id)
         | Kind::WorkloadDeleted(id)
         | Kind::WorkloadRetired(id)
@@ -173,6 +177,8 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
             (Type::Node, node.name.as_str(), "")
         }
         Action::SubmitWorkload(workload) => (Type::Workload, workload.name.as_str(), workload.project.as_str()),
+        Action::UpdateWorkload(workload) => (Type::Workload, workload.name.as_str(), workload.project.as_str()),
+        Action::ScaleWorkload(_) => (Type::Workload, "", ""),
         Action::SuspendWorkload(workload) | Action::ResumeWorkload(workload) | Action::DeleteWorkload(workload) => {
             (Type::Workload, workload.name.as_str(), workload.project.as_str())
         }

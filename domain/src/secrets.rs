@@ -15,6 +15,11 @@ const RESEALED_AT_ONCE: usize = 500;
 pub trait Vault: Send + Sync {
     fn seal(&self, values: &Values) -> Result<Sealed, Refusal>;
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal>;
+
+    /// Only the vault of a state that is stored need draw one.
+    fn new_secret(&self) -> Result<String, Refusal> {
+        Ok(String::new())
+    }
 }
 
 /// It hides nothing, so it is only for a state that is never stored: a simulation's, or a dry run's.

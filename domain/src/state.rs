@@ -54,8 +54,12 @@ pub struct State {
     pub workloads: OrdMap<WorkloadId, Arc<Workload>>,
     /// Finished workloads, oldest first.
     pub(crate) finished: OrdMap<ClusterId, OrdSet<(Time, WorkloadId)>>,
-    /// Of the running workloads that have a time limit, soonest first.
+    /// Each workload's next, soonest first.
     pub(crate) deadlines: OrdSet<(Time, WorkloadId)>,
+    /// Each unfinished workload, with one that waits for it.
+    pub(crate) dependants: OrdSet<(WorkloadId, WorkloadId)>,
+    /// The inference workloads that have replicas.
+    pub services: OrdSet<WorkloadId>,
 }
 
 /// The last commit that was applied.
@@ -78,6 +82,8 @@ pub struct Stamp {
 #[derive(Clone, Debug, Default)]
 pub struct Touched {
     pub workloads: BTreeSet<WorkloadId>,
+    /// Those for which [`workloads::oversee`] may now have something to do.
+    pub overseen: BTreeSet<WorkloadId>,
     /// Nodes whose pods changed.
     pub occupied: BTreeSet<NodeId>,
     /// Nodes that came, went or changed in any other way.
@@ -89,6 +95,7 @@ pub struct Touched {
 impl Touched {
     pub fn absorb(&mut self, other: Self) {
         self.workloads.extend(other.workloads);
+        self.overseen.extend(other.overseen);
         self.occupied.extend(other.occupied);
         self.configured.extend(other.configured);
         self.organization |= other.organization;

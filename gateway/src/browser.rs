@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    BeginSso, ErrorCode, GetIdentity, Identity, Knock, Origin, Refusal, SignIn, SignOut, SsoProof, action,
-    credentials::SHOW_CODE, proof, question,
+    BeginSso, ErrorCode, GetIdentity, Identity, Knock, Origin, Refusal, SignIn, SignOut, SsoProof, WorkloadLink,
+    action, credentials::SHOW_CODE, proof, question,
 };
 use allot_client::{
     Config, new_command,
@@ -27,6 +27,9 @@ const SESSION: &str = "allot-session";
 const PENDING: &str = "allot-sign-in";
 const PENDING_FOR: Duration = Duration::minutes(15);
 
+/// Holds the workload's URL that the browser wanted, while it signs in.
+const WANTED: &str = "allot-wanted";
+
 /// How the state starts when the browser signs in for itself.
 const OWN_STATE: &str = "web";
 
@@ -44,7 +47,7 @@ impl Page {
     }
 }
 
-fn problem(refusal: Refusal) -> Response {
+pub fn problem(refusal: Refusal) -> Response {
     Page { problem: Some(refusal.to_string()), ..Page::default() }.send(status_of(&refusal))
 }
 
@@ -55,13 +58,22 @@ impl Gateway {
     }
 
     fn cookie(&self, headers: &HeaderMap, name: &str) -> Option<String> {
-        let lines = headers.get_all(header::COOKIE).iter().filter_map(|line| line.to_str().ok());
-        let own = lines.flat_map(Cookie::split_parse).flatten().find(|cookie| cookie.name() == self.cookie_name(name));
-        own.map(|cookie| cookie.value().to_owned())
+        self.cookies(headers, name).next()
+    }
+
+    /// Without HTTPS, another host of the domain can add one of the same name.
+    pub fn cookies(&self, headers: &HeaderMap, name: &str) -> impl Iterator<Item = String> {
+        let lines = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+        let name = self.cookie_name(name);
+        lines
+            .flat_map(Cookie::split_parse)
+            .flatten()
+            .filter(move |own| own.name() == name)
+            .map(|own| own.value().to_owned())
     }
 
     /// Without an age it lasts until the browser closes.
-    fn set_cookie(&self, name: &str, value: &str, age: Option<Duration>) -> (HeaderName, String) {
+    pub fn set_cookie(&self, name: &str, value: &str, age: Option<Duration>) -> (HeaderName, String) {
         let cookie = Cookie::build((self.cookie_name(name), value)).path("/").http_only(true).same_site(SameSite::Lax);
         let mut cookie = cookie.secure(self.url.starts_with("https:")).build();
         cookie.set_max_age(age);
@@ -78,10 +90,44 @@ pub async fn front_page(State(gateway): State<Arc<Gateway>>, Source(origin): Sou
     let answer =
         async { gateway.session(origin, &seed).await?.ask_all(question::Kind::Identity(GetIdentity {})).await };
     match answer.await {
+        Ok(_)
+            if let Some(wanted) =
+                gateway.cookie(&headers, WANTED).and_then(|own| String::from_utf8(hex::decode(own).ok()?).ok()) =>
+        {
+            ([gateway.set_cookie(WANTED, "", Some(Duration::ZERO))], Redirect::to(&gateway.visit_url(&wanted)))
+                .into_response()
+        }
         Ok(answer) => Page { identity: answer.identity, ..Page::default() }.send(StatusCode::OK),
         Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
             let page = Page { problem: Some("Your session has ended.".into()), ..Page::default() };
             ([gateway.set_cookie(SESSION, "", Some(Duration::ZERO))], page.send(StatusCode::OK)).into_response()
+        }
+        Err(refusal) => problem(refusal),
+    }
+}
+
+/// A browser that a workload's host does not know yet is sent here, where its session is.
+pub async fn visit(
+    State(gateway): State<Arc<Gateway>>,
+    Source(origin): Source,
+    headers: HeaderMap,
+    query: Result<Query<WorkloadLink>, QueryRejection>,
+) -> Response {
+    let wanted = query.map(|query| query.0.url).unwrap_or_default();
+    let link = async {
+        gateway.link(&wanted, "")?;
+        let seed = gateway.cookie(&headers, SESSION).ok_or_else(Refusal::wants_token)?;
+        let session = gateway.session(origin, &seed).await?;
+        // Or an ended session would be sent back and forth.
+        session.ask_all(question::Kind::Identity(GetIdentity {})).await?;
+        gateway.link(&wanted, session.login())
+    };
+    match link.await {
+        Ok(link) => Redirect::to(&link).into_response(),
+        Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
+            let page =
+                problem(Refusal::unauthenticated("Sign in to open this workload, or run `allot workload open NAME`."));
+            ([gateway.set_cookie(WANTED, &hex::encode(wanted), Some(PENDING_FOR))], page).into_response()
         }
         Err(refusal) => problem(refusal),
     }

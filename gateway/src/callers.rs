@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
 
@@ -23,7 +23,7 @@ pub struct Callers(Mutex<HashMap<String, (Client, Instant)>>);
 
 impl Callers {
     fn lock(&self) -> MutexGuard<'_, HashMap<String, (Client, Instant)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.0)
     }
 
     async fn get(
@@ -51,13 +51,14 @@ pub async fn close_old(gateway: Arc<Gateway>) {
     }
 }
 
+pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
+    let stated = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    stated.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim())
+}
+
 impl Gateway {
     pub async fn bearer(&self, headers: &HeaderMap) -> Result<Client, Refusal> {
-        let stated = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = stated.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
-        let missing =
-            || Refusal::unauthenticated("send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one");
-        let token = token.ok_or_else(missing)?;
+        let token = bearer_token(headers).ok_or_else(Refusal::wants_token)?;
         self.callers.get(token, async { Config::with_token(self.bus.clone(), token) }).await
     }
 

@@ -1,16 +1,18 @@
 //! Allot's HTTP front door. It translates, and holds no rule and no key but its own.
 //!
 //! It passes on sign-ins and renewals, which cannot come over the bus from someone who has no credentials for it. For
-//! anything else it connects to the bus as the caller, with the token or cookie that they sent.
+//! anything else it connects to the bus as the caller, with the token or cookie that they sent. As itself it
+//! reaches only the ports that workloads serve, for the visitors whom the projections let in.
 
 mod browser;
 mod callers;
 mod door;
+mod proxy;
 mod responses;
 
 use std::{
     net::{IpAddr, SocketAddr},
-    sync::Arc,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
@@ -19,6 +21,7 @@ use allot_bus_schemas::{
     credentials::{BEGIN_SSO_PATH, CALLBACK_PATH, RENEW_PATH, SIGN_IN_PATH},
     limits::{KIB, PRESENCE_MS},
     question,
+    sites::LINKS_PATH,
     subjects::{self, Format, Verb},
 };
 use allot_client::{Client, ConfigFile};
@@ -27,12 +30,14 @@ use axum::{
     Router,
     extract::{DefaultBodyLimit, State},
     http::HeaderMap,
-    middleware::map_response,
+    middleware::{from_fn_with_state, map_response},
     response::Response,
     routing::{get, post},
+    serve::ListenerExt,
 };
 use callers::Callers;
 use prost::Message;
+use proxy::tickets;
 use tokio::{net::TcpListener, sync::Semaphore};
 
 const BODY_BYTES: usize = 8 * KIB;
@@ -44,6 +49,8 @@ pub struct Options {
     pub listen: SocketAddr,
     /// Proxies whose `X-Forwarded-For` is believed.
     pub trusted_proxies: Vec<IpAddr>,
+    /// Every name beneath it must lead to the gateway.
+    pub workload_domain: Option<String>,
 }
 
 struct Gateway {
@@ -55,35 +62,72 @@ struct Gateway {
     /// Apart, so that a flood of sign-ins does not cut off those who are signed in.
     sign_ins: Semaphore,
     renewals: Semaphore,
+    token_checks: Semaphore,
     callers: Callers,
+    workload_domain: Option<String>,
+    /// The secret of its login, which all gateways have.
+    key: String,
+    visits: proxy::Visits,
+    pools: proxy::Pools,
+}
+
+/// A panic ends the gateway, so nothing is left half changed.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let Options { config, name, listen, trusted_proxies } = options;
+    let Options { config, name, listen, trusted_proxies, workload_domain } = options;
     let listener =
         TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}; choose another port"))?;
     let (url, bus) = (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
-    let component = Component { name, pid: std::process::id(), url: Some(url.clone()), ..Component::default() };
+    let on_loopback = || allot_client::http::is_on_this_machine(&url).then(|| "localhost".to_owned());
+    let (workload_domain, key) = (workload_domain.or_else(on_loopback), config.config.seed.clone());
+    let component = Component {
+        name: name.clone(),
+        pid: std::process::id(),
+        url: Some(url.clone()),
+        workload_domain: workload_domain.clone(),
+        ..Component::default()
+    };
     let client = Client::connect(config).await?;
     tokio::spawn(announce(client.clone(), component));
 
-    let [sign_ins, renewals] = [door::AT_ONCE; 2].map(Semaphore::new);
-    let gateway =
-        Arc::new(Gateway { client, url, bus, trusted_proxies, sign_ins, renewals, callers: Callers::default() });
+    let ([sign_ins, renewals, token_checks], (callers, visits, pools)) =
+        ([door::AT_ONCE; 3].map(Semaphore::new), Default::default());
+    let gateway = Arc::new(Gateway {
+        client,
+        url,
+        bus,
+        trusted_proxies,
+        sign_ins,
+        renewals,
+        token_checks,
+        callers,
+        workload_domain,
+        key,
+        visits,
+        pools,
+    });
     tokio::spawn(callers::close_old(gateway.clone()));
+    tokio::spawn(proxy::report(gateway.clone(), name));
     let routes = Router::new()
         .route(SIGN_IN_PATH, post(door::sign_in))
         .route(BEGIN_SSO_PATH, post(door::begin_sso))
         .route(RENEW_PATH, post(door::renew))
         .route("/api/v1/me", get(me))
         .route("/", get(browser::front_page))
+        .route(LINKS_PATH, post(tickets::new_link))
+        .route(tickets::VISIT_PATH, get(browser::visit))
         .route("/sso/start", get(browser::start))
         .route(CALLBACK_PATH, get(browser::callback))
         .route("/sign-out", post(browser::sign_out))
         .fallback(async || responses::refuse(Refusal::not_found("there is no such route; see docs/bus.md")))
         .layer(DefaultBodyLimit::max(BODY_BYTES))
         .layer(map_response(responses::guard))
+        .layer(from_fn_with_state(gateway.clone(), proxy::intercept))
         .with_state(gateway);
+    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
     Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).await?)
 }
 

@@ -3,25 +3,27 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use allot_bus_schemas::{
-    Answer, Assignment, EndCause, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output, OutputRequest,
-    Placements, PodEnd, PodReport, PodSecrets, PodStatus, Refusal, action,
+    Answer, Assignment, EndCause, Framework, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
+    OutputRequest, Placements, PodEnd, PodReport, PodSecrets, PodStatus, ReadUpload, Refusal, Tunnel, TunnelReply,
+    action,
     limits::HEARTBEAT_MS,
     question,
     subjects::{self, Verb},
 };
-use allot_client::{Client, ConfigFile, new_command};
+use allot_client::{Client, ConfigFile, new_command, tunnel::Entrance};
 use anyhow::Context;
 use futures_util::StreamExt;
 use prost::Message;
 use tokio::{
     sync::{Semaphore, mpsc, oneshot, watch},
-    time::sleep,
+    time::{sleep, timeout},
 };
 
 use crate::{
     Node,
     pods::{secrets, watch::Progress},
     reconcile::{Effect, Reconciler, RunKey},
+    tunnels,
 };
 
 const REPORTS_PER_COMMAND: usize = 200;
@@ -44,13 +46,20 @@ enum Input {
     Heartbeat(HeartbeatReply),
 }
 
+struct Stop {
+    signal: oneshot::Sender<()>,
+    /// Each of the gateway's tunnels to the run holds a receiver.
+    requests: watch::Sender<()>,
+}
+
 struct Agent {
     client: Client,
     runtime: Runtime,
     reconciler: Reconciler,
     /// Each task sends a bounded number of inputs, and there is at most one for each pod and each request in flight.
     inputs: mpsc::UnboundedSender<Input>,
-    stops: BTreeMap<RunKey, oneshot::Sender<()>>,
+    /// Of the runs that have not been told to stop.
+    stops: BTreeMap<RunKey, Stop>,
     inventory: watch::Receiver<Inventory>,
     inventory_due: bool,
     fetching: bool,
@@ -62,6 +71,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     let client = persist(|| Client::connect(config.clone())).await?;
     let mut feed = client.nats().subscribe(subjects::placements(client.login())).await?;
     let mut output_requests = client.nats().subscribe(subjects::output_requests(client.login())).await?;
+    let mut tunnel_requests = client.nats().subscribe(subjects::tunnel_requests(client.login())).await?;
     let (inputs, mut inbox) = mpsc::unbounded_channel();
     let (reconciler, stops) = Default::default();
     let mut inventory = match &runtime {
@@ -91,6 +101,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     persist(|| client.send(&report)).await?;
 
     let output_reads = Arc::new(Semaphore::new(OUTPUT_READS_AT_ONCE));
+    let tunnels = [tunnels::MOST_TUNNELS; 2].map(|most| Arc::new(Semaphore::new(most)));
     loop {
         agent.act();
         tokio::select! {
@@ -99,6 +110,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
                 Placements::decode(payload).into_iter().for_each(|change| agent.reconciler.take_change(change));
             }
             Some(message) = output_requests.next() => agent.serve_output(message, &output_reads),
+            Some(message) = tunnel_requests.next() => agent.take_tunnel(message, &tunnels),
             Ok(()) = changes.changed() => {}
             Some(input) = inbox.recv() => {
                 agent.take(input);
@@ -149,7 +161,13 @@ impl Agent {
         for effect in self.reconciler.effects() {
             match effect {
                 Effect::Run(key, assignment) => self.take_up(key, Some(*assignment)),
-                Effect::Stop(key) => drop(self.stops.remove(&key).map(|stop| stop.send(()))),
+                Effect::Stop(key) => self.stop(key),
+                Effect::Regroup(key, gang) => {
+                    if let (Runtime::Host(node), Some(stop)) = (self.runtime.clone(), self.stops.get(&key)) {
+                        let run = stop.requests.subscribe();
+                        tokio::spawn(async move { node.regroup(key, *gang, || run.has_changed().is_err()).await });
+                    }
+                }
             }
         }
         let client = self.client.clone();
@@ -195,8 +213,8 @@ impl Agent {
     }
 
     fn take_up(&mut self, key: RunKey, assignment: Option<Assignment>) {
-        let (stop, mut stopped) = oneshot::channel();
-        self.stops.insert(key, stop);
+        let (signal, mut stopped) = oneshot::channel();
+        self.stops.insert(key, Stop { signal, requests: watch::Sender::default() });
         let (runtime, inputs, client) = (self.runtime.clone(), self.inputs.clone(), self.client.clone());
         let tell = move |progress| drop(inputs.send(Input::Pod(key, progress)));
         tokio::spawn(async move {
@@ -212,6 +230,48 @@ impl Agent {
                 }
             }
             tell(Progress::Ended(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }));
+        });
+    }
+
+    /// The gateway hears of it too. It then sends no more requests, and ends its tunnel after the last.
+    fn stop(&mut self, key: RunKey) {
+        let Some(Stop { signal, requests }) = self.stops.remove(&key) else { return };
+        match self.reconciler.drain_seconds(key) {
+            0 => drop(signal.send(())),
+            seconds => drop(tokio::spawn(async move {
+                timeout(Duration::from_secs(seconds.into()), requests.closed()).await.ok();
+                signal.send(()).ok();
+            })),
+        }
+    }
+
+    /// `turns` are the visitors', and the gateway's.
+    fn take_tunnel(&self, message: async_nats::Message, turns: &[Arc<Semaphore>; 2]) {
+        let (Some(reply), Ok(terms)) = (message.reply, Tunnel::decode(message.payload)) else { return };
+        let (key, is_gateway) = ((terms.placed_at, terms.run.unwrap_or_default()), terms.login == subjects::GATEWAY);
+        let admitted = (|| {
+            let Runtime::Host(node) = &self.runtime else {
+                return Err(Refusal::conflict("a hollow node runs nothing to enter"));
+            };
+            let stopping = || Refusal::not_found("the pod is stopping");
+            let request = is_gateway
+                .then(|| self.stops.get(&key).map(|stop| stop.requests.subscribe()).ok_or_else(stopping))
+                .transpose()?;
+            let turn = turns[usize::from(is_gateway)].clone().try_acquire_owned();
+            Ok((
+                node.folder(key),
+                request,
+                turn.map_err(|_| Refusal::busy("its node has too many tunnels; close some, and try again"))?,
+            ))
+        })();
+        let client = self.client.clone();
+        tokio::spawn(async move {
+            let opened = async { Ok::<_, Refusal>((admitted?, Entrance::new(&client, &terms).await?)) }.await;
+            let answer = TunnelReply { refusal: opened.as_ref().err().cloned() };
+            client.nats().publish(reply, answer.encode_to_vec().into()).await.ok();
+            if let Ok(((folder, _request, _turn), entrance)) = opened {
+                tunnels::serve(&client, entrance, terms, folder).await;
+            }
         });
     }
 
@@ -239,9 +299,19 @@ impl Agent {
 
 /// It waits out an outage of the cluster.
 async fn fetch_secrets(client: &Client, assignment: Option<&Assignment>) -> Result<PodSecrets, Refusal> {
-    let is_due = |own: &&Assignment| !own.stop && !own.started && own.spec.as_ref().is_some_and(secrets::are_needed);
-    let Some(run) = assignment.filter(is_due).and_then(|own| own.run) else { return Ok(PodSecrets::default()) };
-    Ok(persist(|| client.ask_all(question::Kind::PodSecrets(run))).await?.pod_secrets.unwrap_or_default())
+    let is_mpi = |own: &Assignment| own.gang.as_ref().is_some_and(|gang| gang.framework() == Framework::Mpi);
+    let is_due = |own: &&Assignment| {
+        !own.stop && !own.started && (is_mpi(own) || own.spec.as_ref().is_some_and(secrets::are_needed))
+    };
+    let Some(Assignment { run: Some(run), spec, .. }) = assignment.filter(is_due) else {
+        return Ok(PodSecrets::default());
+    };
+    let mut all = persist(|| client.ask_all(question::Kind::PodSecrets(*run))).await?.pod_secrets.unwrap_or_default();
+    for part in 0..spec.as_ref().and_then(|spec| spec.upload.as_ref()).map_or(0, |upload| upload.parts) {
+        let read = question::Kind::ReadUpload(ReadUpload { run: Some(*run), part });
+        all.upload.extend(persist(|| client.ask_all(read.clone())).await?.upload.unwrap_or_default().data);
+    }
+    Ok(all)
 }
 
 async fn pause_if_refused<T>(attempt: &str, outcome: Result<T, Refusal>) -> Option<T> {

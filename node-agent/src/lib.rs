@@ -14,6 +14,7 @@ mod pods;
 pub mod reconcile;
 mod settings;
 mod simulated;
+mod tunnels;
 
 pub use agent::{Runtime, run};
 pub use gpus::{clear_faults, has_gpus};

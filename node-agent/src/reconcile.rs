@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{Assignment, Generation, Placements, PodEnd, PodReport, PodRun, PodStatus};
+use allot_bus_schemas::{Assignment, Gang, GangNetwork, Generation, Placements, PodEnd, PodReport, PodRun, PodStatus};
 
 /// A run, and when it was placed. A log that is restored from a backup gives the same ids to other work.
 pub type RunKey = (i64, PodRun);
@@ -12,6 +12,8 @@ pub enum Effect {
     /// Take up this run: adopt it if the node has a record of it, and otherwise start it.
     Run(RunKey, Box<Assignment>),
     Stop(RunKey),
+    /// Its gang has other pods than it was told of, or may have.
+    Regroup(RunKey, Box<Gang>),
 }
 
 #[derive(Default)]
@@ -20,6 +22,8 @@ struct Local {
     status: PodStatus,
     end: Option<PodEnd>,
     told_to_stop: bool,
+    /// The nodes of its gang, as it was last told.
+    peers: BTreeMap<u32, String>,
     /// What the control service has acknowledged.
     start_reported: bool,
     status_reported: Option<PodStatus>,
@@ -96,7 +100,8 @@ impl Reconciler {
         let stale = self.local.keys().any(|key| !self.desired.contains_key(key));
         for (key, assignment) in &self.desired {
             if !self.local.contains_key(key) && (!stale || assignment.stop || assignment.started) {
-                self.local.insert(*key, Local { start_reported: assignment.started, ..Local::default() });
+                let peers = assignment.gang.as_ref().map(|gang| gang.nodes.clone()).unwrap_or_default();
+                self.local.insert(*key, Local { start_reported: assignment.started, peers, ..Local::default() });
                 effects.push(Effect::Run(*key, Box::new(assignment.clone())));
             }
         }
@@ -104,9 +109,20 @@ impl Reconciler {
             if self.desired.get(key).is_none_or(|assignment| assignment.stop) {
                 local.told_to_stop = true;
                 effects.push(Effect::Stop(*key));
+            } else if let Some(gang) = self.desired.get(key).and_then(|assignment| assignment.gang.as_ref())
+                && gang.network() == GangNetwork::Overlay
+                && gang.most_pods > gang.least_pods
+                && gang.nodes != local.peers
+            {
+                local.peers.clone_from(&gang.nodes);
+                effects.push(Effect::Regroup(*key, Box::new(gang.clone())));
             }
         }
         effects
+    }
+
+    pub fn drain_seconds(&self, key: RunKey) -> u32 {
+        self.desired.get(&key).map_or(0, |assignment| assignment.drain_seconds)
     }
 
     /// What the control service has yet to acknowledge.

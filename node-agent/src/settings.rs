@@ -1,6 +1,9 @@
 //! What a node's operator decides. Each is a flag of `allot agent`, and a variable for a service's environment file.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::{
+    net::{IpAddr, ToSocketAddrs, UdpSocket},
+    path::PathBuf,
+};
 
 use allot_bus_schemas::{
     Refusal, keys,
@@ -77,6 +80,9 @@ pub struct Settings {
     #[arg(long, env = "ALLOT_RESOURCE", value_name = "NAME=COUNT", value_delimiter = ',', value_parser = resource, help_heading = "Hardware")]
     pub resource: Vec<(String, u64)>,
 
+    /// Where other nodes reach this one, for gangs [default: the address from which it reaches the bus]
+    #[arg(long, env = "ALLOT_ADDRESS", value_name = "IP", help_heading = "Networks")]
+    pub address: Option<IpAddr>,
     /// Offer an interface, or its virtual functions if it has any, as an extended resource
     #[arg(long, env = "ALLOT_NIC", value_name = "RESOURCE=INTERFACE", value_delimiter = ',', value_parser = named, help_heading = "Networks")]
     pub nic: Vec<(String, String)>,
@@ -110,6 +116,17 @@ impl Settings {
     /// As with no flags.
     pub fn usual() -> Result<Self, clap::Error> {
         Self::from_arg_matches(&Self::augment_args(clap::Command::new("agent")).try_get_matches_from(["agent"])?)
+    }
+
+    /// Nothing is sent: the kernel is only asked which way it would take.
+    pub fn find_address(&mut self, bus: &[String]) {
+        let towards = |server: &String| {
+            let server = server.parse::<async_nats::ServerAddr>().ok()?;
+            let server = (server.host(), server.port()).to_socket_addrs().ok()?.next()?;
+            let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+            socket.connect(server).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
+        };
+        self.address = self.address.or_else(|| bus.iter().find_map(towards));
     }
 
     pub(crate) fn runs_host_processes(&self) -> bool {

@@ -1,35 +1,87 @@
-//! `starter FOLDER PROGRAM [ARGUMENT]…` is a container's first program, and does as the pod's user what the engine would
-//! do as root. An engine that changed to the folder itself would carry the pod past folders that are closed to it.
+//! The one program of Allot's that runs inside pods. `build.rs` compiles it alone, with nothing but the standard library.
 //!
-//! It adds the variables that it reads from a pipe beside it: each as `NAME=VALUE`, and then a NUL.
+//! `starter start PIPE FOLDER PROGRAM…` is a container's first program, and does as the pod's user what the engine would do
+//! as root. An engine that changed to the folder itself would carry the pod past folders that are closed to it. It adds
+//! the variables that it reads from the pipe: each as `NAME=VALUE` and a NUL, and then one more NUL.
 //!
-//! `build.rs` compiles it alone, so it can use nothing but the standard library.
+//! `starter exec …` is the same for a visitor's program, which gets SIGHUP if a further byte comes down the pipe. The
+//! engines would leave it running. [`mpi`] has its other uses.
+
+mod mpi;
 
 use std::{
     env,
-    ffi::OsStr,
-    fs, io,
+    ffi::{OsStr, OsString},
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read},
     os::unix::{ffi::OsStrExt, process::CommandExt},
-    process::{Command, ExitCode},
+    process::{self, Command, ExitCode},
 };
 
-const PIPE: &str = "/.allot/environment";
+const SIGHUP: i32 = 1;
+
+// The standard library has none of these. They take only numbers and a null pointer, and there is one thread to fork.
+#[allow(unsafe_code)]
+unsafe extern "C" {
+    safe fn fork() -> i32;
+    safe fn wait(status: Option<&mut i32>) -> i32;
+    safe fn setsid() -> i32;
+    safe fn close(descriptor: i32) -> i32;
+    safe fn kill(process: i32, signal: i32) -> i32;
+}
 
 fn main() -> ExitCode {
-    let mut words = env::args_os().skip(1);
-    let (folder, program) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+    let mut words = env::args_os();
+    if words.next().is_some_and(|own| own.as_bytes().ends_with(b"/gang-shell")) {
+        return mpi::launch(words).unwrap_or_else(|error| complain("reach", "a worker".as_ref(), &error));
+    }
+    match words.next().unwrap_or_default().to_str() {
+        Some("await-launcher") => mpi::serve(words).unwrap_or_else(|error| complain("be", "a worker".as_ref(), &error)),
+        mode => start(words, mode == Some("exec")),
+    }
+}
+
+fn start(mut words: impl Iterator<Item = OsString>, is_visitor: bool) -> ExitCode {
+    let [pipe, folder, program] = [(); 3].map(|()| words.next().unwrap_or_default());
+    let mut command = Command::new(&program);
+    match File::open(&pipe).and_then(|pipe| read_variables(BufReader::new(pipe), &mut command)) {
+        Ok(rest) if is_visitor => await_hang_up(rest),
+        Ok(_) => {}
+        Err(error) => return complain("read", &pipe, &error),
+    }
     if let Err(error) = fs::create_dir_all(&folder).and_then(|()| env::set_current_dir(&folder)) {
         return complain("work in", &folder, &error);
     }
-    let entries = match fs::read(PIPE) {
-        Ok(entries) => entries,
-        Err(error) => return complain("read", OsStr::new(PIPE), &error),
-    };
-    let variables = entries.split(|byte| *byte == 0).filter_map(|entry| {
-        let mut parts = entry.splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        parts.next().zip(parts.next())
-    });
-    complain("start", &program, &Command::new(&program).args(words).envs(variables).exec())
+    complain("start", &program, &command.args(words).exec())
+}
+
+fn read_variables<R: BufRead>(mut pipe: R, command: &mut Command) -> io::Result<R> {
+    loop {
+        let mut entry = Vec::new();
+        pipe.read_until(0, &mut entry)?;
+        entry.pop().ok_or(io::ErrorKind::UnexpectedEof)?;
+        let Some(place) = entry.iter().position(|byte| *byte == b'=') else { return Ok(pipe) };
+        command.env(OsStr::from_bytes(&entry[..place]), OsStr::from_bytes(&entry[place + 1..]));
+    }
+}
+
+/// In a grandchild, so that the program has no child that it did not start.
+fn await_hang_up(mut pipe: impl Read) {
+    let program = process::id().cast_signed();
+    if fork() != 0 {
+        wait(None);
+        return;
+    }
+    if fork() == 0 {
+        setsid();
+        for descriptor in 0..=2 {
+            close(descriptor);
+        }
+        if pipe.read_exact(&mut [0]).is_ok() && kill(-program, SIGHUP) != 0 {
+            kill(program, SIGHUP);
+        }
+    }
+    process::exit(0);
 }
 
 /// With the statuses that a shell gives.

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 /// Older servers cannot fsync before they acknowledge, or can lose whole streams. They ignore the setting in silence.
 pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
 
-/// In the services' account: an `Event` for a query that was forbidden, which the leader records and then answers.
-pub const FORBIDDEN_QUERIES: &str = "allot.forbidden";
+/// The projections tell the leader here whom they have turned away, or let into a pod. An empty reply says that it is recorded.
+pub const WITNESSED: &str = "allot.witnessed";
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
 

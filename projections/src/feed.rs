@@ -7,9 +7,12 @@ use allot_domain::{
     NodeId, State,
     nodes::Node,
     organization::PoolRules,
-    workloads::{Pod, Workload, gpu_share, limits},
+    workloads::{Pod, Stage, Workload, gang_of, gpu_share, limits, request_timeout_seconds},
 };
 use prost::Message;
+
+/// Whoever is to have the replica's place waits this long at most, and then for its grace period.
+const LONGEST_DRAIN_SECONDS: u32 = 300;
 
 pub fn generation(state: &State, node: &Node) -> Generation {
     Generation { incarnation: state.incarnation, number: node.generation }
@@ -30,7 +33,16 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         let memory = node.and_then(|node| node.gpu(*number)).map_or(0, |gpu| gpu.memory_bytes);
         gpu_share(&spec, needs, uuid, memory.saturating_sub(rules.as_ref().map_or(0, |rules| rules.reserved_gpu_bytes)))
     };
+    let is_first = pod.index == 0;
+    let set = workload.member_of.and_then(|own| state.workloads.get(&own.set));
+    let is_retired = workload.stage == Stage::Deleting && set.is_some_and(|set| set.stage == Stage::Supervising);
     Assignment {
+        pod_number: workload.pod_number(pod.index),
+        member_number: workload.member_of.map(|own| own.number),
+        served_ports: workload.spec().served_ports().filter(|_| is_first).collect(),
+        awaits_port: is_first && workload.spec().serving_port.is_some(),
+        drain_seconds: if is_retired { request_timeout_seconds(workload.spec()).min(LONGEST_DRAIN_SECONDS) } else { 0 },
+        gang: gang_of(state, workload, pod),
         run: Some(workload.run_of(pod)),
         workload: workload.name().to_owned(),
         project: state.project_name(workload.project()).to_owned(),
@@ -59,13 +71,16 @@ pub fn change<'a>(before: &State, after: &'a State, id: NodeId) -> Option<(&'a s
     let node = after.nodes.get(&id)?;
     let earlier = before.nodes.get(&id);
     let pods = earlier.into_iter().flat_map(|node| before.pods_on(node));
-    let mut stopping: BTreeMap<PodRun, bool> =
-        pods.map(|(workload, pod)| (workload.run_of(pod), pod.stopping)).collect();
+    // An assignment changes only when the pod is to stop, or its gang has grown.
+    let version =
+        |workload: &Workload, pod: &Pod| (pod.stopping, workload.has_overlay().then_some(workload.last_attempt));
+    let mut known: BTreeMap<PodRun, _> =
+        pods.map(|(workload, pod)| (workload.run_of(pod), version(workload, pod))).collect();
 
     let mut placements = Placements { generation: Some(generation(after, node)), ..Placements::default() };
     let (mut changed, mut bytes) = (Vec::new(), 0);
     for (workload, pod) in after.pods_on(node) {
-        if stopping.remove(&workload.run_of(pod)) != Some(pod.stopping) {
+        if known.remove(&workload.run_of(pod)) != Some(version(workload, pod)) {
             let assignment = assignment(after, workload, pod);
             bytes += assignment.encoded_len();
             if bytes > UNIT_BYTES {
@@ -76,6 +91,6 @@ pub fn change<'a>(before: &State, after: &'a State, id: NodeId) -> Option<(&'a s
     }
     placements.previous_number = Some(earlier.map_or(0, |node| node.generation));
     placements.changed = changed;
-    placements.removed = stopping.into_keys().collect();
+    placements.removed = known.into_keys().collect();
     Some((&node.login, placements))
 }

@@ -14,6 +14,8 @@ mod queries;
 pub mod requests;
 mod service;
 pub mod snapshots;
+pub mod traffic;
+pub mod uploads;
 pub mod vault;
 pub mod views;
 

@@ -25,6 +25,9 @@ use crate::{
     queries::Sources,
     requests::Incoming,
     snapshots::Snapshots,
+    traffic,
+    uploads::Uploads,
+    wall_clock,
 };
 
 /// Counting those that wait for new history or output.
@@ -58,7 +61,11 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     tokio::spawn(presence::announce(bus.internal.clone(), component));
 
     let past = Past::new(log.clone(), snapshots.clone());
+    let uploads = Uploads::new(bus.internal.clone());
+    tokio::spawn(uploads.clone().keep_tidy(live.clone(), log.clone()));
     let sources = Arc::new(Sources {
+        uploads,
+        traffic: Default::default(),
         bus: bus.clone(),
         log: log.clone(),
         live: live.clone(),
@@ -82,12 +89,17 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
 async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
     let public = sources.bus.public.clone();
     let mut queries = public.queue_subscribe(subjects::requests("*", Verb::Query), "projections".into()).await?;
+    let mut loads = traffic::reports(&public).await?;
     let permits = Arc::new(Semaphore::new(QUERIES_AT_ONCE));
     let refused = |refusal| Answer { refusal: Some(refusal), ..Answer::default() };
     let mut tidy = tokio::time::interval(Duration::from_secs(30));
     loop {
         let message = tokio::select! {
             message = queries.next() => message.context("the bus closed the subscription")?,
+            Some(report) = loads.next() => {
+                sources.traffic().take(report, wall_clock());
+                continue;
+            }
             _ = tidy.tick() => {
                 sources.past.kept();
                 continue;

@@ -12,10 +12,13 @@ mod index;
 mod pass;
 mod placement;
 
-use std::mem;
+use std::{collections::BTreeSet, mem};
 
 use allot_bus_schemas::{ActionResult, ActorType, Command, Event, Refusal};
-use allot_domain::{Context, Corrupt, State, Time, Touched, Transaction, decide, workloads::stop_overdue};
+use allot_domain::{
+    Context, Corrupt, State, Time, Touched, Transaction, WorkloadId, decide,
+    workloads::{oversee, stop_overdue},
+};
 pub use explain::{Explainer, Standing};
 use index::Index;
 use pass::Pass;
@@ -27,11 +30,13 @@ pub struct Engine {
     index: Index,
     /// What the index has yet to catch up with.
     touched: Touched,
+    overseen: BTreeSet<WorkloadId>,
 }
 
 impl Engine {
     pub fn new(state: State) -> Self {
-        Self { index: Index::build(&state), state, touched: Touched::default() }
+        let overseen = state.workloads.values().filter(|own| own.is_overseen()).map(|own| own.id()).collect();
+        Self { index: Index::build(&state), state, touched: Touched::default(), overseen }
     }
 
     pub fn state(&self) -> &State {
@@ -50,7 +55,8 @@ impl Engine {
     }
 
     /// Takes over what a transaction on this engine's state did.
-    pub fn accept(&mut self, transaction: Transaction) -> Vec<Event> {
+    pub fn accept(&mut self, mut transaction: Transaction) -> Vec<Event> {
+        self.overseen.append(&mut transaction.touched.overseen);
         self.observe(transaction.state, transaction.touched);
         transaction.events
     }
@@ -64,19 +70,36 @@ impl Engine {
     ///
     /// After an error the engine must be thrown away.
     pub fn schedule(&mut self, now: Time, budget: usize) -> Result<Vec<Event>, Corrupt> {
-        let mut overdue = Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now);
-        stop_overdue(&mut overdue)?;
-        let stopped = self.accept(overdue);
-        self.catch_up();
-        let mut transaction = Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now);
-        transaction.events = stopped;
-        Pass::new(&mut self.index, &mut transaction, budget).run()?;
-        Ok(self.accept(transaction))
+        let mut tx = self.begin(now, Vec::new());
+        stop_overdue(&mut tx)?;
+        loop {
+            // Each once, so that a new replica has had its chance of a place before its set is looked at again.
+            self.overseen.append(&mut tx.touched.overseen);
+            while let Some(id) = (tx.events.len() < budget).then(|| self.overseen.pop_first()).flatten() {
+                oversee(&mut tx, id)?;
+            }
+            let events = self.accept(tx);
+            self.catch_up();
+            tx = self.begin(now, events);
+            Pass::new(&mut self.index, &mut tx, budget).run()?;
+            if tx.events.len() >= budget || (self.overseen.is_empty() && tx.touched.overseen.is_empty()) {
+                return Ok(self.accept(tx));
+            }
+        }
+    }
+
+    fn begin(&mut self, now: Time, events: Vec<Event>) -> Transaction {
+        Transaction { events, ..Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now) }
     }
 
     /// Whether the last pass ran out of budget.
     pub fn is_unsettled(&self) -> bool {
-        self.index.unsettled
+        self.index.unsettled || self.has_overseeing()
+    }
+
+    /// Whether the next pass may add or remove workloads, besides placing them.
+    pub fn has_overseeing(&self) -> bool {
+        !self.overseen.is_empty()
     }
 
     /// When a pass is next worth running, even if nothing happens before.

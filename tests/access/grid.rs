@@ -90,6 +90,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("training", submit("Training")),
         ("workspace", submit("Workspace")),
         ("inference", submit("Inference")),
+        ("", json!({"updateWorkload": work("inference")})),
         ("", json!({"suspendWorkload": work("training")})),
         ("", json!({"resumeWorkload": work("workspace")})),
         ("", json!({"deleteWorkload": work("inference")})),
@@ -141,6 +142,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("", json!({"reportPod": {}})),
         ("", json!({"markNode": {}})),
         ("", json!({"expire": {}})),
+        ("", json!({"scaleWorkload": {}})),
     ]
 }
 
@@ -158,8 +160,17 @@ fn questions() -> Vec<(&'static str, Value)> {
         "checkAccess",
         "assignments",
         "podSecrets",
+        "checkTunnel",
+        "readUpload",
+        "visit",
+        "route",
     ];
-    let others = [("complete", json!({"history": {"complete": true}})), ("", json!({"readOutput": {"project": "p"}}))];
+    let others = [
+        ("complete", json!({"history": {"complete": true}})),
+        ("", json!({"readOutput": {"project": "p"}})),
+        ("", json!({"connect": {"project": "p", "name": "training"}})),
+        ("", json!({"storeUpload": {"project": "p"}})),
+    ];
     lists.chain(plain.map(|kind| ("", json!({kind: {}})))).chain(others).collect()
 }
 

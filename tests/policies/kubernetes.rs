@@ -22,7 +22,7 @@ fn pod(container: &str, more: &str) -> String {
 fn a_job_means_what_its_native_form_does() {
     let native = "{kind: Training, name: tune, spec: {
         image: 'registry.example/speech/tuner:3', command: python tune.py, args: --rate 0.001 'two words', workingDir: /code,
-        priorityClass: medium, category: Build, backoffLimit: 2, terminationGracePeriodSeconds: 45, labels: [{name: team, value: speech}],
+        priorityClass: medium, category: Build, restartPolicy: OnFailure, backoffLimit: 2, terminationGracePeriodSeconds: 45, labels: [{name: team, value: speech}],
         environmentVariables: [{name: EPOCHS, value: '10'}, {name: NODE, podFieldRef: {path: spec.nodeName}}],
         compute: {gpuPortionRequest: 0.25, cpuCoreRequest: 1.5, cpuCoreLimit: 4, cpuMemoryRequest: 8Gi, cpuMemoryLimit: 8Gi},
         nodeAffinityRequired: {nodeSelectorTerms: [{matchExpressions: [{key: rack, operator: In, values: [a1]}]}]},
@@ -58,6 +58,10 @@ fn each_kind_has_its_own_priority_preemptibility_and_shape() {
         (pod("", ""), "Training very-high non-preemptible 1"),
         (object("Job", &format!("{{template: {TEMPLATE}}}")), "Training high non-preemptible 1"),
         (
+            object("Job", &format!("{{parallelism: 2, completions: 5, template: {TEMPLATE}}}")),
+            "Training high non-preemptible 5",
+        ),
+        (
             object("Deployment", &format!("{{replicas: 3, template: {TEMPLATE}}}")),
             "Inference very-high non-preemptible 3",
         ),
@@ -71,7 +75,8 @@ fn each_kind_has_its_own_priority_preemptibility_and_shape() {
         let read = Account::new().submit(&yaml).unwrap();
         let (spec, needs) = (read.spec.as_ref().unwrap(), read.needs.as_ref().unwrap());
         let each = needs.workers_per_replica + u32::from(needs.leader.is_some());
-        let pods = needs.max_replicas * each + u32::from(needs.master.is_some());
+        let members = spec.autoscaling.and_then(|own| own.max_replicas).or(spec.completions).unwrap_or(1);
+        let pods = members * (needs.max_replicas * each + u32::from(needs.master.is_some()));
         let words = [read.kind().word(), spec.priority_class().word(), spec.preemptibility().word()];
         assert_eq!(format!("{} {pods}", words.join(" ")), expected, "{yaml}");
     }

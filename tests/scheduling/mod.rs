@@ -3,10 +3,12 @@
 mod explanations;
 mod fair_share;
 mod gangs;
+mod lifecycle;
 mod making_room;
 mod oracle;
 mod placement;
 pub mod properties;
+mod sets;
 mod simulator;
 
 use std::collections::BTreeMap;
@@ -55,7 +57,8 @@ impl Case {
         let (project, name) = name.split_once('/').unwrap();
         let mut spec = yaml(&format!("{{{more}}}"));
         spec["compute"]["gpuDevicesRequest"] = gpus.into();
-        let kind = if spec.get("numWorkers").is_some() { "Distributed" } else { "Training" };
+        let kinds = [("autoscaling", "Inference"), ("numWorkers", "Distributed")];
+        let kind = kinds.into_iter().find(|(field, _)| spec.get(field).is_some()).map_or("Training", |(_, kind)| kind);
         let [runs, master, leader] =
             ["runsFor", "masterSpec", "leaderSpec"].map(|key| spec.as_object_mut().unwrap().remove(key));
         let manifest = json!({"kind": kind, "name": name, "project": project, "spec": spec, "masterSpec": master, "leaderSpec": leader});
@@ -90,6 +93,7 @@ fn views_of(simulation: &mut Simulation) -> BTreeMap<String, WorkloadView> {
         .state()
         .workloads
         .values()
+        .filter(|workload| workload.member_of.is_none())
         .map(|workload| (workload.name().to_owned(), views::workload(&explainer, workload)))
         .collect()
 }

@@ -105,6 +105,7 @@ prop_compose! {
         rack in option::weighted(0.1, select(&["a", "b"])),
         gang in option::weighted(0.3, (1..4_u32, 0..3_u32, select(&["masterSpec", "leaderSpec", "", "", ""]), compute(), prop::bool::weighted(0.2))),
         runs in option::weighted(0.6, vec(1..400, 1..3)),
+        (form, count, limit) in (0..12, 1..4_u32, option::weighted(0.1, 1..300_u32)),
     ) -> Value {
         let on_rack = rack.map(|rack| json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": "rack", "operator": "In", "values": [rack]}]}]}));
         let spec = json!({"compute": compute, "priorityClass": priority, "nodePools": pools, "nodeAffinityRequired": on_rack});
@@ -119,6 +120,15 @@ prop_compose! {
             if one_rack {
                 manifest["spec"]["annotations"] = json!([{"name": "kai.scheduler/topology-required-placement", "value": "rack"}]);
             }
+        }
+        manifest["spec"]["timeLimitSeconds"] = json!(limit);
+        match form {
+            0 if manifest["kind"] == "Training" => (manifest["spec"]["completions"], manifest["spec"]["parallelism"]) = (json!(5), json!(count)),
+            1 if manifest["kind"] == "Training" => (manifest["kind"], manifest["spec"]["autoscaling"]) = (json!("Inference"), json!({"minReplicas": count})),
+            2 => manifest["spec"]["after"] = json!([format!("w{count}")]),
+            3 => manifest["spec"]["terminateAfterPreemption"] = true.into(),
+            4 => manifest["spec"]["autoDeletionTimeAfterCompletionSeconds"] = count.into(),
+            _ => {}
         }
         json!({"apply": manifest, "runsFor": runs})
     }

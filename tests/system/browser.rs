@@ -39,7 +39,7 @@ impl Browser {
             "--disable-dev-shm-usage",
             "--disable-component-update",
             "--no-proxy-server",
-            "--host-resolver-rules=MAP localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+            "--host-resolver-rules=MAP localhost 127.0.0.1, MAP *.localhost 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         ];
         // Chromium does not start as root with its sandbox.
         arguments.extend(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));

@@ -66,8 +66,11 @@ pub fn column(list: &Value, field: &str) -> Vec<String> {
 
 pub fn run_with_input(mut command: Command, input: &[u8]) -> Output {
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(input).ok();
-    child.wait_with_output().unwrap()
+    let mut pipe = child.stdin.take().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(move || pipe.write_all(input).ok());
+        child.wait_with_output().unwrap()
+    })
 }
 
 /// A process that ends with its test.

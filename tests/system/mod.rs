@@ -5,6 +5,7 @@ mod bus;
 pub mod cluster;
 mod command_line;
 mod history;
+mod kinds;
 mod log;
 mod nats_server;
 mod organization;

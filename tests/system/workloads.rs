@@ -19,7 +19,14 @@ fn a_job_gets_its_gpus_by_uuid_and_nothing_of_the_agents_environment() {
     variables.sort_unstable();
     let devices = format!("CUDA_VISIBLE_DEVICES={}", offered[..2].join(","));
     let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-    let own = ["ALLOT_ATTEMPT=1", "ALLOT_NODE=node-1", "ALLOT_PROJECT=default", "ALLOT_RANK=0", "ALLOT_WORKLOAD=show"];
+    let own = [
+        "ALLOT_ATTEMPT=1",
+        "ALLOT_NODE=node-1",
+        "ALLOT_POD=show-0",
+        "ALLOT_PROJECT=default",
+        "ALLOT_RANK=0",
+        "ALLOT_WORKLOAD=show",
+    ];
     assert_eq!(variables, [&own[..], &[&devices, path]].concat());
     assert!(cluster.print("training submit none --wait -- env").lines().any(|line| line == "CUDA_VISIBLE_DEVICES="));
 }

@@ -136,9 +136,13 @@ impl Simulation {
 
     fn settle(&mut self, observer: Observer<'_>) -> Result<(), Refusal> {
         loop {
+            // The copy would make each change to the state copy what it changes, so it is kept only if it may be needed.
+            let before =
+                (self.state().next_deadline().is_some() || self.engine.has_overseeing()).then(|| self.state().clone());
             let began = Instant::now();
             let events = self.engine.schedule(self.now, EVENTS_PER_PASS)?;
             self.slowest_pass = self.slowest_pass.max(began.elapsed());
+            before.into_iter().for_each(|before| self.note_deletions(before, &events));
             self.is_settled = events.is_empty();
             if self.is_settled {
                 observer(self, &events);
@@ -188,19 +192,21 @@ impl Simulation {
         let (events, results) =
             self.engine.execute(&Command { actions, ..Command::default() }, Context::unsealed(self.now, sender))?;
         for kind in events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
-            match kind {
-                change::Kind::WorkloadDeleted(id) => {
-                    self.deleted.push((before.workload(WorkloadId(id.id))?.clone(), self.now))
-                }
-                kind if allot_domain::entity_of(kind).0 == allot_bus_schemas::EntityType::Node => {
-                    self.ready_gpus = None
-                }
-                _ => {}
-            }
+            self.ready_gpus.take_if(|_| allot_domain::entity_of(kind).0 == allot_bus_schemas::EntityType::Node);
         }
-        drop(before);
+        self.note_deletions(before, &events);
         self.follow_up(&events, observer)?;
         Ok(results)
+    }
+
+    fn note_deletions(&mut self, before: State, events: &[Event]) {
+        let deleted = events.iter().filter_map(|event| match event.change.as_ref()?.kind.as_ref()? {
+            change::Kind::WorkloadDeleted(id) => before.workloads.get(&WorkloadId(id.id)),
+            _ => None,
+        });
+        let parts = deleted.flat_map(|own| before.parts(own)).map(|part| part.id()).collect::<BTreeSet<_>>();
+        self.deleted
+            .extend(parts.iter().filter_map(|id| before.workloads.get(id)).map(|part| (part.clone(), self.now)));
     }
 
     fn follow_up(&mut self, events: &[Event], observer: Observer<'_>) -> Result<(), Refusal> {

@@ -1,11 +1,11 @@
 //! From a cluster's events to the steps of a scenario: what the world asked of the scheduler, without its answers.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{
     ApplyCluster, ApplyDepartment, ApplyProject, ApplyTopology, DEFAULT, EntityType, EvictionRule, HistoryEntry,
-    LabelNode, Limit, Moment, Named, Refusal, SubmitWorkload, TaintNode, WorkloadName, action::Kind as Action,
-    change::Kind, moment,
+    LabelNode, Limit, Moment, Named, Refusal, SubmitWorkload, TaintNode, WorkloadKind, WorkloadName,
+    action::Kind as Action, change::Kind, moment,
 };
 use allot_domain::{
     ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, TopologyId, Touched, WorkloadId,
@@ -91,8 +91,10 @@ impl Recorder {
             self.change_node(&Node::default(), node);
         }
         for stage in [Stage::Placed, Stage::Waiting, Stage::Suspended] {
-            for workload in
-                state.workloads.values().filter(|workload| workload.stage == stage && workload.cluster == cluster)
+            for workload in state
+                .workloads
+                .values()
+                .filter(|workload| workload.stage == stage && workload.cluster == cluster && workload.set.is_none())
             {
                 self.submit(workload);
                 if stage == Stage::Suspended {
@@ -157,8 +159,22 @@ impl Recorder {
 
     /// A workload's run time is all the time that it held its place. One that never got to its end runs for ever.
     fn translate_workload(&mut self, before: &State, id: WorkloadId, kind: &Kind) {
-        let Some(old) = before.workloads.get(&id) else {
-            return self.state.clone().workloads.get(&id).into_iter().for_each(|workload| self.submit(workload));
+        // What asks anything of the scheduler is a set's members, and a workload only once it is no longer held.
+        let asks = |own: &&Arc<Workload>| {
+            own.set.is_none() && own.awaited.is_empty() && (own.stage != Stage::Held || own.retries > 0)
+        };
+        let Some(old) = before.workloads.get(&id).filter(asks) else {
+            let (state, gone) =
+                (self.state.clone(), before.workloads.get(&id).filter(|_| matches!(kind, Kind::WorkloadDeleted(_))));
+            for member in gone.into_iter().flat_map(|set| before.members(set)) {
+                self.translate_workload(before, member.id(), kind);
+            }
+            return state
+                .workloads
+                .get(&id)
+                .filter(|own| asks(own) && own.stage == Stage::Waiting)
+                .into_iter()
+                .for_each(|own| self.submit(own));
         };
         let was_placed = old.stage == Stage::Placed;
         let is_placed = self.state.workloads.get(&id).is_some_and(|workload| workload.stage == Stage::Placed);
@@ -213,9 +229,13 @@ impl Recorder {
         for spec in [&mut spec, &mut master_spec, &mut leader_spec].into_iter().flatten() {
             (spec.environment_variables, spec.image_pull_secrets, spec.storage, spec.security) = Default::default();
             spec.termination_grace_period_seconds = None;
+            // Nor has it anything that would start, repeat or delete a workload: the recording says when those happened.
+            (spec.after, spec.completions, spec.parallelism, spec.restart_policy) = Default::default();
+            (spec.autoscaling, spec.serving_port, spec.serving_configuration) = Default::default();
+            (spec.auto_deletion_time_after_completion_seconds, spec.exposed_urls) = Default::default();
         }
         let submit = SubmitWorkload {
-            kind: submitted.kind,
+            kind: if leader_spec.is_some() { WorkloadKind::Distributed.into() } else { submitted.kind },
             name,
             project,
             spec,

@@ -55,7 +55,8 @@ impl Summary {
             .map(|(id, p)| (*id, Figures { name: p.name.clone(), ..Figures::default() }))
             .collect();
         let mut total = Figures { name: "total".into(), ..Figures::default() };
-        let present = state.workloads.values().map(|workload| (workload, None));
+        let present =
+            state.workloads.values().filter(|workload| workload.set.is_none()).map(|workload| (workload, None));
         for (workload, deleted_at) in
             present.chain(simulation.deleted.iter().map(|(workload, time)| (workload, Some(*time))))
         {
@@ -162,7 +163,11 @@ pub fn print(simulation: &mut Simulation, output: Output) -> anyhow::Result<()> 
     let summary = Summary::of(simulation);
     let state: State = simulation.state().clone();
     let explainer = simulation.engine.explainer(simulation.now);
-    let wanted = state.workloads.values().filter(|_| !output.is_table() || state.workloads.len() <= MOST_LISTED);
+    let wanted = state
+        .workloads
+        .values()
+        .filter(|own| own.member_of.is_none())
+        .filter(|_| !output.is_table() || state.workloads.len() <= MOST_LISTED);
     let workloads = wanted.map(|workload| views::workload(&explainer, workload)).collect();
     let report = Report { workloads, refused: &simulation.refused, summary };
     output.one(&report, || report.for_people())

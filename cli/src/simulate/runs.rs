@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_bus_schemas::{EndCause, Event, PodEnd, PodReport, PodRun, change::Kind};
+use allot_bus_schemas::{EndCause, Event, PodEnd, PodReport, PodRun, RestartPolicy, change::Kind};
 use allot_domain::{
     NodeId, State, Time, WorkloadId, entity_of,
     workloads::{Stage, Workload},
@@ -92,6 +92,15 @@ impl Runs {
     }
 
     fn keep_time(&mut self, id: WorkloadId, workload: Option<&Workload>, now: Time) {
+        // It would end and start again for ever, so it simply runs.
+        if workload.is_some_and(|own| own.spec().restart_policy() == RestartPolicy::Always) {
+            return;
+        }
+        if let Some(needed) =
+            workload.and_then(|own| self.progress.get(&own.member_of?.set)).map(|set| set.needed.clone())
+        {
+            self.expect(id, needed);
+        }
         let Some(progress) = self.progress.get_mut(&id) else { return };
         for ending in std::mem::take(&mut progress.ends).into_values() {
             self.ends.remove(&ending);

@@ -44,7 +44,8 @@ impl FromFile {
         if !self.node_pools.is_empty() {
             spec.node_pools = self.node_pools;
         }
-        (submit.project, submit.if_absent) = (self.project.unwrap_or(submit.project), false);
+        let of_file = Some(submit.project).filter(|name| !name.is_empty());
+        (submit.project, submit.if_absent) = (self.project.or(of_file).unwrap_or_else(Session::usual_project), false);
         if !item.cluster.is_empty() && item.cluster != session.client().await?.cluster() {
             return Err(
                 Refusal::invalid(format!("the file names the cluster {0}; add --cluster {0}", item.cluster)).into()

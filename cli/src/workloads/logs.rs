@@ -26,9 +26,9 @@ pub struct Logs {
     /// Keep printing, through every attempt, until it has finished
     #[arg(short, long)]
     follow: bool,
-    /// Which pod's, by its name or its number
-    #[arg(long, default_value = "0", value_parser = pod_number)]
-    pod: u32,
+    /// Which pod's, by its name or its number. A sweep's run has the pod of its index [default: the first]
+    #[arg(long, value_parser = pod_number)]
+    pod: Option<u32>,
     /// An earlier attempt's, or the first after it that the pod had [default: the latest]
     #[arg(long, value_name = "NUMBER")]
     attempt: Option<u32>,
@@ -40,7 +40,7 @@ pub struct Logs {
     tail: Option<u32>,
 }
 
-fn pod_number(text: &str) -> Result<u32, &'static str> {
+pub fn pod_number(text: &str) -> Result<u32, &'static str> {
     text.rsplit('-')
         .next()
         .and_then(|number| number.parse().ok())

@@ -1,15 +1,19 @@
-//! `allot workload` and `allot training`.
+//! The verbs that workloads of every kind have.
 
+mod enter;
 pub mod flags;
 mod from_file;
+pub mod kinds;
 mod logs;
 mod show;
 mod submit;
+mod upload;
 
 use std::process::ExitCode;
 
-use allot_bus_schemas::{DEFAULT, List, Phase, Refusal, WorkloadKind, WorkloadName, WorkloadView, action::Kind};
+use allot_bus_schemas::{Framework, List, Phase, Refusal, WorkloadKind, WorkloadName, WorkloadView, action::Kind};
 use clap::{Args, Subcommand};
+pub use enter::Copy;
 pub use show::why;
 
 use crate::{
@@ -20,27 +24,12 @@ use crate::{
 };
 
 #[derive(Subcommand)]
-pub enum TrainingVerb {
-    /// Run a command on GPUs
-    Submit(Box<submit::Submit>),
-    #[command(flatten)]
-    Common(Verb),
-}
-
-#[derive(Subcommand)]
-pub enum WorkloadVerb {
-    /// Run a workload that is written as Kubernetes YAML, or as a manifest
-    Submit(from_file::FromFile),
-    #[command(flatten)]
-    Common(Verb),
-}
-
-#[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// List a project's workloads, or all
-    #[command(alias = "ls")]
+    #[command(alias = "ls", after_help = "Example:\n  allot workload list -A --status Pending")]
     List {
-        #[arg(short, long, default_value = DEFAULT)]
+        #[arg(short, long, default_value_t = Session::usual_project())]
         project: String,
         /// In all projects
         #[arg(short = 'A', long, conflicts_with = "project")]
@@ -48,6 +37,12 @@ pub enum Verb {
         /// Only those in this phase, such as Pending
         #[arg(long, value_name = "PHASE", value_parser = word::<Phase>)]
         status: Option<Phase>,
+        /// Only Training, Workspace, Distributed or Inference
+        #[arg(long = "type", value_name = "KIND", value_parser = word::<WorkloadKind>)]
+        kind: Option<WorkloadKind>,
+        /// Only PyTorch, MPI, TF, XGBoost or JAX
+        #[arg(long, value_parser = word::<Framework>)]
+        framework: Option<Framework>,
         /// Only those that this user or service account submitted
         #[arg(long)]
         user: Option<String>,
@@ -55,13 +50,15 @@ pub enum Verb {
         at: At,
     },
     /// Show one in full
+    #[command(after_help = "Example:\n  allot workload describe first -p vision")]
     Describe {
         #[command(flatten)]
         workload: Target,
         #[command(flatten)]
         at: At,
     },
-    /// Say why it waits and what would help, or who evicted it and by which rule
+    /// Say why it waits, what would help and when it may start, or who evicted it and by which rule
+    #[command(after_help = "Example:\n  allot workload why first")]
     Why {
         #[command(flatten)]
         workload: Target,
@@ -69,12 +66,18 @@ pub enum Verb {
         at: At,
     },
     /// Print its output
+    #[command(after_help = "Example:\n  allot workload logs first --follow --tail 20")]
     Logs(logs::Logs),
-    /// Stop it and free its GPUs, until it is resumed
+    #[command(flatten)]
+    Enter(enter::Verb),
+    /// Stop it and free its GPUs, until it is resumed. Its volumes stay
+    #[command(after_help = "Example:\n  allot workspace suspend lab")]
     Suspend(Target),
     /// Queue a suspended one again
+    #[command(after_help = "Example:\n  allot workspace resume lab")]
     Resume(Target),
     /// Stop it and remove it. It stays in the history
+    #[command(after_help = "Example:\n  allot workload delete first")]
     Delete(Target),
 }
 
@@ -82,7 +85,7 @@ pub enum Verb {
 pub struct Target {
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: String,
-    #[arg(short, long, default_value = DEFAULT)]
+    #[arg(short, long, default_value_t = Session::usual_project())]
     pub project: String,
 }
 
@@ -102,51 +105,43 @@ impl From<Target> for WorkloadName {
     }
 }
 
-impl TrainingVerb {
-    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
-        match self {
-            Self::Submit(submit) => submit.run(session, output).await,
-            Self::Common(verb) => {
-                verb.run(session, output, Some(WorkloadKind::Training)).await.map(|()| ExitCode::SUCCESS)
-            }
-        }
-    }
-}
-
-impl WorkloadVerb {
-    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
-        match self {
-            Self::Submit(submit) => submit.run(session, output).await,
-            Self::Common(verb) => verb.run(session, output, None).await.map(|()| ExitCode::SUCCESS),
-        }
-    }
-}
-
 impl Verb {
-    /// A list shows only workloads of `kind`.
-    pub async fn run(self, session: &Session, output: Output, kind: Option<WorkloadKind>) -> anyhow::Result<()> {
-        let action = match self {
-            Self::List { project, all, status, user, at: At { at } } => {
+    /// A list shows only the workloads that `is_listed`.
+    pub async fn run(
+        self,
+        session: &Session,
+        output: Output,
+        is_listed: impl Fn(WorkloadKind, Framework) -> bool,
+    ) -> anyhow::Result<ExitCode> {
+        let steer = async |action: Kind| output.result(&session.send([action]).await?);
+        match self {
+            Self::List { project, all, status, kind, framework, user, at: At { at } } => {
                 let project = if all { String::new() } else { project };
                 let (phase, subject) = (status.unwrap_or_default().into(), user.unwrap_or_default());
                 let list = List { project, phase, subject, at, ..List::default() };
                 let mut workloads: Vec<WorkloadView> = objects::list(session, list).await?;
-                workloads.retain(|workload| kind.is_none_or(|kind| workload.kind() == kind));
-                return output.list(&workloads);
+                workloads.retain(|own| {
+                    let its = own.spec.as_ref().map(|spec| spec.distributed_framework()).unwrap_or_default();
+                    is_listed(own.kind(), its)
+                        && kind.is_none_or(|kind| kind == own.kind())
+                        && framework.is_none_or(|wanted| wanted == its)
+                });
+                output.list(&workloads)?
             }
             Self::Describe { workload, at } => {
                 let view = workload.describe(session, at).await?;
-                return output.one(&view, || view.describe());
+                output.one(&view, || view.describe())?
             }
             Self::Why { workload, at } => {
                 let view = workload.describe(session, at).await?;
-                return output.one(&view, || why(&view));
+                output.one(&view, || why(&view))?
             }
-            Self::Logs(logs) => return logs.run(session, output).await,
-            Self::Suspend(workload) => Kind::SuspendWorkload(workload.into()),
-            Self::Resume(workload) => Kind::ResumeWorkload(workload.into()),
-            Self::Delete(workload) => Kind::DeleteWorkload(workload.into()),
-        };
-        output.result(&session.send([action]).await?)
+            Self::Logs(logs) => logs.run(session, output).await?,
+            Self::Enter(verb) => return verb.run(session, output).await,
+            Self::Suspend(workload) => steer(Kind::SuspendWorkload(workload.into())).await?,
+            Self::Resume(workload) => steer(Kind::ResumeWorkload(workload.into())).await?,
+            Self::Delete(workload) => steer(Kind::DeleteWorkload(workload.into())).await?,
+        }
+        Ok(ExitCode::SUCCESS)
     }
 }

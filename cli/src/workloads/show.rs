@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Word, WorkloadView, units::format_duration,
+    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Tally, Traffic, Word, WorkloadKind, WorkloadView,
+    units::format_duration,
 };
 use allot_domain::name_some;
 
@@ -24,6 +25,21 @@ impl Object for WorkloadView {
         let words = spec.command.iter().chain(&spec.args).map(String::as_str);
         let facts = [
             ("Kind", self.kind().word().into()),
+            ("Framework", spec.distributed_framework().word().into()),
+            ("URL", self.url.as_ref().into()),
+            (
+                "In a browser",
+                self.urls
+                    .values()
+                    .filter(|own| Some(*own) != self.url.as_ref())
+                    .cloned()
+                    .collect::<Vec<_>>()
+                    .join(" ")
+                    .into(),
+            ),
+            ("Scaling", spec.autoscaling.as_ref().map(in_brief).into()),
+            ("Last minute", self.traffic.as_ref().map(traffic).into()),
+            ("After", spec.after.join(", ").into()),
             ("Written as", self.source_kind.as_ref().into()),
             ("Command", shlex::try_join(words).ok().into()),
             ("Image", (&spec.image).into()),
@@ -49,6 +65,25 @@ impl Object for WorkloadView {
         let facts = output::facts(standing(self).into_iter().chain(facts));
         if self.pods.is_empty() { facts } else { format!("{facts}\n\n{}", output::table(&self.pods)) }
     }
+}
+
+fn tally(own: &Tally) -> String {
+    let counts = [
+        (own.running, "running"),
+        (own.waiting, "waiting"),
+        (own.completed, "completed"),
+        (own.failed, "failed"),
+        (own.outdated, "outdated"),
+    ];
+    let counts = counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}"));
+    format!("{} wanted{}", own.wanted, counts.collect::<String>())
+}
+
+fn traffic(own: &Traffic) -> String {
+    let percentiles = [(50, own.latency_ms_p50), (95, own.latency_ms_p95), (99, own.latency_ms_p99)];
+    let latencies =
+        percentiles.into_iter().filter_map(|(percent, latency)| Some(format!(", p{percent} {:.1} ms", latency?)));
+    format!("{} requests, {} failed, {} open{}", own.requests, own.failures, own.open, latencies.collect::<String>())
 }
 
 fn duration(seconds: u64) -> String {
@@ -84,11 +119,16 @@ fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
     vec![
         ("Workload", format!("{}/{}", workload.project, workload.name).into()),
         ("Phase", Cell::Phase(workload.phase())),
+        (
+            if workload.kind() == WorkloadKind::Inference { "Replicas" } else { "Runs" },
+            workload.members.as_ref().map(tally).into(),
+        ),
         ("Nodes", nodes(workload).into()),
         ("Within one", workload.topology_level.as_ref().into()),
         ("Reason", reason.map(|reason| format!("{}: {}", reason.code, reason.message)).into()),
         ("What would help", reason.map(|reason| &reason.remedy).into()),
         ("Place in its project", workload.place_in_queue.into()),
+        ("Room for it by", workload.estimated_start_at.map(Cell::Time).into()),
         ("Waited", waited.into()),
         ("Preemptions", Some(workload.preemptions).filter(|count| *count > 0).into()),
         ("Last eviction", eviction.map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message)).into()),

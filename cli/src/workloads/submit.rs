@@ -1,21 +1,23 @@
-//! `allot training submit`.
+//! Submitting a workload by flags, and following it.
 
 use std::{
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
 };
 
 use allot_bus_schemas::{
-    DryRun, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadKind, WorkloadView, action, question,
+    DryRun, Framework, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadSpec, WorkloadView, action, question,
 };
 use anyhow::Context;
 use clap::Args;
 
 use super::{
-    Target,
-    flags::{Everything, Flags},
+    Target, enter,
+    flags::{Everything, Flags, of_kinds::OfKind},
     logs::Reader,
     show,
+    upload::Archive,
 };
 use crate::{
     objects::At,
@@ -23,14 +25,25 @@ use crate::{
     session::Session,
 };
 
+/// Of a name that is made from a prefix.
+const SUFFIX_CHARACTERS: usize = 8;
+
 #[derive(Args)]
-#[command(after_help = "Example:\n  allot training submit first -g 1 --working-dir . --wait -- python3 train.py")]
-pub struct Submit {
-    #[command(flatten)]
-    workload: Target,
+pub struct Submit<K: OfKind> {
+    /// [default: made from --name-prefix]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new(), conflicts_with = "name_prefix")]
+    name: Option<String>,
+    /// Name it this, a hyphen and 8 random characters [default: its kind]
+    #[arg(long, value_name = "PREFIX")]
+    name_prefix: Option<String>,
+    #[arg(short, long, default_value_t = Session::usual_project())]
+    project: String,
+    /// Start in a copy of this folder, without what .gitignore and .allotignore name. At most 64 MiB, compressed
+    #[arg(long, value_name = "DIR")]
+    upload: Option<PathBuf>,
     #[command(flatten)]
     sending: Sending,
-    /// Start from this template. The assets below override it, and the other flags override them all
+    /// Start from this template, or from jupyter, vscode, tensorboard, vllm or nim. Assets override it, and flags override all
     #[arg(long, value_name = "NAME", help_heading = "Assets")]
     template: Option<String>,
     #[arg(long, value_name = "NAME", help_heading = "Assets")]
@@ -42,6 +55,8 @@ pub struct Submit {
     #[arg(long, alias = "data-source", value_name = "NAME", help_heading = "Assets")]
     datasource: Vec<String>,
     #[command(flatten)]
+    kind: K,
+    #[command(flatten)]
     flags: Everything,
 }
 
@@ -50,26 +65,39 @@ pub struct Sending {
     /// Print its output, and exit with its status
     #[arg(long, conflicts_with = "dry_run")]
     wait: bool,
+    /// The same, with your input passed on if it has --stdin or --tty
+    #[arg(long, conflicts_with = "dry_run")]
+    attach: bool,
     /// Say where it would run and whom it would evict, and change nothing
     #[arg(long)]
     dry_run: bool,
 }
 
-impl Submit {
-    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
+impl<K: OfKind> Submit<K> {
+    pub async fn run(self, session: &Session, output: Output, framework: Framework) -> anyhow::Result<ExitCode> {
         // Names are unique among data sources of all types, so the type adds nothing.
         let name = |text: &String| text.split(',').find_map(|own| own.strip_prefix("name=")).unwrap_or(text).to_owned();
-        let submit = SubmitWorkload {
-            kind: WorkloadKind::Training.into(),
-            name: self.workload.name,
-            project: self.workload.project,
-            spec: Some(self.flags.into_spec()?),
+        let prefix = self.name_prefix.unwrap_or_else(|| K::KIND.word().to_lowercase());
+        // From the command's id, so that repeating the command gives the same name.
+        let id = session.first_id().simple().to_string();
+        let mut spec = WorkloadSpec { distributed_framework: framework.into(), ..self.flags.into_spec()? };
+        let archive = self.upload.as_deref().map(Archive::of).transpose()?;
+        spec.upload = archive.as_ref().map(Archive::name);
+        let mut submit = SubmitWorkload {
+            kind: K::KIND.into(),
+            name: self.name.unwrap_or_else(|| format!("{prefix}-{}", &id[id.len() - SUFFIX_CHARACTERS..])),
+            project: self.project,
+            spec: Some(spec),
             template: self.template.unwrap_or_default(),
             environment: self.environment.unwrap_or_default(),
             compute_resource: self.compute.unwrap_or_default(),
             data_sources: self.datasource.iter().map(name).collect(),
             ..SubmitWorkload::default()
         };
+        self.kind.shape(&mut submit)?;
+        if let Some(archive) = archive.filter(|_| !self.sending.dry_run) {
+            archive.store(session, &submit.project).await?;
+        }
         self.sending.send(session, output, submit, |refusal| refusal).await
     }
 }
@@ -83,6 +111,8 @@ impl Sending {
         locate: impl Fn(Refusal) -> Refusal,
     ) -> anyhow::Result<ExitCode> {
         let workload = Target { name: submit.name.clone(), project: submit.project.clone() };
+        let first = [&submit.master_spec, &submit.leader_spec, &submit.spec].into_iter().flatten().next();
+        let takes_input = self.attach && first.is_some_and(|spec| spec.stdin() || spec.tty());
         let action = action::Kind::SubmitWorkload(Box::new(submit));
         if self.dry_run {
             let dry_run = DryRun { actions: vec![action.into()], clusters: Vec::new() };
@@ -91,7 +121,10 @@ impl Sending {
         }
         let results = session.send([action]).await.map_err(locate)?;
         results.iter().flat_map(|result| &result.notes).for_each(|note| output::note(&format!("warning: {note}")));
-        if self.wait {
+        if takes_input && let Some(status) = enter::attach_from_start(session, &workload).await? {
+            return Ok(status);
+        }
+        if self.wait || self.attach {
             return see_through(session, workload, results.first().map_or(0, |result| result.id), output).await;
         }
         // The submission stands whether or not anything can be learned of it now.
@@ -139,5 +172,6 @@ fn first_news(workload: &WorkloadView) -> String {
         (Some(reason), _) => format!("{} ({}): {}", workload.phase().word(), reason.code, reason.message),
         (None, nodes) => format!("{} on {}", workload.phase().word(), nodes.unwrap_or_default()),
     };
-    format!("{}/{} submitted. {news}", workload.project, workload.name)
+    let url = workload.url.as_ref().map(|url| format!(". Its URL is {url}")).unwrap_or_default();
+    format!("{}/{} submitted. {news}{url}", workload.project, workload.name)
 }

@@ -26,14 +26,10 @@ const JOBS: [(&str, &str, &str); 5] = [
     ("JAXJob", "JAX", "jaxReplicaSpecs"),
 ];
 
-/// Kubernetes's own, for a Job.
-const USUAL_RETRIES: u32 = 6;
-
 struct Reader {
     metadata: Metadata,
     warnings: Vec<String>,
-    /// Some pod is to be restarted when it fails.
-    restarts: bool,
+    restarts: Option<&'static str>,
 }
 
 /// Returns it with its warnings.
@@ -41,7 +37,7 @@ pub fn read(node: &Node) -> Result<(SubmitWorkload, Vec<String>), Problem> {
     let located = |refusal: Refusal| Problem { line: Some(node.line_of(&refusal.field)), refusal };
     let whole: Value = node.read()?;
     let mut object = whole.clone();
-    let mut reader = Reader { metadata: Metadata::default(), warnings: Vec::new(), restarts: false };
+    let mut reader = Reader { metadata: Metadata::default(), warnings: Vec::new(), restarts: None };
     let submission = reader.object(&mut object).map_err(located)?;
     reader.warnings.extend(
         left_over(&whole, &object).into_iter().map(|path| format!("{path} is left out: Allot has nothing like it")),
@@ -63,9 +59,7 @@ impl Reader {
         let kind = kind.ok_or_else(|| not_a_workload(&stated).within("kind"))?;
         let name = self.metadata.read_object(at(object, "metadata"));
         let mut submission = self.pods(kind, at(object, "spec")).map_err(|refusal| refusal.within("spec"))?;
-        if self.restarts && submission["spec"]["backoffLimit"].is_null() {
-            submission["spec"]["backoffLimit"] = USUAL_RETRIES.into();
-        }
+        submission["spec"]["restartPolicy"] = json!(self.restarts);
         (submission["name"], submission["sourceKind"]) = (name, kind.into());
         std::mem::take(&mut self.metadata).write(&mut submission, &mut self.warnings);
         Ok(submission)
@@ -96,22 +90,22 @@ impl Reader {
         self.pod(at(template, "spec"), &fractions).map_err(|refusal| refusal.within("spec").within(field))
     }
 
+    /// A workload has one policy, which is the most persistent of its pods'.
     fn restart(&mut self, policy: &str) {
-        self.restarts |= policy != "Never";
-        let warning = "a pod is started again only after a failure, and only as often as backoffLimit allows";
-        if policy == "Always" && self.warnings.iter().all(|own| own != warning) {
-            self.warnings.push(warning.into());
+        if self.restarts != Some("Always") && policy != "Never" {
+            self.restarts = Some(if policy == "Always" { "Always" } else { "OnFailure" });
         }
     }
 
     fn job(&mut self, spec: &mut Value) -> Result<Value, Refusal> {
-        for field in ["parallelism", "completions"] {
-            if count(spec, field, 1)? != 1 {
-                return Err(Refusal::invalid("a Job runs one pod, once; submit one for each").within(field));
-            }
-        }
+        let (at_once, runs) = (count(spec, "parallelism", 1)?, count(spec, "completions", 0)?);
+        take(spec, "completionMode");
         let mut own = self.template(spec, "template")?;
-        (own["backoffLimit"], self.restarts) = (take(spec, "backoffLimit"), true);
+        (own["backoffLimit"], self.restarts) = (take(spec, "backoffLimit"), Some("OnFailure"));
+        if at_once != 1 || runs > 1 {
+            (own["parallelism"], own["completions"]) = (at_once.into(), if runs == 0 { at_once } else { runs }.into());
+        }
+        take_lifetimes(spec, &mut own);
         Ok(json!({"kind": "Training", "spec": own}))
     }
 
@@ -165,9 +159,14 @@ impl Reader {
         for bound in ["minReplicas", "maxReplicas"] {
             own[bound] = take(at(spec, "elasticPolicy"), bound);
         }
-        self.warnings.push(format!(
-            "its pods get ALLOT_RANK, but none of the variables or files by which {framework} finds its peers"
-        ));
+        own["cleanPodPolicy"] = take(at(spec, "runPolicy"), "cleanPodPolicy");
+        own["slotsPerWorker"] = take(spec, if framework == "MPI" { "slotsPerWorker" } else { "nprocPerNode" });
+        if ["auto", "gpu"].iter().any(|word| own["slotsPerWorker"] == *word) {
+            own["slotsPerWorker"] = Value::Null;
+        }
+        take_lifetimes(at(spec, "runPolicy"), &mut own);
+        // The job ends with its pods, whatever its workers' policy.
+        self.restarts = self.restarts.and(Some("OnFailure"));
         Ok(self.move_grace(json!({"kind": "Distributed", "spec": own, "masterSpec": master}), "masterSpec"))
     }
 
@@ -180,6 +179,11 @@ impl Reader {
         }
         submission
     }
+}
+
+fn take_lifetimes(from: &mut Value, own: &mut Value) {
+    own["timeLimitSeconds"] = take(from, "activeDeadlineSeconds");
+    own["autoDeletionTimeAfterCompletionSeconds"] = take(from, "ttlSecondsAfterFinished");
 }
 
 fn not_a_workload(kind: &str) -> Refusal {

@@ -105,7 +105,14 @@ pub fn authorize_action(
 
         Kind::SubmitWorkload(submit) => {
             let place = gate.in_scope(noun_for(submit.kind()), Create, Type::Project, &submit.project);
-            place.map(drop).map_err(|refusal| about("project", refusal))
+            place.map_err(|refusal| about("project", refusal))?;
+            let name = WorkloadName { project: submit.project.clone(), name: submit.name.clone() };
+            let may_update = submit.if_absent && submit.kind() == WorkloadKind::Inference;
+            let updates = may_update && state.find_workload(cluster, &name).is_ok_and(|old| old.can_be_updated());
+            if updates { gate.steer(&name, Update, true) } else { Ok(()) }
+        }
+        Kind::UpdateWorkload(update) => {
+            gate.steer(&WorkloadName { project: update.project.clone(), name: update.name.clone() }, Update, true)
         }
         Kind::SuspendWorkload(name) => gate.steer(name, Update, true),
         Kind::ResumeWorkload(name) => gate.steer(name, Update, false),
@@ -167,7 +174,9 @@ pub fn authorize_action(
 
         Kind::CreateLogin(_) | Kind::SignOut(_) | Kind::RecordExport(_) => only(grants, MEMBERS, action.word()),
         Kind::ReportNode(_) | Kind::ReportPod(_) => only(grants, &[ActorType::Node], action.word()),
-        Kind::MarkNode(_) | Kind::Expire(_) => only(grants, &[ActorType::Control], action.word()),
+        Kind::MarkNode(_) | Kind::Expire(_) | Kind::ScaleWorkload(_) => {
+            only(grants, &[ActorType::Control], action.word())
+        }
     }
 }
 
@@ -193,7 +202,21 @@ pub fn authorize_question(
         | Kind::DryRun(_)
         | Kind::Identity(_)
         | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
-        Kind::Assignments(_) | Kind::PodSecrets(_) => only(grants, &[ActorType::Node], question.word()),
+        Kind::Connect(own) => {
+            gate.steer(&WorkloadName { project: own.project.clone(), name: own.name.clone() }, Exec, true)
+        }
+        Kind::StoreUpload(part) => {
+            let in_project = |noun| gate.in_scope(noun, Create, EntityType::Project, &part.project).map(drop);
+            in_project(Noun::Workspaces)
+                .or_else(|_| in_project(Noun::Inferences))
+                .or_else(|_| in_project(Noun::Trainings))
+        }
+        Kind::Assignments(_) | Kind::PodSecrets(_) | Kind::CheckTunnel(_) | Kind::ReadUpload(_) => {
+            only(grants, &[ActorType::Node], question.word())
+        }
+        Kind::Visit(_) | Kind::Route(_) => {
+            Err(Refusal::forbidden(format!("`{}` is only for the gateway", question.word())))
+        }
     }
 }
 
@@ -307,7 +330,8 @@ impl Gate<'_> {
     fn steer(&self, name: &WorkloadName, verb: Verb, may_be_restricted: bool) -> Result<(), Refusal> {
         let place = self.in_scope(Noun::Workloads, Read, EntityType::Project, &name.project)?;
         let workload = self.state.find_workload(self.cluster, name)?;
-        self.grants.require(Permission(noun_for(workload.submitted.kind()), verb), place)?;
+        let noun = if verb == Exec { Noun::Workloads } else { noun_for(workload.submitted.kind()) };
+        self.grants.require(Permission(noun, verb), place)?;
         match beyond_creator(self.state, &workload, self.grants.actor.id) {
             Some(permission) if may_be_restricted && !self.grants.allows(permission, place) => {
                 Err(Refusal::forbidden(format!(

@@ -137,6 +137,7 @@ pub fn pod_secrets(state: &State, vault: &dyn Vault, workload: &Workload, index:
         let value = own.remove(&slot(workload.shape().role(index).holder(), &variable.name));
         secrets.environment.insert(variable.name.clone(), value.unwrap_or_default());
     }
+    secrets.environment.extend(own.remove_entry(allot_bus_schemas::GANG_SECRET));
     let all = uses(&spec);
     for reference in workload.submitted.references.iter().filter(|reference| reference.volume.is_none()) {
         let uses: Vec<_> =

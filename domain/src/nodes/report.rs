@@ -22,6 +22,10 @@ const MOST_GPUS_EVER: usize = 4_096;
 
 pub(crate) fn report(tx: &mut Transaction, id: NodeId, inventory: &Inventory) -> Result<(), Refusal> {
     check_inventory(inventory)?;
+    // Other nodes put it in variables and in commands.
+    if !inventory.address.is_empty() && inventory.address.parse::<core::net::IpAddr>().is_err() {
+        return Err(Refusal::invalid("give an IP address").within("address"));
+    }
     let node = tx.state.node(id)?.clone();
     let mut inventory = inventory.clone();
     if std::mem::take(&mut inventory.gpus_unknown) {

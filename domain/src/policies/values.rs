@@ -22,12 +22,9 @@ const ALIASES: [(&str, &str); 4] = [
 ];
 
 /// Run:ai's fields that no workload here can have. A policy that names one still loads.
-const LACKING: &str = "activationReplicas autoDeletionTimeAfterCompletionSeconds cleanPodPolicy completions \
-    concurrencyHardLimit ephemeral exposedUrls initialReplicas metric metricThreshold metricThresholdPercentage \
-    mountPropagation mpiLauncherCreationPolicy multiNode ngcAuthSecret parallelism podAffinity \
-    podAffinitySchedulingRule podAffinityTopology relatedUrls replicas restartPolicy scaleDownDelaySeconds \
-    scaleToZeroRetentionSeconds scaleWindowSeconds servingConfiguration servingPort slotsPerWorker sshAuthMountPath \
-    startupPolicy stdin terminateAfterPreemption toolName toolType tty username workers";
+const LACKING: &str = "ephemeral mountPropagation mpiLauncherCreationPolicy multiNode ngcAuthSecret podAffinity \
+    podAffinitySchedulingRule podAffinityTopology relatedUrls replicas scaleWindowSeconds sshAuthMountPath \
+    startupPolicy toolName toolType url username workers";
 
 /// The entries of a mapping, without those that are left empty. A list of one mapping stands for that.
 pub fn entries(value: &Value) -> Result<impl Iterator<Item = (&String, &Value)>, Refusal> {

@@ -3,10 +3,10 @@
 use std::sync::{Arc, LazyLock};
 
 use allot_bus_schemas::{
-    Actor, EntityType, Eviction, EvictionRule, Placement, PodEnd, PodRun, WorkloadSubmitted, change::Kind,
+    Actor, EntityType, Eviction, EvictionRule, MemberAdded, Placement, PodEnd, PodRun, WorkloadSubmitted, change::Kind,
 };
 
-use super::{EARLIER_PODS_KEPT, INTERRUPTIONS_KEPT, PastEviction, Pod, Stage, Workload};
+use super::{EARLIER_PODS_KEPT, INTERRUPTIONS_KEPT, Membership, PastEviction, Pod, Stage, Workload, relatives};
 use crate::{
     Amounts, ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, Touched, WorkloadId, entity_of,
 };
@@ -18,12 +18,17 @@ pub(crate) fn apply(
     time: Time,
     touched: &mut Touched,
 ) -> Result<(), Corrupt> {
+    // It is only for the history, and the workload may have gone since.
+    if matches!(kind, Kind::PodEntered(_)) {
+        return Ok(());
+    }
     let id = WorkloadId(entity_of(kind).1);
     touched.workloads.insert(id);
     state.inputs += u64::from(is_input(kind));
     match kind {
-        Kind::WorkloadSubmitted(submitted) => add(state, submitted, actor, time),
-        Kind::WorkloadDeleted(_) | Kind::WorkloadRetired(_) => remove(state, id, touched),
+        Kind::WorkloadSubmitted(submitted) => add(state, submitted, actor, time)?,
+        Kind::MemberAdded(added) => add_member(state, *added, time)?,
+        Kind::WorkloadDeleted(_) | Kind::WorkloadRetired(_) => return remove(state, id, touched),
         _ => {
             // Taken out for the time being, so that it and the rest of the state can both be changed.
             let slot = state.workloads.get_mut(&id).ok_or(Corrupt::Missing("workload", id.0))?;
@@ -34,9 +39,10 @@ pub(crate) fn apply(
             let outcome = Change { state, workload: Arc::make_mut(&mut workload), time, touched }.apply(kind);
             state.deadlines.extend(workload.deadline().map(|new| (new, id)));
             state.workloads.insert(id, workload);
-            outcome
+            outcome?
         }
     }
+    relatives::tell(state, id, touched)
 }
 
 static EMPTY: LazyLock<Arc<Workload>> = LazyLock::new(Arc::default);
@@ -45,6 +51,8 @@ fn is_input(kind: &Kind) -> bool {
     matches!(
         kind,
         Kind::WorkloadSubmitted(_)
+            | Kind::MemberAdded(_)
+            | Kind::WorkloadReleased(_)
             | Kind::WorkloadCompleted(_)
             | Kind::WorkloadFailed(_)
             | Kind::WorkloadRetried(_)
@@ -58,7 +66,7 @@ fn is_input(kind: &Kind) -> bool {
 
 fn add(state: &mut State, submitted: &WorkloadSubmitted, creator: Actor, time: Time) -> Result<(), Corrupt> {
     let project = state.projects.get(&ProjectId(submitted.project_id));
-    let workload = Workload {
+    let mut workload = Workload {
         id: WorkloadId(submitted.id),
         project: ProjectId(submitted.project_id),
         cluster: ClusterId(project.ok_or(Corrupt::Missing("project", submitted.project_id))?.cluster_id),
@@ -67,21 +75,65 @@ fn add(state: &mut State, submitted: &WorkloadSubmitted, creator: Actor, time: T
         creator_name: state.name_of(creator),
         submitted_at: time,
         waiting_since: time,
+        set: submitted.is_set.then(Box::default),
+        awaited: submitted.awaited.values().copied().map(WorkloadId).collect(),
         ..Workload::clone(&EMPTY)
     };
+    workload.stage = workload.stage_to_go_on_in();
+    relatives::enlist(state, &workload);
     state.claim_name(EntityType::Workload, submitted.project_id, &submitted.name, submitted.id);
     state.workloads.insert(workload.id(), Arc::new(workload));
     Ok(())
 }
 
+fn add_member(state: &mut State, added: MemberAdded, time: Time) -> Result<(), Corrupt> {
+    let set = state.workload(WorkloadId(added.set_id))?;
+    let member = Workload {
+        id: WorkloadId(added.id),
+        project: set.project,
+        cluster: set.cluster,
+        submitted: Arc::new(WorkloadSubmitted {
+            id: added.id,
+            is_set: false,
+            ..WorkloadSubmitted::clone(&set.submitted)
+        }),
+        creator: set.creator,
+        creator_name: set.creator_name.clone(),
+        member_of: Some(Membership { set: set.id, number: added.number }),
+        submitted_at: time,
+        waiting_since: time,
+        ..Workload::clone(&EMPTY)
+    };
+    state.claim_id(added.id);
+    state.workloads.insert(member.id(), Arc::new(member));
+    Ok(())
+}
+
+/// A set's members go with it.
 pub(crate) fn remove(state: &mut State, id: WorkloadId, touched: &mut Touched) -> Result<(), Corrupt> {
     touched.workloads.insert(id);
     let gone = state.workloads.remove(&id).ok_or(Corrupt::Missing("workload", id.0))?;
-    state.names.remove(EntityType::Workload, gone.project().0, gone.name());
+    if gone.member_of.is_none() {
+        state.names.remove(EntityType::Workload, gone.project().0, gone.name());
+    }
+    if let Some(time) = gone.deadline() {
+        state.deadlines.remove(&(time, id));
+    }
     if let Some((time, finished)) = gone.finished_at.zip(state.finished.get_mut(&gone.cluster)) {
         finished.remove(&(time, id));
     }
-    Ok(())
+    relatives::part_from(state, &gone, touched);
+    gone.set.iter().flat_map(|set| set.members.values()).try_for_each(|member| remove(state, *member, touched))
+}
+
+impl Workload {
+    fn stage_to_go_on_in(&self) -> Stage {
+        match self.set {
+            _ if !self.awaited.is_empty() => Stage::Held,
+            Some(_) => Stage::Supervising,
+            None => Stage::Waiting,
+        }
+    }
 }
 
 fn keep_last<T>(kept: &mut Vec<T>, more: impl IntoIterator<Item = T>, most: usize) {
@@ -104,9 +156,18 @@ impl Change<'_> {
                 keep_last(earlier_pods, pods.drain(..).take(EARLIER_PODS_KEPT), EARLIER_PODS_KEPT);
                 self.workload.placed_at = self.time;
                 self.enter(Stage::Placed)?;
+                self.workload.unready_since.get_or_insert(self.time);
                 self.add_pods(placement)?;
             }
-            Kind::WorkloadGrown(placement) => self.add_pods(placement)?,
+            Kind::WorkloadGrown(placement) => {
+                if self.workload.has_overlay() {
+                    for pod in self.workload.pods.iter().filter(|pod| pod.is_live()) {
+                        self.state.node_mut(pod.node)?.generation += 1;
+                        self.touched.occupied.insert(pod.node);
+                    }
+                }
+                self.add_pods(placement)?
+            }
             Kind::PodStarted(run) => {
                 let place = self.place_of(run)?;
                 self.workload.pods[place].started = true;
@@ -132,8 +193,10 @@ impl Change<'_> {
             }
             Kind::WorkloadRetried(failure) => {
                 self.workload.retries += 1;
+                self.workload.quick_retries = self.workload.quick_retries_at(self.time) + 1;
                 self.workload.last_failure = Some(Arc::new(failure.clone()));
-                self.enter(Stage::Waiting)?;
+                self.enter(if failure.pause_ms > 0 { Stage::Held } else { Stage::Waiting })?;
+                self.workload.held_until = (failure.pause_ms > 0).then(|| self.time + i64::from(failure.pause_ms));
             }
             Kind::WorkloadFailed(failure) => {
                 self.workload.last_failure = Some(Arc::new(failure.clone()));
@@ -145,7 +208,15 @@ impl Change<'_> {
                 self.enter(Stage::Suspended)?;
                 (self.workload.stopped_by, self.workload.ran) = (reached.limit, 0);
             }
-            Kind::WorkloadResumed(_) => self.enter(Stage::Waiting)?,
+            Kind::WorkloadResumed(_) | Kind::WorkloadReleased(_) => self.enter(self.workload.stage_to_go_on_in())?,
+            Kind::WorkloadUpdated(submitted) => {
+                let replicas = self.workload.wanted_replicas();
+                self.workload.set.iter_mut().for_each(|set| set.scaled_to = Some(replicas));
+                self.workload.submitted = Arc::new(WorkloadSubmitted::clone(submitted));
+            }
+            Kind::WorkloadScaled(scale) => {
+                self.workload.set.iter_mut().for_each(|set| set.scaled_to = Some(scale.replicas))
+            }
             Kind::WorkloadDeleting(_) => self.enter(Stage::Deleting)?,
             Kind::RoomHeld(held) => {
                 self.workload.room = held.placement.clone().map(Arc::new);
@@ -159,6 +230,10 @@ impl Change<'_> {
             Kind::ReservationEnded(_) => self.workload.reservation = None,
             _ => return Err(Corrupt::UnknownKind),
         }
+        // Only a replica has a deadline for it, and finding a large gang's phase takes long.
+        if self.workload.member_of.is_none() || self.workload.is_ready() {
+            self.workload.unready_since = None;
+        }
         Ok(())
     }
 
@@ -169,7 +244,8 @@ impl Change<'_> {
         workload.waited = workload.waited_until(self.time);
         workload.waiting_since = self.time;
         workload.ran += workload.running_since.take().map_or(0, |since| self.time - since);
-        (workload.stage, workload.stopped_by) = (stage, 0);
+        (workload.stage, workload.stopped_by, workload.held_until) = (stage, 0, None);
+        workload.unready_since.take_if(|_| !matches!(stage, Stage::Waiting | Stage::Held | Stage::Placed));
         workload.room = None;
         workload.reservation = None;
         workload.room_making.for_this_attempt &= stage == Stage::Placed;
@@ -178,12 +254,15 @@ impl Change<'_> {
 
     fn finish(&mut self, stage: Stage) -> Result<(), Corrupt> {
         self.workload.finished_at = Some(self.time);
-        self.state.finished.entry(self.workload.cluster).or_default().insert((self.time, self.workload.id()));
+        if self.workload.member_of.is_none() {
+            self.state.finished.entry(self.workload.cluster).or_default().insert((self.time, self.workload.id()));
+        }
         self.enter(stage)
     }
 
     fn evict(&mut self, eviction: &Eviction) -> Result<(), Corrupt> {
         self.note(eviction);
+        self.workload.unready_since = None;
         if eviction.rule().is_preemption() {
             self.workload.preemptions += 1;
             let making = &mut self.workload.room_making;

@@ -8,7 +8,10 @@ use allot_bus_schemas::{
 };
 use serde_json::{Value, json};
 
-use super::needs::{self, Usual};
+use super::{
+    needs::{self, Usual},
+    templates,
+};
 use crate::{
     State,
     access::Place,
@@ -73,7 +76,12 @@ fn with_assets(state: &State, vault: &dyn Vault, place: Place, submit: &SubmitWo
     let sources = submit.data_sources.iter().map(|name| (EntityType::DataSource, "dataSources", name));
     let mut all = json!({});
     for (kind, field, name) in single.into_iter().filter(|(.., name)| !name.is_empty()).chain(sources) {
-        let asset = state.asset_for(kind, place, 0, name).map_err(|refusal| refusal.within(field))?;
+        let found = state.asset_for(kind, place, 0, name);
+        if let Some(spec) = templates::built_in(name).filter(|_| kind == EntityType::Template && found.is_err()) {
+            lay_over(&mut all, spec)?;
+            continue;
+        }
+        let asset = found.map_err(|refusal| refusal.within(field))?;
         let mut spec = asset.spec.clone().unwrap_or_default();
         reveal("spec", &mut spec, &open_any(vault, asset.sealed.as_ref())?);
         lay_over(&mut all, &spec)?;
@@ -83,7 +91,7 @@ fn with_assets(state: &State, vault: &dyn Vault, place: Place, submit: &SubmitWo
 }
 
 /// Another program does not get the arguments that were meant for the one beneath.
-fn lay_over(all: &mut Value, spec: &WorkloadSpec) -> Result<(), Refusal> {
+pub(super) fn lay_over(all: &mut Value, spec: &WorkloadSpec) -> Result<(), Refusal> {
     if let Some(all) = all.as_object_mut().filter(|_| !spec.command.is_empty()) {
         all.shift_remove("args");
     }

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
     Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, UidGidSource, WorkloadSpec,
+    limits::{UPLOAD_BYTES, UPLOAD_PART_BYTES},
     privileges,
 };
 
@@ -25,6 +26,7 @@ const LONGEST_PROBE_SECONDS: u32 = 3_600;
 
 pub(super) fn normalise(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> Result<(), Refusal> {
     check_program(spec)?;
+    spec.upload.iter().try_for_each(|own| check_upload(&own.sha256, own.parts)).map_err(|r| r.within("upload"))?;
     environment::normalise(&mut spec.environment_variables, warnings).map_err(|r| r.within("environmentVariables"))?;
     check_count(spec.image_pull_secrets.len(), MOST_PULL_SECRETS, "pull secrets")?;
     if let Some(security) = &mut spec.security {
@@ -47,6 +49,14 @@ pub(super) fn normalise(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> 
     normalise_ports(&mut spec.ports, host_network).map_err(|refusal| refusal.within("ports"))?;
     let probe = spec.probes.as_mut().and_then(|probes| probes.readiness.as_mut());
     probe.map_or(Ok(()), normalise_probe).map_err(|refusal| refusal.within("readiness").within("probes"))
+}
+
+/// The digest becomes part of a subject.
+pub fn check_upload(sha256: &str, parts: u32) -> Result<(), Refusal> {
+    if sha256.len() != 64 || !sha256.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f')) || parts == 0 {
+        return Err(Refusal::invalid("it names no upload; `--upload DIR` makes one"));
+    }
+    check_count(parts as usize, UPLOAD_BYTES / UPLOAD_PART_BYTES, "parts of an upload")
 }
 
 fn check_program(spec: &WorkloadSpec) -> Result<(), Refusal> {
@@ -143,7 +153,7 @@ pub(super) fn groups_of(security: &Security) -> Result<Vec<u32>, Refusal> {
     check_count(groups.len(), MOST_GROUPS, "supplemental groups").map(|()| groups)
 }
 
-fn check_port(port: u32) -> Result<(), Refusal> {
+pub(super) fn check_port(port: u32) -> Result<(), Refusal> {
     u16::try_from(port)
         .ok()
         .filter(|port| *port > 0)

@@ -38,7 +38,9 @@ pub(super) fn displace(
     let shape = workload.shape();
     let eviction = Eviction { workload_id: id.0, rule: rule.into(), node_id: node.0, ..Eviction::default() };
     let replicas: Option<BTreeSet<u32>> = pods.iter().map(|index| shape.replica_of(*index)).collect();
-    match replicas.filter(|lost| workload.replicas() >= shape.0.min_replicas + lost.len() as u32) {
+    // The others meet at the first pod, unless each replica has a leader of its own.
+    let is_meeting_place = shape.0.leader.is_none() && workload.spec().distributed_framework != 0 && pods.contains(&0);
+    match replicas.filter(|lost| !is_meeting_place && workload.replicas() >= shape.0.min_replicas + lost.len() as u32) {
         Some(lost) => {
             let pods = lost.into_iter().flat_map(|replica| shape.pods_of(replica)).collect();
             tx.emit(Kind::WorkloadShrunk(Eviction { pods, ..eviction }))?;

@@ -3,52 +3,75 @@
 mod apply;
 mod compose;
 mod container;
+mod deadlines;
 mod displace;
 mod environment;
+mod gangs;
 mod imex;
+mod lifecycle;
 mod needs;
 mod networks;
+mod oversee;
 mod pod_needs;
 mod privileges;
+mod relatives;
+mod replicas;
 mod report;
 mod restrictions;
 mod retire;
+mod serving;
+mod set;
 mod shape;
 mod steer;
 mod storage;
 mod submit;
+mod sweeps;
+mod templates;
+mod update;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use allot_bus_schemas::{
     Actor, EndCause, EntityType, Eviction, Failure, Limit, Phase, Placement, PodEnd, PodRun, PodStatus, PosixUser,
     Readiness, Refusal, Reservation, WorkloadName, WorkloadSpec, WorkloadSubmitted,
 };
 pub(crate) use apply::{apply, remove};
+pub use container::check_upload;
+pub use deadlines::stop_overdue;
 pub(crate) use displace::displace_from;
+pub use gangs::gang_of;
 pub use imex::assign_imex_channels;
 pub(crate) use needs::{DEFAULT_GRACE_SECONDS, USUAL_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission};
+pub use oversee::oversee;
 pub use pod_needs::{gpu_share, limits};
 pub use privileges::project_uid;
 pub(crate) use privileges::read_allowed;
+pub(crate) use replicas::scale;
 pub(crate) use report::{record_report, report};
-pub use restrictions::stop_overdue;
 pub(crate) use retire::retire;
 use serde::{Deserialize, Serialize};
+pub use serving::{check_visitor, request_timeout_seconds};
+pub use set::{Membership, Set};
 pub use shape::{Role, Shape, gpu_bytes, gpu_charge, gpu_weight, is_fraction, may_use};
 pub(crate) use steer::{delete, resume, suspend};
 pub(crate) use submit::submit;
+pub(crate) use update::update;
 
 use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node};
 
 const EARLIER_PODS_KEPT: usize = 32;
 const INTERRUPTIONS_KEPT: usize = 10;
+const LONG_RUN_MS: i64 = 10 * 60_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     #[default]
     Waiting,
+    /// It does not queue yet: it waits for other workloads, or pauses before a restart.
+    Held,
     Placed,
+    /// A set's members come and go.
+    Supervising,
     Suspended,
     Completed,
     Failed,
@@ -65,6 +88,11 @@ pub struct Workload {
     /// It stays with the workload, which may outlast its creator.
     pub creator_name: Arc<str>,
     pub stage: Stage,
+    pub set: Option<Box<Set>>,
+    pub member_of: Option<Membership>,
+    /// Its dependencies that have yet to complete.
+    pub awaited: Vec<WorkloadId>,
+    pub held_until: Option<Time>,
     /// The latest attempt's, by index. In any stage but `Placed` they have ended or are stopping.
     pub pods: Vec<Pod>,
     /// The last few pods of earlier attempts, oldest first, so that their output can be found.
@@ -91,6 +119,10 @@ pub struct Workload {
 
     pub preemptions: u32,
     pub retries: u32,
+    /// Those since it last ran for long.
+    quick_retries: u32,
+    /// When it was first placed after it last ran with every pod ready.
+    unready_since: Option<Time>,
     /// When its last few runs that ended unasked and without an exit status did so.
     pub interrupted_at: Vec<Time>,
     pub last_failure: Option<Arc<Failure>>,
@@ -191,6 +223,12 @@ impl Workload {
         self.project
     }
 
+    /// Of the workers, with all that describes the whole.
+    pub fn spec(&self) -> &WorkloadSpec {
+        static NONE: LazyLock<WorkloadSpec> = LazyLock::new(WorkloadSpec::default);
+        self.submitted.spec.as_ref().unwrap_or_else(|| &NONE)
+    }
+
     pub fn stopped_by(&self) -> Limit {
         Limit::try_from(self.stopped_by).unwrap_or_default()
     }
@@ -236,7 +274,7 @@ impl Workload {
 
     /// Pods mostly start and end in order, so searching from the back ends soon.
     pub fn has_live_pods(&self) -> bool {
-        self.pods.iter().rev().any(Pod::is_live)
+        self.pods.iter().rev().any(Pod::is_live) || self.set.as_ref().is_some_and(|set| set.has_live_pods())
     }
 
     /// How many replicas the running attempt has, counting those that have ended well.
@@ -252,7 +290,8 @@ impl Workload {
     pub fn phase(&self) -> Phase {
         let has_a_pod = |phase| self.pods.iter().any(|pod| pod.is_held() && pod.phase() == phase);
         match self.stage {
-            Stage::Waiting => Phase::Pending,
+            Stage::Waiting | Stage::Held => Phase::Pending,
+            Stage::Supervising => self.set.as_ref().map_or(Phase::Running, |set| set.phase()),
             Stage::Placed if has_a_pod(Phase::Initializing) => Phase::Initializing,
             Stage::Placed if has_a_pod(Phase::Degraded) => Phase::Degraded,
             Stage::Placed => Phase::Running,
@@ -263,6 +302,10 @@ impl Workload {
             Stage::Failed => Phase::Failed,
             Stage::Deleting => Phase::Deleting,
         }
+    }
+
+    fn quick_retries_at(&self, now: Time) -> u32 {
+        if now - self.placed_at < LONG_RUN_MS { self.quick_retries } else { 0 }
     }
 
     /// The whole time spent waiting until now, in milliseconds.

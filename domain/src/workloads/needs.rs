@@ -1,14 +1,14 @@
 //! Checks a submission as a whole, fills in its defaults, and works out what it needs.
 
 use allot_bus_schemas::{
-    ClusterSettings, ErrorCode, Framework, NamedValue, Needs, Preemptibility, Priority, Refusal, SubmitWorkload,
-    WorkloadKind, WorkloadSpec, WorkloadSubmitted,
+    ClusterSettings, ErrorCode, NamedValue, Needs, Preemptibility, Priority, Refusal, SubmitWorkload, WorkloadKind,
+    WorkloadSpec, WorkloadSubmitted, features,
     fields::SPEC,
     keys,
     limits::{GPUS_PER_WORKLOAD, PODS_PER_WORKLOAD},
 };
 
-use super::{Shape, container::normalise, networks::networks, pod_needs::pod_needs};
+use super::{Shape, container::normalise, gangs, lifecycle, networks::networks, pod_needs::pod_needs};
 use crate::{
     ClusterId, State,
     names::{check_count, check_label, check_label_key, check_name, check_word},
@@ -24,9 +24,6 @@ pub(crate) const USUAL_LONGEST_GRACE_SECONDS: u32 = 300;
 const LONGEST_GRACE_SECONDS: usize = 3_600;
 
 const MOST_NAMED: usize = 256;
-
-/// Each retry writes to the log, and a program that fails at once retries at once.
-const MOST_RETRIES: usize = 1_000;
 
 const LOWEST_PROTECTED_PRIORITY: u32 = 100;
 
@@ -114,22 +111,24 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
     let networks = networks(&spec).map_err(in_spec)?;
     // First, since a spec that names no program may be whole in the end, and its amounts are to be checked all the same.
     let worker = Some(pod_needs(&mut spec, &networks, ratios).map_err(in_spec)?);
+    let has_leader = submit.leader_spec.is_some();
+    let is_set = lifecycle::normalise(&mut spec, kind, has_leader).map_err(in_spec)?;
+    gangs::normalise(&mut spec, submit.master_spec.as_ref()).map_err(in_spec)?;
     normalise(&mut spec, &mut warnings).map_err(in_spec)?;
     let has_nics = |spec: &WorkloadSpec| spec.compute.as_ref().is_some_and(|own| !own.extended_resources.is_empty());
     let mut companion = |own: &Option<WorkloadSpec>, field| {
         let Some(mut own) = own.clone() else { return Ok((None, None)) };
         // A master that goes without the workers' NICs goes without their networks.
         let networks = if has_nics(&own) || !has_nics(&spec) { networks.as_slice() } else { &[] };
-        let needs = check_companion(&own, kind).and_then(|()| pod_needs(&mut own, networks, ratios));
+        let needs = check_companion(&own, kind, field).and_then(|()| pod_needs(&mut own, networks, ratios));
         let needs = needs.and_then(|needs| normalise(&mut own, &mut warnings).map(|()| needs));
         needs.map(|needs| (Some(own), Some(needs))).map_err(|refusal| refusal.within(field))
     };
     let (master_spec, master) = companion(&submit.master_spec, "masterSpec")?;
     let (leader_spec, leader) = companion(&submit.leader_spec, "leaderSpec")?;
 
-    let (workers_per_replica, min_replicas, max_replicas) =
-        gang(&spec, kind, leader_spec.is_some()).map_err(in_spec)?;
-    let needs = Needs {
+    let (workers_per_replica, min_replicas, max_replicas) = gangs::counts(&spec, kind, has_leader).map_err(in_spec)?;
+    let mut needs = Needs {
         priority: priority_value(spec.priority_class()),
         preemptible: spec.preemptibility() == Preemptibility::Preemptible,
         pool_ids: Vec::new(),
@@ -143,6 +142,15 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
         preferred_level: level(&spec.annotations, keys::PREFERRED_LEVEL)?,
     };
     check_size(Shape(&needs)).map_err(in_spec)?;
+    let specs = [Some(&spec), master_spec.as_ref(), leader_spec.as_ref()];
+    gangs::require_network(&mut needs, specs).map_err(in_spec)?;
+    if spec.served_ports().next().is_some() {
+        // It takes what a probe takes: a way into the container's network.
+        let first = [&mut needs.master, &mut needs.leader, &mut needs.worker].into_iter().flatten().next();
+        let features =
+            first.map(|pod| &mut pod.features).filter(|own| own.iter().any(|own| own == features::CONTAINERS));
+        features.into_iter().for_each(|own| own.push(features::CONTAINER_PROBES.into()));
+    }
     warnings.sort();
     warnings.dedup();
     let submitted = WorkloadSubmitted {
@@ -153,6 +161,7 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
         leader_spec,
         needs: Some(needs),
         source_kind: submit.source_kind.clone(),
+        is_set,
         ..WorkloadSubmitted::default()
     };
     Ok((submitted, warnings))
@@ -177,8 +186,6 @@ fn fill_defaults(
     if spec.node_pools.is_empty() {
         spec.node_pools = pools.to_vec();
     }
-    check_count(*spec.backoff_limit.get_or_insert(0) as usize, MOST_RETRIES, "retries")
-        .map_err(|refusal| refusal.within("backoffLimit"))?;
     check_count(spec.termination_grace_period_seconds() as usize, LONGEST_GRACE_SECONDS, "seconds of grace")
         .map_err(|refusal| refusal.within("terminationGracePeriodSeconds"))?;
     check_count(spec.labels.len().max(spec.annotations.len()), MOST_NAMED, "labels or annotations")?;
@@ -186,8 +193,8 @@ fn fill_defaults(
     spec.annotations.iter().try_for_each(|note| check_label_key(&note.name)).map_err(|r| r.within("annotations"))
 }
 
-fn check_companion(own: &WorkloadSpec, kind: WorkloadKind) -> Result<(), Refusal> {
-    if kind != WorkloadKind::Distributed {
+fn check_companion(own: &WorkloadSpec, kind: WorkloadKind, field: &str) -> Result<(), Refusal> {
+    if kind != WorkloadKind::Distributed && (kind, field) != (WorkloadKind::Inference, "leaderSpec") {
         return Err(Refusal::invalid("only the kind Distributed has one; change the kind, or remove it"));
     }
     let stated = tree::of(own)?;
@@ -197,53 +204,6 @@ fn check_companion(own: &WorkloadSpec, kind: WorkloadKind) -> Result<(), Refusal
         ));
     }
     Ok(())
-}
-
-fn replicas(spec: &WorkloadSpec, kind: WorkloadKind) -> Result<u32, Refusal> {
-    let Some(scaling) = spec.autoscaling else { return Ok(1) };
-    let least = scaling.min_replicas.unwrap_or(1);
-    let problem = match kind {
-        WorkloadKind::Inference if least > 0 && scaling.max_replicas.is_none_or(|most| most == least) => {
-            return Ok(least);
-        }
-        WorkloadKind::Inference => "the number of replicas is fixed; give minReplicas from 1, and maxReplicas the same",
-        _ => "it is for the kind Inference; change the kind, or remove it",
-    };
-    Err(Refusal::invalid(problem).within("autoscaling"))
-}
-
-/// The workers in a replica, and the least and the most replicas.
-fn gang(spec: &WorkloadSpec, kind: WorkloadKind, nested: bool) -> Result<(u32, u32, u32), Refusal> {
-    let framework = check_word::<Framework>(spec.distributed_framework, "distributedFramework")?;
-    let replicas = replicas(spec, kind)?;
-    if kind != WorkloadKind::Distributed {
-        let stated = [
-            ("distributedFramework", framework != Framework::Unspecified),
-            ("numWorkers", spec.num_workers.is_some()),
-            ("minReplicas", spec.min_replicas.is_some()),
-            ("maxReplicas", spec.max_replicas.is_some()),
-        ];
-        return match stated.into_iter().find(|(_, stated)| *stated) {
-            Some((field, _)) => {
-                Err(Refusal::invalid("it is for the kind Distributed; change the kind, or remove it").within(field))
-            }
-            None => Ok((1, 1, replicas)),
-        };
-    }
-    let workers = spec.num_workers.or(spec.min_replicas.filter(|_| !nested)).filter(|workers| *workers > 0);
-    let workers = workers.ok_or_else(|| {
-        let refuse = if spec.num_workers.is_some() { Refusal::invalid } else { incomplete };
-        refuse("give a number of workers, from 1").within("numWorkers")
-    })?;
-    let (workers_per_replica, replicas) = if nested { (workers, 1) } else { (1, workers) };
-    let least = spec.min_replicas.unwrap_or(replicas.min(spec.max_replicas.unwrap_or(replicas)));
-    let most = spec.max_replicas.unwrap_or(replicas.max(least));
-    if least == 0 || most < least {
-        return Err(
-            Refusal::invalid(format!("it is {least}; give a number from 1 to maxReplicas")).within("minReplicas")
-        );
-    }
-    Ok((workers_per_replica, least, most))
 }
 
 fn check_size(shape: Shape<'_>) -> Result<(), Refusal> {

@@ -1,17 +1,23 @@
 //! What follows when a pod starts or ends: completion, a retry, failure, or a return to the queue.
 
 use allot_bus_schemas::{
-    EndCause, EvictionRule, Failure, Limit, LimitReached, PodEnd, PodEnded, PodReport, PodRun, PodStatus, PodUpdated,
-    Refusal, change::Kind,
+    CleanPodPolicy, EndCause, EvictionRule, Failure, Limit, PodEnd, PodEnded, PodReport, PodRun, PodStatus, PodUpdated,
+    Refusal, RestartPolicy, change::Kind,
 };
 
-use super::{INTERRUPTIONS_KEPT, Pod, Stage, container::MOST_PORTS, displace::displace};
+use super::{
+    INTERRUPTIONS_KEPT, Pod, Stage, Workload, container::MOST_PORTS, deadlines::reach_limit, displace::displace,
+};
 use crate::{
     NodeId, Transaction, WorkloadId,
     names::{tidy, tidy_finding},
 };
 
 const INTERRUPTION_WINDOW_MS: i64 = 60_000;
+
+/// For a workload that always restarts. The pause doubles each time that it ends soon.
+const FIRST_PAUSE_MS: u32 = 1_000;
+const LONGEST_PAUSE_MS: u32 = 300_000;
 
 pub(crate) fn report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> Result<(), Refusal> {
     let plausible = |end: &PodEnd| match end.cause() {
@@ -49,15 +55,18 @@ pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodRepo
     let Some(mut end) = report.end.clone() else {
         let is_idle = report.status.as_ref().is_some_and(|own| own.idle)
             && tx.state.workload(WorkloadId(run.workload_id))?.is_idle();
-        let reached = LimitReached { workload_id: run.workload_id, limit: Limit::IdleGpu.into() };
-        return if is_idle { Ok(tx.emit(Kind::LimitReached(reached))?) } else { Ok(()) };
+        return if is_idle { Ok(reach_limit(tx, WorkloadId(run.workload_id), Limit::IdleGpu)?) } else { Ok(()) };
     };
     [&mut end.message, &mut end.code].into_iter().for_each(tidy);
     tx.emit(Kind::PodEnded(PodEnded { run: Some(run), end: Some(end.clone()) }))?;
-    if !expected && !end.is_success() {
+    if !expected && (!end.is_success() || always_restarts(tx.state.workload(WorkloadId(run.workload_id))?)) {
         recover(tx, node, run, end)?;
     }
     conclude(tx, WorkloadId(run.workload_id))
+}
+
+fn always_restarts(workload: &Workload) -> bool {
+    workload.spec().restart_policy() == RestartPolicy::Always
 }
 
 fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, mut end: PodEnd) -> Result<(), Refusal> {
@@ -76,15 +85,22 @@ fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, mut end: PodEnd) -> 
         let last = if end.message.is_empty() { "look at its node" } else { &end.message };
         end.message = format!("that makes over {INTERRUPTIONS_KEPT} interruptions in a minute; {last}");
     }
-    let may_retry = workload.retries < workload.submitted.spec.as_ref().map_or(0, |spec| spec.backoff_limit());
-    let failure = Failure { workload_id: id.0, pod: run.index, end: Some(end) };
+    let may_retry = workload.spec().backoff_limit.is_none_or(|limit| workload.retries < limit);
+    let pause_ms = (FIRST_PAUSE_MS << workload.quick_retries_at(tx.time).min(16)).min(LONGEST_PAUSE_MS);
+    let pause_ms = if may_retry && always_restarts(workload) { pause_ms } else { 0 };
+    let failure = Failure { workload_id: id.0, pod: run.index, end: Some(end), reason: None, pause_ms };
     Ok(tx.emit(if may_retry { Kind::WorkloadRetried(failure) } else { Kind::WorkloadFailed(failure) })?)
 }
 
 /// Work that ended well by itself is complete, even if an eviction or a suspension was on its way.
 pub(super) fn conclude(tx: &mut Transaction, id: WorkloadId) -> Result<(), Refusal> {
     let workload = tx.state.workload(id)?;
-    let succeeded = || workload.pods.iter().rev().filter(|pod| !pod.dropped).all(Pod::succeeded);
+    let first_decides = matches!(workload.spec().clean_pod_policy(), CleanPodPolicy::Running | CleanPodPolicy::All);
+    let succeeded = || match first_decides {
+        _ if always_restarts(workload) => false,
+        true => workload.pod(0).is_some_and(Pod::succeeded),
+        false => workload.pods.iter().rev().filter(|pod| !pod.dropped).all(Pod::succeeded),
+    };
     match workload.stage {
         Stage::Deleting if !workload.has_live_pods() => tx.emit(Kind::WorkloadDeleted(id.into()))?,
         Stage::Placed | Stage::Waiting | Stage::Suspended if succeeded() => {

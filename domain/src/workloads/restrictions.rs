@@ -1,12 +1,9 @@
 //! Holding a workload to the scheduling rules: its node types at submission, and its limits while it runs.
 
-use allot_bus_schemas::{Limit, LimitReached, Violation, WorkloadSubmitted, change::Kind};
+use allot_bus_schemas::{Violation, WorkloadSubmitted};
 
 use super::{Stage, Workload, pod_needs::require_node_types};
-use crate::{Corrupt, ProjectId, State, Time, Transaction, organization::Restrictions, secrets::specs_of};
-
-/// The next pass goes on from there.
-const STOPPED_AT_ONCE: usize = 1_000;
+use crate::{ProjectId, State, organization::Restrictions, secrets::specs_of};
 
 pub(super) fn restrict(
     state: &State,
@@ -39,12 +36,6 @@ pub(super) fn restrict(
 }
 
 impl Workload {
-    /// When it will have run for as long as it may, if it goes on running.
-    pub(super) fn deadline(&self) -> Option<Time> {
-        let limit = Some(self.submitted.time_limit_seconds).filter(|limit| *limit > 0)?;
-        Some(self.running_since? + limit as i64 * 1000 - self.ran)
-    }
-
     /// All its pods that have GPUs say so.
     pub(super) fn is_idle(&self) -> bool {
         let mut pods = self.pods.iter().filter(|pod| pod.is_held() && !pod.gpus.is_empty()).peekable();
@@ -53,18 +44,4 @@ impl Workload {
             && pods.peek().is_some()
             && pods.all(|pod| pod.status.as_ref().is_some_and(|status| status.idle))
     }
-}
-
-impl State {
-    pub fn next_deadline(&self) -> Option<Time> {
-        self.deadlines.get_min().map(|(time, _)| *time)
-    }
-}
-
-pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
-    let due: Vec<_> =
-        tx.state.deadlines.iter().take_while(|(time, _)| *time <= tx.time).take(STOPPED_AT_ONCE).copied().collect();
-    due.into_iter().try_for_each(|(_, id)| {
-        tx.emit(Kind::LimitReached(LimitReached { workload_id: id.0, limit: Limit::Time.into() }))
-    })
 }

@@ -3,13 +3,13 @@
 use allot_bus_schemas::{ActionResult, Outcome, Refusal, Word, WorkloadName, change::Kind};
 
 use super::{Stage, Workload};
-use crate::{ClusterId, Transaction, decide::result};
+use crate::{ClusterId, Corrupt, Transaction, decide::result};
 
 pub(crate) fn suspend(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadName) -> Result<ActionResult, Refusal> {
     let workload = tx.state.find_workload(cluster, name)?;
     match workload.stage {
         Stage::Suspended => Ok(result_for(&workload, Outcome::Unchanged)),
-        Stage::Waiting | Stage::Placed => {
+        Stage::Waiting | Stage::Held | Stage::Placed | Stage::Supervising => {
             tx.emit(Kind::WorkloadSuspended(workload.id().into()))?;
             Ok(result_for(&workload, Outcome::Updated))
         }
@@ -20,7 +20,9 @@ pub(crate) fn suspend(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadN
 pub(crate) fn resume(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadName) -> Result<ActionResult, Refusal> {
     let workload = tx.state.find_workload(cluster, name)?;
     match workload.stage {
-        Stage::Waiting | Stage::Placed => Ok(result_for(&workload, Outcome::Unchanged)),
+        Stage::Waiting | Stage::Held | Stage::Placed | Stage::Supervising => {
+            Ok(result_for(&workload, Outcome::Unchanged))
+        }
         Stage::Suspended => {
             tx.emit(Kind::WorkloadResumed(workload.id().into()))?;
             Ok(result_for(&workload, Outcome::Updated))
@@ -32,15 +34,17 @@ pub(crate) fn resume(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadNa
 pub(crate) fn delete(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadName) -> Result<ActionResult, Refusal> {
     let workload = tx.state.find_workload(cluster, name)?;
     let mut result = result_for(&workload, Outcome::Deleted);
-    if !workload.has_live_pods() {
-        tx.emit(Kind::WorkloadDeleted(workload.id().into()))?;
-        return Ok(result);
-    }
-    if workload.stage != Stage::Deleting {
-        tx.emit(Kind::WorkloadDeleting(workload.id().into()))?;
-    }
-    result.notes.push("it stays listed until its processes have ended".into());
+    remove_or_stop(tx, &workload)?;
+    result.notes.extend(workload.has_live_pods().then(|| "it stays listed until its processes have ended".into()));
     Ok(result)
+}
+
+pub(super) fn remove_or_stop(tx: &mut Transaction, workload: &Workload) -> Result<(), Corrupt> {
+    match workload.stage {
+        _ if !workload.has_live_pods() => tx.emit(Kind::WorkloadDeleted(workload.id().into())),
+        Stage::Deleting => Ok(()),
+        _ => tx.emit(Kind::WorkloadDeleting(workload.id().into())),
+    }
 }
 
 fn too_late(workload: &Workload, verb: &str) -> Refusal {

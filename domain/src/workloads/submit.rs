@@ -1,7 +1,8 @@
 //! Submitting a workload.
 
 use allot_bus_schemas::{
-    ActionResult, EntityType, Outcome, Refusal, SubmitWorkload, Values, Word, WorkloadSubmitted, change::Kind,
+    ActionResult, EntityType, Framework, GANG_SECRET, Outcome, Refusal, SubmitWorkload, Values, Word,
+    WorkloadSubmitted, change::Kind,
 };
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -9,9 +10,11 @@ use sha2::{Digest, Sha256};
 use super::{
     Stage, Workload,
     compose::{Composed, compose},
+    gangs, lifecycle,
     needs::Usual,
     privileges,
     restrictions::restrict,
+    update,
 };
 use crate::{
     ClusterId, PoolId, ProjectId, State, Transaction, WorkloadId,
@@ -35,12 +38,31 @@ pub(crate) fn submit(
     let project =
         ProjectId(state.find(EntityType::Project, cluster.0, &submit.project).map_err(|r| r.within("project"))?);
     if let Some(id) = state.names.get(EntityType::Workload, project.0, &submit.name) {
-        return submit_again(tx, vault, state.workload(WorkloadId(id))?, submit);
+        let existing = state.workload(WorkloadId(id))?.clone();
+        return submit_again(tx, vault, &existing, submit);
     }
     check_count(state.workloads.len() + 1, MOST_WORKLOADS, "workloads")?;
-    let (place, usual) =
-        (state.place_or_account(project.0), Usual::of(state, cluster, default_pools(state, cluster, project)));
-    let Composed { mut submitted, warnings, mut violations } = compose(state, vault, place, submit, &usual)?;
+    let usual = Usual::of(state, cluster, default_pools(state, cluster, project));
+    let (mut submitted, warnings) = settle(tx, vault, cluster, project, submit, &usual)?;
+    submitted.awaited = lifecycle::awaited(&tx.state, project, &submitted.spec.clone().unwrap_or_default())?;
+    submitted.id = tx.state.next_id();
+
+    let result = ActionResult { notes: warnings, ..result_for(&submitted, Outcome::Created) };
+    tx.emit(Kind::WorkloadSubmitted(Box::new(submitted)))?;
+    Ok(result)
+}
+
+/// All of the event but its id and its dependencies, and warnings.
+pub(super) fn settle(
+    tx: &mut Transaction,
+    vault: &dyn Vault,
+    cluster: ClusterId,
+    project: ProjectId,
+    submit: &SubmitWorkload,
+    usual: &Usual,
+) -> Result<(WorkloadSubmitted, Vec<String>), Refusal> {
+    let (state, place) = (&tx.state, tx.state.place_or_account(project.0));
+    let Composed { mut submitted, warnings, mut violations } = compose(state, vault, place, submit, usual)?;
     restrict(state, project, &mut submitted, &mut violations);
     policies::refuse(violations)?;
 
@@ -48,21 +70,21 @@ pub(crate) fn submit(
     if let Some((needs, spec)) = submitted.needs.as_mut().zip(submitted.spec.as_ref()) {
         needs.pool_ids = find_pools(state, cluster, &spec.node_pools).map_err(|r| r.within("spec.nodePools"))?;
     }
+    gangs::prefer_host_network(state, &mut submitted);
     privileges::settle(state, cluster, tx.actor, &mut submitted)?;
     resolve_references(tx, vault, place, &mut submitted)?;
     let mut values = Values::default();
     specs_of(&mut submitted).for_each(|(holder, spec)| conceal(holder, spec, &mut values));
-    (submitted.id, submitted.sealed, submitted.fingerprint) =
-        (tx.state.next_id(), seal_any(vault, &values)?, fingerprint(submit).0);
-
-    let result = ActionResult { notes: warnings, ..result_for(&submitted, Outcome::Created) };
-    tx.emit(Kind::WorkloadSubmitted(Box::new(submitted)))?;
-    Ok(result)
+    if submitted.spec.as_ref().is_some_and(|spec| spec.distributed_framework() == Framework::Mpi) {
+        values.values.insert(GANG_SECRET.into(), vault.new_secret()?.into_bytes());
+    }
+    (submitted.sealed, submitted.fingerprint) = (seal_any(vault, &values)?, fingerprint(submit).0);
+    Ok((submitted, warnings))
 }
 
 /// It is the same workload if it is written the same, though policies may have changed since; or if it comes to the same.
 fn submit_again(
-    tx: &Transaction,
+    tx: &mut Transaction,
     vault: &dyn Vault,
     existing: &Workload,
     submit: &SubmitWorkload,
@@ -76,17 +98,15 @@ fn submit_again(
         let is_written_the_same = fingerprint == old.fingerprint
             && stated.values.iter().all(|(slot, value)| values.values.get(slot).is_none_or(|old| old == value));
         specs_of(&mut old).for_each(|(holder, spec)| reveal(holder, spec, &values));
-        // Its pools are those that were the project's default then, which may not be today's.
-        let usual = Usual::of(
-            state,
-            existing.cluster,
-            old.spec.as_ref().map(|spec| spec.node_pools.clone()).unwrap_or_default(),
-        );
+        let usual = usual_of(state, existing);
         let specs =
             |own: &WorkloadSubmitted| (own.kind, own.spec.clone(), own.master_spec.clone(), own.leader_spec.clone());
         let again = || compose(state, vault, state.place_or_account(old.project_id), submit, &usual);
         if is_written_the_same || again().is_ok_and(|again| specs(&again.submitted) == specs(&old)) {
             return Ok(result_for(&old, Outcome::Unchanged));
+        }
+        if existing.can_be_updated() && submit.kind == existing.submitted.kind {
+            return update::revise(tx, vault, existing, submit);
         }
     }
     let differing = match (submit.if_absent, may_compare) {
@@ -99,6 +119,11 @@ fn submit_again(
         state.full_name(existing),
         existing.phase().word(),
     )))
+}
+
+/// Its pools are those that were the project's default then, which may not be today's.
+pub(super) fn usual_of(state: &State, existing: &Workload) -> Usual {
+    Usual::of(state, existing.cluster, existing.spec().node_pools.clone())
 }
 
 /// With the values that it leaves out.
@@ -117,6 +142,6 @@ fn default_pools(state: &State, cluster: ClusterId, project: ProjectId) -> Vec<S
 }
 
 /// The spec is left out: the event has it, and results are remembered in the log too.
-fn result_for(submitted: &WorkloadSubmitted, outcome: Outcome) -> ActionResult {
+pub(super) fn result_for(submitted: &WorkloadSubmitted, outcome: Outcome) -> ActionResult {
     result(submitted.kind().word(), &submitted.name, submitted.id, outcome)
 }

@@ -113,6 +113,11 @@ impl Engine {
         command
     }
 
+    /// Otherwise some bytes of a program's input would end the engine's process. Docker cannot do without any.
+    pub fn no_detach_keys(&self) -> &'static str {
+        if self.docker { "--detach-keys=ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-_" } else { "--detach-keys=" }
+    }
+
     /// What it prints, or else its complaint.
     pub async fn ask(&self, words: &[impl AsRef<str>]) -> anyhow::Result<String> {
         Self::finish(&mut self.command(words), PATIENCE).await

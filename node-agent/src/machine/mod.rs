@@ -4,6 +4,7 @@ pub mod cdi;
 pub mod device_files;
 pub mod disk;
 pub mod engine;
+pub mod fabric;
 pub mod networks;
 pub mod nics;
 pub mod numa;

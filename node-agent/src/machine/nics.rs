@@ -23,7 +23,7 @@ pub struct Nic {
     pub rdma_files: Vec<String>,
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
+pub fn names_in(folder: &Path) -> Vec<String> {
     let mut names: Vec<_> = fs::read_dir(folder)
         .into_iter()
         .flatten()

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::TcpListener, path::Path, thread};
 
-use allot_bus_schemas::{Finding, Inventory, features, units::CORE};
+use allot_bus_schemas::{Finding, Inventory, features, privileges, units::CORE};
 use nix::unistd::geteuid;
 use procfs::{Current, Meminfo};
 
@@ -12,6 +12,7 @@ use crate::{
     machine::{
         cdi, device_files,
         engine::Engine,
+        fabric::Fabric,
         networks::{self, Network},
         nics::Nic,
         programs::on_path,
@@ -25,6 +26,7 @@ pub struct Machine {
     /// Those that pods hold, too.
     pub nics: Vec<Nic>,
     pub networks: BTreeMap<String, Network>,
+    pub fabric: Fabric,
     /// All but the GPUs.
     inventory: Inventory,
 }
@@ -42,7 +44,8 @@ impl Node {
             Some(engine) => Ok(Some(engine)),
             None => Engine::find(&self.settings, self.cgroups.as_ref().ok()).await,
         };
-        let mut machine = Machine { inventory: self.capacity(), ..Machine::default() };
+        let mut machine =
+            Machine { inventory: self.capacity(), fabric: Fabric::find(self.settings.address), ..Machine::default() };
         machine.inventory.set_gpu_memory_enforcement(enforcement);
         machine.engine = engine.map_err(|finding| machine.inventory.findings.push(finding)).ok().flatten();
         self.add_networks(&mut machine);
@@ -89,6 +92,7 @@ impl Node {
         Inventory {
             shares_user: settings.shares_user(),
             allow: settings.allow.clone(),
+            address: settings.address.map(|address| address.to_string()).unwrap_or_default(),
             extended_resources: settings.resource.iter().cloned().collect(),
             ..inventory
         }
@@ -123,7 +127,7 @@ impl Node {
         }
     }
 
-    fn add_features(&self, Machine { engine, inventory, .. }: &mut Machine) {
+    fn add_features(&self, Machine { engine, inventory, fabric, .. }: &mut Machine) {
         let (settings, root) = (&self.settings, geteuid().is_root());
         let gpus = lock(&self.gpus);
         let offered =
@@ -141,7 +145,21 @@ impl Node {
         let engine_that = |can: fn(&Engine) -> bool| engine.as_ref().is_some_and(can);
         let mounts_with =
             |programs: &[&str]| engine.is_some() && root && programs.iter().all(|own| on_path(own).is_some());
+        if let Some(address) = settings.address.filter(|_| fabric.interface.is_empty()) {
+            let message = format!("no interface has the address {address}, so gangs cannot meet here");
+            inventory.findings.push(Finding::new("no-address", message, "check --address against `ip address`"));
+        }
+        let has_address = !fabric.interface.is_empty();
+        let has_ip = ["ip", "bridge"]
+            .iter()
+            .all(|name| crate::PATH.split(':').any(|folder| Path::new(folder).join(name).exists()));
+        let lends_network = settings.allow.iter().any(|own| own == privileges::HOST_NETWORK);
         let able = [
+            (features::GANG_NETWORK, root && has_address && has_ip && !engine_that(|engine| engine.network == "host")),
+            (
+                features::GANG_HOST_NETWORK,
+                has_address && lends_network && fabric.rdma.iter().any(|(_, is_roce)| *is_roce),
+            ),
             (features::HOST_PROCESSES, settings.runs_host_processes()),
             (features::CONTAINERS, engine.is_some()),
             (features::CONTAINER_GPUS, engine.is_some() && no_cdi.is_none()),
@@ -154,8 +172,7 @@ impl Node {
                 features::CONTAINER_PORTS,
                 publishes && engine_that(|engine| !["none", "host"].contains(&engine.network.as_str())),
             ),
-            // Docker has no way to make a container's namespaces without starting its program.
-            (features::CONTAINER_NETWORKS, root && engine_that(|engine| !engine.docker && engine.network != "host")),
+            (features::CONTAINER_NETWORKS, root && engine_that(|engine| engine.network != "host")),
             (features::LIMITS, self.enforces_limits()),
             (features::SHARED_OUTPUT, settings.copy_output_to.is_some()),
         ];

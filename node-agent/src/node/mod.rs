@@ -16,7 +16,9 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{Assignment, EndCause, Finding, Inventory, Output, OutputRequest, PodEnd, PodSecrets, Refusal};
+use allot_bus_schemas::{
+    Assignment, EndCause, Finding, Gang, Inventory, Output, OutputRequest, PodEnd, PodSecrets, Refusal,
+};
 use inventory::Machine;
 use oversee::Overseer;
 use tokio::sync::{Notify, oneshot, watch};
@@ -30,8 +32,9 @@ use crate::{
     pods::{
         self,
         folder::{Exit, Folder},
+        gang::overlay,
         launch::Launch,
-        serve,
+        network, serve,
         watch::{Progress, Shepherd},
     },
     reconcile::RunKey,
@@ -39,6 +42,8 @@ use crate::{
 
 /// A pod that is still there this long after its grace period is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
+
+const AWAIT_START_EVERY: Duration = Duration::from_millis(200);
 
 pub struct Identity {
     /// The agent's folder.
@@ -72,11 +77,19 @@ struct Run {
     folder: Folder,
     noted: Notify,
     is_stuck: AtomicBool,
+    /// Held while it is told of new peers, so that the latest come last.
+    regrouping: tokio::sync::Mutex<()>,
 }
 
 impl Run {
     fn new(launch: Launch, folder: Folder) -> Arc<Self> {
-        Arc::new(Self { launch, folder, noted: Notify::new(), is_stuck: AtomicBool::new(false) })
+        Arc::new(Self {
+            launch,
+            folder,
+            noted: Notify::new(),
+            is_stuck: AtomicBool::new(false),
+            regrouping: Default::default(),
+        })
     }
 
     fn is_fraction(&self) -> bool {
@@ -140,7 +153,7 @@ impl Node {
         lock(&self.runs).keys().copied().collect()
     }
 
-    fn folder(&self, key: RunKey) -> Folder {
+    pub(crate) fn folder(&self, key: RunKey) -> Folder {
         Pods::folder_in(&self.identity.folder, key)
     }
 
@@ -227,6 +240,22 @@ impl Node {
             folder.record_launch(&launch)?;
         }
         Ok(pods::watch::spawn(&folder, held, &secrets).await?)
+    }
+
+    /// Tells a pod of the peers that its gang has now, once it has started.
+    pub(crate) async fn regroup(&self, key: RunKey, gang: Gang, is_over: impl Fn() -> bool) {
+        let run = loop {
+            match lock(&self.runs).get(&key).filter(|run| run.folder.state().started) {
+                Some(run) => break run.clone(),
+                None if is_over() => return,
+                None => {}
+            }
+            tokio::time::sleep(AWAIT_START_EVERY).await;
+        };
+        let (_turn, Some(namespace)) = (run.regrouping.lock().await, network::namespace(&run.launch)) else { return };
+        if let Err(error) = overlay::introduce(&gang, key.1.index, &namespace).await {
+            tracing::warn!("{} cannot be told of its peers: {error:#}", run.launch.pod_name());
+        }
     }
 
     pub(crate) async fn read_output(&self, request: OutputRequest) -> Output {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, net::IpAddr, path::PathBuf};
 
-use allot_bus_schemas::{Assignment, PodNeeds, privileges, units::CORE};
+use allot_bus_schemas::{Assignment, GangNetwork, PodNeeds, privileges, units::CORE};
 use anyhow::{Context, bail, ensure};
 
 use super::{Node, inventory::Machine};
@@ -60,11 +60,18 @@ impl Node {
         self.add_networks_to(&mut launch, &needs, &machine, &gpus)?;
         launch.pin = self.pin(&needs, &gpus).filter(|_| launch.assignment.numa_aware);
 
-        let rdma = launch.nics.iter().flat_map(|nic| nic.rdma_files.iter().cloned());
-        let connections = launch.nics.iter().any(|nic| !nic.rdma_files.is_empty()).then(|| RDMA_CONNECTIONS.to_owned());
+        (launch.interface, launch.mtu) = (machine.fabric.interface.clone(), machine.fabric.mtu);
+        let shared = shared_rdma(&launch, &machine);
+        launch.shares_rdma = !shared.is_empty();
+        let rdma: Vec<_> = launch.nics.iter().flat_map(|nic| nic.rdma_files.iter().cloned()).chain(shared).collect();
+        let connections = (!rdma.is_empty()).then(|| RDMA_CONNECTIONS.to_owned());
         let imex = Some(launch.assignment.imex_channel).filter(|channel| *channel != 0).map(device_files::imex_channel);
-        let files: Vec<_> =
-            rdma.chain(connections).chain(imex).filter(|file| device_files::number_of(file).is_some()).collect();
+        let files: Vec<_> = rdma
+            .into_iter()
+            .chain(connections)
+            .chain(imex)
+            .filter(|file| device_files::number_of(file).is_some())
+            .collect();
         let cgroups = self.cgroups.as_ref().ok();
         launch.cgroup = cgroups.map(|cgroups| cgroups.named(&launch.name()));
 
@@ -177,4 +184,14 @@ impl Node {
         (fits && !cpus.is_empty())
             .then(|| Pin { cpus: cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(","), node })
     }
+}
+
+/// For a gang that has asked for no NIC: the devices that are not handed out one by one. RoCE needs the node's network.
+fn shared_rdma(launch: &Launch, machine: &Machine) -> Vec<String> {
+    let is_due = launch.nics.is_empty() && launch.assignment.gang.as_ref().is_some_and(|gang| gang.most_pods > 1);
+    let is_apart = launch.gang_on(GangNetwork::Overlay).is_some();
+    let is_offered = |file: &String| machine.nics.iter().any(|nic| nic.rdma_files.contains(file));
+    let usable =
+        machine.fabric.rdma.iter().filter(|(file, is_roce)| is_due && !(*is_roce && is_apart) && !is_offered(file));
+    usable.map(|(file, _)| file.clone()).collect()
 }

@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     ffi::OsString,
     fs::{DirBuilder, File},
-    io::{self, Write},
+    io::{self, Read, Write},
     os::{
         fd::AsFd,
         unix::{
@@ -19,11 +19,48 @@ use std::{
 
 use allot_bus_schemas::PosixUser;
 use anyhow::Context;
-use nix::sched::{CloneFlags, setns};
+use nix::{
+    sched::{CloneFlags, setns},
+    unistd::{Pid, setpgid, setsid},
+};
+use prost::Message;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::{folder::Folder, launch::Launch, network, secrets};
+use super::{environment::Variables, folder::Folder, launch::Launch, network, upload};
+
+/// What the helper reads first from its standard input, after its length. It has secrets, so it is in no file.
+#[derive(Message)]
+pub struct Entry {
+    #[prost(string, repeated, tag = 1)]
+    pub command: Vec<String>,
+    #[prost(btree_map = "string, bytes", tag = 2)]
+    pub variables: Variables,
+    /// It is the helper's standard output.
+    #[prost(bool, tag = 3)]
+    pub has_terminal: bool,
+    /// Without a terminal, the rest of the helper's input is the program's.
+    #[prost(bool, tag = 4)]
+    pub has_input: bool,
+    /// Otherwise it is the pod's own program, and the helper's standard error is for a [`Complaint`].
+    #[prost(bool, tag = 5)]
+    pub is_visitor: bool,
+}
+
+impl Entry {
+    pub fn framed(&self) -> Vec<u8> {
+        [&self.encoded_len().to_ne_bytes()[..], &self.encode_to_vec()].concat()
+    }
+
+    /// Without reading a byte beyond it.
+    fn read() -> anyhow::Result<Self> {
+        let (mut input, mut length) = (File::from(io::stdin().as_fd().try_clone_to_owned()?), [0; size_of::<usize>()]);
+        input.read_exact(&mut length)?;
+        let mut bytes = vec![0; usize::from_ne_bytes(length)];
+        input.read_exact(&mut bytes)?;
+        Ok(Self::decode(bytes.as_slice())?)
+    }
+}
 
 /// Why the program was not started.
 #[derive(Serialize, Deserialize)]
@@ -40,26 +77,40 @@ impl From<Complaint> for anyhow::Error {
 
 pub fn run(folder: &Path) -> anyhow::Result<()> {
     // The copy closes by itself when the program takes this one's place.
-    let mut complaints = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let Err(error) = enter(&Folder::at(folder));
+    let (entry, mut complaints) = (Entry::read()?, File::from(io::stderr().as_fd().try_clone_to_owned()?));
+    let is_visitor = entry.is_visitor;
+    let Err(error) = enter(&Folder::at(folder), entry);
     let missing = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+    if is_visitor {
+        writeln!(complaints, "allot: {error:#}")?;
+        std::process::exit(if missing { 127 } else { 126 });
+    }
     Ok(complaints.write_all(&serde_json::to_vec(&Complaint { missing, message: format!("{error:#}") })?)?)
 }
 
-fn enter(folder: &Folder) -> anyhow::Result<Infallible> {
-    let (secrets, launch) = (secrets::receive(io::stdin())?, folder.launch()?);
-    let (spec, variables) = (launch.spec(), secrets::environment(&launch, &secrets)?);
+fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
+    let launch = folder.launch()?;
+    let spec = launch.spec();
+    // In a group of its own, or a script's `kill 0` would reach the shepherd.
+    if entry.has_terminal {
+        setsid()?;
+        rustix::process::ioctl_tiocsctty(io::stdout())?;
+    } else {
+        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
+    }
     launch.cgroup.iter().try_for_each(|cgroup| cgroup.join()).context("cannot confine it")?;
     if let Some(namespace) = network::namespace(&launch) {
         setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET).context("cannot give it its networks")?;
     }
     let home = spec.create_home_dir().then(|| own_folder(folder, &launch, "home")).transpose()?;
     if spec.working_dir.is_empty() {
-        std::env::set_current_dir(own_folder(folder, &launch, "work")?)?;
+        std::env::set_current_dir(own_folder(folder, &launch, upload::FOLDER)?)?;
     }
     if launch.switch_user {
         // Or it could not open /dev/stdout.
-        fchown(io::stdout(), launch.user().uid, None)?;
+        for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+            fchown(stream, launch.user().uid, None)?;
+        }
         thread::set_keep_capabilities(true)?;
         become_user(&launch.user()).context("cannot change to its user")?;
         keep_only(if launch.locks_memory() { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() })?;
@@ -69,22 +120,28 @@ fn enter(folder: &Folder) -> anyhow::Result<Infallible> {
         std::env::set_current_dir(&spec.working_dir).with_context(attempt)?;
     }
 
-    let mut words = spec.command.iter().chain(&spec.args);
-    let program = words.next().map_or("", String::as_str);
+    let (program, arguments) = entry.command.split_first().context("there is nothing to run")?;
     let mut command = Command::new(program);
-    command
-        .args(words)
-        .env_clear()
-        .env("PATH", crate::PATH)
-        .envs(launch.environment())
-        .envs(home.map(|home| ("HOME", home)))
-        .envs(variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
-    Err(command.stdin(Stdio::null()).exec()).with_context(|| format!("cannot start {program:?}"))
+    command.args(arguments).env_clear().env("PATH", crate::PATH).envs(home.map(|home| ("HOME", home)));
+    command.envs(entry.variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
+    let output = || io::stdout().as_fd().try_clone_to_owned();
+    if entry.has_terminal {
+        command.stdin(output()?);
+    } else if !entry.has_input {
+        command.stdin(Stdio::null());
+    }
+    if !entry.is_visitor {
+        command.stderr(output()?);
+    }
+    Err(command.exec()).with_context(|| format!("cannot start {program:?}"))
 }
 
 fn own_folder(folder: &Folder, launch: &Launch, name: &str) -> anyhow::Result<PathBuf> {
     let (path, owner) =
         (folder.path().join(name), if launch.switch_user { launch.user() } else { PosixUser::default() });
+    if path.is_dir() {
+        return Ok(path);
+    }
     let made = DirBuilder::new().mode(0o700).create(&path).and_then(|()| chown(&path, owner.uid, owner.gid));
     made.with_context(|| format!("cannot create {}", path.display())).map(|()| path)
 }

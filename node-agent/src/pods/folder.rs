@@ -10,6 +10,7 @@
 //! | `network.N` | That a network is attached, or may be |
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
+//! | `door` | The shepherd's socket, for tunnels |
 //! | `start/` | What its container sees as `/.allot` |
 //! | `scratch/` | Its empty folders, repositories and files on their way to a bucket |
 //! | `work/`, `home/` | The pod's own, and all of this that its user can read |

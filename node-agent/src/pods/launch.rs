@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{Assignment, Enforcement, PosixUser, Security, WorkloadSpec};
+use allot_bus_schemas::{Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, WorkloadSpec};
 use prost::Message;
 
 use crate::{
@@ -39,6 +39,14 @@ pub struct Launch {
     /// The run's folder on shared storage, if any.
     #[prost(string, tag = 10)]
     pub output_copy: String,
+    /// The one that has the node's address, and its MTU.
+    #[prost(string, tag = 11)]
+    pub interface: String,
+    #[prost(uint32, tag = 12)]
+    pub mtu: u32,
+    /// It is of a gang, and has the node's InfiniBand or RoCE devices without having asked.
+    #[prost(bool, tag = 13)]
+    pub shares_rdma: bool,
 
     /// These two are for a host process. Without the first it runs as the agent's user.
     #[prost(bool, tag = 20)]
@@ -104,11 +112,15 @@ impl Launch {
     }
 
     pub fn locks_memory(&self) -> bool {
-        self.security().capabilities.iter().any(|name| name == "IPC_LOCK")
+        self.shares_rdma || self.security().capabilities.iter().any(|name| name == "IPC_LOCK")
     }
 
     pub fn pod_name(&self) -> String {
-        format!("{}-{}", self.assignment.workload, self.assignment.run.unwrap_or_default().index)
+        format!("{}-{}", self.assignment.workload, self.assignment.pod_number)
+    }
+
+    pub fn gang_on(&self, network: GangNetwork) -> Option<&Gang> {
+        self.assignment.gang.as_ref().filter(|gang| gang.network() == network)
     }
 
     pub fn limits(&self) -> Limits<'_> {

@@ -1,20 +1,27 @@
 //! The node's runs: each has a folder, and a shepherd process that outlives the agent.
 
+mod console;
 mod container;
+pub mod door;
 pub mod enter;
+mod environment;
 pub mod folder;
+pub mod gang;
 pub mod launch;
 mod mounts;
-mod network;
+pub mod network;
 mod output;
+mod ports;
 mod process;
 mod readiness;
 pub mod secrets;
 pub mod serve;
 pub mod shepherd;
+mod starter;
 mod storage;
 mod tidy;
 pub mod tree;
+mod upload;
 pub mod watch;
 
 use std::{
@@ -116,7 +123,7 @@ pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     }
     let detached = network::detach(folder, launch).await;
     let unbound = mounts::unbind_all(launch).context("cannot remove its mount points");
-    for own in ["home", container::program::STARTER_FOLDER, storage::SCRATCH] {
+    for own in ["home", starter::FOLDER, storage::SCRATCH] {
         tidy::remove_tree(&folder.path().join(own)).await;
     }
     unbound.and(detached).and(removed)

@@ -11,13 +11,15 @@ use std::{
     time::Duration,
 };
 
+use allot_bus_schemas::GangNetwork;
 use anyhow::{Context, anyhow, bail};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use serde_json::{Value, json};
-use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
+use tokio::{io::AsyncWriteExt, process::Command, sync::oneshot, time::timeout};
 
 use super::{
     folder::Folder,
+    gang::overlay,
     launch::{Attachment, Launch},
     mounts,
 };
@@ -26,9 +28,26 @@ use crate::machine::networks::find_plugin;
 const PATIENCE: Duration = Duration::from_secs(60);
 const NAMESPACE: &str = "net";
 
-/// Of a pod that has further networks.
+/// The pod may do better on another node, or with the ids of another attempt.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot join its gang's network")]
+pub struct NoOverlay;
+
+/// Of a pod that has further networks, or its gang's.
 pub fn namespace(launch: &Launch) -> Option<PathBuf> {
-    (!launch.attachments.is_empty()).then(|| launch.mount_folder().join(NAMESPACE))
+    let has_own = !launch.attachments.is_empty() || launch.gang_on(GangNetwork::Overlay).is_some();
+    has_own.then(|| launch.mount_folder().join(NAMESPACE))
+}
+
+/// On a thread of its own, since a thread that has entered a namespace stays there.
+pub async fn within<T: Send + 'static>(
+    namespace: File,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> anyhow::Result<T> {
+    let (tell, told) = oneshot::channel();
+    thread::Builder::new()
+        .spawn(move || tell.send(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| work())).ok())?;
+    told.await?.context("entering its network takes an agent that runs as root")
 }
 
 fn record_of(number: usize) -> String {
@@ -37,13 +56,14 @@ fn record_of(number: usize) -> String {
 
 /// In a container's namespace, or else in a new one.
 pub async fn attach(folder: &Folder, launch: &Launch, existing: Option<PathBuf>) -> anyhow::Result<()> {
-    if launch.attachments.is_empty() {
-        return Ok(());
-    }
+    let Some(path) = namespace(launch) else { return Ok(()) };
     let namespace = existing.as_ref().map_or_else(new_namespace, |path| Ok(File::open(path)?));
     mounts::bind(launch, NAMESPACE, &namespace.context("cannot make its network namespace")?)?;
     if existing.is_none() {
         add(launch, "lo", &json!({"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}), &Value::Null).await?;
+    }
+    if let Some(gang) = launch.gang_on(GangNetwork::Overlay) {
+        overlay::join(launch, gang, &path).await.context(NoOverlay)?;
     }
     for (number, Attachment { network, interface, plugins }) in launch.attachments.iter().enumerate() {
         let mut result = Value::Null;

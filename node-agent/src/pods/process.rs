@@ -1,11 +1,9 @@
 //! A pod as processes of the host, beneath their shepherd.
 
 use std::{
-    io::{PipeWriter, Read},
-    os::{
-        fd::OwnedFd,
-        unix::{net::UnixStream, process::CommandExt},
-    },
+    fs::File,
+    io::{self, PipeWriter, Read, Write},
+    os::fd::OwnedFd,
     sync::Arc,
     time::Duration,
 };
@@ -22,17 +20,22 @@ use nix::{
 };
 use tokio::{
     signal::unix::{self, SignalKind},
+    sync::oneshot,
     time::{Instant, sleep_until},
 };
 
 use super::{
-    enter::Complaint,
+    console::Ends,
+    door::{self, Inside},
+    enter::{Complaint, Entry},
+    environment,
     folder::Exit,
-    network, readiness, secrets,
+    gang::Peers,
+    network, readiness,
     shepherd::{Ending, Pod},
-    tree,
+    starter, tree,
 };
-use crate::Helper;
+use crate::{Helper, lock};
 
 /// Killing is repeated, since a process can fork between being found and being killed.
 const KILL_AGAIN: Duration = Duration::from_millis(10);
@@ -49,38 +52,64 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
 
     prctl::set_child_subreaper(true)?;
     let children = unix::signal(SignalKind::child())?;
-    let main = start(pod, sink)?;
+    let namespace = network::namespace(launch);
+    let inside = Inside {
+        namespace: namespace.as_ref().map(File::open).transpose()?,
+        container: None,
+        input: None,
+        engine: None,
+    };
+    let (main, input) = start(pod, sink)?;
+    // Without a door it runs all the same.
+    door::open(pod, Inside { input, ..inside }).ok();
     pod.note(|state| state.started = true);
-    readiness::probe(pod, network::namespace(launch));
-    let mut ending = watch(main, pod.grace(), children, stops).await;
+    readiness::probe(pod, namespace);
+    let mut ending = watch(pod, main, children, stops).await;
     ending.out_of_memory = launch.cgroup.as_ref().is_some_and(|cgroup| cgroup.ran_out_of_memory());
     Ok(ending.into_exit(launch))
 }
 
-/// The helper confines itself and becomes the program. Its standard input is a socket, on which it gets the secrets, and says why if it cannot.
-fn start(pod: &Pod, sink: &PipeWriter) -> anyhow::Result<Pid> {
-    let (mut complaints, complain) = UnixStream::pair()?;
-    let mut command = Helper::EnterPod { folder: pod.folder.path().to_owned() }.command();
-    // In a group of its own, or a script's `kill 0` would reach the shepherd.
-    command
-        .env_clear()
-        .process_group(0)
-        .stdin(OwnedFd::from(complain))
-        .stdout(sink.try_clone()?)
-        .stderr(sink.try_clone()?);
-    let mut child = command.spawn()?;
-    drop(command);
-    secrets::send(&complaints, &pod.secrets)?;
+/// Returns it with its input, if that is to stay open.
+fn start(pod: &Pod, sink: &PipeWriter) -> anyhow::Result<(Pid, Option<OwnedFd>)> {
+    let spec = pod.launch.spec();
+    if Peers::of(&pod.launch).is_some_and(|peers| peers.is_mpi()) {
+        starter::install(pod)?;
+    }
+    let ((input, theirs), (mut complaints, complain)) = (Ends::of_pod(&spec, sink)?, io::pipe()?);
+    let (has_terminal, has_input) = (spec.tty(), spec.stdin());
+    let command = starter::around(pod, [spec.command, spec.args].concat());
+    let entry = Entry { command, variables: environment::of(pod)?, has_terminal, has_input, is_visitor: false };
+    let main = spawn(pod, &entry, &input, Ends { errors: complain.into(), ..theirs })?;
     let mut said = Vec::new();
     if complaints.read_to_end(&mut said)? == 0 {
-        return Ok(Pid::from_raw(child.id().cast_signed()));
+        return Ok((main, (has_input || has_terminal).then_some(input)));
     }
-    child.wait()?;
+    waitpid(main, None)?;
     Err(serde_json::from_slice::<Complaint>(&said)?.into())
 }
 
+/// The helper confines itself and becomes the program. `input` is the shepherd's end of that in `theirs`.
+pub fn spawn(pod: &Pod, entry: &Entry, input: &OwnedFd, theirs: Ends) -> io::Result<Pid> {
+    let (read, write) = match entry.has_terminal {
+        true => io::pipe().map(|(read, write)| (read.into(), write.into()))?,
+        false => (theirs.input, input.try_clone()?),
+    };
+    let mut command = Helper::EnterPod { folder: pod.folder.path().to_owned() }.command();
+    let child = command.env_clear().stdin(read).stdout(theirs.output).stderr(theirs.errors).spawn()?;
+    drop(command);
+    File::from(write).write_all(&entry.framed())?;
+    Ok(Pid::from_raw(child.id().cast_signed()))
+}
+
+/// Its exit code. The shepherd reaps all its children in one place.
+pub fn await_visitor(pod: &Pod, process: Pid) -> oneshot::Receiver<i32> {
+    let (tell, told) = oneshot::channel();
+    lock(&pod.guests).insert(process, tell);
+    told
+}
+
 /// Returns once no process is left.
-async fn watch(main: Pid, grace: Duration, mut children: unix::Signal, mut stops: unix::Signal) -> Ending {
+async fn watch(pod: &Pod, main: Pid, mut children: unix::Signal, mut stops: unix::Signal) -> Ending {
     let (mut end, mut kill_at, mut stop_asked) = (None, None, false);
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
@@ -96,12 +125,18 @@ async fn watch(main: Pid, grace: Duration, mut children: unix::Signal, mut stops
                 kill_at.get_or_insert_with(Instant::now);
                 continue;
             }
-            Ok(_) | Err(_) => continue,
+            status => {
+                let guest = status.ok().and_then(|status| lock(&pod.guests).remove(&status.pid()?));
+                guest.and_then(|guest| guest.send(ending(status.ok(), false).exit_code).ok());
+                // One that a real-time signal ended.
+                lock(&pod.guests).retain(|process, _| status.is_ok() || kill(*process, None).is_ok());
+                continue;
+            }
         }
         // Only after reaping, so that a program which had already ended is not taken for one that was stopped.
         if stop_asked && kill_at.is_none() {
             tree::signal_descendants(main, Signal::SIGTERM);
-            kill_at = Some(Instant::now() + grace);
+            kill_at = Some(Instant::now() + pod.grace());
         }
         tokio::select! {
             _ = children.recv() => {}

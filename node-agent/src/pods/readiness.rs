@@ -9,15 +9,39 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{Finding, Probe, Readiness, Scheme, codes};
+use allot_bus_schemas::{Finding, Probe, ProbeHandler, Readiness, Scheme, TcpSocket, codes};
 use anyhow::{Context, ensure};
 use nix::sched::{CloneFlags, setns};
 
-use super::shepherd::Pod;
+use super::{launch::Launch, shepherd::Pod};
+
+/// Requests may be waiting for a replica, so its port is tried often at first.
+const AWAIT_PORT_EVERY: Duration = Duration::from_millis(50);
+
+/// A replica that has none of its own is ready once its port takes connections.
+pub fn probe_of(launch: &Launch) -> Option<Probe> {
+    let port = launch.assignment.served_ports.first().filter(|_| launch.assignment.awaits_port);
+    launch.spec().readiness_probe().cloned().or(port.map(|port| Probe {
+        period_seconds: Some(5),
+        timeout_seconds: Some(5),
+        success_threshold: Some(1),
+        failure_threshold: Some(3),
+        handler: Some(ProbeHandler { tcp_socket: Some(TcpSocket { port: *port }), http_get: None }),
+        ..Probe::default()
+    }))
+}
 
 /// It goes on, if the pod has one, for as long as the shepherd does.
 pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
-    let Some(probe) = pod.launch.spec().readiness_probe().cloned() else { return };
+    let Some(mut probe) = probe_of(&pod.launch) else { return };
+    let handler = probe.handler.get_or_insert_default();
+    let ports = handler
+        .tcp_socket
+        .iter_mut()
+        .map(|own| &mut own.port)
+        .chain(handler.http_get.iter_mut().map(|own| &mut own.port));
+    ports.for_each(|port| *port = pod.ports.actual(*port));
+    let is_stated = pod.launch.spec().readiness_probe().is_some();
     let (pod, namespace) = (pod.clone(), namespace.map(File::open));
     thread::spawn(move || {
         let entered = namespace.map_or(Ok(()), |namespace| anyhow::Ok(setns(namespace?, CloneFlags::CLONE_NEWNET)?));
@@ -38,7 +62,8 @@ pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
                     state.status.notice = outcome.err().as_ref().map(failing);
                 });
             }
-            thread::sleep(Duration::from_secs(probe.period_seconds().max(1).into()));
+            let period = Duration::from_secs(probe.period_seconds().max(1).into());
+            thread::sleep(if is_stated || has_been_ready { period } else { AWAIT_PORT_EVERY });
         }
     });
 }

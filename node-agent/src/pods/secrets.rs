@@ -1,8 +1,7 @@
 //! A pod's secrets on its node. They pass from process to process over sockets and pipes, and never touch the disk.
 
 use std::{
-    io::{self, Read, Write},
-    net::Shutdown,
+    io::{self, Read},
     os::{fd::AsFd, unix::net::UnixStream},
 };
 
@@ -19,6 +18,7 @@ pub fn are_needed(spec: &WorkloadSpec) -> bool {
         source => matches!(source, Source::Secret(_) | Source::ConfigMap(_)),
     };
     spec.environment_variables.iter().any(|variable| variable.pod_field_ref.is_none())
+        || spec.upload.is_some()
         || !spec.image_pull_secrets.is_empty()
         || spec.mounts().iter().any(|mount| needs_them(mount.source))
 }
@@ -26,10 +26,6 @@ pub fn are_needed(spec: &WorkloadSpec) -> bool {
 /// With their length first, so that the receiver can tell if the sender died halfway.
 pub fn framed(secrets: &PodSecrets) -> Vec<u8> {
     secrets.encode_length_delimited_to_vec()
-}
-
-pub fn send(mut socket: &UnixStream, secrets: &PodSecrets) -> io::Result<()> {
-    socket.write_all(&framed(secrets)).and_then(|()| socket.shutdown(Shutdown::Write))
 }
 
 pub fn receive(socket: impl AsFd) -> io::Result<PodSecrets> {

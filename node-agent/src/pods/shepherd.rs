@@ -4,6 +4,7 @@
 //! the pod's last process is gone and all that it held is given back, and that record is what frees the pod's GPUs.
 
 use std::{
+    collections::BTreeMap,
     io::{self, PipeWriter, Write},
     path::{Path, PathBuf},
     sync::{Arc, Mutex, mpsc},
@@ -22,13 +23,18 @@ use nix::{
 use tokio::{
     process::Child,
     signal::unix::{self, SignalKind},
+    sync::{oneshot, watch},
+    time::timeout,
 };
 
 use super::{
     container,
     folder::{Exit, Folder, State},
     launch::Launch,
-    output, process, release, secrets, storage,
+    network::NoOverlay,
+    output,
+    ports::Ports,
+    process, readiness, release, secrets, storage, upload,
 };
 use crate::lock;
 
@@ -39,6 +45,9 @@ const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
 /// A failure this soon after the agent killed one of the pod's processes is put down to that.
 const KILL_EXPLAINS: Duration = Duration::from_secs(60);
 
+/// For the last output to reach them. Its GPUs are free only afterwards.
+const VISITOR_PATIENCE: Duration = Duration::from_secs(1);
+
 const RECORD_AGAIN: Duration = Duration::from_secs(1);
 
 pub struct Pod {
@@ -47,6 +56,11 @@ pub struct Pod {
     pub secrets: PodSecrets,
     /// Where each is mounted, and by which process.
     pub buckets: Mutex<Vec<(PathBuf, Child)>>,
+    pub ports: Ports,
+    /// Each visitor holds a receiver, so that the shepherd stays a moment for them.
+    pub visitors: watch::Sender<()>,
+    /// Who waits for each visitor's host process.
+    pub guests: Mutex<BTreeMap<Pid, oneshot::Sender<i32>>>,
     state: Mutex<State>,
 }
 
@@ -80,23 +94,41 @@ pub struct Ending {
 
 pub fn run(folder: &Path) -> anyhow::Result<()> {
     let folder = Folder::at(folder);
-    let (secrets, buckets, state) = (secrets::receive(io::stdout())?, Mutex::default(), Mutex::default());
-    let pod = Arc::new(Pod { launch: folder.launch()?, folder, secrets, buckets, state });
+    let (mut secrets, launch) = (secrets::receive(io::stdout())?, folder.launch()?);
+    let (archive, (buckets, visitors, guests, state)) = (std::mem::take(&mut secrets.upload), Default::default());
+    let ports = match Ports::claim(&launch) {
+        Ok(ports) => ports,
+        Err(error) => return runtime()?.block_on(turn_away(&folder, &launch, &error)),
+    };
+    let pod = Arc::new(Pod { launch, folder, secrets, buckets, ports, visitors, guests, state });
     setsid()?;
     prctl::set_name(c"allot-shepherd")?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let exit = runtime.block_on(tend(&pod))?;
+    let runtime = runtime()?;
+    let exit = runtime.block_on(tend(&pod, archive))?;
     // On a full disk, giving up would make finished work look interrupted, and it would run again.
     while pod.folder.record_exit(&exit).is_err() && pod.folder.exists() {
         thread::sleep(RECORD_AGAIN);
     }
+    runtime.block_on(async { timeout(VISITOR_PATIENCE, pod.visitors.closed()).await.ok() });
+    runtime.shutdown_background();
     Ok(())
 }
 
-async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
+fn runtime() -> io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+async fn turn_away(folder: &Folder, launch: &Launch, error: &anyhow::Error) -> anyhow::Result<()> {
+    release(folder, launch).await.ok();
+    Ok(folder.record_exit(&Exit::turned_away(error))?)
+}
+
+async fn tend(pod: &Arc<Pod>, archive: Vec<u8>) -> io::Result<Exit> {
     let stops = unix::signal(SignalKind::terminate())?;
     let (mut sink, kept) = keep_output(pod)?;
-    let mut exit = see_through(pod, &sink, stops).await.unwrap_or_else(|error| Exit::not_started(&error));
+    let mut exit = see_through(pod, archive, &sink, stops).await.unwrap_or_else(|error| {
+        if error.is::<NoOverlay>() { Exit::turned_away(&error) } else { Exit::not_started(&error) }
+    });
     if !exit.started && exit.end.cause() == EndCause::Exited {
         writeln!(sink, "allot: {}", exit.end.message).ok();
     }
@@ -117,10 +149,9 @@ async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
     Ok(exit)
 }
 
-async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
+async fn see_through(pod: &Arc<Pod>, archive: Vec<u8>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
     let launch = &pod.launch;
-    let readiness =
-        if launch.spec().readiness_probe().is_some() { Readiness::Starting } else { Readiness::Unspecified };
+    let readiness = if readiness::probe_of(launch).is_some() { Readiness::Starting } else { Readiness::Unspecified };
     let status =
         PodStatus { readiness: readiness.into(), gpu_memory_enforcement: launch.enforcement, ..PodStatus::default() };
     // Without this record the pod could not be told to stop.
@@ -130,6 +161,7 @@ async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> 
         setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
             .or_else(|_| setrlimit(Resource::RLIMIT_MEMLOCK, most, most))?;
     }
+    upload::unpack(pod, archive)?;
     match &launch.engine {
         Some(engine) => container::run(pod, engine, sink, stops).await,
         None => process::run(pod, sink, stops).await,

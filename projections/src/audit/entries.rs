@@ -72,6 +72,11 @@ pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
         }
         _ => {}
     }
+    if let Some(number) = entity.member {
+        for message in [&mut entry.message, &mut record.discreet_message].into_iter().filter(|own| !own.is_empty()) {
+            message.insert_str(0, &format!("member {number}: "));
+        }
+    }
     Some(Record { entry: Some(entry), ..record }.at(place))
 }
 
@@ -84,6 +89,7 @@ fn action_of(kind: &Kind) -> AuditAction {
             "delete" => AuditAction::Delete,
             "reset" | "rotate" => AuditAction::PasswordReset,
             "read" => AuditAction::Read,
+            "connect" | "visit" => AuditAction::Connect,
             _ => AuditAction::Update,
         },
         Kind::RefusalsSummarised(_) => AuditAction::Unspecified,
@@ -93,6 +99,7 @@ fn action_of(kind: &Kind) -> AuditAction {
         Kind::PasswordReset(_) | Kind::SecretRotated(_) => AuditAction::PasswordReset,
         Kind::PasswordSet(_) => AuditAction::PasswordSet,
         Kind::Exported(_) => AuditAction::Export,
+        Kind::PodEntered(_) => AuditAction::Connect,
         Kind::LogStarted(_) | Kind::NodeEnrolled(_) | Kind::WorkloadSubmitted(_) => AuditAction::Create,
         Kind::WorkloadDeleting(_) => AuditAction::Delete,
         _ if word.ends_with("-created") => AuditAction::Create,
@@ -115,6 +122,10 @@ fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
         Kind::NodeEnrolled(node) => named(&node.name, node.cluster_id),
         Kind::JoinTokenCreated(token) => named(&id.to_string(), token.cluster_id),
         Kind::WorkloadSubmitted(workload) => return names.learn(id, named(&workload.name, workload.project_id)),
+        Kind::MemberAdded(added) => {
+            let member = Name { member: Some(added.number), ..names.get(added.set_id).without_fields() };
+            return names.learn(id, member);
+        }
         Kind::UserCreated(own)
         | Kind::UserUpdated(own)
         | Kind::ServiceAccountCreated(own)

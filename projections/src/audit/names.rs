@@ -23,6 +23,8 @@ pub struct Name {
     pub fields: Fields,
     /// A login's: the type of its owner.
     pub owner_type: i32,
+    /// The number of a workload that is a member of a set, whose name it has.
+    pub member: Option<u32>,
 }
 
 impl Name {

@@ -73,7 +73,9 @@ pub fn redacted(mut event: Event, entry: &HistoryEntry) -> Event {
         Some(Kind::AccessKeyCreated(key)) => key.hash.clear(),
         Some(Kind::JoinTokenCreated(token)) => token.hash.clear(),
         Some(Kind::AssetCreated(asset) | Kind::AssetUpdated(asset)) => asset.sealed = None,
-        Some(Kind::WorkloadSubmitted(workload)) => (workload.sealed, workload.fingerprint) = (None, Vec::new()),
+        Some(Kind::WorkloadSubmitted(workload) | Kind::WorkloadUpdated(workload)) => {
+            (workload.sealed, workload.fingerprint) = (None, Vec::new())
+        }
         Some(Kind::Resealed(resealed)) => resealed.sealed = None,
         Some(Kind::ProviderSecretSet(set)) => set.secret = None,
         Some(Kind::SignedIn(login) | Kind::LoginCreated(login)) => login.refresh_token = None,

@@ -148,6 +148,15 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
             let priority = workload.spec.as_ref().map(|spec| spec.priority_class().word()).unwrap_or_default();
             format!("{} submitted at {priority} priority", workload.kind().word())
         }
+        Kind::WorkloadUpdated(workload) => format!("updated, and at revision {}", workload.revision),
+        Kind::MemberAdded(_) => "queues".into(),
+        Kind::WorkloadReleased(_) => "is no longer held back".into(),
+        Kind::WorkloadScaled(scale) => format!("scaled to {}: {}", scale.replicas, scale.why),
+        Kind::PodEntered(entered) => {
+            let (passage, pod) = (entered.passage.clone().unwrap_or_default(), entered.run.unwrap_or_default().index);
+            let what = name_some(passage.ports.iter().map(u32::to_string)).unwrap_or(passage.program.clone());
+            format!("pod {pod} entered by {} {what}", passage.purpose().word()).trim_end().into()
+        }
         Kind::WorkloadPlaced(placement) => format!("attempt {} gets {}", placement.attempt, place(placement, names)),
         Kind::WorkloadGrown(placement) => format!("grows by {}", place(placement, names)),
         Kind::PodStarted(run) => format!("pod {} started", run.index),
@@ -221,7 +230,11 @@ pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> Strin
 }
 
 pub(crate) fn failure_sentence(failure: &Failure) -> String {
-    format!("pod {} {}", failure.pod, ending(failure.end.as_ref()))
+    match (&failure.reason, &failure.end) {
+        (Some(reason), None) => reason.message.clone(),
+        (Some(reason), end) => format!("{}, which {}", reason.message, ending(end.as_ref())),
+        (None, end) => format!("pod {} {}", failure.pod, ending(end.as_ref())),
+    }
 }
 
 fn standing(status: &PodStatus) -> String {

@@ -5,7 +5,13 @@ use std::{sync::Arc, time::Duration};
 use allot_bus_schemas::{
     Answer, EndCause, Output, OutputRequest, PodRun, ReadOutput, Refusal, WorkloadName, features, subjects,
 };
-use allot_domain::{ClusterId, State, WorkloadId, access::Sender, assets::pod_secrets, nodes::Node, workloads::Pod};
+use allot_domain::{
+    ClusterId, State, WorkloadId,
+    access::Sender,
+    assets::pod_secrets,
+    nodes::Node,
+    workloads::{Pod, Workload},
+};
 use futures_util::StreamExt;
 use prost::Message;
 
@@ -17,6 +23,15 @@ use crate::{feed, past::Cutoff};
 
 /// An agent waits a second at most for output to appear.
 const AGENT_PATIENCE: Duration = Duration::from_millis(2_500);
+
+/// What a run starts with is only for the node that holds it, and only until it has started.
+pub(super) fn about_to_start<'a>(state: &'a State, sender: &Sender, run: PodRun) -> Result<&'a Workload, Refusal> {
+    let is_due =
+        |pod: &Pod| Some(pod.node) == sender.node() && pod.attempt == run.attempt && pod.is_held() && !pod.started;
+    let workload =
+        state.workloads.get(&WorkloadId(run.workload_id)).filter(|own| own.pod(run.index).is_some_and(is_due));
+    workload.map(|own| &**own).ok_or_else(|| Refusal::not_found("this node has no such pod to start"))
+}
 
 impl Sources {
     pub(super) async fn assignments(
@@ -43,13 +58,8 @@ impl Sources {
         Ok(answer)
     }
 
-    /// Only for the node that holds the run, and only until that has started.
     pub(super) fn pod_secrets(&self, state: &State, sender: &Sender, run: PodRun) -> Result<Answer, Refusal> {
-        let is_due =
-            |pod: &Pod| Some(pod.node) == sender.node() && pod.attempt == run.attempt && pod.is_held() && !pod.started;
-        let workload =
-            state.workloads.get(&WorkloadId(run.workload_id)).filter(|own| own.pod(run.index).is_some_and(is_due));
-        let workload = workload.ok_or_else(|| Refusal::not_found("this node has no such pod to start"))?;
+        let workload = about_to_start(state, sender, run)?;
         Ok(Answer { pod_secrets: Some(pod_secrets(state, &self.vault(), workload, run.index)?), ..as_of(&state.head) })
     }
 
@@ -64,7 +74,14 @@ impl Sources {
         if ![0, workload.id().0].contains(&read.workload_id) {
             return Err(Refusal::not_found(format!("that workload was deleted, and another is now called {name}")));
         }
-        let mut runs = workload.earlier_pods.iter().filter(|pod| pod.index == read.pod).chain(workload.pod(read.pod));
+        let first = || Some((state.parts(&workload).next()?, 0));
+        let (workload, index) =
+            read.pod.map_or_else(first, |number| state.part_with(&workload, number)).ok_or_else(|| {
+                Refusal::not_found(format!(
+                    "workload {name} has no such pod now; `allot workload describe` shows those that it has"
+                ))
+            })?;
+        let mut runs = workload.earlier_pods.iter().filter(|pod| pod.index == index).chain(workload.pod(index));
         let pod = match read.attempt {
             Some(attempt) => runs.find(|pod| pod.attempt >= attempt),
             None => runs.nth_back(read.previous.into()),
@@ -122,7 +139,7 @@ impl Sources {
         };
         let other = own.is_none_or(|own| copies(&own)).then(other).flatten();
         for node in own.filter(|own| own.ready || other.is_none()).into_iter().chain(other) {
-            if let Some(output) = self.ask_agent(&node.login, request).await {
+            if let Some(output) = self.ask_agent(&node.login, subjects::output_requests, request).await {
                 return Ok(output);
             }
         }
@@ -136,16 +153,18 @@ impl Sources {
     }
 
     /// The answer comes on a subject that only this agent may publish to.
-    async fn ask_agent(&self, login: &str, request: &OutputRequest) -> Option<Output> {
+    pub(super) async fn ask_agent<R: Message + Default>(
+        &self,
+        login: &str,
+        subject: fn(&str) -> String,
+        request: &impl Message,
+    ) -> Option<R> {
         let public = &self.bus.public;
         let inbox = public.new_inbox();
         let reply = subjects::answer(login, inbox.rsplit('.').next()?);
         let mut answers = public.subscribe(reply.clone()).await.ok()?;
-        public
-            .publish_with_reply(subjects::output_requests(login), reply, request.encode_to_vec().into())
-            .await
-            .ok()?;
+        public.publish_with_reply(subject(login), reply, request.encode_to_vec().into()).await.ok()?;
         let answer = tokio::time::timeout(AGENT_PATIENCE, answers.next()).await.ok()??;
-        Output::decode(answer.payload).ok().filter(|_| answer.status.is_none())
+        R::decode(answer.payload).ok().filter(|_| answer.status.is_none())
     }
 }

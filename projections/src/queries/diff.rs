@@ -121,8 +121,14 @@ impl Facts {
                 "exitCode": views::exit_code(workload),
             });
             let project = Some(state.project_name(workload.project()).to_owned());
-            facts(EntityType::Workload, workload.cluster.0, workload.name(), fields)
-                .map(|facts| Self { project, ..facts })
+            let part = workload.member_of.map(|own| format!(" ({} {})", workload.member_noun(), own.number));
+            facts(
+                EntityType::Workload,
+                workload.cluster.0,
+                &format!("{}{}", workload.name(), part.unwrap_or_default()),
+                fields,
+            )
+            .map(|facts| Self { project, ..facts })
         } else if let Some(node) = state.nodes.get(&NodeId(id)) {
             let fields = json!({
                 "ready": node.ready,

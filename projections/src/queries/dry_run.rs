@@ -6,7 +6,11 @@ use std::{
 };
 
 use allot_bus_schemas::{ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind};
-use allot_domain::{Context, NodeId, PoolId, WorkloadId, access::Grants, workloads::Stage};
+use allot_domain::{
+    Context, NodeId, PoolId, WorkloadId,
+    access::Grants,
+    workloads::{Stage, Workload},
+};
 use allot_scheduler::Explainer;
 use tokio::task::block_in_place;
 
@@ -95,7 +99,8 @@ fn preview(
 ) -> Preview {
     let state = explainer.state();
     let workload = state.workloads.get(&WorkloadId(result.id));
-    let victims = victims.get(&result.id).cloned().unwrap_or_default();
+    let parts = || workload.into_iter().flat_map(|workload| state.parts(workload));
+    let victims: BTreeSet<_> = parts().filter_map(|part| victims.get(&part.id().0)).flatten().copied().collect();
     // The id that it would have may go to something else.
     if result.result() == Outcome::Created {
         result.id = 0;
@@ -103,11 +108,15 @@ fn preview(
     let Some(workload) = workload else { return Preview { result: Some(result), ..Preview::default() } };
     result.spec.clone_from(&workload.submitted.spec);
 
-    let (pool, nodes): (_, BTreeSet<_>) = match &workload.room {
-        Some(room) => (Some(PoolId(room.pool_id)), room.pods.iter().map(|pod| NodeId(pod.node_id)).collect()),
-        None if workload.stage == Stage::Placed => (workload.pool, workload.pods.iter().map(|pod| pod.node).collect()),
-        None => Default::default(),
+    let place_of = |part: &Workload| match &part.room {
+        Some(room) => Some((PoolId(room.pool_id), room.pods.iter().map(|pod| NodeId(pod.node_id)).collect::<Vec<_>>())),
+        None => {
+            Some((part.pool.filter(|_| part.stage == Stage::Placed)?, part.pods.iter().map(|pod| pod.node).collect()))
+        }
     };
+    let places: Vec<_> = parts().filter_map(place_of).collect();
+    let (pool, nodes): (_, BTreeSet<_>) =
+        (places.first().map(|(pool, _)| *pool), places.into_iter().flat_map(|(_, nodes)| nodes).collect());
     let seen =
         victims.iter().filter_map(|id| state.workloads.get(id)).filter(|victim| grants.sees_workload(state, victim));
     let evictions = seen.filter_map(|victim| views::last_eviction(state, Some(grants), victim));
@@ -115,7 +124,7 @@ fn preview(
         result: Some(result),
         node_pool: pool.map(|pool| state.pool_name(pool).to_owned()),
         nodes: nodes.iter().filter_map(|id| Some(state.nodes.get(id)?.name.to_string())).take(MOST_LISTED).collect(),
-        reason: pool.is_none().then(|| explainer.why_waiting(workload)).flatten(),
+        reason: pool.is_none().then(|| views::reason(explainer, workload)).flatten(),
         evictions: evictions.take(MOST_LISTED).collect(),
         eviction_count: victims.len() as u64,
     }

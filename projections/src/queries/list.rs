@@ -1,11 +1,12 @@
 //! Listing and describing objects, now or at any moment.
 
-use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, moment};
+use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, WorkloadView, moment};
 use allot_domain::{
     ClusterId, ProjectId, State, WorkloadId,
     access::{Grants, Holder, Noun, Permission, Place, RoleOf, Verb, check::find_holder, find_scope},
     assets, id_in,
     secrets::{Vault, holders, reveal},
+    workloads::Stage,
 };
 use allot_scheduler::{Engine, Explainer};
 use tokio::task::block_in_place;
@@ -34,6 +35,7 @@ impl Sources {
                 .map_err(|refusal| if list.at.is_some() { missing_then(refusal, &then.state) } else { refusal });
         }
         let (mut answer, sealed) = self.list_with_engine(present, grants, cluster, list, page).await?;
+        self.add_addresses(present.cluster_name(cluster.0), &mut answer.workloads, list.at.is_none());
         // It is shown all the same, with its values sealed, if they cannot be opened.
         if let Some((values, own)) =
             sealed.and_then(|sealed| self.vault().open(&sealed).ok()).zip(answer.workloads.first_mut())
@@ -42,6 +44,20 @@ impl Sources {
             specs.for_each(|(holder, spec)| reveal(holder, spec, &values));
         }
         Ok(answer)
+    }
+
+    /// They are those of a gateway that is running now, so they are no part of the state.
+    fn add_addresses(&self, cluster: &str, views: &mut [WorkloadView], with_traffic: bool) {
+        let mut serving = views
+            .iter_mut()
+            .filter(|view| view.spec.as_ref().is_some_and(|own| own.served_ports().next().is_some()))
+            .peekable();
+        let gateway = serving.peek().and_then(|_| self.roster.components().into_iter().find(|own| own.url.is_some()));
+        for view in serving {
+            let has_port = view.spec.as_ref().is_some_and(|spec| spec.serving_port.is_some());
+            view.traffic = (has_port && with_traffic).then(|| self.traffic().view(WorkloadId(view.id), wall_clock()));
+            gateway.iter().for_each(|gateway| views::add_urls(view, cluster, gateway));
+        }
     }
 
     /// With the sealed values of a workload that its own creator has asked to have described.
@@ -197,6 +213,7 @@ fn list_workloads(
 
     let wanted = state.workloads.range(ids).map(|(_, workload)| workload).filter(|workload| {
         workload.cluster == cluster
+            && workload.member_of.is_none()
             && project.is_none_or(|project| workload.project() == project)
             && (list.subject.is_empty() || workload.creator_name.eq_ignore_ascii_case(&list.subject))
             && grants.sees_workload(state, workload)
@@ -210,8 +227,10 @@ fn list_workloads(
             return Ok(cursor(0));
         }
         let mut view = page.take(views::workload_without_pods(explainer, Some(grants), workload));
-        view.place_in_queue = described.then(|| explainer.place_in_queue(workload)).flatten();
-        let mut pods = (0..).zip(views::pods(workload)).skip(first_pod as usize);
+        let first_waiting = state.active_members(workload).find(|own| own.stage == Stage::Waiting).unwrap_or(workload);
+        view.place_in_queue = described.then(|| explainer.place_in_queue(first_waiting)).flatten();
+        view.estimated_start_at = described.then(|| explainer.estimate_start(first_waiting)).flatten();
+        let mut pods = (0..).zip(views::pods(state, workload)).skip(first_pod as usize);
         // The first goes in regardless, so that even a huge spec leaves room for progress.
         view.pods.extend(pods.next().map(|(_, pod)| page.take(pod)));
         let next = page.fill(&mut view.pods, pods);

@@ -8,12 +8,18 @@ mod dry_run;
 mod history;
 mod list;
 mod paging;
+mod routes;
+mod tunnels;
+mod uploads;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use allot_bus_schemas::{
     Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, List, Moment, Query, Refusal,
-    Replay, ReplayResult, Status, change, question::Kind,
+    Replay, ReplayResult, Status, change, question::Kind, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -26,19 +32,21 @@ use tokio::task::block_in_place;
 
 use crate::{
     audit::Audit,
-    bus::{Bus, FORBIDDEN_QUERIES},
+    bus::{Bus, WITNESSED},
     live::Live,
     log::Log,
     past::{Cutoff, Frozen, Past},
     presence::Roster,
     requests::Incoming,
     snapshots::digest,
+    traffic::Traffic,
+    uploads::Uploads,
     vault::RemoteVault,
     views, wall_clock,
 };
 
-/// The refusal is sent all the same if the leader has not recorded it by then.
-const RECORDING_PATIENCE: Duration = Duration::from_secs(1);
+/// A refusal is sent all the same if the leader has not recorded it by then. A tunnel is not.
+const RECORDING_PATIENCE: Duration = Duration::from_millis(1_500);
 
 pub struct Sources {
     pub bus: Bus,
@@ -47,6 +55,8 @@ pub struct Sources {
     pub past: Past,
     pub audit: Arc<Audit>,
     pub roster: Arc<Roster>,
+    pub uploads: Uploads,
+    pub traffic: Mutex<Traffic>,
 }
 
 /// Whoever asked, and the present in which they did.
@@ -59,6 +69,9 @@ struct Caller {
 
 impl Sources {
     pub async fn answer(&self, request: &Incoming) -> Result<Answer, Refusal> {
+        if request.login == GATEWAY {
+            return self.answer_gateway(request.decode("Query")?).await;
+        }
         let mut caller = self.caller(&request.login).await?;
         let query: Query = request.decode("Query")?;
         let question = query.question.as_ref().and_then(|question| question.kind.as_ref());
@@ -70,7 +83,7 @@ impl Sources {
             let answer = self.answer_for(&caller, &query.cluster, question, page).await;
             match &answer {
                 Err(refusal) if refusal.code() == ErrorCode::Forbidden => {
-                    self.report(&caller, &query.cluster, question, refusal).await;
+                    self.report(&caller.present, &caller.sender, &query.cluster, question, refusal).await;
                 }
                 // Nothing that came after a revocation may reach its subject, even in an answer that was already waiting.
                 Ok(_) if waits => {
@@ -89,10 +102,19 @@ impl Sources {
         RemoteVault(self.bus.internal.clone())
     }
 
-    async fn caller(&self, login: &str) -> Result<Caller, Refusal> {
+    pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
+        self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// With the bus's leader.
+    async fn present(&self) -> Result<(State, Option<String>), Refusal> {
         let (head, bus_leader) = self.log.head_and_leader().await?;
         self.live.progress.reach(head.max(1)).await?;
-        let present = self.live.state();
+        Ok((self.live.state(), bus_leader))
+    }
+
+    async fn caller(&self, login: &str) -> Result<Caller, Refusal> {
+        let (present, bus_leader) = self.present().await?;
         let sender = authenticate(&present, login, wall_clock())?;
         Ok(Caller { grants: Grants::of(&present, &sender), present, sender, bus_leader })
     }
@@ -126,6 +148,11 @@ impl Sources {
             Kind::ReadOutput(read) => self.read_output(present, cluster, read.clone()).await,
             Kind::Assignments(_) => self.assignments(present, sender, page).await,
             Kind::PodSecrets(run) => self.pod_secrets(present, sender, *run),
+            Kind::Connect(connect) => self.connect(caller, cluster, connect).await,
+            Kind::CheckTunnel(tunnel) => tunnels::check(present, sender, tunnel).map(|()| as_of(&present.head)),
+            Kind::StoreUpload(part) => self.store_upload(present, cluster, part).await,
+            Kind::ReadUpload(read) => self.read_upload(present, sender, *read).await,
+            Kind::Visit(_) | Kind::Route(_) => Err(Refusal::forbidden("that is only for the gateway")),
             Kind::Identity(_) => {
                 Ok(Answer { identity: views::identity(present, sender, grants), ..as_of(&present.head) })
             }
@@ -150,24 +177,35 @@ impl Sources {
         self.past.state_at(cutoff, present).await
     }
 
-    async fn report(&self, caller: &Caller, cluster: &str, question: &Kind, refusal: &Refusal) {
+    async fn report(&self, present: &State, sender: &Sender, cluster: &str, question: &Kind, refusal: &Refusal) {
         let (kind, name, project) = match question {
             Kind::List(list) => (list.r#type(), list.name.as_str(), list.project.as_str()),
             Kind::ReadOutput(read) => (EntityType::Workload, read.name.as_str(), read.project.as_str()),
+            Kind::Connect(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
+            Kind::Visit(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
+            Kind::StoreUpload(own) => (EntityType::Project, own.project.as_str(), ""),
             _ => (EntityType::Account, "", ""),
         };
         let attempt = CommandRefused {
-            action: format!("read-{}", question.word().trim_start_matches("read-")),
+            action: match question {
+                Kind::Connect(_) | Kind::Visit(_) | Kind::StoreUpload(_) => question.word().to_owned(),
+                _ => format!("read-{}", question.word().trim_start_matches("read-")),
+            },
             entity_type: kind.into(),
             entity_name: name.to_owned(),
             project: project.to_owned(),
             ..CommandRefused::default()
         };
-        let refused = change::Kind::CommandRefused(refusal_record(&caller.present, cluster, attempt, refusal.clone()));
-        let (actor, origin) = (Some(caller.sender.actor), caller.sender.origin().map(Box::new));
-        let event = Event { actor, origin, change: Some(refused.into()), ..Event::default() };
-        let recorded = self.bus.internal.request(FORBIDDEN_QUERIES, event.encode_to_vec().into());
-        tokio::time::timeout(RECORDING_PATIENCE, recorded).await.ok();
+        let refused = change::Kind::CommandRefused(refusal_record(present, cluster, attempt, refusal.clone()));
+        self.record(sender, refused).await;
+    }
+
+    /// Has the leader write it in the history. Returns whether it has.
+    async fn record(&self, sender: &Sender, kind: change::Kind) -> bool {
+        let (actor, origin) = (Some(sender.actor), sender.origin().map(Box::new));
+        let event = Event { actor, origin, change: Some(kind.into()), ..Event::default() };
+        let recorded = self.bus.internal.request(WITNESSED, event.encode_to_vec().into());
+        matches!(tokio::time::timeout(RECORDING_PATIENCE, recorded).await, Ok(Ok(reply)) if reply.payload.is_empty())
     }
 
     fn status(&self, Caller { present, grants, bus_leader, .. }: &Caller) -> Answer {

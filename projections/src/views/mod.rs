@@ -3,6 +3,7 @@
 mod access;
 mod nodes;
 mod organization;
+mod reasons;
 mod workloads;
 
 use std::ops::RangeInclusive;
@@ -12,8 +13,9 @@ use allot_bus_schemas::units::{GPU, to_decimal};
 use allot_domain::{Amounts, ClusterId, State, access::Grants};
 use allot_scheduler::Explainer;
 pub use organization::{by_pool_name, department_name, pool_names};
+pub(crate) use reasons::reason;
 pub use workloads::workload;
-pub(crate) use workloads::{exit_code, last_eviction, pods, workload_without_pods};
+pub(crate) use workloads::{add_urls, exit_code, last_eviction, pods, workload_without_pods};
 
 /// The objects within a range of ids that the caller may see, of one cluster or of the account. Each comes with its id, in order.
 pub(crate) struct Objects<'a> {

@@ -45,6 +45,7 @@ impl Objects<'_> {
             ready: node.ready,
             cordoned: node.cordoned,
             takes_no_work: inventory.takes_no_work,
+            address: Some(node.inventory.address.clone()).filter(|address| !address.is_empty()),
             storage_classes: inventory.storage_classes.keys().cloned().collect(),
             simulated: inventory.simulated,
             pool: state.pool_name(node.pool).to_owned(),

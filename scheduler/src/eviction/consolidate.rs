@@ -40,6 +40,9 @@ impl Search<'_> {
         let newcomer = self.charge();
         let rehouse = |unit: super::offer::Unit<'_>| {
             let workload = unit.workload;
+            if workload.spec().terminate_after_preemption() {
+                return Err(workload.id());
+            }
             let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id()).off_reserved_nodes();
             // It starts at its minimum, but there must be room for it to grow back.
             let all: Vec<_> = (0..placer.shape.pods_with(workload.replicas())).collect();

@@ -1,5 +1,6 @@
 //! Why a workload waits, and how each queue stands. All of it is worked out on request, and none is in the log.
 
+mod estimate;
 mod requests;
 
 use std::{cell::RefCell, collections::BTreeMap};

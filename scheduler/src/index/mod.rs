@@ -56,7 +56,7 @@ impl Index {
     }
 
     pub fn refresh(&mut self, state: &State, touched: Touched) {
-        let Touched { workloads, mut occupied, configured, organization } = touched;
+        let Touched { workloads, mut occupied, configured, organization, .. } = touched;
         if organization && !self.pools_are_current(state) {
             *self = Self::build(state);
             return;

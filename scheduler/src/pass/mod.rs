@@ -60,7 +60,9 @@ impl<'a> Pass<'a> {
     /// Emits one decision's events, and brings the index up to date with them.
     fn decide(&mut self, events: impl IntoIterator<Item = Kind>) -> Result<(), Corrupt> {
         events.into_iter().try_for_each(|event| self.tx.emit(event))?;
-        self.index.refresh(&self.tx.state, mem::take(&mut self.tx.touched));
+        let mut touched = mem::take(&mut self.tx.touched);
+        self.tx.touched.overseen = mem::take(&mut touched.overseen);
+        self.index.refresh(&self.tx.state, touched);
         Ok(())
     }
 

@@ -33,6 +33,7 @@ const FURNISH: &str = "
     for folder in /dev /run /sys/bus /sys/class/net /sys/devices/system/node /proc/driver; do mount -t tmpfs -o mode=755 none $folder; done
     for file in null:3 zero:5 full:7 random:8 urandom:9; do mknod -m 666 /dev/${file%:*} c 1 ${file#*:}; done
     mknod -m 666 /dev/fuse c 10 229
+    mkdir /dev/pts; mount -t devpts -o newinstance,ptmxmode=666 none /dev/pts; ln -s pts/ptmx /dev/ptmx
     mkdir -m 1777 /dev/shm; ln -s /proc/self/fd /dev/fd; ln -s fd/2 /dev/stderr
     mount --bind $T/lib /var/lib
     mkdir -p /sys/bus/pci/devices /run/cdi /run/library $T/driver $T/networks
@@ -183,6 +184,28 @@ impl Machine {
     pub fn agent_named(&self, name: &str, flags: &str) -> Agent<'_> {
         self.enroll(name);
         self.start_agent(name, self.agent_command(name, &format!("--host-processes {flags}")))
+    }
+
+    /// The nodes `n1` and `n2`, each with one simulated GPU, in a network namespace of its own with a cable to a switch.
+    pub fn two_nodes(&self, flags: &str) -> [Agent<'_>; 2] {
+        // The cluster listens only on loopback, which each node reaches at the switch's address.
+        self.sh("ip link add switch up type bridge; ip address add 192.0.2.254/24 dev switch
+                 echo 1 > /proc/sys/net/ipv4/conf/switch/route_localnet
+                 iptables -t nat -A PREROUTING -d 192.0.2.254 -j DNAT --to-destination 127.0.0.1");
+        [1, 2].map(|number| {
+            let name = format!("n{number}");
+            self.enroll(&name);
+            self.sh(&format!(
+                "ip netns add {name}; ip link add {name} up master switch type veth peer name eth0 netns {name}
+                 ip -n {name} address add 192.0.2.{number}/24 dev eth0; ip -n {name} link set eth0 up; ip -n {name} link set lo up
+                 sed -i s/127.0.0.1/192.0.2.254/ {name}/identity.json"
+            ));
+            let inner = self.agent_command(&name, &format!("--simulate-gpus 1 {flags}"));
+            let mut command = Command::new("nsenter");
+            command.arg(format!("--net=/run/netns/{name}")).arg(inner.get_program()).args(inner.get_args()).current_dir(self.path(""));
+            command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            self.start_agent(&name, command)
+        })
     }
 
     pub fn start_agent(&self, name: &str, mut command: Command) -> Agent<'_> {

@@ -3,9 +3,12 @@
 mod containers;
 mod discovery;
 mod fractions;
+mod frameworks;
+mod gangs;
 mod health;
 mod machine;
 mod networks;
 mod output;
 mod processes;
 mod storage;
+mod tunnels;

@@ -1,8 +1,8 @@
 //! The flags that say how a container runs on its node.
 
 use allot_bus_schemas::{
-    HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, PullSecret, SeccompProfile, Security, ServiceType,
-    TcpSocket, UidGidSource, WorkloadSpec,
+    ExposedUrl, HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, PullSecret, SeccompProfile, Security,
+    ServiceType, TcpSocket, UidGidSource, WorkloadSpec,
 };
 use clap::Args;
 use nix::unistd::{getgid, getuid};
@@ -22,6 +22,9 @@ pub struct Container {
     /// Publish a port on the node, such as container=8080 or container=8080,external=30080
     #[arg(long, value_name = "FIELDS", value_parser = port)]
     port: Vec<Port>,
+    /// Give a port a URL for browsers, such as 8888 or container=8888,authusers=ann:bo,authgroups=ml. Host processes listen on $PORT
+    #[arg(long, value_name = "FIELDS", value_parser = exposed)]
+    external_url: Vec<ExposedUrl>,
     /// It is ready once this port takes connections, or with PORT/PATH once it answers that GET. Host processes can have one too
     #[arg(long, value_name = "PORT[/PATH]", value_parser = probe)]
     readiness_probe: Option<Probe>,
@@ -59,7 +62,7 @@ pub struct Container {
     host_ipc: Option<bool>,
 }
 
-fn number(text: &str) -> Result<u32, String> {
+pub fn number(text: &str) -> Result<u32, String> {
     text.parse().map_err(|_| format!("{text:?} is not a port; give a number"))
 }
 
@@ -67,6 +70,15 @@ fn port(text: &str) -> Result<Port, String> {
     let own = Fields::read(text, "container=8080,external=30080,service-type=NodePort")?;
     let (container, external) = (number(&own.text("container"))?, own.get("external").map(number).transpose()?);
     Ok(Port { container, external, service_type: own.word::<ServiceType>("service-type")?, exclude: false })
+}
+
+fn exposed(text: &str) -> Result<ExposedUrl, String> {
+    if let Ok(container) = text.parse() {
+        return Ok(ExposedUrl { container, ..ExposedUrl::default() });
+    }
+    let own = Fields::read(text, "container=8888,authusers=ann:bo,authgroups=ml")?;
+    let (authorized_users, authorized_groups) = (own.list("authusers"), own.list("authgroups"));
+    Ok(ExposedUrl { container: number(&own.text("container"))?, authorized_users, authorized_groups, exclude: false })
 }
 
 fn probe(text: &str) -> Result<Probe, String> {
@@ -99,7 +111,7 @@ impl Flags for Container {
         spec.image_pull_policy = self.image_pull_policy.unwrap_or_default().into();
         spec.image_pull_secrets = self.image_pull_secret.into_iter().map(|name| PullSecret { name }).collect();
         spec.probes = self.readiness_probe.map(|probe| Probes { readiness: Some(probe) });
-        (spec.security, spec.ports) = (stated(security), self.port);
+        (spec.security, spec.ports, spec.exposed_urls) = (stated(security), self.port, self.external_url);
         Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! The flags that make up a spec, in groups: a submission and a template have them all, and other assets have some.
 
 mod container;
+mod lifecycle;
+pub mod of_kinds;
 mod program;
 mod resources;
 mod scheduling;
@@ -45,6 +47,8 @@ pub struct Everything {
     mounts: Mounts,
     #[command(flatten)]
     scheduling: scheduling::Scheduling,
+    #[command(flatten)]
+    lifecycle: lifecycle::Lifecycle,
 }
 
 impl Flags for Everything {
@@ -52,7 +56,8 @@ impl Flags for Everything {
         self.environment.fill(spec)?;
         self.resources.fill(spec)?;
         self.mounts.fill(spec)?;
-        self.scheduling.fill(spec)
+        self.scheduling.fill(spec)?;
+        self.lifecycle.fill(spec)
     }
 }
 
@@ -83,6 +88,11 @@ impl<'a> Fields<'a> {
 
     fn text(&self, name: &str) -> String {
         self.get(name).unwrap_or_default().to_owned()
+    }
+
+    /// With colons or semicolons between them.
+    fn list(&self, name: &str) -> Vec<String> {
+        self.get(name).unwrap_or_default().split([':', ';']).filter(|own| !own.is_empty()).map(str::to_owned).collect()
     }
 
     fn flag(&self, name: &str) -> Result<Option<bool>, String> {

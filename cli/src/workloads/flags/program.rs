@@ -24,6 +24,12 @@ pub struct Program {
     /// Where it runs. Without --image, a relative path starts from here [default: the image's, or a new empty folder]
     #[arg(long, value_name = "PATH")]
     working_dir: Option<PathBuf>,
+    /// Keep its standard input open, for `attach`
+    #[arg(long)]
+    stdin: bool,
+    /// Give it a terminal, for `attach`
+    #[arg(short, long)]
+    tty: bool,
     /// Give it an empty HOME
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     create_home_dir: Option<bool>,
@@ -86,6 +92,7 @@ impl Flags for Program {
         let folder = self.working_dir.map(from_here).transpose()?.unwrap_or_default().into_os_string();
         spec.working_dir = folder.into_string().map_err(|_| anyhow!("--working-dir is not UTF-8; rename it"))?;
         (spec.image, spec.create_home_dir) = (self.image.unwrap_or_default(), self.create_home_dir);
+        (spec.stdin, spec.tty) = (self.stdin.then_some(true), self.tty.then_some(true));
         spec.environment_variables = [
             self.environment_variable,
             self.env_secret,

@@ -1,10 +1,10 @@
 //! The flags that say what each pod asks for.
 
-use allot_bus_schemas::{Compute, ExtendedResource, WorkloadSpec};
+use allot_bus_schemas::{Compute, ExtendedResource, GpuRequestType, WorkloadSpec};
 use clap::Args;
 
 use super::{Flags, stated};
-use crate::arguments::key_value;
+use crate::arguments::{key_value, word};
 
 #[derive(Args)]
 #[command(next_help_heading = "Resources")]
@@ -12,6 +12,9 @@ pub struct Resources {
     /// How many GPUs [default: 0, or 1 with a portion or memory]
     #[arg(short, long, alias = "gpu", value_name = "COUNT", value_parser = whole_gpus)]
     gpu_devices_request: Option<u32>,
+    /// portion or memory. The flags below imply it
+    #[arg(long, value_name = "TYPE", value_parser = word::<GpuRequestType>)]
+    gpu_request_type: Option<GpuRequestType>,
     /// Only this much of each GPU, from 0 to 1
     #[arg(long, alias = "gpu-memory-portion-request", value_name = "PORTION", value_parser = decimal)]
     gpu_portion_request: Option<f64>,
@@ -60,7 +63,7 @@ impl Flags for Resources {
         let extended = |(resource, quantity)| ExtendedResource { resource, quantity, exclude: false };
         spec.compute = stated(Compute {
             gpu_devices_request: self.gpu_devices_request,
-            gpu_request_type: 0,
+            gpu_request_type: self.gpu_request_type.unwrap_or_default().into(),
             gpu_portion_request: self.gpu_portion_request,
             gpu_memory_request: self.gpu_memory_request,
             cpu_core_request: self.cpu_core_request,

@@ -1,17 +1,18 @@
 //! The flags that say when and where a workload runs, and what it is filed under.
 
 use allot_bus_schemas::{
-    NamedValue, Preemptibility, Priority, TaintEffect, Toleration, TolerationOperator, WorkloadSpec,
+    MatchExpression, MatchOperator, NamedValue, NodeAffinity, NodeSelectorTerm, Preemptibility, Priority, TaintEffect,
+    Toleration, TolerationOperator, WorkloadSpec, keys,
 };
 use clap::Args;
 
-use super::{Fields, Flags};
-use crate::arguments::{key_value, seconds, word};
+use super::{Fields, Flags, stated};
+use crate::arguments::{key_value, word};
 
 #[derive(Args)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
-    /// very-low, low, medium-low, medium, medium-high, high or very-high [default: low]
+    /// very-low, low, medium-low, medium, medium-high, high or very-high [default: by its kind]
     #[arg(long, value_parser = word::<Priority>)]
     priority: Option<Priority>,
     /// preemptible or non-preemptible [default: preemptible below the priority high]
@@ -26,17 +27,20 @@ pub struct Scheduling {
     /// A taint that it tolerates, such as key=team,value=vision,effect=NoSchedule or key=team,operator=Exists
     #[arg(long, value_name = "FIELDS", value_parser = toleration)]
     toleration: Vec<Toleration>,
-    /// How often to run it again if it fails [default: 0]
-    #[arg(long, value_name = "COUNT")]
-    backoff_limit: Option<u32>,
-    /// The time between SIGTERM and SIGKILL when it is stopped [default: 30s]
-    #[arg(long, value_name = "DURATION", value_parser = seconds)]
-    termination_grace_period: Option<u32>,
+    /// Not on these nodes
+    #[arg(long, value_name = "NODES", value_delimiter = ',')]
+    exclude_node: Vec<String>,
+    /// All its pods must be within one domain of this level of its pool's topology, such as a rack
+    #[arg(long, value_name = "LABEL")]
+    required_pod_topology_key: Option<String>,
+    /// They are if they can be
+    #[arg(long, value_name = "LABEL")]
+    preferred_pod_topology_key: Option<String>,
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     label: Vec<(String, String)>,
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     annotation: Vec<(String, String)>,
-    /// What it counts as in reports [default: Train]
+    /// What it counts as in reports [default: Build, Train or Deploy]
     #[arg(long)]
     category: Option<String>,
 }
@@ -51,17 +55,26 @@ impl Flags for Scheduling {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
         let named =
             |pairs: Vec<_>| pairs.into_iter().map(|(name, value)| NamedValue { name, value, exclude: false }).collect();
+        let levels = [
+            (keys::REQUIRED_LEVEL, self.required_pod_topology_key),
+            (keys::PREFERRED_LEVEL, self.preferred_pod_topology_key),
+        ];
+        let levels = levels.into_iter().filter_map(|(key, level)| Some((key.to_owned(), level?)));
+        let elsewhere = stated(self.exclude_node).map(|values| {
+            let match_expressions =
+                vec![MatchExpression { key: keys::HOSTNAME.into(), operator: MatchOperator::NotIn.into(), values }];
+            NodeAffinity { node_selector_terms: vec![NodeSelectorTerm { match_expressions }] }
+        });
         *spec = WorkloadSpec {
+            node_affinity_required: elsewhere,
             node_type: self.node_type.unwrap_or_default(),
             tolerations: self.toleration,
             priority_class: self.priority.unwrap_or_default().into(),
             preemptibility: self.preemptibility.unwrap_or_default().into(),
             node_pools: self.node_pools,
-            annotations: named(self.annotation),
+            annotations: named(self.annotation.into_iter().chain(levels).collect()),
             labels: named(self.label),
             category: self.category.unwrap_or_default(),
-            backoff_limit: self.backoff_limit,
-            termination_grace_period_seconds: self.termination_grace_period,
             ..std::mem::take(spec)
         };
         Ok(())

@@ -2,10 +2,14 @@
 //!
 //! A submitter's text is only ever the value in `--option=value`, or comes after `--`.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
+use std::{
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use allot_bus_schemas::{
-    SeccompProfile,
+    GangNetwork, SeccompProfile,
     units::{self, CORE},
 };
 use anyhow::Context;
@@ -17,7 +21,13 @@ use super::program;
 use crate::{
     cgroups::MOST_TASKS,
     machine::engine::Engine,
-    pods::{launch::Launch, shepherd::Pod},
+    pods::{
+        gang::Peers,
+        launch::Launch,
+        shepherd::Pod,
+        starter::{self, Feed},
+        upload,
+    },
 };
 
 const HOME: &str = "/home/allot";
@@ -38,8 +48,15 @@ impl Arguments {
     }
 }
 
-/// `sources` has a mount point for each of its mounts.
-pub fn create(pod: &Pod, engine: &Engine, image: &Value, sources: &[PathBuf]) -> anyhow::Result<Vec<String>> {
+/// `sources` has a mount point for each of its mounts, and `start` is the starter's folder.
+pub fn create(
+    pod: &Pod,
+    engine: &Engine,
+    image: &Value,
+    sources: &[PathBuf],
+    start: &Path,
+    feed: &Feed,
+) -> anyhow::Result<Vec<String>> {
     let (launch, spec) = (&pod.launch, pod.launch.spec());
     let mut arguments =
         Arguments(["create", "--init", "--log-driver=none", "--no-healthcheck"].map(String::from).into());
@@ -70,10 +87,16 @@ pub fn create(pod: &Pod, engine: &Engine, image: &Value, sources: &[PathBuf]) ->
     // The engine would make their mount points as root, and one could be inside shared storage.
     arguments.each("image-volume", (!engine.docker && spec.has_shared_storage()).then_some("ignore"));
 
-    arguments.each("volume", [format!("{}:/.allot:ro,Z", program::install_starter(pod)?.display())]);
+    arguments.each("volume", [format!("{}:{}:ro,Z", start.display(), starter::IN_CONTAINER)]);
+    let (host_file, work) = (start.join("hostfile"), pod.folder.path().join(upload::FOLDER));
+    arguments.each("volume", host_file.exists().then(|| format!("{}:/etc/mpi/hostfile:ro", host_file.display())));
+    arguments.each("volume", spec.upload.as_ref().map(|_| format!("{}:{}:Z", work.display(), upload::IN_CONTAINER)));
+    arguments.flag("interactive", spec.stdin() || spec.tty());
+    arguments.flag("tty", spec.tty());
     let id = image["Id"].as_str().context("the image has no id")?;
     arguments.0.extend(["--workdir=/", "--entrypoint=/.allot/starter", "--", id].map(String::from));
-    arguments.0.extend(program::words(spec, image));
+    arguments.0.extend(feed.words("start").into_iter().chain([program::folder(&spec, image)]));
+    arguments.0.extend(starter::around(pod, program::words(spec, image)));
     Ok(arguments.0)
 }
 
@@ -132,7 +155,10 @@ fn add_security(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
 }
 
 fn add_network(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
-    let network = if launch.security().host_network() { "host" } else { &engine.network };
+    let is_on_node = launch.security().host_network() || launch.gang_on(GangNetwork::Host).is_some();
+    let network = if is_on_node { "host" } else { &engine.network };
+    let peers = Peers::of(launch);
+    arguments.each("add-host", peers.iter().flat_map(Peers::names).map(|(name, address)| format!("{name}:{address}")));
     arguments.each("network", Some(network).filter(|name| !name.is_empty()));
     let name = launch.pod_name();
     arguments

@@ -2,12 +2,13 @@
 
 mod arguments;
 mod image;
-pub mod program;
+mod program;
 
-use std::{io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{fs::File, io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
 use allot_bus_schemas::{PodEnd, Port, codes};
 use anyhow::{bail, ensure};
+use nix::unistd::Pid;
 use serde_json::Value;
 use tokio::{
     process::Child,
@@ -16,10 +17,14 @@ use tokio::{
 };
 
 use super::{
+    console::Ends,
+    door::{self, Inside},
+    environment,
     folder::Exit,
     launch::Launch,
     network, readiness,
     shepherd::{Ending, Pod},
+    starter::{self, Feed},
     storage,
 };
 use crate::machine::engine::Engine;
@@ -92,21 +97,18 @@ async fn start(
         "it must not run as root, and its image names no other UID; give runAsUid"
     );
     pod.update(|state| state.may_have_container = true)?;
-    let container = engine.ask(&arguments::create(pod, engine, image, sources)?).await?;
+    let (variables, folder) = (environment::of(pod)?, starter::install(pod)?);
+    let mut feed = Feed::new(pod)?;
+    let container = engine.ask(&arguments::create(pod, engine, image, sources, &folder, &feed)?).await?;
     pod.note(|state| state.container.clone_from(&container));
-    if !engine.docker {
-        // Its namespaces now exist, and its program has yet to start.
-        engine.ask(&["init", &container]).await?;
+    let spec = launch.spec();
+    let ((input, theirs), has_input) = (Ends::of_pod(&spec, sink)?, spec.stdin() || spec.tty());
+    let mut command = engine.command(&["start", "--attach"]);
+    if has_input {
+        command.args(["--interactive", engine.no_detach_keys()]).stdin(theirs.input);
     }
-    if !launch.attachments.is_empty() {
-        network::attach(&pod.folder, launch, namespace_of(&engine.inspect("container", &container).await?)).await?;
-    }
-
-    let mut attached = engine
-        .command(&["start", "--attach", &container])
-        .stdout(sink.try_clone()?)
-        .stderr(sink.try_clone()?)
-        .spawn()?;
+    let mut attached = command.arg(&container).stdout(theirs.output).stderr(theirs.errors).spawn()?;
+    drop(command);
     let seen = loop {
         let gave_up = attached.try_wait()?.is_some();
         let seen = engine.inspect("container", &container).await?;
@@ -123,6 +125,25 @@ async fn start(
         }
         sleep(POLL_START).await;
     };
+    // The starter holds its program back until it has its variables, so that starts with all its networks.
+    if let Some(namespace) = namespace_of(&seen) {
+        network::attach(&pod.folder, launch, Some(namespace)).await?;
+    }
+    tokio::spawn(async move {
+        feed.send(&variables).await;
+        // What is in the pipe would be lost if that were closed before the starter has opened it.
+        std::future::pending::<()>().await
+    });
+    let inside = Inside {
+        namespace: namespace_of(&seen).and_then(|path| File::open(path).ok()),
+        container: Some((container.clone(), program::folder(&spec, image))),
+        input: has_input.then_some(input),
+        engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
+    };
+    // Without its namespace, a port would be looked for on the node.
+    if inside.namespace.is_some() {
+        door::open(pod, inside).ok();
+    }
     let published = |port: &Port| {
         let external =
             seen["NetworkSettings"]["Ports"][format!("{}/tcp", port.container)][0]["HostPort"].as_str()?.parse().ok();

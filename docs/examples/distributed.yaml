@@ -1,0 +1,33 @@
+# Four nodes' worth of torchrun, which finds all that it needs in its environment.
+kind: Distributed
+name: pretrain
+spec:
+  distributedFramework: PyTorch
+  numWorkers: 4
+  image: nvcr.io/nvidia/pytorch:25.06-py3
+  command: torchrun train.py
+  compute: {gpuDevicesRequest: 8, largeShmRequest: true}
+  restartPolicy: OnFailure
+  terminationGracePeriodSeconds: 120
+---
+# It starts with two workers, grows into idle GPUs, and gives them back when they are wanted.
+kind: Distributed
+name: elastic
+spec:
+  distributedFramework: PyTorch
+  minReplicas: 2
+  maxReplicas: 8
+  image: nvcr.io/nvidia/pytorch:25.06-py3
+  command: torchrun train.py
+  compute: {gpuDevicesRequest: 1}
+---
+# The master is the launcher. The workers need no command and no SSH server.
+kind: Distributed
+name: all-reduce
+spec:
+  distributedFramework: MPI
+  numWorkers: 2
+  image: nvcr.io/nvidia/pytorch:25.06-py3
+  compute: {gpuDevicesRequest: 8}
+masterSpec:
+  command: mpirun all_reduce_perf_mpi -b 1G -e 8G -f 2

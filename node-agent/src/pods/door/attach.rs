@@ -1,0 +1,53 @@
+//! A visitor at the pod's own program. Leaving ends nothing: its input stays open for the next.
+
+use std::{fs::File, io::Write, time::Duration};
+
+use allot_bus_schemas::{Chunk, Open};
+use allot_client::tunnel::{read_message, write_message};
+use tokio::{net::UnixStream, task::spawn_blocking, time::sleep};
+
+use super::Inside;
+use crate::pods::{console::resize, output, shepherd::Pod};
+
+const POLL: Duration = Duration::from_millis(10);
+
+pub async fn run(pod: &Pod, inside: &Inside, open: &Open, visitor: UnixStream) {
+    let ((mut from, mut to), _stay) = (visitor.into_split(), pod.visitors.subscribe());
+    let input = async {
+        let mut chunk = Chunk { resized: open.terminal.clone(), ..Chunk::default() };
+        loop {
+            if let Some(input) = &inside.input {
+                chunk.resized.iter().for_each(|size| resize(input, size, inside.engine));
+                let mut input = File::from(input.try_clone().ok()?);
+                spawn_blocking(move || input.write_all(&chunk.data)).await.ok();
+            }
+            chunk = read_message(&mut from).await.ok()??;
+        }
+    };
+    let output = async {
+        let path = pod.folder.path();
+        let mut offset = if open.from_start { 0 } else { output::start_of_tail(path, 1).ok()? };
+        loop {
+            // Before the output, or its last bytes could be missed.
+            let exit = pod.folder.exit();
+            let (start, data) = output::read(path, offset).ok()?;
+            offset = start + data.len() as u64;
+            match exit {
+                _ if !data.is_empty() => write_message(&mut to, &Chunk { data, ..Chunk::default() }).await.ok()?,
+                Some(exit) => {
+                    return write_message(
+                        &mut to,
+                        &Chunk { exit_code: exit.end.exit_code.or(Some(1)), ..Chunk::default() },
+                    )
+                    .await
+                    .ok();
+                }
+                None => sleep(POLL).await,
+            }
+        }
+    };
+    let _: Option<()> = tokio::select! {
+        ended = input => ended,
+        ended = output => ended,
+    };
+}

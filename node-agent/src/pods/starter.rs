@@ -1,0 +1,88 @@
+//! The folder that a container sees as `/.allot`: the starter, the pipes that carry its variables, and MPI's files.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+};
+
+use nix::{sys::stat::Mode, unistd::mkfifo};
+use tokio::{io::AsyncWriteExt, net::unix::pipe};
+
+use super::{environment::Variables, gang::Peers, launch::Launch, shepherd::Pod};
+
+const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/starter"));
+
+/// In the run's folder.
+pub const FOLDER: &str = "start";
+pub const IN_CONTAINER: &str = "/.allot";
+
+/// As the pod sees it.
+pub fn path(pod: &Pod, name: &str) -> String {
+    let folder = if pod.launch.engine.is_some() { IN_CONTAINER.into() } else { pod.folder.path().join(FOLDER) };
+    folder.join(name).to_string_lossy().into_owned()
+}
+
+fn open_to_all(path: &Path) -> std::io::Result<()> {
+    fs::set_permissions(path, PermissionsExt::from_mode(0o755))
+}
+
+pub fn install(pod: &Pod) -> anyhow::Result<PathBuf> {
+    let folder = pod.folder.path().join(FOLDER);
+    fs::create_dir(&folder).and_then(|()| open_to_all(&folder))?;
+    let write = |name, bytes: &[u8]| fs::write(folder.join(name), bytes).and_then(|()| open_to_all(&folder.join(name)));
+    write("starter", PROGRAM)?;
+    if let Some(peers) = Peers::of(&pod.launch).filter(Peers::is_mpi) {
+        symlink("starter", folder.join("gang-shell"))?;
+        write("hostfile", peers.host_file().as_bytes())?;
+        write("peers", peers.address_file().as_bytes())?;
+    }
+    Ok(folder)
+}
+
+/// What an MPI worker runs, given what it would otherwise.
+pub fn around(pod: &Pod, program: Vec<String>) -> Vec<String> {
+    let is_worker = |launch: &Launch| Peers::of(launch).is_some_and(|peers| peers.is_mpi() && peers.rank() > 0);
+    match &pod.launch.assignment.gang {
+        Some(gang) if is_worker(&pod.launch) => {
+            [vec![path(pod, "starter"), "await-launcher".into()], if gang.only_waits { Vec::new() } else { program }]
+                .concat()
+        }
+        _ => program,
+    }
+}
+
+/// Variables reach the starter by a pipe, so the engine never sees or stores them. It waits until they have.
+pub struct Feed {
+    file: PathBuf,
+    pipe: pipe::Sender,
+}
+
+impl Feed {
+    pub fn new(pod: &Pod) -> anyhow::Result<Self> {
+        let file = pod.folder.path().join(FOLDER).join(uuid::Uuid::new_v4().to_string());
+        mkfifo(&file, Mode::empty())?;
+        open_to_all(&file)?;
+        Ok(Self { pipe: pipe::OpenOptions::new().read_write(true).open_sender(&file)?, file })
+    }
+
+    /// The starter's words before the folder and the program.
+    pub fn words(&self, mode: &str) -> [String; 2] {
+        [mode.into(), format!("{IN_CONTAINER}/{}", self.file.file_name().unwrap_or_default().display())]
+    }
+
+    pub async fn send(&mut self, variables: &Variables) {
+        let entries = variables.iter().flat_map(|(name, value)| [name.as_bytes(), b"=", value, b"\0"].concat());
+        self.pipe.write_all(&entries.chain([0]).collect::<Vec<_>>()).await.ok();
+    }
+
+    pub fn hang_up(&self) {
+        self.pipe.try_write(&[1]).ok();
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        fs::remove_file(&self.file).ok();
+    }
+}

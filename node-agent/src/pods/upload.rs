@@ -1,0 +1,130 @@
+//! Unpacking the folder that a pod starts in.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, lchown},
+    path::{Component, Path},
+};
+
+use allot_bus_schemas::PosixUser;
+use anyhow::{Context, ensure};
+use flate2::read::GzDecoder;
+use sha2::{Digest, Sha256};
+use tar::EntryType;
+
+use super::shepherd::Pod;
+
+/// In the run's folder. A host process without a working directory starts there in any case.
+pub const FOLDER: &str = "work";
+pub const IN_CONTAINER: &str = "/upload";
+
+const MOST_BYTES: u64 = 1 << 30;
+const MOST_ENTRIES: usize = 100_000;
+
+/// As the pod sees it.
+pub fn path(pod: &Pod) -> String {
+    if pod.launch.engine.is_some() {
+        IN_CONTAINER.into()
+    } else {
+        pod.folder.path().join(FOLDER).to_string_lossy().into_owned()
+    }
+}
+
+pub fn unpack(pod: &Pod, archive: Vec<u8>) -> anyhow::Result<()> {
+    let (launch, Some(upload)) = (&pod.launch, pod.launch.spec().upload) else { return Ok(()) };
+    ensure!(
+        hex::encode(Sha256::digest(&archive)) == upload.sha256,
+        "its upload is damaged; submit it again with --upload"
+    );
+    let is_contained = launch.engine.is_some();
+    let switches = launch.switch_user || (is_contained && nix::unistd::geteuid().is_root());
+    let owner = if switches { launch.user() } else { PosixUser::default() };
+    // The user of an image is not known here. The run's folder keeps out those of the node.
+    let is_for_anyone = is_contained && owner.uid.is_none();
+    extract(&archive, &pod.folder.path().join(FOLDER), &owner, is_for_anyone).context("cannot unpack its upload")
+}
+
+/// It may be done as root, so every entry must lie in a folder that the archive itself has made.
+fn extract(archive: &[u8], root: &Path, owner: &PosixUser, is_for_anyone: bool) -> anyhow::Result<()> {
+    let settle = |path: &Path, mode: u32| {
+        fs::set_permissions(
+            path,
+            PermissionsExt::from_mode(if is_for_anyone {
+                mode | 0o666 | ((mode & 0o100) / 0o100 * 0o111)
+            } else {
+                mode
+            }),
+        )
+    };
+    fs::create_dir(root).and_then(|()| settle(root, 0o700))?;
+    let (mut folders, mut bytes) = (std::collections::BTreeSet::from([root.to_owned()]), 0_u64);
+    // The limit also holds for long names and other headers, which are read whole.
+    let mut entries = tar::Archive::new(std::io::Read::take(GzDecoder::new(archive), MOST_BYTES + (1 << 27)));
+    for (count, entry) in entries.entries()?.enumerate() {
+        let mut entry = entry?;
+        let (name, mode) = (entry.path()?.into_owned(), entry.header().mode()? & 0o755);
+        let path = root.join(&name);
+        bytes = bytes.saturating_add(entry.size());
+        ensure!(count < MOST_ENTRIES && bytes <= MOST_BYTES, "it has over 100,000 files or 1 GiB");
+        let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_plain && path.parent().is_some_and(|parent| folders.contains(parent)), "{name:?} lies outside it");
+        match entry.header().entry_type() {
+            EntryType::Directory => {
+                fs::create_dir(&path).and_then(|()| settle(&path, mode | 0o700))?;
+                folders.insert(path.clone());
+            }
+            EntryType::Regular => std::io::copy(&mut entry, &mut fs::File::create_new(&path)?)
+                .and_then(|_| settle(&path, mode | 0o600))?,
+            EntryType::Symlink => std::os::unix::fs::symlink(entry.link_name()?.unwrap_or_default(), &path)?,
+            _ => anyhow::bail!("{name:?} is no file, folder or symbolic link"),
+        }
+        lchown(&path, owner.uid, owner.gid)?;
+    }
+    // Last, so that its owner cannot change what is in it meanwhile.
+    Ok(lchown(root, owner.uid, owner.gid)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use flate2::{Compression, write::GzEncoder};
+
+    use super::*;
+
+    fn archive(entries: &[(&str, EntryType, &str)]) -> Vec<u8> {
+        let mut builder = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
+        for (name, kind, target) in entries {
+            let mut header = tar::Header::new_old();
+            header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+            header.set_link_name_literal(target).unwrap();
+            header.set_entry_type(*kind);
+            header.set_mode(0o6755);
+            header.set_size(0);
+            header.set_cksum();
+            builder.append(&header, &[][..]).unwrap();
+        }
+        builder.into_inner().unwrap().finish().unwrap()
+    }
+
+    #[test]
+    fn nothing_is_written_outside_the_folder_or_with_special_modes() {
+        let outside = tempfile::tempdir().unwrap();
+        let (place, file) = (outside.path().to_str().unwrap(), format!("{}/escaped", outside.path().display()));
+        let unpack = |entries: &[_]| {
+            let root = tempfile::tempdir_in(outside.path()).unwrap();
+            let work = root.path().join("work");
+            extract(&archive(entries), &work, &PosixUser::default(), false)
+                .map(|()| fs::metadata(work.join("a")).unwrap().permissions().mode())
+        };
+        for entries in [
+            &[("../../escaped", EntryType::Regular, "")][..],
+            &[(&file, EntryType::Regular, "")],
+            &[("a", EntryType::Symlink, place), ("a/escaped", EntryType::Regular, "")],
+            &[("a", EntryType::Symlink, &file), ("a", EntryType::Regular, "")],
+            &[("a", EntryType::Link, "/etc/passwd")],
+            &[("a", EntryType::Char, "")],
+        ] {
+            assert!(unpack(entries).is_err() && !Path::new(&file).exists(), "{entries:?}");
+        }
+        assert_eq!(unpack(&[("a", EntryType::Regular, "")]).unwrap() & 0o7777, 0o755);
+    }
+}

@@ -1,0 +1,200 @@
+//! The real things: JupyterLab, torchrun, Open MPI, gRPC and a language model. `.ci/frameworks` installs and runs them.
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use super::{
+    gangs::NEEDS,
+    machine::{IMAGE, Machine, PODMAN, on_a_machine},
+};
+use crate::system::{
+    browser::Browser,
+    cluster::{Cluster, column, text, wait_for, wait_until},
+    kinds::{under_load, web},
+};
+
+fn path_of(relative: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(relative).canonicalize().expect("run .ci/frameworks")
+}
+
+fn prefix() -> String {
+    path_of("target/frameworks").display().to_string()
+}
+
+fn programs() -> String {
+    path_of("tests/programs").display().to_string()
+}
+
+/// The test is given the flags of a container that has the frameworks, starts among the programs, and has `/out` to write in.
+fn on_two_nodes(test: impl FnOnce(&Machine, &str) + Send) {
+    on_a_machine(&[PODMAN.as_slice(), &NEEDS].concat(), |machine| {
+        machine.sh("mkdir -p image/lib64 image/usr/bin; ln -s /bin/env image/usr/bin; cp -L /lib64/ld-linux* image/lib64
+                    for name in c m dl pthread rt util resolv; do cp -L --parents /lib/*-linux-gnu/lib$name.so.? image; done");
+        machine.add_image("podman");
+        let (prefix, out) = (prefix(), machine.path("out").display().to_string());
+        let _agents = machine.two_nodes(&format!(
+            "--allow host-path-read:{prefix},host-path:{out} --storage-class homes={out}/../homes"
+        ));
+        let mounts = format!("--host-path path={prefix},mount={prefix} --host-path path={out},mount=/out,readwrite");
+        test(
+            machine,
+            &format!(
+                "-i {IMAGE} {mounts} --upload {} -e PATH={prefix}/bin:/bin -e USER=researcher --create-home-dir",
+                programs()
+            ),
+        );
+    });
+}
+
+#[track_caller]
+fn line_with(machine: &Machine, workload: &str, wanted: &str) -> String {
+    wait_for(&format!("{wanted:?} from {workload}"), || {
+        let (output, name) =
+            (text(&machine.cluster.run(&format!("workload logs {workload}")).stdout), workload.split(' ').next());
+        assert_ne!(machine.cluster.ask(&format!("workload describe {}", name?))["phase"], "Failed", "{output}");
+        output.lines().find(|line| line.contains(wanted)).map(str::to_owned)
+    })
+}
+
+#[test]
+#[ignore = "heavy"]
+fn torchrun_is_preempted_saves_a_checkpoint_resumes_and_finishes() {
+    on_two_nodes(|machine, container| {
+        let cluster = &machine.cluster;
+        cluster.ask(&format!("training pytorch submit fit --workers 1 -g 1 {container} -c -- torchrun train.py /out"));
+        let starts = ["fit", "fit --pod 1"].map(|pod| line_with(machine, pod, "starts at"));
+        assert_eq!(starts, ["rank 0 of 2 on n1 starts at step 0", "rank 1 of 2 on n2 starts at step 0"]);
+        line_with(machine, "fit", "at step 100");
+
+        machine.complete(&format!("urgent -g 1 --priority medium -i {IMAGE}"), "true");
+        let step = line_with(machine, "fit --attempt 1", "stopped at step").split(' ').nth(3).unwrap().to_owned();
+        assert!(line_with(machine, "fit --attempt 2", "starts at").ends_with(&format!("starts at step {step}")));
+        cluster.touch("out/enough");
+        assert_eq!(machine.finish("fit", "Completed")["preemptions"], 1);
+        assert!(line_with(machine, "fit --pod 1", "finished").ends_with("3.00x + 1.00"));
+    });
+}
+
+#[test]
+#[ignore = "heavy"]
+fn elastic_torchrun_grows_and_shrinks_within_one_attempt() {
+    on_two_nodes(|machine, container| {
+        let cluster = &machine.cluster;
+        cluster.ask("node cordon n2");
+        let elastic = "--no-master --min-replicas 1 --max-replicas 2 -g 1";
+        cluster.ask(&format!("training pytorch submit fit {elastic} {container} -c -- torchrun train.py /out"));
+        line_with(machine, "fit", "rank 0 of 1");
+        cluster.ask("node uncordon n2");
+        line_with(machine, "fit --pod 1", "of 2 on n2");
+        cluster.ask("node drain n2");
+        wait_until("it to go on alone", || cluster.print("workload logs fit").matches("rank 0 of 1").count() >= 2);
+        cluster.touch("out/enough");
+        assert_eq!(column(&machine.finish("fit", "Completed")["pods"], "attempt"), ["1"]);
+    });
+}
+
+#[test]
+#[ignore = "heavy"]
+fn open_mpi_runs_across_containers_and_across_host_processes() {
+    let expected = "ring-1 ring-1 ring-2 ring-2 1000000";
+    on_two_nodes(|machine, container| {
+        machine.cluster.ask(&format!(
+            "training mpi submit ring --workers 2 --slots-per-worker 2 -g 1 {container} -c -- mpirun python ring.py"
+        ));
+        assert_eq!(column(&machine.finish("ring", "Completed")["pods"], "node")[1..], ["n1", "n2"]);
+        assert_eq!(line_with(machine, "ring", "ring-1"), expected);
+    });
+    let flags = format!(
+        "--workers 2 --slots-per-worker 2 --upload {} -e PATH={}/bin:/usr/bin:/bin --create-home-dir",
+        programs(),
+        prefix()
+    );
+    let printed =
+        Cluster::start("--nodes 2").print(&format!("training mpi submit ring {flags} --wait -- mpirun python ring.py"));
+    assert!(printed.contains(expected), "{printed}");
+}
+
+/// It starts a kernel, runs the code there over a WebSocket, and shows what that prints in the page.
+const RUN_IN_KERNEL: &str = r#"fetch('/api/kernels', {method: 'POST', headers: {'X-XSRFToken': document.cookie.match(/_xsrf=([^;]+)/)[1]}})
+    .then(reply => reply.json()).then(kernel => {
+        const socket = new WebSocket(`ws://${location.host}/api/kernels/${kernel.id}/channels`);
+        const header = {msg_id: 'm', msg_type: 'execute_request', session: 's', username: '', version: '5.3'};
+        socket.onopen = () => socket.send(JSON.stringify({header, parent_header: {}, metadata: {}, channel: 'shell', content: {code: CODE, silent: false}}));
+        socket.onmessage = event => { const text = JSON.parse(event.data).content.text; if (text) document.body.innerText = text; };
+    })"#;
+
+#[test]
+#[ignore = "heavy"]
+fn jupyterlab_runs_code_in_a_browser_and_keeps_its_volume_through_a_suspension() {
+    on_two_nodes(|machine, container| {
+        let (cluster, browser) = (&machine.cluster, Browser::start());
+        let home = "--new-pvc claimname=home,storageclass=homes,path=/notes --readiness-probe 8888";
+        cluster.ask(&format!("workspace submit lab --template jupyter --preemptible {container} {home}"));
+        for (code, expected) in [
+            ("open('/notes/n', 'w').write('6*7'); print('saved', 1 + 1)", "saved 2"),
+            ("print('read', eval(open('/notes/n').read()))", "read 42"),
+        ] {
+            let url = cluster.reach("Running", "lab")["url"].take();
+            assert_eq!(web::status(&format!("{}api/kernels", url.as_str().unwrap()), &[]), 401);
+            browser.open(cluster.ask("workspace open lab")["url"].as_str().unwrap());
+            browser.wait_for_text("Notebook");
+            browser.evaluate(&RUN_IN_KERNEL.replace("CODE", &format!("{code:?}"))).unwrap();
+            browser.wait_for_text(expected);
+            cluster.ask("workspace suspend lab");
+            cluster.reach("Stopped", "lab");
+            cluster.ask("workspace resume lab");
+        }
+    });
+}
+
+#[test]
+#[ignore = "heavy"]
+fn a_language_model_answers_every_request_through_an_update_and_a_scale_down() {
+    let (cluster, prefix) = (Cluster::start("--nodes 2"), prefix());
+    let flags = "-g 1 --preemptibility preemptible --serving-port 8000 --replicas 2 -e VERSION=1 -e HF_HUB_OFFLINE=1 -e USER=server --create-home-dir";
+    let view = cluster
+        .ask(&format!("inference submit chat {flags} -- {prefix}/bin/python {}/model.py {prefix}/model", programs()));
+    let (url, token) = (view["url"].as_str().unwrap(), cluster.bearer());
+    let settle_at = |names: &[&str]| {
+        wait_until("its replicas", || {
+            let pods = cluster.ask("inference describe chat")["pods"].take();
+            column(&pods, "name") == names && column(&pods, "phase").iter().all(|phase| phase == "Running")
+        })
+    };
+    settle_at(&["chat-0", "chat-1"]);
+    let ask = || {
+        let mut reply = web::send("POST", url, &[("authorization", &token)], b"The capital of France is");
+        assert!(reply.body_mut().read_to_string().unwrap().contains("Paris"));
+        web::header(&reply, "version").concat()
+    };
+    let versions = under_load(ask, || {
+        cluster.ask("inference update chat -e VERSION=2");
+        settle_at(&["chat-2", "chat-3"]);
+        cluster.ask("inference update chat --replicas 1");
+        settle_at(&["chat-2"]);
+    });
+    assert_eq!(versions, BTreeSet::from(["1".into(), "2".into()]));
+    let traffic = cluster.ask("inference describe chat")["traffic"].take();
+    assert!(traffic["failures"] == 0 && traffic["requests"].as_u64() > Some(10), "{traffic}");
+}
+
+#[test]
+#[ignore = "heavy"]
+fn grpc_streams_both_ways_and_keeps_its_status() {
+    let (cluster, python, program) =
+        (Cluster::start("--nodes 1"), format!("{}/bin/python", prefix()), format!("{}/shout.py", programs()));
+    cluster.ask(&format!("inference submit voice --serving-port container=9000,protocol=grpc -- {python} {program}"));
+    let call = |token: &str| {
+        text(
+            &Command::new(&python)
+                .args([&program, cluster.url().trim_start_matches("http://"), token])
+                .output()
+                .unwrap()
+                .stdout,
+        )
+    };
+    assert_eq!([call(&cluster.bearer()), call("none")], ["ONE\nTWO\nOUT_OF_RANGE\n", "UNAUTHENTICATED\n"]);
+}

@@ -1,0 +1,98 @@
+//! The command tree, and the examples of the manual.
+
+use std::{fs, path::Path};
+
+use serde_json::json;
+
+use crate::system::cluster::{Cluster, column};
+
+#[test]
+fn every_example_manifest_applies_and_runs_and_applying_it_again_changes_nothing() {
+    let cluster = Cluster::start("--nodes 12 --hollow");
+    cluster.ask("credential create ngc --scope project/default --from-literal key=k");
+    cluster.ask("credential create nvcr --scope project/default --type registry --from-literal url=nvcr.io --from-literal username=u --from-literal password=p");
+    for name in ["workspace", "sweep", "inference", "distributed"] {
+        let example =
+            fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/examples/{name}.yaml")))
+                .unwrap();
+        for name in column(&cluster.apply(&example), "name") {
+            cluster.reach(if name == "compare" { "Pending" } else { "Running" }, &name);
+        }
+        assert!(column(&cluster.apply(&example), "result").iter().all(|result| result == "unchanged"), "{name}");
+    }
+    for (template, port) in [("jupyter", "8888"), ("vscode", "8080"), ("tensorboard", "6006")] {
+        let view = cluster.ask(&format!("workspace submit {template} --template {template} --preemptible"));
+        assert!(
+            view["urls"][port]
+                .as_str()
+                .unwrap()
+                .starts_with(&format!("http://{template}-{port}-{}.localhost:", view["id"]))
+        );
+    }
+}
+
+#[test]
+fn every_command_of_a_workload_has_an_example_and_is_completed() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let (completions, mut lines) = (
+        cluster.print("completion bash"),
+        ["workspace", "training", "inference", "workload", "cp"].map(String::from).to_vec(),
+    );
+    while let Some(line) = lines.pop() {
+        let help = cluster.print(&format!("{line} --help"));
+        assert!(help.contains("\nExample"), "{line}");
+        assert!(completions.contains(&format!("{})", line.rsplit(' ').next().unwrap())), "{line}");
+        let verbs = help.split_once("Commands:\n").map_or("", |(_, rest)| rest.split("\n\n").next().unwrap());
+        let verbs = verbs
+            .lines()
+            .filter_map(|own| own.strip_prefix("  ")?.split(' ').next())
+            .filter(|verb| !["", "help"].contains(verb));
+        lines.extend(verbs.map(|verb| format!("{line} {verb}")));
+    }
+    assert!(completions.contains("--master-command") && cluster.print("completion zsh").contains("--serving-port"));
+}
+
+#[test]
+fn the_chosen_project_and_a_prefix_stand_in_for_flags() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    cluster.ask("project create vision");
+    assert_eq!(cluster.refusal("project set absent").0, "not-found");
+    cluster.ask("project set vision");
+    let line = format!("training standard submit --name-prefix try --command-id {} -- true", uuid::Uuid::now_v7());
+    let (first, again) = (cluster.ask(&line), cluster.ask(&line));
+    assert!(
+        first["name"].as_str().unwrap().starts_with("try-")
+            && first["name"] == again["name"]
+            && first["project"] == "vision"
+    );
+    assert_eq!(
+        (cluster.ask("workload list").as_array().unwrap().len(), cluster.ask("workload list -p default")),
+        (1, json!([]))
+    );
+}
+
+#[test]
+fn what_cannot_work_is_refused_with_its_field() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    for (line, field) in [
+        ("inference submit --min-replicas 0", "spec.servingPort"),
+        ("inference submit --serving-port 80 --max-replicas 3", "spec.autoscaling.metric"),
+        ("inference submit --serving-port 80 --metric latency", "spec.autoscaling.metricThreshold"),
+        ("inference submit --serving-port 70000", "spec.servingPort.container"),
+        (
+            "inference submit --serving-port container=80,authorization-type=public,authorized-users=ann",
+            "spec.servingPort.authorizationType",
+        ),
+        ("inference submit --replicas 1001", "spec.autoscaling.maxReplicas"),
+        ("training submit --runs 0", "spec.completions"),
+        ("training submit --runs 10001", "spec.completions"),
+        ("training submit --runs 2 --restart-policy Always", "spec.restartPolicy"),
+        ("training submit --runs 2 -i x --port container=80,external=30080", "spec.ports"),
+        ("training submit --time-limit 0", "spec.timeLimitSeconds"),
+        ("mpi submit --clean-pod-policy None", "spec.cleanPodPolicy"),
+        ("mpi submit --workers 3000", "spec.numWorkers"),
+    ] {
+        let (_, message) = cluster.refusal(&format!("{line} -- true"));
+        assert!(message.starts_with(&format!("{field}: ")), "{line}: {message}");
+    }
+}
