@@ -271,6 +271,10 @@ impl Oracle {
 
 fn check_gang_is_whole(state: &State, workload: &Workload) {
     let shape = workload.shape();
+    if workload.stage == Stage::Supervising {
+        assert!(workload.pods.is_empty() && workload.room.is_none());
+        return assert_eq!(workload.has_live_pods(), state.members(workload).any(|member| member.has_live_pods()));
+    }
     if workload.stage != Stage::Placed {
         return assert!(!workload.has_live_pods() && workload.room.is_none());
     }
