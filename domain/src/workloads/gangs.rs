@@ -74,7 +74,7 @@ pub(super) fn require_network(needs: &mut Needs, specs: [Option<&WorkloadSpec>; 
     let has_own = pods > 1 && (has_networks || !apart.is_empty());
     if has_own && on_nodes.iter().any(|spec| !spec.image.is_empty() || !apart.is_empty()) {
         let problem = "its pods could not reach each other; put all of them on the host's network, or none";
-        return Err(Refusal::invalid(problem).within("security.hostNetwork"));
+        return Err(incomplete(problem).within("security.hostNetwork"));
     }
     if has_own || specs[0].is_some_and(|spec| lists_peers(spec.distributed_framework())) {
         check_count(pods as usize, MOST_ACQUAINTED, "pods that each know the others")

@@ -89,6 +89,7 @@ fn normalise_port(port: &mut ServingPort) -> Result<(), Refusal> {
 
 /// The initial and activation replicas stay unstated, so that they follow the bounds through an update.
 fn normalise_scaling(own: &mut Autoscaling) -> Result<(), Refusal> {
+    let has_most = own.max_replicas.is_some();
     let least = *own.min_replicas.get_or_insert(1);
     let most = *own.max_replicas.get_or_insert(least.max(1));
     check_count(most as usize, MOST_REPLICAS, "replicas").map_err(|refusal| refusal.within("maxReplicas"))?;
@@ -99,14 +100,13 @@ fn normalise_scaling(own: &mut Autoscaling) -> Result<(), Refusal> {
         own.metric_threshold_percentage.get_or_insert(USUAL_PERCENTAGE);
     }
     let delay = *own.scale_down_delay_seconds.get_or_insert(USUAL_SCALE_DOWN_DELAY_SECONDS);
+    let beyond_most = [
+        (own.initial_replicas() > most, "initialReplicas", "give at most maxReplicas"),
+        (own.activation_replicas() > most, "activationReplicas", "give from 1 to maxReplicas"),
+    ];
     let wrong = [
         (most == 0 || most < least, "maxReplicas", "give at least 1, and at least minReplicas"),
-        (own.initial_replicas() > most, "initialReplicas", "give at most maxReplicas"),
-        (
-            own.activation_replicas.is_some_and(|count| count == 0 || count > most),
-            "activationReplicas",
-            "give from 1 to maxReplicas",
-        ),
+        (own.activation_replicas == Some(0), "activationReplicas", "give from 1 to maxReplicas"),
         (own.metric_threshold == Some(0), "metricThreshold", "give a number from 1"),
         (
             own.metric_threshold_percentage.is_some_and(|share| !(1.0..=100.0).contains(&share)),
@@ -128,7 +128,8 @@ fn normalise_scaling(own: &mut Autoscaling) -> Result<(), Refusal> {
             "give the most that one replica should have of the metric",
         ),
     ];
-    check_faults(&wrong, &lacking)
+    check_faults(&wrong, &[])?;
+    check_faults(if has_most { &beyond_most } else { &[] }, &[&beyond_most[..], &lacking].concat())
 }
 
 /// No role lets anyone in: a notebook is as good as a shell, and only its owner knows who should have that.
