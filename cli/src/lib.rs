@@ -57,6 +57,7 @@ fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Re
             let runtime = runtime()?;
             let outcome = runtime.block_on(dispatch(noun, session, output));
             runtime.block_on(record_export(session, matches));
+            runtime.block_on(session.close());
             // A download or a renewal that is still under way must not hold up the exit.
             runtime.shutdown_background();
             outcome

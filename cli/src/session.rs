@@ -70,6 +70,12 @@ impl Session {
         self.client.get_or_try_init(connect).await
     }
 
+    pub async fn close(&self) {
+        if let Some(client) = self.client.get() {
+            client.close_tunnels().await;
+        }
+    }
+
     /// It has asked the cluster something, and changed nothing.
     pub fn has_only_read(&self) -> bool {
         self.client.initialized() && self.sent.get() == 0

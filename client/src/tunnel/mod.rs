@@ -12,6 +12,7 @@ use std::{
     io,
     sync::{Arc, OnceLock},
     task::Poll,
+    time::Duration,
 };
 
 use allot_bus_schemas::{self as schemas, Connect, Open, Refusal, TunnelReply, limits::MIB, question};
@@ -19,6 +20,7 @@ use prost::Message;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split},
     sync::{mpsc, oneshot},
+    time::timeout,
 };
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use yamux::{Config, Connection, Mode};
@@ -31,6 +33,7 @@ pub const MOST_STREAMS: usize = 1_024;
 /// Each stream may have 256 KiB in flight, and busy ones share the rest of this.
 const WINDOWS_BYTES: usize = MOST_STREAMS * 256 * 1024 + 16 * MIB;
 const MESSAGE_BYTES: usize = MIB;
+const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
 
 pub type Stream = Compat<yamux::Stream>;
 
@@ -57,8 +60,25 @@ impl Client {
         let ((openings, asked), failure) = (mpsc::channel(MOST_STREAMS), Arc::new(OnceLock::new()));
         let tunnel = Tunnel { terms: Arc::new(terms), openings, failure: failure.clone() };
         tokio::spawn(open_streams(Connection::new(pipe.compat(), config(), Mode::Client), asked));
-        tokio::spawn(link.run(std::future::pending(), move |refusal| drop(failure.set(refusal))));
+        let mut closing = self.closing.subscribe();
+        tokio::spawn(async move {
+            let closed = async {
+                closing.changed().await.ok();
+                Refusal::conflict("the tunnel has been closed")
+            };
+            link.run(closed, |refusal| drop(failure.set(refusal))).await;
+        });
         Ok(tunnel)
+    }
+
+    /// For a program that is about to exit. An agent that is not told keeps what was started for another 30 seconds.
+    pub async fn close_tunnels(&self) {
+        self.closing.send_replace(());
+        let told = async {
+            self.closing.closed().await;
+            self.nats().flush().await
+        };
+        timeout(CLOSE_PATIENCE, told).await.ok();
     }
 }
 

@@ -102,12 +102,15 @@ fn cp_copies_files_and_folders_both_ways_as_cp_would() {
         "w:in/code other",
         "w:in/-renamed out",
         "w:in/code/. other",
+        "code/. w:contents",
+        "code/. w:contents",
+        "w:contents/. back",
     ] {
         cluster.print(&format!("cp {line}"));
     }
     sh(
         &cluster,
-        "for copy in in/code out/code other; do diff -r --no-dereference code $copy; done; cmp code/run out/-renamed",
+        "for copy in in/code out/code other contents back; do diff -r --no-dereference code $copy; done; cmp code/run out/-renamed",
     );
     assert_eq!(fs::metadata(cluster.path("other/run")).unwrap().permissions().mode() & 0o100, 0o100);
     for (line, cause) in [

@@ -17,9 +17,10 @@ use crate::{
     workloads::{Target, logs::pod_number},
 };
 
-/// Each is given a path. The second is also given the name of what is in the archive.
+/// Each is given a path. The second is also given the name of what is in the archive, or none for a folder's contents.
 const PACK: &str = r#"cd -- "$(dirname -- "$1")" && exec tar -cf - "./$(basename -- "$1")""#;
-const UNPACK: &str = r#"[ -d "$1" ] && exec tar -xof - -C "$1"
+const UNPACK: &str = r#"[ -n "$2" ] || [ -d "$1" ] || mkdir -- "$1" || exit
+[ -d "$1" ] && exec tar -xof - -C "$1"
 case $1 in */) echo "$1 is no folder" >&2; exit 1;; esac
 draft=$(mktemp -d "$(dirname -- "$1")/.allot-cp-XXXXXX") || exit
 tar -xof - -C "$draft" && mv -f -- "$draft/$2" "$1"
@@ -28,7 +29,7 @@ status=$?; rm -rf -- "$draft"; exit $status"#;
 #[derive(Args)]
 #[command(
     after_help = "A path in the pod starts from its working directory. What is copied goes into TO if that is a folder, and \
-otherwise becomes TO.\n\nExamples:\n  allot cp src lab:/work\n  allot cp first:out/model.pt ."
+otherwise becomes TO. FOLDER/. is what is in that folder.\n\nExamples:\n  allot cp src lab:/work\n  allot cp first:out/model.pt ."
 )]
 pub struct Copy {
     /// PATH, or WORKLOAD:PATH
@@ -65,7 +66,7 @@ impl Copy {
             ["sh", "-c", if is_inward { UNPACK } else { PACK }, "cp", path].map(str::to_owned).into();
         if is_inward {
             fs::symlink_metadata(&local).with_context(|| format!("cannot read {}", local.display()))?;
-            command.push(name_of(&local)?.to_str().context("its name is not UTF-8; rename it")?.to_owned());
+            command.push(name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?.to_owned());
         }
         let pod = Pod { workload: Target { name: name.to_owned(), project: self.project.clone() }, pod: self.pod };
         let (tunnel, open) =
@@ -85,7 +86,7 @@ impl Copy {
             };
             (code, packing.await?)
         } else {
-            let wanted = Path::new(path).file_name().map(OsStr::to_owned);
+            let wanted = name_of(Path::new(path)).map(OsStr::to_owned);
             let unpacking = spawn_blocking(move || unpack(reader, wanted.as_deref(), &local));
             (
                 program::run(&tunnel, &open, chunks, pipe::Sender::from_owned_fd(writer.into())?, &mut complaint).await,
@@ -109,13 +110,14 @@ impl Copy {
     }
 }
 
-fn name_of(path: &Path) -> anyhow::Result<std::ffi::OsString> {
-    let whole = if path.file_name().is_some() { path.to_owned() } else { fs::canonicalize(path)? };
-    Ok(whole.file_name().context("give a folder other than /")?.to_owned())
+/// `FOLDER/.` has none: it stands for what is in the folder.
+fn name_of(path: &Path) -> Option<&OsStr> {
+    let last = path.as_os_str().as_encoded_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    path.file_name().filter(|_| last != Some(b"."))
 }
 
 fn pack(path: &Path, to: impl io::Write) -> anyhow::Result<()> {
-    let (mut builder, name) = (tar::Builder::new(io::BufWriter::new(to)), name_of(path)?);
+    let (mut builder, name) = (tar::Builder::new(io::BufWriter::new(to)), name_of(path).unwrap_or_default());
     builder.follow_symlinks(false);
     builder.sparse(false);
     if path.is_dir() { builder.append_dir_all(name, path) } else { builder.append_path_with_name(path, name) }

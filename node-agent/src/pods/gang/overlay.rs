@@ -1,7 +1,7 @@
 //! A network of one gang's own, over VXLAN.
 //!
-//! Each pod has a VXLAN device with an id of its own, and is told the node and the id of each peer. So there is no bridge
-//! and no broadcast, nothing is shared between the pods of a node, and all of it goes with the pod's namespace.
+//! Each pod has a VXLAN device with an id of its own, and is told the node and the id of each peer. So there is no
+//! broadcast, nothing is shared between the pods of a node, and all of it goes with the pod's namespace.
 
 use std::{
     fs::File,
@@ -17,7 +17,10 @@ use anyhow::{Context, ensure};
 
 use crate::pods::{launch::Launch, network};
 
+/// A bridge with one port. Linux hands a packet for a peer on the same node straight to that peer's device, still with the
+/// sender's route, for which it is dropped there. A bridge takes the route off.
 pub const INTERFACE: &str = "gang0";
+const PORT: &str = "vxlan-gang";
 
 /// Not VXLAN's usual one, which another network on the node may have opened with other options.
 const UDP_PORT: u16 = 8471;
@@ -47,8 +50,7 @@ pub async fn join(launch: &Launch, gang: &Gang, namespace: &Path) -> anyhow::Res
     let node = gang.nodes.get(&index).context("its node has no address")?;
     // Made from the node's namespace, so that its socket stays there.
     let device = format!(
-        "link add {INTERFACE} address {} mtu {} netns {} type vxlan id {} local {node} dstport {UDP_PORT} nolearning\n",
-        hardware_address(index),
+        "link add {PORT} mtu {} netns {} type vxlan id {} local {node} dstport {UDP_PORT} nolearning\n",
         launch.mtu - OVERHEAD_BYTES,
         namespace.display(),
         id(gang, index),
@@ -59,7 +61,11 @@ pub async fn join(launch: &Launch, gang: &Gang, namespace: &Path) -> anyhow::Res
         tries += 1;
         tokio::time::sleep(TRY_AGAIN).await;
     }
-    let setup = format!("address add {}/16 dev {INTERFACE}\nlink set {INTERFACE} up\n", address(index));
+    let setup = format!(
+        "link add {INTERFACE} address {} up type bridge\nlink set {PORT} master {INTERFACE} up\naddress add {}/16 dev {INTERFACE}\n",
+        hardware_address(index),
+        address(index),
+    );
     network::within(File::open(namespace)?, move || run("ip", &setup)).await??;
     introduce(gang, index, namespace).await
 }
@@ -72,7 +78,7 @@ pub async fn introduce(gang: &Gang, own: u32, namespace: &Path) -> anyhow::Resul
         neighbours +=
             &format!("neighbour replace {} lladdr {hardware} dev {INTERFACE} nud permanent\n", address(*index));
         routes +=
-            &format!("fdb replace {hardware} dev {INTERFACE} self permanent dst {node} vni {}\n", id(gang, *index));
+            &format!("fdb replace {hardware} dev {PORT} self permanent dst {node} vni {}\n", id(gang, *index));
     }
     network::within(File::open(namespace)?, move || run("ip", &neighbours).and_then(|()| run("bridge", &routes)))
         .await?
