@@ -9,7 +9,10 @@ use allot_bus_schemas::{
 use async_nats::RequestErrorKind;
 use bytes::Bytes;
 use prost::Message;
-use tokio::{sync::watch, time::{Instant, sleep, timeout}};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
 
 use crate::{
     ConfigFile,
@@ -55,7 +58,13 @@ impl Client {
     pub async fn connect(file: impl Into<ConfigFile>) -> Result<Self, Refusal> {
         let file = file.into();
         let (login, cluster, keyring) = (file.config.login()?, file.config.cluster.clone(), Keyring::new(file));
-        Ok(Self { nats: connect(&keyring, CONNECT_PATIENCE).await?, login, keyring, cluster, closing: watch::Sender::new(()) })
+        Ok(Self {
+            nats: connect(&keyring, CONNECT_PATIENCE).await?,
+            login,
+            keyring,
+            cluster,
+            closing: watch::Sender::new(()),
+        })
     }
 
     /// The configuration's. Questions are about it; a command names its own.

@@ -26,7 +26,9 @@ class Handler(BaseHTTPRequestHandler):
         streamer = TextStreamer(tokenizer, skip_prompt=True)
         streamer.on_finalized_text = lambda text, **_: text and self.send_chunk(text.encode())
         with one_at_a_time:
-            model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=6, do_sample=False, streamer=streamer)
+            model.generate(
+                **tokenizer(prompt, return_tensors="pt"), max_new_tokens=6, do_sample=False, streamer=streamer
+            )
         self.send_chunk(b"")
 
     def send_chunk(self, data):

@@ -27,7 +27,9 @@ def call(address, token):
     words.put(b"one")
     method = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]).stream_stream("/Voice/Shout")
     try:
-        for answer in method(iter(words.get, None), metadata=[("allot-workload", "default/voice"), ("authorization", token)]):
+        for answer in method(
+            iter(words.get, None), metadata=[("allot-workload", "default/voice"), ("authorization", token)]
+        ):
             print(answer.decode())
             words.put(later.pop())
     except grpc.RpcError as error:

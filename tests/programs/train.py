@@ -40,5 +40,8 @@ while True:
 
 if rank == 0:
     torch.save((model.state_dict(), step), folder / "checkpoint")
-print(f"{'stopped' if flags[0] else 'finished'} at step {step} with {model.weight.item():.2f}x + {model.bias.item():.2f}")
+print(
+    f"{'stopped' if flags[0] else 'finished'} at step {step} with {model.weight.item():.2f}x + {model.bias.item():.2f}"
+)
 distributed.destroy_process_group()
+sys.exit(int(flags[0] > 0))

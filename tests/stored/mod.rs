@@ -116,6 +116,18 @@ async fn record_the_current_version() {
         cluster.ask(command);
         cluster.reach(phase, workload);
     }
+    for (command, phase, workload) in [
+        ("inference submit model --preemptibility preemptible --replicas 2 -- sleep 600", "Running", "model"),
+        ("inference update model -e VERSION=2", "Running", "model"),
+        ("training submit sweep --runs 2 -- sleep 1", "Running", "sweep"),
+        ("training submit next --after sweep -- sleep 600", "Running", "next"),
+    ] {
+        cluster.ask(command);
+        cluster.reach(phase, workload);
+    }
+    cluster.print("workload exec next -- true");
+    cluster.ask("inference submit idle --preemptibility preemptible --serving-port 80 --min-replicas 0 --scale-down-delay-seconds 0 -g 9 -- true");
+    crate::system::cluster::wait_until("scaling", || cluster.ask("inference describe idle")["members"]["wanted"] == 0);
     cluster.refusal("project delete owner");
     cluster.apply(
         "[{kind: Cluster, name: west}, {kind: Settings, restrictToCreator: true}, {kind: Role, name: r, permissionSets: [nodesReadAccess]},

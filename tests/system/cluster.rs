@@ -243,6 +243,10 @@ impl Drop for Cluster {
         self.stop(Signal::SIGTERM);
         if std::thread::panicking() {
             eprintln!("allot up said:\n{}", fs::read_to_string(self.path("up.log")).unwrap_or_default());
+            let tails =
+                "find . -path '*/pods/*' -name 'output*' -type f -size +0 | sort | tail -n 6 | xargs -r tail -v -n 20";
+            let done = Command::new("sh").args(["-c", tails]).current_dir(self.folder.path()).output();
+            eprintln!("{}", done.map(|done| text(&done.stdout)).unwrap_or_default());
         }
     }
 }

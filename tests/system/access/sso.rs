@@ -50,10 +50,14 @@ fn kim(teams: &[&str], uid: u32) -> Value {
 impl World {
     /// The group `vision` may run work in the project `default`.
     fn start(accounts: Value) -> Option<Self> {
+        Self::start_with("--nodes 1 --hollow", accounts)
+    }
+
+    fn start_with(flags: &str, accounts: Value) -> Option<Self> {
         if !tools::all_work("single sign-on", &["npm --version", browser::NEEDS]) {
             return None;
         }
-        let cluster = Cluster::start("--nodes 1 --hollow");
+        let cluster = Cluster::start(flags);
         let mut node = Command::new("node");
         node.arg(INSTALLED.join("provider.js")).arg(cluster.path("accounts.json"));
         let log = fs::File::create(cluster.path("provider.log")).unwrap();
@@ -164,6 +168,23 @@ fn a_machine_without_a_browser_signs_in_and_every_renewal_asks_the_provider_agai
     world.cluster.ask("identity-provider delete corp");
     assert_eq!(person.refusal("whoami").0, "unauthenticated");
     super::secrets::assert_nowhere(world.cluster, &[CLIENT_SECRET.into(), seed, "refresh-token:".into()]);
+}
+
+#[test]
+fn a_workspaces_url_leads_through_the_provider_and_back_and_lets_in_only_its_groups() {
+    let Some(world) = World::start_with("--nodes 1", json!({"kim": kim(&["vision"], 1042)})) else { return };
+    let (cluster, browser) = (&world.cluster, &world.browser);
+    let [open, closed] = ["vision", "speech"].map(|group| {
+        let flags = format!("--preemptible --external-url container=8888,authgroups={group} --readiness-probe 8888");
+        cluster.ask(&format!("workspace submit {group} {flags} -- {}", crate::system::kinds::python("server.py")));
+        cluster.reach("Running", group)["url"].as_str().unwrap().to_owned()
+    });
+    browser.open(&format!("{open}deep/page?x=1"));
+    browser.click("a[href='/sso/start']");
+    world.consent("kim");
+    assert!(browser.wait_for_text("vision-0").contains("/deep/page?x=1"));
+    browser.open(&closed);
+    browser.wait_for_text("open only to its creator");
 }
 
 #[test]

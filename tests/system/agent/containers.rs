@@ -164,10 +164,12 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_with_grace()
 
 #[test]
 fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
-    with_each_engine("--allow host-path:/run/data,host-path-read:/run/reference,host-path-read:/tmp", |machine, _| {
+    let flags = "--allow host-path:/run/data,host-path-read:/run/reference,host-path-read:/tmp,host-path:/run/disk --storage-class c=/run/class";
+    with_each_engine(flags, |machine, _| {
         let cluster = &machine.cluster;
         machine.sh("mkdir -m 777 /run/data /run/reference '/run/data/a,ro:z'; ln -s /etc /run/data/link
-             mkdir -m 700 /run/data/private; mkdir -m 777 /run/data/private/inner");
+             mkdir -m 700 /run/data/private; mkdir -m 777 /run/data/private/inner
+             mkdir -m 755 /run/disk /run/disk/allot-volumes; ln -s /run/disk /run/class");
         let robot = cluster.robot("ci", "ai-practitioner", "project/default");
         cluster.ask("service-account update ci --uid 1234 --gid 2000");
         let mounts = [("/run/data/a,ro:z", "/data", false), ("/run/reference", "/reference", true)];
@@ -190,6 +192,7 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
             ("closed", "/run/data/private/inner", "Permission denied"),
             ("absent", "/run/data/absent", "No such file"),
             ("agent", own.parent().unwrap().to_str().unwrap(), "the agent's own files"),
+            ("linked-class", "/run/disk", "the agent's own files"),
         ] {
             let (code, message) = machine.fail(&image(&format!("{name} --host-path path={path},mount=/data")), "true");
             assert!(code == "not-started" && message.contains(cause), "{name}: {message}");

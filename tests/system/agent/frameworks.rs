@@ -31,12 +31,13 @@ fn programs() -> String {
 /// The test is given the flags of a container that has the frameworks, starts among the programs, and has `/out` to write in.
 fn on_two_nodes(test: impl FnOnce(&Machine, &str) + Send) {
     on_a_machine(&[PODMAN.as_slice(), &NEEDS].concat(), |machine| {
-        machine.sh("mkdir -p image/lib64 image/usr/bin; ln -s /bin/env image/usr/bin; cp -L /lib64/ld-linux* image/lib64
+        machine.sh("mkdir -p homes image/lib64 image/usr/bin; ln -s /bin/env image/usr/bin; cp -L /lib64/ld-linux* image/lib64
                     for name in c m dl pthread rt util resolv; do cp -L --parents /lib/*-linux-gnu/lib$name.so.? image; done");
         machine.add_image("podman");
         let (prefix, out) = (prefix(), machine.path("out").display().to_string());
         let _agents = machine.two_nodes(&format!(
-            "--allow host-path-read:{prefix},host-path:{out} --storage-class homes={out}/../homes"
+            "--allow host-path-read:{prefix},host-path:{out} --storage-class homes={}",
+            machine.path("homes").display()
         ));
         let mounts = format!("--host-path path={prefix},mount={prefix} --host-path path={out},mount=/out,readwrite");
         test(
@@ -54,7 +55,8 @@ fn line_with(machine: &Machine, workload: &str, wanted: &str) -> String {
     wait_for(&format!("{wanted:?} from {workload}"), || {
         let (output, name) =
             (text(&machine.cluster.run(&format!("workload logs {workload}")).stdout), workload.split(' ').next());
-        assert_ne!(machine.cluster.ask(&format!("workload describe {}", name?))["phase"], "Failed", "{output}");
+        let view = machine.cluster.ask(&format!("workload describe {}", name?));
+        assert_ne!(view["phase"], "Failed", "{} {output}", view["reason"]);
         output.lines().find(|line| line.contains(wanted)).map(str::to_owned)
     })
 }
@@ -66,7 +68,9 @@ fn torchrun_is_preempted_saves_a_checkpoint_resumes_and_finishes() {
         let cluster = &machine.cluster;
         cluster.ask(&format!("training pytorch submit fit --workers 1 -g 1 {container} -c -- torchrun train.py /out"));
         let starts = ["fit", "fit --pod 1"].map(|pod| line_with(machine, pod, "starts at"));
-        assert_eq!(starts, ["rank 0 of 2 on n1 starts at step 0", "rank 1 of 2 on n2 starts at step 0"]);
+        let nodes = column(&cluster.ask("workload describe fit")["pods"], "node");
+        assert_ne!(nodes[0], nodes[1]);
+        assert_eq!(starts, [0, 1].map(|rank| format!("rank {rank} of 2 on {} starts at step 0", nodes[rank])));
         line_with(machine, "fit", "at step 100");
 
         machine.complete(&format!("urgent -g 1 --priority medium -i {IMAGE}"), "true");
@@ -106,15 +110,16 @@ fn open_mpi_runs_across_containers_and_across_host_processes() {
         ));
         assert_eq!(column(&machine.finish("ring", "Completed")["pods"], "node")[1..], ["n1", "n2"]);
         assert_eq!(line_with(machine, "ring", "ring-1"), expected);
+
+        let flags = format!(
+            "--workers 2 --slots-per-worker 2 --upload {} -e PATH={}/bin:/usr/bin:/bin --create-home-dir",
+            programs(),
+            prefix()
+        );
+        let printed = Cluster::start("--nodes 2")
+            .print(&format!("training mpi submit ring {flags} --wait -- mpirun python ring.py"));
+        assert!(printed.contains(expected), "{printed}");
     });
-    let flags = format!(
-        "--workers 2 --slots-per-worker 2 --upload {} -e PATH={}/bin:/usr/bin:/bin --create-home-dir",
-        programs(),
-        prefix()
-    );
-    let printed =
-        Cluster::start("--nodes 2").print(&format!("training mpi submit ring {flags} --wait -- mpirun python ring.py"));
-    assert!(printed.contains(expected), "{printed}");
 }
 
 /// It starts a kernel, runs the code there over a WebSocket, and shows what that prints in the page.

@@ -32,6 +32,17 @@ fn every_example_manifest_applies_and_runs_and_applying_it_again_changes_nothing
 }
 
 #[test]
+fn a_manifest_may_leave_its_most_replicas_to_a_template() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let wide = "{servingPort: {container: 80}, autoscaling: {maxReplicas: 4, metric: latency, metricThreshold: 9}}";
+    cluster.apply(&format!(
+        "[{{kind: Template, name: wide, scope: account, spec: {wide}}},
+          {{kind: Inference, name: m, template: wide, spec: {{command: serve, autoscaling: {{initialReplicas: 3, activationReplicas: 2}}}}}}]"
+    ));
+    assert_eq!(cluster.ask("inference describe m")["members"]["wanted"], 3);
+}
+
+#[test]
 fn every_command_of_a_workload_has_an_example_and_is_completed() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let (completions, mut lines) = (

@@ -66,7 +66,9 @@ impl Copy {
             ["sh", "-c", if is_inward { UNPACK } else { PACK }, "cp", path].map(str::to_owned).into();
         if is_inward {
             fs::symlink_metadata(&local).with_context(|| format!("cannot read {}", local.display()))?;
-            command.push(name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?.to_owned());
+            command.push(
+                name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?.to_owned(),
+            );
         }
         let pod = Pod { workload: Target { name: name.to_owned(), project: self.project.clone() }, pod: self.pod };
         let (tunnel, open) =

@@ -3,6 +3,7 @@
 pub mod overlay;
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     ops::Range,
 };
@@ -127,6 +128,8 @@ impl<'a> Peers<'a> {
                     set(&["PET_RDZV_CONF"], &format!("is_host={},read_timeout=1800", u8::from(self.rank() == 0)));
                     // To the others, each worker that is taken away is a failure.
                     set(&["PET_MAX_RESTARTS"], "100");
+                    // With a shared store, a worker that joins later waits for an address that is never written again.
+                    set(&["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"], "1");
                 } else {
                     set(&["PET_NNODES"], &size);
                     set(&["PET_NODE_RANK"], &rank);
@@ -160,15 +163,16 @@ impl<'a> Peers<'a> {
                 set(&["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1");
                 set(&["ALLOT_GANG_PEERS"], &path("peers"));
                 if has_interface {
-                    set(
-                        &[
-                            "OMPI_MCA_btl_tcp_if_include",
-                            "OMPI_MCA_oob_tcp_if_include",
-                            "PRTE_MCA_prte_if_include",
-                            "PRTE_MCA_oob_tcp_if_include",
-                        ],
-                        interface,
-                    );
+                    set(&["OMPI_MCA_btl_tcp_if_include"], interface);
+                }
+                // It tells hosts apart by name, so two workers on one would mix up their ranks' shared memory and groups.
+                if self.workers().map(|index| self.host(index)).collect::<BTreeSet<_>>().len() < self.workers().len() {
+                    set(&["OMPI_MCA_btl"], "^sm,vader");
+                    set(&["OMPI_MCA_coll"], "^han");
+                }
+                // Its daemons refuse to be kept to loopback.
+                if has_interface && interface != "lo" {
+                    set(&["OMPI_MCA_oob_tcp_if_include", "PRTE_MCA_prte_if_include"], interface);
                 }
             }
         }

@@ -77,8 +77,7 @@ pub async fn introduce(gang: &Gang, own: u32, namespace: &Path) -> anyhow::Resul
         let hardware = hardware_address(*index);
         neighbours +=
             &format!("neighbour replace {} lladdr {hardware} dev {INTERFACE} nud permanent\n", address(*index));
-        routes +=
-            &format!("fdb replace {hardware} dev {PORT} self permanent dst {node} vni {}\n", id(gang, *index));
+        routes += &format!("fdb replace {hardware} dev {PORT} self permanent dst {node} vni {}\n", id(gang, *index));
     }
     network::within(File::open(namespace)?, move || run("ip", &neighbours).and_then(|()| run("bridge", &routes)))
         .await?

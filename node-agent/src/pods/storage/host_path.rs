@@ -39,7 +39,8 @@ pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
         roots.flat_map(fs::canonicalize).any(|root| real.starts_with(root)),
         "a link in it leads out of what is allowed"
     );
-    let reaches = |own: &String| real.starts_with(own) || Path::new(own).starts_with(&real);
-    ensure!(!launch.protected.iter().any(reaches), "the agent's own files are there; name a folder beside them");
+    let mut protected = launch.protected.iter().map(|own| fs::canonicalize(own).unwrap_or_else(|_| own.into()));
+    let reaches = |own: std::path::PathBuf| real.starts_with(&own) || own.starts_with(&real);
+    ensure!(!protected.any(reaches), "the agent's own files are there; name a folder beside them");
     Ok(opened)
 }
