@@ -1,4 +1,4 @@
-"""Fits a line with DistributedDataParallel. It saves its state on SIGTERM, and goes on until the file `enough` exists."""
+"""Fits a line with DistributedDataParallel. It saves its state on SIGTERM, and runs until the file `enough` exists."""
 
 import os
 import signal
