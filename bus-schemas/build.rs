@@ -5,7 +5,7 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 16] = [
+const FILES: [&str; 17] = [
     "pod",
     "storage",
     "assets",
@@ -21,6 +21,7 @@ const FILES: [&str; 16] = [
     "agent",
     "views",
     "access_views",
+    "monitoring",
     "queries",
 ];
 

@@ -8,10 +8,12 @@ mod json;
 pub mod latency;
 pub mod limits;
 pub mod privileges;
+pub mod readings;
 mod refusal;
 pub mod sites;
 mod spec;
 pub mod subjects;
+pub mod text;
 pub mod units;
 
 pub use generated::*;

@@ -33,6 +33,13 @@ impl Source<'_> {
 }
 
 impl WorkloadSpec {
+    /// What a master or a leader does not inherit, for one that is to be like its workers.
+    #[must_use]
+    pub fn placed_alike(&self) -> Self {
+        let Self { compute, node_affinity_required, node_type, tolerations, .. } = self.clone();
+        Self { compute, node_affinity_required, node_type, tolerations, ..Self::default() }
+    }
+
     pub fn mounts(&self) -> Vec<Mount<'_>> {
         let Some(all) = &self.storage else { return Vec::new() };
         let mount = |path, is_writable, source| Mount { path, is_writable, source };
@@ -89,5 +96,18 @@ impl S3 {
             or(&self.secret_key_of_access_key_id, keys::ACCESS_KEY_ID),
             or(&self.secret_key_of_secret_key, keys::SECRET_ACCESS_KEY),
         ]
+    }
+}
+
+impl crate::ServingPort {
+    /// Who may call it, for people.
+    pub fn audience(&self) -> String {
+        let groups = self.authorized_groups.iter().map(|name| format!("group {name}"));
+        let named = ["its creator".to_owned()].into_iter().chain(self.authorized_users.iter().cloned()).chain(groups);
+        match self.authorization_type() {
+            crate::Audience::Public => "anyone, without a sign-in".into(),
+            crate::Audience::AuthorizedUsersOrGroups => named.collect::<Vec<_>>().join(", "),
+            _ => "all who have signed in".into(),
+        }
     }
 }

@@ -43,6 +43,11 @@ pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Comm
     }
 }
 
+/// The prefix, a hyphen, and the last 8 digits of a command's id, so that repeating the command gives the same name.
+pub fn prefixed_name(prefix: &str, command_id: uuid::Uuid) -> String {
+    format!("{prefix}-{:08x}", command_id.as_u128() as u32)
+}
+
 #[derive(Clone)]
 pub struct Client {
     nats: async_nats::Client,
@@ -72,6 +77,12 @@ impl Client {
         &self.cluster
     }
 
+    /// The same connection, with questions about another cluster.
+    #[must_use]
+    pub fn in_cluster(&self, cluster: &str) -> Self {
+        Self { cluster: cluster.to_owned(), ..self.clone() }
+    }
+
     pub fn login(&self) -> &str {
         &self.login
     }
@@ -98,6 +109,7 @@ impl Client {
                 SLOW_QUERY_ATTEMPT
             }
             Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT,
+            Some(question::Kind::Locate(locate)) if locate.at.is_some() => SLOW_QUERY_ATTEMPT,
             Some(question::Kind::Settings(settings)) if settings.at.is_some() => SLOW_QUERY_ATTEMPT,
             _ => QUERY_ATTEMPT,
         };
@@ -111,9 +123,18 @@ impl Client {
 
     /// Every page, joined into one answer.
     pub async fn ask_all(&self, question: question::Kind) -> Result<Answer, Refusal> {
+        self.ask_within(question, usize::MAX).await
+    }
+
+    /// The same, or `too-large` if it takes more than so many pages, each of which is at most 1 MiB.
+    pub async fn ask_within(&self, question: question::Kind, most_pages: usize) -> Result<Answer, Refusal> {
         let mut pages = self.pages(question);
-        let mut all = pages.next().await?.unwrap_or_default();
+        let (mut all, mut count) = (pages.next().await?.unwrap_or_default(), 1);
         while let Some(page) = pages.next().await? {
+            count += 1;
+            if count > most_pages {
+                return Err(Refusal::too_large(format!("the list is over {most_pages} MiB; narrow it with a filter")));
+            }
             join(&mut all, page);
         }
         all.next_page.clear();

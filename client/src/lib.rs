@@ -25,7 +25,7 @@ pub mod secrets;
 mod sign_in;
 pub mod tunnel;
 
-pub use client::{Client, Pages, new_command};
+pub use client::{Client, Pages, new_command, prefixed_name};
 pub use config::{Config, ConfigFile, write_private};
 pub use policy_file::PolicyFile;
 pub use sign_in::{begin_sso, fetch_credentials, fetch_token, renewal, sign_in, workload_link};

@@ -1,6 +1,10 @@
 //! One term as the writer: take commands, commit, reply, until another writer takes over.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
 use allot_domain::State;
@@ -18,6 +22,7 @@ use crate::{
     credentials::Keys,
     door::Door,
     lease::{Lease, RENEW_EVERY, Standing},
+    readings::Meters,
     writer::{Request, Step, Writer, refused},
 };
 
@@ -31,6 +36,7 @@ pub struct Leader<'a> {
     pub bus: &'a Bus,
     pub log: &'a Log,
     pub keys: Arc<Keys>,
+    pub meters: &'a Meters,
     pub writer: Writer,
     /// Becomes true when the service is asked to stop.
     pub stopping: watch::Receiver<bool>,
@@ -95,7 +101,7 @@ impl Leader<'_> {
                 own = chores(&committed.borrow(), agents, last_renewed.borrow().elapsed() < OUTAGE);
             }
 
-            let mut recipients: Vec<Option<Recipient>> = Vec::new();
+            let (mut recipients, began) = (Vec::<Option<Recipient>>::new(), Instant::now());
             let mut step = self.writer.step(wall_clock(), || {
                 if let Some(action) = own.pop_front() {
                     recipients.push(None);
@@ -108,8 +114,14 @@ impl Leader<'_> {
             if step.commit.is_none() && recipients.iter().all(Option::is_none) {
                 continue;
             }
+            let decided = Instant::now();
             if self.store(&mut step).await.is_err() {
                 return Ok(());
+            }
+            self.meters.waiting_commands.store(queue.len(), Relaxed);
+            if step.commit.is_some() {
+                self.meters.passes.add(decided - began);
+                self.meters.commits.add(decided.elapsed());
             }
             if let Some(state) = self.writer.committed_state() {
                 committed.send_replace(state.clone());

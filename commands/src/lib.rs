@@ -11,6 +11,7 @@ mod door;
 mod leader;
 mod lease;
 pub mod liveness;
+mod readings;
 mod refusal_rate;
 mod sealing;
 mod service;

@@ -1,13 +1,19 @@
 //! The `allot control` process: follow the log as a standby, and lead whenever the lease is to be had.
 
-use std::{cell::Cell, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    cell::Cell,
+    future::ready,
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use allot_bus_schemas::ComponentKind;
 use allot_domain::{State, Touched};
 use allot_projections::{
     bus::{Bus, BusConfig},
     log::{Log, advance},
-    presence,
+    presence, readings,
     snapshots::Snapshots,
     wall_clock,
 };
@@ -24,6 +30,7 @@ use crate::{
     credentials::Keys,
     leader::Leader,
     lease::{Lease, POLL_EVERY, Standing},
+    readings::Meters,
     writer::{Term, Writer},
 };
 
@@ -83,6 +90,12 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
     let component = watch::Sender::new(presence::this_process(ComponentKind::Control, &name));
     tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
 
+    let meters = Arc::new(Meters::default());
+    let read = meters.clone();
+    tokio::spawn(readings::publish(bus.internal.clone(), ComponentKind::Control, name.clone(), move || {
+        ready(read.read())
+    }));
+
     let mut lease = Lease::new(log.jetstream.clone(), &name);
     loop {
         let start = match &snapshots {
@@ -98,14 +111,17 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
             salt: &config.clients_account,
         };
         let writer = Writer::take_over(state, term, wall_clock())?;
-        let leader = Leader { bus: &bus, log: &log, keys: keys.clone(), writer, stopping: stopping.clone() };
+        let leader =
+            Leader { bus: &bus, log: &log, keys: keys.clone(), meters: &meters, writer, stopping: stopping.clone() };
         let on_elected = || {
             restore_admin = false;
+            meters.is_leader.store(true, Relaxed);
             component.send_modify(|own| own.leader = true);
         };
         leading.set(true);
         leader.lead(&mut lease, on_elected).await?;
         leading.set(false);
+        meters.is_leader.store(false, Relaxed);
         if *stopping.borrow() {
             return Ok(());
         }

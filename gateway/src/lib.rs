@@ -4,9 +4,11 @@
 //! anything else it connects to the bus as the caller, with the token or cookie that they sent. As itself it
 //! reaches only the ports that workloads serve, for the visitors whom the projections let in.
 
+mod api;
 mod browser;
 mod callers;
 mod door;
+mod health;
 mod proxy;
 mod responses;
 
@@ -69,6 +71,9 @@ struct Gateway {
     key: String,
     visits: proxy::Visits,
     pools: proxy::Pools,
+    turns: api::Turns,
+    meters: api::Meters,
+    readiness: health::Readiness,
 }
 
 /// A panic ends the gateway, so nothing is left half changed.
@@ -93,7 +98,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = Client::connect(config).await?;
     tokio::spawn(announce(client.clone(), component));
 
-    let ([sign_ins, renewals, token_checks], (callers, visits, pools)) =
+    let ([sign_ins, renewals, token_checks], (callers, visits, pools, turns)) =
         ([door::AT_ONCE; 3].map(Semaphore::new), Default::default());
     let gateway = Arc::new(Gateway {
         client,
@@ -108,6 +113,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         key,
         visits,
         pools,
+        turns,
+        meters: Default::default(),
+        readiness: Default::default(),
     });
     tokio::spawn(callers::close_old(gateway.clone()));
     tokio::spawn(proxy::report(gateway.clone(), name));
@@ -122,7 +130,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route("/sso/start", get(browser::start))
         .route(CALLBACK_PATH, get(browser::callback))
         .route("/sign-out", post(browser::sign_out))
-        .fallback(async || responses::refuse(Refusal::not_found("there is no such route; see docs/bus.md")))
+        .route("/healthz", get(async || "alive\n"))
+        .route("/readyz", get(health::ready))
+        .merge(api::router())
+        .fallback(async || api::refuse(Refusal::not_found("there is no such route; /api/openapi.json lists them")))
         .layer(DefaultBodyLimit::max(BODY_BYTES))
         .layer(map_response(responses::guard))
         .layer(from_fn_with_state(gateway.clone(), proxy::intercept))

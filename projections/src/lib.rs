@@ -11,6 +11,7 @@ pub mod log;
 mod past;
 pub mod presence;
 mod queries;
+pub mod readings;
 pub mod requests;
 mod service;
 pub mod snapshots;

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     path::PathBuf,
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use allot_bus_schemas::{
@@ -23,6 +23,7 @@ use crate::{
     past::Past,
     presence::{self, Roster},
     queries::Sources,
+    readings,
     requests::Incoming,
     snapshots::Snapshots,
     traffic,
@@ -66,6 +67,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     let sources = Arc::new(Sources {
         uploads,
         traffic: Default::default(),
+        readings: Default::default(),
+        query_timings: Default::default(),
         bus: bus.clone(),
         log: log.clone(),
         live: live.clone(),
@@ -73,7 +76,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         audit: audit.clone(),
         roster: roster.clone(),
     });
+    let (own, internal) = (sources.clone(), bus.internal.clone());
     tokio::select! {
+        ended = own.readings.listen(internal.clone()) => return ended,
+        () = readings::publish(internal, ComponentKind::Projections, options.name, || own.own_readings()) => {}
         ended = tokio::spawn(audit.follow(log)) => return ended?.context("the audit index failed"),
         ended = tokio::spawn(roster.listen(bus, live.clone())) => return ended?,
         ended = serve(sources) => return ended,
@@ -113,7 +119,9 @@ async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
             continue;
         }
         tokio::spawn(async move {
+            let began = Instant::now();
             let answer = sources.answer(&request).await.unwrap_or_else(refused);
+            sources.query_timings.add(began.elapsed());
             request.reply.send(&public, &answer, refused).await;
             drop(permit);
         });

@@ -156,6 +156,8 @@ fn questions() -> Vec<(&'static str, Value)> {
         "diff",
         "dryRun",
         "identity",
+        "locate",
+        "readings",
         "settings",
         "checkAccess",
         "assignments",

@@ -89,3 +89,10 @@ fn an_update_adds_a_quarter_at_a_time_and_retires_a_replica_only_for_one_that_is
 fn without_room_an_update_goes_one_replica_at_a_time_but_never_stops_the_last() {
     assert_eq!([roll(3, 3), roll(1, 1)], [(2, 4, 0), (1, 2, 1)]);
 }
+
+#[test]
+fn a_run_that_reaches_a_scheduling_rules_limit_fails_alone() {
+    let case = nodes("{name: n}").object("kind: Project, name: a, schedulingRules: {training: {timeLimit: 10s}}");
+    let end = case.submit(0, "a/sweep", 1, "completions: 3, parallelism: 2").until(100);
+    assert_eq!((end.reason("sweep"), end.finished("sweep")), ("runs-failed", Some(20)));
+}

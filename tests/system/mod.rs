@@ -1,5 +1,6 @@
 mod access;
 mod agent;
+mod api;
 mod browser;
 mod bus;
 pub mod cluster;

@@ -32,6 +32,7 @@ pub enum Verb {
 
 #[derive(Args)]
 pub struct Setting {
+    /// Its name
     name: String,
     #[arg(long, help = SCOPE_HELP)]
     scope: Option<String>,
@@ -39,6 +40,7 @@ pub struct Setting {
     /// or ssh-key, with privateKey and knownHosts
     #[arg(long, value_name = "TYPE", value_parser = word::<CredentialType>)]
     r#type: Option<CredentialType>,
+    /// For people
     #[arg(long)]
     description: Option<String>,
     #[command(flatten)]

@@ -36,9 +36,11 @@ impl<F: Flags> Contents for F {
 pub enum Verb<C: Contents> {
     /// Create one, for every project in or beneath a scope
     Create {
+        /// Its name
         name: String,
         #[arg(long, help = SCOPE_HELP)]
         scope: String,
+        /// For people
         #[arg(long, default_value = "", hide_default_value = true)]
         description: String,
         /// If the scope has one of this name, replace it
@@ -75,6 +77,7 @@ pub enum Common {
 
 #[derive(Args)]
 pub struct Named {
+    /// Its name
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: String,
     /// Needed if you see several of this name

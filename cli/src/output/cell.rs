@@ -1,6 +1,7 @@
 //! One value of a table or a CSV file. Users' text stays text in both.
 
-use allot_bus_schemas::{Phase, Word, units};
+pub use allot_bus_schemas::text::printable;
+use allot_bus_schemas::{Phase, Word, text, units};
 use chrono::{DateTime, Local};
 use comfy_table::Color;
 
@@ -40,30 +41,15 @@ impl Cell {
         }
     }
 
-    /// A spreadsheet would run text that starts like a formula, so that gets an apostrophe in front.
     pub(super) fn for_csv(&self) -> String {
         match self {
-            Self::Text(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => format!("'{}", printable(text)),
-            Self::Text(text) => printable(text),
+            Self::Text(text) => text::for_spreadsheet(text),
             Self::Number(number) => number.to_string(),
             Self::Time(time) => units::format_time(*time),
             Self::Phase(phase) => phase.word().to_owned(),
             Self::Empty => String::new(),
         }
     }
-}
-
-/// Spells out the characters that would steer a terminal.
-pub fn printable(text: &str) -> String {
-    let steers = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().fold(String::with_capacity(text.len()), |mut printable, c| {
-        if steers(c) {
-            printable.extend(c.escape_default())
-        } else {
-            printable.push(c)
-        }
-        printable
-    })
 }
 
 impl From<String> for Cell {

@@ -16,10 +16,13 @@ pub struct FromFile {
     /// A Pod, Job, Deployment, PyTorchJob, TFJob, MPIJob, XGBoostJob, JAXJob, LeaderWorkerSet or manifest; - for standard input
     #[arg(short, long, value_name = "FILE")]
     file: PathBuf,
+    /// Its project
     #[arg(short, long)]
     project: Option<String>,
+    /// Which work goes first, and may preempt which
     #[arg(long, value_parser = word::<Priority>)]
     priority: Option<Priority>,
+    /// Whether it may borrow beyond the quota, and be preempted
     #[arg(long, value_parser = word::<Preemptibility>)]
     preemptibility: Option<Preemptibility>,
     /// The pools to try, in order

@@ -1,6 +1,6 @@
 //! The command tree of each kind of workload, as Run:ai has it.
 
-use std::process::ExitCode;
+use std::{path::PathBuf, process::ExitCode};
 
 use allot_bus_schemas::{Framework, UpdateWorkload, WorkloadKind, action::Kind};
 use clap::{Args, Subcommand};
@@ -13,6 +13,7 @@ use super::{
     },
     from_file::FromFile,
     submit::Submit,
+    upload::Archive,
 };
 use crate::{output::Output, session::Session};
 
@@ -122,6 +123,9 @@ pub enum LedVerb {
 pub struct Update {
     #[command(flatten)]
     workload: Target,
+    /// Roll out a new copy of this folder
+    #[arg(long, value_name = "DIR")]
+    upload: Option<PathBuf>,
     #[command(flatten)]
     serving: Serving,
     #[command(flatten)]
@@ -197,6 +201,10 @@ impl Update {
     async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let (Target { name, project }, mut spec) = (self.workload, self.flags.into_spec()?);
         self.serving.fill(&mut spec)?;
+        if let Some(archive) = self.upload.as_deref().map(Archive::of).transpose()? {
+            archive.store(session, &project).await?;
+            spec.upload = Some(archive.name());
+        }
         output.result(
             &session.send([Kind::UpdateWorkload(Box::new(UpdateWorkload { project, name, spec: Some(spec) }))]).await?,
         )

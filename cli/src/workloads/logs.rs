@@ -5,7 +5,9 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{ErrorCode, Limit, Phase, ReadOutput, Refusal, Word, WorkloadView, question::Kind};
+use allot_bus_schemas::{
+    ErrorCode, History, Limit, Phase, ReadOutput, Refusal, Word, WorkloadView, change, question::Kind,
+};
 use clap::Args;
 use serde::Serialize;
 
@@ -139,12 +141,31 @@ impl Reader<'_> {
         let deleted =
             || Refusal::not_found(format!("workload {} was deleted; `allot history` says by whom", target.name));
         let view = match ride_out(known, async || target.describe(self.session, At::default()).await).await {
-            Ok(view) if known && view.id != self.next.workload_id => return Err(deleted()),
-            Err(refusal) if known && refusal.code() == ErrorCode::NotFound => return Err(deleted()),
+            Ok(view) if known && view.id != self.next.workload_id => {
+                self.as_it_finished(&target).await.ok_or_else(deleted)?
+            }
+            Err(refusal) if known && refusal.code() == ErrorCode::NotFound => {
+                self.as_it_finished(&target).await.ok_or_else(deleted)?
+            }
             view => view?,
         };
         self.next.workload_id = view.id;
         Ok(view)
+    }
+
+    /// Of a workload that has been deleted, as one may be the moment that it finishes.
+    async fn as_it_finished(&self, target: &Target) -> Option<WorkloadView> {
+        let (entity_name, project, id) = (target.name.clone(), target.project.clone(), self.next.workload_id);
+        let history = History { entity_name, project, with_events: true, ..History::default() };
+        let entries = self.session.ask(Kind::History(history)).await.ok()?.history;
+        let exit_code = entries.into_iter().find_map(|entry| match entry.event?.change?.kind? {
+            change::Kind::WorkloadCompleted(own) if own.id == id => Some(Some(0)),
+            change::Kind::WorkloadFailed(own) if own.workload_id == id => Some(own.end.and_then(|end| end.exit_code)),
+            _ => None,
+        })?;
+        let phase = if exit_code == Some(0) { Phase::Completed } else { Phase::Failed }.into();
+        let Target { name, project } = target.clone();
+        Some(WorkloadView { id, name, project, phase, exit_code, ..WorkloadView::default() })
     }
 
     /// Copies one attempt's output: what there is so far, or when following all of it.

@@ -29,6 +29,7 @@ pub enum Verb {
     /// List a project's workloads, or all
     #[command(alias = "ls", after_help = "Example:\n  allot workload list -A --status Pending")]
     List {
+        /// Its project
         #[arg(short, long, default_value_t = Session::usual_project())]
         project: String,
         /// In all projects
@@ -83,8 +84,10 @@ pub enum Verb {
 
 #[derive(Args, Clone)]
 pub struct Target {
+    /// Its name
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub name: String,
+    /// Its project
     #[arg(short, long, default_value_t = Session::usual_project())]
     pub project: String,
 }

@@ -37,6 +37,7 @@ impl Object for WorkloadView {
                     .join(" ")
                     .into(),
             ),
+            ("Open to", spec.serving_port.as_ref().map(|own| own.audience()).into()),
             ("Scaling", spec.autoscaling.as_ref().map(in_brief).into()),
             ("Last minute", self.traffic.as_ref().map(traffic).into()),
             ("After", spec.after.join(", ").into()),

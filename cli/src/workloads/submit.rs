@@ -25,17 +25,15 @@ use crate::{
     session::Session,
 };
 
-/// Of a name that is made from a prefix.
-const SUFFIX_CHARACTERS: usize = 8;
-
 #[derive(Args)]
 pub struct Submit<K: OfKind> {
-    /// [default: made from --name-prefix]
+    /// Its name [default: made from --name-prefix]
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new(), conflicts_with = "name_prefix")]
     name: Option<String>,
     /// Name it this, a hyphen and 8 random characters [default: its kind]
     #[arg(long, value_name = "PREFIX")]
     name_prefix: Option<String>,
+    /// Its project
     #[arg(short, long, default_value_t = Session::usual_project())]
     project: String,
     /// Start in a copy of this folder, without what .gitignore and .allotignore name. At most 64 MiB, compressed
@@ -46,6 +44,7 @@ pub struct Submit<K: OfKind> {
     /// Start from this template, or from jupyter, vscode, tensorboard, vllm or nim. Assets override it, and flags override all
     #[arg(long, value_name = "NAME", help_heading = "Assets")]
     template: Option<String>,
+    /// An environment asset: image, command and variables
     #[arg(long, value_name = "NAME", help_heading = "Assets")]
     environment: Option<String>,
     /// A compute resource
@@ -78,14 +77,12 @@ impl<K: OfKind> Submit<K> {
         // Names are unique among data sources of all types, so the type adds nothing.
         let name = |text: &String| text.split(',').find_map(|own| own.strip_prefix("name=")).unwrap_or(text).to_owned();
         let prefix = self.name_prefix.unwrap_or_else(|| K::KIND.word().to_lowercase());
-        // From the command's id, so that repeating the command gives the same name.
-        let id = session.first_id().simple().to_string();
         let mut spec = WorkloadSpec { distributed_framework: framework.into(), ..self.flags.into_spec()? };
         let archive = self.upload.as_deref().map(Archive::of).transpose()?;
         spec.upload = archive.as_ref().map(Archive::name);
         let mut submit = SubmitWorkload {
             kind: K::KIND.into(),
-            name: self.name.unwrap_or_else(|| format!("{prefix}-{}", &id[id.len() - SUFFIX_CHARACTERS..])),
+            name: self.name.unwrap_or_else(|| allot_client::prefixed_name(&prefix, session.first_id())),
             project: self.project,
             spec: Some(spec),
             template: self.template.unwrap_or_default(),
@@ -145,8 +142,12 @@ async fn see_through(session: &Session, workload: Target, id: u64, output: Outpu
     let finished = finished.context("it was submitted, but could not be followed to its end")?;
     if !output.is_table() {
         output.one(&finished, String::new)?;
-    } else if let Some(reason) = finished.reason.as_ref().filter(|reason| reason.code != "failed") {
-        output::note(&format!("allot: {}: {}", reason.code, reason.message));
+    } else if let Some(reason) =
+        finished.reason.as_ref().filter(|reason| reason.code != "failed" || finished.pods.len() > 1)
+    {
+        output::note(&format!("allot: {}: {}; {}", reason.code, reason.message, reason.remedy));
+    } else if finished.pods.len() > 1 {
+        output::note("allot: that was the output of pod 0; `allot workload logs NAME --pod N` shows another's");
     }
     Ok(finished.exit_code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
 }

@@ -143,6 +143,22 @@ impl Node {
         self.size as usize
     }
 
+    /// Without the fields, at any depth, that `is_unwanted` picks by name and value. Those named in `whole` stay as they are.
+    #[must_use]
+    pub fn pruned(&self, is_unwanted: &impl Fn(&str, &Self) -> bool, whole: &[&str]) -> Self {
+        let entry = |(key, own): &(Self, Self)| match key.text().unwrap_or_default() {
+            name if is_unwanted(name, own) => None,
+            name if whole.contains(&name) => Some((key.clone(), own.clone())),
+            _ => Some((key.clone(), own.pruned(is_unwanted, whole))),
+        };
+        let value = match &self.value {
+            Value::List(items) => Value::List(items.iter().map(|own| own.pruned(is_unwanted, whole)).collect()),
+            Value::Map(entries) => Value::Map(entries.iter().filter_map(entry).collect()),
+            plain => plain.clone(),
+        };
+        Self { value, ..self.clone() }
+    }
+
     pub fn is_null(&self) -> bool {
         matches!(self.value, Value::Null(_))
     }

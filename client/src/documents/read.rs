@@ -179,8 +179,21 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         visitor.visit_map(Entries { rest: self.node.entries().iter().filter(own), current: None })
     }
 
+    /// Only of plain words, in any letter case.
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &str,
+        words: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Problem> {
+        let found = self.node.text().and_then(|text| words.iter().find(|word| word.eq_ignore_ascii_case(text)));
+        visitor.visit_enum(
+            found.ok_or_else(|| self.node.mismatch(&format!("one of {}", words.join(", "))))?.into_deserializer(),
+        )
+    }
+
     forward_to_deserialize_any! {
-        i8 i16 i32 i64 u8 u16 f32 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct enum
+        i8 i16 i32 i64 u8 u16 f32 char str bytes byte_buf unit unit_struct newtype_struct tuple tuple_struct
         identifier ignored_any
     }
 }

@@ -105,7 +105,7 @@ impl Reader {
         if at_once != 1 || runs > 1 {
             (own["parallelism"], own["completions"]) = (at_once.into(), if runs == 0 { at_once } else { runs }.into());
         }
-        take_lifetimes(spec, &mut own);
+        take_lifetimes(spec, &mut own)?;
         Ok(json!({"kind": "Training", "spec": own}))
     }
 
@@ -164,7 +164,7 @@ impl Reader {
         if ["auto", "gpu"].iter().any(|word| own["slotsPerWorker"] == *word) {
             own["slotsPerWorker"] = Value::Null;
         }
-        take_lifetimes(at(spec, "runPolicy"), &mut own);
+        take_lifetimes(at(spec, "runPolicy"), &mut own)?;
         // The job ends with its pods, whatever its workers' policy.
         self.restarts = self.restarts.and(Some("OnFailure"));
         Ok(self.move_grace(json!({"kind": "Distributed", "spec": own, "masterSpec": master}), "masterSpec"))
@@ -181,9 +181,16 @@ impl Reader {
     }
 }
 
-fn take_lifetimes(from: &mut Value, own: &mut Value) {
+fn take_lifetimes(from: &mut Value, own: &mut Value) -> Result<(), Refusal> {
+    if take(from, "suspend") == true {
+        return Err(Refusal::invalid(
+            "it would start at once; remove `suspend`, and use --after or `allot workload suspend`",
+        )
+        .within("spec"));
+    }
     own["timeLimitSeconds"] = take(from, "activeDeadlineSeconds");
     own["autoDeletionTimeAfterCompletionSeconds"] = take(from, "ttlSecondsAfterFinished");
+    Ok(())
 }
 
 fn not_a_workload(kind: &str) -> Refusal {

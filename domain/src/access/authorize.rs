@@ -194,6 +194,7 @@ pub fn authorize_question(
         Kind::List(list) => only(grants, MEMBERS, question.word()).and_then(|()| gate.list(list)),
         Kind::History(history) if history.complete => whole_history(),
         Kind::Replay(_) => whole_history(),
+        Kind::Readings(_) => grants.require(Permission(Noun::Cluster, Read), Place::ACCOUNT),
         Kind::Settings(_) => grants.require(Permission(Noun::Settings, Read), Place::ACCOUNT),
         Kind::ReadOutput(read) => gate.in_scope(Noun::Workloads, Output, EntityType::Project, &read.project).map(drop),
         Kind::Status(_)
@@ -201,6 +202,7 @@ pub fn authorize_question(
         | Kind::Diff(_)
         | Kind::DryRun(_)
         | Kind::Identity(_)
+        | Kind::Locate(_)
         | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
         Kind::Connect(own) => {
             gate.steer(&WorkloadName { project: own.project.clone(), name: own.name.clone() }, Exec, true)
@@ -332,6 +334,16 @@ impl Gate<'_> {
         let workload = self.state.find_workload(self.cluster, name)?;
         let noun = if verb == Exec { Noun::Workloads } else { noun_for(workload.submitted.kind()) };
         self.grants.require(Permission(noun, verb), place)?;
+        let is_personal = |own: &allot_bus_schemas::Reference| own.name.starts_with(allot_bus_schemas::PERSONAL);
+        if verb == Exec
+            && workload.creator != self.grants.actor
+            && workload.submitted.references.iter().any(is_personal)
+        {
+            let owner = &workload.creator_name;
+            return Err(Refusal::forbidden(format!(
+                "it has a personal credential of {owner}, so only they can enter it"
+            )));
+        }
         match beyond_creator(self.state, &workload, self.grants.actor.id) {
             Some(permission) if may_be_restricted && !self.grants.allows(permission, place) => {
                 Err(Refusal::forbidden(format!(

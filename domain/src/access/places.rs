@@ -1,6 +1,6 @@
 //! Where in the tree something is, and scopes as people write them.
 
-use allot_bus_schemas::{DEFAULT, EntityType, Refusal};
+use allot_bus_schemas::{DEFAULT, EntityType, Lineage, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::{Grants, Noun};
@@ -41,6 +41,11 @@ impl Place {
     pub fn level(self) -> Level {
         let narrowest = self.path().into_iter().position(|id| id != 0);
         narrowest.map_or(Level::Account, |place| [Level::Project, Level::Department, Level::Cluster][place])
+    }
+
+    pub fn lineage(self) -> Option<Lineage> {
+        let [project_id, department_id, cluster_id] = self.path().map(|id| (id != 0).then_some(id));
+        Some(Lineage { cluster_id, department_id, project_id })
     }
 
     /// The account is its own.

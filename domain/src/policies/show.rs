@@ -20,6 +20,7 @@ pub fn view(state: &State, policy: &Asset, values: &Values) -> PolicyView {
         created_by: stamp.map(|stamp| stamp.created_by.to_string()),
         updated_at: stamp.map(|stamp| stamp.updated_at),
         scope: scope.clone(),
+        lineage: state.place_or_account(policy.scope_id).lineage(),
         ..assemble(state, settings, imposed)
     }
 }
@@ -46,7 +47,7 @@ pub fn effective_view(
             .map(move |entry| (Setting { section: shown, ..entry.setting }, entry.source))
     });
     let view = assemble(state, settings, effective.imposed.iter().cloned());
-    Ok(PolicyView { scope: state.scope_text(place), workload_kind: kind.into(), ..view })
+    Ok(PolicyView { scope: state.scope_text(place), lineage: place.lineage(), workload_kind: kind.into(), ..view })
 }
 
 fn assemble(

@@ -24,7 +24,7 @@ const ALIASES: [(&str, &str); 4] = [
 /// Run:ai's fields that no workload here can have. A policy that names one still loads.
 const LACKING: &str = "ephemeral mountPropagation mpiLauncherCreationPolicy multiNode ngcAuthSecret podAffinity \
     podAffinitySchedulingRule podAffinityTopology relatedUrls replicas scaleWindowSeconds sshAuthMountPath \
-    startupPolicy toolName toolType url username workers";
+    startupPolicy url username workers";
 
 /// The entries of a mapping, without those that are left empty. A list of one mapping stands for that.
 pub fn entries(value: &Value) -> Result<impl Iterator<Item = (&String, &Value)>, Refusal> {

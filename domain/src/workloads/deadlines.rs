@@ -1,6 +1,6 @@
 //! What happens to a workload when its time comes. The state keeps each one's next deadline in order.
 
-use allot_bus_schemas::{Limit, LimitReached, WorkloadKind, change::Kind, codes, units::format_duration};
+use allot_bus_schemas::{Limit, LimitReached, Word, WorkloadKind, change::Kind, codes, units::format_duration};
 
 use super::{Stage, Workload, oversee::fail, steer::remove_or_stop};
 use crate::{Corrupt, State, Time, Transaction, WorkloadId};
@@ -91,9 +91,13 @@ pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
     Ok(())
 }
 
-/// A member takes its set with it, since only that can be resumed.
+/// Only a set can be resumed. So a replica takes its set with it, and a sweep's run fails, which stops no other.
 pub(super) fn reach_limit(tx: &mut Transaction, id: WorkloadId, limit: Limit) -> Result<(), Corrupt> {
-    let set = tx.state.workload(id)?.member_of.map(|own| own.set);
+    let workload = tx.state.workload(id)?;
+    let set = workload.member_of.map(|own| own.set);
+    if set.is_some() && workload.submitted.kind() == WorkloadKind::Training {
+        return fail(tx, id, limit.word(), format!("it has reached the {} of its scheduling rules", limit.word()));
+    }
     let set = set.filter(|set| tx.state.workloads.get(set).is_some_and(|set| set.stage == Stage::Supervising));
     let reached = |id: WorkloadId| Kind::LimitReached(LimitReached { workload_id: id.0, limit: limit.into() });
     [id].into_iter().chain(set).try_for_each(|id| tx.emit(reached(id)))

@@ -37,6 +37,11 @@ pub(super) fn counts(spec: &WorkloadSpec, kind: WorkloadKind, nested: bool) -> R
             Refusal::invalid(format!("it is {least}; give a number from 1 to maxReplicas")).within("minReplicas")
         );
     }
+    if !(least..=most).contains(&replicas) && !nested && spec.min_replicas.is_some() && spec.max_replicas.is_some() {
+        return Err(
+            Refusal::invalid("give a number from minReplicas to maxReplicas, or leave it out").within("numWorkers")
+        );
+    }
     Ok((workers_per_replica, least, most))
 }
 

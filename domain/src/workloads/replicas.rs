@@ -46,8 +46,9 @@ pub(super) fn oversee(tx: &mut Transaction, set: &Workload) -> Result<(), Corrup
         });
     }
     let unready = old.iter().filter(|member| !member.is_ready()).count();
-    // With no room for one more, an old replica gives up its own, unless it is the last.
+    // With no room for one more, an old replica gives up its own, unless it is the last, or a new one keeps failing.
     let is_stuck = new.iter().any(|member| member.stage == Stage::Waiting && member.room.is_none())
+        && new.iter().all(|member| member.retries == 0 || member.is_ready())
         && tx.state.members(set).all(|member| member.stage != Stage::Deleting);
     let kept = if is_stuck && wanted > 1 { wanted - 1 } else { wanted };
     let leaving: Vec<_> = (old.drain(..old.len().min(unready + ready.saturating_sub(kept))))

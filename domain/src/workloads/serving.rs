@@ -34,6 +34,12 @@ pub(super) fn normalise_exposed(spec: &mut WorkloadSpec) -> Result<(), Refusal> 
                 &[(served == Some(own.container), "container", "it is the serving port, which has a URL already")],
                 &[],
             )?;
+            for (field, text) in [("toolType", &own.tool_type), ("toolName", &own.tool_name)] {
+                Some(text)
+                    .filter(|text| !text.is_empty())
+                    .map_or(Ok(()), |text| check_text(text))
+                    .map_err(|r| r.within(field))?;
+            }
             normalise_names(&mut own.authorized_users, &own.authorized_groups)
         })
     };

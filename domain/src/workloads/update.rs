@@ -1,5 +1,7 @@
 //! Changing an inference workload. If its pods are affected it gets a new revision, whose replicas replace the old.
 
+use std::mem::take;
+
 use allot_bus_schemas::{
     ActionResult, Metric, Outcome, Refusal, ServingPort, SubmitWorkload, UpdateWorkload, WorkloadKind, WorkloadName,
     WorkloadSpec, WorkloadSubmitted, change::Kind, fields::SPEC,
@@ -31,7 +33,7 @@ pub(crate) fn update(
     update: &UpdateWorkload,
 ) -> Result<ActionResult, Refusal> {
     let name = WorkloadName { project: update.project.clone(), name: update.name.clone() };
-    let (existing, change) = (tx.state.find_workload(cluster, &name)?, update.spec.clone().unwrap_or_default());
+    let (existing, mut change) = (tx.state.find_workload(cluster, &name)?, update.spec.clone().unwrap_or_default());
     if !existing.can_be_updated() {
         let problem =
             "only an unfinished inference workload with replicas can be changed; delete it, and submit it again";
@@ -43,19 +45,38 @@ pub(crate) fn update(
     }
     let old = revealed(vault, &existing.submitted)?;
     let mut base = old.spec.unwrap_or_default();
-    let leader_spec = old.leader_spec.map(|leader| without_inherited(&leader, &base)).transpose()?;
+    let mut leader_spec = old.leader_spec.as_ref().map(|leader| without_inherited(leader, &base)).transpose()?;
+    if let Some((leader, whole)) = leader_spec.as_mut().zip(old.leader_spec.as_ref()) {
+        *leader = changed(leader, &take_leaders_part(&mut change, whole, &base))?;
+    }
     make_way_for(&change, &mut base);
-    let mut spec = tree::of(&base)?;
-    lay_over(&mut spec, &change).map_err(|refusal| refusal.within("spec"))?;
     let submit = SubmitWorkload {
         kind: old.kind,
         name: old.name,
-        spec: Some(tree::into_spec(spec)?),
+        spec: Some(changed(&base, &change)?),
         leader_spec,
         source_kind: old.source_kind,
         ..SubmitWorkload::default()
     };
     revise(tx, vault, &existing, &submit)
+}
+
+fn changed(base: &WorkloadSpec, change: &WorkloadSpec) -> Result<WorkloadSpec, Refusal> {
+    let mut spec = tree::of(base)?;
+    lay_over(&mut spec, change).map_err(|refusal| refusal.within("spec"))?;
+    tree::into_spec(spec)
+}
+
+/// As at submission, a change is the leader's. The workers share it, but keep a program or an image of their own.
+fn take_leaders_part(change: &mut WorkloadSpec, leader: &WorkloadSpec, workers: &WorkloadSpec) -> WorkloadSpec {
+    let mut own = WorkloadSpec { probes: change.probes.take(), ..change.placed_alike() };
+    if (&leader.command, &leader.args) != (&workers.command, &workers.args) {
+        (own.command, own.args) = (take(&mut change.command), take(&mut change.args));
+    }
+    if leader.image != workers.image {
+        own.image = take(&mut change.image);
+    }
+    own
 }
 
 /// Takes out what followed from the old values, and would contradict the new.
@@ -108,6 +129,10 @@ pub(super) fn revise(
     }
 
     let (mut revised, mut notes) = (WorkloadSubmitted::clone(&existing.submitted), Vec::new());
+    let audience = |own: &WorkloadSubmitted| own.spec.clone().map(|spec| (spec.serving_port, spec.exposed_urls));
+    if existing.creator != tx.actor && audience(&new) != audience(&old) {
+        return Err(only_its_creator(existing));
+    }
     if of_pods(&new) == of_pods(&old) {
         if new.spec == old.spec {
             return Ok(result_for(&old, Outcome::Unchanged));
@@ -144,7 +169,7 @@ fn of_pods(submitted: &WorkloadSubmitted) -> (WorkloadSpec, Option<WorkloadSpec>
 
 fn only_its_creator(existing: &Workload) -> Refusal {
     Refusal::forbidden(format!(
-        "it runs with the identity and the secrets of {}, so only they can change what it runs; others can change its scaling and access",
+        "it runs with the identity and the secrets of {}, so only they can change what it runs and who may call it; others can change its scaling",
         existing.creator_name
     ))
 }

@@ -27,7 +27,7 @@ use axum::{
 pub use load::report;
 pub use pool::Pools;
 use visits::Proof;
-pub use visits::Visits;
+pub use visits::{Visits, now};
 
 use crate::{Gateway, browser, callers::bearer_token, door::Source, responses};
 

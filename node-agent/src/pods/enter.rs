@@ -115,6 +115,11 @@ fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
         become_user(&launch.user()).context("cannot change to its user")?;
         keep_only(if launch.locks_memory() { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() })?;
     }
+    let is_root = nix::unistd::geteuid().is_root();
+    anyhow::ensure!(
+        !(is_root && launch.security().run_as_non_root()),
+        "it must not run as root, and this agent runs host processes as itself"
+    );
     if !spec.working_dir.is_empty() {
         let attempt = || format!("cannot work in {} as the UID {}", spec.working_dir, nix::unistd::geteuid());
         std::env::set_current_dir(&spec.working_dir).with_context(attempt)?;

@@ -56,12 +56,12 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
     let inside = Inside {
         namespace: namespace.as_ref().map(File::open).transpose()?,
         container: None,
-        input: None,
+        input: None.into(),
         engine: None,
     };
     let (main, input) = start(pod, sink)?;
     // Without a door it runs all the same.
-    door::open(pod, Inside { input, ..inside }).ok();
+    door::open(pod, Inside { input: input.into(), ..inside }).ok();
     pod.note(|state| state.started = true);
     readiness::probe(pod, namespace);
     let mut ending = watch(pod, main, children, stops).await;

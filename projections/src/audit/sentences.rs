@@ -148,7 +148,11 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
             let priority = workload.spec.as_ref().map(|spec| spec.priority_class().word()).unwrap_or_default();
             format!("{} submitted at {priority} priority", workload.kind().word())
         }
-        Kind::WorkloadUpdated(workload) => format!("updated, and at revision {}", workload.revision),
+        Kind::WorkloadUpdated(workload) => {
+            let port = workload.spec.as_ref().and_then(|spec| spec.serving_port.as_ref());
+            let audience = port.map(|own| format!("; open to {}", own.audience())).unwrap_or_default();
+            format!("updated, and at revision {}{audience}", workload.revision)
+        }
         Kind::MemberAdded(_) => "queues".into(),
         Kind::WorkloadReleased(_) => "is no longer held back".into(),
         Kind::WorkloadScaled(scale) => format!("scaled to {}: {}", scale.replicas, scale.why),

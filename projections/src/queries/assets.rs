@@ -86,6 +86,7 @@ fn view(state: &State, grants: &Grants, asset: &Asset, values: &Values) -> Asset
         r#type: asset.r#type,
         name: asset.name.clone(),
         scope: (asset.owner_id == 0).then(|| state.scope_text(state.place_or_account(asset.scope_id))),
+        lineage: state.place_or_account(asset.scope_id).lineage(),
         description: asset.description.clone(),
         spec,
         credential_type: asset.credential_type,

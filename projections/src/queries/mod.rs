@@ -7,6 +7,7 @@ mod diff;
 mod dry_run;
 mod history;
 mod list;
+mod locate;
 mod paging;
 mod routes;
 mod tunnels;
@@ -19,7 +20,7 @@ use std::{
 
 use allot_bus_schemas::{
     Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, List, Moment, Query, Refusal,
-    Replay, ReplayResult, Status, change, question::Kind, subjects::GATEWAY,
+    Replay, ReplayResult, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -37,6 +38,7 @@ use crate::{
     log::Log,
     past::{Cutoff, Frozen, Past},
     presence::Roster,
+    readings::Heard,
     requests::Incoming,
     snapshots::digest,
     traffic::Traffic,
@@ -57,6 +59,8 @@ pub struct Sources {
     pub roster: Arc<Roster>,
     pub uploads: Uploads,
     pub traffic: Mutex<Traffic>,
+    pub readings: Heard,
+    pub query_timings: Timings,
 }
 
 /// Whoever asked, and the present in which they did.
@@ -155,6 +159,14 @@ impl Sources {
             Kind::Visit(_) | Kind::Route(_) => Err(Refusal::forbidden("that is only for the gateway")),
             Kind::Identity(_) => {
                 Ok(Answer { identity: views::identity(present, sender, grants), ..as_of(&present.head) })
+            }
+            Kind::Readings(_) => {
+                let readings = self.readings.all().into_iter().chain([block_in_place(|| self.census())]).collect();
+                Ok(Answer { readings, ..as_of(&present.head) })
+            }
+            Kind::Locate(locate) => {
+                let state = &self.state_for(present, locate.at, page).await?.state;
+                Ok(Answer { location: Some(locate::locate(state, grants, locate)?), ..as_of(&state.head) })
             }
             Kind::Settings(get) => {
                 let state = &self.state_for(present, get.at, page).await?.state;

@@ -28,7 +28,8 @@ impl Sources {
             Some(Kind::Visit(visit)) => self.visit(&state, &query.cluster, visit).await,
             Some(Kind::Route(get)) => self.route(state, get).await,
             Some(Kind::Connect(connect)) => self.connect_gateway(&state, connect).await,
-            _ => Err(Refusal::forbidden("the gateway may ask only `visit`, `route` and `connect`")),
+            Some(Kind::Readings(_)) => Ok(Answer { readings: self.readings.all(), ..as_of(&state.head) }),
+            _ => Err(Refusal::forbidden("the gateway may ask only `visit`, `route`, `connect` and `readings`")),
         }
     }
 

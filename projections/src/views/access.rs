@@ -26,6 +26,8 @@ pub fn rule(state: &State, rule: &AccessRule) -> AccessRuleView {
         subject: member.map_or_else(|| rule.group.clone(), |member| member.name.to_string()),
         role: role.map_or("", RoleOf::name).to_owned(),
         scope: state.scope_text(state.place_or_account(rule.scope_id)),
+        lineage: state.place_or_account(rule.scope_id).lineage(),
+        role_id: Some(rule.role_id).filter(|id| *id != 0),
         active: !role.is_some_and(RoleOf::is_disabled),
         created_by: created_by.to_string(),
         created_at,

@@ -76,6 +76,7 @@ impl Objects<'_> {
                 id: id.0,
                 name: project.name.clone(),
                 department: department_name(state, project.department_id),
+                department_id: project.department_id,
                 cluster_id: project.cluster_id,
                 default_node_pools: pool_names(state, &project.default_pool_ids),
                 quota: by_pool_name(state, &project.quota),

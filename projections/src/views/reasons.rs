@@ -21,7 +21,7 @@ pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<R
         Stage::Held if workload.held_until.is_some() => {
             let pause = format_duration((workload.held_until? - explainer.now()).max(1_000));
             let message = format!("{}; it starts again in {pause}", failure_sentence(workload.last_failure.as_ref()?));
-            Some(reason("restarting", &message, remedy_for("")))
+            Some(reason("restarting", &message, &see_output(workload.pod_number(workload.last_failure.as_ref()?.pod))))
         }
         Stage::Held => {
             let awaited =
@@ -34,7 +34,7 @@ pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<R
             let failure = workload.last_failure.as_ref()?;
             let code = failure.reason.as_ref().map(|own| &own.code).or(failure.end.as_ref().map(|end| &end.code));
             let code = code.map(String::as_str).filter(|code| !code.is_empty()).unwrap_or("failed");
-            Some(reason(code, &failure_sentence(failure), remedy_for(code)))
+            Some(reason(code, &failure_sentence(failure), &remedy_for(code, workload.pod_number(failure.pod))))
         }
         Stage::Suspended | Stage::Deleting if workload.has_live_pods() => Some(reason(
             "stopping",
@@ -70,7 +70,7 @@ pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<R
             Some(reason(
                 &notice.code,
                 &format!("pod {}: {}", workload.pod_number(pod.index), notice.message),
-                remedy_for(&notice.code),
+                &remedy_for(&notice.code, workload.pod_number(pod.index)),
             ))
         }
         Stage::Completed | Stage::Deleting => None,
@@ -93,14 +93,21 @@ fn of_set(explainer: &Explainer<'_>, set: &Workload) -> Option<Reason> {
     })
 }
 
+fn see_output(pod: u32) -> String {
+    let which = if pod == 0 { String::new() } else { format!(" NAME --pod {pod}") };
+    format!("`allot workload logs{which}` shows its output")
+}
+
 /// For what a node says of a pod, or why the rules have failed a workload.
-fn remedy_for(code: &str) -> &'static str {
-    match code {
+fn remedy_for(code: &str, pod: u32) -> String {
+    let remedy = match code {
         codes::OUT_OF_MEMORY => "raise its cpuMemoryLimit, or have it use less",
         codes::GPU_MEMORY_LIMIT => "raise its GPU request or limit, or have it use less",
         codes::GPU_MEMORY_RECLAIMED => "raise its GPU request to what it needs; only that much is guaranteed",
         codes::IMAGE_PULL => "check the image's name and pull policy, and that the node can reach its registry",
-        codes::NOT_READY => "wait, or check the probe's port and path, and that it listens on loopback too",
+        codes::NOT_READY => {
+            "wait, or check the probe's port and path, and that it listens on loopback too, at $PORT if it has that"
+        }
         codes::DEPENDENCY_FAILED => "mend that one, and submit both again",
         codes::PREEMPTED => "submit it again, or as non-preemptible",
         codes::TIME_LIMIT => "submit it again with a longer --time-limit",
@@ -110,6 +117,7 @@ fn remedy_for(code: &str) -> &'static str {
         codes::NOT_STARTED => {
             "check its command, storage and networks, and that its user may reach them; then submit it again"
         }
-        _ => "`allot workload logs` shows its output",
-    }
+        _ => return see_output(pod),
+    };
+    remedy.to_owned()
 }

@@ -35,7 +35,10 @@ pub(crate) fn workload_without_pods(
     let at_once = members.map_or(1, |own| own.wanted.min(workload.spec().parallelism.unwrap_or(u32::MAX)));
     let mut pools = placed.unwrap_or(workload).pool.into_iter().chain(workload.pools());
     let sized_in = pools.find(|pool| state.pools.contains_key(pool)).unwrap_or(state.default_pool(workload.cluster));
+    let place = state.place_or_account(workload.project().0);
     WorkloadView {
+        department: super::department_name(state, place.department),
+        lineage: place.lineage(),
         id: submitted.id,
         name: submitted.name.clone(),
         project: state.project_name(workload.project()).to_owned(),

@@ -1,4 +1,5 @@
-//! The real things: JupyterLab, torchrun, Open MPI, gRPC and a language model. `.ci/frameworks` installs and runs them.
+//! The real things: JupyterLab, torchrun, Open MPI, gRPC, a language model and API clients.
+//! `.ci/frameworks` installs and runs them.
 
 use std::{
     collections::BTreeSet,
@@ -202,4 +203,36 @@ fn grpc_streams_both_ways_and_keeps_its_status() {
         )
     };
     assert_eq!([call(&cluster.bearer()), call("none")], ["ONE\nTWO\nOUT_OF_RANGE\n", "UNAUTHENTICATED\n"]);
+}
+
+#[test]
+#[ignore = "heavy"]
+fn runapy_works_and_schemathesis_finds_no_server_error() {
+    let cluster = Cluster::start("--nodes 2 --hollow");
+    let (robot, bin) = (cluster.ask("service-account create client"), format!("{}/clients/bin", prefix()));
+    cluster.grant("--service-account client", "system-administrator", "account");
+    let mut runapy = Command::new(format!("{bin}/python"));
+    runapy.arg(format!("{}/runapy_calls.py", programs())).arg(cluster.url());
+    runapy.args(["clientId", "clientSecret"].map(|field| robot[field].as_str().unwrap()));
+
+    let mut schemathesis = Command::new(format!("{bin}/schemathesis"));
+    schemathesis.args([
+        "run",
+        &format!("{}/api/openapi.json", cluster.url()),
+        "--header",
+        &format!("Authorization: {}", cluster.bearer()),
+    ]);
+    schemathesis.args(
+        "--checks not_a_server_error,response_schema_conformance --phases fuzzing --max-examples 10 --seed 1"
+            .split(' '),
+    );
+    // It could take away its own access.
+    schemathesis.args([
+        "--exclude-operation-id-regex",
+        "^(delete_(users|authorization)|post_users_id|post_authorization_access_rules_batch$)",
+    ]);
+    for mut command in [runapy, schemathesis] {
+        let done = command.current_dir(cluster.path("")).output().unwrap();
+        assert!(done.status.success(), "{}{}", text(&done.stdout), text(&done.stderr));
+    }
 }

@@ -217,9 +217,26 @@ fn an_update_that_never_gets_ready_leaves_the_old_replica_serving_and_can_be_und
         [other.refusal("inference update model -- env").0, other.refusal("inference update model -e VERSION=1").0],
         ["forbidden"; 2]
     );
+    assert_eq!(
+        other.refusal("inference update model --serving-port container=8000,authorization-type=public").0,
+        "forbidden"
+    );
     assert_eq!(other.ask("inference update model --replicas 2")["result"], "updated");
     model.settle_at(2);
     assert_eq!([model.get("")["version"].take(), model.get("")["version"].take()], ["1"; 2]);
+}
+
+#[test]
+fn an_update_that_keeps_crashing_takes_no_old_replica_away() {
+    let model = Model::submit("--replicas 2", "");
+    model.settle_at(2);
+    model.cluster.ask("inference update model -- false");
+    wait_until("its retries", || model.view()["retries"].as_u64() >= Some(3));
+    let view = model.view();
+    assert_eq!((&view["members"]["running"], &view["members"]["outdated"]), (&json!(2), &json!(2)));
+    wait_until("the failing replica to be named", || {
+        model.view()["reason"]["remedy"].as_str().is_some_and(|own| own.contains("--pod 2"))
+    });
 }
 
 #[test]
@@ -260,4 +277,8 @@ fn a_leader_takes_the_requests_and_each_replica_has_its_own_workers() {
     model.cluster.ask("inference update model -e VERSION=2");
     assert!(workers(4).contains("model-7 1/2 2"));
     wait_until("a new leader", || model.get("")["version"] == "2");
+    model.cluster.ask("inference update model --cpu-core-request 2 -- serve");
+    let view = model.view();
+    let of = |holder: &str| json!([view[holder]["command"][0], view[holder]["compute"]["cpuCoreRequest"]]);
+    assert_eq!([of("leaderSpec"), of("spec")], [json!(["serve", 2]), json!(["sh", 2])]);
 }

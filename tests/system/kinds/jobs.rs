@@ -78,3 +78,18 @@ fn a_time_limit_fails_a_job_but_only_stops_a_workspace_and_gives_an_estimate() {
     assert_eq!(time(&cluster.submit("second -g 1", "true")["estimatedStartAt"]), time(&started) + 3_600_000);
     assert!(cluster.print("workload why second").contains("Room for it by"));
 }
+
+#[test]
+fn waiting_gives_the_status_of_a_job_that_is_deleted_at_once_and_names_the_pod_that_failed() {
+    let cluster = Cluster::start("--nodes 1");
+    for status in [0, 7] {
+        let line = format!(
+            "training submit w{status} --auto-deletion-time-after-completion 0s --wait -- sh -c 'exit {status}'"
+        );
+        assert_eq!(cluster.run(&line).status.code(), Some(status));
+    }
+    let done = cluster.run("pytorch submit gang --workers 2 --wait -- sh -c '[ $RANK = 2 ] && exit 5; sleep 600'");
+    assert!(done.status.code() == Some(5) && String::from_utf8_lossy(&done.stderr).contains("--pod 2"));
+    let careful = cluster.run("training submit careful --run-as-non-root --wait -- true");
+    assert_eq!(careful.status.success(), !nix::unistd::geteuid().is_root());
+}

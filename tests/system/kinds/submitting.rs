@@ -101,6 +101,7 @@ fn what_cannot_work_is_refused_with_its_field() {
         ("training submit --runs 2 -i x --port container=80,external=30080", "spec.ports"),
         ("training submit --time-limit 0", "spec.timeLimitSeconds"),
         ("mpi submit --clean-pod-policy None", "spec.cleanPodPolicy"),
+        ("pytorch submit --workers 5 --min-replicas 1 --max-replicas 2", "spec.numWorkers"),
         ("mpi submit --workers 3000", "spec.numWorkers"),
     ] {
         let (_, message) = cluster.refusal(&format!("{line} -- true"));

@@ -68,6 +68,10 @@ fn attaching_types_to_the_program_and_leaving_does_not_end_it() {
     assert_eq!(second.status(), Some(42));
     assert!(cluster.print("workspace logs w").contains("set42"));
     assert_eq!(cluster.print("training submit quick --stdin --attach -- echo at once"), "at once\n");
+    assert_eq!(
+        text(&run_with_input(cluster.command("training submit count --stdin --attach -- wc -c"), b"abc").stdout),
+        "3\n"
+    );
 }
 
 #[test]
@@ -163,6 +167,17 @@ fn entering_takes_the_permission_is_in_the_history_and_ends_with_a_revocation() 
         (vec!["viewer".into(), "ann".into()], vec!["failed".into(), "succeeded".into()])
     );
     assert_eq!((&history[1]["entityName"], &history[1]["message"]), (&"w".into(), &"pod 0 entered by exec sh".into()));
+}
+
+#[test]
+fn only_its_creator_enters_a_workload_that_has_a_personal_credential() {
+    let cluster = Cluster::start("--nodes 1");
+    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    ann.ask("credential create my/key --from-literal key=hers");
+    ann.ask("training submit w --env-secret KEY=my/key,key=key -- sleep 600");
+    cluster.reach("Running", "w");
+    assert!(cluster.refusal("workload exec w -- printenv KEY").1.contains("personal credential"));
+    assert_eq!(text(&ann.run("workload exec w -- printenv KEY").stdout), "hers\n");
 }
 
 #[tokio::test]

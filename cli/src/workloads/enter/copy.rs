@@ -36,6 +36,7 @@ pub struct Copy {
     from: String,
     /// The other of the two
     to: String,
+    /// Its project
     #[arg(short, long, default_value_t = Session::usual_project())]
     project: String,
     /// By its name or its number [default: the first that runs]

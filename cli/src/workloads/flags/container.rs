@@ -34,10 +34,13 @@ pub struct Container {
     /// Run with your UID and GID on this machine
     #[arg(long, conflicts_with_all = ["run_as_uid", "run_as_gid", "uid_gid_source"])]
     run_as_user: bool,
+    /// The user that it runs as
     #[arg(long, value_name = "UID")]
     run_as_uid: Option<u32>,
+    /// Its main group
     #[arg(long, value_name = "GID")]
     run_as_gid: Option<u32>,
+    /// Its further groups
     #[arg(long, value_name = "GIDS")]
     supplemental_groups: Option<String>,
     /// fromTheImage, or fromIdpToken for your UID in the cluster [default: that with shared storage, else the image's]
@@ -46,6 +49,7 @@ pub struct Container {
     /// Do not start if it would run as root
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     run_as_non_root: Option<bool>,
+    /// It can write only to what it mounts
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     read_only_root_filesystem: Option<bool>,
     /// Let programs such as sudo gain privileges inside it
@@ -54,10 +58,13 @@ pub struct Container {
     /// RuntimeDefault or Unconfined
     #[arg(long, value_name = "PROFILE", value_parser = word::<SeccompProfile>)]
     seccomp_profile: Option<SeccompProfile>,
+    /// Lift all confinement; it takes the privilege
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     privileged: Option<bool>,
+    /// Share the node's network; it takes the privilege
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     host_network: Option<bool>,
+    /// Share the node's shared memory; it takes the privilege
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     host_ipc: Option<bool>,
 }
@@ -78,7 +85,12 @@ fn exposed(text: &str) -> Result<ExposedUrl, String> {
     }
     let own = Fields::read(text, "container=8888,authusers=ann:bo,authgroups=ml")?;
     let (authorized_users, authorized_groups) = (own.list("authusers"), own.list("authgroups"));
-    Ok(ExposedUrl { container: number(&own.text("container"))?, authorized_users, authorized_groups, exclude: false })
+    Ok(ExposedUrl {
+        container: number(&own.text("container"))?,
+        authorized_users,
+        authorized_groups,
+        ..ExposedUrl::default()
+    })
 }
 
 fn probe(text: &str) -> Result<Probe, String> {

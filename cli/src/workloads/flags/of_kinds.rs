@@ -82,11 +82,13 @@ pub struct Gang {
     /// Split into words as a shell would [default: the workers']
     #[arg(long, value_name = "LINE", allow_hyphen_values = true)]
     master_command: Option<String>,
+    /// The master's own arguments
     #[arg(long, value_name = "LINE", allow_hyphen_values = true)]
     master_args: Option<String>,
-    /// [default: a worker's, and none for MPI's launcher]
+    /// The master's GPUs [default: a worker's, and none for MPI's launcher]
     #[arg(long, value_name = "COUNT")]
     master_gpu_devices_request: Option<u32>,
+    /// The master's own, instead of the workers'
     #[arg(long, value_name = "NAME=QUANTITY", value_parser = key_value)]
     master_extended_resource: Vec<(String, String)>,
     /// The master mounts all that these flags give the workers, but for their named volumes
@@ -96,12 +98,6 @@ pub struct Gang {
 
 fn words(line: Option<String>) -> anyhow::Result<Vec<String>> {
     split_words(&line.unwrap_or_default()).map_err(anyhow::Error::msg)
-}
-
-/// What a master or a leader does not inherit, but that flags give every pod.
-fn placed_like(spec: &WorkloadSpec) -> WorkloadSpec {
-    let WorkloadSpec { compute, node_affinity_required, node_type, tolerations, .. } = spec.clone();
-    WorkloadSpec { compute, node_affinity_required, node_type, tolerations, ..WorkloadSpec::default() }
 }
 
 fn with_gpus(compute: Option<Compute>, gpus: u32) -> Option<Compute> {
@@ -131,8 +127,11 @@ impl OfKind for Gang {
         spec.num_workers = self.workers.or((self.min_replicas.is_none() && submit.template.is_empty()).then_some(1));
         spec.set_clean_pod_policy(self.clean_pod_policy.unwrap_or_default());
 
-        let mut master =
-            WorkloadSpec { command: words(self.master_command)?, args: words(self.master_args)?, ..placed_like(spec) };
+        let mut master = WorkloadSpec {
+            command: words(self.master_command)?,
+            args: words(self.master_args)?,
+            ..spec.placed_alike()
+        };
         if let Some(gpus) = self.master_gpu_devices_request.or(is_mpi.then_some(0)) {
             master.compute = with_gpus(master.compute, gpus);
         }
@@ -145,7 +144,10 @@ impl OfKind for Gang {
             master.storage.insert(spec.storage.clone().unwrap_or_default()).pvc.clear();
         }
         let has_none = self.no_master || spec.distributed_framework() == Framework::Jax;
-        ensure!(!has_none || master == placed_like(spec) || is_mpi, "JAX has no master; leave out the --master flags");
+        ensure!(
+            !has_none || master == spec.placed_alike() || is_mpi,
+            "JAX has no master; leave out the --master flags"
+        );
         // The one that people attach to and publish ports from is the first.
         if !has_none {
             (master.stdin, master.tty, master.ports) =
@@ -168,9 +170,10 @@ pub struct Serving {
     /// With 0 it stops when it is idle, and a request wakes it [default: 1]
     #[arg(long, value_name = "COUNT")]
     min_replicas: Option<u32>,
+    /// The most that it grows to
     #[arg(long, value_name = "COUNT")]
     max_replicas: Option<u32>,
-    /// [default: the least, or 1]
+    /// At the start [default: the least, or 1]
     #[arg(long, value_name = "COUNT")]
     initial_replicas: Option<u32>,
     /// On waking from zero [default: 1]
@@ -188,7 +191,7 @@ pub struct Serving {
     /// Further requests for a replica wait at the gateway
     #[arg(long, value_name = "COUNT")]
     concurrency_hard_limit: Option<u32>,
-    /// [default: 60]
+    /// It shrinks when fewer have sufficed for this long [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     scale_down_delay_seconds: Option<u32>,
     /// The last replica stays this much longer
@@ -258,10 +261,13 @@ pub struct Led {
     /// Split into words as a shell would
     #[arg(long, value_name = "LINE", allow_hyphen_values = true)]
     worker_command: Option<String>,
+    /// The workers' own arguments
     #[arg(long, value_name = "LINE", allow_hyphen_values = true)]
     worker_args: Option<String>,
+    /// The workers' own image
     #[arg(long, value_name = "IMAGE")]
     worker_image: Option<String>,
+    /// GPUs of each worker
     #[arg(long, value_name = "COUNT")]
     worker_gpu_devices_request: Option<u32>,
     #[command(flatten)]
@@ -279,7 +285,7 @@ impl OfKind for Led {
         }
         let WorkloadSpec { image, command, args, .. } = spec.clone();
         submit.leader_spec =
-            Some(WorkloadSpec { image, command, args, probes: spec.probes.take(), ..placed_like(spec) });
+            Some(WorkloadSpec { image, command, args, probes: spec.probes.take(), ..spec.placed_alike() });
         spec.num_workers = Some(self.workers);
         if self.worker_command.is_some() {
             (spec.command, spec.args) = (words(self.worker_command)?, Vec::new());

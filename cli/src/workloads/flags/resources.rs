@@ -27,10 +27,10 @@ pub struct Resources {
     /// The same, as a size
     #[arg(long, value_name = "SIZE")]
     gpu_memory_limit: Option<String>,
-    /// [default: the cluster's, usually 1 for each GPU]
+    /// Cores that each pod is sure of [default: the cluster's, usually 1 for each GPU]
     #[arg(long, value_name = "CORES", value_parser = decimal)]
     cpu_core_request: Option<f64>,
-    /// [default: the cluster's, usually 100Mi for each GPU]
+    /// Memory that each pod is sure of [default: the cluster's, usually 100Mi for each GPU]
     #[arg(long, value_name = "SIZE")]
     cpu_memory_request: Option<String>,
     /// It is slowed to this

@@ -36,8 +36,10 @@ pub struct Scheduling {
     /// They are if they can be
     #[arg(long, value_name = "LABEL")]
     preferred_pod_topology_key: Option<String>,
+    /// For you to find it by, and for policies
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     label: Vec<(String, String)>,
+    /// Such as a topology level, or further networks
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     annotation: Vec<(String, String)>,
     /// What it counts as in reports [default: Build, Train or Deploy]

@@ -137,7 +137,7 @@ async fn start(
     let inside = Inside {
         namespace: namespace_of(&seen).and_then(|path| File::open(path).ok()),
         container: Some((container.clone(), program::folder(&spec, image))),
-        input: has_input.then_some(input),
+        input: has_input.then_some(input).into(),
         engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
     };
     // Without its namespace, a port would be looked for on the node.

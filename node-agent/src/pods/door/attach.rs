@@ -1,13 +1,18 @@
 //! A visitor at the pod's own program. Leaving ends nothing: its input stays open for the next.
+//!
+//! Only the submitter, who is there from the start, ends that input when their own ends.
 
-use std::{fs::File, io::Write, time::Duration};
+use std::{fs::File, io::Write, os::fd::OwnedFd, time::Duration};
 
 use allot_bus_schemas::{Chunk, Open};
 use allot_client::tunnel::{read_message, write_message};
 use tokio::{net::UnixStream, task::spawn_blocking, time::sleep};
 
 use super::Inside;
-use crate::pods::{console::resize, output, shepherd::Pod};
+use crate::{
+    lock,
+    pods::{console::resize, output, shepherd::Pod},
+};
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -16,11 +21,15 @@ pub async fn run(pod: &Pod, inside: &Inside, open: &Open, visitor: UnixStream) {
     let input = async {
         let mut chunk = Chunk { resized: open.terminal.clone(), ..Chunk::default() };
         loop {
-            if let Some(input) = &inside.input {
-                chunk.resized.iter().for_each(|size| resize(input, size, inside.engine));
-                let mut input = File::from(input.try_clone().ok()?);
-                spawn_blocking(move || input.write_all(&chunk.data)).await.ok();
+            let (has_ended, own) = (
+                chunk.input_ended && open.from_start && open.terminal.is_none(),
+                lock(&inside.input).as_ref().map(OwnedFd::try_clone),
+            );
+            if let Some(input) = own.transpose().ok()? {
+                chunk.resized.iter().for_each(|size| resize(&input, size, inside.engine));
+                spawn_blocking(move || File::from(input).write_all(&chunk.data)).await.ok();
             }
+            lock(&inside.input).take_if(|_| has_ended);
             chunk = read_message(&mut from).await.ok()??;
         }
     };

@@ -31,7 +31,7 @@ pub struct Inside {
     /// The id of its container, and its working directory there.
     pub container: Option<(String, String)>,
     /// If its spec keeps that open.
-    pub input: Option<OwnedFd>,
+    pub input: std::sync::Mutex<Option<OwnedFd>>,
     /// The engine's process that carries it.
     pub engine: Option<Pid>,
 }

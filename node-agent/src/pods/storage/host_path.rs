@@ -6,7 +6,7 @@
 use std::{
     fs::{self, File},
     os::unix::fs::OpenOptionsExt,
-    path::Path,
+    path::PathBuf,
     thread,
 };
 
@@ -40,7 +40,7 @@ pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
         "a link in it leads out of what is allowed"
     );
     let mut protected = launch.protected.iter().map(|own| fs::canonicalize(own).unwrap_or_else(|_| own.into()));
-    let reaches = |own: std::path::PathBuf| real.starts_with(&own) || own.starts_with(&real);
+    let reaches = |own: PathBuf| real.starts_with(&own) || own.starts_with(&real);
     ensure!(!protected.any(reaches), "the agent's own files are there; name a folder beside them");
     Ok(opened)
 }

@@ -1,0 +1,73 @@
+//! Run:ai's sorts of credential, as Allot's types and keys.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{AssetView, CredentialType, SetCredential};
+use allot_client::documents::Node;
+use serde::Deserialize;
+
+use super::{assets::read, table::Outcome};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Credential {
+    GenericSecret,
+    /// A generic one that has just the keys that git reads.
+    Password,
+    DockerRegistry,
+    AccessKey,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Pairs {
+    key_value_pairs: Vec<Pair>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Pair {
+    key: String,
+    value: String,
+}
+
+impl Credential {
+    fn r#type(self) -> CredentialType {
+        match self {
+            Self::GenericSecret | Self::Password => CredentialType::Generic,
+            Self::DockerRegistry => CredentialType::Registry,
+            Self::AccessKey => CredentialType::AccessKey,
+        }
+    }
+
+    pub fn includes(self, view: &AssetView) -> bool {
+        view.credential_type() == self.r#type() && (self != Self::Password || view.keys == ["password", "username"])
+    }
+
+    /// Without its name and scope. The values take the place of all that `old` has.
+    pub fn read(self, spec: &Node, old: Option<&AssetView>) -> Outcome<SetCredential> {
+        let fixed = |fields: &[&str]| {
+            spec.expect_keys(fields).map_err(|problem| problem.refusal.within("spec"))?;
+            let all: BTreeMap<String, String> = read(spec, &[])?;
+            Outcome::Ok(
+                all.into_iter()
+                    .map(|(key, value)| Pair { key: if key == "user" { "username".into() } else { key }, value })
+                    .collect(),
+            )
+        };
+        let pairs: Vec<_> = match self {
+            Self::GenericSecret => read::<Pairs>(spec, &[])?.key_value_pairs,
+            Self::Password => fixed(&["user", "password"])?,
+            Self::DockerRegistry => fixed(&["user", "password", "url"])?,
+            Self::AccessKey => fixed(&["accessKeyId", "secretAccessKey"])?,
+        };
+        let values: BTreeMap<_, _> = pairs.into_iter().map(|own| (own.key, own.value.into_bytes())).collect();
+        let remove = old.iter().flat_map(|old| &old.keys).filter(|key| !values.contains_key(*key)).cloned().collect();
+        Ok(SetCredential {
+            r#type: self.r#type().into(),
+            values,
+            update: old.is_some(),
+            remove,
+            ..SetCredential::default()
+        })
+    }
+}

@@ -1,0 +1,193 @@
+//! Filtering, sorting and paging any list, by the fields of its items' JSON.
+
+use std::{cmp::Ordering, collections::BTreeMap};
+
+use allot_bus_schemas::{Refusal, units::parse_time};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::table::Outcome;
+
+pub const FILTERS: [&str; 2] = ["filterBy", "search"];
+pub const PAGING: [&str; 4] = ["offset", "limit", "sortBy", "sortOrder"];
+
+pub const USUAL_LIMIT: usize = 50;
+pub const MOST_LIMIT: usize = 1_000;
+const MOST_FILTERS: usize = 64;
+
+const OPERATORS: [&str; 8] = ["==", "!=", "<=", ">=", "=@", "!@", "=^", "=$"];
+
+#[derive(Clone)]
+struct Filter {
+    field: String,
+    operator: &'static str,
+    value: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Listing {
+    filters: Vec<Filter>,
+    search: String,
+    pub offset: usize,
+    /// Where a list has a `next`, it is [`USUAL_LIMIT`] when unset.
+    pub limit: Option<usize>,
+    pub sort_by: Option<String>,
+    pub descending: bool,
+}
+
+pub fn fields_of<T: JsonSchema>() -> Vec<String> {
+    let schema = schemars::schema_for!(T);
+    schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|all| all.keys().cloned()).collect()
+}
+
+impl Filter {
+    fn read(text: &str) -> Outcome<Self> {
+        let found = OPERATORS.into_iter().filter_map(|operator| Some((text.find(operator)?, operator))).min();
+        let (place, operator) = found.ok_or_else(|| {
+            let problem = format!("{text:?} is no filter; write a field, one of {}, and a value", OPERATORS.join(" "));
+            Refusal::invalid(problem).within("filterBy")
+        })?;
+        Ok(Self { field: text[..place].trim().to_owned(), operator, value: text[place + 2..].trim().to_owned() })
+    }
+
+    /// A list holds if any of its entries does, and for the two negations if none would without them.
+    fn holds(&self, item: &Value) -> bool {
+        let (wanted, key) = (self.value.to_lowercase(), Key::of(&self.value));
+        let fits = |text: &String| match self.operator {
+            "==" | "!=" => Key::of(text).compare(&key).is_eq(),
+            "<=" => Key::of(text).compare(&key).is_le(),
+            ">=" => Key::of(text).compare(&key).is_ge(),
+            "=^" => text.to_lowercase().starts_with(&wanted),
+            "=$" => text.to_lowercase().ends_with(&wanted),
+            _ => text.to_lowercase().contains(&wanted),
+        };
+        texts(at(item, &self.field)).iter().any(fits) != self.operator.starts_with('!')
+    }
+}
+
+/// Ids are text, but go by their numbers, and times by when they are.
+#[derive(PartialEq, PartialOrd)]
+enum Key {
+    Number(f64),
+    Text(String),
+}
+
+impl Key {
+    fn of(text: &str) -> Self {
+        let number = text.parse().ok().filter(|own: &f64| own.is_finite());
+        let time = || {
+            text.ends_with(|last: char| last == 'Z' || last.is_ascii_digit()).then(|| parse_time(text).ok()).flatten()
+        };
+        number.or_else(|| time().map(|time| time as f64)).map_or_else(|| Self::Text(text.to_lowercase()), Self::Number)
+    }
+
+    fn compare(&self, other: &Self) -> Ordering {
+        self.partial_cmp(other).unwrap_or(Ordering::Equal)
+    }
+}
+
+fn at<'a>(item: &'a Value, field: &str) -> &'a Value {
+    field.split('.').fold(item, |value, name| &value[name])
+}
+
+fn texts(value: &Value) -> Vec<String> {
+    match value {
+        Value::Null => Vec::new(),
+        Value::String(text) => vec![text.clone()],
+        Value::Array(all) => all.iter().flat_map(texts).collect(),
+        Value::Object(all) => all.values().flat_map(texts).collect(),
+        plain => vec![plain.to_string()],
+    }
+}
+
+impl Listing {
+    pub fn read(query: &BTreeMap<String, String>) -> Outcome<Self> {
+        let number = |name: &str, least: usize, most: usize| {
+            let wrong = || Refusal::invalid(format!("give a number from {least} to {most}")).within(name);
+            let read = |text: &String| text.parse().ok().filter(|own| (least..=most).contains(own)).ok_or_else(wrong);
+            query.get(name).map(read).transpose()
+        };
+        let stated = query.get("filterBy").into_iter().flat_map(|all| all.split(',')).filter(|own| !own.is_empty());
+        let filters: Vec<_> = stated.map(Filter::read).collect::<Outcome<_>>()?;
+        if filters.len() > MOST_FILTERS {
+            return Err(Refusal::too_large(format!("give at most {MOST_FILTERS} filters")).within("filterBy"));
+        }
+        Ok(Self {
+            filters,
+            search: query.get("search").map(|own| own.to_lowercase()).unwrap_or_default(),
+            offset: number("offset", 0, u32::MAX as usize)?.unwrap_or(0),
+            limit: number("limit", 1, MOST_LIMIT)?.or(number("numberOfSamples", 1, MOST_LIMIT)?),
+            sort_by: query.get("sortBy").cloned(),
+            descending: match query.get("sortOrder").map(|own| own.to_lowercase()).as_deref() {
+                None | Some("asc") => false,
+                Some("desc") => true,
+                Some(_) => return Err(Refusal::invalid("give asc or desc").within("sortOrder")),
+            },
+        })
+    }
+
+    pub fn check(&self, fields: &[String]) -> Outcome<()> {
+        let named = self
+            .filters
+            .iter()
+            .map(|own| ("filterBy", &own.field))
+            .chain(self.sort_by.iter().map(|own| ("sortBy", own)));
+        let mut unknown = named.filter(|(_, path)| !fields.iter().any(|own| path.split('.').next() == Some(own)));
+        unknown.next().map_or(Ok(()), |(parameter, field)| {
+            Err(Refusal::invalid(format!("{field:?} is no field here; use one of {}", fields.join(", ")))
+                .within(parameter))
+        })
+    }
+
+    /// The one value that this field must have, by which a route can ask for less.
+    pub fn equal(&self, field: &str) -> Option<&str> {
+        let mut all = self.filters.iter().filter(|own| own.field == field && own.operator == "==");
+        all.next().filter(|_| all.next().is_none()).map(|own| own.value.as_str())
+    }
+
+    /// Of several `==` on one field, any one will do.
+    pub fn keeps(&self, item: impl Serialize) -> Option<Value> {
+        let item = serde_json::to_value(item).ok()?;
+        let holds = |filter: &Filter| match filter.operator {
+            "==" => {
+                self.filters.iter().any(|own| own.field == filter.field && own.operator == "==" && own.holds(&item))
+            }
+            _ => filter.holds(&item),
+        };
+        let is_found =
+            || self.search.is_empty() || texts(&item).iter().any(|own| own.to_lowercase().contains(&self.search));
+        (self.filters.iter().all(holds) && is_found()).then_some(item)
+    }
+
+    pub fn select(&self, items: Vec<impl Serialize>) -> Vec<Value> {
+        items.into_iter().filter_map(|item| self.keeps(item)).collect()
+    }
+
+    /// Without a field they go by age.
+    pub fn sorted(&self, items: Vec<Value>) -> Vec<Value> {
+        let key = |item: &Value| texts(at(item, self.sort_by.as_deref()?)).first().map(|own| Key::of(own));
+        let mut keyed: Vec<_> = items.into_iter().map(|item| (key(&item), item)).collect();
+        keyed.sort_by(|(one, _), (other, _)| one.partial_cmp(other).unwrap_or(Ordering::Equal));
+        if self.descending {
+            keyed.reverse();
+        }
+        keyed.into_iter().map(|(_, item)| item).collect()
+    }
+
+    /// A bare array cannot say that there is more, so it is whole unless it has a limit.
+    pub fn page(&self, key: &str, items: Vec<Value>) -> Value {
+        let (total, usual) = (items.len(), if key.is_empty() { usize::MAX } else { USUAL_LIMIT });
+        let shown: Vec<_> =
+            self.sorted(items).into_iter().skip(self.offset).take(self.limit.unwrap_or(usual)).collect();
+        if key.is_empty() {
+            return shown.into();
+        }
+        let next = self.offset + shown.len();
+        let mut page = json!({"displayRecords": shown.len(), "totalRecords": total, key: shown});
+        if next < total {
+            page["next"] = next.into();
+        }
+        page
+    }
+}
