@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{AssetView, CredentialType, SetCredential};
+use allot_bus_schemas::{AssetView, CredentialType, Refusal, SetCredential};
 use allot_client::documents::Node;
 use serde::Deserialize;
 
@@ -48,11 +48,13 @@ impl Credential {
         let fixed = |fields: &[&str]| {
             spec.expect_keys(fields).map_err(|problem| problem.refusal.within("spec"))?;
             let all: BTreeMap<String, String> = read(spec, &[])?;
-            Outcome::Ok(
-                all.into_iter()
-                    .map(|(key, value)| Pair { key: if key == "user" { "username".into() } else { key }, value })
-                    .collect(),
-            )
+            if let Some(missing) = fields.iter().find(|field| !all.contains_key(**field)) {
+                return Err(Refusal::invalid("it is missing; give every value").within(missing).within("spec"));
+            }
+            Ok(all
+                .into_iter()
+                .map(|(key, value)| Pair { key: if key == "user" { "username".into() } else { key }, value })
+                .collect())
         };
         let pairs: Vec<_> = match self {
             Self::GenericSecret => read::<Pairs>(spec, &[])?.key_value_pairs,

@@ -3,7 +3,7 @@
 use std::{cmp::Ordering, collections::BTreeMap};
 
 use allot_bus_schemas::{Refusal, units::parse_time};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -36,9 +36,19 @@ pub struct Listing {
     pub descending: bool,
 }
 
+/// With dots between nested names. One that ends in a dot may have any name beneath it.
 pub fn fields_of<T: JsonSchema>() -> Vec<String> {
-    let schema = schemars::schema_for!(T);
-    schema.get("properties").and_then(Value::as_object).into_iter().flat_map(|all| all.keys().cloned()).collect()
+    fn beneath(schema: &Value, above: &str) -> Vec<String> {
+        let schema = schema.get("items").unwrap_or(schema);
+        let Some(all) = schema["properties"].as_object() else {
+            let is_open = *schema == true || schema.get("type").is_none_or(|kind| kind.to_string().contains("object"));
+            return is_open.then(|| above.to_owned()).into_iter().collect();
+        };
+        let of = |(name, own)| [format!("{above}{name}")].into_iter().chain(beneath(own, &format!("{above}{name}.")));
+        all.iter().flat_map(of).collect()
+    }
+    let settings = SchemaSettings::default().with(|own| own.inline_subschemas = true);
+    beneath(settings.into_generator().root_schema_for::<T>().as_value(), "")
 }
 
 impl Filter {
@@ -62,7 +72,7 @@ impl Filter {
             "=$" => text.to_lowercase().ends_with(&wanted),
             _ => text.to_lowercase().contains(&wanted),
         };
-        texts(at(item, &self.field)).iter().any(fits) != self.operator.starts_with('!')
+        at(item, &self.field).iter().any(fits) != self.operator.starts_with('!')
     }
 }
 
@@ -87,8 +97,13 @@ impl Key {
     }
 }
 
-fn at<'a>(item: &'a Value, field: &str) -> &'a Value {
-    field.split('.').fold(item, |value, name| &value[name])
+/// In a list, it is that of each entry.
+fn at(item: &Value, field: &str) -> Vec<String> {
+    match (item, item.get(field), field.split_once('.')) {
+        (Value::Array(all), ..) => all.iter().flat_map(|own| at(own, field)).collect(),
+        (_, None, Some((name, rest))) => at(&item[name], rest),
+        (_, own, _) => own.map(texts).unwrap_or_default(),
+    }
 }
 
 fn texts(value: &Value) -> Vec<String> {
@@ -133,7 +148,9 @@ impl Listing {
             .iter()
             .map(|own| ("filterBy", &own.field))
             .chain(self.sort_by.iter().map(|own| ("sortBy", own)));
-        let mut unknown = named.filter(|(_, path)| !fields.iter().any(|own| path.split('.').next() == Some(own)));
+        let mut unknown = named.filter(|(_, path)| {
+            !fields.iter().any(|own| own == *path || (own.ends_with('.') && path.starts_with(own)))
+        });
         unknown.next().map_or(Ok(()), |(parameter, field)| {
             Err(Refusal::invalid(format!("{field:?} is no field here; use one of {}", fields.join(", ")))
                 .within(parameter))
@@ -166,7 +183,7 @@ impl Listing {
 
     /// Without a field they go by age.
     pub fn sorted(&self, items: Vec<Value>) -> Vec<Value> {
-        let key = |item: &Value| texts(at(item, self.sort_by.as_deref()?)).first().map(|own| Key::of(own));
+        let key = |item: &Value| at(item, self.sort_by.as_deref()?).first().map(|own| Key::of(own));
         let mut keyed: Vec<_> = items.into_iter().map(|item| (key(&item), item)).collect();
         keyed.sort_by(|(one, _), (other, _)| one.partial_cmp(other).unwrap_or(Ordering::Equal));
         if self.descending {

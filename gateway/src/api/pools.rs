@@ -28,7 +28,7 @@ struct PoolFields {
 }
 
 /// Each is `binpack` or `spread`. For GPUs there is also `least-waste`.
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Placement {
     cpu: Option<String>,
@@ -157,6 +157,15 @@ async fn lay_over(call: &Call, mut all: NodePoolSettings, fields: PoolFields) ->
             Some(Label { key: fields.label_key.unwrap_or(old.key), value: fields.label_value.unwrap_or(old.value) });
     }
     let scheduling = fields.scheduling_configuration.unwrap_or_default();
+    if scheduling
+        .placement_strategy
+        .as_ref()
+        .zip(fields.placement_strategy.as_ref())
+        .is_some_and(|(one, other)| one != other)
+    {
+        return Err(Refusal::invalid("it differs from that in schedulingConfiguration; give only one")
+            .within("placementStrategy"));
+    }
     if let Some(Placement { cpu, gpu }) = scheduling.placement_strategy.or(fields.placement_strategy) {
         let strategies = all.placement.get_or_insert_default();
         for (word, own) in [(cpu, &mut strategies.cpu), (gpu, &mut strategies.gpu)] {

@@ -70,7 +70,23 @@ impl Call {
             ScopeType::Project => ("projectId", stated.project_id),
         };
         let id = id.ok_or_else(|| Refusal::invalid("it is missing; give the scope's id").within(field))?;
-        self.scope(stated.scope, field, id).await
+        let found = self.scope(stated.scope, field, id).await?;
+        // An id that is passed over would leave it wider than was meant.
+        let Lineage { cluster_id, department_id, project_id } = found.lineage.unwrap_or_default();
+        let ids =
+            [(stated.cluster_id, cluster_id), (stated.department_id, department_id), (stated.project_id, project_id)];
+        match SCOPE_PARAMETERS[1..]
+            .iter()
+            .zip(ids)
+            .find(|(_, (stated, own))| stated.is_some() && *stated != id_text(*own).as_deref())
+        {
+            Some((field, _)) => Err(Refusal::invalid(format!(
+                "the scope is {}, which is not within that; correct one of them",
+                found.scope
+            ))
+            .within(field)),
+            None => Ok(found),
+        }
     }
 
     pub fn scope_in_query(&self) -> Outcome<Option<Stated<'_>>> {

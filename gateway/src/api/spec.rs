@@ -15,7 +15,12 @@ use serde_json::{Map, Value, json};
 pub struct Spec(pub WorkloadSpec);
 
 pub fn line_of(words: &[String]) -> String {
-    shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default()
+    // It would quote a plain `--flag=value` too.
+    let quoted = |word: &String| match shlex::try_quote(&word.replace('=', "-")) {
+        Ok(Cow::Borrowed(_)) => word.clone(),
+        _ => shlex::try_quote(word).unwrap_or_default().into_owned(),
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
 /// Run:ai has a command and its arguments as lines.

@@ -12,13 +12,20 @@ fn assets_have_run_ais_flat_specs_and_serve_workloads() {
     let new = |name: &str, spec| json!({"meta": {"name": name, "scope": "project", "projectId": project.parse::<u64>().unwrap()}, "spec": spec});
     let login =
         api.send(201, "POST /asset/credentials/password", new("login", json!({"user": "u", "password": "007"})));
-    assert_eq!(login["spec"], json!({"keys": ["password", "username"]}));
+    let path = format!("/asset/credentials/password/{}", id(&login["meta"]["id"]));
+    api.send(400, &format!("PUT {path}"), json!({"meta": {"name": "login"}, "spec": {"password": "p"}}));
+    assert_eq!(api.get(&path)["spec"], json!({"keys": ["password", "username"]}));
+    api.send(
+        400,
+        "POST /asset/compute",
+        json!({"meta": {"name": "wide", "scope": "tenant", "projectId": project}, "spec": {}}),
+    );
     let spec =
         json!({"repository": "https://git.example/r.git", "path": "/code", "passwordAssetId": login["meta"]["id"]});
     let code = api.send(201, "POST /asset/datasource/git", new("code", spec));
     assert_eq!(code["spec"]["passwordSecret"], "login");
     api.send(404, &format!("GET /asset/datasource/nfs/{}", id(&code["meta"]["id"])), Value::Null);
-    let spec = json!({"image": "torch:1", "command": "train 'a b'", "runAsNonRoot": true});
+    let spec = json!({"image": "torch:1", "command": "train --rate=1 'a b'", "runAsNonRoot": true});
     assert_eq!(api.send(201, "POST /asset/environment", new("torch", spec.clone()))["spec"], spec);
     let compute = api.send(201, "POST /asset/compute", new("gpus", json!({"gpuDevicesRequest": 1})));
     api.send(409, "POST /asset/compute", new("gpus", json!({})));

@@ -33,11 +33,25 @@ fn a_list_is_filtered_sorted_and_paged_by_any_field() {
             "{query}"
         );
     }
+    cluster.ask("node label node-2 example.com/rack=b");
+    assert_eq!(column(&api.get("/nodes?filterBy=labels.example.com/rack==b")["nodes"], "name"), ["node-2"]);
+    cluster.ask("project create vision --gpu-quota 2");
+    assert_eq!(
+        column(&api.get("/org-unit/projects?filterBy=resources.gpu.deserved==2")["projects"], "name"),
+        ["vision"]
+    );
     let next = |query| api.get(&format!("/workloads?{query}"))["next"].take();
     assert_eq!([next("limit=2"), next("limit=2&offset=2")], [json!(2), Value::Null]);
-    for query in
-        ["limit=1001", "offset=-1", "sortBy=colour", "filterBy=colour==red", "filterBy=name", "at=soon", "deleted=true"]
-    {
+    for query in [
+        "limit=1001",
+        "offset=-1",
+        "sortBy=colour",
+        "filterBy=colour==red",
+        "filterBy=name",
+        "sortBy=allocatedResources.colour",
+        "at=soon",
+        "deleted=true",
+    ] {
         api.send(400, &format!("GET /workloads?{query}"), Value::Null);
     }
 }

@@ -55,6 +55,8 @@ fn a_second_cluster_has_pools_and_topologies_of_its_own_and_lists_span_both() {
     let new = json!({"name": "h100", "clusterId": west["uuid"], "labelKey": "gpu", "labelValue": "h100", "networkTopologyId": topology["id"]});
     let path = format!("/node-pools/{}", id(&api.send(201, "POST /node-pools", new)["id"]));
     api.send(200, &format!("PATCH {path}"), json!({"placementStrategy": {"gpu": "spread"}}));
+    let both = json!({"placementStrategy": {"gpu": "spread"}, "schedulingConfiguration": {"placementStrategy": {"gpu": "binpack"}}});
+    api.send(400, &format!("PATCH {path}"), both);
     let settings = cluster.ask("--cluster west nodepool describe h100")["settings"].take();
     assert_eq!(
         json!([settings["placement"]["gpu"], settings["topology"], settings["label"]["value"]]),
