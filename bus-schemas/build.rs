@@ -5,9 +5,10 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 17] = [
+const FILES: [&str; 19] = [
     "pod",
     "storage",
+    "notices",
     "assets",
     "asset_views",
     "serving",
@@ -22,6 +23,7 @@ const FILES: [&str; 17] = [
     "views",
     "access_views",
     "monitoring",
+    "usage",
     "queries",
 ];
 
@@ -64,6 +66,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "Change.kind.asset_created",
         "Change.kind.asset_updated",
         "Action.kind.apply_asset",
+        "Action.kind.set_channel",
         "Action.kind.submit_workload",
         "Action.kind.apply_identity_provider",
     ] {
@@ -149,6 +152,9 @@ fn adapter(pool: &DescriptorPool, field: &FieldDescriptor, in_oneof: bool) -> Op
         ),
         Kind::Message(entry) if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Bytes => {
             "with = \"crate::json::bytes_by_key\"".into()
+        }
+        Kind::Message(entry) if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Double => {
+            "serialize_with = \"crate::json::write_numbers\"".into()
         }
         _ if marked("json") => "with = \"crate::json::inline\"".into(),
         Kind::Bytes => "with = \"crate::json::bytes\"".into(),

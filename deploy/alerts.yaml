@@ -62,3 +62,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Some GPUs of {{ $labels.node }} take no work. `allot node describe` says why.
+      - alert: AllotNotificationsFailing
+        expr: max by (channel) (allot_notification_failed_tries) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The channel {{ $labels.channel }} takes no notifications. The leading control service's warnings say why.

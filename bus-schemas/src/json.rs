@@ -57,6 +57,15 @@ pub fn write_number<N: Copy + Into<Option<f64>>, S: Serializer>(number: &N, seri
     }
 }
 
+pub fn write_numbers<K: Serialize, S: Serializer>(
+    all: &std::collections::BTreeMap<K, f64>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Number(#[serde(serialize_with = "write_number")] f64);
+    serializer.collect_map(all.iter().map(|(key, own)| (key, Number(*own))))
+}
+
 /// As a shell would.
 pub fn split_words(line: &str) -> Result<Vec<String>, &'static str> {
     shlex::split(line).ok_or("a quote is not closed; close it, or give a list of words")

@@ -32,6 +32,9 @@ pub const CLOCK_LEAD_MS: i64 = 5 * 60 * 1000;
 /// How often an agent says that it is alive.
 pub const HEARTBEAT_MS: u64 = 3_000;
 
+/// How often an agent says how much of its node is used.
+pub const SAMPLE_MS: u64 = 5_000;
+
 /// How often a service says that it is alive.
 pub const PRESENCE_MS: u64 = 1_000;
 

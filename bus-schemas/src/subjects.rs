@@ -14,6 +14,8 @@ pub enum Verb {
     Command,
     Query,
     Heartbeat,
+    /// From an agent: how much of its node is used.
+    Sample,
     /// From the gateway: someone signs in, or asks for fresh credentials.
     Knock,
     /// From the gateway: it is alive.
@@ -28,6 +30,7 @@ impl Verb {
             Self::Command => "command",
             Self::Query => "query",
             Self::Heartbeat => "heartbeat",
+            Self::Sample => "sample",
             Self::Knock => "knock",
             Self::Presence => "presence",
             Self::Load => "load",

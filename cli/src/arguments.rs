@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use crate::{
     access, apply, assets, bus, clusters, history, nodes, objects,
     output::Format,
-    queues, services, simulate, up,
+    queues, report, services, simulate, top, up,
     workloads::{self, flags, kinds},
 };
 
@@ -162,6 +162,14 @@ pub enum Noun {
     Settings(access::settings::Verb),
     /// Show what happened, who caused it, and why
     History(history::History),
+    /// Show how much GPUs, cores and memory are used, live
+    Top(top::Top),
+    /// Report who has used what
+    #[command(subcommand)]
+    Report(report::Report),
+    /// Manage where notifications go
+    #[command(subcommand, aliases = ["channels", "notification"])]
+    Channel(assets::channels::Verb),
     /// Show what changed between two positions or times
     Diff(history::Diff),
     /// Rebuild the state from the first commit, checking the hash chain

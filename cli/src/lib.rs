@@ -18,10 +18,13 @@ mod nodes;
 mod objects;
 mod output;
 mod queues;
+mod report;
 mod services;
 mod session;
 pub mod simulate;
 mod status;
+mod top;
+mod traces;
 pub mod up;
 mod workloads;
 
@@ -34,6 +37,8 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use output::Output;
 use services::Service;
 use session::Session;
+use traces::Traces;
+use tracing::{Instrument, Span};
 
 pub fn main() -> ExitCode {
     let parsed = Arguments::command().try_get_matches();
@@ -55,7 +60,9 @@ fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Re
             let cluster = if matches!(noun, Noun::Cluster(_)) { Some(String::new()) } else { arguments.cluster };
             let session = &Session::new(arguments.command_id, cluster);
             let runtime = runtime()?;
-            let outcome = runtime.block_on(dispatch(noun, session, output));
+            let _traces = Traces::start("allot", false);
+            let span = if matches!(noun, Noun::Up(_)) { Span::none() } else { trace_command(matches) };
+            let outcome = runtime.block_on(dispatch(noun, session, output).instrument(span));
             runtime.block_on(record_export(session, matches));
             runtime.block_on(session.close());
             // A download or a renewal that is still under way must not hold up the exit.
@@ -65,11 +72,23 @@ fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Re
     }
 }
 
+/// Such as `training submit`, without its arguments.
+fn command_words(matches: &ArgMatches) -> String {
+    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand()).map(|(word, _)| word);
+    words.collect::<Vec<_>>().join(" ")
+}
+
+fn trace_command(matches: &ArgMatches) -> Span {
+    let span =
+        tracing::info_span!("command", otel.name = format!("allot {}", command_words(matches)), otel.kind = "client");
+    allot_client::trace::adopt(&span, std::env::var("TRACEPARENT").ok().as_deref());
+    span
+}
+
 /// Afterwards, so that an export of the history does not hold itself.
 async fn record_export(session: &Session, matches: &ArgMatches) {
     let Some((format, rows)) = output::exported().filter(|_| session.has_only_read()) else { return };
-    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand()).map(|(word, _)| word);
-    let export = Export { what: words.collect::<Vec<_>>().join(" "), format: format.into(), rows };
+    let export = Export { what: command_words(matches), format: format.into(), rows };
     if let Err(refusal) = session.send([Kind::RecordExport(export)]).await {
         output::note(&format!("this export may be missing from the history: {refusal}"));
     }
@@ -123,6 +142,9 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::IdentityProvider(verb) => verb.run(session, output).await?,
         Noun::Settings(verb) => verb.run(session, output).await?,
         Noun::History(history) => history.run(session, output).await?,
+        Noun::Top(top) => top.run(session, output).await?,
+        Noun::Report(report) => report.run(session, output).await?,
+        Noun::Channel(verb) => verb.run(session, output).await?,
         Noun::Diff(diff) => diff.run(session, output).await?,
         Noun::Simulate(simulate) => simulate.run(session, output).await?,
         Noun::Bus(verb) => verb.run(session, output).await?,

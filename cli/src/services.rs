@@ -23,7 +23,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::agent::Agent;
+use crate::{agent::Agent, traces::Traces};
 
 #[derive(Subcommand)]
 pub enum Service {
@@ -47,7 +47,7 @@ pub enum Service {
         config: PathBuf,
         #[arg(long)]
         name: String,
-        /// For its snapshots and its audit index. It may be deleted while the service is stopped
+        /// For its snapshots and its audit index, which are rebuilt if they are lost, and its usage history
         #[arg(long)]
         dir: PathBuf,
     },
@@ -95,12 +95,12 @@ impl Service {
             Self::Tether { parent, words } => tether(parent, &words),
             Self::Control { config, name, snapshots, restore_admin } => {
                 let options = allot_commands::Options { config: read_config(&config)?, name, snapshots, restore_admin };
-                serve(2, async { allot_commands::run(options, stop_signal()?).await })
+                serve("control", 2, async { allot_commands::run(options, stop_signal()?).await })
             }
             Self::Projections { config, name, dir } => {
                 let options = allot_projections::Options { config: read_config(&config)?, name, folder: dir };
                 let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
-                serve(threads, async { allot_projections::run(options, stop_signal()?).await })
+                serve("projections", threads, async { allot_projections::run(options, stop_signal()?).await })
             }
             Self::Gateway { config, name, listen, trusted_proxy: trusted_proxies, workload_domain } => {
                 let options = allot_gateway::Options {
@@ -111,11 +111,11 @@ impl Service {
                     workload_domain,
                 };
                 allow_many_files()?;
-                serve(0, until_stopped(allot_gateway::run(options)))
+                serve("gateway", 0, until_stopped(allot_gateway::run(options)))
             }
-            Self::Agent(agent) => agent.hide_token().and_then(|()| serve(0, until_stopped(agent.run()))),
+            Self::Agent(agent) => agent.hide_token().and_then(|()| serve("agent", 0, until_stopped(agent.run()))),
             Self::HollowAgents { configs, gpus } => {
-                serve(0, until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)))
+                serve("agent", 0, until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)))
             }
         }
     }
@@ -153,8 +153,8 @@ async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
 }
 
 /// With no worker threads, everything runs on this one.
-fn serve(workers: usize, service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_max_level(tracing::Level::WARN).init();
+fn serve(name: &str, workers: usize, service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let _traces = Traces::start(&format!("allot-{name}"), true);
     // A service that has lost one of its tasks would answer from a state that no longer moves. It is better restarted.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

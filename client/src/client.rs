@@ -6,7 +6,7 @@ use allot_bus_schemas::{
     Action, Answer, Command, Query, Refusal, Reply, question,
     subjects::{self, Format, Verb},
 };
-use async_nats::RequestErrorKind;
+use async_nats::{HeaderMap, HeaderName, RequestErrorKind};
 use bytes::Bytes;
 use prost::Message;
 use tokio::{
@@ -17,6 +17,7 @@ use tokio::{
 use crate::{
     ConfigFile,
     connect::{Keyring, connect},
+    trace,
 };
 
 /// Long enough for another control service to take over.
@@ -27,7 +28,7 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
 const COMMAND_ATTEMPT: Duration = Duration::from_secs(2);
 const QUERY_ATTEMPT: Duration = Duration::from_secs(4);
 
-/// For questions that may take rebuilding a state, and for one that reads the whole log.
+/// For questions that may take rebuilding a state, and for those that may read the whole log.
 const SLOW_QUERY_ATTEMPT: Duration = Duration::from_secs(60);
 const REPLAY_ATTEMPT: Duration = Duration::from_secs(3_600);
 
@@ -104,7 +105,8 @@ impl Client {
     /// One page.
     pub async fn query(&self, query: &Query) -> Result<Answer, Refusal> {
         let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
-            Some(question::Kind::Replay(_)) => REPLAY_ATTEMPT,
+            Some(question::Kind::Replay(_) | question::Kind::Consumption(_)) => REPLAY_ATTEMPT,
+            Some(question::Kind::Usage(usage)) if usage.at.is_some() => SLOW_QUERY_ATTEMPT,
             Some(question::Kind::Diff(_) | question::Kind::DryRun(_) | question::Kind::CheckAccess(_)) => {
                 SLOW_QUERY_ATTEMPT
             }
@@ -152,7 +154,11 @@ impl Client {
         let silent = |what: &str| {
             Refusal::unavailable(format!("the {service} service {what}; check that the cluster is up, and try again"))
         };
-        let request = self.nats.request(subjects::request(&self.login, verb, Format::Protobuf), payload);
+        let mut request = async_nats::Request::new().payload(payload);
+        if let Some(parent) = trace::parent_for(&tracing::Span::current()).and_then(|own| own.parse().ok()) {
+            request = request.headers(HeaderMap::from_iter([(HeaderName::from_static(trace::HEADER), parent)]));
+        }
+        let request = self.nats.send_request(subjects::request(&self.login, verb, Format::Protobuf), request);
         match timeout(patience, request).await {
             Ok(Ok(reply)) => R::decode(reply.payload).map_err(|_| silent("sent an answer that cannot be read")),
             Ok(Err(error)) if error.kind() == RequestErrorKind::MaxPayloadExceeded => {
@@ -237,4 +243,6 @@ fn join(all: &mut Answer, page: Answer) {
     all.differences.extend(page.differences);
     all.previews.extend(page.previews);
     all.assignments.extend(page.assignments);
+    all.usage.extend(page.usage);
+    all.consumption.extend(page.consumption);
 }

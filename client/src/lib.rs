@@ -23,6 +23,7 @@ pub mod manifests;
 mod policy_file;
 pub mod secrets;
 mod sign_in;
+pub mod trace;
 pub mod tunnel;
 
 pub use client::{Client, Pages, new_command, prefixed_name};

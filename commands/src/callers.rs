@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allot_bus_schemas::{
-    Command, Event, Generation, HeartbeatReply, Refusal, Reply, action,
+    Command, Event, Generation, HeartbeatReply, Refusal, Reply, Word, action,
     change::Kind,
     limits::{ACTIONS_PER_COMMAND, KIB},
     subjects::{self, Verb},
 };
+use allot_client::trace;
 use allot_domain::{State, access::authenticate};
 use allot_projections::{
     bus::WITNESSED,
@@ -21,6 +22,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch},
     time::Instant,
 };
+use tracing::{Span, field::Empty};
 
 use crate::{
     autoscaler::Autoscaler,
@@ -40,14 +42,19 @@ pub struct Waiting {
 }
 
 pub enum Recipient {
-    Bus(ReplyTo),
+    /// With the span that lasts until it is answered.
+    Bus(ReplyTo, Span),
     Task(oneshot::Sender<Reply>),
 }
 
 impl Recipient {
     pub async fn tell(self, public: &Client, reply: Reply) {
         match self {
-            Self::Bus(to) => to.send(public, &reply, refused).await,
+            Self::Bus(to, span) => {
+                span.record("position", reply.position)
+                    .record("refusal", reply.refusal.as_ref().map(|own| own.code().word()));
+                to.send(public, &reply, refused).await
+            }
             Self::Task(task) => drop(task.send(reply)),
         }
     }
@@ -100,8 +107,19 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
         let Some(incoming) = Incoming::from(message) else { continue };
         match queue.reserve(incoming.payload.len()) {
             Ok(_places) => {
-                let request = Request::Client { command: incoming.decode("Command"), login: incoming.login };
-                queue.waiting.send(Waiting { request, recipient: Recipient::Bus(incoming.reply), _places }).ok();
+                let command: Result<Command, _> = incoming.decode("Command");
+                let first =
+                    command.iter().flat_map(|own| &own.actions).find_map(|own| own.kind.as_ref()).map(|own| own.word());
+                let span = tracing::info_span!(
+                    "commit",
+                    otel.kind = "server",
+                    action = first,
+                    position = Empty,
+                    refusal = Empty
+                );
+                let trace_parent = trace::adopt(&span, incoming.trace_parent.as_deref());
+                let request = Request::Client { command, login: incoming.login, trace_parent };
+                queue.waiting.send(Waiting { request, recipient: Recipient::Bus(incoming.reply, span), _places }).ok();
             }
             Err(busy) => incoming.reply.send(&public, &refused(busy), refused).await,
         }

@@ -8,7 +8,7 @@ use std::{
 
 use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
 use allot_domain::State;
-use allot_projections::{bus::Bus, log::Log, wall_clock};
+use allot_projections::{bus::Bus, log::Log, past::Past, wall_clock};
 use anyhow::Context;
 use tokio::{
     sync::watch,
@@ -22,6 +22,7 @@ use crate::{
     credentials::Keys,
     door::Door,
     lease::{Lease, RENEW_EVERY, Standing},
+    notify::Notifier,
     readings::Meters,
     writer::{Request, Step, Writer, refused},
 };
@@ -36,7 +37,8 @@ pub struct Leader<'a> {
     pub bus: &'a Bus,
     pub log: &'a Log,
     pub keys: Arc<Keys>,
-    pub meters: &'a Meters,
+    pub meters: &'a Arc<Meters>,
+    pub past: Arc<Past>,
     pub writer: Writer,
     /// Becomes true when the service is asked to stop.
     pub stopping: watch::Receiver<bool>,
@@ -73,6 +75,9 @@ impl Leader<'_> {
         subscriptions.spawn(callers::take_witnessed(self.bus.internal.clone(), enqueue.clone()));
         subscriptions.spawn(callers::autoscale(public.clone(), committed.subscribe(), enqueue.clone()));
         subscriptions.spawn(callers::hear_heartbeats(public.clone(), committed.subscribe(), agents.clone()));
+        let (log, past, sealer, meters) =
+            (self.log.clone(), self.past.clone(), self.keys.sealing.clone(), self.meters.clone());
+        subscriptions.spawn(Notifier { log, past, sealer, meters, state: committed.subscribe() }.run());
         subscriptions.spawn(Door::new(self.keys.clone(), committed.subscribe(), enqueue).serve(public.clone()));
 
         let mut housekeeping_at = Instant::now();
@@ -118,6 +123,7 @@ impl Leader<'_> {
             if self.store(&mut step).await.is_err() {
                 return Ok(());
             }
+            drop(step.placements);
             self.meters.waiting_commands.store(queue.len(), Relaxed);
             if step.commit.is_some() {
                 self.meters.passes.add(decided - began);

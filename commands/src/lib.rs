@@ -11,6 +11,7 @@ mod door;
 mod leader;
 mod lease;
 pub mod liveness;
+mod notify;
 mod readings;
 mod refusal_rate;
 mod sealing;

@@ -13,6 +13,7 @@ use allot_domain::{State, Touched};
 use allot_projections::{
     bus::{Bus, BusConfig},
     log::{Log, advance},
+    past::Past,
     presence, readings,
     snapshots::Snapshots,
     wall_clock,
@@ -96,13 +97,11 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
         ready(read.read())
     }));
 
+    // No folder has no snapshots.
+    let snapshots = Snapshots::new(&snapshots.unwrap_or_default());
     let mut lease = Lease::new(log.jetstream.clone(), &name);
     loop {
-        let start = match &snapshots {
-            Some(folder) => Snapshots::new(folder).nearest(&log, |_| true).await?,
-            None => State::default(),
-        };
-        let state = stand_by(start, &log, &mut lease).await?;
+        let state = stand_by(snapshots.nearest(&log, |_| true).await?, &log, &mut lease).await?;
         let term = Term {
             name: &name,
             admin_login: &config.admin_login,
@@ -111,8 +110,16 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
             salt: &config.clients_account,
         };
         let writer = Writer::take_over(state, term, wall_clock())?;
-        let leader =
-            Leader { bus: &bus, log: &log, keys: keys.clone(), meters: &meters, writer, stopping: stopping.clone() };
+        let past = Arc::new(Past::new(log.clone(), snapshots.clone()));
+        let leader = Leader {
+            bus: &bus,
+            log: &log,
+            keys: keys.clone(),
+            meters: &meters,
+            past,
+            writer,
+            stopping: stopping.clone(),
+        };
         let on_elected = || {
             restore_admin = false;
             meters.is_leader.store(true, Relaxed);

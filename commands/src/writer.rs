@@ -8,6 +8,7 @@ use allot_bus_schemas::{
     change::Kind,
     limits::{COMMAND_MEMORY_MS, KIB},
 };
+use allot_client::trace;
 use allot_domain::{
     Context, State, Time, Transaction, WorkloadId,
     access::{
@@ -23,6 +24,7 @@ use allot_projections::log::hash;
 use allot_scheduler::Engine;
 use bytes::Bytes;
 use prost::Message;
+use tracing::Span;
 
 use crate::{
     Sealer,
@@ -43,7 +45,7 @@ const PAUSE_AFTER_FAULT_MS: i64 = 5_000;
 
 pub enum Request {
     /// `command` is an error if the payload could not be read.
-    Client { login: String, command: Result<Command, Refusal> },
+    Client { login: String, command: Result<Command, Refusal>, trace_parent: Option<String> },
     /// From the leader's own timers.
     Own(Command),
     /// From someone who is signing in or renewing.
@@ -87,6 +89,8 @@ pub struct Step {
     pub commit: Option<Bytes>,
     /// One for each request that was taken, in order.
     pub replies: Vec<Reply>,
+    /// Of the traced workloads that it places. They end when they are dropped.
+    pub placements: Vec<Span>,
 }
 
 pub struct Writer {
@@ -174,7 +178,7 @@ impl Writer {
     }
 
     pub fn step(&mut self, now: Time, mut next_request: impl FnMut() -> Option<Request>) -> Step {
-        let (mut draft, mut replies) = (Draft::default(), Vec::new());
+        let (mut draft, mut replies, mut placements) = (Draft::default(), Vec::new(), Vec::new());
         if self.backlog.is_empty() {
             self.time = self.time.max(now);
             while draft.bytes < ENOUGH_BYTES && replies.len() < ENOUGH_COMMANDS {
@@ -190,6 +194,7 @@ impl Writer {
             }
             self.reseal();
             self.schedule();
+            placements.extend(self.backlog.iter_mut().filter_map(|event| trace_placement(self.engine.state(), event)));
         }
         let fits =
             |draft: &Draft, event: &Event| draft.events.is_empty() || draft.bytes + event.encoded_len() <= FULL_BYTES;
@@ -205,7 +210,7 @@ impl Writer {
         for reply in replies.iter_mut().filter(|reply| reply.position == 0) {
             reply.position = self.position();
         }
-        Step { commit, replies }
+        Step { commit, replies, placements }
     }
 
     fn seal(&mut self, draft: Draft, forget_before: Time) -> Bytes {
@@ -254,7 +259,9 @@ impl Writer {
 
     fn handle(&mut self, request: Request, draft: &mut Draft) -> Reply {
         match request {
-            Request::Client { login, command } => self.handle_command(login, command, draft),
+            Request::Client { login, command, trace_parent } => {
+                self.handle_command(login, command, trace_parent, draft)
+            }
             Request::Own(command) => self.execute(&Sender::CONTROL, &command, draft).unwrap_or_else(refused),
             Request::Door { origin, admission } => {
                 self.admit(origin, *admission, draft).map_or_else(refused, |()| Reply::default())
@@ -291,7 +298,13 @@ impl Writer {
         Err(denial.refusal)
     }
 
-    fn handle_command(&mut self, login: String, command: Result<Command, Refusal>, draft: &mut Draft) -> Reply {
+    fn handle_command(
+        &mut self,
+        login: String,
+        command: Result<Command, Refusal>,
+        trace_parent: Option<String>,
+        draft: &mut Draft,
+    ) -> Reply {
         let command = command.and_then(|command| Ok(Command { id: canonical_id(&command.id)?, ..command }));
         let (sender, command) = match (authenticate(self.engine.state(), &login, self.time), command) {
             (Ok(sender), Ok(command)) => (sender, command),
@@ -306,7 +319,7 @@ impl Writer {
                 return refused(refusal);
             }
         };
-        let sender = &sender;
+        let sender = &Sender { trace_parent: trace_parent.map(Arc::from), ..sender };
         if !needs_receipt(&command) {
             let reply = self.execute(sender, &command, draft);
             return reply.unwrap_or_else(|refusal| self.refuse(sender, &command, refusal, draft).0);
@@ -391,6 +404,19 @@ impl Writer {
         }
         reply
     }
+}
+
+/// The event has been applied, but the state takes no context from a placement.
+fn trace_placement(state: &State, event: &mut Event) -> Option<Span> {
+    let (Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement)) = event.change.as_ref()?.kind.as_ref()?
+    else {
+        return None;
+    };
+    let workload = state.workloads.get(&WorkloadId(placement.workload_id))?;
+    let (parent, pods) = (state.trace_parent(workload)?, placement.pods.len());
+    let span = tracing::info_span!("place", workload = state.full_name(workload), attempt = placement.attempt, pods);
+    event.trace_parent = trace::adopt(&span, Some(parent)).unwrap_or_default();
+    Some(span)
 }
 
 pub(crate) fn refused(refusal: Refusal) -> Reply {

@@ -67,7 +67,8 @@ impl Bench {
     }
 
     fn send(&mut self, login: &str, command: &Command) -> Reply {
-        self.step(vec![Request::Client { login: login.into(), command: Ok(command.clone()) }]).remove(0)
+        self.step(vec![Request::Client { login: login.into(), command: Ok(command.clone()), trace_parent: None }])
+            .remove(0)
     }
 
     fn act(&mut self, login: &str, actions: Value) {
@@ -104,8 +105,11 @@ fn waiting_commands_and_their_placements_share_one_commit() {
     bench.add_node("n", 2);
     let before = bench.commits.len();
     let commands = ["a", "b"].map(|name| bench.command(json!([submit(name, "", json!({"gpuDevicesRequest": 1}))])));
-    let replies =
-        bench.step(commands.map(|command| Request::Client { login: ADMIN.into(), command: Ok(command) }).into());
+    let replies = bench.step(
+        commands
+            .map(|command| Request::Client { login: ADMIN.into(), command: Ok(command), trace_parent: None })
+            .into(),
+    );
     assert_eq!((bench.commits.len(), bench.commits[before].events.len()), (before + 1, 4));
     assert!(replies.iter().all(|reply| reply.position == bench.commits[before].position));
 }
@@ -186,7 +190,11 @@ fn an_eviction_too_large_for_one_commit_spans_several_and_a_new_writer_can_finis
     let bulky = |name| json!({"submitWorkload": {"name": name, "spec": {"image": "i", "args": ["x".repeat(250_000)]}}});
     let commands = [json!([{"applyProject": owner}, gang, bulky("a")]), json!([bulky("b"), bulky("c")])]
         .map(|actions| bench.command(actions));
-    bench.step(commands.map(|command| Request::Client { login: ADMIN.into(), command: Ok(command) }).into());
+    bench.step(
+        commands
+            .map(|command| Request::Client { login: ADMIN.into(), command: Ok(command), trace_parent: None })
+            .into(),
+    );
     let evicted = |bench: &Bench| bench.kinds().filter(|kind| matches!(kind, Kind::WorkloadEvicted(_))).count();
     let (halfway, so_far) = (bench.follower.clone(), evicted(&bench));
     assert!(0 < so_far && so_far < NODES * PER_NODE, "{so_far}");

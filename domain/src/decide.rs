@@ -49,6 +49,7 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
     let exports = command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
     check_count(exports.count(), 1, "exports in one command")?;
     let mut transaction = Transaction::new(state.clone(), context.time, context.sender.actor);
+    transaction.trace_parent = context.sender.trace_parent.as_deref().unwrap_or_default().to_owned();
     transaction.command_id.clone_from(&command.id);
     transaction.origin = context.sender.origin();
 
@@ -121,6 +122,7 @@ fn decide_action(
 
         Kind::ApplyAsset(apply) => assets::apply_asset(tx, grants, vault, cluster, apply),
         Kind::SetCredential(set) => assets::set_credential(tx, grants, vault, cluster, set),
+        Kind::SetChannel(set) => assets::channels::set(tx, grants, vault, cluster, set),
         Kind::ApplyPolicy(apply) => policies::set(tx, grants, vault, cluster, apply),
         Kind::DeleteAsset(named) => assets::delete(tx, grants, cluster, named),
 

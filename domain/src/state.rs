@@ -49,6 +49,8 @@ pub struct State {
 
     /// Policies too.
     pub assets: OrdMap<u64, Arc<Asset>>,
+    /// Those of them that are notification channels.
+    pub channels: OrdSet<u64>,
 
     pub nodes: OrdMap<NodeId, Arc<Node>>,
     pub workloads: OrdMap<WorkloadId, Arc<Workload>>,
@@ -148,7 +150,7 @@ impl State {
             return secrets::apply(self, resealed);
         }
         match entity {
-            EntityType::Workload => return workloads::apply(self, kind, actor, time, touched),
+            EntityType::Workload => return workloads::apply(self, kind, (actor, &event.trace_parent), time, touched),
             EntityType::Node => return nodes::apply(self, kind, time, touched),
             EntityType::Department | EntityType::Project | EntityType::NodePool | EntityType::Topology => {
                 return organization::apply(self, kind, touched);

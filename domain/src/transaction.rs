@@ -10,6 +10,7 @@ pub struct Transaction {
     pub actor: Actor,
     pub command_id: String,
     pub origin: Option<Origin>,
+    pub trace_parent: String,
     pub events: Vec<Event>,
     pub touched: Touched,
 }
@@ -22,6 +23,7 @@ impl Transaction {
             actor,
             command_id: String::new(),
             origin: None,
+            trace_parent: String::new(),
             events: Vec::new(),
             touched: Touched::default(),
         }
@@ -38,6 +40,7 @@ impl Transaction {
             command_id: self.command_id.clone(),
             actor: Some(self.actor),
             origin: self.origin.clone().map(Box::new),
+            trace_parent: self.trace_parent.clone(),
             change: Some(kind.into()),
         };
         self.state.apply(&event, self.time, &mut self.touched)?;

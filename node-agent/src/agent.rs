@@ -1,16 +1,20 @@
 //! The agent's loop: it feeds the reconciler what happens, and carries out what it decides.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use allot_bus_schemas::{
     Answer, Assignment, EndCause, Framework, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
     OutputRequest, Placements, PodEnd, PodReport, PodSecrets, PodStatus, ReadUpload, Refusal, Tunnel, TunnelReply,
     action,
-    limits::HEARTBEAT_MS,
+    limits::{HEARTBEAT_MS, SAMPLE_MS},
     question,
-    subjects::{self, Verb},
+    subjects::{self, Format, Verb},
 };
-use allot_client::{Client, ConfigFile, new_command, tunnel::Entrance};
+use allot_client::{Client, ConfigFile, new_command, trace, tunnel::Entrance};
 use anyhow::Context;
 use futures_util::StreamExt;
 use prost::Message;
@@ -18,9 +22,10 @@ use tokio::{
     sync::{Semaphore, mpsc, oneshot, watch},
     time::{sleep, timeout},
 };
+use tracing::Span;
 
 use crate::{
-    Node,
+    Node, lock,
     pods::{secrets, watch::Progress},
     reconcile::{Effect, Reconciler, RunKey},
     tunnels,
@@ -96,6 +101,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
             agent.reconciler.adopt(key);
             agent.take_up(key, None);
         }
+        tokio::spawn(send_samples(client.clone(), node.clone()));
         tokio::spawn(node.keep_watch());
     }
     persist(|| client.send(&report)).await?;
@@ -216,7 +222,11 @@ impl Agent {
         let (signal, mut stopped) = oneshot::channel();
         self.stops.insert(key, Stop { signal, requests: watch::Sender::default() });
         let (runtime, inputs, client) = (self.runtime.clone(), self.inputs.clone(), self.client.clone());
-        let tell = move |progress| drop(inputs.send(Input::Pod(key, progress)));
+        let starting = Mutex::new(assignment.as_ref().and_then(trace_start));
+        let tell = move |progress| {
+            lock(&starting).take_if(|_| !matches!(progress, Progress::Stands { started: false, .. }));
+            drop(inputs.send(Input::Pod(key, progress)))
+        };
         tokio::spawn(async move {
             match runtime {
                 Runtime::Host(node) => tokio::select! {
@@ -297,6 +307,13 @@ impl Agent {
     }
 }
 
+/// The span lasts until the pod's program has started, or the pod has ended.
+fn trace_start(pod: &Assignment) -> Option<Span> {
+    let parent = Some(pod.trace_parent.as_str()).filter(|own| !own.is_empty() && !pod.started && !pod.stop)?;
+    let span = tracing::info_span!("start pod", workload = pod.workload, pod = pod.pod_number, node = pod.node);
+    trace::adopt(&span, Some(parent)).map(|_| span)
+}
+
 /// It waits out an outage of the cluster.
 async fn fetch_secrets(client: &Client, assignment: Option<&Assignment>) -> Result<PodSecrets, Refusal> {
     let is_mpi = |own: &Assignment| own.gang.as_ref().is_some_and(|gang| gang.framework() == Framework::Mpi);
@@ -336,5 +353,19 @@ async fn send_heartbeats(client: Client, inputs: mpsc::UnboundedSender<Input>) {
             inputs.send(Input::Heartbeat(reply)).ok();
         }
         next.await;
+    }
+}
+
+/// One that is lost leaves a gap. None is sent without a connection, on which they would wait and arrive as news.
+async fn send_samples(client: Client, node: Arc<Node>) {
+    let (subject, mut earlier) =
+        (subjects::request(client.login(), Verb::Sample, Format::Protobuf), Default::default());
+    loop {
+        let sample;
+        (sample, earlier) = node.sample(earlier).await;
+        if client.is_connected() {
+            client.nats().publish(subject.clone(), sample.encode_to_vec().into()).await.ok();
+        }
+        sleep(Duration::from_millis(SAMPLE_MS)).await;
     }
 }

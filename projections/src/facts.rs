@@ -40,6 +40,7 @@ pub fn asset(asset: &Asset, names: &mut impl Namer) -> Value {
         "keys": asset.keys,
         "data": asset.data,
         "volume": asset.volume,
+        "channel": asset.channel,
         "policy": asset.settings.iter().map(setting).collect::<Value>(),
         "imposedAssets": asset.imposed_asset_ids.iter().map(|id| names.name(*id)).collect::<Value>(),
     })

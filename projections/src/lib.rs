@@ -1,14 +1,16 @@
 //! Reads the log, and answers every query: cluster state now or at any position, the audit history, placement feeds.
 //!
-//! Everything kept here can be deleted and rebuilt from the log. This crate never writes to the log.
+//! Everything kept here but the usage history can be deleted and rebuilt from the log. This crate never writes to the log.
 
 mod audit;
 pub mod bus;
 mod facts;
 mod feed;
+mod ledger;
 mod live;
 pub mod log;
-mod past;
+pub mod notices;
+pub mod past;
 pub mod presence;
 mod queries;
 pub mod readings;
@@ -17,6 +19,7 @@ mod service;
 pub mod snapshots;
 pub mod traffic;
 pub mod uploads;
+mod usage;
 pub mod vault;
 pub mod views;
 

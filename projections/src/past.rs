@@ -16,7 +16,7 @@ use crate::{
     snapshots::Snapshots,
 };
 
-/// Each holds a whole state in memory.
+/// Each holds a whole state in memory. There are as many walks again, which may be long and must not hold these up.
 const REBUILDS_AT_ONCE: usize = 2;
 
 /// Recent states are kept, so that the further pages of a list need no rebuilding.
@@ -39,6 +39,7 @@ pub struct Past {
     log: Log,
     snapshots: Snapshots,
     rebuilds: Semaphore,
+    walks: Semaphore,
     kept: Mutex<VecDeque<(Arc<Frozen>, Instant)>>,
 }
 
@@ -66,7 +67,7 @@ impl Cutoff {
         Self::new(Some(moment::Kind::Position(position).into()), head)
     }
 
-    fn includes(&self, head: &Head) -> bool {
+    pub fn includes(&self, head: &Head) -> bool {
         head.position <= self.position && head.time <= self.time
     }
 
@@ -77,7 +78,8 @@ impl Cutoff {
 
 impl Past {
     pub fn new(log: Log, snapshots: Snapshots) -> Self {
-        Self { log, snapshots, rebuilds: Semaphore::new(REBUILDS_AT_ONCE), kept: Mutex::default() }
+        let [rebuilds, walks] = [REBUILDS_AT_ONCE; 2].map(Semaphore::new);
+        Self { log, snapshots, rebuilds, walks, kept: Mutex::default() }
     }
 
     pub async fn state_at(&self, cutoff: Cutoff, present: &State) -> Result<Arc<Frozen>, Refusal> {
@@ -89,18 +91,32 @@ impl Past {
         if cutoff.is_exactly(&present.head) {
             return Ok(self.keep(present.clone()));
         }
-        let _turn = self.turn().await?;
-        let kept = nearest.map(|frozen| frozen.state.clone()).unwrap_or_default();
+        Ok(self.keep(self.rebuild(cutoff, nearest.map(|frozen| frozen.state.clone()).unwrap_or_default()).await?))
+    }
+
+    /// From `kept`, unless a snapshot is nearer.
+    pub async fn rebuild(&self, cutoff: Cutoff, kept: State) -> Result<State, Refusal> {
+        let _turn = turn(&self.rebuilds).await?;
         let better = |head: &Head| cutoff.includes(head) && head.position > kept.head.position;
         let saved = self.snapshots.nearest(&self.log, better).await?;
         let start = if saved.head.position > 0 { saved } else { kept };
-        Ok(self.keep(self.read_on(start, cutoff).await?))
+        self.read_on(start, cutoff, |_, _| {}).await
     }
 
     /// Uses nothing but the log.
     pub async fn replay(&self, cutoff: Cutoff) -> Result<State, Refusal> {
-        let _turn = self.turn().await?;
-        self.read_on(State::default(), cutoff).await
+        self.walk(State::default(), cutoff, |_, _| {}).await
+    }
+
+    /// Shows `each` the state after every commit from `start` on.
+    pub async fn walk(
+        &self,
+        start: State,
+        cutoff: Cutoff,
+        each: impl FnMut(&State, &Touched),
+    ) -> Result<State, Refusal> {
+        let _turn = turn(&self.walks).await?;
+        self.read_on(start, cutoff, each).await
     }
 
     pub fn keep(&self, state: State) -> Arc<Frozen> {
@@ -120,20 +136,27 @@ impl Past {
         kept.iter().map(|(frozen, _)| frozen.clone()).collect()
     }
 
-    async fn turn(&self) -> Result<SemaphorePermit<'_>, Refusal> {
-        self.rebuilds.acquire().await.map_err(|_| Refusal::unavailable("the service is stopping; try again"))
-    }
-
-    async fn read_on(&self, mut state: State, cutoff: Cutoff) -> Result<State, Refusal> {
+    async fn read_on(
+        &self,
+        mut state: State,
+        cutoff: Cutoff,
+        mut each: impl FnMut(&State, &Touched),
+    ) -> Result<State, Refusal> {
         let mut reader = self.log.read_after(state.head.position);
         while state.head.position < cutoff.position {
             let (commit, hash) = verify(&state.head, &reader.next_soon().await?)?;
             if commit.time > cutoff.time {
                 break;
             }
-            let applied = state.apply_commit(&commit, hash, &mut Touched::default());
+            let mut touched = Touched::default();
+            let applied = state.apply_commit(&commit, hash, &mut touched);
             applied.map_err(|problem| Damage::inconsistent(commit.position, &problem))?;
+            each(&state, &touched);
         }
         Ok(state)
     }
+}
+
+async fn turn(turns: &Semaphore) -> Result<SemaphorePermit<'_>, Refusal> {
+    turns.acquire().await.map_err(|_| Refusal::unavailable("the service is stopping; try again"))
 }

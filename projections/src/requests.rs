@@ -6,6 +6,7 @@ use allot_bus_schemas::{
     DESCRIPTORS, Refusal,
     subjects::{self, Format},
 };
+use allot_client::trace;
 use async_nats::{Client, Subject};
 use bytes::Bytes;
 use prost::Message;
@@ -19,6 +20,8 @@ pub struct Incoming {
     pub login: String,
     pub payload: Bytes,
     pub reply: ReplyTo,
+    /// As it was sent, unchecked.
+    pub trace_parent: Option<String>,
 }
 
 pub struct ReplyTo {
@@ -31,7 +34,13 @@ impl Incoming {
     pub fn from(message: async_nats::Message) -> Option<Self> {
         let (login, format) = subjects::sender(&message.subject)?;
         let subject = message.reply.clone().filter(|reply| subjects::is_inbox_of(login, reply));
-        Some(Self { login: login.to_owned(), payload: message.payload.clone(), reply: ReplyTo { format, subject } })
+        let trace_parent = message.headers.as_ref().and_then(|all| all.get(trace::HEADER)).map(ToString::to_string);
+        Some(Self {
+            login: login.to_owned(),
+            payload: message.payload.clone(),
+            reply: ReplyTo { format, subject },
+            trace_parent,
+        })
     }
 
     /// `name` is the message's in the package `allot.v1`.

@@ -8,12 +8,14 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, ComponentKind, Refusal,
+    Answer, ComponentKind, Refusal, Word,
     subjects::{self, Verb},
 };
+use allot_client::trace;
 use anyhow::Context;
 use futures_util::StreamExt;
 use tokio::sync::{Semaphore, watch};
+use tracing::{Instrument, field::Empty};
 
 use crate::{
     audit::Audit,
@@ -28,6 +30,7 @@ use crate::{
     snapshots::Snapshots,
     traffic,
     uploads::Uploads,
+    usage::Usage,
     wall_clock,
 };
 
@@ -37,7 +40,7 @@ const QUERIES_AT_ONCE: usize = 2_048;
 pub struct Options {
     pub config: BusConfig,
     pub name: String,
-    /// Holds `snapshots` and `audit`.
+    /// Holds `snapshots`, `audit` and `usage`.
     pub folder: PathBuf,
 }
 
@@ -66,6 +69,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     tokio::spawn(uploads.clone().keep_tidy(live.clone(), log.clone()));
     let sources = Arc::new(Sources {
         uploads,
+        usage: Usage::open(&folder.join("usage"))?,
         traffic: Default::default(),
         readings: Default::default(),
         query_timings: Default::default(),
@@ -82,9 +86,12 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         () = readings::publish(internal, ComponentKind::Projections, options.name, || own.own_readings()) => {}
         ended = tokio::spawn(audit.follow(log)) => return ended?.context("the audit index failed"),
         ended = tokio::spawn(roster.listen(bus, live.clone())) => return ended?,
+        ended = tokio::spawn(own.clone().hear_samples()) => return ended?,
+        ended = tokio::spawn(own.clone().record_usage()) => return ended?.context("the usage history failed"),
         ended = serve(sources) => return ended,
         () = stop => {}
     }
+    own.usage.flush();
     let state = live.state();
     if state.head.position > started_at {
         live::save(&snapshots, &state);
@@ -120,7 +127,11 @@ async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
         }
         tokio::spawn(async move {
             let began = Instant::now();
-            let answer = sources.answer(&request).await.unwrap_or_else(refused);
+            let span = tracing::info_span!("query", otel.kind = "server", question = Empty, refusal = Empty);
+            trace::adopt(&span, request.trace_parent.as_deref());
+            let answer = sources.answer(&request).instrument(span.clone()).await;
+            let answer =
+                answer.inspect_err(|own| _ = span.record("refusal", own.code().word())).unwrap_or_else(refused);
             sources.query_timings.add(began.elapsed());
             request.reply.send(&public, &answer, refused).await;
             drop(permit);

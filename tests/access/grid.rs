@@ -108,6 +108,10 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("new in d", policy("Training", "department/d", json!({}))),
         ("", policy("Workspace", "project/p", json!({}))),
         ("privileged", policy("Training", "project/p", json!({"security": {"privileged": {"canEdit": true}}}))),
+        (
+            "new",
+            json!({"setChannel": {"name": "new", "scope": "project/p", "channel": {"type": "slack", "url": "https://chat.example/x"}}}),
+        ),
         ("template", delete("template", "t")),
         ("credential", delete("credential", "c")),
         ("policy", delete("policy", "workspace")),
@@ -158,6 +162,7 @@ fn questions() -> Vec<(&'static str, Value)> {
         "identity",
         "locate",
         "readings",
+        "consumption",
         "settings",
         "checkAccess",
         "assignments",
@@ -169,6 +174,12 @@ fn questions() -> Vec<(&'static str, Value)> {
     ];
     let others = [
         ("complete", json!({"history": {"complete": true}})),
+        ("of the cluster", json!({"usage": {"level": "cluster"}})),
+        ("of pools", json!({"usage": {"level": "pool"}})),
+        ("of GPUs", json!({"usage": {"level": "gpu"}})),
+        ("of departments", json!({"usage": {"level": "department"}})),
+        ("of projects", json!({"usage": {"level": "project-pool"}})),
+        ("of pods", json!({"usage": {"level": "pod"}})),
         ("", json!({"readOutput": {"project": "p"}})),
         ("", json!({"connect": {"project": "p", "name": "training"}})),
         ("", json!({"storeUpload": {"project": "p"}})),

@@ -47,6 +47,7 @@ impl Account {
         match name {
             "admin" => authenticate(&self.0, &login('A'), 0).unwrap(),
             name => Sender {
+                trace_parent: None,
                 actor: self.0.access.members.values().find(|own| *own.name == *name).unwrap().actor(),
                 login: None,
             },

@@ -12,6 +12,8 @@
 //! | `processes/PID` | The bytes that the process holds, for as long as it lives |
 //! | `graphics/PID` | The same, for one that draws |
 //! | `busy/PID` | How much of the GPU the process keeps busy, in percent |
+//! | `traffic` | The KiB that it sends over NVLink each second. It receives half as much |
+//! | `profile` | It has profiling counters. Each reads as its number in NVML, plus this |
 //! | `limits` | Each limit that is set is appended, if the file exists |
 
 #![allow(
@@ -29,7 +31,7 @@ use std::{
     path::PathBuf,
     ptr,
     str::FromStr,
-    time::Duration,
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use nvml_wrapper_sys::bindings::*;
@@ -178,8 +180,22 @@ exports! {
     }
     fn nvmlDeviceGetTotalEccErrors(device: nvmlDevice_t, _kind: u32, _counter: u32, to: *mut u64) { *to = value(device, "ecc")? }
     fn nvmlDeviceGetFieldValues(device: nvmlDevice_t, _count: i32, to: *mut nvmlFieldValue_t) {
+        if let (way @ (138 | 139), u32::MAX) = ((*to).fieldId, (*to).scopeId) {
+            let sent = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs_f64() * value::<f64>(device, "traffic")?;
+            (*to).value.ullVal = sent as u64 / u64::from(way - 137);
+            return Ok(());
+        }
         let action = value(device, "recovery").ok().filter(|_| (*to).fieldId == field_id::NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
         ((*to).valueType, (*to).value.uiVal) = (nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT, action.ok_or(NOT_SUPPORTED)?);
+    }
+
+    fn nvmlGpmQueryDeviceSupport(device: nvmlDevice_t, to: *mut nvmlGpmSupport_t) { (*to).isSupportedDevice = value::<f64>(device, "profile").is_ok().into() }
+    fn nvmlGpmSampleAlloc(to: *mut nvmlGpmSample_t) { *to = Box::into_raw(Box::new(0.0_f64)).cast() }
+    fn nvmlGpmSampleFree(sample: nvmlGpmSample_t) { drop(Box::from_raw(sample.cast::<f64>())) }
+    fn nvmlGpmSampleGet(device: nvmlDevice_t, sample: nvmlGpmSample_t) { *sample.cast() = value::<f64>(device, "profile")? }
+    fn nvmlGpmMetricsGet(request: *mut nvmlGpmMetricsGet_t) {
+        let request = &mut *request;
+        request.metrics.iter_mut().for_each(|metric| metric.value = f64::from(metric.metricId) + *request.sample2.cast::<f64>());
     }
 
     fn nvmlEventSetCreate(to: *mut nvmlEventSet_t) { *to = Box::into_raw(Box::new(ptr::null_mut::<nvmlDevice_st>())).cast() }

@@ -87,14 +87,21 @@ pub struct Cluster {
     folder: TempDir,
     pub layout: Layout,
     pub flags: String,
+    /// Of `allot up`, and of every command.
+    variables: Vec<(String, String)>,
     up: Option<Child>,
 }
 
 impl Cluster {
     pub fn start(flags: &str) -> Self {
+        Self::start_with(flags, &[])
+    }
+
+    pub fn start_with(flags: &str, variables: &[(&str, &str)]) -> Self {
+        let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let folder = tempfile::tempdir().unwrap();
         let layout = Layout::at(&folder.path().join("state")).unwrap();
-        let mut cluster = Self { folder, layout, flags: flags.to_owned(), up: None };
+        let mut cluster = Self { folder, layout, flags: flags.to_owned(), variables, up: None };
         cluster.resume();
         cluster
     }
@@ -142,6 +149,7 @@ impl Cluster {
         let mut command = Command::new(ALLOT);
         command
             .args(shlex::split(line).unwrap())
+            .envs(self.variables.clone())
             .env("ALLOT_CONFIG", self.layout.admin_config())
             .current_dir(self.folder.path());
         command

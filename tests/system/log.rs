@@ -91,8 +91,11 @@ async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
     let mut winner = rival(read_state(&log).await);
     let commit = first_commit(&mut winner);
     append(&log, winner.position(), &commit).await.unwrap();
-    let mut request =
-        Some(Request::Client { login: client.login().to_owned(), command: Ok(create_project("contested")) });
+    let mut request = Some(Request::Client {
+        login: client.login().to_owned(),
+        command: Ok(create_project("contested")),
+        trace_parent: None,
+    });
     let commit = winner.step(wall_clock(), || request.take()).commit.unwrap();
     append(&log, winner.position(), &commit).await.unwrap();
     assert_eq!(append(&log, winner.position(), &commit).await, Ok(()), "a resent commit is recognised as stored");

@@ -1,5 +1,6 @@
-//! `allot environment`, `compute`, `template`, `data-source`, `config-map` and `volume`, and what `credential` shares with them.
+//! `allot environment`, `compute`, `template`, `data-source`, `config-map` and `volume`, and what `credential` and `channel` share with them.
 
+pub mod channels;
 pub mod credentials;
 pub mod policies;
 
@@ -137,7 +138,8 @@ fn describe(asset: &AssetView) -> String {
     ]);
     let spec = asset.spec.as_ref().map(|spec| serde_json::json!({"spec": spec}));
     let data = (!asset.data.is_empty()).then(|| serde_json::json!({"data": asset.data}));
-    let contents = spec.or(data).and_then(|own| serde_norway::to_string(&own).ok());
+    let channel = asset.channel.as_ref().map(|channel| serde_json::json!({"channel": channel}));
+    let contents = spec.or(data).or(channel).and_then(|own| serde_norway::to_string(&own).ok());
     contents.map_or(facts.clone(), |yaml| format!("{facts}\n\n{}", yaml.trim_end()))
 }
 
@@ -151,6 +153,9 @@ impl Rows for AssetView {
             EntityType::ComputeResource => spec.compute.as_ref().map(output::in_brief).unwrap_or_default(),
             EntityType::DataSource => spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", "),
             EntityType::Credential | EntityType::ConfigMap => self.keys.join(", "),
+            EntityType::Channel => {
+                self.channel.iter().map(|own| format!("{} {}", own.r#type().word(), own.url)).collect()
+            }
             _ => spec.image,
         };
         let (scope, by) = (self.scope.as_ref().into(), (&self.created_by).into());
@@ -178,15 +183,19 @@ pub struct Values {
     from_literal: Vec<(String, String)>,
 }
 
+fn read_value(path: &Path) -> Result<Vec<u8>, Refusal> {
+    let ((file, name), mut bytes) = (apply::open(path)?, Vec::new());
+    let read = file.take(OBJECT_BYTES as u64).read_to_end(&mut bytes);
+    read.map(|_| bytes).map_err(|error| Refusal::invalid(format!("cannot read {name}: {error}")))
+}
+
 impl Values {
     fn read(self) -> Result<BTreeMap<String, Vec<u8>>, Refusal> {
         let from_file = |text: String| {
             let by_name =
                 || (Path::new(&text).file_name().unwrap_or_default().to_string_lossy().into_owned(), text.clone());
-            let ((key, path), mut bytes) = (key_value(&text).unwrap_or_else(|_| by_name()), Vec::new());
-            let (file, name) = apply::open(Path::new(&path))?;
-            let read = file.take(OBJECT_BYTES as u64).read_to_end(&mut bytes);
-            read.map(|_| (key, bytes)).map_err(|error| Refusal::invalid(format!("cannot read {name}: {error}")))
+            let (key, path) = key_value(&text).unwrap_or_else(|_| by_name());
+            read_value(Path::new(&path)).map(|bytes| (key, bytes))
         };
         let from_env = |(key, variable): (String, String)| {
             let unset = || Refusal::invalid(format!("this shell does not export {variable}; export it"));

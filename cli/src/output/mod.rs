@@ -139,6 +139,16 @@ pub fn table<T: Rows>(items: &[T]) -> String {
     render(T::COLUMNS, items.iter().flat_map(T::rows), &mut Vec::new())
 }
 
+/// Without rows, it has every column.
+pub fn without_empty_columns(columns: &[&str], rows: Vec<Vec<Cell>>) -> String {
+    fn keep<T>(all: impl IntoIterator<Item = T>, kept: &[bool]) -> Vec<T> {
+        all.into_iter().zip(kept).filter_map(|(own, is_kept)| is_kept.then_some(own)).collect()
+    }
+    let kept: Vec<_> =
+        (0..columns.len()).map(|place| rows.is_empty() || rows.iter().any(|row| !row[place].is_empty())).collect();
+    render(&keep(columns.iter().copied(), &kept), rows.into_iter().map(|row| keep(row, &kept)), &mut Vec::new())
+}
+
 /// Labelled lines, for describing one object. Empty values are left out.
 pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Cell)>) -> String {
     let stated = facts.into_iter().filter(|(_, value)| !value.is_empty());

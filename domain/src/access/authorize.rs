@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActorType, ApplyProject, ApplySubject, AssetName, EntityType, ErrorCode, List, Refusal, UpdateSubject, Word,
-    WorkloadKind, WorkloadName, action, privileges::first_lacking, question,
+    ActorType, ApplyProject, ApplySubject, AssetName, EntityType, ErrorCode, List, Refusal, UpdateSubject, UsageLevel,
+    Word, WorkloadKind, WorkloadName, action, privileges::first_lacking, question,
 };
 
 use super::{
@@ -128,6 +128,7 @@ pub fn authorize_action(
             gate.change_asset(&named, Update)
         }
         Kind::SetCredential(set) => gate.in_stated_scope(Permission(Noun::Credentials, Create), &set.scope).map(drop),
+        Kind::SetChannel(set) => gate.apply_asset(Type::Channel, &set.scope, &set.name).map(drop),
         Kind::ApplyPolicy(apply) => {
             let place = gate.apply_asset(Type::Policy, &apply.scope, &apply.workload_kind().word().to_lowercase())?;
             // A privileged container owns its node.
@@ -195,6 +196,19 @@ pub fn authorize_question(
         Kind::History(history) if history.complete => whole_history(),
         Kind::Replay(_) => whole_history(),
         Kind::Readings(_) => grants.require(Permission(Noun::Cluster, Read), Place::ACCOUNT),
+        Kind::Usage(usage) => {
+            let noun = match usage.level() {
+                UsageLevel::Unspecified => return Err(Refusal::invalid("give one, such as node").within("level")),
+                UsageLevel::Cluster => Noun::Cluster,
+                UsageLevel::Pool => Noun::NodePools,
+                UsageLevel::Node | UsageLevel::Gpu => Noun::Nodes,
+                UsageLevel::Department | UsageLevel::DepartmentPool => Noun::Department,
+                UsageLevel::Project | UsageLevel::ProjectPool => Noun::Project,
+                UsageLevel::Workload | UsageLevel::Pod | UsageLevel::PodGpu => Noun::Workloads,
+            };
+            grants.require_somewhere(Permission(noun, Read))
+        }
+        Kind::Consumption(_) => grants.require_somewhere(Permission(Noun::Workloads, Read)),
         Kind::Settings(_) => grants.require(Permission(Noun::Settings, Read), Place::ACCOUNT),
         Kind::ReadOutput(read) => gate.in_scope(Noun::Workloads, Output, EntityType::Project, &read.project).map(drop),
         Kind::Status(_)
@@ -421,6 +435,7 @@ impl Gate<'_> {
             | EntityType::Template
             | EntityType::DataSource
             | EntityType::ConfigMap
+            | EntityType::Channel
             | EntityType::Volume) => somewhere(asset_noun(kind)?),
             EntityType::Account | EntityType::Login | EntityType::Unspecified => {
                 let problem = format!("{:?} cannot be listed; ask for another type", list.r#type().word());

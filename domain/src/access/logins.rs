@@ -26,7 +26,7 @@ const ENDED_AT_ONCE: usize = 1_000;
 
 pub fn authenticate(state: &State, login: &str, now: Time) -> Result<Sender, Refusal> {
     let current = state.access.logins.get(login).filter(|login| login.expires_at.is_none_or(|end| now < end));
-    current.and_then(|login| Some(Sender { actor: login.actor?, login: Some(login.clone()) })).ok_or_else(|| {
+    current.and_then(|login| Some(Sender { actor: login.actor?, login: Some(login.clone()), trace_parent: None })).ok_or_else(|| {
         Refusal::unauthenticated(
             "this login has expired, was revoked or is for another cluster; `allot login` again, or join a node anew",
         )

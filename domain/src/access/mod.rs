@@ -42,13 +42,15 @@ pub struct Sender {
     pub actor: Actor,
     /// The control service and the simulator have none.
     pub login: Option<Arc<Login>>,
+    /// Of this request, if it is traced.
+    pub trace_parent: Option<Arc<str>>,
 }
 
 impl Sender {
     pub const CONTROL: Self = Self::new(ActorType::Control, 0);
 
     pub const fn new(kind: ActorType, id: u64) -> Self {
-        Self { actor: Actor { r#type: kind as i32, id }, login: None }
+        Self { actor: Actor { r#type: kind as i32, id }, login: None, trace_parent: None }
     }
 
     /// Groups count only in a session that the identity provider keeps vouching for.

@@ -40,7 +40,9 @@ pub(crate) fn check_form(apply: &ApplyAsset) -> Result<(), Refusal> {
     use EntityType::{ComputeResource, ConfigMap, DataSource, Environment, Template, Volume};
     let kind = apply.r#type();
     if ![ComputeResource, ConfigMap, DataSource, Environment, Template, Volume].contains(&kind) {
-        return Err(Refusal::invalid("give a type of asset, other than a policy or a credential").within("type"));
+        return Err(
+            Refusal::invalid("give a type of asset, other than a policy, a credential or a channel").within("type")
+        );
     }
     check_name(&apply.name)?;
     check_text(&apply.description).map_err(|refusal| refusal.within("description"))?;

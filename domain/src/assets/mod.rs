@@ -1,6 +1,7 @@
-//! What is shared down the tree from a scope. Policies are kept, guarded and deleted in the same way.
+//! What is shared down the tree from a scope. Policies and notification channels are kept, guarded and deleted in the same way.
 
 mod apply;
+pub mod channels;
 mod credentials;
 mod delete;
 mod references;
@@ -22,7 +23,7 @@ use crate::{
 };
 
 /// Each with the noun whose permissions guard it, and its kind in a manifest.
-pub const TYPES: [(EntityType, Noun, &str); 8] = [
+pub const TYPES: [(EntityType, Noun, &str); 9] = [
     (EntityType::Policy, Noun::Policies, "Policy"),
     (EntityType::Environment, Noun::Environments, "Environment"),
     (EntityType::ComputeResource, Noun::ComputeResources, "ComputeResource"),
@@ -31,6 +32,7 @@ pub const TYPES: [(EntityType, Noun, &str); 8] = [
     (EntityType::Credential, Noun::Credentials, "Credential"),
     (EntityType::ConfigMap, Noun::DataSources, "ConfigMap"),
     (EntityType::Volume, Noun::PvcAssets, "Volume"),
+    (EntityType::Channel, Noun::NotificationSettings, "Channel"),
 ];
 
 /// `None` unless it is a type of asset.
@@ -106,10 +108,12 @@ pub(crate) fn fold(state: &mut State, kind: &Kind) -> Result<(), Corrupt> {
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
             state.claim_name(asset.r#type(), parent(asset), &asset.name, asset.id);
             state.assets.insert(asset.id, Arc::new(Asset::clone(asset)));
+            state.channels.extend(asset.channel.as_ref().map(|_| asset.id));
         }
         Kind::AssetDeleted(entity) => {
             let gone = state.assets.remove(&entity.id).ok_or(Corrupt::Missing("asset", entity.id))?;
             state.names.remove(gone.r#type(), parent(&gone), &gone.name);
+            state.channels.remove(&gone.id);
         }
         _ => return Err(Corrupt::UnknownKind),
     }

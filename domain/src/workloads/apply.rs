@@ -14,7 +14,7 @@ use crate::{
 pub(crate) fn apply(
     state: &mut State,
     kind: &Kind,
-    actor: Actor,
+    (actor, trace_parent): (Actor, &str),
     time: Time,
     touched: &mut Touched,
 ) -> Result<(), Corrupt> {
@@ -41,6 +41,10 @@ pub(crate) fn apply(
             state.workloads.insert(id, workload);
             outcome?
         }
+    }
+    if matches!(kind, Kind::WorkloadSubmitted(_) | Kind::WorkloadResumed(_) | Kind::WorkloadUpdated(_)) {
+        let trace_parent = (!trace_parent.is_empty()).then(|| trace_parent.into());
+        state.workloads.get_mut(&id).into_iter().for_each(|own| Arc::make_mut(own).trace_parent = trace_parent.clone());
     }
     relatives::tell(state, id, touched)
 }

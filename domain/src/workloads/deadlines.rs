@@ -1,5 +1,7 @@
 //! What happens to a workload when its time comes. The state keeps each one's next deadline in order.
 
+use std::ops::Range;
+
 use allot_bus_schemas::{Limit, LimitReached, Word, WorkloadKind, change::Kind, codes, units::format_duration};
 
 use super::{Stage, Workload, oversee::fail, steer::remove_or_stop};
@@ -61,6 +63,11 @@ impl Workload {
 impl State {
     pub fn next_deadline(&self) -> Option<Time> {
         self.deadlines.get_min().map(|(time, _)| *time)
+    }
+
+    pub fn due_between(&self, period: Range<Time>) -> impl Iterator<Item = &Workload> {
+        let ids = self.deadlines.range((period.start, WorkloadId(0))..(period.end, WorkloadId(0)));
+        ids.filter_map(|(_, id)| self.workloads.get(id)).map(|workload| &**workload)
     }
 
     /// Those that have one, soonest first.

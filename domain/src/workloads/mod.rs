@@ -87,6 +87,8 @@ pub struct Workload {
     pub creator: Actor,
     /// It stays with the workload, which may outlast its creator.
     pub creator_name: Arc<str>,
+    /// Of the command that last submitted, resumed or updated it. A member has none of its own.
+    trace_parent: Option<Arc<str>>,
     pub stage: Stage,
     pub set: Option<Box<Set>>,
     pub member_of: Option<Membership>,
@@ -330,6 +332,11 @@ impl State {
             ))
         })?;
         Ok(self.workload(WorkloadId(id))?.clone())
+    }
+
+    /// The trace that its placements and starts belong to.
+    pub fn trace_parent(&self, workload: &Workload) -> Option<&str> {
+        self.workloads.get(&workload.named_id())?.trace_parent.as_deref()
     }
 
     /// `PROJECT/NAME`.

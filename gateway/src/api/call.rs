@@ -45,6 +45,7 @@ pub struct Call {
     pub id: u64,
     pub at: Option<Moment>,
     pub listing: Listing,
+    /// With the path's other parameters.
     query: BTreeMap<String, String>,
     body: Bytes,
 }
@@ -101,13 +102,17 @@ impl Call {
         self.ask(cluster, question::Kind::List(List { at: self.at, ..list })).await
     }
 
-    /// From each cluster in which the caller may list them, or the one that a filter names.
     pub async fn list_everywhere(&self, list: List) -> Outcome<Vec<(ClusterView, Answer)>> {
+        self.ask_everywhere(question::Kind::List(List { at: self.at, ..list })).await
+    }
+
+    /// In each cluster in which the caller may, or the one that a filter names.
+    pub async fn ask_everywhere(&self, question: question::Kind) -> Outcome<Vec<(ClusterView, Answer)>> {
         let mut clusters = self.list("", list_of(EntityType::Cluster)).await?.clusters;
         clusters.retain(|own| self.listing.equal("clusterId").is_none_or(|id| id == own.id.to_string()));
         let (mut all, mut forbidden) = (Vec::new(), None);
         for cluster in clusters {
-            match self.list(&cluster.name, list.clone()).await {
+            match self.ask(&cluster.name, question.clone()).await {
                 Err(refusal) if refusal.code() == ErrorCode::Forbidden => forbidden = Some(refusal),
                 answer => all.push((cluster, answer?)),
             }

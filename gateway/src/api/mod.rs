@@ -21,8 +21,10 @@ mod spec;
 mod subjects;
 mod submit;
 mod table;
+mod telemetry;
 mod tokens;
 mod turns;
+mod usage;
 mod workloads;
 
 use std::sync::Arc;
@@ -47,6 +49,8 @@ pub fn router() -> Router<Arc<crate::Gateway>> {
         assets::add,
         audit::add,
         metrics::add,
+        usage::add,
+        telemetry::add,
     ] {
         add(&mut table);
     }

@@ -24,18 +24,22 @@ fn parameter(name: &str) -> Value {
         "start" | "end" => (json!({"type": "string", "format": "date-time"}), "Included"),
         "fileType" => (json!({"enum": ["csv", "json"]}), "CSV when unset"),
         "scope" => (json!({"enum": ["tenant", "cluster", "department", "project"]}), "The kind of scope"),
+        "metricType" => (text, "With commas between them, such as GPU_UTILIZATION"),
+        "telemetryType" => (text, "Such as ALLOCATED_GPUS"),
+        "groupBy" => (text, "With commas between them, such as ClusterId"),
         "dryRun" | "validateOnly" => (flag, "Only check it"),
         _ => (text, "Only what has this"),
     };
-    json!({"name": name, "in": "query", "required": matches!(name, "start" | "end"), "description": description, "schema": schema})
+    json!({"name": name, "in": "query", "required": matches!(name, "start" | "end" | "metricType" | "telemetryType"), "description": description, "schema": schema})
 }
 
 fn operation(route: &Route, error: &Value) -> Value {
     let content = |(media, schema): &(&str, Value)| json!({*media: {"schema": schema}});
     let mut parameters: Vec<_> = route.parameters.iter().map(|name| parameter(name)).collect();
-    if route.path.contains("{id}") {
+    for name in route.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')) {
+        let pattern = if name == "id" { "^[0-9]+$" } else { "^[0-9a-z-]+$" };
         parameters.push(
-            json!({"name": "id", "in": "path", "required": true, "schema": {"type": "string", "pattern": "^[0-9]+$"}}),
+            json!({"name": name, "in": "path", "required": true, "schema": {"type": "string", "pattern": pattern}}),
         );
     }
     let words = route.path.split(['/', '-', '{', '}']).filter(|word| !["", "api", "v1"].contains(word));

@@ -10,6 +10,7 @@ use allot_bus_schemas::{
     Origin, Refusal, Violation, Word,
     limits::{KIB, OBJECT_BYTES},
 };
+use allot_client::trace;
 use axum::{
     Json, Router,
     body::{Body, Bytes, to_bytes},
@@ -21,6 +22,7 @@ use axum::{
 use schemars::JsonSchema;
 use serde::Serialize;
 use tokio::time::timeout;
+use tracing::{Instrument, field::Empty};
 use url::form_urlencoded;
 
 use super::{
@@ -70,10 +72,18 @@ pub fn router(mut table: Table) -> Router<Arc<Gateway>> {
     for route in table.routes.into_iter().map(Arc::new) {
         let (path, method) =
             (route.path.clone(), MethodFilter::try_from(route.method.clone()).unwrap_or(MethodFilter::GET));
-        let handler = async move |State(gateway): State<Arc<Gateway>>, Source(origin), request| {
-            let began = Instant::now();
-            let response = serve(&route, gateway.clone(), origin, request).await;
+        let handler = async move |State(gateway): State<Arc<Gateway>>, Source(origin), request: Request| {
+            let (began, name) = (Instant::now(), format!("{} {}", route.method, route.path));
+            let span = tracing::info_span!(
+                "request",
+                otel.name = name,
+                otel.kind = "server",
+                http.response.status_code = Empty
+            );
+            trace::adopt(&span, request.headers().get(trace::HEADER).and_then(|own| own.to_str().ok()));
+            let response = serve(&route, gateway.clone(), origin, request).instrument(span.clone()).await;
             let response = response.map_or_else(refuse, |own| (route.status, own).into_response());
+            span.record("http.response.status_code", response.status().as_u16());
             gateway.meters.add(response.status(), began.elapsed());
             response
         };
@@ -91,11 +101,17 @@ async fn serve(route: &Route, gateway: Arc<Gateway>, origin: Origin, request: Re
     };
     let client = gateway.bearer(&parts.headers).await?;
     let _turn = gateway.turns.take(client.login())?;
-    let query = read_query(parts.uri.query().unwrap_or_default(), &route.parameters)?;
-    let id = match Path::<String>::from_request_parts(&mut parts, &()).await {
-        _ if !route.path.contains("{id}") => 0,
-        stated => super::scopes::read_id(&stated.map(|own| own.0).unwrap_or_default())?,
+    let mut query = read_query(parts.uri.query().unwrap_or_default(), &route.parameters)?;
+    let mut in_path = Path::<BTreeMap<String, String>>::from_request_parts(&mut parts, &())
+        .await
+        .map(|own| own.0)
+        .unwrap_or_default();
+    let id = if route.path.contains("{id}") {
+        super::scopes::read_id(&in_path.remove("id").unwrap_or_default())?
+    } else {
+        0
     };
+    query.extend(in_path);
     handler(Call::new(gateway.clone(), client, id, query, read(body, OBJECT_BYTES).await?)?).await
 }
 

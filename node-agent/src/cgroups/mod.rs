@@ -193,6 +193,19 @@ impl Cgroup {
         self.hierarchies.iter().try_for_each(|hierarchy| write(&hierarchy.folder(&self.path), "cgroup.procs", 0))
     }
 
+    /// Without the cached files that the kernel would drop first.
+    pub fn memory_in_use(&self) -> Option<u64> {
+        let (folder, unified) = self.with("memory")?;
+        let (total, cached) = if unified {
+            ("memory.current", "inactive_file ")
+        } else {
+            ("memory.usage_in_bytes", "total_inactive_file ")
+        };
+        let read = |file| fs::read_to_string(folder.join(file)).ok();
+        let cached = read("memory.stat")?.lines().find_map(|line| line.strip_prefix(cached)?.parse().ok())?;
+        Some(read(total)?.trim().parse::<u64>().ok()?.saturating_sub(cached))
+    }
+
     /// In version 1 this does not count the cgroups beneath it.
     pub fn ran_out_of_memory(&self) -> bool {
         let Some((folder, unified)) = self.with("memory") else { return false };

@@ -2,7 +2,7 @@
 //!
 //! Both are the same program, so this may change freely.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,7 @@ pub enum Request {
     Look {
         with_activity: bool,
     },
+    Measure,
     /// Has the driver itself keep a cgroup's processes to this much of a GPU's memory.
     Limit {
         uuid: String,
@@ -25,6 +26,7 @@ pub enum Request {
 pub enum Reply {
     Survey(Survey),
     Look(Look),
+    Measured(Vec<Measured>),
     Limited(bool),
     /// The helper ends after either of these.
     Absent(String),
@@ -94,6 +96,18 @@ pub struct DeviceLook {
     pub processes: Vec<(i32, u64)>,
     /// Those that may have computed since the last look.
     pub busy: Vec<i32>,
+}
+
+/// How one device has been used since it was last measured.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Measured {
+    pub uuid: String,
+    /// By the numbers of `Measure`.
+    pub values: BTreeMap<i32, f64>,
+    /// The bytes that each process holds.
+    pub processes: BTreeMap<i32, u64>,
+    /// The percentage of it that each working process has kept busy. `None` if the driver cannot tell.
+    pub working: Option<BTreeMap<i32, f64>>,
 }
 
 impl Device {

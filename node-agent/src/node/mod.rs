@@ -5,6 +5,7 @@ mod idle;
 mod inventory;
 mod oversee;
 mod plan;
+pub mod sample;
 
 use std::{
     collections::BTreeMap,

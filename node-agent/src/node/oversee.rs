@@ -19,7 +19,7 @@ use crate::{
     cgroups::Cgroup,
     gpus::{
         driver::Driver,
-        messages::{DeviceLook, Look, Reply, Request},
+        messages::{DeviceLook, Look, Measured, Reply, Request},
         watchdog::{Tenant, Verdict, judge},
     },
     lock,
@@ -46,6 +46,8 @@ pub struct Overseer {
     takes_limits: bool,
     /// When the helper was last started again after a crash.
     revived_at: Option<Instant>,
+    /// Until a sample takes them.
+    measured: Vec<Measured>,
 }
 
 impl Node {
@@ -109,6 +111,15 @@ impl Node {
         }
     }
 
+    /// With whose each GPU process is. There are none while the driver is in trouble.
+    pub(super) async fn measure_gpus(&self) -> (Vec<Measured>, BTreeMap<i32, RunKey>) {
+        let overseer = &mut *self.overseer.lock().await;
+        if overseer.driver.is_loaded() && lock(&self.gpus).trouble.is_none() {
+            self.ask(overseer, &Request::Measure).await;
+        }
+        (std::mem::take(&mut overseer.measured), overseer.owners.clone())
+    }
+
     /// For a fraction that is about to start: takes back what others have borrowed of its memory, and sets its limits.
     pub(super) async fn make_room_for(&self, launch: &Launch) -> Enforcement {
         self.look().await;
@@ -137,6 +148,7 @@ impl Node {
         match overseer.driver.ask(request).await {
             Ok(Reply::Survey(survey)) => lock(&self.gpus).take_survey(survey),
             Ok(Reply::Look(look)) => self.take_look(overseer, &look),
+            Ok(Reply::Measured(devices)) => overseer.measured = devices,
             Ok(Reply::Limited(set)) => return set,
             Ok(Reply::Absent(_) | Reply::Failed(_)) => {}
             Err(trouble) => lock(&self.gpus).trouble = Some(trouble),

@@ -48,6 +48,9 @@ pub struct State {
     /// Set before the engine is asked to create one.
     #[prost(bool, tag = 5)]
     pub may_have_container: bool,
+    /// Its first process.
+    #[prost(int32, tag = 6)]
+    pub container_pid: i32,
 }
 
 #[derive(Clone, Message)]

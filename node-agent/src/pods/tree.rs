@@ -1,4 +1,4 @@
-//! Finding and signalling all the processes of one run.
+//! Finding, measuring and signalling all the processes of one run.
 
 use std::{collections::HashMap, fs};
 
@@ -13,6 +13,54 @@ struct Process {
     parent: Pid,
     group: Pid,
     session: Pid,
+    /// In clock ticks: its own, and that of the children that it has reaped.
+    own_time: u64,
+    reaped_time: u64,
+    resident_pages: u64,
+}
+
+/// Every process of the machine, by its parent.
+pub struct Table(HashMap<Pid, Vec<Process>>);
+
+#[derive(Clone, Copy)]
+pub struct Tally {
+    pub cpu_seconds: f64,
+    /// Pages that processes share are counted for each.
+    pub resident_bytes: u64,
+}
+
+impl Table {
+    pub fn read() -> Self {
+        Self::of(all_processes())
+    }
+
+    fn of(processes: impl IntoIterator<Item = Process>) -> Self {
+        let mut children: HashMap<Pid, Vec<Process>> = HashMap::new();
+        processes.into_iter().for_each(|process| children.entry(process.parent).or_default().push(process));
+        Self(children)
+    }
+
+    /// Those that it adds are taken out of the table.
+    fn add_descendants(&mut self, mut found: Vec<Process>) -> Vec<Process> {
+        let mut next = 0;
+        while let Some(process) = found.get(next) {
+            found.extend(self.0.remove(&process.pid).unwrap_or_default());
+            next += 1;
+        }
+        found
+    }
+
+    /// Of all that is or has been beneath the process, and of itself if it `counts`.
+    pub fn tally(&mut self, root: i32, counts: bool) -> Option<Tally> {
+        let root = Process::read(root)?;
+        let root = if counts { root } else { Process { own_time: 0, resident_pages: 0, ..root } };
+        let all = self.add_descendants(vec![root]);
+        let ticks: u64 = all.iter().map(|process| process.own_time + process.reaped_time).sum();
+        Some(Tally {
+            cpu_seconds: ticks as f64 / procfs::ticks_per_second() as f64,
+            resident_bytes: all.iter().map(|process| process.resident_pages).sum::<u64>() * procfs::page_size(),
+        })
+    }
 }
 
 /// Signals everything below this process, once. As a subreaper it has every orphan of the run there, daemons included.
@@ -45,20 +93,14 @@ pub fn is_beneath(pid: Pid, ancestor: Pid) -> bool {
     std::iter::successors(parent(&pid), parent).any(|above| above == ancestor)
 }
 
-fn with_descendants(is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
+fn all_processes() -> impl Iterator<Item = Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let all = entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?));
-    let (mut found, others): (Vec<_>, Vec<_>) = all.partition(is_root);
-    let mut children: HashMap<Pid, Vec<Process>> = HashMap::new();
-    for process in others {
-        children.entry(process.parent).or_default().push(process);
-    }
-    let mut next = 0;
-    while let Some(process) = found.get(next) {
-        found.extend(children.remove(&process.pid).unwrap_or_default());
-        next += 1;
-    }
-    found
+    entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?))
+}
+
+fn with_descendants(is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let (found, others): (Vec<_>, Vec<_>) = all_processes().partition(is_root);
+    Table::of(others).add_descendants(found)
 }
 
 impl Process {
@@ -71,6 +113,15 @@ impl Process {
             str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace().collect();
         let id = |place: usize| fields.get(place)?.parse().ok().map(Pid::from_raw);
         let gone = fields.first() == Some(&"Z") && fields.get(THREADS) == Some(&"1");
-        (!gone).then_some(Self { pid: Pid::from_raw(pid), parent: id(1)?, group: id(2)?, session: id(3)? })
+        let count = |place: usize| fields.get(place).and_then(|own| own.parse().ok()).unwrap_or(0);
+        (!gone).then_some(Self {
+            pid: Pid::from_raw(pid),
+            parent: id(1)?,
+            group: id(2)?,
+            session: id(3)?,
+            own_time: count(11) + count(12),
+            reaped_time: count(13) + count(14),
+            resident_pages: count(21),
+        })
     }
 }

@@ -36,8 +36,9 @@ pub(super) fn list(
     }
     let described = (!list.name.is_empty()).then(|| describe(state, grants, cluster, list, scope)).transpose()?;
     // It is shown all the same, with its values sealed, if they cannot be opened.
-    let opened =
-        described.filter(|_| kind != EntityType::Credential).and_then(|own| open_any(vault, own.sealed.as_ref()).ok());
+    let opened = described
+        .filter(|_| ![EntityType::Credential, EntityType::Channel].contains(&kind))
+        .and_then(|own| open_any(vault, own.sealed.as_ref()).ok());
     let values = opened.unwrap_or_default();
     let ids = described.map_or(page.start().id..=u64::MAX, |own| own.id..=own.id);
     let wanted = state.assets.range(ids).filter(|(id, asset)| {
@@ -93,6 +94,7 @@ fn view(state: &State, grants: &Grants, asset: &Asset, values: &Values) -> Asset
         keys: asset.keys.iter().chain(asset.data.keys()).cloned().collect(),
         data: asset.data.clone(),
         volume: asset.volume.clone(),
+        channel: asset.channel.clone(),
         nodes: nodes.take(MOST_NODES).map(|node| node.name.to_string()).collect(),
         created_by: stamp.created_by.to_string(),
         created_at: stamp.created_at,

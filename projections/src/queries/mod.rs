@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod assets;
+mod consumption;
 mod diff;
 mod dry_run;
 mod history;
@@ -12,6 +13,7 @@ mod paging;
 mod routes;
 mod tunnels;
 mod uploads;
+mod usage;
 
 use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -19,8 +21,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, List, Moment, Query, Refusal,
-    Replay, ReplayResult, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
+    Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query,
+    Refusal, Replay, ReplayResult, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -43,6 +45,7 @@ use crate::{
     snapshots::digest,
     traffic::Traffic,
     uploads::Uploads,
+    usage::Usage,
     vault::RemoteVault,
     views, wall_clock,
 };
@@ -58,6 +61,7 @@ pub struct Sources {
     pub audit: Arc<Audit>,
     pub roster: Arc<Roster>,
     pub uploads: Uploads,
+    pub usage: Usage,
     pub traffic: Mutex<Traffic>,
     pub readings: Heard,
     pub query_timings: Timings,
@@ -80,6 +84,7 @@ impl Sources {
         let query: Query = request.decode("Query")?;
         let question = query.question.as_ref().and_then(|question| question.kind.as_ref());
         let question = question.ok_or_else(|| Refusal::invalid("it is missing; ask something").within("question"))?;
+        tracing::Span::current().record("question", question.word());
         let page = Page::new(&query.page, request.reply.format)?;
         let waits = matches!(question, Kind::History(own) if own.follow)
             || matches!(question, Kind::ReadOutput(own) if own.wait);
@@ -111,7 +116,7 @@ impl Sources {
     }
 
     /// With the bus's leader.
-    async fn present(&self) -> Result<(State, Option<String>), Refusal> {
+    pub async fn present(&self) -> Result<(State, Option<String>), Refusal> {
         let (head, bus_leader) = self.log.head_and_leader().await?;
         self.live.progress.reach(head.max(1)).await?;
         Ok((self.live.state(), bus_leader))
@@ -137,7 +142,9 @@ impl Sources {
             (_, Kind::History(_)) if grants.reads(Noun::EventsHistory, present, 0) => present.find_cluster("")?,
             (
                 _,
-                Kind::List(List { at: at @ Some(_), .. }) | Kind::CheckAccess(CheckAccess { at: at @ Some(_), .. }),
+                Kind::List(List { at: at @ Some(_), .. })
+                | Kind::CheckAccess(CheckAccess { at: at @ Some(_), .. })
+                | Kind::Usage(GetUsage { at: at @ Some(_), .. }),
             ) => grants.find_cluster(&self.state_for(present, *at, page).await?.state, cluster_name)?,
             (Err(missing), _) => return Err(missing),
         };
@@ -146,6 +153,8 @@ impl Sources {
             Kind::List(list) => self.list(present, grants, cluster, list, page).await,
             Kind::Status(_) => Ok(self.status(caller)),
             Kind::History(history) => self.history(present, grants, history, page).await,
+            Kind::Usage(get) => self.usage(present, grants, cluster, get, page).await,
+            Kind::Consumption(get) => self.consumption(present, grants, cluster, get, page).await,
             Kind::Replay(replay) => self.replay(present, *replay).await,
             Kind::Diff(diff) => self.diff(present, grants, cluster, *diff, page).await,
             Kind::DryRun(dry_run) => self.dry_run(caller, cluster_name, dry_run, page).await,

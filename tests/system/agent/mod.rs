@@ -12,3 +12,4 @@ mod output;
 mod processes;
 mod storage;
 mod tunnels;
+mod usage;

@@ -76,6 +76,7 @@ fn furnish(cluster: &Cluster, api: &Api) -> BTreeMap<String, (Value, String)> {
     {
         all.insert(path.into(), all[like].clone());
     }
+    all.insert("/nodes".into(), (Value::Null, id(&api.get("/nodes")["nodes"][0]["id"])));
     all.insert("/authorization/roles".into(), (Value::Null, "1".into()));
     all
 }
@@ -102,10 +103,19 @@ fn request(api: &Api, known: &BTreeMap<String, (Value, String)>, method: &str, p
     };
     let query = match path {
         _ if path.starts_with("/audit") => ALWAYS,
+        _ if path.ends_with("/metrics") && path.contains("{id}") => &format!("metricType=GPU_ALLOCATION&{ALWAYS}"),
+        "/nodes/telemetry" => "telemetryType=TOTAL_GPUS",
+        _ if path.ends_with("/telemetry") => "telemetryType=GPU_ALLOCATION",
         _ if path.contains("/policy/") && body.is_null() && !path.ends_with("count") => "scope=tenant",
         _ => "",
     };
-    (format!("{method} {}?{query}", path.replace("{id}", &own)), body)
+    (
+        format!(
+            "{method} {}?{query}",
+            path.replace("{podId}", "{id}-0-1").replace("{id}", &own).replace("{nodepoolName}", "default")
+        ),
+        body,
+    )
 }
 
 #[test]

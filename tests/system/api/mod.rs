@@ -6,6 +6,7 @@ mod guards;
 mod lists;
 mod monitoring;
 mod organization;
+mod usage;
 mod workloads;
 
 use serde_json::{Value, json};

@@ -23,8 +23,15 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// Of 30 rows and 100 columns. It returns once the command passes every key on.
-    pub fn run(mut command: Command) -> Self {
+    /// It returns once the command passes every key on.
+    pub fn run(command: Command) -> Self {
+        let terminal = Self::start(command);
+        wait_until("raw mode", || terminal.is_raw());
+        terminal
+    }
+
+    /// Of 30 rows and 100 columns.
+    pub fn start(mut command: Command) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let keys = File::from(openpt(flags).unwrap());
         unlockpt(&keys).unwrap();
@@ -40,9 +47,7 @@ impl Terminal {
                 shown.lock().unwrap().extend(&buffer[..count]);
             }
         });
-        let terminal = Self { keys, screen, process };
-        wait_until("raw mode", || terminal.is_raw());
-        terminal
+        Self { keys, screen, process }
     }
 
     pub fn is_raw(&self) -> bool {

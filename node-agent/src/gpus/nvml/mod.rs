@@ -1,5 +1,6 @@
 //! The helper process that has NVIDIA's management library loaded. Any call here may hang.
 
+mod measure;
 mod raw;
 mod survey;
 
@@ -56,6 +57,7 @@ pub fn serve() -> anyhow::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     let nvml = Nvml::init();
     let (mut watched, mut events, mut looked_at) = (Vec::new(), Vec::new(), SystemTime::now());
+    let mut meters = measure::Meters::default();
     for line in io::stdin().lines() {
         let reply = match (&nvml, serde_json::from_str(&line?)?) {
             (Err(error), _) if is_absent(error) => Reply::Absent(error.to_string()),
@@ -79,6 +81,7 @@ pub fn serve() -> anyhow::Result<()> {
                     devices: watched.iter().flat_map(|own| look(own, since)).collect(),
                 })
             }
+            (Ok(_), Request::Measure) => Reply::Measured(meters.read(&watched)),
             (Ok(_), Request::Limit { uuid, cgroup, guaranteed_bytes, most_bytes }) => {
                 let gpu = watched.iter().find(|watched| watched.uuid == uuid);
                 Reply::Limited(
@@ -116,15 +119,31 @@ fn xids(events: &[(String, EventSet<'_>)]) -> Vec<(String, u64)> {
     xids
 }
 
-/// `None` if the driver cannot tell, as under MIG; or if the GPU is at work, and the driver does not say for whom.
-fn busy_processes(device: &Device<'_>, since: SystemTime) -> Option<Vec<i32>> {
+/// The mean percentage that each has kept busy. `None` if the driver cannot tell, as under MIG; or if the GPU is at
+/// work, and the driver does not say for whom.
+fn busy_processes(device: &Device<'_>, since: SystemTime) -> Option<BTreeMap<i32, f64>> {
     let samples = match device.process_utilization_stats(since.duration_since(UNIX_EPOCH).ok()?.as_micros() as u64) {
         Err(NvmlError::NotFound) => Vec::new(),
         samples => samples.ok()?,
     };
+    let mean = |pid: u32| {
+        let own = || samples.iter().filter(|sample| sample.pid == pid);
+        own().map(|sample| f64::from(sample.sm_util)).sum::<f64>() / own().count() as f64
+    };
     let working = samples.iter().filter(|own| own.sm_util + own.mem_util + own.enc_util + own.dec_util > 0);
-    let busy: Vec<_> = working.map(|sample| sample.pid.cast_signed()).collect();
+    let busy: BTreeMap<_, _> = working.map(|sample| (sample.pid.cast_signed(), mean(sample.pid))).collect();
     (!busy.is_empty() || device.utilization_rates().ok()?.gpu == 0).then_some(busy)
+}
+
+/// With the bytes that each holds.
+fn processes(device: &Device<'_>) -> BTreeMap<i32, u64> {
+    // One that does both is in both lists.
+    let listed = [device.running_graphics_processes(), device.running_compute_processes()];
+    let with_bytes = listed.into_iter().flatten().flatten().map(|process| {
+        let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
+        (process.pid.cast_signed(), bytes)
+    });
+    with_bytes.collect()
 }
 
 /// Without `since`, every process counts as busy.
@@ -140,17 +159,10 @@ fn look(Watched { gpu, devices, .. }: &Watched<'_>, since: Option<SystemTime>) -
         _ => 0,
     };
     let look = |(uuid, device): &(String, Device<'_>)| {
-        let memory = device.memory_info();
-        // One that does both is in both lists.
-        let listed = [device.running_graphics_processes(), device.running_compute_processes()];
-        let processes = listed.into_iter().flatten().flatten().map(|process| {
-            let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
-            (process.pid.cast_signed(), bytes)
-        });
-        let processes: BTreeMap<_, _> = processes.collect();
+        let (memory, processes) = (device.memory_info(), processes(device));
         let busy = since.and_then(|since| busy_processes(device, since));
         DeviceLook {
-            busy: busy.unwrap_or_else(|| processes.keys().copied().collect()),
+            busy: busy.map_or_else(|| processes.keys().copied().collect(), |busy| busy.into_keys().collect()),
             uuid: uuid.clone(),
             lost: matches!(memory, Err(NvmlError::GpuLost | NvmlError::ResetRequired)),
             uncorrected_errors,

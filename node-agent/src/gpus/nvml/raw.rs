@@ -13,7 +13,9 @@ use nvml_wrapper::{
     error::{NvmlError, nvml_sym, nvml_try},
 };
 use nvml_wrapper_sys::bindings::{
-    NVML_GPU_FABRIC_STATE_COMPLETED, nvmlDevice_t, nvmlGpuFabricInfo_v2_t, nvmlGpuFabricInfo_v3_t,
+    NVML_GPU_FABRIC_STATE_COMPLETED,
+    field_id::{NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX},
+    nvmlDevice_t, nvmlFieldValue_t, nvmlGpuFabricInfo_v2_t, nvmlGpuFabricInfo_v3_t,
 };
 use uuid::Uuid;
 
@@ -43,6 +45,21 @@ pub fn clique(device: &Device<'_>) -> Option<String> {
     // A machine whose switches join only its own GPUs has a cluster of zeros.
     let joined = u32::from(info.state) == NVML_GPU_FABRIC_STATE_COMPLETED && info.status == 0 && !cluster.is_nil();
     joined.then(|| format!("{cluster}.{}", info.cliqueId))
+}
+
+/// What the GPU has sent, and received, over all its links.
+pub fn nvlink_kib(device: &Device<'_>) -> Option<[u64; 2]> {
+    const ALL_LINKS: u32 = u32::MAX;
+    let call = device.nvml().lib().nvmlDeviceGetFieldValues.as_ref().ok()?;
+    let [sent, received] = [NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX].map(|id| {
+        // SAFETY: zeros are valid for all of its numbers, and the call fills in this one value.
+        unsafe {
+            let mut field = nvmlFieldValue_t { fieldId: id, scopeId: ALL_LINKS, ..std::mem::zeroed() };
+            let read = nvml_try(call(device.handle(), 1, &raw mut field)).and_then(|()| nvml_try(field.nvmlReturn));
+            read.ok().map(|()| field.value.ullVal)
+        }
+    });
+    Some([sent?, received?])
 }
 
 #[repr(C)]

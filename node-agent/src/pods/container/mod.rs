@@ -150,6 +150,7 @@ async fn start(
         Some(Port { external, ..*port })
     };
     pod.note(|state| {
+        state.container_pid = seen["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok()).unwrap_or(0);
         (state.started, state.status.ports) = (true, launch.spec().ports.iter().filter_map(published).collect())
     });
     if let Some(namespace) = namespace_of(&seen) {

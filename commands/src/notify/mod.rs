@@ -1,0 +1,177 @@
+//! Notifications. The leader follows the log into an outbox on the bus, and empties that for each channel in turn.
+//!
+//! The outbox and the position that it has been filled to outlast any service, so each notice is sent at least once.
+
+mod outbox;
+mod send;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use allot_bus_schemas::Asset;
+use allot_domain::{State, Time, Touched};
+use allot_projections::{
+    log::{Log, verify},
+    notices::{self, Addressed},
+    past::{Cutoff, Past},
+    wall_clock,
+};
+use outbox::{Cursor, Outbox};
+use send::Failure;
+use tokio::{
+    sync::{Notify, watch},
+    task::{AbortHandle, JoinSet},
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{Sealer, readings::Meters};
+
+const TICK: Duration = Duration::from_secs(1);
+
+/// Without a notice to keep from being repeated, the cursor is saved no more often than this.
+const SAVE_EVERY: Duration = Duration::from_secs(30);
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+
+pub struct Notifier {
+    pub log: Log,
+    pub past: Arc<Past>,
+    pub sealer: Arc<Sealer>,
+    pub meters: Arc<Meters>,
+    pub state: watch::Receiver<State>,
+}
+
+impl Notifier {
+    /// For ever. No trouble of its own may stop the writer.
+    pub async fn run(self) -> anyhow::Result<()> {
+        let (outbox, filled) = (Outbox::new(self.log.jetstream.clone()), Arc::new(Notify::new()));
+        let fill = async {
+            let mut quiet = None;
+            loop {
+                if let Err(error) = self.fill(&outbox, &filled, &mut quiet).await {
+                    tracing::warn!("notifications are held up: {error:#}");
+                    sleep(TICK).await;
+                }
+            }
+        };
+        tokio::join!(fill, self.keep_senders(&outbox, &filled)).0
+    }
+
+    /// Returns when there is no channel left. Until there is one, it only keeps the last state without any in `quiet`.
+    async fn fill(&self, outbox: &Outbox, filled: &Notify, quiet: &mut Option<State>) -> anyhow::Result<()> {
+        let mut committed = self.state.clone();
+        let mut present = committed.borrow_and_update().clone();
+        if present.channels.is_empty() {
+            outbox.forget_cursor().await?;
+        }
+        while present.channels.is_empty() {
+            *quiet = Some(present);
+            committed.changed().await?;
+            present = committed.borrow_and_update().clone();
+        }
+        let saved = outbox.cursor().await?.filter(|own| own.position <= present.head.position);
+        let (mut state, mut warned_until) = match saved {
+            Some(Cursor { position, warned_until }) => {
+                (self.past.rebuild(Cutoff::at(position, &present.head)?, State::default()).await?, warned_until)
+            }
+            None => (quiet.clone().unwrap_or(present), wall_clock()),
+        };
+        outbox.save_cursor(Cursor { position: state.head.position, warned_until }).await?;
+        *quiet = None;
+
+        let (mut reader, mut saved_at) = (self.log.read_after(state.head.position), Instant::now());
+        loop {
+            let mut found = Addressed::new();
+            let mut warn_until = |state: &State, time: Time| {
+                found.extend(notices::warnings(state, warned_until..time.max(warned_until)));
+                warned_until = warned_until.max(time);
+            };
+            match timeout(TICK, reader.next()).await {
+                Ok(stored) => {
+                    let ((commit, hash), before, mut touched) =
+                        (verify(&state.head, &stored?)?, state.clone(), Touched::default());
+                    warn_until(&state, commit.time);
+                    state.apply_commit(&commit, hash, &mut touched)?;
+                    found.extend(notices::of_commit(&before, &state, &commit, &touched, warned_until));
+                }
+                Err(_) if state.head.position == committed.borrow().head.position => warn_until(&state, wall_clock()),
+                Err(_) => {}
+            }
+            outbox.add(&found).await?;
+            if !found.is_empty() || saved_at.elapsed() >= SAVE_EVERY {
+                filled.notify_waiters();
+                outbox.save_cursor(Cursor { position: state.head.position, warned_until }).await?;
+                saved_at = Instant::now();
+            }
+            if state.channels.is_empty() && committed.borrow().channels.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// One for each channel, which starts afresh when the channel is set again.
+    async fn keep_senders(&self, outbox: &Outbox, filled: &Arc<Notify>) {
+        let (mut tasks, mut senders) = (JoinSet::new(), BTreeMap::<u64, (Arc<Asset>, AbortHandle)>::new());
+        loop {
+            let state = self.state.borrow().clone();
+            for (id, (_, task)) in senders.extract_if(.., |id, (old, _)| state.assets.get(id) != Some(old)) {
+                task.abort();
+                self.meters.failed_tries().remove(&id);
+            }
+            for asset in state.channels.iter().filter_map(|id| state.assets.get(id)) {
+                let sender = || {
+                    keep_sending(
+                        asset.clone(),
+                        outbox.clone(),
+                        filled.clone(),
+                        self.sealer.clone(),
+                        self.meters.clone(),
+                    )
+                };
+                senders.entry(asset.id).or_insert_with(|| (asset.clone(), tasks.spawn(sender())));
+            }
+            drop(state);
+            while tasks.try_join_next().is_some() {}
+            sleep(TICK).await;
+        }
+    }
+}
+
+/// In order: a notice that cannot be sent yet holds back the channel's later ones.
+async fn keep_sending(
+    asset: Arc<Asset>,
+    outbox: Outbox,
+    filled: Arc<Notify>,
+    sealer: Arc<Sealer>,
+    meters: Arc<Meters>,
+) {
+    let mut failures = 0;
+    loop {
+        meters.failed_tries().insert(asset.id, (asset.name.clone(), failures));
+        let more = filled.notified();
+        let outcome = async {
+            let Some((place, notice)) = outbox.first(asset.id).await? else {
+                timeout(SAVE_EVERY, more).await.ok();
+                return Ok(());
+            };
+            let (own, sealer) = (asset.clone(), sealer.clone());
+            match tokio::task::spawn_blocking(move || send::send(&own, &sealer, &notice)).await? {
+                Err(Failure::ForNow(cause)) => anyhow::bail!(cause),
+                Err(Failure::ForGood(cause)) => {
+                    tracing::warn!("the channel {} has refused a notice: {cause}", asset.name)
+                }
+                Ok(()) => {}
+            }
+            outbox.remove(place).await
+        };
+        match outcome.await {
+            Ok(()) => failures = 0,
+            Err(error) => {
+                tracing::warn!("the channel {} will be tried again: {error:#}", asset.name);
+                failures += 1;
+                meters.failed_tries().insert(asset.id, (asset.name.clone(), failures));
+                sleep((FIRST_PAUSE * (1 << (failures - 1).min(16))).min(LONGEST_PAUSE)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The stream of notices that have yet to be sent, and the bucket that says how far the log has been read for them.
+
+use std::time::Duration;
+
+use allot_bus_schemas::Notice;
+use allot_domain::Time;
+use async_nats::jetstream::{
+    self, kv,
+    message::PublishMessage,
+    stream::{Config, RawMessageErrorKind, Stream},
+};
+use prost::Message;
+
+const STREAM: &str = "ALLOT_NOTICES";
+const BUCKET: &str = "allot-notified";
+const KEY: &str = "cursor";
+
+/// Beyond either, a channel's oldest are given up.
+const MOST_FOR_A_CHANNEL: i64 = 10_000;
+const KEPT_FOR: Duration = Duration::from_secs(3 * 24 * 3_600);
+
+/// A leader that repeats its predecessor's last commits within this time adds nothing twice.
+const REMEMBERED_FOR: Duration = Duration::from_secs(600);
+
+const ADDED_AT_ONCE: usize = 256;
+
+#[derive(Message)]
+pub struct Cursor {
+    #[prost(uint64, tag = 1)]
+    pub position: u64,
+    #[prost(int64, tag = 2)]
+    pub warned_until: Time,
+}
+
+#[derive(Clone)]
+pub struct Outbox(jetstream::Context);
+
+fn subject(channel: impl ToString) -> String {
+    format!("allot.notice.{}", channel.to_string())
+}
+
+impl Outbox {
+    pub fn new(jetstream: jetstream::Context) -> Self {
+        Self(jetstream)
+    }
+
+    async fn stream(&self) -> anyhow::Result<Stream> {
+        let config = Config {
+            name: STREAM.into(),
+            subjects: vec![subject("*")],
+            max_messages_per_subject: MOST_FOR_A_CHANNEL,
+            max_age: KEPT_FOR,
+            duplicate_window: REMEMBERED_FOR,
+            ..Config::default()
+        };
+        Ok(self.0.get_or_create_stream(config).await?)
+    }
+
+    pub async fn add(&self, notices: &[(u64, Notice)]) -> anyhow::Result<()> {
+        for some in notices.chunks(ADDED_AT_ONCE) {
+            let (_stream, mut receipts) = (self.stream().await?, Vec::new());
+            for (channel, notice) in some {
+                let message = PublishMessage::build()
+                    .payload(notice.encode_to_vec().into())
+                    .message_id(format!("{channel}-{}", notice.id));
+                receipts.push(self.0.send_publish(subject(channel), message).await?.into_future());
+            }
+            futures_util::future::try_join_all(receipts).await?;
+        }
+        Ok(())
+    }
+
+    /// With its place in the stream.
+    pub async fn first(&self, channel: u64) -> anyhow::Result<Option<(u64, Notice)>> {
+        match self.stream().await?.get_first_raw_message_by_subject(subject(channel), 1).await {
+            Ok(message) => Ok(Some((message.sequence, Notice::decode(message.payload)?))),
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub async fn remove(&self, place: u64) -> anyhow::Result<()> {
+        Ok(self.0.get_stream_no_info(STREAM).await?.delete_message(place).await.map(drop)?)
+    }
+
+    async fn bucket(&self) -> anyhow::Result<kv::Store> {
+        match self.0.get_key_value(BUCKET).await {
+            Ok(bucket) => Ok(bucket),
+            Err(_) => {
+                Ok(self.0.create_key_value(kv::Config { bucket: BUCKET.into(), ..kv::Config::default() }).await?)
+            }
+        }
+    }
+
+    pub async fn cursor(&self) -> anyhow::Result<Option<Cursor>> {
+        Ok(self.bucket().await?.get(KEY).await?.map(Cursor::decode).transpose()?)
+    }
+
+    pub async fn save_cursor(&self, cursor: Cursor) -> anyhow::Result<()> {
+        Ok(self.bucket().await?.put(KEY, cursor.encode_to_vec().into()).await.map(drop)?)
+    }
+
+    pub async fn forget_cursor(&self) -> anyhow::Result<()> {
+        if let Ok(bucket) = self.0.get_key_value(BUCKET).await {
+            bucket.delete(KEY).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! One try at sending one notice. It blocks.
+
+use std::time::Duration;
+
+use allot_bus_schemas::{
+    Asset, Channel, ChannelType, Notice, credential_keys as keys, text::printable, units::format_time,
+};
+use allot_client::http;
+use allot_domain::{assets::channels::is_address, secrets::open_any};
+use hmac::{Hmac, Mac};
+use lettre::{
+    Message, SmtpTransport, Transport,
+    message::header::ContentType,
+    transport::smtp::{
+        authentication::Credentials,
+        client::{Tls, TlsParameters},
+    },
+};
+use serde_json::json;
+use sha2::Sha256;
+use url::Url;
+
+use crate::Sealer;
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const SUBJECT_BYTES: usize = 150;
+
+pub enum Failure {
+    ForNow(String),
+    /// The receiver objects to this very notice.
+    ForGood(String),
+}
+
+fn for_now(error: impl ToString) -> Failure {
+    Failure::ForNow(error.to_string())
+}
+
+pub fn send(asset: &Asset, sealer: &Sealer, notice: &Notice) -> Result<(), Failure> {
+    let (channel, values) =
+        (asset.channel.clone().unwrap_or_default(), open_any(sealer, asset.sealed.as_ref()).map_err(for_now)?);
+    let [url, secret] =
+        [keys::URL, keys::PASSWORD].map(|key| String::from_utf8_lossy(values.values.get(key).map_or(&[], |own| own)));
+    match channel.r#type() {
+        ChannelType::Email => mail(&channel, secret.into(), notice),
+        ChannelType::Slack => {
+            let text = notice.message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+            post(&url, "", &json!({"text": text, "mrkdwn": false}).to_string())
+        }
+        _ => post(&url, &secret, &json!(notice).to_string()),
+    }
+}
+
+/// A redirect is not followed, since the administrator has not chosen where it leads.
+fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
+    let request =
+        http::agent_for(url, PATIENCE).post(url).config().max_redirects(0).http_status_as_error(false).build();
+    let mut request = request.content_type("application/json");
+    if !key.is_empty() {
+        let signature = Hmac::<Sha256>::new_from_slice(key.as_bytes()).map_err(for_now)?.chain_update(body).finalize();
+        request = request.header("Allot-Signature", format!("sha256={}", hex::encode(signature.into_bytes())));
+    }
+    let status = request.send(body).map_err(|error| for_now(error.to_string().replace(url, "its URL")))?.status();
+    match status.as_u16() {
+        200..300 => Ok(()),
+        400 | 413 | 422 => Err(Failure::ForGood(format!("it answered {status}"))),
+        _ => Err(for_now(format!("it answered {status}"))),
+    }
+}
+
+/// The creator gets a message of their own, so that a mailbox which is gone keeps nothing from the others.
+fn mail(channel: &Channel, password: String, notice: &Notice) -> Result<(), Failure> {
+    let transport = transport(channel, password)?;
+    let creator =
+        Some(&notice.user).filter(|user| channel.to_creator && is_address(user) && !channel.to.contains(user));
+    let mut refused = Ok(());
+    for to in [channel.to.iter().collect::<Vec<_>>(), creator.into_iter().collect()].iter().filter(|to| !to.is_empty())
+    {
+        let letter = letter(&channel.from, to, notice).map_err(|error| Failure::ForGood(error.to_string()))?;
+        match transport.send(&letter) {
+            // From 550 on the codes are about the recipient or the message. Lower ones are about the channel.
+            Err(error) if error.status().is_some_and(|code| u16::from(code) >= 550) => {
+                refused = Err(Failure::ForGood(error.to_string()))
+            }
+            sent => drop(sent.map_err(for_now)?),
+        }
+    }
+    refused
+}
+
+/// A password leaves this machine only under TLS. Without one, TLS is used if the server offers it.
+fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failure> {
+    let url = Url::parse(&channel.url).map_err(for_now)?;
+    let (host, is_wrapped) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "smtps");
+    let trust = || TlsParameters::new(host.to_owned()).map_err(for_now);
+    let tls = match () {
+        () if is_wrapped => Tls::Wrapper(trust()?),
+        () if http::is_on_this_machine(&channel.url) => Tls::None,
+        () if password.is_empty() => Tls::Opportunistic(trust()?),
+        () => Tls::Required(trust()?),
+    };
+    let port = url.port().unwrap_or(if is_wrapped { 465 } else { 587 });
+    let mut builder = SmtpTransport::builder_dangerous(host).port(port).tls(tls).timeout(Some(PATIENCE));
+    if !channel.username.is_empty() {
+        builder = builder.credentials(Credentials::new(channel.username.clone(), password));
+    }
+    Ok(builder.build())
+}
+
+fn letter(from: &str, to: &[&String], notice: &Notice) -> anyhow::Result<Message> {
+    let subject = printable(&notice.message[..notice.message.floor_char_boundary(SUBJECT_BYTES)]);
+    let mut builder = Message::builder().from(from.parse()?).subject(format!("[Allot] {subject}")).message_id(None);
+    for address in to {
+        builder = builder.to(address.parse()?);
+    }
+    let time = format_time(notice.time);
+    let facts = [("Time", &time), ("Cluster", &notice.cluster), ("Creator", &notice.user), ("GPU", &notice.gpu)];
+    let facts: String =
+        facts.iter().filter(|(_, own)| !own.is_empty()).map(|(label, own)| format!("{label}: {own}\n")).collect();
+    Ok(builder.header(ContentType::TEXT_PLAIN).body(format!("{}.\n\n{facts}", notice.message))?)
+}
