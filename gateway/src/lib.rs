@@ -28,6 +28,7 @@ use allot_bus_schemas::{
 };
 use allot_client::{Client, ConfigFile};
 use anyhow::Context;
+pub use api::bodies;
 use axum::{
     Router,
     extract::{DefaultBodyLimit, State},

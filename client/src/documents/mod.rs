@@ -64,16 +64,24 @@ impl fmt::Display for Problem {
 
 impl std::error::Error for Problem {}
 
-/// The documents of a YAML or JSON file, without the empty ones.
-pub fn parse(source: impl Read, most_bytes: usize) -> Result<Vec<Node>, Problem> {
-    let too_large = |what| Problem::too_large(None, format!("{what} over {} MiB; split it", most_bytes / MIB));
+fn over(what: &str, most_bytes: usize) -> Problem {
+    Problem::too_large(None, format!("{what} over {} MiB; split it", most_bytes / MIB))
+}
+
+/// A file's text, from UTF-8 or UTF-16.
+pub fn read_text(source: impl Read, most_bytes: usize) -> Result<String, Problem> {
     let mut bytes = Vec::new();
     let read = source.take(most_bytes as u64 + 1).read_to_end(&mut bytes);
     read.map_err(|error| Problem { line: None, refusal: Refusal::invalid(format!("it cannot be read: {error}")) })?;
     if bytes.len() > most_bytes {
-        return Err(too_large("it is"));
+        return Err(over("it is", most_bytes));
     }
-    let text = decode(&bytes)?;
+    decode(&bytes).map(Into::into)
+}
+
+/// The documents of a YAML or JSON file, without the empty ones.
+pub fn parse(source: impl Read, most_bytes: usize) -> Result<Vec<Node>, Problem> {
+    let text = read_text(source, most_bytes)?;
     // JSON has a parser of its own, which is far quicker, and knows the escapes that YAML does not.
     let mut documents = match text.trim_start().starts_with(['{', '[']).then(|| json::parse(&text)) {
         Some(Ok(documents)) => documents,
@@ -84,7 +92,7 @@ pub fn parse(source: impl Read, most_bytes: usize) -> Result<Vec<Node>, Problem>
         None => yaml::parse(&text)?,
     };
     if documents.iter().map(Node::size).sum::<usize>() > most_bytes {
-        return Err(too_large("with its aliases expanded it is"));
+        return Err(over("with its aliases expanded it is", most_bytes));
     }
     documents.retain(|document| !document.is_null());
     Ok(documents)

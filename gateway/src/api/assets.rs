@@ -136,6 +136,13 @@ pub fn read<T: DeserializeOwned>(node: &Node, elsewhere: &[&str]) -> Outcome<T> 
     node.read_part(elsewhere, &[]).map_err(|problem| problem.refusal.within("spec"))
 }
 
+/// Of an environment, which has the fields of `security` beside its others.
+pub fn flat_spec(node: &Node) -> Outcome<WorkloadSpec> {
+    let (spec, security): (WorkloadSpec, _) = (read(node, &names("security"))?, read(node, &names(""))?);
+    let security = Some(security).filter(|own| *own != Default::default()).or(spec.security.clone());
+    Ok(WorkloadSpec { security, ..spec })
+}
+
 impl Sort {
     fn kind(self) -> EntityType {
         match self {
@@ -265,13 +272,7 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
         Sort::DataSource(field) => {
             apply(WorkloadSpec { storage: Some(storage(&call, field, &node).await?), ..WorkloadSpec::default() })
         }
-        Sort::Environment => {
-            let (spec, security): (WorkloadSpec, _) = (read(&node, &names("security"))?, read(&node, &names(""))?);
-            apply(WorkloadSpec {
-                security: Some(security).filter(|own| *own != Default::default()).or(spec.security.clone()),
-                ..spec
-            })
-        }
+        Sort::Environment => apply(flat_spec(&node)?),
         Sort::Credential(own) => {
             let set = own.read(&node, old.as_ref())?;
             Kind::SetCredential(allot_bus_schemas::SetCredential {

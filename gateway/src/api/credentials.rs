@@ -30,8 +30,26 @@ struct Pair {
     value: String,
 }
 
+fn key_for(field: &str) -> &str {
+    if field == "user" { "username" } else { field }
+}
+
 impl Credential {
-    fn r#type(self) -> CredentialType {
+    fn fields(self) -> &'static [&'static str] {
+        match self {
+            Self::GenericSecret => &[],
+            Self::Password => &["user", "password"],
+            Self::DockerRegistry => &["user", "password", "url"],
+            Self::AccessKey => &["accessKeyId", "secretAccessKey"],
+        }
+    }
+
+    /// None for a generic secret, which names its own.
+    pub fn keys(self) -> impl Iterator<Item = &'static str> {
+        self.fields().iter().map(|field| key_for(field))
+    }
+
+    pub fn r#type(self) -> CredentialType {
         match self {
             Self::GenericSecret | Self::Password => CredentialType::Generic,
             Self::DockerRegistry => CredentialType::Registry,
@@ -39,28 +57,23 @@ impl Credential {
         }
     }
 
-    pub fn includes(self, view: &AssetView) -> bool {
+    pub(super) fn includes(self, view: &AssetView) -> bool {
         view.credential_type() == self.r#type() && (self != Self::Password || view.keys == ["password", "username"])
     }
 
     /// Without its name and scope. The values take the place of all that `old` has.
-    pub fn read(self, spec: &Node, old: Option<&AssetView>) -> Outcome<SetCredential> {
+    pub(super) fn read(self, spec: &Node, old: Option<&AssetView>) -> Outcome<SetCredential> {
         let fixed = |fields: &[&str]| {
             spec.expect_keys(fields).map_err(|problem| problem.refusal.within("spec"))?;
             let all: BTreeMap<String, String> = read(spec, &[])?;
             if let Some(missing) = fields.iter().find(|field| !all.contains_key(**field)) {
                 return Err(Refusal::invalid("it is missing; give every value").within(missing).within("spec"));
             }
-            Ok(all
-                .into_iter()
-                .map(|(key, value)| Pair { key: if key == "user" { "username".into() } else { key }, value })
-                .collect())
+            Ok(all.into_iter().map(|(field, value)| Pair { key: key_for(&field).into(), value }).collect())
         };
         let pairs: Vec<_> = match self {
             Self::GenericSecret => read::<Pairs>(spec, &[])?.key_value_pairs,
-            Self::Password => fixed(&["user", "password"])?,
-            Self::DockerRegistry => fixed(&["user", "password", "url"])?,
-            Self::AccessKey => fixed(&["accessKeyId", "secretAccessKey"])?,
+            _ => fixed(self.fields())?,
         };
         let values: BTreeMap<_, _> = pairs.into_iter().map(|own| (own.key, own.value.into_bytes())).collect();
         let remove = old.iter().flat_map(|old| &old.keys).filter(|key| !values.contains_key(*key)).cloned().collect();

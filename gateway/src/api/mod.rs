@@ -5,6 +5,7 @@
 
 mod assets;
 mod audit;
+pub mod bodies;
 mod call;
 mod clusters;
 mod credentials;

@@ -15,7 +15,7 @@ use super::{
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct PoolFields {
+pub struct PoolFields {
     /// It and the cluster are only for a new pool.
     name: Option<String>,
     cluster_id: Option<String>,
@@ -150,7 +150,19 @@ async fn update(call: Call, fields: PoolFields, is_whole: bool) -> Outcome<NodeP
     get(&call, call.id).await
 }
 
-async fn lay_over(call: &Call, mut all: NodePoolSettings, fields: PoolFields) -> Outcome<NodePoolSettings> {
+async fn lay_over(call: &Call, old: NodePoolSettings, mut fields: PoolFields) -> Outcome<NodePoolSettings> {
+    let topology_id = fields.network_topology_id.take();
+    let mut all = pool_settings(old, fields)?;
+    match topology_id.as_deref() {
+        None => {}
+        Some("") => all.topology.clear(),
+        Some(id) => all.topology = call.locate_stated(EntityType::Topology, "networkTopologyId", id).await?.name,
+    }
+    Ok(all)
+}
+
+/// Lays all the fields but the name and the ids over the settings.
+pub fn pool_settings(mut all: NodePoolSettings, fields: PoolFields) -> Outcome<NodePoolSettings> {
     if fields.label_key.is_some() || fields.label_value.is_some() {
         let old = all.label.take().unwrap_or_default();
         all.label =
@@ -182,10 +194,5 @@ async fn lay_over(call: &Call, mut all: NodePoolSettings, fields: PoolFields) ->
         cpu_memory: stated.cpu_swap_memory_size.or(old.cpu_memory),
         reserved_gpu_memory: stated.reserved_gpu_memory_for_swap_operations.or(old.reserved_gpu_memory),
     });
-    match fields.network_topology_id.as_deref() {
-        None => {}
-        Some("") => all.topology.clear(),
-        Some(id) => all.topology = call.locate_stated(EntityType::Topology, "networkTopologyId", id).await?.name,
-    }
     Ok(all)
 }

@@ -42,12 +42,25 @@ struct Permission {
 
 #[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-enum SubjectType {
+pub enum SubjectType {
     User,
     /// The same as `service-account`.
     App,
     ServiceAccount,
     Group,
+}
+
+impl SubjectType {
+    /// All three are names.
+    pub fn rule(self, subject: &str, role: &str, scope: &str) -> ApplyAccessRule {
+        let mut own = ApplyAccessRule { role: role.into(), scope: scope.into(), ..ApplyAccessRule::default() };
+        *match self {
+            Self::User => &mut own.user,
+            Self::App | Self::ServiceAccount => &mut own.service_account,
+            Self::Group => &mut own.group,
+        } = subject.into();
+        own
+    }
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -256,14 +269,7 @@ async fn create_all(call: &Call, all: EachInEach) -> Outcome<Vec<u64>> {
         let found = call.scope(scope.scope_type, "scopeId", &scope.scope_id).await?;
         call.check_cluster(all.cluster_id.as_deref(), &found).await?;
         for Subject { subject_id, subject_type } in &all.subjects {
-            let mut own =
-                ApplyAccessRule { role: role.clone(), scope: found.scope.clone(), ..ApplyAccessRule::default() };
-            *match subject_type {
-                SubjectType::User => &mut own.user,
-                SubjectType::App | SubjectType::ServiceAccount => &mut own.service_account,
-                SubjectType::Group => &mut own.group,
-            } = subject_id.clone();
-            actions.push(Kind::ApplyAccessRule(own));
+            actions.push(Kind::ApplyAccessRule(subject_type.rule(subject_id, &role, &found.scope)));
         }
     }
     Ok(call.send_all("", actions).await?.iter().map(|done| done.id).collect())

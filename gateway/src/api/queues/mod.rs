@@ -10,7 +10,8 @@ use allot_bus_schemas::{
     action::Kind,
 };
 use axum::http::StatusCode;
-use resources::{PoolIds, Resources};
+pub use resources::PoolIds;
+use resources::Resources;
 use scheduling::{NodeTypes, TimeLimits};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,7 @@ use super::{
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct OrgUnitFields {
+pub struct OrgUnitFields {
     /// It and the next two are only for a new one.
     name: Option<String>,
     cluster_id: Option<String>,
@@ -131,7 +132,7 @@ async fn get(call: &Call, kind: EntityType, id: u64) -> Outcome<OrgUnit> {
 }
 
 /// A department has only some of a project's fields.
-fn action(kind: EntityType, own: ApplyProject) -> Outcome<Kind> {
+pub fn queue_action(kind: EntityType, own: ApplyProject) -> Outcome<Kind> {
     if kind == EntityType::Project {
         return Ok(Kind::ApplyProject(own));
     }
@@ -163,6 +164,18 @@ async fn current(call: &Call, kind: EntityType) -> Outcome<(Location, ApplyProje
     only(departments.chain(projects)).map(|own| (found, own))
 }
 
+impl OrgUnitFields {
+    /// Its name and parent are not read here.
+    pub fn lay_over(self, old: ApplyProject, pools: &PoolIds) -> Outcome<ApplyProject> {
+        Ok(ApplyProject {
+            quota: pools.read(self.resources)?,
+            default_node_pools: self.default_node_pools.unwrap_or_default(),
+            scheduling_rules: scheduling::read(old.scheduling_rules.clone(), self.scheduling_rules, self.node_types),
+            ..old
+        })
+    }
+}
+
 async fn apply(
     call: &Call,
     kind: EntityType,
@@ -170,13 +183,8 @@ async fn apply(
     old: ApplyProject,
     fields: OrgUnitFields,
 ) -> Outcome<OrgUnit> {
-    let own = ApplyProject {
-        quota: PoolIds::of(call, cluster).await?.read(fields.resources)?,
-        default_node_pools: fields.default_node_pools.unwrap_or_default(),
-        scheduling_rules: scheduling::read(old.scheduling_rules.clone(), fields.scheduling_rules, fields.node_types),
-        ..old
-    };
-    get(call, kind, call.send(cluster, action(kind, own)?).await?.id).await
+    let own = fields.lay_over(old, &PoolIds::of(call, cluster).await?)?;
+    get(call, kind, call.send(cluster, queue_action(kind, own)?).await?.id).await
 }
 
 async fn create(call: Call, kind: EntityType, mut fields: OrgUnitFields) -> Outcome<OrgUnit> {
@@ -212,7 +220,7 @@ async fn set_resources(
         Kind::UpdateQuota(UpdateQuota { r#type: kind.into(), name: found.name.clone(), node_pool, quota: Some(quota) })
     };
     let actions = if is_whole {
-        vec![action(kind, ApplyProject { quota, ..old })?]
+        vec![queue_action(kind, ApplyProject { quota, ..old })?]
     } else {
         quota.into_iter().map(update).collect()
     };

@@ -59,6 +59,7 @@ enum Units {
 const MILLICORES: f64 = 1_000.0;
 
 /// A cluster's pools' names, by id.
+#[derive(Default)]
 pub struct PoolIds(BTreeMap<String, String>);
 
 fn unless_unlimited(amount: Option<f64>, convert: impl Fn(f64) -> f64) -> Option<f64> {
@@ -66,12 +67,12 @@ fn unless_unlimited(amount: Option<f64>, convert: impl Fn(f64) -> f64) -> Option
 }
 
 impl PoolIds {
-    pub async fn of(call: &Call, cluster: &str) -> Outcome<Self> {
+    pub(super) async fn of(call: &Call, cluster: &str) -> Outcome<Self> {
         let pools = call.list(cluster, list_of(EntityType::NodePool)).await?.node_pools;
         Ok(Self(pools.into_iter().map(|own| (own.id.to_string(), own.name)).collect()))
     }
 
-    pub fn show(&self, quota: BTreeMap<String, Quota>) -> Vec<Resources> {
+    pub(super) fn show(&self, quota: BTreeMap<String, Quota>) -> Vec<Resources> {
         let amount = |own: Allowance, scale: f64| Amount {
             deserved: unless_unlimited(own.deserved, |own| own * scale),
             limit: unless_unlimited(own.limit, |own| own * scale),
@@ -97,7 +98,7 @@ impl PoolIds {
         quota.into_iter().map(resources).collect()
     }
 
-    pub fn read(&self, all: Vec<Resources>) -> Outcome<BTreeMap<String, Quota>> {
+    pub(super) fn read(&self, all: Vec<Resources>) -> Outcome<BTreeMap<String, Quota>> {
         let mut quota = BTreeMap::new();
         for mut own in all {
             let pool = match own.node_pool.take().unwrap_or_default() {
