@@ -54,6 +54,11 @@ pub enum Noun {
     Status,
     /// Create or update the objects in a YAML or JSON file
     Apply(apply::Apply),
+    /// Turn what another system has saved into manifests
+    #[command(subcommand)]
+    Import(crate::import::Source),
+    /// Collect a support bundle, without secrets
+    Diagnostics(crate::diagnostics::Diagnostics),
     /// Submit and manage workspaces: notebooks, editors and shells that stay
     #[command(
         subcommand,

@@ -10,8 +10,10 @@ mod assets;
 mod bus;
 mod clusters;
 mod demo;
+mod diagnostics;
 mod exit;
 mod history;
+mod import;
 mod join;
 mod moments;
 mod nodes;
@@ -103,6 +105,8 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Demo => demo::run(output).await?,
         Noun::Status => status::run(session, output).await?,
         Noun::Apply(apply) => apply.run(session, output).await?,
+        Noun::Import(source) => source.run(session, output).await?,
+        Noun::Diagnostics(diagnostics) => diagnostics.run(session, output).await?,
         Noun::Project(verb) => verb.run(session, output).await?,
         Noun::Department(verb) => verb.run(session, output).await?,
         Noun::Node(verb) => verb.run(session, output).await?,
