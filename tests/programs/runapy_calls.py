@@ -102,6 +102,18 @@ call(workloads.get_workload, training)
 call(api.PodsApi(client).get_workload_pods, training)
 call(api.EventsApi(client).get_workload_events, training)
 call(api.EventsApi(client).get_workload_history, training)
+period = {"start": "2020-01-01T00:00:00Z", "end": "2100-01-01T00:00:00Z"}
+call(clusters.get_cluster_metrics, cluster, metric_type=["TOTAL_GPU", "ALLOCATED_GPU"], **period)
+call(pools.get_nodepool_metrics, cluster, "default", metric_type=["GPU_QUOTA"], **period)
+node = call(nodes.get_tenant_nodes)["nodes"][0]["id"]
+call(nodes.get_node_metrics, node, metric_type=["GPU_UTILIZATION_PER_GPU"], **period)
+call(projects.get_project_metrics, project, metric_type=["GPU_ALLOCATION"], **period)
+call(departments.get_department_metrics, department, metric_type=["GPU_ALLOCATION"], **period)
+call(workloads.get_workload_metrics, training, metric_type=["POD_COUNT"], **period)
+assert call(nodes.get_node_telemetry, telemetry_type="TOTAL_GPUS", group_by=["Node"])["values"]
+call(projects.get_projects_telemetry, telemetry_type="GPU_QUOTA")
+call(departments.get_departments_telemetry, telemetry_type="GPU_QUOTA")
+assert call(workloads.get_workloads_telemetry, telemetry_type="WORKLOADS_COUNT")["values"][0]["value"] == "4"
 for verb in (trainings.get_training, trainings.suspend_training, trainings.resume_training, trainings.delete_training):
     call(verb, training)
 call(api.AuditLogsApi(client).get_audit_logs, start="2020-01-01T00:00:00Z", end="2100-01-01T00:00:00Z")
