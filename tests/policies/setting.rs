@@ -53,3 +53,51 @@ fn the_same_policy_written_another_way_changes_nothing() {
         assert_eq!(result.result(), Outcome::Unchanged, "{same}");
     }
 }
+
+#[test]
+fn a_policy_that_contradicts_itself_is_refused() {
+    let team = |rules: &str| format!("{{defaults: {{labels: [{{name: team}}]}}, rules: {{labels: {rules}}}}}");
+    for (policy, field, problem) in [
+        ("rules: {image: {required: true, canEdit: false}}", "rules.image", "give it a default"),
+        ("rules: {image: {required: true, blocked: true}}", "rules.image", "give it a default"),
+        ("{defaults: {image: ''}, rules: {image: {required: true, canEdit: false}}}", "rules.image", "a default"),
+        ("rules: {compute: {required: true, blocked: true}}", "rules.compute", "give it a default"),
+        ("rules: {image: {required: true, options: []}}", "rules.image", "no options"),
+        ("rules: {backoffLimit: {min: 3, options: [1, 2]}}", "rules.backoffLimit", "every option"),
+        ("{defaults: {backoffLimit: 4}, rules: {backoffLimit: {min: 1, step: 2}}}", "defaults.backoffLimit", "of 2"),
+        ("{defaults: {image: a}, rules: {image: {options: [b]}}}", "defaults.image", "one of b"),
+        ("rules: {backoffLimit: {min: 3}, worker: {backoffLimit: {max: 2}}}", "rules.backoffLimit", "above its max"),
+        ("{defaults: {master: {image: a}}, rules: {image: {options: [b]}}}", "defaults.master.image", "one of b"),
+        ("rules: {image: {required: true}, master: {image: {blocked: true}}}", "rules.image", "give it a default"),
+        (&team("{attributes: {name: {options: [cost]}}}"), "defaults.labels[team]", "one of cost"),
+        (
+            &team("{instances: {locked: [team]}, attributes: {value: {required: true}}}"),
+            "defaults.labels[team]",
+            "without the required value",
+        ),
+    ] {
+        let refusal = Account::new().try_policy("admin", "Distributed", "project/p", policy).unwrap_err();
+        assert_eq!((refusal.code(), refusal.field.as_str()), (ErrorCode::Invalid, field), "{refusal}");
+        assert!(refusal.message.contains(problem), "{refusal}");
+    }
+}
+
+#[test]
+fn a_tight_policy_that_a_workload_can_meet_is_taken() {
+    for (policy, spec) in [
+        ("{defaults: {nodeType: a}, rules: {nodeType: {required: true, canEdit: false, blocked: true}}}", ""),
+        ("{defaults: {worker: {nodeType: a}}, rules: {nodeType: {required: true, canEdit: false}}}", ""),
+        ("{defaults: {compute: {cpuCoreLimit: 1}}, rules: {compute: {required: true, canEdit: false}}}", ""),
+        ("rules: {createHomeDir: {required: true, canEdit: false}}", "createHomeDir: false"),
+        ("rules: {backoffLimit: {required: true, min: 2, options: [1, 2]}}", "backoffLimit: 2"),
+        ("{defaults: {backoffLimit: 3}, rules: {backoffLimit: {min: 1, step: 2}}}", ""),
+        ("rules: {labels: {attributes: {value: {required: true, canEdit: false}}}}", ""),
+        ("rules: {backoffLimit: {required: true, canEdit: false, defaultFrom: {field: numWorkers}}}", ""),
+    ] {
+        let mut account = Account::new();
+        account.try_policy("admin", "Distributed", "project/p", policy).expect(policy);
+        account
+            .submit(&format!("{{kind: Distributed, name: w, spec: {{image: a, numWorkers: 2, {spec}}}}}"))
+            .expect(policy);
+    }
+}

@@ -89,16 +89,9 @@ impl Effective {
 
     /// Those that hold for the section's pods, widest first.
     pub fn entries(&self, section: Section) -> Vec<Entry> {
-        let sections: &[_] = match section {
-            Section::Master => &[Section::Unspecified, Section::Master],
-            Section::Leader => &[Section::Unspecified, Section::Worker, Section::Leader],
-            Section::Worker | Section::Unspecified => &[Section::Unspecified, Section::Worker],
-        };
         let (mut entries, mut slots) = (Vec::<Entry>::new(), BTreeMap::<_, usize>::new());
         for (depth, (source, settings)) in self.layers.iter().enumerate() {
-            let applies = |setting: &&Setting| section == Section::Worker || setting.describes_pod();
-            let ordered = sections.iter().flat_map(|own| settings.iter().filter(|setting| setting.section == *own));
-            for setting in ordered.filter(applies) {
+            for setting in Setting::of_pods(settings, section) {
                 let is_binding = |entry: &&Entry| entry.setting.is_strict() && (1..depth).contains(&entry.depth);
                 let place = slots.get(&setting.slot()).copied();
                 let is_overruled = match setting.gives_a_default() {

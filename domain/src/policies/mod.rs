@@ -4,6 +4,7 @@
 //! [`allot_bus_schemas::fields`]. A policy is [`read`] into flat settings, those of the scopes above a project are
 //! [`merge`]d, and the result is [`enforce`]d.
 
+mod contradictions;
 mod enforce;
 mod merge;
 mod read;
@@ -64,6 +65,21 @@ impl Setting {
 
     fn gives_a_default(&self) -> bool {
         matches!(self.keyword, Keyword::Default | Keyword::DefaultFrom)
+    }
+
+    fn is_required(&self) -> bool {
+        self.keyword == Keyword::Required && self.value == true
+    }
+
+    /// Those of one policy that are for a section's pods. Of two in one slot, the later holds.
+    fn of_pods(settings: &[Self], section: Section) -> impl Iterator<Item = &Self> {
+        let sections: &[_] = match section {
+            Section::Master => &[Section::Unspecified, Section::Master],
+            Section::Leader => &[Section::Unspecified, Section::Worker, Section::Leader],
+            Section::Worker | Section::Unspecified => &[Section::Unspecified, Section::Worker],
+        };
+        let ordered = sections.iter().flat_map(|own| settings.iter().filter(|setting| setting.section == *own));
+        ordered.filter(move |setting| section == Section::Worker || setting.describes_pod())
     }
 
     /// Two settings with the same one cannot both hold.

@@ -1,7 +1,5 @@
 //! From a policy as people write it to its settings.
 
-use std::collections::BTreeSet;
-
 use allot_bus_schemas::{
     ApplyPolicy, Keyword, Refusal, Section, Word, WorkloadKind,
     fields::{self, Field, SPEC, Shape},
@@ -9,7 +7,7 @@ use allot_bus_schemas::{
 use serde_json::{Value, json};
 
 use super::{
-    Setting, tree,
+    Setting, contradictions, tree,
     values::{self, amount, entries, field_named, list},
 };
 use crate::names::{check_count, check_word};
@@ -59,7 +57,9 @@ pub(crate) fn read(policy: &ApplyPolicy) -> Result<Read, Refusal> {
         let document = document.map_err(|_| Refusal::invalid("it is not JSON").within(part))?;
         read.part(part == "rules", kind, &document).map_err(|refusal| refusal.within(part))?;
     }
-    read.settle().map(|()| read)
+    read.warnings.sort();
+    read.warnings.dedup();
+    contradictions::check(&read.settings).map(|()| read)
 }
 
 /// Says of each refusal which key it is under.
@@ -144,40 +144,6 @@ impl Read {
         }
         self.settings.push(setting);
         check_count(self.settings.len(), MOST_SETTINGS, "defaults and rules in one policy")
-    }
-
-    /// Refuses what contradicts itself.
-    fn settle(&mut self) -> Result<(), Refusal> {
-        self.warnings.sort();
-        self.warnings.dedup();
-        let mut slots = BTreeSet::new();
-        for setting in &self.settings {
-            let beside = |keyword| {
-                let wanted = Setting { keyword, ..setting.clone() }.slot();
-                self.settings.iter().find(|own| own.section == setting.section && own.slot() == wanted)
-            };
-            let problem = if !slots.insert((setting.section, setting.slot())) {
-                format!("its {} is given twice; keep one", setting.slot().3.word())
-            } else if setting.keyword == Keyword::Min
-                && beside(Keyword::Max)
-                    .is_some_and(|max| amount(max.shape(), &max.value) < amount(max.shape(), &setting.value))
-            {
-                "its min is above its max; change one".to_owned()
-            } else if setting.keyword == Keyword::Default
-                && let Some(demand) = [Keyword::Min, Keyword::Max, Keyword::Options]
-                    .into_iter()
-                    .find_map(|keyword| super::enforce::unmet(beside(keyword)?, None, &setting.value))
-            {
-                format!("its default breaks its own rule; {demand}")
-            } else {
-                continue;
-            };
-            let part = if setting.keyword == Keyword::Default { "defaults" } else { "rules" };
-            let refusal = Refusal::invalid(problem).within(&setting.path());
-            let section = setting.section.word();
-            return Err(if section.is_empty() { refusal } else { refusal.within(section) }.within(part));
-        }
-        Ok(())
     }
 }
 
