@@ -18,6 +18,14 @@ pub struct Archive {
     sha256: String,
 }
 
+fn too_large(path: &Path) -> Refusal {
+    Refusal::too_large(format!(
+        "with {} the upload is over {} MiB; name data and checkpoints in .allotignore, and keep them on a volume",
+        path.display(),
+        UPLOAD_BYTES / MIB
+    ))
+}
+
 impl Archive {
     /// The same files give the same bytes, so a folder that is uploaded again takes no more room.
     pub fn of(folder: &Path) -> anyhow::Result<Self> {
@@ -34,25 +42,17 @@ impl Archive {
             let (path, found) = (entry.path(), fs::symlink_metadata(entry.path())?);
             if found.is_file() || found.is_dir() || found.is_symlink() {
                 // A file that could hardly fit is not packed to find that out.
-                let fits =
-                    |builder: &tar::Builder<GzEncoder<Vec<u8>>>| builder.get_ref().get_ref().len() < UPLOAD_BYTES - MIB;
                 let is_plausible = found.len() < 8 * UPLOAD_BYTES as u64;
                 if is_plausible {
                     builder
                         .append_path_with_name(path, path.strip_prefix(folder)?)
                         .with_context(|| format!("cannot read {}", path.display()))?;
                 }
-                ensure!(
-                    is_plausible && fits(&builder),
-                    Refusal::too_large(format!(
-                        "with {} the upload is over {} MiB; name data and checkpoints in .allotignore, and keep them on a volume",
-                        path.display(),
-                        UPLOAD_BYTES / MIB
-                    ))
-                );
+                ensure!(is_plausible && builder.get_ref().get_ref().len() <= UPLOAD_BYTES, too_large(path));
             }
         }
         let bytes = builder.into_inner()?.finish()?;
+        ensure!(bytes.len() <= UPLOAD_BYTES, too_large(folder));
         Ok(Self { sha256: hex::encode(Sha256::digest(&bytes)), bytes })
     }
 
