@@ -14,11 +14,13 @@ const EXAMPLES: &str = "Examples:
     --from-literal 'username=$oauthtoken' --from-env password=NGC_KEY";
 
 #[derive(Subcommand)]
+#[command(after_help = EXAMPLES)]
 pub enum Verb {
     /// Create one for every project in or beneath a scope, or as my/NAME for you alone. Nothing shows its values
     #[command(after_help = EXAMPLES)]
     Create(Setting),
     /// Change some of its values, for the pods that start from now on
+    #[command(after_help = "Example:\n  allot credential update hub --scope project/vision --from-file token=new.txt")]
     Update {
         #[command(flatten)]
         setting: Setting,

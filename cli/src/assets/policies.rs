@@ -22,6 +22,7 @@ use crate::{
 const KIND_HELP: &str = "training, distributed, workspace or inference";
 
 #[derive(Subcommand)]
+#[command(after_help = "Example:\n  allot policy describe --scope project/vision --kind training --effective")]
 pub enum Verb {
     /// Set a scope's policy for a kind of workload, in place of the one that it had
     #[command(
@@ -40,7 +41,7 @@ pub enum Verb {
         dry_run: bool,
     },
     /// List all that you may see
-    #[command(alias = "ls")]
+    #[command(alias = "ls", after_help = "Example:\n  allot policy list --scope department/research")]
     List {
         /// Only this scope's own
         #[arg(long)]
@@ -49,6 +50,7 @@ pub enum Verb {
         at: At,
     },
     /// Show one's defaults and rules
+    #[command(after_help = "Example:\n  allot policy describe --scope project/vision --kind training --effective")]
     Describe {
         #[command(flatten)]
         which: Which,
@@ -59,6 +61,7 @@ pub enum Verb {
         at: At,
     },
     /// Delete one. Workloads that have been submitted keep what it gave them
+    #[command(after_help = "Example:\n  allot policy delete --scope department/research --kind training")]
     Delete(Which),
 }
 
