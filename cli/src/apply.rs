@@ -64,6 +64,12 @@ pub struct Item {
     source: Option<(Manifest, Rc<str>)>,
 }
 
+impl Item {
+    pub fn name_prefix(&self) -> Option<&str> {
+        self.source.as_ref()?.0.name_prefix.as_deref()
+    }
+}
+
 impl Apply {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let mut all = Vec::new();
@@ -77,6 +83,13 @@ impl Apply {
             return Err(
                 Refusal::invalid(format!("{name} holds no objects; give documents that each have a `kind`")).into()
             );
+        }
+        if let Some((manifest, file)) = all.iter().find_map(|item| item.name_prefix().and(item.source.as_ref())) {
+            let problem = "applying it again would make another; give it a name, or use `allot workload submit -f`";
+            return Err(manifest
+                .locate(Refusal::invalid(problem).within("metadata.generateName"))
+                .in_file(file)
+                .into());
         }
         if self.dry_run {
             let mut previews = preview(session, &all).await?;

@@ -10,7 +10,7 @@ use allot_bus_schemas::{
 
 use crate::{
     documents::{self, Node, Problem},
-    kubernetes,
+    kubernetes, prefixed_name,
 };
 
 const FILE_BYTES: usize = 64 * MIB;
@@ -25,6 +25,8 @@ pub struct Manifest {
     pub cluster: String,
     /// On what of a Kubernetes object could not be honoured.
     pub warnings: Vec<String>,
+    /// Set if the workload's name was made up from this, so that it has another each time it is read.
+    pub name_prefix: Option<String>,
     source: Node,
 }
 
@@ -41,9 +43,11 @@ impl Manifest {
             return Err(Problem { line: Some(node.line), refusal: Refusal::too_large(message) });
         }
         if node.get("apiVersion").is_some() {
-            let (submit, warnings) = kubernetes::read(node)?;
-            let action = Kind::SubmitWorkload(Box::new(SubmitWorkload { if_absent: true, ..submit })).into();
-            return Ok(Self { action, cluster: String::new(), warnings, source: node.clone() });
+            let kubernetes::Read { submit, warnings, name_prefix } = kubernetes::read(node)?;
+            let name = name_prefix.as_ref().map_or(submit.name, |prefix| prefixed_name(prefix, uuid::Uuid::now_v7()));
+            let submit = SubmitWorkload { name, if_absent: name_prefix.is_none(), ..submit };
+            let action = Kind::SubmitWorkload(Box::new(submit)).into();
+            return Ok(Self { action, cluster: String::new(), warnings, name_prefix, source: node.clone() });
         }
         let kind = node.get("kind").and_then(Node::text);
         let kind =
@@ -89,7 +93,7 @@ impl Manifest {
             }
         };
         let cluster = node.get("cluster").map(Node::read::<Option<String>>).transpose()?.flatten().unwrap_or_default();
-        Ok(Self { action: action.into(), cluster, warnings: Vec::new(), source: node.clone() })
+        Ok(Self { action: action.into(), cluster, warnings: Vec::new(), name_prefix: None, source: node.clone() })
     }
 
     /// Finds the line that a refusal of this action is about.

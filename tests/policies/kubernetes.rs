@@ -141,3 +141,34 @@ fn a_mount_is_writable_unless_it_says_otherwise() {
         })
     );
 }
+
+#[test]
+fn a_deployment_serves_one_of_its_containers_ports() {
+    for (ports, served, left_out) in [
+        ("[]", "none", 0),
+        ("[{containerPort: 80, name: web, protocol: TCP}]", "80 http", 0),
+        ("[{containerPort: 80}, {containerPort: 81}]", "80 http", 1),
+        ("[{containerPort: 90, name: metrics}, {containerPort: 80, name: http}]", "80 http", 1),
+        ("[{containerPort: 9000, name: grpc-api}]", "9000 grpc", 0),
+        ("[{containerPort: 53, protocol: UDP}]", "none", 1),
+    ] {
+        let template = format!("{{template: {{spec: {{containers: [{{image: a, ports: {ports}}}]}}}}}}");
+        let (read, warnings) = Account::new().submit_as("admin", &object("Deployment", &template)).unwrap();
+        let port = read.spec.unwrap().serving_port;
+        let port = port.map_or("none".into(), |own| format!("{} {}", own.container, own.protocol().word()));
+        assert_eq!((port.as_str(), warnings.len()), (served, left_out), "{ports}: {warnings:?}");
+    }
+}
+
+#[test]
+fn a_name_is_generated_from_a_prefix_unless_there_is_one() {
+    let name = |metadata: &str| {
+        let (read, warnings) = Account::new().submit_as("admin", &pod("", "").replace("name: w", metadata)).unwrap();
+        assert_eq!(warnings, [""; 0]);
+        read.name
+    };
+    let [first, second] = ["generateName: tune-"; 2].map(name);
+    assert!(first != second && first.starts_with("tune-") && first.len() == "tune-".len() + 8, "{first}");
+    assert_eq!(name("name: w, generateName: tune-"), "w");
+    assert_eq!(name(&format!("generateName: {}", "a".repeat(70))).len(), 63);
+}

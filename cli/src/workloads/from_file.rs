@@ -41,6 +41,9 @@ impl FromFile {
         let Some(Kind::SubmitWorkload(mut submit)) = item.action.kind.take() else {
             return Err(Refusal::invalid("this is no workload; `allot apply` takes every kind").into());
         };
+        if let Some(prefix) = item.name_prefix() {
+            submit.name = allot_client::prefixed_name(prefix, session.first_id());
+        }
         let spec = submit.spec.get_or_insert_default();
         spec.priority_class = self.priority.map_or(spec.priority_class, Into::into);
         spec.preemptibility = self.preemptibility.map_or(spec.preemptibility, Into::into);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use allot_bus_schemas::limits::NAME_CHARACTERS;
 use serde_json::{Value, json};
 
 use super::taking::{at, take, take_all, take_text};
@@ -40,6 +41,13 @@ fn take_new(from: &mut Value, into: &mut BTreeMap<String, String>) {
             value.take();
         }
     }
+}
+
+/// As in Kubernetes, a name wins over it, and one that is too long is cut.
+pub fn name_prefix(metadata: &mut Value) -> Option<String> {
+    let stated = take_text(metadata, "generateName").filter(|_| metadata["name"].is_null())?;
+    let room = NAME_CHARACTERS - crate::prefixed_name("", uuid::Uuid::nil()).len();
+    Some(stated.chars().take(room).collect::<String>().trim_end_matches('-').to_owned())
 }
 
 impl Metadata {

@@ -32,12 +32,19 @@ struct Reader {
     restarts: Option<&'static str>,
 }
 
-/// Returns it with its warnings.
-pub fn read(node: &Node) -> Result<(SubmitWorkload, Vec<String>), Problem> {
+pub struct Read {
+    pub submit: SubmitWorkload,
+    pub warnings: Vec<String>,
+    /// If it has a `generateName` instead of a name.
+    pub name_prefix: Option<String>,
+}
+
+pub fn read(node: &Node) -> Result<Read, Problem> {
     let located = |refusal: Refusal| Problem { line: Some(node.line_of(&refusal.field)), refusal };
     let whole: Value = node.read()?;
     let mut object = whole.clone();
     let mut reader = Reader { metadata: Metadata::default(), warnings: Vec::new(), restarts: None };
+    let name_prefix = metadata::name_prefix(at(&mut object, "metadata"));
     let submission = reader.object(&mut object).map_err(located)?;
     reader.warnings.extend(
         left_over(&whole, &object).into_iter().map(|path| format!("{path} is left out: Allot has nothing like it")),
@@ -46,7 +53,7 @@ pub fn read(node: &Node) -> Result<(SubmitWorkload, Vec<String>), Problem> {
     let read =
         documents::parse(text.as_bytes(), 2 * text.len()).and_then(|all| all.iter().map(Node::read).next().transpose());
     let submit = read.map_err(|problem| Problem { line: Some(node.line), ..problem })?;
-    Ok((submit.unwrap_or_default(), reader.warnings))
+    Ok(Read { submit: submit.unwrap_or_default(), warnings: reader.warnings, name_prefix })
 }
 
 impl Reader {
@@ -73,6 +80,7 @@ impl Reader {
                 take(spec, "selector");
                 let (replicas, mut own) = (count(spec, "replicas", 1)?, self.template(spec, "template")?);
                 own["autoscaling"] = json!({"minReplicas": replicas, "maxReplicas": replicas});
+                own["servingPort"] = pod::serving_port(at(at(spec, "template"), "spec"));
                 self.restart("Always");
                 Ok(json!({"kind": "Inference", "spec": own}))
             }
@@ -198,7 +206,9 @@ fn not_a_workload(kind: &str) -> Refusal {
         "Secret" => "make it with `allot credential create`, and take it out of the file",
         "ConfigMap" => "make it with `allot config-map create`, and take it out of the file",
         "PersistentVolumeClaim" => "make it with `allot volume create`, and take it out of the file",
-        "Service" => "take it out of the file, and give the container's port a hostPort",
+        "Service" => {
+            "take it out of the file: a Deployment's containerPort gets a URL, and other kinds can have a hostPort"
+        }
         _ => return Refusal::invalid(format!("Allot does not run a {kind:?}; write it as a {KINDS}")),
     };
     Refusal::invalid(format!("a {kind} is no workload; {remedy}"))

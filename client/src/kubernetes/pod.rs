@@ -148,6 +148,22 @@ fn port(stated: &mut Value) -> Result<Value, Refusal> {
     }
 }
 
+/// Of a container's TCP ports, the first that is named for a protocol, or else the first. The others are left.
+pub(super) fn serving_port(pod: &mut Value) -> Value {
+    let protocol = |port: &Value| match port["name"].as_str()?.split('-').next()? {
+        "http" | "http1" => Some("http"),
+        "grpc" | "h2c" => Some("grpc"),
+        _ => None,
+    };
+    let ports = list(pod, "containers").flat_map(|container| list(container, "ports"));
+    let usable =
+        ports.filter(|own| !own["containerPort"].is_null() && (own["protocol"].is_null() || own["protocol"] == "TCP"));
+    let Some(port) = usable.min_by_key(|own| protocol(own).is_none()) else { return Value::Null };
+    let served = json!({"protocol": protocol(port), "container": take(port, "containerPort")});
+    take_all(port, &["name", "protocol"]);
+    served
+}
+
 /// One that runs a command is left.
 fn probes(container: &mut Value) -> Value {
     let ports = container["ports"].as_array().cloned().unwrap_or_default();
