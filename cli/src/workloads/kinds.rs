@@ -2,11 +2,12 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use allot_bus_schemas::{Framework, UpdateWorkload, WorkloadKind, action::Kind};
+use allot_bus_schemas::{Framework, UpdateWorkload, action::Kind};
 use clap::{Args, Subcommand};
 
 use super::{
     Target, Verb,
+    family::Family,
     flags::{
         Everything, Flags,
         of_kinds::{Gang, Led, Serving, Sweep, Workspace},
@@ -138,7 +139,7 @@ impl WorkloadVerb {
     pub async fn run(self, session: &Session, output: Output) -> Ran {
         match self {
             Self::Submit(submit) => submit.run(session, output).await,
-            Self::Common(verb) => verb.run(session, output, |_, _| true).await,
+            Self::Common(verb) => verb.run(session, output, Family::All).await,
         }
     }
 }
@@ -147,7 +148,7 @@ impl WorkspaceVerb {
     pub async fn run(self, session: &Session, output: Output) -> Ran {
         match self {
             Self::Submit(submit) => submit.run(session, output, Framework::Unspecified).await,
-            Self::Common(verb) => verb.run(session, output, |kind, _| kind == WorkloadKind::Workspace).await,
+            Self::Common(verb) => verb.run(session, output, Family::Workspace).await,
         }
     }
 }
@@ -156,23 +157,22 @@ impl GangVerb {
     pub async fn run(self, session: &Session, output: Output, framework: Framework) -> Ran {
         match self {
             Self::Submit(submit) => submit.run(session, output, framework).await,
-            Self::Common(verb) => verb.run(session, output, |_, own| own == framework).await,
+            Self::Common(verb) => verb.run(session, output, Family::Gang(framework)).await,
         }
     }
 }
 
 impl TrainingVerb {
     pub async fn run(self, session: &Session, output: Output) -> Ran {
-        use WorkloadKind::{Distributed, Training};
         let (verb, framework) = match self {
             Self::Any(StandardVerb::Submit(submit)) | Self::Standard(StandardVerb::Submit(submit)) => {
                 return submit.run(session, output, Framework::Unspecified).await;
             }
             Self::Any(StandardVerb::Common(verb)) => {
-                return verb.run(session, output, |kind, _| matches!(kind, Training | Distributed)).await;
+                return verb.run(session, output, Family::Training).await;
             }
             Self::Standard(StandardVerb::Common(verb)) => {
-                return verb.run(session, output, |kind, _| kind == Training).await;
+                return verb.run(session, output, Family::Standard).await;
             }
             Self::Pytorch(verb) => (verb, Framework::Pytorch),
             Self::Mpi(verb) => (verb, Framework::Mpi),
@@ -190,9 +190,8 @@ impl InferenceVerb {
             Self::Submit(submit) => submit.run(session, output, Framework::Unspecified).await,
             Self::Distributed(LedVerb::Submit(submit)) => submit.run(session, output, Framework::Unspecified).await,
             Self::Update(update) => update.run(session, output).await.map(|()| ExitCode::SUCCESS),
-            Self::Common(verb) | Self::Distributed(LedVerb::Common(verb)) => {
-                verb.run(session, output, |kind, _| kind == WorkloadKind::Inference).await
-            }
+            Self::Common(verb) => verb.run(session, output, Family::Inference).await,
+            Self::Distributed(LedVerb::Common(verb)) => verb.run(session, output, Family::Led).await,
         }
     }
 }

@@ -8,6 +8,7 @@ use std::{
 use allot_bus_schemas::{
     ErrorCode, History, Limit, Phase, ReadOutput, Refusal, Word, WorkloadView, change, question::Kind,
 };
+use anyhow::ensure;
 use clap::Args;
 use serde::Serialize;
 
@@ -24,7 +25,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 #[derive(Args)]
 pub struct Logs {
     #[command(flatten)]
-    workload: Target,
+    pub workload: Target,
     /// Keep printing, through every attempt, until it has finished
     #[arg(short, long)]
     follow: bool,
@@ -40,6 +41,11 @@ pub struct Logs {
     /// Start this many lines before the end
     #[arg(short, long, value_name = "LINES")]
     tail: Option<u32>,
+    // Run:ai has these, so they are refused with a remedy rather than as unknown.
+    #[arg(long, hide = true)]
+    timestamps: bool,
+    #[arg(long, hide = true, alias = "since-time")]
+    since: Option<String>,
 }
 
 pub fn pod_number(text: &str) -> Result<u32, &'static str> {
@@ -64,6 +70,11 @@ impl Rows for Text {
 
 impl Logs {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        ensure!(
+            !self.timestamps,
+            "output is kept without times; leave out --timestamps, and have the program print them"
+        );
+        ensure!(self.since.is_none(), "output is kept without times; choose a part of it with --tail or --attempt");
         let (mut collected, mut stdout) = (Vec::new(), io::stdout());
         let sink: &mut dyn Write = if output.is_table() { &mut stdout } else { &mut collected };
         let Self { workload: Target { name, project }, pod, attempt, previous, tail, .. } = self;

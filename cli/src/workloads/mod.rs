@@ -1,24 +1,28 @@
 //! The verbs that workloads of every kind have.
 
+mod describe;
 mod enter;
+mod family;
 pub mod flags;
 mod from_file;
 pub mod kinds;
+mod list;
 mod logs;
 mod show;
 mod submit;
 mod upload;
+mod waiting;
 
 use std::process::ExitCode;
 
-use allot_bus_schemas::{Framework, List, Phase, Refusal, WorkloadKind, WorkloadName, WorkloadView, action::Kind};
+use allot_bus_schemas::{List, Refusal, WorkloadName, WorkloadView, action::Kind};
 use clap::{Args, Subcommand};
 pub use enter::Copy;
+use family::Family;
 pub use show::why;
 
 use crate::{
-    arguments::word,
-    objects::{self, At, Object},
+    objects::{self, At},
     output::Output,
     session::Session,
 };
@@ -28,36 +32,10 @@ use crate::{
 pub enum Verb {
     /// List a project's workloads, or all
     #[command(alias = "ls", after_help = "Example:\n  allot workload list -A --status Pending")]
-    List {
-        /// Its project
-        #[arg(short, long, default_value_t = Session::usual_project())]
-        project: String,
-        /// In all projects
-        #[arg(short = 'A', long, conflicts_with = "project")]
-        all: bool,
-        /// Only those in this phase, such as Pending
-        #[arg(long, value_name = "PHASE", value_parser = word::<Phase>)]
-        status: Option<Phase>,
-        /// Only Training, Workspace, Distributed or Inference
-        #[arg(long = "type", value_name = "KIND", value_parser = word::<WorkloadKind>)]
-        kind: Option<WorkloadKind>,
-        /// Only PyTorch, MPI, TF, XGBoost or JAX
-        #[arg(long, value_parser = word::<Framework>)]
-        framework: Option<Framework>,
-        /// Only those that this user or service account submitted
-        #[arg(long)]
-        user: Option<String>,
-        #[command(flatten)]
-        at: At,
-    },
+    List(list::List),
     /// Show one in full
     #[command(after_help = "Example:\n  allot workload describe first -p vision")]
-    Describe {
-        #[command(flatten)]
-        workload: Target,
-        #[command(flatten)]
-        at: At,
-    },
+    Describe(describe::Describe),
     /// Say why it waits, what would help and when it may start, or who evicted it and by which rule
     #[command(after_help = "Example:\n  allot workload why first")]
     Why {
@@ -109,32 +87,29 @@ impl From<Target> for WorkloadName {
 }
 
 impl Verb {
-    /// A list shows only the workloads that `is_listed`.
-    pub async fn run(
-        self,
-        session: &Session,
-        output: Output,
-        is_listed: impl Fn(WorkloadKind, Framework) -> bool,
-    ) -> anyhow::Result<ExitCode> {
+    /// Its word, and the one workload that it is about.
+    fn subject(&self) -> Option<(&'static str, Target, At)> {
+        let (word, workload) = match self {
+            Self::List(_) => return None,
+            Self::Describe(own) => return Some(("describe", own.workload.clone(), own.at)),
+            Self::Why { workload, at } => return Some(("why", workload.clone(), *at)),
+            Self::Logs(logs) => ("logs", logs.workload.clone()),
+            Self::Enter(verb) => verb.subject(),
+            Self::Suspend(workload) => ("suspend", workload.clone()),
+            Self::Resume(workload) => ("resume", workload.clone()),
+            Self::Delete(workload) => ("delete", workload.clone()),
+        };
+        Some((word, workload, At::default()))
+    }
+
+    async fn run(self, session: &Session, output: Output, family: Family) -> anyhow::Result<ExitCode> {
+        if let Some((word, workload, at)) = self.subject() {
+            family.check(session, word, &workload, at).await?;
+        }
         let steer = async |action: Kind| output.result(&session.send([action]).await?);
         match self {
-            Self::List { project, all, status, kind, framework, user, at: At { at } } => {
-                let project = if all { String::new() } else { project };
-                let (phase, subject) = (status.unwrap_or_default().into(), user.unwrap_or_default());
-                let list = List { project, phase, subject, at, ..List::default() };
-                let mut workloads: Vec<WorkloadView> = objects::list(session, list).await?;
-                workloads.retain(|own| {
-                    let its = own.spec.as_ref().map(|spec| spec.distributed_framework()).unwrap_or_default();
-                    is_listed(own.kind(), its)
-                        && kind.is_none_or(|kind| kind == own.kind())
-                        && framework.is_none_or(|wanted| wanted == its)
-                });
-                output.list(&workloads)?
-            }
-            Self::Describe { workload, at } => {
-                let view = workload.describe(session, at).await?;
-                output.one(&view, || view.describe())?
-            }
+            Self::List(list) => return list.run(session, output, family).await,
+            Self::Describe(describe) => describe.run(session, output).await?,
             Self::Why { workload, at } => {
                 let view = workload.describe(session, at).await?;
                 output.one(&view, || why(&view))?

@@ -7,7 +7,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    DryRun, Framework, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadSpec, WorkloadView, action, question,
+    DryRun, ErrorCode, Framework, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadSpec, WorkloadView, action,
+    question,
 };
 use anyhow::Context;
 use clap::Args;
@@ -18,6 +19,7 @@ use super::{
     logs::Reader,
     show,
     upload::Archive,
+    waiting::{UntilRunning, UntilTaken},
 };
 use crate::{
     objects::At,
@@ -68,8 +70,12 @@ pub struct Sending {
     #[arg(long, conflicts_with = "dry_run")]
     attach: bool,
     /// Say where it would run and whom it would evict, and change nothing
-    #[arg(long)]
+    #[arg(long, conflicts_with = "pod_running_timeout")]
     dry_run: bool,
+    #[command(flatten)]
+    until_taken: UntilTaken,
+    #[command(flatten)]
+    until_running: UntilRunning,
 }
 
 impl<K: OfKind> Submit<K> {
@@ -116,8 +122,13 @@ impl Sending {
             output.preview(&session.ask(question::Kind::DryRun(dry_run)).await.map_err(locate)?.previews)?;
             return Ok(ExitCode::SUCCESS);
         }
-        let results = session.send([action]).await.map_err(locate)?;
+        let results = self.until_taken.send(session, action).await.map_err(locate)?;
         results.iter().flat_map(|result| &result.notes).for_each(|note| output::note(&format!("warning: {note}")));
+        match self.until_running.wait(session, &workload).await {
+            // It may be deleted the moment that it finishes, and whoever follows it learns how it did.
+            Err(refusal) if self.wait && refusal.code() == ErrorCode::NotFound => {}
+            outcome => outcome.context("it was submitted")?,
+        }
         if takes_input && let Some(status) = enter::attach_from_start(session, &workload).await? {
             return Ok(status);
         }

@@ -1,9 +1,11 @@
 //! Workspaces, sweeps, gangs and inference, and the ways into their pods, as host processes under `allot up`.
 
+mod families;
 mod files;
 mod gangs;
 mod inference;
 mod jobs;
+mod scripts;
 mod sites;
 mod submitting;
 pub mod terminal;

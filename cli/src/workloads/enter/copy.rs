@@ -71,7 +71,7 @@ impl Copy {
                 name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?.to_owned(),
             );
         }
-        let pod = Pod { workload: Target { name: name.to_owned(), project: self.project.clone() }, pod: self.pod };
+        let pod = Pod::of(Target { name: name.to_owned(), project: self.project.clone() }, self.pod);
         let (tunnel, open) =
             (pod.tunnel(session, Purpose::Exec, "sh", Vec::new()).await?, Open { command, ..Open::default() });
 

@@ -14,7 +14,7 @@ use crate::{output, services::stop_signal, session::Session};
 #[derive(Args)]
 pub struct Forward {
     #[command(flatten)]
-    pod: Pod,
+    pub pod: Pod,
     /// With 0 for LOCAL, a free one is picked
     #[arg(long, required = true, value_name = "[LOCAL:]REMOTE", value_parser = pair)]
     port: Vec<(u16, u16)>,

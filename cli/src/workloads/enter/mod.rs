@@ -7,14 +7,18 @@ mod program;
 mod ssh;
 mod terminal;
 
-use std::{process::ExitCode, time::Duration};
+use std::process::ExitCode;
 
 use allot_bus_schemas::{Connect, ErrorCode, Open, Passage, Phase, Purpose, Refusal};
 use allot_client::tunnel::Tunnel;
 use clap::{Args, Subcommand};
 pub use copy::Copy;
 
-use super::{Target, logs::pod_number};
+use super::{
+    Target,
+    logs::pod_number,
+    waiting::{ASK_EVERY, UntilRunning},
+};
 use crate::{
     objects::At,
     output::{self, Output},
@@ -23,8 +27,6 @@ use crate::{
 
 /// Not every image has bash.
 const BEST_SHELL: &str = "command -v bash > /dev/null && exec bash \"$@\"; exec sh \"$@\"";
-
-const AWAIT_START_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -68,9 +70,15 @@ pub struct Pod {
     /// By its name or its number [default: the first that runs]
     #[arg(long, value_parser = pod_number)]
     pod: Option<u32>,
+    #[command(flatten)]
+    until_running: UntilRunning,
 }
 
 impl Pod {
+    fn of(workload: Target, pod: Option<u32>) -> Self {
+        Self { workload, pod, until_running: UntilRunning::default() }
+    }
+
     async fn tunnel(
         &self,
         session: &Session,
@@ -78,6 +86,7 @@ impl Pod {
         program: &str,
         ports: Vec<u32>,
     ) -> Result<Tunnel, Refusal> {
+        self.until_running.wait(session, &self.workload).await?;
         let (Target { name, project }, passage) =
             (self.workload.clone(), Passage { purpose: purpose.into(), program: program.to_owned(), ports });
         session
@@ -108,6 +117,18 @@ fn in_shell(arguments: &[&str]) -> Vec<String> {
 }
 
 impl Verb {
+    /// Its word, and its workload.
+    pub fn subject(&self) -> (&'static str, Target) {
+        match self {
+            Self::Exec { pod, .. } => ("exec", pod.workload.clone()),
+            Self::Bash(pod) => ("bash", pod.workload.clone()),
+            Self::Attach(pod) => ("attach", pod.workload.clone()),
+            Self::PortForward(forward) => ("port-forward", forward.pod.workload.clone()),
+            Self::Open(open) => ("open", open.workload.clone()),
+            Self::SshProxy(pod) => ("ssh-proxy", ssh::behind(&pod.workload)),
+        }
+    }
+
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         match self {
             Self::Exec { pod, stdin, tty, words } => pod.exec(session, words, stdin, tty).await,
@@ -122,7 +143,7 @@ impl Verb {
 
 /// `None` if it has ended too soon for that.
 pub async fn attach_from_start(session: &Session, workload: &Target) -> anyhow::Result<Option<ExitCode>> {
-    let (pod, mut last_code) = (Pod { workload: workload.clone(), pod: None }, None);
+    let (pod, mut last_code) = (Pod::of(workload.clone(), None), None);
     loop {
         let view = workload.describe(session, At::default()).await?;
         if view.phase().is_finished() {
@@ -139,6 +160,6 @@ pub async fn attach_from_start(session: &Session, workload: &Target) -> anyhow::
         {
             output::note(&format!("allot: waiting ({}): {}", reason.code, reason.message));
         }
-        tokio::time::sleep(AWAIT_START_EVERY).await;
+        tokio::time::sleep(ASK_EVERY).await;
     }
 }

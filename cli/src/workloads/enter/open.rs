@@ -16,7 +16,7 @@ use crate::{
 #[derive(Args)]
 pub struct OpenUrl {
     #[command(flatten)]
-    workload: Target,
+    pub workload: Target,
     /// Which of its ports [default: the first]
     #[arg(long)]
     port: Option<u32>,

@@ -13,7 +13,7 @@ use russh::{
     server::{self, Auth, ChannelOpenHandle, Config, Handle, Handler, Msg},
 };
 
-use super::{Pod, in_shell, program};
+use super::{Pod, Target, in_shell, program};
 use crate::session::Session;
 
 pub const EXAMPLE: &str = "With these lines in ~/.ssh/config, the host is NAME.allot or NAME.PROJECT.allot.\n\nExample:\n  \
@@ -23,13 +23,15 @@ const SFTP: &str = "for own in /usr/lib/openssh /usr/libexec/openssh /usr/lib/ss
 [ -x $own/sftp-server ] && exec $own/sftp-server; done
 echo 'the pod has no sftp-server; use scp -O, rsync or allot cp' >&2; exit 127";
 
-pub async fn serve(session: &Session, mut pod: Pod) -> anyhow::Result<()> {
-    // No workload's name has a dot.
-    let host = pod.workload.name.clone();
-    let mut names = host.strip_suffix(".allot").unwrap_or(&host).splitn(2, '.').map(str::to_owned);
-    pod.workload.name = names.next().unwrap_or_default();
-    names.next().into_iter().for_each(|project| pod.workload.project = project);
+/// The workload that SSH's host name stands for. No workload's own name has a dot.
+pub fn behind(host: &Target) -> Target {
+    let names = host.name.strip_suffix(".allot").unwrap_or(&host.name);
+    let (name, project) = names.split_once('.').unwrap_or((names, &host.project));
+    Target { name: name.to_owned(), project: project.to_owned() }
+}
 
+pub async fn serve(session: &Session, pod: Pod) -> anyhow::Result<()> {
+    let pod = Pod { workload: behind(&pod.workload), ..pod };
     let tunnel = pod.tunnel(session, Purpose::Ssh, "", Vec::new()).await?;
     let keys = vec![PrivateKey::from(Ed25519Keypair::from_seed(&[1; 32]))];
     let config = Arc::new(Config { keys, inactivity_timeout: None, ..Config::default() });

@@ -2,7 +2,7 @@
 
 use allot_bus_schemas::{
     Audience, Autoscaling, CleanPodPolicy, Compute, ExtendedResource, Framework, Metric, Preemptibility, Protocol,
-    ServingConfiguration, ServingPort, SubmitWorkload, WorkloadKind, WorkloadSpec, split_words,
+    RestartPolicy, ServingConfiguration, ServingPort, SubmitWorkload, WorkloadKind, WorkloadSpec, split_words,
 };
 use anyhow::ensure;
 use clap::Args;
@@ -65,7 +65,7 @@ pub struct Gang {
     #[arg(long, value_name = "COUNT")]
     workers: Option<u32>,
     /// Have only workers. JAX never has a master
-    #[arg(long, conflicts_with_all = ["master_command", "master_args", "master_gpu_devices_request", "master_extended_resource", "master_no_pvcs"])]
+    #[arg(long, conflicts_with_all = ["master_command", "master_args", "master_gpu_devices_request", "master_extended_resource", "master_no_pvcs", "master_restart_policy"])]
     no_master: bool,
     /// Make it elastic: the fewest workers that it can go on with
     #[arg(long, value_name = "COUNT")]
@@ -94,6 +94,9 @@ pub struct Gang {
     /// The master mounts all that these flags give the workers, but for their named volumes
     #[arg(long)]
     master_no_pvcs: bool,
+    /// A gang restarts as one, so it can only be the same as --restart-policy
+    #[arg(long, value_name = "POLICY", value_parser = word::<RestartPolicy>)]
+    master_restart_policy: Option<RestartPolicy>,
 }
 
 fn words(line: Option<String>) -> anyhow::Result<Vec<String>> {
@@ -121,6 +124,10 @@ impl OfKind for Gang {
 
     fn shape(self, submit: &mut SubmitWorkload) -> anyhow::Result<()> {
         let spec = submit.spec.get_or_insert_default();
+        ensure!(
+            self.master_restart_policy.is_none_or(|policy| policy == spec.restart_policy()),
+            "a gang restarts as one, so its master has no policy of its own; use --restart-policy, which is for all its pods"
+        );
         let is_mpi = spec.distributed_framework() == Framework::Mpi;
         (spec.min_replicas, spec.max_replicas, spec.slots_per_worker) =
             (self.min_replicas, self.max_replicas, self.slots_per_worker);
@@ -165,12 +172,12 @@ pub struct Serving {
     #[arg(long, value_name = "PORT", value_parser = serving_port)]
     serving_port: Option<ServingPort>,
     /// A fixed number of them
-    #[arg(long, value_name = "COUNT", conflicts_with_all = ["min_replicas", "max_replicas"])]
+    #[arg(long, value_name = "COUNT", conflicts_with_all = ["min_replicas", "max_replicas", "metric"])]
     replicas: Option<u32>,
     /// With 0 it stops when it is idle, and a request wakes it [default: 1]
     #[arg(long, value_name = "COUNT")]
     min_replicas: Option<u32>,
-    /// The most that it grows to
+    /// The most that it grows to. A metric needs it
     #[arg(long, value_name = "COUNT")]
     max_replicas: Option<u32>,
     /// At the start [default: the least, or 1]

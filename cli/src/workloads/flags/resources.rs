@@ -27,6 +27,9 @@ pub struct Resources {
     /// The same, as a size
     #[arg(long, value_name = "SIZE")]
     gpu_memory_limit: Option<String>,
+    /// Only time-slicing, which is how the pods on a GPU always share its cores
+    #[arg(long, value_name = "MODE", value_parser = time_slicing)]
+    gpu_compute_mode: Option<()>,
     /// Cores that each pod is sure of [default: the cluster's, usually 1 for each GPU]
     #[arg(long, value_name = "CORES", value_parser = decimal)]
     cpu_core_request: Option<f64>,
@@ -52,6 +55,11 @@ pub struct Resources {
 
 fn whole_gpus(text: &str) -> Result<u32, &'static str> {
     text.parse().map_err(|_| "give a whole number; --gpu-portion-request asks for part of one")
+}
+
+fn time_slicing(text: &str) -> Result<(), &'static str> {
+    let refusal = "pods take turns on a GPU's cores; give time-slicing, or use --mig-profile for cores of their own";
+    text.eq_ignore_ascii_case("time-slicing").then_some(()).ok_or(refusal)
 }
 
 fn decimal(text: &str) -> Result<f64, &'static str> {

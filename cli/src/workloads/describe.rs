@@ -1,0 +1,69 @@
+//! `describe`, and a workload's own part of the history.
+
+use allot_bus_schemas::{EntityType, History, HistoryEntry, WorkloadView, moment, question};
+use clap::Args;
+use serde::Serialize;
+
+use super::Target;
+use crate::{
+    history::Brief,
+    objects::{At, Object},
+    output::{self, Cell, Output, Rows},
+    session::Session,
+};
+
+#[derive(Args)]
+pub struct Describe {
+    #[command(flatten)]
+    pub workload: Target,
+    #[command(flatten)]
+    pub at: At,
+    /// Add what has happened to it. CSV then has only that
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    events: Option<bool>,
+    /// Only the latest so many. It implies --events
+    #[arg(long, value_name = "COUNT")]
+    event_limit: Option<usize>,
+}
+
+#[derive(Serialize)]
+struct WithEvents {
+    #[serde(flatten)]
+    workload: WorkloadView,
+    events: Vec<HistoryEntry>,
+}
+
+impl Rows for WithEvents {
+    const COLUMNS: &[&str] = HistoryEntry::COLUMNS;
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        self.events.iter().flat_map(Rows::rows).collect()
+    }
+}
+
+impl Describe {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
+        let workload = self.workload.describe(session, self.at).await?;
+        if !self.events.unwrap_or(self.event_limit.is_some()) {
+            return output.one(&workload, || workload.describe());
+        }
+        let history = History {
+            entity_type: EntityType::Workload.into(),
+            entity_name: workload.name.clone(),
+            project: workload.project.clone(),
+            cluster: session.client().await?.cluster().to_owned(),
+            since: Some(moment::Kind::Time(workload.submitted_at).into()),
+            until: self.at.at,
+            ..History::default()
+        };
+        let mut events = session.ask(question::Kind::History(history)).await?.history;
+        // Ids only grow, so a lower one is that of an earlier workload of the same name.
+        events.retain(|own| own.entity_id.is_none_or(|id| id >= workload.id));
+        events.drain(..self.event_limit.map_or(0, |limit| events.len().saturating_sub(limit)));
+        let whole = WithEvents { workload, events };
+        output.one(&whole, || {
+            let events: Vec<_> = whole.events.iter().map(Brief).collect();
+            format!("{}\n\n{}", whole.workload.describe(), output::table(&events))
+        })
+    }
+}
