@@ -8,7 +8,7 @@ use allot_bus_schemas::{
     limits::{GPUS_PER_WORKLOAD, PODS_PER_WORKLOAD},
 };
 
-use super::{Shape, container::normalise, gangs, lifecycle, networks::networks, pod_needs::pod_needs};
+use super::{Shape, container::normalise, gangs, lifecycle, networks::networks, pod_needs::pod_needs, serving};
 use crate::{
     ClusterId, State,
     names::{check_count, check_label, check_label_key, check_name, check_word},
@@ -113,6 +113,7 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
     let worker = Some(pod_needs(&mut spec, &networks, ratios).map_err(in_spec)?);
     let has_leader = submit.leader_spec.is_some();
     let is_set = lifecycle::normalise(&mut spec, kind, has_leader).map_err(in_spec)?;
+    warnings.extend(spec.autoscaling.iter().flat_map(serving::without_effect));
     gangs::normalise(&mut spec, submit.master_spec.as_ref()).map_err(in_spec)?;
     normalise(&mut spec, &mut warnings).map_err(in_spec)?;
     let has_nics = |spec: &WorkloadSpec| spec.compute.as_ref().is_some_and(|own| !own.extended_resources.is_empty());

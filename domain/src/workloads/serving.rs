@@ -100,9 +100,8 @@ fn normalise_scaling(own: &mut Autoscaling) -> Result<(), Refusal> {
     let most = *own.max_replicas.get_or_insert(least.max(1));
     check_count(most as usize, MOST_REPLICAS, "replicas").map_err(|refusal| refusal.within("maxReplicas"))?;
     let metric = check_word::<Metric>(own.metric, "metric")?;
-    let (has_metric, has_share) =
-        (metric != Metric::Unspecified, matches!(metric, Metric::Concurrency | Metric::Throughput));
-    if has_share {
+    let has_metric = metric != Metric::Unspecified;
+    if aims_at_share(metric) {
         own.metric_threshold_percentage.get_or_insert(USUAL_PERCENTAGE);
     }
     let delay = *own.scale_down_delay_seconds.get_or_insert(USUAL_SCALE_DOWN_DELAY_SECONDS);
@@ -124,7 +123,7 @@ fn normalise_scaling(own: &mut Autoscaling) -> Result<(), Refusal> {
     ];
     let lacking = [
         (
-            !has_metric && (most > least.max(1) || own.metric_threshold.is_some()),
+            !has_metric && (can_grow(own) || own.metric_threshold.is_some()),
             "metric",
             "say what to scale by: concurrency, throughput or latency",
         ),
@@ -133,9 +132,37 @@ fn normalise_scaling(own: &mut Autoscaling) -> Result<(), Refusal> {
             "metricThreshold",
             "give the most that one replica should have of the metric",
         ),
+        (has_metric && !has_most, "maxReplicas", "with a metric, give the most replicas that it may grow to"),
     ];
     check_faults(&wrong, &[])?;
     check_faults(if has_most { &beyond_most } else { &[] }, &[&beyond_most[..], &lacking].concat())
+}
+
+/// Whether its bounds leave a metric anything to decide. Requests alone decide between none and one.
+pub(super) fn can_grow(own: &Autoscaling) -> bool {
+    own.max_replicas() > own.min_replicas().max(1)
+}
+
+/// Warnings rather than refusals: whoever fixes the number of replicas cannot take back what a template, a policy or
+/// the spec before an update says of scaling.
+pub(super) fn without_effect(own: &Autoscaling) -> impl Iterator<Item = String> {
+    let stays_up = own.min_replicas() > 0;
+    let fields = [
+        (own.metric() != Metric::Unspecified && !can_grow(own), "metric", "maxReplicas is above minReplicas and 1"),
+        (
+            own.metric_threshold_percentage.is_some() && !aims_at_share(own.metric()),
+            "metricThresholdPercentage",
+            "the metric is concurrency or throughput",
+        ),
+        (own.activation_replicas.is_some() && stays_up, "activationReplicas", "minReplicas is 0"),
+        (own.scale_to_zero_retention_seconds() > 0 && stays_up, "scaleToZeroRetentionSeconds", "minReplicas is 0"),
+    ];
+    let idle = fields.into_iter().filter(|(is_idle, ..)| *is_idle);
+    idle.map(|(_, field, condition)| format!("autoscaling.{field} has no effect unless {condition}"))
+}
+
+fn aims_at_share(metric: Metric) -> bool {
+    matches!(metric, Metric::Concurrency | Metric::Throughput)
 }
 
 /// No role lets anyone in: a notebook is as good as a shell, and only its owner knows who should have that.

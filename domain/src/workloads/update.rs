@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::{
     Stage, Workload,
     compose::{Composed, compose, lay_over},
+    serving,
     submit::{result_for, settle, usual_of},
 };
 use crate::{
@@ -83,7 +84,8 @@ fn take_leaders_part(change: &mut WorkloadSpec, leader: &WorkloadSpec, workers: 
 fn make_way_for(change: &WorkloadSpec, base: &mut WorkloadSpec) {
     if let Some((new, old)) = change.autoscaling.zip(base.autoscaling.as_mut()) {
         old.initial_replicas = None;
-        old.max_replicas.take_if(|most| *most < new.min_replicas());
+        let is_too_few = new.metric() != Metric::Unspecified && !serving::can_grow(old);
+        old.max_replicas.take_if(|most| is_too_few || *most < new.min_replicas());
         old.metric_threshold_percentage.take_if(|_| new.metric() == Metric::Latency);
     }
     if let Some((new, old)) = change.serving_port.as_ref().zip(base.serving_port.as_mut())
@@ -118,7 +120,7 @@ pub(super) fn revise(
 ) -> Result<ActionResult, Refusal> {
     let (old, usual) = (revealed(vault, &existing.submitted)?, usual_of(&tx.state, existing));
     let place = tx.state.place_or_account(old.project_id);
-    let Composed { submitted: new, violations, .. } = compose(&tx.state, vault, place, submit, &usual)?;
+    let Composed { submitted: new, violations, warnings } = compose(&tx.state, vault, place, submit, &usual)?;
     policies::refuse(violations)?;
     let fixed =
         |own: &WorkloadSubmitted| (own.is_set, own.spec.as_ref().map(|spec| (spec.num_workers, spec.after.clone())));
@@ -128,7 +130,7 @@ pub(super) fn revise(
         ));
     }
 
-    let (mut revised, mut notes) = (WorkloadSubmitted::clone(&existing.submitted), Vec::new());
+    let (mut revised, mut notes) = (WorkloadSubmitted::clone(&existing.submitted), warnings);
     let audience = |own: &WorkloadSubmitted| own.spec.clone().map(|spec| (spec.serving_port, spec.exposed_urls));
     if existing.creator != tx.actor && audience(&new) != audience(&old) {
         return Err(only_its_creator(existing));

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use serde_json::json;
 
-use crate::system::cluster::{Cluster, column};
+use crate::system::cluster::{Cluster, column, text};
 
 #[test]
 fn every_example_manifest_applies_and_runs_and_applying_it_again_changes_nothing() {
@@ -47,7 +47,9 @@ fn every_command_of_a_workload_has_an_example_and_is_completed() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let (completions, mut lines) = (
         cluster.print("completion bash"),
-        ["workspace", "training", "inference", "workload", "cp"].map(String::from).to_vec(),
+        ["workspace", "training", "inference", "workload", "cp", "policy", "credential update"]
+            .map(String::from)
+            .to_vec(),
     );
     while let Some(line) = lines.pop() {
         let help = cluster.print(&format!("{line} --help"));
@@ -89,6 +91,7 @@ fn what_cannot_work_is_refused_with_its_field() {
         ("inference submit --min-replicas 0", "spec.servingPort"),
         ("inference submit --serving-port 80 --max-replicas 3", "spec.autoscaling.metric"),
         ("inference submit --serving-port 80 --metric latency", "spec.autoscaling.metricThreshold"),
+        ("inference submit --serving-port 80 --metric latency --metric-threshold 9", "spec.autoscaling.maxReplicas"),
         ("inference submit --serving-port 70000", "spec.servingPort.container"),
         (
             "inference submit --serving-port container=80,authorization-type=public,authorized-users=ann",
@@ -107,4 +110,38 @@ fn what_cannot_work_is_refused_with_its_field() {
         let (_, message) = cluster.refusal(&format!("{line} -- true"));
         assert!(message.starts_with(&format!("{field}: ")), "{line}: {message}");
     }
+}
+
+#[test]
+fn a_metric_needs_room_to_grow_and_scaling_without_effect_is_named() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let metric = "--metric latency --metric-threshold 9";
+    cluster.ask("inference submit m --serving-port 80 -- true");
+    assert!(cluster.refusal(&format!("inference update m {metric}")).1.starts_with("spec.autoscaling.maxReplicas: "));
+    assert_eq!(cluster.run(&format!("inference submit --replicas 2 {metric} -- true")).status.code(), Some(2));
+    assert!(!cluster.print(&format!("inference update m {metric} --max-replicas 3")).contains("no effect"));
+    assert!(cluster.print("inference update m --replicas 2").contains("autoscaling.metric has no effect"));
+    for (flags, field) in [
+        (format!("--min-replicas 2 --max-replicas 2 {metric}"), "metric"),
+        (format!("--max-replicas 2 {metric} --metric-threshold-percentage 50"), "metricThresholdPercentage"),
+        ("--activation-replicas 1".into(), "activationReplicas"),
+        ("--scale-to-zero-retention-seconds 5".into(), "scaleToZeroRetentionSeconds"),
+    ] {
+        let warned = text(&cluster.run(&format!("inference submit --serving-port 80 {flags} -- true")).stderr);
+        assert!(warned.starts_with(&format!("warning: autoscaling.{field} has no effect")), "{warned}");
+    }
+}
+
+#[test]
+fn a_deployment_with_a_generated_name_gets_a_new_name_and_a_url_each_time() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let yaml = "{apiVersion: apps/v1, kind: Deployment, metadata: {generateName: chat-},
+        spec: {template: {spec: {containers: [{image: a, ports: [{containerPort: 8000}]}]}}}}";
+    fs::write(cluster.path("d.yaml"), yaml).unwrap();
+    let line = format!("workload submit -f d.yaml --command-id {}", uuid::Uuid::now_v7());
+    let [first, again, other] = [&line, &line, "workload submit -f d.yaml"].map(|line| cluster.ask(line));
+    assert!(first["name"] == again["name"] && first["name"] != other["name"]);
+    assert!(first["url"].as_str().unwrap().contains("/serve/default/default/chat-"), "{first}");
+    let (_, message) = cluster.refusal("apply -f d.yaml");
+    assert!(message.contains("generateName") && message.contains("allot workload submit"), "{message}");
 }
