@@ -22,6 +22,14 @@ use crate::{
 
 const SCOPE_HELP: &str = "account, cluster/NAME, department/NAME or project/NAME";
 
+const EXAMPLES: &str = "Examples:
+  allot environment create torch --scope account -i nvcr.io/nvidia/pytorch:25.01-py3
+  allot compute create four --scope account -g 4 --large-shm
+  allot template create big --scope project/vision -i trainer:1 -g 8
+  allot data-source create sets --scope project/vision --nfs server=filer,path=/export,mountpath=/data
+  allot config-map create settings --scope project/vision --from-file train.yaml
+  allot volume create checkpoints --scope project/vision";
+
 /// What an asset of one type holds.
 pub trait Contents: Args {
     fn into_asset(self) -> anyhow::Result<ApplyAsset>;
@@ -34,8 +42,10 @@ impl<F: Flags> Contents for F {
 }
 
 #[derive(Subcommand)]
+#[command(after_help = EXAMPLES)]
 pub enum Verb<C: Contents> {
     /// Create one, for every project in or beneath a scope
+    #[command(after_help = EXAMPLES)]
     Create {
         /// Its name
         name: String,
@@ -57,7 +67,7 @@ pub enum Verb<C: Contents> {
 #[derive(Subcommand)]
 pub enum Common {
     /// List all that you may see
-    #[command(alias = "ls")]
+    #[command(alias = "ls", after_help = "Example:\n  allot template list --scope project/vision")]
     List {
         /// Only those that can be used in this scope
         #[arg(long)]
@@ -66,6 +76,7 @@ pub enum Common {
         at: At,
     },
     /// Show one in full
+    #[command(after_help = "Example:\n  allot template describe big")]
     Describe {
         #[command(flatten)]
         named: Named,
@@ -73,6 +84,7 @@ pub enum Common {
         at: At,
     },
     /// Delete one, unless something depends on it
+    #[command(after_help = "Example:\n  allot template delete big --scope project/vision")]
     Delete(Named),
 }
 

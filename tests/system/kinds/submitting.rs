@@ -47,9 +47,23 @@ fn every_command_of_a_workload_has_an_example_and_is_completed() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let (completions, mut lines) = (
         cluster.print("completion bash"),
-        ["workspace", "training", "inference", "workload", "cp", "policy", "credential update"]
-            .map(String::from)
-            .to_vec(),
+        [
+            "workspace",
+            "training",
+            "inference",
+            "workload",
+            "cp",
+            "policy",
+            "credential",
+            "environment",
+            "compute",
+            "template",
+            "data-source",
+            "config-map",
+            "volume",
+        ]
+        .map(String::from)
+        .to_vec(),
     );
     while let Some(line) = lines.pop() {
         let help = cluster.print(&format!("{line} --help"));
