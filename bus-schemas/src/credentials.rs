@@ -47,3 +47,9 @@ impl RenewCredentials {
         format!("allot-{} {} {}", if self.bearer { "token" } else { "renew" }, self.login, self.time)
     }
 }
+
+/// With `?key=` and the seed of a delegated login, it signs a browser in to the console, once.
+pub const CONSOLE_LINK_PATH: &str = "/enter";
+
+/// The longest that a login may be delegated for.
+pub const LONGEST_DELEGATION_SECONDS: u32 = 24 * 3_600;

@@ -52,6 +52,8 @@ pub enum Noun {
     Up(up::Up),
     /// Show the cluster's components, and the log's position
     Status,
+    /// Open the web console, by a link that signs one browser in
+    Console(crate::console::Console),
     /// Create or update the objects in a YAML or JSON file
     Apply(apply::Apply),
     /// Turn what another system has saved into manifests

@@ -53,6 +53,9 @@ pub struct History {
     /// Keep printing entries as they happen. JSON is then one object a line
     #[arg(short, long)]
     follow: bool,
+    /// Start with the latest
+    #[arg(long, conflicts_with = "follow")]
+    newest_first: bool,
     /// Put each entry's whole event into JSON and YAML
     #[arg(long)]
     events: bool,
@@ -93,6 +96,7 @@ impl History {
             limit: self.limit.filter(|limit| *limit < 1_000).unwrap_or(0),
             follow: self.follow,
             with_events: self.events,
+            newest_first: self.newest_first,
             action: self.action.unwrap_or_default().into(),
             cluster: session.stated_cluster().unwrap_or_default(),
             complete: false,

@@ -9,6 +9,7 @@ mod arguments;
 mod assets;
 mod bus;
 mod clusters;
+mod console;
 mod demo;
 mod diagnostics;
 mod exit;
@@ -146,6 +147,7 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::IdentityProvider(verb) => verb.run(session, output).await?,
         Noun::Settings(verb) => verb.run(session, output).await?,
         Noun::History(history) => history.run(session, output).await?,
+        Noun::Console(console) => console.run(session, output).await?,
         Noun::Top(top) => top.run(session, output).await?,
         Noun::Report(report) => report.run(session, output).await?,
         Noun::Channel(verb) => verb.run(session, output).await?,

@@ -1,13 +1,13 @@
-//! Single sign-on in a browser: for the browser's own session, or on behalf of a command line.
+//! A browser's session and its cookies; and single sign-on, for that session or on behalf of a command line.
 
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    BeginSso, ErrorCode, GetIdentity, Identity, Knock, Origin, Refusal, SignIn, SignOut, SsoProof, WorkloadLink,
-    action, credentials::SHOW_CODE, proof, question,
+    BeginSso, ErrorCode, GetIdentity, Knock, Origin, Refusal, SignIn, SignOut, SsoProof, WorkloadLink, action,
+    credentials::SHOW_CODE, proof, question,
 };
 use allot_client::{
-    Config, new_command,
+    Client, Config, new_command,
     secrets::{hash_secret, new_secret},
 };
 use askama::Template;
@@ -35,18 +35,39 @@ const OWN_STATE: &str = "web";
 
 #[derive(Template, Default)]
 #[template(path = "page.html")]
-struct Page {
-    identity: Option<Identity>,
-    code: Option<String>,
-    problem: Option<String>,
+pub struct Page {
+    pub form: Option<SignInForm>,
+    pub code: Option<String>,
+    pub problem: Option<String>,
+}
+
+pub struct SignInForm {
+    /// The path to go on to.
+    pub next: String,
+    pub user: String,
+    pub must_change: bool,
 }
 
 impl Page {
-    fn send(self, status: StatusCode) -> Response {
+    pub fn form(next: &str, problem: Option<String>) -> Self {
+        Self {
+            form: Some(SignInForm { next: next.to_owned(), user: String::new(), must_change: false }),
+            code: None,
+            problem,
+        }
+    }
+
+    pub fn send(self, status: StatusCode) -> Response {
         (status, Html(self.render().unwrap_or_default())).into_response()
     }
 }
 
+/// A redirect to it stays on the same host.
+pub fn is_own_path(path: &str) -> bool {
+    path.starts_with('/') && !path[1..].starts_with(['/', '\\']) && path.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+/// It has no form, since it may be shown on a workload's host.
 pub fn problem(refusal: Refusal) -> Response {
     Page { problem: Some(refusal.to_string()), ..Page::default() }.send(status_of(&refusal))
 }
@@ -85,24 +106,55 @@ fn state_for(verifier: &str) -> String {
     format!("{OWN_STATE}.{}", hash_secret(verifier))
 }
 
-pub async fn front_page(State(gateway): State<Arc<Gateway>>, Source(origin): Source, headers: HeaderMap) -> Response {
-    let Some(seed) = gateway.cookie(&headers, SESSION) else { return Page::default().send(StatusCode::OK) };
-    let answer =
-        async { gateway.session(origin, &seed).await?.ask_all(question::Kind::Identity(GetIdentity {})).await };
-    match answer.await {
-        Ok(_)
-            if let Some(wanted) =
-                gateway.cookie(&headers, WANTED).and_then(|own| String::from_utf8(hex::decode(own).ok()?).ok()) =>
-        {
-            ([gateway.set_cookie(WANTED, "", Some(Duration::ZERO))], Redirect::to(&gateway.visit_url(&wanted)))
-                .into_response()
+type SetCookie = (HeaderName, String);
+
+impl Gateway {
+    pub fn has_session(&self, headers: &HeaderMap) -> bool {
+        self.cookie(headers, SESSION).is_some()
+    }
+
+    pub async fn session_of(&self, origin: Origin, headers: &HeaderMap) -> Result<Client, Refusal> {
+        let seed =
+            self.cookie(headers, SESSION).ok_or_else(|| Refusal::unauthenticated("you are not signed in; sign in"))?;
+        self.session(origin, &seed).await
+    }
+
+    /// A connection outlasts its session, so this asks the cluster.
+    pub async fn checked_session(&self, origin: Origin, headers: &HeaderMap) -> Result<Client, Refusal> {
+        let session = self.session_of(origin, headers).await?;
+        session.ask_all(question::Kind::Identity(GetIdentity {})).await.map(|_| session)
+    }
+
+    pub async fn begin_session(&self, origin: Origin, proof: proof::Kind) -> Result<SetCookie, Refusal> {
+        let key = Config::with_new_key(Vec::new(), String::new());
+        let sign_in = Some(SignIn { login: key.login()?, proof: Some(proof.into()) });
+        self.knock(origin, Knock { sign_in, ..Knock::default() }).await.map(|_| self.session_cookie(&key.seed))
+    }
+
+    pub fn session_cookie(&self, seed: &str) -> SetCookie {
+        self.set_cookie(SESSION, seed, None)
+    }
+
+    pub fn end_session(&self) -> SetCookie {
+        self.set_cookie(SESSION, "", Some(Duration::ZERO))
+    }
+
+    /// A workload's host may be of the same site, to which the browser would send the cookie all the same.
+    pub fn check_same_origin(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let text = |name| headers.get(name).and_then(|own| own.to_str().ok());
+        let own = url::Url::parse(&self.url).map(|url| url.origin().ascii_serialization()).unwrap_or_default();
+        let by_another_name = text(header::HOST).map(|host| format!("{}://{host}", self.scheme()));
+        match text(header::ORIGIN) {
+            Some(from) if from == own || Some(from) == by_another_name.as_deref() => Ok(()),
+            _ => Err(Refusal::forbidden(format!("That came from another site; do it at {}.", self.url))),
         }
-        Ok(answer) => Page { identity: answer.identity, ..Page::default() }.send(StatusCode::OK),
-        Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
-            let page = Page { problem: Some("Your session has ended.".into()), ..Page::default() };
-            ([gateway.set_cookie(SESSION, "", Some(Duration::ZERO))], page.send(StatusCode::OK)).into_response()
-        }
-        Err(refusal) => problem(refusal),
+    }
+
+    /// If the browser signed in to open a workload. A form may not be redirected to another host, so the page moves on itself.
+    pub fn on_to_wanted(&self, headers: &HeaderMap) -> Option<Response> {
+        let wanted = String::from_utf8(hex::decode(self.cookie(headers, WANTED)?).ok()?).ok()?;
+        let refresh = (header::REFRESH, format!("0; url={}", self.visit_url(&wanted)));
+        Some(([self.set_cookie(WANTED, "", Some(Duration::ZERO)), refresh], Html("")).into_response())
     }
 }
 
@@ -116,17 +168,14 @@ pub async fn visit(
     let wanted = query.map(|query| query.0.url).unwrap_or_default();
     let link = async {
         gateway.link(&wanted, "")?;
-        let seed = gateway.cookie(&headers, SESSION).ok_or_else(Refusal::wants_token)?;
-        let session = gateway.session(origin, &seed).await?;
-        // Or an ended session would be sent back and forth.
-        session.ask_all(question::Kind::Identity(GetIdentity {})).await?;
-        gateway.link(&wanted, session.login())
+        gateway.link(&wanted, gateway.checked_session(origin, &headers).await?.login())
     };
     match link.await {
         Ok(link) => Redirect::to(&link).into_response(),
         Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
             let page =
-                problem(Refusal::unauthenticated("Sign in to open this workload, or run `allot workload open NAME`."));
+                Page::form("/", Some("Sign in to open this workload, or run `allot workload open NAME`.".into()));
+            let page = page.send(StatusCode::UNAUTHORIZED);
             ([gateway.set_cookie(WANTED, &hex::encode(wanted), Some(PENDING_FOR))], page).into_response()
         }
         Err(refusal) => problem(refusal),
@@ -185,24 +234,20 @@ pub async fn callback(
 }
 
 async fn finish(gateway: &Gateway, origin: Origin, proof: SsoProof) -> Result<Response, Refusal> {
-    let key = Config::with_new_key(Vec::new(), String::new());
-    let sign_in = Some(SignIn { login: key.login()?, proof: Some(proof::Kind::Sso(proof).into()) });
-    gateway.knock(origin, Knock { sign_in, ..Knock::default() }).await?;
-    let cookies = [gateway.set_cookie(SESSION, &key.seed, None), gateway.set_cookie(PENDING, "", Some(Duration::ZERO))];
+    let cookies = [
+        gateway.begin_session(origin, proof::Kind::Sso(proof)).await?,
+        gateway.set_cookie(PENDING, "", Some(Duration::ZERO)),
+    ];
     Ok((AppendHeaders(cookies), Redirect::to("/")).into_response())
 }
 
 pub async fn sign_out(State(gateway): State<Arc<Gateway>>, Source(origin): Source, headers: HeaderMap) -> Response {
-    let own = url::Url::parse(&gateway.url).map(|url| url.origin().ascii_serialization()).unwrap_or_default();
-    if headers.get(header::ORIGIN).is_none_or(|from| *from != own) {
-        return problem(Refusal::forbidden(format!("That came from another site; sign out at {}.", gateway.url)));
+    let signed_out = async {
+        gateway.check_same_origin(&headers)?;
+        gateway.session_of(origin, &headers).await?.send(&new_command([action::Kind::SignOut(SignOut {})])).await
+    };
+    match signed_out.await {
+        Err(refusal) if refusal.code() != ErrorCode::Unauthenticated => problem(refusal),
+        _ => ([gateway.end_session()], Redirect::to("/")).into_response(),
     }
-    if let Some(seed) = gateway.cookie(&headers, SESSION) {
-        let command = new_command([action::Kind::SignOut(SignOut {})]);
-        match async { gateway.session(origin, &seed).await?.send(&command).await }.await {
-            Err(refusal) if refusal.code() != ErrorCode::Unauthenticated => return problem(refusal),
-            _ => {}
-        }
-    }
-    ([gateway.set_cookie(SESSION, "", Some(Duration::ZERO))], Redirect::to("/")).into_response()
 }

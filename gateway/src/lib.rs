@@ -7,6 +7,7 @@
 mod api;
 mod browser;
 mod callers;
+mod console;
 mod door;
 mod health;
 mod proxy;
@@ -125,7 +126,6 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route(BEGIN_SSO_PATH, post(door::begin_sso))
         .route(RENEW_PATH, post(door::renew))
         .route("/api/v1/me", get(me))
-        .route("/", get(browser::front_page))
         .route(LINKS_PATH, post(tickets::new_link))
         .route(tickets::VISIT_PATH, get(browser::visit))
         .route("/sso/start", get(browser::start))
@@ -134,6 +134,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route("/healthz", get(async || "alive\n"))
         .route("/readyz", get(health::ready))
         .merge(api::router())
+        .merge(console::router())
         .fallback(async || api::refuse(Refusal::not_found("there is no such route; /api/openapi.json lists them")))
         .layer(DefaultBodyLimit::max(BODY_BYTES))
         .layer(map_response(responses::guard))

@@ -160,6 +160,7 @@ fn questions() -> Vec<(&'static str, Value)> {
         "diff",
         "dryRun",
         "identity",
+        "permits",
         "locate",
         "readings",
         "consumption",

@@ -104,6 +104,14 @@ async fn main() {
         history(json!({"action": "connect", "since": {"position": at}}))
     })
     .await;
+    time(&client, "history of a subject that did no such thing", commits, |at| {
+        history(json!({"subject": "n7", "action": "delete", "since": {"position": at}}))
+    })
+    .await;
+    time(&client, "the newest history until a position", commits, |at| {
+        history(json!({"newestFirst": true, "until": {"position": at}}))
+    })
+    .await;
     time(
         &client,
         "workloads at a position",

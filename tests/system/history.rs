@@ -197,3 +197,30 @@ fn the_recorded_past_is_rerun_under_other_quotas_and_nodes() {
     fs::write(cluster.path("changes.yaml"), "\nkind: Project\nname: owner\ndepartment: nowhere").unwrap();
     assert!(cluster.refusal("simulate --from-history --with changes.yaml").1.contains("changes.yaml, line 2"));
 }
+
+#[tokio::test]
+async fn newest_first_is_the_same_history_backwards_whatever_the_filter_and_the_page() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    for round in 0..4 {
+        let project =
+            |number| format!("{{kind: Project, name: p{number}, quota: {{default: {{gpu: {{limit: {round}}}}}}}}}");
+        cluster.apply(&format!("[{}]", (0..70).map(project).collect::<Vec<_>>().join(",")));
+    }
+    let (client, last) = (cluster.client().await, cluster.ask("status")["position"].as_u64().unwrap());
+    let [since, until] = [last - 2, last - 1].map(|position| serde_json::json!({"position": position}));
+    for (filter, count) in [
+        (serde_json::json!({"entityName": "p7", "limit": 1}), 4),
+        (serde_json::json!({"since": since, "until": until, "limit": 9}), 140),
+        (serde_json::json!({"entityType": "project", "until": until, "limit": 64}), 211),
+    ] {
+        let mut both = Vec::new();
+        for newest_first in [false, true] {
+            let history =
+                allot_bus_schemas::History { newest_first, ..serde_json::from_value(filter.clone()).unwrap() };
+            both.push(client.ask_all(allot_bus_schemas::question::Kind::History(history)).await.unwrap().history);
+        }
+        assert_eq!(both[0].len(), count, "{filter}");
+        assert!(both[0].iter().rev().eq(&both[1]), "{filter}");
+    }
+    assert_eq!(column(&cluster.ask("history --newest-first --limit 1"), "entityName"), ["p69"]);
+}

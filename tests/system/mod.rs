@@ -6,6 +6,7 @@ mod browser;
 mod bus;
 pub mod cluster;
 mod command_line;
+mod console;
 mod diagnostics;
 mod history;
 mod import;

@@ -81,11 +81,15 @@ impl Up {
     }
 
     async fn serve(&self, cluster: &mut LocalCluster, layout: &Layout, output: Output) -> anyhow::Result<()> {
-        let (_, status) = cluster.start().await?;
+        let (session, status) = cluster.start().await?;
         // A login comes before the default folder.
         if self.dir.is_some() || Session::login_path().exists() {
             let path = layout.admin_config().display().to_string();
             output::note(&format!("to use this cluster: export ALLOT_CONFIG={}", shlex::try_quote(&path)?));
+        }
+        // The cluster is of use all the same if `admin` has been shut out.
+        if let Ok(link) = crate::console::link(&session, status.url()).await {
+            output::note(&format!("to sign in to the console, once: {link}"));
         }
         output.one(&status, || format!("ready at {} with {}", status.url(), cluster.nodes()))?;
         std::future::pending().await

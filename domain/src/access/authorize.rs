@@ -216,6 +216,7 @@ pub fn authorize_question(
         | Kind::Diff(_)
         | Kind::DryRun(_)
         | Kind::Identity(_)
+        | Kind::Permits(_)
         | Kind::Locate(_)
         | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
         Kind::Connect(own) => {

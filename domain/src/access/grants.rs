@@ -1,6 +1,6 @@
 //! What someone's access rules add up to: what they may do, what they may see, and what they may pass on.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{AccessRule, Actor, ActorType, DEFAULT, EntityType, Refusal};
 
@@ -40,6 +40,16 @@ impl Grants {
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<AccessRule>> {
         self.held.iter().map(|grant| &grant.rule)
+    }
+
+    /// For each scope in which there is a rule.
+    pub fn by_place(&self) -> impl Iterator<Item = (Place, Permissions)> {
+        let mut all = BTreeMap::new();
+        for grant in &self.held {
+            let (_, sum) = all.entry(grant.place.id()).or_insert((grant.place, Permissions::NONE));
+            *sum = *sum | grant.permissions;
+        }
+        all.into_values()
     }
 
     pub fn rules_allowing(&self, permission: Permission, place: Place) -> impl Iterator<Item = &Arc<AccessRule>> {

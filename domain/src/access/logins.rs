@@ -13,7 +13,7 @@ use crate::{
     names::{check_count, check_seconds},
 };
 
-const LONGEST_DELEGATION_MS: i64 = 24 * 3_600_000;
+const LONGEST_DELEGATION_MS: i64 = allot_bus_schemas::credentials::LONGEST_DELEGATION_SECONDS as i64 * 1000;
 
 /// Longer than a user's, since each renewal is a reconnection and there may be many thousands of nodes.
 const NODE_TOKEN_MS: i64 = 3_600_000;

@@ -55,6 +55,7 @@ pub use set::{Membership, Set};
 pub use shape::{Role, Shape, gpu_bytes, gpu_charge, gpu_weight, is_fraction, may_use};
 pub(crate) use steer::{delete, resume, suspend};
 pub(crate) use submit::submit;
+pub use templates::built_in_templates;
 pub(crate) use update::update;
 
 use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node};

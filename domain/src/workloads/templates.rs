@@ -10,3 +10,7 @@ static BUILT_IN: LazyLock<BTreeMap<String, WorkloadSpec>> =
 pub(super) fn built_in(name: &str) -> Option<&'static WorkloadSpec> {
     BUILT_IN.get(name)
 }
+
+pub fn built_in_templates() -> impl Iterator<Item = &'static String> {
+    BUILT_IN.keys()
+}

@@ -31,6 +31,7 @@ mod workloads;
 use std::sync::Arc;
 
 use axum::Router;
+pub use call::MOST_PAGES;
 pub use metrics::Meters;
 pub use serve::refuse;
 pub use turns::Turns;

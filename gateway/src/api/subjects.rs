@@ -14,6 +14,7 @@ use super::{
     clusters::OnlyName,
     table::{Outcome, Table},
 };
+use crate::Gateway;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -154,14 +155,17 @@ async fn create_user(call: Call, new: NewUser) -> Outcome<Password> {
     set_password(&call, new.email.clone(), Some(Kind::ApplyUser(creation(new.email)))).await
 }
 
+impl Gateway {
+    /// A hash, and the temporary password that it is of.
+    pub async fn new_password(&self) -> Outcome<(String, String)> {
+        let (password, _turn) = (new_password()?, self.turns.for_heavy_work().await);
+        let hashed = tokio::task::spawn_blocking(move || Ok((hash_password(&password)?, password)));
+        hashed.await.map_err(|error| Refusal::unavailable(error.to_string()))?
+    }
+}
+
 async fn set_password(call: &Call, name: String, creation: Option<Kind>) -> Outcome<Password> {
-    let temp_password = new_password()?;
-    let hash = {
-        let (password, _turn) = (temp_password.clone(), call.gateway.turns.for_heavy_work().await);
-        tokio::task::spawn_blocking(move || hash_password(&password))
-            .await
-            .map_err(|error| Refusal::unavailable(error.to_string()))??
-    };
+    let (hash, temp_password) = call.gateway.new_password().await?;
     let done =
         only(call.send_all("", creation.into_iter().chain([Kind::ResetPassword(SetSecret { name, hash })])).await?)?;
     Ok(Password { id: done.id.to_string(), username: done.name, temp_password })

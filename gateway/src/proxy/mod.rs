@@ -79,7 +79,7 @@ fn authority_of(parts: &Parts) -> &str {
 }
 
 impl Gateway {
-    fn scheme(&self) -> &str {
+    pub fn scheme(&self) -> &str {
         self.url.split(':').next().unwrap_or_default()
     }
 

@@ -90,11 +90,8 @@ impl Gateway {
                 "This link is over a minute old; `allot workload open` makes another.",
             ));
         };
-        let is_here = path.starts_with('/')
-            && !path[1..].starts_with(['/', '\\'])
-            && path.bytes().all(|byte| byte.is_ascii_graphic());
         let cookie = self.set_cookie(COOKIE, &self.issue(COOKIE, visit, &login, COOKIE_MS), None);
-        ([cookie], Redirect::to(if is_here { &path } else { "/" })).into_response()
+        ([cookie], Redirect::to(if browser::is_own_path(&path) { &path } else { "/" })).into_response()
     }
 }
 

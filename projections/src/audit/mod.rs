@@ -26,6 +26,7 @@ use names::Names;
 use prost::Message;
 pub(crate) use record::redacted;
 use record::{Block, Record};
+pub(crate) use search::just_before;
 pub(crate) use sentences::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
 use tokio::task::block_in_place;
 
@@ -35,7 +36,7 @@ use crate::{
 };
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
-const LAYOUT: u32 = 3;
+const LAYOUT: u32 = 4;
 
 const CACHE_BYTES: u64 = 16 * MIB as u64;
 const ENTRIES_PER_BLOCK: usize = 64;

@@ -11,7 +11,10 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{audit::redacted, log::Damage};
+use crate::{
+    audit::{just_before, redacted},
+    log::Damage,
+};
 
 const MOST_ENTRIES: usize = 1_000;
 const FOLLOW_PATIENCE: Duration = Duration::from_secs(1);
@@ -29,9 +32,12 @@ impl Sources {
             limit @ ..=MOST_ENTRIES => limit,
             _ => return Err(Refusal::invalid(format!("ask for at most {MOST_ENTRIES} a page")).within("limit")),
         };
-        let after = history.after.max(page.start().id);
+        if history.follow && history.newest_first {
+            return Err(Refusal::invalid("only oldest first can be followed; leave one out").within("follow"));
+        }
+        let searched_to = page.cursor.map(|cursor| cursor.id);
         let search = || {
-            block_in_place(|| self.audit.search(history, grants, after, limit)).map_err(|error| {
+            block_in_place(|| self.audit.search(history, grants, searched_to, limit)).map_err(|error| {
                 Refusal::unavailable(format!("the audit index cannot be read ({error}); restart projections"))
             })
         };
@@ -46,7 +52,7 @@ impl Sources {
         let mut commit = Commit::default();
         for mut entry in found.entries {
             if page.is_full() {
-                (found.searched_to, found.more) = (entry.id - 1, true);
+                (found.searched_to, found.more) = (just_before(history, entry.id), true);
                 break;
             }
             if history.with_events {

@@ -169,6 +169,7 @@ impl Sources {
             Kind::Identity(_) => {
                 Ok(Answer { identity: views::identity(present, sender, grants), ..as_of(&present.head) })
             }
+            Kind::Permits(_) => Ok(Answer { permits: Some(views::permits(grants)), ..as_of(&present.head) }),
             Kind::Readings(_) => {
                 let readings = self.readings.all().into_iter().chain([block_in_place(|| self.census())]).collect();
                 Ok(Answer { readings, ..as_of(&present.head) })

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    AccessKeyView, AccessRule, AccessRuleView, ActorType, Identity, IdentityProviderView, JoinTokenView, RoleView,
-    SubjectView, Word, credentials::ClientId,
+    AccessKeyView, AccessRule, AccessRuleView, ActorType, Identity, IdentityProviderView, JoinTokenView, Permit,
+    Permits, RoleView, SubjectView, Word, credentials::ClientId,
 };
 use allot_domain::{
     Stamp, State, SubjectId,
-    access::{Grants, Holder, Member, PREDEFINED_ROLES, Place, RoleOf, Sender},
+    access::{Grants, Holder, Member, PERMISSION_SETS, PREDEFINED_ROLES, Permissions, Place, RoleOf, Sender},
+    workloads::built_in_templates,
 };
 
 use super::Objects;
@@ -59,6 +60,18 @@ pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Ident
         groups: if sender.has_groups() { member.groups().to_vec() } else { Vec::new() },
         rules: rules_seen(state, grants, grants.rules()),
     })
+}
+
+pub fn permits(grants: &Grants) -> Permits {
+    let permit = |(place, own): (Place, Permissions)| Permit {
+        lineage: place.lineage(),
+        permissions: own.iter().map(|own| own.to_string()).collect(),
+    };
+    Permits {
+        permits: grants.by_place().map(permit).collect(),
+        permission_sets: PERMISSION_SETS.iter().map(|(name, _)| (*name).to_owned()).collect(),
+        built_in_templates: built_in_templates().cloned().collect(),
+    }
 }
 
 pub fn predefined_role(role: RoleOf<'_>) -> RoleView {

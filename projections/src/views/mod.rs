@@ -8,7 +8,7 @@ mod workloads;
 
 use std::ops::RangeInclusive;
 
-pub(crate) use access::{identity, predefined_role, rules_seen};
+pub(crate) use access::{identity, permits, predefined_role, rules_seen};
 use allot_bus_schemas::units::{GPU, to_decimal};
 use allot_domain::{Amounts, ClusterId, State, access::Grants};
 use allot_scheduler::Explainer;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    GpuView, NodePoolView, NodeView, TopologyView,
+    GpuHolder, GpuView, NodePoolView, NodeView, TopologyView,
     units::{CORE, GPU, to_decimal},
 };
 use allot_domain::{NodeId, PoolId, TopologyId, nodes::Node, organization::pool_for};
@@ -19,20 +19,29 @@ impl Objects<'_> {
 
     fn node(&self, node: &Node) -> NodeView {
         let (state, inventory) = (self.explainer.state(), &node.inventory);
-        let mut charged: BTreeMap<u32, u64> = BTreeMap::new();
+        let mut charged: BTreeMap<u32, (u64, Vec<GpuHolder>)> = BTreeMap::new();
         let (mut cpu, mut memory) = (0, 0);
         for (workload, pod) in state.pods_on(node) {
             let needs = workload.shape().pod(pod.index);
             (cpu, memory) = (cpu + needs.cpu_millicores, memory + needs.memory_bytes);
             for gpu in &pod.gpus {
-                *charged.entry(*gpu).or_default() += u64::from(pod.gpu_charge) / pod.gpus.len() as u64;
+                let (share, (total, holders)) =
+                    (u64::from(pod.gpu_charge) / pod.gpus.len() as u64, charged.entry(*gpu).or_default());
+                let seen = self
+                    .sees(workload.id().0)
+                    .then(|| (state.project_name(workload.project()).to_owned(), workload.name().to_owned()));
+                let (project, workload) = seen.unzip();
+                holders.push(GpuHolder { project, workload, share: to_decimal(share.min(GPU), GPU) });
+                *total += share;
             }
         }
         let gpus = inventory.gpus.iter().map(|gpu| GpuView {
             uuid: gpu.uuid.clone(),
             model: gpu.model.clone(),
             memory_bytes: gpu.memory_bytes,
-            allocated: to_decimal(charged.get(&gpu.number).map_or(0, |share| GPU.min(*share)), GPU),
+            allocated: to_decimal(charged.get(&gpu.number).map_or(0, |(share, _)| GPU.min(*share)), GPU),
+            number: gpu.number,
+            holders: charged.remove(&gpu.number).unwrap_or_default().1,
             withheld: gpu.withheld.clone(),
             mig_profile: Some(gpu.mig_profile.clone()).filter(|profile| !profile.is_empty()),
             numa_node: gpu.numa_node,

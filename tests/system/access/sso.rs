@@ -201,7 +201,7 @@ fn a_browser_signs_in_for_itself_and_for_a_command_line_beside_it() {
     world.consent("kim");
     assert!(browser.wait_for_text("kim@example.com").contains("ai-practitioner in project/default"));
     assert_eq!(browser.evaluate("document.cookie").unwrap(), "");
-    browser.click("form button");
+    browser.press("//aside", "Sign out");
     browser.wait_for_text("Sign in with single sign-on");
     assert_eq!(world.cluster.ask("user describe kim@example.com")["sessions"], 0);
 

@@ -1,7 +1,5 @@
 //! `open`: a link that signs a browser in to one workload.
 
-use std::io::IsTerminal;
-
 use allot_bus_schemas::{Refusal, WorkloadLink};
 use allot_client::workload_link;
 use clap::Args;
@@ -44,9 +42,6 @@ impl OpenUrl {
             Refusal::not_found("no gateway gives workloads host names; use `port-forward`, or ask for `allot gateway --workload-domain`")
         })?;
         let link = workload_link(&Session::config()?.config, url).await?;
-        if !self.no_browser && output.is_table() && std::io::stdout().is_terminal() {
-            open::that_detached(&link.url).ok();
-        }
-        output.one(&link, || link.url.clone())
+        crate::console::show(&link, self.no_browser, output)
     }
 }
