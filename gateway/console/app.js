@@ -2,9 +2,10 @@
 
 import { askAccount, Refused } from "./bus.js";
 import { draw, h } from "./dom.js";
-import { adjust, go } from "./location.js";
+import { adjust, go, linkTo } from "./location.js";
 import { applyTheme, menu } from "./menu.js";
 import { card, empty, problem } from "./parts/basics.js";
+import { close } from "./parts/dialog.js";
 import { happenings, slider, step } from "./parts/slider.js";
 import { routeOf } from "./routes.js";
 import { may, orient, view } from "./view.js";
@@ -19,7 +20,7 @@ const STALE_AFTER_MS = 5000;
 /** A page rests this many times as long as it took to load, so that a large cluster is not asked without pause. */
 const REST_FACTOR = 3;
 
-/** @type {{path: string, page: Page, entries: Bus.HistoryEntry[], trouble?: unknown}} */
+/** @type {{path: string, link?: string, page: Page, entries: Bus.HistoryEntry[], trouble?: unknown}} */
 let shown = { path: "", page: { body: null }, entries: [] };
 let [isLoading, isWanted, loadedAt, restsUntil] = [false, false, 0, 0];
 
@@ -44,12 +45,13 @@ function paint() {
     "app",
     h("a.skip", { href: "#main" }, "Skip to the page"),
     menu(),
-    h(".content", null, slider(page.marks ?? [], entries), main),
+    h(".content", null, slider(page.marks ?? [], entries, !trouble), main),
   );
 }
 
 async function loadOnce() {
   const [path, [route, names]] = [location.pathname, routeOf(location.pathname)];
+  const link = linkTo(path);
   const lacking = {
     body: card(
       null,
@@ -62,11 +64,11 @@ async function loadOnce() {
       !route.takes || may(route.takes) ? route.load(...names) : lacking,
       happenings(),
     ]);
-    shown = { path, page, entries };
+    shown = { path, link, page, entries };
   } catch (trouble) {
     // Through an outage, what was last seen is better than nothing.
     const passes = trouble instanceof Refused && ["unavailable", "busy"].includes(trouble.refusal.code ?? "");
-    shown = { path, page: passes && path === shown.path ? shown.page : { body: null }, entries: [], trouble };
+    shown = { path, link, page: passes && link === shown.link ? shown.page : { body: null }, entries: [], trouble };
   }
 }
 
@@ -133,7 +135,11 @@ function press(event) {
 applyTheme();
 addEventListener("click", follow);
 addEventListener("keydown", press);
-addEventListener("popstate", load);
+addEventListener("popstate", () => {
+  // What it would do was meant for the cluster and the moment that have been left.
+  close();
+  load();
+});
 addEventListener("reload", load);
 await load();
 for (;;) {

@@ -85,3 +85,24 @@ export function draw(id, ...children) {
  * @type {(take: (value: string) => unknown) => (event: Event) => void}
  */
 export const withValue = (take) => (event) => void take(/** @type {HTMLInputElement} */ (event.target).value);
+
+/**
+ * Handlers for a field whose half-typed values mean something else. What is typed counts at Enter or on leaving, and what
+ * is picked at once.
+ * @type {(take: (value: string) => unknown) => Record<string, (event: any) => void>}
+ */
+export function whenSettled(take) {
+  /** @type {(field: HTMLInputElement) => void} */
+  const settle = (field) => {
+    delete field.dataset.typed;
+    take(field.value);
+  };
+  return {
+    onkeydown: ({ key, target }) => {
+      if (key === "Enter") settle(target);
+      else if (key !== "Tab") target.dataset.typed = "yes";
+    },
+    onchange: ({ target }) => void (target.dataset.typed || settle(target)),
+    onblur: ({ target }) => void (target.dataset.typed && settle(target)),
+  };
+}

@@ -3,18 +3,38 @@
 /** These go along from page to page. */
 const KEPT = ["cluster", "at"];
 
+/** Browsers ignore a page that changes its address much more often, as dragging the slider would. */
+const WRITE_EVERY_MS = 350;
+
+/** The address, while the bar has yet to get it. @type {string | null} */
+let unwritten = null;
+let isResting = false;
+
+const query = () => new URL(unwritten ?? location.href, location.href).searchParams;
+
+function write() {
+  if (unwritten !== null) history.replaceState(null, "", unwritten);
+  isResting = unwritten !== null;
+  if (isResting) setTimeout(write, WRITE_EVERY_MS);
+  unwritten = null;
+}
+
+addEventListener("popstate", () => {
+  unwritten = null;
+});
+
 /** @type {(name: string) => string} */
-export const param = (name) => new URLSearchParams(location.search).get(name) ?? "";
+export const param = (name) => query().get(name) ?? "";
 
 /** @typedef {Record<string, string | number | null | undefined>} Changes */
 
-/** @type {(path: string, query: URLSearchParams, changes: Changes) => string} */
-function changed(path, query, changes) {
+/** @type {(path: string, all: URLSearchParams, changes: Changes) => string} */
+function changed(path, all, changes) {
   for (const [name, value] of Object.entries(changes)) {
-    if (value === "" || value == null) query.delete(name);
-    else query.set(name, String(value));
+    if (value === "" || value == null) all.delete(name);
+    else all.set(name, String(value));
   }
-  return query.size ? `${path}?${query}` : path;
+  return all.size ? `${path}?${all}` : path;
 }
 
 /** @type {(path: string, changes?: Changes) => string} */
@@ -22,7 +42,7 @@ export const linkTo = (path, changes = {}) =>
   changed(path, new URLSearchParams(), { ...Object.fromEntries(KEPT.map((name) => [name, param(name)])), ...changes });
 
 /** @type {(changes: Changes) => string} */
-export const here = (changes) => changed(location.pathname, new URLSearchParams(location.search), changes);
+export const here = (changes) => changed(location.pathname, query(), changes);
 
 /** @type {(project: string, name: string, changes?: Changes) => string} */
 export const workloadLink = (project, name, changes) =>
@@ -33,6 +53,7 @@ export const reload = () => void dispatchEvent(new Event("reload"));
 
 /** @type {(url: string) => void} */
 export function go(url) {
+  write();
   history.pushState(null, "", url);
   reload();
 }
@@ -42,6 +63,7 @@ export function go(url) {
  * @type {(changes: Changes) => void}
  */
 export function adjust(changes) {
-  history.replaceState(null, "", here(changes));
+  unwritten = here(changes);
+  if (!isResting) write();
   reload();
 }

@@ -59,7 +59,7 @@ export const ROUTES = [
 export function routeOf(path) {
   for (const route of ROUTES) {
     const found = path.match(new RegExp(`^${route.path.replaceAll("*", "([^/]+)")}$`));
-    if (found) return [route, found.slice(1).map(decodeURIComponent)];
+    if (found) return [route, found.slice(1).map((own) => new URLSearchParams(`name=${own}`).get("name") ?? "")];
   }
   return [ROUTES[0], []];
 }

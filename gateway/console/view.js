@@ -1,7 +1,7 @@
 // The moment that is shown, who is looking, and what they may do. The services check all of it again.
 
 import { ask, askAccount } from "./bus.js";
-import { param } from "./location.js";
+import { adjust, param } from "./location.js";
 
 export const view = {
   /** The log's last position. */
@@ -34,6 +34,8 @@ export async function orient() {
   const seesClusters = view.permits.permits.some((own) => own.permissions.includes("clusters-minimal:read"));
   const then = seesClusters ? await askAccount({ list: { type: "cluster", at } }) : permitted;
   view.clusters = then.clusters ?? [];
+  const isElsewhere = view.clusters.length > 0 && !view.clusters.some((own) => own.name === "default");
+  if (isElsewhere && !param("cluster")) adjust({ cluster: view.clusters[0].name });
   view.position = at?.position ?? head;
   view.time = at ? Date.parse(then.time ?? "") : Date.now();
 }

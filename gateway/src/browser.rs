@@ -1,37 +1,26 @@
-//! A browser's session and its cookies; and single sign-on, for that session or on behalf of a command line.
+//! A browser's session and its cookies, and the plain page that signs it in.
 
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    BeginSso, ErrorCode, GetIdentity, Knock, Origin, Refusal, SignIn, SignOut, SsoProof, WorkloadLink, action,
-    credentials::SHOW_CODE, proof, question,
+    ErrorCode, GetIdentity, Knock, Origin, Refusal, SignIn, SignOut, WorkloadLink, action, proof, question,
 };
-use allot_client::{
-    Client, Config, new_command,
-    secrets::{hash_secret, new_secret},
-};
+use allot_client::{Client, Config, new_command};
 use askama::Template;
 use axum::{
     extract::{Query, State, rejection::QueryRejection},
     http::{HeaderMap, HeaderName, StatusCode, header},
-    response::{AppendHeaders, Html, IntoResponse, Redirect, Response},
+    response::{Html, IntoResponse, Redirect, Response},
 };
 use cookie::{Cookie, SameSite, time::Duration};
-use serde::Deserialize;
 
 use crate::{Gateway, door::Source, responses::status_of};
 
 const SESSION: &str = "allot-session";
 
-/// Holds the verifier, from leaving for the identity provider until coming back.
-const PENDING: &str = "allot-sign-in";
-const PENDING_FOR: Duration = Duration::minutes(15);
-
 /// Holds the workload's URL that the browser wanted, while it signs in.
 const WANTED: &str = "allot-wanted";
-
-/// How the state starts when the browser signs in for itself.
-const OWN_STATE: &str = "web";
+const WANTED_FOR: Duration = Duration::minutes(15);
 
 #[derive(Template, Default)]
 #[template(path = "page.html")]
@@ -78,7 +67,7 @@ impl Gateway {
         format!("{}{name}", if self.url.starts_with("https:") { "__Host-" } else { "" })
     }
 
-    fn cookie(&self, headers: &HeaderMap, name: &str) -> Option<String> {
+    pub fn cookie(&self, headers: &HeaderMap, name: &str) -> Option<String> {
         self.cookies(headers, name).next()
     }
 
@@ -100,10 +89,6 @@ impl Gateway {
         cookie.set_max_age(age);
         (header::SET_COOKIE, cookie.to_string())
     }
-}
-
-fn state_for(verifier: &str) -> String {
-    format!("{OWN_STATE}.{}", hash_secret(verifier))
 }
 
 type SetCookie = (HeaderName, String);
@@ -176,69 +161,10 @@ pub async fn visit(
             let page =
                 Page::form("/", Some("Sign in to open this workload, or run `allot workload open NAME`.".into()));
             let page = page.send(StatusCode::UNAUTHORIZED);
-            ([gateway.set_cookie(WANTED, &hex::encode(wanted), Some(PENDING_FOR))], page).into_response()
+            ([gateway.set_cookie(WANTED, &hex::encode(wanted), Some(WANTED_FOR))], page).into_response()
         }
         Err(refusal) => problem(refusal),
     }
-}
-
-pub async fn start(State(gateway): State<Arc<Gateway>>, Source(origin): Source) -> Response {
-    let started = async {
-        let verifier = new_secret("")?;
-        let begin_sso = Some(BeginSso { state: state_for(&verifier), verifier: verifier.clone() });
-        let url = gateway.knock(origin, Knock { begin_sso, ..Knock::default() }).await?.authorization_url;
-        Ok(([gateway.set_cookie(PENDING, &verifier, Some(PENDING_FOR))], Redirect::to(&url)).into_response())
-    };
-    started.await.unwrap_or_else(problem)
-}
-
-#[derive(Deserialize, Default)]
-#[serde(default)]
-pub struct Returned {
-    code: String,
-    state: String,
-    error: String,
-}
-
-pub async fn callback(
-    State(gateway): State<Arc<Gateway>>,
-    Source(origin): Source,
-    headers: HeaderMap,
-    query: Result<Query<Returned>, QueryRejection>,
-) -> Response {
-    let Returned { code, state, error } = query.map(|query| query.0).unwrap_or_default();
-    let purpose = state.split('.').next().unwrap_or_default();
-    if let Ok(port) = purpose.parse::<u16>() {
-        let query = url::form_urlencoded::Serializer::new(String::new())
-            .extend_pairs([("code", &code), ("state", &state), ("error", &error)])
-            .finish();
-        return Redirect::to(&format!("http://127.0.0.1:{port}/?{query}")).into_response();
-    }
-    if code.is_empty() {
-        // Anyone can make a link here, so no more than an error's code is repeated.
-        let word: String = error.chars().take_while(|c| c.is_ascii_lowercase() || *c == '_').take(40).collect();
-        return problem(Refusal::unauthenticated(format!(
-            "The identity provider did not sign you in ({word}); try again."
-        )));
-    }
-    if purpose == SHOW_CODE {
-        return Page { code: Some(code), ..Page::default() }.send(StatusCode::OK);
-    }
-    match gateway.cookie(&headers, PENDING).filter(|verifier| state_for(verifier) == state) {
-        Some(verifier) => finish(&gateway, origin, SsoProof { code, verifier }).await.unwrap_or_else(problem),
-        None => problem(Refusal::invalid(format!(
-            "This sign-in is too old, or did not begin here; begin again at {}.",
-            gateway.url
-        ))),
-    }
-}
-
-async fn finish(gateway: &Gateway, origin: Origin, proof: SsoProof) -> Result<Response, Refusal> {
-    let cookies = [
-        gateway.begin_session(origin, proof::Kind::Sso(proof)).await?,
-        gateway.set_cookie(PENDING, "", Some(Duration::ZERO)),
-    ];
-    Ok((AppendHeaders(cookies), Redirect::to("/")).into_response())
 }
 
 pub async fn sign_out(State(gateway): State<Arc<Gateway>>, Source(origin): Source, headers: HeaderMap) -> Response {

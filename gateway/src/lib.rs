@@ -12,6 +12,7 @@ mod door;
 mod health;
 mod proxy;
 mod responses;
+mod sso;
 
 use std::{
     net::{IpAddr, SocketAddr},
@@ -128,8 +129,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route("/api/v1/me", get(me))
         .route(LINKS_PATH, post(tickets::new_link))
         .route(tickets::VISIT_PATH, get(browser::visit))
-        .route("/sso/start", get(browser::start))
-        .route(CALLBACK_PATH, get(browser::callback))
+        .route("/sso/start", get(sso::start))
+        .route(CALLBACK_PATH, get(sso::callback))
         .route("/sign-out", post(browser::sign_out))
         .route("/healthz", get(async || "alive\n"))
         .route("/readyz", get(health::ready))

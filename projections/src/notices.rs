@@ -38,10 +38,8 @@ pub fn of_commit(before: &State, after: &State, commit: &Commit, touched: &Touch
     }
     for workload in touched.workloads.iter().filter_map(|id| after.workloads.get(id)) {
         let old = before.workloads.get(&workload.id());
-        // A set runs when its first member does.
-        let counts = workload.set.is_none() && workload.member_of.is_none_or(|own| own.number == 0);
         let was_starting = old.is_none_or(|old| matches!(old.phase(), Phase::Pending | Phase::Initializing));
-        if counts && was_starting && workload.is_ready() {
+        if was_starting && workload.is_ready() && is_first_to_run(before, after, workload) {
             found.push(about(after, workload, NoticeKind::Running, "is running"));
         }
         // A limit that is shorter than the warning is near from the start.
@@ -64,6 +62,15 @@ pub fn of_commit(before: &State, after: &State, commit: &Commit, touched: &Touch
             (format!("{}-{number}", commit.position), commit.position, commit.time);
     }
     addressed
+}
+
+/// A set runs when the first of its members does.
+fn is_first_to_run(before: &State, after: &State, workload: &Workload) -> bool {
+    let first_to_run = |state: &State| {
+        let mut members = state.members(state.workloads.get(&workload.named_id())?);
+        members.find(|own| own.is_ready() || own.phase() == Phase::Completed).map(|own| own.id())
+    };
+    workload.member_of.is_none() || (first_to_run(before).is_none() && first_to_run(after) == Some(workload.id()))
 }
 
 /// Of the time limits for which the moment to warn lies in this period, all through which the state was as it is.

@@ -27,6 +27,14 @@ pub fn story(hook: &Receiver) -> Vec<String> {
         .collect()
 }
 
+/// Of the only channel, as Prometheus would see them.
+fn failed_tries(cluster: &Cluster) -> f64 {
+    let mut response = web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
+    let text = response.body_mut().read_to_string().unwrap();
+    let line = text.lines().find(|line| line.starts_with("allot_notification_failed_tries{"));
+    line.map_or(0.0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
+}
+
 #[test]
 fn a_webhook_is_told_in_order_of_its_own_scope_and_nothing_else() {
     let (cluster, hook) = (Cluster::start("--nodes 1 --gpus 1"), Receiver::http());
@@ -90,15 +98,7 @@ fn notices_wait_out_a_failing_receiver_and_a_crash_of_the_cluster() {
     hook.expect("channel-set", 307);
     hook.answer(503);
     cluster.ask("training submit first --wait -- true");
-    let metrics = || {
-        web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())])
-            .body_mut()
-            .read_to_string()
-            .unwrap()
-    };
-    wait_until("the failures to show", || {
-        metrics().lines().any(|line| line.starts_with("allot_notification_failed_tries{") && !line.ends_with(" 0.0"))
-    });
+    wait_until("the failures to show", || failed_tries(&cluster) > 0.0);
     cluster.crash();
     cluster.resume();
     cluster.ask("training submit second --wait -- true");
@@ -158,7 +158,7 @@ fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
     let (cluster, server) = (Cluster::start("--nodes 1"), Receiver::smtp());
     fs::write(cluster.path("password"), "sesame").unwrap();
     server.answer(451);
-    let flags = "--from allot@example.com --to ops@example.com --to-creator --username relay --secret-file password --events completed";
+    let flags = "--from allot@example.com --to old@gone.example.com,ops@example.com --to-creator --username relay --secret-file password --events completed";
     cluster.ask(&format!("channel set mail --smtp {} {flags}", server.url));
     server.expect("is set", 451);
     server.answer(250);
@@ -183,6 +183,31 @@ fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
         "{}",
         taken[0].envelope
     );
+}
+
+#[test]
+fn a_full_mailbox_is_tried_again_without_repeating_anything_to_the_others() {
+    let (cluster, server) = (Cluster::start("--nodes 1 --hollow"), Receiver::smtp());
+    cluster.ask(&format!(
+        "channel set mail --smtp {} --from allot@example.com --to a@full.example.com,ops@example.com",
+        server.url
+    ));
+    wait_until("a third try", || failed_tries(&cluster) >= 3.0);
+    assert_eq!(server.all().iter().map(|own| &own.headers["to"]).collect::<Vec<_>>(), ["ops@example.com"]);
+}
+
+#[test]
+fn a_sweep_is_told_of_as_one() {
+    let (cluster, hook) = (Cluster::start("--nodes 1"), Receiver::http());
+    cluster.ask(&format!("channel set hook --webhook {} --events running,failed", hook.url));
+    let program = cluster.path("later");
+    cluster.ask(&format!("training submit sweep --runs 3 --parallelism 1 --backoff-limit 0 -- {}", program.display()));
+    hook.expect("has failed", 200);
+    cluster.submit("good --runs 3 --parallelism 1", "sleep 1");
+    cluster.reach("Completed", "good");
+    cluster.submit("last", "sleep 600");
+    hook.expect("default/last", 200);
+    assert_eq!(story(&hook), ["channel-set", "failed sweep", "running good", "running last"]);
 }
 
 #[test]

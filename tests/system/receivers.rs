@@ -75,7 +75,7 @@ impl Receiver {
         })
     }
 
-    /// It has no mailbox at `gone.example.com`.
+    /// It has no mailbox at `gone.example.com`, and those at `full.example.com` are full.
     pub fn smtp() -> Self {
         Self::start("smtp", 250, |own, stream| {
             let (mut envelope, mut reply) = (String::new(), "220 ready".to_owned());
@@ -87,6 +87,7 @@ impl Receiver {
                     "EHLO" => "250-hello\r\n250 AUTH PLAIN".into(),
                     "AUTH" => "235 welcome".into(),
                     "RCPT" if command.contains("@gone.example.com") => "550 no such mailbox".into(),
+                    "RCPT" if command.contains("@full.example.com") => "452 no room".into(),
                     "QUIT" => return write!(stream.get_mut(), "221 bye\r\n").ok(),
                     "DATA" => {
                         write!(stream.get_mut(), "354 go on\r\n").ok()?;

@@ -16,7 +16,7 @@ use allot_projections::{
     wall_clock,
 };
 use outbox::{Cursor, Outbox};
-use send::Failure;
+use send::{Failure, Tries};
 use tokio::{
     sync::{Notify, watch},
     task::{AbortHandle, JoinSet},
@@ -145,17 +145,22 @@ async fn keep_sending(
     sealer: Arc<Sealer>,
     meters: Arc<Meters>,
 ) {
-    let mut failures = 0;
+    let (mut tries, mut tried) = (Tries::default(), 0);
     loop {
-        meters.failed_tries().insert(asset.id, (asset.name.clone(), failures));
         let more = filled.notified();
         let outcome = async {
             let Some((place, notice)) = outbox.first(asset.id).await? else {
                 timeout(SAVE_EVERY, more).await.ok();
                 return Ok(());
             };
-            let (own, sealer) = (asset.clone(), sealer.clone());
-            match tokio::task::spawn_blocking(move || send::send(&own, &sealer, &notice)).await? {
+            if std::mem::replace(&mut tried, place) != place {
+                tries.settled.clear();
+            }
+            let (own, sealer, mut so_far) = (asset.clone(), sealer.clone(), tries.clone());
+            let sent;
+            (sent, tries) =
+                tokio::task::spawn_blocking(move || (send::send(&own, &sealer, &notice, &mut so_far), so_far)).await?;
+            match sent {
                 Err(Failure::ForNow(cause)) => anyhow::bail!(cause),
                 Err(Failure::ForGood(cause)) => {
                     tracing::warn!("the channel {} has refused a notice: {cause}", asset.name)
@@ -164,14 +169,12 @@ async fn keep_sending(
             }
             outbox.remove(place).await
         };
-        match outcome.await {
-            Ok(()) => failures = 0,
-            Err(error) => {
-                tracing::warn!("the channel {} will be tried again: {error:#}", asset.name);
-                failures += 1;
-                meters.failed_tries().insert(asset.id, (asset.name.clone(), failures));
-                sleep((FIRST_PAUSE * (1 << (failures - 1).min(16))).min(LONGEST_PAUSE)).await;
-            }
+        let outcome = outcome.await;
+        tries.failed = if outcome.is_ok() { 0 } else { tries.failed + 1 };
+        meters.failed_tries().insert(asset.id, (asset.name.clone(), tries.failed));
+        if let Err(error) = outcome {
+            tracing::warn!("the channel {} will be tried again: {error:#}", asset.name);
+            sleep((FIRST_PAUSE * (1 << (tries.failed - 1).min(16))).min(LONGEST_PAUSE)).await;
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One try at sending one notice. It blocks.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use allot_bus_schemas::{
     Asset, Channel, ChannelType, Notice, credential_keys as keys, text::printable, units::format_time,
@@ -25,6 +25,9 @@ use crate::Sealer;
 const PATIENCE: Duration = Duration::from_secs(15);
 const SUBJECT_BYTES: usize = 150;
 
+/// For a mailbox that is busy or full. They take some 9 minutes, which outlasts greylisting.
+const MAILBOX_TRIES: u32 = 10;
+
 pub enum Failure {
     ForNow(String),
     /// The receiver objects to this very notice.
@@ -35,13 +38,21 @@ fn for_now(error: impl ToString) -> Failure {
     Failure::ForNow(error.to_string())
 }
 
-pub fn send(asset: &Asset, sealer: &Sealer, notice: &Notice) -> Result<(), Failure> {
+/// What is remembered from one try of a notice to the next.
+#[derive(Clone, Default)]
+pub struct Tries {
+    pub failed: u32,
+    /// The recipients who have had their letter, or never will.
+    pub settled: BTreeSet<String>,
+}
+
+pub fn send(asset: &Asset, sealer: &Sealer, notice: &Notice, tries: &mut Tries) -> Result<(), Failure> {
     let (channel, values) =
         (asset.channel.clone().unwrap_or_default(), open_any(sealer, asset.sealed.as_ref()).map_err(for_now)?);
     let [url, secret] =
         [keys::URL, keys::PASSWORD].map(|key| String::from_utf8_lossy(values.values.get(key).map_or(&[], |own| own)));
     match channel.r#type() {
-        ChannelType::Email => mail(&channel, secret.into(), notice),
+        ChannelType::Email => mail(&channel, secret.into(), notice, tries),
         ChannelType::Slack => {
             let text = notice.message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
             post(&url, "", &json!({"text": text, "mrkdwn": false}).to_string())
@@ -67,24 +78,29 @@ fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
     }
 }
 
-/// The creator gets a message of their own, so that a mailbox which is gone keeps nothing from the others.
-fn mail(channel: &Channel, password: String, notice: &Notice) -> Result<(), Failure> {
-    let transport = transport(channel, password)?;
-    let creator =
-        Some(&notice.user).filter(|user| channel.to_creator && is_address(user) && !channel.to.contains(user));
-    let mut refused = Ok(());
-    for to in [channel.to.iter().collect::<Vec<_>>(), creator.into_iter().collect()].iter().filter(|to| !to.is_empty())
-    {
-        let letter = letter(&channel.from, to, notice).map_err(|error| Failure::ForGood(error.to_string()))?;
-        match transport.send(&letter) {
-            // From 550 on the codes are about the recipient or the message. Lower ones are about the channel.
-            Err(error) if error.status().is_some_and(|code| u16::from(code) >= 550) => {
-                refused = Err(Failure::ForGood(error.to_string()))
-            }
-            sent => drop(sent.map_err(for_now)?),
+/// Each recipient gets a letter of their own, so that one mailbox's trouble keeps nothing from the others.
+fn mail(channel: &Channel, password: String, notice: &Notice, tries: &mut Tries) -> Result<(), Failure> {
+    let (transport, mut outcome) = (transport(channel, password)?, Ok(()));
+    let creator = Some(&notice.user).filter(|user| channel.to_creator && is_address(user));
+    for to in channel.to.iter().chain(creator) {
+        if tries.settled.contains(to) {
+            continue;
         }
+        let letter = letter(&channel.from, to, notice).map_err(|error| Failure::ForGood(error.to_string()))?;
+        if let Err(error) = transport.send(&letter) {
+            match error.status().map(u16::from) {
+                Some(450 | 452) if tries.failed + 1 < MAILBOX_TRIES => {
+                    outcome = Err(for_now(format!("{to}: {error}")));
+                    continue;
+                }
+                Some(450 | 452 | 550..) => outcome = outcome.and(Err(Failure::ForGood(format!("{to}: {error}")))),
+                // The other codes are about the channel.
+                _ => return Err(for_now(error)),
+            }
+        }
+        tries.settled.insert(to.clone());
     }
-    refused
+    outcome
 }
 
 /// A password leaves this machine only under TLS. Without one, TLS is used if the server offers it.
@@ -106,12 +122,14 @@ fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failu
     Ok(builder.build())
 }
 
-fn letter(from: &str, to: &[&String], notice: &Notice) -> anyhow::Result<Message> {
+fn letter(from: &str, to: &str, notice: &Notice) -> anyhow::Result<Message> {
     let subject = printable(&notice.message[..notice.message.floor_char_boundary(SUBJECT_BYTES)]);
-    let mut builder = Message::builder().from(from.parse()?).subject(format!("[Allot] {subject}")).message_id(None);
-    for address in to {
-        builder = builder.to(address.parse()?);
-    }
+    let id = format!("<{}.{}.{}>", notice.id, notice.time, from);
+    let builder = Message::builder()
+        .from(from.parse()?)
+        .to(to.parse()?)
+        .subject(format!("[Allot] {subject}"))
+        .message_id(Some(id));
     let time = format_time(notice.time);
     let facts = [("Time", &time), ("Cluster", &notice.cluster), ("Creator", &notice.user), ("GPU", &notice.gpu)];
     let facts: String =

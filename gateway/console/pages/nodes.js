@@ -53,16 +53,17 @@ function edit({ name, labels, taints }) {
     },
   ]);
   form(`Edit ${name}`, fields, "Save", ({ text }) => {
-    const [wanted, tainted] = [readPairs(text("labels")), readPairs(text("taints"))];
+    const wanted = readPairs(text("labels"));
     const changed = Object.fromEntries(Object.entries(wanted).filter(([key, value]) => labels[key] !== value));
-    const set = Object.entries(tainted).map(([key, rest]) => ({
-      key,
-      value: rest.split(":")[0],
-      effect: rest.split(":")[1],
-    }));
+    const lines = text("taints")
+      .split("\n")
+      .flatMap((line) => Object.entries(readPairs(line)));
+    const set = lines.map(([key, rest]) => ({ key, value: rest.split(":")[0], effect: rest.split(":")[1] }));
+    const remove = taints.filter((old) => !set.map(taintText).includes(taintText(old))).map((old) => old.key ?? "");
     return send(
       { labelNode: { name, set: changed, remove: Object.keys(labels).filter((key) => !(key in wanted)) } },
-      { taintNode: { name, set, remove: taints.map((own) => own.key ?? "").filter((key) => !(key in tainted)) } },
+      { taintNode: { name, remove: [...new Set(remove)] } },
+      { taintNode: { name, set } },
     );
   });
 }

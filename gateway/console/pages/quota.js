@@ -123,8 +123,12 @@ export async function quota() {
     const amount = (field, value) => {
       const text = value === null ? "" : show(value).replaceAll(",", "");
       if (!may(`${type}:update`, place)) return text || h("span.quiet", null, "unlimited");
-      /** @param {Event} event */
-      const onchange = async (event) => {
+      // Only Enter counts: half of a number is another quota, and a smaller one may evict work.
+      const restore = (/** @type {Event} */ event) => Object.assign(event.target ?? {}, { value: text });
+      /** @param {KeyboardEvent} event */
+      const onkeydown = async (event) => {
+        if (event.key === "Escape") restore(event);
+        if (event.key !== "Enter") return;
         const input = /** @type {HTMLInputElement} */ (event.target);
         const typed = input.value.trim() || "-1";
         const stated = {
@@ -133,7 +137,7 @@ export async function quota() {
         await send({ updateQuota: { type, name: queue.name, nodePool: pool, quota: stated } }).then(
           tellNotes,
           (error) => {
-            input.value = text;
+            restore(event);
             complain(error);
           },
         );
@@ -144,7 +148,9 @@ export async function quota() {
         placeholder: "unlimited",
         inputmode: resource !== "memory" && "decimal",
         "aria-label": label,
-        onchange,
+        title: "Enter saves it",
+        onkeydown,
+        onblur: restore,
       });
     };
     const name =
@@ -210,7 +216,7 @@ export async function quota() {
         h(".spacer"),
         legend,
       ),
-      all.length
+      all.length + homes.length
         ? h(
             "section.card.flush",
             null,

@@ -1,10 +1,10 @@
 // The consumption report.
 
 import { ask } from "../bus.js";
-import { h, withValue } from "../dom.js";
+import { h, whenSettled } from "../dom.js";
 import { duration, number, percent, sentence } from "../format.js";
 import { adjust, param } from "../location.js";
-import { filter } from "../parts/basics.js";
+import { filter, problem } from "../parts/basics.js";
 import { table } from "../parts/table.js";
 import { view } from "../view.js";
 
@@ -27,17 +27,16 @@ const setting = (name, label, type, usual = "") =>
       name,
       step: type === "number" && "any",
       value: param(name) || usual,
-      onchange: withValue((own) => adjust({ [name]: own })),
+      max: type === "date" && "9999-12-31",
+      ...whenSettled((own) => adjust({ [name]: own })),
     }),
   );
 
 /** @type {(time: number) => string} */
 const dayOf = (time) => new Date(time).toLocaleDateString("sv");
 
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function report() {
-  const by = /** @type {const} */ (["department", "user", "pool"]).find((own) => own === param("by")) ?? "project";
-  const [from, to] = [param("from") || dayOf(view.time - 29 * DAY), param("to") || dayOf(view.time)];
+/** @type {(by: string, from: string, to: string) => Promise<undefined>} */
+async function renew(by, from, to) {
   const [since, end] = [new Date(`${from}T00:00`), new Date(`${to}T24:00`)];
   const until = view.at && view.time < end.getTime() ? view.at : { time: end.toISOString() };
   const price = param("price") ? Number(param("price")) : undefined;
@@ -46,6 +45,16 @@ export async function report() {
   if (key !== last.key || Date.now() - last.madeAt > FRESH_FOR_MS) {
     last = { key, madeAt: Date.now(), rows: (await ask({ consumption })).consumption ?? [] };
   }
+}
+
+/** @returns {Promise<import("../routes.js").Page>} */
+export async function report() {
+  const by = /** @type {const} */ (["department", "user", "pool"]).find((own) => own === param("by")) ?? "project";
+  const [from, to] = [param("from") || dayOf(view.time - 29 * DAY), param("to") || dayOf(view.time)];
+  const trouble = await renew(by, from, to).catch((error) => {
+    last = { key: "", madeAt: 0, rows: [] };
+    return problem(error);
+  });
   const most = Math.max(...last.rows.map((own) => own.gpuHours));
   const bar = (/** @type {Bus.Consumption} */ own) => {
     const parts = Object.entries({ within: own.gpuHoursWithinQuota, over: own.gpuHoursOverQuota });
@@ -67,7 +76,7 @@ export async function report() {
   const rows = table({
     what: "consumption",
     rows: last.rows,
-    none: "Nothing was held or waited for in this period.",
+    none: trouble ? "There is no report." : "Nothing was held or waited for in this period.",
     filters: [
       filter("by", "Group by", "By project", ["department", "user", "pool"]),
       setting("from", "From", "date", from),
@@ -97,6 +106,7 @@ export async function report() {
   });
   return {
     body: [
+      h("div", null, trouble),
       rows,
       h(
         "p.quiet",

@@ -5,7 +5,7 @@ import { h } from "../dom.js";
 import { commandLine, counted, readPairs, sentence } from "../format.js";
 import { go, param, reload, workloadLink } from "../location.js";
 import { card, empty, problem } from "../parts/basics.js";
-import { complain, field, tellNotes } from "../parts/dialog.js";
+import { complain, Filled, field, tellNotes } from "../parts/dialog.js";
 import { list, may, placeOfProject, pools, projects, scopeText, view } from "../view.js";
 
 /** @import {Child} from "../dom.js" */
@@ -62,6 +62,9 @@ let pause = 0;
 /** Of a workload that is being copied: all that the form has no field for goes along. @type {Bus.SubmitWorkload} */
 let original = {};
 
+/** Its variables whose values only its creator is shown. @type {string[]} */
+let hidden = [];
+
 /** @type {(spec: any, path: string) => any} */
 const at = (spec, path) => path.split(".").reduce((own, name) => own?.[name], spec);
 
@@ -97,13 +100,17 @@ function specOf(kind, isLocked) {
 }
 
 async function start() {
-  [address, original] = [location.search, {}];
+  [address, original, hidden] = [location.search, {}, []];
   typed = Object.fromEntries(["project", "name", "command"].filter(param).map((name) => [name, param(name)]));
   if (param("command")) typed["compute.gpuDevicesRequest"] = "1";
   if (!param("like")) return;
   const [own] = (await list("workload", { project: param("project"), name: param("like") })).workloads ?? [];
-  // Only its creator is shown its variables' values.
-  const spec = { ...own.spec, environmentVariables: own.spec?.environmentVariables?.filter((one) => !one.sealed) };
+  const variables = own.spec?.environmentVariables;
+  hidden = (variables ?? []).filter((one) => one.sealed).map((one) => one.name ?? "");
+  const spec = {
+    ...own.spec,
+    environmentVariables: variables?.map((one) => (one.sealed ? { name: one.name, value: "" } : one)),
+  };
   original = { spec, masterSpec: own.masterSpec ?? undefined, leaderSpec: own.leaderSpec ?? undefined };
   Object.assign(typed, { kind: own.kind, name: `${own.name}-copy` });
 }
@@ -182,13 +189,13 @@ export async function submit() {
     (policy?.settings ?? []).filter((own) => own.field === path && !own.section);
   const isLocked = (/** @type {string} */ path) =>
     rulesOf(path).some((own) => own.rule === "canEdit" && own.value === false);
-  /** @type {(name: string) => Bus.Action} */
-  const action = (name) => ({
-    submitWorkload: { ...original, kind, project, name, template, spec: specOf(kind, isLocked) },
-  });
+  /** @type {(chosen: {name: string, kind: string, project: string, template: string}) => Bus.Action} */
+  const action = (chosen) => ({ submitWorkload: { ...original, ...chosen, spec: specOf(chosen.kind, isLocked) } });
 
   const isBlank = !(typed.command || typed.image || template || original.spec || at(policy?.defaults, "image"));
-  const tried = async () => (await ask({ dryRun: { actions: [action(typed.name || "unnamed")] } })).previews?.[0];
+  const tried = async () =>
+    (await ask({ dryRun: { actions: [action({ name: typed.name || "unnamed", kind, project, template })] } }))
+      .previews?.[0];
   const [preview, trouble] = isBlank
     ? []
     : await tried().then(
@@ -241,9 +248,12 @@ export async function submit() {
   /** @param {SubmitEvent} event */
   const onsubmit = async (event) => {
     event.preventDefault();
+    // The form may be ahead of this load.
+    const { text } = new Filled(/** @type {HTMLFormElement} */ (event.target));
+    const chosen = { name: text("name"), kind: text("kind"), project: text("project"), template: text("template") };
     try {
-      tellNotes(await send(action(typed.name)));
-      go(workloadLink(project, typed.name));
+      tellNotes(await send(action(chosen)));
+      go(workloadLink(chosen.project, chosen.name));
       address = null;
     } catch (error) {
       complain(error);
@@ -260,7 +270,17 @@ export async function submit() {
     : trouble
       ? problem(trouble)
       : h("p.quiet", null, "Give an image, a command or a template to see where it would run.");
-  const side = card("Placement", h("div", { role: "status" }, foreseen), h("button.primary", null, "Submit"));
+  const side = card(
+    "Placement",
+    h(
+      "div",
+      { role: "status" },
+      foreseen,
+      hidden.length > 0 &&
+        h("p.callout", null, `Only the original's creator sees the values of ${hidden.join(", ")}. Fill them in.`),
+    ),
+    h("button.primary", null, "Submit"),
+  );
   return {
     body: h(
       "form.submit",

@@ -179,7 +179,9 @@ export async function workload(project, name) {
     list("workload", { project, name }).catch(unlessMissing),
     ask({ history: story }),
   ]);
-  const entries = history.filter((entry) => !own || entry.entityId === own.id || own.members);
+  const entries = history.filter(
+    (entry) => !own || entry.entityId === own.id || (own.members && entry.time >= own.submittedAt),
+  );
   const marks = entries.map(({ position, message, type }) => ({ position, message, isBad: TROUBLE.test(type) }));
   if (!own) {
     const when = entries.length

@@ -1,7 +1,7 @@
 // The time slider. It runs over the log's positions, so that quiet nights take no room and every change can be reached.
 
 import { ask, askAccount } from "../bus.js";
-import { h, withValue } from "../dom.js";
+import { h, whenSettled, withValue } from "../dom.js";
 import { clock, duration, number } from "../format.js";
 import { adjust, param } from "../location.js";
 import { view } from "../view.js";
@@ -39,12 +39,11 @@ export function step(way) {
 
 /** @type {(local: string) => Promise<void>} */
 async function goToTime(local) {
-  // A year is typed digit by digit.
   if (!(new Date(local).getFullYear() >= 1970)) return;
   // The field has whole seconds, and stands for the end of one.
   const at = { time: new Date(new Date(local).getTime() + 999).toISOString() };
-  const [last] = (await askAccount({ history: { until: at, newestFirst: true, limit: 1 } })).history ?? [];
-  goTo(last?.position ?? 1);
+  const { position = 1 } = await askAccount({ list: { type: "cluster", at } });
+  goTo(position);
 }
 
 /** @type {(entries: Bus.HistoryEntry[]) => Child} */
@@ -64,8 +63,8 @@ function caption(entries) {
   );
 }
 
-/** @type {(pageMarks: Mark[], entries: Bus.HistoryEntry[]) => Described} */
-export function slider(pageMarks, entries) {
+/** @type {(pageMarks: Mark[], entries: Bus.HistoryEntry[], isCurrent: boolean) => Described} */
+export function slider(pageMarks, entries, isCurrent) {
   marks = pageMarks;
   const along = (/** @type {number} */ position) => `${(100 * (position - 1)) / Math.max(view.head - 1, 1)}%`;
   const ticks = marks.map((mark) =>
@@ -92,15 +91,16 @@ export function slider(pageMarks, entries) {
   const time = h("input", {
     type: "datetime-local",
     step: 1,
+    max: "9999-12-31T23:59:59",
     "aria-label": "Go to a time",
     // While it is being typed in, the moment that it leads to must not be written over it.
     value: document.activeElement?.matches("[type=datetime-local]") ? lastTime : clock(view.time).replace(" ", "T"),
-    onchange: withValue((own) => goToTime(own).catch(complain)),
+    ...whenSettled((own) => goToTime(own).catch(complain)),
   });
   lastTime = time.props.value;
   const now = view.at
     ? h("button.primary", { onclick: () => goTo(view.head), title: "Back to now (n)" }, "Back to now")
-    : h("span.live", null, "Live");
+    : h("span.live", { class: !isCurrent && "stalled" }, isCurrent ? "Live" : "Not live");
   const controls = [
     stepper(-1, "‹", "Earlier change", "["),
     h(".track", null, range, h(".marks", null, ticks)),

@@ -1,12 +1,21 @@
 //! How much of the node, of each GPU and of each pod's share is used.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Instant,
+};
 
 use allot_bus_schemas::{GpuSample, GpuShare, Measure, NodeSample, PodSample};
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
 
 use super::{Node, Run};
-use crate::{gpus::messages::Measured, lock, pods::tree::Table, reconcile::RunKey};
+use crate::{
+    gpus::messages::Measured,
+    lock,
+    pods::{folder::State, tree::Table},
+    reconcile::RunKey,
+};
 
 type Values = BTreeMap<i32, f64>;
 
@@ -15,6 +24,8 @@ type Values = BTreeMap<i32, f64>;
 pub struct Earlier {
     cpu_seconds: BTreeMap<Option<RunKey>, (Instant, f64)>,
     idle_since: BTreeMap<(Option<RunKey>, String), Instant>,
+    /// The processes that are of none of these runs, and so need not be read again.
+    strangers: (Vec<RunKey>, HashSet<i32>),
 }
 
 struct Sampling {
@@ -36,10 +47,8 @@ impl Node {
 
 impl Sampling {
     fn finish(mut self, runs: &BTreeMap<RunKey, Arc<Run>>, is_simulated: bool) -> (NodeSample, Earlier) {
-        let (devices, mut table) = (std::mem::take(&mut self.devices), None);
-        let pod =
-            |(key, run): (&RunKey, &Arc<Run>)| self.pod(*key, run, table.get_or_insert_with(Table::read), &devices);
-        let pods: Vec<_> = runs.iter().filter_map(pod).collect();
+        let devices = std::mem::take(&mut self.devices);
+        let pods = self.pods(runs, &devices);
         let gpus = devices.iter().map(|device| self.whole_gpu(None, device)).collect();
         // A simulated node is not the machine, and has nothing but its pods.
         let of_pods = |metric: Measure| pods.iter().filter_map(|pod| pod.values.get(&metric.into())).sum();
@@ -62,8 +71,23 @@ impl Sampling {
         host_values(busy.and_then(|ms| self.cores(None, ms as f64 / 1000.0)), memory.map(|bytes| bytes as f64))
     }
 
-    fn pod(&mut self, key: RunKey, run: &Run, table: &mut Table, devices: &[Measured]) -> Option<PodSample> {
-        let state = Some(run.folder.state()).filter(|state| state.started)?;
+    fn pods(&mut self, runs: &BTreeMap<RunKey, Arc<Run>>, devices: &[Measured]) -> Vec<PodSample> {
+        let states = runs.iter().map(|(key, run)| (*key, run, run.folder.state()));
+        let started: Vec<_> = states.filter(|(.., state)| state.started).collect();
+        if started.is_empty() {
+            return Vec::new();
+        }
+        let (keys, (known_for, known)): (Vec<_>, _) =
+            (started.iter().map(|own| own.0).collect(), std::mem::take(&mut self.last.strangers));
+        let mut strangers = if known_for == keys { known } else { HashSet::new() };
+        let mut table = Table::read(&mut strangers);
+        let pods = started.iter().map(|(key, run, state)| self.pod((*key, run, state), &mut table, devices)).collect();
+        strangers.extend(table.rest());
+        self.next.strangers = (keys, strangers);
+        pods
+    }
+
+    fn pod(&mut self, (key, run, state): (RunKey, &Run, &State), table: &mut Table, devices: &[Measured]) -> PodSample {
         let tally = match run.launch.engine {
             Some(_) => table.tally(state.container_pid, true),
             None => table.tally(state.shepherd, false),
@@ -75,7 +99,7 @@ impl Sampling {
             let device = devices.iter().find(|device| device.uuid == share.uuid)?;
             Some(if share.request_bytes == 0 { self.whole_gpu(Some(key), device) } else { self.fraction(key, device) })
         };
-        Some(PodSample { run: Some(key.1), values, gpus: run.launch.assignment.gpus.iter().filter_map(gpu).collect() })
+        PodSample { run: Some(key.1), values, gpus: run.launch.assignment.gpus.iter().filter_map(gpu).collect() }
     }
 
     /// `None` the first time.

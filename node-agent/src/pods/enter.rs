@@ -21,6 +21,7 @@ use allot_bus_schemas::PosixUser;
 use anyhow::Context;
 use nix::{
     sched::{CloneFlags, setns},
+    sys::signal::{SigHandler, Signal, signal},
     unistd::{Pid, setpgid, setsid},
 };
 use prost::Message;
@@ -125,6 +126,7 @@ fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
         std::env::set_current_dir(&spec.working_dir).with_context(attempt)?;
     }
 
+    heed_all_signals();
     let (program, arguments) = entry.command.split_first().context("there is nothing to run")?;
     let mut command = Command::new(program);
     command.args(arguments).env_clear().env("PATH", crate::PATH).envs(home.map(|home| ("HOME", home)));
@@ -139,6 +141,15 @@ fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
         command.stderr(output()?);
     }
     Err(command.exec()).with_context(|| format!("cannot start {program:?}"))
+}
+
+/// An agent under `nohup`, or in a script's background, ignores some, and its pods would inherit that.
+#[allow(unsafe_code, reason = "no safe call sets a signal's default action")]
+fn heed_all_signals() {
+    for own in Signal::iterator() {
+        // SAFETY: no handler is installed, and the one that is replaced is not looked at.
+        unsafe { signal(own, SigHandler::SigDfl) }.ok();
+    }
 }
 
 fn own_folder(folder: &Folder, launch: &Launch, name: &str) -> anyhow::Result<PathBuf> {

@@ -1,6 +1,9 @@
 //! Finding, measuring and signalling all the processes of one run.
 
-use std::{collections::HashMap, fs};
+use std::{
+    collections::{HashMap, HashSet},
+    fs,
+};
 
 use nix::{
     sys::signal::{Signal, kill, killpg},
@@ -30,8 +33,16 @@ pub struct Tally {
 }
 
 impl Table {
-    pub fn read() -> Self {
-        Self::of(all_processes())
+    /// It leaves out the processes in `skipped`, and drops from that those that have ended.
+    pub fn read(skipped: &mut HashSet<i32>) -> Self {
+        let (still, others): (Vec<_>, Vec<_>) = all_pids().partition(|pid| skipped.contains(pid));
+        *skipped = still.into_iter().collect();
+        Self::of(others.into_iter().filter_map(Process::read))
+    }
+
+    /// Those that no tally has found beneath its root.
+    pub fn rest(self) -> impl Iterator<Item = i32> {
+        self.0.into_values().flatten().map(|process| process.pid.as_raw())
     }
 
     fn of(processes: impl IntoIterator<Item = Process>) -> Self {
@@ -93,13 +104,12 @@ pub fn is_beneath(pid: Pid, ancestor: Pid) -> bool {
     std::iter::successors(parent(&pid), parent).any(|above| above == ancestor)
 }
 
-fn all_processes() -> impl Iterator<Item = Process> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    entries.filter_map(|entry| Process::read(entry.file_name().to_str()?.parse().ok()?))
+fn all_pids() -> impl Iterator<Item = i32> {
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 fn with_descendants(is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
-    let (found, others): (Vec<_>, Vec<_>) = all_processes().partition(is_root);
+    let (found, others): (Vec<_>, Vec<_>) = all_pids().filter_map(Process::read).partition(is_root);
     Table::of(others).add_descendants(found)
 }
 

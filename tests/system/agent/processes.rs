@@ -179,3 +179,20 @@ fn each_gang_in_an_nvlink_domain_has_an_imex_channel_of_its_own_on_all_its_nodes
         assert_eq!(channels("third"), ["channel1 on a", "channel1 on b"]);
     });
 }
+
+#[test]
+fn a_pod_heeds_the_signals_that_its_agent_was_told_to_ignore() {
+    on_a_machine(&[], |machine| {
+        machine.enroll("n");
+        let inner = machine.agent_command("n", "--host-processes --exclude-gpus all");
+        let mut command = std::process::Command::new("sh");
+        command
+            .args(["-c", "trap '' HUP QUIT USR1; exec \"$@\"", "sh"])
+            .arg(inner.get_program())
+            .args(inner.get_args());
+        command.current_dir(machine.path(""));
+        let _agent = machine.start_agent("n", command);
+        let ignored = machine.complete("w", "grep SigIgn /proc/$$/status");
+        assert_eq!(u64::from_str_radix(ignored.split('\t').nth(1).unwrap(), 16).unwrap() & 0x7fff_ffff, 0);
+    });
+}

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::{Api, id, start};
 use crate::system::{
     cluster::{Background, run_with_input, signal, text, wait_for, wait_until},
+    receivers::Receiver,
     tools::all_work,
 };
 
@@ -46,6 +47,7 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
     for (name, gpus) in [("fits", 3), ("waits", 4), ("too", 4)] {
         api.submit("trainings", name, json!({"image": "t:1", "compute": {"gpuDevicesRequest": gpus}}));
     }
+    cluster.ask(&format!("channel set hook --webhook {}", Receiver::http().url));
     let robot = cluster.ask("service-account create prometheus");
     cluster.grant("--service-account prometheus", "auditor", "account");
     let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy");

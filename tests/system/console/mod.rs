@@ -2,6 +2,7 @@
 
 mod administering;
 mod guards;
+mod slips;
 mod types;
 mod working;
 

@@ -126,9 +126,8 @@ fn a_list_keeps_its_filters_in_the_address_and_exports_what_matches_as_text() {
     browser.wait_until("document.querySelector('[aria-sort]')");
     browser.press(MAIN, "Next");
     browser.wait_for_text("51–62 of 62");
-    let address = browser.evaluate("location.href").unwrap();
-    assert!(address.as_str().unwrap().ends_with("/workloads?phase=Pending&sort=Name&page=2"), "{address}");
-    browser.open(address.as_str().unwrap());
+    browser.wait_until("location.search == '?phase=Pending&sort=Name&page=2'");
+    browser.open(browser.evaluate("location.href").unwrap().as_str().unwrap());
     browser.wait_until("document.querySelector('tbody a').textContent == 'job-59'");
     browser.fill("[name=q]", "job-1");
     browser.wait_until("document.querySelectorAll('tbody tr').length == 10");
@@ -156,7 +155,7 @@ fn a_researcher_sees_only_their_own_and_no_control_that_would_be_refused() {
     let Some((cluster, browser)) = start("--nodes 1 --hollow") else { return };
     cluster.ask("project create theirs");
     cluster.ask("training submit unlisted-name -p theirs -g 1 -- true");
-    cluster.ask("training submit admins -- true");
+    cluster.ask("training submit admins -e TOKEN=unlisted-name -- true");
     cluster.apply("{kind: Settings, restrictToCreator: true}");
     cluster.user("researcher", "ai-practitioner", "project/default").ask("training submit own -- true");
     browser.open(&format!("{}/workloads?phase=Running", cluster.url()));
@@ -167,6 +166,8 @@ fn a_researcher_sees_only_their_own_and_no_control_that_would_be_refused() {
     browser.open(&format!("{}/workloads/default/admins", cluster.url()));
     browser.wait_for_text("Timeline");
     assert_eq!(controls(&browser), ["Copy and edit"]);
+    browser.press(MAIN, "Copy and edit");
+    browser.wait_for_text("creator sees the values of TOKEN");
 
     let pages: Vec<String> = serde_json::from_value(
         browser.evaluate("[...document.querySelectorAll('aside nav a')].map(own => own.text)").unwrap(),
