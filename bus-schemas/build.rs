@@ -82,6 +82,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for enumeration in pool.all_enums().filter(|e| e.package_name() == "allot.v1") {
         list_words(&pool, &enumeration, &mut words)?;
     }
+    list_log_versions(&pool, &mut words)?;
     fs::write(out.join("words.rs"), words)?;
     let spec = pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
     fs::write(out.join("fields.rs"), list_fields(&pool, &spec))?;
@@ -176,6 +177,22 @@ fn list_words(pool: &DescriptorPool, enumeration: &EnumDescriptor, words: &mut S
     }
     writeln!(words, "]; }}")?;
     Ok(())
+}
+
+fn list_log_versions(pool: &DescriptorPool, code: &mut String) -> Result<(), Box<dyn Error>> {
+    writeln!(code, "impl change::Kind {{\n/// The oldest version of a log that may hold it.")?;
+    writeln!(code, "pub fn since_log_version(&self) -> u32 {{ match self {{")?;
+    for field in pool.all_messages().flat_map(|message| message.fields().collect::<Vec<_>>()) {
+        let since = option(pool, &field.options(), "since_log_version").and_then(|own| own.as_u32());
+        if field.parent_message().full_name() == "allot.v1.Change" {
+            writeln!(code, "Self::{}(_) => {},", heck::AsUpperCamelCase(field.name()), since.unwrap_or(1))?;
+        } else if since.is_some() {
+            return Err(
+                format!("{} is no kind of event, so it cannot have since_log_version", field.full_name()).into()
+            );
+        }
+    }
+    Ok(writeln!(code, "}} }} }}")?)
 }
 
 /// As an expression of the type `&[fields::Field]`.

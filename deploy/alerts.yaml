@@ -14,6 +14,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No control service writes the log, so nothing is submitted or scheduled. Running work goes on.
+      - alert: AllotLogIsFull
+        expr: max(allot_log_full) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The bus has no room for the log, so every command is refused. Running work goes on. Make room on its disk.
       - alert: AllotCommitsAreSlow
         expr: histogram_quantile(0.99, sum by (le) (rate(allot_commit_seconds_bucket[5m]))) > 0.5
         for: 10m

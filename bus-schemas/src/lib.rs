@@ -26,8 +26,11 @@ mod generated {
     include!(concat!(env!("OUT_DIR"), "/words.rs"));
 }
 
-/// The newest commit format that this code reads, and the one it writes.
+/// The newest version of the log that this code knows. A new log has it, and an older one keeps its own until it is raised.
 pub const LOG_VERSION: u32 = 1;
+
+/// Of Allot.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// The name of the first cluster, department and node pool, and what an empty name in their place means.
 pub const DEFAULT: &str = "default";

@@ -53,6 +53,10 @@ impl Refusal {
         Self::new(ErrorCode::Unavailable, message)
     }
 
+    pub fn no_space(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::NoSpace, message)
+    }
+
     /// Says which field is at fault. Called again, it puts the outer field in front.
     #[must_use]
     pub fn within(mut self, field: &str) -> Self {

@@ -50,7 +50,7 @@ pub enum Noun {
     Demo,
     /// Run a whole cluster on this machine
     Up(up::Up),
-    /// Show the cluster's components, and the log's position
+    /// Show the cluster's components and their versions, and the log's position
     Status,
     /// Open the web console, by a link that signs one browser in
     Console(crate::console::Console),
@@ -181,6 +181,13 @@ pub enum Noun {
     Diff(history::Diff),
     /// Rebuild the state from the first commit, checking the hash chain
     Replay(history::Replay),
+    /// Copy the log and its uploads into a folder while the cluster runs, or check such a folder
+    Backup(crate::backup::Backup),
+    /// Fill an empty log from a backup
+    Restore(crate::backup::Restore),
+    /// Let the log take newer kinds of event, once every service is upgraded
+    #[command(subcommand)]
+    LogVersion(crate::log_version::Verb),
     /// Run the scheduler on a scenario, or rerun this cluster's history under other rules
     Simulate(simulate::Simulate),
     /// Print the script by which a shell completes commands and flags

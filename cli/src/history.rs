@@ -4,7 +4,7 @@ use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::PathBuf, process:
 
 use allot_bus_schemas::{
     self as schemas, AuditAction, AuditResult, Difference, DifferenceKind, EntityType, FieldDifference, HistoryEntry,
-    Moment, ReplayResult, Word, question::Kind,
+    LogHead, Moment, ReplayResult, Word, question::Kind,
 };
 use anyhow::Context;
 use clap::Args;
@@ -257,11 +257,18 @@ pub struct Replay {
     /// Stop at this position or time [default: the log's end]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     to: Option<Moment>,
+    /// Fail unless the log has this commit, as an earlier replay or backup printed it
+    #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
+    head: Option<LogHead>,
 }
 
 impl Replay {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
-        let result = session.ask(Kind::Replay(schemas::Replay { to: self.to })).await?.replay.unwrap_or_default();
+        let result = session
+            .ask(Kind::Replay(schemas::Replay { to: self.to, head: self.head }))
+            .await?
+            .replay
+            .unwrap_or_default();
         let labels = ["Position", "State digest", "Matches live", "Commit hash"];
         output.one(&result, || output::facts(labels.into_iter().zip(result.rows().into_iter().flatten())))?;
         if !result.matches_live && output.is_table() {

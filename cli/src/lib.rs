@@ -7,6 +7,7 @@ mod agent;
 mod apply;
 mod arguments;
 mod assets;
+mod backup;
 mod bus;
 mod clusters;
 mod console;
@@ -16,6 +17,7 @@ mod exit;
 mod history;
 mod import;
 mod join;
+mod log_version;
 mod moments;
 mod nodes;
 mod objects;
@@ -152,6 +154,9 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Report(report) => report.run(session, output).await?,
         Noun::Channel(verb) => verb.run(session, output).await?,
         Noun::Diff(diff) => diff.run(session, output).await?,
+        Noun::Backup(backup) => backup.run(output).await?,
+        Noun::Restore(restore) => restore.run(output).await?,
+        Noun::LogVersion(verb) => verb.run(session, output).await?,
         Noun::Simulate(simulate) => simulate.run(session, output).await?,
         Noun::Bus(verb) => verb.run(session, output).await?,
         Noun::Service(_) => anyhow::bail!("a service makes its own runtime"),

@@ -1,9 +1,11 @@
 //! Positions and times as people type them.
 
-use allot_bus_schemas::{Moment, moment::Kind, units};
+use allot_bus_schemas::{LogHead, Moment, moment::Kind, units};
+use allot_projections::log::Witness;
 use chrono::{Local, NaiveDate, NaiveDateTime, NaiveTime};
 
 pub const VALUE_NAME: &str = "POSITION|TIME";
+pub const HEAD_NAME: &str = "POSITION:HASH";
 
 /// A date or a time without a zone is local, as the tables print them. A date alone is its first moment.
 pub fn parse(text: &str) -> Result<Moment, String> {
@@ -18,6 +20,12 @@ pub fn parse(text: &str) -> Result<Moment, String> {
     time.map(|time| Kind::Time(time).into()).ok_or_else(|| {
         "give a position such as 1200, a time such as 2026-03-01T12:00:00Z, a date such as 2026-03-01, or an age such as 2h".into()
     })
+}
+
+pub fn parse_head(text: &str) -> Result<LogHead, String> {
+    let (position, hash) = text.trim().split_once(':').ok_or("write it as POSITION:HASH")?;
+    let head = LogHead { position: position.parse().unwrap_or(0), commit_hash: hash.to_owned() };
+    Witness::new(&head).map(|_| head).map_err(|refusal| refusal.message)
 }
 
 fn local(text: &str) -> Option<i64> {

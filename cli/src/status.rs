@@ -14,7 +14,11 @@ pub async fn get(session: &Session) -> Result<Status, Refusal> {
 pub async fn run(session: &Session, output: Output) -> anyhow::Result<()> {
     let status = get(session).await?;
     output.one(&status, || {
-        let facts = output::facts([("Position", status.position.into()), ("URL", status.url.as_ref().into())]);
+        let facts = output::facts([
+            ("Position", status.position.into()),
+            ("Log version", status.log_version.into()),
+            ("URL", status.url.as_ref().into()),
+        ]);
         if status.components.is_empty() {
             facts
         } else {
@@ -24,7 +28,7 @@ pub async fn run(session: &Session, output: Output) -> anyhow::Result<()> {
 }
 
 impl Rows for Status {
-    const COLUMNS: &[&str] = &["kind", "name", "cluster", "pid", "leader"];
+    const COLUMNS: &[&str] = &["kind", "name", "cluster", "pid", "leader", "version", "logVersion"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let parts = self.components.iter();
@@ -36,6 +40,8 @@ impl Rows for Status {
                     c.cluster.as_ref().into(),
                     c.pid.into(),
                     c.leader.then_some("yes").into(),
+                    c.version.as_ref().into(),
+                    c.log_version.into(),
                 ]
             })
             .collect()

@@ -5,41 +5,117 @@
 
 use std::time::Duration;
 
-use allot_projections::log::{HASH_HEADER, Log, SUBJECT, hash};
+use allot_bus_schemas::Refusal;
+use allot_projections::{
+    log::{HASH_HEADER, Log, RESTORING_HEADER, STREAM, SUBJECT, hash},
+    no_space,
+};
 use async_nats::jetstream::{context::PublishErrorKind, message::PublishMessage};
 use bytes::Bytes;
 
 const ACK_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_millis(50);
+const RETRY_DELAY_WHEN_FULL: Duration = Duration::from_millis(500);
+
+/// A server that is stopping or starting fails one try in the same ways as a full one.
+const TRIES_THAT_SHOW_FULL: u32 = 2;
 
 /// Another writer has the position, so all that this one has decided since its last commit is void.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Fenced;
 
-/// Keeps trying for as long as the outcome is unknown.
+pub(crate) enum Halt {
+    Fenced,
+    Full(Full),
+}
+
+pub(crate) struct Full {
+    pub refusal: Refusal,
+    /// Unless the bus has refused every try outright, the commit may yet turn out to be in the log.
+    pub may_be_stored: bool,
+}
+
+pub(crate) struct Append<'a> {
+    pub log: &'a Log,
+    pub position: u64,
+    pub commit: &'a Bytes,
+    /// It comes from a backup.
+    pub is_copy: bool,
+}
+
+enum Setback {
+    Refused(Refusal),
+    Unanswered,
+    Other,
+}
+
+/// Keeps trying for as long as the outcome is unknown, or the bus is full.
 pub async fn append(log: &Log, position: u64, commit: &Bytes) -> Result<(), Fenced> {
-    let commit_hash = hex::encode(hash(commit));
-    for tries in 1_u64.. {
-        let message = PublishMessage::build().payload(commit.clone()).header(HASH_HEADER, commit_hash.as_str());
+    loop {
+        match (Append { log, position, commit, is_copy: false }).run(false).await {
+            Ok(()) => return Ok(()),
+            Err(Halt::Fenced) => return Err(Fenced),
+            Err(Halt::Full(_)) => tokio::time::sleep(RETRY_DELAY_WHEN_FULL).await,
+        }
+    }
+}
+
+impl Append<'_> {
+    /// Keeps trying until the commit is stored, another has its place, or the bus is found to be full.
+    pub async fn run(&self, warns: bool) -> Result<(), Halt> {
+        let (mut may_be_stored, mut signs_of_full) = (false, 0);
+        for tries in 1_u64.. {
+            let Some((setback, problem)) = self.try_once().await.map_err(|Fenced| Halt::Fenced)? else { break };
+            if warns && tries.is_power_of_two() {
+                tracing::warn!("cannot store commit {} yet: {problem}", self.position);
+            }
+            may_be_stored |= !matches!(setback, Setback::Refused(_));
+            let sign = match setback {
+                Setback::Refused(refusal) => self.replicas().await.map(|replicas| (refusal, replicas)),
+                // Replicas are silent too while they choose a leader, or lack a majority.
+                Setback::Unanswered => {
+                    self.replicas().await.filter(|own| *own == 1).map(|own| (no_space::in_silence(), own))
+                }
+                Setback::Other => None,
+            };
+            signs_of_full = if sign.is_some() { signs_of_full + 1 } else { 0 };
+            if let Some((refusal, replicas)) = sign.filter(|_| signs_of_full >= TRIES_THAT_SHOW_FULL) {
+                // The other replicas may have stored what the leader could not.
+                return Err(Halt::Full(Full { refusal, may_be_stored: may_be_stored || replicas > 1 }));
+            }
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
+        Ok(())
+    }
+
+    /// Nothing, if the commit is stored.
+    async fn try_once(&self) -> Result<Option<(Setback, String)>, Fenced> {
+        let Self { log, position, commit, is_copy } = *self;
+        let message = PublishMessage::build().payload(commit.clone()).header(HASH_HEADER, hex::encode(hash(commit)));
+        let message = if is_copy { message.header(RESTORING_HEADER, "true") } else { message };
         let publish =
             async { log.jetstream.send_publish(SUBJECT, message.expected_last_sequence(position - 1)).await?.await };
-        let problem = match tokio::time::timeout(ACK_TIMEOUT, publish).await {
-            Ok(Ok(_)) => break,
+        Ok(match tokio::time::timeout(ACK_TIMEOUT, publish).await {
+            Ok(Ok(_)) => None,
             // An earlier try of ours may be what took the position.
             Ok(Err(error)) if error.kind() == PublishErrorKind::WrongLastSequence => {
                 match log.commit_at(position).await {
-                    Ok(stored) if stored.as_ref() == Some(commit) => break,
+                    Ok(stored) if stored.as_ref() == Some(commit) => None,
                     Ok(_) => return Err(Fenced),
-                    Err(refusal) => refusal.message,
+                    Err(refusal) => Some((Setback::Other, refusal.message)),
                 }
             }
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "no acknowledgement came".to_owned(),
-        };
-        if tries.is_power_of_two() {
-            tracing::warn!("cannot store commit {position} yet, and will keep trying: {problem}");
-        }
-        tokio::time::sleep(RETRY_DELAY).await;
+            Ok(Err(error)) if error.kind() != PublishErrorKind::TimedOut => {
+                Some((no_space::in_answer(&error).map_or(Setback::Other, Setback::Refused), error.to_string()))
+            }
+            _ => Some((Setback::Unanswered, "no acknowledgement came".to_owned())),
+        })
     }
-    Ok(())
+
+    /// Of the stream, if that answers and still ends just before this commit.
+    async fn replicas(&self) -> Option<usize> {
+        let stream = self.log.jetstream.get_stream(STREAM).await.ok()?;
+        let info = stream.cached_info();
+        (info.state.last_sequence + 1 == self.position).then_some(info.config.num_replicas.max(1))
+    }
 }

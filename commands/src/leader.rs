@@ -8,7 +8,7 @@ use std::{
 
 use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
 use allot_domain::State;
-use allot_projections::{bus::Bus, log::Log, past::Past, wall_clock};
+use allot_projections::{bus::Bus, log::Log, past::Past, presence::Roster, wall_clock};
 use anyhow::Context;
 use tokio::{
     sync::watch,
@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    append::{Fenced, append},
+    append::{Append, Halt},
     callers::{self, Queue, Recipient, SharedWatch, Waiting},
     credentials::Keys,
     door::Door,
@@ -39,35 +39,38 @@ pub struct Leader<'a> {
     pub keys: Arc<Keys>,
     pub meters: &'a Arc<Meters>,
     pub past: Arc<Past>,
+    pub roster: &'a Roster,
     pub writer: Writer,
     /// Becomes true when the service is asked to stop.
     pub stopping: watch::Receiver<bool>,
 }
 
 impl Leader<'_> {
-    /// Returns when the term is over. `on_elected` is called once its first commit is stored.
-    pub async fn lead(mut self, lease: &mut Lease, on_elected: impl FnOnce()) -> anyhow::Result<()> {
+    /// Returns when the term is over. The writer has taken over from `state`, and `on_elected` is called once its first commit is stored.
+    pub async fn lead(mut self, state: State, lease: &mut Lease, on_elected: impl FnOnce()) -> anyhow::Result<()> {
         let agents = SharedWatch::new();
         let last_renewed = watch::Sender::new(Instant::now());
         tokio::select! {
             () = keep_lease(lease, &last_renewed, &agents) => Ok(()),
-            ended = self.serve(&agents, last_renewed.subscribe(), on_elected) => ended,
+            ended = self.serve(state, &agents, last_renewed.subscribe(), on_elected) => ended,
         }
     }
 
     async fn serve(
         &mut self,
+        state: State,
         agents: &SharedWatch,
         last_renewed: watch::Receiver<Instant>,
         on_elected: impl FnOnce(),
     ) -> anyhow::Result<()> {
         let mut first = self.writer.step(wall_clock(), || None);
-        if self.store(&mut first).await.is_err() {
-            return Ok(());
-        }
-        on_elected();
-        let committed =
-            watch::Sender::new(self.writer.committed_state().cloned().context("the first commit is incomplete")?);
+        let (full, state) = match self.store(&mut first).await {
+            Ok(()) => (None, self.writer.committed_state().cloned().context("the first commit is incomplete")?),
+            // Heartbeats and renewals need no commit, and callers must be told why their commands are not taken.
+            Err(Halt::Full(full)) => (Some(full), state),
+            Err(Halt::Fenced) => return Ok(()),
+        };
+        let committed = watch::Sender::new(state);
         let (enqueue, mut queue) = Queue::new();
         let public = &self.bus.public;
         let mut subscriptions = JoinSet::new();
@@ -79,6 +82,12 @@ impl Leader<'_> {
             (self.log.clone(), self.past.clone(), self.keys.sealing.clone(), self.meters.clone());
         subscriptions.spawn(Notifier { log, past, sealer, meters, state: committed.subscribe() }.run());
         subscriptions.spawn(Door::new(self.keys.clone(), committed.subscribe(), enqueue).serve(public.clone()));
+        if let Some(full) = full
+            && self.ride_out(full, (first, Vec::new()), &committed, (None, &mut queue)).await?.is_err()
+        {
+            return Ok(());
+        }
+        on_elected();
 
         let mut housekeeping_at = Instant::now();
         let mut own: VecDeque<Action> = VecDeque::new();
@@ -106,6 +115,7 @@ impl Leader<'_> {
                 own = chores(&committed.borrow(), agents, last_renewed.borrow().elapsed() < OUTAGE);
             }
 
+            self.writer.known_versions = self.roster.known_versions();
             let (mut recipients, began) = (Vec::<Option<Recipient>>::new(), Instant::now());
             let mut step = self.writer.step(wall_clock(), || {
                 if let Some(action) = own.pop_front() {
@@ -120,8 +130,19 @@ impl Leader<'_> {
                 continue;
             }
             let decided = Instant::now();
-            if self.store(&mut step).await.is_err() {
-                return Ok(());
+            match self.store(&mut step).await {
+                Ok(()) => {}
+                Err(Halt::Fenced) => return Ok(()),
+                Err(Halt::Full(full)) => {
+                    let waiting = (first_waiting.take(), &mut queue);
+                    if self.ride_out(full, (step, recipients), &committed, waiting).await?.is_err() {
+                        return Ok(());
+                    }
+                    // An agent that started meanwhile could not report its node, and so has sent no heartbeat.
+                    agents.with(|watch, now| watch.restart_clocks(now));
+                    own.clear();
+                    continue;
+                }
             }
             drop(step.placements);
             self.meters.waiting_commands.store(queue.len(), Relaxed);
@@ -143,13 +164,13 @@ impl Leader<'_> {
     }
 
     /// Without a commit, the replies rest on a state that a newer writer may have overtaken, so that is ruled out.
-    async fn store(&self, step: &mut Step) -> Result<(), Fenced> {
+    async fn store(&self, step: &mut Step) -> Result<(), Halt> {
         let position = self.writer.position();
         match &step.commit {
-            Some(commit) => append(self.log, position, commit).await,
+            Some(commit) => Append { log: self.log, position, commit, is_copy: false }.run(true).await,
             None => match self.log.head().await {
                 Ok(head) if head == position => Ok(()),
-                Ok(_) => Err(Fenced),
+                Ok(_) => Err(Halt::Fenced),
                 Err(refusal) => {
                     step.replies.fill(refused(Refusal::unavailable(refusal.message)));
                     Ok(())

@@ -16,6 +16,7 @@ use allot_bus_schemas::{
 #[derive(Default)]
 pub struct Meters {
     pub is_leader: AtomicBool,
+    pub is_log_full: AtomicBool,
     pub waiting_commands: AtomicUsize,
     pub passes: Timings,
     pub commits: Timings,
@@ -29,7 +30,7 @@ impl Meters {
     }
 
     pub fn read(&self) -> Vec<Reading> {
-        let is_leader = self.is_leader.load(Relaxed);
+        let (is_leader, is_full) = (self.is_leader.load(Relaxed), self.is_log_full.load(Relaxed));
         let waiting = if is_leader { self.waiting_commands.load(Relaxed) } else { 0 };
         let channels = self.failed_tries().clone().into_iter().filter(|_| is_leader).map(|(id, (name, count))| {
             let labels = [("channel", name.as_str()), ("id", &id.to_string())];
@@ -37,6 +38,12 @@ impl Meters {
         });
         let own = [
             Reading::gauge(LEADER, "Whether it writes the log", &[], u8::from(is_leader).into()),
+            Reading::gauge(
+                "log_full",
+                "Whether it refuses commands for lack of room on the bus",
+                &[],
+                u8::from(is_full).into(),
+            ),
             Reading::gauge("command_queue_depth", "Commands that waited after the last commit", &[], waiting as f64),
             self.passes.read("scheduling_pass_seconds", "Deciding a batch of commands and running the scheduler", &[]),
             self.commits.read("commit_seconds", "Appending a commit, until it is on disk", &[]),

@@ -33,6 +33,11 @@ impl Sealer {
         self.current.public_key()
     }
 
+    /// Of all that it opens with.
+    pub fn public_keys(&self) -> Vec<String> {
+        self.keys().map(XKey::public_key).collect()
+    }
+
     fn keys(&self) -> impl Iterator<Item = &XKey> {
         [&self.current].into_iter().chain(&self.earlier)
     }

@@ -86,10 +86,13 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
     let bus = Bus::connect(&config.bus, &name).await?;
     let log = Log::open(bus.internal.clone()).await?;
     log.ensure().await?;
+    log.refuse_if_half_restored().await?;
     let (sealer, internal) = (keys.sealing.clone(), bus.internal.clone());
     tokio::spawn(async move { sealer.serve(internal).await });
     let component = watch::Sender::new(presence::this_process(ComponentKind::Control, &name));
     tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
+    let roster = Arc::new(presence::Roster::default());
+    tokio::spawn(roster.clone().listen_to_services(bus.internal.clone()));
 
     let meters = Arc::new(Meters::default());
     let read = meters.clone();
@@ -109,7 +112,7 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
             sealer: keys.sealing.clone(),
             salt: &config.clients_account,
         };
-        let writer = Writer::take_over(state, term, wall_clock())?;
+        let writer = Writer::take_over(state.clone(), term, wall_clock())?;
         let past = Arc::new(Past::new(log.clone(), snapshots.clone()));
         let leader = Leader {
             bus: &bus,
@@ -117,6 +120,7 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
             keys: keys.clone(),
             meters: &meters,
             past,
+            roster: &roster,
             writer,
             stopping: stopping.clone(),
         };
@@ -126,9 +130,10 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
             component.send_modify(|own| own.leader = true);
         };
         leading.set(true);
-        leader.lead(&mut lease, on_elected).await?;
+        leader.lead(state, &mut lease, on_elected).await?;
         leading.set(false);
         meters.is_leader.store(false, Relaxed);
+        meters.is_log_full.store(false, Relaxed);
         if *stopping.borrow() {
             return Ok(());
         }
@@ -148,7 +153,12 @@ async fn stand_by(mut state: State, log: &Log, lease: &mut Lease) -> anyhow::Res
                 advance(&mut state, &reader.next().await?, &mut Touched::default())?;
             }
             if lease.claim().await == Standing::Held && log.head().await == Ok(state.head.position) {
-                return Ok(state);
+                // A restore may have begun since this service did.
+                match log.refuse_if_half_restored().await {
+                    Ok(()) => return Ok(state),
+                    Err(refusal) if refusal.is_transient() => {}
+                    Err(refusal) => return Err(refusal.into()),
+                }
             }
         }
         let next_poll = Instant::now() + POLL_EVERY;

@@ -3,14 +3,14 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use allot_bus_schemas::{
-    Actor, ActorType, Command, CommandRefused, Commit, EntityType, Event, LOG_VERSION, Login, Origin, Receipt, Refusal,
-    Reply, WriterElected, action,
+    Actor, ActorType, Command, CommandRefused, EntityType, Event, Login, Origin, Receipt, Refusal, Reply,
+    WriterElected, action,
     change::Kind,
     limits::{COMMAND_MEMORY_MS, KIB},
 };
 use allot_client::trace;
 use allot_domain::{
-    Context, State, Time, Transaction, WorkloadId,
+    Context, KnownVersions, State, Time, Transaction, WorkloadId,
     access::{
         Sender, authenticate, install_administrator,
         sign_in::{self, Denial, Proven, Vouched},
@@ -28,6 +28,7 @@ use tracing::Span;
 
 use crate::{
     Sealer,
+    draft::Draft,
     refusal_rate::{RefusalRate, SignInFailureRate},
 };
 
@@ -94,6 +95,9 @@ pub struct Step {
 }
 
 pub struct Writer {
+    /// The log's version is not raised beyond these.
+    pub known_versions: KnownVersions,
+    name: String,
     engine: Engine,
     epoch: u64,
     /// Events that are applied but did not fit in the last commit, and the time at which they were decided.
@@ -107,23 +111,6 @@ pub struct Writer {
     salt: String,
     /// Something live may still be sealed for an earlier key.
     resealing: bool,
-}
-
-/// The commit being put together.
-#[derive(Default)]
-struct Draft {
-    events: Vec<Event>,
-    receipts: Vec<Receipt>,
-    bytes: usize,
-}
-
-impl Draft {
-    fn add(&mut self, events: impl IntoIterator<Item = Event>) {
-        for event in events {
-            self.bytes += event.encoded_len() + 4;
-            self.events.push(event);
-        }
-    }
 }
 
 impl Writer {
@@ -140,6 +127,8 @@ impl Writer {
         let (engine, backlog, (refusals, sign_in_failures)) =
             (Engine::new(tx.state), tx.events.into(), Default::default());
         Ok(Self {
+            known_versions: KnownVersions::default(),
+            name: term.name.into(),
             engine,
             epoch,
             backlog,
@@ -152,6 +141,28 @@ impl Writer {
             sealer: term.sealer,
             salt: term.salt.into(),
         })
+    }
+
+    /// Undoes a commit that is known not to be stored, by taking over again from the state before it.
+    pub fn take_back(&mut self, before: State, now: Time) -> Result<(), Refusal> {
+        let term = Term { name: &self.name, sealer: self.sealer.clone(), salt: &self.salt, ..Term::default() };
+        let Self { engine, epoch, backlog, time, resealing, .. } = Self::take_over(before, term, now)?;
+        (self.engine, self.epoch, self.backlog, self.time, self.resealing) = (engine, epoch, backlog, time, resealing);
+        Ok(())
+    }
+
+    /// The first answer, if the request is a command that is sent again.
+    pub fn recall(&self, request: &Request) -> Option<Reply> {
+        let Request::Client { login, command: Ok(command), .. } = request else { return None };
+        let (state, command) =
+            (self.engine.state(), Command { id: canonical_id(&command.id).ok()?, ..command.clone() });
+        let actor = authenticate(state, login, self.time).ok()?.actor.id;
+        let reply = state.receipts.recall(login, actor, &command.id, &self.digest(&command), self.time).ok()??;
+        Some(self.with_specs(&command, reply))
+    }
+
+    fn digest(&self, command: &Command) -> [u8; 32] {
+        hash(&[self.salt.as_bytes(), &command.encode_to_vec()].concat())
     }
 
     /// The state as of the last commit that was handed out, unless it is ahead of that.
@@ -206,28 +217,12 @@ impl Writer {
         let forget_before = self.time - COMMAND_MEMORY_MS;
         let busy = replies.iter().any(|reply| reply.refusal.as_ref().is_some_and(Refusal::is_transient));
         let must_forget = busy && self.engine.state().receipts.has_older_than(forget_before);
-        let commit = (draft.bytes > 0 || must_forget).then(|| self.seal(draft, forget_before));
+        let commit = (draft.bytes > 0 || must_forget)
+            .then(|| draft.seal(self.engine.bookkeeping(), self.epoch, self.time, forget_before));
         for reply in replies.iter_mut().filter(|reply| reply.position == 0) {
             reply.position = self.position();
         }
         Step { commit, replies, placements }
-    }
-
-    fn seal(&mut self, draft: Draft, forget_before: Time) -> Bytes {
-        let head = self.engine.state().head;
-        let commit = Commit {
-            min_version: LOG_VERSION,
-            position: head.position + 1,
-            epoch: self.epoch,
-            time: self.time,
-            previous_hash: if head.position == 0 { Vec::new() } else { head.hash.to_vec() },
-            events: draft.events,
-            receipts: draft.receipts,
-            forget_before,
-        };
-        let bytes = Bytes::from(commit.encode_to_vec());
-        self.engine.bookkeeping().seal(&commit, hash(&bytes));
-        bytes
     }
 
     fn reseal(&mut self) {
@@ -325,7 +320,7 @@ impl Writer {
             return reply.unwrap_or_else(|refusal| self.refuse(sender, &command, refusal, draft).0);
         }
 
-        let digest = hash(&[self.salt.as_bytes(), &command.encode_to_vec()].concat());
+        let digest = self.digest(&command);
         let reply = match self.engine.state().receipts.recall(&login, sender.actor.id, &command.id, &digest, self.time)
         {
             Ok(Some(first_answer)) => first_answer,
@@ -356,9 +351,9 @@ impl Writer {
     }
 
     fn execute(&mut self, sender: &Sender, command: &Command, draft: &mut Draft) -> Result<Reply, Refusal> {
-        let (events, results) = self
-            .engine
-            .execute(command, Context { time: self.time, sender: sender.clone(), vault: self.sealer.clone() })?;
+        let (vault, known_versions) = (self.sealer.clone(), self.known_versions.clone());
+        let context = Context { time: self.time, sender: sender.clone(), vault, known_versions };
+        let (events, results) = self.engine.execute(command, context)?;
         draft.add(events);
         Ok(Reply { results, ..Reply::default() })
     }

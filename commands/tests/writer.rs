@@ -254,3 +254,45 @@ fn a_flood_of_failed_sign_ins_costs_one_event_a_minute() {
     });
     assert_eq!(counts.collect::<Vec<_>>(), [vec![1; 20], vec![480, 500, 500], vec![1; 3]].concat());
 }
+
+#[test]
+fn a_commit_that_is_taken_back_leaves_no_trace_and_its_command_can_be_sent_again() {
+    let mut bench = Bench::new();
+    let [stored, lost] = ["stored", "lost"].map(|name| bench.command(json!([{"applyProject": {"name": name}}])));
+    let request =
+        |command: &Command| Request::Client { login: ADMIN.into(), command: Ok(command.clone()), trace_parent: None };
+    let answer = bench.send(ADMIN, &stored);
+    let mut waiting = Some(request(&lost));
+    assert!(bench.writer.step(bench.now, || waiting.take()).commit.is_some());
+    bench.writer.take_back(bench.follower.clone(), bench.now).unwrap();
+    assert_eq!([&stored, &lost].map(|command| bench.writer.recall(&request(command))), [Some(answer), None]);
+    bench.settle();
+    assert_eq!(
+        (bench.follower.projects.len(), digest(&bench.follower)),
+        (2, digest(bench.writer.committed_state().unwrap()))
+    );
+    assert_eq!((bench.send(ADMIN, &lost).refusal, bench.follower.projects.len()), (None, 3));
+}
+
+#[test]
+fn a_commit_has_the_version_of_the_log_and_not_that_of_its_writer() {
+    let mut bench = Bench::new();
+    assert!(bench.commits.iter().all(|commit| commit.min_version == allot_bus_schemas::LOG_VERSION));
+    bench.follower.log_version = 7;
+    let mut writer = Writer::take_over(bench.follower, term("second"), bench.now).unwrap();
+    assert_eq!(Commit::decode(writer.step(bench.now, || None).commit.unwrap()).unwrap().min_version, 7);
+}
+
+#[test]
+fn a_report_from_before_a_restore_is_not_taken_for_the_run_that_now_has_its_ids() {
+    let mut bench = Bench::new();
+    let agent = bench.add_node("n", 1);
+    bench.act(ADMIN, json!([submit("w", "", json!({}))]));
+    let (id, now) = (*bench.follower.workloads.keys().next().unwrap(), bench.now);
+    for (placed_at, is_finished) in [(now - MINUTE, false), (now, true)] {
+        let (run, end) = (json!({"workloadId": id.0, "attempt": 1}), json!({"cause": "exited", "exitCode": 0}));
+        let placed_at = allot_bus_schemas::units::format_time(placed_at);
+        bench.act(&agent, json!([{"reportPod": {"run": run, "started": true, "end": end, "placedAt": placed_at}}]));
+        assert_eq!(bench.follower.workloads[&id].phase().is_finished(), is_finished);
+    }
+}

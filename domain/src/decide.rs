@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Action, ActionResult, Command, DEFAULT, EntityType, Export, LogStarted, Outcome, Refusal,
+    Action, ActionResult, Command, EntityType, Export, Outcome, Refusal,
     action::Kind,
     change,
     limits::{ACTIONS_PER_COMMAND, KIB, OBJECT_BYTES, UNIT_BYTES},
@@ -14,6 +14,7 @@ use crate::{
     NodeId, State, Time, Transaction,
     access::{self, Grants, Sender, keys, logins, provider, roles, rules, settings, subjects},
     assets,
+    log::{self, KnownVersions},
     names::{check_count, check_text},
     nodes, organization, policies,
     secrets::{Unsealed, Vault},
@@ -25,12 +26,13 @@ pub struct Context {
     pub time: Time,
     pub sender: Sender,
     pub vault: Arc<dyn Vault>,
+    pub known_versions: KnownVersions,
 }
 
 impl Context {
     /// For a state that is never stored.
     pub fn unsealed(time: Time, sender: Sender) -> Self {
-        Self { time, sender, vault: Arc::new(Unsealed) }
+        Self { time, sender, vault: Arc::new(Unsealed), known_versions: KnownVersions::default() }
     }
 }
 
@@ -93,6 +95,7 @@ fn decide_action(
         Kind::DeleteCluster(named) => organization::delete_cluster(tx, &named.name),
         Kind::ApplySettings(given) => settings::change(tx, given, false),
         Kind::UpdateSettings(given) => settings::change(tx, given, true),
+        Kind::RaiseLogVersion(wanted) => log::raise_version(tx, &context.known_versions, wanted.version),
         Kind::ApplyDepartment(apply) => organization::apply_department(tx, cluster, apply),
         Kind::DeleteDepartment(named) => organization::delete_department(tx, cluster, &named.name),
         Kind::ApplyProject(apply) => organization::apply_project(tx, cluster, apply),
@@ -185,11 +188,4 @@ fn record_export(tx: &mut Transaction, export: &Export) -> Result<ActionResult, 
     check_text(&export.what).and_then(|()| check_text(&export.format))?;
     tx.emit(change::Kind::Exported(export.clone()))?;
     Ok(result("Export", &export.what, 0, Outcome::Created))
-}
-
-/// The first events of every log: the user `admin` with this login, and the `default` cluster, pool and department.
-pub fn begin_log(tx: &mut Transaction, admin_login: &str) -> Result<(), Refusal> {
-    tx.emit(change::Kind::LogStarted(LogStarted { incarnation: tx.time.max(1).unsigned_abs() }))?;
-    access::install_administrator(tx, admin_login)?;
-    Ok(organization::add_cluster(tx, DEFAULT, None).map(drop)?)
 }

@@ -11,6 +11,8 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
     use EntityType as Type;
     match kind {
         Kind::LogStarted(_)
+        | Kind::LogRestored(_)
+        | Kind::LogVersionRaised(_)
         | Kind::WriterElected(_)
         | Kind::CommandRefused(_)
         | Kind::RefusalsSummarised(_)
@@ -213,9 +215,11 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::DeleteAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
         Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
         Action::ReportNode(_) | Action::ReportPod(_) | Action::MarkNode(_) => (Type::Node, "", ""),
-        Action::Expire(_) | Action::ApplySettings(_) | Action::UpdateSettings(_) | Action::RecordExport(_) => {
-            (Type::Account, "", "")
-        }
+        Action::Expire(_)
+        | Action::RaiseLogVersion(_)
+        | Action::ApplySettings(_)
+        | Action::UpdateSettings(_)
+        | Action::RecordExport(_) => (Type::Account, "", ""),
     };
     let [role, scope] = match action {
         Action::ApplyAccessRule(rule) => [&rule.role, &rule.scope].map(|text| cut(text)),

@@ -77,20 +77,24 @@ pub(crate) fn specs_of(own: &mut WorkloadSubmitted) -> impl Iterator<Item = (&'s
     holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec])
 }
 
-/// Records some of the live secrets that `reseal` has a new box for. Returns whether there may be more.
-pub fn reseal_some(tx: &mut Transaction, reseal: impl Fn(&Sealed) -> Option<Sealed>) -> Result<bool, Corrupt> {
-    let state = tx.state.clone();
+/// Each sealed value of the state, after its holder's type and id, and the login if it is a refresh token.
+pub fn live(state: &State) -> impl Iterator<Item = (EntityType, u64, &str, &Sealed)> {
     let assets = state.assets.values().map(|own| (own.r#type(), own.id, "", &own.sealed));
     let workloads = state.workloads.values().map(|own| (EntityType::Workload, own.id().0, "", &own.submitted.sealed));
     let provider = state.access.provider.iter().map(|own| (EntityType::IdentityProvider, own.id, "", &own.secret));
     let logins = (state.access.logins.values())
         .map(|own| (EntityType::User, own.actor.unwrap_or_default().id, own.login.as_str(), &own.refresh_token));
-    let event = |(kind, id, login, sealed): (EntityType, u64, &str, &Option<Sealed>)| {
-        let (entity, sealed) = (Some(Entity { r#type: kind.into(), id }), Some(reseal(sealed.as_ref()?)?));
+    let all = provider.chain(logins).chain(assets).chain(workloads);
+    all.filter_map(|(kind, id, login, sealed)| Some((kind, id, login, sealed.as_ref()?)))
+}
+
+/// Records some of the live secrets that `reseal` has a new box for. Returns whether there may be more.
+pub fn reseal_some(tx: &mut Transaction, reseal: impl Fn(&Sealed) -> Option<Sealed>) -> Result<bool, Corrupt> {
+    let event = |(kind, id, login, sealed): (EntityType, u64, &str, &Sealed)| {
+        let (entity, sealed) = (Some(Entity { r#type: kind.into(), id }), Some(reseal(sealed)?));
         Some(Kind::Resealed(Resealed { entity, sealed, login: login.to_owned() }))
     };
-    let due: Vec<_> =
-        provider.chain(logins).chain(assets).chain(workloads).filter_map(event).take(RESEALED_AT_ONCE).collect();
+    let due: Vec<_> = live(&tx.state).filter_map(event).take(RESEALED_AT_ONCE).collect();
     let may_be_more = due.len() == RESEALED_AT_ONCE;
     due.into_iter().try_for_each(|event| tx.emit(event)).map(|()| may_be_more)
 }

@@ -13,6 +13,7 @@ use crate::{
     access::{self, Access},
     assets,
     entity::{entity_of, is_about_a_session},
+    log,
     names::Names,
     nodes::{self, Node},
     organization,
@@ -27,6 +28,7 @@ use crate::{
 pub struct State {
     pub head: Head,
     pub incarnation: u64,
+    pub log_version: u32,
     pub last_event_id: u64,
     pub(crate) last_id: u64,
     /// How many times the world outside the scheduler has changed. A workload makes room once for each.
@@ -113,11 +115,20 @@ pub enum Corrupt {
     OutOfOrder { expected: u64, found: u64 },
     #[error("an event refers to {0} {1}, which does not exist")]
     Missing(&'static str, u64),
+    #[error("the event {kind} needs log version {needed}, and the log has version {current}")]
+    TooNew { kind: &'static str, needed: u32, current: u32 },
 }
 
 impl From<Corrupt> for Refusal {
     fn from(corrupt: Corrupt) -> Self {
-        Self::conflict(format!("{corrupt}; nothing changed, and this is a fault in Allot, so please report it"))
+        Self::conflict(match corrupt {
+            Corrupt::TooNew { needed, .. } => {
+                format!(
+                    "{corrupt}; once every service is upgraded, an administrator can `allot log-version raise {needed}`"
+                )
+            }
+            _ => format!("{corrupt}; nothing changed, and this is a fault in Allot, so please report it"),
+        })
     }
 }
 
@@ -146,8 +157,10 @@ impl State {
         self.last_event_id = event.id;
         let kind = event.change.as_ref().and_then(|change| change.kind.as_ref()).ok_or(Corrupt::UnknownKind)?;
         let (actor, (entity, id)) = (event.actor.unwrap_or_default(), entity_of(kind));
-        if let Kind::Resealed(resealed) = kind {
-            return secrets::apply(self, resealed);
+        match kind {
+            Kind::Resealed(resealed) => return secrets::apply(self, resealed),
+            Kind::LogRestored(restored) => return log::apply_restore(self, restored, time, touched),
+            _ => {}
         }
         match entity {
             EntityType::Workload => return workloads::apply(self, kind, (actor, &event.trace_parent), time, touched),

@@ -35,6 +35,11 @@ impl Transaction {
     }
 
     pub fn emit(&mut self, kind: Kind) -> Result<(), Corrupt> {
+        // A service that has yet to be upgraded would stop at it. These two are what give the log its version.
+        let (needed, current) = (kind.since_log_version(), self.state.log_version);
+        if needed > current && !matches!(kind, Kind::LogStarted(_) | Kind::LogVersionRaised(_)) {
+            return Err(Corrupt::TooNew { kind: kind.word(), needed, current });
+        }
         let event = Event {
             id: self.state.last_event_id + 1,
             command_id: self.command_id.clone(),

@@ -94,6 +94,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let component = Component {
         name: name.clone(),
         pid: std::process::id(),
+        version: Some(allot_bus_schemas::VERSION.into()),
         url: Some(url.clone()),
         workload_domain: workload_domain.clone(),
         ..Component::default()

@@ -18,6 +18,7 @@ pub fn status_of(refusal: &Refusal) -> StatusCode {
         ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
         ErrorCode::Busy => StatusCode::TOO_MANY_REQUESTS,
         ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorCode::NoSpace => StatusCode::INSUFFICIENT_STORAGE,
     }
 }
 

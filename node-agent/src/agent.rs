@@ -7,7 +7,7 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, Assignment, EndCause, Framework, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
+    Answer, Assignment, EndCause, ErrorCode, Framework, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
     OutputRequest, Placements, PodEnd, PodReport, PodSecrets, PodStatus, ReadUpload, Refusal, Tunnel, TunnelReply,
     action,
     limits::{HEARTBEAT_MS, SAMPLE_MS},
@@ -128,10 +128,16 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     }
 }
 
+fn may_pass(refusal: &Refusal) -> bool {
+    refusal.is_transient() || refusal.code() == ErrorCode::NoSpace
+}
+
 async fn persist<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {
     loop {
         match attempt().await {
             Err(refusal) if refusal.is_transient() => tracing::warn!("still trying: {refusal}"),
+            // The client does not wait for this one by itself.
+            Err(refusal) if may_pass(&refusal) => drop(pause_if_refused::<T>("go on", Err(refusal)).await),
             outcome => return outcome,
         }
     }
@@ -202,7 +208,7 @@ impl Agent {
         self.spawn(async move {
             if let Some(inventory) = inventory {
                 let outcome = client.send(&inventory).await;
-                let may_pass = outcome.as_ref().is_err_and(Refusal::is_transient);
+                let may_pass = outcome.as_ref().is_err_and(may_pass);
                 if pause_if_refused("report its node", outcome).await.is_none() && may_pass {
                     return Input::Reported(Vec::new(), true);
                 }
@@ -340,7 +346,7 @@ async fn pause_if_refused<T>(attempt: &str, outcome: Result<T, Refusal>) -> Opti
 }
 
 async fn send_heartbeats(client: Client, inputs: mpsc::UnboundedSender<Input>) {
-    let payload = Heartbeat { pid: std::process::id() }.encode_to_vec();
+    let payload = Heartbeat { pid: std::process::id(), version: allot_bus_schemas::VERSION.into() }.encode_to_vec();
     let interval = Duration::from_millis(HEARTBEAT_MS);
     let mut last_refusal = None;
     while !inputs.is_closed() {

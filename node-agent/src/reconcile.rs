@@ -138,6 +138,7 @@ impl Reconciler {
                 *key,
                 PodReport {
                     run: Some(key.1),
+                    placed_at: key.0,
                     started: local.started,
                     end: local.end.clone(),
                     status: Some(local.status.clone()),

@@ -9,6 +9,7 @@ mod feed;
 mod ledger;
 mod live;
 pub mod log;
+pub mod no_space;
 pub mod notices;
 pub mod past;
 pub mod presence;

@@ -103,11 +103,6 @@ impl Past {
         self.read_on(start, cutoff, |_, _| {}).await
     }
 
-    /// Uses nothing but the log.
-    pub async fn replay(&self, cutoff: Cutoff) -> Result<State, Refusal> {
-        self.walk(State::default(), cutoff, |_, _| {}).await
-    }
-
     /// Shows `each` the state after every commit from `start` on.
     pub async fn walk(
         &self,

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -14,7 +14,10 @@ use allot_bus_schemas::{
 use allot_client::trace;
 use anyhow::Context;
 use futures_util::StreamExt;
-use tokio::sync::{Semaphore, watch};
+use tokio::{
+    sync::{Semaphore, watch},
+    task::JoinHandle,
+};
 use tracing::{Instrument, field::Empty};
 
 use crate::{
@@ -22,6 +25,7 @@ use crate::{
     bus::{Bus, BusConfig},
     live::{self, Live},
     log::Log,
+    no_space,
     past::Past,
     presence::{self, Roster},
     queries::Sources,
@@ -54,6 +58,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     let bus = Bus::connect(&options.config, &options.name).await?;
     let log = Log::open(bus.internal.clone()).await?;
     log.ensure().await?;
+    log.refuse_if_half_restored().await?;
     let snapshots = Snapshots::new(&folder.join("snapshots"));
     let live = Arc::new(Live::new(snapshots.nearest(&log, |_| true).await?));
     let started_at = live.state().head.position;
@@ -84,10 +89,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     tokio::select! {
         ended = own.readings.listen(internal.clone()) => return ended,
         () = readings::publish(internal, ComponentKind::Projections, options.name, || own.own_readings()) => {}
-        ended = tokio::spawn(audit.follow(log)) => return ended?.context("the audit index failed"),
+        failed = with_room(folder, "the audit index", tokio::spawn(audit.follow(log))) => return failed,
         ended = tokio::spawn(roster.listen(bus, live.clone())) => return ended?,
         ended = tokio::spawn(own.clone().hear_samples()) => return ended?,
-        ended = tokio::spawn(own.clone().record_usage()) => return ended?.context("the usage history failed"),
+        failed = with_room(folder, "the usage history", tokio::spawn(own.clone().record_usage())) => return failed,
         ended = serve(sources) => return ended,
         () = stop => {}
     }
@@ -97,6 +102,17 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         live::save(&snapshots, &state);
     }
     Ok(())
+}
+
+/// After one failed write sled takes no more, so the service ends and is started again. On a full disk it could not
+/// start, so until there is room it goes on answering from the state.
+async fn with_room(folder: &Path, name: &str, writer: JoinHandle<anyhow::Result<()>>) -> anyhow::Result<()> {
+    let ended = writer.await?.with_context(|| format!("{name} failed"));
+    if let Err(error) = &ended {
+        tracing::error!("{error:#}; this service will end once {} has room", folder.display());
+    }
+    no_space::wait_for_room(folder).await;
+    ended
 }
 
 async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use allot_bus_schemas::{Refusal, limits::MIB};
+use allot_bus_schemas::{Refusal, Upload, limits::MIB};
 use allot_domain::{ProjectId, State};
 use async_nats::jetstream::{
     self,
@@ -10,7 +10,7 @@ use async_nats::jetstream::{
 };
 use futures_util::TryStreamExt;
 
-use crate::{live::Live, wall_clock};
+use crate::{live::Live, no_space, wall_clock};
 
 const STREAM: &str = "ALLOT_UPLOADS";
 
@@ -39,6 +39,14 @@ async fn subjects(stream: &Stream<()>, filter: String) -> Result<Vec<String>, Re
     all.map_ok(|(subject, _)| subject).try_collect().await.map_err(unreachable)
 }
 
+/// Once for each spec of a workload that names one.
+pub fn named(state: &State) -> impl Iterator<Item = (ProjectId, &Upload)> {
+    state.workloads.values().flat_map(|own| {
+        let specs = [&own.submitted.spec, &own.submitted.master_spec, &own.submitted.leader_spec];
+        specs.into_iter().flatten().flat_map(|spec| &spec.upload).map(|upload| (own.project(), upload))
+    })
+}
+
 impl Uploads {
     pub fn new(internal: async_nats::Client) -> Self {
         Self(jetstream::new(internal))
@@ -48,11 +56,16 @@ impl Uploads {
         self.0.get_stream_no_info(STREAM).await.map_err(unreachable)
     }
 
-    pub async fn store(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
+    /// Creates the stream if there is none, and returns how many bytes it holds.
+    async fn ensure(&self) -> Result<u64, Refusal> {
         let subjects_of_all = vec![subject("*", "*", "*")];
         let wanted =
             Config { name: STREAM.into(), subjects: subjects_of_all, max_messages_per_subject: 1, ..Config::default() };
-        let stored = self.0.get_or_create_stream(wanted).await.map_err(unreachable)?.cached_info().state.bytes;
+        Ok(self.0.get_or_create_stream(wanted).await.map_err(unreachable)?.cached_info().state.bytes)
+    }
+
+    pub async fn store(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
+        let stored = self.ensure().await?;
         let remedy = "delete finished workloads that have uploads, and try again in 20 minutes; or use git or a volume";
         if stored >= MOST_BYTES {
             return Err(Refusal::too_large(format!(
@@ -63,8 +76,18 @@ impl Uploads {
         if subjects(&self.stream().await?, subject(project.0, "*", "*")).await?.len() >= MOST_PARTS_OF_A_PROJECT {
             return Err(Refusal::too_large(format!("the project has as many uploads as it may; {remedy}")));
         }
+        self.publish(project, sha256, part, data).await
+    }
+
+    /// Whatever the limits, for a part that was within them when it was first stored.
+    pub async fn put(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
+        self.ensure().await?;
+        self.publish(project, sha256, part, data).await
+    }
+
+    async fn publish(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
         let sent = self.0.publish(subject(project.0, sha256, part), data.into()).await.map_err(unreachable)?;
-        sent.await.map(drop).map_err(unreachable)
+        sent.await.map(drop).map_err(|error| no_space::in_answer(&error).unwrap_or_else(|| unreachable(error)))
     }
 
     pub async fn read(&self, project: ProjectId, sha256: &str, part: u32) -> Result<Vec<u8>, Refusal> {
@@ -96,16 +119,8 @@ impl Uploads {
     pub async fn sweep(&self, state: &State, before: i64) -> Result<(), Refusal> {
         let stream = self.stream().await?;
         let stored = subjects(&stream, subject("*", "*", "*")).await?;
-        let named: BTreeSet<_> = (state.workloads.values().filter(|_| !stored.is_empty()))
-            .flat_map(|own| {
-                let specs = [&own.submitted.spec, &own.submitted.master_spec, &own.submitted.leader_spec];
-                specs
-                    .into_iter()
-                    .flatten()
-                    .flat_map(|spec| &spec.upload)
-                    .map(|upload| subject(own.project().0, &upload.sha256, ""))
-            })
-            .collect();
+        let in_use = named(state).take_while(|_| !stored.is_empty());
+        let named: BTreeSet<_> = in_use.map(|(project, upload)| subject(project.0, &upload.sha256, "")).collect();
         for own in stored.iter().filter(|own| !named.contains(own.trim_end_matches(|c: char| c.is_ascii_digit()))) {
             let message = stream.get_last_raw_message_by_subject(own).await.map_err(unreachable)?;
             if message.time.unix_timestamp() * 1000 < before {

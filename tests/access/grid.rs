@@ -63,6 +63,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("another", json!({"deleteCluster": named("spare")})),
         ("", json!({"applySettings": {"restrictToCreator": true}})),
         ("", json!({"updateSettings": {"tokenLifetime": "1h"}})),
+        ("", json!({"raiseLogVersion": {"version": 1}})),
         ("new", json!({"applyDepartment": named("new")})),
         ("", json!({"applyDepartment": named("d")})),
         ("", json!({"deleteDepartment": named("d")})),

@@ -120,7 +120,7 @@ async fn an_agent_speaks_only_for_its_own_pods_and_only_until_it_is_removed() {
         run: Some(PodRun { workload_id: id, index: 0, attempt: 1 }),
         started: true,
         end: Some(end),
-        status: None,
+        ..PodReport::default()
     };
     let report = new_command([Kind::ReportPod(report)]);
     agent.send(&report).await.unwrap();

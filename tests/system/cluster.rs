@@ -98,12 +98,16 @@ impl Cluster {
     }
 
     pub fn start_with(flags: &str, variables: &[(&str, &str)]) -> Self {
+        let mut cluster = Self::not_started(flags, variables);
+        cluster.resume();
+        cluster
+    }
+
+    pub fn not_started(flags: &str, variables: &[(&str, &str)]) -> Self {
         let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let folder = tempfile::tempdir().unwrap();
         let layout = Layout::at(&folder.path().join("state")).unwrap();
-        let mut cluster = Self { folder, layout, flags: flags.to_owned(), variables, up: None };
-        cluster.resume();
-        cluster
+        Self { folder, layout, flags: flags.to_owned(), variables, up: None }
     }
 
     pub fn resume(&mut self) {

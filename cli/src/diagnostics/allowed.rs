@@ -7,7 +7,8 @@ use allot_bus_schemas::{AuditResult, HistoryEntry, WorkloadView};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub const STATUS: &str = "position components.kind components.name components.pid components.leader components.cluster";
+pub const STATUS: &str = "position logVersion components.kind components.name components.pid components.leader \
+    components.cluster components.version components.logVersion";
 
 pub const READINGS: &str = "kind name readings.name readings.labels readings.value readings.counts";
 

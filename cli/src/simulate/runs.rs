@@ -59,7 +59,7 @@ impl Runs {
                 run: Some(run),
                 started: true,
                 end: Some(end),
-                status: None,
+                ..PodReport::default()
             });
         }
         reports
@@ -80,10 +80,10 @@ impl Runs {
                 if pod.is_live() && (pod.stopping || !pod.started) {
                     let end = pod.stopping.then(|| PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() });
                     reports.entry(pod.node).or_default().push(PodReport {
-                        status: None,
                         run: Some(workload.run_of(pod)),
                         started: !pod.stopping,
                         end,
+                        ..PodReport::default()
                     });
                 }
             }

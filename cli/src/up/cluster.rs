@@ -21,7 +21,7 @@ use super::{
     setup::BUS_NAME,
     supervisor::{Child, Health},
 };
-use crate::{objects, output, session::Session, status};
+use crate::{backup::RestoreFirst, objects, output, session::Session, status};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -37,6 +37,7 @@ macro_rules! words {
 pub struct LocalCluster {
     setup: Setup,
     pub restore_admin: bool,
+    pub restore: RestoreFirst,
     bus: Vec<Child>,
     services: Vec<Child>,
     agents: Vec<Child>,
@@ -49,6 +50,7 @@ impl LocalCluster {
         Self {
             setup,
             restore_admin: false,
+            restore: RestoreFirst::default(),
             bus: Vec::new(),
             services: Vec::new(),
             agents: Vec::new(),
@@ -67,6 +69,7 @@ impl LocalCluster {
             self.stop_workloads().await;
         }
         self.start_bus().await?;
+        self.restore.run(&self.setup.layout.config("control.json"), self.restore_admin).await?;
         self.start_services()?;
         let config = ConfigFile::load(&self.setup.layout.admin_config())?;
         let client = self.wait_for(async || Client::connect(config.clone()).await.map(Some)).await.map_err(shut_out)?;

@@ -52,6 +52,8 @@ pub(crate) struct Up {
     /// Seal secrets with a new key from now on, and seal those that are live again
     #[arg(long)]
     rotate_sealing_key: bool,
+    #[command(flatten)]
+    restore: crate::backup::RestoreFirst,
 }
 
 impl Up {
@@ -64,6 +66,7 @@ impl Up {
         }
         let mut cluster = LocalCluster::new(setup);
         cluster.restore_admin = self.restore_admin;
+        cluster.restore = self.restore.clone();
         let outcome = tokio::select! {
             failed = self.serve(&mut cluster, &layout, output) => failed,
             () = stop => Ok(()),

@@ -9,7 +9,10 @@ use crate::{Corrupt, NodeId, State, SubjectId, Time};
 
 pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time) -> Result<(), Corrupt> {
     match kind {
-        Kind::LogStarted(started) => state.incarnation = started.incarnation,
+        Kind::LogStarted(started) => {
+            (state.incarnation, state.log_version) = (started.incarnation, started.version.max(1))
+        }
+        Kind::LogVersionRaised(raised) => state.log_version = raised.version,
         Kind::WriterElected(writer) => {
             // The last writer may have recorded only part of a large eviction, which must then be planned again.
             state.inputs += 1;

@@ -86,6 +86,7 @@ pub fn authorize_action(
             in_account(Noun::Settings, Update)?;
             if settings::changes_lifetimes(state, &new) { in_account(Noun::SecuritySettings, Update) } else { Ok(()) }
         }
+        Kind::RaiseLogVersion(_) => in_account(Noun::Settings, Update),
 
         Kind::EnrollNode(enroll) => {
             gate.in_cluster(Noun::Nodes, Join)?;

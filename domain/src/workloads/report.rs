@@ -35,6 +35,7 @@ pub(crate) fn report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> 
 pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodReport) -> Result<(), Refusal> {
     let run = report.run.unwrap_or_default();
     let pod = tx.state.workloads.get(&WorkloadId(run.workload_id)).and_then(|workload| workload.pod(run.index));
+    let pod = pod.filter(|pod| report.placed_at == 0 || report.placed_at == pod.placed_at);
     let Some(pod) = pod.filter(|pod| pod.attempt == run.attempt && pod.node == node && pod.is_live()) else {
         return Ok(());
     };

@@ -92,7 +92,7 @@ pub async fn with_link(
         let command = new_command([Kind::CreateLogin(create), Kind::SignOut(SignOut {})]);
         async { gateway.session(origin, &key).await?.send(&command).await }.await.map_err(|refusal| {
             match refusal.code() {
-                ErrorCode::Busy | ErrorCode::Unavailable => refusal,
+                ErrorCode::Busy | ErrorCode::Unavailable | ErrorCode::NoSpace => refusal,
                 _ => Refusal::unauthenticated("This link has been used, or is too old; `allot console` makes another."),
             }
         })?;

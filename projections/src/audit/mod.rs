@@ -56,9 +56,16 @@ impl Audit {
         let open = || sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open();
         if let Ok(db) = open()
             && let Some(head) = indexed_head(&db)
-            && log.holds(head.position, head.hash).await?
         {
-            return Ok(Self { db, progress: Progress::new("audit history", head.position) });
+            if log.holds(head.position, head.hash).await? {
+                return Ok(Self { db, progress: Progress::new("audit history", head.position) });
+            }
+            // After a crash the bus cuts its store off at the first damaged message, and what is left looks sound.
+            tracing::warn!(
+                "the log no longer has the commit that this service read at position {}. Unless it has been restored, \
+                 the bus has lost commits; `allot replay --head` compares it with a backup",
+                head.position
+            );
         }
         if folder.exists() {
             fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;

@@ -19,6 +19,18 @@ pub const HIDDEN_WORKLOAD: &str = "another project's workload";
 pub fn sentence(kind: &Kind, names: &mut Names) -> String {
     match kind {
         Kind::LogStarted(_) => "the log begins".into(),
+        Kind::LogRestored(restored) => {
+            let left_out = match restored.backup_position.saturating_sub(restored.position) {
+                0 => String::new(),
+                count => format!(", without the {count} later commits of the backup"),
+            };
+            format!(
+                "restored from a backup to position {}, of {}{left_out}",
+                restored.position,
+                format_time(restored.time)
+            )
+        }
+        Kind::LogVersionRaised(raised) => format!("the log now has version {}", raised.version),
         Kind::WriterElected(writer) => format!("{} now writes the log", writer.name),
         Kind::CommandRefused(refused) => {
             let refusal = refused.refusal.clone().unwrap_or_default();

@@ -14,20 +14,19 @@ pub struct Stored {
     pub stated_hash: Option<String>,
 }
 
+const WAY_BACK: &str = "`allot backup` saves all that is still sound, and `allot restore` makes a new log of a backup";
+
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
 pub enum Damage {
-    #[error("the commit at position {0} is missing; restore the bus's store from a backup")]
+    #[error("{}; {WAY_BACK}", self.cause())]
     Missing(u64),
-    #[error("the commit at position {0} has been altered or damaged; restore the bus's store from a backup")]
+    #[error("{}; {WAY_BACK}", self.cause())]
     Altered(u64),
-    #[error(
-        "the commit at position {0} is not the one that its successor vouches for, so one of them has been altered; \
-         restore the bus's store from a backup"
-    )]
+    #[error("{}; {WAY_BACK}, with `--to {}` if that has this commit too", self.cause(), self.last_sound_position())]
     BrokenChain(u64),
-    #[error("the commit at position {position} needs log version {needed}, and this is {LOG_VERSION}; upgrade Allot")]
+    #[error("{}; upgrade Allot", self.cause())]
     TooNew { position: u64, needed: u32 },
-    #[error("the commit at position {position} cannot be applied: {problem}")]
+    #[error("{}; use the version of Allot that wrote it. Failing that, {WAY_BACK}", self.cause())]
     Inconsistent { position: u64, problem: String },
 }
 
@@ -40,6 +39,31 @@ impl From<Damage> for Refusal {
 impl Damage {
     pub fn inconsistent(position: u64, problem: &Corrupt) -> Self {
         Self::Inconsistent { position, problem: problem.to_string() }
+    }
+
+    /// Without the remedy, which is another for a backup than for the log.
+    pub fn cause(&self) -> String {
+        let (position, problem) = match self {
+            Self::Missing(position) => (position, "is missing".into()),
+            Self::Altered(position) => (position, "has been altered or damaged".into()),
+            Self::BrokenChain(position) => {
+                (position, "is not the one that its successor vouches for, so one of them has been altered".into())
+            }
+            Self::TooNew { position, needed } => {
+                (position, format!("needs log version {needed}, and this is {LOG_VERSION}"))
+            }
+            Self::Inconsistent { position, problem } => (position, format!("cannot be applied: {problem}")),
+        };
+        format!("the commit at position {position} {problem}")
+    }
+
+    pub fn last_sound_position(&self) -> u64 {
+        let (Self::Missing(position)
+        | Self::Altered(position)
+        | Self::BrokenChain(position)
+        | Self::TooNew { position, .. }
+        | Self::Inconsistent { position, .. }) = self;
+        position.saturating_sub(1)
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod chain;
 mod reader;
+mod restoring;
+mod witness;
 
 use std::time::Duration;
 
@@ -14,6 +16,8 @@ use async_nats::jetstream::{
 use bytes::Bytes;
 pub use chain::{Damage, Stored, advance, hash, verify};
 pub use reader::Reader;
+pub use restoring::RESTORING_HEADER;
+pub use witness::Witness;
 
 pub const STREAM: &str = "ALLOT";
 pub const SUBJECT: &str = "allot.log";

@@ -76,6 +76,10 @@ impl Reader {
             Ok(head) if head + 1 < self.wanted && self.log.commit_at(self.wanted - 1).await == Ok(None) => {
                 return Err(Damage::Missing(head + 1));
             }
+            // The server passes over a message whose checksum is wrong, and after the last there is no gap to show it.
+            Ok(head) if head >= self.wanted && self.fresh && self.log.commit_at(self.wanted).await == Ok(None) => {
+                return Err(Damage::Missing(self.wanted));
+            }
             _ => self.messages = None,
         }
         Ok(())

@@ -57,12 +57,19 @@ impl Sources {
                 .cursor
                 .map_or(wall_clock(), |cursor| cursor.part as i64)
                 .clamp(start.head.time, wall_clock().max(start.head.time));
-            let mut results = Vec::new();
+            let (mut results, known_versions) = (Vec::new(), self.roster.known_versions());
             for (index, action) in (0..).zip(&dry_run.actions) {
                 let cluster = dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();
                 let command = Command { cluster, actions: vec![action.clone()], ..Command::default() };
-                let outcome =
-                    engine.execute(&command, Context { time, sender: sender.clone(), vault: Arc::new(self.vault()) });
+                let outcome = engine.execute(
+                    &command,
+                    Context {
+                        time,
+                        sender: sender.clone(),
+                        vault: Arc::new(self.vault()),
+                        known_versions: known_versions.clone(),
+                    },
+                );
                 results.extend(outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1);
             }
             let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);

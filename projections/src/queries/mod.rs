@@ -10,6 +10,7 @@ mod history;
 mod list;
 mod locate;
 mod paging;
+mod replay;
 mod routes;
 mod tunnels;
 mod uploads;
@@ -22,7 +23,7 @@ use std::{
 
 use allot_bus_schemas::{
     Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query,
-    Refusal, Replay, ReplayResult, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
+    Refusal, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -42,7 +43,6 @@ use crate::{
     presence::Roster,
     readings::Heard,
     requests::Incoming,
-    snapshots::digest,
     traffic::Traffic,
     uploads::Uploads,
     usage::Usage,
@@ -155,7 +155,7 @@ impl Sources {
             Kind::History(history) => self.history(present, grants, history, page).await,
             Kind::Usage(get) => self.usage(present, grants, cluster, get, page).await,
             Kind::Consumption(get) => self.consumption(present, grants, cluster, get, page).await,
-            Kind::Replay(replay) => self.replay(present, *replay).await,
+            Kind::Replay(replay) => self.replay(present, replay).await,
             Kind::Diff(diff) => self.diff(present, grants, cluster, *diff, page).await,
             Kind::DryRun(dry_run) => self.dry_run(caller, cluster_name, dry_run, page).await,
             Kind::ReadOutput(read) => self.read_output(present, cluster, read.clone()).await,
@@ -231,10 +231,14 @@ impl Sources {
     }
 
     fn status(&self, Caller { present, grants, bus_leader, .. }: &Caller) -> Answer {
-        let bus_leader = bus_leader.clone().unwrap_or_else(|| self.bus.internal.server_info().server_name);
+        let connected = self.bus.internal.server_info();
+        let bus_leader = bus_leader.as_ref().unwrap_or(&connected.server_name);
         let mut components = self.roster.components();
         for server in components.iter_mut().filter(|component| component.kind() == ComponentKind::Bus) {
-            server.leader = server.name == bus_leader;
+            server.leader = server.name == *bus_leader;
+            if server.name == connected.server_name {
+                server.version = Some(connected.version.clone());
+            }
         }
         let url = components.iter().find_map(|component| component.url.clone());
         components.retain(|component| match &component.cluster {
@@ -246,18 +250,9 @@ impl Sources {
             url,
             components,
             sealing_key: present.access.sealing_key.to_string(),
+            log_version: present.log_version,
         };
         Answer { status: Some(status), ..as_of(&present.head) }
-    }
-
-    async fn replay(&self, present: &State, replay: Replay) -> Result<Answer, Refusal> {
-        let rebuilt = self.past.replay(Cutoff::new(replay.to, &present.head)?).await?;
-        let Head { position, hash, .. } = rebuilt.head;
-        let projected = self.past.state_at(Cutoff::at(position, &present.head)?, present).await?;
-        let (digest, projected) = block_in_place(|| (digest(&rebuilt), digest(&projected.state)));
-        let result =
-            ReplayResult { position, matches_live: digest == projected, digest, commit_hash: hex::encode(hash) };
-        Ok(Answer { replay: Some(result), ..as_of(&rebuilt.head) })
     }
 }
 

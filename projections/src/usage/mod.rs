@@ -42,6 +42,7 @@ struct Recorder {
     /// What has been measured in this span, which lies within one minute, and is not in the store yet.
     span: Range<Time>,
     unwritten: Integrals,
+    failure: Option<anyhow::Error>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -53,7 +54,8 @@ impl Usage {
         let store = Store::open(folder, TIER_BYTES).with_context(|| {
             format!("cannot open the usage history in {}; move it away to start without it", folder.display())
         })?;
-        let recorder = Recorder { store, span: wall_clock()..wall_clock(), unwritten: Integrals::default() };
+        let recorder =
+            Recorder { store, span: wall_clock()..wall_clock(), unwritten: Integrals::default(), failure: None };
         Ok(Self { samples: Mutex::default(), recorder: Mutex::new(recorder) })
     }
 
@@ -64,7 +66,7 @@ impl Usage {
         period: Range<Time>,
         is_wanted: &impl Fn(&Key) -> bool,
     ) -> Result<Integrals, Refusal> {
-        let Recorder { store, span, unwritten } = &*lock(&self.recorder);
+        let Recorder { store, span, unwritten, .. } = &*lock(&self.recorder);
         let read = || {
             let (pieces, mut found) = (store.pieces(period.clone(), span.start)?, Integrals::default());
             for id in ids {
@@ -105,6 +107,7 @@ impl Recorder {
         self.span.start = self.span.end;
         if let Err(error) = self.store.write(start - start % MINUTE, &measured) {
             tracing::warn!("a minute of the usage history is lost: {error}");
+            self.failure = Some(error);
         }
     }
 }
@@ -133,7 +136,7 @@ impl Sources {
         Ok(())
     }
 
-    /// For ever. Nothing is recorded until the state has caught up with the log.
+    /// Until the store fails. Nothing is recorded until the state has caught up with the log.
     pub(crate) async fn record_usage(self: Arc<Self>) -> anyhow::Result<()> {
         let every = Duration::from_millis(SAMPLE_MS);
         let first_commit = loop {
@@ -149,6 +152,7 @@ impl Sources {
                 let survey = self.survey(&self.live.state(), Detail::Sampled);
                 lock(&self.usage.recorder).take(&survey, wall_clock());
             });
+            lock(&self.usage.recorder).failure.take().map_or(Ok(()), Err)?;
         }
     }
 }

@@ -1,0 +1,143 @@
+//! `allot backup` and `allot restore`.
+//!
+//! The log holds password hashes and sealed secrets, so both connect as a service does, and not as a user.
+
+mod folder;
+mod restore;
+mod save;
+mod segments;
+mod summary;
+mod uploads;
+
+use std::path::{Path, PathBuf};
+
+use allot_bus_schemas::{LogHead, Moment, Refusal};
+use allot_commands::ControlConfig;
+use allot_projections::bus::{Bus, BusConfig, read_config};
+use anyhow::{Context, ensure};
+use clap::Args;
+use folder::Folder;
+use restore::Plan;
+use summary::Summary;
+
+use crate::{
+    moments,
+    output::{self, Output},
+    up::Layout,
+};
+
+#[derive(Args)]
+struct AsService {
+    /// A control or projections service's configuration [default: that of `allot up` in its default folder]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl AsService {
+    fn read(&self) -> anyhow::Result<BusConfig> {
+        let path = self.config.clone().unwrap_or_else(|| Layout::default_folder().config("projections.json"));
+        read_config(&path)
+            .context("give --config a service's file, such as config/projections.json in the folder of `allot up`")
+    }
+}
+
+async fn connect(config: &BusConfig, name: &str) -> Result<Bus, Refusal> {
+    Bus::connect(config, name).await.map_err(|error| Refusal::unavailable(format!("{error:#}; check that it is up")))
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  allot backup /backups/allot --config /etc/allot/projections.json\n  allot backup /backups/allot --verify"
+)]
+pub struct Backup {
+    /// A new folder, or that of an earlier backup, to which only what is new is added
+    folder: PathBuf,
+    #[command(flatten)]
+    service: AsService,
+    /// Only check the folder, which needs no cluster and changes nothing
+    #[arg(long, conflicts_with = "config")]
+    verify: bool,
+    /// With --verify: fail unless the backup has this commit, as an earlier backup or replay printed it
+    #[arg(long, requires = "verify", value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
+    head: Option<LogHead>,
+}
+
+impl Backup {
+    pub async fn run(self, output: Output) -> anyhow::Result<()> {
+        let summary = if self.verify {
+            let plan = Plan::read(&self.folder, None, self.head.as_ref())?;
+            Summary::of(&plan.state, &plan.uploads, 0)
+        } else {
+            save::run(&connect(&self.service.read()?, "backup").await?, &self.folder).await?
+        };
+        summary.print(output)
+    }
+}
+
+#[derive(Args)]
+#[command(
+    after_help = "The bus must be up, and every control and projections service stopped. For the cluster of `allot up`, use \
+    `allot up --restore`.\n\nExample:\n  allot restore /backups/allot --config /etc/allot/projections.json"
+)]
+pub struct Restore {
+    /// The backup. If an earlier restore of it was interrupted, this goes on from there
+    folder: PathBuf,
+    #[command(flatten)]
+    service: AsService,
+    /// Stop at this position or time [default: the backup's end]
+    #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
+    to: Option<Moment>,
+    /// Refuse a backup without this commit, as an earlier backup or replay printed it
+    #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
+    head: Option<LogHead>,
+}
+
+impl Restore {
+    pub async fn run(self, output: Output) -> anyhow::Result<()> {
+        let bus = connect(&self.service.read()?, "restore").await?;
+        restore::refuse_if_in_use(&bus).await?;
+        Plan::read(&self.folder, self.to, self.head.as_ref())?.carry_out(&bus).await?.print(output)
+    }
+}
+
+/// Flags of `allot up`.
+#[derive(Args, Clone, Default)]
+pub struct RestoreFirst {
+    /// First fill the empty log from this backup. DIR needs the cluster.json of the cluster that it was taken of
+    #[arg(long, value_name = "BACKUP")]
+    restore: Option<PathBuf>,
+    /// Restore only as far as this position or time
+    #[arg(long, requires = "restore", value_name = moments::VALUE_NAME, value_parser = moments::parse)]
+    restore_to: Option<Moment>,
+}
+
+impl RestoreFirst {
+    /// For when the bus is up and no service is. Without a backup, it only makes sure that the log is whole.
+    pub async fn run(&self, control_config: &Path, restore_admin: bool) -> anyhow::Result<()> {
+        let config: ControlConfig = read_config(control_config)?;
+        let bus = connect(&config.bus, "restore").await?;
+        let Some(folder) = self.restore.clone() else {
+            return Ok(restore::open_log(&bus).await?.refuse_if_half_restored().await?);
+        };
+        restore::refuse_if_in_use(&bus).await?;
+        // On another thread, so that an interrupt is heard meanwhile.
+        let to = self.restore_to;
+        let plan = tokio::task::spawn_blocking(move || Plan::read(&folder, to, None)).await??;
+        ensure!(
+            restore_admin || plan.state.access.logins.contains_key(&config.admin_login),
+            "the backup does not know this folder's key for `admin`; put its cluster's cluster.json in the folder, or add \
+             --restore-admin if that is lost"
+        );
+        let held = allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?.public_keys();
+        let summary = plan.carry_out(&bus).await?;
+        for key in summary.sealing_keys.iter().filter(|key| key.secrets > 0 && !held.contains(&key.public_key)) {
+            output::note(&format!(
+                "cluster.json lacks the sealing key {}, so {} secrets cannot be opened; set them again",
+                key.public_key, key.secrets
+            ));
+        }
+        summary.warn();
+        output::note(&format!("restored to position {}", summary.position));
+        Ok(())
+    }
+}

@@ -1,0 +1,126 @@
+//! Filling an empty log from a backup. All that is to be copied is verified before any of it is written.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use allot_bus_schemas::{Commit, ComponentKind, LogHead, Moment, Refusal, change::Kind, limits::PRESENCE_MS};
+use allot_commands::restore::{copy, finish};
+use allot_domain::{Head, State, name_some};
+use allot_projections::{
+    bus::Bus,
+    log::{Log, Witness, verify},
+    presence::Roster,
+    uploads::Uploads,
+};
+use anyhow::{Context, bail, ensure};
+use indicatif::ProgressBar;
+use prost::Message;
+
+use super::{
+    Folder, Summary,
+    segments::Reader,
+    uploads::{self, Census},
+};
+
+pub struct Plan {
+    folder: Folder,
+    /// As of the last commit to copy.
+    pub state: State,
+    pub uploads: Census,
+}
+
+pub async fn open_log(bus: &Bus) -> anyhow::Result<Log> {
+    let log = Log::open(bus.internal.clone()).await?;
+    log.ensure().await?;
+    Ok(log)
+}
+
+fn not_empty(commits: u64) -> Refusal {
+    Refusal::conflict(format!(
+        "the log has {commits} commits, and a restore needs an empty one; to give them up, stop the bus, move its store \
+         aside (with `allot up`, the folder `bus`), and start again"
+    ))
+}
+
+/// Before the backup is read, which may take long. A log that a restore has only just ended is judged after.
+pub async fn refuse_if_in_use(bus: &Bus) -> anyhow::Result<()> {
+    let log = open_log(bus).await?;
+    let head = log.head().await?;
+    ensure!(head == 0 || log.is_copied(head).await? || log.is_copied(head - 1).await?, not_empty(head));
+    Ok(())
+}
+
+impl Plan {
+    pub fn read(path: &Path, to: Option<Moment>, head: Option<&LogHead>) -> anyhow::Result<Self> {
+        let (folder, mut witness) = (Folder::open(path)?, head.map(Witness::new).transpose()?);
+        ensure!(folder.manifest.position > 0, "the backup was interrupted before it held anything; take it again");
+        let (state, _) = folder.replay(to, |head| witness.iter_mut().for_each(|witness| witness.see(head)))?;
+        ensure!(state.head.position > 0, "the backup has no commit that early; give a later position or time");
+        witness.map(|witness| witness.verdict(state.head.position)).transpose()?;
+        Ok(Self { uploads: uploads::verify(&folder, &state)?, folder, state })
+    }
+
+    pub async fn carry_out(self, bus: &Bus) -> anyhow::Result<Summary> {
+        let (log, end) = (open_log(bus).await?, self.state.head.position);
+        let start = log.head().await?;
+        if start == end + 1 && self.has_ended(&log).await? {
+            return Ok(Summary::of(&self.state, &self.uploads, 0));
+        }
+        if start > 0 && !log.is_copied(start).await? {
+            bail!(not_empty(start));
+        }
+        refuse_if_services_run(bus).await?;
+        self.copy_after(&log, start).await?;
+        uploads::restore(&self.folder, &Uploads::new(bus.internal.clone()), &self.state).await?;
+        let summary = Summary::of(&self.state, &self.uploads, end - start);
+        finish(&log, self.state, self.folder.manifest.position).await?;
+        Ok(summary)
+    }
+
+    /// Whether this very restore has been carried out, by someone who may not have heard so.
+    async fn has_ended(&self, log: &Log) -> Result<bool, Refusal> {
+        let next = log.commit_at(self.state.head.position + 1).await?.and_then(|bytes| Commit::decode(bytes).ok());
+        let Some(next) = next.filter(|next| next.previous_hash == self.state.head.hash) else { return Ok(false) };
+        let first = next.events.first().and_then(|event| event.change.as_ref()?.kind.as_ref());
+        Ok(matches!(first, Some(Kind::LogRestored(_))))
+    }
+
+    /// The log has `start` commits from an earlier restore.
+    async fn copy_after(&self, log: &Log, start: u64) -> anyhow::Result<()> {
+        let foreign = Refusal::conflict(format!(
+            "the log is half restored, as far as position {start}, from another backup or beyond where this restore \
+             would stop; finish that restore, or start again with an empty log"
+        ));
+        ensure!(start <= self.state.head.position, foreign);
+        let (mut head, mut reader) = (Head::default(), Reader::new(self.folder.log()));
+        let progress = ProgressBar::new(self.state.head.position);
+        let changed = "the backup has changed since it was verified; run the restore again";
+        while head.position < self.state.head.position {
+            let stored = reader.next()?.context(changed)?;
+            let (Commit { position, epoch, time, .. }, hash) = verify(&head, &stored).ok().context(changed)?;
+            head = Head { position, epoch, time, hash };
+            if position == start {
+                ensure!(log.holds(position, hash).await?, foreign);
+            } else if position > start {
+                copy(log, position, &stored.bytes).await?;
+            }
+            progress.inc(1);
+        }
+        progress.finish_and_clear();
+        ensure!(head == self.state.head, changed);
+        Ok(())
+    }
+}
+
+/// A control service would begin a log of its own, and a projections service would play the past to the agents.
+async fn refuse_if_services_run(bus: &Bus) -> anyhow::Result<()> {
+    let roster = Arc::new(Roster::default());
+    let listening = roster.clone().listen_to_services(bus.internal.clone());
+    tokio::time::timeout(Duration::from_millis(PRESENCE_MS), listening).await.unwrap_or(Ok(()))?;
+    let services = roster.components().into_iter().filter(|own| own.kind() != ComponentKind::Bus);
+    match name_some(services.map(|own| own.name)) {
+        Some(names) => bail!(Refusal::conflict(format!(
+            "a restore needs every control and projections service stopped; stop {names}, and try again"
+        ))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,86 @@
+//! Bringing a backup up to the log's head.
+
+use std::path::Path;
+
+use allot_bus_schemas::{Commit, Refusal};
+use allot_domain::{Head, State, Touched};
+use allot_projections::{
+    bus::Bus,
+    log::{Log, Stored, advance},
+    uploads::Uploads,
+};
+use anyhow::{Context, bail};
+use bytes::Bytes;
+use prost::Message;
+
+use super::{Folder, Summary, segments::Writer, uploads};
+
+pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
+    let (log, stream) = (Log::open(bus.internal.clone()).await?, Uploads::new(bus.internal.clone()));
+    log.refuse_if_half_restored().await?;
+    if log.head().await? == 0 {
+        bail!(Refusal::conflict("the log is empty; check that --config is the right cluster's"));
+    }
+    let mut folder = Folder::open_to_add(path)?;
+    let (mut state, place) = folder.replay(None, |_| {})?;
+    let (start, head) = (state.head.position, log.head().await?);
+    check_continuation(&log, head, &state.head).await?;
+
+    let unwritable = || format!("cannot write in {}, where the backup is still sound; make room", path.display());
+    let mut writer = Writer::at(folder.log(), place).with_context(unwritable)?;
+    let mut reader = log.read_after(start);
+    loop {
+        let mut trouble = None;
+        while trouble.is_none() && state.head.position < head {
+            match follow(&state, reader.next_soon().await) {
+                Ok((next, bytes)) => {
+                    writer.add(next.head.position, &bytes, &next.head.hash).with_context(unwritable)?;
+                    state = next;
+                }
+                Err(refusal) => trouble = Some(refusal),
+            }
+            if writer.is_full() {
+                break;
+            }
+        }
+        writer.sync().with_context(unwritable)?;
+        let uploads = uploads::save(&folder, &stream, &state).await?;
+        folder.save(&state.head, uploads.absent.clone()).with_context(unwritable)?;
+        match trouble {
+            Some(refusal) => {
+                return Err(refusal).context(format!("the backup has got as far as position {}", state.head.position));
+            }
+            None if state.head.position == head => return Ok(Summary::of(&state, &uploads, head - start)),
+            None => {}
+        }
+    }
+}
+
+/// On a copy, so that all before a commit that cannot be applied is still saved.
+fn follow(state: &State, stored: Result<Stored, Refusal>) -> Result<(State, Bytes), Refusal> {
+    let (mut next, stored) = (state.clone(), stored?);
+    advance(&mut next, &stored, &mut Touched::default())?;
+    Ok((next, stored.bytes))
+}
+
+/// The next commit names the backup's last too, and so shows the way on even if the log's own copy of that is damaged.
+async fn check_continuation(log: &Log, head: u64, saved: &Head) -> Result<(), Refusal> {
+    let position = saved.position;
+    let problem = if head < position {
+        format!("it ends at position {head}, and the backup at {position}")
+    } else if log.holds(position, saved.hash).await? || names_as_previous(log, saved).await? {
+        return Ok(());
+    } else {
+        format!("its commit at position {position} is another, or is damaged")
+    };
+    Err(Refusal::conflict(format!(
+        "the log is no continuation of this backup, which is left as it was: {problem}. If the log is another cluster's, \
+         or was restored to an earlier position, back it up into a new folder. Otherwise it has lost commits or was \
+         rewritten, and this backup is the way back"
+    )))
+}
+
+async fn names_as_previous(log: &Log, saved: &Head) -> Result<bool, Refusal> {
+    let next = log.commit_at(saved.position + 1).await?.and_then(|bytes| Commit::decode(bytes).ok());
+    Ok(next.is_some_and(|commit| commit.previous_hash == saved.hash))
+}

@@ -1,0 +1,153 @@
+//! The files that hold a backup's commits. Each is named for the position of its first, and only the last ever grows.
+//!
+//! A record is the commit's length in four bytes, most significant first, its SHA-256, and its bytes as the log has them.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write},
+    path::{Path, PathBuf},
+};
+
+use allot_bus_schemas::limits::MIB;
+use allot_projections::log::Stored;
+use anyhow::Context;
+
+use super::folder::{private_file, sync_folder};
+
+/// A file takes no more commits once it is this large. It is also the most that an interrupted backup copies again.
+const ENOUGH_BYTES: u64 = 64 * MIB as u64;
+
+/// A commit is a message of the bus, so a greater length is damage.
+const LONGEST_COMMIT: u64 = MIB as u64;
+
+const HEADER_BYTES: u64 = 4 + 32;
+
+/// Just after a record.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The position that the file is named for.
+    file: u64,
+    offset: u64,
+}
+
+impl Place {
+    fn path(self, folder: &Path) -> PathBuf {
+        folder.join(format!("{:020}.commits", self.file))
+    }
+}
+
+pub struct Reader {
+    folder: PathBuf,
+    file: Option<BufReader<File>>,
+    position: u64,
+    pub place: Place,
+}
+
+impl Reader {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, file: None, position: 0, place: Place { file: 1, offset: 0 } }
+    }
+
+    /// Unchecked: a damaged record gives a commit that fails to verify. `None` if the files end here.
+    pub fn next(&mut self) -> anyhow::Result<Option<Stored>> {
+        let read = self.read();
+        read.with_context(|| format!("cannot read {}", self.place.path(&self.folder).display()))
+    }
+
+    fn read(&mut self) -> io::Result<Option<Stored>> {
+        self.position += 1;
+        let has_more = self.file.as_mut().map_or(Ok(false), |file| file.fill_buf().map(|rest| !rest.is_empty()))?;
+        let file = match self.file.as_mut().filter(|_| has_more) {
+            Some(file) => file,
+            None => {
+                self.place = Place { file: self.position, offset: 0 };
+                match File::open(self.place.path(&self.folder)) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+                    opened => self.file.insert(BufReader::with_capacity(MIB, opened?)),
+                }
+            }
+        };
+        let (mut length, mut hash, mut bytes) = ([0; 4], [0; 32], Vec::new());
+        match file.read_exact(&mut length).and_then(|()| file.read_exact(&mut hash)) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+            read => read?,
+        }
+        let length = u64::from(u32::from_be_bytes(length));
+        file.take(length.min(LONGEST_COMMIT)).read_to_end(&mut bytes)?;
+        self.place.offset += HEADER_BYTES + length;
+        let stated_hash = (bytes.len() as u64 == length).then(|| hex::encode(hash));
+        Ok(Some(Stored { position: self.position, bytes: bytes.into(), stated_hash }))
+    }
+}
+
+pub struct Writer {
+    folder: PathBuf,
+    file: BufWriter<File>,
+    place: Place,
+    enough_bytes: u64,
+}
+
+impl Writer {
+    /// What an interrupted backup has left beyond the place is cut off.
+    pub fn at(folder: PathBuf, place: Place) -> io::Result<Self> {
+        let mut file = private_file(&place.path(&folder))?;
+        file.set_len(place.offset)?;
+        file.seek(SeekFrom::End(0))?;
+        Ok(Self { folder, file: BufWriter::with_capacity(MIB, file), place, enough_bytes: ENOUGH_BYTES })
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.place.offset >= self.enough_bytes
+    }
+
+    pub fn add(&mut self, position: u64, commit: &[u8], hash: &[u8; 32]) -> io::Result<()> {
+        if self.is_full() {
+            self.sync()?;
+            let next = Self::at(self.folder.clone(), Place { file: position, offset: 0 })?;
+            (self.file, self.place) = (next.file, next.place);
+        }
+        self.place.offset += HEADER_BYTES + commit.len() as u64;
+        [&(commit.len() as u32).to_be_bytes()[..], hash, commit].iter().try_for_each(|part| self.file.write_all(part))
+    }
+
+    pub fn sync(&mut self) -> io::Result<()> {
+        self.file.flush()?;
+        self.file.get_ref().sync_all()?;
+        sync_folder(&self.folder)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use allot_projections::log::hash;
+
+    use super::*;
+
+    /// Files of two commits each. Returns what they then hold.
+    fn write_after(folder: &Path, kept: u64, commits: &[&str]) -> Vec<String> {
+        let mut reader = Reader::new(folder.to_owned());
+        (0..kept).for_each(|_| drop(reader.next().unwrap().unwrap()));
+        let mut writer =
+            Writer { enough_bytes: 2 * HEADER_BYTES, ..Writer::at(folder.to_owned(), reader.place).unwrap() };
+        for (position, commit) in (kept + 1..).zip(commits) {
+            writer.add(position, commit.as_bytes(), &hash(commit.as_bytes())).unwrap();
+        }
+        writer.sync().unwrap();
+        let mut reader = Reader::new(folder.to_owned());
+        let all = std::iter::from_fn(|| reader.next().unwrap()).take(kept as usize + commits.len());
+        all.inspect(|own| assert_eq!(own.stated_hash, Some(hex::encode(hash(&own.bytes)))))
+            .map(|own| String::from_utf8_lossy(&own.bytes).into_owned())
+            .collect()
+    }
+
+    #[test]
+    fn writing_goes_on_after_any_commit_whatever_was_left_beyond_it() {
+        for kept in 0..=5 {
+            let (folder, first) = (tempfile::tempdir().unwrap(), ["a", "b", "c", "d", "e"]);
+            assert_eq!(write_after(folder.path(), 0, &first), first);
+            assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 3);
+            let more = ["xx", "yy", "zz"];
+            assert_eq!(write_after(folder.path(), kept as u64, &more), [&first[..kept], &more].concat());
+        }
+    }
+}

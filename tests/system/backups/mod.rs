@@ -1,0 +1,50 @@
+//! Backups and restores, and the way back from a damaged log.
+
+mod restoring;
+mod saving;
+
+use std::{
+    fs,
+    path::Path,
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+
+use super::cluster::{Background, Cluster, wait_until};
+
+const AS_SERVICE: &str = "--config state/config/projections.json";
+
+impl Cluster {
+    #[track_caller]
+    fn back_up(&self, folder: &str) -> Value {
+        self.ask(&format!("backup {folder} {AS_SERVICE}"))
+    }
+
+    /// The cluster must be stopped.
+    fn lose_the_log(&self) {
+        fs::remove_dir_all(self.layout.bus()).and_then(|()| fs::create_dir(self.layout.bus())).unwrap();
+    }
+
+    /// Without any service.
+    fn start_the_bus_alone(&self) -> Background {
+        let mut server = Command::new(allot::up::nats_server::find().unwrap());
+        let server = server.arg("--config").arg(self.layout.config("bus.conf")).stderr(Stdio::null()).spawn().unwrap();
+        let address = self.admin().config.bus[0].replace("nats://", "");
+        wait_until("the bus", || std::net::TcpStream::connect(&address).is_ok());
+        Background(server)
+    }
+}
+
+/// Changes one byte, in the first place where the file has the text.
+fn damage(file: &Path, text: &str) {
+    let mut bytes = fs::read(file).unwrap();
+    let place = bytes.windows(text.len()).position(|own| own == text.as_bytes()).unwrap();
+    bytes[place] ^= 1;
+    fs::write(file, bytes).unwrap();
+}
+
+#[track_caller]
+fn assert_says((_, message): (String, String), text: &str) {
+    assert!(message.contains(text), "{message}");
+}

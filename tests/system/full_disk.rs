@@ -1,0 +1,106 @@
+//! A disk that is really full, under the whole folder of `allot up`.
+
+use std::{
+    fs::{self, File},
+    io, thread,
+};
+
+use allot_bus_schemas::{ApplyProject, ErrorCode, action::Kind};
+use allot_client::new_command;
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, unshare},
+    sys::signal::Signal,
+};
+
+use super::{
+    cluster::{Cluster, column, is_alive, refusal_of, signal, wait_for, wait_until},
+    tools::all_work,
+};
+
+#[test]
+fn a_full_disk_refuses_commands_and_loses_nothing_while_queries_and_work_go_on() {
+    if !all_work("the full disk", &["unshare --mount true"]) {
+        return;
+    }
+    let inside = || {
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        let mut cluster = Cluster::not_started("--nodes 1", &[]);
+        fs::create_dir(cluster.layout.root()).unwrap();
+        mount(Some("tmpfs"), cluster.layout.root(), Some("tmpfs"), MsFlags::empty(), Some("size=32m")).unwrap();
+        cluster.resume();
+        fill_and_empty(&mut cluster);
+        cluster.stop(Signal::SIGTERM);
+        umount2(cluster.layout.root(), MntFlags::MNT_DETACH).unwrap();
+    };
+    thread::spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
+
+fn fill_and_empty(cluster: &mut Cluster) {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let client = runtime.block_on(cluster.client());
+    let create = |name: &str| {
+        new_command([Kind::ApplyProject(ApplyProject {
+            name: name.into(),
+            create_only: true,
+            ..ApplyProject::default()
+        })])
+    };
+    let (early, mut projects) = (create("early"), vec!["default".to_owned(), "early".to_owned()]);
+    let first_answer = runtime.block_on(client.send(&early)).unwrap();
+    cluster.submit("steady", "echo $$ > steady; while echo busy; do sleep 0.05; done");
+    cluster.submit("brief", "echo $$ > brief; until [ -e go ]; do sleep 0.01; done");
+    let [steady, brief] = ["steady", "brief"].map(|name| (cluster.reach("Running", name), cluster.pid_in(name)).1);
+
+    let filler = cluster.layout.root().join("filler");
+    let filled = io::copy(&mut io::repeat(1), &mut File::create(&filler).unwrap());
+    assert_eq!(filled.unwrap_err().kind(), io::ErrorKind::StorageFull);
+    let (mut names, mut undecided) = ((0..).map(|number| format!("p{number}")), Vec::new());
+    let (command, refusal) = wait_for("a refusal", || {
+        let name = names.next().unwrap();
+        let command = create(&name);
+        match runtime.block_on(client.send(&command)) {
+            // The last page of the log's file still has room for a few.
+            Ok(_) => projects.push(name),
+            // A server that fails in silence leaves the outcome of the first command open.
+            Err(refusal) if refusal.message.starts_with("it may take effect later") => undecided.push(name),
+            Err(refusal) => return Some((command, refusal)),
+        }
+        None
+    });
+    assert!(undecided.len() <= usize::from(refusal.message.contains("restart nats-server")), "{undecided:?}");
+    assert!(refusal.code() == ErrorCode::NoSpace && refusal.message.starts_with("nothing was done"), "{refusal}");
+    let is_refused = || {
+        let done = cluster.run(&format!("-o json training submit refused -- echo {}", "x".repeat(8_192)));
+        done.status.code() != Some(3) && refusal_of(&done).0 == "no-space"
+    };
+    assert!(is_refused());
+    assert_eq!(runtime.block_on(client.send(&early)), Ok(first_answer));
+
+    cluster.touch("go");
+    wait_until("a job to end meanwhile", || !is_alive(brief));
+    signal(cluster.pid_of("control-1"), Signal::SIGKILL);
+    wait_until("the next control service to refuse too", is_refused);
+    assert_eq!(column(&cluster.ask("workload list"), "name"), ["steady", "brief"]);
+    assert!(is_alive(steady));
+
+    fs::remove_file(filler).unwrap();
+    if refusal.message.contains("restart nats-server") {
+        signal(cluster.pid_of("bus-1"), Signal::SIGKILL);
+    }
+    wait_until("commands to be taken", || cluster.run("department create later").status.success());
+    let mut listed = column(&cluster.ask("project list"), "name");
+    listed.retain(|name| !undecided.contains(name));
+    assert_eq!(listed, projects);
+    runtime.block_on(client.send(&command)).unwrap();
+    assert_eq!(cluster.reach("Completed", "brief")["pods"][0]["attempt"], 1);
+    assert_eq!(cluster.reach("Running", "steady")["pods"][0]["attempt"], 1);
+    assert_eq!(column(&cluster.ask("history --entity-name later"), "type"), ["department-created"]);
+
+    let head = cluster.ask("replay");
+    cluster.crash();
+    cluster.resume();
+    let again = cluster.ask(&format!("replay --head {}:{}", head["position"], head["commitHash"].as_str().unwrap()));
+    assert!(again["matchesLive"] == true && is_alive(steady));
+}
