@@ -8,7 +8,7 @@ use std::time::Duration;
 use allot_bus_schemas::Refusal;
 use allot_projections::{
     log::{HASH_HEADER, Log, RESTORING_HEADER, STREAM, SUBJECT, hash},
-    no_space,
+    no_space::Sign,
 };
 use async_nats::jetstream::{context::PublishErrorKind, message::PublishMessage};
 use bytes::Bytes;
@@ -43,12 +43,6 @@ pub(crate) struct Append<'a> {
     pub is_copy: bool,
 }
 
-enum Setback {
-    Refused(Refusal),
-    Unanswered,
-    Other,
-}
-
 /// Keeps trying for as long as the outcome is unknown, or the bus is full.
 pub async fn append(log: &Log, position: u64, commit: &Bytes) -> Result<(), Fenced> {
     loop {
@@ -65,31 +59,29 @@ impl Append<'_> {
     pub async fn run(&self, warns: bool) -> Result<(), Halt> {
         let (mut may_be_stored, mut signs_of_full) = (false, 0);
         for tries in 1_u64.. {
-            let Some((setback, problem)) = self.try_once().await.map_err(|Fenced| Halt::Fenced)? else { break };
+            let Some((sign, problem)) = self.try_once().await.map_err(|Fenced| Halt::Fenced)? else { break };
             if warns && tries.is_power_of_two() {
                 tracing::warn!("cannot store commit {} yet: {problem}", self.position);
             }
-            may_be_stored |= !matches!(setback, Setback::Refused(_));
-            let sign = match setback {
-                Setback::Refused(refusal) => self.replicas().await.map(|replicas| (refusal, replicas)),
-                // Replicas are silent too while they choose a leader, or lack a majority.
-                Setback::Unanswered => {
-                    self.replicas().await.filter(|own| *own == 1).map(|own| (no_space::in_silence(), own))
-                }
-                Setback::Other => None,
-            };
+            may_be_stored |= sign.is_none_or(|sign| sign == Sign::Silence);
+            let replicas = if sign.is_some() { self.replicas().await } else { None };
+            // Replicas are silent too while they choose a leader, or lack a majority.
+            let sign = sign.zip(replicas).filter(|(sign, replicas)| *sign != Sign::Silence || *replicas == 1);
             signs_of_full = if sign.is_some() { signs_of_full + 1 } else { 0 };
-            if let Some((refusal, replicas)) = sign.filter(|_| signs_of_full >= TRIES_THAT_SHOW_FULL) {
+            // A replica says only once that it is at its limit, and then stops leading.
+            if let Some((sign, replicas)) =
+                sign.filter(|own| own.0 == Sign::AtLimit || signs_of_full >= TRIES_THAT_SHOW_FULL)
+            {
                 // The other replicas may have stored what the leader could not.
-                return Err(Halt::Full(Full { refusal, may_be_stored: may_be_stored || replicas > 1 }));
+                return Err(Halt::Full(Full { refusal: sign.refusal(), may_be_stored: may_be_stored || replicas > 1 }));
             }
             tokio::time::sleep(RETRY_DELAY).await;
         }
         Ok(())
     }
 
-    /// Nothing, if the commit is stored.
-    async fn try_once(&self) -> Result<Option<(Setback, String)>, Fenced> {
+    /// What went wrong, unless the commit is stored.
+    async fn try_once(&self) -> Result<Option<(Option<Sign>, String)>, Fenced> {
         let Self { log, position, commit, is_copy } = *self;
         let message = PublishMessage::build().payload(commit.clone()).header(HASH_HEADER, hex::encode(hash(commit)));
         let message = if is_copy { message.header(RESTORING_HEADER, "true") } else { message };
@@ -102,13 +94,13 @@ impl Append<'_> {
                 match log.commit_at(position).await {
                     Ok(stored) if stored.as_ref() == Some(commit) => None,
                     Ok(_) => return Err(Fenced),
-                    Err(refusal) => Some((Setback::Other, refusal.message)),
+                    Err(refusal) => Some((None, refusal.message)),
                 }
             }
             Ok(Err(error)) if error.kind() != PublishErrorKind::TimedOut => {
-                Some((no_space::in_answer(&error).map_or(Setback::Other, Setback::Refused), error.to_string()))
+                Some((Sign::in_answer(&error), error.to_string()))
             }
-            _ => Some((Setback::Unanswered, "no acknowledgement came".to_owned())),
+            _ => Some((Some(Sign::Silence), "no acknowledgement came".to_owned())),
         })
     }
 

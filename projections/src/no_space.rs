@@ -10,23 +10,37 @@ use tokio::{task::block_in_place, time::sleep};
 const ROOM_BYTES: usize = MIB;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// What to tell a caller, if the bus has turned a message away for lack of room.
-pub fn in_answer(error: &(dyn Error + 'static)) -> Option<Refusal> {
-    let (cause, remedy) = match error.source()?.downcast_ref::<jetstream::Error>()?.error_code() {
-        ErrorCode::STREAM_STORE_FAILED => {
-            ("the bus cannot write, because its disk is full or has failed", "make room there, and try again")
-        }
-        ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => {
-            ("the bus has stored all that it is set to", "raise its `max_file_store`, and restart it")
-        }
-        _ => return None,
-    };
-    Some(Refusal::no_space(format!("{cause}; {remedy}")))
+/// How the bus shows that it has no room for a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sign {
+    WriteFailed,
+    AtLimit,
+    /// Newer servers do not answer a message that their disk has no room for, nor any after it.
+    Silence,
 }
 
-/// Newer servers do not answer a message that their disk has no room for, nor any after it.
-pub fn in_silence() -> Refusal {
-    Refusal::no_space("the bus stores nothing, as when its disk is full; make room there, and restart nats-server")
+impl Sign {
+    pub fn in_answer(error: &(dyn Error + 'static)) -> Option<Self> {
+        match error.source()?.downcast_ref::<jetstream::Error>()?.error_code() {
+            ErrorCode::STREAM_STORE_FAILED => Some(Self::WriteFailed),
+            ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => Some(Self::AtLimit),
+            _ => None,
+        }
+    }
+
+    pub fn refusal(self) -> Refusal {
+        Refusal::no_space(match self {
+            Self::WriteFailed => {
+                "the bus cannot write, because its disk is full or has failed; make room there, and try again"
+            }
+            Self::AtLimit => {
+                "the bus has stored all that it is set to; raise its `max_file_store`, and restart nats-server"
+            }
+            Self::Silence => {
+                "the bus stores nothing, as when its disk is full; make room there, and restart nats-server"
+            }
+        })
+    }
 }
 
 /// Returns once files can be written in the folder.

@@ -10,7 +10,7 @@ use async_nats::jetstream::{
 };
 use futures_util::TryStreamExt;
 
-use crate::{live::Live, no_space, wall_clock};
+use crate::{live::Live, no_space::Sign, wall_clock};
 
 const STREAM: &str = "ALLOT_UPLOADS";
 
@@ -87,7 +87,7 @@ impl Uploads {
 
     async fn publish(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
         let sent = self.0.publish(subject(project.0, sha256, part), data.into()).await.map_err(unreachable)?;
-        sent.await.map(drop).map_err(|error| no_space::in_answer(&error).unwrap_or_else(|| unreachable(error)))
+        sent.await.map(drop).map_err(|error| Sign::in_answer(&error).map_or_else(|| unreachable(error), Sign::refusal))
     }
 
     pub async fn read(&self, project: ProjectId, sha256: &str, part: u32) -> Result<Vec<u8>, Refusal> {

@@ -37,6 +37,28 @@ fn a_full_disk_refuses_commands_and_loses_nothing_while_queries_and_work_go_on()
     thread::spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
 
+#[test]
+fn a_bus_at_its_own_limit_refuses_commands_until_that_is_raised() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let restart_with = |old: &str, new: &str| {
+        let (path, bus) = (cluster.layout.config("bus.conf"), cluster.pid_of("bus-1"));
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, new)).unwrap();
+        signal(bus, Signal::SIGTERM);
+        wait_until("the bus to end", || !is_alive(bus));
+    };
+    restart_with("1024TB", "100KB");
+    let submit =
+        |number: usize| cluster.run(&format!("-o json training submit w{number} -g 9 -- echo {}", "x".repeat(30_000)));
+    let (taken, refused) = (0..10).map(submit).enumerate().find(|(_, done)| !done.status.success()).unwrap();
+    let (code, message) = refusal_of(&refused);
+    assert!(taken > 0 && code == "no-space" && message.contains("raise its `max_file_store`"), "{message}");
+    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), taken);
+
+    restart_with("100KB", "1024TB");
+    wait_until("the command to be taken", || submit(taken).status.success());
+    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), taken + 1);
+}
+
 fn fill_and_empty(cluster: &mut Cluster) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let client = runtime.block_on(cluster.client());
