@@ -103,6 +103,8 @@ pub struct Writer {
     /// Events that are applied but did not fit in the last commit, and the time at which they were decided.
     backlog: VecDeque<Event>,
     time: Time,
+    /// As it was last read. Unlike `time` it can go back.
+    clock: Time,
     refusals: RefusalRate,
     sign_in_failures: SignInFailureRate,
     scheduler_rests_until: Time,
@@ -133,6 +135,7 @@ impl Writer {
             epoch,
             backlog,
             time,
+            clock: now,
             refusals,
             sign_in_failures,
             scheduler_rests_until: 0,
@@ -157,7 +160,8 @@ impl Writer {
         let (state, command) =
             (self.engine.state(), Command { id: canonical_id(&command.id).ok()?, ..command.clone() });
         let actor = authenticate(state, login, self.time).ok()?.actor.id;
-        let reply = state.receipts.recall(login, actor, &command.id, &self.digest(&command), self.time).ok()??;
+        let reply =
+            state.receipts.recall(login, actor, &command.id, &self.digest(&command), self.clock, self.time).ok()??;
         Some(self.with_specs(&command, reply))
     }
 
@@ -191,7 +195,7 @@ impl Writer {
     pub fn step(&mut self, now: Time, mut next_request: impl FnMut() -> Option<Request>) -> Step {
         let (mut draft, mut replies, mut placements) = (Draft::default(), Vec::new(), Vec::new());
         if self.backlog.is_empty() {
-            self.time = self.time.max(now);
+            (self.time, self.clock) = (self.time.max(now), now);
             while draft.bytes < ENOUGH_BYTES && replies.len() < ENOUGH_COMMANDS {
                 let Some(request) = next_request() else { break };
                 replies.push(self.handle(request, &mut draft));
@@ -214,7 +218,7 @@ impl Writer {
         }
 
         // Receipts are forgotten only by a commit, and a writer that is busy for lack of room for them makes no other.
-        let forget_before = self.time - COMMAND_MEMORY_MS;
+        let forget_before = self.clock - COMMAND_MEMORY_MS;
         let busy = replies.iter().any(|reply| reply.refusal.as_ref().is_some_and(Refusal::is_transient));
         let must_forget = busy && self.engine.state().receipts.has_older_than(forget_before);
         let commit = (draft.bytes > 0 || must_forget)
@@ -321,8 +325,8 @@ impl Writer {
         }
 
         let digest = self.digest(&command);
-        let reply = match self.engine.state().receipts.recall(&login, sender.actor.id, &command.id, &digest, self.time)
-        {
+        let receipts = &self.engine.state().receipts;
+        let reply = match receipts.recall(&login, sender.actor.id, &command.id, &digest, self.clock, self.time) {
             Ok(Some(first_answer)) => first_answer,
             Err(refusal) if refusal.is_transient() => refused(refusal),
             Err(refusal) => self.refuse(sender, &command, refusal, draft).0,

@@ -158,6 +158,24 @@ fn a_clock_that_jumps_back_does_not_take_the_log_with_it() {
 }
 
 #[test]
+fn a_clock_that_was_an_hour_ahead_neither_stops_commands_nor_lets_one_apply_twice() {
+    let mut bench = Bench::new();
+    let early = bench.command(json!([submit("w", "", json!({}))]));
+    assert_eq!(bench.send(ADMIN, &early).refusal, None);
+    bench.now += 60 * MINUTE;
+    bench.writer = Writer::take_over(bench.follower.clone(), term("ahead"), bench.now).unwrap();
+    bench.settle();
+    bench.now -= 59 * MINUTE;
+
+    let deletion = bench.command(json!([{"deleteWorkload": {"name": "w"}}]));
+    let first = bench.send(ADMIN, &deletion);
+    assert_eq!(first.refusal, None);
+    assert_eq!(bench.send(ADMIN, &deletion), first);
+    assert_eq!(bench.send(ADMIN, &early).refusal.unwrap().field, "id");
+    assert!(bench.follower.workloads.is_empty());
+}
+
+#[test]
 fn a_temporary_login_ends_on_time_and_cannot_prolong_itself() {
     let mut bench = Bench::new();
     let [child, grandchild] = [(); 2].map(|()| nkeys::KeyPair::new_user().public_key());

@@ -25,19 +25,24 @@ pub struct Receipts {
     by_id: OrdMap<(String, String), Arc<Receipt>>,
     bytes: usize,
     bytes_by_actor: OrdMap<u64, usize>,
+    /// Just after the date of the newest id that was forgotten. An earlier id may have been used, whatever the clock says.
+    complete_since: Time,
 }
 
 impl Receipts {
     /// The first answer if this is a retry, and `None` if the command is new and may be decided.
+    ///
+    /// `log_time` stays ahead of `clock` after that has been wrong, and must not make every new id look old.
     pub fn recall(
         &self,
         login: &str,
         actor: u64,
         id: &str,
         digest: &[u8],
-        now: Time,
+        clock: Time,
+        log_time: Time,
     ) -> Result<Option<Reply>, Refusal> {
-        check_age(id, now)?;
+        self.check_date(id, clock, log_time)?;
         match self.by_id.get(&(id.to_owned(), login.to_owned())) {
             Some(receipt) if receipt.digest == digest => Ok(receipt.reply.clone()),
             Some(_) => Err(Refusal::conflict(format!("the id {id} was used for another command; use a new id"))),
@@ -46,6 +51,23 @@ impl Receipts {
             }
             None => Ok(None),
         }
+    }
+
+    fn check_date(&self, id: &str, clock: Time, log_time: Time) -> Result<(), Refusal> {
+        const REMEDY: &str =
+            "see in `allot history` whether the command took effect, check the sender's clock, and use a new id";
+        let made = time_of(id).unwrap_or_default();
+        let problem = if clock - made > COMMAND_MEMORY_MS {
+            let [age, kept] = [clock - made, COMMAND_MEMORY_MS].map(format_duration);
+            format!("it is {age} old, and answers are kept for {kept}; {REMEDY}")
+        } else if made < self.complete_since {
+            format!("answers of its date were forgotten when a control service's clock was ahead; {REMEDY}")
+        } else if made - log_time > CLOCK_LEAD_MS {
+            format!("it is dated {} in the future; set the sender's clock right", format_duration(made - log_time))
+        } else {
+            return Ok(());
+        };
+        Err(Refusal::invalid(problem).within("id"))
     }
 
     pub fn remember(&mut self, receipt: &Receipt) {
@@ -65,6 +87,7 @@ impl Receipts {
         while self.has_older_than(time) {
             let oldest = self.by_id.get_min().map(|(key, _)| key.clone());
             let Some(receipt) = oldest.and_then(|key| self.by_id.remove(&key)) else { return };
+            self.complete_since = self.complete_since.max(time_of(&receipt.command_id).map_or(0, |made| made + 1));
             self.bytes -= receipt.encoded_len();
             let left = self.bytes_by_actor.remove(&receipt.actor_id).unwrap_or(0).saturating_sub(receipt.encoded_len());
             self.bytes_by_actor.extend((left > 0).then_some((receipt.actor_id, left)));
@@ -72,7 +95,7 @@ impl Receipts {
     }
 }
 
-/// An agent's report states a fact about one attempt, so repeating it changes nothing and it needs no receipt.
+/// An agent's report states facts, and the agent states them again if a late one has undone them. So it needs no receipt.
 pub fn needs_receipt(command: &Command) -> bool {
     !command.actions.iter().all(|action| matches!(action.kind, Some(Kind::ReportPod(_) | Kind::ReportNode(_))))
 }
@@ -88,23 +111,6 @@ fn time_of(id: &str) -> Option<Time> {
     Time::try_from(Uuid::try_parse(id).ok()?.as_u128() >> 80).ok()
 }
 
-fn check_age(id: &str, now: Time) -> Result<(), Refusal> {
-    let age = now - time_of(id).unwrap_or_default();
-    let problem = if age > COMMAND_MEMORY_MS {
-        format!(
-            "it is {} old, and answers are kept for {}; see in `allot history` whether the command took effect, \
-             check the sender's clock, and use a new id",
-            format_duration(age),
-            format_duration(COMMAND_MEMORY_MS)
-        )
-    } else if -age > CLOCK_LEAD_MS {
-        format!("it is dated {} in the future; set the sender's clock right", format_duration(-age))
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::invalid(problem).within("id"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -114,7 +120,7 @@ mod tests {
         let (mut receipts, mut sent) = (Receipts::default(), 0_u64);
         let id = |number: u64| format!("00000000-0000-7000-8000-{number:012x}");
         for actor_id in 1..=3 {
-            while receipts.recall("", actor_id, &id(sent), &[], 0).is_ok() {
+            while receipts.recall("", actor_id, &id(sent), &[], 0, 0).is_ok() {
                 receipts.remember(&Receipt {
                     command_id: id(sent),
                     actor_id,
@@ -125,7 +131,7 @@ mod tests {
             }
         }
         assert_eq!(sent, 64 + 32 + 16);
-        assert_eq!(receipts.recall("", 4, &id(sent), &[], 0), Ok(None));
+        assert_eq!(receipts.recall("", 4, &id(sent), &[], 0, 0), Ok(None));
         receipts.forget_before(1);
         assert!(receipts.bytes == 0 && receipts.bytes_by_actor.is_empty());
     }
