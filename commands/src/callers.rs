@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use allot_bus_schemas::{
-    Command, Event, Generation, HeartbeatReply, Refusal, Reply, Word, action,
+    Command, Event, HeartbeatReply, Refusal, Reply, Word, action,
     change::Kind,
     limits::{ACTIONS_PER_COMMAND, KIB},
     subjects::{self, Verb},
@@ -12,6 +12,7 @@ use allot_client::trace;
 use allot_domain::{State, access::authenticate};
 use allot_projections::{
     bus::WITNESSED,
+    feed,
     requests::{Incoming, ReplyTo},
     traffic, wall_clock,
 };
@@ -162,14 +163,13 @@ pub async fn autoscale(public: Client, state: watch::Receiver<State>, queue: Que
 
 pub async fn hear_heartbeats(public: Client, state: watch::Receiver<State>, agents: SharedWatch) -> anyhow::Result<()> {
     let mut heartbeats = public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
-    let refused = |refusal| HeartbeatReply { refusal: Some(refusal), generation: None };
+    let refused = |refusal| HeartbeatReply { refusal: Some(refusal), ..HeartbeatReply::default() };
     let hear = |login: &str| {
         let state = state.borrow();
         let node = authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
         let node = node.ok_or_else(|| Refusal::forbidden("only a node's agent sends heartbeats"))?;
         agents.with(|watch, now| watch.hear(node, now));
-        let generation = Generation { incarnation: state.incarnation, number: node.generation };
-        Ok(HeartbeatReply { generation: Some(generation), refusal: None })
+        Ok(feed::heartbeat_reply(&state, node))
     };
     while let Some(message) = heartbeats.next().await {
         if let Some(incoming) = Incoming::from(message) {

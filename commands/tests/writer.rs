@@ -9,6 +9,7 @@ use allot_commands::{
 };
 use allot_domain::{State, Touched, access::sign_in::Proven};
 use allot_projections::{
+    feed::heartbeat_reply,
     log::{Stored, advance, hash},
     snapshots::digest,
 };
@@ -173,6 +174,31 @@ fn a_clock_that_was_an_hour_ahead_neither_stops_commands_nor_lets_one_apply_twic
     assert_eq!(bench.send(ADMIN, &deletion), first);
     assert_eq!(bench.send(ADMIN, &early).refusal.unwrap().field, "id");
     assert!(bench.follower.workloads.is_empty());
+}
+
+#[test]
+fn a_heartbeat_shows_the_agent_that_a_late_report_has_undone_a_newer_one() {
+    let mut bench = Bench::new();
+    let agent = bench.add_node("n", 1);
+    bench.act(ADMIN, json!([submit("w", "", json!({}))]));
+    let run = json!({"workloadId": bench.follower.workloads.keys().next().unwrap().0, "attempt": 1});
+    let pod = |readiness| json!({"reportPod": {"run": run, "started": true, "status": {"readiness": readiness}}});
+    let mut inventory = json!(*bench.follower.nodes.values().next().unwrap().inventory);
+    let sound = json!({"reportNode": inventory});
+    inventory["gpus"][0]["withheld"] = json!({"condition": "faulty"});
+    let faulty = json!({"reportNode": inventory});
+    inventory["memoryBytes"] = json!(1_u64 << 40);
+    let smaller = json!({"reportNode": inventory});
+
+    for (older, newer) in [(pod("starting"), pod("ready")), (sound, faulty.clone()), (faulty, smaller)] {
+        let [older, newer] = [older, newer].map(|action| bench.command(json!([action])));
+        let [before, undone, restated, again] = [&newer, &older, &newer, &newer].map(|report| {
+            assert_eq!(bench.send(&agent, report).refusal, None);
+            heartbeat_reply(&bench.follower, bench.follower.nodes.values().next().unwrap()).report_revision
+        });
+        assert_ne!(before, undone);
+        assert_eq!(restated, again, "an agent that reports the same again would never rest");
+    }
 }
 
 #[test]

@@ -163,9 +163,7 @@ impl Agent {
                 (self.reporting, self.inventory_due) = (false, inventory_due);
                 reports.iter().for_each(|(key, report)| self.reconciler.acknowledge(*key, report));
             }
-            Input::Heartbeat(reply) => {
-                reply.generation.into_iter().for_each(|generation| self.reconciler.hear_of(generation))
-            }
+            Input::Heartbeat(reply) => self.reconciler.take_heartbeat(&reply),
         }
     }
 
@@ -197,7 +195,9 @@ impl Agent {
 
     /// The inventory goes first, so that a pod that its GPU's fault has ended is not taken to have failed.
     fn report(&mut self, client: Client) {
-        let due = self.inventory_due || self.inventory.has_changed().unwrap_or(false);
+        let due = self.reconciler.restate_if_in_doubt()
+            || self.inventory_due
+            || self.inventory.has_changed().unwrap_or(false);
         let inventory =
             due.then(|| new_command([action::Kind::ReportNode(self.inventory.borrow_and_update().clone())]));
         let reports: Vec<_> = self.reconciler.reports().take(REPORTS_PER_COMMAND).collect();

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{Assignment, Gang, GangNetwork, Generation, Placements, PodEnd, PodReport, PodRun, PodStatus};
+use allot_bus_schemas::{
+    Assignment, Gang, GangNetwork, Generation, HeartbeatReply, Placements, PodEnd, PodReport, PodRun, PodStatus,
+};
 
 /// A run, and when it was placed. A log that is restored from a backup gives the same ids to other work.
 pub type RunKey = (i64, PodRun);
@@ -37,6 +39,9 @@ pub struct Reconciler {
     newest_heard_of: Option<Generation>,
     desired: BTreeMap<RunKey, Assignment>,
     local: BTreeMap<RunKey, Local>,
+    report_revision: Option<u64>,
+    /// The last revision that was heard of before everything was reported again.
+    restated_revision: Option<u64>,
 }
 
 impl Reconciler {
@@ -49,7 +54,14 @@ impl Reconciler {
         self.generation.is_none() || self.generation < self.newest_heard_of
     }
 
-    pub fn hear_of(&mut self, generation: Generation) {
+    pub fn take_heartbeat(&mut self, reply: &HeartbeatReply) {
+        if let Some(generation) = reply.generation {
+            self.hear_of(generation);
+            self.report_revision = Some(reply.report_revision);
+        }
+    }
+
+    fn hear_of(&mut self, generation: Generation) {
         self.newest_heard_of = self.newest_heard_of.max(Some(generation));
     }
 
@@ -123,6 +135,18 @@ impl Reconciler {
 
     pub fn drain_seconds(&self, key: RunKey) -> u32 {
         self.desired.get(&key).map_or(0, |assignment| assignment.drain_seconds)
+    }
+
+    /// A report that came late, or whose answer was lost, can leave the log with something else than it last
+    /// acknowledged. If that may be so, every status is due again, and this returns that the inventory is too.
+    ///
+    /// No report may be in flight, since its acknowledgement would be older than the doubt.
+    pub fn restate_if_in_doubt(&mut self) -> bool {
+        let is_in_doubt = std::mem::replace(&mut self.restated_revision, self.report_revision) != self.report_revision;
+        if is_in_doubt {
+            self.local.values_mut().for_each(|local| local.status_reported = None);
+        }
+        is_in_doubt
     }
 
     /// What the control service has yet to acknowledge.
@@ -246,6 +270,26 @@ mod tests {
             vec![Assignment { placed_at: 9, ..assignment(7) }],
         );
         assert_eq!(reconciler.effects(), [Effect::Stop(key(7))]);
+    }
+
+    #[test]
+    fn statuses_are_reported_again_once_after_each_change_that_the_log_has_taken() {
+        let mut reconciler = synced();
+        reconciler.take_change(change(1, 2, 7));
+        reconciler.effects();
+        reconciler.progressed(key(7), true, PodStatus::default());
+        let (_, report) = reconciler.reports().next().unwrap();
+        let restated = [1, 1, 2].map(|report_revision| {
+            reconciler.take_heartbeat(&HeartbeatReply {
+                generation: Some(generation(2)),
+                report_revision,
+                refusal: None,
+            });
+            // It was in flight while the heartbeat was answered.
+            reconciler.acknowledge(key(7), &report);
+            (reconciler.restate_if_in_doubt(), reconciler.reports().count())
+        });
+        assert_eq!(restated, [(true, 1), (false, 0), (true, 1)]);
     }
 
     #[test]

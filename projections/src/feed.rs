@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use allot_bus_schemas::{Assignment, Generation, Placements, PodNeeds, PodRun, limits::UNIT_BYTES};
+use allot_bus_schemas::{Assignment, Generation, HeartbeatReply, Placements, PodNeeds, PodRun, limits::UNIT_BYTES};
 use allot_domain::{
     NodeId, State,
     nodes::Node,
@@ -16,6 +16,10 @@ const LONGEST_DRAIN_SECONDS: u32 = 300;
 
 pub fn generation(state: &State, node: &Node) -> Generation {
     Generation { incarnation: state.incarnation, number: node.generation }
+}
+
+pub fn heartbeat_reply(state: &State, node: &Node) -> HeartbeatReply {
+    HeartbeatReply { generation: Some(generation(state, node)), report_revision: node.report_revision, refusal: None }
 }
 
 pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {

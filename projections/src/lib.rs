@@ -5,7 +5,7 @@
 mod audit;
 pub mod bus;
 mod facts;
-mod feed;
+pub mod feed;
 mod ledger;
 mod live;
 pub mod log;

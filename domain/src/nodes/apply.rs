@@ -27,7 +27,9 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
             take_inventory(state.node_mut(id)?, change.inventory.clone().unwrap_or_default())
         }
         Kind::GpuWithheld(change) | Kind::GpuRestored(change) => {
-            let gpus = &mut Arc::make_mut(&mut state.node_mut(id)?.inventory).gpus;
+            let node = state.node_mut(id)?;
+            node.report_revision += 1;
+            let gpus = &mut Arc::make_mut(&mut node.inventory).gpus;
             let gpu = gpus.iter_mut().find(|gpu| gpu.uuid == change.uuid);
             gpu.ok_or(Corrupt::Missing("a GPU of node", id.0))?.withheld.clone_from(&change.withheld);
         }
@@ -57,6 +59,7 @@ fn take_inventory(node: &mut Node, inventory: Inventory) {
         }
     }
     node.inventory = Arc::new(inventory);
+    node.report_revision += 1;
     merge_labels(node);
 }
 

@@ -47,6 +47,8 @@ pub struct Node {
     pub pods: BTreeSet<(WorkloadId, u32)>,
     /// Grows whenever what its agent should do changes.
     pub generation: u64,
+    /// Grows whenever a report changes its inventory or the status of one of its pods.
+    pub report_revision: u64,
 }
 
 impl Node {

@@ -183,6 +183,7 @@ impl Change<'_> {
             Kind::PodUpdated(update) => {
                 let place = self.place_of(&update.run.unwrap_or_default())?;
                 self.workload.pods[place].status = update.status.clone().map(Box::new);
+                self.state.node_mut(self.workload.pods[place].node)?.report_revision += 1;
             }
             Kind::PodEnded(ended) => {
                 self.end_pod(&ended.run.unwrap_or_default(), ended.end.clone().unwrap_or_default())?
