@@ -1,0 +1,105 @@
+//! A whole cluster in one thread, on a virtual clock, under faults that follow from a seed.
+//!
+//! The writer with its scheduler, the liveness watch, the log's reader, the feed and the reconciler are the product's
+//! own. `control`, `projections`, `agent` and `call` stand in for the async shells around them, and `stream`, `network`
+//! and `machine` for what lies outside. `oracle` checks each step, and `convergence` the end.
+
+mod agent;
+mod call;
+mod chaos;
+mod control;
+mod convergence;
+mod machine;
+mod network;
+mod oracle;
+mod projections;
+mod simulation;
+mod stream;
+mod users;
+mod work;
+
+use std::{collections::BTreeMap, env, ops::Range, panic::catch_unwind};
+
+use simulation::Simulation;
+
+const USUAL_SEEDS: Range<u64> = 0..200;
+
+/// Seeds that stopped leading to one of these would pass, and show nothing.
+const MUST_HAPPEN: &[&str] = &[
+    "a message was lost",
+    "a message was repeated",
+    "a message came late",
+    "a control service crashed",
+    "a projections service crashed",
+    "an agent crashed",
+    "a machine restarted",
+    "a process froze",
+    "a host was cut off",
+    "the bus was out",
+    "the lease vanished",
+    "a clock jumped ahead",
+    "a clock jumped back",
+    "a GPU failed",
+    "a writer was struck with a publish in flight",
+    "the outcome of a publish was unknown",
+    "a writer found its own commit in its place",
+    "two writers led at once",
+    "a writer was fenced",
+    "a stale writer held back its replies",
+    "a command was answered more than once",
+    "a caller gave up",
+    "a command's id was refused for its date",
+    "a node was given up",
+    "a node came back with pods that had been given up",
+    "an agent adopted a pod",
+    "an agent fetched its set after a gap",
+    "a change was too large to send",
+    "a pod was told of new peers",
+    "a GPU was shared",
+    "a workload was preempted",
+    "a workload was drained off a node",
+    "a gang was placed",
+    "a gang grew",
+    "a gang shrank",
+    "a set got a member",
+    "a workload completed",
+    "a workload was retried",
+    "a workload was resumed",
+    "a running workload was deleted",
+];
+
+/// `FAULT_SEEDS` is one seed, or `FROM..TO`.
+fn chosen_seeds() -> Option<Range<u64>> {
+    let text = env::var("FAULT_SEEDS").ok()?;
+    let number = |text: &str| text.parse::<u64>().expect("FAULT_SEEDS is a number, or FROM..TO");
+    Some(text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to)))
+}
+
+#[test]
+fn every_seed_keeps_the_promises_and_converges() {
+    let (mut happened, mut failed) = (BTreeMap::<&str, u64>::new(), Vec::new());
+    let traces = env::var_os("FAULT_TRACE").is_some();
+    for seed in chosen_seeds().unwrap_or(USUAL_SEEDS) {
+        match catch_unwind(|| Simulation::play(seed, traces)) {
+            Ok(story) => {
+                story.happened.into_iter().for_each(|(what, times)| *happened.entry(what).or_default() += times)
+            }
+            Err(_) => {
+                eprintln!("seed {seed} failed; to see how: FAULT_SEEDS={seed} FAULT_TRACE=1 cargo test faults::every");
+                failed.push(seed);
+            }
+        }
+    }
+    happened.iter().for_each(|(what, times)| println!("{times:>9} times {what}"));
+    assert!(failed.is_empty(), "{} seeds failed: {failed:?}", failed.len());
+    let missing: Vec<_> = MUST_HAPPEN.iter().filter(|what| !happened.contains_key(*what)).collect();
+    assert!(chosen_seeds().is_some() || missing.is_empty(), "in no seed: {missing:?}");
+}
+
+#[test]
+fn a_seed_replays_the_same_run() {
+    let play = || (0..4).map(|seed| Simulation::play(seed, false)).collect::<Vec<_>>();
+    let stories = play();
+    assert_eq!(stories, play());
+    assert!(stories.windows(2).all(|pair| pair[0].last_commit != pair[1].last_commit));
+}

@@ -1,0 +1,100 @@
+//! People and programs that send commands, and send them again when they hear nothing.
+
+use std::collections::BTreeMap;
+
+use allot_bus_schemas::{Action, ErrorCode, Export, Refusal, action::Kind};
+use allot_domain::Time;
+
+use super::{
+    call::{Call, new_command},
+    chaos::{FAULTS_BEGIN, FAULTS_END},
+    network::{Address, Envelope, Message, NEVER, Network, SECOND},
+    simulation::{Process, World},
+    work::{Work, last_wish, setting},
+};
+
+/// The first writer leads by then.
+const SETTING_AT: Time = 200;
+
+#[derive(Default)]
+pub struct Users {
+    work: Work,
+    wishes_at: Time,
+    /// With their commands' ids.
+    calls: Vec<(String, Call)>,
+    /// Each try's command, so that an answer is checked even if nobody waits for it any more.
+    commands_by_inbox: BTreeMap<u64, String>,
+    last_wish: Option<String>,
+    pub are_served_again: bool,
+}
+
+impl Users {
+    pub fn new() -> Self {
+        Self { wishes_at: SETTING_AT, ..Self::default() }
+    }
+
+    /// Each command also records an export. That leaves an event each time it is applied, whatever else it does.
+    fn send(&mut self, mut actions: Vec<Action>, network: &mut Network) -> String {
+        actions.push(Kind::RecordExport(Export { what: "a mark".into(), ..Export::default() }).into());
+        let command = new_command(Address::Users, actions, network);
+        let id = command.id.clone();
+        self.calls.push((id.clone(), Call::new(Address::Users, Message::Command(command), network)));
+        id
+    }
+
+    fn wish(&mut self, network: &mut Network) {
+        if network.now < FAULTS_BEGIN {
+            self.send(setting(network), network);
+            self.wishes_at = FAULTS_BEGIN;
+        } else if network.now < FAULTS_END {
+            let action = self.work.next_wish(network);
+            self.send(vec![action], network);
+            let longest = network.pick(&[10, 5 * SECOND, 5 * SECOND]);
+            self.wishes_at = network.after(0..longest);
+        } else if self.are_served_again {
+            self.wishes_at = NEVER;
+        } else {
+            self.last_wish = Some(self.send(vec![last_wish()], network));
+            self.wishes_at = network.now + 5 * SECOND;
+        }
+    }
+}
+
+impl Process for Users {
+    fn due_at(&self) -> Time {
+        self.calls.iter().fold(self.wishes_at, |soonest, (_, call)| soonest.min(call.due_at))
+    }
+
+    fn wake(&mut self, World { network, .. }: &mut World) {
+        if network.now >= self.wishes_at {
+            self.wish(network);
+        }
+        self.calls.retain_mut(|(id, call)| {
+            if !call.keep_trying(network) {
+                if network.chance(50) {
+                    return false;
+                }
+                call.persist(network);
+            }
+            self.commands_by_inbox.insert(call.inbox, id.clone());
+            true
+        });
+    }
+
+    fn receive(&mut self, envelope: Envelope, World { network, oracle, .. }: &mut World) {
+        let (Message::Reply(reply), id) = (&envelope.message, &self.commands_by_inbox[&envelope.inbox]) else { return };
+        self.calls.retain_mut(|(_, call)| !call.is_settled_by(&envelope, network.now));
+        let is_about_the_state =
+            |refusal: &Refusal| matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Conflict);
+        match &reply.refusal {
+            Some(refusal) if refusal.is_transient() => {}
+            // Like a transient one, it says nothing of what became of the other tries.
+            Some(refusal) if refusal.field == "id" => network.note("a command's id was refused for its date"),
+            Some(refusal) if !is_about_the_state(refusal) => panic!("a sound command was refused: {refusal}"),
+            refusal => {
+                oracle.check_answer(id, reply, network);
+                self.are_served_again |= refusal.is_none() && self.last_wish.as_ref() == Some(id);
+            }
+        }
+    }
+}
