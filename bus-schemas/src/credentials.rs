@@ -6,6 +6,9 @@ pub const SIGN_IN_PATH: &str = "/api/v1/auth/sign-in";
 pub const BEGIN_SSO_PATH: &str = "/api/v1/auth/sso";
 pub const RENEW_PATH: &str = "/api/v1/bus/credentials";
 
+/// Where the gateway takes NATS over WebSocket.
+pub const BUS_PATH: &str = "/bus";
+
 /// The identity provider must allow this path of the gateway as a redirect address.
 pub const CALLBACK_PATH: &str = "/sso/callback";
 

@@ -16,9 +16,10 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use crate::{
-    join::{Joining, TOKEN_FLAG, TOKEN_VARIABLE},
+    join::TOKEN_FLAG,
+    joining::{Joining, TOKEN_VARIABLE},
+    layout::user_folder,
     output::{self, Cell, Output, Rows, printable},
-    up::user_folder,
 };
 
 #[derive(Args)]

@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use crate::{
     access, apply, assets, bus, clusters, history, nodes, objects,
     output::Format,
-    queues, report, services, simulate, top, up,
+    queues, report, top,
     workloads::{self, flags, kinds},
 };
 
@@ -47,9 +47,14 @@ Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no answer (the outcom
 #[command(defer = true)]
 pub enum Noun {
     /// Watch quotas, borrowing and preemption at work on a throwaway cluster
+    #[cfg(feature = "server")]
     Demo,
     /// Run a whole cluster on this machine
-    Up(up::Up),
+    #[cfg(feature = "server")]
+    Up(crate::up::Up),
+    /// Write the keys and the configuration of a cluster on several hosts
+    #[cfg(feature = "server")]
+    Init(crate::init::Init),
     /// Show the cluster's components and their versions, and the log's position
     Status,
     /// Open the web console, by a link that signs one browser in
@@ -58,6 +63,7 @@ pub enum Noun {
     Apply(apply::Apply),
     /// Turn what another system has saved into manifests
     #[command(subcommand)]
+    #[cfg(feature = "server")]
     Import(crate::import::Source),
     /// Collect a support bundle, without secrets
     Diagnostics(crate::diagnostics::Diagnostics),
@@ -182,14 +188,20 @@ pub enum Noun {
     /// Rebuild the state from the first commit, checking the hash chain
     Replay(history::Replay),
     /// Copy the log and its uploads into a folder while the cluster runs, or check such a folder
+    #[cfg(feature = "server")]
     Backup(crate::backup::Backup),
     /// Fill an empty log from a backup
+    #[cfg(feature = "server")]
     Restore(crate::backup::Restore),
     /// Let the log take newer kinds of event, once every service is upgraded
     #[command(subcommand)]
     LogVersion(crate::log_version::Verb),
     /// Run the scheduler on a scenario, or rerun this cluster's history under other rules
-    Simulate(simulate::Simulate),
+    #[cfg(feature = "server")]
+    Simulate(crate::simulate::Simulate),
+    /// Load a throwaway cluster of hollow nodes, and measure it
+    #[cfg(feature = "server")]
+    Bench(crate::bench::Bench),
     /// Print the script by which a shell completes commands and flags
     #[command(after_help = "Example:\n  source <(allot completion bash)")]
     Completion { shell: clap_complete::Shell },
@@ -197,7 +209,8 @@ pub enum Noun {
     #[command(subcommand)]
     Bus(bus::Verb),
     #[command(flatten)]
-    Service(services::Service),
+    #[cfg(feature = "server")]
+    Service(crate::services::Service),
 }
 
 pub fn word<W: Word>(text: &str) -> Result<W, String> {

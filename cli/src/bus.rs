@@ -8,7 +8,7 @@ use allot_bus_schemas::{
     subjects::{self, Format, Verb as BusVerb},
     units::format_time,
 };
-use allot_client::{Config, fetch_credentials, write_private};
+use allot_client::{fetch_credentials, write_private};
 use anyhow::Context;
 use clap::Subcommand;
 use serde::Serialize;
@@ -31,6 +31,9 @@ pub enum Verb {
         #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = lifetime)]
         valid_for: u32,
     },
+    /// Print the path of a nats-server that is new enough, and fetch one first if there is none
+    #[cfg(feature = "server")]
+    Server,
 }
 
 #[derive(Serialize)]
@@ -49,15 +52,26 @@ struct Access {
 
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let Self::Credentials { file, valid_for } = self;
+        match self {
+            Self::Credentials { file, valid_for } => Self::credentials(file, valid_for, session, output).await,
+            #[cfg(feature = "server")]
+            Self::Server => crate::up::nats_server::show(output),
+        }
+    }
+
+    async fn credentials(
+        file: Option<PathBuf>,
+        valid_for: u32,
+        session: &Session,
+        output: Output,
+    ) -> anyhow::Result<()> {
         let file = file.map(std::path::absolute).transpose()?;
         // A login that could not be saved would be valid all the same.
         if let Some(folder) = file.as_ref().and_then(|path| path.parent()) {
             tempfile::tempfile_in(folder)
                 .with_context(|| format!("cannot write in {}; choose another file", folder.display()))?;
         }
-        let own = Session::config()?.config;
-        let config = Config::with_new_key(own.bus, own.url);
+        let config = Session::config()?.config.with_another_key();
         let login = config.login()?;
         session.send([Kind::CreateLogin(CreateLogin { login: login.clone(), valid_for_seconds: valid_for })]).await?;
         let credentials = fetch_credentials(&config).await?;

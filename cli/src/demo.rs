@@ -16,8 +16,8 @@ use crate::{
     history::Brief,
     objects::{self, At},
     output::{self, Output},
-    services::stop_signal,
     session::Session,
+    signals::stop_signal,
     status,
     up::{Layout, LocalCluster, Nodes, Setup},
     workloads::{Target, why},
@@ -35,7 +35,7 @@ pub async fn run(output: Output) -> anyhow::Result<()> {
     let stop = stop_signal()?;
     let folder = tempfile::Builder::new().prefix("allot-demo-").tempdir()?;
     let nodes = Nodes::Simulated { count: 2, gpus: 2, hollow: false };
-    let mut cluster = LocalCluster::new(Setup::prepare(&Layout::at(folder.path())?, 0, |_| Ok(nodes))?);
+    let mut cluster = LocalCluster::new(Setup::prepare(&Layout::at(folder.path())?, 0, None, |_| Ok(nodes))?);
     let play = async {
         let narrator = Narrator { speaks: output.is_table() };
         narrator

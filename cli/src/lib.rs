@@ -3,20 +3,33 @@
 //! It holds no rule. The library target exists for the project's own tests and benchmarks, and is no public interface.
 
 mod access;
+#[cfg(feature = "server")]
 mod agent;
 mod apply;
 mod arguments;
 mod assets;
+#[cfg(feature = "server")]
 mod backup;
+#[cfg(feature = "server")]
+mod bench;
 mod bus;
 mod clusters;
 mod console;
+#[cfg(feature = "server")]
 mod demo;
+#[cfg(feature = "server")]
+mod deployment;
 mod diagnostics;
 mod exit;
 mod history;
+#[cfg(feature = "server")]
 mod import;
+#[cfg(feature = "server")]
+mod init;
 mod join;
+#[cfg(feature = "server")]
+mod joining;
+mod layout;
 mod log_version;
 mod moments;
 mod nodes;
@@ -24,23 +37,25 @@ mod objects;
 mod output;
 mod queues;
 mod report;
+#[cfg(feature = "server")]
 mod services;
 mod session;
+mod signals;
+#[cfg(feature = "server")]
 pub mod simulate;
 mod status;
 mod top;
 mod traces;
+#[cfg(feature = "server")]
 pub mod up;
 mod workloads;
 
 use std::{io::Write, process::ExitCode};
 
-use agent::Agent;
 use allot_bus_schemas::{EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use output::Output;
-use services::Service;
 use session::Session;
 use traces::Traces;
 use tracing::{Instrument, Span};
@@ -58,7 +73,11 @@ pub fn main() -> ExitCode {
 fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Result<ExitCode> {
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
     match arguments.noun {
-        Noun::Service(Service::Agent(Agent { tool: Some(tool), .. })) => runtime()?.block_on(tool.run(output)),
+        #[cfg(feature = "server")]
+        Noun::Service(services::Service::Agent(agent::Agent { tool: Some(tool), .. })) => {
+            runtime()?.block_on(tool.run(output))
+        }
+        #[cfg(feature = "server")]
         Noun::Service(service) => service.run().map(|()| ExitCode::SUCCESS),
         noun => {
             // The cluster that was set may be gone, and `allot cluster` is the way to another.
@@ -66,7 +85,11 @@ fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Re
             let session = &Session::new(arguments.command_id, cluster);
             let runtime = runtime()?;
             let _traces = Traces::start("allot", false);
-            let span = if matches!(noun, Noun::Up(_)) { Span::none() } else { trace_command(matches) };
+            let span = if matches!(matches.subcommand_name(), Some("up" | "bench")) {
+                Span::none()
+            } else {
+                trace_command(matches)
+            };
             let outcome = runtime.block_on(dispatch(noun, session, output).instrument(span));
             runtime.block_on(record_export(session, matches));
             runtime.block_on(session.close());
@@ -123,10 +146,17 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Credential(verb) => verb.run(session, output).await?,
         Noun::ConfigMap(verb) => verb.run(session, output, EntityType::ConfigMap).await?,
         Noun::Volume(verb) => verb.run(session, output, EntityType::Volume).await?,
+        #[cfg(feature = "server")]
         Noun::Up(up) => up.run(output).await?,
+        #[cfg(feature = "server")]
+        Noun::Init(init) => init.run(output)?,
+        #[cfg(feature = "server")]
         Noun::Demo => demo::run(output).await?,
+        #[cfg(feature = "server")]
+        Noun::Bench(bench) => bench.run(output).await?,
         Noun::Status => status::run(session, output).await?,
         Noun::Apply(apply) => apply.run(session, output).await?,
+        #[cfg(feature = "server")]
         Noun::Import(source) => source.run(session, output).await?,
         Noun::Diagnostics(diagnostics) => diagnostics.run(session, output).await?,
         Noun::Project(verb) => verb.run(session, output).await?,
@@ -154,11 +184,15 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Report(report) => report.run(session, output).await?,
         Noun::Channel(verb) => verb.run(session, output).await?,
         Noun::Diff(diff) => diff.run(session, output).await?,
-        Noun::Backup(backup) => backup.run(output).await?,
-        Noun::Restore(restore) => restore.run(output).await?,
+        #[cfg(feature = "server")]
+Noun::Backup(backup) => backup.run(output).await?,
+        #[cfg(feature = "server")]
+Noun::Restore(restore) => restore.run(output).await?,
         Noun::LogVersion(verb) => verb.run(session, output).await?,
+        #[cfg(feature = "server")]
         Noun::Simulate(simulate) => simulate.run(session, output).await?,
         Noun::Bus(verb) => verb.run(session, output).await?,
+        #[cfg(feature = "server")]
         Noun::Service(_) => anyhow::bail!("a service makes its own runtime"),
     }
     Ok(ExitCode::SUCCESS)

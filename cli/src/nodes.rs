@@ -113,7 +113,9 @@ fn identity(path: PathBuf) -> anyhow::Result<Config> {
         return Ok(ConfigFile::load(&path)?.config);
     }
     let own = Session::config()?.config;
-    let file = ConfigFile { config: Config::with_new_key(own.bus, own.url), path: Some(path.clone()) };
+    // An agent does not go through the gateway. It is told of the servers themselves when it first connects.
+    let bus = own.bus.iter().filter(|server| **server != own.gateway_websocket()).cloned().collect();
+    let file = ConfigFile { config: Config { bus, ..own.with_another_key() }, path: Some(path.clone()) };
     file.save().with_context(|| format!("cannot write {}", path.display()))?;
     Ok(file.config)
 }

@@ -9,7 +9,8 @@ use std::{
     process,
 };
 
-use allot_client::{Config, ConfigFile};
+use allot_client::{Config, ConfigFile, http::is_on_this_machine};
+use allot_gateway::Certificate;
 use allot_node_agent::{Helper, Runtime, Simulated};
 use allot_projections::bus::read_config;
 use anyhow::Context;
@@ -18,12 +19,10 @@ use nix::{
     sys::{prctl, resource, signal::Signal},
     unistd,
 };
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    task::JoinSet,
-};
+use tokio::task::JoinSet;
+use url::Url;
 
-use crate::{agent::Agent, traces::Traces};
+use crate::{agent::Agent, signals::stop_signal, traces::Traces};
 
 #[derive(Subcommand)]
 pub enum Service {
@@ -59,6 +58,18 @@ pub enum Service {
         name: String,
         #[arg(long, value_name = "ADDRESS")]
         listen: SocketAddr,
+        /// Let other gateways of this user listen there too
+        #[arg(long)]
+        share_port: bool,
+        /// Serve HTTPS with this chain, in PEM. It is read again when it changes
+        #[arg(long, value_name = "FILE", requires = "key")]
+        certificate: Option<PathBuf>,
+        /// The certificate's key, in PEM
+        #[arg(long, value_name = "FILE", requires = "certificate")]
+        key: Option<PathBuf>,
+        /// A NATS server's WebSocket, to which those who have signed in with `allot login` are passed on
+        #[arg(long, value_name = "URL", value_parser = websocket)]
+        bus_websocket: Vec<Url>,
         /// A reverse proxy in front of it, whose X-Forwarded-For gives the client's address
         #[arg(long, value_name = "IP")]
         trusted_proxy: Vec<IpAddr>,
@@ -102,12 +113,25 @@ impl Service {
                 let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
                 serve("projections", threads, async { allot_projections::run(options, stop_signal()?).await })
             }
-            Self::Gateway { config, name, listen, trusted_proxy: trusted_proxies, workload_domain } => {
+            Self::Gateway {
+                config,
+                name,
+                listen,
+                share_port,
+                certificate,
+                key,
+                bus_websocket,
+                trusted_proxy,
+                workload_domain,
+            } => {
                 let options = allot_gateway::Options {
                     config: ConfigFile::load(&config)?,
                     name,
                     listen,
-                    trusted_proxies,
+                    shares_port: share_port,
+                    certificate: certificate.zip(key).map(|(chain, key)| Certificate { chain, key }),
+                    bus_websockets: bus_websocket,
+                    trusted_proxies: trusted_proxy,
                     workload_domain,
                 };
                 allow_many_files()?;
@@ -121,9 +145,14 @@ impl Service {
     }
 }
 
-fn domain(text: &str) -> Result<String, &'static str> {
+pub fn websocket(text: &str) -> Result<Url, &'static str> {
+    let is_safe = |url: &Url| url.scheme() == "wss" || (url.scheme() == "ws" && is_on_this_machine(url.as_str()));
+    Url::parse(text).ok().filter(is_safe).ok_or("give wss://HOST:PORT, or ws:// on loopback")
+}
+
+pub fn domain(text: &str) -> Result<String, &'static str> {
     match url::Host::parse(text.trim_start_matches("*.")) {
-        Ok(url::Host::Domain(domain)) => Ok(domain),
+        Ok(url::Host::Domain(domain)) if crate::deployment::is_host_name(&domain) => Ok(domain),
         _ => Err("give a domain, such as allot-apps.example.com"),
     }
 }
@@ -176,17 +205,6 @@ async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> any
         ended = service => ended,
         () = stop => Ok(()),
     }
-}
-
-/// Completes at the next SIGINT or SIGTERM.
-pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
 }
 
 fn tether(parent: i32, words: &[OsString]) -> anyhow::Result<()> {

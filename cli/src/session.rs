@@ -13,7 +13,10 @@ use allot_client::{Client, ConfigFile};
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-use crate::{output, up};
+use crate::{
+    layout::{Layout, user_folder},
+    output,
+};
 
 pub struct Session {
     client: OnceCell<Client>,
@@ -47,12 +50,12 @@ impl Session {
 
     /// Where `login` writes.
     pub fn login_path() -> PathBuf {
-        named_config().unwrap_or_else(|| up::user_folder("XDG_CONFIG_HOME", ".config").join("config.json"))
+        named_config().unwrap_or_else(|| user_folder("XDG_CONFIG_HOME", ".config").join("config.json"))
     }
 
     pub fn config() -> Result<ConfigFile, Refusal> {
         let last_login = Some(Self::login_path()).filter(|path| path.exists());
-        ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| up::Layout::default_folder().admin_config()))
+        ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| Layout::default_folder().admin_config()))
     }
 
     /// The one from `allot project set`.

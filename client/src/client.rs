@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use allot_bus_schemas::{
-    Action, Answer, Command, Query, Refusal, Reply, question,
+    Action, Answer, Command, ErrorCode, Query, Refusal, Reply, question,
     subjects::{self, Format, Verb},
 };
 use async_nats::{HeaderMap, HeaderName, RequestErrorKind};
@@ -17,11 +17,15 @@ use tokio::{
 use crate::{
     ConfigFile,
     connect::{Keyring, connect},
+    servers::{Failures, has_choice},
     trace,
 };
 
 /// Long enough for another control service to take over.
 const PATIENCE: Duration = Duration::from_secs(8);
+
+/// Long enough for the bus's servers to elect another leader.
+const REPLICATED_PATIENCE: Duration = Duration::from_secs(15);
 const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
 
 /// A command is sent again after this long, in case the writer that got it has gone.
@@ -55,6 +59,8 @@ pub struct Client {
     login: String,
     keyring: Keyring,
     cluster: String,
+    /// Unless the bus has only one server.
+    failures: Option<Failures>,
     /// Each of its tunnels listens to this for as long as it runs.
     pub(crate) closing: watch::Sender<()>,
 }
@@ -66,6 +72,7 @@ impl Client {
         let (login, cluster, keyring) = (file.config.login()?, file.config.cluster.clone(), Keyring::new(file));
         Ok(Self {
             nats: connect(&keyring, CONNECT_PATIENCE).await?,
+            failures: has_choice(&keyring.file().config.bus).then(Failures::default),
             login,
             keyring,
             cluster,
@@ -150,6 +157,28 @@ impl Client {
         payload: Bytes,
         patience: Duration,
     ) -> Result<R, Refusal> {
+        self.watch_server(self.exchange(verb, payload, patience)).await
+    }
+
+    async fn watch_server<R>(&self, request: impl Future<Output = Result<R, Refusal>>) -> Result<R, Refusal> {
+        let sent = Instant::now();
+        let outcome = request.await;
+        match (&self.failures, outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable)) {
+            (Some(failures), false) => failures.end(),
+            (Some(failures), true) if self.is_connected() && failures.add(sent) => {
+                self.nats.force_reconnect().await.ok();
+            }
+            _ => {}
+        }
+        outcome
+    }
+
+    async fn exchange<R: Message + Default>(
+        &self,
+        verb: Verb,
+        payload: Bytes,
+        patience: Duration,
+    ) -> Result<R, Refusal> {
         let service = if verb == Verb::Query { "projections" } else { "control" };
         let silent = |what: &str| {
             Refusal::unavailable(format!("the {service} service {what}; check that the cluster is up, and try again"))
@@ -175,17 +204,21 @@ impl Client {
         verb: Verb,
         request: &impl Message,
         attempt: Duration,
-        take_refusal: impl Fn(&mut R) -> Option<Refusal>,
+        take_refusal: fn(&mut R) -> Option<Refusal>,
     ) -> Result<R, Refusal> {
-        let (payload, deadline) = (Bytes::from(request.encode_to_vec()), Instant::now() + PATIENCE);
+        let patience = if self.failures.is_some() { REPLICATED_PATIENCE } else { PATIENCE };
+        let (payload, deadline) = (Bytes::from(request.encode_to_vec()), Instant::now() + patience);
         let mut delay = FIRST_RETRY_DELAY;
         let mut unknown: Option<Refusal> = None;
         loop {
-            let outcome = self.request(verb, payload.clone(), attempt).await;
-            match outcome.and_then(|mut reply| take_refusal(&mut reply).map_or(Ok(reply), Err)) {
+            let once = async {
+                let mut reply = self.exchange(verb, payload.clone(), attempt).await?;
+                take_refusal(&mut reply).map_or(Ok(reply), Err)
+            };
+            match self.watch_server(once).await {
                 Err(refusal) if refusal.is_transient() => {
                     // `busy` says that nothing happened, which is no longer certain once a try has gone unanswered.
-                    if refusal.code() == allot_bus_schemas::ErrorCode::Unavailable {
+                    if refusal.code() == ErrorCode::Unavailable {
                         unknown = Some(refusal.clone());
                     }
                     if Instant::now() + delay >= deadline {

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{Credentials, Refusal};
+use allot_bus_schemas::{Credentials, Refusal, credentials::BUS_PATH};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use nkeys::KeyPair;
 use serde::{Deserialize, Serialize};
@@ -14,10 +14,13 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Config {
-    /// The NATS servers.
+    /// The NATS servers, or the gateway's WebSocket. If there are none, the first credentials bring them.
     pub bus: Vec<String>,
     /// The gateway, which renews `jwt`.
     pub url: String,
+    /// In PEM, the authorities that are trusted besides the system's.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub ca: String,
     /// The secret half of the login's key. Empty if `jwt` is a bearer token.
     pub seed: String,
     /// The login's token in subjects, if it is not the public key.
@@ -45,6 +48,12 @@ impl Config {
         Self { bus, url, seed: KeyPair::new_user().seed().unwrap_or_default(), ..Self::default() }
     }
 
+    /// For the same cluster, with a key that it does not know yet.
+    #[must_use]
+    pub fn with_another_key(&self) -> Self {
+        Self { ca: self.ca.clone(), ..Self::with_new_key(self.bus.clone(), self.url.clone()) }
+    }
+
     /// For acting with a bearer token until it expires. It is the bus that checks the token.
     pub fn with_token(bus: Vec<String>, token: &str) -> Result<Self, Refusal> {
         let claims = token.split('.').nth(1).and_then(|claims| URL_SAFE_NO_PAD.decode(claims).ok());
@@ -55,10 +64,29 @@ impl Config {
         Ok(Self { bus, login: Some(login.public_key()), jwt: Some(token.to_owned()), expires_at, ..Self::default() })
     }
 
+    /// The address at which the gateway passes connections on to the bus.
+    pub fn gateway_websocket(&self) -> String {
+        format!("{}{BUS_PATH}", self.url.trim_end_matches('/').replacen("http", "ws", 1))
+    }
+
     pub fn take(&mut self, credentials: Credentials) {
         (self.jwt, self.expires_at) = (Some(credentials.jwt), Some(credentials.expires_at));
-        if self.bus.is_empty() {
-            self.bus = credentials.bus;
+        if !self.bus.is_empty() {
+            return;
+        }
+        // People may be anywhere, and have no way in but the gateway's port.
+        if self.session {
+            self.bus = vec![self.gateway_websocket()];
+            return;
+        }
+        self.bus = credentials.bus;
+        self.trust(&credentials.ca);
+    }
+
+    /// Adds authorities, in PEM.
+    pub fn trust(&mut self, ca: &str) {
+        if !self.ca.contains(ca.trim()) {
+            self.ca = format!("{}\n{}", self.ca.trim(), ca.trim()).trim_start().to_owned();
         }
     }
 

@@ -12,7 +12,10 @@ use allot_bus_schemas::{Refusal, subjects};
 use async_nats::{Auth, AuthError, ConnectErrorKind, ConnectOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{ConfigFile, fetch_credentials};
+use crate::{
+    ConfigFile, fetch_credentials,
+    servers::{has_choice, reach},
+};
 
 /// Credentials with less than this left are renewed before connecting, so that a short program is never cut off.
 const RENEW_AHEAD_MS: i64 = 60_000;
@@ -42,7 +45,7 @@ impl Keyring {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn file(&self) -> ConfigFile {
+    pub fn file(&self) -> ConfigFile {
         self.lock().0.clone()
     }
 
@@ -57,7 +60,8 @@ impl Keyring {
         if file.config.seed.is_empty() && !force {
             return Ok(());
         }
-        let left = file.config.jwt.as_ref().map_or(0, |_| file.config.expires_at.map_or(i64::MAX, |end| end - now()));
+        let usable = file.config.jwt.as_ref().filter(|_| !file.config.bus.is_empty());
+        let left = usable.map_or(0, |_| file.config.expires_at.map_or(i64::MAX, |end| end - now()));
         let renewed = match left {
             _ if force || left <= EXPIRING_MS => fetch_credentials(&file.config).await,
             _ if left > RENEW_AHEAD_MS => return Ok(()),
@@ -89,16 +93,16 @@ impl Keyring {
 }
 
 pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<async_nats::Client, Refusal> {
-    let (deadline, file) = (Instant::now() + patience, keyring.file());
-    let (servers, inbox) = (file.config.bus.clone(), subjects::inbox_prefix(&file.config.login()?));
-    let unreachable = |problem: &str| {
-        let bus = servers.join(", ");
-        Refusal::unavailable(format!("cannot reach the bus at {bus} ({problem}); check that the cluster is up"))
-    };
+    let (deadline, inbox) = (Instant::now() + patience, subjects::inbox_prefix(&keyring.file().config.login()?));
     let mut rejected = false;
     loop {
         // Outside the time limit, since it may wait for an identity provider.
         let renewed = keyring.renew_if_due(rejected).await;
+        let crate::Config { bus: servers, ca, .. } = keyring.file().config;
+        let unreachable = |problem: &str| {
+            let bus = servers.join(", ");
+            Refusal::unavailable(format!("cannot reach the bus at {bus} ({problem}); check that the cluster is up"))
+        };
         let attempt = async {
             renewed?;
             let (keyring, is_first) = (keyring.clone(), AtomicBool::new(true));
@@ -111,8 +115,9 @@ pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<asy
             let options = options.reconnect_delay_callback(|tries| {
                 (RETRY_DELAY * tries.saturating_sub(1).min(100) as u32).min(LONGEST_RECONNECT_DELAY)
             });
-            Ok(options.connect(&servers).await)
+            Ok(reach(options, &servers, &ca)?.connect(&servers).await)
         };
+        let patience = if has_choice(&servers) { 3 * patience } else { patience };
         let refusal: Refusal = match timeout(patience, attempt).await.map_err(|_| unreachable("it does not answer"))? {
             Ok(Ok(client)) => return Ok(client),
             Ok(Err(error)) if error.kind() == ConnectErrorKind::AuthorizationViolation => {

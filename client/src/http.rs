@@ -1,10 +1,10 @@
 //! The one way in which Allot makes HTTP requests.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use ureq::{
     Agent, Proxy,
-    tls::{RootCerts, TlsConfig, TlsConfigBuilder},
+    tls::{Certificate, RootCerts, TlsConfig, TlsConfigBuilder},
 };
 
 pub fn is_on_this_machine(url: &str) -> bool {
@@ -16,16 +16,24 @@ pub fn is_on_this_machine(url: &str) -> bool {
 }
 
 fn tls() -> TlsConfigBuilder {
-    #[allow(deprecated, reason = "the bus client uses ring too, and one cryptography library is enough")]
-    TlsConfig::builder().unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+    TlsConfig::builder().unversioned_rustls_crypto_provider(crate::tls::provider())
 }
 
 /// It trusts the system's certificates, and uses the environment's proxy unless `url` is on this machine.
 pub fn agent_for(url: &str, timeout: Duration) -> Agent {
+    agent_trusting("", url, timeout)
+}
+
+/// It trusts this authority as well, which is in PEM or empty.
+pub fn agent_trusting(ca: &str, url: &str, timeout: Duration) -> Agent {
+    let roots = match ca {
+        "" => RootCerts::PlatformVerifier,
+        ca => crate::tls::roots(ca).iter().map(|root| Certificate::from_der(root).to_owned()).into(),
+    };
     Agent::config_builder()
         .timeout_global(Some(timeout))
         .proxy(if is_on_this_machine(url) { None } else { Proxy::try_from_env() })
-        .tls_config(tls().root_certs(RootCerts::PlatformVerifier).build())
+        .tls_config(tls().root_certs(roots).build())
         .build()
         .into()
 }

@@ -22,7 +22,9 @@ mod kubernetes;
 pub mod manifests;
 mod policy_file;
 pub mod secrets;
+pub mod servers;
 mod sign_in;
+pub mod tls;
 pub mod trace;
 pub mod tunnel;
 

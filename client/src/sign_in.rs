@@ -21,13 +21,13 @@ const KEY_PATIENCE: Duration = Duration::from_secs(3);
 /// Makes the configuration's key a login, and fills in its bus and its JWT.
 pub async fn sign_in(config: &mut Config, proof: proof::Kind) -> Result<(), Refusal> {
     let request = SignIn { login: config.login()?, proof: Some(proof.into()) };
-    config.take(post(&config.url, SIGN_IN_PATH, request, None, PATIENCE).await?);
+    config.take(post(config, SIGN_IN_PATH, request, None, PATIENCE).await?);
     Ok(())
 }
 
 /// The address at the identity provider to which a browser must go.
-pub async fn begin_sso(gateway: &str, begin: BeginSso) -> Result<String, Refusal> {
-    Ok(post::<Credentials>(gateway, BEGIN_SSO_PATH, begin, None, PATIENCE).await?.authorization_url)
+pub async fn begin_sso(config: &Config, begin: BeginSso) -> Result<String, Refusal> {
+    Ok(post::<Credentials>(config, BEGIN_SSO_PATH, begin, None, PATIENCE).await?.authorization_url)
 }
 
 /// Asks for a fresh JWT, proving that the sender holds the login's key.
@@ -43,12 +43,11 @@ pub async fn fetch_token(config: &Config) -> Result<Credentials, Refusal> {
 /// A link that signs a browser in to the workload at this URL.
 pub async fn workload_link(config: &Config, url: &str) -> Result<WorkloadLink, Refusal> {
     let token = fetch_token(config).await?.jwt;
-    post(&config.url, LINKS_PATH, WorkloadLink { url: url.to_owned() }, Some(token), PATIENCE).await
+    post(config, LINKS_PATH, WorkloadLink { url: url.to_owned() }, Some(token), PATIENCE).await
 }
 
 async fn renew(config: &Config, bearer: bool) -> Result<Credentials, Refusal> {
-    post(&config.url, RENEW_PATH, renewal(config, bearer)?, None, if config.session { PATIENCE } else { KEY_PATIENCE })
-        .await
+    post(config, RENEW_PATH, renewal(config, bearer)?, None, if config.session { PATIENCE } else { KEY_PATIENCE }).await
 }
 
 pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusal> {
@@ -58,12 +57,13 @@ pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusa
 }
 
 async fn post<T: DeserializeOwned + Send + 'static>(
-    gateway: &str,
+    config: &Config,
     path: &'static str,
     body: impl Serialize + Send + 'static,
     token: Option<String>,
     patience: Duration,
 ) -> Result<T, Refusal> {
+    let (gateway, ca) = (config.url.as_str(), config.ca.clone());
     if !gateway.parse::<ureq::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
         return Err(Refusal::invalid(format!(
             "{gateway:?} is not a gateway's address; start it with https:// or http://"
@@ -77,7 +77,8 @@ async fn post<T: DeserializeOwned + Send + 'static>(
     };
     let post = move || -> Result<Result<T, Refusal>, ureq::Error> {
         // A redirect would take a password somewhere that the user did not name.
-        let post = http::agent_for(&url, patience).post(&url).config().max_redirects(0).http_status_as_error(false);
+        let post =
+            http::agent_trusting(&ca, &url, patience).post(&url).config().max_redirects(0).http_status_as_error(false);
         let authorized =
             token.iter().fold(post.build(), |post, token| post.header("authorization", format!("Bearer {token}")));
         let mut response = authorized.send_json(&body)?;
@@ -87,5 +88,19 @@ async fn post<T: DeserializeOwned + Send + 'static>(
         }
     };
     let answer = tokio::task::spawn_blocking(post).await.map_err(|error| unreachable(error.to_string()))?;
-    answer.map_err(|error| unreachable(error.to_string()))?
+    answer.map_err(|error| match certificate_fault(&error) {
+        Some(fault) => Refusal::invalid(format!(
+            "the certificate of {gateway} cannot be trusted ({fault}); if its authority is private, give that with \
+             --ca-file, and if it has expired, renew it"
+        )),
+        None => unreachable(error.to_string()),
+    })?
+}
+
+fn certificate_fault(error: &ureq::Error) -> Option<&rustls::CertificateError> {
+    let ureq::Error::Io(error) = error else { return None };
+    match error.get_ref()?.downcast_ref()? {
+        rustls::Error::InvalidCertificate(fault) => Some(fault),
+        _ => None,
+    }
 }

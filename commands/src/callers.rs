@@ -161,7 +161,13 @@ pub async fn autoscale(public: Client, state: watch::Receiver<State>, queue: Que
     Ok(())
 }
 
-pub async fn hear_heartbeats(public: Client, state: watch::Receiver<State>, agents: SharedWatch) -> anyhow::Result<()> {
+/// A leader that is cut off from the log answers none, so that the agents look for another server.
+pub async fn hear_heartbeats(
+    public: Client,
+    state: watch::Receiver<State>,
+    agents: SharedWatch,
+    bus_is_up: impl Fn() -> bool,
+) -> anyhow::Result<()> {
     let mut heartbeats = public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
     let refused = |refusal| HeartbeatReply { refusal: Some(refusal), ..HeartbeatReply::default() };
     let hear = |login: &str| {
@@ -172,7 +178,7 @@ pub async fn hear_heartbeats(public: Client, state: watch::Receiver<State>, agen
         Ok(feed::heartbeat_reply(&state, node))
     };
     while let Some(message) = heartbeats.next().await {
-        if let Some(incoming) = Incoming::from(message) {
+        if let Some(incoming) = Incoming::from(message).filter(|_| bus_is_up()) {
             incoming.reply.send(&public, &hear(&incoming.login).unwrap_or_else(refused), refused).await;
         }
     }

@@ -11,7 +11,7 @@ use allot_domain::{
 };
 use allot_projections::{log::hash, wall_clock};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
-use nkeys::{KeyPair, XKey};
+use nkeys::{KeyPair, KeyPairType, XKey};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -43,8 +43,26 @@ pub struct BusKeys {
 pub struct ServerTrust {
     pub operator_jwt: String,
     pub system_account: String,
-    /// Each account's public key and JWT.
-    pub accounts: Vec<(String, String)>,
+    pub accounts: Vec<Account>,
+    /// Whoever has it can join the servers' cluster, and so read and write everything.
+    pub route_password: String,
+}
+
+pub struct Account {
+    pub name: &'static str,
+    /// The public one.
+    pub key: String,
+    pub jwt: String,
+}
+
+fn account(operator: &KeyPair, name: &'static str, seed: &str, storage: i64) -> anyhow::Result<Account> {
+    // A limit that is left out is zero.
+    let limits = json!({
+        "conn": -1, "subs": -1, "payload": -1, "data": -1,
+        "disk_storage": storage, "mem_storage": storage, "streams": storage, "consumer": storage,
+    });
+    let key = KeyPair::from_seed(seed)?.public_key();
+    Ok(Account { name, jwt: sign(operator, &key, name, None, json!({"type": "account", "limits": limits}))?, key })
 }
 
 impl BusKeys {
@@ -68,27 +86,24 @@ impl BusKeys {
 
     pub fn server_trust(&self) -> anyhow::Result<ServerTrust> {
         let operator = KeyPair::from_seed(&self.operator)?;
-        let system_account = KeyPair::from_seed(&self.system_account)?.public_key();
-        let account = |name: &str, seed: &str, storage: i64| {
-            // A limit that is left out is zero.
-            let limits = json!({
-                "conn": -1, "subs": -1, "payload": -1, "data": -1,
-                "disk_storage": storage, "mem_storage": storage, "streams": storage, "consumer": storage,
-            });
-            let key = KeyPair::from_seed(seed)?.public_key();
-            let jwt = sign(&operator, &key, name, None, json!({"type": "account", "limits": limits}))?;
-            anyhow::Ok((key, jwt))
-        };
-        let claims = json!({"type": "operator", "system_account": system_account});
+        let system = account(&operator, "allot-system", &self.system_account, 0)?;
+        let claims = json!({"type": "operator", "system_account": system.key});
         Ok(ServerTrust {
             operator_jwt: sign(&operator, &operator.public_key(), "allot", None, claims)?,
-            system_account,
-            accounts: vec![
-                account("system", &self.system_account, 0)?,
-                account("services", &self.services_account, -1)?,
-                account("clients", &self.clients_account, 0)?,
-            ],
+            system_account: system.key.clone(),
+            accounts: [system].into_iter().chain(self.accounts(&self.operator)?).collect(),
+            route_password: hex::encode(hash(format!("routes {}", self.operator).as_bytes())),
         })
+    }
+
+    /// The services' and the clients', signed with an operator's seed.
+    pub fn accounts(&self, operator: &str) -> anyhow::Result<[Account; 2]> {
+        let operator = KeyPair::from_seed(operator)?;
+        anyhow::ensure!(operator.key_pair_type() == KeyPairType::Operator, "it is not an operator's");
+        Ok([
+            account(&operator, "allot-services", &self.services_account, -1)?,
+            account(&operator, "allot-clients", &self.clients_account, 0)?,
+        ])
     }
 
     /// For the services' account and for the clients'. They are unconfined, and never expire.
@@ -129,8 +144,10 @@ fn sign(
 ) -> anyhow::Result<String> {
     nats["version"] = 2.into();
     let mut claims =
-        json!({"iat": wall_clock() / 1000, "iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
+        json!({"iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
+    // One that lasts is the same each time it is signed. A server refuses to reload a file whose operator has changed.
     if let Some(time) = expires_at {
+        claims["iat"] = (wall_clock() / 1000).into();
         claims["exp"] = (time / 1000).into();
     }
     claims["jti"] = hex::encode(hash(claims.to_string().as_bytes())).into();

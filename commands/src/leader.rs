@@ -77,7 +77,13 @@ impl Leader<'_> {
         subscriptions.spawn(callers::take_commands(public.clone(), enqueue.clone()));
         subscriptions.spawn(callers::take_witnessed(self.bus.internal.clone(), enqueue.clone()));
         subscriptions.spawn(callers::autoscale(public.clone(), committed.subscribe(), enqueue.clone()));
-        subscriptions.spawn(callers::hear_heartbeats(public.clone(), committed.subscribe(), agents.clone()));
+        let bus_is_up = move || last_renewed.borrow().elapsed() < OUTAGE;
+        subscriptions.spawn(callers::hear_heartbeats(
+            public.clone(),
+            committed.subscribe(),
+            agents.clone(),
+            bus_is_up.clone(),
+        ));
         let (log, past, sealer, meters) =
             (self.log.clone(), self.past.clone(), self.keys.sealing.clone(), self.meters.clone());
         subscriptions.spawn(Notifier { log, past, sealer, meters, state: committed.subscribe() }.run());
@@ -112,7 +118,7 @@ impl Leader<'_> {
 
             if own.is_empty() && Instant::now() >= housekeeping_at {
                 housekeeping_at = Instant::now() + HOUSEKEEPING_EVERY;
-                own = chores(&committed.borrow(), agents, last_renewed.borrow().elapsed() < OUTAGE);
+                own = chores(&committed.borrow(), agents, bus_is_up());
             }
 
             self.writer.known_versions = self.roster.known_versions();

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::{self, kv, stream::StorageType};
+use allot_projections::log::Log;
+use async_nats::jetstream::{kv, stream::StorageType};
 use bytes::Bytes;
 
 const BUCKET: &str = "allot-lease";
@@ -22,7 +23,7 @@ pub enum Standing {
 }
 
 pub struct Lease {
-    jetstream: jetstream::Context,
+    log: Log,
     store: Option<kv::Store>,
     name: String,
     holder: Bytes,
@@ -31,9 +32,9 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(jetstream: jetstream::Context, name: &str) -> Self {
+    pub fn new(log: Log, name: &str) -> Self {
         let holder = format!("{name} {}", std::process::id()).into();
-        Self { jetstream, store: None, name: name.to_owned(), holder, may_inherit: true }
+        Self { log, store: None, name: name.to_owned(), holder, may_inherit: true }
     }
 
     /// Takes the lease if it is free, and renews it if it is ours.
@@ -52,9 +53,10 @@ impl Lease {
                 bucket: BUCKET.into(),
                 max_age: LIFETIME,
                 storage: StorageType::Memory,
+                num_replicas: self.log.replicas,
                 ..kv::Config::default()
             };
-            self.store = Some(self.jetstream.create_key_value(config).await.ok()?);
+            self.store = Some(self.log.jetstream.create_key_value(config).await.ok()?);
         }
         let store = self.store.as_ref()?;
         let current = store.entry(KEY).await.ok()?;

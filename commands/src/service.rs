@@ -84,7 +84,7 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
         sealing: Arc::new(Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?),
     });
     let bus = Bus::connect(&config.bus, &name).await?;
-    let log = Log::open(bus.internal.clone()).await?;
+    let log = Log::open(&bus).await?;
     log.ensure().await?;
     log.refuse_if_half_restored().await?;
     let (sealer, internal) = (keys.sealing.clone(), bus.internal.clone());
@@ -102,7 +102,7 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
 
     // No folder has no snapshots.
     let snapshots = Snapshots::new(&snapshots.unwrap_or_default());
-    let mut lease = Lease::new(log.jetstream.clone(), &name);
+    let mut lease = Lease::new(log.clone(), &name);
     loop {
         let state = stand_by(snapshots.nearest(&log, |_| true).await?, &log, &mut lease).await?;
         let term = Term {

@@ -57,16 +57,20 @@ pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 }
 
 impl Gateway {
+    pub fn config_with(&self, token: &str) -> Result<Config, Refusal> {
+        Ok(Config { ca: self.ca.clone(), ..Config::with_token(self.bus.clone(), token)? })
+    }
+
     pub async fn bearer(&self, headers: &HeaderMap) -> Result<Client, Refusal> {
         let token = bearer_token(headers).ok_or_else(Refusal::wants_token)?;
-        self.callers.get(token, async { Config::with_token(self.bus.clone(), token) }).await
+        self.callers.get(token, async { self.config_with(token) }).await
     }
 
     /// A browser's cookie holds its session's key, with which the gateway gets a token as the command line would.
     pub async fn session(&self, origin: Origin, seed: &str) -> Result<Client, Refusal> {
         let config = async {
             let renew = Some(renewal(&Config { seed: seed.to_owned(), ..Config::default() }, true)?);
-            Config::with_token(self.bus.clone(), &self.knock(origin, Knock { renew, ..Knock::default() }).await?.jwt)
+            self.config_with(&self.knock(origin, Knock { renew, ..Knock::default() }).await?.jwt)
         };
         self.callers.get(&format!("session {seed}"), config).await
     }

@@ -61,7 +61,7 @@ impl Gateway {
         let knock = Knock { origin: Some(origin), redirect_url: format!("{}{CALLBACK_PATH}", self.url), ..knock };
         let mut credentials: Credentials =
             self.client.request(Verb::Knock, knock.encode_to_vec().into(), PATIENCE).await?;
-        credentials.bus.clone_from(&self.bus);
+        (credentials.bus, credentials.ca) = (self.bus.clone(), self.ca.clone());
         credentials.refusal.take().map_or(Ok(credentials), Err)
     }
 

@@ -10,7 +10,9 @@ mod callers;
 mod console;
 mod door;
 mod health;
+mod listener;
 mod proxy;
+mod relay;
 mod responses;
 mod sso;
 
@@ -22,14 +24,13 @@ use std::{
 
 use allot_bus_schemas::{
     Component, GetIdentity, Refusal,
-    credentials::{BEGIN_SSO_PATH, CALLBACK_PATH, RENEW_PATH, SIGN_IN_PATH},
+    credentials::{BEGIN_SSO_PATH, BUS_PATH, CALLBACK_PATH, RENEW_PATH, SIGN_IN_PATH},
     limits::{KIB, PRESENCE_MS},
     question,
     sites::LINKS_PATH,
     subjects::{self, Format, Verb},
 };
 use allot_client::{Client, ConfigFile};
-use anyhow::Context;
 pub use api::bodies;
 use axum::{
     Router,
@@ -38,12 +39,14 @@ use axum::{
     middleware::{from_fn_with_state, map_response},
     response::Response,
     routing::{get, post},
-    serve::ListenerExt,
 };
 use callers::Callers;
+pub use listener::Certificate;
+use listener::Listener;
 use prost::Message;
 use proxy::tickets;
-use tokio::{net::TcpListener, sync::Semaphore};
+use relay::Relay;
+use tokio::sync::Semaphore;
 
 const BODY_BYTES: usize = 8 * KIB;
 
@@ -52,6 +55,11 @@ pub struct Options {
     pub config: ConfigFile,
     pub name: String,
     pub listen: SocketAddr,
+    /// Other gateways of the same user may listen there too.
+    pub shares_port: bool,
+    pub certificate: Option<Certificate>,
+    /// The WebSocket listeners of the bus's servers.
+    pub bus_websockets: Vec<url::Url>,
     /// Proxies whose `X-Forwarded-For` is believed.
     pub trusted_proxies: Vec<IpAddr>,
     /// Every name beneath it must lead to the gateway.
@@ -63,6 +71,8 @@ struct Gateway {
     /// Without a slash at the end.
     url: String,
     bus: Vec<String>,
+    ca: String,
+    relay: Relay,
     trusted_proxies: Vec<IpAddr>,
     /// Apart, so that a flood of sign-ins does not cut off those who are signed in.
     sign_ins: Semaphore,
@@ -85,9 +95,14 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let Options { config, name, listen, trusted_proxies, workload_domain } = options;
-    let listener =
-        TcpListener::bind(listen).await.with_context(|| format!("cannot listen on {listen}; choose another port"))?;
+    let Options { config, name, listen, shares_port, certificate, bus_websockets, trusted_proxies, workload_domain } =
+        options;
+    anyhow::ensure!(
+        certificate.is_some() || listen.ip().is_loopback() || !trusted_proxies.is_empty(),
+        "passwords would come to {listen} in the clear; give --certificate and --key, or a --trusted-proxy that ends TLS"
+    );
+    let listener = Listener::bind(listen, shares_port, certificate)?;
+    let (relay, ca) = (Relay::new(bus_websockets, &config.config.ca)?, config.config.ca.clone());
     let (url, bus) = (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
     let on_loopback = || allot_client::http::is_on_this_machine(&url).then(|| "localhost".to_owned());
     let (workload_domain, key) = (workload_domain.or_else(on_loopback), config.config.seed.clone());
@@ -108,6 +123,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         client,
         url,
         bus,
+        ca,
+        relay,
         trusted_proxies,
         sign_ins,
         renewals,
@@ -127,6 +144,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route(SIGN_IN_PATH, post(door::sign_in))
         .route(BEGIN_SSO_PATH, post(door::begin_sso))
         .route(RENEW_PATH, post(door::renew))
+        .route(BUS_PATH, get(relay::connect))
         .route("/api/v1/me", get(me))
         .route(LINKS_PATH, post(tickets::new_link))
         .route(tickets::VISIT_PATH, get(browser::visit))
@@ -142,8 +160,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .layer(map_response(responses::guard))
         .layer(from_fn_with_state(gateway.clone(), proxy::intercept))
         .with_state(gateway);
-    let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-    Ok(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    listener.serve(routes).await
 }
 
 /// Often at first, since the projections service may be starting at the same time.

@@ -35,6 +35,9 @@ const REPORTS_PER_COMMAND: usize = 200;
 const OUTPUT_READS_AT_ONCE: usize = 512;
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
+/// On a hollow node, a pod with this command completes at once. There is no such program.
+pub const HOLLOW_EXIT: &str = "exit";
+
 /// What becomes of the pods that are placed on the node.
 #[derive(Clone)]
 pub enum Runtime {
@@ -242,6 +245,10 @@ impl Agent {
                 },
                 Runtime::Hollow(_) => {
                     tell(Progress::Stands { started: true, status: PodStatus::default() });
+                    if assignment.and_then(|own| own.spec).is_some_and(|spec| spec.command == [HOLLOW_EXIT]) {
+                        let cause = EndCause::Exited.into();
+                        return tell(Progress::Ended(PodEnd { cause, exit_code: Some(0), ..PodEnd::default() }));
+                    }
                     stopped.await.ok();
                 }
             }

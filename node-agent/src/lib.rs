@@ -16,7 +16,7 @@ mod settings;
 mod simulated;
 mod tunnels;
 
-pub use agent::{Runtime, run};
+pub use agent::{HOLLOW_EXIT, Runtime, run};
 pub use gpus::{clear_faults, has_gpus};
 pub use helper::Helper;
 pub use node::{Identity, Node};

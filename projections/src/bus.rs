@@ -5,6 +5,7 @@
 
 use std::{fs, path::Path, sync::Arc, time::Duration};
 
+use allot_client::servers::reach;
 use anyhow::{Context, ensure};
 use async_nats::{AuthError, Client, ConnectOptions};
 use nkeys::KeyPair;
@@ -21,7 +22,13 @@ const RECONNECT_DELAY: Duration = Duration::from_millis(100);
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BusConfig {
+    /// Tried in this order, so that the services can be spread over the servers.
     pub bus: Vec<String>,
+    /// In PEM, the authorities that are trusted besides the system's.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub ca: String,
+    /// How many servers keep each stream.
+    pub replicas: usize,
     pub seed: String,
     /// For the same key, in the services' account and in the clients'.
     pub internal_jwt: String,
@@ -32,6 +39,7 @@ pub struct BusConfig {
 pub struct Bus {
     pub internal: Client,
     pub public: Client,
+    pub replicas: usize,
 }
 
 pub fn read_config<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
@@ -47,7 +55,7 @@ impl Bus {
             semver::Version::parse(&version).is_ok_and(|version| version >= OLDEST_SERVER),
             "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {OLDEST_SERVER} or later"
         );
-        Ok(Self { internal, public: connect(config, &config.public_jwt, name).await? })
+        Ok(Self { internal, public: connect(config, &config.public_jwt, name).await?, replicas: config.replicas })
     }
 }
 
@@ -56,6 +64,8 @@ async fn connect(config: &BusConfig, jwt: &str, name: &str) -> anyhow::Result<Cl
     let sign = move |nonce: Vec<u8>| std::future::ready(key.sign(&nonce).map_err(AuthError::new));
     let options = ConnectOptions::with_jwt(jwt.to_owned(), sign)
         .name(name)
+        .retain_servers_order()
         .reconnect_delay_callback(|tries| if tries <= 1 { Duration::ZERO } else { RECONNECT_DELAY });
+    let options = reach(options, &config.bus, &config.ca)?;
     options.connect(&config.bus).await.with_context(|| format!("cannot reach the bus at {}", config.bus.join(", ")))
 }

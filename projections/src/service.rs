@@ -56,7 +56,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     lock.try_lock().with_context(|| format!("another service uses {}; give each its own folder", folder.display()))?;
 
     let bus = Bus::connect(&options.config, &options.name).await?;
-    let log = Log::open(bus.internal.clone()).await?;
+    let log = Log::open(&bus).await?;
     log.ensure().await?;
     log.refuse_if_half_restored().await?;
     let snapshots = Snapshots::new(&folder.join("snapshots"));
@@ -70,7 +70,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     tokio::spawn(presence::announce(bus.internal.clone(), component));
 
     let past = Past::new(log.clone(), snapshots.clone());
-    let uploads = Uploads::new(bus.internal.clone());
+    let uploads = Uploads::new(&bus);
     tokio::spawn(uploads.clone().keep_tidy(live.clone(), log.clone()));
     let sources = Arc::new(Sources {
         uploads,

@@ -10,7 +10,7 @@ use async_nats::jetstream::{
 };
 use futures_util::TryStreamExt;
 
-use crate::{live::Live, no_space::Sign, wall_clock};
+use crate::{bus::Bus, live::Live, no_space::Sign, wall_clock};
 
 const STREAM: &str = "ALLOT_UPLOADS";
 
@@ -24,7 +24,10 @@ const MOST_PARTS_OF_A_PROJECT: usize = 2_048;
 const SPARED_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
-pub struct Uploads(jetstream::Context);
+pub struct Uploads {
+    jetstream: jetstream::Context,
+    replicas: usize,
+}
 
 fn subject(project: impl ToString, sha256: &str, part: impl ToString) -> String {
     format!("allot.upload.{}.{sha256}.{}", project.to_string(), part.to_string())
@@ -48,20 +51,20 @@ pub fn named(state: &State) -> impl Iterator<Item = (ProjectId, &Upload)> {
 }
 
 impl Uploads {
-    pub fn new(internal: async_nats::Client) -> Self {
-        Self(jetstream::new(internal))
+    pub fn new(bus: &Bus) -> Self {
+        Self { jetstream: jetstream::new(bus.internal.clone()), replicas: bus.replicas }
     }
 
     async fn stream(&self) -> Result<Stream<()>, Refusal> {
-        self.0.get_stream_no_info(STREAM).await.map_err(unreachable)
+        self.jetstream.get_stream_no_info(STREAM).await.map_err(unreachable)
     }
 
     /// Creates the stream if there is none, and returns how many bytes it holds.
     async fn ensure(&self) -> Result<u64, Refusal> {
         let subjects_of_all = vec![subject("*", "*", "*")];
         let wanted =
-            Config { name: STREAM.into(), subjects: subjects_of_all, max_messages_per_subject: 1, ..Config::default() };
-        Ok(self.0.get_or_create_stream(wanted).await.map_err(unreachable)?.cached_info().state.bytes)
+            Config { name: STREAM.into(), subjects: subjects_of_all, max_messages_per_subject: 1, num_replicas: self.replicas, ..Config::default() };
+        Ok(self.jetstream.get_or_create_stream(wanted).await.map_err(unreachable)?.cached_info().state.bytes)
     }
 
     pub async fn store(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
@@ -86,7 +89,7 @@ impl Uploads {
     }
 
     async fn publish(&self, project: ProjectId, sha256: &str, part: u32, data: Vec<u8>) -> Result<(), Refusal> {
-        let sent = self.0.publish(subject(project.0, sha256, part), data.into()).await.map_err(unreachable)?;
+        let sent = self.jetstream.publish(subject(project.0, sha256, part), data.into()).await.map_err(unreachable)?;
         sent.await.map(drop).map_err(|error| Sign::in_answer(&error).map_or_else(|| unreachable(error), Sign::refusal))
     }
 

@@ -142,7 +142,7 @@ declare namespace Bus {
   interface BeginSso { verifier?: string; state?: string; }
   interface RenewCredentials { login?: string; time?: string; signature?: string; bearer?: boolean; }
   interface Knock { signIn?: SignIn; beginSso?: BeginSso; renew?: RenewCredentials; origin?: Origin; redirectUrl?: string; }
-  interface Credentials { jwt?: string; expiresAt?: string; refusal?: Refusal; bus?: string[]; authorizationUrl?: string; }
+  interface Credentials { jwt?: string; expiresAt?: string; refusal?: Refusal; bus?: string[]; authorizationUrl?: string; ca?: string; }
   interface Passage { purpose?: string; program?: string; ports?: number[]; }
   interface Connect { project?: string; name?: string; pod?: number; passage?: Passage; run?: PodRun; }
   interface Tunnel { id?: string; login?: string; nodeLogin?: string; run?: PodRun; placedAt?: string; passage?: Passage; stdin?: boolean; tty?: boolean; }

@@ -239,7 +239,7 @@ impl Cluster {
 
     /// As the services see it.
     pub async fn log(&self) -> Log {
-        Log::open(Bus::connect(&self.control_config().bus, "test").await.unwrap().internal).await.unwrap()
+        Log::open(&Bus::connect(&self.control_config().bus, "test").await.unwrap()).await.unwrap()
     }
 }
 

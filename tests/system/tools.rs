@@ -1,6 +1,11 @@
 //! Tests that need a program which may not be installed.
 
-use std::{env, fs, process::Command};
+use std::{env, fs, process::Command, thread};
+
+use nix::{
+    mount::{MsFlags, mount},
+    sched::{CloneFlags, unshare},
+};
 
 /// If one of these commands fails, says that the test is skipped. In CI that is a failure.
 pub fn all_work(test: &str, commands: &[&str]) -> bool {
@@ -13,4 +18,22 @@ pub fn all_work(test: &str, commands: &[&str]) -> bool {
     // The test harness swallows what is printed.
     fs::write("/dev/stderr", format!("skipped {test}: `{missing}` does not work here\n")).ok();
     false
+}
+
+/// Runs the test with mounts and a network of its own. It is skipped without root, or unless each of `needs` runs.
+pub fn in_namespaces(needs: &[&str], test: impl FnOnce() + Send) {
+    let name = thread::current().name().unwrap_or("a test").to_owned();
+    if !all_work(&name, &[&["unshare --mount --net ip link set lo up"], needs].concat()) {
+        return;
+    }
+    // There is no way out of the namespace to fetch it by.
+    allot::up::nats_server::find().unwrap();
+    let inside = || {
+        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET).unwrap();
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+        test();
+    };
+    thread::scope(|scope| thread::Builder::new().name(name).spawn_scoped(scope, inside).unwrap().join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }

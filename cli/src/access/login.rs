@@ -1,12 +1,16 @@
 //! `allot login`, `logout`, `whoami` and `auth`.
 
-use std::{fs, os::unix::fs::DirBuilderExt, path::Path};
+use std::{
+    fs,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
 
 use allot_bus_schemas::{
     ClientProof, ErrorCode, GetIdentity, Identity, PasswordProof, Refusal, SignInMethod, SignOut, Word, action,
     credentials::NEW_PASSWORD, proof, question, units::format_time,
 };
-use allot_client::{Client, Config, ConfigFile, fetch_token, http, new_command, sign_in};
+use allot_client::{Client, Config, ConfigFile, fetch_token, http, new_command, sign_in, tls};
 use anyhow::{Context, bail, ensure};
 use clap::{Args, Subcommand};
 use serde::Serialize;
@@ -32,6 +36,9 @@ pub struct Login {
     /// The gateway [default: that of the current configuration]
     #[arg(long)]
     url: Option<String>,
+    /// The private authority that signed its certificate, in PEM [default: the one last used for that gateway]
+    #[arg(long, value_name = "FILE", env = "ALLOT_CA_FILE")]
+    ca_file: Option<PathBuf>,
     /// Sign in with this local user's password
     #[arg(short, long, group = "method")]
     user: Option<String>,
@@ -48,9 +55,12 @@ pub struct Login {
 
 impl Login {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let url = self.url.clone().or_else(|| Some(Session::config().ok()?.config.url));
+        let current = Session::config().ok().map(|file| file.config);
+        let url = self.url.clone().or_else(|| Some(current.as_ref()?.url.clone()));
         let url = gateway_url(&url.context("there is no cluster to sign in to; give its --url")?)?;
-        let mut file = new_session(&url)?;
+        let ca = self.ca_file.as_deref().map(tls::read_ca).transpose()?;
+        let ca = ca.or(current.filter(|own| own.url == url).map(|own| own.ca)).unwrap_or_default();
+        let mut file = new_session(&Config { url, ca, ..Config::default() })?;
         let config = &mut file.config;
         match (self.user, self.client_id) {
             (Some(user), _) => by_password(config, user, false).await?,
@@ -58,7 +68,7 @@ impl Login {
                 let client_secret = prompt::secret("ALLOT_CLIENT_SECRET", "Client secret")?;
                 sign_in(config, proof::Kind::Client(ClientProof { client_id, client_secret })).await?;
             }
-            (None, None) => match sso::prove(&url, self.no_browser).await {
+            (None, None) => match sso::prove(config, self.no_browser).await {
                 Err(error) if !self.sso && error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) => {
                     ensure!(
                         prompt::is_interactive(),
@@ -84,7 +94,7 @@ fn gateway_url(text: &str) -> anyhow::Result<String> {
 }
 
 /// Checks first that the file can be written, since a session that could not be saved would be valid all the same.
-fn new_session(url: &str) -> anyhow::Result<ConfigFile> {
+fn new_session(gateway: &Config) -> anyhow::Result<ConfigFile> {
     let path = Session::login_path();
     let is_empty = fs::metadata(&path).map_or(true, |file| file.len() == 0);
     if !is_empty && !ConfigFile::load(&path).is_ok_and(|old| old.config.session) {
@@ -97,10 +107,7 @@ fn new_session(url: &str) -> anyhow::Result<ConfigFile> {
     let writable =
         fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| tempfile::tempfile_in(folder));
     writable.with_context(|| format!("cannot write in {}; set ALLOT_CONFIG to a file elsewhere", folder.display()))?;
-    Ok(ConfigFile {
-        config: Config { session: true, ..Config::with_new_key(Vec::new(), url.to_owned()) },
-        path: Some(path),
-    })
+    Ok(ConfigFile { config: Config { session: true, bus: Vec::new(), ..gateway.with_another_key() }, path: Some(path) })
 }
 
 async fn keep(mut file: ConfigFile, session: &Session, output: Output) -> anyhow::Result<()> {
@@ -163,7 +170,7 @@ pub async fn change_password(session: &Session, output: Output) -> anyhow::Resul
         identity.method() == SignInMethod::Password,
         "this session was not opened with a password; `allot login --user NAME` first, or `allot user reset-password NAME`"
     );
-    let mut file = new_session(&own.config.url)?;
+    let mut file = new_session(&own.config)?;
     by_password(&mut file.config, identity.name, true).await?;
     output::note("your password is changed, and your other sessions have ended");
     keep(file, session, output).await

@@ -3,7 +3,7 @@
 use std::{env, net::Ipv4Addr, time::Duration};
 
 use allot_bus_schemas::{BeginSso, Refusal, SsoProof, credentials::SHOW_CODE};
-use allot_client::{begin_sso, secrets::new_secret};
+use allot_client::{Config, begin_sso, secrets::new_secret};
 use anyhow::Context;
 use axum::{Router, extract::Query, routing::get};
 use serde::Deserialize;
@@ -27,7 +27,7 @@ fn has_browser() -> bool {
     is_set("BROWSER") || (!is_set("SSH_CONNECTION") && (is_set("DISPLAY") || is_set("WAYLAND_DISPLAY")))
 }
 
-pub async fn prove(gateway: &str, no_browser: bool) -> anyhow::Result<SsoProof> {
+pub async fn prove(gateway: &Config, no_browser: bool) -> anyhow::Result<SsoProof> {
     let verifier = new_secret("")?;
     let begin = |state: &str| begin_sso(gateway, BeginSso { verifier: verifier.clone(), state: state.to_owned() });
     let code = if no_browser || !has_browser() {

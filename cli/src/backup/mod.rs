@@ -47,7 +47,7 @@ async fn connect(config: &BusConfig, name: &str) -> Result<Bus, Refusal> {
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  allot backup /backups/allot --config /etc/allot/projections.json\n  allot backup /backups/allot --verify"
+    after_help = "Examples:\n  allot backup /backups/allot --config /etc/allot/projections/config.json\n  allot backup /backups/allot --verify"
 )]
 pub struct Backup {
     /// A new folder, or that of an earlier backup, to which only what is new is added
@@ -77,7 +77,7 @@ impl Backup {
 #[derive(Args)]
 #[command(
     after_help = "The bus must be up, and every control and projections service stopped. For the cluster of `allot up`, use \
-    `allot up --restore`.\n\nExample:\n  allot restore /backups/allot --config /etc/allot/projections.json"
+    `allot up --restore`.\n\nExample:\n  allot restore /backups/allot --config /etc/allot/projections/config.json"
 )]
 pub struct Restore {
     /// The backup. If an earlier restore of it was interrupted, this goes on from there

@@ -29,7 +29,7 @@ pub struct Plan {
 }
 
 pub async fn open_log(bus: &Bus) -> anyhow::Result<Log> {
-    let log = Log::open(bus.internal.clone()).await?;
+    let log = Log::open(bus).await?;
     log.ensure().await?;
     Ok(log)
 }
@@ -70,7 +70,7 @@ impl Plan {
         }
         refuse_if_services_run(bus).await?;
         self.copy_after(&log, start).await?;
-        uploads::restore(&self.folder, &Uploads::new(bus.internal.clone()), &self.state).await?;
+        uploads::restore(&self.folder, &Uploads::new(bus), &self.state).await?;
         let summary = Summary::of(&self.state, &self.uploads, end - start);
         finish(&log, self.state, self.folder.manifest.position).await?;
         Ok(summary)

@@ -16,7 +16,7 @@ use prost::Message;
 use super::{Folder, Summary, segments::Writer, uploads};
 
 pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
-    let (log, stream) = (Log::open(bus.internal.clone()).await?, Uploads::new(bus.internal.clone()));
+    let (log, stream) = (Log::open(bus).await?, Uploads::new(bus));
     log.refuse_if_half_restored().await?;
     if log.head().await? == 0 {
         bail!(Refusal::conflict("the log is empty; check that --config is the right cluster's"));

@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{
     Nodes, Setup, nats_server,
-    setup::BUS_NAME,
+    setup::replica_name,
     supervisor::{Child, Health},
 };
 use crate::{backup::RestoreFirst, objects, output, session::Session, status};
@@ -107,36 +107,48 @@ impl LocalCluster {
 
     async fn start_bus(&mut self) -> anyhow::Result<()> {
         let server = tokio::task::spawn_blocking(nats_server::find).await??;
-        let child = Child::start(
-            BUS_NAME,
-            std::env::current_exe()?,
-            words![server, "--config", self.setup.layout.config("bus.conf")],
-        );
-        let health = child.health.clone();
-        self.bus.push(child);
+        let (layout, deployment) = (&self.setup.layout, self.setup.deployment());
+        for replica in 0..deployment.replicas {
+            let words = words![&server, "--config", layout.replica_config("bus", replica, "conf")];
+            self.bus.push(Child::start(&replica_name("bus", replica), std::env::current_exe()?, words));
+        }
 
-        let config = self.setup.bus_config()?;
+        let config = deployment.service(0)?;
         let bus = self.wait_for(async || Ok(Bus::connect(&config, "up").await.ok())).await;
-        let bus = bus.with_context(|| format!("see {}", self.setup.layout.bus().join("server.log").display()))?;
-        Log::open(bus.internal.clone()).await?.ensure().await?;
-        let component = watch::Sender::new(bus_component(*health.borrow()));
-        self.announcers.spawn(mirror(health, component.clone()));
-        self.announcers.spawn(presence::announce(bus.internal, component.subscribe()));
+        let see = || format!("see {}", layout.bus().join("server.log").display());
+        let bus = bus.with_context(see)?;
+        tokio::select! {
+            ensured = async { Log::open(&bus).await?.ensure().await } => ensured.with_context(see)?,
+            hopeless = self.wait_for(async || Ok(None::<()>)) => hopeless.with_context(see)?,
+        }
+        for child in &self.bus {
+            let component = watch::Sender::new(bus_component(&child.name, *child.health.borrow()));
+            self.announcers.spawn(mirror(child.name.clone(), child.health.clone(), component.clone()));
+            self.announcers.spawn(presence::announce(bus.internal.clone(), component.subscribe()));
+        }
         Ok(())
     }
 
     fn start_services(&mut self) -> anyhow::Result<()> {
-        let layout = &self.setup.layout;
-        let listen = format!("127.0.0.1:{}", self.setup.record.gateway_port);
-        let restore = if self.restore_admin { words!["--restore-admin"] } else { Vec::new() };
-        for (service, flags) in [
-            ("control", [words!["--snapshots", layout.projections().join("snapshots")], restore].concat()),
-            ("projections", words!["--dir", layout.projections()]),
-            ("gateway", words!["--listen", listen]),
-        ] {
-            let name = format!("{service}-1");
-            let words = words![service, "--config", layout.config(&format!("{service}.json")), "--name", &name];
-            self.services.push(subcommand(&name, [words, flags].concat())?);
+        let (layout, servers) = (&self.setup.layout, &self.setup.record.servers);
+        let mut gateway = words!["--listen", format!("127.0.0.1:{}", self.setup.record.gateway_port)];
+        gateway
+            .extend(servers.iter().map(|ports| format!("--bus-websocket=ws://127.0.0.1:{}", ports.websockets).into()));
+        gateway.extend((servers.len() > 1).then(|| "--share-port".into()));
+        for replica in 0..servers.len() {
+            let (folder, own) =
+                (layout.of_replica("projections", replica), |stem| layout.replica_config(stem, replica, "json"));
+            let mut control = words!["--snapshots", folder.join("snapshots")];
+            control.extend(self.restore_admin.then(|| "--restore-admin".into()));
+            for (service, config, flags) in [
+                ("control", own("control"), control),
+                ("projections", own("projections"), words!["--dir", folder]),
+                ("gateway", layout.config("gateway.json"), gateway.clone()),
+            ] {
+                let name = replica_name(service, replica);
+                let words = words![service, "--config", config, "--name", &name];
+                self.services.push(subcommand(&name, [words, flags].concat())?);
+            }
         }
         Ok(())
     }
@@ -178,7 +190,7 @@ impl LocalCluster {
         let enrollment = |(name, seed): (&String, &String)| {
             Ok::<_, Refusal>(Kind::EnrollNode(EnrollNode {
                 name: name.clone(),
-                login: self.setup.client_config(seed).login()?,
+                login: self.setup.deployment().client(seed).login()?,
             }))
         };
         let mut actions = self.setup.record.node_seeds.iter().map(enrollment).collect::<Result<Vec<_>, _>>()?;
@@ -208,7 +220,7 @@ impl LocalCluster {
                 Ok((node.pods == 0).then_some(()))
             };
             if self.wait_for(async || is_empty().await.map(Some)).await?.is_none() {
-                let (config, folder) = (self.setup.client_config(&seed), self.setup.layout.node(&name));
+                let (config, folder) = (self.setup.deployment().client(&seed), self.setup.layout.node(&name));
                 let settings = Settings { simulate_gpus: Some(0), ..Settings::usual()? };
                 let (pods, file) = (Pods::open(&folder)?, self.setup.layout.config(&format!("{name}.json")));
                 let node = Node::open(settings, Identity { folder, file, login: config.login()? }, pods).await?;
@@ -271,12 +283,12 @@ fn subcommand(name: &str, words: Vec<OsString>) -> anyhow::Result<Child> {
     Ok(Child::start(name, allot.clone(), [words![allot], words].concat()))
 }
 
-async fn mirror(mut health: watch::Receiver<Health>, component: watch::Sender<Component>) {
+async fn mirror(name: String, mut health: watch::Receiver<Health>, component: watch::Sender<Component>) {
     while health.changed().await.is_ok() {
-        component.send_replace(bus_component(*health.borrow_and_update()));
+        component.send_replace(bus_component(&name, *health.borrow_and_update()));
     }
 }
 
-fn bus_component(health: Health) -> Component {
-    Component { kind: ComponentKind::Bus.into(), name: BUS_NAME.into(), pid: health.pid, ..Component::default() }
+fn bus_component(name: &str, health: Health) -> Component {
+    Component { kind: ComponentKind::Bus.into(), name: name.into(), pid: health.pid, ..Component::default() }
 }

@@ -1,7 +1,6 @@
 //! `allot up`: a whole cluster on one machine.
 
 mod cluster;
-mod layout;
 pub mod nats_server;
 mod setup;
 mod supervisor;
@@ -10,14 +9,14 @@ use std::path::PathBuf;
 
 use clap::Args;
 pub(crate) use cluster::LocalCluster;
-pub use layout::Layout;
-pub(crate) use layout::user_folder;
 pub(crate) use setup::{Nodes, Setup};
 
+pub use crate::layout::Layout;
 use crate::{
+    deployment::replicas,
     output::{self, Output},
-    services::stop_signal,
     session::Session,
+    signals::stop_signal,
 };
 
 const DEFAULT_PORT: u16 = 8470;
@@ -46,6 +45,9 @@ pub(crate) struct Up {
     /// The simulated nodes share one process, report every pod as running and start nothing: for load tests
     #[arg(long)]
     hollow: bool,
+    /// Run this many NATS servers, and of each service, to see a cluster survive their loss [default: as last time, else 1]
+    #[arg(long, value_name = "1|3|5", value_parser = replicas)]
+    replicas: Option<usize>,
     /// Make the user `admin` a system administrator again, with the key in DIR/admin.json
     #[arg(long)]
     restore_admin: bool,
@@ -60,7 +62,7 @@ impl Up {
     pub(crate) async fn run(self, output: Output) -> anyhow::Result<()> {
         let stop = stop_signal()?;
         let layout = self.dir.as_deref().map_or_else(|| Ok(Layout::default_folder()), Layout::at)?;
-        let mut setup = Setup::prepare(&layout, self.port, |last| self.nodes(last))?;
+        let mut setup = Setup::prepare(&layout, self.port, self.replicas, |last| self.nodes(last))?;
         if self.rotate_sealing_key {
             setup.rotate_sealing_key()?;
         }

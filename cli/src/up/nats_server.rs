@@ -14,11 +14,17 @@ use allot_client::http;
 use allot_projections::{bus::OLDEST_SERVER, log::hash};
 use anyhow::{Context, bail, ensure};
 use flate2::read::GzDecoder;
+use serde::Serialize;
 
-use super::layout::user_folder;
-use crate::output;
+use crate::{
+    layout::user_folder,
+    output::{self, Cell, Output, Rows},
+};
 
 const PROGRAM: &str = "nats-server";
+
+/// Where Allot's Debian package has one.
+const PACKAGED: &str = "/usr/lib/allot";
 
 /// The makers' releases. `ALLOT_NATS_RELEASES` names a mirror of them.
 const RELEASES: &str = "https://github.com/nats-io/nats-server/releases/download";
@@ -31,6 +37,24 @@ const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const DOWNLOAD_BYTES: u64 = 64 << 20;
 const DOWNLOAD_PATIENCE: Duration = Duration::from_secs(300);
 
+#[derive(Serialize)]
+struct Found {
+    path: PathBuf,
+}
+
+impl Rows for Found {
+    const COLUMNS: &[&str] = &["path"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        vec![vec![self.path.display().to_string().into()]]
+    }
+}
+
+pub(crate) fn show(output: Output) -> anyhow::Result<()> {
+    let found = Found { path: find()? };
+    output.one(&found, || found.path.display().to_string())
+}
+
 pub fn find() -> anyhow::Result<PathBuf> {
     if let Some(stated) = env::var_os("ALLOT_NATS_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from) {
         check(&stated).context("ALLOT_NATS_SERVER is of no use; point it at a newer server, or unset it")?;
@@ -38,8 +62,11 @@ pub fn find() -> anyhow::Result<PathBuf> {
     }
     let cache = user_folder("XDG_CACHE_HOME", ".cache");
     let folders = env::var_os("PATH").map(|path| env::split_paths(&path).collect::<Vec<_>>()).unwrap_or_default();
-    if let Some(found) =
-        folders.iter().chain([&cache]).map(|folder| folder.join(PROGRAM)).find(|path| check(path).is_ok())
+    if let Some(found) = folders
+        .iter()
+        .chain([&PACKAGED.into(), &cache])
+        .map(|folder| folder.join(PROGRAM))
+        .find(|path| check(path).is_ok())
     {
         return Ok(found);
     }

@@ -3,27 +3,22 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    fs::{DirBuilder, File},
+    fs::File,
     net::{Ipv4Addr, TcpListener},
     ops::Range,
-    os::unix::fs::DirBuilderExt,
-    path::Path,
     thread,
     time::Duration,
 };
 
-use allot_bus_schemas::subjects::GATEWAY;
-use allot_client::{Config, ConfigFile, write_private};
-use allot_commands::{ControlConfig, credentials::BusKeys};
-use allot_projections::bus::{BusConfig, read_config};
+use allot_client::ConfigFile;
+use allot_commands::credentials::BusKeys;
+use allot_projections::bus::read_config;
 use anyhow::{Context, ensure};
+use askama::Template;
 use serde::{Deserialize, Serialize};
 
 use super::Layout;
-
-pub const BUS_NAME: &str = "bus-1";
-
-const SERVER_TEMPLATE: &str = include_str!("../../../deploy/nats-server.conf");
+use crate::deployment::{Deployment, Ports, Server, make_folder, new_seed, quoted, write_json, write_text};
 
 /// Below the ports that Linux gives to outgoing connections, so that none takes ours during a restart.
 const FREE_PORTS: Range<u16> = 20_000..32_000;
@@ -62,7 +57,8 @@ pub struct Record {
     /// Of every node that was enrolled and has not been removed.
     pub node_seeds: BTreeMap<String, String>,
     pub nodes: Nodes,
-    bus_port: u16,
+    /// One for each replica.
+    pub servers: Vec<Ports>,
     pub gateway_port: u16,
     pub has_first_project: bool,
 }
@@ -74,16 +70,16 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// `choose_nodes` is given the nodes of the last start.
+    /// `choose_nodes` is given the nodes of the last start. Without `replicas` there are as many as then, or one.
     pub fn prepare(
         layout: &Layout,
         port: u16,
+        replicas: Option<usize>,
         choose_nodes: impl FnOnce(Option<Nodes>) -> anyhow::Result<Nodes>,
     ) -> anyhow::Result<Self> {
         let root = layout.root().display();
-        for folder in [layout.config(""), layout.bus(), layout.volumes()] {
-            let created = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-            created.with_context(|| format!("cannot write in {root}; choose another with --dir"))?;
+        for folder in [layout.config(""), layout.volumes()] {
+            make_folder(&folder).with_context(|| format!("cannot write in {root}; choose another with --dir"))?;
         }
         let lock = File::create(layout.root().join("lock"))?;
         ensure!(
@@ -107,15 +103,24 @@ impl Setup {
                     admin_seed: new_seed(),
                     node_seeds,
                     nodes,
-                    bus_port: 0,
+                    servers: vec![Ports::default(); replicas.unwrap_or(1)],
                     gateway_port: 0,
                     has_first_project: false,
                 }
             }
         };
+        let had = record.servers.len();
+        ensure!(
+            replicas.is_none_or(|wanted| wanted == had),
+            "{root} was made with --replicas {had}; choose another folder with --dir, and restore a backup there"
+        );
         ensure!(port == 0 || is_free(port), "port {port} is in use; choose another with --port, or 0 for any");
-        record.gateway_port = if port == 0 { free_port(record.gateway_port, 0)? } else { port };
-        record.bus_port = free_port(record.bus_port, record.gateway_port)?;
+        record.gateway_port = if port == 0 { free_port(record.gateway_port, &[])? } else { port };
+        let mut taken = vec![record.gateway_port];
+        for port in record.servers.iter_mut().flat_map(|own| [&mut own.clients, &mut own.websockets, &mut own.routes]) {
+            *port = free_port(*port, &taken)?;
+            taken.push(*port);
+        }
         for name in nodes.names() {
             record.node_seeds.entry(name).or_insert_with(new_seed);
         }
@@ -135,41 +140,31 @@ impl Setup {
         write_json(&self.layout.record(), &self.record)
     }
 
-    pub fn client_config(&self, seed: &str) -> Config {
-        let (bus, url) = (
-            format!("nats://127.0.0.1:{}", self.record.bus_port),
-            format!("http://127.0.0.1:{}", self.record.gateway_port),
-        );
-        Config { bus: vec![bus], url, seed: seed.to_owned(), ..Config::default() }
-    }
-
-    pub fn bus_config(&self) -> anyhow::Result<BusConfig> {
-        let [internal_jwt, public_jwt] = self.record.keys.service_jwts()?;
-        let Config { bus, seed, .. } = self.client_config(&self.record.keys.service);
-        Ok(BusConfig { bus, seed, internal_jwt, public_jwt })
+    pub fn deployment(&self) -> Deployment<'_> {
+        let Record { keys, admin_seed, servers, gateway_port, .. } = &self.record;
+        Deployment {
+            keys,
+            admin_seed,
+            bus: servers.iter().map(|ports| format!("nats://127.0.0.1:{}", ports.clients)).collect(),
+            replicas: servers.len(),
+            url: format!("http://127.0.0.1:{gateway_port}"),
+            ca: String::new(),
+        }
     }
 
     fn write_configs(&self) -> anyhow::Result<()> {
-        let (layout, keys) = (&self.layout, &self.record.keys);
-        write_private(&layout.config("bus.conf"), self.server_config()?.as_bytes())?;
-        let admin = self.client_config(&self.record.admin_seed);
-        let control = ControlConfig {
-            bus: self.bus_config()?,
-            clients_account: keys.clients_account.clone(),
-            sealing_key: keys.sealing.clone(),
-            earlier_sealing_keys: keys.earlier_sealing.clone(),
-            admin_login: admin.login()?,
-        };
-        write_json(&layout.config("control.json"), &control)?;
-        write_json(&layout.config("projections.json"), &control.bus)?;
-        let gateway =
-            Config { login: Some(GATEWAY.into()), jwt: Some(keys.gateway_jwt()?), ..self.client_config(&keys.gateway) };
-        write_json(&layout.config("gateway.json"), &gateway)?;
-        write_json(&layout.admin_config(), &admin)?;
+        let (layout, deployment) = (&self.layout, self.deployment());
+        for replica in 0..deployment.replicas {
+            self.write_server(replica)?;
+            write_json(&layout.replica_config("control", replica, "json"), &deployment.control(replica)?)?;
+            write_json(&layout.replica_config("projections", replica, "json"), &deployment.service(replica)?)?;
+        }
+        write_json(&layout.config("gateway.json"), &deployment.gateway()?)?;
+        write_json(&layout.admin_config(), &deployment.admin())?;
 
         let names = self.record.nodes.names();
         let mut agents =
-            names.iter().filter_map(|name| Some((name, self.client_config(self.record.node_seeds.get(name)?))));
+            names.iter().filter_map(|name| Some((name, deployment.client(self.record.node_seeds.get(name)?))));
         if matches!(self.record.nodes, Nodes::Simulated { hollow: true, .. }) {
             return write_json(
                 &layout.config("hollow-agents.json"),
@@ -181,31 +176,27 @@ impl Setup {
         })
     }
 
-    fn server_config(&self) -> anyhow::Result<String> {
-        let trust = self.record.keys.server_trust()?;
-        // The server's strings are quoted as JSON's are.
-        let quoted =
-            |path: &Path| serde_json::to_string(path).context("the folder's name is not UTF-8; choose another");
-        let accounts: Vec<_> = trust.accounts.iter().map(|(key, jwt)| format!("  {key}: {jwt:?}")).collect();
-        let values = BTreeMap::from([
-            ("NAME", format!("{BUS_NAME:?}")),
-            ("LISTEN", format!("\"127.0.0.1:{}\"", self.record.bus_port)),
-            ("LOG", quoted(&self.layout.bus().join("server.log"))?),
-            ("STORE", quoted(&self.layout.bus())?),
-            ("OPERATOR", format!("{:?}", trust.operator_jwt)),
-            ("SYSTEM_ACCOUNT", format!("{:?}", trust.system_account)),
-            ("ACCOUNTS", accounts.join("\n")),
-        ]);
-        Ok(SERVER_TEMPLATE.split('@').map(|part| values.get(part).map_or(part, String::as_str)).collect())
+    fn write_server(&self, replica: usize) -> anyhow::Result<()> {
+        let (servers, folder) = (&self.record.servers, self.layout.of_replica("bus", replica));
+        let peers: Vec<_> =
+            servers.iter().filter(|_| servers.len() > 1).map(|ports| format!("127.0.0.1:{}", ports.routes)).collect();
+        let server = Server {
+            name: &replica_name("bus", replica),
+            address: Ipv4Addr::LOCALHOST,
+            ports: servers[replica],
+            peers: &peers,
+            store: quoted(&folder)?,
+            log: Some(quoted(&folder.join("server.log"))?),
+            certificates: None,
+            trust: &self.record.keys.server_trust()?,
+        };
+        make_folder(&folder)?;
+        write_text(&self.layout.replica_config("bus", replica, "conf"), &server.render()?)
     }
 }
 
-fn new_seed() -> String {
-    Config::with_new_key(Vec::new(), String::new()).seed
-}
-
-fn write_json(path: &Path, value: &impl Serialize) -> anyhow::Result<()> {
-    write_private(path, &serde_json::to_vec_pretty(value)?).with_context(|| format!("cannot write {}", path.display()))
+pub fn replica_name(kind: &str, replica: usize) -> String {
+    format!("{kind}-{}", replica + 1)
 }
 
 /// A service of a cluster that has only just been killed may hold its port for a moment more.
@@ -216,13 +207,13 @@ fn is_free(port: u16) -> bool {
     })
 }
 
-fn free_port(last: u16, other_than: u16) -> anyhow::Result<u16> {
-    if last != 0 && last != other_than && is_free(last) {
+fn free_port(last: u16, taken: &[u16]) -> anyhow::Result<u16> {
+    if last != 0 && !taken.contains(&last) && is_free(last) {
         return Ok(last);
     }
     let start = uuid::Uuid::now_v7().as_u128() as u32 as usize % FREE_PORTS.len();
     let mut ports = FREE_PORTS.cycle().skip(start).take(FREE_PORTS.len());
     ports
-        .find(|port| *port != other_than && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .find(|port| !taken.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
         .context("no port on loopback is free")
 }

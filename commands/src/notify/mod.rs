@@ -44,7 +44,7 @@ pub struct Notifier {
 impl Notifier {
     /// For ever. No trouble of its own may stop the writer.
     pub async fn run(self) -> anyhow::Result<()> {
-        let (outbox, filled) = (Outbox::new(self.log.jetstream.clone()), Arc::new(Notify::new()));
+        let (outbox, filled) = (Outbox::new(&self.log), Arc::new(Notify::new()));
         let fill = async {
             let mut quiet = None;
             loop {

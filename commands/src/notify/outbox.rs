@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use allot_bus_schemas::Notice;
 use allot_domain::Time;
+use allot_projections::log::Log;
 use async_nats::jetstream::{
     self, kv,
     message::PublishMessage,
@@ -33,15 +34,18 @@ pub struct Cursor {
 }
 
 #[derive(Clone)]
-pub struct Outbox(jetstream::Context);
+pub struct Outbox {
+    jetstream: jetstream::Context,
+    replicas: usize,
+}
 
 fn subject(channel: impl ToString) -> String {
     format!("allot.notice.{}", channel.to_string())
 }
 
 impl Outbox {
-    pub fn new(jetstream: jetstream::Context) -> Self {
-        Self(jetstream)
+    pub fn new(log: &Log) -> Self {
+        Self { jetstream: log.jetstream.clone(), replicas: log.replicas }
     }
 
     async fn stream(&self) -> anyhow::Result<Stream> {
@@ -50,10 +54,11 @@ impl Outbox {
             subjects: vec![subject("*")],
             max_messages_per_subject: MOST_FOR_A_CHANNEL,
             max_age: KEPT_FOR,
+            num_replicas: self.replicas,
             duplicate_window: REMEMBERED_FOR,
             ..Config::default()
         };
-        Ok(self.0.get_or_create_stream(config).await?)
+        Ok(self.jetstream.get_or_create_stream(config).await?)
     }
 
     pub async fn add(&self, notices: &[(u64, Notice)]) -> anyhow::Result<()> {
@@ -63,7 +68,7 @@ impl Outbox {
                 let message = PublishMessage::build()
                     .payload(notice.encode_to_vec().into())
                     .message_id(format!("{channel}-{}", notice.id));
-                receipts.push(self.0.send_publish(subject(channel), message).await?.into_future());
+                receipts.push(self.jetstream.send_publish(subject(channel), message).await?.into_future());
             }
             futures_util::future::try_join_all(receipts).await?;
         }
@@ -80,14 +85,15 @@ impl Outbox {
     }
 
     pub async fn remove(&self, place: u64) -> anyhow::Result<()> {
-        Ok(self.0.get_stream_no_info(STREAM).await?.delete_message(place).await.map(drop)?)
+        Ok(self.jetstream.get_stream_no_info(STREAM).await?.delete_message(place).await.map(drop)?)
     }
 
     async fn bucket(&self) -> anyhow::Result<kv::Store> {
-        match self.0.get_key_value(BUCKET).await {
+        match self.jetstream.get_key_value(BUCKET).await {
             Ok(bucket) => Ok(bucket),
             Err(_) => {
-                Ok(self.0.create_key_value(kv::Config { bucket: BUCKET.into(), ..kv::Config::default() }).await?)
+                let config = kv::Config { bucket: BUCKET.into(), num_replicas: self.replicas, ..kv::Config::default() };
+                Ok(self.jetstream.create_key_value(config).await?)
             }
         }
     }
@@ -101,7 +107,7 @@ impl Outbox {
     }
 
     pub async fn forget_cursor(&self) -> anyhow::Result<()> {
-        if let Ok(bucket) = self.0.get_key_value(BUCKET).await {
+        if let Ok(bucket) = self.jetstream.get_key_value(BUCKET).await {
             bucket.delete(KEY).await?;
         }
         Ok(())

@@ -17,7 +17,6 @@ use allot_bus_schemas::{
     ErrorCode, Refusal, Visit,
     sites::{SERVE_PATH, WORKLOAD_HEADER, read_label},
 };
-use allot_client::Config;
 use axum::{
     extract::{FromRequestParts, Request, State},
     http::{HeaderMap, Method, header, request::Parts},
@@ -108,9 +107,7 @@ impl Gateway {
 
     /// A token that is not Allot's is left for the workload.
     fn take_proof(&self, way: &Way, visit: &Visit, parts: &mut Parts) -> Result<Proof, Refusal> {
-        if let Some(config) =
-            bearer_token(&parts.headers).and_then(|token| Config::with_token(self.bus.clone(), token).ok())
-        {
+        if let Some(config) = bearer_token(&parts.headers).and_then(|token| self.config_with(token).ok()) {
             parts.headers.remove(header::AUTHORIZATION);
             return Ok(Proof::Token(Box::new(config)));
         }

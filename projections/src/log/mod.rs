@@ -18,6 +18,9 @@ pub use chain::{Damage, Stored, advance, hash, verify};
 pub use reader::Reader;
 pub use restoring::RESTORING_HEADER;
 pub use witness::Witness;
+use tokio::time::{Instant, sleep};
+
+use crate::bus::Bus;
 
 pub const STREAM: &str = "ALLOT";
 pub const SUBJECT: &str = "allot.log";
@@ -27,17 +30,25 @@ pub const HASH_HEADER: &str = "Allot-Sha256";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Servers that have just started take a while to find each other and to elect their leaders.
+const ELECTION_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The stream's leader hears from each follower every second.
+const PEER_SILENCE: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub struct Log {
     pub jetstream: jetstream::Context,
+    /// For every stream and bucket.
+    pub replicas: usize,
     stream: Stream<()>,
 }
 
 impl Log {
-    pub async fn open(internal: async_nats::Client) -> anyhow::Result<Self> {
-        let jetstream = jetstream::ContextBuilder::new().timeout(REQUEST_TIMEOUT).build(internal);
+    pub async fn open(bus: &Bus) -> anyhow::Result<Self> {
+        let jetstream = jetstream::ContextBuilder::new().timeout(REQUEST_TIMEOUT).build(bus.internal.clone());
         let stream = jetstream.get_stream_no_info(STREAM).await?;
-        Ok(Self { jetstream, stream })
+        Ok(Self { jetstream, replicas: bus.replicas, stream })
     }
 
     /// Creates the stream if there is none, and makes sure that nobody has set it to drop commits.
@@ -49,9 +60,16 @@ impl Log {
             discard: DiscardPolicy::New,
             deny_delete: true,
             deny_purge: true,
+            num_replicas: self.replicas,
             ..Config::default()
         };
-        let stream = self.jetstream.get_or_create_stream(wanted).await.context("cannot create the log's stream")?;
+        let deadline = Instant::now() + if self.replicas > 1 { ELECTION_PATIENCE } else { Duration::ZERO };
+        let stream = loop {
+            match self.jetstream.get_or_create_stream(wanted.clone()).await {
+                Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
+                outcome => break outcome.context("cannot create the log's stream; check that the servers are up")?,
+            }
+        };
         let config = &stream.cached_info().config;
         let unlimited =
             [config.max_messages, config.max_bytes, config.max_messages_per_subject].iter().all(|most| *most <= 0);
@@ -62,23 +80,38 @@ impl Log {
                 && config.retention == RetentionPolicy::Limits,
             "the stream {STREAM} is set to drop messages; give it file storage, the `limits` policy and no limits"
         );
+        ensure!(
+            config.num_replicas >= self.replicas,
+            "the stream {STREAM} has {} replicas, and the configuration asks for {}; restore a backup on the new bus",
+            config.num_replicas,
+            self.replicas
+        );
         Ok(())
     }
 
-    /// The position of the last commit, and the server that leads the stream if it is replicated.
-    pub async fn head_and_leader(&self) -> Result<(u64, Option<String>), Refusal> {
+    /// The position of the last commit, and the servers that have the stream and are up, with its leader first.
+    pub async fn head_and_servers(&self) -> Result<(u64, Vec<String>), Refusal> {
         let info = self.stream.get_info().await.map_err(unreachable)?;
-        Ok((info.state.last_sequence, info.cluster.and_then(|cluster| cluster.leader)))
+        let cluster = info.cluster.unwrap_or_default();
+        let followers = cluster.replicas.into_iter().filter(|peer| !peer.offline && peer.active < PEER_SILENCE);
+        Ok((info.state.last_sequence, cluster.leader.into_iter().chain(followers.map(|peer| peer.name)).collect()))
     }
 
     pub async fn head(&self) -> Result<u64, Refusal> {
-        Ok(self.head_and_leader().await?.0)
+        Ok(self.head_and_servers().await?.0)
     }
 
     /// Asks the stream's leader, never a replica that may lag.
     pub async fn commit_at(&self, position: u64) -> Result<Option<Bytes>, Refusal> {
+        Ok(self.stored_at(position).await?.map(|stored| stored.bytes))
+    }
+
+    async fn stored_at(&self, position: u64) -> Result<Option<Stored>, Refusal> {
         match self.stream.get_raw_message(position).await {
-            Ok(message) => Ok(Some(message.payload)),
+            Ok(message) => {
+                let stated_hash = message.headers.get(HASH_HEADER).map(ToString::to_string);
+                Ok(Some(Stored { position, bytes: message.payload, stated_hash }))
+            }
             Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(None),
             Err(error) => Err(unreachable(error)),
         }

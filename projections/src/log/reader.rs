@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_bus_schemas::{Refusal, limits::MIB};
 use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt, future::BoxFuture};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::{Damage, HASH_HEADER, Log, Stored};
@@ -12,6 +12,7 @@ use super::{Damage, HASH_HEADER, Log, Stored};
 /// A consumer dies with its server and says nothing, so after this much silence the stream's head is checked.
 const QUIET: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
+const POLL_EVERY: Duration = Duration::from_millis(25);
 const PREFETCH_BYTES: usize = 4 * MIB;
 
 /// How long the server keeps the consumer of a reader that has gone.
@@ -23,40 +24,60 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Reader {
     log: Log,
     wanted: u64,
-    messages: Option<pull::Stream>,
+    source: Source,
     /// The consumer has delivered nothing yet, so a gap is the log's and not a lost delivery.
     fresh: bool,
     quiet_until: Instant,
 }
 
+enum Source {
+    Opening(BoxFuture<'static, pull::Stream>),
+    Open(Box<pull::Stream>),
+}
+
 impl Reader {
     pub(super) fn new(log: Log, wanted: u64) -> Self {
-        Self { log, wanted, messages: None, fresh: true, quiet_until: Instant::now() }
+        let source = Source::Opening(subscribe(log.clone(), wanted).boxed());
+        Self { log, wanted, source, fresh: true, quiet_until: Instant::now() }
     }
 
     /// Waits for the next commit for as long as it takes. Nothing is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Stored, Damage> {
         loop {
-            let Some(messages) = &mut self.messages else {
-                self.subscribe().await;
-                continue;
+            let messages = match &mut self.source {
+                Source::Open(messages) => messages,
+                // The bus may go on giving new consumers to a server that has died, so commits are fetched meanwhile.
+                Source::Opening(opening) => tokio::select! {
+                    biased;
+                    messages = opening => {
+                        (self.source, self.fresh) = (Source::Open(messages.into()), true);
+                        self.quiet_until = Instant::now() + QUIET;
+                        continue;
+                    }
+                    stored = poll(&self.log, self.wanted) => {
+                        self.wanted += 1;
+                        return Ok(stored);
+                    }
+                },
             };
             match timeout_at(self.quiet_until, messages.next()).await {
                 Ok(Some(Ok(message))) => {
                     let position = message.info().map_or(0, |info| info.stream_sequence);
-                    let fresh = std::mem::take(&mut self.fresh);
-                    if position == self.wanted {
-                        self.wanted += 1;
-                        self.quiet_until = Instant::now() + QUIET;
+                    self.quiet_until = Instant::now() + QUIET;
+                    if position < self.wanted {
+                        self.fresh = false;
+                    } else if position == self.wanted {
+                        (self.wanted, self.fresh) = (position + 1, false);
                         let stated_hash =
                             message.headers.as_ref().and_then(|all| all.get(HASH_HEADER)).map(ToString::to_string);
                         return Ok(Stored { position, bytes: message.message.payload, stated_hash });
-                    } else if position > self.wanted && fresh {
+                    } else if self.fresh {
                         return Err(Damage::Missing(self.wanted));
+                    } else {
+                        self.reopen();
                     }
-                    self.messages = None;
                 }
-                Ok(Some(Err(_)) | None) => self.messages = None,
+                Ok(Some(Err(_)) | None) => self.reopen(),
                 Err(_) => self.check_head().await?,
             }
         }
@@ -80,33 +101,41 @@ impl Reader {
             Ok(head) if head >= self.wanted && self.fresh && self.log.commit_at(self.wanted).await == Ok(None) => {
                 return Err(Damage::Missing(self.wanted));
             }
-            _ => self.messages = None,
+            _ => self.reopen(),
         }
         Ok(())
     }
 
-    async fn subscribe(&mut self) {
-        let config = pull::Config {
-            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: self.wanted },
-            ack_policy: AckPolicy::None,
-            inactive_threshold: ABANDONED_AFTER,
-            memory_storage: true,
-            num_replicas: 1,
-            ..pull::Config::default()
-        };
-        if let Ok(consumer) = self.log.stream.create_consumer(config).await {
-            self.messages = consumer
-                .stream()
-                .max_messages_per_batch(2_000)
-                .max_bytes_per_batch(PREFETCH_BYTES)
-                .messages()
-                .await
-                .ok();
+    fn reopen(&mut self) {
+        self.source = Source::Opening(subscribe(self.log.clone(), self.wanted).boxed());
+    }
+}
+
+async fn poll(log: &Log, position: u64) -> Stored {
+    loop {
+        if let Ok(Some(stored)) = log.stored_at(position).await {
+            return stored;
         }
-        self.fresh = true;
-        self.quiet_until = Instant::now() + QUIET;
-        if self.messages.is_none() {
-            sleep(RETRY_DELAY).await;
+        sleep(POLL_EVERY).await;
+    }
+}
+
+async fn subscribe(log: Log, start_sequence: u64) -> pull::Stream {
+    let config = pull::Config {
+        deliver_policy: DeliverPolicy::ByStartSequence { start_sequence },
+        ack_policy: AckPolicy::None,
+        inactive_threshold: ABANDONED_AFTER,
+        memory_storage: true,
+        num_replicas: 1,
+        ..pull::Config::default()
+    };
+    loop {
+        if let Ok(consumer) = log.stream.create_consumer(config.clone()).await
+            && let Ok(messages) =
+                consumer.stream().max_messages_per_batch(2_000).max_bytes_per_batch(PREFETCH_BYTES).messages().await
+        {
+            return messages;
         }
+        sleep(RETRY_DELAY).await;
     }
 }

@@ -22,7 +22,7 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, CheckAccess, CommandRefused, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query,
+    Answer, CheckAccess, CommandRefused, Component, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query,
     Refusal, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
@@ -72,7 +72,8 @@ struct Caller {
     present: State,
     sender: Sender,
     grants: Grants,
-    bus_leader: Option<String>,
+    /// Those of the bus that are up, with its leader first.
+    servers: Vec<String>,
 }
 
 impl Sources {
@@ -115,17 +116,17 @@ impl Sources {
         self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// With the bus's leader.
-    pub async fn present(&self) -> Result<(State, Option<String>), Refusal> {
-        let (head, bus_leader) = self.log.head_and_leader().await?;
+    /// With the bus's servers.
+    pub async fn present(&self) -> Result<(State, Vec<String>), Refusal> {
+        let (head, servers) = self.log.head_and_servers().await?;
         self.live.progress.reach(head.max(1)).await?;
-        Ok((self.live.state(), bus_leader))
+        Ok((self.live.state(), servers))
     }
 
     async fn caller(&self, login: &str) -> Result<Caller, Refusal> {
-        let (present, bus_leader) = self.present().await?;
+        let (present, servers) = self.present().await?;
         let sender = authenticate(&present, login, wall_clock())?;
-        Ok(Caller { grants: Grants::of(&present, &sender), present, sender, bus_leader })
+        Ok(Caller { grants: Grants::of(&present, &sender), present, sender, servers })
     }
 
     async fn answer_for(
@@ -230,16 +231,22 @@ impl Sources {
         matches!(tokio::time::timeout(RECORDING_PATIENCE, recorded).await, Ok(Ok(reply)) if reply.payload.is_empty())
     }
 
-    fn status(&self, Caller { present, grants, bus_leader, .. }: &Caller) -> Answer {
+    fn status(&self, Caller { present, grants, servers, .. }: &Caller) -> Answer {
         let connected = self.bus.internal.server_info();
-        let bus_leader = bus_leader.as_ref().unwrap_or(&connected.server_name);
-        let mut components = self.roster.components();
-        for server in components.iter_mut().filter(|component| component.kind() == ComponentKind::Bus) {
-            server.leader = server.name == *bus_leader;
-            if server.name == connected.server_name {
-                server.version = Some(connected.version.clone());
-            }
+let only = [connected.server_name];
+        let servers = if servers.is_empty() { &only[..] } else { servers };
+        let (mut components, others): (Vec<_>, Vec<_>) =
+            self.roster.components().into_iter().partition(|own| own.kind() == ComponentKind::Bus);
+        // Only `allot up` announces its servers.
+        if components.is_empty() {
+            let bus = Component { kind: ComponentKind::Bus.into(), ..Component::default() };
+            components = servers.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
         }
+        for server in &mut components {
+server.leader = server.name == servers[0];
+server.version = (server.name == only[0]).then(|| connected.version.clone());
+}
+        components.extend(others);
         let url = components.iter().find_map(|component| component.url.clone());
         components.retain(|component| match &component.cluster {
             Some(cluster) => present.find_cluster(cluster).is_ok_and(|id| grants.reads(Noun::Nodes, present, id.0)),

@@ -10,15 +10,11 @@ use std::{
 };
 
 use allot_node_agent::Pods;
-use nix::{
-    mount::{MsFlags, mount},
-    sched::{CloneFlags, unshare},
-};
 use serde_json::{Value, json};
 
 use crate::system::{
     cluster::{ALLOT, Background, Cluster, text, wait_for, wait_until},
-    tools::all_work,
+    tools::in_namespaces,
 };
 
 pub const GIB: u64 = 1 << 30;
@@ -48,25 +44,14 @@ pub struct Machine {
 
 /// The test is skipped without root, or unless each of `needs` runs.
 pub fn on_a_machine(needs: &[&str], test: impl FnOnce(&Machine) + Send) {
-    let name = thread::current().name().unwrap_or("a test").to_owned();
-    if !all_work(&name, &[&["unshare --mount --net ip link set lo up"], needs].concat()) {
-        return;
-    }
-    // There is no way out of the namespace to fetch it by.
-    allot::up::nats_server::find().unwrap();
-    let inside = || {
-        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
-        assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
+    in_namespaces(needs, || {
         let machine = Machine { cluster: Cluster::start("--nodes 1 --hollow") };
         machine.cluster.ask("node delete node-1");
         machine.sh(FURNISH);
         let library = std::env::current_exe().unwrap().with_file_name("libnvml_stand_in.so");
         fs::copy(library, "/run/library/libnvidia-ml.so.1").unwrap();
         test(&machine);
-    };
-    thread::scope(|scope| thread::Builder::new().name(name).spawn_scoped(scope, inside).unwrap().join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    });
 }
 
 impl Machine {

@@ -79,7 +79,7 @@ async fn an_upload_is_kept_while_a_workload_names_it_and_only_for_its_project() 
     while state.head.position < log.head().await.unwrap() {
         advance(&mut state, &reader.next().await.unwrap(), &mut Default::default()).unwrap();
     }
-    let uploads = Uploads::new(Bus::connect(&cluster.control_config().bus, "test").await.unwrap().internal);
+    let uploads = Uploads::new(&Bus::connect(&cluster.control_config().bus, "test").await.unwrap());
     let project = ProjectId(cluster.ask("project describe default")["id"].as_u64().unwrap());
     for (state, before, is_kept) in
         [(&state, i64::MAX, true), (&State::default(), 0, true), (&State::default(), i64::MAX, false)]

@@ -9,7 +9,7 @@ use clap::Args;
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 
 use super::Pod;
-use crate::{output, services::stop_signal, session::Session};
+use crate::{output, session::Session, signals::stop_signal};
 
 #[derive(Args)]
 pub struct Forward {

@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use super::program;
-use crate::services::stop_signal;
+use crate::signals::stop_signal;
 
 /// Ctrl-P, Ctrl-Q.
 const DETACH_KEYS: [u8; 2] = [0x10, 0x11];

@@ -14,6 +14,11 @@ pub fn user_folder(variable: &str, under_home: &str) -> PathBuf {
     stated.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(under_home)).join("allot")
 }
 
+/// Replicas count from 0, and the first has the plain name.
+fn numbered(name: &str, replica: usize) -> String {
+    if replica == 0 { name.to_owned() } else { format!("{name}-{}", replica + 1) }
+}
+
 impl Layout {
     pub fn at(folder: &Path) -> io::Result<Self> {
         std::path::absolute(folder).map(Self)
@@ -42,12 +47,20 @@ impl Layout {
 
     /// The log, and the server's own messages.
     pub fn bus(&self) -> PathBuf {
-        self.0.join("bus")
+        self.of_replica("bus", 0)
     }
 
     /// All that can be rebuilt.
     pub fn projections(&self) -> PathBuf {
-        self.0.join("projections")
+        self.of_replica("projections", 0)
+    }
+
+    pub fn of_replica(&self, folder: &str, replica: usize) -> PathBuf {
+        self.0.join(numbered(folder, replica))
+    }
+
+    pub fn replica_config(&self, stem: &str, replica: usize, extension: &str) -> PathBuf {
+        self.config(&format!("{}.{extension}", numbered(stem, replica)))
     }
 
     pub fn volumes(&self) -> PathBuf {

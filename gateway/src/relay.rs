@@ -1,0 +1,115 @@
+//! The way to the bus for those who can reach only the gateway: their WebSocket is passed on to a NATS server's.
+//!
+//! The gateway reads none of it. The server asks for credentials as it does of any client.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use allot_bus_schemas::Refusal;
+use allot_client::tunnel::splice;
+use anyhow::{Context, ensure};
+use axum::{
+    body::Body,
+    extract::{Request, State},
+    http::{self, HeaderMap, StatusCode, header},
+    response::Response,
+};
+use hyper::{body::Incoming, client::conn::http1, upgrade};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    sync::Semaphore,
+    time::timeout,
+};
+use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
+use url::Url;
+
+use crate::{Gateway, responses};
+
+const MOST_CONNECTIONS: usize = 4_096;
+
+/// For one server, after which the next is tried.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Relay {
+    servers: Vec<Url>,
+    tls: Option<TlsConnector>,
+    next: AtomicUsize,
+    turns: Arc<Semaphore>,
+}
+
+impl Relay {
+    pub fn new(servers: Vec<Url>, ca: &str) -> Result<Self, Refusal> {
+        let needs_tls = servers.iter().any(|server| server.scheme() == "wss");
+        let tls = needs_tls.then(|| allot_client::tls::client_config(ca)).transpose()?.map(|own| Arc::new(own).into());
+        Ok(Self { servers, tls, next: AtomicUsize::new(0), turns: Arc::new(Semaphore::new(MOST_CONNECTIONS)) })
+    }
+
+    async fn pass_on(&self, mut request: Request) -> Result<Response, Refusal> {
+        let is_websocket = request.headers().contains_key(header::SEC_WEBSOCKET_KEY);
+        let downstream = request.extensions_mut().remove::<upgrade::OnUpgrade>().filter(|_| is_websocket);
+        let downstream =
+            downstream.ok_or_else(|| Refusal::invalid("this is NATS over WebSocket; use a NATS client"))?;
+        let turn = self.turns.clone().try_acquire_owned();
+        let turn = turn.map_err(|_| Refusal::busy("too many are connected through this gateway; try again shortly"))?;
+
+        let mut problem = "the gateway has no --bus-websocket".to_owned();
+        let first = self.next.fetch_add(1, Relaxed).checked_rem(self.servers.len()).unwrap_or(0);
+        for server in self.servers[first..].iter().chain(&self.servers[..first]) {
+            match timeout(PATIENCE, self.open(server, request.headers())).await {
+                Ok(Ok(mut response)) => {
+                    let upstream = upgrade::on(&mut response);
+                    tokio::spawn(async move {
+                        if let (_turn, Ok((one, other))) = (turn, tokio::try_join!(downstream, upstream)) {
+                            splice(TokioIo::new(one), TokioIo::new(other)).await;
+                        }
+                    });
+                    return Ok(response.map(|_| Body::empty()));
+                }
+                Ok(Err(error)) => problem = format!("{error:#}"),
+                Err(_) => problem = "it does not answer".into(),
+            }
+        }
+        Err(Refusal::unavailable(format!("no server of the bus takes the connection ({problem}); check the bus")))
+    }
+
+    async fn open(&self, server: &Url, headers: &HeaderMap) -> anyhow::Result<http::Response<Incoming>> {
+        let host = server.host_str().unwrap_or_default().trim_matches(['[', ']']);
+        let mut request = Request::get(server.path())
+            .header(header::HOST, server.authority())
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, "websocket");
+        // Nothing else, since a browser's cookies are not the server's to see.
+        for (name, value) in headers.iter().filter(|(name, _)| name.as_str().starts_with("sec-websocket-")) {
+            request = request.header(name, value);
+        }
+        let request = request.body(Body::empty())?;
+        let stream = TcpStream::connect((host, server.port_or_known_default().context("it has no port")?)).await?;
+        stream.set_nodelay(true)?;
+        match self.tls.as_ref().filter(|_| server.scheme() == "wss") {
+            Some(tls) => switch(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?, request).await,
+            None => switch(stream, request).await,
+        }
+    }
+}
+
+async fn switch(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: Request,
+) -> anyhow::Result<http::Response<Incoming>> {
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection.with_upgrades());
+    let response = sender.send_request(request).await?;
+    ensure!(response.status() == StatusCode::SWITCHING_PROTOCOLS, "it answers {}", response.status());
+    Ok(response)
+}
+
+pub async fn connect(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
+    gateway.relay.pass_on(request).await.unwrap_or_else(responses::refuse)
+}

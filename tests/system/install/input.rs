@@ -1,0 +1,68 @@
+//! What `allot init` and the gateway refuse, and what a second run keeps.
+
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
+
+use crate::system::cluster::{ALLOT, text};
+
+fn run(folder: &Path, line: &str) -> Result<(), String> {
+    let done = Command::new(ALLOT).args(shlex::split(line).unwrap()).current_dir(folder).output().unwrap();
+    if done.status.success() { Ok(()) } else { Err(text(&done.stderr)) }
+}
+
+#[test]
+fn a_wrong_plan_is_refused_and_nothing_is_written() {
+    let folder = tempfile::tempdir().unwrap();
+    for (flags, complaint) in [
+        ("", "give --url and --host"),
+        ("--url http://x --host a", "give https://HOST"),
+        ("--url https://x/path --host a", "with no path"),
+        ("--url https://x --host a --host b", "give 1, 3 or 5"),
+        ("--url https://x --host a --host A --host b", "given twice"),
+        ("--url https://x --host ../a", "a host's name"),
+        ("--url https://x --host a:4222", "without a port"),
+        ("--url https://x --host a --workload-domain 'a$b'", "give a domain"),
+        ("--url https://x --host a --nats nats://far:4222 --nats-websocket wss://far", "give tls://"),
+        ("--url https://x --host a --nats tls://far:4222 --nats-websocket ws://far", "give wss://"),
+        (
+            "--url https://x --host a --nats tls://far --nats-websocket wss://far --nats-ca-file /dev/null",
+            "no certificate",
+        ),
+        ("--url https://x --host a --nats-operator-key /dev/null", "add --nats"),
+    ] {
+        let said = run(folder.path(), &format!("init --dir site {flags}")).unwrap_err();
+        assert!(said.contains(complaint), "{flags}: {said}");
+    }
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_second_run_keeps_the_keys_the_plan_and_a_certificate_of_your_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let (site, init) =
+        (folder.path().join("site"), |flags: &str| run(folder.path(), &format!("init --dir site {flags}")));
+    let read = |name: &str| fs::read_to_string(site.join(name)).unwrap();
+    init("--url https://x:8443 --host a --own-certificate").unwrap();
+    fs::write(site.join("hosts/a/gateway/certificate.pem"), "mine").unwrap();
+    let kept =
+        || ["keys.json", "admin.json", "ca.pem", "hosts/a/environment", "hosts/a/gateway/certificate.pem"].map(read);
+    let (before, certificate) = (kept(), read("hosts/a/bus/certificate.pem"));
+    init("").unwrap();
+    assert_eq!(kept(), before);
+    assert_ne!(read("hosts/a/bus/certificate.pem"), certificate);
+    assert!(read("hosts/a/environment").contains("--listen=0.0.0.0:8443"));
+    assert_eq!(fs::metadata(site.join("keys.json")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(init("--host a --host b --host c").unwrap_err().contains("the log is on a;"));
+
+    let sealing = || serde_json::from_str::<serde_json::Value>(&read("hosts/a/control/config.json")).unwrap();
+    let old = sealing()["sealingKey"].take();
+    init("--rotate-sealing-key").unwrap();
+    assert!(sealing()["earlierSealingKeys"][0] == old && sealing()["sealingKey"] != old);
+
+    let gateway = |flags: &str| {
+        run(&site.join("hosts/a"), &format!("gateway --config gateway/config.json --name g {flags}")).unwrap_err()
+    };
+    assert!(gateway("--listen 192.0.2.1:80").contains("in the clear"));
+    assert!(gateway("--listen 127.0.0.1:0 --certificate gateway/certificate.pem --key bus/key.pem").contains("in PEM"));
+    fs::remove_file(site.join("keys.json")).unwrap();
+    assert!(init("--url https://x --host a").unwrap_err().contains("restore that file"));
+}
