@@ -185,9 +185,9 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Channel(verb) => verb.run(session, output).await?,
         Noun::Diff(diff) => diff.run(session, output).await?,
         #[cfg(feature = "server")]
-Noun::Backup(backup) => backup.run(output).await?,
+        Noun::Backup(backup) => backup.run(output).await?,
         #[cfg(feature = "server")]
-Noun::Restore(restore) => restore.run(output).await?,
+        Noun::Restore(restore) => restore.run(output).await?,
         Noun::LogVersion(verb) => verb.run(session, output).await?,
         #[cfg(feature = "server")]
         Noun::Simulate(simulate) => simulate.run(session, output).await?,

@@ -1,6 +1,6 @@
 //! Sending commands and asking questions, with the retries that are safe.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use allot_bus_schemas::{
     Action, Answer, Command, ErrorCode, Query, Refusal, Reply, question,
@@ -161,13 +161,14 @@ impl Client {
     }
 
     async fn watch_server<R>(&self, request: impl Future<Output = Result<R, Refusal>>) -> Result<R, Refusal> {
-        let sent = Instant::now();
+        let connections = || self.nats.statistics().connects.load(Relaxed);
+        let (sent, before) = (Instant::now(), connections());
         let outcome = request.await;
-        match (&self.failures, outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable)) {
-            (Some(failures), false) => failures.end(),
-            (Some(failures), true) if self.is_connected() && failures.add(sent) => {
-                self.nats.force_reconnect().await.ok();
-            }
+        let has_failed = outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable);
+        match &self.failures {
+            // What was lost with the last connection says nothing about this one.
+            Some(failures) if !has_failed || connections() != before => failures.end(),
+            Some(failures) if self.is_connected() && failures.add(sent) => drop(self.nats.force_reconnect().await),
             _ => {}
         }
         outcome

@@ -1,6 +1,10 @@
 //! Whom Allot's connections trust: the system's authorities, and the cluster's own if it has one.
 
-use std::{fs, path::Path, sync::{Arc, LazyLock}};
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, LazyLock},
+};
 
 use allot_bus_schemas::Refusal;
 use rustls::{

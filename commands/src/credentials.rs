@@ -143,8 +143,7 @@ fn sign(
     mut nats: Value,
 ) -> anyhow::Result<String> {
     nats["version"] = 2.into();
-    let mut claims =
-        json!({"iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
+    let mut claims = json!({"iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
     // One that lasts is the same each time it is signed. A server refuses to reload a file whose operator has changed.
     if let Some(time) = expires_at {
         claims["iat"] = (wall_clock() / 1000).into();

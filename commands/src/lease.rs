@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use allot_projections::log::Log;
+use anyhow::Context;
 use async_nats::jetstream::{kv, stream::StorageType};
 use bytes::Bytes;
 
@@ -13,6 +14,9 @@ pub const RENEW_EVERY: Duration = Duration::from_millis(400);
 
 /// Expiry sends no event, so standbys poll.
 pub const POLL_EVERY: Duration = Duration::from_millis(200);
+
+/// Two standbys may claim at once, and the servers may be choosing a leader.
+const USUAL_FAILURES: u64 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
@@ -29,25 +33,35 @@ pub struct Lease {
     holder: Bytes,
     /// A service that has just restarted need not wait for its own earlier lease to run out.
     may_inherit: bool,
+    /// In a row.
+    failures: u64,
 }
 
 impl Lease {
     pub fn new(log: Log, name: &str) -> Self {
         let holder = format!("{name} {}", std::process::id()).into();
-        Self { log, store: None, name: name.to_owned(), holder, may_inherit: true }
+        Self { log, store: None, name: name.to_owned(), holder, may_inherit: true, failures: 0 }
     }
 
     /// Takes the lease if it is free, and renews it if it is ours.
     pub async fn claim(&mut self) -> Standing {
-        let standing = self.try_claim().await;
-        if standing.is_none() {
-            // The bucket is in memory, so it may have gone with its server.
-            self.store = None;
+        match self.try_claim().await {
+            Ok(standing) => {
+                self.failures = 0;
+                standing
+            }
+            Err(error) => {
+                // The bucket is in memory, so it may have gone with its server.
+                (self.store, self.failures) = (None, self.failures + 1);
+                if self.failures >= USUAL_FAILURES && self.failures.is_power_of_two() {
+                    tracing::warn!("the writer's lease cannot be claimed: {error:#}");
+                }
+                Standing::Unknown
+            }
         }
-        standing.unwrap_or(Standing::Unknown)
     }
 
-    async fn try_claim(&mut self) -> Option<Standing> {
+    async fn try_claim(&mut self) -> anyhow::Result<Standing> {
         if self.store.is_none() {
             let config = kv::Config {
                 bucket: BUCKET.into(),
@@ -56,17 +70,17 @@ impl Lease {
                 num_replicas: self.log.replicas,
                 ..kv::Config::default()
             };
-            self.store = Some(self.log.jetstream.create_key_value(config).await.ok()?);
+            self.store = Some(self.log.jetstream.create_key_value(config).await?);
         }
-        let store = self.store.as_ref()?;
-        let current = store.entry(KEY).await.ok()?;
+        let store = self.store.as_ref().context("there is no bucket")?;
+        let current = store.entry(KEY).await?;
         let may_inherit = std::mem::take(&mut self.may_inherit);
         let inherited =
             |entry: &kv::Entry| may_inherit && entry.value.starts_with(format!("{} ", self.name).as_bytes());
         if current.as_ref().is_some_and(|entry| entry.value != self.holder && !inherited(entry)) {
-            return Some(Standing::HeldByAnother);
+            return Ok(Standing::HeldByAnother);
         }
-        store.update(KEY, self.holder.clone(), current.map_or(0, |entry| entry.revision)).await.ok()?;
-        Some(Standing::Held)
+        store.update(KEY, self.holder.clone(), current.map_or(0, |entry| entry.revision)).await?;
+        Ok(Standing::Held)
     }
 }

@@ -5,14 +5,14 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use allot_bus_schemas::Refusal;
 use allot_client::tunnel::splice;
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use axum::{
     body::Body,
     extract::{Request, State},
@@ -25,7 +25,7 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
     sync::Semaphore,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 use url::Url;
@@ -36,9 +36,33 @@ const MOST_CONNECTIONS: usize = 4_096;
 
 /// For one server, after which the next is tried.
 const PATIENCE: Duration = Duration::from_secs(1);
+const DIAL_AGAIN: Duration = Duration::from_millis(100);
+
+struct Server {
+    url: Url,
+    /// From a failure until it takes a connection again. Meanwhile no caller is made to wait for it.
+    is_away: AtomicBool,
+}
+
+impl Server {
+    fn host(&self) -> &str {
+        self.url.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    async fn dial(&self) -> anyhow::Result<TcpStream> {
+        Ok(TcpStream::connect((self.host(), self.url.port_or_known_default().context("it has no port")?)).await?)
+    }
+
+    async fn await_return(self: Arc<Self>) {
+        while !timeout(PATIENCE, self.dial()).await.is_ok_and(|dialled| dialled.is_ok()) {
+            sleep(DIAL_AGAIN).await;
+        }
+        self.is_away.store(false, Relaxed);
+    }
+}
 
 pub struct Relay {
-    servers: Vec<Url>,
+    servers: Vec<Arc<Server>>,
     tls: Option<TlsConnector>,
     next: AtomicUsize,
     turns: Arc<Semaphore>,
@@ -48,6 +72,7 @@ impl Relay {
     pub fn new(servers: Vec<Url>, ca: &str) -> Result<Self, Refusal> {
         let needs_tls = servers.iter().any(|server| server.scheme() == "wss");
         let tls = needs_tls.then(|| allot_client::tls::client_config(ca)).transpose()?.map(|own| Arc::new(own).into());
+        let servers = servers.into_iter().map(|url| Arc::new(Server { url, is_away: false.into() })).collect();
         Ok(Self { servers, tls, next: AtomicUsize::new(0), turns: Arc::new(Semaphore::new(MOST_CONNECTIONS)) })
     }
 
@@ -59,10 +84,22 @@ impl Relay {
         let turn = self.turns.clone().try_acquire_owned();
         let turn = turn.map_err(|_| Refusal::busy("too many are connected through this gateway; try again shortly"))?;
 
-        let mut problem = "the gateway has no --bus-websocket".to_owned();
+        let mut problem =
+            if self.servers.is_empty() { "the gateway has no --bus-websocket" } else { "they are away" }.to_owned();
         let first = self.next.fetch_add(1, Relaxed).checked_rem(self.servers.len()).unwrap_or(0);
         for server in self.servers[first..].iter().chain(&self.servers[..first]) {
+            // Those that it can still reach can do nothing, and the caller may know another gateway.
+            if self.servers.iter().filter(|own| own.is_away.load(Relaxed)).count() > self.servers.len() / 2 {
+                break;
+            }
+            if server.is_away.load(Relaxed) {
+                continue;
+            }
             match timeout(PATIENCE, self.open(server, request.headers())).await {
+                Ok(Ok(response)) if response.status() != StatusCode::SWITCHING_PROTOCOLS => {
+                    let status = response.status();
+                    return Err(Refusal::invalid(format!("the bus answers {status}; use a NATS client")));
+                }
                 Ok(Ok(mut response)) => {
                     let upstream = upgrade::on(&mut response);
                     tokio::spawn(async move {
@@ -75,14 +112,18 @@ impl Relay {
                 Ok(Err(error)) => problem = format!("{error:#}"),
                 Err(_) => problem = "it does not answer".into(),
             }
+            if !server.is_away.swap(true, Relaxed) {
+                tokio::spawn(server.clone().await_return());
+            }
         }
-        Err(Refusal::unavailable(format!("no server of the bus takes the connection ({problem}); check the bus")))
+        Err(Refusal::unavailable(format!(
+            "this gateway cannot reach enough of the bus's servers ({problem}); check the bus"
+        )))
     }
 
-    async fn open(&self, server: &Url, headers: &HeaderMap) -> anyhow::Result<http::Response<Incoming>> {
-        let host = server.host_str().unwrap_or_default().trim_matches(['[', ']']);
-        let mut request = Request::get(server.path())
-            .header(header::HOST, server.authority())
+    async fn open(&self, server: &Server, headers: &HeaderMap) -> anyhow::Result<http::Response<Incoming>> {
+        let mut request = Request::get(server.url.path())
+            .header(header::HOST, server.url.authority())
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "websocket");
         // Nothing else, since a browser's cookies are not the server's to see.
@@ -90,10 +131,12 @@ impl Relay {
             request = request.header(name, value);
         }
         let request = request.body(Body::empty())?;
-        let stream = TcpStream::connect((host, server.port_or_known_default().context("it has no port")?)).await?;
+        let stream = server.dial().await?;
         stream.set_nodelay(true)?;
-        match self.tls.as_ref().filter(|_| server.scheme() == "wss") {
-            Some(tls) => switch(tls.connect(ServerName::try_from(host.to_owned())?, stream).await?, request).await,
+        match self.tls.as_ref().filter(|_| server.url.scheme() == "wss") {
+            Some(tls) => {
+                switch(tls.connect(ServerName::try_from(server.host().to_owned())?, stream).await?, request).await
+            }
             None => switch(stream, request).await,
         }
     }
@@ -105,9 +148,7 @@ async fn switch(
 ) -> anyhow::Result<http::Response<Incoming>> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
-    let response = sender.send_request(request).await?;
-    ensure!(response.status() == StatusCode::SWITCHING_PROTOCOLS, "it answers {}", response.status());
-    Ok(response)
+    Ok(sender.send_request(request).await?)
 }
 
 pub async fn connect(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {

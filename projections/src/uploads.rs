@@ -62,8 +62,13 @@ impl Uploads {
     /// Creates the stream if there is none, and returns how many bytes it holds.
     async fn ensure(&self) -> Result<u64, Refusal> {
         let subjects_of_all = vec![subject("*", "*", "*")];
-        let wanted =
-            Config { name: STREAM.into(), subjects: subjects_of_all, max_messages_per_subject: 1, num_replicas: self.replicas, ..Config::default() };
+        let wanted = Config {
+            name: STREAM.into(),
+            subjects: subjects_of_all,
+            max_messages_per_subject: 1,
+            num_replicas: self.replicas,
+            ..Config::default()
+        };
         Ok(self.jetstream.get_or_create_stream(wanted).await.map_err(unreachable)?.cached_info().state.bytes)
     }
 

@@ -17,8 +17,8 @@ use bytes::Bytes;
 pub use chain::{Damage, Stored, advance, hash, verify};
 pub use reader::Reader;
 pub use restoring::RESTORING_HEADER;
-pub use witness::Witness;
 use tokio::time::{Instant, sleep};
+pub use witness::Witness;
 
 use crate::bus::Bus;
 
@@ -33,8 +33,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 /// Servers that have just started take a while to find each other and to elect their leaders.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(60);
 
-/// The stream's leader hears from each follower every second.
-const PEER_SILENCE: Duration = Duration::from_secs(5);
+/// The stream's leader hears from each follower every second, and none calls an election within 4 s of hearing from it.
+const PEER_SILENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Log {
@@ -65,7 +65,11 @@ impl Log {
         };
         let deadline = Instant::now() + if self.replicas > 1 { ELECTION_PATIENCE } else { Duration::ZERO };
         let stream = loop {
-            match self.jetstream.get_or_create_stream(wanted.clone()).await {
+            let led = async {
+                let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
+                anyhow::Ok(self.head().await.map(|_| stream)?)
+            };
+            match led.await {
                 Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
                 outcome => break outcome.context("cannot create the log's stream; check that the servers are up")?,
             }
@@ -90,11 +94,20 @@ impl Log {
     }
 
     /// The position of the last commit, and the servers that have the stream and are up, with its leader first.
+    ///
+    /// A server that is cut off from the others goes on answering with the head that it has, which must not be believed.
     pub async fn head_and_servers(&self) -> Result<(u64, Vec<String>), Refusal> {
         let info = self.stream.get_info().await.map_err(unreachable)?;
         let cluster = info.cluster.unwrap_or_default();
         let followers = cluster.replicas.into_iter().filter(|peer| !peer.offline && peer.active < PEER_SILENCE);
-        Ok((info.state.last_sequence, cluster.leader.into_iter().chain(followers.map(|peer| peer.name)).collect()))
+        let servers: Vec<_> = match cluster.leader.filter(|name| !name.is_empty()) {
+            Some(leader) => std::iter::once(leader).chain(followers.map(|peer| peer.name)).collect(),
+            None => Vec::new(),
+        };
+        if info.config.num_replicas > 1 && servers.len() <= info.config.num_replicas / 2 {
+            return Err(unreachable("this server is not with a majority of them"));
+        }
+        Ok((info.state.last_sequence, servers))
     }
 
     pub async fn head(&self) -> Result<u64, Refusal> {

@@ -22,8 +22,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, CheckAccess, CommandRefused, Component, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query,
-    Refusal, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
+    Answer, CheckAccess, CommandRefused, Component, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List,
+    Moment, Query, Refusal, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -233,7 +233,7 @@ impl Sources {
 
     fn status(&self, Caller { present, grants, servers, .. }: &Caller) -> Answer {
         let connected = self.bus.internal.server_info();
-let only = [connected.server_name];
+        let only = [connected.server_name];
         let servers = if servers.is_empty() { &only[..] } else { servers };
         let (mut components, others): (Vec<_>, Vec<_>) =
             self.roster.components().into_iter().partition(|own| own.kind() == ComponentKind::Bus);
@@ -243,9 +243,9 @@ let only = [connected.server_name];
             components = servers.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
         }
         for server in &mut components {
-server.leader = server.name == servers[0];
-server.version = (server.name == only[0]).then(|| connected.version.clone());
-}
+            server.leader = server.name == servers[0];
+            server.version = (server.name == only[0]).then(|| connected.version.clone());
+        }
         components.extend(others);
         let url = components.iter().find_map(|component| component.url.clone());
         components.retain(|component| match &component.cluster {

@@ -98,8 +98,9 @@ impl Drop for Hosts {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(Pods::open(&self.path("agent")).unwrap().stop_all()).unwrap();
         for host in ["a", "b", "c", "gpu"].into_iter().filter(|_| thread::panicking()) {
-            let said = Command::new("tail").args(["-n", "40"]).arg(self.path(&format!("{host}.log"))).output();
-            eprintln!("{host} said:\n{}", text(&said.unwrap().stdout));
+            let said = fs::read_to_string(self.path(&format!("{host}.log"))).unwrap_or_default();
+            let lines: Vec<_> = said.lines().filter(|line| !line.contains("trying to connect to route")).collect();
+            eprintln!("{host} said:\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
         }
     }
 }

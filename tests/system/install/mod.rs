@@ -114,9 +114,8 @@ fn three_hosts_serve_a_laptop_by_https_alone_through_a_renewal_and_a_partition()
             hosts.try_ask("status").and_then(|status| leader(&status)).filter(|own| *own != first)
         });
         let id = uuid::Uuid::now_v7();
-let dbg = || eprintln!("DEBUG {:?} {:?}", hosts.try_ask("workload describe meanwhile").map(|w| (w["phase"].clone(), w["reason"].clone())), hosts.sh("gpu", "ss -Htn state established"));
         wait_for("a command", || hosts.try_ask(&format!("training submit meanwhile --command-id {id} -- true")));
-        wait_for("its job", || {dbg(); std::thread::sleep(std::time::Duration::from_secs(2)); hosts.try_ask("workload describe meanwhile").filter(|own| own["phase"] == "Completed")});
+        wait_for("its job", || hosts.try_ask("workload describe meanwhile").filter(|own| own["phase"] == "Completed"));
         hosts.sh(host, "nft delete table ip cut");
         wait_for("the host to be back", || hosts.try_ask("status").filter(|status| parts(status, "bus").len() == 3));
         assert!(is_alive(steady));
