@@ -75,6 +75,14 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     config.boxed(".allot.v1.Event.origin");
 
+    // A spec takes over a kilobyte, and most places for one are empty.
+    let spec = pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
+    for message in pool.all_messages() {
+        for field in message.fields().filter(|field| field.kind() == Kind::Message(spec.clone())) {
+            config.boxed(format!(".{}", field.full_name()));
+        }
+    }
+
     let mut words = String::new();
     for message in pool.all_messages().filter(|m| m.package_name() == "allot.v1" && !m.is_map_entry()) {
         describe_message(&pool, &message, &mut config, &mut words)?;
@@ -84,7 +92,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     list_log_versions(&pool, &mut words)?;
     fs::write(out.join("words.rs"), words)?;
-    let spec = pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
     fs::write(out.join("fields.rs"), list_fields(&pool, &spec))?;
     fs::write(out.join("descriptors.bin"), compiler.include_source_info(false).encode_file_descriptor_set())?;
     config.compile_fds(compiler.include_source_info(true).file_descriptor_set())?;

@@ -7,6 +7,7 @@ pub mod fields;
 mod json;
 pub mod latency;
 pub mod limits;
+mod log_head;
 pub mod privileges;
 pub mod readings;
 mod refusal;

@@ -19,7 +19,8 @@ use crate::{
     join::TOKEN_FLAG,
     joining::{Joining, TOKEN_VARIABLE},
     layout::user_folder,
-    output::{self, Cell, Output, Rows, printable},
+    nodes::findings_text,
+    output::{self, Cell, Output, Rows},
 };
 
 #[derive(Args)]
@@ -131,14 +132,6 @@ impl Report {
         ]);
         format!("{facts}{}", findings_text(&self.findings))
     }
-}
-
-/// Each as a paragraph, with an empty line before it.
-pub fn findings_text(findings: &[Finding]) -> String {
-    let paragraph = |own: &Finding| {
-        format!("\n\n{}: {}\n  To mend it: {}", own.code, printable(&own.message), printable(&own.remedy))
-    };
-    findings.iter().map(paragraph).collect()
 }
 
 impl Rows for Report {

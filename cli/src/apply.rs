@@ -145,11 +145,11 @@ impl Apply {
 pub fn read_file(path: &Path) -> Result<Vec<Item>, Refusal> {
     let (source, name) = open(path)?;
     let (manifests, name) = (manifests::read(source).map_err(|problem| problem.in_file(&name))?, Rc::<str>::from(name));
-    let item = |manifest: Manifest| {
+    let item = |mut manifest: Manifest| {
         check_form(&manifest.action).map_err(|refusal| manifest.locate(refusal).in_file(&name))?;
         manifest.warnings.iter().for_each(|warning| output::note(&format!("warning: {name}: {warning}")));
         Ok(Item {
-            action: manifest.action.clone(),
+            action: std::mem::take(&mut manifest.action),
             cluster: manifest.cluster.clone(),
             source: Some((manifest, name.clone())),
         })

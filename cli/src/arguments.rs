@@ -4,7 +4,9 @@ use allot_bus_schemas::{Word, units};
 use clap::{Parser, Subcommand};
 
 use crate::{
-    access, apply, assets, bus, clusters, history, nodes, objects,
+    access, apply, assets, bus, clusters,
+    deferred::Deferred,
+    history, nodes, objects,
     output::Format,
     queues, report, top,
     workloads::{self, flags, kinds},
@@ -64,7 +66,7 @@ pub enum Noun {
     /// Turn what another system has saved into manifests
     #[command(subcommand)]
     #[cfg(feature = "server")]
-    Import(crate::import::Source),
+    Import(Deferred<crate::import::Source>),
     /// Collect a support bundle, without secrets
     Diagnostics(crate::diagnostics::Diagnostics),
     /// Submit and manage workspaces: notebooks, editors and shells that stay
@@ -73,73 +75,73 @@ pub enum Noun {
         alias = "workspaces",
         after_help = "Example:\n  allot workspace submit lab -g 1 --template jupyter"
     )]
-    Workspace(kinds::WorkspaceVerb),
+    Workspace(Deferred<kinds::WorkspaceVerb>),
     /// Submit and manage training workloads: one pod, a sweep, or a framework's gang
     #[command(
         subcommand,
         after_help = "Example:\n  allot training submit first -g 1 --upload . --wait -- python3 train.py"
     )]
-    Training(kinds::TrainingVerb),
+    Training(Deferred<kinds::TrainingVerb>),
     #[command(subcommand, hide = true)]
-    Pytorch(kinds::GangVerb),
+    Pytorch(Deferred<kinds::GangVerb>),
     #[command(subcommand, hide = true)]
-    Mpi(kinds::GangVerb),
+    Mpi(Deferred<kinds::GangVerb>),
     /// Serve models behind a URL
     #[command(
         subcommand,
         after_help = "Example:\n  allot inference submit chat --template vllm -e MODEL=Qwen/Qwen3-0.6B"
     )]
-    Inference(kinds::InferenceVerb),
+    Inference(Deferred<kinds::InferenceVerb>),
     /// Copy files and folders into or out of a running pod, which needs sh and tar
     Cp(workloads::Copy),
     /// Manage workloads of every kind
     #[command(subcommand, alias = "workloads", after_help = "Example:\n  allot workload list -A")]
-    Workload(kinds::WorkloadVerb),
+    Workload(Deferred<kinds::WorkloadVerb>),
     /// Set the defaults and rules of workloads
     #[command(subcommand, alias = "policies")]
-    Policy(assets::policies::Verb),
+    Policy(Deferred<assets::policies::Verb>),
     /// Manage environments: an image, a command and variables
     #[command(subcommand, alias = "environments")]
-    Environment(assets::Verb<flags::Environment>),
+    Environment(Deferred<assets::Verb<flags::Environment>>),
     /// Manage compute resources: what each pod asks for
     #[command(subcommand, alias = "compute-resource")]
-    Compute(assets::Verb<flags::Resources>),
+    Compute(Deferred<assets::Verb<flags::Resources>>),
     /// Manage templates: any part of a workload
     #[command(subcommand, alias = "templates")]
-    Template(assets::Verb<flags::Everything>),
+    Template(Deferred<assets::Verb<flags::Everything>>),
     /// Manage data sources: what a container mounts
     #[command(subcommand, aliases = ["datasource", "data-sources"])]
-    DataSource(assets::Verb<flags::Mounts>),
+    DataSource(Deferred<assets::Verb<flags::Mounts>>),
     /// Manage secrets for workloads
     #[command(subcommand, alias = "credentials")]
-    Credential(assets::credentials::Verb),
+    Credential(Deferred<assets::credentials::Verb>),
     /// Manage files and values for workloads that are no secret
     #[command(subcommand, aliases = ["configmap", "config-maps"])]
-    ConfigMap(assets::Verb<assets::Values>),
+    ConfigMap(Deferred<assets::Verb<assets::Values>>),
     /// Manage named volumes
     #[command(subcommand, aliases = ["pvc", "volumes"])]
-    Volume(assets::Verb<assets::Location>),
+    Volume(Deferred<assets::Verb<assets::Location>>),
     /// Manage projects and their quotas
     #[command(subcommand, alias = "projects")]
-    Project(queues::ProjectVerb),
+    Project(Deferred<queues::ProjectVerb>),
     /// Manage departments and their quotas
     #[command(subcommand, alias = "departments")]
-    Department(queues::DepartmentVerb),
+    Department(Deferred<queues::DepartmentVerb>),
     /// Manage nodes
     #[command(subcommand, alias = "nodes")]
-    Node(nodes::Verb),
+    Node(Deferred<nodes::Verb>),
     /// Show and delete node pools; `apply` creates them
     #[command(subcommand, alias = "node-pool")]
-    Nodepool(objects::Verb),
+    Nodepool(Deferred<objects::Verb>),
     /// Show and delete network topologies; `apply` creates them
     #[command(subcommand)]
-    Topology(objects::Verb),
+    Topology(Deferred<objects::Verb>),
     /// Show and delete join tokens; `node join-token` creates them
     #[command(subcommand)]
-    JoinToken(objects::Verb),
+    JoinToken(Deferred<objects::Verb>),
     /// Manage the account's clusters, and choose one
     #[command(subcommand, alias = "clusters")]
-    Cluster(clusters::Verb),
+    Cluster(Deferred<clusters::Verb>),
     /// Sign in
     Login(access::login::Login),
     /// End this session
@@ -148,41 +150,41 @@ pub enum Noun {
     Whoami,
     /// Get a bearer token
     #[command(subcommand)]
-    Auth(access::login::AuthVerb),
+    Auth(Deferred<access::login::AuthVerb>),
     /// Manage users
     #[command(subcommand, alias = "users")]
-    User(access::subjects::UserVerb),
+    User(Deferred<access::subjects::UserVerb>),
     /// Manage service accounts
     #[command(subcommand, alias = "service-accounts")]
-    ServiceAccount(access::subjects::ServiceAccountVerb),
+    ServiceAccount(Deferred<access::subjects::ServiceAccountVerb>),
     /// Manage personal access keys
     #[command(subcommand, alias = "access-keys")]
-    AccessKey(access::keys::Verb),
+    AccessKey(Deferred<access::keys::Verb>),
     /// Show roles, and manage custom ones
     #[command(subcommand, alias = "roles")]
-    Role(access::roles::Verb),
+    Role(Deferred<access::roles::Verb>),
     /// Give roles, and take them away
     #[command(subcommand, alias = "access-rules")]
-    AccessRule(access::rules::Verb),
+    AccessRule(Deferred<access::rules::Verb>),
     /// Ask who may do what, now or at any moment
     #[command(subcommand)]
-    Access(access::check::Verb),
+    Access(Deferred<access::check::Verb>),
     /// Manage single sign-on; `apply` creates the provider
     #[command(subcommand)]
-    IdentityProvider(access::provider::Verb),
+    IdentityProvider(Deferred<access::provider::Verb>),
     /// Show and change the account's settings
     #[command(subcommand)]
-    Settings(access::settings::Verb),
+    Settings(Deferred<access::settings::Verb>),
     /// Show what happened, who caused it, and why
     History(history::History),
     /// Show how much GPUs, cores and memory are used, live
     Top(top::Top),
     /// Report who has used what
     #[command(subcommand)]
-    Report(report::Report),
+    Report(Deferred<report::Report>),
     /// Manage where notifications go
     #[command(subcommand, aliases = ["channels", "notification"])]
-    Channel(assets::channels::Verb),
+    Channel(Deferred<assets::channels::Verb>),
     /// Show what changed between two positions or times
     Diff(history::Diff),
     /// Rebuild the state from the first commit, checking the hash chain
@@ -195,7 +197,7 @@ pub enum Noun {
     Restore(crate::backup::Restore),
     /// Let the log take newer kinds of event, once every service is upgraded
     #[command(subcommand)]
-    LogVersion(crate::log_version::Verb),
+    LogVersion(Deferred<crate::log_version::Verb>),
     /// Run the scheduler on a scenario, or rerun this cluster's history under other rules
     #[cfg(feature = "server")]
     Simulate(crate::simulate::Simulate),
@@ -207,7 +209,7 @@ pub enum Noun {
     Completion { shell: clap_complete::Shell },
     /// Connect other programs to the bus
     #[command(subcommand)]
-    Bus(bus::Verb),
+    Bus(Deferred<bus::Verb>),
     #[command(flatten)]
     #[cfg(feature = "server")]
     Service(crate::services::Service),

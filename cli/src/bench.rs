@@ -133,7 +133,7 @@ fn submission(name: String, project: String, gpus: u32, command: &str) -> Action
         kind: WorkloadKind::Training.into(),
         name,
         project,
-        spec,
+        spec: spec.map(Box::new),
         ..Default::default()
     }))
     .into()

@@ -15,6 +15,7 @@ mod bench;
 mod bus;
 mod clusters;
 mod console;
+mod deferred;
 #[cfg(feature = "server")]
 mod demo;
 #[cfg(feature = "server")]
@@ -55,6 +56,7 @@ use std::{io::Write, process::ExitCode};
 use allot_bus_schemas::{EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
+use deferred::Deferred;
 use output::Output;
 use session::Session;
 use traces::Traces;
@@ -124,11 +126,11 @@ async fn record_export(session: &Session, matches: &ArgMatches) {
 
 async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
     match noun {
-        Noun::Training(verb) => return verb.run(session, output).await,
-        Noun::Workspace(verb) => return verb.run(session, output).await,
-        Noun::Pytorch(verb) => return verb.run(session, output, Framework::Pytorch).await,
-        Noun::Mpi(verb) => return verb.run(session, output, Framework::Mpi).await,
-        Noun::Inference(verb) => return verb.run(session, output).await,
+        Noun::Training(Deferred(verb)) => return verb.run(session, output).await,
+        Noun::Workspace(Deferred(verb)) => return verb.run(session, output).await,
+        Noun::Pytorch(Deferred(verb)) => return verb.run(session, output, Framework::Pytorch).await,
+        Noun::Mpi(Deferred(verb)) => return verb.run(session, output, Framework::Mpi).await,
+        Noun::Inference(Deferred(verb)) => return verb.run(session, output).await,
         Noun::Cp(copy) => copy.run(session).await?,
         Noun::Completion { shell } => {
             // The generator panics if it cannot write.
@@ -137,15 +139,15 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
             std::io::stdout().write_all(&script)?
         }
         Noun::Replay(replay) => return replay.run(session, output).await,
-        Noun::Workload(verb) => return verb.run(session, output).await,
-        Noun::Policy(verb) => verb.run(session, output).await?,
-        Noun::Environment(verb) => verb.run(session, output, EntityType::Environment).await?,
-        Noun::Compute(verb) => verb.run(session, output, EntityType::ComputeResource).await?,
-        Noun::Template(verb) => verb.run(session, output, EntityType::Template).await?,
-        Noun::DataSource(verb) => verb.run(session, output, EntityType::DataSource).await?,
-        Noun::Credential(verb) => verb.run(session, output).await?,
-        Noun::ConfigMap(verb) => verb.run(session, output, EntityType::ConfigMap).await?,
-        Noun::Volume(verb) => verb.run(session, output, EntityType::Volume).await?,
+        Noun::Workload(Deferred(verb)) => return verb.run(session, output).await,
+        Noun::Policy(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Environment(Deferred(verb)) => verb.run(session, output, EntityType::Environment).await?,
+        Noun::Compute(Deferred(verb)) => verb.run(session, output, EntityType::ComputeResource).await?,
+        Noun::Template(Deferred(verb)) => verb.run(session, output, EntityType::Template).await?,
+        Noun::DataSource(Deferred(verb)) => verb.run(session, output, EntityType::DataSource).await?,
+        Noun::Credential(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::ConfigMap(Deferred(verb)) => verb.run(session, output, EntityType::ConfigMap).await?,
+        Noun::Volume(Deferred(verb)) => verb.run(session, output, EntityType::Volume).await?,
         #[cfg(feature = "server")]
         Noun::Up(up) => up.run(output).await?,
         #[cfg(feature = "server")]
@@ -157,41 +159,41 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Status => status::run(session, output).await?,
         Noun::Apply(apply) => apply.run(session, output).await?,
         #[cfg(feature = "server")]
-        Noun::Import(source) => source.run(session, output).await?,
+        Noun::Import(Deferred(source)) => source.run(session, output).await?,
         Noun::Diagnostics(diagnostics) => diagnostics.run(session, output).await?,
-        Noun::Project(verb) => verb.run(session, output).await?,
-        Noun::Department(verb) => verb.run(session, output).await?,
-        Noun::Node(verb) => verb.run(session, output).await?,
-        Noun::Nodepool(verb) => verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?,
-        Noun::Topology(verb) => verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?,
-        Noun::Cluster(verb) => verb.run(session, output).await?,
-        Noun::JoinToken(verb) => verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?,
+        Noun::Project(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Department(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Node(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Nodepool(Deferred(verb)) => verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?,
+        Noun::Topology(Deferred(verb)) => verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?,
+        Noun::Cluster(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::JoinToken(Deferred(verb)) => verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?,
         Noun::Login(login) => login.run(session, output).await?,
         Noun::Logout => access::login::logout(output).await?,
         Noun::Whoami => access::login::whoami(output).await?,
-        Noun::Auth(verb) => verb.run(output).await?,
-        Noun::User(verb) => verb.run(session, output).await?,
-        Noun::ServiceAccount(verb) => verb.run(session, output).await?,
-        Noun::AccessKey(verb) => verb.run(session, output).await?,
-        Noun::Role(verb) => verb.run(session, output).await?,
-        Noun::AccessRule(verb) => verb.run(session, output).await?,
-        Noun::Access(verb) => verb.run(session, output).await?,
-        Noun::IdentityProvider(verb) => verb.run(session, output).await?,
-        Noun::Settings(verb) => verb.run(session, output).await?,
+        Noun::Auth(Deferred(verb)) => verb.run(output).await?,
+        Noun::User(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::ServiceAccount(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::AccessKey(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Role(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::AccessRule(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Access(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::IdentityProvider(Deferred(verb)) => verb.run(session, output).await?,
+        Noun::Settings(Deferred(verb)) => verb.run(session, output).await?,
         Noun::History(history) => history.run(session, output).await?,
         Noun::Console(console) => console.run(session, output).await?,
         Noun::Top(top) => top.run(session, output).await?,
-        Noun::Report(report) => report.run(session, output).await?,
-        Noun::Channel(verb) => verb.run(session, output).await?,
+        Noun::Report(Deferred(report)) => report.run(session, output).await?,
+        Noun::Channel(Deferred(verb)) => verb.run(session, output).await?,
         Noun::Diff(diff) => diff.run(session, output).await?,
         #[cfg(feature = "server")]
         Noun::Backup(backup) => backup.run(output).await?,
         #[cfg(feature = "server")]
         Noun::Restore(restore) => restore.run(output).await?,
-        Noun::LogVersion(verb) => verb.run(session, output).await?,
+        Noun::LogVersion(Deferred(verb)) => verb.run(session, output).await?,
         #[cfg(feature = "server")]
         Noun::Simulate(simulate) => simulate.run(session, output).await?,
-        Noun::Bus(verb) => verb.run(session, output).await?,
+        Noun::Bus(Deferred(verb)) => verb.run(session, output).await?,
         #[cfg(feature = "server")]
         Noun::Service(_) => anyhow::bail!("a service makes its own runtime"),
     }

@@ -1,7 +1,6 @@
 //! Positions and times as people type them.
 
 use allot_bus_schemas::{LogHead, Moment, moment::Kind, units};
-use allot_projections::log::Witness;
 use chrono::{Local, NaiveDate, NaiveDateTime, NaiveTime};
 
 pub const VALUE_NAME: &str = "POSITION|TIME";
@@ -25,7 +24,7 @@ pub fn parse(text: &str) -> Result<Moment, String> {
 pub fn parse_head(text: &str) -> Result<LogHead, String> {
     let (position, hash) = text.trim().split_once(':').ok_or("write it as POSITION:HASH")?;
     let head = LogHead { position: position.parse().unwrap_or(0), commit_hash: hash.to_owned() };
-    Witness::new(&head).map(|_| head).map_err(|refusal| refusal.message)
+    head.hash().map(|_| head).map_err(|refusal| refusal.message)
 }
 
 fn local(text: &str) -> Option<i64> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use allot_bus_schemas::{
-    Answer, EnrollNode, EntityType, GpuView, LabelNode, Named, NodeView, Taint, TaintEffect, TaintNode, Word,
+    Answer, EnrollNode, EntityType, Finding, GpuView, LabelNode, Named, NodeView, Taint, TaintEffect, TaintNode, Word,
     action::Kind, units,
 };
 use allot_client::{Config, ConfigFile};
@@ -11,11 +11,10 @@ use anyhow::Context;
 use clap::Subcommand;
 
 use crate::{
-    agent::findings_text,
     arguments::key_value,
     join,
     objects::{self, Object},
-    output::{self, Cell, Output, Rows},
+    output::{self, Cell, Output, Rows, printable},
     session::Session,
 };
 
@@ -203,4 +202,12 @@ impl Rows for GpuView {
             self.withheld.as_ref().map(|why| format!("{}: {}", why.condition().word(), why.message)).into(),
         ]]
     }
+}
+
+/// Each as a paragraph, with an empty line before it.
+pub fn findings_text(findings: &[Finding]) -> String {
+    let paragraph = |own: &Finding| {
+        format!("\n\n{}: {}\n  To mend it: {}", own.code, printable(&own.message), printable(&own.remedy))
+    };
+    findings.iter().map(paragraph).collect()
 }

@@ -68,9 +68,11 @@ pub fn reveal(holder: &str, spec: &mut WorkloadSpec, values: &Values) {
 }
 
 /// Each with its field's name.
-pub fn holders<T>([spec, master, leader]: [&mut Option<T>; 3]) -> impl Iterator<Item = (&'static str, &mut T)> {
+pub fn holders(
+    [spec, master, leader]: [&mut Option<Box<WorkloadSpec>>; 3],
+) -> impl Iterator<Item = (&'static str, &mut WorkloadSpec)> {
     let all = [("spec", spec), ("masterSpec", master), ("leaderSpec", leader)];
-    all.into_iter().filter_map(|(holder, spec)| Some((holder, spec.as_mut()?)))
+    all.into_iter().filter_map(|(holder, spec)| Some((holder, spec.as_deref_mut()?)))
 }
 
 pub(crate) fn specs_of(own: &mut WorkloadSubmitted) -> impl Iterator<Item = (&'static str, &mut WorkloadSpec)> {

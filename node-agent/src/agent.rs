@@ -236,24 +236,28 @@ impl Agent {
             lock(&starting).take_if(|_| !matches!(progress, Progress::Stands { started: false, .. }));
             drop(inputs.send(Input::Pod(key, progress)))
         };
-        tokio::spawn(async move {
-            match runtime {
-                Runtime::Host(node) => tokio::select! {
+        let ended = |cause: EndCause, exit_code| {
+            Progress::Ended(PodEnd { cause: cause.into(), exit_code, ..PodEnd::default() })
+        };
+        match runtime {
+            Runtime::Host(node) => tokio::spawn(async move {
+                tokio::select! {
                     biased;
-                    secrets = fetch_secrets(&client, assignment.as_ref()) => return node.run(key, assignment, secrets, stopped, tell).await,
-                    _ = &mut stopped => {}
-                },
-                Runtime::Hollow(_) => {
-                    tell(Progress::Stands { started: true, status: PodStatus::default() });
-                    if assignment.and_then(|own| own.spec).is_some_and(|spec| spec.command == [HOLLOW_EXIT]) {
-                        let cause = EndCause::Exited.into();
-                        return tell(Progress::Ended(PodEnd { cause, exit_code: Some(0), ..PodEnd::default() }));
-                    }
-                    stopped.await.ok();
+                    secrets = fetch_secrets(&client, assignment.as_ref()) => node.run(key, assignment, secrets, stopped, tell).await,
+                    _ = &mut stopped => tell(ended(EndCause::Interrupted, None)),
                 }
+            }),
+            Runtime::Hollow(_) => {
+                tell(Progress::Stands { started: true, status: PodStatus::default() });
+                if assignment.and_then(|own| own.spec).is_some_and(|spec| spec.command == [HOLLOW_EXIT]) {
+                    return tell(ended(EndCause::Exited, Some(0)));
+                }
+                tokio::spawn(async move {
+                    stopped.await.ok();
+                    tell(ended(EndCause::Interrupted, None));
+                })
             }
-            tell(Progress::Ended(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }));
-        });
+        };
     }
 
     /// The gateway hears of it too. It then sends no more requests, and ends its tunnel after the last.
@@ -331,7 +335,7 @@ fn trace_start(pod: &Assignment) -> Option<Span> {
 async fn fetch_secrets(client: &Client, assignment: Option<&Assignment>) -> Result<PodSecrets, Refusal> {
     let is_mpi = |own: &Assignment| own.gang.as_ref().is_some_and(|gang| gang.framework() == Framework::Mpi);
     let is_due = |own: &&Assignment| {
-        !own.stop && !own.started && (is_mpi(own) || own.spec.as_ref().is_some_and(secrets::are_needed))
+        !own.stop && !own.started && (is_mpi(own) || own.spec.as_deref().is_some_and(secrets::are_needed))
     };
     let Some(Assignment { run: Some(run), spec, .. }) = assignment.filter(is_due) else {
         return Ok(PodSecrets::default());

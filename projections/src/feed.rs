@@ -58,7 +58,7 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
             .filter_map(|own| Some((own.name.clone(), own.volume.clone()?)))
             .collect(),
         idle_gpu_limit_seconds: workload.submitted.idle_gpu_limit_seconds,
-        spec: Some(spec),
+        spec: Some(Box::new(spec)),
         allowed: workload.submitted.allowed.clone(),
         numa_aware: pool.is_some_and(|settings| settings.numa_aware),
         imex_channel: pod.imex_channel,

@@ -46,6 +46,10 @@ impl Progress {
         self.reached.send_modify(|old| *old = reached);
     }
 
+    pub fn is_awaited(&self) -> bool {
+        self.reached.receiver_count() > 0
+    }
+
     pub async fn reach(&self, position: u64) -> Result<(), Refusal> {
         match self.wait(position, CATCH_UP).await? {
             reached if reached >= position => Ok(()),

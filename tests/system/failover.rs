@@ -63,7 +63,11 @@ fn killing_or_freezing_any_leader_loses_and_repeats_nothing() {
         for (kind, how) in killed.into_iter().chain(["control", "bus"].map(|kind| (kind, Signal::SIGSTOP))) {
             let (name, pid) = cluster.first_of(kind);
             signal(pid, how);
-            let _thaw = Finally(|| (how == Signal::SIGSTOP).then(|| signal(pid, Signal::SIGCONT)).unwrap_or(()));
+            let _thaw = Finally(|| {
+                if how == Signal::SIGSTOP {
+                    signal(pid, Signal::SIGCONT)
+                }
+            });
             let goal = count() + 4;
             wait_until(&format!("commands after {how} of {name}"), || count() >= goal);
         }

@@ -37,7 +37,7 @@ pub trait Contents: Args {
 
 impl<F: Flags> Contents for F {
     fn into_asset(self) -> anyhow::Result<ApplyAsset> {
-        Ok(ApplyAsset { spec: Some(self.into_spec()?), ..ApplyAsset::default() })
+        Ok(ApplyAsset { spec: Some(Box::new(self.into_spec()?)), ..ApplyAsset::default() })
     }
 }
 

@@ -15,7 +15,7 @@ struct Done<'a> {
     name: &'a str,
     id: Option<u64>,
     result: &'a str,
-    spec: &'a Option<WorkloadSpec>,
+    spec: &'a Option<Box<WorkloadSpec>>,
     notes: &'a [String],
     #[serde(flatten)]
     forecast: Option<Forecast<'a>>,

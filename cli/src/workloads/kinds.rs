@@ -16,7 +16,7 @@ use super::{
     submit::Submit,
     upload::Archive,
 };
-use crate::{output::Output, session::Session};
+use crate::{deferred::Deferred, output::Output, session::Session};
 
 #[derive(Subcommand)]
 #[command(defer = true)]
@@ -70,22 +70,22 @@ pub enum TrainingVerb {
     Any(StandardVerb),
     /// One pod, or a sweep. The word may be left out
     #[command(subcommand, after_help = "Example:\n  allot training standard list")]
-    Standard(StandardVerb),
+    Standard(Deferred<StandardVerb>),
     /// Gangs for torchrun, elastic ones too
     #[command(subcommand, after_help = "Example:\n  allot training pytorch list")]
-    Pytorch(GangVerb),
+    Pytorch(Deferred<GangVerb>),
     /// Gangs for Open MPI, with a launcher
     #[command(subcommand, after_help = "Example:\n  allot training mpi list")]
-    Mpi(GangVerb),
+    Mpi(Deferred<GangVerb>),
     /// Gangs with TF_CONFIG
     #[command(subcommand, alias = "tf", after_help = "Example:\n  allot training tensorflow list")]
-    Tensorflow(GangVerb),
+    Tensorflow(Deferred<GangVerb>),
     /// Gangs for XGBoost and LightGBM
     #[command(subcommand, after_help = "Example:\n  allot training xgboost list")]
-    Xgboost(GangVerb),
+    Xgboost(Deferred<GangVerb>),
     /// Gangs with a JAX coordinator
     #[command(subcommand, after_help = "Example:\n  allot training jax list")]
-    Jax(GangVerb),
+    Jax(Deferred<GangVerb>),
 }
 
 #[derive(Subcommand)]
@@ -102,7 +102,7 @@ pub enum InferenceVerb {
     Update(Box<Update>),
     /// Models that span nodes: each replica is a leader and its workers
     #[command(subcommand, after_help = "Example:\n  allot inference distributed list")]
-    Distributed(LedVerb),
+    Distributed(Deferred<LedVerb>),
     #[command(flatten)]
     Common(Verb),
 }
@@ -165,20 +165,20 @@ impl GangVerb {
 impl TrainingVerb {
     pub async fn run(self, session: &Session, output: Output) -> Ran {
         let (verb, framework) = match self {
-            Self::Any(StandardVerb::Submit(submit)) | Self::Standard(StandardVerb::Submit(submit)) => {
+            Self::Any(StandardVerb::Submit(submit)) | Self::Standard(Deferred(StandardVerb::Submit(submit))) => {
                 return submit.run(session, output, Framework::Unspecified).await;
             }
             Self::Any(StandardVerb::Common(verb)) => {
                 return verb.run(session, output, Family::Training).await;
             }
-            Self::Standard(StandardVerb::Common(verb)) => {
+            Self::Standard(Deferred(StandardVerb::Common(verb))) => {
                 return verb.run(session, output, Family::Standard).await;
             }
-            Self::Pytorch(verb) => (verb, Framework::Pytorch),
-            Self::Mpi(verb) => (verb, Framework::Mpi),
-            Self::Tensorflow(verb) => (verb, Framework::Tf),
-            Self::Xgboost(verb) => (verb, Framework::Xgboost),
-            Self::Jax(verb) => (verb, Framework::Jax),
+            Self::Pytorch(Deferred(verb)) => (verb, Framework::Pytorch),
+            Self::Mpi(Deferred(verb)) => (verb, Framework::Mpi),
+            Self::Tensorflow(Deferred(verb)) => (verb, Framework::Tf),
+            Self::Xgboost(Deferred(verb)) => (verb, Framework::Xgboost),
+            Self::Jax(Deferred(verb)) => (verb, Framework::Jax),
         };
         verb.run(session, output, framework).await
     }
@@ -188,10 +188,12 @@ impl InferenceVerb {
     pub async fn run(self, session: &Session, output: Output) -> Ran {
         match self {
             Self::Submit(submit) => submit.run(session, output, Framework::Unspecified).await,
-            Self::Distributed(LedVerb::Submit(submit)) => submit.run(session, output, Framework::Unspecified).await,
+            Self::Distributed(Deferred(LedVerb::Submit(submit))) => {
+                submit.run(session, output, Framework::Unspecified).await
+            }
             Self::Update(update) => update.run(session, output).await.map(|()| ExitCode::SUCCESS),
             Self::Common(verb) => verb.run(session, output, Family::Inference).await,
-            Self::Distributed(LedVerb::Common(verb)) => verb.run(session, output, Family::Led).await,
+            Self::Distributed(Deferred(LedVerb::Common(verb))) => verb.run(session, output, Family::Led).await,
         }
     }
 }
@@ -205,7 +207,9 @@ impl Update {
             spec.upload = Some(archive.name());
         }
         output.result(
-            &session.send([Kind::UpdateWorkload(Box::new(UpdateWorkload { project, name, spec: Some(spec) }))]).await?,
+            &session
+                .send([Kind::UpdateWorkload(Box::new(UpdateWorkload { project, name, spec: Some(Box::new(spec)) }))])
+                .await?,
         )
     }
 }

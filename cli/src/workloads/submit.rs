@@ -90,7 +90,7 @@ impl<K: OfKind> Submit<K> {
             kind: K::KIND.into(),
             name: self.name.unwrap_or_else(|| allot_client::prefixed_name(&prefix, session.first_id())),
             project: self.project,
-            spec: Some(spec),
+            spec: Some(Box::new(spec)),
             template: self.template.unwrap_or_default(),
             environment: self.environment.unwrap_or_default(),
             compute_resource: self.compute.unwrap_or_default(),

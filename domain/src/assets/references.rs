@@ -181,7 +181,7 @@ pub(super) fn imposer_of(state: &State, id: u64) -> Option<&Arc<Asset>> {
 }
 
 pub(super) fn check_imposable(source: &Asset) -> Result<(), Refusal> {
-    if source.spec.iter().flat_map(uses).any(|own| own.kind == EntityType::Credential) {
+    if source.spec.as_deref().into_iter().flat_map(uses).any(|own| own.kind == EntityType::Credential) {
         let name = &source.name;
         return Err(Refusal::invalid(format!(
             "the data source {name} cannot both be imposed and use a credential; do without one"

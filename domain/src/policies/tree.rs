@@ -14,8 +14,14 @@ pub fn of(spec: &WorkloadSpec) -> Result<Value, Refusal> {
     check(SPEC, &tree).map(|()| tree)
 }
 
+/// In the order of the fields. A group states few of them, so comparing names is quicker than hashing each field's.
+fn stated<'a>(fields: &'a [Field], group: &'a Value) -> impl Iterator<Item = (&'a Field, &'a Value)> {
+    let group = group.as_object().filter(|group| !group.is_empty());
+    fields.iter().filter_map(move |field| Some((field, group?.iter().find(|(name, _)| *name == field.name)?.1)))
+}
+
 fn check(fields: &[Field], group: &Value) -> Result<(), Refusal> {
-    for (field, value) in fields.iter().filter_map(|field| Some((field, group.get(field.name)?))) {
+    for (field, value) in stated(fields, group) {
         let checked = match field.shape {
             Shape::Number if value.is_null() => Err(Refusal::invalid("it is no number; give one such as 0.5")),
             Shape::Group(inner) => check(inner, value),
@@ -77,7 +83,7 @@ pub fn overlay(fields: &[Field], base: &mut Value, top: &Value) {
         *base = Map::new().into();
     }
     let Some(base) = base.as_object_mut() else { return };
-    let stated = || fields.iter().filter_map(|field| Some((field, top.get(field.name)?)));
+    let stated = || stated(fields, top);
     if stated().any(|(field, _)| field.choice.is_some()) {
         let is_other = |field: &&Field| field.choice.is_some() && stated().all(|(own, _)| own.choice != field.choice);
         fields.iter().filter(is_other).for_each(|field| drop(base.shift_remove(field.name)));
@@ -107,10 +113,10 @@ fn overlay_items(fields: &[Field], base: &mut Value, top: &[Value]) {
 }
 
 pub fn drop_excluded(fields: &[Field], group: &mut Value) {
-    for field in fields {
-        match (field.shape, group.get_mut(field.name)) {
-            (Shape::Group(inner), Some(value)) => drop_excluded(inner, value),
-            (Shape::Items(_), Some(Value::Array(all))) => all.retain(|item| !is_excluded(item)),
+    for (name, value) in group.as_object_mut().into_iter().flatten() {
+        match (fields.iter().find(|field| field.name == name).map(|field| field.shape), value) {
+            (Some(Shape::Group(inner)), value) => drop_excluded(inner, value),
+            (Some(Shape::Items(_)), Value::Array(all)) => all.retain(|item| !is_excluded(item)),
             _ => {}
         }
     }

@@ -229,7 +229,7 @@ impl Workload {
     /// Of the workers, with all that describes the whole.
     pub fn spec(&self) -> &WorkloadSpec {
         static NONE: LazyLock<WorkloadSpec> = LazyLock::new(WorkloadSpec::default);
-        self.submitted.spec.as_ref().unwrap_or_else(|| &NONE)
+        self.submitted.spec.as_deref().unwrap_or_else(|| &NONE)
     }
 
     pub fn stopped_by(&self) -> Limit {
@@ -256,9 +256,9 @@ impl Workload {
     /// The spec that says what this pod runs.
     pub fn spec_of(&self, index: u32) -> Option<&WorkloadSpec> {
         match self.shape().role(index) {
-            Role::Master => self.submitted.master_spec.as_ref(),
-            Role::Leader => self.submitted.leader_spec.as_ref(),
-            Role::Worker => self.submitted.spec.as_ref(),
+            Role::Master => self.submitted.master_spec.as_deref(),
+            Role::Leader => self.submitted.leader_spec.as_deref(),
+            Role::Worker => self.submitted.spec.as_deref(),
         }
     }
 

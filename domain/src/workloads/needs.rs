@@ -114,10 +114,10 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
     let has_leader = submit.leader_spec.is_some();
     let is_set = lifecycle::normalise(&mut spec, kind, has_leader).map_err(in_spec)?;
     warnings.extend(spec.autoscaling.iter().flat_map(serving::without_effect));
-    gangs::normalise(&mut spec, submit.master_spec.as_ref()).map_err(in_spec)?;
+    gangs::normalise(&mut spec, submit.master_spec.as_deref()).map_err(in_spec)?;
     normalise(&mut spec, &mut warnings).map_err(in_spec)?;
     let has_nics = |spec: &WorkloadSpec| spec.compute.as_ref().is_some_and(|own| !own.extended_resources.is_empty());
-    let mut companion = |own: &Option<WorkloadSpec>, field| {
+    let mut companion = |own: &Option<Box<WorkloadSpec>>, field| {
         let Some(mut own) = own.clone() else { return Ok((None, None)) };
         // A master that goes without the workers' NICs goes without their networks.
         let networks = if has_nics(&own) || !has_nics(&spec) { networks.as_slice() } else { &[] };
@@ -143,7 +143,7 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
         preferred_level: level(&spec.annotations, keys::PREFERRED_LEVEL)?,
     };
     check_size(Shape(&needs)).map_err(in_spec)?;
-    let specs = [Some(&spec), master_spec.as_ref(), leader_spec.as_ref()];
+    let specs = [Some(&*spec), master_spec.as_deref(), leader_spec.as_deref()];
     gangs::require_network(&mut needs, specs).map_err(in_spec)?;
     if spec.served_ports().next().is_some() {
         // It takes what a probe takes: a way into the container's network.

@@ -54,8 +54,8 @@ pub(crate) fn update(
     let submit = SubmitWorkload {
         kind: old.kind,
         name: old.name,
-        spec: Some(changed(&base, &change)?),
-        leader_spec,
+        spec: Some(Box::new(changed(&base, &change)?)),
+        leader_spec: leader_spec.map(Box::new),
         source_kind: old.source_kind,
         ..SubmitWorkload::default()
     };
@@ -140,7 +140,7 @@ pub(super) fn revise(
             return Ok(result_for(&old, Outcome::Unchanged));
         }
         let (sealed, stated) = (revised.spec.take().unwrap_or_default(), new.spec.unwrap_or_default());
-        revised.spec = Some(WorkloadSpec { environment_variables: sealed.environment_variables, ..stated });
+        revised.spec = Some(Box::new(WorkloadSpec { environment_variables: sealed.environment_variables, ..*stated }));
         // Its first manifest no longer says what it is.
         revised.fingerprint.clear();
     } else if existing.creator == tx.actor {
@@ -161,7 +161,7 @@ fn revealed(vault: &dyn Vault, submitted: &WorkloadSubmitted) -> Result<Workload
 }
 
 /// Its specs, without what only the gateway and the autoscaler read.
-fn of_pods(submitted: &WorkloadSubmitted) -> (WorkloadSpec, Option<WorkloadSpec>) {
+fn of_pods(submitted: &WorkloadSubmitted) -> (Box<WorkloadSpec>, Option<Box<WorkloadSpec>>) {
     let mut spec = submitted.spec.clone().unwrap_or_default();
     (spec.autoscaling, spec.serving_configuration) = (None, None);
     spec.serving_port = spec.serving_port.as_ref().map(without_audience);

@@ -268,11 +268,12 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
     };
     let action = match sort {
         Sort::Template => apply(read(&node, &[])?),
-        Sort::Compute => apply(WorkloadSpec { compute: Some(read(&node, &[])?), ..WorkloadSpec::default() }),
-        Sort::DataSource(field) => {
-            apply(WorkloadSpec { storage: Some(storage(&call, field, &node).await?), ..WorkloadSpec::default() })
-        }
-        Sort::Environment => apply(flat_spec(&node)?),
+        Sort::Compute => apply(Box::new(WorkloadSpec { compute: Some(read(&node, &[])?), ..WorkloadSpec::default() })),
+        Sort::DataSource(field) => apply(Box::new(WorkloadSpec {
+            storage: Some(storage(&call, field, &node).await?),
+            ..WorkloadSpec::default()
+        })),
+        Sort::Environment => apply(Box::new(flat_spec(&node)?)),
         Sort::Credential(own) => {
             let set = own.read(&node, old.as_ref())?;
             Kind::SetCredential(allot_bus_schemas::SetCredential {

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 #[derive(Deserialize)]
 #[serde(transparent)]
-pub struct Spec(pub WorkloadSpec);
+pub struct Spec(pub Box<WorkloadSpec>);
 
 pub fn line_of(words: &[String]) -> String {
     // It would quote a plain `--flag=value` too.

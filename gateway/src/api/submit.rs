@@ -240,7 +240,9 @@ impl<S> NewWorkload<S> {
             (Some(_), Some(true)) => {
                 return Err(Refusal::invalid("give it or masterSpecSameAsWorker, not both").within("masterSpec"));
             }
-            (_, Some(true)) => Some(submit.spec.as_ref().map(WorkloadSpec::placed_alike).unwrap_or_default()),
+            (_, Some(true)) => {
+                Some(Box::new(submit.spec.as_deref().map(WorkloadSpec::placed_alike).unwrap_or_default()))
+            }
             (stated, _) => stated.map(|own| own.0),
         };
         submit.name = self.name;
@@ -279,7 +281,7 @@ async fn submit_led(call: Call, mut new: NewWorkload<LedSpec>) -> Outcome<Submit
     let (leader, workers) = (own.leader.map(|own| own.0).unwrap_or_default(), own.workers.filter(|count| *count > 0));
     let (mut spec, leader_spec) = match (workers, own.worker) {
         (None, None) => (leader, None),
-        (Some(_), Some(worker)) => (WorkloadSpec { num_workers: workers, ..worker.0 }, Some(leader)),
+        (Some(_), Some(worker)) => (Box::new(WorkloadSpec { num_workers: workers, ..*worker.0 }), Some(leader)),
         _ => return Err(Refusal::invalid("give both workers and worker, or neither").within("spec")),
     };
     set_standing(&mut spec, own.priority_class, own.category, own.preemptibility)

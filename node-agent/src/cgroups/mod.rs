@@ -134,6 +134,12 @@ impl Cgroup {
         self.hierarchies.iter().find(|hierarchy| hierarchy.unified).map(|hierarchy| hierarchy.folder(&self.path))
     }
 
+    /// For a pod that no engine puts in every hierarchy. Each takes time to make and to remove.
+    pub fn leave_idle_hierarchies(&mut self, is_pinned: bool) {
+        let used = ["cpu", "devices", "memory", "pids"].into_iter().chain(is_pinned.then_some("cpuset"));
+        self.hierarchies.retain(|hierarchy| hierarchy.unified || used.clone().any(|own| hierarchy.has(own)));
+    }
+
     pub fn create(&self) -> io::Result<()> {
         /// Another pod's removal can take away a folder that the two share, between two steps.
         const TRIES: usize = 5;

@@ -77,6 +77,7 @@ impl Node {
 
         if launch.spec().image.is_empty() {
             launch.switch_user = settings.switches_user();
+            launch.cgroup.iter_mut().for_each(|cgroup| cgroup.leave_idle_hierarchies(launch.pin.is_some()));
             let own: BTreeSet<_> = gpus
                 .iter()
                 .flat_map(device_files::of_gpu)

@@ -100,7 +100,7 @@ impl Launch {
     }
 
     pub fn spec(&self) -> WorkloadSpec {
-        self.assignment.spec.clone().unwrap_or_default()
+        *self.assignment.spec.clone().unwrap_or_default()
     }
 
     pub fn security(&self) -> Security {

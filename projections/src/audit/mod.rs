@@ -19,7 +19,7 @@ mod sentences;
 use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
 
 use allot_bus_schemas::{Commit, limits::MIB};
-use allot_domain::{Corrupt, Head};
+use allot_domain::{Corrupt, Head, Time};
 use anyhow::Context;
 use futures_util::FutureExt;
 use names::Names;
@@ -28,11 +28,15 @@ pub(crate) use record::redacted;
 use record::{Block, Record};
 pub(crate) use search::just_before;
 pub(crate) use sentences::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
-use tokio::task::block_in_place;
+use tokio::{
+    task::block_in_place,
+    time::{Instant, sleep},
+};
 
 use crate::{
     live::Progress,
     log::{Damage, Log, Stored, verify},
+    wall_clock,
 };
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
@@ -42,8 +46,9 @@ const CACHE_BYTES: u64 = 16 * MIB as u64;
 const ENTRIES_PER_BLOCK: usize = 64;
 const ENTRIES_PER_WRITE: usize = 4_096;
 
-/// Waiting this long after a commit lets a busy log be indexed in larger and fewer writes.
-const LINGER: Duration = Duration::from_millis(20);
+/// A commit waits this long for others unless a query wants it, so that blocks are full and a burst is not slowed.
+const LINGER_MS: i64 = 1_000;
+const LOOK_FOR_QUERIES: Duration = Duration::from_millis(10);
 
 pub struct Audit {
     db: sled::Db,
@@ -81,18 +86,29 @@ impl Audit {
         let mut names = Names::new(&self.db);
         loop {
             let mut next = Some(reader.next().await);
-            tokio::time::sleep(LINGER).await;
-            let mut entries = Vec::new();
+            let (mut entries, mut is_first) = (Vec::new(), true);
             while let Some(stored) = next {
                 if let Err(damage) = stored.and_then(|stored| describe(&mut head, &stored, &mut names, &mut entries)) {
                     self.progress.set(Err(damage));
                     return std::future::pending().await;
+                }
+                if std::mem::take(&mut is_first) {
+                    self.linger(head.time).await;
                 }
                 let more = tokio::task::unconstrained(reader.next());
                 next = if entries.len() < ENTRIES_PER_WRITE { more.now_or_never() } else { None };
             }
             block_in_place(|| self.write(&entries, &mut names, &head))?;
             self.progress.set(Ok(head.position));
+        }
+    }
+
+    /// Old commits are not waited for, so catching up loses no time.
+    async fn linger(&self, committed_at: Time) {
+        let left = (committed_at + LINGER_MS - wall_clock()).clamp(0, LINGER_MS);
+        let until = Instant::now() + Duration::from_millis(left.unsigned_abs());
+        while Instant::now() < until && !self.progress.is_awaited() {
+            sleep(LOOK_FOR_QUERIES).await;
         }
     }
 

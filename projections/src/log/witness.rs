@@ -13,11 +13,7 @@ pub struct Witness {
 
 impl Witness {
     pub fn new(head: &LogHead) -> Result<Self, Refusal> {
-        let mut hash = [0; 32];
-        if head.position == 0 || hex::decode_to_slice(&head.commit_hash, &mut hash).is_err() {
-            return Err(Refusal::invalid("give a position from 1, and a hash of 64 hexadecimal digits"));
-        }
-        Ok(Self { position: head.position, hash, agrees: None })
+        Ok(Self { position: head.position, hash: head.hash()?, agrees: None })
     }
 
     /// To be shown each commit that is read.

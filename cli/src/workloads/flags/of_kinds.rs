@@ -159,7 +159,7 @@ impl OfKind for Gang {
         if !has_none {
             (master.stdin, master.tty, master.ports) =
                 (spec.stdin.take(), spec.tty.take(), std::mem::take(&mut spec.ports));
-            submit.master_spec = Some(master);
+            submit.master_spec = Some(Box::new(master));
         }
         Ok(())
     }
@@ -290,9 +290,9 @@ impl OfKind for Led {
         if self.workers == 0 {
             return Ok(());
         }
-        let WorkloadSpec { image, command, args, .. } = spec.clone();
+        let WorkloadSpec { image, command, args, .. } = *spec.clone();
         submit.leader_spec =
-            Some(WorkloadSpec { image, command, args, probes: spec.probes.take(), ..spec.placed_alike() });
+            Some(Box::new(WorkloadSpec { image, command, args, probes: spec.probes.take(), ..spec.placed_alike() }));
         spec.num_workers = Some(self.workers);
         if self.worker_command.is_some() {
             (spec.command, spec.args) = (words(self.worker_command)?, Vec::new());
