@@ -16,9 +16,9 @@ use clap::{Args, Subcommand};
 use serde::Serialize;
 
 use crate::{
+    folders::user_folder,
     join::TOKEN_FLAG,
     joining::{Joining, TOKEN_VARIABLE},
-    layout::user_folder,
     nodes::findings_text,
     output::{self, Cell, Output, Rows},
 };

@@ -22,6 +22,7 @@ mod demo;
 mod deployment;
 mod diagnostics;
 mod exit;
+mod folders;
 mod history;
 #[cfg(feature = "server")]
 mod import;
@@ -30,7 +31,6 @@ mod init;
 mod join;
 #[cfg(feature = "server")]
 mod joining;
-mod layout;
 mod log_version;
 mod moments;
 mod nodes;
@@ -51,7 +51,7 @@ mod traces;
 pub mod up;
 mod workloads;
 
-use std::{io::Write, process::ExitCode};
+use std::{io::Write, mem::ManuallyDrop, process::ExitCode};
 
 use allot_bus_schemas::{EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind};
 use arguments::{Arguments, Noun};
@@ -63,7 +63,15 @@ use traces::Traces;
 use tracing::{Instrument, Span};
 
 pub fn main() -> ExitCode {
-    let parsed = Arguments::command().try_get_matches();
+    #[cfg(feature = "server")]
+    if let Some(helper) = allot_node_agent::Helper::called() {
+        return helper
+            .run()
+            .map_or_else(|error| exit::failure(&error, Output::new(Default::default())), |()| ExitCode::SUCCESS);
+    }
+    // Freeing the tree would only delay the command.
+    let mut tree = ManuallyDrop::new(Arguments::command());
+    let parsed = tree.try_get_matches_from_mut(std::env::args_os());
     let (arguments, matches) = match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
         Ok(parsed) => parsed,
         Err(error) => return exit::wrong_usage(&error),

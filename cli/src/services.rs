@@ -11,7 +11,7 @@ use std::{
 
 use allot_client::{Config, ConfigFile, http::is_on_this_machine};
 use allot_gateway::Certificate;
-use allot_node_agent::{Helper, Runtime, Simulated};
+use allot_node_agent::{Runtime, Simulated};
 use allot_projections::bus::read_config;
 use anyhow::Context;
 use clap::Subcommand;
@@ -88,8 +88,6 @@ pub enum Service {
         #[arg(long)]
         gpus: u32,
     },
-    #[command(flatten)]
-    Helper(Helper),
     /// Become a program that is killed when its parent ends
     #[command(hide = true)]
     Tether {
@@ -102,7 +100,6 @@ pub enum Service {
 impl Service {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Helper(helper) => helper.run(),
             Self::Tether { parent, words } => tether(parent, &words),
             Self::Control { config, name, snapshots, restore_admin } => {
                 let options = allot_commands::Options { config: read_config(&config)?, name, snapshots, restore_admin };

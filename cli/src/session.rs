@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 use uuid::Uuid;
 
 use crate::{
-    layout::{Layout, user_folder},
+    folders::{ADMIN_CONFIG, data_folder, user_folder},
     output,
 };
 
@@ -55,7 +55,7 @@ impl Session {
 
     pub fn config() -> Result<ConfigFile, Refusal> {
         let last_login = Some(Self::login_path()).filter(|path| path.exists());
-        ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| Layout::default_folder().admin_config()))
+        ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| data_folder().join(ADMIN_CONFIG)))
     }
 
     /// The one from `allot project set`.

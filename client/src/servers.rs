@@ -6,7 +6,7 @@ use std::{
 };
 
 use allot_bus_schemas::Refusal;
-use async_nats::ConnectOptions;
+use async_nats::{ConnectOptions, ReconnectToServer};
 use tokio::time::Instant;
 
 use crate::tls;
@@ -28,6 +28,12 @@ pub fn reach(mut options: ConnectOptions, servers: &[String], ca: &str) -> Resul
         options = options.ping_interval(PING_EVERY).connection_timeout(GREETING_PATIENCE);
     } else if has_choice(servers) {
         options = options.ping_interval(GATEWAY_PING_EVERY).connection_timeout(GATEWAY_PATIENCE);
+    }
+    if servers.len() == 1 {
+        // Otherwise the library sleeps for a tick of the timer before its first try, and so does every command.
+        options = options.reconnect_to_server_callback(|mut pool, _| async move {
+            pool.pop().map(|server| ReconnectToServer { addr: server.addr, delay: None })
+        });
     }
     if !ca.is_empty() {
         options = options.tls_client_config(tls::client_config(ca)?);

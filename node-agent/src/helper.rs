@@ -1,21 +1,28 @@
 //! The agent's own program, run again for one job.
 
-use std::{os::unix::process::CommandExt, path::PathBuf, process::Command};
+use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
 use crate::{gpus, pods};
 
-/// The program that runs the agent must have these among its subcommands.
-#[derive(clap::Subcommand)]
+/// The program that runs the agent must ask [`Helper::called`] before it reads its own arguments.
 pub enum Helper {
-    #[command(hide = true)]
     Shepherd { folder: PathBuf },
-    #[command(hide = true)]
     EnterPod { folder: PathBuf },
-    #[command(hide = true)]
     WatchGpus,
 }
 
 impl Helper {
+    /// The one that this process was started as.
+    pub fn called() -> Option<Self> {
+        let mut words = env::args_os().skip(1);
+        match (words.next()?.to_str()?, words.next().map(PathBuf::from)) {
+            ("shepherd", Some(folder)) => Some(Self::Shepherd { folder }),
+            ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
+            ("watch-gpus", None) => Some(Self::WatchGpus),
+            _ => None,
+        }
+    }
+
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Shepherd { folder } => pods::shepherd::run(&folder),

@@ -1,6 +1,7 @@
 //! `allot up`: a whole cluster on one machine.
 
 mod cluster;
+mod layout;
 pub mod nats_server;
 mod setup;
 mod supervisor;
@@ -11,7 +12,7 @@ use clap::Args;
 pub(crate) use cluster::LocalCluster;
 pub(crate) use setup::{Nodes, Setup};
 
-pub use crate::layout::Layout;
+pub use self::layout::Layout;
 use crate::{
     deployment::replicas,
     output::{self, Output},

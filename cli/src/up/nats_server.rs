@@ -17,7 +17,7 @@ use flate2::read::GzDecoder;
 use serde::Serialize;
 
 use crate::{
-    layout::user_folder,
+    folders::user_folder,
     output::{self, Cell, Output, Rows},
 };
 

@@ -242,8 +242,12 @@ impl Cgroup {
     fn try_remove(&self) -> bool {
         let mut busy = false;
         for hierarchy in &self.hierarchies {
-            for folder in with_descendants(hierarchy.folder(&self.path)).iter().rev() {
-                busy |= fs::remove_dir(folder).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy);
+            let stays = |folder: &PathBuf| {
+                fs::remove_dir(folder).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+            };
+            let own = hierarchy.folder(&self.path);
+            if stays(&own) {
+                with_descendants(own).iter().rev().for_each(|folder| busy |= stays(folder));
             }
             // Those above it go with the last pod that uses them.
             hierarchy.steps_to(&self.path).iter().skip(1).try_for_each(fs::remove_dir).ok();

@@ -1,4 +1,7 @@
-//! The helper process that gives up all that a host process may not have, and then becomes its program.
+//! Giving up all that a host process may not have, and then becoming its program.
+//!
+//! The pod's own program starts from a fork of the shepherd, which saves loading the binary again. A visitor's starts from a
+//! helper, so that the shepherd never waits for a process that the pod could stop.
 
 use std::{
     convert::Infallible,
@@ -21,31 +24,31 @@ use allot_bus_schemas::PosixUser;
 use anyhow::Context;
 use nix::{
     sched::{CloneFlags, setns},
-    sys::signal::{SigHandler, Signal, signal},
-    unistd::{Pid, setpgid, setsid},
+    sys::{
+        signal::{SigHandler, Signal, signal},
+        wait::waitpid,
+    },
+    unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setpgid, setsid},
 };
 use prost::Message;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::{environment::Variables, folder::Folder, launch::Launch, network, upload};
+use super::{console::Ends, environment::Variables, folder::Folder, launch::Launch, network, upload};
 
-/// What the helper reads first from its standard input, after its length. It has secrets, so it is in no file.
+/// What to run. It has secrets, so it is in no file: the helper reads it first from its standard input, after its length.
 #[derive(Message)]
 pub struct Entry {
     #[prost(string, repeated, tag = 1)]
     pub command: Vec<String>,
     #[prost(btree_map = "string, bytes", tag = 2)]
     pub variables: Variables,
-    /// It is the helper's standard output.
+    /// It is the standard output.
     #[prost(bool, tag = 3)]
     pub has_terminal: bool,
-    /// Without a terminal, the rest of the helper's input is the program's.
+    /// Without a terminal, the rest of the standard input is the program's.
     #[prost(bool, tag = 4)]
     pub has_input: bool,
-    /// Otherwise it is the pod's own program, and the helper's standard error is for a [`Complaint`].
-    #[prost(bool, tag = 5)]
-    pub is_visitor: bool,
 }
 
 impl Entry {
@@ -65,32 +68,52 @@ impl Entry {
 
 /// Why the program was not started.
 #[derive(Serialize, Deserialize)]
-pub struct Complaint {
+struct Complaint {
     missing: bool,
     message: String,
 }
 
-impl From<Complaint> for anyhow::Error {
-    fn from(Complaint { missing, message }: Complaint) -> Self {
-        io::Error::new(if missing { io::ErrorKind::NotFound } else { io::ErrorKind::Other }, message).into()
+impl Complaint {
+    fn of(error: &anyhow::Error) -> Self {
+        let missing = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+        Self { missing, message: format!("{error:#}") }
     }
 }
 
+/// The helper for a visitor.
 pub fn run(folder: &Path) -> anyhow::Result<()> {
-    // The copy closes by itself when the program takes this one's place.
-    let (entry, mut complaints) = (Entry::read()?, File::from(io::stderr().as_fd().try_clone_to_owned()?));
-    let is_visitor = entry.is_visitor;
-    let Err(error) = enter(&Folder::at(folder), entry);
-    let missing = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
-    if is_visitor {
-        writeln!(complaints, "allot: {error:#}")?;
-        std::process::exit(if missing { 127 } else { 126 });
-    }
-    Ok(complaints.write_all(&serde_json::to_vec(&Complaint { missing, message: format!("{error:#}") })?)?)
+    let (folder, entry) = (Folder::at(folder), Entry::read()?);
+    let Err(error) = enter(&folder, &folder.launch()?, entry);
+    let Complaint { missing, message } = Complaint::of(&error);
+    writeln!(io::stderr(), "allot: {message}")?;
+    std::process::exit(if missing { 127 } else { 126 });
 }
 
-fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
-    let launch = folder.launch()?;
+/// Returns once the program has taken the child's place.
+#[allow(unsafe_code, reason = "no safe call runs code between fork and exec")]
+pub fn fork_into(folder: &Folder, launch: &Launch, entry: Entry, ends: Ends) -> anyhow::Result<Pid> {
+    // The child's end closes by itself when the program starts.
+    let (mut complaints, mut complain) = io::pipe()?;
+    // SAFETY: the shepherd's other threads only move output, and the one lock that they share with the child is the
+    // allocator's, which the C library frees across a fork.
+    let ForkResult::Parent { child } = (unsafe { fork() })? else {
+        let streams = dup2_stdin(&ends.input).and(dup2_stdout(&ends.output)).and(dup2_stderr(&ends.errors));
+        let Err(error) = streams.map_err(anyhow::Error::from).and_then(|()| enter(folder, launch, entry));
+        complain.write_all(&serde_json::to_vec(&Complaint::of(&error)).unwrap_or_default()).ok();
+        // SAFETY: it ends the process, and runs none of the shepherd's handlers.
+        unsafe { nix::libc::_exit(126) }
+    };
+    drop((complain, ends));
+    let mut said = Vec::new();
+    if complaints.read_to_end(&mut said)? == 0 {
+        return Ok(child);
+    }
+    waitpid(child, None)?;
+    let Complaint { missing, message } = serde_json::from_slice(&said)?;
+    Err(io::Error::new(if missing { io::ErrorKind::NotFound } else { io::ErrorKind::Other }, message).into())
+}
+
+fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infallible> {
     let spec = launch.spec();
     // In a group of its own, or a script's `kill 0` would reach the shepherd.
     if entry.has_terminal {
@@ -100,12 +123,12 @@ fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     }
     launch.cgroup.iter().try_for_each(|cgroup| cgroup.join()).context("cannot confine it")?;
-    if let Some(namespace) = network::namespace(&launch) {
+    if let Some(namespace) = network::namespace(launch) {
         setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET).context("cannot give it its networks")?;
     }
-    let home = spec.create_home_dir().then(|| own_folder(folder, &launch, "home")).transpose()?;
+    let home = spec.create_home_dir().then(|| own_folder(folder, launch, "home")).transpose()?;
     if spec.working_dir.is_empty() {
-        std::env::set_current_dir(own_folder(folder, &launch, upload::FOLDER)?)?;
+        std::env::set_current_dir(own_folder(folder, launch, upload::FOLDER)?)?;
     }
     if launch.switch_user {
         // Or it could not open /dev/stdout.
@@ -131,14 +154,10 @@ fn enter(folder: &Folder, entry: Entry) -> anyhow::Result<Infallible> {
     let mut command = Command::new(program);
     command.args(arguments).env_clear().env("PATH", crate::PATH).envs(home.map(|home| ("HOME", home)));
     command.envs(entry.variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
-    let output = || io::stdout().as_fd().try_clone_to_owned();
     if entry.has_terminal {
-        command.stdin(output()?);
+        command.stdin(io::stdout().as_fd().try_clone_to_owned()?);
     } else if !entry.has_input {
         command.stdin(Stdio::null());
-    }
-    if !entry.is_visitor {
-        command.stderr(output()?);
     }
     Err(command.exec()).with_context(|| format!("cannot start {program:?}"))
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, PipeWriter, Read, Write},
+    io::{self, PipeWriter, Write},
     os::fd::OwnedFd,
     sync::Arc,
     time::Duration,
@@ -27,7 +27,7 @@ use tokio::{
 use super::{
     console::Ends,
     door::{self, Inside},
-    enter::{Complaint, Entry},
+    enter::{self, Entry},
     environment,
     folder::Exit,
     gang::Peers,
@@ -75,20 +75,15 @@ fn start(pod: &Pod, sink: &PipeWriter) -> anyhow::Result<(Pid, Option<OwnedFd>)>
     if Peers::of(&pod.launch).is_some_and(|peers| peers.is_mpi()) {
         starter::install(pod)?;
     }
-    let ((input, theirs), (mut complaints, complain)) = (Ends::of_pod(&spec, sink)?, io::pipe()?);
+    let (input, theirs) = Ends::of_pod(&spec, sink)?;
     let (has_terminal, has_input) = (spec.tty(), spec.stdin());
     let command = starter::around(pod, [spec.command, spec.args].concat());
-    let entry = Entry { command, variables: environment::of(pod)?, has_terminal, has_input, is_visitor: false };
-    let main = spawn(pod, &entry, &input, Ends { errors: complain.into(), ..theirs })?;
-    let mut said = Vec::new();
-    if complaints.read_to_end(&mut said)? == 0 {
-        return Ok((main, (has_input || has_terminal).then_some(input)));
-    }
-    waitpid(main, None)?;
-    Err(serde_json::from_slice::<Complaint>(&said)?.into())
+    let entry = Entry { command, variables: environment::of(pod)?, has_terminal, has_input };
+    let main = enter::fork_into(&pod.folder, &pod.launch, entry, theirs)?;
+    Ok((main, (has_input || has_terminal).then_some(input)))
 }
 
-/// The helper confines itself and becomes the program. `input` is the shepherd's end of that in `theirs`.
+/// A visitor's program. `input` is the shepherd's end of that in `theirs`.
 pub fn spawn(pod: &Pod, entry: &Entry, input: &OwnedFd, theirs: Ends) -> io::Result<Pid> {
     let (read, write) = match entry.has_terminal {
         true => io::pipe().map(|(read, write)| (read.into(), write.into()))?,

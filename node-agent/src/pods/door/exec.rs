@@ -51,7 +51,7 @@ pub fn start(pod: &Pod, inside: &Inside, open: &Open) -> anyhow::Result<Guest> {
     variables.extend(name.map(|name| ("TERM".into(), name.clone().into_bytes())));
     let (ends, theirs) = Ends::pairs(open.terminal.as_ref()).context("cannot give it a terminal")?;
     let Some((engine, (container, folder))) = pod.launch.engine.as_ref().zip(inside.container.as_ref()) else {
-        let entry = Entry { command: open.command.clone(), variables, has_terminal, has_input: true, is_visitor: true };
+        let entry = Entry { command: open.command.clone(), variables, has_terminal, has_input: true };
         let process = process::spawn(pod, &entry, &ends.input, theirs)?;
         let ended = process::await_visitor(pod, process).map(|code| code.unwrap_or(255)).boxed();
         return Ok(Guest { ends, has_terminal, process, ended, feed: None });

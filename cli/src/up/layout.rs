@@ -1,18 +1,14 @@
 //! Where things are in the folder of `allot up`.
 
 use std::{
-    env, io,
+    io,
     path::{Path, PathBuf},
 };
 
+use crate::folders::{ADMIN_CONFIG, data_folder};
+
 #[derive(Clone)]
 pub struct Layout(PathBuf);
-
-/// One of the user's folders, by the XDG convention.
-pub fn user_folder(variable: &str, under_home: &str) -> PathBuf {
-    let stated = env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    stated.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(under_home)).join("allot")
-}
 
 /// Replicas count from 0, and the first has the plain name.
 fn numbered(name: &str, replica: usize) -> String {
@@ -25,7 +21,7 @@ impl Layout {
     }
 
     pub fn default_folder() -> Self {
-        Self(user_folder("XDG_DATA_HOME", ".local/share"))
+        Self(data_folder())
     }
 
     pub fn root(&self) -> &Path {
@@ -33,7 +29,7 @@ impl Layout {
     }
 
     pub fn admin_config(&self) -> PathBuf {
-        self.0.join("admin.json")
+        self.0.join(ADMIN_CONFIG)
     }
 
     /// The keys and ports, from which every other configuration file is written.
