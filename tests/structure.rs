@@ -23,6 +23,7 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
         "allot-domain",
         "base64",
         "chrono",
+        "hex",
         "humantime",
         "imbl",
         "prost",

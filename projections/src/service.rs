@@ -97,6 +97,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         () = stop => {}
     }
     own.usage.flush();
+    own.audit.flush();
     let state = live.state();
     if state.head.position > started_at {
         live::save(&snapshots, &state);

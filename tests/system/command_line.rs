@@ -89,7 +89,7 @@ fn wrong_usage_exits_2_and_a_missing_cluster_says_how_to_get_one() {
         Command::new(ALLOT).args(line.split(' ')).env("ALLOT_CONFIG", "/no/such/admin.json").output().unwrap()
     };
     for line in
-        ["workload list --at teatime -o json", "training submit w --priority urgent -o json", "-o json up --replicas 3"]
+        ["workload list --at teatime -o json", "training submit w --priority urgent -o json", "-o json up --replicas 2"]
     {
         let done = run(line);
         assert_eq!(done.status.code(), Some(2), "{line}");

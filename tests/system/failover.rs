@@ -95,14 +95,16 @@ async fn every_stream_has_three_copies_and_a_server_that_lost_its_disk_catches_u
     cluster.ask("channel set hook --scope account --webhook http://127.0.0.1:1/");
     assert_eq!(cluster.print("training submit before --upload code --wait -- cat note"), "kept\n");
     let log = cluster.log().await;
-    let copies = async || {
-        let streams: Vec<_> = log.jetstream.streams().try_collect().await.unwrap();
-        streams.into_iter().map(|stream| stream.config.num_replicas).collect::<Vec<_>>()
+    // The bus gives no list while a new stream has yet to elect its leader.
+    let all_five = async {
+        loop {
+            match log.jetstream.streams().map_ok(|own| own.config.num_replicas).try_collect::<Vec<_>>().await {
+                Ok(copies) if copies.len() >= 5 => break copies,
+                _ => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
     };
-    while copies().await.len() < 5 {
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-    assert_eq!(copies().await, [3; 5]);
+    assert_eq!(tokio::time::timeout(Duration::from_secs(120), all_five).await.unwrap(), [3; 5]);
 
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(cluster.layout.of_replica("bus", 1)).unwrap();

@@ -103,6 +103,11 @@ impl Audit {
         }
     }
 
+    /// What is not on disk is indexed again at the next start.
+    pub fn flush(&self) {
+        self.db.flush().ok();
+    }
+
     /// Old commits are not waited for, so catching up loses no time.
     async fn linger(&self, committed_at: Time) {
         let left = (committed_at + LINGER_MS - wall_clock()).clamp(0, LINGER_MS);
