@@ -22,6 +22,7 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
         "allot-bus-schemas",
         "allot-domain",
         "base64",
+        "bytes",
         "chrono",
         "hex",
         "humantime",
