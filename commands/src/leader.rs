@@ -158,6 +158,9 @@ impl Leader<'_> {
             }
             if let Some(state) = self.writer.committed_state() {
                 committed.send_replace(state.clone());
+                if step.commit.is_some() && allot_domain::workloads::is_behind_in_retiring(state) {
+                    housekeeping_at = Instant::now();
+                }
             }
             for (recipient, reply) in recipients.into_iter().zip(step.replies) {
                 match (recipient, &reply.refusal) {

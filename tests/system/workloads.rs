@@ -167,6 +167,20 @@ fn a_finished_workload_leaves_the_live_state_and_stays_in_history() {
 }
 
 #[test]
+fn retiring_keeps_up_with_the_commits() {
+    let cluster = Cluster::start("--nodes 20 --hollow");
+    let job =
+        |number| format!("{{kind: Training, name: j{number}, spec: {{command: {}}}}}", allot_node_agent::HOLLOW_EXIT);
+    cluster.apply(&format!("[{}]", (0..2_001).map(job).collect::<Vec<_>>().join(",")));
+    wait_until("all to finish", || column(&cluster.ask("workload list"), "phase") == ["Completed"; 2_001]);
+    cluster.apply("{kind: Cluster, name: default, settings: {keepFinishedAtMost: 1}}");
+    for name in ["one", "two"] {
+        cluster.ask(&format!("project create {name}"));
+    }
+    assert_eq!(column(&cluster.ask("workload list"), "name").len(), 1);
+}
+
+#[test]
 fn a_container_waits_for_a_node_that_can_run_one_and_says_so() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("node delete node-1");

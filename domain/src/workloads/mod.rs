@@ -48,6 +48,7 @@ pub use privileges::project_uid;
 pub(crate) use privileges::read_allowed;
 pub(crate) use replicas::scale;
 pub(crate) use report::{record_report, report};
+pub use retire::is_behind_in_retiring;
 pub(crate) use retire::retire;
 use serde::{Deserialize, Serialize};
 pub use serving::{check_visitor, request_timeout_seconds};
