@@ -64,16 +64,19 @@ impl Log {
             ..Config::default()
         };
         let deadline = Instant::now() + if self.replicas > 1 { ELECTION_PATIENCE } else { Duration::ZERO };
-        let stream = loop {
-            let led = async {
-                let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
-                anyhow::Ok(self.head().await.map(|_| stream)?)
+        let stream =
+            loop {
+                let led = async {
+                    let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
+                    anyhow::Ok(self.head().await.map(|_| stream)?)
+                };
+                match led.await {
+                    Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
+                    outcome => break outcome.context(
+                        "cannot create the log's stream; check that the servers are up, and restart them if all are",
+                    )?,
+                }
             };
-            match led.await {
-                Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
-                outcome => break outcome.context("cannot create the log's stream; check that the servers are up")?,
-            }
-        };
         let config = &stream.cached_info().config;
         let unlimited =
             [config.max_messages, config.max_bytes, config.max_messages_per_subject].iter().all(|most| *most <= 0);
