@@ -104,7 +104,7 @@ async fn main() {
         history(json!({"action": "connect", "since": {"position": at}}))
     })
     .await;
-    time(&client, "history of a subject that did no such thing", commits, |at| {
+    time(&client, "history of one subject and one action", commits, |at| {
         history(json!({"subject": "n7", "action": "delete", "since": {"position": at}}))
     })
     .await;
