@@ -58,13 +58,15 @@ pub mod features {
     pub const NFS: &str = "nfs";
     /// Enforces CPU and memory limits.
     pub const LIMITS: &str = "limits";
+    /// What it can do for fractions.
+    pub const COOPERATIVE_LIMITS: &str = "cooperative-limits";
     pub const TIME_SLICING: &str = "time-slicing";
     pub const SWAP: &str = "swap";
     /// Copies output to storage that the cluster's nodes share, and serves other nodes' from there.
     pub const SHARED_OUTPUT: &str = "shared-output";
 
     /// Those that a pod can need on any node.
-    pub const ALL: [&str; 14] = [
+    pub const ALL: [&str; 15] = [
         GANG_NETWORK,
         GIT,
         S3,
@@ -77,9 +79,21 @@ pub mod features {
         CONTAINER_PORTS,
         CONTAINER_NETWORKS,
         LIMITS,
+        COOPERATIVE_LIMITS,
         TIME_SLICING,
         SWAP,
     ];
+}
+
+impl Sharing {
+    /// What a node must have to give a pod this.
+    pub fn feature(self) -> &'static str {
+        match self {
+            Self { leases: Some(_), .. } => features::TIME_SLICING,
+            Self { swap: Some(_), .. } => features::SWAP,
+            _ => features::COOPERATIVE_LIMITS,
+        }
+    }
 }
 
 /// What a node says of a pod, in a notice or when the pod ends.
@@ -92,6 +106,8 @@ pub mod codes {
     pub const OUT_OF_MEMORY: &str = "out-of-memory";
     pub const GPU_MEMORY_LIMIT: &str = "gpu-memory-limit";
     pub const GPU_MEMORY_RECLAIMED: &str = "gpu-memory-reclaimed";
+    pub const ONLY_WATCHED: &str = "only-watched";
+    pub const SWAP_FAILED: &str = "swap-failed";
 
     /// These are why the rules fail a workload.
     pub const DEPENDENCY_FAILED: &str = "dependency-failed";

@@ -10,7 +10,7 @@ use std::{
 use allot_bus_schemas::{Finding, Inventory, Resource, Word, units::GPU};
 use allot_client::{ConfigFile, fetch_credentials};
 use allot_domain::format_amount;
-use allot_node_agent::{Identity, Node, Pods, Runtime, Settings};
+use allot_node_agent::{Identity, Node, Pods, Runtime, Settings, Trial, Verdict};
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use serde::Serialize;
@@ -40,6 +40,13 @@ pub struct Agent {
 pub enum Tool {
     /// Check this machine as an agent with the same flags would see it, and say how to mend each finding
     Doctor {
+        #[command(flatten)]
+        place: Place,
+        #[command(flatten)]
+        settings: Box<Settings>,
+    },
+    /// Try discovery, isolation, limits, time slicing and swap on a free GPU of this machine, and say what works
+    SelfTest {
         #[command(flatten)]
         place: Place,
         #[command(flatten)]
@@ -128,6 +135,15 @@ impl Report {
             ("Networks", own.networks.join(", ").into()),
             ("Storage classes", own.storage_classes.keys().cloned().collect::<Vec<_>>().join(", ").into()),
             ("Features", own.features.join(", ").into()),
+            (
+                "Lacks",
+                own.lacks
+                    .iter()
+                    .map(|lack| format!("{} ({})", lack.code, lack.message))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+                    .into(),
+            ),
             ("Allows", own.allow.join(", ").into()),
         ]);
         format!("{facts}{}", findings_text(&self.findings))
@@ -156,6 +172,14 @@ impl Rows for Cleared {
     }
 }
 
+impl Rows for Trial {
+    const COLUMNS: &[&str] = &["check", "result", "detail"];
+
+    fn rows(&self) -> Vec<Vec<Cell>> {
+        vec![vec![self.check.into(), serde_json::json!(self.result).as_str().into(), (&self.detail).into()]]
+    }
+}
+
 impl Tool {
     pub async fn run(self, output: Output) -> anyhow::Result<ExitCode> {
         match self {
@@ -167,6 +191,12 @@ impl Tool {
                 let verdict = if report.findings.is_empty() { "\n\nNothing needs mending." } else { "" };
                 output.one(&report, || report.to_text() + verdict)?;
                 Ok(if report.findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+            }
+            Self::SelfTest { place, settings } => {
+                output::note("This takes about 20 s.");
+                let trials = allot_node_agent::self_test(*settings, place.identity()?).await?;
+                output.list(&trials)?;
+                Ok(ExitCode::from(u8::from(trials.iter().any(|trial| trial.result == Verdict::Failed))))
             }
             Self::ClearFaults(place) => {
                 let folder = place.identity()?.folder;

@@ -69,6 +69,9 @@ const USE: &[(&str, Measure)] = &[
     ("idleFor", Measure::GpuIdleSeconds),
     ("gpuUse", Measure::GpuUtilization),
     ("gpuMemory", Measure::GpuMemoryUsedBytes),
+    ("swapped", Measure::GpuMemorySwappedBytes),
+    ("leased", Measure::GpuLeaseShare),
+    ("limitKills", Measure::GpuLimitKills),
     ("nvlinkOut", Measure::NvlinkSentBytesPerSecond),
     ("nvlinkIn", Measure::NvlinkReceivedBytesPerSecond),
     ("cores", Measure::CpuUsedCores),
@@ -154,7 +157,9 @@ fn show(metric: Measure, value: f64) -> Cell {
         word if word.ends_with("-bytes") => format_bytes(value as u64).into(),
         word if word.ends_with("-bytes-per-second") => format!("{}/s", format_bytes(value as u64)).into(),
         word if word.ends_with("-seconds") => (value >= 1.0).then(|| format_duration(value as i64 * 1000)).into(),
-        _ if PROFILE.iter().any(|(_, own)| *own == metric) => format!("{value:.0}%").into(),
+        _ if metric == Measure::GpuLeaseShare || PROFILE.iter().any(|(_, own)| *own == metric) => {
+            format!("{value:.0}%").into()
+        }
         _ => ((value * 100.0).round() / 100.0).into(),
     }
 }

@@ -2,13 +2,15 @@
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
-use crate::{gpus, pods};
+use crate::{gpus, pods, self_test, sharing};
 
 /// The program that runs the agent must ask [`Helper::called`] before it reads its own arguments.
 pub enum Helper {
     Shepherd { folder: PathBuf },
     EnterPod { folder: PathBuf },
     WatchGpus,
+    Swap { record: PathBuf },
+    ExerciseGpu { task: PathBuf },
 }
 
 impl Helper {
@@ -19,6 +21,8 @@ impl Helper {
             ("shepherd", Some(folder)) => Some(Self::Shepherd { folder }),
             ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
             ("watch-gpus", None) => Some(Self::WatchGpus),
+            ("swap-gpu-memory", Some(record)) => Some(Self::Swap { record }),
+            ("exercise-gpu", Some(task)) => Some(Self::ExerciseGpu { task }),
             _ => None,
         }
     }
@@ -28,6 +32,8 @@ impl Helper {
             Self::Shepherd { folder } => pods::shepherd::run(&folder),
             Self::EnterPod { folder } => pods::enter::run(&folder),
             Self::WatchGpus => gpus::nvml::serve(),
+            Self::Swap { record } => sharing::checkpoint::run(&record),
+            Self::ExerciseGpu { task } => self_test::exercise::run(&task),
         }
     }
 
@@ -39,6 +45,8 @@ impl Helper {
             Self::Shepherd { folder } => command.arg("shepherd").arg(folder),
             Self::EnterPod { folder } => command.arg("enter-pod").arg(folder),
             Self::WatchGpus => command.arg("watch-gpus"),
+            Self::Swap { record } => command.arg("swap-gpu-memory").arg(record),
+            Self::ExerciseGpu { task } => command.arg("exercise-gpu").arg(task),
         };
         command
     }

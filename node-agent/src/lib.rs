@@ -12,7 +12,9 @@ mod machine;
 mod node;
 mod pods;
 pub mod reconcile;
+mod self_test;
 mod settings;
+mod sharing;
 mod simulated;
 mod tunnels;
 
@@ -21,6 +23,7 @@ pub use gpus::{clear_faults, has_gpus};
 pub use helper::Helper;
 pub use node::{Identity, Node};
 pub use pods::Pods;
+pub use self_test::{Trial, Verdict, self_test};
 pub use settings::Settings;
 pub use simulated::Simulated;
 

@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, ToSocketAddrs, UdpSocket},
     path::PathBuf,
+    time::Duration,
 };
 
 use allot_bus_schemas::{
@@ -76,6 +77,9 @@ pub struct Settings {
     /// Leave a GPU in service after these
     #[arg(long, env = "ALLOT_IGNORE_XIDS", value_name = "XIDS", value_delimiter = ',', help_heading = "Hardware")]
     pub ignore_xids: Vec<u64>,
+    /// How long moving a pod's GPU memory out or back may take, before the pod is requeued
+    #[arg(long, env = "ALLOT_SWAP_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = swap_timeout, help_heading = "Hardware")]
+    pub swap_timeout: Duration,
     /// Offer this many of something that is only counted, such as licences
     #[arg(long, env = "ALLOT_RESOURCE", value_name = "NAME=COUNT", value_delimiter = ',', value_parser = resource, help_heading = "Hardware")]
     pub resource: Vec<(String, u64)>,
@@ -162,6 +166,11 @@ fn output_limit(text: &str) -> Result<u64, Refusal> {
     Some(units::parse_bytes(text)?)
         .filter(|bytes| *bytes >= MIB as u64)
         .ok_or_else(|| Refusal::invalid("give at least 1Mi"))
+}
+
+fn swap_timeout(text: &str) -> Result<Duration, Refusal> {
+    let time = Duration::from_millis(units::parse_duration(text)?.unsigned_abs());
+    Some(time).filter(|time| (1..=3600).contains(&time.as_secs())).ok_or_else(|| Refusal::invalid("give from 1s to 1h"))
 }
 
 fn millicores(text: &str) -> Result<u64, Refusal> {

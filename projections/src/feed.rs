@@ -7,7 +7,7 @@ use allot_domain::{
     NodeId, State,
     nodes::Node,
     organization::PoolRules,
-    workloads::{Pod, Stage, Workload, gang_of, gpu_share, limits, request_timeout_seconds},
+    workloads::{Pod, Stage, Workload, gang_of, gpu_share, is_fraction, limits, request_timeout_seconds},
 };
 use prost::Message;
 
@@ -35,7 +35,12 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
     let rules = pool.and_then(|settings| PoolRules::read(settings).ok());
     let share = |(number, uuid): (&u32, &Arc<str>)| {
         let memory = node.and_then(|node| node.gpu(*number)).map_or(0, |gpu| gpu.memory_bytes);
-        gpu_share(&spec, needs, uuid, memory.saturating_sub(rules.as_ref().map_or(0, |rules| rules.reserved_gpu_bytes)))
+        gpu_share(
+            &spec,
+            needs,
+            uuid,
+            memory.saturating_sub(rules.as_ref().map_or(0, |rules| rules.kept_for_swap().reserved_gpu_bytes)),
+        )
     };
     let is_first = pod.index == 0;
     let set = workload.member_of.and_then(|own| state.workloads.get(&own.set));
@@ -51,6 +56,8 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         workload: workload.name().to_owned(),
         project: state.project_name(workload.project()).to_owned(),
         gpus: pod.gpus.iter().zip(&pod.gpu_uuids).map(share).collect(),
+        sharing: rules.as_ref().and_then(|rules| rules.sharing).filter(|_| is_fraction(needs)),
+        priority: workload.shape().0.priority,
         needs: Some(PodNeeds { affinity: Vec::new(), tolerations: Vec::new(), ..needs.clone() }),
         limits: Some(limits(&spec)),
         user: Some(workload.user_of(pod)),

@@ -3,6 +3,7 @@
 //! | File | Meaning |
 //! |---|---|
 //! | `hang`, `crash` | While it exists, calls do that |
+//! | `cuda` | The version of CUDA that it supports, such as 12040 |
 //! | `gpuN/`, `gpuN/migM/` | A GPU, and a MIG device in one of its slots |
 //! | `uuid`, `name`, `minor`, `bus`, `memory`, `reserved`, `ecc`, `recovery`, `instance` | Its values |
 //! | `nvlink`, `switch` | GPUs with the same text are joined by NVLink, or are under one PCIe switch |
@@ -72,6 +73,10 @@ fn value<T: FromStr>(device: nvmlDevice_t, name: &str) -> Result<T, u32> {
     fs::read_to_string(folder(device)?.join(name)).ok().and_then(|text| text.trim().parse().ok()).ok_or(NOT_SUPPORTED)
 }
 
+fn cuda_version() -> i32 {
+    fs::read_to_string(root().join("cuda")).ok().and_then(|text| text.parse().ok()).unwrap_or(13_000)
+}
+
 fn share(a: nvmlDevice_t, b: nvmlDevice_t, name: &str) -> bool {
     value::<String>(a, name).is_ok_and(|own| value(b, name) == Ok(own))
 }
@@ -123,8 +128,8 @@ exports! {
     fn nvmlInit_v2() { root().exists().then_some(()).ok_or(nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED)? }
     fn nvmlShutdown() {}
     fn nvmlSystemGetDriverVersion(to: *mut c_char, _length: u32) { write_text("580.95.05", to) }
-    fn nvmlSystemGetCudaDriverVersion_v2(to: *mut i32) { *to = 13_000 }
-    fn nvmlSystemGetCudaDriverVersion(to: *mut i32) { *to = 13_000 }
+    fn nvmlSystemGetCudaDriverVersion_v2(to: *mut i32) { *to = cuda_version() }
+    fn nvmlSystemGetCudaDriverVersion(to: *mut i32) { *to = cuda_version() }
     fn nvmlDeviceGetCount_v2(to: *mut u32) { *to = (0..).take_while(|index| root().join(format!("gpu{index}")).exists()).count() as u32 }
     fn nvmlDeviceGetHandleByIndex_v2(index: u32, to: *mut nvmlDevice_t) { *to = handle(index as usize + 1)? }
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, to: *mut nvmlDevice_t) {

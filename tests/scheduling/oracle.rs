@@ -326,7 +326,7 @@ struct Free(BTreeMap<String, i128>, u64);
 impl Free {
     fn of(state: &State, node: &Node) -> Self {
         let inventory = &node.inventory;
-        let kept = PoolRules::of(state, node.pool).reserved_gpu_bytes;
+        let kept = PoolRules::of(state, node.pool).kept_for_swap().reserved_gpu_bytes;
         let gpus = inventory.gpus.iter().map(|gpu| (gpu.number.to_string(), gpu.memory_bytes - kept));
         let others = [("cpu".to_owned(), inventory.cpu_millicores), ("memory".to_owned(), inventory.memory_bytes)];
         let mut free = Self(

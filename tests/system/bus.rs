@@ -243,24 +243,16 @@ fn an_agent_that_was_enrolled_by_hand_joins_and_runs_only_what_it_was_allowed() 
 #[test]
 fn the_python_example_submits_a_job_and_follows_its_events() {
     let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples");
-    let packages = Path::new(env!("CARGO_TARGET_TMPDIR")).join("python");
-    let python = |words: &[&str]| {
-        let mut command = Command::new("python3");
-        command.args(words).env("PYTHONPATH", &packages);
-        command
-    };
-    let succeeds = |mut command: Command| command.output().is_ok_and(|done| done.status.success());
     if !super::tools::all_work("the Python example", &["python3 -m pip --version"]) {
         return;
     }
-    if !succeeds(python(&["-c", "import nats, nkeys"])) {
-        let mut install = python(&["-m", "pip", "install", "--quiet", "--upgrade", "--target"]);
-        assert!(install.arg(&packages).arg("-r").arg(examples.join("requirements.txt")).status().unwrap().success());
-    }
+    let requirements = fs::read_to_string(examples.join("requirements.txt")).unwrap();
+    let packages = super::tools::python_packages("python", &requirements.lines().collect::<Vec<_>>());
 
     let cluster = Cluster::start("--nodes 1");
     fs::write(cluster.path("bus.json"), cluster.print("bus credentials --file me.creds -o json")).unwrap();
-    let done = python(&[])
+    let done = Command::new("python3")
+        .env("PYTHONPATH", packages)
         .arg(examples.join("submit.py"))
         .arg(cluster.path("bus.json"))
         .args(["from-python", "echo", "hello"])

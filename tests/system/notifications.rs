@@ -27,10 +27,15 @@ pub fn story(hook: &Receiver) -> Vec<String> {
         .collect()
 }
 
-/// Of the only channel, as Prometheus would see them.
-fn failed_tries(cluster: &Cluster) -> f64 {
+/// As Prometheus would see them.
+pub fn metrics(cluster: &Cluster) -> String {
     let mut response = web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
-    let text = response.body_mut().read_to_string().unwrap();
+    response.body_mut().read_to_string().unwrap()
+}
+
+/// Of the only channel.
+fn failed_tries(cluster: &Cluster) -> f64 {
+    let text = metrics(cluster);
     let line = text.lines().find(|line| line.starts_with("allot_notification_failed_tries{"));
     line.map_or(0.0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
 }

@@ -1,6 +1,11 @@
 //! Tests that need a program which may not be installed.
 
-use std::{env, fs, process::Command, thread};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+    thread,
+};
 
 use nix::{
     mount::{MsFlags, mount},
@@ -18,6 +23,19 @@ pub fn all_work(test: &str, commands: &[&str]) -> bool {
     // The test harness swallows what is printed.
     fs::write("/dev/stderr", format!("skipped {test}: `{missing}` does not work here\n")).ok();
     false
+}
+
+/// The folder of this name, into which pip has once installed them.
+pub fn python_packages(name: &str, arguments: &[&str]) -> PathBuf {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let (record, wanted) = (folder.join("installed"), arguments.join(" "));
+    if fs::read_to_string(&record).ok().as_ref() != Some(&wanted) {
+        let mut pip = Command::new("python3");
+        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"]).arg(&folder).args(arguments);
+        assert!(pip.status().unwrap().success());
+        fs::write(record, wanted).unwrap();
+    }
+    folder
 }
 
 /// Runs the test with mounts and a network of its own. It is skipped without root, or unless each of `needs` runs.

@@ -45,7 +45,7 @@ pub fn pool(all: &mut Importer, draft: &mut Draft) -> Outcome {
         );
     }
     if settings.swap.is_some() {
-        let message = "with swap, fractions need the agent feature `swap`; remove it unless your nodes have that";
+        let message = "swap is experimental; keep it only if `allot agent self-test` passes on the pool's nodes";
         draft.note(Status::ToDo, "swap", message);
     }
     Ok(Made::Document(document(Sort::NodePool, Some(&cluster), &settings)))

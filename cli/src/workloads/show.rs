@@ -103,7 +103,8 @@ fn variable(own: &EnvironmentVariable) -> String {
 fn gpu_memory_limit(workload: &WorkloadView) -> Option<&'static str> {
     let has = |enforcement| workload.pods.iter().any(|pod| pod.gpu_memory_enforcement() == enforcement);
     let watched = has(Enforcement::Watched).then_some("only watched: a process that is found beyond it is killed");
-    watched.or(has(Enforcement::Hard).then_some("hard: the driver refuses an allocation beyond it"))
+    let cooperative = has(Enforcement::Cooperative).then_some("cooperative: a library refuses an allocation beyond it");
+    watched.or(cooperative).or(has(Enforcement::Hard).then_some("hard: the driver refuses an allocation beyond it"))
 }
 
 fn ports(pod: &PodView) -> impl Iterator<Item = String> {

@@ -32,7 +32,7 @@ pub(crate) fn report(tx: &mut Transaction, id: NodeId, inventory: &Inventory) ->
         carry_over_gpus(&node.inventory, &mut inventory);
     }
     inventory.allow = read_allowed(&inventory.allow)?;
-    inventory.findings.iter_mut().for_each(tidy_finding);
+    inventory.findings.iter_mut().chain(&mut inventory.lacks).for_each(tidy_finding);
     let mut known = node.gpu_uuids.len();
     for gpu in &mut inventory.gpus {
         let number = node.gpu_uuids.iter().position(|uuid| **uuid == gpu.uuid).unwrap_or_else(|| {
@@ -92,7 +92,11 @@ fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
     let entries = inventory.labels.len().max(inventory.extended_resources.len()).max(inventory.features.len());
     check_count(entries, MOST_LABELS, "labels, resources or features on one node")?;
     check_count(
-        inventory.networks.len().max(inventory.findings.len()).max(inventory.storage_classes.len()),
+        inventory
+            .networks
+            .len()
+            .max(inventory.findings.len().max(inventory.lacks.len()))
+            .max(inventory.storage_classes.len()),
         MOST_FINDINGS,
         "networks, storage classes or findings on one node",
     )?;

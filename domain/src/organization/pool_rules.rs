@@ -1,6 +1,8 @@
 //! What a node pool's settings mean once the defaults are filled in.
 
-use allot_bus_schemas::{NodePoolSettings, Refusal, Strategy, TimeBasedFairshare, TimeSlicing, features, units};
+use allot_bus_schemas::{
+    LeaseTerms, NodePoolSettings, Refusal, Sharing, Strategy, SwapTerms, TimeBasedFairshare, TimeSlicing, units,
+};
 
 use super::cluster::duration;
 use crate::{PoolId, State, TopologyId, names::check_word};
@@ -19,11 +21,8 @@ pub struct PoolRules {
     pub consolidation: bool,
     pub numa_aware: bool,
     pub time_fairness: Option<TimeFairness>,
-    /// What a node must be able to do to run this pool's fractions.
-    pub sharing_feature: Option<&'static str>,
-    /// Kept back for swap, from each GPU and from each node.
-    pub reserved_gpu_bytes: u64,
-    pub reserved_memory_bytes: u64,
+    /// What its fractions get beyond what the driver does.
+    pub sharing: Option<Sharing>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,22 +50,6 @@ impl PoolRules {
             }
             strategy => Ok(strategy),
         };
-        let sliced =
-            matches!(check_word(settings.time_slicing, "timeSlicing")?, TimeSlicing::Strict | TimeSlicing::Fair);
-        if sliced && settings.swap.is_some() {
-            let message = "swap and strict or fair time slicing exclude each other; remove one";
-            return Err(Refusal::invalid(message).within("timeSlicing"));
-        }
-        let swap = |text: &Option<String>, default: &str, field| {
-            units::parse_bytes(text.as_deref().unwrap_or(default)).map_err(|refusal| refusal.within(field))
-        };
-        let (reserved_gpu_bytes, reserved_memory_bytes) = match &settings.swap {
-            Some(set) => (
-                swap(&set.reserved_gpu_memory, "2Gi", "swap.reservedGpuMemory")?,
-                swap(&set.cpu_memory, "100G", "swap.cpuMemory")?,
-            ),
-            None => (0, 0),
-        };
         let never = settings.reserve_after.as_ref().is_some_and(|text| text.trim().eq_ignore_ascii_case("never"));
         let time_fairness = settings.time_based_fairshare.as_ref().map(TimeFairness::read).transpose();
         Ok(Self {
@@ -83,15 +66,60 @@ impl PoolRules {
             consolidation: settings.consolidation.unwrap_or(true),
             numa_aware: settings.numa_aware,
             time_fairness: time_fairness.map_err(|refusal| refusal.within("timeBasedFairshare"))?,
-            sharing_feature: if sliced {
-                Some(features::TIME_SLICING)
-            } else {
-                settings.swap.as_ref().map(|_| features::SWAP)
-            },
-            reserved_gpu_bytes,
-            reserved_memory_bytes,
+            sharing: read_sharing(settings)?,
         })
     }
+
+    /// What a node must be able to do to run this pool's fractions.
+    pub fn sharing_feature(&self) -> Option<&'static str> {
+        self.sharing.map(Sharing::feature)
+    }
+
+    /// What is kept back from each node and each GPU.
+    pub fn kept_for_swap(&self) -> SwapTerms {
+        self.sharing.and_then(|sharing| sharing.swap).unwrap_or_default()
+    }
+}
+
+fn read_sharing(settings: &NodePoolSettings) -> Result<Option<Sharing>, Refusal> {
+    let leases = read_leases(settings)?;
+    if leases.is_some() && settings.swap.is_some() {
+        let message = "swap and strict or fair time slicing exclude each other; remove one";
+        return Err(Refusal::invalid(message).within("timeSlicing"));
+    }
+    let size = |text: &Option<String>, default: &str, field| {
+        units::parse_bytes(text.as_deref().unwrap_or(default)).map_err(|refusal| refusal.within(field))
+    };
+    let swap = match &settings.swap {
+        Some(set) => Some(SwapTerms {
+            host_bytes: size(&set.cpu_memory, "100G", "swap.cpuMemory")?,
+            reserved_gpu_bytes: size(&set.reserved_gpu_memory, "2Gi", "swap.reservedGpuMemory")?,
+        }),
+        None => None,
+    };
+    Ok((settings.cooperative_limits || leases.is_some() || swap.is_some()).then_some(Sharing { leases, swap }))
+}
+
+fn read_leases(settings: &NodePoolSettings) -> Result<Option<LeaseTerms>, Refusal> {
+    let mode = check_word(settings.time_slicing, "timeSlicing")?;
+    let (lease, plan) =
+        (duration(&settings.lease_time, "leaseTime", 250)?, duration(&settings.plan_time, "planTime", 5000)?);
+    let refuse = |field, message: &str| Err(Refusal::invalid(message).within(field));
+    if ![TimeSlicing::Strict, TimeSlicing::Fair].contains(&mode) {
+        let stated = [("leaseTime", &settings.lease_time), ("planTime", &settings.plan_time)]
+            .into_iter()
+            .find(|(_, own)| own.is_some());
+        return stated.map_or(Ok(None), |(field, _)| {
+            refuse(field, "it needs `timeSlicing: strict` or `fair`; add that, or remove it")
+        });
+    }
+    if !(20..=MINUTE).contains(&lease) {
+        return refuse("leaseTime", "give from 20ms to 1m");
+    }
+    if !(2 * lease..=10 * MINUTE).contains(&plan) {
+        return refuse("planTime", "give at least twice leaseTime, and at most 10m");
+    }
+    Ok(Some(LeaseTerms { lease_ms: lease as u32, plan_ms: plan as u32, fair: mode == TimeSlicing::Fair }))
 }
 
 impl TimeFairness {

@@ -58,7 +58,7 @@ pub(crate) fn apply_pool(
 
     // Running pods were sized and started for the old way of sharing.
     let old_rules = PoolRules::of(&before, id);
-    let sharing = |rules: &PoolRules| (rules.sharing_feature, rules.reserved_gpu_bytes, rules.reserved_memory_bytes);
+    let sharing = |rules: &PoolRules| rules.sharing.unwrap_or_default();
     let busy = before.nodes.values().filter(|node| node.pool == id && !node.pods.is_empty());
     if sharing(&rules) != sharing(&old_rules)
         && let Some(busy) = name_some(busy.map(|node| &node.name))
@@ -87,7 +87,7 @@ pub(crate) fn apply_pool(
         .into_iter()
         .collect();
     notes.extend(
-        rules.sharing_feature.map(|feature| format!("its fractions run only on nodes whose agent has {feature}")),
+        rules.sharing_feature().map(|feature| format!("its fractions run only on nodes whose agent has {feature}")),
     );
     Ok(ActionResult { notes, ..result("NodePool", &settings.name, id.0, outcome) })
 }

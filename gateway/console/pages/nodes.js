@@ -133,6 +133,9 @@ export async function node(name) {
   /** @type {(metric: string, show: (value: number) => string) => (gpu: Bus.GpuView) => Child} */
   const shown = (metric, show) => (gpu) =>
     measure(gpu, metric) === undefined ? null : show(measure(gpu, metric) ?? 0);
+  /** @type {(label: string, metric: string, show: (value: number) => string) => import("../parts/table.js").Column<Bus.GpuView>[]} */
+  const ifMeasured = (label, metric, show) =>
+    used.some((one) => metric in one.values) ? [[label, (gpu) => measure(gpu, metric), shown(metric, show)]] : [];
   const holder = (/** @type {Bus.GpuHolder} */ { project, workload, share }) =>
     h(
       "div",
@@ -152,6 +155,9 @@ export async function node(name) {
     ["Held by", (gpu) => gpu.withheld?.message ?? "", (gpu) => (gpu.holders.length ? gpu.holders.map(holder) : null)],
     ["Utilization", (gpu) => measure(gpu, "gpu-utilization"), shown("gpu-utilization", percent)],
     ["Memory used", (gpu) => measure(gpu, "gpu-memory-used-bytes"), shown("gpu-memory-used-bytes", bytes)],
+    ...ifMeasured("Leased", "gpu-lease-share", percent),
+    ...ifMeasured("Swapped out", "gpu-memory-swapped-bytes", bytes),
+    ...ifMeasured("Limit kills", "gpu-limit-kills", number),
   ]);
   const stated = facts({
     Pool: own.movingTo ? `${own.pool}, moving to ${own.movingTo}` : own.pool,

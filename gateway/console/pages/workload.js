@@ -143,16 +143,18 @@ function podsOf(pods) {
 
 /** @type {(level: string, id: number) => Promise<Child>} */
 export async function useCharts(level, id) {
-  const past = await series(
-    level,
-    [id],
-    ["gpu-utilization", "gpu-memory-used-bytes", "cpu-used-cores", "memory-used-bytes"],
-  );
+  const busy = { "gpu-utilization": "Utilization", "gpu-lease-share": "Leased" };
+  const memory = { "gpu-memory-used-bytes": "Used", "gpu-memory-swapped-bytes": "Swapped out" };
+  const kills = { "gpu-limit-kills": "Over a limit", "gpu-reclaim-kills": "Borrowed" };
+  const ofGpus = Object.keys({ ...busy, ...memory, ...kills });
+  const past = await series(level, [id], [...ofGpus, "cpu-used-cores", "memory-used-bytes"]);
   const sizes = { show: bytes, base: 1024 };
-  const hasGpus = past.points.some((point) => "gpu-memory-used-bytes" in point);
+  const has = (/** @type {object} */ lines) =>
+    past.points.some((point) => Object.keys(lines).some((metric) => metric in point));
   const charts = [
-    hasGpus && chart("GPU utilization", past, { "gpu-utilization": "Utilization" }, { show: percent, most: 100 }),
-    hasGpus && chart("GPU memory", past, { "gpu-memory-used-bytes": "Used" }, sizes),
+    has(memory) && chart("GPU utilization", past, busy, { show: percent, most: 100 }),
+    has(memory) && chart("GPU memory", past, memory, sizes),
+    has(kills) && chart("Kills for GPU memory", past, kills),
     chart("CPU cores", past, { "cpu-used-cores": "Used" }),
     chart("Memory", past, { "memory-used-bytes": "Used" }, sizes),
   ];

@@ -3,7 +3,8 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use allot_bus_schemas::{
-    Answer, EntityType, GetReadings, QueueView, Reading, Readings, Refusal, Word, question,
+    Answer, EntityType, ErrorCode, GetReadings, GetUsage, Measure, QueueView, Reading, Readings, Refusal, UsageLevel,
+    UsageView, Word, question,
     readings::{BOUNDS, Timings},
 };
 use axum::{
@@ -24,6 +25,28 @@ use super::{
 };
 
 const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Measures, each with its help.
+type Shown = &'static [(Measure, &'static str)];
+
+/// Only those that share a GPU in these ways have any of these.
+const SHARING: [(UsageLevel, &str, Shown); 2] = [
+    (
+        UsageLevel::Node,
+        "node",
+        &[
+            (Measure::GpuLimitKills, "Kills for going over a GPU memory limit, since its agent started"),
+            (Measure::GpuReclaimKills, "Kills for borrowed GPU memory that its owner needed, since its agent started"),
+            (Measure::GpuMemorySwappedBytes, "GPU memory that is in host memory"),
+            (Measure::GpuMemorySwappedTotalBytes, "GPU memory that has been swapped out since its agent started"),
+        ],
+    ),
+    (
+        UsageLevel::Workload,
+        "workload",
+        &[(Measure::GpuLeaseShare, "The percentage of the time for which it has its GPUs")],
+    ),
+];
 
 /// Of this gateway's API, by the class of the status.
 #[derive(Default)]
@@ -57,10 +80,14 @@ async fn scrape(call: Call) -> Outcome<Response> {
     let mut all: Vec<_> = services.into_iter().flat_map(of_service).chain(call.gateway.meters.read()).collect();
     let _turn = call.gateway.turns.for_heavy_work().await;
     for kind in [EntityType::NodePool, EntityType::Node, EntityType::Department, EntityType::Project] {
-        match call.list_everywhere(list_of(kind)).await {
-            Ok(answers) => all.extend(answers.iter().flat_map(|(cluster, answer)| of_cluster(&cluster.name, answer))),
-            Err(refusal) if refusal.code() == allot_bus_schemas::ErrorCode::Forbidden => {}
-            Err(refusal) => return Err(refusal),
+        let answers = unless_forbidden(call.list_everywhere(list_of(kind)).await)?;
+        all.extend(answers.iter().flat_map(|(cluster, answer)| of_cluster(&cluster.name, answer)));
+    }
+    for (level, name, shown) in SHARING {
+        let metrics = shown.iter().map(|(metric, _)| metric.word().to_owned()).collect();
+        let usage = question::Kind::Usage(GetUsage { level: level.into(), metrics, ..GetUsage::default() });
+        for (cluster, answer) in unless_forbidden(call.ask_everywhere(usage).await)? {
+            all.extend(answer.usage.iter().flat_map(|own| of_sharing(&cluster.name, own, name, shown)));
         }
     }
     let (mut families, mut registry, mut page) =
@@ -70,6 +97,24 @@ async fn scrape(call: Call) -> Outcome<Response> {
     text::encode(&mut page, &registry)
         .map_err(|_| Refusal::unavailable("the metrics could not be written; try again"))?;
     Ok(([(header::CONTENT_TYPE, MEDIA_TYPE)], page).into_response())
+}
+
+fn unless_forbidden<T>(answers: Outcome<Vec<T>>) -> Outcome<Vec<T>> {
+    answers.or_else(|refusal| if refusal.code() == ErrorCode::Forbidden { Ok(Vec::new()) } else { Err(refusal) })
+}
+
+fn of_sharing(cluster: &str, own: &UsageView, level: &str, shown: Shown) -> Vec<Reading> {
+    let within = own.project.as_deref().map_or(("pool", own.pool()), |project| ("project", project));
+    let read = |(metric, help): &(Measure, &str)| {
+        let name = format!("{level}_{}", metric.word().replace('-', "_"));
+        Some(Reading::gauge(
+            &name,
+            help,
+            &[("cluster", cluster), within, (level, &own.name)],
+            *own.values.get(metric.word())?,
+        ))
+    };
+    shown.iter().filter_map(read).collect()
 }
 
 fn of_service(mut own: Readings) -> Vec<Reading> {

@@ -38,6 +38,8 @@ const NAMES: &[(&str, Figure)] = &[
     ("GPU_MEMORY_UTILIZATION", PercentOf(GpuMemoryUsedBytes, GpuMemoryBytes)),
     ("GPU_MEMORY_REQUEST_BYTES", Is(GpuMemoryAllocatedBytes)),
     ("GPU_MEMORY_ALLOCATION_BYTES", Is(GpuMemoryAllocatedBytes)),
+    ("GPU_SWAP_MEMORY_BYTES", Is(GpuMemorySwappedBytes)),
+    ("GPU_OOMKILL_BURST_COUNT", Is(GpuReclaimKills)),
     ("GPU_IDLE_TIME_SECONDS", Is(GpuIdleSeconds)),
     ("IDLE_ALLOCATED_GPUS", Is(GpusIdle)),
     ("GPU_ALLOCATION", Is(GpusAllocated)),

@@ -1,5 +1,6 @@
 //! The node's real GPUs: what the driver says of them, and which of them may take work.
 
+pub mod cuda;
 pub mod driver;
 mod faults;
 mod labels;
@@ -54,6 +55,11 @@ impl Gpus {
 
     pub fn device(&self, uuid: &str) -> Option<&Device> {
         self.devices().iter().find(|device| device.uuid == uuid)
+    }
+
+    /// The newest that the driver supports.
+    pub fn cuda_version(&self) -> Option<(i32, i32)> {
+        self.survey.as_ref()?.cuda_version
     }
 
     pub fn fault_of(&self, uuid: &str) -> Option<&String> {

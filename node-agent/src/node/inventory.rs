@@ -17,6 +17,7 @@ use crate::{
         nics::Nic,
         programs::on_path,
     },
+    sharing,
 };
 
 /// As of the last survey.
@@ -50,6 +51,7 @@ impl Node {
         machine.engine = engine.map_err(|finding| machine.inventory.findings.push(finding)).ok().flatten();
         self.add_networks(&mut machine);
         self.add_features(&mut machine);
+        sharing::describe(&mut machine.inventory, &lock(&self.gpus), &self.settings);
         let (classes, unusable) = self.storage_classes.describe();
         machine.inventory.storage_classes = classes;
         machine.inventory.findings.extend(unusable);

@@ -1,5 +1,6 @@
 //! A real node: its machine, its GPUs and its runs, and the inventory that they add up to.
 
+mod arbiter;
 mod checks;
 mod idle;
 mod inventory;
@@ -18,9 +19,12 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, EndCause, Finding, Gang, Inventory, Output, OutputRequest, PodEnd, PodSecrets, Refusal,
+    Assignment, EndCause, Enforcement, Finding, Gang, Inventory, Output, OutputRequest, PodEnd, PodSecrets, Refusal,
+    codes,
 };
+use arbiter::Arbiter;
 use inventory::Machine;
+use nix::unistd::Pid;
 use oversee::Overseer;
 use tokio::sync::{Notify, oneshot, watch};
 
@@ -34,11 +38,13 @@ use crate::{
         self,
         folder::{Exit, Folder},
         gang::overlay,
+        hook,
         launch::Launch,
-        network, serve,
+        network, serve, tree,
         watch::{Progress, Shepherd},
     },
     reconcile::RunKey,
+    sharing::counts::Counts,
 };
 
 /// A pod that is still there this long after its grace period is stuck.
@@ -67,6 +73,8 @@ pub struct Node {
     overseer: tokio::sync::Mutex<Overseer>,
     /// Those that may still have a process.
     runs: Mutex<BTreeMap<RunKey, Arc<Run>>>,
+    arbiter: Arc<Arbiter>,
+    counts: Arc<Counts>,
     /// Notified when a fraction starts, which calls for looking at the GPUs more often.
     sharing_began: Notify,
     disk_ran_low: Notify,
@@ -96,6 +104,27 @@ impl Run {
     fn is_fraction(&self) -> bool {
         self.launch.assignment.gpus.iter().any(|gpu| gpu.request_bytes > 0)
     }
+
+    /// Of a process with this `/proc/PID/cgroup`. It goes by that, which for a container has its id, or else by the shepherd.
+    fn owns(&self, pid: i32, cgroups: &str) -> bool {
+        match &self.launch.cgroup {
+            Some(cgroup) => cgroups.contains(&cgroup.path),
+            None => match self.folder.state() {
+                state if state.container.is_empty() => {
+                    state.shepherd > 1 && tree::is_beneath(Pid::from_raw(pid), Pid::from_raw(state.shepherd))
+                }
+                state => cgroups.contains(&state.container),
+            },
+        }
+    }
+
+    fn has_process(&self, pid: i32) -> bool {
+        cgroups_of(pid).is_some_and(|cgroups| self.owns(pid, &cgroups))
+    }
+}
+
+fn cgroups_of(pid: i32) -> Option<String> {
+    std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()
 }
 
 impl Node {
@@ -116,6 +145,13 @@ impl Node {
         }
         node.storage_classes.first_look().await;
         node.survey().await;
+        // Here, since their launches and allocations should not wait for the bus.
+        for (key, run) in lock(&node.runs).clone() {
+            node.arbiter
+                .take_up(key, &run, &lock(&node.gpus))
+                .unwrap_or_else(|error| tracing::warn!("{}: {error:#}", run.launch.pod_name()));
+        }
+        tokio::spawn(node.arbiter.clone().keep_order());
         Ok(Arc::new(node))
     }
 
@@ -130,7 +166,10 @@ impl Node {
     }
 
     fn new(settings: Settings, identity: Identity, pods: Option<Pods>) -> Self {
+        let counts = Arc::<Counts>::default();
         Self {
+            arbiter: Arc::new(Arbiter::new(settings.swap_timeout, counts.clone())),
+            counts,
             cgroups: Cgroups::find().map_err(|error| error.to_string()),
             storage_classes: StorageClasses::watch(&settings.storage_class),
             machine: Mutex::default(),
@@ -188,19 +227,19 @@ impl Node {
             Err(error) => give_up(&folder, run.as_deref(), &error).await,
         };
         let gpus = run.map_or(gpus, |run| run.launch.assignment.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
+        self.arbiter.let_go(key);
+        if let Some((why, _)) = folder.kill().filter(|(why, _)| why.code == codes::SWAP_FAILED) {
+            end = if end.is_success() { end } else { interrupted(end, why.message) };
+        }
         if end.cause() == EndCause::Exited && !end.is_success() && !gpus.is_empty() {
             // A program mostly dies of its GPU's fault before the agent has looked, and that is no failure of its own.
             self.look().await;
             if let Some(fault) = gpus.iter().find_map(|uuid| lock(&self.gpus).fault_of(uuid).cloned()) {
-                end = PodEnd {
-                    cause: EndCause::Interrupted.into(),
-                    message: format!("its GPU failed: {fault}"),
-                    code: String::new(),
-                    ..end
-                };
+                end = interrupted(end, format!("its GPU failed: {fault}"));
             }
         }
         lock(&self.runs).remove(&key);
+        self.counts.forget(key);
         self.publish();
         tell(Progress::Ended(end));
     }
@@ -237,7 +276,14 @@ impl Node {
         lock(&self.runs).insert(key, run.clone());
         launch.cgroup.iter().try_for_each(|cgroup| cgroup.create())?;
         if run.is_fraction() && self.has_real_gpus() {
-            launch.set_enforcement(self.make_room_for(&launch).await);
+            let enforcement = self.make_room_for(&launch).await;
+            let is_hooked = hook::install(&folder, &launch)?;
+            launch.set_enforcement(if is_hooked && enforcement == Enforcement::Watched {
+                Enforcement::Cooperative
+            } else {
+                enforcement
+            });
+            self.arbiter.take_up(key, &run, &lock(&self.gpus))?;
             folder.record_launch(&launch)?;
         }
         Ok(pods::watch::spawn(&folder, held, &secrets).await?)
@@ -268,6 +314,11 @@ impl Node {
             .map(|shared| serve::copy_in(shared, &request.project, &request.workload, key));
         serve::read(self.folder(key), copy, request).await
     }
+}
+
+/// It is no fault of the pod's, which is queued again.
+fn interrupted(end: PodEnd, message: String) -> PodEnd {
+    PodEnd { cause: EndCause::Interrupted.into(), message, code: String::new(), ..end }
 }
 
 async fn give_up(folder: &Folder, run: Option<&Run>, error: &anyhow::Error) -> PodEnd {

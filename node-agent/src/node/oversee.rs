@@ -7,14 +7,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allot_bus_schemas::{Enforcement, Finding, GpuShare, codes, units::format_bytes};
+use allot_bus_schemas::{Enforcement, Finding, GpuShare, Measure, codes, units::format_bytes};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
 use tokio::time::sleep;
 
-use super::{Node, Run, idle::IdleClocks};
+use super::{Node, Run, cgroups_of, idle::IdleClocks};
 use crate::{
     cgroups::Cgroup,
     gpus::{
@@ -23,7 +23,7 @@ use crate::{
         watchdog::{Tenant, Verdict, judge},
     },
     lock,
-    pods::{launch::Launch, tree},
+    pods::launch::Launch,
     reconcile::RunKey,
 };
 
@@ -32,12 +32,17 @@ const LOOK_EVERY_WHILE_SHARED: Duration = Duration::from_millis(250);
 const REVIVE_EVERY: Duration = Duration::from_secs(3);
 const SURVEY_EVERY: Duration = Duration::from_secs(30);
 
+/// The hook library lets a pod allocate all of its limit, and cannot see what each process's context takes besides.
+const CONTEXT_BYTES: u64 = 1 << 30;
+
 #[derive(Default)]
 pub struct Overseer {
     driver: Driver,
     idle: IdleClocks,
     /// Whose each GPU process was at the last look. One that is ending can no longer be traced.
     owners: BTreeMap<i32, RunKey>,
+    /// Those of them that it has killed.
+    killed: BTreeSet<i32>,
     /// What each fraction used of each GPU at the last look.
     used: BTreeMap<(RunKey, String), u64>,
     /// The runs whose processes have been looked for at least once.
@@ -185,27 +190,41 @@ impl Node {
         runs: &BTreeMap<RunKey, Arc<Run>>,
         before: &BTreeMap<(RunKey, String), u64>,
     ) {
-        let processes = |key: RunKey| {
-            let owners = &overseer.owners;
-            device.processes.iter().filter(move |(pid, _)| owners.get(pid) == Some(&key))
-        };
+        let (owners, killed) = (&overseer.owners, &mut overseer.killed);
+        killed.retain(|pid| owners.contains_key(pid));
+        let processes = |key: RunKey| device.processes.iter().filter(move |(pid, _)| owners.get(pid) == Some(&key));
         let tenant = |(key, run): (&RunKey, &Arc<Run>)| {
             let share =
                 run.launch.assignment.gpus.iter().find(|gpu| gpu.uuid == device.uuid && gpu.request_bytes > 0)?;
-            let used = processes(*key).map(|(_, bytes)| bytes).sum();
+            let is_hooked = run.launch.assignment.sharing.is_some() && !run.folder.state().lacks_hook;
+            let uncounted = if is_hooked { CONTEXT_BYTES } else { 0 };
+            let used = processes(*key).map(|(_, bytes)| bytes.saturating_sub(uncounted)).sum();
+            // Under swap nothing is borrowed: a pod either makes way when others need it to, or keeps to its request.
+            let (request, limit) = match run.launch.swap() {
+                None => (share.request_bytes, share.limit_bytes),
+                Some(_) if is_hooked => (share.limit_bytes, share.limit_bytes),
+                Some(_) => {
+                    self.arbiter.pin(*key);
+                    (share.request_bytes, share.request_bytes)
+                }
+            };
             let is_new = !overseer.seen.contains(key) && run.folder.shepherd().is_none();
             let used_before = (!is_new).then(|| before.get(&(*key, device.uuid.clone())).copied().unwrap_or(used));
-            Some((
-                (*key, run.clone()),
-                Tenant { request: share.request_bytes, limit: share.limit_bytes, used, used_before },
-            ))
+            Some(((*key, run.clone()), Tenant { request, limit, used, used_before }))
         };
         let (sharers, tenants): (Vec<_>, Vec<_>) = runs.iter().filter_map(tenant).unzip();
         let gpu_bytes = lock(&self.gpus).device(&device.uuid).map_or(0, |own| own.memory_bytes);
         for (place, verdict) in judge(gpu_bytes, device.free_bytes, &tenants) {
             let (key, run) = &sharers[place];
             // First, so that the shepherd finds it when the pod dies of the kill.
-            run.folder.record_kill(&explain(verdict, &tenants[place])).ok();
+            let used = processes(*key).map(|(_, bytes)| bytes).sum();
+            run.folder.record_kill(&explain(verdict, &Tenant { used, ..tenants[place] })).ok();
+            // A process can be listed again before it has died.
+            if processes(*key).filter(|(pid, _)| killed.insert(*pid)).count() > 0 {
+                let counter =
+                    if verdict == Verdict::OverLimit { Measure::GpuLimitKills } else { Measure::GpuReclaimKills };
+                self.counts.add(*key, &device.uuid, counter, 1.0);
+            }
             run.noted.notify_one();
             for (pid, _) in processes(*key).filter(|(pid, _)| *pid > 1) {
                 kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
@@ -217,19 +236,9 @@ impl Node {
     }
 }
 
-/// By its cgroup, which for a container has the container's id in it, or else by its shepherd.
 fn owner_of(pid: i32, runs: &BTreeMap<RunKey, Arc<Run>>) -> Option<RunKey> {
-    let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
-    let owns = |run: &Run| match &run.launch.cgroup {
-        Some(cgroup) => cgroups.contains(&cgroup.path),
-        None => match run.folder.state() {
-            state if state.container.is_empty() => {
-                state.shepherd > 1 && tree::is_beneath(Pid::from_raw(pid), Pid::from_raw(state.shepherd))
-            }
-            state => cgroups.contains(&state.container),
-        },
-    };
-    runs.iter().find(|(_, run)| owns(run)).map(|(key, _)| *key)
+    let cgroups = cgroups_of(pid)?;
+    runs.iter().find(|(_, run)| run.owns(pid, &cgroups)).map(|(key, _)| *key)
 }
 
 fn explain(verdict: Verdict, tenant: &Tenant) -> Finding {

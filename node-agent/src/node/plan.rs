@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, net::IpAddr, path::PathBuf};
 
-use allot_bus_schemas::{Assignment, GangNetwork, PodNeeds, privileges, units::CORE};
+use allot_bus_schemas::{Assignment, GangNetwork, PodNeeds, Sharing, privileges, units::CORE};
 use anyhow::{Context, bail, ensure};
 
 use super::{Node, inventory::Machine};
@@ -113,7 +113,10 @@ impl Node {
         if let Some(hindrance) = self.hindrances().first() {
             bail!("{}", hindrance.message);
         }
-        if let Some(feature) = needs.features.iter().find(|feature| !self.inventory.borrow().features.contains(feature))
+        let mut features =
+            needs.features.iter().map(String::as_str).chain(launch.assignment.sharing.map(Sharing::feature));
+        if let Some(feature) =
+            features.find(|feature| !self.inventory.borrow().features.iter().any(|own| own == feature))
         {
             bail!("the node no longer has the feature {feature}");
         }

@@ -41,7 +41,11 @@ impl Node {
         let (devices, owners) = self.measure_gpus().await;
         let (runs, is_simulated) = (lock(&self.runs).clone(), self.settings.simulate_gpus.is_some());
         let sampling = Sampling { last, next: Earlier::default(), now: Instant::now(), devices, owners };
-        tokio::task::spawn_blocking(move || sampling.finish(&runs, is_simulated)).await.unwrap_or_default()
+        let (mut sample, next) =
+            tokio::task::spawn_blocking(move || sampling.finish(&runs, is_simulated)).await.unwrap_or_default();
+        self.counts.add_to(&mut sample);
+        self.arbiter.add_to(&mut sample);
+        (sample, next)
     }
 }
 

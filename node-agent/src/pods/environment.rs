@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::GANG_SECRET;
 
-use super::{gang::Peers, secrets, shepherd::Pod, starter, upload};
+use super::{gang::Peers, hook, secrets, shepherd::Pod, starter, upload};
 
 pub type Variables = BTreeMap<String, Vec<u8>>;
 
@@ -23,6 +23,7 @@ pub fn of(pod: &Pod) -> anyhow::Result<Variables> {
     let mut all: Variables = texts.into_iter().map(|(name, value)| (name, value.into_bytes())).collect();
     all.extend(pod.secrets.environment.get_key_value(GANG_SECRET).map(|(name, value)| (name.clone(), value.clone())));
     all.extend(secrets::environment(launch, &pod.secrets)?);
+    hook::preload(pod, &mut all);
     let served = &launch.assignment.served_ports;
     let ports = served
         .first()

@@ -7,6 +7,7 @@
 //! | `state.pb` | How far the shepherd has got |
 //! | `killed.pb` | Why the agent last killed one of its processes |
 //! | `idle` | That its GPUs have done nothing for as long as they may |
+//! | `swapped` | The processes whose GPU memory is in host memory, or may be |
 //! | `network.N` | That a network is attached, or may be |
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
@@ -51,6 +52,9 @@ pub struct State {
     /// Its first process.
     #[prost(int32, tag = 6)]
     pub container_pid: i32,
+    /// Its pool asks for the hook library, which cannot be loaded in it.
+    #[prost(bool, tag = 7)]
+    pub lacks_hook: bool,
 }
 
 #[derive(Clone, Message)]

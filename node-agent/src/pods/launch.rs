@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, WorkloadSpec};
+use allot_bus_schemas::{Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, SwapTerms, WorkloadSpec};
 use prost::Message;
 
 use crate::{
@@ -123,12 +123,18 @@ impl Launch {
         self.assignment.gang.as_ref().filter(|gang| gang.network() == network)
     }
 
+    pub fn swap(&self) -> Option<SwapTerms> {
+        self.assignment.sharing?.swap
+    }
+
     pub fn limits(&self) -> Limits<'_> {
         let (needs, limits) = (self.assignment.needs.as_ref(), self.assignment.limits.unwrap_or_default());
+        // The driver moves GPU memory into the pod's own processes.
+        let swappable = self.swap().map_or(0, |_| self.assignment.gpus.iter().map(|gpu| gpu.limit_bytes).sum());
         Limits {
             requested_millicores: needs.map_or(0, |needs| needs.cpu_millicores),
             millicores: limits.cpu_millicores,
-            memory_bytes: limits.memory_bytes,
+            memory_bytes: limits.memory_bytes.map(|bytes| bytes.saturating_add(swappable)),
             pin: self.pin.as_ref(),
         }
     }

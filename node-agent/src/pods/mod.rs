@@ -7,6 +7,7 @@ pub mod enter;
 mod environment;
 pub mod folder;
 pub mod gang;
+pub mod hook;
 pub mod launch;
 mod mounts;
 pub mod network;

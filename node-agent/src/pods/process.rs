@@ -31,7 +31,7 @@ use super::{
     environment,
     folder::Exit,
     gang::Peers,
-    network, readiness,
+    hook, network, readiness,
     shepherd::{Ending, Pod},
     starter, tree,
 };
@@ -50,6 +50,7 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
     }
     network::attach(&pod.folder, launch, None).await?;
 
+    hook::try_on_host(pod).await;
     prctl::set_child_subreaper(true)?;
     let children = unix::signal(SignalKind::child())?;
     let namespace = network::namespace(launch);

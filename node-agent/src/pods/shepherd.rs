@@ -7,7 +7,7 @@ use std::{
     collections::BTreeMap,
     io::{self, PipeWriter, Write},
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, mpsc},
+    sync::{Arc, Mutex, OnceLock, mpsc},
     thread,
     time::Duration,
 };
@@ -61,6 +61,8 @@ pub struct Pod {
     pub visitors: watch::Sender<()>,
     /// Who waits for each visitor's host process.
     pub guests: Mutex<BTreeMap<Pid, oneshot::Sender<i32>>>,
+    /// Set once the hook library is known to load: what the image preloads itself.
+    pub beside_hook: OnceLock<String>,
     state: Mutex<State>,
 }
 
@@ -95,12 +97,13 @@ pub struct Ending {
 pub fn run(folder: &Path) -> anyhow::Result<()> {
     let folder = Folder::at(folder);
     let (mut secrets, launch) = (secrets::receive(io::stdout())?, folder.launch()?);
-    let (archive, (buckets, visitors, guests, state)) = (std::mem::take(&mut secrets.upload), Default::default());
+    let (archive, (buckets, visitors, guests, beside_hook, state)) =
+        (std::mem::take(&mut secrets.upload), Default::default());
     let ports = match Ports::claim(&launch) {
         Ok(ports) => ports,
         Err(error) => return runtime()?.block_on(turn_away(&folder, &launch, &error)),
     };
-    let pod = Arc::new(Pod { launch, folder, secrets, buckets, ports, visitors, guests, state });
+    let pod = Arc::new(Pod { launch, folder, secrets, buckets, ports, visitors, guests, beside_hook, state });
     setsid()?;
     prctl::set_name(c"allot-shepherd")?;
     let runtime = runtime()?;

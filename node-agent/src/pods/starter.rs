@@ -1,4 +1,4 @@
-//! The folder that a container sees as `/.allot`: the starter, the pipes that carry its variables, and MPI's files.
+//! The folder that a container sees as `/.allot`: the starter, the pipes that carry its variables, MPI's files and the hook library.
 
 use std::{
     fs,
@@ -9,7 +9,7 @@ use std::{
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use tokio::{io::AsyncWriteExt, net::unix::pipe};
 
-use super::{environment::Variables, gang::Peers, launch::Launch, shepherd::Pod};
+use super::{environment::Variables, folder::Folder, gang::Peers, launch::Launch, shepherd::Pod};
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/starter"));
 
@@ -27,10 +27,15 @@ fn open_to_all(path: &Path) -> std::io::Result<()> {
     fs::set_permissions(path, PermissionsExt::from_mode(0o755))
 }
 
+/// Anyone in the pod can read and run it.
+pub fn add_file(run: &Folder, name: &str, bytes: &[u8]) -> std::io::Result<()> {
+    let folder = run.path().join(FOLDER);
+    fs::create_dir_all(&folder).and_then(|()| open_to_all(&folder))?;
+    fs::write(folder.join(name), bytes).and_then(|()| open_to_all(&folder.join(name)))
+}
+
 pub fn install(pod: &Pod) -> anyhow::Result<PathBuf> {
-    let folder = pod.folder.path().join(FOLDER);
-    fs::create_dir(&folder).and_then(|()| open_to_all(&folder))?;
-    let write = |name, bytes: &[u8]| fs::write(folder.join(name), bytes).and_then(|()| open_to_all(&folder.join(name)));
+    let (folder, write) = (pod.folder.path().join(FOLDER), |name, bytes: &[u8]| add_file(&pod.folder, name, bytes));
     write("starter", PROGRAM)?;
     if let Some(peers) = Peers::of(&pod.launch).filter(Peers::is_mpi) {
         symlink("starter", folder.join("gang-shell"))?;

@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{
     folder::{Exit, Folder},
-    release, secrets, tree,
+    hook, release, secrets, tree,
 };
 use crate::Helper;
 
@@ -80,7 +80,8 @@ pub async fn see_through(
 
 fn status_of(folder: &Folder) -> (bool, PodStatus) {
     let mut state = folder.state();
-    state.status.notice = state.status.notice.or(folder.kill().map(|(why, _)| why));
+    state.status.notice =
+        state.status.notice.or(folder.kill().map(|(why, _)| why)).or(state.lacks_hook.then(hook::notice_of_lack));
     state.status.idle = folder.is_idle();
     (state.started, state.status)
 }

@@ -3,10 +3,14 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    GpuHolder, GpuView, NodePoolView, NodeView, TopologyView,
+    Finding, GpuHolder, GpuView, NodePoolView, NodeView, TopologyView,
     units::{CORE, GPU, to_decimal},
 };
-use allot_domain::{NodeId, PoolId, TopologyId, nodes::Node, organization::pool_for};
+use allot_domain::{
+    NodeId, PoolId, TopologyId,
+    nodes::Node,
+    organization::{PoolRules, pool_for},
+};
 
 use super::{Objects, gpus};
 use crate::audit::HIDDEN_WORKLOAD;
@@ -73,12 +77,20 @@ impl Objects<'_> {
             allow: inventory.allow.clone(),
             networks: inventory.networks.clone(),
             gpu_memory_enforcement: inventory.gpu_memory_enforcement,
-            findings: inventory.findings.clone(),
+            findings: inventory.findings.iter().cloned().chain(self.lack_of(node)).collect(),
             pods: node.pods.len() as u64,
             reserved_for: self.explainer.reserved_by(node.id).map(|holder| {
                 if self.sees(holder.id().0) { state.full_name(holder) } else { HIDDEN_WORKLOAD.to_owned() }
             }),
         }
+    }
+
+    /// A way of sharing is amiss only where the pool asks for it.
+    fn lack_of(&self, node: &Node) -> Option<Finding> {
+        let feature = PoolRules::of(self.explainer.state(), node.pool).sharing_feature()?;
+        let lack = node.inventory.lacks.iter().find(|lack| lack.code == feature && !node.inventory.gpus.is_empty())?;
+        let message = format!("it takes no fractions, since its pool asks for {feature} and {}", lack.message);
+        Some(Finding::new(&format!("no-{feature}"), message, &lack.remedy))
     }
 
     pub fn pools(&self) -> impl Iterator<Item = (u64, NodePoolView)> {

@@ -66,7 +66,7 @@ impl Host {
             .filter(|(_, gpu)| gpu.withheld.is_none())
             .map(|(place, gpu)| Device {
                 number: gpu.number,
-                offered: gpu.memory_bytes.saturating_sub(rules.reserved_gpu_bytes),
+                offered: gpu.memory_bytes.saturating_sub(rules.kept_for_swap().reserved_gpu_bytes),
                 numa_node: gpu.numa_node,
                 link_group: gpu.link_group,
                 pcie_group: gpu.pcie_group,
@@ -78,7 +78,7 @@ impl Host {
         let empty = Room {
             gpus: devices.iter().map(|device| device.offered as i64).collect(),
             cpu: inventory.cpu_millicores as i64,
-            memory: inventory.memory_bytes.saturating_sub(rules.reserved_memory_bytes) as i64,
+            memory: inventory.memory_bytes.saturating_sub(rules.kept_for_swap().host_bytes) as i64,
             extended: inventory.extended_resources.values().map(|amount| *amount as i64).collect(),
         };
         Self {

@@ -218,7 +218,7 @@ impl<'a> Placer<'a> {
     }
 
     pub fn missing_sharing_feature(&self, host: &Host, pod: &PodNeeds) -> Option<&'static str> {
-        self.pool.rules.sharing_feature.filter(|feature| is_fraction(pod) && !host.node.has_feature(feature))
+        self.pool.rules.sharing_feature().filter(|feature| is_fraction(pod) && !host.node.has_feature(feature))
     }
 
     pub fn fits(&self, host: &Host, room: &Room, pod: &PodNeeds) -> bool {

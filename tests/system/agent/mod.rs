@@ -10,6 +10,7 @@ mod machine;
 mod networks;
 mod output;
 mod processes;
+mod sharing;
 mod storage;
 mod tunnels;
 mod usage;

@@ -21,7 +21,7 @@ fn start(flags: &str) -> Option<(Cluster, Browser)> {
     all_work("the console", &[browser::NEEDS]).then(|| (Cluster::start(flags), Browser::start()))
 }
 
-fn enter_as_admin(cluster: &Cluster, browser: &Browser) {
+pub fn enter_as_admin(cluster: &Cluster, browser: &Browser) {
     browser.open(cluster.ask("console")["url"].as_str().unwrap());
     browser.wait_for_text("Overview");
 }

@@ -21,6 +21,7 @@ use super::{
     door::{self, Inside},
     environment,
     folder::Exit,
+    hook,
     launch::Launch,
     network, readiness,
     shepherd::{Ending, Pod},
@@ -97,7 +98,7 @@ async fn start(
         "it must not run as root, and its image names no other UID; give runAsUid"
     );
     pod.update(|state| state.may_have_container = true)?;
-    let (variables, folder) = (environment::of(pod)?, starter::install(pod)?);
+    let (mut variables, folder) = (environment::of(pod)?, starter::install(pod)?);
     let mut feed = Feed::new(pod)?;
     let container = engine.ask(&arguments::create(pod, engine, image, sources, &folder, &feed)?).await?;
     pod.note(|state| state.container.clone_from(&container));
@@ -129,6 +130,8 @@ async fn start(
     if let Some(namespace) = namespace_of(&seen) {
         network::attach(&pod.folder, launch, Some(namespace)).await?;
     }
+    hook::try_in_container(pod, engine, &container, image).await;
+    hook::preload(pod, &mut variables);
     tokio::spawn(async move {
         feed.send(&variables).await;
         // What is in the pipe would be lost if that were closed before the starter has opened it.
