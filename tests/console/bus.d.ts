@@ -86,13 +86,13 @@ declare namespace Bus {
   interface Project { id?: number; name?: string; clusterId?: number; departmentId?: number; quota?: Record<string, Quota>; defaultPoolIds?: number[]; allow?: string[]; schedulingRules?: SchedulingRules; }
   interface Topology { id?: number; name?: string; clusterId?: number; levels?: string[]; }
   interface NodePool { id?: number; clusterId?: number; topologyId?: number; settings?: NodePoolSettings; }
-  interface NodePoolSettings { name?: string; label?: Label; placement?: Strategies; topology?: string; minRuntime?: string; reserveAfter?: string; consolidation?: boolean; numaAware?: boolean; timeBasedFairshare?: TimeBasedFairshare; timeSlicing?: string; swap?: Swap; }
+  interface NodePoolSettings { name?: string; label?: Label; placement?: Strategies; topology?: string; minRuntime?: string; reserveAfter?: string; consolidation?: boolean; numaAware?: boolean; timeBasedFairshare?: TimeBasedFairshare; timeSlicing?: string; swap?: Swap; cooperativeLimits?: boolean; leaseTime?: string; planTime?: string; }
   interface Label { key?: string; value?: string; }
   interface Strategies { gpu?: string; device?: string; cpu?: string; }
   interface TimeBasedFairshare { k?: number; window?: string; halfLife?: string; }
   interface Swap { cpuMemory?: string; reservedGpuMemory?: string; }
   interface Taint { key?: string; value?: string; effect?: string; }
-  interface Inventory { gpus?: Gpu[]; cpuMillicores?: number; memoryBytes?: number; extendedResources?: Record<string, number>; labels?: Record<string, string>; features?: string[]; simulated?: boolean; allow?: string[]; networks?: string[]; gpuMemoryEnforcement?: string; imexChannels?: number; findings?: Finding[]; gpusUnknown?: boolean; sharesUser?: boolean; takesNoWork?: boolean; storageClasses?: Record<string, string>; address?: string; }
+  interface Inventory { gpus?: Gpu[]; cpuMillicores?: number; memoryBytes?: number; extendedResources?: Record<string, number>; labels?: Record<string, string>; features?: string[]; simulated?: boolean; allow?: string[]; networks?: string[]; gpuMemoryEnforcement?: string; imexChannels?: number; findings?: Finding[]; gpusUnknown?: boolean; sharesUser?: boolean; takesNoWork?: boolean; storageClasses?: Record<string, string>; address?: string; lacks?: Finding[]; }
   interface Gpu { uuid?: string; number?: number; model?: string; memoryBytes?: number; numaNode?: number; linkGroup?: number; pcieGroup?: number; migProfile?: string; onlyByProfile?: boolean; withheld?: Withholding; }
   interface Withholding { condition?: string; message?: string; }
   interface Asset { id?: number; type?: string; name?: string; scopeId?: number; ownerId?: number; description?: string; sealed?: Sealed; spec?: WorkloadSpec; credentialType?: string; keys?: string[]; data?: Record<string, string>; volume?: Volume; settings?: PolicySetting[]; imposedAssetIds?: number[]; channel?: Channel; }
@@ -199,7 +199,10 @@ declare namespace Bus {
   interface RoomHeld { placement?: Placement; evicts?: boolean; }
   interface Reservation { workloadId?: number; poolId?: number; nodeIds?: number[]; }
   interface Generation { incarnation?: number; number?: number; }
-  interface Assignment { run?: PodRun; workload?: string; project?: string; gpus?: GpuShare[]; spec?: WorkloadSpec; needs?: PodNeeds; limits?: PodLimits; user?: PosixUser; graceSeconds?: number; stop?: boolean; started?: boolean; node?: string; placedAt?: string; allowed?: string[]; numaAware?: boolean; imexChannel?: number; volumes?: Record<string, Volume>; idleGpuLimitSeconds?: number; podNumber?: number; memberNumber?: number; servedPorts?: number[]; awaitsPort?: boolean; drainSeconds?: number; gang?: Gang; traceParent?: string; }
+  interface Assignment { run?: PodRun; workload?: string; project?: string; gpus?: GpuShare[]; spec?: WorkloadSpec; needs?: PodNeeds; limits?: PodLimits; user?: PosixUser; graceSeconds?: number; stop?: boolean; started?: boolean; node?: string; placedAt?: string; allowed?: string[]; numaAware?: boolean; imexChannel?: number; volumes?: Record<string, Volume>; idleGpuLimitSeconds?: number; podNumber?: number; memberNumber?: number; servedPorts?: number[]; awaitsPort?: boolean; drainSeconds?: number; gang?: Gang; traceParent?: string; sharing?: Sharing; priority?: number; }
+  interface Sharing { leases?: LeaseTerms; swap?: SwapTerms; }
+  interface LeaseTerms { leaseMs?: number; planMs?: number; fair?: boolean; }
+  interface SwapTerms { hostBytes?: number; reservedGpuBytes?: number; }
   interface Gang { framework?: string; first?: number; leastPods?: number; mostPods?: number; hasHead?: boolean; slots?: number; seed?: number; network?: string; nodes?: Record<string, string>; onlyWaits?: boolean; }
   interface GpuShare { uuid?: string; requestBytes?: number; limitBytes?: number; }
   interface PodLimits { cpuMillicores?: number; memoryBytes?: number; }

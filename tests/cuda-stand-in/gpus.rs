@@ -17,7 +17,7 @@ use crate::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome};
 pub const FOLDER: &str = "/run/driver";
 
 /// A launch waits while the GPU is this far behind.
-const QUEUE_NANOSECONDS: u64 = 3_000_000_000;
+const QUEUE_NANOSECONDS: u64 = 1_000_000_000;
 
 const ILLEGAL_STATE: u32 = 401;
 
