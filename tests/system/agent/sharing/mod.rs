@@ -10,7 +10,7 @@ use std::{fs, path::Path};
 use serde_json::Value;
 
 use super::machine::{Machine, on_a_machine};
-use crate::system::cluster::wait_for;
+use crate::system::cluster::{Cluster, refusal_of, wait_for};
 
 const PYTHON: &str = "/usr/bin/python3";
 
@@ -71,4 +71,24 @@ fn a_node_that_cannot_give_what_its_pool_asks_for_says_so_and_takes_no_fractions
         let waiting = machine.cluster.ask("workload describe fraction");
         assert!(waiting["phase"] == "Pending" && waiting["reason"].to_string().contains("swap"), "{waiting}");
     });
+}
+
+#[test]
+fn a_pool_takes_only_settings_that_work_and_changes_its_way_of_sharing_only_while_idle() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let pool = |settings: &str| format!("{{kind: NodePool, name: default, {settings}}}");
+    let refusal = |settings| refusal_of(&cluster.try_apply(&pool(settings))).1;
+    for (settings, problem) in [
+        ("planTime: 1s", "planTime: it needs `timeSlicing: strict` or `fair`"),
+        ("timeSlicing: fair, leaseTime: 1ms", "leaseTime: give from 20ms to 1m"),
+        ("timeSlicing: fair, leaseTime: 3s", "planTime: give at least twice leaseTime"),
+        ("timeSlicing: strict, swap: {}", "exclude each other"),
+    ] {
+        assert!(refusal(settings).contains(problem), "{}", refusal(settings));
+    }
+
+    cluster.submit("w --gpu-portion-request 0.5", "sleep 300");
+    cluster.reach("Running", "w");
+    cluster.apply(&pool("cooperativeLimits: true"));
+    assert!(refusal("timeSlicing: fair").contains("only in an idle pool"));
 }
