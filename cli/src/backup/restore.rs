@@ -37,7 +37,7 @@ pub async fn open_log(bus: &Bus) -> anyhow::Result<Log> {
 fn not_empty(commits: u64) -> Refusal {
     Refusal::conflict(format!(
         "the log has {commits} commits, and a restore needs an empty one; to give them up, stop the bus, move its store \
-         aside (with `allot up`, the folder `bus`), and start again"
+         aside, and start only the bus again. With `allot up`, move the folder `bus` and give --restore"
     ))
 }
 

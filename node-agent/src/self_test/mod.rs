@@ -103,7 +103,7 @@ fn free_gpu(inventory: &Inventory) -> anyhow::Result<Gpu> {
         .findings
         .iter()
         .filter(|own| own.code.starts_with("driver-"))
-        .map(|own| format!("{}; {}", own.message, own.remedy));
+        .map(|own| format!("{}; see what nvidia-smi says", own.message));
     let free = inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()).min_by_key(|gpu| &gpu.mig_profile).cloned();
     free.with_context(|| driver.chain(busy).next().unwrap_or_else(|| "the driver lists no GPU".into()))
 }
