@@ -9,7 +9,7 @@ use crate::{
     driver::{self, Real, SUCCESS, Status},
     look_up::{self, Hook},
     memory::{self, Kind, Wanted},
-    terms::Gpu,
+    terms::{self, Gpu, Mode},
     turn,
 };
 
@@ -40,7 +40,10 @@ hooks! {
     cuGetProcAddress_v2 12000 (name: *const c_char, found: *mut usize, version: i32, flags: u64, why_not: usize) { look_up::replace(real(), name, found) }
 
     cuMemAlloc_v2 3020 (made: *mut u64, bytes: u64) { Wanted::in_context(Kind::Pointer, bytes).allocate(made, real) }
-    cuMemAllocManaged 6000 (made: *mut u64, bytes: u64, flags: u32) { Wanted::in_context(Kind::Pointer, bytes).allocate(made, real) }
+    cuMemAllocManaged 6000 (made: *mut u64, bytes: u64, flags: u32) {
+        // The driver could not move it, and the pod would be killed later for a neighbour's sake.
+        if terms::mode() == Some(Mode::Swap) { driver::NOT_SUPPORTED } else { Wanted::in_context(Kind::Pointer, bytes).allocate(made, real) }
+    }
     cuMemAllocPitch_v2 3020 (made: *mut u64, pitch: *mut u64, width: u64, height: u64, element: u32) {
         Wanted::in_context(Kind::Pointer, width.div_ceil(PITCH).saturating_mul(PITCH).saturating_mul(height)).allocate(made, real)
     }

@@ -14,6 +14,7 @@ pub const SUCCESS: Status = 0;
 pub const OUT_OF_MEMORY: Status = 2;
 const NOT_INITIALIZED: Status = 3;
 const NOT_READY: Status = 600;
+pub const NOT_SUPPORTED: Status = 801;
 
 pub struct Real {
     /// With a NUL at its end.
@@ -30,36 +31,52 @@ impl Real {
         self.name.trim_end_matches('\0')
     }
 
-    /// Only from a library that the program has loaded. That then stays loaded.
     pub fn address(&self) -> Option<usize> {
-        const LAZILY_IF_LOADED: i32 = 0x1 | 0x4;
+        self.find(IF_LOADED)
+    }
+
+    fn find(&self, flags: i32) -> Option<usize> {
         if self.address.load(Relaxed) == 0 {
-            let library: &CStr = if self.name.starts_with("nvml") { c"libnvidia-ml.so.1" } else { c"libcuda.so.1" };
-            let found = match unsafe { sys::dlopen(library.as_ptr(), LAZILY_IF_LOADED) } {
-                0 => 0,
-                handle => unsafe { look_up::ask_real_dlsym(handle, self.name.as_ptr().cast()) },
-            };
-            // Or the program would take the error for its own.
-            sys::dlerror();
-            self.address.store(found, Relaxed);
+            self.address.store(unsafe { exported(self.name.as_ptr().cast(), flags) }, Relaxed);
         }
         Some(self.address.load(Relaxed)).filter(|address| *address != 0)
     }
 
-    /// `F` is the type of the function.
+    /// `F` is the type of the function. A program that has found a hook takes the driver to be loaded, so then it is.
     pub unsafe fn call<F: Copy>(&self, with: impl FnOnce(F) -> Status) -> Status {
-        self.address().map_or(NOT_INITIALIZED, |address| with(unsafe { mem::transmute_copy(&address) }))
+        self.find(0).map_or(NOT_INITIALIZED, |address| with(unsafe { mem::transmute_copy(&address) }))
     }
 }
 
+pub const IF_LOADED: i32 = 4;
+
+/// Zero if the driver has no such symbol. Its library then stays loaded.
+pub unsafe fn exported(name: *const c_char, flags: i32) -> usize {
+    const LAZILY: i32 = 1;
+    let library = if unsafe { sys::text(name) }.starts_with(b"nvml") { c"libnvidia-ml.so.1" } else { c"libcuda.so.1" };
+    let found = match unsafe { sys::dlopen(library.as_ptr(), LAZILY | flags) } {
+        0 => 0,
+        handle => unsafe { look_up::ask_real_dlsym(handle, name) },
+    };
+    // Or the program would take the error for its own.
+    sys::dlerror();
+    found
+}
+
 macro_rules! real {
-    ($($name:ident($($argument:ident: $kind:ty),*);)*) => {$(
-        #[allow(non_snake_case)]
-        fn $name($($argument: $kind),*) -> Status {
-            static REAL: Real = Real::named(concat!(stringify!($name), "\0"));
-            unsafe { REAL.call(|real: extern "C" fn($($kind),*) -> Status| real($($argument),*)) }
-        }
-    )*};
+    ($($name:ident($($argument:ident: $kind:ty),*);)*) => {
+        $(
+            #[allow(non_snake_case)]
+            mod $name {
+                pub static REAL: super::Real = super::Real::named(concat!(stringify!($name), "\0"));
+            }
+
+            #[allow(non_snake_case)]
+            fn $name($($argument: $kind),*) -> Status {
+                unsafe { $name::REAL.call(|real: extern "C" fn($($kind),*) -> Status| real($($argument),*)) }
+            }
+        )*
+    };
 }
 
 real! {
@@ -120,6 +137,21 @@ pub fn runs_work(stream: usize) -> bool {
 pub struct Event(usize);
 
 impl Event {
+    /// Finding a function takes the loader's lock, which a library holds while its constructor launches kernels. So these are
+    /// found before any lock of this library's is taken.
+    pub fn find_functions() {
+        for function in [
+            &cuCtxGetCurrent::REAL,
+            &cuEventCreate::REAL,
+            &cuEventDestroy_v2::REAL,
+            &cuEventQuery::REAL,
+            &cuEventRecord::REAL,
+            &cuThreadExchangeStreamCaptureMode::REAL,
+        ] {
+            function.address();
+        }
+    }
+
     pub fn new() -> Option<Self> {
         const UNTIMED: u32 = 2;
         answer(|event| cuEventCreate(event, UNTIMED)).map(Self)

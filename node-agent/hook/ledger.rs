@@ -40,7 +40,7 @@ struct Lock {
 pub struct Ledger(BTreeMap<u32, (i64, u64)>);
 
 impl Ledger {
-    pub fn own(&self, gpu: Gpu) -> u64 {
+    fn own(&self, gpu: Gpu) -> u64 {
         self.0.get(&gpu.place).map_or(0, |(_, bytes)| *bytes)
     }
 

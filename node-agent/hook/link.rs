@@ -21,11 +21,14 @@ pub const PAUSE: Duration = Duration::from_millis(50);
 pub struct Link {
     has_listener: bool,
     pub is_connected: bool,
+    /// It got as far as the socket, whether or not an agent was there.
+    pub has_way: bool,
     pub turn: Turn,
     /// By GPU, as the agent has agreed.
     held: BTreeMap<u32, u64>,
+    /// One thread asks at a time.
     asking: Option<Message>,
-    has_room: bool,
+    answer: Option<bool>,
 }
 
 /// Connects at the first use.
@@ -43,18 +46,23 @@ pub fn ask_for_room(gpu: Gpu, bytes: u64) -> bool {
         return true;
     }
     let mut link = get();
-    send(*link.asking.insert(Message::Needs(gpu.place, bytes)));
-    while link.has_listener && link.asking.is_some() {
+    while link.asking.is_some() || link.answer.is_some() {
         link = link.wait(PAUSE);
     }
-    link.asking.take().is_none() && link.has_room
+    send(*link.asking.insert(Message::Needs(gpu.place, bytes)));
+    while link.has_listener && link.answer.is_none() {
+        link = link.wait(PAUSE);
+    }
+    link.asking = None;
+    link.announce();
+    link.answer.take().unwrap_or(false)
 }
 
-pub fn tell_of_holding(gpu: Gpu, bytes: u64) {
+pub fn tell_of_freeing(gpu: Gpu, bytes: u64) {
     if terms::mode() == Some(Mode::Swap) {
         let mut link = get();
-        link.held.insert(gpu.place, bytes);
-        send(Message::Holds(gpu.place, bytes));
+        link.held.entry(gpu.place).and_modify(|held| *held = held.saturating_sub(bytes));
+        send(Message::Frees(gpu.place, bytes));
     }
 }
 
@@ -69,6 +77,7 @@ impl Link {
     fn connect(&mut self) {
         const LOCAL: u8 = 1;
         const STREAM: usize = 1;
+        const REFUSED: isize = -111;
         const ONLY_PATH: usize = 0o10000000;
         if !self.has_listener {
             return;
@@ -77,7 +86,8 @@ impl Link {
         folder.open(&terms::beside_library("."), ONLY_PATH);
         let to = [&[LOCAL, 0], format!("/proc/self/fd/{}/{}", folder.number(), wire::SOCKET).as_bytes()].concat();
         socket.set(unsafe { sys::system_call(call::SOCKET, [LOCAL.into(), STREAM | CLOSE_ON_EXEC, 0, 0]) });
-        self.is_connected = unsafe { socket.call(call::CONNECT, [address(to.as_ptr()), to.len(), 0]) } == 0;
+        let status = unsafe { socket.call(call::CONNECT, [address(to.as_ptr()), to.len(), 0]) };
+        (self.is_connected, self.has_way) = (status == 0, [0, REFUSED].contains(&status));
         folder.close();
         if !self.is_connected {
             return socket.close();
@@ -89,9 +99,9 @@ impl Link {
     fn hear(&mut self, message: Message) {
         match message {
             Message::Room | Message::NoRoom => {
-                self.has_room = message == Message::Room;
-                if let Some(Message::Needs(gpu, bytes)) = self.asking.take().filter(|_| self.has_room) {
-                    self.held.insert(gpu, bytes);
+                if let Some(Message::Needs(gpu, bytes)) = self.asking.take() {
+                    self.answer = Some(message == Message::Room);
+                    *self.held.entry(gpu).or_default() += if message == Message::Room { bytes } else { 0 };
                 }
             }
             Message::Turn(number) => self.turn.begin(number),

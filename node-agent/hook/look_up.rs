@@ -59,13 +59,14 @@ unsafe extern "C" fn choose_dlsym(handle: isize, name: *const c_char) -> usize {
 }
 
 unsafe extern "C" fn hooked_dlsym(handle: usize, name: *const c_char) -> usize {
-    let (found, name) = unsafe { (ask_real_dlsym(handle, name), sys::text(name)) };
-    // The driver's are such as `cuInit`, unlike `cudaMalloc` or `curl_version`.
-    let is_cuda = name.starts_with(b"cu") && name.get(2).is_some_and(u8::is_ascii_uppercase);
-    let stands_for_it = |hook: &&Hook| hook.real.name().as_bytes() == name && hook.real.address() == Some(found);
-    match Some(found).filter(|found| *found != 0).and_then(|_| HOOKS.iter().find(stands_for_it)) {
+    let (found, text) = unsafe { (ask_real_dlsym(handle, name), sys::text(name)) };
+    if found == 0 || found != unsafe { driver::exported(name, driver::IF_LOADED) } {
+        return found;
+    }
+    match HOOKS.iter().find(|hook| hook.real.name().as_bytes() == text) {
         Some(hook) => hook.own as usize,
-        None if is_cuda => activity::noting_calls_of(found),
+        // Functions are such as `cuInit`, and the debugger's variables such as `cudbgIpcFlag`.
+        None if text.get(2).is_some_and(u8::is_ascii_uppercase) => activity::noting_calls_of(found),
         None => found,
     }
 }

@@ -55,7 +55,11 @@ impl Wanted {
     /// `real` writes its pointer or handle to `made`.
     pub unsafe fn allocate(self, made: *const u64, real: impl FnOnce() -> Status) -> Status {
         let Self { kind, gpu: Some(gpu), bytes, context } = self else { return real() };
-        if !process::get().memory.lock().take(gpu, bytes) {
+        if !process::get().memory.lock().ledger.take(gpu, bytes) {
+            return OUT_OF_MEMORY;
+        }
+        if !link::ask_for_room(gpu, bytes) {
+            process::get().memory.lock().ledger.give_back(gpu, bytes);
             return OUT_OF_MEMORY;
         }
         let (status, mut memory) = (real(), process::get().memory.lock());
@@ -71,19 +75,10 @@ impl Wanted {
 }
 
 impl Memory {
-    fn take(&mut self, gpu: Gpu, bytes: u64) -> bool {
-        let is_within_limit = self.ledger.take(gpu, bytes);
-        if is_within_limit && !link::ask_for_room(gpu, self.ledger.own(gpu)) {
-            self.ledger.give_back(gpu, bytes);
-            return false;
-        }
-        is_within_limit
-    }
-
     fn give_back(&mut self, blocks: impl IntoIterator<Item = Block>) {
         for Block { gpu, bytes, .. } in blocks {
             self.ledger.give_back(gpu, bytes);
-            link::tell_of_holding(gpu, self.ledger.own(gpu));
+            link::tell_of_freeing(gpu, bytes);
         }
     }
 

@@ -42,10 +42,14 @@ pub fn mode() -> Option<Mode> {
 }
 
 pub fn beside_library(name: &str) -> CString {
-    let mut found = [ptr::null(); 4];
-    sys::dladdr(beside_library as *const (), &mut found);
-    let own = unsafe { sys::text(found[0]) };
-    let folder = &own[..own.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)];
+    // The first call, for the terms, takes the loader's lock. Later ones may be under another.
+    static FOLDER: Once<Vec<u8>> = Once::new();
+    let folder = FOLDER.get(|| {
+        let mut found = [ptr::null(); 4];
+        sys::dladdr(beside_library as *const (), &mut found);
+        let own = unsafe { sys::text(found[0]) };
+        own[..own.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)].to_vec()
+    });
     CString::new([folder, name.as_bytes()].concat()).unwrap_or_default()
 }
 

@@ -38,6 +38,7 @@ pub fn launch(stream: usize, real: impl FnOnce() -> Status) -> Status {
     if !matches!(terms::mode(), Some(Mode::Turns { .. })) || !driver::runs_work(stream) {
         return real();
     }
+    driver::Event::find_functions();
     let (mut link, mut full_since) = (link::get(), None);
     loop {
         if !link.is_connected {

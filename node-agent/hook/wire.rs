@@ -14,13 +14,14 @@ pub const LIMITS: &str = "limits";
 pub const TURNS: &str = "turns";
 pub const SWAP: &str = "swap";
 
-/// A GPU is named by its place in the terms. Amounts are all that the process has of it, in bytes.
+/// A GPU is named by its place in the terms. Amounts are bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
-    /// From a process.
+    /// From a process. This is all that it has, when it connects.
     Holds(u32, u64),
-    /// It waits for `Room` or `NoRoom`.
+    /// So much more. It waits for `Room` or `NoRoom`.
     Needs(u32, u64),
+    Frees(u32, u64),
     /// It has called the driver since it last said so.
     Active,
     WantsTurn,
@@ -48,6 +49,7 @@ impl Message {
             Self::NoRoom => (7, 0, 0),
             Self::Turn(turn) => (8, 0, turn),
             Self::TurnIsOver => (9, 0, 0),
+            Self::Frees(gpu, bytes) => (10, gpu, bytes),
         };
         (u128::from(kind) | u128::from(gpu) << 32 | u128::from(number) << 64).to_le_bytes()
     }
@@ -65,6 +67,7 @@ impl Message {
             7 => Self::NoRoom,
             8 => Self::Turn(number),
             9 => Self::TurnIsOver,
+            10 => Self::Frees(gpu, number),
             _ => return None,
         })
     }

@@ -152,6 +152,9 @@ pub fn checkpoint_step(step: &str, pid: u32, [from, to]: [u32; 2]) -> Outcome {
     if is_due("hang") {
         sleep(Duration::from_secs(600));
     }
+    if is_due("busy") {
+        return Err(crate::NOT_READY);
+    }
     let _lock = lock();
     if is_due("fail") || state_of(pid)? != from {
         return Err(ILLEGAL_STATE);

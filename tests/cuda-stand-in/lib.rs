@@ -6,7 +6,7 @@
 //! | `gpuN/busy-until` | Kernels run in the order of their launches |
 //! | `gpuN/swapped/PID` | Where `gpuN/processes/PID` is while the process is checkpointed |
 //! | `states/PID` | Its state, if that is not running. Its calls then wait |
-//! | `fail-STEP`, `hang-STEP` | The next checkpoint call of that name, such as `Restore`, does that |
+//! | `fail-STEP`, `hang-STEP`, `busy-STEP` | The next checkpoint call of that name, such as `Restore`, fails, hangs or times out |
 //!
 //! A kernel's argument, like a graph's handle, is the nanoseconds that it takes. Memory holds only the byte that it was last set to.
 

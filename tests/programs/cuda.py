@@ -53,7 +53,7 @@ def allocate(name, free, *arguments):
     status = call(name, byref(answer), *arguments)
     if status == 0:
         made.append((free, answer.value))
-    return {0: "ok", 2: "refused"}[status]
+    return {0: "ok", 2: "refused", 801: "unsupported"}[status]
 
 
 def mapped(size):

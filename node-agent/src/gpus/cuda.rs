@@ -16,6 +16,7 @@ const WITH_CHECKPOINTS: i32 = 12080;
 
 pub const OUT_OF_MEMORY: u32 = 2;
 pub const NO_DEVICE: u32 = 100;
+pub const NOT_READY: u32 = 600;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{function} gave {name}")]

@@ -26,7 +26,6 @@ use tokio::{
 
 use super::Run;
 use crate::{
-    gpus::Gpus,
     lock,
     pods::hook,
     reconcile::RunKey,
@@ -89,16 +88,14 @@ impl Arbiter {
         Self { state: Mutex::new(state), changed: Notify::new(), began: Instant::now(), swap_timeout, counts }
     }
 
-    pub(super) fn take_up(self: &Arc<Self>, key: RunKey, run: &Arc<Run>, gpus: &Gpus) -> anyhow::Result<()> {
+    pub(super) fn take_up(self: &Arc<Self>, key: RunKey, run: &Arc<Run>) -> anyhow::Result<()> {
         let (pod, now) = (&run.launch.assignment, self.began.elapsed());
         let Some(Sharing { leases, swap }) = pod.sharing.filter(|own| *own != Sharing::default()) else {
             return Ok(());
         };
         let listener = listen(run).context("cannot listen for its processes")?;
-        // If the driver is silent just now, it is known to have this much at least.
-        let memory = |share: &GpuShare, kept| {
-            gpus.device(&share.uuid).map_or(share.limit_bytes, |own| own.memory_bytes.saturating_sub(kept))
-        };
+        let memory =
+            |share: &GpuShare, kept| run.launch.gpu_bytes.get(&share.uuid).map_or(0, |own| own.saturating_sub(kept));
         let mut state = lock(&self.state);
         if let Some(terms) = leases {
             let share = pod.gpus.iter().map(|own| own.request_bytes as f64 / memory(own, 0) as f64).fold(1.0, f64::min);

@@ -148,7 +148,7 @@ impl Node {
         // Here, since their launches and allocations should not wait for the bus.
         for (key, run) in lock(&node.runs).clone() {
             node.arbiter
-                .take_up(key, &run, &lock(&node.gpus))
+                .take_up(key, &run)
                 .unwrap_or_else(|error| tracing::warn!("{}: {error:#}", run.launch.pod_name()));
         }
         tokio::spawn(node.arbiter.clone().keep_order());
@@ -283,7 +283,7 @@ impl Node {
             } else {
                 enforcement
             });
-            self.arbiter.take_up(key, &run, &lock(&self.gpus))?;
+            self.arbiter.take_up(key, &run)?;
             folder.record_launch(&launch)?;
         }
         Ok(pods::watch::spawn(&folder, held, &secrets).await?)

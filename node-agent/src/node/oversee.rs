@@ -23,7 +23,7 @@ use crate::{
         watchdog::{Tenant, Verdict, judge},
     },
     lock,
-    pods::launch::Launch,
+    pods::{hook, launch::Launch},
     reconcile::RunKey,
 };
 
@@ -43,6 +43,8 @@ pub struct Overseer {
     owners: BTreeMap<i32, RunKey>,
     /// Those of them that it has killed.
     killed: BTreeSet<i32>,
+    /// The runs that should have the hook library, and have been seen to use a GPU without it.
+    unhooked: BTreeSet<RunKey>,
     /// What each fraction used of each GPU at the last look.
     used: BTreeMap<(RunKey, String), u64>,
     /// The runs whose processes have been looked for at least once.
@@ -164,9 +166,16 @@ impl Node {
     fn take_look(&self, overseer: &mut Overseer, look: &Look) {
         let runs = lock(&self.runs).clone();
         let pids = look.devices.iter().flat_map(|device| &device.processes).map(|(pid, _)| *pid);
+        let known = overseer.owners.clone();
         overseer.owners = pids
             .filter_map(|pid| Some((pid, overseer.owners.get(&pid).copied().or_else(|| owner_of(pid, &runs))?)))
             .collect();
+        let bypassing =
+            overseer.owners.iter().filter(|(pid, _)| !known.contains_key(pid) && hook::is_missing_from(**pid));
+        let lacking =
+            runs.iter().filter(|(_, run)| run.launch.assignment.sharing.is_some() && run.folder.state().lacks_hook);
+        overseer.unhooked.extend(bypassing.map(|(_, key)| key).chain(lacking.map(|(key, _)| key)));
+        overseer.unhooked.retain(|key| runs.contains_key(key));
         let foreign = look.devices.iter().filter_map(|device| {
             let (pid, _) = device.processes.iter().find(|(pid, _)| !overseer.owners.contains_key(pid))?;
             let name = fs::read_to_string(format!("/proc/{pid}/comm")).map(|name| format!(" ({})", name.trim()));
@@ -196,7 +205,7 @@ impl Node {
         let tenant = |(key, run): (&RunKey, &Arc<Run>)| {
             let share =
                 run.launch.assignment.gpus.iter().find(|gpu| gpu.uuid == device.uuid && gpu.request_bytes > 0)?;
-            let is_hooked = run.launch.assignment.sharing.is_some() && !run.folder.state().lacks_hook;
+            let is_hooked = run.launch.assignment.sharing.is_some() && !overseer.unhooked.contains(key);
             let uncounted = if is_hooked { CONTEXT_BYTES } else { 0 };
             let used = processes(*key).map(|(_, bytes)| bytes.saturating_sub(uncounted)).sum();
             // Under swap nothing is borrowed: a pod either makes way when others need it to, or keeps to its request.

@@ -56,6 +56,7 @@ impl Node {
         };
         let real = launch.assignment.gpus.iter().filter(|_| self.has_real_gpus());
         let gpus = real.map(|gpu| device(&gpu.uuid)).collect::<anyhow::Result<Vec<_>>>()?;
+        launch.gpu_bytes = gpus.iter().map(|gpu| (gpu.uuid.clone(), gpu.memory_bytes)).collect();
         let machine = lock(&self.machine);
         self.add_networks_to(&mut launch, &needs, &machine, &gpus)?;
         launch.pin = self.pin(&needs, &gpus).filter(|_| launch.assignment.numa_aware);

@@ -79,6 +79,12 @@ pub fn preload(pod: &Pod, variables: &mut Variables) {
     }
 }
 
+/// Of a process that is ending nothing can be told.
+pub fn is_missing_from(pid: i32) -> bool {
+    std::fs::read(format!("/proc/{pid}/maps"))
+        .is_ok_and(|maps| !maps.is_empty() && !String::from_utf8_lossy(&maps).contains(NAME))
+}
+
 pub fn notice_of_lack() -> Finding {
     Finding::new(
         codes::ONLY_WATCHED,

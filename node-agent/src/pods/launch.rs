@@ -47,6 +47,9 @@ pub struct Launch {
     /// It is of a gang, and has the node's InfiniBand or RoCE devices without having asked.
     #[prost(bool, tag = 13)]
     pub shares_rdma: bool,
+    /// The whole memory of each of its real GPUs.
+    #[prost(btree_map = "string, uint64", tag = 14)]
+    pub gpu_bytes: BTreeMap<String, u64>,
 
     /// These two are for a host process. Without the first it runs as the agent's user.
     #[prost(bool, tag = 20)]

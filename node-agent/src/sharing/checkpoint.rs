@@ -11,7 +11,7 @@ use tokio::{io::AsyncWriteExt, process::Command, time::timeout};
 
 use crate::{
     Helper,
-    gpus::cuda::{Cuda, at},
+    gpus::cuda::{Cuda, NOT_READY, at, is_status},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub enum Direction {
     Out,
     Back,
 }
+
+const LOCK_TIMEOUT_MS: u32 = 5_000;
 
 const RUNNING: u32 = 0;
 const LOCKED: u32 = 1;
@@ -49,18 +51,25 @@ pub fn run(record: &Path) -> anyhow::Result<()> {
 
 /// All are locked before any is moved, and none is unlocked before all are back.
 fn take_steps(direction: Direction, pids: &[i32]) -> anyhow::Result<()> {
-    let (steps, goal) = match direction {
+    let cuda = Cuda::start()?;
+    let all = |from, function, timeout_ms| {
+        for_each_living(pids, |pid| {
+            if state_of(&cuda, pid)? == from { step(&cuda, function, pid, timeout_ms) } else { Ok(()) }
+        })
+    };
+    let unlock = || all(LOCKED, "cuCheckpointProcessUnlock", 0);
+    let goal = match direction {
         Direction::Out => {
-            ([(RUNNING, "cuCheckpointProcessLock"), (LOCKED, "cuCheckpointProcessCheckpoint")], CHECKPOINTED)
+            // One's work may be waiting for another that is locked already.
+            while let Err(error) = all(RUNNING, "cuCheckpointProcessLock", LOCK_TIMEOUT_MS) {
+                if is_status(&error, NOT_READY) { unlock() } else { Err(error) }?;
+            }
+            all(LOCKED, "cuCheckpointProcessCheckpoint", 0).map(|()| CHECKPOINTED)?
         }
         Direction::Back => {
-            ([(CHECKPOINTED, "cuCheckpointProcessRestore"), (LOCKED, "cuCheckpointProcessUnlock")], RUNNING)
+            all(CHECKPOINTED, "cuCheckpointProcessRestore", 0).and_then(|()| unlock()).map(|()| RUNNING)?
         }
     };
-    let cuda = Cuda::start()?;
-    for (from, function) in steps {
-        for_each_living(pids, |pid| if state_of(&cuda, pid)? == from { step(&cuda, function, pid) } else { Ok(()) })?;
-    }
     for_each_living(pids, |pid| match state_of(&cuda, pid)? {
         state if state == goal => Ok(()),
         state => bail!("the driver left a process in the state {state}"),
@@ -84,7 +93,7 @@ fn state_of(cuda: &Cuda, pid: i32) -> anyhow::Result<u32> {
 }
 
 #[allow(unsafe_code, reason = "it calls the driver")]
-fn step(cuda: &Cuda, function: &'static str, pid: i32) -> anyhow::Result<()> {
-    // SAFETY: each of the four takes a process, and 64 bytes of options that may be zero.
-    unsafe { cuda.call(function, &[pid as usize, at(&mut [0u64; 8])]) }
+fn step(cuda: &Cuda, function: &'static str, pid: i32, timeout_ms: u32) -> anyhow::Result<()> {
+    // SAFETY: each of the four takes a process, and 64 bytes of options that may be zero. Only a lock has a timeout.
+    unsafe { cuda.call(function, &[pid as usize, at(&mut [u64::from(timeout_ms), 0, 0, 0, 0, 0, 0, 0])]) }
 }

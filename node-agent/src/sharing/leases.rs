@@ -31,6 +31,7 @@ struct Pod {
     spare: f64,
     /// For how long in this plan it has been kept from its credit.
     waited: f64,
+    was_owed: bool,
     held: f64,
     lease: Option<Lease>,
     waiting: BTreeSet<Caller>,
@@ -79,9 +80,11 @@ impl<K: Ord + Copy> Leases<K> {
     }
 
     pub fn join(&mut self, key: K, gpus: Vec<String>, share: f64, terms: LeaseTerms) {
-        let (plan_ends, credit, spare, waited, held, lease, waiting, holding) = Default::default();
-        self.pods
-            .insert(key, Pod { gpus, share, terms, plan_ends, credit, spare, waited, held, lease, waiting, holding });
+        let (plan_ends, credit, spare, waited, was_owed, held, lease, waiting, holding) = Default::default();
+        self.pods.insert(
+            key,
+            Pod { gpus, share, terms, plan_ends, credit, spare, waited, was_owed, held, lease, waiting, holding },
+        );
     }
 
     pub fn leave(&mut self, key: K) {
@@ -121,6 +124,7 @@ impl<K: Ord + Copy> Leases<K> {
         self.grant(now);
         let mut messages = Vec::new();
         for pod in self.pods.values_mut() {
+            pod.was_owed = pod.lease.is_none() && !pod.waiting.is_empty() && pod.has_credit();
             match pod.lease {
                 Some(Lease::Until(end)) if end <= now => {
                     pod.lease = Some(Lease::Draining { until: now + pod.plan() });
@@ -141,15 +145,14 @@ impl<K: Ord + Copy> Leases<K> {
 
     fn charge(&mut self, now: f64) {
         let time = now - std::mem::replace(&mut self.charged_until, now);
-        let is_owed = |pod: &Pod| pod.lease.is_none() && !pod.waiting.is_empty() && pod.has_credit();
         let is_spare = |pod: &Pod| {
             let is_draining = matches!(pod.lease, Some(Lease::Draining { .. }));
-            let keeps_waiting = || self.pods.values().any(|other| is_owed(other) && other.meets(pod));
+            let keeps_waiting = || self.pods.values().any(|other| other.was_owed && other.meets(pod));
             pod.terms.fair && !pod.has_credit() && !(is_draining && keeps_waiting())
         };
         let spare: Vec<_> = self.pods.values().map(is_spare).collect();
         for (pod, is_spare) in self.pods.values_mut().zip(spare) {
-            if is_owed(pod) {
+            if pod.was_owed {
                 pod.waited += time;
             }
             if let Some(lease) = pod.lease {
@@ -260,6 +263,16 @@ mod tests {
             };
             assert!(greedy <= 27 && other >= 68, "{greedy} and {other}");
         }
+    }
+
+    #[test]
+    fn a_quiet_pod_saves_nothing_up() {
+        let (mut leases, at) = (Leases::new(), Duration::from_millis);
+        leases.join(0, vec!["a".into()], 0.25, LeaseTerms { lease_ms: 250, plan_ms: 5000, fair: false });
+        leases.advance(at(0));
+        leases.hear(0, 0, Message::WantsTurn);
+        let ends = (60_000..65_000).find(|now| leases.advance(at(*now)) == [(0, Message::TurnIsOver)]);
+        assert!(ends.is_some_and(|ends| ends.abs_diff(61_250) < 10), "{ends:?}");
     }
 
     #[test]

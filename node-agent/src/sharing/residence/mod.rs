@@ -79,10 +79,7 @@ impl Pod {
     /// With its next need met.
     fn wanted_on(&self, uuid: &str) -> u64 {
         let need = self.needs.front().filter(|(_, slice, _)| self.slices[*slice].uuid == uuid);
-        let growth = |&(caller, slice, bytes): &(_, _, u64)| {
-            bytes.saturating_sub(*self.held.get(&(caller, slice)).unwrap_or(&0))
-        };
-        self.size_on(uuid) + need.map_or(0, growth)
+        self.size_on(uuid) + need.map_or(0, |(.., bytes)| *bytes)
     }
 
     /// Beyond its requests.
@@ -183,6 +180,9 @@ impl<K: Ord + Copy> Residence<K> {
             Message::Needs(gpu, bytes) if pod.needs.iter().all(|(own, ..)| *own != caller) => {
                 pod.needs.extend(within(gpu, bytes).map(|(slice, bytes)| (caller, slice, bytes)));
             }
+            Message::Frees(gpu, bytes) => {
+                pod.held.entry((caller, gpu as usize)).and_modify(|held| *held = held.saturating_sub(bytes));
+            }
             Message::Active => (pod.active_at, pod.wants_back) = (now, pod.place != Place::In),
             _ => {}
         }
@@ -214,7 +214,14 @@ impl<K: Ord + Copy> Residence<K> {
         for (key, pod) in &mut self.0 {
             let is_settled = [Place::In, Place::Out].contains(&pod.place);
             if is_settled && (!pod.needs.is_empty() || (pod.place == Place::Out && pod.wants_back)) {
-                waiters.push((!pod.is_promised, Reverse(pod.priority), *pod.waiting_since.get_or_insert(now), *key));
+                let borrows = pod.borrowed(Pod::wanted_on) > 0;
+                waiters.push((
+                    !pod.is_promised,
+                    borrows,
+                    Reverse(pod.priority),
+                    *pod.waiting_since.get_or_insert(now),
+                    *key,
+                ));
             } else {
                 (pod.waiting_since, pod.is_promised) = (None, false);
             }
@@ -316,7 +323,7 @@ impl<K: Ord + Copy> Residence<K> {
             effects.push(Effect::Move(key, Direction::Back));
         }
         if let Some((caller, slice, bytes)) = pod.needs.pop_front() {
-            pod.held.insert((caller, slice), bytes);
+            *pod.held.entry((caller, slice)).or_default() += bytes;
             effects.push(Effect::Tell(caller, Message::Room));
         }
     }
@@ -338,6 +345,15 @@ impl<K: Ord + Copy> Residence<K> {
             }
         }
         if lacking.is_empty() {
+            // A later choice can make an earlier one needless.
+            for spared in chosen.clone().into_iter().rev() {
+                if self
+                    .lacking(key, |own, other| is_leaving(other) || (own != spared && chosen.contains(&own)))
+                    .is_empty()
+                {
+                    chosen.retain(|own| *own != spared);
+                }
+            }
             effects.extend(chosen.into_iter().filter_map(|other| self.move_out(other, now)));
             self.0.entry(key).and_modify(|pod| pod.is_promised = true);
             kept.cleared.extend(own);

@@ -100,6 +100,15 @@ fn priority_does_not_keep_a_pod_from_its_request() {
 }
 
 #[test]
+fn a_small_pod_is_neither_moved_for_nothing_nor_kept_out_by_two_that_take_turns() {
+    let mut bench = Bench::new(200);
+    assert!(!bench.start(1, "a", 0, 10).start(2, "a", 9, 60).start(3, "a", 9, 60).run(100).contains("1-out"));
+    bench.residence.move_out(1, bench.now);
+    bench.moves.push((1, bench.now));
+    assert!(bench.run(20).contains("1-back"));
+}
+
+#[test]
 fn a_pod_leaves_all_its_gpus_together_and_returns_unasked_when_there_has_been_room() {
     let mut bench = Bench::new(300);
     bench.start(1, "ab", 0, 70).run(1);
@@ -152,7 +161,7 @@ fn whatever_equal_pods_ask_for_none_waits_for_ever() {
             bench.start(pod, ["a", "b", "ab", "ba"][random.usize(..4)], 0, random.u64(1..=100)).run(random.u64(..8));
         }
         for _ in 0..5 {
-            bench.need(random.u64(..5), random.u32(..2), random.u64(1..=100)).run(random.u64(..8));
+            bench.need(random.u64(..5), random.u32(..2), random.u64(1..=50)).run(random.u64(..8));
         }
         bench.worked.clear();
         bench.run(120);

@@ -7,13 +7,27 @@ use serde_json::json;
 
 use super::{PYTHON, cuda, measure, pod, uuid, with_cuda};
 use crate::system::{
-    agent::machine::{GIB, IMAGE, PODMAN},
+    agent::machine::{GIB, IMAGE, Machine, PODMAN},
     cluster::{is_alive, signal, wait_until},
     notifications::metrics,
     tools::{all_work, python_packages},
 };
 
 const POOL: &str = "cooperativeLimits: true";
+
+/// Makes `libNAME.so`.
+fn compile(machine: &Machine, name: &str, source: &str) {
+    let (file, mut rustc) = (format!("{name}.rs"), Command::new(Path::new(env!("CARGO")).with_file_name("rustc")));
+    fs::write(machine.path(&file), source).unwrap();
+    assert!(
+        rustc
+            .args([&file, "--edition=2024", "--crate-type=cdylib"])
+            .current_dir(machine.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+}
 
 #[test]
 fn every_way_of_finding_the_driver_and_of_allocating_meets_the_limit() {
@@ -154,18 +168,28 @@ fn another_preloaded_library_still_finds_the_next_definition() {
     with_cuda(1, POOL, &[], |machine| {
         let source = r#"unsafe extern "C" { fn dlsym(handle: isize, name: *const i8) -> extern "C" fn() -> u32; }
             #[unsafe(no_mangle)] unsafe extern "C" fn geteuid() -> u32 { unsafe { dlsym(-1, c"geteuid".as_ptr())() + 1 } }"#;
-        fs::write(machine.path("shift.rs"), source).unwrap();
-        let mut rustc = Command::new(Path::new(env!("CARGO")).with_file_name("rustc"));
-        assert!(
-            rustc
-                .args(["shift.rs", "--edition=2024", "--crate-type=cdylib"])
-                .current_dir(machine.path(""))
-                .status()
-                .unwrap()
-                .success()
-        );
+        compile(machine, "shift", source);
         let _agent = machine.agent("");
         let script = "echo $(( $(LD_PRELOAD=$LD_PRELOAD:$PWD/libshift.so id -u) - $(id -u) ))";
         assert_eq!(machine.complete("w --gpu-portion-request 0.5", script), "1");
     });
+}
+
+#[test]
+fn a_library_may_launch_while_it_loads_and_keeps_names_like_the_drivers() {
+    for pool in ["timeSlicing: fair", "swap: {cpuMemory: 1Gi}"] {
+        with_cuda(1, pool, &[], |machine| {
+            let source = r#"unsafe extern "C" { safe fn cuGraphLaunch(graph: u64, stream: u64) -> u32; safe fn cuCtxSetCurrent(context: u64); }
+                #[unsafe(no_mangle)] static cuTable: i32 = 42;
+                #[used] #[unsafe(link_section = ".init_array")] static START: extern "C" fn() = start;
+                extern "C" fn start() {
+                    cuCtxSetCurrent(1);
+                    for _ in 0..3 { assert_eq!(cuGraphLaunch(1, 0), 0); std::thread::sleep(std::time::Duration::from_millis(100)) }
+                }"#;
+            compile(machine, "eager", &format!("#![allow(warnings)] {source}"));
+            let _agent = machine.agent("");
+            let program = "from ctypes import *; CDLL('libcuda.so.1', RTLD_GLOBAL); print(c_int.in_dll(CDLL('./libeager.so'), 'cuTable').value)";
+            assert_eq!(machine.complete("w --gpu-portion-request 0.5", &format!("{PYTHON} -c \"{program}\"")), "42");
+        });
+    }
 }

@@ -57,6 +57,7 @@ fn an_idle_pod_leaves_all_its_gpus_and_is_back_at_its_next_call_even_under_anoth
             &script,
         );
         machine.output("notebook", 2);
+        machine.set("busy-Lock", "");
         machine.submit(&format!("job {BURSTS}"), &cuda("alloc=70 say kernels"));
         assert_eq!((machine.output("job", 1), swapped(machine)), (vec!["ok".to_owned()], "gpu0 gpu1".into()));
         measure(machine, "workloads notebook", "gpu-memory-swapped-bytes", |bytes| bytes == (80 * GIB) as f64);
@@ -114,6 +115,21 @@ fn the_budget_refuses_a_borrower_and_makes_one_give_way_to_an_owner() {
         machine.finish("borrower", "Completed");
         assert!(machine.cluster.print("history --entity-name borrower -o json").contains("swap.cpuMemory is used up"));
         wait_until("nothing to be swapped", || swapped(machine).is_empty());
+    });
+}
+
+#[test]
+fn what_could_not_be_moved_is_refused_or_held_to_its_request_and_what_is_freed_makes_room() {
+    with_swap(1, "80Gi", |machine| {
+        let _agent = machine.agent("");
+        let (code, message) = machine.fail(
+            &format!("own-preload {BURSTS}"),
+            &format!("LD_PRELOAD=libm.so.6 exec {}", cuda("alloc=30 await=never")),
+        );
+        assert!(code == "gpu-memory-limit" && message.contains("limit of 19.5Gi"), "{message}");
+        machine.submit(&format!("first {BURSTS}"), &cuda("managed=1 alloc=10 alloc=60 free say await=never"));
+        assert_eq!(machine.output("first", 1), ["unsupported ok ok"]);
+        assert_eq!(machine.complete(&format!("second {BURSTS}"), &cuda("alloc=68 alloc=5")), "ok refused");
     });
 }
 
