@@ -4,7 +4,6 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::Write,
-    os::{fd::AsRawFd, unix::fs::PermissionsExt},
     path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -35,7 +34,7 @@ use crate::{
         counts::{Counts, add_value},
         leases::Leases,
         residence::{Effect, Residence, Slice},
-        wire::{self, Frame, Message},
+        wire::{Frame, Message},
     },
 };
 
@@ -93,7 +92,7 @@ impl Arbiter {
         let Some(Sharing { leases, swap }) = pod.sharing.filter(|own| *own != Sharing::default()) else {
             return Ok(());
         };
-        let listener = listen(run).context("cannot listen for its processes")?;
+        let listener = hook::listen(&run.folder).context("cannot listen for its processes")?;
         let memory =
             |share: &GpuShare, kept| run.launch.gpu_bytes.get(&share.uuid).map_or(0, |own| own.saturating_sub(kept));
         let mut state = lock(&self.state);
@@ -249,11 +248,9 @@ impl Arbiter {
         match (&outcome, direction) {
             (Ok(()), Direction::Out) => {}
             (Ok(()), Direction::Back) => drop(fs::remove_file(&record)),
-            (Err(error), Direction::Out) => {
-                requeue(&run, &connected, format!("its GPU memory could not be swapped out: {error:#}"))
-            }
-            (Err(error), Direction::Back) => {
-                requeue(&run, &connected, format!("its GPU memory could not be swapped back: {error:#}"))
+            (Err(error), _) => {
+                let way = if direction == Direction::Out { "out" } else { "back" };
+                requeue(&run, &connected, format!("its GPU memory could not be swapped {way}: {error:#}"));
             }
         }
         self.change(|state| {
@@ -281,15 +278,6 @@ impl Arbiter {
             }
         }
     }
-}
-
-/// By way of a descriptor of the folder, whose path may be too long for a socket's address.
-fn listen(run: &Run) -> std::io::Result<UnixListener> {
-    let folder = File::open(hook::socket_folder(&run.folder))?;
-    let path = format!("/proc/self/fd/{}/{}", folder.as_raw_fd(), wire::SOCKET);
-    fs::remove_file(&path).ok();
-    let listener = UnixListener::bind(&path)?;
-    fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).map(|()| listener)
 }
 
 /// Its GPU processes may be stuck in the driver, so they get no grace period.

@@ -166,15 +166,15 @@ impl Node {
     fn take_look(&self, overseer: &mut Overseer, look: &Look) {
         let runs = lock(&self.runs).clone();
         let pids = look.devices.iter().flat_map(|device| &device.processes).map(|(pid, _)| *pid);
-        let known = overseer.owners.clone();
-        overseer.owners = pids
-            .filter_map(|pid| Some((pid, overseer.owners.get(&pid).copied().or_else(|| owner_of(pid, &runs))?)))
-            .collect();
-        let bypassing =
-            overseer.owners.iter().filter(|(pid, _)| !known.contains_key(pid) && hook::is_missing_from(**pid));
-        let lacking =
-            runs.iter().filter(|(_, run)| run.launch.assignment.sharing.is_some() && run.folder.state().lacks_hook);
-        overseer.unhooked.extend(bypassing.map(|(_, key)| key).chain(lacking.map(|(key, _)| key)));
+        let known = std::mem::take(&mut overseer.owners);
+        overseer.owners =
+            pids.filter_map(|pid| Some((pid, known.get(&pid).copied().or_else(|| owner_of(pid, &runs))?))).collect();
+        for (key, run) in runs.iter().filter(|(_, run)| run.launch.assignment.sharing.is_some()) {
+            let mut newcomers = overseer.owners.iter().filter(|(pid, owner)| *owner == key && !known.contains_key(pid));
+            if run.folder.state().lacks_hook || newcomers.any(|(pid, _)| hook::is_missing_from(*pid)) {
+                overseer.unhooked.insert(*key);
+            }
+        }
         overseer.unhooked.retain(|key| runs.contains_key(key));
         let foreign = look.devices.iter().filter_map(|device| {
             let (pid, _) = device.processes.iter().find(|(pid, _)| !overseer.owners.contains_key(pid))?;

@@ -1,12 +1,18 @@
 //! Giving a pod the hook library, whose source is in `hook/`, and finding out whether it loads there.
 
-use std::{io, process::Stdio, time::Duration};
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::PermissionsExt,
+    process::Stdio,
+    time::Duration,
+};
 
 use allot_bus_schemas::{Enforcement, Finding, Sharing, codes};
 use serde_json::Value;
-use tokio::process::Command;
+use tokio::{net::UnixListener, process::Command};
 
-use super::{environment::Variables, folder::Folder, launch::Launch, shepherd::Pod, starter};
+use super::{environment::Variables, folder::Folder, launch::Launch, mounts, shepherd::Pod, starter};
 use crate::{machine::engine::Engine, sharing::wire};
 
 /// Empty where there is none for the processor.
@@ -34,8 +40,13 @@ pub fn install(folder: &Folder, launch: &Launch) -> io::Result<bool> {
     files.iter().try_for_each(|(name, bytes)| starter::add_file(folder, name, bytes)).map(|()| true)
 }
 
-pub fn socket_folder(folder: &Folder) -> std::path::PathBuf {
-    folder.path().join(starter::FOLDER)
+/// By way of a descriptor of the folder, whose path may be too long for a socket's address.
+pub fn listen(run: &Folder) -> io::Result<UnixListener> {
+    let folder = File::open(run.path().join(starter::FOLDER))?;
+    let path = mounts::path_of(&folder).join(wire::SOCKET);
+    fs::remove_file(&path).ok();
+    let listener = UnixListener::bind(&path)?;
+    fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).map(|()| listener)
 }
 
 pub async fn try_on_host(pod: &Pod) {
@@ -81,7 +92,7 @@ pub fn preload(pod: &Pod, variables: &mut Variables) {
 
 /// Of a process that is ending nothing can be told.
 pub fn is_missing_from(pid: i32) -> bool {
-    std::fs::read(format!("/proc/{pid}/maps"))
+    fs::read(format!("/proc/{pid}/maps"))
         .is_ok_and(|maps| !maps.is_empty() && !String::from_utf8_lossy(&maps).contains(NAME))
 }
 

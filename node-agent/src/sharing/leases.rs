@@ -21,6 +21,7 @@ pub struct Leases<K> {
     last_turn: u64,
 }
 
+#[derive(Default)]
 struct Pod {
     gpus: Vec<String>,
     share: f64,
@@ -80,11 +81,7 @@ impl<K: Ord + Copy> Leases<K> {
     }
 
     pub fn join(&mut self, key: K, gpus: Vec<String>, share: f64, terms: LeaseTerms) {
-        let (plan_ends, credit, spare, waited, was_owed, held, lease, waiting, holding) = Default::default();
-        self.pods.insert(
-            key,
-            Pod { gpus, share, terms, plan_ends, credit, spare, waited, was_owed, held, lease, waiting, holding },
-        );
+        self.pods.insert(key, Pod { gpus, share, terms, ..Pod::default() });
     }
 
     pub fn leave(&mut self, key: K) {
