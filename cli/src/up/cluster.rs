@@ -1,6 +1,6 @@
 //! Starting and stopping a cluster on one machine, in the right order.
 
-use std::{collections::BTreeSet, ffi::OsString, path::Path, time::Duration};
+use std::{collections::BTreeSet, ffi::OsString, time::Duration};
 
 use allot_bus_schemas::{
     ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, List, Named, NodeView, Refusal, Status,
@@ -106,12 +106,13 @@ impl LocalCluster {
     }
 
     /// Returns once the log's stream has a leader.
-    async fn start_servers(&mut self, server: &Path) -> anyhow::Result<Bus> {
-        Child::stop_all(self.bus.drain(..)).await;
+    async fn start_bus(&mut self) -> anyhow::Result<()> {
+        let server = tokio::task::spawn_blocking(nats_server::find).await??;
         let (layout, deployment) = (&self.setup.layout, self.setup.deployment());
+        let environment = if deployment.replicas > 1 { nats_server::ONE_CORE } else { &[] };
         for replica in 0..deployment.replicas {
-            let words = words![server, "--config", layout.replica_config("bus", replica, "conf")];
-            self.bus.push(Child::start(&replica_name("bus", replica), std::env::current_exe()?, words));
+            let words = words![&server, "--config", layout.replica_config("bus", replica, "conf")];
+            self.bus.push(Child::start(&replica_name("bus", replica), std::env::current_exe()?, words, environment));
         }
 
         let config = deployment.service(0)?;
@@ -122,21 +123,6 @@ impl LocalCluster {
             ensured = async { Log::open(&bus).await?.ensure().await } => ensured.with_context(see)?,
             hopeless = self.wait_for(async || Ok(None::<()>)) => hopeless.with_context(see)?,
         }
-        Ok(bus)
-    }
-
-    async fn start_bus(&mut self) -> anyhow::Result<()> {
-        /// New servers that start at once sometimes leave one of them out of their group, until they are restarted.
-        const FIRST_MEETING: Duration = Duration::from_secs(8);
-
-        let server = tokio::task::spawn_blocking(nats_server::find).await??;
-        let is_first_meeting =
-            self.setup.deployment().replicas > 1 && !self.setup.layout.bus().join("jetstream").exists();
-        let patience = if is_first_meeting { FIRST_MEETING } else { Duration::MAX };
-        let bus = match timeout(patience, self.start_servers(&server)).await {
-            Ok(started) => started?,
-            Err(_) => self.start_servers(&server).await?,
-        };
         for child in &self.bus {
             let component = watch::Sender::new(bus_component(&child.name, *child.health.borrow()));
             self.announcers.spawn(mirror(child.name.clone(), child.health.clone(), component.clone()));
@@ -296,7 +282,7 @@ fn shut_out(error: anyhow::Error) -> anyhow::Error {
 
 fn subcommand(name: &str, words: Vec<OsString>) -> anyhow::Result<Child> {
     let allot = std::env::current_exe()?;
-    Ok(Child::start(name, allot.clone(), [words![allot], words].concat()))
+    Ok(Child::start(name, allot.clone(), [words![allot], words].concat(), &[]))
 }
 
 async fn mirror(name: String, mut health: watch::Receiver<Health>, component: watch::Sender<Component>) {

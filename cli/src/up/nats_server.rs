@@ -34,6 +34,9 @@ const RELEASE: &str = "v2.10.27";
 const DEBIAN_SUITE: &str = "trixie";
 const DEBIAN_KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
+/// With more, 2.10.27 has a race as it starts, and if it loses that it can never answer the other servers.
+pub const ONE_CORE: &[(&str, &str)] = &[("GOMAXPROCS", "1")];
+
 const DOWNLOAD_BYTES: u64 = 64 << 20;
 const DOWNLOAD_PATIENCE: Duration = Duration::from_secs(300);
 
