@@ -1,5 +1,7 @@
 //! Giving one spec its defaults, and finding every rule that it then breaks.
 
+use std::cell::LazyCell;
+
 use allot_bus_schemas::{
     ErrorCode, Keyword, Refusal, Violation, Word,
     fields::{self, SPEC, Shape},
@@ -54,14 +56,15 @@ pub(crate) fn check_implied(
     entries: &[Entry],
     holder: &str,
     spec: &Value,
-    implied: &Value,
+    implied: impl FnOnce() -> Value,
     violations: &mut Vec<Violation>,
 ) {
-    let mut judge = Judge { entries, holder, violations };
+    let (mut judge, implied) = (Judge { entries, holder, violations }, LazyCell::new(implied));
     for rule in entries.iter().filter(|entry| matches!(entry.setting.keyword, Keyword::Max | Keyword::Options)) {
         let field = &rule.setting.field;
-        if let Some(value) =
-            get(implied, field).filter(|_| get(spec, field).is_none() && rule.setting.attribute.is_empty())
+        if get(spec, field).is_none()
+            && rule.setting.attribute.is_empty()
+            && let Some(value) = get(&implied, field)
         {
             judge.value(rule, field, None, Some(value), None);
         }

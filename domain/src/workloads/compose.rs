@@ -138,9 +138,12 @@ fn check_implied(submitted: &mut WorkloadSubmitted, enforced: &[(Vec<Entry>, Val
     let needs = submitted.needs.clone().unwrap_or_default();
     let pods = [needs.worker, needs.master, needs.leader].into_iter().flatten();
     for (((holder, spec), pod), (entries, stated)) in specs_of(submitted).zip(pods).zip(enforced) {
-        let mut implied = json!({"compute": amounts_of(&pod)});
-        tree::overlay(SPEC, &mut implied, &json!(spec));
-        policies::check_implied(entries, holder, stated, &implied, violations);
+        let implied = || {
+            let mut implied = json!({"compute": amounts_of(&pod)});
+            tree::overlay(SPEC, &mut implied, &json!(spec));
+            implied
+        };
+        policies::check_implied(entries, holder, stated, implied, violations);
     }
 }
 
