@@ -29,7 +29,7 @@ pub const COMMAND_MEMORY_MS: i64 = 15 * 60 * 1000;
 /// How far ahead of the control service a sender's clock may be.
 pub const CLOCK_LEAD_MS: i64 = 5 * 60 * 1000;
 
-/// How often an agent says that it is alive.
+/// How often an agent says that it is alive, unless it is asked to say so less often.
 pub const HEARTBEAT_MS: u64 = 3_000;
 
 /// How often an agent says how much of its node is used.

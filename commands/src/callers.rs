@@ -20,6 +20,7 @@ use async_nats::Client;
 use futures_util::StreamExt;
 use prost::Message;
 use tokio::{
+    runtime::Handle,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch},
     time::Instant,
 };
@@ -43,22 +44,48 @@ pub struct Waiting {
 }
 
 pub enum Recipient {
-    /// With the span that lasts until it is answered.
-    Bus(ReplyTo, Span),
+    Bus(Box<Caller>),
     Task(oneshot::Sender<Reply>),
 }
 
 impl Recipient {
-    pub async fn tell(self, public: &Client, reply: Reply) {
+    pub async fn tell(self, reply: Reply) {
         match self {
-            Self::Bus(to, span) => {
-                span.record("position", reply.position)
-                    .record("refusal", reply.refusal.as_ref().map(|own| own.code().word()));
-                to.send(public, &reply, refused).await
-            }
+            Self::Bus(caller) => caller.tell(reply).await,
             Self::Task(task) => drop(task.send(reply)),
         }
     }
+}
+
+/// One that is dropped with the writer's term is told so, and need not wait before it tries the next writer.
+pub struct Caller {
+    public: Client,
+    /// Until it has been answered.
+    to: Option<ReplyTo>,
+    span: Span,
+}
+
+impl Caller {
+    async fn tell(mut self, reply: Reply) {
+        let refusal = reply.refusal.as_ref().map(|own| own.code().word());
+        self.span.record("position", reply.position).record("refusal", refusal);
+        if let Some(to) = self.to.take() {
+            to.send(&self.public, &reply, refused).await;
+        }
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        if let Some((to, runtime)) = self.to.take().zip(Handle::try_current().ok()) {
+            let public = self.public.clone();
+            runtime.spawn(async move { to.send(&public, &refused(term_is_over()), refused).await });
+        }
+    }
+}
+
+fn term_is_over() -> Refusal {
+    Refusal::unavailable("another control service took over; try again")
 }
 
 /// The way to the writer.
@@ -82,8 +109,7 @@ impl Queue {
     pub async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
         let (sender, answer) = oneshot::channel();
         self.waiting.send(Waiting { request, recipient: Recipient::Task(sender), _places: self.reserve(0)? }).ok();
-        let mut reply =
-            answer.await.map_err(|_| Refusal::unavailable("another control service took over; try again"))?;
+        let mut reply = answer.await.map_err(|_| term_is_over())?;
         reply.refusal.take().map_or(Ok(reply), Err)
     }
 }
@@ -120,7 +146,8 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
                 );
                 let trace_parent = trace::adopt(&span, incoming.trace_parent.as_deref());
                 let request = Request::Client { command, login: incoming.login, trace_parent };
-                queue.waiting.send(Waiting { request, recipient: Recipient::Bus(incoming.reply, span), _places }).ok();
+                let caller = Caller { public: public.clone(), to: Some(incoming.reply), span };
+                queue.waiting.send(Waiting { request, recipient: Recipient::Bus(caller.into()), _places }).ok();
             }
             Err(busy) => incoming.reply.send(&public, &refused(busy), refused).await,
         }
@@ -174,8 +201,9 @@ pub async fn hear_heartbeats(
         let state = state.borrow();
         let node = authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
         let node = node.ok_or_else(|| Refusal::forbidden("only a node's agent sends heartbeats"))?;
-        agents.with(|watch, now| watch.hear(node, now));
-        Ok(feed::heartbeat_reply(&state, node))
+        let reply = feed::heartbeat_reply(&state, node);
+        agents.with(|watch, now| watch.hear(node, now, reply.interval_ms));
+        Ok(reply)
     };
     while let Some(message) = heartbeats.next().await {
         if let Some(incoming) = Incoming::from(message).filter(|_| bus_is_up()) {

@@ -38,7 +38,7 @@ impl Leader<'_> {
         };
         for (recipient, reply) in recipients.into_iter().zip(replies) {
             let Some(recipient) = recipient else { continue };
-            recipient.tell(&self.bus.public, if_stored(reply, if takes_back { &not_done } else { &unknown })).await;
+            recipient.tell(if_stored(reply, if takes_back { &not_done } else { &unknown })).await;
         }
 
         tracing::error!("commands are refused for now: {refusal}");
@@ -54,7 +54,7 @@ impl Leader<'_> {
                 },
             };
             let earlier = self.writer.recall(&waiting.request).map(|reply| if_stored(reply, &unknown));
-            waiting.recipient.tell(&self.bus.public, earlier.unwrap_or_else(|| refused(not_done.clone()))).await;
+            waiting.recipient.tell(earlier.unwrap_or_else(|| refused(not_done.clone()))).await;
         };
         self.meters.is_log_full.store(false, Relaxed);
         if stored.is_ok() {

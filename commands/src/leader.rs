@@ -64,13 +64,17 @@ impl Leader<'_> {
         on_elected: impl FnOnce(),
     ) -> anyhow::Result<()> {
         let mut first = self.writer.step(wall_clock(), || None);
-        let (full, state) = match self.store(&mut first).await {
-            Ok(()) => (None, self.writer.committed_state().cloned().context("the first commit is incomplete")?),
+        let committed = watch::Sender::new(state);
+        let full = match self.store(&mut first).await {
+            Ok(()) => {
+                committed
+                    .send_replace(self.writer.committed_state().cloned().context("the first commit is incomplete")?);
+                None
+            }
             // Heartbeats and renewals need no commit, and callers must be told why their commands are not taken.
-            Err(Halt::Full(full)) => (Some(full), state),
+            Err(Halt::Full(full)) => Some(full),
             Err(Halt::Fenced) => return Ok(()),
         };
-        let committed = watch::Sender::new(state);
         let (enqueue, mut queue) = Queue::new();
         let public = &self.bus.public;
         let mut subscriptions = JoinSet::new();
@@ -164,7 +168,7 @@ impl Leader<'_> {
             }
             for (recipient, reply) in recipients.into_iter().zip(step.replies) {
                 match (recipient, &reply.refusal) {
-                    (Some(recipient), _) => recipient.tell(public, reply).await,
+                    (Some(recipient), _) => recipient.tell(reply).await,
                     (None, Some(refusal)) => tracing::error!("the leader's own command was refused: {refusal}"),
                     (None, None) => {}
                 }

@@ -18,6 +18,9 @@ pub const POLL_EVERY: Duration = Duration::from_millis(200);
 /// Two standbys may claim at once, and the servers may be choosing a leader.
 const USUAL_FAILURES: u64 = 4;
 
+/// Making the bucket again would wait for the servers' own leader too, whose election may be the longer one.
+const FAILURES_OF_AN_ELECTION: u64 = 64;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     Held,
@@ -51,8 +54,11 @@ impl Lease {
                 standing
             }
             Err(error) => {
-                // The bucket is in memory, so it may have gone with its server.
-                (self.store, self.failures) = (None, self.failures + 1);
+                self.failures += 1;
+                // The bucket is in memory, so it may have gone with a lone server.
+                if self.log.replicas == 1 || self.failures.is_multiple_of(FAILURES_OF_AN_ELECTION) {
+                    self.store = None;
+                }
                 if self.failures >= USUAL_FAILURES && self.failures.is_power_of_two() {
                     tracing::warn!("the writer's lease cannot be claimed: {error:#}");
                 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use allot_bus_schemas::{Action, Liveness, MarkNode, action};
+use allot_bus_schemas::{Action, Liveness, MarkNode, action, limits::HEARTBEAT_MS};
 use allot_domain::{NodeId, State, nodes::Node, organization::ClusterRules};
 
 /// Giving up a node can write many events, so few go in one command.
@@ -26,8 +26,12 @@ impl Watch {
         self.listening_since = now;
     }
 
-    pub fn hear(&mut self, node: &Node, now: i64) {
-        self.heard.insert(node.id, (now, node.login.clone()));
+    /// What the agent is told to wait beyond the usual is no silence, even if the cluster's patience is cut meanwhile.
+    pub fn hear(&mut self, node: &Node, now: i64, interval_ms: u64) {
+        self.heard.insert(
+            node.id,
+            (now.saturating_add_unsigned(interval_ms.saturating_sub(HEARTBEAT_MS)), node.login.clone()),
+        );
     }
 
     /// Each action is for a command of its own.

@@ -265,13 +265,15 @@ fn silence_counts_only_while_the_leader_could_have_heard() {
             .collect()
     };
     let mut watch = Watch::new(0);
-    watch.hear(state.nodes.values().next().unwrap(), 1_000);
+    watch.hear(state.nodes.values().next().unwrap(), 1_000, 3_000);
     assert_eq!(
         [20_999, 21_000, 301_000].map(|now| marks(&mut watch, now)),
         [vec![], vec![Liveness::Silent], vec![Liveness::Lost]]
     );
     watch.restart_clocks(300_000);
     assert_eq!(marks(&mut watch, 301_000), []);
+    watch.hear(state.nodes.values().next().unwrap(), 400_000, 10_000);
+    assert_eq!([426_999, 427_000].map(|now| marks(&mut watch, now)), [vec![], vec![Liveness::Silent]]);
 }
 
 #[test]

@@ -361,15 +361,16 @@ async fn send_heartbeats(client: Client, inputs: mpsc::UnboundedSender<Input>) {
     let interval = Duration::from_millis(HEARTBEAT_MS);
     let mut last_refusal = None;
     while !inputs.is_closed() {
-        let next = sleep(interval);
+        let (sent, mut pause) = (tokio::time::Instant::now(), interval);
         if let Ok(reply) = client.request::<HeartbeatReply>(Verb::Heartbeat, payload.clone().into(), interval).await {
             if let Some(refusal) = reply.refusal.as_ref().filter(|_| reply.refusal != last_refusal) {
                 tracing::error!("the cluster refuses this node: {refusal}");
             }
             last_refusal.clone_from(&reply.refusal);
+            pause = pause.max(Duration::from_millis(reply.interval_ms));
             inputs.send(Input::Heartbeat(reply)).ok();
         }
-        next.await;
+        sleep(pause.saturating_sub(sent.elapsed())).await;
     }
 }
 

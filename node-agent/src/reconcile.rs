@@ -283,7 +283,7 @@ mod tests {
             reconciler.take_heartbeat(&HeartbeatReply {
                 generation: Some(generation(2)),
                 report_revision,
-                refusal: None,
+                ..HeartbeatReply::default()
             });
             // It was in flight while the heartbeat was answered.
             reconciler.acknowledge(key(7), &report);

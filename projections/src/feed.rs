@@ -6,7 +6,7 @@ use allot_bus_schemas::{Assignment, Generation, HeartbeatReply, Placements, PodN
 use allot_domain::{
     NodeId, State,
     nodes::Node,
-    organization::PoolRules,
+    organization::{ClusterRules, PoolRules},
     workloads::{Pod, Stage, Workload, gang_of, gpu_share, is_fraction, limits, request_timeout_seconds},
 };
 use prost::Message;
@@ -19,7 +19,16 @@ pub fn generation(state: &State, node: &Node) -> Generation {
 }
 
 pub fn heartbeat_reply(state: &State, node: &Node) -> HeartbeatReply {
-    HeartbeatReply { generation: Some(generation(state, node)), report_revision: node.report_revision, refusal: None }
+    HeartbeatReply {
+        generation: Some(generation(state, node)),
+        report_revision: node.report_revision,
+        interval_ms: heartbeat_ms(state, node),
+        refusal: None,
+    }
+}
+
+pub(crate) fn heartbeat_ms(state: &State, node: &Node) -> u64 {
+    ClusterRules::of(state, node.cluster).heartbeat_ms(state.nodes.len())
 }
 
 pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {

@@ -17,14 +17,12 @@ use futures_util::StreamExt;
 use prost::Message;
 use tokio::sync::watch;
 
-use crate::{bus::Bus, live::Live, requests::Incoming, wall_clock};
+use crate::{bus::Bus, feed, live::Live, requests::Incoming, wall_clock};
 
 const SUBJECT: &str = "allot.presence";
 
 /// Asks every service to announce itself at once.
 const ROLL_CALL: &str = "allot.roll-call";
-
-const FORGOTTEN_AFTER: Duration = Duration::from_millis(2 * HEARTBEAT_MS + 1_000);
 
 /// An agent's is cut here.
 const VERSION_CHARACTERS: usize = 64;
@@ -60,13 +58,15 @@ pub fn this_process(kind: ComponentKind, name: &str) -> Component {
 /// A component's kind, cluster and name.
 type Key = (i32, Option<String>, String);
 
+/// Each with the time at which it is forgotten.
 #[derive(Default)]
 pub struct Roster(Mutex<BTreeMap<Key, (Component, Instant)>>);
 
 impl Roster {
     pub fn components(&self) -> Vec<Component> {
         let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        heard.retain(|_, (_, when)| when.elapsed() < FORGOTTEN_AFTER);
+        let now = Instant::now();
+        heard.retain(|_, (_, until)| now < *until);
         heard.values().map(|(component, _)| component.clone()).collect()
     }
 
@@ -74,9 +74,11 @@ impl Roster {
         KnownVersions::of(self.components().into_iter().filter_map(|own| Some((own.name, own.log_version?))))
     }
 
-    fn hear(&self, component: Component) {
+    /// It may miss one of the messages that it sends this often.
+    fn hear(&self, component: Component, every_ms: u64) {
+        let until = Instant::now() + Duration::from_millis(2 * every_ms + 1_000);
         let key = (component.kind, component.cluster.clone(), component.name.clone());
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key, (component, Instant::now()));
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key, (component, until));
     }
 
     /// Only to those in the services' account.
@@ -84,7 +86,7 @@ impl Roster {
         let mut services = internal.subscribe(SUBJECT).await?;
         internal.publish(ROLL_CALL, "".into()).await?;
         while let Some(message) = services.next().await {
-            Component::decode(message.payload).into_iter().for_each(|component| self.hear(component));
+            Component::decode(message.payload).into_iter().for_each(|component| self.hear(component, HEARTBEAT_MS));
         }
         Ok(())
     }
@@ -94,12 +96,12 @@ impl Roster {
         let mut agents = bus.public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
         let mut services = std::pin::pin!(self.clone().listen_to_services(bus.internal));
         loop {
-            let component = tokio::select! {
+            let heard = tokio::select! {
                 ended = &mut services => return ended,
-                Some(message) = gateways.next() => gateway(message),
+                Some(message) = gateways.next() => gateway(message).map(|component| (component, HEARTBEAT_MS)),
                 Some(message) = agents.next() => agent(message, &live),
             };
-            component.into_iter().for_each(|component| self.hear(component));
+            heard.into_iter().for_each(|(component, every_ms)| self.hear(component, every_ms));
         }
     }
 }
@@ -109,11 +111,13 @@ fn gateway(message: async_nats::Message) -> Option<Component> {
     Some(Component { kind: ComponentKind::Gateway.into(), leader: false, log_version: None, ..component })
 }
 
-fn agent(message: async_nats::Message, live: &Live) -> Option<Component> {
+fn agent(message: async_nats::Message, live: &Live) -> Option<(Component, u64)> {
     let (request, state) = (Incoming::from(message)?, live.state());
     let node = state.nodes.get(&authenticate(&state, &request.login, wall_clock()).ok()?.node()?)?;
     let Heartbeat { pid, version } = request.decode("Heartbeat").ok()?;
     let version = (!version.is_empty()).then(|| version.chars().take(VERSION_CHARACTERS).collect());
     let (name, cluster) = (node.name.to_string(), Some(state.cluster_name(node.cluster.0).to_owned()));
-    Some(Component { kind: ComponentKind::Agent.into(), name, cluster, pid, version, ..Component::default() })
+    let component =
+        Component { kind: ComponentKind::Agent.into(), name, cluster, pid, version, ..Component::default() };
+    Some((component, feed::heartbeat_ms(&state, node)))
 }

@@ -208,7 +208,7 @@ declare namespace Bus {
   interface PodLimits { cpuMillicores?: number; memoryBytes?: number; }
   interface Placements { generation?: Generation; previousNumber?: number; changed?: Assignment[]; removed?: PodRun[]; }
   interface Heartbeat { pid?: number; version?: string; }
-  interface HeartbeatReply { generation?: Generation; refusal?: Refusal; reportRevision?: number; }
+  interface HeartbeatReply { generation?: Generation; refusal?: Refusal; reportRevision?: number; intervalMs?: number; }
   interface OutputRequest { run?: PodRun; offset?: number; wait?: boolean; placedAt?: string; tail?: number; project?: string; workload?: string; }
   interface Output { run?: PodRun; offset?: number; data?: string; complete?: boolean; refusal?: Refusal; }
   interface WorkloadView { id: number; name: string; project: string; kind: string; phase: string; reason: Reason | null; preemptions: number; retries: number; exitCode: number | null; url: string | null; spec: WorkloadSpec | null; masterSpec: WorkloadSpec | null; leaderSpec: WorkloadSpec | null; pods: PodView[]; nodePool: string | null; topologyLevel: string | null; gpusRequested: number; gpusHeld: number; simulated: boolean; createdBy: string; submittedAt: string; firstStartedAt: string | null; finishedAt: string | null; waitedSeconds: number; placeInQueue: number | null; lastEviction: EvictionView | null; sourceKind: string | null; timeLimitSeconds: number | null; idleGpuLimitSeconds: number | null; urls: Record<string, string>; members: Tally | null; traffic: Traffic | null; estimatedStartAt: string | null; department: string; lineage: Lineage | null; }

@@ -190,9 +190,10 @@ impl Leader {
             (Message::Heartbeat, Some(state)) => {
                 let sender = authenticate(state, &envelope.from.login(), network.wall_clock(self.address)).unwrap();
                 let node = &state.nodes[&sender.node().unwrap()];
-                self.watch.hear(node, network.now);
+                let reply = feed::heartbeat_reply(state, node);
+                self.watch.hear(node, network.now, reply.interval_ms);
                 self.last_heard.insert(node.id, network.now);
-                network.answer(&envelope, Message::HeartbeatReply(feed::heartbeat_reply(state, node)));
+                network.answer(&envelope, Message::HeartbeatReply(reply));
             }
             _ => {
                 if let Some(storing) = self.storing.take_if(|storing| storing.inbox == envelope.inbox) {

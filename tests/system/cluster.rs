@@ -26,7 +26,7 @@ use tempfile::TempDir;
 pub const ALLOT: &str = env!("CARGO_BIN_EXE_allot");
 
 /// Generous, since it only matters when a test is about to fail.
-const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(120);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {

@@ -18,7 +18,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use nix::sys::signal::Signal;
 use prost::Message;
 
-use super::cluster::{Cluster, column, signal};
+use super::cluster::{Cluster, PATIENCE, column, signal};
 
 fn create_project(name: &str) -> allot_bus_schemas::Command {
     new_command([Kind::ApplyProject(ApplyProject { name: name.into(), create_only: true, ..ApplyProject::default() })])
@@ -100,7 +100,11 @@ async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
     append(&log, winner.position(), &commit).await.unwrap();
     assert_eq!(append(&log, winner.position(), &commit).await, Ok(()), "a resent commit is recognised as stored");
 
-    assert_eq!(client.send(&create_project("contested")).await.unwrap_err().code(), ErrorCode::Conflict);
+    // It learns of that only from this command, and does not leave the sender waiting.
+    let command = create_project("contested");
+    let reply: Reply = client.request(Verb::Command, command.encode_to_vec().into(), PATIENCE).await.unwrap();
+    assert_eq!(reply.refusal.unwrap().code(), ErrorCode::Unavailable);
+    assert_eq!(client.send(&command).await.unwrap_err().code(), ErrorCode::Conflict);
     assert_eq!(column(&cluster.ask("project list"), "name"), ["default", "real", "contested"]);
     assert_eq!(cluster.ask("replay")["matchesLive"], true);
 }

@@ -45,6 +45,12 @@ impl ClusterRules {
         settings.and_then(|settings| Self::read(settings).ok()).unwrap_or_default()
     }
 
+    /// The nodes of all clusters together send a thousand a second, unless fewer than three of a node's would then fall
+    /// within `node_not_ready_after`.
+    pub fn heartbeat_ms(self, nodes: usize) -> u64 {
+        (nodes as u64).min(self.node_not_ready_after.unsigned_abs() / 3).max(HEARTBEAT_MS)
+    }
+
     /// As settings in which every one of these is stated. The defaults of workloads are those of `stated`.
     pub fn settings(self, stated: ClusterSettings) -> ClusterSettings {
         let over_promise = if self.refuse_over_promise { OverPromise::Refuse } else { OverPromise::Warn };
@@ -153,4 +159,18 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
     tx.emit(Kind::ClusterDeleted(Id { id }))?;
     let note = "its departments, pools, topologies, join tokens and access rules are deleted with it";
     Ok(deleted("Cluster", name, id, vec![note.into()]))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_nodes_send_fewer_heartbeats_but_enough_to_stay_ready() {
+        let rules = |node_not_ready_after| ClusterRules { node_not_ready_after, ..ClusterRules::default() };
+        let intervals = |rules: ClusterRules| [1, 3_000, 5_000, 10_000].map(|nodes| rules.heartbeat_ms(nodes));
+        assert_eq!(intervals(rules(60_000)), [3_000, 3_000, 5_000, 10_000]);
+        assert_eq!(intervals(rules(18_000)), [3_000, 3_000, 5_000, 6_000]);
+        assert_eq!(intervals(rules(6_000)), [3_000; 4]);
+    }
 }

@@ -5,7 +5,7 @@ mod reader;
 mod restoring;
 mod witness;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use allot_bus_schemas::Refusal;
 use anyhow::{Context, ensure};
@@ -17,7 +17,10 @@ use bytes::Bytes;
 pub use chain::{Damage, Stored, advance, hash, verify};
 pub use reader::Reader;
 pub use restoring::RESTORING_HEADER;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep, timeout},
+};
 pub use witness::Witness;
 
 use crate::bus::Bus;
@@ -29,6 +32,7 @@ pub const SUBJECT: &str = "allot.log";
 pub const HASH_HEADER: &str = "Allot-Sha256";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
+const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 /// Servers that have just started take a while to find each other and to elect their leaders.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(60);
@@ -42,13 +46,14 @@ pub struct Log {
     /// For every stream and bucket.
     pub replicas: usize,
     stream: Stream<()>,
+    asking_again: Arc<Mutex<()>>,
 }
 
 impl Log {
     pub async fn open(bus: &Bus) -> anyhow::Result<Self> {
         let jetstream = jetstream::ContextBuilder::new().timeout(REQUEST_TIMEOUT).build(bus.internal.clone());
         let stream = jetstream.get_stream_no_info(STREAM).await?;
-        Ok(Self { jetstream, replicas: bus.replicas, stream })
+        Ok(Self { jetstream, replicas: bus.replicas, stream, asking_again: Arc::default() })
     }
 
     /// Creates the stream if there is none, and makes sure that nobody has set it to drop commits.
@@ -64,19 +69,20 @@ impl Log {
             ..Config::default()
         };
         let deadline = Instant::now() + if self.replicas > 1 { ELECTION_PATIENCE } else { Duration::ZERO };
-        let stream =
-            loop {
-                let led = async {
-                    let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
-                    anyhow::Ok(self.head().await.map(|_| stream)?)
-                };
-                match led.await {
-                    Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
-                    outcome => break outcome.context(
-                        "cannot create the log's stream; check that the servers are up, and restart them if all are",
-                    )?,
-                }
+        let stream = loop {
+            let led = async {
+                let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
+                anyhow::Ok(self.head().await.map(|_| stream)?)
             };
+            match led.await {
+                Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
+                outcome => {
+                    break outcome.context(
+                        "cannot create the log's stream; check that the servers are up, and reach each other",
+                    )?;
+                }
+            }
+        };
         let config = &stream.cached_info().config;
         let unlimited =
             [config.max_messages, config.max_bytes, config.max_messages_per_subject].iter().all(|most| *most <= 0);
@@ -100,7 +106,7 @@ impl Log {
     ///
     /// A server that is cut off from the others goes on answering with the head that it has, which must not be believed.
     pub async fn head_and_servers(&self) -> Result<(u64, Vec<String>), Refusal> {
-        let info = self.stream.get_info().await.map_err(unreachable)?;
+        let info = self.insist(|| self.stream.get_info()).await.map_err(unreachable)?;
         let cluster = info.cluster.unwrap_or_default();
         let followers = cluster.replicas.into_iter().filter(|peer| !peer.offline && peer.active < PEER_SILENCE);
         let servers: Vec<_> = match cluster.leader.filter(|name| !name.is_empty()) {
@@ -123,7 +129,7 @@ impl Log {
     }
 
     async fn stored_at(&self, position: u64) -> Result<Option<Stored>, Refusal> {
-        match self.stream.get_raw_message(position).await {
+        match self.insist(|| self.stream.get_raw_message(position)).await {
             Ok(message) => {
                 let stated_hash = message.headers.get(HASH_HEADER).map(ToString::to_string);
                 Ok(Some(Stored { position, bytes: message.payload, stated_hash }))
@@ -140,6 +146,24 @@ impl Log {
 
     pub fn read_after(&self, position: u64) -> Reader {
         Reader::new(self.clone(), position + 1)
+    }
+
+    /// Replicas say nothing while they have no leader, and a new one never hears what was asked before. So a question
+    /// is repeated, and the first outcome counts. Askers take turns, since the library keeps each unanswered request.
+    async fn insist<F: Future>(&self, ask: impl Fn() -> F) -> F::Output {
+        let again = async {
+            sleep(ASK_AGAIN_AFTER).await;
+            let _turn = self.asking_again.lock().await;
+            loop {
+                if let Ok(outcome) = timeout(ASK_AGAIN_AFTER, ask()).await {
+                    return outcome;
+                }
+            }
+        };
+        tokio::select! {
+            outcome = ask() => outcome,
+            outcome = again, if self.replicas > 1 => outcome,
+        }
     }
 }
 

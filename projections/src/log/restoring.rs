@@ -15,7 +15,7 @@ impl Log {
         if position == 0 {
             return Ok(false);
         }
-        match self.stream.get_raw_message(position).await {
+        match self.insist(|| self.stream.get_raw_message(position)).await {
             Ok(message) => Ok(message.headers.get(RESTORING_HEADER).is_some()),
             Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(false),
             Err(error) => Err(unreachable(error)),
