@@ -187,6 +187,7 @@ fn serve(name: &str, workers: usize, service: impl Future<Output = anyhow::Resul
         report(panic);
         process::exit(101);
     }));
+    limit_arenas(workers);
     let runtime = match workers {
         0 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
         workers => tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?,
@@ -195,6 +196,17 @@ fn serve(name: &str, workers: usize, service: impl Future<Output = anyhow::Resul
     runtime.shutdown_background();
     outcome
 }
+
+/// Tasks move between threads, and glibc would give each thread an arena that stays as large as it has ever been.
+#[cfg(target_env = "gnu")]
+#[allow(unsafe_code, reason = "no safe call tunes the allocator")]
+fn limit_arenas(workers: usize) {
+    // SAFETY: it takes two numbers, and may be called at any time.
+    unsafe { nix::libc::mallopt(nix::libc::M_ARENA_MAX, workers.max(2) as i32) };
+}
+
+#[cfg(not(target_env = "gnu"))]
+fn limit_arenas(_: usize) {}
 
 async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let stop = stop_signal()?;

@@ -18,9 +18,11 @@ use crate::{
     snapshots::Snapshots,
 };
 
-/// A snapshot is taken after this many events, or after as many as there are workloads if that is more, so that
-/// snapshots never cost more than the events between them.
+/// A snapshot is taken after this many events, or after so many for each workload and node if that is more. Then
+/// snapshots cost less than half as much as the events between them.
 const EVENTS_PER_SNAPSHOT: usize = 20_000;
+const EVENTS_PER_WORKLOAD: usize = 2;
+const EVENTS_PER_NODE: usize = 8;
 
 /// With more changes than this since the last query, building the index afresh is no slower than catching it up.
 const MOST_TOUCHED: usize = 200_000;
@@ -125,7 +127,8 @@ impl Live {
                 public.publish(subjects::placements(login), placements.encode_to_vec().into()).await.ok();
             }
 
-            let due = unsaved_events >= EVENTS_PER_SNAPSHOT.max(state.workloads.len());
+            let size = EVENTS_PER_WORKLOAD * state.workloads.len() + EVENTS_PER_NODE * state.nodes.len();
+            let due = unsaved_events >= EVENTS_PER_SNAPSHOT.max(size);
             if due && saving.as_ref().is_none_or(JoinHandle::is_finished) {
                 unsaved_events = 0;
                 let (snapshots, state) = (snapshots.clone(), state.clone());

@@ -43,6 +43,12 @@ impl Sign {
     }
 }
 
+pub(crate) fn not_open(name: &str) -> Refusal {
+    Refusal::unavailable(format!(
+        "{name} is not open yet; try again, and if it lasts, see whether the disk of projections is full"
+    ))
+}
+
 /// Returns once files can be written in the folder.
 pub(crate) async fn wait_for_room(folder: &Path) {
     while block_in_place(|| tempfile::tempfile_in(folder)?.write_all(&vec![1; ROOM_BYTES])).is_err() {

@@ -62,7 +62,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     let snapshots = Snapshots::new(&folder.join("snapshots"));
     let live = Arc::new(Live::new(snapshots.nearest(&log, |_| true).await?));
     let started_at = live.state().head.position;
-    let audit = Arc::new(Audit::open(&folder.join("audit"), &log).await?);
+    let audit = Arc::new(Audit::default());
     let roster = Arc::new(Roster::default());
 
     tokio::spawn(live.clone().follow(log.clone(), bus.public.clone(), snapshots.clone(), log.head().await?));
@@ -74,7 +74,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     tokio::spawn(uploads.clone().keep_tidy(live.clone(), log.clone()));
     let sources = Arc::new(Sources {
         uploads,
-        usage: Usage::open(&folder.join("usage"))?,
+        usage: Usage::default(),
         traffic: Default::default(),
         readings: Default::default(),
         query_timings: Default::default(),
@@ -89,10 +89,10 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     tokio::select! {
         ended = own.readings.listen(internal.clone()) => return ended,
         () = readings::publish(internal, ComponentKind::Projections, options.name, || own.own_readings()) => {}
-        failed = with_room(folder, "the audit index", tokio::spawn(audit.follow(log))) => return failed,
+        failed = with_room(folder, "the audit index", tokio::spawn(audit.follow(folder.join("audit"), log))) => return failed,
         ended = tokio::spawn(roster.listen(bus, live.clone())) => return ended?,
         ended = tokio::spawn(own.clone().hear_samples()) => return ended?,
-        failed = with_room(folder, "the usage history", tokio::spawn(own.clone().record_usage())) => return failed,
+        failed = with_room(folder, "the usage history", tokio::spawn(own.clone().record_usage(folder.join("usage")))) => return failed,
         ended = serve(sources) => return ended,
         () = stop => {}
     }
@@ -105,8 +105,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     Ok(())
 }
 
-/// After one failed write sled takes no more, so the service ends and is started again. On a full disk it could not
-/// start, so until there is room it goes on answering from the state.
+/// After one failed write sled takes no more, so the service ends and is started again. On a full disk it would only
+/// fail again, so until there is room it goes on answering from the state.
 async fn with_room(folder: &Path, name: &str, writer: JoinHandle<anyhow::Result<()>>) -> anyhow::Result<()> {
     let ended = writer.await?.with_context(|| format!("{name} failed"));
     if let Err(error) = &ended {

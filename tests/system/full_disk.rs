@@ -1,8 +1,13 @@
-//! A disk that is really full, under the whole folder of `allot up`.
+//! A disk that is really full, under the folder of `allot up` or a part of it.
 
 use std::{
     fs::{self, File},
-    io, thread,
+    io::{self, BufRead, BufReader},
+    path::{Path, PathBuf},
+    process::Stdio,
+    sync::mpsc,
+    thread,
+    time::Duration,
 };
 
 use allot_bus_schemas::{ApplyProject, ErrorCode, action::Kind};
@@ -12,29 +17,73 @@ use nix::{
     sched::{CloneFlags, unshare},
     sys::signal::Signal,
 };
+use serde_json::Value;
 
 use super::{
-    cluster::{Cluster, column, is_alive, refusal_of, signal, wait_for, wait_until},
+    cluster::{Background, Cluster, PATIENCE, column, is_alive, refusal_of, signal, wait_for, wait_until},
     tools::all_work,
 };
 
-#[test]
-fn a_full_disk_refuses_commands_and_loses_nothing_while_queries_and_work_go_on() {
+fn with_small_disk(under: fn(&Cluster) -> PathBuf, test: fn(&mut Cluster)) {
     if !all_work("the full disk", &["unshare --mount true"]) {
         return;
     }
-    let inside = || {
+    let inside = move || {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
         mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
         let mut cluster = Cluster::not_started("--nodes 1", &[]);
-        fs::create_dir(cluster.layout.root()).unwrap();
-        mount(Some("tmpfs"), cluster.layout.root(), Some("tmpfs"), MsFlags::empty(), Some("size=32m")).unwrap();
+        let folder = under(&cluster);
+        fs::create_dir_all(&folder).unwrap();
+        mount(Some("tmpfs"), &folder, Some("tmpfs"), MsFlags::empty(), Some("size=32m")).unwrap();
         cluster.resume();
-        fill_and_empty(&mut cluster);
+        test(&mut cluster);
         cluster.stop(Signal::SIGTERM);
-        umount2(cluster.layout.root(), MntFlags::MNT_DETACH).unwrap();
+        umount2(&folder, MntFlags::MNT_DETACH).unwrap();
     };
     thread::spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
+
+/// Returns the file that takes the room.
+fn fill(folder: &Path) -> PathBuf {
+    let filler = folder.join("filler");
+    let filled = io::copy(&mut io::repeat(1), &mut File::create(&filler).unwrap());
+    assert_eq!(filled.unwrap_err().kind(), io::ErrorKind::StorageFull);
+    filler
+}
+
+#[test]
+fn a_full_disk_refuses_commands_and_loses_nothing_while_queries_and_work_go_on() {
+    with_small_disk(|cluster| cluster.layout.root().to_owned(), fill_and_empty);
+}
+
+#[test]
+fn whoever_follows_the_history_misses_nothing_that_its_index_had_no_room_for() {
+    with_small_disk(|cluster| cluster.layout.projections(), follow_through_a_full_disk);
+}
+
+fn follow_through_a_full_disk(cluster: &mut Cluster) {
+    let mut follow = cluster.command("history --follow --entity-type project -o json");
+    let mut follower = Background(follow.stdout(Stdio::piped()).spawn().unwrap());
+    let lines = BufReader::new(follower.0.stdout.take().unwrap()).lines();
+    let (sender, shown) = mpsc::channel();
+    thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
+    let next = |patience| {
+        Some(serde_json::from_str::<Value>(&shown.recv_timeout(patience).ok()?).unwrap()["entityName"].clone())
+    };
+    assert_eq!(next(PATIENCE).unwrap(), "default");
+
+    let filler = fill(&cluster.layout.projections());
+    // Sled takes writes until it first fails to flush them.
+    let is_shown = |name: &String| {
+        cluster.ask(&format!("project create {name}"));
+        next(Duration::from_secs(3)).inspect(|shown| assert_eq!(shown, name)).is_some()
+    };
+    let held_up = (0..10_000).map(|number| format!("p{number}")).find(|name| !is_shown(name)).unwrap();
+    assert_eq!(column(&cluster.ask("project list"), "name").last(), Some(&held_up));
+
+    fs::remove_file(filler).unwrap();
+    cluster.ask("project create later");
+    assert_eq!([next(PATIENCE).unwrap(), next(PATIENCE).unwrap()], [held_up.as_str(), "later"]);
 }
 
 #[test]
@@ -75,9 +124,7 @@ fn fill_and_empty(cluster: &mut Cluster) {
     cluster.submit("brief", "echo $$ > brief; until [ -e go ]; do sleep 0.01; done");
     let [steady, brief] = ["steady", "brief"].map(|name| (cluster.reach("Running", name), cluster.pid_in(name)).1);
 
-    let filler = cluster.layout.root().join("filler");
-    let filled = io::copy(&mut io::repeat(1), &mut File::create(&filler).unwrap());
-    assert_eq!(filled.unwrap_err().kind(), io::ErrorKind::StorageFull);
+    let filler = fill(cluster.layout.root());
     let (mut names, mut undecided) = ((0..).map(|number| format!("p{number}")), Vec::new());
     let (command, refusal) = wait_for("a refusal", || {
         let name = names.next().unwrap();

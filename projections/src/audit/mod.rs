@@ -5,27 +5,34 @@
 //! | Key | Value |
 //! |---|---|
 //! | `h` | The layout's version, and the last commit that is indexed |
-//! | `b` id | A block of consecutive entries, the last of which has this id |
-//! | `p` filter, value, 0, id | Nothing: the block with this id has an entry with this value |
-//! | `n` id | The name, place and last values of the object with this id |
+//! | `b` number | A block of consecutive entries |
+//! | `p` volume, term | A page of the volume's terms, up to this one, each with the blocks that have it |
+//! | `n` number | The names, places and last values of a group of objects with consecutive ids |
 
 mod changes;
 mod entries;
+mod index;
 mod names;
 mod record;
 mod search;
 mod sentences;
+mod terms;
 
-use std::{collections::BTreeSet, fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
-use allot_bus_schemas::{Commit, limits::MIB};
+use allot_bus_schemas::{Commit, Refusal, limits::MIB};
 use allot_domain::{Corrupt, Head, Time};
 use anyhow::Context;
 use futures_util::FutureExt;
+use index::Index;
 use names::Names;
-use prost::Message;
+use record::Record;
 pub(crate) use record::redacted;
-use record::{Block, Record};
 pub(crate) use search::just_before;
 pub(crate) use sentences::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
 use tokio::{
@@ -36,54 +43,47 @@ use tokio::{
 use crate::{
     live::Progress,
     log::{Damage, Log, Stored, verify},
-    wall_clock,
+    no_space, wall_clock,
 };
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
-const LAYOUT: u32 = 4;
+const LAYOUT: u32 = 5;
 
 const CACHE_BYTES: u64 = 16 * MIB as u64;
-const ENTRIES_PER_BLOCK: usize = 64;
 const ENTRIES_PER_WRITE: usize = 4_096;
 
-/// A commit waits this long for others unless a query wants it, so that blocks are full and a burst is not slowed.
+/// A commit waits this long for others unless a query wants it, so that blocks are seldom rewritten and a burst is not slowed.
 const LINGER_MS: i64 = 1_000;
 const LOOK_FOR_QUERIES: Duration = Duration::from_millis(10);
+const WAIT_FOR_THE_BUS: Duration = Duration::from_millis(200);
 
 pub struct Audit {
-    db: sled::Db,
+    /// Sled reads all that was written since it was last opened, and only the history waits for that.
+    index: OnceLock<Index>,
     pub progress: Progress,
 }
 
+impl Default for Audit {
+    fn default() -> Self {
+        Self { index: OnceLock::new(), progress: Progress::new("audit history", 0) }
+    }
+}
+
 impl Audit {
-    /// An index that cannot be opened, or is of another layout or another log, is thrown away.
-    pub async fn open(folder: &Path, log: &Log) -> anyhow::Result<Self> {
-        let open = || sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open();
-        if let Ok(db) = open()
-            && let Some(head) = indexed_head(&db)
-        {
-            if log.holds(head.position, head.hash).await? {
-                return Ok(Self { db, progress: Progress::new("audit history", head.position) });
-            }
-            // After a crash the bus cuts its store off at the first damaged message, and what is left looks sound.
-            tracing::warn!(
-                "the log no longer has the commit that this service read at position {}. Unless it has been restored, \
-                 the bus has lost commits; `allot replay --head` compares it with a backup",
-                head.position
-            );
-        }
-        if folder.exists() {
-            fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
-        }
-        let db = open().with_context(|| format!("cannot create the audit index in {}", folder.display()))?;
-        Ok(Self { db, progress: Progress::new("audit history", 0) })
+    /// Once it has this position.
+    pub(crate) async fn index_at(&self, position: u64) -> Result<&Index, Refusal> {
+        let reached = self.progress.reach(position).await;
+        let index = self.index.get().ok_or_else(|| no_space::not_open("the audit index"))?;
+        reached.map(|()| index)
     }
 
     /// Returns only if sled fails. At damage in the log it stays where it is, and says so to every query.
-    pub async fn follow(self: Arc<Self>, log: Log) -> anyhow::Result<()> {
-        let mut head = indexed_head(&self.db).unwrap_or_default();
+    pub async fn follow(self: Arc<Self>, folder: PathBuf, log: Log) -> anyhow::Result<()> {
+        let (index, mut head) = open(&folder, &log).await?;
+        let index = self.index.get_or_init(|| index);
+        self.progress.set(Ok(head.position));
         let mut reader = log.read_after(head.position);
-        let mut names = Names::new(&self.db);
+        let mut names = Names::new(&index.db);
         loop {
             let mut next = Some(reader.next().await);
             let (mut entries, mut is_first) = (Vec::new(), true);
@@ -98,14 +98,16 @@ impl Audit {
                 let more = tokio::task::unconstrained(reader.next());
                 next = if entries.len() < ENTRIES_PER_WRITE { more.now_or_never() } else { None };
             }
-            block_in_place(|| self.write(&entries, &mut names, &head))?;
+            block_in_place(|| write(index, entries, &mut names, &head))?;
             self.progress.set(Ok(head.position));
         }
     }
 
     /// What is not on disk is indexed again at the next start.
     pub fn flush(&self) {
-        self.db.flush().ok();
+        if let Some(index) = self.index.get() {
+            index.db.flush().ok();
+        }
     }
 
     /// Old commits are not waited for, so catching up loses no time.
@@ -116,21 +118,40 @@ impl Audit {
             sleep(LOOK_FOR_QUERIES).await;
         }
     }
+}
 
-    /// In one batch with the head, so that a crash leaves the index at some commit and never between two.
-    fn write(&self, entries: &[Record], names: &mut Names, head: &Head) -> anyhow::Result<()> {
-        let mut batch = sled::Batch::default();
-        for block in entries.chunks(ENTRIES_PER_BLOCK) {
-            let entries = || block.iter().filter_map(|record| record.entry.as_ref());
-            let id = entries().next_back().map_or(0, |entry| entry.id);
-            let postings: BTreeSet<_> = entries().flat_map(search::postings).collect();
-            postings.into_iter().for_each(|prefix| batch.insert(key(&prefix, id), &[]));
-            batch.insert(key(b"b", id), Block { records: block.to_vec() }.encode_to_vec());
+/// An index that cannot be opened, or is of another layout or another log, is thrown away.
+async fn open(folder: &Path, log: &Log) -> anyhow::Result<(Index, Head)> {
+    let open = || block_in_place(|| Index::open(sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open()?));
+    if let Ok(index) = open()
+        && let Some(head) = indexed_head(&index.db)
+    {
+        loop {
+            match log.holds(head.position, head.hash).await {
+                Ok(true) => return Ok((index, head)),
+                Ok(false) => break,
+                Err(_) => sleep(WAIT_FOR_THE_BUS).await,
+            }
         }
-        names.flush(&mut batch)?;
-        batch.insert(b"h", rmp_serde::to_vec(&(LAYOUT, head))?);
-        Ok(self.db.apply_batch(batch)?)
+        // After a crash the bus cuts its store off at the first damaged message, and what is left looks sound.
+        tracing::warn!(
+            "the log no longer has the commit that this service read at position {}. Unless it has been restored, \
+             the bus has lost commits; `allot replay --head` compares it with a backup",
+            head.position
+        );
     }
+    if folder.exists() {
+        fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
+    }
+    Ok((open().with_context(|| format!("cannot create the audit index in {}", folder.display()))?, Head::default()))
+}
+
+/// In one batch with the head, so that a crash leaves the index at some commit and never between two.
+fn write(index: &Index, entries: Vec<Record>, names: &mut Names, head: &Head) -> anyhow::Result<()> {
+    let mut batch = sled::Batch::default();
+    names.flush(&mut batch)?;
+    batch.insert(b"h", rmp_serde::to_vec(&(LAYOUT, head))?);
+    index.add(entries, batch)
 }
 
 fn describe(head: &mut Head, stored: &Stored, names: &mut Names, entries: &mut Vec<Record>) -> Result<(), Damage> {

@@ -1,6 +1,9 @@
 //! The name, place and last values of every object that there has ever been, by id.
 
-use std::collections::HashMap;
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::LazyLock,
+};
 
 use allot_bus_schemas::Actor;
 use allot_domain::access::{Level, Place, scope_text};
@@ -9,7 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::key;
 use crate::facts::{Fields, Namer};
 
-const MOST_CACHED: usize = 20_000;
+/// Sled's memory grows with its keys, so neighbours share one.
+const IDS_PER_GROUP: u64 = 32;
+const MOST_CACHED_GROUPS: usize = 1_000;
+
+static UNKNOWN: LazyLock<Name> = LazyLock::new(Name::default);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Name {
@@ -35,25 +42,29 @@ impl Name {
 
 pub struct Names {
     db: sled::Db,
-    cache: HashMap<u64, Name>,
-    unsaved: Vec<u64>,
+    groups: HashMap<u64, BTreeMap<u64, Name>>,
+    unsaved_groups: BTreeSet<u64>,
     /// Kept for [`Self::flush`] to report, so that no entry is stored with a name missing.
     failure: Option<sled::Error>,
 }
 
 impl Names {
     pub fn new(db: &sled::Db) -> Self {
-        Self { db: db.clone(), cache: HashMap::new(), unsaved: Vec::new(), failure: None }
+        Self { db: db.clone(), groups: HashMap::new(), unsaved_groups: BTreeSet::new(), failure: None }
     }
 
     pub fn learn(&mut self, id: u64, name: Name) {
-        self.cache.insert(id, name);
-        self.unsaved.push(id);
+        self.group(id / IDS_PER_GROUP).insert(id, name);
+        self.unsaved_groups.insert(id / IDS_PER_GROUP);
     }
 
     pub fn get(&mut self, id: u64) -> &Name {
-        self.cache.entry(id).or_insert_with(|| {
-            let stored = self.db.get(key(b"n", id)).map_err(|error| self.failure = Some(error)).ok().flatten();
+        self.group(id / IDS_PER_GROUP).get(&id).unwrap_or(&UNKNOWN)
+    }
+
+    fn group(&mut self, number: u64) -> &mut BTreeMap<u64, Name> {
+        self.groups.entry(number).or_insert_with(|| {
+            let stored = self.db.get(key(b"n", number)).map_err(|error| self.failure = Some(error)).ok().flatten();
             stored.and_then(|bytes| rmp_serde::from_slice(&bytes).ok()).unwrap_or_default()
         })
     }
@@ -83,11 +94,11 @@ impl Names {
 
     pub fn flush(&mut self, batch: &mut sled::Batch) -> anyhow::Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
-        for id in std::mem::take(&mut self.unsaved) {
-            batch.insert(key(b"n", id), rmp_serde::to_vec(self.get(id))?);
+        for number in std::mem::take(&mut self.unsaved_groups) {
+            batch.insert(key(b"n", number), rmp_serde::to_vec(self.group(number))?);
         }
-        if self.cache.len() > MOST_CACHED {
-            self.cache.clear();
+        if self.groups.len() > MOST_CACHED_GROUPS {
+            self.groups.clear();
         }
         Ok(())
     }

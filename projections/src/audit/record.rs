@@ -31,6 +31,10 @@ pub struct Record {
 }
 
 impl Record {
+    pub fn id(&self) -> u64 {
+        self.entry.as_ref().map_or(0, |entry| entry.id)
+    }
+
     pub fn at(self, Place { cluster, department, project }: Place) -> Self {
         Self { cluster, department, project, ..self }
     }

@@ -2,14 +2,16 @@
 
 use std::cmp::Ordering;
 
-use allot_bus_schemas::{AuditResult, History, HistoryEntry, Moment, moment};
-use allot_domain::access::Grants;
-use prost::Message;
+use allot_bus_schemas::{History, HistoryEntry, Moment, moment};
 
-use super::{Audit, Block, Record, key};
+use super::{
+    index::{BLOCKS_PER_VOLUME, ENTRIES_PER_BLOCK, Index, block_of},
+    record::Record,
+    terms,
+};
 
 /// These bound one query's work. A page may therefore be short, or empty, and still have another after it.
-const BLOCKS_PER_SEARCH: usize = 4_000;
+const VOLUMES_PER_SEARCH: usize = 256;
 const ENTRIES_PER_SEARCH: usize = 20_000;
 
 pub struct Found {
@@ -24,120 +26,61 @@ pub fn just_before(filter: &History, id: u64) -> u64 {
     if filter.newest_first { id + 1 } else { id - 1 }
 }
 
-/// The key prefixes under which an entry is found, the most selective first. Empty values have none.
-fn prefixes(
-    [name, project, subject, cluster]: [&str; 4],
-    result: AuditResult,
-    entity_type: i32,
-    action: i32,
-) -> Vec<Vec<u8>> {
-    let [entity_type, action] =
-        [entity_type, action].map(|word| if word == 0 { String::new() } else { word.to_string() });
-    let failed = if result == AuditResult::Failed { "1" } else { "" };
-    let values = [
-        (b'n', name),
-        (b'f', failed),
-        (b'p', project),
-        (b's', subject),
-        (b'a', &action),
-        (b't', &entity_type),
-        (b'c', cluster),
-    ];
-    let stated = values.into_iter().filter(|(_, value)| !value.is_empty());
-    stated.map(|(filter, value)| [&[b'p', filter], value.replace('\0', "").as_bytes(), &[0]].concat()).collect()
-}
-
-pub(super) fn postings(entry: &HistoryEntry) -> Vec<Vec<u8>> {
-    prefixes(
-        [&entry.entity_name, entry.project(), &entry.subject, entry.cluster()],
-        entry.result(),
-        entry.entity_type,
-        entry.action,
-    )
-}
-
-impl Audit {
-    /// `searched_to` is that of the page before, if there was one.
+impl Index {
+    /// `shown` gives what the caller may see of a record. `searched_to` is that of the page before, if there was one.
     pub fn search(
         &self,
         filter: &History,
-        grants: &Grants,
+        shown: impl Fn(Record) -> Option<HistoryEntry>,
         searched_to: Option<u64>,
         limit: usize,
     ) -> anyhow::Result<Found> {
-        let newest = self.db.range(key(b"b", 0)..=key(b"b", u64::MAX)).keys().next_back().transpose()?;
-        let newest = newest.map_or(0, |key| id_in(&key));
+        let newest = self.newest_id()?;
         let (after, before) = match filter.newest_first {
             true => (filter.after, searched_to.unwrap_or(u64::MAX)),
             false => (filter.after.max(searched_to.unwrap_or(0)), u64::MAX),
         };
-        let first = filter
-            .since
-            .map_or(Ok(0), |since| self.first_block(since, Ordering::is_ge, newest))?
-            .max(after.saturating_add(1));
-        let end = filter
-            .until
-            .filter(|own| own.kind.is_some())
-            .map_or(Ok(newest), |until| self.first_block(until, Ordering::is_gt, newest))?
-            .min(before);
-        let last = self
-            .db
-            .range(key(b"b", end)..=key(b"b", u64::MAX))
-            .keys()
-            .next()
-            .transpose()?
-            .map_or(newest, |key| id_in(&key));
-        let mut found = Found { entries: Vec::new(), searched_to: newest.max(after), more: false };
-        if first > last {
-            return Ok(found);
-        }
+        let ids = after.saturating_add(1)..=before.saturating_sub(1).min(newest);
+        let since = filter.since.map_or(Ok(0), |since| self.first_block(since, Ordering::is_ge, newest))?;
+        let until = filter.until.filter(|own| own.kind.is_some());
+        let until = until.map_or(Ok(u64::MAX), |until| self.first_block(until, Ordering::is_gt, newest))?;
+        let blocks = since.max(block_of(*ids.start()))..=until.min(block_of(*ids.end()));
+        let volumes = blocks.start() / BLOCKS_PER_VOLUME..=blocks.end() / BLOCKS_PER_VOLUME;
 
-        let names = [&filter.entity_name, &filter.project, &filter.subject, &filter.cluster].map(String::as_str);
-        let prefixes = prefixes(names, filter.result(), filter.entity_type, filter.action);
-        let (prefix, others) =
-            prefixes.split_first().map_or((b"b".as_slice(), [].as_slice()), |(own, others)| (own, others));
-        let (blocks, mut read) = (self.db.range(key(prefix, first)..=key(prefix, last)).keys(), 0);
-        for (searched, block) in in_order(filter, blocks).enumerate() {
-            let (block, is_enough) = (id_in(&block?), searched >= BLOCKS_PER_SEARCH || read >= ENTRIES_PER_SEARCH);
-            let lacks = |other: &Vec<u8>| self.db.contains_key(key(other, block)) == Ok(false);
-            if !is_enough && others.iter().any(lacks) {
-                continue;
+        let (terms, mut entries, mut read) = (terms::of_filter(filter), Vec::new(), 0);
+        let up_to = |id, entries| Ok(Found { entries, searched_to: just_before(filter, id), more: true });
+        for (searched, volume) in in_order(filter, volumes).enumerate() {
+            if searched == VOLUMES_PER_SEARCH {
+                let start_of = |volume| volume * BLOCKS_PER_VOLUME * ENTRIES_PER_BLOCK;
+                return up_to(if filter.newest_first { start_of(volume + 1) - 1 } else { start_of(volume) }, entries);
             }
-            for record in in_order(filter, self.block(block)?.into_iter()) {
-                read += 1;
-                let Some(entry) = record.entry.as_ref().filter(|entry| after < entry.id && entry.id < before) else {
-                    continue;
-                };
-                let searched_to = just_before(filter, entry.id);
-                let wanted = matches(filter, entry).then(|| record.seen_by(grants)).flatten();
-                if is_enough || (wanted.is_some() && found.entries.len() == limit) {
-                    return Ok(Found { searched_to, more: true, ..found });
+            let candidates = self.blocks_with(volume, &terms)?.into_iter().filter(|block| blocks.contains(block));
+            for block in in_order(filter, candidates) {
+                for record in in_order(filter, self.records(block)?.into_iter()).filter(|own| ids.contains(&own.id())) {
+                    let (id, is_match) = (record.id(), record.entry.as_ref().is_some_and(|own| matches(filter, own)));
+                    let wanted = is_match.then(|| shown(record)).flatten();
+                    if read == ENTRIES_PER_SEARCH || (wanted.is_some() && entries.len() == limit) {
+                        return up_to(id, entries);
+                    }
+                    entries.extend(wanted);
+                    read += 1;
                 }
-                found.entries.extend(wanted);
             }
         }
-        Ok(found)
+        Ok(Found { entries, searched_to: newest.max(after), more: false })
     }
 
-    /// An id in the first block whose last entry stands so to the moment. Times and positions only grow, so it can bisect.
+    /// The first block whose last entry stands so to the moment. Times and positions only grow, so it can bisect.
     fn first_block(&self, moment: Moment, stands: fn(Ordering) -> bool, newest: u64) -> anyhow::Result<u64> {
-        let (mut low, mut high) = (0, newest + 1);
+        let (mut low, mut high) = (0, block_of(newest) + 1);
         while low < high {
             let middle = low.midpoint(high);
-            let last = self.block(middle)?.pop().and_then(|record| record.entry);
-            if last.and_then(|last| compare(&last, Some(moment))).is_none_or(stands) {
-                high = middle;
-            } else {
-                low = middle + 1;
+            match self.records(middle)?.pop().and_then(|record| record.entry) {
+                Some(last) if !compare(&last, Some(moment)).is_none_or(stands) => low = middle + 1,
+                _ => high = middle,
             }
         }
-        Ok(low)
-    }
-
-    /// The block that holds this id.
-    fn block(&self, id: u64) -> anyhow::Result<Vec<Record>> {
-        let block = self.db.range(key(b"b", id)..=key(b"b", u64::MAX)).values().next().transpose()?;
-        Ok(block.map(|bytes| Block::decode(&*bytes)).transpose()?.map(|block| block.records).unwrap_or_default())
+        Ok(self.records(low)?.first().map_or(low, |record| block_of(record.id())))
     }
 }
 
@@ -166,6 +109,75 @@ fn compare(entry: &HistoryEntry, moment: Option<Moment>) -> Option<Ordering> {
     })
 }
 
-fn id_in(key: &[u8]) -> u64 {
-    key.last_chunk().map_or(0, |bytes| u64::from_be_bytes(*bytes))
+#[cfg(test)]
+mod tests {
+    use allot_bus_schemas::AuditResult;
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// Names that differ only beyond a term's length are among them.
+    fn name(rng: &mut Rng) -> String {
+        format!("{}{}", "x".repeat(70 * rng.usize(..2)), rng.u32(..300))
+    }
+
+    /// The ids leap now and then, so that few entries make more volumes than one search reads.
+    fn entries(rng: &mut Rng) -> Vec<HistoryEntry> {
+        let (mut id, mut position) = (0, 1);
+        let mut next = || {
+            id += if rng.u32(..400) == 0 { rng.u64(1..8_000_000) } else { 1 };
+            position += u64::from(rng.u32(..5) == 0);
+            let result = if rng.u32(..50) == 0 { AuditResult::Failed } else { AuditResult::Succeeded };
+            let (entity_name, project, action) = (name(rng), Some(rng.u32(..3).to_string()), rng.i32(0..4));
+            HistoryEntry { id, position, entity_name, project, action, result: result.into(), ..Default::default() }
+        };
+        (0..4_000).map(|_| next()).collect()
+    }
+
+    fn filter(rng: &mut Rng, all: &[HistoryEntry]) -> History {
+        let moment = |rng: &mut Rng| (rng.u32(..3) == 0).then(|| moment::Kind::Position(rng.u64(..900)).into());
+        History {
+            entity_name: if rng.bool() { name(rng) } else { String::new() },
+            project: if rng.bool() { rng.u32(..3).to_string() } else { String::new() },
+            action: rng.i32(0..3),
+            result: rng.i32(0..3),
+            since: moment(rng),
+            until: moment(rng),
+            after: if rng.bool() { all[rng.usize(..all.len())].id } else { 0 },
+            newest_first: rng.bool(),
+            ..History::default()
+        }
+    }
+
+    #[test]
+    fn the_pages_of_a_search_are_what_reading_every_entry_finds() {
+        let (folder, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(1));
+        let (db, all) = (sled::open(folder.path()).unwrap(), entries(rng));
+        let (mut index, mut added, mut cut_short) = (Index::open(db.clone()).unwrap(), 0, 0);
+        while added < all.len() {
+            let more = &all[added..all.len().min(added + rng.usize(1..200))];
+            let records = more.iter().map(|entry| Record { entry: Some(entry.clone()), ..Record::default() });
+            index.add(records.collect(), sled::Batch::default()).unwrap();
+            added += more.len();
+            if rng.bool() {
+                index = Index::open(db.clone()).unwrap();
+            }
+            for _ in 0..8 {
+                let (filter, limit) = (filter(rng, &all), rng.usize(50..500));
+                let (mut found, mut searched_to) = (Vec::new(), None);
+                loop {
+                    let page = index.search(&filter, |record| record.entry, searched_to, limit).unwrap();
+                    cut_short += usize::from(page.more && page.entries.len() < limit);
+                    found.extend(page.entries.iter().map(|entry| entry.id));
+                    searched_to = Some(page.searched_to);
+                    if !page.more {
+                        break;
+                    }
+                }
+                let wanted = all[..added].iter().filter(|entry| entry.id > filter.after && matches(&filter, entry));
+                assert_eq!(found, in_order(&filter, wanted).map(|entry| entry.id).collect::<Vec<_>>(), "{filter:?}");
+            }
+        }
+        assert!(cut_short > 0);
+    }
 }

@@ -36,12 +36,13 @@ impl Sources {
             return Err(Refusal::invalid("only oldest first can be followed; leave one out").within("follow"));
         }
         let searched_to = page.cursor.map(|cursor| cursor.id);
+        let index = self.audit.index_at(state.head.position).await?;
         let search = || {
-            block_in_place(|| self.audit.search(history, grants, searched_to, limit)).map_err(|error| {
+            let found = || index.search(history, |record| record.seen_by(grants), searched_to, limit);
+            block_in_place(found).map_err(|error| {
                 Refusal::unavailable(format!("the audit index cannot be read ({error}); restart projections"))
             })
         };
-        self.audit.progress.reach(state.head.position).await?;
         let mut found = search()?;
         if history.follow && found.entries.is_empty() && !found.more {
             self.audit.progress.wait(state.head.position + 1, FOLLOW_PATIENCE).await?;

@@ -7,8 +7,8 @@ mod values;
 use std::{
     collections::BTreeMap,
     ops::Range,
-    path::Path,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -25,16 +25,18 @@ use store::{MINUTE, Store, TIER_BYTES, share_of};
 pub use survey::{Detail, Key, Survey};
 use tokio::{task::block_in_place, time::sleep};
 
-use crate::{log::hash, queries::Sources, requests::Incoming, wall_clock};
+use crate::{log::hash, no_space, queries::Sources, requests::Incoming, wall_clock};
 
 const STALE_AFTER: Duration = Duration::from_millis(3 * SAMPLE_MS);
 
 /// Enough for a thousand pods.
 const SAMPLE_BYTES: usize = 256 * allot_bus_schemas::limits::KIB;
 
+#[derive(Default)]
 pub struct Usage {
     samples: Mutex<BTreeMap<NodeId, (Arc<NodeSample>, Instant)>>,
-    recorder: Mutex<Recorder>,
+    /// Opening its store takes the longer the more it holds, and only questions about the past wait for that.
+    recorder: OnceLock<Mutex<Recorder>>,
 }
 
 struct Recorder {
@@ -50,15 +52,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Usage {
-    pub fn open(folder: &Path) -> anyhow::Result<Self> {
-        let store = Store::open(folder, TIER_BYTES).with_context(|| {
-            format!("cannot open the usage history in {}; move it away to start without it", folder.display())
-        })?;
-        let recorder =
-            Recorder { store, span: wall_clock()..wall_clock(), unwritten: Integrals::default(), failure: None };
-        Ok(Self { samples: Mutex::default(), recorder: Mutex::new(recorder) })
-    }
-
     /// The integrals of the objects' wanted parts.
     pub fn read(
         &self,
@@ -66,7 +59,8 @@ impl Usage {
         period: Range<Time>,
         is_wanted: &impl Fn(&Key) -> bool,
     ) -> Result<Integrals, Refusal> {
-        let Recorder { store, span, unwritten, .. } = &*lock(&self.recorder);
+        let recorder = self.recorder.get().ok_or_else(|| no_space::not_open("the usage history"))?;
+        let Recorder { store, span, unwritten, .. } = &*lock(recorder);
         let read = || {
             let (pieces, mut found) = (store.pieces(period.clone(), span.start)?, Integrals::default());
             for id in ids {
@@ -83,11 +77,20 @@ impl Usage {
     }
 
     pub fn flush(&self) {
-        lock(&self.recorder).flush();
+        if let Some(recorder) = self.recorder.get() {
+            lock(recorder).flush();
+        }
     }
 }
 
 impl Recorder {
+    fn open(folder: &Path) -> anyhow::Result<Self> {
+        let store = Store::open(folder, TIER_BYTES).with_context(|| {
+            format!("cannot open the usage history in {}; move it away to start without it", folder.display())
+        })?;
+        Ok(Self { store, span: wall_clock()..wall_clock(), unwritten: Integrals::default(), failure: None })
+    }
+
     /// The survey stands for the time since the last one, unless the service has been held up or the clock has jumped.
     fn take(&mut self, survey: &Survey, now: Time) {
         let mut since = self.span.end.clamp(now - STALE_AFTER.as_millis() as Time, now);
@@ -137,7 +140,9 @@ impl Sources {
     }
 
     /// Until the store fails. Nothing is recorded until the state has caught up with the log.
-    pub(crate) async fn record_usage(self: Arc<Self>) -> anyhow::Result<()> {
+    pub(crate) async fn record_usage(self: Arc<Self>, folder: PathBuf) -> anyhow::Result<()> {
+        let opened = block_in_place(|| Recorder::open(&folder))?;
+        let recorder = self.usage.recorder.get_or_init(|| Mutex::new(opened));
         let every = Duration::from_millis(SAMPLE_MS);
         let first_commit = loop {
             match (self.present().await, self.log.commit_at(1).await) {
@@ -145,14 +150,14 @@ impl Sources {
                 _ => sleep(every).await,
             }
         };
-        lock(&self.usage.recorder).store.keep_for(&first_commit)?;
+        lock(recorder).store.keep_for(&first_commit)?;
         loop {
             sleep(every).await;
             block_in_place(|| {
                 let survey = self.survey(&self.live.state(), Detail::Sampled);
-                lock(&self.usage.recorder).take(&survey, wall_clock());
+                lock(recorder).take(&survey, wall_clock());
             });
-            lock(&self.usage.recorder).failure.take().map_or(Ok(()), Err)?;
+            lock(recorder).failure.take().map_or(Ok(()), Err)?;
         }
     }
 }

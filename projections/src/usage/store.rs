@@ -6,7 +6,7 @@
 //! | `i` | The hash of the log's first commit, since ids mean nothing in another log |
 //! | `p` tier | The time before which its spans have been dropped |
 //! | `s` tier, start | The bytes that the span takes |
-//! | `r` tier, start, id | A [`Record`] of the object with this id, and of its parts, in that span |
+//! | `r` tier, start, number | A [`Group`] of objects with consecutive ids, in that span |
 
 use std::{collections::BTreeMap, ops::Range, path::Path};
 
@@ -18,7 +18,10 @@ use prost::Message;
 use super::survey::{Key, Survey};
 
 /// Samples cannot be rebuilt from the log, so another layout needs a migration.
-const LAYOUT: &[u8] = b"1";
+const LAYOUT: &[u8] = b"2";
+
+/// Sled's memory grows with its keys, so neighbours share one.
+const IDS_PER_GROUP: u64 = 16;
 const CACHE_BYTES: u64 = 16 * MIB as u64;
 
 pub const MINUTE: Time = 60_000;
@@ -84,6 +87,14 @@ impl Integrals {
 }
 
 #[derive(Message)]
+struct Group {
+    /// Each an encoded [`Record`], by id.
+    #[prost(btree_map = "uint64, bytes", tag = 1)]
+    records: BTreeMap<u64, Vec<u8>>,
+}
+
+/// Of an object and its parts.
+#[derive(Message)]
 pub struct Record {
     #[prost(message, repeated, tag = 1)]
     parts: Vec<Part>,
@@ -120,7 +131,7 @@ impl Store {
     pub fn open(folder: &Path, tier_bytes: u64) -> anyhow::Result<Self> {
         let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open()?;
         let layout = db.fetch_and_update(b"v", |old| Some(old.unwrap_or(LAYOUT).to_vec()))?;
-        ensure!(layout.is_none_or(|own| own == LAYOUT), "a later version has written it");
+        ensure!(layout.is_none_or(|own| own == LAYOUT), "another version has written it");
         Ok(Self { db, tier_bytes })
     }
 
@@ -142,14 +153,19 @@ impl Store {
         for (tier, (width, kept_for)) in TIERS.into_iter().enumerate() {
             let start = minute - minute % width;
             let mut bytes = self.db.get(key(b's', tier, start))?.map_or(0, |own| number(&own));
-            for id in &ids {
-                let (key, mut total) = (record_key(tier, start, *id), Integrals::default());
-                total.add_record(*id, measured.of(*id), 1.0, &|_| true);
+            for ids in ids.chunk_by(|one, other| one / IDS_PER_GROUP == other / IDS_PER_GROUP) {
+                let (key, mut group) = (group_key(tier, start, ids[0]), Group::default());
                 if let Some(old) = self.db.get(&key)? {
-                    total.add_record(*id, Record::decode(&*old)?, 1.0, &|_| true);
+                    group = Group::decode(&*old)?;
                     bytes = bytes.saturating_sub((key.len() + old.len()) as u64);
                 }
-                let new = total.of(*id).encode_to_vec();
+                for id in ids {
+                    let (record, mut total) = (group.records.entry(*id).or_default(), Integrals::default());
+                    total.add_record(*id, measured.of(*id), 1.0, &|_| true);
+                    total.add_record(*id, Record::decode(record.as_slice())?, 1.0, &|_| true);
+                    *record = total.of(*id).encode_to_vec();
+                }
+                let new = group.encode_to_vec();
                 bytes += (key.len() + new.len()) as u64;
                 self.db.insert(key, new)?;
             }
@@ -215,8 +231,9 @@ impl Store {
         into: &mut Integrals,
     ) -> anyhow::Result<()> {
         for piece in pieces {
-            if let Some(bytes) = self.db.get(record_key(piece.tier, piece.start, id))? {
-                into.add_record(id, Record::decode(&*bytes)?, piece.share, is_wanted);
+            let group = Group::decode(&*self.db.get(group_key(piece.tier, piece.start, id))?.unwrap_or_default())?;
+            if let Some(bytes) = group.records.get(&id) {
+                into.add_record(id, Record::decode(bytes.as_slice())?, piece.share, is_wanted);
             }
         }
         Ok(())
@@ -232,8 +249,8 @@ fn key(letter: u8, tier: usize, start: Time) -> Vec<u8> {
     [[letter, tier as u8].as_slice(), &start.to_be_bytes()].concat()
 }
 
-fn record_key(tier: usize, start: Time, id: u64) -> Vec<u8> {
-    [key(b'r', tier, start).as_slice(), &id.to_be_bytes()].concat()
+fn group_key(tier: usize, start: Time, id: u64) -> Vec<u8> {
+    [key(b'r', tier, start).as_slice(), &(id / IDS_PER_GROUP).to_be_bytes()].concat()
 }
 
 /// The last eight bytes.
@@ -287,6 +304,26 @@ mod tests {
         let bytes: usize = store.db.scan_prefix(b"r\0").flatten().map(|(key, value)| key.len() + value.len()).sum();
         assert!((400..=500).contains(&bytes), "{bytes}");
         assert_eq!([0..HOUR, 59 * MINUTE..HOUR].map(|period| core_minutes(&store, period, HOUR)), [1770.0, 59.0]);
+    }
+
+    #[test]
+    fn neighbours_share_a_key_and_keep_their_own_sums() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path(), TIER_BYTES).unwrap();
+        let node = |id| Key { id, ..NODE };
+        for (minute, ids) in [(0, 0..30), (MINUTE, 20..2 * IDS_PER_GROUP)] {
+            let (mut survey, mut measured) = (Survey::default(), Integrals::default());
+            ids.for_each(|id| survey.0.entry(node(id)).or_default().put(Measure::CpuUsedCores, id as f64));
+            measured.add_survey(&survey, 1.0);
+            store.write(minute, &measured).unwrap();
+        }
+        let sum = |id| {
+            let mut found = Integrals::default();
+            store.read(id, &store.pieces(0..HOUR, HOUR).unwrap(), &|_| true, &mut found).unwrap();
+            found.sum(&node(id), Measure::CpuUsedCores)
+        };
+        assert_eq!([3, 19, 20, 31, 32].map(sum), [3.0, 19.0, 40.0, 31.0, 0.0]);
+        assert_eq!(store.db.scan_prefix(b"r\x01").count(), 2);
     }
 
     #[test]
