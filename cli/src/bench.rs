@@ -9,8 +9,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Action, ApplyProject, ComponentKind, Compute, DEFAULT, List, Phase, ProjectView, Refusal, SubmitWorkload,
-    WorkloadKind, WorkloadSpec, WorkloadView, action::Kind,
+    Action, ApplyProject, ComponentKind, Compute, DEFAULT, History, List, Phase, ProjectView, Refusal, SubmitWorkload,
+    WorkloadKind, WorkloadSpec, WorkloadView, action::Kind, question,
 };
 use allot_node_agent::HOLLOW_EXIT;
 use anyhow::Context;
@@ -197,6 +197,11 @@ impl Load {
         Ok(())
     }
 
+    async fn newest_entry(&self) -> Result<(), Refusal> {
+        let history = History { newest_first: true, limit: 1, ..History::default() };
+        self.session.client().await?.pages(question::Kind::History(history)).next().await.map(drop)
+    }
+
     async fn probe(&self) -> Result<(), Refusal> {
         let name = format!("probe-{}", self.probes.replace(self.probes.get() + 1));
         self.session.send([submission(name, DEFAULT.into(), 0, HOLLOW_EXIT)]).await.map(drop)
@@ -222,7 +227,13 @@ impl Load {
             }
             Ok(())
         };
-        let timed = async { work.await.map(|()| (is_over.set(true), began.elapsed().as_secs_f64()).1) };
+        let timed = async {
+            work.await?;
+            // The history lags, and a short load would otherwise be over before it has begun.
+            ride_out(true, async || self.newest_entry().await).await?;
+            is_over.set(true);
+            Ok::<_, Refusal>(began.elapsed().as_secs_f64())
+        };
         let ((), seconds) = tokio::try_join!(probing, timed)?;
         let mut latencies = latencies.take();
         latencies.sort();
@@ -245,11 +256,14 @@ impl Load {
         services.retain(|service| service.kind() != ComponentKind::Agent);
         let peaks = services.iter().map(|service| peak_kib(service.pid).context("a service has ended"));
         let (kib, began) = (peaks.sum::<anyhow::Result<u64>>()?, Instant::now());
-        for service in
-            services.iter().filter(|own| matches!(own.kind(), ComponentKind::Control | ComponentKind::Projections))
-        {
-            kill(Pid::from_raw(service.pid as i32), Signal::SIGKILL)?;
+        services.retain(|own| matches!(own.kind(), ComponentKind::Control | ComponentKind::Projections));
+        let pids = || services.iter().map(|service| Pid::from_raw(service.pid as i32));
+        pids().try_for_each(|pid| kill(pid, Signal::SIGKILL))?;
+        // A request that reached a dying service would be waited for in vain.
+        while pids().any(|pid| kill(pid, None).is_ok()) {
+            sleep(PROBE_EVERY).await;
         }
+        sleep(PROBE_EVERY).await;
         ride_out(true, async || self.probe().await).await?;
         ride_out(true, async || self.standing().await).await?;
         Ok((kib / 1024, began.elapsed()))
