@@ -1,12 +1,18 @@
 //! The answers to recent commands, which make sending a command again safe.
 
+use std::io::Read;
+
 use allot_bus_schemas::{
     Command, Receipt, Refusal, Reply,
     action::Kind,
-    limits::{CLOCK_LEAD_MS, COMMAND_MEMORY_MS, MIB},
+    limits::{CLOCK_LEAD_MS, COMMAND_MEMORY_MS, KIB, MIB},
     units::format_duration,
 };
 use bytes::Bytes;
+use flate2::{
+    Compression,
+    bufread::{DeflateDecoder, DeflateEncoder},
+};
 use imbl::OrdMap;
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -18,11 +24,21 @@ use crate::Time;
 /// So one sender has half of it, about 400,000 single actions, and no flood leaves the others without room.
 const MOST_BYTES: usize = 128 * MIB;
 
+/// The answer to a command of many actions repeats itself.
+const DEFLATED_FROM_BYTES: usize = 2 * KIB;
+
+/// Few receipts are ever read, and encoded they take a fifth of the memory.
+#[derive(Clone, Serialize, Deserialize)]
+enum Packed {
+    Encoded(Bytes),
+    Deflated(Bytes),
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Receipts {
-    /// By command id and login. A UUIDv7 starts with its time, so the oldest comes first. They are kept encoded, which
-    /// takes a fifth of the memory, since few are ever read.
-    by_id: OrdMap<(String, String), Bytes>,
+    /// By command id and login. A UUIDv7 starts with its time, so the oldest comes first.
+    by_id: OrdMap<(String, String), Packed>,
+    /// As encoded, so that no decision depends on how well they deflate.
     bytes: usize,
     bytes_by_actor: OrdMap<u64, usize>,
     /// Just after the date of the newest id that was forgotten. An earlier id may have been used, whatever the clock says.
@@ -43,7 +59,7 @@ impl Receipts {
         log_time: Time,
     ) -> Result<Option<Reply>, Refusal> {
         self.check_date(id, clock, log_time)?;
-        match self.by_id.get(&(id.to_owned(), login.to_owned())).map(decoded) {
+        match self.by_id.get(&(id.to_owned(), login.to_owned())).map(Packed::open) {
             Some(receipt) if receipt.digest == digest => Ok(receipt.reply),
             Some(_) => Err(Refusal::conflict(format!("the id {id} was used for another command; use a new id"))),
             None if self.bytes + self.bytes_by_actor.get(&actor).unwrap_or(&0) >= MOST_BYTES => {
@@ -73,10 +89,10 @@ impl Receipts {
     pub fn remember(&mut self, receipt: &Receipt) {
         let key = (receipt.command_id.clone(), receipt.login.clone());
         if !self.by_id.contains_key(&key) {
-            let encoded = Bytes::from(receipt.encode_to_vec());
+            let encoded = receipt.encode_to_vec();
             self.bytes += encoded.len();
             *self.bytes_by_actor.entry(receipt.actor_id).or_default() += encoded.len();
-            self.by_id.insert(key, encoded);
+            self.by_id.insert(key, Packed::new(encoded));
         }
     }
 
@@ -87,11 +103,11 @@ impl Receipts {
     pub(crate) fn forget_before(&mut self, time: Time) {
         while self.has_older_than(time) {
             let oldest = self.by_id.get_min().map(|(key, _)| key.clone());
-            let Some(encoded) = oldest.and_then(|key| self.by_id.remove(&key)) else { return };
-            let receipt = decoded(&encoded);
+            let Some(receipt) = oldest.and_then(|key| self.by_id.remove(&key)).map(|own| own.open()) else { return };
+            let bytes = receipt.encoded_len();
             self.complete_since = self.complete_since.max(time_of(&receipt.command_id).map_or(0, |made| made + 1));
-            self.bytes -= encoded.len();
-            let left = self.bytes_by_actor.remove(&receipt.actor_id).unwrap_or(0).saturating_sub(encoded.len());
+            self.bytes -= bytes;
+            let left = self.bytes_by_actor.remove(&receipt.actor_id).unwrap_or(0).saturating_sub(bytes);
             self.bytes_by_actor.extend((left > 0).then_some((receipt.actor_id, left)));
         }
     }
@@ -109,8 +125,26 @@ pub fn canonical_id(id: &str) -> Result<String, Refusal> {
     uuid.map(|uuid| uuid.to_string()).ok_or_else(refusal)
 }
 
-fn decoded(receipt: &Bytes) -> Receipt {
-    Receipt::decode(receipt.clone()).unwrap_or_default()
+impl Packed {
+    fn new(encoded: Vec<u8>) -> Self {
+        let mut deflated = Vec::new();
+        let deflate = |into| DeflateEncoder::new(encoded.as_slice(), Compression::new(2)).read_to_end(into);
+        match encoded.len() >= DEFLATED_FROM_BYTES && deflate(&mut deflated).is_ok() {
+            true => Self::Deflated(Bytes::copy_from_slice(&deflated)),
+            false => Self::Encoded(encoded.into()),
+        }
+    }
+
+    fn open(&self) -> Receipt {
+        let mut inflated = Vec::new();
+        let encoded = match self {
+            Self::Encoded(bytes) => bytes,
+            Self::Deflated(bytes) => {
+                DeflateDecoder::new(&**bytes).read_to_end(&mut inflated).map_or(&[][..], |_| &inflated)
+            }
+        };
+        Receipt::decode(encoded).unwrap_or_default()
+    }
 }
 
 fn time_of(id: &str) -> Option<Time> {
@@ -119,7 +153,19 @@ fn time_of(id: &str) -> Option<Time> {
 
 #[cfg(test)]
 mod tests {
+    use allot_bus_schemas::ActionResult;
+
     use super::*;
+
+    #[test]
+    fn the_answer_to_many_actions_is_kept_small_and_recalled_whole() {
+        let result = |id| ActionResult { kind: "Training".into(), name: format!("job-{id}"), id, ..Default::default() };
+        let reply = Reply { results: (50_000..50_200).map(result).collect(), ..Reply::default() };
+        let (mut receipts, id) = (Receipts::default(), "00000000-0000-7000-8000-000000000000");
+        receipts.remember(&Receipt { command_id: id.into(), reply: Some(reply.clone()), ..Receipt::default() });
+        assert!(matches!(receipts.by_id.get_min(), Some((_, Packed::Deflated(own))) if own.len() < receipts.bytes / 4));
+        assert_eq!(receipts.recall("", 0, id, &[], 0, 0), Ok(Some(reply)));
+    }
 
     #[test]
     fn floods_leave_room_for_other_senders() {
