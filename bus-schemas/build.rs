@@ -75,7 +75,19 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     config.boxed(".allot.v1.Event.origin");
 
-    // A spec takes over a kilobyte, and most places for one are empty.
+    // Most workloads leave these empty, and each service holds every workload.
+    for field in [
+        "WorkloadSpec.security",
+        "WorkloadSpec.storage",
+        "WorkloadSpec.probes",
+        "Needs.worker",
+        "Needs.master",
+        "Needs.leader",
+    ] {
+        config.boxed(format!(".allot.v1.{field}"));
+    }
+
+    // A spec is large, and most places for one are empty.
     let spec = pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
     for message in pool.all_messages() {
         for field in message.fields().filter(|field| field.kind() == Kind::Message(spec.clone())) {

@@ -25,6 +25,7 @@ use url::Url;
 use crate::{agent::Agent, signals::stop_signal, traces::Traces};
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Service {
     /// Run a control service: one of them writes the log, and the others stand by
     Control {

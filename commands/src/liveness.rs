@@ -16,6 +16,11 @@ pub struct Watch {
     heard: BTreeMap<NodeId, (i64, Arc<str>)>,
 }
 
+/// What an agent waits beyond the usual is no silence. One that gets no answer tries again at the usual interval.
+fn silent_from(time: i64, interval_ms: u64) -> i64 {
+    time.saturating_add_unsigned(interval_ms.saturating_sub(HEARTBEAT_MS))
+}
+
 impl Watch {
     pub fn new(now: i64) -> Self {
         Self { listening_since: now, heard: BTreeMap::new() }
@@ -26,12 +31,9 @@ impl Watch {
         self.listening_since = now;
     }
 
-    /// What the agent is told to wait beyond the usual is no silence, even if the cluster's patience is cut meanwhile.
+    /// The interval is the one that the agent is told, which stands even if the cluster's patience is cut meanwhile.
     pub fn hear(&mut self, node: &Node, now: i64, interval_ms: u64) {
-        self.heard.insert(
-            node.id,
-            (now.saturating_add_unsigned(interval_ms.saturating_sub(HEARTBEAT_MS)), node.login.clone()),
-        );
+        self.heard.insert(node.id, (silent_from(now, interval_ms), node.login.clone()));
     }
 
     /// Each action is for a command of its own.
@@ -41,12 +43,13 @@ impl Watch {
         let mut lost = 0;
         let transition = |node: &Arc<Node>| {
             let rules = rules.get(&node.cluster)?;
+            let interval_ms = rules.heartbeat_ms(state.nodes.len());
             // A node that has only just reported may not have sent a heartbeat yet.
             if node.ready {
-                self.heard.entry(node.id).or_insert_with(|| (now, node.login.clone()));
+                self.heard.entry(node.id).or_insert_with(|| (silent_from(now, interval_ms), node.login.clone()));
             }
             let heard = self.heard.get(&node.id).map(|(time, _)| *time);
-            let silence = now - heard.unwrap_or(i64::MIN).max(self.listening_since);
+            let silence = now - heard.unwrap_or(i64::MIN).max(silent_from(self.listening_since, interval_ms));
             let liveness = if !node.ready && heard.is_some_and(|heard| now - heard < rules.node_not_ready_after) {
                 Liveness::Ready
             } else if silence >= rules.node_lost_after && !node.pods.is_empty() && lost < LOST_AT_ONCE {

@@ -277,6 +277,20 @@ fn silence_counts_only_while_the_leader_could_have_heard() {
 }
 
 #[test]
+fn a_new_leader_allows_for_the_longer_interval_of_many_nodes() {
+    let mut bench = Bench::new();
+    bench.add_node("n", 1);
+    let mut state = bench.follower.clone();
+    let node = state.nodes.values().next().unwrap().clone();
+    state.nodes.extend((1..5_000).map(|number| (allot_domain::NodeId(node.id.0 + number), node.clone())));
+    let mut watch = Watch::new(0);
+    let mut is_silent = |now| !watch.transitions(&state, now).is_empty();
+    assert_eq!([0, 31_999, 32_000].map(&mut is_silent), [false, false, true]);
+    watch.restart_clocks(100_000);
+    assert_eq!([131_999, 132_000].map(|now| !watch.transitions(&state, now).is_empty()), [false, true]);
+}
+
+#[test]
 fn a_flood_of_failed_sign_ins_costs_one_event_a_minute() {
     let mut bench = Bench::new();
     let fail = |bench: &mut Bench, count: usize| {

@@ -20,7 +20,7 @@ use futures_util::StreamExt;
 use prost::Message;
 use tokio::{
     sync::{Semaphore, mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tracing::Span;
 
@@ -33,6 +33,9 @@ use crate::{
 
 const REPORTS_PER_COMMAND: usize = 200;
 const OUTPUT_READS_AT_ONCE: usize = 512;
+
+/// Only an end frees anything, so other news waits this long to share a commit with more.
+const GATHER_REPORTS: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
 /// On a hollow node, a pod with this command completes at once. There is no such program.
@@ -72,6 +75,8 @@ struct Agent {
     inventory_due: bool,
     fetching: bool,
     reporting: bool,
+    /// While reports wait for others.
+    gathering_until: Option<Instant>,
 }
 
 /// Returns only with an error that waiting cannot mend, such as a login that the cluster does not know.
@@ -98,6 +103,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
         inventory_due,
         fetching,
         reporting,
+        gathering_until: None,
     };
     if let Runtime::Host(node) = agent.runtime.clone() {
         for key in node.adopted() {
@@ -121,6 +127,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
             Some(message) = output_requests.next() => agent.serve_output(message, &output_reads),
             Some(message) = tunnel_requests.next() => agent.take_tunnel(message, &tunnels),
             Ok(()) = changes.changed() => {}
+            () = sleep_until(agent.gathering_until.unwrap_or_else(Instant::now)), if agent.gathering_until.is_some() => {}
             Some(input) = inbox.recv() => {
                 agent.take(input);
                 while let Ok(input) = inbox.try_recv() {
@@ -204,7 +211,12 @@ impl Agent {
         let inventory =
             due.then(|| new_command([action::Kind::ReportNode(self.inventory.borrow_and_update().clone())]));
         let reports: Vec<_> = self.reconciler.reports().take(REPORTS_PER_COMMAND).collect();
+        let gathering_until = self.gathering_until.take().unwrap_or_else(|| Instant::now() + GATHER_REPORTS);
         if inventory.is_none() && reports.is_empty() {
+            return;
+        }
+        if inventory.is_none() && reports.iter().all(|(_, own)| own.end.is_none()) && Instant::now() < gathering_until {
+            self.gathering_until = Some(gathering_until);
             return;
         }
         self.reporting = true;
@@ -361,7 +373,7 @@ async fn send_heartbeats(client: Client, inputs: mpsc::UnboundedSender<Input>) {
     let interval = Duration::from_millis(HEARTBEAT_MS);
     let mut last_refusal = None;
     while !inputs.is_closed() {
-        let (sent, mut pause) = (tokio::time::Instant::now(), interval);
+        let (sent, mut pause) = (Instant::now(), interval);
         if let Ok(reply) = client.request::<HeartbeatReply>(Verb::Heartbeat, payload.clone().into(), interval).await {
             if let Some(refusal) = reply.refusal.as_ref().filter(|_| reply.refusal != last_refusal) {
                 tracing::error!("the cluster refuses this node: {refusal}");

@@ -6,11 +6,18 @@ use crate::{gpus, pods, self_test, sharing};
 
 /// The program that runs the agent must ask [`Helper::called`] before it reads its own arguments.
 pub enum Helper {
-    Shepherd { folder: PathBuf },
-    EnterPod { folder: PathBuf },
+    /// Each shepherd is a fork of this one.
+    Shepherd,
+    EnterPod {
+        folder: PathBuf,
+    },
     WatchGpus,
-    Swap { record: PathBuf },
-    ExerciseGpu { task: PathBuf },
+    Swap {
+        record: PathBuf,
+    },
+    ExerciseGpu {
+        task: PathBuf,
+    },
 }
 
 impl Helper {
@@ -18,7 +25,7 @@ impl Helper {
     pub fn called() -> Option<Self> {
         let mut words = env::args_os().skip(1);
         match (words.next()?.to_str()?, words.next().map(PathBuf::from)) {
-            ("shepherd", Some(folder)) => Some(Self::Shepherd { folder }),
+            ("shepherd", None) => Some(Self::Shepherd),
             ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
             ("watch-gpus", None) => Some(Self::WatchGpus),
             ("swap-gpu-memory", Some(record)) => Some(Self::Swap { record }),
@@ -29,7 +36,7 @@ impl Helper {
 
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Shepherd { folder } => pods::shepherd::run(&folder),
+            Self::Shepherd => pods::forker::serve()?.map_or(Ok(()), pods::shepherd::run),
             Self::EnterPod { folder } => pods::enter::run(&folder),
             Self::WatchGpus => gpus::nvml::serve(),
             Self::Swap { record } => sharing::checkpoint::run(&record),
@@ -42,7 +49,7 @@ impl Helper {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("allot").current_dir("/");
         match self {
-            Self::Shepherd { folder } => command.arg("shepherd").arg(folder),
+            Self::Shepherd => command.arg("shepherd"),
             Self::EnterPod { folder } => command.arg("enter-pod").arg(folder),
             Self::WatchGpus => command.arg("watch-gpus"),
             Self::Swap { record } => command.arg("swap-gpu-memory").arg(record),

@@ -85,6 +85,28 @@ fn a_killed_shepherd_leaves_no_process_on_the_gpu() {
 }
 
 #[test]
+fn shepherds_outlive_the_helper_that_forked_them_and_the_next_pod_gets_another() {
+    let cluster = Cluster::start("--nodes 1 --gpus 2");
+    let script =
+        |name: &str| format!("ps -o ppid= -p $PPID | tr -d ' ' > {name}; until test -e go; do sleep 0.05; done");
+    cluster.submit("first -g 1", &script("first"));
+    let helper = cluster.pid_in("first");
+    assert_ne!(helper, cluster.pid_of("node-1"));
+    signal(helper, Signal::SIGKILL);
+    wait_until("the helper to end", || !is_alive(helper));
+
+    cluster.submit("second -g 1", &script("second"));
+    let next_helper = cluster.pid_in("second");
+    assert_ne!(next_helper, helper);
+    signal(cluster.pid_of("node-1"), Signal::SIGKILL);
+    wait_until("the helper to end with its agent", || !is_alive(next_helper));
+    cluster.touch("go");
+    for name in ["first", "second"] {
+        assert_eq!(cluster.reach("Completed", name)["pods"][0]["attempt"], 1);
+    }
+}
+
+#[test]
 fn a_silent_nodes_work_runs_elsewhere_and_its_old_attempt_is_stopped_when_it_returns() {
     let cluster = Cluster::start("--nodes 2 --gpus 1");
     cluster.submit("w -g 1", "echo $$ >> starts; exec sleep 600");

@@ -45,10 +45,10 @@ impl ClusterRules {
         settings.and_then(|settings| Self::read(settings).ok()).unwrap_or_default()
     }
 
-    /// The nodes of all clusters together send a thousand a second, unless fewer than three of a node's would then fall
-    /// within `node_not_ready_after`.
+    /// The nodes of all clusters together send no more than a thousand nodes would, so that their cost stops growing.
+    /// Silence is noticed later for it, but within three times `node_not_ready_after`.
     pub fn heartbeat_ms(self, nodes: usize) -> u64 {
-        (nodes as u64).min(self.node_not_ready_after.unsigned_abs() / 3).max(HEARTBEAT_MS)
+        (nodes as u64 * HEARTBEAT_MS / 1_000).min(2 * self.node_not_ready_after.unsigned_abs()).max(HEARTBEAT_MS)
     }
 
     /// As settings in which every one of these is stated. The defaults of workloads are those of `stated`.
@@ -166,11 +166,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn many_nodes_send_fewer_heartbeats_but_enough_to_stay_ready() {
+    fn many_nodes_send_no_more_heartbeats_than_a_thousand_unless_the_cluster_is_impatient() {
         let rules = |node_not_ready_after| ClusterRules { node_not_ready_after, ..ClusterRules::default() };
-        let intervals = |rules: ClusterRules| [1, 3_000, 5_000, 10_000].map(|nodes| rules.heartbeat_ms(nodes));
-        assert_eq!(intervals(rules(60_000)), [3_000, 3_000, 5_000, 10_000]);
-        assert_eq!(intervals(rules(18_000)), [3_000, 3_000, 5_000, 6_000]);
-        assert_eq!(intervals(rules(6_000)), [3_000; 4]);
+        let intervals = |rules: ClusterRules| [1, 1_000, 5_000, 10_000].map(|nodes| rules.heartbeat_ms(nodes));
+        assert_eq!(intervals(rules(20_000)), [3_000, 3_000, 15_000, 30_000]);
+        assert_eq!(intervals(rules(7_000)), [3_000, 3_000, 14_000, 14_000]);
     }
 }

@@ -110,7 +110,7 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
     fill_defaults(&mut spec, of_kind, &usual.pools).map_err(in_spec)?;
     let networks = networks(&spec).map_err(in_spec)?;
     // First, since a spec that names no program may be whole in the end, and its amounts are to be checked all the same.
-    let worker = Some(pod_needs(&mut spec, &networks, ratios).map_err(in_spec)?);
+    let worker = Some(Box::new(pod_needs(&mut spec, &networks, ratios).map_err(in_spec)?));
     let has_leader = submit.leader_spec.is_some();
     let is_set = lifecycle::normalise(&mut spec, kind, has_leader).map_err(in_spec)?;
     warnings.extend(spec.autoscaling.iter().flat_map(serving::without_effect));
@@ -123,7 +123,7 @@ pub(super) fn read(submit: &SubmitWorkload, usual: &Usual) -> Result<(WorkloadSu
         let networks = if has_nics(&own) || !has_nics(&spec) { networks.as_slice() } else { &[] };
         let needs = check_companion(&own, kind, field).and_then(|()| pod_needs(&mut own, networks, ratios));
         let needs = needs.and_then(|needs| normalise(&mut own, &mut warnings).map(|()| needs));
-        needs.map(|needs| (Some(own), Some(needs))).map_err(|refusal| refusal.within(field))
+        needs.map(|needs| (Some(own), Some(Box::new(needs)))).map_err(|refusal| refusal.within(field))
     };
     let (master_spec, master) = companion(&submit.master_spec, "masterSpec")?;
     let (leader_spec, leader) = companion(&submit.leader_spec, "leaderSpec")?;

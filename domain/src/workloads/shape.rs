@@ -84,7 +84,7 @@ impl<'a> Shape<'a> {
             Role::Leader => &self.0.leader,
             Role::Worker => &self.0.worker,
         };
-        needs.as_ref().unwrap_or_else(|| &NO_POD)
+        needs.as_deref().unwrap_or_else(|| &NO_POD)
     }
 
     /// How many pods of each role this many replicas come to.
@@ -95,7 +95,7 @@ impl<'a> Shape<'a> {
             (&self.0.leader, replicas),
             (&self.0.worker, replicas * u64::from(self.0.workers_per_replica)),
         ];
-        counts.into_iter().filter_map(|(needs, count)| Some((needs.as_ref()?, count))).filter(|(_, count)| *count > 0)
+        counts.into_iter().filter_map(|(needs, count)| Some((needs.as_deref()?, count))).filter(|(_, count)| *count > 0)
     }
 
     pub fn charge(self, index: u32, gpu_charge: u64) -> Amounts {

@@ -1,8 +1,8 @@
 //! Assets. Run:ai has a path and a flat spec for each sort, where Allot's hold a part of a workload's spec.
 
 use allot_bus_schemas::{
-    ApplyAsset, AssetName, AssetView, EntityType, List, Location, Refusal, Storage, WorkloadSpec, action::Kind, fields,
-    units::format_time,
+    ApplyAsset, AssetName, AssetView, EntityType, List, Location, Refusal, Security, Storage, WorkloadSpec,
+    action::Kind, fields, units::format_time,
 };
 use allot_client::documents::Node;
 use axum::http::StatusCode;
@@ -138,8 +138,8 @@ pub fn read<T: DeserializeOwned>(node: &Node, elsewhere: &[&str]) -> Outcome<T> 
 
 /// Of an environment, which has the fields of `security` beside its others.
 pub fn flat_spec(node: &Node) -> Outcome<WorkloadSpec> {
-    let (spec, security): (WorkloadSpec, _) = (read(node, &names("security"))?, read(node, &names(""))?);
-    let security = Some(security).filter(|own| *own != Default::default()).or(spec.security.clone());
+    let (spec, security): (WorkloadSpec, Security) = (read(node, &names("security"))?, read(node, &names(""))?);
+    let security = Some(security).filter(|own| *own != Security::default()).map(Box::new).or(spec.security.clone());
     Ok(WorkloadSpec { security, ..spec })
 }
 
@@ -270,7 +270,7 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
         Sort::Template => apply(read(&node, &[])?),
         Sort::Compute => apply(Box::new(WorkloadSpec { compute: Some(read(&node, &[])?), ..WorkloadSpec::default() })),
         Sort::DataSource(field) => apply(Box::new(WorkloadSpec {
-            storage: Some(storage(&call, field, &node).await?),
+            storage: Some(storage(&call, field, &node).await?.into()),
             ..WorkloadSpec::default()
         })),
         Sort::Environment => apply(Box::new(flat_spec(&node)?)),

@@ -135,8 +135,11 @@ impl Cgroup {
     }
 
     /// For a pod that no engine puts in every hierarchy. Each takes time to make and to remove.
-    pub fn leave_idle_hierarchies(&mut self, is_pinned: bool) {
-        let used = ["cpu", "devices", "memory", "pids"].into_iter().chain(is_pinned.then_some("cpuset"));
+    pub fn leave_idle_hierarchies(&mut self, is_pinned: bool, denies_devices: bool) {
+        let used = ["cpu", "memory", "pids"]
+            .into_iter()
+            .chain(is_pinned.then_some("cpuset"))
+            .chain(denies_devices.then_some("devices"));
         self.hierarchies.retain(|hierarchy| hierarchy.unified || used.clone().any(|own| hierarchy.has(own)));
     }
 

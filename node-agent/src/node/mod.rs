@@ -37,6 +37,7 @@ use crate::{
     pods::{
         self,
         folder::{Exit, Folder},
+        forker::Forker,
         gang::overlay,
         hook,
         launch::Launch,
@@ -66,6 +67,7 @@ pub struct Node {
     /// The doctor has none, and so can run beside an agent.
     pods: Option<Pods>,
     cgroups: Result<Cgroups, String>,
+    forker: Forker,
     storage_classes: StorageClasses,
     machine: Mutex<Machine>,
     gpus: Mutex<Gpus>,
@@ -111,7 +113,7 @@ impl Run {
             Some(cgroup) => cgroups.contains(&cgroup.path),
             None => match self.folder.state() {
                 state if state.container.is_empty() => {
-                    state.shepherd > 1 && tree::is_beneath(Pid::from_raw(pid), Pid::from_raw(state.shepherd))
+                    self.folder.shepherd().is_some_and(|shepherd| tree::is_beneath(Pid::from_raw(pid), shepherd))
                 }
                 state => cgroups.contains(&state.container),
             },
@@ -171,6 +173,7 @@ impl Node {
             arbiter: Arc::new(Arbiter::new(settings.swap_timeout, counts.clone())),
             counts,
             cgroups: Cgroups::find().map_err(|error| error.to_string()),
+            forker: Forker::default(),
             storage_classes: StorageClasses::watch(&settings.storage_class),
             machine: Mutex::default(),
             gpus: Mutex::new(Gpus::new(&identity.folder)),
@@ -286,7 +289,7 @@ impl Node {
             self.arbiter.take_up(key, &run)?;
             folder.record_launch(&launch)?;
         }
-        Ok(pods::watch::spawn(&folder, held, &secrets).await?)
+        Ok(pods::watch::spawn(&self.forker, &folder, held, &secrets).await?)
     }
 
     /// Tells a pod of the peers that its gang has now, once it has started.

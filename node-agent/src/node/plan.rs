@@ -78,7 +78,6 @@ impl Node {
 
         if launch.spec().image.is_empty() {
             launch.switch_user = settings.switches_user();
-            launch.cgroup.iter_mut().for_each(|cgroup| cgroup.leave_idle_hierarchies(launch.pin.is_some()));
             let own: BTreeSet<_> = gpus
                 .iter()
                 .flat_map(device_files::of_gpu)
@@ -90,6 +89,8 @@ impl Node {
                 all.extend(machine.nics.iter().flat_map(|nic| &nic.rdma_files).filter_map(device_files::number_of));
                 launch.denied_devices = all.difference(&own).copied().collect();
             }
+            let (is_pinned, denies_devices) = (launch.pin.is_some(), !launch.denied_devices.is_empty());
+            launch.cgroup.iter_mut().for_each(|cgroup| cgroup.leave_idle_hierarchies(is_pinned, denies_devices));
         } else {
             launch.engine.clone_from(&machine.engine);
             launch.cgroup.take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));

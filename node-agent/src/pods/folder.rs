@@ -3,7 +3,7 @@
 //! | File | Holds |
 //! |---|---|
 //! | `launch.pb` | What to run. It is written before anything starts, so no attempt starts twice |
-//! | `lock` | Nothing. It is locked for as long as the shepherd lives |
+//! | `lock` | The shepherd's process id, once it can be told to stop. It is locked for as long as the shepherd lives |
 //! | `state.pb` | How far the shepherd has got |
 //! | `killed.pb` | Why the agent last killed one of its processes |
 //! | `idle` | That its GPUs have done nothing for as long as they may |
@@ -38,8 +38,6 @@ pub const PASSABLE: u32 = 0o711;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct State {
-    #[prost(int32, tag = 1)]
-    pub shepherd: i32,
     #[prost(bool, tag = 2)]
     pub started: bool,
     #[prost(message, required, tag = 3)]
@@ -163,7 +161,13 @@ impl Folder {
 
     /// It is the shepherd's only while the folder is tended.
     pub fn shepherd(&self) -> Option<Pid> {
-        Some(self.state().shepherd).filter(|pid| *pid > 1).map(Pid::from_raw)
+        let line = fs::read_to_string(self.0.join("lock")).ok()?;
+        line.strip_suffix('\n')?.parse().ok().filter(|pid| *pid > 1).map(Pid::from_raw)
+    }
+
+    /// It is not in the state, which a plain pod then records only once. Replacing a file makes ext4 write it out.
+    pub fn record_shepherd(&self, pid: Pid) -> io::Result<()> {
+        File::options().append(true).open(self.0.join("lock"))?.write_all(format!("{pid}\n").as_bytes())
     }
 
     /// With how long ago that was.

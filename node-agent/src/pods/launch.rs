@@ -107,7 +107,7 @@ impl Launch {
     }
 
     pub fn security(&self) -> Security {
-        self.spec().security.unwrap_or_default()
+        *self.spec().security.unwrap_or_default()
     }
 
     pub fn user(&self) -> PosixUser {

@@ -6,6 +6,7 @@ pub mod door;
 pub mod enter;
 mod environment;
 pub mod folder;
+pub mod forker;
 pub mod gang;
 pub mod hook;
 pub mod launch;

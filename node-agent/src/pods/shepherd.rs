@@ -94,8 +94,7 @@ pub struct Ending {
     pub out_of_memory: bool,
 }
 
-pub fn run(folder: &Path) -> anyhow::Result<()> {
-    let folder = Folder::at(folder);
+pub fn run(folder: Folder) -> anyhow::Result<()> {
     let (mut secrets, launch) = (secrets::receive(io::stdout())?, folder.launch()?);
     let (archive, (buckets, visitors, guests, beside_hook, state)) =
         (std::mem::take(&mut secrets.upload), Default::default());
@@ -157,8 +156,10 @@ async fn see_through(pod: &Arc<Pod>, archive: Vec<u8>, sink: &PipeWriter, stops:
     let readiness = if readiness::probe_of(launch).is_some() { Readiness::Starting } else { Readiness::Unspecified };
     let status =
         PodStatus { readiness: readiness.into(), gpu_memory_enforcement: launch.enforcement, ..PodStatus::default() };
+    // It is recorded with the first change.
+    lock(&pod.state).status = status;
     // Without this record the pod could not be told to stop.
-    pod.update(|state| *state = State { shepherd: Pid::this().as_raw(), status, ..State::default() })?;
+    pod.folder.record_shepherd(Pid::this())?;
     if launch.locks_memory() {
         let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
         setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)

@@ -1,24 +1,23 @@
 //! The agent's side of a run: following its shepherd to the end, and cleaning up if there is none.
 
-use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
+use std::{fs::File, io, time::Duration};
 
 use allot_bus_schemas::{PodEnd, PodSecrets, PodStatus};
 use nix::sys::signal::{Signal, kill};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
-    process::{Child, Command},
     sync::{Notify, oneshot},
     time::sleep,
 };
 
 use super::{
     folder::{Exit, Folder},
+    forker::Forker,
     hook, release, secrets, tree,
 };
-use crate::Helper;
 
-/// A shepherd that the agent did not start is no child of it, so it is polled.
+/// A shepherd that the agent did not start has no socket to it, so it is polled.
 const POLL_ADOPTED: Duration = Duration::from_millis(200);
 const POLL_BRIEFLY: Duration = Duration::from_millis(10);
 
@@ -31,28 +30,13 @@ pub enum Progress {
     Ended(PodEnd),
 }
 
-pub struct Shepherd {
-    process: Child,
-    /// It writes a byte here at each change of its state.
-    socket: UnixStream,
-}
+/// Its socket, on which it writes a byte at each change of its state.
+pub struct Shepherd(UnixStream);
 
-/// The shepherd's standard input is the folder's lock, so the lock is held from before it exists until it is gone. Its
-/// standard output is a socket, on which it first gets the pod's secrets.
-pub async fn spawn(folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Result<Shepherd> {
-    let (mut socket, theirs) = UnixStream::pair()?;
-    let theirs = theirs.into_std()?;
-    theirs.set_nonblocking(false)?;
-    let mut command = Command::from(Helper::Shepherd { folder: folder.path().to_owned() }.command());
-    let process = command
-        .env_remove("ALLOT_JOIN_TOKEN")
-        .stdin(lock)
-        .stdout(OwnedFd::from(theirs))
-        .stderr(Stdio::null())
-        .spawn()?;
-    drop(command);
+pub async fn spawn(forker: &Forker, folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Result<Shepherd> {
+    let mut socket = forker.fork(folder, lock).await?;
     socket.write_all(&secrets::framed(secrets)).await?;
-    socket.shutdown().await.map(|()| Shepherd { process, socket })
+    socket.shutdown().await.map(|()| Shepherd(socket))
 }
 
 /// Tells how the run stands until it has ended, but not the end. `noted` is notified when the agent has recorded something.
@@ -88,11 +72,14 @@ fn status_of(folder: &Folder) -> (bool, PodStatus) {
 
 /// Returns once the shepherd is gone.
 async fn outlive(folder: &Folder, shepherd: Option<&mut Shepherd>, changed: &Notify) {
-    if let Some(shepherd) = shepherd {
-        while shepherd.socket.read_u8().await.is_ok() {
+    if let Some(Shepherd(socket)) = shepherd {
+        while socket.read_u8().await.is_ok() {
             changed.notify_one();
         }
-        shepherd.process.wait().await.ok();
+        // Its lock may last an instant longer than its socket.
+        if folder.exit().is_some() {
+            return;
+        }
     }
     while folder.is_tended() {
         changed.notify_one();

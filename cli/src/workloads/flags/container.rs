@@ -122,8 +122,8 @@ impl Flags for Container {
         };
         spec.image_pull_policy = self.image_pull_policy.unwrap_or_default().into();
         spec.image_pull_secrets = self.image_pull_secret.into_iter().map(|name| PullSecret { name }).collect();
-        spec.probes = self.readiness_probe.map(|probe| Probes { readiness: Some(probe) });
-        (spec.security, spec.ports, spec.exposed_urls) = (stated(security), self.port, self.external_url);
+        spec.probes = self.readiness_probe.map(|probe| Probes { readiness: Some(probe) }.into());
+        (spec.security, spec.ports, spec.exposed_urls) = (stated(security).map(Box::new), self.port, self.external_url);
         Ok(())
     }
 }

@@ -128,7 +128,8 @@ impl Flags for Mounts {
             secret_volume,
             pvc,
             data_volume,
-        });
+        })
+        .map(Box::new);
         Ok(())
     }
 }
