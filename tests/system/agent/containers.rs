@@ -279,7 +279,7 @@ fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_it
 
         agent.restart();
         let container = machine.sh("podman ps --quiet");
-        signal(machine.sh("pgrep -f \"shepherd ${T}n/pods/[0-9]\"").parse().unwrap(), Signal::SIGKILL);
+        signal(machine.sh("cat ${T}n/pods/[0-9]*/lock").parse().unwrap(), Signal::SIGKILL);
         wait_until("the next attempt", || machine.cluster.reach("Running", "w")["pods"][0]["attempt"] == 2);
         let again = machine.sh("podman ps --all --quiet");
         assert!(again != container && again.lines().count() == 1);
