@@ -1,4 +1,4 @@
-//! A pod's cgroup, which has one path in every hierarchy, beneath the agent's own. It may be of version 1, 2 or both.
+//! A pod's cgroup, which is beneath the agent's own in every hierarchy. It may be of version 1, 2 or both.
 
 mod device_filter;
 mod layout;
@@ -46,6 +46,7 @@ pub struct Hierarchy {
 pub struct Cgroup {
     #[prost(message, repeated, tag = 1)]
     hierarchies: Vec<Hierarchy>,
+    /// One path for all hierarchies, as a container engine needs it. A bare name is straight beneath the agent's in each.
     #[prost(string, tag = 2)]
     pub path: String,
 }
@@ -92,7 +93,11 @@ fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
 
 impl Hierarchy {
     fn folder(&self, cgroup: impl AsRef<Path>) -> PathBuf {
-        Path::new(&self.mount).join(cgroup.as_ref().strip_prefix(&self.root).unwrap_or(Path::new("")))
+        Path::new(&self.mount).join(self.resolve(cgroup).strip_prefix(&self.root).unwrap_or(Path::new("")))
+    }
+
+    fn resolve(&self, cgroup: impl AsRef<Path>) -> PathBuf {
+        Path::new(&self.own).join(cgroup)
     }
 
     fn has(&self, controller: &str) -> bool {
@@ -101,7 +106,7 @@ impl Hierarchy {
 
     /// The folders from that of `cgroup` up to the agent's, without that. Mostly there is one.
     fn steps_to(&self, cgroup: &str) -> Vec<PathBuf> {
-        Path::new(cgroup)
+        self.resolve(cgroup)
             .ancestors()
             .take_while(|above| *above != Path::new(&self.own))
             .map(|above| self.folder(above))
@@ -134,13 +139,20 @@ impl Cgroup {
         self.hierarchies.iter().find(|hierarchy| hierarchy.unified).map(|hierarchy| hierarchy.folder(&self.path))
     }
 
-    /// For a pod that no engine puts in every hierarchy. Each takes time to make and to remove.
-    pub fn leave_idle_hierarchies(&mut self, is_pinned: bool, denies_devices: bool) {
+    /// Whether a process with this `/proc/PID/cgroup` is in it.
+    pub fn holds(&self, memberships: &str) -> bool {
+        let paths = || memberships.lines().filter_map(|line| line.splitn(3, ':').nth(2)).map(Path::new);
+        self.hierarchies.iter().any(|hierarchy| paths().any(|path| path.starts_with(hierarchy.resolve(&self.path))))
+    }
+
+    /// For a pod that no engine puts on one path in every hierarchy. Each folder takes time to make and to remove.
+    pub fn keep_only_what_is_used(&mut self, is_pinned: bool, denies_devices: bool) {
         let used = ["cpu", "memory", "pids"]
             .into_iter()
             .chain(is_pinned.then_some("cpuset"))
             .chain(denies_devices.then_some("devices"));
         self.hierarchies.retain(|hierarchy| hierarchy.unified || used.clone().any(|own| hierarchy.has(own)));
+        self.path = self.path.rsplit('/').next().unwrap_or_default().to_owned();
     }
 
     pub fn create(&self) -> io::Result<()> {
@@ -273,6 +285,29 @@ fn with_descendants(folder: PathBuf) -> Vec<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_process_is_straight_beneath_the_agent_in_each_hierarchy() {
+        let mount = tempfile::tempdir().unwrap();
+        let hierarchy = |controller: &str, own: &str| {
+            let mount = mount.path().join(controller);
+            fs::create_dir_all(mount.join(&own[1..])).unwrap();
+            let (mount, controllers) = (mount.to_str().unwrap().into(), vec![controller.into()]);
+            Hierarchy { mount, root: "/".into(), controllers, unified: false, own: own.into() }
+        };
+        let hierarchies = vec![hierarchy("cpu", "/"), hierarchy("memory", "/a/b"), hierarchy("freezer", "/")];
+        let mut cgroup = Cgroup { hierarchies, path: "/a/b/pod".into() };
+        assert!(cgroup.holds("1:cpu:/a/b/pod/container\n"));
+
+        cgroup.keep_only_what_is_used(false, false);
+        cgroup.create().unwrap();
+        let exists = |path| mount.path().join(path).exists();
+        assert_eq!(["cpu/pod", "memory/a/b/pod", "cpu/a", "freezer/pod"].map(exists), [true, true, false, false]);
+        let memberships = ["2:memory:/a/b/pod\n", "1:cpu:/pod\n", "1:cpu:/pod2\n", "1:cpu:/other/pod\n"];
+        assert_eq!(memberships.map(|own| cgroup.holds(own)), [true, true, false, false]);
+        assert!(cgroup.try_remove());
+        assert_eq!(["cpu/pod", "memory/a/b/pod", "memory/a/b"].map(exists), [false, false, true]);
+    }
 
     /// On a plain folder, since a machine whose controllers are of version 1 cannot have them in version 2.
     #[test]

@@ -110,7 +110,7 @@ impl Run {
     /// Of a process with this `/proc/PID/cgroup`. It goes by that, which for a container has its id, or else by the shepherd.
     fn owns(&self, pid: i32, cgroups: &str) -> bool {
         match &self.launch.cgroup {
-            Some(cgroup) => cgroups.contains(&cgroup.path),
+            Some(cgroup) => cgroup.holds(cgroups),
             None => match self.folder.state() {
                 state if state.container.is_empty() => {
                     self.folder.shepherd().is_some_and(|shepherd| tree::is_beneath(Pid::from_raw(pid), shepherd))

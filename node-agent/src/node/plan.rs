@@ -90,7 +90,7 @@ impl Node {
                 launch.denied_devices = all.difference(&own).copied().collect();
             }
             let (is_pinned, denies_devices) = (launch.pin.is_some(), !launch.denied_devices.is_empty());
-            launch.cgroup.iter_mut().for_each(|cgroup| cgroup.leave_idle_hierarchies(is_pinned, denies_devices));
+            launch.cgroup.iter_mut().for_each(|cgroup| cgroup.keep_only_what_is_used(is_pinned, denies_devices));
         } else {
             launch.engine.clone_from(&machine.engine);
             launch.cgroup.take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));
