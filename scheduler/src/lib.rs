@@ -19,6 +19,7 @@ use allot_domain::{
     Context, Corrupt, State, Time, Touched, Transaction, WorkloadId, decide,
     workloads::{oversee, stop_overdue},
 };
+use eviction::needs_place_of;
 pub use explain::{Explainer, Standing};
 use index::Index;
 use pass::Pass;
@@ -70,13 +71,16 @@ impl Engine {
     ///
     /// After an error the engine must be thrown away.
     pub fn schedule(&mut self, now: Time, budget: usize) -> Result<Vec<Event>, Corrupt> {
+        if self.has_overseeing() {
+            self.catch_up();
+        }
         let mut tx = self.begin(now, Vec::new());
         stop_overdue(&mut tx)?;
         loop {
             // Each once, so that a new replica has had its chance of a place before its set is looked at again.
             self.overseen.append(&mut tx.touched.overseen);
             while let Some(id) = (tx.events.len() < budget).then(|| self.overseen.pop_first()).flatten() {
-                oversee(&mut tx, id)?;
+                oversee(&mut tx, id, &|waiting, running| needs_place_of(&self.index, waiting, running))?;
             }
             let events = self.accept(tx);
             self.catch_up();

@@ -131,7 +131,7 @@ fn reclaim_and_priority_combine_for_one_workload() {
 }
 
 #[test]
-fn consolidation_moves_work_only_if_it_is_on_and_the_work_restarts_at_once() {
+fn consolidation_restarts_work_only_if_it_is_on_and_the_work_restarts_at_once() {
     let case = |settings: &str, tenant_gpus| {
         let case = borrower_and_owner("{count: 2, gpus: 4}", 8.0, 8.0)
             .pool(&format!("placement: {{gpu: spread}}, {settings}"));
@@ -143,6 +143,26 @@ fn consolidation_moves_work_only_if_it_is_on_and_the_work_restarts_at_once() {
         (3, vec!["n-2"], EvictionRule::Consolidation)
     );
     assert!(case("consolidation: false", 2).preempted().is_empty() && case("", 4).preempted().is_empty());
+}
+
+#[test]
+fn consolidation_restarts_a_workload_at_most_once_an_hour() {
+    let on = |side: &str| {
+        format!(
+            "nodeAffinityRequired: {{nodeSelectorTerms: [{{matchExpressions: [{{key: side, operator: In, values: [{side}]}}]}}]}}"
+        )
+    };
+    let case = || {
+        borrower_and_owner("{name: a, gpus: 4, labels: {side: a}}, {name: b, gpus: 4, labels: {side: b}}", 4.0, 4.0)
+            .submit(0, "b/long", 1, "")
+            .submit(10, "o/first", 4, &format!("runsFor: 10, {}", on("a")))
+            .submit(100, "o/second", 4, &format!("runsFor: 10, {}", on("b")))
+    };
+    let waiting = case().until(3_600);
+    assert_eq!((waiting["long"].preemptions, waiting.started("second")), (1, None));
+    let message = &waiting["long"].last_eviction.as_ref().unwrap().message;
+    assert!(message.starts_with("restarted"), "{message}");
+    assert_eq!(case().until(4_000).started("second"), Some(3_610));
 }
 
 #[test]

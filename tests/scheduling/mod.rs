@@ -8,6 +8,7 @@ mod making_room;
 mod oracle;
 mod placement;
 pub mod properties;
+mod replacing;
 mod scaling;
 mod sets;
 mod simulator;

@@ -29,7 +29,7 @@ struct Oracle {
     now: Time,
     events: Vec<Event>,
     events_this_instant: usize,
-    /// Those for whom others were evicted, and those that were moved, until they start.
+    /// Those for whom others were evicted, and those that were restarted, until they start.
     owed_a_start: BTreeSet<u64>,
 }
 
@@ -214,7 +214,7 @@ impl Oracle {
         let state = &self.state;
         assert!(
             self.owed_a_start.is_empty(),
-            "{:?} evicted others or were moved, and did not start",
+            "{:?} evicted others or were restarted, and did not start",
             self.owed_a_start
         );
         for workload in state.workloads.values() {

@@ -86,8 +86,20 @@ fn an_update_adds_a_quarter_at_a_time_and_retires_a_replica_only_for_one_that_is
 }
 
 #[test]
-fn without_room_an_update_goes_one_replica_at_a_time_but_never_stops_the_last() {
-    assert_eq!([roll(3, 3), roll(1, 1)], [(2, 4, 0), (1, 2, 1)]);
+fn without_room_an_update_goes_one_replica_at_a_time_down_to_the_last() {
+    assert_eq!([roll(3, 3), roll(1, 1)], [(2, 4, 0), (0, 2, 0)]);
+}
+
+#[test]
+fn the_last_replica_gives_up_its_gpu_only_to_one_that_then_fits() {
+    let outdated_after_update_to = |gpus| {
+        let spec = |version: &str| format!("command: [serve, {version}], autoscaling: {{minReplicas: 1}}");
+        let case = nodes("{name: n, gpus: 1}").project("a", 8.0).submit(0, "a/model", 1, &spec("old"));
+        let end = case.submit(10, "a/model", gpus, &spec("new")).until(100);
+        assert_eq!(end.held(["a"]), [1.0]);
+        end["model"].members.unwrap().outdated
+    };
+    assert_eq!([outdated_after_update_to(1), outdated_after_update_to(2)], [0, 1]);
 }
 
 #[test]

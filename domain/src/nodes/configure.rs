@@ -11,7 +11,7 @@ use crate::{
     decide::result,
     names::{check_count, check_label},
     organization::pool_for,
-    workloads::displace_from,
+    workloads::{displace_from, replace_replicas_on},
 };
 
 pub(super) const MOST_LABELS: usize = 256;
@@ -29,8 +29,18 @@ pub(crate) fn cordon(tx: &mut Transaction, cluster: ClusterId, name: &str, on: b
 pub(crate) fn drain(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
     cordon(tx, cluster, name, true)?;
-    let displaced = displace_from(tx, node.id, EvictionRule::NodeDrained, |_, _| true)?;
-    Ok(updated(&node, !node.cordoned || displaced > 0, leaving(displaced)))
+    let replaced = replace_replicas_on(tx, &node)?;
+    let displaced = displace_from(tx, node.id, EvictionRule::NodeDrained, |workload, _| {
+        workload.replace_by.is_none() || !node.ready
+    })?;
+    let mut result = updated(&node, !node.cordoned || displaced + replaced > 0, leaving(displaced));
+    if replaced > 0 {
+        result.notes.push(format!(
+            "inference replicas to be replaced: {replaced}; each serves until its replacement is ready, and then \
+             finishes its open requests"
+        ));
+    }
+    Ok(result)
 }
 
 pub(crate) fn label(tx: &mut Transaction, cluster: ClusterId, change: &LabelNode) -> Result<ActionResult, Refusal> {

@@ -61,7 +61,7 @@ fn revoke(tx: &mut Transaction, node: &Node, even_if_busy: bool) -> Result<(), R
 pub(crate) fn delete(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
     // A node that cannot be trusted must be removable, even if it never reports that its pods have stopped.
-    let is_drained = tx.state.pods_on(&node).all(|(_, pod)| pod.stopping);
+    let is_drained = tx.state.pods_on(&node).all(|(workload, pod)| pod.stopping || workload.replace_by.is_some());
     revoke(tx, &node, is_drained)?;
     give_up_pods(tx, node.id)?;
     tx.emit(Kind::NodeDeleted(node.id.into()))?;

@@ -191,6 +191,9 @@ impl Change<'_> {
             Kind::WorkloadEvicted(eviction) => self.evict(eviction)?,
             Kind::WorkloadShrunk(eviction) => {
                 self.note(eviction);
+                if eviction.replace_within_seconds > 0 {
+                    self.workload.replace_by = Some(self.time + i64::from(eviction.replace_within_seconds) * 1000);
+                }
                 let leaves = |pod: &Pod| eviction.pods.binary_search(&pod.index).is_ok();
                 self.stop_pods(leaves)?;
                 self.workload.pods.iter_mut().filter(|pod| leaves(pod)).for_each(|pod| pod.dropped = true);
@@ -268,6 +271,9 @@ impl Change<'_> {
     fn evict(&mut self, eviction: &Eviction) -> Result<(), Corrupt> {
         self.note(eviction);
         self.workload.unready_since = None;
+        if eviction.rule() == EvictionRule::Consolidation {
+            self.workload.consolidated_at = Some(self.time);
+        }
         if eviction.rule().is_preemption() {
             self.workload.preemptions += 1;
             let making = &mut self.workload.room_making;

@@ -17,6 +17,8 @@ enum Due {
     Limit,
     Initialization,
     EndOfPause,
+    /// The node of a replica was drained, and no replacement has become ready in time.
+    EndOfDrain,
     Deletion,
 }
 
@@ -29,6 +31,7 @@ impl Workload {
         let all = [
             (after(self.unready_since, patience), Due::Initialization),
             (self.held_until, Due::EndOfPause),
+            (self.replace_by.filter(|_| self.stage == Stage::Placed), Due::EndOfDrain),
             (
                 after(self.finished_at.filter(|_| is_named), spec.auto_deletion_time_after_completion_seconds),
                 Due::Deletion,
@@ -92,7 +95,7 @@ pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
                 fail(tx, id, codes::INITIALIZATION_TIMEOUT, format!("it was not ready after {waited}"))?
             }
             Due::EndOfPause => tx.emit(Kind::WorkloadReleased(id.into()))?,
-            Due::Deletion => remove_or_stop(tx, &workload)?,
+            Due::EndOfDrain | Due::Deletion => remove_or_stop(tx, &workload)?,
         }
     }
     Ok(())

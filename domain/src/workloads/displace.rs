@@ -5,7 +5,36 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_bus_schemas::{Eviction, EvictionRule, Refusal, change::Kind};
 
 use super::{Pod, Workload, report::conclude};
-use crate::{NodeId, Transaction, WorkloadId};
+use crate::{NodeId, Transaction, WorkloadId, nodes::Node};
+
+/// How long a drain waits for a replica's replacement. A large model needs some ten minutes to be fetched and loaded.
+const REPLACEMENT_TIMEOUT_SECONDS: u32 = 15 * 60;
+
+/// Marks the inference replicas on a drained node for replacement, and returns how many it marked. They go on serving
+/// until their set retires them.
+pub(crate) fn replace_replicas_on(tx: &mut Transaction, node: &Node) -> Result<usize, Refusal> {
+    // A replica on a silent node gets no requests, so nothing is gained by keeping it.
+    if !node.ready {
+        return Ok(0);
+    }
+    let mut replicas = BTreeSet::new();
+    for (workload, pod) in tx.state.pods_on(node) {
+        let is_replica = workload.member_of.is_some_and(|member| tx.state.services.contains(&member.set));
+        if is_replica && pod.is_held() && pod.started && workload.replace_by.is_none() {
+            replicas.insert(workload.id());
+        }
+    }
+    for replica in &replicas {
+        tx.emit(Kind::WorkloadShrunk(Eviction {
+            workload_id: replica.0,
+            rule: EvictionRule::NodeDrained.into(),
+            node_id: node.id.0,
+            replace_within_seconds: REPLACEMENT_TIMEOUT_SECONDS,
+            ..Eviction::default()
+        }))?;
+    }
+    Ok(replicas.len())
+}
 
 /// Displaces the chosen pods of the node, and returns how many workloads they belong to.
 pub(crate) fn displace_from(

@@ -10,7 +10,7 @@ use crate::{
     names::{check_count, check_name, check_word},
 };
 
-/// Each retry writes to the log, and a program that fails at once retries at once.
+/// Each retry writes to the log. At the longest pause, this many last for more than three days.
 const MOST_RETRIES: usize = 1_000;
 const RETRIES_ON_FAILURE: u32 = 6;
 const MOST_DEPENDENCIES: usize = 256;

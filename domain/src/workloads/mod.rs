@@ -38,7 +38,7 @@ use allot_bus_schemas::{
 pub(crate) use apply::{apply, remove};
 pub use container::check_upload;
 pub use deadlines::stop_overdue;
-pub(crate) use displace::displace_from;
+pub(crate) use displace::{displace_from, replace_replicas_on};
 pub use gangs::gang_of;
 pub use imex::assign_imex_channels;
 pub(crate) use needs::{DEFAULT_GRACE_SECONDS, USUAL_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission};
@@ -46,6 +46,7 @@ pub use oversee::oversee;
 pub use pod_needs::{gpu_share, limits};
 pub use privileges::project_uid;
 pub(crate) use privileges::read_allowed;
+pub use replicas::NeedsPlaceOf;
 pub(crate) use replicas::scale;
 pub(crate) use report::{record_report, report};
 pub use retire::is_behind_in_retiring;
@@ -131,6 +132,10 @@ pub struct Workload {
     pub interrupted_at: Vec<Time>,
     pub last_failure: Option<Arc<Failure>>,
     pub last_eviction: Option<Arc<PastEviction>>,
+    /// When consolidation last restarted it.
+    pub consolidated_at: Option<Time>,
+    /// Set on a replica whose node was drained. It serves until its replacement is ready, or until this time.
+    pub replace_by: Option<Time>,
 
     /// Where it will start once others have left.
     pub room: Option<Arc<Placement>>,

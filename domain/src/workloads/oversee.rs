@@ -2,11 +2,11 @@
 
 use allot_bus_schemas::{Failure, Finding, WorkloadKind, change::Kind, codes};
 
-use super::{Stage, Workload, replicas, steer::remove_or_stop, sweeps};
+use super::{NeedsPlaceOf, Stage, Workload, replicas, steer::remove_or_stop, sweeps};
 use crate::{Corrupt, Transaction, WorkloadId};
 
 /// It may be repeated at any time. Its own events call for it again, until there is nothing left to do.
-pub fn oversee(tx: &mut Transaction, id: WorkloadId) -> Result<(), Corrupt> {
+pub fn oversee(tx: &mut Transaction, id: WorkloadId, needs_place_of: NeedsPlaceOf<'_>) -> Result<(), Corrupt> {
     let Some(workload) = tx.state.workloads.get(&id).cloned() else { return Ok(()) };
     match workload.stage {
         Stage::Held => release_or_fail(tx, &workload),
@@ -19,7 +19,7 @@ pub fn oversee(tx: &mut Transaction, id: WorkloadId) -> Result<(), Corrupt> {
             let active: Vec<_> = tx.state.active_members(&workload).cloned().collect();
             active.iter().try_for_each(|member| remove_or_stop(tx, member))
         }
-        _ if workload.submitted.kind() == WorkloadKind::Inference => replicas::oversee(tx, &workload),
+        _ if workload.submitted.kind() == WorkloadKind::Inference => replicas::oversee(tx, &workload, needs_place_of),
         _ => sweeps::oversee(tx, &workload),
     }
 }

@@ -1,4 +1,9 @@
-//! Keeping an inference workload at its number of replicas, and replacing them after an update without a gap.
+//! Keeping an inference workload at its number of replicas, and replacing them without a gap.
+//!
+//! A replica is outgoing when an update has outdated it, or when its node has been drained. Its replacement is added
+//! first, and it is retired once enough others are ready. A retired replica leaves the gateway's route at once, and
+//! its agent lets its open requests finish. Where a replacement finds no room, one outgoing replica at a time is
+//! retired early, and requests that find no ready replica wait at the gateway.
 
 use std::{cmp::Reverse, sync::Arc};
 
@@ -9,6 +14,9 @@ use crate::{Corrupt, Transaction, WorkloadId};
 
 /// An update adds this fraction of the replicas at a time, and at least one.
 const SURGE_DIVISOR: usize = 4;
+
+/// The scheduler's answer to whether a waiting replica does not fit now, but would if a running one left.
+pub type NeedsPlaceOf<'a> = &'a dyn Fn(&Workload, &Workload) -> bool;
 
 impl Workload {
     pub fn wanted_replicas(&self) -> u32 {
@@ -27,7 +35,7 @@ pub(crate) fn scale(tx: &mut Transaction, scale: &Scale) -> Result<(), Refusal> 
     Ok(())
 }
 
-pub(super) fn oversee(tx: &mut Transaction, set: &Workload) -> Result<(), Corrupt> {
+pub(super) fn oversee(tx: &mut Transaction, set: &Workload, needs_place_of: NeedsPlaceOf<'_>) -> Result<(), Corrupt> {
     let members = tx.state.members(set).filter(|member| member.stage != Stage::Deleting).cloned();
     if set.stage != Stage::Supervising {
         // Those that made it fail stay, for their output.
@@ -35,34 +43,76 @@ pub(super) fn oversee(tx: &mut Transaction, set: &Workload) -> Result<(), Corrup
             members.filter(|member| set.stage == Stage::Suspended || member.finished_at.is_none()).collect();
         return leaving.iter().try_for_each(|member| remove_or_stop(tx, member));
     }
-    let (mut new, mut old): (Vec<_>, Vec<_>) =
-        members.partition(|member| member.submitted.revision == set.submitted.revision);
-    let (wanted, ready) = (set.wanted_replicas() as usize, new.iter().chain(&old).filter(|own| own.is_ready()).count());
-
-    // Of those that are to go, the least useful go first.
-    for members in [&mut new, &mut old] {
-        members.sort_by_key(|own| {
-            (own.is_ready(), own.stage == Stage::Placed, own.finished_at.is_none(), Reverse(own.id()))
-        });
+    let mut replicas = Replicas::of(set, members);
+    let is_one_leaving = tx.state.members(set).any(|member| member.stage == Stage::Deleting);
+    let gives_way = !is_one_leaving && replicas.must_give_way(needs_place_of);
+    for replica in replicas.take_surplus(gives_way) {
+        remove_or_stop(tx, &replica)?;
     }
-    let unready = old.iter().filter(|member| !member.is_ready()).count();
-    // With no room for one more, an old replica gives up its own, unless it is the last, or a new one keeps failing.
-    let is_stuck = new.iter().any(|member| member.stage == Stage::Waiting && member.room.is_none())
-        && new.iter().all(|member| member.retries == 0 || member.is_ready())
-        && tx.state.members(set).all(|member| member.stage != Stage::Deleting);
-    let kept = if is_stuck && wanted > 1 { wanted - 1 } else { wanted };
-    let leaving: Vec<_> = (old.drain(..old.len().min(unready + ready.saturating_sub(kept))))
-        .chain(new.drain(..new.len().saturating_sub(wanted)))
-        .collect();
-    leaving.iter().try_for_each(|member| remove_or_stop(tx, member))?;
 
-    let room = (wanted + (wanted / SURGE_DIVISOR).max(1)).saturating_sub(new.len() + old.len());
-    match (wanted - new.len()).min(room) {
-        0 if old.is_empty() && !new.is_empty() && new.iter().all(|member| member.is_over()) => {
-            let failed = new.iter().rfind(|member| member.stage == Stage::Failed);
+    let Replicas { wanted, current, outgoing } = replicas;
+    // A drain should not take longer than one replica's start, so all of its replacements start at once.
+    let drained = outgoing.iter().filter(|replica| replica.replace_by.is_some()).count();
+    let surge = (wanted / SURGE_DIVISOR).max(1).max(drained);
+    let may_add = (wanted + surge).saturating_sub(current.len() + outgoing.len());
+    match (wanted - current.len()).min(may_add) {
+        0 if outgoing.is_empty() && !current.is_empty() && current.iter().all(|member| member.is_over()) => {
+            let failed = current.iter().rfind(|member| member.stage == Stage::Failed);
             let failure = failed.map(|member| Kind::WorkloadFailed(failure_of(member)));
             tx.emit(failure.unwrap_or(Kind::WorkloadCompleted(set.id().into())))
         }
         count => add_members(tx, set, count),
+    }
+}
+
+/// The members of one set. Each list has the least useful replica first.
+struct Replicas {
+    wanted: usize,
+    current: Vec<Arc<Workload>>,
+    outgoing: Vec<Arc<Workload>>,
+}
+
+impl Replicas {
+    fn of(set: &Workload, members: impl Iterator<Item = Arc<Workload>>) -> Self {
+        let mut members: Vec<_> = members.collect();
+        members.sort_by_key(|member| {
+            let is_placed = member.stage == Stage::Placed;
+            let may_stay = member.replace_by.is_none();
+            (member.is_ready(), is_placed, member.finished_at.is_none(), may_stay, Reverse(member.id()))
+        });
+        let (current, outgoing) = members
+            .into_iter()
+            .partition(|member| member.submitted.revision == set.submitted.revision && member.replace_by.is_none());
+        Self { wanted: set.wanted_replicas() as usize, current, outgoing }
+    }
+
+    /// Whether an outgoing replica has to go before its replacement is ready, because that has found no room.
+    fn must_give_way(&self, needs_place_of: NeedsPlaceOf<'_>) -> bool {
+        let has_no_room = |replica: &Workload| replica.stage == Stage::Waiting && replica.room.is_none();
+        let Some(waiting) = self.current.iter().find(|replica| has_no_room(replica)) else { return false };
+        let Some(leaving) = self.outgoing.iter().find(|replica| replica.is_ready()) else { return false };
+        if leaving.replace_by.is_some() {
+            // The node has to be emptied in any case, so only a replacement that is on its way is worth waiting for.
+            return self.current.iter().all(|replica| replica.is_ready() || replica.is_over() || has_no_room(replica));
+        }
+        let keeps_failing = self.current.iter().any(|replica| replica.retries > 0 && !replica.is_ready());
+        if keeps_failing || self.ready() < self.wanted {
+            return false;
+        }
+        // The last replica goes only if that is sure to let the new one start.
+        self.wanted > 1 || needs_place_of(waiting, leaving)
+    }
+
+    /// Takes out the replicas that are to be retired now.
+    fn take_surplus(&mut self, gives_way: bool) -> Vec<Arc<Workload>> {
+        let unready = self.outgoing.iter().filter(|replica| !replica.is_ready()).count();
+        let retired = unready + self.ready().saturating_sub(self.wanted) + usize::from(gives_way);
+        let outgoing = self.outgoing.drain(..retired.min(self.outgoing.len()));
+        let beyond_wanted = self.current.drain(..self.current.len().saturating_sub(self.wanted));
+        outgoing.chain(beyond_wanted).collect()
+    }
+
+    fn ready(&self) -> usize {
+        self.current.iter().chain(&self.outgoing).filter(|replica| replica.is_ready()).count()
     }
 }

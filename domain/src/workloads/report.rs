@@ -15,7 +15,8 @@ use crate::{
 
 const INTERRUPTION_WINDOW_MS: i64 = 60_000;
 
-/// For a workload that always restarts. The pause doubles each time that it ends soon.
+/// The pause before a retry doubles each time that the workload ends soon after it starts. A passing fault then costs
+/// a second, the default six retries outlast an outage of a minute, and a crash loop costs the log next to nothing.
 const FIRST_PAUSE_MS: u32 = 1_000;
 const LONGEST_PAUSE_MS: u32 = 300_000;
 
@@ -88,12 +89,12 @@ fn recover(tx: &mut Transaction, node: NodeId, run: PodRun, mut end: PodEnd) -> 
     }
     let may_retry = workload.spec().backoff_limit.is_none_or(|limit| workload.retries < limit);
     let pause_ms = (FIRST_PAUSE_MS << workload.quick_retries_at(tx.time).min(16)).min(LONGEST_PAUSE_MS);
-    let pause_ms = if may_retry && always_restarts(workload) { pause_ms } else { 0 };
+    let pause_ms = if may_retry { pause_ms } else { 0 };
     let failure = Failure { workload_id: id.0, pod: run.index, end: Some(end), reason: None, pause_ms };
     Ok(tx.emit(if may_retry { Kind::WorkloadRetried(failure) } else { Kind::WorkloadFailed(failure) })?)
 }
 
-/// Work that ended well by itself is complete, even if an eviction or a suspension was on its way.
+/// Work that ended well by itself is complete, even if an eviction, a retry or a suspension was on its way.
 pub(super) fn conclude(tx: &mut Transaction, id: WorkloadId) -> Result<(), Refusal> {
     let workload = tx.state.workload(id)?;
     let first_decides = matches!(workload.spec().clean_pod_policy(), CleanPodPolicy::Running | CleanPodPolicy::All);
@@ -104,7 +105,7 @@ pub(super) fn conclude(tx: &mut Transaction, id: WorkloadId) -> Result<(), Refus
     };
     match workload.stage {
         Stage::Deleting if !workload.has_live_pods() => tx.emit(Kind::WorkloadDeleted(id.into()))?,
-        Stage::Placed | Stage::Waiting | Stage::Suspended if succeeded() => {
+        Stage::Placed | Stage::Waiting | Stage::Held | Stage::Suspended if succeeded() => {
             tx.emit(Kind::WorkloadCompleted(id.into()))?
         }
         _ => {}

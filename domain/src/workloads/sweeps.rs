@@ -31,7 +31,9 @@ pub(super) fn oversee(tx: &mut Transaction, sweep: &Workload) -> Result<(), Corr
     let active: Vec<_> = tx.state.active_members(sweep).cloned().collect();
     for run in &active {
         match (sweep.stage, run.stage) {
-            (Stage::Suspended, Stage::Waiting | Stage::Placed) => tx.emit(Kind::WorkloadSuspended(run.id().into()))?,
+            (Stage::Suspended, Stage::Waiting | Stage::Held | Stage::Placed) => {
+                tx.emit(Kind::WorkloadSuspended(run.id().into()))?
+            }
             (Stage::Supervising, Stage::Suspended) => tx.emit(Kind::WorkloadResumed(run.id().into()))?,
             _ => {}
         }

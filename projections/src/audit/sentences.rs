@@ -191,7 +191,13 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
             };
             eviction_in_history(eviction, &cause, names)
         }
-        Kind::WorkloadRetried(failure) => format!("{}, so it queues again", failure_sentence(failure)),
+        Kind::WorkloadRetried(failure) => match failure.pause_ms {
+            0 => format!("{}, so it queues again", failure_sentence(failure)),
+            pause_ms => {
+                let pause = allot_bus_schemas::units::format_duration(pause_ms.into());
+                format!("{}, so it queues again in {pause}", failure_sentence(failure))
+            }
+        },
         Kind::WorkloadFailed(failure) => failure_sentence(failure),
         Kind::WorkloadCompleted(_) => "every pod ended well".into(),
         Kind::WorkloadSuspended(_) => "suspended".into(),
@@ -216,6 +222,7 @@ pub fn eviction_in_history(eviction: &Eviction, cause: &str, names: &mut Names) 
 /// `cause` is the workload that room was made for, or the node at fault. `queue` is the side that held too much.
 pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> String {
     let what = match eviction.pods.len() {
+        0 if eviction.replace_within_seconds > 0 => "due to be replaced".to_owned(),
         0 => "evicted".to_owned(),
         1 => "gave up 1 pod".to_owned(),
         pods => format!("gave up {pods} pods"),
@@ -230,7 +237,7 @@ pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> Strin
         )
     };
     match eviction.rule() {
-        EvictionRule::Consolidation => format!("moved, to free a node for {cause}"),
+        EvictionRule::Consolidation => format!("restarted elsewhere, to free a node for {cause}"),
         EvictionRule::AboveFairShare => excess("fair share"),
         EvictionRule::AboveQuota => excess("quota"),
         EvictionRule::Priority => format!("{what} for {cause}, which has a higher priority"),

@@ -1,9 +1,9 @@
-//! Making room by moving preemptible work to where it starts again at once.
+//! Making room by restarting preemptible work on other nodes, where it starts again at once.
 
 use std::cmp::Reverse;
 
 use allot_bus_schemas::Placement;
-use allot_domain::{Amounts, WorkloadId};
+use allot_domain::{Amounts, WorkloadId, workloads::Workload};
 
 use super::{Case, Grounds, Plan, search::Search};
 use crate::placement::Placer;
@@ -11,10 +11,18 @@ use crate::placement::Placer;
 /// Each try leaves in peace the workload that the last one found no place for.
 const TRIES: usize = 8;
 
+/// A restart costs a job its progress since the last checkpoint, and few jobs go longer than this without saving one.
+const RESTART_INTERVAL_MS: i64 = 3_600_000;
+
 impl Case<'_> {
+    /// Whether consolidation has left the workload alone for long enough to restart it again.
+    pub(super) fn may_restart(&self, workload: &Workload) -> bool {
+        workload.consolidated_at.is_none_or(|last| self.has_come(last + RESTART_INTERVAL_MS))
+    }
+
     pub fn consolidate(&self) -> Option<Plan> {
         let pool = self.placer.pool;
-        // Moving frees nothing overall. Free shares are rounded down, by a millionth at most for each GPU.
+        // Restarting frees nothing overall. Free shares are rounded down, by a millionth at most for each GPU.
         let free = pool.free + Amounts::new((pool.capacity.gpu() / 1_000_000) as u64, 0, 0);
         if !pool.rules.consolidation || self.request.above(&free).is_some() {
             return None;

@@ -24,7 +24,7 @@ pub enum Grounds {
 pub enum Tier {
     #[default]
     Guest,
-    Moved,
+    Restarted,
     /// Its side is above its fair share, and so is the project itself.
     FarAboveShare,
     AboveShare,
@@ -33,7 +33,7 @@ pub enum Tier {
 }
 
 pub const TIERS: [Tier; 6] =
-    [Tier::Guest, Tier::Moved, Tier::FarAboveShare, Tier::AboveShare, Tier::AboveQuota, Tier::LowerPriority];
+    [Tier::Guest, Tier::Restarted, Tier::FarAboveShare, Tier::AboveShare, Tier::AboveQuota, Tier::LowerPriority];
 
 /// How expendable a victim is. The least goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,7 +54,7 @@ impl Verdict {
     pub fn rule(&self) -> EvictionRule {
         match self.tier {
             Tier::Guest => EvictionRule::Guest,
-            Tier::Moved => EvictionRule::Consolidation,
+            Tier::Restarted => EvictionRule::Consolidation,
             Tier::FarAboveShare | Tier::AboveShare => EvictionRule::AboveFairShare,
             Tier::AboveQuota => EvictionRule::AboveQuota,
             Tier::LowerPriority => EvictionRule::Priority,
@@ -163,7 +163,7 @@ impl<'a> Judge<'a> {
         let plain = |tier| Verdict { tier, excess: None };
         match self.grounds {
             Grounds::Consolidation => {
-                ((released.total + holds).gpu() <= self.case.request.gpu()).then(|| plain(Tier::Moved))
+                ((released.total + holds).gpu() <= self.case.request.gpu()).then(|| plain(Tier::Restarted))
             }
             _ if guest && !self.would_come_back(project, priority) => Some(plain(Tier::Guest)),
             Grounds::Guests | Grounds::GuestsOfAnyAge => None,
@@ -225,7 +225,7 @@ impl<'a> Judge<'a> {
         let capped = |resource| swapping && project.terms.quota[resource] != UNLIMITED;
         let own = project.terms.limit.min(Amounts::from_fn(|r| if capped(r) { project.held[r] } else { UNLIMITED }));
         [(project, own), (department, department.terms.limit)].into_iter().find_map(|(queue, ceiling)| {
-            // Those who are moved come back.
+            // Those who are restarted come back.
             let released = if self.grounds == Grounds::Consolidation { Amounts::ZERO } else { released.of(queue) };
             Some((queue, (queue.held - released).exceeded_with(request, &ceiling)?))
         })

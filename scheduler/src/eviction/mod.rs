@@ -9,6 +9,7 @@ mod judge;
 mod offer;
 mod search;
 mod spare;
+mod succession;
 
 use std::{cell::Cell, collections::BTreeMap, iter::repeat};
 
@@ -17,6 +18,7 @@ use allot_domain::{Amounts, State, Time, WorkloadId};
 pub use judge::Grounds;
 use judge::Judge;
 use search::{Preference, Search};
+pub use succession::needs_place_of;
 
 use crate::{
     index::{Entry, Host},
@@ -30,7 +32,7 @@ pub struct Case<'a> {
     pub placer: Placer<'a>,
     pub request: Amounts,
     pub now: Time,
-    /// When the first tenant that was passed over for its youth comes of age.
+    /// When the first tenant that was passed over for its youth, or for a recent restart, may be evicted.
     pub retry_at: Cell<Option<Time>>,
 }
 
@@ -93,10 +95,14 @@ impl Case<'_> {
 
     /// Whether what was placed then has had the pool's minimum runtime.
     fn is_of_age(&self, placed_at: Time) -> bool {
-        let of_age_at = placed_at + self.placer.pool.rules.min_runtime;
-        if self.now < of_age_at {
-            self.retry_at.set(Some(self.retry_at.get().map_or(of_age_at, |other| other.min(of_age_at))));
+        self.has_come(placed_at + self.placer.pool.rules.min_runtime)
+    }
+
+    /// Whether that time has come. If not, the case is tried again then.
+    fn has_come(&self, time: Time) -> bool {
+        if self.now < time {
+            self.retry_at.set(Some(self.retry_at.get().map_or(time, |other| other.min(time))));
         }
-        self.now >= of_age_at
+        self.now >= time
     }
 }

@@ -196,12 +196,14 @@ impl<'a> Search<'a> {
                 Some((self.judge.rank(self.verdict(&unit, &self.released)?.tier, unit.project, unit.key), unit))
             })
             .collect();
-        ranked
-            .sort_by_key(|(rank, _)| Rank { source: if rank.tier == Tier::Moved { 0 } else { rank.source }, ..*rank });
+        ranked.sort_by_key(|(rank, _)| Rank {
+            source: if rank.tier == Tier::Restarted { 0 } else { rank.source },
+            ..*rank
+        });
         ranked.into_iter().map(|(_, unit)| unit).collect()
     }
 
-    /// `None` if it is not preemptible, is too young, or is no extra replica.
+    /// `None` if it is not preemptible, is too young, was restarted too recently, or is no extra replica.
     pub(super) fn unit(&self, workload: &'a Workload, replica: Option<u32>, guest: bool) -> Option<Unit<'a>> {
         let (id, pool) = (workload.id(), self.case.placer.pool);
         let running = self.case.entries.get(&id)?.running.as_deref()?;
@@ -218,10 +220,14 @@ impl<'a> Search<'a> {
         let unit = Unit { workload, running, project, replica, key, guest, holds, here: SmallVec::new() };
 
         let of_age = self.judge.grounds == Grounds::GuestsOfAnyAge || self.case.is_of_age(placed_at);
-        Some(unit).filter(|_| of_age && !self.judge.exempt.contains(&id))
+        let is_resting = self.judge.grounds == Grounds::Consolidation && !self.case.may_restart(workload);
+        if !of_age || is_resting || self.judge.exempt.contains(&id) {
+            return None;
+        }
+        Some(unit)
     }
 
-    /// A quick test that rules out most of the moves that would fail. A workload moves whole.
+    /// A quick test that rules out most of the restarts that would fail. A workload restarts whole.
     fn could_restart(&self, unit: &Unit<'_>, host: &Host) -> bool {
         let elsewhere = || self.case.placer.pool.by_gpu.most_free(Some(host.id())) + 1;
         self.judge.grounds != Grounds::Consolidation

@@ -306,7 +306,15 @@ impl<'a> Search<'a> {
                 Some(last) => last.pods.extend(pods),
                 None => {
                     let (for_workload_id, pods) = (placer.workload.0, pods.collect());
-                    evictions.push(Eviction { workload_id: id.0, rule, for_workload_id, excess, pods, node_id: 0 });
+                    let workload_id = id.0;
+                    evictions.push(Eviction {
+                        workload_id,
+                        rule,
+                        for_workload_id,
+                        excess,
+                        pods,
+                        ..Eviction::default()
+                    });
                 }
             }
         }

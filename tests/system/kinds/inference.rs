@@ -200,6 +200,40 @@ fn an_update_and_a_scale_down_drop_no_request_however_long() {
 }
 
 #[test]
+fn a_drain_starts_the_replacement_first_and_drops_no_request() {
+    let model = Model::submit("", "loaded");
+    model.cluster.touch("loaded");
+    let node = column(&model.settle_at(1)["pods"], "node").remove(0);
+    std::fs::remove_file(model.cluster.path("loaded")).unwrap();
+    thread::scope(|scope| {
+        let slow = scope.spawn(|| model.get("?hold=go")["pod"].take());
+        model.cluster.lines("go.held", 1);
+        model.cluster.ask(&format!("node drain {node}"));
+        wait_until("the replacement", || model.view()["pods"].as_array().unwrap().len() == 2);
+        assert_eq!(model.get("")["pod"], "model-0");
+        model.cluster.touch("loaded");
+        wait_until("it to take over", || model.get("")["pod"] == "model-1");
+        model.cluster.touch("go");
+        assert_eq!(slow.join().unwrap(), "model-0");
+    });
+    assert_ne!(column(&model.settle_at(1)["pods"], "node"), [node]);
+    assert_eq!(model.cluster.ask("replay")["matchesLive"], true);
+}
+
+#[test]
+fn an_update_on_its_only_gpu_goes_through_and_requests_wait_for_it() {
+    let model = Model::submit("-e VERSION=1", "");
+    model.settle_at(1);
+    model.cluster.ask("project update default --gpu-quota 1");
+    model.cluster.ask("inference update model -e VERSION=2");
+    wait_until("the new version", || {
+        assert_eq!(model.status(""), 200);
+        model.get("")["version"] == "2"
+    });
+    model.settle_at(1);
+}
+
+#[test]
 fn an_update_that_never_gets_ready_leaves_the_old_replica_serving_and_can_be_undone() {
     let model = Model::submit("-e VERSION=1", "");
     model.settle_at(1);
