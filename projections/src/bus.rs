@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 /// Older servers cannot fsync before they acknowledge, or can lose whole streams. They ignore the setting in silence.
 pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
 
+/// Older servers get no fixes, can be crashed without a sign-in, and may delete the log after their disks were full.
+pub const SUPPORTED_SERVER: semver::Version = semver::Version::new(2, 15, 0);
+
 /// The projections tell the leader here whom they have turned away, or let into a pod. An empty reply says that it is recorded.
 pub const WITNESSED: &str = "allot.witnessed";
 
@@ -53,7 +56,7 @@ impl Bus {
         let version = internal.server_info().version;
         ensure!(
             semver::Version::parse(&version).is_ok_and(|version| version >= OLDEST_SERVER),
-            "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {OLDEST_SERVER} or later"
+            "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {SUPPORTED_SERVER} or later"
         );
         Ok(Self { internal, public: connect(config, &config.public_jwt, name).await?, replicas: config.replicas })
     }

@@ -1,59 +1,99 @@
-//! Fetching the makers' release of `nats-server`, from a mirror on loopback.
+//! Choosing a `nats-server`, and fetching the makers' release from a mirror on loopback.
 
-use std::{fs, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::{Command, Output},
+};
 
-use allot::up::nats_server;
-use allot_projections::log::hash;
-use axum::{Router, extract::Path, routing::get};
+use allot::up::nats_server::{self, release::Archive};
+use allot_projections::{bus::SUPPORTED_SERVER, log::hash};
+use axum::{Router, extract, routing::get};
 use flate2::{Compression, write::GzEncoder};
+use tokio::runtime::Runtime;
 
 use super::cluster::{ALLOT, text};
 
-/// Runs the demo on a machine that has no server, and returns its standard error and whether one was cached.
-async fn demo_with_mirror(published_sum: fn(&[u8]) -> [u8; 32]) -> (String, bool) {
-    let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::none()));
-    archive.append_path_with_name(nats_server::find().unwrap(), "release/nats-server").unwrap();
-    let archive = archive.into_inner().unwrap().finish().unwrap();
-    let sum = hex::encode(published_sum(&archive));
-    let serve = async move |Path((version, file)): Path<(String, String)>| match file.as_str() {
-        "SHA256SUMS" => ["amd64", "arm64"]
-            .map(|cpu| format!("{sum}  nats-server-{version}-linux-{cpu}.tar.gz\n"))
-            .concat()
-            .into_bytes(),
-        _ => archive,
-    };
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let mirror = format!("http://{}", listener.local_addr().unwrap());
-    tokio::spawn(axum::serve(listener, Router::new().route("/{version}/{file}", get(serve))).into_future());
+/// Serves a working server under every name, with a `SHA256SUMS` that agrees. It is not the makers' archive.
+struct Mirror {
+    url: String,
+    sha256: String,
+    _runtime: Runtime,
+}
 
+impl Mirror {
+    fn start() -> Self {
+        let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::none()));
+        archive.append_path_with_name(nats_server::find().unwrap(), "release/nats-server").unwrap();
+        let archive = archive.into_inner().unwrap().finish().unwrap();
+        let sha256 = hex::encode(hash(&archive));
+        let sums = format!("{sha256}  {}\n", Archive::for_this_machine().unwrap().name);
+        let serve = async move |extract::Path((_, file)): extract::Path<(String, String)>| match file.as_str() {
+            "SHA256SUMS" => sums.into_bytes(),
+            _ => archive,
+        };
+        let runtime = Runtime::new().unwrap();
+        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        runtime.spawn(axum::serve(listener, Router::new().route("/{version}/{file}", get(serve))).into_future());
+        Self { url, sha256, _runtime: runtime }
+    }
+
+    /// Runs `allot bus server` on a machine that has no server outside this cache.
+    fn find_server(&self, cache: &Path) -> Output {
+        let mut command = Command::new(ALLOT);
+        command.args(["bus", "server"]).env_clear().env("XDG_CACHE_HOME", cache).env("ALLOT_NATS_RELEASES", &self.url);
+        command.output().unwrap()
+    }
+}
+
+/// Writes a program that only tells this version.
+fn server_of_version(folder: &Path, version: &str) -> PathBuf {
+    fs::create_dir_all(folder).unwrap();
+    let server = folder.join("nats-server");
+    // Written by a child, since a file that this process holds open while another test forks cannot be run.
+    let write = r#"printf '#!/bin/sh\necho nats-server: v%s\n' "$1" > "$0"; chmod +x "$0""#;
+    assert!(Command::new("sh").args(["-c", write]).arg(&server).arg(version).status().unwrap().success());
+    server
+}
+
+#[test]
+fn the_tests_run_on_a_supported_server() {
+    assert!(nats_server::version_of(&nats_server::find().unwrap()).unwrap() >= SUPPORTED_SERVER);
+}
+
+#[test]
+fn a_release_with_the_expected_digest_is_unpacked() {
+    let mirror = Mirror::start();
+    let work = tempfile::tempdir().unwrap();
+    let archive = Archive { sha256: mirror.sha256.clone(), ..Archive::for_this_machine().unwrap() };
+    let fetched = archive.download(&mirror.url, work.path()).unwrap();
+    assert!(fs::read(fetched).unwrap() == fs::read(nats_server::find().unwrap()).unwrap());
+}
+
+#[test]
+fn a_mirror_cannot_vouch_for_its_own_archive() {
     let cache = tempfile::tempdir().unwrap();
-    let mut demo = tokio::process::Command::new(ALLOT);
-    demo.arg("demo").env_clear().env("XDG_CACHE_HOME", cache.path()).env("ALLOT_NATS_RELEASES", mirror);
-    let done = demo.output().await.unwrap();
-    let cached = cache.path().join("allot/nats-server").exists();
-    assert_eq!(done.status.success(), cached, "{}", text(&done.stderr));
-    (text(&done.stderr), cached)
+    let done = Mirror::start().find_server(cache.path());
+    let said = text(&done.stderr);
+    assert!(done.status.code() == Some(1) && said.contains("is not the makers' file"), "{said}");
+    assert!(!cache.path().join("allot/nats-server").exists());
 }
 
-#[tokio::test]
-async fn a_release_that_matches_its_sum_is_fetched_and_used() {
-    let (said, cached) = demo_with_mirror(hash).await;
-    assert!(cached && said.contains("fetching nats-server"), "{said}");
-}
-
-#[tokio::test]
-async fn a_release_that_does_not_match_its_sum_is_not_kept() {
-    let (said, cached) = demo_with_mirror(|_| [0; 32]).await;
-    assert!(!cached && said.contains("does not match its published SHA-256"), "{said}");
+#[test]
+fn an_older_cached_server_is_used_only_if_it_cannot_be_replaced() {
+    let cache = tempfile::tempdir().unwrap();
+    let old = server_of_version(&cache.path().join("allot"), "2.10.27");
+    let done = Mirror::start().find_server(cache.path());
+    let said = text(&done.stderr);
+    assert!(said.contains("fetching nats-server") && said.contains("using the unsupported"), "{said}");
+    assert_eq!(text(&done.stdout).trim(), old.to_str().unwrap());
 }
 
 #[test]
 fn a_server_that_is_too_old_is_refused_by_its_version() {
     let folder = tempfile::tempdir().unwrap();
-    let old = folder.path().join("nats-server");
-    // Written by a child, since a file that this process holds open while another test forks cannot be run.
-    let write = r#"printf '#!/bin/sh\necho nats-server: v2.9.10\n' > "$0"; chmod +x "$0""#;
-    assert!(Command::new("sh").args(["-c", write]).arg(&old).status().unwrap().success() && fs::exists(&old).unwrap());
+    let old = server_of_version(folder.path(), "2.9.10");
     let done = Command::new(ALLOT).arg("demo").env("ALLOT_NATS_SERVER", old).output().unwrap();
-    assert!(done.status.code() == Some(1) && text(&done.stderr).contains("is version 2.9.10, and Allot needs 2.10.27"));
+    assert!(done.status.code() == Some(1) && text(&done.stderr).contains("is version 2.9.10, and Allot needs 2.15.0"));
 }
