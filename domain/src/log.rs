@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{
-    ActionResult, DEFAULT, LOG_VERSION, LogRestored, LogStarted, LogVersion, Outcome, Refusal, change::Kind,
+    ActionResult, DEFAULT, LOG_VERSION, LogRestored, LogStarted, LogVersion, Outcome, Recovery, Refusal, change::Kind,
 };
 
 use crate::{
@@ -29,8 +29,26 @@ pub fn begin_log(tx: &mut Transaction, admin_login: &str) -> Result<(), Refusal>
 
 /// `backup_position` is the last of the backup that the state was read from.
 pub fn record_restore(tx: &mut Transaction, backup_position: u64) -> Result<(), Corrupt> {
-    let (head, incarnation) = (tx.state.head, next_incarnation(tx));
-    tx.emit(Kind::LogRestored(LogRestored { incarnation, position: head.position, time: head.time, backup_position }))
+    tx.emit(Kind::LogRestored(LogRestored { backup_position, ..restored_here(tx) }))
+}
+
+/// Records that the log goes on from its head, although a service has seen this position in this incarnation.
+pub fn record_accepted_loss(tx: &mut Transaction, lost_position: u64, lost_incarnation: u64) -> Result<(), Corrupt> {
+    let mut restored = restored_here(tx);
+    restored.lost_position = Some(lost_position);
+    restored.incarnation = restored.incarnation.max(lost_incarnation + 1);
+    tx.emit(Kind::LogRestored(restored))
+}
+
+fn restored_here(tx: &Transaction) -> LogRestored {
+    let head = tx.state.head;
+    LogRestored {
+        incarnation: next_incarnation(tx),
+        position: head.position,
+        time: head.time,
+        backup_position: head.position,
+        lost_position: None,
+    }
 }
 
 /// The backup says nothing of which nodes there are now, so each is ready again only when its agent is heard.
@@ -41,6 +59,7 @@ pub(crate) fn apply_restore(
     touched: &mut Touched,
 ) -> Result<(), Corrupt> {
     state.incarnation = restored.incarnation;
+    state.last_recovery = Some(Recovery { time, position: restored.position, lost_position: restored.lost_position });
     let ready: Vec<_> = state.nodes.values().filter(|node| node.ready).map(|node| node.id).collect();
     ready.into_iter().try_for_each(|id| nodes::apply(state, &Kind::NodeNotReady(id.into()), time, touched))
 }

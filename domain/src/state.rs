@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{
-    Asset, Cluster, Commit, Department, EntityType, Event, NodePool, Project, Refusal, Topology, change::Kind,
+    Asset, Cluster, Commit, Department, EntityType, Event, NodePool, Project, Recovery, Refusal, Topology, change::Kind,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
@@ -28,6 +28,8 @@ use crate::{
 pub struct State {
     pub head: Head,
     pub incarnation: u64,
+    /// What began this incarnation, unless it is the log's first.
+    pub last_recovery: Option<Recovery>,
     pub log_version: u32,
     pub last_event_id: u64,
     pub(crate) last_id: u64,

@@ -19,6 +19,11 @@ pub const HIDDEN_WORKLOAD: &str = "another project's workload";
 pub fn sentence(kind: &Kind, names: &mut Names) -> String {
     match kind {
         Kind::LogStarted(_) => "the log begins".into(),
+        Kind::LogRestored(restored) if restored.lost_position.is_some() => format!(
+            "an administrator accepted that the log lost its commits after position {}; a service had seen position {}",
+            restored.position,
+            restored.lost_position()
+        ),
         Kind::LogRestored(restored) => {
             let left_out = match restored.backup_position.saturating_sub(restored.position) {
                 0 => String::new(),

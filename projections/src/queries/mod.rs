@@ -12,6 +12,7 @@ mod locate;
 mod paging;
 mod replay;
 mod routes;
+mod status;
 mod tunnels;
 mod uploads;
 mod usage;
@@ -22,8 +23,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, CheckAccess, CommandRefused, Component, ComponentKind, EntityType, ErrorCode, Event, GetUsage, List,
-    Moment, Query, Refusal, Status, change, question::Kind, readings::Timings, subjects::GATEWAY,
+    Answer, CheckAccess, CommandRefused, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query, Refusal, change,
+    question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -229,37 +230,6 @@ impl Sources {
         let event = Event { actor, origin, change: Some(kind.into()), ..Event::default() };
         let recorded = self.bus.internal.request(WITNESSED, event.encode_to_vec().into());
         matches!(tokio::time::timeout(RECORDING_PATIENCE, recorded).await, Ok(Ok(reply)) if reply.payload.is_empty())
-    }
-
-    fn status(&self, Caller { present, grants, servers, .. }: &Caller) -> Answer {
-        let connected = self.bus.internal.server_info();
-        let only = [connected.server_name];
-        let servers = if servers.is_empty() { &only[..] } else { servers };
-        let (mut components, others): (Vec<_>, Vec<_>) =
-            self.roster.components().into_iter().partition(|own| own.kind() == ComponentKind::Bus);
-        // Only `allot up` announces its servers.
-        if components.is_empty() {
-            let bus = Component { kind: ComponentKind::Bus.into(), ..Component::default() };
-            components = servers.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
-        }
-        for server in &mut components {
-            server.leader = server.name == servers[0];
-            server.version = (server.name == only[0]).then(|| connected.version.clone());
-        }
-        components.extend(others);
-        let url = components.iter().find_map(|component| component.url.clone());
-        components.retain(|component| match &component.cluster {
-            Some(cluster) => present.find_cluster(cluster).is_ok_and(|id| grants.reads(Noun::Nodes, present, id.0)),
-            None => grants.reads(Noun::Cluster, present, 0),
-        });
-        let status = Status {
-            position: present.head.position,
-            url,
-            components,
-            sealing_key: present.access.sealing_key.to_string(),
-            log_version: present.log_version,
-        };
-        Answer { status: Some(status), ..as_of(&present.head) }
     }
 }
 

@@ -16,8 +16,14 @@ impl Sources {
         witness.map(|witness| witness.verdict(position)).transpose()?;
         let projected = self.past.state_at(Cutoff::at(position, &present.head)?, present).await?;
         let (digest, projected) = block_in_place(|| (digest(&rebuilt), digest(&projected.state)));
-        let result =
-            ReplayResult { position, matches_live: digest == projected, digest, commit_hash: hex::encode(hash) };
+        let result = ReplayResult {
+            position,
+            matches_live: digest == projected,
+            digest,
+            commit_hash: hex::encode(hash),
+            warnings: Vec::new(),
+            last_recovery: rebuilt.last_recovery,
+        };
         Ok(Answer { replay: Some(result), ..as_of(&rebuilt.head) })
     }
 }

@@ -1,0 +1,51 @@
+//! The parts of the cluster that are up, and what is wrong with them.
+
+use std::collections::BTreeSet;
+
+use allot_bus_schemas::{Answer, Component, ComponentKind, Status};
+use allot_domain::access::Noun;
+
+use super::{Caller, Sources, as_of};
+
+impl Sources {
+    pub(super) fn status(&self, Caller { present, grants, servers, .. }: &Caller) -> Answer {
+        let (announced_servers, services): (Vec<_>, Vec<_>) =
+            self.roster.components().into_iter().partition(|component| component.kind() == ComponentKind::Bus);
+        let mut components = self.bus_components(announced_servers, servers);
+        components.extend(services);
+        let url = components.iter().find_map(|component| component.url.clone());
+        components.retain(|component| match &component.cluster {
+            Some(cluster) => present.find_cluster(cluster).is_ok_and(|id| grants.reads(Noun::Nodes, present, id.0)),
+            None => grants.reads(Noun::Cluster, present, 0),
+        });
+        let warnings: BTreeSet<_> = components.iter().flat_map(|component| component.warnings.clone()).collect();
+        let status = Status {
+            position: present.head.position,
+            url,
+            components,
+            sealing_key: present.access.sealing_key.to_string(),
+            log_version: present.log_version,
+            warnings: warnings.into_iter().collect(),
+            last_recovery: present.last_recovery,
+        };
+        Answer { status: Some(status), ..as_of(&present.head) }
+    }
+
+    /// `names` are those of the servers that have the log and are up, with its leader first.
+    fn bus_components(&self, announced: Vec<Component>, names: &[String]) -> Vec<Component> {
+        let connected = self.bus.internal.server_info();
+        let only = [connected.server_name];
+        let names = if names.is_empty() { &only[..] } else { names };
+        let mut components = announced;
+        // Only `allot up` announces its servers.
+        if components.is_empty() {
+            let bus = Component { kind: ComponentKind::Bus.into(), ..Component::default() };
+            components = names.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
+        }
+        for server in &mut components {
+            server.leader = server.name == names[0];
+            server.version = (server.name == only[0]).then(|| connected.version.clone());
+        }
+        components
+    }
+}
