@@ -45,15 +45,22 @@ pub fn update(pool: &mut Pool, state: &State, now: Time) {
     let mut changed = false;
     let mut assign = |queue: &mut Queue, resource, fine: u128| {
         let share = (fine + FINE / 2) / FINE;
-        // With an unlimited quota the share just follows the demand, and decides nothing.
-        changed |= queue.share[resource] != share && queue.terms.quota[resource] != UNLIMITED;
+        // With unlimited CPU or memory the share just follows the demand, and decides nothing.
+        let decides = resource == Resource::Gpu || queue.terms.quota[resource] != UNLIMITED;
+        changed |= queue.share[resource] != share && decides;
         queue.share[resource] = share;
     };
     for resource in RESOURCES {
         let capacity = pool.capacity[resource] * FINE;
         let claim_of = |(id, department): (&DepartmentId, &Queue)| {
             let projects: Amounts = members.get(id).into_iter().flatten().map(|project| demand(project)).sum();
-            Claim::new(department, resource, projects.min(department.terms.limit))
+            let mut claim = Claim::new(department, resource, projects.min(department.terms.limit));
+            if resource == Resource::Gpu && department.has_unlimited_gpus() {
+                // It is still owed the quotas that its projects state.
+                let stated = members.get(id).into_iter().flatten().filter(|project| !project.has_unlimited_gpus());
+                claim.quota = stated.map(|project| project.terms.quota.min(demand(project)).gpu() * FINE).sum();
+            }
+            claim
         };
         let shares = divide(capacity, pool.departments.iter().map(claim_of).collect(), fairness);
         for ((id, department), share) in pool.departments.iter_mut().zip(shares) {
@@ -79,9 +86,11 @@ struct Claim {
 
 impl Claim {
     fn new(queue: &Queue, resource: Resource, demand: Amounts) -> Self {
+        // An unlimited GPU quota gets what the stated quotas leave, before any rank does.
+        let is_unlimited = resource == Resource::Gpu && queue.has_unlimited_gpus();
         Self {
-            rank: priority_value(queue.terms.rank),
-            quota: queue.terms.quota[resource].saturating_mul(FINE),
+            rank: if is_unlimited { u32::MAX } else { priority_value(queue.terms.rank) },
+            quota: if is_unlimited { 0 } else { queue.terms.quota[resource].saturating_mul(FINE) },
             demand: demand[resource].saturating_mul(FINE),
             weight: queue.terms.weight[resource],
             past_use: queue.past_use[resource],

@@ -102,6 +102,57 @@ fn two_endless_jobs_that_each_need_the_whole_pool_take_turns_under_time_based_fa
     assert!(["x", "y"].iter().all(|name| (0.4..0.6).contains(&(end[name].waited_seconds / 86_400.0))));
 }
 
+/// The department `greedy` has an unlimited quota in one way or another, and `modest` a quota of 4 of the 8 GPUs.
+fn greedy_and_modest(department_quota: &str, project_quota: i32) -> Case {
+    let case = nodes("{}")
+        .object(&format!("kind: Department, name: greedy, quota: {{default: {{{department_quota}}}}}"))
+        .object("kind: Department, name: modest");
+    let case = project(case, "g", "greedy", &format!("gpu: {{deserved: {project_quota}}}"));
+    project(case, "m", "modest", "gpu: {deserved: 4}")
+}
+
+#[test]
+fn an_unlimited_quota_gets_what_others_leave_and_gives_back_what_they_are_owed() {
+    for (department_quota, project_quota) in [("", -1), ("gpu: {deserved: -1}", -1), ("gpu: {deserved: -1}", 0)] {
+        let case = || greedy_and_modest(department_quota, project_quota).many(0, 20, "g", 1, "");
+        assert_eq!(case().run().gpu_shares(["g"]), [8.0]);
+        let mut end = case().many(5, 6, "m", 1, "").run();
+        assert_eq!((end.held(["g", "m"]), end.gpu_shares(["g", "m"])), ([4.0, 4.0], [4.0, 4.0]));
+    }
+    let siblings = nodes("{}").project("g", -1.0).project("m", 4.0);
+    assert_eq!(siblings.many(0, 20, "g", 1, "").many(5, 6, "m", 1, "").run().held(["g", "m"]), [4.0, 4.0]);
+}
+
+#[test]
+fn non_preemptible_work_under_an_unlimited_quota_leaves_room_for_the_other_quotas() {
+    let protected = "preemptibility: non-preemptible";
+    let end = greedy_and_modest("", -1).many(0, 8, "g", 1, protected).many(5, 4, "m", 1, "").run();
+    assert_eq!((end.held(["g", "m"]), end.reason("g7")), ([4.0, 4.0], "over-quota"));
+    assert_eq!(nodes("{}").project("g", -1.0).many(0, 8, "g", 1, protected).run().held(["g"]), [8.0]);
+}
+
+#[test]
+fn unlimited_cpu_gives_way_to_a_stated_quota_and_to_nothing_else() {
+    let running = |quota: &str| {
+        let case = nodes("{gpus: 0, cpu: 8}").object("kind: Department, name: other").project("a", 0.0);
+        let cores = "compute: {cpuCoreRequest: 2}";
+        project(case, "b", "other", quota).many(0, 4, "a", 0, cores).many(5, 4, "b", 0, cores).run().running().join(" ")
+    };
+    assert_eq!([running("cpu: {deserved: 4}"), running("")], ["a0 a1 b0 b1", "a0 a1 a2 a3"]);
+}
+
+#[test]
+fn no_fair_share_exceeds_its_pool() {
+    let mut end = nodes("{}").project("a", 56.0).many(0, 56, "a", 1, "compute: {cpuCoreRequest: 8}").run();
+    let explainer = end.1.engine.explainer(end.1.now);
+    let state = explainer.state();
+    let pool = *state.pools.keys().next().unwrap();
+    for queue in state.projects.keys().map(|id| id.0).chain(state.departments.keys().map(|id| id.0)) {
+        let share = explainer.standing(pool, queue).unwrap().share;
+        assert_eq!((share.gpu(), share.above(&explainer.pool_totals(pool).0)), (8_000_000, None));
+    }
+}
+
 /// The rule as it is stated: hand out the rest again and again, among those who still want some.
 fn model(capacity: f64, claims: &[(u32, u32, bool, u32)]) -> Vec<f64> {
     let mut shares: Vec<f64> = claims.iter().map(|(quota, _, _, demand)| f64::from(*quota.min(demand))).collect();
@@ -120,7 +171,7 @@ fn model(capacity: f64, claims: &[(u32, u32, bool, u32)]) -> Vec<f64> {
             });
         }
     }
-    shares
+    shares.into_iter().map(|share| share.min(capacity)).collect()
 }
 
 proptest! {

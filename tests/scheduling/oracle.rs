@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot::simulate::{Scenario, Simulation};
-use allot_bus_schemas::{Event, Eviction, EvictionRule, Placement, PodNeeds, change::Kind};
+use allot_bus_schemas::{Event, Eviction, EvictionRule, Placement, PodNeeds, Resource, change::Kind};
 use allot_domain::{
     Amounts, NodeId, PoolId, State, Time, Touched, UNLIMITED, WorkloadId,
     nodes::Node,
@@ -89,9 +89,12 @@ impl Oracle {
         let standings = Standings::of(&self.state, pool, self.now);
         for queue in queues_of(&self.state, workload) {
             let (held, protected) = holdings(&self.state, pool, queue);
-            let terms = standings.0[&queue].terms;
+            let Standing { terms, protected_limit, .. } = standings.0[&queue];
             assert!((held - charge).stays_within(&charge, &terms.limit), "{} breaks a limit", workload.name());
-            assert!(workload.shape().0.preemptible || (protected - charge).stays_within(&charge, &terms.quota));
+            assert!(
+                workload.shape().0.preemptible
+                    || (protected - charge).stays_within(&charge, &protected_limit.min(terms.quota))
+            );
         }
     }
 
@@ -110,7 +113,7 @@ impl Oracle {
         let before = Standings::of(state, pool, self.now).0;
         let request = Engine::new(state.clone()).explainer(self.now).request_in(taker, pool);
         let own = queues_of(state, taker);
-        let entitled = before[&own[0]].held.stays_within(&request, &before[&own[0]].share);
+        let entitled = before[&own[0]].held.stays_within(&request, &before[&own[0]].entitlement);
         let mut standings = before.clone();
         let leaving = |eviction: &Eviction| {
             let victim = state.workload(WorkloadId(eviction.workload_id)).unwrap();
@@ -141,19 +144,33 @@ impl Oracle {
                     assert!(entitled && eviction.pods.is_empty() && self.owed_a_start.insert(eviction.workload_id))
                 }
                 rule => {
-                    assert!(entitled && theirs != own && taker_side.held.stays_within(&request, &taker_side.share));
+                    assert!(
+                        entitled && theirs != own && taker_side.held.stays_within(&request, &taker_side.entitlement)
+                    );
                     let promised: Amounts = state
                         .projects
                         .values()
                         .filter(|p| p.department_id == theirs[1])
                         .map(|p| before[&p.id].terms.quota)
                         .sum();
+                    let department = standings[&theirs[1]];
+                    let overdraws = |queue: Standing| {
+                        queue.terms.quota.gpu() == UNLIMITED && queue.held.gpu() > queue.entitlement.gpu()
+                    };
+                    let yields_cpu = taker_side.terms.quota[Resource::Cpu] != UNLIMITED
+                        && [side, project].iter().all(|queue| queue.terms.quota[Resource::Cpu] == UNLIMITED)
+                        && taker_side.held.stays_within(&request, &taker_side.terms.quota);
                     assert!(
                         project.held.above(&project.terms.quota).is_some()
                             || promised.above(&before[&theirs[1]].terms.quota).is_some()
+                            || overdraws(project)
+                            || overdraws(department)
+                            || yields_cpu
                     );
                     match rule {
-                        EvictionRule::AboveFairShare => assert!(side.held.above(&side.share).is_some()),
+                        EvictionRule::AboveFairShare => {
+                            assert!(side.held.above(&side.entitlement).is_some() || yields_cpu)
+                        }
                         _ => assert!(
                             side.held.above(&side.terms.quota).is_some()
                                 && taker_side.held.stays_within(&request, &taker_side.terms.quota)
@@ -166,7 +183,7 @@ impl Oracle {
         }
 
         let charge: Amounts = room.pods.iter().map(|pod| taker.shape().charge(pod.index, pod.gpu_charge.into())).sum();
-        assert!(!entitled || before[&own[0]].held.stays_within(&charge, &before[&own[0]].share));
+        assert!(!entitled || before[&own[0]].held.stays_within(&charge, &before[&own[0]].entitlement));
         let by_rule = |rule| evictions.iter().any(|eviction| eviction.rule() == rule);
         let Standing { held, terms, .. } = before[&own[0]];
         let swap_ceiling = Amounts::from_fn(|r| if terms.quota[r] == UNLIMITED { UNLIMITED } else { held[r] });
@@ -263,7 +280,7 @@ impl Oracle {
         let capped = queues_of(state, workload).into_iter().any(|queue| {
             let ((held, protected), terms) = (holdings(state, pool, queue), standings[&queue].terms);
             !held.stays_within(&charge, &terms.limit)
-                || (!shape.0.preemptible && !protected.stays_within(&charge, &terms.quota))
+                || (!shape.0.preemptible && !protected.stays_within(&charge, &standings[&queue].protected_limit))
         });
         assert!(capped, "{} waits although it fits", workload.name());
     }

@@ -38,13 +38,13 @@ fn node_groups() -> impl Strategy<Value = Vec<Value>> {
 
 prop_compose! {
     fn quota()(
-        deserved in 0..7,
+        deserved in -1..7,
         slack in option::weighted(0.2, 0..5),
         weight in option::weighted(0.4, 0..4),
         rank in option::weighted(0.2, select(&["low", "high"])),
         cores in option::weighted(0.1, 0..20),
     ) -> Value {
-        json!({"rank": rank, "gpu": {"deserved": deserved, "limit": slack.map(|slack| deserved + slack), "overQuotaWeight": weight}, "cpu": {"deserved": cores}})
+        json!({"rank": rank, "gpu": {"deserved": deserved, "limit": slack.map(|slack| i32::max(deserved, 0) + slack), "overQuotaWeight": weight}, "cpu": {"deserved": cores}})
     }
 }
 

@@ -56,7 +56,7 @@ impl Terms {
             }
             terms.quota[resource] = deserved.unwrap_or(unstated[resource]);
             terms.limit[resource] = limit.unwrap_or(UNLIMITED);
-            // An unlimited quota covers all demand, so its weight never comes into play.
+            // Unlimited quotas share equally unless they state a weight.
             let by_quota = if terms.quota[resource] == UNLIMITED { 0 } else { terms.quota[resource] };
             terms.weight[resource] = weight.unwrap_or(by_quota);
         }

@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, ops::Bound, rc::Rc};
 
-use allot_bus_schemas::{EvictionRule, Excess};
+use allot_bus_schemas::{EvictionRule, Excess, Resource};
 use allot_domain::{Amounts, ProjectId, RESOURCES, UNLIMITED, WorkloadId};
 
 use super::Case;
@@ -29,11 +29,20 @@ pub enum Tier {
     FarAboveShare,
     AboveShare,
     AboveQuota,
+    /// It has no quota of the CPU or memory that the taker is owed.
+    Unlimited,
     LowerPriority,
 }
 
-pub const TIERS: [Tier; 6] =
-    [Tier::Guest, Tier::Restarted, Tier::FarAboveShare, Tier::AboveShare, Tier::AboveQuota, Tier::LowerPriority];
+pub const TIERS: [Tier; 7] = [
+    Tier::Guest,
+    Tier::Restarted,
+    Tier::FarAboveShare,
+    Tier::AboveShare,
+    Tier::AboveQuota,
+    Tier::Unlimited,
+    Tier::LowerPriority,
+];
 
 /// How expendable a victim is. The least goes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,7 +64,7 @@ impl Verdict {
         match self.tier {
             Tier::Guest => EvictionRule::Guest,
             Tier::Restarted => EvictionRule::Consolidation,
-            Tier::FarAboveShare | Tier::AboveShare => EvictionRule::AboveFairShare,
+            Tier::FarAboveShare | Tier::AboveShare | Tier::Unlimited => EvictionRule::AboveFairShare,
             Tier::AboveQuota => EvictionRule::AboveQuota,
             Tier::LowerPriority => EvictionRule::Priority,
         }
@@ -186,22 +195,43 @@ impl<'a> Judge<'a> {
             if department.id == self.taker[1].id { (self.taker[0], project) } else { (self.taker[1], department) };
         let request = &self.case.request;
 
+        if !taker.is_entitled_to(request) {
+            return None;
+        }
         let over_promised = RESOURCES.into_iter().any(|resource| {
             let quota = department.terms.quota[resource];
             department.promised[resource] > quota && held(department)[resource] > quota
         });
-        if !taker.is_entitled_to(request) || !(over_promised || held(project).above(&project.terms.quota).is_some()) {
-            return None;
-        }
-        let above = |bound: &Amounts, tier| {
-            let resource = held(side).above(bound)?;
+        // An unlimited GPU quota is an over-promise, and protects no more than the fair share.
+        let overdraws = |queue: &Queue| queue.has_unlimited_gpus() && held(queue).gpu() > queue.share.gpu();
+        let is_exposed = over_promised
+            || held(project).above(&project.terms.quota).is_some()
+            || overdraws(project)
+            || (side.id == department.id && overdraws(department));
+        let verdict = |resource: Resource, bound: u128, tier| {
             let narrow = |amount: u128| amount.try_into().unwrap_or(u64::MAX);
-            let (held, bound) = (narrow(held(side)[resource]), narrow(bound[resource]));
-            Some(Verdict { tier, excess: Some(Excess { queue_id: side.id, resource: resource.into(), held, bound }) })
+            let (held, bound) = (narrow(held(side)[resource]), narrow(bound));
+            Verdict { tier, excess: Some(Excess { queue_id: side.id, resource: resource.into(), held, bound }) }
+        };
+        let above = |bound: &Amounts, tier| {
+            let resource = held(side).above(bound).filter(|_| is_exposed)?;
+            Some(verdict(resource, bound[resource], tier))
         };
         let far = held(project).above(&project.share).is_some();
-        above(&side.share, if far { Tier::FarAboveShare } else { Tier::AboveShare }).or_else(|| {
-            above(&side.terms.quota, Tier::AboveQuota).filter(|_| taker.held.stays_within(request, &taker.terms.quota))
+        if let Some(verdict) = above(&side.share, if far { Tier::FarAboveShare } else { Tier::AboveShare }) {
+            return Some(verdict);
+        }
+        if !taker.held.stays_within(request, &taker.terms.quota) {
+            return None;
+        }
+        above(&side.terms.quota, Tier::AboveQuota).or_else(|| {
+            // Unlimited CPU or memory gives way to a stated quota, for as long as the pool is short of it.
+            let shortfall = *request - (self.case.placer.pool.free + released.total);
+            let resource = [Resource::Cpu, Resource::Memory].into_iter().find(|&resource| {
+                let is_unlimited = |queue: &Queue| queue.terms.quota[resource] == UNLIMITED;
+                shortfall[resource] > 0 && !is_unlimited(taker) && is_unlimited(side) && is_unlimited(project)
+            })?;
+            Some(verdict(resource, (held(side) - shortfall)[resource], Tier::Unlimited))
         })
     }
 
@@ -214,11 +244,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The first of the taker's queues that would end up holding more than it may, and in what.
-    pub fn overreach(
-        &self,
-        request: &Amounts,
-        released: &Released,
-    ) -> Option<(&'a Queue, allot_bus_schemas::Resource)> {
+    pub fn overreach(&self, request: &Amounts, released: &Released) -> Option<(&'a Queue, Resource)> {
         let [project, department] = self.taker;
         // Without entitlement a project may swap its own work for more urgent work, but not grow by it.
         let swapping = self.grounds == Grounds::Rules && !self.entitled;

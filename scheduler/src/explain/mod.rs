@@ -7,7 +7,7 @@ use std::{cell::RefCell, collections::BTreeMap};
 
 use allot_bus_schemas::{Needs, Reason, Resource, units};
 use allot_domain::{
-    Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, format_amount,
+    Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, UNLIMITED, format_amount,
     organization::Terms,
     workloads::{Shape, Stage, Workload},
 };
@@ -31,7 +31,12 @@ pub struct Explainer<'a> {
 #[derive(Clone, Copy)]
 pub struct Standing {
     pub terms: Terms,
+    /// It is never more than the pool has.
     pub share: Amounts,
+    /// How much it may hold and still make room. Where quotas promise more than the pool has, it is above the share.
+    pub entitlement: Amounts,
+    /// The most that its non-preemptible work may hold.
+    pub protected_limit: Amounts,
     pub held: Amounts,
     pub waiting: Amounts,
 }
@@ -53,7 +58,14 @@ impl<'a> Explainer<'a> {
     pub fn standing(&self, pool: PoolId, queue: u64) -> Option<Standing> {
         let pool = self.index.pools.get(&pool)?;
         let queue = pool.projects.get(&ProjectId(queue)).or(pool.departments.get(&DepartmentId(queue)))?;
-        Some(Standing { terms: queue.terms, share: queue.share, held: queue.held, waiting: queue.waiting })
+        Some(Standing {
+            terms: queue.terms,
+            share: queue.share.min(pool.capacity),
+            entitlement: queue.share,
+            protected_limit: queue.against(Cap::Quota).1,
+            held: queue.held,
+            waiting: queue.waiting,
+        })
     }
 
     /// What the pool's ready nodes have, and what its queues hold.
@@ -164,6 +176,7 @@ impl<'a> Explainer<'a> {
         let or_wait =
             if capped.held > 0 { format!(", or wait until {queue} has freed that much") } else { String::new() };
         let beside = |work| if capped.held > 0 { format!(", of which {work} holds {held}") } else { String::new() };
+        let is_unlimited = |standing: Standing| standing.terms.quota[capped.resource] == UNLIMITED;
         match capped.cap {
             Cap::Limit => reason(
                 "over-limit",
@@ -172,6 +185,15 @@ impl<'a> Explainer<'a> {
                     beside("other work")
                 ),
                 &format!("raise the limit by {shortfall}{or_wait}"),
+            ),
+            Cap::Quota if self.standing(pool.id, capped.queue).is_some_and(is_unlimited) => reason(
+                "over-quota",
+                format!(
+                    "it is non-preemptible and asks for {asks}, and the unlimited quota of {queue} in pool {name} covers \
+                     only the {bound} that other quotas leave{}",
+                    beside("other non-preemptible work")
+                ),
+                &format!("submit it as preemptible so that it can borrow, or give {queue} a quota with a number"),
             ),
             Cap::Quota => reason(
                 "over-quota",
@@ -288,7 +310,11 @@ impl<'a> Explainer<'a> {
             beyond.unwrap_or((queues[0], if request.gpu() > 0 { Resource::Gpu } else { Resource::Cpu }));
         let amount = |amounts: &Amounts| format_amount(resource, amounts[resource]);
         let name = self.name_queue(queue.id);
-        let holds = format!("{name} holds {} of a fair share of {}", amount(&queue.held), amount(&queue.share));
+        let holds = format!(
+            "{name} holds {} of a fair share of {}",
+            amount(&queue.held),
+            amount(&queue.share.min(pool.capacity))
+        );
         if beyond.is_some() {
             let remedy = format!(
                 "wait for other work to end, give it a higher priority than its project's running work, or raise the quota of {name} to {}",

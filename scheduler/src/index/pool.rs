@@ -7,7 +7,7 @@ use std::{
 
 use allot_bus_schemas::{NodePool, PodNeeds, Strategy};
 use allot_domain::{
-    Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, WorkloadId,
+    Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, UNLIMITED, WorkloadId,
     organization::{PoolRules, Terms},
     workloads::{Shape, gpu_charge},
 };
@@ -172,7 +172,34 @@ impl Pool {
         if organization {
             self.read_queues(state);
         }
+        self.limit_unlimited_quotas();
         self.retry_everything();
+    }
+
+    /// Non-preemptible work is never taken back, so an unlimited quota must not let it fill what others are owed.
+    fn limit_unlimited_quotas(&mut self) {
+        if !self.departments.values().any(|queue| queue.has_unlimited_gpus() || queue.promised.gpu() == UNLIMITED) {
+            return;
+        }
+        let mut stated: BTreeMap<DepartmentId, u128> = BTreeMap::new();
+        for project in self.projects.values().filter(|project| !project.has_unlimited_gpus()) {
+            *stated.entry(project.department).or_default() += project.terms.quota.gpu();
+        }
+        let stated_in = |id: &DepartmentId| stated.get(id).copied().unwrap_or(0);
+        let owed_to =
+            |id, queue: &Queue| if queue.has_unlimited_gpus() { stated_in(id) } else { queue.terms.quota.gpu() };
+        let owed: u128 = self.departments.iter().map(|(id, queue)| owed_to(id, queue)).sum();
+        let unpromised = self.capacity.gpu().saturating_sub(owed);
+        for (id, department) in self.departments.iter_mut().filter(|(_, queue)| queue.has_unlimited_gpus()) {
+            department.protected_gpu_limit = (owed > stated_in(id)).then_some(stated_in(id) + unpromised);
+        }
+        for project in self.projects.values_mut().filter(|project| project.has_unlimited_gpus()) {
+            project.protected_gpu_limit = match self.departments.get(&project.department) {
+                Some(department) if department.has_unlimited_gpus() => (owed > 0).then_some(unpromised),
+                Some(department) => Some(department.terms.quota.gpu().saturating_sub(stated_in(&project.department))),
+                None => None,
+            };
+        }
     }
 
     fn read_queues(&mut self, state: &State) {
@@ -188,6 +215,7 @@ impl Pool {
             queue.id = id.0;
             queue.department = DepartmentId(project.department_id);
             queue.terms = Terms::of_project(project, self.id);
+            queue.protected_gpu_limit = None;
             if let Some(department) = self.departments.get_mut(&queue.department) {
                 department.promised += queue.terms.quota;
                 department.held += queue.held;

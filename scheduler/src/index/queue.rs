@@ -18,7 +18,10 @@ pub struct Queue {
     pub held: Amounts,
     /// The part of `held` that is not preemptible.
     pub protected: Amounts,
+    /// With an unlimited GPU quota, its non-preemptible work must leave room for the quotas that others state.
+    pub protected_gpu_limit: Option<u128>,
     pub waiting: Amounts,
+    /// Where quotas promise more than the pool has, it can be above that too. Explanations show it cut to the pool.
     pub share: Amounts,
     /// What it was allocated over the window of time-based fair share.
     pub past_use: Amounts,
@@ -59,8 +62,16 @@ impl Queue {
     pub fn against(&self, cap: Cap) -> (Amounts, Amounts) {
         match cap {
             Cap::Limit => (self.held, self.terms.limit),
-            Cap::Quota => (self.protected, self.terms.quota),
+            Cap::Quota => {
+                let mut quota = self.terms.quota;
+                quota[Resource::Gpu] = self.protected_gpu_limit.unwrap_or(quota.gpu());
+                (self.protected, quota)
+            }
         }
+    }
+
+    pub fn has_unlimited_gpus(&self) -> bool {
+        self.terms.quota.gpu() == UNLIMITED
     }
 
     pub fn is_entitled_to(&self, request: &Amounts) -> bool {

@@ -35,7 +35,9 @@ pub struct Turn {
 
 impl Turn {
     pub fn of(queue: &Queue, request: &Amounts, workload: WorkloadId) -> Self {
-        let claim = if queue.held.stays_within(request, &queue.terms.quota) {
+        // An unlimited quota is good only for the queue's fair share.
+        let is_owed = !queue.has_unlimited_gpus() || queue.is_entitled_to(request);
+        let claim = if is_owed && queue.held.stays_within(request, &queue.terms.quota) {
             Claim::WithinQuota
         } else if queue.is_entitled_to(request) {
             Claim::WithinShare
