@@ -7,6 +7,8 @@ use crate::{ErrorCode, Refusal, Violation};
 /// Messages quote users' text and are kept in the log, so they are cut here.
 const MESSAGE_BYTES: usize = 2_000;
 
+const EXPECTED_VERSIONS: &str = "expectedVersions";
+
 impl Refusal {
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         let mut message = message.into();
@@ -63,6 +65,16 @@ impl Refusal {
         self.field = if self.field.is_empty() { field.to_owned() } else { format!("{field}.{}", self.field) };
         self.field.truncate(self.field.floor_char_boundary(MESSAGE_BYTES));
         self
+    }
+
+    /// For a command whose object does not have the version that it expects.
+    pub fn stale(message: impl Into<String>) -> Self {
+        Self::conflict(message).within(EXPECTED_VERSIONS)
+    }
+
+    /// Whether reading the object again, and sending a command for its new version, may succeed.
+    pub fn is_stale(&self) -> bool {
+        self.code() == ErrorCode::Conflict && self.field == EXPECTED_VERSIONS
     }
 
     /// Whether sending the same request again may get another answer.

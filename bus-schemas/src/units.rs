@@ -17,6 +17,9 @@ pub const CORE: u64 = 1_000;
 /// No size is larger, so that sums cannot overflow.
 pub const MOST_BYTES: u64 = 1 << 60;
 
+/// Nothing runs in less memory than this, so a smaller size has lost its unit: `32` was meant as `32Gi`.
+pub const LEAST_MEMORY_BYTES: u64 = 1_000_000;
+
 /// No count of GPUs or cores, and no weight, is larger.
 const MOST_UNITS: f64 = 1e9;
 
@@ -77,6 +80,32 @@ pub fn parse_bytes(text: &str) -> Result<u64, Refusal> {
     Ok(bytes)
 }
 
+/// Like [`parse_bytes`], for a new amount of memory. It refuses one that is too small to be meant, but takes zero.
+pub fn parse_memory(text: &str) -> Result<u64, Refusal> {
+    let bytes = parse_bytes(text)?;
+    // A fraction of a byte has been rounded to zero, so only the text tells whether zero was written.
+    let is_zero = !text.contains(|digit| ('1'..='9').contains(&digit));
+    if bytes < LEAST_MEMORY_BYTES && !is_zero {
+        return Err(Refusal::invalid(format!(
+            "{:?} is less than a megabyte, which is too little to be meant; give a unit, as in 512Mi or 32Gi",
+            text.trim()
+        )));
+    }
+    Ok(bytes)
+}
+
+/// For a size that someone has set: in the largest unit that loses nothing, so that it reads back the same.
+pub fn format_bytes_exactly(bytes: u64) -> String {
+    for (power, prefix) in (1..PREFIXES.len() as u32 + 1).zip(PREFIXES).rev() {
+        for (unit, suffix) in [(1024_u64.pow(power), "i"), (1000_u64.pow(power), "")] {
+            if bytes > 0 && bytes.is_multiple_of(unit) {
+                return format!("{}{prefix}{suffix}", bytes / unit);
+            }
+        }
+    }
+    bytes.to_string()
+}
+
 /// For people: in the largest binary unit that leaves a number of at least 1.
 pub fn format_bytes(bytes: impl Into<u128>) -> String {
     let bytes = bytes.into();
@@ -88,11 +117,40 @@ pub fn format_bytes(bytes: impl Into<u128>) -> String {
 
 /// Reads `90s`, `10m`, `1h30m` or `7d` as milliseconds.
 pub fn parse_duration(text: &str) -> Result<i64, Refusal> {
+    if text.trim().parse::<f64>().is_ok_and(|number| number > 0.0 && number.is_finite()) {
+        let number = text.trim();
+        return Err(Refusal::invalid(format!(
+            "{number} has no unit; write {number}s, {number}m, {number}h or {number}d"
+        )));
+    }
     // The parser would read `5M` as five months.
     let duration = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|time| *time <= LONGEST);
     duration.map(|duration| duration.as_millis() as i64).ok_or_else(|| {
         Refusal::invalid(format!("{text:?} is not a duration of ten years or less; write it like 90s, 10m, 2h or 7d"))
     })
+}
+
+/// Like [`parse_duration`], for a value that is kept in whole seconds. It refuses what would have to be rounded.
+pub fn parse_seconds(text: &str) -> Result<u32, Refusal> {
+    let milliseconds = parse_duration(text)?;
+    if milliseconds % 1000 != 0 {
+        return Err(Refusal::invalid(format!("{text:?} has a fraction of a second; give whole seconds")));
+    }
+    // Ten years of seconds fit.
+    Ok((milliseconds / 1000) as u32)
+}
+
+/// For a duration that someone has set: with every unit that it needs, so that it reads back the same.
+pub fn format_duration_exactly(milliseconds: i64) -> String {
+    let mut text = String::new();
+    let mut rest = milliseconds.max(0);
+    for (length, unit) in [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")] {
+        if rest >= length {
+            text += &format!("{}{unit}", rest / length);
+            rest %= length;
+        }
+    }
+    if text.is_empty() { "0s".to_owned() } else { text }
 }
 
 /// For people: the two largest units.
@@ -155,6 +213,26 @@ mod tests {
         assert_eq!(parse_duration("5M"), Ok(300_000));
         assert_eq!(format_duration(parse_duration("1h30m").unwrap()), "1h30m");
         assert!(parse_duration("300").is_err());
+    }
+
+    #[test]
+    fn a_value_that_would_have_to_be_guessed_or_rounded_is_refused() {
+        for text in ["32", "0.4", "512K", "999999"] {
+            assert!(parse_memory(text).is_err(), "{text}");
+        }
+        assert_eq!(["0", "0Mi", "1M", "2000000"].map(parse_memory), [0, 0, 1_000_000, 2_000_000].map(Ok));
+        assert!(["90", "1.5", "1500ms"].into_iter().all(|text| parse_seconds(text).is_err()));
+        assert_eq!(["0s", "90s", "1h"].map(parse_seconds), [0, 90, 3600].map(Ok));
+    }
+
+    #[test]
+    fn what_is_printed_exactly_reads_back_the_same() {
+        for text in ["0s", "250ms", "1d30m", "3d4h5m6s7ms"] {
+            assert_eq!(format_duration_exactly(parse_duration(text).unwrap()), text);
+        }
+        for text in ["0", "1500Gi", "16G", "1Ti", "1234567"] {
+            assert_eq!(format_bytes_exactly(parse_bytes(text).unwrap()), text);
+        }
     }
 
     #[test]

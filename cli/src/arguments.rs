@@ -225,12 +225,14 @@ pub fn key_value(text: &str) -> Result<(String, String), String> {
         .ok_or_else(|| "write it as KEY=VALUE".into())
 }
 
-/// A duration such as `2m`, or a plain number of seconds.
+/// A duration with its unit, such as `2m`.
 pub fn seconds(text: &str) -> Result<u32, String> {
-    let parsed = text.parse().or_else(|_| {
-        units::parse_duration(text).map(|time| time.unsigned_abs().div_ceil(1000).try_into().unwrap_or(u32::MAX))
-    });
-    parsed.map_err(|refusal| refusal.message)
+    units::parse_seconds(text).map_err(|refusal| refusal.message)
+}
+
+/// For a flag whose name ends in `-seconds`, so that a plain number is no guess. It takes a duration too.
+pub fn seconds_or_duration(text: &str) -> Result<u32, String> {
+    text.parse().or_else(|_| seconds(text))
 }
 
 /// Like [`seconds`], but not zero, which on the bus would mean the default.

@@ -2,7 +2,8 @@
 
 use allot_bus_schemas::{
     AllowInProject, Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType, List,
-    MemoryAllowance, Priority, ProjectView, QueueView, Quota, Standing, UpdateQuota, Word, action::Kind, units,
+    MemoryAllowance, Priority, ProjectView, QueueView, Quota, Resource, Standing, UpdateQuota, Word, action::Kind,
+    units,
 };
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -234,18 +235,17 @@ fn gpu_rows(queues: &[QueueView], owner: impl Fn() -> [Cell; 2]) -> Vec<Vec<Cell
         shown.extend(queues.first());
     }
     let row = |queue: &QueueView| {
-        owner().into_iter().chain([(&queue.node_pool).into()]).chain(figures(queue.gpu, Cell::Number)).collect()
+        owner().into_iter().chain([(&queue.node_pool).into()]).chain(figures(queue.gpu, Resource::Gpu)).collect()
     };
     shown.into_iter().map(row).collect()
 }
 
 fn every_resource(queues: &[QueueView]) -> String {
-    let bytes = |bytes: f64| units::format_bytes(bytes as u128).into();
     let rows = queues.iter().flat_map(|queue| {
         let resources = [
-            ("GPUs", figures(queue.gpu, Cell::Number)),
-            ("cores", figures(queue.cpu, Cell::Number)),
-            ("memory", figures(queue.memory, bytes)),
+            ("GPUs", figures(queue.gpu, Resource::Gpu)),
+            ("cores", figures(queue.cpu, Resource::Cpu)),
+            ("memory", figures(queue.memory, Resource::Memory)),
         ];
         resources.map(|(name, figures)| {
             [(&queue.node_pool).into(), queue.rank().word().into(), name.into()].into_iter().chain(figures).collect()
@@ -258,7 +258,23 @@ fn every_resource(queues: &[QueueView]) -> String {
     )
 }
 
-fn figures(standing: Option<Standing>, cell: impl Fn(f64) -> Cell) -> [Cell; 5] {
+/// The quota and the limit were set by someone, so they are not rounded.
+fn figures(standing: Option<Standing>, resource: Resource) -> [Cell; 5] {
+    let rounded = |amount: f64| match resource {
+        Resource::Memory => units::format_bytes(amount as u128).into(),
+        _ => Cell::Number(amount),
+    };
+    let exact = |amount: f64| match resource {
+        Resource::Memory => units::format_bytes_exactly(amount as u64).into(),
+        _ if units::format_decimal(amount) == amount.to_string() => Cell::Number(amount),
+        _ => amount.to_string().into(),
+    };
     let Standing { quota, limit, fair_share, held, waiting } = standing.unwrap_or_default();
-    [quota.map_or("unlimited".into(), &cell), limit.map(&cell).into(), cell(fair_share), cell(held), cell(waiting)]
+    [
+        quota.map_or("unlimited".into(), exact),
+        limit.map(exact).into(),
+        rounded(fair_share),
+        rounded(held),
+        rounded(waiting),
+    ]
 }

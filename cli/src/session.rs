@@ -120,7 +120,8 @@ impl Session {
         let id =
             Uuid::from_u128(self.first_id.as_u128().wrapping_add(self.sent.replace(self.sent.get() + 1))).to_string();
         let cluster = if cluster.is_empty() { client.cluster() } else { cluster }.to_owned();
-        let command = Command { id, cluster, actions: actions.into_iter().map(Into::into).collect() };
+        let command =
+            Command { id, cluster, actions: actions.into_iter().map(Into::into).collect(), ..Command::default() };
         client.send(&command).await.map(|reply| reply.results).map_err(|mut refusal| {
             if refusal.code() == ErrorCode::Unavailable {
                 refusal.message += &format!(". The outcome is unknown: {if_unknown}");

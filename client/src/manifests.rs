@@ -52,8 +52,11 @@ impl Manifest {
         let kind = node.get("kind").and_then(Node::text);
         let kind =
             kind.ok_or_else(|| Problem::invalid(node.line, format!("this has no `kind`; give one of {KINDS}")))?;
-        let (only_kind, elsewhere, hidden) =
-            (&["kind"], &["kind", "cluster"], &["kind", "createOnly", "ifAbsent", "sourceKind"]);
+        let (only_kind, elsewhere, hidden) = (
+            &["kind"],
+            &["kind", "cluster"],
+            &["kind", "createOnly", "ifAbsent", "sourceKind", "masterNoPvcs", "workerOverrides"],
+        );
         let asset = |kind: EntityType| {
             let stated = node.read_part(elsewhere, &["type", "createOnly"])?;
             Ok::<_, Problem>(Kind::ApplyAsset(Box::new(ApplyAsset { r#type: kind.into(), ..stated })))

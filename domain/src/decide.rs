@@ -18,7 +18,7 @@ use crate::{
     names::{check_count, check_text},
     nodes, organization, policies,
     secrets::{Unsealed, Vault},
-    workloads,
+    sizes, versions, workloads,
 };
 
 #[derive(Clone)]
@@ -50,6 +50,7 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
     check_count(command.actions.len(), ACTIONS_PER_COMMAND, "actions in one command")?;
     let exports = command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
     check_count(exports.count(), 1, "exports in one command")?;
+    versions::check_places(command)?;
     let mut transaction = Transaction::new(state.clone(), context.time, context.sender.actor);
     transaction.trace_parent = context.sender.trace_parent.as_deref().unwrap_or_default().to_owned();
     transaction.command_id.clone_from(&command.id);
@@ -58,7 +59,12 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
     let mut results = Vec::new();
     for (index, action) in (0..).zip(&command.actions) {
         let result = decide_action(&mut transaction, &command.cluster, &context, action);
-        results.extend(result.map_err(|refusal| Refusal { action: Some(index), ..refusal })?);
+        let in_action = |refusal| Refusal { action: Some(index), ..refusal };
+        let result = result.map_err(in_action)?;
+        if let Some(expected) = command.expected_versions.get(&index) {
+            versions::check(state, result.as_ref(), *expected).map_err(in_action)?;
+        }
+        results.extend(result);
     }
 
     let events: usize = transaction.events.iter().map(Message::encoded_len).sum();
@@ -89,6 +95,7 @@ fn decide_action(
     if action.encoded_len() > OBJECT_BYTES {
         return Err(Refusal::too_large(format!("the object is over {} KiB; make it smaller", OBJECT_BYTES / KIB)));
     }
+    sizes::check_action(kind)?;
     let (own_node, access_before) = (NodeId(sender.actor.id), tx.state.access.clone());
     let result = match kind {
         Kind::ApplyCluster(apply) => organization::apply_cluster(tx, apply),

@@ -10,12 +10,13 @@ use crate::{
     assets,
     names::check_name,
     organization::{PoolRules, Terms, check_cluster, check_levels, check_rules},
-    policies,
+    policies, sizes,
     workloads::{check_submission, read_allowed},
 };
 
 /// Deciding the action makes the same checks again, and those that depend on what exists.
 pub fn check_form(action: &Action) -> Result<(), Refusal> {
+    action.kind.iter().try_for_each(sizes::check_action)?;
     match &action.kind {
         Some(Kind::SubmitWorkload(submit)) => check_submission(submit),
         Some(Kind::ApplyAsset(asset)) => {

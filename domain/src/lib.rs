@@ -18,9 +18,11 @@ pub mod organization;
 pub mod policies;
 pub mod receipts;
 pub mod secrets;
+mod sizes;
 mod state;
 mod transaction;
 pub mod usage;
+mod versions;
 pub mod workloads;
 
 pub use amounts::{Amounts, RESOURCES, UNLIMITED, format_amount, per_unit};

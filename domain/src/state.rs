@@ -41,6 +41,8 @@ pub struct State {
     pub access: Access,
     /// Of clusters, assets and the objects of access, by id.
     pub stamps: OrdMap<u64, Stamp>,
+    /// Of those and of the organization's objects, by id.
+    pub(crate) versions: OrdMap<u64, u64>,
 
     pub clusters: OrdMap<ClusterId, Arc<Cluster>>,
     /// When a node of the cluster last became ready, or stopped being so.
@@ -168,11 +170,16 @@ impl State {
             EntityType::Workload => return workloads::apply(self, kind, (actor, &event.trace_parent), time, touched),
             EntityType::Node => return nodes::apply(self, kind, time, touched),
             EntityType::Department | EntityType::Project | EntityType::NodePool | EntityType::Topology => {
-                return organization::apply(self, kind, touched);
+                organization::apply(self, kind, touched)?;
+                self.note_version(id);
+                return Ok(());
             }
             EntityType::Cluster => organization::apply(self, kind, touched)?,
             _ if assets::noun_of(entity).is_some() => assets::fold(self, kind)?,
             _ => access::apply(self, kind, time)?,
+        }
+        if !is_about_a_session(kind) {
+            self.note_version(id);
         }
         if self.guard_of(id).is_none() {
             self.stamps.remove(&id);

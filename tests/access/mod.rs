@@ -43,7 +43,7 @@ impl Account {
         account
     }
 
-    fn sender(&self, name: &str) -> Sender {
+    pub fn sender(&self, name: &str) -> Sender {
         match name {
             "admin" => authenticate(&self.0, &login('A'), 0).unwrap(),
             name => Sender {

@@ -4,9 +4,12 @@ mod assets;
 mod kubernetes;
 mod merging;
 mod properties;
+mod roles;
 mod rules;
 mod scheduling_rules;
 mod setting;
+mod values;
+mod versions;
 
 use allot_bus_schemas::{ActionResult, ApplyPolicy, Refusal, Word, WorkloadKind, WorkloadSubmitted, action::Kind};
 use allot_client::{PolicyFile, manifests};

@@ -2,10 +2,23 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{ActionResult, EvictionView, Outcome, Preview, Reason, Word, WorkloadSpec};
+use allot_bus_schemas::{ActionResult, EvictionView, Outcome, Preview, Reason, Word, WorkloadSpec, fields::SPEC};
 use serde::Serialize;
+use serde_json::json;
 
-use super::{Cell, Output, Rows, printable, say};
+use super::{Cell, Output, Rows, in_brief, printable, say};
+
+/// What a spec says of one pod, on one line. The values of its variables are left out.
+fn pod_in_brief(spec: &WorkloadSpec) -> String {
+    let mut fields = json!(spec);
+    if let Some(fields) = fields.as_object_mut() {
+        fields.retain(|name, _| SPEC.iter().any(|field| field.name == name && field.describes_pod));
+        if let Some(variables) = fields.get_mut("environmentVariables") {
+            *variables = spec.environment_variables.iter().map(|variable| variable.name.as_str()).collect();
+        }
+    }
+    in_brief(&fields)
+}
 
 /// Unlike the message on the bus, it prints every field.
 #[derive(Serialize)]
@@ -16,6 +29,8 @@ struct Done<'a> {
     id: Option<u64>,
     result: &'a str,
     spec: &'a Option<Box<WorkloadSpec>>,
+    master_spec: &'a Option<Box<WorkloadSpec>>,
+    leader_spec: &'a Option<Box<WorkloadSpec>>,
     notes: &'a [String],
     #[serde(flatten)]
     forecast: Option<Forecast<'a>>,
@@ -33,13 +48,15 @@ struct Forecast<'a> {
 
 impl<'a> Done<'a> {
     fn of(result: &'a ActionResult) -> Self {
-        let ActionResult { kind, name, id, spec, notes, .. } = result;
+        let ActionResult { kind, name, id, spec, master_spec, leader_spec, notes, .. } = result;
         Self {
             kind,
             name,
             id: Some(*id).filter(|id| *id != 0),
             result: result.result().word(),
             spec,
+            master_spec,
+            leader_spec,
             notes,
             forecast: None,
         }
@@ -53,6 +70,12 @@ impl<'a> Done<'a> {
 
     fn remarks(&self) -> Vec<String> {
         let mut remarks = self.notes.to_vec();
+        if self.master_spec.is_some() || self.leader_spec.is_some() {
+            for (role, spec) in [("master", self.master_spec), ("leader", self.leader_spec), ("each worker", self.spec)]
+            {
+                remarks.extend(spec.as_deref().map(|spec| format!("{role}: {}", pod_in_brief(spec))));
+            }
+        }
         let Some(forecast) = self.forecast.as_ref().filter(|_| self.result == Outcome::Created.word()) else {
             return remarks;
         };

@@ -217,7 +217,7 @@ impl NodeGroup {
     fn machine(&self) -> Result<Simulated, Refusal> {
         let usual = Simulated::default();
         let size = |text: &Option<String>, field, usual| {
-            text.as_deref().map_or(Ok(usual), units::parse_bytes).map_err(|r| r.within(field))
+            text.as_deref().map_or(Ok(usual), units::parse_memory).map_err(|r| r.within(field))
         };
         Ok(Simulated {
             gpus: self.gpus.unwrap_or(usual.gpus),

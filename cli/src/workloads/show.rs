@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Tally, Traffic, Word, WorkloadKind, WorkloadView,
-    units::format_duration,
+    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Tally, Traffic, Word, WorkloadKind, WorkloadSpec,
+    WorkloadView,
+    units::{format_duration, format_duration_exactly},
 };
 use allot_domain::name_some;
 
@@ -22,7 +23,6 @@ impl Object for WorkloadView {
 
     fn describe(&self) -> String {
         let spec = self.spec.clone().unwrap_or_default();
-        let words = spec.command.iter().chain(&spec.args).map(String::as_str);
         let facts = [
             ("Kind", self.kind().word().into()),
             ("Framework", spec.distributed_framework().word().into()),
@@ -42,13 +42,9 @@ impl Object for WorkloadView {
             ("Last minute", self.traffic.as_ref().map(traffic).into()),
             ("After", spec.after.join(", ").into()),
             ("Written as", self.source_kind.as_ref().into()),
-            ("Command", shlex::try_join(words).ok().into()),
-            ("Image", (&spec.image).into()),
             ("GPUs", self.gpus_requested.into()),
-            ("Compute", spec.compute.as_ref().map(in_brief).into()),
-            ("Readiness probe", spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into()),
-            ("Environment", spec.environment_variables.iter().map(variable).collect::<Vec<_>>().join(", ").into()),
-            ("Mounts", spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ").into()),
+        ];
+        let rest = [
             ("Time limit", self.time_limit_seconds.map(duration).into()),
             ("Idle GPU limit", self.idle_gpu_limit_seconds.map(duration).into()),
             ("Priority", format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word()).into()),
@@ -63,9 +59,30 @@ impl Object for WorkloadView {
             ("First started", self.first_started_at.map_or(Cell::Empty, Cell::Time)),
             ("Finished", self.finished_at.map_or(Cell::Empty, Cell::Time)),
         ];
-        let facts = output::facts(standing(self).into_iter().chain(facts));
+        let mut facts = output::facts(standing(self).into_iter().chain(facts).chain(pod_facts(&spec)).chain(rest));
+        for (role, spec) in [("Master", &self.master_spec), ("Leader", &self.leader_spec)] {
+            if let Some(spec) = spec {
+                let details = output::facts(pod_facts(spec)).replace('\n', "\n  ");
+                facts += &format!("\n\n{role}\n  {details}");
+            }
+        }
         if self.pods.is_empty() { facts } else { format!("{facts}\n\n{}", output::table(&self.pods)) }
     }
+}
+
+fn pod_facts(spec: &WorkloadSpec) -> [(&'static str, Cell); 9] {
+    let words = spec.command.iter().chain(&spec.args).map(String::as_str);
+    [
+        ("Command", shlex::try_join(words).ok().into()),
+        ("Image", (&spec.image).into()),
+        ("Compute", spec.compute.as_ref().map(in_brief).into()),
+        ("Node type", (&spec.node_type).into()),
+        ("Node affinity", spec.node_affinity_required.as_ref().map(in_brief).into()),
+        ("Tolerations", in_brief(&spec.tolerations).into()),
+        ("Readiness probe", spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into()),
+        ("Environment", spec.environment_variables.iter().map(variable).collect::<Vec<_>>().join(", ").into()),
+        ("Mounts", spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ").into()),
+    ]
 }
 
 fn tally(own: &Tally) -> String {
@@ -88,7 +105,7 @@ fn traffic(own: &Traffic) -> String {
 }
 
 fn duration(seconds: u64) -> String {
-    format_duration(seconds as i64 * 1000)
+    format_duration_exactly(seconds as i64 * 1000)
 }
 
 fn variable(own: &EnvironmentVariable) -> String {

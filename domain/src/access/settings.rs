@@ -3,7 +3,7 @@
 use allot_bus_schemas::{
     AccountSettings, ActionResult, Outcome, Refusal,
     change::Kind,
-    units::{format_duration, parse_duration},
+    units::{format_duration_exactly, parse_duration},
 };
 
 use crate::{State, Transaction, decide::result};
@@ -30,7 +30,7 @@ impl Lifetimes {
         let read = |text: &Option<String>, field, default, least, most| {
             let time = text.as_deref().map_or(Ok(default), parse_duration).map_err(|refusal| refusal.within(field))?;
             if !(least..=most).contains(&time) {
-                let [least, most] = [least, most].map(format_duration);
+                let [least, most] = [least, most].map(format_duration_exactly);
                 return Err(Refusal::invalid(format!("give a time from {least} to {most}")).within(field));
             }
             Ok(time)
@@ -48,14 +48,14 @@ impl Lifetimes {
     }
 }
 
-/// With the defaults filled in.
+/// The stated settings, each as it was written, with the defaults filled in for the others.
 pub fn effective(settings: &AccountSettings) -> AccountSettings {
-    let lifetimes = Lifetimes::read(settings).unwrap_or(DEFAULTS);
+    let or_default = |text: &Option<String>, default| text.clone().or_else(|| Some(format_duration_exactly(default)));
     AccountSettings {
         restrict_to_creator: Some(settings.restrict_to_creator()),
-        token_lifetime: Some(format_duration(lifetimes.token)),
-        session_lifetime: Some(format_duration(lifetimes.session)),
-        longest_access_key: Some(format_duration(lifetimes.longest_access_key)),
+        token_lifetime: or_default(&settings.token_lifetime, DEFAULTS.token),
+        session_lifetime: or_default(&settings.session_lifetime, DEFAULTS.session),
+        longest_access_key: or_default(&settings.longest_access_key, DEFAULTS.longest_access_key),
     }
 }
 
@@ -77,10 +77,25 @@ pub(super) fn changes_lifetimes(state: &State, new: &AccountSettings) -> bool {
 
 pub(crate) fn change(tx: &mut Transaction, given: &AccountSettings, keep: bool) -> Result<ActionResult, Refusal> {
     let new = after(&tx.state, given, keep);
-    Lifetimes::read(&new)?;
-    let outcome = if new == *tx.state.access.settings { Outcome::Unchanged } else { Outcome::Updated };
-    if outcome == Outcome::Updated {
-        tx.emit(Kind::SettingsUpdated(new))?;
+    let lifetimes = Lifetimes::read(&new)?;
+    let before = Lifetimes::of(&tx.state);
+    // Views fill in the defaults, so what was shown must count as no change when it comes back.
+    if effective(&new) == effective(&tx.state.access.settings) {
+        return Ok(result("Settings", "account", 0, Outcome::Unchanged));
     }
-    Ok(result("Settings", "account", 0, outcome))
+    tx.emit(Kind::SettingsUpdated(new))?;
+    let mut result = result("Settings", "account", 0, Outcome::Updated);
+    if lifetimes.longest_access_key < before.longest_access_key {
+        let latest = tx.time + lifetimes.longest_access_key;
+        let longer = tx.state.access.keys.values().filter(|key| key.key.expires_at > latest).count();
+        if longer > 0 {
+            result.notes.push(format!(
+                "access keys that outlast the new limit: {longer}; they keep their dates until you delete them"
+            ));
+        }
+    }
+    if lifetimes.session < before.session {
+        result.notes.push("sessions that have begun keep the end that they were given".into());
+    }
+    Ok(result)
 }

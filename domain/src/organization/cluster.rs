@@ -51,14 +51,25 @@ impl ClusterRules {
         (nodes as u64 * HEARTBEAT_MS / 1_000).min(2 * self.node_not_ready_after.unsigned_abs()).max(HEARTBEAT_MS)
     }
 
-    /// As settings in which every one of these is stated. The defaults of workloads are those of `stated`.
+    /// The stated settings, each as it was written, with the defaults filled in for the others.
     pub fn settings(self, stated: ClusterSettings) -> ClusterSettings {
+        let plain = self.normalised(stated.clone());
+        ClusterSettings {
+            keep_finished_for: stated.keep_finished_for.or(plain.keep_finished_for.clone()),
+            node_not_ready_after: stated.node_not_ready_after.or(plain.node_not_ready_after.clone()),
+            node_lost_after: stated.node_lost_after.or(plain.node_lost_after.clone()),
+            ..plain
+        }
+    }
+
+    /// In the one form that all settings with this meaning share. The defaults of workloads are those of `stated`.
+    fn normalised(self, stated: ClusterSettings) -> ClusterSettings {
         let over_promise = if self.refuse_over_promise { OverPromise::Refuse } else { OverPromise::Warn };
         ClusterSettings {
-            keep_finished_for: Some(units::format_duration(self.keep_finished_for)),
+            keep_finished_for: Some(units::format_duration_exactly(self.keep_finished_for)),
             keep_finished_at_most: Some(self.keep_finished_at_most as u32),
-            node_not_ready_after: Some(units::format_duration(self.node_not_ready_after)),
-            node_lost_after: Some(units::format_duration(self.node_lost_after)),
+            node_not_ready_after: Some(units::format_duration_exactly(self.node_not_ready_after)),
+            node_lost_after: Some(units::format_duration_exactly(self.node_lost_after)),
             over_promise: over_promise.into(),
             ..stated
         }
@@ -88,7 +99,7 @@ impl ClusterRules {
             return Err(Refusal::invalid(format!("give at least two heartbeats, {least}")).within("nodeNotReadyAfter"));
         }
         if rules.node_lost_after < rules.node_not_ready_after {
-            let least = units::format_duration(rules.node_not_ready_after);
+            let least = units::format_duration_exactly(rules.node_not_ready_after);
             return Err(Refusal::invalid(format!("give at least nodeNotReadyAfter, {least}")).within("nodeLostAfter"));
         }
         Ok(rules)
@@ -116,6 +127,14 @@ pub(crate) fn apply_cluster(tx: &mut Transaction, apply: &ApplyCluster) -> Resul
     };
     if apply.create_only {
         return Err(Refusal::conflict(format!("cluster {} exists; choose another name", old.name)));
+    }
+    // Views fill in the defaults, so what was shown must count as no change when it comes back.
+    let meaning = |settings: &Option<ClusterSettings>| {
+        let settings = settings.clone().unwrap_or_default();
+        ClusterRules::read(&settings).map(|rules| rules.normalised(settings))
+    };
+    if meaning(&settings) == meaning(&old.settings) {
+        return Ok(result("Cluster", &old.name, old.id, Outcome::Unchanged));
     }
     let new = Cluster { settings, ..Cluster::clone(&old) };
     let outcome = save(tx, Some(&*old), new, Kind::ClusterCreated, Kind::ClusterUpdated)?;

@@ -85,7 +85,7 @@ pub(crate) fn check_rules(own: Option<&SchedulingRules>, above: Option<&Scheduli
         let (own, above) = (Restrictions::read(own, class)?, Restrictions::read(above, class)?);
         let longer = |own: Option<u64>, above: Option<u64>| {
             let above = above.filter(|above| own.is_some_and(|own| own > *above))?;
-            Some(format!("give at most {}", units::format_duration(above as i64 * 1000)))
+            Some(format!("give at most {}", units::format_duration_exactly(above as i64 * 1000)))
         };
         let wider =
             above.node_types.filter(|above| own.node_types.iter().flatten().any(|value| !above.contains(value)));

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use allot_bus_schemas::{Asset, EntityType, Keyword, PolicySetting, Refusal, Section, Values, Word, WorkloadKind};
 use serde_json::{Value, json};
 
-use super::{PRIVILEGED, Setting, tree};
+use super::{PRIVILEGED, Setting, enforce::unmet, tree};
 use crate::{
     ProjectId, State,
     access::Place,
@@ -89,9 +89,17 @@ impl Effective {
 
     /// Those that hold for the section's pods, widest first.
     pub fn entries(&self, section: Section) -> Vec<Entry> {
+        self.entries_lending(section, |_| true)
+    }
+
+    /// The same, where a master gets the workers' defaults only for the fields that `is_lent` allows.
+    pub fn entries_lending(&self, section: Section, is_lent: impl Fn(&str) -> bool) -> Vec<Entry> {
         let (mut entries, mut slots) = (Vec::<Entry>::new(), BTreeMap::<_, usize>::new());
         for (depth, (source, settings)) in self.layers.iter().enumerate() {
-            for setting in Setting::of_pods(settings, section) {
+            let lent = settings.iter().filter(|setting| {
+                section == Section::Master && self.master_inherits(setting) && is_lent(&setting.field)
+            });
+            for setting in Setting::of_pods(settings, section).chain(lent) {
                 let is_binding = |entry: &&Entry| entry.setting.is_strict() && (1..depth).contains(&entry.depth);
                 let place = slots.get(&setting.slot()).copied();
                 let is_overruled = match setting.gives_a_default() {
@@ -111,6 +119,26 @@ impl Effective {
         }
         entries.sort_by_key(|entry| entry.depth);
         entries
+    }
+
+    /// A master gets a default of the workers', unless its own section has another, or a rule that this would break.
+    fn master_inherits(&self, default: &Setting) -> bool {
+        let is_for_one_pod = ["probes", "ports", "stdin", "tty"].iter().any(|field| default.field.starts_with(field));
+        if default.section != Section::Worker
+            || !default.gives_a_default()
+            || !default.describes_pod()
+            || is_for_one_pod
+        {
+            return false;
+        }
+        let all = self.layers.iter().flat_map(|(_, settings)| settings);
+        all.filter(|setting| setting.section == Section::Master).all(|setting| {
+            if setting.gives_a_default() {
+                return setting.slot() != default.slot() && !setting.rules_out(default);
+            }
+            let is_about_it = setting.field == default.field && setting.attribute == default.attribute;
+            !pins(setting, default, true) && !(is_about_it && unmet(setting, None, &default.value).is_some())
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Workload policies: defaults and rules for the fields of a spec, merged down the tree.
 //!
-//! The engine knows no field by name, but for the system's two rules. It works on a spec's JSON, by the table in
+//! The engine knows no field by name, but for the system's two rules and the check of sizes. It works on a spec's JSON, by the table in
 //! [`allot_bus_schemas::fields`]. A policy is [`read`] into flat settings, those of the scopes above a project are
 //! [`merge`]d, and the result is [`enforce`]d.
 
@@ -14,7 +14,7 @@ pub(crate) mod tree;
 mod values;
 
 use allot_bus_schemas::{
-    Keyword, PolicySetting, Section,
+    Keyword, PolicySetting, Refusal, Section,
     fields::{self, Field, SPEC, Shape},
 };
 pub(crate) use enforce::{check_implied, enforce, refuse};
@@ -23,6 +23,8 @@ pub(crate) use read::read;
 use serde_json::Value;
 pub(crate) use set::{changes_privileged, set};
 pub use show::{effective_view, view};
+
+use crate::sizes;
 
 const VARIABLES: &str = "environmentVariables";
 const PRIVILEGED: &str = "security.privileged";
@@ -63,8 +65,31 @@ impl Setting {
         field.and_then(inner).or(field).map_or(Shape::Text, |field| field.shape)
     }
 
+    /// Refuses an amount of memory that has lost its unit. An extended resource's quantity may be a plain count.
+    fn check_memory(&self) -> Result<(), Refusal> {
+        if self.field == "compute.extendedResources" || self.field == "storage.pvc" {
+            return Ok(());
+        }
+        let amounts = match (self.shape(), self.keyword) {
+            (Shape::Quantity, Keyword::Options) => values::list(&self.value).iter().map(|one| &one["value"]).collect(),
+            (Shape::Quantity, _) => vec![&self.value],
+            (Shape::Items(_), Keyword::Default) => vec![&self.value["sizeLimit"]],
+            _ => Vec::new(),
+        };
+        amounts.into_iter().filter_map(Value::as_str).try_for_each(sizes::check_memory)
+    }
+
     fn gives_a_default(&self) -> bool {
         matches!(self.keyword, Keyword::Default | Keyword::DefaultFrom)
+    }
+
+    /// Whether this default and the other cannot be meant together: no GPUs and a part of one, or two programs.
+    fn rules_out(&self, other: &Self) -> bool {
+        match self.field.as_str() {
+            "compute.gpuDevicesRequest" => self.value == 0 && other.field.starts_with("compute.gpu"),
+            "command" | "image" => other.field == "command" || other.field == "args",
+            _ => false,
+        }
     }
 
     fn is_required(&self) -> bool {

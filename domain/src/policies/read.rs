@@ -142,6 +142,7 @@ impl Read {
             self.warnings.push(format!("{field} is of the whole workload, so it is left out of the {section} section"));
             return Ok(());
         }
+        setting.check_memory()?;
         self.settings.push(setting);
         check_count(self.settings.len(), MOST_SETTINGS, "defaults and rules in one policy")
     }

@@ -16,6 +16,7 @@ pub fn view(state: &State, policy: &Asset, values: &Values) -> PolicyView {
     let stamp = state.stamps.get(&policy.id);
     PolicyView {
         id: Some(policy.id),
+        version: state.version_of(policy.id),
         workload_kind: WorkloadKind::from_word(&policy.name).unwrap_or_default().into(),
         created_by: stamp.map(|stamp| stamp.created_by.to_string()),
         updated_at: stamp.map(|stamp| stamp.updated_at),

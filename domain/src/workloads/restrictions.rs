@@ -1,6 +1,6 @@
 //! Holding a workload to the scheduling rules: its node types at submission, and its limits while it runs.
 
-use allot_bus_schemas::{Violation, WorkloadSubmitted};
+use allot_bus_schemas::{Violation, WorkloadSubmitted, units::format_duration_exactly};
 
 use super::{Stage, Workload, pod_needs::require_node_types};
 use crate::{ProjectId, State, organization::Restrictions, secrets::specs_of};
@@ -33,6 +33,17 @@ pub(super) fn restrict(
         }
     }
     submitted.needs = Some(needs);
+}
+
+/// Of a workload that has been given its rules: a warning if they stop it sooner than it asks.
+pub(super) fn cut_time_limit(submitted: &WorkloadSubmitted) -> Option<String> {
+    let asked = u64::from(submitted.spec.as_ref()?.time_limit_seconds?);
+    let allowed = submitted.time_limit_seconds;
+    if allowed == 0 || asked <= allowed {
+        return None;
+    }
+    let [asked, allowed] = [asked, allowed].map(|seconds| format_duration_exactly(seconds as i64 * 1000));
+    Some(format!("its time limit of {asked} is cut to {allowed} by the scheduling rules of its project or department"))
 }
 
 impl Workload {

@@ -13,7 +13,7 @@ use super::{
     gangs, lifecycle,
     needs::Usual,
     privileges,
-    restrictions::restrict,
+    restrictions::{cut_time_limit, restrict},
     update,
 };
 use crate::{
@@ -62,9 +62,10 @@ pub(super) fn settle(
     usual: &Usual,
 ) -> Result<(WorkloadSubmitted, Vec<String>), Refusal> {
     let (state, place) = (&tx.state, tx.state.place_or_account(project.0));
-    let Composed { mut submitted, warnings, mut violations } = compose(state, vault, place, submit, usual)?;
+    let Composed { mut submitted, mut warnings, mut violations } = compose(state, vault, place, submit, usual)?;
     restrict(state, project, &mut submitted, &mut violations);
     policies::refuse(violations)?;
+    warnings.extend(cut_time_limit(&submitted));
 
     submitted.project_id = project.0;
     if let Some((needs, spec)) = submitted.needs.as_mut().zip(submitted.spec.as_ref()) {

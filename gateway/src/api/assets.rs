@@ -90,6 +90,8 @@ struct AssetMeta {
     created_by: String,
     created_at: String,
     updated_at: String,
+    /// For `expectedVersion`.
+    version: u64,
 }
 
 pub fn add(table: &mut Table) {
@@ -113,9 +115,9 @@ pub fn add(table: &mut Table) {
         table
             .with_body(&format!("POST {path}"), "Create such an asset", move |call, new| put(call, sort, new, true))
             .status(StatusCode::CREATED);
-        table.with_body(&format!("PUT {path}/{{id}}"), "Replace the asset", move |call, new| {
-            put(call, sort, new, false)
-        });
+        table
+            .with_body(&format!("PUT {path}/{{id}}"), "Replace the asset", move |call, new| put(call, sort, new, false))
+            .versioned();
         table.add(&format!("DELETE {path}/{{id}}"), "Delete the asset", move |call| async move {
             let (Location { cluster, .. }, view) = describe(&call, sort, call.id).await?;
             let name = AssetName { r#type: view.r#type, name: view.name, scope: view.scope.unwrap_or_default() };
@@ -212,6 +214,7 @@ fn asset(sort: Option<Sort>, view: AssetView) -> Option<Asset> {
         created_by: view.created_by,
         created_at: format_time(view.created_at),
         updated_at: format_time(view.updated_at),
+        version: view.version,
     };
     Some(Asset { meta, spec })
 }
@@ -284,5 +287,6 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
             })
         }
     };
-    get(&call, sort, call.send(&place.cluster, action).await?.id).await
+    let done = only(call.send_change(&place.cluster, vec![action], old.map(|old| old.version)).await?)?;
+    get(&call, sort, done.id).await
 }

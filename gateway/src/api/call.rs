@@ -38,6 +38,10 @@ const AS_IT_IS: [(&str, &str); 15] = [
     ("startupPolicy", "LeaderCreated"),
 ];
 
+/// The query parameter with which a caller names the version of the object that they have read.
+pub const EXPECTED_VERSION: &str = "expectedVersion";
+
+#[derive(Clone)]
 pub struct Call {
     pub gateway: Arc<Gateway>,
     pub client: Client,
@@ -141,8 +145,36 @@ impl Call {
         cluster: &str,
         actions: impl IntoIterator<Item = action::Kind>,
     ) -> Outcome<Vec<ActionResult>> {
-        let command = Command { cluster: cluster.to_owned(), ..new_command(actions) };
-        self.client.send(&command).await.map(|reply| reply.results).map_err(|mut refusal| {
+        self.send_command(&Command { cluster: cluster.to_owned(), ..new_command(actions) }).await
+    }
+
+    /// For an action that would as soon replace an object of that name. Returns the new one's id.
+    pub async fn create(&self, cluster: &str, action: action::Kind) -> Outcome<u64> {
+        let command =
+            Command { cluster: cluster.to_owned(), expected_versions: [(0, 0)].into(), ..new_command([action]) };
+        let created = self.send_command(&command).await.map_err(|refusal| match refusal.is_stale() {
+            true => Refusal { field: "name".into(), ..refusal },
+            false => refusal,
+        });
+        Ok(only(created?)?.id)
+    }
+
+    /// Sends actions that were made from this version of their object, or from the one that the caller names. Without
+    /// either, they take effect on any version.
+    pub async fn send_change(
+        &self,
+        cluster: &str,
+        actions: Vec<action::Kind>,
+        read_version: Option<u64>,
+    ) -> Outcome<Vec<ActionResult>> {
+        let wrong = |_| Refusal::invalid("give the `version` of the object as you read it").within(EXPECTED_VERSION);
+        let named = self.parameter(EXPECTED_VERSION).map(str::parse).transpose().map_err(wrong)?;
+        let expected_versions = named.or(read_version).map(|version| (0, version)).into_iter().collect();
+        self.send_command(&Command { cluster: cluster.to_owned(), expected_versions, ..new_command(actions) }).await
+    }
+
+    async fn send_command(&self, command: &Command) -> Outcome<Vec<ActionResult>> {
+        self.client.send(command).await.map(|reply| reply.results).map_err(|mut refusal| {
             if refusal.code() == ErrorCode::Unavailable {
                 refusal.message += ". The outcome is unknown, so look before you repeat it";
             }

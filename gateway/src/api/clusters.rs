@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    ApplyCluster, ApplyTopology, ClusterView, Connection, EntityType, NodeView, Outcome as Change, Refusal,
-    TopologyView, Word, action::Kind, units::format_time,
+    ApplyCluster, ApplyTopology, ClusterView, Connection, EntityType, NodeView, TopologyView, Word, action::Kind,
+    units::format_time,
 };
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -181,7 +181,7 @@ fn node(cluster_id: u64, view: NodeView) -> Node {
     }
 }
 
-fn topology(cluster_id: u64, TopologyView { id, name, levels, node_pools }: TopologyView) -> Topology {
+fn topology(cluster_id: u64, TopologyView { id, name, levels, node_pools, .. }: TopologyView) -> Topology {
     Topology { id: id.to_string(), name, cluster_id: cluster_id.to_string(), levels, node_pools }
 }
 
@@ -192,14 +192,5 @@ async fn get_topology(call: &Call, id: u64) -> Outcome<Topology> {
 
 async fn create_topology(call: Call, NewTopology { name, cluster_id, levels }: NewTopology) -> Outcome<Topology> {
     let cluster = call.locate_stated(EntityType::Cluster, "clusterId", &cluster_id).await?.name;
-    get_topology(&call, create(&call, &cluster, Kind::ApplyTopology(ApplyTopology { name, levels })).await?).await
-}
-
-/// For an action that would as soon replace an object of that name. Returns the new one's id.
-pub async fn create(call: &Call, cluster: &str, action: Kind) -> Outcome<u64> {
-    let tried = call.try_out(cluster, action.clone()).await?;
-    if tried.result() != Change::Created {
-        return Err(Refusal::conflict(format!("{} exists already; choose another name", tried.name)).within("name"));
-    }
-    Ok(call.send(cluster, action).await?.id)
+    get_topology(&call, call.create(&cluster, Kind::ApplyTopology(ApplyTopology { name, levels })).await?).await
 }

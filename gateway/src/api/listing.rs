@@ -63,57 +63,79 @@ impl Filter {
 
     /// A list holds if any of its entries does, and for the two negations if none would without them.
     fn holds(&self, item: &Value) -> bool {
-        let (wanted, key) = (self.value.to_lowercase(), Key::of(&self.value));
-        let fits = |text: &String| match self.operator {
-            "==" | "!=" => Key::of(text).compare(&key).is_eq(),
-            "<=" => Key::of(text).compare(&key).is_le(),
-            ">=" => Key::of(text).compare(&key).is_ge(),
-            "=^" => text.to_lowercase().starts_with(&wanted),
-            "=$" => text.to_lowercase().ends_with(&wanted),
-            _ => text.to_lowercase().contains(&wanted),
+        let wanted = self.value.to_lowercase();
+        let fits = |value: &&Value| {
+            let order = || Key::of(&self.field, value).compare_to(&self.value);
+            let text = || text_of(value).to_lowercase();
+            match self.operator {
+                "==" | "!=" => order() == Some(Ordering::Equal),
+                "<=" => order().is_some_and(Ordering::is_le),
+                ">=" => order().is_some_and(Ordering::is_ge),
+                "=^" => text().starts_with(&wanted),
+                "=$" => text().ends_with(&wanted),
+                _ => text().contains(&wanted),
+            }
         };
         at(item, &self.field).iter().any(fits) != self.operator.starts_with('!')
     }
 }
 
-/// Ids are text, but go by their numbers, and times by when they are.
+/// How a value is compared. That follows from its field and its type, so a name such as `007` is never a number.
 #[derive(PartialEq, PartialOrd)]
 enum Key {
     Number(f64),
+    Time(i64),
     Text(String),
 }
 
 impl Key {
-    fn of(text: &str) -> Self {
-        let number = text.parse().ok().filter(|own: &f64| own.is_finite());
-        let time = || {
-            text.ends_with(|last: char| last == 'Z' || last.is_ascii_digit()).then(|| parse_time(text).ok()).flatten()
-        };
-        number.or_else(|| time().map(|time| time as f64)).map_or_else(|| Self::Text(text.to_lowercase()), Self::Number)
+    fn of(field: &str, value: &Value) -> Self {
+        let text = text_of(value);
+        if (value.is_number() || is_id(field))
+            && let Ok(number) = text.parse()
+        {
+            return Self::Number(number);
+        }
+        parse_time(&text).map_or_else(|_| Self::Text(text.to_lowercase()), Self::Time)
     }
 
-    fn compare(&self, other: &Self) -> Ordering {
-        self.partial_cmp(other).unwrap_or(Ordering::Equal)
+    /// `None` if the text is not of this key's type.
+    fn compare_to(&self, text: &str) -> Option<Ordering> {
+        match self {
+            Self::Number(number) => number.partial_cmp(&text.parse().ok()?),
+            Self::Time(time) => Some(time.cmp(&parse_time(text).ok()?)),
+            Self::Text(lower_case) => Some(lower_case.cmp(&text.to_lowercase())),
+        }
     }
+}
+
+/// Ids are numbers, but are sent as text where Run:ai has a UUID. A rule's `subjectId` is a name.
+fn is_id(field: &str) -> bool {
+    let name = field.rsplit('.').next().unwrap_or(field);
+    let is_named_so = ["id", "uuid"].contains(&name) || ["Id", "Uuid", "_id"].iter().any(|end| name.ends_with(end));
+    is_named_so && name != "subjectId" && !field.starts_with("labels.")
 }
 
 /// In a list, it is that of each entry.
-fn at(item: &Value, field: &str) -> Vec<String> {
+fn at<'a>(item: &'a Value, field: &str) -> Vec<&'a Value> {
     match (item, item.get(field), field.split_once('.')) {
         (Value::Array(all), ..) => all.iter().flat_map(|own| at(own, field)).collect(),
         (_, None, Some((name, rest))) => at(&item[name], rest),
-        (_, own, _) => own.map(texts).unwrap_or_default(),
+        (_, own, _) => own.map(plain_values).unwrap_or_default(),
     }
 }
 
-fn texts(value: &Value) -> Vec<String> {
+fn plain_values(value: &Value) -> Vec<&Value> {
     match value {
         Value::Null => Vec::new(),
-        Value::String(text) => vec![text.clone()],
-        Value::Array(all) => all.iter().flat_map(texts).collect(),
-        Value::Object(all) => all.values().flat_map(texts).collect(),
-        plain => vec![plain.to_string()],
+        Value::Array(all) => all.iter().flat_map(plain_values).collect(),
+        Value::Object(all) => all.values().flat_map(plain_values).collect(),
+        plain => vec![plain],
     }
+}
+
+fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 impl Listing {
@@ -172,8 +194,10 @@ impl Listing {
             }
             _ => filter.holds(&item),
         };
-        let is_found =
-            || self.search.is_empty() || texts(&item).iter().any(|own| own.to_lowercase().contains(&self.search));
+        let is_found = || {
+            self.search.is_empty()
+                || plain_values(&item).into_iter().any(|value| text_of(value).to_lowercase().contains(&self.search))
+        };
         (self.filters.iter().all(holds) && is_found()).then_some(item)
     }
 
@@ -183,7 +207,10 @@ impl Listing {
 
     /// Without a field they go by age.
     pub fn sorted(&self, items: Vec<Value>) -> Vec<Value> {
-        let key = |item: &Value| at(item, self.sort_by.as_deref()?).first().map(|own| Key::of(own));
+        let key = |item: &Value| {
+            let field = self.sort_by.as_deref()?;
+            at(item, field).first().map(|value| Key::of(field, value))
+        };
         let mut keyed: Vec<_> = items.into_iter().map(|item| (key(&item), item)).collect();
         keyed.sort_by(|(one, _), (other, _)| one.partial_cmp(other).unwrap_or(Ordering::Equal));
         if self.descending {

@@ -27,6 +27,9 @@ fn parameter(name: &str) -> Value {
         "metricType" => (text, "With commas between them, such as GPU_UTILIZATION"),
         "telemetryType" => (text, "Such as ALLOCATED_GPUS"),
         "groupBy" => (text, "With commas between them, such as ClusterId"),
+        "expectedVersion" => {
+            (json!({"type": "integer", "minimum": 0}), "Refuse with 409 unless the object still has this `version`")
+        }
         "dryRun" | "validateOnly" => (flag, "Only check it"),
         _ => (text, "Only what has this"),
     };

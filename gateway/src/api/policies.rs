@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    call::{Call, list_of, only},
+    call::{Call, EXPECTED_VERSION, list_of, only},
     scopes::{SCOPE_PARAMETERS, ScopeType, Stated, id_text},
     table::{Outcome, Table},
 };
@@ -54,6 +54,8 @@ struct PolicyMeta {
     project_id: Option<u64>,
     created_by: Option<String>,
     updated_at: Option<String>,
+    /// For `expectedVersion`. It is 0 if the scope has no policy of its own.
+    version: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -91,10 +93,12 @@ pub fn add(table: &mut Table) {
         table.add(&line("GET"), &summary("Get"), read).takes(&SCOPE_PARAMETERS);
         table
             .with_body(&line("PUT"), &summary("Replace"), move |call, new| set(call, kind, new, true))
-            .takes(&["validateOnly"]);
+            .takes(&["validateOnly"])
+            .versioned();
         table
             .with_body(&line("PATCH"), &summary("Change"), move |call, new| set(call, kind, new, false))
-            .takes(&["validateOnly"]);
+            .takes(&["validateOnly"])
+            .versioned();
         let delete = move |call: Call| async move {
             let Location { scope, cluster, .. } = queried(&call).await?;
             let name = AssetName { r#type: EntityType::Policy.into(), name: kind.word().to_lowercase(), scope };
@@ -119,6 +123,7 @@ fn meta(view: &PolicyView) -> PolicyMeta {
         project_id: lineage.project_id,
         created_by: view.created_by.clone(),
         updated_at: view.updated_at.map(format_time),
+        version: view.version,
     }
 }
 
@@ -193,9 +198,12 @@ async fn set(call: Call, kind: WorkloadKind, NewPolicy { meta, policy }: NewPoli
         imposed_assets,
     });
     let done = if call.flag("validateOnly")? {
+        if call.parameter(EXPECTED_VERSION).is_some() {
+            return Err(Refusal::invalid("a check changes nothing; leave it out").within(EXPECTED_VERSION));
+        }
         call.try_out(&place.cluster, action).await
     } else {
-        call.send(&place.cluster, action).await
+        call.send_change(&place.cluster, vec![action], (!is_whole).then_some(old.version)).await.and_then(only)
     };
     Ok(Policy { warnings: done?.notes, ..get(&call, &place, kind).await? })
 }

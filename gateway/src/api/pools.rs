@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     call::{Call, list_of, only},
-    clusters::create,
+    scopes::id_text,
     table::{Outcome, Table},
 };
 
@@ -66,7 +66,10 @@ struct NodePool {
     placement_strategy: Option<Placement>,
     scheduling_configuration: Option<Scheduling>,
     gpu_resource_optimization: Option<Optimization>,
+    network_topology_id: Option<String>,
     network_topology_name: Option<String>,
+    /// For `expectedVersion`.
+    version: u64,
 }
 
 pub fn add(table: &mut Table) {
@@ -76,20 +79,30 @@ pub fn add(table: &mut Table) {
     });
     table.add("GET /node-pools/{id}", "Get a node pool", |call| async move { get(&call, call.id).await });
     table.with_body("POST /node-pools", "Create a node pool", post).status(StatusCode::CREATED);
-    table.with_body("PUT /node-pools/{id}", "Replace a node pool's fields", |call, fields| update(call, fields, true));
-    table.with_body("PATCH /node-pools/{id}", "Change a node pool", |call, fields| update(call, fields, false));
+    table
+        .with_body("PUT /node-pools/{id}", "Replace a node pool's fields", |call, fields| update(call, fields, true))
+        .versioned();
+    table
+        .with_body("PATCH /node-pools/{id}", "Change a node pool", |call, fields| update(call, fields, false))
+        .versioned();
     table.add("DELETE /node-pools/{id}", "Delete a node pool", |call| {
         call.delete(EntityType::NodePool, Kind::DeleteNodePool)
     });
 }
 
+fn shown_placement(settings: &NodePoolSettings) -> Placement {
+    let strategies = settings.placement.unwrap_or_default();
+    let word = |strategy| match strategy {
+        Strategy::Unspecified => Some(Strategy::Binpack.word().to_owned()),
+        strategy => Some(strategy.word().to_owned()),
+    };
+    Placement { cpu: word(strategies.cpu()), gpu: word(strategies.gpu()) }
+}
+
 fn pools(cluster_id: u64, cluster_name: &str, answer: Answer) -> Vec<NodePool> {
     let pool = |view: NodePoolView| {
         let settings = view.settings.as_ref();
-        let word =
-            |own: Strategy| Some(if own == Strategy::Unspecified { Strategy::Binpack } else { own }.word().to_owned());
-        let strategies = settings.map(|own| own.placement.unwrap_or_default());
-        let placement = strategies.map(|own| Placement { cpu: word(own.cpu()), gpu: word(own.gpu()) });
+        let placement = settings.map(shown_placement);
         let (label_key, label_value) =
             settings.and_then(|own| own.label.clone()).map(|own| (own.key, own.value)).unzip();
         NodePool {
@@ -115,6 +128,8 @@ fn pools(cluster_id: u64, cluster_name: &str, answer: Answer) -> Vec<NodePool> {
                 reserved_gpu_memory_for_swap_operations: own.swap.clone().and_then(|swap| swap.reserved_gpu_memory),
             }),
             network_topology_name: settings.map(|own| own.topology.clone()).filter(|name| !name.is_empty()),
+            network_topology_id: id_text(view.topology_id),
+            version: view.version,
             name: view.name,
         }
     };
@@ -131,7 +146,7 @@ async fn post(call: Call, mut fields: PoolFields) -> Outcome<NodePool> {
     let (name, cluster_id) = fields.name.take().zip(fields.cluster_id.take()).ok_or_else(missing)?;
     let cluster = call.locate_stated(EntityType::Cluster, "clusterId", &cluster_id).await?.name;
     let settings = lay_over(&call, NodePoolSettings { name, ..NodePoolSettings::default() }, fields).await?;
-    get(&call, create(&call, &cluster, Kind::ApplyNodePool(settings)).await?).await
+    get(&call, call.create(&cluster, Kind::ApplyNodePool(settings)).await?).await
 }
 
 async fn update(call: Call, fields: PoolFields, is_whole: bool) -> Outcome<NodePool> {
@@ -139,14 +154,19 @@ async fn update(call: Call, fields: PoolFields, is_whole: bool) -> Outcome<NodeP
         return Err(Refusal::invalid("a pool's name and cluster cannot be changed; leave them out"));
     }
     let (found, answer) = call.describe(EntityType::NodePool, call.id).await?;
-    let mut old = only(answer.node_pools)?
-        .settings
-        .unwrap_or(NodePoolSettings { name: found.name, ..NodePoolSettings::default() });
+    let view = only(answer.node_pools)?;
+    let old = view.settings.unwrap_or(NodePoolSettings { name: found.name, ..NodePoolSettings::default() });
+    let mut base = old.clone();
     if is_whole {
-        old.placement = old.placement.map(|own| Strategies { device: own.device, ..Strategies::default() });
-        (old.topology, old.min_runtime, old.swap) = Default::default();
+        base.placement = base.placement.map(|own| Strategies { device: own.device, ..Strategies::default() });
+        (base.topology, base.min_runtime, base.swap) = Default::default();
     }
-    call.send(&found.cluster, Kind::ApplyNodePool(lay_over(&call, old, fields).await?)).await?;
+    let mut new = lay_over(&call, base, fields).await?;
+    // Replies name the default strategy, so that must count as no change when it comes back.
+    if shown_placement(&new) == shown_placement(&old) {
+        new.placement = old.placement;
+    }
+    call.send_change(&found.cluster, vec![Kind::ApplyNodePool(new)], Some(view.version)).await?;
     get(&call, call.id).await
 }
 

@@ -26,7 +26,7 @@ use tracing::{Instrument, field::Empty};
 use url::form_urlencoded;
 
 use super::{
-    call::Call,
+    call::{Call, EXPECTED_VERSION},
     openapi,
     table::{Handler, JSON, Outcome, Route, Table},
 };
@@ -34,6 +34,9 @@ use crate::{Gateway, door::Source, responses::status_of};
 
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 const QUERY_BYTES: usize = 8 * KIB;
+
+/// Of the requests that change one object at once, one wins each round. So this many at once all succeed.
+const MOST_TRIES: usize = 64;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Error {
@@ -112,7 +115,18 @@ async fn serve(route: &Route, gateway: Arc<Gateway>, origin: Origin, request: Re
         0
     };
     query.extend(in_path);
-    handler(Call::new(gateway.clone(), client, id, query, read(body, OBJECT_BYTES).await?)?).await
+    let call = Call::new(gateway.clone(), client, id, query, read(body, OBJECT_BYTES).await?)?;
+    // Such a route reads the object, lays the request over it, and sends it back for that version only. If another
+    // change came in between, doing it all again keeps both. A caller who names a version wants to be told instead.
+    if route.parameters.contains(&EXPECTED_VERSION) && call.parameter(EXPECTED_VERSION).is_none() {
+        for _ in 1..MOST_TRIES {
+            match handler(call.clone()).await {
+                Err(refusal) if refusal.is_stale() => {}
+                outcome => return outcome,
+            }
+        }
+    }
+    handler(call).await
 }
 
 async fn read(body: Body, most: usize) -> Outcome<Bytes> {

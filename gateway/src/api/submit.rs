@@ -224,6 +224,8 @@ async fn send(
         workload_id: (!is_dry).then(|| done.id.to_string()),
         name: done.name,
         spec: done.spec.map(Spec),
+        master_spec: done.master_spec.map(Spec),
+        leader_spec: done.leader_spec.map(Spec),
         ..Submitted::default()
     };
     // It has been accepted, even if it can no longer be described.

@@ -14,7 +14,10 @@ use schemars::{JsonSchema, SchemaGenerator, generate::SchemaSettings};
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use super::{call::Call, listing};
+use super::{
+    call::{Call, EXPECTED_VERSION},
+    listing,
+};
 use crate::Gateway;
 
 pub type Outcome<T> = Result<T, Refusal>;
@@ -48,6 +51,11 @@ impl Route {
     pub fn takes(&mut self, parameters: &[&'static str]) -> &mut Self {
         self.parameters.extend(parameters);
         self
+    }
+
+    /// Marks a route that changes an object with [`Call::send_change`].
+    pub fn versioned(&mut self) -> &mut Self {
+        self.takes(&[EXPECTED_VERSION])
     }
 }
 

@@ -72,7 +72,8 @@ pub async fn query(call: Call<Query>) -> Response {
 }
 
 pub async fn command(call: Call<Command>) -> Response {
-    let command = Command { cluster: call.body.cluster.clone(), ..new_command(call.body.actions.clone()) };
+    let Command { cluster, actions, expected_versions, .. } = call.body.clone();
+    let command = Command { cluster, expected_versions, ..new_command(actions) };
     call.answer(call.client.send(&command)).await
 }
 

@@ -99,5 +99,6 @@ fn view(state: &State, grants: &Grants, asset: &Asset, values: &Values) -> Asset
         created_by: stamp.created_by.to_string(),
         created_at: stamp.created_at,
         updated_at: stamp.updated_at,
+        version: state.version_of(asset.id),
     }
 }

@@ -114,6 +114,8 @@ fn preview(
     }
     let Some(workload) = workload else { return Preview { result: Some(result), ..Preview::default() } };
     result.spec.clone_from(&workload.submitted.spec);
+    result.master_spec.clone_from(&workload.submitted.master_spec);
+    result.leader_spec.clone_from(&workload.submitted.leader_spec);
 
     let place_of = |part: &Workload| match &part.room {
         Some(room) => Some((PoolId(room.pool_id), room.pods.iter().map(|pod| NodeId(pod.node_id)).collect::<Vec<_>>())),

@@ -103,6 +103,7 @@ impl Objects<'_> {
             name: own.name,
             r#type: member.actor().r#type,
             client_id: (!member.is_user).then(|| ClientId::ServiceAccount(own.id).text()),
+            version: state.version_of(own.id),
             sso: own.sso,
             disabled: own.disabled,
             scope: state.scope_text(state.place_or_account(own.scope_id)),
@@ -158,6 +159,7 @@ impl Objects<'_> {
             let view = RoleView {
                 id: Some(*id),
                 description: role.description.clone(),
+                version: self.state().version_of(*id),
                 predefined: false,
                 disabled: role.disabled,
                 permission_sets: role.permission_sets.clone(),

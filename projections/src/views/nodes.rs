@@ -102,6 +102,8 @@ impl Objects<'_> {
             let mut view = NodePoolView { id: id.0, name: state.pool_name(*id).to_owned(), ..NodePoolView::default() };
             if self.sees(id.0) {
                 view.settings.clone_from(&pool.settings);
+                view.version = state.version_of(id.0);
+                view.topology_id = (pool.topology_id != 0).then_some(pool.topology_id);
                 view.nodes = Some(nodes().count() as u64);
                 view.ready_nodes = Some(nodes().filter(|node| node.ready).count() as u64);
                 (view.gpus, view.gpus_held) = (Some(gpus(capacity)), Some(gpus(held)));
@@ -119,7 +121,14 @@ impl Objects<'_> {
         own.map(|(id, topology)| {
             let pools = state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
             let node_pools = pools.map(|(pool, _)| state.pool_name(*pool).to_owned()).collect();
-            (id.0, TopologyView { id: id.0, name: topology.name.clone(), levels: topology.levels.clone(), node_pools })
+            let view = TopologyView {
+                id: id.0,
+                name: topology.name.clone(),
+                levels: topology.levels.clone(),
+                node_pools,
+                version: state.version_of(id.0),
+            };
+            (id.0, view)
         })
     }
 }

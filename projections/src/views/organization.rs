@@ -38,6 +38,7 @@ impl Objects<'_> {
                 nodes: in_full.then(|| nodes().count() as u64),
                 ready_nodes: in_full.then_some(ready),
                 created_at: state.stamps.get(&id.0).map_or(0, |stamp| stamp.created_at),
+                version: state.version_of(id.0),
             };
             (id.0, view)
         })
@@ -60,6 +61,7 @@ impl Objects<'_> {
                 quota: by_pool_name(state, &department.quota),
                 scheduling_rules: department.scheduling_rules.clone(),
                 queues: self.queues(id.0),
+                version: state.version_of(id.0),
             };
             (id.0, view)
         })
@@ -84,6 +86,7 @@ impl Objects<'_> {
                 scheduling_rules: project.scheduling_rules.clone(),
                 uid: allot_domain::workloads::project_uid(*id),
                 queues: self.queues(id.0),
+                version: state.version_of(id.0),
             };
             (id.0, view)
         })

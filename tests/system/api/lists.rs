@@ -57,6 +57,24 @@ fn a_list_is_filtered_sorted_and_paged_by_any_field() {
 }
 
 #[test]
+fn names_are_compared_as_text_and_ids_as_numbers() {
+    let (_cluster, api) = start();
+    for name in ["7", "007", "1e3", "1000"] {
+        api.submit("trainings", name, json!({"image": "t:1"}));
+    }
+    for (query, expected) in [
+        ("filterBy=name==007", "007"),
+        ("filterBy=name!=1e3", "7 007 1000"),
+        ("filterBy=name%3E=2", "7"),
+        ("sortBy=name", "007 1000 1e3 7"),
+        ("sortBy=id&sortOrder=desc", "1000 1e3 007 7"),
+    ] {
+        let names = column(&api.get(&format!("/workloads?{query}"))["workloads"], "name");
+        assert_eq!(names.join(" "), expected, "{query}");
+    }
+}
+
+#[test]
 fn every_list_in_the_document_takes_all_of_them() {
     let (cluster, api) = start();
     let (own, now) = (api.submit("trainings", "w", json!({"image": "t:1"})), cluster.ask("status")["position"].take());

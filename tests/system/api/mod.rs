@@ -2,6 +2,7 @@
 
 mod access;
 mod assets;
+mod edits;
 mod guards;
 mod lists;
 mod monitoring;

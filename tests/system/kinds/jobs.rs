@@ -64,7 +64,7 @@ fn a_time_limit_fails_a_job_but_only_stops_a_workspace_and_gives_an_estimate() {
     cluster.ask("workspace submit lab --preemptible --time-limit 1s -- sleep 600");
     assert_eq!(
         cluster
-            .run("training submit job --time-limit 1s --auto-deletion-time-after-completion 5 --wait -- sleep 600")
+            .run("training submit job --time-limit 1s --auto-deletion-time-after-completion 5s --wait -- sleep 600")
             .status
             .code(),
         Some(1)

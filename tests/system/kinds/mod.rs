@@ -5,6 +5,7 @@ mod files;
 mod gangs;
 mod inference;
 mod jobs;
+mod roles;
 mod scripts;
 mod sites;
 mod submitting;

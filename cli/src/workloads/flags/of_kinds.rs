@@ -2,13 +2,14 @@
 
 use allot_bus_schemas::{
     Audience, Autoscaling, CleanPodPolicy, Compute, ExtendedResource, Framework, Metric, Preemptibility, Protocol,
-    RestartPolicy, ServingConfiguration, ServingPort, SubmitWorkload, WorkloadKind, WorkloadSpec, split_words,
+    RestartPolicy, ServingConfiguration, ServingPort, SubmitWorkload, WorkerOverrides, WorkloadKind, WorkloadSpec,
+    split_words,
 };
 use anyhow::ensure;
 use clap::Args;
 
 use super::{Fields, Flags, container::number, stated};
-use crate::arguments::{key_value, seconds, word};
+use crate::arguments::{key_value, seconds_or_duration, word};
 
 pub trait OfKind: Args {
     const KIND: WorkloadKind;
@@ -91,7 +92,7 @@ pub struct Gang {
     /// The master's own, instead of the workers'
     #[arg(long, value_name = "NAME=QUANTITY", value_parser = key_value)]
     master_extended_resource: Vec<(String, String)>,
-    /// The master mounts all that these flags give the workers, but for their named volumes
+    /// The master mounts all that the workers do, but for their named volumes
     #[arg(long)]
     master_no_pvcs: bool,
     /// A gang restarts as one, so it can only be the same as --restart-policy
@@ -147,12 +148,9 @@ impl OfKind for Gang {
             master.compute.get_or_insert_default().extended_resources =
                 self.master_extended_resource.into_iter().map(extended).collect();
         }
-        if self.master_no_pvcs {
-            master.storage.insert(spec.storage.clone().unwrap_or_default()).pvc.clear();
-        }
         let has_none = self.no_master || spec.distributed_framework() == Framework::Jax;
         ensure!(
-            !has_none || master == spec.placed_alike() || is_mpi,
+            !has_none || (master == spec.placed_alike() && !self.master_no_pvcs) || is_mpi,
             "JAX has no master; leave out the --master flags"
         );
         // The one that people attach to and publish ports from is the first.
@@ -160,6 +158,7 @@ impl OfKind for Gang {
             (master.stdin, master.tty, master.ports) =
                 (spec.stdin.take(), spec.tty.take(), std::mem::take(&mut spec.ports));
             submit.master_spec = Some(Box::new(master));
+            submit.master_no_pvcs = self.master_no_pvcs;
         }
         Ok(())
     }
@@ -199,16 +198,16 @@ pub struct Serving {
     #[arg(long, value_name = "COUNT")]
     concurrency_hard_limit: Option<u32>,
     /// It shrinks when fewer have sufficed for this long [default: 60]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds_or_duration)]
     scale_down_delay_seconds: Option<u32>,
     /// The last replica stays this much longer
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds_or_duration)]
     scale_to_zero_retention_seconds: Option<u32>,
     /// A replica that is not ready by then fails
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds_or_duration)]
     initialization_timeout_seconds: Option<u32>,
     /// For a reply to begin, and for each silence in it [default: 600]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds_or_duration)]
     request_timeout_seconds: Option<u32>,
 }
 
@@ -290,20 +289,15 @@ impl OfKind for Led {
         if self.workers == 0 {
             return Ok(());
         }
-        let WorkloadSpec { image, command, args, .. } = *spec.clone();
-        submit.leader_spec =
-            Some(Box::new(WorkloadSpec { image, command, args, probes: spec.probes.take(), ..spec.placed_alike() }));
+        let leader = WorkloadSpec { probes: spec.probes.take(), ..spec.placed_alike() };
         spec.num_workers = Some(self.workers);
-        if self.worker_command.is_some() {
-            (spec.command, spec.args) = (words(self.worker_command)?, Vec::new());
-        }
-        if self.worker_args.is_some() {
-            spec.args = words(self.worker_args)?;
-        }
-        self.worker_image.into_iter().for_each(|image| spec.image = image);
-        self.worker_gpu_devices_request
-            .into_iter()
-            .for_each(|gpus| spec.compute = with_gpus(spec.compute.take(), gpus));
+        submit.leader_spec = Some(Box::new(leader));
+        submit.worker_overrides = stated(WorkerOverrides {
+            command: words(self.worker_command)?,
+            args: words(self.worker_args)?,
+            image: self.worker_image.unwrap_or_default(),
+            gpu_devices_request: self.worker_gpu_devices_request,
+        });
         Ok(())
     }
 }

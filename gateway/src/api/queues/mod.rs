@@ -6,8 +6,8 @@ mod scheduling;
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Answer, ApplyDepartment, ApplyProject, EntityType, Location, Quota, Refusal, SchedulingRules, UpdateQuota,
-    action::Kind,
+    Answer, ApplyDepartment, ApplyProject, DepartmentView, EntityType, Location, ProjectView, Quota, Refusal,
+    SchedulingRules, UpdateQuota, action::Kind,
 };
 use axum::http::StatusCode;
 pub use resources::PoolIds;
@@ -53,6 +53,10 @@ struct OrgUnit {
     /// Over all pools.
     total_gpu_quota: f64,
     allocated_gpus: f64,
+    /// For `expectedVersion`.
+    version: u64,
+    /// Of a change: quotas that promise too much, and limits that are below what is held.
+    warnings: Vec<String>,
 }
 
 pub fn add(table: &mut Table) {
@@ -76,23 +80,23 @@ pub fn add(table: &mut Table) {
                 create(call, kind, fields)
             })
             .status(StatusCode::CREATED);
-        table.with_body(&format!("PUT {path}/{{id}}"), &format!("Replace a {noun}'s fields"), move |call, fields| {
-            replace(call, kind, fields)
-        });
+        table
+            .with_body(&format!("PUT {path}/{{id}}"), &format!("Replace a {noun}'s fields"), move |call, fields| {
+                replace(call, kind, fields)
+            })
+            .versioned();
         table.add(&format!("DELETE {path}/{{id}}"), &format!("Delete a {noun}"), move |call| call.delete(kind, delete));
         for (method, verb, is_whole) in [("PUT", "Replace", true), ("PATCH", "Change", false)] {
             let handler = move |call, resources| set_resources(call, kind, resources, is_whole);
-            table.with_body(
-                &format!("{method} {path}/{{id}}/resources"),
-                &format!("{verb} a {noun}'s quotas"),
-                handler,
-            );
+            table
+                .with_body(&format!("{method} {path}/{{id}}/resources"), &format!("{verb} a {noun}'s quotas"), handler)
+                .versioned();
         }
     }
 }
 
 fn units(pools: &PoolIds, answer: Answer) -> Vec<OrgUnit> {
-    let unit = |[id, cluster_id]: [u64; 2],
+    let unit = |[id, cluster_id, version]: [u64; 3],
                 name,
                 quota,
                 queues: &[allot_bus_schemas::QueueView],
@@ -111,17 +115,19 @@ fn units(pools: &PoolIds, answer: Answer) -> Vec<OrgUnit> {
             node_types,
             total_gpu_quota: gpus().map(|own| own.quota).try_fold(0.0, |sum, own| Some(sum + own?)).unwrap_or(-1.0),
             allocated_gpus: gpus().fold(0.0, |sum, own| sum + own.held),
+            version,
+            warnings: Vec::new(),
         }
     };
     let departments = answer
         .departments
         .into_iter()
-        .map(|own| unit([own.id, own.cluster_id], own.name, own.quota, &own.queues, own.scheduling_rules));
+        .map(|own| unit([own.id, own.cluster_id, own.version], own.name, own.quota, &own.queues, own.scheduling_rules));
     let projects = answer.projects.into_iter().map(|own| OrgUnit {
         parent_id: Some(own.department_id.to_string()),
         parent_name: Some(own.department),
         default_node_pools: own.default_node_pools,
-        ..unit([own.id, own.cluster_id], own.name, own.quota, &own.queues, own.scheduling_rules)
+        ..unit([own.id, own.cluster_id, own.version], own.name, own.quota, &own.queues, own.scheduling_rules)
     });
     departments.chain(projects).collect()
 }
@@ -129,6 +135,14 @@ fn units(pools: &PoolIds, answer: Answer) -> Vec<OrgUnit> {
 async fn get(call: &Call, kind: EntityType, id: u64) -> Outcome<OrgUnit> {
     let (found, answer) = call.describe(kind, id).await?;
     only(units(&PoolIds::of(call, &found.cluster).await?, answer))
+}
+
+/// Run:ai's fields are numbers, where Allot keeps the text that was written.
+fn keep_spelling<T: PartialEq>(new: &mut Option<String>, old: &Option<String>, parse: fn(&str) -> Outcome<T>) {
+    let value = |text: &Option<String>| parse(text.as_ref()?).ok();
+    if value(new).is_some() && value(new) == value(old) {
+        new.clone_from(old);
+    }
 }
 
 /// A department has only some of a project's fields.
@@ -143,32 +157,32 @@ pub fn queue_action(kind: EntityType, own: ApplyProject) -> Outcome<Kind> {
     Ok(Kind::ApplyDepartment(ApplyDepartment { name, quota, create_only, scheduling_rules }))
 }
 
-/// As it would be applied again.
-async fn current(call: &Call, kind: EntityType) -> Outcome<(Location, ApplyProject)> {
+/// A department or a project, as it would be applied again.
+struct Current {
+    found: Location,
+    manifest: ApplyProject,
+    version: u64,
+}
+
+async fn current(call: &Call, kind: EntityType) -> Outcome<Current> {
     let (found, answer) = call.describe(kind, call.id).await?;
-    let departments = answer.departments.into_iter().map(|own| ApplyProject {
-        name: own.name,
-        quota: own.quota,
-        scheduling_rules: own.scheduling_rules,
-        ..ApplyProject::default()
+    let departments = answer.departments.into_iter().map(|view| {
+        let DepartmentView { name, quota, scheduling_rules, version, .. } = view;
+        (ApplyProject { name, quota, scheduling_rules, ..ApplyProject::default() }, version)
     });
-    let projects = answer.projects.into_iter().map(|own| ApplyProject {
-        name: own.name,
-        department: own.department,
-        quota: own.quota,
-        default_node_pools: own.default_node_pools,
-        allow: own.allow,
-        scheduling_rules: own.scheduling_rules,
-        create_only: false,
+    let projects = answer.projects.into_iter().map(|view| {
+        let ProjectView { name, department, quota, default_node_pools, allow, scheduling_rules, version, .. } = view;
+        let create_only = false;
+        (ApplyProject { name, department, quota, default_node_pools, allow, scheduling_rules, create_only }, version)
     });
-    only(departments.chain(projects)).map(|own| (found, own))
+    only(departments.chain(projects)).map(|(manifest, version)| Current { found, manifest, version })
 }
 
 impl OrgUnitFields {
     /// Its name and parent are not read here.
     pub fn lay_over(self, old: ApplyProject, pools: &PoolIds) -> Outcome<ApplyProject> {
         Ok(ApplyProject {
-            quota: pools.read(self.resources)?,
+            quota: pools.read(self.resources, &old.quota)?,
             default_node_pools: self.default_node_pools.unwrap_or_default(),
             scheduling_rules: scheduling::read(old.scheduling_rules.clone(), self.scheduling_rules, self.node_types),
             ..old
@@ -181,10 +195,12 @@ async fn apply(
     kind: EntityType,
     cluster: &str,
     old: ApplyProject,
+    version: Option<u64>,
     fields: OrgUnitFields,
 ) -> Outcome<OrgUnit> {
-    let own = fields.lay_over(old, &PoolIds::of(call, cluster).await?)?;
-    get(call, kind, call.send(cluster, queue_action(kind, own)?).await?.id).await
+    let new = fields.lay_over(old, &PoolIds::of(call, cluster).await?)?;
+    let done = only(call.send_change(cluster, vec![queue_action(kind, new)?], version).await?)?;
+    Ok(OrgUnit { warnings: done.notes, ..get(call, kind, done.id).await? })
 }
 
 async fn create(call: Call, kind: EntityType, mut fields: OrgUnitFields) -> Outcome<OrgUnit> {
@@ -197,15 +213,15 @@ async fn create(call: Call, kind: EntityType, mut fields: OrgUnitFields) -> Outc
         call.check_cluster(Some(&cluster_id), &parent).await?;
         own.department = parent.name;
     }
-    apply(&call, kind, &cluster, own, fields).await
+    apply(&call, kind, &cluster, own, None, fields).await
 }
 
 async fn replace(call: Call, kind: EntityType, fields: OrgUnitFields) -> Outcome<OrgUnit> {
     if fields.name.is_some() || fields.cluster_id.is_some() || fields.parent_id.is_some() {
         return Err(Refusal::invalid("its name, cluster and parent cannot be changed here; leave them out"));
     }
-    let (found, old) = current(&call, kind).await?;
-    apply(&call, kind, &found.cluster, old, fields).await
+    let Current { found, manifest, version } = current(&call, kind).await?;
+    apply(&call, kind, &found.cluster, manifest, Some(version), fields).await
 }
 
 async fn set_resources(
@@ -214,16 +230,20 @@ async fn set_resources(
     resources: Vec<Resources>,
     is_whole: bool,
 ) -> Outcome<Vec<Resources>> {
-    let (found, old) = current(&call, kind).await?;
-    let quota: BTreeMap<String, Quota> = PoolIds::of(&call, &found.cluster).await?.read(resources)?;
+    let Current { found, manifest, version } = current(&call, kind).await?;
+    let quota: BTreeMap<String, Quota> = PoolIds::of(&call, &found.cluster).await?.read(resources, &manifest.quota)?;
     let update = |(node_pool, quota)| {
         Kind::UpdateQuota(UpdateQuota { r#type: kind.into(), name: found.name.clone(), node_pool, quota: Some(quota) })
     };
-    let actions = if is_whole {
-        vec![queue_action(kind, ApplyProject { quota, ..old })?]
+    let done = if is_whole {
+        call.send_change(&found.cluster, vec![queue_action(kind, ApplyProject { quota, ..manifest })?], Some(version))
+            .await?
     } else {
-        quota.into_iter().map(update).collect()
+        call.send_change(&found.cluster, quota.into_iter().map(update).collect(), None).await?
     };
-    call.send_all(&found.cluster, actions).await?;
-    Ok(get(&call, kind, call.id).await?.resources)
+    let mut resources = get(&call, kind, call.id).await?.resources;
+    if let Some(first) = resources.first_mut() {
+        first.warnings = done.into_iter().flat_map(|result| result.notes).collect();
+    }
+    Ok(resources)
 }

@@ -6,6 +6,7 @@ use allot_bus_schemas::{Allowance, EntityType, MemoryAllowance, Priority, Quota,
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::keep_spelling;
 use crate::api::{
     call::{Call, list_of},
     table::Outcome,
@@ -22,6 +23,9 @@ pub struct Resources {
     memory: Option<Memory>,
     /// The rank, from `very-low` to `very-high`. `Normal` is the default.
     priority: Option<String>,
+    /// In the first entry of the reply to a change: quotas that promise too much, and limits below what is held.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) warnings: Vec<String>,
 }
 
 /// Either will do.
@@ -73,9 +77,9 @@ impl PoolIds {
     }
 
     pub(super) fn show(&self, quota: BTreeMap<String, Quota>) -> Vec<Resources> {
-        let amount = |own: Allowance, scale: f64| Amount {
-            deserved: unless_unlimited(own.deserved, |own| own * scale),
-            limit: unless_unlimited(own.limit, |own| own * scale),
+        let amount = |own: Allowance, convert: fn(f64) -> f64| Amount {
+            deserved: unless_unlimited(own.deserved, convert),
+            limit: unless_unlimited(own.limit, convert),
             over_quota_weight: own.over_quota_weight,
         };
         let megabytes =
@@ -86,8 +90,9 @@ impl PoolIds {
                 name: Some(name),
             }),
             priority: (own.rank != 0).then(|| own.rank().word().to_owned()),
-            gpu: own.gpu.map(|own| amount(own, 1.0)),
-            cpu: own.cpu.map(|own| amount(own, MILLICORES)),
+            warnings: Vec::new(),
+            gpu: own.gpu.map(|own| amount(own, |gpus| gpus)),
+            cpu: own.cpu.map(|own| amount(own, |cores| (cores * MILLICORES).round())),
             memory: own.memory.map(|own| Memory {
                 deserved: megabytes(own.deserved),
                 limit: megabytes(own.limit),
@@ -98,7 +103,8 @@ impl PoolIds {
         quota.into_iter().map(resources).collect()
     }
 
-    pub(super) fn read(&self, all: Vec<Resources>) -> Outcome<BTreeMap<String, Quota>> {
+    /// A size that is the same as in `old` keeps its spelling, so that what was shown comes back unchanged.
+    pub(super) fn read(&self, all: Vec<Resources>, old: &BTreeMap<String, Quota>) -> Outcome<BTreeMap<String, Quota>> {
         let mut quota = BTreeMap::new();
         for mut own in all {
             let pool = match own.node_pool.take().unwrap_or_default() {
@@ -110,7 +116,12 @@ impl PoolIds {
             let wrong = |problem: &str| Refusal::invalid(problem).within("resources.nodePool");
             let pool =
                 pool.ok_or_else(|| wrong("its cluster has no pool with that id and name; list the node pools"))?;
-            if quota.insert(pool, own.into_quota()?).is_some() {
+            let mut new = own.into_quota()?;
+            if let Some((new, old)) = new.memory.as_mut().zip(old.get(&pool).and_then(|old| old.memory.as_ref())) {
+                keep_spelling(&mut new.deserved, &old.deserved, parse_bytes);
+                keep_spelling(&mut new.limit, &old.limit, parse_bytes);
+            }
+            if quota.insert(pool, new).is_some() {
                 return Err(wrong("a pool stands twice; give each once"));
             }
         }

@@ -4,6 +4,8 @@ use allot_bus_schemas::{SchedulingRule, SchedulingRules, units::parse_duration};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::keep_spelling;
+
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct TimeLimits {
@@ -48,7 +50,7 @@ pub fn read(
     let rule = |time, idle, node_types| {
         stated(SchedulingRule { time_limit: duration(time), idle_gpu_limit: duration(idle), node_types })
     };
-    let rules = SchedulingRules {
+    let mut rules = SchedulingRules {
         training: rule(
             limits.training_job_time_limit_seconds,
             limits.training_job_max_idle_duration_seconds,
@@ -61,9 +63,19 @@ pub fn read(
         ),
         preemptible_workspace: stated(SchedulingRule {
             idle_gpu_limit: duration(limits.interactive_job_preempt_idle_duration_seconds),
-            ..old.preemptible_workspace.unwrap_or_default()
+            ..old.preemptible_workspace.clone().unwrap_or_default()
         }),
         inference: old.inference,
     };
+    for (new, old) in [
+        (&mut rules.training, &old.training),
+        (&mut rules.workspace, &old.workspace),
+        (&mut rules.preemptible_workspace, &old.preemptible_workspace),
+    ] {
+        if let Some((new, old)) = new.as_mut().zip(old.as_ref()) {
+            keep_spelling(&mut new.time_limit, &old.time_limit, parse_duration);
+            keep_spelling(&mut new.idle_gpu_limit, &old.idle_gpu_limit, parse_duration);
+        }
+    }
     Some(rules).filter(|own| *own != SchedulingRules::default())
 }

@@ -1,11 +1,14 @@
 //! From what was submitted to the specs that will run. Each layer overrides those before it: the policies' defaults, the
 //! template, the environment, the compute resource, the data sources, and what the submitter wrote.
 
+mod roles;
+
 use allot_bus_schemas::{
     EntityType, PodNeeds, Refusal, Section, SubmitWorkload, Violation, WorkloadSpec, WorkloadSubmitted,
     fields::{self, SPEC},
     units::{self, CORE, GPU},
 };
+use roles::Roles;
 use serde_json::{Value, json};
 
 use super::{
@@ -17,6 +20,7 @@ use crate::{
     access::Place,
     policies::{self, Effective, Entry, tree},
     secrets::{Vault, holders, open_any, reveal, specs_of},
+    sizes,
 };
 
 pub(super) struct Composed {
@@ -34,7 +38,7 @@ pub(super) fn compose(
     usual: &Usual,
 ) -> Result<Composed, Refusal> {
     let policy = Effective::at(state, vault, place, needs::kind_of(submit)?)?;
-    let workers = with_assets(state, vault, place, submit)?;
+    let roles = Roles::new(submit, assets_of(state, vault, place, submit)?)?;
     let (mut whole, mut violations, mut enforced) = (submit.clone(), Vec::new(), Vec::new());
     whole.spec.get_or_insert_default();
     for (holder, spec) in holders([&mut whole.spec, &mut whole.master_spec, &mut whole.leader_spec]) {
@@ -44,12 +48,10 @@ pub(super) fn compose(
             "leaderSpec" => Section::Leader,
             _ => Section::Worker,
         };
-        let entries = policy.entries(section);
-        let mut stated =
-            if section == Section::Worker { workers.clone() } else { tree::of(spec).map_err(in_holder)? };
-        if section != Section::Worker && submit.source_kind.is_empty() {
-            inherit(&mut stated, &workers, |field| entries.iter().any(|entry| entry.sets(section, field)));
-        }
+        let (stated, entries) = match section {
+            Section::Worker => (roles.workers()?, policy.entries(section)),
+            _ => roles.first_pod(section, spec, &policy).map_err(in_holder)?,
+        };
         let mut tree = policies::enforce(&entries, holder, &stated, &mut violations);
         impose(state, &policy, &mut tree)?;
         *spec = tree::into_spec(tree.clone()).map_err(in_holder)?;
@@ -59,15 +61,19 @@ pub(super) fn compose(
         }
         enforced.push((entries, tree));
     }
-    let (mut submitted, warnings) = match needs::read(&whole, usual) {
+    let (mut submitted, mut warnings) = match needs::read(&whole, usual) {
         Ok(read) => read,
         Err(refusal) => return policies::refuse(violations).and(Err(needs::as_final(refusal))),
     };
     check_implied(&mut submitted, &enforced, &mut violations);
+    // What the submitter wrote has been checked, so such a size was stored before these were refused.
+    if let Some(Err(refusal)) = submitted.spec.as_deref().map(sizes::check_spec) {
+        warnings.push(format!("{refusal}; correct the asset or the policy that it comes from"));
+    }
     Ok(Composed { submitted, warnings, violations })
 }
 
-fn with_assets(state: &State, vault: &dyn Vault, place: Place, submit: &SubmitWorkload) -> Result<Value, Refusal> {
+fn assets_of(state: &State, vault: &dyn Vault, place: Place, submit: &SubmitWorkload) -> Result<Value, Refusal> {
     let single = [
         (EntityType::Template, "template", &submit.template),
         (EntityType::Environment, "environment", &submit.environment),
@@ -86,7 +92,6 @@ fn with_assets(state: &State, vault: &dyn Vault, place: Place, submit: &SubmitWo
         reveal("spec", &mut spec, &open_any(vault, asset.sealed.as_ref())?);
         lay_over(&mut all, &spec)?;
     }
-    submit.spec.iter().try_for_each(|spec| lay_over(&mut all, spec)).map_err(|refusal| refusal.within("spec"))?;
     Ok(all)
 }
 
@@ -97,23 +102,6 @@ pub(super) fn lay_over(all: &mut Value, spec: &WorkloadSpec) -> Result<(), Refus
     }
     tree::overlay(SPEC, all, &tree::of(spec)?);
     Ok(())
-}
-
-/// A master or leader runs the workers' program, as they do, unless it or its section of the policy says otherwise.
-fn inherit(own: &mut Value, workers: &Value, has_default: impl Fn(&str) -> bool) {
-    let has_program = ["command", "image"].iter().any(|field| own.get(field).is_some() || has_default(field));
-    let has_image = own.get("image").is_some();
-    for field in SPEC {
-        let is_inherited = match field.name {
-            "command" | "args" => !has_program,
-            "imagePullPolicy" => !has_image,
-            _ => field.is_inherited,
-        };
-        let is_free = is_inherited && own.get(field.name).is_none() && !has_default(field.name);
-        if let Some(value) = workers.get(field.name).filter(|_| is_free) {
-            own[field.name] = value.clone();
-        }
-    }
 }
 
 /// An imposed item takes the place of any other with its key.
