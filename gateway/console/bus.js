@@ -5,8 +5,10 @@ import { param, reload } from "./location.js";
 export class Refused extends Error {
   /** @param {Bus.Refusal} refusal */
   constructor(refusal) {
-    super(refusal.field ? `${refusal.field}: ${refusal.message}` : refusal.message);
-    this.refusal = refusal;
+    // The versions are the console's own business, so that field is not named.
+    const field = refusal.field === "expectedVersions" ? undefined : refusal.field;
+    super(field ? `${field}: ${refusal.message}` : refusal.message);
+    this.refusal = { ...refusal, field };
   }
 }
 
@@ -45,12 +47,21 @@ export const ask = (question, page) => post("query", { question, page, cluster: 
  */
 export const askAccount = (question) => post("query", { question });
 
-/** @type {(...actions: Bus.Action[]) => Promise<Bus.ActionResult[]>} */
-export async function send(...actions) {
-  const reply = await post("command", { actions, cluster: param("cluster") });
+/**
+ * Each action has the version that its object must still have, or 0 if it must not exist yet.
+ * @type {(actions: Bus.Action[], versions: number[]) => Promise<Bus.ActionResult[]>}
+ */
+export async function sendExpecting(actions, versions) {
+  const reply = await post("command", { actions, cluster: param("cluster"), expectedVersions: { ...versions } });
   reload();
   return reply.results ?? [];
 }
+
+/**
+ * For actions that say only what is to change.
+ * @type {(...actions: Bus.Action[]) => Promise<Bus.ActionResult[]>}
+ */
+export const send = (...actions) => sendExpecting(actions, []);
 
 /** @type {(text: string) => Promise<Bus.Action[]>} */
 export const readManifest = (text) => post("manifest", text);

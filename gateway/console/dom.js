@@ -34,6 +34,8 @@ export function h(selector, props, ...children) {
 function set(element, name, value, old) {
   if (name === "style") {
     for (const own of Object.keys({ ...old, ...value })) element.style.setProperty(own, value?.[own] ?? "");
+  } else if (name === "value" && element.dataset.typed) {
+    // Half of what is being typed, and half of an update, would make a value that nobody meant.
   } else if (name.startsWith("on") || LIVE.has(name)) {
     element[name] = value ?? (name === "value" ? "" : null);
   } else if (value == null || value === false) {
@@ -60,10 +62,26 @@ function create(item) {
   return update(document.createElementNS(space, item.tag), item, {});
 }
 
+/** @type {(item: Item) => unknown} */
+const keyOf = (item) => (typeof item === "string" ? undefined : item.props.key);
+
 /** @type {(parent: Element, items: Item[]) => void} */
 function patch(parent, items) {
-  const [before, nodes] = [drawn.get(parent) ?? [], [...parent.childNodes]];
+  const [before, nodes] = [[...(drawn.get(parent) ?? [])], [...parent.childNodes]];
+  const keys = new Set(items.map(keyOf));
   items.forEach((item, place) => {
+    // A row that comes or goes must not make those beneath it afresh, since one of them may have the focus.
+    const key = keyOf(item);
+    if (key !== undefined && nodes[place] && keyOf(before[place]) !== key) {
+      const found = before.findIndex((old, index) => index > place && keyOf(old) === key);
+      if (found > 0) {
+        before.splice(place, found - place);
+        for (const node of nodes.splice(place, found - place)) node.remove();
+      } else if (keyOf(before[place]) !== undefined && keys.has(keyOf(before[place]))) {
+        before.splice(place, 0, item);
+        nodes.splice(place, 0, /** @type {ChildNode} */ (parent.insertBefore(create(item), nodes[place])));
+      }
+    }
     const [old, node] = [before[place], nodes[place]];
     if (!node) parent.append(create(item));
     else if (typeof item === "string" || typeof old !== "object") {

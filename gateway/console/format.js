@@ -16,13 +16,26 @@ export function bytes(count) {
 }
 
 /**
- * In its two largest units.
- * @type {(seconds: number) => string}
+ * For a size that someone has set: in the largest unit that loses nothing, so that it can be saved again.
+ * @type {(count: number) => string}
  */
-export function duration(seconds) {
+export function exactBytes(count) {
+  for (let power = 5; power > 0 && count > 0; power--) {
+    const prefix = "KMGTP"[power - 1];
+    if (count % 1024 ** power === 0) return `${count / 1024 ** power}${prefix}i`;
+    if (count % 1000 ** power === 0) return `${count / 1000 ** power}${prefix}`;
+  }
+  return String(count);
+}
+
+/**
+ * In its two largest units, unless more are asked for.
+ * @type {(seconds: number, units?: number) => string}
+ */
+export function duration(seconds, units = 2) {
   const counts = [seconds / 86400, (seconds / 3600) % 24, (seconds / 60) % 60, seconds % 60].map(Math.floor);
   const first = counts.findIndex((count) => count > 0);
-  const parts = counts.map((count, place) => (count && place <= first + 1 ? count + "dhms"[place] : ""));
+  const parts = counts.map((count, place) => (count && place < first + units ? count + "dhms"[place] : ""));
   return first < 0 ? "0s" : parts.filter(Boolean).join(" ");
 }
 
@@ -49,8 +62,25 @@ export const commandLine = (words) =>
 /** @type {(pairs: Record<string, string>) => string} */
 export const pairLines = (pairs) =>
   Object.entries(pairs)
-    .map((pair) => pair.join("="))
+    .map(([key, value]) => `${key}=${needsQuotes(value) ? JSON.stringify(value) : value}`)
     .join("\n");
+
+/**
+ * A value with several lines stands on one, as a JSON string. So does a value that looks just like such a string.
+ * @type {(value: string) => boolean}
+ */
+const needsQuotes = (value) => /[\n\r]/.test(value) || unquoted(value) !== value;
+
+/** @type {(text: string) => string} */
+function unquoted(text) {
+  if (!text.startsWith('"')) return text;
+  try {
+    const value = JSON.parse(text);
+    return needsQuotes(value) ? value : text;
+  } catch {
+    return text;
+  }
+}
 
 /**
  * From lines of `KEY=VALUE`.
@@ -61,9 +91,16 @@ export function readPairs(text) {
   const bare = lines.findIndex((line) => !line.includes("="));
   if (bare >= 0) throw new Error(`Line ${bare + 1} has no “=”; write each as KEY=VALUE.`);
   return Object.fromEntries(
-    lines.map((line) => [line.slice(0, line.indexOf("=")).trim(), line.slice(line.indexOf("=") + 1)]),
+    lines.map((line) => [line.slice(0, line.indexOf("=")).trim(), unquoted(line.slice(line.indexOf("=") + 1))]),
   );
 }
+
+/**
+ * The same for labels, where a space around a value would keep it from matching.
+ * @type {(text: string) => Record<string, string>}
+ */
+export const readLabels = (text) =>
+  Object.fromEntries(Object.entries(readPairs(text)).map(([key, value]) => [key, value.trim()]));
 
 /**
  * Text is quoted unless YAML could take it for nothing else.

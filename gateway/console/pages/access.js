@@ -1,6 +1,6 @@
 // Roles, and the rules that give them.
 
-import { send } from "../bus.js";
+import { send, sendExpecting } from "../bus.js";
 import { h } from "../dom.js";
 import { clock } from "../format.js";
 import { ago, badge, button, facts } from "../parts/basics.js";
@@ -24,16 +24,10 @@ function editRole(role) {
       value: role?.permissionSets,
     },
   ];
-  form(role ? `Edit ${role.name}` : "New role", fields, role ? "Save" : "Create", ({ text, all }) =>
-    send({
-      applyRole: {
-        name: text("name"),
-        description: text("description"),
-        permissionSets: all("sets"),
-        createOnly: !role,
-      },
-    }),
-  );
+  form(role ? `Edit ${role.name}` : "New role", fields, role ? "Save" : "Create", ({ text, all }) => {
+    const applyRole = { name: text("name"), description: text("description"), permissionSets: all("sets") };
+    return sendExpecting([{ applyRole }], [role?.version ?? 0]);
+  });
 }
 
 /** @type {(role: Bus.RoleView) => void} */

@@ -60,12 +60,12 @@ async function setCredential(old) {
 
 /**
  * Only one that is described has its variables' values.
- * @type {(asset: Bus.AssetView) => Promise<object>}
+ * @type {(asset: Bus.AssetView) => Promise<{manifest: object, version: number}>}
  */
 async function manifestOf({ type, name, scope }) {
-  const [{ description, spec, data, volume }] = (await list(type, { name, scope: scope ?? "" })).assets ?? [];
+  const [{ description, spec, data, volume, version }] = (await list(type, { name, scope: scope ?? "" })).assets ?? [];
   const contents = { spec, data: type === "config-map" ? data : null, storageClass: volume?.storageClass };
-  return { kind: TYPES[type][0], name, scope, description: description || null, ...contents };
+  return { manifest: { kind: TYPES[type][0], name, scope, description: description || null, ...contents }, version };
 }
 
 /** @returns {Promise<import("../routes.js").Page>} */
@@ -75,19 +75,15 @@ export async function assets() {
   if (!type) return { body: card(null, empty("You may see no assets.")) };
   const [[kind, noun, example], what] = [TYPES[type], type.replace("-", " ")];
   const create = async () =>
-    editManifest(
-      `New ${what}`,
-      { kind, name: "", scope: (await scopesFor(`${noun}:create`)).at(-1), ...example },
-      { isNew: true },
-    );
+    editManifest(`New ${what}`, { kind, name: "", scope: (await scopesFor(`${noun}:create`)).at(-1), ...example });
   const actions = (/** @type {Bus.AssetView} */ own) => {
     const allows = (/** @type {string} */ verb) =>
       own.scope ? may(`${noun}:${verb}`, own.lineage) : may("access-keys:create");
     const edit = () =>
       kind
-        ? manifestOf(own).then((manifest) => editManifest(`Edit ${own.name}`, manifest), complain)
+        ? manifestOf(own).then(({ manifest, version }) => editManifest(`Edit ${own.name}`, manifest, version), complain)
         : setCredential(own);
-    const show = () => manifestOf(own).then((manifest) => tell(own.name, h("pre", null, yaml(manifest))), complain);
+    const show = () => manifestOf(own).then(({ manifest }) => tell(own.name, h("pre", null, yaml(manifest))), complain);
     return [
       allows("update") ? button("Edit", edit) : kind && button("Show", show),
       allows("delete") &&
@@ -142,8 +138,9 @@ async function showEffective({ scope, workloadKind }) {
 
 /** @type {(policy: Bus.PolicyView) => Promise<void>} */
 async function editPolicy({ scope, workloadKind }) {
-  const [{ defaults, rules, imposedAssets }] = (await list("policy", { scope, name: workloadKind })).policies ?? [];
-  editManifest("Edit policy", { kind: "Policy", scope, workloadKind, defaults, rules, imposedAssets });
+  const [{ defaults, rules, imposedAssets, version }] =
+    (await list("policy", { scope, name: workloadKind })).policies ?? [];
+  editManifest("Edit policy", { kind: "Policy", scope, workloadKind, defaults, rules, imposedAssets }, version);
 }
 
 /** @returns {Promise<import("../routes.js").Page>} */
@@ -154,11 +151,7 @@ export async function policies() {
     rules: { compute: { gpuDevicesRequest: { max: 8 } } },
   };
   const create = async () =>
-    editManifest(
-      "New policy",
-      { kind: "Policy", scope: (await scopesFor("policies:create")).at(-1), ...example },
-      { hint: "It takes the place of the scope's policy for this kind, if there is one." },
-    );
+    editManifest("New policy", { kind: "Policy", scope: (await scopesFor("policies:create")).at(-1), ...example });
   const fieldsOf = (/** @type {Bus.PolicyView} */ own) =>
     [...new Set(own.settings.map((setting) => setting.field))].join(", ");
   const body = table({

@@ -2,7 +2,7 @@
 
 import { ask, newSecret, send } from "../bus.js";
 import { h } from "../dom.js";
-import { bytes, counted, naturally, number, pairLines, percent, readPairs, sentence } from "../format.js";
+import { bytes, counted, naturally, number, pairLines, percent, readLabels, sentence } from "../format.js";
 import { linkTo, workloadLink } from "../location.js";
 import { badge, button, card, chips, empty, facts, projectColours } from "../parts/basics.js";
 import { atOnce, confirmed, form, reveal } from "../parts/dialog.js";
@@ -20,6 +20,14 @@ export const standingOf = (node) =>
 /** @type {(taint: Bus.Taint) => string} */
 const taintText = ({ key, value = "", effect }) => `${key}=${value}:${effect}`;
 
+/** @type {(line: string) => Bus.Taint} */
+function readTaint(line) {
+  const [pair, effect] = line.split(":").map((part) => part.trim());
+  if (!effect) throw new Error(`The taint “${line}” has no effect; write it as KEY=VALUE:NoSchedule.`);
+  const [[key, value]] = Object.entries(readLabels(pair.includes("=") ? pair : `${pair}=`));
+  return { key, value, effect };
+}
+
 export function addNodes() {
   const fields = /** @type {import("../parts/dialog.js").Field[]} */ ([
     { name: "uses", label: "How many nodes", kind: "number", value: 1, more: { min: 1, step: 1 } },
@@ -28,7 +36,7 @@ export function addNodes() {
   form("Add nodes", fields, "Create a join token", async ({ text, number: read }) => {
     const [{ secret, hash }, { status }] = await Promise.all([newSecret("joinToken"), ask({ status: {} })]);
     await send({
-      createJoinToken: { hash, validForSeconds: 3600, uses: read("uses"), labels: readPairs(text("labels")) },
+      createJoinToken: { hash, validForSeconds: 3600, uses: read("uses"), labels: readLabels(text("labels")) },
     });
     const command = `allot agent --url ${status?.url ?? location.origin} --join-token ${secret}`;
     reveal(
@@ -53,13 +61,16 @@ function edit({ name, labels, taints }) {
     },
   ]);
   form(`Edit ${name}`, fields, "Save", ({ text }) => {
-    const wanted = readPairs(text("labels"));
+    const wanted = readLabels(text("labels"));
     const changed = Object.fromEntries(Object.entries(wanted).filter(([key, value]) => labels[key] !== value));
-    const lines = text("taints")
+    const typed = text("taints")
       .split("\n")
-      .flatMap((line) => Object.entries(readPairs(line)));
-    const set = lines.map(([key, rest]) => ({ key, value: rest.split(":")[0], effect: rest.split(":")[1] }));
-    const remove = taints.filter((old) => !set.map(taintText).includes(taintText(old))).map((old) => old.key ?? "");
+      .filter((line) => line.trim())
+      .map(readTaint);
+    const [before, after] = [taints.map(taintText), typed.map(taintText)];
+    const remove = taints.filter((old) => !after.includes(taintText(old))).map((old) => old.key ?? "");
+    // Removing goes by key, so the other effects of a removed key are set again.
+    const set = typed.filter((taint) => !before.includes(taintText(taint)) || remove.includes(taint.key ?? ""));
     return send(
       { labelNode: { name, set: changed, remove: Object.keys(labels).filter((key) => !(key in wanted)) } },
       { taintNode: { name, remove: [...new Set(remove)] } },
@@ -75,9 +86,14 @@ function actions(own) {
     may("nodes:cordon", here) &&
       (own.cordoned ? atOnce("Uncordon", { uncordonNode: named }) : atOnce("Cordon", { cordonNode: named })),
     may("nodes:drain", here) &&
-      confirmed("Drain", own.name, `It is cordoned, and the work of its ${counted(own.pods, "pod")} queues again.`, {
-        drainNode: named,
-      }),
+      confirmed(
+        "Drain",
+        own.name,
+        `It is cordoned, and the work of its ${counted(own.pods, "pod")} queues again. Inference replicas are replaced first.`,
+        {
+          drainNode: named,
+        },
+      ),
     may("nodes:label", here) && button("Edit", () => edit(own)),
     may("nodes:delete", here) &&
       confirmed("Delete", own.name, "Its agent is shut out, and would have to join again.", { deleteNode: named }),

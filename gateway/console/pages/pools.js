@@ -1,6 +1,6 @@
 // Node pools.
 
-import { send } from "../bus.js";
+import { sendExpecting } from "../bus.js";
 import { button } from "../parts/basics.js";
 import { confirmed, editManifest, form } from "../parts/dialog.js";
 import { table } from "../parts/table.js";
@@ -13,16 +13,9 @@ function create() {
     { name: "value", label: "With the value", more: { required: true } },
     { name: "gpu", label: "Placement", options: ["binpack", "spread", "least-waste"] },
   ];
-  form("New node pool", fields, "Create", async ({ text }) => {
-    if ((await pools()).some((own) => own.name === text("name")))
-      throw new Error("That name is taken; choose another.");
-    return send({
-      applyNodePool: {
-        name: text("name"),
-        label: { key: text("key"), value: text("value") },
-        placement: { gpu: text("gpu") },
-      },
-    });
+  form("New node pool", fields, "Create", ({ text }) => {
+    const label = { key: text("key"), value: text("value") };
+    return sendExpecting([{ applyNodePool: { name: text("name"), label, placement: { gpu: text("gpu") } } }], [0]);
   });
 }
 
@@ -42,9 +35,9 @@ export async function nodePools() {
       ["GPUs", (own) => own.gpus],
       ["Held", (own) => own.gpusHeld],
     ],
-    actions: ({ name, settings }) => [
+    actions: ({ name, settings, version }) => [
       may("nodepools:update", inCluster()) &&
-        button("Edit", () => editManifest(`Edit ${name}`, { kind: "NodePool", ...settings })),
+        button("Edit", () => editManifest(`Edit ${name}`, { kind: "NodePool", ...settings }, version)),
       may("nodepools:delete", inCluster()) &&
         name !== "default" &&
         confirmed("Delete", name, "Its nodes go to other pools, and quotas in it end.", { deleteNodePool: { name } }),

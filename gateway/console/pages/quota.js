@@ -5,7 +5,8 @@ import { h } from "../dom.js";
 import { bytes, number } from "../format.js";
 import { linkTo, param } from "../location.js";
 import { button, card, empty, filter, projectColours } from "../parts/basics.js";
-import { complain, confirmed, editManifest, form, tellNotes } from "../parts/dialog.js";
+import { confirmed, editManifest, form } from "../parts/dialog.js";
+import { quotaField } from "../parts/quota-field.js";
 import { departments, inCluster, may, placeOfDepartment, placeOfProject, pools, projects } from "../view.js";
 
 /** @import {Child, Described} from "../dom.js" */
@@ -86,7 +87,7 @@ function bar({ quota: promised, fairShare, held, waiting }, most, colour, show) 
 
 /** @type {(queue: Queue, place: Bus.Lineage) => Child} */
 function actions(queue, place) {
-  const { name, quota: stated, schedulingRules } = queue;
+  const { name, quota: stated, schedulingRules, version } = queue;
   const isProject = "department" in queue;
   const [noun, kind] = isProject ? ["project", "Project"] : ["department", "Department"];
   const more = isProject && {
@@ -97,7 +98,9 @@ function actions(queue, place) {
   const remove = isProject ? { deleteProject: { name } } : { deleteDepartment: { name } };
   return [
     may(`${noun}:update`, place) &&
-      button("Edit", () => editManifest(`Edit ${name}`, { kind, name, ...more, quota: stated, schedulingRules })),
+      button("Edit", () =>
+        editManifest(`Edit ${name}`, { kind, name, ...more, quota: stated, schedulingRules }, version),
+      ),
     may(`${noun}:delete`, place) &&
       (isProject || name !== "default") &&
       confirmed("Delete", `${noun} ${name}`, "Its assets, policies and access rules go with it.", remove),
@@ -120,39 +123,7 @@ export async function quota() {
   const row = (queue, place) => {
     const [type, own] = ["department" in queue ? "project" : "department", standingOf(queue)];
     /** @type {(field: "deserved" | "limit", value: number | null) => Child} */
-    const amount = (field, value) => {
-      const text = value === null ? "" : show(value).replaceAll(",", "");
-      if (!may(`${type}:update`, place)) return text || h("span.quiet", null, "unlimited");
-      // Only Enter counts: half of a number is another quota, and a smaller one may evict work.
-      const restore = (/** @type {Event} */ event) => Object.assign(event.target ?? {}, { value: text });
-      /** @param {KeyboardEvent} event */
-      const onkeydown = async (event) => {
-        if (event.key === "Escape") restore(event);
-        if (event.key !== "Enter") return;
-        const input = /** @type {HTMLInputElement} */ (event.target);
-        const typed = input.value.trim() || "-1";
-        const stated = {
-          [resource]: { [field]: resource === "memory" || !Number.isFinite(Number(typed)) ? typed : Number(typed) },
-        };
-        await send({ updateQuota: { type, name: queue.name, nodePool: pool, quota: stated } }).then(
-          tellNotes,
-          (error) => {
-            restore(event);
-            complain(error);
-          },
-        );
-      };
-      const label = `${field === "limit" ? "Limit" : "Quota"} of ${type} ${queue.name}`;
-      return h("input.inline", {
-        value: text,
-        placeholder: "unlimited",
-        inputmode: resource !== "memory" && "decimal",
-        "aria-label": label,
-        title: "Enter saves it",
-        onkeydown,
-        onblur: restore,
-      });
-    };
+    const amount = (field, value) => quotaField({ queue, pool, resource, field }, value, may(`${type}:update`, place));
     const name =
       type === "project" && may("workloads:read", place)
         ? h("a", { href: linkTo("/workloads", { project: queue.name }) }, queue.name)

@@ -35,23 +35,37 @@ const setting = (name, label, type, usual = "") =>
 /** @type {(time: number) => string} */
 const dayOf = (time) => new Date(time).toLocaleDateString("sv");
 
-/** @type {(by: string, from: string, to: string) => Promise<undefined>} */
-async function renew(by, from, to) {
+/** @type {() => [string, string]} */
+const period = () => [param("from") || dayOf(view.time - 29 * DAY), param("to") || dayOf(view.time)];
+
+/**
+ * For the period and the price that the address has now.
+ * @type {(by: string) => Bus.Question}
+ */
+function question(by) {
+  const [from, to] = period();
   const [since, end] = [new Date(`${from}T00:00`), new Date(`${to}T24:00`)];
   const until = view.at && view.time < end.getTime() ? view.at : { time: end.toISOString() };
   const price = param("price") ? Number(param("price")) : undefined;
-  const consumption = { since: { time: since.toISOString() }, until, price, [`by${sentence(by)}`]: true };
-  const key = JSON.stringify([consumption, param("cluster")]);
+  return { consumption: { since: { time: since.toISOString() }, until, price, [`by${sentence(by)}`]: true } };
+}
+
+/** @type {(by: string) => Promise<Bus.Consumption[]>} */
+const fetchRows = async (by) => (await ask(question(by))).consumption ?? [];
+
+/** @type {(by: string) => Promise<undefined>} */
+async function renew(by) {
+  const key = JSON.stringify([question(by), param("cluster")]);
   if (key !== last.key || Date.now() - last.madeAt > FRESH_FOR_MS) {
-    last = { key, madeAt: Date.now(), rows: (await ask({ consumption })).consumption ?? [] };
+    last = { key, madeAt: Date.now(), rows: await fetchRows(by) };
   }
 }
 
 /** @returns {Promise<import("../routes.js").Page>} */
 export async function report() {
   const by = /** @type {const} */ (["department", "user", "pool"]).find((own) => own === param("by")) ?? "project";
-  const [from, to] = [param("from") || dayOf(view.time - 29 * DAY), param("to") || dayOf(view.time)];
-  const trouble = await renew(by, from, to).catch((error) => {
+  const [from, to] = period();
+  const trouble = await renew(by).catch((error) => {
     last = { key: "", madeAt: 0, rows: [] };
     return problem(error);
   });
@@ -76,6 +90,7 @@ export async function report() {
   const rows = table({
     what: "consumption",
     rows: last.rows,
+    fetchRows: () => fetchRows(by),
     none: trouble ? "There is no report." : "Nothing was held or waited for in this period.",
     filters: [
       filter("by", "Group by", "By project", ["department", "user", "pool"]),

@@ -80,9 +80,17 @@ function edit({ suffix }, { name, description, uid, gid }) {
     { name: "uid", label: "UID of their workloads", kind: "number", value: uid, more: { required: uid !== null } },
     { name: "gid", label: "GID", kind: "number", value: gid, more: { required: gid !== null } },
   ];
-  form(`Edit ${name}`, fields, "Save", ({ text, number }) =>
-    send({ [`update${suffix}`]: { name, description: text("description"), uid: number("uid"), gid: number("gid") } }),
-  );
+  form(`Edit ${name}`, fields, "Save", ({ text, number }) => {
+    /** @type {<Value>(typed: Value, shown: Value | null) => Value | undefined} */
+    const ifChanged = (typed, shown) => (typed === shown ? undefined : typed);
+    const change = {
+      name,
+      description: ifChanged(text("description"), description.trim()),
+      uid: ifChanged(number("uid"), uid),
+      gid: ifChanged(number("gid"), gid),
+    };
+    return send({ [`update${suffix}`]: change });
+  });
 }
 
 /** @type {(sort: Sort) => Promise<import("../routes.js").Page>} */

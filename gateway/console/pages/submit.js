@@ -2,13 +2,15 @@
 
 import { ask, send } from "../bus.js";
 import { h } from "../dom.js";
-import { commandLine, counted, readPairs, sentence } from "../format.js";
+import { counted, sentence } from "../format.js";
 import { go, param, reload, workloadLink } from "../location.js";
 import { card, empty, problem } from "../parts/basics.js";
 import { complain, Filled, field, tellNotes } from "../parts/dialog.js";
 import { list, may, placeOfProject, pools, projects, scopeText, view } from "../view.js";
+import { at, FIELDS, following, pathsOfItsOwn, specOf, textOf } from "./submit-spec.js";
 
 /** @import {Child} from "../dom.js" */
+/** @import {SpecField} from "./submit-spec.js" */
 
 /** With the noun of the permissions that each takes. @type {Record<string, string>} */
 export const KINDS = {
@@ -20,31 +22,7 @@ export const KINDS = {
 
 export const maySubmit = () => Object.values(KINDS).some((noun) => may(`${noun}:create`));
 
-const PRIORITIES = ["very-low", "low", "medium-low", "medium", "medium-high", "high", "very-high"];
 const TYPING_PAUSE_MS = 250;
-
-/**
- * A path in the spec, its label, how its text is read or else its choices, and the kinds that have it if not all do.
- * @type {[string, string, "text" | "number" | "list" | "pairs" | string[], string?][]}
- */
-const FIELDS = [
-  ["image", "Image", "text"],
-  ["command", "Command", "text"],
-  ["compute.gpuDevicesRequest", "GPUs", "number"],
-  ["compute.gpuPortionRequest", "Portion of each", "number"],
-  ["compute.cpuCoreRequest", "CPU cores", "number"],
-  ["compute.cpuMemoryRequest", "Memory", "text"],
-  ["distributedFramework", "Framework", ["PyTorch", "MPI", "TF", "XGBoost", "JAX"], "Distributed"],
-  ["numWorkers", "Workers", "number", "Distributed"],
-  ["servingPort.container", "Serving port", "number", "Inference"],
-  ["autoscaling.minReplicas", "Replicas", "number", "Inference"],
-  ["priorityClass", "Priority", PRIORITIES],
-  ["preemptibility", "Preemptibility", ["preemptible", "non-preemptible"]],
-  ["nodePools", "Node pools", "list"],
-  ["workingDir", "Working directory", "text"],
-  ["environmentVariables", "Variables, as NAME=VALUE lines", "pairs"],
-  ["labels", "Labels, as NAME=VALUE lines", "pairs"],
-];
 
 /** @type {Record<string, string>} */
 const EXAMPLES = {
@@ -58,6 +36,7 @@ let typed = {};
 /** @type {string | null} */
 let address = null;
 let pause = 0;
+let isSending = false;
 
 /** Of a workload that is being copied: all that the form has no field for goes along. @type {Bus.SubmitWorkload} */
 let original = {};
@@ -65,38 +44,36 @@ let original = {};
 /** Its variables whose values only its creator is shown. @type {string[]} */
 let hidden = [];
 
-/** @type {(spec: any, path: string) => any} */
-const at = (spec, path) => path.split(".").reduce((own, name) => own?.[name], spec);
-
-/** @type {(value: any, path: string) => string} */
-function asText(value, path) {
-  if (path === "command") return commandLine(value);
-  if (!Array.isArray(value)) return String(value ?? "");
-  const pairs = value.filter((own) => own.value !== undefined).map((own) => `${own.name}=${own.value}`);
-  return path === "nodePools" ? value.join(", ") : pairs.join("\n");
+/**
+ * Only its creator is shown a variable's value, so anyone else has to fill it in.
+ * @type {(spec: Bus.WorkloadSpec | null) => Bus.WorkloadSpec | undefined}
+ */
+function withoutSeals(spec) {
+  if (!spec) return undefined;
+  const variables = spec.environmentVariables?.map((one) => (one.sealed ? { name: one.name, value: "" } : one));
+  return { ...spec, environmentVariables: variables };
 }
 
-/** @type {(kind: string, isLocked: (path: string) => boolean) => Bus.WorkloadSpec} */
-function specOf(kind, isLocked) {
-  /** @type {any} */
-  const spec = structuredClone(original.spec ?? {});
-  for (const [path, , reading] of FIELDS.filter(
-    ([own, , , only = kind]) => only === kind && own in typed && !isLocked(own),
-  )) {
-    const [text, names] = [typed[path].trim(), path.split(".")];
-    const holder = names
-      .slice(0, -1)
-      .reduce((own, name) => Object.assign(own, { [name]: own[name] ?? {} })[name], spec);
-    const pairs = () => Object.entries(readPairs(text)).map(([name, value]) => ({ name, value }));
-    const value =
-      { number: () => Number(text), list: () => text.split(/[,\s]+/), pairs }[String(reading)] ?? (() => text);
-    const unshown =
-      reading === "pairs"
-        ? (at(spec, path) ?? []).filter((/** @type {Bus.NamedValue} */ own) => own.value === undefined)
-        : [];
-    holder[names[names.length - 1]] = unshown.length ? [...unshown, ...pairs()] : text ? value() : undefined;
-  }
-  return spec;
+/** @type {(chosen: Bus.SubmitWorkload, fields: SpecField[], template?: Bus.WorkloadSpec | null) => Bus.Action} */
+function submission(chosen, fields, template) {
+  const before = original.spec ?? {};
+  const spec = specOf(fields, typed, before, template);
+  const [masterSpec, leaderSpec] = [original.masterSpec, original.leaderSpec].map(
+    (companion) => companion && following(companion, before, spec),
+  );
+  return { submitWorkload: { ...chosen, spec, masterSpec, leaderSpec } };
+}
+
+/** @type {() => Child} */
+function noteOnCompanion() {
+  const companion = original.masterSpec ?? original.leaderSpec;
+  const paths = companion ? pathsOfItsOwn(companion, original.spec ?? {}) : [];
+  const labels = FIELDS.filter(([path]) => paths.includes(path)).map(([, label]) => label);
+  const role = original.masterSpec ? "master" : "leader";
+  return (
+    labels.length > 0 &&
+    h("p.callout", null, `These are the workers', and the ${role} keeps its own: ${labels.join(", ")}.`)
+  );
 }
 
 async function start() {
@@ -107,11 +84,8 @@ async function start() {
   const [own] = (await list("workload", { project: param("project"), name: param("like") })).workloads ?? [];
   const variables = own.spec?.environmentVariables;
   hidden = (variables ?? []).filter((one) => one.sealed).map((one) => one.name ?? "");
-  const spec = {
-    ...own.spec,
-    environmentVariables: variables?.map((one) => (one.sealed ? { name: one.name, value: "" } : one)),
-  };
-  original = { spec, masterSpec: own.masterSpec ?? undefined, leaderSpec: own.leaderSpec ?? undefined };
+  const [spec, masterSpec, leaderSpec] = [own.spec, own.masterSpec, own.leaderSpec].map(withoutSeals);
+  original = { spec, masterSpec, leaderSpec };
   Object.assign(typed, { kind: own.kind, name: `${own.name}-copy` });
 }
 
@@ -189,8 +163,18 @@ export async function submit() {
     (policy?.settings ?? []).filter((own) => own.field === path && !own.section);
   const isLocked = (/** @type {string} */ path) =>
     rulesOf(path).some((own) => own.rule === "canEdit" && own.value === false);
-  /** @type {(chosen: {name: string, kind: string, project: string, template: string}) => Bus.Action} */
-  const action = (chosen) => ({ submitWorkload: { ...original, ...chosen, spec: specOf(chosen.kind, isLocked) } });
+  // Only a template that is described has its variables' values.
+  const isListed = assets.some((own) => own.name === template);
+  const described = isListed ? (await list("template", { scope, name: template })).assets?.[0].spec : undefined;
+  /** @type {(chosenKind?: string) => SpecField[]} */
+  const fieldsOf = (chosenKind) => FIELDS.filter(([, , , only = chosenKind]) => only === chosenKind);
+  /** @type {(chosen: Bus.SubmitWorkload) => Bus.Action} */
+  const action = (chosen) =>
+    submission(
+      chosen,
+      fieldsOf(chosen.kind).filter(([path]) => !isLocked(path)),
+      chosen.template === template ? described : undefined,
+    );
 
   const isBlank = !(typed.command || typed.image || template || original.spec || at(policy?.defaults, "image"));
   const tried = async () =>
@@ -202,21 +186,29 @@ export async function submit() {
         (own) => [own],
         (error) => [undefined, error],
       );
-  const filled = [
-    original.spec,
-    preview?.result?.spec && template ? preview.result.spec : assets.find((own) => own.name === template)?.spec,
-  ];
+  const foreseenSpec = preview?.result?.spec;
+  const givenOf = (/** @type {string} */ path) => {
+    // A preview has no values of variables, and has the labels of the policy too.
+    const isItemized = path === "environmentVariables" || path === "labels";
+    const ofTemplate = template && !isItemized ? (foreseenSpec ?? described) : described;
+    return textOf(original.spec, path) || textOf(ofTemplate, path);
+  };
+  /** @type {(path: string, text: string) => string} */
+  const furtherItems = (path, text) => {
+    const names = (at(foreseenSpec, path) ?? []).map((/** @type {Bus.NamedValue} */ item) => item.name);
+    const further = names.filter((/** @type {string} */ name) => !`\n${text}`.includes(`\n${name}=`));
+    return further.length ? `It also gets ${further.join(", ")}. ` : "";
+  };
 
-  const control = (/** @type {typeof FIELDS[number]} */ [name, label, reading]) => {
+  const control = (/** @type {SpecField} */ [name, label, reading]) => {
     const [rules, locked] = [rulesOf(name), isLocked(name)];
-    const given = asText(
-      filled.map((spec) => at(spec, name)).find((own) => own !== undefined),
-      name,
-    );
-    const usual = asText(
-      at(policy?.defaults, name) ?? (name in typed ? undefined : at(preview?.result?.spec, name)),
-      name,
-    );
+    const given = givenOf(name);
+    if (name === "args" && !given && !(name in typed)) return h("div", { key: name, hidden: true });
+    // An empty field shows what will be used instead.
+    const outcome = reading === "pairs" || typed[name] ? "" : textOf(foreseenSpec, name);
+    const usual = outcome || textOf(policy?.defaults, name);
+    const value = locked ? usual : (typed[name] ?? given);
+    const hasLines = reading === "pairs" || `${given}${value}`.includes("\n");
     const allowed = /** @type {{value: string}[] | undefined} */ (
       rules.find((own) => own.rule === "options")?.value
     )?.map((own) => String(own.value ?? own));
@@ -226,15 +218,15 @@ export async function submit() {
     const own = field({
       name,
       label,
-      kind: reading === "number" ? "number" : reading === "pairs" ? "lines" : undefined,
+      kind: reading === "number" ? "number" : hasLines ? "lines" : undefined,
       options: choices && ["", ...choices],
-      value: locked ? usual : (typed[name] ?? (reading === "pairs" && !original.spec ? "" : given)),
-      hint: hintOf(rules),
-      more: { placeholder, disabled: locked, rows: reading === "pairs" && 3 },
+      value,
+      hint: (reading === "pairs" ? furtherItems(name, value) : "") + hintOf(rules),
+      more: { placeholder, disabled: locked, rows: hasLines && 3 },
     });
     return h(
       "div",
-      { key: name, class: name === "image" || name === "command" ? "whole" : reading === "pairs" && "half" },
+      { key: name, class: ["image", "command", "args"].includes(name) ? "whole" : reading === "pairs" && "half" },
       own,
     );
   };
@@ -248,6 +240,8 @@ export async function submit() {
   /** @param {SubmitEvent} event */
   const onsubmit = async (event) => {
     event.preventDefault();
+    if (isSending) return;
+    isSending = true;
     // The form may be ahead of this load.
     const { text } = new Filled(/** @type {HTMLFormElement} */ (event.target));
     const chosen = { name: text("name"), kind: text("kind"), project: text("project"), template: text("template") };
@@ -257,6 +251,8 @@ export async function submit() {
       address = null;
     } catch (error) {
       complain(error);
+    } finally {
+      isSending = false;
     }
   };
   const first = [
@@ -276,6 +272,7 @@ export async function submit() {
       "div",
       { role: "status" },
       foreseen,
+      noteOnCompanion(),
       hidden.length > 0 &&
         h("p.callout", null, `Only the original's creator sees the values of ${hidden.join(", ")}. Fill them in.`),
     ),
@@ -285,7 +282,7 @@ export async function submit() {
     body: h(
       "form.submit",
       { oninput, onchange: oninput, onsubmit },
-      card(null, h(".fields", null, first, FIELDS.filter(([, , , only = kind]) => only === kind).map(control))),
+      card(null, h(".fields", null, first, fieldsOf(kind).map(control))),
       side,
     ),
   };

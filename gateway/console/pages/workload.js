@@ -105,7 +105,7 @@ function details(own) {
     "Node pool": own.nodePool,
     Priority: [spec?.priorityClass, spec?.preemptibility].filter(Boolean).join(", "),
     Image: spec?.image,
-    Command: spec?.command && h("code", null, commandLine(spec.command)),
+    Command: spec?.command && h("code", null, commandLine([spec.command, spec.args ?? []].flat())),
     Members:
       members &&
       `${members.running} running of ${members.wanted}, ${members.waiting} waiting, ${members.completed} completed, ${members.failed} failed`,
@@ -115,12 +115,16 @@ function details(own) {
     Annotations: chips((spec?.annotations ?? []).map((one) => `${one.name}=${one.value ?? ""}`)),
     Submitted: `${clock(own.submittedAt)} by ${own.createdBy}`,
     Waited: duration(own.waitedSeconds),
-    "Time limit": own.timeLimitSeconds && duration(own.timeLimitSeconds),
+    "Time limit": own.timeLimitSeconds && duration(own.timeLimitSeconds, 4),
     Preemptions: own.preemptions || null,
     Retries: own.retries || null,
     "Exit status": own.exitCode,
   });
-  return card("Details", stated, h("details", null, h("summary", null, "Spec"), h("pre", null, yaml(spec))));
+  const specs = Object.entries({ Spec: spec, "Master's spec": own.masterSpec, "Leader's spec": own.leaderSpec });
+  const folded = specs.map(
+    ([title, one]) => one && h("details", null, h("summary", null, title), h("pre", null, yaml(one))),
+  );
+  return card("Details", stated, folded);
 }
 
 /** @type {(pods: Bus.PodView[]) => Child} */

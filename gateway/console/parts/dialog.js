@@ -1,8 +1,9 @@
 // The one modal dialog: forms, confirmations, and secrets that are shown once.
 
-import { readManifest, send } from "../bus.js";
+import { readManifest, send, sendExpecting } from "../bus.js";
 import { draw, h } from "../dom.js";
 import { sentence, yaml } from "../format.js";
+import { param } from "../location.js";
 import { button, options, problem } from "./basics.js";
 
 /** @import {Child, Children, Described} from "../dom.js" */
@@ -102,6 +103,7 @@ export function form(title, body, verb, act) {
     event.preventDefault();
     redraw(true);
     try {
+      if (param("at")) throw new Error("The page has gone to the past, where nothing can be changed; go back to now.");
       const results = await act(new Filled(/** @type {HTMLFormElement} */ (event.target)));
       if (results) tellNotes(results);
     } catch (error) {
@@ -116,29 +118,41 @@ export const confirmed = (verb, what, consequence, action) =>
   button(verb, () => form(`${verb} ${what}?`, [consequence], verb, () => send(action)));
 
 /** @type {(verb: string, action: Bus.Action) => Described} */
-export const atOnce = (verb, action) => button(verb, () => send(action).then(tellNotes, complain));
+export function atOnce(verb, action) {
+  /** @param {MouseEvent} event */
+  const onclick = (event) => {
+    // By the second click of a double click, the button may have become its opposite.
+    if (event.detail <= 1) send(action).then(tellNotes, complain);
+  };
+  return h("button", { type: "button", onclick }, verb);
+}
 
 /** @type {(error: unknown) => void} */
 export const complain = (error) => tell("That did not work", problem(error));
 
 /**
- * An asset that `isNew` does not take the place of one with its name.
- * @type {(title: string, manifest: object, extras?: {hint?: string, isNew?: boolean}) => void}
+ * What tells the object of an action from all others.
+ * @type {(action: Bus.Action) => string}
  */
-export function editManifest(title, manifest, { hint = "As for allot apply.", isNew = false } = {}) {
+function identityOf(action) {
+  const [[verb, { type, name, scope, workloadKind }]] = /** @type {[string, any][]} */ (Object.entries(action));
+  return JSON.stringify([verb, type, name, scope, workloadKind]);
+}
+
+/**
+ * With a version, the manifest is of an object that exists, and is applied only if nobody has changed that since. Any
+ * other object in the text has to be new, so nothing is overwritten.
+ * @type {(title: string, manifest: object, version?: number) => void}
+ */
+export function editManifest(title, manifest, version) {
+  const shown = `${yaml(manifest)}\n`;
+  const hint = version ? "As for allot apply. Under another name it is created as a copy." : "As for allot apply.";
   /** @type {Field} */
-  const text = {
-    name: "manifest",
-    label: "Manifest",
-    kind: "lines",
-    value: `${yaml(manifest)}\n`,
-    hint,
-    more: { rows: 16 },
-  };
+  const text = { name: "manifest", label: "Manifest", kind: "lines", value: shown, hint, more: { rows: 16 } };
   form(title, [text], "Apply", async (filled) => {
     const actions = await readManifest(filled.text("manifest"));
-    return send(
-      ...actions.map((own) => (own.applyAsset ? { applyAsset: { ...own.applyAsset, createOnly: isNew } } : own)),
-    );
+    const edited = version ? (await readManifest(shown)).map(identityOf) : [];
+    const versions = actions.map((action) => (version && edited.includes(identityOf(action)) ? version : 0));
+    return sendExpecting(actions, versions);
   });
 }

@@ -67,15 +67,20 @@ function sortable(label) {
 }
 
 /**
+ * Where the rows may lag behind the filters, `fetchRows` gives the current ones for an export.
  * @template Row
- * @param {{what: string, rows: Row[], columns: Column<Row>[], none: Child, filters?: Child, actions?: (row: Row) => Child}} table
+ * @param {{what: string, rows: Row[], columns: Column<Row>[], none: Child, filters?: Child, actions?: (row: Row) => Child, fetchRows?: () => Promise<Row[]>}} table
  */
-export function table({ what, rows: all, columns, none, filters, actions }) {
+export function table({ what, rows: all, columns, none, filters, actions, fetchRows = async () => all }) {
   const [wanted, sort] = [param("q").toLowerCase(), param("sort")];
   const values = (/** @type {Row} */ row) => columns.map(([, value]) => value(row));
-  const rows = all.filter((row) => values(row).join("\n").toLowerCase().includes(wanted));
   const by = columns.find(([label]) => label === sort.replace(/^-/, ""))?.[1];
-  if (by) rows.sort((a, b) => compare(by(a), by(b)) * (sort.startsWith("-") ? -1 : 1));
+  /** @type {(candidates: Row[]) => Row[]} */
+  const select = (candidates) => {
+    const matching = candidates.filter((row) => values(row).join("\n").toLowerCase().includes(wanted));
+    return by ? matching.sort((a, b) => compare(by(a), by(b)) * (sort.startsWith("-") ? -1 : 1)) : matching;
+  };
+  const rows = select(all);
 
   const pages = Math.ceil(rows.length / PAGE_ROWS);
   const page = Math.max(1, Math.min(Math.floor(Number(param("page"))) || 1, pages));
@@ -83,7 +88,10 @@ export function table({ what, rows: all, columns, none, filters, actions }) {
   /** @type {(label: string, to: number) => Described} */
   const turn = (label, to) =>
     h("button", { disabled: to < 1 || to > pages, onclick: () => adjust({ page: to }) }, label);
-  const save = () => download(what, [columns.map(([label]) => label), ...rows.map(values)]).catch(complain);
+  const save = () =>
+    fetchRows()
+      .then((current) => download(what, [columns.map(([label]) => label), ...select(current).map(values)]))
+      .catch(complain);
   return [
     h(
       ".toolbar",

@@ -1,6 +1,7 @@
 //! The web console, in headless Chromium.
 
 mod administering;
+mod edits;
 mod guards;
 mod slips;
 mod types;
