@@ -19,6 +19,36 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The bus has no room for the log, so every command is refused. Running work goes on. Make room on its disk.
+      - alert: AllotStoreIsFilling
+        expr: max(allot_bus_store_bytes / allot_bus_store_limit_bytes) > 0.75
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The bus's store is over three quarters full. Raise its limit with `allot init --max-store`, on larger disks if need be.
+      - alert: AllotDiskIsFilling
+        expr: min by (service) (allot_disk_free_bytes / allot_disk_size_bytes) < 0.15
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Under 15% of the disk of {{ $labels.service }} is free. The bus's store usually shares it.
+      - alert: AllotReplicaIsDamaged
+        expr: max(allot_log_replicas_damaged) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A replica of the log is damaged, and the others are read instead. `allot status` names it and the remedy.
+      - alert: AllotBackupIsStale
+        expr: time() - max(allot_last_backup_timestamp_seconds) > 3 * 3600
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: No backup has ended for hours. See `journalctl -u allot-backup` on the hosts.
+      - alert: AllotCertificateExpires
+        expr: min by (of) (allot_certificate_expiry_timestamp_seconds) - time() < 21 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate of {{ $labels.of }} expires within three weeks. Run `allot init` again, copy the files, and reload.
       - alert: AllotCommitsAreSlow
         expr: histogram_quantile(0.99, sum by (le) (rate(allot_commit_seconds_bucket[5m]))) > 0.5
         for: 10m

@@ -34,6 +34,8 @@ pub struct Server<'a> {
     /// Both are [`quoted`].
     pub store: String,
     pub log: Option<String>,
+    /// Without one, the disk is the limit.
+    pub max_store_bytes: Option<u64>,
     /// The folder of its certificate. Without one there is no TLS.
     pub certificates: Option<&'a str>,
     pub trust: &'a ServerTrust,
@@ -50,6 +52,7 @@ pub struct Deployment<'a> {
     pub admin_seed: &'a str,
     pub bus: Vec<String>,
     pub replicas: usize,
+    pub max_store_bytes: Option<u64>,
     pub url: String,
     pub ca: String,
 }
@@ -69,7 +72,15 @@ impl Deployment<'_> {
         let [internal_jwt, public_jwt] = self.keys.service_jwts()?;
         let Config { mut bus, seed, ca, .. } = self.client(&self.keys.service);
         bus.rotate_left(replica % self.bus.len());
-        Ok(BusConfig { bus, ca, replicas: self.replicas, seed, internal_jwt, public_jwt })
+        Ok(BusConfig {
+            bus,
+            ca,
+            replicas: self.replicas,
+            max_store_bytes: self.max_store_bytes,
+            seed,
+            internal_jwt,
+            public_jwt,
+        })
     }
 
     pub fn control(&self, replica: usize) -> anyhow::Result<ControlConfig> {

@@ -270,7 +270,12 @@ impl Replay {
             .replay
             .unwrap_or_default();
         let labels = ["Position", "State digest", "Matches live", "Commit hash"];
-        output.one(&result, || output::facts(labels.into_iter().zip(result.rows().into_iter().flatten())))?;
+        let recovery = ("Last recovery", result.last_recovery.map(crate::status::describe_recovery).into());
+        let facts = labels.into_iter().zip(result.rows().into_iter().flatten()).chain([recovery]);
+        output.one(&result, || output::facts(facts))?;
+        for warning in &result.warnings {
+            output::note(warning);
+        }
         if !result.matches_live && output.is_table() {
             output::note(
                 "the log is sound but the projection differs; stop the projections service, and delete its folder",

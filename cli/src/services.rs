@@ -12,7 +12,7 @@ use std::{
 use allot_client::{Config, ConfigFile, http::is_on_this_machine};
 use allot_gateway::Certificate;
 use allot_node_agent::{Runtime, Simulated};
-use allot_projections::bus::read_config;
+use allot_projections::{bus::read_config, checked_db::inspection};
 use anyhow::Context;
 use clap::Subcommand;
 use nix::{
@@ -34,6 +34,9 @@ pub enum Service {
         /// Different for each control service
         #[arg(long)]
         name: String,
+        /// Where it remembers the log's newest head, to notice lost commits [default: NAME.state, beside the configuration]
+        #[arg(long)]
+        dir: Option<PathBuf>,
         /// A projections service's snapshots, to start faster from
         #[arg(long, value_name = "DIR")]
         snapshots: Option<PathBuf>,
@@ -47,7 +50,7 @@ pub enum Service {
         config: PathBuf,
         #[arg(long)]
         name: String,
-        /// For its snapshots and its audit index, which are rebuilt if they are lost, and its usage history
+        /// For its snapshots and its audit index, which can be rebuilt, its usage history, and the log's newest head
         #[arg(long)]
         dir: PathBuf,
     },
@@ -89,6 +92,9 @@ pub enum Service {
         #[arg(long)]
         gpus: u32,
     },
+    /// Say by the exit status whether a projections service's store is damaged
+    #[command(hide = true, name = inspection::SUBCOMMAND)]
+    InspectStore { folder: PathBuf },
     /// Become a program that is killed when its parent ends
     #[command(hide = true)]
     Tether {
@@ -102,8 +108,15 @@ impl Service {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Self::Tether { parent, words } => tether(parent, &words),
-            Self::Control { config, name, snapshots, restore_admin } => {
-                let options = allot_commands::Options { config: read_config(&config)?, name, snapshots, restore_admin };
+            Self::InspectStore { folder } => {
+                // It holds the store's lock, which the next service will need.
+                prctl::set_pdeathsig(Signal::SIGKILL)?;
+                inspection::inspect_in_this_process(&folder)
+            }
+            Self::Control { config, name, dir, snapshots, restore_admin } => {
+                let folder = dir.unwrap_or_else(|| config.with_file_name(format!("{name}.state")));
+                let options =
+                    allot_commands::Options { config: read_config(&config)?, name, folder, snapshots, restore_admin };
                 serve("control", 2, async { allot_commands::run(options, stop_signal()?).await })
             }
             Self::Projections { config, name, dir } => {

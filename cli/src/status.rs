@@ -1,6 +1,6 @@
 //! `allot status`.
 
-use allot_bus_schemas::{GetStatus, Refusal, Status, Word, question};
+use allot_bus_schemas::{GetStatus, Recovery, Refusal, Status, Word, question, units::format_time};
 
 use crate::{
     output::{self, Cell, Output, Rows},
@@ -18,13 +18,25 @@ pub async fn run(session: &Session, output: Output) -> anyhow::Result<()> {
             ("Position", status.position.into()),
             ("Log version", status.log_version.into()),
             ("URL", status.url.as_ref().into()),
+            ("Last recovery", status.last_recovery.map(describe_recovery).into()),
         ]);
-        if status.components.is_empty() {
-            facts
-        } else {
-            format!("{facts}\n\n{}", output::table(std::slice::from_ref(&status)))
+        let mut parts = vec![facts];
+        if !status.components.is_empty() {
+            parts.push(output::table(std::slice::from_ref(&status)));
         }
+        parts.extend(status.warnings.iter().map(|warning| format!("Warning: {}", output::printable(warning))));
+        parts.join("\n\n")
     })
+}
+
+pub fn describe_recovery(Recovery { time, position, lost_position }: Recovery) -> String {
+    let time = format_time(time);
+    match lost_position {
+        Some(lost) => {
+            format!("{time}, accepting the loss of commits after position {position}; a service had seen {lost}")
+        }
+        None => format!("{time}, restored from a backup to position {position}"),
+    }
 }
 
 impl Rows for Status {

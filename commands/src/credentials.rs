@@ -9,7 +9,7 @@ use allot_domain::{
     State, Time,
     access::{authenticate, credentials_end},
 };
-use allot_projections::{log::hash, wall_clock};
+use allot_projections::{clock, log::hash, wall_clock};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use nkeys::{KeyPair, KeyPairType, XKey};
 use serde::{Deserialize, Serialize};
@@ -147,7 +147,7 @@ fn sign(
     // One that lasts is the same each time it is signed. A server refuses to reload a file whose operator has changed.
     if let Some(time) = expires_at {
         claims["iat"] = (wall_clock() / 1000).into();
-        claims["exp"] = (time / 1000).into();
+        claims["exp"] = (clock::as_the_bus_counts(time) / 1000).into();
     }
     claims["jti"] = hex::encode(hash(claims.to_string().as_bytes())).into();
     let [header, claims] =
@@ -181,7 +181,9 @@ pub(crate) fn check_signature(request: &RenewCredentials, now: Time) -> Result<(
     if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err() {
         return Err(Refusal::unauthenticated("the signature is not this login's; sign with its key"));
     }
-    if request.time.abs_diff(now) > COMMAND_MEMORY_MS.unsigned_abs() {
+    // The sender may share this host's clock, even while that is not trusted.
+    let is_near = |time: Time| request.time.abs_diff(time) <= COMMAND_MEMORY_MS.unsigned_abs();
+    if !is_near(now) && !is_near(clock::system_time()) {
         return Err(Refusal::unauthenticated(
             "the request's time is over 15 minutes off; set the sender's clock right",
         ));

@@ -59,7 +59,10 @@ impl Leader<'_> {
         self.meters.is_log_full.store(false, Relaxed);
         if stored.is_ok() {
             tracing::warn!("the bus stores commits again");
-            self.writer.committed_state().into_iter().for_each(|state| drop(committed.send_replace(state.clone())));
+            self.guard.remember(self.writer.head());
+            if let Some(state) = self.writer.committed_state() {
+                committed.send_replace(state.clone());
+            }
         }
         Ok(stored)
     }

@@ -8,7 +8,14 @@ use std::{
 
 use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
 use allot_domain::State;
-use allot_projections::{bus::Bus, log::Log, past::Past, presence::Roster, wall_clock};
+use allot_projections::{
+    bus::Bus,
+    clock,
+    log::{Log, LossGuard},
+    past::Past,
+    presence::Roster,
+    wall_clock,
+};
 use anyhow::Context;
 use tokio::{
     sync::watch,
@@ -36,6 +43,7 @@ const OUTAGE: Duration = Duration::from_secs(3);
 pub struct Leader<'a> {
     pub bus: &'a Bus,
     pub log: &'a Log,
+    pub guard: &'a LossGuard,
     pub keys: Arc<Keys>,
     pub meters: &'a Arc<Meters>,
     pub past: Arc<Past>,
@@ -45,14 +53,33 @@ pub struct Leader<'a> {
     pub stopping: watch::Receiver<bool>,
 }
 
+/// Renews the lease until it is dropped.
+///
+/// It runs on the runtime's workers, and the writer on the main thread. So no scheduling pass holds up a renewal, however
+/// long it takes. A standby would only meet the same pass.
+pub struct LeaseKeeper {
+    agents: SharedWatch,
+    last_renewed: watch::Receiver<Instant>,
+    task: JoinSet<()>,
+}
+
+impl LeaseKeeper {
+    pub fn start(lease: Lease) -> Self {
+        let agents = SharedWatch::new();
+        let (renewed, last_renewed) = watch::channel(Instant::now());
+        let mut task = JoinSet::new();
+        task.spawn(keep_lease(lease, renewed, agents.clone()));
+        Self { agents, last_renewed, task }
+    }
+}
+
 impl Leader<'_> {
     /// Returns when the term is over. The writer has taken over from `state`, and `on_elected` is called once its first commit is stored.
-    pub async fn lead(mut self, state: State, lease: &mut Lease, on_elected: impl FnOnce()) -> anyhow::Result<()> {
-        let agents = SharedWatch::new();
-        let last_renewed = watch::Sender::new(Instant::now());
+    pub async fn lead(mut self, state: State, keeper: LeaseKeeper, on_elected: impl FnOnce()) -> anyhow::Result<()> {
+        let LeaseKeeper { agents, last_renewed, mut task } = keeper;
         tokio::select! {
-            () = keep_lease(lease, &last_renewed, &agents) => Ok(()),
-            ended = self.serve(state, &agents, last_renewed.subscribe(), on_elected) => ended,
+            _ = task.join_next() => Ok(()),
+            ended = self.serve(state, &agents, last_renewed, on_elected) => ended,
         }
     }
 
@@ -82,6 +109,8 @@ impl Leader<'_> {
         subscriptions.spawn(callers::take_witnessed(self.bus.internal.clone(), enqueue.clone()));
         subscriptions.spawn(callers::autoscale(public.clone(), committed.subscribe(), enqueue.clone()));
         let bus_is_up = move || last_renewed.borrow().elapsed() < OUTAGE;
+        // Taking over may have been slow, and nobody has listened to the agents so far.
+        agents.with(|watch, now| watch.restart_clocks(now));
         subscriptions.spawn(callers::hear_heartbeats(
             public.clone(),
             committed.subscribe(),
@@ -126,6 +155,7 @@ impl Leader<'_> {
             }
 
             self.writer.known_versions = self.roster.known_versions();
+            self.writer.system_time = clock::system_time();
             let (mut recipients, began) = (Vec::<Option<Recipient>>::new(), Instant::now());
             let mut step = self.writer.step(wall_clock(), || {
                 if let Some(action) = own.pop_front() {
@@ -180,7 +210,11 @@ impl Leader<'_> {
     async fn store(&self, step: &mut Step) -> Result<(), Halt> {
         let position = self.writer.position();
         match &step.commit {
-            Some(commit) => Append { log: self.log, position, commit, is_copy: false }.run(true).await,
+            Some(commit) => {
+                Append { log: self.log, position, commit, is_copy: false }.run(true).await?;
+                self.guard.remember(self.writer.head());
+                Ok(())
+            }
             None => match self.log.head().await {
                 Ok(head) if head == position => Ok(()),
                 Ok(_) => Err(Halt::Fenced),
@@ -199,7 +233,7 @@ fn chores(state: &State, agents: &SharedWatch, bus_is_up: bool) -> VecDeque<Acti
 }
 
 /// Returns when another holds the lease. While the bus is out, nobody else can write either, so the term goes on.
-async fn keep_lease(lease: &mut Lease, last_renewed: &watch::Sender<Instant>, agents: &SharedWatch) {
+async fn keep_lease(mut lease: Lease, last_renewed: watch::Sender<Instant>, agents: SharedWatch) {
     loop {
         sleep(RENEW_EVERY).await;
         match lease.claim().await {

@@ -29,6 +29,7 @@ pub enum Standing {
     Unknown,
 }
 
+#[derive(Clone)]
 pub struct Lease {
     log: Log,
     store: Option<kv::Store>,

@@ -1,10 +1,13 @@
-//! Writing a backup's commits to a log, and the commit that ends that.
+//! Writing a backup's commits to a log, and the commit with which a log goes on after a restore or a loss.
 
 use std::time::Duration;
 
-use allot_bus_schemas::{ActorType, Refusal};
-use allot_domain::{State, Transaction, record_restore};
-use allot_projections::{log::Log, wall_clock};
+use allot_bus_schemas::{ActorType, Recovery, Refusal};
+use allot_domain::{State, Transaction, begin_log, record_accepted_loss, record_restore};
+use allot_projections::{
+    log::{Log, SeenHead},
+    wall_clock,
+};
 use bytes::Bytes;
 
 use crate::{
@@ -22,9 +25,34 @@ pub async fn copy(log: &Log, position: u64, commit: &Bytes) -> Result<(), Refusa
 
 /// `state` is that of the last commit that was copied, and `backup_position` is the backup's last.
 pub async fn finish(log: &Log, state: State, backup_position: u64) -> Result<(), Refusal> {
-    let (head, mut draft) = (state.head, Draft::default());
-    let mut tx = Transaction::by(ActorType::Control, state, wall_clock().max(head.time));
+    let mut tx = begin(state);
     record_restore(&mut tx, backup_position)?;
+    store_as_next_epoch(log, tx).await
+}
+
+/// Lets the log go on from `state`, which is at its head, although services have seen the `lost` heads.
+///
+/// An empty log is begun for `admin_login`.
+pub async fn accept_loss(log: &Log, state: State, lost: &[SeenHead], admin_login: &str) -> Result<Recovery, Refusal> {
+    let mut tx = begin(state);
+    if tx.state.head.position == 0 {
+        begin_log(&mut tx, admin_login)?;
+    }
+    let newest = lost.iter().max().copied().unwrap_or_default();
+    record_accepted_loss(&mut tx, newest.position, newest.incarnation)?;
+    let recovery = tx.state.last_recovery.unwrap_or_default();
+    store_as_next_epoch(log, tx).await?;
+    Ok(recovery)
+}
+
+fn begin(state: State) -> Transaction {
+    let time = wall_clock().max(state.head.time);
+    Transaction::by(ActorType::Control, state, time)
+}
+
+async fn store_as_next_epoch(log: &Log, mut tx: Transaction) -> Result<(), Refusal> {
+    let head = tx.state.head;
+    let mut draft = Draft::default();
     draft.add(tx.events);
     let commit = draft.seal(&mut tx.state, head.epoch + 1, tx.time, 0);
     store(Append { log, position: head.position + 1, commit: &commit, is_copy: false }).await

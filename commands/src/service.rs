@@ -12,7 +12,8 @@ use allot_bus_schemas::ComponentKind;
 use allot_domain::{State, Touched};
 use allot_projections::{
     bus::{Bus, BusConfig},
-    log::{Log, advance},
+    halted, health,
+    log::{Damage, Log, LossGuard, SeenHead, Stored, advance},
     past::Past,
     presence, readings,
     snapshots::Snapshots,
@@ -29,7 +30,7 @@ use tokio::{
 use crate::{
     Sealer,
     credentials::Keys,
-    leader::Leader,
+    leader::{Leader, LeaseKeeper},
     lease::{Lease, POLL_EVERY, Standing},
     readings::Meters,
     writer::{Term, Writer},
@@ -54,6 +55,8 @@ pub struct ControlConfig {
 pub struct Options {
     pub config: ControlConfig,
     pub name: String,
+    /// Where it remembers the newest head that it has seen.
+    pub folder: PathBuf,
     /// A projections service's snapshots, to start from. They are only read.
     pub snapshots: Option<PathBuf>,
     /// Give the user `admin` back the account and `admin_login`, on first leading.
@@ -78,19 +81,26 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
 }
 
 async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell<bool>) -> anyhow::Result<()> {
-    let Options { config, name, snapshots, mut restore_admin } = options;
+    let Options { config, name, folder, snapshots, mut restore_admin } = options;
     let keys = Arc::new(Keys {
         account: KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?,
         sealing: Arc::new(Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?),
     });
     let bus = Bus::connect(&config.bus, &name).await?;
     let log = Log::open(&bus).await?;
+    let snapshots = snapshots.as_deref().map_or_else(Snapshots::none, Snapshots::new);
+    let guard = Arc::new(LossGuard::new(&bus, &log, &snapshots, &folder));
+    guard.halt_while_lost(async |loss| halted::refuse_commands_and_sign_ins(&bus.public, loss).await).await?;
     log.ensure().await?;
     log.refuse_if_half_restored().await?;
+    bus.survey_servers().await;
     let (sealer, internal) = (keys.sealing.clone(), bus.internal.clone());
     tokio::spawn(async move { sealer.serve(internal).await });
     let component = watch::Sender::new(presence::this_process(ComponentKind::Control, &name));
     tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
+    let watched = guard.clone();
+    let warnings = move || Vec::from_iter(watched.warning());
+    tokio::spawn(health::keep_warnings(bus.clone(), log.clone(), component.clone(), warnings));
     let roster = Arc::new(presence::Roster::default());
     tokio::spawn(roster.clone().listen_to_services(bus.internal.clone()));
 
@@ -100,59 +110,75 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
         ready(read.read())
     }));
 
-    // No folder has no snapshots.
-    let snapshots = Snapshots::new(&snapshots.unwrap_or_default());
     let mut lease = Lease::new(log.clone(), &name);
-    loop {
-        let state = stand_by(snapshots.nearest(&log, |_| true).await?, &log, &mut lease).await?;
-        let term = Term {
-            name: &name,
-            admin_login: &config.admin_login,
-            restore_admin,
-            sealer: keys.sealing.clone(),
-            salt: &config.clients_account,
-        };
-        let writer = Writer::take_over(state.clone(), term, wall_clock())?;
-        let past = Arc::new(Past::new(log.clone(), snapshots.clone()));
-        let leader = Leader {
-            bus: &bus,
-            log: &log,
-            keys: keys.clone(),
-            meters: &meters,
-            past,
-            roster: &roster,
-            writer,
-            stopping: stopping.clone(),
-        };
-        let on_elected = || {
-            restore_admin = false;
-            meters.is_leader.store(true, Relaxed);
-            component.send_modify(|own| own.leader = true);
-        };
-        leading.set(true);
-        leader.lead(state, &mut lease, on_elected).await?;
-        leading.set(false);
-        meters.is_leader.store(false, Relaxed);
-        meters.is_log_full.store(false, Relaxed);
-        if *stopping.borrow() {
-            return Ok(());
+    let terms = async {
+        loop {
+            let state = stand_by(snapshots.nearest(&log, |_| true).await?, &log, &guard, &mut lease).await?;
+            let keeper = LeaseKeeper::start(lease.clone());
+            let term = Term {
+                name: &name,
+                admin_login: &config.admin_login,
+                restore_admin,
+                sealer: keys.sealing.clone(),
+                salt: &config.clients_account,
+            };
+            let writer = Writer::take_over(state.clone(), term, wall_clock())?;
+            let past = Arc::new(Past::new(log.clone(), snapshots.clone()));
+            let leader = Leader {
+                bus: &bus,
+                log: &log,
+                guard: &guard,
+                keys: keys.clone(),
+                meters: &meters,
+                past,
+                roster: &roster,
+                writer,
+                stopping: stopping.clone(),
+            };
+            let on_elected = || {
+                restore_admin = false;
+                meters.is_leader.store(true, Relaxed);
+                component.send_modify(|own| own.leader = true);
+            };
+            leading.set(true);
+            leader.lead(state, keeper, on_elected).await?;
+            leading.set(false);
+            meters.is_leader.store(false, Relaxed);
+            meters.is_log_full.store(false, Relaxed);
+            if *stopping.borrow() {
+                return Ok(());
+            }
+            component.send_modify(|own| own.leader = false);
+            tracing::warn!("another writer has taken over; standing by");
+            sleep(POLL_EVERY).await;
+            // A log that has lost commits fences its writer too.
+            guard.check().await?;
         }
-        component.send_modify(|own| own.leader = false);
-        tracing::warn!("another writer has taken over; standing by");
-        sleep(POLL_EVERY).await;
+    };
+    tokio::select! {
+        ended = terms => ended,
+        lost = tokio::spawn(guard.clone().watch()) => lost?,
     }
 }
 
 /// Follows the log until this service has read all of it and holds the lease.
-async fn stand_by(mut state: State, log: &Log, lease: &mut Lease) -> anyhow::Result<State> {
+async fn stand_by(mut state: State, log: &Log, guard: &LossGuard, lease: &mut Lease) -> anyhow::Result<State> {
     let mut reader = log.read_after(state.head.position);
+    let apply = |state: &mut State, stored: Stored| {
+        advance(state, &stored, &mut Touched::default())?;
+        guard.remember(SeenHead::of(state));
+        Ok::<_, Damage>(())
+    };
     loop {
         // The lease is not taken while there is still reading to do, or it would keep a readier standby from leading.
         if let Ok(head) = log.head().await {
             while state.head.position < head {
-                advance(&mut state, &reader.next().await?, &mut Touched::default())?;
+                apply(&mut state, reader.next().await?)?;
             }
-            if lease.claim().await == Standing::Held && log.head().await == Ok(state.head.position) {
+            if !guard.is_ahead_of(&state)
+                && lease.claim().await == Standing::Held
+                && log.head().await == Ok(state.head.position)
+            {
                 // A restore may have begun since this service did.
                 match log.refuse_if_half_restored().await {
                     Ok(()) => return Ok(state),
@@ -164,7 +190,7 @@ async fn stand_by(mut state: State, log: &Log, lease: &mut Lease) -> anyhow::Res
         let next_poll = Instant::now() + POLL_EVERY;
         while Instant::now() < next_poll {
             tokio::select! {
-                stored = reader.next() => drop(advance(&mut state, &stored?, &mut Touched::default())?),
+                stored = reader.next() => apply(&mut state, stored?)?,
                 () = sleep_until(next_poll) => {}
             }
         }

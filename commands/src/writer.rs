@@ -20,7 +20,7 @@ use allot_domain::{
     refusal_record,
     secrets::reseal_some,
 };
-use allot_projections::log::hash;
+use allot_projections::log::{SeenHead, hash};
 use allot_scheduler::Engine;
 use bytes::Bytes;
 use prost::Message;
@@ -97,6 +97,8 @@ pub struct Step {
 pub struct Writer {
     /// The log's version is not raised beyond these.
     pub known_versions: KnownVersions,
+    /// What the host's clock shows, trusted or not. Clients may have the same clock, so commands of that date are taken.
+    pub system_time: Time,
     name: String,
     engine: Engine,
     epoch: u64,
@@ -130,6 +132,7 @@ impl Writer {
             (Engine::new(tx.state), tx.events.into(), Default::default());
         Ok(Self {
             known_versions: KnownVersions::default(),
+            system_time: now,
             name: term.name.into(),
             engine,
             epoch,
@@ -160,9 +163,15 @@ impl Writer {
         let (state, command) =
             (self.engine.state(), Command { id: canonical_id(&command.id).ok()?, ..command.clone() });
         let actor = authenticate(state, login, self.time).ok()?.actor.id;
-        let reply =
-            state.receipts.recall(login, actor, &command.id, &self.digest(&command), self.clock, self.time).ok()??;
+        let reply = state
+            .receipts
+            .recall(login, actor, &command.id, &self.digest(&command), self.clock, self.latest_date())
+            .ok()??;
         Some(self.with_specs(&command, reply))
+    }
+
+    fn latest_date(&self) -> Time {
+        self.time.max(self.system_time)
     }
 
     fn digest(&self, command: &Command) -> [u8; 32] {
@@ -181,6 +190,11 @@ impl Writer {
 
     pub fn position(&self) -> u64 {
         self.engine.state().head.position
+    }
+
+    /// Of the last commit that was handed out.
+    pub fn head(&self) -> SeenHead {
+        SeenHead::of(self.engine.state())
     }
 
     /// When a step is next needed even without a request.
@@ -326,7 +340,8 @@ impl Writer {
 
         let digest = self.digest(&command);
         let receipts = &self.engine.state().receipts;
-        let reply = match receipts.recall(&login, sender.actor.id, &command.id, &digest, self.clock, self.time) {
+        let reply = match receipts.recall(&login, sender.actor.id, &command.id, &digest, self.clock, self.latest_date())
+        {
             Ok(Some(first_answer)) => first_answer,
             Err(refusal) if refusal.is_transient() => refused(refusal),
             Err(refusal) => self.refuse(sender, &command, refusal, draft).0,

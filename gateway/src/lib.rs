@@ -7,6 +7,7 @@
 mod api;
 mod browser;
 mod callers;
+mod certificates;
 mod console;
 mod door;
 mod health;
@@ -86,6 +87,7 @@ struct Gateway {
     pools: proxy::Pools,
     turns: api::Turns,
     meters: api::Meters,
+    expiries: certificates::Expiries,
     readiness: health::Readiness,
 }
 
@@ -101,7 +103,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         certificate.is_some() || listen.ip().is_loopback() || !trusted_proxies.is_empty(),
         "passwords would come to {listen} in the clear; give --certificate and --key, or a --trusted-proxy that ends TLS"
     );
-    let listener = Listener::bind(listen, shares_port, certificate)?;
+    let expiries = certificates::Expiries::default();
+    let listener = Listener::bind(listen, shares_port, certificate, expiries.clone())?;
     let (relay, ca) = (Relay::new(bus_websockets, &config.config.ca)?, config.config.ca.clone());
     let (url, bus) = (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
     let on_loopback = || allot_client::http::is_on_this_machine(&url).then(|| "localhost".to_owned());
@@ -136,6 +139,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         pools,
         turns,
         meters: Default::default(),
+        expiries,
         readiness: Default::default(),
     });
     tokio::spawn(callers::close_old(gateway.clone()));

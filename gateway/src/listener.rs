@@ -32,6 +32,8 @@ use tokio_rustls::{
     },
 };
 
+use crate::certificates::Expiries;
+
 const BACKLOG: u32 = 1_024;
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -49,14 +51,15 @@ impl Certificate {
         [&self.chain, &self.key].map(|path| fs::metadata(path).and_then(|file| file.modified()).ok())
     }
 
-    fn load(&self) -> anyhow::Result<TlsAcceptor> {
+    fn load(&self, expiries: &Expiries) -> anyhow::Result<TlsAcceptor> {
         let load = || {
             let chain = CertificateDer::pem_file_iter(&self.chain)?.collect::<Result<Vec<_>, _>>()?;
             ensure!(!chain.is_empty(), "there is no certificate");
             let mut config = ServerConfig::builder_with_provider(allot_client::tls::provider())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
-                .with_single_cert(chain, PrivateKeyDer::from_pem_file(&self.key)?)?;
+                .with_single_cert(chain.clone(), PrivateKeyDer::from_pem_file(&self.key)?)?;
+            expiries.note("gateway", &chain);
             config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
             Ok(Arc::new(config).into())
         };
@@ -70,6 +73,7 @@ struct Tls {
     certificate: Certificate,
     changed_at: [Option<SystemTime>; 2],
     acceptor: TlsAcceptor,
+    expiries: Expiries,
 }
 
 impl Tls {
@@ -77,7 +81,7 @@ impl Tls {
     fn current(&mut self) -> TlsAcceptor {
         let changed_at = self.certificate.changed_at();
         if std::mem::replace(&mut self.changed_at, changed_at) != changed_at {
-            match self.certificate.load() {
+            match self.certificate.load(&self.expiries) {
                 Ok(acceptor) => self.acceptor = acceptor,
                 Err(error) => tracing::warn!("keeping the earlier certificate: {error:#}"),
             }
@@ -92,7 +96,12 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn bind(address: SocketAddr, is_shared: bool, certificate: Option<Certificate>) -> anyhow::Result<Self> {
+    pub fn bind(
+        address: SocketAddr,
+        is_shared: bool,
+        certificate: Option<Certificate>,
+        expiries: Expiries,
+    ) -> anyhow::Result<Self> {
         let bind = || {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
             socket.set_reuseaddr(true)?;
@@ -101,7 +110,12 @@ impl Listener {
             socket.listen(BACKLOG)
         };
         let tls = |certificate: Certificate| {
-            anyhow::Ok(Tls { changed_at: certificate.changed_at(), acceptor: certificate.load()?, certificate })
+            anyhow::Ok(Tls {
+                changed_at: certificate.changed_at(),
+                acceptor: certificate.load(&expiries)?,
+                certificate,
+                expiries,
+            })
         };
         Ok(Self {
             tls: certificate.map(tls).transpose()?,

@@ -27,10 +27,10 @@ use tokio::{
     sync::Semaphore,
     time::{sleep, timeout},
 };
-use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
+use tokio_rustls::{TlsConnector, client::TlsStream, rustls::pki_types::ServerName};
 use url::Url;
 
-use crate::{Gateway, responses};
+use crate::{Gateway, certificates::Expiries, responses};
 
 const MOST_CONNECTIONS: usize = 4_096;
 
@@ -51,6 +51,10 @@ impl Server {
 
     async fn dial(&self) -> anyhow::Result<TcpStream> {
         Ok(TcpStream::connect((self.host(), self.url.port_or_known_default().context("it has no port")?)).await?)
+    }
+
+    async fn shake_hands(&self, tls: &TlsConnector, stream: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
+        Ok(tls.connect(ServerName::try_from(self.host().to_owned())?, stream).await?)
     }
 
     async fn await_return(self: Arc<Self>) {
@@ -74,6 +78,19 @@ impl Relay {
         let tls = needs_tls.then(|| allot_client::tls::client_config(ca)).transpose()?.map(|own| Arc::new(own).into());
         let servers = servers.into_iter().map(|url| Arc::new(Server { url, is_away: false.into() })).collect();
         Ok(Self { servers, tls, next: AtomicUsize::new(0), turns: Arc::new(Semaphore::new(MOST_CONNECTIONS)) })
+    }
+
+    /// Looks at each server's certificate. One that cannot be reached keeps the expiry that was last seen.
+    pub async fn note_certificates(&self, expiries: &Expiries) {
+        let Some(tls) = &self.tls else { return };
+        let note = async |server: &Server| {
+            let stream = server.shake_hands(tls, server.dial().await?).await?;
+            expiries.note(server.url.authority(), stream.get_ref().1.peer_certificates().unwrap_or_default());
+            anyhow::Ok(())
+        };
+        let with_tls = self.servers.iter().filter(|server| server.url.scheme() == "wss");
+        let notes: Vec<_> = with_tls.map(|server| timeout(PATIENCE, note(server))).collect();
+        futures_util::future::join_all(notes).await;
     }
 
     async fn pass_on(&self, mut request: Request) -> Result<Response, Refusal> {
@@ -134,9 +151,7 @@ impl Relay {
         let stream = server.dial().await?;
         stream.set_nodelay(true)?;
         match self.tls.as_ref().filter(|_| server.url.scheme() == "wss") {
-            Some(tls) => {
-                switch(tls.connect(ServerName::try_from(server.host().to_owned())?, stream).await?, request).await
-            }
+            Some(tls) => switch(server.shake_hands(tls, stream).await?, request).await,
             None => switch(stream, request).await,
         }
     }

@@ -3,13 +3,20 @@
 //! JetStream lives in an account that only the services can enter. Inside one account permissions cannot protect a
 //! stream, since anyone may name its subject as a reply subject.
 
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use allot_client::servers::reach;
 use anyhow::{Context, ensure};
 use async_nats::{AuthError, Client, ConnectOptions};
 use nkeys::KeyPair;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::servers::Server;
 
 /// Older servers cannot fsync before they acknowledge, or can lose whole streams. They ignore the setting in silence.
 pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
@@ -32,6 +39,9 @@ pub struct BusConfig {
     pub ca: String,
     /// How many servers keep each stream.
     pub replicas: usize,
+    /// The servers' `max_file_store`, if Allot has set one. They tell no account of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_store_bytes: Option<u64>,
     pub seed: String,
     /// For the same key, in the services' account and in the clients'.
     pub internal_jwt: String,
@@ -43,6 +53,8 @@ pub struct Bus {
     pub internal: Client,
     pub public: Client,
     pub replicas: usize,
+    /// As of the last [`Self::survey_servers`].
+    pub(crate) servers: Arc<Mutex<Vec<Server>>>,
 }
 
 pub fn read_config<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
@@ -58,7 +70,8 @@ impl Bus {
             semver::Version::parse(&version).is_ok_and(|version| version >= OLDEST_SERVER),
             "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {SUPPORTED_SERVER} or later"
         );
-        Ok(Self { internal, public: connect(config, &config.public_jwt, name).await?, replicas: config.replicas })
+        let public = connect(config, &config.public_jwt, name).await?;
+        Ok(Self { internal, public, replicas: config.replicas, servers: Arc::default() })
     }
 }
 

@@ -4,8 +4,13 @@
 
 mod audit;
 pub mod bus;
+pub mod checked_db;
+pub mod clock;
 mod facts;
 pub mod feed;
+pub mod halted;
+pub mod health;
+pub mod last_backup;
 mod ledger;
 mod live;
 pub mod log;
@@ -16,19 +21,16 @@ pub mod presence;
 mod queries;
 pub mod readings;
 pub mod requests;
+mod servers;
 mod service;
 pub mod snapshots;
+mod storage_gauges;
 pub mod traffic;
 pub mod uploads;
 mod usage;
 pub mod vault;
 pub mod views;
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
-use allot_domain::Time;
+pub use clock::wall_clock;
 pub use service::{Options, run};
-
-pub fn wall_clock() -> Time {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as Time)
-}
+pub use usage::backup as usage_backup;

@@ -14,7 +14,7 @@ use tokio::{sync::watch, task::JoinHandle};
 
 use crate::{
     feed,
-    log::{Damage, Log, advance},
+    log::{Damage, Log, LossGuard, SeenHead, advance},
     snapshots::Snapshots,
 };
 
@@ -109,7 +109,14 @@ impl Live {
     }
 
     /// Runs until the log turns out to be damaged. Agents are told only of the commits after `quiet_until`.
-    pub async fn follow(self: Arc<Self>, log: Log, public: Client, snapshots: Snapshots, quiet_until: u64) {
+    pub async fn follow(
+        self: Arc<Self>,
+        log: Log,
+        public: Client,
+        snapshots: Snapshots,
+        guard: Arc<LossGuard>,
+        quiet_until: u64,
+    ) {
         let mut state = self.state();
         let mut reader = log.read_after(state.head.position);
         let mut unsaved_events = 0;
@@ -120,6 +127,7 @@ impl Live {
                 Ok(events) => unsaved_events += events,
                 Err(damage) => return self.progress.set(Err(damage)),
             }
+            guard.remember(SeenHead::of(&state));
             let nodes = if state.head.position > quiet_until { touched.occupied.clone() } else { Default::default() };
             self.publish(&state, touched);
             for (login, placements) in nodes.into_iter().filter_map(|node| feed::change(&before, &state, node)) {

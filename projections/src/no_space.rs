@@ -49,9 +49,13 @@ pub(crate) fn not_open(name: &str) -> Refusal {
     ))
 }
 
+pub(crate) fn has_room(folder: &Path) -> bool {
+    block_in_place(|| tempfile::tempfile_in(folder)?.write_all(&vec![1; ROOM_BYTES])).is_ok()
+}
+
 /// Returns once files can be written in the folder.
 pub(crate) async fn wait_for_room(folder: &Path) {
-    while block_in_place(|| tempfile::tempfile_in(folder)?.write_all(&vec![1; ROOM_BYTES])).is_err() {
+    while !has_room(folder) {
         sleep(LOOK_EVERY).await;
     }
 }

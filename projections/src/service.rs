@@ -13,6 +13,7 @@ use allot_bus_schemas::{
 };
 use allot_client::trace;
 use anyhow::Context;
+use async_nats::{Client, SubscribeError, Subscriber};
 use futures_util::StreamExt;
 use tokio::{
     sync::{Semaphore, watch},
@@ -23,8 +24,9 @@ use tracing::{Instrument, field::Empty};
 use crate::{
     audit::Audit,
     bus::{Bus, BusConfig},
+    halted, health,
     live::{self, Live},
-    log::Log,
+    log::{Log, LossGuard, SeenHead},
     no_space,
     past::Past,
     presence::{self, Roster},
@@ -32,19 +34,26 @@ use crate::{
     readings,
     requests::Incoming,
     snapshots::Snapshots,
+    storage_gauges::StorageGauges,
     traffic,
     uploads::Uploads,
-    usage::Usage,
+    usage::{self, Usage},
     wall_clock,
 };
 
 /// Counting those that wait for new history or output.
 const QUERIES_AT_ONCE: usize = 2_048;
 
+/// Damage comes slowly, and each scrub reads the whole log. The first waits until the service has had time to start.
+const SCRUB_EVERY: Duration = Duration::from_secs(24 * 3_600);
+const FIRST_SCRUB_AFTER: Duration = Duration::from_secs(5);
+
+const USAGE_FOLDER: &str = "usage";
+
 pub struct Options {
     pub config: BusConfig,
     pub name: String,
-    /// Holds `snapshots`, `audit` and `usage`.
+    /// Holds `head`, `snapshots`, `audit` and `usage`.
     pub folder: PathBuf,
 }
 
@@ -57,17 +66,30 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
 
     let bus = Bus::connect(&options.config, &options.name).await?;
     let log = Log::open(&bus).await?;
+    let snapshots = Snapshots::new(&folder.join("snapshots"));
+    let guard = Arc::new(LossGuard::new(&bus, &log, &snapshots, folder));
+    let mut stop = std::pin::pin!(stop);
+    tokio::select! {
+        resumed = guard.halt_while_lost(async |loss| halted::refuse_queries(&bus.public, loss).await) => resumed?,
+        () = &mut stop => return Ok(()),
+    }
     log.ensure().await?;
     log.refuse_if_half_restored().await?;
-    let snapshots = Snapshots::new(&folder.join("snapshots"));
+    bus.survey_servers().await;
     let live = Arc::new(Live::new(snapshots.nearest(&log, |_| true).await?));
+    guard.remember(SeenHead::of(&live.state()));
     let started_at = live.state().head.position;
     let audit = Arc::new(Audit::default());
     let roster = Arc::new(Roster::default());
 
-    tokio::spawn(live.clone().follow(log.clone(), bus.public.clone(), snapshots.clone(), log.head().await?));
-    let (_alive, component) = watch::channel(presence::this_process(ComponentKind::Projections, &options.name));
-    tokio::spawn(presence::announce(bus.internal.clone(), component));
+    let head = log.head().await?;
+    tokio::spawn(live.clone().follow(log.clone(), bus.public.clone(), snapshots.clone(), guard.clone(), head));
+    let gauges =
+        StorageGauges { log: log.clone(), folder: folder.clone(), max_store_bytes: options.config.max_store_bytes };
+    let storage_readings = watch::Sender::default();
+    tokio::spawn(gauges.clone().keep_reading(storage_readings.clone()));
+    tokio::spawn(scrub_now_and_then(bus.clone(), log.clone()));
+    announce(&bus, &options.name, guard.clone(), gauges);
 
     let past = Past::new(log.clone(), snapshots.clone());
     let uploads = Uploads::new(&bus);
@@ -85,19 +107,22 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         audit: audit.clone(),
         roster: roster.clone(),
     });
-    let (own, internal) = (sources.clone(), bus.internal.clone());
+    let read = || async { [sources.own_readings().await, storage_readings.borrow().clone()].concat() };
+    let indexing = tokio::spawn(audit.follow(folder.join("audit"), log));
+    let recording = tokio::spawn(sources.clone().record_usage(folder.join(USAGE_FOLDER), options.name.clone()));
     tokio::select! {
-        ended = own.readings.listen(internal.clone()) => return ended,
-        () = readings::publish(internal, ComponentKind::Projections, options.name, || own.own_readings()) => {}
-        failed = with_room(folder, "the audit index", tokio::spawn(audit.follow(folder.join("audit"), log))) => return failed,
-        ended = tokio::spawn(roster.listen(bus, live.clone())) => return ended?,
-        ended = tokio::spawn(own.clone().hear_samples()) => return ended?,
-        failed = with_room(folder, "the usage history", tokio::spawn(own.clone().record_usage(folder.join("usage")))) => return failed,
-        ended = serve(sources) => return ended,
+        ended = sources.readings.listen(bus.internal.clone()) => return ended,
+        () = readings::publish(bus.internal.clone(), ComponentKind::Projections, options.name, read) => {}
+        failed = with_room(folder, "the audit index", indexing) => return failed,
+        failed = with_room(folder, "the usage history", recording) => return failed,
+        lost = tokio::spawn(guard.watch()) => return lost?,
+        ended = tokio::spawn(roster.listen(bus.clone(), live.clone())) => return ended?,
+        ended = tokio::spawn(sources.clone().hear_samples()) => return ended?,
+        ended = serve(sources.clone()) => return ended,
         () = stop => {}
     }
-    own.usage.flush();
-    own.audit.flush();
+    sources.usage.flush();
+    sources.audit.flush();
     let state = live.state();
     if state.head.position > started_at {
         live::save(&snapshots, &state);
@@ -105,7 +130,36 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     Ok(())
 }
 
-/// After one failed write sled takes no more, so the service ends and is started again. On a full disk it would only
+/// Tells the other services from now on that this one is up, and what it has found wrong.
+fn announce(bus: &Bus, name: &str, guard: Arc<LossGuard>, gauges: StorageGauges) {
+    let component = watch::Sender::new(presence::this_process(ComponentKind::Projections, name));
+    tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
+    let name = name.to_owned();
+    let log = gauges.log.clone();
+    let warnings = move || {
+        let mut warnings = usage::warnings(&name, &gauges.folder.join(USAGE_FOLDER));
+        warnings.extend(guard.warning());
+        warnings.extend(gauges.warning(&name));
+        warnings
+    };
+    tokio::spawn(health::keep_warnings(bus.clone(), log, component, warnings));
+}
+
+/// The services are spread over the servers, so each checks only the replica that it is connected to.
+async fn scrub_now_and_then(bus: Bus, log: Log) {
+    let mut pause = FIRST_SCRUB_AFTER;
+    loop {
+        tokio::time::sleep(pause).await;
+        let connected = bus.internal.server_info().server_name;
+        pause = if log.scrub(|server| server == connected).await.is_ok() {
+            SCRUB_EVERY
+        } else {
+            SCRUB_EVERY.min(2 * pause)
+        };
+    }
+}
+
+/// When sled fails, the service ends and is started again, which inspects its stores. On a full disk it would only
 /// fail again, so until there is room it goes on answering from the state.
 async fn with_room(folder: &Path, name: &str, writer: JoinHandle<anyhow::Result<()>>) -> anyhow::Result<()> {
     let ended = writer.await?.with_context(|| format!("{name} failed"));
@@ -116,9 +170,14 @@ async fn with_room(folder: &Path, name: &str, writer: JoinHandle<anyhow::Result<
     ended
 }
 
+/// Each query goes to one of the services.
+pub(crate) async fn subscribe_to_queries(public: &Client) -> Result<Subscriber, SubscribeError> {
+    public.queue_subscribe(subjects::requests("*", Verb::Query), "projections".into()).await
+}
+
 async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
     let public = sources.bus.public.clone();
-    let mut queries = public.queue_subscribe(subjects::requests("*", Verb::Query), "projections".into()).await?;
+    let mut queries = subscribe_to_queries(&public).await?;
     let mut loads = traffic::reports(&public).await?;
     let permits = Arc::new(Semaphore::new(QUERIES_AT_ONCE));
     let refused = |refusal| Answer { refusal: Some(refusal), ..Answer::default() };

@@ -52,6 +52,11 @@ impl Snapshots {
         Self { folder: folder.to_owned(), code }
     }
 
+    /// For a reader that has no folder of snapshots, and so starts from the log's beginning.
+    pub fn none() -> Self {
+        Self::new(Path::new(""))
+    }
+
     /// The latest sound snapshot of this log whose head is `wanted`, or else the empty state.
     pub async fn nearest(&self, log: &Log, wanted: impl Fn(&Head) -> bool) -> Result<State, Refusal> {
         for (head, path) in self.list().into_iter().rev().filter(|(head, _)| wanted(head)) {
@@ -90,19 +95,38 @@ impl Snapshots {
         Ok(())
     }
 
-    /// Oldest first.
+    /// Of the last snapshot that any version has saved here.
+    pub(crate) fn newest_head(&self) -> Option<Head> {
+        self.files().map(|file| file.head).max_by_key(|head| (head.time, head.position))
+    }
+
+    /// Those that this version can load, oldest first.
     fn list(&self) -> Vec<(Head, PathBuf)> {
-        let named = |path: PathBuf| {
-            let name = path.file_name()?.to_str()?.strip_suffix(".state")?;
-            let [position, time, hash, code] = name.split('-').collect::<Vec<_>>().try_into().ok()?;
-            let hash = hex::decode(hash).ok()?.try_into().ok()?;
-            let head = Head { position: position.parse().ok()?, time: time.parse().ok()?, hash, epoch: 0 };
-            (code == self.code).then_some((head, path.clone()))
-        };
-        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
-        let mut found: Vec<_> = entries.filter_map(|entry| named(entry.path())).collect();
+        let usable = self.files().filter(|file| file.code == self.code);
+        let mut found: Vec<_> = usable.map(|file| (file.head, file.path)).collect();
         found.sort_by_key(|(head, _)| head.position);
         found
+    }
+
+    fn files(&self) -> impl Iterator<Item = SnapshotFile> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        entries.filter_map(|entry| SnapshotFile::named(entry.path()))
+    }
+}
+
+struct SnapshotFile {
+    path: PathBuf,
+    head: Head,
+    code: String,
+}
+
+impl SnapshotFile {
+    fn named(path: PathBuf) -> Option<Self> {
+        let name = path.file_name()?.to_str()?.strip_suffix(".state")?;
+        let [position, time, hash, code] = name.split('-').collect::<Vec<_>>().try_into().ok()?;
+        let hash = hex::decode(hash).ok()?.try_into().ok()?;
+        let head = Head { position: position.parse().ok()?, time: time.parse().ok()?, hash, epoch: 0 };
+        Some(Self { head, code: code.to_owned(), path })
     }
 }
 

@@ -117,6 +117,4 @@ async fn every_stream_has_three_copies_and_a_server_that_lost_its_disk_catches_u
     let counts =
         ["bus", "control", "projections", "gateway"].map(|kind| kinds.iter().filter(|own| *own == kind).count());
     assert_eq!(counts, [3; 4]);
-    let environment = fs::read_to_string(format!("/proc/{}/environ", cluster.first_of("bus").1)).unwrap();
-    assert!(environment.split('\0').any(|variable| variable == "GOMAXPROCS=1"));
 }

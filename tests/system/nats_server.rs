@@ -12,7 +12,7 @@ use axum::{Router, extract, routing::get};
 use flate2::{Compression, write::GzEncoder};
 use tokio::runtime::Runtime;
 
-use super::cluster::{ALLOT, text};
+use super::cluster::{ALLOT, Cluster, text, wait_until};
 
 /// Serves a working server under every name, with a `SHA256SUMS` that agrees. It is not the makers' archive.
 struct Mirror {
@@ -96,4 +96,24 @@ fn a_server_that_is_too_old_is_refused_by_its_version() {
     let old = server_of_version(folder.path(), "2.9.10");
     let done = Command::new(ALLOT).arg("demo").env("ALLOT_NATS_SERVER", old).output().unwrap();
     assert!(done.status.code() == Some(1) && text(&done.stderr).contains("is version 2.9.10, and Allot needs 2.15.0"));
+}
+
+#[test]
+fn an_unsupported_server_is_named_at_the_start_and_in_the_status() {
+    let folder = tempfile::tempdir().unwrap();
+    let old = folder.path().join("nats-server");
+    let server = nats_server::find().unwrap();
+    let version = nats_server::version_of(&server).unwrap();
+    let old_version = format!("2.12.{}", version.patch);
+    // A real server that tells an older version of the same length.
+    let relabel = r#"LC_ALL=C sed "s/$(echo "$2" | sed 's/[.]/[.]/g')/$3/g" "$0" > "$1"; chmod +x "$1""#;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", relabel]).args([&server, &old]).args([&version.to_string(), &old_version]);
+    assert!(shell.status().unwrap().success());
+
+    let cluster = Cluster::start_with("--nodes 1 --hollow", &[("ALLOT_NATS_SERVER", old.to_str().unwrap())]);
+    let warning = format!("bus-1 runs nats-server {old_version}, which is unsupported");
+    assert!(fs::read_to_string(cluster.path("up.log")).unwrap().contains(&warning));
+    wait_until("the warning", || cluster.print("status").contains(&warning));
+    assert_eq!(cluster.ask("status")["warnings"].as_array().unwrap().len(), 1);
 }

@@ -210,6 +210,7 @@ fn after_a_backup_is_restored_new_work_is_not_mistaken_for_the_work_that_had_its
 
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(&bus).and_then(|()| fs::rename(&backup, &bus)).unwrap();
+    cluster.flags += " --accept-loss";
     cluster.resume();
     assert_eq!(cluster.print("training submit fresh --wait -- echo new"), "new\n");
     assert_eq!(column(&cluster.ask("workload list"), "id"), [id.to_string()]);

@@ -14,7 +14,10 @@ use std::{
 use allot_bus_schemas::{Moment, Refusal, moment};
 use allot_client::write_private;
 use allot_domain::{Head, State, Touched};
-use allot_projections::log::{Damage, verify};
+use allot_projections::{
+    log::{Damage, verify},
+    usage_backup,
+};
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 
@@ -37,6 +40,8 @@ pub struct Manifest {
     commit_hash: String,
     /// Those that workloads name at that position, and that the bus did not have whole.
     pub absent_uploads: BTreeSet<String>,
+    #[serde(default)]
+    pub usage_until: usage_backup::Progress,
 }
 
 pub struct Folder {
@@ -88,7 +93,9 @@ impl Folder {
         let folder = Self { _lock: Some(lock), ..Self::open(path)? };
         create(&folder.log())?;
         create(&folder.uploads())?;
-        let entries = fs::read_dir(path)?.chain(fs::read_dir(folder.uploads())?).flatten();
+        create(&folder.usage())?;
+        let entries =
+            fs::read_dir(path)?.chain(fs::read_dir(folder.uploads())?).chain(fs::read_dir(folder.usage())?).flatten();
         entries.filter(is_unfinished).try_for_each(|entry| fs::remove_file(entry.path()))?;
         Ok(folder)
     }
@@ -101,10 +108,21 @@ impl Folder {
         self.path.join("uploads")
     }
 
+    pub fn usage(&self) -> PathBuf {
+        self.path.join("usage")
+    }
+
     /// The log's files and the uploads must be on the disk.
     pub fn save(&mut self, head: &Head, absent_uploads: BTreeSet<String>) -> io::Result<()> {
-        self.manifest =
-            Manifest { format: FORMAT, position: head.position, commit_hash: hex::encode(head.hash), absent_uploads };
+        self.manifest.position = head.position;
+        self.manifest.commit_hash = hex::encode(head.hash);
+        self.manifest.absent_uploads = absent_uploads;
+        write_manifest(&self.path, &self.manifest)
+    }
+
+    /// The usage history's files must be on the disk.
+    pub fn save_usage_progress(&mut self, progress: usage_backup::Progress) -> io::Result<()> {
+        self.manifest.usage_until = progress;
         write_manifest(&self.path, &self.manifest)
     }
 

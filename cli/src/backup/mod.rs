@@ -3,11 +3,13 @@
 //! The log holds password hashes and sealed secrets, so both connect as a service does, and not as a user.
 
 mod folder;
+mod loss;
 mod restore;
 mod save;
 mod segments;
 mod summary;
 mod uploads;
+mod usage;
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +19,7 @@ use allot_projections::bus::{Bus, BusConfig, read_config};
 use anyhow::{Context, ensure};
 use clap::Args;
 use folder::Folder;
+pub use loss::{LogStart, Memory};
 use restore::Plan;
 use summary::Summary;
 
@@ -39,10 +42,18 @@ impl AsService {
         read_config(&path)
             .context("give --config a service's file, such as config/projections.json in the folder of `allot up`")
     }
+
+    fn read_controls(&self) -> anyhow::Result<ControlConfig> {
+        let path = self.config.clone().unwrap_or_else(|| Layout::default_folder().config("control.json"));
+        read_config(&path).context("give --config a control service's file, such as /etc/allot/control/config.json")
+    }
 }
 
 async fn connect(config: &BusConfig, name: &str) -> Result<Bus, Refusal> {
-    Bus::connect(config, name).await.map_err(|error| Refusal::unavailable(format!("{error:#}; check that it is up")))
+    let unreachable = |error| Refusal::unavailable(format!("{error:#}; check that it is up"));
+    let bus = Bus::connect(config, name).await.map_err(unreachable)?;
+    bus.survey_servers().await;
+    Ok(bus)
 }
 
 #[derive(Args)]
@@ -66,7 +77,8 @@ impl Backup {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
         let summary = if self.verify {
             let plan = Plan::read(&self.folder, None, self.head.as_ref())?;
-            Summary::of(&plan.state, &plan.uploads, 0)
+            usage::verify(&plan.folder)?;
+            plan.summary(0)?
         } else {
             save::run(&connect(&self.service.read()?, "backup").await?, &self.folder).await?
         };
@@ -81,7 +93,8 @@ impl Backup {
 )]
 pub struct Restore {
     /// The backup. If an earlier restore of it was interrupted, this goes on from there
-    folder: PathBuf,
+    #[arg(required_unless_present = "accept_loss")]
+    folder: Option<PathBuf>,
     #[command(flatten)]
     service: AsService,
     /// Stop at this position or time [default: the backup's end]
@@ -90,13 +103,26 @@ pub struct Restore {
     /// Refuse a backup without this commit, as an earlier backup or replay printed it
     #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
     head: Option<LogHead>,
+    /// Add the backup's usage history to that of the running services, and leave the log as it is
+    #[arg(long, conflicts_with = "to")]
+    usage_only: bool,
+    /// Without a backup: let the halted services go on with a log that has lost commits. Give a control service's --config
+    #[arg(long, conflicts_with_all = ["folder", "to", "head", "usage_only"])]
+    accept_loss: bool,
 }
 
 impl Restore {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
+        let Some(folder) = &self.folder else {
+            let config = self.service.read_controls()?;
+            return loss::accept_for_halted_services(&connect(&config.bus, "restore").await?, &config, output).await;
+        };
         let bus = connect(&self.service.read()?, "restore").await?;
+        if self.usage_only {
+            return Plan::read(folder, None, self.head.as_ref())?.restore_only_usage(&bus).await?.print(output);
+        }
         restore::refuse_if_in_use(&bus).await?;
-        Plan::read(&self.folder, self.to, self.head.as_ref())?.carry_out(&bus).await?.print(output)
+        Plan::read(folder, self.to, self.head.as_ref())?.carry_out(&bus).await?.print(output)
     }
 }
 
@@ -109,17 +135,32 @@ pub struct RestoreFirst {
     /// Restore only as far as this position or time
     #[arg(long, requires = "restore", value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     restore_to: Option<Moment>,
+    /// Go on with a log that has lost commits, or begin a new one if it is gone
+    #[arg(long, conflicts_with = "restore")]
+    accept_loss: bool,
 }
 
 impl RestoreFirst {
     /// For when the bus is up and no service is. Without a backup, it only makes sure that the log is whole.
-    pub async fn run(&self, control_config: &Path, restore_admin: bool) -> anyhow::Result<()> {
+    pub async fn run(&self, control_config: &Path, restore_admin: bool, memory: Memory) -> anyhow::Result<LogStart> {
         let config: ControlConfig = read_config(control_config)?;
         let bus = connect(&config.bus, "restore").await?;
-        let Some(folder) = self.restore.clone() else {
-            return Ok(restore::open_log(&bus).await?.refuse_if_half_restored().await?);
-        };
-        restore::refuse_if_in_use(&bus).await?;
+        if let Some(folder) = self.restore.clone() {
+            self.restore_from(folder, &bus, &config, restore_admin).await?;
+        }
+        let log = restore::open_log(&bus).await?;
+        log.refuse_if_half_restored().await?;
+        memory.check(&log, &config.admin_login, self.accept_loss).await
+    }
+
+    async fn restore_from(
+        &self,
+        folder: PathBuf,
+        bus: &Bus,
+        config: &ControlConfig,
+        restore_admin: bool,
+    ) -> anyhow::Result<()> {
+        restore::refuse_if_in_use(bus).await?;
         // On another thread, so that an interrupt is heard meanwhile.
         let to = self.restore_to;
         let plan = tokio::task::spawn_blocking(move || Plan::read(&folder, to, None)).await??;
@@ -129,7 +170,7 @@ impl RestoreFirst {
              --restore-admin if that is lost"
         );
         let held = allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?.public_keys();
-        let summary = plan.carry_out(&bus).await?;
+        let summary = plan.carry_out(bus).await?;
         for key in summary.sealing_keys.iter().filter(|key| key.secrets > 0 && !held.contains(&key.public_key)) {
             output::note(&format!(
                 "cluster.json lacks the sealing key {}, so {} secrets cannot be opened; set them again",

@@ -19,13 +19,15 @@ use super::{
     Folder, Summary,
     segments::Reader,
     uploads::{self, Census},
+    usage,
 };
+use crate::output;
 
 pub struct Plan {
-    folder: Folder,
+    pub folder: Folder,
     /// As of the last commit to copy.
     pub state: State,
-    pub uploads: Census,
+    uploads: Census,
 }
 
 pub async fn open_log(bus: &Bus) -> anyhow::Result<Log> {
@@ -59,11 +61,27 @@ impl Plan {
         Ok(Self { uploads: uploads::verify(&folder, &state)?, folder, state })
     }
 
+    pub fn summary(&self, commits_copied: u64) -> anyhow::Result<Summary> {
+        Ok(Summary::of(&self.state, &self.uploads, usage::count(&self.folder)?, commits_copied))
+    }
+
+    /// For a cluster that is running. Samples name objects by their ids, so the backup must be of this log.
+    pub async fn restore_only_usage(self, bus: &Bus) -> anyhow::Result<Summary> {
+        let log = Log::open(bus).await?;
+        let head = self.state.head;
+        if !log.holds(head.position, head.hash).await? {
+            bail!(Refusal::conflict("the log is no continuation of this backup; give one that was taken of this log"));
+        }
+        ensure!(usage::count(&self.folder)? > 0, "the backup has no usage history; give a later one");
+        usage::restore(&self.folder, &log).await?;
+        self.summary(0)
+    }
+
     pub async fn carry_out(self, bus: &Bus) -> anyhow::Result<Summary> {
         let (log, end) = (open_log(bus).await?, self.state.head.position);
         let start = log.head().await?;
         if start == end + 1 && self.has_ended(&log).await? {
-            return Ok(Summary::of(&self.state, &self.uploads, 0));
+            return self.summary(0);
         }
         if start > 0 && !log.is_copied(start).await? {
             bail!(not_empty(start));
@@ -71,7 +89,11 @@ impl Plan {
         refuse_if_services_run(bus).await?;
         self.copy_after(&log, start).await?;
         uploads::restore(&self.folder, &Uploads::new(bus), &self.state).await?;
-        let summary = Summary::of(&self.state, &self.uploads, end - start);
+        // The cluster needs its log more than its charts.
+        if let Err(error) = usage::restore(&self.folder, &log).await {
+            output::note(&format!("the usage history is not restored ({error:#}); try --usage-only afterwards"));
+        }
+        let summary = self.summary(end - start)?;
         finish(&log, self.state, self.folder.manifest.position).await?;
         Ok(summary)
     }

@@ -6,6 +6,7 @@ use allot_bus_schemas::{Commit, Refusal};
 use allot_domain::{Head, State, Touched};
 use allot_projections::{
     bus::Bus,
+    last_backup,
     log::{Log, Stored, advance},
     uploads::Uploads,
 };
@@ -13,7 +14,8 @@ use anyhow::{Context, bail};
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Folder, Summary, segments::Writer, uploads};
+use super::{Folder, Summary, segments::Writer, uploads, usage};
+use crate::output;
 
 pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     let (log, stream) = (Log::open(bus).await?, Uploads::new(bus));
@@ -29,7 +31,7 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     let unwritable = || format!("cannot write in {}, where the backup is still sound; make room", path.display());
     let mut writer = Writer::at(folder.log(), place).with_context(unwritable)?;
     let mut reader = log.read_after(start);
-    loop {
+    let uploads = loop {
         let mut trouble = None;
         while trouble.is_none() && state.head.position < head {
             match follow(&state, reader.next_soon().await) {
@@ -50,10 +52,18 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
             Some(refusal) => {
                 return Err(refusal).context(format!("the backup has got as far as position {}", state.head.position));
             }
-            None if state.head.position == head => return Ok(Summary::of(&state, &uploads, head - start)),
+            None if state.head.position == head => break uploads,
             None => {}
         }
+    };
+    for warning in log.replica_warnings() {
+        output::note(&warning);
     }
+    usage::save(&mut folder, bus).await.context("the log is saved, but not the usage history")?;
+    if let Err(error) = last_backup::record(&log).await {
+        output::note(&format!("the backup is sound, but the bus has not recorded it for the metrics: {error:#}"));
+    }
+    Ok(Summary::of(&state, &uploads, usage::count(&folder)?, head - start))
 }
 
 /// On a copy, so that all before a commit that cannot be applied is still saved.

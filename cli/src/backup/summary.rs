@@ -22,6 +22,8 @@ pub struct Summary {
     commits_copied: u64,
     uploads: u64,
     absent_uploads: Vec<String>,
+    /// How many minutes, hours and days of the usage history it has.
+    usage_spans: u64,
     pub sealing_keys: Vec<SealingKey>,
     /// Sentences for people.
     keep_too: Vec<String>,
@@ -36,7 +38,7 @@ pub struct SealingKey {
 }
 
 impl Summary {
-    pub fn of(state: &State, uploads: &Census, commits_copied: u64) -> Self {
+    pub fn of(state: &State, uploads: &Census, usage_spans: u64, commits_copied: u64) -> Self {
         let mut counts = BTreeMap::from([(&*state.access.sealing_key, 0)]);
         secrets::live(state).for_each(|(.., sealed)| *counts.entry(&sealed.recipient).or_default() += 1);
         let sealing = counts.iter().map(|(key, count)| {
@@ -56,6 +58,7 @@ impl Summary {
             commits_copied,
             uploads: uploads.present,
             absent_uploads: uploads.absent.iter().cloned().collect(),
+            usage_spans,
             keep_too: sealing.chain(others.map(String::from)).collect(),
             sealing_keys: counts
                 .iter()
@@ -73,7 +76,7 @@ impl Summary {
     pub fn print(&self, output: Output) -> anyhow::Result<()> {
         self.warn();
         output.one(self, || {
-            let labels = ["Head", "Time", "Log version", "Commits copied", "Uploads", "Absent uploads"];
+            let labels = ["Head", "Time", "Log version", "Commits copied", "Uploads", "Absent uploads", "Usage spans"];
             let keys: String = self.keep_too.iter().map(|key| format!("\n  - {}", output::printable(key))).collect();
             format!(
                 "{}\n\nThe hash chain is sound. A backup holds no key, so keep these too, in another place:{keys}\n\
@@ -85,7 +88,7 @@ impl Summary {
 }
 
 impl Rows for Summary {
-    const COLUMNS: &[&str] = &["head", "time", "logVersion", "commitsCopied", "uploads", "absentUploads"];
+    const COLUMNS: &[&str] = &["head", "time", "logVersion", "commitsCopied", "uploads", "absentUploads", "usageSpans"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         vec![vec![
@@ -95,6 +98,7 @@ impl Rows for Summary {
             self.commits_copied.into(),
             self.uploads.into(),
             self.absent_uploads.join(" ").into(),
+            self.usage_spans.into(),
         ]]
     }
 }

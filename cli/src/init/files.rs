@@ -40,7 +40,15 @@ impl Site {
             Some(nats) => (nats.servers.clone(), nats.replicas, format!("{own_ca}{}", nats.ca)),
             None => (self.hosts.iter().map(at).collect(), self.hosts.len(), own_ca.clone()),
         };
-        Deployment { keys: &self.keys, admin_seed: &self.admin_seed, bus, replicas, url: self.url.clone(), ca }
+        Deployment {
+            keys: &self.keys,
+            admin_seed: &self.admin_seed,
+            bus,
+            replicas,
+            max_store_bytes: self.max_store_bytes,
+            url: self.url.clone(),
+            ca,
+        }
     }
 
     /// `accounts` are signed by the operator of somebody else's servers.
@@ -107,6 +115,7 @@ impl Site {
             peers: &peers.collect::<Vec<_>>(),
             store: quoted(Path::new("/var/lib/allot/bus"))?,
             log: None,
+            max_store_bytes: self.max_store_bytes,
             certificates: Some("/etc/allot/bus"),
             trust: &self.keys.server_trust()?,
         };

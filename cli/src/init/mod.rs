@@ -5,6 +5,7 @@ mod files;
 
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
+use allot_bus_schemas::units::{format_bytes, parse_bytes};
 use allot_client::{http::is_on_this_machine, tls};
 use allot_commands::credentials::BusKeys;
 use allot_projections::bus::read_config;
@@ -22,6 +23,13 @@ use crate::{
 
 const RECORD: &str = "keys.json";
 const MOST_HOSTS: usize = 32;
+
+/// The hosts' disks cannot be seen from here, so this is what even a small one holds: the uploads' 8 GiB, and as much again
+/// for the log. An alert says when to raise it.
+const DEFAULT_MAX_STORE_BYTES: u64 = 16 << 30;
+
+/// A few uploads would fill a smaller store.
+const MIN_STORE_BYTES: u64 = 1 << 30;
 
 #[derive(Args)]
 #[command(
@@ -51,6 +59,10 @@ pub struct Init {
     /// How long the certificates are valid
     #[arg(long, default_value_t = 730, value_parser = clap::value_parser!(u32).range(1..=825))]
     days: u32,
+    /// The most that each host stores of the log and the uploads. Keep it well below the size of their disks [default: as
+    /// last time, else 16Gi, or for one host its disk]
+    #[arg(long, value_name = "SIZE", value_parser = store_size)]
+    max_store: Option<u64>,
     /// Seal secrets with a new key, once the control services have been given their new files
     #[arg(long)]
     rotate_sealing_key: bool,
@@ -88,6 +100,8 @@ struct Site {
     hosts: Vec<String>,
     workload_domain: Option<String>,
     own_certificate: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    max_store_bytes: Option<u64>,
     nats: Option<ForeignBus>,
 }
 
@@ -115,7 +129,9 @@ impl Rows for Written {
 
 impl Init {
     pub fn run(self, output: Output) -> anyhow::Result<()> {
-        let site = self.site()?;
+        let mut site = self.site()?;
+        let last_max_store = site.max_store_bytes;
+        site.max_store_bytes = self.max_store_for(&site)?;
         let accounts = self.nats.nats_operator_key.as_ref().map(|path| {
             ensure!(site.nats.is_some(), "--nats-operator-key is for servers that you run yourself; add --nats");
             let signed = fs::read_to_string(path).map_err(Into::into).and_then(|seed| site.keys.accounts(seed.trim()));
@@ -128,7 +144,26 @@ impl Init {
         output.list(&site.write(&self.dir, self.days, accounts)?)?;
         let end = chrono::Utc::now().date_naive() + chrono::Days::new(self.days.into());
         output::note(&format!("the certificates expire on {end}; run this again before then"));
+        if let Some(bytes) = site.max_store_bytes
+            && site.max_store_bytes != last_max_store
+        {
+            output::note(&format!(
+                "each host stores at most {} on the bus. That must be above what it has, and well below its disk's \
+                 size; change it with --max-store. A host that is running takes it when allot.target is restarted",
+                format_bytes(bytes)
+            ));
+        }
         Ok(())
+    }
+
+    /// Replicas fill their disks at the same moment, so they get a limit even if none is asked for.
+    fn max_store_for(&self, site: &Site) -> anyhow::Result<Option<u64>> {
+        if site.nats.is_some() {
+            ensure!(self.max_store.is_none(), "--max-store is for Allot's own servers; set `max_file_store` in yours");
+            return Ok(None);
+        }
+        let default = if site.hosts.len() > 1 { Some(DEFAULT_MAX_STORE_BYTES) } else { None };
+        Ok(self.max_store.or(site.max_store_bytes).or(default))
     }
 
     fn site(&self) -> anyhow::Result<Site> {
@@ -149,6 +184,7 @@ impl Init {
                 hosts: self.host.clone(),
                 workload_domain: None,
                 own_certificate: false,
+                max_store_bytes: None,
                 nats: self.nats.stated(None)?,
             }
         };
@@ -189,6 +225,14 @@ impl NatsFlags {
             replicas: self.nats_replicas.or(last.map(|last| last.replicas)).unwrap_or(3),
         }))
     }
+}
+
+fn store_size(text: &str) -> Result<u64, String> {
+    let bytes = parse_bytes(text).map_err(|refusal| refusal.message)?;
+    if bytes < MIN_STORE_BYTES {
+        return Err(format!("give at least {}, with a unit", format_bytes(MIN_STORE_BYTES)));
+    }
+    Ok(bytes)
 }
 
 fn host(text: &str) -> Result<String, &'static str> {

@@ -8,7 +8,12 @@ use allot_bus_schemas::{
 };
 use allot_client::{Client, ConfigFile, new_command};
 use allot_node_agent::{Identity, Node, Pods, Runtime, Settings};
-use allot_projections::{bus::Bus, log::Log, presence};
+use allot_projections::{
+    bus::Bus,
+    log::{Log, SeenHead, remembered_head},
+    presence,
+    snapshots::Snapshots,
+};
 use anyhow::{Context, bail};
 use tokio::{
     sync::watch,
@@ -21,7 +26,12 @@ use super::{
     setup::replica_name,
     supervisor::{Child, Health},
 };
-use crate::{backup::RestoreFirst, objects, output, session::Session, status};
+use crate::{
+    backup::{LogStart, Memory, RestoreFirst},
+    objects, output,
+    session::Session,
+    status,
+};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -69,7 +79,7 @@ impl LocalCluster {
             self.stop_workloads().await;
         }
         self.start_bus().await?;
-        self.restore.run(&self.setup.layout.config("control.json"), self.restore_admin).await?;
+        self.recover().await?;
         self.start_services()?;
         let config = ConfigFile::load(&self.setup.layout.admin_config())?;
         let client = self.wait_for(async || Client::connect(config.clone()).await.map(Some)).await.map_err(shut_out)?;
@@ -81,6 +91,24 @@ impl LocalCluster {
             .wait_for(async || Ok(Some(status::get(&session).await?).filter(|status| self.is_complete(status))))
             .await?;
         Ok((session, status))
+    }
+
+    /// Restores the log if that is asked for, and makes sure that it has lost nothing that was not given up.
+    async fn recover(&mut self) -> anyhow::Result<()> {
+        let layout = &self.setup.layout;
+        let mut heads = Vec::new();
+        for replica in 0..self.setup.record.servers.len() {
+            let projections = layout.of_replica("projections", replica);
+            let snapshots = Snapshots::new(&projections.join("snapshots"));
+            heads.push(remembered_head(&projections, &snapshots));
+            heads.extend(SeenHead::read(&layout.of_replica("control", replica)));
+        }
+        let memory = Memory { heads, had_a_log: self.setup.record.has_first_project };
+        let outcome = self.restore.run(&layout.config("control.json"), self.restore_admin, memory).await?;
+        if outcome == LogStart::Anew {
+            self.setup.record.has_first_project = false;
+        }
+        Ok(())
     }
 
     /// The agents go first, so that nothing new starts while the workloads stop.
@@ -109,10 +137,9 @@ impl LocalCluster {
     async fn start_bus(&mut self) -> anyhow::Result<()> {
         let server = tokio::task::spawn_blocking(nats_server::find).await??;
         let (layout, deployment) = (&self.setup.layout, self.setup.deployment());
-        let environment = if deployment.replicas > 1 { nats_server::ONE_CORE } else { &[] };
         for replica in 0..deployment.replicas {
             let words = words![&server, "--config", layout.replica_config("bus", replica, "conf")];
-            self.bus.push(Child::start(&replica_name("bus", replica), std::env::current_exe()?, words, environment));
+            self.bus.push(Child::start(&replica_name("bus", replica), std::env::current_exe()?, words));
         }
 
         let config = deployment.service(0)?;
@@ -140,7 +167,8 @@ impl LocalCluster {
         for replica in 0..servers.len() {
             let (folder, own) =
                 (layout.of_replica("projections", replica), |stem| layout.replica_config(stem, replica, "json"));
-            let mut control = words!["--snapshots", folder.join("snapshots")];
+            let mut control =
+                words!["--dir", layout.of_replica("control", replica), "--snapshots", folder.join("snapshots")];
             control.extend(self.restore_admin.then(|| "--restore-admin".into()));
             for (service, config, flags) in [
                 ("control", own("control"), control),
@@ -282,7 +310,7 @@ fn shut_out(error: anyhow::Error) -> anyhow::Error {
 
 fn subcommand(name: &str, words: Vec<OsString>) -> anyhow::Result<Child> {
     let allot = std::env::current_exe()?;
-    Ok(Child::start(name, allot.clone(), [words![allot], words].concat(), &[]))
+    Ok(Child::start(name, allot.clone(), [words![allot], words].concat()))
 }
 
 async fn mirror(name: String, mut health: watch::Receiver<Health>, component: watch::Sender<Component>) {

@@ -46,7 +46,7 @@ impl Layout {
         self.of_replica("bus", 0)
     }
 
-    /// All that can be rebuilt.
+    /// The first projections service's.
     pub fn projections(&self) -> PathBuf {
         self.of_replica("projections", 0)
     }

@@ -147,6 +147,7 @@ impl Setup {
             admin_seed,
             bus: servers.iter().map(|ports| format!("nats://127.0.0.1:{}", ports.clients)).collect(),
             replicas: servers.len(),
+            max_store_bytes: None,
             url: format!("http://127.0.0.1:{gateway_port}"),
             ca: String::new(),
         }
@@ -187,6 +188,7 @@ impl Setup {
             peers: &peers,
             store: quoted(&folder)?,
             log: Some(quoted(&folder.join("server.log"))?),
+            max_store_bytes: None,
             certificates: None,
             trust: &self.record.keys.server_trust()?,
         };

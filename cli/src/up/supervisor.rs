@@ -39,11 +39,10 @@ pub struct Child {
 
 impl Child {
     /// Must run on the main thread: the kernel ties a child's life to the thread that started it.
-    pub fn start(name: &str, allot: PathBuf, words: Vec<OsString>, environment: &[(&str, &str)]) -> Self {
+    pub fn start(name: &str, allot: PathBuf, words: Vec<OsString>) -> Self {
         let (health, (stop, stopped)) = (watch::Sender::new(Health::default()), oneshot::channel());
         let mut command = Command::new(allot);
         command.arg("tether").arg(std::process::id().to_string()).arg("--").args(words);
-        command.envs(environment.iter().copied());
         // In a group of its own, so that Ctrl-C reaches only the parent, which stops things in order.
         command.process_group(0).stdin(Stdio::null()).stdout(Stdio::null());
         Self {

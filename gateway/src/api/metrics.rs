@@ -79,6 +79,8 @@ async fn scrape(call: Call) -> Outcome<Response> {
     let services = call.ask("", question::Kind::Readings(GetReadings {})).await?.readings;
     let mut all: Vec<_> = services.into_iter().flat_map(of_service).chain(call.gateway.meters.read()).collect();
     let _turn = call.gateway.turns.for_heavy_work().await;
+    call.gateway.relay.note_certificates(&call.gateway.expiries).await;
+    all.extend(call.gateway.expiries.read());
     for kind in [EntityType::NodePool, EntityType::Node, EntityType::Department, EntityType::Project] {
         let answers = unless_forbidden(call.list_everywhere(list_of(kind)).await)?;
         all.extend(answers.iter().flat_map(|(cluster, answer)| of_cluster(&cluster.name, answer)));

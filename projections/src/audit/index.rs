@@ -8,7 +8,7 @@ use std::{
     sync::{PoisonError, RwLock},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use prost::Message;
 use smallvec::SmallVec;
 
@@ -17,6 +17,7 @@ use super::{
     record::{Block, Record},
     terms::{self, Term},
 };
+use crate::checked_db::{Batch, CheckedDb};
 
 pub const ENTRIES_PER_BLOCK: u64 = 64;
 
@@ -48,7 +49,7 @@ struct LastVolume {
 }
 
 pub struct Index {
-    pub(super) db: sled::Db,
+    pub(super) db: CheckedDb,
     /// `None` after a failed write, which it would be ahead of.
     last: RwLock<Option<LastVolume>>,
 }
@@ -62,7 +63,7 @@ fn volume_of(id: u64) -> u64 {
 }
 
 impl Index {
-    pub fn open(db: sled::Db) -> anyhow::Result<Self> {
+    pub fn open(db: CheckedDb) -> anyhow::Result<Self> {
         let mut last = LastVolume::default();
         let newest = db.scan_prefix(b"b").values().next_back().transpose()?;
         let volume = volume_of(records_in(newest)?.last().map_or(0, Record::id));
@@ -73,7 +74,7 @@ impl Index {
     }
 
     /// The records follow those that it has. They are stored together with the batch, or not at all.
-    pub fn add(&self, records: Vec<Record>, mut batch: sled::Batch) -> anyhow::Result<()> {
+    pub fn add(&self, records: Vec<Record>, mut batch: Batch) -> anyhow::Result<()> {
         let mut slot = self.last.write().unwrap_or_else(PoisonError::into_inner);
         let mut last = slot.take().context(FAILED)?;
         let mut records = records.into_iter().peekable();
@@ -92,13 +93,20 @@ impl Index {
             bytes.extend(block.encode_to_vec());
             batch.insert(key(b"b", number), bytes);
         }
-        self.db.apply_batch(batch)?;
+        self.db.apply(batch)?;
         *slot = Some(last);
         Ok(())
     }
 
     pub fn newest_id(&self) -> anyhow::Result<u64> {
         Ok(self.last.read().unwrap_or_else(PoisonError::into_inner).as_ref().context(FAILED)?.newest_id)
+    }
+
+    /// Of a block that the index says it has.
+    pub fn block(&self, number: u64) -> anyhow::Result<Vec<Record>> {
+        let records = records_in(self.db.get(key(b"b", number))?)?;
+        ensure!(!records.is_empty(), "block {number} is missing");
+        Ok(records)
     }
 
     /// Of the block with this number, or else of the next.
@@ -143,7 +151,7 @@ impl LastVolume {
         }
     }
 
-    fn write(self, batch: &mut sled::Batch) {
+    fn write(self, batch: &mut Batch) {
         let posting = |(term, blocks): (Term, SmallVec<_>)| Posting { term: term.to_vec(), blocks: blocks.into_vec() };
         let mut all: Vec<_> = self.postings.into_iter().map(posting).collect();
         all.sort_unstable_by(|one, other| one.term.cmp(&other.term));

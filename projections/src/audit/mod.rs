@@ -25,7 +25,7 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{Commit, Refusal, limits::MIB};
+use allot_bus_schemas::{Commit, Refusal};
 use allot_domain::{Corrupt, Head, Time};
 use anyhow::Context;
 use futures_util::FutureExt;
@@ -36,20 +36,24 @@ pub(crate) use record::redacted;
 pub(crate) use search::just_before;
 pub(crate) use sentences::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
 use tokio::{
+    sync::Notify,
     task::block_in_place,
     time::{Instant, sleep},
 };
 
 use crate::{
+    checked_db::{
+        Batch, CheckedDb,
+        inspection::{Condition, inspect},
+    },
     live::Progress,
     log::{Damage, Log, Stored, verify},
     no_space, wall_clock,
 };
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
-const LAYOUT: u32 = 5;
+const LAYOUT: u32 = 6;
 
-const CACHE_BYTES: u64 = 16 * MIB as u64;
 const ENTRIES_PER_WRITE: usize = 4_096;
 
 /// A commit waits this long for others unless a query wants it, so that blocks are seldom rewritten and a burst is not slowed.
@@ -61,11 +65,12 @@ pub struct Audit {
     /// Sled reads all that was written since it was last opened, and only the history waits for that.
     index: OnceLock<Index>,
     pub progress: Progress,
+    unreadable: Notify,
 }
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { index: OnceLock::new(), progress: Progress::new("audit history", 0) }
+        Self { index: OnceLock::new(), progress: Progress::new("audit history", 0), unreadable: Notify::new() }
     }
 }
 
@@ -77,9 +82,22 @@ impl Audit {
         reached.map(|()| index)
     }
 
+    /// Has the service start again, and so inspect the index.
+    pub(crate) fn report_unreadable(&self, error: &anyhow::Error) -> Refusal {
+        self.unreadable.notify_one();
+        Refusal::unavailable(format!("the audit index cannot be read ({error}), and will be rebuilt; try again"))
+    }
+
     /// Returns only if sled fails. At damage in the log it stays where it is, and says so to every query.
     pub async fn follow(self: Arc<Self>, folder: PathBuf, log: Log) -> anyhow::Result<()> {
-        let (index, mut head) = open(&folder, &log).await?;
+        tokio::select! {
+            failed = self.index_commits(&folder, &log) => failed,
+            () = self.unreadable.notified() => anyhow::bail!("a search could not read it"),
+        }
+    }
+
+    async fn index_commits(&self, folder: &Path, log: &Log) -> anyhow::Result<()> {
+        let (index, mut head) = open(folder, log).await?;
         let index = self.index.get_or_init(|| index);
         self.progress.set(Ok(head.position));
         let mut reader = log.read_after(head.position);
@@ -120,10 +138,12 @@ impl Audit {
     }
 }
 
-/// An index that cannot be opened, or is of another layout or another log, is thrown away.
+/// An index that is damaged, or is of another layout or another log, is thrown away.
 async fn open(folder: &Path, log: &Log) -> anyhow::Result<(Index, Head)> {
-    let open = || block_in_place(|| Index::open(sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open()?));
-    if let Ok(index) = open()
+    let open = || block_in_place(|| Index::open(CheckedDb::open(folder)?));
+    if inspect(folder)? != Condition::Whole {
+        tracing::warn!("the audit index in {} is damaged, and is being rebuilt", folder.display());
+    } else if let Ok(index) = open()
         && let Some(head) = indexed_head(&index.db)
     {
         loop {
@@ -133,12 +153,6 @@ async fn open(folder: &Path, log: &Log) -> anyhow::Result<(Index, Head)> {
                 Err(_) => sleep(WAIT_FOR_THE_BUS).await,
             }
         }
-        // After a crash the bus cuts its store off at the first damaged message, and what is left looks sound.
-        tracing::warn!(
-            "the log no longer has the commit that this service read at position {}. Unless it has been restored, \
-             the bus has lost commits; `allot replay --head` compares it with a backup",
-            head.position
-        );
     }
     if folder.exists() {
         fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
@@ -148,7 +162,7 @@ async fn open(folder: &Path, log: &Log) -> anyhow::Result<(Index, Head)> {
 
 /// In one batch with the head, so that a crash leaves the index at some commit and never between two.
 fn write(index: &Index, entries: Vec<Record>, names: &mut Names, head: &Head) -> anyhow::Result<()> {
-    let mut batch = sled::Batch::default();
+    let mut batch = Batch::default();
     names.flush(&mut batch)?;
     batch.insert(b"h", rmp_serde::to_vec(&(LAYOUT, head))?);
     index.add(entries, batch)
@@ -167,7 +181,7 @@ fn describe(head: &mut Head, stored: &Stored, names: &mut Names, entries: &mut V
     Ok(())
 }
 
-fn indexed_head(db: &sled::Db) -> Option<Head> {
+fn indexed_head(db: &CheckedDb) -> Option<Head> {
     let (layout, head): (u32, Head) = rmp_serde::from_slice(&db.get(b"h").ok()??).ok()?;
     (layout == LAYOUT).then_some(head)
 }

@@ -10,7 +10,10 @@ use allot_domain::access::{Level, Place, scope_text};
 use serde::{Deserialize, Serialize};
 
 use super::key;
-use crate::facts::{Fields, Namer};
+use crate::{
+    checked_db::{Batch, CheckedDb},
+    facts::{Fields, Namer},
+};
 
 /// Sled's memory grows with its keys, so neighbours share one.
 const IDS_PER_GROUP: u64 = 32;
@@ -41,7 +44,7 @@ impl Name {
 }
 
 pub struct Names {
-    db: sled::Db,
+    db: CheckedDb,
     groups: HashMap<u64, BTreeMap<u64, Name>>,
     unsaved_groups: BTreeSet<u64>,
     /// Kept for [`Self::flush`] to report, so that no entry is stored with a name missing.
@@ -49,7 +52,7 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn new(db: &sled::Db) -> Self {
+    pub fn new(db: &CheckedDb) -> Self {
         Self { db: db.clone(), groups: HashMap::new(), unsaved_groups: BTreeSet::new(), failure: None }
     }
 
@@ -92,7 +95,7 @@ impl Names {
         place
     }
 
-    pub fn flush(&mut self, batch: &mut sled::Batch) -> anyhow::Result<()> {
+    pub fn flush(&mut self, batch: &mut Batch) -> anyhow::Result<()> {
         self.failure.take().map_or(Ok(()), Err)?;
         for number in std::mem::take(&mut self.unsaved_groups) {
             batch.insert(key(b"n", number), rmp_serde::to_vec(self.group(number))?);

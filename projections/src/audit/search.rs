@@ -56,7 +56,7 @@ impl Index {
             }
             let candidates = self.blocks_with(volume, &terms)?.into_iter().filter(|block| blocks.contains(block));
             for block in in_order(filter, candidates) {
-                for record in in_order(filter, self.records(block)?.into_iter()).filter(|own| ids.contains(&own.id())) {
+                for record in in_order(filter, self.block(block)?.into_iter()).filter(|own| ids.contains(&own.id())) {
                     let (id, is_match) = (record.id(), record.entry.as_ref().is_some_and(|own| matches(filter, own)));
                     let wanted = is_match.then(|| shown(record)).flatten();
                     if read == ENTRIES_PER_SEARCH || (wanted.is_some() && entries.len() == limit) {
@@ -115,6 +115,7 @@ mod tests {
     use fastrand::Rng;
 
     use super::*;
+    use crate::checked_db::{Batch, CheckedDb};
 
     /// Names that differ only beyond a term's length are among them.
     fn name(rng: &mut Rng) -> String {
@@ -152,12 +153,12 @@ mod tests {
     #[test]
     fn the_pages_of_a_search_are_what_reading_every_entry_finds() {
         let (folder, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(1));
-        let (db, all) = (sled::open(folder.path()).unwrap(), entries(rng));
+        let (db, all) = (CheckedDb::open(folder.path()).unwrap(), entries(rng));
         let (mut index, mut added, mut cut_short) = (Index::open(db.clone()).unwrap(), 0, 0);
         while added < all.len() {
             let more = &all[added..all.len().min(added + rng.usize(1..200))];
             let records = more.iter().map(|entry| Record { entry: Some(entry.clone()), ..Record::default() });
-            index.add(records.collect(), sled::Batch::default()).unwrap();
+            index.add(records.collect(), Batch::default()).unwrap();
             added += more.len();
             if rng.bool() {
                 index = Index::open(db.clone()).unwrap();

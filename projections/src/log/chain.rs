@@ -14,6 +14,13 @@ pub struct Stored {
     pub stated_hash: Option<String>,
 }
 
+impl Stored {
+    /// Whether its bytes are those that its writer hashed.
+    pub(super) fn is_intact(&self) -> bool {
+        self.stated_hash.as_ref() == Some(&hex::encode(hash(&self.bytes)))
+    }
+}
+
 const WAY_BACK: &str = "`allot backup` saves all that is still sound, and `allot restore` makes a new log of a backup";
 
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]

@@ -1,8 +1,11 @@
 //! The JetStream stream that holds the log.
 
 mod chain;
+mod loss;
 mod reader;
+mod replicas;
 mod restoring;
+mod seen_head;
 mod witness;
 
 use std::{sync::Arc, time::Duration};
@@ -10,15 +13,19 @@ use std::{sync::Arc, time::Duration};
 use allot_bus_schemas::Refusal;
 use anyhow::{Context, ensure};
 use async_nats::jetstream::{
-    self,
-    stream::{Config, DiscardPolicy, RawMessageErrorKind, RetentionPolicy, StorageType, Stream},
+    self, ErrorCode,
+    context::{GetStreamError, GetStreamErrorKind},
+    stream::{Config, DiscardPolicy, Info, PeerInfo, RawMessageErrorKind, RetentionPolicy, StorageType, Stream},
 };
 use bytes::Bytes;
 pub use chain::{Damage, Stored, advance, hash, verify};
+pub use loss::{LossGuard, lost_heads, remembered_head};
 pub use reader::Reader;
+use replicas::DamagedReplicas;
 pub use restoring::RESTORING_HEADER;
+pub use seen_head::SeenHead;
 use tokio::{
-    sync::Mutex,
+    sync::{Mutex, watch},
     time::{Instant, sleep, timeout},
 };
 pub use witness::Witness;
@@ -47,13 +54,23 @@ pub struct Log {
     pub replicas: usize,
     stream: Stream<()>,
     asking_again: Arc<Mutex<()>>,
+    /// Held while the replicas are read whole, so that one process does that only once at a time.
+    scrubbing: Arc<Mutex<()>>,
+    damaged: watch::Sender<DamagedReplicas>,
 }
 
 impl Log {
     pub async fn open(bus: &Bus) -> anyhow::Result<Self> {
         let jetstream = jetstream::ContextBuilder::new().timeout(REQUEST_TIMEOUT).build(bus.internal.clone());
         let stream = jetstream.get_stream_no_info(STREAM).await?;
-        Ok(Self { jetstream, replicas: bus.replicas, stream, asking_again: Arc::default() })
+        Ok(Self {
+            jetstream,
+            replicas: bus.replicas,
+            stream,
+            asking_again: Arc::default(),
+            scrubbing: Arc::default(),
+            damaged: watch::Sender::default(),
+        })
     }
 
     /// Creates the stream if there is none, and makes sure that nobody has set it to drop commits.
@@ -106,9 +123,9 @@ impl Log {
     ///
     /// A server that is cut off from the others goes on answering with the head that it has, which must not be believed.
     pub async fn head_and_servers(&self) -> Result<(u64, Vec<String>), Refusal> {
-        let info = self.insist(|| self.stream.get_info()).await.map_err(unreachable)?;
+        let info = self.info().await?;
         let cluster = info.cluster.unwrap_or_default();
-        let followers = cluster.replicas.into_iter().filter(|peer| !peer.offline && peer.active < PEER_SILENCE);
+        let followers = cluster.replicas.into_iter().filter(is_up);
         let servers: Vec<_> = match cluster.leader.filter(|name| !name.is_empty()) {
             Some(leader) => std::iter::once(leader).chain(followers.map(|peer| peer.name)).collect(),
             None => Vec::new(),
@@ -123,12 +140,25 @@ impl Log {
         Ok(self.head_and_servers().await?.0)
     }
 
-    /// Asks the stream's leader, never a replica that may lag.
-    pub async fn commit_at(&self, position: u64) -> Result<Option<Bytes>, Refusal> {
-        Ok(self.stored_at(position).await?.map(|stored| stored.bytes))
+    async fn info(&self) -> Result<Info, Refusal> {
+        self.insist(|| self.stream.get_info()).await.map_err(unreachable)
     }
 
-    async fn stored_at(&self, position: u64) -> Result<Option<Stored>, Refusal> {
+    /// Whether the bus says that there is no such stream, rather than failing to answer.
+    async fn is_missing(&self) -> bool {
+        self.jetstream.get_stream(STREAM).await.is_err_and(|error| is_stream_not_found(&error))
+    }
+
+    /// Asks the stream's leader, since a replica may lag. Only if the leader's copy is damaged are the others asked.
+    pub async fn commit_at(&self, position: u64) -> Result<Option<Bytes>, Refusal> {
+        let mut stored = self.leaders_copy(position).await?;
+        if self.replicas > 1 && !stored.as_ref().is_some_and(Stored::is_intact) && position <= self.head().await? {
+            stored = self.compare_replicas(position).await?;
+        }
+        Ok(stored.map(|stored| stored.bytes))
+    }
+
+    async fn leaders_copy(&self, position: u64) -> Result<Option<Stored>, Refusal> {
         match self.insist(|| self.stream.get_raw_message(position)).await {
             Ok(message) => {
                 let stated_hash = message.headers.get(HASH_HEADER).map(ToString::to_string);
@@ -165,6 +195,22 @@ impl Log {
             outcome = again, if self.replicas > 1 => outcome,
         }
     }
+}
+
+impl From<jetstream::Message> for Stored {
+    fn from(message: jetstream::Message) -> Self {
+        let position = message.info().map_or(0, |info| info.stream_sequence);
+        let stated_hash = message.headers.as_ref().and_then(|all| all.get(HASH_HEADER)).map(ToString::to_string);
+        Self { position, bytes: message.message.payload, stated_hash }
+    }
+}
+
+fn is_up(peer: &PeerInfo) -> bool {
+    !peer.offline && peer.active < PEER_SILENCE
+}
+
+pub(crate) fn is_stream_not_found(error: &GetStreamError) -> bool {
+    matches!(error.kind(), GetStreamErrorKind::JetStream(error) if error.error_code() == ErrorCode::STREAM_NOT_FOUND)
 }
 
 fn unreachable(error: impl std::fmt::Display) -> Refusal {

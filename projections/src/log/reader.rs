@@ -1,22 +1,21 @@
-//! Reading commits in order, across any outage of the bus.
+//! Reading commits in order, across any outage of the bus, and around any replica that is damaged.
 
 use std::time::Duration;
 
-use allot_bus_schemas::{Refusal, limits::MIB};
-use async_nats::jetstream::consumer::{AckPolicy, DeliverPolicy, pull};
+use allot_bus_schemas::Refusal;
+use async_nats::jetstream::consumer::pull;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{Damage, HASH_HEADER, Log, Stored};
+use super::{Damage, Log, Stored};
 
 /// A consumer dies with its server and says nothing, so after this much silence the stream's head is checked.
 const QUIET: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 const POLL_EVERY: Duration = Duration::from_millis(25);
-const PREFETCH_BYTES: usize = 4 * MIB;
 
-/// How long the server keeps the consumer of a reader that has gone.
-const ABANDONED_AFTER: Duration = Duration::from_secs(10);
+/// After this many consumers on damaged replicas, one is used all the same: each may be damaged somewhere.
+const MAX_DAMAGED_CURSORS: usize = 8;
 
 /// How long to wait for a commit that is known to exist.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -33,6 +32,8 @@ pub struct Reader {
 enum Source {
     Opening(BoxFuture<'static, pull::Stream>),
     Open(Box<pull::Stream>),
+    /// The consumer's replica lacks the wanted commit, and the others are being asked for it.
+    Comparing(BoxFuture<'static, Option<Stored>>),
 }
 
 impl Reader {
@@ -46,6 +47,12 @@ impl Reader {
         loop {
             let messages = match &mut self.source {
                 Source::Open(messages) => messages,
+                Source::Comparing(comparing) => {
+                    let found = comparing.await.ok_or(Damage::Missing(self.wanted));
+                    self.wanted += u64::from(found.is_ok());
+                    self.reopen();
+                    return found;
+                }
                 // The bus may go on giving new consumers to a server that has died, so commits are fetched meanwhile.
                 Source::Opening(opening) => tokio::select! {
                     biased;
@@ -62,19 +69,20 @@ impl Reader {
             };
             match timeout_at(self.quiet_until, messages.next()).await {
                 Ok(Some(Ok(message))) => {
-                    let position = message.info().map_or(0, |info| info.stream_sequence);
                     self.quiet_until = Instant::now() + QUIET;
-                    if position < self.wanted {
+                    let stored = Stored::from(message);
+                    if stored.position < self.wanted {
                         self.fresh = false;
-                    } else if position == self.wanted {
-                        (self.wanted, self.fresh) = (position + 1, false);
-                        let stated_hash =
-                            message.headers.as_ref().and_then(|all| all.get(HASH_HEADER)).map(ToString::to_string);
-                        return Ok(Stored { position, bytes: message.message.payload, stated_hash });
-                    } else if self.fresh {
-                        return Err(Damage::Missing(self.wanted));
-                    } else {
+                    } else if stored.position == self.wanted && is_best_copy(&self.log, &stored) {
+                        self.wanted += 1;
+                        self.fresh = false;
+                        return Ok(stored);
+                    } else if !self.fresh {
                         self.reopen();
+                    } else if self.log.replicas > 1 {
+                        self.source = Source::Comparing(compare(self.log.clone(), self.wanted).boxed());
+                    } else {
+                        return Err(Damage::Missing(self.wanted));
                     }
                 }
                 Ok(Some(Err(_)) | None) => self.reopen(),
@@ -111,30 +119,43 @@ impl Reader {
     }
 }
 
+/// A lone server's copy is the best that there is, whatever it is like.
+fn is_best_copy(log: &Log, stored: &Stored) -> bool {
+    log.replicas == 1 || stored.is_intact()
+}
+
 async fn poll(log: &Log, position: u64) -> Stored {
     loop {
-        if let Ok(Some(stored)) = log.stored_at(position).await {
+        if let Ok(Some(stored)) = log.leaders_copy(position).await
+            && is_best_copy(log, &stored)
+        {
             return stored;
         }
         sleep(POLL_EVERY).await;
     }
 }
 
-async fn subscribe(log: Log, start_sequence: u64) -> pull::Stream {
-    let config = pull::Config {
-        deliver_policy: DeliverPolicy::ByStartSequence { start_sequence },
-        ack_policy: AckPolicy::None,
-        inactive_threshold: ABANDONED_AFTER,
-        memory_storage: true,
-        num_replicas: 1,
-        ..pull::Config::default()
-    };
+/// Waits while a replica that may have the commit is down.
+async fn compare(log: Log, position: u64) -> Option<Stored> {
     loop {
-        if let Ok(consumer) = log.stream.create_consumer(config.clone()).await
-            && let Ok(messages) =
-                consumer.stream().max_messages_per_batch(2_000).max_bytes_per_batch(PREFETCH_BYTES).messages().await
-        {
-            return messages;
+        match log.compare_replicas(position).await {
+            Ok(best) => return best,
+            Err(_) => sleep(QUIET).await,
+        }
+    }
+}
+
+async fn subscribe(log: Log, position: u64) -> pull::Stream {
+    let mut passed_over = 0;
+    loop {
+        if let Ok(cursor) = log.cursor_at(position).await {
+            if log.is_damaged(&cursor.server) && passed_over < MAX_DAMAGED_CURSORS {
+                passed_over += 1;
+                continue;
+            }
+            if let Ok(messages) = cursor.messages().await {
+                return messages;
+            }
         }
         sleep(RETRY_DELAY).await;
     }

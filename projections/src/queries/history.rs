@@ -39,9 +39,7 @@ impl Sources {
         let index = self.audit.index_at(state.head.position).await?;
         let search = || {
             let found = || index.search(history, |record| record.seen_by(grants), searched_to, limit);
-            block_in_place(found).map_err(|error| {
-                Refusal::unavailable(format!("the audit index cannot be read ({error}); restart projections"))
-            })
+            block_in_place(found).map_err(|error| self.audit.report_unreadable(&error))
         };
         let mut found = search()?;
         if history.follow && found.entries.is_empty() && !found.more {

@@ -16,12 +16,16 @@ impl Sources {
         witness.map(|witness| witness.verdict(position)).transpose()?;
         let projected = self.past.state_at(Cutoff::at(position, &present.head)?, present).await?;
         let (digest, projected) = block_in_place(|| (digest(&rebuilt), digest(&projected.state)));
+        // The walk read from one replica, and says nothing of the others.
+        let unchecked = self.log.scrub(|_| true).await.err();
+        let mut warnings = self.log.replica_warnings();
+        warnings.extend(unchecked.map(|refusal| format!("not every replica could be checked: {refusal}")));
         let result = ReplayResult {
             position,
             matches_live: digest == projected,
             digest,
             commit_hash: hex::encode(hash),
-            warnings: Vec::new(),
+            warnings,
             last_recovery: rebuilt.last_recovery,
         };
         Ok(Answer { replay: Some(result), ..as_of(&rebuilt.head) })

@@ -33,8 +33,7 @@ impl Sources {
 
     /// `names` are those of the servers that have the log and are up, with its leader first.
     fn bus_components(&self, announced: Vec<Component>, names: &[String]) -> Vec<Component> {
-        let connected = self.bus.internal.server_info();
-        let only = [connected.server_name];
+        let only = [self.bus.internal.server_info().server_name];
         let names = if names.is_empty() { &only[..] } else { names };
         let mut components = announced;
         // Only `allot up` announces its servers.
@@ -42,9 +41,11 @@ impl Sources {
             let bus = Component { kind: ComponentKind::Bus.into(), ..Component::default() };
             components = names.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
         }
-        for server in &mut components {
-            server.leader = server.name == names[0];
-            server.version = (server.name == only[0]).then(|| connected.version.clone());
+        let servers = self.bus.servers();
+        for component in &mut components {
+            component.leader = component.name == names[0];
+            let server = servers.iter().find(|server| server.name == component.name);
+            component.version = server.map(|server| server.version.clone());
         }
         components
     }

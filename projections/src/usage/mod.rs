@@ -1,5 +1,7 @@
 //! How much is used: now, from the agents' samples, and over time. Each projections service keeps its own.
 
+pub mod backup;
+mod set_aside;
 mod store;
 mod survey;
 mod values;
@@ -18,10 +20,10 @@ use allot_bus_schemas::{
     subjects::{self, Verb},
 };
 use allot_domain::{NodeId, State, Time, access::authenticate};
-use anyhow::Context;
 use futures_util::StreamExt;
+pub use set_aside::warnings;
 pub use store::Integrals;
-use store::{MINUTE, Store, TIER_BYTES, share_of};
+use store::{MINUTE, Store, share_of};
 pub use survey::{Detail, Key, Survey};
 use tokio::{task::block_in_place, time::sleep};
 
@@ -31,6 +33,12 @@ const STALE_AFTER: Duration = Duration::from_millis(3 * SAMPLE_MS);
 
 /// Enough for a thousand pods.
 const SAMPLE_BYTES: usize = 256 * allot_bus_schemas::limits::KIB;
+
+/// Each try logs an error, and each minute without the store is a gap in the history.
+const MAX_OPEN_PAUSE: Duration = Duration::from_secs(30);
+
+/// Short, since backups and restores of the history wait for this too.
+const WAIT_FOR_THE_LOG: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Usage {
@@ -59,8 +67,7 @@ impl Usage {
         period: Range<Time>,
         is_wanted: &impl Fn(&Key) -> bool,
     ) -> Result<Integrals, Refusal> {
-        let recorder = self.recorder.get().ok_or_else(|| no_space::not_open("the usage history"))?;
-        let Recorder { store, span, unwritten, .. } = &*lock(recorder);
+        let Recorder { store, span, unwritten, failure } = &mut *lock(self.recorder()?);
         let read = || {
             let (pieces, mut found) = (store.pieces(period.clone(), span.start)?, Integrals::default());
             for id in ids {
@@ -72,8 +79,14 @@ impl Usage {
             anyhow::Ok(found)
         };
         read().map_err(|error| {
-            Refusal::unavailable(format!("the usage history cannot be read ({error}); restart projections"))
+            let refusal = format!("the usage history cannot be read ({error}), and will be inspected; try again");
+            *failure = Some(error);
+            Refusal::unavailable(refusal)
         })
+    }
+
+    fn recorder(&self) -> Result<&Mutex<Recorder>, Refusal> {
+        self.recorder.get().ok_or_else(|| no_space::not_open("the usage history"))
     }
 
     pub fn flush(&self) {
@@ -84,11 +97,19 @@ impl Usage {
 }
 
 impl Recorder {
-    fn open(folder: &Path) -> anyhow::Result<Self> {
-        let store = Store::open(folder, TIER_BYTES).with_context(|| {
-            format!("cannot open the usage history in {}; move it away to start without it", folder.display())
-        })?;
-        Ok(Self { store, span: wall_clock()..wall_clock(), unwritten: Integrals::default(), failure: None })
+    /// Other queries do not need the usage history, so the service goes on for as long as it cannot be opened.
+    async fn open(folder: &Path) -> Self {
+        let mut pause = Duration::from_secs(1);
+        let store = loop {
+            match set_aside::open(folder) {
+                Ok(store) => break store,
+                Err(error) => tracing::error!("cannot open the usage history in {}: {error:#}", folder.display()),
+            }
+            sleep(pause).await;
+            pause = MAX_OPEN_PAUSE.min(2 * pause);
+        };
+        let now = wall_clock();
+        Self { store, span: now..now, unwritten: Integrals::default(), failure: None }
     }
 
     /// The survey stands for the time since the last one, unless the service has been held up or the clock has jumped.
@@ -140,19 +161,27 @@ impl Sources {
     }
 
     /// Until the store fails. Nothing is recorded until the state has caught up with the log.
-    pub(crate) async fn record_usage(self: Arc<Self>, folder: PathBuf) -> anyhow::Result<()> {
-        let opened = block_in_place(|| Recorder::open(&folder))?;
+    pub(crate) async fn record_usage(self: Arc<Self>, folder: PathBuf, name: String) -> anyhow::Result<()> {
+        let opened = Recorder::open(&folder).await;
         let recorder = self.usage.recorder.get_or_init(|| Mutex::new(opened));
-        let every = Duration::from_millis(SAMPLE_MS);
         let first_commit = loop {
             match (self.present().await, self.log.commit_at(1).await) {
                 (Ok(_), Ok(Some(bytes))) => break hash(&bytes),
-                _ => sleep(every).await,
+                _ => sleep(WAIT_FOR_THE_LOG).await,
             }
         };
         lock(recorder).store.keep_for(&first_commit)?;
+        let internal = &self.bus.internal;
+        tokio::select! {
+            failed = self.record_surveys(recorder) => failed,
+            ended = self.usage.serve_backups(internal, &name) => ended,
+            ended = self.usage.follow_restores(internal, &self.log) => ended,
+        }
+    }
+
+    async fn record_surveys(&self, recorder: &Mutex<Recorder>) -> anyhow::Result<()> {
         loop {
-            sleep(every).await;
+            sleep(Duration::from_millis(SAMPLE_MS)).await;
             block_in_place(|| {
                 let survey = self.survey(&self.live.state(), Detail::Sampled);
                 lock(recorder).take(&survey, wall_clock());

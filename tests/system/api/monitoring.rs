@@ -53,9 +53,24 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
     let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy");
     let oauth2 = json!({"client_id": robot["clientId"], "client_secret": robot["clientSecret"], "token_url": format!("{}/api/v2/token", cluster.url())});
     let job = json!({"job_name": "allot", "scrape_interval": "1s", "oauth2": oauth2, "static_configs": [{"targets": [cluster.url().trim_start_matches("http://")]}]});
+    // A second gateway has a certificate that is about to expire.
+    cluster.print("init --dir site --url https://127.0.0.1 --host 127.0.0.1 --days 10");
+    let with_tls = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let files = "site/hosts/127.0.0.1/gateway";
+    let mut gateway = cluster.command(&format!(
+        "gateway --config state/config/gateway.json --name tls --listen {with_tls} \
+         --certificate {files}/certificate.pem --key {files}/key.pem"
+    ));
+    let _gateway = Background(gateway.spawn().unwrap());
+    let mut tls_job = json!({"job_name": "tls", "scheme": "https", "tls_config": {"ca_file": "site/ca.pem"}});
+    tls_job["scrape_interval"] = "1s".into();
+    tls_job["oauth2"] = oauth2;
+    tls_job["static_configs"] = json!([{"targets": [with_tls.to_string()]}]);
+    let rules = [deploy.join("alerts.yaml")];
     fs::write(
         cluster.path("prometheus.yml"),
-        json!({"rule_files": [deploy.join("alerts.yaml")], "scrape_configs": [job]}).to_string(),
+        json!({"global": {"evaluation_interval": "1s"}, "rule_files": rules, "scrape_configs": [job, tls_job]})
+            .to_string(),
     )
     .unwrap();
     let checked =
@@ -91,6 +106,13 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
         assert_eq!(value(expression), expected, "{expression}");
     }
 
+    value("ALERTS{alertname='AllotCertificateExpires', of='gateway'}");
+    let stale_backup = "ALERTS{alertname='AllotBackupIsStale'}";
+    value(stale_backup);
+    cluster.ask("backup saved --config state/config/projections.json");
+    wait_until("the backup to count", || query(stale_backup) == Some(json!([])));
+    assert_eq!(value("allot_bus_store_bytes > bool 1000"), "1");
+
     let [alerts, dashboard] =
         ["alerts.yaml", "dashboard.json"].map(|name| fs::read_to_string(deploy.join(name)).unwrap());
     for name in [&alerts, &dashboard]
@@ -102,4 +124,31 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
     for panel in serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].as_array().unwrap() {
         assert!(panel["targets"].as_array().unwrap().iter().all(|own| query(&id(&own["expr"])).is_some()), "{panel}");
     }
+}
+
+#[test]
+fn a_filling_store_and_a_filling_disk_raise_their_alerts() {
+    if !all_work("Prometheus", &["promtool --version"]) {
+        return;
+    }
+    let series = |name: &str, values: &str| json!({"series": format!("allot_{name}{{service='a'}}"), "values": values});
+    let firing = |time: &str, count: usize| {
+        let expr = "count(ALERTS{alertstate='firing', alertname=~'Allot(Store|Disk)IsFilling'}) or vector(0)";
+        json!({"expr": expr, "eval_time": time, "exp_samples": [{"labels": "{}", "value": count}]})
+    };
+    let test = json!({
+        "interval": "1m",
+        "input_series": [
+            series("bus_store_bytes", "0+1x100"),
+            series("bus_store_limit_bytes", "100+0x100"),
+            series("disk_free_bytes", "100-1x100"),
+            series("disk_size_bytes", "100+0x100"),
+        ],
+        "promql_expr_test": [firing("70m", 0), firing("90m", 1), firing("99m", 2)],
+    });
+    let rules = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/alerts.yaml");
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(file.path(), json!({"rule_files": [rules], "tests": [test]}).to_string()).unwrap();
+    let done = Command::new("promtool").args(["test", "rules"]).arg(file.path()).output().unwrap();
+    assert!(done.status.success(), "{}{}", text(&done.stdout), text(&done.stderr));
 }

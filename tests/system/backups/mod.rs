@@ -1,11 +1,14 @@
 //! Backups and restores, and the way back from a damaged log.
 
+mod losses;
+mod replicas;
 mod restoring;
 mod saving;
+mod usage;
 
 use std::{
     fs,
-    path::Path,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
@@ -24,6 +27,12 @@ impl Cluster {
     /// The cluster must be stopped.
     fn lose_the_log(&self) {
         fs::remove_dir_all(self.layout.bus()).and_then(|()| fs::create_dir(self.layout.bus())).unwrap();
+    }
+
+    /// Where a replica, counted from 0, keeps the log's messages.
+    fn stream_folder(&self, replica: usize) -> PathBuf {
+        let accounts = fs::read_dir(self.layout.of_replica("bus", replica).join("jetstream")).unwrap();
+        accounts.map(|account| account.unwrap().path().join("streams/ALLOT/msgs")).find(|path| path.exists()).unwrap()
     }
 
     /// Without any service.

@@ -2,21 +2,15 @@ use std::{
     fs::{self, File, OpenOptions},
     io::Write,
     os::unix::fs::PermissionsExt,
-    path::PathBuf,
 };
 
 use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::{AS_SERVICE, Cluster, assert_says, damage};
-use crate::system::cluster::{column, wait_until};
+use crate::system::cluster::column;
 
 const FIRST_FILE: &str = "saved/log/00000000000000000001.commits";
-
-fn stream_folder(cluster: &Cluster) -> PathBuf {
-    let account = fs::read_dir(cluster.layout.bus().join("jetstream")).unwrap().next().unwrap().unwrap();
-    account.path().join("streams/ALLOT/msgs")
-}
 
 #[test]
 fn a_backup_adds_only_what_is_new_outlives_an_interruption_and_is_checked_without_a_cluster() {
@@ -104,7 +98,7 @@ fn damage_in_the_buss_store_is_located_and_a_backup_from_before_it_loses_nothing
     cluster.ask("project create rotting");
     let rotting = cluster.ask("status")["position"].as_u64().unwrap();
     cluster.stop(Signal::SIGTERM);
-    ["rotten", "rotting"].into_iter().for_each(|name| damage(&stream_folder(&cluster).join("1.blk"), name));
+    ["rotten", "rotting"].into_iter().for_each(|name| damage(&cluster.stream_folder(0).join("1.blk"), name));
 
     let bus = cluster.start_the_bus_alone();
     let missing = |position| format!("the commit at position {position} is missing");
@@ -119,24 +113,4 @@ fn damage_in_the_buss_store_is_located_and_a_backup_from_before_it_loses_nothing
     cluster.flags += " --restore saved";
     cluster.resume();
     assert_eq!(column(&cluster.ask("project list"), "name"), ["default", "rotten", "sound"]);
-}
-
-#[test]
-fn a_log_that_the_bus_has_cut_short_in_silence_is_noticed() {
-    let mut cluster = Cluster::start("--nodes 1 --hollow");
-    cluster.ask("project create rotten");
-    cluster.ask("history");
-    let head = cluster.back_up("saved")["head"].as_str().unwrap().to_owned();
-    // The audit index reaches the disk within half a second.
-    let index = cluster.layout.projections().join("audit/db");
-    wait_until("the index", || fs::read(&index).unwrap().windows(6).any(|own| own == b"rotten"));
-    cluster.stop(Signal::SIGTERM);
-    // As after a crash, the server must read its messages to know what it has.
-    fs::remove_file(stream_folder(&cluster).join("index.db")).unwrap();
-    damage(&stream_folder(&cluster).join("1.blk"), "rotten");
-
-    cluster.resume();
-    assert!(fs::read_to_string(cluster.path("up.log")).unwrap().contains("the bus has lost commits"));
-    assert_says(cluster.refusal(&format!("replay --head {head}")), "has another hash");
-    assert_says(cluster.refusal(&format!("backup saved {AS_SERVICE}")), "this backup is the way back");
 }

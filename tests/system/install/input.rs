@@ -27,6 +27,8 @@ fn a_wrong_plan_is_refused_and_nothing_is_written() {
             "--url https://x --host a --nats tls://far --nats-websocket wss://far --nats-ca-file /dev/null",
             "no certificate",
         ),
+        ("--url https://x --host a --max-store 100", "give at least 1Gi"),
+        ("--url https://x --host a --nats tls://far --nats-websocket wss://far --max-store 9Gi", "Allot's own servers"),
         ("--url https://x --host a --nats-operator-key /dev/null", "add --nats"),
     ] {
         let said = run(folder.path(), &format!("init --dir site {flags}")).unwrap_err();
@@ -65,4 +67,24 @@ fn a_second_run_keeps_the_keys_the_plan_and_a_certificate_of_your_own() {
     assert!(gateway("--listen 127.0.0.1:0 --certificate gateway/certificate.pem --key bus/key.pem").contains("in PEM"));
     fs::remove_file(site.join("keys.json")).unwrap();
     assert!(init("--url https://x --host a").unwrap_err().contains("restore that file"));
+}
+
+#[test]
+fn replicas_get_a_store_limit_which_a_renewal_keeps() {
+    let folder = tempfile::tempdir().unwrap();
+    let limit_after = |flags: &str| {
+        run(folder.path(), &format!("init --dir site {flags}")).unwrap();
+        let config = fs::read_to_string(folder.path().join("site/hosts/c/bus/server.conf")).unwrap();
+        config.lines().find_map(|line| line.trim().strip_prefix("max_file_store: ")).unwrap().parse::<u64>().unwrap()
+    };
+    assert_eq!(limit_after("--url https://x --host a --host b --host c"), 16 << 30);
+    assert_eq!(limit_after("--max-store 200Gi"), 200 << 30);
+    assert_eq!(limit_after("--days 30"), 200 << 30);
+
+    // The record of a site that has never had a limit.
+    let record = folder.path().join("site/keys.json");
+    let mut site: serde_json::Value = serde_json::from_slice(&fs::read(&record).unwrap()).unwrap();
+    site.as_object_mut().unwrap().remove("maxStoreBytes").unwrap();
+    fs::write(record, site.to_string()).unwrap();
+    assert_eq!(limit_after(""), 16 << 30);
 }

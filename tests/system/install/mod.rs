@@ -5,6 +5,7 @@ mod input;
 
 use std::fs;
 
+use allot_projections::wall_clock;
 use hosts::{Hosts, on_hosts};
 use nix::sys::signal::Signal;
 use nkeys::KeyPair;
@@ -31,6 +32,12 @@ fn add_a_node(hosts: &Hosts) -> Background {
     wait_for("the node", || hosts.try_ask("node describe gpu").filter(|node| node["ready"] == true));
     assert_eq!(hosts.sh("laptop", "allot training submit first -g 1 --wait -- echo hello"), "hello");
     agent
+}
+
+/// The values of every series of this name.
+fn gauges(metrics: &str, name: &str) -> Vec<f64> {
+    let series = metrics.lines().filter(|line| line.starts_with(name));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
 }
 
 fn parts(status: &Value, kind: &str) -> Vec<Value> {
@@ -91,6 +98,24 @@ fn three_hosts_serve_a_laptop_by_https_alone_through_a_renewal_and_a_partition()
         units.iter().for_each(|[bus, ..]| signal(bus.0.id() as i32, Signal::SIGHUP));
         wait_until("new certificates", || expiries().iter().all(|after| !before.contains(after)));
         assert_eq!(person(&visit), "200 2");
+        let scrape =
+            "curl -sS --cacert site/ca.pem -H \"Authorization: Bearer $(allot auth get-token)\" https://a.test/metrics";
+        let within_30_days = (wall_clock() / 1000 + 30 * 86_400) as f64;
+        wait_until("the metrics to show the gateway's and each server's new certificate", || {
+            let page = hosts.sh("laptop", scrape);
+            let expiries = gauges(&page, "allot_certificate_expiry_timestamp_seconds");
+            expiries.len() == 4
+                && expiries.iter().all(|time| (within_30_days - 3_600.0..=within_30_days).contains(time))
+        });
+        let page = hosts.sh("laptop", scrape);
+        assert_eq!(gauges(&page, "allot_bus_store_limit_bytes"), [(16_u64 << 30) as f64; 3]);
+
+        // The timer's command saves the usage history of all three hosts.
+        let unit = include_str!("../../../deploy/systemd/allot-backup.service");
+        let backup = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
+        hosts.sh("b", &backup.replace("/var/backups/allot", "backup"));
+        let manifest: Value = serde_json::from_slice(&fs::read(hosts.path("backup/backup.json")).unwrap()).unwrap();
+        assert_eq!(manifest["usageUntil"].as_object().unwrap().len(), 3, "{manifest}");
         assert!(hosts.sh("gpu", "bash -c 'head -n 1 < /dev/tcp/a.test/4222'").contains("\"tls_required\":true"));
         let stranger = hosts.sh("gpu", "openssl s_client -quiet -connect a.test:6222 < /dev/null 2>&1 || true");
         assert!(stranger.contains("certificate required"), "{stranger}");

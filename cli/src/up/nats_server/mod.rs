@@ -25,9 +25,6 @@ const PROGRAM: &str = "nats-server";
 /// Where Allot's Debian package has one.
 const PACKAGED: &str = "/usr/lib/allot";
 
-/// With more, 2.10.27 has a race as it starts, and if it loses that it can never answer the other servers.
-pub const ONE_CORE: &[(&str, &str)] = &[("GOMAXPROCS", "1")];
-
 #[derive(Serialize)]
 struct Found {
     path: PathBuf,

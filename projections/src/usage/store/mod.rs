@@ -8,27 +8,35 @@
 //! | `s` tier, start | The bytes that the span takes |
 //! | `r` tier, start, number | A [`Group`] of objects with consecutive ids, in that span |
 
-use std::{collections::BTreeMap, ops::Range, path::Path};
+mod merge;
+
+use std::{collections::BTreeMap, ops::Range};
 
 use allot_bus_schemas::{Measure, UsageLevel, limits::MIB};
 use allot_domain::Time;
 use anyhow::ensure;
+pub use merge::Entry;
 use prost::Message;
 
 use super::survey::{Key, Survey};
+use crate::checked_db::{Batch, CheckedDb};
 
 /// Samples cannot be rebuilt from the log, so another layout needs a migration.
 const LAYOUT: &[u8] = b"2";
 
 /// Sled's memory grows with its keys, so neighbours share one.
 const IDS_PER_GROUP: u64 = 16;
-const CACHE_BYTES: u64 = 16 * MIB as u64;
 
 pub const MINUTE: Time = 60_000;
 const DAY: Time = 24 * 60 * MINUTE;
 
 /// The width of its spans, and for how long they are kept. Each gets all that is written.
 const TIERS: [(Time, Time); 3] = [(MINUTE, 2 * DAY), (60 * MINUTE, 90 * DAY), (DAY, 1_100 * DAY)];
+
+/// How many spans a tier has when it has been written for as long as it keeps them.
+pub fn spans_kept(tier: usize) -> usize {
+    TIERS.get(tier).map_or(0, |(width, kept_for)| (kept_for / width) as usize)
+}
 
 /// Beyond this a tier's oldest spans go early.
 pub const TIER_BYTES: u64 = 1024 * MIB as u64;
@@ -122,28 +130,31 @@ pub struct Piece {
     share: f64,
 }
 
+#[derive(Clone)]
 pub struct Store {
-    db: sled::Db,
+    db: CheckedDb,
     tier_bytes: u64,
 }
 
 impl Store {
-    pub fn open(folder: &Path, tier_bytes: u64) -> anyhow::Result<Self> {
-        let db = sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open()?;
-        let layout = db.fetch_and_update(b"v", |old| Some(old.unwrap_or(LAYOUT).to_vec()))?;
-        ensure!(layout.is_none_or(|own| own == LAYOUT), "another version has written it");
+    pub fn open(db: CheckedDb, tier_bytes: u64) -> anyhow::Result<Self> {
+        match db.get(b"v")? {
+            Some(layout) => ensure!(layout == LAYOUT, "another version has written it; use that, or move it away"),
+            None => db.insert(b"v", LAYOUT)?,
+        }
         Ok(Self { db, tier_bytes })
     }
 
     /// What was kept for another log goes.
     pub fn keep_for(&self, first_commit: &[u8]) -> sled::Result<()> {
-        if self.db.get(b"i")?.is_some_and(|own| own != first_commit) {
-            self.db
-                .range(b"p".as_slice()..b"t".as_slice())
-                .keys()
-                .try_for_each(|key| self.db.remove(key?).map(drop))?;
+        let mut batch = Batch::default();
+        if self.db.get(b"i")?.is_some_and(|kept_for| kept_for != first_commit) {
+            for key in self.db.range(b"p".as_slice()..b"t".as_slice()).keys() {
+                batch.remove(key?.as_ref());
+            }
         }
-        self.db.insert(b"i", first_commit).map(drop)
+        batch.insert(b"i", first_commit);
+        self.db.apply(batch)
     }
 
     /// Adds what was measured in the minute that starts at this time.
@@ -152,48 +163,76 @@ impl Store {
         ids.dedup();
         for (tier, (width, kept_for)) in TIERS.into_iter().enumerate() {
             let start = minute - minute % width;
-            let mut bytes = self.db.get(key(b's', tier, start))?.map_or(0, |own| number(&own));
+            // A span in which nothing was measured still counts as recorded.
+            self.db.insert(&key(b's', tier, start), &self.span_bytes(tier, start)?.to_be_bytes())?;
             for ids in ids.chunk_by(|one, other| one / IDS_PER_GROUP == other / IDS_PER_GROUP) {
-                let (key, mut group) = (group_key(tier, start, ids[0]), Group::default());
-                if let Some(old) = self.db.get(&key)? {
-                    group = Group::decode(&*old)?;
-                    bytes = bytes.saturating_sub((key.len() + old.len()) as u64);
-                }
+                let number = ids[0] / IDS_PER_GROUP;
+                let mut group = self.group(tier, start, number)?;
                 for id in ids {
-                    let (record, mut total) = (group.records.entry(*id).or_default(), Integrals::default());
+                    let record = group.records.entry(*id).or_default();
+                    let mut total = Integrals::default();
                     total.add_record(*id, measured.of(*id), 1.0, &|_| true);
                     total.add_record(*id, Record::decode(record.as_slice())?, 1.0, &|_| true);
                     *record = total.of(*id).encode_to_vec();
                 }
-                let new = group.encode_to_vec();
-                bytes += (key.len() + new.len()) as u64;
-                self.db.insert(key, new)?;
+                self.put_group(tier, start, number, group.encode_to_vec())?;
             }
-            self.db.insert(key(b's', tier, start), &bytes.to_be_bytes())?;
             self.prune(tier, minute - kept_for)?;
         }
-        Ok(self.db.flush().map(drop)?)
+        Ok(self.db.flush()?)
+    }
+
+    fn span_bytes(&self, tier: usize, start: Time) -> sled::Result<u64> {
+        Ok(self.db.get(key(b's', tier, start))?.map_or(0, |bytes| number(&bytes)))
+    }
+
+    fn group(&self, tier: usize, start: Time, number: u64) -> anyhow::Result<Group> {
+        Ok(Group::decode(&*self.db.get(group_key(tier, start, number))?.unwrap_or_default())?)
+    }
+
+    /// Keeps the span's size up to date with it.
+    fn put_group(&self, tier: usize, start: Time, number: u64, encoded: Vec<u8>) -> sled::Result<()> {
+        let group_key = group_key(tier, start, number);
+        let old_bytes = self.db.get(&group_key)?.map_or(0, |old| group_key.len() + old.len());
+        let new_bytes = group_key.len() + encoded.len();
+        let span_bytes = self.span_bytes(tier, start)?.saturating_sub(old_bytes as u64) + new_bytes as u64;
+        let mut batch = Batch::default();
+        batch.insert(key(b's', tier, start), span_bytes.to_be_bytes());
+        batch.insert(group_key, encoded);
+        self.db.apply(batch)
     }
 
     /// The newest span stays, however large it is.
+    ///
+    /// Age alone drops nothing, since the clock may have been wrong at the service's start. A span is too old only once
+    /// the tier's full number of newer ones has been recorded.
     fn prune(&self, tier: usize, too_old: Time) -> sled::Result<()> {
         let mut total = 0;
-        for (place, span) in self.db.scan_prefix([b's', tier as u8]).rev().enumerate() {
+        for (newer_spans, span) in self.db.scan_prefix([b's', tier as u8]).rev().enumerate() {
             let (span, bytes) = span?;
             let start = number(&span).cast_signed();
             total += number(&bytes);
-            if place > 0 && (total > self.tier_bytes || start < too_old) {
-                self.db
-                    .scan_prefix(key(b'r', tier, start))
-                    .keys()
-                    .try_for_each(|key| self.db.remove(key?).map(drop))?;
-                let end = (start + TIERS[tier].0).cast_unsigned();
-                let latest = |old: Option<&[u8]>| Some(old.map_or(0, number).max(end).to_be_bytes().to_vec());
-                self.db.update_and_fetch([b'p', tier as u8], latest)?;
-                self.db.remove(span)?;
+            let is_over_size = newer_spans > 0 && total > self.tier_bytes;
+            let is_over_age = newer_spans >= spans_kept(tier) && start < too_old;
+            if is_over_size || is_over_age {
+                self.mark_dropped(tier, start + TIERS[tier].0)?;
+                let mut batch = Batch::default();
+                for key in self.db.scan_prefix(key(b'r', tier, start)).keys() {
+                    batch.remove(key?.as_ref());
+                }
+                batch.remove(span.as_ref());
+                self.db.apply(batch)?;
             }
         }
         Ok(())
+    }
+
+    fn dropped_until(&self, tier: usize) -> sled::Result<Time> {
+        Ok(self.db.get([b'p', tier as u8])?.map_or(0, |time| number(&time).cast_signed()))
+    }
+
+    fn mark_dropped(&self, tier: usize, until: Time) -> sled::Result<()> {
+        self.db.insert(&[b'p', tier as u8], &until.max(self.dropped_until(tier)?).to_be_bytes())
     }
 
     /// The fewest spans that make up the period, up to `written_until`. Where the finer ones are gone, a share of a wider
@@ -201,7 +240,7 @@ impl Store {
     pub fn pieces(&self, period: Range<Time>, written_until: Time) -> sled::Result<Vec<Piece>> {
         let mut gone_until = [0; TIERS.len()];
         for (tier, time) in gone_until.iter_mut().enumerate() {
-            *time = self.db.get([b'p', tier as u8])?.map_or(0, |own| number(&own).cast_signed());
+            *time = self.dropped_until(tier)?;
         }
         let (top, mut pieces) = (TIERS.len() - 1, Vec::new());
         let earliest = (written_until - TIERS[top].1).max(0);
@@ -231,7 +270,7 @@ impl Store {
         into: &mut Integrals,
     ) -> anyhow::Result<()> {
         for piece in pieces {
-            let group = Group::decode(&*self.db.get(group_key(piece.tier, piece.start, id))?.unwrap_or_default())?;
+            let group = self.group(piece.tier, piece.start, id / IDS_PER_GROUP)?;
             if let Some(bytes) = group.records.get(&id) {
                 into.add_record(id, Record::decode(bytes.as_slice())?, piece.share, is_wanted);
             }
@@ -249,8 +288,8 @@ fn key(letter: u8, tier: usize, start: Time) -> Vec<u8> {
     [[letter, tier as u8].as_slice(), &start.to_be_bytes()].concat()
 }
 
-fn group_key(tier: usize, start: Time, id: u64) -> Vec<u8> {
-    [key(b'r', tier, start).as_slice(), &(id / IDS_PER_GROUP).to_be_bytes()].concat()
+fn group_key(tier: usize, start: Time, number: u64) -> Vec<u8> {
+    [key(b'r', tier, start).as_slice(), &number.to_be_bytes()].concat()
 }
 
 /// The last eight bytes.
@@ -259,80 +298,4 @@ fn number(bytes: &[u8]) -> u64 {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const HOUR: Time = 60 * MINUTE;
-    const NODE: Key = Key { id: 7, level: UsageLevel::Node, part: [0; 3] };
-
-    fn write(store: &Store, minute: Time, cores: f64) {
-        let (mut survey, mut measured) = (Survey::default(), Integrals::default());
-        survey.0.entry(NODE).or_default().put(Measure::CpuUsedCores, cores);
-        measured.add_survey(&survey, MINUTE as f64);
-        store.write(minute, &measured).unwrap();
-    }
-
-    fn core_minutes(store: &Store, period: Range<Time>, now: Time) -> f64 {
-        let mut found = Integrals::default();
-        store.read(NODE.id, &store.pieces(period, now).unwrap(), &|_| true, &mut found).unwrap();
-        found.sum(&NODE, Measure::CpuUsedCores) / MINUTE as f64
-    }
-
-    #[test]
-    fn recent_periods_are_exact_to_the_minute_and_older_ones_to_the_hour_and_the_day() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), TIER_BYTES).unwrap();
-        for (minute, cores) in [(DAY + HOUR, 1.0), (DAY + HOUR + MINUTE, 2.0), (DAY + 2 * HOUR, 4.0), (2 * DAY, 8.0)] {
-            write(&store, minute, cores);
-        }
-        let periods = [0..3 * DAY, DAY + HOUR + MINUTE..DAY + HOUR + 31 * MINUTE, DAY + 2 * HOUR..DAY + 14 * HOUR];
-        let read = |now| periods.clone().map(|period| core_minutes(&store, period, now));
-        assert_eq!(read(2 * DAY + MINUTE), [15.0, 2.0, 4.0]);
-        write(&store, 10 * DAY, 0.0);
-        assert_eq!(read(11 * DAY), [15.0, 3.0 / 2.0, 4.0]);
-        write(&store, 200 * DAY, 0.0);
-        assert_eq!((read(201 * DAY)[0], read(201 * DAY)[2]), (15.0, 7.0 / 2.0));
-        write(&store, 2_000 * DAY, 0.0);
-        assert_eq!(read(2_001 * DAY), [0.0; 3]);
-    }
-
-    #[test]
-    fn a_full_tier_drops_its_oldest_spans_and_the_wider_ones_still_have_them() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), 500).unwrap();
-        (0..60).for_each(|minute| write(&store, minute * MINUTE, minute as f64));
-        let bytes: usize = store.db.scan_prefix(b"r\0").flatten().map(|(key, value)| key.len() + value.len()).sum();
-        assert!((400..=500).contains(&bytes), "{bytes}");
-        assert_eq!([0..HOUR, 59 * MINUTE..HOUR].map(|period| core_minutes(&store, period, HOUR)), [1770.0, 59.0]);
-    }
-
-    #[test]
-    fn neighbours_share_a_key_and_keep_their_own_sums() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), TIER_BYTES).unwrap();
-        let node = |id| Key { id, ..NODE };
-        for (minute, ids) in [(0, 0..30), (MINUTE, 20..2 * IDS_PER_GROUP)] {
-            let (mut survey, mut measured) = (Survey::default(), Integrals::default());
-            ids.for_each(|id| survey.0.entry(node(id)).or_default().put(Measure::CpuUsedCores, id as f64));
-            measured.add_survey(&survey, 1.0);
-            store.write(minute, &measured).unwrap();
-        }
-        let sum = |id| {
-            let mut found = Integrals::default();
-            store.read(id, &store.pieces(0..HOUR, HOUR).unwrap(), &|_| true, &mut found).unwrap();
-            found.sum(&node(id), Measure::CpuUsedCores)
-        };
-        assert_eq!([3, 19, 20, 31, 32].map(sum), [3.0, 19.0, 40.0, 31.0, 0.0]);
-        assert_eq!(store.db.scan_prefix(b"r\x01").count(), 2);
-    }
-
-    #[test]
-    fn what_was_kept_for_another_log_goes() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path(), TIER_BYTES).unwrap();
-        store.keep_for(b"one").unwrap();
-        write(&store, 0, 1.0);
-        let after = |log: &[u8]| store.keep_for(log).map(|()| core_minutes(&store, 0..DAY, DAY)).unwrap();
-        assert_eq!([after(b"one"), after(b"two")], [1.0, 0.0]);
-    }
-}
+mod tests;
