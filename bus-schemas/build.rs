@@ -5,7 +5,7 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 use heck::{ToKebabCase, ToShoutySnakeCase};
 use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
 
-const FILES: [&str; 19] = [
+const FILES: [&str; 20] = [
     "pod",
     "storage",
     "notices",
@@ -13,6 +13,7 @@ const FILES: [&str; 19] = [
     "asset_views",
     "serving",
     "workload",
+    "files",
     "organization",
     "access",
     "commands",

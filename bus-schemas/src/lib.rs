@@ -28,7 +28,7 @@ mod generated {
 }
 
 /// The newest version of the log that this code knows. A new log has it, and an older one keeps its own until it is raised.
-pub const LOG_VERSION: u32 = 1;
+pub const LOG_VERSION: u32 = 2;
 
 /// Of Allot.
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -42,6 +42,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// What an agent can report that it does. A node gets only the pods whose features it has reported.
 pub mod features {
     pub const HOST_PROCESSES: &str = "host-processes";
+    /// Its host processes can mount named volumes.
+    pub const HOST_VOLUMES: &str = "host-volumes";
     pub const CONTAINERS: &str = "containers";
     /// Its containers can be given GPUs, host paths, readiness probes and served ports, published ports, or further networks.
     pub const CONTAINER_GPUS: &str = "container-gpus";
@@ -66,12 +68,13 @@ pub mod features {
     pub const SHARED_OUTPUT: &str = "shared-output";
 
     /// Those that a pod can need on any node.
-    pub const ALL: [&str; 15] = [
+    pub const ALL: [&str; 16] = [
         GANG_NETWORK,
         GIT,
         S3,
         NFS,
         HOST_PROCESSES,
+        HOST_VOLUMES,
         CONTAINERS,
         CONTAINER_GPUS,
         CONTAINER_MOUNTS,
@@ -100,6 +103,8 @@ impl Sharing {
 pub mod codes {
     pub const PULLING: &str = "pulling";
     pub const MOUNTING: &str = "mounting";
+    pub const COPYING_FILES: &str = "copying-files";
+    pub const DISK_FULL: &str = "disk-full";
     pub const IMAGE_PULL: &str = "image-pull";
     pub const NOT_STARTED: &str = "not-started";
     pub const NOT_READY: &str = "not-ready";
@@ -161,6 +166,13 @@ impl EvictionRule {
     /// Whether the scheduler made room for another workload, as opposed to a node letting the victim down.
     pub fn is_preemption(self) -> bool {
         matches!(self, Self::Consolidation | Self::AboveFairShare | Self::AboveQuota | Self::Priority | Self::Guest)
+    }
+}
+
+impl Purpose {
+    /// Whether the tunnel is a person's, to files that are stored rather than to a running pod.
+    pub fn is_copy(self) -> bool {
+        matches!(self, Self::CopyIn | Self::CopyOut)
     }
 }
 

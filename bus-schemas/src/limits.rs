@@ -41,3 +41,10 @@ pub const PRESENCE_MS: u64 = 1_000;
 /// An upload, compressed, and each of its parts.
 pub const UPLOAD_BYTES: usize = 64 * MIB;
 pub const UPLOAD_PART_BYTES: usize = 512 * KIB;
+
+/// An upload once it is unpacked: its size, and how many files and folders it has.
+pub const UPLOAD_UNPACKED_BYTES: u64 = 1 << 30;
+pub const UPLOAD_ENTRIES: usize = 100_000;
+
+/// How many runs an agent may ask about in one `GetRetention`.
+pub const RETENTION_RUNS: usize = 1_000;

@@ -1,7 +1,10 @@
 //! Ways of looking at a spec that the rules and the agent share.
 
+use std::path::Path;
+
 use crate::{
-    ConfigMapVolume, EmptyDir, Git, HostPath, Nfs, Probe, S3, SecretVolume, WorkloadSpec, credential_keys as keys,
+    ConfigMapVolume, EmptyDir, Git, HostPath, Medium, Nfs, Probe, S3, SecretVolume, WorkloadKind, WorkloadSpec,
+    credential_keys as keys,
 };
 
 #[derive(Clone, Copy)]
@@ -30,6 +33,15 @@ impl Source<'_> {
     pub fn is_shared(self) -> bool {
         matches!(self, Self::HostPath(_) | Self::Nfs(_) | Self::Volume(_))
     }
+
+    /// Whether it is a folder that the node makes on its disk for each run.
+    pub fn is_scratch(self) -> bool {
+        match self {
+            Self::Git(_) => true,
+            Self::EmptyDir(empty_dir) => empty_dir.medium() != Medium::Memory,
+            _ => false,
+        }
+    }
 }
 
 impl WorkloadSpec {
@@ -54,6 +66,33 @@ impl WorkloadSpec {
             .chain(all.config_map_volume.iter().map(|own| mount(&own.mount_path, false, Source::ConfigMap(own))))
             .chain(all.secret_volume.iter().map(|own| mount(&own.mount_path, false, Source::Secret(own))))
             .collect()
+    }
+
+    /// The innermost mount that this path of the container lies in.
+    pub fn mount_holding(&self, path: &str) -> Option<Mount<'_>> {
+        let holders = self.mounts().into_iter().filter(|mount| Path::new(path).starts_with(mount.path));
+        holders.max_by_key(|mount| mount.path.len())
+    }
+
+    /// Whether the pod's home directory lasts across its attempts.
+    ///
+    /// A replica's home does not. It mostly holds downloaded models, which every update would leave behind.
+    pub fn keeps_home(&self, kind: WorkloadKind) -> bool {
+        match kind {
+            WorkloadKind::Inference => false,
+            WorkloadKind::Workspace => !self.image.is_empty() || self.create_home_dir.unwrap_or(true),
+            _ => self.create_home_dir(),
+        }
+    }
+
+    /// Whether Allot keeps any files for the pod. One that works in storage of its own may have none to keep.
+    pub fn keeps_files(&self, kind: WorkloadKind) -> bool {
+        let keeps_working_dir = if self.image.is_empty() {
+            self.working_dir.is_empty()
+        } else {
+            self.working_dir != "/" && self.mount_holding(&self.working_dir).is_none_or(|mount| mount.source.is_scratch())
+        };
+        keeps_working_dir || self.upload.is_some() || self.keeps_home(kind)
     }
 
     pub fn has_shared_storage(&self) -> bool {

@@ -155,14 +155,14 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The projections cannot write, so they tell the leader whom they have turned away, and whom they let into a pod.
+/// The projections cannot write, so they tell the leader whom they have turned away, and whom they let into a pod or a volume.
 pub async fn take_witnessed(internal: Client, queue: Queue) -> anyhow::Result<()> {
     let mut reports = internal.subscribe(WITNESSED).await?;
     while let Some(message) = reports.next().await {
         let Ok(Event { actor: Some(actor), origin, change: Some(change), .. }) = Event::decode(message.payload) else {
             continue;
         };
-        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_))) = change.kind else { continue };
+        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_) | Kind::VolumeOpened(_))) = change.kind else { continue };
         let (queue, internal) = (queue.clone(), internal.clone());
         // The queue's places bound these tasks.
         tokio::spawn(async move {

@@ -47,6 +47,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::JoinTokenCreated(token) => (Type::JoinToken, token.id),
         Kind::JoinTokenUsed(id) | Kind::JoinTokenDeleted(id) => (Type::JoinToken, id.id),
 
+        Kind::VolumeOpened(opened) => (Type::Volume, opened.volume_id),
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => (asset.r#type(), asset.id),
         Kind::AssetDeleted(entity) => (entity.r#type(), entity.id),
         Kind::Resealed(resealed) => resealed.entity.map_or((Type::Account, 0), |entity| (entity.r#type(), entity.id)),
@@ -78,6 +79,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::MemberAdded(member) => (Type::Workload, member.id),
         Kind::WorkloadScaled(scale) => (Type::Workload, scale.workload_id),
         Kind::PodEntered(entered) => (Type::Workload, entered.run.unwrap_or_default().workload_id),
+        Kind::ResultsDeleted(deleted) => (Type::Workload, deleted.run.unwrap_or_default().workload_id),
         Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => (Type::Workload, placement.workload_id),
         Kind::PodStarted(run) => (Type::Workload, run.workload_id),
         Kind::PodUpdated(update) => (Type::Workload, update.run.unwrap_or_default().workload_id),
@@ -214,7 +216,7 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::ApplyPolicy(_) => (Type::Policy, policy.as_str(), ""),
         Action::DeleteAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
         Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
-        Action::ReportNode(_) | Action::ReportPod(_) | Action::MarkNode(_) => (Type::Node, "", ""),
+        Action::ReportNode(_) | Action::ReportPod(_) | Action::ReportDeletion(_) | Action::MarkNode(_) => (Type::Node, "", ""),
         Action::Expire(_)
         | Action::RaiseLogVersion(_)
         | Action::ApplySettings(_)

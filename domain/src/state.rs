@@ -59,6 +59,8 @@ pub struct State {
     pub channels: OrdSet<u64>,
 
     pub nodes: OrdMap<NodeId, Arc<Node>>,
+    /// How many nodes have each file system as a storage class, by its id.
+    pub(crate) nodes_with_file_system: OrdMap<String, u32>,
     pub workloads: OrdMap<WorkloadId, Arc<Workload>>,
     /// Finished workloads, oldest first.
     pub(crate) finished: OrdMap<ClusterId, OrdSet<(Time, WorkloadId)>>,
@@ -164,6 +166,8 @@ impl State {
         match kind {
             Kind::Resealed(resealed) => return secrets::apply(self, resealed),
             Kind::LogRestored(restored) => return log::apply_restore(self, restored, time, touched),
+            // These are only for the history, and what they are about may have gone since.
+            Kind::PodEntered(_) | Kind::ResultsDeleted(_) | Kind::VolumeOpened(_) => return Ok(()),
             _ => {}
         }
         match entity {

@@ -7,8 +7,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, Assignment, EndCause, ErrorCode, Framework, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
-    OutputRequest, Placements, PodEnd, PodReport, PodSecrets, PodStatus, ReadUpload, Refusal, Tunnel, TunnelReply,
+    Answer, Assignment, EndCause, ErrorCode, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
+    OutputRequest, Placements, PodEnd, PodReport, PodStatus, Refusal, Tunnel, TunnelReply,
     action,
     limits::{HEARTBEAT_MS, SAMPLE_MS},
     question,
@@ -26,9 +26,10 @@ use tracing::Span;
 
 use crate::{
     Node, lock,
-    pods::{secrets, watch::Progress},
+    node::Supplies,
+    pods::watch::Progress,
     reconcile::{Effect, Reconciler, RunKey},
-    tunnels,
+    tunnels::{self, Destination},
 };
 
 const REPORTS_PER_COMMAND: usize = 200;
@@ -111,6 +112,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
             agent.take_up(key, None);
         }
         tokio::spawn(send_samples(client.clone(), node.clone()));
+        tokio::spawn(node.clone().keep_up(client.clone()));
         tokio::spawn(node.keep_watch());
     }
     persist(|| client.send(&report)).await?;
@@ -142,7 +144,8 @@ fn may_pass(refusal: &Refusal) -> bool {
     refusal.is_transient() || refusal.code() == ErrorCode::NoSpace
 }
 
-async fn persist<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {
+/// Tries again for as long as the refusal may pass, and so waits out an outage of the cluster.
+pub(crate) async fn persist<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {
     loop {
         match attempt().await {
             Err(refusal) if refusal.is_transient() => tracing::warn!("still trying: {refusal}"),
@@ -253,9 +256,18 @@ impl Agent {
         };
         match runtime {
             Runtime::Host(node) => tokio::spawn(async move {
+                let notify = |notice| {
+                    tell(Progress::Stands { started: false, status: PodStatus { notice: Some(notice), ..PodStatus::default() } })
+                };
+                let gather = async {
+                    match &assignment {
+                        Some(assignment) => node.gather_supplies(&client, key, assignment, &notify).await,
+                        None => Ok(Supplies::default()),
+                    }
+                };
                 tokio::select! {
                     biased;
-                    secrets = fetch_secrets(&client, assignment.as_ref()) => node.run(key, assignment, secrets, stopped, tell).await,
+                    supplies = gather => node.run(key, assignment, supplies, stopped, tell).await,
                     _ = &mut stopped => tell(ended(EndCause::Interrupted, None)),
                 }
             }),
@@ -298,18 +310,26 @@ impl Agent {
                 .transpose()?;
             let turn = turns[usize::from(is_gateway)].clone().try_acquire_owned();
             Ok((
-                node.folder(key),
+                node.clone(),
                 request,
                 turn.map_err(|_| Refusal::busy("its node has too many tunnels; close some, and try again"))?,
             ))
         })();
         let client = self.client.clone();
         tokio::spawn(async move {
-            let opened = async { Ok::<_, Refusal>((admitted?, Entrance::new(&client, &terms).await?)) }.await;
+            let opened = async {
+                let (node, request, turn) = admitted?;
+                let destination = match terms.files {
+                    Some(_) => Destination::Files(Box::new(node.find_files(terms.clone()).await?)),
+                    None => Destination::Pod(node.folder(key)),
+                };
+                Ok::<_, Refusal>(((destination, request, turn), Entrance::new(&client, &terms).await?))
+            };
+            let opened = opened.await;
             let answer = TunnelReply { refusal: opened.as_ref().err().cloned() };
             client.nats().publish(reply, answer.encode_to_vec().into()).await.ok();
-            if let Ok(((folder, _request, _turn), entrance)) = opened {
-                tunnels::serve(&client, entrance, terms, folder).await;
+            if let Ok(((destination, _request, _turn), entrance)) = opened {
+                tunnels::serve(&client, entrance, terms, destination).await;
             }
         });
     }
@@ -341,23 +361,6 @@ fn trace_start(pod: &Assignment) -> Option<Span> {
     let parent = Some(pod.trace_parent.as_str()).filter(|own| !own.is_empty() && !pod.started && !pod.stop)?;
     let span = tracing::info_span!("start pod", workload = pod.workload, pod = pod.pod_number, node = pod.node);
     trace::adopt(&span, Some(parent)).map(|_| span)
-}
-
-/// It waits out an outage of the cluster.
-async fn fetch_secrets(client: &Client, assignment: Option<&Assignment>) -> Result<PodSecrets, Refusal> {
-    let is_mpi = |own: &Assignment| own.gang.as_ref().is_some_and(|gang| gang.framework() == Framework::Mpi);
-    let is_due = |own: &&Assignment| {
-        !own.stop && !own.started && (is_mpi(own) || own.spec.as_deref().is_some_and(secrets::are_needed))
-    };
-    let Some(Assignment { run: Some(run), spec, .. }) = assignment.filter(is_due) else {
-        return Ok(PodSecrets::default());
-    };
-    let mut all = persist(|| client.ask_all(question::Kind::PodSecrets(*run))).await?.pod_secrets.unwrap_or_default();
-    for part in 0..spec.as_ref().and_then(|spec| spec.upload.as_ref()).map_or(0, |upload| upload.parts) {
-        let read = question::Kind::ReadUpload(ReadUpload { run: Some(*run), part });
-        all.upload.extend(persist(|| client.ask_all(read.clone())).await?.upload.unwrap_or_default().data);
-    }
-    Ok(all)
 }
 
 async fn pause_if_refused<T>(attempt: &str, outcome: Result<T, Refusal>) -> Option<T> {

@@ -2,7 +2,7 @@
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
-use crate::{gpus, pods, self_test, sharing};
+use crate::{files, gpus, pods, self_test, sharing};
 
 /// The program that runs the agent must ask [`Helper::called`] before it reads its own arguments.
 pub enum Helper {
@@ -11,6 +11,12 @@ pub enum Helper {
     EnterPod {
         folder: PathBuf,
     },
+    /// Reads or writes inside a pod's files. The job is JSON.
+    Files {
+        job: String,
+    },
+    /// Exits with 0 if host processes can be given mounts of their own.
+    TryMounts,
     WatchGpus,
     Swap {
         record: PathBuf,
@@ -27,6 +33,8 @@ impl Helper {
         match (words.next()?.to_str()?, words.next().map(PathBuf::from)) {
             ("shepherd", None) => Some(Self::Shepherd),
             ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
+            ("work-on-files", Some(job)) => Some(Self::Files { job: job.to_str()?.to_owned() }),
+            ("try-mounts", None) => Some(Self::TryMounts),
             ("watch-gpus", None) => Some(Self::WatchGpus),
             ("swap-gpu-memory", Some(record)) => Some(Self::Swap { record }),
             ("exercise-gpu", Some(task)) => Some(Self::ExerciseGpu { task }),
@@ -38,6 +46,8 @@ impl Helper {
         match self {
             Self::Shepherd => pods::forker::serve()?.map_or(Ok(()), pods::shepherd::run),
             Self::EnterPod { folder } => pods::enter::run(&folder),
+            Self::Files { job } => files::worker::run(&job),
+            Self::TryMounts => pods::host_volumes::enter_namespace(),
             Self::WatchGpus => gpus::nvml::serve(),
             Self::Swap { record } => sharing::checkpoint::run(&record),
             Self::ExerciseGpu { task } => self_test::exercise::run(&task),
@@ -51,6 +61,8 @@ impl Helper {
         match self {
             Self::Shepherd => command.arg("shepherd"),
             Self::EnterPod { folder } => command.arg("enter-pod").arg(folder),
+            Self::Files { job } => command.arg("work-on-files").arg(job),
+            Self::TryMounts => command.arg("try-mounts"),
             Self::WatchGpus => command.arg("watch-gpus"),
             Self::Swap { record } => command.arg("swap-gpu-memory").arg(record),
             Self::ExerciseGpu { task } => command.arg("exercise-gpu").arg(task),

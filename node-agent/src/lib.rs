@@ -6,6 +6,7 @@
 
 mod agent;
 mod cgroups;
+mod files;
 mod gpus;
 mod helper;
 mod machine;

@@ -39,13 +39,19 @@ pub struct Settings {
     #[arg(long, env = "ALLOT_PUBLISH_ADDRESS", value_name = "IP", help_heading = "Workloads")]
     pub publish_address: Option<IpAddr>,
     /// How much of each run's output is kept
-    #[arg(long, env = "ALLOT_OUTPUT_LIMIT", value_name = "SIZE", default_value = "64Mi", value_parser = output_limit, help_heading = "Workloads")]
+    #[arg(long, env = "ALLOT_OUTPUT_LIMIT", value_name = "SIZE", default_value = "64Mi", value_parser = at_least_a_mebibyte, help_heading = "Workloads")]
     pub output_limit: u64,
+    /// How long a finished run's output and files are kept. Files also stay while their workload can run again
+    #[arg(long, env = "ALLOT_KEEP_RESULTS_FOR", value_name = "DURATION", default_value = "30d", value_parser = retention, help_heading = "Workloads")]
+    pub keep_results_for: Duration,
+    /// The most of a pod's files that this node fetches from another. A pod that has more starts afresh
+    #[arg(long, env = "ALLOT_MOVE_LIMIT", value_name = "SIZE", default_value = "64Gi", value_parser = at_least_a_mebibyte, help_heading = "Workloads")]
+    pub move_limit: u64,
     /// Also write output here, on storage that the cluster's nodes share
     #[arg(long, env = "ALLOT_COPY_OUTPUT_TO", value_name = "DIR", value_parser = absolute, help_heading = "Workloads")]
     pub copy_output_to: Option<PathBuf>,
 
-    /// Keep named volumes of this class in this folder, which may be on storage that nodes share
+    /// Keep named volumes of this class in this folder. If other nodes share it, pods' files are kept there too
     #[arg(long, env = "ALLOT_STORAGE_CLASS", value_name = "NAME=DIR", value_delimiter = ',', value_parser = storage_class, help_heading = "Workloads")]
     pub storage_class: Vec<(String, PathBuf)>,
 
@@ -162,10 +168,15 @@ fn absolute(text: &str) -> std::io::Result<PathBuf> {
     std::path::absolute(text)
 }
 
-fn output_limit(text: &str) -> Result<u64, Refusal> {
+fn at_least_a_mebibyte(text: &str) -> Result<u64, Refusal> {
     Some(units::parse_bytes(text)?)
         .filter(|bytes| *bytes >= MIB as u64)
         .ok_or_else(|| Refusal::invalid("give at least 1Mi"))
+}
+
+fn retention(text: &str) -> Result<Duration, Refusal> {
+    let time = Duration::from_millis(units::parse_duration(text)?.unsigned_abs());
+    if time.as_secs() >= 1 { Ok(time) } else { Err(Refusal::invalid("give at least 1s")) }
 }
 
 fn swap_timeout(text: &str) -> Result<Duration, Refusal> {

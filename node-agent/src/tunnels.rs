@@ -9,7 +9,10 @@ use allot_client::{
 };
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::pods::{door, folder::Folder};
+use crate::{
+    files::serve::Source,
+    pods::{door, folder::Folder},
+};
 
 /// At once on one node. The gateway's are counted apart, so that visitors cannot shut it out.
 pub const MOST_TUNNELS: usize = 2_048;
@@ -17,11 +20,17 @@ pub const MOST_TUNNELS: usize = 2_048;
 /// So long may a tunnel outlast its holder's access.
 const CHECK_EVERY: Duration = Duration::from_secs(5);
 
-pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, folder: Folder) {
+pub enum Destination {
+    /// The folder of a running pod.
+    Pod(Folder),
+    Files(Box<Source>),
+}
+
+pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, destination: Destination) {
     let (passage, mut streams) = (terms.passage.clone().unwrap_or_default(), JoinSet::new());
     // An outage of the control plane ends no session.
     let revoked = async {
-        while passage.purpose() != Purpose::Serve {
+        while !matches!(passage.purpose(), Purpose::Serve | Purpose::Move) {
             sleep(CHECK_EVERY).await;
             if let Some(refusal) =
                 client.ask_all(question::Kind::CheckTunnel(terms.clone())).await.err().filter(|own| !own.is_transient())
@@ -35,7 +44,12 @@ pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, folder: F
     let take = |stream| {
         while streams.try_join_next().is_some() {}
         programs += 1;
-        streams.spawn(pass_on(stream, passage.clone(), folder.clone(), programs == 1));
+        match &destination {
+            Destination::Pod(folder) => drop(streams.spawn(pass_on(stream, passage.clone(), folder.clone(), programs == 1))),
+            // The history has one entry for the tunnel, so it carries one copy.
+            Destination::Files(source) if programs == 1 => drop(streams.spawn(source.clone().serve(stream))),
+            Destination::Files(_) => {}
+        }
     };
     entrance.serve(take, revoked).await;
 }

@@ -4,6 +4,9 @@
 //! as root. An engine that changed to the folder itself would carry the pod past folders that are closed to it. It adds
 //! the variables that it reads from the pipe: each as `NAME=VALUE` and a NUL, and then one more NUL.
 //!
+//! `starter start-with-links …` is for an image that would start in `/`, which cannot be kept. It first links to what the
+//! image has put there, so that a relative path such as `./train.py` still leads to it.
+//!
 //! `starter exec …` is the same for a visitor's program, which gets SIGHUP if a further byte comes down the pipe. The
 //! engines would leave it running. [`mpi`] has its other uses.
 
@@ -19,6 +22,12 @@ use std::{
 };
 
 const SIGHUP: i32 = 1;
+
+/// What the root directory of any image has, and what the engines and Allot add to it.
+const SYSTEM_FOLDERS: [&str; 23] = [
+    "allot", "bin", "boot", "dev", "etc", "home", "lib", "lib32", "lib64", "libx32", "lost+found", "media", "mnt", "opt",
+    "proc", "root", "run", "sbin", "srv", "sys", "tmp", "usr", "var",
+];
 
 // The standard library has none of these. They take only numbers and a null pointer, and there is one thread to fork.
 #[allow(unsafe_code)]
@@ -37,22 +46,35 @@ fn main() -> ExitCode {
     }
     match words.next().unwrap_or_default().to_str() {
         Some("await-launcher") => mpi::serve(words).unwrap_or_else(|error| complain("be", "a worker".as_ref(), &error)),
-        mode => start(words, mode == Some("exec")),
+        mode => start(words, mode.unwrap_or_default()),
     }
 }
 
-fn start(mut words: impl Iterator<Item = OsString>, is_visitor: bool) -> ExitCode {
+fn start(mut words: impl Iterator<Item = OsString>, mode: &str) -> ExitCode {
     let [pipe, folder, program] = [(); 3].map(|()| words.next().unwrap_or_default());
     let mut command = Command::new(&program);
     match File::open(&pipe).and_then(|pipe| read_variables(BufReader::new(pipe), &mut command)) {
-        Ok(rest) if is_visitor => await_hang_up(rest),
+        Ok(rest) if mode == "exec" => await_hang_up(rest),
         Ok(_) => {}
         Err(error) => return complain("read", &pipe, &error),
     }
     if let Err(error) = fs::create_dir_all(&folder).and_then(|()| env::set_current_dir(&folder)) {
         return complain("work in", &folder, &error);
     }
+    if mode == "start-with-links" {
+        link_to_root();
+    }
     complain("start", &program, &command.args(words).exec())
+}
+
+fn link_to_root() {
+    for entry in fs::read_dir("/").into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        if !name.as_bytes().starts_with(b".") && !SYSTEM_FOLDERS.iter().any(|folder| name == *folder) {
+            // It fails if an earlier attempt has left something of that name, which then stays.
+            std::os::unix::fs::symlink(entry.path(), name).ok();
+        }
+    }
 }
 
 fn read_variables<R: BufRead>(mut pipe: R, command: &mut Command) -> io::Result<R> {

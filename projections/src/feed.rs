@@ -83,6 +83,7 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         started: pod.started,
         node: pod.node_name.to_string(),
         placed_at: pod.placed_at,
+        files: workload.files_of(state, pod),
         trace_parent: state.trace_parent(workload).unwrap_or_default().to_owned(),
     }
 }

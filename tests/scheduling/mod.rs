@@ -9,6 +9,7 @@ mod oracle;
 mod placement;
 pub mod properties;
 mod replacing;
+mod returning;
 mod scaling;
 mod sets;
 mod simulator;

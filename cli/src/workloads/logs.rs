@@ -41,6 +41,9 @@ pub struct Logs {
     /// Start this many lines before the end
     #[arg(short, long, value_name = "LINES")]
     tail: Option<u32>,
+    /// An earlier workload of this name, by the id that `allot history` shows [default: the latest]
+    #[arg(long)]
+    id: Option<u64>,
     // Run:ai has these, so they are refused with a remedy rather than as unknown.
     #[arg(long, hide = true)]
     timestamps: bool,
@@ -58,6 +61,18 @@ pub fn pod_number(text: &str) -> Result<u32, &'static str> {
 #[derive(Serialize)]
 struct Text {
     output: String,
+    gaps: Vec<Gap>,
+}
+
+/// A place where output is missing.
+#[derive(Serialize)]
+struct Gap {
+    attempt: u32,
+    /// Where it begins, counted from the first byte that the attempt wrote.
+    offset: u64,
+    /// Unknown if all the rest of the attempt's output is missing.
+    bytes: Option<u64>,
+    message: String,
 }
 
 impl Rows for Text {
@@ -78,42 +93,71 @@ impl Logs {
         let (mut collected, mut stdout) = (Vec::new(), io::stdout());
         let sink: &mut dyn Write = if output.is_table() { &mut stdout } else { &mut collected };
         let Self { workload: Target { name, project }, pod, attempt, previous, tail, .. } = self;
-        let mut reader = Reader {
-            session,
-            next: ReadOutput { project, name, pod, attempt, previous, tail, ..ReadOutput::default() },
-            sink,
-            chatty: output.is_table(),
-        };
-        if self.follow {
+        let workload_id = self.id.unwrap_or_default();
+        let first = ReadOutput { project, name, pod, attempt, previous, tail, workload_id, ..ReadOutput::default() };
+        let mut reader = Reader::new(session, first, sink, output);
+        if !self.follow {
+            reader.drain().await?;
+        } else if reader.is_listed().await? {
             reader.follow().await?;
         } else {
+            // It has gone, so there is nothing to wait for. The first read fails if there never was such a workload.
+            reader.next.wait = true;
             reader.drain().await?;
+            reader.next_attempt();
+            reader.drain_attempts().await?;
         }
+        let gaps = reader.gaps;
         if output.is_table() {
             Ok(())
         } else {
-            output.one(&Text { output: String::from_utf8_lossy(&collected).into() }, String::new)
+            output.one(&Text { output: String::from_utf8_lossy(&collected).into(), gaps }, String::new)
         }
     }
 }
 
 pub struct Reader<'a> {
-    pub session: &'a Session,
+    session: &'a Session,
     /// Where it has got to.
-    pub next: ReadOutput,
-    pub sink: &'a mut dyn Write,
-    /// Whether to tell of waits, new attempts and dropped output on standard error.
-    pub chatty: bool,
+    next: ReadOutput,
+    sink: &'a mut dyn Write,
+    /// Whether to tell of waits and new attempts on standard error. Gaps are always told.
+    is_chatty: bool,
+    gaps: Vec<Gap>,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    pub fn new(session: &'a Session, first: ReadOutput, sink: &'a mut dyn Write, output: Output) -> Self {
+        Self { session, next: first, sink, is_chatty: output.is_table(), gaps: Vec::new() }
+    }
+
+    fn target(&self) -> Target {
+        Target { name: self.next.name.clone(), project: self.next.project.clone() }
+    }
+
+    async fn is_listed(&self) -> Result<bool, Refusal> {
+        match self.target().describe(self.session, At::default()).await {
+            Ok(view) => Ok([0, view.id].contains(&self.next.workload_id)),
+            Err(refusal) if refusal.code() == ErrorCode::NotFound => Ok(false),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
     /// Copies the output of attempt after attempt, and returns the workload as it finished.
     pub async fn follow(&mut self) -> anyhow::Result<WorkloadView> {
         let (mut pause, mut last_code) = (FIRST_PAUSE, None);
         self.next.wait = true;
         loop {
             // Before the output, so that all of it has been read if this says that the workload has finished.
-            let view = self.describe().await?;
+            let view = match self.describe().await {
+                Ok(view) => view,
+                // It was deleted, and what it wrote until then is still wanted.
+                Err(refusal) if refusal.code() == ErrorCode::NotFound => {
+                    self.drain_attempts().await?;
+                    return Err(refusal.into());
+                }
+                Err(refusal) => return Err(refusal.into()),
+            };
             let reason = view
                 .reason
                 .as_ref()
@@ -123,16 +167,8 @@ impl Reader<'_> {
             }
             last_code = reason.map(|reason| reason.code.clone());
 
-            loop {
-                match self.drain().await {
-                    Ok(()) => {
-                        (self.next.attempt, self.next.offset, pause) =
-                            (self.next.attempt.map(|last| last + 1), 0, FIRST_PAUSE)
-                    }
-                    // There is no further attempt, or none yet.
-                    Err(error) if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) => break,
-                    Err(error) => return Err(error),
-                }
+            if self.drain_attempts().await? > 0 {
+                pause = FIRST_PAUSE;
             }
             // Nobody is going to resume it.
             let is_at_limit = view.reason.as_ref().is_some_and(|reason| Limit::from_word(&reason.code).is_ok());
@@ -146,8 +182,27 @@ impl Reader<'_> {
         }
     }
 
+    /// Copies every attempt that there is from here on, and returns how many there were.
+    async fn drain_attempts(&mut self) -> anyhow::Result<usize> {
+        let mut count = 0;
+        loop {
+            match self.drain().await {
+                Ok(()) => self.next_attempt(),
+                // There is no further attempt, or none yet.
+                Err(error) if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) => return Ok(count),
+                Err(error) => return Err(error),
+            }
+            count += 1;
+        }
+    }
+
+    fn next_attempt(&mut self) {
+        self.next.attempt = self.next.attempt.map(|last| last + 1);
+        self.next.offset = 0;
+    }
+
     async fn describe(&mut self) -> Result<WorkloadView, Refusal> {
-        let target = Target { name: self.next.name.clone(), project: self.next.project.clone() };
+        let target = self.target();
         let known = self.next.workload_id != 0;
         let deleted =
             || Refusal::not_found(format!("workload {} was deleted; `allot history` says by whom", target.name));
@@ -189,24 +244,35 @@ impl Reader<'_> {
                 self.next.offset = 0;
             }
             if self.next.tail.take().is_some() {
-                self.next.offset = chunk.offset;
+                self.next.offset = chunk.offset.saturating_sub(chunk.skipped_bytes);
             }
             if attempt > 1 && self.next.offset == 0 && !chunk.data.is_empty() {
                 self.tell(&format!("attempt {attempt}"));
             }
             if chunk.offset > self.next.offset {
-                self.tell(&format!("{} earlier bytes are no longer kept", chunk.offset - self.next.offset));
+                let bytes = chunk.offset - self.next.offset;
+                let message = format!("{bytes} earlier bytes are no longer kept");
+                self.tell_of_gap(Gap { attempt, offset: self.next.offset, bytes: Some(bytes), message });
             }
             self.sink.write_all(&chunk.data).and_then(|()| self.sink.flush())?;
             (self.next.attempt, self.next.offset) = (Some(attempt), chunk.offset + chunk.data.len() as u64);
+            if !chunk.missing.is_empty() {
+                let message = format!("output of attempt {attempt} is missing: {}", chunk.missing);
+                self.tell_of_gap(Gap { attempt, offset: self.next.offset, bytes: None, message });
+            }
             if chunk.complete || (chunk.data.is_empty() && !self.next.wait) {
                 return Ok(());
             }
         }
     }
 
+    fn tell_of_gap(&mut self, gap: Gap) {
+        output::note(&format!("allot: {}", gap.message));
+        self.gaps.push(gap);
+    }
+
     fn tell(&self, news: &str) {
-        if self.chatty {
+        if self.is_chatty {
             output::note(&format!("allot: {news}"));
         }
     }

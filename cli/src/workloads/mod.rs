@@ -49,13 +49,13 @@ pub enum Verb {
     Logs(logs::Logs),
     #[command(flatten)]
     Enter(enter::Verb),
-    /// Stop it and free its GPUs, until it is resumed. Its volumes stay
+    /// Stop it and free its GPUs, until it is resumed. Its files stay
     #[command(after_help = "Example:\n  allot workspace suspend lab")]
     Suspend(Target),
     /// Queue a suspended one again
     #[command(after_help = "Example:\n  allot workspace resume lab")]
     Resume(Target),
-    /// Stop it and remove it. It stays in the history
+    /// Stop it and remove it. It stays in the history, and its output and files stay on its node for 30 days by default
     #[command(after_help = "Example:\n  allot workload delete first")]
     Delete(Target),
 }

@@ -38,7 +38,7 @@ pub struct Submit<K: OfKind> {
     /// Its project
     #[arg(short, long, default_value_t = Session::usual_project())]
     project: String,
-    /// Start in a copy of this folder, without what .gitignore and .allotignore name. At most 64 MiB, compressed
+    /// Start in a copy of this folder, without what git ignores and .allotignore names. At most 64 MiB, compressed
     #[arg(long, value_name = "DIR")]
     upload: Option<PathBuf>,
     #[command(flatten)]
@@ -76,10 +76,13 @@ pub struct Sending {
     until_taken: UntilTaken,
     #[command(flatten)]
     until_running: UntilRunning,
+    /// It is printed once the submission is accepted, since a refusal must be all that programs find on standard error.
+    #[arg(skip)]
+    upload_summary: Option<String>,
 }
 
 impl<K: OfKind> Submit<K> {
-    pub async fn run(self, session: &Session, output: Output, framework: Framework) -> anyhow::Result<ExitCode> {
+    pub async fn run(mut self, session: &Session, output: Output, framework: Framework) -> anyhow::Result<ExitCode> {
         // Names are unique among data sources of all types, so the type adds nothing.
         let name = |text: &String| text.split(',').find_map(|own| own.strip_prefix("name=")).unwrap_or(text).to_owned();
         let prefix = self.name_prefix.unwrap_or_else(|| K::KIND.word().to_lowercase());
@@ -98,14 +101,23 @@ impl<K: OfKind> Submit<K> {
             ..SubmitWorkload::default()
         };
         self.kind.shape(&mut submit)?;
-        if let Some(archive) = archive.filter(|_| !self.sending.dry_run) {
-            archive.store(session, &submit.project).await?;
+        if let Some(archive) = archive {
+            if !self.sending.dry_run {
+                archive.store(session, &submit.project).await?;
+            }
+            self.sending.upload_summary = Some(archive.summary());
         }
         self.sending.send(session, output, submit, |refusal| refusal).await
     }
 }
 
 impl Sending {
+    fn tell_of_upload(&self) {
+        if let Some(summary) = &self.upload_summary {
+            output::note(&format!("allot: {summary}"));
+        }
+    }
+
     pub async fn send(
         self,
         session: &Session,
@@ -120,9 +132,11 @@ impl Sending {
         if self.dry_run {
             let dry_run = DryRun { actions: vec![action.into()], clusters: Vec::new() };
             output.preview(&session.ask(question::Kind::DryRun(dry_run)).await.map_err(locate)?.previews)?;
+            self.tell_of_upload();
             return Ok(ExitCode::SUCCESS);
         }
         let results = self.until_taken.send(session, action).await.map_err(locate)?;
+        self.tell_of_upload();
         results.iter().flat_map(|result| &result.notes).for_each(|note| output::note(&format!("warning: {note}")));
         match self.until_running.wait(session, &workload).await {
             // It may be deleted the moment that it finishes, and whoever follows it learns how it did.
@@ -149,7 +163,7 @@ async fn see_through(session: &Session, workload: Target, id: u64, output: Outpu
     let sink = &mut Unheeded(if output.is_table() { Box::new(io::stdout()) } else { Box::new(io::stderr()) });
     let Target { name, project } = workload;
     let next = ReadOutput { project, name, workload_id: id, attempt: Some(1), ..ReadOutput::default() };
-    let finished = Reader { session, next, sink, chatty: output.is_table() }.follow().await;
+    let finished = Reader::new(session, next, sink, output).follow().await;
     let finished = finished.context("it was submitted, but could not be followed to its end")?;
     if !output.is_table() {
         output.one(&finished, String::new)?;

@@ -3,6 +3,7 @@
 //! [`segments`] makes one reliable stream out of messages that may be lost, [`link`] runs that on the bus, and yamux
 //! divides it into streams that each have their own flow control.
 
+pub mod archive;
 mod link;
 mod segments;
 
@@ -55,7 +56,12 @@ pub struct Tunnel {
 
 impl Client {
     pub async fn tunnel(&self, connect: Connect) -> Result<Tunnel, Refusal> {
-        let terms = self.ask_all(question::Kind::Connect(connect)).await?.tunnel.unwrap_or_default();
+        self.ask_for_tunnel(question::Kind::Connect(connect)).await
+    }
+
+    /// Asks a question whose answer is a tunnel, and takes up the client's end of it.
+    pub async fn ask_for_tunnel(&self, question: question::Kind) -> Result<Tunnel, Refusal> {
+        let terms = self.ask_all(question).await?.tunnel.unwrap_or_default();
         let (link, pipe) = link::Link::new(self, &terms.id, &terms.node_login).await?;
         let ((openings, asked), failure) = (mpsc::channel(MOST_STREAMS), Arc::new(OnceLock::new()));
         let tunnel = Tunnel { terms: Arc::new(terms), openings, failure: failure.clone() };

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActorType, ApplyProject, ApplySubject, AssetName, EntityType, ErrorCode, List, Refusal, UpdateSubject, UsageLevel,
+    ActorType, ApplyProject, ApplySubject, Asset, AssetName, Connect, EntityType, ErrorCode, List, Purpose, Refusal, UpdateSubject, UsageLevel,
     Word, WorkloadKind, WorkloadName, action, privileges::first_lacking, question,
 };
 
@@ -175,7 +175,7 @@ pub fn authorize_action(
         Kind::DeleteIdentityProvider(_) => in_account(Noun::SecuritySettings, Delete),
 
         Kind::CreateLogin(_) | Kind::SignOut(_) | Kind::RecordExport(_) => only(grants, MEMBERS, action.word()),
-        Kind::ReportNode(_) | Kind::ReportPod(_) => only(grants, &[ActorType::Node], action.word()),
+        Kind::ReportNode(_) | Kind::ReportPod(_) | Kind::ReportDeletion(_) => only(grants, &[ActorType::Node], action.word()),
         Kind::MarkNode(_) | Kind::Expire(_) | Kind::ScaleWorkload(_) => {
             only(grants, &[ActorType::Control], action.word())
         }
@@ -220,22 +220,49 @@ pub fn authorize_question(
         | Kind::Permits(_)
         | Kind::Locate(_)
         | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
+        Kind::Connect(connect) if !connect.volume.is_empty() => authorize_volume_copy(state, grants, cluster, connect).map(drop),
+        // The workload may have left the state, so whoever finds it must also call `authorize_entry`.
+        Kind::Connect(connect) if connect.passage.as_ref().is_some_and(|passage| passage.purpose().is_copy()) => {
+            gate.in_scope(Noun::Workloads, Exec, EntityType::Project, &connect.project).map(drop)
+        }
         Kind::Connect(own) => {
             gate.steer(&WorkloadName { project: own.project.clone(), name: own.name.clone() }, Exec, true)
         }
-        Kind::StoreUpload(part) => {
-            let in_project = |noun| gate.in_scope(noun, Create, EntityType::Project, &part.project).map(drop);
-            in_project(Noun::Workspaces)
-                .or_else(|_| in_project(Noun::Inferences))
-                .or_else(|_| in_project(Noun::Trainings))
-        }
-        Kind::Assignments(_) | Kind::PodSecrets(_) | Kind::CheckTunnel(_) | Kind::ReadUpload(_) => {
+        Kind::StoreUpload(part) => gate.submit_any_kind(&part.project).map(drop),
+        Kind::Assignments(_)
+        | Kind::PodSecrets(_)
+        | Kind::CheckTunnel(_)
+        | Kind::ReadUpload(_)
+        | Kind::FetchFiles(_)
+        | Kind::Retention(_) => {
             only(grants, &[ActorType::Node], question.word())
         }
         Kind::Visit(_) | Kind::Route(_) => {
             Err(Refusal::forbidden(format!("`{}` is only for the gateway", question.word())))
         }
     }
+}
+
+/// Whether the caller may enter this workload's pods, or copy its files. The workload need not be in the state.
+pub fn authorize_entry(state: &State, grants: &Grants, workload: &Workload) -> Result<(), Refusal> {
+    Gate { state, grants, cluster: workload.cluster }.steer_workload(workload, Exec, true)
+}
+
+/// Copying from a volume is for those who could mount it. Copying to one beyond their project takes the right to change it.
+///
+/// Returns the project that the copy acts in, and the volume.
+pub fn authorize_volume_copy(
+    state: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    connect: &Connect,
+) -> Result<(ProjectId, Arc<Asset>), Refusal> {
+    let place = Gate { state, grants, cluster }.submit_any_kind(&connect.project)?;
+    let volume = state.asset_for(EntityType::Volume, place, 0, &connect.volume)?;
+    if connect.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::CopyIn) && volume.scope_id != place.id() {
+        grants.require(Permission(asset_noun(EntityType::Volume)?, Update), state.place_or_account(volume.scope_id))?;
+    }
+    Ok((ProjectId(place.project), volume.clone()))
 }
 
 const MEMBERS: &[ActorType] = &[ActorType::User, ActorType::ServiceAccount];
@@ -346,8 +373,17 @@ impl Gate<'_> {
     }
 
     fn steer(&self, name: &WorkloadName, verb: Verb, may_be_restricted: bool) -> Result<(), Refusal> {
-        let place = self.in_scope(Noun::Workloads, Read, EntityType::Project, &name.project)?;
-        let workload = self.state.find_workload(self.cluster, name)?;
+        self.in_scope(Noun::Workloads, Read, EntityType::Project, &name.project)?;
+        self.steer_workload(&*self.state.find_workload(self.cluster, name)?, verb, may_be_restricted)
+    }
+
+    fn submit_any_kind(&self, project: &str) -> Result<Place, Refusal> {
+        let in_project = |noun| self.in_scope(noun, Create, EntityType::Project, project);
+        in_project(Noun::Workspaces).or_else(|_| in_project(Noun::Inferences)).or_else(|_| in_project(Noun::Trainings))
+    }
+
+    fn steer_workload(&self, workload: &Workload, verb: Verb, may_be_restricted: bool) -> Result<(), Refusal> {
+        let place = self.state.place_or_account(workload.project().0);
         let noun = if verb == Exec { Noun::Workloads } else { noun_for(workload.submitted.kind()) };
         self.grants.require(Permission(noun, verb), place)?;
         let is_personal = |own: &allot_bus_schemas::Reference| own.name.starts_with(allot_bus_schemas::PERSONAL);
@@ -360,7 +396,7 @@ impl Gate<'_> {
                 "it has a personal credential of {owner}, so only they can enter it"
             )));
         }
-        match beyond_creator(self.state, &workload, self.grants.actor.id) {
+        match beyond_creator(self.state, workload, self.grants.actor.id) {
             Some(permission) if may_be_restricted && !self.grants.allows(permission, place) => {
                 Err(Refusal::forbidden(format!(
                     "this account keeps that to a workload's creator, {}, and to those with the permission {permission}; ask them",

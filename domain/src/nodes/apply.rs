@@ -1,6 +1,6 @@
 //! Folds the events of nodes into the state.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{EntityType, Inventory, change::Kind, keys};
 
@@ -22,9 +22,13 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
         Kind::NodeDeleted(_) => {
             let gone = state.nodes.remove(&id).ok_or(Corrupt::Missing("node", id.0))?;
             state.names.remove(EntityType::Node, gone.cluster.0, &gone.name);
+            recount_file_systems(state, &gone.inventory, &Inventory::default());
         }
         Kind::NodeInventoried(change) => {
-            take_inventory(state.node_mut(id)?, change.inventory.clone().unwrap_or_default())
+            let old = state.node(id)?.inventory.clone();
+            let new = change.inventory.clone().unwrap_or_default();
+            recount_file_systems(state, &old, &new);
+            take_inventory(state.node_mut(id)?, new)
         }
         Kind::GpuWithheld(change) | Kind::GpuRestored(change) => {
             let node = state.node_mut(id)?;
@@ -49,6 +53,19 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
         _ => return Err(Corrupt::UnknownKind),
     }
     Ok(())
+}
+
+/// Takes in that one node's inventory has changed from `old` to `new`.
+fn recount_file_systems(state: &mut State, old: &Inventory, new: &Inventory) {
+    let [old, new] = [old, new].map(|inventory| inventory.storage_classes.values().collect::<BTreeSet<_>>());
+    for id in new.difference(&old) {
+        *state.nodes_with_file_system.entry((*id).clone()).or_default() += 1;
+    }
+    for id in old.difference(&new) {
+        if let Some(count @ 2..) = state.nodes_with_file_system.remove(*id) {
+            state.nodes_with_file_system.insert((*id).clone(), count - 1);
+        }
+    }
 }
 
 /// GPUs that are new to the node come with the next numbers, in order.

@@ -18,10 +18,6 @@ pub(crate) fn apply(
     time: Time,
     touched: &mut Touched,
 ) -> Result<(), Corrupt> {
-    // It is only for the history, and the workload may have gone since.
-    if matches!(kind, Kind::PodEntered(_)) {
-        return Ok(());
-    }
     let id = WorkloadId(entity_of(kind).1);
     touched.workloads.insert(id);
     state.inputs += u64::from(is_input(kind));
@@ -156,6 +152,7 @@ impl Change<'_> {
     fn apply(mut self, kind: &Kind) -> Result<(), Corrupt> {
         match kind {
             Kind::WorkloadPlaced(placement) => {
+                self.workload.remember_runs(|_| true);
                 let Workload { pods, earlier_pods, .. } = &mut *self.workload;
                 keep_last(earlier_pods, pods.drain(..).take(EARLIER_PODS_KEPT), EARLIER_PODS_KEPT);
                 self.workload.placed_at = self.time;
@@ -182,6 +179,10 @@ impl Change<'_> {
             }
             Kind::PodUpdated(update) => {
                 let place = self.place_of(&update.run.unwrap_or_default())?;
+                if let Some(status) = update.status.as_ref().filter(|status| !status.fresh_start.is_empty()) {
+                    let number = self.workload.pod_number(self.workload.pods[place].index);
+                    self.workload.fresh_start = Some((self.time, format!("pod {number}: {}", status.fresh_start).into()));
+                }
                 self.workload.pods[place].status = update.status.clone().map(Box::new);
                 self.state.node_mut(self.workload.pods[place].node)?.report_revision += 1;
             }
@@ -197,6 +198,7 @@ impl Change<'_> {
                 let leaves = |pod: &Pod| eviction.pods.binary_search(&pod.index).is_ok();
                 self.stop_pods(leaves)?;
                 self.workload.pods.iter_mut().filter(|pod| leaves(pod)).for_each(|pod| pod.dropped = true);
+                self.workload.remember_runs(|pod| pod.dropped && !pod.is_live());
                 self.workload.pods.retain(|pod| pod.is_live() || !pod.dropped);
             }
             Kind::WorkloadRetried(failure) => {
@@ -374,10 +376,10 @@ impl Change<'_> {
         if pod.is_held() {
             self.account(Amounts::ZERO, self.workload.charge_of(pod));
         }
+        self.workload.pods[place].end = Some(Box::new(end));
         if self.workload.pods[place].dropped {
+            self.workload.remember_runs(|pod| pod.index == run.index);
             self.workload.pods.remove(place);
-        } else {
-            self.workload.pods[place].end = Some(Box::new(end));
         }
         Ok(())
     }

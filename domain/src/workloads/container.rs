@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, UidGidSource, WorkloadSpec,
+    Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, Source, UidGidSource, WorkloadSpec,
     limits::{UPLOAD_BYTES, UPLOAD_PART_BYTES},
     privileges,
 };
@@ -43,6 +43,9 @@ pub(super) fn normalise(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> 
         let last = spec.image.rsplit('/').next().unwrap_or_default();
         let moves = !last.contains(':') || last.ends_with(":latest");
         spec.set_image_pull_policy(if moves { PullPolicy::Always } else { PullPolicy::IfNotPresent });
+    }
+    if !spec.image.is_empty() && spec.working_dir == "/" {
+        warnings.push("what it writes in its working directory / is lost when an attempt ends; any other folder is kept".into());
     }
     storage::normalise(spec, warnings).map_err(|refusal| refusal.within("storage"))?;
     let host_network = spec.security.as_ref().is_some_and(|security| security.host_network());
@@ -102,7 +105,7 @@ fn check_host_process(spec: &WorkloadSpec) -> Result<(), Refusal> {
         return Err(incomplete(problem).within("security"));
     }
     let stated = [
-        ("storage", !spec.mounts().is_empty()),
+        ("storage", spec.mounts().iter().any(|mount| !matches!(mount.source, Source::Volume(_)))),
         ("ports", !spec.ports.is_empty()),
         ("security.capabilities", security.capabilities.iter().any(|name| name != "IPC_LOCK")),
         ("security.readOnlyRootFilesystem", security.read_only_root_filesystem()),

@@ -6,6 +6,7 @@ mod container;
 mod deadlines;
 mod displace;
 mod environment;
+mod files;
 mod gangs;
 mod imex;
 mod lifecycle;
@@ -29,7 +30,10 @@ mod sweeps;
 mod templates;
 mod update;
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+};
 
 use allot_bus_schemas::{
     Actor, EndCause, EntityType, Eviction, Failure, Limit, Phase, Placement, PodEnd, PodRun, PodStatus, PosixUser,
@@ -39,12 +43,14 @@ pub(crate) use apply::{apply, remove};
 pub use container::check_upload;
 pub use deadlines::stop_overdue;
 pub(crate) use displace::{displace_from, replace_replicas_on};
+pub use files::PastRun;
+pub(crate) use files::report_deletion;
 pub use gangs::gang_of;
 pub use imex::assign_imex_channels;
 pub(crate) use needs::{DEFAULT_GRACE_SECONDS, USUAL_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission};
 pub use oversee::oversee;
 pub use pod_needs::{gpu_share, limits};
-pub use privileges::project_uid;
+pub use privileges::{posix_user_in, project_uid};
 pub(crate) use privileges::read_allowed;
 pub use replicas::NeedsPlaceOf;
 pub(crate) use replicas::scale;
@@ -102,6 +108,10 @@ pub struct Workload {
     pub pods: Vec<Pod>,
     /// The last few pods of earlier attempts, oldest first, so that their output can be found.
     pub earlier_pods: Vec<Pod>,
+    /// For each pod, by index, the latest run that started and is no longer in `pods`. It has the pod's files.
+    previous_runs: BTreeMap<u32, PastRun>,
+    /// When one of its pods last started without its files, and the sentence that says so.
+    pub fresh_start: Option<(Time, Arc<str>)>,
     /// Of the latest attempt.
     pub pool: Option<PoolId>,
     pub topology_level: Option<Arc<str>>,
@@ -289,6 +299,11 @@ impl Workload {
     /// How many replicas the running attempt has, counting those that have ended well.
     pub fn replicas(&self) -> u32 {
         self.shape().replicas_in(self.pods.iter().filter(|pod| !pod.dropped).count())
+    }
+
+    /// How many members it has had, counting those that are gone.
+    pub fn members_ever_added(&self) -> u32 {
+        self.set.as_ref().map_or(0, |set| set.next_number)
     }
 
     /// It has finished, and none of its processes remains.

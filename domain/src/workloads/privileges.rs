@@ -28,6 +28,14 @@ pub fn project_uid(project: ProjectId) -> u32 {
     (PROJECT_UIDS.start() + project.0 % (PROJECT_UIDS.end() - PROJECT_UIDS.start() + 1)) as u32
 }
 
+/// The ids under which someone's work runs in a project: their own, or else the project's.
+pub fn posix_user_in(state: &State, project: ProjectId, actor: Actor) -> PosixUser {
+    let profile = state.access.members.get(&SubjectId(actor.id)).map(|member| member.profile()).unwrap_or_default();
+    let uid = profile.uid.unwrap_or(project_uid(project));
+    let gid = profile.gid.unwrap_or(project_uid(project));
+    PosixUser { uid: Some(uid), gid: Some(gid), groups: profile.supplemental_groups }
+}
+
 /// In order, and in the spelling that is stored.
 pub(crate) fn read_allowed(stated: &[String]) -> Result<Vec<String>, Refusal> {
     check_count(stated.len(), MOST_ALLOWED, "privileges")?;
@@ -88,10 +96,7 @@ pub(super) fn settle(
     submitted: &mut WorkloadSubmitted,
 ) -> Result<(), Refusal> {
     let project = ProjectId(submitted.project_id);
-    let profile = state.access.members.get(&SubjectId(submitter.id)).map(|member| member.profile()).unwrap_or_default();
-    let uid = profile.uid.unwrap_or(project_uid(project));
-    let gid = profile.gid.unwrap_or(project_uid(project));
-    let own = PosixUser { uid: Some(uid), gid: Some(gid), groups: profile.supplemental_groups };
+    let own = posix_user_in(state, project, submitter);
 
     let allowed = state.projects.get(&project).map_or(&[][..], |project| &project.allow);
     let (needs, mut used) = (submitted.needs.get_or_insert_default(), BTreeSet::new());

@@ -45,10 +45,13 @@ pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodRepo
     let mut status = report.status.clone().filter(|status| *status != PodStatus::default());
     if let Some(status) = &mut status {
         status.notice.iter_mut().for_each(tidy_finding);
+        tidy(&mut status.fresh_start);
         status.ports.truncate(MOST_PORTS);
     }
+    // The history must tell of a fresh start even if the pod has ended by the time of its first report.
+    let starts_afresh = starts && status.as_ref().is_some_and(|status| !status.fresh_start.is_empty());
     // Before the start, so that a pod with a probe never looks ready until it is.
-    if report.end.is_none() && status.as_ref() != pod.status.as_deref() {
+    if (report.end.is_none() || starts_afresh) && status.as_ref() != pod.status.as_deref() {
         tx.emit(Kind::PodUpdated(PodUpdated { run: Some(run), status }))?;
     }
     if starts {

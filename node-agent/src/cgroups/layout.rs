@@ -1,6 +1,6 @@
 //! Finding where the agent's own cgroups are, and what can be done beneath them.
 
-use std::{fs, io, path::Path};
+use std::{collections::BTreeSet, fs, io, path::Path};
 
 use procfs::process::Process;
 
@@ -57,6 +57,22 @@ impl Cgroups {
 
     pub fn is_hybrid(&self) -> bool {
         [true, false].iter().all(|unified| self.hierarchies.iter().any(|hierarchy| hierarchy.unified == *unified))
+    }
+
+    /// The names of all the cgroups that are where pods' cgroups go.
+    pub fn names(&self) -> BTreeSet<String> {
+        let parents = self.hierarchies.iter().flat_map(|hierarchy| [&hierarchy.own, &self.parent].map(|path| hierarchy.folder(path)));
+        let entries = parents.flat_map(fs::read_dir).flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
+    }
+
+    /// The tightest limit on the memory of the agent and all its pods together.
+    pub fn memory_limit(&self) -> Option<u64> {
+        let hierarchy = self.hierarchies.iter().find(|hierarchy| hierarchy.has("memory"))?;
+        let file = if hierarchy.unified { "memory.max" } else { "memory.limit_in_bytes" };
+        let folder = hierarchy.folder(&hierarchy.own);
+        let enclosing = folder.ancestors().take_while(|above| above.starts_with(&hierarchy.mount));
+        enclosing.filter_map(|above| fs::read_to_string(above.join(file)).ok()?.trim().parse().ok()).min()
     }
 
     pub fn named(&self, name: &str) -> Cgroup {

@@ -6,7 +6,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, DirBuilder},
     io,
-    os::unix::fs::{DirBuilderExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
     thread,
     time::Duration,
@@ -23,23 +23,51 @@ const ID: &str = "id";
 const TRY_AGAIN: Duration = Duration::from_secs(30);
 const PATIENCE_AT_START: Duration = Duration::from_secs(3);
 
-/// By class: its id, or why it has none. Shared storage can hang, so each is looked at by a thread of its own.
-pub struct StorageClasses(BTreeMap<String, watch::Receiver<Result<String, String>>>);
+#[derive(Clone)]
+struct FileSystem {
+    id: String,
+    folder: PathBuf,
+    device: u64,
+}
+
+/// By class: its file system, or why it has none. Shared storage can hang, so each is looked at by a thread of its own.
+pub struct StorageClasses(BTreeMap<String, watch::Receiver<Result<FileSystem, String>>>);
 
 impl StorageClasses {
     pub fn watch(declared: &[(String, PathBuf)]) -> Self {
         let watch = |(class, folder): &(String, PathBuf)| {
-            let (folder, (found, heard)) =
-                (folder.clone(), watch::channel(Err(format!("{} does not answer", folder.display()))));
+            let folder = folder.clone();
+            let (found, heard) = watch::channel(Err(format!("{} does not answer", folder.display())));
+            let look = move || {
+                let file_system = identify(&folder).and_then(|id| {
+                    Ok(FileSystem { id, folder: folder.clone(), device: fs::metadata(&folder)?.dev() })
+                });
+                file_system.map_err(|error| format!("{}: {error:#}", folder.display()))
+            };
             thread::spawn(move || {
-                while found.send(identify(&folder).map_err(|error| format!("{}: {error:#}", folder.display()))).is_ok()
-                {
+                while found.send(look()).is_ok() {
                     thread::sleep(TRY_AGAIN);
                 }
             });
             (class.clone(), heard)
         };
         Self(declared.iter().map(watch).collect())
+    }
+
+    fn usable(&self) -> impl Iterator<Item = FileSystem> {
+        self.0.values().filter_map(|heard| heard.borrow().clone().ok())
+    }
+
+    /// The folders of those that work, by the ids of their file systems.
+    pub fn by_file_system(&self) -> BTreeMap<String, PathBuf> {
+        self.usable().map(|file_system| (file_system.id, file_system.folder)).collect()
+    }
+
+    /// The folders of those that are on the same disk as this path.
+    pub fn on_disk_of(&self, path: &Path) -> Vec<PathBuf> {
+        let device = fs::metadata(path).map(|metadata| metadata.dev()).ok();
+        let on_disk = self.usable().filter(|file_system| Some(file_system.device) == device);
+        on_disk.map(|file_system| file_system.folder).collect()
     }
 
     pub async fn first_look(&self) {
@@ -51,7 +79,7 @@ impl StorageClasses {
         let (mut ids, mut findings) = (BTreeMap::new(), Vec::new());
         for (class, heard) in &self.0 {
             match heard.borrow().clone() {
-                Ok(id) => drop(ids.insert(class.clone(), id)),
+                Ok(file_system) => drop(ids.insert(class.clone(), file_system.id)),
                 Err(problem) => findings.push(Finding::new(
                     "storage-class-unusable",
                     format!("the storage class {class} cannot be used: {problem}"),

@@ -38,7 +38,7 @@ pub fn exposed_copies(settings: &Settings) -> Option<Finding> {
 impl Node {
     /// While there is one, the node takes no new work.
     pub(super) fn hindrances(&self) -> Vec<Finding> {
-        let shortage = disk::shortage(&self.identity.folder).inspect(|_| self.disk_ran_low.notify_one());
+        let shortage = disk::shortage(&self.identity.folder);
         let runs = lock(&self.runs);
         let stuck = runs.values().find(|run| run.is_stuck.load(Ordering::Relaxed)).map(|run| {
             let message = format!("pod {} of {} does not end", run.launch.pod_name(), run.launch.assignment.project);

@@ -17,6 +17,7 @@ use crate::{
         nics::Nic,
         programs::on_path,
     },
+    pods::host_volumes,
     sharing,
 };
 
@@ -163,6 +164,10 @@ impl Node {
                 has_address && lends_network && fabric.rdma.iter().any(|(_, is_roce)| *is_roce),
             ),
             (features::HOST_PROCESSES, settings.runs_host_processes()),
+            (
+                features::HOST_VOLUMES,
+                settings.runs_host_processes() && !settings.storage_class.is_empty() && host_volumes::are_supported(),
+            ),
             (features::CONTAINERS, engine.is_some()),
             (features::CONTAINER_GPUS, engine.is_some() && no_cdi.is_none()),
             (features::CONTAINER_MOUNTS, engine.is_some() && root),

@@ -2,14 +2,20 @@
 
 mod arbiter;
 mod checks;
+mod disk_guard;
 mod idle;
 mod inventory;
+mod oom_order;
 mod oversee;
 mod plan;
 pub mod sample;
+mod strays;
+mod supplies;
+mod upkeep;
 
 use std::{
     collections::BTreeMap,
+    os::unix::fs::PermissionsExt,
     path::PathBuf,
     sync::{
         Arc, Mutex,
@@ -19,29 +25,33 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, EndCause, Enforcement, Finding, Gang, Inventory, Output, OutputRequest, PodEnd, PodSecrets, Refusal,
-    codes,
+    Assignment, EndCause, Enforcement, Finding, Gang, Inventory, Output, OutputRequest, PodEnd, Refusal, Tunnel, codes,
 };
 use arbiter::Arbiter;
+use disk_guard::DiskHistory;
 use inventory::Machine;
 use nix::unistd::Pid;
 use oversee::Overseer;
+pub use plan::PodsOwnFault;
+pub use supplies::Supplies;
 use tokio::sync::{Notify, oneshot, watch};
 
 use crate::{
     Pods, Settings,
     cgroups::Cgroups,
+    files::{FilesFolder, serve::Source, uploads::Uploads},
     gpus::Gpus,
     lock,
     machine::storage_classes::StorageClasses,
     pods::{
         self,
-        folder::{Exit, Folder},
+        folder::{Exit, Folder, PASSABLE},
         forker::Forker,
         gang::overlay,
         hook,
         launch::Launch,
-        network, serve, tree,
+        network, serve,
+        tree::{self, Member, Table},
         watch::{Progress, Shepherd},
     },
     reconcile::RunKey,
@@ -50,6 +60,9 @@ use crate::{
 
 /// A pod that is still there this long after its grace period is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(30);
+
+/// How often a live run is checked for still having its folder.
+const CHECK_RECORDS_EVERY: Duration = Duration::from_secs(2);
 
 const AWAIT_START_EVERY: Duration = Duration::from_millis(200);
 
@@ -79,7 +92,10 @@ pub struct Node {
     counts: Arc<Counts>,
     /// Notified when a fraction starts, which calls for looking at the GPUs more often.
     sharing_began: Notify,
-    disk_ran_low: Notify,
+    uploads: Uploads,
+    /// See [`crate::files::Store::renaming`].
+    renaming: Arc<Mutex<()>>,
+    disk_history: Mutex<DiskHistory>,
     inventory: watch::Sender<Inventory>,
 }
 
@@ -88,6 +104,7 @@ struct Run {
     folder: Folder,
     noted: Notify,
     is_stuck: AtomicBool,
+    has_filled_disk: AtomicBool,
     /// Held while it is told of new peers, so that the latest come last.
     regrouping: tokio::sync::Mutex<()>,
 }
@@ -99,6 +116,7 @@ impl Run {
             folder,
             noted: Notify::new(),
             is_stuck: AtomicBool::new(false),
+            has_filled_disk: AtomicBool::new(false),
             regrouping: Default::default(),
         })
     }
@@ -117,6 +135,19 @@ impl Run {
                 }
                 state => cgroups.contains(&state.container),
             },
+        }
+    }
+
+    /// Takes its processes out of the table.
+    fn processes(&self, table: &mut Table) -> Vec<Member> {
+        // Once the run has ended, the recorded process ids may be another program's.
+        if !self.folder.is_tended() {
+            return Vec::new();
+        }
+        match (&self.launch.engine, self.folder.shepherd()) {
+            (Some(_), _) => table.members(self.folder.state().container_pid, true),
+            (None, Some(shepherd)) => table.members(shepherd.as_raw(), false),
+            (None, None) => Vec::new(),
         }
     }
 
@@ -147,6 +178,7 @@ impl Node {
         }
         node.storage_classes.first_look().await;
         node.survey().await;
+        node.stop_strays().await;
         // Here, since their launches and allocations should not wait for the bus.
         for (key, run) in lock(&node.runs).clone() {
             node.arbiter
@@ -180,7 +212,9 @@ impl Node {
             overseer: tokio::sync::Mutex::default(),
             runs: Mutex::default(),
             sharing_began: Notify::new(),
-            disk_ran_low: Notify::new(),
+            uploads: Uploads::new(&identity.folder),
+            renaming: Arc::default(),
+            disk_history: Mutex::default(),
             inventory: watch::Sender::default(),
             settings,
             identity,
@@ -200,21 +234,38 @@ impl Node {
         Pods::folder_in(&self.identity.folder, key)
     }
 
+    fn should_start(&self, key: RunKey, assignment: &Assignment) -> bool {
+        !(assignment.stop || assignment.started || self.folder(key).exists())
+    }
+
+    /// The stored files that a tunnel leads to.
+    pub(crate) async fn find_files(&self, tunnel: Tunnel) -> Result<Source, Refusal> {
+        // A node that comes back may still be stopping a run that the log has given up on.
+        let is_same_pod = |key: &RunKey| tunnel.run.is_some_and(|run| (run.workload_id, run.index) == (key.1.workload_id, key.1.index));
+        let is_move = tunnel.passage.as_ref().is_some_and(|passage| passage.purpose() == allot_bus_schemas::Purpose::Move);
+        if is_move && lock(&self.runs).keys().any(is_same_pod) {
+            return Err(Refusal::busy("the pod is still stopping there"));
+        }
+        let store = self.store();
+        let switches_user = self.settings.switches_user();
+        let found = tokio::task::spawn_blocking(move || Source::find(&store, &tunnel, switches_user)).await;
+        found.unwrap_or_else(|error| Err(Refusal::unavailable(error.to_string())))
+    }
+
     /// Sees one run through: from its record if it has one, and else from its start.
     pub(crate) async fn run(
         &self,
         key: RunKey,
         assignment: Option<Assignment>,
-        secrets: Result<PodSecrets, Refusal>,
+        supplies: anyhow::Result<Supplies>,
         stop: oneshot::Receiver<()>,
         tell: impl Fn(Progress),
     ) {
         let folder = self.folder(key);
         let gpus: Vec<_> =
             assignment.iter().flat_map(|assignment| &assignment.gpus).map(|gpu| gpu.uuid.clone()).collect();
-        let shepherd = match assignment.filter(|assignment| !(folder.exists() || assignment.stop || assignment.started))
-        {
-            Some(assignment) => self.start(key, assignment, secrets).await.map(Some),
+        let shepherd = match assignment.filter(|assignment| self.should_start(key, assignment)) {
+            Some(assignment) => self.start(key, assignment, supplies).await.map(Some),
             None => Ok(None),
         };
         let run = lock(&self.runs).get(&key).cloned();
@@ -225,10 +276,16 @@ impl Node {
                 tokio::select! {
                     end = pods::watch::see_through(&folder, shepherd, passed_on, noted, &tell) => end,
                     end = self.time_the_stop(run.as_deref(), stop, pass_on) => end,
+                    () = records_are_lost(&folder) => Exit::interrupted(true).end,
                 }
             }
             Err(error) => give_up(&folder, run.as_deref(), &error).await,
         };
+        if let Some(run) = &run {
+            end = self.stop_if_unrecorded(run, end).await;
+            end = self.judge_disk_failure(key, run, end).await;
+        }
+        mark_files_used(&folder, run.as_deref());
         let gpus = run.map_or(gpus, |run| run.launch.assignment.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
         self.arbiter.let_go(key);
         if let Some((why, _)) = folder.kill().filter(|(why, _)| why.code == codes::SWAP_FAILED) {
@@ -245,6 +302,20 @@ impl Node {
         self.counts.forget(key);
         self.publish();
         tell(Progress::Ended(end));
+    }
+
+    /// A run whose folder was removed can no longer be followed. Its GPUs stay taken until it has been stopped.
+    async fn stop_if_unrecorded(&self, run: &Run, end: PodEnd) -> PodEnd {
+        if run.folder.has_records() {
+            return end;
+        }
+        let name = run.folder.path().file_name().unwrap_or_default();
+        let records = Pods::runs_in(&self.identity.folder).join(name);
+        let grace = Duration::from_secs(run.launch.assignment.grace_seconds.into());
+        strays::stop(&records, std::slice::from_ref(&run.launch), grace).await;
+        let end = interrupted(end, format!("its folder {} was removed", run.folder.path().display()));
+        run.folder.record_exit(&Exit { started: true, end: end.clone() }).ok();
+        end
     }
 
     /// Never returns.
@@ -269,10 +340,20 @@ impl Node {
         &self,
         key: RunKey,
         assignment: Assignment,
-        secrets: Result<PodSecrets, Refusal>,
+        supplies: anyhow::Result<Supplies>,
     ) -> anyhow::Result<Shepherd> {
-        let secrets = secrets.map_err(|refusal| plan::PodsOwnFault(refusal.to_string()))?;
-        let (folder, mut launch) = (self.folder(key), self.plan(key, assignment)?);
+        let Supplies { secrets, files, upload } = supplies?;
+        let folder = self.folder(key);
+        let mut launch = self.plan(key, assignment)?;
+        launch.upload_archive = upload.unwrap_or_default().to_string_lossy().into_owned();
+        if let Some(files) = files {
+            launch.files = files.folder.path().to_string_lossy().into_owned();
+            launch.fresh_start = files.fresh_start;
+            if launch.switch_user {
+                let open_up = move || std::fs::set_permissions(files.folder.path(), PermissionsExt::from_mode(PASSABLE));
+                tokio::task::spawn_blocking(open_up).await??;
+            }
+        }
         // Before anything is made, so that whatever is made can be found again.
         let held = folder.create(&launch)?;
         let run = Run::new(launch.clone(), folder.clone());
@@ -319,13 +400,30 @@ impl Node {
     }
 }
 
+async fn records_are_lost(folder: &Folder) {
+    loop {
+        tokio::time::sleep(CHECK_RECORDS_EVERY).await;
+        if !folder.has_records() {
+            return;
+        }
+    }
+}
+
+/// Files are kept for a time that counts from the end of their last run. This does not wait for shared storage.
+fn mark_files_used(folder: &Folder, run: Option<&Run>) {
+    let files = run.map_or_else(|| folder.launch().unwrap_or_default().files, |run| run.launch.files.clone());
+    if !files.is_empty() {
+        tokio::task::spawn_blocking(move || FilesFolder::at(files).mark_used());
+    }
+}
+
 /// It is no fault of the pod's, which is queued again.
 fn interrupted(end: PodEnd, message: String) -> PodEnd {
     PodEnd { cause: EndCause::Interrupted.into(), message, code: String::new(), ..end }
 }
 
 async fn give_up(folder: &Folder, run: Option<&Run>, error: &anyhow::Error) -> PodEnd {
-    let exit = if error.is::<plan::PodsOwnFault>() { Exit::not_started(error) } else { Exit::turned_away(error) };
+    let exit = if error.is::<PodsOwnFault>() { Exit::not_started(error) } else { Exit::turned_away(error) };
     match run {
         Some(run) => drop(pods::release(folder, &run.launch).await),
         None => drop(folder.create(&Launch::default())),

@@ -75,9 +75,7 @@ impl Node {
                 }
             }
         };
-        let tidying =
-            futures_util::future::OptionFuture::from(self.pods.as_ref().map(|pods| pods.keep_tidy(&self.disk_ran_low)));
-        tokio::join!(surveys, looks, tidying);
+        tokio::join!(surveys, looks);
     }
 
     /// Returns how the node keeps fractions to their memory.

@@ -2,12 +2,13 @@
 
 use std::{collections::BTreeSet, fs, net::IpAddr, path::PathBuf};
 
-use allot_bus_schemas::{Assignment, GangNetwork, PodNeeds, Sharing, privileges, units::CORE};
+use allot_bus_schemas::{Assignment, GangNetwork, PodNeeds, Refusal, Sharing, privileges, units::CORE};
 use anyhow::{Context, bail, ensure};
 
 use super::{Node, inventory::Machine};
 use crate::{
     cgroups::Pin,
+    files,
     gpus::messages::Device,
     lock,
     machine::{cdi, device_files, nics, numa::NumaNode, pci::Place, storage_classes},
@@ -28,6 +29,12 @@ const RDMA_CONNECTIONS: &str = "/dev/infiniband/rdma_cm";
 #[error("{0}")]
 pub struct PodsOwnFault(pub String);
 
+impl From<Refusal> for PodsOwnFault {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal.to_string())
+    }
+}
+
 impl Node {
     pub(super) fn plan(&self, key: RunKey, assignment: Assignment) -> anyhow::Result<Launch> {
         let (settings, needs) = (&self.settings, assignment.needs.clone().unwrap_or_default());
@@ -36,7 +43,8 @@ impl Node {
             .as_ref()
             .map(|shared| serve::copy_in(shared, &assignment.project, &assignment.workload, key));
         let mut launch = Launch {
-            token: uuid::Uuid::new_v4().to_string(),
+            token: self.identity.new_token(),
+            oom_score_adj: self.first_oom_adjustment(needs.memory_bytes),
             cni_path: settings.cni_path.clone(),
             output_limit: settings.output_limit,
             output_copy: copy.unwrap_or_default().to_string_lossy().into_owned(),
@@ -76,6 +84,9 @@ impl Node {
         let cgroups = self.cgroups.as_ref().ok();
         launch.cgroup = cgroups.map(|cgroups| cgroups.named(&launch.name()));
 
+        let folder = |(class, folder): &(String, PathBuf)| (class.clone(), folder.to_string_lossy().into_owned());
+        launch.storage_classes = settings.storage_class.iter().map(folder).collect();
+
         if launch.spec().image.is_empty() {
             launch.switch_user = settings.switches_user();
             let own: BTreeSet<_> = gpus
@@ -96,10 +107,8 @@ impl Node {
             launch.cgroup.take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));
             launch.devices = gpus.iter().map(|gpu| format!("{}={}", cdi::KIND, gpu.uuid)).chain(files).collect();
             let own_files = [&self.identity.folder, &self.identity.file].into_iter().flat_map(fs::canonicalize);
-            let volumes = settings.storage_class.iter().map(|(_, folder)| storage_classes::volumes_in(folder));
+            let volumes = settings.storage_class.iter().flat_map(|(_, folder)| [storage_classes::volumes_in(folder), files::shared_root(folder)]);
             launch.protected = own_files.chain(volumes).map(|path| path.to_string_lossy().into_owned()).collect();
-            let folder = |(class, folder): &(String, PathBuf)| (class.clone(), folder.to_string_lossy().into_owned());
-            launch.storage_classes = settings.storage_class.iter().map(folder).collect();
             launch.publish_address = match settings.publish_address {
                 Some(IpAddr::V6(address)) => format!("[{address}]"),
                 address => address.map(|address| address.to_string()).unwrap_or_default(),

@@ -34,7 +34,8 @@ use prost::Message;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::{console::Ends, environment::Variables, folder::Folder, launch::Launch, network, upload};
+use super::{console::Ends, environment::Variables, folder::Folder, host_volumes, launch::Launch, network};
+use crate::files::Part;
 
 /// What to run. It has secrets, so it is in no file: the helper reads it first from its standard input, after its length.
 #[derive(Message)]
@@ -126,9 +127,13 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
     if let Some(namespace) = network::namespace(launch) {
         setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET).context("cannot give it its networks")?;
     }
-    let home = spec.create_home_dir().then(|| own_folder(folder, launch, "home")).transpose()?;
+    // Without privileges it cannot go below the agent's own, and then it keeps that.
+    std::fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string()).ok();
+    let has_home = spec.create_home_dir() || launch.keeps_home();
+    let home = if has_home { Some(create_for_user(launch, launch.home_folder(folder))?) } else { None };
+    host_volumes::mount_all(folder, launch)?;
     if spec.working_dir.is_empty() {
-        std::env::set_current_dir(own_folder(folder, launch, upload::FOLDER)?)?;
+        std::env::set_current_dir(create_for_user(launch, launch.files_folder(folder).part(Part::Work))?)?;
     }
     if launch.switch_user {
         // Or it could not open /dev/stdout.
@@ -171,14 +176,21 @@ fn heed_all_signals() {
     }
 }
 
-fn own_folder(folder: &Folder, launch: &Launch, name: &str) -> anyhow::Result<PathBuf> {
-    let (path, owner) =
-        (folder.path().join(name), if launch.switch_user { launch.user() } else { PosixUser::default() });
-    if path.is_dir() {
-        return Ok(path);
+/// Creates a folder that only the pod's user may enter, unless an earlier attempt has.
+fn create_for_user(launch: &Launch, path: PathBuf) -> anyhow::Result<PathBuf> {
+    if !path.is_dir() {
+        let owner = if launch.switch_user { launch.user() } else { PosixUser::default() };
+        let created = DirBuilder::new().mode(0o700).create(&path).and_then(|()| chown(&path, owner.uid, owner.gid));
+        created.with_context(|| format!("cannot create {}", path.display()))?;
     }
-    let made = DirBuilder::new().mode(0o700).create(&path).and_then(|()| chown(&path, owner.uid, owner.gid));
-    made.with_context(|| format!("cannot create {}", path.display())).map(|()| path)
+    Ok(path)
+}
+
+/// Runs `work` with this user's rights, on a thread of its own. Without a user, it runs with the caller's.
+pub fn as_user<T: Send>(user: Option<&PosixUser>, work: impl FnOnce() -> T + Send) -> anyhow::Result<T> {
+    let Some(user) = user else { return Ok(work()) };
+    let outcome = std::thread::scope(|scope| scope.spawn(|| become_user(user).map(|()| work())).join());
+    outcome.map_err(|_| anyhow::anyhow!("the thread that acts as its user has failed"))?
 }
 
 /// For this thread alone, and for good.

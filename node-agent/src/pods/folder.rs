@@ -11,10 +11,11 @@
 //! | `network.N` | That a network is attached, or may be |
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
+//! | `exit.pb.new` | Room for that record, so that it can be written on a full disk |
 //! | `door` | The shepherd's socket, for tunnels |
 //! | `start/` | What its container sees as `/.allot` |
 //! | `scratch/` | Its empty folders, repositories and files on their way to a bucket |
-//! | `work/`, `home/` | The pod's own, and all of this that its user can read |
+//! | `home/` | The home of a pod that does not keep its home. Kept files are in a [`crate::files::FilesFolder`] |
 //!
 //! An agent and a shepherd may be of different versions, so the records are protobuf, which passes over new fields.
 
@@ -36,6 +37,9 @@ use crate::reconcile::RunKey;
 /// Others may pass through to what is theirs, but may not look.
 pub const PASSABLE: u32 = 0o711;
 
+/// One block, which holds any record of an exit.
+const EXIT_ROOM: [u8; 4_096] = [0; 4_096];
+
 #[derive(Clone, PartialEq, Message)]
 pub struct State {
     #[prost(bool, tag = 2)]
@@ -53,6 +57,9 @@ pub struct State {
     /// Its pool asks for the hook library, which cannot be loaded in it.
     #[prost(bool, tag = 7)]
     pub lacks_hook: bool,
+    /// The folder in which the engine keeps what the container has changed, if its storage driver has one.
+    #[prost(string, tag = 8)]
+    pub container_layer: String,
 }
 
 #[derive(Clone, Message)]
@@ -87,6 +94,18 @@ impl Exit {
 
 pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+}
+
+/// Writes a record whole or not at all.
+///
+/// There is no fsync: a power cut ends the run anyway, and the log knows whether it had started.
+pub fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let pending = path.with_added_extension("new");
+    // It is not truncated first, which would give back the room that it may have been created to hold.
+    let mut file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&pending)?;
+    file.write_all(contents)?;
+    file.set_len(contents.len() as u64)?;
+    fs::rename(pending, path)
 }
 
 #[derive(Clone)]
@@ -126,12 +145,17 @@ impl Folder {
 
     /// Returns the lock, locked.
     pub fn create(&self, launch: &Launch) -> io::Result<File> {
+        // The folder of all runs may have been removed under the agent.
+        if let Some(root) = self.0.parent().filter(|root| !root.exists()) {
+            DirBuilder::new().recursive(true).mode(PASSABLE).create(root)?;
+        }
         DirBuilder::new().mode(0o700).create(&self.0)?;
         if launch.switch_user {
             fs::set_permissions(&self.0, PermissionsExt::from_mode(PASSABLE))?;
         }
         let lock = create_private(&self.0.join("lock"))?;
         lock.lock()?;
+        create_private(&self.0.join("exit.pb.new"))?.write_all(&EXIT_ROOM)?;
         self.record_launch(launch).map(|()| lock)
     }
 
@@ -201,10 +225,19 @@ impl Folder {
         self.write("exit.pb", &exit.encode_to_vec())
     }
 
-    /// Whole or not at all. There is no fsync: a power cut ends the run anyway, and the log knows whether it had started.
+    /// Replaces the recorded end with what the agent has since learned. If that fails, the earlier record stands.
+    pub fn revise_end(&self, end: &PodEnd) {
+        if let Some(exit) = self.exit() {
+            self.record_exit(&Exit { end: end.clone(), ..exit }).ok();
+        }
+    }
+
+    /// False if someone has removed the records by which the run is followed and stopped.
+    pub fn has_records(&self) -> bool {
+        ["lock", "launch.pb"].iter().all(|name| self.0.join(name).try_exists().unwrap_or(true))
+    }
+
     pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
-        let draft = self.0.join(format!("{name}.new"));
-        create_private(&draft)?.write_all(contents)?;
-        fs::rename(draft, self.0.join(name))
+        write_whole(&self.0.join(name), contents)
     }
 }

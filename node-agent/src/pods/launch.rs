@@ -8,13 +8,18 @@ use std::{
 use allot_bus_schemas::{Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, SwapTerms, WorkloadSpec};
 use prost::Message;
 
+use super::folder::Folder;
 use crate::{
     cgroups::{Cgroup, DeviceNumber, Limits, Pin},
+    files::{FilesFolder, Part},
     machine::{engine::Engine, nics::Nic},
 };
 
 /// Every process of a run inherits this variable, by which they are found if there is no cgroup.
 pub const TOKEN_VARIABLE: &str = "ALLOT_RUN_TOKEN";
+
+/// A run's cgroup and its container are named this and its token.
+pub const NAME_PREFIX: &str = "allot-";
 
 #[derive(Clone, Message)]
 pub struct Launch {
@@ -50,6 +55,20 @@ pub struct Launch {
     /// The whole memory of each of its real GPUs.
     #[prost(btree_map = "string, uint64", tag = 14)]
     pub gpu_bytes: BTreeMap<String, u64>,
+    /// The folder of its kept files. Empty if it keeps none.
+    #[prost(string, tag = 15)]
+    pub files: String,
+    /// Why that folder does not have the files of the previous attempt.
+    #[prost(string, tag = 16)]
+    pub fresh_start: String,
+    /// The archive to unpack. Empty if it has no upload, or if an earlier attempt has unpacked it.
+    #[prost(string, tag = 17)]
+    pub upload_archive: String,
+    #[prost(int32, tag = 18)]
+    pub oom_score_adj: i32,
+    /// The folders of the node's storage classes, by name.
+    #[prost(btree_map = "string, string", tag = 35)]
+    pub storage_classes: BTreeMap<String, String>,
 
     /// These two are for a host process. Without the first it runs as the agent's user.
     #[prost(bool, tag = 20)]
@@ -71,9 +90,6 @@ pub struct Launch {
     pub protected: Vec<String>,
     #[prost(string, tag = 34)]
     pub publish_address: String,
-    /// Their folders.
-    #[prost(btree_map = "string, string", tag = 35)]
-    pub storage_classes: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Message)]
@@ -90,7 +106,7 @@ pub struct Attachment {
 impl Launch {
     /// Of its cgroup and its container.
     pub fn name(&self) -> String {
-        format!("allot-{}", self.token)
+        format!("{NAME_PREFIX}{}", self.token)
     }
 
     pub fn mark(&self) -> String {
@@ -100,6 +116,24 @@ impl Launch {
     /// For its mount points. They are kept out of the run's folder, since that is deleted with all that is in it.
     pub fn mount_folder(&self) -> PathBuf {
         Path::new("/run/allot").join(&self.token)
+    }
+
+    /// A run that keeps no files uses its own folder for whatever it needs.
+    pub fn files_folder(&self, run: &Folder) -> FilesFolder {
+        if self.files.is_empty() { FilesFolder::at(run.path()) } else { FilesFolder::at(&self.files) }
+    }
+
+    pub fn keeps_home(&self) -> bool {
+        let assignment = &self.assignment;
+        assignment.spec.as_ref().zip(assignment.files.as_ref()).is_some_and(|(spec, files)| spec.keeps_home(files.kind()))
+    }
+
+    pub fn home_folder(&self, run: &Folder) -> PathBuf {
+        if self.keeps_home() { self.files_folder(run) } else { FilesFolder::at(run.path()) }.part(Part::Home)
+    }
+
+    pub fn requested_memory_bytes(&self) -> u64 {
+        self.assignment.needs.as_ref().map_or(0, |needs| needs.memory_bytes)
     }
 
     pub fn spec(&self) -> WorkloadSpec {

@@ -9,10 +9,11 @@ pub mod folder;
 pub mod forker;
 pub mod gang;
 pub mod hook;
+pub mod host_volumes;
 pub mod launch;
 mod mounts;
 pub mod network;
-mod output;
+pub mod output;
 mod ports;
 mod process;
 mod readiness;
@@ -20,7 +21,7 @@ pub mod secrets;
 pub mod serve;
 pub mod shepherd;
 mod starter;
-mod storage;
+pub mod storage;
 mod tidy;
 pub mod tree;
 mod upload;
@@ -32,22 +33,17 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, SystemTime},
 };
 
 use anyhow::Context;
 use folder::{Folder, PASSABLE, create_private};
 use launch::Launch;
-use tokio::{
-    sync::{Notify, oneshot},
-    time::timeout,
-};
+pub use tidy::remove_tree;
+use tokio::sync::{Notify, oneshot};
 
 use crate::reconcile::RunKey;
 
 const RUNS: &str = "pods";
-
-const SWEEP_EVERY: Duration = Duration::from_secs(600);
 
 /// The node's record of its runs: one folder for each.
 #[derive(Clone)]
@@ -80,6 +76,15 @@ impl Pods {
             .try_for_each(|path| fs::set_permissions(path, PermissionsExt::from_mode(PASSABLE)))
     }
 
+    /// The folder of all runs, by the path that the kernel knows it by.
+    pub(crate) fn runs_in(home: &Path) -> PathBuf {
+        fs::canonicalize(home).unwrap_or_else(|_| home.to_owned()).join(RUNS)
+    }
+
+    pub(crate) fn folders_in(home: &Path) -> impl Iterator<Item = (RunKey, Folder)> + use<> {
+        Folder::all(&home.join(RUNS)).into_iter().flatten()
+    }
+
     pub(crate) fn folder_in(home: &Path, key: RunKey) -> Folder {
         Folder::of(&home.join(RUNS), key)
     }
@@ -103,15 +108,27 @@ impl Pods {
         Ok(())
     }
 
-    /// Sweeps from time to time, and at once when `needed` is notified. It never returns.
-    pub(crate) async fn keep_tidy(&self, needed: &Notify) {
-        loop {
-            if let Err(error) = tidy::sweep(&self.root, SystemTime::now()).await {
-                tracing::warn!("cannot look for old output: {error}");
-            }
-            timeout(SWEEP_EVERY, needed.notified()).await.ok();
+    /// Tries again to detach the networks of finished runs for which that failed.
+    pub(crate) async fn retry_detachments(&self) {
+        let folders = Self::folders_in(self.home()).map(|(_, folder)| folder);
+        let attached = folders.filter(|folder| network::is_attached(folder) && folder.ended_at().is_some());
+        for folder in tokio::task::spawn_blocking(|| attached.collect::<Vec<_>>()).await.unwrap_or_default() {
+            let launch = folder.launch().unwrap_or_default();
+            network::detach(&folder, &launch).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
     }
+}
+
+/// Gives back what a run held, as far as that can be known without its folder.
+pub async fn release_unrecorded(launch: &Launch) -> anyhow::Result<()> {
+    let removed = match &launch.engine {
+        Some(engine) => container::remove(launch, engine).await,
+        None => Ok(()),
+    };
+    if let Some(cgroup) = &launch.cgroup {
+        cgroup.destroy().await;
+    }
+    mounts::unbind_all(launch).context("cannot remove its mount points").and(removed)
 }
 
 /// Ends what is left of a run, and gives back all that it held. It may be repeated, and may follow a crash at any point.

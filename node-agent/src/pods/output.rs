@@ -21,16 +21,24 @@ const COPY_EVERY: Duration = Duration::from_millis(500);
 /// In a copy, once nothing more will come.
 const COMPLETE: &str = "complete";
 
+/// With a number of bytes after it: the end of the output was dropped.
+const DROPPED: &str = "dropped.";
+
 fn segment(folder: &Path, start: u64) -> PathBuf {
     folder.join(format!("output.{start}"))
 }
 
 /// In order.
 fn starts(folder: &Path) -> Vec<u64> {
-    let start = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("output.")?.parse().ok();
-    let mut starts: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().filter_map(start).collect();
+    let mut starts: Vec<_> = numbers_after("output.", folder).collect();
     starts.sort_unstable();
     starts
+}
+
+/// The numbers in the names of the files that start with the prefix.
+fn numbers_after(prefix: &'static str, folder: &Path) -> impl Iterator<Item = u64> + use<> {
+    let number = move |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
+    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(number)
 }
 
 struct Segments<'a> {
@@ -58,23 +66,54 @@ impl<'a> Segments<'a> {
                 }
             };
             let (fitting, rest) = data.split_at(data.len().min((*start + self.segment_bytes - self.end) as usize));
-            file.write_all_at(fitting, self.end - *start)?;
+            if let Err(error) = file.write_all_at(fitting, self.end - *start) {
+                // A part of it may have been written, and would be read in the place of what comes next.
+                return file.set_len(self.end - *start).and(Err(error));
+            }
             (self.end, data) = (self.end + fitting.len() as u64, rest);
         }
         Ok(())
     }
 }
 
-/// Copies until the source ends. What cannot be stored is dropped, so that a full disk does not stall the program.
+/// Copies until the source ends.
+///
+/// What cannot be stored is dropped, so that a full disk does not stall the program. A line in its place says how much.
 pub fn record(mut source: impl Read, folder: &Path, limit: u64) {
-    let (mut segments, mut buffer) = (Segments::new(folder, limit), vec![0; 64 * KIB]);
+    let mut segments = Segments::new(folder, limit);
+    let mut buffer = vec![0; 64 * KIB];
+    let mut dropped_bytes = 0;
     loop {
-        match source.read(&mut buffer) {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Ok(0) | Err(_) => return,
-            Ok(count) => drop(segments.append(&buffer[..count])),
+        let data = match source.read(&mut buffer) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            Ok(0) | Err(_) => break,
+            Ok(count) => &buffer[..count],
+        };
+        if dropped_bytes > 0 && segments.append(gap_notice(dropped_bytes).as_bytes()).is_err() {
+            dropped_bytes += data.len() as u64;
+            continue;
         }
+        let end_before = segments.end;
+        segments.append(data).ok();
+        dropped_bytes = data.len() as u64 - (segments.end - end_before);
     }
+    if dropped_bytes > 0 && segments.append(gap_notice(dropped_bytes).as_bytes()).is_err() {
+        // An empty file needs no block, so its name can still say where the output should have ended.
+        create_private(&folder.join(format!("{DROPPED}{dropped_bytes}"))).ok();
+    }
+}
+
+fn gap_notice(dropped_bytes: u64) -> String {
+    format!("\nallot: {dropped_bytes} bytes of output are missing here, since the node's disk had no room for them\n")
+}
+
+/// How many bytes at the very end of the output could not be stored.
+pub fn dropped_at_end(folder: &Path) -> Option<u64> {
+    numbers_after(DROPPED, folder).next()
+}
+
+pub fn stored_bytes(folder: &Path) -> u64 {
+    starts(folder).into_iter().flat_map(|start| fs::metadata(segment(folder, start))).map(|file| file.len()).sum()
 }
 
 /// Follows the recorded output, so that slow or hung storage holds up nothing. `recording` closes when that is whole.
@@ -122,9 +161,9 @@ pub fn read(folder: &Path, offset: u64) -> io::Result<(u64, Vec<u8>)> {
     Ok((offset, Vec::new()))
 }
 
-/// The offset at which the last lines begin.
+/// The offset at which the last lines begin. It is 0 if fewer lines are kept, so that a reader learns of any gap.
 pub fn start_of_tail(folder: &Path, mut lines: u32) -> io::Result<u64> {
-    let (mut earliest, mut at_end) = (0, true);
+    let mut at_end = true;
     for start in starts(folder).into_iter().rev() {
         let Ok(file) = File::open(segment(folder, start)) else { break };
         let mut left = file.metadata()?.len();
@@ -140,9 +179,8 @@ pub fn start_of_tail(folder: &Path, mut lines: u32) -> io::Result<u64> {
                 }
             }
         }
-        earliest = start;
     }
-    Ok(earliest)
+    Ok(0)
 }
 
 #[cfg(test)]

@@ -18,7 +18,6 @@ pub fn are_needed(spec: &WorkloadSpec) -> bool {
         source => matches!(source, Source::Secret(_) | Source::ConfigMap(_)),
     };
     spec.environment_variables.iter().any(|variable| variable.pod_field_ref.is_none())
-        || spec.upload.is_some()
         || !spec.image_pull_secrets.is_empty()
         || spec.mounts().iter().any(|mount| needs_them(mount.source))
 }

@@ -49,6 +49,12 @@ fn read_once(folder: &Folder, copy: Option<PathBuf>, offset: u64, tail: Option<u
         Some(copy) => (output::is_complete_copy(copy), copy),
         None => (folder.ended_at().is_some(), folder.path()),
     };
-    let (offset, data) = output::read(path, tail.map_or(Ok(offset), |lines| output::start_of_tail(path, lines))?)?;
-    Ok(Output { offset, complete: ended && data.is_empty(), data, ..Output::default() })
+    let wanted = tail.map_or(Ok(offset), |lines| output::start_of_tail(path, lines))?;
+    let (offset, data) = output::read(path, wanted)?;
+    let complete = ended && data.is_empty();
+    let missing = match if complete { output::dropped_at_end(path) } else { None } {
+        Some(bytes) => format!("the node's disk had no room for its last {bytes} bytes"),
+        None => String::new(),
+    };
+    Ok(Output { offset, data, complete, skipped_bytes: offset - wanted, missing, ..Output::default() })
 }

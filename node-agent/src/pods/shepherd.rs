@@ -34,9 +34,9 @@ use super::{
     network::NoOverlay,
     output,
     ports::Ports,
-    process, readiness, release, secrets, storage, upload,
+    process, readiness, release, secrets, storage, tree, upload,
 };
-use crate::lock;
+use crate::{lock, machine::disk::Space};
 
 /// The pipe normally closes with the last process, but one may have passed its end to a process outside the pod. And
 /// shared storage may hang.
@@ -95,20 +95,21 @@ pub struct Ending {
 }
 
 pub fn run(folder: Folder) -> anyhow::Result<()> {
-    let (mut secrets, launch) = (secrets::receive(io::stdout())?, folder.launch()?);
-    let (archive, (buckets, visitors, guests, beside_hook, state)) =
-        (std::mem::take(&mut secrets.upload), Default::default());
+    // First, since an agent that has lost the folder finds the shepherd by this name.
+    prctl::set_name(tree::SHEPHERD_NAME)?;
+    let secrets = secrets::receive(io::stdout())?;
+    let launch = folder.launch()?;
+    let (buckets, visitors, guests, beside_hook, state) = Default::default();
     let ports = match Ports::claim(&launch) {
         Ok(ports) => ports,
         Err(error) => return runtime()?.block_on(turn_away(&folder, &launch, &error)),
     };
     let pod = Arc::new(Pod { launch, folder, secrets, buckets, ports, visitors, guests, beside_hook, state });
     setsid()?;
-    prctl::set_name(c"allot-shepherd")?;
     let runtime = runtime()?;
-    let exit = runtime.block_on(tend(&pod, archive))?;
+    let exit = runtime.block_on(tend(&pod))?;
     // On a full disk, giving up would make finished work look interrupted, and it would run again.
-    while pod.folder.record_exit(&exit).is_err() && pod.folder.exists() {
+    while pod.folder.record_exit(&exit).is_err() && pod.folder.has_records() {
         thread::sleep(RECORD_AGAIN);
     }
     runtime.block_on(async { timeout(VISITOR_PATIENCE, pod.visitors.closed()).await.ok() });
@@ -125,12 +126,21 @@ async fn turn_away(folder: &Folder, launch: &Launch, error: &anyhow::Error) -> a
     Ok(folder.record_exit(&Exit::turned_away(error))?)
 }
 
-async fn tend(pod: &Arc<Pod>, archive: Vec<u8>) -> io::Result<Exit> {
+async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
     let stops = unix::signal(SignalKind::terminate())?;
     let (mut sink, kept) = keep_output(pod)?;
-    let mut exit = see_through(pod, archive, &sink, stops).await.unwrap_or_else(|error| {
+    if !pod.launch.fresh_start.is_empty() {
+        writeln!(sink, "allot: {}", pod.launch.fresh_start).ok();
+    }
+    let mut exit = see_through(pod, &sink, stops).await.unwrap_or_else(|error| {
         if error.is::<NoOverlay>() { Exit::turned_away(&error) } else { Exit::not_started(&error) }
     });
+    // This comes before the release, which may free the room that the container took.
+    let has_failed = exit.end.cause() == EndCause::Exited && !exit.end.is_success();
+    if has_failed && Space::of(pod.folder.path()).is_some_and(Space::is_full) {
+        exit.end.code = codes::DISK_FULL.into();
+        exit.end.message = "its node's disk was full".into();
+    }
     if !exit.started && exit.end.cause() == EndCause::Exited {
         writeln!(sink, "allot: {}", exit.end.message).ok();
     }
@@ -151,11 +161,11 @@ async fn tend(pod: &Arc<Pod>, archive: Vec<u8>) -> io::Result<Exit> {
     Ok(exit)
 }
 
-async fn see_through(pod: &Arc<Pod>, archive: Vec<u8>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
+async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
     let launch = &pod.launch;
     let readiness = if readiness::probe_of(launch).is_some() { Readiness::Starting } else { Readiness::Unspecified };
     let status =
-        PodStatus { readiness: readiness.into(), gpu_memory_enforcement: launch.enforcement, ..PodStatus::default() };
+        PodStatus { readiness: readiness.into(), gpu_memory_enforcement: launch.enforcement, fresh_start: launch.fresh_start.clone(), ..PodStatus::default() };
     // It is recorded with the first change.
     lock(&pod.state).status = status;
     // Without this record the pod could not be told to stop.
@@ -165,7 +175,7 @@ async fn see_through(pod: &Arc<Pod>, archive: Vec<u8>, sink: &PipeWriter, stops:
         setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
             .or_else(|_| setrlimit(Resource::RLIMIT_MEMLOCK, most, most))?;
     }
-    upload::unpack(pod, archive)?;
+    upload::unpack(pod).await?;
     match &launch.engine {
         Some(engine) => container::run(pod, engine, sink, stops).await,
         None => process::run(pod, sink, stops).await,

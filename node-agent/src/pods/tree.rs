@@ -1,14 +1,20 @@
 //! Finding, measuring and signalling all the processes of one run.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
+    ffi::CStr,
     fs,
+    os::unix::fs::MetadataExt,
+    path::Path,
 };
 
 use nix::{
     sys::signal::{Signal, kill, killpg},
     unistd::Pid,
 };
+
+/// What a shepherd is called in the process table.
+pub const SHEPHERD_NAME: &CStr = c"allot-shepherd";
 
 #[derive(Clone, Copy)]
 struct Process {
@@ -29,6 +35,12 @@ pub struct Table(HashMap<Pid, Vec<Process>>);
 pub struct Tally {
     pub cpu_seconds: f64,
     /// Pages that processes share are counted for each.
+    pub resident_bytes: u64,
+}
+
+/// One process of a pod.
+pub struct Member {
+    pub pid: Pid,
     pub resident_bytes: u64,
 }
 
@@ -59,6 +71,13 @@ impl Table {
             next += 1;
         }
         found
+    }
+
+    /// The processes beneath this one, and itself if it `counts`.
+    pub fn members(&mut self, root: i32, counts: bool) -> Vec<Member> {
+        let all = self.add_descendants(Vec::from_iter(Process::read(root)));
+        let member = |process: Process| Member { pid: process.pid, resident_bytes: process.resident_pages * procfs::page_size() };
+        all.into_iter().skip(usize::from(!counts)).map(member).collect()
     }
 
     /// Of all that is or has been beneath the process, and of itself if it `counts`.
@@ -92,11 +111,47 @@ pub fn signal_descendants(main: Pid, signal: Signal) {
 /// Kills the processes that are in the session or have this entry in their environment, and their descendants.
 /// Returns how many there were.
 pub fn kill_orphans(mark: &str, session: Option<Pid>) -> usize {
-    let belongs = |process: &Process| {
-        let environment = || fs::read(format!("/proc/{}/environ", process.pid)).unwrap_or_default();
-        Some(process.session) == session || environment().split(|byte| *byte == 0).any(|entry| entry == mark.as_bytes())
-    };
+    let belongs = |process: &Process| Some(process.session) == session || has_any_mark(process.pid, &[mark]);
     with_descendants(belongs).into_iter().filter(|process| kill(process.pid, Signal::SIGKILL).is_ok()).count()
+}
+
+/// The processes that have one of these entries in their environment or are children of `parents`, and their descendants.
+pub fn marked_or_beneath(marks: &[String], parents: &[Pid]) -> Vec<Pid> {
+    let belongs = |process: &Process| parents.contains(&process.parent) || has_any_mark(process.pid, marks);
+    with_descendants(belongs).into_iter().map(|process| process.pid).collect()
+}
+
+/// Every value that this variable has in a process of the machine.
+pub fn values_in_environments(variable: &str) -> BTreeSet<String> {
+    let prefix = format!("{variable}=");
+    let value = |pid| {
+        let environment = environment_of(Pid::from_raw(pid));
+        let value = environment.split(|byte| *byte == 0).find_map(|entry| entry.strip_prefix(prefix.as_bytes()))?;
+        String::from_utf8(value.to_vec()).ok()
+    };
+    all_pids().filter_map(value).collect()
+}
+
+/// The shepherds of this user whose lock was beneath `records`, and has been deleted. It is their standard input.
+pub fn shepherds_without_record(records: &Path) -> Vec<Pid> {
+    let is_one = |pid: &i32| {
+        let process = Path::new("/proc").join(pid.to_string());
+        let lock = process.join("fd/0");
+        fs::read(process.join("comm")).is_ok_and(|name| name.trim_ascii_end() == SHEPHERD_NAME.to_bytes())
+            && fs::metadata(&process).is_ok_and(|metadata| metadata.uid() == nix::unistd::geteuid().as_raw())
+            && fs::read_link(&lock).is_ok_and(|path| path.starts_with(records))
+            && fs::metadata(&lock).is_ok_and(|metadata| metadata.nlink() == 0)
+    };
+    all_pids().filter(is_one).map(Pid::from_raw).collect()
+}
+
+fn environment_of(pid: Pid) -> Vec<u8> {
+    fs::read(format!("/proc/{pid}/environ")).unwrap_or_default()
+}
+
+fn has_any_mark(pid: Pid, marks: &[impl AsRef<str>]) -> bool {
+    let is_mark = |entry: &[u8]| marks.iter().any(|mark| entry == mark.as_ref().as_bytes());
+    environment_of(pid).split(|byte| *byte == 0).any(is_mark)
 }
 
 pub fn is_beneath(pid: Pid, ancestor: Pid) -> bool {

@@ -1,51 +1,56 @@
 //! Unpacking the folder that a pod starts in.
 
 use std::{
-    fs,
+    fs::{self, File},
+    io::{BufReader, Read},
     os::unix::fs::{PermissionsExt, lchown},
     path::{Component, Path},
 };
 
-use allot_bus_schemas::PosixUser;
+use allot_bus_schemas::{
+    PosixUser,
+    limits::{UPLOAD_ENTRIES, UPLOAD_UNPACKED_BYTES},
+};
 use anyhow::{Context, ensure};
 use flate2::read::GzDecoder;
-use sha2::{Digest, Sha256};
 use tar::EntryType;
 
 use super::shepherd::Pod;
+use crate::files::Part;
 
-/// In the run's folder. A host process without a working directory starts there in any case.
-pub const FOLDER: &str = "work";
 pub const IN_CONTAINER: &str = "/upload";
-
-const MOST_BYTES: u64 = 1 << 30;
-const MOST_ENTRIES: usize = 100_000;
 
 /// As the pod sees it.
 pub fn path(pod: &Pod) -> String {
     if pod.launch.engine.is_some() {
-        IN_CONTAINER.into()
-    } else {
-        pod.folder.path().join(FOLDER).to_string_lossy().into_owned()
+        return IN_CONTAINER.into();
     }
+    let folder = pod.launch.files_folder(&pod.folder);
+    folder.part(Part::of_upload(&pod.launch.spec())).to_string_lossy().into_owned()
 }
 
-pub fn unpack(pod: &Pod, archive: Vec<u8>) -> anyhow::Result<()> {
-    let (launch, Some(upload)) = (&pod.launch, pod.launch.spec().upload) else { return Ok(()) };
-    ensure!(
-        hex::encode(Sha256::digest(&archive)) == upload.sha256,
-        "its upload is damaged; submit it again with --upload"
-    );
+pub async fn unpack(pod: &Pod) -> anyhow::Result<()> {
+    let launch = &pod.launch;
+    if launch.upload_archive.is_empty() {
+        return Ok(());
+    }
     let is_contained = launch.engine.is_some();
     let switches = launch.switch_user || (is_contained && nix::unistd::geteuid().is_root());
     let owner = if switches { launch.user() } else { PosixUser::default() };
-    // The user of an image is not known here. The run's folder keeps out those of the node.
+    // The user of an image is not known here. The folder above keeps out those of the node.
     let is_for_anyone = is_contained && owner.uid.is_none();
-    extract(&archive, &pod.folder.path().join(FOLDER), &owner, is_for_anyone).context("cannot unpack its upload")
+    let folder = launch.files_folder(&pod.folder);
+    let part = Part::of_upload(&launch.spec());
+    let unpack = async {
+        let staging = folder.stage(part).await?;
+        extract(BufReader::new(File::open(&launch.upload_archive)?), &staging, &owner, is_for_anyone)?;
+        anyhow::Ok(fs::rename(staging, folder.part(part))?)
+    };
+    unpack.await.context("cannot unpack its upload")
 }
 
 /// It may be done as root, so every entry must lie in a folder that the archive itself has made.
-fn extract(archive: &[u8], root: &Path, owner: &PosixUser, is_for_anyone: bool) -> anyhow::Result<()> {
+fn extract(archive: impl Read, root: &Path, owner: &PosixUser, is_for_anyone: bool) -> anyhow::Result<()> {
     let settle = |path: &Path, mode: u32| {
         fs::set_permissions(
             path,
@@ -56,16 +61,16 @@ fn extract(archive: &[u8], root: &Path, owner: &PosixUser, is_for_anyone: bool) 
             }),
         )
     };
-    fs::create_dir(root).and_then(|()| settle(root, 0o700))?;
+    settle(root, 0o700)?;
     let (mut folders, mut bytes) = (std::collections::BTreeSet::from([root.to_owned()]), 0_u64);
     // The limit also holds for long names and other headers, which are read whole.
-    let mut entries = tar::Archive::new(std::io::Read::take(GzDecoder::new(archive), MOST_BYTES + (1 << 27)));
+    let mut entries = tar::Archive::new(GzDecoder::new(archive).take(UPLOAD_UNPACKED_BYTES + (1 << 27)));
     for (count, entry) in entries.entries()?.enumerate() {
         let mut entry = entry?;
         let (name, mode) = (entry.path()?.into_owned(), entry.header().mode()? & 0o755);
         let path = root.join(&name);
         bytes = bytes.saturating_add(entry.size());
-        ensure!(count < MOST_ENTRIES && bytes <= MOST_BYTES, "it has over 100,000 files or 1 GiB");
+        ensure!(count < UPLOAD_ENTRIES && bytes <= UPLOAD_UNPACKED_BYTES, "it has over 100,000 files or 1 GiB");
         let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
         ensure!(is_plain && path.parent().is_some_and(|parent| folders.contains(parent)), "{name:?} lies outside it");
         match entry.header().entry_type() {
@@ -112,7 +117,8 @@ mod tests {
         let unpack = |entries: &[_]| {
             let root = tempfile::tempdir_in(outside.path()).unwrap();
             let work = root.path().join("work");
-            extract(&archive(entries), &work, &PosixUser::default(), false)
+            fs::create_dir(&work).unwrap();
+            extract(archive(entries).as_slice(), &work, &PosixUser::default(), false)
                 .map(|()| fs::metadata(work.join("a")).unwrap().permissions().mode())
         };
         for entries in [

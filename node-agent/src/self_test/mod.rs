@@ -13,7 +13,7 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, Gpu, GpuShare, Inventory, LeaseTerms, Measure, PodNeeds, PodRun, PodSecrets, Sharing, SwapTerms,
+    Assignment, Gpu, GpuShare, Inventory, LeaseTerms, Measure, PodNeeds, PodRun, Sharing, SwapTerms,
     WorkloadSpec,
     units::{CORE, format_bytes},
 };
@@ -22,7 +22,7 @@ use exercise::Task;
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::{sync::oneshot, time::sleep};
 
-use crate::{Helper, Identity, Node, Pods, Settings, pods::watch::Progress};
+use crate::{Helper, Identity, Node, Pods, Settings, node::Supplies, pods::watch::Progress};
 
 const GIB: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -220,7 +220,7 @@ impl Bench {
             }
             Progress::Ended(_) => {}
         };
-        let running = self.node.run((0, run), Some(pod), Ok(PodSecrets::default()), stopped, note);
+        let running = self.node.run((0, run), Some(pod), Ok(Supplies::default()), stopped, note);
         tokio::time::timeout(PATIENCE, running).await.ok().context("its pod was still running after a minute")?;
         let said = crate::lock(&said).clone();
         ensure!(said.is_empty(), said);

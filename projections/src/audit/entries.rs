@@ -99,7 +99,7 @@ fn action_of(kind: &Kind) -> AuditAction {
         Kind::PasswordReset(_) | Kind::SecretRotated(_) => AuditAction::PasswordReset,
         Kind::PasswordSet(_) => AuditAction::PasswordSet,
         Kind::Exported(_) => AuditAction::Export,
-        Kind::PodEntered(_) => AuditAction::Connect,
+        Kind::PodEntered(_) | Kind::VolumeOpened(_) => AuditAction::Connect,
         Kind::LogStarted(_) | Kind::NodeEnrolled(_) | Kind::WorkloadSubmitted(_) => AuditAction::Create,
         Kind::WorkloadDeleting(_) => AuditAction::Delete,
         _ if word.ends_with("-created") => AuditAction::Create,

@@ -125,8 +125,19 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         | Kind::NodePoolDeleted(_)
         | Kind::TopologyDeleted(_)
         | Kind::NodeDeleted(_)
-        | Kind::AssetDeleted(_)
-        | Kind::WorkloadDeleted(_) => "deleted".into(),
+        | Kind::AssetDeleted(_) => "deleted".into(),
+        Kind::WorkloadDeleted(id) => format!("deleted; its id was {}", id.id),
+        Kind::ResultsDeleted(deleted) => {
+            let run = deleted.run.unwrap_or_default();
+            let what = match (deleted.output, deleted.files) {
+                (true, true) => "output and files",
+                (true, false) => "output",
+                (false, _) => "files",
+            };
+            let size = allot_bus_schemas::units::format_bytes(deleted.bytes);
+            format!("the node deleted the {what} of pod {}, attempt {}, early ({size}): {}", run.index, run.attempt, deleted.reason)
+        }
+        Kind::VolumeOpened(opened) => if opened.to_write { "opened to copy files to it" } else { "opened to copy files from it" }.into(),
 
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
             let verb = if matches!(kind, Kind::AssetCreated(_)) { "created" } else { "changed" };
@@ -208,7 +219,7 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WorkloadSuspended(_) => "suspended".into(),
         Kind::WorkloadResumed(_) => "queues again".into(),
         Kind::WorkloadDeleting(_) => "its pods are told to stop".into(),
-        Kind::WorkloadRetired(_) => "now only in the history".into(),
+        Kind::WorkloadRetired(id) => format!("now only in the history, with the id {}", id.id),
         Kind::RoomHeld(held) => {
             held.placement.as_ref().map_or_else(String::new, |room| format!("will get {}", place(room, names)))
         }
@@ -268,6 +279,7 @@ pub(crate) fn failure_sentence(failure: &Failure) -> String {
 fn standing(status: &PodStatus) -> String {
     let enforcement = (status.gpu_memory_enforcement != 0).then(|| status.gpu_memory_enforcement().word());
     let parts: Vec<_> = (status.notice.iter().map(|notice| notice.message.clone()))
+        .chain((!status.fresh_start.is_empty()).then(|| status.fresh_start.clone()))
         .chain((status.readiness != 0).then(|| status.readiness().word().to_owned()))
         .chain(status.ports.iter().map(|port| format!("port {} is at {}", port.container, port.external())))
         .chain(enforcement.map(|word| format!("its GPU memory limit is {word}")))

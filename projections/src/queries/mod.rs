@@ -6,12 +6,15 @@ mod assets;
 mod consumption;
 mod diff;
 mod dry_run;
+mod files;
 mod history;
 mod list;
 mod locate;
+mod output;
 mod paging;
 mod replay;
 mod routes;
+mod runs;
 mod status;
 mod tunnels;
 mod uploads;
@@ -160,7 +163,9 @@ impl Sources {
             Kind::Replay(replay) => self.replay(present, replay).await,
             Kind::Diff(diff) => self.diff(present, grants, cluster, *diff, page).await,
             Kind::DryRun(dry_run) => self.dry_run(caller, cluster_name, dry_run, page).await,
-            Kind::ReadOutput(read) => self.read_output(present, cluster, read.clone()).await,
+            Kind::ReadOutput(read) => self.read_output(present, cluster, read).await,
+            Kind::FetchFiles(run) => self.fetch_files(present, sender, *run).await,
+            Kind::Retention(question) => files::retention(present, question),
             Kind::Assignments(_) => self.assignments(present, sender, page).await,
             Kind::PodSecrets(run) => self.pod_secrets(present, sender, *run),
             Kind::Connect(connect) => self.connect(caller, cluster, connect).await,
@@ -205,6 +210,7 @@ impl Sources {
         let (kind, name, project) = match question {
             Kind::List(list) => (list.r#type(), list.name.as_str(), list.project.as_str()),
             Kind::ReadOutput(read) => (EntityType::Workload, read.name.as_str(), read.project.as_str()),
+            Kind::Connect(connect) if !connect.volume.is_empty() => (EntityType::Project, connect.project.as_str(), ""),
             Kind::Connect(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
             Kind::Visit(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
             Kind::StoreUpload(own) => (EntityType::Project, own.project.as_str(), ""),

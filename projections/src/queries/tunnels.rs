@@ -7,6 +7,7 @@ use allot_bus_schemas::{
 use allot_domain::{
     ClusterId, State, WorkloadId,
     access::{Grants, Sender, authenticate, authorize_question},
+    nodes::Node,
     workloads::{Pod, Workload},
 };
 
@@ -26,6 +27,12 @@ impl Sources {
         let Caller { present: state, sender, .. } = caller;
         let passage = connect.passage.clone().unwrap_or_default();
         check_passage(&passage, connect).map_err(|refusal| refusal.within("passage"))?;
+        if !connect.volume.is_empty() {
+            return self.connect_to_volume(caller, cluster, connect).await;
+        }
+        if passage.purpose().is_copy() {
+            return self.connect_to_files(caller, cluster, connect).await;
+        }
         let named = state
             .find_workload(cluster, &WorkloadName { project: connect.project.clone(), name: connect.name.clone() })?;
         let found = match connect.pod {
@@ -40,13 +47,17 @@ impl Sources {
             ))
         })?;
         let entered = PodEntered { run: Some(workload.run_of(pod)), passage: Some(passage.clone()) };
-        if !self.record(sender, change::Kind::PodEntered(entered)).await {
-            return Err(Refusal::unavailable(
-                "it cannot be recorded in the history; check the control service, and try again",
-            ));
-        }
+        self.record_access(sender, change::Kind::PodEntered(entered)).await?;
         let login = sender.login.as_ref().map_or("", |login| &login.login);
         self.introduce(state, workload, pod, login, passage).await
+    }
+
+    /// Nobody is given a tunnel that the history does not have.
+    pub(super) async fn record_access(&self, sender: &Sender, event: change::Kind) -> Result<(), Refusal> {
+        if self.record(sender, event).await {
+            return Ok(());
+        }
+        Err(Refusal::unavailable("it cannot be recorded in the history; check the control service, and try again"))
     }
 
     pub(super) async fn introduce(
@@ -57,25 +68,33 @@ impl Sources {
         login: &str,
         passage: Passage,
     ) -> Result<Answer, Refusal> {
-        let silent =
-            || Refusal::unavailable(format!("the agent of {} does not answer; try again when it does", pod.node_name));
-        let mut id = [0; 16];
-        getrandom::fill(&mut id).map_err(|error| Refusal::unavailable(format!("there is no randomness ({error})")))?;
         let spec = workload.spec_of(pod.index).unwrap_or(workload.spec());
         let tunnel = Tunnel {
-            id: hex::encode(id),
             login: login.to_owned(),
-            node_login: state.nodes.get(&pod.node).ok_or_else(silent)?.login.to_string(),
             run: Some(workload.run_of(pod)),
             placed_at: pod.placed_at,
             passage: Some(passage),
             stdin: spec.stdin(),
             tty: spec.tty(),
+            ..Tunnel::default()
         };
+        let node = state.nodes.get(&pod.node).ok_or_else(|| does_not_answer(&pod.node_name))?;
+        self.offer_tunnel(state, node, tunnel).await
+    }
+
+    /// Gives the tunnel its id, and has the node's agent take up its end.
+    pub(super) async fn offer_tunnel(&self, state: &State, node: &Node, tunnel: Tunnel) -> Result<Answer, Refusal> {
+        let mut id = [0; 16];
+        getrandom::fill(&mut id).map_err(|error| Refusal::unavailable(format!("there is no randomness ({error})")))?;
+        let tunnel = Tunnel { id: hex::encode(id), node_login: node.login.to_string(), ..tunnel };
         let reply = self.ask_agent(&tunnel.node_login, subjects::tunnel_requests, &tunnel).await;
-        let TunnelReply { refusal } = reply.ok_or_else(silent)?;
+        let TunnelReply { refusal } = reply.ok_or_else(|| does_not_answer(&node.name))?;
         refusal.map_or(Ok(Answer { tunnel: Some(tunnel), ..as_of(&state.head) }), Err)
     }
+}
+
+fn does_not_answer(node: &str) -> Refusal {
+    Refusal::unavailable(format!("the agent of {node} does not answer; try again when it does"))
 }
 
 fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
@@ -83,11 +102,19 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
     let is_whole = match passage.purpose() {
         Purpose::Exec => has_program && !has_ports,
         Purpose::PortForward => has_ports && !has_program,
-        Purpose::Attach | Purpose::Ssh => !has_program && !has_ports,
-        Purpose::Serve | Purpose::Unspecified => false,
+        Purpose::Attach | Purpose::Ssh | Purpose::CopyIn | Purpose::CopyOut => !has_program && !has_ports,
+        Purpose::Serve | Purpose::Move | Purpose::Unspecified => false,
     };
     if !is_whole || connect.run.is_some() {
-        return Err(Refusal::invalid("give exec with a program, port-forward with ports, attach, or ssh"));
+        return Err(Refusal::invalid("give exec with a program, port-forward with ports, attach, ssh, copy-in or copy-out"));
+    }
+    let names_a_run = connect.workload_id != 0 || connect.attempt.is_some();
+    let names_a_volume = !connect.volume.is_empty();
+    if !passage.purpose().is_copy() && (names_a_run || names_a_volume) {
+        return Err(Refusal::invalid("a volume, a workload's id and an attempt are only for copying; leave them out"));
+    }
+    if names_a_volume && (names_a_run || connect.pod.is_some() || !connect.name.is_empty()) {
+        return Err(Refusal::invalid("give a volume or a workload, and not both"));
     }
     let are_ports = passage.ports.iter().all(|port| u16::try_from(*port).is_ok_and(|port| port > 0));
     if passage.program.len() > PROGRAM_BYTES || passage.ports.len() > MOST_PORTS || !are_ports {
@@ -98,18 +125,22 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
 
 /// Whether its holder would be given it now. Only a revocation ends it: a pod that is going ends it by itself.
 pub(super) fn check(state: &State, node: &Sender, tunnel: &Tunnel) -> Result<(), Refusal> {
+    let Some(cluster) = node.node().and_then(|id| state.nodes.get(&id)).map(|node| node.cluster) else { return Ok(()) };
     let run = tunnel.run.unwrap_or_default();
-    let is_there =
-        |own: &&std::sync::Arc<Workload>| own.pod(run.index).is_some_and(|pod| Some(pod.node) == node.node());
-    let Some(workload) = state.workloads.get(&WorkloadId(run.workload_id)).filter(is_there) else { return Ok(()) };
-    if tunnel.login == GATEWAY {
-        return Ok(());
-    }
-    let (project, name) = (state.project_name(workload.project()).to_owned(), workload.name().to_owned());
-    let connect = question::Kind::Connect(Connect { project, name, ..Connect::default() });
+    let workload = state.workloads.get(&WorkloadId(run.workload_id));
+    let is_there = |workload: &Workload| workload.pod(run.index).is_some_and(|pod| Some(pod.node) == node.node());
+    let connect = match (&tunnel.granted_for, workload) {
+        (Some(connect), _) => connect.clone(),
+        (None, Some(workload)) if is_there(workload) && tunnel.login != GATEWAY => {
+            let project = state.project_name(workload.project()).to_owned();
+            Connect { project, name: workload.name().to_owned(), ..Connect::default() }
+        }
+        (None, _) => return Ok(()),
+    };
+    let connect = question::Kind::Connect(connect);
     let holder = authenticate(state, &tunnel.login, wall_clock());
     let allowed =
-        holder.and_then(|holder| authorize_question(state, &Grants::of(state, &holder), workload.cluster, &connect));
+        holder.and_then(|holder| authorize_question(state, &Grants::of(state, &holder), cluster, &connect));
     // Not as `forbidden`, which would be held against the node.
     allowed.map_err(|refusal| Refusal::unauthenticated(format!("your access has ended: {refusal}")))
 }

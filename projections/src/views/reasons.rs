@@ -113,7 +113,8 @@ fn remedy_for(code: &str, pod: u32) -> String {
         codes::TIME_LIMIT => "submit it again with a longer --time-limit",
         codes::INITIALIZATION_TIMEOUT => "look at its output, or raise initializationTimeoutSeconds",
         codes::RUNS_FAILED => "`allot workload logs NAME --pod RUN` shows a run's output",
-        codes::PULLING | codes::MOUNTING => "nothing is needed",
+        codes::DISK_FULL => "have it write less, or write to a volume; `allot cp` fetches the files that it has left",
+        codes::PULLING | codes::MOUNTING | codes::COPYING_FILES => "nothing is needed",
         codes::NOT_STARTED => {
             "check its command, storage and networks, and that its user may reach them; then submit it again"
         }

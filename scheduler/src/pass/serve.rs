@@ -110,9 +110,11 @@ impl Pass<'_> {
             let choice = group.choices[place];
             let pool = self.index.pools.get(&choice.pool)?;
             if choice.barrier.is_none() && choice.no_room_at != Some(pool.freed) {
-                let found = room_in(group.placer(pool, workload), &choice, Horizon::Now);
-                if found.is_some() {
-                    return found;
+                let placer = group.placer(pool, workload);
+                if let Some(best) = room_in(placer, &choice, Horizon::Now) {
+                    let state = &self.tx.state;
+                    let previous = state.nodes_with_files(state.workloads.get(&workload)?);
+                    return placer.return_to(&previous, &best).or(Some(best));
                 }
                 group.choices[place].no_room_at = Some(pool.freed);
             }

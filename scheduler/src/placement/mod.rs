@@ -4,6 +4,7 @@ mod charge;
 mod devices;
 mod draft;
 mod least_waste;
+mod previous_nodes;
 mod topology;
 
 use std::{cmp::Reverse, collections::BinaryHeap};

@@ -58,7 +58,7 @@ impl<'a> Placer<'a> {
     }
 
     /// One of the nodes' paths, and the depth of the lowest domain that holds them all.
-    fn shared_path(&self, nodes: impl Iterator<Item = NodeId>) -> (&'a [Option<String>], usize) {
+    pub(super) fn shared_path(&self, nodes: impl Iterator<Item = NodeId>) -> (&'a [Option<String>], usize) {
         let mut paths = nodes.filter_map(|id| self.pool.hosts.get(&id)).map(|host| host.path.as_slice());
         let first = paths.next().unwrap_or_default();
         let agreed = paths.map(|path| path.iter().zip(first).take_while(|(a, b)| a == b).count()).min();

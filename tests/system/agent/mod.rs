@@ -2,15 +2,18 @@
 
 mod containers;
 mod discovery;
+mod exhaustion;
 mod fractions;
 mod frameworks;
 mod gangs;
 mod health;
+mod kept_files;
 mod machine;
 mod networks;
 mod output;
 mod processes;
 mod sharing;
 mod storage;
+mod strays;
 mod tunnels;
 mod usage;

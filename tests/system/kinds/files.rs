@@ -34,7 +34,7 @@ fn add_code(cluster: &Cluster) {
 }
 
 #[test]
-fn each_run_starts_in_a_fresh_copy_of_the_upload_without_what_is_ignored() {
+fn a_pod_starts_in_a_copy_of_the_upload_without_what_is_ignored_and_keeps_it() {
     let cluster = Cluster::start("--nodes 1");
     add_code(&cluster);
     sh(
@@ -47,17 +47,52 @@ fn each_run_starts_in_a_fresh_copy_of_the_upload_without_what_is_ignored() {
     );
     let printed =
         cluster.print(&format!("training submit w --upload code --backoff-limit 1 --wait -- sh -c '{script}'"));
-    assert_eq!(
-        printed,
-        format!("ran\n. ./.allotignore ./.gitignore ./a b ./a b/bytes ./a b/empty ./link ./noise ./run\n{sum}")
-            .repeat(2)
-    );
+    let listing = |left| format!("ran\n. ./.allotignore ./.gitignore ./a b ./a b/bytes ./a b/empty{left} ./link ./noise ./run\n{sum}");
+    assert_eq!(printed, listing("") + &listing(" ./left"));
 
     let viewer = cluster.robot("viewer", "viewer", "project/default");
     assert_eq!(viewer.refusal("training submit v --upload code -- true").0, "forbidden");
     sh(&cluster, "truncate -s 1G code/huge");
     let (code, message) = cluster.refusal("training submit huge --upload code -- true");
     assert!(code == "too-large" && message.contains("code/huge"), "{message}");
+}
+
+#[test]
+fn an_upload_leaves_out_exactly_what_git_would_and_is_never_empty() {
+    if !all_work("an upload from a repository", &["git --version"]) {
+        return;
+    }
+    let cluster = Cluster::start("--nodes 1");
+    sh(
+        &cluster,
+        "mkdir -p home/repo/sub/build home/repo/logs home/repo/nested; echo '*' | tee home/.gitignore > home/.allotignore
+         cd home/repo; git init -q; printf '*.json\\nlogs/\\nbuild\\n' > .gitignore; echo local > .git/info/exclude; echo '*.pt' > .allotignore
+         touch tracked.json ignored.json local logs/tracked logs/other sub/new.py sub/ignored.json sub/x.pt sub/build/out
+         git add -f tracked.json logs/tracked
+         cd nested; git init -q; echo secret > .gitignore; touch secret its.json",
+    );
+    let upload = |name: &str, folder: &str| {
+        let done = cluster.run(&format!("training submit {name} --upload {folder} --wait -- sh -c 'echo $(find * -type f | sort)'"));
+        (text(&done.stdout), text(&done.stderr))
+    };
+    let (files, notes) = upload("whole", "home/repo");
+    assert_eq!(files, "logs/tracked nested/its.json sub/new.py tracked.json\n");
+    assert!(notes.contains("the upload has 7 files and 31 bytes"), "{notes}");
+    assert_eq!(upload("part", "home/repo/sub").0, "new.py\n");
+    let (_, message) = cluster.refusal("training submit none --upload home/repo/sub/build -- true");
+    assert!(message.contains("has no file to upload"), "{message}");
+}
+
+#[test]
+fn a_node_fetches_an_upload_once_for_all_the_runs_of_a_sweep() {
+    let cluster = Cluster::start("--nodes 1");
+    add_code(&cluster);
+    let cache = cluster.layout.node("node-1").join("uploads");
+    let script = format!("stat -c %i {}/* >> {}; sh run", cache.display(), cluster.path("inodes").display());
+    cluster.ask(&format!("training submit sweep --runs 8 --parallelism 4 --upload code -- sh -c '{script}'"));
+    cluster.reach("Completed", "sweep");
+    let inodes = cluster.lines("inodes", 8);
+    assert!(inodes.len() == 8 && inodes.iter().all(|inode| *inode == inodes[0]), "{inodes:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -6,6 +6,7 @@ mod gangs;
 mod inference;
 mod jobs;
 mod roles;
+mod results;
 mod scripts;
 mod sites;
 mod submitting;

@@ -1,13 +1,14 @@
-//! `allot cp`, by `tar` in the pod. What comes out of a pod is not trusted to stay where it is put.
+//! `allot cp`. In a running pod it goes through the pod's own `tar`. Otherwise the node's agent reads or writes the files.
 
 use std::{
     ffi::OsStr,
     fs, io,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{Open, Purpose, Refusal};
-use anyhow::{Context, anyhow, ensure};
+use allot_bus_schemas::{Connect, ErrorCode, Open, Passage, Purpose, Refusal};
+use allot_client::tunnel::{Tunnel, archive};
+use anyhow::{Context, anyhow};
 use clap::Args;
 use tokio::{net::unix::pipe, task::spawn_blocking};
 
@@ -26,137 +27,152 @@ draft=$(mktemp -d "$(dirname -- "$1")/.allot-cp-XXXXXX") || exit
 tar -xof - -C "$draft" && mv -f -- "$draft/$2" "$1"
 status=$?; rm -rf -- "$draft"; exit $status"#;
 
+/// Comes before either script. The path is an argument, in which the shell would not expand `~`.
+const EXPAND_HOME: &str = r#"case $1 in "~/"*) set -- "$HOME/${1#??}" "$2";; esac; "#;
+
 #[derive(Args)]
 #[command(
-    after_help = "A path in the pod starts from its working directory. What is copied goes into TO if that is a folder, and \
-otherwise becomes TO. FOLDER/. is what is in that folder.\n\nExamples:\n  allot cp src lab:/work\n  allot cp first:out/model.pt ."
+    after_help = "The workload may be running, suspended, finished or deleted. A relative path starts from its working \
+directory, and ~/ from its home. What is copied goes into TO if that is a folder, and otherwise becomes TO. FOLDER/. is what is \
+in that folder.\n\nExamples:\n  allot cp src lab:/work\n  allot cp first:out/model.pt .\n  allot cp volume/runs:best.pt ."
 )]
 pub struct Copy {
-    /// PATH, or WORKLOAD:PATH
+    /// PATH, WORKLOAD:PATH or volume/NAME:PATH
     from: String,
-    /// The other of the two
+    /// Likewise. One of the two is a local path
     to: String,
-    /// Its project
+    /// The workload's project, or one that can mount the volume
     #[arg(short, long, default_value_t = Session::usual_project())]
     project: String,
-    /// By its name or its number [default: the first that runs]
+    /// By its name or its number [default: the first that runs, or else the first]
     #[arg(long, value_parser = pod_number)]
     pod: Option<u32>,
+    /// The folder that this attempt used, if a later one started afresh [default: the latest]
+    #[arg(long, value_name = "NUMBER")]
+    attempt: Option<u32>,
+    /// An earlier workload of that name, by the id that `allot history` shows [default: the latest]
+    #[arg(long)]
+    id: Option<u64>,
 }
 
-fn in_pod(text: &str) -> Option<(&str, &str)> {
-    let (name, path) = text.split_once(':').filter(|(name, _)| !name.is_empty() && !name.contains(['/', '.']))?;
-    Some((name, if path.is_empty() { "." } else { path }))
+struct Remote<'a> {
+    name: &'a str,
+    is_volume: bool,
+    path: &'a str,
+}
+
+impl<'a> Remote<'a> {
+    fn read(text: &'a str) -> Option<Self> {
+        let (place, path) = text.split_once(':')?;
+        let volume = place.strip_prefix("volume/");
+        let name = volume.unwrap_or(place);
+        if name.is_empty() || name.contains(['/', '.']) {
+            return None;
+        }
+        Some(Self { name, is_volume: volume.is_some(), path: if path.is_empty() { "." } else { path } })
+    }
 }
 
 impl Copy {
     pub async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let (name, path, is_inward) = match (in_pod(&self.from), in_pod(&self.to)) {
-            (None, Some((name, path))) => (name, path, true),
-            (Some((name, path)), None) => (name, path, false),
-            _ => {
-                return Err(Refusal::invalid(
-                    "write one of the two as WORKLOAD:PATH, and start a local name that has a colon with ./",
-                )
-                .into());
-            }
-        };
-        let (local, (reader, writer), (input, chunks)) =
-            (PathBuf::from(if is_inward { &self.from } else { &self.to }), io::pipe()?, program::channel());
-        let mut command: Vec<_> =
-            ["sh", "-c", if is_inward { UNPACK } else { PACK }, "cp", path].map(str::to_owned).into();
-        if is_inward {
-            fs::symlink_metadata(&local).with_context(|| format!("cannot read {}", local.display()))?;
-            command.push(
-                name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?.to_owned(),
-            );
-        }
-        let pod = Pod::of(Target { name: name.to_owned(), project: self.project.clone() }, self.pod);
-        let (tunnel, open) =
-            (pod.tunnel(session, Purpose::Exec, "sh", Vec::new()).await?, Open { command, ..Open::default() });
-
-        let mut complaint = Vec::new();
-        let (code, here) = if is_inward {
-            let (packing, source) =
-                (spawn_blocking(move || pack(&local, writer)), pipe::Receiver::from_owned_fd(reader.into())?);
-            let feeding = async {
-                program::feed(source, &input).await?;
-                std::future::pending().await
-            };
-            let code = tokio::select! {
-                code = program::run(&tunnel, &open, chunks, tokio::io::sink(), &mut complaint) => code,
-                failed = feeding => failed,
-            };
-            (code, packing.await?)
-        } else {
-            let wanted = name_of(Path::new(path)).map(OsStr::to_owned);
-            let unpacking = spawn_blocking(move || unpack(reader, wanted.as_deref(), &local));
-            (
-                program::run(&tunnel, &open, chunks, pipe::Sender::from_owned_fd(writer.into())?, &mut complaint).await,
-                unpacking.await?,
+        match (Remote::read(&self.from), Remote::read(&self.to)) {
+            (None, Some(remote)) => self.copy_in(session, PathBuf::from(&self.from), &remote).await,
+            (Some(remote), None) => self.copy_out(session, &remote, PathBuf::from(&self.to)).await,
+            _ => Err(Refusal::invalid(
+                "write one of the two as WORKLOAD:PATH or volume/NAME:PATH, and start a local name that has a colon with ./",
             )
-        };
-        // Whichever side fails first breaks the other's pipe.
-        let is_echo = |error: &anyhow::Error| {
-            error.downcast_ref::<io::Error>().is_some_and(|own| own.kind() == io::ErrorKind::BrokenPipe)
-        };
-        match (code, here) {
-            (Ok(0), here) => here.map_err(|error| anyhow!("{error:#}")),
-            (Ok(_), Err(error)) if is_inward && !is_echo(&error) => Err(error),
-            (Err(echo), Err(error)) if is_echo(&echo) => Err(error),
-            (Err(error), _) => Err(error),
-            (Ok(code), _) => Err(anyhow!(
-                "the copy failed in the pod with status {code}: {}",
-                String::from_utf8_lossy(&complaint).trim()
-            )),
+            .into()),
         }
     }
-}
 
-/// `FOLDER/.` has none: it stands for what is in the folder.
-fn name_of(path: &Path) -> Option<&OsStr> {
-    let last = path.as_os_str().as_encoded_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
-    path.file_name().filter(|_| last != Some(b"."))
-}
-
-fn pack(path: &Path, to: impl io::Write) -> anyhow::Result<()> {
-    let (mut builder, name) = (tar::Builder::new(io::BufWriter::new(to)), name_of(path).unwrap_or_default());
-    builder.follow_symlinks(false);
-    builder.sparse(false);
-    if path.is_dir() { builder.append_dir_all(name, path) } else { builder.append_path_with_name(path, name) }
-        .and_then(|()| io::Write::flush(&mut builder.into_inner()?))
-        .with_context(|| format!("cannot read all of {}", path.display()))
-}
-
-/// First into a new folder beside the target, so that nothing but the name that was asked for is touched.
-fn unpack(mut from: impl io::Read, name: Option<&OsStr>, to: &Path) -> anyhow::Result<()> {
-    let target = if to.is_dir() { to.join(name.unwrap_or_default()) } else { to.to_owned() };
-    let beside =
-        if to.is_dir() { to } else { to.parent().filter(|own| *own != Path::new("")).unwrap_or(Path::new(".")) };
-    let draft = tempfile::Builder::new()
-        .prefix(".allot-cp-")
-        .tempdir_in(beside)
-        .with_context(|| format!("cannot write in {}", beside.display()))?;
-    for entry in tar::Archive::new(&mut from).entries()? {
-        let mut entry = entry?;
-        let first =
-            entry.path()?.components().find(|part| *part != Component::CurDir).map(|part| part.as_os_str().to_owned());
-        ensure!(
-            name.is_none_or(|name| first.as_deref() == Some(name)),
-            "the pod has sent something else than was asked for"
-        );
-        entry.unpack_in(draft.path())?;
+    async fn copy_in(&self, session: &Session, local: PathBuf, remote: &Remote<'_>) -> anyhow::Result<()> {
+        fs::symlink_metadata(&local).with_context(|| format!("cannot read {}", local.display()))?;
+        let name = archive::name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?;
+        let (tunnel, open) = self.connect(session, remote, Purpose::CopyIn, name).await?;
+        let (reader, writer) = io::pipe()?;
+        let (input, chunks) = program::channel();
+        let packing = spawn_blocking(move || archive::pack(&local, writer));
+        let source = pipe::Receiver::from_owned_fd(reader.into())?;
+        let feeding = async {
+            program::feed(source, &input).await?;
+            std::future::pending().await
+        };
+        let mut complaint = Vec::new();
+        let exit_code = tokio::select! {
+            exit_code = program::run(&tunnel, &open, chunks, tokio::io::sink(), &mut complaint) => exit_code,
+            failed = feeding => failed,
+        };
+        match packing.await? {
+            // Whichever side fails first breaks the other's pipe.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            packed => check_remote(exit_code?, &complaint).and(packed.map_err(|error| anyhow!("{error}"))),
+        }
     }
-    io::copy(&mut from, &mut io::sink())?;
-    merge(&draft.path().join(name.unwrap_or_default()), &target)
-        .with_context(|| format!("cannot write {}", target.display()))
+
+    async fn copy_out(&self, session: &Session, remote: &Remote<'_>, local: PathBuf) -> anyhow::Result<()> {
+        let (tunnel, open) = self.connect(session, remote, Purpose::CopyOut, "").await?;
+        let (reader, writer) = io::pipe()?;
+        let (_input, chunks) = program::channel();
+        let name = archive::name_of(Path::new(remote.path)).map(OsStr::to_owned);
+        let unpacking = spawn_blocking(move || archive::unpack(reader, name.as_deref(), &local));
+        let sink = pipe::Sender::from_owned_fd(writer.into())?;
+        let mut complaint = Vec::new();
+        let exit_code = program::run(&tunnel, &open, chunks, sink, &mut complaint).await;
+        let unpacked = unpacking.await?.map_err(|error| anyhow!("{error}"));
+        let is_broken_pipe = |error: &anyhow::Error| {
+            error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        };
+        match exit_code {
+            Err(error) if is_broken_pipe(&error) && unpacked.is_err() => unpacked,
+            exit_code => check_remote(exit_code?, &complaint).and(unpacked),
+        }
+    }
+
+    /// `name` is that of the archive's top entry, when copying in.
+    async fn connect(
+        &self,
+        session: &Session,
+        remote: &Remote<'_>,
+        purpose: Purpose,
+        name: &str,
+    ) -> Result<(Tunnel, Open), Refusal> {
+        let mut connect = Connect {
+            project: self.project.clone(),
+            passage: Some(Passage { purpose: purpose.into(), ..Passage::default() }),
+            ..Connect::default()
+        };
+        let wants_the_past = self.attempt.is_some() || self.id.is_some();
+        if remote.is_volume {
+            if wants_the_past || self.pod.is_some() {
+                return Err(Refusal::invalid("--pod, --attempt and --id are for a workload; leave them out"));
+            }
+            connect.volume = remote.name.to_owned();
+        } else {
+            let pod = Pod::of(Target { name: remote.name.to_owned(), project: self.project.clone() }, self.pod);
+            if !wants_the_past {
+                match pod.tunnel(session, Purpose::Exec, "sh", Vec::new()).await {
+                    Ok(tunnel) => {
+                        let script = [EXPAND_HOME, if purpose == Purpose::CopyIn { UNPACK } else { PACK }].concat();
+                        let command = ["sh", "-c", &script, "cp", remote.path, name].map(str::to_owned).into();
+                        return Ok((tunnel, Open { command, ..Open::default() }));
+                    }
+                    // It is not running, or no longer listed.
+                    Err(refusal) if matches!(refusal.code(), ErrorCode::Conflict | ErrorCode::NotFound) => {}
+                    Err(refusal) => return Err(refusal),
+                }
+            }
+            connect.name = remote.name.to_owned();
+            connect.pod = self.pod;
+            connect.attempt = self.attempt;
+            connect.workload_id = self.id.unwrap_or_default();
+        }
+        let open = Open { path: remote.path.to_owned(), name: name.to_owned(), ..Open::default() };
+        Ok((session.client().await?.tunnel(connect).await?, open))
+    }
 }
 
-/// It follows no link, on either side.
-fn merge(from: &Path, to: &Path) -> io::Result<()> {
-    let is_folder = |path: &Path| fs::symlink_metadata(path).is_ok_and(|own| own.is_dir());
-    if !(is_folder(from) && is_folder(to)) {
-        return fs::rename(from, to);
-    }
-    fs::read_dir(from)?.try_for_each(|entry| entry.and_then(|entry| merge(&entry.path(), &to.join(entry.file_name()))))
+fn check_remote(exit_code: i32, complaint: &[u8]) -> anyhow::Result<()> {
+    let complaint = String::from_utf8_lossy(complaint);
+    anyhow::ensure!(exit_code == 0, "the copy failed on the node with status {exit_code}: {}", complaint.trim());
+    Ok(())
 }

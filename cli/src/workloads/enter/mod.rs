@@ -92,7 +92,7 @@ impl Pod {
         session
             .client()
             .await?
-            .tunnel(Connect { project, name, pod: self.pod, passage: Some(passage), run: None })
+            .tunnel(Connect { project, name, pod: self.pod, passage: Some(passage), ..Connect::default() })
             .await
     }
 

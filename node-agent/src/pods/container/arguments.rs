@@ -2,11 +2,7 @@
 //!
 //! A submitter's text is only ever the value in `--option=value`, or comes after `--`.
 
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use allot_bus_schemas::{
     GangNetwork, SeccompProfile,
@@ -17,7 +13,10 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use procfs::{Current, Meminfo};
 use serde_json::Value;
 
-use super::program;
+use super::{
+    kept::{DEFAULT_WORKING_DIR, HOME, Kept},
+    program,
+};
 use crate::{
     cgroups::MOST_TASKS,
     machine::engine::Engine,
@@ -26,11 +25,9 @@ use crate::{
         launch::Launch,
         shepherd::Pod,
         starter::{self, Feed},
-        upload,
     },
 };
 
-const HOME: &str = "/home/allot";
 const SHARED_BYTES: u64 = 64 << 20;
 
 /// Docker grants these unasked, and podman does not.
@@ -53,6 +50,7 @@ pub fn create(
     pod: &Pod,
     engine: &Engine,
     image: &Value,
+    kept: &Kept,
     sources: &[PathBuf],
     start: &Path,
     feed: &Feed,
@@ -73,11 +71,8 @@ pub fn create(
         let read_only = if mount.is_writable { "" } else { ",readonly" };
         arguments.each("mount", [format!("type=bind,source={},target={}{read_only}", source.display(), mount.path)]);
     }
-    if spec.create_home_dir() {
-        // Its user may be the image's, and so unknown. The run's folder keeps out those of the node.
-        let home = pod.folder.path().join("home");
-        fs::create_dir(&home).and_then(|()| fs::set_permissions(&home, PermissionsExt::from_mode(0o777)))?;
-        arguments.each("volume", [format!("{}:{HOME}", home.display())]);
+    arguments.each("volume", kept.mounts.iter().map(|(folder, path)| format!("{}:{path}:Z", folder.display())));
+    if kept.sets_home {
         arguments.each("env", [format!("HOME={HOME}")]);
     }
     arguments.each("env", launch.environment().map(|(name, value)| format!("{name}={value}")));
@@ -88,14 +83,14 @@ pub fn create(
     arguments.each("image-volume", (!engine.docker && spec.has_shared_storage()).then_some("ignore"));
 
     arguments.each("volume", [format!("{}:{}:ro,Z", start.display(), starter::IN_CONTAINER)]);
-    let (host_file, work) = (start.join("hostfile"), pod.folder.path().join(upload::FOLDER));
+    let host_file = start.join("hostfile");
     arguments.each("volume", host_file.exists().then(|| format!("{}:/etc/mpi/hostfile:ro", host_file.display())));
-    arguments.each("volume", spec.upload.as_ref().map(|_| format!("{}:{}:Z", work.display(), upload::IN_CONTAINER)));
     arguments.flag("interactive", spec.stdin() || spec.tty());
     arguments.flag("tty", spec.tty());
     let id = image["Id"].as_str().context("the image has no id")?;
     arguments.0.extend(["--workdir=/", "--entrypoint=/.allot/starter", "--", id].map(String::from));
-    arguments.0.extend(feed.words("start").into_iter().chain([program::folder(&spec, image)]));
+    let mode = if kept.working_dir == DEFAULT_WORKING_DIR { "start-with-links" } else { "start" };
+    arguments.0.extend(feed.words(mode).into_iter().chain([kept.working_dir.clone()]));
     arguments.0.extend(starter::around(pod, program::words(spec, image)));
     Ok(arguments.0)
 }
@@ -112,6 +107,9 @@ fn add_resources(arguments: &mut Arguments, launch: &Launch, engine: &Engine) ->
     // Docker refuses more cores than the machine has.
     let cores = std::thread::available_parallelism()?.get() as u64 * CORE;
     arguments.each("cpus", limits.millicores.map(|millicores| units::to_decimal(millicores.min(cores), CORE)));
+    // An engine without privileges cannot go below its own.
+    let lowest = procfs::process::Process::myself()?.oom_score_adj()?;
+    arguments.each("oom-score-adj", [launch.oom_score_adj.max(lowest.into())]);
     arguments.each("memory", limits.memory_bytes);
     arguments.each("memory-swap", limits.memory_bytes);
     arguments.each("cpuset-cpus", limits.pin.map(|pin| &pin.cpus));

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod image;
+mod kept;
 mod program;
 
 use std::{fs::File, io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
@@ -40,19 +41,24 @@ pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: 
     // Podman's monitor leaves its sign of a kill for memory in the working directory.
     std::env::set_current_dir(pod.folder.path())?;
     let prepare = async {
-        match image::fetch(pod, engine).await {
-            Ok(image) => Ok((image, storage::prepare(pod, sink).await)),
-            Err(error) => Err(Exit::not_started(&error)),
-        }
+        let image = image::fetch(pod, engine).await.map_err(|error| Exit::not_started(&error))?;
+        let mounts = async {
+            let kept = kept::prepare(pod, engine, &image).await?;
+            let sources = storage::prepare(pod, sink, kept.scratch_mount.as_deref()).await?;
+            anyhow::Ok((kept, sources))
+        };
+        let mounts = mounts.await;
+        Ok::<_, Exit>((image, mounts))
     };
-    let (image, sources) = tokio::select! {
+    let (image, mounts) = tokio::select! {
         prepared = prepare => match prepared {
             Ok(prepared) => prepared,
             Err(exit) => return Ok(Exit { end: PodEnd { code: codes::IMAGE_PULL.into(), ..exit.end }, ..exit }),
         },
         _ = stops.recv() => return Ok(Exit::interrupted(false)),
     };
-    let (attached, container) = start(pod, engine, &image, &sources?, sink).await?;
+    let (kept, sources) = mounts?;
+    let (attached, container) = start(pod, engine, &image, &kept, &sources, sink).await?;
 
     let mut ended = pin!(outlive(engine, &container, attached));
     let (state, stopped) = tokio::select! {
@@ -86,6 +92,7 @@ async fn start(
     pod: &Arc<Pod>,
     engine: &Engine,
     image: &Value,
+    kept: &kept::Kept,
     sources: &[PathBuf],
     sink: &PipeWriter,
 ) -> anyhow::Result<(Child, String)> {
@@ -100,7 +107,7 @@ async fn start(
     pod.update(|state| state.may_have_container = true)?;
     let (mut variables, folder) = (environment::of(pod)?, starter::install(pod)?);
     let mut feed = Feed::new(pod)?;
-    let container = engine.ask(&arguments::create(pod, engine, image, sources, &folder, &feed)?).await?;
+    let container = engine.ask(&arguments::create(pod, engine, image, kept, sources, &folder, &feed)?).await?;
     pod.note(|state| state.container.clone_from(&container));
     let spec = launch.spec();
     let ((input, theirs), has_input) = (Ends::of_pod(&spec, sink)?, spec.stdin() || spec.tty());
@@ -139,7 +146,7 @@ async fn start(
     });
     let inside = Inside {
         namespace: namespace_of(&seen).and_then(|path| File::open(path).ok()),
-        container: Some((container.clone(), program::folder(&spec, image))),
+        container: Some((container.clone(), kept.working_dir.clone())),
         input: has_input.then_some(input).into(),
         engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
     };
@@ -153,6 +160,7 @@ async fn start(
         Some(Port { external, ..*port })
     };
     pod.note(|state| {
+        state.container_layer = seen["GraphDriver"]["Data"]["UpperDir"].as_str().unwrap_or_default().to_owned();
         state.container_pid = seen["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok()).unwrap_or(0);
         (state.started, state.status.ports) = (true, launch.spec().ports.iter().filter_map(published).collect())
     });

@@ -10,7 +10,7 @@ use std::{
 use allot_bus_schemas::{Git, credential_keys as keys};
 use base64::{Engine, engine::general_purpose::STANDARD};
 
-use super::{FILES_BYTES, command, in_memory, scratch};
+use super::{FILES_BYTES, command, in_memory};
 use crate::{
     machine::programs::output_of,
     pods::{
@@ -24,9 +24,10 @@ use crate::{
 const FETCHER_UID: u32 = 65_534;
 const PATIENCE: Duration = Duration::from_secs(3_600);
 
-pub async fn fetch(pod: &Pod, name: &str, git: &Git) -> anyhow::Result<PathBuf> {
-    let (launch, folder) = (&pod.launch, scratch(pod, name)?);
-    chown(&folder, Some(FETCHER_UID), Some(FETCHER_GID))?;
+/// Fetches it into an empty folder, and returns the mount point of that.
+pub async fn fetch(pod: &Pod, name: &str, git: &Git, folder: &Path) -> anyhow::Result<PathBuf> {
+    let launch = &pod.launch;
+    chown(folder, Some(FETCHER_UID), Some(FETCHER_GID))?;
     let point = mounts::bind(launch, name, &File::open(folder)?)?;
     let signing_in = sign_in(pod, name, git)?;
     let steps: [&[&str]; 4] = [

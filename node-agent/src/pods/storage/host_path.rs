@@ -7,26 +7,19 @@ use std::{
     fs::{self, File},
     os::unix::fs::OpenOptionsExt,
     path::PathBuf,
-    thread,
 };
 
 use allot_bus_schemas::{HostPath, privileges};
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use nix::libc::O_PATH;
 
-use crate::pods::{enter::become_user, launch::Launch, mounts::path_of};
+use crate::pods::{enter::as_user, launch::Launch, mounts::path_of};
 
 pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
     // As the pod's user, so that a folder which is closed to them keeps them from all that is beneath it.
-    let as_its_user = || {
-        if launch.user().uid.is_some() {
-            become_user(&launch.user())?;
-        }
-        anyhow::Ok(
-            File::options().read(true).custom_flags(O_PATH).open(&host_path.path).context(host_path.path.clone())?,
-        )
-    };
-    let opened = thread::scope(|scope| scope.spawn(as_its_user).join()).map_err(|_| anyhow!("opening it failed"))??;
+    let user = launch.user();
+    let open = || File::options().read(true).custom_flags(O_PATH).open(&host_path.path);
+    let opened = as_user(user.uid.map(|_| &user), open)?.context(host_path.path.clone())?;
     let real = fs::read_link(path_of(&opened))?;
 
     let needed = privileges::host_path(host_path);

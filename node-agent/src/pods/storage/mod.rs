@@ -22,9 +22,12 @@ pub use s3::finish_uploads;
 use tokio::process::Command;
 
 use super::{launch::Launch, mounts, shepherd::Pod};
-use crate::machine::{
-    programs::{on_path, output_of},
-    storage_classes,
+use crate::{
+    files::Part,
+    machine::{
+        programs::{on_path, output_of},
+        storage_classes,
+    },
 };
 
 /// In the run's folder: what is kept on the node's disk for as long as the run lasts.
@@ -33,8 +36,8 @@ pub const SCRATCH: &str = "scratch";
 const NFS_PATIENCE: Duration = Duration::from_secs(60);
 const FILES_BYTES: u64 = 1 << 20;
 
-/// Returns a mount point for each of the spec's mounts.
-pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter) -> anyhow::Result<Vec<PathBuf>> {
+/// Returns a mount point for each of the spec's mounts. The one at `kept_path` lasts across attempts.
+pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter, kept_path: Option<&str>) -> anyhow::Result<Vec<PathBuf>> {
     let (spec, mut points) = (pod.launch.spec(), Vec::new());
     for (number, Mount { path, source, is_writable }) in spec.mounts().into_iter().enumerate() {
         let is_remote = matches!(source, Source::Git(_) | Source::S3(_) | Source::Nfs(_));
@@ -43,6 +46,7 @@ pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter) -> anyhow::Result<Vec<Pa
         }
         let (launch, name) = (&pod.launch, &format!("mount-{number}"));
         let point = match source {
+            source if Some(path) == kept_path => kept(pod, name, source).await,
             Source::HostPath(own) => {
                 let own = own.clone();
                 bind_slowly(pod, name, move |launch| host_path::open(launch, &own)).await
@@ -53,7 +57,7 @@ pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter) -> anyhow::Result<Vec<Pa
             }
             Source::EmptyDir(own) => empty_dir(pod, name, own),
             Source::Nfs(own) => nfs(launch, name, own, is_writable).await,
-            Source::Git(own) => git::fetch(pod, name, own).await,
+            Source::Git(repository) => git::fetch(pod, name, repository, &scratch(pod, name)?).await,
             Source::S3(own) => s3::mount(pod, name, own, sink).await,
             Source::Secret(own) => files(launch, name, pod.secrets.credentials.get(&own.secret), &own.sub_path),
             Source::ConfigMap(own) => files(launch, name, pod.secrets.config_maps.get(&own.config_map), &own.sub_path),
@@ -64,6 +68,23 @@ pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter) -> anyhow::Result<Vec<Pa
         }
     }
     Ok(points)
+}
+
+/// A repository or an empty folder that holds the working directory. Only the first attempt fills it.
+async fn kept(pod: &Pod, name: &str, source: Source<'_>) -> anyhow::Result<PathBuf> {
+    let files = pod.launch.files_folder(&pod.folder);
+    let folder = files.part(Part::Work);
+    if folder.exists() {
+        return Ok(mounts::bind(&pod.launch, name, &File::open(folder)?)?);
+    }
+    let staging = files.stage(Part::Work).await?;
+    fs::set_permissions(&staging, PermissionsExt::from_mode(0o777))?;
+    let point = match source {
+        Source::Git(repository) => git::fetch(pod, name, repository, &staging).await?,
+        _ => mounts::bind(&pod.launch, name, &File::open(&staging)?)?,
+    };
+    fs::rename(staging, folder)?;
+    Ok(point)
 }
 
 /// On a thread of its own, which hung storage may keep for good.
@@ -79,7 +100,7 @@ async fn bind_slowly(
     outcome.await?
 }
 
-fn open_volume(launch: &Launch, name: &str) -> anyhow::Result<File> {
+pub fn open_volume(launch: &Launch, name: &str) -> anyhow::Result<File> {
     let volume = launch.assignment.volumes.get(name).context("the cluster did not say where it is")?;
     let class =
         launch.storage_classes.get(&volume.storage_class).context("the node no longer has its storage class")?;
