@@ -90,7 +90,8 @@ impl WorkloadSpec {
         let keeps_working_dir = if self.image.is_empty() {
             self.working_dir.is_empty()
         } else {
-            self.working_dir != "/" && self.mount_holding(&self.working_dir).is_none_or(|mount| mount.source.is_scratch())
+            self.working_dir != "/"
+                && self.mount_holding(&self.working_dir).is_none_or(|mount| mount.source.is_scratch())
         };
         keeps_working_dir || self.upload.is_some() || self.keeps_home(kind)
     }

@@ -162,7 +162,9 @@ pub async fn take_witnessed(internal: Client, queue: Queue) -> anyhow::Result<()
         let Ok(Event { actor: Some(actor), origin, change: Some(change), .. }) = Event::decode(message.payload) else {
             continue;
         };
-        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_) | Kind::VolumeOpened(_))) = change.kind else { continue };
+        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_) | Kind::VolumeOpened(_))) = change.kind else {
+            continue;
+        };
         let (queue, internal) = (queue.clone(), internal.clone());
         // The queue's places bound these tasks.
         tokio::spawn(async move {

@@ -161,6 +161,7 @@ fn decide_action(
 
         Kind::ReportNode(inventory) => return nodes::report(tx, own_node, inventory).map(|()| None),
         Kind::ReportPod(report) => return workloads::report(tx, own_node, report).map(|()| None),
+        Kind::ReportDeletion(deletion) => return workloads::report_deletion(tx, deletion).map(|()| None),
         Kind::MarkNode(mark) => return nodes::mark(tx, mark).map(|()| None),
         Kind::ScaleWorkload(scale) => return workloads::scale(tx, scale).map(|()| None),
         Kind::Expire(_) => return logins::expire(tx).and_then(|()| workloads::retire(tx)).map(|()| None),

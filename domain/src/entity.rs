@@ -216,7 +216,9 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::ApplyPolicy(_) => (Type::Policy, policy.as_str(), ""),
         Action::DeleteAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
         Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
-        Action::ReportNode(_) | Action::ReportPod(_) | Action::ReportDeletion(_) | Action::MarkNode(_) => (Type::Node, "", ""),
+        Action::ReportNode(_) | Action::ReportPod(_) | Action::ReportDeletion(_) | Action::MarkNode(_) => {
+            (Type::Node, "", "")
+        }
         Action::Expire(_)
         | Action::RaiseLogVersion(_)
         | Action::ApplySettings(_)

@@ -8,8 +8,7 @@ use std::{
 
 use allot_bus_schemas::{
     Answer, Assignment, EndCause, ErrorCode, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
-    OutputRequest, Placements, PodEnd, PodReport, PodStatus, Refusal, Tunnel, TunnelReply,
-    action,
+    OutputRequest, Placements, PodEnd, PodReport, PodStatus, Refusal, Tunnel, TunnelReply, action,
     limits::{HEARTBEAT_MS, SAMPLE_MS},
     question,
     subjects::{self, Format, Verb},
@@ -257,7 +256,10 @@ impl Agent {
         match runtime {
             Runtime::Host(node) => tokio::spawn(async move {
                 let notify = |notice| {
-                    tell(Progress::Stands { started: false, status: PodStatus { notice: Some(notice), ..PodStatus::default() } })
+                    tell(Progress::Stands {
+                        started: false,
+                        status: PodStatus { notice: Some(notice), ..PodStatus::default() },
+                    })
                 };
                 let gather = async {
                     match &assignment {

@@ -45,7 +45,9 @@ pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, destinati
         while streams.try_join_next().is_some() {}
         programs += 1;
         match &destination {
-            Destination::Pod(folder) => drop(streams.spawn(pass_on(stream, passage.clone(), folder.clone(), programs == 1))),
+            Destination::Pod(folder) => {
+                drop(streams.spawn(pass_on(stream, passage.clone(), folder.clone(), programs == 1)))
+            }
             // The history has one entry for the tunnel, so it carries one copy.
             Destination::Files(source) if programs == 1 => drop(streams.spawn(source.clone().serve(stream))),
             Destination::Files(_) => {}

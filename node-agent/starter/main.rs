@@ -25,8 +25,29 @@ const SIGHUP: i32 = 1;
 
 /// What the root directory of any image has, and what the engines and Allot add to it.
 const SYSTEM_FOLDERS: [&str; 23] = [
-    "allot", "bin", "boot", "dev", "etc", "home", "lib", "lib32", "lib64", "libx32", "lost+found", "media", "mnt", "opt",
-    "proc", "root", "run", "sbin", "srv", "sys", "tmp", "usr", "var",
+    "allot",
+    "bin",
+    "boot",
+    "dev",
+    "etc",
+    "home",
+    "lib",
+    "lib32",
+    "lib64",
+    "libx32",
+    "lost+found",
+    "media",
+    "mnt",
+    "opt",
+    "proc",
+    "root",
+    "run",
+    "sbin",
+    "srv",
+    "sys",
+    "tmp",
+    "usr",
+    "var",
 ];
 
 // The standard library has none of these. They take only numbers and a null pointer, and there is one thread to fork.

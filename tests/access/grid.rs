@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use allot_bus_schemas::{Action, ActorType, DESCRIPTORS, EntityType, ErrorCode, Question, Refusal, Word};
+use allot_bus_schemas::{Action, ActorType, DESCRIPTORS, EntityType, ErrorCode, LOG_VERSION, Question, Refusal, Word};
 use allot_domain::{
     Transaction,
     access::{
@@ -36,6 +36,8 @@ fn furnish(account: &mut Account) -> [u64; 2] {
         {"applyRole": {"name": "custom", "permissionSets": ["nodesReadAccess"]}},
         {"applyIdentityProvider": {"name": "idp", "issuer": "https://idp.example", "clientId": "c"}},
         {"applyAsset": {"type": "template", "name": "t", "scope": "project/p"}},
+        {"applyAsset": {"type": "volume", "name": "near", "scope": "project/p"}},
+        {"applyAsset": {"type": "volume", "name": "far", "scope": "department/d"}},
         {"setCredential": {"name": "c", "scope": "project/p", "values": {"k": "dg=="}}},
         {"applyPolicy": {"scope": "project/p", "workloadKind": "Workspace"}},
         {"applyAccessRule": {"group": "g", "role": "ai-practitioner", "scope": "project/p"}},
@@ -63,7 +65,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("another", json!({"deleteCluster": named("spare")})),
         ("", json!({"applySettings": {"restrictToCreator": true}})),
         ("", json!({"updateSettings": {"tokenLifetime": "1h"}})),
-        ("", json!({"raiseLogVersion": {"version": 1}})),
+        ("", json!({"raiseLogVersion": {"version": LOG_VERSION}})),
         ("new", json!({"applyDepartment": named("new")})),
         ("", json!({"applyDepartment": named("d")})),
         ("", json!({"deleteDepartment": named("d")})),
@@ -145,6 +147,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("", json!({"recordExport": {}})),
         ("", json!({"reportNode": {}})),
         ("", json!({"reportPod": {}})),
+        ("", json!({"reportDeletion": {}})),
         ("", json!({"markNode": {}})),
         ("", json!({"expire": {}})),
         ("", json!({"scaleWorkload": {}})),
@@ -171,9 +174,16 @@ fn questions() -> Vec<(&'static str, Value)> {
         "podSecrets",
         "checkTunnel",
         "readUpload",
+        "fetchFiles",
+        "retention",
         "visit",
         "route",
     ];
+    let copy = |purpose: &str, mut connect: Value| {
+        connect["project"] = "p".into();
+        connect["passage"] = json!({"purpose": purpose});
+        json!({"connect": connect})
+    };
     let others = [
         ("complete", json!({"history": {"complete": true}})),
         ("of the cluster", json!({"usage": {"level": "cluster"}})),
@@ -184,6 +194,11 @@ fn questions() -> Vec<(&'static str, Value)> {
         ("of pods", json!({"usage": {"level": "pod"}})),
         ("", json!({"readOutput": {"project": "p"}})),
         ("", json!({"connect": {"project": "p", "name": "training"}})),
+        ("for stored files", copy("copy-out", json!({"name": "training"}))),
+        ("from a volume of p", copy("copy-out", json!({"volume": "near"}))),
+        ("to a volume of p", copy("copy-in", json!({"volume": "near"}))),
+        ("from a volume of d", copy("copy-out", json!({"volume": "far"}))),
+        ("to a volume of d", copy("copy-in", json!({"volume": "far"}))),
         ("", json!({"storeUpload": {"project": "p"}})),
     ];
     lists.chain(plain.map(|kind| ("", json!({kind: {}})))).chain(others).collect()

@@ -124,6 +124,8 @@ impl Recorder<'_> {
         self.send(&agent, inventory(Value::Null));
         let (run, status) = (json!({"workloadId": elastic, "attempt": 1}), json!({"readiness": "ready"}));
         self.send(&agent, json!([{"reportPod": {"run": run, "started": true, "status": status}}]));
+        let deletion = json!({"run": {"workloadId": elastic + 1_000, "attempt": 1}, "output": true, "bytes": 9, "reason": "no room"});
+        self.send(&agent, json!([{"reportDeletion": deletion}]));
         self.wait(20 * MINUTE);
         self.act(submit("claim", "owner", 1));
         self.act(json!([{"cordonNode": {"name": "n"}}]));

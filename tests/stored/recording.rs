@@ -62,6 +62,9 @@ async fn record_the_current_version() {
           {kind: Training, name: timed, project: brief, spec: {command: sleep 600, environmentVariables: [{name: A, value: b}]}}]",
     );
     cluster.reach("Stopped", "timed -p brief");
+    cluster.ask("volume create data");
+    cluster.touch("notes.txt");
+    cluster.print("cp notes.txt volume/data:copy");
     cluster.ask("volume delete v");
     cluster.user("person", "editor", "department/d").ask("access-key create k");
     cluster.robot("robot", "auditor", "account").ask("logout");

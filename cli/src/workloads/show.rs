@@ -152,6 +152,7 @@ fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
         ("Preemptions", Some(workload.preemptions).filter(|count| *count > 0).into()),
         ("Last eviction", eviction.map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message)).into()),
         ("Evicted at", eviction.map_or(Cell::Empty, |eviction| Cell::Time(eviction.time))),
+        ("Started afresh", workload.fresh_start.as_ref().into()),
     ]
 }
 

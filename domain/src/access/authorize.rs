@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActorType, ApplyProject, ApplySubject, Asset, AssetName, Connect, EntityType, ErrorCode, List, Purpose, Refusal, UpdateSubject, UsageLevel,
-    Word, WorkloadKind, WorkloadName, action, privileges::first_lacking, question,
+    ActorType, ApplyProject, ApplySubject, Asset, AssetName, Connect, EntityType, ErrorCode, List, Purpose, Refusal,
+    UpdateSubject, UsageLevel, Word, WorkloadKind, WorkloadName, action, privileges::first_lacking, question,
 };
 
 use super::{
@@ -175,7 +175,9 @@ pub fn authorize_action(
         Kind::DeleteIdentityProvider(_) => in_account(Noun::SecuritySettings, Delete),
 
         Kind::CreateLogin(_) | Kind::SignOut(_) | Kind::RecordExport(_) => only(grants, MEMBERS, action.word()),
-        Kind::ReportNode(_) | Kind::ReportPod(_) | Kind::ReportDeletion(_) => only(grants, &[ActorType::Node], action.word()),
+        Kind::ReportNode(_) | Kind::ReportPod(_) | Kind::ReportDeletion(_) => {
+            only(grants, &[ActorType::Node], action.word())
+        }
         Kind::MarkNode(_) | Kind::Expire(_) | Kind::ScaleWorkload(_) => {
             only(grants, &[ActorType::Control], action.word())
         }
@@ -220,7 +222,9 @@ pub fn authorize_question(
         | Kind::Permits(_)
         | Kind::Locate(_)
         | Kind::CheckAccess(_) => only(grants, MEMBERS, question.word()),
-        Kind::Connect(connect) if !connect.volume.is_empty() => authorize_volume_copy(state, grants, cluster, connect).map(drop),
+        Kind::Connect(connect) if !connect.volume.is_empty() => {
+            authorize_volume_copy(state, grants, cluster, connect).map(drop)
+        }
         // The workload may have left the state, so whoever finds it must also call `authorize_entry`.
         Kind::Connect(connect) if connect.passage.as_ref().is_some_and(|passage| passage.purpose().is_copy()) => {
             gate.in_scope(Noun::Workloads, Exec, EntityType::Project, &connect.project).map(drop)
@@ -234,9 +238,7 @@ pub fn authorize_question(
         | Kind::CheckTunnel(_)
         | Kind::ReadUpload(_)
         | Kind::FetchFiles(_)
-        | Kind::Retention(_) => {
-            only(grants, &[ActorType::Node], question.word())
-        }
+        | Kind::Retention(_) => only(grants, &[ActorType::Node], question.word()),
         Kind::Visit(_) | Kind::Route(_) => {
             Err(Refusal::forbidden(format!("`{}` is only for the gateway", question.word())))
         }
@@ -259,7 +261,9 @@ pub fn authorize_volume_copy(
 ) -> Result<(ProjectId, Arc<Asset>), Refusal> {
     let place = Gate { state, grants, cluster }.submit_any_kind(&connect.project)?;
     let volume = state.asset_for(EntityType::Volume, place, 0, &connect.volume)?;
-    if connect.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::CopyIn) && volume.scope_id != place.id() {
+    if connect.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::CopyIn)
+        && volume.scope_id != place.id()
+    {
         grants.require(Permission(asset_noun(EntityType::Volume)?, Update), state.place_or_account(volume.scope_id))?;
     }
     Ok((ProjectId(place.project), volume.clone()))

@@ -181,7 +181,8 @@ impl Change<'_> {
                 let place = self.place_of(&update.run.unwrap_or_default())?;
                 if let Some(status) = update.status.as_ref().filter(|status| !status.fresh_start.is_empty()) {
                     let number = self.workload.pod_number(self.workload.pods[place].index);
-                    self.workload.fresh_start = Some((self.time, format!("pod {number}: {}", status.fresh_start).into()));
+                    self.workload.fresh_start =
+                        Some((self.time, format!("pod {number}: {}", status.fresh_start).into()));
                 }
                 self.workload.pods[place].status = update.status.clone().map(Box::new);
                 self.state.node_mut(self.workload.pods[place].node)?.report_revision += 1;

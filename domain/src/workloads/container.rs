@@ -5,7 +5,8 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, Source, UidGidSource, WorkloadSpec,
+    Port, Probe, PullPolicy, Refusal, Scheme, SeccompProfile, Security, ServiceType, Source, UidGidSource,
+    WorkloadSpec,
     limits::{UPLOAD_BYTES, UPLOAD_PART_BYTES},
     privileges,
 };
@@ -45,7 +46,9 @@ pub(super) fn normalise(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> 
         spec.set_image_pull_policy(if moves { PullPolicy::Always } else { PullPolicy::IfNotPresent });
     }
     if !spec.image.is_empty() && spec.working_dir == "/" {
-        warnings.push("what it writes in its working directory / is lost when an attempt ends; any other folder is kept".into());
+        warnings.push(
+            "what it writes in its working directory / is lost when an attempt ends; any other folder is kept".into(),
+        );
     }
     storage::normalise(spec, warnings).map_err(|refusal| refusal.within("storage"))?;
     let host_network = spec.security.as_ref().is_some_and(|security| security.host_network());

@@ -20,7 +20,7 @@ const MOST_PODS = 100;
 const TROUBLE = /evicted|failed|shrunk|retried|limit-reached/;
 
 /** @type {(workload: Bus.WorkloadView) => Child} */
-function why({ reason, lastEviction, phase, placeInQueue, estimatedStartAt }) {
+function why({ reason, lastEviction, freshStart, phase, placeInQueue, estimatedStartAt }) {
   const [project, name] = lastEviction?.by?.split("/") ?? [];
   const title = { Pending: "Why it waits", Failed: "Why it failed" }[phase] ?? "Why";
   const outlook = [
@@ -36,6 +36,7 @@ function why({ reason, lastEviction, phase, placeInQueue, estimatedStartAt }) {
         h("p", null, `${sentence(reason.message)}.`),
         h("p.quiet", null, [reason.remedy && `${sentence(reason.remedy)}.`, ...outlook].filter(Boolean).join(" ")),
       ),
+    freshStart && h("section.callout", null, h("h2", null, "Started afresh"), h("p", null, `${sentence(freshStart)}.`)),
     lastEviction &&
       h(
         "section.callout.plain",

@@ -61,7 +61,10 @@ impl Cgroups {
 
     /// The names of all the cgroups that are where pods' cgroups go.
     pub fn names(&self) -> BTreeSet<String> {
-        let parents = self.hierarchies.iter().flat_map(|hierarchy| [&hierarchy.own, &self.parent].map(|path| hierarchy.folder(path)));
+        let parents = self
+            .hierarchies
+            .iter()
+            .flat_map(|hierarchy| [&hierarchy.own, &self.parent].map(|path| hierarchy.folder(path)));
         let entries = parents.flat_map(fs::read_dir).flatten().flatten();
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }

@@ -10,7 +10,9 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use allot_bus_schemas::{GetRetention, PlacedRun, ResultsDeleted, RunRetention, action, limits::RETENTION_RUNS, question};
+use allot_bus_schemas::{
+    GetRetention, PlacedRun, ResultsDeleted, RunRetention, action, limits::RETENTION_RUNS, question,
+};
 use allot_client::{Client, new_command};
 use tokio::task::spawn_blocking;
 
@@ -37,8 +39,14 @@ const DELETIONS_PER_COMMAND: usize = 200;
 #[derive(Clone)]
 enum Content {
     /// In format version 1, a run's folder also holds its working directory.
-    Run { folder: Folder, has_files: bool },
-    Files { folder: FilesFolder, is_copied: bool },
+    Run {
+        folder: Folder,
+        has_files: bool,
+    },
+    Files {
+        folder: FilesFolder,
+        is_copied: bool,
+    },
 }
 
 /// What one run has left.
@@ -155,7 +163,8 @@ impl Sweeper<'_> {
 
     async fn measure_deletable(&self, leftovers: Vec<Leftover>) -> anyhow::Result<Vec<Leftover>> {
         let (answers, can_record_deletions) = self.ask_cluster(leftovers).await?;
-        let allowed = answers.into_iter().filter(|(leftover, retention)| can_record_deletions && leftover.may_go(*retention));
+        let allowed =
+            answers.into_iter().filter(|(leftover, retention)| can_record_deletions && leftover.may_go(*retention));
         let mut deletable: Vec<_> = allowed.map(|(leftover, _)| leftover).collect();
         let measure = move || {
             deletable.iter_mut().for_each(Leftover::measure);

@@ -110,7 +110,8 @@ impl Source {
         let holders = kept.iter().filter_map(|(seen_as, root)| Some((root, whole.strip_prefix(seen_as).ok()?)));
         let Some((root, rest)) = holders.min_by_key(|(_, rest)| rest.as_os_str().len()) else {
             let kept: Vec<_> = kept.iter().map(|(seen_as, _)| seen_as.display().to_string()).collect();
-            let kept = if kept.is_empty() { "none of its folders".to_owned() } else { format!("only {}", kept.join(" and ")) };
+            let kept =
+                if kept.is_empty() { "none of its folders".to_owned() } else { format!("only {}", kept.join(" and ")) };
             return Err(Refusal::not_found(format!(
                 "{} was not kept when the pod ended, since {kept} can be; for a volume, copy from volume/NAME:PATH",
                 whole.display()

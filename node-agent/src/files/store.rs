@@ -54,7 +54,8 @@ impl Store {
     /// The folder that holds the files of this run.
     pub fn find(&self, name: &str, key: RunKey) -> io::Result<Option<FilesFolder>> {
         let holds_run = |folder: &FilesFolder| folder.attempts().is_some_and(|used| used.includes(key.1.attempt));
-        let roots: Vec<_> = [self.local_root()].into_iter().chain(self.classes.values().map(|class| shared_root(class))).collect();
+        let roots: Vec<_> =
+            [self.local_root()].into_iter().chain(self.classes.values().map(|class| shared_root(class))).collect();
         let in_use = roots.iter().map(|root| FilesFolder::at(root.join(name)));
         let set_aside = roots.iter().flat_map(|root| set_aside_in(root, name));
         match in_use.chain(set_aside).find(holds_run) {

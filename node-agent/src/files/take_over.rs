@@ -10,7 +10,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, Chunk, Finding, Open, PodFiles, Refusal, codes, question, units::{format_bytes, format_duration},
+    Assignment, Chunk, Finding, Open, PodFiles, Refusal, codes, question,
+    units::{format_bytes, format_duration},
 };
 use allot_client::{
     Client,
@@ -103,7 +104,12 @@ impl TakeOver<'_> {
             Err(reason) => {
                 create_empty(&incoming).await?;
                 let attempt = key.1.attempt;
-                (attempt, format!("attempt {attempt} starts afresh, without the files of attempt {previous_attempt}: {reason}"))
+                (
+                    attempt,
+                    format!(
+                        "attempt {attempt} starts afresh, without the files of attempt {previous_attempt}: {reason}"
+                    ),
+                )
             }
         };
         let put_in_use = move |store: &Store, files: &PodFiles| {
@@ -163,7 +169,8 @@ impl TakeOver<'_> {
         let limit = if limit_bytes == room_bytes { "the free space of" } else { "the --move-limit of" };
 
         let tunnel = self.client.ask_for_tunnel(question::Kind::FetchFiles(self.key.1)).await?;
-        let mut stream = tunnel.open(&Open { limit_bytes, ..Open::default() }).await.map_err(FetchError::Unreachable)?;
+        let mut stream =
+            tunnel.open(&Open { limit_bytes, ..Open::default() }).await.map_err(FetchError::Unreachable)?;
         let mut receiver = Job::new(incoming, Task::Receive).spawn(Stdio::piped())?;
         let mut input = receiver.stdin.take().ok_or_else(|| io::Error::other("the worker has no input"))?;
         let mut complaint = Vec::new();

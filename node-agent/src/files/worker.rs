@@ -54,11 +54,18 @@ pub struct Job {
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     /// Packs a whole folder of a pod's files.
-    Send { limit_bytes: u64 },
+    Send {
+        limit_bytes: u64,
+    },
     /// Unpacks into an empty folder, keeping owners and modes.
     Receive,
-    CopyOut { path: PathBuf },
-    CopyIn { path: PathBuf, name: String },
+    CopyOut {
+        path: PathBuf,
+    },
+    CopyIn {
+        path: PathBuf,
+        name: String,
+    },
     /// Deletes the files that a pod wrote last until the disk has room again, and prints what it deleted.
     Trim,
 }

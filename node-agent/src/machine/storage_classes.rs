@@ -39,9 +39,8 @@ impl StorageClasses {
             let folder = folder.clone();
             let (found, heard) = watch::channel(Err(format!("{} does not answer", folder.display())));
             let look = move || {
-                let file_system = identify(&folder).and_then(|id| {
-                    Ok(FileSystem { id, folder: folder.clone(), device: fs::metadata(&folder)?.dev() })
-                });
+                let file_system = identify(&folder)
+                    .and_then(|id| Ok(FileSystem { id, folder: folder.clone(), device: fs::metadata(&folder)?.dev() }));
                 file_system.map_err(|error| format!("{}: {error:#}", folder.display()))
             };
             thread::spawn(move || {

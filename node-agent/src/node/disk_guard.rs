@@ -105,7 +105,8 @@ impl Node {
         let sweeper = self.sweeper(client);
         let filler = self.find_filler().await;
         // Without the cluster nothing may be deleted early, but a pod can still be stopped.
-        let deletable = sweeper.deletable(self.storage_classes.on_disk_of(&self.identity.folder)).await.unwrap_or_default();
+        let deletable =
+            sweeper.deletable(self.storage_classes.on_disk_of(&self.identity.folder)).await.unwrap_or_default();
         let deletable_bytes: u64 = deletable.iter().map(Leftover::bytes).sum();
         let Some(space) = Space::of(&self.identity.folder).filter(|space| space.is_short()) else { return };
 

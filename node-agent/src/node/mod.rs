@@ -241,8 +241,11 @@ impl Node {
     /// The stored files that a tunnel leads to.
     pub(crate) async fn find_files(&self, tunnel: Tunnel) -> Result<Source, Refusal> {
         // A node that comes back may still be stopping a run that the log has given up on.
-        let is_same_pod = |key: &RunKey| tunnel.run.is_some_and(|run| (run.workload_id, run.index) == (key.1.workload_id, key.1.index));
-        let is_move = tunnel.passage.as_ref().is_some_and(|passage| passage.purpose() == allot_bus_schemas::Purpose::Move);
+        let is_same_pod = |key: &RunKey| {
+            tunnel.run.is_some_and(|run| (run.workload_id, run.index) == (key.1.workload_id, key.1.index))
+        };
+        let is_move =
+            tunnel.passage.as_ref().is_some_and(|passage| passage.purpose() == allot_bus_schemas::Purpose::Move);
         if is_move && lock(&self.runs).keys().any(is_same_pod) {
             return Err(Refusal::busy("the pod is still stopping there"));
         }
@@ -350,7 +353,8 @@ impl Node {
             launch.files = files.folder.path().to_string_lossy().into_owned();
             launch.fresh_start = files.fresh_start;
             if launch.switch_user {
-                let open_up = move || std::fs::set_permissions(files.folder.path(), PermissionsExt::from_mode(PASSABLE));
+                let open_up =
+                    move || std::fs::set_permissions(files.folder.path(), PermissionsExt::from_mode(PASSABLE));
                 tokio::task::spawn_blocking(open_up).await??;
             }
         }

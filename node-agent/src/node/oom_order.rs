@@ -65,7 +65,8 @@ impl Node {
                 for (run, processes) in runs.iter().zip(&pods) {
                     let sizes = || processes.iter().map(|process| process.resident_bytes);
                     let in_cgroup = run.launch.cgroup.as_ref().and_then(|cgroup| cgroup.memory_in_use());
-                    let others_bytes = in_cgroup.unwrap_or_else(|| sizes().sum()).saturating_sub(sizes().max().unwrap_or(0));
+                    let others_bytes =
+                        in_cgroup.unwrap_or_else(|| sizes().sum()).saturating_sub(sizes().max().unwrap_or(0));
                     handicaps.push(others_bytes.cast_signed() - run.launch.requested_memory_bytes().cast_signed());
                 }
                 for (processes, adjustment) in pods.iter().zip(adjustments(&handicaps, total_bytes)) {

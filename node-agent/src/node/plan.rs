@@ -107,7 +107,10 @@ impl Node {
             launch.cgroup.take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));
             launch.devices = gpus.iter().map(|gpu| format!("{}={}", cdi::KIND, gpu.uuid)).chain(files).collect();
             let own_files = [&self.identity.folder, &self.identity.file].into_iter().flat_map(fs::canonicalize);
-            let volumes = settings.storage_class.iter().flat_map(|(_, folder)| [storage_classes::volumes_in(folder), files::shared_root(folder)]);
+            let volumes = settings
+                .storage_class
+                .iter()
+                .flat_map(|(_, folder)| [storage_classes::volumes_in(folder), files::shared_root(folder)]);
             launch.protected = own_files.chain(volumes).map(|path| path.to_string_lossy().into_owned()).collect();
             launch.publish_address = match settings.publish_address {
                 Some(IpAddr::V6(address)) => format!("[{address}]"),

@@ -85,7 +85,8 @@ pub(super) async fn stop(records: &Path, launches: &[Launch], grace: Duration) {
         tree::marked_or_beneath(&marks, &tree::shepherds_without_record(records))
     };
     // A shepherd passes the signal on, and no process should get it twice.
-    let unattended = remaining().into_iter().filter(|pid| !shepherds.iter().any(|shepherd| tree::is_beneath(*pid, *shepherd)));
+    let unattended =
+        remaining().into_iter().filter(|pid| !shepherds.iter().any(|shepherd| tree::is_beneath(*pid, *shepherd)));
     for pid in unattended.chain(shepherds.iter().copied()) {
         kill(pid, Signal::SIGTERM).ok();
     }

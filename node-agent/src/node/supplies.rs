@@ -42,7 +42,8 @@ impl Node {
             let take_over = TakeOver { client, store: self.store(), key, assignment, files, move_limit_bytes, notify };
             supplies.files = Some(take_over.run().await?);
         }
-        let is_unpacked = || supplies.files.as_ref().is_some_and(|files| files.folder.part(Part::of_upload(spec)).exists());
+        let is_unpacked =
+            || supplies.files.as_ref().is_some_and(|files| files.folder.part(Part::of_upload(spec)).exists());
         if let Some(upload) = spec.upload.as_ref().filter(|_| !is_unpacked()) {
             supplies.upload = Some(self.uploads.fetch(client, &assignment.project, key.1, upload).await?);
         }

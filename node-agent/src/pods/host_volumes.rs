@@ -69,7 +69,8 @@ pub fn mount_all(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
         volumes.push((open_volume(launch, name).with_context(|| format!("cannot mount {path}"))?, path, is_writable));
     }
     for (volume, path, is_writable) in volumes {
-        let mounted = create_mount_point(launch, Path::new(path), &staging).and_then(|()| bind(&volume, path, is_writable));
+        let mounted =
+            create_mount_point(launch, Path::new(path), &staging).and_then(|()| bind(&volume, path, is_writable));
         mounted.with_context(|| format!("cannot mount {path}"))?;
     }
     Ok(())

@@ -125,7 +125,11 @@ impl Launch {
 
     pub fn keeps_home(&self) -> bool {
         let assignment = &self.assignment;
-        assignment.spec.as_ref().zip(assignment.files.as_ref()).is_some_and(|(spec, files)| spec.keeps_home(files.kind()))
+        assignment
+            .spec
+            .as_ref()
+            .zip(assignment.files.as_ref())
+            .is_some_and(|(spec, files)| spec.keeps_home(files.kind()))
     }
 
     pub fn home_folder(&self, run: &Folder) -> PathBuf {

@@ -164,8 +164,12 @@ async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
 async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
     let launch = &pod.launch;
     let readiness = if readiness::probe_of(launch).is_some() { Readiness::Starting } else { Readiness::Unspecified };
-    let status =
-        PodStatus { readiness: readiness.into(), gpu_memory_enforcement: launch.enforcement, fresh_start: launch.fresh_start.clone(), ..PodStatus::default() };
+    let status = PodStatus {
+        readiness: readiness.into(),
+        gpu_memory_enforcement: launch.enforcement,
+        fresh_start: launch.fresh_start.clone(),
+        ..PodStatus::default()
+    };
     // It is recorded with the first change.
     lock(&pod.state).status = status;
     // Without this record the pod could not be told to stop.

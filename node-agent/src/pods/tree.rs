@@ -76,7 +76,10 @@ impl Table {
     /// The processes beneath this one, and itself if it `counts`.
     pub fn members(&mut self, root: i32, counts: bool) -> Vec<Member> {
         let all = self.add_descendants(Vec::from_iter(Process::read(root)));
-        let member = |process: Process| Member { pid: process.pid, resident_bytes: process.resident_pages * procfs::page_size() };
+        let member = |process: Process| Member {
+            pid: process.pid,
+            resident_bytes: process.resident_pages * procfs::page_size(),
+        };
         all.into_iter().skip(usize::from(!counts)).map(member).collect()
     }
 

@@ -13,8 +13,7 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, Gpu, GpuShare, Inventory, LeaseTerms, Measure, PodNeeds, PodRun, Sharing, SwapTerms,
-    WorkloadSpec,
+    Assignment, Gpu, GpuShare, Inventory, LeaseTerms, Measure, PodNeeds, PodRun, Sharing, SwapTerms, WorkloadSpec,
     units::{CORE, format_bytes},
 };
 use anyhow::{Context, anyhow, ensure};

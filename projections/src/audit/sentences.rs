@@ -135,9 +135,14 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
                 (false, _) => "files",
             };
             let size = allot_bus_schemas::units::format_bytes(deleted.bytes);
-            format!("the node deleted the {what} of pod {}, attempt {}, early ({size}): {}", run.index, run.attempt, deleted.reason)
+            format!(
+                "the node deleted the {what} of pod {}, attempt {}, early ({size}): {}",
+                run.index, run.attempt, deleted.reason
+            )
         }
-        Kind::VolumeOpened(opened) => if opened.to_write { "opened to copy files to it" } else { "opened to copy files from it" }.into(),
+        Kind::VolumeOpened(opened) => {
+            if opened.to_write { "opened to copy files to it" } else { "opened to copy files from it" }.into()
+        }
 
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
             let verb = if matches!(kind, Kind::AssetCreated(_)) { "created" } else { "changed" };

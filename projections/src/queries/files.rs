@@ -39,10 +39,15 @@ impl Sources {
         }
         let run = match connect.attempt {
             Some(attempt) => self.find_run(state, &part, index, attempt).await?.map(|run| run.past),
-            None => latest.filter(|run| run.may_have_started).map(|run| run.past).or_else(|| workload.last_started_run(index)),
+            None => latest
+                .filter(|run| run.may_have_started)
+                .map(|run| run.past)
+                .or_else(|| workload.last_started_run(index)),
         };
         let run = run.ok_or_else(|| {
-            Refusal::conflict(format!("that pod of {name} has not run, so it has no files; `allot workload why {name}` says why"))
+            Refusal::conflict(format!(
+                "that pod of {name} has not run, so it has no files; `allot workload why {name}` says why"
+            ))
         })?;
         let mut tunnel = tunnel_to(workload, index, &run, connect.passage.clone());
         tunnel.granted_for = Some(connect.clone());
@@ -57,7 +62,8 @@ impl Sources {
                 )));
             }
         }
-        self.record_access(sender, Kind::PodEntered(PodEntered { run: tunnel.run, passage: tunnel.passage.clone() })).await?;
+        self.record_access(sender, Kind::PodEntered(PodEntered { run: tunnel.run, passage: tunnel.passage.clone() }))
+            .await?;
         tunnel.login = sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default();
         self.introduce_to_holder(state, &run, tunnel).await.map_err(|refusal| {
             let attempt = run.attempt;
@@ -65,7 +71,10 @@ impl Sources {
                 ErrorCode::NotFound => "`allot history` says if they were deleted early",
                 _ => "try again when that has changed",
             };
-            Refusal::new(refusal.code(), format!("the files of attempt {attempt} cannot be reached: {refusal}; {remedy}"))
+            Refusal::new(
+                refusal.code(),
+                format!("the files of attempt {attempt} cannot be reached: {refusal}; {remedy}"),
+            )
         })
     }
 
@@ -78,7 +87,8 @@ impl Sources {
         let Caller { present: state, sender, grants, .. } = caller;
         let (project, asset) = authorize_volume_copy(state, grants, cluster, connect)?;
         let volume = asset.volume.clone().unwrap_or_default();
-        let has_volume = |node: &&Arc<Node>| node.ready && node.cluster == cluster && has_file_system(node, &volume.file_system);
+        let has_volume =
+            |node: &&Arc<Node>| node.ready && node.cluster == cluster && has_file_system(node, &volume.file_system);
         let nodes: Vec<_> = state.nodes.values().filter(has_volume).take(MAX_NODES_ASKED).collect();
         let mut refusal = Refusal::unavailable(format!(
             "no node that has the volume {} is ready; `allot volume describe` names those that have it",
@@ -122,7 +132,11 @@ impl Sources {
         self.introduce_to_holder(state, &previous, tunnel).await.map_err(|refusal| {
             // The cluster has already waited for that node as long as it waits for any.
             let is_still_lost = previous.was_lost && state.nodes.get(&previous.node).is_some_and(|node| !node.ready);
-            if is_still_lost { Refusal::not_found(format!("they are on {}, which is down", previous.node_name)) } else { refusal }
+            if is_still_lost {
+                Refusal::not_found(format!("they are on {}, which is down", previous.node_name))
+            } else {
+                refusal
+            }
         })
     }
 
@@ -149,8 +163,9 @@ impl Sources {
             Some(node) => node.inventory.storage_classes.values().any(|id| has_file_system(other, id)),
             None => !other.inventory.storage_classes.is_empty(),
         };
-        let can_stand_in =
-            |other: &&Arc<Node>| other.ready && other.id != run.node && *other.login != tunnel.login && shares_storage(other);
+        let can_stand_in = |other: &&Arc<Node>| {
+            other.ready && other.id != run.node && *other.login != tunnel.login && shares_storage(other)
+        };
         match state.nodes.values().find(can_stand_in) {
             Some(other) => self.offer_tunnel(state, other, tunnel).await.or(Err(refusal)),
             None => Err(refusal),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use allot_bus_schemas::{Answer, Commit, History, HistoryEntry, Refusal};
+use allot_bus_schemas::{Answer, Commit, Event, History, HistoryEntry, Refusal};
 use allot_domain::{State, access::Grants};
 use prost::Message;
 use tokio::task::block_in_place;
@@ -55,7 +55,7 @@ impl Sources {
                 break;
             }
             if history.with_events {
-                self.attach_event(&mut entry, &mut commit).await?;
+                entry.event = Some(redacted(self.event_of(&entry, &mut commit).await?, &entry));
             }
             answer.history.push(page.take(entry));
         }
@@ -65,8 +65,8 @@ impl Sources {
         Ok(answer)
     }
 
-    /// `commit` is the last one fetched, which the next entry is likely to be in too.
-    async fn attach_event(&self, entry: &mut HistoryEntry, commit: &mut Commit) -> Result<(), Refusal> {
+    /// Fetches an entry's event, with its secrets. `commit` is the last one fetched, which is likely to have it.
+    pub(super) async fn event_of(&self, entry: &HistoryEntry, commit: &mut Commit) -> Result<Event, Refusal> {
         let position = entry.position;
         if commit.position != position {
             let bytes = self.log.commit_at(position).await?.ok_or(Damage::Missing(position))?;
@@ -74,7 +74,6 @@ impl Sources {
         }
         let place =
             commit.events.binary_search_by_key(&entry.id, |event| event.id).map_err(|_| Damage::Altered(position))?;
-        entry.event = Some(redacted(commit.events[place].clone(), entry));
-        Ok(())
+        Ok(commit.events[place].clone())
     }
 }

@@ -11,7 +11,12 @@ use super::{
 };
 
 impl Sources {
-    pub(super) async fn read_output(&self, state: &State, cluster: ClusterId, read: &ReadOutput) -> Result<Answer, Refusal> {
+    pub(super) async fn read_output(
+        &self,
+        state: &State,
+        cluster: ClusterId,
+        read: &ReadOutput,
+    ) -> Result<Answer, Refusal> {
         let name = WorkloadName { project: read.project.clone(), name: read.name.clone() };
         let named = self.find_workload_ever(state, cluster, &name, read.workload_id).await?;
         let (part, index) = self.find_part(state, &named, read.pod).await?;
@@ -37,7 +42,13 @@ impl Sources {
         Ok(Answer { output: Some(Output { run: Some(run), ..output }), ..as_of(&state.head) })
     }
 
-    async fn choose_run(&self, state: &State, part: &Found, index: u32, read: &ReadOutput) -> Result<FoundRun, Refusal> {
+    async fn choose_run(
+        &self,
+        state: &State,
+        part: &Found,
+        index: u32,
+        read: &ReadOutput,
+    ) -> Result<FoundRun, Refusal> {
         let latest = part.recent_runs(index).next_back();
         let found = match (read.attempt, latest) {
             (Some(attempt), _) => self.find_run(state, part, index, attempt).await?,
@@ -95,7 +106,8 @@ impl Sources {
     ) -> Result<Output, Refusal> {
         let its_node = state.nodes.get(&run.node);
         let copies_output = |node: &Arc<Node>| node.has_feature(features::SHARED_OUTPUT);
-        let can_stand_in = |node: &&Arc<Node>| copies_output(node) && node.cluster == cluster && node.ready && node.id != run.node;
+        let can_stand_in =
+            |node: &&Arc<Node>| copies_output(node) && node.cluster == cluster && node.ready && node.id != run.node;
         let stand_in = if its_node.is_none_or(copies_output) { state.nodes.values().find(can_stand_in) } else { None };
         for node in its_node.filter(|node| node.ready || stand_in.is_none()).into_iter().chain(stand_in) {
             if let Some(output) = self.ask_agent(&node.login, subjects::output_requests, request).await {

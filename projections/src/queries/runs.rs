@@ -11,11 +11,10 @@ use allot_domain::{
     ClusterId, NodeId, State, WorkloadId,
     workloads::{PastRun, Pod, Workload},
 };
-use prost::Message;
 use tokio::task::block_in_place;
 
 use super::Sources;
-use crate::{log::Damage, past::Cutoff};
+use crate::past::Cutoff;
 
 /// How many entries one search of the index returns.
 const ENTRIES_PER_SEARCH: usize = 256;
@@ -78,7 +77,12 @@ impl Sources {
     /// The part of a workload that has the pod with this number, and the pod's index there.
     ///
     /// Without a number it is the first pod, or that of the last replica if none is left.
-    pub(super) async fn find_part(&self, present: &State, named: &Found, pod: Option<u32>) -> Result<(Found, u32), Refusal> {
+    pub(super) async fn find_part(
+        &self,
+        present: &State,
+        named: &Found,
+        pod: Option<u32>,
+    ) -> Result<(Found, u32), Refusal> {
         let Found { workload, state, .. } = named;
         let listed = match pod {
             Some(number) => state.part_with(workload, number),
@@ -135,15 +139,17 @@ impl Sources {
         attempt: u32,
     ) -> Result<Option<PastRun>, Refusal> {
         let is_placement = |entry: &HistoryEntry| {
-            ["workload-placed", "workload-grown"].contains(&entry.r#type.as_str()) && entry.entity_id() == workload.id().0
+            ["workload-placed", "workload-grown"].contains(&entry.r#type.as_str())
+                && entry.entity_id() == workload.id().0
         };
         let filter = entries_since_submission(present, workload);
         // Each placement starts the next attempt.
-        let Some(entry) = self.nth_entry(present, &filter, attempt as usize - 1, is_placement).await? else { return Ok(None) };
-        let bytes = self.log.commit_at(entry.position).await?.ok_or(Damage::Missing(entry.position))?;
-        let commit = Commit::decode(bytes).map_err(|_| Damage::Altered(entry.position))?;
-        let event = commit.events.into_iter().find(|event| event.id == entry.id);
-        let Some(Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement)) = event.and_then(|event| event.change?.kind)
+        let Some(entry) = self.nth_entry(present, &filter, attempt as usize - 1, is_placement).await? else {
+            return Ok(None);
+        };
+        let event = self.event_of(&entry, &mut Commit::default()).await?;
+        let Some(Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement)) =
+            event.change.and_then(|change| change.kind)
         else {
             return Ok(None);
         };
@@ -156,7 +162,8 @@ impl Sources {
     /// The workload with this id as it was just before it left the live state. With the id 0, the last that left.
     async fn find_removed(&self, present: &State, filter: History, id: u64) -> Result<Option<Found>, Refusal> {
         let is_removal = |entry: &HistoryEntry| {
-            ["workload-deleted", "workload-retired"].contains(&entry.r#type.as_str()) && (id == 0 || entry.entity_id() == id)
+            ["workload-deleted", "workload-retired"].contains(&entry.r#type.as_str())
+                && (id == 0 || entry.entity_id() == id)
         };
         let filter = History { newest_first: true, ..filter };
         let Some(removal) = self.nth_entry(present, &filter, 0, is_removal).await? else { return Ok(None) };
@@ -178,7 +185,7 @@ impl Sources {
         loop {
             let limit = (skip + 1).min(ENTRIES_PER_SEARCH);
             let search = || index.search(filter, |record| record.entry.filter(&is_wanted), searched_to, limit);
-            let mut found = block_in_place(search).map_err(|error| Refusal::unavailable(format!("the audit index cannot be read ({error})")))?;
+            let mut found = block_in_place(search).map_err(|error| self.audit.report_unreadable(&error))?;
             if skip < found.entries.len() {
                 return Ok(Some(found.entries.swap_remove(skip)));
             }

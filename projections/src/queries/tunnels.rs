@@ -106,7 +106,9 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
         Purpose::Serve | Purpose::Move | Purpose::Unspecified => false,
     };
     if !is_whole || connect.run.is_some() {
-        return Err(Refusal::invalid("give exec with a program, port-forward with ports, attach, ssh, copy-in or copy-out"));
+        return Err(Refusal::invalid(
+            "give exec with a program, port-forward with ports, attach, ssh, copy-in or copy-out",
+        ));
     }
     let names_a_run = connect.workload_id != 0 || connect.attempt.is_some();
     let names_a_volume = !connect.volume.is_empty();
@@ -139,8 +141,7 @@ pub(super) fn check(state: &State, node: &Sender, tunnel: &Tunnel) -> Result<(),
     };
     let connect = question::Kind::Connect(connect);
     let holder = authenticate(state, &tunnel.login, wall_clock());
-    let allowed =
-        holder.and_then(|holder| authorize_question(state, &Grants::of(state, &holder), cluster, &connect));
+    let allowed = holder.and_then(|holder| authorize_question(state, &Grants::of(state, &holder), cluster, &connect));
     // Not as `forbidden`, which would be held against the node.
     allowed.map_err(|refusal| Refusal::unauthenticated(format!("your access has ended: {refusal}")))
 }

@@ -74,7 +74,10 @@ pub(crate) fn workload_without_pods(
         source_kind: Some(submitted.source_kind.clone()).filter(|kind| !kind.is_empty()),
         time_limit_seconds: workload.time_limit_seconds(),
         idle_gpu_limit_seconds: Some(submitted.idle_gpu_limit_seconds).filter(|limit| *limit > 0),
-        fresh_start: parts().filter_map(|part| part.fresh_start.as_ref()).max().map(|(_, sentence)| sentence.to_string()),
+        fresh_start: parts()
+            .filter_map(|part| part.fresh_start.as_ref())
+            .max()
+            .map(|(_, sentence)| sentence.to_string()),
         last_eviction: parts().filter_map(|part| last_eviction(state, grants, part)).max_by_key(|own| own.time),
     }
 }

@@ -28,7 +28,11 @@ fn a_job_that_fills_the_disk_is_ended_and_loses_only_its_newest_file() {
         machine.cluster.reach("Running", "good");
 
         for (name, then) in [("exits", "exit 1"), ("stays", "exec sleep 600")] {
-            submit(machine, name, &format!("head -c 2000000 /dev/zero > sound; sleep 0.1; cat /dev/zero > torn; {then}"));
+            submit(
+                machine,
+                name,
+                &format!("head -c 2000000 /dev/zero > sound; sleep 0.1; cat /dev/zero > torn; {then}"),
+            );
             let reason = machine.finish(name, "Failed")["reason"].take();
             assert_eq!(reason["code"], "disk-full", "{reason}");
             assert!(reason["message"].as_str().unwrap().ends_with("the node deleted torn"), "{reason}");

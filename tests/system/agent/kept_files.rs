@@ -64,7 +64,10 @@ fn files_follow_a_pod_from_node_to_node_exactly_as_they_were() {
                            $(readlink latest) $(stat -c %a 'a b/closed' .) $(find . ! -user $(id -u) | wc -l) $(ls -d empty)";
         submit(machine, "workspace submit w --preemptible", &format!("{script}; {COUNT}"));
         let first = output_of(machine, "w", 1, 2);
-        assert!(first[0].starts_with("notes kept 2 1577") && first[0].ends_with("weights 500 700 0 empty"), "{first:?}");
+        assert!(
+            first[0].starts_with("notes kept 2 1577") && first[0].ends_with("weights 500 700 0 empty"),
+            "{first:?}"
+        );
 
         move_from(machine, "a", "b");
         assert_eq!(output_of(machine, "w", 2, 2), [&first[0], "2 b"]);
@@ -79,7 +82,11 @@ fn files_follow_a_pod_from_node_to_node_exactly_as_they_were() {
 fn a_pod_whose_files_cannot_follow_says_so_everywhere_and_they_can_still_be_fetched() {
     on_a_machine(&[], |machine| {
         let [mut a, mut b] = two_agents(machine, &format!("{PLAIN} --move-limit 1Mi"));
-        submit(machine, "training submit w", &format!("[ $ALLOT_ATTEMPT = 1 ] && head -c 2000000 /dev/zero > big; {COUNT}"));
+        submit(
+            machine,
+            "training submit w",
+            &format!("[ $ALLOT_ATTEMPT = 1 ] && head -c 2000000 /dev/zero > big; {COUNT}"),
+        );
         output_of(machine, "w", 1, 1);
         move_from(machine, "a", "b");
         assert_starts_afresh(machine, "w", 2, "the --move-limit of b is 1Mi");
@@ -105,7 +112,9 @@ fn a_pod_waits_for_the_node_that_has_its_files() {
         wait_until("its pod to end", || machine.cluster.ask("node describe a")["pods"] == 0);
         a.kill();
         machine.cluster.ask("node uncordon b");
-        wait_until("it to say what it waits for", || machine.cluster.print("workload why w").contains("waiting up to 5m for a"));
+        wait_until("it to say what it waits for", || {
+            machine.cluster.print("workload why w").contains("waiting up to 5m for a")
+        });
         a.restart();
         assert_eq!(output_of(machine, "w", 2, 1), ["2 b"]);
     });
@@ -152,9 +161,11 @@ fn a_container_keeps_its_working_directory_and_a_workspace_its_home() {
         for (kind, workload, shipped, working_dir) in cases {
             let name = workload.split(' ').next().unwrap();
             let files = if kind == "workspace" { "count ~/count" } else { "count" };
-            let script = format!("echo x | tee -a {files} > /dev/null; echo $PWD $(cat {shipped} {files}); exec sleep 600");
+            let script =
+                format!("echo x | tee -a {files} > /dev/null; echo $PWD $(cat {shipped} {files}); exec sleep 600");
             submit(machine, &format!("{kind} submit {workload} --termination-grace-period 0"), &script);
-            let expected = |attempt: usize| format!("{working_dir} shipped{}", " x".repeat(attempt * files.split(' ').count()));
+            let expected =
+                |attempt: usize| format!("{working_dir} shipped{}", " x".repeat(attempt * files.split(' ').count()));
             assert_eq!(output_of(machine, name, 1, 1), [expected(1)]);
             restart(machine, name);
             assert_eq!(output_of(machine, name, 2, 1), [expected(2)]);
@@ -176,7 +187,9 @@ fn a_containers_files_move_with_their_owners_and_no_link_leads_a_copy_out() {
         machine.add_image("podman");
         let _agents = two_agents(machine, "--exclude-gpus all --container-network none");
         let outside = machine.path("a").display().to_string();
-        let script = format!("[ -e count ] || {{ touch theirs; chown 77:78 theirs; ln -s {outside} out; }}; stat -c %u:%g theirs; {COUNT}");
+        let script = format!(
+            "[ -e count ] || {{ touch theirs; chown 77:78 theirs; ln -s {outside} out; }}; stat -c %u:%g theirs; {COUNT}"
+        );
         submit(machine, &format!("training submit {} --termination-grace-period 0", image("w")), &script);
         output_of(machine, "w", 1, 2);
         move_from(machine, "a", "b");
@@ -218,7 +231,10 @@ fn a_host_process_mounts_volumes_and_cp_reaches_them() {
         cluster.ask("project create other");
         let outsider = cluster.robot("outsider", "ai-practitioner", "project/other");
         assert_eq!(outsider.refusal("cp volume/runs:result . -p other").0, "not-found");
-        assert_eq!(cluster.robot("viewer", "viewer", "project/default").refusal("cp volume/runs:result .").0, "forbidden");
+        assert_eq!(
+            cluster.robot("viewer", "viewer", "project/default").refusal("cp volume/runs:result .").0,
+            "forbidden"
+        );
     });
 }
 

@@ -47,7 +47,9 @@ fn a_pod_starts_in_a_copy_of_the_upload_without_what_is_ignored_and_keeps_it() {
     );
     let printed =
         cluster.print(&format!("training submit w --upload code --backoff-limit 1 --wait -- sh -c '{script}'"));
-    let listing = |left| format!("ran\n. ./.allotignore ./.gitignore ./a b ./a b/bytes ./a b/empty{left} ./link ./noise ./run\n{sum}");
+    let listing = |left| {
+        format!("ran\n. ./.allotignore ./.gitignore ./a b ./a b/bytes ./a b/empty{left} ./link ./noise ./run\n{sum}")
+    };
     assert_eq!(printed, listing("") + &listing(" ./left"));
 
     let viewer = cluster.robot("viewer", "viewer", "project/default");
@@ -72,7 +74,8 @@ fn an_upload_leaves_out_exactly_what_git_would_and_is_never_empty() {
          cd nested; git init -q; echo secret > .gitignore; touch secret its.json",
     );
     let upload = |name: &str, folder: &str| {
-        let done = cluster.run(&format!("training submit {name} --upload {folder} --wait -- sh -c 'echo $(find * -type f | sort)'"));
+        let done = cluster
+            .run(&format!("training submit {name} --upload {folder} --wait -- sh -c 'echo $(find * -type f | sort)'"));
         (text(&done.stdout), text(&done.stderr))
     };
     let (files, notes) = upload("whole", "home/repo");

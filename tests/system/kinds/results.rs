@@ -16,7 +16,8 @@ fn copied(cluster: &Cluster, source: &str) -> String {
 #[test]
 fn results_outlast_the_list_a_deletion_and_the_name() {
     let cluster = Cluster::start("--nodes 1");
-    let run = |word: &str| cluster.ask(&format!("training submit w --wait -- sh -c 'echo {word} | tee model'"))["id"].take();
+    let run =
+        |word: &str| cluster.ask(&format!("training submit w --wait -- sh -c 'echo {word} | tee model'"))["id"].take();
     let first = run("first");
     cluster.ask("workload delete w");
     assert_eq!(cluster.print("workload logs w"), "first\n");
@@ -47,7 +48,10 @@ fn the_results_of_a_workload_that_is_gone_are_guarded_as_it_was() {
     cluster.ask("workload delete w -p team");
     let colleague = cluster.robot("colleague", "ai-practitioner", "project/team");
     assert_eq!(colleague.refusal("cp w:model . -p team").0, "forbidden");
-    assert_eq!(cluster.robot("outsider", "ai-practitioner", "project/default").refusal("workload logs w -p team").0, "not-found");
+    assert_eq!(
+        cluster.robot("outsider", "ai-practitioner", "project/default").refusal("workload logs w -p team").0,
+        "not-found"
+    );
 
     cluster.ask("project delete team");
     cluster.ask("project create team");

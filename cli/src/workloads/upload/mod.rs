@@ -52,7 +52,10 @@ impl Archive {
             file_count += usize::from(!metadata.is_dir());
             unpacked_bytes += if metadata.is_file() { metadata.len() } else { 0 };
             ensure!(metadata.len() < BEST_COMPRESSION * UPLOAD_BYTES as u64, too_large(&path, &compressed_limit));
-            ensure!(entry_count <= UPLOAD_ENTRIES && unpacked_bytes <= UPLOAD_UNPACKED_BYTES, too_large(&path, &unpacked_limit));
+            ensure!(
+                entry_count <= UPLOAD_ENTRIES && unpacked_bytes <= UPLOAD_UNPACKED_BYTES,
+                too_large(&path, &unpacked_limit)
+            );
             builder.append_path_with_name(&path, name).with_context(|| format!("cannot read {}", path.display()))?;
             ensure!(builder.get_ref().get_ref().len() <= UPLOAD_BYTES, too_large(&path, &compressed_limit));
             Ok(())
@@ -76,7 +79,10 @@ impl Archive {
     pub fn summary(&self) -> String {
         let files = if self.file_count == 1 { "file" } else { "files" };
         let compressed = format_bytes(self.bytes.len() as u64);
-        format!("the upload has {} {files} and {} bytes ({compressed} compressed)", self.file_count, self.unpacked_bytes)
+        format!(
+            "the upload has {} {files} and {} bytes ({compressed} compressed)",
+            self.file_count, self.unpacked_bytes
+        )
     }
 
     pub async fn store(&self, session: &Session, project: &str) -> Result<(), Refusal> {

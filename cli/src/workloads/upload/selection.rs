@@ -82,7 +82,10 @@ impl Rules {
         let files = self.allotignores.iter().rev().chain(self.gitignores.iter().rev());
         match files.map(|file| file.matched(path, is_folder)).find(|matched| !matched.is_none()) {
             Some(matched) => matched.is_ignore(),
-            None => self.ignored_by_git.as_ref().is_some_and(|ignored| path.ancestors().any(|above| ignored.contains(above))),
+            None => self
+                .ignored_by_git
+                .as_ref()
+                .is_some_and(|ignored| path.ancestors().any(|above| ignored.contains(above))),
         }
     }
 }
@@ -98,7 +101,8 @@ fn read_rules(path: &Path) -> anyhow::Result<Option<Rc<Gitignore>>> {
     }
     match Gitignore::new(path) {
         (rules, None) => Ok(Some(Rc::new(rules))),
-        (_, Some(error)) => Err(error).with_context(|| format!("cannot read the rules in {}; mend it, or save it as UTF-8", path.display())),
+        (_, Some(error)) => Err(error)
+            .with_context(|| format!("cannot read the rules in {}; mend it, or save it as UTF-8", path.display())),
     }
 }
 
@@ -107,8 +111,13 @@ fn ask_git(repository: &Path) -> anyhow::Result<HashSet<PathBuf>> {
     let mut git = Command::new("git");
     git.current_dir(repository).args(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]);
     let place = repository.display();
-    let output = git.output().with_context(|| format!("git must say what {place} ignores, and cannot be run; install it"))?;
-    ensure!(output.status.success(), "git cannot say what {place} ignores: {}", String::from_utf8_lossy(&output.stderr).trim());
+    let output =
+        git.output().with_context(|| format!("git must say what {place} ignores, and cannot be run; install it"))?;
+    ensure!(
+        output.status.success(),
+        "git cannot say what {place} ignores: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
     let names = output.stdout.split(|byte| *byte == 0).filter(|name| !name.is_empty());
     Ok(names.map(|name| repository.join(OsStr::from_bytes(name))).collect())
 }

@@ -105,7 +105,8 @@ pub async fn prepare(pod: &Pod, engine: &Engine, image: &Value) -> anyhow::Resul
         _ => plan.keep(Part::Work, &kept.working_dir).await?,
     }
     if pod.launch.keeps_home() {
-        let is_workspace = pod.launch.assignment.files.as_ref().is_some_and(|files| files.kind() == WorkloadKind::Workspace);
+        let is_workspace =
+            pod.launch.assignment.files.as_ref().is_some_and(|files| files.kind() == WorkloadKind::Workspace);
         let home = match recorded.as_ref().filter(|recorded| !recorded.home.is_empty()) {
             Some(recorded) => normalise(&recorded.home),
             None if is_workspace && !kept.sets_home => plan.home_in_image(image).await?.unwrap_or_else(|| HOME.into()),
@@ -120,7 +121,8 @@ pub async fn prepare(pod: &Pod, engine: &Engine, image: &Value) -> anyhow::Resul
     }
 
     for part in Part::ALL {
-        if let Some(path) = plan.mounts.paths.get(part.name()).filter(|path| Some(*path) != kept.scratch_mount.as_ref()) {
+        if let Some(path) = plan.mounts.paths.get(part.name()).filter(|path| Some(*path) != kept.scratch_mount.as_ref())
+        {
             kept.mounts.push((plan.folder.part(part), path.clone()));
         }
     }
@@ -145,7 +147,8 @@ impl Plan<'_> {
     /// Mounts the part at this path, unless what is written there lasts already or nothing can be written there.
     async fn keep(&mut self, part: Part, path: &str) -> anyhow::Result<()> {
         let lies_in = |folder: &str| Path::new(path).starts_with(folder);
-        let is_covered = self.mounts.paths.values().any(|folder| lies_in(folder)) || self.spec.mount_holding(path).is_some();
+        let is_covered =
+            self.mounts.paths.values().any(|folder| lies_in(folder)) || self.spec.mount_holding(path).is_some();
         let is_from_image = ![HOME, DEFAULT_WORKING_DIR].contains(&path);
         let is_read_only = is_from_image && self.pod.launch.security().read_only_root_filesystem();
         if is_covered || is_read_only || path == "/" || UNMOUNTABLE.into_iter().any(lies_in) {
@@ -174,7 +177,9 @@ impl Plan<'_> {
         if !self.has_container {
             self.pod.update(|state| state.may_have_container = true)?;
             let name_flag = format!("--name={name}");
-            self.engine.ask(&["create", &name_flag, "--network=none", "--entrypoint=/none", "--", self.image_id]).await?;
+            self.engine
+                .ask(&["create", &name_flag, "--network=none", "--entrypoint=/none", "--", self.image_id])
+                .await?;
             self.has_container = true;
         }
         let mut command = self.engine.command(&["cp", "--", &format!("{name}:{path}"), "-"]);
@@ -191,7 +196,8 @@ impl Plan<'_> {
         received?;
         let exported = exported?;
         let complaint = String::from_utf8_lossy(&exported.stderr).to_lowercase();
-        let is_absent = ["no such", "could not find", "could not be found"].iter().any(|words| complaint.contains(words));
+        let is_absent =
+            ["no such", "could not find", "could not be found"].iter().any(|words| complaint.contains(words));
         if !exported.status.success() && !is_absent {
             bail!("{}", complaint.trim());
         }
