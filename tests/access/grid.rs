@@ -36,11 +36,15 @@ fn furnish(account: &mut Account) -> [u64; 2] {
         {"applyRole": {"name": "custom", "permissionSets": ["nodesReadAccess"]}},
         {"applyIdentityProvider": {"name": "idp", "issuer": "https://idp.example", "clientId": "c"}},
         {"applyAsset": {"type": "template", "name": "t", "scope": "project/p"}},
-        {"applyAsset": {"type": "volume", "name": "near", "scope": "project/p"}},
-        {"applyAsset": {"type": "volume", "name": "far", "scope": "department/d"}},
         {"setCredential": {"name": "c", "scope": "project/p", "values": {"k": "dg=="}}},
         {"applyPolicy": {"scope": "project/p", "workloadKind": "Workspace"}},
         {"applyAccessRule": {"group": "g", "role": "ai-practitioner", "scope": "project/p"}},
+    ]));
+    let node = authenticate(&account.0, &login('N'), 0).unwrap();
+    account.send_as(node, json!({"reportNode": {"storageClasses": {"local": "disk"}}})).unwrap();
+    account.set_up(json!([
+        {"applyAsset": {"type": "volume", "name": "near", "scope": "project/p"}},
+        {"applyAsset": {"type": "volume", "name": "far", "scope": "department/d"}},
     ]));
     account.set_up(super::rule("other", "ai-practitioner", "project/p"));
     account.send("other", json!({"createAccessKey": {"name": "theirs", "hash": secret_hash()}})).unwrap();

@@ -62,7 +62,7 @@ async fn record_the_current_version() {
           {kind: Training, name: timed, project: brief, spec: {command: sleep 600, environmentVariables: [{name: A, value: b}]}}]",
     );
     cluster.reach("Stopped", "timed -p brief");
-    cluster.ask("volume create data");
+    cluster.ask("volume create data --scope project/default");
     cluster.touch("notes.txt");
     cluster.print("cp notes.txt volume/data:copy");
     cluster.ask("volume delete v");

@@ -135,8 +135,9 @@ mod tests {
     #[test]
     fn a_commit_from_a_newer_version_stops_the_reader() {
         let (head, commit) = second();
-        let newer = stored(&Commit { min_version: 2, ..commit });
-        assert_eq!(verify(&head, &newer).err(), Some(Damage::TooNew { position: 2, needed: 2 }));
+        let needed = LOG_VERSION + 1;
+        let newer = stored(&Commit { min_version: needed, ..commit });
+        assert_eq!(verify(&head, &newer).err(), Some(Damage::TooNew { position: 2, needed }));
     }
 
     #[test]
