@@ -30,7 +30,7 @@ const FURNISH: &str = "
     for file in null:3 zero:5 full:7 random:8 urandom:9; do mknod -m 666 /dev/${file%:*} c 1 ${file#*:}; done
     mknod -m 666 /dev/fuse c 10 229
     mkdir /dev/pts; mount -t devpts -o newinstance,ptmxmode=666 none /dev/pts; ln -s pts/ptmx /dev/ptmx
-    mkdir -m 1777 /dev/shm; ln -s /proc/self/fd /dev/fd; ln -s fd/2 /dev/stderr
+    mkdir -m 1777 /dev/shm; ln -s /proc/self/fd /dev/fd; ln -s fd/1 /dev/stdout; ln -s fd/2 /dev/stderr
     mount --bind $T/lib /var/lib
     mkdir -p /sys/bus/pci/devices /run/cdi /run/library $T/driver $T/networks
     touch /run/allot-program; mount --bind $ALLOT /run/allot-program

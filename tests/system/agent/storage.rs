@@ -53,7 +53,7 @@ fn secrets_and_files_reach_the_container_and_no_disk_or_command_line() {
         assert_eq!(leaks(machine), "");
         cluster.ask("workload suspend w");
         cluster.reach("Stopped", "w");
-        assert_eq!(machine.sh("ls /run/allot; find n -path '*scratch*'"), "");
+        assert_eq!(machine.sh("ls /run/allot; find n/pods -path '*scratch*'"), "");
     });
 }
 

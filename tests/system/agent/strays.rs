@@ -21,7 +21,7 @@ fn with_identity_outside_its_folder(machine: &Machine, flags: &str) -> std::proc
 
 /// Returns the process and the shepherd of the first attempt.
 fn start_holder(machine: &Machine) -> (i32, i32) {
-    machine.submit("w -g 1 --termination-grace-period 1", HOLD);
+    machine.submit("w -g 1 --termination-grace-period 1s", HOLD);
     let line = machine.cluster.lines("out/pids", 1).remove(0);
     machine.cluster.reach("Running", "w");
     let (process, shepherd) = line.split_once(' ').unwrap();

@@ -196,8 +196,8 @@ impl Plan<'_> {
         received?;
         let exported = exported?;
         let complaint = String::from_utf8_lossy(&exported.stderr).to_lowercase();
-        let is_absent =
-            ["no such", "could not find", "could not be found"].iter().any(|words| complaint.contains(words));
+        let is_absent = complaint.contains(&path.to_lowercase())
+            && ["no such", "could not find", "could not be found"].iter().any(|words| complaint.contains(words));
         if !exported.status.success() && !is_absent {
             bail!("{}", complaint.trim());
         }
