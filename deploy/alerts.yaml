@@ -103,3 +103,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The channel {{ $labels.channel }} takes no notifications. The leading control service's warnings say why.
+      - alert: AllotNotificationsDropped
+        expr: max by (channel) (increase(allot_notifications_dropped[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The channel {{ $labels.channel }} has lost a notification. The leading control service's warnings say why.

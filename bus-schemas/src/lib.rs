@@ -8,6 +8,7 @@ mod json;
 pub mod latency;
 pub mod limits;
 mod log_head;
+pub mod posix;
 pub mod privileges;
 pub mod readings;
 mod refusal;

@@ -46,5 +46,8 @@ pub const UPLOAD_PART_BYTES: usize = 512 * KIB;
 pub const UPLOAD_UNPACKED_BYTES: u64 = 1 << 30;
 pub const UPLOAD_ENTRIES: usize = 100_000;
 
+/// How many addresses a node or a pod reports besides its main one. A machine with a NIC for each GPU has about 20.
+pub const OTHER_ADDRESSES: usize = 64;
+
 /// How many runs an agent may ask about in one `GetRetention`.
 pub const RETENTION_RUNS: usize = 1_000;

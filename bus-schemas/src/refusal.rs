@@ -31,6 +31,14 @@ impl Refusal {
         Self::unauthenticated("send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one")
     }
 
+    /// For a user whose work would run as the owner of an `allot up`.
+    pub fn untrusted(user: &str) -> Self {
+        Self::forbidden(format!(
+            "that would run as the owner of this `allot up`, with their files and every key of the cluster; if they trust \
+             you with those, they can start it with `allot up --trust {user}`"
+        ))
+    }
+
     pub fn forbidden(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::Forbidden, message)
     }

@@ -96,7 +96,8 @@ impl Agent {
         let pods = Pods::open(&identity.folder)?;
         let config = self.joining.identity(&identity.file).await?;
         self.settings.find_address(&config.config.bus);
-        let quiet = self.settings.run_as_self;
+        self.settings.open_gateway_to_pods(&config.config.url);
+        let quiet = self.settings.is_personal();
         let node = Node::open(*self.settings, Identity { login: config.config.login()?, ..identity }, pods).await?;
         if !quiet {
             eprintln!("{}", Report::of(node.inventory().borrow().clone()).to_text());

@@ -186,7 +186,7 @@ impl Object for ProjectView {
             ("Project", (&self.name).into()),
             ("Department", (&self.department).into()),
             ("Default pools", pools.into()),
-            ("UID and GID", self.uid.into()),
+            ("GID", self.uid.into()),
             ("Allowed", self.allow.join(", ").into()),
             ("Scheduling rules", self.scheduling_rules.as_ref().map(output::in_brief).into()),
         ];

@@ -15,6 +15,7 @@ use allot_node_agent::{Runtime, Simulated};
 use allot_projections::{bus::read_config, checked_db::inspection};
 use anyhow::Context;
 use clap::Subcommand;
+use ipnet::IpNet;
 use nix::{
     sys::{prctl, resource, signal::Signal},
     unistd,
@@ -75,8 +76,14 @@ pub enum Service {
         #[arg(long, value_name = "URL", value_parser = websocket)]
         bus_websocket: Vec<Url>,
         /// A reverse proxy in front of it, whose X-Forwarded-For gives the client's address
-        #[arg(long, value_name = "IP")]
-        trusted_proxy: Vec<IpAddr>,
+        #[arg(long, value_name = "IP[/BITS]", value_parser = network)]
+        trusted_proxy: Vec<IpNet>,
+        /// A TCP load balancer in front of it, which gives the client's address by the PROXY protocol
+        #[arg(long, value_name = "IP[/BITS]", value_parser = network)]
+        load_balancer: Vec<IpNet>,
+        /// Further connections are closed at once. One client may have a quarter of these
+        #[arg(long, value_name = "COUNT", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(4..=1_000_000))]
+        max_connections: u32,
         /// Workloads get host names beneath this, which must all lead here [default: localhost on loopback, else none]
         #[arg(long, value_name = "DOMAIN", value_parser = domain)]
         workload_domain: Option<String>,
@@ -133,16 +140,22 @@ impl Service {
                 key,
                 bus_websocket,
                 trusted_proxy,
+                load_balancer,
+                max_connections,
                 workload_domain,
             } => {
                 let options = allot_gateway::Options {
                     config: ConfigFile::load(&config)?,
                     name,
-                    listen,
-                    shares_port: share_port,
-                    certificate: certificate.zip(key).map(|(chain, key)| Certificate { chain, key }),
+                    listen: allot_gateway::ListenOptions {
+                        address: listen,
+                        shares_port: share_port,
+                        certificate: certificate.zip(key).map(|(chain, key)| Certificate { chain, key }),
+                        max_connections: max_connections as usize,
+                        trusted_proxies: trusted_proxy,
+                        load_balancers: load_balancer,
+                    },
                     bus_websockets: bus_websocket,
-                    trusted_proxies: trusted_proxy,
                     workload_domain,
                 };
                 allow_many_files()?;
@@ -154,6 +167,12 @@ impl Service {
             }
         }
     }
+}
+
+/// An address stands for the network that has only that address.
+pub fn network(text: &str) -> Result<IpNet, &'static str> {
+    let address = text.parse::<IpAddr>().map(IpNet::from);
+    address.or_else(|_| text.parse()).map_err(|_| "write it like 192.0.2.7 or 192.0.2.0/24")
 }
 
 pub fn websocket(text: &str) -> Result<Url, &'static str> {

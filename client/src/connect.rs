@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     ConfigFile, fetch_credentials,
+    proxy::bridge::Bridges,
     servers::{has_choice, reach},
 };
 
@@ -99,15 +100,20 @@ pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<asy
         // Outside the time limit, since it may wait for an identity provider.
         let renewed = keyring.renew_if_due(rejected).await;
         let crate::Config { bus: servers, ca, .. } = keyring.file().config;
+        let bridges = Arc::new(Bridges::to(&servers, &ca).await?);
         let unreachable = |problem: &str| {
+            let problem = bridges.problem.borrow().clone().unwrap_or_else(|| problem.to_owned());
             let bus = servers.join(", ");
             Refusal::unavailable(format!("cannot reach the bus at {bus} ({problem}); check that the cluster is up"))
         };
         let attempt = async {
             renewed?;
             let (keyring, is_first) = (keyring.clone(), AtomicBool::new(true));
+            let kept_bridges = bridges.clone();
             // The callback's future must be `Sync`, which a task's handle is.
             let options = ConnectOptions::with_auth_callback(move |nonce| {
+                // The callback lasts as long as the client may connect again, and so must the bridges.
+                let _bridges = &kept_bridges;
                 let task = tokio::spawn(keyring.clone().authenticate(nonce, is_first.swap(false, Ordering::Relaxed)));
                 async { task.await.map_err(AuthError::new)? }
             });
@@ -115,7 +121,7 @@ pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<asy
             let options = options.reconnect_delay_callback(|tries| {
                 (RETRY_DELAY * tries.saturating_sub(1).min(100) as u32).min(LONGEST_RECONNECT_DELAY)
             });
-            Ok(reach(options, &servers, &ca)?.connect(&servers).await)
+            Ok(reach(options, &bridges.servers, &bridges.ca)?.connect(&bridges.servers).await)
         };
         let patience = if has_choice(&servers) { 3 * patience } else { patience };
         let refusal: Refusal = match timeout(patience, attempt).await.map_err(|_| unreachable("it does not answer"))? {

@@ -21,6 +21,7 @@ pub mod http;
 mod kubernetes;
 pub mod manifests;
 mod policy_file;
+mod proxy;
 pub mod secrets;
 pub mod servers;
 mod sign_in;

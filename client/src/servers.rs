@@ -16,7 +16,7 @@ const PING_EVERY: Duration = Duration::from_secs(2);
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A gateway may be far away, and may have to try a second server. Its name may have further addresses to try.
-const GATEWAY_PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const GATEWAY_PATIENCE: Duration = Duration::from_secs(3);
 const GATEWAY_PING_EVERY: Duration = Duration::from_secs(10);
 
 /// A server that is cut off from the others still answers pings. It is left once requests have failed for this long.

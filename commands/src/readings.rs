@@ -20,21 +20,45 @@ pub struct Meters {
     pub waiting_commands: AtomicUsize,
     pub passes: Timings,
     pub commits: Timings,
-    failed_tries: Mutex<BTreeMap<u64, (String, u32)>>,
+    channels: Mutex<BTreeMap<u64, ChannelHealth>>,
+}
+
+#[derive(Clone, Default)]
+pub struct ChannelHealth {
+    pub name: String,
+    /// How many tries have failed since the last notice that was delivered. A notice that is dropped counts as one.
+    pub failed_tries: u32,
+    /// How many notices have been given up, for all recipients or for some, since the channel was last set.
+    pub dropped_notices: u32,
 }
 
 impl Meters {
-    /// By each channel's id: its name, and how often in a row sending to it has failed.
-    pub fn failed_tries(&self) -> MutexGuard<'_, BTreeMap<u64, (String, u32)>> {
-        self.failed_tries.lock().unwrap_or_else(PoisonError::into_inner)
+    /// By each channel's id.
+    pub fn channels(&self) -> MutexGuard<'_, BTreeMap<u64, ChannelHealth>> {
+        self.channels.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn read(&self) -> Vec<Reading> {
         let (is_leader, is_full) = (self.is_leader.load(Relaxed), self.is_log_full.load(Relaxed));
         let waiting = if is_leader { self.waiting_commands.load(Relaxed) } else { 0 };
-        let channels = self.failed_tries().clone().into_iter().filter(|_| is_leader).map(|(id, (name, count))| {
-            let labels = [("channel", name.as_str()), ("id", &id.to_string())];
-            Reading::gauge("notification_failed_tries", "Tries in a row that have failed", &labels, count.into())
+        let channels = self.channels().clone().into_iter().filter(|_| is_leader).flat_map(|(id, health)| {
+            let labels = [("channel", health.name.as_str()), ("id", &id.to_string())];
+            let failed = health.failed_tries.into();
+            let dropped = health.dropped_notices.into();
+            [
+                Reading::gauge(
+                    "notification_failed_tries",
+                    "Tries that have failed since the last delivery",
+                    &labels,
+                    failed,
+                ),
+                Reading::gauge(
+                    "notifications_dropped",
+                    "Notices that the receiver has refused for good",
+                    &labels,
+                    dropped,
+                ),
+            ]
         });
         let own = [
             Reading::gauge(LEADER, "Whether it writes the log", &[], u8::from(is_leader).into()),

@@ -64,6 +64,11 @@ pub enum Admission {
         login: String,
         vouched: Box<Vouched>,
     },
+    /// The provider has rotated a session's refresh token, and then failed to say more.
+    Rotated {
+        login: String,
+        refresh_token: allot_bus_schemas::Sealed,
+    },
     /// With the login of a session that ends with it.
     Denied {
         denial: Box<Denial>,
@@ -293,6 +298,9 @@ impl Writer {
         let (outcome, session) = match admission {
             Admission::SignIn { login, proven } => (sign_in::sign_in(&mut tx, &login, proven), None),
             Admission::Recheck { login, vouched } => (sign_in::recheck(&mut tx, &login, *vouched), Some(login)),
+            Admission::Rotated { login, refresh_token } => {
+                (sign_in::keep_refresh_token(&mut tx, &login, refresh_token), None)
+            }
             Admission::Denied { denial, session } => (Err(denial), session),
         };
         let Err(denial) = outcome else {

@@ -1,6 +1,6 @@
 # Who may do what, for the teams of teams.yaml. Passwords and secrets are set by commands, and never stand here.
 kind: Settings
-restrictToCreator: true
+sessionLifetime: 3d
 ---
 kind: IdentityProvider
 name: corporate

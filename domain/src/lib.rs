@@ -31,7 +31,7 @@ pub use entity::{attempted, entity_of, refusal_record};
 pub use form::check_form;
 pub use ids::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, SubjectId, TopologyId, WorkloadId};
 pub use log::{KnownVersions, begin_log, record_accepted_loss, record_restore};
-pub use names::{id_in, missing, name_some};
+pub use names::{check_user_name, id_in, missing, name_some};
 pub use state::{Corrupt, Head, Stamp, State, Touched};
 pub use transaction::Transaction;
 

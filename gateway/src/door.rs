@@ -19,7 +19,7 @@ use axum::{
 };
 use prost::Message;
 
-use crate::{BODY_BYTES, Gateway, responses};
+use crate::{BODY_BYTES, Gateway, listener::is_among, responses};
 
 /// Of sign-ins, and of renewals. Anyone may ask for either, and each costs the control service some work.
 pub const AT_ONCE: usize = 64;
@@ -38,7 +38,7 @@ impl FromRequestParts<Arc<Gateway>> for Source {
         // Each proxy appends its own peer, so only the end of the list can be believed.
         let lists = parts.headers.get_all("x-forwarded-for").iter().filter_map(|list| list.to_str().ok());
         for hop in lists.flat_map(|list| list.split(',')).rev().map_while(|hop| hop.trim().parse::<IpAddr>().ok()) {
-            if !address.is_some_and(|address| gateway.trusted_proxies.contains(&address)) {
+            if !address.is_some_and(|address| is_among(&gateway.trusted_proxies, address)) {
                 break;
             }
             address = Some(hop.to_canonical());

@@ -18,7 +18,6 @@ mod responses;
 mod sso;
 
 use std::{
-    net::{IpAddr, SocketAddr},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -37,13 +36,14 @@ use axum::{
     Router,
     extract::{DefaultBodyLimit, State},
     http::HeaderMap,
-    middleware::{from_fn_with_state, map_response},
+    middleware::{from_fn, from_fn_with_state, map_response},
     response::Response,
     routing::{get, post},
 };
 use callers::Callers;
-pub use listener::Certificate;
+use ipnet::IpNet;
 use listener::Listener;
+pub use listener::{Certificate, ListenOptions};
 use prost::Message;
 use proxy::tickets;
 use relay::Relay;
@@ -55,14 +55,9 @@ pub struct Options {
     /// Its `url` is where clients reach this gateway, and its `bus` is where they are sent.
     pub config: ConfigFile,
     pub name: String,
-    pub listen: SocketAddr,
-    /// Other gateways of the same user may listen there too.
-    pub shares_port: bool,
-    pub certificate: Option<Certificate>,
+    pub listen: ListenOptions,
     /// The WebSocket listeners of the bus's servers.
     pub bus_websockets: Vec<url::Url>,
-    /// Proxies whose `X-Forwarded-For` is believed.
-    pub trusted_proxies: Vec<IpAddr>,
     /// Every name beneath it must lead to the gateway.
     pub workload_domain: Option<String>,
 }
@@ -74,7 +69,7 @@ struct Gateway {
     bus: Vec<String>,
     ca: String,
     relay: Relay,
-    trusted_proxies: Vec<IpAddr>,
+    trusted_proxies: Vec<IpNet>,
     /// Apart, so that a flood of sign-ins does not cut off those who are signed in.
     sign_ins: Semaphore,
     renewals: Semaphore,
@@ -97,14 +92,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let Options { config, name, listen, shares_port, certificate, bus_websockets, trusted_proxies, workload_domain } =
-        options;
-    anyhow::ensure!(
-        certificate.is_some() || listen.ip().is_loopback() || !trusted_proxies.is_empty(),
-        "passwords would come to {listen} in the clear; give --certificate and --key, or a --trusted-proxy that ends TLS"
-    );
+    let Options { config, name, listen, bus_websockets, workload_domain } = options;
+    let trusted_proxies = listen.trusted_proxies.clone();
     let expiries = certificates::Expiries::default();
-    let listener = Listener::bind(listen, shares_port, certificate, expiries.clone())?;
+    let listener = Listener::bind(listen, expiries.clone())?;
     let (relay, ca) = (Relay::new(bus_websockets, &config.config.ca)?, config.config.ca.clone());
     let (url, bus) = (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
     let on_loopback = || allot_client::http::is_on_this_machine(&url).then(|| "localhost".to_owned());
@@ -157,8 +148,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route("/sign-out", post(browser::sign_out))
         .route("/healthz", get(async || "alive\n"))
         .route("/readyz", get(health::ready))
+        .route_layer(from_fn(api::read_body_first))
         .merge(api::router())
-        .merge(console::router())
+        .merge(console::router().route_layer(from_fn(api::read_body_first)))
         .fallback(async || api::refuse(Refusal::not_found("there is no such route; /api/openapi.json lists them")))
         .layer(DefaultBodyLimit::max(BODY_BYTES))
         .layer(map_response(responses::guard))

@@ -13,15 +13,21 @@ use allot_bus_schemas::{
     units::{self, CORE},
 };
 use clap::{Args, FromArgMatches, ValueEnum};
+use nix::unistd::geteuid;
+
+use crate::pods::firewall::Opening;
 
 #[derive(Args, Clone)]
 pub struct Settings {
-    /// Run workloads that have no image as processes of this machine, under their submitter's or project's UID
+    /// Run workloads that have no image as processes of this machine, under their submitter's UID
     #[arg(long, env = "ALLOT_HOST_PROCESSES", help_heading = "Workloads")]
     pub host_processes: bool,
-    /// For `allot up`: run host processes as this user, even if that is root
+    /// For `allot up`: run these users' host processes as the agent's own user, even if that is root
     #[arg(long, hide = true)]
-    pub run_as_self: bool,
+    pub trust: Vec<String>,
+    /// For `allot up`, whose agents share one container engine: where to record who may use private images
+    #[arg(long, hide = true)]
+    pub image_records: Option<PathBuf>,
     /// Let any container have these: host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME,
     /// nfs:SERVER, any-user, unconfined
     #[arg(long, env = "ALLOT_ALLOW", value_name = "PRIVILEGES", value_delimiter = ',', value_parser = privilege, help_heading = "Workloads")]
@@ -35,7 +41,7 @@ pub struct Settings {
     /// The engine's network that containers join, or none [default: the engine's own]
     #[arg(long, env = "ALLOT_CONTAINER_NETWORK", value_name = "NAME", help_heading = "Workloads")]
     pub container_network: Option<String>,
-    /// Where containers' ports are published [default: on every address]
+    /// Where the ports of service type NodePort are published [default: on every address]
     #[arg(long, env = "ALLOT_PUBLISH_ADDRESS", value_name = "IP", help_heading = "Workloads")]
     pub publish_address: Option<IpAddr>,
     /// How much of each run's output is kept
@@ -93,6 +99,9 @@ pub struct Settings {
     /// Where other nodes reach this one, for gangs [default: the address from which it reaches the bus]
     #[arg(long, env = "ALLOT_ADDRESS", value_name = "IP", help_heading = "Networks")]
     pub address: Option<IpAddr>,
+    /// Let containers reach these TCP ports of the cluster's nodes, or of a link-local address: PORT or IP:PORT
+    #[arg(long, env = "ALLOT_OPEN_TO_PODS", value_name = "PORTS", value_delimiter = ',', help_heading = "Networks")]
+    pub open_to_pods: Vec<Opening>,
     /// Offer an interface, or its virtual functions if it has any, as an extended resource
     #[arg(long, env = "ALLOT_NIC", value_name = "RESOURCE=INTERFACE", value_delimiter = ',', value_parser = named, help_heading = "Networks")]
     pub nic: Vec<(String, String)>,
@@ -139,16 +148,41 @@ impl Settings {
         self.address = self.address.or_else(|| bus.iter().find_map(towards));
     }
 
+    /// Lets containers call models through a gateway that runs on one of the nodes.
+    pub fn open_gateway_to_pods(&mut self, url: &str) {
+        let addresses = url::Url::parse(url).ok().and_then(|url| url.socket_addrs(|| None).ok());
+        self.open_to_pods.extend(addresses.into_iter().flatten().map(Opening::Address));
+    }
+
+    /// Whether this is an agent of `allot up`.
+    pub fn is_personal(&self) -> bool {
+        !self.trust.is_empty()
+    }
+
     pub(crate) fn runs_host_processes(&self) -> bool {
-        self.host_processes || self.run_as_self
+        self.host_processes || self.is_personal()
     }
 
+    /// Whether anyone's host processes run as the agent's own user.
     pub(crate) fn shares_user(&self) -> bool {
-        self.runs_host_processes() && !self.switches_user()
+        self.is_personal() || (self.host_processes && !geteuid().is_root())
     }
 
-    pub(crate) fn switches_user(&self) -> bool {
-        !self.run_as_self && nix::unistd::geteuid().is_root()
+    /// Whether anyone's host processes run under their own ids.
+    pub(crate) fn confines_host_processes(&self) -> bool {
+        self.runs_host_processes() && geteuid().is_root()
+    }
+
+    pub(crate) fn refuses_untrusted(&self) -> bool {
+        self.is_personal() && !geteuid().is_root()
+    }
+
+    pub(crate) fn trusts(&self, user: &str) -> bool {
+        self.trust.iter().any(|trusted| trusted == user)
+    }
+
+    pub(crate) fn switches_user_for(&self, user: &str) -> bool {
+        geteuid().is_root() && !self.trusts(user)
     }
 }
 

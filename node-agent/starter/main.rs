@@ -2,7 +2,8 @@
 //!
 //! `starter start PIPE FOLDER PROGRAM…` is a container's first program, and does as the pod's user what the engine would do
 //! as root. An engine that changed to the folder itself would carry the pod past folders that are closed to it. It adds
-//! the variables that it reads from the pipe: each as `NAME=VALUE` and a NUL, and then one more NUL.
+//! the variables that it reads from the pipe: each as `NAME=VALUE` and a NUL, and then one more NUL. An entry
+//! without a name is the umask, in decimal.
 //!
 //! `starter start-with-links …` is for an image that would start in `/`, which cannot be kept. It first links to what the
 //! image has put there, so that a relative path such as `./train.py` still leads to it.
@@ -56,6 +57,7 @@ unsafe extern "C" {
     safe fn fork() -> i32;
     safe fn wait(status: Option<&mut i32>) -> i32;
     safe fn setsid() -> i32;
+    safe fn umask(mask: u32) -> u32;
     safe fn close(descriptor: i32) -> i32;
     safe fn kill(process: i32, signal: i32) -> i32;
 }
@@ -104,7 +106,12 @@ fn read_variables<R: BufRead>(mut pipe: R, command: &mut Command) -> io::Result<
         pipe.read_until(0, &mut entry)?;
         entry.pop().ok_or(io::ErrorKind::UnexpectedEof)?;
         let Some(place) = entry.iter().position(|byte| *byte == b'=') else { return Ok(pipe) };
-        command.env(OsStr::from_bytes(&entry[..place]), OsStr::from_bytes(&entry[place + 1..]));
+        let value = OsStr::from_bytes(&entry[place + 1..]);
+        if place > 0 {
+            command.env(OsStr::from_bytes(&entry[..place]), value);
+        } else if let Ok(mask) = value.to_string_lossy().parse() {
+            umask(mask);
+        }
     }
 }
 

@@ -84,6 +84,8 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         node: pod.node_name.to_string(),
         placed_at: pod.placed_at,
         files: workload.files_of(state, pod),
+        creator: workload.creator_name.to_string(),
+        creator_uid: workload.submitted.user.as_ref().map_or(0, |user| user.uid()),
         trace_parent: state.trace_parent(workload).unwrap_or_default().to_owned(),
     }
 }

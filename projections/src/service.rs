@@ -92,7 +92,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     announce(&bus, &options.name, guard.clone(), gauges);
 
     let past = Past::new(log.clone(), snapshots.clone());
-    let uploads = Uploads::new(&bus);
+    let uploads = Uploads::new(&bus).within(options.config.max_store_bytes);
     tokio::spawn(uploads.clone().keep_tidy(live.clone(), log.clone()));
     let sources = Arc::new(Sources {
         uploads,
@@ -100,6 +100,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         traffic: Default::default(),
         readings: Default::default(),
         query_timings: Default::default(),
+        network_maps: Default::default(),
         bus: bus.clone(),
         log: log.clone(),
         live: live.clone(),

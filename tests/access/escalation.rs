@@ -137,13 +137,13 @@ fn the_creator_setting_binds_peers_and_not_administrators() {
     account
         .send("owner", json!({"submitWorkload": {"name": "w", "project": "p", "spec": {"command": "true"}}}))
         .unwrap();
-    let mut restricted = account.clone();
-    restricted.set_up(json!({"updateSettings": {"restrictToCreator": true}}));
+    let restricted = account.clone();
+    account.set_up(json!({"updateSettings": {"restrictToCreator": false}}));
     // A new user of the creator's name is someone else.
     let mut replaced = restricted.clone();
     replaced.set_up(json!({"deleteUser": {"name": "owner"}}));
     replaced.add_user("owner", "ai-practitioner", "project/p");
-    for verb in ["suspendWorkload", "deleteWorkload"] {
+    for verb in ["suspendWorkload", "resumeWorkload", "deleteWorkload"] {
         let may = |account: &Account| {
             ["owner", "peer", "lead"]
                 .map(|name| account.clone().send(name, json!({verb: {"name": "w", "project": "p"}})).is_ok())

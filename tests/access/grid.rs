@@ -67,7 +67,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("new", json!({"applyCluster": named("new")})),
         ("", json!({"applyCluster": named("default")})),
         ("another", json!({"deleteCluster": named("spare")})),
-        ("", json!({"applySettings": {"restrictToCreator": true}})),
+        ("", json!({"applySettings": {"restrictToCreator": false}})),
         ("", json!({"updateSettings": {"tokenLifetime": "1h"}})),
         ("", json!({"raiseLogVersion": {"version": LOG_VERSION}})),
         ("new", json!({"applyDepartment": named("new")})),
@@ -180,6 +180,7 @@ fn questions() -> Vec<(&'static str, Value)> {
         "readUpload",
         "fetchFiles",
         "retention",
+        "networkMap",
         "visit",
         "route",
     ];

@@ -14,7 +14,7 @@ declare namespace Bus {
   interface NetworkAttachment { name?: string; interface?: string; }
   interface PosixUser { uid?: number; gid?: number; groups?: number[]; }
   interface Finding { code?: string; message?: string; remedy?: string; }
-  interface PodStatus { readiness?: string; ports?: Port[]; gpuMemoryEnforcement?: string; notice?: Finding; idle?: boolean; freshStart?: string; }
+  interface PodStatus { readiness?: string; ports?: Port[]; gpuMemoryEnforcement?: string; notice?: Finding; idle?: boolean; freshStart?: string; addresses?: string[]; }
   interface Storage { hostPath?: HostPath[]; emptyDirVolume?: EmptyDir[]; nfs?: Nfs[]; git?: Git[]; s3?: S3[]; configMapVolume?: ConfigMapVolume[]; secretVolume?: SecretVolume[]; pvc?: Pvc[]; dataVolume?: DataVolume[]; }
   interface HostPath { name?: string; path?: string; mountPath?: string; readOnly?: boolean; exclude?: boolean; }
   interface EmptyDir { name?: string; path?: string; medium?: string; sizeLimit?: string; exclude?: boolean; }
@@ -33,9 +33,9 @@ declare namespace Bus {
   interface Notice { id?: string; kind?: string; time?: string; position?: number; message?: string; cluster?: string; project?: string; workload?: string; workloadId?: number; user?: string; node?: string; gpu?: string; endsAt?: string; }
   interface Subject { id?: number; name?: string; scopeId?: number; sso?: boolean; disabled?: boolean; firstName?: string; lastName?: string; description?: string; uid?: number; gid?: number; supplementalGroups?: number[]; placeholder?: boolean; }
   interface ApplySubject { name?: string; scope?: string; sso?: boolean; disabled?: boolean; firstName?: string; lastName?: string; description?: string; uid?: number; gid?: number; supplementalGroups?: number[]; createOnly?: boolean; }
-  interface UpdateSubject { name?: string; scope?: string; disabled?: boolean; firstName?: string; lastName?: string; description?: string; uid?: number; gid?: number; supplementalGroups?: number[]; clearIds?: boolean; }
+  interface UpdateSubject { name?: string; scope?: string; disabled?: boolean; firstName?: string; lastName?: string; description?: string; uid?: number; gid?: number; supplementalGroups?: number[]; clearIds?: boolean; stopWorkloads?: boolean; keepEndpoints?: boolean; }
   interface SetSecret { name?: string; hash?: string; }
-  interface Claims { userId?: number; issuer?: string; subject?: string; groups?: string[]; firstName?: string; lastName?: string; uid?: number; gid?: number; supplementalGroups?: number[]; }
+  interface Claims { userId?: number; issuer?: string; subject?: string; groups?: string[]; firstName?: string; lastName?: string; uid?: number; gid?: number; supplementalGroups?: number[]; groupsClaim?: string; }
   interface CreateAccessKey { name?: string; hash?: string; validForSeconds?: number; }
   interface AccessKeyName { name?: string; user?: string; }
   interface AccessKey { id?: number; name?: string; userId?: number; hash?: string; expiresAt?: string; }
@@ -44,9 +44,9 @@ declare namespace Bus {
   interface UpdateRole { name?: string; description?: string; permissionSets?: string[]; disabled?: boolean; }
   interface AccessRule { id?: number; subjectId?: number; group?: string; predefinedRole?: string; roleId?: number; scopeId?: number; }
   interface ApplyAccessRule { user?: string; group?: string; serviceAccount?: string; role?: string; scope?: string; }
-  interface IdentityProviderSettings { name?: string; issuer?: string; clientId?: string; scopes?: string[]; parameters?: Record<string, string>; claims?: ClaimNames; }
+  interface IdentityProviderSettings { name?: string; issuer?: string; clientId?: string; scopes?: string[]; parameters?: Record<string, string>; claims?: ClaimNames; trustUnverifiedEmail?: boolean; }
   interface ClaimNames { email?: string; groups?: string; uid?: string; gid?: string; supplementalGroups?: string; firstName?: string; lastName?: string; }
-  interface IdentityProvider { id?: number; settings?: IdentityProviderSettings; }
+  interface IdentityProvider { id?: number; settings?: IdentityProviderSettings; forgetsSubjects?: boolean; }
   interface Sealed { sender?: string; data?: string; recipient?: string; }
   interface SetProviderSecret { name?: string; secret?: Sealed; }
   interface AccountSettings { restrictToCreator?: boolean; tokenLifetime?: string; sessionLifetime?: string; longestAccessKey?: string; }
@@ -92,7 +92,7 @@ declare namespace Bus {
   interface TimeBasedFairshare { k?: number; window?: string; halfLife?: string; }
   interface Swap { cpuMemory?: string; reservedGpuMemory?: string; }
   interface Taint { key?: string; value?: string; effect?: string; }
-  interface Inventory { gpus?: Gpu[]; cpuMillicores?: number; memoryBytes?: number; extendedResources?: Record<string, number>; labels?: Record<string, string>; features?: string[]; simulated?: boolean; allow?: string[]; networks?: string[]; gpuMemoryEnforcement?: string; imexChannels?: number; findings?: Finding[]; gpusUnknown?: boolean; sharesUser?: boolean; takesNoWork?: boolean; storageClasses?: Record<string, string>; address?: string; lacks?: Finding[]; }
+  interface Inventory { gpus?: Gpu[]; cpuMillicores?: number; memoryBytes?: number; extendedResources?: Record<string, number>; labels?: Record<string, string>; features?: string[]; simulated?: boolean; allow?: string[]; networks?: string[]; gpuMemoryEnforcement?: string; imexChannels?: number; findings?: Finding[]; gpusUnknown?: boolean; sharesUser?: boolean; takesNoWork?: boolean; storageClasses?: Record<string, string>; address?: string; lacks?: Finding[]; otherAddresses?: string[]; trustedUsers?: string[]; refusesUntrusted?: boolean; }
   interface Gpu { uuid?: string; number?: number; model?: string; memoryBytes?: number; numaNode?: number; linkGroup?: number; pcieGroup?: number; migProfile?: string; onlyByProfile?: boolean; withheld?: Withholding; }
   interface Withholding { condition?: string; message?: string; }
   interface Asset { id?: number; type?: string; name?: string; scopeId?: number; ownerId?: number; description?: string; sealed?: Sealed; spec?: WorkloadSpec; credentialType?: string; keys?: string[]; data?: Record<string, string>; volume?: Volume; settings?: PolicySetting[]; imposedAssetIds?: number[]; channel?: Channel; }
@@ -108,7 +108,7 @@ declare namespace Bus {
   interface SettingView { section: string; field: string; rule: string; value: unknown; source: string; }
   interface PodFiles { folder?: string; fileSystem?: string; kind?: string; previous?: PlacedRun; previousNode?: string; waitSeconds?: number; }
   interface PlacedRun { run?: PodRun; placedAt?: string; }
-  interface StoredFiles { folder?: string; volume?: Volume; workingDir?: string; user?: PosixUser; }
+  interface StoredFiles { folder?: string; volume?: Volume; workingDir?: string; user?: PosixUser; userName?: string; }
   interface GetRetention { runs?: PlacedRun[]; }
   interface Retention { runs?: RunRetention[]; canRecordDeletions?: boolean; }
   interface RunRetention { isLive?: boolean; isNeeded?: boolean; isSuperseded?: boolean; }
@@ -208,7 +208,10 @@ declare namespace Bus {
   interface RoomHeld { placement?: Placement; evicts?: boolean; }
   interface Reservation { workloadId?: number; poolId?: number; nodeIds?: number[]; }
   interface Generation { incarnation?: number; number?: number; }
-  interface Assignment { run?: PodRun; workload?: string; project?: string; gpus?: GpuShare[]; spec?: WorkloadSpec; needs?: PodNeeds; limits?: PodLimits; user?: PosixUser; graceSeconds?: number; stop?: boolean; started?: boolean; node?: string; placedAt?: string; allowed?: string[]; numaAware?: boolean; imexChannel?: number; volumes?: Record<string, Volume>; idleGpuLimitSeconds?: number; podNumber?: number; memberNumber?: number; servedPorts?: number[]; awaitsPort?: boolean; drainSeconds?: number; gang?: Gang; traceParent?: string; sharing?: Sharing; priority?: number; files?: PodFiles; }
+  interface Assignment { run?: PodRun; workload?: string; project?: string; gpus?: GpuShare[]; spec?: WorkloadSpec; needs?: PodNeeds; limits?: PodLimits; user?: PosixUser; graceSeconds?: number; stop?: boolean; started?: boolean; node?: string; placedAt?: string; allowed?: string[]; numaAware?: boolean; imexChannel?: number; volumes?: Record<string, Volume>; idleGpuLimitSeconds?: number; podNumber?: number; memberNumber?: number; servedPorts?: number[]; awaitsPort?: boolean; drainSeconds?: number; gang?: Gang; traceParent?: string; sharing?: Sharing; priority?: number; files?: PodFiles; creator?: string; creatorUid?: number; }
+  interface GetNetworkMap { knownDigest?: string; }
+  interface NetworkMap { digest?: string; nodeAddresses?: string[]; projects?: ProjectAddresses[]; }
+  interface ProjectAddresses { project?: string; addresses?: string[]; }
   interface Sharing { leases?: LeaseTerms; swap?: SwapTerms; }
   interface LeaseTerms { leaseMs?: number; planMs?: number; fair?: boolean; }
   interface SwapTerms { hostBytes?: number; reservedGpuBytes?: number; }
@@ -244,13 +247,13 @@ declare namespace Bus {
   interface Difference { change: string; entityType: string; entityName: string; entityId: number; project: string | null; fields: FieldDifference[]; }
   interface FieldDifference { field: string; before: string | null; after: string | null; }
   interface Preview { result: ActionResult | null; nodePool: string | null; nodes: string[]; reason: Reason | null; evictions: EvictionView[]; evictionCount: number; }
-  interface SubjectView { id: number; name: string; type: string; clientId: string | null; sso: boolean; disabled: boolean; scope: string; firstName: string; lastName: string; description: string; uid: number | null; gid: number | null; supplementalGroups: number[]; groups: string[]; hasSecret: boolean; mustChangePassword: boolean; lastSignInAt: string | null; sessions: number; rules: AccessRuleView[]; createdBy: string; createdAt: string; updatedAt: string; version: number; }
+  interface SubjectView { id: number; name: string; type: string; clientId: string | null; sso: boolean; disabled: boolean; scope: string; firstName: string; lastName: string; description: string; uid: number | null; gid: number | null; supplementalGroups: number[]; groups: string[]; hasSecret: boolean; mustChangePassword: boolean; lastSignInAt: string | null; sessions: number; rules: AccessRuleView[]; createdBy: string; createdAt: string; updatedAt: string; version: number; runsAsUid: number; groupsWarning: string; }
   interface AccessKeyView { id: number; name: string; user: string; clientId: string; createdAt: string; expiresAt: string; lastUsedAt: string | null; }
   interface RoleView { id: number | null; name: string; description: string; predefined: boolean; disabled: boolean; permissionSets: string[]; permissions: string[]; createdBy: string | null; createdAt: string | null; updatedAt: string | null; version: number; }
   interface AccessRuleView { id: number; subjectType: string; subject: string; role: string; scope: string; active: boolean; createdBy: string; createdAt: string; lineage: Lineage | null; roleId: number | null; }
   interface IdentityProviderView { id: number; name: string; settings: IdentityProviderSettings | null; hasSecret: boolean; }
   interface JoinTokenView { id: number; usesLeft: number; labels: Record<string, string>; expiresAt: string; createdBy: string; createdAt: string; }
-  interface Identity { name: string; type: string; method: string; sessionEndsAt: string | null; uid: number | null; gid: number | null; supplementalGroups: number[]; groups: string[]; rules: AccessRuleView[]; }
+  interface Identity { name: string; type: string; method: string; sessionEndsAt: string | null; uid: number | null; gid: number | null; supplementalGroups: number[]; groups: string[]; rules: AccessRuleView[]; runsAsUid: number; groupsWarning: string; }
   interface Permits { permits: Permit[]; permissionSets: string[]; builtInTemplates: string[]; }
   interface Permit { lineage: Lineage | null; permissions: string[]; }
   interface Verdict { subjectType: string; subject: string; allowed: boolean; permission: string; rules: AccessRuleView[]; message: string; }
@@ -264,7 +267,7 @@ declare namespace Bus {
   interface UsagePoint { time: string; values: Record<string, number>; }
   interface Consumption { department: string | null; project: string | null; user: string | null; pool: string | null; since: string; until: string; gpuHours: number; gpuHoursWithinQuota: number; gpuHoursOverQuota: number; cpuCoreHours: number; memoryGibHours: number; waitingHours: number; starts: number; meanWaitSeconds: number | null; preemptions: number; cost: number | null; sampledIdleGpuHours: number | null; sampledPercent: number | null; }
   interface Query { question?: Question; cluster?: string; page?: string; }
-  interface Question { list?: List; status?: GetStatus; history?: History; replay?: Replay; diff?: Diff; dryRun?: DryRun; readOutput?: ReadOutput; assignments?: GetAssignments; identity?: GetIdentity; settings?: GetSettings; checkAccess?: CheckAccess; podSecrets?: PodRun; connect?: Connect; checkTunnel?: Tunnel; visit?: Visit; route?: GetRoute; storeUpload?: UploadPart; readUpload?: ReadUpload; locate?: Locate; readings?: GetReadings; usage?: GetUsage; consumption?: GetConsumption; permits?: GetPermits; fetchFiles?: PodRun; retention?: GetRetention; }
+  interface Question { list?: List; status?: GetStatus; history?: History; replay?: Replay; diff?: Diff; dryRun?: DryRun; readOutput?: ReadOutput; assignments?: GetAssignments; identity?: GetIdentity; settings?: GetSettings; checkAccess?: CheckAccess; podSecrets?: PodRun; connect?: Connect; checkTunnel?: Tunnel; visit?: Visit; route?: GetRoute; storeUpload?: UploadPart; readUpload?: ReadUpload; locate?: Locate; readings?: GetReadings; usage?: GetUsage; consumption?: GetConsumption; permits?: GetPermits; fetchFiles?: PodRun; retention?: GetRetention; networkMap?: GetNetworkMap; }
   interface Moment { position?: number; time?: string; }
   interface List { type?: string; name?: string; project?: string; phase?: string; at?: Moment; subject?: string; scope?: string; effective?: boolean; }
   interface Locate { type?: string; id?: number; at?: Moment; }
@@ -284,5 +287,5 @@ declare namespace Bus {
   interface GetUsage { level?: string; id?: number; name?: string; project?: string; pod?: number; at?: Moment; period?: Period; metrics?: string[]; }
   interface Period { since?: string; until?: string; points?: number; }
   interface GetConsumption { since?: Moment; until?: Moment; byDepartment?: boolean; byProject?: boolean; byUser?: boolean; byPool?: boolean; department?: string; project?: string; price?: number; poolPrices?: Record<string, number>; overQuotaFactor?: number; }
-  interface Answer { position?: number; time?: string; refusal?: Refusal; nextPage?: string; workloads?: WorkloadView[]; projects?: ProjectView[]; departments?: DepartmentView[]; nodes?: NodeView[]; nodePools?: NodePoolView[]; topologies?: TopologyView[]; clusters?: ClusterView[]; users?: SubjectView[]; serviceAccounts?: SubjectView[]; accessKeys?: AccessKeyView[]; roles?: RoleView[]; accessRules?: AccessRuleView[]; identityProviders?: IdentityProviderView[]; joinTokens?: JoinTokenView[]; assets?: AssetView[]; policies?: PolicyView[]; status?: Status; history?: HistoryEntry[]; replay?: ReplayResult; differences?: Difference[]; previews?: Preview[]; output?: Output; assignments?: Assignment[]; generation?: Generation; identity?: Identity; settings?: AccountSettings; verdicts?: Verdict[]; hiddenVerdicts?: number; podSecrets?: PodSecrets; tunnel?: Tunnel; site?: Site; route?: Route; upload?: UploadPart; location?: Location; readings?: Readings[]; usage?: UsageView[]; consumption?: Consumption[]; permits?: Permits; retention?: Retention; }
+  interface Answer { position?: number; time?: string; refusal?: Refusal; nextPage?: string; workloads?: WorkloadView[]; projects?: ProjectView[]; departments?: DepartmentView[]; nodes?: NodeView[]; nodePools?: NodePoolView[]; topologies?: TopologyView[]; clusters?: ClusterView[]; users?: SubjectView[]; serviceAccounts?: SubjectView[]; accessKeys?: AccessKeyView[]; roles?: RoleView[]; accessRules?: AccessRuleView[]; identityProviders?: IdentityProviderView[]; joinTokens?: JoinTokenView[]; assets?: AssetView[]; policies?: PolicyView[]; status?: Status; history?: HistoryEntry[]; replay?: ReplayResult; differences?: Difference[]; previews?: Preview[]; output?: Output; assignments?: Assignment[]; generation?: Generation; identity?: Identity; settings?: AccountSettings; verdicts?: Verdict[]; hiddenVerdicts?: number; podSecrets?: PodSecrets; tunnel?: Tunnel; site?: Site; route?: Route; upload?: UploadPart; location?: Location; readings?: Readings[]; usage?: UsageView[]; consumption?: Consumption[]; permits?: Permits; retention?: Retention; networkMap?: NetworkMap; }
 }

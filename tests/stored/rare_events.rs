@@ -10,7 +10,7 @@ use allot_commands::{
 };
 use allot_domain::{
     State,
-    access::sign_in::{Proven, Vouched},
+    access::sign_in::{Address, Proven, Vouched},
 };
 use nkeys::{KeyPair, XKey};
 use serde_json::{Value, json};
@@ -169,7 +169,8 @@ impl Recorder<'_> {
         let vouched = || {
             let claims = Claims { subject: "s".into(), groups: vec!["g".into()], ..Claims::default() };
             let refresh_token = Some(sealed(Purpose::RefreshToken));
-            Box::new(Vouched { provider: settings.clone(), email: "ann@example.com".into(), claims, refresh_token })
+            let address = Address { verified: Some("ann@example.com".into()), unverified: None };
+            Box::new(Vouched { provider: settings.clone(), address, claims, refresh_token })
         };
         self.admit(Admission::SignIn { login: login.clone(), proven: Proven::Sso(vouched()) });
         self.admit(Admission::Recheck { login, vouched: vouched() });

@@ -50,7 +50,7 @@ async fn record_the_current_version() {
     wait_until("scaling", || cluster.ask("inference describe idle")["members"]["wanted"] == 0);
     cluster.refusal("project delete owner");
     cluster.apply(
-        "[{kind: Cluster, name: west}, {kind: Settings, restrictToCreator: true}, {kind: Role, name: r, permissionSets: [nodesReadAccess]},
+        "[{kind: Cluster, name: west}, {kind: Settings, restrictToCreator: false}, {kind: Role, name: r, permissionSets: [nodesReadAccess]},
           {kind: IdentityProvider, name: idp, issuer: 'https://idp.example', clientId: c}, {kind: User, name: u, uid: 7},
           {kind: AccessRule, user: u, role: r, scope: cluster/west}, {kind: AccessRule, group: g, role: viewer, scope: project/owner}]",
     );

@@ -44,6 +44,10 @@ impl Author {
     pub fn finish(self, cluster: &mut Cluster) {
         cluster.stop(Signal::SIGKILL);
         wait_until("the services to end", || !self.services.into_iter().any(is_alive));
+        // The services would rightly halt at a log that is not the one they remember.
+        for service in ["control", "projections"] {
+            std::fs::remove_dir_all(cluster.layout.of_replica(service, 0)).unwrap();
+        }
         cluster.resume();
     }
 

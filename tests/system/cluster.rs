@@ -123,7 +123,9 @@ impl Cluster {
     }
 
     pub fn stop(&mut self, how: Signal) {
-        if let Some(mut up) = self.up.take() {
+        if let Some(mut up) = self.up.take()
+            && up.try_wait().unwrap().is_none()
+        {
             signal(up.id() as i32, how);
             up.wait().unwrap();
         }

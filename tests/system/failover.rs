@@ -41,7 +41,7 @@ impl<F: FnMut()> Drop for Finally<F> {
 
 #[test]
 fn killing_or_freezing_any_leader_loses_and_repeats_nothing() {
-    let cluster = Cluster::start("--nodes 1 --replicas 3");
+    let cluster = Cluster::start("--nodes 1 --replicas 3 --trust robot");
     let robot = cluster.robot("robot", "ai-practitioner", "project/default");
     cluster.submit("steady", "echo $$ >> steady; exec sleep 600");
     let steady = cluster.pid_in("steady");

@@ -14,6 +14,7 @@ mod console;
 mod diagnostics;
 mod failover;
 mod full_disk;
+mod gateway;
 mod history;
 mod import;
 mod install;

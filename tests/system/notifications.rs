@@ -191,6 +191,26 @@ fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
 }
 
 #[test]
+fn mail_that_the_server_refuses_for_good_counts_as_failing_until_some_is_delivered() {
+    let (cluster, server) = (Cluster::start("--nodes 1"), Receiver::smtp());
+    server.answer(554);
+    cluster.ask(&format!(
+        "channel set mail --smtp {} --from a@example.com --to b@example.com --events completed",
+        server.url
+    ));
+    cluster.ask("training submit lost --wait -- true");
+    wait_until("both notices to be dropped", || failed_tries(&cluster) == 2.0);
+    server.answer(250);
+    cluster.ask("training submit told --wait -- true");
+    wait_until("a delivery", || failed_tries(&cluster) == 0.0);
+    let mut metrics =
+        super::kinds::web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
+    let metrics = metrics.body_mut().read_to_string().unwrap();
+    let dropped = metrics.lines().find(|line| line.starts_with("allot_notifications_dropped{")).unwrap();
+    assert_eq!(dropped.rsplit(' ').next().unwrap().parse(), Ok(2.0));
+}
+
+#[test]
 fn a_full_mailbox_is_tried_again_without_repeating_anything_to_the_others() {
     let (cluster, server) = (Cluster::start("--nodes 1 --hollow"), Receiver::smtp());
     cluster.ask(&format!(

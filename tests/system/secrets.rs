@@ -23,7 +23,7 @@ const VALUES: [&str; 6] = [
 
 #[test]
 fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --trust owner");
     let [shared, personal, plain, template, policy, refused] = VALUES;
     let (owner, other) =
         (cluster.robot("owner", "ai-practitioner", "account"), cluster.robot("other", "editor", "account"));

@@ -1,12 +1,15 @@
 //! One trace from the command line to the start of a process, as an OTLP collector receives it.
 
+use std::{fs, net::TcpStream, process::Command};
+
 use opentelemetry_proto::tonic::{collector::trace::v1::ExportTraceServiceRequest, trace::v1::Span};
 use prost::Message;
 
 use super::{
-    cluster::{Cluster, text, wait_for},
+    cluster::{Background, Cluster, text, wait_for},
     kinds::web,
     receivers::Receiver,
+    tools::in_namespaces,
 };
 
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
@@ -88,4 +91,56 @@ fn a_collector_that_fails_fails_no_command() {
         .output()
         .unwrap();
     assert!(done.status.success() && text(&done.stderr).contains("no traces are sent"));
+}
+
+#[test]
+fn the_standard_variables_name_the_service_add_headers_compress_and_turn_traces_off() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let export_with = |variables: &[(&str, &str)]| {
+        let collector = Receiver::http();
+        let done =
+            cluster.command("status").env(ENDPOINT, &collector.url).envs(variables.iter().copied()).output().unwrap();
+        (collector, text(&done.stderr))
+    };
+    for variable in [("OTEL_SERVICE_NAME", "mine"), ("OTEL_RESOURCE_ATTRIBUTES", "service.name=mine")] {
+        assert_eq!(expect(&export_with(&[variable]).0, "allot status", &[]).1, "mine");
+    }
+    let (collector, _) =
+        export_with(&[("OTEL_EXPORTER_OTLP_HEADERS", "x-key=a%20b"), ("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")]);
+    let headers = wait_for("the export", || collector.all().pop()).headers;
+    assert_eq!([&headers["x-key"], &headers["content-encoding"]], ["a b", "gzip"]);
+    for variable in [("OTEL_TRACES_EXPORTER", "none"), ("OTEL_SDK_DISABLED", "TRUE")] {
+        let (collector, said) = export_with(&[variable]);
+        assert!(collector.all().is_empty() && said.is_empty(), "{said}");
+    }
+    assert!(export_with(&[("OTEL_TRACES_EXPORTER", "zipkin")]).1.contains("otlp or none"));
+}
+
+#[test]
+fn a_collector_may_have_a_private_authority_and_ask_for_a_certificate() {
+    in_namespaces(&["haproxy -v"], || {
+        let cluster = Cluster::start("--nodes 1 --hollow");
+        let collector = Receiver::http();
+        cluster.ask("init --dir site --url https://localhost --host localhost");
+        let bus = "site/hosts/localhost/bus";
+        let both = ["certificate", "key"].map(|name| fs::read(cluster.path(&format!("{bus}/{name}.pem"))).unwrap());
+        fs::write(cluster.path("both.pem"), both.concat()).unwrap();
+        let config = format!(
+            "listen tls\n maxconn 9\n bind 127.0.0.1:4318 ssl crt both.pem ca-file site/ca.pem verify required\n server one {}\n",
+            collector.url.replace("http://", "")
+        );
+        fs::write(cluster.path("haproxy.cfg"), config).unwrap();
+        let mut haproxy = Command::new("haproxy");
+        let _haproxy =
+            Background(haproxy.args(["-q", "-f", "haproxy.cfg"]).current_dir(cluster.path("")).spawn().unwrap());
+        wait_for("haproxy", || TcpStream::connect("127.0.0.1:4318").ok());
+
+        let mut command = cluster.command("status");
+        command.env(ENDPOINT, "https://localhost:4318").env("OTEL_EXPORTER_OTLP_CERTIFICATE", "site/ca.pem");
+        command.output().unwrap();
+        assert!(collector.all().is_empty());
+        command.env("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", format!("{bus}/certificate.pem"));
+        command.env("OTEL_EXPORTER_OTLP_CLIENT_KEY", format!("{bus}/key.pem")).output().unwrap();
+        expect(&collector, "allot status", &[]);
+    });
 }

@@ -120,7 +120,7 @@ async fn keep(mut file: ConfigFile, session: &Session, output: Output) -> anyhow
     }
     file.save().with_context(|| format!("cannot write {}", Session::login_path().display()))?;
     let identity = identity(Config { cluster: String::new(), ..file.config }).await?;
-    output.one(&identity, || describe(&identity))
+    show(&identity, output)
 }
 
 async fn identity(file: impl Into<ConfigFile>) -> Result<Identity, Refusal> {
@@ -216,7 +216,14 @@ pub async fn whoami(output: Output) -> anyhow::Result<()> {
     // The cluster that was chosen may no longer be one that the caller may see.
     file.config.cluster.clear();
     let identity = identity(file).await?;
-    output.one(&identity, || describe(&identity))
+    show(&identity, output)
+}
+
+fn show(identity: &Identity, output: Output) -> anyhow::Result<()> {
+    if !identity.groups_warning.is_empty() {
+        output::note(&format!("warning: {}", identity.groups_warning));
+    }
+    output.one(identity, || describe(identity))
 }
 
 fn describe(identity: &Identity) -> String {
@@ -225,7 +232,7 @@ fn describe(identity: &Identity) -> String {
         ("Type", identity.r#type().word().into()),
         ("By", identity.method().word().into()),
         ("Until", identity.session_ends_at.map(Cell::Time).into()),
-        ("UID", identity.uid.into()),
+        ("UID", identity.runs_as_uid.into()),
         ("GID", identity.gid.into()),
         ("Groups", joined(&identity.groups)),
     ]);

@@ -17,7 +17,7 @@ pub enum Verb {
     /// Change them. What is not given stays
     #[command(arg_required_else_help = true)]
     Update {
-        /// Keep deleting, suspending and exec to a workload's creator and administrators
+        /// Keep entering, changing and ending a workload to its creator and administrators
         #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
         restrict_to_creator: Option<bool>,
         /// Of bus credentials and bearer tokens; the identity provider is asked again at each renewal

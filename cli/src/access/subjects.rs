@@ -1,7 +1,7 @@
 //! `allot user` and `allot service-account`.
 
 use allot_bus_schemas::{
-    ActionResult, Answer, ApplySubject, EntityType, SetSecret, SubjectView, UpdateSubject, action::Kind,
+    ActionResult, Answer, ApplySubject, EntityType, Named, SetSecret, SubjectView, UpdateSubject, action::Kind,
     credentials::ClientId,
 };
 use allot_client::secrets;
@@ -63,12 +63,27 @@ pub enum ServiceAccountVerb {
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// End its sessions and refuse new ones, and list its unfinished work
-    Disable { name: String },
+    /// End its sessions and refuse new ones, close its public endpoints, and list its unfinished work
+    Disable {
+        name: String,
+        /// Suspend its workloads too
+        #[arg(long)]
+        stop_workloads: bool,
+        /// Leave its models and published ports open to those outside their projects
+        #[arg(long)]
+        keep_endpoints: bool,
+    },
     /// Let it sign in again
     Enable { name: String },
     #[command(flatten)]
-    Object(objects::Verb),
+    Read(objects::ReadVerb),
+    /// Delete it with its rules and keys, close its public endpoints, and list its unfinished work
+    Delete {
+        name: String,
+        /// Suspend its workloads too
+        #[arg(long)]
+        stop_workloads: bool,
+    },
 }
 
 #[derive(Args)]
@@ -142,6 +157,7 @@ impl Person {
             gid,
             supplemental_groups,
             clear_ids,
+            ..UpdateSubject::default()
         };
         anyhow::ensure!(update != UpdateSubject::default(), "there is nothing to change; give a flag such as --uid");
         Ok(UpdateSubject { name, ..update })
@@ -208,14 +224,24 @@ impl Verb {
         session: &Session,
         output: Output,
         update: fn(UpdateSubject) -> Kind,
-        delete: fn(allot_bus_schemas::Named) -> Kind,
+        delete: fn(Named) -> Kind,
     ) -> anyhow::Result<()> {
-        let (name, disabled) = match self {
-            Self::Object(verb) => return verb.run::<T>(session, output, delete).await,
-            Self::Disable { name } => (name, Some(true)),
-            Self::Enable { name } => (name, Some(false)),
+        let disabling = |name| UpdateSubject { name, disabled: Some(true), ..UpdateSubject::default() };
+        let actions = match self {
+            Self::Read(verb) => return verb.run::<T>(session, output).await,
+            Self::Enable { name } => vec![update(UpdateSubject { disabled: Some(false), ..disabling(name) })],
+            Self::Disable { name, stop_workloads, keep_endpoints } => {
+                vec![update(UpdateSubject { stop_workloads, keep_endpoints, ..disabling(name) })]
+            }
+            Self::Delete { name, stop_workloads: false } => vec![delete(Named { name })],
+            Self::Delete { name, stop_workloads: true } => {
+                // Endpoints are left to the deletion, since only its notes are shown.
+                let stop = UpdateSubject { stop_workloads: true, keep_endpoints: true, ..disabling(name.clone()) };
+                vec![update(stop), delete(Named { name })]
+            }
         };
-        output.result(&session.send([update(UpdateSubject { name, disabled, ..UpdateSubject::default() })]).await?)
+        let results = session.send(actions).await?;
+        output.result(&results[results.len().saturating_sub(1)..])
     }
 }
 
@@ -273,10 +299,11 @@ fn describe(label: &str, view: &SubjectView) -> String {
         ("Single sign-on", view.sso.then_some("yes").into()),
         ("Status", status(view)),
         ("Managed in", (&view.scope).into()),
-        ("UID", view.uid.into()),
+        ("UID", view.runs_as_uid.into()),
         ("GID", view.gid.into()),
         ("Supplemental groups", joined(&view.supplemental_groups)),
         ("Groups", joined(&view.groups)),
+        ("Warning", (&view.groups_warning).into()),
         ("Last sign-in", view.last_sign_in_at.map(Cell::Time).into()),
         ("Sessions", view.sessions.into()),
         ("Created by", (&view.created_by).into()),

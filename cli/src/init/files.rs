@@ -102,6 +102,7 @@ impl Site {
         let mut flags = vec![format!("--listen=0.0.0.0:{}", url.port().unwrap_or(443))];
         flags.extend(websockets.iter().map(|url| format!("--bus-websocket={url}")));
         flags.extend(self.workload_domain.iter().map(|domain| format!("--workload-domain={domain}")));
+        flags.extend(self.load_balancers.iter().map(|network| format!("--load-balancer={network}")));
         let flags = shlex::try_quote(&flags.join(" "))?.into_owned();
         write_text(&etc.join("environment"), &format!("ALLOT_HOST={host}\nALLOT_GATEWAY_FLAGS={flags}\n"))
     }

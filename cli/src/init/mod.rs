@@ -9,7 +9,7 @@ use allot_bus_schemas::units::{format_bytes, parse_bytes};
 use allot_client::{http::is_on_this_machine, tls};
 use allot_commands::credentials::BusKeys;
 use allot_projections::bus::read_config;
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use certificates::Authority;
 use clap::Args;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use url::{Host, Url};
 use crate::{
     deployment::{REPLICAS, is_host_name, make_folder, new_seed, replicas, write_json},
     output::{self, Cell, Output, Rows},
-    services::{domain, websocket},
+    services::{domain, network, websocket},
 };
 
 const RECORD: &str = "keys.json";
@@ -56,6 +56,12 @@ pub struct Init {
     /// Write no certificate for the gateways, since you will put one from another authority there
     #[arg(long, value_name = "BOOL", num_args = ..=1, require_equals = true, default_missing_value = "true")]
     own_certificate: Option<bool>,
+    /// Let the private authority vouch for this name too, and for those beneath it. It may vouch for no others but the above
+    #[arg(long, value_name = "NAME", value_parser = host)]
+    permit_name: Vec<String>,
+    /// A TCP load balancer that gives clients' addresses by the PROXY protocol, or `none` [default: as last time]
+    #[arg(long, value_name = "IP[/BITS]", value_parser = load_balancer)]
+    load_balancer: Vec<String>,
     /// How long the certificates are valid
     #[arg(long, default_value_t = 730, value_parser = clap::value_parser!(u32).range(1..=825))]
     days: u32,
@@ -102,6 +108,8 @@ struct Site {
     own_certificate: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     max_store_bytes: Option<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    load_balancers: Vec<String>,
     nats: Option<ForeignBus>,
 }
 
@@ -130,6 +138,8 @@ impl Rows for Written {
 impl Init {
     pub fn run(self, output: Output) -> anyhow::Result<()> {
         let mut site = self.site()?;
+        let last_authority = site.authority.pair.certificate.clone();
+        self.constrain_authority(&mut site)?;
         let last_max_store = site.max_store_bytes;
         site.max_store_bytes = self.max_store_for(&site)?;
         let accounts = self.nats.nats_operator_key.as_ref().map(|path| {
@@ -144,6 +154,11 @@ impl Init {
         output.list(&site.write(&self.dir, self.days, accounts)?)?;
         let end = chrono::Utc::now().date_naive() + chrono::Days::new(self.days.into());
         output::note(&format!("the certificates expire on {end}; run this again before then"));
+        if !last_authority.is_empty() && last_authority != site.authority.pair.certificate {
+            output::note(
+                "the names that ca.pem may vouch for have changed; give the new file to all who trust the old one",
+            );
+        }
         if let Some(bytes) = site.max_store_bytes
             && site.max_store_bytes != last_max_store
         {
@@ -154,6 +169,24 @@ impl Init {
             ));
         }
         Ok(())
+    }
+
+    /// Whoever has a constrained `ca.pem` refuses a certificate with any other name in it, so a new name takes consent.
+    fn constrain_authority(&self, site: &mut Site) -> anyhow::Result<()> {
+        let mut names = site.hosts.clone();
+        if !site.own_certificate {
+            names.extend(Url::parse(&site.url)?.host_str().map(str::to_owned));
+            names.extend(site.workload_domain.clone());
+        }
+        let was_constrained = site.authority.is_constrained();
+        site.authority.permit(self.permit_name.iter().cloned())?;
+        if was_constrained && let Some(name) = names.iter().find(|name| !site.authority.permits(name)) {
+            bail!(
+                "the private authority may not vouch for {name}; first run this with only `--permit-name {name}`, and give \
+                 the new ca.pem to every node and user, or they will refuse the gateways"
+            );
+        }
+        site.authority.permit(names)
     }
 
     /// Replicas fill their disks at the same moment, so they get a limit even if none is asked for.
@@ -185,6 +218,7 @@ impl Init {
                 workload_domain: None,
                 own_certificate: false,
                 max_store_bytes: None,
+                load_balancers: Vec::new(),
                 nats: self.nats.stated(None)?,
             }
         };
@@ -208,6 +242,9 @@ impl Init {
         site.url = self.url.as_ref().map_or(site.url, |url| url.origin().ascii_serialization());
         site.workload_domain = self.workload_domain.clone().or(site.workload_domain);
         site.own_certificate = self.own_certificate.unwrap_or(site.own_certificate);
+        if !self.load_balancer.is_empty() {
+            site.load_balancers = self.load_balancer.iter().filter(|text| *text != "none").cloned().collect();
+        }
         if self.rotate_sealing_key {
             site.keys.rotate_sealing_key()?;
         }
@@ -225,6 +262,10 @@ impl NatsFlags {
             replicas: self.nats_replicas.or(last.map(|last| last.replicas)).unwrap_or(3),
         }))
     }
+}
+
+fn load_balancer(text: &str) -> Result<String, &'static str> {
+    if text == "none" { Ok(text.to_owned()) } else { Ok(network(text)?.to_string()) }
 }
 
 fn store_size(text: &str) -> Result<u64, String> {

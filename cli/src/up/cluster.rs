@@ -7,6 +7,7 @@ use allot_bus_schemas::{
     action::Kind,
 };
 use allot_client::{Client, ConfigFile, new_command};
+use allot_domain::access::FIRST_ADMINISTRATOR;
 use allot_node_agent::{Identity, Node, Pods, Runtime, Settings};
 use allot_projections::{
     bus::Bus,
@@ -48,6 +49,8 @@ pub struct LocalCluster {
     setup: Setup,
     pub restore_admin: bool,
     pub restore: RestoreFirst,
+    /// The users whose workloads run as whoever runs this.
+    pub trusted_users: BTreeSet<String>,
     bus: Vec<Child>,
     services: Vec<Child>,
     agents: Vec<Child>,
@@ -61,6 +64,7 @@ impl LocalCluster {
             setup,
             restore_admin: false,
             restore: RestoreFirst::default(),
+            trusted_users: BTreeSet::from([FIRST_ADMINISTRATOR.to_owned()]),
             bus: Vec::new(),
             services: Vec::new(),
             agents: Vec::new(),
@@ -200,10 +204,12 @@ impl LocalCluster {
                 return Ok(());
             }
         };
+        let trust: Vec<OsString> = self.trusted_users.iter().map(|user| format!("--trust={user}").into()).collect();
         for name in self.nodes().names() {
             let words = words![
                 "agent",
-                "--run-as-self",
+                "--image-records",
+                layout.config("images"),
                 "--publish-address=127.0.0.1",
                 format!("--storage-class=local={}", layout.volumes().display()),
                 "--config",
@@ -211,7 +217,8 @@ impl LocalCluster {
                 "--dir",
                 layout.node(&name)
             ];
-            self.agents.push(subcommand(&format!("the agent of {name}"), [words, driver.clone()].concat())?);
+            self.agents
+                .push(subcommand(&format!("the agent of {name}"), [words, trust.clone(), driver.clone()].concat())?);
         }
         Ok(())
     }

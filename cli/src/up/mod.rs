@@ -28,7 +28,11 @@ const MOST_REAL_NODES: u32 = 256;
 
 #[derive(Args)]
 #[command(
-    after_help = "Workloads run as you, so use it only among people who trust each other.\n\nExample:\n  allot up --nodes 2 --gpus 4"
+    after_help = "The workloads of the user `admin` run as you. Other users' run under their own ids if you are root, \
+and are refused if you are not.
+
+Example:
+  allot up --nodes 2 --gpus 4"
 )]
 pub(crate) struct Up {
     /// Where the cluster keeps everything [default: ~/.local/share/allot]
@@ -49,6 +53,9 @@ pub(crate) struct Up {
     /// Run this many NATS servers, and of each service, to see a cluster survive their loss [default: as last time, else 1]
     #[arg(long, value_name = "1|3|5", value_parser = replicas)]
     replicas: Option<usize>,
+    /// Run these users' workloads as you too. They can then read your files, and every key of the cluster
+    #[arg(long, value_name = "USERS", value_delimiter = ',', value_parser = user_name)]
+    trust: Vec<String>,
     /// Make the user `admin` a system administrator again, with the key in DIR/admin.json
     #[arg(long)]
     restore_admin: bool,
@@ -70,6 +77,7 @@ impl Up {
         let mut cluster = LocalCluster::new(setup);
         cluster.restore_admin = self.restore_admin;
         cluster.restore = self.restore.clone();
+        cluster.trusted_users.extend(self.trust.iter().cloned());
         let outcome = tokio::select! {
             failed = self.serve(&mut cluster, &layout, output) => failed,
             () = stop => Ok(()),
@@ -117,4 +125,10 @@ impl Up {
         output::note("this machine has no NVIDIA GPU, so the nodes are simulated");
         Ok(last.filter(|last| *last != Nodes::ThisMachine).unwrap_or(DEFAULT_SIMULATION))
     }
+}
+
+fn user_name(text: &str) -> Result<String, allot_bus_schemas::Refusal> {
+    let name = text.trim().to_lowercase();
+    allot_domain::check_user_name(&name)?;
+    Ok(name)
 }

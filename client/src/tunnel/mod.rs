@@ -169,12 +169,14 @@ impl Entrance {
 
 /// Until both directions have ended. One that fails does not cut off what the other has yet to carry.
 pub async fn splice(one: impl AsyncRead + AsyncWrite, other: impl AsyncRead + AsyncWrite) {
-    async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
-        copy_buf(&mut BufReader::with_capacity(segments::SEGMENT_BYTES / 2, from), &mut to).await.ok();
-        to.shutdown().await.ok();
-    }
     let ((from_one, to_one), (from_other, to_other)) = (split(one), split(other));
     tokio::join!(pour(from_one, to_other), pour(from_other, to_one));
+}
+
+/// One direction of a [`splice`].
+pub async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    copy_buf(&mut BufReader::with_capacity(segments::SEGMENT_BYTES / 2, from), &mut to).await.ok();
+    to.shutdown().await.ok();
 }
 
 /// With its length before it.

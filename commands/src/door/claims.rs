@@ -1,10 +1,14 @@
 //! Reading a user out of the claims that an identity provider gave.
 
-use allot_bus_schemas::{Claims, IdentityProviderSettings};
+use allot_bus_schemas::{Claims, GroupsClaim, IdentityProviderSettings};
+use allot_domain::access::sign_in::Address;
 use serde_json::{Map, Value};
 
+use super::sso::Statement;
+
 /// The user's address, and the rest. The error says what is wrong with them.
-pub fn read(settings: &IdentityProviderSettings, all: &Map<String, Value>) -> Result<(String, Claims), String> {
+pub fn read(settings: &IdentityProviderSettings, statement: &Statement) -> Result<(Address, Claims), String> {
+    let all = &statement.claims;
     let names = settings.claims.clone().unwrap_or_default();
     // The second default of each is Run:ai's, so that a provider which was set up for it needs no change.
     let claim = |stated: &str, defaults: [&str; 2]| match stated {
@@ -18,26 +22,56 @@ pub fn read(settings: &IdentityProviderSettings, all: &Map<String, Value>) -> Re
         ids.ok_or_else(|| format!("its claim for {} is not a whole number", defaults[0]))
     };
 
-    let email = text(&names.email, ["email"; 2]);
-    if email.is_empty() {
-        return Err("it gave no e-mail address; an administrator can check its scopes and claims".into());
-    }
-    let unverified = all.get("email_verified").and_then(scalar).is_some_and(|verified| verified == "false");
-    if unverified && all.get("email").and_then(Value::as_str) == Some(&email) {
-        return Err(format!("it has not verified {email:.254}; verify that address there"));
-    }
+    // Keycloak puts its roles only in the access token.
+    let groups = claim(&names.groups, ["groups", "GROUPS"]).or_else(|| find(&statement.access_claims, &names.groups));
+    let groups_claim = match groups {
+        Some(_) => GroupsClaim::Unspecified,
+        // Entra ID sends one of these instead for a user who is in over 200 groups.
+        None if find(all, "_claim_names.groups").or(find(all, "hasgroups")).is_some() => GroupsClaim::Overflowed,
+        None => GroupsClaim::Missing,
+    };
     let claims = Claims {
         user_id: 0,
         issuer: settings.issuer.clone(),
         subject: text("sub", ["sub"; 2]),
-        groups: claim(&names.groups, ["groups", "GROUPS"]).into_iter().flat_map(items).filter_map(scalar).collect(),
+        groups: groups.into_iter().flat_map(items).filter_map(scalar).collect(),
+        groups_claim: groups_claim.into(),
         first_name: text(&names.first_name, ["given_name", "firstName"]),
         last_name: text(&names.last_name, ["family_name", "lastName"]),
         uid: ids(&names.uid, ["uidNumber", "UID"])?.first().copied(),
         gid: ids(&names.gid, ["gidNumber", "GID"])?.first().copied(),
         supplemental_groups: ids(&names.supplemental_groups, ["supplementalGroups", "SUPPLEMENTARYGROUPS"])?,
     };
-    Ok((email, claims))
+    Ok((address(settings, statement)?, claims))
+}
+
+fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result<Address, String> {
+    let all = &statement.claims;
+    let text = |name: &str| find(all, name).and_then(Value::as_str).filter(|text| !text.is_empty()).map(str::to_owned);
+    let no_address = || "it gave no e-mail address; an administrator can check its scopes and claims".to_owned();
+    // Entra ID has no `email_verified`. Its optional claim says that the owner of the address's domain is verified.
+    let verdict = ["email_verified", "xms_edov"].into_iter().find_map(|name| scalar(find(all, name)?));
+    let is_verified = verdict.map(|verdict| verdict.eq_ignore_ascii_case("true") || verdict == "1");
+
+    let chosen =
+        settings.claims.as_ref().map(|names| names.email.as_str()).filter(|name| !["", "email"].contains(name));
+    let email = text(chosen.unwrap_or("email"));
+    let is_disowned = is_verified == Some(false) && email == text("email");
+    if settings.trust_unverified_email || is_verified == Some(true) || (chosen.is_some() && !is_disowned) {
+        return Ok(Address { verified: Some(email.ok_or_else(no_address)?), unverified: None });
+    }
+    // An Entra ID member signs in with a name that only the tenant's administrators assign, in a domain that they have
+    // verified. A guest's name comes from elsewhere.
+    let is_guest = text("idp").is_some_and(|home| Some(home) != text("iss"));
+    let principal = text("preferred_username").filter(|name| name.contains('@') && !name.contains("#EXT#"));
+    let verified = if statement.is_from_entra && !is_guest && chosen.is_none() { principal } else { None };
+    match (verified, email) {
+        (None, None) => Err(no_address()),
+        (None, Some(email)) if is_disowned => {
+            Err(format!("it has not verified {email:.254}; verify that address there"))
+        }
+        (verified, email) => Ok(Address { verified, unverified: email }),
+    }
 }
 
 fn find<'a>(all: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
@@ -68,8 +102,9 @@ mod tests {
 
     use super::*;
 
-    fn read_with(names: Value, claims: Value) -> Result<(String, Claims), String> {
-        read(&serde_json::from_value(json!({"claims": names})).unwrap(), claims.as_object().unwrap())
+    fn read_with(names: Value, claims: Value) -> Result<(Address, Claims), String> {
+        let statement = Statement { claims: claims.as_object().unwrap().clone(), ..Statement::default() };
+        read(&serde_json::from_value(json!({"claims": names})).unwrap(), &statement)
     }
 
     #[test]
@@ -80,9 +115,9 @@ mod tests {
         assert_eq!(claims.supplemental_groups, [7, 8]);
 
         let names = json!({"email": "https://x.example/mail", "groups": "realm.roles"});
-        let (email, claims) =
+        let (address, claims) =
             read_with(names, json!({"https://x.example/mail": "c@d", "realm": {"roles": "y"}})).unwrap();
-        assert_eq!((email.as_str(), claims.groups), ("c@d", vec!["y".to_owned()]));
+        assert_eq!((address.verified.as_deref(), claims.groups), (Some("c@d"), vec!["y".to_owned()]));
     }
 
     #[test]

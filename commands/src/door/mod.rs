@@ -3,6 +3,8 @@
 
 mod claims;
 mod delay;
+mod dialect;
+mod revocation;
 mod sso;
 
 use std::{
@@ -31,7 +33,7 @@ use delay::Delays;
 use futures_util::StreamExt;
 use sso::{Failure, Provider, Statement};
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::{Semaphore, oneshot, watch},
     task::{JoinSet, spawn_blocking},
     time::timeout,
 };
@@ -89,6 +91,8 @@ impl Door {
         let mut knocks = public.subscribe(subjects::requests(GATEWAY, Verb::Knock)).await?;
         let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };
         let (door, mut answering) = (Arc::new(self), JoinSet::new());
+        // It ends with the set, when this service stops leading.
+        answering.spawn(door.clone().revoke_ended_sessions());
         while let Some(message) = knocks.next().await {
             let Some(incoming) = Incoming::from(message) else { continue };
             while answering.try_join_next().is_some() {}
@@ -200,12 +204,21 @@ impl Door {
         let provider = self.state().access.provider;
         let provider = provider
             .ok_or_else(|| Refusal::not_found("this account has no identity provider; sign in with a password"))?;
+        Ok((provider.clone(), self.ask_provider(provider, redirect, ask).await?))
+    }
+
+    async fn ask_provider<T: Send + 'static>(
+        &self,
+        provider: Arc<allot_domain::access::Provider>,
+        redirect: String,
+        ask: impl FnOnce(&Provider<'_>) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<Result<T, Failure>, Refusal> {
         let unreadable = || {
             Refusal::unavailable("the provider's secret was sealed for another key; an administrator must set it again")
         };
         let unseal = |sealed| self.unseal(Purpose::ClientSecret, sealed).ok_or_else(unreadable);
-        let (secret, own) = (provider.secret.as_ref().map(unseal).transpose()?, provider.clone());
-        Ok((provider, blocking(move || ask(&Provider::discover(&own.settings, secret, &redirect)?)).await?))
+        let secret = provider.secret.as_ref().map(unseal).transpose()?;
+        blocking(move || ask(&Provider::discover(&provider.settings, secret, &redirect)?)).await
     }
 
     async fn begin_sso(&self, begin: BeginSso, redirect: String) -> Result<Credentials, Refusal> {
@@ -246,10 +259,13 @@ impl Door {
                 refusal,
             }),
         })?;
-        let (email, claims) = claims::read(&provider.settings, &statement.claims).map_err(deny)?;
-        let seal = |token: String| secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, token);
-        let refresh_token = statement.refresh_token.map(seal).transpose()?;
-        Ok(Vouched { provider: provider.settings.clone(), email, claims, refresh_token })
+        let (address, claims) = claims::read(&provider.settings, &statement).map_err(deny)?;
+        let refresh_token = statement.refresh_token.map(|token| self.seal_refresh_token(token)).transpose()?;
+        Ok(Vouched { provider: provider.settings.clone(), address, claims, refresh_token })
+    }
+
+    fn seal_refresh_token(&self, token: String) -> Result<allot_bus_schemas::Sealed, Refusal> {
+        secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, token)
     }
 
     /// Needs no earlier JWT, only the key and a login that the state still has.
@@ -284,15 +300,20 @@ impl Door {
         let member = self.state().member(SubjectId(login.actor.unwrap_or_default().id))?.clone();
         let subject = member.claims.as_ref().map(|claims| claims.subject.clone()).unwrap_or_default();
         let token = login.refresh_token.as_ref().and_then(|sealed| self.unseal(Purpose::RefreshToken, sealed));
+        let (tell_rotated, mut rotated) = oneshot::channel();
         let ask = move |provider: &Provider<'_>| {
-            provider.refresh(
-                token.ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?,
-                &subject,
-            )
+            let token = token.ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?;
+            provider.refresh(token, &subject, |new| drop(tell_rotated.send(new)))
         };
         let admission = match self.vouch(redirect, login.actor, ask).await {
             Ok(vouched) => Admission::Recheck { login: login.login.clone(), vouched: Box::new(vouched) },
-            Err(denial) if denial.failure.is_none() => return Err(denial.refusal),
+            Err(denial) if denial.failure.is_none() => {
+                if let Ok(token) = rotated.try_recv() {
+                    let refresh_token = self.seal_refresh_token(token)?;
+                    self.tell_writer(&origin, Admission::Rotated { login: login.login.clone(), refresh_token }).await?;
+                }
+                return Err(denial.refusal);
+            }
             Err(denial) => Admission::Denied { denial, session: Some(login.login.clone()) },
         };
         self.tell_writer(&origin, admission).await

@@ -3,25 +3,28 @@
 use std::time::Duration;
 
 use allot_bus_schemas::{BeginSso, IdentityProviderSettings, Refusal, SsoProof, limits::MIB};
-use allot_client::{http::agent_for, secrets::hash_secret};
+use allot_client::{
+    http::{agent_for, is_on_this_machine},
+    secrets::hash_secret,
+};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use openidconnect::{
-    AdditionalClaims, AuthType, AuthorizationCode, ClientId, ClientSecret, CsrfToken, EndpointMaybeSet, EndpointNotSet,
-    EndpointSet, HttpRequest, HttpResponse, IssuerUrl, Nonce, OAuth2TokenResponse, PkceCodeChallenge, PkceCodeVerifier,
-    RedirectUrl, RefreshToken, RequestTokenError, Scope, SubjectIdentifier, TokenResponse, UserInfoClaims,
+    AdditionalClaims, AdditionalProviderMetadata, AuthType, AuthorizationCode, ClientId, ClientSecret, CsrfToken,
+    EndpointMaybeSet, EndpointNotSet, EndpointSet, HttpRequest, HttpResponse, IssuerUrl, Nonce, OAuth2TokenResponse,
+    PkceCodeChallenge, PkceCodeVerifier, ProviderMetadata, RedirectUrl, RefreshToken, RequestTokenError, RevocationUrl,
+    Scope, SubjectIdentifier, TokenResponse, UserInfoClaims,
     core::{
-        CoreAuthenticationFlow, CoreClient, CoreClientAuthMethod, CoreErrorResponseType, CoreGenderClaim,
-        CoreProviderMetadata, CoreRequestTokenError, CoreTokenResponse,
+        self, CoreAuthenticationFlow, CoreClient, CoreClientAuthMethod, CoreErrorResponseType, CoreGenderClaim,
+        CoreRequestTokenError, CoreRevocableToken, CoreTokenResponse,
     },
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::dialect::Dialect;
+
 /// A sign-in takes four requests, which must end before the gateway gives up.
 const PATIENCE: Duration = Duration::from_secs(4);
-
-const OFFLINE_ACCESS: &str = "offline_access";
-const DEFAULT_SCOPES: [&str; 3] = ["email", "profile", OFFLINE_ACCESS];
 
 type Client =
     CoreClient<EndpointSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointMaybeSet, EndpointMaybeSet>;
@@ -33,11 +36,40 @@ pub enum Failure {
     Broken(Refusal),
 }
 
+#[derive(Default)]
 pub struct Statement {
     /// Those of the ID token, and over them those of the user info endpoint.
     pub claims: Map<String, Value>,
+    /// Those of the access token, if that is a JWT about the same user.
+    pub access_claims: Map<String, Value>,
+    pub is_from_entra: bool,
     pub refresh_token: Option<String>,
 }
+
+/// The fields of a discovery document that OpenID Connect itself does not define.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Extensions {
+    revocation_endpoint: Option<String>,
+    /// Only Entra ID has this.
+    cloud_instance_name: Option<String>,
+}
+
+impl AdditionalProviderMetadata for Extensions {}
+
+type Metadata = ProviderMetadata<
+    Extensions,
+    core::CoreAuthDisplay,
+    CoreClientAuthMethod,
+    core::CoreClaimName,
+    core::CoreClaimType,
+    core::CoreGrantType,
+    core::CoreJweContentEncryptionAlgorithm,
+    core::CoreJweKeyManagementAlgorithm,
+    core::CoreJsonWebKey,
+    core::CoreResponseMode,
+    core::CoreResponseType,
+    core::CoreSubjectIdentifierType,
+>;
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Others {
@@ -50,6 +82,8 @@ impl AdditionalClaims for Others {}
 pub struct Provider<'a> {
     settings: &'a IdentityProviderSettings,
     client: Client,
+    dialect: Dialect,
+    revocation_endpoint: Option<String>,
 }
 
 fn fetch(request: HttpRequest) -> Result<HttpResponse, ureq::Error> {
@@ -91,34 +125,33 @@ impl<'a> Provider<'a> {
         redirect: &str,
     ) -> Result<Self, Failure> {
         let issuer = IssuerUrl::new(settings.issuer.clone()).map_err(|error| broken(settings, error))?;
-        let metadata = CoreProviderMetadata::discover(&issuer, &fetch).map_err(|error| broken(settings, error))?;
+        let metadata = Metadata::discover(&issuer, &fetch).map_err(|error| broken(settings, error))?;
         let methods = metadata.token_endpoint_auth_methods_supported();
         let basic = methods.is_none_or(|methods| methods.contains(&CoreClientAuthMethod::ClientSecretBasic));
+        let Extensions { revocation_endpoint, cloud_instance_name } = metadata.additional_metadata().clone();
+        let dialect = Dialect {
+            supported_scopes: metadata
+                .scopes_supported()
+                .map(|scopes| scopes.iter().map(|scope| scope.to_string()).collect()),
+            is_entra: cloud_instance_name.is_some() || settings.issuer.ends_with("/v2.0"),
+        };
         let id = ClientId::new(settings.client_id.clone());
         let client = CoreClient::from_provider_metadata(metadata, id, secret.map(ClientSecret::new))
             .set_auth_type(if basic { AuthType::BasicAuth } else { AuthType::RequestBody })
             .set_redirect_uri(RedirectUrl::new(redirect.to_owned()).map_err(|error| broken(settings, error))?);
-        Ok(Self { settings, client })
+        Ok(Self { settings, client, dialect, revocation_endpoint })
     }
 
     pub fn authorization_url(&self, begin: &BeginSso) -> String {
         let (state, nonce) = (CsrfToken::new(begin.state.clone()), nonce_for(&begin.verifier));
-        let mut scopes = self.settings.scopes.clone();
-        if scopes.is_empty() {
-            scopes.extend(DEFAULT_SCOPES.map(str::to_owned));
-        }
-        // The standard has a provider ignore `offline_access` without it.
-        let mut parameters = self.settings.parameters.clone();
-        if scopes.iter().any(|scope| scope == OFFLINE_ACCESS) {
-            parameters.entry("prompt".into()).or_insert_with(|| "consent".into());
-        }
+        let scopes = self.dialect.scopes(self.settings);
         let request = (self.client.authorize_url(CoreAuthenticationFlow::AuthorizationCode, || state, || nonce))
             .set_pkce_challenge(PkceCodeChallenge::from_code_verifier_sha256(&PkceCodeVerifier::new(
                 begin.verifier.clone(),
             )))
             .add_scopes(scopes.into_iter().filter(|scope| scope != "openid").map(Scope::new));
-        let stated = parameters.into_iter().filter(|(_, value)| !value.is_empty());
-        stated.fold(request, |request, (name, value)| request.add_extra_param(name, value)).url().0.into()
+        let parameters = self.dialect.parameters(self.settings).into_iter();
+        parameters.fold(request, |request, (name, value)| request.add_extra_param(name, value)).url().0.into()
     }
 
     pub fn redeem(&self, proof: &SsoProof) -> Result<Statement, Failure> {
@@ -132,14 +165,40 @@ impl<'a> Provider<'a> {
         self.statement(&response, Some(nonce_for(&proof.verifier)), None)
     }
 
-    /// `subject` is the provider's id for the user whose token it is.
-    pub fn refresh(&self, token: String, subject: &str) -> Result<Statement, Failure> {
+    /// `subject` is the provider's id for the user whose token it is. `rotated` is told of a new refresh token at once,
+    /// since the old one is spent even if the rest fails.
+    pub fn refresh(&self, token: String, subject: &str, rotated: impl FnOnce(String)) -> Result<Statement, Failure> {
         let token = RefreshToken::new(token);
         let request = self.client.exchange_refresh_token(&token).map_err(|error| broken(self.settings, error))?;
         let response = request.request(&fetch).map_err(|error| self.failure(error, "it has ended the session"))?;
+        if let Some(new) = response.refresh_token().filter(|new| new.secret() != token.secret()) {
+            rotated(new.secret().clone());
+        }
         let mut statement = self.statement(&response, None, Some(subject))?;
         statement.refresh_token.take_if(|new| new == token.secret());
         Ok(statement)
+    }
+
+    /// It does nothing at a provider that has no endpoint for this, such as Entra ID.
+    pub fn revoke(&self, token: String) -> Result<(), Failure> {
+        let Some(endpoint) = self.revocation_endpoint.clone() else { return Ok(()) };
+        let endpoint = RevocationUrl::new(endpoint).map_err(|error| broken(self.settings, error))?;
+        // The library insists on HTTPS, though an issuer on loopback may do without. So it is told HTTPS, and that is undone.
+        let mut secure = endpoint.url().clone();
+        let is_plain =
+            is_on_this_machine(secure.as_str()) && secure.scheme() == "http" && secure.set_scheme("https").is_ok();
+        let send = |mut request: HttpRequest| {
+            if is_plain && let Ok(plain) = endpoint.parse() {
+                *request.uri_mut() = plain;
+            }
+            fetch(request)
+        };
+        let client = self.client.clone().set_revocation_url(RevocationUrl::from_url(secure));
+        let request = client.revoke_token(CoreRevocableToken::RefreshToken(RefreshToken::new(token)));
+        request
+            .map_err(|error| broken(self.settings, error))?
+            .request(&send)
+            .map_err(|error| broken(self.settings, error))
     }
 
     fn failure(&self, error: CoreRequestTokenError<ureq::Error>, if_refused: &str) -> Failure {
@@ -173,21 +232,42 @@ impl<'a> Provider<'a> {
                 }
                 _ => Ok(()),
             };
-            let verified = token.claims(&self.client.id_token_verifier(), check_nonce);
+            let verifier = self.client.id_token_verifier().set_other_audience_verifier_fn(|_| true);
+            let verified = token.claims(&verifier, check_nonce);
             let verified = verified.map_err(|error| Failure::Refused(format!("its ID token is not valid: {error}")))?;
+            // With further audiences, the token must say that Allot is the one that it was issued to.
+            let is_issued_to_us = verified.authorized_party().is_some_and(|party| **party == self.settings.client_id);
+            if verified.audiences().len() > 1 && !is_issued_to_us {
+                return Err(Failure::Refused("its ID token was issued to another client".into()));
+            }
             if subject.get_or_insert_with(|| verified.subject().clone()) != verified.subject() {
                 return Err(Failure::Refused("its ID token is for someone else".into()));
             }
             // The typed claims keep only the standard ones.
-            let payload = token.to_string().split('.').nth(1).and_then(|part| URL_SAFE_NO_PAD.decode(part).ok());
-            claims = payload.and_then(|payload| serde_json::from_slice(&payload).ok()).unwrap_or_default();
+            claims = payload_of(&token.to_string());
+        }
+        // It has come straight from the token endpoint, so it needs no signature to be believed.
+        let mut access_claims = payload_of(response.access_token().secret());
+        if access_claims.get("sub").and_then(Value::as_str) != subject.as_ref().map(|subject| subject.as_str()) {
+            access_claims.clear();
         }
         if let Ok(request) = self.client.user_info(response.access_token().clone(), subject) {
             let info: UserInfoClaims<Others, CoreGenderClaim> =
                 request.request(&fetch).map_err(|error| broken(self.settings, error))?;
-            claims
-                .extend(serde_json::to_value(info).ok().and_then(|info| info.as_object().cloned()).unwrap_or_default());
+            let info = serde_json::to_value(info).ok().and_then(|info| info.as_object().cloned()).unwrap_or_default();
+            // What the ID token says of one address says nothing of another.
+            if info.get("email").is_some_and(|email| claims.get("email") != Some(email)) {
+                claims.retain(|name, _| name != "email_verified" && name != "xms_edov");
+            }
+            claims.extend(info);
         }
-        Ok(Statement { claims, refresh_token: response.refresh_token().map(|token| token.secret().clone()) })
+        let refresh_token = response.refresh_token().map(|token| token.secret().clone());
+        Ok(Statement { claims, access_claims, is_from_entra: self.dialect.is_entra, refresh_token })
     }
+}
+
+/// Empty if the token is not a JWT.
+fn payload_of(token: &str) -> Map<String, Value> {
+    let payload = token.split('.').nth(1).and_then(|part| URL_SAFE_NO_PAD.decode(part).ok());
+    payload.and_then(|payload| serde_json::from_slice(&payload).ok()).unwrap_or_default()
 }

@@ -23,7 +23,10 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::{Sealer, readings::Meters};
+use crate::{
+    Sealer,
+    readings::{ChannelHealth, Meters},
+};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -116,7 +119,7 @@ impl Notifier {
             let state = self.state.borrow().clone();
             for (id, (_, task)) in senders.extract_if(.., |id, (old, _)| state.assets.get(id) != Some(old)) {
                 task.abort();
-                self.meters.failed_tries().remove(&id);
+                self.meters.channels().remove(&id);
             }
             for asset in state.channels.iter().filter_map(|id| state.assets.get(id)) {
                 let sender = || {
@@ -146,10 +149,14 @@ async fn keep_sending(
     meters: Arc<Meters>,
 ) {
     let (mut tries, mut tried) = (Tries::default(), 0);
+    let mut health = ChannelHealth { name: asset.name.clone(), ..ChannelHealth::default() };
     loop {
+        meters.channels().insert(asset.id, health.clone());
         let more = filled.notified();
         let outcome = async {
             let Some((place, notice)) = outbox.first(asset.id).await? else {
+                // With nothing to send, only a dropped notice still counts against the channel.
+                health.failed_tries = health.failed_tries.min(health.dropped_notices);
                 timeout(SAVE_EVERY, more).await.ok();
                 return Ok(());
             };
@@ -163,16 +170,19 @@ async fn keep_sending(
             match sent {
                 Err(Failure::ForNow(cause)) => anyhow::bail!(cause),
                 Err(Failure::ForGood(cause)) => {
-                    tracing::warn!("the channel {} has refused a notice: {cause}", asset.name)
+                    tracing::warn!("the channel {} has refused a notice: {cause}", asset.name);
+                    health.failed_tries += 1;
+                    health.dropped_notices += 1;
                 }
-                Ok(()) => {}
+                Ok(()) => health.failed_tries = 0,
             }
             outbox.remove(place).await
         };
         let outcome = outcome.await;
         tries.failed = if outcome.is_ok() { 0 } else { tries.failed + 1 };
-        meters.failed_tries().insert(asset.id, (asset.name.clone(), tries.failed));
         if let Err(error) = outcome {
+            health.failed_tries += 1;
+            meters.channels().insert(asset.id, health.clone());
             tracing::warn!("the channel {} will be tried again: {error:#}", asset.name);
             sleep((FIRST_PAUSE * (1 << (tries.failed - 1).min(16))).min(LONGEST_PAUSE)).await;
         }

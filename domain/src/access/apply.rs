@@ -161,6 +161,16 @@ fn set_provider(state: &mut State, provider: &IdentityProvider) {
     if same.is_none() {
         state.access.end_sso_logins();
     }
+    if provider.forgets_subjects {
+        let members = state.access.members.clone();
+        for (id, _) in members.iter().filter(|(_, member)| member.claims.is_some()) {
+            if let Some(claims) =
+                state.access.members.get_mut(id).and_then(|member| Arc::make_mut(member).claims.as_mut())
+            {
+                claims.subject.clear();
+            }
+        }
+    }
     let secret = same.and_then(|old| old.secret.clone());
     state.access.provider = Some(Arc::new(Provider { id: provider.id, settings, secret }));
 }

@@ -19,7 +19,7 @@ use crate::{
     ClusterId, ProjectId, State, assets,
     names::{id_in, taken},
     policies,
-    workloads::{Workload, read_allowed},
+    workloads::{Workload, read_allowed, trust},
 };
 
 pub fn noun_for(kind: WorkloadKind) -> Noun {
@@ -30,9 +30,9 @@ pub fn noun_for(kind: WorkloadKind) -> Noun {
     }
 }
 
-/// What deleting, suspending or exec takes on top, while the account keeps those to a workload's creator.
+/// What entering, changing or ending a workload takes on top, while the account keeps those to a workload's creator.
 pub(super) fn beyond_creator(state: &State, workload: &Workload, actor: u64) -> Option<Permission> {
-    let restricted = state.access.settings.restrict_to_creator() && workload.creator.id != actor;
+    let restricted = settings::restricts_to_creator(&state.access.settings) && workload.creator.id != actor;
     restricted.then_some(Permission(Noun::Workloads, Administer))
 }
 
@@ -110,14 +110,13 @@ pub fn authorize_action(
             let name = WorkloadName { project: submit.project.clone(), name: submit.name.clone() };
             let may_update = submit.if_absent && submit.kind() == WorkloadKind::Inference;
             let updates = may_update && state.find_workload(cluster, &name).is_ok_and(|old| old.can_be_updated());
-            if updates { gate.steer(&name, Update, true) } else { Ok(()) }
+            if updates { gate.steer(&name, Update) } else { Ok(()) }
         }
         Kind::UpdateWorkload(update) => {
-            gate.steer(&WorkloadName { project: update.project.clone(), name: update.name.clone() }, Update, true)
+            gate.steer(&WorkloadName { project: update.project.clone(), name: update.name.clone() }, Update)
         }
-        Kind::SuspendWorkload(name) => gate.steer(name, Update, true),
-        Kind::ResumeWorkload(name) => gate.steer(name, Update, false),
-        Kind::DeleteWorkload(name) => gate.steer(name, Delete, true),
+        Kind::SuspendWorkload(name) | Kind::ResumeWorkload(name) => gate.steer(name, Update),
+        Kind::DeleteWorkload(name) => gate.steer(name, Delete),
 
         Kind::ApplyAsset(apply) => {
             assets::check_form(apply)?;
@@ -229,15 +228,14 @@ pub fn authorize_question(
         Kind::Connect(connect) if connect.passage.as_ref().is_some_and(|passage| passage.purpose().is_copy()) => {
             gate.in_scope(Noun::Workloads, Exec, EntityType::Project, &connect.project).map(drop)
         }
-        Kind::Connect(own) => {
-            gate.steer(&WorkloadName { project: own.project.clone(), name: own.name.clone() }, Exec, true)
-        }
+        Kind::Connect(own) => gate.steer(&WorkloadName { project: own.project.clone(), name: own.name.clone() }, Exec),
         Kind::StoreUpload(part) => gate.submit_any_kind(&part.project).map(drop),
         Kind::Assignments(_)
         | Kind::PodSecrets(_)
         | Kind::CheckTunnel(_)
         | Kind::ReadUpload(_)
         | Kind::FetchFiles(_)
+        | Kind::NetworkMap(_)
         | Kind::Retention(_) => only(grants, &[ActorType::Node], question.word()),
         Kind::Visit(_) | Kind::Route(_) => {
             Err(Refusal::forbidden(format!("`{}` is only for the gateway", question.word())))
@@ -247,7 +245,11 @@ pub fn authorize_question(
 
 /// Whether the caller may enter this workload's pods, or copy its files. The workload need not be in the state.
 pub fn authorize_entry(state: &State, grants: &Grants, workload: &Workload) -> Result<(), Refusal> {
-    Gate { state, grants, cluster: workload.cluster }.steer_workload(workload, Exec, true)
+    Gate { state, grants, cluster: workload.cluster }.steer_workload(workload, Exec)
+}
+
+pub(super) fn may_suspend(state: &State, grants: &Grants, workload: &Workload) -> bool {
+    Gate { state, grants, cluster: workload.cluster }.steer_workload(workload, Update).is_ok()
 }
 
 /// Copying from a volume is for those who could mount it. Copying to one beyond their project takes the right to change it.
@@ -376,9 +378,9 @@ impl Gate<'_> {
         }
     }
 
-    fn steer(&self, name: &WorkloadName, verb: Verb, may_be_restricted: bool) -> Result<(), Refusal> {
+    fn steer(&self, name: &WorkloadName, verb: Verb) -> Result<(), Refusal> {
         self.in_scope(Noun::Workloads, Read, EntityType::Project, &name.project)?;
-        self.steer_workload(&*self.state.find_workload(self.cluster, name)?, verb, may_be_restricted)
+        self.steer_workload(&*self.state.find_workload(self.cluster, name)?, verb)
     }
 
     fn submit_any_kind(&self, project: &str) -> Result<Place, Refusal> {
@@ -386,7 +388,7 @@ impl Gate<'_> {
         in_project(Noun::Workspaces).or_else(|_| in_project(Noun::Inferences)).or_else(|_| in_project(Noun::Trainings))
     }
 
-    fn steer_workload(&self, workload: &Workload, verb: Verb, may_be_restricted: bool) -> Result<(), Refusal> {
+    fn steer_workload(&self, workload: &Workload, verb: Verb) -> Result<(), Refusal> {
         let place = self.state.place_or_account(workload.project().0);
         let noun = if verb == Exec { Noun::Workloads } else { noun_for(workload.submitted.kind()) };
         self.grants.require(Permission(noun, verb), place)?;
@@ -401,12 +403,11 @@ impl Gate<'_> {
             )));
         }
         match beyond_creator(self.state, workload, self.grants.actor.id) {
-            Some(permission) if may_be_restricted && !self.grants.allows(permission, place) => {
-                Err(Refusal::forbidden(format!(
-                    "this account keeps that to a workload's creator, {}, and to those with the permission {permission}; ask them",
-                    workload.creator_name
-                )))
-            }
+            Some(permission) if !self.grants.allows(permission, place) => Err(Refusal::forbidden(format!(
+                "this account keeps that to a workload's creator, {}, and to those with the permission {permission}; ask them",
+                workload.creator_name
+            ))),
+            _ if verb == Exec => trust::check_entry(self.state, workload, self.grants.actor),
             _ => Ok(()),
         }
     }
@@ -421,7 +422,14 @@ impl Gate<'_> {
 
     /// Disabling gains nobody anything, so a rule that others have given elsewhere does not stand in its way.
     fn update_subject(&self, kind: EntityType, update: &UpdateSubject) -> Result<(), Refusal> {
-        if *update != (UpdateSubject { name: update.name.clone(), disabled: Some(true), ..UpdateSubject::default() }) {
+        let only_disabling = UpdateSubject {
+            name: update.name.clone(),
+            disabled: Some(true),
+            stop_workloads: update.stop_workloads,
+            keep_endpoints: update.keep_endpoints,
+            ..UpdateSubject::default()
+        };
+        if *update != only_disabling {
             return self.manage(kind, &update.name, Update);
         }
         let (member, home) = self.find_managed(kind, &update.name, Update)?;

@@ -4,6 +4,7 @@ mod apply;
 mod authorize;
 mod catalog;
 pub mod check;
+mod departure;
 mod grants;
 pub(crate) mod keys;
 pub(crate) mod logins;
@@ -31,6 +32,7 @@ pub use logins::{authenticate, credentials_end};
 pub use permissions::{Noun, Permission, Permissions, Verb};
 pub use places::{Level, Place, Scope, find_scope, scope_text};
 pub use roles::RoleOf;
+pub use rules::FIRST_ADMINISTRATOR;
 pub use rules::install_administrator;
 use serde::{Deserialize, Serialize};
 

@@ -107,13 +107,17 @@ pub(crate) fn apply(
         )));
     }
     let mut notes = Vec::new();
-    if old.as_ref().is_some_and(|old| !old.is_same_client(settings)) {
+    let has_new_client = old.as_ref().is_some_and(|old| !old.is_same_client(settings));
+    if has_new_client {
         require_local(sender)?;
         notes.push("with another issuer or client, its sessions have ended and its secret is gone".to_owned());
     }
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
-    let record =
-        |settings: &IdentityProviderSettings| Box::new(IdentityProvider { id, settings: Some(settings.clone()) });
+    // A provider that is deleted and created again may have another client too.
+    let forgets_subjects = has_new_client || old.is_none();
+    let record = |settings: &IdentityProviderSettings| {
+        Box::new(IdentityProvider { id, settings: Some(settings.clone()), forgets_subjects })
+    };
     let old = old.map(|old| record(&old.settings));
     let outcome =
         save(tx, old.as_ref(), record(settings), Kind::IdentityProviderCreated, Kind::IdentityProviderUpdated)?;

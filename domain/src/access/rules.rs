@@ -20,7 +20,7 @@ const MOST_RULES: usize = 500_000;
 const MOST_RULES_OF_ONE: usize = 1_000;
 const MOST_RULES_IN_ONE: usize = 4_000;
 
-pub(crate) const FIRST_ADMINISTRATOR: &str = "admin";
+pub const FIRST_ADMINISTRATOR: &str = "admin";
 
 pub(crate) fn check_form(apply: &ApplyAccessRule) -> Result<(), Refusal> {
     if [&apply.user, &apply.group, &apply.service_account].iter().filter(|name| !name.is_empty()).count() != 1 {

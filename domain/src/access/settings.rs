@@ -48,11 +48,15 @@ impl Lifetimes {
     }
 }
 
+pub(super) fn restricts_to_creator(settings: &AccountSettings) -> bool {
+    settings.restrict_to_creator.unwrap_or(true)
+}
+
 /// The stated settings, each as it was written, with the defaults filled in for the others.
 pub fn effective(settings: &AccountSettings) -> AccountSettings {
     let or_default = |text: &Option<String>, default| text.clone().or_else(|| Some(format_duration_exactly(default)));
     AccountSettings {
-        restrict_to_creator: Some(settings.restrict_to_creator()),
+        restrict_to_creator: Some(restricts_to_creator(settings)),
         token_lifetime: or_default(&settings.token_lifetime, DEFAULTS.token),
         session_lifetime: or_default(&settings.session_lifetime, DEFAULTS.session),
         longest_access_key: or_default(&settings.longest_access_key, DEFAULTS.longest_access_key),

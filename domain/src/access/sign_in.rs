@@ -41,10 +41,29 @@ pub enum Proven {
 pub struct Vouched {
     /// The settings under which it was asked.
     pub provider: IdentityProviderSettings,
-    pub email: String,
+    pub address: Address,
     pub claims: Claims,
     /// Unset if it gave none, or no new one.
     pub refresh_token: Option<Sealed>,
+}
+
+/// The names by which the identity provider knows a user.
+#[derive(Debug, Default, PartialEq)]
+pub struct Address {
+    /// The one that it vouches for, or that an administrator has chosen to believe.
+    pub verified: Option<String>,
+    /// One that it gives without saying whether it has verified it. It only finds a user who is bound to the subject already.
+    pub unverified: Option<String>,
+}
+
+impl Vouched {
+    fn user_name(&self, state: &State) -> Option<&String> {
+        let is_bound = |name: &&String| {
+            let old = state.user_named(name).and_then(|member| member.claims.as_ref());
+            old.is_some_and(|old| old.issuer == self.claims.issuer && old.subject == self.claims.subject)
+        };
+        self.address.unverified.as_ref().filter(is_bound).or(self.address.verified.as_ref())
+    }
 }
 
 /// The sender gets `refusal`, which tells a stranger nothing. The history gets `failure`, if it was one.
@@ -184,7 +203,15 @@ fn by_access_key(state: &State, id: u64, hash: &str, now: Time) -> Result<(Arc<M
 
 /// The first to sign in with an address keeps it, so a provider that gives it to someone else gives them nothing.
 fn take_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Box<Denial>> {
-    let Vouched { provider, email, mut claims, .. } = vouched;
+    let Some(email) = vouched.user_name(&tx.state).cloned() else {
+        let address = vouched.address.unverified.unwrap_or_default();
+        let reason = format!(
+            "the identity provider does not say that it has verified {address:.254}; an administrator can have it send \
+             email_verified, or set trustUnverifiedEmail if users cannot choose their own addresses there"
+        );
+        return Err(Denial::telling(SignInMethod::Sso, None, &reason));
+    };
+    let Vouched { provider, mut claims, .. } = vouched;
     let known = tx.state.user_named(&email).cloned();
     let deny = |reason: &str| Denial::telling(SignInMethod::Sso, known.as_ref().map(|member| member.actor()), reason);
     if tx.state.access.provider.as_ref().is_none_or(|now| now.settings != provider) {
@@ -206,7 +233,8 @@ fn take_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Bo
     if !member.subject.sso {
         return Err(deny(&format!("{} is a local user here; sign in with the password", member.name)));
     }
-    if member.claims.as_ref().is_some_and(|old| old.issuer == claims.issuer && old.subject != claims.subject) {
+    let binding = member.claims.as_ref().filter(|old| old.issuer == claims.issuer && !old.subject.is_empty());
+    if binding.is_some_and(|old| old.subject != claims.subject) {
         return Err(deny(&format!(
             "{} has been someone else's here; an administrator can delete that user",
             member.name
@@ -233,18 +261,24 @@ fn check_claims(claims: &Claims) -> Result<(), Refusal> {
 /// Takes in what the provider says of a session's user at a renewal. After a denial, call [`disown`].
 pub fn recheck(tx: &mut Transaction, login: &str, vouched: Vouched) -> Result<(), Box<Denial>> {
     let actor = logins::authenticate(&tx.state, login, tx.time)?.actor;
-    if tx.state.user_named(&vouched.email).map(|member| member.actor()) != Some(actor) {
+    let member = vouched.user_name(&tx.state).and_then(|name| tx.state.user_named(name));
+    if member.map(|member| member.actor()) != Some(actor) {
         let reason = "the identity provider now gives this user another address; sign in again";
         return Err(Denial::telling(SignInMethod::Sso, Some(actor), reason));
     }
     let refresh_token = vouched.refresh_token.clone();
     take_claims(tx, vouched)?;
-    if refresh_token.is_some() {
-        tx.actor = actor;
-        let renewed = SessionRenewed { login: login.into(), actor: Some(actor), refresh_token };
-        tx.emit(Kind::SessionRenewed(renewed)).map_err(Refusal::from)?;
+    match refresh_token {
+        Some(refresh_token) => keep_refresh_token(tx, login, refresh_token),
+        None => Ok(()),
     }
-    Ok(())
+}
+
+/// Replaces a session's refresh token with the one that the provider has rotated it to.
+pub fn keep_refresh_token(tx: &mut Transaction, login: &str, refresh_token: Sealed) -> Result<(), Box<Denial>> {
+    tx.actor = logins::authenticate(&tx.state, login, tx.time)?.actor;
+    let renewed = SessionRenewed { login: login.into(), actor: Some(tx.actor), refresh_token: Some(refresh_token) };
+    Ok(tx.emit(Kind::SessionRenewed(renewed)).map_err(Refusal::from)?)
 }
 
 /// Ends a session that the provider no longer vouches for.

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActionResult, ApplySubject, EntityType, Id, Outcome, Refusal, Subject, UpdateSubject, Word, change::Kind,
+    ActionResult, ApplySubject, EntityType, Id, Outcome, Refusal, Subject, UpdateSubject, change::Kind,
 };
 
-use super::{Grants, Holder, Member, Noun, Permission, Place, Scope, Verb, find_scope, keys, rules};
+use super::{
+    Grants, Holder, Member, Noun, Permission, Place, Scope, Verb, departure::Departure, find_scope, keys, rules,
+};
 use crate::{
     ClusterId, State, SubjectId, Transaction,
     decide::result,
@@ -17,7 +19,6 @@ use crate::{
 
 const MOST_MEMBERS: usize = 100_000;
 const MOST_SUPPLEMENTAL_GROUPS: usize = 256;
-const WORKLOADS_NAMED: usize = 100;
 
 pub(super) fn kind_word(member: &Member) -> &'static str {
     if member.is_user { "User" } else { "ServiceAccount" }
@@ -121,7 +122,7 @@ pub(crate) fn apply(
         // Applying a repository again must not let back in someone who was shut out in a hurry.
         let disabled = apply.disabled.unwrap_or(old.subject.disabled);
         let new = Subject { id: old.subject.id, scope_id: old.subject.scope_id, disabled, ..stated };
-        return change(tx, grants, cluster, &old, new, &apply.scope);
+        return change(tx, grants, cluster, &old, new, &apply.scope, Departure::default());
     }
     let scope_id = home_for(&tx.state, grants, cluster, kind, &apply.scope)?.id();
     require_for_ids(grants, &Subject::default(), &stated)?;
@@ -166,10 +167,16 @@ pub(crate) fn update(
         placeholder: false,
         ..new
     };
-    let mut result = change(tx, grants, cluster, &old, new, &update.scope)?;
-    // Disabling again is the way to see the list again.
+    let departure = Departure { stop_workloads: update.stop_workloads, keep_endpoints: update.keep_endpoints };
+    if update.disabled != Some(true) && (departure.stop_workloads || departure.keep_endpoints) {
+        return Err(Refusal::invalid(
+            "stopWorkloads and keepEndpoints go with `disabled: true`; add that, or leave them out",
+        ));
+    }
+    let mut result = change(tx, grants, cluster, &old, new, &update.scope, departure)?;
+    // Disabling again lists their work again, and is the way to stop it later.
     if update.disabled == Some(true) && old.subject.disabled {
-        result.notes = unfinished_work(&tx.state, grants, &old);
+        result.notes = departure.carry_out(tx, grants, &old)?;
     }
     Ok(result)
 }
@@ -181,6 +188,7 @@ fn change(
     old: &Member,
     mut new: Subject,
     scope: &str,
+    departure: Departure,
 ) -> Result<ActionResult, Refusal> {
     let kind = if old.is_user { EntityType::User } else { EntityType::ServiceAccount };
     check_subject(kind, &new)?;
@@ -196,7 +204,7 @@ fn change(
     if new != old.subject {
         result.set_result(Outcome::Updated);
         if new.disabled && !old.subject.disabled {
-            result.notes = unfinished_work(&tx.state, grants, old);
+            result.notes = departure.carry_out(tx, grants, old)?;
             result.notes.extend(nodes::delete_tokens_of(tx, new.id)?);
         }
         tx.emit(updated(old, new))?;
@@ -222,7 +230,7 @@ pub(crate) fn delete(
     name: &str,
 ) -> Result<ActionResult, Refusal> {
     let member = find_member(&tx.state, grants, kind, name)?;
-    let mut notes = unfinished_work(&tx.state, grants, &member);
+    let mut notes = Departure::default().carry_out(tx, grants, &member)?;
     notes.extend(remove(tx, &member)?);
     if member.subject.sso {
         notes.push("they can sign in again, with what their groups hold; to stop that, disable them instead".into());
@@ -257,21 +265,4 @@ pub(super) fn move_up_from(tx: &mut Transaction, scope: u64) -> Result<Option<St
 
 fn updated(member: &Member, subject: Subject) -> Kind {
     if member.is_user { Kind::UserUpdated(subject) } else { Kind::ServiceAccountUpdated(subject) }
-}
-
-/// Their work goes on, so whoever shuts them out is shown it.
-fn unfinished_work(state: &State, grants: &Grants, member: &Member) -> Vec<String> {
-    let own =
-        state.workloads.values().filter(|workload| workload.creator.id == member.subject.id && !workload.is_over());
-    let mut seen = own.filter(|workload| grants.sees_workload(state, workload));
-    let line = |workload: &Arc<crate::workloads::Workload>| {
-        let (name, cluster) = (state.full_name(workload), state.cluster_name(workload.cluster.0));
-        format!("their workload {name} in cluster {cluster} is {}, and goes on", workload.phase().word())
-    };
-    let mut notes: Vec<_> = seen.by_ref().take(WORKLOADS_NAMED).map(line).collect();
-    let more = seen.count();
-    notes.extend(
-        (more > 0).then(|| format!("and {more} more; `allot workload list -A --user {}` shows all", member.name)),
-    );
-    notes
 }

@@ -112,8 +112,16 @@ fn create_new_volumes(
         check_name(&claim.claim_name)?;
         let storage_class = claim.claim_info.as_ref().map(|info| info.storage_class.clone()).unwrap_or_default();
         let wanted = ApplyAsset { name: claim.claim_name.clone(), storage_class, ..ApplyAsset::default() };
-        let old =
-            tx.state.asset_for(EntityType::Volume, place, 0, &wanted.name).ok().and_then(|old| old.volume.clone());
+        let old = tx.state.asset_for(EntityType::Volume, place, 0, &wanted.name).ok();
+        if let Some(stamp) = old.and_then(|old| tx.state.stamps.get(&old.id))
+            && stamp.created_by != tx.state.name_of(tx.actor)
+        {
+            return Err(Refusal::conflict(format!(
+                "{} has already created a volume named {}; choose another name, or share theirs with --existing-pvc",
+                stamp.created_by, wanted.name
+            )));
+        }
+        let old = old.and_then(|old| old.volume.clone());
         let volume = Some(volumes::place(tx, ClusterId(place.cluster), &wanted, old.as_ref())?);
         if old.is_none() {
             let asset = Asset {

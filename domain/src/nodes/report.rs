@@ -100,6 +100,11 @@ fn check_inventory(inventory: &Inventory) -> Result<(), Refusal> {
         MOST_FINDINGS,
         "networks, storage classes or findings on one node",
     )?;
+    check_count(inventory.other_addresses.len(), allot_bus_schemas::limits::OTHER_ADDRESSES, "addresses of one node")?;
+    if inventory.other_addresses.iter().any(|address| address.parse::<std::net::IpAddr>().is_err()) {
+        return Err(Refusal::invalid("give only IP addresses").within("otherAddresses"));
+    }
+    check_count(inventory.trusted_users.len(), MOST_LABELS, "trusted users")?;
     inventory.labels.iter().try_for_each(|(key, value)| check_label(key, value))?;
     // Labels steer work to a node, so an agent that could claim any would draw other teams' work to itself.
     if let Some(key) = inventory.labels.keys().find(|key| !key.starts_with(HARDWARE_PREFIX)) {

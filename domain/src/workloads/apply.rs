@@ -327,7 +327,7 @@ impl Change<'_> {
                 node_name: node.name.clone(),
                 gpu_uuids: placed.gpus.iter().map(uuid).collect::<Result<_, _>>()?,
                 simulated: node.inventory.simulated,
-                shares_user: node.inventory.shares_user
+                shares_user: super::trust::shares_user(&node.inventory, &self.workload.creator_name)
                     && self.workload.spec_of(placed.index).is_some_and(|spec| spec.image.is_empty()),
                 gpus: placed.gpus.clone(),
                 gpu_charge: placed.gpu_charge,

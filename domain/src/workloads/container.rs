@@ -53,6 +53,13 @@ pub(super) fn normalise(spec: &mut WorkloadSpec, warnings: &mut Vec<String>) -> 
     storage::normalise(spec, warnings).map_err(|refusal| refusal.within("storage"))?;
     let host_network = spec.security.as_ref().is_some_and(|security| security.host_network());
     normalise_ports(&mut spec.ports, host_network).map_err(|refusal| refusal.within("ports"))?;
+    for port in spec.ports.iter().filter(|port| !port.is_public()) {
+        warnings.push(format!(
+            "port {} is published only on its node's loopback address; service-type NodePort opens it to all who can reach \
+             the node",
+            port.container
+        ));
+    }
     let probe = spec.probes.as_mut().and_then(|probes| probes.readiness.as_mut());
     probe.map_or(Ok(()), normalise_probe).map_err(|refusal| refusal.within("readiness").within("probes"))
 }
@@ -104,7 +111,7 @@ fn check_host_process(spec: &WorkloadSpec) -> Result<(), Refusal> {
     let security = spec.security.clone().unwrap_or_default();
     let own_user = matches!(security.uid_gid_source(), UidGidSource::Unspecified | UidGidSource::FromIdpToken);
     if !own_user {
-        let problem = "a host process runs as its submitter, or as its project; leave the user out, or give an image";
+        let problem = "a host process runs as its submitter; leave the user out, or give an image";
         return Err(incomplete(problem).within("security"));
     }
     let stated = [
@@ -177,7 +184,9 @@ fn normalise_ports(ports: &mut [Port], host_network: bool) -> Result<(), Refusal
         check_port(port.container).map_err(|refusal| refusal.within("container"))?;
         port.external.map_or(Ok(()), check_port).map_err(|refusal| refusal.within("external"))?;
         check_word::<ServiceType>(port.service_type, "serviceType")?;
-        port.set_service_type(ServiceType::NodePort);
+        if port.external.is_some() {
+            port.set_service_type(ServiceType::NodePort);
+        }
         if !inside.insert(port.container) || port.external.is_some_and(|external| !outside.insert(external)) {
             return Err(Refusal::invalid("a port is listed twice; list it once"));
         }

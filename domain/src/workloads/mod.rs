@@ -28,6 +28,7 @@ mod storage;
 mod submit;
 mod sweeps;
 mod templates;
+pub(crate) mod trust;
 mod update;
 
 use std::{
@@ -50,14 +51,15 @@ pub use imex::assign_imex_channels;
 pub(crate) use needs::{DEFAULT_GRACE_SECONDS, USUAL_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission};
 pub use oversee::oversee;
 pub use pod_needs::{gpu_share, limits};
+pub use privileges::posix_user_in;
 pub(crate) use privileges::read_allowed;
-pub use privileges::{posix_user_in, project_uid};
 pub use replicas::NeedsPlaceOf;
 pub(crate) use replicas::scale;
 pub(crate) use report::{record_report, report};
 pub use retire::is_behind_in_retiring;
 pub(crate) use retire::retire;
 use serde::{Deserialize, Serialize};
+pub(crate) use serving::is_open_to_outsiders;
 pub use serving::{check_visitor, request_timeout_seconds};
 pub use set::{Membership, Set};
 pub use shape::{Role, Shape, gpu_bytes, gpu_charge, gpu_weight, is_fraction, may_use};

@@ -1,20 +1,15 @@
 //! Whom a pod runs as, and what of its node it may reach. Submitting must not be a way to own the node.
 
-use std::{collections::BTreeSet, ops::RangeInclusive};
+use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
     Actor, ErrorCode, PosixUser, Refusal, SeccompProfile, Source, UidGidSource, WorkloadSpec, WorkloadSubmitted,
+    posix::{FIXED_PORTS, assigned_id},
     privileges::{self, covers},
 };
 
 use super::container::groups_of;
 use crate::{ClusterId, ProjectId, State, SubjectId, names::check_count};
-
-/// Between the ranges that systemd gives to containers and 2^31, which some programs cannot count beyond.
-const PROJECT_UIDS: RangeInclusive<u64> = 1_880_000_000..=2_139_999_999;
-
-/// Kubernetes's. A published port takes the place of whatever the node serves there, so others need consent.
-const NODE_PORTS: RangeInclusive<u32> = 30_000..=32_767;
 
 const MOST_ALLOWED: usize = 256;
 
@@ -24,16 +19,17 @@ const SAFE: [&str; 2] = ["IPC_LOCK", "NET_BIND_SERVICE"];
 const SAFE_WITHOUT_SHARED_STORAGE: [&str; 10] =
     ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"];
 
-pub fn project_uid(project: ProjectId) -> u32 {
-    (PROJECT_UIDS.start() + project.0 % (PROJECT_UIDS.end() - PROJECT_UIDS.start() + 1)) as u32
-}
-
-/// The ids under which someone's work runs in a project: their own, or else the project's.
+/// The ids under which someone's work runs in a project. Ids that they lack are assigned, and the project's group is always
+/// among their groups.
 pub fn posix_user_in(state: &State, project: ProjectId, actor: Actor) -> PosixUser {
     let profile = state.access.members.get(&SubjectId(actor.id)).map(|member| member.profile()).unwrap_or_default();
-    let uid = profile.uid.unwrap_or(project_uid(project));
-    let gid = profile.gid.unwrap_or(project_uid(project));
-    PosixUser { uid: Some(uid), gid: Some(gid), groups: profile.supplemental_groups }
+    let project_gid = assigned_id(project.0);
+    let gid = profile.gid.unwrap_or(project_gid);
+    let mut groups = profile.supplemental_groups;
+    if gid != project_gid && !groups.contains(&project_gid) {
+        groups.push(project_gid);
+    }
+    PosixUser { uid: Some(profile.uid.unwrap_or(assigned_id(actor.id))), gid: Some(gid), groups }
 }
 
 /// In order, and in the spelling that is stored.
@@ -69,7 +65,8 @@ fn needed_by(spec: &WorkloadSpec, own: &PosixUser) -> BTreeSet<String> {
     let is_shared = spec.has_shared_storage();
     let is_own_group = |group: &u32| own.gid == Some(*group) || own.groups.contains(group);
     let stays_own = user.uid == own.uid && user.gid.iter().chain(&user.groups).all(is_own_group);
-    let takes_a_port = spec.ports.iter().filter_map(|port| port.external).any(|port| !NODE_PORTS.contains(&port));
+    // A published port takes the place of whatever the node serves there.
+    let takes_a_port = spec.ports.iter().filter_map(|port| port.external).any(|port| !FIXED_PORTS.contains(&port));
     let plain = [
         (privileges::HOST_NETWORK, security.host_network() || takes_a_port),
         (privileges::HOST_IPC, security.host_ipc()),
@@ -132,7 +129,7 @@ fn check_some_node_allows(
     if fewest.is_empty() {
         return Ok(());
     }
-    let (project, needed, (low, high)) = (state.project_name(project), fewest.join(" "), NODE_PORTS.into_inner());
+    let (project, needed, (low, high)) = (state.project_name(project), fewest.join(" "), FIXED_PORTS.into_inner());
     let hint = match fewest.contains(&privileges::HOST_NETWORK) {
         true => format!(" (a fixed port needs none from {low} to {high})"),
         false => String::new(),

@@ -47,6 +47,8 @@ pub(crate) fn record_report(tx: &mut Transaction, node: NodeId, report: &PodRepo
         status.notice.iter_mut().for_each(tidy_finding);
         tidy(&mut status.fresh_start);
         status.ports.truncate(MOST_PORTS);
+        status.addresses.retain(|address| address.parse::<std::net::IpAddr>().is_ok());
+        status.addresses.truncate(allot_bus_schemas::limits::OTHER_ADDRESSES);
     }
     // The history must tell of a fresh start even if the pod has ended by the time of its first report.
     let starts_afresh = starts && status.as_ref().is_some_and(|status| !status.fresh_start.is_empty());

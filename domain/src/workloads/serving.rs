@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     State, SubjectId,
-    access::{Holder, Sender},
+    access::{Grants, Holder, Noun, Permission, Sender, Verb},
     names::{check_count, check_text, check_word},
 };
 
@@ -83,8 +83,7 @@ fn normalise_port(port: &mut ServingPort) -> Result<(), Refusal> {
     let names_some = !(port.authorized_users.is_empty() && port.authorized_groups.is_empty());
     match check_word::<Audience>(port.authorization_type, "authorizationType")? {
         Audience::Unspecified if names_some => port.set_authorization_type(Audience::AuthorizedUsersOrGroups),
-        Audience::Unspecified => port.set_authorization_type(Audience::AuthenticatedUsers),
-        Audience::Public | Audience::AuthenticatedUsers if names_some => {
+        Audience::Public | Audience::AuthenticatedUsers | Audience::ProjectMembers if names_some => {
             let problem = "that lets in more than those who are named; make it authorizedUsersOrGroups, or name nobody";
             return Err(Refusal::invalid(problem).within("authorizationType"));
         }
@@ -165,7 +164,12 @@ fn aims_at_share(metric: Metric) -> bool {
     matches!(metric, Metric::Concurrency | Metric::Throughput)
 }
 
-/// No role lets anyone in: a notebook is as good as a shell, and only its owner knows who should have that.
+/// Whether a serving port is open to people outside its project whom nobody has named.
+pub(crate) fn is_open_to_outsiders(port: &ServingPort) -> bool {
+    matches!(port.authorization_type(), Audience::Public | Audience::AuthenticatedUsers)
+}
+
+/// No role opens an exposed port: a notebook is as good as a shell, and only its owner knows who should have that.
 pub fn check_visitor(state: &State, workload: &Workload, port: u32, visitor: Option<&Sender>) -> Result<(), Refusal> {
     let spec = workload.spec();
     let (audience, users, groups) =
@@ -195,5 +199,15 @@ pub fn check_visitor(state: &State, workload: &Workload, port: u32, visitor: Opt
     {
         return Ok(());
     }
-    Err(Refusal::forbidden("this workload is open only to its creator and to those whom they have named; ask them"))
+    if audience == Audience::AuthorizedUsersOrGroups {
+        let problem = "this workload is open only to its creator and to those whom they have named; ask them";
+        return Err(Refusal::forbidden(problem));
+    }
+    let place = state.place_or_account(workload.project().0);
+    if Grants::of(state, sender).allows(Permission(Noun::Workloads, Verb::Output), place) {
+        return Ok(());
+    }
+    Err(Refusal::forbidden(
+        "this model is open only to the members of its project; ask for a role there, or ask its creator to open it",
+    ))
 }

@@ -72,6 +72,7 @@ pub(super) fn settle(
         needs.pool_ids = find_pools(state, cluster, &spec.node_pools).map_err(|r| r.within("spec.nodePools"))?;
     }
     gangs::prefer_host_network(state, &mut submitted);
+    super::trust::check_submitter(state, cluster, tx.actor)?;
     privileges::settle(state, cluster, tx.actor, &mut submitted)?;
     resolve_references(tx, vault, place, &mut submitted)?;
     let mut values = Values::default();

@@ -3,8 +3,8 @@
 use std::mem::take;
 
 use allot_bus_schemas::{
-    ActionResult, Metric, Outcome, Refusal, ServingPort, SubmitWorkload, UpdateWorkload, WorkloadKind, WorkloadName,
-    WorkloadSpec, WorkloadSubmitted, change::Kind, fields::SPEC,
+    ActionResult, Audience, Metric, Outcome, Refusal, ServingPort, SubmitWorkload, UpdateWorkload, WorkloadKind,
+    WorkloadName, WorkloadSpec, WorkloadSubmitted, change::Kind, fields::SPEC,
 };
 use serde_json::Value;
 
@@ -15,7 +15,7 @@ use super::{
     submit::{result_for, settle, usual_of},
 };
 use crate::{
-    ClusterId, Transaction,
+    ClusterId, SubjectId, Transaction,
     policies::{self, tree},
     secrets::{Vault, open_any, reveal, specs_of},
 };
@@ -132,7 +132,7 @@ pub(super) fn revise(
 
     let (mut revised, mut notes) = (WorkloadSubmitted::clone(&existing.submitted), warnings);
     let audience = |own: &WorkloadSubmitted| own.spec.clone().map(|spec| (spec.serving_port, spec.exposed_urls));
-    if existing.creator != tx.actor && audience(&new) != audience(&old) {
+    if audience(&new) != audience(&old) && !may_change_audience(tx, existing, &new) {
         return Err(only_its_creator(existing));
     }
     if of_pods(&new) == of_pods(&old) {
@@ -152,6 +152,18 @@ pub(super) fn revise(
     let result = ActionResult { notes, ..result_for(&revised, Outcome::Updated) };
     tx.emit(Kind::WorkloadUpdated(Box::new(revised)))?;
     Ok(result)
+}
+
+/// Whoever may update a model may close it to outsiders. Anything else is for its creator, for as long as they can act.
+fn may_change_audience(tx: &Transaction, existing: &Workload, new: &WorkloadSubmitted) -> bool {
+    let creator = tx.state.access.members.get(&SubjectId(existing.creator.id));
+    let old = existing.spec();
+    let closes = new.spec.as_ref().is_some_and(|new| {
+        new.exposed_urls == old.exposed_urls
+            && old.serving_port.as_ref().is_some_and(serving::is_open_to_outsiders)
+            && new.serving_port.as_ref().is_some_and(|port| port.authorization_type() == Audience::ProjectMembers)
+    });
+    existing.creator == tx.actor || closes || creator.is_none_or(|creator| creator.subject.disabled)
 }
 
 fn revealed(vault: &dyn Vault, submitted: &WorkloadSubmitted) -> Result<WorkloadSubmitted, Refusal> {

@@ -63,7 +63,8 @@ export async function output(workload) {
   const end = read.missing || trouble;
   const text = read.text
     ? [
-        read.lacksStart && h("p.quiet", null, "Earlier output is not shown. `allot workload logs` prints all that is kept."),
+        read.lacksStart &&
+          h("p.quiet", null, "Earlier output is not shown. `allot workload logs` prints all that is kept."),
         h(".output", { tabindex: 0, role: "log" }, h("pre", null, plain(read.text))),
         end && h("p.quiet", null, `${sentence(end)}.`),
       ]

@@ -87,7 +87,10 @@ async function actions({ kind, project, name, phase, lineage, createdBy, urls })
       h("a.button.primary", { href, target: "_blank", rel: "noreferrer" }, `Open port ${port}`),
     ),
     isUnderWay && !isRestricted && may(`${noun}:update`, lineage) && atOnce("Suspend", { suspendWorkload: named }),
-    phase === "Stopped" && may(`${noun}:update`, lineage) && atOnce("Resume", { resumeWorkload: named }),
+    phase === "Stopped" &&
+      !isRestricted &&
+      may(`${noun}:update`, lineage) &&
+      atOnce("Resume", { resumeWorkload: named }),
     may(`${noun}:create`, lineage) &&
       h("a.button", { href: linkTo("/submit", { project, like: name }) }, "Copy and edit"),
     !isRestricted &&

@@ -11,6 +11,7 @@ mod clusters;
 mod credentials;
 mod listing;
 mod metrics;
+mod oauth;
 mod openapi;
 mod policies;
 mod pools;
@@ -33,7 +34,7 @@ use std::sync::Arc;
 use axum::Router;
 pub use call::MOST_PAGES;
 pub use metrics::Meters;
-pub use serve::refuse;
+pub use serve::{read_body_first, refuse};
 pub use turns::Turns;
 
 pub fn router() -> Router<Arc<crate::Gateway>> {

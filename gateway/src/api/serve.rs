@@ -16,6 +16,7 @@ use axum::{
     body::{Body, Bytes, to_bytes},
     extract::{FromRequestParts, Path, Request, State},
     http::{HeaderValue, StatusCode, header},
+    middleware::Next,
     response::{IntoResponse, Response},
     routing::{MethodFilter, get, on},
 };
@@ -30,7 +31,11 @@ use super::{
     openapi,
     table::{Handler, JSON, Outcome, Route, Table},
 };
-use crate::{Gateway, door::Source, responses::status_of};
+use crate::{
+    Gateway,
+    door::Source,
+    responses::{self, status_of},
+};
 
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 const QUERY_BYTES: usize = 8 * KIB;
@@ -56,11 +61,20 @@ pub fn refuse(refusal: Refusal) -> Response {
     refuse_as(status_of(&refusal), refusal)
 }
 
+impl Error {
+    pub fn new(status: StatusCode, refusal: Refusal) -> Self {
+        let message = refusal.to_string();
+        Self {
+            code: status.as_u16(),
+            message,
+            details: refusal.code().word().to_owned(),
+            violations: refusal.violations,
+        }
+    }
+}
+
 fn refuse_as(status: StatusCode, refusal: Refusal) -> Response {
-    let (message, details) = (refusal.to_string(), refusal.code().word().to_owned());
-    let mut response =
-        (status, Json(Error { code: status.as_u16(), message, details, violations: refusal.violations }))
-            .into_response();
+    let mut response = (status, Json(Error::new(status, refusal))).into_response();
     response.headers_mut().extend(match status {
         StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
         StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
@@ -85,7 +99,11 @@ pub fn router(mut table: Table) -> Router<Arc<Gateway>> {
             );
             trace::adopt(&span, request.headers().get(trace::HEADER).and_then(|own| own.to_str().ok()));
             let response = serve(&route, gateway.clone(), origin, request).instrument(span.clone()).await;
-            let response = response.map_or_else(refuse, |own| (route.status, own).into_response());
+            let response = match response {
+                Ok(response) if response.status().is_success() => (route.status, response).into_response(),
+                Ok(refusal) => refusal,
+                Err(refusal) => refuse(refusal),
+            };
             span.record("http.response.status_code", response.status().as_u16());
             gateway.meters.add(response.status(), began.elapsed());
             response
@@ -99,7 +117,9 @@ pub fn router(mut table: Table) -> Router<Arc<Gateway>> {
 async fn serve(route: &Route, gateway: Arc<Gateway>, origin: Origin, request: Request) -> Outcome<Response> {
     let (mut parts, body) = request.into_parts();
     let handler = match &route.handler {
-        Handler::Open(handler) => return handler(gateway, origin, read(body, crate::BODY_BYTES).await?).await,
+        Handler::Open(handler) => {
+            return handler(gateway, origin, parts.headers, read(body, crate::BODY_BYTES).await?).await;
+        }
         Handler::Guarded(handler) => handler,
     };
     let client = gateway.bearer(&parts.headers).await?;
@@ -127,6 +147,15 @@ async fn serve(route: &Route, gateway: Arc<Gateway>, origin: Origin, request: Re
         }
     }
     handler(call).await
+}
+
+/// For the routes outside the table, whose extractors would wait for a half-sent body for ever.
+pub async fn read_body_first(request: Request, next: Next) -> Response {
+    let (parts, body) = request.into_parts();
+    match read(body, crate::BODY_BYTES).await {
+        Ok(body) => next.run(Request::from_parts(parts, body.into())).await,
+        Err(refusal) => responses::refuse(refusal),
+    }
 }
 
 async fn read(body: Body, most: usize) -> Outcome<Bytes> {

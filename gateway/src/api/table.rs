@@ -25,7 +25,7 @@ type Pending = BoxFuture<'static, Outcome<Response>>;
 
 pub enum Handler {
     /// For those who have no token yet.
-    Open(fn(Arc<Gateway>, Origin, Bytes) -> Pending),
+    Open(fn(Arc<Gateway>, Origin, axum::http::HeaderMap, Bytes) -> Pending),
     Guarded(Box<dyn Fn(Call) -> Pending + Send + Sync>),
 }
 

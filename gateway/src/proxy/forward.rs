@@ -16,6 +16,10 @@ use axum::{
     http::{self, StatusCode},
     response::Response,
 };
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, Fuse, FusedFuture},
+};
 use http_body::{Frame, SizeHint};
 use hyper::{body::Incoming, upgrade};
 use hyper_util::rt::TokioIo;
@@ -40,7 +44,11 @@ pub async fn forward(gateway: &Arc<Gateway>, admission: Admission, mut request: 
     let patience = patience.map_err(|_| Refusal::unavailable("the projections service does not answer; try again"))?;
     let downstream = request.extensions_mut().remove::<upgrade::OnUpgrade>();
 
-    let outcome = timeout_at(began + patience, exchange(gateway, &pool, request)).await.unwrap_or_else(|_| {
+    let outcome = tokio::select! {
+        outcome = timeout_at(began + patience, exchange(gateway, &pool, request)) => outcome,
+        () = admission.revoked() => return Err(Refusal::forbidden("your access ended while the request was open")),
+    };
+    let outcome = outcome.unwrap_or_else(|_| {
         let message = format!(
             "there was no reply within {} seconds; `allot workload why` says if it is ready",
             patience.as_secs()
@@ -63,12 +71,14 @@ pub async fn forward(gateway: &Arc<Gateway>, admission: Admission, mut request: 
             tokio::select! {
                 () = splice(TokioIo::new(one), TokioIo::new(other)) => {}
                 () = admission.revoked() => {}
+                () = admission.expired() => {}
             }
         });
         return Ok(response.map(|_| Body::empty()));
     }
     let (connection, silence) = (Some(connection), Box::pin(sleep(patience)));
-    Ok(response.map(|body| Body::new(Reply { body, silence, patience, connection, lease, _count: count })))
+    let revoked = admission.revoked().boxed().fuse();
+    Ok(response.map(|body| Body::new(Reply { body, revoked, silence, patience, connection, lease, _count: count })))
 }
 
 type Failure = (StatusCode, Refusal);
@@ -114,6 +124,7 @@ async fn exchange(
 /// The request is open until this is dropped.
 struct Reply {
     body: Incoming,
+    revoked: Fuse<BoxFuture<'static, ()>>,
     silence: Pin<Box<Sleep>>,
     patience: Duration,
     connection: Option<Connection>,
@@ -126,6 +137,9 @@ impl HttpBody for Reply {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if self.revoked.is_terminated() || self.revoked.poll_unpin(context).is_ready() {
+            return Poll::Ready(Some(Err("the caller's access has ended".into())));
+        }
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) else {
             ready!(self.silence.as_mut().poll(context));
             return Poll::Ready(Some(Err("the workload's reply has stalled".into())));

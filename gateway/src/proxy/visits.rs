@@ -50,11 +50,24 @@ struct Entry {
 pub struct Admission {
     pub site: Site,
     entry: Arc<Entry>,
+    /// When the token or the cookie expires.
+    until: i64,
 }
 
 impl Admission {
-    pub async fn revoked(&self) {
-        self.entry.verdict.subscribe().wait_for(|verdict| matches!(verdict, Some(Err(_)))).await.ok();
+    /// Completes when the visitor's access is taken away. Until it is dropped, that goes on being checked.
+    pub fn revoked(&self) -> impl Future<Output = ()> + Send + use<> {
+        let entry = self.entry.clone();
+        async move {
+            entry.verdict.subscribe().wait_for(|verdict| matches!(verdict, Some(Err(_)))).await.ok();
+        }
+    }
+
+    /// A reply may outlast the token that asked for it, but a WebSocket carries new requests and so may not.
+    pub async fn expired(&self) {
+        while now() < self.until {
+            sleep(ASK_EVERY).await;
+        }
     }
 }
 
@@ -65,11 +78,14 @@ impl Gateway {
         visit: Visit,
         proof: Proof,
     ) -> Result<Admission, Refusal> {
-        let claim = match &proof {
-            Proof::None => String::new(),
-            Proof::Token(config) => config.jwt.clone().unwrap_or_default(),
-            Proof::Cookie(login, until) => format!("{login} {until}"),
+        let (claim, until) = match &proof {
+            Proof::None => (String::new(), i64::MAX),
+            Proof::Token(config) => (config.jwt.clone().unwrap_or_default(), config.expires_at.unwrap_or(i64::MAX)),
+            Proof::Cookie(login, until) => (format!("{login} {until}"), *until),
         };
+        if now() >= until {
+            return Err(Refusal::unauthenticated("the token has expired; `allot auth get-token` gives another"));
+        }
         let entry = {
             let (mut kept, key) = (lock(&self.visits.0), (cluster, visit, claim));
             match kept.get(&key) {
@@ -87,7 +103,7 @@ impl Gateway {
         entry.used_at.store(now(), Ordering::Relaxed);
         let verdict =
             entry.verdict.subscribe().wait_for(Option::is_some).await.ok().and_then(|verdict| verdict.clone());
-        verdict.unwrap_or_else(|| Err(Refusal::wants_token())).map(|site| Admission { site, entry })
+        verdict.unwrap_or_else(|| Err(Refusal::wants_token())).map(|site| Admission { site, entry, until })
     }
 
     async fn keep_asking(self: Arc<Self>, key: Key, proof: Proof, entry: Arc<Entry>) {
@@ -104,21 +120,18 @@ impl Gateway {
         proof: Proof,
         entry: &Arc<Entry>,
     ) -> Result<(), Refusal> {
-        let (login, until) = match proof {
-            Proof::None => (String::new(), i64::MAX),
-            Proof::Cookie(login, until) => (login, until),
+        let login = match proof {
+            Proof::None => String::new(),
+            Proof::Cookie(login, _) => login,
             Proof::Token(config) => {
-                let (until, _turn) = (config.expires_at.unwrap_or(i64::MAX), self.token_checks.acquire().await);
-                (Client::connect(*config).await?.login().to_owned(), until)
+                let _permit = self.token_checks.acquire().await;
+                Client::connect(*config).await?.login().to_owned()
             }
         };
         let question = Some(question::Kind::Visit(Visit { login, ..visit.clone() }).into());
         let (query, mut answered_at) = (Query { question, cluster: cluster.clone(), ..Query::default() }, 0);
         // The map has one reference, and this task another.
         while Arc::strong_count(entry) > 2 || now() - entry.used_at.load(Ordering::Relaxed) < KEPT_UNUSED_MS {
-            if now() >= until {
-                return Err(Refusal::unauthenticated("the token has expired; `allot auth get-token` gives another"));
-            }
             match self.client.query(&query).await {
                 Ok(answer) => {
                     entry.verdict.send_replace(Some(Ok(answer.site.unwrap_or_default())));

@@ -33,7 +33,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// Without `switches_user`, everything on this node runs as the agent's user, and so does the copy.
+    /// Without `switches_user`, the copy is made as the agent's user, as whom the pod ran too.
     pub fn find(store: &Store, tunnel: &Tunnel, switches_user: bool) -> Result<Self, Refusal> {
         let files = tunnel.files.clone().unwrap_or_default();
         let mut source = Self {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokio::{process::Command, time::timeout};
 
 use super::programs::{on_path, output_of};
-use crate::{Settings, cgroups::Cgroups};
+use crate::{Settings, cgroups::Cgroups, pods::firewall};
 
 /// For every command but pulling and waiting. Creating a container of a large image can take minutes.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -83,12 +83,13 @@ impl Engine {
             if cgroups.is_some_and(Cgroups::is_hybrid) && on_path("runc").is_some() {
                 engine.options.push("--runtime=runc".into());
             }
-            if engine.network.is_empty() && on_path("iptables").or_else(|| on_path("nft")).is_none() {
-                engine.network = "none".into();
-            }
+        }
+        // Without firewalls, every container on the engine's network could reach every other.
+        if nix::unistd::geteuid().is_root() && !firewall::is_available() && engine.network != "host" {
+            engine.network = "none".into();
         }
         // Podman opens its store only for a real command. The many agents of `allot up` would queue for that.
-        if !engine.docker && !settings.run_as_self {
+        if !engine.docker && !settings.is_personal() {
             engine.ask(&["ps", "--quiet"]).await?;
         }
         if !["", "none", "host"].contains(&engine.network.as_str()) {
@@ -98,11 +99,11 @@ impl Engine {
     }
 
     pub fn finding(&self, settings: &Settings) -> Option<Finding> {
-        (self.network == "none" && settings.container_network.is_none()).then(|| {
+        (self.network == "none" && settings.container_network.as_deref() != Some("none")).then(|| {
             Finding::new(
                 "no-container-network",
-                "podman's network needs iptables, so containers have none",
-                "install iptables, and restart the agent",
+                "containers cannot be kept apart without nftables, so they have no network",
+                "install nftables and iptables, and restart the agent",
             )
         })
     }

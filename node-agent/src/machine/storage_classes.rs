@@ -4,21 +4,28 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder},
+    fs::{self, DirBuilder, File},
     io,
-    os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
     thread,
     time::Duration,
 };
 
-use allot_bus_schemas::{Finding, Volume};
+use allot_bus_schemas::{Finding, Volume, posix::ASSIGNED_IDS};
 use anyhow::{Context, ensure};
+use nix::libc;
 use tokio::{sync::watch, time::timeout};
 
 /// Only root may enter it, so a volume can be reached only by mounting it.
 const VOLUMES: &str = "allot-volumes";
 const ID: &str = "id";
+
+/// The extension of an empty file beside a volume's folder, which says that its files need no migration.
+const SHARED_MARKER: &str = "shared";
 
 const TRY_AGAIN: Duration = Duration::from_secs(30);
 const PATIENCE_AT_START: Duration = Duration::from_secs(3);
@@ -118,5 +125,29 @@ pub fn folder_of(class: &Path, volume: &Volume) -> anyhow::Result<PathBuf> {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         made => made.and_then(|()| fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)))?,
     }
+    let marker = folder.with_added_extension(SHARED_MARKER);
+    if nix::unistd::geteuid().is_root() && !marker.exists() {
+        share_with_project_groups(&folder);
+        fs::write(marker, "")?;
+    }
     Ok(folder)
+}
+
+/// Format version 1 ran all of a project's members under the project's id, as both UID and GID. They now have only the
+/// GID in common, so the group gets the rights that the owner has.
+fn share_with_project_groups(volume: &Path) {
+    let share = |path: &Path| {
+        // A pod may be replacing names with links, so the very file that is looked at is the one that is changed.
+        let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
+        let metadata = file.metadata()?;
+        if !metadata.is_symlink() && metadata.uid() == metadata.gid() && ASSIGNED_IDS.contains(&metadata.uid()) {
+            let mode = metadata.mode() | ((metadata.mode() & 0o700) >> 3);
+            fs::set_permissions(format!("/proc/self/fd/{}", file.as_raw_fd()), PermissionsExt::from_mode(mode))?;
+        }
+        io::Result::Ok(())
+    };
+    for entry in walkdir::WalkDir::new(volume).into_iter().flatten() {
+        // A file that has just been deleted needs nothing.
+        share(entry.path()).ok();
+    }
 }

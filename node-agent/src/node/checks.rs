@@ -10,7 +10,11 @@ use nix::{
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::{Identity, Node};
-use crate::{Settings, lock, machine::disk};
+use crate::{
+    Settings, lock,
+    machine::disk,
+    pods::{firewall, host_volumes},
+};
 
 const AS_ROOT: &str = "run the agent as root";
 
@@ -53,10 +57,16 @@ impl Node {
             findings.extend(wanting.then(|| Finding::new(code, message, remedy)))
         };
         find(
-            settings.shares_user(),
+            settings.shares_user() && !settings.is_personal(),
             "shared-user",
             "host processes run as the agent's own user, and so can read its key and reach each other",
-            if settings.run_as_self { "use `allot up` only among people who trust each other" } else { AS_ROOT },
+            AS_ROOT,
+        );
+        find(
+            settings.confines_host_processes() && !firewall::is_available(),
+            "no-firewall",
+            "host processes of different users can reach each other's ports",
+            "install nftables, and restart the agent",
         );
         find(
             !root,
@@ -128,7 +138,7 @@ impl Node {
             .ancestors()
             .skip(1)
             .find(is_closed)
-            .filter(|_| self.settings.host_processes && self.settings.switches_user())
+            .filter(|_| self.settings.confines_host_processes() && !host_volumes::are_supported())
         {
             let message = format!(
                 "{} is closed to workloads, which then cannot reach their own folders by name",

@@ -12,12 +12,12 @@ use crate::{
     machine::{
         cdi, device_files,
         engine::Engine,
-        fabric::Fabric,
+        fabric::{self, Fabric},
         networks::{self, Network},
         nics::Nic,
-        programs::on_path,
+        programs::{is_system_program, on_path},
     },
-    pods::host_volumes,
+    pods::{firewall, host_volumes},
     sharing,
 };
 
@@ -94,6 +94,9 @@ impl Node {
         }
         Inventory {
             shares_user: settings.shares_user(),
+            trusted_users: settings.trust.clone(),
+            refuses_untrusted: settings.refuses_untrusted(),
+            other_addresses: fabric::other_addresses(settings.address),
             allow: settings.allow.clone(),
             address: settings.address.map(|address| address.to_string()).unwrap_or_default(),
             extended_resources: settings.resource.iter().cloned().collect(),
@@ -123,7 +126,7 @@ impl Node {
                 "check --nic against `ip link`",
             ));
         }
-        if geteuid().is_root() {
+        if firewall::is_available() {
             let (usable, finding) = networks::read_all(&self.settings);
             (inventory.networks, *networks) = (usable.keys().cloned().collect(), usable);
             inventory.findings.extend(finding);
@@ -153,9 +156,7 @@ impl Node {
             inventory.findings.push(Finding::new("no-address", message, "check --address against `ip address`"));
         }
         let has_address = !fabric.interface.is_empty();
-        let has_ip = ["ip", "bridge"]
-            .iter()
-            .all(|name| crate::PATH.split(':').any(|folder| Path::new(folder).join(name).exists()));
+        let has_ip = is_system_program("ip") && is_system_program("bridge");
         let lends_network = settings.allow.iter().any(|own| own == privileges::HOST_NETWORK);
         let able = [
             (features::GANG_NETWORK, root && has_address && has_ip && !engine_that(|engine| engine.network == "host")),

@@ -5,6 +5,7 @@ mod checks;
 mod disk_guard;
 mod idle;
 mod inventory;
+mod network_map;
 mod oom_order;
 mod oversee;
 mod plan;
@@ -30,6 +31,7 @@ use allot_bus_schemas::{
 use arbiter::Arbiter;
 use disk_guard::DiskHistory;
 use inventory::Machine;
+use network_map::{KnownMap, Loaded};
 use nix::unistd::Pid;
 use oversee::Overseer;
 pub use plan::PodsOwnFault;
@@ -96,6 +98,7 @@ pub struct Node {
     /// See [`crate::files::Store::renaming`].
     renaming: Arc<Mutex<()>>,
     disk_history: Mutex<DiskHistory>,
+    network_map: Mutex<KnownMap>,
     inventory: watch::Sender<Inventory>,
 }
 
@@ -107,6 +110,7 @@ struct Run {
     has_filled_disk: AtomicBool,
     /// Held while it is told of new peers, so that the latest come last.
     regrouping: tokio::sync::Mutex<()>,
+    firewall: Mutex<Loaded>,
 }
 
 impl Run {
@@ -118,6 +122,7 @@ impl Run {
             is_stuck: AtomicBool::new(false),
             has_filled_disk: AtomicBool::new(false),
             regrouping: Default::default(),
+            firewall: Mutex::default(),
         })
     }
 
@@ -163,7 +168,7 @@ fn cgroups_of(pid: i32) -> Option<String> {
 impl Node {
     /// Takes up the runs that it finds. What is wrong with the machine is no error, but a finding in the inventory.
     pub async fn open(settings: Settings, identity: Identity, pods: Pods) -> anyhow::Result<Arc<Self>> {
-        let confines = settings.host_processes && settings.switches_user();
+        let confines = settings.confines_host_processes();
         let exposed = checks::exposed_identity(&identity).filter(|_| confines).or(checks::exposed_copies(&settings));
         if let Some(Finding { message, remedy, .. }) = exposed {
             anyhow::bail!("{message}; {remedy}");
@@ -215,6 +220,7 @@ impl Node {
             uploads: Uploads::new(&identity.folder),
             renaming: Arc::default(),
             disk_history: Mutex::default(),
+            network_map: Mutex::default(),
             inventory: watch::Sender::default(),
             settings,
             identity,
@@ -250,7 +256,8 @@ impl Node {
             return Err(Refusal::busy("the pod is still stopping there"));
         }
         let store = self.store();
-        let switches_user = self.settings.switches_user();
+        let user_name = tunnel.files.as_ref().map_or("", |files| &files.user_name);
+        let switches_user = self.settings.switches_user_for(user_name);
         let found = tokio::task::spawn_blocking(move || Source::find(&store, &tunnel, switches_user)).await;
         found.unwrap_or_else(|error| Err(Refusal::unavailable(error.to_string())))
     }

@@ -13,6 +13,8 @@ use crate::{
     lock,
     machine::{cdi, device_files, nics, numa::NumaNode, pci::Place, storage_classes},
     pods::{
+        firewall::{self, Firewall},
+        host_volumes,
         launch::{Attachment, Launch},
         serve,
     },
@@ -88,7 +90,8 @@ impl Node {
         launch.storage_classes = settings.storage_class.iter().map(folder).collect();
 
         if launch.spec().image.is_empty() {
-            launch.switch_user = settings.switches_user();
+            launch.switch_user = settings.switches_user_for(&launch.assignment.creator);
+            launch.has_own_view = launch.switch_user && host_volumes::are_supported();
             let own: BTreeSet<_> = gpus
                 .iter()
                 .flat_map(device_files::of_gpu)
@@ -116,6 +119,17 @@ impl Node {
                 Some(IpAddr::V6(address)) => format!("[{address}]"),
                 address => address.map(|address| address.to_string()).unwrap_or_default(),
             };
+            let image_records = settings.image_records.clone().unwrap_or_else(|| self.identity.folder.join("images"));
+            launch.image_records = std::path::absolute(image_records)?.to_string_lossy().into_owned();
+            launch.protected.push(launch.image_records.clone());
+        }
+        if firewall::is_wanted_by(&launch) && firewall::is_available() {
+            let mut rules = Firewall::default();
+            if !launch.is_on_node_network() {
+                rules.node_addresses = self.known_node_addresses();
+                rules.openings = settings.open_to_pods.iter().map(ToString::to_string).collect();
+            }
+            launch.firewall = Some(rules);
         }
         Ok(launch)
     }
@@ -137,9 +151,17 @@ impl Node {
         if let Some(privilege) = privileges::first_lacking(&settings.allow, &needs.privileges) {
             bail!("the node no longer allows {privilege}");
         }
+        let creator = &launch.assignment.creator;
+        ensure!(
+            !settings.refuses_untrusted() || settings.trusts(creator),
+            PodsOwnFault::from(Refusal::untrusted(creator))
+        );
         let may_be_anyone = launch.allowed.iter().any(|allowed| allowed == privileges::ANY_USER);
-        let is_bound =
-            if spec.image.is_empty() { settings.switches_user() } else { spec.has_shared_storage() && !may_be_anyone };
+        let is_bound = if spec.image.is_empty() {
+            settings.switches_user_for(creator)
+        } else {
+            spec.has_shared_storage() && !may_be_anyone
+        };
         let groups = user.groups.iter().copied().chain([user.gid.unwrap_or(0)]).filter(|group| *group != COMMON_GROUP);
         let least = groups.chain([user.uid.unwrap_or(0)]).min().unwrap_or(0);
         ensure!(

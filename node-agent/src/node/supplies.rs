@@ -47,6 +47,10 @@ impl Node {
         if let Some(upload) = spec.upload.as_ref().filter(|_| !is_unpacked()) {
             supplies.upload = Some(self.uploads.fetch(client, &assignment.project, key.1, upload).await?);
         }
+        let has_further_networks = assignment.needs.as_ref().is_some_and(|needs| !needs.networks.is_empty());
+        if !spec.image.is_empty() || has_further_networks {
+            self.refresh_network_map(client).await?;
+        }
         // These come last, since copying files can take long and a credential may change meanwhile.
         let is_mpi = assignment.gang.as_ref().is_some_and(|gang| gang.framework() == Framework::Mpi);
         if is_mpi || secrets::are_needed(spec) {

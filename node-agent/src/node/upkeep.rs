@@ -1,4 +1,4 @@
-//! The node's background work on its disk and its memory.
+//! The node's background work on its disk, its memory and its pods' firewalls.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,7 +13,12 @@ const SWEEP_EVERY: Duration = Duration::from_secs(600);
 impl Node {
     /// Never returns.
     pub(crate) async fn keep_up(self: Arc<Self>, client: Client) {
-        tokio::join!(self.keep_sweeping(&client), self.guard_disk(&client), self.keep_oom_order());
+        tokio::join!(
+            self.keep_sweeping(&client),
+            self.guard_disk(&client),
+            self.keep_oom_order(),
+            self.keep_firewalls_current(&client)
+        );
     }
 
     async fn keep_sweeping(&self, client: &Client) {

@@ -12,7 +12,7 @@ use std::{
         fd::AsFd,
         unix::{
             ffi::OsStringExt,
-            fs::{DirBuilderExt, chown, fchown},
+            fs::{DirBuilderExt, MetadataExt, chown, fchown, lchown},
             process::CommandExt,
         },
     },
@@ -26,6 +26,7 @@ use nix::{
     sched::{CloneFlags, setns},
     sys::{
         signal::{SigHandler, Signal, signal},
+        stat::{Mode, umask},
         wait::waitpid,
     },
     unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setpgid, setsid},
@@ -34,8 +35,13 @@ use prost::Message;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::{console::Ends, environment::Variables, folder::Folder, host_volumes, launch::Launch, network};
+use super::{console::Ends, environment::Variables, folder::Folder, host_view, launch::Launch, network};
 use crate::files::Part;
+
+const DEFAULT_UMASK: u32 = 0o022;
+
+/// Lets the project's other members change what a pod writes where they can reach it, such as in a volume.
+pub const GROUP_UMASK: u32 = 0o002;
 
 /// What to run. It has secrets, so it is in no file: the helper reads it first from its standard input, after its length.
 #[derive(Message)]
@@ -131,7 +137,10 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
     std::fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string()).ok();
     let has_home = spec.create_home_dir() || launch.keeps_home();
     let home = if has_home { Some(create_for_user(launch, launch.home_folder(folder))?) } else { None };
-    host_volumes::mount_all(folder, launch)?;
+    if launch.switch_user {
+        umask(Mode::from_bits_truncate(if launch.user().has_project_group() { GROUP_UMASK } else { DEFAULT_UMASK }));
+    }
+    host_view::enter(folder, launch)?;
     if spec.working_dir.is_empty() {
         std::env::set_current_dir(create_for_user(launch, launch.files_folder(folder).part(Part::Work))?)?;
     }
@@ -182,6 +191,12 @@ fn create_for_user(launch: &Launch, path: PathBuf) -> anyhow::Result<PathBuf> {
         let owner = if launch.switch_user { launch.user() } else { PosixUser::default() };
         let created = DirBuilder::new().mode(0o700).create(&path).and_then(|()| chown(&path, owner.uid, owner.gid));
         created.with_context(|| format!("cannot create {}", path.display()))?;
+    } else if launch.switch_user && path.metadata()?.uid() == 0 {
+        // An earlier attempt ran as root under `allot up`. The folder itself comes last, so the user stays out until then.
+        let user = launch.user();
+        for entry in walkdir::WalkDir::new(&path).contents_first(true).same_file_system(true) {
+            lchown(entry?.path(), user.uid, user.gid)?;
+        }
     }
     Ok(path)
 }

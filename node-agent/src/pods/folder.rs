@@ -60,6 +60,9 @@ pub struct State {
     /// The folder in which the engine keeps what the container has changed, if its storage driver has one.
     #[prost(string, tag = 8)]
     pub container_layer: String,
+    /// Its own network namespace has a firewall, which the agent keeps current.
+    #[prost(bool, tag = 9)]
+    pub has_firewall: bool,
 }
 
 #[derive(Clone, Message)]

@@ -51,6 +51,7 @@ pub fn enter_namespace() -> anyhow::Result<()> {
     Ok(mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?)
 }
 
+/// Call it in the pod's own mount namespace.
 pub fn mount_all(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     let spec = launch.spec();
     let mut mounts = spec.mounts();
@@ -59,7 +60,6 @@ pub fn mount_all(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     }
     // A volume that is mounted inside another comes after it.
     mounts.sort_by_key(|mount| mount.path.len());
-    enter_namespace().context("cannot give it mounts of its own")?;
     let staging = folder.path().join("mirror");
     fs::create_dir_all(&staging)?;
     // All are opened first, since a mount could hide the folder of a later one.

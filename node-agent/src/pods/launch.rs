@@ -8,7 +8,7 @@ use std::{
 use allot_bus_schemas::{Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, SwapTerms, WorkloadSpec};
 use prost::Message;
 
-use super::folder::Folder;
+use super::{firewall::Firewall, folder::Folder};
 use crate::{
     cgroups::{Cgroup, DeviceNumber, Limits, Pin},
     files::{FilesFolder, Part},
@@ -66,15 +66,21 @@ pub struct Launch {
     pub upload_archive: String,
     #[prost(int32, tag = 18)]
     pub oom_score_adj: i32,
+    /// Set if the pod gets a firewall.
+    #[prost(message, optional, tag = 19)]
+    pub firewall: Option<Firewall>,
     /// The folders of the node's storage classes, by name.
     #[prost(btree_map = "string, string", tag = 35)]
     pub storage_classes: BTreeMap<String, String>,
 
-    /// These two are for a host process. Without the first it runs as the agent's user.
+    /// These are for a host process. Without the first it runs as the agent's user.
     #[prost(bool, tag = 20)]
     pub switch_user: bool,
     #[prost(message, repeated, tag = 21)]
     pub denied_devices: Vec<DeviceNumber>,
+    /// It gets the mount namespace that [`super::host_view`] describes.
+    #[prost(bool, tag = 22)]
+    pub has_own_view: bool,
 
     /// These are for a container.
     #[prost(message, optional, tag = 30)]
@@ -90,6 +96,9 @@ pub struct Launch {
     pub protected: Vec<String>,
     #[prost(string, tag = 34)]
     pub publish_address: String,
+    /// The folder that records who may use the private images on this node.
+    #[prost(string, tag = 36)]
+    pub image_records: String,
 }
 
 #[derive(Clone, Message)]
@@ -162,6 +171,16 @@ impl Launch {
 
     pub fn gang_on(&self, network: GangNetwork) -> Option<&Gang> {
         self.assignment.gang.as_ref().filter(|gang| gang.network() == network)
+    }
+
+    /// False if it has a network namespace of its own.
+    pub fn is_on_node_network(&self) -> bool {
+        match &self.engine {
+            Some(engine) => {
+                engine.network == "host" || self.security().host_network() || self.gang_on(GangNetwork::Host).is_some()
+            }
+            None => self.attachments.is_empty() && self.gang_on(GangNetwork::Overlay).is_none(),
+        }
     }
 
     pub fn swap(&self) -> Option<SwapTerms> {

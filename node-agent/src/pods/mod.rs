@@ -5,12 +5,15 @@ mod container;
 pub mod door;
 pub mod enter;
 mod environment;
+pub mod firewall;
 pub mod folder;
 pub mod forker;
 pub mod gang;
 pub mod hook;
+mod host_view;
 pub mod host_volumes;
 pub mod launch;
+mod listeners;
 mod mounts;
 pub mod network;
 pub mod output;
@@ -128,7 +131,8 @@ pub async fn release_unrecorded(launch: &Launch) -> anyhow::Result<()> {
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
-    mounts::unbind_all(launch).context("cannot remove its mount points").and(removed)
+    let unguarded = if firewall::is_available() { firewall::on_node::remove(launch).await } else { Ok(()) };
+    mounts::unbind_all(launch).context("cannot remove its mount points").and(unguarded).and(removed)
 }
 
 /// Ends what is left of a run, and gives back all that it held. It may be repeated, and may follow a crash at any point.
@@ -140,10 +144,11 @@ pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
+    let unguarded = if firewall::on_node::is_needed(launch) { firewall::on_node::remove(launch).await } else { Ok(()) };
     let detached = network::detach(folder, launch).await;
     let unbound = mounts::unbind_all(launch).context("cannot remove its mount points");
     for own in ["home", starter::FOLDER, storage::SCRATCH] {
         tidy::remove_tree(&folder.path().join(own)).await;
     }
-    unbound.and(detached).and(removed)
+    unbound.and(detached).and(unguarded).and(removed)
 }

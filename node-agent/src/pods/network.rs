@@ -33,9 +33,11 @@ const NAMESPACE: &str = "net";
 #[error("cannot join its gang's network")]
 pub struct NoOverlay;
 
-/// Of a pod that has further networks, or its gang's.
+/// The mount point of the namespace of a pod that has further networks, its gang's, or a firewall inside.
 pub fn namespace(launch: &Launch) -> Option<PathBuf> {
-    let has_own = !launch.attachments.is_empty() || launch.gang_on(GangNetwork::Overlay).is_some();
+    let has_own = !launch.attachments.is_empty()
+        || launch.gang_on(GangNetwork::Overlay).is_some()
+        || (launch.firewall.is_some() && !launch.is_on_node_network());
     has_own.then(|| launch.mount_folder().join(NAMESPACE))
 }
 

@@ -16,7 +16,7 @@ use nix::{
         signal::{Signal, kill},
         wait::{WaitPidFlag, WaitStatus, waitpid},
     },
-    unistd::Pid,
+    unistd::{Pid, geteuid},
 };
 use tokio::{
     signal::unix::{self, SignalKind},
@@ -28,10 +28,12 @@ use super::{
     console::Ends,
     door::{self, Inside},
     enter::{self, Entry},
-    environment,
+    environment, firewall,
     folder::Exit,
     gang::Peers,
-    hook, network, readiness,
+    hook,
+    listeners::{Listeners, Processes},
+    network, readiness,
     shepherd::{Ending, Pod},
     starter, tree,
 };
@@ -49,22 +51,26 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
             .context("cannot confine it")?;
     }
     network::attach(&pod.folder, launch, None).await?;
+    let listeners = Arc::new(match network::namespace(launch) {
+        Some(namespace) => {
+            firewall::inside::install(pod).await?;
+            Listeners::InNamespace(File::open(namespace)?)
+        }
+        None => {
+            let uid = if launch.switch_user { launch.user().uid() } else { geteuid().as_raw() };
+            firewall::on_node::install(pod, uid).await?;
+            Listeners::on_node(Processes::BeneathShepherd, uid)
+        }
+    });
 
     hook::try_on_host(pod).await;
     prctl::set_child_subreaper(true)?;
     let children = unix::signal(SignalKind::child())?;
-    let namespace = network::namespace(launch);
-    let inside = Inside {
-        namespace: namespace.as_ref().map(File::open).transpose()?,
-        container: None,
-        input: None.into(),
-        engine: None,
-    };
     let (main, input) = start(pod, sink)?;
     // Without a door it runs all the same.
-    door::open(pod, Inside { input: input.into(), ..inside }).ok();
+    door::open(pod, Inside { listeners: listeners.clone(), container: None, input: input.into(), engine: None }).ok();
     pod.note(|state| state.started = true);
-    readiness::probe(pod, namespace);
+    readiness::probe(pod, listeners);
     let mut ending = watch(pod, main, children, stops).await;
     ending.out_of_memory = launch.cgroup.as_ref().is_some_and(|cgroup| cgroup.ran_out_of_memory());
     Ok(ending.into_exit(launch))

@@ -1,19 +1,11 @@
-//! A pod's readiness probe. It asks the loopback address of the pod's own network, and nothing else.
+//! A pod's readiness probe. It asks the pod's own listeners, and nothing else.
 
-use std::{
-    fs::File,
-    net::{Ipv4Addr, SocketAddr, TcpStream},
-    path::PathBuf,
-    sync::Arc,
-    thread,
-    time::Duration,
-};
+use std::{sync::Arc, thread, time::Duration};
 
 use allot_bus_schemas::{Finding, Probe, ProbeHandler, Readiness, Scheme, TcpSocket, codes};
 use anyhow::{Context, ensure};
-use nix::sched::{CloneFlags, setns};
 
-use super::{launch::Launch, shepherd::Pod};
+use super::{launch::Launch, listeners::Listeners, shepherd::Pod};
 
 /// Requests may be waiting for a replica, so its port is tried often at first.
 const AWAIT_PORT_EVERY: Duration = Duration::from_millis(50);
@@ -32,7 +24,7 @@ pub fn probe_of(launch: &Launch) -> Option<Probe> {
 }
 
 /// It goes on, if the pod has one, for as long as the shepherd does.
-pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
+pub fn probe(pod: &Arc<Pod>, listeners: Arc<Listeners>) {
     let Some(mut probe) = probe_of(&pod.launch) else { return };
     let handler = probe.handler.get_or_insert_default();
     let ports = handler
@@ -42,16 +34,12 @@ pub fn probe(pod: &Arc<Pod>, namespace: Option<PathBuf>) {
         .chain(handler.http_get.iter_mut().map(|own| &mut own.port));
     ports.for_each(|port| *port = pod.ports.actual(*port));
     let is_stated = pod.launch.spec().readiness_probe().is_some();
-    let (pod, namespace) = (pod.clone(), namespace.map(File::open));
+    let pod = pod.clone();
     thread::spawn(move || {
-        let entered = namespace.map_or(Ok(()), |namespace| anyhow::Ok(setns(namespace?, CloneFlags::CLONE_NEWNET)?));
-        if let Err(error) = entered {
-            return pod.note(|state| state.status.notice = Some(failing(&error)));
-        }
         thread::sleep(Duration::from_secs(probe.initial_delay_seconds().into()));
         let (mut passing, mut streak, mut has_been_ready) = (false, 0, false);
         loop {
-            let outcome = ask(&probe);
+            let outcome = ask(&probe, &listeners);
             streak = if std::mem::replace(&mut passing, outcome.is_ok()) == passing { streak + 1 } else { 1 };
             let failures = if has_been_ready { probe.failure_threshold() } else { 1 };
             if streak == u64::from(if passing { probe.success_threshold() } else { failures }) {
@@ -72,16 +60,16 @@ fn failing(error: &anyhow::Error) -> Finding {
     Finding::new(codes::NOT_READY, format!("its readiness probe fails: {error:#}"), "")
 }
 
-fn ask(probe: &Probe) -> anyhow::Result<()> {
+fn ask(probe: &Probe, listeners: &Listeners) -> anyhow::Result<()> {
     let (handler, patience) =
         (probe.handler.clone().unwrap_or_default(), Duration::from_secs(probe.timeout_seconds().into()));
     if let Some(socket) = handler.tcp_socket {
-        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, u16::try_from(socket.port)?));
-        TcpStream::connect_timeout(&address, patience).with_context(|| format!("port {}", socket.port))?;
+        listeners.connect(socket.port, patience).with_context(|| format!("port {}", socket.port))?;
     }
     if let Some(get) = handler.http_get {
         let scheme = if get.scheme() == Scheme::Https { "https" } else { "http" };
-        let status = allot_client::http::status_on_loopback(scheme, u16::try_from(get.port)?, &get.path, patience);
+        let status =
+            listeners.reach(get.port, |address| Ok(allot_client::http::probe(scheme, address, &get.path, patience)?));
         let asked = format!("GET {} on port {}", get.path, get.port);
         let status = status.context(asked.clone())?;
         ensure!((200..400).contains(&status), "{asked}: the answer is {status}");

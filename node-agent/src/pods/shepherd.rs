@@ -29,6 +29,7 @@ use tokio::{
 
 use super::{
     container,
+    firewall::NoFirewall,
     folder::{Exit, Folder, State},
     launch::Launch,
     network::NoOverlay,
@@ -133,7 +134,11 @@ async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
         writeln!(sink, "allot: {}", pod.launch.fresh_start).ok();
     }
     let mut exit = see_through(pod, &sink, stops).await.unwrap_or_else(|error| {
-        if error.is::<NoOverlay>() { Exit::turned_away(&error) } else { Exit::not_started(&error) }
+        if error.is::<NoOverlay>() || error.is::<NoFirewall>() {
+            Exit::turned_away(&error)
+        } else {
+            Exit::not_started(&error)
+        }
     });
     // This comes before the release, which may free the room that the container took.
     let has_failed = exit.end.cause() == EndCause::Exited && !exit.end.is_success();

@@ -9,7 +9,7 @@ use std::{
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use tokio::{io::AsyncWriteExt, net::unix::pipe};
 
-use super::{environment::Variables, folder::Folder, gang::Peers, launch::Launch, shepherd::Pod};
+use super::{enter::GROUP_UMASK, environment::Variables, folder::Folder, gang::Peers, launch::Launch, shepherd::Pod};
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/starter"));
 
@@ -61,6 +61,7 @@ pub fn around(pod: &Pod, program: Vec<String>) -> Vec<String> {
 pub struct Feed {
     file: PathBuf,
     pipe: pipe::Sender,
+    umask: Option<u32>,
 }
 
 impl Feed {
@@ -68,7 +69,8 @@ impl Feed {
         let file = pod.folder.path().join(FOLDER).join(uuid::Uuid::new_v4().to_string());
         mkfifo(&file, Mode::empty())?;
         open_to_all(&file)?;
-        Ok(Self { pipe: pipe::OpenOptions::new().read_write(true).open_sender(&file)?, file })
+        let umask = if pod.launch.user().has_project_group() { Some(GROUP_UMASK) } else { None };
+        Ok(Self { pipe: pipe::OpenOptions::new().read_write(true).open_sender(&file)?, file, umask })
     }
 
     /// The starter's words before the folder and the program.
@@ -78,7 +80,8 @@ impl Feed {
 
     pub async fn send(&mut self, variables: &Variables) {
         let entries = variables.iter().flat_map(|(name, value)| [name.as_bytes(), b"=", value, b"\0"].concat());
-        self.pipe.write_all(&entries.chain([0]).collect::<Vec<_>>()).await.ok();
+        let umask = self.umask.map(|umask| format!("={umask}\0")).unwrap_or_default();
+        self.pipe.write_all(&entries.chain(umask.bytes()).chain([0]).collect::<Vec<_>>()).await.ok();
     }
 
     pub fn hang_up(&self) {

@@ -162,7 +162,7 @@ pub fn is_beneath(pid: Pid, ancestor: Pid) -> bool {
     std::iter::successors(parent(&pid), parent).any(|above| above == ancestor)
 }
 
-fn all_pids() -> impl Iterator<Item = i32> {
+pub fn all_pids() -> impl Iterator<Item = i32> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 

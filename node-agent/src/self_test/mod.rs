@@ -23,6 +23,9 @@ use tokio::{sync::oneshot, time::sleep};
 
 use crate::{Helper, Identity, Node, Pods, Settings, node::Supplies, pods::watch::Progress};
 
+/// The name of its folder, its workloads and their creator.
+const NAME: &str = "self-test";
+
 const GIB: u64 = 1 << 30;
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -49,8 +52,10 @@ pub struct Trial {
 /// It works in a folder beneath the agent's, and on a GPU that no process is using.
 pub async fn self_test(mut settings: Settings, identity: Identity) -> anyhow::Result<Vec<Trial>> {
     ensure!(settings.simulate_gpus.is_none(), "it tests real GPUs; leave out --simulate-gpus");
-    (settings.run_as_self, settings.container_engine, settings.copy_output_to) = (true, Some("none".into()), None);
-    let folder = identity.folder.join("self-test");
+    settings.trust = vec![NAME.into()];
+    settings.container_engine = Some("none".into());
+    settings.copy_output_to = None;
+    let folder = identity.folder.join(NAME);
     let pods = Pods::open(&folder)?;
     pods.stop_all().await?;
     fs::remove_dir_all(folder.join("pods")).and_then(|()| fs::create_dir(folder.join("pods")))?;
@@ -209,7 +214,8 @@ impl Bench {
             command: before.iter().map(ToString::to_string).chain(own).collect(),
             ..WorkloadSpec::default()
         };
-        let pod = Assignment { run: Some(run), workload: "self-test".into(), spec: Some(spec.into()), ..pod };
+        let pod =
+            Assignment { run: Some(run), workload: NAME.into(), creator: NAME.into(), spec: Some(spec.into()), ..pod };
 
         let ((_stop, stopped), said) = (oneshot::channel(), std::sync::Mutex::new(String::new()));
         let note = |progress| match progress {

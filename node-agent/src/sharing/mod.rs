@@ -34,7 +34,7 @@ pub fn describe(inventory: &mut Inventory, gpus: &Gpus, settings: &Settings) {
     };
     let for_swap = if gpus.cuda_version() < Some(CUDA_WITH_CHECKPOINTS) {
         Some(("its driver cannot checkpoint a process", "install the driver 570 or a later one"))
-    } else if !settings.run_as_self && !nix::unistd::geteuid().is_root() {
+    } else if !settings.is_personal() && !nix::unistd::geteuid().is_root() {
         Some(("its agent is not root", "run the agent as root"))
     } else {
         None

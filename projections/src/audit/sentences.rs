@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
-    EndCause, Eviction, EvictionRule, Failure, Placement, PodEnd, PodStatus, Quota, Resource, Word,
+    EndCause, Eviction, EvictionRule, Failure, GroupsClaim, Placement, PodEnd, PodStatus, Quota, Resource, Word,
     change::Kind,
     codes,
     units::{GPU, format_time},
@@ -69,7 +69,12 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::UserUpdated(subject) | Kind::ServiceAccountUpdated(subject) if subject.disabled => "is disabled".into(),
         Kind::ClaimsChanged(claims) => {
             let uid = claims.uid.map(|uid| format!("UID {uid}, ")).unwrap_or_default();
-            format!("by the identity provider, {uid}{}", listed("groups", claims.groups.iter().cloned()))
+            let groups = match claims.groups_claim() {
+                GroupsClaim::Unspecified => listed("groups", claims.groups.iter().cloned()),
+                GroupsClaim::Missing => "no groups claim".into(),
+                GroupsClaim::Overflowed => "too many groups to send".into(),
+            };
+            format!("by the identity provider, {uid}{groups}")
         }
         Kind::AccessKeyCreated(key) => {
             format!("acts as {} until {}", names.name(key.user_id), format_time(key.expires_at))

@@ -108,7 +108,12 @@ impl Sources {
         let tunnel = Tunnel {
             login: sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default(),
             passage: connect.passage.clone(),
-            files: Some(StoredFiles { volume: Some(volume), user, ..StoredFiles::default() }),
+            files: Some(StoredFiles {
+                volume: Some(volume),
+                user,
+                user_name: state.name_of(sender.actor).to_string(),
+                ..StoredFiles::default()
+            }),
             granted_for: Some(connect.clone()),
             ..Tunnel::default()
         };
@@ -182,7 +187,11 @@ fn tunnel_to(workload: &Workload, index: u32, run: &PastRun, passage: Option<Pas
         run: Some(PodRun { workload_id: workload.id().0, index, attempt: run.attempt }),
         placed_at: run.placed_at,
         passage,
-        files: Some(StoredFiles { folder: workload.files_folder(index), ..StoredFiles::default() }),
+        files: Some(StoredFiles {
+            folder: workload.files_folder(index),
+            user_name: workload.creator_name.to_string(),
+            ..StoredFiles::default()
+        }),
         ..Tunnel::default()
     }
 }

@@ -10,6 +10,7 @@ mod files;
 mod history;
 mod list;
 mod locate;
+mod network_map;
 mod output;
 mod paging;
 mod replay;
@@ -69,6 +70,7 @@ pub struct Sources {
     pub traffic: Mutex<Traffic>,
     pub readings: Heard,
     pub query_timings: Timings,
+    pub network_maps: network_map::NetworkMaps,
 }
 
 /// Whoever asked, and the present in which they did.
@@ -165,6 +167,7 @@ impl Sources {
             Kind::DryRun(dry_run) => self.dry_run(caller, cluster_name, dry_run, page).await,
             Kind::ReadOutput(read) => self.read_output(present, cluster, read).await,
             Kind::FetchFiles(run) => self.fetch_files(present, sender, *run).await,
+            Kind::NetworkMap(question) => self.network_maps.answer(present, sender, question),
             Kind::Retention(question) => files::retention(present, question),
             Kind::Assignments(_) => self.assignments(present, sender, page).await,
             Kind::PodSecrets(run) => self.pod_secrets(present, sender, *run),

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    AccessKeyView, AccessRule, AccessRuleView, ActorType, Identity, IdentityProviderView, JoinTokenView, Permit,
-    Permits, RoleView, SubjectView, Word, credentials::ClientId,
+    AccessKeyView, AccessRule, AccessRuleView, ActorType, GroupsClaim, Identity, IdentityProviderView, JoinTokenView,
+    Permit, Permits, RoleView, SubjectView, Word, credentials::ClientId, posix::assigned_id,
 };
 use allot_domain::{
     Stamp, State, SubjectId,
@@ -55,11 +55,35 @@ pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Ident
         method: login.method,
         session_ends_at: login.expires_at,
         uid: profile.uid,
+        runs_as_uid: profile.uid.unwrap_or(assigned_id(profile.id)),
+        groups_warning: if sender.has_groups() { groups_warning(state, member) } else { String::new() },
         gid: profile.gid,
         supplemental_groups: profile.supplemental_groups,
         groups: if sender.has_groups() { member.groups().to_vec() } else { Vec::new() },
         rules: rules_seen(state, grants, grants.rules()),
     })
+}
+
+/// A missing claim matters only if the account expects groups.
+fn groups_warning(state: &State, member: &Member) -> String {
+    let names = state.access.provider.as_ref().and_then(|provider| provider.settings.claims.as_ref());
+    let expects_groups = || {
+        names.is_some_and(|names| !names.groups.is_empty())
+            || state.access.rules.values().any(|rule| rule.subject_id == 0)
+    };
+    match member.claims.as_ref().map(|claims| claims.groups_claim()) {
+        Some(GroupsClaim::Overflowed) => {
+            "the user is in more groups than the identity provider puts in a token, so no \
+            group's rules hold; an administrator can have it send only the groups that are assigned to Allot"
+                .into()
+        }
+        Some(GroupsClaim::Missing) if expects_groups() => {
+            "the identity provider sent no groups claim, so no group's rules \
+            hold; unless the user is in no group, an administrator can check the provider's scopes and claims"
+                .into()
+        }
+        _ => String::new(),
+    }
 }
 
 pub fn permits(grants: &Grants) -> Permits {
@@ -111,6 +135,8 @@ impl Objects<'_> {
             last_name: own.last_name,
             description: own.description,
             uid: own.uid,
+            runs_as_uid: own.uid.unwrap_or(assigned_id(own.id)),
+            groups_warning: groups_warning(state, member),
             gid: own.gid,
             supplemental_groups: own.supplemental_groups,
             groups: member.groups().to_vec(),

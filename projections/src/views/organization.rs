@@ -84,7 +84,7 @@ impl Objects<'_> {
                 quota: by_pool_name(state, &project.quota),
                 allow: project.allow.clone(),
                 scheduling_rules: project.scheduling_rules.clone(),
-                uid: allot_domain::workloads::project_uid(*id),
+                uid: allot_bus_schemas::posix::assigned_id(id.0),
                 queues: self.queues(id.0),
                 version: state.version_of(id.0),
             };

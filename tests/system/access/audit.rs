@@ -76,7 +76,10 @@ fn changes_have_their_values_before_and_after() {
         ("user update kim --uid 7", vec![change("uid", Value::Null, json!("7"))]),
         ("node label node-1 rack=a", vec![change("labels.rack", Value::Null, json!("a"))]),
         ("node cordon node-1", vec![change("cordoned", json!("false"), json!("true"))]),
-        ("settings update --restrict-to-creator", vec![change("restrictToCreator", json!("false"), json!("true"))]),
+        (
+            "settings update --restrict-to-creator=false",
+            vec![change("restrictToCreator", json!("true"), json!("false"))],
+        ),
         (
             &format!("access-rule delete {rule}"),
             [("role", "viewer"), ("scope", "project/p"), ("subject", "kim")]
@@ -121,6 +124,7 @@ fn check_and_who_can_answer_for_any_moment() {
     let rule = cluster.grant("--user ann", "ai-practitioner", "department/default");
     cluster.grant("--group interns", "viewer", "project/default");
     cluster.submit("w", "true");
+    cluster.ask("settings update --restrict-to-creator=false");
     let open = cluster.ask("status")["position"].clone();
     cluster.ask("settings update --restrict-to-creator");
     let restricted = cluster.ask("status")["position"].clone();

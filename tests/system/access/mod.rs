@@ -3,6 +3,7 @@
 mod audit;
 mod joining;
 mod manifests;
+mod providers;
 pub mod secrets;
 mod sign_in;
 mod sso;

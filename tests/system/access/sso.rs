@@ -123,7 +123,7 @@ impl World {
     }
 }
 
-fn line_starting(cluster: &Cluster, file: &str, start: &str) -> String {
+pub fn line_starting(cluster: &Cluster, file: &str, start: &str) -> String {
     wait_for(start, || {
         let whole = fs::read_to_string(cluster.path(file)).ok()?;
         Some(
@@ -223,9 +223,10 @@ fn the_provider_cannot_hand_over_someone_elses_user_and_a_code_serves_only_its_o
     let accounts = json!({
         "kim": kim(&[], 1042),
         "namesake": kim(&[], 1042),
-        "local": {"email": "admin"},
+        "local": {"email": "admin", "email_verified": true},
+        "unsaid": {"email": "s@example.com"},
         "unverified": {"email": "u@example.com", "email_verified": false},
-        "root": {"email": "r@example.com", "posix": {"uid": 0}},
+        "root": {"email": "r@example.com", "email_verified": true, "posix": {"uid": 0}},
     });
     let Some(world) = World::start(accounts) else { return };
     world.cluster.grant("--user kim@example.com", "system-administrator", "account");
@@ -233,9 +234,13 @@ fn the_provider_cannot_hand_over_someone_elses_user_and_a_code_serves_only_its_o
     assert_eq!(column(&person.ask("whoami")["rules"], "role"), ["system-administrator"]);
     assert!(person.refusal("identity-provider delete corp").1.contains("local user"));
     assert!(person.refusal("user delete admin").1.contains("no local system administrator"));
-    for (account, cause) in
-        [("namesake", "someone else's"), ("local", "local user"), ("unverified", "not verified"), ("root", "root")]
-    {
+    for (account, cause) in [
+        ("namesake", "someone else's"),
+        ("local", "local user"),
+        ("unverified", "not verified"),
+        ("unsaid", "does not say"),
+        ("root", "root"),
+    ] {
         assert!(world.sign_in(account).err().unwrap().contains(cause), "{account}");
     }
 

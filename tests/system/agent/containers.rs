@@ -182,8 +182,9 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
         )
         .unwrap();
         robot.ask("apply -f w.json");
+        let project_gid = machine.cluster.ask("project describe default")["uid"].take();
         machine.finish("w", "Completed");
-        assert_eq!(machine.output("w", 2), ["2000", "CapEff:\t0000000000000000"]);
+        assert_eq!(machine.output("w", 2), [&format!("2000 {project_gid}"), "CapEff:\t0000000000000000"]);
         assert_eq!(machine.sh("stat -c %u:%g /run/data/a*/mine"), "1234:2000");
 
         let own = machine.path("n");
@@ -253,12 +254,25 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         fs::write(machine.path("passwords"), format!("kim:{BCRYPT}\n")).unwrap();
         let mut guarded = config;
         guarded["auth"] = json!({"htpasswd": {"realm": "test", "path": machine.path("passwords")}});
-        let _registry = serve(&guarded);
+        let registry = serve(&guarded);
         let values =
             "--from-literal url=127.0.0.1:5000 --from-literal username=kim --from-literal password=open-sesame-42";
         machine.cluster.ask(&format!("credential create hub --scope account --type registry {values}"));
         machine.complete(&format!("signed-in -i {remote} --image-pull-policy Always --image-pull-secret hub"), "true");
         fails_with(&format!("anonymous -i {remote} --image-pull-policy Always"), "auth");
+
+        // The image is on the node now, but only for those whose secret has worked.
+        machine.sh(&format!("{engine} rmi {remote}; rm -r n/images"));
+        let [ann, _, bo] = super::tenants::tenants(machine);
+        ann.complete(&format!("private -i {remote} --image-pull-secret hub"), "true");
+        let wrong = values.replace("open-sesame-42", "guess");
+        machine.cluster.ask(&format!("credential create guess --scope account --type registry {wrong}"));
+        for flags in ["none", "guessed --image-pull-secret guess", "cached --image-pull-policy Never"] {
+            let name = bo.submit(&format!("{flags} -i {remote}"), "true");
+            assert_eq!(machine.finish(&name, "Failed")["reason"]["code"], "image-pull");
+        }
+        drop(registry);
+        bo.complete(&format!("offline -i {remote} --image-pull-secret hub"), "true");
         assert_eq!(machine.sh("grep -rlas -e open-sesame -e a2ltOm9wZW4t n /run /var/lib/containers || true"), "");
     });
 }

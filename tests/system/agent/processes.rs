@@ -77,7 +77,7 @@ fn limits_slow_and_kill_and_the_reason_says_so() {
 }
 
 #[test]
-fn a_host_process_runs_as_its_submitter_or_its_project_and_gains_nothing() {
+fn a_host_process_runs_as_its_submitter_and_gains_nothing() {
     on_a_machine(&[], |machine| {
         let cluster = &machine.cluster;
         let token = cluster.ask("node join-token --uses 2");
@@ -86,17 +86,19 @@ fn a_host_process_runs_as_its_submitter_or_its_project_and_gains_nothing() {
             token["command"].as_str().unwrap().trim_start_matches("allot agent")
         );
         let agent = machine.start_agent("n", machine.agent_command("n", &line));
-        let uid = cluster.ask("project describe default")["uid"].take();
-        assert_eq!(machine.complete("anonymous", "id -u > /dev/stderr; id -G"), format!("{uid}\n{uid}"));
+        let uid = cluster.ask("whoami")["runsAsUid"].take();
+        let gid = cluster.ask("project describe default")["uid"].take();
+        assert_eq!(machine.complete("anonymous", "id -u > /dev/stderr; id -G"), format!("{uid}\n{gid}"));
 
         let script = format!(
             "cat n/identity.json n/pods/*/launch.pb n/pods/*/output.0 /proc/{0}/environ 2> /dev/null; ls n/pods 2> /dev/null
-             grep -c -e {1} /proc/{0}/cmdline; grep -e CapEff -e NoNewPrivs /proc/self/status
+             grep -e CapEff -e NoNewPrivs /proc/self/status
              for file in $(find /sys/fs/cgroup -path \"*$ALLOT_RUN_TOKEN*\" -type f -writable 2> /dev/null); do echo ${{file##*/}}; done | grep -v event_control || true",
             agent.process.id(),
-            token["token"].as_str().unwrap()
         );
-        assert_eq!(machine.complete("nosy", &script), "0\nCapEff:\t0000000000000000\nNoNewPrivs:\t1");
+        let command_line = std::fs::read_to_string(format!("/proc/{}/cmdline", agent.process.id())).unwrap();
+        assert!(!command_line.contains(token["token"].as_str().unwrap()));
+        assert_eq!(machine.complete("nosy", &script), "CapEff:\t0000000000000000\nNoNewPrivs:\t1");
         let locking = machine.complete(
             "locking --capability ipc_lock",
             "grep CapEff /proc/self/status; [ $(ulimit -l) = $(ulimit -Hl) ]",

@@ -6,6 +6,7 @@ mod edits;
 mod guards;
 mod lists;
 mod monitoring;
+mod oauth;
 mod organization;
 mod usage;
 mod workloads;

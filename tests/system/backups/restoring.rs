@@ -12,7 +12,7 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("node cordon node-1");
     cluster.ask("node enroll lasting --config lasting.json");
-    let mut agent = cluster.command("agent --run-as-self --simulate-gpus 1 --config lasting.json --dir lasting");
+    let mut agent = cluster.command("agent --trust admin --simulate-gpus 1 --config lasting.json --dir lasting");
     let mut agent = Background(agent.stderr(Stdio::null()).spawn().unwrap());
     cluster.submit("kept", "echo $$ >> kept; until [ -e go ]; do sleep 0.01; done");
     cluster.reach("Running", "kept");

@@ -156,7 +156,6 @@ fn a_researcher_sees_only_their_own_and_no_control_that_would_be_refused() {
     cluster.ask("project create theirs");
     cluster.ask("training submit unlisted-name -p theirs -g 1 -- true");
     cluster.ask("training submit admins -e TOKEN=unlisted-name -- true");
-    cluster.apply("{kind: Settings, restrictToCreator: true}");
     cluster.user("researcher", "ai-practitioner", "project/default").ask("training submit own -- true");
     browser.open(&format!("{}/workloads?phase=Running", cluster.url()));
     sign_in(&browser, "researcher");

@@ -88,3 +88,37 @@ fn replicas_get_a_store_limit_which_a_renewal_keeps() {
     fs::write(record, site.to_string()).unwrap();
     assert_eq!(limit_after(""), 16 << 30);
 }
+
+#[test]
+fn the_authority_can_vouch_only_for_the_clusters_names_and_a_new_one_takes_consent() {
+    if !crate::system::tools::all_work("name constraints", &["openssl version"]) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    run(folder, "init --dir site --url https://allot.example.com --host a.example.com").unwrap();
+    let record = folder.join("site/keys.json");
+    let mut keys: serde_json::Value = serde_json::from_slice(&fs::read(&record).unwrap()).unwrap();
+    fs::write(folder.join("key.pem"), keys["authority"]["key"].as_str().unwrap()).unwrap();
+    let can_vouch = |name: &str| {
+        let script = format!(
+            "openssl req -x509 -new -key key.pem -subj /CN=x -CA site/ca.pem -CAkey key.pem -addext subjectAltName={name} > x.pem
+             openssl verify -CAfile site/ca.pem x.pem"
+        );
+        Command::new("sh").args(["-ec", &script]).current_dir(folder).output().unwrap().status.success()
+    };
+    let names = ["DNS:allot.example.com", "DNS:bank.example.com", "IP:192.0.2.1", "DNS:*.apps.example.com"];
+    assert_eq!(names.map(can_vouch), [true, false, false, false]);
+
+    let add_domain = "init --dir site --workload-domain apps.example.com";
+    assert!(run(folder, add_domain).unwrap_err().contains("--permit-name apps.example.com"));
+    run(folder, "init --dir site --permit-name apps.example.com").unwrap();
+    run(folder, add_domain).unwrap();
+    assert_eq!(names.map(can_vouch), [true, false, false, true]);
+
+    // Format version 1 recorded no names, and its authority may vouch for any. A renewal constrains it, with the same key.
+    keys["authority"].as_object_mut().unwrap().remove("permittedNames");
+    fs::write(&record, keys.to_string()).unwrap();
+    run(folder, "init --dir site --url https://192.0.2.1").unwrap();
+    assert_eq!(names.map(can_vouch), [false, false, true, false]);
+}

@@ -24,7 +24,7 @@ fn add_a_node(hosts: &Hosts) -> Background {
     let agent = hosts.start(
         "gpu",
         &format!(
-            "{} --ca-file site/ca.pem --name gpu --dir agent --simulate-gpus 2 --run-as-self",
+            "{} --ca-file site/ca.pem --name gpu --dir agent --simulate-gpus 2 --trust admin --trust robot",
             token["command"].as_str().unwrap()
         ),
     );
@@ -182,5 +182,35 @@ fn servers_that_somebody_else_runs_will_do_with_an_operator_of_their_own_or_with
             let _units = ["control", "projections", "gateway"].map(|unit| hosts.unit("a", unit));
             wait_for("a command", || hosts.try_ask(&format!("department create d{number}")));
         }
+    });
+}
+
+#[test]
+fn a_laptop_that_can_reach_only_a_proxy_signs_in_and_uses_the_bus_through_it() {
+    if !super::tools::all_work("a proxy", &["tinyproxy -v"]) {
+        return;
+    }
+    on_hosts(|hosts| {
+        hosts.sh("laptop", "allot init --dir site --url https://a.test --host a.test");
+        let _units = ["bus", "control", "projections", "gateway"].map(|unit| hosts.unit("a", unit));
+        let robot = wait_for("the cluster", || hosts.try_ask("service-account create robot"));
+        fs::write(hosts.path("proxy.conf"), "Port 443\nBasicAuth kim open-sesame\n").unwrap();
+        let _proxy = hosts.start("gpu", "tinyproxy -d -c proxy.conf > /dev/null");
+        hosts.sh("laptop", "nft add rule ip out out ip daddr 192.0.2.1 reject");
+        // It may still reach its own loopback address.
+        hosts.sh("laptop", "nft insert rule ip out out oif lo accept");
+
+        let login = format!("allot login --url https://a.test --ca-file site/ca.pem --client-id {}", robot["clientId"]);
+        let attempt = |variables: &str| {
+            let secret = &robot["clientSecret"];
+            let script = format!(
+                "export ALLOT_CONFIG=robot.json ALLOT_CLIENT_SECRET={secret} {variables}; {login} 2>&1 || true"
+            );
+            hosts.sh("laptop", &script).contains("Signed in as")
+        };
+        let proxy = "http://kim:open%2Dsesame@gpu.test:443";
+        wait_until("a sign-in through the proxy", || attempt(&format!("HTTPS_PROXY={proxy} no_proxy=example.com")));
+        assert!(!attempt(&format!("HTTP_PROXY={proxy} http_proxy={proxy}")));
+        assert!(!attempt(&format!("https_proxy={proxy} NO_PROXY='example.com, .test'")));
     });
 }

@@ -79,7 +79,7 @@ fn an_upload_leaves_out_exactly_what_git_would_and_is_never_empty() {
         (text(&done.stdout), text(&done.stderr))
     };
     let (files, notes) = upload("whole", "home/repo");
-    assert_eq!(files, "logs/tracked nested/its.json sub/new.py tracked.json\n");
+    assert_eq!(files, "logs/tracked nested/.gitignore nested/its.json sub/new.py tracked.json\n");
     assert!(notes.contains("the upload has 7 files and 31 bytes"), "{notes}");
     assert_eq!(upload("part", "home/repo/sub").0, "new.py\n");
     let (_, message) = cluster.refusal("training submit none --upload home/repo/sub/build -- true");

@@ -105,7 +105,8 @@ fn a_reply_streams_and_a_silent_one_times_out() {
 fn it_takes_a_sign_in_unless_it_says_otherwise_and_cannot_act_on_the_gateways_own_host() {
     let model = Model::submit("", "");
     let (cluster, url) = (&model.cluster, &model.url);
-    let [ann, bo] = ["ann", "bo"].map(|name| bearer(cluster.robot(name, "", "").command("auth get-token")));
+    let [ann, bo] =
+        ["ann", "bo"].map(|name| bearer(cluster.robot(name, "viewer", "project/default").command("auth get-token")));
     let statuses = || {
         [
             web::status(url, &[]),
@@ -255,6 +256,8 @@ fn an_update_that_never_gets_ready_leaves_the_old_replica_serving_and_can_be_und
         other.refusal("inference update model --serving-port container=8000,authorization-type=public").0,
         "forbidden"
     );
+    model.cluster.ask("settings update --restrict-to-creator=false");
+    assert_eq!(other.refusal("inference update model -- env").0, "forbidden");
     assert_eq!(other.ask("inference update model --replicas 2")["result"], "updated");
     model.settle_at(2);
     assert_eq!([model.get("")["version"].take(), model.get("")["version"].take()], ["1"; 2]);

@@ -1,5 +1,6 @@
 //! Workspaces, sweeps, gangs and inference, and the ways into their pods, as host processes under `allot up`.
 
+mod audiences;
 mod families;
 mod files;
 mod gangs;
@@ -12,6 +13,7 @@ mod sites;
 mod submitting;
 pub mod terminal;
 mod tunnels;
+mod uploads;
 pub mod web;
 
 use std::{collections::BTreeSet, iter::repeat_with, path::Path, process::Command, sync::Arc, thread};
@@ -30,7 +32,7 @@ pub fn python(program: &str) -> String {
 
 /// With a workload `w` that runs in the test's folder.
 fn with_a_pod() -> Cluster {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --trust ann");
     cluster.submit("w -g 1 -e GREETING=hello", "exec sleep 600");
     cluster.reach("Running", "w");
     cluster

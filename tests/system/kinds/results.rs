@@ -43,7 +43,6 @@ fn results_outlast_the_list_a_deletion_and_the_name() {
 fn the_results_of_a_workload_that_is_gone_are_guarded_as_it_was() {
     let cluster = Cluster::start("--nodes 1");
     cluster.ask("project create team");
-    cluster.apply("{kind: Settings, restrictToCreator: true}");
     cluster.print("training submit w -p team --wait -- sh -c 'echo private | tee model'");
     cluster.ask("workload delete w -p team");
     let colleague = cluster.robot("colleague", "ai-practitioner", "project/team");
@@ -68,7 +67,9 @@ fn every_run_and_every_replica_can_be_read() {
     assert_eq!(copied(&cluster, "--pod 2 sweep:result"), "run 2\n");
 
     let script = "echo version $VERSION; exec sleep 600";
-    cluster.ask(&format!("inference submit model --preemptibility preemptible -e VERSION=1 -- sh -c '{script}'"));
+    cluster.ask(&format!(
+        "inference submit model --min-replicas 1 --preemptibility preemptible -e VERSION=1 -- sh -c '{script}'"
+    ));
     let shows = |flags: &str, line: &str| text(&cluster.run(&format!("workload logs model {flags}")).stdout) == line;
     wait_until("the first replica", || shows("", "version 1\n"));
     cluster.ask("inference update model -e VERSION=2");

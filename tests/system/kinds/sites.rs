@@ -37,7 +37,7 @@ fn cookie(person: &Person<'_>, name: &str) -> String {
 
 #[test]
 fn only_the_owner_and_those_who_are_named_get_in() {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --trust ann");
     let [ann, bo, cy] = ["ann", "bo", "cy"].map(|name| cluster.robot(name, "ai-practitioner", "project/default"));
     let (url, other) =
         (start(&cluster, &ann, "lab", "container=8888,authusers=BO"), start(&cluster, &ann, "other", "8888"));
@@ -80,7 +80,7 @@ fn only_the_owner_and_those_who_are_named_get_in() {
 
 #[test]
 fn nothing_of_allots_reaches_the_workload_and_no_other_site_rides_on_its_cookie() {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --trust ann");
     let ann = cluster.robot("ann", "ai-practitioner", "project/default");
     let (url, own) = (start(&cluster, &ann, "lab", "8888"), cookie(&ann, "lab"));
     let cookies = format!("theme=dark; {own}; allot-session=s; __Host-allot-session=s");
@@ -128,7 +128,7 @@ fn nothing_of_allots_reaches_the_workload_and_no_other_site_rides_on_its_cookie(
 
 #[test]
 fn an_upgraded_connection_carries_both_ways_until_its_user_is_disabled() {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --trust ann");
     let ann = cluster.robot("ann", "ai-practitioner", "project/default");
     let url = url::Url::parse(&start(&cluster, &ann, "lab", "8888")).unwrap();
     let mut socket = BufReader::new(TcpStream::connect(("127.0.0.1", url.port().unwrap())).unwrap());
@@ -151,7 +151,7 @@ fn a_browser_is_signed_in_by_the_link_and_another_workloads_page_gets_nothing() 
     if !all_work("a workspace in a browser", &[browser::NEEDS]) {
         return;
     }
-    let (cluster, browser) = (Cluster::start("--nodes 1"), Browser::start());
+    let (cluster, browser) = (Cluster::start("--nodes 1 --trust ann"), Browser::start());
     let ann = cluster.robot("ann", "ai-practitioner", "project/default");
     let (url, _) = (start(&cluster, &ann, "lab", "8888"), start(&cluster, &ann, "other", "8888"));
     browser.open(&url);

@@ -149,7 +149,7 @@ fn port_forward_reaches_the_port_that_the_spec_names() {
 fn entering_takes_the_permission_is_in_the_history_and_ends_with_a_revocation() {
     let cluster = with_a_pod();
     let (viewer, ann) = (cluster.robot("viewer", "viewer", "project/default"), cluster.robot("ann", "", ""));
-    let rule = cluster.grant("--service-account ann", "ai-practitioner", "project/default");
+    let rule = cluster.grant("--service-account ann", "project-administrator", "project/default");
     let (code, message) = viewer.refusal("workload exec w -- true");
     assert!(code == "forbidden" && message.contains("workloads:exec"), "{message}");
 

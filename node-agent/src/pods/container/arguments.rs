@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use allot_bus_schemas::{
-    GangNetwork, SeccompProfile,
+    SeccompProfile,
     units::{self, CORE},
 };
 use anyhow::Context;
@@ -65,7 +65,7 @@ pub fn create(
     }
     add_resources(&mut arguments, launch, engine)?;
     add_security(&mut arguments, launch, engine);
-    add_network(&mut arguments, launch, engine);
+    add_network(&mut arguments, pod, engine);
 
     for (mount, source) in spec.mounts().iter().zip(sources) {
         let read_only = if mount.is_writable { "" } else { ",readonly" };
@@ -152,19 +152,19 @@ fn add_security(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
     arguments.each("tmpfs", (security.read_only_root_filesystem() && engine.docker && !has_tmp).then_some("/tmp:exec"));
 }
 
-fn add_network(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
-    let is_on_node = launch.security().host_network() || launch.gang_on(GangNetwork::Host).is_some();
-    let network = if is_on_node { "host" } else { &engine.network };
+fn add_network(arguments: &mut Arguments, pod: &Pod, engine: &Engine) {
+    let launch = &pod.launch;
+    let network = if launch.is_on_node_network() { "host" } else { &engine.network };
     let peers = Peers::of(launch);
     arguments.each("add-host", peers.iter().flat_map(Peers::names).map(|(name, address)| format!("{name}:{address}")));
     arguments.each("network", Some(network).filter(|name| !name.is_empty()));
     let name = launch.pod_name();
     arguments
         .each("hostname", (network != "host").then(|| name[name.len().saturating_sub(63)..].trim_start_matches('-')));
-    let address = &launch.publish_address;
     for port in launch.spec().ports {
-        let external = port.external.map(|port| port.to_string()).unwrap_or_default();
-        let before: String = match (address.as_str(), external.as_str()) {
+        let address = if port.is_public() { &launch.publish_address } else { "127.0.0.1" };
+        let external = pod.ports.external(&port).map(|port| port.to_string()).unwrap_or_default();
+        let before: String = match (address, external.as_str()) {
             ("", "") => String::new(),
             ("", external) => format!("{external}:"),
             (address, external) => format!("{address}:{external}:"),

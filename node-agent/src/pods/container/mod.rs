@@ -2,12 +2,14 @@
 
 mod arguments;
 mod image;
+mod image_access;
 mod kept;
+mod networking;
 mod program;
 
-use std::{fs::File, io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
-use allot_bus_schemas::{PodEnd, Port, codes};
+use allot_bus_schemas::{PodEnd, codes};
 use anyhow::{bail, ensure};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -24,7 +26,7 @@ use super::{
     folder::Exit,
     hook,
     launch::Launch,
-    network, readiness,
+    readiness,
     shepherd::{Ending, Pod},
     starter::{self, Feed},
     storage,
@@ -133,10 +135,10 @@ async fn start(
         }
         sleep(POLL_START).await;
     };
-    // The starter holds its program back until it has its variables, so that starts with all its networks.
-    if let Some(namespace) = namespace_of(&seen) {
-        network::attach(&pod.folder, launch, Some(namespace)).await?;
-    }
+    // The starter holds its program back until it has its variables, so that starts with all its networks and its
+    // firewall.
+    let ports = networking::published_ports(launch, &seen);
+    let listeners = networking::set_up(pod, &seen, &ports).await?.map(Arc::new);
     hook::try_in_container(pod, engine, &container, image).await;
     hook::preload(pod, &mut variables);
     tokio::spawn(async move {
@@ -144,34 +146,25 @@ async fn start(
         // What is in the pipe would be lost if that were closed before the starter has opened it.
         std::future::pending::<()>().await
     });
-    let inside = Inside {
-        namespace: namespace_of(&seen).and_then(|path| File::open(path).ok()),
-        container: Some((container.clone(), kept.working_dir.clone())),
-        input: has_input.then_some(input).into(),
-        engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
-    };
-    // Without its namespace, a port would be looked for on the node.
-    if inside.namespace.is_some() {
+    if let Some(listeners) = &listeners {
+        let inside = Inside {
+            listeners: listeners.clone(),
+            container: Some((container.clone(), kept.working_dir.clone())),
+            input: has_input.then_some(input).into(),
+            engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
+        };
         door::open(pod, inside).ok();
     }
-    let published = |port: &Port| {
-        let external =
-            seen["NetworkSettings"]["Ports"][format!("{}/tcp", port.container)][0]["HostPort"].as_str()?.parse().ok();
-        Some(Port { external, ..*port })
-    };
     pod.note(|state| {
         state.container_layer = seen["GraphDriver"]["Data"]["UpperDir"].as_str().unwrap_or_default().to_owned();
         state.container_pid = seen["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok()).unwrap_or(0);
-        (state.started, state.status.ports) = (true, launch.spec().ports.iter().filter_map(published).collect())
+        state.started = true;
+        state.status.ports = ports;
     });
-    if let Some(namespace) = namespace_of(&seen) {
-        readiness::probe(pod, Some(namespace));
+    if let Some(listeners) = listeners {
+        readiness::probe(pod, listeners);
     }
     Ok((attached, container))
-}
-
-fn namespace_of(container: &Value) -> Option<PathBuf> {
-    container["State"]["Pid"].as_u64().filter(|pid| *pid > 0).map(|pid| format!("/proc/{pid}/ns/net").into())
 }
 
 /// Returns its last state, or null if the engine has lost it. The engine's process may end first, as when it restarts.

@@ -6,7 +6,6 @@ mod exec;
 use std::{
     fs::{self, File},
     io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream},
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::PathBuf,
     sync::Arc,
@@ -19,15 +18,14 @@ use anyhow::Context;
 use nix::unistd::Pid;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{folder::Folder, mounts::path_of, network, shepherd::Pod};
+use super::{folder::Folder, listeners::Listeners, mounts::path_of, shepherd::Pod};
 
 const SOCKET: &str = "door";
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What is known of a pod once its program runs.
 pub struct Inside {
-    /// Unless it is on the node's network.
-    pub namespace: Option<File>,
+    pub listeners: Arc<Listeners>,
     /// The id of its container, and its working directory there.
     pub container: Option<(String, String)>,
     /// If its spec keeps that open.
@@ -96,15 +94,8 @@ async fn answer<T>(visitor: &mut UnixStream, outcome: anyhow::Result<T>, remedy:
 }
 
 async fn dial(inside: &Inside, port: u32) -> anyhow::Result<tokio::net::TcpStream> {
-    let port = u16::try_from(port)?;
-    let connect = move || {
-        let to = |host: IpAddr| TcpStream::connect_timeout(&(host, port).into(), CONNECT_PATIENCE);
-        to(Ipv4Addr::LOCALHOST.into()).or_else(|error| to(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
-    };
-    let server = match &inside.namespace {
-        Some(namespace) => network::within(namespace.try_clone()?, connect).await??,
-        None => tokio::task::spawn_blocking(connect).await??,
-    };
+    let listeners = inside.listeners.clone();
+    let server = tokio::task::spawn_blocking(move || listeners.connect(port, CONNECT_PATIENCE)).await??;
     server.set_nodelay(true).and_then(|()| server.set_nonblocking(true))?;
     Ok(tokio::net::TcpStream::from_std(server)?)
 }

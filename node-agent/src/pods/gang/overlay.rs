@@ -3,19 +3,15 @@
 //! Each pod has a VXLAN device with an id of its own, and is told the node and the id of each peer. So there is no
 //! broadcast, nothing is shared between the pods of a node, and all of it goes with the pod's namespace.
 
-use std::{
-    fs::File,
-    io::Write,
-    net::Ipv4Addr,
-    path::Path,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{fs::File, net::Ipv4Addr, path::Path, time::Duration};
 
 use allot_bus_schemas::Gang;
 use anyhow::{Context, ensure};
 
-use crate::pods::{launch::Launch, network};
+use crate::{
+    machine::programs::run_script,
+    pods::{launch::Launch, network},
+};
 
 /// A bridge with one port. Linux hands a packet for a peer on the same node straight to that peer's device, still with the
 /// sender's route, for which it is dropped there. A bridge takes the route off.
@@ -23,7 +19,7 @@ pub const INTERFACE: &str = "gang0";
 const PORT: &str = "vxlan-gang";
 
 /// Not VXLAN's usual one, which another network on the node may have opened with other options.
-const UDP_PORT: u16 = 8471;
+pub const UDP_PORT: u16 = 8471;
 
 /// With IPv6 outside.
 const OVERHEAD_BYTES: u32 = 70;
@@ -84,15 +80,5 @@ pub async fn introduce(gang: &Gang, own: u32, namespace: &Path) -> anyhow::Resul
 }
 
 fn run(program: &str, lines: &str) -> anyhow::Result<()> {
-    let mut command = Command::new(program);
-    command.env("PATH", crate::PATH).args(["-batch", "-"]).stdin(Stdio::piped()).stdout(Stdio::null());
-    let mut child = command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot run {program}"))?;
-    child.stdin.take().iter_mut().for_each(|input| drop(input.write_all(lines.as_bytes())));
-    let done = child.wait_with_output()?;
-    ensure!(
-        done.status.success(),
-        "{program}: {}",
-        String::from_utf8_lossy(&done.stderr).lines().next().unwrap_or_default()
-    );
-    Ok(())
+    run_script(program, &["-batch", "-"], lines)
 }

@@ -1,6 +1,8 @@
 //! The way to the bus for those who can reach only the gateway: their WebSocket is passed on to a NATS server's.
 //!
-//! The gateway reads none of it. The server asks for credentials as it does of any client.
+//! The server asks for credentials as it does of any client. Until it has accepted them, [`strangers`] bounds what gets through.
+
+mod strangers;
 
 use std::{
     sync::{
@@ -11,7 +13,6 @@ use std::{
 };
 
 use allot_bus_schemas::Refusal;
-use allot_client::tunnel::splice;
 use anyhow::Context;
 use axum::{
     body::Body,
@@ -27,12 +28,19 @@ use tokio::{
     sync::Semaphore,
     time::{sleep, timeout},
 };
-use tokio_rustls::{TlsConnector, client::TlsStream, rustls::pki_types::ServerName};
+use tokio_rustls::{
+    TlsConnector,
+    client::TlsStream,
+    rustls::{client::Resumption, pki_types::ServerName},
+};
 use url::Url;
 
 use crate::{Gateway, certificates::Expiries, responses};
 
 const MOST_CONNECTIONS: usize = 4_096;
+
+/// A WebSocket's key has 24.
+const MAX_HEADER_BYTES: usize = 128;
 
 /// For one server, after which the next is tried.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -75,7 +83,13 @@ pub struct Relay {
 impl Relay {
     pub fn new(servers: Vec<Url>, ca: &str) -> Result<Self, Refusal> {
         let needs_tls = servers.iter().any(|server| server.scheme() == "wss");
-        let tls = needs_tls.then(|| allot_client::tls::client_config(ca)).transpose()?.map(|own| Arc::new(own).into());
+        let mut tls = None;
+        if needs_tls {
+            let mut config = allot_client::tls::client_config(ca)?;
+            // A resumed session would go on showing the certificate that a server had before its renewal.
+            config.resumption = Resumption::disabled();
+            tls = Some(Arc::new(config).into());
+        }
         let servers = servers.into_iter().map(|url| Arc::new(Server { url, is_away: false.into() })).collect();
         Ok(Self { servers, tls, next: AtomicUsize::new(0), turns: Arc::new(Semaphore::new(MOST_CONNECTIONS)) })
     }
@@ -121,7 +135,7 @@ impl Relay {
                     let upstream = upgrade::on(&mut response);
                     tokio::spawn(async move {
                         if let (_turn, Ok((one, other))) = (turn, tokio::try_join!(downstream, upstream)) {
-                            splice(TokioIo::new(one), TokioIo::new(other)).await;
+                            strangers::relay(TokioIo::new(one), TokioIo::new(other)).await;
                         }
                     });
                     return Ok(response.map(|_| Body::empty()));
@@ -143,9 +157,11 @@ impl Relay {
             .header(header::HOST, server.url.authority())
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "websocket");
-        // Nothing else, since a browser's cookies are not the server's to see.
-        for (name, value) in headers.iter().filter(|(name, _)| name.as_str().starts_with("sec-websocket-")) {
-            request = request.header(name, value);
+        // A browser's cookies are not the server's to see. Nor are extensions, since a compressed frame has no known size.
+        for name in [header::SEC_WEBSOCKET_KEY, header::SEC_WEBSOCKET_VERSION, header::SEC_WEBSOCKET_PROTOCOL] {
+            if let Some(value) = headers.get(&name).filter(|value| value.len() <= MAX_HEADER_BYTES) {
+                request = request.header(name, value);
+            }
         }
         let request = request.body(Body::empty())?;
         let stream = server.dial().await?;

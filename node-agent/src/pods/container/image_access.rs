@@ -1,0 +1,60 @@
+//! Who may run an image that is on the node only because someone's pull secret fetched it.
+//!
+//! A repository gets a folder here before it is first pulled with a secret. From then on, a pod may use a cached image of
+//! that repository only if its own credentials, or none at all, have pulled that very image before. Any other pod has to
+//! pull it again, which lets the registry decide. Images that the operator has loaded have no folder, and are for everyone.
+
+use std::{
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
+};
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+pub struct ImageAccess {
+    folder: PathBuf,
+    /// The pod's credentials in any fixed form. Empty if it has none.
+    credentials: String,
+}
+
+fn digest(text: &str) -> String {
+    hex::encode(Sha256::digest(text))
+}
+
+impl ImageAccess {
+    pub fn new(records: &Path, repository: &str, credentials: String) -> Self {
+        Self { folder: records.join(digest(repository)), credentials }
+    }
+
+    fn proof(&self, image: &Value, credentials: &str) -> PathBuf {
+        self.folder.join(digest(&format!("{} {credentials}", image["Id"])))
+    }
+
+    pub fn permits(&self, image: &Value) -> io::Result<bool> {
+        let has_pulled = |credentials| self.proof(image, credentials).exists();
+        Ok(!self.folder.try_exists()? || has_pulled("") || has_pulled(&self.credentials))
+    }
+
+    pub fn before_pull(&self) -> io::Result<()> {
+        if self.credentials.is_empty() {
+            return Ok(());
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)
+    }
+
+    pub fn record_pull(&self, image: &Value) -> io::Result<()> {
+        self.before_pull()?;
+        if self.folder.try_exists()? { fs::write(self.proof(image, &self.credentials), "") } else { Ok(()) }
+    }
+
+    /// A secret that does not work must not close a repository to everyone else.
+    pub fn record_failure(&self) {
+        if !self.credentials.is_empty() {
+            // It stays if any pull has succeeded.
+            fs::remove_dir(&self.folder).ok();
+        }
+    }
+}
