@@ -3,7 +3,9 @@
 use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
 use heck::{ToKebabCase, ToShoutySnakeCase};
-use prost_reflect::{DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value};
+use prost_reflect::{
+    DescriptorPool, DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MessageDescriptor, Value,
+};
 
 const FILES: [&str; 20] = [
     "pod",
@@ -89,7 +91,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     // A spec is large, and most places for one are empty.
-    let spec = pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
+    let spec =
+        pool.get_message_by_name("allot.v1.WorkloadSpec").ok_or("there is no WorkloadSpec")?;
     for message in pool.all_messages() {
         for field in message.fields().filter(|field| field.kind() == Kind::Message(spec.clone())) {
             config.boxed(format!(".{}", field.full_name()));
@@ -97,7 +100,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
 
     let mut words = String::new();
-    for message in pool.all_messages().filter(|m| m.package_name() == "allot.v1" && !m.is_map_entry()) {
+    for message in
+        pool.all_messages().filter(|m| m.package_name() == "allot.v1" && !m.is_map_entry())
+    {
         describe_message(&pool, &message, &mut config, &mut words)?;
     }
     for enumeration in pool.all_enums().filter(|e| e.package_name() == "allot.v1") {
@@ -106,7 +111,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     list_log_versions(&pool, &mut words)?;
     fs::write(out.join("words.rs"), words)?;
     fs::write(out.join("fields.rs"), list_fields(&pool, &spec))?;
-    fs::write(out.join("descriptors.bin"), compiler.include_source_info(false).encode_file_descriptor_set())?;
+    fs::write(
+        out.join("descriptors.bin"),
+        compiler.include_source_info(false).encode_file_descriptor_set(),
+    )?;
     config.compile_fds(compiler.include_source_info(true).file_descriptor_set())?;
     Ok(())
 }
@@ -126,7 +134,8 @@ fn describe_message(
     let path = format!(".{}", message.full_name());
     let oneof = message.oneofs().find(|oneof| !oneof.is_synthetic());
     if let Some(oneof) = &oneof {
-        let derive = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(rename_all = \"camelCase\")]";
+        let derive =
+            "#[derive(serde::Serialize, serde::Deserialize)] #[serde(rename_all = \"camelCase\")]";
         config.message_attribute(&path, "#[serde(transparent)]");
         config.enum_attribute(format!("{path}.{}", oneof.name()), derive);
 
@@ -144,9 +153,15 @@ fn describe_message(
         writeln!(words, "}} }} }}")?;
         let name = message.name();
         writeln!(words, "impl From<{module}::Kind> for {name} {{")?;
-        writeln!(words, "fn from(kind: {module}::Kind) -> Self {{ Self {{ kind: Some(kind) }} }} }}")?;
+        writeln!(
+            words,
+            "fn from(kind: {module}::Kind) -> Self {{ Self {{ kind: Some(kind) }} }} }}"
+        )?;
     } else {
-        config.message_attribute(&path, "#[serde(rename_all = \"camelCase\", default, deny_unknown_fields)]");
+        config.message_attribute(
+            &path,
+            "#[serde(rename_all = \"camelCase\", default, deny_unknown_fields)]",
+        );
     }
 
     let print_defaults = option(pool, &message.parent_file().options(), "print_defaults").is_some();
@@ -157,7 +172,10 @@ fn describe_message(
             config.field_attribute(&path, format!("#[serde({adapter})]"));
         }
         if oneof.is_none() && !print_defaults {
-            config.field_attribute(&path, "#[serde(skip_serializing_if = \"crate::json::is_default\")]");
+            config.field_attribute(
+                &path,
+                "#[serde(skip_serializing_if = \"crate::json::is_default\")]",
+            );
         }
     }
     Ok(())
@@ -171,28 +189,44 @@ fn adapter(pool: &DescriptorPool, field: &FieldDescriptor, in_oneof: bool) -> Op
              deserialize_with = \"crate::json::read_word::<crate::{0}, _>\"",
             enumeration.name()
         ),
-        Kind::Message(entry) if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Bytes => {
+        Kind::Message(entry)
+            if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Bytes =>
+        {
             "with = \"crate::json::bytes_by_key\"".into()
         }
-        Kind::Message(entry) if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Double => {
+        Kind::Message(entry)
+            if entry.is_map_entry() && entry.map_entry_value_field().kind() == Kind::Double =>
+        {
             "serialize_with = \"crate::json::write_numbers\"".into()
         }
         _ if marked("json") => "with = \"crate::json::inline\"".into(),
         Kind::Bytes => "with = \"crate::json::bytes\"".into(),
         Kind::Double => "serialize_with = \"crate::json::write_number\"".into(),
-        _ if marked("time") && field.supports_presence() && !in_oneof => "with = \"crate::json::optional_time\"".into(),
+        _ if marked("time") && field.supports_presence() && !in_oneof => {
+            "with = \"crate::json::optional_time\"".into()
+        }
         _ if marked("time") => "with = \"crate::json::time\"".into(),
         _ if marked("words") => "deserialize_with = \"crate::json::read_words\"".into(),
         _ => return None,
     })
 }
 
-fn list_words(pool: &DescriptorPool, enumeration: &EnumDescriptor, words: &mut String) -> Result<(), Box<dyn Error>> {
+fn list_words(
+    pool: &DescriptorPool,
+    enumeration: &EnumDescriptor,
+    words: &mut String,
+) -> Result<(), Box<dyn Error>> {
     let prefix = format!("{}_", enumeration.name().to_shouty_snake_case());
-    writeln!(words, "impl crate::Word for {} {{ const WORDS: &[(i32, &str)] = &[", enumeration.name())?;
+    writeln!(
+        words,
+        "impl crate::Word for {} {{ const WORDS: &[(i32, &str)] = &[",
+        enumeration.name()
+    )?;
     for value in enumeration.values().filter(|value| value.number() != 0) {
-        let stated = option(pool, &value.options(), "word").and_then(|word| word.as_str().map(str::to_owned));
-        let word = stated.unwrap_or_else(|| value.name().trim_start_matches(&prefix).to_kebab_case());
+        let stated = option(pool, &value.options(), "word")
+            .and_then(|word| word.as_str().map(str::to_owned));
+        let word =
+            stated.unwrap_or_else(|| value.name().trim_start_matches(&prefix).to_kebab_case());
         writeln!(words, "({}, {word:?}),", value.number())?;
     }
     writeln!(words, "]; }}")?;
@@ -203,13 +237,21 @@ fn list_log_versions(pool: &DescriptorPool, code: &mut String) -> Result<(), Box
     writeln!(code, "impl change::Kind {{\n/// The oldest version of a log that may hold it.")?;
     writeln!(code, "pub fn since_log_version(&self) -> u32 {{ match self {{")?;
     for field in pool.all_messages().flat_map(|message| message.fields().collect::<Vec<_>>()) {
-        let since = option(pool, &field.options(), "since_log_version").and_then(|own| own.as_u32());
+        let since =
+            option(pool, &field.options(), "since_log_version").and_then(|own| own.as_u32());
         if field.parent_message().full_name() == "allot.v1.Change" {
-            writeln!(code, "Self::{}(_) => {},", heck::AsUpperCamelCase(field.name()), since.unwrap_or(1))?;
+            writeln!(
+                code,
+                "Self::{}(_) => {},",
+                heck::AsUpperCamelCase(field.name()),
+                since.unwrap_or(1)
+            )?;
         } else if since.is_some() {
-            return Err(
-                format!("{} is no kind of event, so it cannot have since_log_version", field.full_name()).into()
-            );
+            return Err(format!(
+                "{} is no kind of event, so it cannot have since_log_version",
+                field.full_name()
+            )
+            .into());
         }
     }
     Ok(writeln!(code, "}} }} }}")?)
@@ -220,7 +262,9 @@ fn list_fields(pool: &DescriptorPool, message: &MessageDescriptor) -> String {
     let marked = |field: &FieldDescriptor, name| option(pool, &field.options(), name).is_some();
     let entry = |field: FieldDescriptor| {
         let shape = match field.kind() {
-            Kind::Message(inner) if !field.is_list() => format!("Group({})", list_fields(pool, &inner)),
+            Kind::Message(inner) if !field.is_list() => {
+                format!("Group({})", list_fields(pool, &inner))
+            }
             Kind::Message(inner) if inner.fields().any(|own| marked(&own, "key")) => {
                 format!("Items({})", list_fields(pool, &inner))
             }
@@ -233,7 +277,8 @@ fn list_fields(pool: &DescriptorPool, message: &MessageDescriptor) -> String {
             Kind::String => if field.is_list() { "List" } else { "Text" }.into(),
             _ => "Integer".into(),
         };
-        let choice = option(pool, &field.options(), "choice").and_then(|own| own.as_str().map(str::to_owned));
+        let choice = option(pool, &field.options(), "choice")
+            .and_then(|own| own.as_str().map(str::to_owned));
         format!(
             "Field {{ name: {:?}, shape: Shape::{shape}, is_key: {}, is_inherited: {}, describes_pod: {}, choice: {choice:?} }},\n",
             field.json_name(),

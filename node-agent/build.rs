@@ -15,13 +15,23 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     // Before glibc 2.34, some of the functions that it calls are in these two libraries.
     let linking = "-Clink-arg=-Wl,-Bsymbolic,-e,allot_try_loading,--no-as-needed,-l:libdl.so.2,-l:libpthread.so.0";
-    let flags = ["--crate-type=cdylib", "-Copt-level=2", "-Clto", "-Clink-arg=-nostartfiles", linking];
-    compile("hook/lib.rs", "hook", &flags)?.then_some(()).ok_or("cannot compile the hook library".into())
+    let flags =
+        ["--crate-type=cdylib", "-Copt-level=2", "-Clto", "-Clink-arg=-nostartfiles", linking];
+    compile("hook/lib.rs", "hook", &flags)?
+        .then_some(())
+        .ok_or("cannot compile the hook library".into())
 }
 
 fn compile(source: &str, name: &str, flags: &[&str]) -> Result<bool, Box<dyn Error>> {
     let mut rustc = Command::new(env::var("RUSTC")?);
-    rustc.args([source, "--edition=2024", "--target", &env::var("TARGET")?, "-Cpanic=abort", "-Cstrip=symbols"]);
+    rustc.args([
+        source,
+        "--edition=2024",
+        "--target",
+        &env::var("TARGET")?,
+        "-Cpanic=abort",
+        "-Cstrip=symbols",
+    ]);
     rustc.args(flags).args(env::var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
     Ok(rustc.arg("-o").arg(Path::new(&env::var("OUT_DIR")?).join(name)).status()?.success())
 }

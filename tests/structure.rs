@@ -7,10 +7,21 @@ use serde_json::Value;
 /// The crate's normal dependencies.
 fn dependencies(name: &str) -> BTreeSet<String> {
     let arguments = ["metadata", "--no-deps", "--offline", "--format-version", "1"];
-    let metadata: Value =
-        serde_json::from_slice(&Command::new(env!("CARGO")).args(arguments).output().unwrap().stdout).unwrap();
-    let package = metadata["packages"].as_array().unwrap().iter().find(|package| package["name"] == name).unwrap();
-    let normal = package["dependencies"].as_array().unwrap().iter().filter(|dependency| dependency["kind"].is_null());
+    let metadata: Value = serde_json::from_slice(
+        &Command::new(env!("CARGO")).args(arguments).output().unwrap().stdout,
+    )
+    .unwrap();
+    let package = metadata["packages"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|package| package["name"] == name)
+        .unwrap();
+    let normal = package["dependencies"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|dependency| dependency["kind"].is_null());
     normal.map(|dependency| dependency["name"].as_str().unwrap().to_owned()).collect()
 }
 
@@ -38,8 +49,10 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
         "uuid",
     ];
     for name in ["allot-bus-schemas", "allot-domain", "allot-scheduler"] {
-        let impure: Vec<_> =
-            dependencies(name).into_iter().filter(|dependency| !pure.contains(&dependency.as_str())).collect();
+        let impure: Vec<_> = dependencies(name)
+            .into_iter()
+            .filter(|dependency| !pure.contains(&dependency.as_str()))
+            .collect();
         assert!(impure.is_empty(), "{name} depends on {impure:?}");
     }
 }
@@ -47,7 +60,13 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
 #[test]
 fn clients_of_the_bus_hold_no_rule_and_cannot_read_the_log() {
     for name in ["allot-client", "allot-node-agent", "allot-gateway"] {
-        let own: Vec<_> = dependencies(name).into_iter().filter(|dependency| dependency.starts_with("allot")).collect();
-        assert!(own.iter().all(|own| own == "allot-bus-schemas" || own == "allot-client"), "{name} depends on {own:?}");
+        let own: Vec<_> = dependencies(name)
+            .into_iter()
+            .filter(|dependency| dependency.starts_with("allot"))
+            .collect();
+        assert!(
+            own.iter().all(|own| own == "allot-bus-schemas" || own == "allot-client"),
+            "{name} depends on {own:?}"
+        );
     }
 }

@@ -47,7 +47,12 @@ impl ClientId {
 impl RenewCredentials {
     /// The text that `signature` signs.
     pub fn signed_text(&self) -> String {
-        format!("allot-{} {} {}", if self.bearer { "token" } else { "renew" }, self.login, self.time)
+        format!(
+            "allot-{} {} {}",
+            if self.bearer { "token" } else { "renew" },
+            self.login,
+            self.time
+        )
     }
 }
 
@@ -55,4 +60,4 @@ impl RenewCredentials {
 pub const CONSOLE_LINK_PATH: &str = "/enter";
 
 /// The longest that a login may be delegated for.
-pub const LONGEST_DELEGATION_SECONDS: u32 = 24 * 3_600;
+pub const MAX_DELEGATION_SECONDS: u32 = 24 * 3_600;

@@ -49,10 +49,15 @@ pub fn read_word<'de, E: Word, D: Deserializer<'de>>(deserializer: D) -> Result<
 }
 
 /// Whole numbers print without a fraction: `2`, not `2.0`.
-pub fn write_number<N: Copy + Into<Option<f64>>, S: Serializer>(number: &N, serializer: S) -> Result<S::Ok, S::Error> {
+pub fn write_number<N: Copy + Into<Option<f64>>, S: Serializer>(
+    number: &N,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
     const EXACT: f64 = (1_u64 << f64::MANTISSA_DIGITS) as f64;
     match (*number).into() {
-        Some(number) if number.fract() == 0.0 && number.abs() < EXACT => serializer.serialize_i64(number as i64),
+        Some(number) if number.fract() == 0.0 && number.abs() < EXACT => {
+            serializer.serialize_i64(number as i64)
+        }
         number => number.serialize(serializer),
     }
 }
@@ -114,12 +119,18 @@ pub mod bytes_by_key {
 
     use super::{Deserialize, Deserializer, Serializer, de};
 
-    pub fn serialize<S: Serializer>(all: &BTreeMap<String, Vec<u8>>, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<S: Serializer>(
+        all: &BTreeMap<String, Vec<u8>>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
         serializer.collect_map(all.iter().map(|(key, bytes)| (key, STANDARD.encode(bytes))))
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Vec<u8>>, D::Error> {
-        let decode = |(key, text): (_, String)| Ok((key, STANDARD.decode(text).map_err(de::Error::custom)?));
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<BTreeMap<String, Vec<u8>>, D::Error> {
+        let decode =
+            |(key, text): (_, String)| Ok((key, STANDARD.decode(text).map_err(de::Error::custom)?));
         BTreeMap::deserialize(deserializer)?.into_iter().map(decode).collect()
     }
 }
@@ -134,7 +145,9 @@ pub mod inline {
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-        Ok(Option::<Value>::deserialize(deserializer)?.map(|value| value.to_string()).unwrap_or_default())
+        Ok(Option::<Value>::deserialize(deserializer)?
+            .map(|value| value.to_string())
+            .unwrap_or_default())
     }
 }
 
@@ -159,7 +172,9 @@ pub mod optional_time {
         time.map(units::format_time).serialize(serializer)
     }
 
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<i64>, D::Error> {
+    pub fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<Option<i64>, D::Error> {
         let text = Option::<String>::deserialize(deserializer)?;
         text.map(|text| units::parse_time(&text).map_err(de::Error::custom)).transpose()
     }

@@ -166,7 +166,14 @@ impl Phase {
 impl EvictionRule {
     /// Whether the scheduler made room for another workload, as opposed to a node letting the victim down.
     pub fn is_preemption(self) -> bool {
-        matches!(self, Self::Consolidation | Self::AboveFairShare | Self::AboveQuota | Self::Priority | Self::Guest)
+        matches!(
+            self,
+            Self::Consolidation
+                | Self::AboveFairShare
+                | Self::AboveQuota
+                | Self::Priority
+                | Self::Guest
+        )
     }
 }
 

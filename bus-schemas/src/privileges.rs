@@ -19,7 +19,8 @@ const PLAIN: [&str; 5] = [HOST_NETWORK, HOST_IPC, PRIVILEGED, UNCONFINED, ANY_US
 const PATH_BYTES: usize = 1_024;
 
 /// Together these cover every privilege that a node's operator can allow.
-pub const ALL: [&str; 7] = [HOST_NETWORK, HOST_IPC, UNCONFINED, ANY_USER, "capability:ALL", "nfs:ALL", "host-path:/"];
+pub const ALL: [&str; 7] =
+    [HOST_NETWORK, HOST_IPC, UNCONFINED, ANY_USER, "capability:ALL", "nfs:ALL", "host-path:/"];
 
 const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN DAC_OVERRIDE \
     DAC_READ_SEARCH FOWNER FSETID IPC_LOCK IPC_OWNER KILL LEASE LINUX_IMMUTABLE MAC_ADMIN MAC_OVERRIDE MKNOD NET_ADMIN \
@@ -29,15 +30,22 @@ const CAPABILITIES: &str = "AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND B
 /// In the one spelling that is stored: capitals, without `CAP_`.
 pub fn read_capability(text: &str) -> Result<String, Refusal> {
     let name = text.trim().to_ascii_uppercase();
-    let known = CAPABILITIES.split(' ').find(|known| *known == name.strip_prefix("CAP_").unwrap_or(&name));
-    let unknown = || Refusal::invalid(format!("{text:?} is not a Linux capability; give one such as IPC_LOCK"));
+    let known =
+        CAPABILITIES.split(' ').find(|known| *known == name.strip_prefix("CAP_").unwrap_or(&name));
+    let unknown = || {
+        Refusal::invalid(format!("{text:?} is not a Linux capability; give one such as IPC_LOCK"))
+    };
     known.map(str::to_owned).ok_or_else(unknown)
 }
 
 /// In the one spelling that is stored: absolute, and with no empty part or dot.
 pub fn read_path(text: &str) -> Result<String, Refusal> {
     let parts: Vec<_> = text.split('/').filter(|part| !["", "."].contains(part)).collect();
-    if !text.starts_with('/') || parts.contains(&"..") || text.len() > PATH_BYTES || text.contains(char::is_control) {
+    if !text.starts_with('/')
+        || parts.contains(&"..")
+        || text.len() > PATH_BYTES
+        || text.contains(char::is_control)
+    {
         return Err(Refusal::invalid(format!(
             "give a path that starts with /, has no .. in it, and takes at most {PATH_BYTES} bytes on one line"
         )));
@@ -47,10 +55,13 @@ pub fn read_path(text: &str) -> Result<String, Refusal> {
 
 /// In the one spelling that is stored.
 pub fn read(text: &str) -> Result<String, Refusal> {
-    let (word, argument) = text.trim().split_at(text.trim().find(':').map_or(text.trim().len(), |colon| colon + 1));
+    let (word, argument) =
+        text.trim().split_at(text.trim().find(':').map_or(text.trim().len(), |colon| colon + 1));
     match word.to_ascii_lowercase().as_str() {
         word if PLAIN.contains(&word) => Ok(word.to_owned()),
-        word @ (CAPABILITY | NFS) if argument.eq_ignore_ascii_case("ALL") => Ok(format!("{word}ALL")),
+        word @ (CAPABILITY | NFS) if argument.eq_ignore_ascii_case("ALL") => {
+            Ok(format!("{word}ALL"))
+        }
         NFS => Ok(nfs(&read_server(argument)?)),
         CAPABILITY => Ok(capability(&read_capability(argument)?)),
         word @ (HOST_PATH | HOST_PATH_READ) => Ok(format!("{word}{}", read_path(argument)?)),
@@ -72,7 +83,9 @@ pub fn read_server(text: &str) -> Result<String, Refusal> {
         && text.len() <= 253
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
     if !is_name && inner.is_none_or(|address| address.parse::<std::net::Ipv6Addr>().is_err()) {
-        return Err(Refusal::invalid("give a host's name or its address, with one of IPv6 in brackets"));
+        return Err(Refusal::invalid(
+            "give a host's name or its address, with one of IPv6 in brackets",
+        ));
     }
     Ok(text.to_ascii_lowercase())
 }
@@ -82,7 +95,11 @@ pub fn nfs(server: &str) -> String {
 }
 
 pub fn host_path(mount: &HostPath) -> String {
-    format!("{}{}", if mount.read_only == Some(false) { HOST_PATH } else { HOST_PATH_READ }, mount.path)
+    format!(
+        "{}{}",
+        if mount.read_only == Some(false) { HOST_PATH } else { HOST_PATH_READ },
+        mount.path
+    )
 }
 
 /// The folder that the privilege is about, if it is about one.
@@ -94,12 +111,15 @@ pub fn path_of(privilege: &str) -> Option<&str> {
 pub fn covers(allowed: &str, needed: &str) -> bool {
     match path_of(allowed).zip(path_of(needed)) {
         Some((above, path)) => {
-            let beneath =
-                above == "/" || path.strip_prefix(above).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+            let beneath = above == "/"
+                || path
+                    .strip_prefix(above)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
             beneath && (allowed.starts_with(HOST_PATH) || needed.starts_with(HOST_PATH_READ))
         }
         None => {
-            let all_of = |word| allowed.strip_prefix(word) == Some("ALL") && needed.starts_with(word);
+            let all_of =
+                |word| allowed.strip_prefix(word) == Some("ALL") && needed.starts_with(word);
             allowed == needed || all_of(CAPABILITY) || all_of(NFS)
         }
     }

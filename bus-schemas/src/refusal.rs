@@ -28,7 +28,9 @@ impl Refusal {
     }
 
     pub fn wants_token() -> Self {
-        Self::unauthenticated("send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one")
+        Self::unauthenticated(
+            "send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one",
+        )
     }
 
     /// For a user whose work would run as the owner of an `allot up`.
@@ -70,7 +72,11 @@ impl Refusal {
     /// Says which field is at fault. Called again, it puts the outer field in front.
     #[must_use]
     pub fn within(mut self, field: &str) -> Self {
-        self.field = if self.field.is_empty() { field.to_owned() } else { format!("{field}.{}", self.field) };
+        self.field = if self.field.is_empty() {
+            field.to_owned()
+        } else {
+            format!("{field}.{}", self.field)
+        };
         self.field.truncate(self.field.floor_char_boundary(MESSAGE_BYTES));
         self
     }
@@ -105,6 +111,10 @@ impl std::error::Error for Refusal {}
 impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let value = if self.value.is_empty() { "not given" } else { &self.value };
-        write!(f, "{} is {value}, against the rule {} of {}: {}", self.field, self.rule, self.source, self.message)
+        write!(
+            f,
+            "{} is {value}, against the rule {} of {}: {}",
+            self.field, self.rule, self.source, self.message
+        )
     }
 }

@@ -26,7 +26,8 @@ pub fn label(name: &str, port: u32, id: u64) -> String {
 
 pub fn read_label(text: &str) -> Option<Visit> {
     let mut parts = text.rsplitn(3, '-');
-    let (workload_id, port, name) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?, parts.next()?);
+    let (workload_id, port, name) =
+        (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?, parts.next()?);
     let is_canonical = workload_id > 0 && port > 0 && label(name, port, workload_id) == text;
     is_canonical.then(|| Visit { workload_id, port, name: name.to_owned(), ..Visit::default() })
 }
@@ -39,6 +40,9 @@ mod tests {
     fn a_label_fits_in_dns_and_has_one_spelling() {
         let text = label(&"a-1".repeat(21), 65_535, u64::MAX);
         assert_eq!((text.len(), read_label(&text).map(|visit| visit.port)), (63, Some(65_535)));
-        assert_eq!(["lab-080-7", "lab-0-7", "lab-7", "www"].map(read_label), [None, None, None, None]);
+        assert_eq!(
+            ["lab-080-7", "lab-0-7", "lab-7", "www"].map(read_label),
+            [None, None, None, None]
+        );
     }
 }

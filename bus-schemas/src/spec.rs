@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use crate::{
-    ConfigMapVolume, EmptyDir, Git, HostPath, Medium, Nfs, Probe, S3, SecretVolume, WorkloadKind, WorkloadSpec,
-    credential_keys as keys,
+    ConfigMapVolume, EmptyDir, Git, HostPath, Medium, Nfs, Probe, S3, SecretVolume, WorkloadKind,
+    WorkloadSpec, credential_keys as keys,
 };
 
 #[derive(Clone, Copy)]
@@ -56,21 +56,42 @@ impl WorkloadSpec {
         let Some(all) = &self.storage else { return Vec::new() };
         let mount = |path, is_writable, source| Mount { path, is_writable, source };
         let asked = |read_only: Option<bool>| read_only == Some(false);
-        (all.host_path.iter().map(|own| mount(&own.mount_path, asked(own.read_only), Source::HostPath(own))))
-            .chain(all.nfs.iter().map(|own| mount(&own.mount_path, asked(own.read_only), Source::Nfs(own))))
-            .chain(all.pvc.iter().map(|own| mount(&own.path, !own.read_only(), Source::Volume(&own.claim_name))))
-            .chain(all.data_volume.iter().map(|own| mount(&own.mount_path, false, Source::Volume(&own.id))))
-            .chain(all.empty_dir_volume.iter().map(|own| mount(&own.path, true, Source::EmptyDir(own))))
-            .chain(all.git.iter().map(|own| mount(&own.path, true, Source::Git(own))))
-            .chain(all.s3.iter().map(|own| mount(&own.path, true, Source::S3(own))))
-            .chain(all.config_map_volume.iter().map(|own| mount(&own.mount_path, false, Source::ConfigMap(own))))
-            .chain(all.secret_volume.iter().map(|own| mount(&own.mount_path, false, Source::Secret(own))))
-            .collect()
+        (all.host_path
+            .iter()
+            .map(|own| mount(&own.mount_path, asked(own.read_only), Source::HostPath(own))))
+        .chain(
+            all.nfs
+                .iter()
+                .map(|own| mount(&own.mount_path, asked(own.read_only), Source::Nfs(own))),
+        )
+        .chain(
+            all.pvc
+                .iter()
+                .map(|own| mount(&own.path, !own.read_only(), Source::Volume(&own.claim_name))),
+        )
+        .chain(
+            all.data_volume
+                .iter()
+                .map(|own| mount(&own.mount_path, false, Source::Volume(&own.id))),
+        )
+        .chain(all.empty_dir_volume.iter().map(|own| mount(&own.path, true, Source::EmptyDir(own))))
+        .chain(all.git.iter().map(|own| mount(&own.path, true, Source::Git(own))))
+        .chain(all.s3.iter().map(|own| mount(&own.path, true, Source::S3(own))))
+        .chain(
+            all.config_map_volume
+                .iter()
+                .map(|own| mount(&own.mount_path, false, Source::ConfigMap(own))),
+        )
+        .chain(
+            all.secret_volume.iter().map(|own| mount(&own.mount_path, false, Source::Secret(own))),
+        )
+        .collect()
     }
 
     /// The innermost mount that this path of the container lies in.
     pub fn mount_holding(&self, path: &str) -> Option<Mount<'_>> {
-        let holders = self.mounts().into_iter().filter(|mount| Path::new(path).starts_with(mount.path));
+        let holders =
+            self.mounts().into_iter().filter(|mount| Path::new(path).starts_with(mount.path));
         holders.max_by_key(|mount| mount.path.len())
     }
 
@@ -80,7 +101,9 @@ impl WorkloadSpec {
     pub fn keeps_home(&self, kind: WorkloadKind) -> bool {
         match kind {
             WorkloadKind::Inference => false,
-            WorkloadKind::Workspace => !self.image.is_empty() || self.create_home_dir.unwrap_or(true),
+            WorkloadKind::Workspace => {
+                !self.image.is_empty() || self.create_home_dir.unwrap_or(true)
+            }
             _ => self.create_home_dir(),
         }
     }
@@ -91,7 +114,9 @@ impl WorkloadSpec {
             self.working_dir.is_empty()
         } else {
             self.working_dir != "/"
-                && self.mount_holding(&self.working_dir).is_none_or(|mount| mount.source.is_scratch())
+                && self
+                    .mount_holding(&self.working_dir)
+                    .is_none_or(|mount| mount.source.is_scratch())
         };
         keeps_working_dir || self.upload.is_some() || self.keeps_home(kind)
     }
@@ -102,7 +127,10 @@ impl WorkloadSpec {
 
     /// Those that the gateway reaches: the serving port, and then the exposed ones.
     pub fn served_ports(&self) -> impl Iterator<Item = u32> {
-        self.serving_port.iter().map(|own| own.container).chain(self.exposed_urls.iter().map(|own| own.container))
+        self.serving_port
+            .iter()
+            .map(|own| own.container)
+            .chain(self.exposed_urls.iter().map(|own| own.container))
     }
 
     pub fn readiness_probe(&self) -> Option<&Probe> {
@@ -117,7 +145,10 @@ fn or<'a>(stated: &'a str, usual: &'a str) -> &'a str {
 impl Git {
     /// In its credential: those of the user and the password.
     pub fn keys(&self) -> [&str; 2] {
-        [or(&self.secret_key_of_user, keys::USERNAME), or(&self.secret_key_of_password, keys::PASSWORD)]
+        [
+            or(&self.secret_key_of_user, keys::USERNAME),
+            or(&self.secret_key_of_password, keys::PASSWORD),
+        ]
     }
 
     pub fn wanted(&self) -> &str {
@@ -143,7 +174,10 @@ impl crate::ServingPort {
     /// Who may call it, for people.
     pub fn audience(&self) -> String {
         let groups = self.authorized_groups.iter().map(|name| format!("group {name}"));
-        let named = ["its creator".to_owned()].into_iter().chain(self.authorized_users.iter().cloned()).chain(groups);
+        let named = ["its creator".to_owned()]
+            .into_iter()
+            .chain(self.authorized_users.iter().cloned())
+            .chain(groups);
         match self.authorization_type() {
             crate::Audience::Public => "anyone, without a sign-in".into(),
             crate::Audience::AuthorizedUsersOrGroups => named.collect::<Vec<_>>().join(", "),

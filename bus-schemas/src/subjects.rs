@@ -67,7 +67,10 @@ pub fn requests(login: &str, verb: Verb) -> String {
 pub fn sender(subject: &str) -> Option<(&str, Format)> {
     let (login, rest) = subject.strip_prefix(FROM)?.split_once('.')?;
     let (_verb, token) = rest.split_once('.')?;
-    [Format::Protobuf, Format::Json].into_iter().find(|format| format.token() == token).map(|format| (login, format))
+    [Format::Protobuf, Format::Json]
+        .into_iter()
+        .find(|format| format.token() == token)
+        .map(|format| (login, format))
 }
 
 /// All that a login may publish to.
@@ -81,7 +84,10 @@ pub fn inbox_prefix(login: &str) -> String {
 
 /// A service answers only to such subjects. Otherwise a sender could have it write to another's.
 pub fn is_inbox_of(login: &str, subject: &str) -> bool {
-    subject.strip_prefix(TO).and_then(|rest| rest.strip_prefix(login)).is_some_and(|rest| rest.starts_with('.'))
+    subject
+        .strip_prefix(TO)
+        .and_then(|rest| rest.strip_prefix(login))
+        .is_some_and(|rest| rest.starts_with('.'))
 }
 
 /// A node's placement events.

@@ -15,13 +15,13 @@ pub const GPU: u64 = 1_000_000;
 pub const CORE: u64 = 1_000;
 
 /// No size is larger, so that sums cannot overflow.
-pub const MOST_BYTES: u64 = 1 << 60;
+pub const MAX_BYTES: u64 = 1 << 60;
 
 /// Nothing runs in less memory than this, so a smaller size has lost its unit: `32` was meant as `32Gi`.
-pub const LEAST_MEMORY_BYTES: u64 = 1_000_000;
+pub const MIN_MEMORY_BYTES: u64 = 1_000_000;
 
 /// No count of GPUs or cores, and no weight, is larger.
-const MOST_UNITS: f64 = 1e9;
+const MAX_UNITS: f64 = 1e9;
 
 const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
 
@@ -29,12 +29,17 @@ const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
 
 /// A decimal as a whole number of `1 / per_unit`, so that 0.1 and 0.2 add up to 0.3.
 pub fn from_decimal(number: f64, per_unit: u64) -> Result<u64, Refusal> {
-    if !(0.0..=MOST_UNITS).contains(&number) {
-        return Err(Refusal::invalid(format!("{number} is out of range; give a number from 0 to {MOST_UNITS}")));
+    if !(0.0..=MAX_UNITS).contains(&number) {
+        return Err(Refusal::invalid(format!(
+            "{number} is out of range; give a number from 0 to {MAX_UNITS}"
+        )));
     }
     let scaled = (number * per_unit as f64).round() as u64;
     if scaled == 0 && number > 0.0 {
-        return Err(Refusal::invalid(format!("{number} is too small; the least is {}", to_decimal(1_u64, per_unit))));
+        return Err(Refusal::invalid(format!(
+            "{number} is too small; the least is {}",
+            to_decimal(1_u64, per_unit)
+        )));
     }
     Ok(scaled)
 }
@@ -50,13 +55,16 @@ pub fn format_decimal(number: f64) -> String {
 
 /// Reads `16G`, `16 GB` (decimal), `16Gi`, `16GiB` (binary) or a plain number of bytes.
 pub fn parse_bytes(text: &str) -> Result<u64, Refusal> {
-    let unreadable = || Refusal::invalid(format!("{text:?} is not a size; write it like 500M, 16G or 16Gi"));
+    let unreadable =
+        || Refusal::invalid(format!("{text:?} is not a size; write it like 500M, 16G or 16Gi"));
     let trimmed = text.trim();
     let number = trimmed.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = &trimmed[number.len()..];
     // To Kubernetes `100m` is a tenth of a byte, and to Docker it is 100 MiB.
     if unit == "m" {
-        return Err(Refusal::invalid(format!("{text:?} is ambiguous; write {number}M or {number}Mi")));
+        return Err(Refusal::invalid(format!(
+            "{text:?} is ambiguous; write {number}M or {number}Mi"
+        )));
     }
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);
@@ -70,11 +78,15 @@ pub fn parse_bytes(text: &str) -> Result<u64, Refusal> {
     let bytes = match number.parse::<u64>() {
         Ok(whole) => whole.saturating_mul(base.pow(power)),
         Err(_) => {
-            let decimal = number.parse::<f64>().ok().filter(|decimal| *decimal >= 0.0).ok_or_else(unreadable)?;
+            let decimal = number
+                .parse::<f64>()
+                .ok()
+                .filter(|decimal| *decimal >= 0.0)
+                .ok_or_else(unreadable)?;
             (decimal * base.pow(power) as f64).round() as u64
         }
     };
-    if bytes > MOST_BYTES {
+    if bytes > MAX_BYTES {
         return Err(Refusal::invalid(format!("{text:?} is too large; the most is 1024Pi")));
     }
     Ok(bytes)
@@ -85,7 +97,7 @@ pub fn parse_memory(text: &str) -> Result<u64, Refusal> {
     let bytes = parse_bytes(text)?;
     // A fraction of a byte has been rounded to zero, so only the text tells whether zero was written.
     let is_zero = !text.contains(|digit| ('1'..='9').contains(&digit));
-    if bytes < LEAST_MEMORY_BYTES && !is_zero {
+    if bytes < MIN_MEMORY_BYTES && !is_zero {
         return Err(Refusal::invalid(format!(
             "{:?} is less than a megabyte, which is too little to be meant; give a unit, as in 512Mi or 32Gi",
             text.trim()
@@ -110,7 +122,11 @@ pub fn format_bytes_exactly(bytes: u64) -> String {
 pub fn format_bytes(bytes: impl Into<u128>) -> String {
     let bytes = bytes.into();
     match (1..=PREFIXES.len()).rev().find(|power| bytes >> (10 * power) > 0) {
-        Some(power) => format!("{}{}i", format_decimal(to_decimal(bytes, 1 << (10 * power))), PREFIXES[power - 1]),
+        Some(power) => format!(
+            "{}{}i",
+            format_decimal(to_decimal(bytes, 1 << (10 * power))),
+            PREFIXES[power - 1]
+        ),
         None => bytes.to_string(),
     }
 }
@@ -124,9 +140,13 @@ pub fn parse_duration(text: &str) -> Result<i64, Refusal> {
         )));
     }
     // The parser would read `5M` as five months.
-    let duration = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|time| *time <= LONGEST);
+    let duration = humantime::parse_duration(&text.trim().to_ascii_lowercase())
+        .ok()
+        .filter(|time| *time <= LONGEST);
     duration.map(|duration| duration.as_millis() as i64).ok_or_else(|| {
-        Refusal::invalid(format!("{text:?} is not a duration of ten years or less; write it like 90s, 10m, 2h or 7d"))
+        Refusal::invalid(format!(
+            "{text:?} is not a duration of ten years or less; write it like 90s, 10m, 2h or 7d"
+        ))
     })
 }
 
@@ -134,7 +154,9 @@ pub fn parse_duration(text: &str) -> Result<i64, Refusal> {
 pub fn parse_seconds(text: &str) -> Result<u32, Refusal> {
     let milliseconds = parse_duration(text)?;
     if milliseconds % 1000 != 0 {
-        return Err(Refusal::invalid(format!("{text:?} has a fraction of a second; give whole seconds")));
+        return Err(Refusal::invalid(format!(
+            "{text:?} has a fraction of a second; give whole seconds"
+        )));
     }
     // Ten years of seconds fit.
     Ok((milliseconds / 1000) as u32)
@@ -144,7 +166,9 @@ pub fn parse_seconds(text: &str) -> Result<u32, Refusal> {
 pub fn format_duration_exactly(milliseconds: i64) -> String {
     let mut text = String::new();
     let mut rest = milliseconds.max(0);
-    for (length, unit) in [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")] {
+    for (length, unit) in
+        [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")]
+    {
         if rest >= length {
             text += &format!("{}{unit}", rest / length);
             rest %= length;
@@ -164,18 +188,24 @@ pub fn format_duration(milliseconds: i64) -> String {
 }
 
 fn two_units(large: i64, large_unit: char, small: i64, small_unit: char) -> String {
-    if small == 0 { format!("{large}{large_unit}") } else { format!("{large}{large_unit}{small}{small_unit}") }
+    if small == 0 {
+        format!("{large}{large_unit}")
+    } else {
+        format!("{large}{large_unit}{small}{small_unit}")
+    }
 }
 
 /// Reads RFC 3339 as milliseconds since the Unix epoch.
 pub fn parse_time(text: &str) -> Result<i64, Refusal> {
-    DateTime::parse_from_rfc3339(text)
-        .map(|time| time.timestamp_millis())
-        .map_err(|_| Refusal::invalid(format!("{text:?} is not a time; write it like 2026-03-01T12:00:00Z")))
+    DateTime::parse_from_rfc3339(text).map(|time| time.timestamp_millis()).map_err(|_| {
+        Refusal::invalid(format!("{text:?} is not a time; write it like 2026-03-01T12:00:00Z"))
+    })
 }
 
 pub fn format_time(milliseconds: i64) -> String {
-    DateTime::from_timestamp_millis(milliseconds).unwrap_or_default().to_rfc3339_opts(SecondsFormat::Millis, true)
+    DateTime::from_timestamp_millis(milliseconds)
+        .unwrap_or_default()
+        .to_rfc3339_opts(SecondsFormat::Millis, true)
 }
 
 #[cfg(test)]
@@ -194,7 +224,9 @@ mod tests {
 
     #[test]
     fn what_is_not_a_size_is_refused() {
-        for text in ["", "G", "-1G", "1,5G", "16X", "16i", "100m", "NaN", "inf", "99999999999999999999P"] {
+        for text in
+            ["", "G", "-1G", "1,5G", "16X", "16i", "100m", "NaN", "inf", "99999999999999999999P"]
+        {
             assert!(parse_bytes(text).is_err(), "{text}");
         }
     }
@@ -220,7 +252,10 @@ mod tests {
         for text in ["32", "0.4", "512K", "999999"] {
             assert!(parse_memory(text).is_err(), "{text}");
         }
-        assert_eq!(["0", "0Mi", "1M", "2000000"].map(parse_memory), [0, 0, 1_000_000, 2_000_000].map(Ok));
+        assert_eq!(
+            ["0", "0Mi", "1M", "2000000"].map(parse_memory),
+            [0, 0, 1_000_000, 2_000_000].map(Ok)
+        );
         assert!(["90", "1.5", "1500ms"].into_iter().all(|text| parse_seconds(text).is_err()));
         assert_eq!(["0s", "90s", "1h"].map(parse_seconds), [0, 90, 3600].map(Ok));
     }

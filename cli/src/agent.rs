@@ -75,7 +75,11 @@ impl Place {
             false => user_folder("XDG_STATE_HOME", ".local/state").join("agent"),
         };
         let folder = std::path::absolute(self.dir.unwrap_or_else(usual))?;
-        Ok(Identity { file: self.config.unwrap_or_else(|| folder.join("identity.json")), folder, login: String::new() })
+        Ok(Identity {
+            file: self.config.unwrap_or_else(|| folder.join("identity.json")),
+            folder,
+            login: String::new(),
+        })
     }
 }
 
@@ -83,11 +87,14 @@ impl Agent {
     /// Workloads can read a command line, but not the environment. So a token there moves, and this starts over.
     pub fn hide_token(&self) -> anyhow::Result<()> {
         let mut words: Vec<_> = env::args_os().collect();
-        let place = words.iter().position(|word| word.as_encoded_bytes().starts_with(TOKEN_FLAG.as_bytes()));
+        let place = words
+            .iter()
+            .position(|word| word.as_encoded_bytes().starts_with(TOKEN_FLAG.as_bytes()));
         let Some((place, token)) = place.zip(self.joining.token()) else { return Ok(()) };
         words.drain(place..=place + usize::from(words[place] == TOKEN_FLAG));
         let mut again = Command::new(env::current_exe()?);
-        Err(again.arg0(&words[0]).args(&words[1..]).env(TOKEN_VARIABLE, token).exec()).context("cannot start over")
+        Err(again.arg0(&words[0]).args(&words[1..]).env(TOKEN_VARIABLE, token).exec())
+            .context("cannot start over")
     }
 
     pub async fn run(mut self) -> anyhow::Result<()> {
@@ -98,7 +105,12 @@ impl Agent {
         self.settings.find_address(&config.config.bus);
         self.settings.open_gateway_to_pods(&config.config.url);
         let quiet = self.settings.is_personal();
-        let node = Node::open(*self.settings, Identity { login: config.config.login()?, ..identity }, pods).await?;
+        let node = Node::open(
+            *self.settings,
+            Identity { login: config.config.login()?, ..identity },
+            pods,
+        )
+        .await?;
         if !quiet {
             eprintln!("{}", Report::of(node.inventory().borrow().clone()).to_text());
         }
@@ -124,17 +136,27 @@ impl Report {
             (Resource::Cpu, own.cpu_millicores),
             (Resource::Memory, own.memory_bytes),
         ];
-        let withheld =
-            own.gpus.iter().filter_map(|gpu| Some(format!("{} ({})", gpu.uuid, gpu.withheld.as_ref()?.message)));
+        let withheld = own
+            .gpus
+            .iter()
+            .filter_map(|gpu| Some(format!("{} ({})", gpu.uuid, gpu.withheld.as_ref()?.message)));
         let facts = output::facts([
-            ("Has", amounts.map(|(resource, amount)| format_amount(resource, amount)).join(", ").into()),
+            (
+                "Has",
+                amounts.map(|(resource, amount)| format_amount(resource, amount)).join(", ").into(),
+            ),
             ("Withholds", withheld.collect::<Vec<_>>().join(", ").into()),
             (
                 "GPU memory limits",
-                Some(own.gpu_memory_enforcement().word()).filter(|_| own.gpu_memory_enforcement != 0).into(),
+                Some(own.gpu_memory_enforcement().word())
+                    .filter(|_| own.gpu_memory_enforcement != 0)
+                    .into(),
             ),
             ("Networks", own.networks.join(", ").into()),
-            ("Storage classes", own.storage_classes.keys().cloned().collect::<Vec<_>>().join(", ").into()),
+            (
+                "Storage classes",
+                own.storage_classes.keys().cloned().collect::<Vec<_>>().join(", ").into(),
+            ),
             ("Features", own.features.join(", ").into()),
             (
                 "Lacks",
@@ -155,7 +177,10 @@ impl Rows for Report {
     const COLUMNS: &[&str] = &["code", "message", "remedy"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        self.findings.iter().map(|own| vec![(&own.code).into(), (&own.message).into(), (&own.remedy).into()]).collect()
+        self.findings
+            .iter()
+            .map(|own| vec![(&own.code).into(), (&own.message).into(), (&own.remedy).into()])
+            .collect()
     }
 }
 
@@ -177,7 +202,11 @@ impl Rows for Trial {
     const COLUMNS: &[&str] = &["check", "result", "detail"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        vec![vec![self.check.into(), serde_json::json!(self.result).as_str().into(), (&self.detail).into()]]
+        vec![vec![
+            self.check.into(),
+            serde_json::json!(self.result).as_str().into(),
+            (&self.detail).into(),
+        ]]
     }
 }
 
@@ -189,7 +218,8 @@ impl Tool {
                 let unknown = check_identity(&identity.file).await;
                 let mut report = Report::of(Node::examine(*settings, identity).await);
                 report.findings.extend(unknown);
-                let verdict = if report.findings.is_empty() { "\n\nNothing needs mending." } else { "" };
+                let verdict =
+                    if report.findings.is_empty() { "\n\nNothing needs mending." } else { "" };
                 output.one(&report, || report.to_text() + verdict)?;
                 Ok(if report.findings.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
             }
@@ -197,15 +227,26 @@ impl Tool {
                 output::note("This takes about 20 s.");
                 let trials = allot_node_agent::self_test(*settings, place.identity()?).await?;
                 output.list(&trials)?;
-                Ok(ExitCode::from(u8::from(trials.iter().any(|trial| trial.result == Verdict::Failed))))
+                Ok(ExitCode::from(u8::from(
+                    trials.iter().any(|trial| trial.result == Verdict::Failed),
+                )))
             }
             Self::ClearFaults(place) => {
                 let folder = place.identity()?.folder;
                 let faults = allot_node_agent::clear_faults(&folder);
-                let faults = faults
-                    .with_context(|| format!("cannot use {}; give the agent's --dir, as its user", folder.display()))?;
-                output::note(&format!("{} cleared; one that the driver still reports will come back", faults.len()));
-                output.list(&faults.into_iter().map(|(gpu, fault)| Cleared { gpu, fault }).collect::<Vec<_>>())?;
+                let faults = faults.with_context(|| {
+                    format!("cannot use {}; give the agent's --dir, as its user", folder.display())
+                })?;
+                output::note(&format!(
+                    "{} cleared; one that the driver still reports will come back",
+                    faults.len()
+                ));
+                output.list(
+                    &faults
+                        .into_iter()
+                        .map(|(gpu, fault)| Cleared { gpu, fault })
+                        .collect::<Vec<_>>(),
+                )?;
                 Ok(ExitCode::SUCCESS)
             }
         }
@@ -215,13 +256,23 @@ impl Tool {
 async fn check_identity(file: &Path) -> Option<Finding> {
     let join = "run the line that `allot node join-token` prints";
     if !file.exists() {
-        return Some(Finding::new("not-joined", format!("there is no identity in {}", file.display()), join));
+        return Some(Finding::new(
+            "not-joined",
+            format!("there is no identity in {}", file.display()),
+            join,
+        ));
     }
     let refusal = async { fetch_credentials(&ConfigFile::load(file)?.config).await }.await.err()?;
     Some(match refusal.is_transient() {
-        true => Finding::new("gateway-unreachable", refusal.message, "check the gateway, and this machine's way to it"),
-        false => {
-            Finding::new("identity-refused", refusal.message, format!("check this machine's clock, or else {join}"))
-        }
+        true => Finding::new(
+            "gateway-unreachable",
+            refusal.message,
+            "check the gateway, and this machine's way to it",
+        ),
+        false => Finding::new(
+            "identity-refused",
+            refusal.message,
+            format!("check this machine's clock, or else {join}"),
+        ),
     })
 }

@@ -9,8 +9,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    AccessRuleView, Action, ActionResult, DryRun, ErrorCode, GetIdentity, List, Named, Refusal, action::Kind,
-    limits::KIB, question,
+    AccessRuleView, Action, ActionResult, DryRun, ErrorCode, GetIdentity, List, Named, Refusal,
+    action::Kind, limits::KIB, question,
 };
 use allot_client::manifests::{self, Manifest};
 use allot_domain::check_form;
@@ -27,7 +27,7 @@ use crate::{
 const CHUNK_BYTES: usize = 64 * KIB;
 const CHUNK_ACTIONS: usize = 250;
 
-const MOST_FILES: usize = 10_000;
+const MAX_FILES: usize = 10_000;
 
 #[derive(Args)]
 #[command(
@@ -50,7 +50,10 @@ pub fn open(path: &Path) -> Result<(Box<dyn Read>, String), Refusal> {
     if path == Path::new("-") {
         return Ok((Box::new(io::stdin()), "standard input".into()));
     }
-    Ok((Box::new(File::open(path).map_err(|error| unreadable(path, &error))?), path.display().to_string()))
+    Ok((
+        Box::new(File::open(path).map_err(|error| unreadable(path, &error))?),
+        path.display().to_string(),
+    ))
 }
 
 fn unreadable(path: &Path, error: &io::Error) -> Refusal {
@@ -77,14 +80,18 @@ impl Apply {
             all.extend(if path.is_dir() { read_folder(path)? } else { read_file(path)? });
         }
         if all.is_empty() {
-            let name =
-                self.file.iter().map(|path| if path == "-" { "standard input".into() } else { path.to_string_lossy() });
+            let name = self.file.iter().map(|path| {
+                if path == "-" { "standard input".into() } else { path.to_string_lossy() }
+            });
             let name = name.collect::<Vec<_>>().join(", ");
-            return Err(
-                Refusal::invalid(format!("{name} holds no objects; give documents that each have a `kind`")).into()
-            );
+            return Err(Refusal::invalid(format!(
+                "{name} holds no objects; give documents that each have a `kind`"
+            ))
+            .into());
         }
-        if let Some((manifest, file)) = all.iter().find_map(|item| item.name_prefix().and(item.source.as_ref())) {
+        if let Some((manifest, file)) =
+            all.iter().find_map(|item| item.name_prefix().and(item.source.as_ref()))
+        {
             let problem = "applying it again would make another; give it a name, or use `allot workload submit -f`";
             return Err(manifest
                 .locate(Refusal::invalid(problem).within("metadata.generateName"))
@@ -93,8 +100,9 @@ impl Apply {
         }
         if self.dry_run {
             let mut previews = preview(session, &all).await?;
-            let pruned =
-                self.undeclared(session, previews.iter().filter_map(|preview| preview.result.as_ref())).await?;
+            let pruned = self
+                .undeclared(session, previews.iter().filter_map(|preview| preview.result.as_ref()))
+                .await?;
             if !pruned.is_empty() {
                 all.extend(pruned);
                 previews = preview(session, &all).await?;
@@ -105,7 +113,9 @@ impl Apply {
         let mut results = Vec::new();
         let mut outcome = send(session, &all, &mut results).await;
         if outcome.is_ok() {
-            let pruning = async { send(session, &self.undeclared(session, results.iter()).await?, &mut results).await };
+            let pruning = async {
+                send(session, &self.undeclared(session, results.iter()).await?, &mut results).await
+            };
             outcome = pruning.await;
         }
         let Err(mut refusal) = outcome else { return output.results(&results) };
@@ -113,10 +123,16 @@ impl Apply {
             output.results(&results)?;
         }
         refusal.message += &match (results.len(), all.len()) {
-            (0, _) if refusal.code() != ErrorCode::Unavailable => ". Nothing was applied".to_owned(),
+            (0, _) if refusal.code() != ErrorCode::Unavailable => {
+                ". Nothing was applied".to_owned()
+            }
             (0, _) => String::new(),
-            (done, all) if done >= all => ". The objects were applied, but the rules were not all pruned".to_owned(),
-            (done, all) => format!(". The first {done} of {all} objects were applied; applying again finishes the job"),
+            (done, all) if done >= all => {
+                ". The objects were applied, but the rules were not all pruned".to_owned()
+            }
+            (done, all) => format!(
+                ". The first {done} of {all} objects were applied; applying again finishes the job"
+            ),
         };
         Err(refusal.into())
     }
@@ -128,9 +144,15 @@ impl Apply {
     ) -> Result<Vec<Item>, Refusal> {
         let Some(scope) = self.prune_rules.clone() else { return Ok(Vec::new()) };
         let declared: BTreeSet<_> = declared.map(|result| result.id).collect();
-        let mut rules: Vec<AccessRuleView> = objects::list(session, List { scope, ..List::default() }).await?;
+        let mut rules: Vec<AccessRuleView> =
+            objects::list(session, List { scope, ..List::default() }).await?;
         // The sender's own go last, since deleting the others takes them.
-        let own = session.ask(question::Kind::Identity(GetIdentity {})).await?.identity.unwrap_or_default().rules;
+        let own = session
+            .ask(question::Kind::Identity(GetIdentity {}))
+            .await?
+            .identity
+            .unwrap_or_default()
+            .rules;
         rules.sort_by_key(|rule| own.contains(rule));
         let deletion = |rule: &AccessRuleView| Item {
             action: Kind::DeleteAccessRule(Named { name: rule.id.to_string() }).into(),
@@ -144,10 +166,14 @@ impl Apply {
 /// It prints its warnings.
 pub fn read_file(path: &Path) -> Result<Vec<Item>, Refusal> {
     let (source, name) = open(path)?;
-    let (manifests, name) = (manifests::read(source).map_err(|problem| problem.in_file(&name))?, Rc::<str>::from(name));
+    let (manifests, name) =
+        (manifests::read(source).map_err(|problem| problem.in_file(&name))?, Rc::<str>::from(name));
     let item = |mut manifest: Manifest| {
         check_form(&manifest.action).map_err(|refusal| manifest.locate(refusal).in_file(&name))?;
-        manifest.warnings.iter().for_each(|warning| output::note(&format!("warning: {name}: {warning}")));
+        manifest
+            .warnings
+            .iter()
+            .for_each(|warning| output::note(&format!("warning: {name}: {warning}")));
         Ok(Item {
             action: std::mem::take(&mut manifest.action),
             cluster: manifest.cluster.clone(),
@@ -163,15 +189,16 @@ fn read_folder(folder: &Path) -> Result<Vec<Item>, Refusal> {
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(&folder).map_err(|error| unreadable(&folder, &error))? {
             let entry = entry.map_err(|error| unreadable(&folder, &error))?;
-            let (path, hidden) = (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
-            let is_manifest = path
-                .extension()
-                .is_some_and(|own| ["yaml", "yml", "json"].iter().any(|known| own.eq_ignore_ascii_case(known)));
+            let (path, hidden) =
+                (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
+            let is_manifest = path.extension().is_some_and(|own| {
+                ["yaml", "yml", "json"].iter().any(|known| own.eq_ignore_ascii_case(known))
+            });
             if !hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 folders.push(path);
-            } else if !hidden && is_manifest && files.insert(path) && files.len() > MOST_FILES {
+            } else if !hidden && is_manifest && files.insert(path) && files.len() > MAX_FILES {
                 return Err(Refusal::too_large(format!(
-                    "the folder has over {MOST_FILES} manifest files; apply part of it"
+                    "the folder has over {MAX_FILES} manifest files; apply part of it"
                 )));
             }
         }
@@ -181,7 +208,12 @@ fn read_folder(folder: &Path) -> Result<Vec<Item>, Refusal> {
         all.extend(read_file(&path)?);
     }
     all.sort_by_key(|item| match &item.action.kind {
-        Some(Kind::ApplyCluster(_) | Kind::ApplySettings(_) | Kind::ApplyIdentityProvider(_) | Kind::ApplyRole(_)) => 0,
+        Some(
+            Kind::ApplyCluster(_)
+            | Kind::ApplySettings(_)
+            | Kind::ApplyIdentityProvider(_)
+            | Kind::ApplyRole(_),
+        ) => 0,
         Some(Kind::ApplyTopology(_)) => 1,
         Some(Kind::ApplyNodePool(_)) => 2,
         Some(Kind::ApplyDepartment(_)) => 3,
@@ -194,17 +226,32 @@ fn read_folder(folder: &Path) -> Result<Vec<Item>, Refusal> {
     Ok(all)
 }
 
-async fn preview(session: &Session, all: &[Item]) -> Result<Vec<allot_bus_schemas::Preview>, Refusal> {
+async fn preview(
+    session: &Session,
+    all: &[Item],
+) -> Result<Vec<allot_bus_schemas::Preview>, Refusal> {
     let own = session.client().await?.cluster();
-    let clusters = all.iter().map(|item| if item.cluster.is_empty() { own } else { &item.cluster }.to_owned());
-    let dry_run =
-        DryRun { actions: all.iter().map(|item| item.action.clone()).collect(), clusters: clusters.collect() };
-    Ok(session.ask(question::Kind::DryRun(dry_run)).await.map_err(|refusal| locate(all, refusal))?.previews)
+    let clusters =
+        all.iter().map(|item| if item.cluster.is_empty() { own } else { &item.cluster }.to_owned());
+    let dry_run = DryRun {
+        actions: all.iter().map(|item| item.action.clone()).collect(),
+        clusters: clusters.collect(),
+    };
+    Ok(session
+        .ask(question::Kind::DryRun(dry_run))
+        .await
+        .map_err(|refusal| locate(all, refusal))?
+        .previews)
 }
 
-async fn send(session: &Session, all: &[Item], results: &mut Vec<ActionResult>) -> Result<(), Refusal> {
+async fn send(
+    session: &Session,
+    all: &[Item],
+    results: &mut Vec<ActionResult>,
+) -> Result<(), Refusal> {
     for chunk in all.chunk_by(|a, b| a.cluster == b.cluster).flat_map(chunks) {
-        let done = session.send_to(&chunk[0].cluster, chunk.iter().map(|item| item.action.clone())).await;
+        let done =
+            session.send_to(&chunk[0].cluster, chunk.iter().map(|item| item.action.clone())).await;
         results.extend(done.map_err(|refusal| locate(chunk, refusal))?);
     }
     Ok(())
@@ -213,13 +260,18 @@ async fn send(session: &Session, all: &[Item], results: &mut Vec<ActionResult>) 
 pub fn locate(sent: &[Item], refusal: Refusal) -> Refusal {
     match refusal.action.and_then(|index| sent.get(index as usize)?.source.as_ref()) {
         Some((manifest, file)) => manifest.locate(refusal).in_file(file),
-        None => match refusal.action.and_then(|index| sent.get(index as usize)?.action.kind.as_ref()) {
-            Some(Kind::DeleteAccessRule(rule)) => {
-                let message = format!("rule {} is not declared, and cannot be pruned: {}", rule.name, refusal.message);
-                Refusal { message, ..refusal }
+        None => {
+            match refusal.action.and_then(|index| sent.get(index as usize)?.action.kind.as_ref()) {
+                Some(Kind::DeleteAccessRule(rule)) => {
+                    let message = format!(
+                        "rule {} is not declared, and cannot be pruned: {}",
+                        rule.name, refusal.message
+                    );
+                    Refusal { message, ..refusal }
+                }
+                _ => refusal,
             }
-            _ => refusal,
-        },
+        }
     }
 }
 

@@ -32,7 +32,13 @@ pub struct Arguments {
     pub output: Format,
 
     /// The cluster, if the account has several [default: the one from `allot cluster set`, else `default`]
-    #[arg(long, global = true, env = "ALLOT_CLUSTER", value_name = "NAME", help_heading = "Global options")]
+    #[arg(
+        long,
+        global = true,
+        env = "ALLOT_CLUSTER",
+        value_name = "NAME",
+        help_heading = "Global options"
+    )]
     pub cluster: Option<String>,
 
     /// Repeat a command whose outcome was unknown, under the id that its error gave. It takes effect at most once
@@ -40,7 +46,8 @@ pub struct Arguments {
     pub command_id: Option<uuid::Uuid>,
 }
 
-const AFTER_HELP: &str = "ALLOT_CONFIG names the file with the cluster's address and your credentials. Without it, \
+const AFTER_HELP: &str =
+    "ALLOT_CONFIG names the file with the cluster's address and your credentials. Without it, \
 the last `allot login` is used, and else the cluster of `allot up` in its default folder.
 
 Exit status: 0 done, 1 refused or failed, 2 wrong usage, 3 no answer (the outcome is unknown).";

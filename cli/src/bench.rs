@@ -9,8 +9,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Action, ApplyProject, ComponentKind, Compute, DEFAULT, History, List, Phase, ProjectView, Refusal, SubmitWorkload,
-    WorkloadKind, WorkloadSpec, WorkloadView, action::Kind, question,
+    Action, ApplyProject, ComponentKind, Compute, DEFAULT, History, List, Phase, ProjectView,
+    Refusal, SubmitWorkload, WorkloadKind, WorkloadSpec, WorkloadView, action::Kind, question,
 };
 use allot_node_agent::HOLLOW_EXIT;
 use anyhow::Context;
@@ -36,16 +36,18 @@ const PROJECTS: u64 = 10;
 const SUBMITTED_AT_ONCE: u64 = 200;
 
 /// Of the jobs that finish, no more than this are unfinished at a time.
-const MOST_UNFINISHED: u64 = 2_000;
+const MAX_UNFINISHED: u64 = 2_000;
 const ROUNDS: u64 = 4;
 const POLL: Duration = Duration::from_millis(50);
 const PROBE_EVERY: Duration = Duration::from_millis(10);
 
 #[derive(Args)]
-#[command(after_help = "The bus, the services, authorization and fsync are real. Only the nodes are hollow.
+#[command(
+    after_help = "The bus, the services, authorization and fsync are real. Only the nodes are hollow.
 
 Example:
-  allot bench --nodes 1000 --workloads 10000")]
+  allot bench --nodes 1000 --workloads 10000"
+)]
 pub struct Bench {
     /// Hollow nodes, of 8 GPUs each
     #[arg(long, default_value_t = 1_000, value_parser = clap::value_parser!(u32).range(1..=10_000))]
@@ -80,13 +82,22 @@ struct Stage {
 }
 
 impl Rows for Stage {
-    const COLUMNS: &[&str] =
-        &["stage", "seconds", "perSecond", "commandMedianMs", "commandP99Ms", "memoryMib", "restartSeconds"];
+    const COLUMNS: &[&str] = &[
+        "stage",
+        "seconds",
+        "perSecond",
+        "commandMedianMs",
+        "commandP99Ms",
+        "memoryMib",
+        "restartSeconds",
+    ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let figures = [self.seconds, self.per_second, self.command_median_ms, self.command_p99_ms];
         let rest = [self.memory_mib.into(), self.restart_seconds.into()];
-        vec![[(&self.stage).into()].into_iter().chain(figures.map(Cell::from)).chain(rest).collect()]
+        vec![
+            [(&self.stage).into()].into_iter().chain(figures.map(Cell::from)).chain(rest).collect(),
+        ]
     }
 }
 
@@ -94,10 +105,16 @@ impl Bench {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
         let (stop, parent) = (stop_signal()?, self.dir.clone().unwrap_or_else(std::env::temp_dir));
         let folder = tempfile::Builder::new().prefix("allot-bench-").tempdir_in(&parent);
-        let folder = folder.with_context(|| format!("cannot write in {}; choose another --dir", parent.display()))?;
+        let folder = folder.with_context(|| {
+            format!("cannot write in {}; choose another --dir", parent.display())
+        })?;
         let nodes = Nodes::Simulated { count: self.nodes, gpus: 8, hollow: true };
-        let mut cluster =
-            LocalCluster::new(Setup::prepare(&Layout::at(folder.path())?, 0, self.replicas, |_| Ok(nodes))?);
+        let mut cluster = LocalCluster::new(Setup::prepare(
+            &Layout::at(folder.path())?,
+            0,
+            self.replicas,
+            |_| Ok(nodes),
+        )?);
         output::note(&format!("starting {nodes}"));
         let outcome = tokio::select! {
             stages = async { self.load(&Load::new(cluster.start().await?.0).await?).await } => stages,
@@ -109,7 +126,8 @@ impl Bench {
 
     async fn load(&self, load: &Load) -> anyhow::Result<Vec<Stage>> {
         let mut stages = Vec::new();
-        let rounds = (0..ROUNDS).map(|round| self.finished * round / ROUNDS..self.finished * (round + 1) / ROUNDS);
+        let rounds = (0..ROUNDS)
+            .map(|round| self.finished * round / ROUNDS..self.finished * (round + 1) / ROUNDS);
         for jobs in rounds.filter(|jobs| !jobs.is_empty()) {
             let (name, count) = (format!("{} finished", jobs.end), jobs.end - jobs.start);
             stages.push(load.measure(name, count, load.finish(jobs)).await?);
@@ -128,7 +146,8 @@ struct Load {
 
 fn submission(name: String, project: String, gpus: u32, command: &str) -> Action {
     let compute = Some(Compute { gpu_devices_request: Some(gpus), ..Compute::default() });
-    let spec = Some(WorkloadSpec { command: vec![command.into()], compute, ..WorkloadSpec::default() });
+    let spec =
+        Some(WorkloadSpec { command: vec![command.into()], compute, ..WorkloadSpec::default() });
     Kind::SubmitWorkload(Box::new(SubmitWorkload {
         kind: WorkloadKind::Training.into(),
         name,
@@ -149,12 +168,20 @@ fn rounded(value: f64) -> f64 {
 
 impl Load {
     async fn new(session: Session) -> Result<Self, Refusal> {
-        let create = |number| Kind::ApplyProject(ApplyProject { name: project(number), ..ApplyProject::default() });
+        let create = |number| {
+            Kind::ApplyProject(ApplyProject { name: project(number), ..ApplyProject::default() })
+        };
         session.send((0..PROJECTS).map(create)).await?;
         Ok(Self { session, probes: Counter::new(0) })
     }
 
-    async fn submit(&self, prefix: &str, from: u64, end: u64, command: &str) -> Result<(), Refusal> {
+    async fn submit(
+        &self,
+        prefix: &str,
+        from: u64,
+        end: u64,
+        command: &str,
+    ) -> Result<(), Refusal> {
         let numbers = from..end.min(from + SUBMITTED_AT_ONCE);
         let each = |number| submission(format!("{prefix}-{number}"), project(number), 1, command);
         self.session.send(numbers.map(each)).await.map(drop)
@@ -163,8 +190,11 @@ impl Load {
     /// The GPUs that are held, and that are waited for.
     async fn standing(&self) -> Result<(u64, u64), Refusal> {
         let projects: Vec<ProjectView> = objects::list(&self.session, List::default()).await?;
-        let gpus = projects.iter().flat_map(|project| &project.queues).filter_map(|queue| queue.gpu);
-        Ok(gpus.fold((0, 0), |(held, waiting), own| (held + own.held as u64, waiting + own.waiting as u64)))
+        let gpus =
+            projects.iter().flat_map(|project| &project.queues).filter_map(|queue| queue.gpu);
+        Ok(gpus.fold((0, 0), |(held, waiting), own| {
+            (held + own.held as u64, waiting + own.waiting as u64)
+        }))
     }
 
     async fn drain_to(&self, most: u64) -> Result<(), Refusal> {
@@ -176,7 +206,7 @@ impl Load {
 
     async fn finish(&self, jobs: Range<u64>) -> Result<(), Refusal> {
         for from in jobs.clone().step_by(SUBMITTED_AT_ONCE as usize) {
-            self.drain_to(MOST_UNFINISHED - SUBMITTED_AT_ONCE).await?;
+            self.drain_to(MAX_UNFINISHED - SUBMITTED_AT_ONCE).await?;
             self.submit("job", from, jobs.end, HOLLOW_EXIT).await?;
         }
         self.drain_to(0).await
@@ -237,8 +267,9 @@ impl Load {
         let ((), seconds) = tokio::try_join!(probing, timed)?;
         let mut latencies = latencies.take();
         latencies.sort();
-        let percentile =
-            |percent: usize| rounded(latencies[(latencies.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3);
+        let percentile = |percent: usize| {
+            rounded(latencies[(latencies.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3)
+        };
         let (memory_mib, restart) = self.weigh_and_restart().await?;
         Ok(Stage {
             stage,
@@ -254,9 +285,12 @@ impl Load {
     async fn weigh_and_restart(&self) -> anyhow::Result<(u64, Duration)> {
         let mut services = status::get(&self.session).await?.components;
         services.retain(|service| service.kind() != ComponentKind::Agent);
-        let peaks = services.iter().map(|service| peak_kib(service.pid).context("a service has ended"));
+        let peaks =
+            services.iter().map(|service| peak_kib(service.pid).context("a service has ended"));
         let (kib, began) = (peaks.sum::<anyhow::Result<u64>>()?, Instant::now());
-        services.retain(|own| matches!(own.kind(), ComponentKind::Control | ComponentKind::Projections));
+        services.retain(|own| {
+            matches!(own.kind(), ComponentKind::Control | ComponentKind::Projections)
+        });
         let pids = || services.iter().map(|service| Pid::from_raw(service.pid as i32));
         pids().try_for_each(|pid| kill(pid, Signal::SIGKILL))?;
         // A request that reached a dying service would be waited for in vain.
@@ -272,5 +306,11 @@ impl Load {
 
 fn peak_kib(pid: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.split_whitespace().next()?.parse().ok()
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
 }

@@ -53,7 +53,9 @@ struct Access {
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         match self {
-            Self::Credentials { file, valid_for } => Self::credentials(file, valid_for, session, output).await,
+            Self::Credentials { file, valid_for } => {
+                Self::credentials(file, valid_for, session, output).await
+            }
             #[cfg(feature = "server")]
             Self::Server => crate::up::nats_server::show(output),
         }
@@ -68,18 +70,29 @@ impl Verb {
         let file = file.map(std::path::absolute).transpose()?;
         // A login that could not be saved would be valid all the same.
         if let Some(folder) = file.as_ref().and_then(|path| path.parent()) {
-            tempfile::tempfile_in(folder)
-                .with_context(|| format!("cannot write in {}; choose another file", folder.display()))?;
+            tempfile::tempfile_in(folder).with_context(|| {
+                format!("cannot write in {}; choose another file", folder.display())
+            })?;
         }
         let config = Session::config()?.config.with_another_key();
         let login = config.login()?;
-        session.send([Kind::CreateLogin(CreateLogin { login: login.clone(), valid_for_seconds: valid_for })]).await?;
+        session
+            .send([Kind::CreateLogin(CreateLogin {
+                login: login.clone(),
+                valid_for_seconds: valid_for,
+            })])
+            .await?;
         let credentials = fetch_credentials(&config).await?;
 
         if let Some(path) = &file {
-            let block = |title: &str, text: &str| format!("-----BEGIN {title}-----\n{text}\n------END {title}------\n");
-            let text = [block("NATS USER JWT", &credentials.jwt), block("USER NKEY SEED", &config.seed)].join("\n");
-            write_private(path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
+            let block = |title: &str, text: &str| {
+                format!("-----BEGIN {title}-----\n{text}\n------END {title}------\n")
+            };
+            let text =
+                [block("NATS USER JWT", &credentials.jwt), block("USER NKEY SEED", &config.seed)]
+                    .join("\n");
+            write_private(path, text.as_bytes())
+                .with_context(|| format!("cannot write {}", path.display()))?;
         }
         let access = Access {
             servers: config.bus,
@@ -92,14 +105,35 @@ impl Verb {
             seed: file.is_none().then_some(config.seed),
             file,
         };
-        let labels = ["Servers", "Login", "Inbox prefix", "Commands", "Queries", "Expires", "File", "JWT", "Seed"];
-        output.one(&access, || output::facts(labels.into_iter().zip(access.rows().into_iter().flatten())))
+        let labels = [
+            "Servers",
+            "Login",
+            "Inbox prefix",
+            "Commands",
+            "Queries",
+            "Expires",
+            "File",
+            "JWT",
+            "Seed",
+        ];
+        output.one(&access, || {
+            output::facts(labels.into_iter().zip(access.rows().into_iter().flatten()))
+        })
     }
 }
 
 impl Rows for Access {
-    const COLUMNS: &[&str] =
-        &["servers", "login", "inboxPrefix", "commandSubject", "querySubject", "expiresAt", "file", "jwt", "seed"];
+    const COLUMNS: &[&str] = &[
+        "servers",
+        "login",
+        "inboxPrefix",
+        "commandSubject",
+        "querySubject",
+        "expiresAt",
+        "file",
+        "jwt",
+        "seed",
+    ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let always = [

@@ -29,19 +29,31 @@ pub enum Verb {
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         match self {
-            Self::Common(verb) => verb.run::<ClusterView>(session, output, Kind::DeleteCluster).await,
+            Self::Common(verb) => {
+                verb.run::<ClusterView>(session, output, Kind::DeleteCluster).await
+            }
             Self::Create { name } => output.result(
-                &session.send([Kind::ApplyCluster(ApplyCluster { name, settings: None, create_only: true })]).await?,
+                &session
+                    .send([Kind::ApplyCluster(ApplyCluster {
+                        name,
+                        settings: None,
+                        create_only: true,
+                    })])
+                    .await?,
             ),
             Self::Set { name } => {
-                let cluster: ClusterView = objects::describe(session, List { name, ..List::default() }).await?;
+                let cluster: ClusterView =
+                    objects::describe(session, List { name, ..List::default() }).await?;
                 let mut file = Session::config()?;
                 // The chosen project was one of the other cluster's.
-                if std::mem::replace(&mut file.config.cluster, cluster.name.clone()) != cluster.name {
+                if std::mem::replace(&mut file.config.cluster, cluster.name.clone()) != cluster.name
+                {
                     file.config.project.clear();
                 }
                 file.save().context("cannot save the choice; set ALLOT_CLUSTER instead")?;
-                output.one(&cluster, || printable(&format!("commands are now for cluster {}", cluster.name)))
+                output.one(&cluster, || {
+                    printable(&format!("commands are now for cluster {}", cluster.name))
+                })
             }
         }
     }

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use allot_bus_schemas::{
     CreateLogin, Refusal, WorkloadLink,
     action::Kind,
-    credentials::{CONSOLE_LINK_PATH, LONGEST_DELEGATION_SECONDS},
+    credentials::{CONSOLE_LINK_PATH, MAX_DELEGATION_SECONDS},
 };
 use allot_client::Config;
 use clap::Args;
@@ -23,7 +23,7 @@ pub struct Console {
 /// It signs one browser in as the session's user.
 pub async fn link(session: &Session, gateway: &str) -> Result<String, Refusal> {
     let key = Config::with_new_key(Vec::new(), String::new());
-    let create = CreateLogin { login: key.login()?, valid_for_seconds: LONGEST_DELEGATION_SECONDS };
+    let create = CreateLogin { login: key.login()?, valid_for_seconds: MAX_DELEGATION_SECONDS };
     session.send_with_secret([Kind::CreateLogin(create)]).await?;
     Ok(format!("{}{CONSOLE_LINK_PATH}?key={}", gateway.trim_end_matches('/'), key.seed))
 }
@@ -38,6 +38,10 @@ pub fn show(link: &WorkloadLink, no_browser: bool, output: Output) -> anyhow::Re
 
 impl Console {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        show(&WorkloadLink { url: link(session, &Session::config()?.config.url).await? }, self.no_browser, output)
+        show(
+            &WorkloadLink { url: link(session, &Session::config()?.config.url).await? },
+            self.no_browser,
+            output,
+        )
     }
 }

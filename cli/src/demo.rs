@@ -6,7 +6,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Diff, EntityType, History, List, Moment, Phase, ProjectView, WorkloadView, moment, question::Kind,
+    Diff, EntityType, History, List, Moment, Phase, ProjectView, WorkloadView, moment,
+    question::Kind,
 };
 use allot_client::manifests;
 use anyhow::Context;
@@ -29,17 +30,20 @@ const PROJECTS: &str = "
 ";
 
 const READING_TIME: Duration = Duration::from_millis(1_500);
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn run(output: Output) -> anyhow::Result<()> {
     let stop = stop_signal()?;
     let folder = tempfile::Builder::new().prefix("allot-demo-").tempdir()?;
     let nodes = Nodes::Simulated { count: 2, gpus: 2, hollow: false };
-    let mut cluster = LocalCluster::new(Setup::prepare(&Layout::at(folder.path())?, 0, None, |_| Ok(nodes))?);
+    let mut cluster =
+        LocalCluster::new(Setup::prepare(&Layout::at(folder.path())?, 0, None, |_| Ok(nodes))?);
     let play = async {
         let narrator = Narrator { speaks: output.is_table() };
         narrator
-            .tell(&format!("Starting a throwaway cluster with {nodes}. The jobs on it are real processes."))
+            .tell(&format!(
+                "Starting a throwaway cluster with {nodes}. The jobs on it are real processes."
+            ))
             .await?;
         narrator.play(&cluster.start().await?.0, output).await
     };
@@ -80,18 +84,28 @@ impl Narrator {
         self.tell("Team B asks for its second GPU. It is within its quota, so Team A must give back what it borrowed.")
             .await?;
         self.submit(session, "b2", "team-b", 1).await?;
-        self.show("workload list -A", &output::table::<WorkloadView>(&objects::list(session, List::default()).await?))?;
+        self.show(
+            "workload list -A",
+            &output::table::<WorkloadView>(&objects::list(session, List::default()).await?),
+        )?;
 
         self.tell("Every decision can be explained,").await?;
         let a1 = Target { name: "a1".into(), project: "team-a".into() };
         self.show("workload why a1 -p team-a", &why(&a1.describe(session, At::default()).await?))?;
 
         self.tell("because every step is an event in the log.").await?;
-        let filter =
-            History { entity_type: EntityType::Workload.into(), entity_name: "a1".into(), ..History::default() };
+        let filter = History {
+            entity_type: EntityType::Workload.into(),
+            entity_name: "a1".into(),
+            ..History::default()
+        };
         let entries = session.ask(Kind::History(filter)).await?.history;
-        self.show("history --entity-name a1", &output::table(&entries.iter().map(Brief).collect::<Vec<_>>()))?;
-        let differences = session.ask(Kind::Diff(Diff { from: before, to: None })).await?.differences;
+        self.show(
+            "history --entity-name a1",
+            &output::table(&entries.iter().map(Brief).collect::<Vec<_>>()),
+        )?;
+        let differences =
+            session.ask(Kind::Diff(Diff { from: before, to: None })).await?.differences;
         self.show(&format!("diff {position}"), &output::table(&differences))?;
 
         self.tell(&format!(
@@ -99,13 +113,25 @@ impl Narrator {
         ))
         .await?;
         self.show(&format!("workload list -A --at {position}"), "")?;
-        output.list::<WorkloadView>(&objects::list(session, List { at: before, ..List::default() }).await?)
+        output.list::<WorkloadView>(
+            &objects::list(session, List { at: before, ..List::default() }).await?,
+        )
     }
 
-    async fn submit(&self, session: &Session, name: &str, project: &str, gpus: u32) -> anyhow::Result<()> {
+    async fn submit(
+        &self,
+        session: &Session,
+        name: &str,
+        project: &str,
+        gpus: u32,
+    ) -> anyhow::Result<()> {
         self.show(&format!("training submit {name} -p {project} -g {gpus} -- sleep 600"), "")?;
         let spec = format!("{{command: sleep 600, compute: {{gpuDevicesRequest: {gpus}}}}}");
-        apply(session, &format!("{{kind: Training, name: {name}, project: {project}, spec: {spec}}}")).await?;
+        apply(
+            session,
+            &format!("{{kind: Training, name: {name}, project: {project}, spec: {spec}}}"),
+        )
+        .await?;
         let target = Target { name: name.into(), project: project.into() };
         let running = async {
             while target.describe(session, At::default()).await?.phase() != Phase::Running {
@@ -113,7 +139,7 @@ impl Narrator {
             }
             anyhow::Ok(())
         };
-        timeout(START_PATIENCE, running).await.with_context(|| format!("{name} did not start"))?
+        timeout(START_TIMEOUT, running).await.with_context(|| format!("{name} did not start"))?
     }
 
     async fn tell(&self, story: &str) -> io::Result<()> {
@@ -127,11 +153,17 @@ impl Narrator {
     }
 
     fn show(&self, command: &str, answer: &str) -> io::Result<()> {
-        if self.speaks { output::say(format!("$ allot {command}\n{answer}").trim_end()) } else { Ok(()) }
+        if self.speaks {
+            output::say(format!("$ allot {command}\n{answer}").trim_end())
+        } else {
+            Ok(())
+        }
     }
 }
 
 async fn apply(session: &Session, yaml: &str) -> anyhow::Result<()> {
-    session.send(manifests::read(yaml.as_bytes())?.into_iter().map(|manifest| manifest.action)).await?;
+    session
+        .send(manifests::read(yaml.as_bytes())?.into_iter().map(|manifest| manifest.action))
+        .await?;
     Ok(())
 }

@@ -123,6 +123,7 @@ pub fn replicas(text: &str) -> Result<usize, &'static str> {
 
 /// Such a name needs no quoting in a path, a unit or a server's configuration.
 pub fn is_host_name(text: &str) -> bool {
-    text.split('.')
-        .all(|label| !label.is_empty() && label.bytes().all(|own| own.is_ascii_alphanumeric() || own == b'-'))
+    text.split('.').all(|label| {
+        !label.is_empty() && label.bytes().all(|own| own.is_ascii_alphanumeric() || own == b'-')
+    })
 }

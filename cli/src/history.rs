@@ -3,8 +3,8 @@
 use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::PathBuf, process::ExitCode};
 
 use allot_bus_schemas::{
-    self as schemas, AuditAction, AuditResult, Difference, DifferenceKind, EntityType, FieldDifference, HistoryEntry,
-    LogHead, Moment, ReplayResult, Word, question::Kind,
+    self as schemas, AuditAction, AuditResult, Difference, DifferenceKind, EntityType,
+    FieldDifference, HistoryEntry, LogHead, Moment, ReplayResult, Word, question::Kind,
 };
 use anyhow::Context;
 use clap::Args;
@@ -66,10 +66,16 @@ pub struct History {
 
 impl History {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let output = match self.export.as_ref().map(|path| path.extension().unwrap_or_default().to_ascii_lowercase()) {
+        let output = match self
+            .export
+            .as_ref()
+            .map(|path| path.extension().unwrap_or_default().to_ascii_lowercase())
+        {
             Some(extension) if extension == "csv" => Output::new(Format::Csv),
             Some(extension) if extension == "json" => Output::new(Format::Json),
-            Some(_) => anyhow::bail!("--export takes its format from the file's name; end that with .csv or .json"),
+            Some(_) => anyhow::bail!(
+                "--export takes its format from the file's name; end that with .csv or .json"
+            ),
             None => output,
         };
         anyhow::ensure!(
@@ -77,8 +83,10 @@ impl History {
             "--events needs -o json or -o yaml"
         );
         // The table shows a workload as PROJECT/NAME.
-        let (mut project, mut entity_name) = (self.project.unwrap_or_default(), self.entity_name.unwrap_or_default());
-        let may_be_workload = project.is_empty() && self.entity_type.is_none_or(|kind| kind == EntityType::Workload);
+        let (mut project, mut entity_name) =
+            (self.project.unwrap_or_default(), self.entity_name.unwrap_or_default());
+        let may_be_workload =
+            project.is_empty() && self.entity_type.is_none_or(|kind| kind == EntityType::Workload);
         if let Some((before, after)) =
             entity_name.split_once('/').filter(|parts| may_be_workload && !parts.0.is_empty())
         {
@@ -102,10 +110,14 @@ impl History {
             complete: false,
         });
         let mut pages = session.client().await?.pages(question);
-        let (mut stream, as_lines) = (output.stream(), self.follow && output.format == Format::Json);
+        let (mut stream, as_lines) =
+            (output.stream(), self.follow && output.format == Format::Json);
         if let Some(path) = &self.export {
             let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
-            stream.file = Some(file.with_context(|| format!("cannot create {}; choose a new file", path.display()))?);
+            stream.file =
+                Some(file.with_context(|| {
+                    format!("cannot create {}; choose a new file", path.display())
+                })?);
         }
         let mut left = self.limit.map_or(usize::MAX, |limit| limit as usize);
         while left > 0
@@ -115,14 +127,17 @@ impl History {
             page.history.truncate(left);
             left -= page.history.len();
             match output.format {
-                _ if as_lines => page
-                    .history
-                    .iter()
-                    .try_for_each(|entry| anyhow::Ok(output::say(&serde_json::to_string(entry)?)?))?,
-                Format::Table => stream.print(&page.history.iter().map(Brief).collect::<Vec<_>>())?,
+                _ if as_lines => page.history.iter().try_for_each(|entry| {
+                    anyhow::Ok(output::say(&serde_json::to_string(entry)?)?)
+                })?,
+                Format::Table => {
+                    stream.print(&page.history.iter().map(Brief).collect::<Vec<_>>())?
+                }
                 _ => stream.print(&page.history)?,
             }
-            if let Some(last) = page.history.last().filter(|_| left == 0 && more && output.is_table()) {
+            if let Some(last) =
+                page.history.last().filter(|_| left == 0 && more && output.is_table())
+            {
                 output::note(&format!("for the next entries, add --after {}", last.id));
             }
         }
@@ -183,7 +198,8 @@ impl Rows for HistoryEntry {
 pub struct Brief<'a>(pub &'a HistoryEntry);
 
 impl Rows for Brief<'_> {
-    const COLUMNS: &'static [&'static str] = &["position", "time", "subject", "type", "entity", "message"];
+    const COLUMNS: &'static [&'static str] =
+        &["position", "time", "subject", "type", "entity", "message"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let entry = self.0;
@@ -199,13 +215,21 @@ impl Rows for Brief<'_> {
             }
             _ => entry.message.clone(),
         };
-        vec![vec![entry.position.into(), time, (&entry.subject).into(), kind, entity.into(), message.into()]]
+        vec![vec![
+            entry.position.into(),
+            time,
+            (&entry.subject).into(),
+            kind,
+            entity.into(),
+            message.into(),
+        ]]
     }
 }
 
 fn changes(fields: &[FieldDifference], kind: DifferenceKind) -> String {
     let show = |field: &FieldDifference| {
-        let [before, after] = [&field.before, &field.after].map(|value| value.as_deref().unwrap_or("none"));
+        let [before, after] =
+            [&field.before, &field.after].map(|value| value.as_deref().unwrap_or("none"));
         match kind {
             DifferenceKind::Added => format!("{} {after}", field.field),
             DifferenceKind::Removed => format!("{} {before}", field.field),
@@ -235,7 +259,12 @@ pub struct Diff {
 
 impl Diff {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        output.list(&session.ask(Kind::Diff(schemas::Diff { from: Some(self.from), to: self.to })).await?.differences)
+        output.list(
+            &session
+                .ask(Kind::Diff(schemas::Diff { from: Some(self.from), to: self.to }))
+                .await?
+                .differences,
+        )
     }
 }
 
@@ -270,7 +299,8 @@ impl Replay {
             .replay
             .unwrap_or_default();
         let labels = ["Position", "State digest", "Matches live", "Commit hash"];
-        let recovery = ("Last recovery", result.last_recovery.map(crate::status::describe_recovery).into());
+        let recovery =
+            ("Last recovery", result.last_recovery.map(crate::status::describe_recovery).into());
         let facts = labels.into_iter().zip(result.rows().into_iter().flatten()).chain([recovery]);
         output.one(&result, || output::facts(facts))?;
         for warning in &result.warnings {

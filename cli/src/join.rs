@@ -32,16 +32,28 @@ impl NewToken {
         let own = Session::config()?.config;
         let command = shlex::try_join(["allot", "agent", "--url", &own.url, TOKEN_FLAG, &token])?;
         let (hash, labels) = (secrets::hash_secret(&token), self.label.into_iter().collect());
-        let create = CreateJoinToken { hash, valid_for_seconds: self.valid_for, uses: self.uses, labels };
-        let result = session.send_with_secret([Kind::CreateJoinToken(create)]).await?.pop().unwrap_or_default();
+        let create =
+            CreateJoinToken { hash, valid_for_seconds: self.valid_for, uses: self.uses, labels };
+        let result = session
+            .send_with_secret([Kind::CreateJoinToken(create)])
+            .await?
+            .pop()
+            .unwrap_or_default();
         if !output.is_table() {
             return output.issued(&result, &[("token", token), ("command", command)]);
         }
-        result.notes.iter().for_each(|note| output::note(&format!("join token {}: {note}", result.id)));
+        result
+            .notes
+            .iter()
+            .for_each(|note| output::note(&format!("join token {}: {note}", result.id)));
         if !own.ca.is_empty() {
-            output::note("if the gateway's authority is private, copy its ca.pem to the node, and add --ca-file");
+            output::note(
+                "if the gateway's authority is private, copy its ca.pem to the node, and add --ca-file",
+            );
         }
-        output::note("that agent runs containers; add --host-processes for workloads without an image");
+        output::note(
+            "that agent runs containers; add --host-processes for workloads without an image",
+        );
         Ok(output::say(&command)?)
     }
 }
@@ -58,7 +70,8 @@ impl Rows for JoinTokenView {
     const COLUMNS: &[&str] = &["id", "usesLeft", "expires", "createdBy", "labels"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let labels: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let labels: Vec<_> =
+            self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let (id, uses, by) = (self.id.into(), self.uses_left.into(), (&self.created_by).into());
         vec![vec![id, uses, Cell::Time(self.expires_at), by, labels.join(", ").into()]]
     }

@@ -40,7 +40,10 @@ impl Joining {
     pub async fn identity(self, path: &Path) -> anyhow::Result<ConfigFile> {
         let Some((url, token)) = self.url.zip(self.join_token) else {
             if !path.exists() {
-                bail!("there is no identity in {}; run the line that `allot node join-token` prints", path.display());
+                bail!(
+                    "there is no identity in {}; run the line that `allot node join-token` prints",
+                    path.display()
+                );
             }
             let mut file = ConfigFile::load(path)?;
             if file.config.bus.is_empty() {
@@ -55,9 +58,13 @@ impl Joining {
             ConfigFile::load(path)?
         } else {
             // The key is saved before the cluster hears of it, so that a join whose answer is lost can be finished.
-            let file =
-                ConfigFile { config: Config::with_new_key(Vec::new(), url.clone()), path: Some(path.to_owned()) };
-            file.save().with_context(|| format!("cannot write {}; choose another --dir", path.display()))?;
+            let file = ConfigFile {
+                config: Config::with_new_key(Vec::new(), url.clone()),
+                path: Some(path.to_owned()),
+            };
+            file.save().with_context(|| {
+                format!("cannot write {}; choose another --dir", path.display())
+            })?;
             file
         };
         if file.config.url != url {

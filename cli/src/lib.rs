@@ -53,7 +53,9 @@ mod workloads;
 
 use std::{io::Write, mem::ManuallyDrop, process::ExitCode};
 
-use allot_bus_schemas::{EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind};
+use allot_bus_schemas::{
+    EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind,
+};
 use arguments::{Arguments, Noun};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use deferred::Deferred;
@@ -65,17 +67,19 @@ use tracing::{Instrument, Span};
 pub fn main() -> ExitCode {
     #[cfg(feature = "server")]
     if let Some(helper) = allot_node_agent::Helper::called() {
-        return helper
-            .run()
-            .map_or_else(|error| exit::failure(&error, Output::new(Default::default())), |()| ExitCode::SUCCESS);
+        return helper.run().map_or_else(
+            |error| exit::failure(&error, Output::new(Default::default())),
+            |()| ExitCode::SUCCESS,
+        );
     }
     // Freeing the tree would only delay the command.
     let mut tree = ManuallyDrop::new(Arguments::command());
     let parsed = tree.try_get_matches_from_mut(std::env::args_os());
-    let (arguments, matches) = match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
-        Ok(parsed) => parsed,
-        Err(error) => return exit::wrong_usage(&error),
-    };
+    let (arguments, matches) =
+        match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
+            Ok(parsed) => parsed,
+            Err(error) => return exit::wrong_usage(&error),
+        };
     let output = Output::new(arguments.output);
     run(arguments, &matches, output).unwrap_or_else(|error| exit::failure(&error, output))
 }
@@ -91,7 +95,11 @@ fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Re
         Noun::Service(service) => service.run().map(|()| ExitCode::SUCCESS),
         noun => {
             // The cluster that was set may be gone, and `allot cluster` is the way to another.
-            let cluster = if matches!(noun, Noun::Cluster(_)) { Some(String::new()) } else { arguments.cluster };
+            let cluster = if matches!(noun, Noun::Cluster(_)) {
+                Some(String::new())
+            } else {
+                arguments.cluster
+            };
             let session = &Session::new(arguments.command_id, cluster);
             let runtime = runtime()?;
             let _traces = Traces::start("allot", false);
@@ -112,20 +120,26 @@ fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Re
 
 /// Such as `training submit`, without its arguments.
 fn command_words(matches: &ArgMatches) -> String {
-    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand()).map(|(word, _)| word);
+    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand())
+        .map(|(word, _)| word);
     words.collect::<Vec<_>>().join(" ")
 }
 
 fn trace_command(matches: &ArgMatches) -> Span {
-    let span =
-        tracing::info_span!("command", otel.name = format!("allot {}", command_words(matches)), otel.kind = "client");
+    let span = tracing::info_span!(
+        "command",
+        otel.name = format!("allot {}", command_words(matches)),
+        otel.kind = "client"
+    );
     allot_client::trace::adopt(&span, std::env::var("TRACEPARENT").ok().as_deref());
     span
 }
 
 /// Afterwards, so that an export of the history does not hold itself.
 async fn record_export(session: &Session, matches: &ArgMatches) {
-    let Some((format, rows)) = output::exported().filter(|_| session.has_only_read()) else { return };
+    let Some((format, rows)) = output::exported().filter(|_| session.has_only_read()) else {
+        return;
+    };
     let export = Export { what: command_words(matches), format: format.into(), rows };
     if let Err(refusal) = session.send([Kind::RecordExport(export)]).await {
         output::note(&format!("this export may be missing from the history: {refusal}"));
@@ -136,7 +150,9 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
     match noun {
         Noun::Training(Deferred(verb)) => return verb.run(session, output).await,
         Noun::Workspace(Deferred(verb)) => return verb.run(session, output).await,
-        Noun::Pytorch(Deferred(verb)) => return verb.run(session, output, Framework::Pytorch).await,
+        Noun::Pytorch(Deferred(verb)) => {
+            return verb.run(session, output, Framework::Pytorch).await;
+        }
         Noun::Mpi(Deferred(verb)) => return verb.run(session, output, Framework::Mpi).await,
         Noun::Inference(Deferred(verb)) => return verb.run(session, output).await,
         Noun::Cp(copy) => copy.run(session).await?,
@@ -149,10 +165,16 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Replay(replay) => return replay.run(session, output).await,
         Noun::Workload(Deferred(verb)) => return verb.run(session, output).await,
         Noun::Policy(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Environment(Deferred(verb)) => verb.run(session, output, EntityType::Environment).await?,
-        Noun::Compute(Deferred(verb)) => verb.run(session, output, EntityType::ComputeResource).await?,
+        Noun::Environment(Deferred(verb)) => {
+            verb.run(session, output, EntityType::Environment).await?
+        }
+        Noun::Compute(Deferred(verb)) => {
+            verb.run(session, output, EntityType::ComputeResource).await?
+        }
         Noun::Template(Deferred(verb)) => verb.run(session, output, EntityType::Template).await?,
-        Noun::DataSource(Deferred(verb)) => verb.run(session, output, EntityType::DataSource).await?,
+        Noun::DataSource(Deferred(verb)) => {
+            verb.run(session, output, EntityType::DataSource).await?
+        }
         Noun::Credential(Deferred(verb)) => verb.run(session, output).await?,
         Noun::ConfigMap(Deferred(verb)) => verb.run(session, output, EntityType::ConfigMap).await?,
         Noun::Volume(Deferred(verb)) => verb.run(session, output, EntityType::Volume).await?,
@@ -172,10 +194,16 @@ async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Resu
         Noun::Project(Deferred(verb)) => verb.run(session, output).await?,
         Noun::Department(Deferred(verb)) => verb.run(session, output).await?,
         Noun::Node(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Nodepool(Deferred(verb)) => verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?,
-        Noun::Topology(Deferred(verb)) => verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?,
+        Noun::Nodepool(Deferred(verb)) => {
+            verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?
+        }
+        Noun::Topology(Deferred(verb)) => {
+            verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?
+        }
         Noun::Cluster(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::JoinToken(Deferred(verb)) => verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?,
+        Noun::JoinToken(Deferred(verb)) => {
+            verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?
+        }
         Noun::Login(login) => login.run(session, output).await?,
         Noun::Logout => access::login::logout(output).await?,
         Noun::Whoami => access::login::whoami(output).await?,

@@ -13,9 +13,13 @@ pub fn parse(text: &str) -> Result<Moment, String> {
         return Ok(Kind::Position(position).into());
     }
     let now = Local::now().timestamp_millis();
-    let ago = || units::parse_duration(text.trim_end_matches("ago")).ok().map(|duration| now - duration);
-    let time =
-        if text == "now" { Some(now) } else { units::parse_time(text).ok().or_else(|| local(text)).or_else(ago) };
+    let ago =
+        || units::parse_duration(text.trim_end_matches("ago")).ok().map(|duration| now - duration);
+    let time = if text == "now" {
+        Some(now)
+    } else {
+        units::parse_time(text).ok().or_else(|| local(text)).or_else(ago)
+    };
     time.map(|time| Kind::Time(time).into()).ok_or_else(|| {
         "give a position such as 1200, a time such as 2026-03-01T12:00:00Z, a date such as 2026-03-01, or an age such as 2h".into()
     })
@@ -32,7 +36,9 @@ fn local(text: &str) -> Option<i64> {
     let timed = ["%Y-%m-%d %H:%M:%S%.f", "%Y-%m-%d %H:%M"]
         .iter()
         .find_map(|form| NaiveDateTime::parse_from_str(&spaced, form).ok());
-    let time = timed.or_else(|| Some(NaiveDate::parse_from_str(text, "%Y-%m-%d").ok()?.and_time(NaiveTime::MIN)))?;
+    let time = timed.or_else(|| {
+        Some(NaiveDate::parse_from_str(text, "%Y-%m-%d").ok()?.and_time(NaiveTime::MIN))
+    })?;
     Some(time.and_local_timezone(Local).earliest()?.timestamp_millis())
 }
 

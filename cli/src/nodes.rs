@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use allot_bus_schemas::{
-    Answer, EnrollNode, EntityType, Finding, GpuView, LabelNode, Named, NodeView, Taint, TaintEffect, TaintNode, Word,
-    action::Kind, units,
+    Answer, EnrollNode, EntityType, Finding, GpuView, LabelNode, Named, NodeView, Taint,
+    TaintEffect, TaintNode, Word, action::Kind, units,
 };
 use allot_client::{Config, ConfigFile};
 use anyhow::Context;
@@ -68,9 +68,14 @@ fn edit<T>(text: &str, set: fn(&str) -> Result<T, String>) -> Result<Edit<T>, St
 }
 
 pub fn taint(text: &str) -> Result<Taint, String> {
-    let (label, effect) = text.rsplit_once(':').ok_or("write it as KEY=VALUE:EFFECT, or KEY- to remove it")?;
+    let (label, effect) =
+        text.rsplit_once(':').ok_or("write it as KEY=VALUE:EFFECT, or KEY- to remove it")?;
     let (key, value) = label.split_once('=').unwrap_or((label, ""));
-    Ok(Taint { key: key.to_owned(), value: value.to_owned(), effect: TaintEffect::from_word(effect)?.into() })
+    Ok(Taint {
+        key: key.to_owned(),
+        value: value.to_owned(),
+        effect: TaintEffect::from_word(effect)?.into(),
+    })
 }
 
 fn partition<T, Set: Default + Extend<T>>(edits: Vec<Edit<T>>) -> (Set, Vec<String>) {
@@ -87,9 +92,13 @@ fn partition<T, Set: Default + Extend<T>>(edits: Vec<Edit<T>>) -> (Set, Vec<Stri
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
-            Self::Common(verb) => return verb.run::<NodeView>(session, output, Kind::DeleteNode).await,
+            Self::Common(verb) => {
+                return verb.run::<NodeView>(session, output, Kind::DeleteNode).await;
+            }
             Self::JoinToken(token) => return token.run(session, output).await,
-            Self::Enroll { name, config } => Kind::EnrollNode(EnrollNode { name, login: identity(config)?.login()? }),
+            Self::Enroll { name, config } => {
+                Kind::EnrollNode(EnrollNode { name, login: identity(config)?.login()? })
+            }
             Self::Cordon { name } => Kind::CordonNode(Named { name }),
             Self::Uncordon { name } => Kind::UncordonNode(Named { name }),
             Self::Drain { name } => Kind::DrainNode(Named { name }),
@@ -113,8 +122,10 @@ fn identity(path: PathBuf) -> anyhow::Result<Config> {
     }
     let own = Session::config()?.config;
     // An agent does not go through the gateway. It is told of the servers themselves when it first connects.
-    let bus = own.bus.iter().filter(|server| **server != own.gateway_websocket()).cloned().collect();
-    let file = ConfigFile { config: Config { bus, ..own.with_another_key() }, path: Some(path.clone()) };
+    let bus =
+        own.bus.iter().filter(|server| **server != own.gateway_websocket()).cloned().collect();
+    let file =
+        ConfigFile { config: Config { bus, ..own.with_another_key() }, path: Some(path.clone()) };
     file.save().with_context(|| format!("cannot write {}", path.display()))?;
     Ok(file.config)
 }
@@ -141,12 +152,25 @@ impl Object for NodeView {
             ("Memory held", memory.join(" of ").into()),
             (
                 "Resources",
-                joined(self.extended_resources.iter().map(|(name, amount)| format!("{name}={amount}")).collect()),
+                joined(
+                    self.extended_resources
+                        .iter()
+                        .map(|(name, amount)| format!("{name}={amount}"))
+                        .collect(),
+                ),
             ),
-            ("Labels", joined(self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect())),
+            (
+                "Labels",
+                joined(self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect()),
+            ),
             (
                 "Taints",
-                joined(self.taints.iter().map(|t| format!("{}={}:{}", t.key, t.value, t.effect().word())).collect()),
+                joined(
+                    self.taints
+                        .iter()
+                        .map(|t| format!("{}={}:{}", t.key, t.value, t.effect().word()))
+                        .collect(),
+                ),
             ),
             ("Networks", joined(self.networks.clone())),
             ("Storage classes", joined(self.storage_classes.clone())),
@@ -154,7 +178,9 @@ impl Object for NodeView {
             ("Allows", joined(self.allow.clone())),
             (
                 "GPU memory limits",
-                (self.gpu_memory_enforcement != 0).then(|| self.gpu_memory_enforcement().word()).into(),
+                (self.gpu_memory_enforcement != 0)
+                    .then(|| self.gpu_memory_enforcement().word())
+                    .into(),
             ),
         ]);
         format!("{facts}{}\n\n{}", findings_text(&self.findings), output::table(&self.gpus))
@@ -163,7 +189,8 @@ impl Object for NodeView {
 
 fn status(node: &NodeView) -> String {
     let cordoned = if node.cordoned { ", cordoned" } else { "" };
-    let moving = node.moving_to.as_ref().map(|pool| format!(", moving to {pool}")).unwrap_or_default();
+    let moving =
+        node.moving_to.as_ref().map(|pool| format!(", moving to {pool}")).unwrap_or_default();
     let withheld = match node.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count() {
         0 => String::new(),
         count => format!(", {count} withheld"),
@@ -173,7 +200,8 @@ fn status(node: &NodeView) -> String {
 }
 
 impl Rows for NodeView {
-    const COLUMNS: &[&str] = &["name", "status", "pool", "gpus", "gpusHeld", "model", "pods", "simulated"];
+    const COLUMNS: &[&str] =
+        &["name", "status", "pool", "gpus", "gpusHeld", "model", "pods", "simulated"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         vec![vec![
@@ -199,7 +227,10 @@ impl Rows for GpuView {
             units::format_bytes(self.memory_bytes).into(),
             self.allocated.into(),
             self.numa_node.into(),
-            self.withheld.as_ref().map(|why| format!("{}: {}", why.condition().word(), why.message)).into(),
+            self.withheld
+                .as_ref()
+                .map(|why| format!("{}: {}", why.condition().word(), why.message))
+                .into(),
         ]]
     }
 }
@@ -207,7 +238,12 @@ impl Rows for GpuView {
 /// Each as a paragraph, with an empty line before it.
 pub fn findings_text(findings: &[Finding]) -> String {
     let paragraph = |own: &Finding| {
-        format!("\n\n{}: {}\n  To mend it: {}", own.code, printable(&own.message), printable(&own.remedy))
+        format!(
+            "\n\n{}: {}\n  To mend it: {}",
+            own.code,
+            printable(&own.message),
+            printable(&own.remedy)
+        )
     };
     findings.iter().map(paragraph).collect()
 }

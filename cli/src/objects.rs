@@ -1,7 +1,8 @@
 //! The verbs that every kind of object has, and the kinds that have no others.
 
 use allot_bus_schemas::{
-    Answer, EntityType, List, Moment, Named, NodePoolView, Refusal, TopologyView, Word, action, question,
+    Answer, EntityType, List, Moment, Named, NodePoolView, Refusal, TopologyView, Word, action,
+    question,
 };
 use clap::{Args, Subcommand};
 
@@ -65,7 +66,12 @@ impl ReadVerb {
         self.run_with::<T>(session, output, List::default()).await
     }
 
-    pub async fn run_with<T: Object>(self, session: &Session, output: Output, filter: List) -> anyhow::Result<()> {
+    pub async fn run_with<T: Object>(
+        self,
+        session: &Session,
+        output: Output,
+        filter: List,
+    ) -> anyhow::Result<()> {
         match self {
             Self::List(At { at }) => output.list(&list::<T>(session, List { at, ..filter }).await?),
             Self::Describe { name, at: At { at } } => {
@@ -99,7 +105,8 @@ impl Object for NodePoolView {
 }
 
 impl Rows for NodePoolView {
-    const COLUMNS: &[&str] = &["name", "label", "nodes", "readyNodes", "gpus", "gpusHeld", "topology"];
+    const COLUMNS: &[&str] =
+        &["name", "label", "nodes", "readyNodes", "gpus", "gpusHeld", "topology"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let settings = self.settings.clone().unwrap_or_default();
@@ -127,6 +134,10 @@ impl Rows for TopologyView {
     const COLUMNS: &[&str] = &["name", "levels", "nodePools"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        vec![vec![(&self.name).into(), self.levels.join(", ").into(), self.node_pools.join(", ").into()]]
+        vec![vec![
+            (&self.name).into(),
+            self.levels.join(", ").into(),
+            self.node_pools.join(", ").into(),
+        ]]
     }
 }

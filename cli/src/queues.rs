@@ -1,9 +1,9 @@
 //! `allot project` and `allot department`.
 
 use allot_bus_schemas::{
-    AllowInProject, Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView, EntityType, List,
-    MemoryAllowance, Priority, ProjectView, QueueView, Quota, Resource, Standing, UpdateQuota, Word, action::Kind,
-    units,
+    AllowInProject, Allowance, Answer, ApplyDepartment, ApplyProject, DEFAULT, DepartmentView,
+    EntityType, List, MemoryAllowance, Priority, ProjectView, QueueView, Quota, Resource, Standing,
+    UpdateQuota, Word, action::Kind, units,
 };
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -37,7 +37,9 @@ pub enum ProjectVerb {
     /// Change a project's quota in one pool. What is not given stays
     Update(QuotaFlags),
     /// Let a project's containers have privileges on any node. It takes an administrator of the cluster
-    #[command(after_help = "Example:\n  allot project allow vision host-path:/data/vision capability:SYS_PTRACE")]
+    #[command(
+        after_help = "Example:\n  allot project allow vision host-path:/data/vision capability:SYS_PTRACE"
+    )]
     Allow(Privileges),
     /// Undo that, for workloads submitted from now on
     Disallow(Privileges),
@@ -106,7 +108,11 @@ impl QuotaFlags {
                 limit: self.gpu_limit,
                 over_quota_weight: self.over_quota_weight,
             }),
-            cpu: stated(Allowance { deserved: self.cpu_quota, limit: self.cpu_limit, over_quota_weight: None }),
+            cpu: stated(Allowance {
+                deserved: self.cpu_quota,
+                limit: self.cpu_limit,
+                over_quota_weight: None,
+            }),
             memory: stated(MemoryAllowance { deserved, limit, over_quota_weight: None }),
         })
     }
@@ -117,21 +123,33 @@ impl QuotaFlags {
 
     fn update(self, kind: EntityType) -> anyhow::Result<Kind> {
         let quota = self.quota();
-        anyhow::ensure!(quota.is_some(), "there is nothing to change; give a flag such as --gpu-quota");
-        Ok(Kind::UpdateQuota(UpdateQuota { r#type: kind.into(), name: self.name, node_pool: self.node_pool, quota }))
+        anyhow::ensure!(
+            quota.is_some(),
+            "there is nothing to change; give a flag such as --gpu-quota"
+        );
+        Ok(Kind::UpdateQuota(UpdateQuota {
+            r#type: kind.into(),
+            name: self.name,
+            node_pool: self.node_pool,
+            quota,
+        }))
     }
 }
 
 impl ProjectVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
-            Self::Common(verb) => return verb.run::<ProjectView>(session, output, Kind::DeleteProject).await,
+            Self::Common(verb) => {
+                return verb.run::<ProjectView>(session, output, Kind::DeleteProject).await;
+            }
             Self::Set { name } => {
-                let project: ProjectView = objects::describe(session, List { name, ..List::default() }).await?;
+                let project: ProjectView =
+                    objects::describe(session, List { name, ..List::default() }).await?;
                 let mut file = Session::config()?;
                 file.config.project.clone_from(&project.name);
                 file.save().context("cannot save the choice; give -p instead")?;
-                return output.one(&project, || format!("commands are now for project {}", project.name));
+                return output
+                    .one(&project, || format!("commands are now for project {}", project.name));
             }
             Self::Update(flags) => flags.update(EntityType::Project)?,
             Self::Create { quota: flags, department, default_node_pools } => {
@@ -160,7 +178,9 @@ impl ProjectVerb {
 impl DepartmentVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
-            Self::Common(verb) => return verb.run::<DepartmentView>(session, output, Kind::DeleteDepartment).await,
+            Self::Common(verb) => {
+                return verb.run::<DepartmentView>(session, output, Kind::DeleteDepartment).await;
+            }
             Self::Update(flags) => flags.update(EntityType::Department)?,
             Self::Create(flags) => Kind::ApplyDepartment(ApplyDepartment {
                 quota: flags.by_pool(),
@@ -195,7 +215,8 @@ impl Object for ProjectView {
 }
 
 impl Rows for ProjectView {
-    const COLUMNS: &[&str] = &["name", "department", "pool", "gpuQuota", "limit", "fairShare", "held", "waiting"];
+    const COLUMNS: &[&str] =
+        &["name", "department", "pool", "gpuQuota", "limit", "fairShare", "held", "waiting"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         gpu_rows(&self.queues, || [(&self.name).into(), (&self.department).into()])
@@ -220,7 +241,8 @@ impl Object for DepartmentView {
 }
 
 impl Rows for DepartmentView {
-    const COLUMNS: &[&str] = &["name", "projects", "pool", "gpuQuota", "limit", "fairShare", "held", "waiting"];
+    const COLUMNS: &[&str] =
+        &["name", "projects", "pool", "gpuQuota", "limit", "fairShare", "held", "waiting"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         gpu_rows(&self.queues, || [(&self.name).into(), (self.projects.len() as u64).into()])
@@ -235,7 +257,11 @@ fn gpu_rows(queues: &[QueueView], owner: impl Fn() -> [Cell; 2]) -> Vec<Vec<Cell
         shown.extend(queues.first());
     }
     let row = |queue: &QueueView| {
-        owner().into_iter().chain([(&queue.node_pool).into()]).chain(figures(queue.gpu, Resource::Gpu)).collect()
+        owner()
+            .into_iter()
+            .chain([(&queue.node_pool).into()])
+            .chain(figures(queue.gpu, Resource::Gpu))
+            .collect()
     };
     shown.into_iter().map(row).collect()
 }
@@ -248,7 +274,10 @@ fn every_resource(queues: &[QueueView]) -> String {
             ("memory", figures(queue.memory, Resource::Memory)),
         ];
         resources.map(|(name, figures)| {
-            [(&queue.node_pool).into(), queue.rank().word().into(), name.into()].into_iter().chain(figures).collect()
+            [(&queue.node_pool).into(), queue.rank().word().into(), name.into()]
+                .into_iter()
+                .chain(figures)
+                .collect()
         })
     });
     output::render(

@@ -83,7 +83,9 @@ impl Report {
 }
 
 fn for_people(rows: &[Consumption]) -> String {
-    let Some(first) = rows.first() else { return "Nothing was held or waited for in this period.".into() };
+    let Some(first) = rows.first() else {
+        return "Nothing was held or waited for in this period.".into();
+    };
     let columns = [
         "department",
         "project",
@@ -101,9 +103,10 @@ fn for_people(rows: &[Consumption]) -> String {
     ];
     let rounded = |number: f64| format!("{number:.2}");
     let cells = rows.iter().map(|row| {
-        let names = [&row.department, &row.project, &row.user, &row.pool].map(|name| name.as_ref().into());
-        let hours =
-            [row.gpu_hours, row.gpu_hours_within_quota, row.gpu_hours_over_quota].map(|own| rounded(own).into());
+        let names =
+            [&row.department, &row.project, &row.user, &row.pool].map(|name| name.as_ref().into());
+        let hours = [row.gpu_hours, row.gpu_hours_within_quota, row.gpu_hours_over_quota]
+            .map(|own| rounded(own).into());
         let rest = [
             row.sampled_idle_gpu_hours.map(rounded).into(),
             row.sampled_percent.map(|percent| format!("{percent:.0}%")).into(),
@@ -144,7 +147,8 @@ impl Rows for Consumption {
     ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let names = [&self.department, &self.project, &self.user, &self.pool].map(|name| name.as_ref().into());
+        let names = [&self.department, &self.project, &self.user, &self.pool]
+            .map(|name| name.as_ref().into());
         let hours = [
             self.gpu_hours,
             self.gpu_hours_within_quota,

@@ -122,14 +122,23 @@ impl Service {
             }
             Self::Control { config, name, dir, snapshots, restore_admin } => {
                 let folder = dir.unwrap_or_else(|| config.with_file_name(format!("{name}.state")));
-                let options =
-                    allot_commands::Options { config: read_config(&config)?, name, folder, snapshots, restore_admin };
+                let options = allot_commands::Options {
+                    config: read_config(&config)?,
+                    name,
+                    folder,
+                    snapshots,
+                    restore_admin,
+                };
                 serve("control", 2, async { allot_commands::run(options, stop_signal()?).await })
             }
             Self::Projections { config, name, dir } => {
-                let options = allot_projections::Options { config: read_config(&config)?, name, folder: dir };
-                let threads = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
-                serve("projections", threads, async { allot_projections::run(options, stop_signal()?).await })
+                let options =
+                    allot_projections::Options { config: read_config(&config)?, name, folder: dir };
+                let threads =
+                    std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
+                serve("projections", threads, async {
+                    allot_projections::run(options, stop_signal()?).await
+                })
             }
             Self::Gateway {
                 config,
@@ -150,7 +159,9 @@ impl Service {
                     listen: allot_gateway::ListenOptions {
                         address: listen,
                         shares_port: share_port,
-                        certificate: certificate.zip(key).map(|(chain, key)| Certificate { chain, key }),
+                        certificate: certificate
+                            .zip(key)
+                            .map(|(chain, key)| Certificate { chain, key }),
                         max_connections: max_connections as usize,
                         trusted_proxies: trusted_proxy,
                         load_balancers: load_balancer,
@@ -161,10 +172,14 @@ impl Service {
                 allow_many_files()?;
                 serve("gateway", 0, until_stopped(allot_gateway::run(options)))
             }
-            Self::Agent(agent) => agent.hide_token().and_then(|()| serve("agent", 0, until_stopped(agent.run()))),
-            Self::HollowAgents { configs, gpus } => {
-                serve("agent", 0, until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)))
+            Self::Agent(agent) => {
+                agent.hide_token().and_then(|()| serve("agent", 0, until_stopped(agent.run())))
             }
+            Self::HollowAgents { configs, gpus } => serve(
+                "agent",
+                0,
+                until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)),
+            ),
         }
     }
 }
@@ -176,7 +191,9 @@ pub fn network(text: &str) -> Result<IpNet, &'static str> {
 }
 
 pub fn websocket(text: &str) -> Result<Url, &'static str> {
-    let is_safe = |url: &Url| url.scheme() == "wss" || (url.scheme() == "ws" && is_on_this_machine(url.as_str()));
+    let is_safe = |url: &Url| {
+        url.scheme() == "wss" || (url.scheme() == "ws" && is_on_this_machine(url.as_str()))
+    };
     Url::parse(text).ok().filter(is_safe).ok_or("give wss://HOST:PORT, or ws:// on loopback")
 }
 
@@ -200,7 +217,8 @@ async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
     allow_many_files()?;
     let mut agents = JoinSet::new();
     for config in configs {
-        let inventory = Simulated { gpus, ..Simulated::default() }.hollow_inventory(&config.login()?);
+        let inventory =
+            Simulated { gpus, ..Simulated::default() }.hollow_inventory(&config.login()?);
         agents.spawn(allot_node_agent::run(config.into(), Runtime::Hollow(inventory.into())));
         tokio::time::sleep(STAGGER).await;
     }
@@ -212,7 +230,11 @@ async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
 }
 
 /// With no worker threads, everything runs on this one.
-fn serve(name: &str, workers: usize, service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn serve(
+    name: &str,
+    workers: usize,
+    service: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
     let _traces = Traces::start(&format!("allot-{name}"), true);
     // A service that has lost one of its tasks would answer from a state that no longer moves. It is better restarted.
     let report = std::panic::take_hook();
@@ -223,7 +245,10 @@ fn serve(name: &str, workers: usize, service: impl Future<Output = anyhow::Resul
     limit_arenas(workers);
     let runtime = match workers {
         0 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        workers => tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?,
+        workers => tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(workers)
+            .enable_all()
+            .build()?,
     };
     let outcome = runtime.block_on(service);
     runtime.shutdown_background();

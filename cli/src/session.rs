@@ -8,7 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allot_bus_schemas::{Action, ActionResult, Answer, Command, DEFAULT, ErrorCode, Refusal, question};
+use allot_bus_schemas::{
+    Action, ActionResult, Answer, Command, DEFAULT, ErrorCode, Refusal, question,
+};
 use allot_client::{Client, ConfigFile};
 use tokio::sync::OnceCell;
 use uuid::Uuid;
@@ -33,7 +35,12 @@ fn named_config() -> Option<PathBuf> {
 
 impl Session {
     pub fn new(command_id: Option<Uuid>, cluster: Option<String>) -> Self {
-        Self { client: OnceCell::new(), cluster, first_id: command_id.unwrap_or_else(Uuid::now_v7), sent: Cell::new(0) }
+        Self {
+            client: OnceCell::new(),
+            cluster,
+            first_id: command_id.unwrap_or_else(Uuid::now_v7),
+            sent: Cell::new(0),
+        }
     }
 
     pub fn with_client(client: Client) -> Self {
@@ -50,17 +57,21 @@ impl Session {
 
     /// Where `login` writes.
     pub fn login_path() -> PathBuf {
-        named_config().unwrap_or_else(|| user_folder("XDG_CONFIG_HOME", ".config").join("config.json"))
+        named_config()
+            .unwrap_or_else(|| user_folder("XDG_CONFIG_HOME", ".config").join("config.json"))
     }
 
     pub fn config() -> Result<ConfigFile, Refusal> {
         let last_login = Some(Self::login_path()).filter(|path| path.exists());
-        ConfigFile::load(&named_config().or(last_login).unwrap_or_else(|| data_folder().join(ADMIN_CONFIG)))
+        ConfigFile::load(
+            &named_config().or(last_login).unwrap_or_else(|| data_folder().join(ADMIN_CONFIG)),
+        )
     }
 
     /// The one from `allot project set`.
     pub fn usual_project() -> String {
-        static CHOSEN: LazyLock<Option<String>> = LazyLock::new(|| Some(Session::config().ok()?.config.project));
+        static CHOSEN: LazyLock<Option<String>> =
+            LazyLock::new(|| Some(Session::config().ok()?.config.project));
         CHOSEN.clone().filter(|name| !name.is_empty()).unwrap_or_else(|| DEFAULT.to_owned())
     }
 
@@ -106,8 +117,12 @@ impl Session {
         &self,
         actions: impl IntoIterator<Item = impl Into<Action>>,
     ) -> Result<Vec<ActionResult>, Refusal> {
-        self.deliver("", actions, "if `allot history` shows that it took effect, replace the secret, which nobody has")
-            .await
+        self.deliver(
+            "",
+            actions,
+            "if `allot history` shows that it took effect, replace the secret, which nobody has",
+        )
+        .await
     }
 
     async fn deliver(
@@ -117,11 +132,17 @@ impl Session {
         if_unknown: &str,
     ) -> Result<Vec<ActionResult>, Refusal> {
         let client = self.client().await?;
-        let id =
-            Uuid::from_u128(self.first_id.as_u128().wrapping_add(self.sent.replace(self.sent.get() + 1))).to_string();
+        let id = Uuid::from_u128(
+            self.first_id.as_u128().wrapping_add(self.sent.replace(self.sent.get() + 1)),
+        )
+        .to_string();
         let cluster = if cluster.is_empty() { client.cluster() } else { cluster }.to_owned();
-        let command =
-            Command { id, cluster, actions: actions.into_iter().map(Into::into).collect(), ..Command::default() };
+        let command = Command {
+            id,
+            cluster,
+            actions: actions.into_iter().map(Into::into).collect(),
+            ..Command::default()
+        };
         client.send(&command).await.map(|reply| reply.results).map_err(|mut refusal| {
             if refusal.code() == ErrorCode::Unavailable {
                 refusal.message += &format!(". The outcome is unknown: {if_unknown}");
@@ -136,12 +157,15 @@ impl Session {
 }
 
 /// Something that is being followed goes on through a restart of the cluster, and so does whoever follows it.
-pub async fn ride_out<T>(following: bool, mut ask: impl AsyncFnMut() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
+pub async fn ride_out<T>(
+    following: bool,
+    mut ask: impl AsyncFnMut() -> Result<T, Refusal>,
+) -> Result<T, Refusal> {
+    const MAX_OUTAGE: Duration = Duration::from_secs(600);
     let (began, mut told) = (Instant::now(), false);
     loop {
         match ask().await {
-            Err(refusal) if following && refusal.is_transient() && began.elapsed() < LONGEST_OUTAGE => {
+            Err(refusal) if following && refusal.is_transient() && began.elapsed() < MAX_OUTAGE => {
                 if !std::mem::replace(&mut told, true) {
                     output::note(&format!("allot: still trying, for up to 10 minutes: {refusal}"));
                 }

@@ -24,7 +24,12 @@ pub async fn run(session: &Session, output: Output) -> anyhow::Result<()> {
         if !status.components.is_empty() {
             parts.push(output::table(std::slice::from_ref(&status)));
         }
-        parts.extend(status.warnings.iter().map(|warning| format!("Warning: {}", output::printable(warning))));
+        parts.extend(
+            status
+                .warnings
+                .iter()
+                .map(|warning| format!("Warning: {}", output::printable(warning))),
+        );
         parts.join("\n\n")
     })
 }
@@ -33,7 +38,9 @@ pub fn describe_recovery(Recovery { time, position, lost_position }: Recovery) -
     let time = format_time(time);
     match lost_position {
         Some(lost) => {
-            format!("{time}, accepting the loss of commits after position {position}; a service had seen {lost}")
+            format!(
+                "{time}, accepting the loss of commits after position {position}; a service had seen {lost}"
+            )
         }
         None => format!("{time}, restored from a backup to position {position}"),
     }

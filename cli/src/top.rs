@@ -103,14 +103,26 @@ impl Top {
             What::Departments => UsageLevel::Department,
             What::Cluster => UsageLevel::Cluster,
         };
-        let needs_project = self.name.is_some() && matches!(self.what, What::Workloads | What::Pods);
-        let project = self.project.or(needs_project.then(Session::usual_project)).unwrap_or_default();
-        let get = GetUsage { level: level.into(), name: self.name.unwrap_or_default(), project, ..GetUsage::default() };
-        let (is_live, mut has_shown) = (output.is_table() && !self.once && io::stdout().is_terminal(), false);
+        let needs_project =
+            self.name.is_some() && matches!(self.what, What::Workloads | What::Pods);
+        let project =
+            self.project.or(needs_project.then(Session::usual_project)).unwrap_or_default();
+        let get = GetUsage {
+            level: level.into(),
+            name: self.name.unwrap_or_default(),
+            project,
+            ..GetUsage::default()
+        };
+        let (is_live, mut has_shown) =
+            (output.is_table() && !self.once && io::stdout().is_terminal(), false);
         loop {
             let mut rows =
-                ride_out(has_shown, async || session.ask(question::Kind::Usage(get.clone())).await).await?.usage;
-            rows.sort_by(|a, b| (&a.project, &a.name, a.pod, a.gpu).cmp(&(&b.project, &b.name, b.pod, b.gpu)));
+                ride_out(has_shown, async || session.ask(question::Kind::Usage(get.clone())).await)
+                    .await?
+                    .usage;
+            rows.sort_by(|a, b| {
+                (&a.project, &a.name, a.pod, a.gpu).cmp(&(&b.project, &b.name, b.pod, b.gpu))
+            });
             if !output.is_table() {
                 return output.list(&rows);
             }
@@ -127,26 +139,43 @@ impl Top {
 
 fn redraw(text: &str) -> io::Result<()> {
     const CLEAR: &str = "\x1b[H\x1b[2J";
-    let height =
-        rustix::termios::tcgetwinsize(io::stdout()).ok().map(|size| usize::from(size.ws_row)).filter(|rows| *rows > 3);
+    let height = rustix::termios::tcgetwinsize(io::stdout())
+        .ok()
+        .map(|size| usize::from(size.ws_row))
+        .filter(|rows| *rows > 3);
     let lines: Vec<_> = text.lines().collect();
-    let (shown, rest) = lines.split_at(height.map_or(lines.len(), |rows| lines.len().min(rows - 2)));
-    let more = if rest.is_empty() { String::new() } else { format!("and {} more, which --once shows\n", rest.len()) };
+    let (shown, rest) =
+        lines.split_at(height.map_or(lines.len(), |rows| lines.len().min(rows - 2)));
+    let more = if rest.is_empty() {
+        String::new()
+    } else {
+        format!("and {} more, which --once shows\n", rest.len())
+    };
     write!(io::stdout(), "{CLEAR}{}\n{more}", shown.join("\n")).and_then(|()| io::stdout().flush())
 }
 
 fn names(view: &UsageView) -> [Cell; 5] {
-    let unless_own = |name: &Option<String>, level| name.as_ref().filter(|_| view.level() != level).into();
+    let unless_own =
+        |name: &Option<String>, level| name.as_ref().filter(|_| view.level() != level).into();
     let node = view.node.as_ref().filter(|_| view.level() == UsageLevel::Pod);
-    [unless_own(&view.project, UsageLevel::Project), (&view.name).into(), view.pod.into(), view.gpu.into(), node.into()]
+    [
+        unless_own(&view.project, UsageLevel::Project),
+        (&view.name).into(),
+        view.pod.into(),
+        view.gpu.into(),
+        node.into(),
+    ]
 }
 
 fn table(rows: &[UsageView], metrics: &[(&str, Measure)]) -> String {
-    let columns: Vec<_> =
-        ["project", "name", "pod", "gpu", "node"].into_iter().chain(metrics.iter().map(|(name, _)| *name)).collect();
+    let columns: Vec<_> = ["project", "name", "pod", "gpu", "node"]
+        .into_iter()
+        .chain(metrics.iter().map(|(name, _)| *name))
+        .collect();
     let cells = rows.iter().map(|view| {
-        let values =
-            metrics.iter().map(|(_, metric)| view.values.get(metric.word()).map(|value| show(*metric, *value)).into());
+        let values = metrics.iter().map(|(_, metric)| {
+            view.values.get(metric.word()).map(|value| show(*metric, *value)).into()
+        });
         names(view).into_iter().chain(values).collect()
     });
     output::without_empty_columns(&columns, cells.collect())
@@ -155,8 +184,12 @@ fn table(rows: &[UsageView], metrics: &[(&str, Measure)]) -> String {
 fn show(metric: Measure, value: f64) -> Cell {
     match metric.word() {
         word if word.ends_with("-bytes") => format_bytes(value as u64).into(),
-        word if word.ends_with("-bytes-per-second") => format!("{}/s", format_bytes(value as u64)).into(),
-        word if word.ends_with("-seconds") => (value >= 1.0).then(|| format_duration(value as i64 * 1000)).into(),
+        word if word.ends_with("-bytes-per-second") => {
+            format!("{}/s", format_bytes(value as u64)).into()
+        }
+        word if word.ends_with("-seconds") => {
+            (value >= 1.0).then(|| format_duration(value as i64 * 1000)).into()
+        }
         _ if metric == Measure::GpuLeaseShare || PROFILE.iter().any(|(_, own)| *own == metric) => {
             format!("{value:.0}%").into()
         }

@@ -22,11 +22,11 @@ use crate::{
 };
 
 /// Long enough for another control service to take over.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Long enough for the bus's servers to elect another leader.
-const REPLICATED_PATIENCE: Duration = Duration::from_secs(15);
-const CONNECT_PATIENCE: Duration = Duration::from_secs(4);
+const REPLICATED_TIMEOUT: Duration = Duration::from_secs(15);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A command is sent again after this long, in case the writer that got it has gone.
 const COMMAND_ATTEMPT: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ const SLOW_QUERY_ATTEMPT: Duration = Duration::from_secs(60);
 const REPLAY_ATTEMPT: Duration = Duration::from_secs(3_600);
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
-const LONGEST_RETRY_DELAY: Duration = Duration::from_millis(250);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// With a new id. Keep the command to send it again if the outcome is unknown.
 pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Command {
@@ -69,9 +69,10 @@ impl Client {
     /// Once connected, the client reconnects and renews its credentials by itself.
     pub async fn connect(file: impl Into<ConfigFile>) -> Result<Self, Refusal> {
         let file = file.into();
-        let (login, cluster, keyring) = (file.config.login()?, file.config.cluster.clone(), Keyring::new(file));
+        let (login, cluster, keyring) =
+            (file.config.login()?, file.config.cluster.clone(), Keyring::new(file));
         Ok(Self {
-            nats: connect(&keyring, CONNECT_PATIENCE).await?,
+            nats: connect(&keyring, CONNECT_TIMEOUT).await?,
             failures: has_choice(&keyring.file().config.bus).then(Failures::default),
             login,
             keyring,
@@ -106,7 +107,10 @@ impl Client {
 
     /// A refusal with the code `unavailable` means that the command may or may not have taken effect.
     pub async fn send(&self, command: &Command) -> Result<Reply, Refusal> {
-        self.retry(Verb::Command, command, COMMAND_ATTEMPT, |reply: &mut Reply| reply.refusal.take()).await
+        self.retry(Verb::Command, command, COMMAND_ATTEMPT, |reply: &mut Reply| {
+            reply.refusal.take()
+        })
+        .await
     }
 
     /// One page.
@@ -114,9 +118,11 @@ impl Client {
         let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
             Some(question::Kind::Replay(_) | question::Kind::Consumption(_)) => REPLAY_ATTEMPT,
             Some(question::Kind::Usage(usage)) if usage.at.is_some() => SLOW_QUERY_ATTEMPT,
-            Some(question::Kind::Diff(_) | question::Kind::DryRun(_) | question::Kind::CheckAccess(_)) => {
-                SLOW_QUERY_ATTEMPT
-            }
+            Some(
+                question::Kind::Diff(_)
+                | question::Kind::DryRun(_)
+                | question::Kind::CheckAccess(_),
+            ) => SLOW_QUERY_ATTEMPT,
             Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT,
             Some(question::Kind::Locate(locate)) if locate.at.is_some() => SLOW_QUERY_ATTEMPT,
             Some(question::Kind::Settings(settings)) if settings.at.is_some() => SLOW_QUERY_ATTEMPT,
@@ -126,7 +132,11 @@ impl Client {
     }
 
     pub fn pages(&self, question: question::Kind) -> Pages<'_> {
-        let query = Query { question: Some(question.into()), cluster: self.cluster.clone(), ..Query::default() };
+        let query = Query {
+            question: Some(question.into()),
+            cluster: self.cluster.clone(),
+            ..Query::default()
+        };
         Pages { client: self, query: Some(query) }
     }
 
@@ -136,13 +146,19 @@ impl Client {
     }
 
     /// The same, or `too-large` if it takes more than so many pages, each of which is at most 1 MiB.
-    pub async fn ask_within(&self, question: question::Kind, most_pages: usize) -> Result<Answer, Refusal> {
+    pub async fn ask_within(
+        &self,
+        question: question::Kind,
+        most_pages: usize,
+    ) -> Result<Answer, Refusal> {
         let mut pages = self.pages(question);
         let (mut all, mut count) = (pages.next().await?.unwrap_or_default(), 1);
         while let Some(page) = pages.next().await? {
             count += 1;
             if count > most_pages {
-                return Err(Refusal::too_large(format!("the list is over {most_pages} MiB; narrow it with a filter")));
+                return Err(Refusal::too_large(format!(
+                    "the list is over {most_pages} MiB; narrow it with a filter"
+                )));
             }
             join(&mut all, page);
         }
@@ -160,15 +176,21 @@ impl Client {
         self.watch_server(self.exchange(verb, payload, patience)).await
     }
 
-    async fn watch_server<R>(&self, request: impl Future<Output = Result<R, Refusal>>) -> Result<R, Refusal> {
+    async fn watch_server<R>(
+        &self,
+        request: impl Future<Output = Result<R, Refusal>>,
+    ) -> Result<R, Refusal> {
         let connections = || self.nats.statistics().connects.load(Relaxed);
         let (sent, before) = (Instant::now(), connections());
         let outcome = request.await;
-        let has_failed = outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable);
+        let has_failed =
+            outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable);
         match &self.failures {
             // What was lost with the last connection says nothing about this one.
             Some(failures) if !has_failed || connections() != before => failures.end(),
-            Some(failures) if self.is_connected() && failures.add(sent) => drop(self.nats.force_reconnect().await),
+            Some(failures) if self.is_connected() && failures.add(sent) => {
+                drop(self.nats.force_reconnect().await)
+            }
             _ => {}
         }
         outcome
@@ -182,21 +204,33 @@ impl Client {
     ) -> Result<R, Refusal> {
         let service = if verb == Verb::Query { "projections" } else { "control" };
         let silent = |what: &str| {
-            Refusal::unavailable(format!("the {service} service {what}; check that the cluster is up, and try again"))
+            Refusal::unavailable(format!(
+                "the {service} service {what}; check that the cluster is up, and try again"
+            ))
         };
         let mut request = async_nats::Request::new().payload(payload);
-        if let Some(parent) = trace::parent_for(&tracing::Span::current()).and_then(|own| own.parse().ok()) {
-            request = request.headers(HeaderMap::from_iter([(HeaderName::from_static(trace::HEADER), parent)]));
+        if let Some(parent) =
+            trace::parent_for(&tracing::Span::current()).and_then(|own| own.parse().ok())
+        {
+            request = request
+                .headers(HeaderMap::from_iter([(HeaderName::from_static(trace::HEADER), parent)]));
         }
-        let request = self.nats.send_request(subjects::request(&self.login, verb, Format::Protobuf), request);
+        let request =
+            self.nats.send_request(subjects::request(&self.login, verb, Format::Protobuf), request);
         match timeout(patience, request).await {
-            Ok(Ok(reply)) => R::decode(reply.payload).map_err(|_| silent("sent an answer that cannot be read")),
+            Ok(Ok(reply)) => {
+                R::decode(reply.payload).map_err(|_| silent("sent an answer that cannot be read"))
+            }
             Ok(Err(error)) if error.kind() == RequestErrorKind::MaxPayloadExceeded => {
                 Err(Refusal::too_large("the request is over 1 MiB; send less at a time"))
             }
-            Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => Err(silent("is not running")),
+            Ok(Err(error)) if error.kind() == RequestErrorKind::NoResponders => {
+                Err(silent("is not running"))
+            }
             // The connection may be down because its credentials ran out and could not be renewed.
-            Ok(Err(_)) | Err(_) => Err(self.keyring.refusal().unwrap_or_else(|| silent("did not answer"))),
+            Ok(Err(_)) | Err(_) => {
+                Err(self.keyring.refusal().unwrap_or_else(|| silent("did not answer")))
+            }
         }
     }
 
@@ -207,7 +241,7 @@ impl Client {
         attempt: Duration,
         take_refusal: fn(&mut R) -> Option<Refusal>,
     ) -> Result<R, Refusal> {
-        let patience = if self.failures.is_some() { REPLICATED_PATIENCE } else { PATIENCE };
+        let patience = if self.failures.is_some() { REPLICATED_TIMEOUT } else { TIMEOUT };
         let (payload, deadline) = (Bytes::from(request.encode_to_vec()), Instant::now() + patience);
         let mut delay = FIRST_RETRY_DELAY;
         let mut unknown: Option<Refusal> = None;
@@ -229,7 +263,7 @@ impl Client {
                 outcome => return outcome,
             }
             sleep(delay).await;
-            delay = (delay * 2).min(LONGEST_RETRY_DELAY);
+            delay = (delay * 2).min(MAX_RETRY_DELAY);
         }
     }
 }

@@ -57,11 +57,21 @@ impl Config {
     /// For acting with a bearer token until it expires. It is the bus that checks the token.
     pub fn with_token(bus: Vec<String>, token: &str) -> Result<Self, Refusal> {
         let claims = token.split('.').nth(1).and_then(|claims| URL_SAFE_NO_PAD.decode(claims).ok());
-        let claims: Option<serde_json::Value> = claims.and_then(|claims| serde_json::from_slice(&claims).ok());
+        let claims: Option<serde_json::Value> =
+            claims.and_then(|claims| serde_json::from_slice(&claims).ok());
         let claims = claims.unwrap_or_default();
-        let login = claims["sub"].as_str().and_then(|key| KeyPair::from_public_key(key).ok()).ok_or_else(bad_token)?;
+        let login = claims["sub"]
+            .as_str()
+            .and_then(|key| KeyPair::from_public_key(key).ok())
+            .ok_or_else(bad_token)?;
         let expires_at = claims["exp"].as_i64().map(|seconds| seconds.saturating_mul(1000));
-        Ok(Self { bus, login: Some(login.public_key()), jwt: Some(token.to_owned()), expires_at, ..Self::default() })
+        Ok(Self {
+            bus,
+            login: Some(login.public_key()),
+            jwt: Some(token.to_owned()),
+            expires_at,
+            ..Self::default()
+        })
     }
 
     /// The address at which the gateway passes connections on to the bus.
@@ -93,7 +103,9 @@ impl Config {
     pub fn key(&self) -> Result<KeyPair, Refusal> {
         KeyPair::from_seed(&self.seed).map_err(|_| match self.seed.as_str() {
             "" => bad_token(),
-            _ => Refusal::unauthenticated("the configuration's seed is not a NATS key; get a new file"),
+            _ => Refusal::unauthenticated(
+                "the configuration's seed is not a NATS key; get a new file",
+            ),
         })
     }
 
@@ -112,8 +124,9 @@ pub struct ConfigFile {
 impl ConfigFile {
     pub fn load(path: &Path) -> Result<Self, Refusal> {
         let remedy = "`allot login`, or start a cluster with `allot up`, or set ALLOT_CONFIG to the admin.json of one";
-        let unusable =
-            |problem: String| Refusal::unauthenticated(format!("cannot use {}: {problem}; {remedy}", path.display()));
+        let unusable = |problem: String| {
+            Refusal::unauthenticated(format!("cannot use {}: {problem}; {remedy}", path.display()))
+        };
         let text = fs::read(path).map_err(|error| unusable(error.to_string()))?;
         let config = serde_json::from_slice(&text).map_err(|error| unusable(error.to_string()))?;
         Ok(Self { config, path: Some(path.to_owned()) })
@@ -123,7 +136,8 @@ impl ConfigFile {
     pub(crate) fn save_renewal(&self) -> io::Result<()> {
         match self.path.as_deref().map(Self::load) {
             Some(Ok(mut file)) if file.config.seed == self.config.seed => {
-                (file.config.jwt, file.config.expires_at) = (self.config.jwt.clone(), self.config.expires_at);
+                (file.config.jwt, file.config.expires_at) =
+                    (self.config.jwt.clone(), self.config.expires_at);
                 file.save()
             }
             _ => Ok(()),
@@ -131,7 +145,9 @@ impl ConfigFile {
     }
 
     pub fn save(&self) -> io::Result<()> {
-        self.path.as_ref().map_or(Ok(()), |path| write_private(path, &serde_json::to_vec_pretty(&self.config)?))
+        self.path
+            .as_ref()
+            .map_or(Ok(()), |path| write_private(path, &serde_json::to_vec_pretty(&self.config)?))
     }
 }
 
@@ -143,7 +159,8 @@ impl From<Config> for ConfigFile {
 
 /// Replaces the file whole or not at all, and lets only its owner read it.
 pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder =
+        path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(contents)?;
     file.as_file().sync_all()?;
@@ -152,5 +169,7 @@ pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
 }
 
 fn bad_token() -> Refusal {
-    Refusal::unauthenticated("the token has expired or is not this cluster's; `allot auth get-token` gives another")
+    Refusal::unauthenticated(
+        "the token has expired or is not this cluster's; `allot auth get-token` gives another",
+    )
 }

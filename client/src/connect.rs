@@ -25,9 +25,9 @@ const RENEW_AHEAD_MS: i64 = 60_000;
 const EXPIRING_MS: i64 = 1_000;
 
 /// For a renewal that can wait, because the old credentials still serve.
-const EARLY_RENEWAL_PATIENCE: Duration = Duration::from_secs(2);
+const EARLY_RENEWAL_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
-const LONGEST_RECONNECT_DELAY: Duration = Duration::from_secs(2);
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(2);
 
 pub(crate) fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
@@ -66,7 +66,7 @@ impl Keyring {
         let renewed = match left {
             _ if force || left <= EXPIRING_MS => fetch_credentials(&file.config).await,
             _ if left > RENEW_AHEAD_MS => return Ok(()),
-            _ => match timeout(EARLY_RENEWAL_PATIENCE, fetch_credentials(&file.config)).await {
+            _ => match timeout(EARLY_RENEWAL_TIMEOUT, fetch_credentials(&file.config)).await {
                 Ok(renewed) if !renewed.as_ref().is_err_and(Refusal::is_transient) => renewed,
                 _ => return Ok(()),
             },
@@ -86,15 +86,20 @@ impl Keyring {
         let config = self.file().config;
         let mut auth = Auth::new();
         if !config.seed.is_empty() {
-            auth.signature = Some(config.key().map_err(AuthError::new)?.sign(&nonce).map_err(AuthError::new)?);
+            auth.signature =
+                Some(config.key().map_err(AuthError::new)?.sign(&nonce).map_err(AuthError::new)?);
         }
         auth.jwt = config.jwt;
         Ok(auth)
     }
 }
 
-pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<async_nats::Client, Refusal> {
-    let (deadline, inbox) = (Instant::now() + patience, subjects::inbox_prefix(&keyring.file().config.login()?));
+pub(crate) async fn connect(
+    keyring: &Keyring,
+    patience: Duration,
+) -> Result<async_nats::Client, Refusal> {
+    let (deadline, inbox) =
+        (Instant::now() + patience, subjects::inbox_prefix(&keyring.file().config.login()?));
     let mut rejected = false;
     loop {
         // Outside the time limit, since it may wait for an identity provider.
@@ -104,7 +109,9 @@ pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<asy
         let unreachable = |problem: &str| {
             let problem = bridges.problem.borrow().clone().unwrap_or_else(|| problem.to_owned());
             let bus = servers.join(", ");
-            Refusal::unavailable(format!("cannot reach the bus at {bus} ({problem}); check that the cluster is up"))
+            Refusal::unavailable(format!(
+                "cannot reach the bus at {bus} ({problem}); check that the cluster is up"
+            ))
         };
         let attempt = async {
             renewed?;
@@ -114,17 +121,25 @@ pub(crate) async fn connect(keyring: &Keyring, patience: Duration) -> Result<asy
             let options = ConnectOptions::with_auth_callback(move |nonce| {
                 // The callback lasts as long as the client may connect again, and so must the bridges.
                 let _bridges = &kept_bridges;
-                let task = tokio::spawn(keyring.clone().authenticate(nonce, is_first.swap(false, Ordering::Relaxed)));
+                let task = tokio::spawn(
+                    keyring.clone().authenticate(nonce, is_first.swap(false, Ordering::Relaxed)),
+                );
                 async { task.await.map_err(AuthError::new)? }
             });
-            let options = options.custom_inbox_prefix(&inbox).request_timeout(None).read_buffer_capacity(16 * 1024);
+            let options = options
+                .custom_inbox_prefix(&inbox)
+                .request_timeout(None)
+                .read_buffer_capacity(16 * 1024);
             let options = options.reconnect_delay_callback(|tries| {
-                (RETRY_DELAY * tries.saturating_sub(1).min(100) as u32).min(LONGEST_RECONNECT_DELAY)
+                (RETRY_DELAY * tries.saturating_sub(1).min(100) as u32).min(MAX_RECONNECT_DELAY)
             });
             Ok(reach(options, &bridges.servers, &bridges.ca)?.connect(&bridges.servers).await)
         };
         let patience = if has_choice(&servers) { 3 * patience } else { patience };
-        let refusal: Refusal = match timeout(patience, attempt).await.map_err(|_| unreachable("it does not answer"))? {
+        let refusal: Refusal = match timeout(patience, attempt)
+            .await
+            .map_err(|_| unreachable("it does not answer"))?
+        {
             Ok(Ok(client)) => return Ok(client),
             Ok(Err(error)) if error.kind() == ConnectErrorKind::AuthorizationViolation => {
                 // The clocks may disagree on whether the JWT has expired.

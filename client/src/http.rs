@@ -11,7 +11,10 @@ pub fn is_on_this_machine(url: &str) -> bool {
     let uri: Option<ureq::http::Uri> = url.parse().ok();
     uri.as_ref().and_then(|uri| uri.host()).is_some_and(|host| {
         host == "localhost"
-            || host.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+            || host
+                .trim_matches(['[', ']'])
+                .parse::<std::net::IpAddr>()
+                .is_ok_and(|ip| ip.is_loopback())
     })
 }
 
@@ -34,7 +37,9 @@ pub fn agent_trusting(ca: &str, url: &str, timeout: Duration) -> Agent {
 pub fn agent_as(identity: Option<ClientCert>, ca: &str, url: &str, timeout: Duration) -> Agent {
     let roots = match ca {
         "" => RootCerts::PlatformVerifier,
-        ca => crate::tls::roots(ca).iter().map(|root| Certificate::from_der(root).to_owned()).into(),
+        ca => {
+            crate::tls::roots(ca).iter().map(|root| Certificate::from_der(root).to_owned()).into()
+        }
     };
     Agent::config_builder()
         .timeout_global(Some(timeout))
@@ -46,9 +51,21 @@ pub fn agent_as(identity: Option<ClientCert>, ca: &str, url: &str, timeout: Dura
 
 /// For probes. It follows no redirect, and takes any certificate.
 #[doc(hidden)]
-pub fn probe(scheme: &str, address: SocketAddr, path: &str, timeout: Duration) -> Result<u16, ureq::Error> {
-    let config =
-        Agent::config_builder().timeout_global(Some(timeout)).proxy(None).max_redirects(0).http_status_as_error(false);
+pub fn probe(
+    scheme: &str,
+    address: SocketAddr,
+    path: &str,
+    timeout: Duration,
+) -> Result<u16, ureq::Error> {
+    let config = Agent::config_builder()
+        .timeout_global(Some(timeout))
+        .proxy(None)
+        .max_redirects(0)
+        .http_status_as_error(false);
     let agent = Agent::from(config.tls_config(tls().disable_verification(true).build()).build());
-    Ok(agent.get(format!("{scheme}://{address}/{}", path.trim_start_matches('/'))).call()?.status().as_u16())
+    Ok(agent
+        .get(format!("{scheme}://{address}/{}", path.trim_start_matches('/')))
+        .call()?
+        .status()
+        .as_u16())
 }

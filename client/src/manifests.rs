@@ -38,20 +38,31 @@ pub fn read(source: impl Read) -> Result<Vec<Manifest>, Problem> {
 impl Manifest {
     pub fn read(node: &Node) -> Result<Self, Problem> {
         if node.size() > OBJECT_BYTES {
-            let message =
-                format!("the object is over {} KiB with its aliases expanded; make it smaller", OBJECT_BYTES / KIB);
+            let message = format!(
+                "the object is over {} KiB with its aliases expanded; make it smaller",
+                OBJECT_BYTES / KIB
+            );
             return Err(Problem { line: Some(node.line), refusal: Refusal::too_large(message) });
         }
         if node.get("apiVersion").is_some() {
             let kubernetes::Read { submit, warnings, name_prefix } = kubernetes::read(node)?;
-            let name = name_prefix.as_ref().map_or(submit.name, |prefix| prefixed_name(prefix, uuid::Uuid::now_v7()));
+            let name = name_prefix
+                .as_ref()
+                .map_or(submit.name, |prefix| prefixed_name(prefix, uuid::Uuid::now_v7()));
             let submit = SubmitWorkload { name, if_absent: name_prefix.is_none(), ..submit };
             let action = Kind::SubmitWorkload(Box::new(submit)).into();
-            return Ok(Self { action, cluster: String::new(), warnings, name_prefix, source: node.clone() });
+            return Ok(Self {
+                action,
+                cluster: String::new(),
+                warnings,
+                name_prefix,
+                source: node.clone(),
+            });
         }
         let kind = node.get("kind").and_then(Node::text);
-        let kind =
-            kind.ok_or_else(|| Problem::invalid(node.line, format!("this has no `kind`; give one of {KINDS}")))?;
+        let kind = kind.ok_or_else(|| {
+            Problem::invalid(node.line, format!("this has no `kind`; give one of {KINDS}"))
+        })?;
         let (only_kind, elsewhere, hidden) = (
             &["kind"],
             &["kind", "cluster"],
@@ -59,7 +70,10 @@ impl Manifest {
         );
         let asset = |kind: EntityType| {
             let stated = node.read_part(elsewhere, &["type", "createOnly"])?;
-            Ok::<_, Problem>(Kind::ApplyAsset(Box::new(ApplyAsset { r#type: kind.into(), ..stated })))
+            Ok::<_, Problem>(Kind::ApplyAsset(Box::new(ApplyAsset {
+                r#type: kind.into(),
+                ..stated
+            })))
         };
         let action = match kind.trim().to_ascii_lowercase().replace(['-', '_', ' '], "").as_str() {
             "cluster" => Kind::ApplyCluster(node.read_part(only_kind, hidden)?),
@@ -81,12 +95,17 @@ impl Manifest {
             "configmap" => asset(EntityType::ConfigMap)?,
             "volume" => asset(EntityType::Volume)?,
             "credential" => {
-                let problem = "secrets are never in files like this; make it with `allot credential create`";
+                let problem =
+                    "secrets are never in files like this; make it with `allot credential create`";
                 return Err(Problem::invalid(node.line_of("kind"), problem));
             }
             other => {
-                let unknown =
-                    |_| Problem::invalid(node.line_of("kind"), format!("the kind {kind:?} is not known; use {KINDS}"));
+                let unknown = |_| {
+                    Problem::invalid(
+                        node.line_of("kind"),
+                        format!("the kind {kind:?} is not known; use {KINDS}"),
+                    )
+                };
                 let kind = WorkloadKind::from_word(other).map_err(unknown)?.into();
                 Kind::SubmitWorkload(Box::new(SubmitWorkload {
                     kind,
@@ -95,8 +114,19 @@ impl Manifest {
                 }))
             }
         };
-        let cluster = node.get("cluster").map(Node::read::<Option<String>>).transpose()?.flatten().unwrap_or_default();
-        Ok(Self { action: action.into(), cluster, warnings: Vec::new(), name_prefix: None, source: node.clone() })
+        let cluster = node
+            .get("cluster")
+            .map(Node::read::<Option<String>>)
+            .transpose()?
+            .flatten()
+            .unwrap_or_default();
+        Ok(Self {
+            action: action.into(),
+            cluster,
+            warnings: Vec::new(),
+            name_prefix: None,
+            source: node.clone(),
+        })
     }
 
     /// Finds the line that a refusal of this action is about.

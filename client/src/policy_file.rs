@@ -19,10 +19,14 @@ pub struct PolicyFile {
 
 impl PolicyFile {
     pub fn read(source: impl Read) -> Result<Self, Problem> {
-        let [source] = <[Node; 1]>::try_from(documents::parse(source, 4 * OBJECT_BYTES)?).map_err(|all| {
-            let problem = "give one document, with `defaults`, `rules` or `imposedAssets`";
-            Problem { line: all.get(1).map(|second| second.line), refusal: Refusal::invalid(problem) }
-        })?;
+        let [source] =
+            <[Node; 1]>::try_from(documents::parse(source, 4 * OBJECT_BYTES)?).map_err(|all| {
+                let problem = "give one document, with `defaults`, `rules` or `imposedAssets`";
+                Problem {
+                    line: all.get(1).map(|second| second.line),
+                    refusal: Refusal::invalid(problem),
+                }
+            })?;
         let whole: Value = source.read()?;
         let is_bare = whole.is_object() && PARTS.iter().all(|part| whole.get(part).is_none());
         let policy = if is_bare {
@@ -35,8 +39,10 @@ impl PolicyFile {
 
     /// Finds the line that a refusal of this policy is about.
     pub fn locate(&self, refusal: Refusal) -> Problem {
-        let field = refusal.field.strip_prefix("rules.").filter(|_| self.is_bare).unwrap_or(&refusal.field);
-        let is_in_file = self.is_bare != (field == refusal.field) || PARTS.iter().any(|part| field.starts_with(part));
+        let field =
+            refusal.field.strip_prefix("rules.").filter(|_| self.is_bare).unwrap_or(&refusal.field);
+        let is_in_file = self.is_bare != (field == refusal.field)
+            || PARTS.iter().any(|part| field.starts_with(part));
         Problem { line: is_in_file.then(|| self.source.line_of(field)), refusal }
     }
 }

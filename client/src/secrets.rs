@@ -59,23 +59,31 @@ pub fn new_password() -> Result<String, Refusal> {
 
 /// Argon2id, at the costs that `credentials::PASSWORD_HASH_PREFIX` states. It takes tens of milliseconds.
 pub fn hash_password(password: &str) -> Result<String, Refusal> {
-    let params = Params::new(19_456, 2, 1, None).map_err(|error| failed("hash a password", error))?;
-    let hash = Argon2::new(Algorithm::Argon2id, Version::V0x13, params).hash_password(password.as_bytes());
+    let params =
+        Params::new(19_456, 2, 1, None).map_err(|error| failed("hash a password", error))?;
+    let hash =
+        Argon2::new(Algorithm::Argon2id, Version::V0x13, params).hash_password(password.as_bytes());
     Ok(hash.map_err(|error| failed("hash a password", error))?.to_string())
 }
 
 pub fn verify_password(password: &str, hash: &str) -> bool {
-    PasswordHash::new(hash).is_ok_and(|hash| Argon2::default().verify_password(password.as_bytes(), &hash).is_ok())
+    PasswordHash::new(hash)
+        .is_ok_and(|hash| Argon2::default().verify_password(password.as_bytes(), &hash).is_ok())
 }
 
 /// `public_key` is the `sealingKey` of the cluster's status.
-pub fn seal(public_key: &str, purpose: Purpose, secret: impl AsRef<[u8]>) -> Result<Sealed, Refusal> {
+pub fn seal(
+    public_key: &str,
+    purpose: Purpose,
+    secret: impl AsRef<[u8]>,
+) -> Result<Sealed, Refusal> {
     close(public_key, &[purpose.prefix().as_bytes(), secret.as_ref()].concat())
 }
 
 fn close(public_key: &str, contents: &[u8]) -> Result<Sealed, Refusal> {
     let sender = XKey::new();
-    let data = XKey::from_public_key(public_key).and_then(|recipient| sender.seal(contents, &recipient));
+    let data =
+        XKey::from_public_key(public_key).and_then(|recipient| sender.seal(contents, &recipient));
     let data = data.map_err(|error| failed("seal the secret", error))?;
     Ok(Sealed { sender: sender.public_key(), data, recipient: public_key.to_owned() })
 }
@@ -104,7 +112,10 @@ mod tests {
     fn a_password_hash_has_the_stated_costs_and_matches_only_its_password() {
         let hash = hash_password("right").unwrap();
         assert!(hash.starts_with(PASSWORD_HASH_PREFIX), "{hash}");
-        assert_eq!(["right", "wrong"].map(|password| verify_password(password, &hash)), [true, false]);
+        assert_eq!(
+            ["right", "wrong"].map(|password| verify_password(password, &hash)),
+            [true, false]
+        );
     }
 
     #[test]

@@ -13,21 +13,25 @@ use crate::tls;
 
 /// A server that has frozen or lost its power closes nothing. It is left at the third ping without an answer.
 const PING_EVERY: Duration = Duration::from_secs(2);
-const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A gateway may be far away, and may have to try a second server. Its name may have further addresses to try.
-pub(crate) const GATEWAY_PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const GATEWAY_TIMEOUT: Duration = Duration::from_secs(3);
 const GATEWAY_PING_EVERY: Duration = Duration::from_secs(10);
 
 /// A server that is cut off from the others still answers pings. It is left once requests have failed for this long.
 const FAILING_FOR: Duration = Duration::from_secs(3);
 
 /// `ca` is in PEM, or empty.
-pub fn reach(mut options: ConnectOptions, servers: &[String], ca: &str) -> Result<ConnectOptions, Refusal> {
+pub fn reach(
+    mut options: ConnectOptions,
+    servers: &[String],
+    ca: &str,
+) -> Result<ConnectOptions, Refusal> {
     if servers.len() > 1 {
-        options = options.ping_interval(PING_EVERY).connection_timeout(GREETING_PATIENCE);
+        options = options.ping_interval(PING_EVERY).connection_timeout(GREETING_TIMEOUT);
     } else if has_choice(servers) {
-        options = options.ping_interval(GATEWAY_PING_EVERY).connection_timeout(GATEWAY_PATIENCE);
+        options = options.ping_interval(GATEWAY_PING_EVERY).connection_timeout(GATEWAY_TIMEOUT);
     }
     if servers.len() == 1 {
         // Otherwise the library sleeps for a tick of the timer before its first try, and so does every command.

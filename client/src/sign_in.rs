@@ -13,21 +13,21 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{Config, connect::now, http};
 
 /// A little longer than the gateway waits, which may be for an identity provider.
-const PATIENCE: Duration = Duration::from_secs(25);
+const TIMEOUT: Duration = Duration::from_secs(25);
 
 /// For a key that is no session's, about which no identity provider is asked.
-const KEY_PATIENCE: Duration = Duration::from_secs(3);
+const KEY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Makes the configuration's key a login, and fills in its bus and its JWT.
 pub async fn sign_in(config: &mut Config, proof: proof::Kind) -> Result<(), Refusal> {
     let request = SignIn { login: config.login()?, proof: Some(proof.into()) };
-    config.take(post(config, SIGN_IN_PATH, request, None, PATIENCE).await?);
+    config.take(post(config, SIGN_IN_PATH, request, None, TIMEOUT).await?);
     Ok(())
 }
 
 /// The address at the identity provider to which a browser must go.
 pub async fn begin_sso(config: &Config, begin: BeginSso) -> Result<String, Refusal> {
-    Ok(post::<Credentials>(config, BEGIN_SSO_PATH, begin, None, PATIENCE).await?.authorization_url)
+    Ok(post::<Credentials>(config, BEGIN_SSO_PATH, begin, None, TIMEOUT).await?.authorization_url)
 }
 
 /// Asks for a fresh JWT, proving that the sender holds the login's key.
@@ -43,15 +43,23 @@ pub async fn fetch_token(config: &Config) -> Result<Credentials, Refusal> {
 /// A link that signs a browser in to the workload at this URL.
 pub async fn workload_link(config: &Config, url: &str) -> Result<WorkloadLink, Refusal> {
     let token = fetch_token(config).await?.jwt;
-    post(config, LINKS_PATH, WorkloadLink { url: url.to_owned() }, Some(token), PATIENCE).await
+    post(config, LINKS_PATH, WorkloadLink { url: url.to_owned() }, Some(token), TIMEOUT).await
 }
 
 async fn renew(config: &Config, bearer: bool) -> Result<Credentials, Refusal> {
-    post(config, RENEW_PATH, renewal(config, bearer)?, None, if config.session { PATIENCE } else { KEY_PATIENCE }).await
+    post(
+        config,
+        RENEW_PATH,
+        renewal(config, bearer)?,
+        None,
+        if config.session { TIMEOUT } else { KEY_TIMEOUT },
+    )
+    .await
 }
 
 pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusal> {
-    let mut request = RenewCredentials { login: config.login()?, time: now(), bearer, signature: Vec::new() };
+    let mut request =
+        RenewCredentials { login: config.login()?, time: now(), bearer, signature: Vec::new() };
     request.signature = config.key()?.sign(request.signed_text().as_bytes()).unwrap_or_default();
     Ok(request)
 }
@@ -64,7 +72,10 @@ async fn post<T: DeserializeOwned + Send + 'static>(
     patience: Duration,
 ) -> Result<T, Refusal> {
     let (gateway, ca) = (config.url.as_str(), config.ca.clone());
-    if !gateway.parse::<ureq::http::Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https"))) {
+    if !gateway
+        .parse::<ureq::http::Uri>()
+        .is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
+    {
         return Err(Refusal::invalid(format!(
             "{gateway:?} is not a gateway's address; start it with https:// or http://"
         )));
@@ -77,17 +88,26 @@ async fn post<T: DeserializeOwned + Send + 'static>(
     };
     let post = move || -> Result<Result<T, Refusal>, ureq::Error> {
         // A redirect would take a password somewhere that the user did not name.
-        let post =
-            http::agent_trusting(&ca, &url, patience).post(&url).config().max_redirects(0).http_status_as_error(false);
-        let authorized =
-            token.iter().fold(post.build(), |post, token| post.header("authorization", format!("Bearer {token}")));
+        let post = http::agent_trusting(&ca, &url, patience)
+            .post(&url)
+            .config()
+            .max_redirects(0)
+            .http_status_as_error(false);
+        let authorized = token.iter().fold(post.build(), |post, token| {
+            post.header("authorization", format!("Bearer {token}"))
+        });
         let mut response = authorized.send_json(&body)?;
         match response.status() {
             status if status.is_success() => response.body_mut().read_json().map(Ok),
-            status => response.body_mut().read_json().map(Err).map_err(|_| ureq::Error::StatusCode(status.as_u16())),
+            status => response
+                .body_mut()
+                .read_json()
+                .map(Err)
+                .map_err(|_| ureq::Error::StatusCode(status.as_u16())),
         }
     };
-    let answer = tokio::task::spawn_blocking(post).await.map_err(|error| unreachable(error.to_string()))?;
+    let answer =
+        tokio::task::spawn_blocking(post).await.map_err(|error| unreachable(error.to_string()))?;
     answer.map_err(|error| match certificate_fault(&error) {
         Some(fault) => Refusal::invalid(format!(
             "the certificate of {gateway} cannot be trusted ({fault}); if its authority is private, give that with \

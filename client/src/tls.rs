@@ -14,7 +14,10 @@ use rustls::{
 };
 
 pub fn provider() -> Arc<CryptoProvider> {
-    #[allow(deprecated, reason = "the bus client uses ring too, and one cryptography library is enough")]
+    #[allow(
+        deprecated,
+        reason = "the bus client uses ring too, and one cryptography library is enough"
+    )]
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
@@ -27,7 +30,10 @@ fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
 /// The text of a file of authorities' certificates, for [`crate::Config::ca`].
 pub fn read_ca(path: &Path) -> Result<String, Refusal> {
     let unusable = |problem: &str| {
-        Refusal::invalid(format!("cannot use {}: {problem}; give the authority's certificate, in PEM", path.display()))
+        Refusal::invalid(format!(
+            "cannot use {}: {problem}; give the authority's certificate, in PEM",
+            path.display()
+        ))
     };
     let text = fs::read_to_string(path).map_err(|error| unusable(&error.to_string()))?;
     // It is copied to whoever connects.
@@ -39,14 +45,17 @@ pub fn read_ca(path: &Path) -> Result<String, Refusal> {
 
 /// `ca` is in PEM, or empty.
 pub(crate) fn roots(ca: &str) -> Vec<CertificateDer<'static>> {
-    static SYSTEM: LazyLock<Vec<CertificateDer>> = LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+    static SYSTEM: LazyLock<Vec<CertificateDer>> =
+        LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
     [certificates(ca.as_bytes()).unwrap_or_default(), SYSTEM.clone()].concat()
 }
 
 pub fn client_config(ca: &str) -> Result<ClientConfig, Refusal> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(roots(ca));
-    let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| Refusal::invalid(format!("TLS cannot be set up: {error}")))?;
+    let builder =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder =
+        builder.map_err(|error| Refusal::invalid(format!("TLS cannot be set up: {error}")))?;
     Ok(builder.with_root_certificates(store).with_no_client_auth())
 }

@@ -28,10 +28,12 @@ pub fn parent_for(span: &Span) -> Option<String> {
 /// Returns what the work that it causes should carry, if the trace is sampled: the span's own context, or the parent's if
 /// this program exports no spans.
 pub fn adopt(span: &Span, parent: Option<&str>) -> Option<String> {
-    let headers: HashMap<_, _> = parent.map(|own| (HEADER.to_owned(), own.to_owned())).into_iter().collect();
+    let headers: HashMap<_, _> =
+        parent.map(|own| (HEADER.to_owned(), own.to_owned())).into_iter().collect();
     let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
     span.set_parent(parent.clone()).ok();
-    let context = [span.context(), parent].into_iter().find(|own| own.span().span_context().is_valid())?;
+    let context =
+        [span.context(), parent].into_iter().find(|own| own.span().span_context().is_valid())?;
     write(&context).filter(|_| context.span().span_context().is_sampled())
 }
 

@@ -39,7 +39,9 @@ fn problem(source: impl Read) -> (ErrorCode, String) {
 
 #[test]
 fn every_way_of_saving_and_typing_it_reads_the_same() {
-    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| {
+        text.encode_utf16().flat_map(bytes).collect::<Vec<_>>()
+    };
     let marked = format!("\u{feff}{PLAIN}");
     let variants: [Vec<u8>; 12] = [
         marked.clone().into(),
@@ -49,9 +51,23 @@ fn every_way_of_saving_and_typing_it_reads_the_same() {
         PLAIN.replace('\n', "\r\n").into(),
         format!("---\n# nothing\n---\n{PLAIN}---\n").into(),
         PLAIN.replace(": 2", ": \"2\"").replace("0.5", "'0.5'").into(),
-        PLAIN.replace("Training", "training").replace("Project", "PROJECT").replace("medium-low", "Medium-Low").into(),
-        PLAIN.replace("python 'my train.py' --rate 1e-3 é😀", "[python, my train.py, --rate, 1e-3, é😀]").into(),
-        PLAIN.replace("{gpuDevicesRequest: 2,", "{<<: &base {gpuDevicesRequest: 2, gpuPortionRequest: 1},").into(),
+        PLAIN
+            .replace("Training", "training")
+            .replace("Project", "PROJECT")
+            .replace("medium-low", "Medium-Low")
+            .into(),
+        PLAIN
+            .replace(
+                "python 'my train.py' --rate 1e-3 é😀",
+                "[python, my train.py, --rate, 1e-3, é😀]",
+            )
+            .into(),
+        PLAIN
+            .replace(
+                "{gpuDevicesRequest: 2,",
+                "{<<: &base {gpuDevicesRequest: 2, gpuPortionRequest: 1},",
+            )
+            .into(),
         format!("[{AS_JSON}]").into(),
         AS_JSON.replacen("},\n", "}\n", 1).into(),
     ];
@@ -80,11 +96,20 @@ fn a_mistake_is_reported_with_its_line_its_field_and_the_remedy() {
             PLAIN.replace("medium-low", "middling"),
             "f, line 3: quota.default.rank: \"middling\" is not known; use one of very-low, low",
         ),
-        (PLAIN.replace("---\n", ""), "f, line 4: \"kind\" is given twice; keep one, or put --- between documents"),
+        (
+            PLAIN.replace("---\n", ""),
+            "f, line 4: \"kind\" is given twice; keep one, or put --- between documents",
+        ),
         (PLAIN.replace("Training", "Job"), "f, line 5: the kind \"Job\" is not known"),
         (PLAIN.replace("train.py'", "train.py"), "f, line 9: spec.command: a quote is not closed"),
-        (PLAIN.replace("project: team-a", "ifAbsent: false"), "f, line 7: the field \"ifAbsent\" is not known"),
-        (PLAIN.replace("project: team-a", "project: !secret a"), "f, line 7: the tag !secret means nothing here"),
+        (
+            PLAIN.replace("project: team-a", "ifAbsent: false"),
+            "f, line 7: the field \"ifAbsent\" is not known",
+        ),
+        (
+            PLAIN.replace("project: team-a", "project: !secret a"),
+            "f, line 7: the tag !secret means nothing here",
+        ),
         (PLAIN.replace("name: team-a", "name: a\0b"), "f, line 2: this is not UTF-8"),
         (
             format!("[{}]", AS_JSON.replace("compute", "computer")),
@@ -99,7 +124,8 @@ fn a_mistake_is_reported_with_its_line_its_field_and_the_remedy() {
 
 #[test]
 fn each_limit_is_refused_as_too_large() {
-    let doubling: String = (1..30).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1)).collect();
+    let doubling: String =
+        (1..30).map(|level| format!("a{level}: &a{level} [*a{0}, *a{0}]\n", level - 1)).collect();
     for (text, expected) in [
         (format!("kind: Project\na0: &a0 x\n{doubling}"), "aliases expanded"),
         (format!("kind: Training\nspec: {{command: {}}}", "x".repeat(300_000)), "256 KiB"),
@@ -109,7 +135,10 @@ fn each_limit_is_refused_as_too_large() {
         let (code, message) = problem(text.as_bytes());
         assert!(code == ErrorCode::TooLarge && message.contains(expected), "{message}");
     }
-    assert_eq!(problem(io::repeat(b' ')), (ErrorCode::TooLarge, "f: it is over 64 MiB; split it".into()));
+    assert_eq!(
+        problem(io::repeat(b' ')),
+        (ErrorCode::TooLarge, "f: it is over 64 MiB; split it".into())
+    );
 }
 
 proptest! {

@@ -59,21 +59,29 @@ impl Append<'_> {
     pub async fn run(&self, warns: bool) -> Result<(), Halt> {
         let (mut may_be_stored, mut signs_of_full) = (false, 0);
         for tries in 1_u64.. {
-            let Some((sign, problem)) = self.try_once().await.map_err(|Fenced| Halt::Fenced)? else { break };
+            let Some((sign, problem)) = self.try_once().await.map_err(|Fenced| Halt::Fenced)?
+            else {
+                break;
+            };
             if warns && tries.is_power_of_two() {
                 tracing::warn!("cannot store commit {} yet: {problem}", self.position);
             }
             may_be_stored |= sign.is_none_or(|sign| sign == Sign::Silence);
             let replicas = if sign.is_some() { self.replicas().await } else { None };
             // Replicas are silent too while they choose a leader, or lack a majority.
-            let sign = sign.zip(replicas).filter(|(sign, replicas)| *sign != Sign::Silence || *replicas == 1);
+            let sign = sign
+                .zip(replicas)
+                .filter(|(sign, replicas)| *sign != Sign::Silence || *replicas == 1);
             signs_of_full = if sign.is_some() { signs_of_full + 1 } else { 0 };
             // A replica says only once that it is at its limit, and then stops leading.
             if let Some((sign, replicas)) =
                 sign.filter(|own| own.0 == Sign::AtLimit || signs_of_full >= TRIES_THAT_SHOW_FULL)
             {
                 // The other replicas may have stored what the leader could not.
-                return Err(Halt::Full(Full { refusal: sign.refusal(), may_be_stored: may_be_stored || replicas > 1 }));
+                return Err(Halt::Full(Full {
+                    refusal: sign.refusal(),
+                    may_be_stored: may_be_stored || replicas > 1,
+                }));
             }
             tokio::time::sleep(RETRY_DELAY).await;
         }
@@ -83,10 +91,16 @@ impl Append<'_> {
     /// What went wrong, unless the commit is stored.
     async fn try_once(&self) -> Result<Option<(Option<Sign>, String)>, Fenced> {
         let Self { log, position, commit, is_copy } = *self;
-        let message = PublishMessage::build().payload(commit.clone()).header(HASH_HEADER, hex::encode(hash(commit)));
+        let message = PublishMessage::build()
+            .payload(commit.clone())
+            .header(HASH_HEADER, hex::encode(hash(commit)));
         let message = if is_copy { message.header(RESTORING_HEADER, "true") } else { message };
-        let publish =
-            async { log.jetstream.send_publish(SUBJECT, message.expected_last_sequence(position - 1)).await?.await };
+        let publish = async {
+            log.jetstream
+                .send_publish(SUBJECT, message.expected_last_sequence(position - 1))
+                .await?
+                .await
+        };
         Ok(match tokio::time::timeout(ACK_TIMEOUT, publish).await {
             Ok(Ok(_)) => None,
             // An earlier try of ours may be what took the position.

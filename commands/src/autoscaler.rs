@@ -38,8 +38,12 @@ impl Autoscaler {
         });
         let mut earlier = std::mem::take(&mut self.memories);
         let decide = |set: &std::sync::Arc<Workload>| {
-            let fresh = || Memory { peaks: [(set.wanted_replicas(), now)].into(), unsettled_at: now };
-            let memory = self.memories.entry(set.id()).or_insert(earlier.remove(&set.id()).unwrap_or_else(fresh));
+            let fresh =
+                || Memory { peaks: [(set.wanted_replicas(), now)].into(), unsettled_at: now };
+            let memory = self
+                .memories
+                .entry(set.id())
+                .or_insert(earlier.remove(&set.id()).unwrap_or_else(fresh));
             memory.decide(state, set, &self.traffic.total(set.id(), WINDOW_MS, now), now)
         };
         scaled.filter_map(decide).collect()
@@ -53,7 +57,8 @@ impl Memory {
         if members().any(|member| !member.is_ready()) {
             self.unsettled_at = now;
         }
-        let (mut needed, why) = needed_for(load, &rules, current, now - self.unsettled_at >= WINDOW_MS);
+        let (mut needed, why) =
+            needed_for(load, &rules, current, now - self.unsettled_at >= WINDOW_MS);
         if current == 0 && needed > 0 {
             needed = needed.max(rules.activation_replicas());
         }
@@ -67,7 +72,9 @@ impl Memory {
         let delay = i64::from(rules.scale_down_delay_seconds()) * 1000;
         let last_delay = delay + i64::from(rules.scale_to_zero_retention_seconds()) * 1000;
         while self.peaks.pop_front_if(|(_, time)| now - *time > last_delay).is_some() {}
-        let lasting = |(count, time): &(u32, Time)| if now - time <= delay { *count } else { (*count).min(1) };
+        let lasting = |(count, time): &(u32, Time)| {
+            if now - time <= delay { *count } else { (*count).min(1) }
+        };
         let replicas = self.peaks.iter().map(lasting).max()?.min(current.max(needed));
         let replicas = replicas.min(rules.max_replicas()).max(rules.min_replicas());
         (replicas != current).then(|| Scale { workload_id: set.id().0, replicas, why })
@@ -80,7 +87,9 @@ fn needed_for(load: &Load, rules: &Autoscaling, current: u32, is_settled: bool) 
         return (0, "there are no requests".into());
     }
     let (seconds, threshold) = (WINDOW_MS as f64 / 1000.0, f64::from(rules.metric_threshold()));
-    let replicas_for = |amount: f64| (amount / (threshold * rules.metric_threshold_percentage() / 100.0)).ceil() as u32;
+    let replicas_for = |amount: f64| {
+        (amount / (threshold * rules.metric_threshold_percentage() / 100.0)).ceil() as u32
+    };
     let (needed, why) = match rules.metric() {
         _ if current == 0 => (1, "a request waits".into()),
         Metric::Unspecified => (1, "there are requests".into()),

@@ -102,13 +102,24 @@ impl Queue {
     }
 
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
-        let places = self.places.clone().try_acquire_many_owned(bytes.div_ceil(BYTES_PER_PLACE).max(1) as u32);
-        places.map_err(|_| Refusal::busy("the command queue is full; nothing was done, so try again shortly"))
+        let places = self
+            .places
+            .clone()
+            .try_acquire_many_owned(bytes.div_ceil(BYTES_PER_PLACE).max(1) as u32);
+        places.map_err(|_| {
+            Refusal::busy("the command queue is full; nothing was done, so try again shortly")
+        })
     }
 
     pub async fn ask(&self, request: Request) -> Result<Reply, Refusal> {
         let (sender, answer) = oneshot::channel();
-        self.waiting.send(Waiting { request, recipient: Recipient::Task(sender), _places: self.reserve(0)? }).ok();
+        self.waiting
+            .send(Waiting {
+                request,
+                recipient: Recipient::Task(sender),
+                _places: self.reserve(0)?,
+            })
+            .ok();
         let mut reply = answer.await.map_err(|_| term_is_over())?;
         reply.refusal.take().map_or(Ok(reply), Err)
     }
@@ -124,7 +135,10 @@ impl SharedWatch {
     }
 
     pub fn with<T>(&self, act: impl FnOnce(&mut Watch, i64) -> T) -> T {
-        act(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), self.1.elapsed().as_millis() as i64)
+        act(
+            &mut self.0.lock().unwrap_or_else(PoisonError::into_inner),
+            self.1.elapsed().as_millis() as i64,
+        )
     }
 }
 
@@ -135,8 +149,11 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
         match queue.reserve(incoming.payload.len()) {
             Ok(_places) => {
                 let command: Result<Command, _> = incoming.decode("Command");
-                let first =
-                    command.iter().flat_map(|own| &own.actions).find_map(|own| own.kind.as_ref()).map(|own| own.word());
+                let first = command
+                    .iter()
+                    .flat_map(|own| &own.actions)
+                    .find_map(|own| own.kind.as_ref())
+                    .map(|own| own.word());
                 let span = tracing::info_span!(
                     "commit",
                     otel.kind = "server",
@@ -147,7 +164,10 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
                 let trace_parent = trace::adopt(&span, incoming.trace_parent.as_deref());
                 let request = Request::Client { command, login: incoming.login, trace_parent };
                 let caller = Caller { public: public.clone(), to: Some(incoming.reply), span };
-                queue.waiting.send(Waiting { request, recipient: Recipient::Bus(caller.into()), _places }).ok();
+                queue
+                    .waiting
+                    .send(Waiting { request, recipient: Recipient::Bus(caller.into()), _places })
+                    .ok();
             }
             Err(busy) => incoming.reply.send(&public, &refused(busy), refused).await,
         }
@@ -159,16 +179,24 @@ pub async fn take_commands(public: Client, queue: Queue) -> anyhow::Result<()> {
 pub async fn take_witnessed(internal: Client, queue: Queue) -> anyhow::Result<()> {
     let mut reports = internal.subscribe(WITNESSED).await?;
     while let Some(message) = reports.next().await {
-        let Ok(Event { actor: Some(actor), origin, change: Some(change), .. }) = Event::decode(message.payload) else {
+        let Ok(Event { actor: Some(actor), origin, change: Some(change), .. }) =
+            Event::decode(message.payload)
+        else {
             continue;
         };
-        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_) | Kind::VolumeOpened(_))) = change.kind else {
+        let Some(kind @ (Kind::CommandRefused(_) | Kind::PodEntered(_) | Kind::VolumeOpened(_))) =
+            change.kind
+        else {
             continue;
         };
         let (queue, internal) = (queue.clone(), internal.clone());
         // The queue's places bound these tasks.
         tokio::spawn(async move {
-            let request = Request::Witnessed { actor, origin: origin.map(|origin| *origin), kind: Box::new(kind) };
+            let request = Request::Witnessed {
+                actor,
+                origin: origin.map(|origin| *origin),
+                kind: Box::new(kind),
+            };
             let problem = queue.ask(request).await.err().map(|refusal| refusal.message);
             internal.publish(message.reply?, problem.unwrap_or_default().into()).await.ok()
         });
@@ -177,12 +205,19 @@ pub async fn take_witnessed(internal: Client, queue: Queue) -> anyhow::Result<()
 }
 
 /// Without a gateway's reports nothing is scaled, since nothing is known.
-pub async fn autoscale(public: Client, state: watch::Receiver<State>, queue: Queue) -> anyhow::Result<()> {
+pub async fn autoscale(
+    public: Client,
+    state: watch::Receiver<State>,
+    queue: Queue,
+) -> anyhow::Result<()> {
     let (mut reports, mut autoscaler) = (traffic::reports(&public).await?, Autoscaler::default());
     while let Some(report) = reports.next().await {
         let changes = autoscaler.take(report, &state.borrow().clone(), wall_clock());
         for some in changes.chunks(ACTIONS_PER_COMMAND) {
-            let actions = some.iter().map(|scale| action::Kind::ScaleWorkload(scale.clone()).into()).collect();
+            let actions = some
+                .iter()
+                .map(|scale| action::Kind::ScaleWorkload(scale.clone()).into())
+                .collect();
             // The next report leads to the same again.
             queue.ask(Request::Own(Command { actions, ..Command::default() })).await.ok();
         }
@@ -201,15 +236,20 @@ pub async fn hear_heartbeats(
     let refused = |refusal| HeartbeatReply { refusal: Some(refusal), ..HeartbeatReply::default() };
     let hear = |login: &str| {
         let state = state.borrow();
-        let node = authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
-        let node = node.ok_or_else(|| Refusal::forbidden("only a node's agent sends heartbeats"))?;
+        let node =
+            authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
+        let node =
+            node.ok_or_else(|| Refusal::forbidden("only a node's agent sends heartbeats"))?;
         let reply = feed::heartbeat_reply(&state, node);
         agents.with(|watch, now| watch.hear(node, now, reply.interval_ms));
         Ok(reply)
     };
     while let Some(message) = heartbeats.next().await {
         if let Some(incoming) = Incoming::from(message).filter(|_| bus_is_up()) {
-            incoming.reply.send(&public, &hear(&incoming.login).unwrap_or_else(refused), refused).await;
+            incoming
+                .reply
+                .send(&public, &hear(&incoming.login).unwrap_or_else(refused), refused)
+                .await;
         }
     }
     Ok(())

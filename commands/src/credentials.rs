@@ -55,14 +55,23 @@ pub struct Account {
     pub jwt: String,
 }
 
-fn account(operator: &KeyPair, name: &'static str, seed: &str, storage: i64) -> anyhow::Result<Account> {
+fn account(
+    operator: &KeyPair,
+    name: &'static str,
+    seed: &str,
+    storage: i64,
+) -> anyhow::Result<Account> {
     // A limit that is left out is zero.
     let limits = json!({
         "conn": -1, "subs": -1, "payload": -1, "data": -1,
         "disk_storage": storage, "mem_storage": storage, "streams": storage, "consumer": storage,
     });
     let key = KeyPair::from_seed(seed)?.public_key();
-    Ok(Account { name, jwt: sign(operator, &key, name, None, json!({"type": "account", "limits": limits}))?, key })
+    Ok(Account {
+        name,
+        jwt: sign(operator, &key, name, None, json!({"type": "account", "limits": limits}))?,
+        key,
+    })
 }
 
 impl BusKeys {
@@ -99,7 +108,10 @@ impl BusKeys {
     /// The services' and the clients', signed with an operator's seed.
     pub fn accounts(&self, operator: &str) -> anyhow::Result<[Account; 2]> {
         let operator = KeyPair::from_seed(operator)?;
-        anyhow::ensure!(operator.key_pair_type() == KeyPairType::Operator, "it is not an operator's");
+        anyhow::ensure!(
+            operator.key_pair_type() == KeyPairType::Operator,
+            "it is not an operator's"
+        );
         Ok([
             account(&operator, "allot-services", &self.services_account, -1)?,
             account(&operator, "allot-clients", &self.clients_account, 0)?,
@@ -110,7 +122,9 @@ impl BusKeys {
     pub fn service_jwts(&self) -> anyhow::Result<[String; 2]> {
         let key = KeyPair::from_seed(&self.service)?.public_key();
         let claims = json!({"type": "user", "subs": -1, "payload": -1, "data": -1});
-        let jwt = |account: &str| sign(&KeyPair::from_seed(account)?, &key, "service", None, claims.clone());
+        let jwt = |account: &str| {
+            sign(&KeyPair::from_seed(account)?, &key, "service", None, claims.clone())
+        };
         Ok([jwt(&self.services_account)?, jwt(&self.clients_account)?])
     }
 
@@ -122,12 +136,18 @@ impl BusKeys {
 }
 
 /// Lets the key publish and subscribe under the login's own subjects, and send into tunnels whose ids it knows.
-pub fn confined_jwt(account: &KeyPair, key: &str, login: &str, expires_at: Option<Time>) -> anyhow::Result<String> {
+pub fn confined_jwt(
+    account: &KeyPair,
+    key: &str,
+    login: &str,
+    expires_at: Option<Time>,
+) -> anyhow::Result<String> {
     sign(account, key, login, expires_at, confinement(login, login == GATEWAY))
 }
 
 fn confinement(login: &str, has_many_tunnels: bool) -> Value {
-    let subscriptions = if has_many_tunnels { SUBSCRIPTIONS_FOR_TUNNELS } else { SUBSCRIPTIONS_PER_CONNECTION };
+    let subscriptions =
+        if has_many_tunnels { SUBSCRIPTIONS_FOR_TUNNELS } else { SUBSCRIPTIONS_PER_CONNECTION };
     json!({
         "type": "user", "subs": subscriptions, "payload": -1, "data": -1,
         "pub": {"allow": [subjects::outbox(login), subjects::tunnel("*", "*")]},
@@ -143,15 +163,16 @@ fn sign(
     mut nats: Value,
 ) -> anyhow::Result<String> {
     nats["version"] = 2.into();
-    let mut claims = json!({"iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
+    let mut claims =
+        json!({"iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
     // One that lasts is the same each time it is signed. A server refuses to reload a file whose operator has changed.
     if let Some(time) = expires_at {
         claims["iat"] = (wall_clock() / 1000).into();
         claims["exp"] = (clock::as_the_bus_counts(time) / 1000).into();
     }
     claims["jti"] = hex::encode(hash(claims.to_string().as_bytes())).into();
-    let [header, claims] =
-        [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
+    let [header, claims] = [json!({"typ": "JWT", "alg": "ed25519-nkey"}), claims]
+        .map(|part| URL_SAFE_NO_PAD.encode(part.to_string()));
     let signed = format!("{header}.{claims}");
     Ok(format!("{signed}.{}", URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes())?)))
 }
@@ -164,13 +185,21 @@ pub(crate) struct Keys {
 
 impl Keys {
     /// Unless it is a bearer token, the JWT is of no use without the login's key.
-    pub fn mint(&self, state: &State, login: &str, bearer: bool, now: Time) -> Result<Credentials, Refusal> {
+    pub fn mint(
+        &self,
+        state: &State,
+        login: &str,
+        bearer: bool,
+        now: Time,
+    ) -> Result<Credentials, Refusal> {
         let record = authenticate(state, login, now)?.login.unwrap_or_default();
         let expires_at = credentials_end(state, &record, bearer, now);
-        let mut claims = confinement(login, record.actor.is_some_and(|actor| actor.r#type() == ActorType::Node));
+        let mut claims =
+            confinement(login, record.actor.is_some_and(|actor| actor.r#type() == ActorType::Node));
         claims["bearer_token"] = bearer.into();
-        let jwt = sign(&self.account, login, login, Some(expires_at), claims)
-            .map_err(|error| Refusal::unavailable(format!("cannot sign ({error}); check the control service's key")))?;
+        let jwt = sign(&self.account, login, login, Some(expires_at), claims).map_err(|error| {
+            Refusal::unavailable(format!("cannot sign ({error}); check the control service's key"))
+        })?;
         Ok(Credentials { jwt, expires_at, ..Credentials::default() })
     }
 }
@@ -178,8 +207,11 @@ impl Keys {
 /// This goes before looking at the state, so that a stranger does not learn which logins exist.
 pub(crate) fn check_signature(request: &RenewCredentials, now: Time) -> Result<(), Refusal> {
     let key = KeyPair::from_public_key(&request.login);
-    if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err() {
-        return Err(Refusal::unauthenticated("the signature is not this login's; sign with its key"));
+    if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err()
+    {
+        return Err(Refusal::unauthenticated(
+            "the signature is not this login's; sign with its key",
+        ));
     }
     // The sender may share this host's clock, even while that is not trusted.
     let is_near = |time: Time| request.time.abs_diff(time) <= COMMAND_MEMORY_MS.unsigned_abs();

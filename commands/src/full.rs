@@ -29,8 +29,12 @@ impl Leader<'_> {
             self.writer.take_back(committed.borrow().clone(), wall_clock())?;
             step = self.writer.step(wall_clock(), || None);
         }
-        let not_done = Refusal { message: format!("nothing was done: {}", refusal.message), ..refusal.clone() };
-        let unknown = Refusal::unavailable(format!("it may take effect later: {}", refusal.message));
+        let not_done = Refusal {
+            message: format!("nothing was done: {}", refusal.message),
+            ..refusal.clone()
+        };
+        let unknown =
+            Refusal::unavailable(format!("it may take effect later: {}", refusal.message));
         // A command that is sent again may have its answer in an earlier commit.
         let if_stored = |reply: Reply, otherwise: &Refusal| match reply.position < position {
             true => reply,
@@ -53,7 +57,8 @@ impl Leader<'_> {
                     Some(waiting) = queue.recv() => waiting,
                 },
             };
-            let earlier = self.writer.recall(&waiting.request).map(|reply| if_stored(reply, &unknown));
+            let earlier =
+                self.writer.recall(&waiting.request).map(|reply| if_stored(reply, &unknown));
             waiting.recipient.tell(earlier.unwrap_or_else(|| refused(not_done.clone()))).await;
         };
         self.meters.is_log_full.store(false, Relaxed);

@@ -75,7 +75,12 @@ impl LeaseKeeper {
 
 impl Leader<'_> {
     /// Returns when the term is over. The writer has taken over from `state`, and `on_elected` is called once its first commit is stored.
-    pub async fn lead(mut self, state: State, keeper: LeaseKeeper, on_elected: impl FnOnce()) -> anyhow::Result<()> {
+    pub async fn lead(
+        mut self,
+        state: State,
+        keeper: LeaseKeeper,
+        on_elected: impl FnOnce(),
+    ) -> anyhow::Result<()> {
         let LeaseKeeper { agents, last_renewed, mut task } = keeper;
         tokio::select! {
             _ = task.join_next() => Ok(()),
@@ -94,8 +99,12 @@ impl Leader<'_> {
         let committed = watch::Sender::new(state);
         let full = match self.store(&mut first).await {
             Ok(()) => {
-                committed
-                    .send_replace(self.writer.committed_state().cloned().context("the first commit is incomplete")?);
+                committed.send_replace(
+                    self.writer
+                        .committed_state()
+                        .cloned()
+                        .context("the first commit is incomplete")?,
+                );
                 None
             }
             // Heartbeats and renewals need no commit, and callers must be told why their commands are not taken.
@@ -107,7 +116,11 @@ impl Leader<'_> {
         let mut subscriptions = JoinSet::new();
         subscriptions.spawn(callers::take_commands(public.clone(), enqueue.clone()));
         subscriptions.spawn(callers::take_witnessed(self.bus.internal.clone(), enqueue.clone()));
-        subscriptions.spawn(callers::autoscale(public.clone(), committed.subscribe(), enqueue.clone()));
+        subscriptions.spawn(callers::autoscale(
+            public.clone(),
+            committed.subscribe(),
+            enqueue.clone(),
+        ));
         let bus_is_up = move || last_renewed.borrow().elapsed() < OUTAGE;
         // Taking over may have been slow, and nobody has listened to the agents so far.
         agents.with(|watch, now| watch.restart_clocks(now));
@@ -119,10 +132,16 @@ impl Leader<'_> {
         ));
         let (log, past, sealer, meters) =
             (self.log.clone(), self.past.clone(), self.keys.sealing.clone(), self.meters.clone());
-        subscriptions.spawn(Notifier { log, past, sealer, meters, state: committed.subscribe() }.run());
-        subscriptions.spawn(Door::new(self.keys.clone(), committed.subscribe(), enqueue).serve(public.clone()));
+        subscriptions
+            .spawn(Notifier { log, past, sealer, meters, state: committed.subscribe() }.run());
+        subscriptions.spawn(
+            Door::new(self.keys.clone(), committed.subscribe(), enqueue).serve(public.clone()),
+        );
         if let Some(full) = full
-            && self.ride_out(full, (first, Vec::new()), &committed, (None, &mut queue)).await?.is_err()
+            && self
+                .ride_out(full, (first, Vec::new()), &committed, (None, &mut queue))
+                .await?
+                .is_err()
         {
             return Ok(());
         }
@@ -132,7 +151,10 @@ impl Leader<'_> {
         let mut own: VecDeque<Action> = VecDeque::new();
         let mut first_waiting: Option<Waiting> = None;
         loop {
-            let due = self.writer.due_at().map(|due| Duration::from_millis((due - wall_clock()).max(0).unsigned_abs()));
+            let due = self
+                .writer
+                .due_at()
+                .map(|due| Duration::from_millis((due - wall_clock()).max(0).unsigned_abs()));
             if own.is_empty() && first_waiting.is_none() && due != Some(Duration::ZERO) {
                 tokio::select! {
                     waiting = queue.recv() => first_waiting = Some(waiting.context("the bus closed the subscription")?),
@@ -160,7 +182,10 @@ impl Leader<'_> {
             let mut step = self.writer.step(wall_clock(), || {
                 if let Some(action) = own.pop_front() {
                     recipients.push(None);
-                    return Some(Request::Own(Command { actions: vec![action], ..Command::default() }));
+                    return Some(Request::Own(Command {
+                        actions: vec![action],
+                        ..Command::default()
+                    }));
                 }
                 let waiting = first_waiting.take().or_else(|| queue.try_recv().ok())?;
                 recipients.push(Some(waiting.recipient));
@@ -175,7 +200,8 @@ impl Leader<'_> {
                 Err(Halt::Fenced) => return Ok(()),
                 Err(Halt::Full(full)) => {
                     let waiting = (first_waiting.take(), &mut queue);
-                    if self.ride_out(full, (step, recipients), &committed, waiting).await?.is_err() {
+                    if self.ride_out(full, (step, recipients), &committed, waiting).await?.is_err()
+                    {
                         return Ok(());
                     }
                     // An agent that started meanwhile could not report its node, and so has sent no heartbeat.
@@ -199,7 +225,9 @@ impl Leader<'_> {
             for (recipient, reply) in recipients.into_iter().zip(step.replies) {
                 match (recipient, &reply.refusal) {
                     (Some(recipient), _) => recipient.tell(reply).await,
-                    (None, Some(refusal)) => tracing::error!("the leader's own command was refused: {refusal}"),
+                    (None, Some(refusal)) => {
+                        tracing::error!("the leader's own command was refused: {refusal}")
+                    }
                     (None, None) => {}
                 }
             }
@@ -228,7 +256,11 @@ impl Leader<'_> {
 }
 
 fn chores(state: &State, agents: &SharedWatch, bus_is_up: bool) -> VecDeque<Action> {
-    let marks = if bus_is_up { agents.with(|watch, now| watch.transitions(state, now)) } else { Vec::new() };
+    let marks = if bus_is_up {
+        agents.with(|watch, now| watch.transitions(state, now))
+    } else {
+        Vec::new()
+    };
     marks.into_iter().chain([action::Kind::Expire(Expire {}).into()]).collect()
 }
 

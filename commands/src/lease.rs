@@ -16,7 +16,7 @@ pub const RENEW_EVERY: Duration = Duration::from_millis(400);
 pub const POLL_EVERY: Duration = Duration::from_millis(200);
 
 /// Two standbys may claim at once, and the servers may be choosing a leader.
-const USUAL_FAILURES: u64 = 4;
+const DEFAULT_FAILURES: u64 = 4;
 
 /// Making the bucket again would wait for the servers' own leader too, whose election may be the longer one.
 const FAILURES_OF_AN_ELECTION: u64 = 64;
@@ -60,7 +60,7 @@ impl Lease {
                 if self.log.replicas == 1 || self.failures.is_multiple_of(FAILURES_OF_AN_ELECTION) {
                     self.store = None;
                 }
-                if self.failures >= USUAL_FAILURES && self.failures.is_power_of_two() {
+                if self.failures >= DEFAULT_FAILURES && self.failures.is_power_of_two() {
                     tracing::warn!("the writer's lease cannot be claimed: {error:#}");
                 }
                 Standing::Unknown
@@ -82,8 +82,9 @@ impl Lease {
         let store = self.store.as_ref().context("there is no bucket")?;
         let current = store.entry(KEY).await?;
         let may_inherit = std::mem::take(&mut self.may_inherit);
-        let inherited =
-            |entry: &kv::Entry| may_inherit && entry.value.starts_with(format!("{} ", self.name).as_bytes());
+        let inherited = |entry: &kv::Entry| {
+            may_inherit && entry.value.starts_with(format!("{} ", self.name).as_bytes())
+        };
         if current.as_ref().is_some_and(|entry| entry.value != self.holder && !inherited(entry)) {
             return Ok(Standing::HeldByAnother);
         }

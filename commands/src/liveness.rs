@@ -38,21 +38,31 @@ impl Watch {
 
     /// Each action is for a command of its own.
     pub fn transitions(&mut self, state: &State, now: i64) -> Vec<Action> {
-        self.heard.retain(|id, (_, login)| state.nodes.get(id).is_some_and(|node| node.login == *login));
-        let rules: BTreeMap<_, _> = state.clusters.keys().map(|id| (*id, ClusterRules::of(state, *id))).collect();
+        self.heard
+            .retain(|id, (_, login)| state.nodes.get(id).is_some_and(|node| node.login == *login));
+        let rules: BTreeMap<_, _> =
+            state.clusters.keys().map(|id| (*id, ClusterRules::of(state, *id))).collect();
         let mut lost = 0;
         let transition = |node: &Arc<Node>| {
             let rules = rules.get(&node.cluster)?;
             let interval_ms = rules.heartbeat_ms(state.nodes.len());
             // A node that has only just reported may not have sent a heartbeat yet.
             if node.ready {
-                self.heard.entry(node.id).or_insert_with(|| (silent_from(now, interval_ms), node.login.clone()));
+                self.heard
+                    .entry(node.id)
+                    .or_insert_with(|| (silent_from(now, interval_ms), node.login.clone()));
             }
             let heard = self.heard.get(&node.id).map(|(time, _)| *time);
-            let silence = now - heard.unwrap_or(i64::MIN).max(silent_from(self.listening_since, interval_ms));
-            let liveness = if !node.ready && heard.is_some_and(|heard| now - heard < rules.node_not_ready_after) {
+            let silence =
+                now - heard.unwrap_or(i64::MIN).max(silent_from(self.listening_since, interval_ms));
+            let liveness = if !node.ready
+                && heard.is_some_and(|heard| now - heard < rules.node_not_ready_after)
+            {
                 Liveness::Ready
-            } else if silence >= rules.node_lost_after && !node.pods.is_empty() && lost < LOST_AT_ONCE {
+            } else if silence >= rules.node_lost_after
+                && !node.pods.is_empty()
+                && lost < LOST_AT_ONCE
+            {
                 lost += 1;
                 Liveness::Lost
             } else if silence >= rules.node_not_ready_after && node.ready {
@@ -60,7 +70,10 @@ impl Watch {
             } else {
                 return None;
             };
-            Some(action::Kind::MarkNode(MarkNode { node_id: node.id.0, liveness: liveness.into() }).into())
+            Some(
+                action::Kind::MarkNode(MarkNode { node_id: node.id.0, liveness: liveness.into() })
+                    .into(),
+            )
         };
         state.nodes.values().filter_map(transition).collect()
     }

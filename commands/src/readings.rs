@@ -41,25 +41,26 @@ impl Meters {
     pub fn read(&self) -> Vec<Reading> {
         let (is_leader, is_full) = (self.is_leader.load(Relaxed), self.is_log_full.load(Relaxed));
         let waiting = if is_leader { self.waiting_commands.load(Relaxed) } else { 0 };
-        let channels = self.channels().clone().into_iter().filter(|_| is_leader).flat_map(|(id, health)| {
-            let labels = [("channel", health.name.as_str()), ("id", &id.to_string())];
-            let failed = health.failed_tries.into();
-            let dropped = health.dropped_notices.into();
-            [
-                Reading::gauge(
-                    "notification_failed_tries",
-                    "Tries that have failed since the last delivery",
-                    &labels,
-                    failed,
-                ),
-                Reading::gauge(
-                    "notifications_dropped",
-                    "Notices that the receiver has refused for good",
-                    &labels,
-                    dropped,
-                ),
-            ]
-        });
+        let channels =
+            self.channels().clone().into_iter().filter(|_| is_leader).flat_map(|(id, health)| {
+                let labels = [("channel", health.name.as_str()), ("id", &id.to_string())];
+                let failed = health.failed_tries.into();
+                let dropped = health.dropped_notices.into();
+                [
+                    Reading::gauge(
+                        "notification_failed_tries",
+                        "Tries that have failed since the last delivery",
+                        &labels,
+                        failed,
+                    ),
+                    Reading::gauge(
+                        "notifications_dropped",
+                        "Notices that the receiver has refused for good",
+                        &labels,
+                        dropped,
+                    ),
+                ]
+            });
         let own = [
             Reading::gauge(LEADER, "Whether it writes the log", &[], u8::from(is_leader).into()),
             Reading::gauge(
@@ -68,8 +69,17 @@ impl Meters {
                 &[],
                 u8::from(is_full).into(),
             ),
-            Reading::gauge("command_queue_depth", "Commands that waited after the last commit", &[], waiting as f64),
-            self.passes.read("scheduling_pass_seconds", "Deciding a batch of commands and running the scheduler", &[]),
+            Reading::gauge(
+                "command_queue_depth",
+                "Commands that waited after the last commit",
+                &[],
+                waiting as f64,
+            ),
+            self.passes.read(
+                "scheduling_pass_seconds",
+                "Deciding a batch of commands and running the scheduler",
+                &[],
+            ),
             self.commits.read("commit_seconds", "Appending a commit, until it is on disk", &[]),
         ];
         own.into_iter().chain(channels).collect()

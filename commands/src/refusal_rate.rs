@@ -10,8 +10,8 @@ const RECORDED_PER_WINDOW: u64 = 60;
 const SIGN_IN_FAILURES_PER_WINDOW: u64 = 20;
 
 /// Of the subjects and of the addresses in a flood: how many are counted apart, and how many the summary names.
-const MOST_COUNTED: usize = 1_000;
-const MOST_NAMED: usize = 10;
+const MAX_COUNTED: usize = 1_000;
+const MAX_NAMED: usize = 10;
 
 /// Keeps the commit that holds them small. The rest go in the next.
 const SUMMARIES_AT_ONCE: usize = 500;
@@ -30,10 +30,16 @@ impl RefusalRate {
 
     /// Closes the windows that are over.
     pub fn summaries(&mut self, now: Time) -> Vec<(Actor, RefusalsSummarised)> {
-        let over = self.0.extract_if(.., |_, (since, _)| now - *since >= WINDOW_MS).take(SUMMARIES_AT_ONCE);
+        let over = self
+            .0
+            .extract_if(.., |_, (since, _)| now - *since >= WINDOW_MS)
+            .take(SUMMARIES_AT_ONCE);
         over.filter(|(_, (_, count))| *count > RECORDED_PER_WINDOW)
             .map(|((r#type, id), (since, count))| {
-                (Actor { r#type, id }, RefusalsSummarised { count: count - RECORDED_PER_WINDOW, since })
+                (
+                    Actor { r#type, id },
+                    RefusalsSummarised { count: count - RECORDED_PER_WINDOW, since },
+                )
             })
             .collect()
     }
@@ -71,8 +77,10 @@ impl SignInFailureRate {
             return None;
         }
         let flooded = self.failures > SIGN_IN_FAILURES_PER_WINDOW;
-        let Self { since, unrecorded, .. } = std::mem::replace(self, Self { since: now, flooded, ..Self::default() });
-        let (targets, addresses) = (most_frequent(unrecorded.targets), most_frequent(unrecorded.addresses));
+        let Self { since, unrecorded, .. } =
+            std::mem::replace(self, Self { since: now, flooded, ..Self::default() });
+        let (targets, addresses) =
+            (most_frequent(unrecorded.targets), most_frequent(unrecorded.addresses));
         (unrecorded.count > 0).then_some(SignInFailuresSummarised {
             count: unrecorded.count,
             since,
@@ -83,7 +91,7 @@ impl SignInFailureRate {
 }
 
 fn count<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K) {
-    if counts.len() < MOST_COUNTED || counts.contains_key(&key) {
+    if counts.len() < MAX_COUNTED || counts.contains_key(&key) {
         *counts.entry(key).or_default() += 1;
     }
 }
@@ -91,5 +99,5 @@ fn count<K: Ord>(counts: &mut BTreeMap<K, u64>, key: K) {
 fn most_frequent<K: Ord>(counts: BTreeMap<K, u64>) -> BTreeMap<K, u64> {
     let mut all: Vec<_> = counts.into_iter().collect();
     all.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
-    all.into_iter().take(MOST_NAMED).collect()
+    all.into_iter().take(MAX_NAMED).collect()
 }

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// For each commit. A restore that gives up can be resumed.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// From then until [`finish`], no service will use the log.
 pub async fn copy(log: &Log, position: u64, commit: &Bytes) -> Result<(), Refusal> {
@@ -33,7 +33,12 @@ pub async fn finish(log: &Log, state: State, backup_position: u64) -> Result<(),
 /// Lets the log go on from `state`, which is at its head, although services have seen the `lost` heads.
 ///
 /// An empty log is begun for `admin_login`.
-pub async fn accept_loss(log: &Log, state: State, lost: &[SeenHead], admin_login: &str) -> Result<Recovery, Refusal> {
+pub async fn accept_loss(
+    log: &Log,
+    state: State,
+    lost: &[SeenHead],
+    admin_login: &str,
+) -> Result<Recovery, Refusal> {
     let mut tx = begin(state);
     if tx.state.head.position == 0 {
         begin_log(&mut tx, admin_login)?;
@@ -60,7 +65,7 @@ async fn store_as_next_epoch(log: &Log, mut tx: Transaction) -> Result<(), Refus
 
 async fn store(append: Append<'_>) -> Result<(), Refusal> {
     let position = append.position;
-    match tokio::time::timeout(PATIENCE, append.run(true)).await {
+    match tokio::time::timeout(TIMEOUT, append.run(true)).await {
         Ok(Ok(())) => Ok(()),
         Ok(Err(Halt::Full(full))) => Err(full.refusal),
         Ok(Err(Halt::Fenced)) => Err(Refusal::conflict(format!(

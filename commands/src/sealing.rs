@@ -25,8 +25,12 @@ impl Default for Sealer {
 
 impl Sealer {
     pub fn new(current: &str, earlier: &[String]) -> anyhow::Result<Self> {
-        let read = |seed: &str| XKey::from_seed(seed).context("a sealing key is not a NATS curve key");
-        Ok(Self { current: read(current)?, earlier: earlier.iter().map(|seed| read(seed)).collect::<Result<_, _>>()? })
+        let read =
+            |seed: &str| XKey::from_seed(seed).context("a sealing key is not a NATS curve key");
+        Ok(Self {
+            current: read(current)?,
+            earlier: earlier.iter().map(|seed| read(seed)).collect::<Result<_, _>>()?,
+        })
     }
 
     pub fn public_key(&self) -> String {
@@ -63,8 +67,14 @@ impl Sealer {
     pub async fn serve(&self, internal: Client) -> anyhow::Result<()> {
         let mut requests = internal.queue_subscribe(OPEN_SEALED, "control".into()).await?;
         while let Some(request) = requests.next().await {
-            let Some((reply, sealed)) = request.reply.zip(Sealed::decode(request.payload).ok()) else { continue };
-            internal.publish(reply, Opened::from(self.open(&sealed)).encode_to_vec().into()).await.ok();
+            let Some((reply, sealed)) = request.reply.zip(Sealed::decode(request.payload).ok())
+            else {
+                continue;
+            };
+            internal
+                .publish(reply, Opened::from(self.open(&sealed)).encode_to_vec().into())
+                .await
+                .ok();
         }
         Ok(())
     }
@@ -80,9 +90,10 @@ impl Vault for Sealer {
     }
 
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
-        let values = self.unseal(Purpose::Values, sealed).and_then(|bytes| Values::decode(bytes.as_slice()).ok());
-        let lost =
-            "a value was sealed for a key that the control service lacks; give it that key, or set the value again";
+        let values = self
+            .unseal(Purpose::Values, sealed)
+            .and_then(|bytes| Values::decode(bytes.as_slice()).ok());
+        let lost = "a value was sealed for a key that the control service lacks; give it that key, or set the value again";
         values.ok_or_else(|| Refusal::conflict(lost))
     }
 }

@@ -66,13 +66,13 @@ pub struct Options {
 /// Returns after `stop`, or with an error such as a damaged log.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     /// For a last commit.
-    const PATIENCE: Duration = Duration::from_secs(2);
+    const TIMEOUT: Duration = Duration::from_secs(2);
 
     let (stopping, leading) = (watch::Sender::new(false), Cell::new(false));
     let stopped = async {
         stop.await;
         stopping.send_replace(true);
-        sleep(if leading.get() { PATIENCE } else { Duration::ZERO }).await;
+        sleep(if leading.get() { TIMEOUT } else { Duration::ZERO }).await;
     };
     tokio::select! {
         ended = serve(options, stopping.subscribe(), &leading) => ended,
@@ -80,17 +80,24 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     }
 }
 
-async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell<bool>) -> anyhow::Result<()> {
+async fn serve(
+    options: Options,
+    stopping: watch::Receiver<bool>,
+    leading: &Cell<bool>,
+) -> anyhow::Result<()> {
     let Options { config, name, folder, snapshots, mut restore_admin } = options;
     let keys = Arc::new(Keys {
-        account: KeyPair::from_seed(&config.clients_account).context("clientsAccount is not a NATS key")?,
+        account: KeyPair::from_seed(&config.clients_account)
+            .context("clientsAccount is not a NATS key")?,
         sealing: Arc::new(Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?),
     });
     let bus = Bus::connect(&config.bus, &name).await?;
     let log = Log::open(&bus).await?;
     let snapshots = snapshots.as_deref().map_or_else(Snapshots::none, Snapshots::new);
     let guard = Arc::new(LossGuard::new(&bus, &log, &snapshots, &folder));
-    guard.halt_while_lost(async |loss| halted::refuse_commands_and_sign_ins(&bus.public, loss).await).await?;
+    guard
+        .halt_while_lost(async |loss| halted::refuse_commands_and_sign_ins(&bus.public, loss).await)
+        .await?;
     log.ensure().await?;
     log.refuse_if_half_restored().await?;
     bus.survey_servers().await;
@@ -106,14 +113,19 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
 
     let meters = Arc::new(Meters::default());
     let read = meters.clone();
-    tokio::spawn(readings::publish(bus.internal.clone(), ComponentKind::Control, name.clone(), move || {
-        ready(read.read())
-    }));
+    tokio::spawn(readings::publish(
+        bus.internal.clone(),
+        ComponentKind::Control,
+        name.clone(),
+        move || ready(read.read()),
+    ));
 
     let mut lease = Lease::new(log.clone(), &name);
     let terms = async {
         loop {
-            let state = stand_by(snapshots.nearest(&log, |_| true).await?, &log, &guard, &mut lease).await?;
+            let state =
+                stand_by(snapshots.nearest(&log, |_| true).await?, &log, &guard, &mut lease)
+                    .await?;
             let keeper = LeaseKeeper::start(lease.clone());
             let term = Term {
                 name: &name,
@@ -162,7 +174,12 @@ async fn serve(options: Options, stopping: watch::Receiver<bool>, leading: &Cell
 }
 
 /// Follows the log until this service has read all of it and holds the lease.
-async fn stand_by(mut state: State, log: &Log, guard: &LossGuard, lease: &mut Lease) -> anyhow::Result<State> {
+async fn stand_by(
+    mut state: State,
+    log: &Log,
+    guard: &LossGuard,
+    lease: &mut Lease,
+) -> anyhow::Result<State> {
     let mut reader = log.read_after(state.head.position);
     let apply = |state: &mut State, stored: Stored| {
         advance(state, &stored, &mut Touched::default())?;

@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, sync::Arc};
 
 use allot_bus_schemas::{
-    Actor, ActorType, Command, CommandRefused, EntityType, Event, Login, Origin, Receipt, Refusal, Reply,
-    WriterElected, action,
+    Actor, ActorType, Command, CommandRefused, EntityType, Event, Login, Origin, Receipt, Refusal,
+    Reply, WriterElected, action,
     change::Kind,
     limits::{COMMAND_MEMORY_MS, KIB},
 };
@@ -132,7 +132,10 @@ impl Writer {
         } else if term.restore_admin {
             install_administrator(&mut tx, term.admin_login)?;
         }
-        tx.emit(Kind::WriterElected(WriterElected { name: term.name.into(), sealing_key: term.sealer.public_key() }))?;
+        tx.emit(Kind::WriterElected(WriterElected {
+            name: term.name.into(),
+            sealing_key: term.sealer.public_key(),
+        }))?;
         let (engine, backlog, (refusals, sign_in_failures)) =
             (Engine::new(tx.state), tx.events.into(), Default::default());
         Ok(Self {
@@ -156,21 +159,37 @@ impl Writer {
 
     /// Undoes a commit that is known not to be stored, by taking over again from the state before it.
     pub fn take_back(&mut self, before: State, now: Time) -> Result<(), Refusal> {
-        let term = Term { name: &self.name, sealer: self.sealer.clone(), salt: &self.salt, ..Term::default() };
-        let Self { engine, epoch, backlog, time, resealing, .. } = Self::take_over(before, term, now)?;
-        (self.engine, self.epoch, self.backlog, self.time, self.resealing) = (engine, epoch, backlog, time, resealing);
+        let term = Term {
+            name: &self.name,
+            sealer: self.sealer.clone(),
+            salt: &self.salt,
+            ..Term::default()
+        };
+        let Self { engine, epoch, backlog, time, resealing, .. } =
+            Self::take_over(before, term, now)?;
+        (self.engine, self.epoch, self.backlog, self.time, self.resealing) =
+            (engine, epoch, backlog, time, resealing);
         Ok(())
     }
 
     /// The first answer, if the request is a command that is sent again.
     pub fn recall(&self, request: &Request) -> Option<Reply> {
         let Request::Client { login, command: Ok(command), .. } = request else { return None };
-        let (state, command) =
-            (self.engine.state(), Command { id: canonical_id(&command.id).ok()?, ..command.clone() });
+        let (state, command) = (
+            self.engine.state(),
+            Command { id: canonical_id(&command.id).ok()?, ..command.clone() },
+        );
         let actor = authenticate(state, login, self.time).ok()?.actor.id;
         let reply = state
             .receipts
-            .recall(login, actor, &command.id, &self.digest(&command), self.clock, self.latest_date())
+            .recall(
+                login,
+                actor,
+                &command.id,
+                &self.digest(&command),
+                self.clock,
+                self.latest_date(),
+            )
             .ok()??;
         Some(self.with_specs(&command, reply))
     }
@@ -224,21 +243,31 @@ impl Writer {
                 self.record(self.begin(actor, None), Kind::RefusalsSummarised(summary), &mut draft);
             }
             if let Some(summary) = self.sign_in_failures.summary(closing) {
-                self.record(self.begin(Actor::default(), None), Kind::SignInFailuresSummarised(summary), &mut draft);
+                self.record(
+                    self.begin(Actor::default(), None),
+                    Kind::SignInFailuresSummarised(summary),
+                    &mut draft,
+                );
             }
             self.reseal();
             self.schedule();
-            placements.extend(self.backlog.iter_mut().filter_map(|event| trace_placement(self.engine.state(), event)));
+            placements.extend(
+                self.backlog
+                    .iter_mut()
+                    .filter_map(|event| trace_placement(self.engine.state(), event)),
+            );
         }
-        let fits =
-            |draft: &Draft, event: &Event| draft.events.is_empty() || draft.bytes + event.encoded_len() <= FULL_BYTES;
+        let fits = |draft: &Draft, event: &Event| {
+            draft.events.is_empty() || draft.bytes + event.encoded_len() <= FULL_BYTES
+        };
         while let Some(event) = self.backlog.pop_front_if(|event| fits(&draft, event)) {
             draft.add([event]);
         }
 
         // Receipts are forgotten only by a commit, and a writer that is busy for lack of room for them makes no other.
         let forget_before = self.clock - COMMAND_MEMORY_MS;
-        let busy = replies.iter().any(|reply| reply.refusal.as_ref().is_some_and(Refusal::is_transient));
+        let busy =
+            replies.iter().any(|reply| reply.refusal.as_ref().is_some_and(Refusal::is_transient));
         let must_forget = busy && self.engine.state().receipts.has_older_than(forget_before);
         let commit = (draft.bytes > 0 || must_forget)
             .then(|| draft.seal(self.engine.bookkeeping(), self.epoch, self.time, forget_before));
@@ -268,7 +297,9 @@ impl Writer {
         match self.engine.schedule(self.time, EVENTS_PER_PASS) {
             Ok(events) => self.backlog.extend(events),
             Err(fault) => {
-                tracing::error!("a scheduling pass was abandoned, which is a fault in Allot: {fault}");
+                tracing::error!(
+                    "a scheduling pass was abandoned, which is a fault in Allot: {fault}"
+                );
                 self.engine = Engine::new(before);
                 self.scheduler_rests_until = self.time + PAUSE_AFTER_FAULT_MS;
             }
@@ -280,12 +311,16 @@ impl Writer {
             Request::Client { login, command, trace_parent } => {
                 self.handle_command(login, command, trace_parent, draft)
             }
-            Request::Own(command) => self.execute(&Sender::CONTROL, &command, draft).unwrap_or_else(refused),
+            Request::Own(command) => {
+                self.execute(&Sender::CONTROL, &command, draft).unwrap_or_else(refused)
+            }
             Request::Door { origin, admission } => {
                 self.admit(origin, *admission, draft).map_or_else(refused, |()| Reply::default())
             }
             Request::Witnessed { actor, origin, kind } => {
-                if !matches!(*kind, Kind::CommandRefused(_)) || self.refusals.admit(actor, self.time) {
+                if !matches!(*kind, Kind::CommandRefused(_))
+                    || self.refusals.admit(actor, self.time)
+                {
                     self.record(self.begin(actor, origin), *kind, draft);
                 }
                 Reply::default()
@@ -293,11 +328,20 @@ impl Writer {
         }
     }
 
-    fn admit(&mut self, origin: Origin, admission: Admission, draft: &mut Draft) -> Result<(), Refusal> {
+    fn admit(
+        &mut self,
+        origin: Origin,
+        admission: Admission,
+        draft: &mut Draft,
+    ) -> Result<(), Refusal> {
         let mut tx = self.begin(Actor::default(), Some(origin.clone()));
         let (outcome, session) = match admission {
-            Admission::SignIn { login, proven } => (sign_in::sign_in(&mut tx, &login, proven), None),
-            Admission::Recheck { login, vouched } => (sign_in::recheck(&mut tx, &login, *vouched), Some(login)),
+            Admission::SignIn { login, proven } => {
+                (sign_in::sign_in(&mut tx, &login, proven), None)
+            }
+            Admission::Recheck { login, vouched } => {
+                (sign_in::recheck(&mut tx, &login, *vouched), Some(login))
+            }
             Admission::Rotated { login, refresh_token } => {
                 (sign_in::keep_refresh_token(&mut tx, &login, refresh_token), None)
             }
@@ -309,7 +353,11 @@ impl Writer {
         };
         let Some(failure) = denial.failure else { return Err(denial.refusal) };
         if self.sign_in_failures.admit(failure.target, &origin.address, self.time) {
-            self.record(self.begin(Actor::default(), Some(origin)), Kind::SignInFailed(failure), draft);
+            self.record(
+                self.begin(Actor::default(), Some(origin)),
+                Kind::SignInFailed(failure),
+                draft,
+            );
         }
         if let Some(login) = session {
             let mut tx = self.begin(Sender::CONTROL.actor, None);
@@ -326,20 +374,27 @@ impl Writer {
         trace_parent: Option<String>,
         draft: &mut Draft,
     ) -> Reply {
-        let command = command.and_then(|command| Ok(Command { id: canonical_id(&command.id)?, ..command }));
-        let (sender, command) = match (authenticate(self.engine.state(), &login, self.time), command) {
-            (Ok(sender), Ok(command)) => (sender, command),
-            (Err(refusal), command) => {
-                let login = Some(Arc::new(Login { login, ..Login::default() }));
-                let unknown = Sender { login, ..Sender::new(ActorType::Unspecified, 0) };
-                return self.refuse(&unknown, &command.unwrap_or_default(), refusal, draft).0;
-            }
-            (Ok(sender), Err(refusal)) => {
-                // The parser's message may quote the payload, which must stay out of the log.
-                self.refuse(&sender, &Command::default(), Refusal::invalid("it could not be read"), draft);
-                return refused(refusal);
-            }
-        };
+        let command =
+            command.and_then(|command| Ok(Command { id: canonical_id(&command.id)?, ..command }));
+        let (sender, command) =
+            match (authenticate(self.engine.state(), &login, self.time), command) {
+                (Ok(sender), Ok(command)) => (sender, command),
+                (Err(refusal), command) => {
+                    let login = Some(Arc::new(Login { login, ..Login::default() }));
+                    let unknown = Sender { login, ..Sender::new(ActorType::Unspecified, 0) };
+                    return self.refuse(&unknown, &command.unwrap_or_default(), refusal, draft).0;
+                }
+                (Ok(sender), Err(refusal)) => {
+                    // The parser's message may quote the payload, which must stay out of the log.
+                    self.refuse(
+                        &sender,
+                        &Command::default(),
+                        Refusal::invalid("it could not be read"),
+                        draft,
+                    );
+                    return refused(refusal);
+                }
+            };
         let sender = &Sender { trace_parent: trace_parent.map(Arc::from), ..sender };
         if !needs_receipt(&command) {
             let reply = self.execute(sender, &command, draft);
@@ -348,8 +403,14 @@ impl Writer {
 
         let digest = self.digest(&command);
         let receipts = &self.engine.state().receipts;
-        let reply = match receipts.recall(&login, sender.actor.id, &command.id, &digest, self.clock, self.latest_date())
-        {
+        let reply = match receipts.recall(
+            &login,
+            sender.actor.id,
+            &command.id,
+            &digest,
+            self.clock,
+            self.latest_date(),
+        ) {
             Ok(Some(first_answer)) => first_answer,
             Err(refusal) if refusal.is_transient() => refused(refusal),
             Err(refusal) => self.refuse(sender, &command, refusal, draft).0,
@@ -377,7 +438,12 @@ impl Writer {
         self.with_specs(&command, reply)
     }
 
-    fn execute(&mut self, sender: &Sender, command: &Command, draft: &mut Draft) -> Result<Reply, Refusal> {
+    fn execute(
+        &mut self,
+        sender: &Sender,
+        command: &Command,
+        draft: &mut Draft,
+    ) -> Result<Reply, Refusal> {
         let (vault, known_versions) = (self.sealer.clone(), self.known_versions.clone());
         let context = Context { time: self.time, sender: sender.clone(), vault, known_versions };
         let (events, results) = self.engine.execute(command, context)?;
@@ -386,10 +452,19 @@ impl Writer {
     }
 
     /// Also returns whether the refusal got an event of its own.
-    fn refuse(&mut self, sender: &Sender, command: &Command, refusal: Refusal, draft: &mut Draft) -> (Reply, bool) {
+    fn refuse(
+        &mut self,
+        sender: &Sender,
+        command: &Command,
+        refusal: Refusal,
+        draft: &mut Draft,
+    ) -> (Reply, bool) {
         let recorded = self.refusals.admit(sender.actor, self.time);
         if recorded {
-            let action = command.actions.get(refusal.action() as usize).and_then(|action| action.kind.as_ref());
+            let action = command
+                .actions
+                .get(refusal.action() as usize)
+                .and_then(|action| action.kind.as_ref());
             let unread = || CommandRefused {
                 action: "command".into(),
                 entity_type: EntityType::Account.into(),
@@ -399,8 +474,12 @@ impl Writer {
             if let Some(ended) = sender.login.as_ref().filter(|login| login.actor.is_none()) {
                 attempt.login.clone_from(&ended.login);
             }
-            let event = refusal_record(self.engine.state(), &command.cluster, attempt, refusal.clone());
-            let tx = Transaction { command_id: command.id.clone(), ..self.begin(sender.actor, sender.origin()) };
+            let event =
+                refusal_record(self.engine.state(), &command.cluster, attempt, refusal.clone());
+            let tx = Transaction {
+                command_id: command.id.clone(),
+                ..self.begin(sender.actor, sender.origin())
+            };
             self.record(tx, Kind::CommandRefused(event), draft);
         }
         (refused(refusal), recorded)
@@ -419,7 +498,10 @@ impl Writer {
 
     fn with_specs(&self, command: &Command, mut reply: Reply) -> Reply {
         for (action, result) in command.actions.iter().zip(&mut reply.results) {
-            if matches!(action.kind, Some(action::Kind::SubmitWorkload(_) | action::Kind::UpdateWorkload(_))) {
+            if matches!(
+                action.kind,
+                Some(action::Kind::SubmitWorkload(_) | action::Kind::UpdateWorkload(_))
+            ) {
                 let workload = self.engine.state().workloads.get(&WorkloadId(result.id));
                 result.spec = workload.and_then(|workload| workload.submitted.spec.clone());
             }
@@ -430,13 +512,19 @@ impl Writer {
 
 /// The event has been applied, but the state takes no context from a placement.
 fn trace_placement(state: &State, event: &mut Event) -> Option<Span> {
-    let (Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement)) = event.change.as_ref()?.kind.as_ref()?
+    let (Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement)) =
+        event.change.as_ref()?.kind.as_ref()?
     else {
         return None;
     };
     let workload = state.workloads.get(&WorkloadId(placement.workload_id))?;
     let (parent, pods) = (state.trace_parent(workload)?, placement.pods.len());
-    let span = tracing::info_span!("place", workload = state.full_name(workload), attempt = placement.attempt, pods);
+    let span = tracing::info_span!(
+        "place",
+        workload = state.full_name(workload),
+        attempt = placement.attempt,
+        pods
+    );
     event.trace_parent = trace::adopt(&span, Some(parent)).unwrap_or_default();
     Some(span)
 }

@@ -56,7 +56,9 @@ impl Amounts {
 
     /// The first resource that is asked for, and in which the request would take this beyond the bound.
     pub fn exceeded_with(&self, request: &Self, bound: &Self) -> Option<Resource> {
-        RESOURCES.into_iter().find(|&r| request[r] > 0 && self[r].saturating_add(request[r]) > bound[r])
+        RESOURCES
+            .into_iter()
+            .find(|&r| request[r] > 0 && self[r].saturating_add(request[r]) > bound[r])
     }
 
     pub fn stays_within(&self, request: &Self, bound: &Self) -> bool {

@@ -45,14 +45,18 @@ pub struct Decision {
 /// Decides all of a command's actions, in order, or refuses the whole command.
 pub fn decide(state: &State, command: &Command, context: Context) -> Result<Decision, Refusal> {
     if command.actions.is_empty() {
-        return Err(Refusal::invalid("the command has no actions; give at least one").within("actions"));
+        return Err(
+            Refusal::invalid("the command has no actions; give at least one").within("actions")
+        );
     }
     check_count(command.actions.len(), ACTIONS_PER_COMMAND, "actions in one command")?;
-    let exports = command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
+    let exports =
+        command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
     check_count(exports.count(), 1, "exports in one command")?;
     versions::check_places(command)?;
     let mut transaction = Transaction::new(state.clone(), context.time, context.sender.actor);
-    transaction.trace_parent = context.sender.trace_parent.as_deref().unwrap_or_default().to_owned();
+    transaction.trace_parent =
+        context.sender.trace_parent.as_deref().unwrap_or_default().to_owned();
     transaction.command_id.clone_from(&command.id);
     transaction.origin = context.sender.origin();
 
@@ -87,13 +91,19 @@ fn decide_action(
     action: &Action,
 ) -> Result<Option<ActionResult>, Refusal> {
     let (sender, vault) = (&context.sender, &*context.vault);
-    let kind = action.kind.as_ref().ok_or_else(|| Refusal::invalid("the action is empty; say what to do"))?;
+    let kind = action
+        .kind
+        .as_ref()
+        .ok_or_else(|| Refusal::invalid("the action is empty; say what to do"))?;
     // Afresh for each action, since an earlier one may have changed the sender's own rules.
     let grants = &Grants::of(&tx.state, sender);
     let cluster = grants.find_cluster(&tx.state, cluster)?;
     access::authorize_action(&tx.state, grants, cluster, kind)?;
     if action.encoded_len() > OBJECT_BYTES {
-        return Err(Refusal::too_large(format!("the object is over {} KiB; make it smaller", OBJECT_BYTES / KIB)));
+        return Err(Refusal::too_large(format!(
+            "the object is over {} KiB; make it smaller",
+            OBJECT_BYTES / KIB
+        )));
     }
     sizes::check_action(kind)?;
     let (own_node, access_before) = (NodeId(sender.actor.id), tx.state.access.clone());
@@ -102,11 +112,15 @@ fn decide_action(
         Kind::DeleteCluster(named) => organization::delete_cluster(tx, &named.name),
         Kind::ApplySettings(given) => settings::change(tx, given, false),
         Kind::UpdateSettings(given) => settings::change(tx, given, true),
-        Kind::RaiseLogVersion(wanted) => log::raise_version(tx, &context.known_versions, wanted.version),
+        Kind::RaiseLogVersion(wanted) => {
+            log::raise_version(tx, &context.known_versions, wanted.version)
+        }
         Kind::ApplyDepartment(apply) => organization::apply_department(tx, cluster, apply),
         Kind::DeleteDepartment(named) => organization::delete_department(tx, cluster, &named.name),
         Kind::ApplyProject(apply) => organization::apply_project(tx, cluster, apply),
-        Kind::DeleteProject(named) => organization::delete_project(tx, grants, cluster, &named.name),
+        Kind::DeleteProject(named) => {
+            organization::delete_project(tx, grants, cluster, &named.name)
+        }
         Kind::AllowInProject(change) => organization::allow_in_project(tx, cluster, change),
         Kind::UpdateQuota(update) => organization::update_quota(tx, cluster, update),
         Kind::ApplyNodePool(settings) => organization::apply_pool(tx, cluster, settings),
@@ -144,9 +158,15 @@ fn decide_action(
         Kind::UpdateUser(update) => subjects::update(tx, grants, cluster, EntityType::User, update),
         Kind::DeleteUser(named) => subjects::delete(tx, grants, EntityType::User, &named.name),
         Kind::ResetPassword(set) => keys::replace(tx, grants, EntityType::User, set),
-        Kind::ApplyServiceAccount(apply) => subjects::apply(tx, grants, cluster, EntityType::ServiceAccount, apply),
-        Kind::UpdateServiceAccount(update) => subjects::update(tx, grants, cluster, EntityType::ServiceAccount, update),
-        Kind::DeleteServiceAccount(named) => subjects::delete(tx, grants, EntityType::ServiceAccount, &named.name),
+        Kind::ApplyServiceAccount(apply) => {
+            subjects::apply(tx, grants, cluster, EntityType::ServiceAccount, apply)
+        }
+        Kind::UpdateServiceAccount(update) => {
+            subjects::update(tx, grants, cluster, EntityType::ServiceAccount, update)
+        }
+        Kind::DeleteServiceAccount(named) => {
+            subjects::delete(tx, grants, EntityType::ServiceAccount, &named.name)
+        }
         Kind::RotateSecret(set) => keys::replace(tx, grants, EntityType::ServiceAccount, set),
         Kind::CreateAccessKey(create) => keys::create(tx, sender, create),
         Kind::DeleteAccessKey(key) => keys::delete(tx, grants, key),
@@ -159,12 +179,18 @@ fn decide_action(
         Kind::SetProviderSecret(set) => provider::set_secret(tx, set),
         Kind::DeleteIdentityProvider(named) => provider::delete(tx, sender, grants, &named.name),
 
-        Kind::ReportNode(inventory) => return nodes::report(tx, own_node, inventory).map(|()| None),
+        Kind::ReportNode(inventory) => {
+            return nodes::report(tx, own_node, inventory).map(|()| None);
+        }
         Kind::ReportPod(report) => return workloads::report(tx, own_node, report).map(|()| None),
-        Kind::ReportDeletion(deletion) => return workloads::report_deletion(tx, deletion).map(|()| None),
+        Kind::ReportDeletion(deletion) => {
+            return workloads::report_deletion(tx, deletion).map(|()| None);
+        }
         Kind::MarkNode(mark) => return nodes::mark(tx, mark).map(|()| None),
         Kind::ScaleWorkload(scale) => return workloads::scale(tx, scale).map(|()| None),
-        Kind::Expire(_) => return logins::expire(tx).and_then(|()| workloads::retire(tx)).map(|()| None),
+        Kind::Expire(_) => {
+            return logins::expire(tx).and_then(|()| workloads::retire(tx)).map(|()| None);
+        }
     };
     let result = result?;
     rules::keep_an_administrator(&access_before, &tx.state.access)?;
@@ -172,7 +198,13 @@ fn decide_action(
 }
 
 pub(crate) fn result(kind: &str, name: &str, id: u64, outcome: Outcome) -> ActionResult {
-    ActionResult { kind: kind.into(), name: name.into(), id, result: outcome.into(), ..ActionResult::default() }
+    ActionResult {
+        kind: kind.into(),
+        name: name.into(),
+        id,
+        result: outcome.into(),
+        ..ActionResult::default()
+    }
 }
 
 /// Emits whichever event takes an object from `old` to `new`, if they differ.

@@ -1,7 +1,8 @@
 //! Which object an event or an action is about.
 
 use allot_bus_schemas::{
-    Actor, ActorType, CommandRefused, EntityType, Refusal, Word, action, change::Kind, limits::USER_NAME_CHARACTERS,
+    Actor, ActorType, CommandRefused, EntityType, Refusal, Word, action, change::Kind,
+    limits::USER_NAME_CHARACTERS,
 };
 
 use crate::{State, access::Scope};
@@ -50,17 +51,27 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         Kind::VolumeOpened(opened) => (Type::Volume, opened.volume_id),
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => (asset.r#type(), asset.id),
         Kind::AssetDeleted(entity) => (entity.r#type(), entity.id),
-        Kind::Resealed(resealed) => resealed.entity.map_or((Type::Account, 0), |entity| (entity.r#type(), entity.id)),
+        Kind::Resealed(resealed) => {
+            resealed.entity.map_or((Type::Account, 0), |entity| (entity.r#type(), entity.id))
+        }
 
         Kind::ClusterDeleted(id) => (Type::Cluster, id.id),
-        Kind::ClusterCreated(cluster) | Kind::ClusterUpdated(cluster) => (Type::Cluster, cluster.id),
-        Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => (Type::Department, department.id),
+        Kind::ClusterCreated(cluster) | Kind::ClusterUpdated(cluster) => {
+            (Type::Cluster, cluster.id)
+        }
+        Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => {
+            (Type::Department, department.id)
+        }
         Kind::DepartmentDeleted(id) => (Type::Department, id.id),
-        Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => (Type::Project, project.id),
+        Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
+            (Type::Project, project.id)
+        }
         Kind::ProjectDeleted(id) => (Type::Project, id.id),
         Kind::NodePoolCreated(pool) | Kind::NodePoolUpdated(pool) => (Type::NodePool, pool.id),
         Kind::NodePoolDeleted(id) => (Type::NodePool, id.id),
-        Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => (Type::Topology, topology.id),
+        Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => {
+            (Type::Topology, topology.id)
+        }
         Kind::TopologyDeleted(id) => (Type::Topology, id.id),
 
         Kind::NodeEnrolled(node) => (Type::Node, node.id),
@@ -75,18 +86,30 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         | Kind::NodeUncordoned(id)
         | Kind::NodeDeleted(id) => (Type::Node, id.id),
 
-        Kind::WorkloadSubmitted(workload) | Kind::WorkloadUpdated(workload) => (Type::Workload, workload.id),
+        Kind::WorkloadSubmitted(workload) | Kind::WorkloadUpdated(workload) => {
+            (Type::Workload, workload.id)
+        }
         Kind::MemberAdded(member) => (Type::Workload, member.id),
         Kind::WorkloadScaled(scale) => (Type::Workload, scale.workload_id),
         Kind::PodEntered(entered) => (Type::Workload, entered.run.unwrap_or_default().workload_id),
-        Kind::ResultsDeleted(deleted) => (Type::Workload, deleted.run.unwrap_or_default().workload_id),
-        Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => (Type::Workload, placement.workload_id),
+        Kind::ResultsDeleted(deleted) => {
+            (Type::Workload, deleted.run.unwrap_or_default().workload_id)
+        }
+        Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => {
+            (Type::Workload, placement.workload_id)
+        }
         Kind::PodStarted(run) => (Type::Workload, run.workload_id),
         Kind::PodUpdated(update) => (Type::Workload, update.run.unwrap_or_default().workload_id),
         Kind::PodEnded(ended) => (Type::Workload, ended.run.unwrap_or_default().workload_id),
-        Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => (Type::Workload, eviction.workload_id),
-        Kind::WorkloadRetried(failure) | Kind::WorkloadFailed(failure) => (Type::Workload, failure.workload_id),
-        Kind::RoomHeld(held) => (Type::Workload, held.placement.as_ref().map_or(0, |room| room.workload_id)),
+        Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => {
+            (Type::Workload, eviction.workload_id)
+        }
+        Kind::WorkloadRetried(failure) | Kind::WorkloadFailed(failure) => {
+            (Type::Workload, failure.workload_id)
+        }
+        Kind::RoomHeld(held) => {
+            (Type::Workload, held.placement.as_ref().map_or(0, |room| room.workload_id))
+        }
         Kind::LimitReached(reached) => (Type::Workload, reached.workload_id),
         Kind::NodesReserved(reservation) => (Type::Workload, reservation.workload_id),
         Kind::WorkloadCompleted(id)
@@ -123,17 +146,33 @@ pub(crate) fn is_about_a_session(kind: &Kind) -> bool {
 }
 
 /// The event for a refused request, filed under the project or cluster that it named.
-pub fn refusal_record(state: &State, cluster: &str, attempt: CommandRefused, refusal: Refusal) -> CommandRefused {
+pub fn refusal_record(
+    state: &State,
+    cluster: &str,
+    attempt: CommandRefused,
+    refusal: Refusal,
+) -> CommandRefused {
     use EntityType::{Cluster, Department, JoinToken, Node, NodePool, Project, Topology, Workload};
     if let Ok(scope) = Scope::read(&attempt.scope) {
         let (cluster, scope_id) = scope.locate(state, cluster);
-        return CommandRefused { cluster: cut(cluster), scope_id, refusal: Some(refusal), ..attempt };
+        return CommandRefused {
+            cluster: cut(cluster),
+            scope_id,
+            refusal: Some(refusal),
+            ..attempt
+        };
     }
     let kind = attempt.entity_type();
     let cluster = match kind {
         Cluster => attempt.entity_name.as_str(),
         Department | Project | Workload | Node | NodePool | Topology | JoinToken => cluster,
-        _ => return CommandRefused { entity_name: cut(&attempt.entity_name), refusal: Some(refusal), ..attempt },
+        _ => {
+            return CommandRefused {
+                entity_name: cut(&attempt.entity_name),
+                refusal: Some(refusal),
+                ..attempt
+            };
+        }
     };
     let cluster_id = state.find_cluster(cluster).unwrap_or_default().0;
     let narrower = match kind {
@@ -160,8 +199,11 @@ fn cut(text: &str) -> String {
 pub fn attempted(action: &action::Kind) -> CommandRefused {
     use EntityType as Type;
     use action::Kind as Action;
-    let policy =
-        if let Action::ApplyPolicy(own) = action { own.workload_kind().word().to_lowercase() } else { String::new() };
+    let policy = if let Action::ApplyPolicy(own) = action {
+        own.workload_kind().word().to_lowercase()
+    } else {
+        String::new()
+    };
     let (entity_type, name, project) = match action {
         Action::ApplyCluster(cluster) => (Type::Cluster, cluster.name.as_str(), ""),
         Action::ApplyDepartment(department) => (Type::Department, department.name.as_str(), ""),
@@ -177,13 +219,20 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::EnrollNode(node) => (Type::Node, node.name.as_str(), ""),
         Action::LabelNode(node) => (Type::Node, node.name.as_str(), ""),
         Action::TaintNode(node) => (Type::Node, node.name.as_str(), ""),
-        Action::DeleteNode(node) | Action::CordonNode(node) | Action::UncordonNode(node) | Action::DrainNode(node) => {
-            (Type::Node, node.name.as_str(), "")
+        Action::DeleteNode(node)
+        | Action::CordonNode(node)
+        | Action::UncordonNode(node)
+        | Action::DrainNode(node) => (Type::Node, node.name.as_str(), ""),
+        Action::SubmitWorkload(workload) => {
+            (Type::Workload, workload.name.as_str(), workload.project.as_str())
         }
-        Action::SubmitWorkload(workload) => (Type::Workload, workload.name.as_str(), workload.project.as_str()),
-        Action::UpdateWorkload(workload) => (Type::Workload, workload.name.as_str(), workload.project.as_str()),
+        Action::UpdateWorkload(workload) => {
+            (Type::Workload, workload.name.as_str(), workload.project.as_str())
+        }
         Action::ScaleWorkload(_) => (Type::Workload, "", ""),
-        Action::SuspendWorkload(workload) | Action::ResumeWorkload(workload) | Action::DeleteWorkload(workload) => {
+        Action::SuspendWorkload(workload)
+        | Action::ResumeWorkload(workload)
+        | Action::DeleteWorkload(workload) => {
             (Type::Workload, workload.name.as_str(), workload.project.as_str())
         }
         Action::DeleteCluster(named) => (Type::Cluster, named.name.as_str(), ""),
@@ -203,22 +252,28 @@ pub fn attempted(action: &action::Kind) -> CommandRefused {
         Action::UpdateRole(role) => (Type::Role, role.name.as_str(), ""),
         Action::DeleteRole(role) => (Type::Role, role.name.as_str(), ""),
         Action::ApplyAccessRule(rule) => {
-            let holder = [&rule.user, &rule.service_account].into_iter().find(|name| !name.is_empty());
+            let holder =
+                [&rule.user, &rule.service_account].into_iter().find(|name| !name.is_empty());
             (Type::AccessRule, holder.unwrap_or(&rule.group).as_str(), "")
         }
         Action::DeleteAccessRule(rule) => (Type::AccessRule, rule.name.as_str(), ""),
-        Action::ApplyIdentityProvider(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
+        Action::ApplyIdentityProvider(provider) => {
+            (Type::IdentityProvider, provider.name.as_str(), "")
+        }
         Action::SetProviderSecret(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
-        Action::DeleteIdentityProvider(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
+        Action::DeleteIdentityProvider(provider) => {
+            (Type::IdentityProvider, provider.name.as_str(), "")
+        }
         Action::ApplyAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
         Action::SetCredential(credential) => (Type::Credential, credential.name.as_str(), ""),
         Action::SetChannel(channel) => (Type::Channel, channel.name.as_str(), ""),
         Action::ApplyPolicy(_) => (Type::Policy, policy.as_str(), ""),
         Action::DeleteAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
         Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
-        Action::ReportNode(_) | Action::ReportPod(_) | Action::ReportDeletion(_) | Action::MarkNode(_) => {
-            (Type::Node, "", "")
-        }
+        Action::ReportNode(_)
+        | Action::ReportPod(_)
+        | Action::ReportDeletion(_)
+        | Action::MarkNode(_) => (Type::Node, "", ""),
         Action::Expire(_)
         | Action::RaiseLogVersion(_)
         | Action::ApplySettings(_)

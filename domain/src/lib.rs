@@ -29,7 +29,9 @@ pub use amounts::{Amounts, RESOURCES, UNLIMITED, format_amount, per_unit};
 pub use decide::{Context, Decision, decide};
 pub use entity::{attempted, entity_of, refusal_record};
 pub use form::check_form;
-pub use ids::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, SubjectId, TopologyId, WorkloadId};
+pub use ids::{
+    ClusterId, DepartmentId, NodeId, PoolId, ProjectId, SubjectId, TopologyId, WorkloadId,
+};
 pub use log::{KnownVersions, begin_log, record_accepted_loss, record_restore};
 pub use names::{check_user_name, id_in, missing, name_some};
 pub use state::{Corrupt, Head, Stamp, State, Touched};

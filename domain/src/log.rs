@@ -3,11 +3,13 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{
-    ActionResult, DEFAULT, LOG_VERSION, LogRestored, LogStarted, LogVersion, Outcome, Recovery, Refusal, change::Kind,
+    ActionResult, DEFAULT, LOG_VERSION, LogRestored, LogStarted, LogVersion, Outcome, Recovery,
+    Refusal, change::Kind,
 };
 
 use crate::{
-    Corrupt, State, Time, Touched, Transaction, access, decide::result, names::name_some, nodes, organization,
+    Corrupt, State, Time, Touched, Transaction, access, decide::result, names::name_some, nodes,
+    organization,
 };
 
 /// The services that read the log, by name, each with the newest version of it that it knows.
@@ -22,7 +24,10 @@ impl KnownVersions {
 
 /// The first events of every log: the user `admin` with this login, and the `default` cluster, pool and department.
 pub fn begin_log(tx: &mut Transaction, admin_login: &str) -> Result<(), Refusal> {
-    tx.emit(Kind::LogStarted(LogStarted { incarnation: next_incarnation(tx), version: LOG_VERSION }))?;
+    tx.emit(Kind::LogStarted(LogStarted {
+        incarnation: next_incarnation(tx),
+        version: LOG_VERSION,
+    }))?;
     access::install_administrator(tx, admin_login)?;
     Ok(organization::add_cluster(tx, DEFAULT, None).map(drop)?)
 }
@@ -33,7 +38,11 @@ pub fn record_restore(tx: &mut Transaction, backup_position: u64) -> Result<(), 
 }
 
 /// Records that the log goes on from its head, although a service has seen this position in this incarnation.
-pub fn record_accepted_loss(tx: &mut Transaction, lost_position: u64, lost_incarnation: u64) -> Result<(), Corrupt> {
+pub fn record_accepted_loss(
+    tx: &mut Transaction,
+    lost_position: u64,
+    lost_incarnation: u64,
+) -> Result<(), Corrupt> {
     let mut restored = restored_here(tx);
     restored.lost_position = Some(lost_position);
     restored.incarnation = restored.incarnation.max(lost_incarnation + 1);
@@ -59,9 +68,13 @@ pub(crate) fn apply_restore(
     touched: &mut Touched,
 ) -> Result<(), Corrupt> {
     state.incarnation = restored.incarnation;
-    state.last_recovery = Some(Recovery { time, position: restored.position, lost_position: restored.lost_position });
-    let ready: Vec<_> = state.nodes.values().filter(|node| node.ready).map(|node| node.id).collect();
-    ready.into_iter().try_for_each(|id| nodes::apply(state, &Kind::NodeNotReady(id.into()), time, touched))
+    state.last_recovery =
+        Some(Recovery { time, position: restored.position, lost_position: restored.lost_position });
+    let ready: Vec<_> =
+        state.nodes.values().filter(|node| node.ready).map(|node| node.id).collect();
+    ready
+        .into_iter()
+        .try_for_each(|id| nodes::apply(state, &Kind::NodeNotReady(id.into()), time, touched))
 }
 
 /// The time, since agents may have seen incarnations that this copy of the log knows nothing of.
@@ -74,7 +87,8 @@ pub(crate) fn raise_version(
     known: &KnownVersions,
     version: u32,
 ) -> Result<ActionResult, Refusal> {
-    let (current, done) = (tx.state.log_version, |outcome| result("LogVersion", &version.to_string(), 0, outcome));
+    let (current, done) =
+        (tx.state.log_version, |outcome| result("LogVersion", &version.to_string(), 0, outcome));
     if version == current {
         return Ok(done(Outcome::Unchanged));
     }
@@ -102,11 +116,17 @@ mod tests {
 
     /// One version behind this code, and so without what the newest has brought.
     fn older_log() -> Transaction {
-        Transaction::by(ActorType::Control, State { log_version: LOG_VERSION - 1, ..State::default() }, 5)
+        Transaction::by(
+            ActorType::Control,
+            State { log_version: LOG_VERSION - 1, ..State::default() },
+            5,
+        )
     }
 
     fn services(versions: [u32; 2]) -> KnownVersions {
-        KnownVersions::of(["control-1", "projections-1"].map(String::from).into_iter().zip(versions))
+        KnownVersions::of(
+            ["control-1", "projections-1"].map(String::from).into_iter().zip(versions),
+        )
     }
 
     #[test]
@@ -114,7 +134,10 @@ mod tests {
         let (mut tx, export) = (older_log(), || Kind::Exported(Export::default()));
         tx.state.log_version = export().since_log_version() - 1;
         let refusal = Refusal::from(tx.emit(export()).unwrap_err());
-        assert!(refusal.message.contains("`allot log-version raise 1`") && tx.events.is_empty(), "{refusal}");
+        assert!(
+            refusal.message.contains("`allot log-version raise 1`") && tx.events.is_empty(),
+            "{refusal}"
+        );
         tx.state.log_version += 1;
         assert_eq!(tx.emit(export()), Ok(()));
     }
@@ -122,21 +145,32 @@ mod tests {
     #[test]
     fn the_version_rises_only_as_far_as_every_service_knows_and_never_falls() {
         let mut tx = older_log();
-        let refusal = raise_version(&mut tx, &services([LOG_VERSION, LOG_VERSION - 1]), LOG_VERSION).unwrap_err();
+        let refusal =
+            raise_version(&mut tx, &services([LOG_VERSION, LOG_VERSION - 1]), LOG_VERSION)
+                .unwrap_err();
         assert!(refusal.message.contains("not known to projections-1;"), "{refusal}");
-        let refusal = raise_version(&mut tx, &services([LOG_VERSION + 1; 2]), LOG_VERSION + 1).unwrap_err();
+        let refusal =
+            raise_version(&mut tx, &services([LOG_VERSION + 1; 2]), LOG_VERSION + 1).unwrap_err();
         assert!(refusal.message.contains("not known to this service;"), "{refusal}");
 
-        let mut raise = |version| raise_version(&mut tx, &services([LOG_VERSION; 2]), version).map(|own| own.result());
-        assert_eq!([raise(LOG_VERSION), raise(LOG_VERSION)], [Ok(Outcome::Updated), Ok(Outcome::Unchanged)]);
+        let mut raise = |version| {
+            raise_version(&mut tx, &services([LOG_VERSION; 2]), version).map(|own| own.result())
+        };
+        assert_eq!(
+            [raise(LOG_VERSION), raise(LOG_VERSION)],
+            [Ok(Outcome::Updated), Ok(Outcome::Unchanged)]
+        );
         assert!(raise(LOG_VERSION - 1).unwrap_err().message.contains("cannot be lowered"));
         assert_eq!((tx.state.log_version, tx.events.len()), (LOG_VERSION, 1));
     }
 
     #[test]
     fn a_restore_starts_a_later_incarnation_even_if_the_clock_is_behind() {
-        let mut tx =
-            Transaction::by(ActorType::Control, State { incarnation: 9, log_version: 1, ..State::default() }, 5);
+        let mut tx = Transaction::by(
+            ActorType::Control,
+            State { incarnation: 9, log_version: 1, ..State::default() },
+            5,
+        );
         record_restore(&mut tx, 0).unwrap();
         assert_eq!(tx.state.incarnation, 10);
     }

@@ -29,7 +29,9 @@ impl Names {
     /// In order of name.
     pub fn children(&self, kind: EntityType, parent: u64) -> impl Iterator<Item = u64> {
         let kind = i32::from(kind);
-        self.0.range((kind, parent, String::new())..(kind, parent + 1, String::new())).map(|(_, id)| *id)
+        self.0
+            .range((kind, parent, String::new())..(kind, parent + 1, String::new()))
+            .map(|(_, id)| *id)
     }
 
     pub fn insert(&mut self, kind: EntityType, parent: u64, name: &str, id: u64) {
@@ -44,7 +46,11 @@ impl Names {
 /// An empty name stands for `default`, in the types that have one.
 fn or_default(kind: EntityType, name: &str) -> &str {
     use EntityType::{Cluster, Department, NodePool, Project};
-    if name.is_empty() && matches!(kind, Cluster | Department | Project | NodePool) { DEFAULT } else { name }
+    if name.is_empty() && matches!(kind, Cluster | Department | Project | NodePool) {
+        DEFAULT
+    } else {
+        name
+    }
 }
 
 /// For what does not exist, and equally for what is hidden from the caller.
@@ -66,7 +72,11 @@ pub fn taken(name: &str) -> Refusal {
 }
 
 /// Finds an object whose name is its id.
-pub fn id_in<T>(kind: EntityType, name: &str, get: impl FnOnce(u64) -> Option<T>) -> Result<T, Refusal> {
+pub fn id_in<T>(
+    kind: EntityType,
+    name: &str,
+    get: impl FnOnce(u64) -> Option<T>,
+) -> Result<T, Refusal> {
     name.parse().ok().and_then(get).ok_or_else(|| missing(kind, name))
 }
 
@@ -88,15 +98,17 @@ pub fn check_user_name(name: &str) -> Result<(), Refusal> {
 /// For descriptions, people's names and the like.
 pub fn check_text(text: &str) -> Result<(), Refusal> {
     if text.chars().count() > TEXT_CHARACTERS || text.chars().any(char::is_control) {
-        return Err(Refusal::invalid(format!("use at most {TEXT_CHARACTERS} characters, on one line")));
+        return Err(Refusal::invalid(format!(
+            "use at most {TEXT_CHARACTERS} characters, on one line"
+        )));
     }
     Ok(())
 }
 
 /// For what an agent says in its own words, which is cut to size rather than refused.
 pub fn tidy(text: &mut String) {
-    const MOST_BYTES: usize = 400;
-    text.truncate(text.floor_char_boundary(MOST_BYTES));
+    const MAX_BYTES: usize = 400;
+    text.truncate(text.floor_char_boundary(MAX_BYTES));
     *text = text.replace(char::is_control, " ");
 }
 
@@ -106,18 +118,27 @@ pub fn tidy_finding(finding: &mut Finding) {
 
 /// A `validForSeconds`, in milliseconds.
 pub fn check_seconds(seconds: u32, longest_ms: i64) -> Result<i64, Refusal> {
-    let problem = || Refusal::invalid(format!("give a time from 1s to {}", format_duration(longest_ms)));
+    let problem =
+        || Refusal::invalid(format!("give a time from 1s to {}", format_duration(longest_ms)));
     let time = Some(i64::from(seconds) * 1000).filter(|time| (1..=longest_ms).contains(time));
     time.ok_or_else(|| problem().within("validForSeconds"))
 }
 
-fn check_characters(name: &str, marks: &str, marks_in_words: &str, most: usize) -> Result<(), Refusal> {
+fn check_characters(
+    name: &str,
+    marks: &str,
+    marks_in_words: &str,
+    most: usize,
+) -> Result<(), Refusal> {
     let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
     let problem = if name.is_empty() {
         "it is missing; give one".to_owned()
     } else if name.chars().count() > most {
         format!("it has {} characters; use at most {most}", name.chars().count())
-    } else if name.starts_with(plain) && name.ends_with(plain) && name.chars().all(|c| plain(c) || marks.contains(c)) {
+    } else if name.starts_with(plain)
+        && name.ends_with(plain)
+        && name.chars().all(|c| plain(c) || marks.contains(c))
+    {
         return Ok(());
     } else {
         format!(
@@ -150,13 +171,16 @@ pub fn check_label(key: &str, value: &str) -> Result<(), Refusal> {
 
 /// Protobuf lets a sender put any number in an enum field.
 pub fn check_word<E: Word>(number: i32, field: &str) -> Result<E, Refusal> {
-    E::try_from(number)
-        .map_err(|_| Refusal::invalid(format!("{number} is not a value that this version knows")).within(field))
+    E::try_from(number).map_err(|_| {
+        Refusal::invalid(format!("{number} is not a value that this version knows")).within(field)
+    })
 }
 
 pub fn check_count(count: usize, most: usize, what: &str) -> Result<(), Refusal> {
     if count > most {
-        return Err(Refusal::too_large(format!("that makes {count} {what}; keep to {most} or fewer")));
+        return Err(Refusal::too_large(format!(
+            "that makes {count} {what}; keep to {most} or fewer"
+        )));
     }
     Ok(())
 }

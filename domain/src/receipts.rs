@@ -22,7 +22,7 @@ use crate::Time;
 
 /// A sender whose receipts take more than is still free is `busy`, since forgetting early would apply a command twice.
 /// So one sender has half of it, about 400,000 single actions, and no flood leaves the others without room.
-const MOST_BYTES: usize = 128 * MIB;
+const MAX_BYTES: usize = 128 * MIB;
 
 /// The answer to a command of many actions repeats itself.
 const DEFLATED_FROM_BYTES: usize = 2 * KIB;
@@ -61,25 +61,33 @@ impl Receipts {
         self.check_date(id, clock, log_time)?;
         match self.by_id.get(&(id.to_owned(), login.to_owned())).map(Packed::open) {
             Some(receipt) if receipt.digest == digest => Ok(receipt.reply),
-            Some(_) => Err(Refusal::conflict(format!("the id {id} was used for another command; use a new id"))),
-            None if self.bytes + self.bytes_by_actor.get(&actor).unwrap_or(&0) >= MOST_BYTES => {
-                Err(Refusal::busy("you have sent too many commands in the last 15 minutes; try again shortly"))
+            Some(_) => Err(Refusal::conflict(format!(
+                "the id {id} was used for another command; use a new id"
+            ))),
+            None if self.bytes + self.bytes_by_actor.get(&actor).unwrap_or(&0) >= MAX_BYTES => {
+                Err(Refusal::busy(
+                    "you have sent too many commands in the last 15 minutes; try again shortly",
+                ))
             }
             None => Ok(None),
         }
     }
 
     fn check_date(&self, id: &str, clock: Time, log_time: Time) -> Result<(), Refusal> {
-        const REMEDY: &str =
-            "see in `allot history` whether the command took effect, check the sender's clock, and use a new id";
+        const REMEDY: &str = "see in `allot history` whether the command took effect, check the sender's clock, and use a new id";
         let made = time_of(id).unwrap_or_default();
         let problem = if clock - made > COMMAND_MEMORY_MS {
             let [age, kept] = [clock - made, COMMAND_MEMORY_MS].map(format_duration);
             format!("it is {age} old, and answers are kept for {kept}; {REMEDY}")
         } else if made < self.complete_since {
-            format!("answers of its date were forgotten when a control service's clock was ahead; {REMEDY}")
+            format!(
+                "answers of its date were forgotten when a control service's clock was ahead; {REMEDY}"
+            )
         } else if made - log_time > CLOCK_LEAD_MS {
-            format!("it is dated {} in the future; set the sender's clock right", format_duration(made - log_time))
+            format!(
+                "it is dated {} in the future; set the sender's clock right",
+                format_duration(made - log_time)
+            )
         } else {
             return Ok(());
         };
@@ -103,11 +111,17 @@ impl Receipts {
     pub(crate) fn forget_before(&mut self, time: Time) {
         while self.has_older_than(time) {
             let oldest = self.by_id.get_min().map(|(key, _)| key.clone());
-            let Some(receipt) = oldest.and_then(|key| self.by_id.remove(&key)).map(|own| own.open()) else { return };
+            let Some(receipt) =
+                oldest.and_then(|key| self.by_id.remove(&key)).map(|own| own.open())
+            else {
+                return;
+            };
             let bytes = receipt.encoded_len();
-            self.complete_since = self.complete_since.max(time_of(&receipt.command_id).map_or(0, |made| made + 1));
+            self.complete_since =
+                self.complete_since.max(time_of(&receipt.command_id).map_or(0, |made| made + 1));
             self.bytes -= bytes;
-            let left = self.bytes_by_actor.remove(&receipt.actor_id).unwrap_or(0).saturating_sub(bytes);
+            let left =
+                self.bytes_by_actor.remove(&receipt.actor_id).unwrap_or(0).saturating_sub(bytes);
             self.bytes_by_actor.extend((left > 0).then_some((receipt.actor_id, left)));
         }
     }
@@ -115,20 +129,26 @@ impl Receipts {
 
 /// An agent's report states facts, and the agent states them again if a late one has undone them. So it needs no receipt.
 pub fn needs_receipt(command: &Command) -> bool {
-    !command.actions.iter().all(|action| matches!(action.kind, Some(Kind::ReportPod(_) | Kind::ReportNode(_))))
+    !command
+        .actions
+        .iter()
+        .all(|action| matches!(action.kind, Some(Kind::ReportPod(_) | Kind::ReportNode(_))))
 }
 
 /// The one spelling of a command id that is stored and compared.
 pub fn canonical_id(id: &str) -> Result<String, Refusal> {
-    let uuid = Uuid::try_parse(id).ok().filter(|uuid| uuid.get_version() == Some(Version::SortRand));
-    let refusal = || Refusal::invalid("it is not a UUIDv7; make a new one for each command").within("id");
+    let uuid =
+        Uuid::try_parse(id).ok().filter(|uuid| uuid.get_version() == Some(Version::SortRand));
+    let refusal =
+        || Refusal::invalid("it is not a UUIDv7; make a new one for each command").within("id");
     uuid.map(|uuid| uuid.to_string()).ok_or_else(refusal)
 }
 
 impl Packed {
     fn new(encoded: Vec<u8>) -> Self {
         let mut deflated = Vec::new();
-        let deflate = |into| DeflateEncoder::new(encoded.as_slice(), Compression::new(2)).read_to_end(into);
+        let deflate =
+            |into| DeflateEncoder::new(encoded.as_slice(), Compression::new(2)).read_to_end(into);
         match encoded.len() >= DEFLATED_FROM_BYTES && deflate(&mut deflated).is_ok() {
             true => Self::Deflated(Bytes::copy_from_slice(&deflated)),
             false => Self::Encoded(encoded.into()),
@@ -139,9 +159,9 @@ impl Packed {
         let mut inflated = Vec::new();
         let encoded = match self {
             Self::Encoded(bytes) => bytes,
-            Self::Deflated(bytes) => {
-                DeflateDecoder::new(&**bytes).read_to_end(&mut inflated).map_or(&[][..], |_| &inflated)
-            }
+            Self::Deflated(bytes) => DeflateDecoder::new(&**bytes)
+                .read_to_end(&mut inflated)
+                .map_or(&[][..], |_| &inflated),
         };
         Receipt::decode(encoded).unwrap_or_default()
     }
@@ -159,11 +179,22 @@ mod tests {
 
     #[test]
     fn the_answer_to_many_actions_is_kept_small_and_recalled_whole() {
-        let result = |id| ActionResult { kind: "Training".into(), name: format!("job-{id}"), id, ..Default::default() };
+        let result = |id| ActionResult {
+            kind: "Training".into(),
+            name: format!("job-{id}"),
+            id,
+            ..Default::default()
+        };
         let reply = Reply { results: (50_000..50_200).map(result).collect(), ..Reply::default() };
         let (mut receipts, id) = (Receipts::default(), "00000000-0000-7000-8000-000000000000");
-        receipts.remember(&Receipt { command_id: id.into(), reply: Some(reply.clone()), ..Receipt::default() });
-        assert!(matches!(receipts.by_id.get_min(), Some((_, Packed::Deflated(own))) if own.len() < receipts.bytes / 4));
+        receipts.remember(&Receipt {
+            command_id: id.into(),
+            reply: Some(reply.clone()),
+            ..Receipt::default()
+        });
+        assert!(
+            matches!(receipts.by_id.get_min(), Some((_, Packed::Deflated(own))) if own.len() < receipts.bytes / 4)
+        );
         assert_eq!(receipts.recall("", 0, id, &[], 0, 0), Ok(Some(reply)));
     }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Entity, EntityType, Refusal, Resealed, Sealed, Values, WorkloadSpec, WorkloadSubmitted, change::Kind,
+    Entity, EntityType, Refusal, Resealed, Sealed, Values, WorkloadSpec, WorkloadSubmitted,
+    change::Kind,
 };
 use prost::Message;
 
@@ -31,7 +32,8 @@ impl Vault for Unsealed {
     }
 
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
-        let values = Values::decode(sealed.data.as_slice()).ok().filter(|_| sealed.sender.is_empty());
+        let values =
+            Values::decode(sealed.data.as_slice()).ok().filter(|_| sealed.sender.is_empty());
         values.ok_or_else(|| Refusal::conflict("a sealed value cannot be opened here"))
     }
 }
@@ -62,7 +64,8 @@ pub(crate) fn conceal(holder: &str, spec: &mut WorkloadSpec, into: &mut Values) 
 pub fn reveal(holder: &str, spec: &mut WorkloadSpec, values: &Values) {
     for variable in spec.environment_variables.iter_mut().filter(|variable| variable.sealed) {
         if let Some(value) = values.values.get(&slot(holder, &variable.name)) {
-            (variable.value, variable.sealed) = (Some(String::from_utf8_lossy(value).into_owned()), false);
+            (variable.value, variable.sealed) =
+                (Some(String::from_utf8_lossy(value).into_owned()), false);
         }
     }
 }
@@ -75,23 +78,36 @@ pub fn holders(
     all.into_iter().filter_map(|(holder, spec)| Some((holder, spec.as_deref_mut()?)))
 }
 
-pub(crate) fn specs_of(own: &mut WorkloadSubmitted) -> impl Iterator<Item = (&'static str, &mut WorkloadSpec)> {
+pub(crate) fn specs_of(
+    own: &mut WorkloadSubmitted,
+) -> impl Iterator<Item = (&'static str, &mut WorkloadSpec)> {
     holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec])
 }
 
 /// Each sealed value of the state, after its holder's type and id, and the login if it is a refresh token.
 pub fn live(state: &State) -> impl Iterator<Item = (EntityType, u64, &str, &Sealed)> {
     let assets = state.assets.values().map(|own| (own.r#type(), own.id, "", &own.sealed));
-    let workloads = state.workloads.values().map(|own| (EntityType::Workload, own.id().0, "", &own.submitted.sealed));
-    let provider = state.access.provider.iter().map(|own| (EntityType::IdentityProvider, own.id, "", &own.secret));
-    let logins = (state.access.logins.values())
-        .map(|own| (EntityType::User, own.actor.unwrap_or_default().id, own.login.as_str(), &own.refresh_token));
+    let workloads = state
+        .workloads
+        .values()
+        .map(|own| (EntityType::Workload, own.id().0, "", &own.submitted.sealed));
+    let provider = state
+        .access
+        .provider
+        .iter()
+        .map(|own| (EntityType::IdentityProvider, own.id, "", &own.secret));
+    let logins = (state.access.logins.values()).map(|own| {
+        (EntityType::User, own.actor.unwrap_or_default().id, own.login.as_str(), &own.refresh_token)
+    });
     let all = provider.chain(logins).chain(assets).chain(workloads);
     all.filter_map(|(kind, id, login, sealed)| Some((kind, id, login, sealed.as_ref()?)))
 }
 
 /// Records some of the live secrets that `reseal` has a new box for. Returns whether there may be more.
-pub fn reseal_some(tx: &mut Transaction, reseal: impl Fn(&Sealed) -> Option<Sealed>) -> Result<bool, Corrupt> {
+pub fn reseal_some(
+    tx: &mut Transaction,
+    reseal: impl Fn(&Sealed) -> Option<Sealed>,
+) -> Result<bool, Corrupt> {
     let event = |(kind, id, login, sealed): (EntityType, u64, &str, &Sealed)| {
         let (entity, sealed) = (Some(Entity { r#type: kind.into(), id }), Some(reseal(sealed)?));
         Some(Kind::Resealed(Resealed { entity, sealed, login: login.to_owned() }))
@@ -101,11 +117,18 @@ pub fn reseal_some(tx: &mut Transaction, reseal: impl Fn(&Sealed) -> Option<Seal
     due.into_iter().try_for_each(|event| tx.emit(event)).map(|()| may_be_more)
 }
 
-pub(crate) fn apply(state: &mut State, Resealed { entity, sealed, login }: &Resealed) -> Result<(), Corrupt> {
+pub(crate) fn apply(
+    state: &mut State,
+    Resealed { entity, sealed, login }: &Resealed,
+) -> Result<(), Corrupt> {
     let entity = entity.unwrap_or_default();
     let place = match entity.r#type() {
-        EntityType::User => state.access.logins.get_mut(login).map(|own| &mut Arc::make_mut(own).refresh_token),
-        EntityType::IdentityProvider => state.access.provider.as_mut().map(|own| &mut Arc::make_mut(own).secret),
+        EntityType::User => {
+            state.access.logins.get_mut(login).map(|own| &mut Arc::make_mut(own).refresh_token)
+        }
+        EntityType::IdentityProvider => {
+            state.access.provider.as_mut().map(|own| &mut Arc::make_mut(own).secret)
+        }
         EntityType::Workload => (state.workloads.get_mut(&WorkloadId(entity.id)))
             .map(|own| &mut Arc::make_mut(&mut Arc::make_mut(own).submitted).sealed),
         _ => state.assets.get_mut(&entity.id).map(|own| &mut Arc::make_mut(own).sealed),

@@ -17,13 +17,23 @@ pub(crate) fn check_action(action: &Kind) -> Result<(), Refusal> {
         }
         Kind::UpdateWorkload(update) => check_held_spec("spec", &update.spec),
         Kind::ApplyAsset(asset) => check_held_spec("spec", &asset.spec),
-        Kind::ApplyDepartment(department) => check_queue(&department.quota, department.scheduling_rules.as_ref()),
-        Kind::ApplyProject(project) => check_queue(&project.quota, project.scheduling_rules.as_ref()),
-        Kind::UpdateQuota(update) => update.quota.iter().try_for_each(check_quota).map_err(|r| r.within("quota")),
-        Kind::ApplyNodePool(pool) => pool.swap.iter().try_for_each(check_swap).map_err(|r| r.within("swap")),
-        Kind::ApplyCluster(cluster) => {
-            cluster.settings.iter().try_for_each(check_limit_range).map_err(|r| r.within("settings.limitRange"))
+        Kind::ApplyDepartment(department) => {
+            check_queue(&department.quota, department.scheduling_rules.as_ref())
         }
+        Kind::ApplyProject(project) => {
+            check_queue(&project.quota, project.scheduling_rules.as_ref())
+        }
+        Kind::UpdateQuota(update) => {
+            update.quota.iter().try_for_each(check_quota).map_err(|r| r.within("quota"))
+        }
+        Kind::ApplyNodePool(pool) => {
+            pool.swap.iter().try_for_each(check_swap).map_err(|r| r.within("swap"))
+        }
+        Kind::ApplyCluster(cluster) => cluster
+            .settings
+            .iter()
+            .try_for_each(check_limit_range)
+            .map_err(|r| r.within("settings.limitRange")),
         _ => Ok(()),
     }
 }
@@ -38,7 +48,8 @@ pub(crate) fn check_memory(text: &str) -> Result<(), Refusal> {
 
 fn check_fields(fields: &[(&str, &Option<String>)]) -> Result<(), Refusal> {
     for (field, text) in fields {
-        check_memory(text.as_deref().unwrap_or_default()).map_err(|refusal| refusal.within(field))?;
+        check_memory(text.as_deref().unwrap_or_default())
+            .map_err(|refusal| refusal.within(field))?;
     }
     Ok(())
 }
@@ -57,7 +68,8 @@ pub(crate) fn check_spec(spec: &WorkloadSpec) -> Result<(), Refusal> {
         ])?;
     }
     for folder in spec.storage.iter().flat_map(|storage| &storage.empty_dir_volume) {
-        check_memory(&folder.size_limit).map_err(|refusal| refusal.within("storage.emptyDirVolume.sizeLimit"))?;
+        check_memory(&folder.size_limit)
+            .map_err(|refusal| refusal.within("storage.emptyDirVolume.sizeLimit"))?;
     }
     Ok(())
 }
@@ -86,7 +98,9 @@ fn check_time_limits(rules: &SchedulingRules) -> Result<(), Refusal> {
     ];
     for (class, rule) in classes {
         let Some(rule) = rule else { continue };
-        for (field, text) in [("timeLimit", &rule.time_limit), ("idleGpuLimit", &rule.idle_gpu_limit)] {
+        for (field, text) in
+            [("timeLimit", &rule.time_limit), ("idleGpuLimit", &rule.idle_gpu_limit)]
+        {
             if let Some(text) = text
                 && parse_duration(text).is_ok()
             {
@@ -98,7 +112,10 @@ fn check_time_limits(rules: &SchedulingRules) -> Result<(), Refusal> {
 }
 
 fn check_swap(swap: &Swap) -> Result<(), Refusal> {
-    check_fields(&[("cpuMemory", &swap.cpu_memory), ("reservedGpuMemory", &swap.reserved_gpu_memory)])
+    check_fields(&[
+        ("cpuMemory", &swap.cpu_memory),
+        ("reservedGpuMemory", &swap.reserved_gpu_memory),
+    ])
 }
 
 fn check_limit_range(settings: &ClusterSettings) -> Result<(), Refusal> {

@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{
-    Asset, Cluster, Commit, Department, EntityType, Event, NodePool, Project, Recovery, Refusal, Topology, change::Kind,
+    Asset, Cluster, Commit, Department, EntityType, Event, NodePool, Project, Recovery, Refusal,
+    Topology, change::Kind,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
@@ -133,13 +134,20 @@ impl From<Corrupt> for Refusal {
                     "{corrupt}; once every service is upgraded, an administrator can `allot log-version raise {needed}`"
                 )
             }
-            _ => format!("{corrupt}; nothing changed, and this is a fault in Allot, so please report it"),
+            _ => format!(
+                "{corrupt}; nothing changed, and this is a fault in Allot, so please report it"
+            ),
         })
     }
 }
 
 impl State {
-    pub fn apply_commit(&mut self, commit: &Commit, hash: [u8; 32], touched: &mut Touched) -> Result<(), Corrupt> {
+    pub fn apply_commit(
+        &mut self,
+        commit: &Commit,
+        hash: [u8; 32],
+        touched: &mut Touched,
+    ) -> Result<(), Corrupt> {
         for event in &commit.events {
             self.apply(event, commit.time, touched)?;
         }
@@ -153,27 +161,44 @@ impl State {
         for receipt in &commit.receipts {
             self.receipts.remember(receipt);
         }
-        self.head = Head { position: commit.position, epoch: commit.epoch, time: commit.time, hash };
+        self.head =
+            Head { position: commit.position, epoch: commit.epoch, time: commit.time, hash };
     }
 
-    pub fn apply(&mut self, event: &Event, time: Time, touched: &mut Touched) -> Result<(), Corrupt> {
+    pub fn apply(
+        &mut self,
+        event: &Event,
+        time: Time,
+        touched: &mut Touched,
+    ) -> Result<(), Corrupt> {
         if event.id != self.last_event_id + 1 {
             return Err(Corrupt::OutOfOrder { expected: self.last_event_id + 1, found: event.id });
         }
         self.last_event_id = event.id;
-        let kind = event.change.as_ref().and_then(|change| change.kind.as_ref()).ok_or(Corrupt::UnknownKind)?;
+        let kind = event
+            .change
+            .as_ref()
+            .and_then(|change| change.kind.as_ref())
+            .ok_or(Corrupt::UnknownKind)?;
         let (actor, (entity, id)) = (event.actor.unwrap_or_default(), entity_of(kind));
         match kind {
             Kind::Resealed(resealed) => return secrets::apply(self, resealed),
-            Kind::LogRestored(restored) => return log::apply_restore(self, restored, time, touched),
+            Kind::LogRestored(restored) => {
+                return log::apply_restore(self, restored, time, touched);
+            }
             // These are only for the history, and what they are about may have gone since.
             Kind::PodEntered(_) | Kind::ResultsDeleted(_) | Kind::VolumeOpened(_) => return Ok(()),
             _ => {}
         }
         match entity {
-            EntityType::Workload => return workloads::apply(self, kind, (actor, &event.trace_parent), time, touched),
+            EntityType::Workload => {
+                return workloads::apply(self, kind, (actor, &event.trace_parent), time, touched);
+            }
             EntityType::Node => return nodes::apply(self, kind, time, touched),
-            EntityType::Department | EntityType::Project | EntityType::NodePool | EntityType::Topology => {
+            EntityType::Department
+            | EntityType::Project
+            | EntityType::NodePool
+            | EntityType::Topology => {
                 organization::apply(self, kind, touched)?;
                 self.note_version(id);
                 return Ok(());
@@ -189,7 +214,10 @@ impl State {
             self.stamps.remove(&id);
         } else if !is_about_a_session(kind) {
             let created_by = self.name_of(actor);
-            self.stamps.entry(id).or_insert(Stamp { created_by, created_at: time, updated_at: time }).updated_at = time;
+            self.stamps
+                .entry(id)
+                .or_insert(Stamp { created_by, created_at: time, updated_at: time })
+                .updated_at = time;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Amounts, Time};
 
 /// Beyond this many marks the older ones are thinned, which leaves at most about 400 for ten years.
-const MOST_MARKS: usize = 512;
+const MAX_MARKS: usize = 512;
 
 /// After thinning, two marks are no farther apart than this fraction of their age, unless nothing changed between.
 const AGE_PER_GAP: i64 = 12;
@@ -29,7 +29,8 @@ impl Usage {
     pub fn until(&self, time: Time) -> Amounts {
         let (Ok(after) | Err(after)) =
             self.marks.binary_search_by(|(mark, _)| mark.cmp(&time).then(std::cmp::Ordering::Less));
-        let Some(&(start, before)) = after.checked_sub(1).and_then(|index| self.marks.get(index)) else {
+        let Some(&(start, before)) = after.checked_sub(1).and_then(|index| self.marks.get(index))
+        else {
             return Amounts::ZERO;
         };
         let rate = self.marks.get(after).map_or(self.held, |&(end, total)| {
@@ -38,10 +39,16 @@ impl Usage {
         before + rate.times(time.abs_diff(start))
     }
 
-    pub(crate) fn change(&mut self, time: Time, taken: Amounts, released: Amounts, protected: bool) {
+    pub(crate) fn change(
+        &mut self,
+        time: Time,
+        taken: Amounts,
+        released: Amounts,
+        protected: bool,
+    ) {
         if self.marks.back().is_none_or(|(last, _)| *last < time) {
             self.marks.push_back((time, self.until(time)));
-            if self.marks.len() > MOST_MARKS {
+            if self.marks.len() > MAX_MARKS {
                 self.thin(time);
             }
         }
@@ -54,7 +61,10 @@ impl Usage {
     fn thin(&mut self, now: Time) {
         let mut kept: Vector<(Time, Amounts)> = Vector::new();
         for (index, mark) in self.marks.iter().enumerate() {
-            let gap = kept.back().zip(self.marks.get(index + 1)).map(|(before, after)| after.0 - before.0);
+            let gap = kept
+                .back()
+                .zip(self.marks.get(index + 1))
+                .map(|(before, after)| after.0 - before.0);
             if gap.is_none_or(|gap| gap > ((now - mark.0) / AGE_PER_GAP).max(FINEST_GAP_MS)) {
                 kept.push_back(*mark);
             }
@@ -85,7 +95,7 @@ mod tests {
             usage.change(hour * HOUR, gpus, Amounts::ZERO, false);
             usage.change((hour + 1) * HOUR, Amounts::ZERO, gpus, false);
         }
-        assert!(usage.marks.len() <= MOST_MARKS);
+        assert!(usage.marks.len() <= MAX_MARKS);
         let week = (usage.until(365 * 24 * HOUR) - usage.until(358 * 24 * HOUR)).gpu();
         let exact = gpus.times(84 * HOUR.unsigned_abs()).gpu();
         assert!(week.abs_diff(exact) <= exact / 100, "{week} against {exact}");

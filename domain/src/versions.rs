@@ -30,14 +30,19 @@ impl State {
 pub(crate) fn check_places(command: &Command) -> Result<(), Refusal> {
     match command.expected_versions.keys().find(|place| **place as usize >= command.actions.len()) {
         Some(place) => {
-            Err(Refusal::invalid(format!("there is no action {place}; count them from 0")).within("expectedVersions"))
+            Err(Refusal::invalid(format!("there is no action {place}; count them from 0"))
+                .within("expectedVersions"))
         }
         None => Ok(()),
     }
 }
 
 /// `before` is the state before the command. The action has been decided, so its sender may know of the object.
-pub(crate) fn check(before: &State, result: Option<&ActionResult>, expected: u64) -> Result<(), Refusal> {
+pub(crate) fn check(
+    before: &State,
+    result: Option<&ActionResult>,
+    expected: u64,
+) -> Result<(), Refusal> {
     let unversioned = || Refusal::invalid("the object of this action has no version; leave it out");
     let result = result.ok_or_else(unversioned)?;
     let (kind, name) = (&result.kind, &result.name);

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ErrorCode, GetIdentity, Knock, Origin, Refusal, SignIn, SignOut, WorkloadLink, action, proof, question,
+    ErrorCode, GetIdentity, Knock, Origin, Refusal, SignIn, SignOut, WorkloadLink, action, proof,
+    question,
 };
 use allot_client::{Client, Config, new_command};
 use askama::Template;
@@ -40,7 +41,11 @@ pub struct SignInForm {
 impl Page {
     pub fn form(next: &str, problem: Option<String>) -> Self {
         Self {
-            form: Some(SignInForm { next: next.to_owned(), user: String::new(), must_change: false }),
+            form: Some(SignInForm {
+                next: next.to_owned(),
+                user: String::new(),
+                must_change: false,
+            }),
             code: None,
             problem,
         }
@@ -53,7 +58,9 @@ impl Page {
 
 /// A redirect to it stays on the same host.
 pub fn is_own_path(path: &str) -> bool {
-    path.starts_with('/') && !path[1..].starts_with(['/', '\\']) && path.bytes().all(|byte| byte.is_ascii_graphic())
+    path.starts_with('/')
+        && !path[1..].starts_with(['/', '\\'])
+        && path.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
 /// It has no form, since it may be shown on a workload's host.
@@ -73,7 +80,10 @@ impl Gateway {
 
     /// Without HTTPS, another host of the domain can add one of the same name.
     pub fn cookies(&self, headers: &HeaderMap, name: &str) -> impl Iterator<Item = String> {
-        let lines = headers.get_all(header::COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
+        let lines = headers
+            .get_all(header::COOKIE)
+            .iter()
+            .map(|line| String::from_utf8_lossy(line.as_bytes()));
         let name = self.cookie_name(name);
         lines
             .flat_map(Cookie::split_parse)
@@ -83,8 +93,16 @@ impl Gateway {
     }
 
     /// Without an age it lasts until the browser closes.
-    pub fn set_cookie(&self, name: &str, value: &str, age: Option<Duration>) -> (HeaderName, String) {
-        let cookie = Cookie::build((self.cookie_name(name), value)).path("/").http_only(true).same_site(SameSite::Lax);
+    pub fn set_cookie(
+        &self,
+        name: &str,
+        value: &str,
+        age: Option<Duration>,
+    ) -> (HeaderName, String) {
+        let cookie = Cookie::build((self.cookie_name(name), value))
+            .path("/")
+            .http_only(true)
+            .same_site(SameSite::Lax);
         let mut cookie = cookie.secure(self.url.starts_with("https:")).build();
         cookie.set_max_age(age);
         (header::SET_COOKIE, cookie.to_string())
@@ -99,21 +117,32 @@ impl Gateway {
     }
 
     pub async fn session_of(&self, origin: Origin, headers: &HeaderMap) -> Result<Client, Refusal> {
-        let seed =
-            self.cookie(headers, SESSION).ok_or_else(|| Refusal::unauthenticated("you are not signed in; sign in"))?;
+        let seed = self
+            .cookie(headers, SESSION)
+            .ok_or_else(|| Refusal::unauthenticated("you are not signed in; sign in"))?;
         self.session(origin, &seed).await
     }
 
     /// A connection outlasts its session, so this asks the cluster.
-    pub async fn checked_session(&self, origin: Origin, headers: &HeaderMap) -> Result<Client, Refusal> {
+    pub async fn checked_session(
+        &self,
+        origin: Origin,
+        headers: &HeaderMap,
+    ) -> Result<Client, Refusal> {
         let session = self.session_of(origin, headers).await?;
         session.ask_all(question::Kind::Identity(GetIdentity {})).await.map(|_| session)
     }
 
-    pub async fn begin_session(&self, origin: Origin, proof: proof::Kind) -> Result<SetCookie, Refusal> {
+    pub async fn begin_session(
+        &self,
+        origin: Origin,
+        proof: proof::Kind,
+    ) -> Result<SetCookie, Refusal> {
         let key = Config::with_new_key(Vec::new(), String::new());
         let sign_in = Some(SignIn { login: key.login()?, proof: Some(proof.into()) });
-        self.knock(origin, Knock { sign_in, ..Knock::default() }).await.map(|_| self.session_cookie(&key.seed))
+        self.knock(origin, Knock { sign_in, ..Knock::default() })
+            .await
+            .map(|_| self.session_cookie(&key.seed))
     }
 
     pub fn session_cookie(&self, seed: &str) -> SetCookie {
@@ -127,11 +156,16 @@ impl Gateway {
     /// A workload's host may be of the same site, to which the browser would send the cookie all the same.
     pub fn check_same_origin(&self, headers: &HeaderMap) -> Result<(), Refusal> {
         let text = |name| headers.get(name).and_then(|own| own.to_str().ok());
-        let own = url::Url::parse(&self.url).map(|url| url.origin().ascii_serialization()).unwrap_or_default();
+        let own = url::Url::parse(&self.url)
+            .map(|url| url.origin().ascii_serialization())
+            .unwrap_or_default();
         let by_another_name = text(header::HOST).map(|host| format!("{}://{host}", self.scheme()));
         match text(header::ORIGIN) {
             Some(from) if from == own || Some(from) == by_another_name.as_deref() => Ok(()),
-            _ => Err(Refusal::forbidden(format!("That came from another site; do it at {}.", self.url))),
+            _ => Err(Refusal::forbidden(format!(
+                "That came from another site; do it at {}.",
+                self.url
+            ))),
         }
     }
 
@@ -139,7 +173,10 @@ impl Gateway {
     pub fn on_to_wanted(&self, headers: &HeaderMap) -> Option<Response> {
         let wanted = String::from_utf8(hex::decode(self.cookie(headers, WANTED)?).ok()?).ok()?;
         let refresh = (header::REFRESH, format!("0; url={}", self.visit_url(&wanted)));
-        Some(([self.set_cookie(WANTED, "", Some(Duration::ZERO)), refresh], Html("")).into_response())
+        Some(
+            ([self.set_cookie(WANTED, "", Some(Duration::ZERO)), refresh], Html(""))
+                .into_response(),
+        )
     }
 }
 
@@ -158,19 +195,30 @@ pub async fn visit(
     match link.await {
         Ok(link) => Redirect::to(&link).into_response(),
         Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
-            let page =
-                Page::form("/", Some("Sign in to open this workload, or run `allot workload open NAME`.".into()));
+            let page = Page::form(
+                "/",
+                Some("Sign in to open this workload, or run `allot workload open NAME`.".into()),
+            );
             let page = page.send(StatusCode::UNAUTHORIZED);
-            ([gateway.set_cookie(WANTED, &hex::encode(wanted), Some(WANTED_FOR))], page).into_response()
+            ([gateway.set_cookie(WANTED, &hex::encode(wanted), Some(WANTED_FOR))], page)
+                .into_response()
         }
         Err(refusal) => problem(refusal),
     }
 }
 
-pub async fn sign_out(State(gateway): State<Arc<Gateway>>, Source(origin): Source, headers: HeaderMap) -> Response {
+pub async fn sign_out(
+    State(gateway): State<Arc<Gateway>>,
+    Source(origin): Source,
+    headers: HeaderMap,
+) -> Response {
     let signed_out = async {
         gateway.check_same_origin(&headers)?;
-        gateway.session_of(origin, &headers).await?.send(&new_command([action::Kind::SignOut(SignOut {})])).await
+        gateway
+            .session_of(origin, &headers)
+            .await?
+            .send(&new_command([action::Kind::SignOut(SignOut {})]))
+            .await
     };
     match signed_out.await {
         Err(refusal) if refusal.code() != ErrorCode::Unauthenticated => problem(refusal),

@@ -12,7 +12,7 @@ use axum::http::{HeaderMap, header};
 
 use crate::Gateway;
 
-const MOST_KEPT: usize = 1_024;
+const MAX_KEPT: usize = 1_024;
 
 /// Or until the bus closes it, which it does when the token expires.
 const KEPT_FOR: Duration = Duration::from_secs(60);
@@ -32,12 +32,13 @@ impl Callers {
         config: impl Future<Output = Result<Config, Refusal>>,
     ) -> Result<Client, Refusal> {
         let key = hash_secret(secret);
-        if let Some((client, _)) = self.lock().get(&key).filter(|(client, _)| client.is_connected()) {
+        if let Some((client, _)) = self.lock().get(&key).filter(|(client, _)| client.is_connected())
+        {
             return Ok(client.clone());
         }
         let client = Client::connect(config.await?).await?;
         let mut kept = self.lock();
-        if kept.len() < MOST_KEPT || kept.contains_key(&key) {
+        if kept.len() < MAX_KEPT || kept.contains_key(&key) {
             kept.insert(key, (client.clone(), Instant::now()));
         }
         Ok(client)
@@ -47,13 +48,19 @@ impl Callers {
 pub async fn close_old(gateway: Arc<Gateway>) {
     loop {
         tokio::time::sleep(KEPT_FOR / 12).await;
-        gateway.callers.lock().retain(|_, (client, made)| client.is_connected() && made.elapsed() < KEPT_FOR);
+        gateway
+            .callers
+            .lock()
+            .retain(|_, (client, made)| client.is_connected() && made.elapsed() < KEPT_FOR);
     }
 }
 
 pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let stated = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    stated.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim())
+    let stated =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    stated
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim())
 }
 
 impl Gateway {
@@ -69,7 +76,8 @@ impl Gateway {
     /// A browser's cookie holds its session's key, with which the gateway gets a token as the command line would.
     pub async fn session(&self, origin: Origin, seed: &str) -> Result<Client, Refusal> {
         let config = async {
-            let renew = Some(renewal(&Config { seed: seed.to_owned(), ..Config::default() }, true)?);
+            let renew =
+                Some(renewal(&Config { seed: seed.to_owned(), ..Config::default() }, true)?);
             self.config_with(&self.knock(origin, Knock { renew, ..Knock::default() }).await?.jwt)
         };
         self.callers.get(&format!("session {seed}"), config).await

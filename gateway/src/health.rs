@@ -13,7 +13,7 @@ use crate::Gateway;
 
 /// Anyone may ask, so the bus is asked no more often than this.
 const KEPT_FOR: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Readiness(Mutex<Option<(Instant, Option<&'static str>)>>);
@@ -34,11 +34,15 @@ async fn lack(gateway: &Gateway) -> Option<&'static str> {
     if !gateway.client.is_connected() {
         return Some("the bus cannot be reached\n");
     }
-    let Ok(Ok(answer)) = timeout(PATIENCE, gateway.client.ask_all(question::Kind::Readings(GetReadings {}))).await
+    let Ok(Ok(answer)) =
+        timeout(TIMEOUT, gateway.client.ask_all(question::Kind::Readings(GetReadings {}))).await
     else {
         return Some("no projections service answers\n");
     };
-    let has_leader =
-        answer.readings.iter().flat_map(|own| &own.readings).any(|own| own.name == LEADER && own.value > 0.0);
+    let has_leader = answer
+        .readings
+        .iter()
+        .flat_map(|own| &own.readings)
+        .any(|own| own.name == LEADER && own.value > 0.0);
     (!has_leader).then_some("no control service writes the log\n")
 }

@@ -97,8 +97,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let expiries = certificates::Expiries::default();
     let listener = Listener::bind(listen, expiries.clone())?;
     let (relay, ca) = (Relay::new(bus_websockets, &config.config.ca)?, config.config.ca.clone());
-    let (url, bus) = (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
-    let on_loopback = || allot_client::http::is_on_this_machine(&url).then(|| "localhost".to_owned());
+    let (url, bus) =
+        (config.config.url.trim_end_matches('/').to_owned(), config.config.bus.clone());
+    let on_loopback =
+        || allot_client::http::is_on_this_machine(&url).then(|| "localhost".to_owned());
     let (workload_domain, key) = (workload_domain.or_else(on_loopback), config.config.seed.clone());
     let component = Component {
         name: name.clone(),
@@ -151,7 +153,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .route_layer(from_fn(api::read_body_first))
         .merge(api::router())
         .merge(console::router().route_layer(from_fn(api::read_body_first)))
-        .fallback(async || api::refuse(Refusal::not_found("there is no such route; /api/openapi.json lists them")))
+        .fallback(async || {
+            api::refuse(Refusal::not_found("there is no such route; /api/openapi.json lists them"))
+        })
         .layer(DefaultBodyLimit::max(BODY_BYTES))
         .layer(map_response(responses::guard))
         .layer(from_fn_with_state(gateway.clone(), proxy::intercept))
@@ -171,6 +175,8 @@ async fn announce(client: Client, component: Component) {
 }
 
 async fn me(State(gateway): State<Arc<Gateway>>, headers: HeaderMap) -> Response {
-    let identity = async { gateway.bearer(&headers).await?.ask_all(question::Kind::Identity(GetIdentity {})).await };
+    let identity = async {
+        gateway.bearer(&headers).await?.ask_all(question::Kind::Identity(GetIdentity {})).await
+    };
     responses::json(identity.await.map(|answer| answer.identity))
 }

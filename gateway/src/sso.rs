@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{BeginSso, Knock, Origin, Refusal, SsoProof, credentials::SHOW_CODE, proof};
+use allot_bus_schemas::{
+    BeginSso, Knock, Origin, Refusal, SsoProof, credentials::SHOW_CODE, proof,
+};
 use allot_client::secrets::{hash_secret, new_secret};
 use axum::{
     extract::{Query, State, rejection::QueryRejection},
@@ -33,8 +35,10 @@ pub async fn start(State(gateway): State<Arc<Gateway>>, Source(origin): Source) 
     let started = async {
         let verifier = new_secret("")?;
         let begin_sso = Some(BeginSso { state: state_for(&verifier), verifier: verifier.clone() });
-        let url = gateway.knock(origin, Knock { begin_sso, ..Knock::default() }).await?.authorization_url;
-        Ok(([gateway.set_cookie(PENDING, &verifier, Some(PENDING_FOR))], Redirect::to(&url)).into_response())
+        let url =
+            gateway.knock(origin, Knock { begin_sso, ..Knock::default() }).await?.authorization_url;
+        Ok(([gateway.set_cookie(PENDING, &verifier, Some(PENDING_FOR))], Redirect::to(&url))
+            .into_response())
     };
     started.await.unwrap_or_else(problem)
 }
@@ -63,7 +67,8 @@ pub async fn callback(
     }
     if code.is_empty() {
         // Anyone can make a link here, so no more than an error's code is repeated.
-        let word: String = error.chars().take_while(|c| c.is_ascii_lowercase() || *c == '_').take(40).collect();
+        let word: String =
+            error.chars().take_while(|c| c.is_ascii_lowercase() || *c == '_').take(40).collect();
         return problem(Refusal::unauthenticated(format!(
             "The identity provider did not sign you in ({word}); try again."
         )));
@@ -72,7 +77,9 @@ pub async fn callback(
         return Page { code: Some(code), ..Page::default() }.send(StatusCode::OK);
     }
     match gateway.cookie(&headers, PENDING).filter(|verifier| state_for(verifier) == state) {
-        Some(verifier) => finish(&gateway, origin, SsoProof { code, verifier }).await.unwrap_or_else(problem),
+        Some(verifier) => {
+            finish(&gateway, origin, SsoProof { code, verifier }).await.unwrap_or_else(problem)
+        }
         None => problem(Refusal::invalid(format!(
             "This sign-in is too old, or did not begin here; begin again at {}.",
             gateway.url

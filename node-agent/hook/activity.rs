@@ -35,7 +35,8 @@ pub fn noting_calls_of(function: usize) -> usize {
     let leads_to_it = |target: &AtomicUsize| {
         target.compare_exchange(0, function, SeqCst, SeqCst).err().is_none_or(|own| own == function)
     };
-    let stub = (function != 0 && terms::mode() == Some(Mode::Swap)).then(|| TARGETS.iter().position(leads_to_it));
+    let stub = (function != 0 && terms::mode() == Some(Mode::Swap))
+        .then(|| TARGETS.iter().position(leads_to_it));
     stub.flatten().map_or(function, |place| stubs as *const () as usize + place * STUB_BYTES)
 }
 

@@ -119,7 +119,11 @@ fn after(status: Status, success: impl FnOnce()) -> Status {
     status
 }
 
-fn end_context(context: Option<usize>, real: impl FnOnce() -> Status, has_ended: impl FnOnce() -> bool) -> Status {
+fn end_context(
+    context: Option<usize>,
+    real: impl FnOnce() -> Status,
+    has_ended: impl FnOnce() -> bool,
+) -> Status {
     turn::forget_launches();
     after(real(), || context.filter(|_| has_ended()).into_iter().for_each(memory::forget_context))
 }
@@ -169,8 +173,13 @@ pub struct Solid {
 
 impl Plane {
     fn bytes(&self) -> u64 {
-        Solid { sides: [self.sides[0], self.sides[1], 0], format: self.format, channels: self.channels, flags: 0 }
-            .bytes(1)
+        Solid {
+            sides: [self.sides[0], self.sides[1], 0],
+            format: self.format,
+            channels: self.channels,
+            flags: 0,
+        }
+        .bytes(1)
     }
 }
 
@@ -185,8 +194,9 @@ impl Solid {
             _ => 1,
         };
         let element = channel_bytes * u64::from(self.channels);
-        let level =
-            |level: u32| self.sides.iter().map(|side| (side >> level).max(1)).fold(element, u64::saturating_mul);
+        let level = |level: u32| {
+            self.sides.iter().map(|side| (side >> level).max(1)).fold(element, u64::saturating_mul)
+        };
         (0..levels.clamp(1, 32)).map(level).fold(0, u64::saturating_add)
     }
 }

@@ -44,7 +44,8 @@ impl Real {
 
     /// `F` is the type of the function. A program that has found a hook takes the driver to be loaded, so then it is.
     pub unsafe fn call<F: Copy>(&self, with: impl FnOnce(F) -> Status) -> Status {
-        self.find(0).map_or(NOT_INITIALIZED, |address| with(unsafe { mem::transmute_copy(&address) }))
+        self.find(0)
+            .map_or(NOT_INITIALIZED, |address| with(unsafe { mem::transmute_copy(&address) }))
     }
 }
 
@@ -53,7 +54,11 @@ pub const IF_LOADED: i32 = 4;
 /// Zero if the driver has no such symbol. Its library then stays loaded.
 pub unsafe fn exported(name: *const c_char, flags: i32) -> usize {
     const LAZILY: i32 = 1;
-    let library = if unsafe { sys::text(name) }.starts_with(b"nvml") { c"libnvidia-ml.so.1" } else { c"libcuda.so.1" };
+    let library = if unsafe { sys::text(name) }.starts_with(b"nvml") {
+        c"libnvidia-ml.so.1"
+    } else {
+        c"libcuda.so.1"
+    };
     let found = match unsafe { sys::dlopen(library.as_ptr(), LAZILY | flags) } {
         0 => 0,
         handle => unsafe { look_up::ask_real_dlsym(handle, name) },
@@ -120,12 +125,16 @@ pub fn managed_uuid_of(device: usize) -> Option<u128> {
 
 /// If it is active.
 pub fn primary_context(device: i32) -> Option<usize> {
-    answer(|is_active| cuDevicePrimaryCtxGetState(device, &mut 0, is_active)).filter(|is_active| *is_active != 0)?;
-    answer(|context| cuDevicePrimaryCtxRetain(context, device)).inspect(|_| _ = cuDevicePrimaryCtxRelease_v2(device))
+    answer(|is_active| cuDevicePrimaryCtxGetState(device, &mut 0, is_active))
+        .filter(|is_active| *is_active != 0)?;
+    answer(|context| cuDevicePrimaryCtxRetain(context, device))
+        .inspect(|_| _ = cuDevicePrimaryCtxRelease_v2(device))
 }
 
 pub fn function(name: &CStr, version: i32, is_per_thread: bool) -> Option<usize> {
-    answer(|found| cuGetProcAddress(name.as_ptr(), found, version, if is_per_thread { 2 } else { 1 }))
+    answer(|found| {
+        cuGetProcAddress(name.as_ptr(), found, version, if is_per_thread { 2 } else { 1 })
+    })
 }
 
 /// Whether what is given to the stream runs, and does not go into a graph.

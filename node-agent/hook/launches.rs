@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use crate::driver::{self, Event};
 
 /// The driver would queue a thousand, and a turn lasts until all have run. This many keep a GPU busy.
-const MOST_AHEAD: usize = 32;
+const MAX_AHEAD: usize = 32;
 
 /// Each event is with its context.
 #[derive(Default)]
@@ -20,9 +20,17 @@ pub struct Launches {
 impl Launches {
     pub fn add(&mut self, stream: usize) {
         let context = driver::current_context();
-        let spare =
-            self.spare.iter().rposition(|(own, _)| *own == context).map(|place| self.spare.swap_remove(place).1);
-        self.ahead.extend(spare.or_else(Event::new).filter(|event| event.mark(stream)).map(|event| (context, event)));
+        let spare = self
+            .spare
+            .iter()
+            .rposition(|(own, _)| *own == context)
+            .map(|place| self.spare.swap_remove(place).1);
+        self.ahead.extend(
+            spare
+                .or_else(Event::new)
+                .filter(|event| event.mark(stream))
+                .map(|event| (context, event)),
+        );
     }
 
     fn strike_off(&mut self) {
@@ -35,10 +43,10 @@ impl Launches {
     }
 
     pub fn have_room(&mut self) -> bool {
-        if self.ahead.len() >= MOST_AHEAD {
+        if self.ahead.len() >= MAX_AHEAD {
             self.strike_off();
         }
-        self.ahead.len() < MOST_AHEAD
+        self.ahead.len() < MAX_AHEAD
     }
 
     /// Of one stream, the later ones stand for them.

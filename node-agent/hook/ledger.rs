@@ -57,7 +57,11 @@ impl Ledger {
     pub fn take(&mut self, gpu: Gpu, bytes: u64) -> bool {
         unsafe { file().call(call::FLOCK, [LOCK_FILE, 0, 0]) };
         let others = others(gpu);
-        let unused = || area(gpu).step_by(SLOT as usize).find(|start| others.iter().all(|lock| lock.start != *start));
+        let unused = || {
+            area(gpu)
+                .step_by(SLOT as usize)
+                .find(|start| others.iter().all(|lock| lock.start != *start))
+        };
         let own = self.0.get(&gpu.place).copied().or_else(|| Some((unused()?, 0)));
         let taken = own.filter(|_| bytes <= self.left_beside(gpu, &others));
         if let Some((start, had)) = taken.filter(|_| bytes > 0) {
@@ -90,19 +94,23 @@ fn area(gpu: Gpu) -> Range<i64> {
 
 /// For `GET_LOCK`, returns a lock of another process that is in the way.
 fn lock(command: usize, kind: i16, range: Range<i64>) -> Option<Range<i64>> {
-    let mut lock = Lock { kind, whence: 0, start: range.start, length: range.end - range.start, pid: 0 };
+    let mut lock =
+        Lock { kind, whence: 0, start: range.start, length: range.end - range.start, pid: 0 };
     let status = unsafe { file().call(call::FCNTL, [command, address(&raw mut lock), 0]) };
-    (status == 0 && lock.kind != UNLOCKED && lock.length > 0).then(|| lock.start..lock.start + lock.length)
+    (status == 0 && lock.kind != UNLOCKED && lock.length > 0)
+        .then(|| lock.start..lock.start + lock.length)
 }
 
 /// The kernel names only one lock in a range, so the search goes on to either side of it.
 fn others(gpu: Gpu) -> Vec<Range<i64>> {
     let (mut found, mut unsearched) = (Vec::new(), vec![area(gpu)]);
     while let Some(range) = unsearched.pop() {
-        if let Some(theirs) =
-            Some(range.clone()).filter(|own| !own.is_empty()).and_then(|own| lock(GET_LOCK, EXCLUSIVE, own))
+        if let Some(theirs) = Some(range.clone())
+            .filter(|own| !own.is_empty())
+            .and_then(|own| lock(GET_LOCK, EXCLUSIVE, own))
         {
-            unsearched.extend([range.start..theirs.start, theirs.start.saturating_add(SLOT)..range.end]);
+            unsearched
+                .extend([range.start..theirs.start, theirs.start.saturating_add(SLOT)..range.end]);
             found.push(theirs);
         }
     }

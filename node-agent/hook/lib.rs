@@ -34,7 +34,8 @@ pub mod wire;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn allot_try_loading() -> ! {
     extern "C" fn end() -> ! {
-        let works = terms::mode().is_some_and(|mode| mode == terms::Mode::Limits || link::get().has_way);
+        let works =
+            terms::mode().is_some_and(|mode| mode == terms::Mode::Limits || link::get().has_way);
         sys::_exit((look_up::real_dlsym() == 0 || !works).into())
     }
     core::arch::naked_asm!("and rsp, -16", "call {}", sym end)

@@ -69,7 +69,11 @@ pub fn tell_of_freeing(gpu: Gpu, bytes: u64) {
 /// With the link locked. A failure is left for the listener to find.
 pub fn send(message: Message) {
     const NO_SIGNAL: usize = 0x4000;
-    unsafe { process::get().socket.call(call::SEND, [address(&message.encode()), size_of::<Frame>(), NO_SIGNAL]) };
+    unsafe {
+        process::get()
+            .socket
+            .call(call::SEND, [address(&message.encode()), size_of::<Frame>(), NO_SIGNAL])
+    };
 }
 
 impl Link {
@@ -84,8 +88,12 @@ impl Link {
         }
         let (socket, folder) = (&process::get().socket, Descriptor::closed());
         folder.open(&terms::beside_library("."), ONLY_PATH);
-        let to = [&[LOCAL, 0], format!("/proc/self/fd/{}/{}", folder.number(), wire::SOCKET).as_bytes()].concat();
-        socket.set(unsafe { sys::system_call(call::SOCKET, [LOCAL.into(), STREAM | CLOSE_ON_EXEC, 0, 0]) });
+        let to =
+            [&[LOCAL, 0], format!("/proc/self/fd/{}/{}", folder.number(), wire::SOCKET).as_bytes()]
+                .concat();
+        socket.set(unsafe {
+            sys::system_call(call::SOCKET, [LOCAL.into(), STREAM | CLOSE_ON_EXEC, 0, 0])
+        });
         let status = unsafe { socket.call(call::CONNECT, [address(to.as_ptr()), to.len(), 0]) };
         (self.is_connected, self.has_way) = (status == 0, [0, REFUSED].contains(&status));
         folder.close();
@@ -101,7 +109,8 @@ impl Link {
             Message::Room | Message::NoRoom => {
                 if let Some(Message::Needs(gpu, bytes)) = self.asking.take() {
                     self.answer = Some(message == Message::Room);
-                    *self.held.entry(gpu).or_default() += if message == Message::Room { bytes } else { 0 };
+                    *self.held.entry(gpu).or_default() +=
+                        if message == Message::Room { bytes } else { 0 };
                 }
             }
             Message::Turn(number) => self.turn.begin(number),
@@ -121,10 +130,17 @@ fn receive(socket: &Descriptor, patience: Duration) -> Heard {
     const READABLE: i32 = 1;
     const WHOLE: usize = 0x100;
     let (mut watched, mut frame) = ([socket.number(), READABLE], Frame::default());
-    if unsafe { sys::system_call(call::POLL, [address(&raw mut watched), 1, patience.as_millis() as usize, 0]) } <= 0 {
+    if unsafe {
+        sys::system_call(
+            call::POLL,
+            [address(&raw mut watched), 1, patience.as_millis() as usize, 0],
+        )
+    } <= 0
+    {
         return Heard::Nothing;
     }
-    let length = unsafe { socket.call(call::RECEIVE, [address(&raw mut frame), frame.len(), WHOLE]) };
+    let length =
+        unsafe { socket.call(call::RECEIVE, [address(&raw mut frame), frame.len(), WHOLE]) };
     if length == frame.len() as isize { Heard::Frame(frame) } else { Heard::HangUp }
 }
 
@@ -136,7 +152,9 @@ extern "C" fn listen(_: usize) {
         match heard {
             Heard::Nothing if link.is_connected => {}
             Heard::Nothing => link.connect(),
-            Heard::Frame(frame) => Message::decode(frame).into_iter().for_each(|message| link.hear(message)),
+            Heard::Frame(frame) => {
+                Message::decode(frame).into_iter().for_each(|message| link.hear(message))
+            }
             Heard::HangUp => {
                 process.socket.close();
                 (link.is_connected, link.turn) = (false, Turn::default());

@@ -33,13 +33,20 @@ const DEFAULT: isize = 0;
 pub fn real_dlsym() -> usize {
     static REAL: AtomicUsize = AtomicUsize::new(0);
     if REAL.load(Relaxed) == 0 {
-        REAL.store(unsafe { sys::dlvsym(NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) }, Relaxed);
+        REAL.store(
+            unsafe { sys::dlvsym(NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) },
+            Relaxed,
+        );
     }
     REAL.load(Relaxed)
 }
 
 pub unsafe fn ask_real_dlsym(handle: usize, name: *const c_char) -> usize {
-    unsafe { mem::transmute::<usize, extern "C" fn(usize, *const c_char) -> usize>(real_dlsym())(handle, name) }
+    unsafe {
+        mem::transmute::<usize, extern "C" fn(usize, *const c_char) -> usize>(real_dlsym())(
+            handle, name,
+        )
+    }
 }
 
 /// The real one goes by its return address to find the next library, so it must be jumped to and not called.
@@ -54,7 +61,8 @@ pub unsafe extern "C" fn dlsym(handle: isize, name: *const c_char) -> usize {
 /// A search without a handle comes upon this library's exports by itself.
 unsafe extern "C" fn choose_dlsym(handle: isize, name: *const c_char) -> usize {
     let name = unsafe { sys::text(name) };
-    let may_be_drivers = ![NEXT, DEFAULT].contains(&handle) && (name.starts_with(b"cu") || name.starts_with(b"nvml"));
+    let may_be_drivers = ![NEXT, DEFAULT].contains(&handle)
+        && (name.starts_with(b"cu") || name.starts_with(b"nvml"));
     if may_be_drivers { hooked_dlsym as *const () as usize } else { real_dlsym() }
 }
 
@@ -73,14 +81,16 @@ unsafe extern "C" fn hooked_dlsym(handle: usize, name: *const c_char) -> usize {
 
 /// After the real `cuGetProcAddress`, which takes names without their suffixes.
 pub unsafe fn replace(status: Status, name: *const c_char, found: *mut usize) -> Status {
-    let Some(found) = unsafe { found.as_mut() }.filter(|found| status == SUCCESS && **found != 0) else {
+    let Some(found) = unsafe { found.as_mut() }.filter(|found| status == SUCCESS && **found != 0)
+    else {
         return status;
     };
     let name = unsafe { sys::text(name) };
     let stands_for_it = |hook: &&Hook| {
         let own = hook.real.name();
         // A driver may give out other addresses than it exports.
-        let given = || driver::function(&CString::new(name).ok()?, hook.since, own.ends_with("_ptsz"));
+        let given =
+            || driver::function(&CString::new(name).ok()?, hook.since, own.ends_with("_ptsz"));
         own.split('_').next().map(str::as_bytes) == Some(name)
             && hook.real.address().is_some_and(|real| real == *found || given() == Some(*found))
     };

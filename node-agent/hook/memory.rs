@@ -49,7 +49,12 @@ impl Wanted {
 
     /// What a graph allocates is the graph's, each time it runs.
     pub fn in_stream(bytes: u64, stream: usize) -> Self {
-        Self { kind: Kind::Pointer, gpu: Gpu::current().filter(|_| driver::runs_work(stream)), bytes, context: 0 }
+        Self {
+            kind: Kind::Pointer,
+            gpu: Gpu::current().filter(|_| driver::runs_work(stream)),
+            bytes,
+            context: 0,
+        }
     }
 
     /// `real` writes its pointer or handle to `made`.
@@ -120,7 +125,11 @@ pub fn hold(handle: u64, mapped_at: Option<u64>) {
 
 pub fn unmap(start: u64, bytes: u64, real: impl FnOnce() -> Status) -> Status {
     let memory = &process::get().memory;
-    let mapped: Vec<_> = memory.lock().mappings.extract_if(start..start.saturating_add(bytes), |_, _| true).collect();
+    let mapped: Vec<_> = memory
+        .lock()
+        .mappings
+        .extract_if(start..start.saturating_add(bytes), |_, _| true)
+        .collect();
     let status = release(mapped.iter().map(|(_, handle)| (Kind::Handle, *handle)).collect(), real);
     if status != SUCCESS {
         memory.lock().mappings.extend(mapped);
@@ -130,7 +139,8 @@ pub fn unmap(start: u64, bytes: u64, real: impl FnOnce() -> Status) -> Status {
 
 pub fn forget_context(context: usize) {
     let mut memory = process::get().memory.lock();
-    let gone: Vec<_> = memory.blocks.extract_if(.., |_, block| context != 0 && block.context == context).collect();
+    let gone: Vec<_> =
+        memory.blocks.extract_if(.., |_, block| context != 0 && block.context == context).collect();
     memory.give_back(gone.into_iter().map(|(_, block)| block));
 }
 

@@ -22,8 +22,18 @@ unsafe extern "C" {
     pub fn dlvsym(handle: isize, name: *const c_char, version: *const c_char) -> usize;
     pub safe fn dladdr(address: *const (), found: &mut [*const c_char; 4]) -> i32;
     pub safe fn dlerror() -> usize;
-    pub safe fn __register_atfork(before: usize, in_parent: usize, in_child: extern "C" fn(), library: usize) -> i32;
-    safe fn pthread_create(thread: &mut usize, attributes: usize, run: extern "C" fn(usize), argument: usize) -> i32;
+    pub safe fn __register_atfork(
+        before: usize,
+        in_parent: usize,
+        in_child: extern "C" fn(),
+        library: usize,
+    ) -> i32;
+    safe fn pthread_create(
+        thread: &mut usize,
+        attributes: usize,
+        run: extern "C" fn(usize),
+        argument: usize,
+    ) -> i32;
     safe fn pthread_sigmask(how: i32, set: &[u64; 16], old: &mut [u64; 16]) -> i32;
     safe fn clock_gettime(clock: i32, time: &mut [i64; 2]) -> i32;
 }
@@ -73,7 +83,9 @@ impl Descriptor {
     }
 
     pub fn open(&self, path: &CString, flags: usize) {
-        self.set(unsafe { system_call(call::OPEN, [address(path.as_ptr()), flags | CLOSE_ON_EXEC, 0, 0]) });
+        self.set(unsafe {
+            system_call(call::OPEN, [address(path.as_ptr()), flags | CLOSE_ON_EXEC, 0, 0])
+        });
     }
 
     pub fn set(&self, result: isize) {
@@ -124,7 +136,9 @@ impl<T: Sync> Once<T> {
 
     pub fn get(&self, make: impl FnOnce() -> T) -> &'static T {
         if self.0.load(SeqCst).is_null() {
-            self.0.compare_exchange(ptr::null_mut(), Box::into_raw(Box::new(make())), SeqCst, SeqCst).ok();
+            self.0
+                .compare_exchange(ptr::null_mut(), Box::into_raw(Box::new(make())), SeqCst, SeqCst)
+                .ok();
         }
         unsafe { &*self.0.load(SeqCst) }
     }

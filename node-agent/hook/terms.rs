@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Enough for the 64 GPUs that a pod can have.
-const MOST_BYTES: usize = 8192;
+const MAX_BYTES: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -54,21 +54,27 @@ pub fn beside_library(name: &str) -> CString {
 }
 
 fn read() -> Option<Terms> {
-    let (file, mut bytes) = (Descriptor::closed(), vec![0u8; MOST_BYTES]);
+    let (file, mut bytes) = (Descriptor::closed(), vec![0u8; MAX_BYTES]);
     file.open(&beside_library(wire::TERMS), 0);
-    let length = unsafe { file.call(call::READ, [address(bytes.as_mut_ptr()), MOST_BYTES, 0]) };
+    let length = unsafe { file.call(call::READ, [address(bytes.as_mut_ptr()), MAX_BYTES, 0]) };
     file.close();
-    let mut lines = str::from_utf8(&bytes[..usize::try_from(length).ok()?]).ok()?.lines().filter_map(|line| {
-        let (word, number) = line.split_once(' ')?;
-        Some((word, number.parse().ok()?))
-    });
+    let mut lines =
+        str::from_utf8(&bytes[..usize::try_from(length).ok()?]).ok()?.lines().filter_map(|line| {
+            let (word, number) = line.split_once(' ')?;
+            Some((word, number.parse().ok()?))
+        });
     let mode = match lines.next()? {
         (wire::LIMITS, _) => Mode::Limits,
-        (wire::TURNS, milliseconds) => Mode::Turns { idle_after: Duration::from_millis(milliseconds) },
+        (wire::TURNS, milliseconds) => {
+            Mode::Turns { idle_after: Duration::from_millis(milliseconds) }
+        }
         (wire::SWAP, _) => Mode::Swap,
         _ => return None,
     };
-    Some(Terms { mode, gpus: lines.map(|(uuid, limit)| (number_of(uuid.as_bytes()), limit)).collect() })
+    Some(Terms {
+        mode,
+        gpus: lines.map(|(uuid, limit)| (number_of(uuid.as_bytes()), limit)).collect(),
+    })
 }
 
 /// Of a UUID as NVML writes it, `GPU-` and all.

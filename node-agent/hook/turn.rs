@@ -76,7 +76,8 @@ pub fn forget_launches() {
 
 impl Turn {
     pub fn begin(&mut self, number: u64) {
-        (self.stage, self.number, self.is_wanted, self.busy_at) = (Stage::Open, number, false, sys::now());
+        (self.stage, self.number, self.is_wanted, self.busy_at) =
+            (Stage::Open, number, false, sys::now());
     }
 
     pub fn end(&mut self) {

@@ -7,8 +7,9 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, Assignment, EndCause, ErrorCode, GetAssignments, Heartbeat, HeartbeatReply, Inventory, Output,
-    OutputRequest, Placements, PodEnd, PodReport, PodStatus, Refusal, Tunnel, TunnelReply, action,
+    Answer, Assignment, EndCause, ErrorCode, GetAssignments, Heartbeat, HeartbeatReply, Inventory,
+    Output, OutputRequest, Placements, PodEnd, PodReport, PodStatus, Refusal, Tunnel, TunnelReply,
+    action,
     limits::{HEARTBEAT_MS, SAMPLE_MS},
     question,
     subjects::{self, Format, Verb},
@@ -83,8 +84,10 @@ struct Agent {
 pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     let client = persist(|| Client::connect(config.clone())).await?;
     let mut feed = client.nats().subscribe(subjects::placements(client.login())).await?;
-    let mut output_requests = client.nats().subscribe(subjects::output_requests(client.login())).await?;
-    let mut tunnel_requests = client.nats().subscribe(subjects::tunnel_requests(client.login())).await?;
+    let mut output_requests =
+        client.nats().subscribe(subjects::output_requests(client.login())).await?;
+    let mut tunnel_requests =
+        client.nats().subscribe(subjects::tunnel_requests(client.login())).await?;
     let (inputs, mut inbox) = mpsc::unbounded_channel();
     let (reconciler, stops) = Default::default();
     let mut inventory = match &runtime {
@@ -92,7 +95,8 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
         Runtime::Hollow(inventory) => watch::channel(Inventory::clone(inventory)).1,
     };
     let report = new_command([action::Kind::ReportNode(inventory.borrow_and_update().clone())]);
-    let (mut changes, (inventory_due, fetching, reporting)) = (inventory.clone(), Default::default());
+    let (mut changes, (inventory_due, fetching, reporting)) =
+        (inventory.clone(), Default::default());
     let mut agent = Agent {
         client: client.clone(),
         runtime,
@@ -117,7 +121,7 @@ pub async fn run(config: ConfigFile, runtime: Runtime) -> anyhow::Result<()> {
     persist(|| client.send(&report)).await?;
 
     let output_reads = Arc::new(Semaphore::new(OUTPUT_READS_AT_ONCE));
-    let tunnels = [tunnels::MOST_TUNNELS; 2].map(|most| Arc::new(Semaphore::new(most)));
+    let tunnels = [tunnels::MAX_TUNNELS; 2].map(|most| Arc::new(Semaphore::new(most)));
     loop {
         agent.act();
         tokio::select! {
@@ -144,12 +148,16 @@ fn may_pass(refusal: &Refusal) -> bool {
 }
 
 /// Tries again for as long as the refusal may pass, and so waits out an outage of the cluster.
-pub(crate) async fn persist<T, F: Future<Output = Result<T, Refusal>>>(attempt: impl Fn() -> F) -> Result<T, Refusal> {
+pub(crate) async fn persist<T, F: Future<Output = Result<T, Refusal>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, Refusal> {
     loop {
         match attempt().await {
             Err(refusal) if refusal.is_transient() => tracing::warn!("still trying: {refusal}"),
             // The client does not wait for this one by itself.
-            Err(refusal) if may_pass(&refusal) => drop(pause_if_refused::<T>("go on", Err(refusal)).await),
+            Err(refusal) if may_pass(&refusal) => {
+                drop(pause_if_refused::<T>("go on", Err(refusal)).await)
+            }
             outcome => return outcome,
         }
     }
@@ -158,7 +166,9 @@ pub(crate) async fn persist<T, F: Future<Output = Result<T, Refusal>>>(attempt: 
 impl Agent {
     fn take(&mut self, input: Input) {
         match input {
-            Input::Pod(key, Progress::Stands { started, status }) => self.reconciler.progressed(key, started, status),
+            Input::Pod(key, Progress::Stands { started, status }) => {
+                self.reconciler.progressed(key, started, status)
+            }
             Input::Pod(key, Progress::Ended(end)) => {
                 self.stops.remove(&key);
                 self.reconciler.ended(key, end);
@@ -169,7 +179,8 @@ impl Agent {
                 if !self.reconciler.has_a_set() {
                     tokio::spawn(send_heartbeats(self.client.clone(), self.inputs.clone()));
                 }
-                self.reconciler.take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
+                self.reconciler
+                    .take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
             }
             Input::Reported(reports, inventory_due) => {
                 (self.reporting, self.inventory_due) = (false, inventory_due);
@@ -185,9 +196,13 @@ impl Agent {
                 Effect::Run(key, assignment) => self.take_up(key, Some(*assignment)),
                 Effect::Stop(key) => self.stop(key),
                 Effect::Regroup(key, gang) => {
-                    if let (Runtime::Host(node), Some(stop)) = (self.runtime.clone(), self.stops.get(&key)) {
+                    if let (Runtime::Host(node), Some(stop)) =
+                        (self.runtime.clone(), self.stops.get(&key))
+                    {
                         let run = stop.requests.subscribe();
-                        tokio::spawn(async move { node.regroup(key, *gang, || run.has_changed().is_err()).await });
+                        tokio::spawn(async move {
+                            node.regroup(key, *gang, || run.has_changed().is_err()).await
+                        });
                     }
                 }
             }
@@ -210,14 +225,19 @@ impl Agent {
         let due = self.reconciler.restate_if_in_doubt()
             || self.inventory_due
             || self.inventory.has_changed().unwrap_or(false);
-        let inventory =
-            due.then(|| new_command([action::Kind::ReportNode(self.inventory.borrow_and_update().clone())]));
+        let inventory = due.then(|| {
+            new_command([action::Kind::ReportNode(self.inventory.borrow_and_update().clone())])
+        });
         let reports: Vec<_> = self.reconciler.reports().take(REPORTS_PER_COMMAND).collect();
-        let gathering_until = self.gathering_until.take().unwrap_or_else(|| Instant::now() + GATHER_REPORTS);
+        let gathering_until =
+            self.gathering_until.take().unwrap_or_else(|| Instant::now() + GATHER_REPORTS);
         if inventory.is_none() && reports.is_empty() {
             return;
         }
-        if inventory.is_none() && reports.iter().all(|(_, own)| own.end.is_none()) && Instant::now() < gathering_until {
+        if inventory.is_none()
+            && reports.iter().all(|(_, own)| own.end.is_none())
+            && Instant::now() < gathering_until
+        {
             self.gathering_until = Some(gathering_until);
             return;
         }
@@ -230,8 +250,11 @@ impl Agent {
                     return Input::Reported(Vec::new(), true);
                 }
             }
-            let command = new_command(reports.iter().map(|(_, report)| action::Kind::ReportPod(report.clone())));
-            let taken = reports.is_empty() || pause_if_refused("report", client.send(&command).await).await.is_some();
+            let command = new_command(
+                reports.iter().map(|(_, report)| action::Kind::ReportPod(report.clone())),
+            );
+            let taken = reports.is_empty()
+                || pause_if_refused("report", client.send(&command).await).await.is_some();
             Input::Reported(if taken { reports } else { Vec::new() }, false)
         });
     }
@@ -244,10 +267,12 @@ impl Agent {
     fn take_up(&mut self, key: RunKey, assignment: Option<Assignment>) {
         let (signal, mut stopped) = oneshot::channel();
         self.stops.insert(key, Stop { signal, requests: watch::Sender::default() });
-        let (runtime, inputs, client) = (self.runtime.clone(), self.inputs.clone(), self.client.clone());
+        let (runtime, inputs, client) =
+            (self.runtime.clone(), self.inputs.clone(), self.client.clone());
         let starting = Mutex::new(assignment.as_ref().and_then(trace_start));
         let tell = move |progress| {
-            lock(&starting).take_if(|_| !matches!(progress, Progress::Stands { started: false, .. }));
+            lock(&starting)
+                .take_if(|_| !matches!(progress, Progress::Stands { started: false, .. }));
             drop(inputs.send(Input::Pod(key, progress)))
         };
         let ended = |cause: EndCause, exit_code| {
@@ -263,7 +288,9 @@ impl Agent {
                 };
                 let gather = async {
                     match &assignment {
-                        Some(assignment) => node.gather_supplies(&client, key, assignment, &notify).await,
+                        Some(assignment) => {
+                            node.gather_supplies(&client, key, assignment, &notify).await
+                        }
                         None => Ok(Supplies::default()),
                     }
                 };
@@ -275,7 +302,10 @@ impl Agent {
             }),
             Runtime::Hollow(_) => {
                 tell(Progress::Stands { started: true, status: PodStatus::default() });
-                if assignment.and_then(|own| own.spec).is_some_and(|spec| spec.command == [HOLLOW_EXIT]) {
+                if assignment
+                    .and_then(|own| own.spec)
+                    .is_some_and(|spec| spec.command == [HOLLOW_EXIT])
+                {
                     return tell(ended(EndCause::Exited, Some(0)));
                 }
                 tokio::spawn(async move {
@@ -300,21 +330,28 @@ impl Agent {
 
     /// `turns` are the visitors', and the gateway's.
     fn take_tunnel(&self, message: async_nats::Message, turns: &[Arc<Semaphore>; 2]) {
-        let (Some(reply), Ok(terms)) = (message.reply, Tunnel::decode(message.payload)) else { return };
-        let (key, is_gateway) = ((terms.placed_at, terms.run.unwrap_or_default()), terms.login == subjects::GATEWAY);
+        let (Some(reply), Ok(terms)) = (message.reply, Tunnel::decode(message.payload)) else {
+            return;
+        };
+        let (key, is_gateway) =
+            ((terms.placed_at, terms.run.unwrap_or_default()), terms.login == subjects::GATEWAY);
         let admitted = (|| {
             let Runtime::Host(node) = &self.runtime else {
                 return Err(Refusal::conflict("a hollow node runs nothing to enter"));
             };
             let stopping = || Refusal::not_found("the pod is stopping");
             let request = is_gateway
-                .then(|| self.stops.get(&key).map(|stop| stop.requests.subscribe()).ok_or_else(stopping))
+                .then(|| {
+                    self.stops.get(&key).map(|stop| stop.requests.subscribe()).ok_or_else(stopping)
+                })
                 .transpose()?;
             let turn = turns[usize::from(is_gateway)].clone().try_acquire_owned();
             Ok((
                 node.clone(),
                 request,
-                turn.map_err(|_| Refusal::busy("its node has too many tunnels; close some, and try again"))?,
+                turn.map_err(|_| {
+                    Refusal::busy("its node has too many tunnels; close some, and try again")
+                })?,
             ))
         })();
         let client = self.client.clone();
@@ -325,7 +362,10 @@ impl Agent {
                     Some(_) => Destination::Files(Box::new(node.find_files(terms.clone()).await?)),
                     None => Destination::Pod(node.folder(key)),
                 };
-                Ok::<_, Refusal>(((destination, request, turn), Entrance::new(&client, &terms).await?))
+                Ok::<_, Refusal>((
+                    (destination, request, turn),
+                    Entrance::new(&client, &terms).await?,
+                ))
             };
             let opened = opened.await;
             let answer = TunnelReply { refusal: opened.as_ref().err().cloned() };
@@ -338,7 +378,8 @@ impl Agent {
 
     /// A request that finds no free turn goes unanswered, and is asked again.
     fn serve_output(&self, message: async_nats::Message, turns: &Arc<Semaphore>) {
-        let (Ok(turn), Ok(request)) = (turns.clone().try_acquire_owned(), OutputRequest::decode(message.payload))
+        let (Ok(turn), Ok(request)) =
+            (turns.clone().try_acquire_owned(), OutputRequest::decode(message.payload))
         else {
             return;
         };
@@ -360,8 +401,14 @@ impl Agent {
 
 /// The span lasts until the pod's program has started, or the pod has ended.
 fn trace_start(pod: &Assignment) -> Option<Span> {
-    let parent = Some(pod.trace_parent.as_str()).filter(|own| !own.is_empty() && !pod.started && !pod.stop)?;
-    let span = tracing::info_span!("start pod", workload = pod.workload, pod = pod.pod_number, node = pod.node);
+    let parent = Some(pod.trace_parent.as_str())
+        .filter(|own| !own.is_empty() && !pod.started && !pod.stop)?;
+    let span = tracing::info_span!(
+        "start pod",
+        workload = pod.workload,
+        pod = pod.pod_number,
+        node = pod.node
+    );
     trace::adopt(&span, Some(parent)).map(|_| span)
 }
 
@@ -374,13 +421,18 @@ async fn pause_if_refused<T>(attempt: &str, outcome: Result<T, Refusal>) -> Opti
 }
 
 async fn send_heartbeats(client: Client, inputs: mpsc::UnboundedSender<Input>) {
-    let payload = Heartbeat { pid: std::process::id(), version: allot_bus_schemas::VERSION.into() }.encode_to_vec();
+    let payload = Heartbeat { pid: std::process::id(), version: allot_bus_schemas::VERSION.into() }
+        .encode_to_vec();
     let interval = Duration::from_millis(HEARTBEAT_MS);
     let mut last_refusal = None;
     while !inputs.is_closed() {
         let (sent, mut pause) = (Instant::now(), interval);
-        if let Ok(reply) = client.request::<HeartbeatReply>(Verb::Heartbeat, payload.clone().into(), interval).await {
-            if let Some(refusal) = reply.refusal.as_ref().filter(|_| reply.refusal != last_refusal) {
+        if let Ok(reply) = client
+            .request::<HeartbeatReply>(Verb::Heartbeat, payload.clone().into(), interval)
+            .await
+        {
+            if let Some(refusal) = reply.refusal.as_ref().filter(|_| reply.refusal != last_refusal)
+            {
                 tracing::error!("the cluster refuses this node: {refusal}");
             }
             last_refusal.clone_from(&reply.refusal);

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Assignment, Gang, GangNetwork, Generation, HeartbeatReply, Placements, PodEnd, PodReport, PodRun, PodStatus,
+    Assignment, Gang, GangNetwork, Generation, HeartbeatReply, Placements, PodEnd, PodReport,
+    PodRun, PodStatus,
 };
 
 /// A run, and when it was placed. A log that is restored from a backup gives the same ids to other work.
@@ -77,7 +78,8 @@ impl Reconciler {
         let Some(generation) = change.generation else { return };
         self.hear_of(generation);
         if self.generation.is_some()
-            && self.generation == change.previous_number.map(|number| Generation { number, ..generation })
+            && self.generation
+                == change.previous_number.map(|number| Generation { number, ..generation })
         {
             self.desired.retain(|(_, run), _| !change.removed.contains(run));
             self.assign(generation, change.changed);
@@ -85,9 +87,9 @@ impl Reconciler {
     }
 
     fn assign(&mut self, generation: Generation, assignments: Vec<Assignment>) {
-        let keyed = assignments
-            .into_iter()
-            .map(|assignment| ((assignment.placed_at, assignment.run.unwrap_or_default()), assignment));
+        let keyed = assignments.into_iter().map(|assignment| {
+            ((assignment.placed_at, assignment.run.unwrap_or_default()), assignment)
+        });
         self.desired.extend(keyed);
         self.generation = Some(generation);
     }
@@ -112,16 +114,23 @@ impl Reconciler {
         let stale = self.local.keys().any(|key| !self.desired.contains_key(key));
         for (key, assignment) in &self.desired {
             if !self.local.contains_key(key) && (!stale || assignment.stop || assignment.started) {
-                let peers = assignment.gang.as_ref().map(|gang| gang.nodes.clone()).unwrap_or_default();
-                self.local.insert(*key, Local { start_reported: assignment.started, peers, ..Local::default() });
+                let peers =
+                    assignment.gang.as_ref().map(|gang| gang.nodes.clone()).unwrap_or_default();
+                self.local.insert(
+                    *key,
+                    Local { start_reported: assignment.started, peers, ..Local::default() },
+                );
                 effects.push(Effect::Run(*key, Box::new(assignment.clone())));
             }
         }
-        for (key, local) in self.local.iter_mut().filter(|(_, local)| local.end.is_none() && !local.told_to_stop) {
+        for (key, local) in
+            self.local.iter_mut().filter(|(_, local)| local.end.is_none() && !local.told_to_stop)
+        {
             if self.desired.get(key).is_none_or(|assignment| assignment.stop) {
                 local.told_to_stop = true;
                 effects.push(Effect::Stop(*key));
-            } else if let Some(gang) = self.desired.get(key).and_then(|assignment| assignment.gang.as_ref())
+            } else if let Some(gang) =
+                self.desired.get(key).and_then(|assignment| assignment.gang.as_ref())
                 && gang.network() == GangNetwork::Overlay
                 && gang.most_pods > gang.least_pods
                 && gang.nodes != local.peers
@@ -142,7 +151,8 @@ impl Reconciler {
     ///
     /// No report may be in flight, since its acknowledgement would be older than the doubt.
     pub fn restate_if_in_doubt(&mut self) -> bool {
-        let is_in_doubt = std::mem::replace(&mut self.restated_revision, self.report_revision) != self.report_revision;
+        let is_in_doubt = std::mem::replace(&mut self.restated_revision, self.report_revision)
+            != self.report_revision;
         if is_in_doubt {
             self.local.values_mut().for_each(|local| local.status_reported = None);
         }
@@ -156,7 +166,10 @@ impl Reconciler {
             None if local.started => local.status_reported.as_ref() != Some(&local.status),
             None => local.status_reported.as_ref().unwrap_or(&PodStatus::default()) != &local.status,
         } || (local.started && !local.start_reported);
-        let pods = self.local.iter().filter(move |(key, local)| due(local) && self.desired.contains_key(key));
+        let pods = self
+            .local
+            .iter()
+            .filter(move |(key, local)| due(local) && self.desired.contains_key(key));
         pods.map(|(key, local)| {
             (
                 *key,
@@ -197,7 +210,11 @@ mod tests {
     }
 
     fn assignment(workload: u64) -> Assignment {
-        Assignment { run: Some(key(workload).1), placed_at: key(workload).0, ..Assignment::default() }
+        Assignment {
+            run: Some(key(workload).1),
+            placed_at: key(workload).0,
+            ..Assignment::default()
+        }
     }
 
     fn change(from: u64, to: u64, workload: u64) -> Placements {

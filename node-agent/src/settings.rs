@@ -36,7 +36,12 @@ pub struct Settings {
     #[arg(long, env = "ALLOT_LEAST_UID", value_name = "ID", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Workloads")]
     pub least_uid: u32,
     /// podman, docker, the path of either, or none [default: the first that is installed]
-    #[arg(long, env = "ALLOT_CONTAINER_ENGINE", value_name = "PROGRAM", help_heading = "Workloads")]
+    #[arg(
+        long,
+        env = "ALLOT_CONTAINER_ENGINE",
+        value_name = "PROGRAM",
+        help_heading = "Workloads"
+    )]
     pub container_engine: Option<PathBuf>,
     /// The engine's network that containers join, or none [default: the engine's own]
     #[arg(long, env = "ALLOT_CONTAINER_NETWORK", value_name = "NAME", help_heading = "Workloads")]
@@ -84,10 +89,22 @@ pub struct Settings {
     #[arg(long, env = "ALLOT_MIG_STRATEGY", value_name = "STRATEGY", help_heading = "Hardware")]
     pub mig_strategy: Option<MigStrategy>,
     /// Take a GPU out of service for these XIDs too
-    #[arg(long, env = "ALLOT_FATAL_XIDS", value_name = "XIDS", value_delimiter = ',', help_heading = "Hardware")]
+    #[arg(
+        long,
+        env = "ALLOT_FATAL_XIDS",
+        value_name = "XIDS",
+        value_delimiter = ',',
+        help_heading = "Hardware"
+    )]
     pub fatal_xids: Vec<u64>,
     /// Leave a GPU in service after these
-    #[arg(long, env = "ALLOT_IGNORE_XIDS", value_name = "XIDS", value_delimiter = ',', help_heading = "Hardware")]
+    #[arg(
+        long,
+        env = "ALLOT_IGNORE_XIDS",
+        value_name = "XIDS",
+        value_delimiter = ',',
+        help_heading = "Hardware"
+    )]
     pub ignore_xids: Vec<u64>,
     /// How long moving a pod's GPU memory out or back may take, before the pod is requeued
     #[arg(long, env = "ALLOT_SWAP_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = swap_timeout, help_heading = "Hardware")]
@@ -100,7 +117,13 @@ pub struct Settings {
     #[arg(long, env = "ALLOT_ADDRESS", value_name = "IP", help_heading = "Networks")]
     pub address: Option<IpAddr>,
     /// Let containers reach these TCP ports of the cluster's nodes, or of a link-local address: PORT or IP:PORT
-    #[arg(long, env = "ALLOT_OPEN_TO_PODS", value_name = "PORTS", value_delimiter = ',', help_heading = "Networks")]
+    #[arg(
+        long,
+        env = "ALLOT_OPEN_TO_PODS",
+        value_name = "PORTS",
+        value_delimiter = ',',
+        help_heading = "Networks"
+    )]
     pub open_to_pods: Vec<Opening>,
     /// Offer an interface, or its virtual functions if it has any, as an extended resource
     #[arg(long, env = "ALLOT_NIC", value_name = "RESOURCE=INTERFACE", value_delimiter = ',', value_parser = named, help_heading = "Networks")]
@@ -134,7 +157,9 @@ pub enum MigStrategy {
 impl Settings {
     /// As with no flags.
     pub fn usual() -> Result<Self, clap::Error> {
-        Self::from_arg_matches(&Self::augment_args(clap::Command::new("agent")).try_get_matches_from(["agent"])?)
+        Self::from_arg_matches(
+            &Self::augment_args(clap::Command::new("agent")).try_get_matches_from(["agent"])?,
+        )
     }
 
     /// Nothing is sent: the kernel is only asked which way it would take.
@@ -142,7 +167,8 @@ impl Settings {
         let towards = |server: &String| {
             let server = server.parse::<async_nats::ServerAddr>().ok()?;
             let server = (server.host(), server.port()).to_socket_addrs().ok()?.next()?;
-            let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+            let socket =
+                UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
             socket.connect(server).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
         };
         self.address = self.address.or_else(|| bus.iter().find_map(towards));
@@ -187,12 +213,17 @@ impl Settings {
 }
 
 fn privilege(text: &str) -> Result<String, Refusal> {
-    let problem = "only the cluster's administrators allow that, by a policy or by `allot project allow`";
-    Some(privileges::read(text)?).filter(|own| own != privileges::PRIVILEGED).ok_or_else(|| Refusal::invalid(problem))
+    let problem =
+        "only the cluster's administrators allow that, by a policy or by `allot project allow`";
+    Some(privileges::read(text)?)
+        .filter(|own| own != privileges::PRIVILEGED)
+        .ok_or_else(|| Refusal::invalid(problem))
 }
 
 fn storage_class(text: &str) -> Result<(String, PathBuf), Refusal> {
-    let is_name = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let is_name = |name: &str| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
     let pair = text.split_once('=').filter(|(name, _)| is_name(name));
     let pair = pair.and_then(|(name, folder)| Some((name.to_owned(), absolute(folder).ok()?)));
     pair.ok_or_else(|| Refusal::invalid("write it like shared=/mnt/shared"))
@@ -215,19 +246,27 @@ fn retention(text: &str) -> Result<Duration, Refusal> {
 
 fn swap_timeout(text: &str) -> Result<Duration, Refusal> {
     let time = Duration::from_millis(units::parse_duration(text)?.unsigned_abs());
-    Some(time).filter(|time| (1..=3600).contains(&time.as_secs())).ok_or_else(|| Refusal::invalid("give from 1s to 1h"))
+    Some(time)
+        .filter(|time| (1..=3600).contains(&time.as_secs()))
+        .ok_or_else(|| Refusal::invalid("give from 1s to 1h"))
 }
 
 fn millicores(text: &str) -> Result<u64, Refusal> {
-    units::from_decimal(text.parse().map_err(|_| Refusal::invalid("give a number, such as 2 or 0.5"))?, CORE)
+    units::from_decimal(
+        text.parse().map_err(|_| Refusal::invalid("give a number, such as 2 or 0.5"))?,
+        CORE,
+    )
 }
 
 fn named(text: &str) -> Result<(String, String), Refusal> {
     let plain = |text: &str, marks: &str| {
         !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
     };
-    let pair = text.split_once('=').filter(|(name, value)| plain(name, "-_./") && plain(value, "-_."));
-    let example = || Refusal::invalid("write a name such as nvidia.com/sriov_resource, then =, then the value");
+    let pair =
+        text.split_once('=').filter(|(name, value)| plain(name, "-_./") && plain(value, "-_."));
+    let example = || {
+        Refusal::invalid("write a name such as nvidia.com/sriov_resource, then =, then the value")
+    };
     pair.map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or_else(example)
 }
 
@@ -236,5 +275,9 @@ fn resource(text: &str) -> Result<(String, u64), Refusal> {
     if name == "nvidia.com/gpu" || name.starts_with(keys::MIG_PREFIX) {
         return Err(Refusal::invalid("the agent finds GPUs by itself; leave it out"));
     }
-    Ok((name, units::parse_bytes(&count).map_err(|_| Refusal::invalid("give a count after =, such as 4"))?))
+    Ok((
+        name,
+        units::parse_bytes(&count)
+            .map_err(|_| Refusal::invalid("give a count after =, such as 4"))?,
+    ))
 }

@@ -28,12 +28,16 @@ impl Simulated {
     /// The GPUs' UUIDs follow from `identity`, so they stay the same across restarts and differ between nodes.
     pub fn inventory(&self, identity: &str) -> Inventory {
         let gpu = |index| Gpu {
-            uuid: format!("GPU-{}", Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{identity}/{index}").as_bytes())),
+            uuid: format!(
+                "GPU-{}",
+                Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{identity}/{index}").as_bytes())
+            ),
             model: self.gpu_model.clone(),
             memory_bytes: self.gpu_memory_bytes,
             ..Gpu::default()
         };
-        let product = (self.gpus > 0).then(|| (keys::GPU_PRODUCT.to_owned(), self.gpu_model.replace(' ', "-")));
+        let product = (self.gpus > 0)
+            .then(|| (keys::GPU_PRODUCT.to_owned(), self.gpu_model.replace(' ', "-")));
         Inventory {
             gpus: (0..self.gpus).map(gpu).collect(),
             cpu_millicores: self.cpu_millicores,

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// At once on one node. The gateway's are counted apart, so that visitors cannot shut it out.
-pub const MOST_TUNNELS: usize = 2_048;
+pub const MAX_TUNNELS: usize = 2_048;
 
 /// So long may a tunnel outlast its holder's access.
 const CHECK_EVERY: Duration = Duration::from_secs(5);
@@ -32,8 +32,11 @@ pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, destinati
     let revoked = async {
         while !matches!(passage.purpose(), Purpose::Serve | Purpose::Move) {
             sleep(CHECK_EVERY).await;
-            if let Some(refusal) =
-                client.ask_all(question::Kind::CheckTunnel(terms.clone())).await.err().filter(|own| !own.is_transient())
+            if let Some(refusal) = client
+                .ask_all(question::Kind::CheckTunnel(terms.clone()))
+                .await
+                .err()
+                .filter(|own| !own.is_transient())
             {
                 return refusal;
             }
@@ -49,7 +52,9 @@ pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, destinati
                 drop(streams.spawn(pass_on(stream, passage.clone(), folder.clone(), programs == 1)))
             }
             // The history has one entry for the tunnel, so it carries one copy.
-            Destination::Files(source) if programs == 1 => drop(streams.spawn(source.clone().serve(stream))),
+            Destination::Files(source) if programs == 1 => {
+                drop(streams.spawn(source.clone().serve(stream)))
+            }
             Destination::Files(_) => {}
         }
     };
@@ -66,13 +71,20 @@ fn is_granted(passage: &Passage, open: &Open, is_first: bool) -> bool {
     }
 }
 
-async fn pass_on(mut stream: Stream, passage: Passage, folder: Folder, is_first: bool) -> std::io::Result<()> {
+async fn pass_on(
+    mut stream: Stream,
+    passage: Passage,
+    folder: Folder,
+    is_first: bool,
+) -> std::io::Result<()> {
     let open: Open = read_message(&mut stream).await?.unwrap_or_default();
     let shepherd = match is_granted(&passage, &open, is_first) {
-        true => door::knock(&folder)
-            .await
-            .map_err(|_| Refusal::conflict("the pod is not running; `allot workload why` says why")),
-        false => Err(Refusal::forbidden("this tunnel was given for something else; ask for another")),
+        true => door::knock(&folder).await.map_err(|_| {
+            Refusal::conflict("the pod is not running; `allot workload why` says why")
+        }),
+        false => {
+            Err(Refusal::forbidden("this tunnel was given for something else; ask for another"))
+        }
     };
     match shepherd {
         Ok(mut shepherd) => {

@@ -65,10 +65,13 @@ unsafe extern "C" {
 fn main() -> ExitCode {
     let mut words = env::args_os();
     if words.next().is_some_and(|own| own.as_bytes().ends_with(b"/gang-shell")) {
-        return mpi::launch(words).unwrap_or_else(|error| complain("reach", "a worker".as_ref(), &error));
+        return mpi::launch(words)
+            .unwrap_or_else(|error| complain("reach", "a worker".as_ref(), &error));
     }
     match words.next().unwrap_or_default().to_str() {
-        Some("await-launcher") => mpi::serve(words).unwrap_or_else(|error| complain("be", "a worker".as_ref(), &error)),
+        Some("await-launcher") => {
+            mpi::serve(words).unwrap_or_else(|error| complain("be", "a worker".as_ref(), &error))
+        }
         mode => start(words, mode.unwrap_or_default()),
     }
 }
@@ -93,7 +96,9 @@ fn start(mut words: impl Iterator<Item = OsString>, mode: &str) -> ExitCode {
 fn link_to_root() {
     for entry in fs::read_dir("/").into_iter().flatten().flatten() {
         let name = entry.file_name();
-        if !name.as_bytes().starts_with(b".") && !SYSTEM_FOLDERS.iter().any(|folder| name == *folder) {
+        if !name.as_bytes().starts_with(b".")
+            && !SYSTEM_FOLDERS.iter().any(|folder| name == *folder)
+        {
             // It fails if an earlier attempt has left something of that name, which then stays.
             std::os::unix::fs::symlink(entry.path(), name).ok();
         }

@@ -16,21 +16,25 @@ use std::{
 };
 
 /// A worker may still be pulling its image.
-const PATIENCE: Duration = Duration::from_secs(1_800);
+const TIMEOUT: Duration = Duration::from_secs(1_800);
 const TRY_AGAIN: Duration = Duration::from_millis(100);
 
 /// Requests are read one at a time, so a stranger can hold up a launch but cannot pile up threads.
-const REQUEST_PATIENCE: Duration = Duration::from_secs(2);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const REQUEST_BYTES: u64 = 128 * 1024;
 
 fn variable(name: &str) -> io::Result<String> {
-    env::var(name).ok().filter(|value| !value.is_empty()).ok_or_else(|| io::Error::other(format!("{name} is not set")))
+    env::var(name)
+        .ok()
+        .filter(|value| !value.is_empty())
+        .ok_or_else(|| io::Error::other(format!("{name} is not set")))
 }
 
 /// The file has a line `NAME ADDRESS:PORT` for each pod.
 fn address_of(name: &str) -> io::Result<SocketAddr> {
     let peers = fs::read_to_string(variable("ALLOT_GANG_PEERS")?)?;
-    let found = peers.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
+    let found =
+        peers.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
     found.ok_or_else(|| io::Error::other(format!("{name} is none of this workload's pods")))
 }
 
@@ -40,15 +44,18 @@ fn status_byte(status: io::Result<ExitStatus>) -> u8 {
 
 pub fn launch(words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
     let mut words = words.skip_while(|word| word.as_bytes().starts_with(b"-"));
-    let (address, began) = (address_of(&words.next().unwrap_or_default().to_string_lossy())?, Instant::now());
+    let (address, began) =
+        (address_of(&words.next().unwrap_or_default().to_string_lossy())?, Instant::now());
     let mut worker = loop {
-        match TcpStream::connect_timeout(&address, REQUEST_PATIENCE) {
-            Err(_) if began.elapsed() < PATIENCE => thread::sleep(TRY_AGAIN),
+        match TcpStream::connect_timeout(&address, REQUEST_TIMEOUT) {
+            Err(_) if began.elapsed() < TIMEOUT => thread::sleep(TRY_AGAIN),
             outcome => break outcome?,
         }
     };
     let command = words.collect::<Vec<_>>().join(" ".as_ref());
-    worker.write_all(&[variable("ALLOT_GANG_SECRET")?.as_bytes(), b"\0", command.as_bytes(), b"\0"].concat())?;
+    worker.write_all(
+        &[variable("ALLOT_GANG_SECRET")?.as_bytes(), b"\0", command.as_bytes(), b"\0"].concat(),
+    )?;
     let (mut last, mut buffer) = (None, [0; 4096]);
     while let count @ 1.. = worker.read(&mut buffer)? {
         io::stdout().write_all(&[last.as_slice(), &buffer[..count - 1]].concat())?;
@@ -58,7 +65,8 @@ pub fn launch(words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
 }
 
 pub fn serve(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
-    let (listener, secret) = (TcpListener::bind(address_of(&variable("ALLOT_POD")?)?)?, variable("ALLOT_GANG_SECRET")?);
+    let (listener, secret) =
+        (TcpListener::bind(address_of(&variable("ALLOT_POD")?)?)?, variable("ALLOT_GANG_SECRET")?);
     let serving = thread::spawn(move || {
         for launcher in listener.incoming().flatten() {
             if let Ok(command) = read_request(&launcher, secret.as_bytes()) {
@@ -73,19 +81,28 @@ pub fn serve(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> 
 }
 
 fn read_request(launcher: &TcpStream, secret: &[u8]) -> io::Result<Vec<u8>> {
-    launcher.set_read_timeout(Some(REQUEST_PATIENCE))?;
+    launcher.set_read_timeout(Some(REQUEST_TIMEOUT))?;
     let mut parts = BufReader::new(launcher.take(REQUEST_BYTES)).split(0);
     let mut next = || parts.next().unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()));
     let stated = next()?;
     // In a time that does not tell how much of it was right.
     let differences = stated.iter().zip(secret).fold(0, |sum, (a, b)| sum | (a ^ b));
-    if stated.len() == secret.len() && differences == 0 { next() } else { Err(io::ErrorKind::PermissionDenied.into()) }
+    if stated.len() == secret.len() && differences == 0 {
+        next()
+    } else {
+        Err(io::ErrorKind::PermissionDenied.into())
+    }
 }
 
 fn run(mut launcher: TcpStream, command: &[u8]) -> io::Result<()> {
     let [output, errors] = [launcher.try_clone()?, launcher.try_clone()?].map(OwnedFd::from);
     let mut shell = Command::new("/bin/sh");
-    let status =
-        shell.arg("-c").arg(OsStr::from_bytes(command)).stdin(Stdio::null()).stdout(output).stderr(errors).status();
+    let status = shell
+        .arg("-c")
+        .arg(OsStr::from_bytes(command))
+        .stdin(Stdio::null())
+        .stdout(output)
+        .stderr(errors)
+        .status();
     launcher.write_all(&[status_byte(status)]).and_then(|()| launcher.shutdown(Shutdown::Both))
 }

@@ -59,7 +59,8 @@ pub struct Bus {
 
 pub fn read_config<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
     let text = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    serde_json::from_slice(&text).with_context(|| format!("{} is not this service's configuration", path.display()))
+    serde_json::from_slice(&text)
+        .with_context(|| format!("{} is not this service's configuration", path.display()))
 }
 
 impl Bus {
@@ -76,12 +77,19 @@ impl Bus {
 }
 
 async fn connect(config: &BusConfig, jwt: &str, name: &str) -> anyhow::Result<Client> {
-    let key = Arc::new(KeyPair::from_seed(&config.seed).context("the configuration's seed is not a NATS key")?);
+    let key = Arc::new(
+        KeyPair::from_seed(&config.seed).context("the configuration's seed is not a NATS key")?,
+    );
     let sign = move |nonce: Vec<u8>| std::future::ready(key.sign(&nonce).map_err(AuthError::new));
     let options = ConnectOptions::with_jwt(jwt.to_owned(), sign)
         .name(name)
         .retain_servers_order()
-        .reconnect_delay_callback(|tries| if tries <= 1 { Duration::ZERO } else { RECONNECT_DELAY });
+        .reconnect_delay_callback(
+            |tries| if tries <= 1 { Duration::ZERO } else { RECONNECT_DELAY },
+        );
     let options = reach(options, &config.bus, &config.ca)?;
-    options.connect(&config.bus).await.with_context(|| format!("cannot reach the bus at {}", config.bus.join(", ")))
+    options
+        .connect(&config.bus)
+        .await
+        .with_context(|| format!("cannot reach the bus at {}", config.bus.join(", ")))
 }

@@ -21,7 +21,8 @@ use nix::time::{ClockId, clock_gettime};
 /// Clocks that NTP keeps differ by far less. A step of this size changes no time limit or bill noticeably.
 const TOLERANCE_MS: i64 = 10_000;
 
-static GUARD: LazyLock<Mutex<Guard>> = LazyLock::new(|| Mutex::new(Guard::new(system_time() - uptime_ms())));
+static GUARD: LazyLock<Mutex<Guard>> =
+    LazyLock::new(|| Mutex::new(Guard::new(system_time() - uptime_ms())));
 
 /// Clocks are compared by their offset: what they show, less the time since boot. It changes only when a clock is set.
 struct Guard {
@@ -72,7 +73,8 @@ pub fn system_time() -> Time {
 /// Unlike `Instant`, this goes on while the machine is suspended.
 pub(crate) fn uptime_ms() -> i64 {
     // Linux has had this clock since 2.6.39, so reading it does not fail.
-    clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |uptime| Duration::from(uptime).as_millis() as i64)
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map_or(0, |uptime| Duration::from(uptime).as_millis() as i64)
 }
 
 /// Takes the time that a majority of the bus's servers have reached, less [`uptime_ms`].

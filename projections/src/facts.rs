@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
-    AccessKey, AccessRule, Asset, Claims, Department, FieldDifference, JoinToken, PolicySetting, Project, Quota, Role,
-    Subject, Taint, Word, units::format_time,
+    AccessKey, AccessRule, Asset, Claims, Department, FieldDifference, JoinToken, PolicySetting,
+    Project, Quota, Role, Subject, Taint, Word, units::format_time,
 };
 use serde_json::{Value, json};
 
@@ -28,7 +28,8 @@ pub fn project(project: &Project, names: &mut impl Namer) -> Value {
 
 pub fn asset(asset: &Asset, names: &mut impl Namer) -> Value {
     let setting = |own: &PolicySetting| {
-        let path = [own.section().word(), &own.field, &own.item, &own.attribute, own.keyword().word()];
+        let path =
+            [own.section().word(), &own.field, &own.item, &own.attribute, own.keyword().word()];
         let path = path.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(".");
         (path, json!(if own.value.is_empty() { "(sealed)" } else { &own.value }))
     };
@@ -51,7 +52,10 @@ fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut impl Namer) -> Value {
 }
 
 pub fn taints(taints: &[Taint]) -> Value {
-    taints.iter().map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect().word())).collect()
+    taints
+        .iter()
+        .map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect().word()))
+        .collect()
 }
 
 pub fn subject(subject: &Subject, names: &mut impl Namer) -> Value {
@@ -85,7 +89,11 @@ pub fn holder_of(rule: &AccessRule, names: &mut impl Namer) -> String {
 }
 
 pub fn role_of(rule: &AccessRule, names: &mut impl Namer) -> String {
-    if rule.role_id == 0 { rule.predefined_role().word().to_owned() } else { names.name(rule.role_id) }
+    if rule.role_id == 0 {
+        rule.predefined_role().word().to_owned()
+    } else {
+        names.name(rule.role_id)
+    }
 }
 
 pub fn rule(rule: &AccessRule, names: &mut impl Namer) -> Value {
@@ -108,11 +116,17 @@ pub fn flatten(value: &Value) -> Fields {
             Value::Null => {}
             Value::Object(fields) => {
                 for (name, value) in fields {
-                    add(if path.is_empty() { name.clone() } else { format!("{path}.{name}") }, value, into);
+                    add(
+                        if path.is_empty() { name.clone() } else { format!("{path}.{name}") },
+                        value,
+                        into,
+                    );
                 }
             }
             Value::Array(items) if items.is_empty() => {}
-            Value::Array(items) => drop(into.insert(path, items.iter().map(text).collect::<Vec<_>>().join(", "))),
+            Value::Array(items) => {
+                drop(into.insert(path, items.iter().map(text).collect::<Vec<_>>().join(", ")))
+            }
             // A label may be there with an empty value, but a field that is empty is not stated.
             Value::String(text) if text.is_empty() && !path.contains('.') => {}
             scalar => drop(into.insert(path, text(scalar))),

@@ -2,17 +2,21 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use allot_bus_schemas::{Assignment, Generation, HeartbeatReply, Placements, PodNeeds, PodRun, limits::UNIT_BYTES};
+use allot_bus_schemas::{
+    Assignment, Generation, HeartbeatReply, Placements, PodNeeds, PodRun, limits::UNIT_BYTES,
+};
 use allot_domain::{
     NodeId, State,
     nodes::Node,
     organization::{ClusterRules, PoolRules},
-    workloads::{Pod, Stage, Workload, gang_of, gpu_share, is_fraction, limits, request_timeout_seconds},
+    workloads::{
+        Pod, Stage, Workload, gang_of, gpu_share, is_fraction, limits, request_timeout_seconds,
+    },
 };
 use prost::Message;
 
 /// Whoever is to have the replica's place waits this long at most, and then for its grace period.
-const LONGEST_DRAIN_SECONDS: u32 = 300;
+const MAX_DRAIN_SECONDS: u32 = 300;
 
 pub fn generation(state: &State, node: &Node) -> Generation {
     Generation { incarnation: state.incarnation, number: node.generation }
@@ -36,7 +40,8 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
     // The agent has no use for these, and they may be large.
     (spec.annotations, spec.labels, spec.node_affinity_required) = Default::default();
     // A fixed port is for the first pod of its role.
-    if (0..pod.index).any(|other| workload.shape().role(other) == workload.shape().role(pod.index)) {
+    if (0..pod.index).any(|other| workload.shape().role(other) == workload.shape().role(pod.index))
+    {
         spec.ports.iter_mut().for_each(|port| port.external = None);
     }
     let (needs, node) = (workload.shape().pod(pod.index), state.nodes.get(&pod.node));
@@ -48,18 +53,25 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
             &spec,
             needs,
             uuid,
-            memory.saturating_sub(rules.as_ref().map_or(0, |rules| rules.kept_for_swap().reserved_gpu_bytes)),
+            memory.saturating_sub(
+                rules.as_ref().map_or(0, |rules| rules.kept_for_swap().reserved_gpu_bytes),
+            ),
         )
     };
     let is_first = pod.index == 0;
     let set = workload.member_of.and_then(|own| state.workloads.get(&own.set));
-    let is_retired = workload.stage == Stage::Deleting && set.is_some_and(|set| set.stage == Stage::Supervising);
+    let is_retired =
+        workload.stage == Stage::Deleting && set.is_some_and(|set| set.stage == Stage::Supervising);
     Assignment {
         pod_number: workload.pod_number(pod.index),
         member_number: workload.member_of.map(|own| own.number),
         served_ports: workload.spec().served_ports().filter(|_| is_first).collect(),
         awaits_port: is_first && workload.spec().serving_port.is_some(),
-        drain_seconds: if is_retired { request_timeout_seconds(workload.spec()).min(LONGEST_DRAIN_SECONDS) } else { 0 },
+        drain_seconds: if is_retired {
+            request_timeout_seconds(workload.spec()).min(MAX_DRAIN_SECONDS)
+        } else {
+            0
+        },
         gang: gang_of(state, workload, pod),
         run: Some(workload.run_of(pod)),
         workload: workload.name().to_owned(),
@@ -78,7 +90,11 @@ pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
         allowed: workload.submitted.allowed.clone(),
         numa_aware: pool.is_some_and(|settings| settings.numa_aware),
         imex_channel: pod.imex_channel,
-        grace_seconds: workload.submitted.spec.as_ref().map_or(0, |spec| spec.termination_grace_period_seconds()),
+        grace_seconds: workload
+            .submitted
+            .spec
+            .as_ref()
+            .map_or(0, |spec| spec.termination_grace_period_seconds()),
         stop: pod.stopping,
         started: pod.started,
         node: pod.node_name.to_string(),
@@ -96,12 +112,14 @@ pub fn change<'a>(before: &State, after: &'a State, id: NodeId) -> Option<(&'a s
     let earlier = before.nodes.get(&id);
     let pods = earlier.into_iter().flat_map(|node| before.pods_on(node));
     // An assignment changes only when the pod is to stop, or its gang has grown.
-    let version =
-        |workload: &Workload, pod: &Pod| (pod.stopping, workload.has_overlay().then_some(workload.last_attempt));
+    let version = |workload: &Workload, pod: &Pod| {
+        (pod.stopping, workload.has_overlay().then_some(workload.last_attempt))
+    };
     let mut known: BTreeMap<PodRun, _> =
         pods.map(|(workload, pod)| (workload.run_of(pod), version(workload, pod))).collect();
 
-    let mut placements = Placements { generation: Some(generation(after, node)), ..Placements::default() };
+    let mut placements =
+        Placements { generation: Some(generation(after, node)), ..Placements::default() };
     let (mut changed, mut bytes) = (Vec::new(), 0);
     for (workload, pod) in after.pods_on(node) {
         if known.remove(&workload.run_of(pod)) != Some(version(workload, pod)) {

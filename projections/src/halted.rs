@@ -22,7 +22,13 @@ pub(crate) async fn refuse_queries(public: &Client, loss: &Refusal) -> anyhow::R
         let kind = request.decode::<Query>("Query").ok().and_then(|query| query.question?.kind);
         let is_from_a_person = matches!(
             kind,
-            Some(Kind::Status(_) | Kind::Replay(_) | Kind::List(_) | Kind::History(_) | Kind::Identity(_))
+            Some(
+                Kind::Status(_)
+                    | Kind::Replay(_)
+                    | Kind::List(_)
+                    | Kind::History(_)
+                    | Kind::Identity(_)
+            )
         );
         let refusal = if is_from_a_person { loss.clone() } else { for_now(loss) };
         request.reply.send(public, &refused(refusal), refused).await;
@@ -44,7 +50,8 @@ pub async fn refuse_commands_and_sign_ins(public: &Client, loss: &Refusal) -> an
 
 async fn refuse_command(public: &Client, message: async_nats::Message, loss: &Refusal) {
     let Some(request) = Incoming::from(message) else { return };
-    let is_agents_report = request.decode::<Command>("Command").is_ok_and(|command| !needs_receipt(&command));
+    let is_agents_report =
+        request.decode::<Command>("Command").is_ok_and(|command| !needs_receipt(&command));
     let refusal = if is_agents_report { for_now(loss) } else { loss.clone() };
     let refused = |refusal| Reply { refusal: Some(refusal), ..Reply::default() };
     request.reply.send(public, &refused(refusal), refused).await;

@@ -11,11 +11,17 @@ use crate::{bus::Bus, clock, log::Log};
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 /// Runs for ever. `more` gives the warnings that only this kind of service has.
-pub async fn keep_warnings(bus: Bus, log: Log, component: watch::Sender<Component>, more: impl Fn() -> Vec<String>) {
+pub async fn keep_warnings(
+    bus: Bus,
+    log: Log,
+    component: watch::Sender<Component>,
+    more: impl Fn() -> Vec<String>,
+) {
     let name = component.borrow().name.clone();
     let mut damaged_replicas = log.watch_damaged_replicas();
     loop {
-        let mut warnings: Vec<_> = bus.servers().iter().filter_map(|server| server.warning()).collect();
+        let mut warnings: Vec<_> =
+            bus.servers().iter().filter_map(|server| server.warning()).collect();
         warnings.extend(clock::warning(&name));
         warnings.extend(log.replica_warnings());
         warnings.extend(more());

@@ -77,7 +77,8 @@ impl Ledger {
         for id in &touched.workloads {
             let old = self.stakes.remove(id);
             if let Some(old) = old {
-                let (held, waiting) = self.settled(old.queue, time).users.entry(old.user).or_default();
+                let (held, waiting) =
+                    self.settled(old.queue, time).users.entry(old.user).or_default();
                 (*held, *waiting) = (*held - old.held, *waiting - u128::from(old.is_waiting));
             }
             let Some(workload) = state.workloads.get(id) else { continue };
@@ -90,7 +91,8 @@ impl Ledger {
                 totals.waited_ms += u128::from((workload.waited - waited).unsigned_abs());
             }
             if new.preemptions > preemptions {
-                self.totals_of(&old.unwrap_or(new)).preemptions += u64::from(new.preemptions - preemptions);
+                self.totals_of(&old.unwrap_or(new)).preemptions +=
+                    u64::from(new.preemptions - preemptions);
             }
         }
         if touched.organization {
@@ -104,15 +106,25 @@ impl Ledger {
     }
 
     pub fn close(&mut self, until: Time) {
-        self.queues.keys().copied().collect::<Vec<_>>().into_iter().for_each(|queue| _ = self.settled(queue, until));
+        self.queues
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|queue| _ = self.settled(queue, until));
     }
 
     /// One that waits counts in the first pool that it asks for.
     fn enter(&mut self, state: &State, workload: &Workload, time: Time) -> Stake {
         let is_waiting = workload.stage == Stage::Waiting;
-        let pool = workload.pool.filter(|_| !is_waiting).or_else(|| workload.pools().next()).unwrap_or_default();
+        let pool = workload
+            .pool
+            .filter(|_| !is_waiting)
+            .or_else(|| workload.pools().next())
+            .unwrap_or_default();
         let Workload { placed_at, waited, preemptions, .. } = *workload;
-        let (queue, user, held) = ((workload.project(), pool), workload.creator.id, workload.held());
+        let (queue, user, held) =
+            ((workload.project(), pool), workload.creator.id, workload.held());
         if !self.queues.contains_key(&queue) {
             self.renew(state, queue, time);
         }
@@ -128,10 +140,13 @@ impl Ledger {
     fn renew(&mut self, state: &State, (id, pool): (ProjectId, PoolId), time: Time) {
         let Some(project) = state.projects.get(&id) else { return };
         let queue = self.settled((id, pool), time);
-        (queue.department, queue.quota) = (project.department_id, Terms::of_project(project, pool).quota.gpu());
+        (queue.department, queue.quota) =
+            (project.department_id, Terms::of_project(project, pool).quota.gpu());
         let department = state.departments.get(&DepartmentId(project.department_id));
         self.names.extend(department.map(|own| (project.department_id, own.name.clone())));
-        self.names.extend(state.pools.contains_key(&pool).then(|| (pool.0, state.pool_name(pool).to_owned())));
+        self.names.extend(
+            state.pools.contains_key(&pool).then(|| (pool.0, state.pool_name(pool).to_owned())),
+        );
         self.names.insert(id.0, project.name.clone());
         self.clusters.insert(id.0, project.cluster_id);
     }
@@ -146,10 +161,16 @@ impl Ledger {
         queue.users.retain(|_, own| *own != (Amounts::ZERO, 0));
         let all: u128 = queue.users.values().map(|(held, _)| held.gpu()).sum();
         for (user, (held, waiting)) in &queue.users {
-            let holder = Holder { department: queue.department, project: project.0, user: *user, pool: pool.0 };
+            let holder = Holder {
+                department: queue.department,
+                project: project.0,
+                user: *user,
+                pool: pool.0,
+            };
             let totals = self.totals.entry(holder).or_default();
             totals.held += held.times(ms);
-            totals.within_quota += (held.gpu() * ms * all.min(queue.quota)).checked_div(all).unwrap_or(0);
+            totals.within_quota +=
+                (held.gpu() * ms * all.min(queue.quota)).checked_div(all).unwrap_or(0);
             totals.waiting_ms += waiting * ms;
         }
         queue
@@ -158,7 +179,9 @@ impl Ledger {
     fn totals_of(&mut self, stake: &Stake) -> &mut Totals {
         let (department, (project, pool)) =
             (self.queues.get(&stake.queue).map_or(0, |own| own.department), stake.queue);
-        self.totals.entry(Holder { department, project: project.0, user: stake.user, pool: pool.0 }).or_default()
+        self.totals
+            .entry(Holder { department, project: project.0, user: stake.user, pool: pool.0 })
+            .or_default()
     }
 }
 

@@ -25,7 +25,7 @@ const EVENTS_PER_WORKLOAD: usize = 2;
 const EVENTS_PER_NODE: usize = 8;
 
 /// With more changes than this since the last query, building the index afresh is no slower than catching it up.
-const MOST_TOUCHED: usize = 200_000;
+const MAX_TOUCHED: usize = 200_000;
 
 /// How long a query waits for a projection to catch up before it says how far behind it is.
 const CATCH_UP: Duration = Duration::from_secs(3);
@@ -66,7 +66,8 @@ impl Progress {
     /// Returns the position reached, which is short of the one wanted if the time ran out.
     pub async fn wait(&self, position: u64, patience: Duration) -> Result<u64, Damage> {
         let mut receiver = self.reached.subscribe();
-        let there = receiver.wait_for(|reached| !matches!(reached, Ok(reached) if *reached < position));
+        let there =
+            receiver.wait_for(|reached| !matches!(reached, Ok(reached) if *reached < position));
         tokio::time::timeout(patience, there).await.ok();
         self.reached.borrow().clone()
     }
@@ -123,19 +124,30 @@ impl Live {
         let mut saving: Option<JoinHandle<()>> = None;
         loop {
             let (before, mut touched) = (state.clone(), Touched::default());
-            match reader.next().await.and_then(|stored| advance(&mut state, &stored, &mut touched)) {
+            match reader.next().await.and_then(|stored| advance(&mut state, &stored, &mut touched))
+            {
                 Ok(events) => unsaved_events += events,
                 Err(damage) => return self.progress.set(Err(damage)),
             }
             guard.remember(SeenHead::of(&state));
-            let nodes = if state.head.position > quiet_until { touched.occupied.clone() } else { Default::default() };
+            let nodes = if state.head.position > quiet_until {
+                touched.occupied.clone()
+            } else {
+                Default::default()
+            };
             self.publish(&state, touched);
-            for (login, placements) in nodes.into_iter().filter_map(|node| feed::change(&before, &state, node)) {
+            for (login, placements) in
+                nodes.into_iter().filter_map(|node| feed::change(&before, &state, node))
+            {
                 // An agent that misses one finds out from the next, or from its heartbeat.
-                public.publish(subjects::placements(login), placements.encode_to_vec().into()).await.ok();
+                public
+                    .publish(subjects::placements(login), placements.encode_to_vec().into())
+                    .await
+                    .ok();
             }
 
-            let size = EVENTS_PER_WORKLOAD * state.workloads.len() + EVENTS_PER_NODE * state.nodes.len();
+            let size =
+                EVENTS_PER_WORKLOAD * state.workloads.len() + EVENTS_PER_NODE * state.nodes.len();
             let due = unsaved_events >= EVENTS_PER_SNAPSHOT.max(size);
             if due && saving.as_ref().is_none_or(JoinHandle::is_finished) {
                 unsaved_events = 0;
@@ -151,7 +163,7 @@ impl Live {
         if let Some(so_far) = &mut current.1 {
             so_far.absorb(touched);
         }
-        current.1.take_if(|so_far| so_far.workloads.len() > MOST_TOUCHED);
+        current.1.take_if(|so_far| so_far.workloads.len() > MAX_TOUCHED);
         drop(current);
         self.progress.set(Ok(state.head.position));
     }

@@ -23,7 +23,9 @@ impl Sign {
     pub fn in_answer(error: &(dyn Error + 'static)) -> Option<Self> {
         match error.source()?.downcast_ref::<jetstream::Error>()?.error_code() {
             ErrorCode::STREAM_STORE_FAILED => Some(Self::WriteFailed),
-            ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => Some(Self::AtLimit),
+            ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => {
+                Some(Self::AtLimit)
+            }
             _ => None,
         }
     }

@@ -20,7 +20,7 @@ use crate::{
 const REBUILDS_AT_ONCE: usize = 2;
 
 /// Recent states are kept, so that the further pages of a list need no rebuilding.
-const MOST_KEPT: usize = 4;
+const MAX_KEPT: usize = 4;
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
 pub struct Frozen {
@@ -55,10 +55,15 @@ impl Cutoff {
     pub fn new(moment: Option<Moment>, head: &Head) -> Result<Self, Refusal> {
         match moment.and_then(|moment| moment.kind) {
             Some(moment::Kind::Position(position)) if position > head.position => {
-                Err(Refusal::invalid(format!("there is no position {position} yet; the log ends at {}", head.position)))
+                Err(Refusal::invalid(format!(
+                    "there is no position {position} yet; the log ends at {}",
+                    head.position
+                )))
             }
             Some(moment::Kind::Position(position)) => Ok(Self { position, time: i64::MAX }),
-            Some(moment::Kind::Time(time)) if time < head.time => Ok(Self { position: head.position, time }),
+            Some(moment::Kind::Time(time)) if time < head.time => {
+                Ok(Self { position: head.position, time })
+            }
             _ => Ok(Self { position: head.position, time: i64::MAX }),
         }
     }
@@ -85,13 +90,17 @@ impl Past {
     pub async fn state_at(&self, cutoff: Cutoff, present: &State) -> Result<Arc<Frozen>, Refusal> {
         let kept = self.kept().into_iter().filter(|frozen| cutoff.includes(&frozen.state.head));
         let nearest = kept.max_by_key(|frozen| frozen.state.head.position);
-        if let Some(frozen) = nearest.clone().filter(|frozen| cutoff.is_exactly(&frozen.state.head)) {
+        if let Some(frozen) = nearest.clone().filter(|frozen| cutoff.is_exactly(&frozen.state.head))
+        {
             return Ok(frozen);
         }
         if cutoff.is_exactly(&present.head) {
             return Ok(self.keep(present.clone()));
         }
-        Ok(self.keep(self.rebuild(cutoff, nearest.map(|frozen| frozen.state.clone()).unwrap_or_default()).await?))
+        Ok(self.keep(
+            self.rebuild(cutoff, nearest.map(|frozen| frozen.state.clone()).unwrap_or_default())
+                .await?,
+        ))
     }
 
     /// From `kept`, unless a snapshot is nearer.
@@ -116,11 +125,16 @@ impl Past {
 
     pub fn keep(&self, state: State) -> Arc<Frozen> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
-        let known =
-            kept.iter().position(|(frozen, _)| frozen.state.head == state.head).and_then(|place| kept.remove(place));
-        let frozen = known.map_or_else(|| Arc::new(Frozen { state, engine: Mutex::new(None) }), |(frozen, _)| frozen);
+        let known = kept
+            .iter()
+            .position(|(frozen, _)| frozen.state.head == state.head)
+            .and_then(|place| kept.remove(place));
+        let frozen = known.map_or_else(
+            || Arc::new(Frozen { state, engine: Mutex::new(None) }),
+            |(frozen, _)| frozen,
+        );
         kept.push_front((frozen.clone(), Instant::now()));
-        kept.truncate(MOST_KEPT);
+        kept.truncate(MAX_KEPT);
         frozen
     }
 

@@ -71,7 +71,9 @@ impl Roster {
     }
 
     pub fn known_versions(&self) -> KnownVersions {
-        KnownVersions::of(self.components().into_iter().filter_map(|own| Some((own.name, own.log_version?))))
+        KnownVersions::of(
+            self.components().into_iter().filter_map(|own| Some((own.name, own.log_version?))),
+        )
     }
 
     /// It may miss one of the messages that it sends this often.
@@ -86,13 +88,16 @@ impl Roster {
         let mut services = internal.subscribe(SUBJECT).await?;
         internal.publish(ROLL_CALL, "".into()).await?;
         while let Some(message) = services.next().await {
-            Component::decode(message.payload).into_iter().for_each(|component| self.hear(component, HEARTBEAT_MS));
+            Component::decode(message.payload)
+                .into_iter()
+                .for_each(|component| self.hear(component, HEARTBEAT_MS));
         }
         Ok(())
     }
 
     pub(crate) async fn listen(self: Arc<Self>, bus: Bus, live: Arc<Live>) -> anyhow::Result<()> {
-        let mut gateways = bus.public.subscribe(subjects::requests(subjects::GATEWAY, Verb::Presence)).await?;
+        let mut gateways =
+            bus.public.subscribe(subjects::requests(subjects::GATEWAY, Verb::Presence)).await?;
         let mut agents = bus.public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
         let mut services = std::pin::pin!(self.clone().listen_to_services(bus.internal));
         loop {
@@ -108,16 +113,29 @@ impl Roster {
 
 fn gateway(message: async_nats::Message) -> Option<Component> {
     let component = Incoming::from(message)?.decode("Component").ok()?;
-    Some(Component { kind: ComponentKind::Gateway.into(), leader: false, log_version: None, ..component })
+    Some(Component {
+        kind: ComponentKind::Gateway.into(),
+        leader: false,
+        log_version: None,
+        ..component
+    })
 }
 
 fn agent(message: async_nats::Message, live: &Live) -> Option<(Component, u64)> {
     let (request, state) = (Incoming::from(message)?, live.state());
-    let node = state.nodes.get(&authenticate(&state, &request.login, wall_clock()).ok()?.node()?)?;
+    let node =
+        state.nodes.get(&authenticate(&state, &request.login, wall_clock()).ok()?.node()?)?;
     let Heartbeat { pid, version } = request.decode("Heartbeat").ok()?;
     let version = (!version.is_empty()).then(|| version.chars().take(VERSION_CHARACTERS).collect());
-    let (name, cluster) = (node.name.to_string(), Some(state.cluster_name(node.cluster.0).to_owned()));
-    let component =
-        Component { kind: ComponentKind::Agent.into(), name, cluster, pid, version, ..Component::default() };
+    let (name, cluster) =
+        (node.name.to_string(), Some(state.cluster_name(node.cluster.0).to_owned()));
+    let component = Component {
+        kind: ComponentKind::Agent.into(),
+        name,
+        cluster,
+        pid,
+        version,
+        ..Component::default()
+    };
     Some((component, feed::heartbeat_ms(&state, node)))
 }

@@ -13,7 +13,8 @@ use prost::Message;
 use prost_reflect::{DescriptorPool, DynamicMessage, Value};
 use serde::{Serialize, de::DeserializeOwned};
 
-static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap_or_default());
+static POOL: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap_or_default());
 
 pub struct Incoming {
     /// From the subject, which the bus has checked.
@@ -34,7 +35,11 @@ impl Incoming {
     pub fn from(message: async_nats::Message) -> Option<Self> {
         let (login, format) = subjects::sender(&message.subject)?;
         let subject = message.reply.clone().filter(|reply| subjects::is_inbox_of(login, reply));
-        let trace_parent = message.headers.as_ref().and_then(|all| all.get(trace::HEADER)).map(ToString::to_string);
+        let trace_parent = message
+            .headers
+            .as_ref()
+            .and_then(|all| all.get(trace::HEADER))
+            .map(ToString::to_string);
         Some(Self {
             login: login.to_owned(),
             payload: message.payload.clone(),
@@ -44,19 +49,27 @@ impl Incoming {
     }
 
     /// `name` is the message's in the package `allot.v1`.
-    pub fn decode<T: Message + Default + DeserializeOwned>(&self, name: &str) -> Result<T, Refusal> {
-        let malformed = |problem: String| Refusal::invalid(format!("this is not a valid {name}: {problem}"));
+    pub fn decode<T: Message + Default + DeserializeOwned>(
+        &self,
+        name: &str,
+    ) -> Result<T, Refusal> {
+        let malformed =
+            |problem: String| Refusal::invalid(format!("this is not a valid {name}: {problem}"));
         if self.reply.format == Format::Json {
-            return serde_json::from_slice(&self.payload).map_err(|error| malformed(error.to_string()));
+            return serde_json::from_slice(&self.payload)
+                .map_err(|error| malformed(error.to_string()));
         }
-        let message = T::decode(self.payload.clone()).map_err(|error| malformed(error.to_string()))?;
+        let message =
+            T::decode(self.payload.clone()).map_err(|error| malformed(error.to_string()))?;
         // Decoding drops unknown fields in silence, and a field must work or be refused.
         if message.encoded_len() != self.payload.len()
             && let Some(descriptor) = POOL.get_message_by_name(&format!("allot.v1.{name}"))
             && DynamicMessage::decode(descriptor, self.payload.clone())
                 .is_ok_and(|dynamic| has_unknown_fields(&dynamic))
         {
-            return Err(malformed("it has a field that this version does not know; upgrade the services".into()));
+            return Err(malformed(
+                "it has a field that this version does not know; upgrade the services".into(),
+            ));
         }
         Ok(message)
     }
@@ -76,11 +89,18 @@ fn has_unknown_fields(message: &DynamicMessage) -> bool {
 
 impl ReplyTo {
     /// If the reply is more than the bus carries, `refused` makes one that says so.
-    pub async fn send<T: Message + Serialize>(&self, client: &Client, reply: &T, refused: impl FnOnce(Refusal) -> T) {
+    pub async fn send<T: Message + Serialize>(
+        &self,
+        client: &Client,
+        reply: &T,
+        refused: impl FnOnce(Refusal) -> T,
+    ) {
         let Some(subject) = self.subject.clone() else { return };
         let mut payload = self.encode(reply);
         if payload.len() > client.max_payload() {
-            payload = self.encode(&refused(Refusal::too_large("the answer is over 1 MiB; ask for less at a time")));
+            payload = self.encode(&refused(Refusal::too_large(
+                "the answer is over 1 MiB; ask for less at a time",
+            )));
         }
         if let Err(error) = client.publish(subject, payload.into()).await {
             tracing::warn!("cannot send a reply: {error}");

@@ -38,7 +38,8 @@ impl Bus {
         let asked_at = clock::uptime_ms();
         // If the bus is out, the last survey stands.
         let Ok(servers) = self.ask_servers().await else { return };
-        let mut times: Vec<_> = servers.iter().filter_map(|server| parse_time(&server.time).ok()).collect();
+        let mut times: Vec<_> =
+            servers.iter().filter_map(|server| parse_time(&server.time).ok()).collect();
         times.sort_unstable();
         if let Some(reached_by_a_majority) = times.iter().rev().nth(self.replicas / 2) {
             clock::hear_bus(reached_by_a_majority - asked_at);
@@ -50,7 +51,9 @@ impl Bus {
         let deadline = Instant::now() + ANSWER_TIMEOUT;
         let inbox = self.internal.new_inbox();
         let mut answers = self.internal.subscribe(inbox.clone()).await?;
-        self.internal.publish_with_reply(ACCOUNT_STATISTICS, inbox, EVEN_WITHOUT_CONNECTIONS.into()).await?;
+        self.internal
+            .publish_with_reply(ACCOUNT_STATISTICS, inbox, EVEN_WITHOUT_CONNECTIONS.into())
+            .await?;
         let mut servers = Vec::new();
         while servers.len() < self.replicas
             && let Ok(Some(answer)) = timeout_at(deadline, answers.next()).await
@@ -65,7 +68,11 @@ impl Bus {
         let connected = self.internal.server_info();
         let mut servers = self.servers.lock().unwrap_or_else(PoisonError::into_inner).clone();
         servers.retain(|server| server.name != connected.server_name);
-        servers.push(Server { name: connected.server_name, version: connected.version, time: String::new() });
+        servers.push(Server {
+            name: connected.server_name,
+            version: connected.version,
+            time: String::new(),
+        });
         servers
     }
 }

@@ -62,7 +62,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     let folder = &options.folder;
     fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let lock = File::create(folder.join("lock"))?;
-    lock.try_lock().with_context(|| format!("another service uses {}; give each its own folder", folder.display()))?;
+    lock.try_lock().with_context(|| {
+        format!("another service uses {}; give each its own folder", folder.display())
+    })?;
 
     let bus = Bus::connect(&options.config, &options.name).await?;
     let log = Log::open(&bus).await?;
@@ -83,9 +85,18 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     let roster = Arc::new(Roster::default());
 
     let head = log.head().await?;
-    tokio::spawn(live.clone().follow(log.clone(), bus.public.clone(), snapshots.clone(), guard.clone(), head));
-    let gauges =
-        StorageGauges { log: log.clone(), folder: folder.clone(), max_store_bytes: options.config.max_store_bytes };
+    tokio::spawn(live.clone().follow(
+        log.clone(),
+        bus.public.clone(),
+        snapshots.clone(),
+        guard.clone(),
+        head,
+    ));
+    let gauges = StorageGauges {
+        log: log.clone(),
+        folder: folder.clone(),
+        max_store_bytes: options.config.max_store_bytes,
+    };
     let storage_readings = watch::Sender::default();
     tokio::spawn(gauges.clone().keep_reading(storage_readings.clone()));
     tokio::spawn(scrub_now_and_then(bus.clone(), log.clone()));
@@ -108,9 +119,11 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         audit: audit.clone(),
         roster: roster.clone(),
     });
-    let read = || async { [sources.own_readings().await, storage_readings.borrow().clone()].concat() };
+    let read =
+        || async { [sources.own_readings().await, storage_readings.borrow().clone()].concat() };
     let indexing = tokio::spawn(audit.follow(folder.join("audit"), log));
-    let recording = tokio::spawn(sources.clone().record_usage(folder.join(USAGE_FOLDER), options.name.clone()));
+    let recording =
+        tokio::spawn(sources.clone().record_usage(folder.join(USAGE_FOLDER), options.name.clone()));
     tokio::select! {
         ended = sources.readings.listen(bus.internal.clone()) => return ended,
         () = readings::publish(bus.internal.clone(), ComponentKind::Projections, options.name, read) => {}
@@ -162,7 +175,11 @@ async fn scrub_now_and_then(bus: Bus, log: Log) {
 
 /// When sled fails, the service ends and is started again, which inspects its stores. On a full disk it would only
 /// fail again, so until there is room it goes on answering from the state.
-async fn with_room(folder: &Path, name: &str, writer: JoinHandle<anyhow::Result<()>>) -> anyhow::Result<()> {
+async fn with_room(
+    folder: &Path,
+    name: &str,
+    writer: JoinHandle<anyhow::Result<()>>,
+) -> anyhow::Result<()> {
     let ended = writer.await?.with_context(|| format!("{name} failed"));
     if let Err(error) = &ended {
         tracing::error!("{error:#}; this service will end once {} has room", folder.display());
@@ -196,7 +213,8 @@ async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
             }
         };
         let Some(request) = Incoming::from(message) else { continue };
-        let (sources, public, permit) = (sources.clone(), public.clone(), permits.clone().try_acquire_owned());
+        let (sources, public, permit) =
+            (sources.clone(), public.clone(), permits.clone().try_acquire_owned());
         if permit.is_err() {
             let busy = Refusal::busy("too many queries are in progress; try again shortly");
             request.reply.send(&public, &refused(busy), refused).await;
@@ -204,11 +222,17 @@ async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
         }
         tokio::spawn(async move {
             let began = Instant::now();
-            let span = tracing::info_span!("query", otel.kind = "server", question = Empty, refusal = Empty);
+            let span = tracing::info_span!(
+                "query",
+                otel.kind = "server",
+                question = Empty,
+                refusal = Empty
+            );
             trace::adopt(&span, request.trace_parent.as_deref());
             let answer = sources.answer(&request).instrument(span.clone()).await;
-            let answer =
-                answer.inspect_err(|own| _ = span.record("refusal", own.code().word())).unwrap_or_else(refused);
+            let answer = answer
+                .inspect_err(|own| _ = span.record("refusal", own.code().word()))
+                .unwrap_or_else(refused);
             sources.query_timings.add(began.elapsed());
             request.reply.send(&public, &answer, refused).await;
             drop(permit);

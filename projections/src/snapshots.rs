@@ -16,7 +16,7 @@ use tokio::task::block_in_place;
 use crate::log::{Log, hash};
 
 /// With more, the one whose neighbours are closest goes.
-const MOST_KEPT: usize = 128;
+const MAX_KEPT: usize = 128;
 
 #[derive(Clone)]
 pub struct Snapshots {
@@ -58,10 +58,15 @@ impl Snapshots {
     }
 
     /// The latest sound snapshot of this log whose head is `wanted`, or else the empty state.
-    pub async fn nearest(&self, log: &Log, wanted: impl Fn(&Head) -> bool) -> Result<State, Refusal> {
+    pub async fn nearest(
+        &self,
+        log: &Log,
+        wanted: impl Fn(&Head) -> bool,
+    ) -> Result<State, Refusal> {
         for (head, path) in self.list().into_iter().rev().filter(|(head, _)| wanted(head)) {
             if log.holds(head.position, head.hash).await?
-                && let Some(state) = block_in_place(|| load(&path)).filter(|state| state.head.hash == head.hash)
+                && let Some(state) =
+                    block_in_place(|| load(&path)).filter(|state| state.head.hash == head.hash)
             {
                 return Ok(state);
             }
@@ -75,14 +80,18 @@ impl Snapshots {
         let checksum = write_state(state, &mut file)?;
         file.write_all(&checksum)?;
         let Head { position, time, hash, .. } = state.head;
-        file.persist(self.folder.join(format!("{position:020}-{time}-{}-{}.state", hex::encode(hash), self.code)))?;
+        file.persist(self.folder.join(format!(
+            "{position:020}-{time}-{}-{}.state",
+            hex::encode(hash),
+            self.code
+        )))?;
         self.prune()
     }
 
     /// Also removes what other versions, and interrupted saves, have left.
     fn prune(&self) -> io::Result<()> {
         let mut kept = self.list();
-        while kept.len() > MOST_KEPT {
+        while kept.len() > MAX_KEPT {
             let gap = |place: &usize| kept[place + 1].0.position - kept[place - 1].0.position;
             kept.remove((1..kept.len() - 1).min_by_key(gap).unwrap_or(0));
         }
@@ -125,7 +134,8 @@ impl SnapshotFile {
         let name = path.file_name()?.to_str()?.strip_suffix(".state")?;
         let [position, time, hash, code] = name.split('-').collect::<Vec<_>>().try_into().ok()?;
         let hash = hex::decode(hash).ok()?.try_into().ok()?;
-        let head = Head { position: position.parse().ok()?, time: time.parse().ok()?, hash, epoch: 0 };
+        let head =
+            Head { position: position.parse().ok()?, time: time.parse().ok()?, hash, epoch: 0 };
         Some(Self { head, code: code.to_owned(), path })
     }
 }
@@ -133,8 +143,9 @@ impl SnapshotFile {
 fn load(path: &Path) -> Option<State> {
     let bytes = fs::read(path).ok()?;
     let (state, checksum) = bytes.split_last_chunk::<32>()?;
-    let state =
-        Some(state).filter(|state| hash(state) == *checksum).and_then(|state| rmp_serde::from_slice(state).ok());
+    let state = Some(state)
+        .filter(|state| hash(state) == *checksum)
+        .and_then(|state| rmp_serde::from_slice(state).ok());
     if state.is_none() {
         tracing::warn!("ignoring the damaged snapshot {}", path.display());
     }

@@ -36,7 +36,11 @@ impl StorageGauges {
         if let Ok(account) = self.log.jetstream.query_account().await {
             // The account is charged for every replica.
             let bytes = account.storage / self.log.replicas as u64;
-            add("bus_store_bytes", "What each replica stores of the log and the uploads", bytes as f64);
+            add(
+                "bus_store_bytes",
+                "What each replica stores of the log and the uploads",
+                bytes as f64,
+            );
         }
         let disk = self.disk();
         if let Some(disk) = &disk {
@@ -44,11 +48,19 @@ impl StorageGauges {
             add("disk_free_bytes", "What is free on its disk", disk.free_bytes as f64);
         }
         if let Some(limit) = self.max_store_bytes.or(disk.map(|disk| disk.size_bytes)) {
-            add("bus_store_limit_bytes", "The limit that `allot init` set, or else the size of its disk", limit as f64);
+            add(
+                "bus_store_limit_bytes",
+                "The limit that `allot init` set, or else the size of its disk",
+                limit as f64,
+            );
         }
         if let Ok(time) = last_backup::read(&self.log).await {
             let seconds = time.unwrap_or(0) as f64 / 1000.0;
-            add("last_backup_timestamp_seconds", "When the last backup ended, or 0 if there has been none", seconds);
+            add(
+                "last_backup_timestamp_seconds",
+                "When the last backup ended, or 0 if there has been none",
+                seconds,
+            );
         }
         readings
     }

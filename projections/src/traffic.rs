@@ -16,7 +16,9 @@ pub const KEPT_MS: Time = 60_000;
 /// A gateway that has said nothing for this long has no open requests.
 const SILENT_AFTER_MS: Time = 3_000;
 
-pub async fn reports(public: &async_nats::Client) -> anyhow::Result<impl Stream<Item = LoadReport> + Unpin + use<>> {
+pub async fn reports(
+    public: &async_nats::Client,
+) -> anyhow::Result<impl Stream<Item = LoadReport> + Unpin + use<>> {
     let messages = public.subscribe(subjects::requests(GATEWAY, Verb::Load)).await?;
     Ok(messages.filter_map(|message| std::future::ready(LoadReport::decode(message.payload).ok())))
 }
@@ -37,15 +39,21 @@ impl Traffic {
     /// Of all gateways, over so long before now.
     pub fn total(&self, id: WorkloadId, period: Time, now: Time) -> Load {
         let (mut total, mut open) = (Load::default(), BTreeMap::new());
-        for (time, gateway, loads) in self.reports.iter().rev().take_while(|(time, ..)| now - time < period) {
+        for (time, gateway, loads) in
+            self.reports.iter().rev().take_while(|(time, ..)| now - time < period)
+        {
             let load = loads.get(&id.0);
-            open.entry(gateway).or_insert(load.filter(|_| now - time < SILENT_AFTER_MS).map_or(0, |load| load.open));
+            open.entry(gateway).or_insert(
+                load.filter(|_| now - time < SILENT_AFTER_MS).map_or(0, |load| load.open),
+            );
             let Some(load) = load else { continue };
             total.requests += load.requests;
             total.failures += load.failures;
             total.open_microseconds += load.open_microseconds;
             total.latency_microseconds += load.latency_microseconds;
-            load.latencies.iter().for_each(|(bucket, count)| *total.latencies.entry(*bucket).or_default() += count);
+            load.latencies
+                .iter()
+                .for_each(|(bucket, count)| *total.latencies.entry(*bucket).or_default() += count);
         }
         Load { open: open.values().sum(), ..total }
     }
@@ -61,6 +69,13 @@ impl Traffic {
             Some(bound_of(*bucket) as f64 / 1000.0)
         };
         let [latency_ms_p50, latency_ms_p95, latency_ms_p99] = [50, 95, 99].map(percentile);
-        schemas::Traffic { requests, failures, open, latency_ms_p50, latency_ms_p95, latency_ms_p99 }
+        schemas::Traffic {
+            requests,
+            failures,
+            open,
+            latency_ms_p50,
+            latency_ms_p95,
+            latency_ms_p99,
+        }
     }
 }

@@ -11,7 +11,7 @@ use tokio::{runtime::Handle, task::block_in_place, time::timeout};
 /// In the services' account: a `Sealed`, which is answered with an [`Opened`].
 pub const OPEN_SEALED: &str = "allot.open";
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Message)]
 pub struct Opened {
@@ -37,11 +37,15 @@ impl Vault for RemoteVault {
 
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
         Unsealed.open(sealed).or_else(|_| {
-            let asking = async { timeout(PATIENCE, self.0.request(OPEN_SEALED, sealed.encode_to_vec().into())).await };
-            let answer = block_in_place(|| Handle::current().block_on(asking)).ok().and_then(Result::ok);
+            let asking = async {
+                timeout(TIMEOUT, self.0.request(OPEN_SEALED, sealed.encode_to_vec().into())).await
+            };
+            let answer =
+                block_in_place(|| Handle::current().block_on(asking)).ok().and_then(Result::ok);
             let opened = answer.and_then(|answer| Opened::decode(answer.payload).ok());
-            let opened =
-                opened.ok_or_else(|| Refusal::busy("no control service is there to open a sealed value; try again"))?;
+            let opened = opened.ok_or_else(|| {
+                Refusal::busy("no control service is there to open a sealed value; try again")
+            })?;
             opened.refusal.map_or(Ok(opened.values), Err)
         })
     }

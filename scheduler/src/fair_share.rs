@@ -53,12 +53,19 @@ pub fn update(pool: &mut Pool, state: &State, now: Time) {
     for resource in RESOURCES {
         let capacity = pool.capacity[resource] * FINE;
         let claim_of = |(id, department): (&DepartmentId, &Queue)| {
-            let projects: Amounts = members.get(id).into_iter().flatten().map(|project| demand(project)).sum();
+            let projects: Amounts =
+                members.get(id).into_iter().flatten().map(|project| demand(project)).sum();
             let mut claim = Claim::new(department, resource, projects.min(department.terms.limit));
             if resource == Resource::Gpu && department.has_unlimited_gpus() {
                 // It is still owed the quotas that its projects state.
-                let stated = members.get(id).into_iter().flatten().filter(|project| !project.has_unlimited_gpus());
-                claim.quota = stated.map(|project| project.terms.quota.min(demand(project)).gpu() * FINE).sum();
+                let stated = members
+                    .get(id)
+                    .into_iter()
+                    .flatten()
+                    .filter(|project| !project.has_unlimited_gpus());
+                claim.quota = stated
+                    .map(|project| project.terms.quota.min(demand(project)).gpu() * FINE)
+                    .sum();
             }
             claim
         };
@@ -66,8 +73,13 @@ pub fn update(pool: &mut Pool, state: &State, now: Time) {
         for ((id, department), share) in pool.departments.iter_mut().zip(shares) {
             assign(department, resource, share);
             let Some(projects) = members.get_mut(id) else { continue };
-            let claims = projects.iter().map(|project| Claim::new(project, resource, demand(project))).collect();
-            for (project, share) in projects.iter_mut().zip(divide(share.min(capacity), claims, fairness)) {
+            let claims = projects
+                .iter()
+                .map(|project| Claim::new(project, resource, demand(project)))
+                .collect();
+            for (project, share) in
+                projects.iter_mut().zip(divide(share.min(capacity), claims, fairness))
+            {
                 assign(project, resource, share);
             }
         }
@@ -101,7 +113,8 @@ impl Claim {
 fn divide(total: u128, mut claims: Vec<Claim>, fairness: Option<TimeFairness>) -> Vec<u128> {
     let mut shares: Vec<u128> = claims.iter().map(|claim| claim.quota.min(claim.demand)).collect();
     let mut rest = total.saturating_sub(shares.iter().sum());
-    let mut unmet: Vec<usize> = (0..claims.len()).filter(|&place| claims[place].demand > shares[place]).collect();
+    let mut unmet: Vec<usize> =
+        (0..claims.len()).filter(|&place| claims[place].demand > shares[place]).collect();
     if rest == 0 || unmet.is_empty() {
         return shares;
     }
@@ -113,10 +126,13 @@ fn divide(total: u128, mut claims: Vec<Claim>, fairness: Option<TimeFairness>) -
     unmet.sort_by_key(class);
     for peers in unmet.chunk_by_mut(|a, b| class(a) == class(b)) {
         // Those whose need is soonest met go first, so that what they leave is split among the others.
-        peers.sort_by_cached_key(|&place| scale(claims[place].demand - shares[place], WHOLE, weight(place)));
+        peers.sort_by_cached_key(|&place| {
+            scale(claims[place].demand - shares[place], WHOLE, weight(place))
+        });
         let mut weights: u128 = peers.iter().map(|&place| weight(place)).sum();
         for &place in &*peers {
-            let given = scale(rest, weight(place), weights).min(claims[place].demand - shares[place]);
+            let given =
+                scale(rest, weight(place), weights).min(claims[place].demand - shares[place]);
             shares[place] += given;
             rest -= given;
             weights -= weight(place);
@@ -131,7 +147,8 @@ fn normalise_weights(claims: &mut [Claim], fairness: Option<TimeFairness>) {
     let used: u128 = claims.iter().map(|claim| claim.past_use).sum();
     let siblings = claims.len() as u128;
     for claim in claims {
-        let part = if weights == 0 { WHOLE / siblings } else { scale(WHOLE, claim.weight, weights) };
+        let part =
+            if weights == 0 { WHOLE / siblings } else { scale(WHOLE, claim.weight, weights) };
         claim.weight = match fairness {
             Some(fairness) => {
                 let k = u128::from(fairness.k_thousandths);
@@ -153,8 +170,10 @@ fn scale(amount: u128, part: u128, whole: u128) -> u128 {
 fn read_past_use(pool: &mut Pool, state: &State, fairness: TimeFairness, now: Time) {
     pool.departments.values_mut().for_each(|department| department.past_use = Amounts::ZERO);
     for (id, project) in &mut pool.projects {
-        project.past_use =
-            state.usage.get(&(pool.id, *id)).map_or(Amounts::ZERO, |usage| past_use(usage, fairness, now));
+        project.past_use = state
+            .usage
+            .get(&(pool.id, *id))
+            .map_or(Amounts::ZERO, |usage| past_use(usage, fairness, now));
         if let Some(department) = pool.departments.get_mut(&project.department) {
             department.past_use += project.past_use;
         }
@@ -164,8 +183,9 @@ fn read_past_use(pool: &mut Pool, state: &State, fairness: TimeFairness, now: Ti
 }
 
 fn past_use(usage: &Usage, fairness: TimeFairness, now: Time) -> Amounts {
-    let between =
-        |nearer: i64, farther: i64| usage.until(now - nearer) - usage.until(now - farther.min(fairness.window));
+    let between = |nearer: i64, farther: i64| {
+        usage.until(now - nearer) - usage.until(now - farther.min(fairness.window))
+    };
     let Some(half_life) = fairness.half_life else { return between(0, fairness.window) };
     let step = half_life / STEPS_PER_HALF_LIFE;
     let ages = (0..STEPS_PER_HALF_LIFE * HALF_LIVES_COUNTED).map(|steps| steps * step);

@@ -36,7 +36,8 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(state: State) -> Self {
-        let overseen = state.workloads.values().filter(|own| own.is_overseen()).map(|own| own.id()).collect();
+        let overseen =
+            state.workloads.values().filter(|own| own.is_overseen()).map(|own| own.id()).collect();
         Self { index: Index::build(&state), state, touched: Touched::default(), overseen }
     }
 
@@ -62,7 +63,11 @@ impl Engine {
         transaction.events
     }
 
-    pub fn execute(&mut self, command: &Command, context: Context) -> Result<(Vec<Event>, Vec<ActionResult>), Refusal> {
+    pub fn execute(
+        &mut self,
+        command: &Command,
+        context: Context,
+    ) -> Result<(Vec<Event>, Vec<ActionResult>), Refusal> {
         let decision = decide(&self.state, command, context)?;
         Ok((self.accept(decision.transaction), decision.results))
     }
@@ -79,21 +84,30 @@ impl Engine {
         loop {
             // Each once, so that a new replica has had its chance of a place before its set is looked at again.
             self.overseen.append(&mut tx.touched.overseen);
-            while let Some(id) = (tx.events.len() < budget).then(|| self.overseen.pop_first()).flatten() {
-                oversee(&mut tx, id, &|waiting, running| needs_place_of(&self.index, waiting, running))?;
+            while let Some(id) =
+                (tx.events.len() < budget).then(|| self.overseen.pop_first()).flatten()
+            {
+                oversee(&mut tx, id, &|waiting, running| {
+                    needs_place_of(&self.index, waiting, running)
+                })?;
             }
             let events = self.accept(tx);
             self.catch_up();
             tx = self.begin(now, events);
             Pass::new(&mut self.index, &mut tx, budget).run()?;
-            if tx.events.len() >= budget || (self.overseen.is_empty() && tx.touched.overseen.is_empty()) {
+            if tx.events.len() >= budget
+                || (self.overseen.is_empty() && tx.touched.overseen.is_empty())
+            {
                 return Ok(self.accept(tx));
             }
         }
     }
 
     fn begin(&mut self, now: Time, events: Vec<Event>) -> Transaction {
-        Transaction { events, ..Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now) }
+        Transaction {
+            events,
+            ..Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now)
+        }
     }
 
     /// Whether the last pass ran out of budget.

@@ -11,7 +11,13 @@ use serde_json::{Value, json};
 use super::{Account, PASSWORD_HASH, rule, secret_hash};
 
 #[track_caller]
-fn assert_refused(account: &mut Account, sender: &str, action: Value, code: ErrorCode, cause: &str) {
+fn assert_refused(
+    account: &mut Account,
+    sender: &str,
+    action: Value,
+    code: ErrorCode,
+    cause: &str,
+) {
     let refusal = account.send(sender, action).unwrap_err();
     assert!(refusal.code() == code && refusal.message.contains(cause), "{refusal:?}");
 }
@@ -23,7 +29,8 @@ fn role(name: &str, sets: &[&str]) -> Value {
 #[test]
 fn editing_a_role_gives_only_what_the_editor_holds() {
     let mut account = Account::new();
-    account.set_up(json!([role("maker", &["rolesEditAccess"]), role("strong", &["nodesEditAccess"])]));
+    account
+        .set_up(json!([role("maker", &["rolesEditAccess"]), role("strong", &["nodesEditAccess"])]));
     account.add_user("u", "maker", "account");
     account.send("u", role("reader", &["rolesReadAccess"])).unwrap();
     assert_refused(
@@ -40,7 +47,13 @@ fn editing_a_role_gives_only_what_the_editor_holds() {
         ErrorCode::Forbidden,
         "nodes:",
     );
-    assert_refused(&mut account, "admin", role("viewer", &["nodesEditAccess"]), ErrorCode::Conflict, "predefined");
+    assert_refused(
+        &mut account,
+        "admin",
+        role("viewer", &["nodesEditAccess"]),
+        ErrorCode::Conflict,
+        "predefined",
+    );
 }
 
 #[test]
@@ -56,8 +69,20 @@ fn a_disabled_role_gives_nothing_but_still_protects_its_holder() {
     assert_refused(&mut account, "admin", delete.clone(), ErrorCode::Conflict, "disable");
 
     account.set_up(json!({"updateRole": {"name": "strong", "disabled": true}}));
-    assert_refused(&mut account, "holder", submit.clone(), ErrorCode::Forbidden, "trainings:create");
-    assert_refused(&mut account, "admin", rule("manager", "strong", "account"), ErrorCode::Conflict, "disabled");
+    assert_refused(
+        &mut account,
+        "holder",
+        submit.clone(),
+        ErrorCode::Forbidden,
+        "trainings:create",
+    );
+    assert_refused(
+        &mut account,
+        "admin",
+        rule("manager", "strong", "account"),
+        ErrorCode::Conflict,
+        "disabled",
+    );
     assert_refused(
         &mut account,
         "manager",
@@ -75,10 +100,13 @@ fn a_subject_who_has_outgrown_their_administrator_is_out_of_reach() {
     let mut account = Account::new();
     account.add_user("lead", "department-administrator", "department/d");
     let rotate = json!({"rotateSecret": {"name": "ci", "hash": secret_hash()}});
-    let grant =
-        |scope: &str| json!({"applyAccessRule": {"serviceAccount": "ci", "role": "ai-practitioner", "scope": scope}});
-    account.send("lead", json!([{"applyServiceAccount": {"name": "ci"}}, grant("project/p"), rotate])).unwrap();
-    for outgrowth in [grant("project/q"), json!({"updateServiceAccount": {"name": "ci", "uid": 1000}})] {
+    let grant = |scope: &str| json!({"applyAccessRule": {"serviceAccount": "ci", "role": "ai-practitioner", "scope": scope}});
+    account
+        .send("lead", json!([{"applyServiceAccount": {"name": "ci"}}, grant("project/p"), rotate]))
+        .unwrap();
+    for outgrowth in
+        [grant("project/q"), json!({"updateServiceAccount": {"name": "ci", "uid": 1000}})]
+    {
         let mut later = account.clone();
         later.set_up(outgrowth);
         assert_eq!(later.send("lead", rotate.clone()).unwrap_err().code(), ErrorCode::Forbidden);
@@ -102,7 +130,8 @@ fn moving_a_project_or_choosing_the_identity_provider_gains_nothing() {
     account.add_user("officer", "security", "account");
     let provider = json!({"applyIdentityProvider": {"name": "idp", "issuer": "https://own.example", "clientId": "c"}});
     account.clone().send("officer", provider.clone()).unwrap();
-    account.set_up(json!({"applyAccessRule": {"group": "g", "role": "viewer", "scope": "project/p"}}));
+    account
+        .set_up(json!({"applyAccessRule": {"group": "g", "role": "viewer", "scope": "project/p"}}));
     assert_refused(&mut account, "officer", provider, ErrorCode::Forbidden, "decides who they are");
 }
 
@@ -123,7 +152,13 @@ fn the_last_local_system_administrator_stays() {
         json!({"deleteAccessRule": {"name": own_rule}}),
     ] {
         for sender in ["admin", "remote"] {
-            assert_refused(&mut account, sender, removal.clone(), ErrorCode::Conflict, "no local system administrator");
+            assert_refused(
+                &mut account,
+                sender,
+                removal.clone(),
+                ErrorCode::Conflict,
+                "no local system administrator",
+            );
         }
     }
 }
@@ -131,11 +166,16 @@ fn the_last_local_system_administrator_stays() {
 #[test]
 fn the_creator_setting_binds_peers_and_not_administrators() {
     let mut account = Account::new();
-    for (name, role) in [("owner", "ai-practitioner"), ("peer", "editor"), ("lead", "project-administrator")] {
+    for (name, role) in
+        [("owner", "ai-practitioner"), ("peer", "editor"), ("lead", "project-administrator")]
+    {
         account.add_user(name, role, "project/p");
     }
     account
-        .send("owner", json!({"submitWorkload": {"name": "w", "project": "p", "spec": {"command": "true"}}}))
+        .send(
+            "owner",
+            json!({"submitWorkload": {"name": "w", "project": "p", "spec": {"command": "true"}}}),
+        )
         .unwrap();
     let restricted = account.clone();
     account.set_up(json!({"updateSettings": {"restrictToCreator": false}}));
@@ -145,24 +185,33 @@ fn the_creator_setting_binds_peers_and_not_administrators() {
     replaced.add_user("owner", "ai-practitioner", "project/p");
     for verb in ["suspendWorkload", "resumeWorkload", "deleteWorkload"] {
         let may = |account: &Account| {
-            ["owner", "peer", "lead"]
-                .map(|name| account.clone().send(name, json!({verb: {"name": "w", "project": "p"}})).is_ok())
+            ["owner", "peer", "lead"].map(|name| {
+                account.clone().send(name, json!({verb: {"name": "w", "project": "p"}})).is_ok()
+            })
         };
-        assert_eq!([&account, &restricted, &replaced].map(may), [[true; 3], [true, false, true], [false, false, true]]);
+        assert_eq!(
+            [&account, &restricted, &replaced].map(may),
+            [[true; 3], [true, false, true], [false, false, true]]
+        );
     }
 }
 
 const USERS: [&str; 4] = ["a", "b", "c", "d"];
-const SCOPES: [&str; 6] = ["account", "cluster/default", "department/d", "department/e", "project/p", "project/q"];
+const SCOPES: [&str; 6] =
+    ["account", "cluster/default", "department/d", "department/e", "project/p", "project/q"];
 
 fn any_rule() -> impl Strategy<Value = Value> {
-    let roles: Vec<_> = PREDEFINED_ROLES.iter().map(|(role, ..)| role.word()).chain(["custom"; 3]).collect();
-    (select(&USERS), select(roles), select(&SCOPES)).prop_map(|(user, role, scope)| rule(user, role, scope))
+    let roles: Vec<_> =
+        PREDEFINED_ROLES.iter().map(|(role, ..)| role.word()).chain(["custom"; 3]).collect();
+    (select(&USERS), select(roles), select(&SCOPES))
+        .prop_map(|(user, role, scope)| rule(user, role, scope))
 }
 
 fn any_role() -> impl Strategy<Value = Value> {
-    let managing = ["rolesEditAccess", "accessRulesEditAccess", "usersEditAccess", "projectsEditAccess"];
-    let sets: Vec<_> = PERMISSION_SETS.iter().map(|(name, _)| *name).chain(managing.repeat(8)).collect();
+    let managing =
+        ["rolesEditAccess", "accessRulesEditAccess", "usersEditAccess", "projectsEditAccess"];
+    let sets: Vec<_> =
+        PERMISSION_SETS.iter().map(|(name, _)| *name).chain(managing.repeat(8)).collect();
     (prop::collection::vec(select(sets), 1..5), any::<bool>()).prop_map(
         |(sets, disabled)| json!({"applyRole": {"name": "custom", "permissionSets": sets, "disabled": disabled}}),
     )
@@ -181,9 +230,15 @@ fn any_action() -> impl Strategy<Value = Value> {
 /// By scope id and permission.
 fn held(state: &State, grants: &Grants) -> Vec<(u64, String)> {
     let scopes = [0].into_iter().chain(state.clusters.keys().map(|id| id.0));
-    let scopes = scopes.chain(state.departments.keys().map(|id| id.0)).chain(state.projects.keys().map(|id| id.0));
+    let scopes = scopes
+        .chain(state.departments.keys().map(|id| id.0))
+        .chain(state.projects.keys().map(|id| id.0));
     let in_place = |place: Place| {
-        grants.permissions_in(place).at(place.level()).iter().map(move |own| (place.id(), own.to_string()))
+        grants
+            .permissions_in(place)
+            .at(place.level())
+            .iter()
+            .map(move |own| (place.id(), own.to_string()))
     };
     scopes.filter_map(|id| state.place(id)).flat_map(in_place).collect()
 }

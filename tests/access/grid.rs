@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use allot_bus_schemas::{Action, ActorType, DESCRIPTORS, EntityType, ErrorCode, LOG_VERSION, Question, Refusal, Word};
+use allot_bus_schemas::{
+    Action, ActorType, DESCRIPTORS, EntityType, ErrorCode, LOG_VERSION, Question, Refusal, Word,
+};
 use allot_domain::{
     Transaction,
     access::{
@@ -15,7 +17,8 @@ use serde_json::{Value, json};
 
 use super::{Account, PASSWORD_HASH, login, secret_hash};
 
-const SCOPES: [&str; 6] = ["account", "cluster/default", "department/d", "project/p", "project/q", "cluster/west"];
+const SCOPES: [&str; 6] =
+    ["account", "cluster/default", "department/d", "project/p", "project/q", "cluster/west"];
 
 const LEGEND: &str = "Each cell has a mark for the role held in: account, cluster/default, department/d, project/p, project/q, cluster/west.
 Objects are in project p, or else in its department d, its cluster or the account. Project q is in another department.
@@ -47,8 +50,13 @@ fn furnish(account: &mut Account) -> [u64; 2] {
         {"applyAsset": {"type": "volume", "name": "far", "scope": "department/d"}},
     ]));
     account.set_up(super::rule("other", "ai-practitioner", "project/p"));
-    account.send("other", json!({"createAccessKey": {"name": "theirs", "hash": secret_hash()}})).unwrap();
-    [rule, account.set_up(json!({"createJoinToken": {"hash": secret_hash(), "validForSeconds": 60}}))]
+    account
+        .send("other", json!({"createAccessKey": {"name": "theirs", "hash": secret_hash()}}))
+        .unwrap();
+    [
+        rule,
+        account.set_up(json!({"createJoinToken": {"hash": secret_hash(), "validForSeconds": 60}})),
+    ]
 }
 
 /// Each with what sets it apart from the others of its kind.
@@ -58,8 +66,7 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
     let submit = |kind: &str| json!({"submitWorkload": {"kind": kind, "name": "new", "project": "p", "spec": {"command": "true"}}});
     let grant = |role: &str, scope: &str| json!({"applyAccessRule": {"group": "new", "role": role, "scope": scope}});
     let quota = |kind: &str, name: &str| json!({"updateQuota": {"type": kind, "name": name, "quota": {"gpu": {"deserved": 1}}}});
-    let asset =
-        |kind: &str, name: &str, scope: &str| json!({"applyAsset": {"type": kind, "name": name, "scope": scope}});
+    let asset = |kind: &str, name: &str, scope: &str| json!({"applyAsset": {"type": kind, "name": name, "scope": scope}});
     let credential = |name: &str, scope: &str, update: bool| json!({"setCredential": {"name": name, "scope": scope, "update": update, "values": {"k": "dg=="}}});
     let policy = |kind: &str, scope: &str, rules: Value| json!({"applyPolicy": {"workloadKind": kind, "scope": scope, "rules": rules}});
     let delete = |kind: &str, name: &str| json!({"deleteAsset": {"type": kind, "name": name, "scope": "project/p"}});
@@ -77,7 +84,10 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("new", json!({"applyProject": {"name": "new", "department": "d"}})),
         ("", json!({"applyProject": {"name": "p", "department": "d"}})),
         ("move", json!({"applyProject": {"name": "p", "department": "e"}})),
-        ("allow", json!({"applyProject": {"name": "p", "department": "d", "allow": ["privileged"]}})),
+        (
+            "allow",
+            json!({"applyProject": {"name": "p", "department": "d", "allow": ["privileged"]}}),
+        ),
         ("", json!({"allowInProject": {"name": "p", "add": ["privileged"]}})),
         ("", json!({"deleteProject": named("p")})),
         ("project", quota("project", "p")),
@@ -114,7 +124,10 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("new", policy("Training", "project/p", json!({}))),
         ("new in d", policy("Training", "department/d", json!({}))),
         ("", policy("Workspace", "project/p", json!({}))),
-        ("privileged", policy("Training", "project/p", json!({"security": {"privileged": {"canEdit": true}}}))),
+        (
+            "privileged",
+            policy("Training", "project/p", json!({"security": {"privileged": {"canEdit": true}}})),
+        ),
         (
             "new",
             json!({"setChannel": {"name": "new", "scope": "project/p", "channel": {"type": "slack", "url": "https://chat.example/x"}}}),
@@ -143,7 +156,10 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
         ("department-viewer", grant("department-viewer", "department/d")),
         ("system-administrator", grant("system-administrator", "account")),
         ("", json!({"deleteAccessRule": named(&rule.to_string())})),
-        ("", json!({"applyIdentityProvider": {"name": "idp", "issuer": "https://other.example", "clientId": "c"}})),
+        (
+            "",
+            json!({"applyIdentityProvider": {"name": "idp", "issuer": "https://other.example", "clientId": "c"}}),
+        ),
         ("", json!({"setProviderSecret": named("idp")})),
         ("", json!({"deleteIdentityProvider": named("idp")})),
         ("", json!({"createLogin": {"login": login('L'), "validForSeconds": 60}})),
@@ -159,7 +175,8 @@ fn commands([rule, token]: [u64; 2]) -> Vec<(&'static str, Value)> {
 }
 
 fn questions() -> Vec<(&'static str, Value)> {
-    let listable = EntityType::WORDS.iter().filter(|(_, word)| !["account", "login"].contains(word));
+    let listable =
+        EntityType::WORDS.iter().filter(|(_, word)| !["account", "login"].contains(word));
     let lists = listable.map(|(_, word)| (*word, json!({"list": {"type": word}})));
     let plain = [
         "status",
@@ -216,7 +233,8 @@ fn signed_in(furnished: &Account, role: &str, scope: &str) -> (Account, Sender) 
     account.set_up(json!({"resetPassword": {"name": "x", "hash": PASSWORD_HASH}}));
     let user = allot_domain::SubjectId(account.sender("x").actor.id);
     let mut tx = Transaction::by(ActorType::Control, account.0, 0);
-    let proven = Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
+    let proven =
+        Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
     assert!(sign_in(&mut tx, &login('X'), proven).is_ok());
     let sender = authenticate(&tx.state, &login('X'), 0).unwrap();
     (Account(tx.state), sender)
@@ -227,15 +245,25 @@ fn mark(outcome: Result<(), Refusal>) -> char {
         Err(ErrorCode::Forbidden) => '.',
         Err(ErrorCode::NotFound) => '?',
         // What is left is what may be deleted, but not while it is in use.
-        Err(ErrorCode::Conflict) if outcome.as_ref().is_err_and(|refusal| refusal.message.contains("delete")) => '#',
+        Err(ErrorCode::Conflict)
+            if outcome.as_ref().is_err_and(|refusal| refusal.message.contains("delete")) =>
+        {
+            '#'
+        }
         Err(_) => panic!("the case is not a fair try: {outcome:?}"),
         Ok(()) => '#',
     }
 }
 
 fn ask(account: &Account, sender: &Sender, question: &Value) -> Result<(), Refusal> {
-    let (question, state): (Question, _) = (serde_json::from_value(question.clone()).unwrap(), &account.0);
-    authorize_question(state, &Grants::of(state, sender), state.find_cluster("").unwrap(), &question.kind.unwrap())
+    let (question, state): (Question, _) =
+        (serde_json::from_value(question.clone()).unwrap(), &account.0);
+    authorize_question(
+        state,
+        &Grants::of(state, sender),
+        state.find_cluster("").unwrap(),
+        &question.kind.unwrap(),
+    )
 }
 
 #[test]
@@ -243,7 +271,8 @@ fn the_grid_of_role_by_scope_by_action_is_as_agreed() {
     let mut furnished = Account::new();
     let ids = furnish(&mut furnished);
     let roles: Vec<_> = PREDEFINED_ROLES.iter().map(|(role, ..)| role.word()).collect();
-    let cells: Vec<_> = roles.iter().map(|role| SCOPES.map(|scope| signed_in(&furnished, role, scope))).collect();
+    let cells: Vec<_> =
+        roles.iter().map(|role| SCOPES.map(|scope| signed_in(&furnished, role, scope))).collect();
     let agent = authenticate(&furnished.0, &login('N'), 0).unwrap();
 
     let mut lines = vec![LEGEND.to_owned(), String::new()];
@@ -255,22 +284,36 @@ fn the_grid_of_role_by_scope_by_action_is_as_agreed() {
             .map(|(column, role)| format!("{:44}{}{role}", "", "|       ".repeat(column))),
     );
     let mut row = |name: String, attempt: &dyn Fn(&Account, &Sender) -> Result<(), Refusal>| {
-        let marks = cells
-            .iter()
-            .map(|scopes| scopes.iter().map(|(account, sender)| mark(attempt(account, sender))).collect::<String>());
-        lines.push(format!("{name:44}{}  {}", marks.collect::<Vec<_>>().join("  "), mark(attempt(&furnished, &agent))));
+        let marks = cells.iter().map(|scopes| {
+            scopes
+                .iter()
+                .map(|(account, sender)| mark(attempt(account, sender)))
+                .collect::<String>()
+        });
+        lines.push(format!(
+            "{name:44}{}  {}",
+            marks.collect::<Vec<_>>().join("  "),
+            mark(attempt(&furnished, &agent))
+        ));
     };
-    let name = |case: &Value, detail: &str| format!("{} {detail}", case.as_object().unwrap().keys().next().unwrap());
+    let name = |case: &Value, detail: &str| {
+        format!("{} {detail}", case.as_object().unwrap().keys().next().unwrap())
+    };
     for (detail, case) in commands(ids) {
-        row(name(&case, detail), &|account, sender| account.clone().send_as(sender.clone(), case.clone()).map(drop));
+        row(name(&case, detail), &|account, sender| {
+            account.clone().send_as(sender.clone(), case.clone()).map(drop)
+        });
     }
     for (detail, case) in questions() {
         row(format!("ask {}", name(&case, detail)), &|account, sender| ask(account, sender, &case));
     }
-    for (action, object) in [("exec", "workload/p/training"), ("administer", "project/p"), ("backup", "account")] {
+    for (action, object) in
+        [("exec", "workload/p/training"), ("administer", "project/p"), ("backup", "account")]
+    {
         row(format!("holds {action}"), &|Account(state), sender| {
             let everything = Grants::of(state, &furnished.sender("admin"));
-            let attempt = Attempt::read(state, &everything, state.find_cluster("")?, action, object)?;
+            let attempt =
+                Attempt::read(state, &everything, state.find_cluster("")?, action, object)?;
             Grants::of(state, sender).require(attempt.permission, attempt.place)
         });
     }
@@ -287,8 +330,13 @@ fn every_command_and_query_has_a_case_in_the_grid() {
             .fields()
             .map(|field| field.json_name().to_owned())
             .collect();
-        let tried: BTreeSet<_> = cases.iter().flat_map(|(_, case)| case.as_object().unwrap().keys().cloned()).collect();
+        let tried: BTreeSet<_> =
+            cases.iter().flat_map(|(_, case)| case.as_object().unwrap().keys().cloned()).collect();
         assert_eq!(tried, fields);
     }
-    assert!(commands([0, 0]).into_iter().all(|(_, case)| serde_json::from_value::<Action>(case).is_ok()));
+    assert!(
+        commands([0, 0])
+            .into_iter()
+            .all(|(_, case)| serde_json::from_value::<Action>(case).is_ok())
+    );
 }

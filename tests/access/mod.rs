@@ -48,7 +48,14 @@ impl Account {
             "admin" => authenticate(&self.0, &login('A'), 0).unwrap(),
             name => Sender {
                 trace_parent: None,
-                actor: self.0.access.members.values().find(|own| *own.name == *name).unwrap().actor(),
+                actor: self
+                    .0
+                    .access
+                    .members
+                    .values()
+                    .find(|own| *own.name == *name)
+                    .unwrap()
+                    .actor(),
                 login: None,
             },
         }

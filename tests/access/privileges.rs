@@ -8,7 +8,10 @@ use super::Account;
 fn submit(account: &Account, sender: &str, spec: &Value) -> Result<(), Refusal> {
     let mut spec = spec.clone();
     spec.as_object_mut().unwrap().entry("image").or_insert("example.com/image:1".into());
-    account.clone().send(sender, json!({"submitWorkload": {"name": "w", "project": "p", "spec": spec}})).map(drop)
+    account
+        .clone()
+        .send(sender, json!({"submitWorkload": {"name": "w", "project": "p", "spec": spec}}))
+        .map(drop)
 }
 
 fn mounting(security: Value) -> Value {
@@ -36,7 +39,10 @@ fn each_way_to_the_node_takes_its_own_consent() {
         ("host-ipc", json!({"security": {"hostIpc": true}})),
         ("unconfined", json!({"security": {"seccompProfileType": "Unconfined"}})),
         ("capability:SYS_ADMIN", json!({"security": {"capabilities": ["cap_sys_admin"]}})),
-        ("host-path-read:/database", json!({"storage": {"hostPath": [{"path": "/database", "mountPath": "/x"}]}})),
+        (
+            "host-path-read:/database",
+            json!({"storage": {"hostPath": [{"path": "/database", "mountPath": "/x"}]}}),
+        ),
         (
             "host-path:/data",
             json!({"storage": {"hostPath": [{"path": "/data", "mountPath": "/x", "readOnly": false}]}}),
@@ -50,7 +56,8 @@ fn each_way_to_the_node_takes_its_own_consent() {
     ] {
         let refusal = submit(&account, "u", &spec).unwrap_err();
         assert!(
-            refusal.code() == ErrorCode::Policy && refusal.message.contains(&format!("needs {privilege},")),
+            refusal.code() == ErrorCode::Policy
+                && refusal.message.contains(&format!("needs {privilege},")),
             "{spec}: {refusal}"
         );
         let mut allowing = account.clone();
@@ -67,11 +74,15 @@ fn each_way_to_the_node_takes_its_own_consent() {
 fn a_projects_own_administrators_can_keep_or_drop_a_privilege_but_not_add_one() {
     let mut account = Account::new();
     account.add_user("lead", "system-administrator", "department/d");
-    let stating = |allow: Value| json!({"applyProject": {"name": "p", "department": "d", "allow": allow}});
+    let stating =
+        |allow: Value| json!({"applyProject": {"name": "p", "department": "d", "allow": allow}});
     account.set_up(stating(json!(["host-path:/data"])));
-    for (allow, may) in
-        [("host-path:/data/", true), ("host-path-read:/data/a", true), ("host-path:/", false), ("privileged", false)]
-    {
+    for (allow, may) in [
+        ("host-path:/data/", true),
+        ("host-path-read:/data/a", true),
+        ("host-path:/", false),
+        ("privileged", false),
+    ] {
         assert_eq!(account.clone().send("lead", stating(json!([allow]))).is_ok(), may, "{allow}");
     }
 }
@@ -79,9 +90,18 @@ fn a_projects_own_administrators_can_keep_or_drop_a_privilege_but_not_add_one() 
 #[test]
 fn text_that_an_engine_could_read_as_more_than_data_is_refused() {
     let account = Account::new();
-    let mount = |path: &str, at: &str| json!({"storage": {"hostPath": [{"path": path, "mountPath": at}]}});
+    let mount =
+        |path: &str, at: &str| json!({"storage": {"hostPath": [{"path": path, "mountPath": at}]}});
     let networks = |value: &str| json!({"annotations": [{"name": "k8s.v1.cni.cncf.io/networks", "value": value}]});
-    let images = ["--privileged", "oci:/etc", "docker-archive:/root/a.tar", "dir:../a", "a b", "docker://a", "Upper"];
+    let images = [
+        "--privileged",
+        "oci:/etc",
+        "docker-archive:/root/a.tar",
+        "dir:../a",
+        "a b",
+        "docker://a",
+        "Upper",
+    ];
     for spec in images.map(|image| json!({"image": image})).into_iter().chain([
         mount("/data/../etc", "/x"),
         mount("/data", "/x,source=/"),
@@ -100,8 +120,12 @@ fn text_that_an_engine_could_read_as_more_than_data_is_refused() {
             "{spec}"
         );
     }
-    let images = ["ubuntu", "nvcr.io/nvidia/pytorch:25.01-py3", "Registry.example:5000/a/b_c@sha256:00ff"];
-    let attached = [networks("ns/a, b@rail1"), networks(r#"[{"name": "a", "namespace": "ns", "interface": "rail0"}]"#)];
+    let images =
+        ["ubuntu", "nvcr.io/nvidia/pytorch:25.01-py3", "Registry.example:5000/a/b_c@sha256:00ff"];
+    let attached = [
+        networks("ns/a, b@rail1"),
+        networks(r#"[{"name": "a", "namespace": "ns", "interface": "rail0"}]"#),
+    ];
     for spec in images.map(|image| json!({"image": image})).into_iter().chain(attached) {
         assert_eq!(submit(&account, "admin", &spec), Ok(()), "{spec}");
     }

@@ -13,9 +13,12 @@ use super::{Account, PASSWORD_HASH, login, rule, secret_hash};
 #[test]
 fn restoring_the_administrator_gives_nothing_to_whoever_took_the_name() {
     let mut tx = Transaction::by(ActorType::Control, Account::new().0, 0);
-    let (rule, user) =
-        (*tx.state.access.rules.keys().next().unwrap(), tx.state.user_named("admin").unwrap().subject.id);
-    tx.emit(allot_bus_schemas::change::Kind::AccessRuleDeleted(allot_bus_schemas::Id { id: rule })).unwrap();
+    let (rule, user) = (
+        *tx.state.access.rules.keys().next().unwrap(),
+        tx.state.user_named("admin").unwrap().subject.id,
+    );
+    tx.emit(allot_bus_schemas::change::Kind::AccessRuleDeleted(allot_bus_schemas::Id { id: rule }))
+        .unwrap();
     install_administrator(&mut tx, &login('B')).unwrap();
     assert_ne!(tx.state.user_named("admin").unwrap().subject.id, user);
     assert_eq!(tx.state.access.logins.keys().collect::<Vec<_>>(), [&login('B')]);
@@ -30,7 +33,9 @@ fn join_tokens_end_with_their_makers_access() {
     ] {
         let mut account = Account::new();
         account.add_user("u", "system-administrator", "account");
-        account.send("u", json!({"createJoinToken": {"hash": secret_hash(), "validForSeconds": 60}})).unwrap();
+        account
+            .send("u", json!({"createJoinToken": {"hash": secret_hash(), "validForSeconds": 60}}))
+            .unwrap();
         account.set_up(ending);
         assert!(account.0.access.join_tokens.is_empty());
     }
@@ -73,16 +78,23 @@ fn a_user_who_only_held_a_rule_goes_with_it() {
     let mut account = Account::new();
     account.set_up(json!({"applyIdentityProvider": {"name": "idp", "issuer": "https://id.example", "clientId": "c"}}));
     account.set_up(json!({"applyUser": {"name": "declared@example.com", "sso": true}}));
-    account.set_up(["new@example.com", "declared@example.com"].map(|user| rule(user, "viewer", "project/p")).into());
+    account.set_up(
+        ["new@example.com", "declared@example.com"]
+            .map(|user| rule(user, "viewer", "project/p"))
+            .into(),
+    );
     account.set_up(json!({"deleteProject": {"name": "p"}}));
     assert!(
-        account.0.user_named("new@example.com").is_none() && account.0.user_named("declared@example.com").is_some()
+        account.0.user_named("new@example.com").is_none()
+            && account.0.user_named("declared@example.com").is_some()
     );
 }
 
 #[test]
 fn a_service_account_cannot_pass_for_a_user() {
-    let refusal = Account::new().send("admin", json!({"applyServiceAccount": {"name": "admin"}})).unwrap_err();
+    let refusal = Account::new()
+        .send("admin", json!({"applyServiceAccount": {"name": "admin"}}))
+        .unwrap_err();
     assert_eq!(refusal.code(), ErrorCode::Conflict);
 }
 

@@ -41,12 +41,15 @@ async fn write(author: &mut Author) -> u64 {
     while author.state().last_event_id < EVENTS {
         let submit = |number| {
             let mut own = name_of(number);
-            (own["kind"], own["spec"]) =
-                (json!("Training"), json!({"command": "true", "compute": {"gpuDevicesRequest": 1}}));
+            (own["kind"], own["spec"]) = (
+                json!("Training"),
+                json!({"command": "true", "compute": {"gpuDevicesRequest": 1}}),
+            );
             json!({"submitWorkload": own})
         };
-        let deleted = (jobs..jobs + AT_A_TIME)
-            .filter_map(|number| Some(json!({"deleteWorkload": name_of(number.checked_sub(LISTED)?)})));
+        let deleted = (jobs..jobs + AT_A_TIME).filter_map(|number| {
+            Some(json!({"deleteWorkload": name_of(number.checked_sub(LISTED)?)}))
+        });
         author.send("admin", deleted.chain((jobs..jobs + AT_A_TIME).map(submit)).collect()).await;
         (jobs, author.time) = (jobs + AT_A_TIME, author.time + 30_000 * AT_A_TIME as i64);
     }
@@ -57,8 +60,10 @@ async fn write(author: &mut Author) -> u64 {
 async fn time(client: &Client, what: &str, below: u64, question: impl Fn(u64) -> Value) {
     let (mut times, mut items) = (Vec::new(), 0);
     for turn in 1..=ASKED {
-        let kind: question::Kind = serde_json::from_value(question(turn * 2_654_435_761 % below)).unwrap();
-        let (query, began) = (Query { question: Some(kind.into()), ..Query::default() }, Instant::now());
+        let kind: question::Kind =
+            serde_json::from_value(question(turn * 2_654_435_761 % below)).unwrap();
+        let (query, began) =
+            (Query { question: Some(kind.into()), ..Query::default() }, Instant::now());
         let answer = client.query(&query).await.unwrap();
         times.push(began.elapsed().as_secs_f64() * 1000.0);
         items += answer.history.len() + answer.workloads.len() + answer.consumption.len();
@@ -90,8 +95,10 @@ async fn main() {
         filter["limit"] = json!(100);
         json!({"history": filter})
     };
-    time(&client, "history of one workload", jobs, |number| history(json!({"entityName": format!("job-{number}")})))
-        .await;
+    time(&client, "history of one workload", jobs, |number| {
+        history(json!({"entityName": format!("job-{number}")}))
+    })
+    .await;
     time(&client, "history of one project from a position", commits, |at| {
         history(json!({"project": "team-1", "since": {"position": at}}))
     })

@@ -22,26 +22,34 @@ fn one_gpu() -> Value {
 /// Nodes of 8 GPUs, half of them promised to `owner`, with these jobs of `borrower` submitted.
 fn cluster(nodes: usize, jobs: impl Iterator<Item = Value>) -> Simulation {
     let projects = json!([{"kind": "Project", "name": "borrower"}, {"kind": "Project", "name": "owner", "quota": {"default": {"gpu": {"deserved": 4 * nodes}}}}]);
-    let steps: Vec<_> =
-        jobs.enumerate().map(|(number, spec)| json!({"apply": job(format!("b{number}"), "borrower", spec)})).collect();
-    let scenario = json!({"nodes": [{"count": nodes}], "objects": projects, "steps": steps}).to_string();
+    let steps: Vec<_> = jobs
+        .enumerate()
+        .map(|(number, spec)| json!({"apply": job(format!("b{number}"), "borrower", spec)}))
+        .collect();
+    let scenario =
+        json!({"nodes": [{"count": nodes}], "objects": projects, "steps": steps}).to_string();
     Simulation::play(Scenario::read(scenario.as_bytes()).unwrap(), |_, _| {}).unwrap()
 }
 
 /// The median time from the submissions until the scheduler has settled, and how many workloads it evicted.
 fn time_to_settle(cluster: &Simulation, project: &str, specs: &[Value]) -> (Duration, usize) {
-    let admin = Sender::new(ActorType::User, cluster.state().access.members.keys().next().unwrap().0);
+    let admin =
+        Sender::new(ActorType::User, cluster.state().access.members.keys().next().unwrap().0);
     let run = |_| {
         let mut engine = cluster.engine.clone();
         for (number, spec) in specs.iter().enumerate() {
-            let actions = json!([{"submitWorkload": job(format!("new{number}"), project, spec.clone())}]);
+            let actions =
+                json!([{"submitWorkload": job(format!("new{number}"), project, spec.clone())}]);
             let command: Command = serde_json::from_value(json!({"actions": actions})).unwrap();
             engine.execute(&command, Context::unsealed(1_000, admin.clone())).unwrap();
         }
         let began = Instant::now();
         engine.schedule(1_000, usize::MAX).unwrap();
         let took = began.elapsed();
-        (took, engine.state().workloads.values().filter(|workload| workload.preemptions > 0).count())
+        (
+            took,
+            engine.state().workloads.values().filter(|workload| workload.preemptions > 0).count(),
+        )
     };
     let mut runs: Vec<_> = (0..RUNS).map(run).collect();
     runs.sort();
@@ -73,7 +81,12 @@ fn main() {
         let waiting = (0..100_000).map(|number| json!({"compute": {"gpuDevicesRequest": 1, "cpuMemoryRequest": format!("{}Ki", 1 + number % kinds)}}));
         let crowded = cluster(1_000, (0..8_000).map(|_| one_gpu()).chain(waiting));
         assert_eq!(
-            crowded.state().workloads.values().filter(|workload| workload.stage == Stage::Waiting).count(),
+            crowded
+                .state()
+                .workloads
+                .values()
+                .filter(|workload| workload.stage == Stage::Waiting)
+                .count(),
             100_000
         );
         report(

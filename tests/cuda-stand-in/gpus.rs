@@ -34,7 +34,8 @@ fn number(file: &Path) -> u64 {
 }
 
 fn is_alive(pid: &str) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/status")).is_ok_and(|status| !status.contains("State:\tZ"))
+    fs::read_to_string(format!("/proc/{pid}/status"))
+        .is_ok_and(|status| !status.contains("State:\tZ"))
 }
 
 /// Until it is dropped.
@@ -46,7 +47,9 @@ pub struct Gpu(PathBuf);
 
 impl Gpu {
     fn all() -> impl Iterator<Item = Self> {
-        (0..).map(|index| Self(Path::new(FOLDER).join(format!("gpu{index}")))).take_while(|gpu| gpu.0.exists())
+        (0..)
+            .map(|index| Self(Path::new(FOLDER).join(format!("gpu{index}"))))
+            .take_while(|gpu| gpu.0.exists())
     }
 
     fn name(&self) -> String {
@@ -56,7 +59,8 @@ impl Gpu {
     pub fn visible() -> &'static [Self] {
         static VISIBLE: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
             // Nothing is behind a device file, so opening it fails either way.
-            let is_kept_from_it = |kind| [ErrorKind::PermissionDenied, ErrorKind::NotFound].contains(&kind);
+            let is_kept_from_it =
+                |kind| [ErrorKind::PermissionDenied, ErrorKind::NotFound].contains(&kind);
             let can_open = |gpu: &Gpu| {
                 !File::open(format!("/dev/nvidia{}", number(&gpu.0.join("minor"))))
                     .is_err_and(|error| is_kept_from_it(error.kind()))
@@ -78,7 +82,9 @@ impl Gpu {
     }
 
     pub fn uuid(&self) -> [u8; 16] {
-        u128::from_str_radix(&self.name().replace("GPU", "").replace('-', ""), 16).unwrap_or(0).to_be_bytes()
+        u128::from_str_radix(&self.name().replace("GPU", "").replace('-', ""), 16)
+            .unwrap_or(0)
+            .to_be_bytes()
     }
 
     pub fn total(&self) -> u64 {
@@ -100,12 +106,17 @@ impl Gpu {
                 break lock;
             }
         };
-        let (file, bytes) = (self.0.join(format!("processes/{}", process::id())), bytes.saturating_add(CONTEXT_BYTES));
+        let (file, bytes) = (
+            self.0.join(format!("processes/{}", process::id())),
+            bytes.saturating_add(CONTEXT_BYTES),
+        );
         if bytes > self.free() + number(&file) {
             return Err(OUT_OF_MEMORY);
         }
         let draft = file.with_extension("new");
-        fs::write(&draft, bytes.to_string()).and_then(|()| fs::rename(draft, file)).map_err(|_| NOT_SUPPORTED)
+        fs::write(&draft, bytes.to_string())
+            .and_then(|()| fs::rename(draft, file))
+            .map_err(|_| NOT_SUPPORTED)
     }
 
     /// Returns when it will have run.
@@ -148,7 +159,8 @@ pub fn wait_until_running() {
 }
 
 pub fn checkpoint_step(step: &str, pid: u32, [from, to]: [u32; 2]) -> Outcome {
-    let is_due = |fault: &str| fs::remove_file(Path::new(FOLDER).join(format!("{fault}-{step}"))).is_ok();
+    let is_due =
+        |fault: &str| fs::remove_file(Path::new(FOLDER).join(format!("{fault}-{step}"))).is_ok();
     if is_due("hang") {
         sleep(Duration::from_secs(600));
     }
@@ -160,7 +172,8 @@ pub fn checkpoint_step(step: &str, pid: u32, [from, to]: [u32; 2]) -> Outcome {
         return Err(ILLEGAL_STATE);
     }
     for gpu in Gpu::all() {
-        let [held, swapped] = ["processes", "swapped"].map(|folder| gpu.0.join(format!("{folder}/{pid}")));
+        let [held, swapped] =
+            ["processes", "swapped"].map(|folder| gpu.0.join(format!("{folder}/{pid}")));
         match step {
             "Checkpoint" => drop(fs::rename(held, swapped)),
             "Restore" if number(&swapped) > gpu.free() => return Err(OUT_OF_MEMORY),
@@ -169,5 +182,6 @@ pub fn checkpoint_step(step: &str, pid: u32, [from, to]: [u32; 2]) -> Outcome {
         }
     }
     let file = state_file(pid);
-    if to == 0 { fs::remove_file(file) } else { fs::write(file, to.to_string()) }.map_err(|_| NOT_SUPPORTED)
+    if to == 0 { fs::remove_file(file) } else { fs::write(file, to.to_string()) }
+        .map_err(|_| NOT_SUPPORTED)
 }

@@ -10,7 +10,12 @@
 //!
 //! A kernel's argument, like a graph's handle, is the nanoseconds that it takes. Memory holds only the byte that it was last set to.
 
-#![allow(unsafe_code, non_snake_case, clippy::missing_safety_doc, reason = "this is CUDA's C interface")]
+#![allow(
+    unsafe_code,
+    non_snake_case,
+    clippy::missing_safety_doc,
+    reason = "this is CUDA's C interface"
+)]
 
 mod gpus;
 

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_bus_schemas::{Action, Assignment, PodReport, PodStatus, action::Kind, limits::HEARTBEAT_MS};
+use allot_bus_schemas::{
+    Action, Assignment, PodReport, PodStatus, action::Kind, limits::HEARTBEAT_MS,
+};
 use allot_domain::Time;
 use allot_node_agent::reconcile::{Effect, Reconciler, RunKey};
 
@@ -51,7 +53,12 @@ enum Reporting {
 
 impl Node {
     pub fn new(number: usize, agent_starts_at: Time, network: &mut Network) -> Self {
-        Self { address: Address::Node(number), machine: Machine::new(number, network), agent: None, agent_starts_at }
+        Self {
+            address: Address::Node(number),
+            machine: Machine::new(number, network),
+            agent: None,
+            agent_starts_at,
+        }
     }
 
     pub fn crash_agent(&mut self, until: Time) {
@@ -67,7 +74,9 @@ impl Node {
     }
 
     pub fn is_at_rest(&self) -> bool {
-        self.agent.as_ref().is_some_and(|agent| matches!(agent.reporting, Reporting::Idle) && agent.fetching.is_none())
+        self.agent.as_ref().is_some_and(|agent| {
+            matches!(agent.reporting, Reporting::Idle) && agent.fetching.is_none()
+        })
     }
 }
 
@@ -77,7 +86,9 @@ impl Process for Node {
         let reporting = match &agent.reporting {
             Reporting::Idle => NEVER,
             Reporting::Pausing { until } => *until,
-            Reporting::FirstInventory(call) | Reporting::Inventory(call, _) | Reporting::Pods(call, _) => call.due_at,
+            Reporting::FirstInventory(call)
+            | Reporting::Inventory(call, _)
+            | Reporting::Pods(call, _) => call.due_at,
         };
         let fetching = agent.fetching.as_ref().map_or(NEVER, |call| call.due_at);
         self.machine.due_at.min(agent.heartbeat_at).min(reporting).min(fetching)
@@ -141,7 +152,9 @@ impl Agent {
         self.fetching.take_if(|call| !call.keep_trying(network));
         let is_inventory = matches!(self.reporting, Reporting::Inventory(..));
         match &mut self.reporting {
-            Reporting::Pausing { until } if *until <= network.now => self.reporting = Reporting::Idle,
+            Reporting::Pausing { until } if *until <= network.now => {
+                self.reporting = Reporting::Idle
+            }
             Reporting::Idle | Reporting::Pausing { .. } => {}
             Reporting::FirstInventory(call) => {
                 if !call.keep_trying(network) {
@@ -151,7 +164,8 @@ impl Agent {
             Reporting::Inventory(call, _) | Reporting::Pods(call, _) => {
                 if !call.keep_trying(network) {
                     self.inventory_due |= is_inventory;
-                    self.reporting = Reporting::Pausing { until: network.now + PAUSE_AFTER_REFUSAL };
+                    self.reporting =
+                        Reporting::Pausing { until: network.now + PAUSE_AFTER_REFUSAL };
                 }
             }
         }
@@ -165,17 +179,21 @@ impl Agent {
                 self.heartbeat_inbox = 0;
                 self.reconciler.take_heartbeat(&reply);
             }
-            Message::Assignments(answer) if self.fetching.take_if(|call| call.inbox == envelope.inbox).is_some() => {
+            Message::Assignments(answer)
+                if self.fetching.take_if(|call| call.inbox == envelope.inbox).is_some() =>
+            {
                 if self.reconciler.has_a_set() {
                     world.network.note("an agent fetched its set after a gap");
                 } else {
                     self.heartbeat_at = now;
                 }
-                self.reconciler.take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
+                self.reconciler
+                    .take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
             }
             Message::Reply(ref reply) => {
-                let (Reporting::FirstInventory(call) | Reporting::Inventory(call, _) | Reporting::Pods(call, _)) =
-                    &mut self.reporting
+                let (Reporting::FirstInventory(call)
+                | Reporting::Inventory(call, _)
+                | Reporting::Pods(call, _)) = &mut self.reporting
                 else {
                     return;
                 };
@@ -218,7 +236,11 @@ impl Agent {
                 }
                 Effect::Regroup(key, gang) => {
                     world.network.note("a pod was told of new peers");
-                    machine.running.get_mut(&key).into_iter().for_each(|run| run.peers.clone_from(&gang.nodes));
+                    machine
+                        .running
+                        .get_mut(&key)
+                        .into_iter()
+                        .for_each(|run| run.peers.clone_from(&gang.nodes));
                 }
             }
         }
@@ -227,12 +249,19 @@ impl Agent {
             return self.act(machine, world);
         }
         if self.reconciler.needs_whole_set() && self.fetching.is_none() {
-            self.fetching = Some(Call::new(self.address, Message::GetAssignments, &mut world.network));
+            self.fetching =
+                Some(Call::new(self.address, Message::GetAssignments, &mut world.network));
         }
         self.report(machine, &mut world.network);
     }
 
-    fn take_up(&mut self, key: RunKey, assignment: Assignment, machine: &mut Machine, world: &mut World) {
+    fn take_up(
+        &mut self,
+        key: RunKey,
+        assignment: Assignment,
+        machine: &mut Machine,
+        world: &mut World,
+    ) {
         world.network.trace(|| format!("{}: run {:?}", machine.name, key.1));
         assert!(self.taken_up.insert(key), "{:?} was taken up twice", key.1);
         world.oracle.check_start(key.1, &machine.name);
@@ -245,7 +274,8 @@ impl Agent {
     fn look_at_runs(&mut self, machine: &Machine) {
         self.followed.retain(|key, told| {
             let Some(run) = machine.running.get(key) else {
-                let (started, end) = machine.ended.get(key).cloned().unwrap_or((false, interrupted()));
+                let (started, end) =
+                    machine.ended.get(key).cloned().unwrap_or((false, interrupted()));
                 self.reconciler.progressed(*key, started, told.1.clone());
                 self.reconciler.ended(*key, end);
                 return false;
@@ -263,7 +293,8 @@ impl Agent {
             self.inventory_due |= self.reconciler.restate_if_in_doubt();
             let reports = self.reconciler.reports().collect();
             if std::mem::take(&mut self.inventory_due) {
-                self.reporting = Reporting::Inventory(send_inventory(self.address, machine, network), reports);
+                self.reporting =
+                    Reporting::Inventory(send_inventory(self.address, machine, network), reports);
             } else {
                 self.report_pods(reports, network);
             }
@@ -272,7 +303,8 @@ impl Agent {
 
     fn report_pods(&mut self, reports: Reports, network: &mut Network) {
         if !reports.is_empty() {
-            let actions = reports.iter().map(|(_, report)| Kind::ReportPod(report.clone()).into()).collect();
+            let actions =
+                reports.iter().map(|(_, report)| Kind::ReportPod(report.clone()).into()).collect();
             self.reporting = Reporting::Pods(send(self.address, actions, network), reports);
         }
     }

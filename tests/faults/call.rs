@@ -6,7 +6,7 @@ use uuid::Builder;
 
 use super::network::{Address, CONTROLS, Envelope, Message, Network, PROJECTIONS, SECOND};
 
-const PATIENCE: Time = 8 * SECOND;
+const TIMEOUT: Time = 8 * SECOND;
 const COMMAND_ATTEMPT: Time = 2 * SECOND;
 const QUERY_ATTEMPT: Time = 4 * SECOND;
 const RETRY_DELAY: Time = 250;
@@ -15,7 +15,8 @@ const RETRY_DELAY: Time = 250;
 pub fn new_command(sender: Address, actions: Vec<Action>, network: &mut Network) -> Command {
     let mut counter = [0; 10];
     counter[2..].copy_from_slice(&network.new_number().to_be_bytes());
-    let id = Builder::from_unix_timestamp_millis(network.wall_clock(sender) as u64, &counter).into_uuid();
+    let id = Builder::from_unix_timestamp_millis(network.wall_clock(sender) as u64, &counter)
+        .into_uuid();
     Command { id: id.to_string(), actions, ..Command::default() }
 }
 
@@ -34,7 +35,8 @@ pub struct Call {
 
 impl Call {
     pub fn new(from: Address, request: Message, network: &mut Network) -> Self {
-        let mut call = Self { from, request, inbox: 0, due_at: 0, gives_up_at: network.now + PATIENCE };
+        let mut call =
+            Self { from, request, inbox: 0, due_at: 0, gives_up_at: network.now + TIMEOUT };
         call.send(network);
         call
     }
@@ -62,7 +64,7 @@ impl Call {
 
     /// Starts its patience afresh, with the same request.
     pub fn persist(&mut self, network: &mut Network) {
-        self.gives_up_at = network.now + PATIENCE;
+        self.gives_up_at = network.now + TIMEOUT;
         self.send(network);
     }
 

@@ -39,9 +39,24 @@ impl Chaos {
     /// Each seed leaves some kinds out, since one kind can keep another from having any effect.
     pub fn new(network: &mut Network) -> Self {
         use Fault::*;
-        let all = [Crash, Crash, Freeze, Freeze, CutOff, CutOff, ClockJump, MachineRestart, GpuFailure, GpuFailure];
+        let all = [
+            Crash,
+            Crash,
+            Freeze,
+            Freeze,
+            CutOff,
+            CutOff,
+            ClockJump,
+            MachineRestart,
+            GpuFailure,
+            GpuFailure,
+        ];
         let all = all.into_iter().chain([BusOutage, LeaseVanishes, Ambush]);
-        Self { faults: all.filter(|_| network.chance(60)).collect(), lies_in_ambush: false, due_at: FAULTS_BEGIN }
+        Self {
+            faults: all.filter(|_| network.chance(60)).collect(),
+            lies_in_ambush: false,
+            due_at: FAULTS_BEGIN,
+        }
     }
 }
 
@@ -49,7 +64,8 @@ impl Simulation {
     pub fn wreak_havoc(&mut self) {
         let network = &mut self.world.network;
         if network.now >= FAULTS_END {
-            (network.weather, self.chaos.lies_in_ambush, self.chaos.due_at) = (Weather::default(), false, NEVER);
+            (network.weather, self.chaos.lies_in_ambush, self.chaos.due_at) =
+                (Weather::default(), false, NEVER);
             return network.trace(|| "the faults are over".into());
         }
         self.chaos.due_at = network.after(0..4 * SECOND).min(FAULTS_END);
@@ -80,7 +96,9 @@ impl Simulation {
         let projections = Address::Projections(network.number_below(PROJECTIONS));
         let leader = self.world.stream.lease.map_or(control, |(holder, _)| holder);
         match fault {
-            Fault::Crash | Fault::Freeze | Fault::CutOff => network.pick(&[leader, control, projections, node, node]),
+            Fault::Crash | Fault::Freeze | Fault::CutOff => {
+                network.pick(&[leader, control, projections, node, node])
+            }
             Fault::ClockJump => network.pick(&[leader, leader, control, node, Address::Users]),
             Fault::MachineRestart | Fault::GpuFailure => node,
             Fault::BusOutage | Fault::LeaseVanishes | Fault::Ambush => Address::Stream,
@@ -90,8 +108,11 @@ impl Simulation {
     fn strike(&mut self, fault: Fault, victim: Address) {
         let network = &mut self.world.network;
         // Within the lease, beyond it, and beyond the time after which a node is given up.
-        let longest =
-            network.pick(&[SECOND, 5 * SECOND, if victim == Address::Stream { 12 * SECOND } else { 20 * SECOND }]);
+        let longest = network.pick(&[
+            SECOND,
+            5 * SECOND,
+            if victim == Address::Stream { 12 * SECOND } else { 20 * SECOND },
+        ]);
         let until = network.after(longest / 4..longest).min(FAULTS_END);
         network.trace(|| format!("{fault:?} of {victim:?}, until {until}"));
         match (fault, victim) {
@@ -112,21 +133,32 @@ impl Simulation {
                 self.nodes[number].crash_agent(until);
                 self.nodes[number].machine.restart();
             }
-            (Fault::GpuFailure, Address::Node(number)) => self.nodes[number].fail_or_mend_a_gpu(&mut self.world),
+            (Fault::GpuFailure, Address::Node(number)) => {
+                self.nodes[number].fail_or_mend_a_gpu(&mut self.world)
+            }
             (Fault::Freeze, _) => {
                 network.note("a process froze");
                 network.host(victim).frozen_until = until;
             }
             (Fault::CutOff | Fault::BusOutage, _) => {
-                network.note(if victim == Address::Stream { "the bus was out" } else { "a host was cut off" });
+                network.note(if victim == Address::Stream {
+                    "the bus was out"
+                } else {
+                    "a host was cut off"
+                });
                 let buffers = network.chance(40);
                 let host = network.host(victim);
                 (host.cut_off_until, host.buffers) = (until, buffers);
             }
             (Fault::ClockJump, _) => {
-                let size = if network.chance(25) { HOUR } else { network.random.i64(SECOND..20 * SECOND) };
+                let size =
+                    if network.chance(25) { HOUR } else { network.random.i64(SECOND..20 * SECOND) };
                 let error = network.pick(&[size, -size]);
-                network.note(if error > 0 { "a clock jumped ahead" } else { "a clock jumped back" });
+                network.note(if error > 0 {
+                    "a clock jumped ahead"
+                } else {
+                    "a clock jumped back"
+                });
                 let host = network.host(victim);
                 (host.clock_error, host.clock_wrong_until) = (error, until);
             }

@@ -30,11 +30,12 @@ const OUTAGE: Time = 3 * SECOND;
 const STREAM_TIMEOUT: Time = 2 * SECOND;
 
 /// A writer that is still due after this many steps without a commit would spin.
-const MOST_IDLE_STEPS: usize = 100;
+const MAX_IDLE_STEPS: usize = 100;
 
 /// Its public key is in the log, so a new one would make each run differ.
-static SEALER: LazyLock<Arc<Sealer>> =
-    LazyLock::new(|| Arc::new(Sealer::new(&XKey::new_from_raw([7; 32]).seed().unwrap(), &[]).unwrap()));
+static SEALER: LazyLock<Arc<Sealer>> = LazyLock::new(|| {
+    Arc::new(Sealer::new(&XKey::new_from_raw([7; 32]).seed().unwrap(), &[]).unwrap())
+});
 
 pub struct Control {
     address: Address,
@@ -88,7 +89,11 @@ impl Control {
         self.role = Role::Down { until };
     }
 
-    fn lead(&mut self, world: &mut World, act: impl FnOnce(&mut Leader, &mut World) -> Result<(), Deposed>) {
+    fn lead(
+        &mut self,
+        world: &mut World,
+        act: impl FnOnce(&mut Leader, &mut World) -> Result<(), Deposed>,
+    ) {
         if let Role::Leader(leader) = &mut self.role {
             match act(leader, world) {
                 Ok(()) => leader.serve(&mut world.network),
@@ -103,16 +108,18 @@ impl Process for Control {
         match &self.role {
             Role::Down { until } => *until,
             Role::Standby { polls_at, .. } => *polls_at,
-            Role::Leader(leader) => {
-                leader.renews_at.min(leader.storing.as_ref().map_or(leader.steps_at, |own| own.times_out_at))
-            }
+            Role::Leader(leader) => leader
+                .renews_at
+                .min(leader.storing.as_ref().map_or(leader.steps_at, |own| own.times_out_at)),
         }
     }
 
     fn wake(&mut self, world: &mut World) {
         let (address, now) = (self.address, world.network.now);
         match &mut self.role {
-            Role::Down { .. } => self.role = Role::Standby { state: world.snapshot.clone().into(), polls_at: now },
+            Role::Down { .. } => {
+                self.role = Role::Standby { state: world.snapshot.clone().into(), polls_at: now }
+            }
             Role::Standby { state, polls_at } => {
                 *polls_at = now + POLL_EVERY;
                 if world.network.reaches_bus(address) && world.stream.claim_lease(address, now) {
@@ -120,7 +127,9 @@ impl Process for Control {
                     while state.head.position < world.stream.head() {
                         world.stream.read_next(state);
                     }
-                    self.role = Role::Leader(Leader::take_over(address, mem::take(state), &mut world.network).into());
+                    self.role = Role::Leader(
+                        Leader::take_over(address, mem::take(state), &mut world.network).into(),
+                    );
                 }
             }
             Role::Leader(_) => self.lead(world, Leader::keep_time),
@@ -134,9 +143,15 @@ impl Process for Control {
 
 impl Leader {
     fn take_over(address: Address, state: State, network: &mut Network) -> Self {
-        let (name, admin_login, now) = (format!("{address:?}"), Address::Users.login(), network.now);
-        let term =
-            Term { name: &name, admin_login: &admin_login, restore_admin: false, sealer: SEALER.clone(), salt: "" };
+        let (name, admin_login, now) =
+            (format!("{address:?}"), Address::Users.login(), network.now);
+        let term = Term {
+            name: &name,
+            admin_login: &admin_login,
+            restore_admin: false,
+            sealer: SEALER.clone(),
+            salt: "",
+        };
         let mut leader = Self {
             address,
             writer: Writer::take_over(state, term, network.wall_clock(address)).unwrap(),
@@ -174,8 +189,10 @@ impl Leader {
                 self.store(commit, replies, network);
             }
             Some(Storing { mut replies, .. }) => {
-                let unknown =
-                    Reply { refusal: Some(Refusal::unavailable("the log cannot be read")), ..Reply::default() };
+                let unknown = Reply {
+                    refusal: Some(Refusal::unavailable("the log cannot be read")),
+                    ..Reply::default()
+                };
                 replies.iter_mut().for_each(|(_, reply)| reply.clone_from(&unknown));
                 self.reply(replies, network);
             }
@@ -188,7 +205,9 @@ impl Leader {
         match (&envelope.message, &self.committed) {
             (Message::Command(_), Some(_)) => self.waiting.push_back(envelope),
             (Message::Heartbeat, Some(state)) => {
-                let sender = authenticate(state, &envelope.from.login(), network.wall_clock(self.address)).unwrap();
+                let sender =
+                    authenticate(state, &envelope.from.login(), network.wall_clock(self.address))
+                        .unwrap();
                 let node = &state.nodes[&sender.node().unwrap()];
                 let reply = feed::heartbeat_reply(state, node);
                 self.watch.hear(node, network.now, reply.interval_ms);
@@ -196,7 +215,9 @@ impl Leader {
                 network.answer(&envelope, Message::HeartbeatReply(reply));
             }
             _ => {
-                if let Some(storing) = self.storing.take_if(|storing| storing.inbox == envelope.inbox) {
+                if let Some(storing) =
+                    self.storing.take_if(|storing| storing.inbox == envelope.inbox)
+                {
                     return self.hear_from_stream(storing, envelope.message, network);
                 }
             }
@@ -204,12 +225,22 @@ impl Leader {
         Ok(())
     }
 
-    fn hear_from_stream(&mut self, storing: Storing, answer: Message, network: &mut Network) -> Result<(), Deposed> {
+    fn hear_from_stream(
+        &mut self,
+        storing: Storing,
+        answer: Message,
+        network: &mut Network,
+    ) -> Result<(), Deposed> {
         let position = self.writer.position();
         match answer {
             Message::Stored => {}
             Message::WrongLastSequence => {
-                self.ask_stream(Message::GetCommit(position), storing.commit, storing.replies, network);
+                self.ask_stream(
+                    Message::GetCommit(position),
+                    storing.commit,
+                    storing.replies,
+                    network,
+                );
                 return Ok(());
             }
             Message::Commit(stored) if stored == storing.commit => {
@@ -234,18 +265,21 @@ impl Leader {
         if let Some(state) = self.writer.committed_state() {
             self.committed = Some(state.clone());
         }
-        replies.into_iter().for_each(|(request, reply)| network.answer(&request, Message::Reply(reply)));
+        replies
+            .into_iter()
+            .for_each(|(request, reply)| network.answer(&request, Message::Reply(reply)));
     }
 
     /// Steps until it must wait for the stream, or has nothing to do.
     fn serve(&mut self, network: &mut Network) {
         let (now, wall_clock) = (network.now, network.wall_clock(self.address));
-        for _ in 0..MOST_IDLE_STEPS {
+        for _ in 0..MAX_IDLE_STEPS {
             if self.storing.is_some() {
                 return;
             }
             let due_at = self.writer.due_at().map(|due| now + due - wall_clock);
-            self.steps_at = due_at.map_or(self.housekeeping_at, |due| due.min(self.housekeeping_at));
+            self.steps_at =
+                due_at.map_or(self.housekeeping_at, |due| due.min(self.housekeeping_at));
             if self.waiting.is_empty() && now < self.steps_at {
                 return;
             }
@@ -258,13 +292,22 @@ impl Leader {
     fn chores(&mut self, now: Time) -> Vec<Action> {
         self.housekeeping_at = now + HOUSEKEEPING_EVERY;
         let state = self.committed.as_ref().expect("the first commit is incomplete");
-        let mut actions = if now - self.renewed_at < OUTAGE { self.watch.transitions(state, now) } else { Vec::new() };
+        let mut actions = if now - self.renewed_at < OUTAGE {
+            self.watch.transitions(state, now)
+        } else {
+            Vec::new()
+        };
         for action in &actions {
             if let Some(action::Kind::MarkNode(mark)) = &action.kind
                 && mark.liveness() == Liveness::Lost
             {
-                let silence = now - self.last_heard.get(&NodeId(mark.node_id)).unwrap_or(&self.began_at);
-                assert!(silence >= NODE_LOST_AFTER, "node {} was given up after {silence} ms", mark.node_id);
+                let silence =
+                    now - self.last_heard.get(&NodeId(mark.node_id)).unwrap_or(&self.began_at);
+                assert!(
+                    silence >= NODE_LOST_AFTER,
+                    "node {} was given up after {silence} ms",
+                    mark.node_id
+                );
             }
         }
         actions.push(action::Kind::Expire(Expire {}).into());
@@ -292,9 +335,15 @@ impl Leader {
         }
     }
 
-    fn store(&mut self, commit: Option<Bytes>, replies: Vec<(Envelope, Reply)>, network: &mut Network) {
+    fn store(
+        &mut self,
+        commit: Option<Bytes>,
+        replies: Vec<(Envelope, Reply)>,
+        network: &mut Network,
+    ) {
         let position = self.writer.position();
-        let request = commit.clone().map_or(Message::GetHead, |commit| Message::Publish { position, commit });
+        let request =
+            commit.clone().map_or(Message::GetHead, |commit| Message::Publish { position, commit });
         self.ask_stream(request, commit, replies, network);
     }
 
@@ -306,6 +355,7 @@ impl Leader {
         network: &mut Network,
     ) {
         let inbox = network.request(self.address, [Address::Stream], &request);
-        self.storing = Some(Storing { commit, replies, inbox, times_out_at: network.now + STREAM_TIMEOUT });
+        self.storing =
+            Some(Storing { commit, replies, inbox, times_out_at: network.now + STREAM_TIMEOUT });
     }
 }

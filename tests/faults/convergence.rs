@@ -24,24 +24,39 @@ impl Simulation {
         ensure!(self.users.are_served_again, "no new command has been taken");
         ensure!(self.nodes.iter().all(Node::is_at_rest), "an agent is still reporting or fetching");
         for projections in &self.projections {
-            ensure!(projections.state.as_ref().is_some_and(|own| own.head == state.head), "a projection is behind");
+            ensure!(
+                projections.state.as_ref().is_some_and(|own| own.head == state.head),
+                "a projection is behind"
+            );
         }
         for node in &self.nodes {
             check_machine(&node.machine, oracle).with_context(|| node.machine.name.clone())?;
         }
         for workload in state.workloads.values() {
             ensure!(workload.stage != Stage::Deleting, "{} is not deleted", workload.name());
-            ensure!(workload.room.is_none(), "{} has not started in the room that was made", workload.name());
+            ensure!(
+                workload.room.is_none(),
+                "{} has not started in the room that was made",
+                workload.name()
+            );
         }
 
         let now = self.world.network.wall_clock(Address::Stream).max(state.head.time);
         let undecided = Engine::new(state.clone()).schedule(now, EVENTS_PER_PASS)?;
         ensure!(undecided.is_empty(), "a new scheduler would decide {undecided:?}");
-        let [writer] = self.controls.iter().filter_map(Control::writer).collect::<Vec<_>>()[..] else {
+        let [writer] = self.controls.iter().filter_map(Control::writer).collect::<Vec<_>>()[..]
+        else {
             bail!("there is not just one writer");
         };
-        let written = writer.committed_state().filter(|own| own.head == state.head).context("the writer is busy")?;
-        assert_eq!(digest(written), digest(state), "the writer's state is not what its log replays to");
+        let written = writer
+            .committed_state()
+            .filter(|own| own.head == state.head)
+            .context("the writer is busy")?;
+        assert_eq!(
+            digest(written),
+            digest(state),
+            "the writer's state is not what its log replays to"
+        );
         Ok(())
     }
 }
@@ -49,28 +64,51 @@ impl Simulation {
 /// The log and the machine agree on the GPUs, on what runs and how, and on how the rest ended.
 fn check_machine(machine: &Machine, oracle: &Oracle) -> Result<()> {
     let state = &oracle.state;
-    let node = state.nodes.values().find(|node| *node.name == machine.name).context("it is not enrolled")?;
+    let node = state
+        .nodes
+        .values()
+        .find(|node| *node.name == machine.name)
+        .context("it is not enrolled")?;
     ensure!(node.ready, "it is not ready");
     let conditions = |gpus: &[Gpu]| gpus.iter().map(|gpu| gpu.withheld.clone()).collect::<Vec<_>>();
-    ensure!(conditions(&node.inventory.gpus) == conditions(&machine.inventory.gpus), "the log has other GPUs withheld");
+    ensure!(
+        conditions(&node.inventory.gpus) == conditions(&machine.inventory.gpus),
+        "the log has other GPUs withheld"
+    );
 
-    ensure!(node.pods.len() == machine.running.len(), "it runs {:?}, and not {:?}", machine.running.keys(), node.pods);
+    ensure!(
+        node.pods.len() == machine.running.len(),
+        "it runs {:?}, and not {:?}",
+        machine.running.keys(),
+        node.pods
+    );
     for (workload, pod) in state.pods_on(node) {
         let id = workload.run_of(pod);
-        let run = machine.running.get(&(pod.placed_at, id)).with_context(|| format!("{id:?} does not run"))?;
+        let run = machine
+            .running
+            .get(&(pod.placed_at, id))
+            .with_context(|| format!("{id:?} does not run"))?;
         ensure!(pod.started && !pod.stopping, "{id:?} is still starting or stopping");
         let status = pod.status.as_deref().cloned().unwrap_or_default();
         ensure!(status == run.status, "the log has an old status of {id:?}");
         for peer in workload.pods.iter().filter(|peer| workload.has_overlay() && peer.is_held()) {
             let address = &state.nodes[&peer.node].inventory.address;
-            ensure!(run.peers.get(&peer.index) == Some(address), "{id:?} cannot reach its peer {}", peer.index);
+            ensure!(
+                run.peers.get(&peer.index) == Some(address),
+                "{id:?} cannot reach its peer {}",
+                peer.index
+            );
         }
     }
 
     let own = oracle.ended.iter().filter(|(run, _)| oracle.placed[*run] == machine.name);
     for (run, end) in own.filter(|(_, end)| end.cause() != EndCause::Lost) {
         let record = machine.ended.iter().find(|(key, _)| key.1 == *run);
-        assert_eq!(*end, record.map_or(interrupted(), |(_, (_, end))| end.clone()), "{run:?} ended otherwise");
+        assert_eq!(
+            *end,
+            record.map_or(interrupted(), |(_, (_, end))| end.clone()),
+            "{run:?} ended otherwise"
+        );
     }
     Ok(())
 }

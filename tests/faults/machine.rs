@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Assignment, EndCause, GpuCondition, GpuShare, Inventory, PodEnd, PodStatus, Readiness, Withholding,
+    Assignment, EndCause, GpuCondition, GpuShare, Inventory, PodEnd, PodStatus, Readiness,
+    Withholding,
 };
 use allot_domain::Time;
 use allot_node_agent::{Simulated, reconcile::RunKey};
@@ -48,9 +49,14 @@ fn while_faults_last(time: Time) -> Time {
 
 impl Machine {
     pub fn new(number: usize, network: &mut Network) -> Self {
-        let (name, hardware) =
-            (node_name(number), Simulated { gpus: network.pick(&[2, 2, 4]), ..Simulated::default() });
-        let inventory = Inventory { address: format!("192.0.2.{}", number + 1), ..hardware.hollow_inventory(&name) };
+        let (name, hardware) = (
+            node_name(number),
+            Simulated { gpus: network.pick(&[2, 2, 4]), ..Simulated::default() },
+        );
+        let inventory = Inventory {
+            address: format!("192.0.2.{}", number + 1),
+            ..hardware.hollow_inventory(&name)
+        };
         Self { name, inventory, running: BTreeMap::new(), ended: BTreeMap::new(), due_at: NEVER }
     }
 
@@ -77,10 +83,18 @@ impl Machine {
     /// The log may count a GPU as free while a process still has it. Here only the processes count.
     fn check_owners(&self, network: &mut Network) {
         for gpu in &self.inventory.gpus {
-            let share =
-                |run: &Run| run.gpus.iter().find(|share| share.uuid == gpu.uuid).map(|share| share.request_bytes);
-            let owners: Vec<_> = self.running.iter().filter_map(|(key, run)| Some((key.1, share(run)?))).collect();
-            let taken: u64 = owners.iter().map(|(_, bytes)| if *bytes == 0 { gpu.memory_bytes } else { *bytes }).sum();
+            let share = |run: &Run| {
+                run.gpus
+                    .iter()
+                    .find(|share| share.uuid == gpu.uuid)
+                    .map(|share| share.request_bytes)
+            };
+            let owners: Vec<_> =
+                self.running.iter().filter_map(|(key, run)| Some((key.1, share(run)?))).collect();
+            let taken: u64 = owners
+                .iter()
+                .map(|(_, bytes)| if *bytes == 0 { gpu.memory_bytes } else { *bytes })
+                .sum();
             assert!(taken <= gpu.memory_bytes, "a GPU of {} has two owners: {owners:?}", self.name);
             if owners.len() > 1 {
                 network.note("a GPU was shared");
@@ -106,7 +120,8 @@ impl Machine {
         let gpus = &mut self.inventory.gpus;
         if gpus.iter_mut().find_map(|gpu| gpu.withheld.take()).is_none() {
             network.note("a GPU failed");
-            let fault = Withholding { condition: GpuCondition::Faulty.into(), message: "Xid 79".into() };
+            let fault =
+                Withholding { condition: GpuCondition::Faulty.into(), message: "Xid 79".into() };
             let number = network.number_below(gpus.len());
             gpus[number].withheld = Some(fault);
         }
@@ -134,6 +149,7 @@ impl Machine {
             network.trace(|| format!("{}: {:?} ends with {end:?}", self.name, key.1));
             self.ended.insert(key, (run.started, end));
         }
-        self.due_at = self.running.values().map(|run| run.changes_at.min(run.ends_at)).min().unwrap_or(NEVER);
+        self.due_at =
+            self.running.values().map(|run| run.changes_at.min(run.ends_at)).min().unwrap_or(NEVER);
     }
 }

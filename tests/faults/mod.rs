@@ -22,7 +22,7 @@ use std::{collections::BTreeMap, env, ops::Range, panic::catch_unwind};
 
 use simulation::Simulation;
 
-const USUAL_SEEDS: Range<u64> = 0..200;
+const DEFAULT_SEEDS: Range<u64> = 0..200;
 
 /// Seeds that stopped leading to one of these would pass, and show nothing.
 const MUST_HAPPEN: &[&str] = &[
@@ -72,20 +72,28 @@ const MUST_HAPPEN: &[&str] = &[
 fn chosen_seeds() -> Option<Range<u64>> {
     let text = env::var("FAULT_SEEDS").ok()?;
     let number = |text: &str| text.parse::<u64>().expect("FAULT_SEEDS is a number, or FROM..TO");
-    Some(text.split_once("..").map_or_else(|| number(&text)..number(&text) + 1, |(from, to)| number(from)..number(to)))
+    Some(
+        text.split_once("..").map_or_else(
+            || number(&text)..number(&text) + 1,
+            |(from, to)| number(from)..number(to),
+        ),
+    )
 }
 
 #[test]
 fn every_seed_keeps_the_promises_and_converges() {
     let (mut happened, mut failed) = (BTreeMap::<&str, u64>::new(), Vec::new());
     let traces = env::var_os("FAULT_TRACE").is_some();
-    for seed in chosen_seeds().unwrap_or(USUAL_SEEDS) {
+    for seed in chosen_seeds().unwrap_or(DEFAULT_SEEDS) {
         match catch_unwind(|| Simulation::play(seed, traces)) {
-            Ok(story) => {
-                story.happened.into_iter().for_each(|(what, times)| *happened.entry(what).or_default() += times)
-            }
+            Ok(story) => story
+                .happened
+                .into_iter()
+                .for_each(|(what, times)| *happened.entry(what).or_default() += times),
             Err(_) => {
-                eprintln!("seed {seed} failed; to see how: FAULT_SEEDS={seed} FAULT_TRACE=1 cargo test faults::every");
+                eprintln!(
+                    "seed {seed} failed; to see how: FAULT_SEEDS={seed} FAULT_TRACE=1 cargo test faults::every"
+                );
                 failed.push(seed);
             }
         }

@@ -209,9 +209,15 @@ impl Network {
     }
 
     /// Returns the inbox of the answer.
-    pub fn request(&mut self, from: Address, to: impl IntoIterator<Item = Address>, message: &Message) -> u64 {
+    pub fn request(
+        &mut self,
+        from: Address,
+        to: impl IntoIterator<Item = Address>,
+        message: &Message,
+    ) -> u64 {
         let inbox = self.new_number();
-        to.into_iter().for_each(|to| self.send(Envelope { from, to, inbox, message: message.clone() }));
+        to.into_iter()
+            .for_each(|to| self.send(Envelope { from, to, inbox, message: message.clone() }));
         inbox
     }
 

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_bus_schemas::{Commit, EndCause, Event, EvictionRule, PodEnd, PodReport, PodRun, Reply, change::Kind};
+use allot_bus_schemas::{
+    Commit, EndCause, Event, EvictionRule, PodEnd, PodReport, PodRun, Reply, change::Kind,
+};
 use allot_domain::{
     NodeId, State, WorkloadId,
     workloads::{Pod, gpu_bytes},
@@ -54,12 +56,22 @@ impl Oracle {
                 );
                 self.applied.insert(id.clone(), self.state.head.position).is_none()
             }
-            Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => placement.pods.iter().all(|pod| {
-                let run = PodRun { workload_id: placement.workload_id, index: pod.index, attempt: placement.attempt };
-                self.placed.insert(run, self.state.nodes[&NodeId(pod.node_id)].name.to_string()).is_none()
-            }),
+            Kind::WorkloadPlaced(placement) | Kind::WorkloadGrown(placement) => {
+                placement.pods.iter().all(|pod| {
+                    let run = PodRun {
+                        workload_id: placement.workload_id,
+                        index: pod.index,
+                        attempt: placement.attempt,
+                    };
+                    self.placed
+                        .insert(run, self.state.nodes[&NodeId(pod.node_id)].name.to_string())
+                        .is_none()
+                })
+            }
             Kind::PodStarted(run) => self.started.insert(*run) && !self.ended.contains_key(run),
-            Kind::PodEnded(ended) => self.ended.insert(ended.run.unwrap(), ended.end.clone().unwrap()).is_none(),
+            Kind::PodEnded(ended) => {
+                self.ended.insert(ended.run.unwrap(), ended.end.clone().unwrap()).is_none()
+            }
             _ => true,
         };
         assert!(is_first, "this was applied twice: {}", json!(event));
@@ -69,16 +81,26 @@ impl Oracle {
         let node = &self.state.nodes[&node];
         for gpu in &node.inventory.gpus {
             let owners = self.state.pods_on(node).filter(|(_, pod)| pod.gpus.contains(&gpu.number));
-            let taken: u64 =
-                owners.map(|(workload, pod)| gpu_bytes(workload.shape().pod(pod.index), gpu.memory_bytes)).sum();
-            assert!(taken <= gpu.memory_bytes, "the log gives GPU {} of {} to two owners", gpu.number, node.name);
+            let taken: u64 = owners
+                .map(|(workload, pod)| gpu_bytes(workload.shape().pod(pod.index), gpu.memory_bytes))
+                .sum();
+            assert!(
+                taken <= gpu.memory_bytes,
+                "the log gives GPU {} of {} to two owners",
+                gpu.number,
+                node.name
+            );
         }
     }
 
     pub fn check_answer(&mut self, id: &str, reply: &Reply, network: &mut Network) {
         match reply.refusal {
             None => {
-                assert_eq!(self.applied.get(id), Some(&reply.position), "{id} was acknowledged, and is not in the log")
+                assert_eq!(
+                    self.applied.get(id),
+                    Some(&reply.position),
+                    "{id} was acknowledged, and is not in the log"
+                )
             }
             Some(_) => assert_eq!(self.applied.get(id), None, "{id} was applied, and then refused"),
         }
@@ -93,31 +115,46 @@ impl Oracle {
 
     pub fn check_acknowledged_report(&self, report: &PodReport) {
         let run = report.run.unwrap();
-        let is_recorded =
-            self.ended.contains_key(&run) || (report.end.is_none() && (!report.started || self.started.contains(&run)));
+        let is_recorded = self.ended.contains_key(&run)
+            || (report.end.is_none() && (!report.started || self.started.contains(&run)));
         assert!(is_recorded, "this was acknowledged, and is not in the log: {report:?}");
     }
 
     pub fn check_start(&self, run: PodRun, node: &str) {
-        assert_eq!(self.placed.get(&run).map(String::as_str), Some(node), "{run:?} is not for this node");
+        assert_eq!(
+            self.placed.get(&run).map(String::as_str),
+            Some(node),
+            "{run:?} is not for this node"
+        );
     }
 
     pub fn check_stop(&self, run: PodRun, network: &mut Network) {
-        assert!(!self.pod(run).is_some_and(Pod::is_held), "{run:?} was stopped, and the log wants it to run");
+        assert!(
+            !self.pod(run).is_some_and(Pod::is_held),
+            "{run:?} was stopped, and the log wants it to run"
+        );
         if self.ended.get(&run).is_some_and(|end| end.cause() == EndCause::Lost) {
             network.note("a node came back with pods that had been given up");
         }
     }
 
     pub fn pod(&self, run: PodRun) -> Option<&Pod> {
-        self.state.workloads.get(&WorkloadId(run.workload_id))?.pod(run.index).filter(|pod| pod.attempt == run.attempt)
+        self.state
+            .workloads
+            .get(&WorkloadId(run.workload_id))?
+            .pod(run.index)
+            .filter(|pod| pod.attempt == run.attempt)
     }
 }
 
 fn milestone(kind: &Kind) -> Option<&'static str> {
     Some(match kind {
-        Kind::PodEnded(ended) if ended.end.as_ref()?.cause() == EndCause::Lost => "a node was given up",
-        Kind::WorkloadEvicted(eviction) if eviction.rule().is_preemption() => "a workload was preempted",
+        Kind::PodEnded(ended) if ended.end.as_ref()?.cause() == EndCause::Lost => {
+            "a node was given up"
+        }
+        Kind::WorkloadEvicted(eviction) if eviction.rule().is_preemption() => {
+            "a workload was preempted"
+        }
         Kind::WorkloadEvicted(eviction) if eviction.rule() == EvictionRule::NodeDrained => {
             "a workload was drained off a node"
         }

@@ -35,7 +35,11 @@ impl Projections {
         let Some(state) = &mut self.state else { return };
         while state.head.position < position {
             let before = state.clone();
-            let nodes = stream.read_next(state).occupied.into_iter().filter(|_| state.head.position > self.quiet_until);
+            let nodes = stream
+                .read_next(state)
+                .occupied
+                .into_iter()
+                .filter(|_| state.head.position > self.quiet_until);
             for (login, change) in nodes.filter_map(|node| feed::change(&before, state, node)) {
                 if change.previous_number.is_none() {
                     network.note("a change was too large to send");
@@ -60,7 +64,8 @@ impl Process for Projections {
         self.due_at = world.network.now + QUIET;
         if world.network.reaches_bus(self.address) {
             if self.state.is_none() {
-                (self.state, self.quiet_until) = (Some(world.snapshot.clone()), world.stream.head());
+                (self.state, self.quiet_until) =
+                    (Some(world.snapshot.clone()), world.stream.head());
             }
             self.follow(world.stream.head(), world);
         }
@@ -72,7 +77,11 @@ impl Process for Projections {
             Message::GetAssignments if world.network.reaches_bus(self.address) => {
                 self.follow(world.stream.head(), world);
                 let Some(state) = &self.state else { return };
-                let sender = authenticate(state, &envelope.from.login(), world.network.wall_clock(self.address));
+                let sender = authenticate(
+                    state,
+                    &envelope.from.login(),
+                    world.network.wall_clock(self.address),
+                );
                 let node = &state.nodes[&sender.unwrap().node().unwrap()];
                 let answer = Answer {
                     generation: Some(feed::generation(state, node)),

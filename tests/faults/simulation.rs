@@ -27,7 +27,7 @@ use super::{
 const TIME_TO_CONVERGE: Time = 60 * SECOND;
 
 /// No run needs a tenth of these.
-const MOST_STEPS: u32 = 200_000;
+const MAX_STEPS: u32 = 200_000;
 
 /// What the processes have in common.
 pub struct World {
@@ -69,14 +69,18 @@ struct FailOnError;
 
 impl<S: Subscriber> Layer<S> for FailOnError {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        assert!(*event.metadata().level() != Level::ERROR, "the product logged an error: {event:?}");
+        assert!(
+            *event.metadata().level() != Level::ERROR,
+            "the product logged an error: {event:?}"
+        );
     }
 }
 
 impl Simulation {
     /// Panics as soon as a promise is broken.
     pub fn play(seed: u64, traces: bool) -> Story {
-        let _errors = tracing::subscriber::set_default(tracing_subscriber::registry().with(FailOnError));
+        let _errors =
+            tracing::subscriber::set_default(tracing_subscriber::registry().with(FailOnError));
         let mut simulation = Self::new(Network::new(seed, traces));
         let mut checked_at = FAULTS_END;
         simulation.run_until(checked_at);
@@ -85,7 +89,10 @@ impl Simulation {
             simulation.run_until(checked_at);
             let Err(problem) = simulation.check_converged() else { break };
             simulation.world.network.trace(|| format!("not yet converged: {problem:#}"));
-            assert!(checked_at < FAULTS_END + TIME_TO_CONVERGE, "the cluster does not converge: {problem:#}");
+            assert!(
+                checked_at < FAULTS_END + TIME_TO_CONVERGE,
+                "the cluster does not converge: {problem:#}"
+            );
         }
         let World { network, oracle, .. } = simulation.world;
         Story {
@@ -100,9 +107,16 @@ impl Simulation {
             chaos: Chaos::new(&mut network),
             controls: (0..CONTROLS).map(|number| Control::new(number, &mut network)).collect(),
             projections: (0..PROJECTIONS).map(Projections::new).collect(),
-            nodes: (0..NODES).map(|number| Node::new(number, FAULTS_BEGIN / 2, &mut network)).collect(),
+            nodes: (0..NODES)
+                .map(|number| Node::new(number, FAULTS_BEGIN / 2, &mut network))
+                .collect(),
             users: Users::new(),
-            world: World { network, stream: Stream::default(), snapshot: State::default(), oracle: Oracle::default() },
+            world: World {
+                network,
+                stream: Stream::default(),
+                snapshot: State::default(),
+                oracle: Oracle::default(),
+            },
             steps: 0,
             deliveries: DefaultHasher::new(),
         };
@@ -126,7 +140,7 @@ impl Simulation {
                 return;
             }
             self.steps += 1;
-            assert!(self.steps < MOST_STEPS, "the cluster never rests");
+            assert!(self.steps < MAX_STEPS, "the cluster never rests");
             if next == self.chaos.due_at {
                 self.wreak_havoc();
             } else if next == arrives_at {
@@ -157,7 +171,9 @@ impl Simulation {
             return network.deliver_at(thaws_at, envelope);
         }
         (network.now, from, to, envelope.inbox).hash(&mut self.deliveries);
-        network.trace(|| format!("{from:?} to {to:?}, inbox {}: {}", envelope.inbox, envelope.message));
+        network.trace(|| {
+            format!("{from:?} to {to:?}, inbox {}: {}", envelope.inbox, envelope.message)
+        });
         if to == Address::Stream {
             if matches!(envelope.message, Message::Publish { .. }) {
                 self.spring_ambush(from);
@@ -170,7 +186,8 @@ impl Simulation {
     }
 
     pub fn set_alarm(&mut self, address: Address) {
-        let due_at = if address == Address::Stream { NEVER } else { self.process(address).0.due_at() };
+        let due_at =
+            if address == Address::Stream { NEVER } else { self.process(address).0.due_at() };
         let now = self.world.network.now;
         let host = self.world.network.host(address);
         host.due_at = due_at.max(host.frozen_until).max(now);

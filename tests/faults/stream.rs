@@ -48,7 +48,9 @@ impl Stream {
 pub fn serve(request: &Envelope, world: &mut World) {
     let World { network, stream, oracle, .. } = world;
     let answer = match &request.message {
-        Message::Publish { position, .. } if *position != stream.head() + 1 => Message::WrongLastSequence,
+        Message::Publish { position, .. } if *position != stream.head() + 1 => {
+            Message::WrongLastSequence
+        }
         Message::Publish { commit, .. } => {
             let position = stream.head() + 1;
             stream.commits.push(Stored {
@@ -57,7 +59,11 @@ pub fn serve(request: &Envelope, world: &mut World) {
                 stated_hash: Some(hex::encode(hash(commit))),
             });
             oracle.follow(stream, commit, network);
-            network.request(Address::Stream, (0..PROJECTIONS).map(Address::Projections), &Message::Delivery(position));
+            network.request(
+                Address::Stream,
+                (0..PROJECTIONS).map(Address::Projections),
+                &Message::Delivery(position),
+            );
             Message::Stored
         }
         Message::GetCommit(position) => Message::Commit(stream.commit_at(*position)),

@@ -35,10 +35,12 @@ impl Users {
 
     /// Each command also records an export. That leaves an event each time it is applied, whatever else it does.
     fn send(&mut self, mut actions: Vec<Action>, network: &mut Network) -> String {
-        actions.push(Kind::RecordExport(Export { what: "a mark".into(), ..Export::default() }).into());
+        actions
+            .push(Kind::RecordExport(Export { what: "a mark".into(), ..Export::default() }).into());
         let command = new_command(Address::Users, actions, network);
         let id = command.id.clone();
-        self.calls.push((id.clone(), Call::new(Address::Users, Message::Command(command), network)));
+        self.calls
+            .push((id.clone(), Call::new(Address::Users, Message::Command(command), network)));
         id
     }
 
@@ -82,15 +84,23 @@ impl Process for Users {
     }
 
     fn receive(&mut self, envelope: Envelope, World { network, oracle, .. }: &mut World) {
-        let (Message::Reply(reply), id) = (&envelope.message, &self.commands_by_inbox[&envelope.inbox]) else { return };
+        let (Message::Reply(reply), id) =
+            (&envelope.message, &self.commands_by_inbox[&envelope.inbox])
+        else {
+            return;
+        };
         self.calls.retain_mut(|(_, call)| !call.is_settled_by(&envelope, network.now));
         let is_about_the_state =
             |refusal: &Refusal| matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Conflict);
         match &reply.refusal {
             Some(refusal) if refusal.is_transient() => {}
             // Like a transient one, it says nothing of what became of the other tries.
-            Some(refusal) if refusal.field == "id" => network.note("a command's id was refused for its date"),
-            Some(refusal) if !is_about_the_state(refusal) => panic!("a sound command was refused: {refusal}"),
+            Some(refusal) if refusal.field == "id" => {
+                network.note("a command's id was refused for its date")
+            }
+            Some(refusal) if !is_about_the_state(refusal) => {
+                panic!("a sound command was refused: {refusal}")
+            }
             refusal => {
                 oracle.check_answer(id, reply, network);
                 self.are_served_again |= refusal.is_none() && self.last_wish.as_ref() == Some(id);

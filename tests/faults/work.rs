@@ -32,8 +32,15 @@ pub fn setting(network: &mut Network) -> Vec<Action> {
     });
     let nodes = (0..NODES)
         .map(|number| json!({"enrollNode": {"name": node_name(number), "login": Address::Node(number).login()}}));
-    let all = [json!({"applyCluster": {"name": "default", "settings": cluster}}), json!({"applyNodePool": pool})];
-    all.into_iter().chain(PROJECTS.map(|name| project(name, network))).chain(nodes).map(action).collect()
+    let all = [
+        json!({"applyCluster": {"name": "default", "settings": cluster}}),
+        json!({"applyNodePool": pool}),
+    ];
+    all.into_iter()
+        .chain(PROJECTS.map(|name| project(name, network)))
+        .chain(nodes)
+        .map(action)
+        .collect()
 }
 
 /// Any command will do to show that the cluster takes them.
@@ -61,8 +68,12 @@ impl Work {
                 self.suspended.push(workload.clone());
                 json!({"suspendWorkload": workload})
             }
-            (4..=6, _) if !self.suspended.is_empty() => json!({"resumeWorkload": self.suspended.remove(0)}),
-            (7..=9, _) if !self.drained.is_empty() => json!({"uncordonNode": {"name": self.drained.pop()}}),
+            (4..=6, _) if !self.suspended.is_empty() => {
+                json!({"resumeWorkload": self.suspended.remove(0)})
+            }
+            (7..=9, _) if !self.drained.is_empty() => {
+                json!({"uncordonNode": {"name": self.drained.pop()}})
+            }
             (7, _) => {
                 self.drained.push(node_name(network.number_below(NODES)));
                 json!({"drainNode": {"name": self.drained.last()}})
@@ -84,10 +95,18 @@ impl Work {
         });
         let earlier = self.submitted.iter().rfind(|(own, _)| *own == project).map(|(_, name)| name);
         let (kind, more) = match network.number_below(60) {
-            0..8 => ("Distributed", json!({"numWorkers": network.pick(&[2, 3]), "distributedFramework": "PyTorch"})),
-            8..16 => ("Distributed", json!({"minReplicas": network.pick(&[1, 2]), "maxReplicas": 4})),
+            0..8 => (
+                "Distributed",
+                json!({"numWorkers": network.pick(&[2, 3]), "distributedFramework": "PyTorch"}),
+            ),
+            8..16 => {
+                ("Distributed", json!({"minReplicas": network.pick(&[1, 2]), "maxReplicas": 4}))
+            }
             16..24 => ("Training", json!({"completions": 4, "parallelism": 2})),
-            24..29 => ("Inference", json!({"autoscaling": {"minReplicas": 2}, "servingPort": {"container": 8000}})),
+            24..29 => (
+                "Inference",
+                json!({"autoscaling": {"minReplicas": 2}, "servingPort": {"container": 8000}}),
+            ),
             29..32 => ("Training", json!({"timeLimitSeconds": 10})),
             32..35 => ("Training", json!({"after": Vec::from_iter(earlier)})),
             // Its runs fit on one GPU, and together are more than a placement event holds.

@@ -61,7 +61,9 @@ fn folder(device: nvmlDevice_t) -> Result<PathBuf, u32> {
     if gpu.join("lost").exists() {
         return Err(nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST);
     }
-    Some(if slot == 0 { gpu } else { gpu.join(format!("mig{}", slot - 1)) }).filter(|own| own.exists()).ok_or(NOT_FOUND)
+    Some(if slot == 0 { gpu } else { gpu.join(format!("mig{}", slot - 1)) })
+        .filter(|own| own.exists())
+        .ok_or(NOT_FOUND)
 }
 
 fn handle(number: usize) -> Result<nvmlDevice_t, u32> {
@@ -70,11 +72,17 @@ fn handle(number: usize) -> Result<nvmlDevice_t, u32> {
 }
 
 fn value<T: FromStr>(device: nvmlDevice_t, name: &str) -> Result<T, u32> {
-    fs::read_to_string(folder(device)?.join(name)).ok().and_then(|text| text.trim().parse().ok()).ok_or(NOT_SUPPORTED)
+    fs::read_to_string(folder(device)?.join(name))
+        .ok()
+        .and_then(|text| text.trim().parse().ok())
+        .ok_or(NOT_SUPPORTED)
 }
 
 fn cuda_version() -> i32 {
-    fs::read_to_string(root().join("cuda")).ok().and_then(|text| text.parse().ok()).unwrap_or(13_000)
+    fs::read_to_string(root().join("cuda"))
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or(13_000)
 }
 
 fn share(a: nvmlDevice_t, b: nvmlDevice_t, name: &str) -> bool {
@@ -84,10 +92,16 @@ fn share(a: nvmlDevice_t, b: nvmlDevice_t, name: &str) -> bool {
 fn processes(device: nvmlDevice_t, kind: &str) -> Result<Vec<(u32, u64)>, u32> {
     let process = |entry: fs::DirEntry| {
         let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
-        let is_alive = !fs::read_to_string(format!("/proc/{pid}/status")).ok()?.contains("State:\tZ");
+        let is_alive =
+            !fs::read_to_string(format!("/proc/{pid}/status")).ok()?.contains("State:\tZ");
         is_alive.then_some((pid, fs::read_to_string(entry.path()).ok()?.trim().parse().ok()?))
     };
-    Ok(fs::read_dir(folder(device)?.join(kind)).into_iter().flatten().flatten().filter_map(process).collect())
+    Ok(fs::read_dir(folder(device)?.join(kind))
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(process)
+        .collect())
 }
 
 unsafe fn write_text(text: &str, to: *mut c_char) {
@@ -96,12 +110,21 @@ unsafe fn write_text(text: &str, to: *mut c_char) {
     }
 }
 
-unsafe fn write_processes(found: Vec<(u32, u64)>, count: *mut u32, to: *mut nvmlProcessInfo_t) -> Result<(), u32> {
+unsafe fn write_processes(
+    found: Vec<(u32, u64)>,
+    count: *mut u32,
+    to: *mut nvmlProcessInfo_t,
+) -> Result<(), u32> {
     if (unsafe { ptr::replace(count, found.len() as u32) } as usize) < found.len() {
         return Err(nvmlReturn_enum_NVML_ERROR_INSUFFICIENT_SIZE);
     }
     for (place, (pid, usedGpuMemory)) in found.into_iter().enumerate() {
-        let process = nvmlProcessInfo_t { pid, usedGpuMemory, gpuInstanceId: u32::MAX, computeInstanceId: u32::MAX };
+        let process = nvmlProcessInfo_t {
+            pid,
+            usedGpuMemory,
+            gpuInstanceId: u32::MAX,
+            computeInstanceId: u32::MAX,
+        };
         unsafe { to.add(place).write(process) }
     }
     Ok(())

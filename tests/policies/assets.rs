@@ -24,12 +24,17 @@ fn delete(account: &mut Account, kind: &str, name: &str) -> Result<(), Refusal> 
 
 #[test]
 fn a_workload_is_its_template_then_its_assets_then_its_own_fields() {
-    let account = Account::new().with(ASSETS).with_policy("account", "defaults: {backoffLimit: 1, workingDir: /w}");
+    let account = Account::new()
+        .with(ASSETS)
+        .with_policy("account", "defaults: {backoffLimit: 1, workingDir: /w}");
     let manifest =
         "{kind: Training, name: w, template: usual, environment: torch, computeResource: four, dataSources: [sets],
         spec: {command: train, environmentVariables: [{name: C, value: own}]}}";
     let spec = json!(account.submit(manifest).unwrap().spec);
-    assert_eq!([&spec["image"], &spec["workingDir"], &spec["storage"]["s3"][0]["path"]], ["torch:2", "/w", "/sets"]);
+    assert_eq!(
+        [&spec["image"], &spec["workingDir"], &spec["storage"]["s3"][0]["path"]],
+        ["torch:2", "/w", "/sets"]
+    );
     assert_eq!((&spec["command"], &spec["args"]), (&json!(["train"]), &Value::Null));
     assert_eq!([&spec["backoffLimit"], &spec["compute"]["gpuDevicesRequest"]], [2, 4]);
     assert_eq!(spec["compute"]["cpuCoreLimit"].as_f64(), Some(8.0));
@@ -40,10 +45,13 @@ fn a_workload_is_its_template_then_its_assets_then_its_own_fields() {
 fn an_asset_is_shared_down_from_its_scope_and_no_further() {
     let account = Account::new().with(ASSETS);
     let in_q = |assets: &str| {
-        account.submit(&format!("{{kind: Training, name: w, project: q, environment: torch, {assets}}}"))
+        account.submit(&format!(
+            "{{kind: Training, name: w, project: q, environment: torch, {assets}}}"
+        ))
     };
     assert_eq!(in_q("").unwrap().spec.unwrap().image, "torch:1");
-    let variable = "spec: {environmentVariables: [{name: L, configMap: {name: settings, key: level}}]}";
+    let variable =
+        "spec: {environmentVariables: [{name: L, configMap: {name: settings, key: level}}]}";
     for theirs in ["dataSources: [sets]", variable] {
         assert_eq!(in_q(theirs).unwrap_err().code(), ErrorCode::NotFound, "{theirs}");
     }
@@ -53,17 +61,23 @@ fn an_asset_is_shared_down_from_its_scope_and_no_further() {
 fn policies_hold_for_what_assets_bring() {
     let policy = "rules: {image: {options: [base]}, compute: {gpuDevicesRequest: {max: 2}}, storage: {s3: {instances: {canAdd: false}}}}";
     let account = Account::new().with(ASSETS).with_policy("project/p", policy);
-    let refusal =
-        account.submit("{kind: Training, name: w, template: usual, computeResource: four, dataSources: [sets]}");
+    let refusal = account.submit(
+        "{kind: Training, name: w, template: usual, computeResource: four, dataSources: [sets]}",
+    );
     assert_eq!(
         violations(&refusal.unwrap_err()),
-        ["compute.gpuDevicesRequest max project/p", "image options project/p", "storage.s3[sets] canAdd project/p"]
+        [
+            "compute.gpuDevicesRequest max project/p",
+            "image options project/p",
+            "storage.s3[sets] canAdd project/p"
+        ]
     );
 }
 
 #[test]
 fn an_imposed_data_source_can_be_neither_changed_nor_excluded_nor_deleted() {
-    let mut account = Account::new().with(ASSETS).with_policy("department/d", "imposedAssets: [sets]");
+    let mut account =
+        Account::new().with(ASSETS).with_policy("department/d", "imposedAssets: [sets]");
     for own in [
         "",
         "storage: {s3: [{name: sets, exclude: true}]}",
@@ -72,8 +86,12 @@ fn an_imposed_data_source_can_be_neither_changed_nor_excluded_nor_deleted() {
         let imposed = json!([{"name": "sets", "bucket": "sets", "path": "/sets"}]);
         assert_eq!(account.train(own).unwrap()["storage"]["s3"], imposed, "{own}");
     }
-    assert_eq!(delete(&mut account, "data-source", "sets").unwrap_err().code(), ErrorCode::Conflict);
-    let out_of_reach = account.try_policy("admin", "Training", "project/q", "imposedAssets: [sets]");
+    assert_eq!(
+        delete(&mut account, "data-source", "sets").unwrap_err().code(),
+        ErrorCode::Conflict
+    );
+    let out_of_reach =
+        account.try_policy("admin", "Training", "project/q", "imposedAssets: [sets]");
     assert_eq!(out_of_reach.unwrap_err().code(), ErrorCode::NotFound);
 }
 
@@ -87,7 +105,9 @@ fn a_personal_credential_serves_only_its_owner_and_one_in_use_stays() {
     account.set_up(credential("hub", "department/d"));
     let using = |name: &str, key: &str| {
         let variable = format!("{{name: T, secret: {{name: {name}, key: {key}}}}}");
-        format!("{{kind: Training, name: w, project: p, spec: {{command: x, environmentVariables: [{variable}]}}}}")
+        format!(
+            "{{kind: Training, name: w, project: p, spec: {{command: x, environmentVariables: [{variable}]}}}}"
+        )
     };
     for (sender, name, key, works) in [
         ("a", "my/hub", "token", true),
@@ -96,19 +116,32 @@ fn a_personal_credential_serves_only_its_owner_and_one_in_use_stays() {
         ("b", "hub", "token", true),
         ("b", "hub", "other", false),
     ] {
-        let outcome = account.submit_as(sender, &using(name, key)).map(drop).map_err(|refusal| refusal.code());
-        assert_eq!(outcome, if works { Ok(()) } else { Err(ErrorCode::NotFound) }, "{sender} {name} {key}");
+        let outcome = account
+            .submit_as(sender, &using(name, key))
+            .map(drop)
+            .map_err(|refusal| refusal.code());
+        assert_eq!(
+            outcome,
+            if works { Ok(()) } else { Err(ErrorCode::NotFound) },
+            "{sender} {name} {key}"
+        );
     }
     let mut account = account.with(&using("hub", "token"));
     assert!(
-        delete(&mut account, "credential", "hub").unwrap_err().message.contains("unfinished workloads use it (p/w)")
+        delete(&mut account, "credential", "hub")
+            .unwrap_err()
+            .message
+            .contains("unfinished workloads use it (p/w)")
     );
 }
 
 #[test]
 fn an_asset_holds_only_what_belongs_in_it() {
     for (manifest, field) in [
-        ("{kind: Environment, name: a, scope: account, spec: {compute: {cpuCoreLimit: 1}}}", "spec.compute"),
+        (
+            "{kind: Environment, name: a, scope: account, spec: {compute: {cpuCoreLimit: 1}}}",
+            "spec.compute",
+        ),
         ("{kind: ComputeResource, name: a, scope: account, spec: {image: a}}", "spec.image"),
         ("{kind: Template, name: a, scope: account, data: {a: b}}", "data"),
         ("{kind: ConfigMap, name: a, scope: account, data: {../a: b}}", "data"),
@@ -121,7 +154,8 @@ fn an_asset_holds_only_what_belongs_in_it() {
 #[test]
 fn text_that_git_rclone_or_mount_could_read_as_more_than_data_is_refused() {
     let git = |repository: &str, revision: &str| json!({"git": [{"repository": repository, "revision": revision, "path": "/a"}]});
-    let s3 = |bucket: &str, url: &str| json!({"s3": [{"bucket": bucket, "url": url, "path": "/a"}]});
+    let s3 =
+        |bucket: &str, url: &str| json!({"s3": [{"bucket": bucket, "url": url, "path": "/a"}]});
     let nfs = |server: &str, path: &str| json!({"nfs": [{"server": server, "path": path, "mountPath": "/a"}]});
     for storage in [
         git("--upload-pack=id", ""),
@@ -142,6 +176,9 @@ fn text_that_git_rclone_or_mount_could_read_as_more_than_data_is_refused() {
         json!({"emptyDirVolume": [{"path": "/.allot/start"}]}),
     ] {
         let refusal = Account::new().train(&format!("storage: {storage}")).unwrap_err();
-        assert!(refusal.code() == ErrorCode::Invalid && !refusal.message.contains("me:token"), "{storage}: {refusal}");
+        assert!(
+            refusal.code() == ErrorCode::Invalid && !refusal.message.contains("me:token"),
+            "{storage}: {refusal}"
+        );
     }
 }

@@ -35,14 +35,25 @@ rules: {compute: {gpuDevicesRequest: {max: 2}}, security: {runAsNonRoot: {canEdi
     );
     let looser = "defaults: {security: {runAsNonRoot: false}}
 rules: {compute: {gpuDevicesRequest: {max: 8, min: 1}}, security: {runAsNonRoot: {canEdit: true}}}";
-    assert_eq!(account.try_policy("admin", "Training", "project/p", looser).unwrap().notes.len(), 3);
-    assert_eq!(account.train("compute: {gpuDevicesRequest: 2}").unwrap()["security"]["runAsNonRoot"], true);
+    assert_eq!(
+        account.try_policy("admin", "Training", "project/p", looser).unwrap().notes.len(),
+        3
+    );
+    assert_eq!(
+        account.train("compute: {gpuDevicesRequest: 2}").unwrap()["security"]["runAsNonRoot"],
+        true
+    );
     assert_eq!(
         account.broken_by("compute: {gpuDevicesRequest: 4}, security: {runAsNonRoot: false}"),
-        ["compute.gpuDevicesRequest max department/d", "security.runAsNonRoot canEdit department/d"]
+        [
+            "compute.gpuDevicesRequest max department/d",
+            "security.runAsNonRoot canEdit department/d"
+        ]
     );
 
-    let project = account.0.place_or_account(account.0.projects.values().find(|own| own.name == "p").unwrap().id);
+    let project = account
+        .0
+        .place_or_account(account.0.projects.values().find(|own| own.name == "p").unwrap().id);
     let view = effective_view(&account.0, &Unsealed, project, WorkloadKind::Training).unwrap();
     let mut lines: Vec<_> = view
         .settings
@@ -65,7 +76,8 @@ rules: {compute: {gpuDevicesRequest: {max: 8, min: 1}}, security: {runAsNonRoot:
 }
 
 #[test]
-fn any_scope_can_override_the_systems_rules_but_only_a_clusters_administrator_can_allow_privileged_mode() {
+fn any_scope_can_override_the_systems_rules_but_only_a_clusters_administrator_can_allow_privileged_mode()
+ {
     let mut account = Account::new();
     account.add_user("lead", "system-administrator", "department/d");
     let bold = "security: {privileged: true}, terminationGracePeriodSeconds: 600";
@@ -74,14 +86,20 @@ fn any_scope_can_override_the_systems_rules_but_only_a_clusters_administrator_ca
         ["security.privileged canEdit system", "terminationGracePeriodSeconds max system"]
     );
 
-    for policy in ["rules: {security: {privileged: {canEdit: true}}}", "defaults: {security: {privileged: true}}"] {
+    for policy in [
+        "rules: {security: {privileged: {canEdit: true}}}",
+        "defaults: {security: {privileged: true}}",
+    ] {
         let refusal = account.try_policy("lead", "Training", "project/p", policy).unwrap_err();
         assert_eq!(refusal.code(), ErrorCode::Forbidden, "{policy}");
     }
-    let (grace, privileged) = ("terminationGracePeriodSeconds: {max: 900}", "security: {privileged: {canEdit: true}}");
+    let (grace, privileged) =
+        ("terminationGracePeriodSeconds: {max: 900}", "security: {privileged: {canEdit: true}}");
     account.try_policy("lead", "Training", "project/p", &format!("rules: {{{grace}}}")).unwrap();
     assert_eq!(account.broken_by(bold), ["security.privileged canEdit system"]);
     let mut account = account.with_policy("project/p", &format!("rules: {{{privileged}}}"));
-    account.try_policy("lead", "Training", "project/p", &format!("rules: {{{privileged}, {grace}}}")).unwrap();
+    account
+        .try_policy("lead", "Training", "project/p", &format!("rules: {{{privileged}, {grace}}}"))
+        .unwrap();
     assert_eq!(account.broken_by(bold), [""; 0]);
 }

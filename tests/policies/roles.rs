@@ -19,7 +19,9 @@ fn gang(account: &Account, framework: &str, fields: &str) -> WorkloadSubmitted {
 }
 
 fn master_of(framework: &str, master: &str) -> Value {
-    let fields = format!("template: usual, computeResource: half, dataSources: [sets], masterSpec: {master}");
+    let fields = format!(
+        "template: usual, computeResource: half, dataSources: [sets], masterSpec: {master}"
+    );
     json!(gang(&Account::new().with(ASSETS), framework, &fields).master_spec)
 }
 
@@ -28,7 +30,15 @@ fn a_master_gets_what_assets_give_the_workers() {
     let fields = "template: usual, computeResource: half, dataSources: [sets], masterSpec: {}";
     let submitted = gang(&Account::new().with(ASSETS), "PyTorch", fields);
     let (workers, master) = (json!(submitted.spec), json!(submitted.master_spec));
-    for field in ["image", "command", "compute", "nodeType", "tolerations", "storage", "environmentVariables"] {
+    for field in [
+        "image",
+        "command",
+        "compute",
+        "nodeType",
+        "tolerations",
+        "storage",
+        "environmentVariables",
+    ] {
         assert!(!master[field].is_null() && master[field] == workers[field], "{field}");
     }
     assert_eq!([&master["tty"], &workers["tty"]], [&json!(true), &Value::Null]);
@@ -84,8 +94,9 @@ fn a_leader_keeps_the_assets_program_gpus_and_probe_when_the_workers_differ() {
         "spec": {"numWorkers": 1}, "leaderSpec": {}, "workerOverrides": {"command": "join", "gpuDevicesRequest": 1},
     }}));
     let submitted = &account.0.workloads[&allot_domain::WorkloadId(id)].submitted;
-    let summary =
-        |spec: Value| json!([spec["command"], spec["compute"]["gpuDevicesRequest"], spec["probes"].is_object()]);
+    let summary = |spec: Value| {
+        json!([spec["command"], spec["compute"]["gpuDevicesRequest"], spec["probes"].is_object()])
+    };
     assert_eq!(summary(json!(submitted.leader_spec)), json!([["serve"], 2, true]));
     assert_eq!(summary(json!(submitted.spec)), json!([["join"], 1, false]));
 }

@@ -18,11 +18,26 @@ fn each_rule_lets_some_specs_through_and_refuses_others() {
             &["", "workingDir: /work"],
             &["workingDir: /other"],
         ),
-        ("rules: {workingDir: {canEdit: false}}", "workingDir canEdit", &[""], &["workingDir: /other"]),
+        (
+            "rules: {workingDir: {canEdit: false}}",
+            "workingDir canEdit",
+            &[""],
+            &["workingDir: /other"],
+        ),
         ("rules: {nodeType: {required: true}}", "nodeType required", &["nodeType: fast"], &[""]),
-        ("rules: {createHomeDir: {required: true}}", "createHomeDir required", &["createHomeDir: false"], &[""]),
+        (
+            "rules: {createHomeDir: {required: true}}",
+            "createHomeDir required",
+            &["createHomeDir: false"],
+            &[""],
+        ),
         ("rules: {args: {blocked: true}}", "args blocked", &[""], &["args: --fast"]),
-        ("rules: {backoffLimit: {min: 2}}", "backoffLimit min", &["backoffLimit: 2"], &["backoffLimit: 1"]),
+        (
+            "rules: {backoffLimit: {min: 2}}",
+            "backoffLimit min",
+            &["backoffLimit: 2"],
+            &["backoffLimit: 1"],
+        ),
         (
             "rules: {compute: {cpuMemoryLimit: {max: 1Gi}}}",
             "compute.cpuMemoryLimit max",
@@ -85,15 +100,21 @@ fn each_rule_lets_some_specs_through_and_refuses_others() {
             assert_eq!(account.train(spec).map(drop), Ok(()), "{policy} with {spec}");
         }
         for spec in *breaking {
-            assert_eq!(account.broken_by(spec), [format!("{rule} project/p")], "{policy} with {spec}");
+            assert_eq!(
+                account.broken_by(spec),
+                [format!("{rule} project/p")],
+                "{policy} with {spec}"
+            );
         }
     }
 }
 
 #[test]
 fn a_refusal_lists_every_broken_rule_with_its_field_value_and_source_but_no_variables_value() {
-    let account = under("rules: {workingDir: {required: true}, environmentVariables: {instances: {canAdd: false}}}")
-        .with_policy("department/d", "rules: {compute: {gpuDevicesRequest: {max: 2}}}");
+    let account = under(
+        "rules: {workingDir: {required: true}, environmentVariables: {instances: {canAdd: false}}}",
+    )
+    .with_policy("department/d", "rules: {compute: {gpuDevicesRequest: {max: 2}}}");
     let spec = "compute: {gpuDevicesRequest: 4}, terminationGracePeriodSeconds: 301, environmentVariables: [{name: A, value: hush}]";
     let refusal = account.train(spec).unwrap_err();
     assert_eq!(
@@ -105,7 +126,10 @@ fn a_refusal_lists_every_broken_rule_with_its_field_value_and_source_but_no_vari
             "workingDir required project/p",
         ]
     );
-    assert!(refusal.violations.iter().any(|own| own.value == "4" && own.message == "give at most 2"), "{refusal}");
+    assert!(
+        refusal.violations.iter().any(|own| own.value == "4" && own.message == "give at most 2"),
+        "{refusal}"
+    );
     assert!(refusal.violations.iter().all(|own| refusal.message.contains(&own.field)));
     assert!(!json!(refusal).to_string().contains("hush"));
 }
@@ -131,8 +155,14 @@ fn defaults_fill_what_is_not_stated_item_by_item() {
         )
         .unwrap();
     assert_eq!(variables(&spec), ["A=own", "C=usual", "D=own"]);
-    assert_eq!((&spec["createHomeDir"], spec["compute"]["cpuCoreLimit"].as_f64()), (&json!(false), Some(4.0)));
-    assert!(spec["compute"]["gpuPortionRequest"].is_null(), "a slice in bytes takes the portion's place");
+    assert_eq!(
+        (&spec["createHomeDir"], spec["compute"]["cpuCoreLimit"].as_f64()),
+        (&json!(false), Some(4.0))
+    );
+    assert!(
+        spec["compute"]["gpuPortionRequest"].is_null(),
+        "a slice in bytes takes the portion's place"
+    );
     assert_eq!(
         spec["storage"]["s3"],
         json!([
@@ -144,9 +174,11 @@ fn defaults_fill_what_is_not_stated_item_by_item() {
 
 #[test]
 fn a_default_can_follow_another_field() {
-    let account =
-        under("rules: {compute: {cpuCoreRequest: {defaultFrom: {field: compute.cpuCoreLimit, factor: 0.25}}}}");
-    let request = |compute: &str| account.train(compute).unwrap()["compute"]["cpuCoreRequest"].as_f64();
+    let account = under(
+        "rules: {compute: {cpuCoreRequest: {defaultFrom: {field: compute.cpuCoreLimit, factor: 0.25}}}}",
+    );
+    let request =
+        |compute: &str| account.train(compute).unwrap()["compute"]["cpuCoreRequest"].as_f64();
     assert_eq!(request("compute: {cpuCoreLimit: 6}"), Some(1.5));
     assert_eq!(request("compute: {cpuCoreLimit: 6, cpuCoreRequest: 5}"), Some(5.0));
 }
@@ -154,7 +186,8 @@ fn a_default_can_follow_another_field() {
 #[test]
 fn the_master_and_the_workers_have_sections_of_their_own() {
     let mut account = Account::new();
-    let policy = "defaults: {master: {workingDir: /lead}, worker: {compute: {gpuDevicesRequest: 2}}}
+    let policy =
+        "defaults: {master: {workingDir: /lead}, worker: {compute: {gpuDevicesRequest: 2}}}
 rules: {master: {compute: {gpuDevicesRequest: {max: 0}}}, image: {options: [base]}}";
     account.try_policy("admin", "Distributed", "project/p", policy).unwrap();
     let gang = |master: &str| {
@@ -165,10 +198,16 @@ rules: {master: {compute: {gpuDevicesRequest: {max: 0}}}, image: {options: [base
     let submitted = gang("{}").unwrap();
     let needs = submitted.needs.unwrap();
     assert_eq!((needs.worker.unwrap().gpu_devices, needs.master.unwrap().gpu_devices), (2, 0));
-    assert_eq!([submitted.spec.unwrap().working_dir, submitted.master_spec.unwrap().working_dir], ["", "/lead"]);
+    assert_eq!(
+        [submitted.spec.unwrap().working_dir, submitted.master_spec.unwrap().working_dir],
+        ["", "/lead"]
+    );
     assert_eq!(
         violations(&gang("{image: other, compute: {gpuDevicesRequest: 1}}").unwrap_err()),
-        ["masterSpec.compute.gpuDevicesRequest max project/p", "masterSpec.image options project/p"]
+        [
+            "masterSpec.compute.gpuDevicesRequest max project/p",
+            "masterSpec.image options project/p"
+        ]
     );
     assert!(account.train("image: other").is_ok(), "a policy is for one kind");
 }
@@ -176,9 +215,10 @@ rules: {master: {compute: {gpuDevicesRequest: {max: 0}}}, image: {options: [base
 #[test]
 fn a_workload_keeps_its_spec_and_can_be_applied_again_when_the_policy_has_changed() {
     let manifest = "{kind: Training, name: w, project: p, spec: {image: base}}";
-    let mut account = under("defaults: {workingDir: /old}")
-        .with(manifest)
-        .with_policy("project/p", "{defaults: {workingDir: /new}, rules: {image: {options: [other]}}}");
+    let mut account = under("defaults: {workingDir: /old}").with(manifest).with_policy(
+        "project/p",
+        "{defaults: {workingDir: /new}, rules: {image: {options: [other]}}}",
+    );
     assert_eq!(account.try_apply("admin", manifest).unwrap()[0].result(), Outcome::Unchanged);
     let recorded = &account.0.workloads.values().next().unwrap().submitted;
     assert_eq!(recorded.spec.as_ref().unwrap().working_dir, "/old");

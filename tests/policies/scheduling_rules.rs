@@ -22,11 +22,16 @@ fn a_workload_gets_the_tighter_limits_of_its_kind() {
         ("Workspace", "preemptibility: preemptible", (28_800, 600)),
         ("Inference", "", (0, 0)),
     ] {
-        let own = account.submit(&format!("{{kind: {kind}, name: w, spec: {{image: a, {spec}}}}}")).unwrap();
+        let own = account
+            .submit(&format!("{{kind: {kind}, name: w, spec: {{image: a, {spec}}}}}"))
+            .unwrap();
         assert_eq!((own.time_limit_seconds, own.idle_gpu_limit_seconds), limits, "{kind} {spec}");
     }
     let tightened = account.with(&DEPARTMENT.replace("2h", "10m"));
-    assert_eq!(tightened.submit("{kind: Training, name: w, spec: {image: a}}").unwrap().time_limit_seconds, 600);
+    assert_eq!(
+        tightened.submit("{kind: Training, name: w, spec: {image: a}}").unwrap().time_limit_seconds,
+        600
+    );
 }
 
 #[test]
@@ -38,39 +43,65 @@ fn a_project_cannot_loosen_its_departments_rule() {
         ("{nodeTypes: [huge]}", "fast, slow"),
     ] {
         let refusal = account.try_apply("admin", &project(rule)).unwrap_err();
-        assert!(refusal.message.contains("only tighten") && refusal.message.ends_with(remedy), "{refusal}");
+        assert!(
+            refusal.message.contains("only tighten") && refusal.message.ends_with(remedy),
+            "{refusal}"
+        );
     }
 }
 
 #[test]
 fn a_workload_is_kept_to_the_node_types_of_its_project() {
     let account = Account::new().with(DEPARTMENT).with(&project("{nodeTypes: [slow]}"));
-    let submit = |spec: &str| account.submit(&format!("{{kind: Training, name: w, spec: {{image: a, {spec}}}}}"));
+    let submit = |spec: &str| {
+        account.submit(&format!("{{kind: Training, name: w, spec: {{image: a, {spec}}}}}"))
+    };
     let affinity = json!(submit("").unwrap().needs.unwrap().worker.unwrap().affinity);
-    assert_eq!(affinity, json!([{"matchExpressions": [{"key": "run.ai/type", "operator": "In", "values": ["slow"]}]}]));
-    assert_eq!(violations(&submit("nodeType: fast").unwrap_err()), ["nodeType nodeTypes project/p"]);
+    assert_eq!(
+        affinity,
+        json!([{"matchExpressions": [{"key": "run.ai/type", "operator": "In", "values": ["slow"]}]}])
+    );
+    assert_eq!(
+        violations(&submit("nodeType: fast").unwrap_err()),
+        ["nodeType nodeTypes project/p"]
+    );
 }
 
 #[test]
 fn a_cluster_gives_cpu_memory_priority_and_category_and_a_default_request_is_no_limit() {
     let settings = |more: &str| {
-        let range = format!("{{cpuDefaultRequestGpuFactor: 4, memoryDefaultRequestGpuFactor: 1Gi, {more}}}");
+        let range = format!(
+            "{{cpuDefaultRequestGpuFactor: 4, memoryDefaultRequestGpuFactor: 1Gi, {more}}}"
+        );
         let kinds = "{Training: {priority: medium, category: Research}}";
-        Account::new()
-            .with(&format!("{{kind: Cluster, name: default, settings: {{limitRange: {range}, kinds: {kinds}}}}}"))
+        Account::new().with(&format!(
+            "{{kind: Cluster, name: default, settings: {{limitRange: {range}, kinds: {kinds}}}}}"
+        ))
     };
     let submit = |account: &Account, compute: &str| {
-        let own =
-            account.submit(&format!("{{kind: Training, name: w, spec: {{image: a, compute: {compute}}}}}")).unwrap();
+        let own = account
+            .submit(&format!("{{kind: Training, name: w, spec: {{image: a, compute: {compute}}}}}"))
+            .unwrap();
         let (pod, spec) = (own.needs.unwrap().worker.unwrap(), own.spec.unwrap());
-        assert_eq!((json!(spec)["priorityClass"].as_str(), spec.category.as_str()), (Some("medium"), "Research"));
+        assert_eq!(
+            (json!(spec)["priorityClass"].as_str(), spec.category.as_str()),
+            (Some("medium"), "Research")
+        );
         let compute = spec.compute.unwrap_or_default();
-        (pod.cpu_millicores, pod.memory_bytes >> 20, compute.cpu_core_limit, compute.cpu_memory_limit)
+        (
+            pod.cpu_millicores,
+            pod.memory_bytes >> 20,
+            compute.cpu_core_limit,
+            compute.cpu_memory_limit,
+        )
     };
     let (plain, limited) = (settings(""), settings("cpuDefaultLimitGpuFactor: 6"));
     assert_eq!(submit(&plain, "{gpuDevicesRequest: 2}"), (8_000, 2_048, None, None));
     assert_eq!(submit(&plain, "{gpuPortionRequest: 0.5}"), (2_000, 512, None, None));
-    assert_eq!(submit(&plain, "{gpuDevicesRequest: 2, cpuCoreLimit: 3}"), (3_000, 2_048, Some(3.0), None));
+    assert_eq!(
+        submit(&plain, "{gpuDevicesRequest: 2, cpuCoreLimit: 3}"),
+        (3_000, 2_048, Some(3.0), None)
+    );
     assert_eq!(submit(&plain, "{cpuCoreLimit: 3}"), (300, 100, Some(3.0), None));
     assert_eq!(submit(&limited, "{gpuDevicesRequest: 2}"), (8_000, 2_048, Some(12.0), None));
 }

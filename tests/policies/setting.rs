@@ -7,18 +7,30 @@ use super::Account;
 #[test]
 fn a_faulty_policy_is_refused_with_its_place_and_a_remedy() {
     for (policy, field, remedy) in [
-        ("rules: {compute: {cpuCoreLimt: {max: 1}}}", "rules.compute.cpuCoreLimt", "did you mean \"cpuCoreLimit\""),
+        (
+            "rules: {compute: {cpuCoreLimt: {max: 1}}}",
+            "rules.compute.cpuCoreLimt",
+            "did you mean \"cpuCoreLimit\"",
+        ),
         ("rules: {cpuCoreLimit: {max: 1}}", "rules.cpuCoreLimit", "put it under compute"),
         ("rules: {image: {maximum: 1}}", "rules.image.maximum", "use one of canEdit"),
         ("rules: {image: {max: 1}}", "rules.image.max", "it takes canEdit"),
         ("rules: {backoffLimit: {max: many}}", "rules.backoffLimit.max", "a whole number"),
         ("rules: {backoffLimit: {min: 3, max: 2}}", "rules.backoffLimit", "above its max"),
         ("rules: {backoffLimit: {step: 0}}", "rules.backoffLimit.step", "more than 0"),
-        ("{defaults: {backoffLimit: 3}, rules: {backoffLimit: {max: 2}}}", "defaults.backoffLimit", "at most 2"),
+        (
+            "{defaults: {backoffLimit: 3}, rules: {backoffLimit: {max: 2}}}",
+            "defaults.backoffLimit",
+            "at most 2",
+        ),
         ("defaults: {imagePullPolicy: Sometimes}", "defaults.imagePullPolicy", "IfNotPresent"),
         ("defaults: {master: {image: a}}", "defaults.master", "only a policy for distributed"),
         ("rules: {labels: {canAdd: false}}", "rules.labels.canAdd", "under `instances`"),
-        ("defaults: {labels: {instances: [{name: a}, {name: a}]}}", "defaults.labels[a]", "given twice"),
+        (
+            "defaults: {labels: {instances: [{name: a}, {name: a}]}}",
+            "defaults.labels[a]",
+            "given twice",
+        ),
         (
             "rules: {backoffLimit: {defaultFrom: {field: image}}}",
             "rules.backoffLimit.defaultFrom.field",
@@ -30,21 +42,32 @@ fn a_faulty_policy_is_refused_with_its_place_and_a_remedy() {
             "name a shared one",
         ),
     ] {
-        let refusal = Account::new().try_policy("admin", "Training", "project/p", policy).unwrap_err();
-        assert_eq!((refusal.code(), refusal.field.as_str()), (ErrorCode::Invalid, field), "{refusal}");
+        let refusal =
+            Account::new().try_policy("admin", "Training", "project/p", policy).unwrap_err();
+        assert_eq!(
+            (refusal.code(), refusal.field.as_str()),
+            (ErrorCode::Invalid, field),
+            "{refusal}"
+        );
         assert!(refusal.message.contains(remedy), "{refusal}");
     }
 }
 
 #[test]
 fn a_field_that_no_workload_has_loads_with_a_warning() {
-    let result = Account::new().try_policy("admin", "Training", "account", "rules: {podAffinity: {blocked: true}}");
+    let result = Account::new().try_policy(
+        "admin",
+        "Training",
+        "account",
+        "rules: {podAffinity: {blocked: true}}",
+    );
     assert!(result.unwrap().notes[0].contains("podAffinity"));
 }
 
 #[test]
 fn the_same_policy_written_another_way_changes_nothing() {
-    let mut account = Account::new().with_policy("account", "rules: {compute: {gpuDevicesRequest: {max: 2}}}");
+    let mut account =
+        Account::new().with_policy("account", "rules: {compute: {gpuDevicesRequest: {max: 2}}}");
     for same in [
         "compute: {gpuDeviceRequest: {max: '2'}}",
         "\u{feff}rules:\r\n  Compute:\r\n    gpuDevicesRequest: {MAX: 2.0}\r\n",
@@ -56,19 +79,41 @@ fn the_same_policy_written_another_way_changes_nothing() {
 
 #[test]
 fn a_policy_that_contradicts_itself_is_refused() {
-    let team = |rules: &str| format!("{{defaults: {{labels: [{{name: team}}]}}, rules: {{labels: {rules}}}}}");
+    let team = |rules: &str| {
+        format!("{{defaults: {{labels: [{{name: team}}]}}, rules: {{labels: {rules}}}}}")
+    };
     for (policy, field, problem) in [
         ("rules: {image: {required: true, canEdit: false}}", "rules.image", "give it a default"),
         ("rules: {image: {required: true, blocked: true}}", "rules.image", "give it a default"),
-        ("{defaults: {image: ''}, rules: {image: {required: true, canEdit: false}}}", "rules.image", "a default"),
+        (
+            "{defaults: {image: ''}, rules: {image: {required: true, canEdit: false}}}",
+            "rules.image",
+            "a default",
+        ),
         ("rules: {compute: {required: true, blocked: true}}", "rules.compute", "give it a default"),
         ("rules: {image: {required: true, options: []}}", "rules.image", "no options"),
         ("rules: {backoffLimit: {min: 3, options: [1, 2]}}", "rules.backoffLimit", "every option"),
-        ("{defaults: {backoffLimit: 4}, rules: {backoffLimit: {min: 1, step: 2}}}", "defaults.backoffLimit", "of 2"),
+        (
+            "{defaults: {backoffLimit: 4}, rules: {backoffLimit: {min: 1, step: 2}}}",
+            "defaults.backoffLimit",
+            "of 2",
+        ),
         ("{defaults: {image: a}, rules: {image: {options: [b]}}}", "defaults.image", "one of b"),
-        ("rules: {backoffLimit: {min: 3}, worker: {backoffLimit: {max: 2}}}", "rules.backoffLimit", "above its max"),
-        ("{defaults: {master: {image: a}}, rules: {image: {options: [b]}}}", "defaults.master.image", "one of b"),
-        ("rules: {image: {required: true}, master: {image: {blocked: true}}}", "rules.image", "give it a default"),
+        (
+            "rules: {backoffLimit: {min: 3}, worker: {backoffLimit: {max: 2}}}",
+            "rules.backoffLimit",
+            "above its max",
+        ),
+        (
+            "{defaults: {master: {image: a}}, rules: {image: {options: [b]}}}",
+            "defaults.master.image",
+            "one of b",
+        ),
+        (
+            "rules: {image: {required: true}, master: {image: {blocked: true}}}",
+            "rules.image",
+            "give it a default",
+        ),
         (&team("{attributes: {name: {options: [cost]}}}"), "defaults.labels[team]", "one of cost"),
         (
             &team("{instances: {locked: [team]}, attributes: {value: {required: true}}}"),
@@ -76,8 +121,13 @@ fn a_policy_that_contradicts_itself_is_refused() {
             "without the required value",
         ),
     ] {
-        let refusal = Account::new().try_policy("admin", "Distributed", "project/p", policy).unwrap_err();
-        assert_eq!((refusal.code(), refusal.field.as_str()), (ErrorCode::Invalid, field), "{refusal}");
+        let refusal =
+            Account::new().try_policy("admin", "Distributed", "project/p", policy).unwrap_err();
+        assert_eq!(
+            (refusal.code(), refusal.field.as_str()),
+            (ErrorCode::Invalid, field),
+            "{refusal}"
+        );
         assert!(refusal.message.contains(problem), "{refusal}");
     }
 }
@@ -85,19 +135,33 @@ fn a_policy_that_contradicts_itself_is_refused() {
 #[test]
 fn a_tight_policy_that_a_workload_can_meet_is_taken() {
     for (policy, spec) in [
-        ("{defaults: {nodeType: a}, rules: {nodeType: {required: true, canEdit: false, blocked: true}}}", ""),
-        ("{defaults: {worker: {nodeType: a}}, rules: {nodeType: {required: true, canEdit: false}}}", ""),
-        ("{defaults: {compute: {cpuCoreLimit: 1}}, rules: {compute: {required: true, canEdit: false}}}", ""),
+        (
+            "{defaults: {nodeType: a}, rules: {nodeType: {required: true, canEdit: false, blocked: true}}}",
+            "",
+        ),
+        (
+            "{defaults: {worker: {nodeType: a}}, rules: {nodeType: {required: true, canEdit: false}}}",
+            "",
+        ),
+        (
+            "{defaults: {compute: {cpuCoreLimit: 1}}, rules: {compute: {required: true, canEdit: false}}}",
+            "",
+        ),
         ("rules: {createHomeDir: {required: true, canEdit: false}}", "createHomeDir: false"),
         ("rules: {backoffLimit: {required: true, min: 2, options: [1, 2]}}", "backoffLimit: 2"),
         ("{defaults: {backoffLimit: 3}, rules: {backoffLimit: {min: 1, step: 2}}}", ""),
         ("rules: {labels: {attributes: {value: {required: true, canEdit: false}}}}", ""),
-        ("rules: {backoffLimit: {required: true, canEdit: false, defaultFrom: {field: numWorkers}}}", ""),
+        (
+            "rules: {backoffLimit: {required: true, canEdit: false, defaultFrom: {field: numWorkers}}}",
+            "",
+        ),
     ] {
         let mut account = Account::new();
         account.try_policy("admin", "Distributed", "project/p", policy).expect(policy);
         account
-            .submit(&format!("{{kind: Distributed, name: w, spec: {{image: a, numWorkers: 2, {spec}}}}}"))
+            .submit(&format!(
+                "{{kind: Distributed, name: w, spec: {{image: a, numWorkers: 2, {spec}}}}}"
+            ))
             .expect(policy);
     }
 }

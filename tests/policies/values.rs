@@ -1,7 +1,9 @@
 //! No value is guessed, cut or changed without a word.
 
 use allot_bus_schemas::{ActorType, Asset, EntityType, Outcome, change::Kind};
-use allot_domain::{ClusterId, Transaction, access::settings::effective, organization::ClusterRules};
+use allot_domain::{
+    ClusterId, Transaction, access::settings::effective, organization::ClusterRules,
+};
 use serde_json::json;
 
 use super::Account;
@@ -22,19 +24,31 @@ fn a_memory_size_without_its_unit_is_refused_wherever_it_stands() {
         "{kind: Policy, scope: account, workloadKind: Training, rules: {compute: {cpuMemoryLimit: {max: SIZE}}}}",
         "{kind: Policy, scope: account, workloadKind: Training, rules: {compute: {cpuMemoryLimit: {options: [SIZE]}}}}",
     ] {
-        let refusal = Account::new().try_apply("admin", &manifest.replace("SIZE", "32")).unwrap_err();
-        assert!(refusal.message.contains("give a unit") && !refusal.field.is_empty(), "{manifest}: {refusal}");
+        let refusal =
+            Account::new().try_apply("admin", &manifest.replace("SIZE", "32")).unwrap_err();
+        assert!(
+            refusal.message.contains("give a unit") && !refusal.field.is_empty(),
+            "{manifest}: {refusal}"
+        );
         Account::new().with(&manifest.replace("SIZE", "32Gi"));
     }
-    Account::new().with_policy("account", "rules: {compute: {extendedResources: {attributes: {quantity: {max: 4}}}}}");
+    Account::new().with_policy(
+        "account",
+        "rules: {compute: {extendedResources: {attributes: {quantity: {max: 4}}}}}",
+    );
 }
 
 #[test]
 fn an_asset_that_was_stored_with_such_a_size_still_serves_with_a_warning() {
     let mut tx = Transaction::by(ActorType::Control, Account::new().0, 0);
     let spec = serde_json::from_value(json!({"compute": {"cpuMemoryRequest": "32"}})).unwrap();
-    let asset =
-        Asset { id: 999, r#type: EntityType::ComputeResource.into(), name: "old".into(), spec, ..Asset::default() };
+    let asset = Asset {
+        id: 999,
+        r#type: EntityType::ComputeResource.into(),
+        name: "old".into(),
+        spec,
+        ..Asset::default()
+    };
     tx.emit(Kind::AssetCreated(Box::new(asset))).unwrap();
     let manifest = "{kind: Training, name: w, computeResource: old, spec: {image: a}}";
     let (submitted, warnings) = Account(tx.state).submit_as("admin", manifest).unwrap();
@@ -46,7 +60,10 @@ fn an_asset_that_was_stored_with_such_a_size_still_serves_with_a_warning() {
 fn a_duration_without_its_unit_or_with_a_fraction_that_would_be_dropped_is_refused() {
     for (manifest, problem) in [
         ("{kind: Project, name: p, schedulingRules: {training: {timeLimit: 90}}}", "no unit"),
-        ("{kind: Project, name: p, schedulingRules: {training: {timeLimit: 1500ms}}}", "whole seconds"),
+        (
+            "{kind: Project, name: p, schedulingRules: {training: {timeLimit: 1500ms}}}",
+            "whole seconds",
+        ),
         ("{kind: NodePool, name: default, minRuntime: 90}", "no unit"),
         ("{kind: Cluster, name: default, settings: {keepFinishedFor: 90}}", "no unit"),
         ("{kind: Settings, tokenLifetime: 90}", "no unit"),
@@ -58,9 +75,11 @@ fn a_duration_without_its_unit_or_with_a_fraction_that_would_be_dropped_is_refus
 
 #[test]
 fn a_time_limit_that_a_rule_cuts_gets_a_warning() {
-    let account = Account::new().with("{kind: Department, name: d, schedulingRules: {training: {timeLimit: 1d30m}}}");
+    let account = Account::new()
+        .with("{kind: Department, name: d, schedulingRules: {training: {timeLimit: 1d30m}}}");
     let warnings = |seconds: u32| {
-        let manifest = format!("{{kind: Training, name: w, spec: {{image: a, timeLimitSeconds: {seconds}}}}}");
+        let manifest =
+            format!("{{kind: Training, name: w, spec: {{image: a, timeLimitSeconds: {seconds}}}}}");
         account.submit_as("admin", &manifest).unwrap().1.concat()
     };
     assert!(warnings(172_800).contains("of 2d is cut to 1d30m"));
@@ -73,11 +92,18 @@ fn settings_are_shown_as_they_were_set_and_what_is_shown_changes_nothing() {
         "[{kind: Cluster, name: west, settings: {keepFinishedFor: 1d30m}}, {kind: Settings, sessionLifetime: 1d90s}]",
     );
     let west: ClusterId = account.0.find_cluster("west").unwrap();
-    let cluster = ClusterRules::of(&account.0, west).settings(account.0.clusters[&west].settings.clone().unwrap());
+    let cluster = ClusterRules::of(&account.0, west)
+        .settings(account.0.clusters[&west].settings.clone().unwrap());
     let settings = effective(&account.0.access.settings);
     assert_eq!([cluster.keep_finished_for(), settings.session_lifetime()], ["1d30m", "1d90s"]);
     let again = json!([{"applyCluster": {"name": "west", "settings": cluster}}, {"applySettings": settings}]);
-    assert!(account.send("admin", again).unwrap().iter().all(|result| result.result() == Outcome::Unchanged));
+    assert!(
+        account
+            .send("admin", again)
+            .unwrap()
+            .iter()
+            .all(|result| result.result() == Outcome::Unchanged)
+    );
 }
 
 #[test]
@@ -86,10 +112,18 @@ fn an_unlimited_gpu_quota_is_an_over_promise() {
         format!("{{kind: {kind}, name: {name}, quota: {{default: {{gpu: {{deserved: -1}}}}}}}}")
     };
     let mut warning = Account::new();
-    let mut refusing = Account::new().with("{kind: Cluster, name: default, settings: {overPromise: refuse}}");
-    for manifest in [unlimited("Project", "first"), unlimited("Project", "second"), unlimited("Department", "d")] {
+    let mut refusing =
+        Account::new().with("{kind: Cluster, name: default, settings: {overPromise: refuse}}");
+    for manifest in [
+        unlimited("Project", "first"),
+        unlimited("Project", "second"),
+        unlimited("Department", "d"),
+    ] {
         let notes = warning.try_apply("admin", &manifest).unwrap().remove(0).notes;
-        assert!(notes.concat().contains("include an unlimited one, but the pool has 0 GPUs"), "{manifest}: {notes:?}");
+        assert!(
+            notes.concat().contains("include an unlimited one, but the pool has 0 GPUs"),
+            "{manifest}: {notes:?}"
+        );
         assert!(refusing.try_apply("admin", &manifest).unwrap_err().message.contains("unlimited"));
     }
     refusing.with("{kind: Project, name: plain, quota: {default: {cpu: {deserved: -1}}}}");

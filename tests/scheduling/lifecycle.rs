@@ -9,11 +9,17 @@ fn one_node() -> Case {
 }
 
 #[test]
-fn a_dependant_queues_when_the_last_of_its_dependencies_has_completed_even_if_that_is_then_deleted() {
+fn a_dependant_queues_when_the_last_of_its_dependencies_has_completed_even_if_that_is_then_deleted()
+{
     let case = || {
-        (one_node().submit(0, "a/short", 1, "runsFor: 10, autoDeletionTimeAfterCompletionSeconds: 0"))
-            .submit(0, "a/long", 1, "runsFor: 50")
-            .submit(0, "a/last", 1, "runsFor: 5, after: [short, long]")
+        (one_node().submit(
+            0,
+            "a/short",
+            1,
+            "runsFor: 10, autoDeletionTimeAfterCompletionSeconds: 0",
+        ))
+        .submit(0, "a/long", 1, "runsFor: 50")
+        .submit(0, "a/last", 1, "runsFor: 5, after: [short, long]")
     };
     let midway = case().until(20);
     assert_eq!(
@@ -76,7 +82,9 @@ fn the_estimate_is_when_the_time_limits_leave_room_and_then_comes_true() {
     let mut waiting = case().until(10);
     let explainer = waiting.1.engine.explainer(10_000);
     let estimate = |name: &str| {
-        explainer.estimate_start(explainer.state().workloads.values().find(|own| own.name() == name).unwrap())
+        explainer.estimate_start(
+            explainer.state().workloads.values().find(|own| own.name() == name).unwrap(),
+        )
     };
     assert_eq!((estimate("pair"), estimate("all")), (Some(300_000), None));
     assert_eq!(case().until(400).started("pair"), Some(300));

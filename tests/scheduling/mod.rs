@@ -48,7 +48,9 @@ impl Case {
     }
 
     pub fn project(self, name: &str, gpus: f64) -> Self {
-        self.object(&format!("kind: Project, name: {name}, quota: {{default: {{gpu: {{deserved: {gpus}}}}}}}"))
+        self.object(&format!(
+            "kind: Project, name: {name}, quota: {{default: {{gpu: {{deserved: {gpus}}}}}}}"
+        ))
     }
 
     pub fn step(self, step: &str) -> Self {
@@ -61,16 +63,21 @@ impl Case {
         let mut spec = yaml(&format!("{{{more}}}"));
         spec["compute"]["gpuDevicesRequest"] = gpus.into();
         let kinds = [("autoscaling", "Inference"), ("numWorkers", "Distributed")];
-        let kind = kinds.into_iter().find(|(field, _)| spec.get(field).is_some()).map_or("Training", |(_, kind)| kind);
-        let [runs, master, leader] =
-            ["runsFor", "masterSpec", "leaderSpec"].map(|key| spec.as_object_mut().unwrap().remove(key));
+        let kind = kinds
+            .into_iter()
+            .find(|(field, _)| spec.get(field).is_some())
+            .map_or("Training", |(_, kind)| kind);
+        let [runs, master, leader] = ["runsFor", "masterSpec", "leaderSpec"]
+            .map(|key| spec.as_object_mut().unwrap().remove(key));
         let manifest = json!({"kind": kind, "name": name, "project": project, "spec": spec, "masterSpec": master, "leaderSpec": leader});
         self.add("steps", json!({"at": at, "apply": manifest, "runsFor": runs}))
     }
 
     /// They are named `PROJECT0`, `PROJECT1` and so on.
     pub fn many(self, at: u32, count: u32, project: &str, gpus: u32, more: &str) -> Self {
-        (0..count).fold(self, |case, number| case.submit(at, &format!("{project}/{project}{number}"), gpus, more))
+        (0..count).fold(self, |case, number| {
+            case.submit(at, &format!("{project}/{project}{number}"), gpus, more)
+        })
     }
 
     pub fn set(mut self, field: &str, seconds: u32) -> Self {
@@ -113,7 +120,11 @@ impl std::ops::Index<&str> for End {
 
 impl End {
     fn names(&self, test: impl Fn(&WorkloadView) -> bool) -> Vec<&str> {
-        self.0.values().filter(|workload| test(workload)).map(|workload| workload.name.as_str()).collect()
+        self.0
+            .values()
+            .filter(|workload| test(workload))
+            .map(|workload| workload.name.as_str())
+            .collect()
     }
 
     pub fn running(&self) -> Vec<&str> {
@@ -126,7 +137,11 @@ impl End {
 
     pub fn held<const N: usize>(&self, projects: [&str; N]) -> [f64; N] {
         projects.map(|project| {
-            self.0.values().filter(|workload| workload.project == project).map(|workload| workload.gpus_held).sum()
+            self.0
+                .values()
+                .filter(|workload| workload.project == project)
+                .map(|workload| workload.gpus_held)
+                .sum()
         })
     }
 
@@ -150,7 +165,9 @@ impl End {
 
     /// The numbers of the GPUs of its first pod.
     pub fn gpus(&self, name: &str) -> Vec<u32> {
-        self.1.state().workloads.values().find(|workload| workload.name() == name).unwrap().pods[0].gpus.clone()
+        self.1.state().workloads.values().find(|workload| workload.name() == name).unwrap().pods[0]
+            .gpus
+            .clone()
     }
 
     pub fn gpu_shares<const N: usize>(&mut self, projects: [&str; N]) -> [f64; N] {
@@ -158,7 +175,9 @@ impl End {
         let state = explainer.state();
         projects.map(|name| {
             let project = state.projects.values().find(|project| project.name == name).unwrap();
-            explainer.standing(*state.pools.keys().next().unwrap(), project.id).unwrap().share.gpu() as f64 / 1e6
+            explainer.standing(*state.pools.keys().next().unwrap(), project.id).unwrap().share.gpu()
+                as f64
+                / 1e6
         })
     }
 }

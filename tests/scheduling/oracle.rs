@@ -4,7 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot::simulate::{Scenario, Simulation};
-use allot_bus_schemas::{Event, Eviction, EvictionRule, Placement, PodNeeds, Resource, change::Kind};
+use allot_bus_schemas::{
+    Event, Eviction, EvictionRule, Placement, PodNeeds, Resource, change::Kind,
+};
 use allot_domain::{
     Amounts, NodeId, PoolId, State, Time, Touched, UNLIMITED, WorkloadId,
     nodes::Node,
@@ -19,7 +21,9 @@ const EVENTS_PER_INSTANT: usize = 5_000;
 /// Also returns every event.
 pub fn play(scenario: Scenario) -> (Simulation, Vec<Event>) {
     let mut oracle = Oracle::default();
-    let simulation = Simulation::play(scenario, |simulation, events| oracle.observe(simulation, events)).unwrap();
+    let simulation =
+        Simulation::play(scenario, |simulation, events| oracle.observe(simulation, events))
+            .unwrap();
     (simulation, oracle.events)
 }
 
@@ -46,9 +50,9 @@ impl Oracle {
         assert!(self.events_this_instant < EVENTS_PER_INSTANT, "the cluster does not settle");
         self.events.extend_from_slice(events);
 
-        let scheduled = events
-            .first()
-            .is_some_and(|event| event.actor.unwrap().r#type() == allot_bus_schemas::ActorType::Scheduler);
+        let scheduled = events.first().is_some_and(|event| {
+            event.actor.unwrap().r#type() == allot_bus_schemas::ActorType::Scheduler
+        });
         for (place, event) in events.iter().enumerate().filter(|_| scheduled) {
             if let Kind::RoomHeld(held) = kind(event)
                 && held.evicts
@@ -83,17 +87,25 @@ impl Oracle {
                 workload.shape().pod(pod.index).gpu_devices
             );
         }
-        let charge: Amounts =
-            placement.pods.iter().map(|pod| workload.shape().charge(pod.index, pod.gpu_charge.into())).sum();
+        let charge: Amounts = placement
+            .pods
+            .iter()
+            .map(|pod| workload.shape().charge(pod.index, pod.gpu_charge.into()))
+            .sum();
         let pool = PoolId(placement.pool_id);
         let standings = Standings::of(&self.state, pool, self.now);
         for queue in queues_of(&self.state, workload) {
             let (held, protected) = holdings(&self.state, pool, queue);
             let Standing { terms, protected_limit, .. } = standings.0[&queue];
-            assert!((held - charge).stays_within(&charge, &terms.limit), "{} breaks a limit", workload.name());
+            assert!(
+                (held - charge).stays_within(&charge, &terms.limit),
+                "{} breaks a limit",
+                workload.name()
+            );
             assert!(
                 workload.shape().0.preemptible
-                    || (protected - charge).stays_within(&charge, &protected_limit.min(terms.quota))
+                    || (protected - charge)
+                        .stays_within(&charge, &protected_limit.min(terms.quota))
             );
         }
     }
@@ -103,11 +115,18 @@ impl Oracle {
         let (state, pool) = (&self.state, PoolId(room.pool_id));
         let taker = state.workload(WorkloadId(room.workload_id)).unwrap();
         let evictions: Vec<&Eviction> = (following.iter().map(kind))
-            .map_while(
-                |kind| if let Kind::WorkloadEvicted(e) | Kind::WorkloadShrunk(e) = kind { Some(e) } else { None },
-            )
+            .map_while(|kind| {
+                if let Kind::WorkloadEvicted(e) | Kind::WorkloadShrunk(e) = kind {
+                    Some(e)
+                } else {
+                    None
+                }
+            })
             .collect();
-        assert!(!evictions.is_empty() && evictions.iter().all(|eviction| eviction.for_workload_id == room.workload_id));
+        assert!(
+            !evictions.is_empty()
+                && evictions.iter().all(|eviction| eviction.for_workload_id == room.workload_id)
+        );
         self.owed_a_start.insert(room.workload_id);
 
         let before = Standings::of(state, pool, self.now).0;
@@ -117,10 +136,9 @@ impl Oracle {
         let mut standings = before.clone();
         let leaving = |eviction: &Eviction| {
             let victim = state.workload(WorkloadId(eviction.workload_id)).unwrap();
-            let pods = victim
-                .pods
-                .iter()
-                .filter(|pod| pod.is_held() && (eviction.pods.is_empty() || eviction.pods.contains(&pod.index)));
+            let pods = victim.pods.iter().filter(|pod| {
+                pod.is_held() && (eviction.pods.is_empty() || eviction.pods.contains(&pod.index))
+            });
             (victim, pods.collect::<Vec<_>>())
         };
         for eviction in &evictions {
@@ -134,18 +152,27 @@ impl Oracle {
             };
             assert!(placed_at + PoolRules::of(state, pool).min_runtime <= self.now);
             let level = usize::from(theirs[1] != own[1]);
-            let (taker_side, side, project) = (before[&own[level]], standings[&theirs[level]], standings[&theirs[0]]);
+            let (taker_side, side, project) =
+                (before[&own[level]], standings[&theirs[level]], standings[&theirs[0]]);
             match eviction.rule() {
                 EvictionRule::Priority => {
                     assert!(theirs == own && victim.shape().0.priority < taker.shape().0.priority)
                 }
-                EvictionRule::Guest => assert!(victim.pods.iter().any(|pod| pod.guest_of == Some(taker.id()))),
+                EvictionRule::Guest => {
+                    assert!(victim.pods.iter().any(|pod| pod.guest_of == Some(taker.id())))
+                }
                 EvictionRule::Consolidation => {
-                    assert!(entitled && eviction.pods.is_empty() && self.owed_a_start.insert(eviction.workload_id))
+                    assert!(
+                        entitled
+                            && eviction.pods.is_empty()
+                            && self.owed_a_start.insert(eviction.workload_id)
+                    )
                 }
                 rule => {
                     assert!(
-                        entitled && theirs != own && taker_side.held.stays_within(&request, &taker_side.entitlement)
+                        entitled
+                            && theirs != own
+                            && taker_side.held.stays_within(&request, &taker_side.entitlement)
                     );
                     let promised: Amounts = state
                         .projects
@@ -155,10 +182,13 @@ impl Oracle {
                         .sum();
                     let department = standings[&theirs[1]];
                     let overdraws = |queue: Standing| {
-                        queue.terms.quota.gpu() == UNLIMITED && queue.held.gpu() > queue.entitlement.gpu()
+                        queue.terms.quota.gpu() == UNLIMITED
+                            && queue.held.gpu() > queue.entitlement.gpu()
                     };
                     let yields_cpu = taker_side.terms.quota[Resource::Cpu] != UNLIMITED
-                        && [side, project].iter().all(|queue| queue.terms.quota[Resource::Cpu] == UNLIMITED)
+                        && [side, project]
+                            .iter()
+                            .all(|queue| queue.terms.quota[Resource::Cpu] == UNLIMITED)
                         && taker_side.held.stays_within(&request, &taker_side.terms.quota);
                     assert!(
                         project.held.above(&project.terms.quota).is_some()
@@ -182,11 +212,18 @@ impl Oracle {
             theirs.iter().for_each(|queue| standings.get_mut(queue).unwrap().held -= released);
         }
 
-        let charge: Amounts = room.pods.iter().map(|pod| taker.shape().charge(pod.index, pod.gpu_charge.into())).sum();
-        assert!(!entitled || before[&own[0]].held.stays_within(&charge, &before[&own[0]].entitlement));
+        let charge: Amounts = room
+            .pods
+            .iter()
+            .map(|pod| taker.shape().charge(pod.index, pod.gpu_charge.into()))
+            .sum();
+        assert!(
+            !entitled || before[&own[0]].held.stays_within(&charge, &before[&own[0]].entitlement)
+        );
         let by_rule = |rule| evictions.iter().any(|eviction| eviction.rule() == rule);
         let Standing { held, terms, .. } = before[&own[0]];
-        let swap_ceiling = Amounts::from_fn(|r| if terms.quota[r] == UNLIMITED { UNLIMITED } else { held[r] });
+        let swap_ceiling =
+            Amounts::from_fn(|r| if terms.quota[r] == UNLIMITED { UNLIMITED } else { held[r] });
         assert!(
             entitled
                 || !by_rule(EvictionRule::Priority)
@@ -195,7 +232,10 @@ impl Oracle {
         let total = |standings: &BTreeMap<u64, Standing>| {
             state.departments.keys().map(|id| standings[&id.0].held.gpu()).sum::<u128>()
         };
-        assert!(!by_rule(EvictionRule::Consolidation) || total(&before) - total(&standings) <= request.gpu());
+        assert!(
+            !by_rule(EvictionRule::Consolidation)
+                || total(&before) - total(&standings) <= request.gpu()
+        );
 
         for eviction in &evictions {
             let (victim, pods) = leaving(eviction);
@@ -211,19 +251,26 @@ impl Oracle {
                     .filter(|other| other.workload_id != eviction.workload_id)
                     .map(|other| leaving(other))
                 {
-                    pods.iter()
-                        .filter(|pod| pod.node == node.id)
-                        .for_each(|pod| free.adjust(node, other.shape().pod(pod.index), &pod.gpus, 1));
+                    pods.iter().filter(|pod| pod.node == node.id).for_each(|pod| {
+                        free.adjust(node, other.shape().pod(pod.index), &pod.gpus, 1)
+                    });
                 }
                 free.is_overdrawn()
             });
             let holds: Amounts = pods.iter().map(|pod| victim.charge_of(pod)).sum();
-            let over_ceiling = own.iter().filter(|queue| queues_of(state, victim).contains(queue)).any(|queue| {
-                let limit = standings[queue].terms.limit;
-                let ceiling = if entitled || *queue != own[0] { limit } else { limit.min(swap_ceiling) };
-                !(standings[queue].held + holds).stays_within(&charge, &ceiling)
-            });
-            assert!(in_the_way || over_ceiling, "{} was evicted needlessly for {}", victim.name(), taker.name());
+            let over_ceiling =
+                own.iter().filter(|queue| queues_of(state, victim).contains(queue)).any(|queue| {
+                    let limit = standings[queue].terms.limit;
+                    let ceiling =
+                        if entitled || *queue != own[0] { limit } else { limit.min(swap_ceiling) };
+                    !(standings[queue].held + holds).stays_within(&charge, &ceiling)
+                });
+            assert!(
+                in_the_way || over_ceiling,
+                "{} was evicted needlessly for {}",
+                victim.name(),
+                taker.name()
+            );
         }
     }
 
@@ -253,7 +300,9 @@ impl Oracle {
     /// No GPU idles while something that may run fits it. This counts equal pods only, which needs no search.
     fn check_does_not_fit(&self, workload: &Workload, pool: PoolId) {
         let (state, shape) = (&self.state, workload.shape());
-        let [(pod, count)] = shape.counts(shape.0.min_replicas).collect::<Vec<_>>()[..] else { return };
+        let [(pod, count)] = shape.counts(shape.0.min_replicas).collect::<Vec<_>>()[..] else {
+            return;
+        };
         let reserved = |node: &Node| {
             state
                 .workloads
@@ -278,9 +327,11 @@ impl Oracle {
         let charge = shape.charge(0, (pod.gpu_devices * portion).into()).times(count);
         let standings = Standings::of(state, pool, self.now).0;
         let capped = queues_of(state, workload).into_iter().any(|queue| {
-            let ((held, protected), terms) = (holdings(state, pool, queue), standings[&queue].terms);
+            let ((held, protected), terms) =
+                (holdings(state, pool, queue), standings[&queue].terms);
             !held.stays_within(&charge, &terms.limit)
-                || (!shape.0.preemptible && !protected.stays_within(&charge, &standings[&queue].protected_limit))
+                || (!shape.0.preemptible
+                    && !protected.stays_within(&charge, &standings[&queue].protected_limit))
         });
         assert!(capped, "{} waits although it fits", workload.name());
     }
@@ -290,14 +341,22 @@ fn check_gang_is_whole(state: &State, workload: &Workload) {
     let shape = workload.shape();
     if workload.stage == Stage::Supervising {
         assert!(workload.pods.is_empty() && workload.room.is_none());
-        return assert_eq!(workload.has_live_pods(), state.members(workload).any(|member| member.has_live_pods()));
+        return assert_eq!(
+            workload.has_live_pods(),
+            state.members(workload).any(|member| member.has_live_pods())
+        );
     }
     if workload.stage != Stage::Placed {
         return assert!(!workload.has_live_pods() && workload.room.is_none());
     }
-    let replicas: BTreeSet<_> = workload.pods.iter().filter_map(|pod| shape.replica_of(pod.index)).collect();
+    let replicas: BTreeSet<_> =
+        workload.pods.iter().filter_map(|pod| shape.replica_of(pod.index)).collect();
     assert!((shape.0.min_replicas..=shape.0.max_replicas).contains(&(replicas.len() as u32)));
-    assert_eq!(workload.pods.len() as u32, shape.pods_with(replicas.len() as u32), "a replica is partial");
+    assert_eq!(
+        workload.pods.len() as u32,
+        shape.pods_with(replicas.len() as u32),
+        "a replica is partial"
+    );
     if !shape.0.required_level.is_empty() {
         let domains: BTreeSet<_> = workload
             .pods
@@ -319,7 +378,12 @@ fn queues_of(state: &State, workload: &Workload) -> [u64; 2] {
 
 /// What running pods hold, and the part that is not preemptible.
 fn holdings(state: &State, pool: PoolId, queue: u64) -> (Amounts, Amounts) {
-    let own = || state.workloads.values().filter(|w| w.pool == Some(pool) && queues_of(state, w).contains(&queue));
+    let own = || {
+        state
+            .workloads
+            .values()
+            .filter(|w| w.pool == Some(pool) && queues_of(state, w).contains(&queue))
+    };
     (
         own().map(|workload| workload.held()).sum(),
         own().filter(|w| !w.shape().0.preemptible).map(|workload| workload.held()).sum(),
@@ -332,7 +396,8 @@ impl Standings {
     fn of(state: &State, pool: PoolId, now: Time) -> Self {
         let mut engine = Engine::new(state.clone());
         let explainer = engine.explainer(now);
-        let queues = state.projects.keys().map(|id| id.0).chain(state.departments.keys().map(|id| id.0));
+        let queues =
+            state.projects.keys().map(|id| id.0).chain(state.departments.keys().map(|id| id.0));
         Self(queues.map(|queue| (queue, explainer.standing(pool, queue).unwrap())).collect())
     }
 }
@@ -344,8 +409,12 @@ impl Free {
     fn of(state: &State, node: &Node) -> Self {
         let inventory = &node.inventory;
         let kept = PoolRules::of(state, node.pool).kept_for_swap().reserved_gpu_bytes;
-        let gpus = inventory.gpus.iter().map(|gpu| (gpu.number.to_string(), gpu.memory_bytes - kept));
-        let others = [("cpu".to_owned(), inventory.cpu_millicores), ("memory".to_owned(), inventory.memory_bytes)];
+        let gpus =
+            inventory.gpus.iter().map(|gpu| (gpu.number.to_string(), gpu.memory_bytes - kept));
+        let others = [
+            ("cpu".to_owned(), inventory.cpu_millicores),
+            ("memory".to_owned(), inventory.memory_bytes),
+        ];
         let mut free = Self(
             gpus.chain(others)
                 .chain(inventory.extended_resources.clone())
@@ -353,21 +422,22 @@ impl Free {
                 .collect(),
             kept,
         );
-        state
-            .pods_on(node)
-            .for_each(|(workload, pod)| free.adjust(node, workload.shape().pod(pod.index), &pod.gpus, -1));
+        state.pods_on(node).for_each(|(workload, pod)| {
+            free.adjust(node, workload.shape().pod(pod.index), &pod.gpus, -1)
+        });
         free
     }
 
     /// Once stopping pods have gone, and held room is taken up.
     fn later(state: &State, node: &Node) -> Self {
         let mut free = Self::of(state, node);
-        state
-            .pods_on(node)
-            .filter(|(_, pod)| pod.stopping)
-            .for_each(|(workload, pod)| free.adjust(node, workload.shape().pod(pod.index), &pod.gpus, 1));
-        for (workload, room) in
-            state.workloads.values().filter_map(|workload| Some((workload, workload.room.as_ref()?)))
+        state.pods_on(node).filter(|(_, pod)| pod.stopping).for_each(|(workload, pod)| {
+            free.adjust(node, workload.shape().pod(pod.index), &pod.gpus, 1)
+        });
+        for (workload, room) in state
+            .workloads
+            .values()
+            .filter_map(|workload| Some((workload, workload.room.as_ref()?)))
         {
             room.pods
                 .iter()
@@ -378,11 +448,17 @@ impl Free {
     }
 
     fn adjust(&mut self, node: &Node, pod: &PodNeeds, gpus: &[u32], sign: i128) {
-        let gpus = gpus
-            .iter()
-            .map(|gpu| (gpu.to_string(), gpu_bytes(pod, node.inventory.gpus[*gpu as usize].memory_bytes - self.1)));
-        let others = [("cpu".to_owned(), pod.cpu_millicores), ("memory".to_owned(), pod.memory_bytes)];
-        for (name, amount) in gpus.chain(others).chain(pod.extended_resources.clone()).collect::<Vec<_>>() {
+        let gpus = gpus.iter().map(|gpu| {
+            (
+                gpu.to_string(),
+                gpu_bytes(pod, node.inventory.gpus[*gpu as usize].memory_bytes - self.1),
+            )
+        });
+        let others =
+            [("cpu".to_owned(), pod.cpu_millicores), ("memory".to_owned(), pod.memory_bytes)];
+        for (name, amount) in
+            gpus.chain(others).chain(pod.extended_resources.clone()).collect::<Vec<_>>()
+        {
             *self.0.entry(name).or_default() += sign * i128::from(amount);
         }
     }
@@ -395,12 +471,11 @@ impl Free {
     fn slots(mut self, node: &Node, pod: &PodNeeds, most: u64) -> u64 {
         let most = if pod.gpu_devices > 1 && pod.gpu_portion < 1_000_000 { 1 } else { most };
         let one_more = |_: &u64| {
-            let fitting = node
-                .inventory
-                .gpus
-                .iter()
-                .filter(|gpu| self.0[&gpu.number.to_string()] >= gpu_bytes(pod, gpu.memory_bytes - self.1).into());
-            let gpus: Vec<_> = fitting.map(|gpu| gpu.number).take(pod.gpu_devices as usize).collect();
+            let fitting = node.inventory.gpus.iter().filter(|gpu| {
+                self.0[&gpu.number.to_string()] >= gpu_bytes(pod, gpu.memory_bytes - self.1).into()
+            });
+            let gpus: Vec<_> =
+                fitting.map(|gpu| gpu.number).take(pod.gpu_devices as usize).collect();
             self.adjust(node, pod, &gpus, -1);
             gpus.len() == pod.gpu_devices as usize && !self.is_overdrawn()
         };

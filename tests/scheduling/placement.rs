@@ -14,7 +14,9 @@ fn binpack_fills_and_spread_spreads_both_nodes_and_gpus() {
             .project("a", 1.0)
             .many(0, 3, "a", 1, &portion(0.25))
             .run();
-        ["a0", "a1", "a2"].map(|name| format!("{}/{}", end.hosts(name)[0], end.gpus(name)[0])).join(" ")
+        ["a0", "a1", "a2"]
+            .map(|name| format!("{}/{}", end.hosts(name)[0], end.gpus(name)[0]))
+            .join(" ")
     };
     assert_eq!(places(""), "n-1/0 n-1/0 n-1/0");
     assert_eq!(places("device: spread"), "n-1/0 n-1/1 n-1/2");
@@ -38,9 +40,14 @@ fn ten_tenths_fill_a_gpu_of_any_size_and_a_slice_of_several_takes_distinct_gpus(
 
 #[test]
 fn a_slice_in_bytes_is_charged_by_the_gpu_it_lands_on_and_avoids_one_it_cannot_afford() {
-    let case = |quota| nodes("{name: small, gpus: 1, gpuMemory: 40Gi}, {name: large, gpus: 2}").project("a", quota);
+    let case = |quota| {
+        nodes("{name: small, gpus: 1, gpuMemory: 40Gi}, {name: large, gpus: 2}").project("a", quota)
+    };
     let held = |quota| {
-        case(quota).submit(0, "a/w", 1, "priorityClass: high, compute: {gpuMemoryRequest: 20Gi}").run().held(["a"])[0]
+        case(quota)
+            .submit(0, "a/w", 1, "priorityClass: high, compute: {gpuMemoryRequest: 20Gi}")
+            .run()
+            .held(["a"])[0]
     };
     assert_eq!([1.0, 0.25, 0.2].map(held), [0.5, 0.25, 0.0]);
 }
@@ -56,15 +63,19 @@ fn a_pod_without_gpus_prefers_a_node_without_them() {
 
 #[test]
 fn a_pod_gets_a_core_for_each_gpu_unless_it_says_otherwise() {
-    let running = |more: &str| nodes("{cpu: 2}").project("a", 8.0).many(0, 8, "a", 1, more).run().running().len();
+    let running = |more: &str| {
+        nodes("{cpu: 2}").project("a", 8.0).many(0, 8, "a", 1, more).run().running().len()
+    };
     assert_eq!(["", &portion(0.5), "compute: {cpuCoreRequest: 0.25}"].map(running), [2, 4, 8]);
 }
 
 #[test]
 fn each_affinity_operator_selects_its_nodes() {
     let host = |expression: &str| {
-        let case = nodes("{name: old, labels: {year: 2020}}, {name: new, labels: {year: 2025}}, {name: bare}")
-            .project("a", 8.0);
+        let case = nodes(
+            "{name: old, labels: {year: 2020}}, {name: new, labels: {year: 2025}}, {name: bare}",
+        )
+        .project("a", 8.0);
         let end = case
             .submit(
                 0,
@@ -92,7 +103,10 @@ fn each_affinity_operator_selects_its_nodes() {
 fn a_projects_default_pools_are_tried_in_order() {
     let case = nodes("{name: h, gpus: 1}, {name: t, gpus: 1, gpuModel: T4}")
         .object("kind: NodePool, name: t4, label: {key: nvidia.com/gpu.product, value: T4}");
-    let end = case.object("kind: Project, name: a, defaultNodePools: [t4, default]").many(0, 2, "a", 1, "").run();
+    let end = case
+        .object("kind: Project, name: a, defaultNodePools: [t4, default]")
+        .many(0, 2, "a", 1, "")
+        .run();
     assert_eq!([end.hosts("a0"), end.hosts("a1")], [["t-1"], ["h-1"]]);
 }
 
@@ -118,10 +132,14 @@ fn a_numa_aware_pool_passes_over_a_node_where_the_gpus_would_straddle() {
 }
 
 fn running_under(strategy: &str, groups: &str, arrivals: impl Fn(Case) -> Case) -> usize {
-    arrivals(nodes(groups).pool(&format!("placement: {{gpu: {strategy}}}, consolidation: false")).project("a", 99.0))
-        .run()
-        .running()
-        .len()
+    arrivals(
+        nodes(groups)
+            .pool(&format!("placement: {{gpu: {strategy}}}, consolidation: false"))
+            .project("a", 99.0),
+    )
+    .run()
+    .running()
+    .len()
 }
 
 #[test]
@@ -147,23 +165,34 @@ fn least_waste_does_not_strand_gpus_for_lack_of_cpu() {
 fn least_waste_keeps_a_model_that_is_asked_for_by_name_for_those_who_ask() {
     let picky = "nodeAffinityRequired: {nodeSelectorTerms: [{matchExpressions: [{key: nvidia.com/gpu.product, operator: In, values: [A100]}]}]}";
     let arrivals = |case: Case| {
-        (0..8).fold(case, |case, n| case.submit(n, &format!("a/w{n}"), 1, if n % 2 == 0 { picky } else { "" }))
+        (0..8).fold(case, |case, n| {
+            case.submit(n, &format!("a/w{n}"), 1, if n % 2 == 0 { picky } else { "" })
+        })
     };
-    let running = |strategy| running_under(strategy, "{name: rare, gpus: 4, gpuModel: A100}, {gpus: 4}", arrivals);
+    let running = |strategy| {
+        running_under(strategy, "{name: rare, gpus: 4, gpuModel: A100}, {gpus: 4}", arrivals)
+    };
     assert_eq!(["binpack", "least-waste"].map(running), [6, 8]);
 }
 
 #[test]
 fn a_swap_pool_offers_less_of_each_gpu() {
-    let case = nodes("{gpus: 1, gpuMemory: 20Gi}").pool("swap: {reservedGpuMemory: 4Gi}").project("a", 1.0);
-    assert_eq!(case.many(0, 5, "a", 1, "compute: {gpuMemoryRequest: 4Gi}").run().running().len(), 4);
+    let case = nodes("{gpus: 1, gpuMemory: 20Gi}")
+        .pool("swap: {reservedGpuMemory: 4Gi}")
+        .project("a", 1.0);
+    assert_eq!(
+        case.many(0, 5, "a", 1, "compute: {gpuMemoryRequest: 4Gi}").run().running().len(),
+        4
+    );
 }
 
 #[test]
 fn slices_in_bytes_are_judged_by_the_least_that_they_could_really_be_charged() {
     let case = |limit: f64| {
         let case = nodes("{name: large, gpus: 1}, {name: small, gpus: 1, gpuMemory: 40Gi}");
-        let case = case.object(&format!("kind: Project, name: a, quota: {{default: {{gpu: {{limit: {limit}}}}}}}"));
+        let case = case.object(&format!(
+            "kind: Project, name: a, quota: {{default: {{gpu: {{limit: {limit}}}}}}}"
+        ));
         case.submit(0, "a/gang", 1, "numWorkers: 3, compute: {gpuMemoryRequest: 30Gi}").until(9_999)
     };
     assert_eq!(case(1.5).held(["a"]), [1.5]);

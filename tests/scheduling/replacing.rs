@@ -40,7 +40,12 @@ impl Site {
 
     /// Those that have pods of their own, oldest first.
     fn parts(&self) -> impl Iterator<Item = &Workload> {
-        self.engine.state().workloads.values().map(|workload| &**workload).filter(|workload| workload.set.is_none())
+        self.engine
+            .state()
+            .workloads
+            .values()
+            .map(|workload| &**workload)
+            .filter(|workload| workload.set.is_none())
     }
 
     /// Reports on every live pod that is chosen: that it has started, and its end if one is given.
@@ -49,11 +54,15 @@ impl Site {
         for workload in self.parts() {
             for pod in workload.pods.iter().filter(|pod| pod.is_live() && chosen(pod)) {
                 let run = Some(workload.run_of(pod));
-                reports.push((pod.node, PodReport { run, started: true, end: end.clone(), ..PodReport::default() }));
+                reports.push((
+                    pod.node,
+                    PodReport { run, started: true, end: end.clone(), ..PodReport::default() },
+                ));
             }
         }
         for (node, report) in reports {
-            let command = Command { actions: vec![Kind::ReportPod(report).into()], ..Command::default() };
+            let command =
+                Command { actions: vec![Kind::ReportPod(report).into()], ..Command::default() };
             self.execute(Sender::new(ActorType::Node, node.0), &command);
         }
     }
@@ -63,16 +72,29 @@ impl Site {
     }
 
     fn end_stopping_pods(&mut self) {
-        self.report(|pod| pod.stopping, Some(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }));
+        self.report(
+            |pod| pod.stopping,
+            Some(PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() }),
+        );
     }
 
     fn fail_pods(&mut self) {
-        self.report(|_| true, Some(PodEnd { cause: EndCause::Exited.into(), exit_code: Some(1), ..PodEnd::default() }));
+        self.report(
+            |_| true,
+            Some(PodEnd {
+                cause: EndCause::Exited.into(),
+                exit_code: Some(1),
+                ..PodEnd::default()
+            }),
+        );
     }
 
     /// The node of each replica that gets requests.
     fn serving(&self) -> Vec<&str> {
-        self.parts().filter(|replica| replica.is_ready()).map(|replica| &*replica.pods[0].node_name).collect()
+        self.parts()
+            .filter(|replica| replica.is_ready())
+            .map(|replica| &*replica.pods[0].node_name)
+            .collect()
     }
 
     fn stages(&self) -> Vec<Stage> {
@@ -81,7 +103,12 @@ impl Site {
 }
 
 fn failing(form: &str) -> Site {
-    Site::after(nodes("{gpus: 4}").project("a", 4.0).submit(0, "a/w", 1, &format!("backoffLimit: 20, {form}")))
+    Site::after(nodes("{gpus: 4}").project("a", 4.0).submit(
+        0,
+        "a/w",
+        1,
+        &format!("backoffLimit: 20, {form}"),
+    ))
 }
 
 #[test]

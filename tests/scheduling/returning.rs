@@ -23,12 +23,10 @@ fn a_pod_returns_to_its_files_unless_it_has_none_or_that_node_is_down() {
 #[test]
 fn each_pod_of_a_gang_returns_to_its_own_node() {
     let case = || {
-        nodes("{count: 4, gpus: 1}").project("a", 4.0).submit(0, "a/brief", 1, "runsFor: 10").submit(
-            1,
-            "a/gang",
-            1,
-            "numWorkers: 3",
-        )
+        nodes("{count: 4, gpus: 1}")
+            .project("a", 4.0)
+            .submit(0, "a/brief", 1, "runsFor: 10")
+            .submit(1, "a/gang", 1, "numWorkers: 3")
     };
     assert_eq!(case().run().hosts("gang"), ["n-2", "n-3", "n-4"]);
     assert_eq!(case().step("at: 20, nodeDown: n-3").run().hosts("gang"), ["n-2", "n-1", "n-4"]);

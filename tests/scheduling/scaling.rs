@@ -7,18 +7,30 @@ use super::nodes;
 
 /// Each second has the requests that `rate` gives, and each takes so long. Returns the second of the first change, and
 /// the replicas that it asks for.
-fn first_change(replicas: u32, rules: &str, milliseconds: u64, rate: impl Fn(i64) -> u64) -> Option<(i64, u32)> {
+fn first_change(
+    replicas: u32,
+    rules: &str,
+    milliseconds: u64,
+    rate: impl Fn(i64) -> u64,
+) -> Option<(i64, u32)> {
     let spec = format!(
         "servingPort: {{container: 80}}, autoscaling: {{initialReplicas: {replicas}, maxReplicas: 8, {rules}}}"
     );
-    let step = format!("at: 0, apply: {{kind: Inference, name: model, spec: {{preemptibility: preemptible, {spec}}}}}");
+    let step = format!(
+        "at: 0, apply: {{kind: Inference, name: model, spec: {{preemptibility: preemptible, {spec}}}}}"
+    );
     let end = nodes("{name: n}").step(&step).until(1);
     let (state, mut autoscaler) = (end.1.state(), Autoscaler::default());
     (0..1_000).find_map(|second| {
         let (requests, busy) = (rate(second), rate(second) * milliseconds * 1_000);
         let workload_id = end["model"].id;
-        let load =
-            Load { workload_id, requests, open_microseconds: busy, latency_microseconds: busy, ..Load::default() };
+        let load = Load {
+            workload_id,
+            requests,
+            open_microseconds: busy,
+            latency_microseconds: busy,
+            ..Load::default()
+        };
         let report = LoadReport { gateway: "g".into(), loads: vec![load] };
         autoscaler.take(report, state, second * 1_000).first().map(|scale| (second, scale.replicas))
     })
@@ -29,21 +41,35 @@ fn throughput_and_concurrency_aim_at_a_share_of_the_threshold() {
     let rules = "metric: throughput, metricThreshold: 10";
     assert_eq!(first_change(2, rules, 1, |_| 14), None);
     assert_eq!(first_change(2, rules, 1, |_| 15), Some((4, 3)));
-    assert_eq!(first_change(2, &format!("{rules}, metricThresholdPercentage: 100"), 1, |_| 20), None);
+    assert_eq!(
+        first_change(2, &format!("{rules}, metricThresholdPercentage: 100"), 1, |_| 20),
+        None
+    );
     assert_eq!(first_change(2, rules, 1, |_| 10_000), Some((0, 8)));
-    assert_eq!(first_change(2, "metric: concurrency, metricThreshold: 10", 500, |_| 30), Some((4, 3)));
+    assert_eq!(
+        first_change(2, "metric: concurrency, metricThreshold: 10", 500, |_| 30),
+        Some((4, 3))
+    );
 }
 
 #[test]
 fn latency_at_most_doubles_the_replicas_and_takes_one_away_at_a_time() {
-    let change = |milliseconds| first_change(3, "metric: latency, metricThreshold: 100", milliseconds, |_| 5);
-    assert_eq!([10, 60, 100, 120, 900].map(change), [Some((65, 2)), None, None, Some((5, 4)), Some((5, 6))]);
+    let change = |milliseconds| {
+        first_change(3, "metric: latency, metricThreshold: 100", milliseconds, |_| 5)
+    };
+    assert_eq!(
+        [10, 60, 100, 120, 900].map(change),
+        [Some((65, 2)), None, None, Some((5, 4)), Some((5, 6))]
+    );
 }
 
 #[test]
 fn it_shrinks_after_the_delay_and_keeps_its_last_replica_for_the_retention_too() {
     let rules = "minReplicas: 0, metric: throughput, metricThreshold: 10, scaleDownDelaySeconds: 30, scaleToZeroRetentionSeconds: 100";
-    assert_eq!([3, 1].map(|replicas| first_change(replicas, rules, 1, |_| 0)), [Some((31, 1)), Some((131, 0))]);
+    assert_eq!(
+        [3, 1].map(|replicas| first_change(replicas, rules, 1, |_| 0)),
+        [Some((31, 1)), Some((131, 0))]
+    );
     assert_eq!(first_change(1, rules, 1, |second| u64::from(second % 120 == 0)), None);
 }
 

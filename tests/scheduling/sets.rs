@@ -16,7 +16,10 @@ fn pods(end: &End, name: &str) -> Vec<u32> {
 #[test]
 fn a_sweep_keeps_so_many_runs_going_until_all_have_ended() {
     let case = || one_node().submit(0, "a/sweep", 1, "completions: 7, parallelism: 3, runsFor: 10");
-    assert_eq!((pods(&case().until(15), "sweep"), case().until(15).held(["a"])), (vec![3, 4, 5], [3.0]));
+    assert_eq!(
+        (pods(&case().until(15), "sweep"), case().until(15).held(["a"])),
+        (vec![3, 4, 5], [3.0])
+    );
     let end = case().run();
     assert_eq!(
         (end["sweep"].phase(), end.finished("sweep"), end["sweep"].members.unwrap().completed),
@@ -28,14 +31,23 @@ fn a_sweep_keeps_so_many_runs_going_until_all_have_ended() {
 fn each_run_and_each_replica_takes_back_its_projects_quota() {
     for form in ["completions: 9, parallelism: 3", "autoscaling: {minReplicas: 3}"] {
         let end = one_node().many(0, 4, "b", 1, "").submit(10, "a/set", 1, form).until(20);
-        assert_eq!((end.held(["a", "b"]), pods(&end, "set")), ([3.0, 1.0], vec![0, 1, 2]), "{form}");
+        assert_eq!(
+            (end.held(["a", "b"]), pods(&end, "set")),
+            ([3.0, 1.0], vec![0, 1, 2]),
+            "{form}"
+        );
     }
 }
 
 #[test]
 fn a_preempted_run_takes_no_other_with_it_and_keeps_its_index() {
-    let case = || one_node().submit(0, "b/sweep", 1, "parallelism: 4").submit(10, "a/owner", 1, "runsFor: 10");
-    assert_eq!((pods(&case().until(15), "sweep").len(), case().until(15)["sweep"].preemptions), (3, 1));
+    let case = || {
+        one_node().submit(0, "b/sweep", 1, "parallelism: 4").submit(10, "a/owner", 1, "runsFor: 10")
+    };
+    assert_eq!(
+        (pods(&case().until(15), "sweep").len(), case().until(15)["sweep"].preemptions),
+        (3, 1)
+    );
     assert_eq!(pods(&case().until(25), "sweep"), [0, 1, 2, 3]);
 }
 
@@ -46,7 +58,10 @@ fn a_suspended_sweep_holds_nothing_and_goes_on_where_it_was() {
             .step("at: 15, suspend: {project: a, name: sweep}")
             .step("at: 100, resume: {project: a, name: sweep}")
     };
-    assert_eq!((case().until(50)["sweep"].phase(), case().until(50).held(["a"])), (Phase::Stopped, [0.0]));
+    assert_eq!(
+        (case().until(50)["sweep"].phase(), case().until(50).held(["a"])),
+        (Phase::Stopped, [0.0])
+    );
     assert_eq!(case().run().finished("sweep"), Some(105));
 }
 
@@ -62,12 +77,22 @@ fn deleting_a_set_leaves_none_of_its_members() {
 
 /// The fewest replicas that ran, and the most that there were, from the update on; and how many are outdated in the end.
 fn roll(quota: u32, replicas: u32) -> (usize, usize, u32) {
-    let spec = |version: &str| format!("command: [serve, {version}], autoscaling: {{minReplicas: {replicas}}}");
-    let case = nodes("{name: n, count: 2, gpus: 8}").project("a", quota.into()).submit(0, "a/model", 1, &spec("old"));
+    let spec = |version: &str| {
+        format!("command: [serve, {version}], autoscaling: {{minReplicas: {replicas}}}")
+    };
+    let case = nodes("{name: n, count: 2, gpus: 8}").project("a", quota.into()).submit(
+        0,
+        "a/model",
+        1,
+        &spec("old"),
+    );
     let case = case.submit(10, "a/model", 1, &spec("new")).set("until", 100);
-    let (_, events) = oracle::play(allot::simulate::Scenario::read(json!(case.0).to_string().as_bytes()).unwrap());
+    let (_, events) = oracle::play(
+        allot::simulate::Scenario::read(json!(case.0).to_string().as_bytes()).unwrap(),
+    );
     let kinds = events.iter().map(|event| event.change.as_ref().unwrap().kind.as_ref().unwrap());
-    let (mut running, mut all, mut fewest, mut most) = (replicas as usize, replicas as usize, usize::MAX, 0);
+    let (mut running, mut all, mut fewest, mut most) =
+        (replicas as usize, replicas as usize, usize::MAX, 0);
     for kind in kinds.skip_while(|kind| !matches!(kind, Kind::WorkloadUpdated(_))) {
         match kind {
             Kind::PodStarted(_) => running += 1,
@@ -93,8 +118,10 @@ fn without_room_an_update_goes_one_replica_at_a_time_down_to_the_last() {
 #[test]
 fn the_last_replica_gives_up_its_gpu_only_to_one_that_then_fits() {
     let outdated_after_update_to = |gpus| {
-        let spec = |version: &str| format!("command: [serve, {version}], autoscaling: {{minReplicas: 1}}");
-        let case = nodes("{name: n, gpus: 1}").project("a", 8.0).submit(0, "a/model", 1, &spec("old"));
+        let spec =
+            |version: &str| format!("command: [serve, {version}], autoscaling: {{minReplicas: 1}}");
+        let case =
+            nodes("{name: n, gpus: 1}").project("a", 8.0).submit(0, "a/model", 1, &spec("old"));
         let end = case.submit(10, "a/model", gpus, &spec("new")).until(100);
         assert_eq!(end.held(["a"]), [1.0]);
         end["model"].members.unwrap().outdated
@@ -104,7 +131,8 @@ fn the_last_replica_gives_up_its_gpu_only_to_one_that_then_fits() {
 
 #[test]
 fn a_run_that_reaches_a_scheduling_rules_limit_fails_alone() {
-    let case = nodes("{name: n}").object("kind: Project, name: a, schedulingRules: {training: {timeLimit: 10s}}");
+    let case = nodes("{name: n}")
+        .object("kind: Project, name: a, schedulingRules: {training: {timeLimit: 10s}}");
     let end = case.submit(0, "a/sweep", 1, "completions: 3, parallelism: 2").until(100);
     assert_eq!((end.reason("sweep"), end.finished("sweep")), ("runs-failed", Some(20)));
 }

@@ -31,9 +31,13 @@ fn times_are_seconds_refusals_are_counted_from_0_and_deleted_workloads_are_left_
     );
     let result: Value = serde_json::from_slice(&done.stdout).unwrap();
     let [second] = result["workloads"].as_array().unwrap().as_slice() else { panic!("{result}") };
-    let times = ["submittedAt", "firstStartedAt", "finishedAt", "waitedSeconds"].map(|field| second[field].clone());
+    let times = ["submittedAt", "firstStartedAt", "finishedAt", "waitedSeconds"]
+        .map(|field| second[field].clone());
     assert_eq!(json!(times), json!([5, 20, 20.5, 15]));
-    assert_eq!((&result["refused"][0]["step"], &result["refused"][0]["code"]), (&json!(2), &json!("not-found")));
+    assert_eq!(
+        (&result["refused"][0]["step"], &result["refused"][0]["code"]),
+        (&json!(2), &json!("not-found"))
+    );
     assert_eq!(
         (&result["summary"]["total"]["workloads"], result["summary"]["gpuUse"].as_f64()),
         (&json!(2), Some(1.0))

@@ -20,16 +20,20 @@ type Contract = BTreeMap<String, String>;
 
 /// Those of the annotations that decide a form in JSON, or a version.
 fn annotations(options: &DynamicMessage) -> impl Iterator<Item = String> {
-    let binding = options
-        .extensions()
-        .filter(|(own, _)| ["time", "words", "json", "word", "since_log_version"].contains(&own.name()));
+    let binding = options.extensions().filter(|(own, _)| {
+        ["time", "words", "json", "word", "since_log_version"].contains(&own.name())
+    });
     binding.map(|(own, value)| format!("{}={value}", own.name()))
 }
 
 fn type_of(field: &FieldDescriptor) -> String {
     match field.kind() {
         Kind::Message(entry) if entry.is_map_entry() => {
-            format!("map<{},{}>", type_of(&entry.map_entry_key_field()), type_of(&entry.map_entry_value_field()))
+            format!(
+                "map<{},{}>",
+                type_of(&entry.map_entry_key_field()),
+                type_of(&entry.map_entry_value_field())
+            )
         }
         Kind::Message(message) => message.name().to_owned(),
         Kind::Enum(words) => words.name().to_owned(),
@@ -49,7 +53,12 @@ fn contract(descriptors: &[u8]) -> Contract {
                 None if field.is_list() => "repeated ",
                 None => "",
             };
-            let mut terms = vec![format!("{} {label}{} {}", field.number(), type_of(&field), field.json_name())];
+            let mut terms = vec![format!(
+                "{} {label}{} {}",
+                field.number(),
+                type_of(&field),
+                field.json_name()
+            )];
             terms.extend(annotations(&field.options()));
             all.insert(format!("{name}.{}", field.name()), terms.join(" "));
         }
@@ -75,17 +84,27 @@ fn breaches(promised: &Contract, present: &Contract) -> Vec<String> {
 
 #[test]
 fn the_proto_files_keep_all_that_they_have_promised() {
-    let (path, present) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/stored/contract.txt"), contract(DESCRIPTORS));
+    let (path, present) = (
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/stored/contract.txt"),
+        contract(DESCRIPTORS),
+    );
     let text = fs::read_to_string(&path).unwrap();
     let lines = text.lines().map(|line| line.split_once(' ').unwrap());
-    let promised: Contract = lines.map(|(name, terms)| (name.to_owned(), terms.to_owned())).collect();
+    let promised: Contract =
+        lines.map(|(name, terms)| (name.to_owned(), terms.to_owned())).collect();
     let breaches = breaches(&promised, &present);
-    assert!(breaches.is_empty(), "this would break stored logs and other programs:\n{}", breaches.join("\n"));
+    assert!(
+        breaches.is_empty(),
+        "this would break stored logs and other programs:\n{}",
+        breaches.join("\n")
+    );
 
     if env::var_os("UPDATE_CONTRACT").is_some() {
-        return fs::write(path, present.iter().map(|(name, terms)| format!("{name} {terms}\n")).collect::<String>())
-            .unwrap();
+        return fs::write(
+            path,
+            present.iter().map(|(name, terms)| format!("{name} {terms}\n")).collect::<String>(),
+        )
+        .unwrap();
     }
     let new: Vec<_> = present.keys().filter(|name| !promised.contains_key(*name)).collect();
     assert!(new.is_empty(), "to promise {new:?} for good, run this test with UPDATE_CONTRACT=1");
@@ -106,16 +125,24 @@ fn each_kind_of_breaking_change_is_found_and_an_addition_is_none() {
             change(messages.find(|own| own.name() == "Receipt").unwrap());
         })
     };
-    let changed_to = |terms: &str| [format!("Receipt.login was `2 string login`, and is `{terms}`")];
+    let changed_to =
+        |terms: &str| [format!("Receipt.login was `2 string login`, and is `{terms}`")];
     assert_eq!(in_receipt(|own| drop(own.field.remove(1))), ["Receipt.login is gone"]);
     assert_eq!(in_receipt(|own| own.field[1].name = Some("key".into())), ["Receipt.login is gone"]);
     assert_eq!(in_receipt(|own| own.field[1].number = Some(99)), changed_to("99 string login"));
     assert_eq!(in_receipt(|own| own.field[1].set_type(Type::Bytes)), changed_to("2 bytes login"));
-    assert_eq!(in_receipt(|own| own.field[1].set_label(Label::Repeated)), changed_to("2 repeated string login"));
-    assert_eq!(in_receipt(|own| own.field[1].json_name = Some("key".into())), changed_to("2 string key"));
+    assert_eq!(
+        in_receipt(|own| own.field[1].set_label(Label::Repeated)),
+        changed_to("2 repeated string login")
+    );
+    assert_eq!(
+        in_receipt(|own| own.field[1].json_name = Some("key".into())),
+        changed_to("2 string key")
+    );
     let add = |own: &mut DescriptorProto| {
         let mut field = own.field[1].clone();
-        (field.name, field.json_name, field.number) = (Some("more".into()), Some("more".into()), Some(99));
+        (field.name, field.json_name, field.number) =
+            (Some("more".into()), Some("more".into()), Some(99));
         own.field.push(field);
     };
     assert_eq!(in_receipt(add), [""; 0]);
@@ -128,7 +155,10 @@ fn each_kind_of_breaking_change_is_found_and_an_addition_is_none() {
         })
     };
     assert_eq!(in_outcome(Some(1), "OUTCOME_MADE"), ["Outcome.OUTCOME_CREATED is gone"]);
-    assert_eq!(in_outcome(Some(99), "OUTCOME_CREATED"), ["Outcome.OUTCOME_CREATED was `1`, and is `99`"]);
+    assert_eq!(
+        in_outcome(Some(99), "OUTCOME_CREATED"),
+        ["Outcome.OUTCOME_CREATED was `1`, and is `99`"]
+    );
 
     let mut reworded = DESCRIPTORS.to_vec();
     let place = reworded.windows(14).position(|own| own == b"idle-gpu-limit").unwrap();

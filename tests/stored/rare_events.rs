@@ -27,8 +27,11 @@ struct Recorder<'a> {
 pub fn add(commits: &mut Vec<Vec<u8>>, config: &ControlConfig) {
     let mut state = State::default();
     commits.iter().for_each(|commit| drop(super::apply(&mut state, commit)));
-    let sealer = Sealer::new(&XKey::new().seed().unwrap(), std::slice::from_ref(&config.sealing_key)).unwrap();
-    let (now, term) = (state.head.time, Term { name: "recorder", sealer: Arc::new(sealer), ..Term::default() });
+    let sealer =
+        Sealer::new(&XKey::new().seed().unwrap(), std::slice::from_ref(&config.sealing_key))
+            .unwrap();
+    let (now, term) =
+        (state.head.time, Term { name: "recorder", sealer: Arc::new(sealer), ..Term::default() });
     let writer = Writer::take_over(state, term, now).unwrap();
     let mut recorder = Recorder { commits, writer, now, admin: config.admin_login.clone() };
     recorder.wait(0);
@@ -72,14 +75,19 @@ impl Recorder<'_> {
     }
 
     fn command(&self, actions: Value) -> Command {
-        let id = uuid::Builder::from_unix_timestamp_millis(self.now as u64, &[0; 10]).into_uuid().to_string();
+        let id = uuid::Builder::from_unix_timestamp_millis(self.now as u64, &[0; 10])
+            .into_uuid()
+            .to_string();
         serde_json::from_value(json!({"id": id, "actions": actions})).unwrap()
     }
 
     #[track_caller]
     fn send(&mut self, login: &str, actions: Value) -> Reply {
         let is_in_rare = login == self.admin && self.state().find_cluster("rare").is_ok();
-        let command = Command { cluster: if is_in_rare { "rare" } else { "" }.into(), ..self.command(actions) };
+        let command = Command {
+            cluster: if is_in_rare { "rare" } else { "" }.into(),
+            ..self.command(actions)
+        };
         self.take(Request::Client { login: login.into(), command: Ok(command), trace_parent: None })
     }
 
@@ -96,8 +104,12 @@ impl Recorder<'_> {
 
     fn nodes_and_work(&mut self) {
         let (hash, agent) = ("0".repeat(64), new_login());
-        let token = self.act(json!([{"createJoinToken": {"hash": hash, "validForSeconds": 600, "uses": 2}}]));
-        self.admit(Admission::SignIn { login: agent.clone(), proven: Proven::Join { hash, name: "n".into() } });
+        let token = self
+            .act(json!([{"createJoinToken": {"hash": hash, "validForSeconds": 600, "uses": 2}}]));
+        self.admit(Admission::SignIn {
+            login: agent.clone(),
+            proven: Proven::Join { hash, name: "n".into() },
+        });
         self.act(json!([{"deleteJoinToken": {"name": token.to_string()}}]));
         let inventory = |withheld: Value| {
             let gpu = |number| json!({"uuid": format!("GPU-{number}"), "memoryBytes": 1 << 30});
@@ -122,7 +134,8 @@ impl Recorder<'_> {
             json!([{"submitWorkload": {"kind": "Distributed", "name": "elastic", "project": "guest", "spec": spec}}]),
         );
         self.send(&agent, inventory(Value::Null));
-        let (run, status) = (json!({"workloadId": elastic, "attempt": 1}), json!({"readiness": "ready"}));
+        let (run, status) =
+            (json!({"workloadId": elastic, "attempt": 1}), json!({"readiness": "ready"}));
         self.send(&agent, json!([{"reportPod": {"run": run, "started": true, "status": status}}]));
         let deletion = json!({"run": {"workloadId": elastic + 1_000, "attempt": 1}, "output": true, "bytes": 9, "reason": "no room"});
         self.send(&agent, json!([{"reportDeletion": deletion}]));
@@ -135,9 +148,12 @@ impl Recorder<'_> {
         self.act(json!([{"updateQuota": {"type": "project", "name": "guest", "quota": {"gpu": {"deserved": 2}}}}]));
         self.act(submit("large", "guest", 2));
         self.wait(20 * MINUTE);
-        let node = self.state().find_node(self.state().find_cluster("rare").unwrap(), "n").unwrap().id.0;
+        let node =
+            self.state().find_node(self.state().find_cluster("rare").unwrap(), "n").unwrap().id.0;
         for liveness in ["silent", "lost"] {
-            self.take(Request::Own(self.command(json!([{"markNode": {"nodeId": node, "liveness": liveness}}]))));
+            self.take(Request::Own(
+                self.command(json!([{"markNode": {"nodeId": node, "liveness": liveness}}])),
+            ));
         }
         self.act(json!([{"deleteNode": {"name": "n"}}]));
     }
@@ -158,16 +174,19 @@ impl Recorder<'_> {
     }
 
     fn access(&mut self) {
-        let provider = json!({"name": "idp", "issuer": "https://idp.example", "clientId": "another"});
+        let provider =
+            json!({"name": "idp", "issuer": "https://idp.example", "clientId": "another"});
         let key = self.state().access.sealing_key.to_string();
         let sealed = |purpose| -> Sealed { seal(&key, purpose, "secret").unwrap() };
         self.act(json!([
             {"applyIdentityProvider": provider},
             {"setProviderSecret": {"name": "idp", "secret": sealed(Purpose::ClientSecret)}},
         ]));
-        let (login, settings) = (new_login(), self.state().access.provider.as_ref().unwrap().settings.clone());
+        let (login, settings) =
+            (new_login(), self.state().access.provider.as_ref().unwrap().settings.clone());
         let vouched = || {
-            let claims = Claims { subject: "s".into(), groups: vec!["g".into()], ..Claims::default() };
+            let claims =
+                Claims { subject: "s".into(), groups: vec!["g".into()], ..Claims::default() };
             let refresh_token = Some(sealed(Purpose::RefreshToken));
             let address = Address { verified: Some("ann@example.com".into()), unverified: None };
             Box::new(Vouched { provider: settings.clone(), address, claims, refresh_token })
@@ -198,8 +217,11 @@ impl Recorder<'_> {
     }
 
     fn floods(&mut self) {
-        let refused =
-            |_| Request::Client { login: new_login(), command: Ok(self.command(json!([]))), trace_parent: None };
+        let refused = |_| Request::Client {
+            login: new_login(),
+            command: Ok(self.command(json!([]))),
+            trace_parent: None,
+        };
         let failed = |_| Request::Door {
             origin: Origin { address: "192.0.2.1".into(), ..Origin::default() },
             admission: Box::new(Admission::SignIn {

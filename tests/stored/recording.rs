@@ -22,7 +22,11 @@ async fn record_the_current_version() {
     );
     for (command, phase, workload) in [
         ("project delete gone", "Running", "wide"),
-        ("training submit slice -p owner --gpu-portion-request 0.5 -- sleep 600", "Running", "slice -p owner"),
+        (
+            "training submit slice -p owner --gpu-portion-request 0.5 -- sleep 600",
+            "Running",
+            "slice -p owner",
+        ),
         ("training submit pair -p owner -g 2 -- sleep 600", "Running", "pair -p owner"),
         ("training submit flaky --backoff-limit 1 -- false", "Failed", "flaky"),
         ("workload suspend pair -p owner", "Running", "wide"),
@@ -37,7 +41,11 @@ async fn record_the_current_version() {
         cluster.reach(phase, workload);
     }
     for (command, phase, workload) in [
-        ("inference submit model --preemptibility preemptible --replicas 2 -- sleep 600", "Running", "model"),
+        (
+            "inference submit model --preemptibility preemptible --replicas 2 -- sleep 600",
+            "Running",
+            "model",
+        ),
         ("inference update model -e VERSION=2", "Running", "model"),
         ("training submit sweep --runs 2 -- sleep 1", "Running", "sweep"),
         ("training submit next --after sweep -- sleep 600", "Running", "next"),
@@ -68,7 +76,12 @@ async fn record_the_current_version() {
     cluster.ask("volume delete v");
     cluster.user("person", "editor", "department/d").ask("access-key create k");
     cluster.robot("robot", "auditor", "account").ask("logout");
-    for command in ["node join-token", "user disable u", "cluster delete west", "service-account rotate-secret robot"] {
+    for command in [
+        "node join-token",
+        "user disable u",
+        "cluster delete west",
+        "service-account rotate-secret robot",
+    ] {
         cluster.ask(command);
     }
     wait_until("retirement", || !cluster.run("workload describe flaky").status.success());

@@ -17,8 +17,12 @@ pub fn tell(commits: &[Vec<u8>]) -> String {
         let (position, after) = (state.head.position, facts(&state));
         let changed = after.iter().filter(|(subject, fact)| before.get(*subject) != Some(*fact));
         lines.extend(changed.map(|(subject, fact)| format!("{position} {subject}: {fact}")));
-        lines
-            .extend(before.keys().filter(|own| !after.contains_key(*own)).map(|own| format!("{position} {own}: gone")));
+        lines.extend(
+            before
+                .keys()
+                .filter(|own| !after.contains_key(*own))
+                .map(|own| format!("{position} {own}: gone")),
+        );
         before = after;
     }
     lines.join("\n")
@@ -31,7 +35,10 @@ fn facts(state: &State) -> BTreeMap<String, String> {
     add(
         "log",
         0,
-        format!("version {} incarnation {} epoch {}", state.log_version, state.incarnation, state.head.epoch),
+        format!(
+            "version {} incarnation {} epoch {}",
+            state.log_version, state.incarnation, state.head.epoch
+        ),
     );
     add("settings", 0, json!(access.settings).to_string());
 
@@ -40,7 +47,14 @@ fn facts(state: &State) -> BTreeMap<String, String> {
     for (id, workload) in &state.workloads {
         let own = views::workload(&explainer, workload);
         let pods = own.pods.iter().map(|pod| {
-            format!("{}#{} {} {} {}", pod.node, pod.attempt, pod.gpus.len(), pod.phase().word(), pod.readiness().word())
+            format!(
+                "{}#{} {} {} {}",
+                pod.node,
+                pod.attempt,
+                pod.gpus.len(),
+                pod.phase().word(),
+                pod.readiness().word()
+            )
         });
         let fact = format!(
             "{}/{} {} held {} preemptions {} retries {} exit {:?} {:?} room {} reserved {}",
@@ -58,17 +72,33 @@ fn facts(state: &State) -> BTreeMap<String, String> {
         add("workload", id.0, fact);
     }
     for (id, node) in &state.nodes {
-        let (pool, usable) =
-            (state.pool_name(node.pool), node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()));
-        let standing = format!("ready {} cordoned {} gpus {}", node.ready, node.cordoned, usable.count());
-        add("node", id.0, format!("{} in {pool} {standing} {:?} {}", node.name, node.set_labels, json!(node.taints)));
+        let (pool, usable) = (
+            state.pool_name(node.pool),
+            node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()),
+        );
+        let standing =
+            format!("ready {} cordoned {} gpus {}", node.ready, node.cordoned, usable.count());
+        add(
+            "node",
+            id.0,
+            format!(
+                "{} in {pool} {standing} {:?} {}",
+                node.name,
+                node.set_labels,
+                json!(node.taints)
+            ),
+        );
     }
     for (id, member) in &access.members {
         let (logins, claims) = (access.logins_of(id.0).count(), json!(member.claims));
         add(
             "subject",
             id.0,
-            format!("{} secret {} logins {logins} {claims}", json!(member.subject), member.secret.is_some()),
+            format!(
+                "{} secret {} logins {logins} {claims}",
+                json!(member.subject),
+                member.secret.is_some()
+            ),
         );
     }
     let objects = [
@@ -79,7 +109,11 @@ fn facts(state: &State) -> BTreeMap<String, String> {
         ("topology", state.topologies.iter().map(|(id, own)| (id.0, json!(own))).collect()),
         (
             "asset",
-            state.assets.iter().map(|(id, own)| (*id, json!(Asset { sealed: None, ..Asset::clone(own) }))).collect(),
+            state
+                .assets
+                .iter()
+                .map(|(id, own)| (*id, json!(Asset { sealed: None, ..Asset::clone(own) })))
+                .collect(),
         ),
         ("role", access.roles.iter().map(|(id, own)| (*id, json!(own))).collect()),
         ("rule", access.rules.iter().map(|(id, own)| (*id, json!(own))).collect()),

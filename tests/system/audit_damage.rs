@@ -18,7 +18,8 @@ fn copy(from: &Path, to: &Path) {
 fn the_history_is_whole_wherever_the_index_is_damaged() {
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     for batch in 0..5 {
-        let projects = (0..PROJECTS / 5).map(|number| format!("{{kind: Project, name: p{batch}-{number}}}"));
+        let projects =
+            (0..PROJECTS / 5).map(|number| format!("{{kind: Project, name: p{batch}-{number}}}"));
         cluster.apply(&format!("[{}]", projects.collect::<Vec<_>>().join(", ")));
         cluster.ask("history --limit 1");
     }

@@ -35,7 +35,8 @@ impl Author {
         log.ensure().await.unwrap();
         let term = Term { name: "author", admin_login: &admin, ..Term::default() };
         let writer = Writer::take_over(State::default(), term, time).unwrap();
-        let mut author = Self { time, writer, log, logins: [("admin".into(), admin)].into(), services };
+        let mut author =
+            Self { time, writer, log, logins: [("admin".into(), admin)].into(), services };
         author.step(Vec::new()).await;
         author
     }
@@ -75,8 +76,13 @@ impl Author {
             uuid::Uuid::now_v7().as_bytes().last_chunk().unwrap(),
         );
         let command: Command =
-            serde_json::from_value(json!({"id": id.into_uuid().to_string(), "actions": actions})).unwrap();
-        Request::Client { login: self.logins[sender].clone(), command: Ok(command), trace_parent: None }
+            serde_json::from_value(json!({"id": id.into_uuid().to_string(), "actions": actions}))
+                .unwrap();
+        Request::Client {
+            login: self.logins[sender].clone(),
+            command: Ok(command),
+            trace_parent: None,
+        }
     }
 
     /// The nodes then start and stop their pods at once.
@@ -102,13 +108,17 @@ impl Author {
     }
 
     fn new_login(&mut self, name: &str) -> String {
-        self.logins.entry(name.into()).or_insert_with(|| nkeys::KeyPair::new_user().public_key()).clone()
+        self.logins
+            .entry(name.into())
+            .or_insert_with(|| nkeys::KeyPair::new_user().public_key())
+            .clone()
     }
 
     pub async fn add_node(&mut self, name: &str, gpus: u32) {
         let login = self.new_login(name);
         self.send("admin", json!([{"enrollNode": {"name": name, "login": login}}])).await;
-        let inventory = allot_node_agent::Simulated { gpus, ..Default::default() }.hollow_inventory(name);
+        let inventory =
+            allot_node_agent::Simulated { gpus, ..Default::default() }.hollow_inventory(name);
         self.send(name, json!([{"reportNode": inventory}])).await;
     }
 
@@ -122,7 +132,8 @@ impl Author {
         )
         .await;
         let user = SubjectId(self.state().find(EntityType::User, 0, name).unwrap());
-        let proven = Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
+        let proven =
+            Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
         let admission = Box::new(Admission::SignIn { login: self.new_login(name), proven });
         self.step(vec![Request::Door { origin: Origin::default(), admission }]).await;
     }

@@ -18,7 +18,8 @@ pub struct Browser {
 
 /// `None` if the driver answers with an error.
 fn post(url: &str, body: Value) -> Option<Value> {
-    let mut response = http::agent_for(url, Duration::from_secs(120)).post(url).send_json(body).ok()?;
+    let mut response =
+        http::agent_for(url, Duration::from_secs(120)).post(url).send_json(body).ok()?;
     Some(response.body_mut().read_json::<Value>().ok()?["value"].take())
 }
 
@@ -30,7 +31,15 @@ impl Browser {
         driver.arg("--port=0").env("TMPDIR", folder.path()).stdout(fs::File::create(&log).unwrap());
         let driver = Background(driver.spawn().unwrap());
         let port = wait_for("chromedriver", || {
-            Some(fs::read_to_string(&log).ok()?.split_once("successfully on port ")?.1.split_once('.')?.0.to_owned())
+            Some(
+                fs::read_to_string(&log)
+                    .ok()?
+                    .split_once("successfully on port ")?
+                    .1
+                    .split_once('.')?
+                    .0
+                    .to_owned(),
+            )
         });
         let mut arguments = vec![
             "--headless",
@@ -47,7 +56,10 @@ impl Browser {
         let prefs = json!({"download.default_directory": folder.path(), "credentials_enable_service": false});
         let wanted = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": arguments, "prefs": prefs}, "goog:loggingPrefs": {"browser": "SEVERE"}}}});
         let sessions = format!("http://127.0.0.1:{port}/session");
-        let session = format!("{sessions}/{}", post(&sessions, wanted).unwrap()["sessionId"].as_str().unwrap());
+        let session = format!(
+            "{sessions}/{}",
+            post(&sessions, wanted).unwrap()["sessionId"].as_str().unwrap()
+        );
         Self { session, _driver: driver, folder }
     }
 
@@ -60,7 +72,10 @@ impl Browser {
     fn on(&self, selector: &str, action: &str, body: Value) {
         let using = if selector.starts_with('/') { "xpath" } else { "css selector" };
         wait_for(selector, || {
-            let found = post(&format!("{}/element", self.session), json!({"using": using, "value": selector}))?;
+            let found = post(
+                &format!("{}/element", self.session),
+                json!({"using": using, "value": selector}),
+            )?;
             let element = found.as_object()?.values().next()?.as_str()?;
             post(&format!("{}/element/{element}/{action}", self.session), body.clone())
         });
@@ -96,31 +111,40 @@ impl Browser {
 
     #[track_caller]
     pub fn wait_until(&self, expression: &str) {
-        wait_for(expression, || self.evaluate(&format!("Boolean({expression})")).filter(|own| own == true));
+        wait_for(expression, || {
+            self.evaluate(&format!("Boolean({expression})")).filter(|own| own == true)
+        });
     }
 
     #[track_caller]
     pub fn downloaded(&self, name: &str) -> String {
-        wait_for(name, || fs::read_to_string(self.folder.path().join(name)).ok().filter(|text| !text.is_empty()))
+        wait_for(name, || {
+            fs::read_to_string(self.folder.path().join(name)).ok().filter(|text| !text.is_empty())
+        })
     }
 
     /// Scripts' errors and breaches of the content security policy, since this was last asked.
     pub fn errors(&self) -> Vec<Value> {
-        let all: Vec<Value> =
-            serde_json::from_value(post(&format!("{}/se/log", self.session), json!({"type": "browser"})).unwrap())
-                .unwrap();
+        let all: Vec<Value> = serde_json::from_value(
+            post(&format!("{}/se/log", self.session), json!({"type": "browser"})).unwrap(),
+        )
+        .unwrap();
         all.into_iter().filter(|own| own["source"] != "network").collect()
     }
 
     pub fn evaluate(&self, expression: &str) -> Option<Value> {
-        post(&format!("{}/execute/sync", self.session), json!({"script": format!("return {expression}"), "args": []}))
+        post(
+            &format!("{}/execute/sync", self.session),
+            json!({"script": format!("return {expression}"), "args": []}),
+        )
     }
 
     /// Returns the page's text.
     #[track_caller]
     pub fn wait_for_text(&self, wanted: &str) -> String {
         wait_for(wanted, || {
-            Some(self.evaluate("document.body.innerText")?.as_str()?.to_owned()).filter(|text| text.contains(wanted))
+            Some(self.evaluate("document.body.innerText")?.as_str()?.to_owned())
+                .filter(|text| text.contains(wanted))
         })
     }
 
@@ -143,7 +167,10 @@ impl Browser {
 impl Drop for Browser {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("the browser shows: {:?}", self.evaluate("location.href + '\\n' + document.body.innerText"));
+            eprintln!(
+                "the browser shows: {:?}",
+                self.evaluate("location.href + '\\n' + document.body.innerText")
+            );
         }
         http::agent_for(&self.session, Duration::from_secs(60)).delete(&self.session).call().ok();
     }

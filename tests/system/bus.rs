@@ -3,7 +3,8 @@
 use std::{fs, path::Path, process::Command, time::Duration};
 
 use allot_bus_schemas::{
-    EndCause, ErrorCode, GetAssignments, GetStatus, Named, PodEnd, PodReport, PodRun, RenewCredentials, Reply,
+    EndCause, ErrorCode, GetAssignments, GetStatus, Named, PodEnd, PodReport, PodRun,
+    RenewCredentials, Reply,
     action::Kind,
     credentials::RENEW_PATH,
     question,
@@ -33,8 +34,8 @@ async fn connect_plainly(config: &Config) -> (async_nats::Client, mpsc::Unbounde
     let (errors, received) = mpsc::unbounded_channel();
     let key = std::sync::Arc::new(config.key().unwrap());
     let sign = move |nonce: Vec<u8>| std::future::ready(Ok(key.sign(&nonce).unwrap()));
-    let options =
-        ConnectOptions::with_jwt(fetch_credentials(config).await.unwrap().jwt, sign).event_callback(move |event| {
+    let options = ConnectOptions::with_jwt(fetch_credentials(config).await.unwrap().jwt, sign)
+        .event_callback(move |event| {
             if let Event::ServerError(error) = event {
                 errors.send(error.to_string()).ok();
             }
@@ -51,7 +52,11 @@ async fn connect_plainly(config: &Config) -> (async_nats::Client, mpsc::Unbounde
 }
 
 async fn next_error(errors: &mut mpsc::UnboundedReceiver<String>) -> String {
-    tokio::time::timeout(Duration::from_secs(60), errors.recv()).await.unwrap().unwrap().to_lowercase()
+    tokio::time::timeout(Duration::from_secs(60), errors.recv())
+        .await
+        .unwrap()
+        .unwrap()
+        .to_lowercase()
 }
 
 #[tokio::test]
@@ -69,7 +74,10 @@ async fn an_agent_can_neither_read_nor_write_another_nodes_subjects_nor_reach_th
         SUBJECT.into(),
     ] {
         let _subscription = agent.subscribe(subject.clone()).await.unwrap();
-        assert!(next_error(&mut errors).await.contains("permissions violation for subscription"), "{subject}");
+        assert!(
+            next_error(&mut errors).await.contains("permissions violation for subscription"),
+            "{subject}"
+        );
     }
     let as_other = subjects::request(&other, Verb::Command, Format::Protobuf);
     for subject in [
@@ -80,7 +88,10 @@ async fn an_agent_can_neither_read_nor_write_another_nodes_subjects_nor_reach_th
         format!("$JS.API.STREAM.INFO.{STREAM}"),
     ] {
         agent.publish(subject.clone(), "x".into()).await.unwrap();
-        assert!(next_error(&mut errors).await.contains("permissions violation for publish"), "{subject}");
+        assert!(
+            next_error(&mut errors).await.contains("permissions violation for publish"),
+            "{subject}"
+        );
     }
 }
 
@@ -102,7 +113,8 @@ async fn a_reply_subject_cannot_make_a_service_write_to_another_node_or_to_the_s
     }
     cluster.ask("node cordon node-1");
     cluster.submit("w", "true");
-    let first = allot_bus_schemas::Placements::decode(overheard.next().await.unwrap().payload).unwrap();
+    let first =
+        allot_bus_schemas::Placements::decode(overheard.next().await.unwrap().payload).unwrap();
     assert_eq!(first.changed[0].workload, "w");
     assert_eq!(cluster.ask("replay")["matchesLive"], true);
 }
@@ -125,14 +137,23 @@ async fn an_agent_speaks_only_for_its_own_pods_and_only_until_it_is_removed() {
     let report = new_command([Kind::ReportPod(report)]);
     agent.send(&report).await.unwrap();
     assert_eq!(cluster.ask("workload describe w")["phase"], "Running");
-    assert_eq!(cluster.client().await.send(&report).await.unwrap_err().code(), ErrorCode::Forbidden);
+    assert_eq!(
+        cluster.client().await.send(&report).await.unwrap_err().code(),
+        ErrorCode::Forbidden
+    );
 
     let own_pods = || agent.ask_all(question::Kind::Assignments(GetAssignments {}));
     assert_eq!(own_pods().await.unwrap().assignments, []);
     let drain = new_command([Kind::DrainNode(Named { name: "node-1".into() })]);
     assert_eq!(agent.send(&drain).await.unwrap_err().code(), ErrorCode::Forbidden);
-    assert_eq!(agent.ask_all(question::Kind::Status(GetStatus {})).await.unwrap_err().code(), ErrorCode::Forbidden);
-    assert_eq!(column(&cluster.ask("history --result failed"), "subject"), ["admin", "node-2", "node-2"]);
+    assert_eq!(
+        agent.ask_all(question::Kind::Status(GetStatus {})).await.unwrap_err().code(),
+        ErrorCode::Forbidden
+    );
+    assert_eq!(
+        column(&cluster.ask("history --result failed"), "subject"),
+        ["admin", "node-2", "node-2"]
+    );
 
     cluster.ask("node delete node-2");
     assert_eq!(own_pods().await.unwrap_err().code(), ErrorCode::Unauthenticated);
@@ -161,7 +182,9 @@ fn the_gateway_renews_only_for_the_holder_of_a_known_key() {
     let (admin, stranger) = (cluster.admin().config, KeyPair::new_user());
     let url = format!("{}{RENEW_PATH}", admin.url);
     let post = |body: String| {
-        let request = http::agent_for(&url, Duration::from_secs(60)).post(&url).content_type("application/json");
+        let request = http::agent_for(&url, Duration::from_secs(60))
+            .post(&url)
+            .content_type("application/json");
         request.config().http_status_as_error(false).build().send(body).unwrap().status().as_u16()
     };
     let signed = |login: String, key: &KeyPair, time| {
@@ -172,8 +195,14 @@ fn the_gateway_renews_only_for_the_holder_of_a_known_key() {
     assert_eq!(signed(admin.login().unwrap(), &admin.key().unwrap(), wall_clock()), 200);
     assert_eq!(signed(admin.login().unwrap(), &stranger, wall_clock()), 401);
     assert_eq!(signed(stranger.public_key(), &stranger, wall_clock()), 401);
-    assert_eq!(signed(admin.login().unwrap(), &admin.key().unwrap(), wall_clock() - 3_600_000), 401);
-    assert_eq!([post("{".into()), post(json!({"login": "x".repeat(9_000)}).to_string())], [400, 413]);
+    assert_eq!(
+        signed(admin.login().unwrap(), &admin.key().unwrap(), wall_clock() - 3_600_000),
+        401
+    );
+    assert_eq!(
+        [post("{".into()), post(json!({"login": "x".repeat(9_000)}).to_string())],
+        [400, 413]
+    );
 }
 
 #[tokio::test]
@@ -201,12 +230,15 @@ async fn malformed_commands_are_refused_with_the_cause_and_their_payload_stays_o
             "nowhere",
         ),
     ] {
-        let reply: Value = serde_json::from_slice(&send(Format::Json, command.to_string().into()).await).unwrap();
+        let reply: Value =
+            serde_json::from_slice(&send(Format::Json, command.to_string().into()).await).unwrap();
         assert!(reply["refusal"]["message"].as_str().unwrap().contains(cause), "{reply}");
     }
-    let from_the_future =
-        [new_command([Kind::CordonNode(Named { name: "node-1".into() })]).encode_to_vec(), vec![0xf8, 0x07, 1]]
-            .concat();
+    let from_the_future = [
+        new_command([Kind::CordonNode(Named { name: "node-1".into() })]).encode_to_vec(),
+        vec![0xf8, 0x07, 1],
+    ]
+    .concat();
     let reply = Reply::decode(send(Format::Protobuf, from_the_future).await).unwrap();
     assert!(reply.refusal.unwrap().message.contains("does not know"));
 
@@ -226,7 +258,9 @@ fn an_agent_that_was_enrolled_by_hand_joins_and_runs_only_what_it_was_allowed() 
     let agent = |flags: &str| {
         super::cluster::Background(
             cluster
-                .command(&format!("agent --config extra.json --dir extra --simulate-gpus 2 {flags}"))
+                .command(&format!(
+                    "agent --config extra.json --dir extra --simulate-gpus 2 {flags}"
+                ))
                 .spawn()
                 .unwrap(),
         )
@@ -247,10 +281,12 @@ fn the_python_example_submits_a_job_and_follows_its_events() {
         return;
     }
     let requirements = fs::read_to_string(examples.join("requirements.txt")).unwrap();
-    let packages = super::tools::python_packages("python", &requirements.lines().collect::<Vec<_>>());
+    let packages =
+        super::tools::python_packages("python", &requirements.lines().collect::<Vec<_>>());
 
     let cluster = Cluster::start("--nodes 1");
-    fs::write(cluster.path("bus.json"), cluster.print("bus credentials --file me.creds -o json")).unwrap();
+    fs::write(cluster.path("bus.json"), cluster.print("bus credentials --file me.creds -o json"))
+        .unwrap();
     let done = Command::new("python3")
         .env("PYTHONPATH", packages)
         .arg(examples.join("submit.py"))
@@ -259,9 +295,14 @@ fn the_python_example_submits_a_job_and_follows_its_events() {
         .output()
         .unwrap();
     assert!(done.status.success(), "{}", text(&done.stderr));
-    let types: Vec<_> =
-        text(&done.stdout).lines().map(|line| line.split_whitespace().nth(1).unwrap().to_owned()).collect();
-    assert_eq!(types, ["workload-submitted", "workload-placed", "pod-started", "pod-ended", "workload-completed"]);
+    let types: Vec<_> = text(&done.stdout)
+        .lines()
+        .map(|line| line.split_whitespace().nth(1).unwrap().to_owned())
+        .collect();
+    assert_eq!(
+        types,
+        ["workload-submitted", "workload-placed", "pod-started", "pod-ended", "workload-completed"]
+    );
     assert_eq!(cluster.print("workload logs from-python"), "hello\n");
     assert_eq!(cluster.ask("workload describe from-python")["createdBy"], "admin");
 }

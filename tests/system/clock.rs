@@ -37,7 +37,9 @@ fn survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
     jump(&mut cluster, &set_clock);
     let warnings = |cluster: &Cluster| cluster.ask("status")["warnings"].to_string();
     wait_until("the jump to be noticed", || {
-        ["control-1", "projections-1"].iter().all(|name| warnings(&cluster).contains(&format!("{name} is 400d ahead")))
+        ["control-1", "projections-1"]
+            .iter()
+            .all(|name| warnings(&cluster).contains(&format!("{name} is 400d ahead")))
     });
     cluster.ask("project create meanwhile");
     assert_unharmed(&cluster);
@@ -55,7 +57,10 @@ fn assert_unharmed(cluster: &Cluster) {
     let newest = column(&cluster.ask("history"), "time").pop().unwrap();
     assert!(parse_time(&newest).unwrap() < wall_clock() + 60_000, "{newest}");
     let report = cluster.ask("report consumption --by total --since 1");
-    assert!(report[0]["gpuHours"].as_f64().is_some_and(|hours| 0.0 < hours && hours < 1.0), "{report}");
+    assert!(
+        report[0]["gpuHours"].as_f64().is_some_and(|hours| 0.0 < hours && hours < 1.0),
+        "{report}"
+    );
 }
 
 #[test]

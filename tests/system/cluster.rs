@@ -26,11 +26,11 @@ use tempfile::TempDir;
 pub const ALLOT: &str = env!("CARGO_BIN_EXE_allot");
 
 /// Generous, since it only matters when a test is about to fail.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(found) = probe() {
             return found;
@@ -65,7 +65,12 @@ pub fn column(list: &Value, field: &str) -> Vec<String> {
 }
 
 pub fn run_with_input(mut command: Command, input: &[u8]) -> Output {
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     let mut pipe = child.stdin.take().unwrap();
     std::thread::scope(|scope| {
         scope.spawn(move || pipe.write_all(input).ok());
@@ -104,7 +109,8 @@ impl Cluster {
     }
 
     pub fn not_started(flags: &str, variables: &[(&str, &str)]) -> Self {
-        let variables = variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let variables =
+            variables.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
         let folder = tempfile::tempdir().unwrap();
         let layout = Layout::at(&folder.path().join("state")).unwrap();
         Self { folder, layout, flags: flags.to_owned(), variables, up: None }
@@ -113,11 +119,19 @@ impl Cluster {
     pub fn resume(&mut self) {
         let log = File::create(self.path("up.log")).unwrap();
         let mut command = self.command(&format!("up --port 0 {}", self.flags));
-        command.arg("--dir").arg(self.layout.root()).stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
+        command
+            .arg("--dir")
+            .arg(self.layout.root())
+            .stdin(Stdio::null())
+            .stdout(log.try_clone().unwrap())
+            .stderr(log);
         self.up = Some(command.spawn().unwrap());
         wait_until("allot up", || {
             let log = fs::read_to_string(self.path("up.log")).unwrap();
-            assert!(self.up.as_mut().unwrap().try_wait().unwrap().is_none(), "allot up ended: {log}");
+            assert!(
+                self.up.as_mut().unwrap().try_wait().unwrap().is_none(),
+                "allot up ended: {log}"
+            );
             log.lines().any(|line| line.starts_with("ready"))
         });
     }
@@ -134,14 +148,19 @@ impl Cluster {
     pub fn crash(&mut self) {
         let services = column(&self.ask("status")["components"], "pid");
         self.stop(Signal::SIGKILL);
-        wait_until("the services to end", || !services.iter().any(|pid| is_alive(pid.parse().unwrap())));
+        wait_until("the services to end", || {
+            !services.iter().any(|pid| is_alive(pid.parse().unwrap()))
+        });
     }
 
     pub fn pid_of(&self, name: &str) -> i32 {
         wait_for(name, || {
             let status = self.ask("status");
-            let component =
-                status["components"].as_array().unwrap().iter().find(|component| component["name"] == name)?;
+            let component = status["components"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|component| component["name"] == name)?;
             Some(component["pid"].as_i64().unwrap() as i32).filter(|pid| is_alive(*pid))
         })
     }
@@ -197,14 +216,21 @@ impl Cluster {
     /// Submits a shell script that runs in the test's folder. `workload` is its name and its flags.
     #[track_caller]
     pub fn submit(&self, workload: &str, script: &str) -> Value {
-        self.ask(&format!("training submit {workload} --working-dir . -- sh -c {}", shlex::try_quote(script).unwrap()))
+        self.ask(&format!(
+            "training submit {workload} --working-dir . -- sh -c {}",
+            shlex::try_quote(script).unwrap()
+        ))
     }
 
     #[track_caller]
     pub fn reach(&self, phase: &str, workload: &str) -> Value {
         wait_for(&format!("{workload} to be {phase}"), || {
             let seen = self.ask(&format!("workload describe {workload}"));
-            assert!(seen["phase"] == phase || (seen["phase"] != "Completed" && seen["phase"] != "Failed"), "{seen}");
+            assert!(
+                seen["phase"] == phase
+                    || (seen["phase"] != "Completed" && seen["phase"] != "Failed"),
+                "{seen}"
+            );
             (seen["phase"] == phase).then_some(seen)
         })
     }
@@ -213,7 +239,9 @@ impl Cluster {
     #[track_caller]
     pub fn lines(&self, file: &str, count: usize) -> Vec<String> {
         let whole = wait_for(file, || {
-            fs::read_to_string(self.path(file)).ok().filter(|text| text.matches('\n').count() >= count)
+            fs::read_to_string(self.path(file))
+                .ok()
+                .filter(|text| text.matches('\n').count() >= count)
         });
         whole.lines().map(str::to_owned).collect()
     }
@@ -256,10 +284,13 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         self.stop(Signal::SIGTERM);
         if std::thread::panicking() {
-            eprintln!("allot up said:\n{}", fs::read_to_string(self.path("up.log")).unwrap_or_default());
-            let tails =
-                "find . -path '*/pods/*' -name 'output*' -type f -size +0 | sort | tail -n 6 | xargs -r tail -v -n 20";
-            let done = Command::new("sh").args(["-c", tails]).current_dir(self.folder.path()).output();
+            eprintln!(
+                "allot up said:\n{}",
+                fs::read_to_string(self.path("up.log")).unwrap_or_default()
+            );
+            let tails = "find . -path '*/pods/*' -name 'output*' -type f -size +0 | sort | tail -n 6 | xargs -r tail -v -n 20";
+            let done =
+                Command::new("sh").args(["-c", tails]).current_dir(self.folder.path()).output();
             eprintln!("{}", done.map(|done| text(&done.stdout)).unwrap_or_default());
         }
     }

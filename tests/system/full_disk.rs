@@ -20,7 +20,9 @@ use nix::{
 use serde_json::Value;
 
 use super::{
-    cluster::{Background, Cluster, PATIENCE, column, is_alive, refusal_of, signal, wait_for, wait_until},
+    cluster::{
+        Background, Cluster, TIMEOUT, column, is_alive, refusal_of, signal, wait_for, wait_until,
+    },
     tools::all_work,
 };
 
@@ -30,7 +32,8 @@ fn with_small_disk(under: fn(&Cluster) -> PathBuf, test: fn(&mut Cluster)) {
     }
     let inside = move || {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
+            .unwrap();
         let mut cluster = Cluster::not_started("--nodes 1", &[]);
         let folder = under(&cluster);
         fs::create_dir_all(&folder).unwrap();
@@ -70,7 +73,7 @@ fn follow_through_a_full_disk(cluster: &mut Cluster) {
     let next = |patience| {
         Some(serde_json::from_str::<Value>(&shown.recv_timeout(patience).ok()?).unwrap()["entityName"].clone())
     };
-    assert_eq!(next(PATIENCE).unwrap(), "default");
+    assert_eq!(next(TIMEOUT).unwrap(), "default");
 
     let filler = fill(&cluster.layout.projections());
     // Sled takes writes until it first fails to flush them.
@@ -78,12 +81,13 @@ fn follow_through_a_full_disk(cluster: &mut Cluster) {
         cluster.ask(&format!("project create {name}"));
         next(Duration::from_secs(3)).inspect(|shown| assert_eq!(shown, name)).is_some()
     };
-    let held_up = (0..10_000).map(|number| format!("p{number}")).find(|name| !is_shown(name)).unwrap();
+    let held_up =
+        (0..10_000).map(|number| format!("p{number}")).find(|name| !is_shown(name)).unwrap();
     assert_eq!(column(&cluster.ask("project list"), "name").last(), Some(&held_up));
 
     fs::remove_file(filler).unwrap();
     cluster.ask("project create later");
-    assert_eq!([next(PATIENCE).unwrap(), next(PATIENCE).unwrap()], [held_up.as_str(), "later"]);
+    assert_eq!([next(TIMEOUT).unwrap(), next(TIMEOUT).unwrap()], [held_up.as_str(), "later"]);
 }
 
 #[test]
@@ -96,11 +100,17 @@ fn a_bus_at_its_own_limit_refuses_commands_until_that_is_raised() {
         wait_until("the bus to end", || !is_alive(bus));
     };
     restart_with("1024TB", "100KB");
-    let submit =
-        |number: usize| cluster.run(&format!("-o json training submit w{number} -g 9 -- echo {}", "x".repeat(30_000)));
-    let (taken, refused) = (0..10).map(submit).enumerate().find(|(_, done)| !done.status.success()).unwrap();
+    let submit = |number: usize| {
+        cluster
+            .run(&format!("-o json training submit w{number} -g 9 -- echo {}", "x".repeat(30_000)))
+    };
+    let (taken, refused) =
+        (0..10).map(submit).enumerate().find(|(_, done)| !done.status.success()).unwrap();
     let (code, message) = refusal_of(&refused);
-    assert!(taken > 0 && code == "no-space" && message.contains("raise its `max_file_store`"), "{message}");
+    assert!(
+        taken > 0 && code == "no-space" && message.contains("raise its `max_file_store`"),
+        "{message}"
+    );
     assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), taken);
 
     restart_with("100KB", "1024TB");
@@ -122,7 +132,8 @@ fn fill_and_empty(cluster: &mut Cluster) {
     let first_answer = runtime.block_on(client.send(&early)).unwrap();
     cluster.submit("steady", "echo $$ > steady; while echo busy; do sleep 0.05; done");
     cluster.submit("brief", "echo $$ > brief; until [ -e go ]; do sleep 0.01; done");
-    let [steady, brief] = ["steady", "brief"].map(|name| (cluster.reach("Running", name), cluster.pid_in(name)).1);
+    let [steady, brief] =
+        ["steady", "brief"].map(|name| (cluster.reach("Running", name), cluster.pid_in(name)).1);
 
     let filler = fill(cluster.layout.root());
     let (mut names, mut undecided) = ((0..).map(|number| format!("p{number}")), Vec::new());
@@ -133,15 +144,24 @@ fn fill_and_empty(cluster: &mut Cluster) {
             // The last page of the log's file still has room for a few.
             Ok(_) => projects.push(name),
             // A server that fails in silence leaves the outcome of the first command open.
-            Err(refusal) if refusal.message.starts_with("it may take effect later") => undecided.push(name),
+            Err(refusal) if refusal.message.starts_with("it may take effect later") => {
+                undecided.push(name)
+            }
             Err(refusal) => return Some((command, refusal)),
         }
         None
     });
-    assert!(undecided.len() <= usize::from(refusal.message.contains("restart nats-server")), "{undecided:?}");
-    assert!(refusal.code() == ErrorCode::NoSpace && refusal.message.starts_with("nothing was done"), "{refusal}");
+    assert!(
+        undecided.len() <= usize::from(refusal.message.contains("restart nats-server")),
+        "{undecided:?}"
+    );
+    assert!(
+        refusal.code() == ErrorCode::NoSpace && refusal.message.starts_with("nothing was done"),
+        "{refusal}"
+    );
     let is_refused = || {
-        let done = cluster.run(&format!("-o json training submit refused -- echo {}", "x".repeat(8_192)));
+        let done =
+            cluster.run(&format!("-o json training submit refused -- echo {}", "x".repeat(8_192)));
         done.status.code() != Some(3) && refusal_of(&done).0 == "no-space"
     };
     assert!(is_refused());
@@ -170,6 +190,10 @@ fn fill_and_empty(cluster: &mut Cluster) {
     let head = cluster.ask("replay");
     cluster.crash();
     cluster.resume();
-    let again = cluster.ask(&format!("replay --head {}:{}", head["position"], head["commitHash"].as_str().unwrap()));
+    let again = cluster.ask(&format!(
+        "replay --head {}:{}",
+        head["position"],
+        head["commitHash"].as_str().unwrap()
+    ));
     assert!(again["matchesLive"] == true && is_alive(steady));
 }

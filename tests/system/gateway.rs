@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    cluster::{ALLOT, Background, Cluster, PATIENCE, wait_for, wait_until},
+    cluster::{ALLOT, Background, Cluster, TIMEOUT, wait_for, wait_until},
     tools::in_namespaces,
 };
 
@@ -19,7 +19,7 @@ const UPGRADE: &str = "GET /bus HTTP/1.1\r\nHost: x\r\nConnection: upgrade\r\nUp
 
 fn send(address: &str, bytes: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(bytes).unwrap();
     stream
 }
@@ -42,7 +42,10 @@ fn read_head(stream: &TcpStream) -> String {
 /// A second gateway, on port 8000.
 fn start_gateway(cluster: &Cluster, flags: &str) -> Background {
     let config = cluster.layout.config("gateway.json");
-    let line = format!("gateway --config {} --name second --listen 127.0.0.1:8000 {flags}", config.display());
+    let line = format!(
+        "gateway --config {} --name second --listen 127.0.0.1:8000 {flags}",
+        config.display()
+    );
     let gateway = Background(cluster.command(&line).spawn().unwrap());
     wait_for("the gateway", || TcpStream::connect("127.0.0.1:8000").ok());
     gateway
@@ -61,7 +64,9 @@ fn silent_idle_and_half_sent_connections_are_closed() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let address = cluster.url().replace("http://", "");
     let half_a_body = |path| {
-        format!("POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{{")
+        format!(
+            "POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n{{"
+        )
     };
     let openings = [
         String::new(),
@@ -74,13 +79,17 @@ fn silent_idle_and_half_sent_connections_are_closed() {
     ];
     let streams = openings.map(|opening| send(&address, opening.as_bytes()));
     let answers = streams.map(|stream| String::from_utf8_lossy(&rest_of(stream)).into_owned());
-    assert!(answers[2].ends_with("alive\n") && answers[4].contains("has not come within"), "{answers:?}");
+    assert!(
+        answers[2].ends_with("alive\n") && answers[4].contains("has not come within"),
+        "{answers:?}"
+    );
 }
 
 #[test]
 fn a_peer_that_has_vanished_is_probed() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let stream = send(&cluster.url().replace("http://", ""), b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n");
+    let stream =
+        send(&cluster.url().replace("http://", ""), b"GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n");
     read_head(&stream);
     let filter = format!("dport = :{}", stream.local_addr().unwrap().port());
     wait_until("the kernel to keep it alive", || {
@@ -95,12 +104,14 @@ fn connections_are_capped_in_all_and_for_each_client_behind_a_load_balancer() {
         let cluster = Cluster::start("--nodes 1 --hollow");
         let _gateway = start_gateway(&cluster, "--max-connections 8 --load-balancer 127.0.0.0/8");
         let ask_as = |client: u8| {
-            let request =
-                format!("PROXY TCP4 192.0.2.{client} 192.0.2.99 1 2\r\nGET /healthz HTTP/1.1\r\nHost: x\r\n\r\n");
+            let request = format!(
+                "PROXY TCP4 192.0.2.{client} 192.0.2.99 1 2\r\nGET /healthz HTTP/1.1\r\nHost: x\r\n\r\n"
+            );
             let stream = send("127.0.0.1:8000", request.as_bytes());
             read_head(&stream).starts_with("http/1.1 200").then_some(stream)
         };
-        let mut held: Vec<_> = [1, 1].map(|client| wait_for("a connection", || ask_as(client))).into();
+        let mut held: Vec<_> =
+            [1, 1].map(|client| wait_for("a connection", || ask_as(client))).into();
         assert!(ask_as(1).is_none());
         held.extend((2..8).map(|client| wait_for("a connection", || ask_as(client))));
         assert!(ask_as(8).is_none());
@@ -115,20 +126,35 @@ fn the_history_has_the_address_of_a_client_behind_haproxy() {
         let cluster = Cluster::start("--nodes 1 --hollow");
         let robot = cluster.ask("service-account create robot");
         let _gateway = start_gateway(&cluster, "--load-balancer 127.0.0.1");
-        let listen =
-            |port, version| format!("listen {port}\n bind 127.0.0.1:{port}\n server one 127.0.0.1:8000 {version}\n");
+        let listen = |port, version| {
+            format!("listen {port}\n bind 127.0.0.1:{port}\n server one 127.0.0.1:8000 {version}\n")
+        };
         let config = [
-            "defaults\n maxconn 9\n timeout connect 9s\n timeout client 9s\n timeout server 9s\n".to_owned(),
+            "defaults\n maxconn 9\n timeout connect 9s\n timeout client 9s\n timeout server 9s\n"
+                .to_owned(),
             listen(8001, "send-proxy"),
             listen(8002, "send-proxy-v2"),
         ];
         fs::write(cluster.path("haproxy.cfg"), config.concat()).unwrap();
-        let _balancer = Background(Command::new("haproxy").arg("-f").arg(cluster.path("haproxy.cfg")).spawn().unwrap());
-        let credentials =
-            format!("{}:{}", robot["clientId"].as_str().unwrap(), robot["clientSecret"].as_str().unwrap());
+        let _balancer = Background(
+            Command::new("haproxy").arg("-f").arg(cluster.path("haproxy.cfg")).spawn().unwrap(),
+        );
+        let credentials = format!(
+            "{}:{}",
+            robot["clientId"].as_str().unwrap(),
+            robot["clientSecret"].as_str().unwrap()
+        );
         for (port, client) in [(8001, "127.0.0.71"), (8002, "127.0.0.72")] {
             let mut curl = Command::new("curl");
-            curl.args(["-sf", "--interface", client, "-u", &credentials, "-d", "grant_type=client_credentials"]);
+            curl.args([
+                "-sf",
+                "--interface",
+                client,
+                "-u",
+                &credentials,
+                "-d",
+                "grant_type=client_credentials",
+            ]);
             curl.arg(format!("http://127.0.0.1:{port}/api/v2/token"));
             wait_until("a token", || curl.output().unwrap().status.success());
             assert!(cluster.print("history --entity-name robot -o json").contains(client));
@@ -162,7 +188,11 @@ fn a_stranger_gets_only_a_few_small_plain_frames_through_to_the_bus() {
                 let mut client = send("127.0.0.1:8000", UPGRADE.as_bytes());
                 let (mut relayed, _) = server.accept().unwrap();
                 assert!(!read_head(&relayed).contains("deflate"));
-                relayed.write_all(b"HTTP/1.1 101 \r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n").unwrap();
+                relayed
+                    .write_all(
+                        b"HTTP/1.1 101 \r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n",
+                    )
+                    .unwrap();
                 assert!(read_head(&client).contains("101"));
                 client.write_all(&sent).unwrap();
                 relayed.write_all(said).unwrap();

@@ -17,8 +17,12 @@ use super::{
 #[allow(unsafe_code, reason = "only ptrace can stop one thread of another process")]
 fn hold_main_thread(pid: i32, duration: Duration) {
     // SAFETY: none of these requests reads or writes memory.
-    let ptrace =
-        |request| assert_eq!(unsafe { libc::ptrace(request, pid, null_mut::<c_void>(), null_mut::<c_void>()) }, 0);
+    let ptrace = |request| {
+        assert_eq!(
+            unsafe { libc::ptrace(request, pid, null_mut::<c_void>(), null_mut::<c_void>()) },
+            0
+        )
+    };
     ptrace(libc::PTRACE_SEIZE);
     ptrace(libc::PTRACE_INTERRUPT);
     waitpid(Pid::from_raw(pid), Some(WaitPidFlag::__WALL)).unwrap();
@@ -34,7 +38,8 @@ fn a_slow_scheduling_pass_costs_neither_the_lease_nor_a_node() {
     }
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.apply("{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 7s}}");
-    let mut standby = cluster.command("control --name control-2 --config state/config/control.json");
+    let mut standby =
+        cluster.command("control --name control-2 --config state/config/control.json");
     let _standby = Background(standby.spawn().unwrap());
     cluster.pid_of("control-2");
 

@@ -18,10 +18,14 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use nix::sys::signal::Signal;
 use prost::Message;
 
-use super::cluster::{Cluster, PATIENCE, column, signal};
+use super::cluster::{Cluster, TIMEOUT, column, signal};
 
 fn create_project(name: &str) -> allot_bus_schemas::Command {
-    new_command([Kind::ApplyProject(ApplyProject { name: name.into(), create_only: true, ..ApplyProject::default() })])
+    new_command([Kind::ApplyProject(ApplyProject {
+        name: name.into(),
+        create_only: true,
+        ..ApplyProject::default()
+    })])
 }
 
 /// Settled, so that no event follows unasked.
@@ -37,7 +41,8 @@ fn cluster_with_a_past() -> Cluster {
 }
 
 async fn read_state(log: &Log) -> State {
-    let (mut state, mut reader, head) = (State::default(), log.read_after(0), log.head().await.unwrap());
+    let (mut state, mut reader, head) =
+        (State::default(), log.read_after(0), log.head().await.unwrap());
     while state.head.position < head {
         advance(&mut state, &reader.next().await.unwrap(), &mut Touched::default()).unwrap();
     }
@@ -59,10 +64,15 @@ fn deleting_or_damaging_every_sled_folder_and_snapshot_rebuilds_the_same_state()
     let projections = cluster.layout.projections();
     let keep = || assert_eq!(fs::read_dir(projections.join("snapshots")).unwrap().count(), 1);
     let damage = || {
-        let files =
-            ["snapshots", "audit"].into_iter().flat_map(|folder| fs::read_dir(projections.join(folder)).unwrap());
+        let files = ["snapshots", "audit"]
+            .into_iter()
+            .flat_map(|folder| fs::read_dir(projections.join(folder)).unwrap());
         for path in files.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()) {
-            fs::write(&path, fs::read(&path).unwrap().iter().map(|byte| byte ^ 1).collect::<Vec<_>>()).unwrap();
+            fs::write(
+                &path,
+                fs::read(&path).unwrap().iter().map(|byte| byte ^ 1).collect::<Vec<_>>(),
+            )
+            .unwrap();
         }
     };
     let delete = || fs::remove_dir_all(&projections).unwrap();
@@ -79,7 +89,9 @@ fn deleting_or_damaging_every_sled_folder_and_snapshot_rebuilds_the_same_state()
 async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let (log, client) = (cluster.log().await, cluster.client().await);
-    let rival = |state| Writer::take_over(state, Term { name: "rival", ..Term::default() }, wall_clock()).unwrap();
+    let rival = |state| {
+        Writer::take_over(state, Term { name: "rival", ..Term::default() }, wall_clock()).unwrap()
+    };
     let first_commit = |writer: &mut Writer| writer.step(wall_clock(), || None).commit.unwrap();
 
     let mut stale = rival(read_state(&log).await);
@@ -98,11 +110,16 @@ async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
     });
     let commit = winner.step(wall_clock(), || request.take()).commit.unwrap();
     append(&log, winner.position(), &commit).await.unwrap();
-    assert_eq!(append(&log, winner.position(), &commit).await, Ok(()), "a resent commit is recognised as stored");
+    assert_eq!(
+        append(&log, winner.position(), &commit).await,
+        Ok(()),
+        "a resent commit is recognised as stored"
+    );
 
     // It learns of that only from this command, and does not leave the sender waiting.
     let command = create_project("contested");
-    let reply: Reply = client.request(Verb::Command, command.encode_to_vec().into(), PATIENCE).await.unwrap();
+    let reply: Reply =
+        client.request(Verb::Command, command.encode_to_vec().into(), TIMEOUT).await.unwrap();
     assert_eq!(reply.refusal.unwrap().code(), ErrorCode::Unavailable);
     assert_eq!(client.send(&command).await.unwrap_err().code(), ErrorCode::Conflict);
     assert_eq!(column(&cluster.ask("project list"), "name"), ["default", "real", "contested"]);
@@ -135,22 +152,31 @@ async fn an_altered_commit_is_reported_by_position() {
 
     let services = ["control-1", "projections-1"].map(|name| cluster.pid_of(name));
     // A careless forger leaves the commit's own hash as it was, and a careful one mends it.
-    for (stated_hash, complaint) in
-        [(hash(&commits[position as usize - 1]), "has been altered or damaged"), (hash(&forged), "successor")]
-    {
+    for (stated_hash, complaint) in [
+        (hash(&commits[position as usize - 1]), "has been altered or damaged"),
+        (hash(&forged), "successor"),
+    ] {
         services.into_iter().for_each(|pid| signal(pid, Signal::SIGSTOP));
         log.jetstream.delete_stream(STREAM).await.unwrap();
         log.ensure().await.unwrap();
         for (own, bytes) in (1..).zip(&commits) {
-            let (bytes, hash) =
-                if own == position { (forged.clone().into(), stated_hash) } else { (bytes.clone(), hash(bytes)) };
-            let message = PublishMessage::build().payload(bytes).header(HASH_HEADER, hex::encode(hash).as_str());
+            let (bytes, hash) = if own == position {
+                (forged.clone().into(), stated_hash)
+            } else {
+                (bytes.clone(), hash(bytes))
+            };
+            let message = PublishMessage::build()
+                .payload(bytes)
+                .header(HASH_HEADER, hex::encode(hash).as_str());
             log.jetstream.send_publish(SUBJECT, message).await.unwrap().await.unwrap();
         }
         services.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
 
         let (_, message) = cluster.refusal("replay");
-        assert!(message.contains(&format!("position {position} ")) && message.contains(complaint), "{message}");
+        assert!(
+            message.contains(&format!("position {position} ")) && message.contains(complaint),
+            "{message}"
+        );
         assert_eq!(cluster.ask(&format!("replay --to {}", position - 1))["position"], position - 1);
     }
 }
@@ -162,7 +188,8 @@ async fn a_stream_that_is_set_to_drop_commits_is_refused() {
     let mut config = log.jetstream.get_stream(STREAM).await.unwrap().cached_info().config.clone();
     config.max_messages = 1_000;
     log.jetstream.update_stream(config).await.unwrap();
-    let (_, message) = cluster.refusal("control --name control-2 --config state/config/control.json");
+    let (_, message) =
+        cluster.refusal("control --name control-2 --config state/config/control.json");
     assert!(message.contains("set to drop messages"), "{message}");
 }
 
@@ -174,8 +201,13 @@ async fn a_full_command_queue_answers_busy() {
     log.jetstream.delete_stream(STREAM).await.unwrap();
     let patience = std::time::Duration::from_secs(120);
     let request = |number| {
-        client.request::<Reply>(Verb::Command, create_project(&format!("p{number}")).encode_to_vec().into(), patience)
+        client.request::<Reply>(
+            Verb::Command,
+            create_project(&format!("p{number}")).encode_to_vec().into(),
+            patience,
+        )
     };
-    let first_reply = (0..6_000).map(request).collect::<FuturesUnordered<_>>().next().await.unwrap().unwrap();
+    let first_reply =
+        (0..6_000).map(request).collect::<FuturesUnordered<_>>().next().await.unwrap().unwrap();
     assert_eq!(first_reply.refusal.unwrap().code(), ErrorCode::Busy);
 }

@@ -28,21 +28,31 @@ impl Mirror {
         let archive = archive.into_inner().unwrap().finish().unwrap();
         let sha256 = hex::encode(hash(&archive));
         let sums = format!("{sha256}  {}\n", Archive::for_this_machine().unwrap().name);
-        let serve = async move |extract::Path((_, file)): extract::Path<(String, String)>| match file.as_str() {
-            "SHA256SUMS" => sums.into_bytes(),
-            _ => archive,
-        };
+        let serve =
+            async move |extract::Path((_, file)): extract::Path<(String, String)>| match file
+                .as_str()
+            {
+                "SHA256SUMS" => sums.into_bytes(),
+                _ => archive,
+            };
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        runtime.spawn(axum::serve(listener, Router::new().route("/{version}/{file}", get(serve))).into_future());
+        runtime.spawn(
+            axum::serve(listener, Router::new().route("/{version}/{file}", get(serve)))
+                .into_future(),
+        );
         Self { url, sha256, _runtime: runtime }
     }
 
     /// Runs `allot bus server` on a machine that has no server outside this cache.
     fn find_server(&self, cache: &Path) -> Output {
         let mut command = Command::new(ALLOT);
-        command.args(["bus", "server"]).env_clear().env("XDG_CACHE_HOME", cache).env("ALLOT_NATS_RELEASES", &self.url);
+        command
+            .args(["bus", "server"])
+            .env_clear()
+            .env("XDG_CACHE_HOME", cache)
+            .env("ALLOT_NATS_RELEASES", &self.url);
         command.output().unwrap()
     }
 }
@@ -53,7 +63,15 @@ fn server_of_version(folder: &Path, version: &str) -> PathBuf {
     let server = folder.join("nats-server");
     // Written by a child, since a file that this process holds open while another test forks cannot be run.
     let write = r#"printf '#!/bin/sh\necho nats-server: v%s\n' "$1" > "$0"; chmod +x "$0""#;
-    assert!(Command::new("sh").args(["-c", write]).arg(&server).arg(version).status().unwrap().success());
+    assert!(
+        Command::new("sh")
+            .args(["-c", write])
+            .arg(&server)
+            .arg(version)
+            .status()
+            .unwrap()
+            .success()
+    );
     server
 }
 
@@ -86,7 +104,10 @@ fn an_older_cached_server_is_used_only_if_it_cannot_be_replaced() {
     let old = server_of_version(&cache.path().join("allot"), "2.10.27");
     let done = Mirror::start().find_server(cache.path());
     let said = text(&done.stderr);
-    assert!(said.contains("fetching nats-server") && said.contains("using the unsupported"), "{said}");
+    assert!(
+        said.contains("fetching nats-server") && said.contains("using the unsupported"),
+        "{said}"
+    );
     assert_eq!(text(&done.stdout).trim(), old.to_str().unwrap());
 }
 
@@ -95,7 +116,10 @@ fn a_server_that_is_too_old_is_refused_by_its_version() {
     let folder = tempfile::tempdir().unwrap();
     let old = server_of_version(folder.path(), "2.9.10");
     let done = Command::new(ALLOT).arg("demo").env("ALLOT_NATS_SERVER", old).output().unwrap();
-    assert!(done.status.code() == Some(1) && text(&done.stderr).contains("is version 2.9.10, and Allot needs 2.15.0"));
+    assert!(
+        done.status.code() == Some(1)
+            && text(&done.stderr).contains("is version 2.9.10, and Allot needs 2.15.0")
+    );
 }
 
 #[test]
@@ -106,12 +130,14 @@ fn an_unsupported_server_is_named_at_the_start_and_in_the_status() {
     let version = nats_server::version_of(&server).unwrap();
     let old_version = format!("2.12.{}", version.patch);
     // A real server that tells an older version of the same length.
-    let relabel = r#"LC_ALL=C sed "s/$(echo "$2" | sed 's/[.]/[.]/g')/$3/g" "$0" > "$1"; chmod +x "$1""#;
+    let relabel =
+        r#"LC_ALL=C sed "s/$(echo "$2" | sed 's/[.]/[.]/g')/$3/g" "$0" > "$1"; chmod +x "$1""#;
     let mut shell = Command::new("sh");
     shell.args(["-c", relabel]).args([&server, &old]).args([&version.to_string(), &old_version]);
     assert!(shell.status().unwrap().success());
 
-    let cluster = Cluster::start_with("--nodes 1 --hollow", &[("ALLOT_NATS_SERVER", old.to_str().unwrap())]);
+    let cluster =
+        Cluster::start_with("--nodes 1 --hollow", &[("ALLOT_NATS_SERVER", old.to_str().unwrap())]);
     let warning = format!("bus-1 runs nats-server {old_version}, which is unsupported");
     assert!(fs::read_to_string(cluster.path("up.log")).unwrap().contains(&warning));
     wait_until("the warning", || cluster.print("status").contains(&warning));

@@ -23,13 +23,18 @@ pub fn story(hook: &Receiver) -> Vec<String> {
     let word = |own: &Value| own.as_str().unwrap_or_default().to_owned();
     taken
         .iter()
-        .map(|own| format!("{} {}{}", word(&own["kind"]), word(&own["workload"]), word(&own["node"])).trim().into())
+        .map(|own| {
+            format!("{} {}{}", word(&own["kind"]), word(&own["workload"]), word(&own["node"]))
+                .trim()
+                .into()
+        })
         .collect()
 }
 
 /// As Prometheus would see them.
 pub fn metrics(cluster: &Cluster) -> String {
-    let mut response = web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
+    let mut response =
+        web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
     response.body_mut().read_to_string().unwrap()
 }
 
@@ -79,15 +84,22 @@ fn a_webhook_is_told_in_order_of_its_own_scope_and_nothing_else() {
         [&said["message"], &said["user"]],
         ["Workload default/loan has failed: pod 0 exited with status 3", "admin"]
     );
-    let signature =
-        Hmac::<sha2::Sha256>::new_from_slice(b"a-signing-key").unwrap().chain_update(&failed.body).finalize();
-    assert_eq!(failed.headers["allot-signature"], format!("sha256={}", hex::encode(signature.into_bytes())));
+    let signature = Hmac::<sha2::Sha256>::new_from_slice(b"a-signing-key")
+        .unwrap()
+        .chain_update(&failed.body)
+        .finalize();
+    assert_eq!(
+        failed.headers["allot-signature"],
+        format!("sha256={}", hex::encode(signature.into_bytes()))
+    );
     assert_eq!(failed.envelope, "/a-secret-path");
 
     let shown = ["channel describe hook", "channel list", "history --events"]
         .map(|line| cluster.ask(line).to_string())
         .concat();
-    assert!(shown.contains(&hook.url) && !shown.contains("a-secret") && !shown.contains("a-signing"));
+    assert!(
+        shown.contains(&hook.url) && !shown.contains("a-secret") && !shown.contains("a-signing")
+    );
     let search = std::process::Command::new("grep")
         .args(["-rlE", "a-secret-path|a-signing-key"])
         .arg(cluster.layout.root())
@@ -124,10 +136,13 @@ fn notices_wait_out_a_failing_receiver_and_a_crash_of_the_cluster() {
 
 #[test]
 fn a_time_limit_is_warned_of_once_for_each_channel() {
-    let (cluster, [early, late]) = (Cluster::start("--nodes 1"), [(); 2].map(|()| Receiver::http()));
+    let (cluster, [early, late]) =
+        (Cluster::start("--nodes 1"), [(); 2].map(|()| Receiver::http()));
     for (name, hook, warn) in [("early", &early, "1h"), ("late", &late, "3s")] {
-        cluster
-            .ask(&format!("channel set {name} --webhook {} --warn {warn} --events time-limit-near,failed", hook.url));
+        cluster.ask(&format!(
+            "channel set {name} --webhook {} --warn {warn} --events time-limit-near,failed",
+            hook.url
+        ));
     }
     cluster.ask("training submit long --time-limit 2h -- sleep 600");
     cluster.ask("training submit brief --time-limit 6s -- sleep 600");
@@ -135,8 +150,9 @@ fn a_time_limit_is_warned_of_once_for_each_channel() {
         hook.expect("has failed", 200);
         assert_eq!(story(&hook), ["channel-set", "time-limit-near brief", "failed brief"]);
         let warning = notice(&hook.expect("time-limit-near", 200));
-        let [time, end] = ["time", "endsAt"]
-            .map(|field| allot_bus_schemas::units::parse_time(warning[field].as_str().unwrap()).unwrap());
+        let [time, end] = ["time", "endsAt"].map(|field| {
+            allot_bus_schemas::units::parse_time(warning[field].as_str().unwrap()).unwrap()
+        });
         assert_eq!(end - time, lead);
     }
 }
@@ -168,14 +184,18 @@ fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
     server.expect("is set", 451);
     server.answer(250);
     for (user, name) in [("user@gone.example.com", "first"), ("user@example.com", "second")] {
-        cluster.user(user, "ai-practitioner", "project/default").ask(&format!("training submit {name} --wait -- true"));
+        cluster
+            .user(user, "ai-practitioner", "project/default")
+            .ask(&format!("training submit {name} --wait -- true"));
     }
     wait_until("the creator's copy", || {
         server.all().iter().any(|own| own.envelope.contains("RCPT TO:<user@example.com>"))
     });
     let taken: Vec<_> = server.all().into_iter().filter(|own| own.status == 250).collect();
-    let letters: Vec<_> =
-        taken.iter().map(|own| format!("{}: {}", own.headers["to"], own.headers["subject"])).collect();
+    let letters: Vec<_> = taken
+        .iter()
+        .map(|own| format!("{}: {}", own.headers["to"], own.headers["subject"]))
+        .collect();
     let expected = [
         "ops@example.com: [Allot] This channel is set, as mail",
         "ops@example.com: [Allot] Workload default/first has completed",
@@ -184,7 +204,9 @@ fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
     ];
     assert_eq!(letters, expected);
     assert!(
-        taken[0].envelope.contains("AUTH PLAIN AHJlbGF5AHNlc2FtZQ==\nMAIL FROM:<allot@example.com>"),
+        taken[0]
+            .envelope
+            .contains("AUTH PLAIN AHJlbGF5AHNlc2FtZQ==\nMAIL FROM:<allot@example.com>"),
         "{}",
         taken[0].envelope
     );
@@ -203,10 +225,13 @@ fn mail_that_the_server_refuses_for_good_counts_as_failing_until_some_is_deliver
     server.answer(250);
     cluster.ask("training submit told --wait -- true");
     wait_until("a delivery", || failed_tries(&cluster) == 0.0);
-    let mut metrics =
-        super::kinds::web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
+    let mut metrics = super::kinds::web::get(
+        &format!("{}/metrics", cluster.url()),
+        &[("authorization", &cluster.bearer())],
+    );
     let metrics = metrics.body_mut().read_to_string().unwrap();
-    let dropped = metrics.lines().find(|line| line.starts_with("allot_notifications_dropped{")).unwrap();
+    let dropped =
+        metrics.lines().find(|line| line.starts_with("allot_notifications_dropped{")).unwrap();
     assert_eq!(dropped.rsplit(' ').next().unwrap().parse(), Ok(2.0));
 }
 
@@ -218,7 +243,10 @@ fn a_full_mailbox_is_tried_again_without_repeating_anything_to_the_others() {
         server.url
     ));
     wait_until("a third try", || failed_tries(&cluster) >= 3.0);
-    assert_eq!(server.all().iter().map(|own| &own.headers["to"]).collect::<Vec<_>>(), ["ops@example.com"]);
+    assert_eq!(
+        server.all().iter().map(|own| &own.headers["to"]).collect::<Vec<_>>(),
+        ["ops@example.com"]
+    );
 }
 
 #[test]
@@ -226,7 +254,10 @@ fn a_sweep_is_told_of_as_one() {
     let (cluster, hook) = (Cluster::start("--nodes 1"), Receiver::http());
     cluster.ask(&format!("channel set hook --webhook {} --events running,failed", hook.url));
     let program = cluster.path("later");
-    cluster.ask(&format!("training submit sweep --runs 3 --parallelism 1 --backoff-limit 0 -- {}", program.display()));
+    cluster.ask(&format!(
+        "training submit sweep --runs 3 --parallelism 1 --backoff-limit 0 -- {}",
+        program.display()
+    ));
     hook.expect("has failed", 200);
     cluster.submit("good --runs 3 --parallelism 1", "sleep 1");
     cluster.reach("Completed", "good");
@@ -239,7 +270,9 @@ fn a_sweep_is_told_of_as_one() {
 fn only_administrators_of_the_account_choose_destinations_and_only_sound_ones() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let lead = cluster.robot("lead", "system-administrator", "project/default");
-    for line in ["channel set mine --scope project/default --webhook http://127.0.0.1:1", "channel list"] {
+    for line in
+        ["channel set mine --scope project/default --webhook http://127.0.0.1:1", "channel list"]
+    {
         assert_eq!(lead.refusal(line).0, "forbidden");
     }
     let mail = "--smtp smtp://127.0.0.1:1 --from allot@example.com";
@@ -254,7 +287,10 @@ fn only_administrators_of_the_account_choose_destinations_and_only_sound_ones() 
         (&format!("{mail} --to-creator --username relay"), "secret"),
     ] {
         let (code, message) = cluster.refusal(&format!("channel set c {flags}"));
-        assert!(code == "invalid" && message.starts_with(field) && !message.contains("hush"), "{flags}: {message}");
+        assert!(
+            code == "invalid" && message.starts_with(field) && !message.contains("hush"),
+            "{flags}: {message}"
+        );
     }
     assert_eq!(cluster.ask("channel list"), json!([]));
 }

@@ -8,7 +8,8 @@ use super::cluster::{Cluster, column, refusal_of, wait_until};
 fn a_project_shows_its_quota_fair_share_held_and_waiting() {
     let cluster = Cluster::start("--nodes 1 --gpus 4 --hollow");
     cluster.ask("department create research");
-    cluster.ask("project create vision --department research --gpu-quota 1 --gpu-limit 6 --rank high");
+    cluster
+        .ask("project create vision --department research --gpu-quota 1 --gpu-limit 6 --rank high");
     cluster.ask("project update vision --gpu-quota 2");
     for name in ["a", "b"] {
         cluster.ask(&format!("training submit {name} -p vision -g 3 -- true"));
@@ -28,9 +29,11 @@ fn a_quota_cannot_be_cut_below_what_protected_work_holds() {
     cluster.ask("project create p --gpu-quota 4");
     cluster.ask("department create small --gpu-quota 1");
     cluster.ask("training submit w -p p -g 3 --priority high -- true");
-    for cut in
-        ["project update p --gpu-quota 2", "project update p --cpu-quota 1", "department update default --gpu-quota 2"]
-    {
+    for cut in [
+        "project update p --gpu-quota 2",
+        "project update p --cpu-quota 1",
+        "department update default --gpu-quota 2",
+    ] {
         let (code, message) = cluster.refusal(cut);
         assert!(code == "conflict" && message.contains("non-preemptible"), "{cut}: {message}");
     }
@@ -49,10 +52,14 @@ fn promising_too_much_gets_a_warning_or_if_so_set_a_refusal() {
     cluster.ask("department create d --gpu-quota 4");
     let notes = |line: &str| cluster.ask(line)["notes"].clone();
     assert_eq!(notes("project create p --department d --gpu-quota 4"), json!([]));
-    let excess =
-        "the quotas of the projects of department d in pool default add up to 7 GPUs, but the department has 4 GPUs";
+    let excess = "the quotas of the projects of department d in pool default add up to 7 GPUs, but the department has 4 GPUs";
     assert_eq!(notes("project create q --department d --gpu-quota 3"), json!([excess]));
-    assert!(notes("project create r --gpu-quota 5")[0].as_str().unwrap().contains("9 GPUs, but the pool has 8 GPUs"));
+    assert!(
+        notes("project create r --gpu-quota 5")[0]
+            .as_str()
+            .unwrap()
+            .contains("9 GPUs, but the pool has 8 GPUs")
+    );
 
     cluster.apply("{kind: Cluster, name: default, settings: {overPromise: refuse}}");
     assert_eq!(cluster.refusal("project update q --gpu-quota 4").0, "conflict");
@@ -64,7 +71,12 @@ fn a_busy_node_changes_pool_only_once_it_is_drained() {
     let cluster = Cluster::start("--nodes 2 --gpus 2 --hollow");
     cluster.ask("training submit w -g 1 -- true");
     cluster.apply("{kind: NodePool, name: fast, label: {key: speed, value: high}}");
-    assert!(cluster.ask("node label node-1 speed=high")["notes"][0].as_str().unwrap().contains("once it is empty"));
+    assert!(
+        cluster.ask("node label node-1 speed=high")["notes"][0]
+            .as_str()
+            .unwrap()
+            .contains("once it is empty")
+    );
     let node = cluster.ask("node describe node-1");
     assert_eq!((&node["pool"], &node["movingTo"]), (&json!("default"), &json!("fast")));
     assert_eq!(cluster.ask("training submit next -g 1 -- true")["pods"][0]["node"], "node-2");
@@ -80,7 +92,9 @@ fn taints_keep_work_off_a_node_and_no_execute_moves_it() {
     let cluster = Cluster::start("--nodes 2 --hollow");
     let node_of = |name: &str| cluster.reach("Running", name)["pods"][0]["node"].clone();
     cluster.ask("node taint node-1 team=vision:NoSchedule");
-    cluster.ask("training submit member -g 1 --toleration key=team,value=vision,effect=NoSchedule -- true");
+    cluster.ask(
+        "training submit member -g 1 --toleration key=team,value=vision,effect=NoSchedule -- true",
+    );
     cluster.ask("training submit outsider -g 1 -- true");
     assert_eq!([node_of("member"), node_of("outsider")], ["node-1", "node-2"]);
     cluster.ask("node taint node-1 team- broken:NoExecute");

@@ -29,16 +29,24 @@ impl Cluster {
     /// Signed in, with [`PASSWORD`]. An empty `role` is none.
     #[track_caller]
     pub fn user(&self, name: &str, role: &str, scope: &str) -> Person<'_> {
-        let person = Person { issued: self.ask(&format!("user create {name}")), ..self.stranger(name) };
+        let person =
+            Person { issued: self.ask(&format!("user create {name}")), ..self.stranger(name) };
         self.grant(&format!("--user {name}"), role, scope);
-        succeeded(&person.with_password(name, person.issued["temporaryPassword"].as_str().unwrap(), PASSWORD));
+        succeeded(&person.with_password(
+            name,
+            person.issued["temporaryPassword"].as_str().unwrap(),
+            PASSWORD,
+        ));
         person
     }
 
     /// A service account, signed in.
     #[track_caller]
     pub fn robot(&self, name: &str, role: &str, scope: &str) -> Person<'_> {
-        let robot = Person { issued: self.ask(&format!("service-account create {name}")), ..self.stranger(name) };
+        let robot = Person {
+            issued: self.ask(&format!("service-account create {name}")),
+            ..self.stranger(name)
+        };
         self.grant(&format!("--service-account {name}"), role, scope);
         succeeded(&robot.with_client(&robot.issued));
         robot
@@ -50,7 +58,8 @@ impl Cluster {
         if role.is_empty() {
             return Value::Null;
         }
-        self.ask(&format!("access-rule create {subject} --role {role} --scope {scope}"))["id"].clone()
+        self.ask(&format!("access-rule create {subject} --role {role} --scope {scope}"))["id"]
+            .clone()
     }
 }
 
@@ -84,8 +93,11 @@ impl Person<'_> {
 
     /// Its output and its errors go to these files of the test's folder.
     pub fn start(&self, line: &str, output: &str, errors: &str) -> Background {
-        let [output, errors] = [output, errors].map(|name| std::fs::File::create(self.cluster.path(name)).unwrap());
-        Background(self.command(line).stdin(Stdio::piped()).stdout(output).stderr(errors).spawn().unwrap())
+        let [output, errors] =
+            [output, errors].map(|name| std::fs::File::create(self.cluster.path(name)).unwrap());
+        Background(
+            self.command(line).stdin(Stdio::piped()).stdout(output).stderr(errors).spawn().unwrap(),
+        )
     }
 
     fn login(&self, flags: &str) -> Command {
@@ -94,7 +106,11 @@ impl Person<'_> {
 
     pub fn with_password(&self, user: &str, password: &str, new_password: &str) -> Output {
         let mut login = self.login(&format!("--user {user}"));
-        login.env("ALLOT_PASSWORD", password).env("ALLOT_NEW_PASSWORD", new_password).output().unwrap()
+        login
+            .env("ALLOT_PASSWORD", password)
+            .env("ALLOT_NEW_PASSWORD", new_password)
+            .output()
+            .unwrap()
     }
 
     pub fn with_client(&self, issued: &Value) -> Output {

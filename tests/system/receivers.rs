@@ -58,18 +58,24 @@ impl Receiver {
         };
         let shared = own.clone();
         thread::spawn(move || {
-            listener.incoming().flatten().for_each(|stream| _ = serve(&shared, &mut BufReader::new(stream)))
+            listener
+                .incoming()
+                .flatten()
+                .for_each(|stream| _ = serve(&shared, &mut BufReader::new(stream)))
         });
         own
     }
 
     pub fn http() -> Self {
         Self::start("http", 200, |own, stream| {
-            let (envelope, headers) = (line(stream)?.split(' ').nth(1)?.to_owned(), headers(stream));
-            let (mut body, status) = (vec![0; headers.get("content-length")?.parse().ok()?], own.status.load(SeqCst));
+            let (envelope, headers) =
+                (line(stream)?.split(' ').nth(1)?.to_owned(), headers(stream));
+            let (mut body, status) =
+                (vec![0; headers.get("content-length")?.parse().ok()?], own.status.load(SeqCst));
             stream.read_exact(&mut body).ok()?;
-            let head =
-                format!("HTTP/1.1 {status} \r\nlocation: /elsewhere\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
+            let head = format!(
+                "HTTP/1.1 {status} \r\nlocation: /elsewhere\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+            );
             own.received.lock().unwrap().push(Received { envelope, headers, body, status });
             stream.get_mut().write_all(head.as_bytes()).ok()
         })
@@ -122,6 +128,10 @@ impl Receiver {
     /// The first that has this text and was given this answer.
     #[track_caller]
     pub fn expect(&self, wanted: &str, status: u16) -> Received {
-        wait_for(wanted, || self.all().into_iter().find(|own| own.status == status && text(&own.body).contains(wanted)))
+        wait_for(wanted, || {
+            self.all()
+                .into_iter()
+                .find(|own| own.status == status && text(&own.body).contains(wanted))
+        })
     }
 }

@@ -21,21 +21,30 @@ fn killing_everything_loses_no_acknowledged_job_and_restarts_none() {
     cluster.reach("Running", "long");
     cluster.touch("go");
     cluster.reach("Completed", "queued-4");
-    assert_eq!(cluster.lines("ran", 5), ["queued-0", "queued-1", "queued-2", "queued-3", "queued-4"]);
+    assert_eq!(
+        cluster.lines("ran", 5),
+        ["queued-0", "queued-1", "queued-2", "queued-3", "queued-4"]
+    );
     assert_eq!(cluster.lines("starts", 1).len(), 1);
 }
 
 #[test]
 fn an_exit_and_its_output_while_no_agent_runs_are_kept() {
     let mut cluster = Cluster::start("--nodes 1");
-    cluster.submit("w", "echo $$ >> starts; until [ -e go ]; do sleep 0.01; done; echo farewell; exit 3");
+    cluster.submit(
+        "w",
+        "echo $$ >> starts; until [ -e go ]; do sleep 0.01; done; echo farewell; exit 3",
+    );
     let pid = cluster.pid_in("starts");
     cluster.crash();
     cluster.touch("go");
     wait_until("the job to end", || !is_alive(pid));
     cluster.resume();
     assert_eq!(cluster.reach("Failed", "w")["exitCode"], 3);
-    assert_eq!((cluster.print("workload logs w").as_str(), cluster.lines("starts", 1).len()), ("farewell\n", 1));
+    assert_eq!(
+        (cluster.print("workload logs w").as_str(), cluster.lines("starts", 1).len()),
+        ("farewell\n", 1)
+    );
 }
 
 #[test]
@@ -46,7 +55,10 @@ fn each_part_is_restarted_and_work_goes_on() {
     for part in ["bus-1", "control-1", "projections-1", "gateway-1", "node-1"] {
         let pid = cluster.pid_of(part);
         signal(pid, Signal::SIGKILL);
-        assert_eq!(cluster.print(&format!("training submit after-{part} --wait -- echo done")), "done\n");
+        assert_eq!(
+            cluster.print(&format!("training submit after-{part} --wait -- echo done")),
+            "done\n"
+        );
         assert_ne!(cluster.pid_of(part), pid);
     }
     assert!(is_alive(steady));
@@ -87,8 +99,9 @@ fn a_killed_shepherd_leaves_no_process_on_the_gpu() {
 #[test]
 fn shepherds_outlive_the_helper_that_forked_them_and_the_next_pod_gets_another() {
     let cluster = Cluster::start("--nodes 1 --gpus 2");
-    let script =
-        |name: &str| format!("ps -o ppid= -p $PPID | tr -d ' ' > {name}; until test -e go; do sleep 0.05; done");
+    let script = |name: &str| {
+        format!("ps -o ppid= -p $PPID | tr -d ' ' > {name}; until test -e go; do sleep 0.05; done")
+    };
     cluster.submit("first -g 1", &script("first"));
     let helper = cluster.pid_in("first");
     assert_ne!(helper, cluster.pid_of("node-1"));
@@ -111,11 +124,16 @@ fn a_silent_nodes_work_runs_elsewhere_and_its_old_attempt_is_stopped_when_it_ret
     let cluster = Cluster::start("--nodes 2 --gpus 1");
     cluster.submit("w -g 1", "echo $$ >> starts; exec sleep 600");
     let (old, agent) = (cluster.pid_in("starts"), cluster.pid_of("node-1"));
-    cluster.apply("{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 7s, nodeLostAfter: 7s}}");
+    cluster.apply(
+        "{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 7s, nodeLostAfter: 7s}}",
+    );
     signal(agent, Signal::SIGSTOP);
     cluster.lines("starts", 2);
     let moved = cluster.reach("Running", "w");
-    assert_eq!((&moved["pods"][0]["node"], &moved["lastEviction"]["rule"]), (&json!("node-2"), &json!("node-lost")));
+    assert_eq!(
+        (&moved["pods"][0]["node"], &moved["lastEviction"]["rule"]),
+        (&json!("node-2"), &json!("node-lost"))
+    );
     assert_eq!(cluster.ask("node describe node-1")["ready"], false);
 
     signal(agent, Signal::SIGCONT);
@@ -140,8 +158,19 @@ fn with_the_bus_down_a_command_exits_3_and_its_retry_applies_once() {
     signal(control, Signal::SIGCONT);
     assert_eq!(unanswered.status.code(), Some(3));
     let error: Value = serde_json::from_slice(&unanswered.stderr).unwrap();
-    let id = error["message"].as_str().unwrap().split("--command-id ").nth(1).unwrap().split('`').next().unwrap();
-    assert_eq!(cluster.ask(&format!("project create second --command-id {id}"))["result"], "created");
+    let id = error["message"]
+        .as_str()
+        .unwrap()
+        .split("--command-id ")
+        .nth(1)
+        .unwrap()
+        .split('`')
+        .next()
+        .unwrap();
+    assert_eq!(
+        cluster.ask(&format!("project create second --command-id {id}"))["result"],
+        "created"
+    );
     assert_eq!(column(&cluster.ask("history --entity-name second"), "type"), ["project-created"]);
     assert_eq!(cluster.refusal(&format!("project create third --command-id {id}")).0, "conflict");
 }
@@ -155,7 +184,10 @@ fn a_standby_takes_over_from_a_frozen_writer_which_then_steps_down() {
     let leaders = || {
         let components = cluster.ask("status")["components"].as_array().unwrap().clone();
         column(
-            &components.into_iter().filter(|part| part["kind"] == "control" && part["leader"] == true).collect(),
+            &components
+                .into_iter()
+                .filter(|part| part["kind"] == "control" && part["leader"] == true)
+                .collect(),
             "name",
         )
     };
@@ -203,7 +235,14 @@ fn after_a_backup_is_restored_new_work_is_not_mistaken_for_the_work_that_had_its
     let mut cluster = Cluster::start("--nodes 1");
     let (bus, backup) = (cluster.layout.bus(), cluster.path("backup"));
     cluster.stop(Signal::SIGTERM);
-    assert!(std::process::Command::new("cp").arg("-a").args([&bus, &backup]).status().unwrap().success());
+    assert!(
+        std::process::Command::new("cp")
+            .arg("-a")
+            .args([&bus, &backup])
+            .status()
+            .unwrap()
+            .success()
+    );
     cluster.resume();
     assert_eq!(cluster.print("training submit lost --wait -- echo old"), "old\n");
     let id = cluster.ask("workload describe lost")["id"].clone();

@@ -36,9 +36,9 @@ async fn a_day(start: i64) -> Cluster {
     let whole = |name, project, gpus: u32| {
         submit(name, project, json!({"gpuDevicesRequest": gpus, "cpuCoreRequest": 3}), "default")
     };
-    let delete = |name: &str, project: &str| json!({"deleteWorkload": {"name": name, "project": project}});
-    let pool =
-        json!({"applyNodePool": {"name": "small", "label": {"key": "kubernetes.io/hostname", "value": "little"}}});
+    let delete =
+        |name: &str, project: &str| json!({"deleteWorkload": {"name": name, "project": project}});
+    let pool = json!({"applyNodePool": {"name": "small", "label": {"key": "kubernetes.io/hostname", "value": "little"}}});
     for (hour, sender, actions) in [
         (
             -1,
@@ -73,8 +73,12 @@ fn figures(rows: &Value, fields: &[&str]) -> Value {
 async fn the_totals_are_those_worked_out_by_hand() {
     let start = wall_clock() - 24 * HOUR;
     let cluster = a_day(start).await;
-    let report = |flags: &str, fields: &[&str]| figures(&cluster.ask(&format!("report consumption {flags}")), fields);
-    let hours = |by: &str| report(&format!("--by {by}"), &[by, "gpuHours", "gpuHoursWithinQuota", "gpuHoursOverQuota"]);
+    let report = |flags: &str, fields: &[&str]| {
+        figures(&cluster.ask(&format!("report consumption {flags}")), fields)
+    };
+    let hours = |by: &str| {
+        report(&format!("--by {by}"), &[by, "gpuHours", "gpuHoursWithinQuota", "gpuHoursOverQuota"])
+    };
     assert_eq!(hours("project"), json!([["a", 36, 24, 12], ["b", 20, 18, 2]]));
     assert_eq!(hours("user"), json!([["admin", 40, 30, 10], ["ann", 16, 12, 4]]));
     assert_eq!(hours("department"), json!([["d", 30, 18, 12], ["e", 26, 24, 2]]));
@@ -87,7 +91,10 @@ async fn the_totals_are_those_worked_out_by_hand() {
         report("-p a", &["cpuCoreHours", "sampledIdleGpuHours", "sampledPercent", "cost"]),
         json!([[39, null, 0, null]])
     );
-    assert_eq!(report("--price 2 --price small=10 --over-quota-factor 0.5", &["cost"]), json!([[60], [46]]));
+    assert_eq!(
+        report("--price 2 --price small=10 --over-quota-factor 0.5", &["cost"]),
+        json!([[60], [46]])
+    );
 
     // A wait counts in full where it ends, and by the hour where it lasts.
     let part = |since: i64, until: i64| {
@@ -97,15 +104,22 @@ async fn the_totals_are_those_worked_out_by_hand() {
             &[&["gpuHours", "gpuHoursOverQuota"], &waits[..]].concat(),
         )
     };
-    assert_eq!([part(1, 3), part(3, 9)], [json!([[8, 4, 1, 0, null, 1]]), json!([[22, 4, 2, 1, 10800, 0]])]);
+    assert_eq!(
+        [part(1, 3), part(3, 9)],
+        [json!([[8, 4, 1, 0, null, 1]]), json!([[22, 4, 2, 1, 10800, 0]])]
+    );
 
     let csv = cluster.print("report consumption --by department,user --department d -o csv");
     assert!(
-        csv.starts_with("since,until,department,project,user,pool,gpuHours,") && csv.contains(",d,,ann,,14,10,4,"),
+        csv.starts_with("since,until,department,project,user,pool,gpuHours,")
+            && csv.contains(",d,,ann,,14,10,4,"),
         "{csv}"
     );
     let table = cluster.print("report consumption");
-    assert!(table.contains("36.00") && table.contains("seen in samples") && !table.contains("COST"), "{table}");
+    assert!(
+        table.contains("36.00") && table.contains("seen in samples") && !table.contains("COST"),
+        "{table}"
+    );
 
     let member = cluster.robot("member", "ai-practitioner", "project/a");
     assert_eq!(figures(&member.ask("report consumption --by total"), &["gpuHours"]), json!([[36]]));

@@ -25,12 +25,15 @@ const VALUES: [&str; 6] = [
 fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
     let cluster = Cluster::start("--nodes 1 --trust owner");
     let [shared, personal, plain, template, policy, refused] = VALUES;
-    let (owner, other) =
-        (cluster.robot("owner", "ai-practitioner", "account"), cluster.robot("other", "editor", "account"));
+    let (owner, other) = (
+        cluster.robot("owner", "ai-practitioner", "account"),
+        cluster.robot("other", "editor", "account"),
+    );
     cluster.ask(&format!("credential create hub --scope account --from-literal k={shared}"));
     owner.ask(&format!("credential create my/hub --from-literal k={personal}"));
     cluster.ask(&format!("template create t --scope account -e D={template}"));
-    let variables = json!({"environmentVariables": {"instances": [{"name": "E", "value": policy}]}});
+    let variables =
+        json!({"environmentVariables": {"instances": [{"name": "E", "value": policy}]}});
     let locked = json!({"environmentVariables": {"instances": {"locked": ["E"]}}});
     cluster.apply(&json!({"kind": "Policy", "scope": "account", "workloadKind": "Training", "defaults": variables, "rules": locked}).to_string());
 
@@ -42,8 +45,11 @@ fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
     cluster.reach("Completed", "w");
 
     assert!(owner.ask("workload describe w").to_string().contains(plain));
-    let shown =
-        [cluster.ask("workload describe w"), other.ask("workload describe w"), owner.ask("credential describe my/hub")];
+    let shown = [
+        cluster.ask("workload describe w"),
+        other.ask("workload describe w"),
+        owner.ask("credential describe my/hub"),
+    ];
     assert!(VALUES.iter().all(|value| !json!(shown).to_string().contains(value)), "{shown:?}");
     assert_eq!(
         [owner, other].map(|own| column(&own.ask("credential list"), "name")),
@@ -59,21 +65,36 @@ async fn a_node_gets_only_the_values_that_a_pod_of_its_own_uses() {
     let mut agents = Vec::new();
     for name in ["a", "b"] {
         cluster.ask(&format!("node enroll {name} --config {name}.json"));
-        agents.push(Client::connect(ConfigFile::load(&cluster.path(&format!("{name}.json"))).unwrap()).await.unwrap());
+        agents.push(
+            Client::connect(ConfigFile::load(&cluster.path(&format!("{name}.json"))).unwrap())
+                .await
+                .unwrap(),
+        );
     }
-    let inventory = json!({"cpuMillicores": 1_000, "memoryBytes": 1 << 30, "features": ["host-processes"]});
-    let report: allot_bus_schemas::Action = serde_json::from_value(json!({"reportNode": inventory})).unwrap();
+    let inventory =
+        json!({"cpuMillicores": 1_000, "memoryBytes": 1 << 30, "features": ["host-processes"]});
+    let report: allot_bus_schemas::Action =
+        serde_json::from_value(json!({"reportNode": inventory})).unwrap();
     agents[0].send(&allot_client::new_command([report])).await.unwrap();
-    cluster.ask("credential create hub --scope account --from-literal used=1 --from-literal unused=2");
+    cluster
+        .ask("credential create hub --scope account --from-literal used=1 --from-literal unused=2");
     let placed = cluster.ask("training submit w --env-secret A=hub,key=used -- true");
     assert_eq!(placed["phase"], "Initializing", "{placed}");
 
-    let question =
-        || question::Kind::PodSecrets(PodRun { workload_id: placed["id"].as_u64().unwrap(), index: 0, attempt: 1 });
+    let question = || {
+        question::Kind::PodSecrets(PodRun {
+            workload_id: placed["id"].as_u64().unwrap(),
+            index: 0,
+            attempt: 1,
+        })
+    };
     let given = agents[0].ask_all(question()).await.unwrap().pod_secrets.unwrap();
     assert_eq!(given.credentials["hub"].values.keys().collect::<Vec<_>>(), ["used"]);
     assert_eq!(agents[1].ask_all(question()).await.unwrap_err().code(), ErrorCode::NotFound);
-    assert_eq!(cluster.client().await.ask_all(question()).await.unwrap_err().code(), ErrorCode::Forbidden);
+    assert_eq!(
+        cluster.client().await.ask_all(question()).await.unwrap_err().code(),
+        ErrorCode::Forbidden
+    );
 }
 
 #[test]
@@ -87,7 +108,8 @@ fn after_a_rotation_live_values_no_longer_need_the_old_key() {
     cluster.flags = "--nodes 1 --rotate-sealing-key".into();
     cluster.resume();
     wait_until("both to be sealed again", || {
-        column(&cluster.ask("history"), "type").iter().filter(|event| *event == "resealed").count() == 2
+        column(&cluster.ask("history"), "type").iter().filter(|event| *event == "resealed").count()
+            == 2
     });
     cluster.lines("seen", 2);
     cluster.stop(Signal::SIGTERM);

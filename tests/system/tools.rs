@@ -31,7 +31,9 @@ pub fn python_packages(name: &str, arguments: &[&str]) -> PathBuf {
     let (record, wanted) = (folder.join("installed"), arguments.join(" "));
     if fs::read_to_string(&record).ok().as_ref() != Some(&wanted) {
         let mut pip = Command::new("python3");
-        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"]).arg(&folder).args(arguments);
+        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"])
+            .arg(&folder)
+            .args(arguments);
         assert!(pip.status().unwrap().success());
         fs::write(record, wanted).unwrap();
     }
@@ -48,10 +50,13 @@ pub fn in_namespaces(needs: &[&str], test: impl FnOnce() + Send) {
     allot::up::nats_server::find().unwrap();
     let inside = || {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
+            .unwrap();
         assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
         test();
     };
-    thread::scope(|scope| thread::Builder::new().name(name).spawn_scoped(scope, inside).unwrap().join())
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    thread::scope(|scope| {
+        thread::Builder::new().name(name).spawn_scoped(scope, inside).unwrap().join()
+    })
+    .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }

@@ -19,20 +19,33 @@ async fn status_shows_every_version_and_the_log_is_not_raised_beyond_a_service()
         let reads_log = part["kind"] == "control" || part["kind"] == "projections";
         assert_eq!(part["logVersion"], json!(reads_log.then_some(LOG_VERSION)), "{part}");
         let version = part["version"].as_str().unwrap();
-        assert!(if part["kind"] == "bus" { version.starts_with("2.") } else { version == VERSION }, "{part}");
+        assert!(
+            if part["kind"] == "bus" { version.starts_with("2.") } else { version == VERSION },
+            "{part}"
+        );
     }
     assert_eq!(cluster.ask(&format!("log-version raise {LOG_VERSION}"))["result"], "unchanged");
 
-    let (bus, next) = (Bus::connect(&cluster.control_config().bus, "test").await.unwrap(), LOG_VERSION + 1);
+    let (bus, next) =
+        (Bus::connect(&cluster.control_config().bus, "test").await.unwrap(), LOG_VERSION + 1);
     let _alive = [("behind", LOG_VERSION), ("ahead", next)].map(|(name, version)| {
-        let component = Component { log_version: Some(version), ..this_process(ComponentKind::Projections, name) };
+        let component = Component {
+            log_version: Some(version),
+            ..this_process(ComponentKind::Projections, name)
+        };
         let (alive, component) = watch::channel(component);
         tokio::spawn(announce(bus.internal.clone(), component));
         alive
     });
     cluster.pid_of("ahead");
-    let raise = || Some(cluster.refusal(&format!("log-version raise {next}"))).filter(|own| own.1.contains("behind"));
+    let raise = || {
+        Some(cluster.refusal(&format!("log-version raise {next}")))
+            .filter(|own| own.1.contains("behind"))
+    };
     let (code, message) = wait_for("the leader to hear of the others", raise);
-    assert!(code == "conflict" && message.contains("not known to behind, control-1, projections-1;"), "{message}");
+    assert!(
+        code == "conflict" && message.contains("not known to behind, control-1, projections-1;"),
+        "{message}"
+    );
     assert_eq!(cluster.ask("status")["logVersion"], LOG_VERSION);
 }

@@ -15,7 +15,8 @@ fn a_job_gets_its_gpus_by_uuid_and_nothing_of_the_agents_environment() {
     let offered = column(&cluster.ask("node describe node-1")["gpus"], "uuid");
     assert_eq!(*gpus, json!(offered[..2]));
 
-    let mut variables: Vec<_> = printed.lines().filter(|line| !line.starts_with("ALLOT_RUN_TOKEN=")).collect();
+    let mut variables: Vec<_> =
+        printed.lines().filter(|line| !line.starts_with("ALLOT_RUN_TOKEN=")).collect();
     variables.sort_unstable();
     let devices = format!("CUDA_VISIBLE_DEVICES={}", offered[..2].join(","));
     let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -28,14 +29,22 @@ fn a_job_gets_its_gpus_by_uuid_and_nothing_of_the_agents_environment() {
         "ALLOT_WORKLOAD=show",
     ];
     assert_eq!(variables, [&own[..], &[&devices, path]].concat());
-    assert!(cluster.print("training submit none --wait -- env").lines().any(|line| line == "CUDA_VISIBLE_DEVICES="));
+    assert!(
+        cluster
+            .print("training submit none --wait -- env")
+            .lines()
+            .any(|line| line == "CUDA_VISIBLE_DEVICES=")
+    );
 }
 
 #[test]
 fn arguments_output_and_the_exit_status_pass_unchanged() {
     let cluster = Cluster::start("--nodes 1");
     let done = cluster.run(r#"training submit a --wait -- sh -c 'printf "%s|" "$@"; printf "\377"; echo oops >&2; exit 7' sh '$HOME' 'a  b' '' -o"#);
-    assert_eq!((done.status.code(), done.stdout.as_slice()), (Some(7), b"$HOME|a  b||-o|\xffoops\n".as_slice()));
+    assert_eq!(
+        (done.status.code(), done.stdout.as_slice()),
+        (Some(7), b"$HOME|a  b||-o|\xffoops\n".as_slice())
+    );
     assert_eq!(cluster.run("workload logs a").stdout, done.stdout);
 
     let long = cluster.run("training submit long --wait -- head -c 3000000 /dev/zero");
@@ -47,11 +56,20 @@ fn a_program_that_cannot_start_or_is_killed_fails_with_the_cause() {
     let cluster = Cluster::start("--nodes 1");
     for (name, words, code, cause) in [
         ("missing", "-- no-such-program", 127, "cannot start \"no-such-program\""),
-        ("homeless", "--working-dir /no/such/folder -- true", 127, "cannot work in /no/such/folder"),
+        (
+            "homeless",
+            "--working-dir /no/such/folder -- true",
+            127,
+            "cannot work in /no/such/folder",
+        ),
         ("killed", "-- sh -c 'kill -KILL 0'", 137, "SIGKILL"),
         ("exotic", "-- sh -c 'sleep 600 & kill -40 $$'", 255, "real-time signal"),
     ] {
-        assert_eq!(cluster.run(&format!("training submit {name} --wait {words}")).status.code(), Some(code), "{name}");
+        assert_eq!(
+            cluster.run(&format!("training submit {name} --wait {words}")).status.code(),
+            Some(code),
+            "{name}"
+        );
         let reason = &cluster.reach("Failed", name)["reason"]["message"];
         assert!(reason.as_str().unwrap().contains(cause), "{reason}");
     }
@@ -72,15 +90,21 @@ fn a_failure_is_retried_up_to_the_backoff_limit() {
 fn an_evicted_job_gets_its_grace_period_and_later_runs_again() {
     let cluster = Cluster::start("--nodes 1 --gpus 1");
     cluster.ask("project create owner --gpu-quota 1");
-    let saves_on_term = "trap 'until [ -e saved ]; do sleep 0.01; done; echo saved >> story; exit 0' TERM";
+    let saves_on_term =
+        "trap 'until [ -e saved ]; do sleep 0.01; done; echo saved >> story; exit 0' TERM";
     cluster.submit(
         "loan -g 1",
-        &format!("{saves_on_term}; echo loan >> story; test $ALLOT_ATTEMPT = 2 || sleep 600 & wait"),
+        &format!(
+            "{saves_on_term}; echo loan >> story; test $ALLOT_ATTEMPT = 2 || sleep 600 & wait"
+        ),
     );
     cluster.lines("story", 1);
 
     let preview = cluster.ask("training submit urgent -p owner -g 1 --dry-run -- true");
-    assert_eq!((&preview["nodes"], &preview["evictions"][0]["victim"]), (&json!(["node-1"]), &json!("default/loan")));
+    assert_eq!(
+        (&preview["nodes"], &preview["evictions"][0]["victim"]),
+        (&json!(["node-1"]), &json!("default/loan"))
+    );
     assert_eq!(cluster.ask("workload describe loan")["preemptions"], 0);
 
     let waiting = cluster.submit("urgent -p owner -g 1", "echo urgent >> story");
@@ -139,12 +163,20 @@ fn a_gangs_pods_run_on_distinct_gpus_and_one_failure_stops_them_all() {
     cluster.apply(&json!({"kind": "Distributed", "name": "gang", "spec": spec}).to_string());
     let pods = cluster.lines("pods", 4);
     for field in 0..2 {
-        assert_eq!(pods.iter().map(|line| line.split(' ').nth(field).unwrap()).collect::<BTreeSet<_>>().len(), 4);
+        assert_eq!(
+            pods.iter()
+                .map(|line| line.split(' ').nth(field).unwrap())
+                .collect::<BTreeSet<_>>()
+                .len(),
+            4
+        );
     }
     cluster.touch("fail-2");
     assert_eq!(cluster.reach("Failed", "gang")["exitCode"], 9);
     let phases = || column(&cluster.ask("workload describe gang")["pods"], "phase");
-    wait_until("the other pods to stop", || phases() == ["Stopped", "Stopped", "Failed", "Stopped"]);
+    wait_until("the other pods to stop", || {
+        phases() == ["Stopped", "Stopped", "Failed", "Stopped"]
+    });
     assert!(cluster.print("workload logs gang --pod gang-2").starts_with("2 GPU-"));
 }
 
@@ -160,8 +192,14 @@ fn a_finished_workload_leaves_the_live_state_and_stays_in_history() {
     cluster.apply("{kind: Cluster, name: default, settings: {keepFinishedFor: 1s}}");
     wait_until("the newer to retire", || listed().is_empty());
 
-    let story =
-        ["workload-submitted", "workload-placed", "pod-started", "pod-ended", "workload-completed", "workload-retired"];
+    let story = [
+        "workload-submitted",
+        "workload-placed",
+        "pod-started",
+        "pod-ended",
+        "workload-completed",
+        "workload-retired",
+    ];
     assert_eq!(column(&cluster.ask("history --entity-name first"), "type"), story);
     assert!(cluster.run("training submit first --wait -- true").status.success());
 }
@@ -169,10 +207,16 @@ fn a_finished_workload_leaves_the_live_state_and_stays_in_history() {
 #[test]
 fn retiring_keeps_up_with_the_commits() {
     let cluster = Cluster::start("--nodes 20 --hollow");
-    let job =
-        |number| format!("{{kind: Training, name: j{number}, spec: {{command: {}}}}}", allot_node_agent::HOLLOW_EXIT);
+    let job = |number| {
+        format!(
+            "{{kind: Training, name: j{number}, spec: {{command: {}}}}}",
+            allot_node_agent::HOLLOW_EXIT
+        )
+    };
     cluster.apply(&format!("[{}]", (0..2_001).map(job).collect::<Vec<_>>().join(",")));
-    wait_until("all to finish", || column(&cluster.ask("workload list"), "phase") == ["Completed"; 2_001]);
+    wait_until("all to finish", || {
+        column(&cluster.ask("workload list"), "phase") == ["Completed"; 2_001]
+    });
     cluster.apply("{kind: Cluster, name: default, settings: {keepFinishedAtMost: 1}}");
     for name in ["one", "two"] {
         cluster.ask(&format!("project create {name}"));
@@ -185,7 +229,8 @@ fn a_container_waits_for_a_node_that_can_run_one_and_says_so() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("node delete node-1");
     cluster.ask("node enroll bare --config bare.json");
-    let mut agent = cluster.command("agent --config bare.json --dir bare --simulate-gpus 1 --container-engine none");
+    let mut agent = cluster
+        .command("agent --config bare.json --dir bare --simulate-gpus 1 --container-engine none");
     let _agent = Background(agent.stderr(Stdio::null()).spawn().unwrap());
     cluster.pid_of("bare");
     let said = text(&cluster.run("training submit boxed -i trainer:1").stdout);
@@ -212,8 +257,11 @@ fn waiting_gives_all_the_output_of_every_attempt() {
 #[test]
 fn waiting_gives_the_status_of_its_own_workload_even_if_nobody_reads_the_output() {
     let cluster = Cluster::start("--nodes 1");
-    let waiter =
-        |line: &str| Background(cluster.command(line).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap());
+    let waiter = |line: &str| {
+        Background(
+            cluster.command(line).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(),
+        )
+    };
     let mut unread = waiter("training submit loud --wait -- sh -c 'seq 100000; exit 9'");
     drop(unread.0.stdout.take());
     assert_eq!(unread.0.wait().unwrap().code(), Some(9));

@@ -12,7 +12,9 @@ use crate::{
 #[derive(Subcommand)]
 pub enum Verb {
     /// Say whether someone may do something, and by which rule
-    #[command(after_help = "Example:\n  allot access check ci delete workload/vision/train --at 2026-03-01")]
+    #[command(
+        after_help = "Example:\n  allot access check ci delete workload/vision/train --at 2026-03-01"
+    )]
     Check {
         /// NAME, user/NAME, service-account/NAME or group/NAME
         #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -43,17 +45,25 @@ impl Verb {
             Self::WhoCan(attempt) => (String::new(), attempt),
         };
         let is_list = subject.is_empty();
-        let mut answer = session.ask(Kind::CheckAccess(CheckAccess { subject, action, object, at })).await?;
+        let mut answer =
+            session.ask(Kind::CheckAccess(CheckAccess { subject, action, object, at })).await?;
         if is_list {
             output.list(&answer.verdicts)?;
             if answer.hidden_verdicts > 0 {
-                output::note(&format!("and {} more, by rules that you may not see", answer.hidden_verdicts));
+                output::note(&format!(
+                    "and {} more, by rules that you may not see",
+                    answer.hidden_verdicts
+                ));
             }
             return Ok(());
         }
         let verdict = answer.verdicts.pop().unwrap_or_default();
         output.one(&verdict, || {
-            printable(&format!("{}: {}", if verdict.allowed { "yes" } else { "no" }, verdict.message))
+            printable(&format!(
+                "{}: {}",
+                if verdict.allowed { "yes" } else { "no" },
+                verdict.message
+            ))
         })
     }
 }

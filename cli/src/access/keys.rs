@@ -1,7 +1,8 @@
 //! `allot access-key`.
 
 use allot_bus_schemas::{
-    AccessKeyName, AccessKeyView, Answer, CreateAccessKey, EntityType, List, action::Kind, credentials::ClientId,
+    AccessKeyName, AccessKeyView, Answer, CreateAccessKey, EntityType, List, action::Kind,
+    credentials::ClientId,
 };
 use allot_client::secrets;
 use clap::Subcommand;
@@ -66,9 +67,18 @@ impl Verb {
                     hash: secrets::hash_secret(&secret),
                     valid_for_seconds: valid_for.unwrap_or(0),
                 };
-                let result = session.send_with_secret([Kind::CreateAccessKey(create)]).await?.pop().unwrap_or_default();
-                return output
-                    .issued(&result, &[("clientId", ClientId::AccessKey(result.id).text()), ("clientSecret", secret)]);
+                let result = session
+                    .send_with_secret([Kind::CreateAccessKey(create)])
+                    .await?
+                    .pop()
+                    .unwrap_or_default();
+                return output.issued(
+                    &result,
+                    &[
+                        ("clientId", ClientId::AccessKey(result.id).text()),
+                        ("clientSecret", secret),
+                    ],
+                );
             }
         };
         let subject = user.map(|user| format!("user/{user}")).unwrap_or_default();
@@ -89,6 +99,12 @@ impl Rows for AccessKeyView {
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let times = [Cell::Time(self.expires_at), self.last_used_at.map(Cell::Time).into()];
-        vec![[&self.name, &self.user, &self.client_id].map(Cell::from).into_iter().chain(times).collect()]
+        vec![
+            [&self.name, &self.user, &self.client_id]
+                .map(Cell::from)
+                .into_iter()
+                .chain(times)
+                .collect(),
+        ]
     }
 }

@@ -7,8 +7,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    ClientProof, ErrorCode, GetIdentity, Identity, PasswordProof, Refusal, SignInMethod, SignOut, Word, action,
-    credentials::NEW_PASSWORD, proof, question, units::format_time,
+    ClientProof, ErrorCode, GetIdentity, Identity, PasswordProof, Refusal, SignInMethod, SignOut,
+    Word, action, credentials::NEW_PASSWORD, proof, question, units::format_time,
 };
 use allot_client::{Client, Config, ConfigFile, fetch_token, http, new_command, sign_in, tls};
 use anyhow::{Context, bail, ensure};
@@ -66,10 +66,14 @@ impl Login {
             (Some(user), _) => by_password(config, user, false).await?,
             (_, Some(client_id)) => {
                 let client_secret = prompt::secret("ALLOT_CLIENT_SECRET", "Client secret")?;
-                sign_in(config, proof::Kind::Client(ClientProof { client_id, client_secret })).await?;
+                sign_in(config, proof::Kind::Client(ClientProof { client_id, client_secret }))
+                    .await?;
             }
             (None, None) => match sso::prove(config, self.no_browser).await {
-                Err(error) if !self.sso && error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) => {
+                Err(error)
+                    if !self.sso
+                        && error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) =>
+                {
                     ensure!(
                         prompt::is_interactive(),
                         "this account has no identity provider; give --user or --client-id"
@@ -85,10 +89,13 @@ impl Login {
 
 fn gateway_url(text: &str) -> anyhow::Result<String> {
     let url = url::Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    let url = url
-        .with_context(|| format!("{text:?} is not a gateway's address; give one such as https://allot.example.com"))?;
+    let url = url.with_context(|| {
+        format!("{text:?} is not a gateway's address; give one such as https://allot.example.com")
+    })?;
     if url.scheme() == "http" && !http::is_on_this_machine(url.as_str()) {
-        output::note("warning: this address is not https, so anyone on the way can read your credentials");
+        output::note(
+            "warning: this address is not https, so anyone on the way can read your credentials",
+        );
     }
     Ok(url.as_str().trim_end_matches('/').to_owned())
 }
@@ -103,17 +110,30 @@ fn new_session(gateway: &Config) -> anyhow::Result<ConfigFile> {
             path.display()
         );
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let writable =
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).and_then(|()| tempfile::tempfile_in(folder));
-    writable.with_context(|| format!("cannot write in {}; set ALLOT_CONFIG to a file elsewhere", folder.display()))?;
-    Ok(ConfigFile { config: Config { session: true, bus: Vec::new(), ..gateway.with_another_key() }, path: Some(path) })
+    let folder =
+        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let writable = fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)
+        .and_then(|()| tempfile::tempfile_in(folder));
+    writable.with_context(|| {
+        format!("cannot write in {}; set ALLOT_CONFIG to a file elsewhere", folder.display())
+    })?;
+    Ok(ConfigFile {
+        config: Config { session: true, bus: Vec::new(), ..gateway.with_another_key() },
+        path: Some(path),
+    })
 }
 
 async fn keep(mut file: ConfigFile, session: &Session, output: Output) -> anyhow::Result<()> {
-    let old = ConfigFile::load(&Session::login_path()).ok().filter(|old| old.config.url == file.config.url);
-    file.config.cluster =
-        session.stated_cluster().or(old.as_ref().map(|old| old.config.cluster.clone())).unwrap_or_default();
+    let old = ConfigFile::load(&Session::login_path())
+        .ok()
+        .filter(|old| old.config.url == file.config.url);
+    file.config.cluster = session
+        .stated_cluster()
+        .or(old.as_ref().map(|old| old.config.cluster.clone()))
+        .unwrap_or_default();
     // Once its key is overwritten, nobody could end the last session. It may have ended already.
     if let Some(old) = old {
         sign_out(old.config.into()).await.ok();
@@ -124,14 +144,18 @@ async fn keep(mut file: ConfigFile, session: &Session, output: Output) -> anyhow
 }
 
 async fn identity(file: impl Into<ConfigFile>) -> Result<Identity, Refusal> {
-    let answer = Client::connect(file).await?.ask_all(question::Kind::Identity(GetIdentity {})).await?;
+    let answer =
+        Client::connect(file).await?.ask_all(question::Kind::Identity(GetIdentity {})).await?;
     Ok(answer.identity.unwrap_or_default())
 }
 
 async fn by_password(config: &mut Config, user: String, change: bool) -> anyhow::Result<()> {
     let password = prompt::secret(PASSWORD, "Password")?;
-    let mut proof =
-        PasswordProof { user, password, new_password: if change { new_password()? } else { String::new() } };
+    let mut proof = PasswordProof {
+        user,
+        password,
+        new_password: if change { new_password()? } else { String::new() },
+    };
     loop {
         match sign_in(config, proof::Kind::Password(proof.clone())).await {
             Err(refusal) if refusal.field == NEW_PASSWORD => {
@@ -139,7 +163,8 @@ async fn by_password(config: &mut Config, user: String, change: bool) -> anyhow:
                 if !from_env && prompt::is_interactive() {
                     output::note(&refusal.message);
                 } else if !from_env {
-                    let remedy = format!("{}, and set {NEW_PASSWORD_VARIABLE} to it", refusal.message);
+                    let remedy =
+                        format!("{}, and set {NEW_PASSWORD_VARIABLE} to it", refusal.message);
                     return Err(Refusal::unauthenticated(remedy).into());
                 } else if !proof.new_password.is_empty() {
                     return Err(refusal.into());
@@ -165,7 +190,10 @@ fn new_password() -> anyhow::Result<String> {
 pub async fn change_password(session: &Session, output: Output) -> anyhow::Result<()> {
     let own = Session::config()?;
     let identity = identity(Config { cluster: String::new(), ..own.config.clone() }).await?;
-    ensure!(identity.method() != SignInMethod::Sso, "your password is the identity provider's; change it there");
+    ensure!(
+        identity.method() != SignInMethod::Sso,
+        "your password is the identity provider's; change it there"
+    );
     ensure!(
         identity.method() == SignInMethod::Password,
         "this session was not opened with a password; `allot login --user NAME` first, or `allot user reset-password NAME`"
@@ -195,10 +223,15 @@ pub async fn logout(output: Output) -> anyhow::Result<()> {
     let path = Session::login_path();
     ensure!(path.exists(), "you are not signed in; `allot login` does that");
     let file = ConfigFile::load(&path)?;
-    ensure!(file.config.session, "{} holds a key and no session, so there is nothing to end", path.display());
+    ensure!(
+        file.config.session,
+        "{} holds a key and no session, so there is nothing to end",
+        path.display()
+    );
     match sign_out(file).await {
         Err(refusal) if refusal.code() != ErrorCode::Unauthenticated => return Err(refusal.into()),
-        _ => fs::remove_file(&path).with_context(|| format!("the session has ended, but {} stays", path.display()))?,
+        _ => fs::remove_file(&path)
+            .with_context(|| format!("the session has ended, but {} stays", path.display()))?,
     }
     if Session::config().is_ok() {
         output::note("commands now act as the administrator of this machine's `allot up`");
@@ -208,7 +241,11 @@ pub async fn logout(output: Output) -> anyhow::Result<()> {
 
 async fn sign_out(mut file: ConfigFile) -> Result<(), Refusal> {
     file.config.cluster.clear();
-    Client::connect(file).await?.send(&new_command([action::Kind::SignOut(SignOut {})])).await.map(drop)
+    Client::connect(file)
+        .await?
+        .send(&new_command([action::Kind::SignOut(SignOut {})]))
+        .await
+        .map(drop)
 }
 
 pub async fn whoami(output: Output) -> anyhow::Result<()> {
@@ -281,7 +318,10 @@ impl Rows for Token {
 impl AuthVerb {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
         let credentials = fetch_token(&Session::config()?.config).await?;
-        let token = Token { access_token: credentials.jwt, expires_at: format_time(credentials.expires_at) };
+        let token = Token {
+            access_token: credentials.jwt,
+            expires_at: format_time(credentials.expires_at),
+        };
         output.one(&token, || token.access_token.clone())
     }
 }

@@ -35,6 +35,10 @@ pub fn line(label: &str) -> anyhow::Result<String> {
     }
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    anyhow::ensure!(!line.trim().is_empty(), "no {} was given on standard input; try again", label.to_lowercase());
+    anyhow::ensure!(
+        !line.trim().is_empty(),
+        "no {} was given on standard input; try again",
+        label.to_lowercase()
+    );
     Ok(line.trim().to_owned())
 }

@@ -1,6 +1,8 @@
 //! `allot identity-provider`.
 
-use allot_bus_schemas::{Answer, EntityType, IdentityProviderView, SetProviderSecret, action::Kind};
+use allot_bus_schemas::{
+    Answer, EntityType, IdentityProviderView, SetProviderSecret, action::Kind,
+};
 use allot_client::secrets::{Purpose, seal};
 use clap::Subcommand;
 
@@ -29,15 +31,28 @@ impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let (name, secret) = match self {
             Self::Common(verb) => {
-                return verb.run::<IdentityProviderView>(session, output, Kind::DeleteIdentityProvider).await;
+                return verb
+                    .run::<IdentityProviderView>(session, output, Kind::DeleteIdentityProvider)
+                    .await;
             }
             Self::SetSecret { name, none: true } => (name, None),
             Self::SetSecret { name, none: false } => {
                 let secret = prompt::secret("ALLOT_PROVIDER_SECRET", "Client secret")?;
-                (name, Some(seal(&status::get(session).await?.sealing_key, Purpose::ClientSecret, secret.trim())?))
+                (
+                    name,
+                    Some(seal(
+                        &status::get(session).await?.sealing_key,
+                        Purpose::ClientSecret,
+                        secret.trim(),
+                    )?),
+                )
             }
         };
-        output.result(&session.send_with_secret([Kind::SetProviderSecret(SetProviderSecret { name, secret })]).await?)
+        output.result(
+            &session
+                .send_with_secret([Kind::SetProviderSecret(SetProviderSecret { name, secret })])
+                .await?,
+        )
     }
 }
 

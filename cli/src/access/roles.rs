@@ -42,10 +42,13 @@ pub struct Definition {
 
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let switch =
-            |name, disabled| Kind::UpdateRole(UpdateRole { name, disabled: Some(disabled), ..UpdateRole::default() });
+        let switch = |name, disabled| {
+            Kind::UpdateRole(UpdateRole { name, disabled: Some(disabled), ..UpdateRole::default() })
+        };
         let action = match self {
-            Self::Common(verb) => return verb.run::<RoleView>(session, output, Kind::DeleteRole).await,
+            Self::Common(verb) => {
+                return verb.run::<RoleView>(session, output, Kind::DeleteRole).await;
+            }
             Self::PermissionSets => {
                 let sets = PERMISSION_SETS.iter().map(|(name, set)| PermissionSet {
                     name,
@@ -55,11 +58,20 @@ impl Verb {
             }
             Self::Create(Definition { name, permission_sets, description }) => {
                 let description = description.unwrap_or_default();
-                Kind::ApplyRole(ApplyRole { name, description, permission_sets, disabled: None, create_only: true })
+                Kind::ApplyRole(ApplyRole {
+                    name,
+                    description,
+                    permission_sets,
+                    disabled: None,
+                    create_only: true,
+                })
             }
             Self::Update(Definition { name, permission_sets, description }) => {
                 let stated = description.is_some() || !permission_sets.is_empty();
-                anyhow::ensure!(stated, "there is nothing to change; give --permission-sets or --description");
+                anyhow::ensure!(
+                    stated,
+                    "there is nothing to change; give --permission-sets or --description"
+                );
                 Kind::UpdateRole(UpdateRole { name, description, permission_sets, disabled: None })
             }
             Self::Disable { name } => switch(name, true),
@@ -71,8 +83,12 @@ impl Verb {
 
 /// Each noun with its verbs, which come together.
 fn by_noun(permissions: &[String]) -> Vec<(&str, Vec<&str>)> {
-    let pairs: Vec<_> = permissions.iter().filter_map(|permission| permission.split_once(':')).collect();
-    pairs.chunk_by(|a, b| a.0 == b.0).map(|pairs| (pairs[0].0, pairs.iter().map(|pair| pair.1).collect())).collect()
+    let pairs: Vec<_> =
+        permissions.iter().filter_map(|permission| permission.split_once(':')).collect();
+    pairs
+        .chunk_by(|a, b| a.0 == b.0)
+        .map(|pairs| (pairs[0].0, pairs.iter().map(|pair| pair.1).collect()))
+        .collect()
 }
 
 #[derive(Serialize)]
@@ -85,7 +101,8 @@ impl Rows for PermissionSet {
     const COLUMNS: &[&str] = &["name", "resource", "verbs"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let row = |(noun, verbs): (&str, Vec<&str>)| vec![self.name.into(), noun.into(), joined(&verbs)];
+        let row =
+            |(noun, verbs): (&str, Vec<&str>)| vec![self.name.into(), noun.into(), joined(&verbs)];
         by_noun(&self.permissions).into_iter().map(row).collect()
     }
 }
@@ -105,7 +122,9 @@ impl Object for RoleView {
             ("Permission sets", joined(&self.permission_sets)),
             ("Created by", self.created_by.as_ref().into()),
         ]);
-        let rows = by_noun(&self.permissions).into_iter().map(|(noun, verbs)| vec![noun.into(), joined(&verbs)]);
+        let rows = by_noun(&self.permissions)
+            .into_iter()
+            .map(|(noun, verbs)| vec![noun.into(), joined(&verbs)]);
         format!("{facts}\n\n{}", output::render(&["resource", "verbs"], rows, &mut Vec::new()))
     }
 }

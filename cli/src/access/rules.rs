@@ -1,6 +1,8 @@
 //! `allot access-rule`.
 
-use allot_bus_schemas::{AccessRuleView, Answer, ApplyAccessRule, EntityType, List, Named, Word, action::Kind};
+use allot_bus_schemas::{
+    AccessRuleView, Answer, ApplyAccessRule, EntityType, List, Named, Word, action::Kind,
+};
 use clap::{Args, Subcommand};
 
 use super::joined;
@@ -64,18 +66,28 @@ impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
             Self::List { holder: Holder { user, group, service_account }, scope, at } => {
-                let stated = [("user", user), ("group", group), ("service-account", service_account)];
-                let subject = stated.into_iter().find_map(|(kind, name)| Some(format!("{kind}/{}", name?)));
-                let filter =
-                    List { subject: subject.unwrap_or_default(), scope: scope.unwrap_or_default(), ..List::default() };
-                return ReadVerb::List(at).run_with::<AccessRuleView>(session, output, filter).await;
+                let stated =
+                    [("user", user), ("group", group), ("service-account", service_account)];
+                let subject =
+                    stated.into_iter().find_map(|(kind, name)| Some(format!("{kind}/{}", name?)));
+                let filter = List {
+                    subject: subject.unwrap_or_default(),
+                    scope: scope.unwrap_or_default(),
+                    ..List::default()
+                };
+                return ReadVerb::List(at)
+                    .run_with::<AccessRuleView>(session, output, filter)
+                    .await;
             }
             Self::Describe { id, at } => {
-                return ReadVerb::Describe { name: id.to_string(), at }.run::<AccessRuleView>(session, output).await;
+                return ReadVerb::Describe { name: id.to_string(), at }
+                    .run::<AccessRuleView>(session, output)
+                    .await;
             }
             Self::Delete { id } => Kind::DeleteAccessRule(Named { name: id.to_string() }),
             Self::Create { holder: Holder { user, group, service_account }, role, scope } => {
-                let [user, group, service_account] = [user, group, service_account].map(Option::unwrap_or_default);
+                let [user, group, service_account] =
+                    [user, group, service_account].map(Option::unwrap_or_default);
                 Kind::ApplyAccessRule(ApplyAccessRule { user, group, service_account, role, scope })
             }
         };

@@ -35,14 +35,28 @@ impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         match self {
             Self::Describe(At { at }) => {
-                let settings =
-                    session.ask(question::Kind::Settings(GetSettings { at })).await?.settings.unwrap_or_default();
+                let settings = session
+                    .ask(question::Kind::Settings(GetSettings { at }))
+                    .await?
+                    .settings
+                    .unwrap_or_default();
                 let values = settings.rows().into_iter().flatten();
-                output.one(&settings, || output::facts(AccountSettings::COLUMNS.iter().copied().zip(values)))
+                output.one(&settings, || {
+                    output::facts(AccountSettings::COLUMNS.iter().copied().zip(values))
+                })
             }
-            Self::Update { restrict_to_creator, token_lifetime, session_lifetime, longest_access_key } => {
-                let update =
-                    AccountSettings { restrict_to_creator, token_lifetime, session_lifetime, longest_access_key };
+            Self::Update {
+                restrict_to_creator,
+                token_lifetime,
+                session_lifetime,
+                longest_access_key,
+            } => {
+                let update = AccountSettings {
+                    restrict_to_creator,
+                    token_lifetime,
+                    session_lifetime,
+                    longest_access_key,
+                };
                 output.result(&session.send([action::Kind::UpdateSettings(update)]).await?)
             }
         }
@@ -50,10 +64,12 @@ impl Verb {
 }
 
 impl Rows for AccountSettings {
-    const COLUMNS: &[&str] = &["restrictToCreator", "tokenLifetime", "sessionLifetime", "longestAccessKey"];
+    const COLUMNS: &[&str] =
+        &["restrictToCreator", "tokenLifetime", "sessionLifetime", "longestAccessKey"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let times = [self.token_lifetime(), self.session_lifetime(), self.longest_access_key()].map(Cell::from);
+        let times = [self.token_lifetime(), self.session_lifetime(), self.longest_access_key()]
+            .map(Cell::from);
         vec![[Cell::yes_or_no(self.restrict_to_creator())].into_iter().chain(times).collect()]
     }
 }

@@ -12,7 +12,7 @@ use tokio::{net::TcpListener, sync::mpsc, time::timeout};
 use super::prompt;
 use crate::output;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Deserialize, Default)]
 #[serde(default)]
@@ -24,12 +24,15 @@ struct Returned {
 
 fn has_browser() -> bool {
     let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
-    is_set("BROWSER") || (!is_set("SSH_CONNECTION") && (is_set("DISPLAY") || is_set("WAYLAND_DISPLAY")))
+    is_set("BROWSER")
+        || (!is_set("SSH_CONNECTION") && (is_set("DISPLAY") || is_set("WAYLAND_DISPLAY")))
 }
 
 pub async fn prove(gateway: &Config, no_browser: bool) -> anyhow::Result<SsoProof> {
     let verifier = new_secret("")?;
-    let begin = |state: &str| begin_sso(gateway, BeginSso { verifier: verifier.clone(), state: state.to_owned() });
+    let begin = |state: &str| {
+        begin_sso(gateway, BeginSso { verifier: verifier.clone(), state: state.to_owned() })
+    };
     let code = if no_browser || !has_browser() {
         let url = begin(&format!("{SHOW_CODE}.{}", new_secret("")?)).await?;
         output::note("Open this address in any browser, and give here the code that it ends at:");
@@ -47,7 +50,9 @@ pub async fn prove(gateway: &Config, no_browser: bool) -> anyhow::Result<SsoProo
             Some(browser) => open::with_detached(&url, browser).ok(),
             None => open::that_detached(&url).ok(),
         };
-        timeout(PATIENCE, receive(listener, state)).await.context("nobody signed in for 10 minutes; try again")??
+        timeout(TIMEOUT, receive(listener, state))
+            .await
+            .context("nobody signed in for 10 minutes; try again")??
     };
     Ok(SsoProof { code, verifier })
 }
@@ -65,8 +70,8 @@ async fn receive(listener: TcpListener, state: String) -> Result<String, Refusal
     tokio::spawn(axum::serve(listener, Router::new().route("/", get(page))).into_future());
     match received.recv().await.unwrap_or_default() {
         Returned { code, .. } if !code.is_empty() => Ok(code),
-        Returned { error, .. } => {
-            Err(Refusal::unauthenticated(format!("the identity provider did not sign you in ({error}); try again")))
-        }
+        Returned { error, .. } => Err(Refusal::unauthenticated(format!(
+            "the identity provider did not sign you in ({error}); try again"
+        ))),
     }
 }

@@ -1,8 +1,8 @@
 //! `allot user` and `allot service-account`.
 
 use allot_bus_schemas::{
-    ActionResult, Answer, ApplySubject, EntityType, Named, SetSecret, SubjectView, UpdateSubject, action::Kind,
-    credentials::ClientId,
+    ActionResult, Answer, ApplySubject, EntityType, Named, SetSecret, SubjectView, UpdateSubject,
+    action::Kind, credentials::ClientId,
 };
 use allot_client::secrets;
 use clap::{Args, Subcommand};
@@ -18,7 +18,9 @@ use crate::{
 #[derive(Subcommand)]
 pub enum UserVerb {
     /// Create a user, and print their temporary password
-    #[command(after_help = "Example:\n  allot user create researcher@example.com --uid 1042 --gid 100")]
+    #[command(
+        after_help = "Example:\n  allot user create researcher@example.com --uid 1042 --gid 100"
+    )]
     Create {
         #[command(flatten)]
         person: Person,
@@ -159,7 +161,10 @@ impl Person {
             clear_ids,
             ..UpdateSubject::default()
         };
-        anyhow::ensure!(update != UpdateSubject::default(), "there is nothing to change; give a flag such as --uid");
+        anyhow::ensure!(
+            update != UpdateSubject::default(),
+            "there is nothing to change; give a flag such as --uid"
+        );
         Ok(UpdateSubject { name, ..update })
     }
 }
@@ -173,13 +178,17 @@ fn merged(results: Vec<ActionResult>) -> ActionResult {
 impl UserVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let (name, creation) = match self {
-            Self::Common(verb) => return verb.run::<User>(session, output, Kind::UpdateUser, Kind::DeleteUser).await,
+            Self::Common(verb) => {
+                return verb.run::<User>(session, output, Kind::UpdateUser, Kind::DeleteUser).await;
+            }
             Self::ChangePassword => return login::change_password(session, output).await,
             Self::Update { person, clear_ids } => {
-                return output.result(&session.send([Kind::UpdateUser(person.update(clear_ids)?)]).await?);
+                return output
+                    .result(&session.send([Kind::UpdateUser(person.update(clear_ids)?)]).await?);
             }
             Self::Create { person, sso: true } => {
-                return output.result(&session.send([Kind::ApplyUser(person.creation(true))]).await?);
+                return output
+                    .result(&session.send([Kind::ApplyUser(person.creation(true))]).await?);
             }
             Self::Create { person, sso: false } => {
                 (person.details.name.clone(), Some(Kind::ApplyUser(person.creation(false))))
@@ -187,7 +196,8 @@ impl UserVerb {
             Self::ResetPassword { name } => (name, None),
         };
         let password = secrets::new_password()?;
-        let reset = Kind::ResetPassword(SetSecret { name, hash: secrets::hash_password(&password)? });
+        let reset =
+            Kind::ResetPassword(SetSecret { name, hash: secrets::hash_password(&password)? });
         let result = merged(session.send_with_secret(creation.into_iter().chain([reset])).await?);
         output.issued(&result, &[("temporaryPassword", password)])
     }
@@ -198,23 +208,37 @@ impl ServiceAccountVerb {
         let (name, creation) = match self {
             Self::Common(verb) => {
                 return verb
-                    .run::<ServiceAccount>(session, output, Kind::UpdateServiceAccount, Kind::DeleteServiceAccount)
+                    .run::<ServiceAccount>(
+                        session,
+                        output,
+                        Kind::UpdateServiceAccount,
+                        Kind::DeleteServiceAccount,
+                    )
                     .await;
             }
             Self::Update { details, clear_ids } => {
                 return output.result(
-                    &session.send([Kind::UpdateServiceAccount(Person::from(details).update(clear_ids)?)]).await?,
+                    &session
+                        .send([Kind::UpdateServiceAccount(
+                            Person::from(details).update(clear_ids)?,
+                        )])
+                        .await?,
                 );
             }
-            Self::Create(details) => {
-                (details.name.clone(), Some(Kind::ApplyServiceAccount(Person::from(details).creation(false))))
-            }
+            Self::Create(details) => (
+                details.name.clone(),
+                Some(Kind::ApplyServiceAccount(Person::from(details).creation(false))),
+            ),
             Self::RotateSecret { name } => (name, None),
         };
         let secret = secrets::new_secret(secrets::CLIENT_SECRET)?;
         let rotation = Kind::RotateSecret(SetSecret { name, hash: secrets::hash_secret(&secret) });
-        let result = merged(session.send_with_secret(creation.into_iter().chain([rotation])).await?);
-        output.issued(&result, &[("clientId", ClientId::ServiceAccount(result.id).text()), ("clientSecret", secret)])
+        let result =
+            merged(session.send_with_secret(creation.into_iter().chain([rotation])).await?);
+        output.issued(
+            &result,
+            &[("clientId", ClientId::ServiceAccount(result.id).text()), ("clientSecret", secret)],
+        )
     }
 }
 
@@ -226,17 +250,24 @@ impl Verb {
         update: fn(UpdateSubject) -> Kind,
         delete: fn(Named) -> Kind,
     ) -> anyhow::Result<()> {
-        let disabling = |name| UpdateSubject { name, disabled: Some(true), ..UpdateSubject::default() };
+        let disabling =
+            |name| UpdateSubject { name, disabled: Some(true), ..UpdateSubject::default() };
         let actions = match self {
             Self::Read(verb) => return verb.run::<T>(session, output).await,
-            Self::Enable { name } => vec![update(UpdateSubject { disabled: Some(false), ..disabling(name) })],
+            Self::Enable { name } => {
+                vec![update(UpdateSubject { disabled: Some(false), ..disabling(name) })]
+            }
             Self::Disable { name, stop_workloads, keep_endpoints } => {
                 vec![update(UpdateSubject { stop_workloads, keep_endpoints, ..disabling(name) })]
             }
             Self::Delete { name, stop_workloads: false } => vec![delete(Named { name })],
             Self::Delete { name, stop_workloads: true } => {
                 // Endpoints are left to the deletion, since only its notes are shown.
-                let stop = UpdateSubject { stop_workloads: true, keep_endpoints: true, ..disabling(name.clone()) };
+                let stop = UpdateSubject {
+                    stop_workloads: true,
+                    keep_endpoints: true,
+                    ..disabling(name.clone())
+                };
                 vec![update(stop), delete(Named { name })]
             }
         };
@@ -319,7 +350,14 @@ impl Rows for User {
     fn rows(&self) -> Vec<Vec<Cell>> {
         let (view, kind) = (&self.0, if self.0.sso { "sso" } else { "local" });
         let last = view.last_sign_in_at.map(Cell::Time).into();
-        vec![vec![(&view.name).into(), full_name(view), kind.into(), status(view), last, roles_of(&view.rules)]]
+        vec![vec![
+            (&view.name).into(),
+            full_name(view),
+            kind.into(),
+            status(view),
+            last,
+            roles_of(&view.rules),
+        ]]
     }
 }
 
@@ -328,6 +366,12 @@ impl Rows for ServiceAccount {
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let (view, last) = (&self.0, self.0.last_sign_in_at.map(Cell::Time).into());
-        vec![vec![(&view.name).into(), view.client_id.as_ref().into(), status(view), last, roles_of(&view.rules)]]
+        vec![vec![
+            (&view.name).into(),
+            view.client_id.as_ref().into(),
+            status(view),
+            last,
+            roles_of(&view.rules),
+        ]]
     }
 }

@@ -72,9 +72,13 @@ impl Verb {
             Self::Common(verb) => return verb.run(session, output, EntityType::Channel).await,
             Self::Set(setting) => *setting,
         };
-        let stated =
-            [(ChannelType::Webhook, own.webhook), (ChannelType::Slack, own.slack), (ChannelType::Email, own.smtp)];
-        let (kind, url) = stated.into_iter().find_map(|(kind, url)| Some((kind, url?))).unwrap_or_default();
+        let stated = [
+            (ChannelType::Webhook, own.webhook),
+            (ChannelType::Slack, own.slack),
+            (ChannelType::Email, own.smtp),
+        ];
+        let (kind, url) =
+            stated.into_iter().find_map(|(kind, url)| Some((kind, url?))).unwrap_or_default();
         let channel = Channel {
             r#type: kind.into(),
             events: own.events,
@@ -85,7 +89,8 @@ impl Verb {
             to_creator: own.to_creator,
             username: own.username.unwrap_or_default(),
         };
-        let secret = own.secret_file.map(|path| super::read_value(&path)).transpose()?.unwrap_or_default();
+        let secret =
+            own.secret_file.map(|path| super::read_value(&path)).transpose()?.unwrap_or_default();
         let secret = String::from_utf8(secret)?.trim_end_matches(['\r', '\n']).to_owned();
         let set = SetChannel {
             name: own.name,

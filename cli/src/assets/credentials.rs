@@ -20,7 +20,9 @@ pub enum Verb {
     #[command(after_help = EXAMPLES)]
     Create(Setting),
     /// Change some of its values, for the pods that start from now on
-    #[command(after_help = "Example:\n  allot credential update hub --scope project/vision --from-file token=new.txt")]
+    #[command(
+        after_help = "Example:\n  allot credential update hub --scope project/vision --from-file token=new.txt"
+    )]
     Update {
         #[command(flatten)]
         setting: Setting,
@@ -60,7 +62,8 @@ impl Verb {
             update || scope.is_some() || name.starts_with(PERSONAL),
             "say whose it is: give --scope, or call it {PERSONAL}{name} to keep it to yourself"
         );
-        let (scope, r#type, values) = (scope.unwrap_or_default(), r#type.unwrap_or_default().into(), values.read()?);
+        let (scope, r#type, values) =
+            (scope.unwrap_or_default(), r#type.unwrap_or_default().into(), values.read()?);
         let set = SetCredential { name, scope, description, r#type, values, update, remove };
         output.result(&session.send([Kind::SetCredential(set)]).await?)
     }

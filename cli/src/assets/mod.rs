@@ -7,7 +7,8 @@ pub mod policies;
 use std::{collections::BTreeMap, io::Read, path::Path};
 
 use allot_bus_schemas::{
-    ApplyAsset, AssetName, AssetView, EntityType, List, Refusal, Word, action::Kind, limits::OBJECT_BYTES, question,
+    ApplyAsset, AssetName, AssetView, EntityType, List, Refusal, Word, action::Kind,
+    limits::OBJECT_BYTES, question,
 };
 use clap::{Args, Subcommand};
 
@@ -99,7 +100,12 @@ pub struct Named {
 }
 
 impl<C: Contents> Verb<C> {
-    pub async fn run(self, session: &Session, output: Output, kind: EntityType) -> anyhow::Result<()> {
+    pub async fn run(
+        self,
+        session: &Session,
+        output: Output,
+        kind: EntityType,
+    ) -> anyhow::Result<()> {
         match self {
             Self::Common(verb) => verb.run(session, output, kind).await,
             Self::Create { name, scope, description, replace, contents } => {
@@ -121,16 +127,24 @@ impl Common {
     async fn run(self, session: &Session, output: Output, kind: EntityType) -> anyhow::Result<()> {
         let ask = |list| session.ask(question::Kind::List(List { r#type: kind.into(), ..list }));
         match self {
-            Self::List { scope, at: At { at } } => {
-                output.list(&ask(List { scope: scope.unwrap_or_default(), at, ..List::default() }).await?.assets)
-            }
+            Self::List { scope, at: At { at } } => output.list(
+                &ask(List { scope: scope.unwrap_or_default(), at, ..List::default() })
+                    .await?
+                    .assets,
+            ),
             Self::Describe { named: Named { name, scope }, at: At { at } } => {
-                let asset = ask(List { name, scope, at, ..List::default() }).await?.assets.pop().unwrap_or_default();
+                let asset = ask(List { name, scope, at, ..List::default() })
+                    .await?
+                    .assets
+                    .pop()
+                    .unwrap_or_default();
                 output.one(&asset, || describe(&asset))
             }
-            Self::Delete(Named { name, scope }) => {
-                output.result(&session.send([Kind::DeleteAsset(AssetName { r#type: kind.into(), name, scope })]).await?)
-            }
+            Self::Delete(Named { name, scope }) => output.result(
+                &session
+                    .send([Kind::DeleteAsset(AssetName { r#type: kind.into(), name, scope })])
+                    .await?,
+            ),
         }
     }
 }
@@ -161,13 +175,21 @@ impl Rows for AssetView {
     fn rows(&self) -> Vec<Vec<Cell>> {
         let spec = self.spec.clone().unwrap_or_default();
         let holds = match self.r#type() {
-            EntityType::Volume => self.volume.as_ref().map(|volume| volume.storage_class.clone()).unwrap_or_default(),
-            EntityType::ComputeResource => spec.compute.as_ref().map(output::in_brief).unwrap_or_default(),
-            EntityType::DataSource => spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", "),
-            EntityType::Credential | EntityType::ConfigMap => self.keys.join(", "),
-            EntityType::Channel => {
-                self.channel.iter().map(|own| format!("{} {}", own.r#type().word(), own.url)).collect()
+            EntityType::Volume => {
+                self.volume.as_ref().map(|volume| volume.storage_class.clone()).unwrap_or_default()
             }
+            EntityType::ComputeResource => {
+                spec.compute.as_ref().map(output::in_brief).unwrap_or_default()
+            }
+            EntityType::DataSource => {
+                spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ")
+            }
+            EntityType::Credential | EntityType::ConfigMap => self.keys.join(", "),
+            EntityType::Channel => self
+                .channel
+                .iter()
+                .map(|own| format!("{} {}", own.r#type().word(), own.url))
+                .collect(),
             _ => spec.image,
         };
         let (scope, by) = (self.scope.as_ref().into(), (&self.created_by).into());
@@ -204,19 +226,29 @@ fn read_value(path: &Path) -> Result<Vec<u8>, Refusal> {
 impl Values {
     fn read(self) -> Result<BTreeMap<String, Vec<u8>>, Refusal> {
         let from_file = |text: String| {
-            let by_name =
-                || (Path::new(&text).file_name().unwrap_or_default().to_string_lossy().into_owned(), text.clone());
+            let by_name = || {
+                (
+                    Path::new(&text).file_name().unwrap_or_default().to_string_lossy().into_owned(),
+                    text.clone(),
+                )
+            };
             let (key, path) = key_value(&text).unwrap_or_else(|_| by_name());
             read_value(Path::new(&path)).map(|bytes| (key, bytes))
         };
         let from_env = |(key, variable): (String, String)| {
-            let unset = || Refusal::invalid(format!("this shell does not export {variable}; export it"));
+            let unset =
+                || Refusal::invalid(format!("this shell does not export {variable}; export it"));
             Ok((key, std::env::var_os(&variable).ok_or_else(unset)?.into_encoded_bytes()))
         };
-        let literals = self.from_literal.into_iter().map(|(key, value)| Ok((key, value.into_bytes())));
+        let literals =
+            self.from_literal.into_iter().map(|(key, value)| Ok((key, value.into_bytes())));
         let mut all = BTreeMap::new();
-        for entry in
-            self.from_file.into_iter().map(from_file).chain(self.from_env.into_iter().map(from_env)).chain(literals)
+        for entry in self
+            .from_file
+            .into_iter()
+            .map(from_file)
+            .chain(self.from_env.into_iter().map(from_env))
+            .chain(literals)
         {
             let (key, value) = entry?;
             if all.insert(key.clone(), value).is_some() {
@@ -231,9 +263,14 @@ impl Contents for Values {
     fn into_asset(self) -> anyhow::Result<ApplyAsset> {
         let text = |(key, bytes): (String, Vec<u8>)| match String::from_utf8(bytes) {
             Ok(text) => Ok((key, text)),
-            Err(_) => Err(Refusal::invalid(format!("{key} is not UTF-8 text; a credential can hold any bytes"))),
+            Err(_) => Err(Refusal::invalid(format!(
+                "{key} is not UTF-8 text; a credential can hold any bytes"
+            ))),
         };
-        Ok(ApplyAsset { data: self.read()?.into_iter().map(text).collect::<Result<_, _>>()?, ..ApplyAsset::default() })
+        Ok(ApplyAsset {
+            data: self.read()?.into_iter().map(text).collect::<Result<_, _>>()?,
+            ..ApplyAsset::default()
+        })
     }
 }
 
@@ -249,7 +286,8 @@ pub struct Location {
 
 impl Contents for Location {
     fn into_asset(self) -> anyhow::Result<ApplyAsset> {
-        let (storage_class, node) = (self.storage_class.unwrap_or_default(), self.node.unwrap_or_default());
+        let (storage_class, node) =
+            (self.storage_class.unwrap_or_default(), self.node.unwrap_or_default());
         Ok(ApplyAsset { storage_class, node, ..ApplyAsset::default() })
     }
 }

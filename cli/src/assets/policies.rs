@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use allot_bus_schemas::{
-    Action, Answer, ApplyPolicy, AssetName, DryRun, EntityType, List, PolicyView, Refusal, SettingView, Word,
-    WorkloadKind, action::Kind, question,
+    Action, Answer, ApplyPolicy, AssetName, DryRun, EntityType, List, PolicyView, Refusal,
+    SettingView, Word, WorkloadKind, action::Kind, question,
 };
 use allot_client::PolicyFile;
 use allot_domain::check_form;
@@ -22,7 +22,9 @@ use crate::{
 const KIND_HELP: &str = "training, distributed, workspace or inference";
 
 #[derive(Subcommand)]
-#[command(after_help = "Example:\n  allot policy describe --scope project/vision --kind training --effective")]
+#[command(
+    after_help = "Example:\n  allot policy describe --scope project/vision --kind training --effective"
+)]
 pub enum Verb {
     /// Set a scope's policy for a kind of workload, in place of the one that it had
     #[command(
@@ -41,7 +43,10 @@ pub enum Verb {
         dry_run: bool,
     },
     /// List all that you may see
-    #[command(alias = "ls", after_help = "Example:\n  allot policy list --scope department/research")]
+    #[command(
+        alias = "ls",
+        after_help = "Example:\n  allot policy list --scope department/research"
+    )]
     List {
         /// Only this scope's own
         #[arg(long)]
@@ -50,7 +55,9 @@ pub enum Verb {
         at: At,
     },
     /// Show one's defaults and rules
-    #[command(after_help = "Example:\n  allot policy describe --scope project/vision --kind training --effective")]
+    #[command(
+        after_help = "Example:\n  allot policy describe --scope project/vision --kind training --effective"
+    )]
     Describe {
         #[command(flatten)]
         which: Which,
@@ -61,7 +68,9 @@ pub enum Verb {
         at: At,
     },
     /// Delete one. Workloads that have been submitted keep what it gave them
-    #[command(after_help = "Example:\n  allot policy delete --scope department/research --kind training")]
+    #[command(
+        after_help = "Example:\n  allot policy delete --scope department/research --kind training"
+    )]
     Delete(Which),
 }
 
@@ -92,22 +101,37 @@ impl Verb {
                     kind.into_iter().map(|kind| Kind::ApplyPolicy(policy(kind)).into()).collect();
                 actions.iter().try_for_each(check_form).map_err(located)?;
                 if dry_run {
-                    let answer = session.ask(question::Kind::DryRun(DryRun { actions, clusters: Vec::new() })).await;
+                    let answer = session
+                        .ask(question::Kind::DryRun(DryRun { actions, clusters: Vec::new() }))
+                        .await;
                     return output.previews(&answer.map_err(located)?.previews);
                 }
                 output.results(&session.send(actions).await.map_err(located)?)
             }
             Self::List { scope, at: At { at } } => output.list(
-                &objects::list::<PolicyView>(session, List { scope: scope.unwrap_or_default(), at, ..List::default() })
-                    .await?,
+                &objects::list::<PolicyView>(
+                    session,
+                    List { scope: scope.unwrap_or_default(), at, ..List::default() },
+                )
+                .await?,
             ),
             Self::Describe { which: Which { scope, kind }, effective, at: At { at } } => {
-                let named = List { name: kind.word().to_lowercase(), scope, effective, at, ..List::default() };
+                let named = List {
+                    name: kind.word().to_lowercase(),
+                    scope,
+                    effective,
+                    at,
+                    ..List::default()
+                };
                 let policy: PolicyView = objects::describe(session, named).await?;
                 output.one(&policy, || policy.describe())
             }
             Self::Delete(Which { scope, kind }) => {
-                let named = AssetName { r#type: EntityType::Policy.into(), name: kind.word().to_lowercase(), scope };
+                let named = AssetName {
+                    r#type: EntityType::Policy.into(),
+                    name: kind.word().to_lowercase(),
+                    scope,
+                };
                 output.result(&session.send([Kind::DeleteAsset(named)]).await?)
             }
         }
@@ -124,13 +148,17 @@ impl Object for PolicyView {
     fn describe(&self) -> String {
         let mut settings = self.settings.clone();
         settings.sort_by(|a, b| (a.section, &a.field).cmp(&(b.section, &b.field)));
-        let facts = output::facts([("Scope", (&self.scope).into()), ("Kind", self.workload_kind().word().into())]);
+        let facts = output::facts([
+            ("Scope", (&self.scope).into()),
+            ("Kind", self.workload_kind().word().into()),
+        ]);
         format!("{facts}\n\n{}", output::table(&settings))
     }
 }
 
 impl Rows for PolicyView {
-    const COLUMNS: &[&str] = &["scope", "kind", "defaults", "rules", "imposedAssets", "createdBy", "changed"];
+    const COLUMNS: &[&str] =
+        &["scope", "kind", "defaults", "rules", "imposedAssets", "createdBy", "changed"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let defaults = self.settings.iter().filter(|own| own.rule == "default").count();
@@ -138,7 +166,8 @@ impl Rows for PolicyView {
             (&self.scope).into(),
             self.workload_kind().word().into(),
             (defaults as u64).into(),
-            ((self.settings.len() - defaults).saturating_sub(self.imposed_assets.len()) as u64).into(),
+            ((self.settings.len() - defaults).saturating_sub(self.imposed_assets.len()) as u64)
+                .into(),
             self.imposed_assets.join(", ").into(),
             self.created_by.as_ref().into(),
             self.updated_at.map_or(Cell::Empty, Cell::Time),
@@ -151,7 +180,11 @@ impl Rows for SettingView {
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let section = self.section().word();
-        let field = if section.is_empty() { self.field.clone() } else { format!("{section}.{}", self.field) };
+        let field = if section.is_empty() {
+            self.field.clone()
+        } else {
+            format!("{section}.{}", self.field)
+        };
         let value = serde_json::from_str::<serde_json::Value>(&self.value)
             .map_or("(sealed)".into(), |own| output::in_brief(&own));
         vec![vec![field.into(), (&self.rule).into(), value.into(), (&self.source).into()]]

@@ -63,39 +63,60 @@ pub fn sync_folder(path: &Path) -> io::Result<()> {
 impl Folder {
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let file = path.join(MANIFEST);
-        let text = fs::read(&file)
-            .with_context(|| format!("{} is no backup; give the folder that `allot backup` wrote", path.display()))?;
-        let damaged = || format!("{} is damaged; take that file from another copy of the backup", file.display());
+        let text = fs::read(&file).with_context(|| {
+            format!("{} is no backup; give the folder that `allot backup` wrote", path.display())
+        })?;
+        let damaged = || {
+            format!("{} is damaged; take that file from another copy of the backup", file.display())
+        };
         let any: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
         let format = any["format"].as_u64().with_context(damaged)?;
-        ensure!(format == u64::from(FORMAT), "the backup has format {format}, and this is {FORMAT}; upgrade Allot");
-        Ok(Self { path: path.to_owned(), manifest: serde_json::from_value(any).with_context(damaged)?, _lock: None })
+        ensure!(
+            format == u64::from(FORMAT),
+            "the backup has format {format}, and this is {FORMAT}; upgrade Allot"
+        );
+        Ok(Self {
+            path: path.to_owned(),
+            manifest: serde_json::from_value(any).with_context(damaged)?,
+            _lock: None,
+        })
     }
 
     /// Begins a backup if the folder is new or empty.
     pub fn open_to_add(path: &Path) -> anyhow::Result<Self> {
         let unwritable = || format!("cannot write in {}; choose another folder", path.display());
-        let create = |path: &Path| DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unwritable);
+        let create = |path: &Path| {
+            DirBuilder::new().recursive(true).mode(0o700).create(path).with_context(unwritable)
+        };
         create(path)?;
         let is_new = || !path.join(MANIFEST).exists();
         let is_own = |entry: &fs::DirEntry| entry.file_name() == LOCK || is_unfinished(entry);
         if is_new() && !fs::read_dir(path)?.flatten().all(|entry| is_own(&entry)) {
-            bail!("{} has other files, and no {MANIFEST}; choose a new or an empty folder", path.display());
+            bail!(
+                "{} has other files, and no {MANIFEST}; choose a new or an empty folder",
+                path.display()
+            );
         }
         let lock = private_file(&path.join(LOCK)).with_context(unwritable)?;
         if lock.try_lock().is_err() {
-            bail!(Refusal::busy(format!("another backup is writing in {}; wait for it", path.display())));
+            bail!(Refusal::busy(format!(
+                "another backup is writing in {}; wait for it",
+                path.display()
+            )));
         }
         if is_new() {
             fs::set_permissions(path, Permissions::from_mode(0o700)).with_context(unwritable)?;
-            write_manifest(path, &Manifest { format: FORMAT, ..Manifest::default() }).with_context(unwritable)?;
+            write_manifest(path, &Manifest { format: FORMAT, ..Manifest::default() })
+                .with_context(unwritable)?;
         }
         let folder = Self { _lock: Some(lock), ..Self::open(path)? };
         create(&folder.log())?;
         create(&folder.uploads())?;
         create(&folder.usage())?;
-        let entries =
-            fs::read_dir(path)?.chain(fs::read_dir(folder.uploads())?).chain(fs::read_dir(folder.usage())?).flatten();
+        let entries = fs::read_dir(path)?
+            .chain(fs::read_dir(folder.uploads())?)
+            .chain(fs::read_dir(folder.usage())?)
+            .flatten();
         entries.filter(is_unfinished).try_for_each(|entry| fs::remove_file(entry.path()))?;
         Ok(folder)
     }
@@ -127,26 +148,40 @@ impl Folder {
     }
 
     /// Verifies and applies the commits up to the moment, and shows `each` of them. Also returns where the last ends.
-    pub fn replay(&self, to: Option<Moment>, mut each: impl FnMut(&Head)) -> anyhow::Result<(State, Place)> {
+    pub fn replay(
+        &self,
+        to: Option<Moment>,
+        mut each: impl FnMut(&Head),
+    ) -> anyhow::Result<(State, Place)> {
         let end = self.manifest.position;
         let (last, latest) = match to.and_then(|moment| moment.kind) {
             Some(moment::Kind::Position(position)) => (position, i64::MAX),
             Some(moment::Kind::Time(time)) => (end, time),
             None => (end, i64::MAX),
         };
-        ensure!(last <= end, "there is no position {last} in the backup, which ends at {end}; give an earlier one");
+        ensure!(
+            last <= end,
+            "there is no position {last} in the backup, which ends at {end}; give an earlier one"
+        );
         let (mut state, mut reader) = (State::default(), Reader::new(self.log()));
         while state.head.position < last {
             let stored = reader.next()?.ok_or(Damage::Missing(state.head.position + 1));
-            let (commit, hash) = stored.and_then(|own| verify(&state.head, &own)).map_err(|own| self.damaged(&own))?;
+            let (commit, hash) = stored
+                .and_then(|own| verify(&state.head, &own))
+                .map_err(|own| self.damaged(&own))?;
             if commit.time > latest {
                 break;
             }
             let applied = state.apply_commit(&commit, hash, &mut Touched::default());
-            applied.map_err(|problem| self.damaged(&Damage::inconsistent(commit.position, &problem)))?;
+            applied.map_err(|problem| {
+                self.damaged(&Damage::inconsistent(commit.position, &problem))
+            })?;
             each(&state.head);
         }
-        if end > 0 && state.head.position == end && hex::encode(state.head.hash) != self.manifest.commit_hash {
+        if end > 0
+            && state.head.position == end
+            && hex::encode(state.head.hash) != self.manifest.commit_hash
+        {
             bail!(self.damaged(&Damage::Altered(end)));
         }
         Ok((state, reader.place))
@@ -157,10 +192,16 @@ impl Folder {
             (Damage::TooNew { .. }, _) => "upgrade Allot".to_owned(),
             (_, 0) => "use another copy, or back up into a new folder".to_owned(),
             (_, sound) => {
-                format!("use another copy, back up into a new folder, or restore it only as far as position {sound}")
+                format!(
+                    "use another copy, back up into a new folder, or restore it only as far as position {sound}"
+                )
             }
         };
-        Refusal::conflict(format!("in the backup {}, {}; {remedy}", self.path.display(), damage.cause()))
+        Refusal::conflict(format!(
+            "in the backup {}, {}; {remedy}",
+            self.path.display(),
+            damage.cause()
+        ))
     }
 }
 

@@ -31,7 +31,12 @@ pub enum LogStart {
 
 impl Memory {
     /// Fails if the log lacks a head that is remembered, unless `accepts_loss`.
-    pub(super) async fn check(mut self, log: &Log, admin_login: &str, accepts_loss: bool) -> anyhow::Result<LogStart> {
+    pub(super) async fn check(
+        mut self,
+        log: &Log,
+        admin_login: &str,
+        accepts_loss: bool,
+    ) -> anyhow::Result<LogStart> {
         let is_empty = log.head().await? == 0;
         if is_empty && self.had_a_log {
             self.heads.push(SeenHead { position: 1, ..SeenHead::default() });
@@ -71,8 +76,10 @@ pub(super) async fn accept_for_halted_services(
 
 async fn accept(log: &Log, lost: &[SeenHead], admin_login: &str) -> anyhow::Result<Recovery> {
     log.refuse_if_half_restored().await?;
-    let state =
-        log.read_state(&Snapshots::none()).await.context("only the loss of a sound log's end can be accepted")?;
+    let state = log
+        .read_state(&Snapshots::none())
+        .await
+        .context("only the loss of a sound log's end can be accepted")?;
     Ok(allot_commands::restore::accept_loss(log, state, lost, admin_login).await?)
 }
 

@@ -38,14 +38,20 @@ struct AsService {
 
 impl AsService {
     fn read(&self) -> anyhow::Result<BusConfig> {
-        let path = self.config.clone().unwrap_or_else(|| Layout::default_folder().config("projections.json"));
+        let path = self
+            .config
+            .clone()
+            .unwrap_or_else(|| Layout::default_folder().config("projections.json"));
         read_config(&path)
             .context("give --config a service's file, such as config/projections.json in the folder of `allot up`")
     }
 
     fn read_controls(&self) -> anyhow::Result<ControlConfig> {
-        let path = self.config.clone().unwrap_or_else(|| Layout::default_folder().config("control.json"));
-        read_config(&path).context("give --config a control service's file, such as /etc/allot/control/config.json")
+        let path =
+            self.config.clone().unwrap_or_else(|| Layout::default_folder().config("control.json"));
+        read_config(&path).context(
+            "give --config a control service's file, such as /etc/allot/control/config.json",
+        )
     }
 }
 
@@ -115,11 +121,19 @@ impl Restore {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
         let Some(folder) = &self.folder else {
             let config = self.service.read_controls()?;
-            return loss::accept_for_halted_services(&connect(&config.bus, "restore").await?, &config, output).await;
+            return loss::accept_for_halted_services(
+                &connect(&config.bus, "restore").await?,
+                &config,
+                output,
+            )
+            .await;
         };
         let bus = connect(&self.service.read()?, "restore").await?;
         if self.usage_only {
-            return Plan::read(folder, None, self.head.as_ref())?.restore_only_usage(&bus).await?.print(output);
+            return Plan::read(folder, None, self.head.as_ref())?
+                .restore_only_usage(&bus)
+                .await?
+                .print(output);
         }
         restore::refuse_if_in_use(&bus).await?;
         Plan::read(folder, self.to, self.head.as_ref())?.carry_out(&bus).await?.print(output)
@@ -142,7 +156,12 @@ pub struct RestoreFirst {
 
 impl RestoreFirst {
     /// For when the bus is up and no service is. Without a backup, it only makes sure that the log is whole.
-    pub async fn run(&self, control_config: &Path, restore_admin: bool, memory: Memory) -> anyhow::Result<LogStart> {
+    pub async fn run(
+        &self,
+        control_config: &Path,
+        restore_admin: bool,
+        memory: Memory,
+    ) -> anyhow::Result<LogStart> {
         let config: ControlConfig = read_config(control_config)?;
         let bus = connect(&config.bus, "restore").await?;
         if let Some(folder) = self.restore.clone() {
@@ -169,9 +188,14 @@ impl RestoreFirst {
             "the backup does not know this folder's key for `admin`; put its cluster's cluster.json in the folder, or add \
              --restore-admin if that is lost"
         );
-        let held = allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?.public_keys();
+        let held = allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?
+            .public_keys();
         let summary = plan.carry_out(bus).await?;
-        for key in summary.sealing_keys.iter().filter(|key| key.secrets > 0 && !held.contains(&key.public_key)) {
+        for key in summary
+            .sealing_keys
+            .iter()
+            .filter(|key| key.secrets > 0 && !held.contains(&key.public_key))
+        {
             output::note(&format!(
                 "cluster.json lacks the sealing key {}, so {} secrets cannot be opened; set them again",
                 key.public_key, key.secrets

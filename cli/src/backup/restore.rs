@@ -2,7 +2,9 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use allot_bus_schemas::{Commit, ComponentKind, LogHead, Moment, Refusal, change::Kind, limits::PRESENCE_MS};
+use allot_bus_schemas::{
+    Commit, ComponentKind, LogHead, Moment, Refusal, change::Kind, limits::PRESENCE_MS,
+};
 use allot_commands::restore::{copy, finish};
 use allot_domain::{Head, State, name_some};
 use allot_projections::{
@@ -47,16 +49,26 @@ fn not_empty(commits: u64) -> Refusal {
 pub async fn refuse_if_in_use(bus: &Bus) -> anyhow::Result<()> {
     let log = open_log(bus).await?;
     let head = log.head().await?;
-    ensure!(head == 0 || log.is_copied(head).await? || log.is_copied(head - 1).await?, not_empty(head));
+    ensure!(
+        head == 0 || log.is_copied(head).await? || log.is_copied(head - 1).await?,
+        not_empty(head)
+    );
     Ok(())
 }
 
 impl Plan {
     pub fn read(path: &Path, to: Option<Moment>, head: Option<&LogHead>) -> anyhow::Result<Self> {
         let (folder, mut witness) = (Folder::open(path)?, head.map(Witness::new).transpose()?);
-        ensure!(folder.manifest.position > 0, "the backup was interrupted before it held anything; take it again");
-        let (state, _) = folder.replay(to, |head| witness.iter_mut().for_each(|witness| witness.see(head)))?;
-        ensure!(state.head.position > 0, "the backup has no commit that early; give a later position or time");
+        ensure!(
+            folder.manifest.position > 0,
+            "the backup was interrupted before it held anything; take it again"
+        );
+        let (state, _) =
+            folder.replay(to, |head| witness.iter_mut().for_each(|witness| witness.see(head)))?;
+        ensure!(
+            state.head.position > 0,
+            "the backup has no commit that early; give a later position or time"
+        );
         witness.map(|witness| witness.verdict(state.head.position)).transpose()?;
         Ok(Self { uploads: uploads::verify(&folder, &state)?, folder, state })
     }
@@ -70,9 +82,14 @@ impl Plan {
         let log = Log::open(bus).await?;
         let head = self.state.head;
         if !log.holds(head.position, head.hash).await? {
-            bail!(Refusal::conflict("the log is no continuation of this backup; give one that was taken of this log"));
+            bail!(Refusal::conflict(
+                "the log is no continuation of this backup; give one that was taken of this log"
+            ));
         }
-        ensure!(usage::count(&self.folder)? > 0, "the backup has no usage history; give a later one");
+        ensure!(
+            usage::count(&self.folder)? > 0,
+            "the backup has no usage history; give a later one"
+        );
         usage::restore(&self.folder, &log).await?;
         self.summary(0)
     }
@@ -91,7 +108,9 @@ impl Plan {
         uploads::restore(&self.folder, &Uploads::new(bus), &self.state).await?;
         // The cluster needs its log more than its charts.
         if let Err(error) = usage::restore(&self.folder, &log).await {
-            output::note(&format!("the usage history is not restored ({error:#}); try --usage-only afterwards"));
+            output::note(&format!(
+                "the usage history is not restored ({error:#}); try --usage-only afterwards"
+            ));
         }
         let summary = self.summary(end - start)?;
         finish(&log, self.state, self.folder.manifest.position).await?;
@@ -100,8 +119,13 @@ impl Plan {
 
     /// Whether this very restore has been carried out, by someone who may not have heard so.
     async fn has_ended(&self, log: &Log) -> Result<bool, Refusal> {
-        let next = log.commit_at(self.state.head.position + 1).await?.and_then(|bytes| Commit::decode(bytes).ok());
-        let Some(next) = next.filter(|next| next.previous_hash == self.state.head.hash) else { return Ok(false) };
+        let next = log
+            .commit_at(self.state.head.position + 1)
+            .await?
+            .and_then(|bytes| Commit::decode(bytes).ok());
+        let Some(next) = next.filter(|next| next.previous_hash == self.state.head.hash) else {
+            return Ok(false);
+        };
         let first = next.events.first().and_then(|event| event.change.as_ref()?.kind.as_ref());
         Ok(matches!(first, Some(Kind::LogRestored(_))))
     }
@@ -118,7 +142,8 @@ impl Plan {
         let changed = "the backup has changed since it was verified; run the restore again";
         while head.position < self.state.head.position {
             let stored = reader.next()?.context(changed)?;
-            let (Commit { position, epoch, time, .. }, hash) = verify(&head, &stored).ok().context(changed)?;
+            let (Commit { position, epoch, time, .. }, hash) =
+                verify(&head, &stored).ok().context(changed)?;
             head = Head { position, epoch, time, hash };
             if position == start {
                 ensure!(log.holds(position, hash).await?, foreign);

@@ -28,7 +28,9 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     let (start, head) = (state.head.position, log.head().await?);
     check_continuation(&log, head, &state.head).await?;
 
-    let unwritable = || format!("cannot write in {}, where the backup is still sound; make room", path.display());
+    let unwritable = || {
+        format!("cannot write in {}, where the backup is still sound; make room", path.display())
+    };
     let mut writer = Writer::at(folder.log(), place).with_context(unwritable)?;
     let mut reader = log.read_after(start);
     let uploads = loop {
@@ -36,7 +38,9 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
         while trouble.is_none() && state.head.position < head {
             match follow(&state, reader.next_soon().await) {
                 Ok((next, bytes)) => {
-                    writer.add(next.head.position, &bytes, &next.head.hash).with_context(unwritable)?;
+                    writer
+                        .add(next.head.position, &bytes, &next.head.hash)
+                        .with_context(unwritable)?;
                     state = next;
                 }
                 Err(refusal) => trouble = Some(refusal),
@@ -50,7 +54,10 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
         folder.save(&state.head, uploads.absent.clone()).with_context(unwritable)?;
         match trouble {
             Some(refusal) => {
-                return Err(refusal).context(format!("the backup has got as far as position {}", state.head.position));
+                return Err(refusal).context(format!(
+                    "the backup has got as far as position {}",
+                    state.head.position
+                ));
             }
             None if state.head.position == head => break uploads,
             None => {}
@@ -61,7 +68,9 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     }
     usage::save(&mut folder, bus).await.context("the log is saved, but not the usage history")?;
     if let Err(error) = last_backup::record(&log).await {
-        output::note(&format!("the backup is sound, but the bus has not recorded it for the metrics: {error:#}"));
+        output::note(&format!(
+            "the backup is sound, but the bus has not recorded it for the metrics: {error:#}"
+        ));
     }
     Ok(Summary::of(&state, &uploads, usage::count(&folder)?, head - start))
 }
@@ -91,6 +100,7 @@ async fn check_continuation(log: &Log, head: u64, saved: &Head) -> Result<(), Re
 }
 
 async fn names_as_previous(log: &Log, saved: &Head) -> Result<bool, Refusal> {
-    let next = log.commit_at(saved.position + 1).await?.and_then(|bytes| Commit::decode(bytes).ok());
+    let next =
+        log.commit_at(saved.position + 1).await?.and_then(|bytes| Commit::decode(bytes).ok());
     Ok(next.is_some_and(|commit| commit.previous_hash == saved.hash))
 }

@@ -18,7 +18,7 @@ use super::folder::{private_file, sync_folder};
 const ENOUGH_BYTES: u64 = 64 * MIB as u64;
 
 /// A commit is a message of the bus, so a greater length is damage.
-const LONGEST_COMMIT: u64 = MIB as u64;
+const MAX_COMMIT: u64 = MIB as u64;
 
 const HEADER_BYTES: u64 = 4 + 32;
 
@@ -56,7 +56,10 @@ impl Reader {
 
     fn read(&mut self) -> io::Result<Option<Stored>> {
         self.position += 1;
-        let has_more = self.file.as_mut().map_or(Ok(false), |file| file.fill_buf().map(|rest| !rest.is_empty()))?;
+        let has_more = self
+            .file
+            .as_mut()
+            .map_or(Ok(false), |file| file.fill_buf().map(|rest| !rest.is_empty()))?;
         let file = match self.file.as_mut().filter(|_| has_more) {
             Some(file) => file,
             None => {
@@ -73,7 +76,7 @@ impl Reader {
             read => read?,
         }
         let length = u64::from(u32::from_be_bytes(length));
-        file.take(length.min(LONGEST_COMMIT)).read_to_end(&mut bytes)?;
+        file.take(length.min(MAX_COMMIT)).read_to_end(&mut bytes)?;
         self.place.offset += HEADER_BYTES + length;
         let stated_hash = (bytes.len() as u64 == length).then(|| hex::encode(hash));
         Ok(Some(Stored { position: self.position, bytes: bytes.into(), stated_hash }))
@@ -93,7 +96,12 @@ impl Writer {
         let mut file = private_file(&place.path(&folder))?;
         file.set_len(place.offset)?;
         file.seek(SeekFrom::End(0))?;
-        Ok(Self { folder, file: BufWriter::with_capacity(MIB, file), place, enough_bytes: ENOUGH_BYTES })
+        Ok(Self {
+            folder,
+            file: BufWriter::with_capacity(MIB, file),
+            place,
+            enough_bytes: ENOUGH_BYTES,
+        })
     }
 
     pub fn is_full(&self) -> bool {
@@ -107,7 +115,9 @@ impl Writer {
             (self.file, self.place) = (next.file, next.place);
         }
         self.place.offset += HEADER_BYTES + commit.len() as u64;
-        [&(commit.len() as u32).to_be_bytes()[..], hash, commit].iter().try_for_each(|part| self.file.write_all(part))
+        [&(commit.len() as u32).to_be_bytes()[..], hash, commit]
+            .iter()
+            .try_for_each(|part| self.file.write_all(part))
     }
 
     pub fn sync(&mut self) -> io::Result<()> {
@@ -127,8 +137,10 @@ mod tests {
     fn write_after(folder: &Path, kept: u64, commits: &[&str]) -> Vec<String> {
         let mut reader = Reader::new(folder.to_owned());
         (0..kept).for_each(|_| drop(reader.next().unwrap().unwrap()));
-        let mut writer =
-            Writer { enough_bytes: 2 * HEADER_BYTES, ..Writer::at(folder.to_owned(), reader.place).unwrap() };
+        let mut writer = Writer {
+            enough_bytes: 2 * HEADER_BYTES,
+            ..Writer::at(folder.to_owned(), reader.place).unwrap()
+        };
         for (position, commit) in (kept + 1..).zip(commits) {
             writer.add(position, commit.as_bytes(), &hash(commit.as_bytes())).unwrap();
         }
@@ -147,7 +159,10 @@ mod tests {
             assert_eq!(write_after(folder.path(), 0, &first), first);
             assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 3);
             let more = ["xx", "yy", "zz"];
-            assert_eq!(write_after(folder.path(), kept as u64, &more), [&first[..kept], &more].concat());
+            assert_eq!(
+                write_after(folder.path(), kept as u64, &more),
+                [&first[..kept], &more].concat()
+            );
         }
     }
 }

@@ -40,7 +40,8 @@ pub struct SealingKey {
 impl Summary {
     pub fn of(state: &State, uploads: &Census, usage_spans: u64, commits_copied: u64) -> Self {
         let mut counts = BTreeMap::from([(&*state.access.sealing_key, 0)]);
-        secrets::live(state).for_each(|(.., sealed)| *counts.entry(&sealed.recipient).or_default() += 1);
+        secrets::live(state)
+            .for_each(|(.., sealed)| *counts.entry(&sealed.recipient).or_default() += 1);
         let sealing = counts.iter().map(|(key, count)| {
             format!("the sealing key {key} (control.json), without which secrets cannot be opened ({count} in use)")
         });
@@ -69,7 +70,9 @@ impl Summary {
 
     pub fn warn(&self) {
         if let Some(names) = name_some(self.absent_uploads.iter()) {
-            output::note(&format!("the backup lacks the uploads {names}; submit the workloads that name them again"));
+            output::note(&format!(
+                "the backup lacks the uploads {names}; submit the workloads that name them again"
+            ));
         }
     }
 
@@ -88,7 +91,8 @@ impl Summary {
 }
 
 impl Rows for Summary {
-    const COLUMNS: &[&str] = &["head", "time", "logVersion", "commitsCopied", "uploads", "absentUploads", "usageSpans"];
+    const COLUMNS: &[&str] =
+        &["head", "time", "logVersion", "commitsCopied", "uploads", "absentUploads", "usageSpans"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         vec![vec![

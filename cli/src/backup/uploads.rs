@@ -33,7 +33,9 @@ struct Wanted<'a> {
 fn wanted(state: &State) -> BTreeMap<String, Wanted<'_>> {
     let mut all = BTreeMap::new();
     // The hash becomes part of a path.
-    for (project, upload) in named(state).filter(|(_, upload)| check_upload(&upload.sha256, upload.parts).is_ok()) {
+    for (project, upload) in
+        named(state).filter(|(_, upload)| check_upload(&upload.sha256, upload.parts).is_ok())
+    {
         let new = Wanted { project, sha256: &upload.sha256, parts: 0 };
         let own = all.entry(format!("{}-{}", project.0, upload.sha256)).or_insert(new);
         own.parts = own.parts.max(upload.parts);
@@ -77,7 +79,8 @@ pub async fn save(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::R
                 continue;
             }
             let path = folder.uploads().join(&name);
-            write_private(&path, &bytes).with_context(|| format!("cannot write {}; make room", path.display()))?;
+            write_private(&path, &bytes)
+                .with_context(|| format!("cannot write {}; make room", path.display()))?;
         }
         census.present += 1;
     }
@@ -91,7 +94,9 @@ pub fn verify(folder: &Folder, state: &State) -> anyhow::Result<Census> {
     for (name, upload) in wanted(state) {
         match read(folder, &name)? {
             Some(bytes) if upload.is(&bytes) => census.present += 1,
-            _ if state.head.position < manifest.position || manifest.absent_uploads.contains(&name) => {
+            _ if state.head.position < manifest.position
+                || manifest.absent_uploads.contains(&name) =>
+            {
                 census.absent.insert(name);
             }
             _ => bail!(Refusal::conflict(format!(

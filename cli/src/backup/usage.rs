@@ -88,10 +88,14 @@ pub async fn save(folder: &mut Folder, bus: &Bus) -> anyhow::Result<()> {
     }
     let offers = usage_backup::offers(&bus.internal, &progress).await?;
     if offers.is_empty() {
-        output::note("no projections service answers, so the backup's usage history is not brought up to date");
+        output::note(
+            "no projections service answers, so the backup's usage history is not brought up to date",
+        );
     }
     for offer in offers {
-        copy(folder, bus, &offer).await.with_context(|| format!("cannot copy that of {}", offer.service))?;
+        copy(folder, bus, &offer)
+            .await
+            .with_context(|| format!("cannot copy that of {}", offer.service))?;
         progress.insert(offer.service, offer.until);
     }
     prune(folder)?;
@@ -114,8 +118,11 @@ async fn copy(folder: &Folder, bus: &Bus, offer: &Offer) -> anyhow::Result<()> {
 
 /// The entries are all of one span.
 fn merge(folder: &Folder, offered: Vec<Entry>) -> anyhow::Result<()> {
-    let Some(path) = offered.first().map(|entry| Span::of(entry).path(folder)) else { return Ok(()) };
-    let mut by_group: BTreeMap<_, _> = read(&path)?.into_iter().map(|entry| (entry.group, entry)).collect();
+    let Some(path) = offered.first().map(|entry| Span::of(entry).path(folder)) else {
+        return Ok(());
+    };
+    let mut by_group: BTreeMap<_, _> =
+        read(&path)?.into_iter().map(|entry| (entry.group, entry)).collect();
     let mut has_changed = false;
     for entry in offered {
         if entry.covers_more_than(by_group.get(&entry.group).map_or(&[], |saved| &saved.records))? {
@@ -124,9 +131,11 @@ fn merge(folder: &Folder, offered: Vec<Entry>) -> anyhow::Result<()> {
         }
     }
     if has_changed {
-        let mut bytes: Vec<_> = by_group.values().flat_map(Entry::encode_length_delimited_to_vec).collect();
+        let mut bytes: Vec<_> =
+            by_group.values().flat_map(Entry::encode_length_delimited_to_vec).collect();
         bytes.extend(hash(&bytes));
-        write_private(&path, &bytes).with_context(|| format!("cannot write {}; make room", path.display()))?;
+        write_private(&path, &bytes)
+            .with_context(|| format!("cannot write {}; make room", path.display()))?;
     }
     Ok(())
 }

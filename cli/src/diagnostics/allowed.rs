@@ -31,7 +31,7 @@ const WORKLOAD: &str = "id name project department kind sourceKind phase reason.
     spec.maxReplicas spec.distributedFramework spec.autoscaling masterSpec.compute leaderSpec.compute pods.name \
     pods.index pods.attempt pods.node pods.phase pods.stopping pods.gpus pods.exitCode pods.readiness";
 
-const MOST_PODS: usize = 20;
+const MAX_PODS: usize = 20;
 
 const EXPLAINED_REASONS: &str = "never-fits no-room over-limit over-quota reserved topology waiting-for-eviction \
     dependency node-not-ready scaled-to-zero stopping suspended";
@@ -53,7 +53,8 @@ fn pick(value: Value, paths: &[&str]) -> Value {
         if paths.contains(&key.as_str()) {
             return Some((key, own));
         }
-        let beneath: Vec<_> = paths.iter().filter_map(|path| path.strip_prefix(&key)?.strip_prefix('.')).collect();
+        let beneath: Vec<_> =
+            paths.iter().filter_map(|path| path.strip_prefix(&key)?.strip_prefix('.')).collect();
         (!beneath.is_empty()).then(|| (key, pick(own, &beneath)))
     };
     match value {
@@ -68,12 +69,19 @@ fn lists(words: &str, word: &str) -> bool {
 }
 
 pub fn workload(mut view: WorkloadView) -> Value {
-    view.pods.truncate(MOST_PODS);
-    let is_explained = view.reason.as_ref().is_some_and(|reason| lists(EXPLAINED_REASONS, &reason.code));
+    view.pods.truncate(MAX_PODS);
+    let is_explained =
+        view.reason.as_ref().is_some_and(|reason| lists(EXPLAINED_REASONS, &reason.code));
     keep(&view, &format!("{WORKLOAD} {}", if is_explained { "reason" } else { "" }))
 }
 
 pub fn entry(entry: &HistoryEntry) -> Value {
     let names = if entry.result() == AuditResult::Succeeded { ENTRY_NAMES } else { "" };
-    keep(entry, &format!("{ENTRY} {names} {}", if lists(EXPLAINED_EVENTS, &entry.r#type) { "message" } else { "" }))
+    keep(
+        entry,
+        &format!(
+            "{ENTRY} {names} {}",
+            if lists(EXPLAINED_EVENTS, &entry.r#type) { "message" } else { "" }
+        ),
+    )
 }

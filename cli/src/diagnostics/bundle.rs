@@ -79,12 +79,18 @@ impl Bundle {
             header.set_mtime(self.time.unsigned_abs() / 1000);
             archive.append_data(&mut header, format!("{FOLDER}/{name}"), text.as_bytes())
         };
-        let mut manifest = Manifest { file: None, collected_at: format_time(self.time), parts: Vec::new() };
+        let mut manifest =
+            Manifest { file: None, collected_at: format_time(self.time), parts: Vec::new() };
         for Part { name, lines, left_out, problem, .. } in self.parts {
-            let cut =
-                (left_out > 0).then(|| format!("its first {left_out} entries did not fit in {} MiB", PART_BYTES / MIB));
-            let problem = [problem, cut].into_iter().flatten().reduce(|one, other| format!("{one}. And {other}"));
-            let listed = Listed { file: format!("{name}.json"), entries: lines.len() as u64, problem };
+            let cut = (left_out > 0).then(|| {
+                format!("its first {left_out} entries did not fit in {} MiB", PART_BYTES / MIB)
+            });
+            let problem = [problem, cut]
+                .into_iter()
+                .flatten()
+                .reduce(|one, other| format!("{one}. And {other}"));
+            let listed =
+                Listed { file: format!("{name}.json"), entries: lines.len() as u64, problem };
             if listed.problem.is_none() || !lines.is_empty() {
                 add(&listed.file, format!("[\n{}\n]\n", Vec::from(lines).join(",\n")))?;
             }
@@ -106,7 +112,10 @@ impl Rows for Manifest {
     const COLUMNS: &[&str] = &["file", "entries", "problem"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        self.parts.iter().map(|own| vec![(&own.file).into(), own.entries.into(), own.problem.as_ref().into()]).collect()
+        self.parts
+            .iter()
+            .map(|own| vec![(&own.file).into(), own.entries.into(), own.problem.as_ref().into()])
+            .collect()
     }
 }
 
@@ -122,7 +131,8 @@ mod tests {
         (0..20).for_each(|number| part.push(&json!([number, "x".repeat(MIB)])));
         assert!(part.lines[0].starts_with("[5,") && part.bytes <= PART_BYTES);
         bundle.parts.push(part);
-        let listed = &bundle.write(tempfile::tempfile().expect("a file")).expect("a bundle").parts[0];
+        let listed =
+            &bundle.write(tempfile::tempfile().expect("a file")).expect("a bundle").parts[0];
         assert_eq!(
             (listed.entries, listed.problem.as_deref()),
             (15, Some("its first 5 entries did not fit in 16 MiB"))

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use allot_bus_schemas::{
-    Answer, EntityType, ErrorCode, GetReadings, GetStatus, History, List, Phase, Refusal, Word, moment, question::Kind,
+    Answer, EntityType, ErrorCode, GetReadings, GetStatus, History, List, Phase, Refusal, Word,
+    moment, question::Kind,
 };
 use allot_client::Client;
 use serde::Serialize;
@@ -19,7 +20,7 @@ use crate::{output, session::Session};
 const RECENT_COMMITS: u64 = 5_000;
 
 /// For one part, with all its pages.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Collector<'a> {
     /// Or why nothing more is asked.
@@ -32,8 +33,13 @@ pub async fn all(session: &Session, bundle: &mut Bundle) {
     let client = session.client().await.map_err(|refusal| {
         output::note(&format!("warning: {refusal}"));
         match refusal.code() {
-            ErrorCode::Unavailable => "unavailable: the bus cannot be reached; check that the cluster is up".into(),
-            code => format!("{}: the configuration is missing or was refused; sign in again", code.word()),
+            ErrorCode::Unavailable => {
+                "unavailable: the bus cannot be reached; check that the cluster is up".into()
+            }
+            code => format!(
+                "{}: the configuration is missing or was refused; sign in again",
+                code.word()
+            ),
         }
     });
     let mut versions = Part::new("versions");
@@ -53,24 +59,39 @@ pub async fn all(session: &Session, bundle: &mut Bundle) {
         kept(page.status, allowed::STATUS)
     })
     .await;
-    all.part("readings", Kind::Readings(GetReadings {}), |page| kept(page.readings, allowed::READINGS)).await;
-    all.part("clusters", list(EntityType::Cluster), |page| kept(page.clusters, allowed::CLUSTER)).await;
+    all.part("readings", Kind::Readings(GetReadings {}), |page| {
+        kept(page.readings, allowed::READINGS)
+    })
+    .await;
+    all.part("clusters", list(EntityType::Cluster), |page| kept(page.clusters, allowed::CLUSTER))
+        .await;
     all.part("nodes", list(EntityType::Node), |page| kept(page.nodes, allowed::NODE)).await;
-    all.part("node-pools", list(EntityType::NodePool), |page| kept(page.node_pools, allowed::POOL)).await;
-    all.part("topologies", list(EntityType::Topology), |page| kept(page.topologies, allowed::TOPOLOGY)).await;
-    all.part("departments", list(EntityType::Department), |page| kept(page.departments, allowed::QUEUE)).await;
-    all.part("projects", list(EntityType::Project), |page| kept(page.projects, allowed::QUEUE)).await;
+    all.part("node-pools", list(EntityType::NodePool), |page| kept(page.node_pools, allowed::POOL))
+        .await;
+    all.part("topologies", list(EntityType::Topology), |page| {
+        kept(page.topologies, allowed::TOPOLOGY)
+    })
+    .await;
+    all.part("departments", list(EntityType::Department), |page| {
+        kept(page.departments, allowed::QUEUE)
+    })
+    .await;
+    all.part("projects", list(EntityType::Project), |page| kept(page.projects, allowed::QUEUE))
+        .await;
     let mut last = 0;
     all.part("workloads", list(EntityType::Workload), |page| {
         // One with very many pods goes on at the top of the next page.
-        let each_once = page.workloads.into_iter().filter(|own| std::mem::replace(&mut last, own.id) != own.id);
+        let each_once =
+            page.workloads.into_iter().filter(|own| std::mem::replace(&mut last, own.id) != own.id);
         each_once
             .filter(|own| !matches!(own.phase(), Phase::Completed | Phase::Failed))
             .map(allowed::workload)
             .collect()
     })
     .await;
-    let since = position.checked_sub(RECENT_COMMITS).map(|before| moment::Kind::Position(before + 1).into());
+    let since = position
+        .checked_sub(RECENT_COMMITS)
+        .map(|before| moment::Kind::Position(before + 1).into());
     let history = Kind::History(History { since, ..History::default() });
     all.part("history", history, |page| page.history.iter().map(allowed::entry).collect()).await;
 }
@@ -84,7 +105,12 @@ fn kept(views: impl IntoIterator<Item = impl Serialize>, paths: &str) -> Vec<Val
 }
 
 impl Collector<'_> {
-    async fn part(&mut self, name: &'static str, question: Kind, mut entries: impl FnMut(Answer) -> Vec<Value>) {
+    async fn part(
+        &mut self,
+        name: &'static str,
+        question: Kind,
+        mut entries: impl FnMut(Answer) -> Vec<Value>,
+    ) {
         let mut part = Part::new(name);
         match self.client.clone() {
             Err(problem) => part.problem = Some(problem),
@@ -96,10 +122,13 @@ impl Collector<'_> {
                     }
                     Ok::<_, Refusal>(())
                 };
-                part.problem = match timeout(PATIENCE, reading).await {
+                part.problem = match timeout(TIMEOUT, reading).await {
                     Ok(Ok(())) => None,
                     Ok(Err(refusal)) => Some(self.explain(name, &refusal)),
-                    Err(_) => Some(format!("it took over {}s, so it ends early; try again", PATIENCE.as_secs())),
+                    Err(_) => Some(format!(
+                        "it took over {}s, so it ends early; try again",
+                        TIMEOUT.as_secs()
+                    )),
                 };
             }
         }
@@ -109,7 +138,9 @@ impl Collector<'_> {
     fn explain(&mut self, part: &str, refusal: &Refusal) -> String {
         let problem = match refusal.code() {
             // A renewal that failed can quote the configuration's URL.
-            code if refusal.message.contains("://") => format!("{}: the sign-in was not renewed", code.word()),
+            code if refusal.message.contains("://") => {
+                format!("{}: the sign-in was not renewed", code.word())
+            }
             code => format!("{}: {refusal}", code.word()),
         };
         // Whoever cannot answer the first question would keep each of the others waiting as long.

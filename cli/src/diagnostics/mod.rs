@@ -13,7 +13,9 @@ use clap::Args;
 use crate::{output::Output, session::Session};
 
 #[derive(Args)]
-#[command(after_help = "Examples:\n  allot diagnostics\n  allot diagnostics --cluster east --to east.tar.gz")]
+#[command(
+    after_help = "Examples:\n  allot diagnostics\n  allot diagnostics --cluster east --to east.tar.gz"
+)]
 pub struct Diagnostics {
     /// A new file for the bundle [default: allot-diagnostics-TIME.tar.gz]
     #[arg(long, value_name = "FILE")]
@@ -23,14 +25,27 @@ pub struct Diagnostics {
 impl Diagnostics {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let now = chrono::Utc::now();
-        let path = self.to.unwrap_or_else(|| now.format("allot-diagnostics-%Y%m%dT%H%M%SZ.tar.gz").to_string().into());
+        let path = self.to.unwrap_or_else(|| {
+            now.format("allot-diagnostics-%Y%m%dT%H%M%SZ.tar.gz").to_string().into()
+        });
         let unwritable = |error: std::io::Error| {
-            Refusal::invalid(format!("cannot write {}: {error}; name a new file with --to", path.display()))
+            Refusal::invalid(format!(
+                "cannot write {}: {error}; name a new file with --to",
+                path.display()
+            ))
         };
         if path.as_os_str() == "-" {
-            return Err(Refusal::invalid("a bundle is not written to standard output; name a file with --to").into());
+            return Err(Refusal::invalid(
+                "a bundle is not written to standard output; name a file with --to",
+            )
+            .into());
         }
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path).map_err(unwritable)?;
+        let file = OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&path)
+            .map_err(unwritable)?;
         let mut bundle = Bundle::new(now.timestamp_millis());
         collect::all(session, &mut bundle).await;
         let mut manifest = bundle.write(file).map_err(unwritable)?;

@@ -15,7 +15,9 @@ use super::{
 pub fn scope_of(all: &Importer, draft: &mut Draft) -> Result<String, Refusal> {
     let scope = all.scope_of(draft)?;
     if draft.body["private"] == true {
-        return Err(Refusal::invalid("it is private, and would be shared here; have its creator make it again"));
+        return Err(Refusal::invalid(
+            "it is private, and would be shared here; have its creator make it again",
+        ));
     }
     Ok(scope)
 }
@@ -41,7 +43,10 @@ pub fn asset(draft: &mut Draft, scope: &str, spec: &WorkloadSpec) -> Outcome {
             "Run:ai's API does not give a config map's data; run `allot config-map create`",
         ),
     ];
-    needs.into_iter().filter(|(applies, _)| *applies).for_each(|(_, message)| draft.note(Status::ToDo, "", message));
+    needs
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .for_each(|(_, message)| draft.note(Status::ToDo, "", message));
     let own = json!({"name": draft.name(), "scope": scope, "description": draft.take("description"), "spec": spec});
     Ok(Made::Document(document(draft.sort, None, &own)))
 }
@@ -56,7 +61,9 @@ fn bare_spec(draft: &mut Draft, key: &str) -> Value {
 pub fn credential(all: &mut Importer, draft: &mut Draft) -> Outcome {
     let (scope, kind) = (scope_of(all, draft)?, draft.take_text("kind"));
     let (spec, name) = (bare_spec(draft, &kind), draft.name());
-    let secrets = items(draft.body["clusterInfo"]["resources"].clone()).into_iter().map(|own| text(&own["name"]));
+    let secrets = items(draft.body["clusterInfo"]["resources"].clone())
+        .into_iter()
+        .map(|own| text(&own["name"]));
     draft.aliases.extend(secrets.chain([text(&spec["existingSecretName"])]));
     let sort = match kind.as_str() {
         "password" => Credential::Password,
@@ -68,11 +75,16 @@ pub fn credential(all: &mut Importer, draft: &mut Draft) -> Outcome {
     let mut keys: Vec<_> = sort.keys().map(str::to_owned).chain(own_keys).collect();
     keys.extend(keys.is_empty().then(|| "KEY".into()));
     let values = keys.iter().map(|key| format!("--from-file={key}=FILE"));
-    let words = ["allot", "credential", "create", &name, "--scope", &scope, "--type", sort.r#type().word()];
+    let words =
+        ["allot", "credential", "create", &name, "--scope", &scope, "--type", sort.r#type().word()];
     let words: Vec<_> = words.into_iter().map(str::to_owned).chain(values).collect();
     draft.body = json!({});
     let command = allot_gateway::bodies::line_of(&words);
-    draft.note(Status::ToDo, "", &format!("a credential's values are never in a manifest; run `{command}`"));
+    draft.note(
+        Status::ToDo,
+        "",
+        &format!("a credential's values are never in a manifest; run `{command}`"),
+    );
     Ok(Made::Known(json!({"name": name})))
 }
 
@@ -89,16 +101,22 @@ pub fn environment(all: &mut Importer, draft: &mut Draft) -> Outcome {
         let (name, tool) = (text(&connection["name"]), &connection["internalToolInfo"]);
         let (field, container) = (format!("spec.connections[{name}]"), &tool["containerPort"]);
         match tool["connectionType"].as_str().unwrap_or_default() {
-            "ExternalUrl" => urls.push(json!({"container": container, "toolType": tool["toolType"], "toolName": name})),
+            "ExternalUrl" => urls.push(
+                json!({"container": container, "toolType": tool["toolType"], "toolName": name}),
+            ),
             "NodePort" => ports.push(json!({"container": container, "serviceType": "NodePort"})),
             "ServingPort" => {
                 spec["servingPort"] = json!({"container": container, "protocol": tool["servingPortInfo"]["protocol"]});
             }
-            _ => {
-                draft.note(Status::LeftOut, &field, "Allot has no load balancers or links to tools; use an exposed URL")
-            }
+            _ => draft.note(
+                Status::LeftOut,
+                &field,
+                "Allot has no load balancers or links to tools; use an exposed URL",
+            ),
         }
-        ["externalUrlInfo", "nodePortInfo"].into_iter().for_each(|key| draft.leave(&field, &tool[key]));
+        ["externalUrlInfo", "nodePortInfo"]
+            .into_iter()
+            .for_each(|key| draft.leave(&field, &tool[key]));
     }
     (spec["exposedUrls"], spec["ports"]) = (urls.into(), ports.into());
     let mut spec = specs::read(all, draft, spec)?;
@@ -133,7 +151,10 @@ pub fn data_source(all: &mut Importer, draft: &mut Draft) -> Outcome {
         ("credentialAssetId", "secret"),
     ] {
         if item.get(id).is_some() {
-            item[name] = all.name_of(Sort::Credential, &take(&mut item, id)).map_err(|own| own.within(id))?.into();
+            item[name] = all
+                .name_of(Sort::Credential, &take(&mut item, id))
+                .map_err(|own| own.within(id))?
+                .into();
         }
     }
     let spec = specs::read(all, draft, json!({"storage": {field: [item]}}))?;

@@ -145,7 +145,8 @@ impl Draft {
         let stated = text(&self.body["name"]);
         let name = plain_name(&stated);
         if name != stated {
-            let message = "names here are lower-case letters, digits and hyphens; use the new one in scripts";
+            let message =
+                "names here are lower-case letters, digits and hyphens; use the new one in scripts";
             self.note(Status::Changed, &format!("now {name}"), message);
         }
         name
@@ -163,12 +164,16 @@ impl Draft {
     /// Takes away what the JSON Schema does not have, and reports it.
     pub fn sift(&mut self, path: &str, value: &mut Value, schema: &Value) {
         match (value, schema["properties"].as_object()) {
-            (Value::Array(all), _) => all.iter_mut().for_each(|own| self.sift(path, own, &schema["items"])),
+            (Value::Array(all), _) => {
+                all.iter_mut().for_each(|own| self.sift(path, own, &schema["items"]))
+            }
             (Value::Object(all), Some(known)) => {
-                let (kept, rest) = std::mem::take(all).into_iter().partition(|(key, _)| known.contains_key(key));
+                let (kept, rest) =
+                    std::mem::take(all).into_iter().partition(|(key, _)| known.contains_key(key));
                 *all = kept;
                 self.leave(path, &Value::Object(rest));
-                all.iter_mut().for_each(|(key, own)| self.sift(&path_to(path, key), own, &known[key]));
+                all.iter_mut()
+                    .for_each(|(key, own)| self.sift(&path_to(path, key), own, &known[key]));
             }
             _ => {}
         }
@@ -190,8 +195,9 @@ impl Draft {
         self.leave("", &rest);
         self.notes.sort();
         self.notes.dedup();
-        let note =
-            |(status, field, message): &(_, String, String)| Note::new(*status, self.object.clone(), field, message);
+        let note = |(status, field, message): &(_, String, String)| {
+            Note::new(*status, self.object.clone(), field, message)
+        };
         self.notes.iter().map(note).collect()
     }
 }

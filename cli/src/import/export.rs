@@ -14,10 +14,10 @@ use super::{
     report::{Note, Object, Status},
 };
 
-const MOST_FILES: usize = 10_000;
-const MOST_OBJECTS: usize = 100_000;
+const MAX_FILES: usize = 10_000;
+const MAX_OBJECTS: usize = 100_000;
 /// Of all the files together.
-const MOST_BYTES: usize = 64 * MIB;
+const MAX_BYTES: usize = 64 * MIB;
 
 /// Each has the name of its kind of manifest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -69,8 +69,12 @@ fn sort_of(object: &Value) -> Option<Sort> {
         Some("compute") => Sort::ComputeResource,
         Some("environment") => Sort::Environment,
         Some("workload-template") => Sort::Template,
-        Some("accessKey" | "dockerRegistry" | "password" | "genericSecret" | "ngcApiKey") => Sort::Credential,
-        Some("s3" | "git" | "nfs" | "pvc" | "hostPath" | "config-map" | "secret-volume") => Sort::DataSource,
+        Some("accessKey" | "dockerRegistry" | "password" | "genericSecret" | "ngcApiKey") => {
+            Sort::Credential
+        }
+        Some("s3" | "git" | "nfs" | "pvc" | "hostPath" | "config-map" | "secret-volume") => {
+            Sort::DataSource
+        }
         Some(_) => return None,
         None if meta.get("scopeType").is_some() => Sort::Template,
         None if has("meta") && (has("policy") || has("effective") || has("type")) => Sort::Policy,
@@ -94,11 +98,13 @@ fn files_in(path: &Path) -> Result<Vec<PathBuf>, Refusal> {
     let mut files = Vec::new();
     let mut walk = ignore::WalkBuilder::new(path);
     for entry in walk.standard_filters(false).hidden(true).sort_by_file_name(Ord::cmp).build() {
-        let path = entry.map_err(|error| Refusal::invalid(format!("{error}; check the path")))?.into_path();
+        let path = entry
+            .map_err(|error| Refusal::invalid(format!("{error}; check the path")))?
+            .into_path();
         if path.is_file() && path.extension().is_some_and(|own| own.eq_ignore_ascii_case("json")) {
             files.push(path);
         }
-        check_count(files.len(), MOST_FILES, "files")?;
+        check_count(files.len(), MAX_FILES, "files")?;
     }
     if files.is_empty() {
         return Err(Refusal::invalid(format!(
@@ -110,7 +116,11 @@ fn files_in(path: &Path) -> Result<Vec<PathBuf>, Refusal> {
 }
 
 fn check_count(count: usize, most: usize, what: &str) -> Result<(), Refusal> {
-    let problem = || Refusal::too_large(format!("the export has over {most} {what}; import one cluster at a time"));
+    let problem = || {
+        Refusal::too_large(format!(
+            "the export has over {most} {what}; import one cluster at a time"
+        ))
+    };
     (count <= most).then_some(()).ok_or_else(problem)
 }
 
@@ -119,19 +129,21 @@ impl Export {
         let (mut export, mut files, mut bytes) = (Self::default(), Vec::new(), 0);
         for path in paths {
             files.extend(files_in(path)?);
-            check_count(files.len(), MOST_FILES, "files")?;
+            check_count(files.len(), MAX_FILES, "files")?;
         }
         for path in files {
             let (source, file) = crate::apply::open(&path)?;
-            let whole = documents::read_text(source, MOST_BYTES).map_err(|problem| problem.in_file(&file))?;
+            let whole = documents::read_text(source, MAX_BYTES)
+                .map_err(|problem| problem.in_file(&file))?;
             bytes += whole.len();
-            check_count(bytes.div_ceil(MIB), MOST_BYTES / MIB, "MiB")?;
+            check_count(bytes.div_ceil(MIB), MAX_BYTES / MIB, "MiB")?;
             if whole.trim().is_empty() {
                 export.skip("File", &file, "it is empty; save it again");
             }
             for answer in serde_json::Deserializer::from_str(&whole).into_iter() {
                 let malformed = |error: serde_json::Error| {
-                    let message = format!("this is not valid JSON: {error}; save the API's answer as it is");
+                    let message =
+                        format!("this is not valid JSON: {error}; save the API's answer as it is");
                     Problem::invalid(error.line() as u32, message).in_file(&file)
                 };
                 export.add_answer(answer.map_err(malformed)?, None, &file)?;
@@ -139,7 +151,11 @@ impl Export {
         }
         for (sort, (promised, file)) in std::mem::take(&mut export.promised) {
             if (export.objects.get(&sort).map_or(0, Vec::len) as u64) < promised {
-                export.skip("File", &file, "its list goes on beyond what was saved; save the further pages, by offset");
+                export.skip(
+                    "File",
+                    &file,
+                    "its list goes on beyond what was saved; save the further pages, by offset",
+                );
             }
         }
         Ok(export)
@@ -151,16 +167,27 @@ impl Export {
     }
 
     /// `stated` is the sort that the list around it has.
-    fn add_answer(&mut self, mut answer: Value, stated: Option<Sort>, file: &str) -> Result<(), Refusal> {
+    fn add_answer(
+        &mut self,
+        mut answer: Value,
+        stated: Option<Sort>,
+        file: &str,
+    ) -> Result<(), Refusal> {
         if let Value::Array(items) = answer {
             return items.into_iter().try_for_each(|item| self.add_answer(item, stated, file));
         }
-        let is_list = |key| answer.get("name").is_none() && answer.get(key).is_some_and(|own| !own.is_object());
+        let is_list = |key| {
+            answer.get("name").is_none() && answer.get(key).is_some_and(|own| !own.is_object())
+        };
         if let Some((key, sort)) = LISTS.into_iter().find(|(key, _)| is_list(*key)) {
-            let next = [&answer["next"], &answer["pagination"]["nextOffset"]].into_iter().find_map(Value::as_u64);
-            let promised =
-                answer["totalRecords"].as_u64().or(next.filter(|next| *next > 0).map(|n| n.saturating_add(1)));
-            if let Some((sort, promised)) = sort.or_else(|| sort_of(&answer[key][0])).zip(promised) {
+            let next = [&answer["next"], &answer["pagination"]["nextOffset"]]
+                .into_iter()
+                .find_map(Value::as_u64);
+            let promised = answer["totalRecords"]
+                .as_u64()
+                .or(next.filter(|next| *next > 0).map(|n| n.saturating_add(1)));
+            if let Some((sort, promised)) = sort.or_else(|| sort_of(&answer[key][0])).zip(promised)
+            {
                 let most = self.promised.entry(sort).or_default();
                 *most = most.clone().max((promised, file.into()));
             }
@@ -168,17 +195,28 @@ impl Export {
             return if items.is_null() { Ok(()) } else { self.add_answer(items, sort, file) };
         }
         self.count += 1;
-        check_count(self.count, MOST_OBJECTS, "objects")?;
-        match (stated.or_else(|| sort_of(&answer)).filter(|_| answer.is_object()), answer["code"].as_u64()) {
+        check_count(self.count, MAX_OBJECTS, "objects")?;
+        match (
+            stated.or_else(|| sort_of(&answer)).filter(|_| answer.is_object()),
+            answer["code"].as_u64(),
+        ) {
             (Some(sort), _) => self.add(sort, answer),
             (None, Some(code)) => {
-                let message = format!("it holds Run:ai's error {code}; save it again, as a system administrator");
+                let message = format!(
+                    "it holds Run:ai's error {code}; save it again, as a system administrator"
+                );
                 self.skip("File", file, &message);
             }
             (None, None) => {
-                let name = [&answer["meta"]["name"], &answer["name"]].into_iter().find_map(Value::as_str);
-                let name = name.map_or_else(|| format!("in {file}"), |name| format!("{name} in {file}"));
-                self.skip("Object", &name, "it is nothing that can be imported; docs/import.md lists what is");
+                let name =
+                    [&answer["meta"]["name"], &answer["name"]].into_iter().find_map(Value::as_str);
+                let name =
+                    name.map_or_else(|| format!("in {file}"), |name| format!("{name} in {file}"));
+                self.skip(
+                    "Object",
+                    &name,
+                    "it is nothing that can be imported; docs/import.md lists what is",
+                );
             }
         }
         Ok(())
@@ -188,7 +226,11 @@ impl Export {
     fn add(&mut self, sort: Sort, mut object: Value) {
         prune(&mut object);
         let (id, all) = (super::draft::id_of(&object), self.objects.entry(sort).or_default());
-        let place = if id.is_empty() { all.len() } else { *self.places.entry((sort, id)).or_insert(all.len()) };
+        let place = if id.is_empty() {
+            all.len()
+        } else {
+            *self.places.entry((sort, id)).or_insert(all.len())
+        };
         match (all.get_mut(place), object) {
             (Some(Value::Object(first)), Value::Object(again)) => {
                 for (key, value) in again {
@@ -200,13 +242,19 @@ impl Export {
     }
 
     pub fn take(&mut self, sort: Sort) -> Vec<Draft> {
-        self.objects.remove(&sort).into_iter().flatten().map(|body| Draft::new(sort, body)).collect()
+        self.objects
+            .remove(&sort)
+            .into_iter()
+            .flatten()
+            .map(|body| Draft::new(sort, body))
+            .collect()
     }
 
     /// If none was saved and all that is in a cluster is in the same, that one.
     pub fn clusters(&mut self) -> Vec<Draft> {
         let objects = self.objects.values().flatten();
-        let named = objects.flat_map(|own| [&own["clusterId"], &own["meta"]["clusterId"]]).map(text);
+        let named =
+            objects.flat_map(|own| [&own["clusterId"], &own["meta"]["clusterId"]]).map(text);
         let mut named: BTreeSet<_> = named.filter(|id| !id.is_empty()).collect();
         match (self.take(Sort::Cluster), named.pop_first()) {
             (saved, Some(only)) if saved.is_empty() && named.is_empty() => {

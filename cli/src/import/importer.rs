@@ -38,18 +38,26 @@ pub struct Importer {
 /// Only what belongs to a cluster, and states no scope, needs a `cluster`.
 pub fn document(sort: Sort, cluster: Option<&str>, fields: &impl Serialize) -> Value {
     let mut all = json!({"kind": format!("{sort:?}"), "cluster": cluster});
-    json!(fields).as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
+    json!(fields)
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| all[key] = value.clone());
     prune(&mut all);
     all
 }
 
 fn object_of(document: &Value) -> Object {
-    let first = |keys: &[&str]| keys.iter().map(|key| text(&document[key])).find(|own| !own.is_empty());
-    let name = first(&["name", "workloadKind", "user", "group", "serviceAccount"]).unwrap_or_default();
+    let first =
+        |keys: &[&str]| keys.iter().map(|key| text(&document[key])).find(|own| !own.is_empty());
+    let name =
+        first(&["name", "workloadKind", "user", "group", "serviceAccount"]).unwrap_or_default();
     Object {
         kind: text(&document["kind"]),
         name: first(&["role"]).map(|role| format!("{name} as {role}")).unwrap_or(name),
-        scope: first(&["scope"]).or_else(|| Some(format!("cluster/{}", first(&["cluster"])?))).unwrap_or_default(),
+        scope: first(&["scope"])
+            .or_else(|| Some(format!("cluster/{}", first(&["cluster"])?)))
+            .unwrap_or_default(),
     }
 }
 
@@ -79,7 +87,9 @@ impl Importer {
     pub fn each(&mut self, drafts: Vec<Draft>, convert: fn(&mut Self, &mut Draft) -> Outcome) {
         for mut draft in drafts {
             let made = match draft.body.get("deletedAt").or(draft.body.get("deleteRequestedAt")) {
-                Some(_) => Err(Refusal::invalid("it has been deleted in Run:ai; nothing is needed")),
+                Some(_) => {
+                    Err(Refusal::invalid("it has been deleted in Run:ai; nothing is needed"))
+                }
                 None => convert(self, &mut draft).and_then(|made| match made {
                     Made::Document(own) => self.add(own, &mut draft),
                     Made::Known(own) => Ok(own),
@@ -91,7 +101,12 @@ impl Importer {
             }
             match made {
                 Ok(_) => self.report.notes.extend(draft.into_notes()),
-                Err(own) => self.report.notes.push(Note::new(Status::Skipped, draft.object, &own.field, &own.message)),
+                Err(own) => self.report.notes.push(Note::new(
+                    Status::Skipped,
+                    draft.object,
+                    &own.field,
+                    &own.message,
+                )),
             }
         }
     }
@@ -102,17 +117,25 @@ impl Importer {
         let key = [object.kind.clone(), object.name.clone(), object.scope.clone()];
         let is_rule = document.get("role").is_some();
         if !is_rule && self.taken.contains(&key) {
-            let problem = format!("another has become {} already; rename one, and import again", object.name);
+            let problem =
+                format!("another has become {} already; rename one, and import again", object.name);
             return Err(Refusal::conflict(problem));
         }
         let applied = match self.rehearsal.apply(&document) {
             Ok(applied) => applied,
-            Err(_) => self.rehearsal.shed(&mut document, draft).and_then(|()| self.rehearsal.apply(&document))?,
+            Err(_) => self
+                .rehearsal
+                .shed(&mut document, draft)
+                .and_then(|()| self.rehearsal.apply(&document))?,
         };
         let result = applied.results.into_iter().next().unwrap_or_default();
         // Other kinds warn only of the nodes that the rehearsal lacks.
         for warning in if draft.sort == Sort::Policy { &result.notes[..] } else { &[] } {
-            draft.note(Status::LeftOut, "", &format!("{warning}; check that you can do without it"));
+            draft.note(
+                Status::LeftOut,
+                "",
+                &format!("{warning}; check that you can do without it"),
+            );
         }
         // Two legacy roles can give one subject the same rule.
         if !is_rule || result.result() != allot_bus_schemas::Outcome::Unchanged {
@@ -124,7 +147,12 @@ impl Importer {
     }
 
     /// For what a document needs, and the export does not have.
-    pub fn add_implied(&mut self, sort: Sort, document: Value, draft: &mut Draft) -> Result<(), Refusal> {
+    pub fn add_implied(
+        &mut self,
+        sort: Sort,
+        document: Value,
+        draft: &mut Draft,
+    ) -> Result<(), Refusal> {
         let key = (sort, text(&document["name"]));
         if !self.by_id.contains_key(&key) {
             let added = self.add(document, draft)?;
@@ -160,14 +188,23 @@ impl Importer {
 
     /// Run:ai states a scope's id as `scopeId`, or under the name of its level.
     pub fn scope_of(&self, draft: &mut Draft) -> Result<String, Refusal> {
-        let level = [draft.take("scope"), draft.take("scopeType")].into_iter().find(|own| !own.is_null());
+        let level =
+            [draft.take("scope"), draft.take("scopeType")].into_iter().find(|own| !own.is_null());
         let level = read(&level.unwrap_or_default()).map_err(|refusal| refusal.within("scope"))?;
         let stated = draft.take("scopeId");
         let path = |sort, word: &str| {
-            let own =
-                self.find(sort, &text(if stated.is_null() { &draft.body[format!("{word}Id")] } else { &stated }))?;
-            let parts = [word, own["cluster"].as_str().unwrap_or_default(), own["name"].as_str().unwrap_or(DEFAULT)];
-            Ok::<_, Refusal>(parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/"))
+            let own = self.find(
+                sort,
+                &text(if stated.is_null() { &draft.body[format!("{word}Id")] } else { &stated }),
+            )?;
+            let parts = [
+                word,
+                own["cluster"].as_str().unwrap_or_default(),
+                own["name"].as_str().unwrap_or(DEFAULT),
+            ];
+            Ok::<_, Refusal>(
+                parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/"),
+            )
         };
         draft.object.scope = match level {
             ScopeType::System | ScopeType::Tenant => "account".into(),

@@ -65,7 +65,10 @@ impl Source {
         let (manifests, mut report) = convert(Export::read(&paths)?, session)?.finish();
         if report.objects.is_empty() {
             report.in_words(false).lines().for_each(output::note);
-            return Err(Refusal::invalid("nothing could be imported; docs/import.md says what to save").into());
+            return Err(Refusal::invalid(
+                "nothing could be imported; docs/import.md says what to save",
+            )
+            .into());
         }
         if is_piped {
             report.in_words(false).lines().for_each(output::note);
@@ -74,7 +77,10 @@ impl Source {
         if !dry_run {
             let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&to);
             file.and_then(|mut file| file.write_all(manifests.as_bytes())).map_err(|error| {
-                Refusal::invalid(format!("cannot write {}: {error}; name a new file with --to", to.display()))
+                Refusal::invalid(format!(
+                    "cannot write {}: {error}; name a new file with --to",
+                    to.display()
+                ))
             })?;
             report.file = Some(to.display().to_string());
         }
@@ -88,12 +94,15 @@ fn convert(mut export: Export, session: &Session) -> Result<Importer, Refusal> {
     let clusters = export.clusters();
     match (&clusters[..], session.stated_cluster()) {
         ([_, _, ..], Some(_)) => {
-            let problem = "the export has several clusters, which keep their names; leave out --cluster";
+            let problem =
+                "the export has several clusters, which keep their names; leave out --cluster";
             return Err(Refusal::invalid(problem));
         }
         ([only], stated) => {
-            let usual = || Some(Session::config().ok()?.config.cluster).filter(|name| !name.is_empty());
-            importer.equate_cluster(only, &stated.or_else(usual).unwrap_or_else(|| DEFAULT.into()))?;
+            let usual =
+                || Some(Session::config().ok()?.config.cluster).filter(|name| !name.is_empty());
+            importer
+                .equate_cluster(only, &stated.or_else(usual).unwrap_or_else(|| DEFAULT.into()))?;
         }
         _ => importer.each(clusters, organization::cluster),
     }

@@ -1,7 +1,9 @@
 //! Clusters, topologies, node pools, departments and projects.
 
 use allot_bus_schemas::{ApplyProject, DEFAULT, EntityType, NodePoolSettings, Refusal};
-use allot_gateway::bodies::{OrgUnitFields, PoolFields, PoolIds, pool_settings, queue_action, schema_of};
+use allot_gateway::bodies::{
+    OrgUnitFields, PoolFields, PoolIds, pool_settings, queue_action, schema_of,
+};
 use serde_json::{Value, json};
 
 use super::{
@@ -29,7 +31,8 @@ pub fn pool(all: &mut Importer, draft: &mut Draft) -> Outcome {
     let (cluster, name) = (all.cluster_of(draft)?, draft.name());
     draft.aliases.push(format!("{cluster}/{}", draft.object.name));
     let mut settings = NodePoolSettings { name, ..NodePoolSettings::default() };
-    let (topology, topology_name) = (draft.take("networkTopologyId"), draft.take("networkTopologyName"));
+    let (topology, topology_name) =
+        (draft.take("networkTopologyId"), draft.take("networkTopologyName"));
     match all.name_of(Sort::Topology, &topology) {
         Ok(name) => settings.topology = name,
         Err(_) if topology.is_null() && topology_name.is_null() => {}
@@ -86,8 +89,9 @@ pub fn queue(all: &mut Importer, draft: &mut Draft) -> Outcome {
         let found = pool_name(all, &cluster, reference);
         found.map_err(|refusal| draft.note(Status::LeftOut, field, &refusal.message)).ok()
     };
-    let usual_pools =
-        items(usual_pools).into_iter().filter_map(|name| known("defaultNodePools", &json!({"name": name})));
+    let usual_pools = items(usual_pools)
+        .into_iter()
+        .filter_map(|name| known("defaultNodePools", &json!({"name": name})));
     let usual_pools: Vec<_> = usual_pools.collect();
     let in_known_pool = |mut quota: Value| {
         quota["nodePool"] = json!({"name": known("resources", &quota["nodePool"])?});
@@ -98,7 +102,8 @@ pub fn queue(all: &mut Importer, draft: &mut Draft) -> Outcome {
     name_node_types(&mut draft.body["nodeTypes"]);
 
     let stated: OrgUnitFields = read(&draft.take_known(&schema_of::<OrgUnitFields>()))?;
-    let kind = if draft.sort == Sort::Project { EntityType::Project } else { EntityType::Department };
+    let kind =
+        if draft.sort == Sort::Project { EntityType::Project } else { EntityType::Department };
     let action = json!(queue_action(kind, stated.lay_over(own, &PoolIds::default())?)?);
     let own = action.as_object().and_then(|only| only.values().next());
     Ok(Made::Document(document(draft.sort, Some(&cluster), &own)))
@@ -107,7 +112,11 @@ pub fn queue(all: &mut Importer, draft: &mut Draft) -> Outcome {
 /// Run:ai lists them by id, with their `names` beside them.
 fn name_node_types(types: &mut Value) {
     let names = take(types, "names");
-    let lists = types.as_object_mut().into_iter().flat_map(|all| all.values_mut()).filter_map(Value::as_array_mut);
+    let lists = types
+        .as_object_mut()
+        .into_iter()
+        .flat_map(|all| all.values_mut())
+        .filter_map(Value::as_array_mut);
     for id in lists.flatten() {
         *id = names.get(text(id)).unwrap_or(id).clone();
     }

@@ -14,14 +14,21 @@ use super::{
 pub fn policy(all: &mut Importer, draft: &mut Draft) -> Outcome {
     let scope = all.scope_of(draft)?;
     let kind = match draft.take_text("type").as_str() {
-        "" => Err("its answer does not say which workloads it is for; save /api/v2/policy too".into()),
-        stated => WorkloadKind::from_word(stated)
-            .map_err(|_| format!("Allot has no policies for {stated}; put its rules in one for inference or training")),
+        "" => {
+            Err("its answer does not say which workloads it is for; save /api/v2/policy too".into())
+        }
+        stated => WorkloadKind::from_word(stated).map_err(|_| {
+            format!(
+                "Allot has no policies for {stated}; put its rules in one for inference or training"
+            )
+        }),
     };
     let kind = kind.map_err(Refusal::invalid)?;
     let mut parts = draft.take("policy");
     if parts.is_null() {
-        return Err(Refusal::invalid("it is empty, or only its entry in the list was saved; save the policy itself"));
+        return Err(Refusal::invalid(
+            "it is empty, or only its entry in the list was saved; save the policy itself",
+        ));
     }
     forget_sources(&mut parts);
     let (mut defaults, mut rules) = (take(&mut parts, "defaults"), take(&mut parts, "rules"));

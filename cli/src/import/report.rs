@@ -48,7 +48,8 @@ pub struct Report {
 impl Note {
     /// `message` is as a refusal's: the cause, a semicolon and the remedy.
     pub fn new(status: Status, object: Object, field: &str, message: &str) -> Self {
-        let (reason, remedy) = message.split_once("; ").unwrap_or((message, "correct it, and import again"));
+        let (reason, remedy) =
+            message.split_once("; ").unwrap_or((message, "correct it, and import again"));
         Self { status, object, field: field.into(), reason: reason.into(), remedy: remedy.into() }
     }
 }
@@ -77,17 +78,22 @@ impl Report {
         for ((status, reason, remedy), notes) in groups {
             lines.push(printable(&format!("{}: {reason}; {remedy}", status.heading())).to_string());
             for Note { object: Object { kind, name, scope }, field, .. } in notes {
-                let after =
-                    |lead: &str, text: &str| if text.is_empty() { String::new() } else { [lead, text].concat() };
+                let after = |lead: &str, text: &str| {
+                    if text.is_empty() { String::new() } else { [lead, text].concat() }
+                };
                 let line = format!("  {kind} {name}{}{}", after(" in ", scope), after(": ", field));
                 lines.push(printable(&line).to_string());
             }
         }
         let count = |status| self.notes.iter().filter(|note| note.status == status).count();
-        let (objects, skipped, left_out) = (self.objects.len(), count(Status::Skipped), count(Status::LeftOut));
-        lines.push(format!("\nManifests: {objects}. Skipped: {skipped}. Fields left out: {left_out}."));
+        let (objects, skipped, left_out) =
+            (self.objects.len(), count(Status::Skipped), count(Status::LeftOut));
+        lines.push(format!(
+            "\nManifests: {objects}. Skipped: {skipped}. Fields left out: {left_out}."
+        ));
         match &self.file {
-            Some(file) => lines.push(printable(&format!("Read {file}, then: allot apply -f {file}")).to_string()),
+            Some(file) => lines
+                .push(printable(&format!("Read {file}, then: allot apply -f {file}")).to_string()),
             None if is_dry_run => lines.push("Nothing was written.".into()),
             None => {}
         }
@@ -108,9 +114,17 @@ impl Rows for Report {
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let row = |Note { status, object, field, reason, remedy }: &Note| {
-            [&output::in_brief(status), &object.kind, &object.name, &object.scope, field, reason, remedy]
-                .map(Cell::from)
-                .into()
+            [
+                &output::in_brief(status),
+                &object.kind,
+                &object.name,
+                &object.scope,
+                field,
+                reason,
+                remedy,
+            ]
+            .map(Cell::from)
+            .into()
         };
         self.notes.iter().map(row).collect()
     }

@@ -18,7 +18,11 @@ use super::{
 static SCHEMA: LazyLock<Value> = LazyLock::new(|| {
     let mut schema = schema_of::<Spec>();
     let security = schema["properties"]["security"]["properties"].clone();
-    security.as_object().into_iter().flatten().for_each(|(key, own)| schema["properties"][key] = own.clone());
+    security
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, own)| schema["properties"][key] = own.clone());
     schema
 });
 
@@ -42,7 +46,11 @@ fn walk(all: &Importer, draft: &mut Draft, path: &str, value: &mut Value) {
         return items.retain_mut(|item| {
             let outcome = if item.is_object() { adapt_item(all, field, item) } else { Ok(()) };
             let name = text(item.get("name").unwrap_or(&item["container"]));
-            outcome.map_err(|refusal| draft.note(Status::LeftOut, &format!("{path}[{name}]"), &refusal.message)).is_ok()
+            outcome
+                .map_err(|refusal| {
+                    draft.note(Status::LeftOut, &format!("{path}[{name}]"), &refusal.message)
+                })
+                .is_ok()
         });
     }
     let is_listed = |own: &&mut Value| **own == "authorizedUsers" || **own == "authorizedGroups";
@@ -65,15 +73,18 @@ fn adapt_item(all: &Importer, field: &str, item: &mut Value) -> Result<(), Refus
         "environmentVariables" => {
             let credential = take(item, "credential");
             if !credential.is_null() {
-                item["secret"] =
-                    json!({"name": all.name_of(Sort::Credential, &credential["assetId"])?, "key": credential["key"]});
+                item["secret"] = json!({"name": all.name_of(Sort::Credential, &credential["assetId"])?, "key": credential["key"]});
             }
-            if item["value"] == "" && ["secret", "configMap", "podFieldRef"].iter().any(|key| item.get(key).is_some()) {
+            if item["value"] == ""
+                && ["secret", "configMap", "podFieldRef"].iter().any(|key| item.get(key).is_some())
+            {
                 take(item, "value");
             }
         }
         "ports" if item.get("serviceType").is_some_and(|own| own != "NodePort") => {
-            return Err(Refusal::invalid("ports are published only as NodePort; use that, or an exposed URL"));
+            return Err(Refusal::invalid(
+                "ports are published only as NodePort; use that, or an exposed URL",
+            ));
         }
         // Its lists say as much.
         "exposedUrls" if item["authorizationType"] != "authenticatedUsers" => {
@@ -81,7 +92,9 @@ fn adapt_item(all: &Importer, field: &str, item: &mut Value) -> Result<(), Refus
         }
         "git" => {
             let mut reference = take(item, "secretRef");
-            for (from, to) in [("name", "passwordSecret"), ("secretKeyOfUser", ""), ("secretKeyOfPassword", "")] {
+            for (from, to) in
+                [("name", "passwordSecret"), ("secretKeyOfUser", ""), ("secretKeyOfPassword", "")]
+            {
                 let own = Some(take(&mut reference, from)).filter(|own| !own.is_null());
                 own.into_iter().for_each(|own| item[if to.is_empty() { from } else { to }] = own);
             }
@@ -90,7 +103,10 @@ fn adapt_item(all: &Importer, field: &str, item: &mut Value) -> Result<(), Refus
     }
     // A spec names the Kubernetes secret that Run:ai made of a credential.
     let own_name = (field == "imagePullSecrets").then_some("/name");
-    for pointer in ["/secret/name", "/secret", "/passwordSecret", "/accessKeySecret"].into_iter().chain(own_name) {
+    for pointer in ["/secret/name", "/secret", "/passwordSecret", "/accessKeySecret"]
+        .into_iter()
+        .chain(own_name)
+    {
         if let Some(secret) = item.pointer_mut(pointer)
             && let Ok(name) = all.name_of(Sort::Credential, secret)
         {

@@ -15,7 +15,9 @@ use super::{
 pub fn template(all: &mut Importer, draft: &mut Draft) -> Outcome {
     let scope = scope_of(all, draft)?;
     if draft.take_text("workloadType") == "DistributedInference" {
-        return Err(Refusal::invalid("a template here has no leader; keep it as a manifest with a leaderSpec"));
+        return Err(Refusal::invalid(
+            "a template here has no leader; keep it as a manifest with a leaderSpec",
+        ));
     }
     let (mut own, mut assets) = (fields(draft.take("spec")), draft.take("assets"));
     if let Value::Object(combined) = draft.take("combinedSpec") {
@@ -37,7 +39,8 @@ pub fn template(all: &mut Importer, draft: &mut Draft) -> Outcome {
 
 /// The older templates have other names for some fields.
 fn from_legacy(draft: &mut Draft, mut stated: Value) -> Value {
-    let (mut own, mut gang) = (fields(take(&mut stated, "specificEnv")), take(&mut stated, "distributed"));
+    let (mut own, mut gang) =
+        (fields(take(&mut stated, "specificEnv")), take(&mut stated, "distributed"));
     let mut scaling = fields(take(&mut own, "autoScaling"));
     scaling["metric"] = take(&mut scaling, "thresholdMetric");
     scaling["metricThreshold"] = take(&mut scaling, "thresholdValue");
@@ -54,22 +57,30 @@ fn from_legacy(draft: &mut Draft, mut stated: Value) -> Value {
 
 fn from_assets(all: &Importer, draft: &mut Draft, mut assets: Value) -> Result<Value, Refusal> {
     let mut spec = json!({});
-    let sorts =
-        [("environment", Sort::Environment), ("compute", Sort::ComputeResource), ("datasources", Sort::DataSource)];
+    let sorts = [
+        ("environment", Sort::Environment),
+        ("compute", Sort::ComputeResource),
+        ("datasources", Sort::DataSource),
+    ];
     for (key, sort) in sorts {
         for reference in items(take(&mut assets, key)) {
             let id = text(reference.get("id").unwrap_or(&reference));
             let mut part = all.find(sort, &id)?["spec"].clone();
             if let Some(path) = reference["overrides"].get("containerPath") {
-                let lists = part["storage"].as_object_mut().into_iter().flat_map(|all| all.values_mut());
+                let lists =
+                    part["storage"].as_object_mut().into_iter().flat_map(|all| all.values_mut());
                 for item in lists.filter_map(|list| list.get_mut(0)) {
                     let key = if item.get("mountPath").is_some() { "mountPath" } else { "path" };
                     item[key] = path.clone();
                 }
             }
             lay_over(&mut spec, part);
-            all.handed_on.get(&(sort, id)).into_iter().for_each(|own| lay_over(&mut spec, own.clone()));
-            let message = "a template here holds copies of its assets; change it too when you change them";
+            all.handed_on
+                .get(&(sort, id))
+                .into_iter()
+                .for_each(|own| lay_over(&mut spec, own.clone()));
+            let message =
+                "a template here holds copies of its assets; change it too when you change them";
             draft.note(Status::Changed, "", message);
         }
     }
@@ -82,7 +93,9 @@ fn connect(draft: &mut Draft, spec: &mut Value, mut connection: Value) {
     let name = take(&mut connection, "name");
     let mut urls = spec.get_mut("exposedUrls").and_then(Value::as_array_mut).into_iter().flatten();
     if let Some(url) = urls.find(|url| url["toolName"] == name) {
-        ["authorizedUsers", "authorizedGroups"].into_iter().for_each(|key| url[key] = take(&mut connection, key));
+        ["authorizedUsers", "authorizedGroups"]
+            .into_iter()
+            .for_each(|key| url[key] = take(&mut connection, key));
     }
     draft.leave(&format!("spec.connections[{}]", text(&name)), &connection);
 }
@@ -91,10 +104,13 @@ fn connect(draft: &mut Draft, spec: &mut Value, mut connection: Value) {
 fn lay_over(below: &mut Value, above: Value) {
     match (below, above) {
         (Value::Object(all), Value::Object(own)) => {
-            own.into_iter().for_each(|(key, value)| lay_over(all.entry(key).or_insert(Value::Null), value));
+            own.into_iter()
+                .for_each(|(key, value)| lay_over(all.entry(key).or_insert(Value::Null), value));
         }
         (Value::Array(all), Value::Array(own)) if own.iter().all(Value::is_object) => {
-            all.retain(|old| !own.iter().any(|new| new.get("name").is_some_and(|name| *name == old["name"])));
+            all.retain(|old| {
+                !own.iter().any(|new| new.get("name").is_some_and(|name| *name == old["name"]))
+            });
             all.extend(own);
         }
         (below, above) => *below = above,

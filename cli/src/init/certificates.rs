@@ -7,8 +7,9 @@ use std::{
 };
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
-    GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
+    BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType,
+    ExtendedKeyUsagePurpose, GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    NameConstraints,
 };
 use serde::{Deserialize, Serialize};
 
@@ -51,9 +52,10 @@ fn authority_parameters(name: &str) -> CertificateParams {
 /// A kind of name that no subtree mentions would be unconstrained, so each kind gets one.
 fn name_constraints(names: &BTreeSet<String>) -> NameConstraints {
     let subtree = |name: &String| match name.parse::<IpAddr>() {
-        Ok(address) => {
-            GeneralSubtree::IpAddress(CidrSubnet::from_addr_prefix(address, if address.is_ipv4() { 32 } else { 128 }))
-        }
+        Ok(address) => GeneralSubtree::IpAddress(CidrSubnet::from_addr_prefix(
+            address,
+            if address.is_ipv4() { 32 } else { 128 },
+        )),
         Err(_) => GeneralSubtree::DnsName(name.clone()),
     };
     let mut permitted_subtrees: Vec<_> = names.iter().map(subtree).collect();
@@ -82,8 +84,9 @@ impl Authority {
     }
 
     pub fn permits(&self, name: &str) -> bool {
-        let is_beneath =
-            |permitted: &String| name.parse::<IpAddr>().is_err() && name.ends_with(&format!(".{permitted}"));
+        let is_beneath = |permitted: &String| {
+            name.parse::<IpAddr>().is_err() && name.ends_with(&format!(".{permitted}"))
+        };
         self.permitted_names.iter().any(|permitted| permitted == name || is_beneath(permitted))
     }
 
@@ -94,20 +97,33 @@ impl Authority {
             self.permitted_names.extend(new);
             let mut parameters = authority_parameters(&self.name);
             parameters.name_constraints = Some(name_constraints(&self.permitted_names));
-            self.pair.certificate = parameters.self_signed(&KeyPair::from_pem(&self.pair.key)?)?.pem();
+            self.pair.certificate =
+                parameters.self_signed(&KeyPair::from_pem(&self.pair.key)?)?.pem();
         }
         Ok(())
     }
 
     /// `names` are host names or addresses. A NATS server is also the client of its peers.
-    pub fn sign(&self, role: &str, names: Vec<String>, days: u32, is_client: bool) -> anyhow::Result<Pair> {
-        let issuer = Issuer::new(authority_parameters(&self.name), KeyPair::from_pem(&self.pair.key)?);
+    pub fn sign(
+        &self,
+        role: &str,
+        names: Vec<String>,
+        days: u32,
+        is_client: bool,
+    ) -> anyhow::Result<Pair> {
+        let issuer =
+            Issuer::new(authority_parameters(&self.name), KeyPair::from_pem(&self.pair.key)?);
         let (mut parameters, key) = (parameters(role, days), KeyPair::generate()?);
         parameters.subject_alt_names = CertificateParams::new(names)?.subject_alt_names;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        parameters.extended_key_usages.extend(is_client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
+        parameters
+            .extended_key_usages
+            .extend(is_client.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         parameters.use_authority_key_identifier_extension = true;
-        Ok(Pair { certificate: parameters.signed_by(&key, &issuer)?.pem(), key: key.serialize_pem() })
+        Ok(Pair {
+            certificate: parameters.signed_by(&key, &issuer)?.pem(),
+            key: key.serialize_pem(),
+        })
     }
 }

@@ -22,7 +22,7 @@ use crate::{
 };
 
 const RECORD: &str = "keys.json";
-const MOST_HOSTS: usize = 32;
+const MAX_HOSTS: usize = 32;
 
 /// The hosts' disks cannot be seen from here, so this is what even a small one holds: the uploads' 8 GiB, and as much again
 /// for the log. An alert says when to raise it.
@@ -143,13 +143,21 @@ impl Init {
         let last_max_store = site.max_store_bytes;
         site.max_store_bytes = self.max_store_for(&site)?;
         let accounts = self.nats.nats_operator_key.as_ref().map(|path| {
-            ensure!(site.nats.is_some(), "--nats-operator-key is for servers that you run yourself; add --nats");
-            let signed = fs::read_to_string(path).map_err(Into::into).and_then(|seed| site.keys.accounts(seed.trim()));
-            signed.with_context(|| format!("cannot use {}; give a file with an operator's seed, SO…", path.display()))
+            ensure!(
+                site.nats.is_some(),
+                "--nats-operator-key is for servers that you run yourself; add --nats"
+            );
+            let signed = fs::read_to_string(path)
+                .map_err(Into::into)
+                .and_then(|seed| site.keys.accounts(seed.trim()));
+            signed.with_context(|| {
+                format!("cannot use {}; give a file with an operator's seed, SO…", path.display())
+            })
         });
         let accounts = accounts.transpose()?;
-        make_folder(&self.dir)
-            .with_context(|| format!("cannot create {}; choose another --dir", self.dir.display()))?;
+        make_folder(&self.dir).with_context(|| {
+            format!("cannot create {}; choose another --dir", self.dir.display())
+        })?;
         write_json(&self.dir.join(RECORD), &site)?;
         output.list(&site.write(&self.dir, self.days, accounts)?)?;
         let end = chrono::Utc::now().date_naive() + chrono::Days::new(self.days.into());
@@ -180,7 +188,9 @@ impl Init {
         }
         let was_constrained = site.authority.is_constrained();
         site.authority.permit(self.permit_name.iter().cloned())?;
-        if was_constrained && let Some(name) = names.iter().find(|name| !site.authority.permits(name)) {
+        if was_constrained
+            && let Some(name) = names.iter().find(|name| !site.authority.permits(name))
+        {
             bail!(
                 "the private authority may not vouch for {name}; first run this with only `--permit-name {name}`, and give \
                  the new ca.pem to every node and user, or they will refuse the gateways"
@@ -192,7 +202,10 @@ impl Init {
     /// Replicas fill their disks at the same moment, so they get a limit even if none is asked for.
     fn max_store_for(&self, site: &Site) -> anyhow::Result<Option<u64>> {
         if site.nats.is_some() {
-            ensure!(self.max_store.is_none(), "--max-store is for Allot's own servers; set `max_file_store` in yours");
+            ensure!(
+                self.max_store.is_none(),
+                "--max-store is for Allot's own servers; set `max_file_store` in yours"
+            );
             return Ok(None);
         }
         let default = if site.hosts.len() > 1 { Some(DEFAULT_MAX_STORE_BYTES) } else { None };
@@ -208,7 +221,10 @@ impl Init {
                 fs::read_dir(&self.dir).map_or(true, |mut entries| entries.next().is_none()),
                 "{folder} is not empty, and has no {RECORD}; restore that file, or choose another --dir"
             );
-            ensure!(self.url.is_some() && !self.host.is_empty(), "{folder} has no cluster yet; give --url and --host");
+            ensure!(
+                self.url.is_some() && !self.host.is_empty(),
+                "{folder} has no cluster yet; give --url and --host"
+            );
             Site {
                 keys: BusKeys::generate()?,
                 admin_seed: new_seed(),
@@ -224,7 +240,7 @@ impl Init {
         };
         let hosts = BTreeSet::from_iter(&self.host);
         ensure!(hosts.len() == self.host.len(), "a --host is given twice; give each once");
-        ensure!(hosts.len() <= MOST_HOSTS, "give at most {MOST_HOSTS} hosts");
+        ensure!(hosts.len() <= MAX_HOSTS, "give at most {MAX_HOSTS} hosts");
         if let Some(last) = site.nats.take() {
             site.nats = self.nats.stated(Some(&last))?.or(Some(last));
             if !hosts.is_empty() {
@@ -233,17 +249,22 @@ impl Init {
         } else {
             // NATS can lose acknowledged writes when the members of its cluster change.
             ensure!(
-                self.nats.nats.is_empty() && (hosts.is_empty() || hosts == BTreeSet::from_iter(&site.hosts)),
+                self.nats.nats.is_empty()
+                    && (hosts.is_empty() || hosts == BTreeSet::from_iter(&site.hosts)),
                 "the log is on {}; give a new machine one of those names, or restore a backup on a new cluster",
                 site.hosts.join(", ")
             );
-            ensure!(REPLICAS.contains(&site.hosts.len()), "the log needs a majority of the hosts; give 1, 3 or 5");
+            ensure!(
+                REPLICAS.contains(&site.hosts.len()),
+                "the log needs a majority of the hosts; give 1, 3 or 5"
+            );
         }
         site.url = self.url.as_ref().map_or(site.url, |url| url.origin().ascii_serialization());
         site.workload_domain = self.workload_domain.clone().or(site.workload_domain);
         site.own_certificate = self.own_certificate.unwrap_or(site.own_certificate);
         if !self.load_balancer.is_empty() {
-            site.load_balancers = self.load_balancer.iter().filter(|text| *text != "none").cloned().collect();
+            site.load_balancers =
+                self.load_balancer.iter().filter(|text| *text != "none").cloned().collect();
         }
         if self.rotate_sealing_key {
             site.keys.rotate_sealing_key()?;
@@ -277,18 +298,21 @@ fn store_size(text: &str) -> Result<u64, String> {
 }
 
 fn host(text: &str) -> Result<String, &'static str> {
-    let host = Host::parse(text).ok().map(|host| host.to_string()).filter(|host| is_host_name(host));
+    let host =
+        Host::parse(text).ok().map(|host| host.to_string()).filter(|host| is_host_name(host));
     host.ok_or("give a host's name or its IPv4 address, without a port")
 }
 
 fn gateway_url(text: &str) -> Result<Url, &'static str> {
     let is_bare = |url: &Url| url.as_str() == format!("{}/", url.origin().ascii_serialization());
     let url = Url::parse(text).ok().filter(|url| url.scheme() == "https" && is_bare(url));
-    url.filter(|url| url.host_str().is_some_and(is_host_name)).ok_or("give https://HOST, with no path")
+    url.filter(|url| url.host_str().is_some_and(is_host_name))
+        .ok_or("give https://HOST, with no path")
 }
 
 fn server(text: &str) -> Result<String, &'static str> {
-    let is_safe = |url: &Url| url.scheme() == "tls" || (url.scheme() == "nats" && is_on_this_machine(text));
+    let is_safe =
+        |url: &Url| url.scheme() == "tls" || (url.scheme() == "nats" && is_on_this_machine(text));
     let url = Url::parse(text).ok().filter(|url| url.has_host() && is_safe(url));
     url.map(Into::into).ok_or("give tls://HOST:PORT, or nats:// on loopback")
 }

@@ -35,7 +35,9 @@ impl Cell {
         });
         match self {
             Self::Phase(Phase::Running | Phase::Completed) => cell.fg(Color::Green),
-            Self::Phase(Phase::Pending | Phase::Initializing | Phase::Degraded) => cell.fg(Color::Yellow),
+            Self::Phase(Phase::Pending | Phase::Initializing | Phase::Degraded) => {
+                cell.fg(Color::Yellow)
+            }
             Self::Phase(Phase::Failed) => cell.fg(Color::Red),
             _ => cell,
         }

@@ -108,21 +108,27 @@ impl Stream {
             }
             Format::Table if head || !items.is_empty() => {
                 let columns = if head { T::COLUMNS } else { &[] };
-                writeln!(text, "{}", render(columns, items.iter().flat_map(T::rows), &mut self.widths))?;
+                writeln!(
+                    text,
+                    "{}",
+                    render(columns, items.iter().flat_map(T::rows), &mut self.widths)
+                )?;
             }
             Format::Yaml | Format::Table => {}
         }
         self.printed += items.len();
         if self.format == Format::Csv || self.file.is_some() {
             let format = if self.format == Format::Csv { "csv" } else { "json" };
-            EXPORTED.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert((format, 0)).1 += items.len() as u64;
+            EXPORTED.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert((format, 0)).1 +=
+                items.len() as u64;
         }
         self.write(&text)
     }
 
     fn write(&mut self, text: &[u8]) -> anyhow::Result<()> {
         let mut stdout = io::stdout().lock();
-        let sink: &mut dyn Write = self.file.as_mut().map_or(&mut stdout as &mut dyn Write, |file| file);
+        let sink: &mut dyn Write =
+            self.file.as_mut().map_or(&mut stdout as &mut dyn Write, |file| file);
         Ok(sink.write_all(text).and_then(|()| sink.flush())?)
     }
 
@@ -144,18 +150,31 @@ pub fn without_empty_columns(columns: &[&str], rows: Vec<Vec<Cell>>) -> String {
     fn keep<T>(all: impl IntoIterator<Item = T>, kept: &[bool]) -> Vec<T> {
         all.into_iter().zip(kept).filter_map(|(own, is_kept)| is_kept.then_some(own)).collect()
     }
-    let kept: Vec<_> =
-        (0..columns.len()).map(|place| rows.is_empty() || rows.iter().any(|row| !row[place].is_empty())).collect();
-    render(&keep(columns.iter().copied(), &kept), rows.into_iter().map(|row| keep(row, &kept)), &mut Vec::new())
+    let kept: Vec<_> = (0..columns.len())
+        .map(|place| rows.is_empty() || rows.iter().any(|row| !row[place].is_empty()))
+        .collect();
+    render(
+        &keep(columns.iter().copied(), &kept),
+        rows.into_iter().map(|row| keep(row, &kept)),
+        &mut Vec::new(),
+    )
 }
 
 /// Labelled lines, for describing one object. Empty values are left out.
 pub fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, Cell)>) -> String {
     let stated = facts.into_iter().filter(|(_, value)| !value.is_empty());
-    render(&[], stated.map(|(label, value)| vec![format!("{label}:").into(), value]), &mut Vec::new())
+    render(
+        &[],
+        stated.map(|(label, value)| vec![format!("{label}:").into(), value]),
+        &mut Vec::new(),
+    )
 }
 
-pub fn render(columns: &[&str], rows: impl Iterator<Item = Vec<Cell>>, widths: &mut Vec<u16>) -> String {
+pub fn render(
+    columns: &[&str],
+    rows: impl Iterator<Item = Vec<Cell>>,
+    widths: &mut Vec<u16>,
+) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING);
     if !io::stdout().is_terminal() || std::env::var_os("NO_COLOR").is_some() {
@@ -163,7 +182,9 @@ pub fn render(columns: &[&str], rows: impl Iterator<Item = Vec<Cell>>, widths: &
     }
     if !columns.is_empty() {
         table.set_header(
-            columns.iter().map(|name| comfy_table::Cell::new(heading(name)).add_attribute(Attribute::Bold)),
+            columns
+                .iter()
+                .map(|name| comfy_table::Cell::new(heading(name)).add_attribute(Attribute::Bold)),
         );
     }
     table.add_rows(rows.map(|row| row.iter().map(Cell::for_table).collect::<Vec<_>>()));
@@ -173,15 +194,18 @@ pub fn render(columns: &[&str], rows: impl Iterator<Item = Vec<Cell>>, widths: &
     widths.resize(needed.len().max(widths.len()), 0);
     for ((column, width), needed) in table.column_iter_mut().zip(widths).zip(needed) {
         *width = needed.max(*width);
-        column
-            .set_padding((0, GAP))
-            .set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(width.saturating_add(GAP))));
+        column.set_padding((0, GAP)).set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(
+            width.saturating_add(GAP),
+        )));
     }
     table.trim_fmt()
 }
 
 fn heading(column: &str) -> String {
-    column.chars().flat_map(|c| c.is_uppercase().then_some(' ').into_iter().chain(c.to_uppercase())).collect()
+    column
+        .chars()
+        .flat_map(|c| c.is_uppercase().then_some(' ').into_iter().chain(c.to_uppercase()))
+        .collect()
 }
 
 /// Unlike `println!`, it does not panic when nobody is reading any more.
@@ -199,9 +223,10 @@ pub fn in_brief(value: &impl Serialize) -> String {
     use serde_json::Value;
     fn write(value: &Value, is_outermost: bool) -> String {
         let (parts, [open, close]): (Vec<_>, _) = match value {
-            Value::Object(all) => {
-                (all.iter().map(|(key, own)| format!("{key}: {}", write(own, false))).collect(), ["{", "}"])
-            }
+            Value::Object(all) => (
+                all.iter().map(|(key, own)| format!("{key}: {}", write(own, false))).collect(),
+                ["{", "}"],
+            ),
             Value::Array(all) => (all.iter().map(|own| write(own, false)).collect(), ["[", "]"]),
             plain => return plain.as_str().map_or_else(|| plain.to_string(), str::to_owned),
         };

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{ActionResult, EvictionView, Outcome, Preview, Reason, Word, WorkloadSpec, fields::SPEC};
+use allot_bus_schemas::{
+    ActionResult, EvictionView, Outcome, Preview, Reason, Word, WorkloadSpec, fields::SPEC,
+};
 use serde::Serialize;
 use serde_json::json;
 
@@ -14,7 +16,8 @@ fn pod_in_brief(spec: &WorkloadSpec) -> String {
     if let Some(fields) = fields.as_object_mut() {
         fields.retain(|name, _| SPEC.iter().any(|field| field.name == name && field.describes_pod));
         if let Some(variables) = fields.get_mut("environmentVariables") {
-            *variables = spec.environment_variables.iter().map(|variable| variable.name.as_str()).collect();
+            *variables =
+                spec.environment_variables.iter().map(|variable| variable.name.as_str()).collect();
         }
     }
     in_brief(&fields)
@@ -64,32 +67,44 @@ impl<'a> Done<'a> {
 
     fn foreseen(preview: &'a Preview) -> Option<Self> {
         let Preview { result, node_pool, nodes, reason, evictions, eviction_count } = preview;
-        let forecast = Forecast { node_pool, nodes, reason, evictions, eviction_count: *eviction_count };
+        let forecast =
+            Forecast { node_pool, nodes, reason, evictions, eviction_count: *eviction_count };
         Some(Self { forecast: Some(forecast), ..Self::of(result.as_ref()?) })
     }
 
     fn remarks(&self) -> Vec<String> {
         let mut remarks = self.notes.to_vec();
         if self.master_spec.is_some() || self.leader_spec.is_some() {
-            for (role, spec) in [("master", self.master_spec), ("leader", self.leader_spec), ("each worker", self.spec)]
-            {
-                remarks.extend(spec.as_deref().map(|spec| format!("{role}: {}", pod_in_brief(spec))));
+            for (role, spec) in [
+                ("master", self.master_spec),
+                ("leader", self.leader_spec),
+                ("each worker", self.spec),
+            ] {
+                remarks
+                    .extend(spec.as_deref().map(|spec| format!("{role}: {}", pod_in_brief(spec))));
             }
         }
-        let Some(forecast) = self.forecast.as_ref().filter(|_| self.result == Outcome::Created.word()) else {
+        let Some(forecast) =
+            self.forecast.as_ref().filter(|_| self.result == Outcome::Created.word())
+        else {
             return remarks;
         };
         remarks.extend(
+            forecast.node_pool.as_ref().map(|pool| {
+                format!("it would run on {} in pool {pool}", forecast.nodes.join(", "))
+            }),
+        );
+        remarks.extend(
             forecast
-                .node_pool
+                .reason
                 .as_ref()
-                .map(|pool| format!("it would run on {} in pool {pool}", forecast.nodes.join(", "))),
+                .map(|reason| format!("it would wait ({}): {}", reason.code, reason.message)),
         );
         remarks.extend(
-            forecast.reason.as_ref().map(|reason| format!("it would wait ({}): {}", reason.code, reason.message)),
-        );
-        remarks.extend(
-            forecast.evictions.iter().map(|eviction| format!("victim {}: {}", eviction.victim, eviction.message)),
+            forecast
+                .evictions
+                .iter()
+                .map(|eviction| format!("victim {}: {}", eviction.victim, eviction.message)),
         );
         let unlisted = forecast.eviction_count.saturating_sub(forecast.evictions.len() as u64);
         remarks.extend((unlisted > 0).then(|| format!("and {unlisted} more victims")));
@@ -108,7 +123,12 @@ impl Rows for Done<'_> {
     const COLUMNS: &'static [&'static str] = &["kind", "name", "result", "notes"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        vec![vec![self.kind.into(), self.name.into(), self.result.into(), self.remarks().join("; ").into()]]
+        vec![vec![
+            self.kind.into(),
+            self.name.into(),
+            self.result.into(),
+            self.remarks().join("; ").into(),
+        ]]
     }
 }
 
@@ -131,8 +151,10 @@ impl Rows for Issued<'_> {
 
 impl Output {
     pub fn issued(self, result: &ActionResult, secrets: &[(&str, String)]) -> anyhow::Result<()> {
-        let issued =
-            Issued { done: Done::of(result), secrets: secrets.iter().map(|(field, value)| (*field, value)).collect() };
+        let issued = Issued {
+            done: Done::of(result),
+            secrets: secrets.iter().map(|(field, value)| (*field, value)).collect(),
+        };
         self.one(&issued, || {
             let secrets = super::facts(secrets.iter().map(|(field, value)| (*field, value.into())));
             format!("{}\n\n{secrets}\n\nThis is shown only now.", issued.done.sentence())
@@ -145,7 +167,10 @@ impl Output {
     }
 
     pub fn preview(self, previews: &[Preview]) -> anyhow::Result<()> {
-        previews.iter().filter_map(Done::foreseen).try_for_each(|done| self.one(&done, || done.sentence()))
+        previews
+            .iter()
+            .filter_map(Done::foreseen)
+            .try_for_each(|done| self.one(&done, || done.sentence()))
     }
 
     pub fn results(self, results: &[ActionResult]) -> anyhow::Result<()> {
@@ -157,6 +182,10 @@ impl Output {
     }
 
     fn all_done(self, all: &[Done<'_>]) -> anyhow::Result<()> {
-        if self.is_table() { Ok(all.iter().try_for_each(|done| say(&done.sentence()))?) } else { self.list(all) }
+        if self.is_table() {
+            Ok(all.iter().try_for_each(|done| say(&done.sentence()))?)
+        } else {
+            self.list(all)
+        }
     }
 }

@@ -56,37 +56,50 @@ impl Changes {
     }
 
     fn of_objects(documents: &[Node]) -> Result<Self, Problem> {
-        Ok(Self { objects: read_objects(documents.iter().flat_map(Node::items))?, ..Self::default() })
+        Ok(Self {
+            objects: read_objects(documents.iter().flat_map(Node::items))?,
+            ..Self::default()
+        })
     }
 
     fn apply_to(self, recording: &Recording) -> Result<Scenario, Refusal> {
         let recorded: BTreeSet<_> = recording.steps.iter().map(subject).collect();
         let is_recorded = |name: &String| recorded.contains(&(EntityType::Node, name.clone()));
         if let Some(name) = self.remove_nodes.iter().find(|name| !is_recorded(name)) {
-            return Err(Refusal::not_found(format!("removeNodes: the history has no node {name:?}; check the name")));
+            return Err(Refusal::not_found(format!(
+                "removeNodes: the history has no node {name:?}; check the name"
+            )));
         }
-        let unknown = |on: &(EntityType, String)| on.0 == EntityType::Project && !recorded.contains(on);
+        let unknown =
+            |on: &(EntityType, String)| on.0 == EntityType::Project && !recorded.contains(on);
         if let Some((_, name)) = self.objects.iter().map(subject).find(unknown) {
             return Err(Refusal::not_found(format!(
                 "the history has no project {name:?}, so it would have no work; check the name"
             )));
         }
         let kept = |name: &String| self.nodes.is_none() && !self.remove_nodes.contains(name);
-        if let Some((_, name)) = self.add_nodes.iter().map(subject).find(|(_, name)| is_recorded(name) && kept(name)) {
+        if let Some((_, name)) =
+            self.add_nodes.iter().map(subject).find(|(_, name)| is_recorded(name) && kept(name))
+        {
             return Err(Refusal::conflict(format!(
                 "addNodes: the history has a node {name}; give the group another name"
             )));
         }
 
         // A changed object takes the place of each recorded version, and so comes after whatever it refers to.
-        let changed: BTreeMap<_, _> = self.objects.iter().map(|step| (subject(step), step)).collect();
-        let mut steps: Vec<Step> = self.nodes.iter().flatten().chain(&self.add_nodes).cloned().collect();
-        steps.extend(self.objects.iter().filter(|step| !recorded.contains(&subject(step))).cloned());
+        let changed: BTreeMap<_, _> =
+            self.objects.iter().map(|step| (subject(step), step)).collect();
+        let mut steps: Vec<Step> =
+            self.nodes.iter().flatten().chain(&self.add_nodes).cloned().collect();
+        steps
+            .extend(self.objects.iter().filter(|step| !recorded.contains(&subject(step))).cloned());
         for step in &recording.steps {
             match subject(step) {
                 (EntityType::Node, name) if !kept(&name) => {}
                 subject => steps.push(
-                    changed.get(&subject).map_or_else(|| step.clone(), |own| Step { at: step.at, ..(*own).clone() }),
+                    changed
+                        .get(&subject)
+                        .map_or_else(|| step.clone(), |own| Step { at: step.at, ..(*own).clone() }),
                 ),
             }
         }
@@ -100,20 +113,35 @@ impl Changes {
             EntityType::Node,
         ];
         steps.sort_by_cached_key(|step| {
-            (step.at, order.iter().position(|kind| step.at == 0 && *kind == subject(step).0).unwrap_or(order.len()))
+            (
+                step.at,
+                order
+                    .iter()
+                    .position(|kind| step.at == 0 && *kind == subject(step).0)
+                    .unwrap_or(order.len()),
+            )
         });
-        Ok(Scenario { setting: Vec::new(), steps, until: Some(recording.length), restart_cost: self.restart_cost })
+        Ok(Scenario {
+            setting: Vec::new(),
+            steps,
+            until: Some(recording.length),
+            restart_cost: self.restart_cost,
+        })
     }
 }
 
 fn subject(step: &Step) -> (EntityType, String) {
     match &step.change {
-        Change::Act(action, _) => {
-            action.kind.as_ref().map(attempted).map(|on| (on.entity_type(), on.entity_name)).unwrap_or_default()
-        }
-        Change::NodeJoins(name, _) | Change::NodeDown(name) | Change::NodeSilent(name) | Change::NodeUp(name) => {
-            (EntityType::Node, name.clone())
-        }
+        Change::Act(action, _) => action
+            .kind
+            .as_ref()
+            .map(attempted)
+            .map(|on| (on.entity_type(), on.entity_name))
+            .unwrap_or_default(),
+        Change::NodeJoins(name, _)
+        | Change::NodeDown(name)
+        | Change::NodeSilent(name)
+        | Change::NodeUp(name) => (EntityType::Node, name.clone()),
     }
 }
 
@@ -129,29 +157,41 @@ struct Comparison {
     refused: Vec<Refused>,
 }
 
-pub async fn run(session: &Session, since: Option<Moment>, with: Option<&Path>, output: Output) -> anyhow::Result<()> {
+pub async fn run(
+    session: &Session,
+    since: Option<Moment>,
+    with: Option<&Path>,
+    output: Output,
+) -> anyhow::Result<()> {
     let (changes, file) = match with.map(open).transpose()? {
         Some((source, file)) => {
-            let changes = documents::parse(source, FILE_BYTES).and_then(|documents| Changes::read(&documents));
+            let changes = documents::parse(source, FILE_BYTES)
+                .and_then(|documents| Changes::read(&documents));
             (changes.map_err(|problem| problem.in_file(&file))?, file)
         }
         None => Default::default(),
     };
     let client = session.client().await?;
     let mut recorder = Recorder::new(client.cluster(), since);
-    let mut pages =
-        client.pages(question::Kind::History(History { with_events: true, complete: true, ..History::default() }));
+    let mut pages = client.pages(question::Kind::History(History {
+        with_events: true,
+        complete: true,
+        ..History::default()
+    }));
     while let Some(page) = pages.next().await? {
         page.history.iter().try_for_each(|entry| recorder.record(entry))?;
     }
     let recording = recorder.finish()?;
 
-    let unchanged = Changes { restart_cost: changes.restart_cost, ..Changes::default() }.apply_to(&recording)?;
+    let unchanged = Changes { restart_cost: changes.restart_cost, ..Changes::default() }
+        .apply_to(&recording)?;
     let changed = changes.apply_to(&recording)?;
     let lines: Vec<_> = changed.steps.iter().map(|step| step.line).collect();
     let after = play(changed, &file)?;
     // Only the user's own steps have lines. If one of those is refused, the run did not try what was asked.
-    if let Some((line, refused)) = after.refused.iter().find_map(|refused| Some((lines[refused.step]?, refused))) {
+    if let Some((line, refused)) =
+        after.refused.iter().find_map(|refused| Some((lines[refused.step]?, refused)))
+    {
         return Err(Problem::invalid(line, refused.message.clone()).in_file(&file).into());
     }
     let comparison = Comparison {
@@ -167,12 +207,11 @@ pub async fn run(session: &Session, since: Option<Moment>, with: Option<&Path>, 
 impl Comparison {
     /// Each project that had work, and then the total.
     fn pairs(&self) -> impl Iterator<Item = [Figures; 2]> {
-        let before: BTreeMap<_, _> = self.before.projects.iter().map(|figures| (&figures.name, figures)).collect();
-        let projects = self
-            .after
-            .projects
-            .iter()
-            .map(move |after| [before.get(&after.name).copied().cloned().unwrap_or_default(), after.clone()]);
+        let before: BTreeMap<_, _> =
+            self.before.projects.iter().map(|figures| (&figures.name, figures)).collect();
+        let projects = self.after.projects.iter().map(move |after| {
+            [before.get(&after.name).copied().cloned().unwrap_or_default(), after.clone()]
+        });
         let busy = projects.filter(|pair| pair.iter().any(|figures| figures.workloads > 0));
         busy.chain([[self.before.total.clone(), self.after.total.clone()]])
     }
@@ -193,7 +232,8 @@ impl Comparison {
                 both(|figures| figures.preemptions.to_string()),
             ]
         };
-        let columns = ["project", "workloads", "finished", "gpuHours", "meanWait", "maxWait", "preemptions"];
+        let columns =
+            ["project", "workloads", "finished", "gpuHours", "meanWait", "maxWait", "preemptions"];
         let refused = self.refused.first().map(|first| {
             format!(
                 "\n\n{} recorded steps could not be repeated. The first: {}",
@@ -214,17 +254,29 @@ impl Comparison {
 }
 
 impl Rows for Comparison {
-    const COLUMNS: &[&str] =
-        &["project", "run", "workloads", "finished", "gpuHours", "meanWaitSeconds", "maxWaitSeconds", "preemptions"];
+    const COLUMNS: &[&str] = &[
+        "project",
+        "run",
+        "workloads",
+        "finished",
+        "gpuHours",
+        "meanWaitSeconds",
+        "maxWaitSeconds",
+        "preemptions",
+    ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         let row = |name: &str, run: &str, figures: &Figures| {
-            let numbers = [figures.gpu_hours, figures.mean_wait_seconds, figures.max_wait_seconds].map(Cell::from);
-            let first = [name.into(), run.into(), figures.workloads.into(), figures.finished.into()];
+            let numbers = [figures.gpu_hours, figures.mean_wait_seconds, figures.max_wait_seconds]
+                .map(Cell::from);
+            let first =
+                [name.into(), run.into(), figures.workloads.into(), figures.finished.into()];
             first.into_iter().chain(numbers).chain([figures.preemptions.into()]).collect()
         };
         self.pairs()
-            .flat_map(|[before, after]| [row(&after.name, "before", &before), row(&after.name, "after", &after)])
+            .flat_map(|[before, after]| {
+                [row(&after.name, "before", &before), row(&after.name, "after", &after)]
+            })
             .collect()
     }
 }

@@ -51,9 +51,12 @@ impl Simulate {
 
 /// The bar shows only on a terminal.
 fn play(scenario: Scenario, file: &str) -> anyhow::Result<Simulation> {
-    let style = ProgressStyle::with_template("simulating {wide_bar} {human_pos} of {human_len} steps, {eta} left")?;
+    let style = ProgressStyle::with_template(
+        "simulating {wide_bar} {human_pos} of {human_len} steps, {eta} left",
+    )?;
     let bar = ProgressBar::new(scenario.steps.len() as u64).with_style(style);
-    let outcome = Simulation::play(scenario, |simulation, _| bar.set_position(simulation.steps_taken as u64));
+    let outcome =
+        Simulation::play(scenario, |simulation, _| bar.set_position(simulation.steps_taken as u64));
     bar.finish_and_clear();
     Ok(outcome.map_err(|problem| problem.in_file(file))?)
 }

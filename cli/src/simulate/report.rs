@@ -20,7 +20,7 @@ use crate::output::{self, Cell, Output, Rows, printable};
 const HOUR_MS: f64 = 3_600_000.0;
 
 /// Beyond this many, the report for people gives only the totals.
-const MOST_LISTED: usize = 30;
+const MAX_LISTED: usize = 30;
 
 #[derive(Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -55,8 +55,11 @@ impl Summary {
             .map(|(id, p)| (*id, Figures { name: p.name.clone(), ..Figures::default() }))
             .collect();
         let mut total = Figures { name: "total".into(), ..Figures::default() };
-        let present =
-            state.workloads.values().filter(|workload| workload.set.is_none()).map(|workload| (workload, None));
+        let present = state
+            .workloads
+            .values()
+            .filter(|workload| workload.set.is_none())
+            .map(|workload| (workload, None));
         for (workload, deleted_at) in
             present.chain(simulation.deleted.iter().map(|(workload, time)| (workload, Some(*time))))
         {
@@ -128,8 +131,12 @@ struct Report<'a> {
 }
 
 /// A simulation has no dates.
-fn with_times_in_seconds<S: Serializer>(workloads: &[WorkloadView], serializer: S) -> Result<S::Ok, S::Error> {
-    let number = |time: Time| if time % 1000 == 0 { json!(time / 1000) } else { json!(seconds(time)) };
+fn with_times_in_seconds<S: Serializer>(
+    workloads: &[WorkloadView],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let number =
+        |time: Time| if time % 1000 == 0 { json!(time / 1000) } else { json!(seconds(time)) };
     serializer.collect_seq(workloads.iter().map(|workload| {
         let mut value = json!(workload);
         value["submittedAt"] = number(workload.submitted_at);
@@ -167,7 +174,7 @@ pub fn print(simulation: &mut Simulation, output: Output) -> anyhow::Result<()> 
         .workloads
         .values()
         .filter(|own| own.member_of.is_none())
-        .filter(|_| !output.is_table() || state.workloads.len() <= MOST_LISTED);
+        .filter(|_| !output.is_table() || state.workloads.len() <= MAX_LISTED);
     let workloads = wanted.map(|workload| views::workload(&explainer, workload)).collect();
     let report = Report { workloads, refused: &simulation.refused, summary };
     output.one(&report, || report.for_people())
@@ -182,7 +189,16 @@ impl Report<'_> {
             summary.gpu_use * 100.0,
             format_decimal(summary.slowest_pass_ms)
         );
-        let columns = ["project", "workloads", "finished", "waiting", "gpuHours", "meanWait", "maxWait", "preemptions"];
+        let columns = [
+            "project",
+            "workloads",
+            "finished",
+            "waiting",
+            "gpuHours",
+            "meanWait",
+            "maxWait",
+            "preemptions",
+        ];
         let projects = output::render(
             &columns,
             summary.all().map(|figures| figures.cells(|time| duration(time).into())),
@@ -190,22 +206,36 @@ impl Report<'_> {
         );
         let mut parts = vec![headline, projects];
         if !self.workloads.is_empty() {
-            let columns =
-                ["workload", "project", "phase", "nodes", "started", "finished", "waited", "preemptions", "reason"];
-            parts.push(output::render(&columns, self.workloads.iter().map(workload_row), &mut Vec::new()));
+            let columns = [
+                "workload",
+                "project",
+                "phase",
+                "nodes",
+                "started",
+                "finished",
+                "waited",
+                "preemptions",
+                "reason",
+            ];
+            parts.push(output::render(
+                &columns,
+                self.workloads.iter().map(workload_row),
+                &mut Vec::new(),
+            ));
         }
-        let refusals = self
-            .refused
-            .iter()
-            .take(MOST_LISTED)
-            .map(|r| printable(&format!("Step {} was refused ({}): {}", r.step, r.code, r.message)));
+        let refusals = self.refused.iter().take(MAX_LISTED).map(|r| {
+            printable(&format!("Step {} was refused ({}): {}", r.step, r.code, r.message))
+        });
         let unlisted = self
             .refused
             .len()
-            .checked_sub(MOST_LISTED)
+            .checked_sub(MAX_LISTED)
             .filter(|more| *more > 0)
             .map(|more| format!("And {more} more."));
-        parts.extend(Some(refusals.chain(unlisted).collect::<Vec<_>>().join("\n")).filter(|text| !text.is_empty()));
+        parts.extend(
+            Some(refusals.chain(unlisted).collect::<Vec<_>>().join("\n"))
+                .filter(|text| !text.is_empty()),
+        );
         parts.join("\n\n")
     }
 }

@@ -53,8 +53,11 @@ impl Runs {
 
     pub fn end_due(&mut self, now: Time) -> Reports {
         let mut reports = Reports::new();
-        for (_, run, node) in self.ends.extract_if(..(now + 1, PodRun::default(), NodeId(0)), |_| true) {
-            let end = PodEnd { cause: EndCause::Exited.into(), exit_code: Some(0), ..PodEnd::default() };
+        for (_, run, node) in
+            self.ends.extract_if(..(now + 1, PodRun::default(), NodeId(0)), |_| true)
+        {
+            let end =
+                PodEnd { cause: EndCause::Exited.into(), exit_code: Some(0), ..PodEnd::default() };
             reports.entry(node).or_default().push(PodReport {
                 run: Some(run),
                 started: true,
@@ -74,11 +77,15 @@ impl Runs {
         for id in ids {
             let workload = state.workloads.get(&id);
             self.keep_time(id, workload.map(|workload| &**workload), now);
-            for (workload, pod) in
-                workload.into_iter().flat_map(|workload| workload.pods.iter().map(move |pod| (workload, pod)))
+            for (workload, pod) in workload
+                .into_iter()
+                .flat_map(|workload| workload.pods.iter().map(move |pod| (workload, pod)))
             {
                 if pod.is_live() && (pod.stopping || !pod.started) {
-                    let end = pod.stopping.then(|| PodEnd { cause: EndCause::Interrupted.into(), ..PodEnd::default() });
+                    let end = pod.stopping.then(|| PodEnd {
+                        cause: EndCause::Interrupted.into(),
+                        ..PodEnd::default()
+                    });
                     reports.entry(pod.node).or_default().push(PodReport {
                         run: Some(workload.run_of(pod)),
                         started: !pod.stopping,
@@ -96,8 +103,9 @@ impl Runs {
         if workload.is_some_and(|own| own.spec().restart_policy() == RestartPolicy::Always) {
             return;
         }
-        if let Some(needed) =
-            workload.and_then(|own| self.progress.get(&own.member_of?.set)).map(|set| set.needed.clone())
+        if let Some(needed) = workload
+            .and_then(|own| self.progress.get(&own.member_of?.set))
+            .map(|set| set.needed.clone())
         {
             self.expect(id, needed);
         }
@@ -117,8 +125,14 @@ impl Runs {
         };
         let since = *progress.since.get_or_insert(now);
         for pod in workload.pods.iter().filter(|pod| pod.is_held()) {
-            let needed = progress.needed.get(pod.index as usize).or(progress.needed.last()).copied().unwrap_or(0);
-            let ending = ((since + needed - progress.done).max(now), workload.run_of(pod), pod.node);
+            let needed = progress
+                .needed
+                .get(pod.index as usize)
+                .or(progress.needed.last())
+                .copied()
+                .unwrap_or(0);
+            let ending =
+                ((since + needed - progress.done).max(now), workload.run_of(pod), pod.node);
             progress.ends.insert(pod.index, ending);
             self.ends.insert(ending);
         }

@@ -18,8 +18,8 @@ use serde::Deserialize;
 
 pub(super) const FILE_BYTES: usize = 256 * MIB;
 
-const MOST_NODES: u32 = 50_000;
-const MOST_GPUS: u32 = 1_000_000;
+const MAX_NODES: u32 = 50_000;
+const MAX_GPUS: u32 = 1_000_000;
 
 /// Times are milliseconds from its start.
 #[derive(Default)]
@@ -91,7 +91,10 @@ impl Scenario {
         let documents = documents::parse(source, FILE_BYTES)?;
         let [root] = documents.as_slice() else {
             let line = documents.get(1).map_or(1, |second| second.line);
-            return Err(Problem::invalid(line, "a scenario is one document; give it `nodes`, `objects` and `steps`"));
+            return Err(Problem::invalid(
+                line,
+                "a scenario is one document; give it `nodes`, `objects` and `steps`",
+            ));
         };
         root.expect_keys(&["nodes", "objects", "steps", "until", "restartCost"])?;
         let mut setting = match root.get("nodes") {
@@ -113,10 +116,16 @@ impl Scenario {
     }
 }
 
-pub(super) fn read_objects<'a>(objects: impl Iterator<Item = &'a Node>) -> Result<Vec<Step>, Problem> {
+pub(super) fn read_objects<'a>(
+    objects: impl Iterator<Item = &'a Node>,
+) -> Result<Vec<Step>, Problem> {
     objects
         .map(|object| {
-            Ok(Step { at: 0, change: Change::Act(read_manifest(object)?, Vec::new()), line: Some(object.line) })
+            Ok(Step {
+                at: 0,
+                change: Change::Act(read_manifest(object)?, Vec::new()),
+                line: Some(object.line),
+            })
         })
         .collect()
 }
@@ -124,9 +133,13 @@ pub(super) fn read_objects<'a>(objects: impl Iterator<Item = &'a Node>) -> Resul
 /// A simulated pod runs nothing, so it needs no command.
 fn read_manifest(node: &Node) -> Result<Action, Problem> {
     let Manifest { mut action, cluster, .. } = Manifest::read(node)?;
-    let named = if let Some(Kind::ApplyCluster(apply)) = &action.kind { &apply.name } else { &cluster };
+    let named =
+        if let Some(Kind::ApplyCluster(apply)) = &action.kind { &apply.name } else { &cluster };
     if !["", allot_bus_schemas::DEFAULT].contains(&named.as_str()) {
-        return Err(Problem::invalid(node.line, "a simulation has one cluster, called default; name no other"));
+        return Err(Problem::invalid(
+            node.line,
+            "a simulation has one cluster, called default; name no other",
+        ));
     }
     if let Some(Kind::SubmitWorkload(submit)) = &mut action.kind {
         let spec = submit.spec.get_or_insert_default();
@@ -138,22 +151,34 @@ fn read_manifest(node: &Node) -> Result<Action, Problem> {
 }
 
 pub(super) fn read_seconds(parent: &Node, field: &str) -> Result<Option<Time>, Problem> {
-    let read = |node: &Node| milliseconds(node.read().map_err(|problem| problem.within(field))?, parent, field);
+    let read = |node: &Node| {
+        milliseconds(node.read().map_err(|problem| problem.within(field))?, parent, field)
+    };
     parent.get(field).map(read).transpose()
 }
 
 fn milliseconds(seconds: f64, parent: &Node, field: &str) -> Result<Time, Problem> {
     let time = units::from_decimal((seconds * 1000.0).round() / 1000.0, 1000);
-    time.map(|time| time as Time)
-        .map_err(|refusal| Problem { line: Some(parent.line_of(field)), refusal: refusal.within(field) })
+    time.map(|time| time as Time).map_err(|refusal| Problem {
+        line: Some(parent.line_of(field)),
+        refusal: refusal.within(field),
+    })
 }
 
 fn read_step(node: &Node) -> Result<Step, Problem> {
     let fields: StepFields = node.read_part(&["apply"], &[])?;
-    let runs =
-        fields.runs_for.iter().map(|seconds| milliseconds(*seconds, node, "runsFor")).collect::<Result<Vec<_>, _>>()?;
-    let applied = node.get("apply").map(read_manifest).transpose().map_err(|problem| problem.within("apply"))?;
-    if !runs.is_empty() && !matches!(applied, Some(Action { kind: Some(Kind::SubmitWorkload(_)) })) {
+    let runs = fields
+        .runs_for
+        .iter()
+        .map(|seconds| milliseconds(*seconds, node, "runsFor"))
+        .collect::<Result<Vec<_>, _>>()?;
+    let applied = node
+        .get("apply")
+        .map(read_manifest)
+        .transpose()
+        .map_err(|problem| problem.within("apply"))?;
+    if !runs.is_empty() && !matches!(applied, Some(Action { kind: Some(Kind::SubmitWorkload(_)) }))
+    {
         return Err(Problem::invalid(
             node.line_of("runsFor"),
             "runsFor is for a step that applies a workload; remove it",
@@ -176,7 +201,9 @@ fn read_step(node: &Node) -> Result<Step, Problem> {
     ];
     let mut changes = changes.into_iter().flatten();
     match (changes.next(), changes.next()) {
-        (Some(change), None) => Ok(Step { at: milliseconds(fields.at, node, "at")?, change, line: Some(node.line) }),
+        (Some(change), None) => {
+            Ok(Step { at: milliseconds(fields.at, node, "at")?, change, line: Some(node.line) })
+        }
         _ => Err(Problem::invalid(
             node.line,
             "give a step just one of apply, delete, suspend, resume, nodeDown and nodeUp",
@@ -190,13 +217,15 @@ pub(super) fn read_nodes(groups: &Node) -> Result<Vec<Step>, Problem> {
     let mut gpus = 0_u32;
     for node in groups.items() {
         let group: NodeGroup = node.read().map_err(|problem| problem.within("nodes"))?;
-        let at_fault =
-            |refusal: Refusal| Problem { line: Some(node.line_of(&refusal.field)), refusal: refusal.within("nodes") };
+        let at_fault = |refusal: Refusal| Problem {
+            line: Some(node.line_of(&refusal.field)),
+            refusal: refusal.within("nodes"),
+        };
         let (machine, count) = (group.machine().map_err(at_fault)?, group.count.unwrap_or(1));
         gpus = gpus.saturating_add(count.saturating_mul(machine.gpus));
-        if count.saturating_add(joining.len() as u32) > MOST_NODES || gpus > MOST_GPUS {
+        if count.saturating_add(joining.len() as u32) > MAX_NODES || gpus > MAX_GPUS {
             return Err(at_fault(Refusal::too_large(format!(
-                "keep to {MOST_NODES} nodes and {MOST_GPUS} GPUs in all"
+                "keep to {MAX_NODES} nodes and {MAX_GPUS} GPUs in all"
             ))));
         }
         for number in 1..=count {
@@ -207,7 +236,11 @@ pub(super) fn read_nodes(groups: &Node) -> Result<Vec<Step>, Problem> {
                 ))));
             }
             let inventory = group.inventory(&machine, &name).map_err(at_fault)?;
-            joining.push(Step { at: 0, change: Change::NodeJoins(name, inventory), line: Some(node.line) });
+            joining.push(Step {
+                at: 0,
+                change: Change::NodeJoins(name, inventory),
+                line: Some(node.line),
+            });
         }
     }
     Ok(joining)
@@ -232,17 +265,24 @@ impl NodeGroup {
     }
 
     fn inventory(&self, machine: &Simulated, name: &str) -> Result<Inventory, Refusal> {
-        let mut inventory = Inventory { networks: self.networks.clone(), ..machine.hollow_inventory(name) };
+        let mut inventory =
+            Inventory { networks: self.networks.clone(), ..machine.hollow_inventory(name) };
         inventory.labels.extend(self.labels.clone());
         for (resource, amount) in &self.resources {
-            inventory
-                .extended_resources
-                .insert(resource.clone(), units::parse_bytes(amount).map_err(|r| r.within("resources"))?);
+            inventory.extended_resources.insert(
+                resource.clone(),
+                units::parse_bytes(amount).map_err(|r| r.within("resources"))?,
+            );
         }
-        let set_of = |place: u32, sets: u32| (u64::from(place) * u64::from(sets) / u64::from(machine.gpus)) as u32;
+        let set_of = |place: u32, sets: u32| {
+            (u64::from(place) * u64::from(sets) / u64::from(machine.gpus)) as u32
+        };
         for (place, gpu) in (0..).zip(&mut inventory.gpus) {
             gpu.numa_node = self.numa_nodes.map_or(0, |sets| set_of(place, sets));
-            gpu.link_group = self.nvlink_groups.filter(|sets| *sets > 0).map_or(0, |sets| set_of(place, sets) + 1);
+            gpu.link_group = self
+                .nvlink_groups
+                .filter(|sets| *sets > 0)
+                .map_or(0, |sets| set_of(place, sets) + 1);
         }
         Ok(inventory)
     }

@@ -3,8 +3,8 @@
 use std::{collections::BTreeSet, ffi::OsString, time::Duration};
 
 use allot_bus_schemas::{
-    ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, List, Named, NodeView, Refusal, Status,
-    action::Kind,
+    ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, List, Named, NodeView,
+    Refusal, Status, action::Kind,
 };
 use allot_client::{Client, ConfigFile, new_command};
 use allot_domain::access::FIRST_ADMINISTRATOR;
@@ -86,13 +86,18 @@ impl LocalCluster {
         self.recover().await?;
         self.start_services()?;
         let config = ConfigFile::load(&self.setup.layout.admin_config())?;
-        let client = self.wait_for(async || Client::connect(config.clone()).await.map(Some)).await.map_err(shut_out)?;
+        let client = self
+            .wait_for(async || Client::connect(config.clone()).await.map(Some))
+            .await
+            .map_err(shut_out)?;
         self.enroll(&client).await.map_err(shut_out)?;
         let session = Session::with_client(client);
         self.remove_surplus_nodes(&session).await?;
         self.start_agents()?;
         let status = self
-            .wait_for(async || Ok(Some(status::get(&session).await?).filter(|status| self.is_complete(status))))
+            .wait_for(async || {
+                Ok(Some(status::get(&session).await?).filter(|status| self.is_complete(status)))
+            })
             .await?;
         Ok((session, status))
     }
@@ -108,7 +113,8 @@ impl LocalCluster {
             heads.extend(SeenHead::read(&layout.of_replica("control", replica)));
         }
         let memory = Memory { heads, had_a_log: self.setup.record.has_first_project };
-        let outcome = self.restore.run(&layout.config("control.json"), self.restore_admin, memory).await?;
+        let outcome =
+            self.restore.run(&layout.config("control.json"), self.restore_admin, memory).await?;
         if outcome == LogStart::Anew {
             self.setup.record.has_first_project = false;
         }
@@ -143,7 +149,11 @@ impl LocalCluster {
         let (layout, deployment) = (&self.setup.layout, self.setup.deployment());
         for replica in 0..deployment.replicas {
             let words = words![&server, "--config", layout.replica_config("bus", replica, "conf")];
-            self.bus.push(Child::start(&replica_name("bus", replica), std::env::current_exe()?, words));
+            self.bus.push(Child::start(
+                &replica_name("bus", replica),
+                std::env::current_exe()?,
+                words,
+            ));
         }
 
         let config = deployment.service(0)?;
@@ -156,7 +166,11 @@ impl LocalCluster {
         }
         for child in &self.bus {
             let component = watch::Sender::new(bus_component(&child.name, *child.health.borrow()));
-            self.announcers.spawn(mirror(child.name.clone(), child.health.clone(), component.clone()));
+            self.announcers.spawn(mirror(
+                child.name.clone(),
+                child.health.clone(),
+                component.clone(),
+            ));
             self.announcers.spawn(presence::announce(bus.internal.clone(), component.subscribe()));
         }
         Ok(())
@@ -164,15 +178,24 @@ impl LocalCluster {
 
     fn start_services(&mut self) -> anyhow::Result<()> {
         let (layout, servers) = (&self.setup.layout, &self.setup.record.servers);
-        let mut gateway = words!["--listen", format!("127.0.0.1:{}", self.setup.record.gateway_port)];
-        gateway
-            .extend(servers.iter().map(|ports| format!("--bus-websocket=ws://127.0.0.1:{}", ports.websockets).into()));
+        let mut gateway =
+            words!["--listen", format!("127.0.0.1:{}", self.setup.record.gateway_port)];
+        gateway.extend(
+            servers
+                .iter()
+                .map(|ports| format!("--bus-websocket=ws://127.0.0.1:{}", ports.websockets).into()),
+        );
         gateway.extend((servers.len() > 1).then(|| "--share-port".into()));
         for replica in 0..servers.len() {
-            let (folder, own) =
-                (layout.of_replica("projections", replica), |stem| layout.replica_config(stem, replica, "json"));
-            let mut control =
-                words!["--dir", layout.of_replica("control", replica), "--snapshots", folder.join("snapshots")];
+            let (folder, own) = (layout.of_replica("projections", replica), |stem| {
+                layout.replica_config(stem, replica, "json")
+            });
+            let mut control = words![
+                "--dir",
+                layout.of_replica("control", replica),
+                "--snapshots",
+                folder.join("snapshots")
+            ];
             control.extend(self.restore_admin.then(|| "--restore-admin".into()));
             for (service, config, flags) in [
                 ("control", own("control"), control),
@@ -191,7 +214,9 @@ impl LocalCluster {
         let layout = &self.setup.layout;
         let driver = match self.nodes() {
             Nodes::ThisMachine => Vec::new(),
-            Nodes::Simulated { gpus, hollow: false, .. } => words!["--simulate-gpus", gpus.to_string()],
+            Nodes::Simulated { gpus, hollow: false, .. } => {
+                words!["--simulate-gpus", gpus.to_string()]
+            }
             Nodes::Simulated { gpus, hollow: true, .. } => {
                 let words = words![
                     "hollow-agents",
@@ -204,7 +229,8 @@ impl LocalCluster {
                 return Ok(());
             }
         };
-        let trust: Vec<OsString> = self.trusted_users.iter().map(|user| format!("--trust={user}").into()).collect();
+        let trust: Vec<OsString> =
+            self.trusted_users.iter().map(|user| format!("--trust={user}").into()).collect();
         for name in self.nodes().names() {
             let words = words![
                 "agent",
@@ -217,8 +243,10 @@ impl LocalCluster {
                 "--dir",
                 layout.node(&name)
             ];
-            self.agents
-                .push(subcommand(&format!("the agent of {name}"), [words, trust.clone(), driver.clone()].concat())?);
+            self.agents.push(subcommand(
+                &format!("the agent of {name}"),
+                [words, trust.clone(), driver.clone()].concat(),
+            )?);
         }
         Ok(())
     }
@@ -230,9 +258,13 @@ impl LocalCluster {
                 login: self.setup.deployment().client(seed).login()?,
             }))
         };
-        let mut actions = self.setup.record.node_seeds.iter().map(enrollment).collect::<Result<Vec<_>, _>>()?;
+        let mut actions =
+            self.setup.record.node_seeds.iter().map(enrollment).collect::<Result<Vec<_>, _>>()?;
         if !self.setup.record.has_first_project {
-            actions.push(Kind::ApplyProject(ApplyProject { name: DEFAULT.into(), ..ApplyProject::default() }));
+            actions.push(Kind::ApplyProject(ApplyProject {
+                name: DEFAULT.into(),
+                ..ApplyProject::default()
+            }));
         }
         for chunk in actions.chunks(ENROLLED_AT_ONCE) {
             let command = new_command(chunk.to_vec());
@@ -245,22 +277,33 @@ impl LocalCluster {
     /// Nodes of an earlier start that are no longer asked for. Each gets an agent for as long as it takes to drain.
     async fn remove_surplus_nodes(&mut self, session: &Session) -> anyhow::Result<()> {
         let wanted = BTreeSet::from_iter(self.nodes().names());
-        let surplus: Vec<_> = self.setup.record.node_seeds.extract_if(.., |name, _| !wanted.contains(name)).collect();
-        let Some(names) = allot_domain::name_some(surplus.iter().map(|(name, _)| name)) else { return Ok(()) };
-        output::note(&format!("removing {names}, which this start does not ask for; their work queues again"));
+        let surplus: Vec<_> =
+            self.setup.record.node_seeds.extract_if(.., |name, _| !wanted.contains(name)).collect();
+        let Some(names) = allot_domain::name_some(surplus.iter().map(|(name, _)| name)) else {
+            return Ok(());
+        };
+        output::note(&format!(
+            "removing {names}, which this start does not ask for; their work queues again"
+        ));
         for (name, _) in &surplus {
             session.send([Kind::DrainNode(Named { name: name.clone() })]).await?;
         }
         for (name, seed) in surplus {
             let is_empty = async || {
-                let node: NodeView = objects::describe(session, List { name: name.clone(), ..List::default() }).await?;
+                let node: NodeView =
+                    objects::describe(session, List { name: name.clone(), ..List::default() })
+                        .await?;
                 Ok((node.pods == 0).then_some(()))
             };
             if self.wait_for(async || is_empty().await.map(Some)).await?.is_none() {
-                let (config, folder) = (self.setup.deployment().client(&seed), self.setup.layout.node(&name));
+                let (config, folder) =
+                    (self.setup.deployment().client(&seed), self.setup.layout.node(&name));
                 let settings = Settings { simulate_gpus: Some(0), ..Settings::usual()? };
-                let (pods, file) = (Pods::open(&folder)?, self.setup.layout.config(&format!("{name}.json")));
-                let node = Node::open(settings, Identity { folder, file, login: config.login()? }, pods).await?;
+                let (pods, file) =
+                    (Pods::open(&folder)?, self.setup.layout.config(&format!("{name}.json")));
+                let node =
+                    Node::open(settings, Identity { folder, file, login: config.login()? }, pods)
+                        .await?;
                 tokio::select! {
                     ended = allot_node_agent::run(config.into(), Runtime::Host(node)) => ended?,
                     emptied = self.wait_for(is_empty) => emptied?,
@@ -281,7 +324,10 @@ impl LocalCluster {
     }
 
     /// Tries until the probe has an answer or a lasting refusal, for as long as every child looks able to start.
-    async fn wait_for<T>(&self, probe: impl AsyncFn() -> Result<Option<T>, Refusal>) -> anyhow::Result<T> {
+    async fn wait_for<T>(
+        &self,
+        probe: impl AsyncFn() -> Result<Option<T>, Refusal>,
+    ) -> anyhow::Result<T> {
         let answer = async {
             loop {
                 match probe().await {
@@ -297,7 +343,9 @@ impl LocalCluster {
                 return outcome;
             }
             let mut children = self.bus.iter().chain(&self.services).chain(&self.agents);
-            if let Some(child) = children.find(|child| child.health.borrow().deaths >= HOPELESS_AFTER) {
+            if let Some(child) =
+                children.find(|child| child.health.borrow().deaths >= HOPELESS_AFTER)
+            {
                 bail!("{} cannot start; its own messages say why", child.name);
             }
         }
@@ -320,12 +368,21 @@ fn subcommand(name: &str, words: Vec<OsString>) -> anyhow::Result<Child> {
     Ok(Child::start(name, allot.clone(), [words![allot], words].concat()))
 }
 
-async fn mirror(name: String, mut health: watch::Receiver<Health>, component: watch::Sender<Component>) {
+async fn mirror(
+    name: String,
+    mut health: watch::Receiver<Health>,
+    component: watch::Sender<Component>,
+) {
     while health.changed().await.is_ok() {
         component.send_replace(bus_component(&name, *health.borrow_and_update()));
     }
 }
 
 fn bus_component(name: &str, health: Health) -> Component {
-    Component { kind: ComponentKind::Bus.into(), name: name.into(), pid: health.pid, ..Component::default() }
+    Component {
+        kind: ComponentKind::Bus.into(),
+        name: name.into(),
+        pid: health.pid,
+        ..Component::default()
+    }
 }

@@ -24,7 +24,7 @@ const DEFAULT_PORT: u16 = 8470;
 const DEFAULT_SIMULATION: Nodes = Nodes::Simulated { count: 2, gpus: 4, hollow: false };
 
 /// Each agent that starts real processes is a process itself.
-const MOST_REAL_NODES: u32 = 256;
+const MAX_REAL_NODES: u32 = 256;
 
 #[derive(Args)]
 #[command(
@@ -69,7 +69,8 @@ pub(crate) struct Up {
 impl Up {
     pub(crate) async fn run(self, output: Output) -> anyhow::Result<()> {
         let stop = stop_signal()?;
-        let layout = self.dir.as_deref().map_or_else(|| Ok(Layout::default_folder()), Layout::at)?;
+        let layout =
+            self.dir.as_deref().map_or_else(|| Ok(Layout::default_folder()), Layout::at)?;
         let mut setup = Setup::prepare(&layout, self.port, self.replicas, |last| self.nodes(last))?;
         if self.rotate_sealing_key {
             setup.rotate_sealing_key()?;
@@ -94,12 +95,20 @@ impl Up {
         outcome
     }
 
-    async fn serve(&self, cluster: &mut LocalCluster, layout: &Layout, output: Output) -> anyhow::Result<()> {
+    async fn serve(
+        &self,
+        cluster: &mut LocalCluster,
+        layout: &Layout,
+        output: Output,
+    ) -> anyhow::Result<()> {
         let (session, status) = cluster.start().await?;
         // A login comes before the default folder.
         if self.dir.is_some() || Session::login_path().exists() {
             let path = layout.admin_config().display().to_string();
-            output::note(&format!("to use this cluster: export ALLOT_CONFIG={}", shlex::try_quote(&path)?));
+            output::note(&format!(
+                "to use this cluster: export ALLOT_CONFIG={}",
+                shlex::try_quote(&path)?
+            ));
         }
         // The cluster is of use all the same if `admin` has been shut out.
         if let Ok(link) = crate::console::link(&session, status.url()).await {
@@ -114,10 +123,14 @@ impl Up {
         if self.nodes.is_some() || self.gpus.is_some() || self.hollow {
             let count = self.nodes.unwrap_or(1);
             anyhow::ensure!(
-                self.hollow || count <= MOST_REAL_NODES,
-                "over {MOST_REAL_NODES} nodes need --hollow; add it, or ask for fewer"
+                self.hollow || count <= MAX_REAL_NODES,
+                "over {MAX_REAL_NODES} nodes need --hollow; add it, or ask for fewer"
             );
-            return Ok(Nodes::Simulated { count, gpus: self.gpus.unwrap_or(8), hollow: self.hollow });
+            return Ok(Nodes::Simulated {
+                count,
+                gpus: self.gpus.unwrap_or(8),
+                hollow: self.hollow,
+            });
         }
         if allot_node_agent::has_gpus()? {
             return Ok(Nodes::ThisMachine);

@@ -18,7 +18,9 @@ use askama::Template;
 use serde::{Deserialize, Serialize};
 
 use super::Layout;
-use crate::deployment::{Deployment, Ports, Server, make_folder, new_seed, quoted, write_json, write_text};
+use crate::deployment::{
+    Deployment, Ports, Server, make_folder, new_seed, quoted, write_json, write_text,
+};
 
 /// Below the ports that Linux gives to outgoing connections, so that none takes ours during a restart.
 const FREE_PORTS: Range<u16> = 20_000..32_000;
@@ -34,14 +36,18 @@ impl Nodes {
     pub fn names(self) -> Vec<String> {
         match self {
             Self::ThisMachine => vec!["local".into()],
-            Self::Simulated { count, .. } => (1..=count).map(|number| format!("node-{number}")).collect(),
+            Self::Simulated { count, .. } => {
+                (1..=count).map(|number| format!("node-{number}")).collect()
+            }
         }
     }
 }
 
 impl fmt::Display for Nodes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Simulated { count, gpus, hollow } = *self else { return f.write_str("this machine's GPUs") };
+        let Self::Simulated { count, gpus, hollow } = *self else {
+            return f.write_str("this machine's GPUs");
+        };
         let plural = |count| if count == 1 { "" } else { "s" };
         let kind = if hollow { "hollow" } else { "simulated" };
         write!(f, "{count} {kind} node{} of {gpus} GPU{}", plural(count), plural(gpus))
@@ -79,7 +85,8 @@ impl Setup {
     ) -> anyhow::Result<Self> {
         let root = layout.root().display();
         for folder in [layout.config(""), layout.volumes()] {
-            make_folder(&folder).with_context(|| format!("cannot write in {root}; choose another with --dir"))?;
+            make_folder(&folder)
+                .with_context(|| format!("cannot write in {root}; choose another with --dir"))?;
         }
         let lock = File::create(layout.root().join("lock"))?;
         ensure!(
@@ -87,7 +94,8 @@ impl Setup {
             "another `allot up` is using {root}; stop it, or choose another folder with --dir"
         );
 
-        let last: Option<Record> = layout.record().exists().then(|| read_config(&layout.record())).transpose()?;
+        let last: Option<Record> =
+            layout.record().exists().then(|| read_config(&layout.record())).transpose()?;
         let orphaned = last.is_none() && layout.bus().join("jetstream").exists();
         ensure!(
             !orphaned,
@@ -114,10 +122,17 @@ impl Setup {
             replicas.is_none_or(|wanted| wanted == had),
             "{root} was made with --replicas {had}; choose another folder with --dir, and restore a backup there"
         );
-        ensure!(port == 0 || is_free(port), "port {port} is in use; choose another with --port, or 0 for any");
+        ensure!(
+            port == 0 || is_free(port),
+            "port {port} is in use; choose another with --port, or 0 for any"
+        );
         record.gateway_port = if port == 0 { free_port(record.gateway_port, &[])? } else { port };
         let mut taken = vec![record.gateway_port];
-        for port in record.servers.iter_mut().flat_map(|own| [&mut own.clients, &mut own.websockets, &mut own.routes]) {
+        for port in record
+            .servers
+            .iter_mut()
+            .flat_map(|own| [&mut own.clients, &mut own.websockets, &mut own.routes])
+        {
             *port = free_port(*port, &taken)?;
             taken.push(*port);
         }
@@ -145,7 +160,10 @@ impl Setup {
         Deployment {
             keys,
             admin_seed,
-            bus: servers.iter().map(|ports| format!("nats://127.0.0.1:{}", ports.clients)).collect(),
+            bus: servers
+                .iter()
+                .map(|ports| format!("nats://127.0.0.1:{}", ports.clients))
+                .collect(),
             replicas: servers.len(),
             max_store_bytes: None,
             url: format!("http://127.0.0.1:{gateway_port}"),
@@ -157,15 +175,22 @@ impl Setup {
         let (layout, deployment) = (&self.layout, self.deployment());
         for replica in 0..deployment.replicas {
             self.write_server(replica)?;
-            write_json(&layout.replica_config("control", replica, "json"), &deployment.control(replica)?)?;
-            write_json(&layout.replica_config("projections", replica, "json"), &deployment.service(replica)?)?;
+            write_json(
+                &layout.replica_config("control", replica, "json"),
+                &deployment.control(replica)?,
+            )?;
+            write_json(
+                &layout.replica_config("projections", replica, "json"),
+                &deployment.service(replica)?,
+            )?;
         }
         write_json(&layout.config("gateway.json"), &deployment.gateway()?)?;
         write_json(&layout.admin_config(), &deployment.admin())?;
 
         let names = self.record.nodes.names();
-        let mut agents =
-            names.iter().filter_map(|name| Some((name, deployment.client(self.record.node_seeds.get(name)?))));
+        let mut agents = names
+            .iter()
+            .filter_map(|name| Some((name, deployment.client(self.record.node_seeds.get(name)?))));
         if matches!(self.record.nodes, Nodes::Simulated { hollow: true, .. }) {
             return write_json(
                 &layout.config("hollow-agents.json"),
@@ -179,8 +204,11 @@ impl Setup {
 
     fn write_server(&self, replica: usize) -> anyhow::Result<()> {
         let (servers, folder) = (&self.record.servers, self.layout.of_replica("bus", replica));
-        let peers: Vec<_> =
-            servers.iter().filter(|_| servers.len() > 1).map(|ports| format!("127.0.0.1:{}", ports.routes)).collect();
+        let peers: Vec<_> = servers
+            .iter()
+            .filter(|_| servers.len() > 1)
+            .map(|ports| format!("127.0.0.1:{}", ports.routes))
+            .collect();
         let server = Server {
             name: &replica_name("bus", replica),
             address: Ipv4Addr::LOCALHOST,
@@ -216,6 +244,8 @@ fn free_port(last: u16, taken: &[u16]) -> anyhow::Result<u16> {
     let start = uuid::Uuid::now_v7().as_u128() as u32 as usize % FREE_PORTS.len();
     let mut ports = FREE_PORTS.cycle().skip(start).take(FREE_PORTS.len());
     ports
-        .find(|port| !taken.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .find(|port| {
+            !taken.contains(port) && TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()
+        })
         .context("no port on loopback is free")
 }

@@ -16,11 +16,11 @@ use tokio::{
 use crate::output;
 
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(20);
-const LONGEST_RESTART_DELAY: Duration = Duration::from_secs(2);
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(2);
 
 /// A child that lives this long was not failing to start.
 const HEALTHY_AFTER: Duration = Duration::from_secs(10);
-const STOP_PATIENCE: Duration = Duration::from_secs(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Default)]
 pub struct Health {
@@ -80,7 +80,7 @@ async fn keep_running(
                     status = child.wait() => status.map_or_else(|error| error.to_string(), |status| status.to_string()),
                     _ = &mut stop => {
                         kill(Pid::from_raw(pid as i32), Signal::SIGTERM).ok();
-                        if timeout(STOP_PATIENCE, child.wait()).await.is_err() {
+                        if timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
                             child.kill().await.ok();
                         }
                         return;
@@ -93,7 +93,8 @@ async fn keep_running(
             health.deaths = if started.elapsed() < HEALTHY_AFTER { health.deaths + 1 } else { 1 }
         });
         output::note(&format!("{name} ended ({ending}); restarting it"));
-        let delay = (FIRST_RESTART_DELAY * (1 << health.borrow().deaths.min(10))).min(LONGEST_RESTART_DELAY);
+        let delay =
+            (FIRST_RESTART_DELAY * (1 << health.borrow().deaths.min(10))).min(MAX_RESTART_DELAY);
         tokio::select! {
             () = sleep(delay) => {}
             _ = &mut stop => return,

@@ -25,9 +25,9 @@ impl Family {
             WorkloadKind::Unspecified => Self::All,
             WorkloadKind::Workspace => Self::Workspace,
             WorkloadKind::Training => Self::Standard,
-            WorkloadKind::Distributed => {
-                Self::Gang(workload.spec.as_ref().map(|spec| spec.distributed_framework()).unwrap_or_default())
-            }
+            WorkloadKind::Distributed => Self::Gang(
+                workload.spec.as_ref().map(|spec| spec.distributed_framework()).unwrap_or_default(),
+            ),
             WorkloadKind::Inference if workload.leader_spec.is_some() => Self::Led,
             WorkloadKind::Inference => Self::Inference,
         }
@@ -35,7 +35,9 @@ impl Family {
 
     pub fn has(self, workload: &WorkloadView) -> bool {
         match (self, Self::of(workload)) {
-            (Self::All, _) | (Self::Training, Self::Standard | Self::Gang(_)) | (Self::Inference, Self::Led) => true,
+            (Self::All, _)
+            | (Self::Training, Self::Standard | Self::Gang(_))
+            | (Self::Inference, Self::Led) => true,
             (_, its) => self == its,
         }
     }
@@ -57,7 +59,13 @@ impl Family {
     }
 
     /// Refuses a workload of another family.
-    pub async fn check(self, session: &Session, verb: &str, workload: &Target, at: At) -> Result<(), Refusal> {
+    pub async fn check(
+        self,
+        session: &Session,
+        verb: &str,
+        workload: &Target,
+        at: At,
+    ) -> Result<(), Refusal> {
         if self == Self::All {
             return Ok(());
         }
@@ -71,7 +79,11 @@ impl Family {
                 Self::of(&view).command(),
             ))),
             // The verb has its own answer, which for a deletion that is repeated under its id is the first one's.
-            Err(refusal) if matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Forbidden) => Ok(()),
+            Err(refusal)
+                if matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Forbidden) =>
+            {
+                Ok(())
+            }
             Err(refusal) => Err(refusal),
         }
     }

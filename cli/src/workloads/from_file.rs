@@ -36,10 +36,15 @@ impl FromFile {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         let mut all = apply::read_file(&self.file)?;
         let [item] = all.as_mut_slice() else {
-            return Err(Refusal::invalid("give a file with one workload; `allot apply` takes several").into());
+            return Err(Refusal::invalid(
+                "give a file with one workload; `allot apply` takes several",
+            )
+            .into());
         };
         let Some(Kind::SubmitWorkload(mut submit)) = item.action.kind.take() else {
-            return Err(Refusal::invalid("this is no workload; `allot apply` takes every kind").into());
+            return Err(
+                Refusal::invalid("this is no workload; `allot apply` takes every kind").into()
+            );
         };
         if let Some(prefix) = item.name_prefix() {
             submit.name = allot_client::prefixed_name(prefix, session.first_id());
@@ -51,11 +56,14 @@ impl FromFile {
             spec.node_pools = self.node_pools;
         }
         let of_file = Some(submit.project).filter(|name| !name.is_empty());
-        (submit.project, submit.if_absent) = (self.project.or(of_file).unwrap_or_else(Session::usual_project), false);
+        (submit.project, submit.if_absent) =
+            (self.project.or(of_file).unwrap_or_else(Session::usual_project), false);
         if !item.cluster.is_empty() && item.cluster != session.client().await?.cluster() {
-            return Err(
-                Refusal::invalid(format!("the file names the cluster {0}; add --cluster {0}", item.cluster)).into()
-            );
+            return Err(Refusal::invalid(format!(
+                "the file names the cluster {0}; add --cluster {0}",
+                item.cluster
+            ))
+            .into());
         }
         self.sending.send(session, output, *submit, |refusal| apply::locate(&all, refusal)).await
     }

@@ -43,8 +43,10 @@ pub enum WorkspaceVerb {
 #[command(defer = true)]
 pub enum StandardVerb {
     /// Run a command on GPUs, once or as a sweep
-    #[command(after_help = "Examples:\n  allot training submit first -g 1 --upload . --wait -- python3 train.py\n  \
-        allot training submit sweep -g 1 --upload . --runs 20 --parallelism 4 -- sh -c 'python3 train.py --seed $ALLOT_INDEX'")]
+    #[command(
+        after_help = "Examples:\n  allot training submit first -g 1 --upload . --wait -- python3 train.py\n  \
+        allot training submit sweep -g 1 --upload . --runs 20 --parallelism 4 -- sh -c 'python3 train.py --seed $ALLOT_INDEX'"
+    )]
     Submit(Box<Submit<Sweep>>),
     #[command(flatten)]
     Common(Verb),
@@ -165,7 +167,8 @@ impl GangVerb {
 impl TrainingVerb {
     pub async fn run(self, session: &Session, output: Output) -> Ran {
         let (verb, framework) = match self {
-            Self::Any(StandardVerb::Submit(submit)) | Self::Standard(Deferred(StandardVerb::Submit(submit))) => {
+            Self::Any(StandardVerb::Submit(submit))
+            | Self::Standard(Deferred(StandardVerb::Submit(submit))) => {
                 return submit.run(session, output, Framework::Unspecified).await;
             }
             Self::Any(StandardVerb::Common(verb)) => {
@@ -193,7 +196,9 @@ impl InferenceVerb {
             }
             Self::Update(update) => update.run(session, output).await.map(|()| ExitCode::SUCCESS),
             Self::Common(verb) => verb.run(session, output, Family::Inference).await,
-            Self::Distributed(Deferred(LedVerb::Common(verb))) => verb.run(session, output, Family::Led).await,
+            Self::Distributed(Deferred(LedVerb::Common(verb))) => {
+                verb.run(session, output, Family::Led).await
+            }
         }
     }
 }
@@ -208,7 +213,11 @@ impl Update {
         }
         output.result(
             &session
-                .send([Kind::UpdateWorkload(Box::new(UpdateWorkload { project, name, spec: Some(Box::new(spec)) }))])
+                .send([Kind::UpdateWorkload(Box::new(UpdateWorkload {
+                    project,
+                    name,
+                    spec: Some(Box::new(spec)),
+                }))])
                 .await?,
         )
     }

@@ -49,10 +49,22 @@ pub struct List {
 }
 
 impl List {
-    pub async fn run(self, session: &Session, output: Output, family: Family) -> anyhow::Result<ExitCode> {
-        let flags = [(self.json, Format::Json), (self.yaml, Format::Yaml), (self.table, Format::Table)];
-        let format = flags.into_iter().find(|(is_set, _)| *is_set).map_or(output.format, |(_, format)| format);
-        ensure!(output.is_table() || output.format == format, "two formats are asked for; give only -o");
+    pub async fn run(
+        self,
+        session: &Session,
+        output: Output,
+        family: Family,
+    ) -> anyhow::Result<ExitCode> {
+        let flags =
+            [(self.json, Format::Json), (self.yaml, Format::Yaml), (self.table, Format::Table)];
+        let format = flags
+            .into_iter()
+            .find(|(is_set, _)| *is_set)
+            .map_or(output.format, |(_, format)| format);
+        ensure!(
+            output.is_table() || output.format == format,
+            "two formats are asked for; give only -o"
+        );
         let output = Output::new(format);
         // An error is in that format too.
         let printed = self.print(session, output, family).await;

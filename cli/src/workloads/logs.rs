@@ -6,7 +6,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    ErrorCode, History, Limit, Phase, ReadOutput, Refusal, Word, WorkloadView, change, question::Kind,
+    ErrorCode, History, Limit, Phase, ReadOutput, Refusal, Word, WorkloadView, change,
+    question::Kind,
 };
 use anyhow::ensure;
 use clap::Args;
@@ -20,7 +21,7 @@ use crate::{
 };
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const MAX_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Logs {
@@ -89,12 +90,24 @@ impl Logs {
             !self.timestamps,
             "output is kept without times; leave out --timestamps, and have the program print them"
         );
-        ensure!(self.since.is_none(), "output is kept without times; choose a part of it with --tail or --attempt");
+        ensure!(
+            self.since.is_none(),
+            "output is kept without times; choose a part of it with --tail or --attempt"
+        );
         let (mut collected, mut stdout) = (Vec::new(), io::stdout());
         let sink: &mut dyn Write = if output.is_table() { &mut stdout } else { &mut collected };
         let Self { workload: Target { name, project }, pod, attempt, previous, tail, .. } = self;
         let workload_id = self.id.unwrap_or_default();
-        let first = ReadOutput { project, name, pod, attempt, previous, tail, workload_id, ..ReadOutput::default() };
+        let first = ReadOutput {
+            project,
+            name,
+            pod,
+            attempt,
+            previous,
+            tail,
+            workload_id,
+            ..ReadOutput::default()
+        };
         let mut reader = Reader::new(session, first, sink, output);
         if !self.follow {
             reader.drain().await?;
@@ -111,7 +124,10 @@ impl Logs {
         if output.is_table() {
             Ok(())
         } else {
-            output.one(&Text { output: String::from_utf8_lossy(&collected).into(), gaps }, String::new)
+            output.one(
+                &Text { output: String::from_utf8_lossy(&collected).into(), gaps },
+                String::new,
+            )
         }
     }
 }
@@ -127,7 +143,12 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(session: &'a Session, first: ReadOutput, sink: &'a mut dyn Write, output: Output) -> Self {
+    pub fn new(
+        session: &'a Session,
+        first: ReadOutput,
+        sink: &'a mut dyn Write,
+        output: Output,
+    ) -> Self {
         Self { session, next: first, sink, is_chatty: output.is_table(), gaps: Vec::new() }
     }
 
@@ -158,10 +179,9 @@ impl<'a> Reader<'a> {
                 }
                 Err(refusal) => return Err(refusal.into()),
             };
-            let reason = view
-                .reason
-                .as_ref()
-                .filter(|_| matches!(view.phase(), Phase::Pending | Phase::Initializing | Phase::Stopped));
+            let reason = view.reason.as_ref().filter(|_| {
+                matches!(view.phase(), Phase::Pending | Phase::Initializing | Phase::Stopped)
+            });
             if let Some(reason) = reason.filter(|reason| last_code.as_ref() != Some(&reason.code)) {
                 self.tell(&format!("waiting ({}): {}", reason.code, reason.message));
             }
@@ -171,14 +191,15 @@ impl<'a> Reader<'a> {
                 pause = FIRST_PAUSE;
             }
             // Nobody is going to resume it.
-            let is_at_limit = view.reason.as_ref().is_some_and(|reason| Limit::from_word(&reason.code).is_ok());
+            let is_at_limit =
+                view.reason.as_ref().is_some_and(|reason| Limit::from_word(&reason.code).is_ok());
             if view.phase().is_finished() || is_at_limit {
                 return Ok(view);
             }
             if pause > FIRST_PAUSE {
                 tokio::time::sleep(pause).await;
             }
-            pause = (pause * 2).min(LONGEST_PAUSE);
+            pause = (pause * 2).min(MAX_PAUSE);
         }
     }
 
@@ -189,7 +210,11 @@ impl<'a> Reader<'a> {
             match self.drain().await {
                 Ok(()) => self.next_attempt(),
                 // There is no further attempt, or none yet.
-                Err(error) if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) => return Ok(count),
+                Err(error)
+                    if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::NotFound) =>
+                {
+                    return Ok(count);
+                }
                 Err(error) => return Err(error),
             }
             count += 1;
@@ -204,9 +229,17 @@ impl<'a> Reader<'a> {
     async fn describe(&mut self) -> Result<WorkloadView, Refusal> {
         let target = self.target();
         let known = self.next.workload_id != 0;
-        let deleted =
-            || Refusal::not_found(format!("workload {} was deleted; `allot history` says by whom", target.name));
-        let view = match ride_out(known, async || target.describe(self.session, At::default()).await).await {
+        let deleted = || {
+            Refusal::not_found(format!(
+                "workload {} was deleted; `allot history` says by whom",
+                target.name
+            ))
+        };
+        let view = match ride_out(known, async || {
+            target.describe(self.session, At::default()).await
+        })
+        .await
+        {
             Ok(view) if known && view.id != self.next.workload_id => {
                 self.as_it_finished(&target).await.ok_or_else(deleted)?
             }
@@ -221,14 +254,18 @@ impl<'a> Reader<'a> {
 
     /// Of a workload that has been deleted, as one may be the moment that it finishes.
     async fn as_it_finished(&self, target: &Target) -> Option<WorkloadView> {
-        let (entity_name, project, id) = (target.name.clone(), target.project.clone(), self.next.workload_id);
+        let (entity_name, project, id) =
+            (target.name.clone(), target.project.clone(), self.next.workload_id);
         let history = History { entity_name, project, with_events: true, ..History::default() };
         let entries = self.session.ask(Kind::History(history)).await.ok()?.history;
-        let exit_code = entries.into_iter().find_map(|entry| match entry.event?.change?.kind? {
-            change::Kind::WorkloadCompleted(own) if own.id == id => Some(Some(0)),
-            change::Kind::WorkloadFailed(own) if own.workload_id == id => Some(own.end.and_then(|end| end.exit_code)),
-            _ => None,
-        })?;
+        let exit_code =
+            entries.into_iter().find_map(|entry| match entry.event?.change?.kind? {
+                change::Kind::WorkloadCompleted(own) if own.id == id => Some(Some(0)),
+                change::Kind::WorkloadFailed(own) if own.workload_id == id => {
+                    Some(own.end.and_then(|end| end.exit_code))
+                }
+                _ => None,
+            })?;
         let phase = if exit_code == Some(0) { Phase::Completed } else { Phase::Failed }.into();
         let Target { name, project } = target.clone();
         Some(WorkloadView { id, name, project, phase, exit_code, ..WorkloadView::default() })
@@ -252,10 +289,16 @@ impl<'a> Reader<'a> {
             if chunk.offset > self.next.offset {
                 let bytes = chunk.offset - self.next.offset;
                 let message = format!("{bytes} earlier bytes are no longer kept");
-                self.tell_of_gap(Gap { attempt, offset: self.next.offset, bytes: Some(bytes), message });
+                self.tell_of_gap(Gap {
+                    attempt,
+                    offset: self.next.offset,
+                    bytes: Some(bytes),
+                    message,
+                });
             }
             self.sink.write_all(&chunk.data).and_then(|()| self.sink.flush())?;
-            (self.next.attempt, self.next.offset) = (Some(attempt), chunk.offset + chunk.data.len() as u64);
+            (self.next.attempt, self.next.offset) =
+                (Some(attempt), chunk.offset + chunk.data.len() as u64);
             if !chunk.missing.is_empty() {
                 let message = format!("output of attempt {attempt} is missing: {}", chunk.missing);
                 self.tell_of_gap(Gap { attempt, offset: self.next.offset, bytes: None, message });

@@ -71,7 +71,11 @@ pub struct Target {
 }
 
 impl Target {
-    pub async fn describe(&self, session: &Session, At { at }: At) -> Result<WorkloadView, Refusal> {
+    pub async fn describe(
+        &self,
+        session: &Session,
+        At { at }: At,
+    ) -> Result<WorkloadView, Refusal> {
         objects::describe(
             session,
             List { name: self.name.clone(), project: self.project.clone(), at, ..List::default() },
@@ -102,7 +106,12 @@ impl Verb {
         Some((word, workload, At::default()))
     }
 
-    async fn run(self, session: &Session, output: Output, family: Family) -> anyhow::Result<ExitCode> {
+    async fn run(
+        self,
+        session: &Session,
+        output: Output,
+        family: Family,
+    ) -> anyhow::Result<ExitCode> {
         if let Some((word, workload, at)) = self.subject() {
             family.check(session, word, &workload, at).await?;
         }

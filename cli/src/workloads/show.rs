@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{
-    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Tally, Traffic, Word, WorkloadKind, WorkloadSpec,
-    WorkloadView,
+    Answer, Enforcement, EntityType, EnvironmentVariable, PodView, Tally, Traffic, Word,
+    WorkloadKind, WorkloadSpec, WorkloadView,
     units::{format_duration, format_duration_exactly},
 };
 use allot_domain::name_some;
@@ -47,7 +47,11 @@ impl Object for WorkloadView {
         let rest = [
             ("Time limit", self.time_limit_seconds.map(duration).into()),
             ("Idle GPU limit", self.idle_gpu_limit_seconds.map(duration).into()),
-            ("Priority", format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word()).into()),
+            (
+                "Priority",
+                format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word())
+                    .into(),
+            ),
             ("Pools", spec.node_pools.join(", ").into()),
             ("GPU memory limit", gpu_memory_limit(self).into()),
             ("Runs as UID", self.pods.last().and_then(|pod| pod.uid).into()),
@@ -59,14 +63,20 @@ impl Object for WorkloadView {
             ("First started", self.first_started_at.map_or(Cell::Empty, Cell::Time)),
             ("Finished", self.finished_at.map_or(Cell::Empty, Cell::Time)),
         ];
-        let mut facts = output::facts(standing(self).into_iter().chain(facts).chain(pod_facts(&spec)).chain(rest));
+        let mut facts = output::facts(
+            standing(self).into_iter().chain(facts).chain(pod_facts(&spec)).chain(rest),
+        );
         for (role, spec) in [("Master", &self.master_spec), ("Leader", &self.leader_spec)] {
             if let Some(spec) = spec {
                 let details = output::facts(pod_facts(spec)).replace('\n', "\n  ");
                 facts += &format!("\n\n{role}\n  {details}");
             }
         }
-        if self.pods.is_empty() { facts } else { format!("{facts}\n\n{}", output::table(&self.pods)) }
+        if self.pods.is_empty() {
+            facts
+        } else {
+            format!("{facts}\n\n{}", output::table(&self.pods))
+        }
     }
 }
 
@@ -79,9 +89,18 @@ fn pod_facts(spec: &WorkloadSpec) -> [(&'static str, Cell); 9] {
         ("Node type", (&spec.node_type).into()),
         ("Node affinity", spec.node_affinity_required.as_ref().map(in_brief).into()),
         ("Tolerations", in_brief(&spec.tolerations).into()),
-        ("Readiness probe", spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into()),
-        ("Environment", spec.environment_variables.iter().map(variable).collect::<Vec<_>>().join(", ").into()),
-        ("Mounts", spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ").into()),
+        (
+            "Readiness probe",
+            spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into(),
+        ),
+        (
+            "Environment",
+            spec.environment_variables.iter().map(variable).collect::<Vec<_>>().join(", ").into(),
+        ),
+        (
+            "Mounts",
+            spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ").into(),
+        ),
     ]
 }
 
@@ -93,15 +112,26 @@ fn tally(own: &Tally) -> String {
         (own.failed, "failed"),
         (own.outdated, "outdated"),
     ];
-    let counts = counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, what)| format!(", {count} {what}"));
+    let counts = counts
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, what)| format!(", {count} {what}"));
     format!("{} wanted{}", own.wanted, counts.collect::<String>())
 }
 
 fn traffic(own: &Traffic) -> String {
-    let percentiles = [(50, own.latency_ms_p50), (95, own.latency_ms_p95), (99, own.latency_ms_p99)];
-    let latencies =
-        percentiles.into_iter().filter_map(|(percent, latency)| Some(format!(", p{percent} {:.1} ms", latency?)));
-    format!("{} requests, {} failed, {} open{}", own.requests, own.failures, own.open, latencies.collect::<String>())
+    let percentiles =
+        [(50, own.latency_ms_p50), (95, own.latency_ms_p95), (99, own.latency_ms_p99)];
+    let latencies = percentiles
+        .into_iter()
+        .filter_map(|(percent, latency)| Some(format!(", p{percent} {:.1} ms", latency?)));
+    format!(
+        "{} requests, {} failed, {} open{}",
+        own.requests,
+        own.failures,
+        own.open,
+        latencies.collect::<String>()
+    )
 }
 
 fn duration(seconds: u64) -> String {
@@ -118,10 +148,15 @@ fn variable(own: &EnvironmentVariable) -> String {
 }
 
 fn gpu_memory_limit(workload: &WorkloadView) -> Option<&'static str> {
-    let has = |enforcement| workload.pods.iter().any(|pod| pod.gpu_memory_enforcement() == enforcement);
-    let watched = has(Enforcement::Watched).then_some("only watched: a process that is found beyond it is killed");
-    let cooperative = has(Enforcement::Cooperative).then_some("cooperative: a library refuses an allocation beyond it");
-    watched.or(cooperative).or(has(Enforcement::Hard).then_some("hard: the driver refuses an allocation beyond it"))
+    let has =
+        |enforcement| workload.pods.iter().any(|pod| pod.gpu_memory_enforcement() == enforcement);
+    let watched = has(Enforcement::Watched)
+        .then_some("only watched: a process that is found beyond it is killed");
+    let cooperative = has(Enforcement::Cooperative)
+        .then_some("cooperative: a library refuses an allocation beyond it");
+    watched
+        .or(cooperative)
+        .or(has(Enforcement::Hard).then_some("hard: the driver refuses an allocation beyond it"))
 }
 
 fn ports(pod: &PodView) -> impl Iterator<Item = String> {
@@ -134,7 +169,8 @@ pub fn why(workload: &WorkloadView) -> String {
 
 fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
     let (reason, eviction) = (workload.reason.as_ref(), workload.last_eviction.as_ref());
-    let waited = (workload.waited_seconds >= 1.0).then(|| format_duration((workload.waited_seconds * 1000.0) as i64));
+    let waited = (workload.waited_seconds >= 1.0)
+        .then(|| format_duration((workload.waited_seconds * 1000.0) as i64));
     vec![
         ("Workload", format!("{}/{}", workload.project, workload.name).into()),
         ("Phase", Cell::Phase(workload.phase())),
@@ -150,7 +186,12 @@ fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
         ("Room for it by", workload.estimated_start_at.map(Cell::Time).into()),
         ("Waited", waited.into()),
         ("Preemptions", Some(workload.preemptions).filter(|count| *count > 0).into()),
-        ("Last eviction", eviction.map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message)).into()),
+        (
+            "Last eviction",
+            eviction
+                .map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message))
+                .into(),
+        ),
         ("Evicted at", eviction.map_or(Cell::Empty, |eviction| Cell::Time(eviction.time))),
         ("Started afresh", workload.fresh_start.as_ref().into()),
     ]
@@ -158,12 +199,22 @@ fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
 
 pub fn nodes(workload: &WorkloadView) -> Option<String> {
     let nodes: BTreeSet<_> = workload.pods.iter().map(|pod| &pod.node).collect();
-    name_some(nodes.into_iter()).map(|names| if workload.simulated { format!("{names} (simulated)") } else { names })
+    name_some(nodes.into_iter())
+        .map(|names| if workload.simulated { format!("{names} (simulated)") } else { names })
 }
 
 impl Rows for WorkloadView {
-    const COLUMNS: &[&str] =
-        &["name", "project", "kind", "phase", "gpus", "nodes", "preemptions", "submitted", "reason"];
+    const COLUMNS: &[&str] = &[
+        "name",
+        "project",
+        "kind",
+        "phase",
+        "gpus",
+        "nodes",
+        "preemptions",
+        "submitted",
+        "reason",
+    ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
         vec![vec![

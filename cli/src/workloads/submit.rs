@@ -7,8 +7,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    DryRun, ErrorCode, Framework, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadSpec, WorkloadView, action,
-    question,
+    DryRun, ErrorCode, Framework, ReadOutput, Refusal, SubmitWorkload, Word, WorkloadSpec,
+    WorkloadView, action, question,
 };
 use anyhow::Context;
 use clap::Args;
@@ -82,16 +82,26 @@ pub struct Sending {
 }
 
 impl<K: OfKind> Submit<K> {
-    pub async fn run(mut self, session: &Session, output: Output, framework: Framework) -> anyhow::Result<ExitCode> {
+    pub async fn run(
+        mut self,
+        session: &Session,
+        output: Output,
+        framework: Framework,
+    ) -> anyhow::Result<ExitCode> {
         // Names are unique among data sources of all types, so the type adds nothing.
-        let name = |text: &String| text.split(',').find_map(|own| own.strip_prefix("name=")).unwrap_or(text).to_owned();
+        let name = |text: &String| {
+            text.split(',').find_map(|own| own.strip_prefix("name=")).unwrap_or(text).to_owned()
+        };
         let prefix = self.name_prefix.unwrap_or_else(|| K::KIND.word().to_lowercase());
-        let mut spec = WorkloadSpec { distributed_framework: framework.into(), ..self.flags.into_spec()? };
+        let mut spec =
+            WorkloadSpec { distributed_framework: framework.into(), ..self.flags.into_spec()? };
         let archive = self.upload.as_deref().map(Archive::of).transpose()?;
         spec.upload = archive.as_ref().map(Archive::name);
         let mut submit = SubmitWorkload {
             kind: K::KIND.into(),
-            name: self.name.unwrap_or_else(|| allot_client::prefixed_name(&prefix, session.first_id())),
+            name: self
+                .name
+                .unwrap_or_else(|| allot_client::prefixed_name(&prefix, session.first_id())),
             project: self.project,
             spec: Some(Box::new(spec)),
             template: self.template.unwrap_or_default(),
@@ -126,18 +136,24 @@ impl Sending {
         locate: impl Fn(Refusal) -> Refusal,
     ) -> anyhow::Result<ExitCode> {
         let workload = Target { name: submit.name.clone(), project: submit.project.clone() };
-        let first = [&submit.master_spec, &submit.leader_spec, &submit.spec].into_iter().flatten().next();
+        let first =
+            [&submit.master_spec, &submit.leader_spec, &submit.spec].into_iter().flatten().next();
         let takes_input = self.attach && first.is_some_and(|spec| spec.stdin() || spec.tty());
         let action = action::Kind::SubmitWorkload(Box::new(submit));
         if self.dry_run {
             let dry_run = DryRun { actions: vec![action.into()], clusters: Vec::new() };
-            output.preview(&session.ask(question::Kind::DryRun(dry_run)).await.map_err(locate)?.previews)?;
+            output.preview(
+                &session.ask(question::Kind::DryRun(dry_run)).await.map_err(locate)?.previews,
+            )?;
             self.tell_of_upload();
             return Ok(ExitCode::SUCCESS);
         }
         let results = self.until_taken.send(session, action).await.map_err(locate)?;
         self.tell_of_upload();
-        results.iter().flat_map(|result| &result.notes).for_each(|note| output::note(&format!("warning: {note}")));
+        results
+            .iter()
+            .flat_map(|result| &result.notes)
+            .for_each(|note| output::note(&format!("warning: {note}")));
         match self.until_running.wait(session, &workload).await {
             // It may be deleted the moment that it finishes, and whoever follows it learns how it did.
             Err(refusal) if self.wait && refusal.code() == ErrorCode::NotFound => {}
@@ -147,7 +163,13 @@ impl Sending {
             return Ok(status);
         }
         if self.wait || self.attach {
-            return see_through(session, workload, results.first().map_or(0, |result| result.id), output).await;
+            return see_through(
+                session,
+                workload,
+                results.first().map_or(0, |result| result.id),
+                output,
+            )
+            .await;
         }
         // The submission stands whether or not anything can be learned of it now.
         match workload.describe(session, At::default()).await {
@@ -159,10 +181,20 @@ impl Sending {
 }
 
 /// With a format for programs, standard output is kept for the workload's description.
-async fn see_through(session: &Session, workload: Target, id: u64, output: Output) -> anyhow::Result<ExitCode> {
-    let sink = &mut Unheeded(if output.is_table() { Box::new(io::stdout()) } else { Box::new(io::stderr()) });
+async fn see_through(
+    session: &Session,
+    workload: Target,
+    id: u64,
+    output: Output,
+) -> anyhow::Result<ExitCode> {
+    let sink = &mut Unheeded(if output.is_table() {
+        Box::new(io::stdout())
+    } else {
+        Box::new(io::stderr())
+    });
     let Target { name, project } = workload;
-    let next = ReadOutput { project, name, workload_id: id, attempt: Some(1), ..ReadOutput::default() };
+    let next =
+        ReadOutput { project, name, workload_id: id, attempt: Some(1), ..ReadOutput::default() };
     let finished = Reader::new(session, next, sink, output).follow().await;
     let finished = finished.context("it was submitted, but could not be followed to its end")?;
     if !output.is_table() {
@@ -172,9 +204,14 @@ async fn see_through(session: &Session, workload: Target, id: u64, output: Outpu
     {
         output::note(&format!("allot: {}: {}; {}", reason.code, reason.message, reason.remedy));
     } else if finished.pods.len() > 1 {
-        output::note("allot: that was the output of pod 0; `allot workload logs NAME --pod N` shows another's");
+        output::note(
+            "allot: that was the output of pod 0; `allot workload logs NAME --pod N` shows another's",
+        );
     }
-    Ok(finished.exit_code.and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+    Ok(finished
+        .exit_code
+        .and_then(|code| u8::try_from(code).ok())
+        .map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
 /// The workload's status is still wanted when nobody reads its output any more.
@@ -195,7 +232,9 @@ impl Write for Unheeded {
 
 fn first_news(workload: &WorkloadView) -> String {
     let news = match (&workload.reason, show::nodes(workload)) {
-        (Some(reason), _) => format!("{} ({}): {}", workload.phase().word(), reason.code, reason.message),
+        (Some(reason), _) => {
+            format!("{} ({}): {}", workload.phase().word(), reason.code, reason.message)
+        }
         (None, nodes) => format!("{} on {}", workload.phase().word(), nodes.unwrap_or_default()),
     };
     let url = workload.url.as_ref().map(|url| format!(". Its URL is {url}")).unwrap_or_default();

@@ -12,7 +12,7 @@ use crate::{arguments::lifetime, objects::At, session::Session};
 pub const ASK_EVERY: Duration = Duration::from_millis(100);
 
 /// Well within the time for which the cluster knows a repeated command.
-const LONGEST_SUBMISSION_SECONDS: u32 = (COMMAND_MEMORY_MS / 1000 * 2 / 3) as u32;
+const MAX_SUBMISSION_SECONDS: u32 = (COMMAND_MEMORY_MS / 1000 * 2 / 3) as u32;
 
 #[derive(Args)]
 pub struct UntilTaken {
@@ -22,20 +22,25 @@ pub struct UntilTaken {
 }
 
 fn submission_seconds(text: &str) -> Result<u32, String> {
-    let seconds = Some(lifetime(text)?).filter(|seconds| *seconds <= LONGEST_SUBMISSION_SECONDS);
-    seconds.ok_or_else(|| format!("give at most {}m", LONGEST_SUBMISSION_SECONDS / 60))
+    let seconds = Some(lifetime(text)?).filter(|seconds| *seconds <= MAX_SUBMISSION_SECONDS);
+    seconds.ok_or_else(|| format!("give at most {}m", MAX_SUBMISSION_SECONDS / 60))
 }
 
 impl UntilTaken {
     /// It must be the session's first command. Every try has the same id, so it takes effect once.
-    pub async fn send(&self, session: &Session, action: action::Kind) -> Result<Vec<ActionResult>, Refusal> {
+    pub async fn send(
+        &self,
+        session: &Session,
+        action: action::Kind,
+    ) -> Result<Vec<ActionResult>, Refusal> {
         let Some(seconds) = self.wait_for_submit else { return session.send([action]).await };
         let id = session.first_id();
         let tries = async {
             let mut outcome = session.send([action.clone()]).await;
             while outcome.as_ref().is_err_and(Refusal::is_transient) {
                 sleep(ASK_EVERY).await;
-                outcome = Session::new(Some(id), session.stated_cluster()).send([action.clone()]).await;
+                outcome =
+                    Session::new(Some(id), session.stated_cluster()).send([action.clone()]).await;
             }
             outcome
         };
@@ -65,13 +70,18 @@ impl UntilRunning {
                 Phase::Running | Phase::Degraded | Phase::Completed => return Ok(()),
                 Phase::Failed if view.first_started_at.is_some() => return Ok(()),
                 Phase::Failed => "failed before it ran".to_owned(),
-                phase if Instant::now() >= deadline => format!("is still {} after {seconds} s", phase.word()),
+                phase if Instant::now() >= deadline => {
+                    format!("is still {} after {seconds} s", phase.word())
+                }
                 _ => {
                     sleep(ASK_EVERY).await;
                     continue;
                 }
             };
-            let reason = view.reason.map(|own| format!(" ({}: {})", own.code, own.message)).unwrap_or_default();
+            let reason = view
+                .reason
+                .map(|own| format!(" ({}: {})", own.code, own.message))
+                .unwrap_or_default();
             return Err(Refusal::conflict(format!(
                 "{}/{} {problem}{reason}; `allot workload why` says what would help, and `allot workload delete` withdraws it",
                 view.project, view.name

@@ -25,7 +25,9 @@ struct Counting<'a> {
 
 impl io::Read for Counting<'_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Some((slot, (&byte, rest))) = into.first_mut().zip(self.rest.split_first()) else { return Ok(0) };
+        let Some((slot, (&byte, rest))) = into.first_mut().zip(self.rest.split_first()) else {
+            return Ok(0);
+        };
         (*slot, self.rest) = (byte, rest);
         self.newlines += u32::from(byte == b'\n');
         if !byte.is_ascii_whitespace() {
@@ -38,16 +40,23 @@ impl io::Read for Counting<'_> {
 /// Several values in a row, as `jq` prints them, are several documents.
 pub(super) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
     let progress = Progress::default();
-    let mut parser =
-        serde_json::Deserializer::from_reader(Counting { rest: text.as_bytes(), newlines: 0, progress: &progress });
+    let mut parser = serde_json::Deserializer::from_reader(Counting {
+        rest: text.as_bytes(),
+        newlines: 0,
+        progress: &progress,
+    });
     let mut documents = Vec::new();
     while parser.end().is_err() {
-        documents.push(Seed { progress: &progress, depth: 1 }.deserialize(&mut parser).map_err(|error| {
-            progress
-                .problem
-                .take()
-                .unwrap_or_else(|| Problem::invalid(error.line() as u32, format!("this is not valid JSON: {error}")))
-        })?);
+        documents.push(Seed { progress: &progress, depth: 1 }.deserialize(&mut parser).map_err(
+            |error| {
+                progress.problem.take().unwrap_or_else(|| {
+                    Problem::invalid(
+                        error.line() as u32,
+                        format!("this is not valid JSON: {error}"),
+                    )
+                })
+            },
+        )?);
     }
     Ok(documents)
 }
@@ -73,7 +82,8 @@ impl Seed<'_> {
     /// The line where a list or an object starts, and the seed for its parts.
     fn enter<E: de::Error>(self) -> Result<(u32, Self), E> {
         let line = self.progress.line.get();
-        self.check(check_depth(line, self.depth)).map(|()| (line, Self { depth: self.depth + 1, ..self }))
+        self.check(check_depth(line, self.depth))
+            .map(|()| (line, Self { depth: self.depth + 1, ..self }))
     }
 }
 

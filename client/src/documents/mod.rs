@@ -72,7 +72,10 @@ fn over(what: &str, most_bytes: usize) -> Problem {
 pub fn read_text(source: impl Read, most_bytes: usize) -> Result<String, Problem> {
     let mut bytes = Vec::new();
     let read = source.take(most_bytes as u64 + 1).read_to_end(&mut bytes);
-    read.map_err(|error| Problem { line: None, refusal: Refusal::invalid(format!("it cannot be read: {error}")) })?;
+    read.map_err(|error| Problem {
+        line: None,
+        refusal: Refusal::invalid(format!("it cannot be read: {error}")),
+    })?;
     if bytes.len() > most_bytes {
         return Err(over("it is", most_bytes));
     }
@@ -83,12 +86,12 @@ pub fn read_text(source: impl Read, most_bytes: usize) -> Result<String, Problem
 pub fn parse(source: impl Read, most_bytes: usize) -> Result<Vec<Node>, Problem> {
     let text = read_text(source, most_bytes)?;
     // JSON has a parser of its own, which is far quicker, and knows the escapes that YAML does not.
-    let mut documents = match text.trim_start().starts_with(['{', '[']).then(|| json::parse(&text)) {
+    let mut documents = match text.trim_start().starts_with(['{', '[']).then(|| json::parse(&text))
+    {
         Some(Ok(documents)) => documents,
         Some(Err(problem)) if problem.refusal.code() == ErrorCode::TooLarge => return Err(problem),
-        Some(Err(problem)) => {
-            yaml::parse(&text).map_err(|other| if other.line > problem.line { other } else { problem })?
-        }
+        Some(Err(problem)) => yaml::parse(&text)
+            .map_err(|other| if other.line > problem.line { other } else { problem })?,
         None => yaml::parse(&text)?,
     };
     if documents.iter().map(Node::size).sum::<usize>() > most_bytes {
@@ -132,7 +135,9 @@ impl Node {
         let mut keys = Vec::with_capacity(entries.len());
         for (key, _) in &entries {
             keys.push((
-                key.text().ok_or_else(|| Problem::invalid(key.line, "a key is a list or a mapping; make it a word"))?,
+                key.text().ok_or_else(|| {
+                    Problem::invalid(key.line, "a key is a list or a mapping; make it a word")
+                })?,
                 key.line,
             ));
         }
@@ -160,7 +165,9 @@ impl Node {
             _ => Some((key.clone(), own.pruned(is_unwanted, whole))),
         };
         let value = match &self.value {
-            Value::List(items) => Value::List(items.iter().map(|own| own.pruned(is_unwanted, whole)).collect()),
+            Value::List(items) => {
+                Value::List(items.iter().map(|own| own.pruned(is_unwanted, whole)).collect())
+            }
             Value::Map(entries) => Value::Map(entries.iter().filter_map(entry).collect()),
             plain => plain.clone(),
         };
@@ -180,7 +187,8 @@ impl Node {
 
     /// A list's items. Anything else is a list of itself, and nothing is an empty list.
     pub fn items(&self) -> impl Iterator<Item = &Self> {
-        let items = if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) };
+        let items =
+            if let Value::List(items) = &self.value { items } else { std::slice::from_ref(self) };
         items.iter().filter(|item| !item.is_null())
     }
 
@@ -209,14 +217,18 @@ impl Node {
 }
 
 fn measure<'a>(line: u32, parts: impl Iterator<Item = &'a Node>) -> Result<(u32, u8), Problem> {
-    let (size, depth) =
-        parts.fold((1_u32, 0), |(size, depth), part| (size.saturating_add(part.size), part.depth.max(depth)));
+    let (size, depth) = parts.fold((1_u32, 0), |(size, depth), part| {
+        (size.saturating_add(part.size), part.depth.max(depth))
+    });
     check_depth(line, usize::from(depth) + 1).map(|()| (size, depth + 1))
 }
 
 fn check_depth(line: u32, depth: usize) -> Result<(), Problem> {
     if depth > DEEPEST.into() {
-        return Err(Problem::too_large(Some(line), format!("it nests more than {DEEPEST} deep; flatten it")));
+        return Err(Problem::too_large(
+            Some(line),
+            format!("it nests more than {DEEPEST} deep; flatten it"),
+        ));
     }
     Ok(())
 }

@@ -16,8 +16,13 @@ impl Node {
     }
 
     /// The keys `elsewhere` are for the caller to read. The fields `hidden` are not for files to set.
-    pub fn read_part<T: DeserializeOwned>(&self, elsewhere: &[&str], hidden: &[&str]) -> Result<T, Problem> {
-        T::deserialize(Reader { node: self, elsewhere, hidden }).map_err(|problem| problem.at(self.line))
+    pub fn read_part<T: DeserializeOwned>(
+        &self,
+        elsewhere: &[&str],
+        hidden: &[&str],
+    ) -> Result<T, Problem> {
+        T::deserialize(Reader { node: self, elsewhere, hidden })
+            .map_err(|problem| problem.at(self.line))
     }
 
     /// Refuses anything but a mapping with only these keys.
@@ -25,19 +30,27 @@ impl Node {
         if !matches!(self.value, Value::Map(_) | Value::Null(_)) {
             return Err(self.mismatch("a mapping of `key: value` lines"));
         }
-        let unknown =
-            self.entries().iter().map(|(key, _)| key).find(|key| !known.contains(&key.text().unwrap_or_default()));
+        let unknown = self
+            .entries()
+            .iter()
+            .map(|(key, _)| key)
+            .find(|key| !known.contains(&key.text().unwrap_or_default()));
         let Some(key) = unknown else { return Ok(()) };
         let name = key.text().unwrap_or_default();
         let likeness = |other: &&&str| {
-            (strsim::jaro_winkler(&name.chars().take(100).collect::<String>().to_lowercase(), &other.to_lowercase())
-                * 1000.0) as u32
+            (strsim::jaro_winkler(
+                &name.chars().take(100).collect::<String>().to_lowercase(),
+                &other.to_lowercase(),
+            ) * 1000.0) as u32
         };
         let remedy = match known.iter().max_by_key(likeness) {
             _ if !known.contains(&"passwordSecret")
-                && ["secret", "password"].iter().any(|word| name.to_lowercase().ends_with(word)) =>
+                && ["secret", "password"]
+                    .iter()
+                    .any(|word| name.to_lowercase().ends_with(word)) =>
             {
-                "secrets are never in files like this; set them with the command for each".to_owned()
+                "secrets are never in files like this; set them with the command for each"
+                    .to_owned()
             }
             Some(nearest) if likeness(&nearest) >= 800 => format!("did you mean {nearest:?}?"),
             _ => format!("the fields here are {}", known.join(", ")),
@@ -89,15 +102,20 @@ struct Reader<'a> {
 }
 
 fn read_seed<'de, S: DeserializeSeed<'de>>(seed: S, node: &Node) -> Result<S::Value, Problem> {
-    seed.deserialize(Reader { node, elsewhere: &[], hidden: &[] }).map_err(|problem| problem.at(node.line))
+    seed.deserialize(Reader { node, elsewhere: &[], hidden: &[] })
+        .map_err(|problem| problem.at(node.line))
 }
 
 impl Reader<'_> {
     /// `2.0` is as good as `2`.
     fn whole(self, most: u64) -> Result<u64, Problem> {
         let exact = self.node.text().and_then(|text| text.trim().parse().ok());
-        let rounded =
-            || self.node.number().filter(|number| number.fract() == 0.0 && *number >= 0.0).map(|number| number as u64);
+        let rounded = || {
+            self.node
+                .number()
+                .filter(|number| number.fract() == 0.0 && *number >= 0.0)
+                .map(|number| number as u64)
+        };
         exact
             .or_else(rounded)
             .filter(|number| *number <= most)
@@ -138,13 +156,15 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
-        visitor.visit_f64(self.node.number().ok_or_else(|| self.node.mismatch("a number, such as 2 or 0.5"))?)
+        visitor.visit_f64(
+            self.node.number().ok_or_else(|| self.node.mismatch("a number, such as 2 or 0.5"))?,
+        )
     }
 
     fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Problem> {
-        visitor.visit_str(
-            self.node.text().ok_or_else(|| self.node.mismatch("text, in quotes if it holds a colon or a bracket"))?,
-        )
+        visitor.visit_str(self.node.text().ok_or_else(|| {
+            self.node.mismatch("text, in quotes if it holds a colon or a bracket")
+        })?)
     }
 
     /// A single item may stand for a list of one.
@@ -172,7 +192,8 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         visitor: V,
     ) -> Result<V::Value, Problem> {
         let visible = fields.iter().filter(|field| !self.hidden.contains(field));
-        self.node.expect_keys(&self.elsewhere.iter().chain(visible).copied().collect::<Vec<_>>())?;
+        self.node
+            .expect_keys(&self.elsewhere.iter().chain(visible).copied().collect::<Vec<_>>())?;
         let own = |(key, value): &&(Node, Node)| {
             !value.is_null() && !self.elsewhere.contains(&key.text().unwrap_or_default())
         };
@@ -186,9 +207,14 @@ impl<'de> de::Deserializer<'de> for Reader<'_> {
         words: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Problem> {
-        let found = self.node.text().and_then(|text| words.iter().find(|word| word.eq_ignore_ascii_case(text)));
+        let found = self
+            .node
+            .text()
+            .and_then(|text| words.iter().find(|word| word.eq_ignore_ascii_case(text)));
         visitor.visit_enum(
-            found.ok_or_else(|| self.node.mismatch(&format!("one of {}", words.join(", "))))?.into_deserializer(),
+            found
+                .ok_or_else(|| self.node.mismatch(&format!("one of {}", words.join(", "))))?
+                .into_deserializer(),
         )
     }
 
@@ -203,7 +229,10 @@ struct Items<'a>(std::slice::Iter<'a, Node>);
 impl<'de> de::SeqAccess<'de> for Items<'_> {
     type Error = Problem;
 
-    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Problem> {
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Problem> {
         self.0.next().map(|item| read_seed(seed, item)).transpose()
     }
 }
@@ -216,7 +245,10 @@ struct Entries<'a, I> {
 impl<'de, 'a, I: Iterator<Item = &'a (Node, Node)>> de::MapAccess<'de> for Entries<'a, I> {
     type Error = Problem;
 
-    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, Problem> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Problem> {
         self.current = self.rest.next().map(|(key, value)| (key.text().unwrap_or_default(), value));
         self.current.map(|(key, _)| seed.deserialize(key.into_deserializer())).transpose()
     }

@@ -7,7 +7,7 @@ use saphyr_parser::{Event, Parser, ScalarStyle};
 use super::{Node, Problem, Value, check_depth};
 
 /// A merge key copies entries, where an alias only shares them, so the copies in one file are counted.
-const MOST_MERGED: usize = 4_000_000;
+const MAX_MERGED: usize = 4_000_000;
 
 /// A list or a mapping whose end has not come yet. A mapping's parts are its keys and values in turn.
 struct Open {
@@ -30,7 +30,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
         })?;
         let line = span.start.line() as u32;
         let (node, anchor) = match event {
-            Event::Scalar(.., Some(tag)) | Event::SequenceStart(_, Some(tag)) | Event::MappingStart(_, Some(tag))
+            Event::Scalar(.., Some(tag))
+            | Event::SequenceStart(_, Some(tag))
+            | Event::MappingStart(_, Some(tag))
                 if !tag.is_yaml_core_schema() =>
             {
                 return Err(Problem::invalid(
@@ -39,13 +41,14 @@ pub(super) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
                 ));
             }
             Event::Scalar(text, style, anchor, _) => {
-                let null = style == ScalarStyle::Plain && matches!(&*text, "" | "~" | "null" | "Null" | "NULL");
+                let null = style == ScalarStyle::Plain
+                    && matches!(&*text, "" | "~" | "null" | "Null" | "NULL");
                 (Node::scalar(line, &text, null), anchor)
             }
             Event::Alias(anchor) => {
-                let target = anchors
-                    .get(&anchor)
-                    .ok_or_else(|| Problem::invalid(line, "an alias is inside its own anchor; move it out"))?;
+                let target = anchors.get(&anchor).ok_or_else(|| {
+                    Problem::invalid(line, "an alias is inside its own anchor; move it out")
+                })?;
                 (target.clone(), 0)
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
@@ -78,19 +81,30 @@ pub(super) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
 fn mapping(line: u32, parts: Vec<Node>, merged: &mut usize) -> Result<Node, Problem> {
     let mut parts = parts.into_iter();
     let entries = std::iter::from_fn(|| parts.next().zip(parts.next()));
-    let (sources, mut entries): (Vec<_>, Vec<_>) = entries.partition(|(key, _)| key.text() == Some("<<"));
+    let (sources, mut entries): (Vec<_>, Vec<_>) =
+        entries.partition(|(key, _)| key.text() == Some("<<"));
     if !sources.is_empty() {
-        let mut keys: BTreeSet<_> = entries.iter().filter_map(|(key, _)| key.text().map(str::to_owned)).collect();
+        let mut keys: BTreeSet<_> =
+            entries.iter().filter_map(|(key, _)| key.text().map(str::to_owned)).collect();
         for source in sources.iter().flat_map(|(_, value)| value.items()) {
             let Value::Map(others) = &source.value else {
-                return Err(Problem::invalid(line, "<< merges mappings only; give it an alias of one"));
+                return Err(Problem::invalid(
+                    line,
+                    "<< merges mappings only; give it an alias of one",
+                ));
             };
             *merged += others.len();
-            if *merged > MOST_MERGED {
-                return Err(Problem::too_large(Some(line), format!("it merges over {MOST_MERGED} entries; split it")));
+            if *merged > MAX_MERGED {
+                return Err(Problem::too_large(
+                    Some(line),
+                    format!("it merges over {MAX_MERGED} entries; split it"),
+                ));
             }
             entries.extend(
-                others.iter().filter(|(key, _)| keys.insert(key.text().unwrap_or_default().to_owned())).cloned(),
+                others
+                    .iter()
+                    .filter(|(key, _)| keys.insert(key.text().unwrap_or_default().to_owned()))
+                    .cloned(),
             );
         }
     }

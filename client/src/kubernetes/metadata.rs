@@ -10,7 +10,8 @@ use super::taking::{at, take, take_all, take_text};
 /// The first that is there counts.
 const QUEUE_LABELS: [&str; 3] = ["runai/queue", "kai.scheduler/queue", "project"];
 
-const FRACTIONS: [&str; 4] = ["gpu-fraction", "gpu-memory", "gpu-fraction-num-devices", "gpu-fraction-container-name"];
+const FRACTIONS: [&str; 4] =
+    ["gpu-fraction", "gpu-memory", "gpu-fraction-num-devices", "gpu-fraction-container-name"];
 
 /// Older names of priorities, which KAI keeps.
 const PRIORITIES: [(&str, &str); 5] = [
@@ -22,7 +23,8 @@ const PRIORITIES: [(&str, &str); 5] = [
 ];
 
 /// What Kubernetes writes there itself.
-const BOOKKEEPING: [&str; 5] = ["creationTimestamp", "generation", "managedFields", "resourceVersion", "uid"];
+const BOOKKEEPING: [&str; 5] =
+    ["creationTimestamp", "generation", "managedFields", "resourceVersion", "uid"];
 
 #[derive(Default)]
 pub struct Metadata {
@@ -37,7 +39,10 @@ pub struct Metadata {
 /// A key that it has with another value is left.
 fn take_new(from: &mut Value, into: &mut BTreeMap<String, String>) {
     for (key, value) in from.as_object_mut().into_iter().flatten() {
-        if value.as_str().is_some_and(|text| into.entry(key.clone()).or_insert_with(|| text.to_owned()) == text) {
+        if value
+            .as_str()
+            .is_some_and(|text| into.entry(key.clone()).or_insert_with(|| text.to_owned()) == text)
+        {
             value.take();
         }
     }
@@ -70,20 +75,30 @@ impl Metadata {
 
     pub fn write(mut self, submission: &mut Value, warnings: &mut Vec<String>) {
         let queue = QUEUE_LABELS.iter().find_map(|label| self.labels.get(*label)).cloned();
-        let namespace = self.namespace.map(|name| name.strip_prefix("runai-").unwrap_or(&name).to_owned());
+        let namespace =
+            self.namespace.map(|name| name.strip_prefix("runai-").unwrap_or(&name).to_owned());
         submission["project"] = queue.or(namespace).into();
 
         let spec = &mut submission["spec"];
         let priority = self.labels.remove("priorityClassName").or(self.priority_class);
-        let renamed =
-            |name: String| PRIORITIES.iter().find(|(old, _)| *old == name).map_or(name, |(_, new)| (*new).to_owned());
+        let renamed = |name: String| {
+            PRIORITIES
+                .iter()
+                .find(|(old, _)| *old == name)
+                .map_or(name, |(_, new)| (*new).to_owned())
+        };
         spec["priorityClass"] = priority.map(renamed).into();
         spec["preemptibility"] = self.labels.remove("kai.scheduler/preemptibility").into();
         if let Some(name) = self.annotations.get("kai.scheduler/topology") {
-            warnings.push(format!("it is placed by its node pool's topology, whether or not that is {name}"));
+            warnings.push(format!(
+                "it is placed by its node pool's topology, whether or not that is {name}"
+            ));
         }
         for (field, all) in [("labels", self.labels), ("annotations", self.annotations)] {
-            spec[field] = all.into_iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+            spec[field] = all
+                .into_iter()
+                .map(|(name, value)| json!({"name": name, "value": value}))
+                .collect();
         }
     }
 }

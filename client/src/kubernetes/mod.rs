@@ -15,7 +15,8 @@ use taking::{at, count, each, left_over, take, take_text};
 
 use crate::documents::{self, Node, Problem};
 
-const KINDS: &str = "Pod, Job, Deployment, PyTorchJob, TFJob, MPIJob, XGBoostJob, JAXJob or LeaderWorkerSet";
+const KINDS: &str =
+    "Pod, Job, Deployment, PyTorchJob, TFJob, MPIJob, XGBoostJob, JAXJob or LeaderWorkerSet";
 
 /// Kubeflow's: each with its framework, and the field that has its pods.
 const JOBS: [(&str, &str, &str); 5] = [
@@ -47,11 +48,13 @@ pub fn read(node: &Node) -> Result<Read, Problem> {
     let name_prefix = metadata::name_prefix(at(&mut object, "metadata"));
     let submission = reader.object(&mut object).map_err(located)?;
     reader.warnings.extend(
-        left_over(&whole, &object).into_iter().map(|path| format!("{path} is left out: Allot has nothing like it")),
+        left_over(&whole, &object)
+            .into_iter()
+            .map(|path| format!("{path} is left out: Allot has nothing like it")),
     );
     let text = submission.to_string();
-    let read =
-        documents::parse(text.as_bytes(), 2 * text.len()).and_then(|all| all.iter().map(Node::read).next().transpose());
+    let read = documents::parse(text.as_bytes(), 2 * text.len())
+        .and_then(|all| all.iter().map(Node::read).next().transpose());
     let submit = read.map_err(|problem| Problem { line: Some(node.line), ..problem })?;
     Ok(Read { submit: submit.unwrap_or_default(), warnings: reader.warnings, name_prefix })
 }
@@ -62,10 +65,13 @@ impl Reader {
         take(object, "apiVersion");
         take(object, "status");
         let stated = take_text(object, "kind").unwrap_or_default();
-        let kind = KINDS.split([',', ' ']).find(|own| own.len() > 2 && own.eq_ignore_ascii_case(stated.trim()));
+        let kind = KINDS
+            .split([',', ' '])
+            .find(|own| own.len() > 2 && own.eq_ignore_ascii_case(stated.trim()));
         let kind = kind.ok_or_else(|| not_a_workload(&stated).within("kind"))?;
         let name = self.metadata.read_object(at(object, "metadata"));
-        let mut submission = self.pods(kind, at(object, "spec")).map_err(|refusal| refusal.within("spec"))?;
+        let mut submission =
+            self.pods(kind, at(object, "spec")).map_err(|refusal| refusal.within("spec"))?;
         submission["spec"]["restartPolicy"] = json!(self.restarts);
         (submission["name"], submission["sourceKind"]) = (name, kind.into());
         std::mem::take(&mut self.metadata).write(&mut submission, &mut self.warnings);
@@ -78,7 +84,8 @@ impl Reader {
             "Job" => self.job(spec),
             "Deployment" => {
                 take(spec, "selector");
-                let (replicas, mut own) = (count(spec, "replicas", 1)?, self.template(spec, "template")?);
+                let (replicas, mut own) =
+                    (count(spec, "replicas", 1)?, self.template(spec, "template")?);
                 own["autoscaling"] = json!({"minReplicas": replicas, "maxReplicas": replicas});
                 own["servingPort"] = pod::serving_port(at(at(spec, "template"), "spec"));
                 self.restart("Always");
@@ -86,7 +93,8 @@ impl Reader {
             }
             "LeaderWorkerSet" => self.leaders_and_workers(spec),
             _ => {
-                let (_, framework, field) = JOBS.into_iter().find(|(own, ..)| *own == kind).unwrap_or_default();
+                let (_, framework, field) =
+                    JOBS.into_iter().find(|(own, ..)| *own == kind).unwrap_or_default();
                 self.distributed(spec, framework, field)
             }
         }
@@ -95,7 +103,8 @@ impl Reader {
     fn template(&mut self, above: &mut Value, field: &str) -> Result<Value, Refusal> {
         let template = at(above, field);
         let fractions = self.metadata.read_template(at(template, "metadata"));
-        self.pod(at(template, "spec"), &fractions).map_err(|refusal| refusal.within("spec").within(field))
+        self.pod(at(template, "spec"), &fractions)
+            .map_err(|refusal| refusal.within("spec").within(field))
     }
 
     /// A workload has one policy, which is the most persistent of its pods'.
@@ -111,7 +120,8 @@ impl Reader {
         let mut own = self.template(spec, "template")?;
         (own["backoffLimit"], self.restarts) = (take(spec, "backoffLimit"), Some("OnFailure"));
         if at_once != 1 || runs > 1 {
-            (own["parallelism"], own["completions"]) = (at_once.into(), if runs == 0 { at_once } else { runs }.into());
+            (own["parallelism"], own["completions"]) =
+                (at_once.into(), if runs == 0 { at_once } else { runs }.into());
         }
         take_lifetimes(spec, &mut own)?;
         Ok(json!({"kind": "Training", "spec": own}))
@@ -120,7 +130,8 @@ impl Reader {
     fn leaders_and_workers(&mut self, spec: &mut Value) -> Result<Value, Refusal> {
         let (replicas, group) = (count(spec, "replicas", 1)?, at(spec, "leaderWorkerTemplate"));
         let mut read = || {
-            let (size, workers) = (count(group, "size", 1)?, self.template(group, "workerTemplate")?);
+            let (size, workers) =
+                (count(group, "size", 1)?, self.template(group, "workerTemplate")?);
             let leader = if group["leaderTemplate"].is_null() {
                 workers.clone()
             } else {
@@ -129,7 +140,8 @@ impl Reader {
             take(group, "restartPolicy");
             Ok::<_, Refusal>((size, workers, leader))
         };
-        let (size, workers, leader) = read().map_err(|refusal| refusal.within("leaderWorkerTemplate"))?;
+        let (size, workers, leader) =
+            read().map_err(|refusal| refusal.within("leaderWorkerTemplate"))?;
         self.restart("Always");
         let mut submission = match size {
             1 => json!({"spec": leader}),
@@ -142,7 +154,12 @@ impl Reader {
         Ok(self.move_grace(submission, "leaderSpec"))
     }
 
-    fn distributed(&mut self, spec: &mut Value, framework: &str, field: &str) -> Result<Value, Refusal> {
+    fn distributed(
+        &mut self,
+        spec: &mut Value,
+        framework: &str,
+        field: &str,
+    ) -> Result<Value, Refusal> {
         let (mut master, mut workers) = (None, None);
         each(at(spec, field), |role, replicas| {
             let (number, own) = (count(replicas, "replicas", 1)?, self.template(replicas, "template")?);
@@ -160,22 +177,26 @@ impl Reader {
         })
         .map_err(|refusal| refusal.within(field))?;
         let workers = workers.or_else(|| Some((1, master.take()?)));
-        let (number, mut own) =
-            workers.ok_or_else(|| Refusal::invalid("it has no pods; give it a Worker").within(field))?;
+        let (number, mut own) = workers
+            .ok_or_else(|| Refusal::invalid("it has no pods; give it a Worker").within(field))?;
         (own["distributedFramework"], own["numWorkers"]) = (framework.into(), number.into());
         own["backoffLimit"] = take(at(spec, "runPolicy"), "backoffLimit");
         for bound in ["minReplicas", "maxReplicas"] {
             own[bound] = take(at(spec, "elasticPolicy"), bound);
         }
         own["cleanPodPolicy"] = take(at(spec, "runPolicy"), "cleanPodPolicy");
-        own["slotsPerWorker"] = take(spec, if framework == "MPI" { "slotsPerWorker" } else { "nprocPerNode" });
+        own["slotsPerWorker"] =
+            take(spec, if framework == "MPI" { "slotsPerWorker" } else { "nprocPerNode" });
         if ["auto", "gpu"].iter().any(|word| own["slotsPerWorker"] == *word) {
             own["slotsPerWorker"] = Value::Null;
         }
         take_lifetimes(at(spec, "runPolicy"), &mut own)?;
         // The job ends with its pods, whatever its workers' policy.
         self.restarts = self.restarts.and(Some("OnFailure"));
-        Ok(self.move_grace(json!({"kind": "Distributed", "spec": own, "masterSpec": master}), "masterSpec"))
+        Ok(self.move_grace(
+            json!({"kind": "Distributed", "spec": own, "masterSpec": master}),
+            "masterSpec",
+        ))
     }
 
     /// A workload has one grace period.
@@ -205,11 +226,17 @@ fn not_a_workload(kind: &str) -> Refusal {
     let remedy = match kind {
         "Secret" => "make it with `allot credential create`, and take it out of the file",
         "ConfigMap" => "make it with `allot config-map create`, and take it out of the file",
-        "PersistentVolumeClaim" => "make it with `allot volume create`, and take it out of the file",
+        "PersistentVolumeClaim" => {
+            "make it with `allot volume create`, and take it out of the file"
+        }
         "Service" => {
             "take it out of the file: a Deployment's containerPort gets a URL, and other kinds can have a hostPort"
         }
-        _ => return Refusal::invalid(format!("Allot does not run a {kind:?}; write it as a {KINDS}")),
+        _ => {
+            return Refusal::invalid(format!(
+                "Allot does not run a {kind:?}; write it as a {KINDS}"
+            ));
+        }
     };
     Refusal::invalid(format!("a {kind} is no workload; {remedy}"))
 }

@@ -23,7 +23,11 @@ pub fn take_text(value: &mut Value, name: &str) -> Option<String> {
 
 /// Each under its second name.
 pub fn take_as(value: &mut Value, names: &[(&str, &str)]) -> Value {
-    names.iter().map(|(theirs, ours)| ((*ours).to_owned(), take(value, theirs))).collect::<Map<_, _>>().into()
+    names
+        .iter()
+        .map(|(theirs, ours)| ((*ours).to_owned(), take(value, theirs)))
+        .collect::<Map<_, _>>()
+        .into()
 }
 
 pub fn take_all(value: &mut Value, names: &[&str]) -> Value {
@@ -31,25 +35,37 @@ pub fn take_all(value: &mut Value, names: &[&str]) -> Value {
 }
 
 pub fn list<'a>(value: &'a mut Value, name: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-    value.get_mut(name).and_then(Value::as_array_mut).into_iter().flatten().filter(|item| !item.is_null())
+    value
+        .get_mut(name)
+        .and_then(Value::as_array_mut)
+        .into_iter()
+        .flatten()
+        .filter(|item| !item.is_null())
 }
 
 /// Says of each refusal which key it is under.
-pub fn each(mapping: &mut Value, mut read: impl FnMut(&str, &mut Value) -> Result<(), Refusal>) -> Result<(), Refusal> {
-    let mut entries = mapping.as_object_mut().into_iter().flatten().filter(|(_, value)| !value.is_null());
+pub fn each(
+    mapping: &mut Value,
+    mut read: impl FnMut(&str, &mut Value) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    let mut entries =
+        mapping.as_object_mut().into_iter().flatten().filter(|(_, value)| !value.is_null());
     entries.try_for_each(|(name, value)| read(name, value).map_err(|refusal| refusal.within(name)))
 }
 
 /// Returns whether it was so.
 pub fn take_flag(value: &mut Value, name: &str) -> bool {
-    take_text(value, name)
-        .is_some_and(|text| ["true", "yes", "on"].iter().any(|yes| text.trim().eq_ignore_ascii_case(yes)))
+    take_text(value, name).is_some_and(|text| {
+        ["true", "yes", "on"].iter().any(|yes| text.trim().eq_ignore_ascii_case(yes))
+    })
 }
 
 pub fn count(value: &mut Value, name: &str, usual: u32) -> Result<u32, Refusal> {
     let number = match take(value, name) {
         Value::Null => Some(usual),
-        stated => stated.as_str().and_then(|text| text.trim().parse().ok()).filter(|number| *number > 0),
+        stated => {
+            stated.as_str().and_then(|text| text.trim().parse().ok()).filter(|number| *number > 0)
+        }
     };
     number.ok_or_else(|| Refusal::invalid("give a whole number, from 1").within(name))
 }
@@ -79,13 +95,17 @@ pub fn left_over(whole: &Value, left: &Value) -> Vec<String> {
         match left {
             _ if is_empty(left) => {}
             Value::Object(entries) if leaves(left) < leaves(whole) => {
-                let path = |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") };
-                entries.iter().for_each(|(name, inner)| walk(path(name), &whole[name], inner, found));
+                let path = |name: &str| {
+                    if path.is_empty() { name.to_owned() } else { format!("{path}.{name}") }
+                };
+                entries
+                    .iter()
+                    .for_each(|(name, inner)| walk(path(name), &whole[name], inner, found));
             }
             Value::Array(items) if leaves(left) < leaves(whole) => {
-                (0..)
-                    .zip(items)
-                    .for_each(|(place, inner)| walk(format!("{path}[{place}]"), &whole[place], inner, found));
+                (0..).zip(items).for_each(|(place, inner)| {
+                    walk(format!("{path}[{place}]"), &whole[place], inner, found)
+                });
             }
             _ => found.push(path),
         }

@@ -3,31 +3,40 @@
 use allot_bus_schemas::Refusal;
 use serde_json::{Value, json};
 
-use super::taking::{at, is_empty, list, refuse_if_stated, take, take_all, take_as, take_flag, take_text};
+use super::taking::{
+    at, is_empty, list, refuse_if_stated, take, take_all, take_as, take_flag, take_text,
+};
 
 const KINDS: &str = "hostPath, emptyDir, nfs, configMap, secret or persistentVolumeClaim";
 
 /// A volume that nothing mounts is left.
-pub fn storage(pod: &mut Value, container: &mut Value, warnings: &mut Vec<String>) -> Result<Value, Refusal> {
+pub fn storage(
+    pod: &mut Value,
+    container: &mut Value,
+    warnings: &mut Vec<String>,
+) -> Result<Value, Refusal> {
     let (mut storage, mut sources) = (json!({}), Vec::<(Value, &str, Value)>::new());
     for mount in list(container, "volumeMounts") {
         let name = take(mount, "name");
         let is_first = sources.iter().all(|(known, ..)| *known != name);
-        if let Some(volume) = list(pod, "volumes").find(|volume| is_first && !name.is_null() && volume["name"] == name)
+        if let Some(volume) = list(pod, "volumes")
+            .find(|volume| is_first && !name.is_null() && volume["name"] == name)
         {
             take(volume, "name");
             let (field, source) = source(volume).map_err(|refusal| refusal.within("volumes"))?;
             sources.push((name.clone(), field, source));
         }
         let found = sources.iter().find(|(known, ..)| *known == name);
-        let missing = || Refusal::invalid(format!("the pod has no volume {name}; add it")).within("volumes");
+        let missing =
+            || Refusal::invalid(format!("the pod has no volume {name}; add it")).within("volumes");
         let (_, field, mut item) = found.ok_or_else(missing)?.clone();
         if !is_first && field == "emptyDirVolume" {
             warnings.push(format!("each mount of the emptyDir {name} is a folder of its own"));
         }
         // An item's name is its key, so only the first mount of a volume has it.
         item["name"] = if is_first { name } else { Value::Null };
-        place(field, &mut item, mount).map_err(|refusal| refusal.within("volumeMounts").within("containers"))?;
+        place(field, &mut item, mount)
+            .map_err(|refusal| refusal.within("volumeMounts").within("containers"))?;
         match &mut storage[field] {
             Value::Array(all) => all.push(item),
             none => *none = json!([item]),
@@ -59,14 +68,17 @@ fn source(volume: &mut Value) -> Result<(&'static str, Value), Refusal> {
         "configMap" => ("configMapVolume", take_as(own, &[("name", "configMap")])),
         "secret" => ("secretVolume", take_as(own, &[("secretName", "secret")])),
         "persistentVolumeClaim" => ("pvc", take_all(own, &["claimName", "readOnly"])),
-        other => return Err(Refusal::invalid(format!("Allot cannot mount a {other:?}; use {KINDS}"))),
+        other => {
+            return Err(Refusal::invalid(format!("Allot cannot mount a {other:?}; use {KINDS}")));
+        }
     })
 }
 
 /// In Kubernetes a mount is writable unless it or its volume says otherwise.
 fn place(field: &str, item: &mut Value, mount: &mut Value) -> Result<(), Refusal> {
     refuse_if_stated(mount, "subPathExpr", "variables are not expanded; mount the whole volume")?;
-    item[if ["pvc", "emptyDirVolume"].contains(&field) { "path" } else { "mountPath" }] = take(mount, "mountPath");
+    item[if ["pvc", "emptyDirVolume"].contains(&field) { "path" } else { "mountPath" }] =
+        take(mount, "mountPath");
     match (field, take_text(mount, "subPath").filter(|part| !part.is_empty())) {
         ("configMapVolume" | "secretVolume", part) => item["subPath"] = part.into(),
         ("hostPath" | "nfs", Some(part)) => {

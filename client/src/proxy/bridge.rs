@@ -25,7 +25,7 @@ use tower_service::Service;
 use ureq::http::Uri;
 
 use super::{credentials_of, for_url, port_of};
-use crate::{servers::GATEWAY_PATIENCE, tls, tunnel::splice};
+use crate::{servers::GATEWAY_TIMEOUT, tls, tunnel::splice};
 
 /// The NATS client's request has five short headers.
 const MAX_HEAD_BYTES: u64 = 4_096;
@@ -56,13 +56,20 @@ impl Bridges {
         let mut bridged = Vec::new();
         let (report, problem) = tokio::sync::watch::channel(None);
         for server in servers {
-            let as_http = server.strip_prefix("ws").map(|rest| format!("http{rest}")).unwrap_or_default();
+            let as_http =
+                server.strip_prefix("ws").map(|rest| format!("http{rest}")).unwrap_or_default();
             let Some((proxy, target)) = for_url(&as_http).zip(as_http.parse::<Uri>().ok()) else {
                 continue;
             };
-            let tls = if server.starts_with("wss") { Some(Arc::new(tls::client_config(ca)?).into()) } else { None };
+            let tls = if server.starts_with("wss") {
+                Some(Arc::new(tls::client_config(ca)?).into())
+            } else {
+                None
+            };
             let secret_path = format!("/{}", crate::secrets::new_password()?);
-            let failed = |error| Refusal::unavailable(format!("cannot listen on loopback to use the proxy: {error}"));
+            let failed = |error| {
+                Refusal::unavailable(format!("cannot listen on loopback to use the proxy: {error}"))
+            };
             let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;
             bridged.push(format!("ws://{}{secret_path}", listener.local_addr().map_err(failed)?));
             let bridge = Arc::new(Bridge { proxy, target, tls, secret_path });
@@ -73,15 +80,21 @@ impl Bridges {
                     let report = report.clone();
                     tokio::spawn(async move {
                         if let Err(error) = bridge.pass_on(client).await {
-                            report.send_replace(Some(format!("through the proxy {}: {error}", bridge.proxy.uri())));
+                            report.send_replace(Some(format!(
+                                "through the proxy {}: {error}",
+                                bridge.proxy.uri()
+                            )));
                         }
                     });
                 }
             });
         }
         // The NATS client takes either only servers with TLS or only ones without.
-        let (servers, ca) =
-            if bridged.is_empty() { (servers.to_vec(), ca.to_owned()) } else { (bridged, String::new()) };
+        let (servers, ca) = if bridged.is_empty() {
+            (servers.to_vec(), ca.to_owned())
+        } else {
+            (bridged, String::new())
+        };
         Ok(Self { servers, ca, problem, _listeners: listeners })
     }
 }
@@ -90,12 +103,19 @@ impl Bridge {
     async fn pass_on(&self, client: TcpStream) -> Result<(), Failure> {
         client.set_nodelay(true)?;
         let mut client = BufReader::new(client);
-        let Ok(Ok(head)) = timeout(GATEWAY_PATIENCE, self.read_head(&mut client)).await else { return Ok(()) };
-        let server = timeout(GATEWAY_PATIENCE, self.dial()).await??;
+        let Ok(Ok(head)) = timeout(GATEWAY_TIMEOUT, self.read_head(&mut client)).await else {
+            return Ok(());
+        };
+        let server = timeout(GATEWAY_TIMEOUT, self.dial()).await??;
         match &self.tls {
             Some(tls) => {
                 let host = self.target.host().unwrap_or_default().trim_matches(['[', ']']);
-                send(&head, client, tls.connect(ServerName::try_from(host.to_owned())?, server).await?).await
+                send(
+                    &head,
+                    client,
+                    tls.connect(ServerName::try_from(host.to_owned())?, server).await?,
+                )
+                .await
             }
             None => send(&head, client, server).await,
         }
@@ -121,10 +141,15 @@ impl Bridge {
     async fn dial(&self) -> Result<TcpStream, Failure> {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        let address: Uri =
-            format!("http://{}:{}", self.proxy.uri().host().unwrap_or_default(), port_of(&self.proxy)).parse()?;
+        let address: Uri = format!(
+            "http://{}:{}",
+            self.proxy.uri().host().unwrap_or_default(),
+            port_of(&self.proxy)
+        )
+        .parse()?;
         let port = self.target.port_u16().unwrap_or(if self.tls.is_some() { 443 } else { 80 });
-        let target: Uri = format!("http://{}:{port}", self.target.host().unwrap_or_default()).parse()?;
+        let target: Uri =
+            format!("http://{}:{port}", self.target.host().unwrap_or_default()).parse()?;
         match self.proxy.uri().scheme_str().unwrap_or_default() {
             "http" => {
                 let mut tunnel = Tunnel::new(address, connector);

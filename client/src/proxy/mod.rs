@@ -19,7 +19,11 @@ fn for_url(url: &str) -> Option<Intercept> {
 
 fn choose(url: &str, variable: impl Fn(&str) -> Option<String>) -> Option<Intercept> {
     let first_of = |names: &[&str]| {
-        names.iter().filter_map(|name| variable(name)).find(|value| !value.is_empty()).unwrap_or_default()
+        names
+            .iter()
+            .filter_map(|name| variable(name))
+            .find(|value| !value.is_empty())
+            .unwrap_or_default()
     };
     let exceptions = first_of(&["no_proxy", "NO_PROXY"]);
     if is_on_this_machine(url) || exceptions.trim() == "*" {
@@ -35,7 +39,11 @@ fn choose(url: &str, variable: impl Fn(&str) -> Option<String>) -> Option<Interc
 }
 
 fn port_of(proxy: &Intercept) -> u16 {
-    proxy.uri().port_u16().unwrap_or(if proxy.uri().scheme_str() == Some("https") { 443 } else { DEFAULT_PORT })
+    proxy.uri().port_u16().unwrap_or(if proxy.uri().scheme_str() == Some("https") {
+        443
+    } else {
+        DEFAULT_PORT
+    })
 }
 
 /// The user and the password, without their percent-encoding.
@@ -61,7 +69,9 @@ pub fn for_requests(url: &str) -> Option<Proxy> {
 #[cfg(test)]
 mod tests {
     fn proxy_for(url: &str, variables: &[(&str, &str)]) -> Option<String> {
-        let variable = |name: &str| variables.iter().find(|(set, _)| *set == name).map(|(_, value)| value.to_string());
+        let variable = |name: &str| {
+            variables.iter().find(|(set, _)| *set == name).map(|(_, value)| value.to_string())
+        };
         super::choose(url, variable).map(|proxy| proxy.uri().host().unwrap().to_owned())
     }
 
@@ -71,20 +81,27 @@ mod tests {
         assert_eq!(proxy_for(https, &[("http_proxy", "a:1"), ("HTTP_PROXY", "a:1")]), None);
         assert_eq!(proxy_for("http://allot.example.com", &[("HTTP_PROXY", "a:1")]), None);
         assert_eq!(proxy_for("http://allot.example.com", &[("http_proxy", "a:1")]).unwrap(), "a");
-        assert_eq!(proxy_for(https, &[("HTTPS_PROXY", "a:1"), ("https_proxy", "b:1")]).unwrap(), "b");
+        assert_eq!(
+            proxy_for(https, &[("HTTPS_PROXY", "a:1"), ("https_proxy", "b:1")]).unwrap(),
+            "b"
+        );
         assert_eq!(proxy_for(https, &[("ALL_PROXY", "a:1"), ("HTTPS_PROXY", "b:1")]).unwrap(), "b");
         assert_eq!(proxy_for(https, &[("ALL_PROXY", "a:1"), ("https_proxy", "")]).unwrap(), "a");
     }
 
     #[test]
     fn exceptions_cover_subdomains_and_networks() {
-        let is_direct = |url, list| proxy_for(url, &[("https_proxy", "a:1"), ("NO_PROXY", list)]).is_none();
+        let is_direct =
+            |url, list| proxy_for(url, &[("https_proxy", "a:1"), ("NO_PROXY", list)]).is_none();
         assert!(is_direct("https://allot.Example.com", "other.org, example.com"));
         assert!(is_direct("https://example.com:8443", ".example.com"));
-        assert!(is_direct("https://192.0.2.7", "192.0.2.0/24") && is_direct("https://192.0.2.7", "*"));
+        assert!(
+            is_direct("https://192.0.2.7", "192.0.2.0/24") && is_direct("https://192.0.2.7", "*")
+        );
         assert!(is_direct("https://localhost", ""));
         assert!(
-            !is_direct("https://notexample.com", "example.com") && !is_direct("https://198.51.100.1", "192.0.2.0/24")
+            !is_direct("https://notexample.com", "example.com")
+                && !is_direct("https://198.51.100.1", "192.0.2.0/24")
         );
     }
 }

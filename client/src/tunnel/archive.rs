@@ -15,7 +15,11 @@ use walkdir::WalkDir;
 
 /// The name under which a path is copied. `FOLDER/.` has none, since it stands for what is in the folder.
 pub fn name_of(path: &Path) -> Option<&OsStr> {
-    let last = path.as_os_str().as_encoded_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    let last = path
+        .as_os_str()
+        .as_encoded_bytes()
+        .rsplit(|byte| *byte == b'/')
+        .find(|part| !part.is_empty());
     if last == Some(b".") { None } else { path.file_name() }
 }
 
@@ -28,7 +32,11 @@ pub fn pack(path: &Path, output: impl io::Write) -> io::Result<()> {
 }
 
 /// Adds a file, or a folder with all that is in it. Sockets, pipes and devices hold no data, and are left out.
-pub fn append_tree(builder: &mut Builder<impl io::Write>, root: &Path, name: &Path) -> io::Result<()> {
+pub fn append_tree(
+    builder: &mut Builder<impl io::Write>,
+    root: &Path,
+    name: &Path,
+) -> io::Result<()> {
     builder.follow_symlinks(false);
     // A link to a folder is followed only if it is the very path that was asked for.
     let root = if root.is_dir() { root.join("") } else { root.to_owned() };
@@ -57,7 +65,9 @@ pub fn append_tree(builder: &mut Builder<impl io::Write>, root: &Path, name: &Pa
                 Entry::Vacant(slot) => drop(slot.insert(archived.clone())),
             }
         }
-        builder.append_path_with_name(entry.path(), archived).map_err(|error| about("read", entry.path(), &error))?;
+        builder
+            .append_path_with_name(entry.path(), archived)
+            .map_err(|error| about("read", entry.path(), &error))?;
     }
     Ok(())
 }
@@ -65,7 +75,11 @@ pub fn append_tree(builder: &mut Builder<impl io::Write>, root: &Path, name: &Pa
 /// Unpacks as `cp -r` would copy: into `destination` if that is a folder, and otherwise as `destination`.
 ///
 /// The archive is unpacked into a new folder first, so that a broken one changes nothing.
-pub fn unpack(mut input: impl io::Read, name: Option<&OsStr>, destination: &Path) -> io::Result<()> {
+pub fn unpack(
+    mut input: impl io::Read,
+    name: Option<&OsStr>,
+    destination: &Path,
+) -> io::Result<()> {
     let (target, parent) = if destination.is_dir() {
         (destination.join(name.unwrap_or_default()), destination)
     } else {
@@ -77,19 +91,22 @@ pub fn unpack(mut input: impl io::Read, name: Option<&OsStr>, destination: &Path
     for entry in Archive::new(&mut input).entries()? {
         let mut entry = entry?;
         let path = entry.path()?;
-        let top = path.components().find(|part| *part != Component::CurDir).map(Component::as_os_str);
+        let top =
+            path.components().find(|part| *part != Component::CurDir).map(Component::as_os_str);
         if name.is_some() && top != name {
             return Err(io::Error::other("the pod has sent something else than was asked for"));
         }
         entry.unpack_in(staging.path())?;
     }
     io::copy(&mut input, &mut io::sink())?;
-    merge(&staging.path().join(name.unwrap_or_default()), &target).map_err(|error| about("write", &target, &error))
+    merge(&staging.path().join(name.unwrap_or_default()), &target)
+        .map_err(|error| about("write", &target, &error))
 }
 
 /// Moves `source` to `target`, joining folders that exist on both sides. It follows no link on either side.
 fn merge(source: &Path, target: &Path) -> io::Result<()> {
-    let is_folder = |path: &Path| fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir());
+    let is_folder =
+        |path: &Path| fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir());
     if !(is_folder(source) && is_folder(target)) {
         return fs::rename(source, target);
     }

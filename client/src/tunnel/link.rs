@@ -26,11 +26,24 @@ pub struct Link {
 
 impl Link {
     /// With the stream that it carries.
-    pub async fn new(client: &Client, id: &str, other_login: &str) -> Result<(Self, DuplexStream), Refusal> {
+    pub async fn new(
+        client: &Client,
+        id: &str,
+        other_login: &str,
+    ) -> Result<(Self, DuplexStream), Refusal> {
         let segments = client.nats().subscribe(subjects::tunnel(client.login(), id)).await;
-        let segments = segments.map_err(|error| Refusal::unavailable(format!("the bus refuses a tunnel ({error})")))?;
+        let segments = segments
+            .map_err(|error| Refusal::unavailable(format!("the bus refuses a tunnel ({error})")))?;
         let (pipe, theirs) = duplex(2 * SEGMENT_BYTES);
-        Ok((Self { client: client.clone(), segments, other: subjects::tunnel(other_login, id).into(), pipe }, theirs))
+        Ok((
+            Self {
+                client: client.clone(),
+                segments,
+                other: subjects::tunnel(other_login, id).into(),
+                pipe,
+            },
+            theirs,
+        ))
     }
 
     /// `failed` is told why, before the stream ends, unless it ends as it should.

@@ -16,7 +16,9 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{self as schemas, Connect, Open, Refusal, TunnelReply, limits::MIB, question};
+use allot_bus_schemas::{
+    self as schemas, Connect, Open, Refusal, TunnelReply, limits::MIB, question,
+};
 use prost::Message;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split},
@@ -29,18 +31,18 @@ use yamux::{Config, Connection, Mode};
 use crate::Client;
 
 /// Open at once in one tunnel.
-pub const MOST_STREAMS: usize = 1_024;
+pub const MAX_STREAMS: usize = 1_024;
 
 /// Each stream may have 256 KiB in flight, and busy ones share the rest of this.
-const WINDOWS_BYTES: usize = MOST_STREAMS * 256 * 1024 + 16 * MIB;
+const WINDOWS_BYTES: usize = MAX_STREAMS * 256 * 1024 + 16 * MIB;
 const MESSAGE_BYTES: usize = MIB;
-const CLOSE_PATIENCE: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Stream = Compat<yamux::Stream>;
 
 fn config() -> Config {
     let mut config = Config::default();
-    config.set_max_num_streams(MOST_STREAMS).set_max_connection_receive_window(Some(WINDOWS_BYTES));
+    config.set_max_num_streams(MAX_STREAMS).set_max_connection_receive_window(Some(WINDOWS_BYTES));
     config.set_split_send_size(segments::SEGMENT_BYTES);
     config
 }
@@ -63,7 +65,7 @@ impl Client {
     pub async fn ask_for_tunnel(&self, question: question::Kind) -> Result<Tunnel, Refusal> {
         let terms = self.ask_all(question).await?.tunnel.unwrap_or_default();
         let (link, pipe) = link::Link::new(self, &terms.id, &terms.node_login).await?;
-        let ((openings, asked), failure) = (mpsc::channel(MOST_STREAMS), Arc::new(OnceLock::new()));
+        let ((openings, asked), failure) = (mpsc::channel(MAX_STREAMS), Arc::new(OnceLock::new()));
         let tunnel = Tunnel { terms: Arc::new(terms), openings, failure: failure.clone() };
         tokio::spawn(open_streams(Connection::new(pipe.compat(), config(), Mode::Client), asked));
         let mut closing = self.closing.subscribe();
@@ -84,12 +86,14 @@ impl Client {
             self.closing.closed().await;
             self.nats().flush().await
         };
-        timeout(CLOSE_PATIENCE, told).await.ok();
+        timeout(CLOSE_TIMEOUT, told).await.ok();
     }
 }
 
-async fn open_streams<T>(mut connection: Connection<T>, mut asked: mpsc::Receiver<oneshot::Sender<yamux::Stream>>)
-where
+async fn open_streams<T>(
+    mut connection: Connection<T>,
+    mut asked: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
+) where
     T: futures_util::AsyncRead + futures_util::AsyncWrite + Unpin,
 {
     let mut waiting = VecDeque::new();
@@ -104,7 +108,9 @@ where
                 return Poll::Ready(());
             }
             match waiting.front().map(|_| connection.poll_new_outbound(context)) {
-                Some(Poll::Ready(Ok(stream))) => drop(waiting.pop_front().map(|asker| asker.send(stream))),
+                Some(Poll::Ready(Ok(stream))) => {
+                    drop(waiting.pop_front().map(|asker| asker.send(stream)))
+                }
                 Some(Poll::Ready(Err(_))) => return Poll::Ready(()),
                 Some(Poll::Pending) | None => return Poll::Pending,
             }
@@ -115,7 +121,7 @@ where
 }
 
 impl Tunnel {
-    /// More than [`MOST_STREAMS`] at once end the tunnel.
+    /// More than [`MAX_STREAMS`] at once end the tunnel.
     pub async fn open(&self, open: &Open) -> Result<Stream, Refusal> {
         let opened = async {
             let (asker, answer) = oneshot::channel();
@@ -139,10 +145,9 @@ impl Tunnel {
 
     /// Why a stream has ended too soon.
     pub fn failure(&self) -> Refusal {
-        self.failure
-            .get()
-            .cloned()
-            .unwrap_or_else(|| Refusal::conflict("the pod has ended; `allot workload why` says why"))
+        self.failure.get().cloned().unwrap_or_else(|| {
+            Refusal::conflict("the pod has ended; `allot workload why` says why")
+        })
     }
 }
 
@@ -159,7 +164,9 @@ impl Entrance {
     pub async fn serve(self, mut take: impl FnMut(Stream), revoked: impl Future<Output = Refusal>) {
         let mut connection = Connection::new(self.1.compat(), config(), Mode::Server);
         let streams = async move {
-            while let Some(Ok(stream)) = poll_fn(|context| connection.poll_next_inbound(context)).await {
+            while let Some(Ok(stream)) =
+                poll_fn(|context| connection.poll_next_inbound(context)).await
+            {
                 take(stream.compat());
             }
         };
@@ -180,14 +187,19 @@ pub async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
 }
 
 /// With its length before it.
-pub async fn write_message(to: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+pub async fn write_message(
+    to: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
     let length = u32::try_from(message.encoded_len()).map_err(io::Error::other)?;
     to.write_all(&[&length.to_be_bytes()[..], &message.encode_to_vec()].concat()).await?;
     to.flush().await
 }
 
 /// `None` at the end of the stream.
-pub async fn read_message<T: Message + Default>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Option<T>> {
+pub async fn read_message<T: Message + Default>(
+    from: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Option<T>> {
     let length = match from.read_u32().await {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
         length => length? as usize,

@@ -16,7 +16,7 @@ const WINDOW_BYTES: usize = 2 * MIB;
 
 /// In ticks of the caller's.
 const RESEND_AFTER: u32 = 3;
-const LONGEST_RESEND_AFTER: u32 = 24;
+const MAX_RESEND_AFTER: u32 = 24;
 const SAY_SOMETHING_EVERY: u32 = 10;
 const GIVE_UP_AFTER: u32 = 150;
 
@@ -71,8 +71,10 @@ impl Side {
             self.sent = self.sent.max(self.confirmed);
         }
         let next = self.taken + self.incoming.len() as u64;
-        let fresh = next.checked_sub(segment.offset).and_then(|known| segment.data.get(known as usize..));
-        let fresh = fresh.filter(|fresh| self.incoming.len() + fresh.len() <= WINDOW_BYTES + SEGMENT_BYTES);
+        let fresh =
+            next.checked_sub(segment.offset).and_then(|known| segment.data.get(known as usize..));
+        let fresh =
+            fresh.filter(|fresh| self.incoming.len() + fresh.len() <= WINDOW_BYTES + SEGMENT_BYTES);
         self.incoming.extend(fresh.unwrap_or_default());
         self.must_tell |= segment.offset < next && !segment.data.is_empty();
     }
@@ -83,21 +85,27 @@ impl Side {
         self.must_tell |= self.taken > self.told || self.ticks_quiet >= SAY_SOMETHING_EVERY;
         self.ticks_unconfirmed = if self.is_confirmed() { 0 } else { self.ticks_unconfirmed + 1 };
         // A slow link is not to be filled with copies.
-        if self.ticks_unconfirmed >= (RESEND_AFTER << self.resends.min(8)).min(LONGEST_RESEND_AFTER) {
-            (self.sent, self.ticks_unconfirmed, self.resends) = (self.confirmed, 0, self.resends + 1);
+        if self.ticks_unconfirmed >= (RESEND_AFTER << self.resends.min(8)).min(MAX_RESEND_AFTER) {
+            (self.sent, self.ticks_unconfirmed, self.resends) =
+                (self.confirmed, 0, self.resends + 1);
         }
         self.ticks_unheard < GIVE_UP_AFTER
     }
 
     pub fn next_segment(&mut self) -> Option<Segment> {
-        let (start, (front, back)) = ((self.sent - self.confirmed) as usize, self.outgoing.as_slices());
-        let rest = front.get(start..).filter(|rest| !rest.is_empty()).unwrap_or_else(|| &back[start - front.len()..]);
+        let (start, (front, back)) =
+            ((self.sent - self.confirmed) as usize, self.outgoing.as_slices());
+        let rest = front
+            .get(start..)
+            .filter(|rest| !rest.is_empty())
+            .unwrap_or_else(|| &back[start - front.len()..]);
         let data = rest[..rest.len().min(SEGMENT_BYTES)].to_vec();
         if data.is_empty() && !self.must_tell {
             return None;
         }
         let offset = self.sent;
-        (self.sent, self.told, self.must_tell, self.ticks_quiet) = (offset + data.len() as u64, self.taken, false, 0);
+        (self.sent, self.told, self.must_tell, self.ticks_quiet) =
+            (offset + data.len() as u64, self.taken, false, 0);
         Some(Segment { offset, data, received: self.taken, ..Segment::default() })
     }
 }
@@ -115,7 +123,8 @@ mod tests {
                 (random >> 33) % 10 < in_ten
             };
             let whole: Vec<u8> = (0..251).collect::<Vec<_>>().repeat(20_000);
-            let (mut sender, mut receiver, mut got) = (Side::default(), Side::default(), Vec::<u8>::new());
+            let (mut sender, mut receiver, mut got) =
+                (Side::default(), Side::default(), Vec::<u8>::new());
             let mut unsent = whole.chunks(SEGMENT_BYTES - seed as usize);
             while got.len() < whole.len() || !sender.is_confirmed() {
                 while let Some(bytes) = sender.has_room().then(|| unsent.next()).flatten() {
@@ -129,7 +138,11 @@ mod tests {
                     got.extend(receiver.arrived());
                     receiver.take(receiver.arrived().len());
                 }
-                receiver.next_segment().filter(|_| chance(7)).iter().for_each(|segment| sender.hear(segment));
+                receiver
+                    .next_segment()
+                    .filter(|_| chance(7))
+                    .iter()
+                    .for_each(|segment| sender.hear(segment));
                 assert!(sender.tick() && receiver.tick());
             }
             assert!(got == whole, "seed {seed}");

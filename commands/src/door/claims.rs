@@ -7,7 +7,10 @@ use serde_json::{Map, Value};
 use super::sso::Statement;
 
 /// The user's address, and the rest. The error says what is wrong with them.
-pub fn read(settings: &IdentityProviderSettings, statement: &Statement) -> Result<(Address, Claims), String> {
+pub fn read(
+    settings: &IdentityProviderSettings,
+    statement: &Statement,
+) -> Result<(Address, Claims), String> {
     let all = &statement.claims;
     let names = settings.claims.clone().unwrap_or_default();
     // The second default of each is Run:ai's, so that a provider which was set up for it needs no change.
@@ -15,19 +18,28 @@ pub fn read(settings: &IdentityProviderSettings, statement: &Statement) -> Resul
         "" => defaults.into_iter().find_map(|name| find(all, name)),
         name => find(all, name),
     };
-    let text = |stated, defaults| claim(stated, defaults).and_then(Value::as_str).unwrap_or_default().to_owned();
+    let text = |stated, defaults| {
+        claim(stated, defaults).and_then(Value::as_str).unwrap_or_default().to_owned()
+    };
     let ids = |stated, defaults: [&str; 2]| {
         let id = |value: &Value| scalar(value).and_then(|text| text.parse().ok());
-        let ids = claim(stated, defaults).into_iter().flat_map(items).map(id).collect::<Option<Vec<u32>>>();
+        let ids = claim(stated, defaults)
+            .into_iter()
+            .flat_map(items)
+            .map(id)
+            .collect::<Option<Vec<u32>>>();
         ids.ok_or_else(|| format!("its claim for {} is not a whole number", defaults[0]))
     };
 
     // Keycloak puts its roles only in the access token.
-    let groups = claim(&names.groups, ["groups", "GROUPS"]).or_else(|| find(&statement.access_claims, &names.groups));
+    let groups = claim(&names.groups, ["groups", "GROUPS"])
+        .or_else(|| find(&statement.access_claims, &names.groups));
     let groups_claim = match groups {
         Some(_) => GroupsClaim::Unspecified,
         // Entra ID sends one of these instead for a user who is in over 200 groups.
-        None if find(all, "_claim_names.groups").or(find(all, "hasgroups")).is_some() => GroupsClaim::Overflowed,
+        None if find(all, "_claim_names.groups").or(find(all, "hasgroups")).is_some() => {
+            GroupsClaim::Overflowed
+        }
         None => GroupsClaim::Missing,
     };
     let claims = Claims {
@@ -40,31 +52,46 @@ pub fn read(settings: &IdentityProviderSettings, statement: &Statement) -> Resul
         last_name: text(&names.last_name, ["family_name", "lastName"]),
         uid: ids(&names.uid, ["uidNumber", "UID"])?.first().copied(),
         gid: ids(&names.gid, ["gidNumber", "GID"])?.first().copied(),
-        supplemental_groups: ids(&names.supplemental_groups, ["supplementalGroups", "SUPPLEMENTARYGROUPS"])?,
+        supplemental_groups: ids(
+            &names.supplemental_groups,
+            ["supplementalGroups", "SUPPLEMENTARYGROUPS"],
+        )?,
     };
     Ok((address(settings, statement)?, claims))
 }
 
 fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result<Address, String> {
     let all = &statement.claims;
-    let text = |name: &str| find(all, name).and_then(Value::as_str).filter(|text| !text.is_empty()).map(str::to_owned);
-    let no_address = || "it gave no e-mail address; an administrator can check its scopes and claims".to_owned();
+    let text = |name: &str| {
+        find(all, name).and_then(Value::as_str).filter(|text| !text.is_empty()).map(str::to_owned)
+    };
+    let no_address =
+        || "it gave no e-mail address; an administrator can check its scopes and claims".to_owned();
     // Entra ID has no `email_verified`. Its optional claim says that the owner of the address's domain is verified.
-    let verdict = ["email_verified", "xms_edov"].into_iter().find_map(|name| scalar(find(all, name)?));
+    let verdict =
+        ["email_verified", "xms_edov"].into_iter().find_map(|name| scalar(find(all, name)?));
     let is_verified = verdict.map(|verdict| verdict.eq_ignore_ascii_case("true") || verdict == "1");
 
-    let chosen =
-        settings.claims.as_ref().map(|names| names.email.as_str()).filter(|name| !["", "email"].contains(name));
+    let chosen = settings
+        .claims
+        .as_ref()
+        .map(|names| names.email.as_str())
+        .filter(|name| !["", "email"].contains(name));
     let email = text(chosen.unwrap_or("email"));
     let is_disowned = is_verified == Some(false) && email == text("email");
-    if settings.trust_unverified_email || is_verified == Some(true) || (chosen.is_some() && !is_disowned) {
+    if settings.trust_unverified_email
+        || is_verified == Some(true)
+        || (chosen.is_some() && !is_disowned)
+    {
         return Ok(Address { verified: Some(email.ok_or_else(no_address)?), unverified: None });
     }
     // An Entra ID member signs in with a name that only the tenant's administrators assign, in a domain that they have
     // verified. A guest's name comes from elsewhere.
     let is_guest = text("idp").is_some_and(|home| Some(home) != text("iss"));
-    let principal = text("preferred_username").filter(|name| name.contains('@') && !name.contains("#EXT#"));
-    let verified = if statement.is_from_entra && !is_guest && chosen.is_none() { principal } else { None };
+    let principal =
+        text("preferred_username").filter(|name| name.contains('@') && !name.contains("#EXT#"));
+    let verified =
+        if statement.is_from_entra && !is_guest && chosen.is_none() { principal } else { None };
     match (verified, email) {
         (None, None) => Err(no_address()),
         (None, Some(email)) if is_disowned => {
@@ -75,7 +102,9 @@ fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result
 }
 
 fn find<'a>(all: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
-    let nested = || name.split_once('.').and_then(|(outer, inner)| find(all.get(outer)?.as_object()?, inner));
+    let nested = || {
+        name.split_once('.').and_then(|(outer, inner)| find(all.get(outer)?.as_object()?, inner))
+    };
     all.get(name).or_else(nested).filter(|value| !value.is_null())
 }
 
@@ -103,7 +132,8 @@ mod tests {
     use super::*;
 
     fn read_with(names: Value, claims: Value) -> Result<(Address, Claims), String> {
-        let statement = Statement { claims: claims.as_object().unwrap().clone(), ..Statement::default() };
+        let statement =
+            Statement { claims: claims.as_object().unwrap().clone(), ..Statement::default() };
         read(&serde_json::from_value(json!({"claims": names})).unwrap(), &statement)
     }
 
@@ -111,13 +141,20 @@ mod tests {
     fn claims_are_read_in_each_shape_that_providers_give() {
         let given = json!({"email": "a@b", "GROUPS": {"1": "x"}, "UID": "5", "gidNumber": [6], "SUPPLEMENTARYGROUPS": [7, "8"]});
         let (_, claims) = read_with(json!({}), given).unwrap();
-        assert_eq!((claims.groups, claims.uid, claims.gid), (vec!["x".to_owned()], Some(5), Some(6)));
+        assert_eq!(
+            (claims.groups, claims.uid, claims.gid),
+            (vec!["x".to_owned()], Some(5), Some(6))
+        );
         assert_eq!(claims.supplemental_groups, [7, 8]);
 
         let names = json!({"email": "https://x.example/mail", "groups": "realm.roles"});
         let (address, claims) =
-            read_with(names, json!({"https://x.example/mail": "c@d", "realm": {"roles": "y"}})).unwrap();
-        assert_eq!((address.verified.as_deref(), claims.groups), (Some("c@d"), vec!["y".to_owned()]));
+            read_with(names, json!({"https://x.example/mail": "c@d", "realm": {"roles": "y"}}))
+                .unwrap();
+        assert_eq!(
+            (address.verified.as_deref(), claims.groups),
+            (Some("c@d"), vec!["y".to_owned()])
+        );
     }
 
     #[test]

@@ -12,7 +12,7 @@ const FIRST_DELAY_MS: i64 = 1_000;
 const RULES: [(u32, i64); 2] = [(3, 15 * 60_000), (20, 60_000)];
 
 const FORGOTTEN_AFTER_MS: i64 = 3_600_000;
-const MOST_TRACKED: usize = 200_000;
+const MAX_TRACKED: usize = 200_000;
 
 /// Failures in a row, and the time of the last. Names that nobody has are counted alike, so a delay reveals nothing.
 #[derive(Default)]
@@ -34,14 +34,15 @@ impl Delays {
         if let Some(wait) = keys.iter().zip(RULES).filter_map(wait).max().filter(|wait| *wait > 0) {
             return Err(wait);
         }
-        if self.0.len() >= MOST_TRACKED {
+        if self.0.len() >= MAX_TRACKED {
             let mut times: Vec<_> = self.0.values().map(|(_, last)| *last).collect();
-            let middle = *times.select_nth_unstable(MOST_TRACKED / 2).1;
+            let middle = *times.select_nth_unstable(MAX_TRACKED / 2).1;
             self.0.retain(|_, (_, last)| *last > middle);
         }
         for key in keys {
             let (failures, last) = self.0.entry(key).or_default();
-            (*failures, *last) = (if now - *last < FORGOTTEN_AFTER_MS { *failures + 1 } else { 1 }, now);
+            (*failures, *last) =
+                (if now - *last < FORGOTTEN_AFTER_MS { *failures + 1 } else { 1 }, now);
         }
         Ok(())
     }
@@ -76,7 +77,8 @@ mod tests {
     #[test]
     fn guessing_from_many_addresses_is_delayed_too() {
         let mut delays = Delays::default();
-        let tries: Vec<_> = (0..21).map(|address| delays.begin("ann", &address.to_string(), 0)).collect();
+        let tries: Vec<_> =
+            (0..21).map(|address| delays.begin("ann", &address.to_string(), 0)).collect();
         assert_eq!((tries[19], tries[20]), (Ok(()), Err(1_000)));
     }
 }

@@ -17,7 +17,9 @@ pub struct Dialect {
 
 impl Dialect {
     fn supports(&self, scope: &str) -> Option<bool> {
-        self.supported_scopes.as_ref().map(|scopes| scopes.iter().any(|supported| supported == scope))
+        self.supported_scopes
+            .as_ref()
+            .map(|scopes| scopes.iter().any(|supported| supported == scope))
     }
 
     /// A provider may refuse a request for a scope that it does not have, as Google does.
@@ -44,8 +46,8 @@ impl Dialect {
         }
         // The standard has a provider give a refresh token only after consent. Entra ID does without, and with it would
         // turn away every user who may not consent for themselves.
-        let wants_refresh_token =
-            lacks_offline_scope || self.scopes(settings).iter().any(|scope| scope == OFFLINE_ACCESS);
+        let wants_refresh_token = lacks_offline_scope
+            || self.scopes(settings).iter().any(|scope| scope == OFFLINE_ACCESS);
         if wants_refresh_token && !self.is_entra {
             parameters.insert("prompt".into(), "consent".into());
         }

@@ -14,7 +14,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Actor, BeginSso, Credentials, Knock, Login, Origin, PasswordProof, Refusal, RenewCredentials, SignIn, SignInMethod,
+    Actor, BeginSso, Credentials, Knock, Login, Origin, PasswordProof, Refusal, RenewCredentials,
+    SignIn, SignInMethod,
     credentials::{ClientId, NEW_PASSWORD},
     proof,
     subjects::{self, GATEWAY, Verb},
@@ -54,8 +55,9 @@ const PASSWORD_CHARACTERS: std::ops::RangeInclusive<usize> = 12..=256;
 const VERIFIER_CHARACTERS: std::ops::RangeInclusive<usize> = 43..=128;
 
 /// Checked for a name that has no password, so that the time taken does not tell.
-static DECOY: LazyLock<String> =
-    LazyLock::new(|| secrets::new_password().and_then(|own| secrets::hash_password(&own)).unwrap_or_default());
+static DECOY: LazyLock<String> = LazyLock::new(|| {
+    secrets::new_password().and_then(|own| secrets::hash_password(&own)).unwrap_or_default()
+});
 
 pub struct Door {
     keys: Arc<Keys>,
@@ -71,8 +73,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Refusal> {
-    spawn_blocking(work).await.map_err(|_| Refusal::unavailable("the control service is stopping; try again"))
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Refusal> {
+    spawn_blocking(work)
+        .await
+        .map_err(|_| Refusal::unavailable("the control service is stopping; try again"))
 }
 
 impl Door {
@@ -97,7 +103,9 @@ impl Door {
             let Some(incoming) = Incoming::from(message) else { continue };
             while answering.try_join_next().is_some() {}
             if answering.len() >= KNOCKS_AT_ONCE {
-                let busy = Refusal::busy("too many sign-ins and renewals are in progress; try again shortly");
+                let busy = Refusal::busy(
+                    "too many sign-ins and renewals are in progress; try again shortly",
+                );
                 incoming.reply.send(&public, &refused(busy), refused).await;
                 continue;
             }
@@ -127,7 +135,10 @@ impl Door {
 
     /// When this returns, the state has what the writer made of it.
     async fn tell_writer(&self, origin: &Origin, admission: Admission) -> Result<(), Refusal> {
-        let reply = self.queue.ask(Request::Door { origin: origin.clone(), admission: Box::new(admission) }).await?;
+        let reply = self
+            .queue
+            .ask(Request::Door { origin: origin.clone(), admission: Box::new(admission) })
+            .await?;
         self.state.clone().wait_for(|state| state.head.position >= reply.position).await.ok();
         Ok(())
     }
@@ -144,14 +155,19 @@ impl Door {
                 id: ClientId::parse(proof.client_id.trim()),
                 hash: secrets::hash_secret(proof.client_secret.trim()),
             }),
-            Some(proof::Kind::Join(proof)) => {
-                Ok(Proven::Join { hash: secrets::hash_secret(proof.token.trim()), name: proof.name })
-            }
+            Some(proof::Kind::Join(proof)) => Ok(Proven::Join {
+                hash: secrets::hash_secret(proof.token.trim()),
+                name: proof.name,
+            }),
             Some(proof::Kind::Sso(proof)) => {
-                let vouched = self.vouch(redirect, None, move |provider| provider.redeem(&proof)).await;
+                let vouched =
+                    self.vouch(redirect, None, move |provider| provider.redeem(&proof)).await;
                 vouched.map(|vouched| Proven::Sso(Box::new(vouched)))
             }
-            None => return Err(Refusal::invalid("it is missing; give password, client, sso or join").within("proof")),
+            None => {
+                return Err(Refusal::invalid("it is missing; give password, client, sso or join")
+                    .within("proof"));
+            }
         };
         let admission = match proven {
             Ok(proven) => Admission::SignIn { login: login.clone(), proven },
@@ -162,7 +178,11 @@ impl Door {
         self.keys.mint(&self.state(), &login, false, wall_clock())
     }
 
-    async fn check_password(&self, proof: PasswordProof, address: &str) -> Result<Proven, Box<Denial>> {
+    async fn check_password(
+        &self,
+        proof: PasswordProof,
+        address: &str,
+    ) -> Result<Proven, Box<Denial>> {
         let PasswordProof { user, password, new_password } = proof;
         check_new_password(&new_password, &password, &user)?;
         let busy = |_| Refusal::busy("too many passwords are being checked; try again shortly");
@@ -172,14 +192,18 @@ impl Door {
         let target = member.as_ref().map(|member| member.actor());
         if let Err(wait) = lock(&self.delays).begin(&user, address, wall_clock()) {
             let wait = format_duration((wait + 999) / 1000 * 1000);
-            let refusal =
-                Refusal::busy(format!("too many wrong passwords were given for this user; try again in {wait}"));
+            let refusal = Refusal::busy(format!(
+                "too many wrong passwords were given for this user; try again in {wait}"
+            ));
             return Err(Box::new(Denial {
                 refusal,
                 ..*Denial::telling(method, target, "tried during the delay after failures")
             }));
         }
-        let stored = member.as_ref().and_then(|member| member.secret.as_ref()).map(|secret| secret.hash.clone());
+        let stored = member
+            .as_ref()
+            .and_then(|member| member.secret.as_ref())
+            .map(|secret| secret.hash.clone());
         let checked = blocking(move || {
             let matches = secrets::verify_password(&password, stored.as_ref().unwrap_or(&DECOY));
             let hash = stored.filter(|_| matches)?;
@@ -202,8 +226,9 @@ impl Door {
         ask: impl FnOnce(&Provider<'_>) -> Result<T, Failure> + Send + 'static,
     ) -> Result<(Arc<allot_domain::access::Provider>, Result<T, Failure>), Refusal> {
         let provider = self.state().access.provider;
-        let provider = provider
-            .ok_or_else(|| Refusal::not_found("this account has no identity provider; sign in with a password"))?;
+        let provider = provider.ok_or_else(|| {
+            Refusal::not_found("this account has no identity provider; sign in with a password")
+        })?;
         Ok((provider.clone(), self.ask_provider(provider, redirect, ask).await?))
     }
 
@@ -214,7 +239,9 @@ impl Door {
         ask: impl FnOnce(&Provider<'_>) -> Result<T, Failure> + Send + 'static,
     ) -> Result<Result<T, Failure>, Refusal> {
         let unreadable = || {
-            Refusal::unavailable("the provider's secret was sealed for another key; an administrator must set it again")
+            Refusal::unavailable(
+                "the provider's secret was sealed for another key; an administrator must set it again",
+            )
         };
         let unseal = |sealed| self.unseal(Purpose::ClientSecret, sealed).ok_or_else(unreadable);
         let secret = provider.secret.as_ref().map(unseal).transpose()?;
@@ -222,14 +249,22 @@ impl Door {
     }
 
     async fn begin_sso(&self, begin: BeginSso, redirect: String) -> Result<Credentials, Refusal> {
-        let plain = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        let plain =
+            |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         if !VERIFIER_CHARACTERS.contains(&begin.verifier.len()) || !plain(&begin.verifier) {
-            return Err(
-                Refusal::invalid("give 43 to 128 random letters, digits, hyphens and underscores").within("verifier")
-            );
+            return Err(Refusal::invalid(
+                "give 43 to 128 random letters, digits, hyphens and underscores",
+            )
+            .within("verifier"));
         }
-        match self.with_provider(redirect, move |provider| Ok(provider.authorization_url(&begin))).await?.1 {
-            Ok(authorization_url) => Ok(Credentials { authorization_url, ..Credentials::default() }),
+        match self
+            .with_provider(redirect, move |provider| Ok(provider.authorization_url(&begin)))
+            .await?
+            .1
+        {
+            Ok(authorization_url) => {
+                Ok(Credentials { authorization_url, ..Credentials::default() })
+            }
             Err(Failure::Broken(refusal)) => Err(refusal),
             Err(Failure::Refused(reason)) => Err(Refusal::unauthenticated(reason)),
         }
@@ -246,7 +281,9 @@ impl Door {
             Denial::telling(
                 SignInMethod::Sso,
                 target,
-                &format!("the identity provider does not vouch for you: {reason}; `allot login` again"),
+                &format!(
+                    "the identity provider does not vouch for you: {reason}; `allot login` again"
+                ),
             )
         };
         let (provider, statement) = self.with_provider(redirect, ask).await?;
@@ -260,7 +297,8 @@ impl Door {
             }),
         })?;
         let (address, claims) = claims::read(&provider.settings, &statement).map_err(deny)?;
-        let refresh_token = statement.refresh_token.map(|token| self.seal_refresh_token(token)).transpose()?;
+        let refresh_token =
+            statement.refresh_token.map(|token| self.seal_refresh_token(token)).transpose()?;
         Ok(Vouched { provider: provider.settings.clone(), address, claims, refresh_token })
     }
 
@@ -296,21 +334,37 @@ impl Door {
         turns
     }
 
-    async fn recheck(&self, login: &Login, origin: Origin, redirect: String) -> Result<(), Refusal> {
+    async fn recheck(
+        &self,
+        login: &Login,
+        origin: Origin,
+        redirect: String,
+    ) -> Result<(), Refusal> {
         let member = self.state().member(SubjectId(login.actor.unwrap_or_default().id))?.clone();
-        let subject = member.claims.as_ref().map(|claims| claims.subject.clone()).unwrap_or_default();
-        let token = login.refresh_token.as_ref().and_then(|sealed| self.unseal(Purpose::RefreshToken, sealed));
+        let subject =
+            member.claims.as_ref().map(|claims| claims.subject.clone()).unwrap_or_default();
+        let token = login
+            .refresh_token
+            .as_ref()
+            .and_then(|sealed| self.unseal(Purpose::RefreshToken, sealed));
         let (tell_rotated, mut rotated) = oneshot::channel();
         let ask = move |provider: &Provider<'_>| {
-            let token = token.ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?;
+            let token = token
+                .ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?;
             provider.refresh(token, &subject, |new| drop(tell_rotated.send(new)))
         };
         let admission = match self.vouch(redirect, login.actor, ask).await {
-            Ok(vouched) => Admission::Recheck { login: login.login.clone(), vouched: Box::new(vouched) },
+            Ok(vouched) => {
+                Admission::Recheck { login: login.login.clone(), vouched: Box::new(vouched) }
+            }
             Err(denial) if denial.failure.is_none() => {
                 if let Ok(token) = rotated.try_recv() {
                     let refresh_token = self.seal_refresh_token(token)?;
-                    self.tell_writer(&origin, Admission::Rotated { login: login.login.clone(), refresh_token }).await?;
+                    self.tell_writer(
+                        &origin,
+                        Admission::Rotated { login: login.login.clone(), refresh_token },
+                    )
+                    .await?;
                 }
                 return Err(denial.refusal);
             }

@@ -54,7 +54,9 @@ impl Door {
             if !providers.is_some_and(|(before, after)| before.is_same_client(&after.settings)) {
                 waiting.clear();
             }
-            let has_left = |user: &u64, _: &mut _| after.logins_of(*user).all(|login| login.refresh_token.is_none());
+            let has_left = |user: &u64, _: &mut _| {
+                after.logins_of(*user).all(|login| login.refresh_token.is_none())
+            };
             for token in waiting.extract_if(.., has_left).flat_map(|(_, tokens)| tokens) {
                 if let Some(provider) = &after.provider {
                     due.try_send((provider.clone(), token)).ok();
@@ -66,9 +68,13 @@ impl Door {
 
     async fn revoke(&self, provider: Arc<Provider>, sealed: &Sealed) {
         let Some(token) = self.unseal(Purpose::RefreshToken, sealed) else { return };
-        let outcome = self.ask_provider(provider, NO_REDIRECT.into(), |provider| provider.revoke(token)).await;
+        let outcome = self
+            .ask_provider(provider, NO_REDIRECT.into(), |provider| provider.revoke(token))
+            .await;
         if let Err(refusal) | Ok(Err(Failure::Broken(refusal))) = outcome {
-            tracing::warn!("cannot revoke the refresh token of a session that has ended: {refusal}");
+            tracing::warn!(
+                "cannot revoke the refresh token of a session that has ended: {refusal}"
+            );
         }
     }
 }

@@ -9,13 +9,14 @@ use allot_client::{
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use openidconnect::{
-    AdditionalClaims, AdditionalProviderMetadata, AuthType, AuthorizationCode, ClientId, ClientSecret, CsrfToken,
-    EndpointMaybeSet, EndpointNotSet, EndpointSet, HttpRequest, HttpResponse, IssuerUrl, Nonce, OAuth2TokenResponse,
-    PkceCodeChallenge, PkceCodeVerifier, ProviderMetadata, RedirectUrl, RefreshToken, RequestTokenError, RevocationUrl,
-    Scope, SubjectIdentifier, TokenResponse, UserInfoClaims,
+    AdditionalClaims, AdditionalProviderMetadata, AuthType, AuthorizationCode, ClientId,
+    ClientSecret, CsrfToken, EndpointMaybeSet, EndpointNotSet, EndpointSet, HttpRequest,
+    HttpResponse, IssuerUrl, Nonce, OAuth2TokenResponse, PkceCodeChallenge, PkceCodeVerifier,
+    ProviderMetadata, RedirectUrl, RefreshToken, RequestTokenError, RevocationUrl, Scope,
+    SubjectIdentifier, TokenResponse, UserInfoClaims,
     core::{
-        self, CoreAuthenticationFlow, CoreClient, CoreClientAuthMethod, CoreErrorResponseType, CoreGenderClaim,
-        CoreRequestTokenError, CoreRevocableToken, CoreTokenResponse,
+        self, CoreAuthenticationFlow, CoreClient, CoreClientAuthMethod, CoreErrorResponseType,
+        CoreGenderClaim, CoreRequestTokenError, CoreRevocableToken, CoreTokenResponse,
     },
 };
 use serde::{Deserialize, Serialize};
@@ -24,10 +25,16 @@ use serde_json::{Map, Value};
 use super::dialect::Dialect;
 
 /// A sign-in takes four requests, which must end before the gateway gives up.
-const PATIENCE: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(4);
 
-type Client =
-    CoreClient<EndpointSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointMaybeSet, EndpointMaybeSet>;
+type Client = CoreClient<
+    EndpointSet,
+    EndpointNotSet,
+    EndpointNotSet,
+    EndpointNotSet,
+    EndpointMaybeSet,
+    EndpointMaybeSet,
+>;
 
 pub enum Failure {
     /// The provider will not vouch for this user.
@@ -87,7 +94,7 @@ pub struct Provider<'a> {
 }
 
 fn fetch(request: HttpRequest) -> Result<HttpResponse, ureq::Error> {
-    let agent = agent_for(&request.uri().to_string(), PATIENCE);
+    let agent = agent_for(&request.uri().to_string(), TIMEOUT);
     let (head, body) = request.into_parts();
     let response = if body.is_empty() {
         agent.run(configure(&agent, ureq::http::Request::from_parts(head, ())))
@@ -98,14 +105,21 @@ fn fetch(request: HttpRequest) -> Result<HttpResponse, ureq::Error> {
     Ok(HttpResponse::from_parts(head, body.with_config().limit(MIB as u64).read_to_vec()?))
 }
 
-fn configure<B: ureq::AsSendBody>(agent: &ureq::Agent, request: ureq::http::Request<B>) -> ureq::http::Request<B> {
+fn configure<B: ureq::AsSendBody>(
+    agent: &ureq::Agent,
+    request: ureq::http::Request<B>,
+) -> ureq::http::Request<B> {
     agent.configure_request(request).max_redirects(0).http_status_as_error(false).build()
 }
 
 /// With its causes, but without the provider's response, which may hold tokens.
 fn broken(settings: &IdentityProviderSettings, error: impl std::error::Error) -> Failure {
-    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-    let causes: Vec<_> = causes.take(3).map(|cause| cause.to_string().chars().take(200).collect::<String>()).collect();
+    let causes =
+        std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+    let causes: Vec<_> = causes
+        .take(3)
+        .map(|cause| cause.to_string().chars().take(200).collect::<String>())
+        .collect();
     Failure::Broken(Refusal::unavailable(format!(
         "the identity provider {} cannot be used ({}); try again, or have an administrator check it and its settings",
         settings.issuer,
@@ -124,11 +138,15 @@ impl<'a> Provider<'a> {
         secret: Option<String>,
         redirect: &str,
     ) -> Result<Self, Failure> {
-        let issuer = IssuerUrl::new(settings.issuer.clone()).map_err(|error| broken(settings, error))?;
-        let metadata = Metadata::discover(&issuer, &fetch).map_err(|error| broken(settings, error))?;
+        let issuer =
+            IssuerUrl::new(settings.issuer.clone()).map_err(|error| broken(settings, error))?;
+        let metadata =
+            Metadata::discover(&issuer, &fetch).map_err(|error| broken(settings, error))?;
         let methods = metadata.token_endpoint_auth_methods_supported();
-        let basic = methods.is_none_or(|methods| methods.contains(&CoreClientAuthMethod::ClientSecretBasic));
-        let Extensions { revocation_endpoint, cloud_instance_name } = metadata.additional_metadata().clone();
+        let basic = methods
+            .is_none_or(|methods| methods.contains(&CoreClientAuthMethod::ClientSecretBasic));
+        let Extensions { revocation_endpoint, cloud_instance_name } =
+            metadata.additional_metadata().clone();
         let dialect = Dialect {
             supported_scopes: metadata
                 .scopes_supported()
@@ -136,29 +154,44 @@ impl<'a> Provider<'a> {
             is_entra: cloud_instance_name.is_some() || settings.issuer.ends_with("/v2.0"),
         };
         let id = ClientId::new(settings.client_id.clone());
-        let client = CoreClient::from_provider_metadata(metadata, id, secret.map(ClientSecret::new))
-            .set_auth_type(if basic { AuthType::BasicAuth } else { AuthType::RequestBody })
-            .set_redirect_uri(RedirectUrl::new(redirect.to_owned()).map_err(|error| broken(settings, error))?);
+        let client =
+            CoreClient::from_provider_metadata(metadata, id, secret.map(ClientSecret::new))
+                .set_auth_type(if basic { AuthType::BasicAuth } else { AuthType::RequestBody })
+                .set_redirect_uri(
+                    RedirectUrl::new(redirect.to_owned())
+                        .map_err(|error| broken(settings, error))?,
+                );
         Ok(Self { settings, client, dialect, revocation_endpoint })
     }
 
     pub fn authorization_url(&self, begin: &BeginSso) -> String {
         let (state, nonce) = (CsrfToken::new(begin.state.clone()), nonce_for(&begin.verifier));
         let scopes = self.dialect.scopes(self.settings);
-        let request = (self.client.authorize_url(CoreAuthenticationFlow::AuthorizationCode, || state, || nonce))
-            .set_pkce_challenge(PkceCodeChallenge::from_code_verifier_sha256(&PkceCodeVerifier::new(
-                begin.verifier.clone(),
-            )))
-            .add_scopes(scopes.into_iter().filter(|scope| scope != "openid").map(Scope::new));
+        let request = (self.client.authorize_url(
+            CoreAuthenticationFlow::AuthorizationCode,
+            || state,
+            || nonce,
+        ))
+        .set_pkce_challenge(PkceCodeChallenge::from_code_verifier_sha256(&PkceCodeVerifier::new(
+            begin.verifier.clone(),
+        )))
+        .add_scopes(scopes.into_iter().filter(|scope| scope != "openid").map(Scope::new));
         let parameters = self.dialect.parameters(self.settings).into_iter();
-        parameters.fold(request, |request, (name, value)| request.add_extra_param(name, value)).url().0.into()
+        parameters
+            .fold(request, |request, (name, value)| request.add_extra_param(name, value))
+            .url()
+            .0
+            .into()
     }
 
     pub fn redeem(&self, proof: &SsoProof) -> Result<Statement, Failure> {
         let request = self.client.exchange_code(AuthorizationCode::new(proof.code.clone()));
         let request = request.map_err(|error| broken(self.settings, error))?;
-        let response = request.set_pkce_verifier(PkceCodeVerifier::new(proof.verifier.clone())).request(&fetch);
-        let response = response.map_err(|error| self.failure(error, "the code is wrong, used or too old"))?;
+        let response = request
+            .set_pkce_verifier(PkceCodeVerifier::new(proof.verifier.clone()))
+            .request(&fetch);
+        let response =
+            response.map_err(|error| self.failure(error, "the code is wrong, used or too old"))?;
         if response.id_token().is_none() {
             return Err(Failure::Refused("it gave no ID token".into()));
         }
@@ -167,10 +200,20 @@ impl<'a> Provider<'a> {
 
     /// `subject` is the provider's id for the user whose token it is. `rotated` is told of a new refresh token at once,
     /// since the old one is spent even if the rest fails.
-    pub fn refresh(&self, token: String, subject: &str, rotated: impl FnOnce(String)) -> Result<Statement, Failure> {
+    pub fn refresh(
+        &self,
+        token: String,
+        subject: &str,
+        rotated: impl FnOnce(String),
+    ) -> Result<Statement, Failure> {
         let token = RefreshToken::new(token);
-        let request = self.client.exchange_refresh_token(&token).map_err(|error| broken(self.settings, error))?;
-        let response = request.request(&fetch).map_err(|error| self.failure(error, "it has ended the session"))?;
+        let request = self
+            .client
+            .exchange_refresh_token(&token)
+            .map_err(|error| broken(self.settings, error))?;
+        let response = request
+            .request(&fetch)
+            .map_err(|error| self.failure(error, "it has ended the session"))?;
         if let Some(new) = response.refresh_token().filter(|new| new.secret() != token.secret()) {
             rotated(new.secret().clone());
         }
@@ -182,11 +225,13 @@ impl<'a> Provider<'a> {
     /// It does nothing at a provider that has no endpoint for this, such as Entra ID.
     pub fn revoke(&self, token: String) -> Result<(), Failure> {
         let Some(endpoint) = self.revocation_endpoint.clone() else { return Ok(()) };
-        let endpoint = RevocationUrl::new(endpoint).map_err(|error| broken(self.settings, error))?;
+        let endpoint =
+            RevocationUrl::new(endpoint).map_err(|error| broken(self.settings, error))?;
         // The library insists on HTTPS, though an issuer on loopback may do without. So it is told HTTPS, and that is undone.
         let mut secure = endpoint.url().clone();
-        let is_plain =
-            is_on_this_machine(secure.as_str()) && secure.scheme() == "http" && secure.set_scheme("https").is_ok();
+        let is_plain = is_on_this_machine(secure.as_str())
+            && secure.scheme() == "http"
+            && secure.set_scheme("https").is_ok();
         let send = |mut request: HttpRequest| {
             if is_plain && let Ok(plain) = endpoint.parse() {
                 *request.uri_mut() = plain;
@@ -194,7 +239,8 @@ impl<'a> Provider<'a> {
             fetch(request)
         };
         let client = self.client.clone().set_revocation_url(RevocationUrl::from_url(secure));
-        let request = client.revoke_token(CoreRevocableToken::RefreshToken(RefreshToken::new(token)));
+        let request =
+            client.revoke_token(CoreRevocableToken::RefreshToken(RefreshToken::new(token)));
         request
             .map_err(|error| broken(self.settings, error))?
             .request(&send)
@@ -203,7 +249,9 @@ impl<'a> Provider<'a> {
 
     fn failure(&self, error: CoreRequestTokenError<ureq::Error>, if_refused: &str) -> Failure {
         match error {
-            RequestTokenError::ServerResponse(response) if *response.error() == CoreErrorResponseType::InvalidGrant => {
+            RequestTokenError::ServerResponse(response)
+                if *response.error() == CoreErrorResponseType::InvalidGrant =>
+            {
                 Failure::Refused(if_refused.into())
             }
             RequestTokenError::ServerResponse(response)
@@ -212,7 +260,9 @@ impl<'a> Provider<'a> {
                 let cause = "it refuses the client id or secret, which `allot identity-provider set-secret` sets";
                 broken(self.settings, std::io::Error::other(cause))
             }
-            RequestTokenError::Parse(..) => broken(self.settings, std::io::Error::other("its answer cannot be read")),
+            RequestTokenError::Parse(..) => {
+                broken(self.settings, std::io::Error::other("its answer cannot be read"))
+            }
             error => broken(self.settings, error),
         }
     }
@@ -234,9 +284,11 @@ impl<'a> Provider<'a> {
             };
             let verifier = self.client.id_token_verifier().set_other_audience_verifier_fn(|_| true);
             let verified = token.claims(&verifier, check_nonce);
-            let verified = verified.map_err(|error| Failure::Refused(format!("its ID token is not valid: {error}")))?;
+            let verified = verified
+                .map_err(|error| Failure::Refused(format!("its ID token is not valid: {error}")))?;
             // With further audiences, the token must say that Allot is the one that it was issued to.
-            let is_issued_to_us = verified.authorized_party().is_some_and(|party| **party == self.settings.client_id);
+            let is_issued_to_us =
+                verified.authorized_party().is_some_and(|party| **party == self.settings.client_id);
             if verified.audiences().len() > 1 && !is_issued_to_us {
                 return Err(Failure::Refused("its ID token was issued to another client".into()));
             }
@@ -248,13 +300,18 @@ impl<'a> Provider<'a> {
         }
         // It has come straight from the token endpoint, so it needs no signature to be believed.
         let mut access_claims = payload_of(response.access_token().secret());
-        if access_claims.get("sub").and_then(Value::as_str) != subject.as_ref().map(|subject| subject.as_str()) {
+        if access_claims.get("sub").and_then(Value::as_str)
+            != subject.as_ref().map(|subject| subject.as_str())
+        {
             access_claims.clear();
         }
         if let Ok(request) = self.client.user_info(response.access_token().clone(), subject) {
             let info: UserInfoClaims<Others, CoreGenderClaim> =
                 request.request(&fetch).map_err(|error| broken(self.settings, error))?;
-            let info = serde_json::to_value(info).ok().and_then(|info| info.as_object().cloned()).unwrap_or_default();
+            let info = serde_json::to_value(info)
+                .ok()
+                .and_then(|info| info.as_object().cloned())
+                .unwrap_or_default();
             // What the ID token says of one address says nothing of another.
             if info.get("email").is_some_and(|email| claims.get("email") != Some(email)) {
                 claims.retain(|name, _| name != "email_verified" && name != "xms_edov");

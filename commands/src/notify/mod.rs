@@ -34,7 +34,7 @@ const TICK: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_secs(30);
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
 
 pub struct Notifier {
     pub log: Log,
@@ -61,7 +61,12 @@ impl Notifier {
     }
 
     /// Returns when there is no channel left. Until there is one, it only keeps the last state without any in `quiet`.
-    async fn fill(&self, outbox: &Outbox, filled: &Notify, quiet: &mut Option<State>) -> anyhow::Result<()> {
+    async fn fill(
+        &self,
+        outbox: &Outbox,
+        filled: &Notify,
+        quiet: &mut Option<State>,
+    ) -> anyhow::Result<()> {
         let mut committed = self.state.clone();
         let mut present = committed.borrow_and_update().clone();
         if present.channels.is_empty() {
@@ -74,9 +79,10 @@ impl Notifier {
         }
         let saved = outbox.cursor().await?.filter(|own| own.position <= present.head.position);
         let (mut state, mut warned_until) = match saved {
-            Some(Cursor { position, warned_until }) => {
-                (self.past.rebuild(Cutoff::at(position, &present.head)?, State::default()).await?, warned_until)
-            }
+            Some(Cursor { position, warned_until }) => (
+                self.past.rebuild(Cutoff::at(position, &present.head)?, State::default()).await?,
+                warned_until,
+            ),
             None => (quiet.clone().unwrap_or(present), wall_clock()),
         };
         outbox.save_cursor(Cursor { position: state.head.position, warned_until }).await?;
@@ -95,9 +101,17 @@ impl Notifier {
                         (verify(&state.head, &stored?)?, state.clone(), Touched::default());
                     warn_until(&state, commit.time);
                     state.apply_commit(&commit, hash, &mut touched)?;
-                    found.extend(notices::of_commit(&before, &state, &commit, &touched, warned_until));
+                    found.extend(notices::of_commit(
+                        &before,
+                        &state,
+                        &commit,
+                        &touched,
+                        warned_until,
+                    ));
                 }
-                Err(_) if state.head.position == committed.borrow().head.position => warn_until(&state, wall_clock()),
+                Err(_) if state.head.position == committed.borrow().head.position => {
+                    warn_until(&state, wall_clock())
+                }
                 Err(_) => {}
             }
             outbox.add(&found).await?;
@@ -114,10 +128,13 @@ impl Notifier {
 
     /// One for each channel, which starts afresh when the channel is set again.
     async fn keep_senders(&self, outbox: &Outbox, filled: &Arc<Notify>) {
-        let (mut tasks, mut senders) = (JoinSet::new(), BTreeMap::<u64, (Arc<Asset>, AbortHandle)>::new());
+        let (mut tasks, mut senders) =
+            (JoinSet::new(), BTreeMap::<u64, (Arc<Asset>, AbortHandle)>::new());
         loop {
             let state = self.state.borrow().clone();
-            for (id, (_, task)) in senders.extract_if(.., |id, (old, _)| state.assets.get(id) != Some(old)) {
+            for (id, (_, task)) in
+                senders.extract_if(.., |id, (old, _)| state.assets.get(id) != Some(old))
+            {
                 task.abort();
                 self.meters.channels().remove(&id);
             }
@@ -165,8 +182,10 @@ async fn keep_sending(
             }
             let (own, sealer, mut so_far) = (asset.clone(), sealer.clone(), tries.clone());
             let sent;
-            (sent, tries) =
-                tokio::task::spawn_blocking(move || (send::send(&own, &sealer, &notice, &mut so_far), so_far)).await?;
+            (sent, tries) = tokio::task::spawn_blocking(move || {
+                (send::send(&own, &sealer, &notice, &mut so_far), so_far)
+            })
+            .await?;
             match sent {
                 Err(Failure::ForNow(cause)) => anyhow::bail!(cause),
                 Err(Failure::ForGood(cause)) => {
@@ -184,7 +203,7 @@ async fn keep_sending(
             health.failed_tries += 1;
             meters.channels().insert(asset.id, health.clone());
             tracing::warn!("the channel {} will be tried again: {error:#}", asset.name);
-            sleep((FIRST_PAUSE * (1 << (tries.failed - 1).min(16))).min(LONGEST_PAUSE)).await;
+            sleep((FIRST_PAUSE * (1 << (tries.failed - 1).min(16))).min(MAX_PAUSE)).await;
         }
     }
 }

@@ -17,7 +17,7 @@ const BUCKET: &str = "allot-notified";
 const KEY: &str = "cursor";
 
 /// Beyond either, a channel's oldest are given up.
-const MOST_FOR_A_CHANNEL: i64 = 10_000;
+const MAX_FOR_A_CHANNEL: i64 = 10_000;
 const KEPT_FOR: Duration = Duration::from_secs(3 * 24 * 3_600);
 
 /// A leader that repeats its predecessor's last commits within this time adds nothing twice.
@@ -52,7 +52,7 @@ impl Outbox {
         let config = Config {
             name: STREAM.into(),
             subjects: vec![subject("*")],
-            max_messages_per_subject: MOST_FOR_A_CHANNEL,
+            max_messages_per_subject: MAX_FOR_A_CHANNEL,
             max_age: KEPT_FOR,
             num_replicas: self.replicas,
             duplicate_window: REMEMBERED_FOR,
@@ -68,7 +68,9 @@ impl Outbox {
                 let message = PublishMessage::build()
                     .payload(notice.encode_to_vec().into())
                     .message_id(format!("{channel}-{}", notice.id));
-                receipts.push(self.jetstream.send_publish(subject(channel), message).await?.into_future());
+                receipts.push(
+                    self.jetstream.send_publish(subject(channel), message).await?.into_future(),
+                );
             }
             futures_util::future::try_join_all(receipts).await?;
         }
@@ -85,14 +87,24 @@ impl Outbox {
     }
 
     pub async fn remove(&self, place: u64) -> anyhow::Result<()> {
-        Ok(self.jetstream.get_stream_no_info(STREAM).await?.delete_message(place).await.map(drop)?)
+        Ok(self
+            .jetstream
+            .get_stream_no_info(STREAM)
+            .await?
+            .delete_message(place)
+            .await
+            .map(drop)?)
     }
 
     async fn bucket(&self) -> anyhow::Result<kv::Store> {
         match self.jetstream.get_key_value(BUCKET).await {
             Ok(bucket) => Ok(bucket),
             Err(_) => {
-                let config = kv::Config { bucket: BUCKET.into(), num_replicas: self.replicas, ..kv::Config::default() };
+                let config = kv::Config {
+                    bucket: BUCKET.into(),
+                    num_replicas: self.replicas,
+                    ..kv::Config::default()
+                };
                 Ok(self.jetstream.create_key_value(config).await?)
             }
         }

@@ -3,7 +3,8 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use allot_bus_schemas::{
-    Asset, Channel, ChannelType, Notice, credential_keys as keys, text::printable, units::format_time,
+    Asset, Channel, ChannelType, Notice, credential_keys as keys, text::printable,
+    units::format_time,
 };
 use allot_client::http;
 use allot_domain::{assets::channels::is_address, secrets::open_any};
@@ -22,7 +23,7 @@ use url::Url;
 
 use crate::Sealer;
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const SUBJECT_BYTES: usize = 150;
 
 /// For a mailbox that is busy or full. They take some 9 minutes, which outlasts greylisting.
@@ -46,15 +47,23 @@ pub struct Tries {
     pub settled: BTreeSet<String>,
 }
 
-pub fn send(asset: &Asset, sealer: &Sealer, notice: &Notice, tries: &mut Tries) -> Result<(), Failure> {
-    let (channel, values) =
-        (asset.channel.clone().unwrap_or_default(), open_any(sealer, asset.sealed.as_ref()).map_err(for_now)?);
-    let [url, secret] =
-        [keys::URL, keys::PASSWORD].map(|key| String::from_utf8_lossy(values.values.get(key).map_or(&[], |own| own)));
+pub fn send(
+    asset: &Asset,
+    sealer: &Sealer,
+    notice: &Notice,
+    tries: &mut Tries,
+) -> Result<(), Failure> {
+    let (channel, values) = (
+        asset.channel.clone().unwrap_or_default(),
+        open_any(sealer, asset.sealed.as_ref()).map_err(for_now)?,
+    );
+    let [url, secret] = [keys::URL, keys::PASSWORD]
+        .map(|key| String::from_utf8_lossy(values.values.get(key).map_or(&[], |own| own)));
     match channel.r#type() {
         ChannelType::Email => mail(&channel, secret.into(), notice, tries),
         ChannelType::Slack => {
-            let text = notice.message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+            let text =
+                notice.message.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
             post(&url, "", &json!({"text": text, "mrkdwn": false}).to_string())
         }
         _ => post(&url, &secret, &json!(notice).to_string()),
@@ -63,14 +72,25 @@ pub fn send(asset: &Asset, sealer: &Sealer, notice: &Notice, tries: &mut Tries) 
 
 /// A redirect is not followed, since the administrator has not chosen where it leads.
 fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
-    let request =
-        http::agent_for(url, PATIENCE).post(url).config().max_redirects(0).http_status_as_error(false).build();
+    let request = http::agent_for(url, TIMEOUT)
+        .post(url)
+        .config()
+        .max_redirects(0)
+        .http_status_as_error(false)
+        .build();
     let mut request = request.content_type("application/json");
     if !key.is_empty() {
-        let signature = Hmac::<Sha256>::new_from_slice(key.as_bytes()).map_err(for_now)?.chain_update(body).finalize();
-        request = request.header("Allot-Signature", format!("sha256={}", hex::encode(signature.into_bytes())));
+        let signature = Hmac::<Sha256>::new_from_slice(key.as_bytes())
+            .map_err(for_now)?
+            .chain_update(body)
+            .finalize();
+        request = request
+            .header("Allot-Signature", format!("sha256={}", hex::encode(signature.into_bytes())));
     }
-    let status = request.send(body).map_err(|error| for_now(error.to_string().replace(url, "its URL")))?.status();
+    let status = request
+        .send(body)
+        .map_err(|error| for_now(error.to_string().replace(url, "its URL")))?
+        .status();
     match status.as_u16() {
         200..300 => Ok(()),
         400 | 413 | 422 => Err(Failure::ForGood(format!("it answered {status}"))),
@@ -79,21 +99,29 @@ fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
 }
 
 /// Each recipient gets a letter of their own, so that one mailbox's trouble keeps nothing from the others.
-fn mail(channel: &Channel, password: String, notice: &Notice, tries: &mut Tries) -> Result<(), Failure> {
+fn mail(
+    channel: &Channel,
+    password: String,
+    notice: &Notice,
+    tries: &mut Tries,
+) -> Result<(), Failure> {
     let (transport, mut outcome) = (transport(channel, password)?, Ok(()));
     let creator = Some(&notice.user).filter(|user| channel.to_creator && is_address(user));
     for to in channel.to.iter().chain(creator) {
         if tries.settled.contains(to) {
             continue;
         }
-        let letter = letter(&channel.from, to, notice).map_err(|error| Failure::ForGood(error.to_string()))?;
+        let letter = letter(&channel.from, to, notice)
+            .map_err(|error| Failure::ForGood(error.to_string()))?;
         if let Err(error) = transport.send(&letter) {
             match error.status().map(u16::from) {
                 Some(450 | 452) if tries.failed + 1 < MAILBOX_TRIES => {
                     outcome = Err(for_now(format!("{to}: {error}")));
                     continue;
                 }
-                Some(450 | 452 | 550..) => outcome = outcome.and(Err(Failure::ForGood(format!("{to}: {error}")))),
+                Some(450 | 452 | 550..) => {
+                    outcome = outcome.and(Err(Failure::ForGood(format!("{to}: {error}"))))
+                }
                 // The other codes are about the channel.
                 _ => return Err(for_now(error)),
             }
@@ -106,7 +134,8 @@ fn mail(channel: &Channel, password: String, notice: &Notice, tries: &mut Tries)
 /// A password leaves this machine only under TLS. Without one, TLS is used if the server offers it.
 fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failure> {
     let url = Url::parse(&channel.url).map_err(for_now)?;
-    let (host, is_wrapped) = (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "smtps");
+    let (host, is_wrapped) =
+        (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "smtps");
     let trust = || TlsParameters::new(host.to_owned()).map_err(for_now);
     let tls = match () {
         () if is_wrapped => Tls::Wrapper(trust()?),
@@ -115,7 +144,8 @@ fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failu
         () => Tls::Required(trust()?),
     };
     let port = url.port().unwrap_or(if is_wrapped { 465 } else { 587 });
-    let mut builder = SmtpTransport::builder_dangerous(host).port(port).tls(tls).timeout(Some(PATIENCE));
+    let mut builder =
+        SmtpTransport::builder_dangerous(host).port(port).tls(tls).timeout(Some(TIMEOUT));
     if !channel.username.is_empty() {
         builder = builder.credentials(Credentials::new(channel.username.clone(), password));
     }
@@ -131,8 +161,16 @@ fn letter(from: &str, to: &str, notice: &Notice) -> anyhow::Result<Message> {
         .subject(format!("[Allot] {subject}"))
         .message_id(Some(id));
     let time = format_time(notice.time);
-    let facts = [("Time", &time), ("Cluster", &notice.cluster), ("Creator", &notice.user), ("GPU", &notice.gpu)];
-    let facts: String =
-        facts.iter().filter(|(_, own)| !own.is_empty()).map(|(label, own)| format!("{label}: {own}\n")).collect();
+    let facts = [
+        ("Time", &time),
+        ("Cluster", &notice.cluster),
+        ("Creator", &notice.user),
+        ("GPU", &notice.gpu),
+    ];
+    let facts: String = facts
+        .iter()
+        .filter(|(_, own)| !own.is_empty())
+        .map(|(label, own)| format!("{label}: {own}\n"))
+        .collect();
     Ok(builder.header(ContentType::TEXT_PLAIN).body(format!("{}.\n\n{facts}", notice.message))?)
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{EntityType, IdentityProvider, Login, SecretSet, SignInMethod, Subject, change::Kind};
+use allot_bus_schemas::{
+    EntityType, IdentityProvider, Login, SecretSet, SignInMethod, Subject, change::Kind,
+};
 
 use super::{Access, Expiring, Holder, Key, Member, Provider};
 use crate::{Corrupt, NodeId, State, SubjectId, Time};
@@ -27,17 +29,21 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time) -> Result<(), Co
         Kind::LoginCreated(login) => add_login(state, login),
         Kind::SignedIn(login) => {
             add_login(state, login);
-            state.access.member_mut(login.actor.unwrap_or_default().id)?.last_sign_in_at = Some(time);
+            state.access.member_mut(login.actor.unwrap_or_default().id)?.last_sign_in_at =
+                Some(time);
             if let Some(key) = state.access.keys.get_mut(&login.access_key_id) {
                 Arc::make_mut(key).last_used_at = Some(time);
             }
         }
         Kind::LoginEnded(ended) | Kind::SignedOut(ended) => {
             let actor = ended.actor.unwrap_or_default().id;
-            state.access.end_logins(actor, |login| login.login == ended.login || login.parent == ended.login);
+            state.access.end_logins(actor, |login| {
+                login.login == ended.login || login.parent == ended.login
+            });
         }
         Kind::SessionRenewed(renewed) => {
-            let login = state.access.logins.get_mut(&renewed.login).ok_or(Corrupt::Missing("login", 0))?;
+            let login =
+                state.access.logins.get_mut(&renewed.login).ok_or(Corrupt::Missing("login", 0))?;
             Arc::make_mut(login).refresh_token.clone_from(&renewed.refresh_token);
         }
 
@@ -47,11 +53,19 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time) -> Result<(), Co
             state.access.join_tokens.insert(token.id, Arc::new(token.clone()));
         }
         Kind::JoinTokenUsed(id) => {
-            let token = state.access.join_tokens.get_mut(&id.id).ok_or(Corrupt::Missing("join token", id.id))?;
+            let token = state
+                .access
+                .join_tokens
+                .get_mut(&id.id)
+                .ok_or(Corrupt::Missing("join token", id.id))?;
             Arc::make_mut(token).uses = token.uses.saturating_sub(1);
         }
         Kind::JoinTokenDeleted(id) => {
-            let gone = state.access.join_tokens.remove(&id.id).ok_or(Corrupt::Missing("join token", id.id))?;
+            let gone = state
+                .access
+                .join_tokens
+                .remove(&id.id)
+                .ok_or(Corrupt::Missing("join token", id.id))?;
             state.access.expiring.remove(&(gone.expires_at, Expiring::JoinToken(id.id)));
         }
         _ => {
@@ -68,19 +82,32 @@ fn change_rights(state: &mut State, kind: &Kind) -> Result<(), Corrupt> {
         Kind::SettingsUpdated(settings) => access.settings = Arc::new(settings.clone()),
 
         Kind::UserCreated(subject) => add_member(state, EntityType::User, subject),
-        Kind::ServiceAccountCreated(subject) => add_member(state, EntityType::ServiceAccount, subject),
+        Kind::ServiceAccountCreated(subject) => {
+            add_member(state, EntityType::ServiceAccount, subject)
+        }
         Kind::UserUpdated(subject) | Kind::ServiceAccountUpdated(subject) => {
             access.member_mut(subject.id)?.subject = subject.clone();
             access.end_logins(subject.id, |_| subject.disabled);
         }
         Kind::UserDeleted(id) | Kind::ServiceAccountDeleted(id) => {
-            let gone = access.members.remove(&SubjectId(id.id)).ok_or(Corrupt::Missing("subject", id.id))?;
+            let gone = access
+                .members
+                .remove(&SubjectId(id.id))
+                .ok_or(Corrupt::Missing("subject", id.id))?;
             access.end_logins(id.id, |_| true);
-            state.names.remove(if gone.is_user { EntityType::User } else { EntityType::ServiceAccount }, 0, &gone.name);
+            state.names.remove(
+                if gone.is_user { EntityType::User } else { EntityType::ServiceAccount },
+                0,
+                &gone.name,
+            );
         }
-        Kind::PasswordReset(secret) | Kind::SecretRotated(secret) => access.set_secret(secret, |_| true)?,
+        Kind::PasswordReset(secret) | Kind::SecretRotated(secret) => {
+            access.set_secret(secret, |_| true)?
+        }
         Kind::PasswordSet(secret) => access.set_secret(secret, |login| login.access_key_id == 0)?,
-        Kind::ClaimsChanged(claims) => access.member_mut(claims.user_id)?.claims = Some(claims.clone()),
+        Kind::ClaimsChanged(claims) => {
+            access.member_mut(claims.user_id)?.claims = Some(claims.clone())
+        }
 
         Kind::AccessKeyCreated(key) => {
             access.expiring.insert((key.expires_at, Expiring::Key(key.id)));
@@ -118,11 +145,13 @@ fn change_rights(state: &mut State, kind: &Kind) -> Result<(), Corrupt> {
             set_provider(state, provider)
         }
         Kind::ProviderSecretSet(set) => {
-            let provider = access.provider.as_mut().ok_or(Corrupt::Missing("identity provider", set.id))?;
+            let provider =
+                access.provider.as_mut().ok_or(Corrupt::Missing("identity provider", set.id))?;
             Arc::make_mut(provider).secret.clone_from(&set.secret);
         }
         Kind::IdentityProviderDeleted(id) => {
-            let gone = access.provider.take().ok_or(Corrupt::Missing("identity provider", id.id))?;
+            let gone =
+                access.provider.take().ok_or(Corrupt::Missing("identity provider", id.id))?;
             access.end_sso_logins();
             state.names.remove(EntityType::IdentityProvider, 0, &gone.settings.name);
         }
@@ -164,8 +193,11 @@ fn set_provider(state: &mut State, provider: &IdentityProvider) {
     if provider.forgets_subjects {
         let members = state.access.members.clone();
         for (id, _) in members.iter().filter(|(_, member)| member.claims.is_some()) {
-            if let Some(claims) =
-                state.access.members.get_mut(id).and_then(|member| Arc::make_mut(member).claims.as_mut())
+            if let Some(claims) = state
+                .access
+                .members
+                .get_mut(id)
+                .and_then(|member| Arc::make_mut(member).claims.as_mut())
             {
                 claims.subject.clear();
             }
@@ -177,10 +209,17 @@ fn set_provider(state: &mut State, provider: &IdentityProvider) {
 
 impl Access {
     fn member_mut(&mut self, id: u64) -> Result<&mut Member, Corrupt> {
-        self.members.get_mut(&SubjectId(id)).map(Arc::make_mut).ok_or(Corrupt::Missing("subject", id))
+        self.members
+            .get_mut(&SubjectId(id))
+            .map(Arc::make_mut)
+            .ok_or(Corrupt::Missing("subject", id))
     }
 
-    fn set_secret(&mut self, secret: &SecretSet, ends: impl Fn(&Login) -> bool) -> Result<(), Corrupt> {
+    fn set_secret(
+        &mut self,
+        secret: &SecretSet,
+        ends: impl Fn(&Login) -> bool,
+    ) -> Result<(), Corrupt> {
         self.member_mut(secret.subject_id)?.secret = Some(secret.clone());
         self.end_logins(secret.subject_id, |login| login.expires_at.is_some() && ends(login));
         Ok(())
@@ -193,7 +232,9 @@ impl Access {
 
     fn end_sso_logins(&mut self) {
         let all = self.logins.clone();
-        all.values().filter(|login| login.method() == SignInMethod::Sso).for_each(|login| self.remove_login(login));
+        all.values()
+            .filter(|login| login.method() == SignInMethod::Sso)
+            .for_each(|login| self.remove_login(login));
     }
 
     fn remove_login(&mut self, login: &Login) {

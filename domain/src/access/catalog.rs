@@ -32,7 +32,12 @@ fn watching() -> Permissions {
 }
 
 fn running(kinds: &[Noun]) -> Permissions {
-    watching() | edit(kinds) | read(TOOLS) | read(STORAGE) | read(&[Policies]) | on_workloads(&[Output, Exec])
+    watching()
+        | edit(kinds)
+        | read(TOOLS)
+        | read(STORAGE)
+        | read(&[Policies])
+        | on_workloads(&[Output, Exec])
 }
 
 fn on_workloads(verbs: &[super::Verb]) -> Permissions {
@@ -69,7 +74,10 @@ pub static PERMISSION_SETS: LazyLock<Vec<(&str, Permissions)>> = LazyLock::new(|
         ("clustersReadAccess", read(&[Cluster, ClustersMinimal])),
         ("clustersEditAccess", edit(&[Cluster]) | read(&[ClustersMinimal])),
         ("networkTopologyReadAccess", read(&[Topologies, ClustersMinimal, NodePoolsMinimal])),
-        ("networkTopologyEditAccess", edit(&[Topologies]) | read(&[ClustersMinimal, NodePoolsMinimal])),
+        (
+            "networkTopologyEditAccess",
+            edit(&[Topologies]) | read(&[ClustersMinimal, NodePoolsMinimal]),
+        ),
         ("nodePoolsReadAccess", nodes | read(&[NodePools, Topologies])),
         ("nodePoolsEditAccess", nodes | tree() | edit(&[NodePools]) | read(&[Topologies])),
         ("nodesReadAccess", nodes),
@@ -104,47 +112,68 @@ pub static PERMISSION_SETS: LazyLock<Vec<(&str, Permissions)>> = LazyLock::new(|
 pub static EVERYTHING: LazyLock<Permissions> =
     LazyLock::new(|| PERMISSION_SETS.iter().fold(Permissions::NONE, |all, (_, set)| all | *set));
 
-pub static PREDEFINED_ROLES: LazyLock<[(PredefinedRole, &str, Permissions); 9]> = LazyLock::new(|| {
-    use PredefinedRole as Role;
-    let anyone = watching()
-        | read(&[Tenant, Settings])
-        | read(TOOLS)
-        | read(STORAGE)
-        | Permissions::of(&[Create], &[AccessKeys]);
-    let machines = read(&[Nodes, NodePools, Topologies]);
-    let practitioner = anyone | running(WORK) | edit(TOOLS) | edit(&[DataSources]);
-    let manager = practitioner
-        | edit(STORAGE)
-        | edit(&[Policies, AccessRules])
-        | read(&[SecuritySettings, Roles, ServiceAccount]);
-    let project_administrator = manager | on_workloads(&[Administer]);
-    let department_viewer =
-        anyone | read(&[Policies, BrandingSettings, SecuritySettings, Cluster]) | on_workloads(&[Output]);
-    let reading = EVERYTHING.iter().filter(|permission| permission.1 == Read);
-    [
-        (Role::SystemAdministrator, "Does everything", *EVERYTHING),
-        (
-            Role::DepartmentAdministrator,
-            "Manages projects, their people and their work",
-            project_administrator | machines | read(&[BrandingSettings]) | edit(&[Project, Users, ServiceAccount]),
-        ),
-        (Role::ProjectAdministrator, "Manages a project's access and work", project_administrator),
-        (
-            Role::Editor,
-            "Manages departments, projects and access, and runs work",
-            manager | department_viewer | machines | edit(&[Department, Project]) | read(&[Users]),
-        ),
-        (Role::AiPractitioner, "Runs work", practitioner),
-        (Role::DataAndStorageAdministrator, "Manages data sources and volumes", anyone | edit(STORAGE)),
-        (Role::DepartmentViewer, "Sees projects, work and its output", department_viewer),
-        (Role::Viewer, "Sees nodes, projects, work and its output", department_viewer | machines),
-        (
-            Role::Auditor,
-            "Sees everything but output, the whole history included",
-            reading.fold(Permissions::NONE, |all, permission| all | read(&[permission.0])),
-        ),
-    ]
-});
+pub static PREDEFINED_ROLES: LazyLock<[(PredefinedRole, &str, Permissions); 9]> =
+    LazyLock::new(|| {
+        use PredefinedRole as Role;
+        let anyone = watching()
+            | read(&[Tenant, Settings])
+            | read(TOOLS)
+            | read(STORAGE)
+            | Permissions::of(&[Create], &[AccessKeys]);
+        let machines = read(&[Nodes, NodePools, Topologies]);
+        let practitioner = anyone | running(WORK) | edit(TOOLS) | edit(&[DataSources]);
+        let manager = practitioner
+            | edit(STORAGE)
+            | edit(&[Policies, AccessRules])
+            | read(&[SecuritySettings, Roles, ServiceAccount]);
+        let project_administrator = manager | on_workloads(&[Administer]);
+        let department_viewer = anyone
+            | read(&[Policies, BrandingSettings, SecuritySettings, Cluster])
+            | on_workloads(&[Output]);
+        let reading = EVERYTHING.iter().filter(|permission| permission.1 == Read);
+        [
+            (Role::SystemAdministrator, "Does everything", *EVERYTHING),
+            (
+                Role::DepartmentAdministrator,
+                "Manages projects, their people and their work",
+                project_administrator
+                    | machines
+                    | read(&[BrandingSettings])
+                    | edit(&[Project, Users, ServiceAccount]),
+            ),
+            (
+                Role::ProjectAdministrator,
+                "Manages a project's access and work",
+                project_administrator,
+            ),
+            (
+                Role::Editor,
+                "Manages departments, projects and access, and runs work",
+                manager
+                    | department_viewer
+                    | machines
+                    | edit(&[Department, Project])
+                    | read(&[Users]),
+            ),
+            (Role::AiPractitioner, "Runs work", practitioner),
+            (
+                Role::DataAndStorageAdministrator,
+                "Manages data sources and volumes",
+                anyone | edit(STORAGE),
+            ),
+            (Role::DepartmentViewer, "Sees projects, work and its output", department_viewer),
+            (
+                Role::Viewer,
+                "Sees nodes, projects, work and its output",
+                department_viewer | machines,
+            ),
+            (
+                Role::Auditor,
+                "Sees everything but output, the whole history included",
+                reading.fold(Permissions::NONE, |all, permission| all | read(&[permission.0])),
+            ),
+        ]
+    });
 
 /// In any letter case.
 pub fn permission_set(name: &str) -> Option<&'static (&'static str, Permissions)> {

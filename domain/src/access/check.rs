@@ -43,7 +43,8 @@ impl<'a> Attempt<'a> {
         action: &str,
         object: &str,
     ) -> Result<Self, Refusal> {
-        let id = find_object(state, asker, cluster, object).map_err(|refusal| refusal.within("object"))?;
+        let id = find_object(state, asker, cluster, object)
+            .map_err(|refusal| refusal.within("object"))?;
         let (noun, scope) = state.guard_of(id).unwrap_or((Noun::Tenant, 0));
         let workload = state.workloads.get(&crate::WorkloadId(id));
         let action = action.trim().to_ascii_lowercase();
@@ -60,7 +61,9 @@ impl<'a> Attempt<'a> {
             "grant" => Some(Permission(Noun::AccessRules, Verb::Create)),
             "backup" => Some(Permission(Noun::Backups, Verb::Create)),
             word => match Verb::from_word(word) {
-                Some(verb @ (Verb::Output | Verb::Exec | Verb::Administer)) => Some(Permission(Noun::Workloads, verb)),
+                Some(verb @ (Verb::Output | Verb::Exec | Verb::Administer)) => {
+                    Some(Permission(Noun::Workloads, verb))
+                }
                 Some(verb @ (Verb::Join | Verb::Cordon | Verb::Drain | Verb::Label)) => {
                     Some(Permission(Noun::Nodes, verb))
                 }
@@ -68,11 +71,17 @@ impl<'a> Attempt<'a> {
                 None => EVERYTHING.iter().find(|permission| permission.to_string() == word),
             },
         };
-        let permission = permission.filter(|permission| EVERYTHING.has(*permission)).ok_or_else(|| {
-            Refusal::invalid(format!("{action:?} is not something to do to {object}; use {ACTIONS}")).within("action")
-        })?;
-        let is_restricted = matches!(permission.1, Verb::Delete | Verb::Update | Verb::Exec) && action != "resume";
-        let is_managing = permission.0 == noun && matches!(permission.1, Verb::Update | Verb::Delete);
+        let permission =
+            permission.filter(|permission| EVERYTHING.has(*permission)).ok_or_else(|| {
+                Refusal::invalid(format!(
+                    "{action:?} is not something to do to {object}; use {ACTIONS}"
+                ))
+                .within("action")
+            })?;
+        let is_restricted =
+            matches!(permission.1, Verb::Delete | Verb::Update | Verb::Exec) && action != "resume";
+        let is_managing =
+            permission.0 == noun && matches!(permission.1, Verb::Update | Verb::Delete);
         let place = state.place_or_account(scope);
         let creates_scope = id == scope && permission == Permission(noun, Verb::Create);
         Ok(Self {
@@ -80,7 +89,8 @@ impl<'a> Attempt<'a> {
             permission,
             place: if creates_scope { place.parent() } else { place },
             restricted: workload.filter(|_| is_restricted).cloned(),
-            managed: Some(SubjectId(id)).filter(|id| is_managing && state.access.members.contains_key(id)),
+            managed: Some(SubjectId(id))
+                .filter(|id| is_managing && state.access.members.contains_key(id)),
         })
     }
 
@@ -88,25 +98,39 @@ impl<'a> Attempt<'a> {
     pub fn judge(&self, holder: &Holder) -> Option<Finding> {
         let (state, access) = (self.state, &self.state.access);
         let (actor, name, holders, disabled) = match holder {
-            Holder::Group(name) => (Sender::new(ActorType::Group, 0).actor, name.clone(), vec![holder.clone()], false),
+            Holder::Group(name) => {
+                (Sender::new(ActorType::Group, 0).actor, name.clone(), vec![holder.clone()], false)
+            }
             Holder::Member(id) => {
                 let member = access.members.get(id)?;
-                (member.actor(), member.name.to_string(), member.holders(true).collect(), member.subject.disabled)
+                (
+                    member.actor(),
+                    member.name.to_string(),
+                    member.holders(true).collect(),
+                    member.subject.disabled,
+                )
             }
         };
         let grants = Grants::of_holders(state, actor, holders);
-        let mut rules: Vec<_> = grants.rules_allowing(self.permission, self.place).cloned().collect();
-        let on_top = self.restricted.as_ref().and_then(|workload| beyond_creator(state, workload, actor.id));
+        let mut rules: Vec<_> =
+            grants.rules_allowing(self.permission, self.place).cloned().collect();
+        let on_top =
+            self.restricted.as_ref().and_then(|workload| beyond_creator(state, workload, actor.id));
         let managed = self.managed.and_then(|id| access.members.get(&id));
         let obstacle = if rules.is_empty() {
             None
         } else if disabled {
             Some(format!("{name} is disabled"))
-        } else if let Some(permission) = on_top.filter(|permission| !grants.allows(*permission, self.place)) {
-            Some(format!("the account keeps that to the workload's creator, and to those with {permission}"))
+        } else if let Some(permission) =
+            on_top.filter(|permission| !grants.allows(*permission, self.place))
+        {
+            Some(format!(
+                "the account keeps that to the workload's creator, and to those with {permission}"
+            ))
         } else {
-            let beyond =
-                managed.filter(|other| !grants.cover(other.holders(true).flat_map(|own| access.rules_of(own))));
+            let beyond = managed.filter(|other| {
+                !grants.cover(other.holders(true).flat_map(|own| access.rules_of(own)))
+            });
             beyond.map(|other| format!("{} holds permissions that {name} does not", other.name))
         };
         if obstacle.is_some() {
@@ -119,13 +143,25 @@ impl<'a> Attempt<'a> {
     pub fn all_who_may(&self) -> impl Iterator<Item = Finding> {
         let access = &self.state.access;
         let members = access.members.keys().map(|id| Holder::Member(*id));
-        let groups: BTreeSet<_> =
-            access.rules.values().filter(|rule| rule.subject_id == 0).map(|rule| Holder::of(rule)).collect();
-        members.chain(groups).filter_map(|holder| self.judge(&holder)).filter(|finding| !finding.rules.is_empty())
+        let groups: BTreeSet<_> = access
+            .rules
+            .values()
+            .filter(|rule| rule.subject_id == 0)
+            .map(|rule| Holder::of(rule))
+            .collect();
+        members
+            .chain(groups)
+            .filter_map(|holder| self.judge(&holder))
+            .filter(|finding| !finding.rules.is_empty())
     }
 }
 
-fn find_object(state: &State, asker: &Grants, cluster: ClusterId, text: &str) -> Result<u64, Refusal> {
+fn find_object(
+    state: &State,
+    asker: &Grants,
+    cluster: ClusterId,
+    text: &str,
+) -> Result<u64, Refusal> {
     if let Ok(scope) = Scope::read(text) {
         return Ok(scope.find(state, asker, cluster)?.id());
     }
@@ -135,7 +171,13 @@ fn find_object(state: &State, asker: &Grants, cluster: ClusterId, text: &str) ->
         (EntityType::Workload, [project, name]) => {
             let id = asker.find(state, EntityType::Project, cluster.0, project)?;
             asker.require(Permission(Noun::Workloads, Verb::Read), asker.place(state, id))?;
-            Ok(state.find_workload(cluster, &WorkloadName { project: (*project).into(), name: (*name).into() })?.id().0)
+            Ok(state
+                .find_workload(
+                    cluster,
+                    &WorkloadName { project: (*project).into(), name: (*name).into() },
+                )?
+                .id()
+                .0)
         }
         (EntityType::Node | EntityType::NodePool | EntityType::Topology, [name]) => {
             asker.find(state, kind, cluster.0, name)
@@ -160,7 +202,9 @@ pub fn find_holder(state: &State, asker: &Grants, text: &str) -> Result<Holder, 
         Ok(ActorType::Group) => return Ok(Holder::Group(name.to_owned())),
         Ok(ActorType::User) => user,
         Ok(ActorType::ServiceAccount) => service_account,
-        _ if !word.is_empty() => Err(Refusal::invalid("write NAME, user/NAME, service-account/NAME or group/NAME")),
+        _ if !word.is_empty() => {
+            Err(Refusal::invalid("write NAME, user/NAME, service-account/NAME or group/NAME"))
+        }
         _ => user.or(service_account).map_err(|_| missing(EntityType::User, &lower)),
     };
     found.map(|id| Holder::Member(SubjectId(id))).map_err(|refusal| refusal.within("subject"))

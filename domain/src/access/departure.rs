@@ -21,9 +21,16 @@ pub(super) struct Departure {
 
 impl Departure {
     /// Returns a note on each of the member's unfinished workloads that the caller may see.
-    pub fn carry_out(self, tx: &mut Transaction, grants: &Grants, member: &Member) -> Result<Vec<String>, Corrupt> {
+    pub fn carry_out(
+        self,
+        tx: &mut Transaction,
+        grants: &Grants,
+        member: &Member,
+    ) -> Result<Vec<String>, Corrupt> {
         let is_theirs = |workload: &&Arc<Workload>| {
-            workload.creator.id == member.subject.id && workload.member_of.is_none() && !workload.is_over()
+            workload.creator.id == member.subject.id
+                && workload.member_of.is_none()
+                && !workload.is_over()
         };
         let workloads: Vec<_> = tx.state.workloads.values().filter(is_theirs).cloned().collect();
         let mut notes = Vec::new();
@@ -37,18 +44,29 @@ impl Departure {
         }
         if notes.len() > MAX_NOTES {
             let more = notes.drain(MAX_NOTES..).count();
-            notes.push(format!("and {more} more; `allot workload list -A --user {}` shows all", member.name));
+            notes.push(format!(
+                "and {more} more; `allot workload list -A --user {}` shows all",
+                member.name
+            ));
         }
         Ok(notes)
     }
 
     /// Returns the end of a sentence that says what has become of it.
-    fn deal_with(self, tx: &mut Transaction, grants: &Grants, workload: &Workload) -> Result<String, Corrupt> {
+    fn deal_with(
+        self,
+        tx: &mut Transaction,
+        grants: &Grants,
+        workload: &Workload,
+    ) -> Result<String, Corrupt> {
         let mut closed = "";
         if !self.keep_endpoints && close_model(tx, workload)? {
             closed = "; it is now open only to its project's members";
         }
-        let is_active = matches!(workload.stage, Stage::Waiting | Stage::Held | Stage::Placed | Stage::Supervising);
+        let is_active = matches!(
+            workload.stage,
+            Stage::Waiting | Stage::Held | Stage::Placed | Stage::Supervising
+        );
         let fate = if is_active && self.stop_workloads && may_suspend(&tx.state, grants, workload) {
             "has been suspended"
         } else if is_active && !self.keep_endpoints && has_public_port(&workload.submitted) {

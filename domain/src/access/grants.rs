@@ -22,19 +22,38 @@ struct Grant {
 
 impl Grants {
     pub fn of(state: &State, sender: &Sender) -> Self {
-        match state.access.members.get(&SubjectId(sender.actor.id)).filter(|member| !member.subject.disabled) {
-            Some(member) => Self::of_holders(state, sender.actor, member.holders(sender.has_groups())),
+        match state
+            .access
+            .members
+            .get(&SubjectId(sender.actor.id))
+            .filter(|member| !member.subject.disabled)
+        {
+            Some(member) => {
+                Self::of_holders(state, sender.actor, member.holders(sender.has_groups()))
+            }
             None => Self::of_holders(state, sender.actor, []),
         }
     }
 
-    pub fn of_holders(state: &State, actor: Actor, holders: impl IntoIterator<Item = Holder>) -> Self {
+    pub fn of_holders(
+        state: &State,
+        actor: Actor,
+        holders: impl IntoIterator<Item = Holder>,
+    ) -> Self {
         let grant = |rule: &Arc<AccessRule>| {
             let (place, role) = (state.place(rule.scope_id)?, RoleOf::rule(state, rule)?);
-            let permissions = if role.is_disabled() { Permissions::NONE } else { role.permissions().at(place.level()) };
+            let permissions = if role.is_disabled() {
+                Permissions::NONE
+            } else {
+                role.permissions().at(place.level())
+            };
             Some(Grant { rule: rule.clone(), place, permissions })
         };
-        let held = holders.into_iter().flat_map(|holder| state.access.rules_of(holder)).filter_map(grant).collect();
+        let held = holders
+            .into_iter()
+            .flat_map(|holder| state.access.rules_of(holder))
+            .filter_map(grant)
+            .collect();
         Self { actor, present: state.tree_and_access(), held }
     }
 
@@ -52,9 +71,18 @@ impl Grants {
         all.into_values()
     }
 
-    pub fn rules_allowing(&self, permission: Permission, place: Place) -> impl Iterator<Item = &Arc<AccessRule>> {
-        let reaches = move |from: Place| from.contains(place) || (permission.reaches_up() && place.contains(from));
-        let allowing = self.held.iter().filter(move |grant| grant.permissions.has(permission) && reaches(grant.place));
+    pub fn rules_allowing(
+        &self,
+        permission: Permission,
+        place: Place,
+    ) -> impl Iterator<Item = &Arc<AccessRule>> {
+        let reaches = move |from: Place| {
+            from.contains(place) || (permission.reaches_up() && place.contains(from))
+        };
+        let allowing = self
+            .held
+            .iter()
+            .filter(move |grant| grant.permissions.has(permission) && reaches(grant.place));
         allowing.map(|grant| &grant.rule)
     }
 
@@ -64,7 +92,10 @@ impl Grants {
 
     /// The scopes of the rules that give it.
     pub fn places_with(&self, permission: Permission) -> impl Iterator<Item = Place> {
-        self.held.iter().filter(move |grant| grant.permissions.has(permission)).map(|grant| grant.place)
+        self.held
+            .iter()
+            .filter(move |grant| grant.permissions.has(permission))
+            .map(|grant| grant.place)
     }
 
     /// The caller must know of `place` already, since the refusal names it.
@@ -72,7 +103,8 @@ impl Grants {
         if self.allows(permission, place) {
             return Ok(());
         }
-        Err(self.lacking(&format!("the permission {permission} in {}", self.present.scope_text(place))))
+        Err(self
+            .lacking(&format!("the permission {permission} in {}", self.present.scope_text(place))))
     }
 
     pub fn require_somewhere(&self, permission: Permission) -> Result<(), Refusal> {
@@ -82,7 +114,9 @@ impl Grants {
 
     pub(super) fn lacking(&self, what: &str) -> Refusal {
         if self.actor.r#type() == ActorType::Node {
-            return Refusal::forbidden(format!("this takes {what}, and an agent may only report on its own node"));
+            return Refusal::forbidden(format!(
+                "this takes {what}, and an agent may only report on its own node"
+            ));
         }
         Refusal::forbidden(format!(
             "{} lacks {what}; `allot whoami` shows your roles, and an administrator can give you another",
@@ -93,13 +127,18 @@ impl Grants {
     /// Those of the permissions that a rule in this place would give, and that the caller does not hold there.
     pub fn shortfall(&self, permissions: Permissions, place: Place) -> Option<String> {
         let (own, wanted) = (self.permissions_in(place), permissions.at(place.level()).iter());
-        name_some(wanted.filter(|permission| !own.has(*permission)).map(|permission| permission.to_string()))
+        name_some(
+            wanted
+                .filter(|permission| !own.has(*permission))
+                .map(|permission| permission.to_string()),
+        )
     }
 
     /// Whether the caller holds all that these rules give, or would give once their roles were enabled.
     pub fn cover<'a>(&self, rules: impl IntoIterator<Item = &'a Arc<AccessRule>>) -> bool {
         rules.into_iter().all(|rule| {
-            let permissions = RoleOf::rule(&self.present, rule).map_or(Permissions::NONE, RoleOf::permissions);
+            let permissions =
+                RoleOf::rule(&self.present, rule).map_or(Permissions::NONE, RoleOf::permissions);
             self.shortfall(permissions, self.present.place_or_account(rule.scope_id)).is_none()
         })
     }
@@ -155,20 +194,37 @@ impl Grants {
         let verb = if state.access.join_tokens.contains_key(&id) { Verb::Join } else { Verb::Read };
         // A user or service account may have been moved since.
         let guard = self.present.guard_of(id).or_else(|| state.guard_of(id));
-        is_own || guard.is_some_and(|(noun, scope)| self.allows(Permission(noun, verb), self.place(state, scope)))
+        is_own
+            || guard.is_some_and(|(noun, scope)| {
+                self.allows(Permission(noun, verb), self.place(state, scope))
+            })
     }
 
     /// Whether the caller may learn that it exists. Having a rule in or beneath a scope tells that much.
     pub fn knows(&self, state: &State, id: u64) -> bool {
-        let Some(place) = state.place(id).map(|_| self.place(state, id)) else { return self.sees(state, id) };
+        let Some(place) = state.place(id).map(|_| self.place(state, id)) else {
+            return self.sees(state, id);
+        };
         let is_cluster = place.cluster == id;
-        let tells = |grant: &Grant| place.contains(grant.place) || (is_cluster && grant.place == Place::ACCOUNT);
-        self.held.iter().any(tells) || self.sees(state, id) || (is_cluster && state.cluster_name(id) == DEFAULT)
+        let tells = |grant: &Grant| {
+            place.contains(grant.place) || (is_cluster && grant.place == Place::ACCOUNT)
+        };
+        self.held.iter().any(tells)
+            || self.sees(state, id)
+            || (is_cluster && state.cluster_name(id) == DEFAULT)
     }
 
     /// What is hidden from the caller gets the same answer as what does not exist.
-    pub fn find(&self, state: &State, kind: EntityType, parent: u64, name: &str) -> Result<u64, Refusal> {
-        Some(state.find(kind, parent, name)?).filter(|id| self.knows(state, *id)).ok_or_else(|| missing(kind, name))
+    pub fn find(
+        &self,
+        state: &State,
+        kind: EntityType,
+        parent: u64,
+        name: &str,
+    ) -> Result<u64, Refusal> {
+        Some(state.find(kind, parent, name)?)
+            .filter(|id| self.knows(state, *id))
+            .ok_or_else(|| missing(kind, name))
     }
 
     pub fn find_cluster(&self, state: &State, name: &str) -> Result<ClusterId, Refusal> {

@@ -1,8 +1,9 @@
 //! Passwords, client secrets and access keys. Only their hashes come here.
 
 use allot_bus_schemas::{
-    AccessKey, AccessKeyName, ActionResult, ActorType, CreateAccessKey, EntityType, Id, Outcome, Refusal, SecretSet,
-    SetSecret, Subject, change::Kind, credentials::PASSWORD_HASH_PREFIX, units::format_time,
+    AccessKey, AccessKeyName, ActionResult, ActorType, CreateAccessKey, EntityType, Id, Outcome,
+    Refusal, SecretSet, SetSecret, Subject, change::Kind, credentials::PASSWORD_HASH_PREFIX,
+    units::format_time,
 };
 
 use super::{
@@ -21,7 +22,7 @@ use crate::{
 const DAY_MS: i64 = 24 * 3_600_000;
 const TEMPORARY_PASSWORD_MS: i64 = 7 * DAY_MS;
 const DEFAULT_KEY_MS: i64 = 90 * DAY_MS;
-const MOST_KEYS_OF_ONE: usize = 20;
+const MAX_KEYS_OF_ONE: usize = 20;
 const PASSWORD_HASH_BYTES: usize = 160;
 
 pub(crate) fn check_secret_hash(hash: &str) -> Result<(), Refusal> {
@@ -42,7 +43,8 @@ pub(crate) fn replace(
     require_for_ids(grants, &Subject::default(), &member.subject)?;
     let mut result = result(kind_word(&member), &member.name, member.subject.id, Outcome::Updated);
     result.notes.extend(nodes::delete_tokens_of(tx, member.subject.id)?);
-    let mut secret = SecretSet { subject_id: member.subject.id, hash: set.hash.clone(), expires_at: None };
+    let mut secret =
+        SecretSet { subject_id: member.subject.id, hash: set.hash.clone(), expires_at: None };
     if !member.is_user {
         check_secret_hash(&set.hash)?;
         tx.emit(Kind::SecretRotated(secret))?;
@@ -50,28 +52,45 @@ pub(crate) fn replace(
     }
 
     if member.subject.sso {
-        let problem = format!("{} signs in through the identity provider; reset the password there", member.name);
+        let problem = format!(
+            "{} signs in through the identity provider; reset the password there",
+            member.name
+        );
         return Err(Refusal::conflict(problem));
     }
     if !set.hash.starts_with(PASSWORD_HASH_PREFIX) || set.hash.len() > PASSWORD_HASH_BYTES {
-        return Err(Refusal::invalid(format!("give a PHC string that starts {PASSWORD_HASH_PREFIX}")).within("hash"));
+        return Err(Refusal::invalid(format!(
+            "give a PHC string that starts {PASSWORD_HASH_PREFIX}"
+        ))
+        .within("hash"));
     }
     // Whoever made the reset necessary may have made keys.
-    result
-        .notes
-        .extend(delete_all(tx, member.subject.id)?.map(|names| format!("their access keys ({names}) are deleted")));
+    result.notes.extend(
+        delete_all(tx, member.subject.id)?
+            .map(|names| format!("their access keys ({names}) are deleted")),
+    );
     let end = tx.time + TEMPORARY_PASSWORD_MS;
-    result.notes.push(format!("the password must be changed at the first sign-in, before {}", format_time(end)));
+    result.notes.push(format!(
+        "the password must be changed at the first sign-in, before {}",
+        format_time(end)
+    ));
     secret.expires_at = Some(end);
     tx.emit(Kind::PasswordReset(secret))?;
     Ok(result)
 }
 
-pub(crate) fn create(tx: &mut Transaction, sender: &Sender, create: &CreateAccessKey) -> Result<ActionResult, Refusal> {
+pub(crate) fn create(
+    tx: &mut Transaction,
+    sender: &Sender,
+    create: &CreateAccessKey,
+) -> Result<ActionResult, Refusal> {
     check_name(&create.name)?;
     check_secret_hash(&create.hash)?;
     // Otherwise what expires could renew itself for ever.
-    let is_session = sender.login.as_ref().is_none_or(|login| login.access_key_id == 0 && login.parent.is_empty());
+    let is_session = sender
+        .login
+        .as_ref()
+        .is_none_or(|login| login.access_key_id == 0 && login.parent.is_empty());
     if sender.actor.r#type() != ActorType::User || !is_session {
         return Err(Refusal::forbidden(
             "only a user who has signed in themselves makes access keys; `allot login` first",
@@ -90,19 +109,24 @@ pub(crate) fn create(tx: &mut Transaction, sender: &Sender, create: &CreateAcces
         )));
     }
     let count = state.names.children(EntityType::AccessKey, user_id).count();
-    check_count(count + 1, MOST_KEYS_OF_ONE, "access keys of one user")?;
+    check_count(count + 1, MAX_KEYS_OF_ONE, "access keys of one user")?;
 
     let (id, expires_at) = (state.next_id(), tx.time + lasts);
     let mut notes = vec![format!("it expires at {}", format_time(expires_at))];
     if state.member(SubjectId(user_id))?.subject.sso {
         notes.push("it has the rules that name you, and not those of your groups".into());
     }
-    let key = AccessKey { id, name: create.name.clone(), user_id, hash: create.hash.clone(), expires_at };
+    let key =
+        AccessKey { id, name: create.name.clone(), user_id, hash: create.hash.clone(), expires_at };
     tx.emit(Kind::AccessKeyCreated(key))?;
     Ok(ActionResult { notes, ..result("AccessKey", &create.name, id, Outcome::Created) })
 }
 
-pub(crate) fn delete(tx: &mut Transaction, grants: &Grants, key: &AccessKeyName) -> Result<ActionResult, Refusal> {
+pub(crate) fn delete(
+    tx: &mut Transaction,
+    grants: &Grants,
+    key: &AccessKeyName,
+) -> Result<ActionResult, Refusal> {
     let user = match key.user.as_str() {
         "" => grants.actor.id,
         name => find_member(&tx.state, grants, EntityType::User, name)?.subject.id,
@@ -115,7 +139,12 @@ pub(crate) fn delete(tx: &mut Transaction, grants: &Grants, key: &AccessKeyName)
 /// Returns some of their names.
 pub(super) fn delete_all(tx: &mut Transaction, user: u64) -> Result<Option<String>, Refusal> {
     let state = tx.state.clone();
-    let keys = || state.names.children(EntityType::AccessKey, user).filter_map(|id| state.access.keys.get(&id));
+    let keys = || {
+        state
+            .names
+            .children(EntityType::AccessKey, user)
+            .filter_map(|id| state.access.keys.get(&id))
+    };
     keys().try_for_each(|own| tx.emit(Kind::AccessKeyDeleted(Id { id: own.key.id })))?;
     Ok(name_some(keys().map(|own| &own.key.name)))
 }

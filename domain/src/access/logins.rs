@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActionResult, ActorType, CreateLogin, Id, Login, LoginEnded, Outcome, Refusal, SignInMethod, change::Kind,
+    ActionResult, ActorType, CreateLogin, Id, Login, LoginEnded, Outcome, Refusal, SignInMethod,
+    change::Kind,
 };
 
 use super::{Expiring, Sender, settings::Lifetimes};
@@ -13,19 +14,20 @@ use crate::{
     names::{check_count, check_seconds},
 };
 
-const LONGEST_DELEGATION_MS: i64 = allot_bus_schemas::credentials::LONGEST_DELEGATION_SECONDS as i64 * 1000;
+const MAX_DELEGATION_MS: i64 = allot_bus_schemas::credentials::MAX_DELEGATION_SECONDS as i64 * 1000;
 
 /// Longer than a user's, since each renewal is a reconnection and there may be many thousands of nodes.
 const NODE_TOKEN_MS: i64 = 3_600_000;
 
-const MOST_LOGINS: usize = 500_000;
-const MOST_LOGINS_OF_ONE: usize = 1_000;
+const MAX_LOGINS: usize = 500_000;
+const MAX_LOGINS_OF_ONE: usize = 1_000;
 
 /// Expiry is spread over commands so that each stays small.
 const ENDED_AT_ONCE: usize = 1_000;
 
 pub fn authenticate(state: &State, login: &str, now: Time) -> Result<Sender, Refusal> {
-    let current = state.access.logins.get(login).filter(|login| login.expires_at.is_none_or(|end| now < end));
+    let current =
+        state.access.logins.get(login).filter(|login| login.expires_at.is_none_or(|end| now < end));
     current.and_then(|login| Some(Sender { actor: login.actor?, login: Some(login.clone()), trace_parent: None })).ok_or_else(|| {
         Refusal::unauthenticated(
             "this login has expired, was revoked or is for another cluster; `allot login` again, or join a node anew",
@@ -38,19 +40,26 @@ pub fn credentials_end(state: &State, login: &Login, bearer: bool, now: Time) ->
     let lifetime = match login.actor.unwrap_or_default().r#type() {
         ActorType::Node => NODE_TOKEN_MS,
         // It is for a plain NATS client, which cannot renew.
-        _ if !login.parent.is_empty() && !bearer => LONGEST_DELEGATION_MS,
+        _ if !login.parent.is_empty() && !bearer => MAX_DELEGATION_MS,
         _ => Lifetimes::of(state).token,
     };
     login.expires_at.unwrap_or(Time::MAX).min(now + lifetime)
 }
 
 fn own_login(sender: &Sender) -> Result<&Arc<Login>, Refusal> {
-    sender.login.as_ref().ok_or_else(|| Refusal::invalid("this takes a login, and the sender has none"))
+    sender
+        .login
+        .as_ref()
+        .ok_or_else(|| Refusal::invalid("this takes a login, and the sender has none"))
 }
 
-pub(crate) fn create(tx: &mut Transaction, sender: &Sender, create: &CreateLogin) -> Result<ActionResult, Refusal> {
+pub(crate) fn create(
+    tx: &mut Transaction,
+    sender: &Sender,
+    create: &CreateLogin,
+) -> Result<ActionResult, Refusal> {
     let own = own_login(sender)?;
-    let mut lasts = check_seconds(create.valid_for_seconds, LONGEST_DELEGATION_MS)?;
+    let mut lasts = check_seconds(create.valid_for_seconds, MAX_DELEGATION_MS)?;
     // Nobody asks the identity provider about it again.
     if own.method() == SignInMethod::Sso {
         lasts = lasts.min(Lifetimes::of(&tx.state).token);
@@ -63,7 +72,11 @@ pub(crate) fn create(tx: &mut Transaction, sender: &Sender, create: &CreateLogin
         refresh_token: None,
         ..Login::clone(own)
     };
-    check_count(tx.state.access.logins_of(sender.actor.id).count() + 1, MOST_LOGINS_OF_ONE, "logins of one subject")?;
+    check_count(
+        tx.state.access.logins_of(sender.actor.id).count() + 1,
+        MAX_LOGINS_OF_ONE,
+        "logins of one subject",
+    )?;
     check_new(tx, &login.login)?;
     tx.emit(Kind::LoginCreated(login))?;
     Ok(result("Login", &create.login, 0, Outcome::Created))
@@ -73,20 +86,23 @@ pub(crate) fn create(tx: &mut Transaction, sender: &Sender, create: &CreateLogin
 pub(crate) fn check_new(tx: &Transaction, login: &str) -> Result<(), Refusal> {
     let base32 = |c: char| matches!(c, 'A'..='Z' | '2'..='7');
     if login.len() != 56 || !login.starts_with('U') || !login.chars().all(base32) {
-        let message = "it is not a NATS user's public key; give the 56 characters that start with U";
+        let message =
+            "it is not a NATS user's public key; give the 56 characters that start with U";
         return Err(Refusal::invalid(message).within("login"));
     }
     if tx.state.access.logins.contains_key(login) {
         return Err(Refusal::conflict("that key is in use; make a new one").within("login"));
     }
-    check_count(tx.state.access.logins.len() + 1, MOST_LOGINS, "logins")
+    check_count(tx.state.access.logins.len() + 1, MAX_LOGINS, "logins")
 }
 
 /// A pipeline that signs in for each run and never signs out loses its oldest session, rather than its newest.
 pub(super) fn make_room_for_another(tx: &mut Transaction, actor: u64) -> Result<(), Refusal> {
     let access = tx.state.access.clone();
-    let oldest = || access.logins_of(actor).filter_map(|login| Some((login.expires_at?, &login.login))).min();
-    match (access.logins_of(actor).count() >= MOST_LOGINS_OF_ONE).then(oldest).flatten() {
+    let oldest = || {
+        access.logins_of(actor).filter_map(|login| Some((login.expires_at?, &login.login))).min()
+    };
+    match (access.logins_of(actor).count() >= MAX_LOGINS_OF_ONE).then(oldest).flatten() {
         Some((_, login)) => end(tx, login),
         None => Ok(()),
     }

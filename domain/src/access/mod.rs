@@ -20,8 +20,9 @@ pub(crate) mod subjects;
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    AccessKey, AccessRule, AccountSettings, Actor, ActorType, Claims, EntityType, IdentityProviderSettings, JoinToken,
-    Login, Origin, Role, Sealed, SecretSet, SignInMethod, Subject, Word,
+    AccessKey, AccessRule, AccountSettings, Actor, ActorType, Claims, EntityType,
+    IdentityProviderSettings, JoinToken, Login, Origin, Role, Sealed, SecretSet, SignInMethod,
+    Subject, Word,
 };
 pub(crate) use apply::apply;
 pub use authorize::{authorize_action, authorize_entry, authorize_question, authorize_volume_copy};
@@ -62,7 +63,10 @@ impl Sender {
 
     /// Left out for an agent, whose many reports would all repeat it.
     pub fn origin(&self) -> Option<Origin> {
-        let login = self.login.as_ref().filter(|login| self.node().is_none() && !login.address.is_empty())?;
+        let login = self
+            .login
+            .as_ref()
+            .filter(|login| self.node().is_none() && !login.address.is_empty())?;
         Some(Origin { address: login.address.clone(), ..Origin::default() })
     }
 
@@ -142,7 +146,11 @@ impl Holder {
 
 impl Member {
     pub fn actor(&self) -> Actor {
-        Sender::new(if self.is_user { ActorType::User } else { ActorType::ServiceAccount }, self.subject.id).actor
+        Sender::new(
+            if self.is_user { ActorType::User } else { ActorType::ServiceAccount },
+            self.subject.id,
+        )
+        .actor
     }
 
     fn noun(&self) -> Noun {
@@ -160,9 +168,13 @@ impl Member {
 
     /// Its subject, with what the identity provider says wherever an administrator has said nothing.
     pub fn profile(&self) -> Subject {
-        let (mut own, Some(claims)) = (self.subject.clone(), &self.claims) else { return self.subject.clone() };
+        let (mut own, Some(claims)) = (self.subject.clone(), &self.claims) else {
+            return self.subject.clone();
+        };
         (own.uid, own.gid) = (own.uid.or(claims.uid), own.gid.or(claims.gid));
-        for (name, claimed) in [(&mut own.first_name, &claims.first_name), (&mut own.last_name, &claims.last_name)] {
+        for (name, claimed) in
+            [(&mut own.first_name, &claims.first_name), (&mut own.last_name, &claims.last_name)]
+        {
             if name.is_empty() {
                 name.clone_from(claimed);
             }
@@ -176,12 +188,16 @@ impl Member {
 
 impl Access {
     pub fn rules_of(&self, holder: Holder) -> impl Iterator<Item = &Arc<AccessRule>> {
-        self.rules_by_holder.range((holder.clone(), 0)..=(holder, u64::MAX)).filter_map(|(_, id)| self.rules.get(id))
+        self.rules_by_holder
+            .range((holder.clone(), 0)..=(holder, u64::MAX))
+            .filter_map(|(_, id)| self.rules.get(id))
     }
 
     /// Not those beneath it.
     pub fn rules_in(&self, scope: u64) -> impl Iterator<Item = &Arc<AccessRule>> {
-        self.rules_by_scope.range((scope, 0)..=(scope, u64::MAX)).filter_map(|(_, id)| self.rules.get(id))
+        self.rules_by_scope
+            .range((scope, 0)..=(scope, u64::MAX))
+            .filter_map(|(_, id)| self.rules.get(id))
     }
 
     pub fn logins_of(&self, actor: u64) -> impl Iterator<Item = &Arc<Login>> {

@@ -141,7 +141,8 @@ impl Permissions {
     }
 
     pub fn iter(self) -> impl Iterator<Item = Permission> {
-        let all = NOUNS.iter().flat_map(|(noun, ..)| VERBS.map(|(verb, _)| Permission(*noun, verb)));
+        let all =
+            NOUNS.iter().flat_map(|(noun, ..)| VERBS.map(|(verb, _)| Permission(*noun, verb)));
         all.filter(move |permission| self.has(*permission))
     }
 
@@ -150,7 +151,8 @@ impl Permissions {
     pub fn at(mut self, level: Level) -> Self {
         const READ: u16 = 1 << Verb::Read as u16;
         for (bits, (_, _, read_from, write_from, _)) in self.0.iter_mut().zip(NOUNS) {
-            *bits &= if level >= *read_from { READ } else { 0 } | if level >= *write_from { !READ } else { 0 };
+            *bits &= if level >= *read_from { READ } else { 0 }
+                | if level >= *write_from { !READ } else { 0 };
         }
         self
     }

@@ -4,7 +4,10 @@ use allot_bus_schemas::{DEFAULT, EntityType, Lineage, Refusal};
 use serde::{Deserialize, Serialize};
 
 use super::{Grants, Noun};
-use crate::{ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId, assets};
+use crate::{
+    ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId,
+    assets,
+};
 
 /// Narrowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -40,7 +43,9 @@ impl Place {
 
     pub fn level(self) -> Level {
         let narrowest = self.path().into_iter().position(|id| id != 0);
-        narrowest.map_or(Level::Account, |place| [Level::Project, Level::Department, Level::Cluster][place])
+        narrowest.map_or(Level::Account, |place| {
+            [Level::Project, Level::Department, Level::Cluster][place]
+        })
     }
 
     pub fn lineage(self) -> Option<Lineage> {
@@ -60,7 +65,8 @@ impl Place {
 
     /// Nearest first, from itself to the account.
     pub fn and_above(self) -> Vec<Self> {
-        std::iter::successors(Some(self), |place| (*place != Self::ACCOUNT).then(|| place.parent())).collect()
+        std::iter::successors(Some(self), |place| (*place != Self::ACCOUNT).then(|| place.parent()))
+            .collect()
     }
 
     /// A place contains itself.
@@ -73,11 +79,16 @@ impl State {
     /// Of the project, department or cluster with this id, or of the account for 0.
     pub fn place(&self, scope: u64) -> Option<Place> {
         if let Some(project) = self.projects.get(&ProjectId(scope)) {
-            Some(Place { cluster: project.cluster_id, department: project.department_id, project: scope })
+            Some(Place {
+                cluster: project.cluster_id,
+                department: project.department_id,
+                project: scope,
+            })
         } else if let Some(department) = self.departments.get(&DepartmentId(scope)) {
             Some(Place { cluster: department.cluster_id, department: scope, project: 0 })
         } else {
-            (scope == 0 || self.clusters.contains_key(&ClusterId(scope))).then_some(Place::of_cluster(scope))
+            (scope == 0 || self.clusters.contains_key(&ClusterId(scope)))
+                .then_some(Place::of_cluster(scope))
         }
     }
 
@@ -89,22 +100,36 @@ impl State {
     /// The noun whose permissions guard the object with this id, and the scope that holds the object.
     pub fn guard_of(&self, id: u64) -> Option<(Noun, u64)> {
         let access = &self.access;
-        let workload = || self.workloads.get(&WorkloadId(id)).map(|own| (Noun::Workloads, own.project().0));
-        let member = |id| access.members.get(&SubjectId(id)).map(|own| (own.noun(), own.subject.scope_id));
+        let workload =
+            || self.workloads.get(&WorkloadId(id)).map(|own| (Noun::Workloads, own.project().0));
+        let member =
+            |id| access.members.get(&SubjectId(id)).map(|own| (own.noun(), own.subject.scope_id));
         workload()
             .or_else(|| self.projects.get(&ProjectId(id)).map(|_| (Noun::Project, id)))
             .or_else(|| self.departments.get(&DepartmentId(id)).map(|_| (Noun::Department, id)))
             .or_else(|| self.clusters.get(&ClusterId(id)).map(|_| (Noun::Cluster, id)))
             .or_else(|| self.nodes.get(&NodeId(id)).map(|own| (Noun::Nodes, own.cluster.0)))
             .or_else(|| self.pools.get(&PoolId(id)).map(|own| (Noun::NodePools, own.cluster_id)))
-            .or_else(|| self.topologies.get(&TopologyId(id)).map(|own| (Noun::Topologies, own.cluster_id)))
+            .or_else(|| {
+                self.topologies.get(&TopologyId(id)).map(|own| (Noun::Topologies, own.cluster_id))
+            })
             .or_else(|| access.join_tokens.get(&id).map(|own| (Noun::Nodes, own.cluster_id)))
             .or_else(|| member(id))
-            .or_else(|| self.assets.get(&id).and_then(|own| Some((assets::noun_of(own.r#type())?, own.scope_id))))
+            .or_else(|| {
+                self.assets
+                    .get(&id)
+                    .and_then(|own| Some((assets::noun_of(own.r#type())?, own.scope_id)))
+            })
             .or_else(|| access.keys.get(&id).and_then(|own| member(own.key.user_id)))
             .or_else(|| access.rules.get(&id).map(|own| (Noun::AccessRules, own.scope_id)))
             .or_else(|| access.roles.get(&id).map(|_| (Noun::Roles, 0)))
-            .or_else(|| access.provider.as_ref().filter(|own| own.id == id).map(|_| (Noun::SecuritySettings, 0)))
+            .or_else(|| {
+                access
+                    .provider
+                    .as_ref()
+                    .filter(|own| own.id == id)
+                    .map(|_| (Noun::SecuritySettings, 0))
+            })
     }
 
     pub fn cluster_name(&self, cluster: u64) -> &str {
@@ -117,7 +142,8 @@ impl State {
     }
 
     pub fn write_scope(&self, place: Place, with_default: bool) -> String {
-        let department = self.departments.get(&DepartmentId(place.department)).map_or("", |own| &own.name);
+        let department =
+            self.departments.get(&DepartmentId(place.department)).map_or("", |own| &own.name);
         let project = self.project_name(ProjectId(place.project));
         let name = if project.is_empty() { department } else { project };
         scope_text(place.level(), self.cluster_name(place.cluster), name, with_default)
@@ -157,7 +183,9 @@ impl<'a> Scope<'a> {
         match (kind, &parts[1..]) {
             (EntityType::Account, []) => Ok(Self { kind, cluster: None, name: "" }),
             (EntityType::Cluster, [name]) => Ok(Self { kind, cluster: Some(name), name }),
-            (EntityType::Department | EntityType::Project, [name]) => Ok(Self { kind, cluster: None, name }),
+            (EntityType::Department | EntityType::Project, [name]) => {
+                Ok(Self { kind, cluster: None, name })
+            }
             (EntityType::Department | EntityType::Project, [cluster, name]) => {
                 Ok(Self { kind, cluster: Some(cluster), name })
             }
@@ -173,14 +201,20 @@ impl<'a> Scope<'a> {
         let cluster = state.find_cluster(name).unwrap_or_default().0;
         match self.kind {
             EntityType::Account => ("", 0),
-            kind => {
-                (if name.is_empty() { DEFAULT } else { name }, state.find(kind, cluster, self.name).unwrap_or(cluster))
-            }
+            kind => (
+                if name.is_empty() { DEFAULT } else { name },
+                state.find(kind, cluster, self.name).unwrap_or(cluster),
+            ),
         }
     }
 
     /// Its place in `state`. One that the caller may not know of is not found.
-    pub fn find(self, state: &State, grants: &Grants, cluster: ClusterId) -> Result<Place, Refusal> {
+    pub fn find(
+        self,
+        state: &State,
+        grants: &Grants,
+        cluster: ClusterId,
+    ) -> Result<Place, Refusal> {
         let cluster = self.cluster.map_or(Ok(cluster), |name| grants.find_cluster(state, name))?;
         match self.kind {
             EntityType::Account => Ok(Place::ACCOUNT),
@@ -190,6 +224,13 @@ impl<'a> Scope<'a> {
     }
 }
 
-pub fn find_scope(state: &State, grants: &Grants, cluster: ClusterId, text: &str) -> Result<Place, Refusal> {
-    Scope::read(text).and_then(|scope| scope.find(state, grants, cluster)).map_err(|refusal| refusal.within("scope"))
+pub fn find_scope(
+    state: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    text: &str,
+) -> Result<Place, Refusal> {
+    Scope::read(text)
+        .and_then(|scope| scope.find(state, grants, cluster))
+        .map_err(|refusal| refusal.within("scope"))
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActionResult, EntityType, Id, IdentityProvider, IdentityProviderSettings, Outcome, ProviderSecretSet, Refusal,
-    SetProviderSecret, SignInMethod, change::Kind, limits::KIB,
+    ActionResult, EntityType, Id, IdentityProvider, IdentityProviderSettings, Outcome,
+    ProviderSecretSet, Refusal, SetProviderSecret, SignInMethod, change::Kind, limits::KIB,
 };
 use prost::Message;
 
@@ -40,10 +40,14 @@ impl Provider {
 pub(crate) fn check_form(settings: &IdentityProviderSettings) -> Result<(), Refusal> {
     check_name(&settings.name)?;
     if settings.encoded_len() > SETTINGS_BYTES {
-        return Err(Refusal::too_large(format!("the settings are over {} KiB; shorten them", SETTINGS_BYTES / KIB)));
+        return Err(Refusal::too_large(format!(
+            "the settings are over {} KiB; shorten them",
+            SETTINGS_BYTES / KIB
+        )));
     }
-    let issuer =
-        url::Url::parse(&settings.issuer).ok().filter(|url| url.query().is_none() && url.username().is_empty());
+    let issuer = url::Url::parse(&settings.issuer)
+        .ok()
+        .filter(|url| url.query().is_none() && url.username().is_empty());
     let is_safe = |url: &url::Url| match url.host() {
         _ if url.scheme() != "http" => url.scheme() == "https",
         Some(url::Host::Ipv4(address)) => address.is_loopback(),
@@ -55,11 +59,15 @@ pub(crate) fn check_form(settings: &IdentityProviderSettings) -> Result<(), Refu
         return Err(Refusal::invalid(problem).within("issuer"));
     }
     if settings.client_id.is_empty() {
-        return Err(Refusal::invalid("it is missing; give the id that the provider knows Allot by").within("clientId"));
+        return Err(Refusal::invalid(
+            "it is missing; give the id that the provider knows Allot by",
+        )
+        .within("clientId"));
     }
     check_text(&settings.client_id).map_err(|refusal| refusal.within("clientId"))?;
     match settings.parameters.keys().find(|name| OWN_PARAMETERS.contains(&name.as_str())) {
-        Some(name) => Err(Refusal::invalid(format!("Allot sets {name} itself; leave it out")).within("parameters")),
+        Some(name) => Err(Refusal::invalid(format!("Allot sets {name} itself; leave it out"))
+            .within("parameters")),
         None => Ok(()),
     }
 }
@@ -67,7 +75,8 @@ pub(crate) fn check_form(settings: &IdentityProviderSettings) -> Result<(), Refu
 /// Whoever chooses the provider can have it vouch for any user, group and UID.
 fn require_all_that_it_gives(state: &State, grants: &Grants) -> Result<(), Refusal> {
     grants.require(Permission(Noun::Users, Verb::Update), Place::ACCOUNT)?;
-    let is_vouched_for = |id| state.access.members.get(&SubjectId(id)).is_none_or(|member| member.subject.sso);
+    let is_vouched_for =
+        |id| state.access.members.get(&SubjectId(id)).is_none_or(|member| member.subject.sso);
     if grants.cover(state.access.rules.values().filter(|rule| is_vouched_for(rule.subject_id))) {
         return Ok(());
     }
@@ -79,9 +88,9 @@ fn require_all_that_it_gives(state: &State, grants: &Grants) -> Result<(), Refus
 
 fn require_local(sender: &Sender) -> Result<(), Refusal> {
     match sender.login.as_ref().map(|login| login.method()) {
-        Some(SignInMethod::Sso) => {
-            Err(Refusal::conflict("that would end your own session with no way back; do it as a local user"))
-        }
+        Some(SignInMethod::Sso) => Err(Refusal::conflict(
+            "that would end your own session with no way back; do it as a local user",
+        )),
         _ => Ok(()),
     }
 }
@@ -110,7 +119,10 @@ pub(crate) fn apply(
     let has_new_client = old.as_ref().is_some_and(|old| !old.is_same_client(settings));
     if has_new_client {
         require_local(sender)?;
-        notes.push("with another issuer or client, its sessions have ended and its secret is gone".to_owned());
+        notes.push(
+            "with another issuer or client, its sessions have ended and its secret is gone"
+                .to_owned(),
+        );
     }
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
     // A provider that is deleted and created again may have another client too.
@@ -119,8 +131,13 @@ pub(crate) fn apply(
         Box::new(IdentityProvider { id, settings: Some(settings.clone()), forgets_subjects })
     };
     let old = old.map(|old| record(&old.settings));
-    let outcome =
-        save(tx, old.as_ref(), record(settings), Kind::IdentityProviderCreated, Kind::IdentityProviderUpdated)?;
+    let outcome = save(
+        tx,
+        old.as_ref(),
+        record(settings),
+        Kind::IdentityProviderCreated,
+        Kind::IdentityProviderUpdated,
+    )?;
     if outcome != Outcome::Unchanged && find(&tx.state, &settings.name)?.secret.is_none() {
         notes.push(format!(
             "if its client has a secret, give it with `allot identity-provider set-secret {}`",
@@ -130,12 +147,17 @@ pub(crate) fn apply(
     Ok(ActionResult { notes, ..result("IdentityProvider", &settings.name, id, outcome) })
 }
 
-pub(crate) fn set_secret(tx: &mut Transaction, set: &SetProviderSecret) -> Result<ActionResult, Refusal> {
+pub(crate) fn set_secret(
+    tx: &mut Transaction,
+    set: &SetProviderSecret,
+) -> Result<ActionResult, Refusal> {
     let id = find(&tx.state, &set.name)?.id;
     if set.secret.as_ref().map_or(0, Message::encoded_len) > SECRET_BYTES {
-        return Err(
-            Refusal::too_large(format!("it is over {} KiB; check what was given", SECRET_BYTES / KIB)).within("secret")
-        );
+        return Err(Refusal::too_large(format!(
+            "it is over {} KiB; check what was given",
+            SECRET_BYTES / KIB
+        ))
+        .within("secret"));
     }
     tx.emit(Kind::ProviderSecretSet(ProviderSecretSet { id, secret: set.secret.clone() }))?;
     Ok(result("IdentityProvider", &set.name, id, Outcome::Updated))
@@ -151,6 +173,7 @@ pub(crate) fn delete(
     require_all_that_it_gives(&tx.state, grants)?;
     require_local(sender)?;
     tx.emit(Kind::IdentityProviderDeleted(Id { id }))?;
-    let notes = vec!["its sessions have ended; its users, their access keys and the rules stay".to_owned()];
+    let notes =
+        vec!["its sessions have ended; its users, their access keys and the rules stay".to_owned()];
     Ok(ActionResult { notes, ..result("IdentityProvider", name, id, Outcome::Deleted) })
 }

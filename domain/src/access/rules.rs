@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    AccessRule, ActionResult, ApplyAccessRule, EntityType, Id, Login, Outcome, PredefinedRole, Refusal, SignInMethod,
-    Subject, change::Kind,
+    AccessRule, ActionResult, ApplyAccessRule, EntityType, Id, Login, Outcome, PredefinedRole,
+    Refusal, SignInMethod, Subject, change::Kind,
 };
 
 use super::{Access, Grants, Holder, Place, RoleOf, Scope, find_scope, subjects};
@@ -14,28 +14,46 @@ use crate::{
     names::{check_count, check_text, id_in},
 };
 
-const MOST_RULES: usize = 500_000;
+const MAX_RULES: usize = 500_000;
 
 /// These keep the rules that go with a subject or a scope within one command.
-const MOST_RULES_OF_ONE: usize = 1_000;
-const MOST_RULES_IN_ONE: usize = 4_000;
+const MAX_RULES_OF_ONE: usize = 1_000;
+const MAX_RULES_IN_ONE: usize = 4_000;
 
 pub const FIRST_ADMINISTRATOR: &str = "admin";
 
 pub(crate) fn check_form(apply: &ApplyAccessRule) -> Result<(), Refusal> {
-    if [&apply.user, &apply.group, &apply.service_account].iter().filter(|name| !name.is_empty()).count() != 1 {
-        return Err(Refusal::invalid("a rule is for one subject; give one of user, group and serviceAccount"));
+    if [&apply.user, &apply.group, &apply.service_account]
+        .iter()
+        .filter(|name| !name.is_empty())
+        .count()
+        != 1
+    {
+        return Err(Refusal::invalid(
+            "a rule is for one subject; give one of user, group and serviceAccount",
+        ));
     }
     if apply.role.is_empty() {
-        return Err(Refusal::invalid("it is missing; `allot role list` shows the roles").within("role"));
+        return Err(
+            Refusal::invalid("it is missing; `allot role list` shows the roles").within("role")
+        );
     }
     check_text(&apply.group).map_err(|refusal| refusal.within("group"))?;
     Scope::read(&apply.scope).map(drop).map_err(|refusal| refusal.within("scope"))
 }
 
-fn require_all_of(state: &State, grants: &Grants, role: RoleOf<'_>, place: Place) -> Result<(), Refusal> {
+fn require_all_of(
+    state: &State,
+    grants: &Grants,
+    role: RoleOf<'_>,
+    place: Place,
+) -> Result<(), Refusal> {
     grants.shortfall(role.permissions(), place).map_or(Ok(()), |lacking| {
-        Err(grants.lacking(&format!("{lacking} in {}, which the role {} gives", state.scope_text(place), role.name())))
+        Err(grants.lacking(&format!(
+            "{lacking} in {}, which the role {} gives",
+            state.scope_text(place),
+            role.name()
+        )))
     })
 }
 
@@ -52,32 +70,46 @@ pub(crate) fn apply(
     require_all_of(&state, grants, role, place)?;
 
     let mut notes = Vec::new();
-    let mut rule = AccessRule { group: apply.group.clone(), scope_id: place.id(), ..AccessRule::default() };
+    let mut rule =
+        AccessRule { group: apply.group.clone(), scope_id: place.id(), ..AccessRule::default() };
     match role {
         RoleOf::Predefined(role) => rule.set_predefined_role(role),
         RoleOf::Custom(role) => rule.role_id = role.id,
     }
     if !apply.service_account.is_empty() {
-        let member = subjects::find_member(&state, grants, EntityType::ServiceAccount, &apply.service_account);
+        let member = subjects::find_member(
+            &state,
+            grants,
+            EntityType::ServiceAccount,
+            &apply.service_account,
+        );
         rule.subject_id = member.map_err(|refusal| refusal.within("serviceAccount"))?.subject.id;
     } else if !apply.user.is_empty() {
-        rule.subject_id =
-            user_for(tx, &apply.user, &mut notes).map_err(|refusal| Refusal { field: "user".into(), ..refusal })?;
+        rule.subject_id = user_for(tx, &apply.user, &mut notes)
+            .map_err(|refusal| Refusal { field: "user".into(), ..refusal })?;
     }
 
     let own = || state.access.rules_of(Holder::of(&rule));
-    if let Some(same) = own().find(|other| AccessRule { id: 0, ..AccessRule::clone(other) } == rule) {
+    if let Some(same) = own().find(|other| AccessRule { id: 0, ..AccessRule::clone(other) } == rule)
+    {
         return Ok(result_for(&state, same, Outcome::Unchanged));
     }
     if role.is_disabled() {
         let problem = format!("the role {} is disabled; enable it, or choose another", role.name());
         return Err(Refusal::conflict(problem).within("role"));
     }
-    check_count(own().count() + 1, MOST_RULES_OF_ONE, "access rules of one subject")?;
-    check_count(state.access.rules_in(place.id()).count() + 1, MOST_RULES_IN_ONE, "access rules in one scope")?;
-    check_count(state.access.rules.len() + 1, MOST_RULES, "access rules")?;
-    let holder = state.access.members.get(&SubjectId(rule.subject_id)).filter(|holder| !holder.subject.sso);
-    if let Some(holder) = holder.filter(|holder| !state.place_or_account(holder.subject.scope_id).contains(place)) {
+    check_count(own().count() + 1, MAX_RULES_OF_ONE, "access rules of one subject")?;
+    check_count(
+        state.access.rules_in(place.id()).count() + 1,
+        MAX_RULES_IN_ONE,
+        "access rules in one scope",
+    )?;
+    check_count(state.access.rules.len() + 1, MAX_RULES, "access rules")?;
+    let holder =
+        state.access.members.get(&SubjectId(rule.subject_id)).filter(|holder| !holder.subject.sso);
+    if let Some(holder) =
+        holder.filter(|holder| !state.place_or_account(holder.subject.scope_id).contains(place))
+    {
         notes.push(format!(
             "warning: {} signs in with a secret, and belongs to a scope that this rule reaches beyond; \
              if its administrators may know the secret, replace it",
@@ -108,7 +140,11 @@ fn user_for(tx: &mut Transaction, name: &str, notes: &mut Vec<String>) -> Result
     }
 }
 
-pub(crate) fn delete(tx: &mut Transaction, grants: &Grants, id: &str) -> Result<ActionResult, Refusal> {
+pub(crate) fn delete(
+    tx: &mut Transaction,
+    grants: &Grants,
+    id: &str,
+) -> Result<ActionResult, Refusal> {
     let state = tx.state.clone();
     let rule = id_in(EntityType::AccessRule, id, |id| state.access.rules.get(&id))?;
     if let Some(role) = RoleOf::rule(&state, rule) {
@@ -153,7 +189,8 @@ pub(crate) fn leave_scope(tx: &mut Transaction, scope: u64) -> Result<Vec<String
 
 fn result_for(state: &State, rule: &AccessRule, outcome: Outcome) -> ActionResult {
     let member = state.access.members.get(&SubjectId(rule.subject_id));
-    let holder = member.map_or_else(|| format!("group {}", rule.group), |member| member.name.to_string());
+    let holder =
+        member.map_or_else(|| format!("group {}", rule.group), |member| member.name.to_string());
     let role = RoleOf::rule(state, rule).map_or("", RoleOf::name);
     let scope = state.scope_text(state.place_or_account(rule.scope_id));
     result("AccessRule", &format!("{holder} as {role} in {scope}"), rule.id, outcome)
@@ -168,13 +205,17 @@ fn has_local_administrator(access: &Access) -> bool {
     let holders = access.rules_in(0).filter(|rule| is_over_all(rule));
     holders.filter_map(|rule| access.members.get(&SubjectId(rule.subject_id))).any(|member| {
         let has_password = member.secret.as_ref().is_some_and(|secret| secret.expires_at.is_none());
-        let has_key = || access.logins_of(member.subject.id).any(|login| login.expires_at.is_none());
+        let has_key =
+            || access.logins_of(member.subject.id).any(|login| login.expires_at.is_none());
         member.is_user && !member.subject.disabled && (has_password || has_key())
     })
 }
 
 pub(crate) fn keep_an_administrator(before: &Access, after: &Access) -> Result<(), Refusal> {
-    if before.version == after.version || has_local_administrator(after) || !has_local_administrator(before) {
+    if before.version == after.version
+        || has_local_administrator(after)
+        || !has_local_administrator(before)
+    {
         return Ok(());
     }
     Err(Refusal::conflict(
@@ -185,13 +226,22 @@ pub(crate) fn keep_an_administrator(before: &Access, after: &Access) -> Result<(
 
 /// Gives the user `admin` this key and the whole account.
 pub fn install_administrator(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
-    let is_administrator = |state: &State, id| state.access.rules_of(Holder::Member(id)).any(|rule| is_over_all(rule));
+    let is_administrator =
+        |state: &State, id| state.access.rules_of(Holder::Member(id)).any(|rule| is_over_all(rule));
     let member = match tx.state.member_named(FIRST_ADMINISTRATOR).cloned() {
-        Some(member) if member.is_user && is_administrator(&tx.state, SubjectId(member.subject.id)) => member,
+        Some(member)
+            if member.is_user && is_administrator(&tx.state, SubjectId(member.subject.id)) =>
+        {
+            member
+        }
         // Anyone who manages users may have taken the name, or set its password.
         other => {
             other.map(|other| subjects::remove(tx, &other)).transpose()?;
-            subjects::create(tx, EntityType::User, Subject { name: FIRST_ADMINISTRATOR.into(), ..Subject::default() })?
+            subjects::create(
+                tx,
+                EntityType::User,
+                Subject { name: FIRST_ADMINISTRATOR.into(), ..Subject::default() },
+            )?
         }
     };
     let subject_id = member.subject.id;
@@ -200,11 +250,22 @@ pub fn install_administrator(tx: &mut Transaction, login: &str) -> Result<(), Re
     }
     if !tx.state.access.logins.contains_key(login) {
         let (actor, method) = (Some(member.actor()), SignInMethod::Key.into());
-        tx.emit(Kind::LoginCreated(Login { login: login.into(), actor, method, ..Login::default() }))?;
+        tx.emit(Kind::LoginCreated(Login {
+            login: login.into(),
+            actor,
+            method,
+            ..Login::default()
+        }))?;
     }
     if !is_administrator(&tx.state, SubjectId(subject_id)) {
-        let (id, predefined_role) = (tx.state.next_id(), PredefinedRole::SystemAdministrator.into());
-        tx.emit(Kind::AccessRuleCreated(AccessRule { id, subject_id, predefined_role, ..AccessRule::default() }))?;
+        let (id, predefined_role) =
+            (tx.state.next_id(), PredefinedRole::SystemAdministrator.into());
+        tx.emit(Kind::AccessRuleCreated(AccessRule {
+            id,
+            subject_id,
+            predefined_role,
+            ..AccessRule::default()
+        }))?;
     }
     Ok(())
 }

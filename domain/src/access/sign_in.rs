@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Actor, Claims, EntityType, IdentityProviderSettings, Login, Refusal, Sealed, SecretSet, SessionRenewed,
-    SignInFailed, SignInMethod, Subject,
+    Actor, Claims, EntityType, IdentityProviderSettings, Login, Refusal, Sealed, SecretSet,
+    SessionRenewed, SignInFailed, SignInMethod, Subject,
     change::Kind,
     credentials::{ClientId, NEW_PASSWORD},
 };
@@ -16,7 +16,7 @@ use crate::{
     nodes,
 };
 
-const MOST_GROUPS: usize = 1_000;
+const MAX_GROUPS: usize = 1_000;
 
 pub enum Proven {
     /// The password matched `hash`.
@@ -60,7 +60,9 @@ impl Vouched {
     fn user_name(&self, state: &State) -> Option<&String> {
         let is_bound = |name: &&String| {
             let old = state.user_named(name).and_then(|member| member.claims.as_ref());
-            old.is_some_and(|old| old.issuer == self.claims.issuer && old.subject == self.claims.subject)
+            old.is_some_and(|old| {
+                old.issuer == self.claims.issuer && old.subject == self.claims.subject
+            })
         };
         self.address.unverified.as_ref().filter(is_bound).or(self.address.verified.as_ref())
     }
@@ -82,26 +84,38 @@ impl Denial {
     /// The sender is told only that the credentials are wrong.
     pub fn wrong(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
         let message = match method {
-            SignInMethod::Password => "the user name or the password is wrong; an administrator can reset the password",
+            SignInMethod::Password => {
+                "the user name or the password is wrong; an administrator can reset the password"
+            }
             SignInMethod::JoinToken => {
                 "the join token is wrong, used up or expired; `allot node join-token` makes another"
             }
-            _ => "the client id or the secret is wrong, or has been replaced or has expired; get a current pair",
+            _ => {
+                "the client id or the secret is wrong, or has been replaced or has expired; get a current pair"
+            }
         };
-        Box::new(Self { refusal: Refusal::unauthenticated(message), ..*Self::telling(method, target, reason) })
+        Box::new(Self {
+            refusal: Refusal::unauthenticated(message),
+            ..*Self::telling(method, target, reason)
+        })
     }
 
     /// For a sender who has shown who they are, and may be told.
     pub fn telling(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
         let refusal = Refusal::unauthenticated(reason);
-        let failure = SignInFailed { method: method.into(), target, reason: refusal.message.clone() };
+        let failure =
+            SignInFailed { method: method.into(), target, reason: refusal.message.clone() };
         Box::new(Self { refusal, failure: Some(failure) })
     }
 }
 
 impl State {
     pub fn user_named(&self, name: &str) -> Option<&Arc<Member>> {
-        self.access.members.get(&SubjectId(self.names.get(EntityType::User, 0, &name.trim().to_lowercase())?))
+        self.access.members.get(&SubjectId(self.names.get(
+            EntityType::User,
+            0,
+            &name.trim().to_lowercase(),
+        )?))
     }
 }
 
@@ -110,17 +124,25 @@ pub fn sign_in(tx: &mut Transaction, login: &str, proven: Proven) -> Result<(), 
     logins::check_new(tx, login)?;
     let lifetimes = Lifetimes::of(&tx.state);
     let address = tx.origin.as_ref().map(|origin| origin.address.clone()).unwrap_or_default();
-    let mut login =
-        Login { login: login.into(), address, expires_at: Some(tx.time + lifetimes.session), ..Login::default() };
+    let mut login = Login {
+        login: login.into(),
+        address,
+        expires_at: Some(tx.time + lifetimes.session),
+        ..Login::default()
+    };
     let (method, member) = match proven {
         Proven::Join { hash, name } => return nodes::join(tx, login, &hash, &name),
-        Proven::Password { user, hash, new_hash } => (SignInMethod::Password, by_password(tx, user, &hash, new_hash)?),
+        Proven::Password { user, hash, new_hash } => {
+            (SignInMethod::Password, by_password(tx, user, &hash, new_hash)?)
+        }
         Proven::Client { id: Some(ClientId::AccessKey(id)), hash } => {
             let (member, end) = by_access_key(&tx.state, id, &hash, tx.time)?;
             (login.access_key_id, login.expires_at) = (id, login.expires_at.min(Some(end)));
             (SignInMethod::AccessKey, member)
         }
-        Proven::Client { id, hash } => (SignInMethod::ClientSecret, by_secret(&tx.state, id, &hash)?),
+        Proven::Client { id, hash } => {
+            (SignInMethod::ClientSecret, by_secret(&tx.state, id, &hash)?)
+        }
         Proven::Sso(vouched) => {
             // Without a refresh token the provider cannot be asked again.
             if vouched.refresh_token.is_none() {
@@ -148,7 +170,10 @@ fn by_password(
 ) -> Result<Arc<Member>, Box<Denial>> {
     let method = SignInMethod::Password;
     let member = tx.state.access.members.get(&user).cloned();
-    let secret = member.as_ref().and_then(|member| member.secret.clone()).filter(|secret| secret.hash == hash);
+    let secret = member
+        .as_ref()
+        .and_then(|member| member.secret.clone())
+        .filter(|secret| secret.hash == hash);
     let Some((member, secret)) = member.zip(secret) else {
         return Err(Denial::wrong(method, None, "the password was replaced just then"));
     };
@@ -175,7 +200,9 @@ fn by_password(
 fn by_secret(state: &State, id: Option<ClientId>, hash: &str) -> Result<Arc<Member>, Box<Denial>> {
     let method = SignInMethod::ClientSecret;
     let member = match id {
-        Some(ClientId::ServiceAccount(id)) => state.access.members.get(&SubjectId(id)).filter(|member| !member.is_user),
+        Some(ClientId::ServiceAccount(id)) => {
+            state.access.members.get(&SubjectId(id)).filter(|member| !member.is_user)
+        }
         _ => None,
     };
     let member = member.ok_or_else(|| Denial::wrong(method, None, "no such client id"))?;
@@ -186,10 +213,17 @@ fn by_secret(state: &State, id: Option<ClientId>, hash: &str) -> Result<Arc<Memb
 }
 
 /// Also returns when the key expires.
-fn by_access_key(state: &State, id: u64, hash: &str, now: Time) -> Result<(Arc<Member>, Time), Box<Denial>> {
+fn by_access_key(
+    state: &State,
+    id: u64,
+    hash: &str,
+    now: Time,
+) -> Result<(Arc<Member>, Time), Box<Denial>> {
     let method = SignInMethod::AccessKey;
     let own = state.access.keys.get(&id).filter(|own| now < own.key.expires_at);
-    let key = &own.ok_or_else(|| Denial::wrong(method, None, "no such access key, or it has expired"))?.key;
+    let key = &own
+        .ok_or_else(|| Denial::wrong(method, None, "no such access key, or it has expired"))?
+        .key;
     let member = state.member(SubjectId(key.user_id)).map_err(Refusal::from)?;
     if key.hash != hash {
         return Err(Denial::wrong(
@@ -213,27 +247,40 @@ fn take_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Bo
     };
     let Vouched { provider, mut claims, .. } = vouched;
     let known = tx.state.user_named(&email).cloned();
-    let deny = |reason: &str| Denial::telling(SignInMethod::Sso, known.as_ref().map(|member| member.actor()), reason);
+    let deny = |reason: &str| {
+        Denial::telling(SignInMethod::Sso, known.as_ref().map(|member| member.actor()), reason)
+    };
     if tx.state.access.provider.as_ref().is_none_or(|now| now.settings != provider) {
-        return Err(Refusal::busy("the identity provider's settings were changed just then; try again").into());
+        return Err(Refusal::busy(
+            "the identity provider's settings were changed just then; try again",
+        )
+        .into());
     }
     claims.groups.sort();
     claims.groups.dedup();
-    let unusable = |refusal: Refusal| deny(&format!("the identity provider's claims cannot be used: {refusal}"));
+    let unusable = |refusal: Refusal| {
+        deny(&format!("the identity provider's claims cannot be used: {refusal}"))
+    };
     check_claims(&claims).map_err(unusable)?;
 
     let member = match known.clone() {
         Some(member) => member,
         None => {
-            tx.actor = super::Sender::new(allot_bus_schemas::ActorType::User, tx.state.next_id()).actor;
-            let subject = Subject { name: email.trim().to_lowercase(), sso: true, ..Subject::default() };
+            tx.actor =
+                super::Sender::new(allot_bus_schemas::ActorType::User, tx.state.next_id()).actor;
+            let subject =
+                Subject { name: email.trim().to_lowercase(), sso: true, ..Subject::default() };
             subjects::create(tx, EntityType::User, subject).map_err(unusable)?
         }
     };
     if !member.subject.sso {
-        return Err(deny(&format!("{} is a local user here; sign in with the password", member.name)));
+        return Err(deny(&format!(
+            "{} is a local user here; sign in with the password",
+            member.name
+        )));
     }
-    let binding = member.claims.as_ref().filter(|old| old.issuer == claims.issuer && !old.subject.is_empty());
+    let binding =
+        member.claims.as_ref().filter(|old| old.issuer == claims.issuer && !old.subject.is_empty());
     if binding.is_some_and(|old| old.subject != claims.subject) {
         return Err(deny(&format!(
             "{} has been someone else's here; an administrator can delete that user",
@@ -249,7 +296,7 @@ fn take_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Bo
 }
 
 fn check_claims(claims: &Claims) -> Result<(), Refusal> {
-    check_count(claims.groups.len(), MOST_GROUPS, "groups")?;
+    check_count(claims.groups.len(), MAX_GROUPS, "groups")?;
     claims
         .groups
         .iter()
@@ -275,9 +322,17 @@ pub fn recheck(tx: &mut Transaction, login: &str, vouched: Vouched) -> Result<()
 }
 
 /// Replaces a session's refresh token with the one that the provider has rotated it to.
-pub fn keep_refresh_token(tx: &mut Transaction, login: &str, refresh_token: Sealed) -> Result<(), Box<Denial>> {
+pub fn keep_refresh_token(
+    tx: &mut Transaction,
+    login: &str,
+    refresh_token: Sealed,
+) -> Result<(), Box<Denial>> {
     tx.actor = logins::authenticate(&tx.state, login, tx.time)?.actor;
-    let renewed = SessionRenewed { login: login.into(), actor: Some(tx.actor), refresh_token: Some(refresh_token) };
+    let renewed = SessionRenewed {
+        login: login.into(),
+        actor: Some(tx.actor),
+        refresh_token: Some(refresh_token),
+    };
     Ok(tx.emit(Kind::SessionRenewed(renewed)).map_err(Refusal::from)?)
 }
 

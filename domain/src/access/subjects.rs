@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    ActionResult, ApplySubject, EntityType, Id, Outcome, Refusal, Subject, UpdateSubject, change::Kind,
+    ActionResult, ApplySubject, EntityType, Id, Outcome, Refusal, Subject, UpdateSubject,
+    change::Kind,
 };
 
 use super::{
-    Grants, Holder, Member, Noun, Permission, Place, Scope, Verb, departure::Departure, find_scope, keys, rules,
+    Grants, Holder, Member, Noun, Permission, Place, Scope, Verb, departure::Departure, find_scope,
+    keys, rules,
 };
 use crate::{
     ClusterId, State, SubjectId, Transaction,
@@ -17,8 +19,8 @@ use crate::{
     nodes,
 };
 
-const MOST_MEMBERS: usize = 100_000;
-const MOST_SUPPLEMENTAL_GROUPS: usize = 256;
+const MAX_MEMBERS: usize = 100_000;
+const MAX_SUPPLEMENTAL_GROUPS: usize = 256;
 
 pub(super) fn kind_word(member: &Member) -> &'static str {
     if member.is_user { "User" } else { "ServiceAccount" }
@@ -44,16 +46,21 @@ pub(super) fn home_for(
     kind: EntityType,
     scope: &str,
 ) -> Result<Place, Refusal> {
-    let permission =
-        Permission(if kind == EntityType::User { Noun::Users } else { Noun::ServiceAccount }, Verb::Create);
+    let permission = Permission(
+        if kind == EntityType::User { Noun::Users } else { Noun::ServiceAccount },
+        Verb::Create,
+    );
     grants.require_somewhere(permission)?;
     if !scope.is_empty() {
         let place = find_scope(state, grants, cluster, scope)?;
         return grants.require(permission, place).map(|()| place);
     }
-    let widest =
-        grants.places_with(permission).find(|place| grants.places_with(permission).all(|other| place.contains(other)));
-    widest.ok_or_else(|| Refusal::invalid("you may create it in several scopes; name one").within("scope"))
+    let widest = grants
+        .places_with(permission)
+        .find(|place| grants.places_with(permission).all(|other| place.contains(other)));
+    widest.ok_or_else(|| {
+        Refusal::invalid("you may create it in several scopes; name one").within("scope")
+    })
 }
 
 pub(crate) fn check_form(kind: EntityType, apply: &ApplySubject) -> Result<(), Refusal> {
@@ -64,8 +71,18 @@ pub(crate) fn check_form(kind: EntityType, apply: &ApplySubject) -> Result<(), R
 }
 
 fn subject_of(apply: &ApplySubject) -> Subject {
-    let ApplySubject { name, sso, disabled, first_name, last_name, description, uid, gid, supplemental_groups, .. } =
-        apply.clone();
+    let ApplySubject {
+        name,
+        sso,
+        disabled,
+        first_name,
+        last_name,
+        description,
+        uid,
+        gid,
+        supplemental_groups,
+        ..
+    } = apply.clone();
     let name = name.to_lowercase();
     Subject {
         id: 0,
@@ -89,19 +106,28 @@ fn check_subject(kind: EntityType, subject: &Subject) -> Result<(), Refusal> {
     } else {
         check_name(&subject.name)?;
         if subject.sso || !subject.first_name.is_empty() || !subject.last_name.is_empty() {
-            return Err(Refusal::invalid("only a user has sso, firstName or lastName; leave those out"));
+            return Err(Refusal::invalid(
+                "only a user has sso, firstName or lastName; leave those out",
+            ));
         }
     }
-    let texts =
-        [("firstName", &subject.first_name), ("lastName", &subject.last_name), ("description", &subject.description)];
-    texts.into_iter().try_for_each(|(field, text)| check_text(text).map_err(|refusal| refusal.within(field)))?;
+    let texts = [
+        ("firstName", &subject.first_name),
+        ("lastName", &subject.last_name),
+        ("description", &subject.description),
+    ];
+    texts
+        .into_iter()
+        .try_for_each(|(field, text)| check_text(text).map_err(|refusal| refusal.within(field)))?;
     check_ids(subject.uid, subject.gid, &subject.supplemental_groups)
 }
 
 /// The largest id means "none" to the kernel.
 pub(super) fn check_ids(uid: Option<u32>, gid: Option<u32>, groups: &[u32]) -> Result<(), Refusal> {
-    check_count(groups.len(), MOST_SUPPLEMENTAL_GROUPS, "supplemental groups")?;
-    for (field, ids) in [("uid", uid.as_slice()), ("gid", gid.as_slice()), ("supplementalGroups", groups)] {
+    check_count(groups.len(), MAX_SUPPLEMENTAL_GROUPS, "supplemental groups")?;
+    for (field, ids) in
+        [("uid", uid.as_slice()), ("gid", gid.as_slice()), ("supplementalGroups", groups)]
+    {
         if ids.iter().any(|id| [0, u32::MAX].contains(id)) {
             let problem = format!("nobody may be root; give a number from 1 to {}", u32::MAX - 1);
             return Err(Refusal::invalid(problem).within(field));
@@ -121,7 +147,8 @@ pub(crate) fn apply(
     if let Ok(old) = find_member(&tx.state, grants, kind, &apply.name) {
         // Applying a repository again must not let back in someone who was shut out in a hurry.
         let disabled = apply.disabled.unwrap_or(old.subject.disabled);
-        let new = Subject { id: old.subject.id, scope_id: old.subject.scope_id, disabled, ..stated };
+        let new =
+            Subject { id: old.subject.id, scope_id: old.subject.scope_id, disabled, ..stated };
         return change(tx, grants, cluster, &old, new, &apply.scope, Departure::default());
     }
     let scope_id = home_for(&tx.state, grants, cluster, kind, &apply.scope)?.id();
@@ -130,14 +157,19 @@ pub(crate) fn apply(
     Ok(result(kind_word(&member), &member.name, member.subject.id, Outcome::Created))
 }
 
-pub(super) fn create(tx: &mut Transaction, kind: EntityType, subject: Subject) -> Result<Arc<Member>, Refusal> {
+pub(super) fn create(
+    tx: &mut Transaction,
+    kind: EntityType,
+    subject: Subject,
+) -> Result<Arc<Member>, Refusal> {
     check_subject(kind, &subject)?;
     if tx.state.member_named(&subject.name).is_some() {
         return Err(taken(&subject.name));
     }
-    check_count(tx.state.access.members.len() + 1, MOST_MEMBERS, "users and service accounts")?;
+    check_count(tx.state.access.members.len() + 1, MAX_MEMBERS, "users and service accounts")?;
     let id = tx.state.next_id();
-    let created = if kind == EntityType::User { Kind::UserCreated } else { Kind::ServiceAccountCreated };
+    let created =
+        if kind == EntityType::User { Kind::UserCreated } else { Kind::ServiceAccountCreated };
     tx.emit(created(Subject { id, ..subject }))?;
     Ok(tx.state.member(SubjectId(id))?.clone())
 }
@@ -167,7 +199,8 @@ pub(crate) fn update(
         placeholder: false,
         ..new
     };
-    let departure = Departure { stop_workloads: update.stop_workloads, keep_endpoints: update.keep_endpoints };
+    let departure =
+        Departure { stop_workloads: update.stop_workloads, keep_endpoints: update.keep_endpoints };
     if update.disabled != Some(true) && (departure.stop_workloads || departure.keep_endpoints) {
         return Err(Refusal::invalid(
             "stopWorkloads and keepEndpoints go with `disabled: true`; add that, or leave them out",
@@ -213,14 +246,20 @@ fn change(
 }
 
 /// A UID opens files on shared storage, which belongs to no one scope.
-pub(super) fn require_for_ids(grants: &Grants, old: &Subject, new: &Subject) -> Result<(), Refusal> {
+pub(super) fn require_for_ids(
+    grants: &Grants,
+    old: &Subject,
+    new: &Subject,
+) -> Result<(), Refusal> {
     let permission = Permission(Noun::Users, Verb::Update);
-    let same = (old.uid, old.gid, &old.supplemental_groups) == (new.uid, new.gid, &new.supplemental_groups);
+    let same = (old.uid, old.gid, &old.supplemental_groups)
+        == (new.uid, new.gid, &new.supplemental_groups);
     if same || grants.allows(permission, Place::ACCOUNT) {
         return Ok(());
     }
-    Err(grants
-        .lacking(&format!("the permission {permission} in account, which anything to do with a UID or GID takes")))
+    Err(grants.lacking(&format!(
+        "the permission {permission} in account, which anything to do with a UID or GID takes"
+    )))
 }
 
 pub(crate) fn delete(
@@ -235,7 +274,10 @@ pub(crate) fn delete(
     if member.subject.sso {
         notes.push("they can sign in again, with what their groups hold; to stop that, disable them instead".into());
     }
-    Ok(ActionResult { notes, ..result(kind_word(&member), &member.name, member.subject.id, Outcome::Deleted) })
+    Ok(ActionResult {
+        notes,
+        ..result(kind_word(&member), &member.name, member.subject.id, Outcome::Deleted)
+    })
 }
 
 /// Returns notes on what went with it.
@@ -247,7 +289,11 @@ pub(super) fn remove(tx: &mut Transaction, member: &Member) -> Result<Vec<String
     keys::delete_all(tx, id)?;
     // A user who was only there to hold rules has gone with the last of them.
     if tx.state.access.members.contains_key(&SubjectId(id)) {
-        tx.emit(if member.is_user { Kind::UserDeleted(Id { id }) } else { Kind::ServiceAccountDeleted(Id { id }) })?;
+        tx.emit(if member.is_user {
+            Kind::UserDeleted(Id { id })
+        } else {
+            Kind::ServiceAccountDeleted(Id { id })
+        })?;
     }
     Ok(rules.into_iter().chain(tokens).chain(credentials).collect())
 }
@@ -256,11 +302,16 @@ pub(super) fn remove(tx: &mut Transaction, member: &Member) -> Result<Vec<String
 pub(super) fn move_up_from(tx: &mut Transaction, scope: u64) -> Result<Option<String>, Refusal> {
     let (access, above) = (tx.state.access.clone(), tx.state.place_or_account(scope).parent());
     let members = || access.members.values().filter(|member| member.subject.scope_id == scope);
-    members()
-        .try_for_each(|member| tx.emit(updated(member, Subject { scope_id: above.id(), ..member.subject.clone() })))?;
+    members().try_for_each(|member| {
+        tx.emit(updated(member, Subject { scope_id: above.id(), ..member.subject.clone() }))
+    })?;
     let names = name_some(members().map(|member| &member.name));
-    Ok(names
-        .map(|names| format!("its users and service accounts ({names}) now belong to {}", tx.state.scope_text(above))))
+    Ok(names.map(|names| {
+        format!(
+            "its users and service accounts ({names}) now belong to {}",
+            tx.state.scope_text(above)
+        )
+    }))
 }
 
 fn updated(member: &Member, subject: Subject) -> Kind {

@@ -18,8 +18,8 @@ use crate::{
     workloads::check_part_of_spec,
 };
 
-const MOST_ASSETS: usize = 200_000;
-const MOST_OF_A_TYPE_IN_A_SCOPE: usize = 1_000;
+const MAX_ASSETS: usize = 200_000;
+const MAX_OF_A_TYPE_IN_A_SCOPE: usize = 1_000;
 
 /// A pod is sent all that it uses in one message.
 const CONFIG_BYTES: usize = 128 * KIB;
@@ -31,7 +31,9 @@ fn may_have(kind: EntityType, field: &str) -> bool {
     match kind {
         EntityType::ComputeResource => field == "compute",
         EntityType::DataSource => field == "storage",
-        EntityType::Environment => describes_pod && !is_placement && !["compute", "storage"].contains(&field),
+        EntityType::Environment => {
+            describes_pod && !is_placement && !["compute", "storage"].contains(&field)
+        }
         _ => kind == EntityType::Template,
     }
 }
@@ -40,21 +42,24 @@ pub(crate) fn check_form(apply: &ApplyAsset) -> Result<(), Refusal> {
     use EntityType::{ComputeResource, ConfigMap, DataSource, Environment, Template, Volume};
     let kind = apply.r#type();
     if ![ComputeResource, ConfigMap, DataSource, Environment, Template, Volume].contains(&kind) {
-        return Err(
-            Refusal::invalid("give a type of asset, other than a policy, a credential or a channel").within("type")
-        );
+        return Err(Refusal::invalid(
+            "give a type of asset, other than a policy, a credential or a channel",
+        )
+        .within("type"));
     }
     check_name(&apply.name)?;
     check_text(&apply.description).map_err(|refusal| refusal.within("description"))?;
     let spec = apply.spec.clone().unwrap_or_default();
     let stated = tree::of(&spec).map_err(|refusal| refusal.within("spec"))?;
     let is_stated = |field: &&Field| {
-        stated
-            .get(field.name)
-            .is_some_and(|value| !matches!(field.shape, Shape::Group(_)) || *value != serde_json::json!({}))
+        stated.get(field.name).is_some_and(|value| {
+            !matches!(field.shape, Shape::Group(_)) || *value != serde_json::json!({})
+        })
     };
-    let in_spec =
-        SPEC.iter().filter(is_stated).map(|field| (format!("spec.{}", field.name), may_have(kind, field.name)));
+    let in_spec = SPEC
+        .iter()
+        .filter(is_stated)
+        .map(|field| (format!("spec.{}", field.name), may_have(kind, field.name)));
     let others = [
         ("data", apply.data.is_empty() || kind == ConfigMap),
         ("storageClass", apply.storage_class.is_empty() || kind == Volume),
@@ -63,7 +68,10 @@ pub(crate) fn check_form(apply: &ApplyAsset) -> Result<(), Refusal> {
     if let Some((field, _)) =
         in_spec.chain(others.map(|(field, fits)| (field.to_owned(), fits))).find(|(_, fits)| !fits)
     {
-        let problem = format!("no {} has that; remove it, or put it in another kind of asset", noun_text(kind));
+        let problem = format!(
+            "no {} has that; remove it, or put it in another kind of asset",
+            noun_text(kind)
+        );
         return Err(Refusal::invalid(problem).within(&field));
     }
     check_keys(apply.data.iter().map(|(key, text)| (key, text.len())), CONFIG_BYTES)
@@ -93,14 +101,21 @@ pub(crate) fn apply_asset(
     };
     if kind == EntityType::Volume {
         let cluster = if place.cluster == 0 { cluster } else { ClusterId(place.cluster) };
-        asset.volume = Some(volumes::place(tx, cluster, apply, old.and_then(|old| old.volume.as_ref()))?);
+        asset.volume =
+            Some(volumes::place(tx, cluster, apply, old.and_then(|old| old.volume.as_ref()))?);
     }
     if old.is_some_and(|old| references::imposer_of(state, old.id).is_some()) {
         references::check_imposable(&asset)?;
     }
     let mut values = Values::default();
     asset.spec.iter_mut().for_each(|spec| conceal("spec", spec, &mut values));
-    save(tx, vault, asset, &values, if apply.create_only { Saving::Once } else { Saving::IfChanged })
+    save(
+        tx,
+        vault,
+        asset,
+        &values,
+        if apply.create_only { Saving::Once } else { Saving::IfChanged },
+    )
 }
 
 /// What to do if the name is taken.
@@ -131,16 +146,17 @@ pub(crate) fn save(
             if is_same { Outcome::Unchanged } else { Outcome::Updated }
         }
         None => {
-            check_count(state.assets.len() + 1, MOST_ASSETS, "assets and policies")?;
+            check_count(state.assets.len() + 1, MAX_ASSETS, "assets and policies")?;
             let siblings = state.names.children(kind, parent(&asset)).count();
-            check_count(siblings + 1, MOST_OF_A_TYPE_IN_A_SCOPE, "of this type in one scope")?;
+            check_count(siblings + 1, MAX_OF_A_TYPE_IN_A_SCOPE, "of this type in one scope")?;
             asset.id = state.next_id();
             Outcome::Created
         }
     };
     let result = result(kind_word(&asset), &asset.name, asset.id, outcome);
     if outcome != Outcome::Unchanged {
-        let event = if outcome == Outcome::Created { Kind::AssetCreated } else { Kind::AssetUpdated };
+        let event =
+            if outcome == Outcome::Created { Kind::AssetCreated } else { Kind::AssetUpdated };
         tx.emit(event(Box::new(Asset { sealed: seal_any(vault, values)?, ..asset })))?;
     }
     Ok(result)

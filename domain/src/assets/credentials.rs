@@ -1,8 +1,8 @@
 //! Creating and changing a credential. Its values are never shown again, to anyone.
 
 use allot_bus_schemas::{
-    ActionResult, Asset, AssetName, CredentialType, EntityType, PERSONAL, Refusal, SetCredential, Values, Word,
-    credential_keys as keys, limits::KIB,
+    ActionResult, Asset, AssetName, CredentialType, EntityType, PERSONAL, Refusal, SetCredential,
+    Values, Word, credential_keys as keys, limits::KIB,
 };
 
 use super::{Saving, find, is_personal, save};
@@ -13,7 +13,7 @@ use crate::{
     secrets::{Vault, open_any},
 };
 
-const MOST_KEYS: usize = 64;
+const MAX_KEYS: usize = 64;
 const CREDENTIAL_BYTES: usize = 64 * KIB;
 
 /// Each comes with the size of its value. A key may become a file's name.
@@ -26,11 +26,14 @@ pub(super) fn check_keys<'a>(
         let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         // It is not quoted, since it may be a value in the wrong place.
         if !is_plain || key.len() > 253 || key.trim_matches('.').is_empty() {
-            return Err(Refusal::invalid("a key is not valid; use 1 to 253 letters, digits and the marks - _ ."));
+            return Err(Refusal::invalid(
+                "a key is not valid; use 1 to 253 letters, digits and the marks - _ .",
+            ));
         }
         (count, bytes) = (count + 1, bytes + size);
     }
-    check_count(count, MOST_KEYS, "keys").and_then(|()| check_count(bytes, most_bytes, "bytes of values"))
+    check_count(count, MAX_KEYS, "keys")
+        .and_then(|()| check_count(bytes, most_bytes, "bytes of values"))
 }
 
 pub(crate) fn set_credential(
@@ -43,10 +46,16 @@ pub(crate) fn set_credential(
     check_name(set.name.strip_prefix(PERSONAL).unwrap_or(&set.name))?;
     let (state, r#type) = (&tx.state, EntityType::Credential.into());
     if is_personal(&set.name) && !set.scope.is_empty() {
-        return Err(Refusal::invalid("a personal credential has none; leave it out").within("scope"));
+        return Err(
+            Refusal::invalid("a personal credential has none; leave it out").within("scope")
+        );
     }
-    let new =
-        Asset { r#type, name: set.name.clone(), credential_type: CredentialType::Generic.into(), ..Asset::default() };
+    let new = Asset {
+        r#type,
+        name: set.name.clone(),
+        credential_type: CredentialType::Generic.into(),
+        ..Asset::default()
+    };
     let mut credential = match is_personal(&set.name) {
         _ if set.update => {
             let named = AssetName { r#type, name: set.name.clone(), scope: set.scope.clone() };
@@ -56,10 +65,16 @@ pub(crate) fn set_credential(
         false => Asset { scope_id: find_scope(state, grants, cluster, &set.scope)?.id(), ..new },
     };
     if let Some(absent) = set.remove.iter().find(|key| !credential.keys.contains(key)) {
-        return Err(Refusal::not_found(format!("it has no key {absent:?}; `allot credential describe` lists them")));
+        return Err(Refusal::not_found(format!(
+            "it has no key {absent:?}; `allot credential describe` lists them"
+        )));
     }
-    let keeps_some = credential.keys.iter().any(|key| !set.remove.contains(key) && !set.values.contains_key(key));
-    let mut values = if keeps_some { open_any(vault, credential.sealed.as_ref())? } else { Values::default() };
+    let keeps_some = credential
+        .keys
+        .iter()
+        .any(|key| !set.remove.contains(key) && !set.values.contains_key(key));
+    let mut values =
+        if keeps_some { open_any(vault, credential.sealed.as_ref())? } else { Values::default() };
     values.values.retain(|key, _| !set.remove.contains(key));
     values.values.extend(set.values.clone());
     check_keys(values.values.iter().map(|(key, value)| (key, value.len())), CREDENTIAL_BYTES)?;
@@ -82,13 +97,15 @@ fn check_has_its_keys(credential: &Asset) -> Result<(), Refusal> {
         CredentialType::Generic | CredentialType::Unspecified => &[],
     };
     if credential.keys.is_empty() {
-        return Err(Refusal::invalid("it has no value; give at least one key and its value").within("values"));
+        return Err(Refusal::invalid("it has no value; give at least one key and its value")
+            .within("values"));
     }
     if !needed.iter().all(|key| credential.keys.iter().any(|own| own == key)) {
         let (kind, needed) = (credential.credential_type().word(), needed.join(", "));
-        return Err(
-            Refusal::invalid(format!("one of the type {kind} needs the keys {needed}; give them all")).within("values")
-        );
+        return Err(Refusal::invalid(format!(
+            "one of the type {kind} needs the keys {needed}; give them all"
+        ))
+        .within("values"));
     }
     Ok(())
 }

@@ -14,7 +14,8 @@ pub(crate) fn delete(
     let state = tx.state.clone();
     let asset = find(&state, grants, cluster, named)?;
     let users = state.workloads.values().filter(|workload| {
-        !workload.is_over() && workload.submitted.references.iter().any(|reference| reference.id == asset.id)
+        !workload.is_over()
+            && workload.submitted.references.iter().any(|reference| reference.id == asset.id)
     });
     if let Some(users) = grants.name_workloads(&state, users) {
         return Err(Refusal::conflict(format!(
@@ -23,8 +24,15 @@ pub(crate) fn delete(
     }
     if let Some(policy) = imposer_of(&state, asset.id) {
         let scope = state.place_or_account(policy.scope_id);
-        let scope = if grants.sees(&state, policy.id) { state.scope_text(scope) } else { "another scope".into() };
-        return Err(Refusal::conflict(format!("the {} policy of {scope} imposes it; change that first", policy.name)));
+        let scope = if grants.sees(&state, policy.id) {
+            state.scope_text(scope)
+        } else {
+            "another scope".into()
+        };
+        return Err(Refusal::conflict(format!(
+            "the {} policy of {scope} imposes it; change that first",
+            policy.name
+        )));
     }
     let notes = remove(tx, asset)?.into_iter().collect();
     Ok(ActionResult { notes, ..result(kind_word(asset), &asset.name, asset.id, Outcome::Deleted) })

@@ -64,10 +64,19 @@ impl State {
     }
 
     /// The nearest of that name in the place or above it, or else the sender's own.
-    pub fn asset_for(&self, kind: EntityType, place: Place, sender: u64, name: &str) -> Result<&Arc<Asset>, Refusal> {
+    pub fn asset_for(
+        &self,
+        kind: EntityType,
+        place: Place,
+        sender: u64,
+        name: &str,
+    ) -> Result<&Arc<Asset>, Refusal> {
         let found = match is_personal(name) {
             true => self.asset_in(kind, sender, name),
-            false => place.and_above().into_iter().find_map(|scope| self.asset_in(kind, scope.id(), name)),
+            false => place
+                .and_above()
+                .into_iter()
+                .find_map(|scope| self.asset_in(kind, scope.id(), name)),
         };
         found.ok_or_else(|| {
             let (noun, word, scope) = (noun_text(kind), kind.word(), self.scope_text(place));
@@ -86,7 +95,9 @@ pub fn find<'a>(
     named: &AssetName,
 ) -> Result<&'a Arc<Asset>, Refusal> {
     let (kind, name) = (named.r#type(), &named.name);
-    let scope = (!named.scope.is_empty()).then(|| find_scope(state, grants, cluster, &named.scope)).transpose()?;
+    let scope = (!named.scope.is_empty())
+        .then(|| find_scope(state, grants, cluster, &named.scope))
+        .transpose()?;
     let mut found = state.assets.values().filter(|asset| {
         asset.r#type() == kind
             && asset.name == *name
@@ -97,8 +108,10 @@ pub fn find<'a>(
         (Some(only), None) => Ok(only),
         (None, _) => Err(missing(kind, name)),
         (Some(first), Some(second)) => {
-            let [first, second] = [first, second].map(|own| state.scope_text(state.place_or_account(own.scope_id)));
-            Err(Refusal::invalid(format!("{first} and {second} each have a {name}; say which")).within("scope"))
+            let [first, second] =
+                [first, second].map(|own| state.scope_text(state.place_or_account(own.scope_id)));
+            Err(Refusal::invalid(format!("{first} and {second} each have a {name}; say which"))
+                .within("scope"))
         }
     }
 }
@@ -111,7 +124,8 @@ pub(crate) fn fold(state: &mut State, kind: &Kind) -> Result<(), Corrupt> {
             state.channels.extend(asset.channel.as_ref().map(|_| asset.id));
         }
         Kind::AssetDeleted(entity) => {
-            let gone = state.assets.remove(&entity.id).ok_or(Corrupt::Missing("asset", entity.id))?;
+            let gone =
+                state.assets.remove(&entity.id).ok_or(Corrupt::Missing("asset", entity.id))?;
             state.names.remove(gone.r#type(), parent(&gone), &gone.name);
             state.channels.remove(&gone.id);
         }

@@ -7,7 +7,12 @@ use allot_bus_schemas::{EntityType, Inventory, change::Kind, keys};
 use super::Node;
 use crate::{ClusterId, Corrupt, NodeId, PoolId, State, Time, Touched, entity_of};
 
-pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut Touched) -> Result<(), Corrupt> {
+pub(crate) fn apply(
+    state: &mut State,
+    kind: &Kind,
+    time: Time,
+    touched: &mut Touched,
+) -> Result<(), Corrupt> {
     let id = NodeId(entity_of(kind).1);
     touched.configured.insert(id);
     state.inputs += 1;
@@ -15,7 +20,8 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
         Kind::NodeEnrolled(enrolled) => {
             state.claim_name(EntityType::Node, enrolled.cluster_id, &enrolled.name, id.0);
             let (cluster, pool) = (ClusterId(enrolled.cluster_id), PoolId(enrolled.pool_id));
-            let mut node = Node { id, name: enrolled.name.as_str().into(), cluster, pool, ..Node::default() };
+            let mut node =
+                Node { id, name: enrolled.name.as_str().into(), cluster, pool, ..Node::default() };
             merge_labels(&mut node);
             state.nodes.insert(id, Arc::new(node));
         }
@@ -35,7 +41,9 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
             node.report_revision += 1;
             let gpus = &mut Arc::make_mut(&mut node.inventory).gpus;
             let gpu = gpus.iter_mut().find(|gpu| gpu.uuid == change.uuid);
-            gpu.ok_or(Corrupt::Missing("a GPU of node", id.0))?.withheld.clone_from(&change.withheld);
+            gpu.ok_or(Corrupt::Missing("a GPU of node", id.0))?
+                .withheld
+                .clone_from(&change.withheld);
         }
         Kind::NodeLabelled(change) => {
             let node = state.node_mut(id)?;
@@ -57,7 +65,8 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, time: Time, touched: &mut To
 
 /// Takes in that one node's inventory has changed from `old` to `new`.
 fn recount_file_systems(state: &mut State, old: &Inventory, new: &Inventory) {
-    let [old, new] = [old, new].map(|inventory| inventory.storage_classes.values().collect::<BTreeSet<_>>());
+    let [old, new] =
+        [old, new].map(|inventory| inventory.storage_classes.values().collect::<BTreeSet<_>>());
     for id in new.difference(&old) {
         *state.nodes_with_file_system.entry((*id).clone()).or_default() += 1;
     }

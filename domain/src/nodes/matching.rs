@@ -1,7 +1,8 @@
 //! Whether a pod may go on a node at all, however much room there is.
 
 use allot_bus_schemas::{
-    MatchExpression, MatchOperator, PodNeeds, Taint, TaintEffect, TolerationOperator, privileges::first_lacking,
+    MatchExpression, MatchOperator, PodNeeds, Taint, TaintEffect, TolerationOperator,
+    privileges::first_lacking,
 };
 
 use super::Node;
@@ -21,20 +22,32 @@ impl Node {
         if let Some(feature) = pod.features.iter().find(|feature| !self.has_feature(feature)) {
             return Some(Mismatch::Feature(feature));
         }
-        if let Some(network) = pod.networks.iter().find(|network| !self.inventory.networks.contains(&network.name)) {
+        if let Some(network) =
+            pod.networks.iter().find(|network| !self.inventory.networks.contains(&network.name))
+        {
             return Some(Mismatch::Network(&network.name));
         }
-        if !pod.file_systems.iter().all(|id| self.inventory.storage_classes.values().any(|own| own == id)) {
+        if !pod
+            .file_systems
+            .iter()
+            .all(|id| self.inventory.storage_classes.values().any(|own| own == id))
+        {
             return Some(Mismatch::Volume);
         }
         if let Some(privilege) = first_lacking(&self.inventory.allow, &pod.privileges) {
             return Some(Mismatch::Privilege(privilege));
         }
-        let matches = |expressions: &[MatchExpression]| expressions.iter().all(|expression| self.matches(expression));
-        if !pod.affinity.is_empty() && !pod.affinity.iter().any(|term| matches(&term.match_expressions)) {
+        let matches = |expressions: &[MatchExpression]| {
+            expressions.iter().all(|expression| self.matches(expression))
+        };
+        if !pod.affinity.is_empty()
+            && !pod.affinity.iter().any(|term| matches(&term.match_expressions))
+        {
             return Some(Mismatch::Affinity);
         }
-        let barring = |taint: &&Taint| taint.effect() != TaintEffect::PreferNoSchedule && !tolerates(pod, taint);
+        let barring = |taint: &&Taint| {
+            taint.effect() != TaintEffect::PreferNoSchedule && !tolerates(pod, taint)
+        };
         self.taints.iter().find(barring).map(|taint| Mismatch::Taint(&taint.key))
     }
 

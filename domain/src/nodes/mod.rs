@@ -22,7 +22,8 @@ pub(crate) use report::{mark, report};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Amounts, ClusterId, Corrupt, NodeId, PoolId, State, WorkloadId, names::check_node_name, workloads::gpu_weight,
+    Amounts, ClusterId, Corrupt, NodeId, PoolId, State, WorkloadId, names::check_node_name,
+    workloads::gpu_weight,
 };
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -63,7 +64,8 @@ impl Node {
     /// Without the GPUs that are withheld.
     pub fn capacity(&self) -> Amounts {
         let inventory = &self.inventory;
-        let gpus: u64 = inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()).map(gpu_weight).sum();
+        let gpus: u64 =
+            inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()).map(gpu_weight).sum();
         Amounts::new(gpus * units::GPU, inventory.cpu_millicores, inventory.memory_bytes)
     }
 }

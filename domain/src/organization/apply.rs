@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use allot_bus_schemas::{EntityType, change::Kind};
 
-use crate::{ClusterId, Corrupt, DepartmentId, PoolId, ProjectId, State, TopologyId, Touched, WorkloadId, workloads};
+use crate::{
+    ClusterId, Corrupt, DepartmentId, PoolId, ProjectId, State, TopologyId, Touched, WorkloadId,
+    workloads,
+};
 
 pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Result<(), Corrupt> {
     touched.organization = true;
@@ -17,7 +20,12 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Re
             state.clusters.insert(ClusterId(cluster.id), Arc::new(cluster.clone()));
         }
         Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => {
-            state.claim_name(EntityType::Department, department.cluster_id, &department.name, department.id);
+            state.claim_name(
+                EntityType::Department,
+                department.cluster_id,
+                &department.name,
+                department.id,
+            );
             state.departments.insert(DepartmentId(department.id), Arc::new(department.clone()));
         }
         Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
@@ -25,26 +33,41 @@ pub(crate) fn apply(state: &mut State, kind: &Kind, touched: &mut Touched) -> Re
             state.projects.insert(ProjectId(project.id), Arc::new(project.clone()));
         }
         Kind::NodePoolCreated(pool) | Kind::NodePoolUpdated(pool) => {
-            let settings = pool.settings.as_ref().ok_or(Corrupt::Missing("the settings of pool", pool.id))?;
+            let settings =
+                pool.settings.as_ref().ok_or(Corrupt::Missing("the settings of pool", pool.id))?;
             state.claim_name(EntityType::NodePool, pool.cluster_id, &settings.name, pool.id);
             state.pools.insert(PoolId(pool.id), Arc::new(pool.clone()));
         }
         Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => {
-            state.claim_name(EntityType::Topology, topology.cluster_id, &topology.name, topology.id);
+            state.claim_name(
+                EntityType::Topology,
+                topology.cluster_id,
+                &topology.name,
+                topology.id,
+            );
             state.topologies.insert(TopologyId(topology.id), Arc::new(topology.clone()));
         }
         Kind::DepartmentDeleted(id) => {
-            let gone = state.departments.remove(&DepartmentId(id.id)).ok_or(Corrupt::Missing("department", id.id))?;
+            let gone = state
+                .departments
+                .remove(&DepartmentId(id.id))
+                .ok_or(Corrupt::Missing("department", id.id))?;
             state.names.remove(EntityType::Department, gone.cluster_id, &gone.name);
         }
         Kind::ClusterDeleted(id) => {
-            let gone = state.clusters.remove(&ClusterId(id.id)).ok_or(Corrupt::Missing("cluster", id.id))?;
+            let gone = state
+                .clusters
+                .remove(&ClusterId(id.id))
+                .ok_or(Corrupt::Missing("cluster", id.id))?;
             state.names.remove(EntityType::Cluster, 0, &gone.name);
             state.last_contact.remove(&ClusterId(id.id));
             state.finished.remove(&ClusterId(id.id));
         }
         Kind::TopologyDeleted(id) => {
-            let gone = state.topologies.remove(&TopologyId(id.id)).ok_or(Corrupt::Missing("topology", id.id))?;
+            let gone = state
+                .topologies
+                .remove(&TopologyId(id.id))
+                .ok_or(Corrupt::Missing("topology", id.id))?;
             state.names.remove(EntityType::Topology, gone.cluster_id, &gone.name);
         }
         Kind::ProjectDeleted(id) => remove_project(state, ProjectId(id.id), touched)?,

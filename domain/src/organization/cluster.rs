@@ -1,8 +1,9 @@
 //! Creating and deleting clusters, and their settings.
 
 use allot_bus_schemas::{
-    ActionResult, ApplyCluster, Cluster, ClusterSettings, DEFAULT, Department, EntityType, Id, NodePool,
-    NodePoolSettings, Outcome, OverPromise, Refusal, change::Kind, limits::HEARTBEAT_MS, units,
+    ActionResult, ApplyCluster, Cluster, ClusterSettings, DEFAULT, Department, EntityType, Id,
+    NodePool, NodePoolSettings, Outcome, OverPromise, Refusal, change::Kind, limits::HEARTBEAT_MS,
+    units,
 };
 
 use super::{deleted, save};
@@ -13,8 +14,8 @@ use crate::{
     names::{check_count, check_name, check_word},
 };
 
-const MOST_CLUSTERS: usize = 100;
-const MOST_FINISHED: u32 = 1_000_000;
+const MAX_CLUSTERS: usize = 100;
+const MAX_FINISHED: u32 = 1_000_000;
 
 /// [`ClusterSettings`] in milliseconds, with the defaults filled in.
 #[derive(Clone, Copy)]
@@ -48,7 +49,9 @@ impl ClusterRules {
     /// The nodes of all clusters together send no more than a thousand nodes would, so that their cost stops growing.
     /// Silence is noticed later for it, but within three times `node_not_ready_after`.
     pub fn heartbeat_ms(self, nodes: usize) -> u64 {
-        (nodes as u64 * HEARTBEAT_MS / 1_000).min(2 * self.node_not_ready_after.unsigned_abs()).max(HEARTBEAT_MS)
+        (nodes as u64 * HEARTBEAT_MS / 1_000)
+            .min(2 * self.node_not_ready_after.unsigned_abs())
+            .max(HEARTBEAT_MS)
     }
 
     /// The stated settings, each as it was written, with the defaults filled in for the others.
@@ -56,7 +59,9 @@ impl ClusterRules {
         let plain = self.normalised(stated.clone());
         ClusterSettings {
             keep_finished_for: stated.keep_finished_for.or(plain.keep_finished_for.clone()),
-            node_not_ready_after: stated.node_not_ready_after.or(plain.node_not_ready_after.clone()),
+            node_not_ready_after: stated
+                .node_not_ready_after
+                .or(plain.node_not_ready_after.clone()),
             node_lost_after: stated.node_lost_after.or(plain.node_lost_after.clone()),
             ..plain
         }
@@ -64,7 +69,8 @@ impl ClusterRules {
 
     /// In the one form that all settings with this meaning share. The defaults of workloads are those of `stated`.
     fn normalised(self, stated: ClusterSettings) -> ClusterSettings {
-        let over_promise = if self.refuse_over_promise { OverPromise::Refuse } else { OverPromise::Warn };
+        let over_promise =
+            if self.refuse_over_promise { OverPromise::Refuse } else { OverPromise::Warn };
         ClusterSettings {
             keep_finished_for: Some(units::format_duration_exactly(self.keep_finished_for)),
             keep_finished_at_most: Some(self.keep_finished_at_most as u32),
@@ -79,51 +85,77 @@ impl ClusterRules {
         let default = Self::default();
         let most = settings.keep_finished_at_most;
         let rules = Self {
-            keep_finished_for: duration(&settings.keep_finished_for, "keepFinishedFor", default.keep_finished_for)?,
+            keep_finished_for: duration(
+                &settings.keep_finished_for,
+                "keepFinishedFor",
+                default.keep_finished_for,
+            )?,
             keep_finished_at_most: most.map_or(default.keep_finished_at_most, |most| most as usize),
             node_not_ready_after: duration(
                 &settings.node_not_ready_after,
                 "nodeNotReadyAfter",
                 default.node_not_ready_after,
             )?,
-            node_lost_after: duration(&settings.node_lost_after, "nodeLostAfter", default.node_lost_after)?,
+            node_lost_after: duration(
+                &settings.node_lost_after,
+                "nodeLostAfter",
+                default.node_lost_after,
+            )?,
             refuse_over_promise: check_word::<OverPromise>(settings.over_promise, "overPromise")?
                 == OverPromise::Refuse,
         };
-        if most.is_some_and(|most| most > MOST_FINISHED) {
-            return Err(Refusal::invalid(format!("give at most {MOST_FINISHED}")).within("keepFinishedAtMost"));
+        if most.is_some_and(|most| most > MAX_FINISHED) {
+            return Err(Refusal::invalid(format!("give at most {MAX_FINISHED}"))
+                .within("keepFinishedAtMost"));
         }
         let two_heartbeats = 2 * HEARTBEAT_MS as i64;
         if rules.node_not_ready_after < two_heartbeats {
             let least = units::format_duration(two_heartbeats);
-            return Err(Refusal::invalid(format!("give at least two heartbeats, {least}")).within("nodeNotReadyAfter"));
+            return Err(Refusal::invalid(format!("give at least two heartbeats, {least}"))
+                .within("nodeNotReadyAfter"));
         }
         if rules.node_lost_after < rules.node_not_ready_after {
             let least = units::format_duration_exactly(rules.node_not_ready_after);
-            return Err(Refusal::invalid(format!("give at least nodeNotReadyAfter, {least}")).within("nodeLostAfter"));
+            return Err(Refusal::invalid(format!("give at least nodeNotReadyAfter, {least}"))
+                .within("nodeLostAfter"));
         }
         Ok(rules)
     }
 }
 
 pub(super) fn duration(text: &Option<String>, field: &str, default: i64) -> Result<i64, Refusal> {
-    text.as_deref().map_or(Ok(default), units::parse_duration).map_err(|refusal| refusal.within(field))
+    text.as_deref()
+        .map_or(Ok(default), units::parse_duration)
+        .map_err(|refusal| refusal.within(field))
 }
 
 pub(crate) fn check_cluster(apply: &ApplyCluster) -> Result<(), Refusal> {
     if !apply.name.is_empty() {
         check_name(&apply.name)?;
     }
-    let check = |settings| ClusterRules::read(settings).and_then(|_| super::defaults::check_defaults(settings));
+    let check = |settings| {
+        ClusterRules::read(settings).and_then(|_| super::defaults::check_defaults(settings))
+    };
     apply.settings.iter().try_for_each(check).map_err(|refusal| refusal.within("settings"))
 }
 
-pub(crate) fn apply_cluster(tx: &mut Transaction, apply: &ApplyCluster) -> Result<ActionResult, Refusal> {
+pub(crate) fn apply_cluster(
+    tx: &mut Transaction,
+    apply: &ApplyCluster,
+) -> Result<ActionResult, Refusal> {
     check_cluster(apply)?;
-    let settings = apply.settings.clone().filter(|settings| *settings != ClusterSettings::default());
-    let Some(old) = tx.state.find_cluster(&apply.name).ok().and_then(|id| tx.state.clusters.get(&id).cloned()) else {
-        check_count(tx.state.clusters.len() + 1, MOST_CLUSTERS, "clusters")?;
-        return Ok(result("Cluster", &apply.name, add_cluster(tx, &apply.name, settings)?, Outcome::Created));
+    let settings =
+        apply.settings.clone().filter(|settings| *settings != ClusterSettings::default());
+    let Some(old) =
+        tx.state.find_cluster(&apply.name).ok().and_then(|id| tx.state.clusters.get(&id).cloned())
+    else {
+        check_count(tx.state.clusters.len() + 1, MAX_CLUSTERS, "clusters")?;
+        return Ok(result(
+            "Cluster",
+            &apply.name,
+            add_cluster(tx, &apply.name, settings)?,
+            Outcome::Created,
+        ));
     };
     if apply.create_only {
         return Err(Refusal::conflict(format!("cluster {} exists; choose another name", old.name)));
@@ -142,12 +174,26 @@ pub(crate) fn apply_cluster(tx: &mut Transaction, apply: &ApplyCluster) -> Resul
 }
 
 /// With its `default` pool and department.
-pub(crate) fn add_cluster(tx: &mut Transaction, name: &str, settings: Option<ClusterSettings>) -> Result<u64, Corrupt> {
+pub(crate) fn add_cluster(
+    tx: &mut Transaction,
+    name: &str,
+    settings: Option<ClusterSettings>,
+) -> Result<u64, Corrupt> {
     let cluster_id = tx.state.next_id();
     tx.emit(Kind::ClusterCreated(Cluster { id: cluster_id, name: name.into(), settings }))?;
     let settings = Some(NodePoolSettings { name: DEFAULT.into(), ..NodePoolSettings::default() });
-    tx.emit(Kind::NodePoolCreated(NodePool { id: tx.state.next_id(), cluster_id, topology_id: 0, settings }))?;
-    let department = Department { id: tx.state.next_id(), name: DEFAULT.into(), cluster_id, ..Department::default() };
+    tx.emit(Kind::NodePoolCreated(NodePool {
+        id: tx.state.next_id(),
+        cluster_id,
+        topology_id: 0,
+        settings,
+    }))?;
+    let department = Department {
+        id: tx.state.next_id(),
+        name: DEFAULT.into(),
+        cluster_id,
+        ..Department::default()
+    };
     tx.emit(Kind::DepartmentCreated(department))?;
     Ok(cluster_id)
 }
@@ -158,12 +204,17 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
     let state = tx.state.clone();
     let id = state.find_cluster(name)?.0;
     if name == DEFAULT {
-        return Err(Refusal::conflict("the cluster `default` takes the commands that name no other, so it stays"));
+        return Err(Refusal::conflict(
+            "the cluster `default` takes the commands that name no other, so it stays",
+        ));
     }
     let children = |kind| state.names.children(kind, id).map(|id| Id { id });
-    let [projects, nodes] = [EntityType::Project, EntityType::Node].map(|kind| children(kind).count());
+    let [projects, nodes] =
+        [EntityType::Project, EntityType::Node].map(|kind| children(kind).count());
     if projects + nodes > 0 {
-        return Err(Refusal::conflict(format!("cluster {name} still has projects or nodes; delete those first")));
+        return Err(Refusal::conflict(format!(
+            "cluster {name} still has projects or nodes; delete those first"
+        )));
     }
     for department in children(EntityType::Department) {
         rules::leave_scope(tx, department.id)?;
@@ -176,7 +227,8 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
     events.try_for_each(|event| tx.emit(event))?;
     rules::leave_scope(tx, id)?;
     tx.emit(Kind::ClusterDeleted(Id { id }))?;
-    let note = "its departments, pools, topologies, join tokens and access rules are deleted with it";
+    let note =
+        "its departments, pools, topologies, join tokens and access rules are deleted with it";
     Ok(deleted("Cluster", name, id, vec![note.into()]))
 }
 
@@ -186,8 +238,10 @@ mod tests {
 
     #[test]
     fn many_nodes_send_no_more_heartbeats_than_a_thousand_unless_the_cluster_is_impatient() {
-        let rules = |node_not_ready_after| ClusterRules { node_not_ready_after, ..ClusterRules::default() };
-        let intervals = |rules: ClusterRules| [1, 1_000, 5_000, 10_000].map(|nodes| rules.heartbeat_ms(nodes));
+        let rules =
+            |node_not_ready_after| ClusterRules { node_not_ready_after, ..ClusterRules::default() };
+        let intervals =
+            |rules: ClusterRules| [1, 1_000, 5_000, 10_000].map(|nodes| rules.heartbeat_ms(nodes));
         assert_eq!(intervals(rules(20_000)), [3_000, 3_000, 15_000, 30_000]);
         assert_eq!(intervals(rules(7_000)), [3_000, 3_000, 14_000, 14_000]);
     }

@@ -38,19 +38,33 @@ pub struct Ratios {
 pub fn ratios(settings: &ClusterSettings) -> Result<[Ratios; 2], Refusal> {
     let none = LimitRange::default();
     let range = settings.limit_range.as_ref().unwrap_or(&none);
-    let at = |field: &'static str| move |refusal: Refusal| refusal.within(field).within("limitRange");
+    let at =
+        |field: &'static str| move |refusal: Refusal| refusal.within(field).within("limitRange");
     let decimal = |number: Option<f64>, unit, field| {
         number.map(|own| units::from_decimal(own, unit)).transpose().map_err(at(field))
     };
-    let bytes = |text: &Option<String>, field| text.as_deref().map(units::parse_bytes).transpose().map_err(at(field));
+    let bytes = |text: &Option<String>, field| {
+        text.as_deref().map(units::parse_bytes).transpose().map_err(at(field))
+    };
     let part = |number, field| {
-        let part = Some(decimal(number, GPU, field)?.unwrap_or(GPU / 10)).filter(|part| *part <= GPU);
-        part.ok_or_else(|| at(field)(Refusal::invalid("a request cannot be above its limit; give at most 1")))
+        let part =
+            Some(decimal(number, GPU, field)?.unwrap_or(GPU / 10)).filter(|part| *part <= GPU);
+        part.ok_or_else(|| {
+            at(field)(Refusal::invalid("a request cannot be above its limit; give at most 1"))
+        })
     };
     let cpu = Ratios {
-        request_per_gpu: decimal(range.cpu_default_request_gpu_factor, CORE, "cpuDefaultRequestGpuFactor")?
-            .unwrap_or(CORE),
-        limit_per_gpu: decimal(range.cpu_default_limit_gpu_factor, CORE, "cpuDefaultLimitGpuFactor")?,
+        request_per_gpu: decimal(
+            range.cpu_default_request_gpu_factor,
+            CORE,
+            "cpuDefaultRequestGpuFactor",
+        )?
+        .unwrap_or(CORE),
+        limit_per_gpu: decimal(
+            range.cpu_default_limit_gpu_factor,
+            CORE,
+            "cpuDefaultLimitGpuFactor",
+        )?,
         request_per_limit: part(
             range.cpu_default_request_cpu_limit_factor_no_gpu,
             "cpuDefaultRequestCpuLimitFactorNoGpu",
@@ -58,24 +72,37 @@ pub fn ratios(settings: &ClusterSettings) -> Result<[Ratios; 2], Refusal> {
         plain_request: CORE / 10,
     };
     let memory = Ratios {
-        request_per_gpu: bytes(&range.memory_default_request_gpu_factor, "memoryDefaultRequestGpuFactor")?
-            .unwrap_or(100 << 20),
-        limit_per_gpu: bytes(&range.memory_default_limit_gpu_factor, "memoryDefaultLimitGpuFactor")?,
+        request_per_gpu: bytes(
+            &range.memory_default_request_gpu_factor,
+            "memoryDefaultRequestGpuFactor",
+        )?
+        .unwrap_or(100 << 20),
+        limit_per_gpu: bytes(
+            &range.memory_default_limit_gpu_factor,
+            "memoryDefaultLimitGpuFactor",
+        )?,
         request_per_limit: part(
             range.memory_default_request_memory_limit_factor_no_gpu,
             "memoryDefaultRequestMemoryLimitFactorNoGpu",
         )?,
         plain_request: 100 << 20,
     };
-    if [cpu, memory].iter().any(|own| own.limit_per_gpu.is_some_and(|limit| limit < own.request_per_gpu.max(1))) {
-        return Err(Refusal::invalid("a default limit is below its default request; raise it").within("limitRange"));
+    if [cpu, memory]
+        .iter()
+        .any(|own| own.limit_per_gpu.is_some_and(|limit| limit < own.request_per_gpu.max(1)))
+    {
+        return Err(Refusal::invalid("a default limit is below its default request; raise it")
+            .within("limitRange"));
     }
     Ok([cpu, memory])
 }
 
 fn known(kind: &str) -> Result<(&'static str, Priority, &'static str), Refusal> {
     KINDS.into_iter().find(|(own, ..)| own.eq_ignore_ascii_case(kind)).ok_or_else(|| {
-        Refusal::invalid(format!("{kind:?} is not known; use one of {}", KINDS.map(|(own, ..)| own).join(", ")))
+        Refusal::invalid(format!(
+            "{kind:?} is not known; use one of {}",
+            KINDS.map(|(own, ..)| own).join(", ")
+        ))
     })
 }
 
@@ -85,11 +112,23 @@ pub fn kind_defaults(
     kind: WorkloadKind,
     source_kind: &str,
 ) -> Result<(Priority, String), Refusal> {
-    let (kind, priority, category) = known(if source_kind.is_empty() { kind.word() } else { source_kind })?;
-    let stated = settings.kinds.iter().find(|(own, _)| own.eq_ignore_ascii_case(kind)).map(|(_, stated)| stated);
+    let (kind, priority, category) =
+        known(if source_kind.is_empty() { kind.word() } else { source_kind })?;
+    let stated = settings
+        .kinds
+        .iter()
+        .find(|(own, _)| own.eq_ignore_ascii_case(kind))
+        .map(|(_, stated)| stated);
     Ok((
-        stated.map(KindDefaults::priority).filter(|own| *own != Priority::Unspecified).unwrap_or(priority),
-        stated.map(|own| own.category.as_str()).filter(|own| !own.is_empty()).unwrap_or(category).to_owned(),
+        stated
+            .map(KindDefaults::priority)
+            .filter(|own| *own != Priority::Unspecified)
+            .unwrap_or(priority),
+        stated
+            .map(|own| own.category.as_str())
+            .filter(|own| !own.is_empty())
+            .unwrap_or(category)
+            .to_owned(),
     ))
 }
 

@@ -20,7 +20,8 @@ pub use pool_rules::{PoolRules, TimeFairness};
 pub use pools::pool_for;
 pub(crate) use pools::{apply_pool, delete_pool, find_pools};
 pub(crate) use queues::{
-    allow_in_project, apply_department, apply_project, delete_department, delete_project, update_quota,
+    allow_in_project, apply_department, apply_project, delete_department, delete_project,
+    update_quota,
 };
 pub(crate) use scheduling_rules::{Restrictions, check_rules};
 pub use terms::{Terms, priority_value};
@@ -38,7 +39,10 @@ impl State {
     }
 
     pub fn pool_name(&self, pool: PoolId) -> &str {
-        self.pools.get(&pool).and_then(|pool| pool.settings.as_ref()).map_or("", |settings| &settings.name)
+        self.pools
+            .get(&pool)
+            .and_then(|pool| pool.settings.as_ref())
+            .map_or("", |settings| &settings.name)
     }
 
     pub fn project_name(&self, project: ProjectId) -> &str {

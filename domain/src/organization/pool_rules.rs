@@ -1,7 +1,8 @@
 //! What a node pool's settings mean once the defaults are filled in.
 
 use allot_bus_schemas::{
-    LeaseTerms, NodePoolSettings, Refusal, Sharing, Strategy, SwapTerms, TimeBasedFairshare, TimeSlicing, units,
+    LeaseTerms, NodePoolSettings, Refusal, Sharing, Strategy, SwapTerms, TimeBasedFairshare,
+    TimeSlicing, units,
 };
 
 use super::cluster::duration;
@@ -35,23 +36,34 @@ pub struct TimeFairness {
 impl PoolRules {
     pub fn of(state: &State, pool: PoolId) -> Self {
         let Some(pool) = state.pools.get(&pool) else { return Self::default() };
-        let rules = pool.settings.as_ref().and_then(|settings| Self::read(settings).ok()).unwrap_or_default();
+        let rules = pool
+            .settings
+            .as_ref()
+            .and_then(|settings| Self::read(settings).ok())
+            .unwrap_or_default();
         let topology = state.topologies.get(&TopologyId(pool.topology_id));
-        Self { levels: topology.map(|topology| topology.levels.clone()).unwrap_or_default(), ..rules }
+        Self {
+            levels: topology.map(|topology| topology.levels.clone()).unwrap_or_default(),
+            ..rules
+        }
     }
 
     pub fn read(settings: &NodePoolSettings) -> Result<Self, Refusal> {
         let placement = settings.placement.unwrap_or_default();
         let strategy = |number, field: &str| match check_word(number, field)? {
             Strategy::Unspecified => Ok(Strategy::Binpack),
-            Strategy::LeastWaste if field != "placement.gpu" => {
-                Err(Refusal::invalid("use binpack or spread; least-waste is set on `gpu`, and then decides this too")
-                    .within(field))
-            }
+            Strategy::LeastWaste if field != "placement.gpu" => Err(Refusal::invalid(
+                "use binpack or spread; least-waste is set on `gpu`, and then decides this too",
+            )
+            .within(field)),
             strategy => Ok(strategy),
         };
-        let never = settings.reserve_after.as_ref().is_some_and(|text| text.trim().eq_ignore_ascii_case("never"));
-        let time_fairness = settings.time_based_fairshare.as_ref().map(TimeFairness::read).transpose();
+        let never = settings
+            .reserve_after
+            .as_ref()
+            .is_some_and(|text| text.trim().eq_ignore_ascii_case("never"));
+        let time_fairness =
+            settings.time_based_fairshare.as_ref().map(TimeFairness::read).transpose();
         Ok(Self {
             gpu: strategy(placement.gpu, "placement.gpu")?,
             device: strategy(placement.device, "placement.device")?,
@@ -88,7 +100,8 @@ fn read_sharing(settings: &NodePoolSettings) -> Result<Option<Sharing>, Refusal>
         return Err(Refusal::invalid(message).within("timeSlicing"));
     }
     let size = |text: &Option<String>, default: &str, field| {
-        units::parse_bytes(text.as_deref().unwrap_or(default)).map_err(|refusal| refusal.within(field))
+        units::parse_bytes(text.as_deref().unwrap_or(default))
+            .map_err(|refusal| refusal.within(field))
     };
     let swap = match &settings.swap {
         Some(set) => Some(SwapTerms {
@@ -97,13 +110,16 @@ fn read_sharing(settings: &NodePoolSettings) -> Result<Option<Sharing>, Refusal>
         }),
         None => None,
     };
-    Ok((settings.cooperative_limits || leases.is_some() || swap.is_some()).then_some(Sharing { leases, swap }))
+    Ok((settings.cooperative_limits || leases.is_some() || swap.is_some())
+        .then_some(Sharing { leases, swap }))
 }
 
 fn read_leases(settings: &NodePoolSettings) -> Result<Option<LeaseTerms>, Refusal> {
     let mode = check_word(settings.time_slicing, "timeSlicing")?;
-    let (lease, plan) =
-        (duration(&settings.lease_time, "leaseTime", 250)?, duration(&settings.plan_time, "planTime", 5000)?);
+    let (lease, plan) = (
+        duration(&settings.lease_time, "leaseTime", 250)?,
+        duration(&settings.plan_time, "planTime", 5000)?,
+    );
     let refuse = |field, message: &str| Err(Refusal::invalid(message).within(field));
     if ![TimeSlicing::Strict, TimeSlicing::Fair].contains(&mode) {
         let stated = [("leaseTime", &settings.lease_time), ("planTime", &settings.plan_time)]
@@ -119,7 +135,11 @@ fn read_leases(settings: &NodePoolSettings) -> Result<Option<LeaseTerms>, Refusa
     if !(2 * lease..=10 * MINUTE).contains(&plan) {
         return refuse("planTime", "give at least twice leaseTime, and at most 10m");
     }
-    Ok(Some(LeaseTerms { lease_ms: lease as u32, plan_ms: plan as u32, fair: mode == TimeSlicing::Fair }))
+    Ok(Some(LeaseTerms {
+        lease_ms: lease as u32,
+        plan_ms: plan as u32,
+        fair: mode == TimeSlicing::Fair,
+    }))
 }
 
 impl TimeFairness {

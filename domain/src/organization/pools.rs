@@ -13,7 +13,7 @@ use crate::{
     nodes::Node,
 };
 
-const MOST_POOLS: usize = 256;
+const MAX_POOLS: usize = 256;
 
 /// The oldest pool whose label the node has, or else `default`.
 pub fn pool_for(state: &State, node: &Node) -> PoolId {
@@ -23,13 +23,18 @@ pub fn pool_for(state: &State, node: &Node) -> PoolId {
 fn pool_other_than(state: &State, node: &Node, except: Option<PoolId>) -> PoolId {
     let takes = |pool: &NodePool| {
         let label = pool.settings.as_ref().and_then(|settings| settings.label.as_ref());
-        pool.cluster_id == node.cluster.0 && label.is_some_and(|label| node.label(&label.key) == Some(&label.value))
+        pool.cluster_id == node.cluster.0
+            && label.is_some_and(|label| node.label(&label.key) == Some(&label.value))
     };
     let found = state.pools.iter().find(|(id, pool)| Some(**id) != except && takes(pool));
     found.map_or_else(|| state.default_pool(node.cluster), |(id, _)| *id)
 }
 
-pub(crate) fn find_pools(state: &State, cluster: ClusterId, names: &[String]) -> Result<Vec<u64>, Refusal> {
+pub(crate) fn find_pools(
+    state: &State,
+    cluster: ClusterId,
+    names: &[String],
+) -> Result<Vec<u64>, Refusal> {
     let mut ids = Vec::new();
     for name in names {
         let id = state.find(EntityType::NodePool, cluster.0, name)?;
@@ -49,11 +54,18 @@ pub(crate) fn apply_pool(
     check_name(&settings.name)?;
     let rules = PoolRules::read(settings)?;
     let before = tx.state.clone();
-    let id = PoolId(before.names.get(EntityType::NodePool, cluster.0, &settings.name).unwrap_or(before.next_id()));
+    let id = PoolId(
+        before
+            .names
+            .get(EntityType::NodePool, cluster.0, &settings.name)
+            .unwrap_or(before.next_id()),
+    );
     check_pool_label(&before, cluster, id, settings).map_err(|refusal| refusal.within("label"))?;
     let topology_id = match settings.topology.as_str() {
         "" => 0,
-        name => before.find(EntityType::Topology, cluster.0, name).map_err(|refusal| refusal.within("topology"))?,
+        name => before
+            .find(EntityType::Topology, cluster.0, name)
+            .map_err(|refusal| refusal.within("topology"))?,
     };
 
     // Running pods were sized and started for the old way of sharing.
@@ -68,45 +80,66 @@ pub(crate) fn apply_pool(
         )));
     }
 
-    let pool = NodePool { id: id.0, cluster_id: cluster.0, topology_id, settings: Some(settings.clone()) };
-    let outcome =
-        save(tx, before.pools.get(&id).map(|old| &**old), pool, Kind::NodePoolCreated, Kind::NodePoolUpdated)?;
+    let pool =
+        NodePool { id: id.0, cluster_id: cluster.0, topology_id, settings: Some(settings.clone()) };
+    let outcome = save(
+        tx,
+        before.pools.get(&id).map(|old| &**old),
+        pool,
+        Kind::NodePoolCreated,
+        Kind::NodePoolUpdated,
+    )?;
     check_count(
         tx.state.names.children(EntityType::NodePool, cluster.0).count(),
-        MOST_POOLS,
+        MAX_POOLS,
         "node pools in one cluster",
     )?;
 
-    let staying = tx
-        .state
-        .nodes
-        .values()
-        .filter(|node| node.cluster == cluster && !node.pods.is_empty() && pool_for(&tx.state, node) != node.pool);
+    let staying = tx.state.nodes.values().filter(|node| {
+        node.cluster == cluster && !node.pods.is_empty() && pool_for(&tx.state, node) != node.pool
+    });
     let mut notes: Vec<_> = name_some(staying.map(|node| &node.name))
         .map(|names| format!("busy nodes ({names}) take no new work, and change pool once they are empty or drained"))
         .into_iter()
         .collect();
     notes.extend(
-        rules.sharing_feature().map(|feature| format!("its fractions run only on nodes whose agent has {feature}")),
+        rules
+            .sharing_feature()
+            .map(|feature| format!("its fractions run only on nodes whose agent has {feature}")),
     );
     Ok(ActionResult { notes, ..result("NodePool", &settings.name, id.0, outcome) })
 }
 
-fn check_pool_label(state: &State, cluster: ClusterId, id: PoolId, settings: &NodePoolSettings) -> Result<(), Refusal> {
+fn check_pool_label(
+    state: &State,
+    cluster: ClusterId,
+    id: PoolId,
+    settings: &NodePoolSettings,
+) -> Result<(), Refusal> {
     let label = match (&settings.label, settings.name == DEFAULT) {
         (None, true) => return Ok(()),
         (Some(label), false) => label,
         (Some(_), true) => {
-            return Err(Refusal::invalid("the pool `default` holds what no other takes; remove the label"));
+            return Err(Refusal::invalid(
+                "the pool `default` holds what no other takes; remove the label",
+            ));
         }
         (None, false) => {
-            return Err(Refusal::invalid("it is missing; give the key and value that the pool's nodes have"));
+            return Err(Refusal::invalid(
+                "it is missing; give the key and value that the pool's nodes have",
+            ));
         }
     };
     check_label(&label.key, &label.value)?;
-    let others = state.pools.values().filter(|pool| pool.cluster_id == cluster.0 && pool.id != id.0);
-    match others.filter_map(|pool| pool.settings.as_ref()).find(|other| other.label == settings.label) {
-        Some(other) => Err(Refusal::conflict(format!("pool {} has that label; choose another", other.name))),
+    let others =
+        state.pools.values().filter(|pool| pool.cluster_id == cluster.0 && pool.id != id.0);
+    match others
+        .filter_map(|pool| pool.settings.as_ref())
+        .find(|other| other.label == settings.label)
+    {
+        Some(other) => {
+            Err(Refusal::conflict(format!("pool {} has that label; choose another", other.name)))
+        }
         None => Ok(()),
     }
 }
@@ -121,7 +154,9 @@ pub(crate) fn delete_pool(
     let state = tx.state.clone();
     let id = PoolId(state.find(EntityType::NodePool, cluster.0, name)?);
     if name == DEFAULT {
-        return Err(Refusal::conflict("the pool `default` holds the nodes that no other takes, so it stays"));
+        return Err(Refusal::conflict(
+            "the pool `default` holds the nodes that no other takes, so it stays",
+        ));
     }
     let depends = state.workloads.values().filter(|workload| {
         let elsewhere = workload.pools().any(|pool| pool != id && state.pools.contains_key(&pool));
@@ -142,12 +177,16 @@ pub(crate) fn delete_pool(
     }
     tx.emit(Kind::NodePoolDeleted(id.into()))?;
 
-    let departments = state.departments.values().filter(|d| d.quota.contains_key(&id.0)).map(|d| &d.name);
+    let departments =
+        state.departments.values().filter(|d| d.quota.contains_key(&id.0)).map(|d| &d.name);
     let projects = state.projects.values().filter(|p| p.quota.contains_key(&id.0)).map(|p| &p.name);
-    let defaulting = state.projects.values().filter(|p| p.default_pool_ids.contains(&id.0)).map(|p| &p.name);
+    let defaulting =
+        state.projects.values().filter(|p| p.default_pool_ids.contains(&id.0)).map(|p| &p.name);
     let notes = [
-        name_some(nodes.iter().map(|node| &node.name)).map(|names| format!("its nodes ({names}) moved to other pools")),
-        name_some(departments.chain(projects)).map(|names| format!("the quotas in it ({names}) are gone")),
+        name_some(nodes.iter().map(|node| &node.name))
+            .map(|names| format!("its nodes ({names}) moved to other pools")),
+        name_some(departments.chain(projects))
+            .map(|names| format!("the quotas in it ({names}) are gone")),
         name_some(defaulting).map(|names| format!("it is no longer a default pool of {names}")),
     ];
     Ok(deleted("NodePool", name, id.0, notes.into_iter().flatten().collect()))

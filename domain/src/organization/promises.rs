@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use allot_bus_schemas::{Refusal, Resource};
 
 use super::{ClusterRules, Terms};
-use crate::{Amounts, ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, format_amount};
+use crate::{
+    Amounts, ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, format_amount,
+};
 
 /// What an unlimited GPU quota promises. It is beyond any sum of stated quotas, and many of it can still be added up.
 const BOUNDLESS: u128 = 1 << 100;
@@ -21,13 +23,25 @@ pub(super) fn check(
     let project = project.and_then(|id| after.projects.get(&id));
     let mut pools: BTreeSet<u64> = record.quota.keys().copied().collect();
     for state in [before, after] {
-        pools.extend(state.departments.get(&department).iter().flat_map(|department| department.quota.keys()));
-        pools.extend(project.and_then(|p| state.projects.get(&ProjectId(p.id))).iter().flat_map(|p| p.quota.keys()));
+        pools.extend(
+            state
+                .departments
+                .get(&department)
+                .iter()
+                .flat_map(|department| department.quota.keys()),
+        );
+        pools.extend(
+            project
+                .and_then(|p| state.projects.get(&ProjectId(p.id)))
+                .iter()
+                .flat_map(|p| p.quota.keys()),
+        );
     }
 
     let (mut warnings, mut over_limits) = (Vec::new(), Vec::new());
     for pool in pools.into_iter().map(PoolId) {
-        let (was, now) = (Promises::of(before, pool, department), Promises::of(after, pool, department));
+        let (was, now) =
+            (Promises::of(before, pool, department), Promises::of(after, pool, department));
         let name = after.pool_name(pool);
         if let Some(project) = project {
             let queue = format!("project {}", project.name);
@@ -38,15 +52,32 @@ pub(super) fn check(
         }
         let queue = format!("department {}", record.name);
         check_cover(&queue, name, now.protected, now.department.has)?;
-        over_limits.extend(over_limit(&queue, name, now.held, Terms::of_department(record, pool, Amounts::ZERO).limit));
+        over_limits.extend(over_limit(
+            &queue,
+            name,
+            now.held,
+            Terms::of_department(record, pool, Amounts::ZERO).limit,
+        ));
 
         let department = format!("the projects of department {} in pool {name}", record.name);
-        warnings.extend(now.department.newly_exceeded(&was.department, &department, "the department"));
-        warnings.extend(now.pool.newly_exceeded(&was.pool, &format!("the departments in pool {name}"), "the pool"));
+        warnings.extend(now.department.newly_exceeded(
+            &was.department,
+            &department,
+            "the department",
+        ));
+        warnings.extend(now.pool.newly_exceeded(
+            &was.pool,
+            &format!("the departments in pool {name}"),
+            "the pool",
+        ));
     }
     match warnings.first() {
-        Some(warning) if ClusterRules::of(after, ClusterId(record.cluster_id)).refuse_over_promise => {
-            Err(Refusal::conflict(format!("{warning}; lower a quota, or set the cluster's overPromise to warn")))
+        Some(warning)
+            if ClusterRules::of(after, ClusterId(record.cluster_id)).refuse_over_promise =>
+        {
+            Err(Refusal::conflict(format!(
+                "{warning}; lower a quota, or set the cluster's overPromise to warn"
+            )))
         }
         _ => Ok([warnings, over_limits].concat()),
     }
@@ -120,13 +151,16 @@ impl Promises {
                 promises.protected += protected;
             }
         }
-        promises.pool.has = state.nodes.values().filter(|node| node.pool == pool).map(|node| node.capacity()).sum();
+        promises.pool.has =
+            state.nodes.values().filter(|node| node.pool == pool).map(|node| node.capacity()).sum();
         for (id, record) in &state.departments {
             let (sum, promised) = sums.get(&id.0).copied().unwrap_or_default();
             let has = Terms::of_department(record, pool, sum).quota;
             // A department without a bound of its own passes on all that its projects promise.
             let passed_on =
-                Amounts::from_fn(|resource| if has[resource] == UNLIMITED { promised[resource] } else { 0 });
+                Amounts::from_fn(
+                    |resource| if has[resource] == UNLIMITED { promised[resource] } else { 0 },
+                );
             promises.pool.promised += promise_of(has).max(passed_on);
             if *id == department {
                 promises.department = Balance { promised, has };
@@ -140,10 +174,13 @@ impl Balance {
     /// A change that lessens an excess passes, so that there is always a way back.
     fn newly_exceeded(&self, was: &Self, who: &str, owner: &str) -> Option<String> {
         let (excess, earlier_excess) = (self.promised - self.has, was.promised - was.has);
-        let resource = RESOURCES.into_iter().find(|&resource| excess[resource] > earlier_excess[resource])?;
+        let resource =
+            RESOURCES.into_iter().find(|&resource| excess[resource] > earlier_excess[resource])?;
         let has = format_amount(resource, self.has[resource]);
         if self.promised[resource] >= BOUNDLESS {
-            return Some(format!("the GPU quotas of {who} include an unlimited one, but {owner} has {has}"));
+            return Some(format!(
+                "the GPU quotas of {who} include an unlimited one, but {owner} has {has}"
+            ));
         }
         let promised = format_amount(resource, self.promised[resource]);
         Some(format!("the quotas of {who} add up to {promised}, but {owner} has {has}"))

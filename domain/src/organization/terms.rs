@@ -1,6 +1,8 @@
 //! A queue's terms in one pool: what its stated quota means once the defaults are filled in.
 
-use allot_bus_schemas::{Allowance, Department, Priority, Project, Quota, Refusal, Resource, Word, units};
+use allot_bus_schemas::{
+    Allowance, Department, Priority, Project, Quota, Refusal, Resource, Word, units,
+};
 
 use crate::{Amounts, PoolId, RESOURCES, UNLIMITED, names::check_word, per_unit};
 
@@ -30,7 +32,8 @@ pub fn priority_value(priority: Priority) -> u32 {
 
 impl Terms {
     pub fn of_project(project: &Project, pool: PoolId) -> Self {
-        let unstated = Amounts::from_fn(|resource| if resource == Resource::Gpu { 0 } else { UNLIMITED });
+        let unstated =
+            Amounts::from_fn(|resource| if resource == Resource::Gpu { 0 } else { UNLIMITED });
         Self::read(project.quota.get(&pool.0), unstated).unwrap_or_default()
     }
 
@@ -50,14 +53,19 @@ impl Terms {
         for resource in RESOURCES {
             let [deserved, limit, weight] =
                 stated(quota, resource).map_err(|refusal| refusal.within(resource.word()))?;
-            if deserved.zip(limit).is_some_and(|(deserved, limit)| deserved != UNLIMITED && limit < deserved) {
-                let refusal = Refusal::invalid("it is below `deserved`; raise the limit, or lower the quota");
+            if deserved
+                .zip(limit)
+                .is_some_and(|(deserved, limit)| deserved != UNLIMITED && limit < deserved)
+            {
+                let refusal =
+                    Refusal::invalid("it is below `deserved`; raise the limit, or lower the quota");
                 return Err(refusal.within("limit").within(resource.word()));
             }
             terms.quota[resource] = deserved.unwrap_or(unstated[resource]);
             terms.limit[resource] = limit.unwrap_or(UNLIMITED);
             // Unlimited quotas share equally unless they state a weight.
-            let by_quota = if terms.quota[resource] == UNLIMITED { 0 } else { terms.quota[resource] };
+            let by_quota =
+                if terms.quota[resource] == UNLIMITED { 0 } else { terms.quota[resource] };
             terms.weight[resource] = weight.unwrap_or(by_quota);
         }
         Ok(terms)
@@ -66,7 +74,9 @@ impl Terms {
 
 /// The stated quota, limit and weight.
 fn stated(quota: &Quota, resource: Resource) -> Result<[Option<u128>; 3], Refusal> {
-    let weight = |weight: Option<f64>, per_unit| read(weight, "overQuotaWeight", |w| units::from_decimal(w, per_unit));
+    let weight = |weight: Option<f64>, per_unit| {
+        read(weight, "overQuotaWeight", |w| units::from_decimal(w, per_unit))
+    };
     if resource == Resource::Memory {
         let Some(memory) = &quota.memory else { return Ok([None; 3]) };
         let size = |text: Option<&str>, field| match text {
@@ -79,7 +89,8 @@ fn stated(quota: &Quota, resource: Resource) -> Result<[Option<u128>; 3], Refusa
             weight(memory.over_quota_weight, BYTES_PER_WEIGHT)?,
         ]);
     }
-    let allowance: Allowance = if resource == Resource::Gpu { quota.gpu } else { quota.cpu }.unwrap_or_default();
+    let allowance: Allowance =
+        if resource == Resource::Gpu { quota.gpu } else { quota.cpu }.unwrap_or_default();
     let number = |number: Option<f64>, field| match number {
         Some(-1.0) => Ok(Some(UNLIMITED)),
         number => read(number, field, |number| units::from_decimal(number, per_unit(resource))),
@@ -91,6 +102,12 @@ fn stated(quota: &Quota, resource: Resource) -> Result<[Option<u128>; 3], Refusa
     ])
 }
 
-fn read<T>(value: Option<T>, field: &str, parse: impl Fn(T) -> Result<u64, Refusal>) -> Result<Option<u128>, Refusal> {
-    value.map(|value| parse(value).map(u128::from).map_err(|refusal| refusal.within(field))).transpose()
+fn read<T>(
+    value: Option<T>,
+    field: &str,
+    parse: impl Fn(T) -> Result<u64, Refusal>,
+) -> Result<Option<u128>, Refusal> {
+    value
+        .map(|value| parse(value).map(u128::from).map_err(|refusal| refusal.within(field)))
+        .transpose()
 }

@@ -9,8 +9,8 @@ use crate::{
     names::{check_count, check_label_key, check_name},
 };
 
-const MOST_LEVELS: usize = 8;
-const MOST_TOPOLOGIES: usize = 256;
+const MAX_LEVELS: usize = 8;
+const MAX_TOPOLOGIES: usize = 256;
 
 pub(crate) fn apply_topology(
     tx: &mut Transaction,
@@ -19,11 +19,20 @@ pub(crate) fn apply_topology(
 ) -> Result<ActionResult, Refusal> {
     check_name(&apply.name)?;
     check_levels(&apply.levels).map_err(|refusal| refusal.within("levels"))?;
-    let id = tx.state.names.get(EntityType::Topology, cluster.0, &apply.name).unwrap_or(tx.state.next_id());
+    let id = tx
+        .state
+        .names
+        .get(EntityType::Topology, cluster.0, &apply.name)
+        .unwrap_or(tx.state.next_id());
     let old = tx.state.topologies.get(&TopologyId(id)).cloned();
-    let new = Topology { id, name: apply.name.clone(), cluster_id: cluster.0, levels: apply.levels.clone() };
+    let new = Topology {
+        id,
+        name: apply.name.clone(),
+        cluster_id: cluster.0,
+        levels: apply.levels.clone(),
+    };
     let outcome = save(tx, old.as_deref(), new, Kind::TopologyCreated, Kind::TopologyUpdated)?;
-    check_count(tx.state.topologies.len(), MOST_TOPOLOGIES, "topologies")?;
+    check_count(tx.state.topologies.len(), MAX_TOPOLOGIES, "topologies")?;
     Ok(result("Topology", &apply.name, id, outcome))
 }
 
@@ -31,7 +40,7 @@ pub(crate) fn check_levels(levels: &[String]) -> Result<(), Refusal> {
     if levels.is_empty() {
         return Err(Refusal::invalid("there are none; list node label keys, farthest first"));
     }
-    check_count(levels.len(), MOST_LEVELS, "levels")?;
+    check_count(levels.len(), MAX_LEVELS, "levels")?;
     for (index, level) in levels.iter().enumerate() {
         check_label_key(level)?;
         if levels[..index].contains(level) {
@@ -41,12 +50,18 @@ pub(crate) fn check_levels(levels: &[String]) -> Result<(), Refusal> {
     Ok(())
 }
 
-pub(crate) fn delete_topology(tx: &mut Transaction, cluster: ClusterId, name: &str) -> Result<ActionResult, Refusal> {
+pub(crate) fn delete_topology(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    name: &str,
+) -> Result<ActionResult, Refusal> {
     check_name(name)?;
     let id = TopologyId(tx.state.find(EntityType::Topology, cluster.0, name)?);
     let users = tx.state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
     if let Some(pools) = name_some(users.map(|(pool, _)| tx.state.pool_name(*pool))) {
-        return Err(Refusal::conflict(format!("topology {name} is used by pool {pools}; take it out of there first")));
+        return Err(Refusal::conflict(format!(
+            "topology {name} is used by pool {pools}; take it out of there first"
+        )));
     }
     tx.emit(Kind::TopologyDeleted(id.into()))?;
     Ok(deleted("Topology", name, id.0, Vec::new()))

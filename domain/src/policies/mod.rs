@@ -55,7 +55,14 @@ impl Setting {
     fn stored(self) -> PolicySetting {
         let Self { section, field, item, attribute, keyword, value } = self;
         let value = if value.is_null() { String::new() } else { value.to_string() };
-        PolicySetting { section: section.into(), field, item, attribute, keyword: keyword.into(), value }
+        PolicySetting {
+            section: section.into(),
+            field,
+            item,
+            attribute,
+            keyword: keyword.into(),
+            value,
+        }
     }
 
     /// Of the field, or of the attribute if it is about one.
@@ -71,7 +78,9 @@ impl Setting {
             return Ok(());
         }
         let amounts = match (self.shape(), self.keyword) {
-            (Shape::Quantity, Keyword::Options) => values::list(&self.value).iter().map(|one| &one["value"]).collect(),
+            (Shape::Quantity, Keyword::Options) => {
+                values::list(&self.value).iter().map(|one| &one["value"]).collect()
+            }
             (Shape::Quantity, _) => vec![&self.value],
             (Shape::Items(_), Keyword::Default) => vec![&self.value["sizeLimit"]],
             _ => Vec::new(),
@@ -86,7 +95,9 @@ impl Setting {
     /// Whether this default and the other cannot be meant together: no GPUs and a part of one, or two programs.
     fn rules_out(&self, other: &Self) -> bool {
         match self.field.as_str() {
-            "compute.gpuDevicesRequest" => self.value == 0 && other.field.starts_with("compute.gpu"),
+            "compute.gpuDevicesRequest" => {
+                self.value == 0 && other.field.starts_with("compute.gpu")
+            }
             "command" | "image" => other.field == "command" || other.field == "args",
             _ => false,
         }
@@ -103,7 +114,9 @@ impl Setting {
             Section::Leader => &[Section::Unspecified, Section::Worker, Section::Leader],
             Section::Worker | Section::Unspecified => &[Section::Unspecified, Section::Worker],
         };
-        let ordered = sections.iter().flat_map(|own| settings.iter().filter(|setting| setting.section == *own));
+        let ordered = sections
+            .iter()
+            .flat_map(|own| settings.iter().filter(|setting| setting.section == *own));
         ordered.filter(move |setting| section == Section::Worker || setting.describes_pod())
     }
 
@@ -115,11 +128,13 @@ impl Setting {
 
     /// For these rules the widest scope wins.
     fn is_strict(&self) -> bool {
-        matches!(self.field.split('.').next(), Some("security" | "compute")) && !self.gives_a_default()
+        matches!(self.field.split('.').next(), Some("security" | "compute"))
+            && !self.gives_a_default()
     }
 
     fn describes_pod(&self) -> bool {
-        fields::find(SPEC, self.field.split('.').next().unwrap_or_default()).is_some_and(|top| top.describes_pod)
+        fields::find(SPEC, self.field.split('.').next().unwrap_or_default())
+            .is_some_and(|top| top.describes_pod)
     }
 
     /// As people read it.

@@ -1,6 +1,8 @@
 //! Setting a policy.
 
-use allot_bus_schemas::{ActionResult, ApplyPolicy, Asset, EntityType, Keyword, Refusal, Section, Values, Word};
+use allot_bus_schemas::{
+    ActionResult, ApplyPolicy, Asset, EntityType, Keyword, Refusal, Section, Values, Word,
+};
 
 use super::{
     Effective, PRIVILEGED, Setting, VARIABLES,
@@ -22,12 +24,15 @@ pub(crate) fn set(
     apply: &ApplyPolicy,
 ) -> Result<ActionResult, Refusal> {
     let (place, read) = (find_scope(&tx.state, grants, cluster, &apply.scope)?, read(apply)?);
-    let imposed = apply.imposed_assets.iter().map(|name| assets::find_imposable(&tx.state, place, name));
+    let imposed =
+        apply.imposed_assets.iter().map(|name| assets::find_imposable(&tx.state, place, name));
     let mut policy = Asset {
         r#type: EntityType::Policy.into(),
         name: name_for(apply.workload_kind()),
         scope_id: place.id(),
-        imposed_asset_ids: imposed.collect::<Result<_, _>>().map_err(|refusal| refusal.within("imposedAssets"))?,
+        imposed_asset_ids: imposed
+            .collect::<Result<_, _>>()
+            .map_err(|refusal| refusal.within("imposedAssets"))?,
         ..Asset::default()
     };
     let mut values = Values::default();
@@ -57,21 +62,32 @@ fn in_its_item(setting: &Setting) -> serde_json::Value {
 }
 
 fn overruled(effective: &Effective, scope: &str, settings: &[Setting]) -> Vec<String> {
-    let sections = [Section::Worker, Section::Master, Section::Leader].map(|section| effective.entries(section));
+    let sections = [Section::Worker, Section::Master, Section::Leader]
+        .map(|section| effective.entries(section));
     let holds = |setting: &&Setting| {
         let slot = setting.slot();
         sections.iter().flatten().any(|entry| entry.source == scope && entry.setting.slot() == slot)
     };
     let warning = |setting: &Setting| {
-        format!("the {} of {} has no effect here: a wider scope's rule wins", setting.keyword.word(), setting.path())
+        format!(
+            "the {} of {} has no effect here: a wider scope's rule wins",
+            setting.keyword.word(),
+            setting.path()
+        )
     };
     settings.iter().filter(|setting| !holds(setting)).map(warning).collect()
 }
 
 /// Whether it would allow privileged containers in a way that the scope's policy does not yet.
-pub(crate) fn changes_privileged(state: &State, place: Place, apply: &ApplyPolicy) -> Result<bool, Refusal> {
+pub(crate) fn changes_privileged(
+    state: &State,
+    place: Place,
+    apply: &ApplyPolicy,
+) -> Result<bool, Refusal> {
     let allows = |own: &Setting| {
-        own.field == PRIVILEGED && own.value == true && matches!(own.keyword, Keyword::Default | Keyword::CanEdit)
+        own.field == PRIVILEGED
+            && own.value == true
+            && matches!(own.keyword, Keyword::Default | Keyword::CanEdit)
     };
     let old = state.asset_in(EntityType::Policy, place.id(), &name_for(apply.workload_kind()));
     let old: Vec<_> = old.iter().flat_map(|policy| &policy.settings).map(Setting::of).collect();

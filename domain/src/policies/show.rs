@@ -1,7 +1,8 @@
 //! From settings back to a policy as people write it.
 
 use allot_bus_schemas::{
-    Asset, Keyword, PolicyView, Refusal, Section, SettingView, Values, Word, WorkloadKind, fields::Shape,
+    Asset, Keyword, PolicyView, Refusal, Section, SettingView, Values, Word, WorkloadKind,
+    fields::Shape,
 };
 use serde_json::{Value, json};
 
@@ -48,7 +49,12 @@ pub fn effective_view(
             .map(move |entry| (Setting { section: shown, ..entry.setting }, entry.source))
     });
     let view = assemble(state, settings, effective.imposed.iter().cloned());
-    Ok(PolicyView { scope: state.scope_text(place), lineage: place.lineage(), workload_kind: kind.into(), ..view })
+    Ok(PolicyView {
+        scope: state.scope_text(place),
+        lineage: place.lineage(),
+        workload_kind: kind.into(),
+        ..view
+    })
 }
 
 fn assemble(
@@ -58,7 +64,10 @@ fn assemble(
 ) -> PolicyView {
     let (mut view, mut defaults, mut rules) = (PolicyView::default(), json!({}), json!({}));
     for (setting, source) in settings {
-        write(if setting.keyword == Keyword::Default { &mut defaults } else { &mut rules }, &setting);
+        write(
+            if setting.keyword == Keyword::Default { &mut defaults } else { &mut rules },
+            &setting,
+        );
         let (field, rule) = (setting.path(), setting.keyword.word().to_owned());
         view.settings.push(SettingView {
             section: setting.section.into(),
@@ -71,7 +80,13 @@ fn assemble(
     for (id, source) in imposed {
         let name = state.assets.get(&id).map_or_else(|| id.to_string(), |asset| asset.name.clone());
         let value = json!(name).to_string();
-        view.settings.push(SettingView { section: 0, field: "storage".into(), rule: "imposed".into(), value, source });
+        view.settings.push(SettingView {
+            section: 0,
+            field: "storage".into(),
+            rule: "imposed".into(),
+            value,
+            source,
+        });
         view.imposed_assets.push(name);
     }
     PolicyView { defaults: defaults.to_string(), rules: rules.to_string(), ..view }
@@ -87,8 +102,11 @@ fn write(document: &mut Value, setting: &Setting) {
     let path = [setting.section.word(), &setting.field, within, &setting.attribute, keyword];
     let names = path.iter().flat_map(|part| part.split('.')).filter(|name| !name.is_empty());
     let place = names.fold(document, |inner, name| &mut inner[name]);
-    let value =
-        if setting.value.is_null() { json!({"name": setting.item, "sealed": true}) } else { setting.value.clone() };
+    let value = if setting.value.is_null() {
+        json!({"name": setting.item, "sealed": true})
+    } else {
+        setting.value.clone()
+    };
     match place {
         _ if setting.item.is_empty() => *place = setting.value.clone(),
         Value::Array(all) => all.push(value),

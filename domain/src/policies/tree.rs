@@ -15,21 +15,31 @@ pub fn of(spec: &WorkloadSpec) -> Result<Value, Refusal> {
 }
 
 /// In the order of the fields. A group states few of them, so comparing names is quicker than hashing each field's.
-fn stated<'a>(fields: &'a [Field], group: &'a Value) -> impl Iterator<Item = (&'a Field, &'a Value)> {
+fn stated<'a>(
+    fields: &'a [Field],
+    group: &'a Value,
+) -> impl Iterator<Item = (&'a Field, &'a Value)> {
     let group = group.as_object().filter(|group| !group.is_empty());
-    fields.iter().filter_map(move |field| Some((field, group?.iter().find(|(name, _)| *name == field.name)?.1)))
+    fields.iter().filter_map(move |field| {
+        Some((field, group?.iter().find(|(name, _)| *name == field.name)?.1))
+    })
 }
 
 fn check(fields: &[Field], group: &Value) -> Result<(), Refusal> {
     for (field, value) in stated(fields, group) {
         let checked = match field.shape {
-            Shape::Number if value.is_null() => Err(Refusal::invalid("it is no number; give one such as 0.5")),
+            Shape::Number if value.is_null() => {
+                Err(Refusal::invalid("it is no number; give one such as 0.5"))
+            }
             Shape::Group(inner) => check(inner, value),
             Shape::Items(inner) => {
-                let mut keys: Vec<_> = items(Some(value)).iter().map(|item| key(inner, item)).collect();
+                let mut keys: Vec<_> =
+                    items(Some(value)).iter().map(|item| key(inner, item)).collect();
                 keys.sort_unstable();
                 let twice = keys.array_windows().find(|[a, b]| a == b);
-                twice.map_or(Ok(()), |[key, _]| Err(Refusal::invalid(format!("{key} is listed twice; list it once"))))
+                twice.map_or(Ok(()), |[key, _]| {
+                    Err(Refusal::invalid(format!("{key} is listed twice; list it once")))
+                })
             }
             _ => Ok(()),
         };
@@ -67,7 +77,10 @@ pub fn text(value: &Value) -> String {
 pub fn key(fields: &[Field], item: &Value) -> String {
     let stated = fields.iter().filter(|field| field.is_key).find_map(|field| item.get(field.name));
     let whole = || {
-        let parts = fields.iter().filter(|field| field.name != EXCLUDE).filter_map(|field| item.get(field.name));
+        let parts = fields
+            .iter()
+            .filter(|field| field.name != EXCLUDE)
+            .filter_map(|field| item.get(field.name));
         format!("({})", parts.map(text).collect::<Vec<_>>().join(" "))
     };
     stated.map_or_else(whole, text)
@@ -85,7 +98,9 @@ pub fn overlay(fields: &[Field], base: &mut Value, top: &Value) {
     let Some(base) = base.as_object_mut() else { return };
     let stated = || stated(fields, top);
     if stated().any(|(field, _)| field.choice.is_some()) {
-        let is_other = |field: &&Field| field.choice.is_some() && stated().all(|(own, _)| own.choice != field.choice);
+        let is_other = |field: &&Field| {
+            field.choice.is_some() && stated().all(|(own, _)| own.choice != field.choice)
+        };
         fields.iter().filter(is_other).for_each(|field| drop(base.shift_remove(field.name)));
     }
     base.shift_remove(EXCLUDE);

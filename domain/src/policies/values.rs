@@ -46,21 +46,33 @@ pub fn field_named(
     name: &str,
     warnings: &mut Vec<String>,
 ) -> Result<Option<&'static Field>, Refusal> {
-    let meant = ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name)).map_or(name, |(_, meant)| meant);
+    let meant = ALIASES
+        .iter()
+        .find(|(alias, _)| alias.eq_ignore_ascii_case(name))
+        .map_or(name, |(_, meant)| meant);
     let is_it = |field: &&Field| field.name.eq_ignore_ascii_case(meant);
     if let Some(field) = fields.iter().find(is_it) {
         return Ok(Some(field));
     }
     if let Some(known) = LACKING.split(' ').find(|known| known.eq_ignore_ascii_case(name)) {
-        warnings.push(format!("no workload has the field {known}, so what the policy says of it is left out"));
+        warnings.push(format!(
+            "no workload has the field {known}, so what the policy says of it is left out"
+        ));
         return Ok(None);
     }
     let short: String = name.chars().take(100).collect();
-    let nearest = fields.iter().map(|field| (strsim::osa_distance(&short, field.name), field.name)).min();
-    let remedy = match (fields.iter().find(|group| group.shape.fields().iter().any(|own| is_it(&own))), nearest) {
+    let nearest =
+        fields.iter().map(|field| (strsim::osa_distance(&short, field.name), field.name)).min();
+    let remedy = match (
+        fields.iter().find(|group| group.shape.fields().iter().any(|own| is_it(&own))),
+        nearest,
+    ) {
         (Some(group), _) => format!("put it under {}", group.name),
         (None, Some((0..=3, nearest))) => format!("did you mean {nearest:?}?"),
-        _ => format!("the fields here are {}", fields.iter().map(|own| own.name).collect::<Vec<_>>().join(", ")),
+        _ => format!(
+            "the fields here are {}",
+            fields.iter().map(|own| own.name).collect::<Vec<_>>().join(", ")
+        ),
     };
     Err(Refusal::invalid(format!("the field {short:?} is not known; {remedy}")))
 }
@@ -81,32 +93,47 @@ pub fn read(shape: Shape, value: &Value, warnings: &mut Vec<String>) -> Result<V
         Shape::Integer => {
             let text = plain("a whole number")?;
             let text = text.trim();
-            text.strip_suffix(".0").unwrap_or(text).parse::<u32>().map_err(|_| wanted("a whole number, from 0"))?.into()
+            text.strip_suffix(".0")
+                .unwrap_or(text)
+                .parse::<u32>()
+                .map_err(|_| wanted("a whole number, from 0"))?
+                .into()
         }
         Shape::Number => {
-            let number = plain("a number")?.trim().parse().map_err(|_| wanted("a number, such as 2 or 0.5"))?;
+            let number = plain("a number")?
+                .trim()
+                .parse()
+                .map_err(|_| wanted("a number, such as 2 or 0.5"))?;
             of_amount(shape, units::from_decimal(number, GPU)?.into())
         }
-        Shape::Quantity => plain("a size").and_then(|text| units::parse_bytes(&text).map(|_| text.trim().into()))?,
+        Shape::Quantity => plain("a size")
+            .and_then(|text| units::parse_bytes(&text).map(|_| text.trim().into()))?,
         Shape::Text => plain("text")?.into(),
         Shape::Word(spell) => match plain("a word")?.trim() {
             "" => "".into(),
             word => spell(word).map_err(Refusal::invalid)?.into(),
         },
-        Shape::Words if !value.is_array() => split_words(&plain("a command line")?).map_err(Refusal::invalid)?.into(),
-        Shape::Words | Shape::List => {
-            list(value).iter().map(|own| read(Shape::Text, own, warnings)).collect::<Result<_, _>>()?
+        Shape::Words if !value.is_array() => {
+            split_words(&plain("a command line")?).map_err(Refusal::invalid)?.into()
         }
-        Shape::Records(fields) | Shape::Items(fields) => {
-            list(value).iter().map(|own| read(Shape::Group(fields), own, warnings)).collect::<Result<_, _>>()?
-        }
+        Shape::Words | Shape::List => list(value)
+            .iter()
+            .map(|own| read(Shape::Text, own, warnings))
+            .collect::<Result<_, _>>()?,
+        Shape::Records(fields) | Shape::Items(fields) => list(value)
+            .iter()
+            .map(|own| read(Shape::Group(fields), own, warnings))
+            .collect::<Result<_, _>>()?,
         Shape::Group(fields) => {
             let mut group = Map::new();
             for (name, value) in entries(value)? {
                 let at = |refusal: Refusal| refusal.within(name);
-                let Some(field) = field_named(fields, name, warnings).map_err(at)? else { continue };
+                let Some(field) = field_named(fields, name, warnings).map_err(at)? else {
+                    continue;
+                };
                 let value = read(field.shape, value, warnings).map_err(at)?;
-                let is_unstated = value == "" && (field.is_key || matches!(field.shape, Shape::Word(_)));
+                let is_unstated =
+                    value == "" && (field.is_key || matches!(field.shape, Shape::Word(_)));
                 group.extend((!is_unstated).then(|| (field.name.to_owned(), value)));
             }
             group.into()
@@ -152,7 +179,8 @@ pub fn same(shape: Shape, a: Option<&Value>, b: Option<&Value>) -> bool {
         }),
         Shape::Records(fields) | Shape::Items(fields) => {
             let (a, b) = (list(a), list(b));
-            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| same(Shape::Group(fields), Some(a), Some(b)))
+            a.len() == b.len()
+                && a.iter().zip(b).all(|(a, b)| same(Shape::Group(fields), Some(a), Some(b)))
         }
         _ => a == b || amount(shape, a).is_some_and(|own| amount(shape, b) == Some(own)),
     }

@@ -3,12 +3,17 @@
 use std::sync::{Arc, LazyLock};
 
 use allot_bus_schemas::{
-    Actor, EntityType, Eviction, EvictionRule, MemberAdded, Placement, PodEnd, PodRun, WorkloadSubmitted, change::Kind,
+    Actor, EntityType, Eviction, EvictionRule, MemberAdded, Placement, PodEnd, PodRun,
+    WorkloadSubmitted, change::Kind,
 };
 
-use super::{EARLIER_PODS_KEPT, INTERRUPTIONS_KEPT, Membership, PastEviction, Pod, Stage, Workload, relatives};
+use super::{
+    EARLIER_PODS_KEPT, INTERRUPTIONS_KEPT, Membership, PastEviction, Pod, Stage, Workload,
+    relatives,
+};
 use crate::{
-    Amounts, ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, Touched, WorkloadId, entity_of,
+    Amounts, ClusterId, Corrupt, DepartmentId, NodeId, PoolId, ProjectId, State, Time, Touched,
+    WorkloadId, entity_of,
 };
 
 pub(crate) fn apply(
@@ -32,15 +37,23 @@ pub(crate) fn apply(
             if let Some(old) = workload.deadline() {
                 state.deadlines.remove(&(old, id));
             }
-            let outcome = Change { state, workload: Arc::make_mut(&mut workload), time, touched }.apply(kind);
+            let outcome =
+                Change { state, workload: Arc::make_mut(&mut workload), time, touched }.apply(kind);
             state.deadlines.extend(workload.deadline().map(|new| (new, id)));
             state.workloads.insert(id, workload);
             outcome?
         }
     }
-    if matches!(kind, Kind::WorkloadSubmitted(_) | Kind::WorkloadResumed(_) | Kind::WorkloadUpdated(_)) {
+    if matches!(
+        kind,
+        Kind::WorkloadSubmitted(_) | Kind::WorkloadResumed(_) | Kind::WorkloadUpdated(_)
+    ) {
         let trace_parent = (!trace_parent.is_empty()).then(|| trace_parent.into());
-        state.workloads.get_mut(&id).into_iter().for_each(|own| Arc::make_mut(own).trace_parent = trace_parent.clone());
+        state
+            .workloads
+            .get_mut(&id)
+            .into_iter()
+            .for_each(|own| Arc::make_mut(own).trace_parent = trace_parent.clone());
     }
     relatives::tell(state, id, touched)
 }
@@ -64,12 +77,19 @@ fn is_input(kind: &Kind) -> bool {
     )
 }
 
-fn add(state: &mut State, submitted: &WorkloadSubmitted, creator: Actor, time: Time) -> Result<(), Corrupt> {
+fn add(
+    state: &mut State,
+    submitted: &WorkloadSubmitted,
+    creator: Actor,
+    time: Time,
+) -> Result<(), Corrupt> {
     let project = state.projects.get(&ProjectId(submitted.project_id));
     let mut workload = Workload {
         id: WorkloadId(submitted.id),
         project: ProjectId(submitted.project_id),
-        cluster: ClusterId(project.ok_or(Corrupt::Missing("project", submitted.project_id))?.cluster_id),
+        cluster: ClusterId(
+            project.ok_or(Corrupt::Missing("project", submitted.project_id))?.cluster_id,
+        ),
         submitted: Arc::new(submitted.clone()),
         creator,
         creator_name: state.name_of(creator),
@@ -110,7 +130,11 @@ fn add_member(state: &mut State, added: MemberAdded, time: Time) -> Result<(), C
 }
 
 /// A set's members go with it.
-pub(crate) fn remove(state: &mut State, id: WorkloadId, touched: &mut Touched) -> Result<(), Corrupt> {
+pub(crate) fn remove(
+    state: &mut State,
+    id: WorkloadId,
+    touched: &mut Touched,
+) -> Result<(), Corrupt> {
     touched.workloads.insert(id);
     let gone = state.workloads.remove(&id).ok_or(Corrupt::Missing("workload", id.0))?;
     if gone.member_of.is_none() {
@@ -123,7 +147,10 @@ pub(crate) fn remove(state: &mut State, id: WorkloadId, touched: &mut Touched) -
         finished.remove(&(time, id));
     }
     relatives::part_from(state, &gone, touched);
-    gone.set.iter().flat_map(|set| set.members.values()).try_for_each(|member| remove(state, *member, touched))
+    gone.set
+        .iter()
+        .flat_map(|set| set.members.values())
+        .try_for_each(|member| remove(state, *member, touched))
 }
 
 impl Workload {
@@ -179,7 +206,9 @@ impl Change<'_> {
             }
             Kind::PodUpdated(update) => {
                 let place = self.place_of(&update.run.unwrap_or_default())?;
-                if let Some(status) = update.status.as_ref().filter(|status| !status.fresh_start.is_empty()) {
+                if let Some(status) =
+                    update.status.as_ref().filter(|status| !status.fresh_start.is_empty())
+                {
                     let number = self.workload.pod_number(self.workload.pods[place].index);
                     self.workload.fresh_start =
                         Some((self.time, format!("pod {number}: {}", status.fresh_start).into()));
@@ -194,11 +223,16 @@ impl Change<'_> {
             Kind::WorkloadShrunk(eviction) => {
                 self.note(eviction);
                 if eviction.replace_within_seconds > 0 {
-                    self.workload.replace_by = Some(self.time + i64::from(eviction.replace_within_seconds) * 1000);
+                    self.workload.replace_by =
+                        Some(self.time + i64::from(eviction.replace_within_seconds) * 1000);
                 }
                 let leaves = |pod: &Pod| eviction.pods.binary_search(&pod.index).is_ok();
                 self.stop_pods(leaves)?;
-                self.workload.pods.iter_mut().filter(|pod| leaves(pod)).for_each(|pod| pod.dropped = true);
+                self.workload
+                    .pods
+                    .iter_mut()
+                    .filter(|pod| leaves(pod))
+                    .for_each(|pod| pod.dropped = true);
                 self.workload.remember_runs(|pod| pod.dropped && !pod.is_live());
                 self.workload.pods.retain(|pod| pod.is_live() || !pod.dropped);
             }
@@ -207,7 +241,8 @@ impl Change<'_> {
                 self.workload.quick_retries = self.workload.quick_retries_at(self.time) + 1;
                 self.workload.last_failure = Some(Arc::new(failure.clone()));
                 self.enter(if failure.pause_ms > 0 { Stage::Held } else { Stage::Waiting })?;
-                self.workload.held_until = (failure.pause_ms > 0).then(|| self.time + i64::from(failure.pause_ms));
+                self.workload.held_until =
+                    (failure.pause_ms > 0).then(|| self.time + i64::from(failure.pause_ms));
             }
             Kind::WorkloadFailed(failure) => {
                 self.workload.last_failure = Some(Arc::new(failure.clone()));
@@ -219,7 +254,9 @@ impl Change<'_> {
                 self.enter(Stage::Suspended)?;
                 (self.workload.stopped_by, self.workload.ran) = (reached.limit, 0);
             }
-            Kind::WorkloadResumed(_) | Kind::WorkloadReleased(_) => self.enter(self.workload.stage_to_go_on_in())?,
+            Kind::WorkloadResumed(_) | Kind::WorkloadReleased(_) => {
+                self.enter(self.workload.stage_to_go_on_in())?
+            }
             Kind::WorkloadUpdated(submitted) => {
                 let replicas = self.workload.wanted_replicas();
                 self.workload.set.iter_mut().for_each(|set| set.scaled_to = Some(replicas));
@@ -237,7 +274,9 @@ impl Change<'_> {
                 }
             }
             Kind::RoomReleased(_) => self.workload.room = None,
-            Kind::NodesReserved(reservation) => self.workload.reservation = Some(Arc::new(reservation.clone())),
+            Kind::NodesReserved(reservation) => {
+                self.workload.reservation = Some(Arc::new(reservation.clone()))
+            }
             Kind::ReservationEnded(_) => self.workload.reservation = None,
             _ => return Err(Corrupt::UnknownKind),
         }
@@ -256,7 +295,9 @@ impl Change<'_> {
         workload.waiting_since = self.time;
         workload.ran += workload.running_since.take().map_or(0, |since| self.time - since);
         (workload.stage, workload.stopped_by, workload.held_until) = (stage, 0, None);
-        workload.unready_since.take_if(|_| !matches!(stage, Stage::Waiting | Stage::Held | Stage::Placed));
+        workload
+            .unready_since
+            .take_if(|_| !matches!(stage, Stage::Waiting | Stage::Held | Stage::Placed));
         workload.room = None;
         workload.reservation = None;
         workload.room_making.for_this_attempt &= stage == Stage::Placed;
@@ -266,7 +307,11 @@ impl Change<'_> {
     fn finish(&mut self, stage: Stage) -> Result<(), Corrupt> {
         self.workload.finished_at = Some(self.time);
         if self.workload.member_of.is_none() {
-            self.state.finished.entry(self.workload.cluster).or_default().insert((self.time, self.workload.id()));
+            self.state
+                .finished
+                .entry(self.workload.cluster)
+                .or_default()
+                .insert((self.time, self.workload.id()));
         }
         self.enter(stage)
     }
@@ -293,19 +338,31 @@ impl Change<'_> {
             keep_last(&mut self.workload.interrupted_at, [self.time], INTERRUPTIONS_KEPT);
         }
         let state = &*self.state;
-        let taker = state.workloads.get(&WorkloadId(eviction.for_workload_id)).map(|taker| state.full_name(taker));
+        let taker = state
+            .workloads
+            .get(&WorkloadId(eviction.for_workload_id))
+            .map(|taker| state.full_name(taker));
         let node = || state.nodes.get(&NodeId(eviction.node_id)).map(|node| node.name.to_string());
         let queue = eviction.excess.and_then(|excess| {
-            let project =
-                state.projects.get(&ProjectId(excess.queue_id)).map(|project| format!("project {}", project.name));
-            project
-                .or_else(|| Some(format!("department {}", state.departments.get(&DepartmentId(excess.queue_id))?.name)))
+            let project = state
+                .projects
+                .get(&ProjectId(excess.queue_id))
+                .map(|project| format!("project {}", project.name));
+            project.or_else(|| {
+                Some(format!(
+                    "department {}",
+                    state.departments.get(&DepartmentId(excess.queue_id))?.name
+                ))
+            })
         });
         self.workload.last_eviction = Some(Arc::new(PastEviction {
             time: self.time,
             eviction: eviction.clone(),
             cause: taker.or_else(node).unwrap_or_default(),
-            for_project: state.workloads.get(&WorkloadId(eviction.for_workload_id)).map(|taker| taker.project()),
+            for_project: state
+                .workloads
+                .get(&WorkloadId(eviction.for_workload_id))
+                .map(|taker| taker.project()),
             queue: queue.unwrap_or_default(),
         }));
     }
@@ -318,8 +375,12 @@ impl Change<'_> {
             node.pods.insert((self.workload.id(), placed.index));
             node.generation += 1;
             self.touched.occupied.insert(node.id);
-            let uuid =
-                |gpu: &u32| node.gpu_uuids.get(*gpu as usize).cloned().ok_or(Corrupt::Missing("GPU", (*gpu).into()));
+            let uuid = |gpu: &u32| {
+                node.gpu_uuids
+                    .get(*gpu as usize)
+                    .cloned()
+                    .ok_or(Corrupt::Missing("GPU", (*gpu).into()))
+            };
             let pod = Pod {
                 index: placed.index,
                 attempt: placement.attempt,
@@ -327,8 +388,13 @@ impl Change<'_> {
                 node_name: node.name.clone(),
                 gpu_uuids: placed.gpus.iter().map(uuid).collect::<Result<_, _>>()?,
                 simulated: node.inventory.simulated,
-                shares_user: super::trust::shares_user(&node.inventory, &self.workload.creator_name)
-                    && self.workload.spec_of(placed.index).is_some_and(|spec| spec.image.is_empty()),
+                shares_user: super::trust::shares_user(
+                    &node.inventory,
+                    &self.workload.creator_name,
+                ) && self
+                    .workload
+                    .spec_of(placed.index)
+                    .is_some_and(|spec| spec.image.is_empty()),
                 gpus: placed.gpus.clone(),
                 gpu_charge: placed.gpu_charge,
                 guest_of: (placed.guest_of != 0).then_some(WorkloadId(placed.guest_of)),
@@ -346,8 +412,9 @@ impl Change<'_> {
         self.workload.pods.sort_by_key(|pod| pod.index);
         self.workload.last_attempt = placement.attempt;
         self.workload.pool = Some(PoolId(placement.pool_id));
-        self.workload.topology_level =
-            Some(placement.topology_level.as_str()).filter(|level| !level.is_empty()).map(Arc::from);
+        self.workload.topology_level = Some(placement.topology_level.as_str())
+            .filter(|level| !level.is_empty())
+            .map(Arc::from);
         self.account(taken, Amounts::ZERO);
         Ok(())
     }
@@ -386,14 +453,22 @@ impl Change<'_> {
     }
 
     fn place_of(&self, run: &PodRun) -> Result<usize, Corrupt> {
-        let found = self.workload.pods.binary_search_by_key(&(run.index, run.attempt), |pod| (pod.index, pod.attempt));
+        let found = self
+            .workload
+            .pods
+            .binary_search_by_key(&(run.index, run.attempt), |pod| (pod.index, pod.attempt));
         found.map_err(|_| Corrupt::Missing("a pod of workload", run.workload_id))
     }
 
     fn account(&mut self, taken: Amounts, released: Amounts) {
         if let Some(pool) = self.workload.pool.filter(|_| taken != released) {
             let usage = self.state.usage.entry((pool, self.workload.project())).or_default();
-            Arc::make_mut(usage).change(self.time, taken, released, !self.workload.shape().0.preemptible);
+            Arc::make_mut(usage).change(
+                self.time,
+                taken,
+                released,
+                !self.workload.shape().0.preemptible,
+            );
         }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use allot_bus_schemas::{Limit, LimitReached, Word, WorkloadKind, change::Kind, codes, units::format_duration};
+use allot_bus_schemas::{
+    Limit, LimitReached, Word, WorkloadKind, change::Kind, codes, units::format_duration,
+};
 
 use super::{Stage, Workload, oversee::fail, steer::remove_or_stop};
 use crate::{Corrupt, State, Time, Transaction, WorkloadId};
@@ -24,16 +26,21 @@ enum Due {
 
 impl Workload {
     fn due(&self) -> Option<(Time, Due)> {
-        let (spec, after) =
-            (self.spec(), |since: Option<Time>, seconds: Option<u32>| Some(since? + i64::from(seconds?) * 1000));
-        let patience = spec.serving_configuration.and_then(|own| own.initialization_timeout_seconds);
+        let (spec, after) = (self.spec(), |since: Option<Time>, seconds: Option<u32>| {
+            Some(since? + i64::from(seconds?) * 1000)
+        });
+        let patience =
+            spec.serving_configuration.and_then(|own| own.initialization_timeout_seconds);
         let is_named = self.member_of.is_none() && self.stage != Stage::Deleting;
         let all = [
             (after(self.unready_since, patience), Due::Initialization),
             (self.held_until, Due::EndOfPause),
             (self.replace_by.filter(|_| self.stage == Stage::Placed), Due::EndOfDrain),
             (
-                after(self.finished_at.filter(|_| is_named), spec.auto_deletion_time_after_completion_seconds),
+                after(
+                    self.finished_at.filter(|_| is_named),
+                    spec.auto_deletion_time_after_completion_seconds,
+                ),
                 Due::Deletion,
             ),
         ];
@@ -41,7 +48,8 @@ impl Workload {
     }
 
     fn limit_due(&self) -> Option<(Time, Due)> {
-        let is_job = matches!(self.submitted.kind(), WorkloadKind::Training | WorkloadKind::Distributed);
+        let is_job =
+            matches!(self.submitted.kind(), WorkloadKind::Training | WorkloadKind::Distributed);
         let is_own = self.spec().time_limit_seconds.map(u64::from) == self.time_limit_seconds();
         let end = self.running_since? + self.time_limit_seconds()? as i64 * 1000 - self.ran;
         Some((end, if is_job && is_own { Due::OwnLimit } else { Due::Limit }))
@@ -75,24 +83,42 @@ impl State {
 
     /// Those that have one, soonest first.
     pub fn by_deadline(&self) -> impl Iterator<Item = &Workload> {
-        self.deadlines.iter().filter_map(|(_, id)| self.workloads.get(id)).map(|workload| &**workload)
+        self.deadlines
+            .iter()
+            .filter_map(|(_, id)| self.workloads.get(id))
+            .map(|workload| &**workload)
     }
 }
 
 pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
     for _ in 0..DUE_AT_ONCE {
-        let Some((_, id)) = tx.state.deadlines.get_min().copied().filter(|(time, _)| *time <= tx.time) else { break };
+        let Some((_, id)) =
+            tx.state.deadlines.get_min().copied().filter(|(time, _)| *time <= tx.time)
+        else {
+            break;
+        };
         let workload = tx.state.workload(id)?.clone();
-        let (time, due) = workload.due().ok_or(Corrupt::Missing("the deadline of workload", id.0))?;
+        let (time, due) =
+            workload.due().ok_or(Corrupt::Missing("the deadline of workload", id.0))?;
         match due {
             Due::Limit => reach_limit(tx, id, Limit::Time)?,
             Due::OwnLimit => {
                 let limit = format_duration(i64::from(workload.spec().time_limit_seconds()) * 1000);
-                fail(tx, id, codes::TIME_LIMIT, format!("it has run for {limit}, which is its time limit"))?
+                fail(
+                    tx,
+                    id,
+                    codes::TIME_LIMIT,
+                    format!("it has run for {limit}, which is its time limit"),
+                )?
             }
             Due::Initialization => {
                 let waited = format_duration(time - workload.unready_since.unwrap_or(time));
-                fail(tx, id, codes::INITIALIZATION_TIMEOUT, format!("it was not ready after {waited}"))?
+                fail(
+                    tx,
+                    id,
+                    codes::INITIALIZATION_TIMEOUT,
+                    format!("it was not ready after {waited}"),
+                )?
             }
             Due::EndOfPause => tx.emit(Kind::WorkloadReleased(id.into()))?,
             Due::EndOfDrain | Due::Deletion => remove_or_stop(tx, &workload)?,
@@ -102,13 +128,26 @@ pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
 }
 
 /// Only a set can be resumed. So a replica takes its set with it, and a sweep's run fails, which stops no other.
-pub(super) fn reach_limit(tx: &mut Transaction, id: WorkloadId, limit: Limit) -> Result<(), Corrupt> {
+pub(super) fn reach_limit(
+    tx: &mut Transaction,
+    id: WorkloadId,
+    limit: Limit,
+) -> Result<(), Corrupt> {
     let workload = tx.state.workload(id)?;
     let set = workload.member_of.map(|own| own.set);
     if set.is_some() && workload.submitted.kind() == WorkloadKind::Training {
-        return fail(tx, id, limit.word(), format!("it has reached the {} of its scheduling rules", limit.word()));
+        return fail(
+            tx,
+            id,
+            limit.word(),
+            format!("it has reached the {} of its scheduling rules", limit.word()),
+        );
     }
-    let set = set.filter(|set| tx.state.workloads.get(set).is_some_and(|set| set.stage == Stage::Supervising));
-    let reached = |id: WorkloadId| Kind::LimitReached(LimitReached { workload_id: id.0, limit: limit.into() });
+    let set = set.filter(|set| {
+        tx.state.workloads.get(set).is_some_and(|set| set.stage == Stage::Supervising)
+    });
+    let reached = |id: WorkloadId| {
+        Kind::LimitReached(LimitReached { workload_id: id.0, limit: limit.into() })
+    };
     [id].into_iter().chain(set).try_for_each(|id| tx.emit(reached(id)))
 }

@@ -19,7 +19,8 @@ pub(crate) fn replace_replicas_on(tx: &mut Transaction, node: &Node) -> Result<u
     }
     let mut replicas = BTreeSet::new();
     for (workload, pod) in tx.state.pods_on(node) {
-        let is_replica = workload.member_of.is_some_and(|member| tx.state.services.contains(&member.set));
+        let is_replica =
+            workload.member_of.is_some_and(|member| tx.state.services.contains(&member.set));
         if is_replica && pod.is_held() && pod.started && workload.replace_by.is_none() {
             replicas.insert(workload.id());
         }
@@ -65,11 +66,16 @@ pub(super) fn displace(
 ) -> Result<(), Refusal> {
     let workload = tx.state.workload(id)?;
     let shape = workload.shape();
-    let eviction = Eviction { workload_id: id.0, rule: rule.into(), node_id: node.0, ..Eviction::default() };
-    let replicas: Option<BTreeSet<u32>> = pods.iter().map(|index| shape.replica_of(*index)).collect();
+    let eviction =
+        Eviction { workload_id: id.0, rule: rule.into(), node_id: node.0, ..Eviction::default() };
+    let replicas: Option<BTreeSet<u32>> =
+        pods.iter().map(|index| shape.replica_of(*index)).collect();
     // The others meet at the first pod, unless each replica has a leader of its own.
-    let is_meeting_place = shape.0.leader.is_none() && workload.spec().distributed_framework != 0 && pods.contains(&0);
-    match replicas.filter(|lost| !is_meeting_place && workload.replicas() >= shape.0.min_replicas + lost.len() as u32) {
+    let is_meeting_place =
+        shape.0.leader.is_none() && workload.spec().distributed_framework != 0 && pods.contains(&0);
+    match replicas.filter(|lost| {
+        !is_meeting_place && workload.replicas() >= shape.0.min_replicas + lost.len() as u32
+    }) {
         Some(lost) => {
             let pods = lost.into_iter().flat_map(|replica| shape.pods_of(replica)).collect();
             tx.emit(Kind::WorkloadShrunk(Eviction { pods, ..eviction }))?;

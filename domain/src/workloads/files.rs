@@ -6,12 +6,16 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{
-    EndCause, PlacedRun, PodFiles, PodRun, Refusal, ResultsDeleted, RunRetention, WorkloadKind, change::Kind,
+    EndCause, PlacedRun, PodFiles, PodRun, Refusal, ResultsDeleted, RunRetention, WorkloadKind,
+    change::Kind,
 };
 use serde::{Deserialize, Serialize};
 
 use super::{Pod, Stage, Workload};
-use crate::{NodeId, State, Time, Transaction, WorkloadId, names::tidy, nodes::Node, organization::ClusterRules};
+use crate::{
+    NodeId, State, Time, Transaction, WorkloadId, names::tidy, nodes::Node,
+    organization::ClusterRules,
+};
 
 /// Enough of a run to find its output and its files.
 #[derive(Clone, Serialize, Deserialize)]
@@ -66,7 +70,8 @@ impl Workload {
         if !self.keeps_files(pod.index) {
             return None;
         }
-        let file_system = state.nodes.get(&pod.node).and_then(|node| state.shared_file_systems(node).next());
+        let file_system =
+            state.nodes.get(&pod.node).and_then(|node| state.shared_file_systems(node).next());
         let mut files = PodFiles {
             folder: self.files_folder(pod.index),
             file_system: file_system.cloned().unwrap_or_default(),
@@ -90,7 +95,8 @@ impl Workload {
 impl State {
     /// The ids of the node's storage classes that another node has too.
     pub fn shared_file_systems<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a String> {
-        let is_shared = |id: &&String| self.nodes_with_file_system.get(*id).is_some_and(|count| *count > 1);
+        let is_shared =
+            |id: &&String| self.nodes_with_file_system.get(*id).is_some_and(|count| *count > 1);
         node.inventory.storage_classes.values().filter(is_shared)
     }
 
@@ -101,7 +107,8 @@ impl State {
         }
         let node_of = |index| {
             let node = self.nodes.get(&workload.last_started_run(index)?.node)?;
-            let is_on_its_disk = workload.keeps_files(index) && self.shared_file_systems(node).next().is_none();
+            let is_on_its_disk =
+                workload.keeps_files(index) && self.shared_file_systems(node).next().is_none();
             if is_on_its_disk { Some((index, node.id)) } else { None }
         };
         workload.shape().minimum().filter_map(node_of).collect()
@@ -111,13 +118,18 @@ impl State {
     pub fn retention_of(&self, placed: PlacedRun) -> RunRetention {
         let run = placed.run.unwrap_or_default();
         let workload = self.workloads.get(&WorkloadId(run.workload_id));
-        let Some(workload) = workload.filter(|workload| workload.submitted_at <= placed.placed_at) else {
+        let Some(workload) = workload.filter(|workload| workload.submitted_at <= placed.placed_at)
+        else {
             return RunRetention::default();
         };
-        let is_superseded = workload.last_started_run(run.index).is_some_and(|last| last.attempt > run.attempt);
-        let can_run_again = !matches!(workload.stage, Stage::Completed | Stage::Failed | Stage::Deleting);
+        let is_superseded =
+            workload.last_started_run(run.index).is_some_and(|last| last.attempt > run.attempt);
+        let can_run_again =
+            !matches!(workload.stage, Stage::Completed | Stage::Failed | Stage::Deleting);
         RunRetention {
-            is_live: workload.pod(run.index).is_some_and(|pod| pod.attempt == run.attempt && pod.is_live()),
+            is_live: workload
+                .pod(run.index)
+                .is_some_and(|pod| pod.attempt == run.attempt && pod.is_live()),
             is_needed: can_run_again && !is_superseded,
             is_superseded,
         }
@@ -125,8 +137,12 @@ impl State {
 }
 
 /// Records that a node is about to delete results early. It may not go ahead if this is refused.
-pub(crate) fn report_deletion(tx: &mut Transaction, report: &ResultsDeleted) -> Result<(), Refusal> {
-    let retention = tx.state.retention_of(PlacedRun { run: report.run, placed_at: report.placed_at });
+pub(crate) fn report_deletion(
+    tx: &mut Transaction,
+    report: &ResultsDeleted,
+) -> Result<(), Refusal> {
+    let retention =
+        tx.state.retention_of(PlacedRun { run: report.run, placed_at: report.placed_at });
     if retention.is_live || (retention.is_needed && report.files) {
         return Err(Refusal::conflict("that workload can still run, so its files must be kept"));
     }

@@ -37,8 +37,9 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Actor, EndCause, EntityType, Eviction, Failure, Limit, Phase, Placement, PodEnd, PodRun, PodStatus, PosixUser,
-    Readiness, Refusal, Reservation, WorkloadName, WorkloadSpec, WorkloadSubmitted,
+    Actor, EndCause, EntityType, Eviction, Failure, Limit, Phase, Placement, PodEnd, PodRun,
+    PodStatus, PosixUser, Readiness, Refusal, Reservation, WorkloadName, WorkloadSpec,
+    WorkloadSubmitted,
 };
 pub(crate) use apply::{apply, remove};
 pub use container::check_upload;
@@ -48,7 +49,9 @@ pub use files::PastRun;
 pub(crate) use files::report_deletion;
 pub use gangs::gang_of;
 pub use imex::assign_imex_channels;
-pub(crate) use needs::{DEFAULT_GRACE_SECONDS, USUAL_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission};
+pub(crate) use needs::{
+    DEFAULT_GRACE_SECONDS, DEFAULT_LONGEST_GRACE_SECONDS, check_part_of_spec, check_submission,
+};
 pub use oversee::oversee;
 pub use pod_needs::{gpu_share, limits};
 pub use privileges::posix_user_in;
@@ -68,7 +71,9 @@ pub(crate) use submit::submit;
 pub use templates::built_in_templates;
 pub(crate) use update::update;
 
-use crate::{Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node};
+use crate::{
+    Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node,
+};
 
 const EARLIER_PODS_KEPT: usize = 32;
 const INTERRUPTIONS_KEPT: usize = 10;
@@ -295,7 +300,8 @@ impl Workload {
 
     /// Pods mostly start and end in order, so searching from the back ends soon.
     pub fn has_live_pods(&self) -> bool {
-        self.pods.iter().rev().any(Pod::is_live) || self.set.as_ref().is_some_and(|set| set.has_live_pods())
+        self.pods.iter().rev().any(Pod::is_live)
+            || self.set.as_ref().is_some_and(|set| set.has_live_pods())
     }
 
     /// How many replicas the running attempt has, counting those that have ended well.
@@ -336,7 +342,8 @@ impl Workload {
 
     /// The whole time spent waiting until now, in milliseconds.
     pub fn waited_until(&self, now: Time) -> i64 {
-        self.waited + if self.stage == Stage::Waiting { (now - self.waiting_since).max(0) } else { 0 }
+        self.waited
+            + if self.stage == Stage::Waiting { (now - self.waiting_since).max(0) } else { 0 }
     }
 }
 
@@ -345,7 +352,11 @@ impl State {
         self.workloads.get(&id).ok_or(Corrupt::Missing("workload", id.0))
     }
 
-    pub fn find_workload(&self, cluster: ClusterId, name: &WorkloadName) -> Result<Arc<Workload>, Refusal> {
+    pub fn find_workload(
+        &self,
+        cluster: ClusterId,
+        name: &WorkloadName,
+    ) -> Result<Arc<Workload>, Refusal> {
         let project = self.find(EntityType::Project, cluster.0, &name.project)?;
         let id = self.names.get(EntityType::Workload, project, &name.name).ok_or_else(|| {
             let project = self.project_name(ProjectId(project));

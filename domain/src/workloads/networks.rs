@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::names::{check_count, check_node_name};
 
-const MOST_NETWORKS: usize = 32;
+const MAX_NETWORKS: usize = 32;
 const INTERFACE_BYTES: usize = 15;
 
 #[derive(Deserialize)]
@@ -24,8 +24,9 @@ struct Selection {
 pub(super) fn networks(spec: &WorkloadSpec) -> Result<Vec<NetworkAttachment>, Refusal> {
     let stated = spec.annotations.iter().rfind(|annotation| annotation.name == keys::NETWORKS);
     let attachments = stated.map_or(Ok(Vec::new()), |stated| read(stated.value.trim()));
-    attachments
-        .map_err(|refusal| Refusal::invalid(format!("{}: {}", keys::NETWORKS, refusal.message)).within("annotations"))
+    attachments.map_err(|refusal| {
+        Refusal::invalid(format!("{}: {}", keys::NETWORKS, refusal.message)).within("annotations")
+    })
 }
 
 fn read(text: &str) -> Result<Vec<NetworkAttachment>, Refusal> {
@@ -43,12 +44,14 @@ fn read(text: &str) -> Result<Vec<NetworkAttachment>, Refusal> {
         };
         text.split(',').map(str::trim).filter(|item| !item.is_empty()).map(pair).collect()
     };
-    check_count(pairs.len(), MOST_NETWORKS, "networks")?;
+    check_count(pairs.len(), MAX_NETWORKS, "networks")?;
     let mut taken = BTreeSet::from(["lo".to_owned(), "eth0".to_owned()]);
     let attachment = |(number, (name, interface)): (u32, (String, String))| {
         let interface = if interface.is_empty() { format!("net{number}") } else { interface };
         check_node_name(&name)?;
-        if check_node_name(&interface).is_err() || interface.len() > INTERFACE_BYTES || !taken.insert(interface.clone())
+        if check_node_name(&interface).is_err()
+            || interface.len() > INTERFACE_BYTES
+            || !taken.insert(interface.clone())
         {
             return Err(Refusal::invalid(format!(
                 "give each network an interface of its own, named with at most {INTERFACE_BYTES} letters and digits"

@@ -6,12 +6,23 @@ use super::{NeedsPlaceOf, Stage, Workload, replicas, steer::remove_or_stop, swee
 use crate::{Corrupt, Transaction, WorkloadId};
 
 /// It may be repeated at any time. Its own events call for it again, until there is nothing left to do.
-pub fn oversee(tx: &mut Transaction, id: WorkloadId, needs_place_of: NeedsPlaceOf<'_>) -> Result<(), Corrupt> {
+pub fn oversee(
+    tx: &mut Transaction,
+    id: WorkloadId,
+    needs_place_of: NeedsPlaceOf<'_>,
+) -> Result<(), Corrupt> {
     let Some(workload) = tx.state.workloads.get(&id).cloned() else { return Ok(()) };
     match workload.stage {
         Stage::Held => release_or_fail(tx, &workload),
-        Stage::Waiting if workload.preemptions > 0 && workload.spec().terminate_after_preemption() => {
-            fail(tx, id, codes::PREEMPTED, "it was preempted, and has terminateAfterPreemption".into())
+        Stage::Waiting
+            if workload.preemptions > 0 && workload.spec().terminate_after_preemption() =>
+        {
+            fail(
+                tx,
+                id,
+                codes::PREEMPTED,
+                "it was preempted, and has terminateAfterPreemption".into(),
+            )
         }
         _ if workload.set.is_none() => Ok(()),
         Stage::Deleting if !workload.has_live_pods() => tx.emit(Kind::WorkloadDeleted(id.into())),
@@ -19,7 +30,9 @@ pub fn oversee(tx: &mut Transaction, id: WorkloadId, needs_place_of: NeedsPlaceO
             let active: Vec<_> = tx.state.active_members(&workload).cloned().collect();
             active.iter().try_for_each(|member| remove_or_stop(tx, member))
         }
-        _ if workload.submitted.kind() == WorkloadKind::Inference => replicas::oversee(tx, &workload, needs_place_of),
+        _ if workload.submitted.kind() == WorkloadKind::Inference => {
+            replicas::oversee(tx, &workload, needs_place_of)
+        }
         _ => sweeps::oversee(tx, &workload),
     }
 }
@@ -29,7 +42,9 @@ fn release_or_fail(tx: &mut Transaction, workload: &Workload) -> Result<(), Corr
         let id = Some(WorkloadId(*id)).filter(|id| workload.awaited.contains(id))?;
         match tx.state.workloads.get(&id).map(|other| other.stage) {
             Some(Stage::Failed) => Some(format!("it was to run after {name}, which failed")),
-            None | Some(Stage::Deleting) => Some(format!("it was to run after {name}, which was deleted")),
+            None | Some(Stage::Deleting) => {
+                Some(format!("it was to run after {name}, which was deleted"))
+            }
             Some(_) => None,
         }
     });
@@ -42,7 +57,12 @@ fn release_or_fail(tx: &mut Transaction, workload: &Workload) -> Result<(), Corr
     }
 }
 
-pub(super) fn fail(tx: &mut Transaction, id: WorkloadId, code: &str, message: String) -> Result<(), Corrupt> {
+pub(super) fn fail(
+    tx: &mut Transaction,
+    id: WorkloadId,
+    code: &str,
+    message: String,
+) -> Result<(), Corrupt> {
     let reason = Some(Finding::new(code, message, ""));
     tx.emit(Kind::WorkloadFailed(Failure { workload_id: id.0, reason, ..Failure::default() }))
 }

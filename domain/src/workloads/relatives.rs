@@ -14,7 +14,11 @@ pub(super) fn enlist(state: &mut State, workload: &Workload) {
     }
 }
 
-pub(super) fn tell(state: &mut State, id: WorkloadId, touched: &mut Touched) -> Result<(), Corrupt> {
+pub(super) fn tell(
+    state: &mut State,
+    id: WorkloadId,
+    touched: &mut Touched,
+) -> Result<(), Corrupt> {
     let workload = state.workload(id)?.clone();
     touched.overseen.extend(workload.is_overseen().then_some(id));
     tell_set(state, &workload, true, touched);
@@ -46,7 +50,9 @@ fn tell_dependants(state: &mut State, ended: &Workload, touched: &mut Touched) {
     for pair @ (_, id) in state.dependants.range(all).copied().collect::<Vec<_>>() {
         state.dependants.remove(&pair);
         touched.overseen.insert(id);
-        if let Some(dependant) = state.workloads.get_mut(&id).filter(|_| ended.stage == Stage::Completed) {
+        if let Some(dependant) =
+            state.workloads.get_mut(&id).filter(|_| ended.stage == Stage::Completed)
+        {
             Arc::make_mut(dependant).awaited.retain(|other| *other != ended.id());
         }
     }

@@ -33,7 +33,9 @@ impl Set {
             None => self.members.remove(&number),
         };
         match member.filter(|member| !member.is_over()) {
-            Some(member) => self.active.insert(number, (member.phase().into(), member.has_live_pods())),
+            Some(member) => {
+                self.active.insert(number, (member.phase().into(), member.has_live_pods()))
+            }
             None => self.active.remove(&number),
         };
         self.next_number = self.next_number.max(number + 1);
@@ -54,7 +56,8 @@ impl Set {
 impl Workload {
     /// Its pods' numbers go on from those of the member before it.
     pub fn pod_number(&self, index: u32) -> u32 {
-        let before = self.member_of.map_or(0, |own| own.number.saturating_mul(self.shape().minimum().end));
+        let before =
+            self.member_of.map_or(0, |own| own.number.saturating_mul(self.shape().minimum().end));
         before.saturating_add(index)
     }
 
@@ -75,13 +78,22 @@ impl Workload {
 
 impl State {
     /// In order. Of any other workload there are none.
-    pub fn members<'a>(&'a self, set: &'a Workload) -> impl DoubleEndedIterator<Item = &'a Arc<Workload>> {
+    pub fn members<'a>(
+        &'a self,
+        set: &'a Workload,
+    ) -> impl DoubleEndedIterator<Item = &'a Arc<Workload>> {
         set.set.iter().flat_map(|set| set.members.values()).filter_map(|id| self.workloads.get(id))
     }
 
     /// Those that are not over.
-    pub fn active_members<'a>(&'a self, set: &'a Workload) -> impl Iterator<Item = &'a Arc<Workload>> {
-        let ids = set.set.iter().flat_map(|set| set.active.keys().filter_map(|number| set.members.get(number)));
+    pub fn active_members<'a>(
+        &'a self,
+        set: &'a Workload,
+    ) -> impl Iterator<Item = &'a Arc<Workload>> {
+        let ids = set
+            .set
+            .iter()
+            .flat_map(|set| set.active.keys().filter_map(|number| set.members.get(number)));
         ids.filter_map(|id| self.workloads.get(id))
     }
 
@@ -92,20 +104,37 @@ impl State {
     }
 
     /// The part that has the pod with this number, and the pod's index there.
-    pub fn part_with<'a>(&'a self, workload: &'a Workload, number: u32) -> Option<(&'a Workload, u32)> {
+    pub fn part_with<'a>(
+        &'a self,
+        workload: &'a Workload,
+        number: u32,
+    ) -> Option<(&'a Workload, u32)> {
         let Some(set) = &workload.set else { return Some((workload, number)) };
         let size = workload.shape().minimum().end.max(1);
         Some((self.workloads.get(set.members.get(&(number / size))?)?, number % size))
     }
 
-    pub fn first_running_pod<'a>(&'a self, workload: &'a Workload) -> Option<(&'a Workload, &'a Pod)> {
-        self.parts(workload).find_map(|part| Some((part, part.pods.iter().find(|pod| pod.is_held() && pod.started)?)))
+    pub fn first_running_pod<'a>(
+        &'a self,
+        workload: &'a Workload,
+    ) -> Option<(&'a Workload, &'a Pod)> {
+        self.parts(workload).find_map(|part| {
+            Some((part, part.pods.iter().find(|pod| pod.is_held() && pod.started)?))
+        })
     }
 }
 
-pub(super) fn add_members(tx: &mut Transaction, set: &Workload, count: usize) -> Result<(), Corrupt> {
+pub(super) fn add_members(
+    tx: &mut Transaction,
+    set: &Workload,
+    count: usize,
+) -> Result<(), Corrupt> {
     let first = set.set.as_ref().map_or(0, |set| set.next_number);
     (first..).take(count).try_for_each(|number| {
-        tx.emit(Kind::MemberAdded(MemberAdded { id: tx.state.next_id(), set_id: set.id().0, number }))
+        tx.emit(Kind::MemberAdded(MemberAdded {
+            id: tx.state.next_id(),
+            set_id: set.id().0,
+            number,
+        }))
     })
 }

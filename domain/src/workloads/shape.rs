@@ -69,7 +69,9 @@ impl<'a> Shape<'a> {
     pub fn role(self, index: u32) -> Role {
         match index.checked_sub(self.masters()) {
             None => Role::Master,
-            Some(index) if self.0.leader.is_some() && index % self.replica_size() == 0 => Role::Leader,
+            Some(index) if self.0.leader.is_some() && index % self.replica_size() == 0 => {
+                Role::Leader
+            }
             Some(_) => Role::Worker,
         }
     }
@@ -95,7 +97,10 @@ impl<'a> Shape<'a> {
             (&self.0.leader, replicas),
             (&self.0.worker, replicas * u64::from(self.0.workers_per_replica)),
         ];
-        counts.into_iter().filter_map(|(needs, count)| Some((needs.as_deref()?, count))).filter(|(_, count)| *count > 0)
+        counts
+            .into_iter()
+            .filter_map(|(needs, count)| Some((needs.as_deref()?, count)))
+            .filter(|(_, count)| *count > 0)
     }
 
     pub fn charge(self, index: u32, gpu_charge: u64) -> Amounts {
@@ -128,8 +133,8 @@ pub fn gpu_bytes(pod: &PodNeeds, offered: u64) -> u64 {
 /// The millionths that the pod is charged for a GPU that offers this many bytes.
 pub fn gpu_charge(pod: &PodNeeds, offered: u64) -> u64 {
     match pod.gpu_portion {
-        0 => (u128::from(pod.gpu_memory_bytes) * u128::from(GPU) / u128::from(offered.max(1))).clamp(1, GPU.into())
-            as u64,
+        0 => (u128::from(pod.gpu_memory_bytes) * u128::from(GPU) / u128::from(offered.max(1)))
+            .clamp(1, GPU.into()) as u64,
         portion if pod.mig_profile.is_empty() => portion.into(),
         portion => u64::from(portion) * slices_in(&pod.mig_profile).unwrap_or(1),
     }

@@ -5,7 +5,11 @@ use allot_bus_schemas::{ActionResult, Outcome, Refusal, Word, WorkloadName, chan
 use super::{Stage, Workload};
 use crate::{ClusterId, Corrupt, Transaction, decide::result};
 
-pub(crate) fn suspend(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadName) -> Result<ActionResult, Refusal> {
+pub(crate) fn suspend(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    name: &WorkloadName,
+) -> Result<ActionResult, Refusal> {
     let workload = tx.state.find_workload(cluster, name)?;
     match workload.stage {
         Stage::Suspended => Ok(result_for(&workload, Outcome::Unchanged)),
@@ -17,7 +21,11 @@ pub(crate) fn suspend(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadN
     }
 }
 
-pub(crate) fn resume(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadName) -> Result<ActionResult, Refusal> {
+pub(crate) fn resume(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    name: &WorkloadName,
+) -> Result<ActionResult, Refusal> {
     let workload = tx.state.find_workload(cluster, name)?;
     match workload.stage {
         Stage::Waiting | Stage::Held | Stage::Placed | Stage::Supervising => {
@@ -31,11 +39,17 @@ pub(crate) fn resume(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadNa
     }
 }
 
-pub(crate) fn delete(tx: &mut Transaction, cluster: ClusterId, name: &WorkloadName) -> Result<ActionResult, Refusal> {
+pub(crate) fn delete(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    name: &WorkloadName,
+) -> Result<ActionResult, Refusal> {
     let workload = tx.state.find_workload(cluster, name)?;
     let mut result = result_for(&workload, Outcome::Deleted);
     remove_or_stop(tx, &workload)?;
-    result.notes.extend(workload.has_live_pods().then(|| "it stays listed until its processes have ended".into()));
+    result.notes.extend(
+        workload.has_live_pods().then(|| "it stays listed until its processes have ended".into()),
+    );
     Ok(result)
 }
 
@@ -49,7 +63,9 @@ pub(super) fn remove_or_stop(tx: &mut Transaction, workload: &Workload) -> Resul
 
 fn too_late(workload: &Workload, verb: &str) -> Refusal {
     let (name, phase) = (workload.name(), workload.phase().word());
-    Refusal::conflict(format!("workload {name} is {phase}, so it cannot be {verb}; to run it again, submit it again"))
+    Refusal::conflict(format!(
+        "workload {name} is {phase}, so it cannot be {verb}; to run it again, submit it again"
+    ))
 }
 
 fn result_for(workload: &Workload, outcome: Outcome) -> ActionResult {

@@ -1,13 +1,15 @@
 //! A sweep: so many runs of one spec, each with its index. One that fails stops no other.
 
-use allot_bus_schemas::{Failure, Finding, Refusal, WorkloadSpec, change::Kind, codes, limits::MIB};
+use allot_bus_schemas::{
+    Failure, Finding, Refusal, WorkloadSpec, change::Kind, codes, limits::MIB,
+};
 use prost::Message;
 
 use super::{Stage, Workload, needs::check_faults, oversee::failure_of, set::add_members};
 use crate::{Corrupt, Transaction, names::check_count};
 
-const MOST_RUNS: usize = 10_000;
-const MOST_AT_ONCE: usize = 1_000;
+const MAX_RUNS: usize = 10_000;
+const MAX_AT_ONCE: usize = 1_000;
 
 /// Each run has a copy of the spec.
 const BYTES_OF_ALL_RUNS: usize = 64 * MIB;
@@ -21,9 +23,11 @@ pub(super) fn normalise(spec: &mut WorkloadSpec) -> Result<bool, Refusal> {
     let runs = *spec.completions.get_or_insert(at_once as u32) as usize;
     let none = "give a number from 1";
     check_faults(&[(at_once == 0, "parallelism", none), (runs == 0, "completions", none)], &[])?;
-    check_count(at_once, MOST_AT_ONCE, "runs at once").map_err(|refusal| refusal.within("parallelism"))?;
-    let most = MOST_RUNS.min(BYTES_OF_ALL_RUNS / spec.encoded_len());
-    check_count(runs, most, "runs of a spec of this size").map_err(|refusal| refusal.within("completions"))?;
+    check_count(at_once, MAX_AT_ONCE, "runs at once")
+        .map_err(|refusal| refusal.within("parallelism"))?;
+    let most = MAX_RUNS.min(BYTES_OF_ALL_RUNS / spec.encoded_len());
+    check_count(runs, most, "runs of a spec of this size")
+        .map_err(|refusal| refusal.within("completions"))?;
     Ok(true)
 }
 
@@ -34,17 +38,23 @@ pub(super) fn oversee(tx: &mut Transaction, sweep: &Workload) -> Result<(), Corr
             (Stage::Suspended, Stage::Waiting | Stage::Held | Stage::Placed) => {
                 tx.emit(Kind::WorkloadSuspended(run.id().into()))?
             }
-            (Stage::Supervising, Stage::Suspended) => tx.emit(Kind::WorkloadResumed(run.id().into()))?,
+            (Stage::Supervising, Stage::Suspended) => {
+                tx.emit(Kind::WorkloadResumed(run.id().into()))?
+            }
             _ => {}
         }
     }
     let (spec, begun) = (sweep.spec(), sweep.set.as_ref().map_or(0, |set| set.next_number));
     let left = spec.completions().saturating_sub(begun) as usize;
     match sweep.stage {
-        Stage::Supervising if left > 0 => {
-            add_members(tx, sweep, left.min((spec.parallelism() as usize).saturating_sub(active.len())))
+        Stage::Supervising if left > 0 => add_members(
+            tx,
+            sweep,
+            left.min((spec.parallelism() as usize).saturating_sub(active.len())),
+        ),
+        Stage::Supervising | Stage::Suspended if left == 0 && active.is_empty() => {
+            conclude(tx, sweep)
         }
-        Stage::Supervising | Stage::Suspended if left == 0 && active.is_empty() => conclude(tx, sweep),
         _ => Ok(()),
     }
 }
@@ -54,7 +64,14 @@ fn conclude(tx: &mut Transaction, sweep: &Workload) -> Result<(), Corrupt> {
     let Some(first) = failed.first().map(|run| failure_of(run)) else {
         return tx.emit(Kind::WorkloadCompleted(sweep.id().into()));
     };
-    let message =
-        format!("{} of its {} runs failed, the first being {}", failed.len(), sweep.spec().completions(), first.pod);
-    tx.emit(Kind::WorkloadFailed(Failure { reason: Some(Finding::new(codes::RUNS_FAILED, message, "")), ..first }))
+    let message = format!(
+        "{} of its {} runs failed, the first being {}",
+        failed.len(),
+        sweep.spec().completions(),
+        first.pod
+    );
+    tx.emit(Kind::WorkloadFailed(Failure {
+        reason: Some(Finding::new(codes::RUNS_FAILED, message, "")),
+        ..first
+    }))
 }

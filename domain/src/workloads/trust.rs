@@ -19,10 +19,16 @@ pub(super) fn shares_user(inventory: &Inventory, name: &str) -> bool {
 }
 
 /// Refuses work that every node would turn away.
-pub(super) fn check_submitter(state: &State, cluster: ClusterId, submitter: Actor) -> Result<(), Refusal> {
+pub(super) fn check_submitter(
+    state: &State,
+    cluster: ClusterId,
+    submitter: Actor,
+) -> Result<(), Refusal> {
     let name = state.name_of(submitter);
     let mut inventories = inventories(state, cluster).peekable();
-    if inventories.peek().is_some() && inventories.all(|node| node.refuses_untrusted && !trusts(node, &name)) {
+    if inventories.peek().is_some()
+        && inventories.all(|node| node.refuses_untrusted && !trusts(node, &name))
+    {
         return Err(Refusal::untrusted(&name));
     }
     Ok(())

@@ -3,8 +3,8 @@
 use std::mem::take;
 
 use allot_bus_schemas::{
-    ActionResult, Audience, Metric, Outcome, Refusal, ServingPort, SubmitWorkload, UpdateWorkload, WorkloadKind,
-    WorkloadName, WorkloadSpec, WorkloadSubmitted, change::Kind, fields::SPEC,
+    ActionResult, Audience, Metric, Outcome, Refusal, ServingPort, SubmitWorkload, UpdateWorkload,
+    WorkloadKind, WorkloadName, WorkloadSpec, WorkloadSubmitted, change::Kind, fields::SPEC,
 };
 use serde_json::Value;
 
@@ -34,10 +34,10 @@ pub(crate) fn update(
     update: &UpdateWorkload,
 ) -> Result<ActionResult, Refusal> {
     let name = WorkloadName { project: update.project.clone(), name: update.name.clone() };
-    let (existing, mut change) = (tx.state.find_workload(cluster, &name)?, update.spec.clone().unwrap_or_default());
+    let (existing, mut change) =
+        (tx.state.find_workload(cluster, &name)?, update.spec.clone().unwrap_or_default());
     if !existing.can_be_updated() {
-        let problem =
-            "only an unfinished inference workload with replicas can be changed; delete it, and submit it again";
+        let problem = "only an unfinished inference workload with replicas can be changed; delete it, and submit it again";
         return Err(Refusal::conflict(problem));
     }
     // Whether that changed anything would tell them the value.
@@ -46,7 +46,8 @@ pub(crate) fn update(
     }
     let old = revealed(vault, &existing.submitted)?;
     let mut base = old.spec.unwrap_or_default();
-    let mut leader_spec = old.leader_spec.as_ref().map(|leader| without_inherited(leader, &base)).transpose()?;
+    let mut leader_spec =
+        old.leader_spec.as_ref().map(|leader| without_inherited(leader, &base)).transpose()?;
     if let Some((leader, whole)) = leader_spec.as_mut().zip(old.leader_spec.as_ref()) {
         *leader = changed(leader, &take_leaders_part(&mut change, whole, &base))?;
     }
@@ -69,7 +70,11 @@ fn changed(base: &WorkloadSpec, change: &WorkloadSpec) -> Result<WorkloadSpec, R
 }
 
 /// As at submission, a change is the leader's. The workers share it, but keep a program or an image of their own.
-fn take_leaders_part(change: &mut WorkloadSpec, leader: &WorkloadSpec, workers: &WorkloadSpec) -> WorkloadSpec {
+fn take_leaders_part(
+    change: &mut WorkloadSpec,
+    leader: &WorkloadSpec,
+    workers: &WorkloadSpec,
+) -> WorkloadSpec {
     let mut own = WorkloadSpec { probes: change.probes.take(), ..change.placed_alike() };
     if (&leader.command, &leader.args) != (&workers.command, &workers.args) {
         (own.command, own.args) = (take(&mut change.command), take(&mut change.args));
@@ -100,14 +105,23 @@ fn without_audience(port: &ServingPort) -> ServingPort {
 }
 
 /// So that it inherits the workers' new values.
-fn without_inherited(leader: &WorkloadSpec, workers: &WorkloadSpec) -> Result<WorkloadSpec, Refusal> {
+fn without_inherited(
+    leader: &WorkloadSpec,
+    workers: &WorkloadSpec,
+) -> Result<WorkloadSpec, Refusal> {
     let (mut own, theirs) = (tree::of(leader)?, tree::of(workers)?);
-    let has_their_program = ["image", "command", "args"].iter().all(|field| own.get(field) == theirs.get(field));
+    let has_their_program =
+        ["image", "command", "args"].iter().all(|field| own.get(field) == theirs.get(field));
     let is_inherited = |name: &str, value: &Value| match name {
         "command" | "args" => has_their_program,
-        _ => SPEC.iter().any(|field| field.name == name && field.is_inherited) && theirs.get(name) == Some(value),
+        _ => {
+            SPEC.iter().any(|field| field.name == name && field.is_inherited)
+                && theirs.get(name) == Some(value)
+        }
     };
-    own.as_object_mut().into_iter().for_each(|own| own.retain(|name, value| !is_inherited(name, value)));
+    own.as_object_mut()
+        .into_iter()
+        .for_each(|own| own.retain(|name, value| !is_inherited(name, value)));
     tree::into_spec(own)
 }
 
@@ -120,10 +134,12 @@ pub(super) fn revise(
 ) -> Result<ActionResult, Refusal> {
     let (old, usual) = (revealed(vault, &existing.submitted)?, usual_of(&tx.state, existing));
     let place = tx.state.place_or_account(old.project_id);
-    let Composed { submitted: new, violations, warnings } = compose(&tx.state, vault, place, submit, &usual)?;
+    let Composed { submitted: new, violations, warnings } =
+        compose(&tx.state, vault, place, submit, &usual)?;
     policies::refuse(violations)?;
-    let fixed =
-        |own: &WorkloadSubmitted| (own.is_set, own.spec.as_ref().map(|spec| (spec.num_workers, spec.after.clone())));
+    let fixed = |own: &WorkloadSubmitted| {
+        (own.is_set, own.spec.as_ref().map(|spec| (spec.num_workers, spec.after.clone())))
+    };
     if fixed(&new) != fixed(&old) {
         return Err(Refusal::conflict(
             "its workers and its dependencies cannot be changed; delete it, and submit it again",
@@ -131,7 +147,9 @@ pub(super) fn revise(
     }
 
     let (mut revised, mut notes) = (WorkloadSubmitted::clone(&existing.submitted), warnings);
-    let audience = |own: &WorkloadSubmitted| own.spec.clone().map(|spec| (spec.serving_port, spec.exposed_urls));
+    let audience = |own: &WorkloadSubmitted| {
+        own.spec.clone().map(|spec| (spec.serving_port, spec.exposed_urls))
+    };
     if audience(&new) != audience(&old) && !may_change_audience(tx, existing, &new) {
         return Err(only_its_creator(existing));
     }
@@ -139,8 +157,12 @@ pub(super) fn revise(
         if new.spec == old.spec {
             return Ok(result_for(&old, Outcome::Unchanged));
         }
-        let (sealed, stated) = (revised.spec.take().unwrap_or_default(), new.spec.unwrap_or_default());
-        revised.spec = Some(Box::new(WorkloadSpec { environment_variables: sealed.environment_variables, ..*stated }));
+        let (sealed, stated) =
+            (revised.spec.take().unwrap_or_default(), new.spec.unwrap_or_default());
+        revised.spec = Some(Box::new(WorkloadSpec {
+            environment_variables: sealed.environment_variables,
+            ..*stated
+        }));
         // Its first manifest no longer says what it is.
         revised.fingerprint.clear();
     } else if existing.creator == tx.actor {
@@ -161,12 +183,18 @@ fn may_change_audience(tx: &Transaction, existing: &Workload, new: &WorkloadSubm
     let closes = new.spec.as_ref().is_some_and(|new| {
         new.exposed_urls == old.exposed_urls
             && old.serving_port.as_ref().is_some_and(serving::is_open_to_outsiders)
-            && new.serving_port.as_ref().is_some_and(|port| port.authorization_type() == Audience::ProjectMembers)
+            && new
+                .serving_port
+                .as_ref()
+                .is_some_and(|port| port.authorization_type() == Audience::ProjectMembers)
     });
     existing.creator == tx.actor || closes || creator.is_none_or(|creator| creator.subject.disabled)
 }
 
-fn revealed(vault: &dyn Vault, submitted: &WorkloadSubmitted) -> Result<WorkloadSubmitted, Refusal> {
+fn revealed(
+    vault: &dyn Vault,
+    submitted: &WorkloadSubmitted,
+) -> Result<WorkloadSubmitted, Refusal> {
     let (mut own, values) = (submitted.clone(), open_any(vault, submitted.sealed.as_ref())?);
     specs_of(&mut own).for_each(|(holder, spec)| reveal(holder, spec, &values));
     Ok(own)
@@ -177,7 +205,9 @@ fn of_pods(submitted: &WorkloadSubmitted) -> (Box<WorkloadSpec>, Option<Box<Work
     let mut spec = submitted.spec.clone().unwrap_or_default();
     (spec.autoscaling, spec.serving_configuration) = (None, None);
     spec.serving_port = spec.serving_port.as_ref().map(without_audience);
-    spec.exposed_urls.iter_mut().for_each(|own| (own.authorized_users, own.authorized_groups) = Default::default());
+    spec.exposed_urls
+        .iter_mut()
+        .for_each(|own| (own.authorized_users, own.authorized_groups) = Default::default());
     (spec, submitted.leader_spec.clone())
 }
 

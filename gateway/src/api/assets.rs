@@ -1,8 +1,8 @@
 //! Assets. Run:ai has a path and a flat spec for each sort, where Allot's hold a part of a workload's spec.
 
 use allot_bus_schemas::{
-    ApplyAsset, AssetName, AssetView, EntityType, List, Location, Refusal, Security, Storage, WorkloadSpec,
-    action::Kind, fields, units::format_time,
+    ApplyAsset, AssetName, AssetView, EntityType, List, Location, Refusal, Security, Storage,
+    WorkloadSpec, action::Kind, fields, units::format_time,
 };
 use allot_client::documents::Node;
 use axum::http::StatusCode;
@@ -46,7 +46,8 @@ const SORTS: [(&str, Sort); 15] = [
     ("/workload-templates/inferences", Sort::Template),
 ];
 
-const FILTERS: [&str; 5] = ["name", SCOPE_PARAMETERS[0], SCOPE_PARAMETERS[1], SCOPE_PARAMETERS[2], SCOPE_PARAMETERS[3]];
+const FILTERS: [&str; 5] =
+    ["name", SCOPE_PARAMETERS[0], SCOPE_PARAMETERS[1], SCOPE_PARAMETERS[2], SCOPE_PARAMETERS[3]];
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -100,7 +101,9 @@ pub fn add(table: &mut Table) {
         ("/asset/credentials", EntityType::Credential),
         ("/workload-templates", EntityType::Template),
     ] {
-        table.list(path, key_of(kind), ("all assets of this type", &FILTERS), move |call| list(call, kind, None));
+        table.list(path, key_of(kind), ("all assets of this type", &FILTERS), move |call| {
+            list(call, kind, None)
+        });
     }
     table.add("GET /workload-templates/{id}", "Get a template", |call| async move {
         get(&call, Sort::Template, call.id).await
@@ -113,14 +116,22 @@ pub fn add(table: &mut Table) {
             get(&call, sort, call.id).await
         });
         table
-            .with_body(&format!("POST {path}"), "Create such an asset", move |call, new| put(call, sort, new, true))
+            .with_body(&format!("POST {path}"), "Create such an asset", move |call, new| {
+                put(call, sort, new, true)
+            })
             .status(StatusCode::CREATED);
         table
-            .with_body(&format!("PUT {path}/{{id}}"), "Replace the asset", move |call, new| put(call, sort, new, false))
+            .with_body(&format!("PUT {path}/{{id}}"), "Replace the asset", move |call, new| {
+                put(call, sort, new, false)
+            })
             .versioned();
         table.add(&format!("DELETE {path}/{{id}}"), "Delete the asset", move |call| async move {
             let (Location { cluster, .. }, view) = describe(&call, sort, call.id).await?;
-            let name = AssetName { r#type: view.r#type, name: view.name, scope: view.scope.unwrap_or_default() };
+            let name = AssetName {
+                r#type: view.r#type,
+                name: view.name,
+                scope: view.scope.unwrap_or_default(),
+            };
             call.send(&cluster, Kind::DeleteAsset(name)).await.map(drop)
         });
     }
@@ -131,7 +142,11 @@ fn key_of(kind: EntityType) -> &'static str {
 }
 
 fn names(path: &str) -> Vec<&'static str> {
-    fields::find(fields::SPEC, path).map_or(fields::SPEC, |own| own.shape.fields()).iter().map(|own| own.name).collect()
+    fields::find(fields::SPEC, path)
+        .map_or(fields::SPEC, |own| own.shape.fields())
+        .iter()
+        .map(|own| own.name)
+        .collect()
 }
 
 pub fn read<T: DeserializeOwned>(node: &Node, elsewhere: &[&str]) -> Outcome<T> {
@@ -140,8 +155,12 @@ pub fn read<T: DeserializeOwned>(node: &Node, elsewhere: &[&str]) -> Outcome<T> 
 
 /// Of an environment, which has the fields of `security` beside its others.
 pub fn flat_spec(node: &Node) -> Outcome<WorkloadSpec> {
-    let (spec, security): (WorkloadSpec, Security) = (read(node, &names("security"))?, read(node, &names(""))?);
-    let security = Some(security).filter(|own| *own != Security::default()).map(Box::new).or(spec.security.clone());
+    let (spec, security): (WorkloadSpec, Security) =
+        (read(node, &names("security"))?, read(node, &names(""))?);
+    let security = Some(security)
+        .filter(|own| *own != Security::default())
+        .map(Box::new)
+        .or(spec.security.clone());
     Ok(WorkloadSpec { security, ..spec })
 }
 
@@ -170,7 +189,8 @@ impl Sort {
             (_, EntityType::ComputeResource) => spec["compute"].take(),
             (_, EntityType::Environment) => {
                 let all = spec.as_object_mut()?;
-                let security = all.shift_remove("security").and_then(|own| own.as_object().cloned());
+                let security =
+                    all.shift_remove("security").and_then(|own| own.as_object().cloned());
                 all.extend(security.unwrap_or_default());
                 spec
             }
@@ -180,7 +200,8 @@ impl Sort {
 }
 
 async fn storage(call: &Call, field: &str, node: &Node) -> Outcome<Storage> {
-    let (mut all, id_field) = (Storage::default(), if field == "git" { "passwordAssetId" } else { "accessKeyAssetId" });
+    let (mut all, id_field) =
+        (Storage::default(), if field == "git" { "passwordAssetId" } else { "accessKeyAssetId" });
     let credential = match node.get(id_field).and_then(Node::text) {
         Some(id) => Some(call.locate_stated(EntityType::Credential, id_field, id).await?.name),
         None => None,
@@ -222,7 +243,9 @@ fn asset(sort: Option<Sort>, view: AssetView) -> Option<Asset> {
 async fn list(call: Call, kind: EntityType, sort: Option<Sort>) -> Outcome<Vec<Asset>> {
     let mut all = Vec::new();
     for view in call.list("", list_of(kind)).await?.assets {
-        if call.is_in_queried_scope(view.lineage)? && call.parameter("name").is_none_or(|name| name == view.name) {
+        if call.is_in_queried_scope(view.lineage)?
+            && call.parameter("name").is_none_or(|name| name == view.name)
+        {
             all.extend(asset(sort, view));
         }
     }
@@ -231,24 +254,34 @@ async fn list(call: Call, kind: EntityType, sort: Option<Sort>) -> Outcome<Vec<A
 
 async fn describe(call: &Call, sort: Sort, id: u64) -> Outcome<(Location, AssetView)> {
     let found = call.locate(sort.kind(), id).await?;
-    let list = List { name: found.name.clone(), scope: found.scope.clone(), ..list_of(sort.kind()) };
+    let list =
+        List { name: found.name.clone(), scope: found.scope.clone(), ..list_of(sort.kind()) };
     let views = call.list(&found.cluster, list).await?.assets.into_iter();
-    only(views.filter(|own| own.id == id && Sort::show(Some(sort), own).is_some())).map(|view| (found, view))
+    only(views.filter(|own| own.id == id && Sort::show(Some(sort), own).is_some()))
+        .map(|view| (found, view))
 }
 
 async fn get(call: &Call, sort: Sort, id: u64) -> Outcome<Asset> {
     only(asset(Some(sort), describe(call, sort, id).await?.1))
 }
 
-async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bool) -> Outcome<Asset> {
+async fn put(
+    call: Call,
+    sort: Sort,
+    NewAsset { meta, .. }: NewAsset,
+    is_new: bool,
+) -> Outcome<Asset> {
     let wrong = |problem: &str| Err(Refusal::invalid(problem).within("meta"));
     let [cluster_id, department_id, project_id] =
         [&meta.cluster_id, &meta.department_id, &meta.project_id].map(Option::as_deref);
     let (place, old) = match meta.scope {
-        Some(scope) if is_new => {
-            (call.stated_scope(Stated { scope, cluster_id, department_id, project_id }).await?, None)
+        Some(scope) if is_new => (
+            call.stated_scope(Stated { scope, cluster_id, department_id, project_id }).await?,
+            None,
+        ),
+        None if is_new => {
+            return wrong("it has no scope; give tenant, cluster, department or project");
         }
-        None if is_new => return wrong("it has no scope; give tenant, cluster, department or project"),
         Some(_) => return wrong("its scope cannot be changed; leave it out"),
         None => describe(&call, sort, call.id).await.map(|(place, view)| (place, Some(view)))?,
     };
@@ -256,7 +289,8 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
         return wrong("its name cannot be changed; create another");
     }
     let scope = old.as_ref().map_or(place.scope, |old| old.scope.clone().unwrap_or_default());
-    let (node, description) = (only(call.body()?.get("spec").cloned())?, meta.description.unwrap_or_default());
+    let (node, description) =
+        (only(call.body()?.get("spec").cloned())?, meta.description.unwrap_or_default());
     let apply = |spec| {
         let own = ApplyAsset {
             r#type: sort.kind().into(),
@@ -271,7 +305,10 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
     };
     let action = match sort {
         Sort::Template => apply(read(&node, &[])?),
-        Sort::Compute => apply(Box::new(WorkloadSpec { compute: Some(read(&node, &[])?), ..WorkloadSpec::default() })),
+        Sort::Compute => apply(Box::new(WorkloadSpec {
+            compute: Some(read(&node, &[])?),
+            ..WorkloadSpec::default()
+        })),
         Sort::DataSource(field) => apply(Box::new(WorkloadSpec {
             storage: Some(storage(&call, field, &node).await?.into()),
             ..WorkloadSpec::default()
@@ -287,6 +324,7 @@ async fn put(call: Call, sort: Sort, NewAsset { meta, .. }: NewAsset, is_new: bo
             })
         }
     };
-    let done = only(call.send_change(&place.cluster, vec![action], old.map(|old| old.version)).await?)?;
+    let done =
+        only(call.send_change(&place.cluster, vec![action], old.map(|old| old.version)).await?)?;
     get(&call, sort, done.id).await
 }

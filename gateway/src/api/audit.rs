@@ -13,16 +13,16 @@ use serde_json::Value;
 
 use super::{
     call::Call,
-    listing::{FILTERS, PAGING, USUAL_LIMIT, fields_of},
+    listing::{DEFAULT_LIMIT, FILTERS, PAGING, fields_of},
     scopes::id_text,
     table::{Handler, Outcome, Table},
 };
 
 /// That match, when all must be read: for a file, or to sort them.
-const MOST_HELD: usize = 100_000;
+const MAX_HELD: usize = 100_000;
 
 /// Of the history, each of at most 1,000 entries, when a filter is one that its index does not know.
-const MOST_PAGES: usize = 1_000;
+const MAX_PAGES: usize = 1_000;
 
 #[derive(Serialize, JsonSchema)]
 struct AuditRecord {
@@ -67,7 +67,8 @@ pub fn add(table: &mut Table) {
     route.takes(&["start", "end", "numberOfSamples"]).takes(&FILTERS).takes(&PAGING);
 
     let file = Handler::Guarded(Box::new(|call| file(call).boxed()));
-    let route = table.raw("GET /audit/log/file", "Export the audit log, which is recorded in it", file);
+    let route =
+        table.raw("GET /audit/log/file", "Export the audit log, which is recorded in it", file);
     route.takes(&["start", "end", "fileType", "sortBy", "sortOrder"]).takes(&FILTERS).reply =
         Some(("text/csv", serde_json::json!({"type": "string"})));
 }
@@ -100,7 +101,9 @@ async fn search(call: &Call, enough: Option<usize>) -> Outcome<(Vec<Value>, bool
     let listing = &call.listing;
     listing.check(&fields_of::<AuditRecord>())?;
     let time = |name: &str| {
-        let stated = call.parameter(name).ok_or_else(|| Refusal::invalid("it is missing; give an RFC 3339 time"));
+        let stated = call
+            .parameter(name)
+            .ok_or_else(|| Refusal::invalid("it is missing; give an RFC 3339 time"));
         stated.and_then(parse_time).map_err(|refusal| refusal.within(name))
     };
     let (start, end) = (time("start")?, time("end")?);
@@ -120,7 +123,8 @@ async fn search(call: &Call, enough: Option<usize>) -> Outcome<(Vec<Value>, bool
     };
     let text = |field| listing.equal(field).unwrap_or_default().to_owned();
     let enough = enough.filter(|_| {
-        !listing.descending && listing.sort_by.as_deref().is_none_or(|field| ["timestamp", "id"].contains(&field))
+        !listing.descending
+            && listing.sort_by.as_deref().is_none_or(|field| ["timestamp", "id"].contains(&field))
     });
     let history = History {
         since: Some(moment::Kind::Time(start).into()),
@@ -135,26 +139,36 @@ async fn search(call: &Call, enough: Option<usize>) -> Outcome<(Vec<Value>, bool
         limit: enough.map_or(0, |count| count.clamp(100, 1_000) as u32),
         ..History::default()
     };
-    let (_turn, mut pages, mut found) =
-        (call.gateway.turns.for_heavy_work().await, call.client.pages(question::Kind::History(history)), Vec::new());
-    for _ in 0..MOST_PAGES {
+    let (_turn, mut pages, mut found) = (
+        call.gateway.turns.for_heavy_work().await,
+        call.client.pages(question::Kind::History(history)),
+        Vec::new(),
+    );
+    for _ in 0..MAX_PAGES {
         let Some(answer) = pages.next().await? else { return Ok((listing.sorted(found), true)) };
         found.extend(answer.history.into_iter().filter_map(|entry| listing.keeps(record(entry))));
         if enough.is_some_and(|count| found.len() >= count) && !answer.next_page.is_empty() {
             return Ok((found, false));
         }
-        if found.len() > MOST_HELD {
+        if found.len() > MAX_HELD {
             break;
         }
     }
-    Err(Refusal::too_large("that is too much of the log to go through; narrow start and end, or filter it"))
+    Err(Refusal::too_large(
+        "that is too much of the log to go through; narrow start and end, or filter it",
+    ))
 }
 
 async fn page(call: Call) -> Outcome<AuditPage> {
-    let (offset, limit) = (call.listing.offset, call.listing.limit.unwrap_or(USUAL_LIMIT));
+    let (offset, limit) = (call.listing.offset, call.listing.limit.unwrap_or(DEFAULT_LIMIT));
     let (all, is_whole) = search(&call, Some(offset + limit + 1)).await?;
-    let (total, next) = (is_whole.then_some(all.len()), (all.len() > offset + limit).then_some(offset + limit));
-    Ok(AuditPage { audit_logs: all.into_iter().skip(offset).take(limit).map(AuditRecordJson).collect(), total, next })
+    let (total, next) =
+        (is_whole.then_some(all.len()), (all.len() > offset + limit).then_some(offset + limit));
+    Ok(AuditPage {
+        audit_logs: all.into_iter().skip(offset).take(limit).map(AuditRecordJson).collect(),
+        total,
+        next,
+    })
 }
 
 async fn file(call: Call) -> Outcome<axum::response::Response> {
@@ -163,17 +177,28 @@ async fn file(call: Call) -> Outcome<axum::response::Response> {
         return Err(Refusal::invalid("give csv or json").within("fileType"));
     }
     let (all, _) = search(&call, None).await?;
-    let export = allot_bus_schemas::Export { what: "audit log".into(), format: format.clone(), rows: all.len() as u64 };
+    let export = allot_bus_schemas::Export {
+        what: "audit log".into(),
+        format: format.clone(),
+        rows: all.len() as u64,
+    };
     call.send("", allot_bus_schemas::action::Kind::RecordExport(export)).await?;
     if format == "json" {
         return Ok(axum::Json(all).into_response());
     }
     let (fields, mut sheet) = (fields_of::<AuditRecord>(), csv::Writer::from_writer(Vec::new()));
     let cell = |value: &Value| {
-        value.as_str().map(for_spreadsheet).or_else(|| value.as_u64().map(|own| own.to_string())).unwrap_or_default()
+        value
+            .as_str()
+            .map(for_spreadsheet)
+            .or_else(|| value.as_u64().map(|own| own.to_string()))
+            .unwrap_or_default()
     };
     let rows = all.iter().map(|own| fields.iter().map(|field| cell(&own[field])).collect());
-    let written = [fields.clone()].into_iter().chain(rows).try_for_each(|row: Vec<_>| sheet.write_record(row));
+    let written = [fields.clone()]
+        .into_iter()
+        .chain(rows)
+        .try_for_each(|row: Vec<_>| sheet.write_record(row));
     let bytes = written
         .ok()
         .and_then(|()| sheet.into_inner().ok())

@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{
-    ActionResult, Answer, ClusterView, Command, DryRun, EntityType, ErrorCode, List, Locate, Location, Moment, Named,
-    Refusal, action, limits::OBJECT_BYTES, moment, question, units::parse_time,
+    ActionResult, Answer, ClusterView, Command, DryRun, EntityType, ErrorCode, List, Locate,
+    Location, Moment, Named, Refusal, action, limits::OBJECT_BYTES, moment, question,
+    units::parse_time,
 };
 use allot_client::{
     Client,
@@ -17,7 +18,7 @@ use super::{listing::Listing, scopes::read_id, table::Outcome};
 use crate::Gateway;
 
 /// Of a list from one cluster, each of at most 1 MiB.
-pub const MOST_PAGES: usize = 64;
+pub const MAX_PAGES: usize = 64;
 
 /// Run:ai's clients send these unasked. Each states how Allot is anyway, and any other value of it is refused.
 const AS_IT_IS: [(&str, &str); 15] = [
@@ -60,12 +61,18 @@ pub fn list_of(kind: EntityType) -> List {
 
 /// Of a described object.
 pub fn only<T>(items: impl IntoIterator<Item = T>) -> Outcome<T> {
-    items.into_iter().next().ok_or_else(|| Refusal::not_found("there is no such object; list them for their ids"))
+    items
+        .into_iter()
+        .next()
+        .ok_or_else(|| Refusal::not_found("there is no such object; list them for their ids"))
 }
 
 pub fn parse(bytes: &[u8]) -> Outcome<Node> {
-    let documents = documents::parse(bytes, 4 * OBJECT_BYTES).map_err(|problem| problem.in_file("the body"))?;
-    <[Node; 1]>::try_from(documents).map(|[own]| own).map_err(|_| Refusal::invalid("send one JSON object as the body"))
+    let documents =
+        documents::parse(bytes, 4 * OBJECT_BYTES).map_err(|problem| problem.in_file("the body"))?;
+    <[Node; 1]>::try_from(documents)
+        .map(|[own]| own)
+        .map_err(|_| Refusal::invalid("send one JSON object as the body"))
 }
 
 impl Call {
@@ -77,15 +84,23 @@ impl Call {
         body: Bytes,
     ) -> Outcome<Self> {
         let moment = |text: &String| {
-            text.parse().map(moment::Kind::Position).or_else(|_| parse_time(text).map(moment::Kind::Time))
+            text.parse()
+                .map(moment::Kind::Position)
+                .or_else(|_| parse_time(text).map(moment::Kind::Time))
         };
-        let at = query.get("at").map(moment).transpose().map_err(|refusal| refusal.within("at"))?.map(Into::into);
+        let at = query
+            .get("at")
+            .map(moment)
+            .transpose()
+            .map_err(|refusal| refusal.within("at"))?
+            .map(Into::into);
         Ok(Self { gateway, client, id, at, listing: Listing::read(&query)?, query, body })
     }
 
     pub fn body(&self) -> Outcome<Node> {
-        let says_nothing =
-            |name: &str, own: &Node| own.is_null() || own.text().is_some_and(|value| AS_IT_IS.contains(&(name, value)));
+        let says_nothing = |name: &str, own: &Node| {
+            own.is_null() || own.text().is_some_and(|value| AS_IT_IS.contains(&(name, value)))
+        };
         Ok(parse(&self.body)?.pruned(&says_nothing, &["defaults", "rules", "manifest"]))
     }
 
@@ -94,12 +109,13 @@ impl Call {
     }
 
     pub fn flag(&self, name: &str) -> Outcome<bool> {
-        self.parameter(name)
-            .map_or(Ok(false), |own| own.parse().map_err(|_| Refusal::invalid("give true or false").within(name)))
+        self.parameter(name).map_or(Ok(false), |own| {
+            own.parse().map_err(|_| Refusal::invalid("give true or false").within(name))
+        })
     }
 
     pub async fn ask(&self, cluster: &str, question: question::Kind) -> Outcome<Answer> {
-        self.client.in_cluster(cluster).ask_within(question, MOST_PAGES).await
+        self.client.in_cluster(cluster).ask_within(question, MAX_PAGES).await
     }
 
     pub async fn list(&self, cluster: &str, list: List) -> Outcome<Answer> {
@@ -111,9 +127,14 @@ impl Call {
     }
 
     /// In each cluster in which the caller may, or the one that a filter names.
-    pub async fn ask_everywhere(&self, question: question::Kind) -> Outcome<Vec<(ClusterView, Answer)>> {
+    pub async fn ask_everywhere(
+        &self,
+        question: question::Kind,
+    ) -> Outcome<Vec<(ClusterView, Answer)>> {
         let mut clusters = self.list("", list_of(EntityType::Cluster)).await?.clusters;
-        clusters.retain(|own| self.listing.equal("clusterId").is_none_or(|id| id == own.id.to_string()));
+        clusters.retain(|own| {
+            self.listing.equal("clusterId").is_none_or(|id| id == own.id.to_string())
+        });
         let (mut all, mut forbidden) = (Vec::new(), None);
         for cluster in clusters {
             match self.ask(&cluster.name, question.clone()).await {
@@ -130,8 +151,15 @@ impl Call {
     }
 
     /// By an id that stands in this field of the request.
-    pub async fn locate_stated(&self, kind: EntityType, field: &str, id: &str) -> Outcome<Location> {
-        async { self.locate(kind, read_id(id)?).await }.await.map_err(|refusal| refusal.within(field))
+    pub async fn locate_stated(
+        &self,
+        kind: EntityType,
+        field: &str,
+        id: &str,
+    ) -> Outcome<Location> {
+        async { self.locate(kind, read_id(id)?).await }
+            .await
+            .map_err(|refusal| refusal.within(field))
     }
 
     pub async fn describe(&self, kind: EntityType, id: u64) -> Outcome<(Location, Answer)> {
@@ -150,12 +178,16 @@ impl Call {
 
     /// For an action that would as soon replace an object of that name. Returns the new one's id.
     pub async fn create(&self, cluster: &str, action: action::Kind) -> Outcome<u64> {
-        let command =
-            Command { cluster: cluster.to_owned(), expected_versions: [(0, 0)].into(), ..new_command([action]) };
-        let created = self.send_command(&command).await.map_err(|refusal| match refusal.is_stale() {
-            true => Refusal { field: "name".into(), ..refusal },
-            false => refusal,
-        });
+        let command = Command {
+            cluster: cluster.to_owned(),
+            expected_versions: [(0, 0)].into(),
+            ..new_command([action])
+        };
+        let created =
+            self.send_command(&command).await.map_err(|refusal| match refusal.is_stale() {
+                true => Refusal { field: "name".into(), ..refusal },
+                false => refusal,
+            });
         Ok(only(created?)?.id)
     }
 
@@ -167,10 +199,19 @@ impl Call {
         actions: Vec<action::Kind>,
         read_version: Option<u64>,
     ) -> Outcome<Vec<ActionResult>> {
-        let wrong = |_| Refusal::invalid("give the `version` of the object as you read it").within(EXPECTED_VERSION);
+        let wrong = |_| {
+            Refusal::invalid("give the `version` of the object as you read it")
+                .within(EXPECTED_VERSION)
+        };
         let named = self.parameter(EXPECTED_VERSION).map(str::parse).transpose().map_err(wrong)?;
-        let expected_versions = named.or(read_version).map(|version| (0, version)).into_iter().collect();
-        self.send_command(&Command { cluster: cluster.to_owned(), expected_versions, ..new_command(actions) }).await
+        let expected_versions =
+            named.or(read_version).map(|version| (0, version)).into_iter().collect();
+        self.send_command(&Command {
+            cluster: cluster.to_owned(),
+            expected_versions,
+            ..new_command(actions)
+        })
+        .await
     }
 
     async fn send_command(&self, command: &Command) -> Outcome<Vec<ActionResult>> {
@@ -187,8 +228,15 @@ impl Call {
     }
 
     pub async fn try_out(&self, cluster: &str, action: action::Kind) -> Outcome<ActionResult> {
-        let dry_run = question::Kind::DryRun(DryRun { actions: vec![action.into()], clusters: Vec::new() });
-        only(self.ask(cluster, dry_run).await?.previews.into_iter().filter_map(|preview| preview.result))
+        let dry_run =
+            question::Kind::DryRun(DryRun { actions: vec![action.into()], clusters: Vec::new() });
+        only(
+            self.ask(cluster, dry_run)
+                .await?
+                .previews
+                .into_iter()
+                .filter_map(|preview| preview.result),
+        )
     }
 
     /// The object whose id is in the path.

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    ApplyCluster, ApplyTopology, ClusterView, Connection, EntityType, NodeView, TopologyView, Word, action::Kind,
-    units::format_time,
+    ApplyCluster, ApplyTopology, ClusterView, Connection, EntityType, NodeView, TopologyView, Word,
+    action::Kind, units::format_time,
 };
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -99,36 +99,68 @@ struct Topology {
 
 pub fn add(table: &mut Table) {
     table.list("/clusters", "", ("clusters", &[]), |call| async move {
-        Ok(call.list("", list_of(EntityType::Cluster)).await?.clusters.into_iter().map(cluster).collect())
+        Ok(call
+            .list("", list_of(EntityType::Cluster))
+            .await?
+            .clusters
+            .into_iter()
+            .map(cluster)
+            .collect())
     });
-    table.add("GET /clusters/{id}", "Get a cluster", |call| async move { get_cluster(&call, call.id).await });
-    table.with_body("POST /clusters", "Create a cluster", create_cluster).status(StatusCode::CREATED);
+    table.add("GET /clusters/{id}", "Get a cluster", |call| async move {
+        get_cluster(&call, call.id).await
+    });
     table
-        .add("DELETE /clusters/{id}", "Delete a cluster", |call| call.delete(EntityType::Cluster, Kind::DeleteCluster));
+        .with_body("POST /clusters", "Create a cluster", create_cluster)
+        .status(StatusCode::CREATED);
+    table.add("DELETE /clusters/{id}", "Delete a cluster", |call| {
+        call.delete(EntityType::Cluster, Kind::DeleteCluster)
+    });
 
     table.list("/nodes", "nodes", ("nodes", &[]), |call| async move {
         let all = call.list_everywhere(list_of(EntityType::Node)).await?.into_iter();
-        Ok(all.flat_map(|(cluster, own)| own.nodes.into_iter().map(move |own| node(cluster.id, own))).collect())
-    });
-    table.list("/clusters/{id}/nodes", "nodes", ("a cluster's nodes", &["nodeName"]), |call| async move {
-        let nodes =
-            call.list(&call.locate(EntityType::Cluster, call.id).await?.name, list_of(EntityType::Node)).await?.nodes;
-        let named = nodes.into_iter().filter(|own| call.parameter("nodeName").is_none_or(|name| name == own.name));
-        Ok(named.map(|own| node(call.id, own)).collect())
-    });
-
-    table.list("/network-topologies", "networkTopologies", ("topologies", &[]), |call| async move {
-        let all = call.list_everywhere(list_of(EntityType::Topology)).await?.into_iter();
         Ok(all
-            .flat_map(|(cluster, own)| own.topologies.into_iter().map(move |own| topology(cluster.id, own)))
+            .flat_map(|(cluster, own)| own.nodes.into_iter().map(move |own| node(cluster.id, own)))
             .collect())
     });
-    table.add(
-        "GET /network-topologies/{id}",
-        "Get a topology",
-        |call| async move { get_topology(&call, call.id).await },
+    table.list(
+        "/clusters/{id}/nodes",
+        "nodes",
+        ("a cluster's nodes", &["nodeName"]),
+        |call| async move {
+            let nodes = call
+                .list(
+                    &call.locate(EntityType::Cluster, call.id).await?.name,
+                    list_of(EntityType::Node),
+                )
+                .await?
+                .nodes;
+            let named = nodes
+                .into_iter()
+                .filter(|own| call.parameter("nodeName").is_none_or(|name| name == own.name));
+            Ok(named.map(|own| node(call.id, own)).collect())
+        },
     );
-    table.with_body("POST /network-topologies", "Create a topology", create_topology).status(StatusCode::CREATED);
+
+    table.list(
+        "/network-topologies",
+        "networkTopologies",
+        ("topologies", &[]),
+        |call| async move {
+            let all = call.list_everywhere(list_of(EntityType::Topology)).await?.into_iter();
+            Ok(all
+                .flat_map(|(cluster, own)| {
+                    own.topologies.into_iter().map(move |own| topology(cluster.id, own))
+                })
+                .collect())
+        },
+    );
+    table.add("GET /network-topologies/{id}", "Get a topology", |call| async move {
+        get_topology(&call, call.id).await
+    });
+    table
+        .with_body("POST /network-topologies", "Create a topology", create_topology)
+        .status(StatusCode::CREATED);
     table.add("DELETE /network-topologies/{id}", "Delete a topology", |call| {
         call.delete(EntityType::Topology, Kind::DeleteTopology)
     });
@@ -155,14 +187,23 @@ async fn get_cluster(call: &Call, id: u64) -> Outcome<Cluster> {
 }
 
 async fn create_cluster(call: Call, OnlyName { name }: OnlyName) -> Outcome<Cluster> {
-    let created = call.send("", Kind::ApplyCluster(ApplyCluster { name, settings: None, create_only: true })).await?;
+    let created = call
+        .send("", Kind::ApplyCluster(ApplyCluster { name, settings: None, create_only: true }))
+        .await?;
     get_cluster(&call, created.id).await
 }
 
 fn node(cluster_id: u64, view: NodeView) -> Node {
-    let condition =
-        |own: allot_bus_schemas::Finding| Condition { r#type: own.code, reason: own.message, message: own.remedy };
-    let taint = |own: allot_bus_schemas::Taint| Taint { effect: own.effect().word(), key: own.key, value: own.value };
+    let condition = |own: allot_bus_schemas::Finding| Condition {
+        r#type: own.code,
+        reason: own.message,
+        message: own.remedy,
+    };
+    let taint = |own: allot_bus_schemas::Taint| Taint {
+        effect: own.effect().word(),
+        key: own.key,
+        value: own.value,
+    };
     Node {
         id: view.id.to_string(),
         name: view.name,
@@ -176,21 +217,35 @@ fn node(cluster_id: u64, view: NodeView) -> Node {
         conditions: view.findings.into_iter().map(condition).collect(),
         taints: view.taints.into_iter().map(taint).collect(),
         labels: view.labels,
-        gpu_info: view.gpus.first().map(|gpu| GpuInfo { gpu_type: gpu.model.clone(), gpu_count: view.gpus.len() }),
+        gpu_info: view
+            .gpus
+            .first()
+            .map(|gpu| GpuInfo { gpu_type: gpu.model.clone(), gpu_count: view.gpus.len() }),
         allocated_gpus: view.gpus.iter().fold(0.0, |sum, gpu| sum + gpu.allocated),
     }
 }
 
-fn topology(cluster_id: u64, TopologyView { id, name, levels, node_pools, .. }: TopologyView) -> Topology {
+fn topology(
+    cluster_id: u64,
+    TopologyView { id, name, levels, node_pools, .. }: TopologyView,
+) -> Topology {
     Topology { id: id.to_string(), name, cluster_id: cluster_id.to_string(), levels, node_pools }
 }
 
 async fn get_topology(call: &Call, id: u64) -> Outcome<Topology> {
     let (found, answer) = call.describe(EntityType::Topology, id).await?;
-    only(answer.topologies).map(|own| topology(found.lineage.and_then(|own| own.cluster_id).unwrap_or(0), own))
+    only(answer.topologies)
+        .map(|own| topology(found.lineage.and_then(|own| own.cluster_id).unwrap_or(0), own))
 }
 
-async fn create_topology(call: Call, NewTopology { name, cluster_id, levels }: NewTopology) -> Outcome<Topology> {
+async fn create_topology(
+    call: Call,
+    NewTopology { name, cluster_id, levels }: NewTopology,
+) -> Outcome<Topology> {
     let cluster = call.locate_stated(EntityType::Cluster, "clusterId", &cluster_id).await?.name;
-    get_topology(&call, call.create(&cluster, Kind::ApplyTopology(ApplyTopology { name, levels })).await?).await
+    get_topology(
+        &call,
+        call.create(&cluster, Kind::ApplyTopology(ApplyTopology { name, levels })).await?,
+    )
+    .await
 }

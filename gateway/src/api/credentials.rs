@@ -58,7 +58,8 @@ impl Credential {
     }
 
     pub(super) fn includes(self, view: &AssetView) -> bool {
-        view.credential_type() == self.r#type() && (self != Self::Password || view.keys == ["password", "username"])
+        view.credential_type() == self.r#type()
+            && (self != Self::Password || view.keys == ["password", "username"])
     }
 
     /// Without its name and scope. The values take the place of all that `old` has.
@@ -67,16 +68,27 @@ impl Credential {
             spec.expect_keys(fields).map_err(|problem| problem.refusal.within("spec"))?;
             let all: BTreeMap<String, String> = read(spec, &[])?;
             if let Some(missing) = fields.iter().find(|field| !all.contains_key(**field)) {
-                return Err(Refusal::invalid("it is missing; give every value").within(missing).within("spec"));
+                return Err(Refusal::invalid("it is missing; give every value")
+                    .within(missing)
+                    .within("spec"));
             }
-            Ok(all.into_iter().map(|(field, value)| Pair { key: key_for(&field).into(), value }).collect())
+            Ok(all
+                .into_iter()
+                .map(|(field, value)| Pair { key: key_for(&field).into(), value })
+                .collect())
         };
         let pairs: Vec<_> = match self {
             Self::GenericSecret => read::<Pairs>(spec, &[])?.key_value_pairs,
             _ => fixed(self.fields())?,
         };
-        let values: BTreeMap<_, _> = pairs.into_iter().map(|own| (own.key, own.value.into_bytes())).collect();
-        let remove = old.iter().flat_map(|old| &old.keys).filter(|key| !values.contains_key(*key)).cloned().collect();
+        let values: BTreeMap<_, _> =
+            pairs.into_iter().map(|own| (own.key, own.value.into_bytes())).collect();
+        let remove = old
+            .iter()
+            .flat_map(|old| &old.keys)
+            .filter(|key| !values.contains_key(*key))
+            .cloned()
+            .collect();
         Ok(SetCredential {
             r#type: self.r#type().into(),
             values,

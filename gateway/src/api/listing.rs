@@ -12,9 +12,9 @@ use super::table::Outcome;
 pub const FILTERS: [&str; 2] = ["filterBy", "search"];
 pub const PAGING: [&str; 4] = ["offset", "limit", "sortBy", "sortOrder"];
 
-pub const USUAL_LIMIT: usize = 50;
-pub const MOST_LIMIT: usize = 1_000;
-const MOST_FILTERS: usize = 64;
+pub const DEFAULT_LIMIT: usize = 50;
+pub const MAX_LIMIT: usize = 1_000;
+const MAX_FILTERS: usize = 64;
 
 const OPERATORS: [&str; 8] = ["==", "!=", "<=", ">=", "=@", "!@", "=^", "=$"];
 
@@ -30,7 +30,7 @@ pub struct Listing {
     filters: Vec<Filter>,
     search: String,
     pub offset: usize,
-    /// Where a list has a `next`, it is [`USUAL_LIMIT`] when unset.
+    /// Where a list has a `next`, it is [`DEFAULT_LIMIT`] when unset.
     pub limit: Option<usize>,
     pub sort_by: Option<String>,
     pub descending: bool,
@@ -41,10 +41,13 @@ pub fn fields_of<T: JsonSchema>() -> Vec<String> {
     fn beneath(schema: &Value, above: &str) -> Vec<String> {
         let schema = schema.get("items").unwrap_or(schema);
         let Some(all) = schema["properties"].as_object() else {
-            let is_open = *schema == true || schema.get("type").is_none_or(|kind| kind.to_string().contains("object"));
+            let is_open = *schema == true
+                || schema.get("type").is_none_or(|kind| kind.to_string().contains("object"));
             return is_open.then(|| above.to_owned()).into_iter().collect();
         };
-        let of = |(name, own)| [format!("{above}{name}")].into_iter().chain(beneath(own, &format!("{above}{name}.")));
+        let of = |(name, own)| {
+            [format!("{above}{name}")].into_iter().chain(beneath(own, &format!("{above}{name}.")))
+        };
         all.iter().flat_map(of).collect()
     }
     let settings = SchemaSettings::default().with(|own| own.inline_subschemas = true);
@@ -53,12 +56,22 @@ pub fn fields_of<T: JsonSchema>() -> Vec<String> {
 
 impl Filter {
     fn read(text: &str) -> Outcome<Self> {
-        let found = OPERATORS.into_iter().filter_map(|operator| Some((text.find(operator)?, operator))).min();
+        let found = OPERATORS
+            .into_iter()
+            .filter_map(|operator| Some((text.find(operator)?, operator)))
+            .min();
         let (place, operator) = found.ok_or_else(|| {
-            let problem = format!("{text:?} is no filter; write a field, one of {}, and a value", OPERATORS.join(" "));
+            let problem = format!(
+                "{text:?} is no filter; write a field, one of {}, and a value",
+                OPERATORS.join(" ")
+            );
             Refusal::invalid(problem).within("filterBy")
         })?;
-        Ok(Self { field: text[..place].trim().to_owned(), operator, value: text[place + 2..].trim().to_owned() })
+        Ok(Self {
+            field: text[..place].trim().to_owned(),
+            operator,
+            value: text[place + 2..].trim().to_owned(),
+        })
     }
 
     /// A list holds if any of its entries does, and for the two negations if none would without them.
@@ -112,7 +125,8 @@ impl Key {
 /// Ids are numbers, but are sent as text where Run:ai has a UUID. A rule's `subjectId` is a name.
 fn is_id(field: &str) -> bool {
     let name = field.rsplit('.').next().unwrap_or(field);
-    let is_named_so = ["id", "uuid"].contains(&name) || ["Id", "Uuid", "_id"].iter().any(|end| name.ends_with(end));
+    let is_named_so = ["id", "uuid"].contains(&name)
+        || ["Id", "Uuid", "_id"].iter().any(|end| name.ends_with(end));
     is_named_so && name != "subjectId" && !field.starts_with("labels.")
 }
 
@@ -141,20 +155,28 @@ fn text_of(value: &Value) -> String {
 impl Listing {
     pub fn read(query: &BTreeMap<String, String>) -> Outcome<Self> {
         let number = |name: &str, least: usize, most: usize| {
-            let wrong = || Refusal::invalid(format!("give a number from {least} to {most}")).within(name);
-            let read = |text: &String| text.parse().ok().filter(|own| (least..=most).contains(own)).ok_or_else(wrong);
+            let wrong =
+                || Refusal::invalid(format!("give a number from {least} to {most}")).within(name);
+            let read = |text: &String| {
+                text.parse().ok().filter(|own| (least..=most).contains(own)).ok_or_else(wrong)
+            };
             query.get(name).map(read).transpose()
         };
-        let stated = query.get("filterBy").into_iter().flat_map(|all| all.split(',')).filter(|own| !own.is_empty());
+        let stated = query
+            .get("filterBy")
+            .into_iter()
+            .flat_map(|all| all.split(','))
+            .filter(|own| !own.is_empty());
         let filters: Vec<_> = stated.map(Filter::read).collect::<Outcome<_>>()?;
-        if filters.len() > MOST_FILTERS {
-            return Err(Refusal::too_large(format!("give at most {MOST_FILTERS} filters")).within("filterBy"));
+        if filters.len() > MAX_FILTERS {
+            return Err(Refusal::too_large(format!("give at most {MAX_FILTERS} filters"))
+                .within("filterBy"));
         }
         Ok(Self {
             filters,
             search: query.get("search").map(|own| own.to_lowercase()).unwrap_or_default(),
             offset: number("offset", 0, u32::MAX as usize)?.unwrap_or(0),
-            limit: number("limit", 1, MOST_LIMIT)?.or(number("numberOfSamples", 1, MOST_LIMIT)?),
+            limit: number("limit", 1, MAX_LIMIT)?.or(number("numberOfSamples", 1, MAX_LIMIT)?),
             sort_by: query.get("sortBy").cloned(),
             descending: match query.get("sortOrder").map(|own| own.to_lowercase()).as_deref() {
                 None | Some("asc") => false,
@@ -174,8 +196,11 @@ impl Listing {
             !fields.iter().any(|own| own == *path || (own.ends_with('.') && path.starts_with(own)))
         });
         unknown.next().map_or(Ok(()), |(parameter, field)| {
-            Err(Refusal::invalid(format!("{field:?} is no field here; use one of {}", fields.join(", ")))
-                .within(parameter))
+            Err(Refusal::invalid(format!(
+                "{field:?} is no field here; use one of {}",
+                fields.join(", ")
+            ))
+            .within(parameter))
         })
     }
 
@@ -189,14 +214,17 @@ impl Listing {
     pub fn keeps(&self, item: impl Serialize) -> Option<Value> {
         let item = serde_json::to_value(item).ok()?;
         let holds = |filter: &Filter| match filter.operator {
-            "==" => {
-                self.filters.iter().any(|own| own.field == filter.field && own.operator == "==" && own.holds(&item))
-            }
+            "==" => self
+                .filters
+                .iter()
+                .any(|own| own.field == filter.field && own.operator == "==" && own.holds(&item)),
             _ => filter.holds(&item),
         };
         let is_found = || {
             self.search.is_empty()
-                || plain_values(&item).into_iter().any(|value| text_of(value).to_lowercase().contains(&self.search))
+                || plain_values(&item)
+                    .into_iter()
+                    .any(|value| text_of(value).to_lowercase().contains(&self.search))
         };
         (self.filters.iter().all(holds) && is_found()).then_some(item)
     }
@@ -221,9 +249,13 @@ impl Listing {
 
     /// A bare array cannot say that there is more, so it is whole unless it has a limit.
     pub fn page(&self, key: &str, items: Vec<Value>) -> Value {
-        let (total, usual) = (items.len(), if key.is_empty() { usize::MAX } else { USUAL_LIMIT });
-        let shown: Vec<_> =
-            self.sorted(items).into_iter().skip(self.offset).take(self.limit.unwrap_or(usual)).collect();
+        let (total, usual) = (items.len(), if key.is_empty() { usize::MAX } else { DEFAULT_LIMIT });
+        let shown: Vec<_> = self
+            .sorted(items)
+            .into_iter()
+            .skip(self.offset)
+            .take(self.limit.unwrap_or(usual))
+            .collect();
         if key.is_empty() {
             return shown.into();
         }

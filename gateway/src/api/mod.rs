@@ -32,7 +32,7 @@ mod workloads;
 use std::sync::Arc;
 
 use axum::Router;
-pub use call::MOST_PAGES;
+pub use call::MAX_PAGES;
 pub use metrics::Meters;
 pub use serve::{read_body_first, refuse};
 pub use turns::Turns;

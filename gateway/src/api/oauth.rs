@@ -49,12 +49,19 @@ struct FailureBody {
     as_on_other_routes: serve::Error,
 }
 
-pub async fn answer(gateway: &Gateway, origin: Origin, headers: &HeaderMap, body: &[u8]) -> Response {
+pub async fn answer(
+    gateway: &Gateway,
+    origin: Origin,
+    headers: &HeaderMap,
+    body: &[u8],
+) -> Response {
     let outcome = async {
         let proof = read_proof(headers, body)?;
         let is_password = matches!(proof, proof::Kind::Password(_));
         tokens::issue(gateway, origin, proof).await.map_err(|refusal| match refusal.code() {
-            ErrorCode::Unauthenticated if is_password => Failure::bad_request("invalid_grant", refusal),
+            ErrorCode::Unauthenticated if is_password => {
+                Failure::bad_request("invalid_grant", refusal)
+            }
             ErrorCode::Unauthenticated => Failure::invalid_client(refusal),
             ErrorCode::Invalid => Failure::bad_request("invalid_request", refusal),
             _ => Failure { error: "temporarily_unavailable", status: status_of(&refusal), refusal },
@@ -75,30 +82,38 @@ fn read_proof(headers: &HeaderMap, body: &[u8]) -> Result<proof::Kind, Failure> 
     match take("grant_type").as_deref() {
         // Allot registers no clients for this grant, so the id that a library insists on sending means nothing.
         Some("password") => match take("username").zip(take("password")) {
-            Some((user, password)) => {
-                Ok(proof::Kind::Password(PasswordProof { user, password, new_password: String::new() }))
-            }
+            Some((user, password)) => Ok(proof::Kind::Password(PasswordProof {
+                user,
+                password,
+                new_password: String::new(),
+            })),
             None => Err(Failure::invalid_request("give username and password")),
         },
         Some("client_credentials" | "app_token") => {
-            let (client_id, client_secret) = match (read_basic(headers)?, take("client_id"), take("client_secret")) {
-                (Some(_), _, Some(_)) => {
-                    return Err(Failure::invalid_request("give the secret by HTTP Basic or in the form, not both"));
-                }
-                (Some(pair), _, None) => pair,
-                (None, Some(id), Some(secret)) => (id, secret),
-                (None, ..) => {
-                    let problem = "give client_id and client_secret, by HTTP Basic or in the form";
-                    return Err(Failure::invalid_client(Refusal::unauthenticated(problem)));
-                }
-            };
+            let (client_id, client_secret) =
+                match (read_basic(headers)?, take("client_id"), take("client_secret")) {
+                    (Some(_), _, Some(_)) => {
+                        return Err(Failure::invalid_request(
+                            "give the secret by HTTP Basic or in the form, not both",
+                        ));
+                    }
+                    (Some(pair), _, None) => pair,
+                    (None, Some(id), Some(secret)) => (id, secret),
+                    (None, ..) => {
+                        let problem =
+                            "give client_id and client_secret, by HTTP Basic or in the form";
+                        return Err(Failure::invalid_client(Refusal::unauthenticated(problem)));
+                    }
+                };
             Ok(proof::Kind::Client(ClientProof { client_id, client_secret }))
         }
         Some(_) => {
             let refusal = Refusal::invalid("give the grant_type client_credentials or password");
             Err(Failure::bad_request("unsupported_grant_type", refusal))
         }
-        None => Err(Failure::invalid_request("give grant_type, in a body of type application/x-www-form-urlencoded")),
+        None => Err(Failure::invalid_request(
+            "give grant_type, in a body of type application/x-www-form-urlencoded",
+        )),
     }
 }
 
@@ -109,7 +124,10 @@ fn read_parameters(body: &[u8]) -> Result<HashMap<&'static str, String>, Failure
         if let Some(spellings) = PARAMETERS.iter().find(|spellings| spellings.contains(&&*name))
             && parameters.insert(spellings[0], value.into_owned()).is_some()
         {
-            return Err(Failure::invalid_request(&format!("{} is given twice; give it once", spellings[0])));
+            return Err(Failure::invalid_request(&format!(
+                "{} is given twice; give it once",
+                spellings[0]
+            )));
         }
     }
     Ok(parameters)
@@ -117,11 +135,17 @@ fn read_parameters(body: &[u8]) -> Result<HashMap<&'static str, String>, Failure
 
 /// Both halves are percent-encoded before they are joined.
 fn read_basic(headers: &HeaderMap) -> Result<Option<(String, String)>, Failure> {
-    let stated = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let Some((_, encoded)) = stated.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic")) else { return Ok(None) };
+    let stated =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let Some((_, encoded)) = stated.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("basic"))
+    else {
+        return Ok(None);
+    };
     let text = STANDARD.decode(encoded.trim()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     let Some((id, secret)) = text.as_deref().and_then(|text| text.split_once(':')) else {
-        return Err(Failure::invalid_client(Refusal::unauthenticated("give ID:SECRET in Base64 after Basic")));
+        return Err(Failure::invalid_client(Refusal::unauthenticated(
+            "give ID:SECRET in Base64 after Basic",
+        )));
     };
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     Ok(Some((decode(id), decode(secret))))
@@ -145,15 +169,22 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let Self { error, status, refusal } = self;
         // The RFC allows only printable ASCII here, without quotes and backslashes.
-        let is_allowed = |character: &char| matches!(character, ' '..='~') && !matches!(character, '"' | '\\');
+        let is_allowed =
+            |character: &char| matches!(character, ' '..='~') && !matches!(character, '"' | '\\');
         let error_description = refusal.to_string().chars().filter(is_allowed).collect();
-        let body = FailureBody { error, error_description, as_on_other_routes: serve::Error::new(status, refusal) };
+        let body = FailureBody {
+            error,
+            error_description,
+            as_on_other_routes: serve::Error::new(status, refusal),
+        };
         let mut response = (status, Json(body)).into_response();
         response.headers_mut().extend(match status {
             StatusCode::UNAUTHORIZED => {
                 Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"Allot\"")))
             }
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            StatusCode::TOO_MANY_REQUESTS => {
+                Some((header::RETRY_AFTER, HeaderValue::from_static("1")))
+            }
             _ => None,
         });
         response

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    listing::{MOST_LIMIT, USUAL_LIMIT},
+    listing::{DEFAULT_LIMIT, MAX_LIMIT},
     serve::Error,
     table::{Handler, JSON, Route, Table},
 };
@@ -14,22 +14,29 @@ fn parameter(name: &str) -> Value {
         "at" => (text, "A position in the log, or an RFC 3339 time: answer as of then"),
         "offset" => (json!({"type": "integer", "minimum": 0}), "How many to skip"),
         "limit" | "numberOfSamples" => (
-            json!({"type": "integer", "minimum": 1, "maximum": MOST_LIMIT, "examples": [USUAL_LIMIT]}),
+            json!({"type": "integer", "minimum": 1, "maximum": MAX_LIMIT, "examples": [DEFAULT_LIMIT]}),
             "The most to give",
         ),
         "sortBy" => (text, "A field of the items, with dots between nested names"),
-        "sortOrder" => (json!({"enum": ["asc", "desc"]}), "Without `sortBy`, `desc` is newest first"),
-        "filterBy" => (text, "With commas between them: a field, one of == != <= >= =@ !@ =^ =$, and a value"),
+        "sortOrder" => {
+            (json!({"enum": ["asc", "desc"]}), "Without `sortBy`, `desc` is newest first")
+        }
+        "filterBy" => {
+            (text, "With commas between them: a field, one of == != <= >= =@ !@ =^ =$, and a value")
+        }
         "search" => (text, "Text that some field contains"),
         "start" | "end" => (json!({"type": "string", "format": "date-time"}), "Included"),
         "fileType" => (json!({"enum": ["csv", "json"]}), "CSV when unset"),
-        "scope" => (json!({"enum": ["tenant", "cluster", "department", "project"]}), "The kind of scope"),
+        "scope" => {
+            (json!({"enum": ["tenant", "cluster", "department", "project"]}), "The kind of scope")
+        }
         "metricType" => (text, "With commas between them, such as GPU_UTILIZATION"),
         "telemetryType" => (text, "Such as ALLOCATED_GPUS"),
         "groupBy" => (text, "With commas between them, such as ClusterId"),
-        "expectedVersion" => {
-            (json!({"type": "integer", "minimum": 0}), "Refuse with 409 unless the object still has this `version`")
-        }
+        "expectedVersion" => (
+            json!({"type": "integer", "minimum": 0}),
+            "Refuse with 409 unless the object still has this `version`",
+        ),
         "dryRun" | "validateOnly" => (flag, "Only check it"),
         _ => (text, "Only what has this"),
     };
@@ -45,7 +52,8 @@ fn operation(route: &Route, error: &Value) -> Value {
             json!({"name": name, "in": "path", "required": true, "schema": {"type": "string", "pattern": pattern}}),
         );
     }
-    let words = route.path.split(['/', '-', '{', '}']).filter(|word| !["", "api", "v1"].contains(word));
+    let words =
+        route.path.split(['/', '-', '{', '}']).filter(|word| !["", "api", "v1"].contains(word));
     let mut done = json!({"description": route.status.canonical_reason()});
     route.reply.iter().for_each(|reply| done["content"] = content(reply));
     let mut whole = json!({
@@ -57,7 +65,9 @@ fn operation(route: &Route, error: &Value) -> Value {
             "default": {"description": "A refusal", "content": {JSON: {"schema": error}}},
         },
     });
-    route.body.iter().for_each(|body| whole["requestBody"] = json!({"required": true, "content": content(body)}));
+    route.body.iter().for_each(|body| {
+        whole["requestBody"] = json!({"required": true, "content": content(body)})
+    });
     if matches!(route.handler, Handler::Open(_)) {
         whole["security"] = json!([]);
     }

@@ -1,7 +1,8 @@
 //! Node pools. The settings that Run:ai has no field for stay as they are.
 
 use allot_bus_schemas::{
-    Answer, EntityType, Label, NodePoolSettings, NodePoolView, Refusal, Strategies, Strategy, Swap, Word, action::Kind,
+    Answer, EntityType, Label, NodePoolSettings, NodePoolView, Refusal, Strategies, Strategy, Swap,
+    Word, action::Kind,
 };
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -77,13 +78,19 @@ pub fn add(table: &mut Table) {
         let all = call.list_everywhere(list_of(EntityType::NodePool)).await?.into_iter();
         Ok(all.flat_map(|(cluster, own)| pools(cluster.id, &cluster.name, own)).collect())
     });
-    table.add("GET /node-pools/{id}", "Get a node pool", |call| async move { get(&call, call.id).await });
+    table.add("GET /node-pools/{id}", "Get a node pool", |call| async move {
+        get(&call, call.id).await
+    });
     table.with_body("POST /node-pools", "Create a node pool", post).status(StatusCode::CREATED);
     table
-        .with_body("PUT /node-pools/{id}", "Replace a node pool's fields", |call, fields| update(call, fields, true))
+        .with_body("PUT /node-pools/{id}", "Replace a node pool's fields", |call, fields| {
+            update(call, fields, true)
+        })
         .versioned();
     table
-        .with_body("PATCH /node-pools/{id}", "Change a node pool", |call, fields| update(call, fields, false))
+        .with_body("PATCH /node-pools/{id}", "Change a node pool", |call, fields| {
+            update(call, fields, false)
+        })
         .versioned();
     table.add("DELETE /node-pools/{id}", "Delete a node pool", |call| {
         call.delete(EntityType::NodePool, Kind::DeleteNodePool)
@@ -125,9 +132,14 @@ fn pools(cluster_id: u64, cluster_name: &str, answer: Answer) -> Vec<NodePool> {
             gpu_resource_optimization: settings.map(|own| Optimization {
                 swap_enabled: Some(own.swap.is_some()),
                 cpu_swap_memory_size: own.swap.clone().and_then(|swap| swap.cpu_memory),
-                reserved_gpu_memory_for_swap_operations: own.swap.clone().and_then(|swap| swap.reserved_gpu_memory),
+                reserved_gpu_memory_for_swap_operations: own
+                    .swap
+                    .clone()
+                    .and_then(|swap| swap.reserved_gpu_memory),
             }),
-            network_topology_name: settings.map(|own| own.topology.clone()).filter(|name| !name.is_empty()),
+            network_topology_name: settings
+                .map(|own| own.topology.clone())
+                .filter(|name| !name.is_empty()),
             network_topology_id: id_text(view.topology_id),
             version: view.version,
             name: view.name,
@@ -143,22 +155,29 @@ async fn get(call: &Call, id: u64) -> Outcome<NodePool> {
 
 async fn post(call: Call, mut fields: PoolFields) -> Outcome<NodePool> {
     let missing = || Refusal::invalid("a new pool needs a name and a clusterId; give both");
-    let (name, cluster_id) = fields.name.take().zip(fields.cluster_id.take()).ok_or_else(missing)?;
+    let (name, cluster_id) =
+        fields.name.take().zip(fields.cluster_id.take()).ok_or_else(missing)?;
     let cluster = call.locate_stated(EntityType::Cluster, "clusterId", &cluster_id).await?.name;
-    let settings = lay_over(&call, NodePoolSettings { name, ..NodePoolSettings::default() }, fields).await?;
+    let settings =
+        lay_over(&call, NodePoolSettings { name, ..NodePoolSettings::default() }, fields).await?;
     get(&call, call.create(&cluster, Kind::ApplyNodePool(settings)).await?).await
 }
 
 async fn update(call: Call, fields: PoolFields, is_whole: bool) -> Outcome<NodePool> {
     if fields.name.is_some() || fields.cluster_id.is_some() {
-        return Err(Refusal::invalid("a pool's name and cluster cannot be changed; leave them out"));
+        return Err(Refusal::invalid(
+            "a pool's name and cluster cannot be changed; leave them out",
+        ));
     }
     let (found, answer) = call.describe(EntityType::NodePool, call.id).await?;
     let view = only(answer.node_pools)?;
-    let old = view.settings.unwrap_or(NodePoolSettings { name: found.name, ..NodePoolSettings::default() });
+    let old = view
+        .settings
+        .unwrap_or(NodePoolSettings { name: found.name, ..NodePoolSettings::default() });
     let mut base = old.clone();
     if is_whole {
-        base.placement = base.placement.map(|own| Strategies { device: own.device, ..Strategies::default() });
+        base.placement =
+            base.placement.map(|own| Strategies { device: own.device, ..Strategies::default() });
         (base.topology, base.min_runtime, base.swap) = Default::default();
     }
     let mut new = lay_over(&call, base, fields).await?;
@@ -170,13 +189,20 @@ async fn update(call: Call, fields: PoolFields, is_whole: bool) -> Outcome<NodeP
     get(&call, call.id).await
 }
 
-async fn lay_over(call: &Call, old: NodePoolSettings, mut fields: PoolFields) -> Outcome<NodePoolSettings> {
+async fn lay_over(
+    call: &Call,
+    old: NodePoolSettings,
+    mut fields: PoolFields,
+) -> Outcome<NodePoolSettings> {
     let topology_id = fields.network_topology_id.take();
     let mut all = pool_settings(old, fields)?;
     match topology_id.as_deref() {
         None => {}
         Some("") => all.topology.clear(),
-        Some(id) => all.topology = call.locate_stated(EntityType::Topology, "networkTopologyId", id).await?.name,
+        Some(id) => {
+            all.topology =
+                call.locate_stated(EntityType::Topology, "networkTopologyId", id).await?.name
+        }
     }
     Ok(all)
 }
@@ -185,8 +211,10 @@ async fn lay_over(call: &Call, old: NodePoolSettings, mut fields: PoolFields) ->
 pub fn pool_settings(mut all: NodePoolSettings, fields: PoolFields) -> Outcome<NodePoolSettings> {
     if fields.label_key.is_some() || fields.label_value.is_some() {
         let old = all.label.take().unwrap_or_default();
-        all.label =
-            Some(Label { key: fields.label_key.unwrap_or(old.key), value: fields.label_value.unwrap_or(old.value) });
+        all.label = Some(Label {
+            key: fields.label_key.unwrap_or(old.key),
+            value: fields.label_value.unwrap_or(old.value),
+        });
     }
     let scheduling = fields.scheduling_configuration.unwrap_or_default();
     if scheduling
@@ -195,15 +223,20 @@ pub fn pool_settings(mut all: NodePoolSettings, fields: PoolFields) -> Outcome<N
         .zip(fields.placement_strategy.as_ref())
         .is_some_and(|(one, other)| one != other)
     {
-        return Err(Refusal::invalid("it differs from that in schedulingConfiguration; give only one")
-            .within("placementStrategy"));
+        return Err(Refusal::invalid(
+            "it differs from that in schedulingConfiguration; give only one",
+        )
+        .within("placementStrategy"));
     }
-    if let Some(Placement { cpu, gpu }) = scheduling.placement_strategy.or(fields.placement_strategy) {
+    if let Some(Placement { cpu, gpu }) =
+        scheduling.placement_strategy.or(fields.placement_strategy)
+    {
         let strategies = all.placement.get_or_insert_default();
         for (word, own) in [(cpu, &mut strategies.cpu), (gpu, &mut strategies.gpu)] {
             let read = word.map(|word| Strategy::from_word(&word)).transpose();
-            *own =
-                read.map_err(|problem| Refusal::invalid(problem).within("placementStrategy"))?.map_or(*own, Into::into);
+            *own = read
+                .map_err(|problem| Refusal::invalid(problem).within("placementStrategy"))?
+                .map_or(*own, Into::into);
         }
     }
     all.min_runtime = scheduling.min_guaranteed_runtime.or(all.min_runtime);
@@ -212,7 +245,9 @@ pub fn pool_settings(mut all: NodePoolSettings, fields: PoolFields) -> Outcome<N
     let old = all.swap.take().unwrap_or_default();
     all.swap = has_swap.then(|| Swap {
         cpu_memory: stated.cpu_swap_memory_size.or(old.cpu_memory),
-        reserved_gpu_memory: stated.reserved_gpu_memory_for_swap_operations.or(old.reserved_gpu_memory),
+        reserved_gpu_memory: stated
+            .reserved_gpu_memory_for_swap_operations
+            .or(old.reserved_gpu_memory),
     });
     Ok(all)
 }

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    AccessRuleView, ActorType, ApplyAccessRule, EntityType, GetIdentity, List, Named, PredefinedRole, Refusal,
-    RoleView, Word, action::Kind, question, units::format_time,
+    AccessRuleView, ActorType, ApplyAccessRule, EntityType, GetIdentity, List, Named,
+    PredefinedRole, Refusal, RoleView, Word, action::Kind, question, units::format_time,
 };
 use axum::http::StatusCode;
 use schemars::JsonSchema;
@@ -20,7 +20,7 @@ use super::{
 const CUSTOM_ROLES_FROM: u64 = 1_000;
 
 /// In one batch.
-const MOST_RULES: usize = 100;
+const MAX_RULES: usize = 100;
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -53,7 +53,11 @@ pub enum SubjectType {
 impl SubjectType {
     /// All three are names.
     pub fn rule(self, subject: &str, role: &str, scope: &str) -> ApplyAccessRule {
-        let mut own = ApplyAccessRule { role: role.into(), scope: scope.into(), ..ApplyAccessRule::default() };
+        let mut own = ApplyAccessRule {
+            role: role.into(),
+            scope: scope.into(),
+            ..ApplyAccessRule::default()
+        };
         *match self {
             Self::User => &mut own.user,
             Self::App | Self::ServiceAccount => &mut own.service_account,
@@ -141,30 +145,60 @@ struct Succeeded {
 }
 
 pub fn add(table: &mut Table) {
-    table.list("/authorization/roles", "", ("roles", &[]), |call| async move { roles(&call).await });
+    table.list(
+        "/authorization/roles",
+        "",
+        ("roles", &[]),
+        |call| async move { roles(&call).await },
+    );
     table.add("GET /authorization/roles/{id}", "Get a role", |call| async move {
         only(roles(&call).await?.into_iter().filter(|own| own.id == call.id))
     });
 
-    table.list("/authorization/access-rules", "accessRules", ("access rules", &[]), |call| async move {
-        Ok(call.list("", list_of(EntityType::AccessRule)).await?.access_rules.into_iter().map(rule).collect())
-    });
-    table.list("/authorization/me/access-rules", "accessRules", ("your own access rules", &[]), |call| async move {
-        let identity = call.ask("", question::Kind::Identity(GetIdentity {})).await?.identity.unwrap_or_default();
-        let rules = match call.at {
-            Some(_) => {
-                call.list("", List { subject: identity.name, ..list_of(EntityType::AccessRule) }).await?.access_rules
-            }
-            None => identity.rules,
-        };
-        Ok(rules.into_iter().map(rule).collect())
-    });
-    table.add(
-        "GET /authorization/access-rules/{id}",
-        "Get an access rule",
-        |call| async move { get(&call, call.id).await },
+    table.list(
+        "/authorization/access-rules",
+        "accessRules",
+        ("access rules", &[]),
+        |call| async move {
+            Ok(call
+                .list("", list_of(EntityType::AccessRule))
+                .await?
+                .access_rules
+                .into_iter()
+                .map(rule)
+                .collect())
+        },
     );
-    table.with_body("POST /authorization/access-rules", "Create an access rule", create).status(StatusCode::CREATED);
+    table.list(
+        "/authorization/me/access-rules",
+        "accessRules",
+        ("your own access rules", &[]),
+        |call| async move {
+            let identity = call
+                .ask("", question::Kind::Identity(GetIdentity {}))
+                .await?
+                .identity
+                .unwrap_or_default();
+            let rules = match call.at {
+                Some(_) => {
+                    call.list(
+                        "",
+                        List { subject: identity.name, ..list_of(EntityType::AccessRule) },
+                    )
+                    .await?
+                    .access_rules
+                }
+                None => identity.rules,
+            };
+            Ok(rules.into_iter().map(rule).collect())
+        },
+    );
+    table.add("GET /authorization/access-rules/{id}", "Get an access rule", |call| async move {
+        get(&call, call.id).await
+    });
+    table
+        .with_body("POST /authorization/access-rules", "Create an access rule", create)
+        .status(StatusCode::CREATED);
     table.add("DELETE /authorization/access-rules/{id}", "Delete an access rule", |call| {
         call.delete(EntityType::AccessRule, Kind::DeleteAccessRule)
     });
@@ -184,7 +218,9 @@ pub fn add(table: &mut Table) {
             check_count(ids.len())?;
             call.send_all(
                 "",
-                ids.iter().map(|id| Kind::DeleteAccessRule(Named { name: id.clone() })).collect::<Vec<_>>(),
+                ids.iter()
+                    .map(|id| Kind::DeleteAccessRule(Named { name: id.clone() }))
+                    .collect::<Vec<_>>(),
             )
             .await?;
             Ok(Succeeded { succeeded: ids })
@@ -193,14 +229,17 @@ pub fn add(table: &mut Table) {
 }
 
 fn check_count(rules: usize) -> Outcome<()> {
-    (1..=MOST_RULES)
+    (1..=MAX_RULES)
         .contains(&rules)
         .then_some(())
-        .ok_or_else(|| Refusal::invalid(format!("give from 1 to {MOST_RULES} rules at a time")))
+        .ok_or_else(|| Refusal::invalid(format!("give from 1 to {MAX_RULES} rules at a time")))
 }
 
 fn role_id(custom: Option<u64>, name: &str) -> u64 {
-    custom.map_or_else(|| PredefinedRole::from_word(name).map_or(0, |own| own as u64), |id| CUSTOM_ROLES_FROM + id)
+    custom.map_or_else(
+        || PredefinedRole::from_word(name).map_or(0, |own| own as u64),
+        |id| CUSTOM_ROLES_FROM + id,
+    )
 }
 
 async fn roles(call: &Call) -> Outcome<Vec<Role>> {
@@ -209,8 +248,10 @@ async fn roles(call: &Call) -> Outcome<Vec<Role>> {
         for (noun, verb) in view.permissions.iter().filter_map(|own| own.split_once(':')) {
             verbs.entry(noun.to_owned()).or_default().push(verb.to_owned());
         }
-        let permissions =
-            verbs.into_iter().map(|(resource_type, actions)| Permission { resource_type, actions }).collect();
+        let permissions = verbs
+            .into_iter()
+            .map(|(resource_type, actions)| Permission { resource_type, actions })
+            .collect();
         Role {
             id: role_id(view.id, &view.name),
             name: view.name,
@@ -252,8 +293,13 @@ async fn create(
     call: Call,
     NewRule { subject_id, subject_type, role_id, scope_id, scope_type, cluster_id }: NewRule,
 ) -> Outcome<AccessRule> {
-    let (subjects, scopes) = (vec![Subject { subject_id, subject_type }], vec![Scope { scope_id, scope_type }]);
-    get(&call, only(create_all(&call, EachInEach { role_id, cluster_id, subjects, scopes }).await?)?).await
+    let (subjects, scopes) =
+        (vec![Subject { subject_id, subject_type }], vec![Scope { scope_id, scope_type }]);
+    get(
+        &call,
+        only(create_all(&call, EachInEach { role_id, cluster_id, subjects, scopes }).await?)?,
+    )
+    .await
 }
 
 async fn create_all(call: &Call, all: EachInEach) -> Outcome<Vec<u64>> {
@@ -263,7 +309,9 @@ async fn create_all(call: &Call, all: EachInEach) -> Outcome<Vec<u64>> {
         None => PredefinedRole::try_from(all.role_id as i32).ok().map(|own| own.word().to_owned()),
     };
     let role = role.filter(|name| !name.is_empty());
-    let role = role.ok_or_else(|| Refusal::not_found("no role has that id; list the roles").within("roleId"))?;
+    let role = role.ok_or_else(|| {
+        Refusal::not_found("no role has that id; list the roles").within("roleId")
+    })?;
     let mut actions = Vec::new();
     for scope in &all.scopes {
         let found = call.scope(scope.scope_type, "scopeId", &scope.scope_id).await?;

@@ -10,9 +10,11 @@ use super::{call::Call, table::Outcome};
 pub const TENANT_ID: u64 = 1;
 
 pub fn read_id(text: &str) -> Outcome<u64> {
-    text.trim()
-        .parse()
-        .map_err(|_| Refusal::not_found("that is none of Allot's ids, which are numbers; list them for their ids"))
+    text.trim().parse().map_err(|_| {
+        Refusal::not_found(
+            "that is none of Allot's ids, which are numbers; list them for their ids",
+        )
+    })
 }
 
 pub fn id_text(id: Option<u64>) -> Option<String> {
@@ -34,8 +36,15 @@ impl ScopeType {
     /// With the scope's id.
     pub fn of(lineage: Option<Lineage>) -> (Self, u64) {
         let Lineage { cluster_id, department_id, project_id } = lineage.unwrap_or_default();
-        let levels = [(Self::Project, project_id), (Self::Department, department_id), (Self::Cluster, cluster_id)];
-        levels.into_iter().find_map(|(level, id)| Some((level, id?))).unwrap_or((Self::Tenant, TENANT_ID))
+        let levels = [
+            (Self::Project, project_id),
+            (Self::Department, department_id),
+            (Self::Cluster, cluster_id),
+        ];
+        levels
+            .into_iter()
+            .find_map(|(level, id)| Some((level, id?)))
+            .unwrap_or((Self::Tenant, TENANT_ID))
     }
 }
 
@@ -69,12 +78,16 @@ impl Call {
             ScopeType::Department => ("departmentId", stated.department_id),
             ScopeType::Project => ("projectId", stated.project_id),
         };
-        let id = id.ok_or_else(|| Refusal::invalid("it is missing; give the scope's id").within(field))?;
+        let id =
+            id.ok_or_else(|| Refusal::invalid("it is missing; give the scope's id").within(field))?;
         let found = self.scope(stated.scope, field, id).await?;
         // An id that is passed over would leave it wider than was meant.
         let Lineage { cluster_id, department_id, project_id } = found.lineage.unwrap_or_default();
-        let ids =
-            [(stated.cluster_id, cluster_id), (stated.department_id, department_id), (stated.project_id, project_id)];
+        let ids = [
+            (stated.cluster_id, cluster_id),
+            (stated.department_id, department_id),
+            (stated.project_id, project_id),
+        ];
         match SCOPE_PARAMETERS[1..]
             .iter()
             .zip(ids)
@@ -90,9 +103,15 @@ impl Call {
     }
 
     pub fn scope_in_query(&self) -> Outcome<Option<Stated<'_>>> {
-        let wrong = |_| Refusal::invalid("give tenant, cluster, department or project").within("scope");
-        let scope = self.parameter("scope").map(|own| serde_json::from_value(own.into())).transpose().map_err(wrong)?;
-        let [_, cluster_id, department_id, project_id] = SCOPE_PARAMETERS.map(|name| self.parameter(name));
+        let wrong =
+            |_| Refusal::invalid("give tenant, cluster, department or project").within("scope");
+        let scope = self
+            .parameter("scope")
+            .map(|own| serde_json::from_value(own.into()))
+            .transpose()
+            .map_err(wrong)?;
+        let [_, cluster_id, department_id, project_id] =
+            SCOPE_PARAMETERS.map(|name| self.parameter(name));
         Ok(scope.map(|scope| Stated { scope, cluster_id, department_id, project_id }))
     }
 
@@ -104,15 +123,20 @@ impl Call {
             .scope_in_query()?
             .map(|own| if own.scope == ScopeType::System { ScopeType::Tenant } else { own.scope });
         Ok(level.is_none_or(|level| level == ScopeType::of(lineage).0)
-            && ids.all(|(name, id)| self.parameter(name).is_none_or(|wanted| id_text(id).as_deref() == Some(wanted))))
+            && ids.all(|(name, id)| {
+                self.parameter(name).is_none_or(|wanted| id_text(id).as_deref() == Some(wanted))
+            }))
     }
 
     /// A body may state the cluster beside the id of something that is in it.
     pub async fn check_cluster(&self, id: Option<&str>, found: &Location) -> Outcome<()> {
         let Some(id) = id.filter(|_| !found.cluster.is_empty()) else { return Ok(()) };
         if self.locate_stated(EntityType::Cluster, "clusterId", id).await?.name != found.cluster {
-            return Err(Refusal::invalid(format!("{} is in the cluster {}; give its id", found.name, found.cluster))
-                .within("clusterId"));
+            return Err(Refusal::invalid(format!(
+                "{} is in the cluster {}; give its id",
+                found.name, found.cluster
+            ))
+            .within("clusterId"));
         }
         Ok(())
     }

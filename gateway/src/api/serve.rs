@@ -37,11 +37,11 @@ use crate::{
     responses::{self, status_of},
 };
 
-const BODY_PATIENCE: Duration = Duration::from_secs(10);
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 const QUERY_BYTES: usize = 8 * KIB;
 
 /// Of the requests that change one object at once, one wins each round. So this many at once all succeed.
-const MOST_TRIES: usize = 64;
+const MAX_TRIES: usize = 64;
 
 #[derive(Serialize, JsonSchema)]
 pub struct Error {
@@ -76,7 +76,9 @@ impl Error {
 fn refuse_as(status: StatusCode, refusal: Refusal) -> Response {
     let mut response = (status, Json(Error::new(status, refusal))).into_response();
     response.headers_mut().extend(match status {
-        StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        StatusCode::UNAUTHORIZED => {
+            Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
+        }
         StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
         _ => None,
     });
@@ -85,40 +87,62 @@ fn refuse_as(status: StatusCode, refusal: Refusal) -> Response {
 
 pub fn router(mut table: Table) -> Router<Arc<Gateway>> {
     let document = Bytes::from(openapi::document(&mut table).to_string());
-    let mut router = Router::new().route("/api/openapi.json", get(async || ([(header::CONTENT_TYPE, JSON)], document)));
+    let mut router = Router::new()
+        .route("/api/openapi.json", get(async || ([(header::CONTENT_TYPE, JSON)], document)));
     for route in table.routes.into_iter().map(Arc::new) {
-        let (path, method) =
-            (route.path.clone(), MethodFilter::try_from(route.method.clone()).unwrap_or(MethodFilter::GET));
-        let handler = async move |State(gateway): State<Arc<Gateway>>, Source(origin), request: Request| {
-            let (began, name) = (Instant::now(), format!("{} {}", route.method, route.path));
-            let span = tracing::info_span!(
-                "request",
-                otel.name = name,
-                otel.kind = "server",
-                http.response.status_code = Empty
-            );
-            trace::adopt(&span, request.headers().get(trace::HEADER).and_then(|own| own.to_str().ok()));
-            let response = serve(&route, gateway.clone(), origin, request).instrument(span.clone()).await;
-            let response = match response {
-                Ok(response) if response.status().is_success() => (route.status, response).into_response(),
-                Ok(refusal) => refusal,
-                Err(refusal) => refuse(refusal),
+        let (path, method) = (
+            route.path.clone(),
+            MethodFilter::try_from(route.method.clone()).unwrap_or(MethodFilter::GET),
+        );
+        let handler =
+            async move |State(gateway): State<Arc<Gateway>>, Source(origin), request: Request| {
+                let (began, name) = (Instant::now(), format!("{} {}", route.method, route.path));
+                let span = tracing::info_span!(
+                    "request",
+                    otel.name = name,
+                    otel.kind = "server",
+                    http.response.status_code = Empty
+                );
+                trace::adopt(
+                    &span,
+                    request.headers().get(trace::HEADER).and_then(|own| own.to_str().ok()),
+                );
+                let response =
+                    serve(&route, gateway.clone(), origin, request).instrument(span.clone()).await;
+                let response = match response {
+                    Ok(response) if response.status().is_success() => {
+                        (route.status, response).into_response()
+                    }
+                    Ok(refusal) => refusal,
+                    Err(refusal) => refuse(refusal),
+                };
+                span.record("http.response.status_code", response.status().as_u16());
+                gateway.meters.add(response.status(), began.elapsed());
+                response
             };
-            span.record("http.response.status_code", response.status().as_u16());
-            gateway.meters.add(response.status(), began.elapsed());
-            response
-        };
         router = router.route(&path, on(method, handler));
     }
-    let wrong = || Refusal::invalid("this path does not take that method; /api/openapi.json lists those that it does");
-    router.method_not_allowed_fallback(async move || refuse_as(StatusCode::METHOD_NOT_ALLOWED, wrong()))
+    let wrong = || {
+        Refusal::invalid(
+            "this path does not take that method; /api/openapi.json lists those that it does",
+        )
+    };
+    router.method_not_allowed_fallback(async move || {
+        refuse_as(StatusCode::METHOD_NOT_ALLOWED, wrong())
+    })
 }
 
-async fn serve(route: &Route, gateway: Arc<Gateway>, origin: Origin, request: Request) -> Outcome<Response> {
+async fn serve(
+    route: &Route,
+    gateway: Arc<Gateway>,
+    origin: Origin,
+    request: Request,
+) -> Outcome<Response> {
     let (mut parts, body) = request.into_parts();
     let handler = match &route.handler {
         Handler::Open(handler) => {
-            return handler(gateway, origin, parts.headers, read(body, crate::BODY_BYTES).await?).await;
+            return handler(gateway, origin, parts.headers, read(body, crate::BODY_BYTES).await?)
+                .await;
         }
         Handler::Guarded(handler) => handler,
     };
@@ -139,7 +163,7 @@ async fn serve(route: &Route, gateway: Arc<Gateway>, origin: Origin, request: Re
     // Such a route reads the object, lays the request over it, and sends it back for that version only. If another
     // change came in between, doing it all again keeps both. A caller who names a version wants to be told instead.
     if route.parameters.contains(&EXPECTED_VERSION) && call.parameter(EXPECTED_VERSION).is_none() {
-        for _ in 1..MOST_TRIES {
+        for _ in 1..MAX_TRIES {
             match handler(call.clone()).await {
                 Err(refusal) if refusal.is_stale() => {}
                 outcome => return outcome,
@@ -159,23 +183,32 @@ pub async fn read_body_first(request: Request, next: Next) -> Response {
 }
 
 async fn read(body: Body, most: usize) -> Outcome<Bytes> {
-    let read = timeout(BODY_PATIENCE, to_bytes(body, most)).await;
+    let read = timeout(BODY_TIMEOUT, to_bytes(body, most)).await;
     read.map_err(|_| Refusal::invalid("the body has not come within 10 seconds; send it at once"))?
-        .map_err(|_| Refusal::too_large(format!("the body is over {} KiB; make it smaller", most / KIB)))
+        .map_err(|_| {
+            Refusal::too_large(format!("the body is over {} KiB; make it smaller", most / KIB))
+        })
 }
 
 /// A parameter that is repeated is one with commas between its values.
 fn read_query(text: &str, known: &[&str]) -> Outcome<BTreeMap<String, String>> {
     if text.len() > QUERY_BYTES {
-        return Err(Refusal::too_large(format!("the query is over {} KiB; make it shorter", QUERY_BYTES / KIB)));
+        return Err(Refusal::too_large(format!(
+            "the query is over {} KiB; make it shorter",
+            QUERY_BYTES / KIB
+        )));
     }
     let mut all = BTreeMap::<String, String>::new();
     for (name, value) in form_urlencoded::parse(text.as_bytes()) {
         if !known.contains(&&*name) {
             let takes = if known.is_empty() { "none".into() } else { known.join(", ") };
-            return Err(Refusal::invalid(format!("the parameter {name:?} is not known; this route takes {takes}")));
+            return Err(Refusal::invalid(format!(
+                "the parameter {name:?} is not known; this route takes {takes}"
+            )));
         }
-        all.entry(name.into()).and_modify(|own| *own += &format!(",{value}")).or_insert(value.into());
+        all.entry(name.into())
+            .and_modify(|own| *own += &format!(",{value}"))
+            .or_insert(value.into());
     }
     Ok(all)
 }

@@ -53,9 +53,12 @@ fn object_of(fields: &[Field]) -> Schema {
         Shape::Words => json!({"type": ["string", "array"], "items": {"type": "string"}}),
         Shape::List => json!({"type": "array", "items": {"type": "string"}}),
         Shape::Group(own) => object_of(own).into(),
-        Shape::Records(own) | Shape::Items(own) => json!({"type": "array", "items": object_of(own)}),
+        Shape::Records(own) | Shape::Items(own) => {
+            json!({"type": "array", "items": object_of(own)})
+        }
     };
-    let properties: Map<_, Value> = fields.iter().map(|field| (field.name.to_owned(), schema_of(field))).collect();
+    let properties: Map<_, Value> =
+        fields.iter().map(|field| (field.name.to_owned(), schema_of(field))).collect();
     json_schema!({"type": "object", "properties": properties, "additionalProperties": false})
 }
 

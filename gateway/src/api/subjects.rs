@@ -1,8 +1,8 @@
 //! Users, service accounts and access keys. A new secret is made here, shown once, and sent on only as its hash.
 
 use allot_bus_schemas::{
-    AccessKeyName, AccessKeyView, ApplySubject, CreateAccessKey, EntityType, Refusal, SetSecret, SubjectView,
-    UpdateSubject, action::Kind, credentials::ClientId, units::format_time,
+    AccessKeyName, AccessKeyView, ApplySubject, CreateAccessKey, EntityType, Refusal, SetSecret,
+    SubjectView, UpdateSubject, action::Kind, credentials::ClientId, units::format_time,
 };
 use allot_client::secrets::{CLIENT_SECRET, hash_password, hash_secret, new_password, new_secret};
 use axum::http::StatusCode;
@@ -98,7 +98,13 @@ pub fn add(table: &mut Table) {
     table.add("DELETE /users/{id}", "Delete a user", |call| call.delete(User, Kind::DeleteUser));
 
     table.list("/service-accounts", "", ("service accounts", &[]), |call| async move {
-        Ok(call.list("", list_of(ServiceAccount)).await?.service_accounts.into_iter().map(service_account).collect())
+        Ok(call
+            .list("", list_of(ServiceAccount))
+            .await?
+            .service_accounts
+            .into_iter()
+            .map(service_account)
+            .collect())
     });
     table.add("GET /service-accounts/{id}", "Get a service account", |call| async move {
         only(call.describe(ServiceAccount, call.id).await?.1.service_accounts).map(service_account)
@@ -106,16 +112,23 @@ pub fn add(table: &mut Table) {
     let create = |call, OnlyName { name }| async move {
         set_secret(&call, name.clone(), Some(Kind::ApplyServiceAccount(creation(name)))).await
     };
-    table.with_body("POST /service-accounts", "Create a service account", create).status(StatusCode::CREATED);
-    table.add("POST /service-accounts/{id}/secret", "Replace a service account's secret", |call| async move {
-        set_secret(&call, call.locate(ServiceAccount, call.id).await?.name, None).await
-    });
+    table
+        .with_body("POST /service-accounts", "Create a service account", create)
+        .status(StatusCode::CREATED);
+    table.add(
+        "POST /service-accounts/{id}/secret",
+        "Replace a service account's secret",
+        |call| async move {
+            set_secret(&call, call.locate(ServiceAccount, call.id).await?.name, None).await
+        },
+    );
     table.with_body(
         "PATCH /service-accounts/{id}",
         "Enable or disable a service account",
         |call, Enabling { enabled }| async move {
             let name = call.locate(ServiceAccount, call.id).await?.name;
-            let update = UpdateSubject { name, disabled: Some(!enabled), ..UpdateSubject::default() };
+            let update =
+                UpdateSubject { name, disabled: Some(!enabled), ..UpdateSubject::default() };
             call.send("", Kind::UpdateServiceAccount(update)).await.map(drop)
         },
     );
@@ -126,8 +139,12 @@ pub fn add(table: &mut Table) {
     table.list("/access-keys", "", ("the access keys that you may see", &[]), |call| async move {
         Ok(keys(&call).await?.into_iter().map(access_key).collect())
     });
-    table.add("GET /access-keys/{id}", "Get an access key", |call| async move { key(&call).await.map(access_key) });
-    table.with_body("POST /access-keys", "Create an access key of your own", create_key).status(StatusCode::CREATED);
+    table.add("GET /access-keys/{id}", "Get an access key", |call| async move {
+        key(&call).await.map(access_key)
+    });
+    table
+        .with_body("POST /access-keys", "Create an access key of your own", create_key)
+        .status(StatusCode::CREATED);
     table.add("DELETE /access-keys/{id}", "Delete an access key", |call| async move {
         let AccessKeyView { name, user, .. } = key(&call).await?;
         call.send("", Kind::DeleteAccessKey(AccessKeyName { name, user })).await.map(drop)
@@ -166,14 +183,20 @@ impl Gateway {
 
 async fn set_password(call: &Call, name: String, creation: Option<Kind>) -> Outcome<Password> {
     let (hash, temp_password) = call.gateway.new_password().await?;
-    let done =
-        only(call.send_all("", creation.into_iter().chain([Kind::ResetPassword(SetSecret { name, hash })])).await?)?;
+    let done = only(
+        call.send_all(
+            "",
+            creation.into_iter().chain([Kind::ResetPassword(SetSecret { name, hash })]),
+        )
+        .await?,
+    )?;
     Ok(Password { id: done.id.to_string(), username: done.name, temp_password })
 }
 
 fn service_account(view: SubjectView) -> ServiceAccount {
     let (client_id, enabled) = (view.client_id.clone(), !view.disabled);
-    let User { id, username: name, created_by, created_at, updated_at, last_login, .. } = user(view);
+    let User { id, username: name, created_by, created_at, updated_at, last_login, .. } =
+        user(view);
     ServiceAccount { id, name, client_id, enabled, created_by, created_at, updated_at, last_login }
 }
 
@@ -214,7 +237,11 @@ async fn create_key(call: Call, OnlyName { name }: OnlyName) -> Outcome<Secret> 
     let done = call
         .send(
             "",
-            Kind::CreateAccessKey(CreateAccessKey { name, hash: hash_secret(&client_secret), valid_for_seconds: 0 }),
+            Kind::CreateAccessKey(CreateAccessKey {
+                name,
+                hash: hash_secret(&client_secret),
+                valid_for_seconds: 0,
+            }),
         )
         .await?;
     Ok(Secret {

@@ -1,9 +1,9 @@
 //! Submitting and steering workloads, by their kind.
 
 use allot_bus_schemas::{
-    Audience, Autoscaling, EntityType, Framework, Location, Preemptibility, Priority, Protocol, Refusal, ServingPort,
-    SubmitWorkload, UpdateWorkload, Word, WorkloadKind, WorkloadName, WorkloadSpec, WorkloadView, action::Kind,
-    units::format_time,
+    Audience, Autoscaling, EntityType, Framework, Location, Preemptibility, Priority, Protocol,
+    Refusal, ServingPort, SubmitWorkload, UpdateWorkload, Word, WorkloadKind, WorkloadName,
+    WorkloadSpec, WorkloadView, action::Kind, units::format_time,
 };
 use allot_client::{manifests::Manifest, prefixed_name};
 use axum::http::StatusCode;
@@ -126,11 +126,14 @@ pub fn add(table: &mut Table) {
         ("inferences", Inference),
         ("distributed-inferences", Inference),
     ] {
-        let (path, summary) = (format!("/workloads/{word}"), |verb| format!("{verb} one of the {word}"));
+        let (path, summary) =
+            (format!("/workloads/{word}"), |verb| format!("{verb} one of the {word}"));
         let line = format!("POST {path}");
         let route = match word {
             "distributed-inferences" => table.with_body(&line, &summary("Submit"), submit_led),
-            _ => table.with_body(&line, &summary("Submit"), move |call, new| submit_plain(call, kind, new)),
+            _ => table.with_body(&line, &summary("Submit"), move |call, new| {
+                submit_plain(call, kind, new)
+            }),
         };
         route.status(StatusCode::ACCEPTED).takes(&["dryRun"]);
         table.add(&format!("GET {path}/{{id}}"), &summary("Get"), move |call| async move {
@@ -152,7 +155,9 @@ pub fn add(table: &mut Table) {
         .status(StatusCode::ACCEPTED)
         .takes(&["dryRun"]);
     table
-        .add("DELETE /api/v2/workloads/{id}", "Delete a workload", |call| steer(call, None, Kind::DeleteWorkload))
+        .add("DELETE /api/v2/workloads/{id}", "Delete a workload", |call| {
+            steer(call, None, Kind::DeleteWorkload)
+        })
         .status(StatusCode::ACCEPTED);
 }
 
@@ -188,14 +193,19 @@ async fn found(call: &Call, kind: Option<WorkloadKind>) -> Outcome<Location> {
     call.locate(EntityType::Workload, call.id).await
 }
 
-async fn steer(call: Call, kind: Option<WorkloadKind>, action: fn(WorkloadName) -> Kind) -> Outcome<Accepted> {
+async fn steer(
+    call: Call,
+    kind: Option<WorkloadKind>,
+    action: fn(WorkloadName) -> Kind,
+) -> Outcome<Accepted> {
     let Location { name, project, cluster, .. } = found(&call, kind).await?;
     call.send(&cluster, action(WorkloadName { project, name })).await?;
     Ok(Accepted { code: StatusCode::ACCEPTED.as_u16(), message: "accepted" })
 }
 
 async fn update(call: Call, Update { spec }: Update) -> Outcome<Submitted> {
-    let Location { name, project, cluster, .. } = found(&call, Some(WorkloadKind::Inference)).await?;
+    let Location { name, project, cluster, .. } =
+        found(&call, Some(WorkloadKind::Inference)).await?;
     let update = UpdateWorkload { project, name, spec: Some(spec.0) };
     let warnings = call.send(&cluster, Kind::UpdateWorkload(Box::new(update))).await?.notes;
     Ok(Submitted { warnings, ..shown(view(&call, call.id).await?) })
@@ -213,7 +223,11 @@ async fn send(
     if is_prefix == Some(true) {
         submit.name = prefixed_name(&submit.name, uuid::Uuid::now_v7());
     }
-    let action = Kind::SubmitWorkload(Box::new(SubmitWorkload { project: project.name, if_absent: false, ..submit }));
+    let action = Kind::SubmitWorkload(Box::new(SubmitWorkload {
+        project: project.name,
+        if_absent: false,
+        ..submit
+    }));
     let is_dry = call.flag("dryRun")?;
     let done = if is_dry {
         call.try_out(&project.cluster, action).await?
@@ -236,23 +250,35 @@ async fn send(
 impl<S> NewWorkload<S> {
     async fn send(self, call: &Call, mut submit: SubmitWorkload) -> Outcome<Submitted> {
         if let Some(id) = &self.template_id {
-            submit.template = call.locate_stated(EntityType::Template, "templateId", id).await?.name;
+            submit.template =
+                call.locate_stated(EntityType::Template, "templateId", id).await?.name;
         }
         submit.master_spec = match (self.master_spec, self.master_spec_same_as_worker) {
             (Some(_), Some(true)) => {
-                return Err(Refusal::invalid("give it or masterSpecSameAsWorker, not both").within("masterSpec"));
+                return Err(Refusal::invalid("give it or masterSpecSameAsWorker, not both")
+                    .within("masterSpec"));
             }
-            (_, Some(true)) => {
-                Some(Box::new(submit.spec.as_deref().map(WorkloadSpec::placed_alike).unwrap_or_default()))
-            }
+            (_, Some(true)) => Some(Box::new(
+                submit.spec.as_deref().map(WorkloadSpec::placed_alike).unwrap_or_default(),
+            )),
             (stated, _) => stated.map(|own| own.0),
         };
         submit.name = self.name;
-        send(call, submit, self.use_given_name_as_prefix, (&self.project_id, self.cluster_id.as_deref())).await
+        send(
+            call,
+            submit,
+            self.use_given_name_as_prefix,
+            (&self.project_id, self.cluster_id.as_deref()),
+        )
+        .await
     }
 }
 
-async fn submit_plain(call: Call, kind: WorkloadKind, mut new: NewWorkload<Spec>) -> Outcome<Submitted> {
+async fn submit_plain(
+    call: Call,
+    kind: WorkloadKind,
+    mut new: NewWorkload<Spec>,
+) -> Outcome<Submitted> {
     let mut spec = new.spec.take().map(|own| own.0);
     // Run:ai has it only for MPI, but its clients send 1 for every framework.
     for own in spec.iter_mut().filter(|own| own.distributed_framework() != Framework::Mpi) {
@@ -262,8 +288,12 @@ async fn submit_plain(call: Call, kind: WorkloadKind, mut new: NewWorkload<Spec>
 }
 
 fn word<W: Word>(field: &str, text: Option<String>) -> Outcome<Option<i32>> {
-    text.map(|text| W::from_word(&text).map(Into::into).map_err(|problem| Refusal::invalid(problem).within(field)))
-        .transpose()
+    text.map(|text| {
+        W::from_word(&text)
+            .map(Into::into)
+            .map_err(|problem| Refusal::invalid(problem).within(field))
+    })
+    .transpose()
 }
 
 fn set_standing(
@@ -273,30 +303,42 @@ fn set_standing(
     preemptibility: Option<String>,
 ) -> Outcome<()> {
     spec.priority_class = word::<Priority>("priority", priority)?.unwrap_or(spec.priority_class);
-    spec.preemptibility = word::<Preemptibility>("preemptibility", preemptibility)?.unwrap_or(spec.preemptibility);
+    spec.preemptibility =
+        word::<Preemptibility>("preemptibility", preemptibility)?.unwrap_or(spec.preemptibility);
     category.into_iter().for_each(|own| spec.category = own);
     Ok(())
 }
 
 async fn submit_led(call: Call, mut new: NewWorkload<LedSpec>) -> Outcome<Submitted> {
     let own = new.spec.take().unwrap_or_default();
-    let (leader, workers) = (own.leader.map(|own| own.0).unwrap_or_default(), own.workers.filter(|count| *count > 0));
+    let (leader, workers) =
+        (own.leader.map(|own| own.0).unwrap_or_default(), own.workers.filter(|count| *count > 0));
     let (mut spec, leader_spec) = match (workers, own.worker) {
         (None, None) => (leader, None),
-        (Some(_), Some(worker)) => (Box::new(WorkloadSpec { num_workers: workers, ..*worker.0 }), Some(leader)),
-        _ => return Err(Refusal::invalid("give both workers and worker, or neither").within("spec")),
+        (Some(_), Some(worker)) => {
+            (Box::new(WorkloadSpec { num_workers: workers, ..*worker.0 }), Some(leader))
+        }
+        _ => {
+            return Err(Refusal::invalid("give both workers and worker, or neither").within("spec"));
+        }
     };
     set_standing(&mut spec, own.priority_class, own.category, own.preemptibility)
         .map_err(|refusal| refusal.within("spec"))?;
     own.node_pools.into_iter().for_each(|own| spec.node_pools = own);
-    spec.autoscaling =
-        Some(Autoscaling { min_replicas: own.replicas, max_replicas: own.replicas, ..Autoscaling::default() });
+    spec.autoscaling = Some(Autoscaling {
+        min_replicas: own.replicas,
+        max_replicas: own.replicas,
+        ..Autoscaling::default()
+    });
     if let Some(port) = own.serving_port {
         spec.serving_port = Some(ServingPort {
             container: port.port,
             protocol: word::<Protocol>("spec.servingPort.protocol", port.protocol)?.unwrap_or(0),
-            authorization_type: word::<Audience>("spec.servingPort.authorizationType", port.authorization_type)?
-                .unwrap_or(0),
+            authorization_type: word::<Audience>(
+                "spec.servingPort.authorizationType",
+                port.authorization_type,
+            )?
+            .unwrap_or(0),
             authorized_users: port.authorized_users.unwrap_or_default(),
             authorized_groups: port.authorized_groups.unwrap_or_default(),
         });
@@ -316,24 +358,34 @@ async fn submit_led(call: Call, mut new: NewWorkload<LedSpec>) -> Outcome<Submit
 async fn submit_manifest(call: Call, new: NewManifest) -> Outcome<Submitted> {
     let node = match (new.manifest, new.manifest_base64_encoded) {
         (Some(_), None) => only(call.body()?.get("manifest").cloned())?,
-        (None, Some(text)) => parse(
-            &STANDARD
-                .decode(text)
-                .map_err(|_| Refusal::invalid("it is not base64; encode it").within("manifestBase64Encoded"))?,
-        )?,
+        (None, Some(text)) => parse(&STANDARD.decode(text).map_err(|_| {
+            Refusal::invalid("it is not base64; encode it").within("manifestBase64Encoded")
+        })?)?,
         _ => return Err(Refusal::invalid("give one of manifest and manifestBase64Encoded")),
     };
     let Manifest { action, mut warnings, .. } =
         Manifest::read(&node).map_err(|problem| problem.refusal.within("manifest"))?;
     let Some(Kind::SubmitWorkload(mut submit)) = action.kind else {
-        return Err(Refusal::invalid("it is no workload; use the route for its kind").within("manifest"));
+        return Err(
+            Refusal::invalid("it is no workload; use the route for its kind").within("manifest")
+        );
     };
     let own = new.metadata;
     own.name.into_iter().for_each(|name| submit.name = name);
-    set_standing(submit.spec.get_or_insert_default(), own.priority, own.category, own.preemptibility)
-        .map_err(|refusal| refusal.within("metadata"))?;
-    let mut done =
-        send(&call, *submit, own.use_given_name_as_prefix, (&own.project_id, own.cluster_id.as_deref())).await?;
+    set_standing(
+        submit.spec.get_or_insert_default(),
+        own.priority,
+        own.category,
+        own.preemptibility,
+    )
+    .map_err(|refusal| refusal.within("metadata"))?;
+    let mut done = send(
+        &call,
+        *submit,
+        own.use_given_name_as_prefix,
+        (&own.project_id, own.cluster_id.as_deref()),
+    )
+    .await?;
     done.warnings.append(&mut warnings);
     Ok(done)
 }

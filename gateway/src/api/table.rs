@@ -72,7 +72,8 @@ pub struct Table {
 
 impl Default for Table {
     fn default() -> Self {
-        let settings = SchemaSettings::draft2020_12().with(|own| own.definitions_path = "/components/schemas".into());
+        let settings = SchemaSettings::draft2020_12()
+            .with(|own| own.definitions_path = "/components/schemas".into());
         Self { routes: Vec::new(), schemas: settings.into_generator() }
     }
 }
@@ -87,7 +88,11 @@ impl Table {
         let (method, path) = line.split_once(' ').unwrap_or_default();
         let method: Method = method.parse().unwrap_or_default();
         self.routes.push_mut(Route {
-            path: if path.starts_with("/api/") { path.to_owned() } else { format!("/api/v1{path}") },
+            path: if path.starts_with("/api/") {
+                path.to_owned()
+            } else {
+                format!("/api/v1{path}")
+            },
             summary: summary.to_owned(),
             status: StatusCode::OK,
             parameters: if method == Method::GET { vec!["at"] } else { Vec::new() },
@@ -110,7 +115,8 @@ impl Table {
     {
         let reply = (TypeId::of::<R>() != TypeId::of::<()>()).then(|| (JSON, self.schema::<R>()));
         let is_empty = reply.is_none();
-        let respond = move |own: R| if is_empty { ().into_response() } else { Json(own).into_response() };
+        let respond =
+            move |own: R| if is_empty { ().into_response() } else { Json(own).into_response() };
         let handler = move |call| handler(call).map(move |outcome| outcome.map(respond)).boxed();
         let route = self.raw(line, summary, Handler::Guarded(Box::new(handler)));
         route.reply = reply;
@@ -160,7 +166,9 @@ impl Table {
             }
         };
         let count = matching.clone();
-        let counted = move |call| count(call).map(|found| found.map(|(items, _)| Count { count: items.len() }));
+        let counted = move |call| {
+            count(call).map(|found| found.map(|(items, _)| Count { count: items.len() }))
+        };
         self.add(&format!("GET {path}/count"), &format!("Count {what}"), counted)
             .takes(&listing::FILTERS)
             .takes(filters);
@@ -171,7 +179,9 @@ impl Table {
             "required": [key, "totalRecords", "displayRecords"],
             "properties": {key: items, "totalRecords": number, "displayRecords": number, "next": number},
         });
-        let paged = move |call| matching(call).map(move |found| found.map(|(items, listing)| listing.page(key, items)));
+        let paged = move |call| {
+            matching(call).map(move |found| found.map(|(items, listing)| listing.page(key, items)))
+        };
         let route = self.add(&format!("GET {path}"), &format!("List {what}"), paged);
         route.takes(&listing::FILTERS).takes(&listing::PAGING).takes(filters);
         route.reply = Some((JSON, if key.is_empty() { items } else { wrapped }));

@@ -6,8 +6,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, ClusterView, EntityType, GetUsage, Measure::*, Phase, Refusal, UsageLevel as Level, UsageView, Word,
-    question, units::format_time,
+    Answer, ClusterView, EntityType, GetUsage, Measure::*, Phase, Refusal, UsageLevel as Level,
+    UsageView, Word, question, units::format_time,
 };
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -128,7 +128,11 @@ pub fn add(table: &mut Table) {
             .takes(&ALL)
             .takes(filters);
     }
-    let route = table.add("GET /workloads/telemetry", "Count workloads, or add up their GPUs", of_workloads);
+    let route = table.add(
+        "GET /workloads/telemetry",
+        "Count workloads, or add up their GPUs",
+        of_workloads,
+    );
     route.takes(&ALL).takes(&["departmentId", "filterByPhases"]);
 }
 
@@ -149,9 +153,16 @@ fn by_name(name: &str) -> Option<(String, String)> {
 }
 
 async fn of_usage(call: Call, level: Level) -> Outcome<Telemetry> {
-    let (figures, groups) = if level == Level::Node { (OF_NODES, NODE_GROUPS) } else { (OF_QUEUES, QUEUE_GROUPS) };
-    let (name, figure) = named(figures, "telemetryType", call.parameter("telemetryType").unwrap_or_default())?;
-    let get = GetUsage { level: level.into(), at: call.at, metrics: figure.metrics(), ..GetUsage::default() };
+    let (figures, groups) =
+        if level == Level::Node { (OF_NODES, NODE_GROUPS) } else { (OF_QUEUES, QUEUE_GROUPS) };
+    let (name, figure) =
+        named(figures, "telemetryType", call.parameter("telemetryType").unwrap_or_default())?;
+    let get = GetUsage {
+        level: level.into(),
+        at: call.at,
+        metrics: figure.metrics(),
+        ..GetUsage::default()
+    };
     let _turn = call.gateway.turns.for_heavy_work().await;
     let answers = call.ask_everywhere(question::Kind::Usage(get)).await?;
     let item = |cluster, view: &UsageView| {
@@ -164,16 +175,19 @@ async fn of_usage(call: Call, level: Level) -> Outcome<Telemetry> {
         ];
         Some((figure.of(&view.values)?, facets(cluster, own)))
     };
-    let items =
-        answers.iter().flat_map(|(cluster, answer)| answer.usage.iter().filter_map(move |view| item(cluster, view)));
+    let items = answers.iter().flat_map(|(cluster, answer)| {
+        answer.usage.iter().filter_map(move |view| item(cluster, view))
+    });
     add_up(&call, (name, &answers), groups, items)
 }
 
 async fn of_workloads(call: Call) -> Outcome<Telemetry> {
     let kinds = [("WORKLOADS_COUNT", true), ("GPU_ALLOCATION", false)];
-    let (name, counts) = named(&kinds, "telemetryType", call.parameter("telemetryType").unwrap_or_default())?;
+    let (name, counts) =
+        named(&kinds, "telemetryType", call.parameter("telemetryType").unwrap_or_default())?;
     for phase in call.parameter("filterByPhases").iter().flat_map(|all| all.split(',')) {
-        Phase::from_word(phase).map_err(|problem| Refusal::invalid(problem).within("filterByPhases"))?;
+        Phase::from_word(phase)
+            .map_err(|problem| Refusal::invalid(problem).within("filterByPhases"))?;
     }
     let _turn = call.gateway.turns.for_heavy_work().await;
     let answers = call.list_everywhere(list_of(EntityType::Workload)).await?;
@@ -199,12 +213,17 @@ fn add_up(
     known: &[(&'static str, Facet)],
     items: impl Iterator<Item = Item>,
 ) -> Outcome<Telemetry> {
-    let by =
-        call.parameter("groupBy").into_iter().flat_map(|all| all.split(',')).map(|own| named(known, "groupBy", own));
+    let by = call
+        .parameter("groupBy")
+        .into_iter()
+        .flat_map(|all| all.split(','))
+        .map(|own| named(known, "groupBy", own));
     let (by, mut totals) = (by.collect::<Outcome<Vec<_>>>()?, BTreeMap::<Vec<Group>, f64>::new());
     for (figure, facets) in items {
         let passes = |(parameter, facet): &(&str, Facet)| {
-            let is_its = |wanted: &str| facets.get(facet).is_some_and(|(own, _)| own.eq_ignore_ascii_case(wanted));
+            let is_its = |wanted: &str| {
+                facets.get(facet).is_some_and(|(own, _)| own.eq_ignore_ascii_case(wanted))
+            };
             call.parameter(parameter).is_none_or(|wanted| wanted.split(',').any(is_its))
         };
         let group = |(key, facet): &(&'static str, Facet)| {
@@ -215,9 +234,12 @@ fn add_up(
             *totals.entry(by.iter().map(group).collect()).or_default() += figure;
         }
     }
-    let values =
-        totals.into_iter().map(|(groups, total)| Total { value: ((total * 1e6).round() / 1e6).to_string(), groups });
-    let now = || SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
-    let time = answers.first().filter(|_| call.at.is_some()).map_or_else(now, |(_, answer)| answer.time);
+    let values = totals
+        .into_iter()
+        .map(|(groups, total)| Total { value: ((total * 1e6).round() / 1e6).to_string(), groups });
+    let now =
+        || SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
+    let time =
+        answers.first().filter(|_| call.at.is_some()).map_or_else(now, |(_, answer)| answer.time);
     Ok(Telemetry { r#type: name, timestamp: format_time(time), values: values.collect() })
 }

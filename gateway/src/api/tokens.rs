@@ -27,7 +27,13 @@ enum Grant {
 struct TokenRequest {
     #[serde(alias = "grant_type")]
     grant_type: Grant,
-    #[serde(alias = "clientID", alias = "client_id", alias = "appID", alias = "appId", alias = "AppId")]
+    #[serde(
+        alias = "clientID",
+        alias = "client_id",
+        alias = "appID",
+        alias = "appId",
+        alias = "AppId"
+    )]
     client_id: Option<String>,
     #[serde(alias = "client_secret", alias = "appSecret", alias = "AppSecret")]
     client_secret: Option<String>,
@@ -65,7 +71,8 @@ pub fn add(table: &mut Table) {
         async move { Ok(oauth::answer(&gateway, origin, &headers, &body).await) }.boxed()
     });
     let route = table.raw("POST /api/v2/token", "Get a token, as in OAuth 2", of_form);
-    (route.body, route.reply) = (Some(("application/x-www-form-urlencoded", request)), Some((JSON, oauth_reply)));
+    (route.body, route.reply) =
+        (Some(("application/x-www-form-urlencoded", request)), Some((JSON, oauth_reply)));
 }
 
 impl TokenRequest {
@@ -74,11 +81,17 @@ impl TokenRequest {
         let user = (self.username, self.password);
         match (self.grant_type, client, user) {
             (Grant::Password, (None, None), (Some(user), Some(password))) => {
-                Some(proof::Kind::Password(PasswordProof { user, password, new_password: String::new() }))
+                Some(proof::Kind::Password(PasswordProof {
+                    user,
+                    password,
+                    new_password: String::new(),
+                }))
             }
-            (Grant::AppToken | Grant::ClientCredentials, (Some(client_id), Some(client_secret)), (None, None)) => {
-                Some(proof::Kind::Client(ClientProof { client_id, client_secret }))
-            }
+            (
+                Grant::AppToken | Grant::ClientCredentials,
+                (Some(client_id), Some(client_secret)),
+                (None, None),
+            ) => Some(proof::Kind::Client(ClientProof { client_id, client_secret })),
             _ => None,
         }
     }
@@ -88,6 +101,8 @@ pub(super) async fn issue(gateway: &Gateway, origin: Origin, proof: proof::Kind)
     let key = Config::with_new_key(Vec::new(), String::new());
     let sign_in = Some(SignIn { login: key.login()?, proof: Some(proof.into()) });
     gateway.knock(origin.clone(), Knock { sign_in, ..Knock::default() }).await?;
-    let token = gateway.knock(origin, Knock { renew: Some(renewal(&key, true)?), ..Knock::default() }).await?;
+    let token = gateway
+        .knock(origin, Knock { renew: Some(renewal(&key, true)?), ..Knock::default() })
+        .await?;
     Ok(Token { access_token: token.jwt, expires_in: (token.expires_at - now()) / 1000 })
 }

@@ -32,7 +32,9 @@ impl Default for Turns {
 impl Turns {
     pub fn take(&self, login: &str) -> Result<SemaphorePermit<'_>, Refusal> {
         self.count(login, Instant::now())?;
-        self.requests.try_acquire().map_err(|_| Refusal::busy("the gateway has too many requests; try again shortly"))
+        self.requests
+            .try_acquire()
+            .map_err(|_| Refusal::busy("the gateway has too many requests; try again shortly"))
     }
 
     fn count(&self, login: &str, now: Instant) -> Result<(), Refusal> {

@@ -16,7 +16,7 @@ use super::{
     table::{Outcome, Table},
 };
 
-const USUAL_POINTS: u32 = 20;
+const DEFAULT_POINTS: u32 = 20;
 const PER_GPU: &str = "_PER_GPU";
 
 /// How one of Run:ai's figures follows from Allot's.
@@ -93,7 +93,10 @@ impl Figure {
     pub fn of(self, values: &BTreeMap<String, f64>) -> Option<f64> {
         let get = |metric: Measure| values.get(metric.word()).copied();
         // What is no node has only the memory that it was given.
-        let whole = |metric| get(metric).or_else(|| get(GpuMemoryAllocatedBytes).filter(|_| metric == GpuMemoryBytes));
+        let whole = |metric| {
+            get(metric)
+                .or_else(|| get(GpuMemoryAllocatedBytes).filter(|_| metric == GpuMemoryBytes))
+        };
         Some(match self {
             Is(one) => get(one)?,
             Times(one, factor) => get(one)? * factor,
@@ -105,10 +108,15 @@ impl Figure {
 }
 
 /// The error lists the names.
-pub fn named<T: Copy>(known: &[(&'static str, T)], parameter: &str, name: &str) -> Outcome<(&'static str, T)> {
+pub fn named<T: Copy>(
+    known: &[(&'static str, T)],
+    parameter: &str,
+    name: &str,
+) -> Outcome<(&'static str, T)> {
     known.iter().copied().find(|(own, _)| own.eq_ignore_ascii_case(name)).ok_or_else(|| {
         let names: Vec<_> = known.iter().map(|(own, _)| *own).collect();
-        Refusal::invalid(format!("{name:?} is not known; use one of {}", names.join(", "))).within(parameter)
+        Refusal::invalid(format!("{name:?} is not known; use one of {}", names.join(", ")))
+            .within(parameter)
     })
 }
 
@@ -144,10 +152,11 @@ pub fn add(table: &mut Table) {
         ("/workloads/{id}/pods/{podId}", "a pod", Workload),
         ("/workloads/inferences/{id}", "an inference workload", Workload),
     ] {
-        let route =
-            table.add(&format!("GET {path}/metrics"), &format!("Get the metrics of {what} over time"), move |call| {
-                measure(call, kind)
-            });
+        let route = table.add(
+            &format!("GET {path}/metrics"),
+            &format!("Get the metrics of {what} over time"),
+            move |call| measure(call, kind),
+        );
         let by_pool = matches!(kind, Cluster | Department | Project) && !path.ends_with("Name}");
         route.takes(&["metricType", "start", "end", "numberOfSamples"]).takes(if by_pool {
             &["nodepoolName"]
@@ -158,16 +167,23 @@ pub fn add(table: &mut Table) {
 }
 
 fn period(call: &Call) -> Outcome<Period> {
-    let time = |name| parse_time(call.parameter(name).unwrap_or_default()).map_err(|refusal| refusal.within(name));
-    let points = call.listing.limit.map_or(USUAL_POINTS, |own| own as u32);
+    let time = |name| {
+        parse_time(call.parameter(name).unwrap_or_default()).map_err(|refusal| refusal.within(name))
+    };
+    let points = call.listing.limit.map_or(DEFAULT_POINTS, |own| own as u32);
     Ok(Period { since: time("start")?, until: time("end")?, points })
 }
 
 async fn measure(call: Call, kind: EntityType) -> Outcome<Measurements> {
-    let (cluster, pool) = (call.locate(kind, call.id).await?.cluster, call.parameter("nodepoolName"));
+    let (cluster, pool) =
+        (call.locate(kind, call.id).await?.cluster, call.parameter("nodepoolName"));
     let pod = call.parameter("podId").map(|id| {
-        let number = id.strip_prefix(&format!("{}-", call.id)).and_then(|rest| rest.split('-').next()?.parse().ok());
-        number.ok_or_else(|| Refusal::not_found("this workload has no such pod; list its pods for their ids"))
+        let number = id
+            .strip_prefix(&format!("{}-", call.id))
+            .and_then(|rest| rest.split('-').next()?.parse().ok());
+        number.ok_or_else(|| {
+            Refusal::not_found("this workload has no such pod; list its pods for their ids")
+        })
     });
     let mut get = GetUsage {
         id: call.id,
@@ -177,8 +193,10 @@ async fn measure(call: Call, kind: EntityType) -> Outcome<Measurements> {
         ..GetUsage::default()
     };
     if let Some(name) = pool {
-        let pools =
-            call.list(&cluster, List { name: name.to_owned(), ..list_of(EntityType::NodePool) }).await?.node_pools;
+        let pools = call
+            .list(&cluster, List { name: name.to_owned(), ..list_of(EntityType::NodePool) })
+            .await?
+            .node_pools;
         get.id = if kind == EntityType::Cluster { only(pools)?.id } else { get.id };
     }
     let (whole, of_gpus) = match (kind, pool.is_some() || get.pod.is_some()) {
@@ -201,7 +219,10 @@ async fn measure(call: Call, kind: EntityType) -> Outcome<Measurements> {
     for (level, figures) in wanted {
         let metrics = figures.values().flat_map(|figure| figure.metrics()).collect();
         let mut views = call
-            .ask(&cluster, question::Kind::Usage(GetUsage { level: level.into(), metrics, ..get.clone() }))
+            .ask(
+                &cluster,
+                question::Kind::Usage(GetUsage { level: level.into(), metrics, ..get.clone() }),
+            )
             .await?
             .usage;
         views.retain(|view| pool.is_none_or(|name| view.pool() == name));
@@ -209,7 +230,9 @@ async fn measure(call: Call, kind: EntityType) -> Outcome<Measurements> {
             views.push(UsageView::default());
         }
         measurements.extend(
-            figures.iter().flat_map(|(name, figure)| views.iter().map(|view| measurement(name, *figure, view))),
+            figures.iter().flat_map(|(name, figure)| {
+                views.iter().map(|view| measurement(name, *figure, view))
+            }),
         );
     }
     Ok(Measurements { measurements })
@@ -217,7 +240,10 @@ async fn measure(call: Call, kind: EntityType) -> Outcome<Measurements> {
 
 fn measurement(name: &str, figure: Figure, view: &UsageView) -> Measurement {
     let points = view.points.iter().filter_map(|point| {
-        Some(Point { value: figure.of(&point.values)?.to_string(), timestamp: format_time(point.time) })
+        Some(Point {
+            value: figure.of(&point.values)?.to_string(),
+            timestamp: format_time(point.time),
+        })
     });
     let labels = view.gpu.map(|gpu| ("gpu", gpu.to_string())).into_iter().collect();
     Measurement { r#type: name.to_owned(), labels, values: points.collect() }

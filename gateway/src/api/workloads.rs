@@ -1,8 +1,8 @@
 //! Reading workloads of any kind, with their pods and their events.
 
 use allot_bus_schemas::{
-    AuditResult, EntityType, ErrorCode, History, HistoryEntry, List, Phase, PodView, Preemptibility, Word,
-    WorkloadKind, WorkloadView, question, units::format_time,
+    AuditResult, EntityType, ErrorCode, History, HistoryEntry, List, Phase, PodView,
+    Preemptibility, Word, WorkloadKind, WorkloadView, question, units::format_time,
 };
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -126,43 +126,70 @@ pub fn add(table: &mut Table) {
         Ok(all(&call, false).await?.iter().flat_map(pods).collect())
     });
     for line in ["GET /workloads/{id}", "GET /api/v2/workloads/{id}"] {
-        table.add(line, "Get a workload", |call| async move { view(&call, call.id).await.map(workload) });
+        table.add(line, "Get a workload", |call| async move {
+            view(&call, call.id).await.map(workload)
+        });
     }
     table.list("/workloads/{id}/pods", "pods", ("a workload's pods", &[]), |call| async move {
         Ok(pods(&view(&call, call.id).await?))
     });
     table.list("/workloads/{id}/events", "events", ("a workload's events", &[]), events);
-    table.list("/workloads/{id}/history", "records", ("a workload's history", &[]), |call| async move {
-        let record = |event: Event| HistoryRecord {
-            meta: RecordMeta { creation_timestamp: event.created_at.clone(), r#type: "Event" },
-            spec: RecordSpec { event },
-        };
-        Ok(events(call).await?.into_iter().map(record).collect())
-    });
+    table.list(
+        "/workloads/{id}/history",
+        "records",
+        ("a workload's history", &[]),
+        |call| async move {
+            let record = |event: Event| HistoryRecord {
+                meta: RecordMeta { creation_timestamp: event.created_at.clone(), r#type: "Event" },
+                spec: RecordSpec { event },
+            };
+            Ok(events(call).await?.into_iter().map(record).collect())
+        },
+    );
 }
 
 pub async fn view(call: &Call, id: u64) -> Outcome<WorkloadView> {
-    only(call.describe(EntityType::Workload, id).await?.1.workloads.into_iter().filter(|own| own.id == id))
+    only(
+        call.describe(EntityType::Workload, id)
+            .await?
+            .1
+            .workloads
+            .into_iter()
+            .filter(|own| own.id == id),
+    )
 }
 
 /// The filters on the project and the phase spare the projections the rest.
 async fn all(call: &Call, has_phase: bool) -> Outcome<Vec<WorkloadView>> {
-    let phase = call.listing.equal("phase").filter(|_| has_phase).and_then(|word| Phase::from_word(word).ok());
+    let phase = call
+        .listing
+        .equal("phase")
+        .filter(|_| has_phase)
+        .and_then(|word| Phase::from_word(word).ok());
     let list = List { phase: phase.unwrap_or_default().into(), ..list_of(EntityType::Workload) };
     let Some(id) = call.listing.equal("projectId") else {
-        return Ok(call.list_everywhere(list).await?.into_iter().flat_map(|(_, own)| own.workloads).collect());
+        return Ok(call
+            .list_everywhere(list)
+            .await?
+            .into_iter()
+            .flat_map(|(_, own)| own.workloads)
+            .collect());
     };
     match call.locate_stated(EntityType::Project, "filterBy", id).await {
-        Ok(project) => Ok(call.list(&project.cluster, List { project: project.name, ..list }).await?.workloads),
+        Ok(project) => {
+            Ok(call.list(&project.cluster, List { project: project.name, ..list }).await?.workloads)
+        }
         Err(refusal) if refusal.code() == ErrorCode::NotFound => Ok(Vec::new()),
         Err(refusal) => Err(refusal),
     }
 }
 
 pub fn workload(view: WorkloadView) -> Workload {
-    let (kind, phase, lineage) = (view.kind(), view.phase().word(), view.lineage.unwrap_or_default());
+    let (kind, phase, lineage) =
+        (view.kind(), view.phase().word(), view.lineage.unwrap_or_default());
     let specs = [&view.spec, &view.master_spec, &view.leader_spec].into_iter().flatten();
-    let mut images: Vec<_> = specs.map(|own| own.image.clone()).filter(|own| !own.is_empty()).collect();
+    let mut images: Vec<_> =
+        specs.map(|own| own.image.clone()).filter(|own| !own.is_empty()).collect();
     images.dedup();
     let mut urls: Vec<_> = view.url.iter().chain(view.urls.values()).cloned().collect();
     urls.dedup();
@@ -202,7 +229,8 @@ pub fn workload(view: WorkloadView) -> Workload {
         images,
         command: line_of(&spec.command),
         arguments: line_of(&spec.args),
-        distributed_framework: (kind == WorkloadKind::Distributed && spec.distributed_framework != 0)
+        distributed_framework: (kind == WorkloadKind::Distributed
+            && spec.distributed_framework != 0)
             .then(|| spec.distributed_framework().word()),
         urls,
         total_pending_time_seconds: view.waited_seconds as u64,
@@ -240,8 +268,8 @@ async fn events(call: Call) -> Outcome<Vec<Event>> {
         ..History::default()
     };
     let event = |own: HistoryEntry| {
-        let is_trouble =
-            own.result() == AuditResult::Failed || ["failed", "evicted"].iter().any(|word| own.r#type.ends_with(word));
+        let is_trouble = own.result() == AuditResult::Failed
+            || ["failed", "evicted"].iter().any(|word| own.r#type.ends_with(word));
         Event {
             id: own.id.to_string(),
             created_at: format_time(own.time),

@@ -15,7 +15,7 @@ use axum::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-use crate::{Gateway, api::MOST_PAGES, door::Source, responses};
+use crate::{Gateway, api::MAX_PAGES, door::Source, responses};
 
 pub struct Call<T> {
     gateway: Arc<Gateway>,
@@ -44,7 +44,10 @@ impl<T: DeserializeOwned> FromRequest<Arc<Gateway>> for Call<T> {
 }
 
 impl<T> Call<T> {
-    async fn answer<R: Serialize>(&self, work: impl Future<Output = Result<R, Refusal>>) -> Response {
+    async fn answer<R: Serialize>(
+        &self,
+        work: impl Future<Output = Result<R, Refusal>>,
+    ) -> Response {
         let in_turn = async {
             let _turn = self.gateway.turns.take(self.client.login())?;
             work.await
@@ -60,10 +63,10 @@ pub async fn query(call: Call<Query>) -> Response {
         match query.question.clone().and_then(|question| question.kind) {
             Some(list @ (question::Kind::List(_) | question::Kind::Usage(_))) => {
                 let _turn = gateway.turns.for_heavy_work().await;
-                client.in_cluster(&query.cluster).ask_within(list, MOST_PAGES).await
+                client.in_cluster(&query.cluster).ask_within(list, MAX_PAGES).await
             }
             Some(report @ question::Kind::Consumption(_)) => {
-                client.in_cluster(&query.cluster).ask_within(report, MOST_PAGES).await
+                client.in_cluster(&query.cluster).ask_within(report, MAX_PAGES).await
             }
             _ => client.query(query).await,
         }
@@ -79,12 +82,15 @@ pub async fn command(call: Call<Command>) -> Response {
 
 /// From a manifest's text to its actions.
 pub async fn manifest(call: Call<String>) -> Response {
-    let read = || manifests::read(call.body.as_bytes()).map_err(|problem| problem.in_file("the manifest"));
-    let action = |manifest: manifests::Manifest| match manifest.cluster.is_empty() && manifest.warnings.is_empty() {
+    let read =
+        || manifests::read(call.body.as_bytes()).map_err(|problem| problem.in_file("the manifest"));
+    let action = |manifest: manifests::Manifest| match manifest.cluster.is_empty()
+        && manifest.warnings.is_empty()
+    {
         true => Ok(manifest.action),
-        false => {
-            Err(Refusal::invalid("it names a cluster, or has parts that Allot would leave out; use `allot apply`"))
-        }
+        false => Err(Refusal::invalid(
+            "it names a cluster, or has parts that Allot would leave out; use `allot apply`",
+        )),
     };
     call.answer(async { read()?.into_iter().map(action).collect::<Result<Vec<Action>, _>>() }).await
 }

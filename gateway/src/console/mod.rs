@@ -75,7 +75,12 @@ async fn file(Path(path): Path<String>) -> Response {
 }
 
 /// Every page is the same shell, which holds nothing of the cluster. A stranger gets the sign-in form.
-async fn page(State(gateway): State<Arc<Gateway>>, Source(origin): Source, uri: Uri, headers: HeaderMap) -> Response {
+async fn page(
+    State(gateway): State<Arc<Gateway>>,
+    Source(origin): Source,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Response {
     let next = uri.path_and_query().map_or("/", |own| own.as_str());
     if !gateway.has_session(&headers) {
         return Page::form(next, None).send(StatusCode::OK);
@@ -84,10 +89,11 @@ async fn page(State(gateway): State<Arc<Gateway>>, Source(origin): Source, uri: 
         Ok(_) => gateway
             .on_to_wanted(&headers)
             .unwrap_or_else(|| Html(include_str!("../../console/index.html")).into_response()),
-        Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
-            ([gateway.end_session()], Page::form(next, Some("Your session has ended.".into())).send(StatusCode::OK))
-                .into_response()
-        }
+        Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => (
+            [gateway.end_session()],
+            Page::form(next, Some("Your session has ended.".into())).send(StatusCode::OK),
+        )
+            .into_response(),
         Err(refusal) => browser::problem(refusal),
     }
 }

@@ -59,9 +59,13 @@ impl Counted {
     /// Returns false if that client has its share already.
     pub fn charge_to(&mut self, address: IpAddr) -> bool {
         let client = match address.to_canonical() {
-            address if address.is_loopback() || is_among(&self.limits.proxies, address) => return true,
+            address if address.is_loopback() || is_among(&self.limits.proxies, address) => {
+                return true;
+            }
             // An IPv6 host has a whole /64 to choose its address from.
-            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into(),
+            IpAddr::V6(address) => {
+                Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into()
+            }
             address => address,
         };
         let mut by_client = lock(&self.limits.by_client);
@@ -95,7 +99,11 @@ impl AsyncRead for Counted {
 }
 
 impl AsyncWrite for Counted {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

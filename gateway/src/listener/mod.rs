@@ -84,7 +84,9 @@ impl Listener {
     pub fn bind(options: ListenOptions, expiries: Expiries) -> anyhow::Result<Self> {
         let address = options.address;
         anyhow::ensure!(
-            options.certificate.is_some() || address.ip().is_loopback() || !options.trusted_proxies.is_empty(),
+            options.certificate.is_some()
+                || address.ip().is_loopback()
+                || !options.trusted_proxies.is_empty(),
             "passwords would come to {address} in the clear; give --certificate and --key, or a --trusted-proxy that ends TLS"
         );
         let bind = || {
@@ -95,8 +97,12 @@ impl Listener {
             socket.listen(BACKLOG)
         };
         Ok(Self {
-            tls: options.certificate.map(|certificate| Tls::new(certificate, expiries)).transpose()?,
-            socket: bind().with_context(|| format!("cannot listen on {address}; choose another port"))?,
+            tls: options
+                .certificate
+                .map(|certificate| Tls::new(certificate, expiries))
+                .transpose()?,
+            socket: bind()
+                .with_context(|| format!("cannot listen on {address}; choose another port"))?,
             limits: Arc::new(Limits::new(options.max_connections, options.trusted_proxies)),
             load_balancers: options.load_balancers,
         })
@@ -118,8 +124,9 @@ impl Listener {
                 let mut stream = stream;
                 let mut client = peer;
                 if is_balanced {
-                    client =
-                        timeout(HANDSHAKE_TIMEOUT, proxy_protocol::read_client(&mut stream)).await??.unwrap_or(peer);
+                    client = timeout(HANDSHAKE_TIMEOUT, proxy_protocol::read_client(&mut stream))
+                        .await??
+                        .unwrap_or(peer);
                 }
                 serve_client(stream, client, acceptor, routes).await
             });
@@ -130,7 +137,9 @@ impl Listener {
 fn watch_for_dead_peer(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let socket = SockRef::from(stream);
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PROBE_EVERY).with_interval(PROBE_EVERY))?;
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(PROBE_EVERY).with_interval(PROBE_EVERY),
+    )?;
     socket.set_tcp_user_timeout(Some(PEER_TIMEOUT))
 }
 
@@ -144,14 +153,21 @@ async fn serve_client(
         return Ok(());
     }
     match acceptor {
-        Some(acceptor) => converse(timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??, client, routes).await,
+        Some(acceptor) => {
+            converse(timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await??, client, routes)
+                .await
+        }
         None => converse(stream, client, routes).await,
     }
     Ok(())
 }
 
 /// HTTP/2's own WebSockets are not offered, so browsers open theirs by HTTP/1.1, which the proxy can pass on.
-async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, client: SocketAddr, routes: Router) {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    client: SocketAddr,
+    routes: Router,
+) {
     let routes = TowerToHyperService::new(routes);
     let open_requests = OpenRequests::default();
     let service = service_fn(|mut request: Request<Incoming>| {
@@ -161,8 +177,13 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, 
     });
     let mut builder = auto::Builder::new(TokioExecutor::new());
     // A load balancer answers TCP's probes itself, but passes HTTP/2's pings on to the client.
-    builder.http2().timer(TokioTimer::new()).keep_alive_interval(PROBE_EVERY).keep_alive_timeout(PEER_TIMEOUT);
-    let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    builder
+        .http2()
+        .timer(TokioTimer::new())
+        .keep_alive_interval(PROBE_EVERY)
+        .keep_alive_timeout(PEER_TIMEOUT);
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
         () = open_requests.idle() => connection.as_mut().graceful_shutdown(),

@@ -26,7 +26,8 @@ pub async fn read_client(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<Op
             _ => None,
         });
     }
-    while header.starts_with(b"PROXY") && !header.ends_with(b"\n") && header.len() < MAX_LINE_BYTES {
+    while header.starts_with(b"PROXY") && !header.ends_with(b"\n") && header.len() < MAX_LINE_BYTES
+    {
         header.push(stream.read_u8().await?);
     }
     Ok(match v1::Header::try_from(header.as_slice()).map_err(io::Error::other)?.addresses {

@@ -21,12 +21,14 @@ pub struct Certificate {
 
 impl Certificate {
     fn changed_at(&self) -> [Option<SystemTime>; 2] {
-        [&self.chain, &self.key].map(|path| fs::metadata(path).and_then(|file| file.modified()).ok())
+        [&self.chain, &self.key]
+            .map(|path| fs::metadata(path).and_then(|file| file.modified()).ok())
     }
 
     fn load(&self, expiries: &Expiries) -> anyhow::Result<TlsAcceptor> {
         let load = || {
-            let chain = CertificateDer::pem_file_iter(&self.chain)?.collect::<Result<Vec<_>, _>>()?;
+            let chain =
+                CertificateDer::pem_file_iter(&self.chain)?.collect::<Result<Vec<_>, _>>()?;
             ensure!(!chain.is_empty(), "there is no certificate");
             let mut config = ServerConfig::builder_with_provider(allot_client::tls::provider())
                 .with_safe_default_protocol_versions()?
@@ -37,7 +39,11 @@ impl Certificate {
             Ok(Arc::new(config).into())
         };
         load().with_context(|| {
-            format!("{} and {} must be a certificate and its key, in PEM", self.chain.display(), self.key.display())
+            format!(
+                "{} and {} must be a certificate and its key, in PEM",
+                self.chain.display(),
+                self.key.display()
+            )
         })
     }
 }
@@ -51,7 +57,12 @@ pub struct Tls {
 
 impl Tls {
     pub fn new(certificate: Certificate, expiries: Expiries) -> anyhow::Result<Self> {
-        Ok(Self { changed_at: certificate.changed_at(), acceptor: certificate.load(&expiries)?, certificate, expiries })
+        Ok(Self {
+            changed_at: certificate.changed_at(),
+            acceptor: certificate.load(&expiries)?,
+            certificate,
+            expiries,
+        })
     }
 
     /// The last sound pair serves while only one of its files has been replaced.

@@ -35,7 +35,10 @@ pub enum Connection {
 }
 
 impl Connection {
-    pub async fn send(&mut self, request: Request) -> Result<Response<Incoming>, TrySendError<Request>> {
+    pub async fn send(
+        &mut self,
+        request: Request,
+    ) -> Result<Response<Incoming>, TrySendError<Request>> {
         match self {
             Self::Http1(own) => own.try_send_request(request).await,
             Self::Http2(own) => own.try_send_request(request).await,
@@ -94,22 +97,40 @@ impl Backend {
                     return Err(Refusal::unavailable("its node does not answer"));
                 }
                 None => {
-                    let passage =
-                        Passage { purpose: Purpose::Serve.into(), ports: vec![self.port], ..Passage::default() };
-                    let connect = Connect { run: Some(self.run), passage: Some(passage), ..Connect::default() };
+                    let passage = Passage {
+                        purpose: Purpose::Serve.into(),
+                        ports: vec![self.port],
+                        ..Passage::default()
+                    };
+                    let connect = Connect {
+                        run: Some(self.run),
+                        passage: Some(passage),
+                        ..Connect::default()
+                    };
                     kept.insert(client.tunnel(connect).await.inspect_err(|_| self.shun())?).clone()
                 }
             }
         };
-        let port = tunnel.terms.passage.iter().flat_map(|own| &own.ports).copied().next().unwrap_or_default();
+        let port = tunnel
+            .terms
+            .passage
+            .iter()
+            .flat_map(|own| &own.ports)
+            .copied()
+            .next()
+            .unwrap_or_default();
         let stream = TokioIo::new(tunnel.open(&Open { port, ..Open::default() }).await?);
-        let failed = |error: hyper::Error| Refusal::unavailable(format!("it does not take the connection ({error})"));
+        let failed = |error: hyper::Error| {
+            Refusal::unavailable(format!("it does not take the connection ({error})"))
+        };
         if self.speaks_http2() {
-            let (mut sender, connection) = http2::handshake(TokioExecutor::new(), stream).await.map_err(failed)?;
+            let (mut sender, connection) =
+                http2::handshake(TokioExecutor::new(), stream).await.map_err(failed)?;
             tokio::spawn(connection);
             return sender.ready().await.map(|()| Connection::Http2(sender)).map_err(failed);
         }
-        let (mut sender, connection) = http1::Builder::new().writev(false).handshake(stream).await.map_err(failed)?;
+        let (mut sender, connection) =
+            http1::Builder::new().writev(false).handshake(stream).await.map_err(failed)?;
         tokio::spawn(connection.with_upgrades());
         sender.ready().await.map(|()| Connection::Http1(sender)).map_err(failed)
     }

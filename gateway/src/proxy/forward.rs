@@ -35,13 +35,18 @@ use super::{
 use crate::{Gateway, responses};
 
 /// For the first word of where a workload is.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(10);
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn forward(gateway: &Arc<Gateway>, admission: Admission, mut request: Request) -> Result<Response, Refusal> {
+pub async fn forward(
+    gateway: &Arc<Gateway>,
+    admission: Admission,
+    mut request: Request,
+) -> Result<Response, Refusal> {
     let (pool, began) = (gateway.pool(admission.site)?, Instant::now());
     let mut count = Count::begin(&pool)?;
-    let patience = timeout(ROUTE_PATIENCE, pool.request_timeout()).await;
-    let patience = patience.map_err(|_| Refusal::unavailable("the projections service does not answer; try again"))?;
+    let patience = timeout(ROUTE_TIMEOUT, pool.request_timeout()).await;
+    let patience = patience
+        .map_err(|_| Refusal::unavailable("the projections service does not answer; try again"))?;
     let downstream = request.extensions_mut().remove::<upgrade::OnUpgrade>();
 
     let outcome = tokio::select! {
@@ -55,7 +60,9 @@ pub async fn forward(gateway: &Arc<Gateway>, admission: Admission, mut request: 
         );
         Err((StatusCode::GATEWAY_TIMEOUT, Refusal::unavailable(message)))
     });
-    count.answer(outcome.as_ref().map_or(true, |(response, ..)| response.status().is_server_error()));
+    count.answer(
+        outcome.as_ref().map_or(true, |(response, ..)| response.status().is_server_error()),
+    );
     let (mut response, connection, lease) = match outcome {
         Ok(answered) => answered,
         Err((status, refusal)) => {
@@ -64,10 +71,16 @@ pub async fn forward(gateway: &Arc<Gateway>, admission: Admission, mut request: 
             return Ok(response);
         }
     };
-    if let Some(downstream) = downstream.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+    if let Some(downstream) =
+        downstream.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS)
+    {
         let upstream = upgrade::on(&mut response);
         tokio::spawn(async move {
-            let (_held, Ok((one, other))) = ((count, lease), tokio::try_join!(downstream, upstream)) else { return };
+            let (_held, Ok((one, other))) =
+                ((count, lease), tokio::try_join!(downstream, upstream))
+            else {
+                return;
+            };
             tokio::select! {
                 () = splice(TokioIo::new(one), TokioIo::new(other)) => {}
                 () = admission.revoked() => {}
@@ -78,7 +91,9 @@ pub async fn forward(gateway: &Arc<Gateway>, admission: Admission, mut request: 
     }
     let (connection, silence) = (Some(connection), Box::pin(sleep(patience)));
     let revoked = admission.revoked().boxed().fuse();
-    Ok(response.map(|body| Body::new(Reply { body, revoked, silence, patience, connection, lease, _count: count })))
+    Ok(response.map(|body| {
+        Body::new(Reply { body, revoked, silence, patience, connection, lease, _count: count })
+    }))
 }
 
 type Failure = (StatusCode, Refusal);
@@ -89,10 +104,14 @@ async fn exchange(
     pool: &Arc<Pool>,
     mut request: Request,
 ) -> Result<(http::Response<Incoming>, Connection, Lease), Failure> {
-    let bad = |problem: &dyn std::fmt::Display| (StatusCode::BAD_GATEWAY, Refusal::unavailable(problem.to_string()));
+    let bad = |problem: &dyn std::fmt::Display| {
+        (StatusCode::BAD_GATEWAY, Refusal::unavailable(problem.to_string()))
+    };
     loop {
-        let lease =
-            pool.lease(&gateway.pools.wanting).await.map_err(|refusal| (responses::status_of(&refusal), refusal))?;
+        let lease = pool
+            .lease(&gateway.pools.wanting)
+            .await
+            .map_err(|refusal| (responses::status_of(&refusal), refusal))?;
         let (mut connection, is_reused) = match lease.backend.reuse() {
             Some(connection) => (connection, true),
             None => match lease.backend.connect(&gateway.client).await {
@@ -108,13 +127,19 @@ async fn exchange(
         headers::for_version(&mut request, lease.backend.speaks_http2());
         let (parts, body) = request.into_parts();
         // The server may have closed the connection just then.
-        let copy = (is_reused && parts.method.is_safe() && body.is_end_stream()).then(|| parts.clone());
+        let copy =
+            (is_reused && parts.method.is_safe() && body.is_end_stream()).then(|| parts.clone());
         match connection.send(Request::from_parts(parts, body)).await {
             Ok(response) => return Ok((response, connection, lease)),
             Err(mut error) => {
-                let unseen = error.take_message().or(copy.map(|parts| Request::from_parts(parts, Body::empty())));
+                let unseen = error
+                    .take_message()
+                    .or(copy.map(|parts| Request::from_parts(parts, Body::empty())));
                 request = unseen.ok_or_else(|| {
-                    bad(&format!("the workload did not reply ({}); look at its output", error.into_error()))
+                    bad(&format!(
+                        "the workload did not reply ({}); look at its output",
+                        error.into_error()
+                    ))
                 })?;
             }
         }
@@ -136,7 +161,10 @@ impl HttpBody for Reply {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         if self.revoked.is_terminated() || self.revoked.poll_unpin(context).is_ready() {
             return Poll::Ready(Some(Err("the caller's access has ended".into())));
         }
@@ -160,6 +188,9 @@ impl HttpBody for Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        self.connection.take().into_iter().for_each(|connection| self.lease.backend.keep(connection));
+        self.connection
+            .take()
+            .into_iter()
+            .for_each(|connection| self.lease.backend.keep(connection));
     }
 }

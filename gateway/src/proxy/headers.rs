@@ -23,21 +23,35 @@ const OF_ONE_HOP: [&str; 8] = [
 ];
 
 /// A workload may believe these, so they are the gateway's to set.
-const OF_PROXIES: [&str; 6] =
-    ["forwarded", "x-real-ip", "x-scheme", "x-forwarded-prefix", "x-forwarded-port", WORKLOAD_HEADER];
+const OF_PROXIES: [&str; 6] = [
+    "forwarded",
+    "x-real-ip",
+    "x-scheme",
+    "x-forwarded-prefix",
+    "x-forwarded-port",
+    WORKLOAD_HEADER,
+];
 
 /// On the gateway's own host, these would reach beyond the one reply.
-const OF_THE_ORIGIN: [&str; 6] =
-    ["set-cookie", "clear-site-data", "service-worker-allowed", "alt-svc", "strict-transport-security", "nel"];
+const OF_THE_ORIGIN: [&str; 6] = [
+    "set-cookie",
+    "clear-site-data",
+    "service-worker-allowed",
+    "alt-svc",
+    "strict-transport-security",
+    "nel",
+];
 
 fn is_allots(cookie: &str) -> bool {
     cookie.trim_start().trim_start_matches("__Host-").starts_with("allot-")
 }
 
 fn drop_those_of_one_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
-    let upgrade = headers.get(header::UPGRADE).filter(|own| keeps_upgrade && *own != "h2c").cloned();
+    let upgrade =
+        headers.get(header::UPGRADE).filter(|own| keeps_upgrade && *own != "h2c").cloned();
     let lists = headers.get_all(header::CONNECTION).iter().filter_map(|list| list.to_str().ok());
-    let named: Vec<_> = lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
+    let named: Vec<_> =
+        lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
     for name in OF_ONE_HOP.into_iter().chain(named.iter().map(String::as_str)) {
         headers.remove(name);
     }
@@ -47,8 +61,15 @@ fn drop_those_of_one_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
     }
 }
 
-pub fn for_workload(gateway: &Gateway, way: &Way, client_address: &str, parts: &mut Parts) -> Result<(), Refusal> {
-    let malformed = || Refusal::invalid("the request's address cannot be passed on; check its path and its Host");
+pub fn for_workload(
+    gateway: &Gateway,
+    way: &Way,
+    client_address: &str,
+    parts: &mut Parts,
+) -> Result<(), Refusal> {
+    let malformed = || {
+        Refusal::invalid("the request's address cannot be passed on; check its path and its Host")
+    };
     let authority = HeaderValue::from_str(authority_of(parts)).map_err(|_| malformed())?;
     let headers = &mut parts.headers;
     let takes_trailers = headers.get(header::TE).filter(|own| *own == "trailers").cloned();
@@ -58,25 +79,39 @@ pub fn for_workload(gateway: &Gateway, way: &Way, client_address: &str, parts: &
         headers.remove(name);
     }
 
-    let cookies = headers.get_all(header::COOKIE).iter().flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-    let is_own = |cookie: &&[u8]| matches!(way, Way::OwnHost(_)) && !is_allots(&String::from_utf8_lossy(cookie));
+    let cookies = headers
+        .get_all(header::COOKIE)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+    let is_own = |cookie: &&[u8]| {
+        matches!(way, Way::OwnHost(_)) && !is_allots(&String::from_utf8_lossy(cookie))
+    };
     let kept = cookies.filter(is_own).map(<[u8]>::trim_ascii).collect::<Vec<_>>().join(&b"; "[..]);
     headers.remove(header::COOKIE);
-    headers
-        .extend(HeaderValue::from_bytes(&kept).ok().filter(|line| !line.is_empty()).map(|line| (header::COOKIE, line)));
+    headers.extend(
+        HeaderValue::from_bytes(&kept)
+            .ok()
+            .filter(|line| !line.is_empty())
+            .map(|line| (header::COOKIE, line)),
+    );
 
     let prefix = if let Way::Shared(prefix) = way { prefix.as_str() } else { "" };
-    for (name, value) in
-        [("x-forwarded-for", client_address), ("x-forwarded-proto", gateway.scheme()), ("x-forwarded-prefix", prefix)]
-    {
+    for (name, value) in [
+        ("x-forwarded-for", client_address),
+        ("x-forwarded-proto", gateway.scheme()),
+        ("x-forwarded-prefix", prefix),
+    ] {
         if let Some(value) = HeaderValue::from_str(value).ok().filter(|value| !value.is_empty()) {
             headers.insert(name, value);
         }
     }
     headers.insert("x-forwarded-host", authority.clone());
     headers.insert(header::HOST, authority);
-    let rest =
-        parts.uri.path_and_query().and_then(|whole| whole.as_str().strip_prefix(prefix)).ok_or_else(malformed)?;
+    let rest = parts
+        .uri
+        .path_and_query()
+        .and_then(|whole| whole.as_str().strip_prefix(prefix))
+        .ok_or_else(malformed)?;
     let path = if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") };
     parts.uri = Uri::builder().path_and_query(path).build().map_err(|_| malformed())?;
     Ok(())
@@ -86,7 +121,8 @@ pub fn for_workload(gateway: &Gateway, way: &Way, client_address: &str, parts: &
 pub fn for_version(request: &mut Request, is_http2: bool) {
     *request.version_mut() = if is_http2 { Version::HTTP_2 } else { Version::HTTP_11 };
     let host = is_http2.then(|| request.headers_mut().remove(header::HOST)).flatten();
-    let whole = host.and_then(|host| format!("http://{}{}", host.to_str().ok()?, request.uri()).parse().ok());
+    let whole = host
+        .and_then(|host| format!("http://{}{}", host.to_str().ok()?, request.uri()).parse().ok());
     whole.into_iter().for_each(|whole| *request.uri_mut() = whole);
 }
 
@@ -102,10 +138,14 @@ pub fn for_client(way: &Way, response: &mut Response) {
             let line = String::from_utf8_lossy(line.as_bytes());
             !is_allots(&line) && Cookie::parse(line).is_ok_and(|cookie| cookie.domain().is_none())
         };
-        let kept: Vec<_> = headers.get_all(header::SET_COOKIE).iter().filter(is_harmless).cloned().collect();
+        let kept: Vec<_> =
+            headers.get_all(header::SET_COOKIE).iter().filter(is_harmless).cloned().collect();
         headers.remove(header::SET_COOKIE);
         headers.extend(kept.into_iter().map(|line| (header::SET_COOKIE, line)));
-        headers.append(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("frame-ancestors 'self'"));
+        headers.append(
+            header::CONTENT_SECURITY_POLICY,
+            HeaderValue::from_static("frame-ancestors 'self'"),
+        );
         return;
     };
     for name in OF_THE_ORIGIN {
@@ -117,8 +157,9 @@ pub fn for_client(way: &Way, response: &mut Response) {
         .get(header::LOCATION)
         .and_then(|own| own.to_str().ok())
         .filter(|own| own.starts_with('/') && !own.starts_with("//"));
-    if let Some(moved) =
-        path.filter(|path| !path.starts_with(prefix)).and_then(|path| format!("{prefix}{path}").parse().ok())
+    if let Some(moved) = path
+        .filter(|path| !path.starts_with(prefix))
+        .and_then(|path| format!("{prefix}{path}").parse().ok())
     {
         headers.insert(header::LOCATION, moved);
     }

@@ -16,10 +16,10 @@ use crate::{Gateway, lock};
 const REPORT_EVERY: Duration = Duration::from_secs(1);
 
 /// Between two reports, however many requests find no replica.
-const LEAST_PAUSE: Duration = Duration::from_millis(50);
+const MIN_PAUSE: Duration = Duration::from_millis(50);
 
 /// For one port of one workload, counting those that wait.
-const MOST_OPEN: u32 = 8_192;
+const MAX_OPEN: u32 = 8_192;
 
 pub struct Meter {
     load: Load,
@@ -35,7 +35,8 @@ impl Default for Meter {
 impl Meter {
     fn change_open(&mut self, by: i32) {
         let since = std::mem::replace(&mut self.changed_at, Instant::now());
-        self.load.open_microseconds += u64::from(self.load.open) * (self.changed_at - since).as_micros() as u64;
+        self.load.open_microseconds +=
+            u64::from(self.load.open) * (self.changed_at - since).as_micros() as u64;
         self.load.open = self.load.open.saturating_add_signed(by);
     }
 
@@ -58,15 +59,18 @@ pub struct Count {
 impl Count {
     pub fn begin(pool: &Arc<Pool>) -> Result<Self, Refusal> {
         let mut meter = lock(&pool.meter);
-        if meter.load.open >= MOST_OPEN {
-            return Err(Refusal::busy("too many requests are waiting for this workload; try again shortly"));
+        if meter.load.open >= MAX_OPEN {
+            return Err(Refusal::busy(
+                "too many requests are waiting for this workload; try again shortly",
+            ));
         }
         meter.change_open(1);
         Ok(Self { pool: pool.clone(), began: meter.changed_at })
     }
 
     pub fn answer(&mut self, has_failed: bool) {
-        let (load, latency) = (&mut lock(&self.pool.meter).load, self.began.elapsed().as_micros() as u64);
+        let (load, latency) =
+            (&mut lock(&self.pool.meter).load, self.began.elapsed().as_micros() as u64);
         load.requests += 1;
         load.failures += u64::from(has_failed);
         load.latency_microseconds += latency;
@@ -84,13 +88,24 @@ impl Drop for Count {
 pub async fn report(gateway: Arc<Gateway>, name: String) {
     let subject = subjects::request(gateway.client.login(), Verb::Load, Format::Protobuf);
     loop {
-        let load_of = |pool: &Arc<Pool>| Some(Load { workload_id: pool.site.workload_id, ..lock(&pool.meter).take()? });
-        let loads = lock(&gateway.pools.all).values().filter(|pool| pool.site.port == 0).filter_map(load_of).collect();
+        let load_of = |pool: &Arc<Pool>| {
+            Some(Load { workload_id: pool.site.workload_id, ..lock(&pool.meter).take()? })
+        };
+        let loads = lock(&gateway.pools.all)
+            .values()
+            .filter(|pool| pool.site.port == 0)
+            .filter_map(load_of)
+            .collect();
         let report = LoadReport { gateway: name.clone(), loads };
         if gateway.client.is_connected() {
-            gateway.client.nats().publish(subject.clone(), report.encode_to_vec().into()).await.ok();
+            gateway
+                .client
+                .nats()
+                .publish(subject.clone(), report.encode_to_vec().into())
+                .await
+                .ok();
         }
-        sleep(LEAST_PAUSE).await;
-        timeout(REPORT_EVERY - LEAST_PAUSE, gateway.pools.wanting.notified()).await.ok();
+        sleep(MIN_PAUSE).await;
+        timeout(REPORT_EVERY - MIN_PAUSE, gateway.pools.wanting.notified()).await.ok();
     }
 }

@@ -38,7 +38,11 @@ enum Way {
     Shared(String),
 }
 
-pub async fn intercept(State(gateway): State<Arc<Gateway>>, request: Request, next: Next) -> Response {
+pub async fn intercept(
+    State(gateway): State<Arc<Gateway>>,
+    request: Request,
+    next: Next,
+) -> Response {
     let (mut parts, body) = request.into_parts();
     let Some((way, cluster, visit)) = gateway.addressee(&parts) else {
         return next.run(Request::from_parts(parts, body)).await;
@@ -47,13 +51,16 @@ pub async fn intercept(State(gateway): State<Arc<Gateway>>, request: Request, ne
     if let (Way::OwnHost(_), tickets::ENTER_PATH) = (&way, parts.uri.path()) {
         return responses::guard(gateway.enter(&visit, &parts.uri)).await;
     }
-    let is_page = matches!(way, Way::OwnHost(_)) && parts.method == Method::GET && accepts_html(&parts.headers);
+    let is_page = matches!(way, Way::OwnHost(_))
+        && parts.method == Method::GET
+        && accepts_html(&parts.headers);
     let (uri, authority) = (parts.uri.clone(), authority_of(&parts).to_owned());
     let outcome = async {
         let proof = gateway.take_proof(&way, &visit, &mut parts)?;
         let admission = gateway.admit(cluster, visit, proof).await?;
         headers::for_workload(&gateway, &way, &origin.address, &mut parts)?;
-        let mut response = forward::forward(&gateway, admission, Request::from_parts(parts, body)).await?;
+        let mut response =
+            forward::forward(&gateway, admission, Request::from_parts(parts, body)).await?;
         headers::for_client(&way, &mut response);
         Ok::<_, Refusal>(response)
     };
@@ -69,7 +76,10 @@ pub async fn intercept(State(gateway): State<Arc<Gateway>>, request: Request, ne
 }
 
 fn accepts_html(headers: &HeaderMap) -> bool {
-    headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).is_some_and(|value| value.contains("text/html"))
+    headers
+        .get(header::ACCEPT)
+        .and_then(|value| value.to_str().ok())
+        .is_some_and(|value| value.contains("text/html"))
 }
 
 fn authority_of(parts: &Parts) -> &str {
@@ -94,37 +104,51 @@ impl Gateway {
             return Some((Way::OwnHost(authority_of(parts).to_owned()), String::new(), visit));
         }
         let (prefix, names): (_, Vec<_>) = match parts.headers.get(WORKLOAD_HEADER) {
-            Some(stated) => (String::new(), stated.to_str().unwrap_or_default().splitn(3, '/').collect()),
+            Some(stated) => {
+                (String::new(), stated.to_str().unwrap_or_default().splitn(3, '/').collect())
+            }
             None => {
-                let names: Vec<_> = parts.uri.path().strip_prefix(SERVE_PATH)?.split('/').take(3).collect();
+                let names: Vec<_> =
+                    parts.uri.path().strip_prefix(SERVE_PATH)?.split('/').take(3).collect();
                 (format!("{SERVE_PATH}{}", names.join("/")), names)
             }
         };
-        let [name, project, cluster] =
-            [1, 2, 3].map(|place| names.len().checked_sub(place).map_or("", |place| names[place]).to_owned());
+        let [name, project, cluster] = [1, 2, 3].map(|place| {
+            names.len().checked_sub(place).map_or("", |place| names[place]).to_owned()
+        });
         Some((Way::Shared(prefix), cluster, Visit { project, name, ..Visit::default() }))
     }
 
     /// A token that is not Allot's is left for the workload.
     fn take_proof(&self, way: &Way, visit: &Visit, parts: &mut Parts) -> Result<Proof, Refusal> {
-        if let Some(config) = bearer_token(&parts.headers).and_then(|token| self.config_with(token).ok()) {
+        if let Some(config) =
+            bearer_token(&parts.headers).and_then(|token| self.config_with(token).ok())
+        {
             parts.headers.remove(header::AUTHORIZATION);
             return Ok(Proof::Token(Box::new(config)));
         }
         let Way::OwnHost(authority) = way else { return Ok(Proof::None) };
-        let Some((login, until)) = self.holder_of_cookie(visit, &parts.headers) else { return Ok(Proof::None) };
+        let Some((login, until)) = self.holder_of_cookie(visit, &parts.headers) else {
+            return Ok(Proof::None);
+        };
         // Other workloads are on the same site, so the browser sends the cookie with their pages' requests too.
         let has = |name: &str, wanted: &dyn Fn(&str) -> bool| {
             parts.headers.get(name).map(|value| value.to_str().is_ok_and(wanted))
         };
         let is_own = has("origin", &|origin| {
-            origin.strip_prefix(self.scheme()).and_then(|rest| rest.strip_prefix("://")) == Some(authority)
+            origin.strip_prefix(self.scheme()).and_then(|rest| rest.strip_prefix("://"))
+                == Some(authority)
         });
-        let is_link = parts.method == Method::GET && has("sec-fetch-dest", &|kind| kind == "document") == Some(true);
+        let is_link = parts.method == Method::GET
+            && has("sec-fetch-dest", &|kind| kind == "document") == Some(true);
         if is_own == Some(false)
-            || (!is_link && has("sec-fetch-site", &|site| ["same-origin", "none"].contains(&site)) == Some(false))
+            || (!is_link
+                && has("sec-fetch-site", &|site| ["same-origin", "none"].contains(&site))
+                    == Some(false))
         {
-            return Err(Refusal::forbidden("that came from another site's page; open the workload's own URL"));
+            return Err(Refusal::forbidden(
+                "that came from another site's page; open the workload's own URL",
+            ));
         }
         Ok(Proof::Cookie(login, until))
     }

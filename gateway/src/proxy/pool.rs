@@ -16,12 +16,12 @@ use tokio::{
 use super::{backend::Backend, load::Meter};
 use crate::{Gateway, lock};
 
-const MOST_POOLS: usize = 1_024;
+const MAX_POOLS: usize = 1_024;
 const KEPT_UNUSED: Duration = Duration::from_secs(60);
 const ASK_AGAIN: Duration = Duration::from_millis(500);
 
 /// Well within the streams that a tunnel can have.
-const MOST_OPEN_AT_A_POD: u32 = 512;
+const MAX_OPEN_AT_A_POD: u32 = 512;
 
 /// A pod that could not be reached is left alone for this long.
 pub const SHUNNED_FOR: Duration = Duration::from_millis(250);
@@ -58,7 +58,11 @@ pub struct Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         let mut known = lock(&self.pool.known);
-        known.backends.iter_mut().filter(|(own, _)| Arc::ptr_eq(own, &self.backend)).for_each(|(_, open)| *open -= 1);
+        known
+            .backends
+            .iter_mut()
+            .filter(|(own, _)| Arc::ptr_eq(own, &self.backend))
+            .for_each(|(_, open)| *open -= 1);
         self.pool.vacancy.notify_one();
     }
 }
@@ -66,8 +70,10 @@ impl Drop for Lease {
 impl Gateway {
     pub(super) fn pool(self: &Arc<Self>, site: Site) -> Result<Arc<Pool>, Refusal> {
         let mut all = lock(&self.pools.all);
-        if all.len() >= MOST_POOLS && !all.contains_key(&site) {
-            return Err(Refusal::busy("the gateway serves as many workloads as it can; add another gateway"));
+        if all.len() >= MAX_POOLS && !all.contains_key(&site) {
+            return Err(Refusal::busy(
+                "the gateway serves as many workloads as it can; add another gateway",
+            ));
         }
         let new = || {
             let pool = Arc::new(Pool { site, ..Pool::default() });
@@ -82,7 +88,11 @@ impl Gateway {
         // The map has one reference, and this task another.
         while Arc::strong_count(&pool) > 2 || lock(&pool.meter).changed_at.elapsed() < KEPT_UNUSED {
             let known = lock(&pool.known).route.clone();
-            match self.client.ask_all(question::Kind::Route(GetRoute { site: Some(pool.site), known })).await {
+            match self
+                .client
+                .ask_all(question::Kind::Route(GetRoute { site: Some(pool.site), known }))
+                .await
+            {
                 Ok(answer) => pool.take(answer.route.unwrap_or_default()),
                 Err(_) => sleep(ASK_AGAIN).await,
             }
@@ -98,7 +108,9 @@ impl Pool {
         known.backends.iter().for_each(|(backend, _)| backend.close_idle());
         for run in &route.runs {
             if known.backends.iter().all(|(backend, _)| backend.run != *run) {
-                known.backends.insert(0, (Arc::new(Backend::new(*run, self.site.port, route.protocol())), 0));
+                known
+                    .backends
+                    .insert(0, (Arc::new(Backend::new(*run, self.site.port, route.protocol())), 0));
             }
         }
         known.route = Some(route);
@@ -125,9 +137,14 @@ impl Pool {
                 if let Some(refusal) = route.as_ref().and_then(|route| route.closed.clone()) {
                     return Err(refusal);
                 }
-                let limit = route.as_ref().map(|own| own.concurrency_hard_limit).filter(|limit| *limit > 0);
-                let (limit, now) = (limit.unwrap_or(u32::MAX).min(MOST_OPEN_AT_A_POD), Instant::now());
-                let open = backends.iter().enumerate().filter(|(_, (own, open))| *open < limit && !own.is_shunned(now));
+                let limit =
+                    route.as_ref().map(|own| own.concurrency_hard_limit).filter(|limit| *limit > 0);
+                let (limit, now) =
+                    (limit.unwrap_or(u32::MAX).min(MAX_OPEN_AT_A_POD), Instant::now());
+                let open = backends
+                    .iter()
+                    .enumerate()
+                    .filter(|(_, (own, open))| *open < limit && !own.is_shunned(now));
                 if let Some((place, _)) = open.min_by_key(|(_, (_, open))| *open) {
                     let (backend, open) = backends.remove(place);
                     backends.push((backend.clone(), open + 1));

@@ -36,7 +36,10 @@ struct Entering {
 }
 
 fn with_query(base: String, pairs: &[(&str, &str)]) -> String {
-    format!("{base}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+    format!(
+        "{base}?{}",
+        form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+    )
 }
 
 impl Gateway {
@@ -47,7 +50,9 @@ impl Gateway {
 
     fn issue(&self, kind: &str, visit: &Visit, login: &str, lifetime: i64) -> String {
         let claim = format!("{login}.{}", now() + lifetime);
-        let signature = self.signer(kind, visit, &claim).map(|signer| hex::encode(signer.finalize().into_bytes()));
+        let signature = self
+            .signer(kind, visit, &claim)
+            .map(|signer| hex::encode(signer.finalize().into_bytes()));
         format!("{claim}.{}", signature.unwrap_or_default())
     }
 
@@ -59,12 +64,20 @@ impl Gateway {
         Some((login.to_owned(), until.parse().ok().filter(|until| now() < *until)?))
     }
 
-    pub(super) fn holder_of_cookie(&self, visit: &Visit, headers: &HeaderMap) -> Option<(String, i64)> {
+    pub(super) fn holder_of_cookie(
+        &self,
+        visit: &Visit,
+        headers: &HeaderMap,
+    ) -> Option<(String, i64)> {
         self.cookies(headers, COOKIE).find_map(|text| self.holder(COOKIE, visit, &text))
     }
 
     pub(super) fn send_for_ticket(&self, authority: &str, uri: &Uri) -> Response {
-        let wanted = format!("{}://{authority}{}", self.scheme(), uri.path_and_query().map_or("/", |own| own.as_str()));
+        let wanted = format!(
+            "{}://{authority}{}",
+            self.scheme(),
+            uri.path_and_query().map_or("/", |own| own.as_str())
+        );
         Redirect::to(&self.visit_url(&wanted)).into_response()
     }
 
@@ -74,8 +87,10 @@ impl Gateway {
 
     /// The ticket goes to the gateway's own scheme and port, whatever `wanted` has.
     pub fn link(&self, wanted: &str, login: &str) -> Result<String, Refusal> {
-        let wrong = || Refusal::invalid("that is no workload's URL; `allot workload describe` shows them");
-        let (wanted, mut link) = Url::parse(wanted).ok().zip(Url::parse(&self.url).ok()).ok_or_else(wrong)?;
+        let wrong =
+            || Refusal::invalid("that is no workload's URL; `allot workload describe` shows them");
+        let (wanted, mut link) =
+            Url::parse(wanted).ok().zip(Url::parse(&self.url).ok()).ok_or_else(wrong)?;
         let visit = self.visit_at(wanted.host_str().unwrap_or_default()).ok_or_else(wrong)?;
         link.set_host(wanted.host_str()).map_err(|_| wrong())?;
         link.set_path(ENTER_PATH);
@@ -84,14 +99,16 @@ impl Gateway {
     }
 
     pub(super) fn enter(&self, visit: &Visit, uri: &Uri) -> Response {
-        let Entering { ticket, path } = Query::try_from_uri(uri).map(|query| query.0).unwrap_or_default();
+        let Entering { ticket, path } =
+            Query::try_from_uri(uri).map(|query| query.0).unwrap_or_default();
         let Some((login, _)) = self.holder(TICKET, visit, &ticket) else {
             return browser::problem(Refusal::unauthenticated(
                 "This link is over a minute old; `allot workload open` makes another.",
             ));
         };
         let cookie = self.set_cookie(COOKIE, &self.issue(COOKIE, visit, &login, COOKIE_MS), None);
-        ([cookie], Redirect::to(if browser::is_own_path(&path) { &path } else { "/" })).into_response()
+        ([cookie], Redirect::to(if browser::is_own_path(&path) { &path } else { "/" }))
+            .into_response()
     }
 }
 

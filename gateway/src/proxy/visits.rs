@@ -21,7 +21,7 @@ const ASK_EVERY: Duration = Duration::from_secs(2);
 /// While the projections do not answer, those who were let in go on for this long.
 const OUTAGE_MS: i64 = 10 * 60_000;
 const KEPT_UNUSED_MS: i64 = 15_000;
-const MOST_KEPT: usize = 4_096;
+const MAX_KEPT: usize = 4_096;
 
 pub fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
@@ -59,7 +59,12 @@ impl Admission {
     pub fn revoked(&self) -> impl Future<Output = ()> + Send + use<> {
         let entry = self.entry.clone();
         async move {
-            entry.verdict.subscribe().wait_for(|verdict| matches!(verdict, Some(Err(_)))).await.ok();
+            entry
+                .verdict
+                .subscribe()
+                .wait_for(|verdict| matches!(verdict, Some(Err(_))))
+                .await
+                .ok();
         }
     }
 
@@ -80,18 +85,24 @@ impl Gateway {
     ) -> Result<Admission, Refusal> {
         let (claim, until) = match &proof {
             Proof::None => (String::new(), i64::MAX),
-            Proof::Token(config) => (config.jwt.clone().unwrap_or_default(), config.expires_at.unwrap_or(i64::MAX)),
+            Proof::Token(config) => {
+                (config.jwt.clone().unwrap_or_default(), config.expires_at.unwrap_or(i64::MAX))
+            }
             Proof::Cookie(login, until) => (format!("{login} {until}"), *until),
         };
         if now() >= until {
-            return Err(Refusal::unauthenticated("the token has expired; `allot auth get-token` gives another"));
+            return Err(Refusal::unauthenticated(
+                "the token has expired; `allot auth get-token` gives another",
+            ));
         }
         let entry = {
             let (mut kept, key) = (lock(&self.visits.0), (cluster, visit, claim));
             match kept.get(&key) {
                 Some(entry) => entry.clone(),
-                None if kept.len() >= MOST_KEPT => {
-                    return Err(Refusal::busy("the gateway has too many visitors; try again shortly"));
+                None if kept.len() >= MAX_KEPT => {
+                    return Err(Refusal::busy(
+                        "the gateway has too many visitors; try again shortly",
+                    ));
                 }
                 None => {
                     let entry = kept.entry(key.clone()).or_default().clone();
@@ -101,9 +112,18 @@ impl Gateway {
             }
         };
         entry.used_at.store(now(), Ordering::Relaxed);
-        let verdict =
-            entry.verdict.subscribe().wait_for(Option::is_some).await.ok().and_then(|verdict| verdict.clone());
-        verdict.unwrap_or_else(|| Err(Refusal::wants_token())).map(|site| Admission { site, entry, until })
+        let verdict = entry
+            .verdict
+            .subscribe()
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|verdict| verdict.clone());
+        verdict.unwrap_or_else(|| Err(Refusal::wants_token())).map(|site| Admission {
+            site,
+            entry,
+            until,
+        })
     }
 
     async fn keep_asking(self: Arc<Self>, key: Key, proof: Proof, entry: Arc<Entry>) {
@@ -129,9 +149,12 @@ impl Gateway {
             }
         };
         let question = Some(question::Kind::Visit(Visit { login, ..visit.clone() }).into());
-        let (query, mut answered_at) = (Query { question, cluster: cluster.clone(), ..Query::default() }, 0);
+        let (query, mut answered_at) =
+            (Query { question, cluster: cluster.clone(), ..Query::default() }, 0);
         // The map has one reference, and this task another.
-        while Arc::strong_count(entry) > 2 || now() - entry.used_at.load(Ordering::Relaxed) < KEPT_UNUSED_MS {
+        while Arc::strong_count(entry) > 2
+            || now() - entry.used_at.load(Ordering::Relaxed) < KEPT_UNUSED_MS
+        {
             match self.client.query(&query).await {
                 Ok(answer) => {
                     entry.verdict.send_replace(Some(Ok(answer.site.unwrap_or_default())));

@@ -37,13 +37,13 @@ use url::Url;
 
 use crate::{Gateway, certificates::Expiries, responses};
 
-const MOST_CONNECTIONS: usize = 4_096;
+const MAX_CONNECTIONS: usize = 4_096;
 
 /// A WebSocket's key has 24.
 const MAX_HEADER_BYTES: usize = 128;
 
 /// For one server, after which the next is tried.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const DIAL_AGAIN: Duration = Duration::from_millis(100);
 
 struct Server {
@@ -58,15 +58,23 @@ impl Server {
     }
 
     async fn dial(&self) -> anyhow::Result<TcpStream> {
-        Ok(TcpStream::connect((self.host(), self.url.port_or_known_default().context("it has no port")?)).await?)
+        Ok(TcpStream::connect((
+            self.host(),
+            self.url.port_or_known_default().context("it has no port")?,
+        ))
+        .await?)
     }
 
-    async fn shake_hands(&self, tls: &TlsConnector, stream: TcpStream) -> anyhow::Result<TlsStream<TcpStream>> {
+    async fn shake_hands(
+        &self,
+        tls: &TlsConnector,
+        stream: TcpStream,
+    ) -> anyhow::Result<TlsStream<TcpStream>> {
         Ok(tls.connect(ServerName::try_from(self.host().to_owned())?, stream).await?)
     }
 
     async fn await_return(self: Arc<Self>) {
-        while !timeout(PATIENCE, self.dial()).await.is_ok_and(|dialled| dialled.is_ok()) {
+        while !timeout(TIMEOUT, self.dial()).await.is_ok_and(|dialled| dialled.is_ok()) {
             sleep(DIAL_AGAIN).await;
         }
         self.is_away.store(false, Relaxed);
@@ -90,8 +98,16 @@ impl Relay {
             config.resumption = Resumption::disabled();
             tls = Some(Arc::new(config).into());
         }
-        let servers = servers.into_iter().map(|url| Arc::new(Server { url, is_away: false.into() })).collect();
-        Ok(Self { servers, tls, next: AtomicUsize::new(0), turns: Arc::new(Semaphore::new(MOST_CONNECTIONS)) })
+        let servers = servers
+            .into_iter()
+            .map(|url| Arc::new(Server { url, is_away: false.into() }))
+            .collect();
+        Ok(Self {
+            servers,
+            tls,
+            next: AtomicUsize::new(0),
+            turns: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        })
     }
 
     /// Looks at each server's certificate. One that cannot be reached keeps the expiry that was last seen.
@@ -99,42 +115,58 @@ impl Relay {
         let Some(tls) = &self.tls else { return };
         let note = async |server: &Server| {
             let stream = server.shake_hands(tls, server.dial().await?).await?;
-            expiries.note(server.url.authority(), stream.get_ref().1.peer_certificates().unwrap_or_default());
+            expiries.note(
+                server.url.authority(),
+                stream.get_ref().1.peer_certificates().unwrap_or_default(),
+            );
             anyhow::Ok(())
         };
         let with_tls = self.servers.iter().filter(|server| server.url.scheme() == "wss");
-        let notes: Vec<_> = with_tls.map(|server| timeout(PATIENCE, note(server))).collect();
+        let notes: Vec<_> = with_tls.map(|server| timeout(TIMEOUT, note(server))).collect();
         futures_util::future::join_all(notes).await;
     }
 
     async fn pass_on(&self, mut request: Request) -> Result<Response, Refusal> {
         let is_websocket = request.headers().contains_key(header::SEC_WEBSOCKET_KEY);
-        let downstream = request.extensions_mut().remove::<upgrade::OnUpgrade>().filter(|_| is_websocket);
         let downstream =
-            downstream.ok_or_else(|| Refusal::invalid("this is NATS over WebSocket; use a NATS client"))?;
+            request.extensions_mut().remove::<upgrade::OnUpgrade>().filter(|_| is_websocket);
+        let downstream = downstream
+            .ok_or_else(|| Refusal::invalid("this is NATS over WebSocket; use a NATS client"))?;
         let turn = self.turns.clone().try_acquire_owned();
-        let turn = turn.map_err(|_| Refusal::busy("too many are connected through this gateway; try again shortly"))?;
+        let turn = turn.map_err(|_| {
+            Refusal::busy("too many are connected through this gateway; try again shortly")
+        })?;
 
-        let mut problem =
-            if self.servers.is_empty() { "the gateway has no --bus-websocket" } else { "they are away" }.to_owned();
+        let mut problem = if self.servers.is_empty() {
+            "the gateway has no --bus-websocket"
+        } else {
+            "they are away"
+        }
+        .to_owned();
         let first = self.next.fetch_add(1, Relaxed).checked_rem(self.servers.len()).unwrap_or(0);
         for server in self.servers[first..].iter().chain(&self.servers[..first]) {
             // Those that it can still reach can do nothing, and the caller may know another gateway.
-            if self.servers.iter().filter(|own| own.is_away.load(Relaxed)).count() > self.servers.len() / 2 {
+            if self.servers.iter().filter(|own| own.is_away.load(Relaxed)).count()
+                > self.servers.len() / 2
+            {
                 break;
             }
             if server.is_away.load(Relaxed) {
                 continue;
             }
-            match timeout(PATIENCE, self.open(server, request.headers())).await {
+            match timeout(TIMEOUT, self.open(server, request.headers())).await {
                 Ok(Ok(response)) if response.status() != StatusCode::SWITCHING_PROTOCOLS => {
                     let status = response.status();
-                    return Err(Refusal::invalid(format!("the bus answers {status}; use a NATS client")));
+                    return Err(Refusal::invalid(format!(
+                        "the bus answers {status}; use a NATS client"
+                    )));
                 }
                 Ok(Ok(mut response)) => {
                     let upstream = upgrade::on(&mut response);
                     tokio::spawn(async move {
-                        if let (_turn, Ok((one, other))) = (turn, tokio::try_join!(downstream, upstream)) {
+                        if let (_turn, Ok((one, other))) =
+                            (turn, tokio::try_join!(downstream, upstream))
+                        {
                             strangers::relay(TokioIo::new(one), TokioIo::new(other)).await;
                         }
                     });
@@ -152,14 +184,23 @@ impl Relay {
         )))
     }
 
-    async fn open(&self, server: &Server, headers: &HeaderMap) -> anyhow::Result<http::Response<Incoming>> {
+    async fn open(
+        &self,
+        server: &Server,
+        headers: &HeaderMap,
+    ) -> anyhow::Result<http::Response<Incoming>> {
         let mut request = Request::get(server.url.path())
             .header(header::HOST, server.url.authority())
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, "websocket");
         // A browser's cookies are not the server's to see. Nor are extensions, since a compressed frame has no known size.
-        for name in [header::SEC_WEBSOCKET_KEY, header::SEC_WEBSOCKET_VERSION, header::SEC_WEBSOCKET_PROTOCOL] {
-            if let Some(value) = headers.get(&name).filter(|value| value.len() <= MAX_HEADER_BYTES) {
+        for name in [
+            header::SEC_WEBSOCKET_KEY,
+            header::SEC_WEBSOCKET_VERSION,
+            header::SEC_WEBSOCKET_PROTOCOL,
+        ] {
+            if let Some(value) = headers.get(&name).filter(|value| value.len() <= MAX_HEADER_BYTES)
+            {
                 request = request.header(name, value);
             }
         }

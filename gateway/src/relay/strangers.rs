@@ -43,8 +43,13 @@ impl Head {
         let mask_bytes = if bytes[1] & 0x80 == 0 { 0 } else { 4 };
         bytes.resize(2 + length_bytes + mask_bytes, 0);
         from.read_exact(&mut bytes[2..]).await?;
-        let long_length = bytes[2..2 + length_bytes].iter().fold(0, |length, byte| (length << 8) | u64::from(*byte));
-        Ok(Self { payload_bytes: if length_bytes == 0 { short_length.into() } else { long_length }, bytes })
+        let long_length = bytes[2..2 + length_bytes]
+            .iter()
+            .fold(0, |length, byte| (length << 8) | u64::from(*byte));
+        Ok(Self {
+            payload_bytes: if length_bytes == 0 { short_length.into() } else { long_length },
+            bytes,
+        })
     }
 
     /// One of the reserved bits says that a frame is compressed.
@@ -94,7 +99,11 @@ async fn pass_bounded(
     let mut frames_left = MAX_FRAMES;
     loop {
         let head = Head::read(from).await?;
-        if *is_accepted.borrow() || frames_left == 0 || head.payload_bytes > bytes_left || head.has_reserved_bits() {
+        if *is_accepted.borrow()
+            || frames_left == 0
+            || head.payload_bytes > bytes_left
+            || head.has_reserved_bits()
+        {
             is_accepted.wait_for(|is_accepted| *is_accepted).await.map_err(io::Error::other)?;
             to.write_all(&head.bytes).await?;
             return to.flush().await;
@@ -119,8 +128,11 @@ async fn pass_until_accepted(
         let payload = head.pass_on(from, to).await?;
         // A control frame's payload is the client's own, sent back, and an error may quote the client too.
         let is_data = head.bytes[0] & 0x08 == 0;
-        let mut lines = payload.split(|byte| *byte == b'\n').take_while(|line| !line.starts_with(b"-ERR"));
-        if is_data && lines.any(|line| SIGNS_OF_ACCEPTANCE.iter().any(|sign| line.starts_with(sign))) {
+        let mut lines =
+            payload.split(|byte| *byte == b'\n').take_while(|line| !line.starts_with(b"-ERR"));
+        if is_data
+            && lines.any(|line| SIGNS_OF_ACCEPTANCE.iter().any(|sign| line.starts_with(sign)))
+        {
             return Ok(());
         }
     }

@@ -57,7 +57,8 @@ fn instruction(code: u8, to: u8, from: u8, offset: i16, value: i32) -> Instructi
 
 /// Register 1 points at three words: the access with the device's type in its low half, the major, and the minor.
 fn program(denied: &[DeviceNumber]) -> Vec<Instruction> {
-    let verdict = |allowed: bool| [instruction(SET, 0, 0, 0, allowed.into()), instruction(EXIT, 0, 0, 0, 0)];
+    let verdict =
+        |allowed: bool| [instruction(SET, 0, 0, 0, allowed.into()), instruction(EXIT, 0, 0, 0, 0)];
     let mut program = vec![
         instruction(LOAD_WORD, 2, 1, 0, 0),
         instruction(AND, 2, 0, 0, 0xffff),
@@ -83,16 +84,24 @@ fn program(denied: &[DeviceNumber]) -> Vec<Instruction> {
 pub fn attach(cgroup: &Path, denied: &[DeviceNumber]) -> io::Result<()> {
     fn bpf<T>(command: libc::c_long, arguments: &T) -> io::Result<libc::c_long> {
         // SAFETY: the kernel reads no more than the size given, and whatever `arguments` points at outlives the call.
-        let result = unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(arguments), size_of::<T>()) };
+        let result = unsafe {
+            libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(arguments), size_of::<T>())
+        };
         if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
     }
     let (instructions, cgroup) = (program(denied), File::open(cgroup)?);
     let (count, licence) = (instructions.len() as u32, c"Apache-2.0".as_ptr() as u64);
-    let loaded =
-        bpf(PROGRAM_LOAD, &Load { kind: DEVICE_PROGRAM, count, instructions: instructions.as_ptr() as u64, licence })?;
+    let loaded = bpf(
+        PROGRAM_LOAD,
+        &Load { kind: DEVICE_PROGRAM, count, instructions: instructions.as_ptr() as u64, licence },
+    )?;
     // SAFETY: the call has just returned this descriptor, and nothing else owns it.
     let loaded = unsafe { OwnedFd::from_raw_fd(loaded as i32) };
-    let attach =
-        Attach { cgroup: cgroup.as_raw_fd(), program: loaded.as_raw_fd(), hook: DEVICE_HOOK, flags: ALLOW_MULTIPLE };
+    let attach = Attach {
+        cgroup: cgroup.as_raw_fd(),
+        program: loaded.as_raw_fd(),
+        hook: DEVICE_HOOK,
+        flags: ALLOW_MULTIPLE,
+    };
     bpf(PROGRAM_ATTACH, &attach).map(drop)
 }

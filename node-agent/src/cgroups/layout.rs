@@ -25,8 +25,11 @@ impl Cgroups {
     pub fn find() -> io::Result<Self> {
         let mut hierarchies = own_hierarchies().map_err(io::Error::other)?;
         // A container engine takes one path for all hierarchies, so the deepest of the agent's serves for all.
-        let parent =
-            hierarchies.iter().map(|hierarchy| hierarchy.own.clone()).max_by_key(String::len).unwrap_or_default();
+        let parent = hierarchies
+            .iter()
+            .map(|hierarchy| hierarchy.own.clone())
+            .max_by_key(String::len)
+            .unwrap_or_default();
         hierarchies.retain(|hierarchy| Path::new(&parent).starts_with(&hierarchy.own));
 
         let trial = format!("allot-{}", uuid::Uuid::new_v4());
@@ -46,7 +49,8 @@ impl Cgroups {
             .for_each(pass_controllers_down);
 
         let cgroup = cgroup_in(&hierarchies, &parent, &trial);
-        let filters_devices = cgroup.create().and_then(|()| cgroup.deny(&[DeviceNumber::default()])).is_ok();
+        let filters_devices =
+            cgroup.create().and_then(|()| cgroup.deny(&[DeviceNumber::default()])).is_ok();
         cgroup.try_remove();
         Ok(Self { hierarchies, parent, filters_devices })
     }
@@ -56,15 +60,16 @@ impl Cgroups {
     }
 
     pub fn is_hybrid(&self) -> bool {
-        [true, false].iter().all(|unified| self.hierarchies.iter().any(|hierarchy| hierarchy.unified == *unified))
+        [true, false]
+            .iter()
+            .all(|unified| self.hierarchies.iter().any(|hierarchy| hierarchy.unified == *unified))
     }
 
     /// The names of all the cgroups that are where pods' cgroups go.
     pub fn names(&self) -> BTreeSet<String> {
-        let parents = self
-            .hierarchies
-            .iter()
-            .flat_map(|hierarchy| [&hierarchy.own, &self.parent].map(|path| hierarchy.folder(path)));
+        let parents = self.hierarchies.iter().flat_map(|hierarchy| {
+            [&hierarchy.own, &self.parent].map(|path| hierarchy.folder(path))
+        });
         let entries = parents.flat_map(fs::read_dir).flatten().flatten();
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
@@ -75,7 +80,9 @@ impl Cgroups {
         let file = if hierarchy.unified { "memory.max" } else { "memory.limit_in_bytes" };
         let folder = hierarchy.folder(&hierarchy.own);
         let enclosing = folder.ancestors().take_while(|above| above.starts_with(&hierarchy.mount));
-        enclosing.filter_map(|above| fs::read_to_string(above.join(file)).ok()?.trim().parse().ok()).min()
+        enclosing
+            .filter_map(|above| fs::read_to_string(above.join(file)).ok()?.trim().parse().ok())
+            .min()
     }
 
     pub fn named(&self, name: &str) -> Cgroup {
@@ -84,7 +91,10 @@ impl Cgroups {
 }
 
 fn cgroup_in(hierarchies: &[Hierarchy], parent: &str, name: &str) -> Cgroup {
-    Cgroup { hierarchies: hierarchies.to_vec(), path: format!("{}/{name}", parent.trim_end_matches('/')) }
+    Cgroup {
+        hierarchies: hierarchies.to_vec(),
+        path: format!("{}/{name}", parent.trim_end_matches('/')),
+    }
 }
 
 fn own_hierarchies() -> procfs::ProcResult<Vec<Hierarchy>> {
@@ -96,7 +106,8 @@ fn own_hierarchies() -> procfs::ProcResult<Vec<Hierarchy>> {
             .strip_suffix(AGENT_LEAF)
             .filter(|above| above.ends_with('/'))
             .map(|above| above.trim_end_matches('/'));
-        let own = own.map_or(member.pathname.as_str(), |above| if above.is_empty() { "/" } else { above });
+        let own = own
+            .map_or(member.pathname.as_str(), |above| if above.is_empty() { "/" } else { above });
         let mount = mounts.iter().rev().find(|mount| {
             let has = |controller: &String| {
                 mount.super_options.contains_key(controller.split('=').next().unwrap_or_default())
@@ -125,13 +136,21 @@ fn pass_controllers_down(hierarchy: &mut Hierarchy) {
         words.split_whitespace().filter(|word| WANTED.contains(word)).map(str::to_owned).collect()
     };
     let wanted = listed("cgroup.controllers");
-    let enable =
-        || write(&folder, "cgroup.subtree_control", wanted.iter().map(|name| format!("+{name} ")).collect::<String>());
-    let is_alone =
-        fs::read_to_string(folder.join("cgroup.procs")).is_ok_and(|pids| pids.trim() == std::process::id().to_string());
+    let enable = || {
+        write(
+            &folder,
+            "cgroup.subtree_control",
+            wanted.iter().map(|name| format!("+{name} ")).collect::<String>(),
+        )
+    };
+    let is_alone = fs::read_to_string(folder.join("cgroup.procs"))
+        .is_ok_and(|pids| pids.trim() == std::process::id().to_string());
     if !wanted.is_empty() && enable().is_err() && is_alone {
         let leaf = folder.join(AGENT_LEAF);
-        fs::create_dir_all(&leaf).and_then(|()| write(&leaf, "cgroup.procs", 0)).and_then(|()| enable()).ok();
+        fs::create_dir_all(&leaf)
+            .and_then(|()| write(&leaf, "cgroup.procs", 0))
+            .and_then(|()| enable())
+            .ok();
     }
     hierarchy.controllers = listed("cgroup.subtree_control");
 }

@@ -21,7 +21,7 @@ use tokio::time::sleep;
 const PERIOD_MICROSECONDS: u64 = 100_000;
 
 /// Enough for any data loader, and too few to use up the node's.
-pub const MOST_TASKS: u64 = 32_768;
+pub const MAX_TASKS: u64 = 32_768;
 
 const POLL: Duration = Duration::from_millis(5);
 
@@ -93,7 +93,8 @@ fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
 
 impl Hierarchy {
     fn folder(&self, cgroup: impl AsRef<Path>) -> PathBuf {
-        Path::new(&self.mount).join(self.resolve(cgroup).strip_prefix(&self.root).unwrap_or(Path::new("")))
+        Path::new(&self.mount)
+            .join(self.resolve(cgroup).strip_prefix(&self.root).unwrap_or(Path::new("")))
     }
 
     fn resolve(&self, cgroup: impl AsRef<Path>) -> PathBuf {
@@ -115,10 +116,14 @@ impl Hierarchy {
 
     fn create(&self, cgroup: &str) -> io::Result<()> {
         for folder in self.steps_to(cgroup).iter().rev() {
-            fs::create_dir(folder)
-                .or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
+            fs::create_dir(folder).or_else(|error| {
+                if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
+            })?;
             // In version 1 a new cpuset is empty, and takes no process.
-            for file in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|_| self.has("cpuset") && !self.unified) {
+            for file in ["cpuset.cpus", "cpuset.mems"]
+                .into_iter()
+                .filter(|_| self.has("cpuset") && !self.unified)
+            {
                 if fs::read_to_string(folder.join(file))?.trim().is_empty() {
                     write(folder, file, fs::read_to_string(folder.join("..").join(file))?)?;
                 }
@@ -136,13 +141,19 @@ impl Cgroup {
     }
 
     pub fn unified(&self) -> Option<PathBuf> {
-        self.hierarchies.iter().find(|hierarchy| hierarchy.unified).map(|hierarchy| hierarchy.folder(&self.path))
+        self.hierarchies
+            .iter()
+            .find(|hierarchy| hierarchy.unified)
+            .map(|hierarchy| hierarchy.folder(&self.path))
     }
 
     /// Whether a process with this `/proc/PID/cgroup` is in it.
     pub fn holds(&self, memberships: &str) -> bool {
-        let paths = || memberships.lines().filter_map(|line| line.splitn(3, ':').nth(2)).map(Path::new);
-        self.hierarchies.iter().any(|hierarchy| paths().any(|path| path.starts_with(hierarchy.resolve(&self.path))))
+        let paths =
+            || memberships.lines().filter_map(|line| line.splitn(3, ':').nth(2)).map(Path::new);
+        self.hierarchies
+            .iter()
+            .any(|hierarchy| paths().any(|path| path.starts_with(hierarchy.resolve(&self.path))))
     }
 
     /// For a pod that no engine puts on one path in every hierarchy. Each folder takes time to make and to remove.
@@ -151,7 +162,8 @@ impl Cgroup {
             .into_iter()
             .chain(is_pinned.then_some("cpuset"))
             .chain(denies_devices.then_some("devices"));
-        self.hierarchies.retain(|hierarchy| hierarchy.unified || used.clone().any(|own| hierarchy.has(own)));
+        self.hierarchies
+            .retain(|hierarchy| hierarchy.unified || used.clone().any(|own| hierarchy.has(own)));
         self.path = self.path.rsplit('/').next().unwrap_or_default().to_owned();
     }
 
@@ -159,16 +171,21 @@ impl Cgroup {
         /// Another pod's removal can take away a folder that the two share, between two steps.
         const TRIES: usize = 5;
         self.hierarchies.iter().try_for_each(|hierarchy| {
-            (1..TRIES).fold(hierarchy.create(&self.path), |done, _| done.or_else(|_| hierarchy.create(&self.path)))
+            (1..TRIES).fold(hierarchy.create(&self.path), |done, _| {
+                done.or_else(|_| hierarchy.create(&self.path))
+            })
         })
     }
 
     pub fn limit(&self, limits: &Limits<'_>) -> io::Result<()> {
         let needed = |controller: &str| {
-            self.with(controller).ok_or_else(|| io::Error::other(format!("the node has no {controller} controller")))
+            self.with(controller)
+                .ok_or_else(|| io::Error::other(format!("the node has no {controller} controller")))
         };
         match self.with("cpu") {
-            Some((folder, true)) => write(&folder, "cpu.weight", 1 + (limits.cpu_shares() - 2) * 9_999 / 262_142)?,
+            Some((folder, true)) => {
+                write(&folder, "cpu.weight", 1 + (limits.cpu_shares() - 2) * 9_999 / 262_142)?
+            }
             Some((folder, false)) => write(&folder, "cpu.shares", limits.cpu_shares())?,
             None => {}
         }
@@ -176,7 +193,9 @@ impl Cgroup {
             // The kernel refuses a quota far beyond the machine.
             let quota = millicores.min(CORE << 16) * PERIOD_MICROSECONDS / CORE;
             match needed("cpu")? {
-                (folder, true) => write(&folder, "cpu.max", format!("{quota} {PERIOD_MICROSECONDS}"))?,
+                (folder, true) => {
+                    write(&folder, "cpu.max", format!("{quota} {PERIOD_MICROSECONDS}"))?
+                }
                 (folder, false) => write(&folder, "cpu.cfs_quota_us", quota)?,
             }
         }
@@ -193,9 +212,10 @@ impl Cgroup {
         }
         if let Some(pin) = limits.pin {
             let (folder, _) = needed("cpuset")?;
-            write(&folder, "cpuset.cpus", &pin.cpus).and_then(|()| write(&folder, "cpuset.mems", pin.node))?;
+            write(&folder, "cpuset.cpus", &pin.cpus)
+                .and_then(|()| write(&folder, "cpuset.mems", pin.node))?;
         }
-        self.with("pids").map_or(Ok(()), |(folder, _)| write(&folder, "pids.max", MOST_TASKS))
+        self.with("pids").map_or(Ok(()), |(folder, _)| write(&folder, "pids.max", MAX_TASKS))
     }
 
     pub fn deny(&self, devices: &[DeviceNumber]) -> io::Result<()> {
@@ -205,13 +225,17 @@ impl Cgroup {
                 write(&folder, "devices.deny", format!("c {}:{} rwm", device.major, device.minor))
             }),
             (None, Some(folder)) => device_filter::attach(&folder, devices),
-            (None, None) => Err(io::Error::other("the node has neither the devices controller nor cgroup v2")),
+            (None, None) => {
+                Err(io::Error::other("the node has neither the devices controller nor cgroup v2"))
+            }
         }
     }
 
     /// Moves this process into it.
     pub fn join(&self) -> io::Result<()> {
-        self.hierarchies.iter().try_for_each(|hierarchy| write(&hierarchy.folder(&self.path), "cgroup.procs", 0))
+        self.hierarchies
+            .iter()
+            .try_for_each(|hierarchy| write(&hierarchy.folder(&self.path), "cgroup.procs", 0))
     }
 
     /// Without the cached files that the kernel would drop first.
@@ -223,15 +247,25 @@ impl Cgroup {
             ("memory.usage_in_bytes", "total_inactive_file ")
         };
         let read = |file| fs::read_to_string(folder.join(file)).ok();
-        let cached = read("memory.stat")?.lines().find_map(|line| line.strip_prefix(cached)?.parse().ok())?;
+        let cached = read("memory.stat")?
+            .lines()
+            .find_map(|line| line.strip_prefix(cached)?.parse().ok())?;
         Some(read(total)?.trim().parse::<u64>().ok()?.saturating_sub(cached))
     }
 
     /// In version 1 this does not count the cgroups beneath it.
     pub fn ran_out_of_memory(&self) -> bool {
         let Some((folder, unified)) = self.with("memory") else { return false };
-        let counts = fs::read_to_string(folder.join(if unified { "memory.events" } else { "memory.oom_control" }));
-        counts.unwrap_or_default().lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+        let counts = fs::read_to_string(folder.join(if unified {
+            "memory.events"
+        } else {
+            "memory.oom_control"
+        }));
+        counts
+            .unwrap_or_default()
+            .lines()
+            .filter_map(|line| line.strip_prefix("oom_kill "))
+            .any(|count| count != "0")
     }
 
     /// Returns when no process is left in it, however long that takes, and it is gone.
@@ -240,10 +274,16 @@ impl Cgroup {
         // The kernel removes only an empty cgroup, so this is also the proof that they are dead.
         while !self.try_remove() {
             if self.unified().is_none_or(|folder| write(&folder, "cgroup.kill", 1).is_err()) {
-                let folders =
-                    self.hierarchies.iter().flat_map(|hierarchy| with_descendants(hierarchy.folder(&self.path)));
-                for listed in folders.filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok()) {
-                    for pid in listed.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1) {
+                let folders = self
+                    .hierarchies
+                    .iter()
+                    .flat_map(|hierarchy| with_descendants(hierarchy.folder(&self.path)));
+                for listed in folders
+                    .filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok())
+                {
+                    for pid in
+                        listed.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1)
+                    {
                         kill(Pid::from_raw(pid), Signal::SIGKILL).ok();
                     }
                 }
@@ -258,7 +298,8 @@ impl Cgroup {
         let mut busy = false;
         for hierarchy in &self.hierarchies {
             let stays = |folder: &PathBuf| {
-                fs::remove_dir(folder).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+                fs::remove_dir(folder)
+                    .is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
             };
             let own = hierarchy.folder(&self.path);
             if stays(&own) {
@@ -295,15 +336,20 @@ mod tests {
             let (mount, controllers) = (mount.to_str().unwrap().into(), vec![controller.into()]);
             Hierarchy { mount, root: "/".into(), controllers, unified: false, own: own.into() }
         };
-        let hierarchies = vec![hierarchy("cpu", "/"), hierarchy("memory", "/a/b"), hierarchy("freezer", "/")];
+        let hierarchies =
+            vec![hierarchy("cpu", "/"), hierarchy("memory", "/a/b"), hierarchy("freezer", "/")];
         let mut cgroup = Cgroup { hierarchies, path: "/a/b/pod".into() };
         assert!(cgroup.holds("1:cpu:/a/b/pod/container\n"));
 
         cgroup.keep_only_what_is_used(false, false);
         cgroup.create().unwrap();
         let exists = |path| mount.path().join(path).exists();
-        assert_eq!(["cpu/pod", "memory/a/b/pod", "cpu/a", "freezer/pod"].map(exists), [true, true, false, false]);
-        let memberships = ["2:memory:/a/b/pod\n", "1:cpu:/pod\n", "1:cpu:/pod2\n", "1:cpu:/other/pod\n"];
+        assert_eq!(
+            ["cpu/pod", "memory/a/b/pod", "cpu/a", "freezer/pod"].map(exists),
+            [true, true, false, false]
+        );
+        let memberships =
+            ["2:memory:/a/b/pod\n", "1:cpu:/pod\n", "1:cpu:/pod2\n", "1:cpu:/other/pod\n"];
         assert_eq!(memberships.map(|own| cgroup.holds(own)), [true, true, false, false]);
         assert!(cgroup.try_remove());
         assert_eq!(["cpu/pod", "memory/a/b/pod", "memory/a/b"].map(exists), [false, false, true]);
@@ -330,11 +376,14 @@ mod tests {
             pin: Some(&pin),
         };
         cgroup.limit(&limits).unwrap();
-        let written = ["cpu.weight", "cpu.max", "memory.max", "cpuset.cpus", "cpuset.mems", "pids.max"]
-            .map(|file| fs::read_to_string(mount.path().join("pod").join(file)).unwrap());
+        let written =
+            ["cpu.weight", "cpu.max", "memory.max", "cpuset.cpus", "cpuset.mems", "pids.max"]
+                .map(|file| fs::read_to_string(mount.path().join("pod").join(file)).unwrap());
         assert_eq!(written, ["39", "150000 100000", "1073741824", "4,5", "1", "32768"]);
 
-        for (events, expected) in [("oom 1\noom_kill 0\n", false), ("oom 1\noom_kill 2\noom_group_kill 0\n", true)] {
+        for (events, expected) in
+            [("oom 1\noom_kill 0\n", false), ("oom 1\noom_kill 2\noom_group_kill 0\n", true)]
+        {
             fs::write(mount.path().join("pod/memory.events"), events).unwrap();
             assert_eq!(cgroup.ran_out_of_memory(), expected);
         }

@@ -156,8 +156,13 @@ impl FilesFolder {
             let entry = entry?;
             let is_part = Part::ALL.iter().any(|part| entry.file_name() == part.name());
             let file_type = entry.file_type()?;
-            if !((is_part && file_type.is_dir()) || (entry.file_name() == MOUNTS && file_type.is_file())) {
-                return Err(io::Error::other(format!("{:?} does not belong in a pod's files", entry.file_name())));
+            if !((is_part && file_type.is_dir())
+                || (entry.file_name() == MOUNTS && file_type.is_file()))
+            {
+                return Err(io::Error::other(format!(
+                    "{:?} does not belong in a pod's files",
+                    entry.file_name()
+                )));
             }
         }
         Ok(())

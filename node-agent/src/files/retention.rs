@@ -85,7 +85,8 @@ impl Leftover {
             }
             Content::Files { folder, .. } => folder.clone(),
         };
-        self.files_bytes = Part::ALL.iter().map(|part| Usage::of_tree(&files.part(*part)).bytes).sum();
+        self.files_bytes =
+            Part::ALL.iter().map(|part| Usage::of_tree(&files.part(*part)).bytes).sum();
     }
 }
 
@@ -103,13 +104,17 @@ impl Sweeper<'_> {
         for path in litter {
             remove_tree(&path).await;
         }
-        let is_expired = |leftover: &Leftover| leftover.since.elapsed().unwrap_or_default() >= self.keep_for;
-        let (due, young): (Vec<_>, Vec<_>) =
-            leftovers.into_iter().partition(|leftover| is_expired(leftover) || leftover.is_copied());
+        let is_expired =
+            |leftover: &Leftover| leftover.since.elapsed().unwrap_or_default() >= self.keep_for;
+        let (due, young): (Vec<_>, Vec<_>) = leftovers
+            .into_iter()
+            .partition(|leftover| is_expired(leftover) || leftover.is_copied());
         for (leftover, retention) in self.ask_cluster(due).await?.0 {
             if leftover.may_go(retention) && (is_expired(&leftover) || retention.is_superseded) {
                 self.delete(leftover).await;
-            } else if let (true, Content::Files { folder, .. }) = (retention.is_needed, leftover.content) {
+            } else if let (true, Content::Files { folder, .. }) =
+                (retention.is_needed, leftover.content)
+            {
                 // So that the files of a workload that was suspended for months do not go the moment it is deleted.
                 spawn_blocking(move || folder.mark_used()).await?.ok();
             }
@@ -129,7 +134,8 @@ impl Sweeper<'_> {
     /// `local_classes` are the folders of the storage classes that are on that disk too.
     pub async fn deletable(&self, local_classes: Vec<PathBuf>) -> anyhow::Result<Vec<Leftover>> {
         let store = self.store.clone();
-        let is_local = move |target: &Path| local_classes.iter().any(|class| target.starts_with(class));
+        let is_local =
+            move |target: &Path| local_classes.iter().any(|class| target.starts_with(class));
         let (leftovers, _) = spawn_blocking(move || list(&store, is_local)).await?;
         let mut deletable = self.measure_deletable(leftovers).await?;
         deletable.retain(|leftover| leftover.bytes() > 0);
@@ -150,7 +156,8 @@ impl Sweeper<'_> {
                     reason: reason.to_owned(),
                 })
             };
-            let reports: Vec<_> = batch.iter().filter(|leftover| leftover.bytes() > 0).map(report).collect();
+            let reports: Vec<_> =
+                batch.iter().filter(|leftover| leftover.bytes() > 0).map(report).collect();
             if !reports.is_empty() {
                 self.client.send(&new_command(reports)).await?;
             }
@@ -163,8 +170,9 @@ impl Sweeper<'_> {
 
     async fn measure_deletable(&self, leftovers: Vec<Leftover>) -> anyhow::Result<Vec<Leftover>> {
         let (answers, can_record_deletions) = self.ask_cluster(leftovers).await?;
-        let allowed =
-            answers.into_iter().filter(|(leftover, retention)| can_record_deletions && leftover.may_go(*retention));
+        let allowed = answers
+            .into_iter()
+            .filter(|(leftover, retention)| can_record_deletions && leftover.may_go(*retention));
         let mut deletable: Vec<_> = allowed.map(|(leftover, _)| leftover).collect();
         let measure = move || {
             deletable.iter_mut().for_each(Leftover::measure);
@@ -174,12 +182,20 @@ impl Sweeper<'_> {
     }
 
     /// Also returns whether the log can record an early deletion.
-    async fn ask_cluster(&self, leftovers: Vec<Leftover>) -> anyhow::Result<(Vec<(Leftover, RunRetention)>, bool)> {
+    async fn ask_cluster(
+        &self,
+        leftovers: Vec<Leftover>,
+    ) -> anyhow::Result<(Vec<(Leftover, RunRetention)>, bool)> {
         let mut answers = Vec::new();
         let mut can_record_deletions = false;
         for batch in leftovers.chunks(RETENTION_RUNS) {
-            let placed = |leftover: &Leftover| PlacedRun { run: Some(leftover.key.1), placed_at: leftover.key.0 };
-            let question = question::Kind::Retention(GetRetention { runs: batch.iter().map(placed).collect() });
+            let placed = |leftover: &Leftover| PlacedRun {
+                run: Some(leftover.key.1),
+                placed_at: leftover.key.0,
+            };
+            let question = question::Kind::Retention(GetRetention {
+                runs: batch.iter().map(placed).collect(),
+            });
             let retention = self.client.ask_all(question).await?.retention.unwrap_or_default();
             can_record_deletions = retention.can_record_deletions;
             answers.extend(batch.iter().cloned().zip(retention.runs));
@@ -203,7 +219,8 @@ impl Sweeper<'_> {
 ///
 /// A link to shared storage is followed only if `follows` accepts its target.
 fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> (Vec<Leftover>, Vec<PathBuf>) {
-    let leftover = |key, since, content| Leftover { key, since, content, output_bytes: 0, files_bytes: 0 };
+    let leftover =
+        |key, since, content| Leftover { key, since, content, output_bytes: 0, files_bytes: 0 };
     let mut leftovers = Vec::new();
     let mut litter = Vec::new();
     for (key, folder) in Pods::folders_in(&store.home) {
@@ -228,11 +245,17 @@ fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> (Vec<Leftover>, Vec<P
         };
         match path.extension().and_then(|extension| extension.to_str()) {
             Some(DELETED) => litter.push(path),
-            Some(INCOMING) if since.elapsed().unwrap_or_default() >= ABANDONED_AFTER => litter.push(path),
+            Some(INCOMING) if since.elapsed().unwrap_or_default() >= ABANDONED_AFTER => {
+                litter.push(path)
+            }
             Some(INCOMING) => {}
             _ => {
                 let key = folder.attempts().unwrap_or_default().last_key();
-                leftovers.push(leftover(key, since, Content::Files { is_copied: folder.is_copied(), folder }));
+                leftovers.push(leftover(
+                    key,
+                    since,
+                    Content::Files { is_copied: folder.is_copied(), folder },
+                ));
             }
         }
     }

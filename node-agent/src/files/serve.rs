@@ -41,17 +41,23 @@ impl Source {
             user: files.user.filter(|_| switches_user),
             volume: None,
             folder: None,
-            working_dir: if files.working_dir.is_empty() { None } else { Some(files.working_dir.into()) },
+            working_dir: if files.working_dir.is_empty() {
+                None
+            } else {
+                Some(files.working_dir.into())
+            },
         };
         if let Some(volume) = files.volume {
             let class = store.classes.get(&volume.file_system);
-            let class = class.ok_or_else(|| Refusal::not_found("the node no longer has its storage class"))?;
+            let class = class
+                .ok_or_else(|| Refusal::not_found("the node no longer has its storage class"))?;
             let path = storage_classes::folder_of(class, &volume);
             source.volume = Some(path.map_err(|error| Refusal::conflict(format!("{error:#}")))?);
             return Ok(source);
         }
         let found = store.find(&files.folder, (tunnel.placed_at, tunnel.run.unwrap_or_default()));
-        source.folder = found.map_err(|error| Refusal::conflict(format!("the node cannot open them ({error})")))?;
+        source.folder = found
+            .map_err(|error| Refusal::conflict(format!("the node cannot open them ({error})")))?;
         if source.folder.is_none() && source.working_dir.is_none() {
             return Err(Refusal::not_found("the node no longer has them"));
         }
@@ -69,7 +75,8 @@ impl Source {
         let mut worker = job.spawn(if takes_input { Stdio::piped() } else { Stdio::null() })?;
         let (mut incoming, mut outgoing) = split(stream);
         let input = worker.stdin.take();
-        let (fed, has_succeeded) = tokio::join!(feed(&mut incoming, input), send_output(worker, &mut outgoing));
+        let (fed, has_succeeded) =
+            tokio::join!(feed(&mut incoming, input), send_output(worker, &mut outgoing));
         if let Some(folder) = self.folder.filter(|_| self.purpose == Purpose::Move)
             && has_succeeded?
             && fed.is_ok()
@@ -107,11 +114,17 @@ impl Source {
             Some(rest) => home.join(rest),
             None => working_dir.join(asked),
         };
-        let holders = kept.iter().filter_map(|(seen_as, root)| Some((root, whole.strip_prefix(seen_as).ok()?)));
+        let holders = kept
+            .iter()
+            .filter_map(|(seen_as, root)| Some((root, whole.strip_prefix(seen_as).ok()?)));
         let Some((root, rest)) = holders.min_by_key(|(_, rest)| rest.as_os_str().len()) else {
-            let kept: Vec<_> = kept.iter().map(|(seen_as, _)| seen_as.display().to_string()).collect();
-            let kept =
-                if kept.is_empty() { "none of its folders".to_owned() } else { format!("only {}", kept.join(" and ")) };
+            let kept: Vec<_> =
+                kept.iter().map(|(seen_as, _)| seen_as.display().to_string()).collect();
+            let kept = if kept.is_empty() {
+                "none of its folders".to_owned()
+            } else {
+                format!("only {}", kept.join(" and "))
+            };
             return Err(Refusal::not_found(format!(
                 "{} was not kept when the pod ended, since {kept} can be; for a volume, copy from volume/NAME:PATH",
                 whole.display()
@@ -125,7 +138,11 @@ impl Source {
 
     fn view(&self) -> View {
         if let Some(volume) = &self.volume {
-            return View { kept: vec![("/".into(), volume.clone())], working_dir: "/".into(), home: "/~".into() };
+            return View {
+                kept: vec![("/".into(), volume.clone())],
+                working_dir: "/".into(),
+                home: "/~".into(),
+            };
         }
         let mut view = View::default();
         if let Some(folder) = &self.folder {
@@ -160,7 +177,10 @@ struct View {
 }
 
 /// Passes chunks on to the worker, if it takes any. It succeeds once the other side says that its input has ended.
-async fn feed(incoming: &mut (impl AsyncRead + Unpin), mut input: Option<ChildStdin>) -> io::Result<()> {
+async fn feed(
+    incoming: &mut (impl AsyncRead + Unpin),
+    mut input: Option<ChildStdin>,
+) -> io::Result<()> {
     loop {
         let chunk: Chunk = read_message(incoming).await?.ok_or(io::ErrorKind::UnexpectedEof)?;
         if let Some(input) = &mut input {
@@ -173,7 +193,10 @@ async fn feed(incoming: &mut (impl AsyncRead + Unpin), mut input: Option<ChildSt
 }
 
 /// Sends the worker's output, and then its errors and exit status. Returns whether it succeeded.
-async fn send_output(mut worker: Child, outgoing: &mut (impl AsyncWrite + Unpin)) -> io::Result<bool> {
+async fn send_output(
+    mut worker: Child,
+    outgoing: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<bool> {
     if let Some(mut output) = worker.stdout.take() {
         loop {
             let mut data = Vec::with_capacity(CHUNK_BYTES);

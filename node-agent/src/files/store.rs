@@ -46,16 +46,23 @@ impl Store {
 
     /// The root for a new folder: that of the file system if the node has it, and otherwise the node's own.
     pub fn root_on(&self, file_system: &str) -> io::Result<PathBuf> {
-        let root = self.classes.get(file_system).map_or_else(|| self.local_root(), |class| shared_root(class));
+        let root = self
+            .classes
+            .get(file_system)
+            .map_or_else(|| self.local_root(), |class| shared_root(class));
         create_root(&root)?;
         Ok(root)
     }
 
     /// The folder that holds the files of this run.
     pub fn find(&self, name: &str, key: RunKey) -> io::Result<Option<FilesFolder>> {
-        let holds_run = |folder: &FilesFolder| folder.attempts().is_some_and(|used| used.includes(key.1.attempt));
-        let roots: Vec<_> =
-            [self.local_root()].into_iter().chain(self.classes.values().map(|class| shared_root(class))).collect();
+        let holds_run = |folder: &FilesFolder| {
+            folder.attempts().is_some_and(|used| used.includes(key.1.attempt))
+        };
+        let roots: Vec<_> = [self.local_root()]
+            .into_iter()
+            .chain(self.classes.values().map(|class| shared_root(class)))
+            .collect();
         let in_use = roots.iter().map(|root| FilesFolder::at(root.join(name)));
         let set_aside = roots.iter().flat_map(|root| set_aside_in(root, name));
         match in_use.chain(set_aside).find(holds_run) {
@@ -80,7 +87,12 @@ impl Store {
     }
 
     /// Gives a folder the name that attempts use. Whatever had that name is set aside.
-    pub fn put_in_use(&self, folder: &FilesFolder, name: &str, attempts: Attempts) -> io::Result<FilesFolder> {
+    pub fn put_in_use(
+        &self,
+        folder: &FilesFolder,
+        name: &str,
+        attempts: Attempts,
+    ) -> io::Result<FilesFolder> {
         let in_use = FilesFolder::at(folder.path().with_file_name(name));
         let _renaming = lock(&self.renaming);
         folder.forget_copy()?;
@@ -119,7 +131,10 @@ impl Store {
         if path.starts_with(self.local_root()) {
             return Ok(());
         }
-        let link = self.root_on("")?.join(path.file_name().unwrap_or_default()).with_added_extension("shared");
+        let link = self
+            .root_on("")?
+            .join(path.file_name().unwrap_or_default())
+            .with_added_extension("shared");
         if link.is_symlink() { Ok(()) } else { symlink(path, link) }
     }
 
@@ -151,5 +166,10 @@ fn set_aside_in(root: &Path, name: &str) -> impl Iterator<Item = FilesFolder> + 
         let suffix = file_name.to_str().and_then(|file_name| file_name.strip_prefix(&prefix));
         suffix.is_some_and(|suffix| suffix.chars().all(|c| c.is_ascii_digit() || c == '.'))
     };
-    fs::read_dir(root).into_iter().flatten().flatten().filter(is_set_aside).map(|entry| FilesFolder::at(entry.path()))
+    fs::read_dir(root)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(is_set_aside)
+        .map(|entry| FilesFolder::at(entry.path()))
 }

@@ -66,7 +66,11 @@ enum FetchError {
 
 impl From<Refusal> for FetchError {
     fn from(refusal: Refusal) -> Self {
-        if refusal.is_transient() { Self::Unreachable(refusal) } else { Self::Impossible(refusal.message) }
+        if refusal.is_transient() {
+            Self::Unreachable(refusal)
+        } else {
+            Self::Impossible(refusal.message)
+        }
     }
 }
 
@@ -83,7 +87,10 @@ impl TakeOver<'_> {
             let create = move |store: &Store, files: &PodFiles| {
                 store.create(&store.root_on(&files.file_system)?, &files.folder, key)
             };
-            return Ok(ReadyFiles { folder: self.in_store(create).await?, fresh_start: String::new() });
+            return Ok(ReadyFiles {
+                folder: self.in_store(create).await?,
+                fresh_start: String::new(),
+            });
         };
         let previous_key = (previous.placed_at, previous.run.unwrap_or_default());
         let previous_attempt = previous_key.1.attempt;
@@ -125,7 +132,9 @@ impl TakeOver<'_> {
     ) -> anyhow::Result<T> {
         let store = self.store.clone();
         let files = self.files.clone();
-        spawn_blocking(move || work(&store, &files)).await?.context("cannot prepare the folder for its files")
+        spawn_blocking(move || work(&store, &files))
+            .await?
+            .context("cannot prepare the folder for its files")
     }
 
     /// The inner error is why the files cannot be had.
@@ -137,7 +146,11 @@ impl TakeOver<'_> {
         let wait = Duration::from_secs(self.files.wait_seconds.into());
         let wait_text = format_duration(i64::from(self.files.wait_seconds) * 1000);
         let mut first_failure = None;
-        (self.notify)(Finding::new(codes::COPYING_FILES, format!("copying its files from {node}"), ""));
+        (self.notify)(Finding::new(
+            codes::COPYING_FILES,
+            format!("copying its files from {node}"),
+            "",
+        ));
         loop {
             let refusal = match self.fetch(incoming).await {
                 Ok(()) => return Ok(Ok(())),
@@ -148,14 +161,21 @@ impl TakeOver<'_> {
                 }
                 Err(FetchError::Unreachable(refusal)) => refusal,
             };
-            tracing::warn!("cannot fetch the files of {} from {node}: {refusal}", self.assignment.workload);
+            tracing::warn!(
+                "cannot fetch the files of {} from {node}: {refusal}",
+                self.assignment.workload
+            );
             // An outage of the control plane says nothing about the other node, so it does not count as waiting.
             if self.client.ask_all(question::Kind::Retention(Default::default())).await.is_err() {
                 first_failure = None;
             } else if first_failure.get_or_insert_with(Instant::now).elapsed() >= wait {
-                return Ok(Err(format!("they are on {node}, which has not answered for {wait_text}")));
+                return Ok(Err(format!(
+                    "they are on {node}, which has not answered for {wait_text}"
+                )));
             }
-            let message = format!("waiting up to {wait_text} for {node}, which has its files and does not answer");
+            let message = format!(
+                "waiting up to {wait_text} for {node}, which has its files and does not answer"
+            );
             (self.notify)(Finding::new(codes::COPYING_FILES, message, ""));
             sleep(RETRY_PAUSE).await;
         }
@@ -166,13 +186,17 @@ impl TakeOver<'_> {
         create_empty(incoming).await?;
         let room_bytes = Space::of(incoming).map_or(u64::MAX, Space::spare_bytes);
         let limit_bytes = self.move_limit_bytes.min(room_bytes);
-        let limit = if limit_bytes == room_bytes { "the free space of" } else { "the --move-limit of" };
+        let limit =
+            if limit_bytes == room_bytes { "the free space of" } else { "the --move-limit of" };
 
         let tunnel = self.client.ask_for_tunnel(question::Kind::FetchFiles(self.key.1)).await?;
-        let mut stream =
-            tunnel.open(&Open { limit_bytes, ..Open::default() }).await.map_err(FetchError::Unreachable)?;
+        let mut stream = tunnel
+            .open(&Open { limit_bytes, ..Open::default() })
+            .await
+            .map_err(FetchError::Unreachable)?;
         let mut receiver = Job::new(incoming, Task::Receive).spawn(Stdio::piped())?;
-        let mut input = receiver.stdin.take().ok_or_else(|| io::Error::other("the worker has no input"))?;
+        let mut input =
+            receiver.stdin.take().ok_or_else(|| io::Error::other("the worker has no input"))?;
         let mut complaint = Vec::new();
         let sent = loop {
             let Ok(Some(chunk)) = read_message::<Chunk>(&mut stream).await else {
@@ -189,7 +213,10 @@ impl TakeOver<'_> {
                 let here = &self.assignment.node;
                 let reason = match chunk.exit_code {
                     Some(worker::TOO_LARGE) => {
-                        format!("they take {complaint} on {node}, and {limit} {here} is {}", format_bytes(limit_bytes))
+                        format!(
+                            "they take {complaint} on {node}, and {limit} {here} is {}",
+                            format_bytes(limit_bytes)
+                        )
                     }
                     _ => format!("{node} cannot send them: {complaint}"),
                 };
@@ -200,7 +227,9 @@ impl TakeOver<'_> {
         let received = worker::finish(receiver).await;
         sent?;
         received.map_err(FetchError::Local)?;
-        FilesFolder::at(incoming).check_layout().map_err(|error| FetchError::Impossible(error.to_string()))?;
+        FilesFolder::at(incoming)
+            .check_layout()
+            .map_err(|error| FetchError::Impossible(error.to_string()))?;
         // Without the confirmation, the other node only keeps its copy for longer.
         timeout(CONFIRMATION_TIMEOUT, confirm(&mut stream)).await.ok();
         Ok(())

@@ -34,7 +34,13 @@ impl Uploads {
     }
 
     /// Returns the path of the archive. The cache is by project, since knowing a digest gives no right to an upload.
-    pub async fn fetch(&self, client: &Client, project: &str, run: PodRun, upload: &Upload) -> anyhow::Result<PathBuf> {
+    pub async fn fetch(
+        &self,
+        client: &Client,
+        project: &str,
+        run: PodRun,
+        upload: &Upload,
+    ) -> anyhow::Result<PathBuf> {
         let path = self.root.join(format!("{project}-{}", upload.sha256));
         let fetching = self.lock_for(&path);
         let _fetching = fetching.lock().await;
@@ -47,7 +53,8 @@ impl Uploads {
         let mut digest = Sha256::new();
         for part in 0..upload.parts {
             let read = question::Kind::ReadUpload(ReadUpload { run: Some(run), part });
-            let answer = persist(|| client.ask_all(read.clone())).await.map_err(PodsOwnFault::from)?;
+            let answer =
+                persist(|| client.ask_all(read.clone())).await.map_err(PodsOwnFault::from)?;
             let data = answer.upload.unwrap_or_default().data;
             digest.update(&data);
             file.write_all(&data).context("cannot store its upload")?;
@@ -65,7 +72,10 @@ impl Uploads {
     fn lock_for(&self, path: &Path) -> Arc<tokio::sync::Mutex<()>> {
         let mut fetching = lock(&self.fetching);
         fetching.retain(|(_, waited_for)| waited_for.strong_count() > 0);
-        let known = fetching.iter().find(|(known, _)| known == path).and_then(|(_, waited_for)| waited_for.upgrade());
+        let known = fetching
+            .iter()
+            .find(|(known, _)| known == path)
+            .and_then(|(_, waited_for)| waited_for.upgrade());
         known.unwrap_or_else(|| {
             let new = Arc::default();
             fetching.push((path.to_owned(), Arc::downgrade(&new)));

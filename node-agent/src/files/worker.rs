@@ -77,7 +77,8 @@ impl Job {
 
     /// Its output and its errors are pipes.
     pub fn spawn(&self, input: Stdio) -> io::Result<Child> {
-        let mut command = Command::from(Helper::Files { job: serde_json::to_string(self)? }.command());
+        let mut command =
+            Command::from(Helper::Files { job: serde_json::to_string(self)? }.command());
         command.env_clear().stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()
     }
 }
@@ -116,7 +117,8 @@ fn work(task: Task) -> anyhow::Result<()> {
         Task::Send { limit_bytes } => send(limit_bytes),
         Task::Receive => receive(),
         Task::CopyOut { path } => {
-            fs::symlink_metadata(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            fs::symlink_metadata(&path)
+                .with_context(|| format!("cannot read {}", path.display()))?;
             check_is_inside(&path)?;
             Ok(archive::pack(&path, io::stdout().lock())?)
         }
@@ -133,7 +135,11 @@ fn check_is_inside(path: &Path) -> anyhow::Result<()> {
     let root = env::current_dir()?;
     let whole = root.join(path);
     let nearest_folder = whole.ancestors().find(|ancestor| ancestor.is_dir()).unwrap_or(&root);
-    ensure!(fs::canonicalize(nearest_folder)?.starts_with(&root), "a link in {} leads outside", path.display());
+    ensure!(
+        fs::canonicalize(nearest_folder)?.starts_with(&root),
+        "a link in {} leads outside",
+        path.display()
+    );
     Ok(())
 }
 
@@ -170,7 +176,9 @@ fn trim() -> anyhow::Result<()> {
         .filter(|(_, metadata)| !metadata.is_dir() && is_recent(metadata))
         .collect();
     // The newest file is the one that the full disk cut short. Small files, such as logs, go last since they free little.
-    files.sort_by_key(|(_, metadata)| (metadata.len() < MIB as u64, Reverse(metadata.modified().ok())));
+    files.sort_by_key(|(_, metadata)| {
+        (metadata.len() < MIB as u64, Reverse(metadata.modified().ok()))
+    });
     let mut deleted = Vec::new();
     for (path, _) in files {
         if disk::shortage(Path::new(".")).is_none() {
@@ -179,11 +187,14 @@ fn trim() -> anyhow::Result<()> {
         fs::remove_file(&path)?;
         deleted.push(path);
     }
-    let shown = |path: &Path| path.strip_prefix(Part::Work.name()).unwrap_or(path).display().to_string();
+    let shown =
+        |path: &Path| path.strip_prefix(Part::Work.name()).unwrap_or(path).display().to_string();
     match deleted.as_slice() {
         [] => {}
         [only] => write!(io::stdout(), "{}", shown(only))?,
-        [first, others @ ..] => write!(io::stdout(), "{} and {} more of its newest files", shown(first), others.len())?,
+        [first, others @ ..] => {
+            write!(io::stdout(), "{} and {} more of its newest files", shown(first), others.len())?
+        }
     }
     Ok(io::stdout().flush()?)
 }

@@ -32,15 +32,29 @@ pub struct Cuda {
 }
 
 /// Each argument is an integer or a pointer, so on the processors that CUDA runs on each is passed in the same way.
-type Function =
-    unsafe extern "C" fn(usize, usize, usize, usize, usize, usize, usize, usize, usize, usize, usize) -> u32;
+type Function = unsafe extern "C" fn(
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+    usize,
+) -> u32;
 
 impl Cuda {
     pub fn start() -> anyhow::Result<Self> {
         // SAFETY: it is NVIDIA's library, and this is the function's type in `cuda.h`.
         let cuda = unsafe {
             let library = Library::new("libcuda.so.1").context("the driver has no CUDA library")?;
-            Self { look_up: *library.get(b"cuGetProcAddress\0").context("the driver is too old")?, _library: library }
+            Self {
+                look_up: *library.get(b"cuGetProcAddress\0").context("the driver is too old")?,
+                _library: library,
+            }
         };
         // SAFETY: it takes flags.
         unsafe { cuda.call("cuInit", &[0]) }.map(|()| cuda)
@@ -60,7 +74,8 @@ impl Cuda {
     ///
     /// The arguments must be as `cuda.h` has them. Those that are left out are zero.
     pub unsafe fn call(&self, function: &'static str, arguments: &[usize]) -> anyhow::Result<()> {
-        let [a, b, c, d, e, f, g, h, i, j, k] = std::array::from_fn(|place| arguments.get(place).copied().unwrap_or(0));
+        let [a, b, c, d, e, f, g, h, i, j, k] =
+            std::array::from_fn(|place| arguments.get(place).copied().unwrap_or(0));
         match unsafe { self.function(function)?(a, b, c, d, e, f, g, h, i, j, k) } {
             0 => Ok(()),
             status => Err(Failure { function, name: self.name_of(status), status }.into()),
@@ -72,7 +87,11 @@ impl Cuda {
     /// # Safety
     ///
     /// As for [`Self::call`], and the answer must be a `T`.
-    pub unsafe fn get<T: Default>(&self, function: &'static str, further: &[usize]) -> anyhow::Result<T> {
+    pub unsafe fn get<T: Default>(
+        &self,
+        function: &'static str,
+        further: &[usize],
+    ) -> anyhow::Result<T> {
         let mut answer = T::default();
         unsafe { self.call(function, &[&[at(&mut answer)], further].concat()) }.map(|()| answer)
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::Helper;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Driver(Option<Session>);
@@ -55,19 +55,31 @@ impl Driver {
 impl Session {
     fn start() -> io::Result<Self> {
         let mut command = Command::from(Helper::WatchGpus.command());
-        let mut helper =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
-        let (requests, replies) = helper.stdin.take().zip(helper.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
-        Ok(Self { _helper: helper, requests, replies: BufReader::new(replies).lines(), overdue: false })
+        let mut helper = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()?;
+        let (requests, replies) =
+            helper.stdin.take().zip(helper.stdout.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        Ok(Self {
+            _helper: helper,
+            requests,
+            replies: BufReader::new(replies).lines(),
+            overdue: false,
+        })
     }
 
     async fn exchange(&mut self, request: &Request) -> io::Result<Option<Reply>> {
-        let patience = if self.overdue { Duration::ZERO } else { PATIENCE };
+        let patience = if self.overdue { Duration::ZERO } else { TIMEOUT };
         if !std::mem::replace(&mut self.overdue, true) {
             self.requests.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
         }
         let Ok(line) = timeout(patience, self.replies.next_line()).await else { return Ok(None) };
         self.overdue = false;
-        Ok(Some(serde_json::from_str(&line?.ok_or_else(|| io::Error::other("its library crashed"))?)?))
+        Ok(Some(serde_json::from_str(
+            &line?.ok_or_else(|| io::Error::other("its library crashed"))?,
+        )?))
     }
 }

@@ -13,16 +13,19 @@ use crate::settings::Settings;
 
 /// Those for which NVIDIA's catalog calls for a reset, a reboot or a repair.
 const FATAL_XIDS: [u64; 29] = [
-    46, 48, 54, 62, 64, 74, 78, 79, 95, 109, 110, 119, 120, 136, 140, 142, 143, 144, 145, 146, 147, 148, 149, 150, 151,
-    155, 156, 158, 159,
+    46, 48, 54, 62, 64, 74, 78, 79, 95, 109, 110, 119, 120, 136, 140, 142, 143, 144, 145, 146, 147,
+    148, 149, 150, 151, 155, 156, 158, 159,
 ];
 
 /// Any other XID is the application's affair, unless the driver asks for a recovery along with it.
 pub fn diagnose(device: &Device, look: &Look, settings: &Settings) -> Option<String> {
     let is_fatal = |xid: &u64| {
-        !settings.ignore_xids.contains(xid) && (FATAL_XIDS.contains(xid) || settings.fatal_xids.contains(xid))
+        !settings.ignore_xids.contains(xid)
+            && (FATAL_XIDS.contains(xid) || settings.fatal_xids.contains(xid))
     };
-    if let Some((_, xid)) = look.xids.iter().find(|(uuid, xid)| *uuid == device.parent && is_fatal(xid)) {
+    if let Some((_, xid)) =
+        look.xids.iter().find(|(uuid, xid)| *uuid == device.parent && is_fatal(xid))
+    {
         return Some(format!("it had XID {xid}"));
     }
     match look.devices.iter().find(|seen| seen.uuid == device.uuid)? {
@@ -50,15 +53,17 @@ fn file_in(folder: &Path) -> PathBuf {
 pub fn clear_faults(folder: &Path) -> io::Result<BTreeMap<String, String>> {
     let faults = Faults::read(folder);
     fs::read_dir(folder)?;
-    fs::remove_file(&faults.path)
-        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+    fs::remove_file(&faults.path).or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+    })?;
     Ok(faults.by_uuid)
 }
 
 impl Faults {
     pub fn read(folder: &Path) -> Self {
         let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
-        let mut faults = Self { path: file_in(folder), boot, by_uuid: BTreeMap::new(), stored: true };
+        let mut faults =
+            Self { path: file_in(folder), boot, by_uuid: BTreeMap::new(), stored: true };
         faults.reread();
         faults
     }
@@ -66,8 +71,11 @@ impl Faults {
     pub fn reread(&mut self) {
         if self.stored {
             let text = fs::read_to_string(&self.path).unwrap_or_default();
-            let lines =
-                text.strip_prefix(&self.boot).unwrap_or_default().lines().filter_map(|line| line.split_once(' '));
+            let lines = text
+                .strip_prefix(&self.boot)
+                .unwrap_or_default()
+                .lines()
+                .filter_map(|line| line.split_once(' '));
             self.by_uuid = lines.map(|(uuid, fault)| (uuid.to_owned(), fault.to_owned())).collect();
         }
     }
@@ -81,7 +89,8 @@ impl Faults {
         if !self.by_uuid.contains_key(uuid) {
             tracing::error!("{uuid} is out of service: {fault}");
             self.by_uuid.insert(uuid.to_owned(), fault);
-            let lines: String = self.by_uuid.iter().map(|(uuid, fault)| format!("{uuid} {fault}\n")).collect();
+            let lines: String =
+                self.by_uuid.iter().map(|(uuid, fault)| format!("{uuid} {fault}\n")).collect();
             self.stored = fs::write(&self.path, format!("{}\n{lines}", self.boot)).is_ok();
         }
     }

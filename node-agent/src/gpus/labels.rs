@@ -12,21 +12,30 @@ use super::messages::Survey;
 pub fn labels(survey: &Survey, gpus: &[Gpu]) -> BTreeMap<String, String> {
     let mut labels = BTreeMap::new();
     let plain = || survey.devices.iter().zip(gpus).filter(|(_, gpu)| !gpu.only_by_profile);
-    let Some((first, first_gpu)) = plain().next().or(survey.devices.iter().zip(gpus).next()) else { return labels };
-    let mut set = |key: &str, value: String| labels.insert(format!("{HARDWARE_PREFIX}{key}"), value);
+    let Some((first, first_gpu)) = plain().next().or(survey.devices.iter().zip(gpus).next()) else {
+        return labels;
+    };
+    let mut set =
+        |key: &str, value: String| labels.insert(format!("{HARDWARE_PREFIX}{key}"), value);
 
     set("gpu.present", true.to_string());
     set("gpu.count", plain().count().to_string());
     set("gpu.memory", (first.total_bytes >> 20).to_string());
     survey.family.as_ref().map(|family| set("gpu.family", family.to_lowercase()));
-    for (key, version) in [("gpu.compute", survey.compute_capability), ("cuda.runtime-version", survey.cuda_version)] {
+    for (key, version) in
+        [("gpu.compute", survey.compute_capability), ("cuda.runtime-version", survey.cuda_version)]
+    {
         let Some((major, minor)) = version else { continue };
         set(&format!("{key}.major"), major.to_string());
         set(&format!("{key}.minor"), minor.to_string());
     }
-    survey.cuda_version.map(|(major, minor)| set("cuda.runtime-version.full", format!("{major}.{minor}")));
+    survey
+        .cuda_version
+        .map(|(major, minor)| set("cuda.runtime-version.full", format!("{major}.{minor}")));
     set("cuda.driver-version.full", survey.driver_version.clone());
-    for (part, number) in ["major", "minor", "revision"].into_iter().zip(survey.driver_version.split('.')) {
+    for (part, number) in
+        ["major", "minor", "revision"].into_iter().zip(survey.driver_version.split('.'))
+    {
         set(&format!("cuda.driver-version.{part}"), number.to_owned());
     }
 
@@ -41,8 +50,11 @@ pub fn labels(survey: &Survey, gpus: &[Gpu]) -> BTreeMap<String, String> {
         set(&format!("mig-{}.count", gpu.mig_profile), count.to_string());
     }
 
-    let model =
-        if first_gpu.only_by_profile { first.model.split(" MIG ").next().unwrap_or_default() } else { &first.model };
+    let model = if first_gpu.only_by_profile {
+        first.model.split(" MIG ").next().unwrap_or_default()
+    } else {
+        &first.model
+    };
     labels.insert(GPU_PRODUCT.to_owned(), model.replace(' ', "-"));
     labels.extend(survey.clique.clone().map(|clique| (CLIQUE.to_owned(), clique)));
     labels

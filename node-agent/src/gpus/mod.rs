@@ -70,14 +70,20 @@ impl Gpus {
     pub fn take_survey(&mut self, mut survey: Survey) {
         let is_listed = |old: &&Device| survey.devices.iter().any(|new| new.parent == old.parent);
         let gone: Vec<_> = self.devices().iter().filter(|old| !is_listed(old)).cloned().collect();
-        survey
-            .devices
-            .extend(gone.into_iter().filter(|old| survey.incomplete || self.faults.of(&old.parent).is_some()));
+        survey.devices.extend(
+            gone.into_iter()
+                .filter(|old| survey.incomplete || self.faults.of(&old.parent).is_some()),
+        );
         (self.survey, self.trouble) = (Some(survey), None);
     }
 
     /// `foreign` has, for each device that has one, a process that is no pod's.
-    pub fn take_look(&mut self, look: &Look, foreign: BTreeMap<String, String>, settings: &Settings) {
+    pub fn take_look(
+        &mut self,
+        look: &Look,
+        foreign: BTreeMap<String, String>,
+        settings: &Settings,
+    ) {
         let now = Instant::now();
         self.foreign.retain(|uuid, _| foreign.contains_key(uuid));
         // The first inventory must not offer it.
@@ -86,7 +92,8 @@ impl Gpus {
             self.foreign.entry(uuid).or_insert((counts_from, process));
         }
         let is_unseen = |uuid: &String| look.devices.iter().all(|seen| seen.uuid != *uuid);
-        self.unseen = self.devices().iter().map(|device| device.uuid.clone()).filter(is_unseen).collect();
+        self.unseen =
+            self.devices().iter().map(|device| device.uuid.clone()).filter(is_unseen).collect();
         self.faults.reread();
         for device in self.survey.iter().flat_map(|survey| &survey.devices) {
             if let Some(fault) = faults::diagnose(device, look, settings) {
@@ -98,14 +105,16 @@ impl Gpus {
 
     pub fn withholding(&self, device: &Device, settings: &Settings) -> Option<Withholding> {
         let lasted = |counts_from: Instant| self.looked_at >= Some(counts_from);
-        let (condition, message) = if settings.exclude_gpus.iter().any(|name| device.is_named(name)) {
+        let (condition, message) = if settings.exclude_gpus.iter().any(|name| device.is_named(name))
+        {
             (GpuCondition::Excluded, "the node's operator keeps it back".to_owned())
         } else if let Some(fault) = self.faults.of(&device.parent) {
             (GpuCondition::Faulty, fault.clone())
         } else if self.trouble.is_some() || self.unseen.contains(&device.uuid) {
             (GpuCondition::DriverSilent, "the driver does not answer".to_owned())
         } else {
-            let (_, process) = self.foreign.get(&device.uuid).filter(|(counts_from, _)| lasted(*counts_from))?;
+            let (_, process) =
+                self.foreign.get(&device.uuid).filter(|(counts_from, _)| lasted(*counts_from))?;
             (GpuCondition::ForeignProcess, format!("{process} is using it"))
         };
         Some(Withholding { condition: condition.into(), message })
@@ -115,12 +124,16 @@ impl Gpus {
     pub fn describe(&self, inventory: &mut Inventory, settings: &Settings) {
         inventory.findings.extend(self.trouble.as_ref().map(Trouble::finding));
         let Some(survey) = &self.survey else {
-            inventory.gpus_unknown = matches!(self.trouble, Some(Trouble::Silent | Trouble::Failed(_)));
+            inventory.gpus_unknown =
+                matches!(self.trouble, Some(Trouble::Silent | Trouble::Failed(_)));
             return;
         };
-        let profile = |device: &Device| device.mig.as_ref().map(|mig| mig.profile.clone()).unwrap_or_default();
+        let profile = |device: &Device| {
+            device.mig.as_ref().map(|mig| mig.profile.clone()).unwrap_or_default()
+        };
         let uniform = survey.devices.windows(2).all(|pair| profile(&pair[0]) == profile(&pair[1]));
-        let mixed = settings.mig_strategy.map_or(!uniform, |strategy| strategy == MigStrategy::Mixed);
+        let mixed =
+            settings.mig_strategy.map_or(!uniform, |strategy| strategy == MigStrategy::Mixed);
         let gpu = |device: &Device| Gpu {
             uuid: device.uuid.clone(),
             number: 0,
@@ -143,8 +156,10 @@ impl Gpus {
                 "see what nvidia-smi says of it",
             ));
         }
-        if let Some(name) =
-            settings.exclude_gpus.iter().find(|name| !survey.devices.iter().any(|device| device.is_named(name)))
+        if let Some(name) = settings
+            .exclude_gpus
+            .iter()
+            .find(|name| !survey.devices.iter().any(|device| device.is_named(name)))
         {
             let message = format!("--exclude-gpus names {name}, which is no GPU of this node");
             inventory.findings.push(Finding::new(

@@ -34,11 +34,16 @@ impl Tenant {
 
 /// The tenants, by their places, that lose their processes on the GPU.
 pub fn judge(gpu_bytes: u64, mut free: u64, tenants: &[Tenant]) -> Vec<(usize, Verdict)> {
-    let headroom = |tenant: &Tenant| tenant.request.saturating_sub(tenant.used).min(gpu_bytes / HEADROOM_DIVISOR);
+    let headroom = |tenant: &Tenant| {
+        tenant.request.saturating_sub(tenant.used).min(gpu_bytes / HEADROOM_DIVISOR)
+    };
     let growth = tenants.iter().map(|tenant| tenant.wants(gpu_bytes)).sum();
     let wanted = tenants.iter().map(headroom).fold(growth, u64::max);
-    let mut bursting: Vec<_> = tenants.iter().enumerate().filter(|(_, tenant)| tenant.used > tenant.request).collect();
-    bursting.sort_by_key(|(_, tenant)| std::cmp::Reverse((tenant.used > tenant.limit, tenant.used - tenant.request)));
+    let mut bursting: Vec<_> =
+        tenants.iter().enumerate().filter(|(_, tenant)| tenant.used > tenant.request).collect();
+    bursting.sort_by_key(|(_, tenant)| {
+        std::cmp::Reverse((tenant.used > tenant.limit, tenant.used - tenant.request))
+    });
     let verdict = |(place, tenant): (usize, &Tenant)| {
         let verdict = if tenant.used > tenant.limit {
             Verdict::OverLimit
@@ -59,7 +64,12 @@ mod tests {
     fn verdicts(tenants: &[(u64, u64, u64, Option<u64>)]) -> Vec<(usize, Verdict)> {
         let tenants: Vec<_> = tenants
             .iter()
-            .map(|&(request, limit, used, used_before)| Tenant { request, limit, used, used_before })
+            .map(|&(request, limit, used, used_before)| Tenant {
+                request,
+                limit,
+                used,
+                used_before,
+            })
             .collect();
         judge(100, 100 - tenants.iter().map(|tenant| tenant.used).sum::<u64>(), &tenants)
     }
@@ -75,12 +85,18 @@ mod tests {
 
     #[test]
     fn a_newcomer_costs_only_those_furthest_over_their_requests() {
-        assert_eq!(verdicts(&[(30, 100, 45, Some(45)), (10, 100, 30, Some(30)), (50, 50, 0, None)]), [(1, Reclaimed)]);
+        assert_eq!(
+            verdicts(&[(30, 100, 45, Some(45)), (10, 100, 30, Some(30)), (50, 50, 0, None)]),
+            [(1, Reclaimed)]
+        );
     }
 
     #[test]
     fn the_limit_holds_however_much_is_spare_and_what_it_frees_counts() {
         assert_eq!(verdicts(&[(10, 20, 21, Some(0))]), [(0, OverLimit)]);
-        assert_eq!(verdicts(&[(10, 100, 40, Some(40)), (30, 30, 31, Some(31)), (60, 60, 0, None)]), [(1, OverLimit)]);
+        assert_eq!(
+            verdicts(&[(10, 100, 40, Some(40)), (30, 30, 31, Some(31)), (60, 60, 0, None)]),
+            [(1, OverLimit)]
+        );
     }
 }

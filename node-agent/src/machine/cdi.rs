@@ -25,8 +25,12 @@ struct Named {
 }
 
 /// What stands in the way, if anything.
-pub fn obstacle<'a>(engine: &Engine, mut uuids: impl Iterator<Item = &'a String>) -> Option<Finding> {
-    let finding = |message: String, remedy: &str| Some(Finding::new("no-container-gpus", message, remedy));
+pub fn obstacle<'a>(
+    engine: &Engine,
+    mut uuids: impl Iterator<Item = &'a String>,
+) -> Option<Finding> {
+    let finding =
+        |message: String, remedy: &str| Some(Finding::new("no-container-gpus", message, remedy));
     if engine.docker && !engine.reads_cdi {
         return finding(
             "this Docker does not read CDI, so containers get no GPUs".into(),
@@ -34,18 +38,24 @@ pub fn obstacle<'a>(engine: &Engine, mut uuids: impl Iterator<Item = &'a String>
         );
     }
     let mut named = BTreeSet::new();
-    for path in FOLDERS.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path()) {
+    for path in FOLDERS.iter().flat_map(fs::read_dir).flatten().flatten().map(|entry| entry.path())
+    {
         let text = fs::read_to_string(&path).unwrap_or_default();
         let is_read = path.extension().is_some_and(|own| own == "yaml" || own == "json");
-        let Some(own) = serde_norway::from_str::<Specification>(&text).ok().filter(|own| is_read && own.kind == KIND)
+        let Some(own) = serde_norway::from_str::<Specification>(&text)
+            .ok()
+            .filter(|own| is_read && own.kind == KIND)
         else {
             continue;
         };
         let version = (engine.major, engine.minor);
-        let too_new = (version < (4, 4) && !["0.3.0", "0.4.0", "0.5.0"].contains(&own.cdi_version.as_str()))
+        let too_new = (version < (4, 4)
+            && !["0.3.0", "0.4.0", "0.5.0"].contains(&own.cdi_version.as_str()))
             || (version < (5, 0) && text.contains("additionalGids"));
         if too_new && !engine.docker {
-            let remedy = format!("upgrade podman, or `{GENERATE} --feature-flag no-additional-gids-for-device-nodes`");
+            let remedy = format!(
+                "upgrade podman, or `{GENERATE} --feature-flag no-additional-gids-for-device-nodes`"
+            );
             return finding(
                 format!("{} is too new for this podman, so containers get no GPUs", path.display()),
                 &remedy,
@@ -54,5 +64,8 @@ pub fn obstacle<'a>(engine: &Engine, mut uuids: impl Iterator<Item = &'a String>
         named.extend(own.devices.into_iter().map(|device| device.name));
     }
     let missing = uuids.find(|uuid| !named.contains(*uuid))?;
-    finding(format!("no CDI specification names {missing}, so containers get no GPUs"), &format!("run `{GENERATE}`"))
+    finding(
+        format!("no CDI specification names {missing}, so containers get no GPUs"),
+        &format!("run `{GENERATE}`"),
+    )
 }

@@ -25,24 +25,35 @@ pub fn of_gpu(device: &Device) -> Vec<DeviceNumber> {
     let mut numbers = vec![DeviceNumber { major: NVIDIA_MAJOR, minor: device.minor }];
     if let Some(mig) = &device.mig {
         let instance = format!("gpu{}/gi{}", device.minor, mig.gpu_instance);
-        let names = [format!("{instance}/access"), format!("{instance}/ci{}/access", mig.compute_instance)];
+        let names =
+            [format!("{instance}/access"), format!("{instance}/ci{}/access", mig.compute_instance)];
         let minors = fs::read_to_string("/proc/driver/nvidia-caps/mig-minors").unwrap_or_default();
         let own = minors
             .lines()
             .filter_map(|line| line.split_once(' '))
             .filter(|(name, _)| names.iter().any(|own| own == name));
-        numbers.extend(own.filter_map(|(_, minor)| number_of(format!("{MIG_FILES}/nvidia-cap{minor}"))));
+        numbers.extend(
+            own.filter_map(|(_, minor)| number_of(format!("{MIG_FILES}/nvidia-cap{minor}"))),
+        );
     }
     numbers
 }
 
 /// Of every GPU, MIG instance and IMEX channel. The driver's shared files, such as nvidiactl, are not among them.
 pub fn of_all_gpus() -> BTreeSet<DeviceNumber> {
-    let listed = |folder| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let listed =
+        |folder| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_gpu = |path: &PathBuf| {
-        path.to_str().and_then(|path| path.strip_prefix("/dev/nvidia")).is_some_and(|rest| rest.parse::<u32>().is_ok())
+        path.to_str()
+            .and_then(|path| path.strip_prefix("/dev/nvidia"))
+            .is_some_and(|rest| rest.parse::<u32>().is_ok())
     };
-    listed("/dev").filter(is_gpu).chain(listed(MIG_FILES)).chain(listed(IMEX_FILES)).filter_map(number_of).collect()
+    listed("/dev")
+        .filter(is_gpu)
+        .chain(listed(MIG_FILES))
+        .chain(listed(IMEX_FILES))
+        .filter_map(number_of)
+        .collect()
 }
 
 pub fn imex_channel(number: u32) -> String {

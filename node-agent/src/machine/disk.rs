@@ -59,6 +59,7 @@ impl Space {
 pub fn shortage(folder: &Path) -> Option<Finding> {
     let space = Space::of(folder).filter(|space| space.is_short())?;
     let reserve = format_bytes(space.reserve_bytes);
-    let message = format!("{} has under {reserve} free, or no room for more files", folder.display());
+    let message =
+        format!("{} has under {reserve} free, or no room for more files", folder.display());
     Some(Finding::new("disk-full", message, "make room there, such as by removing unused images"))
 }

@@ -10,7 +10,7 @@ use super::nics::names_in;
 /// The container engines' bridges come and go, and have the same addresses on every node.
 const ENGINE_INTERFACES: [&str; 3] = ["cni-podman", "docker", "podman"];
 
-const USUAL_MTU: u32 = 1_500;
+const DEFAULT_MTU: u32 = 1_500;
 const LARGEST_MTU: u32 = 9_000;
 
 #[derive(Default)]
@@ -46,7 +46,9 @@ pub fn routed_addresses(is_wanted: impl Fn(&str) -> bool) -> BTreeSet<IpAddr> {
 }
 
 pub fn other_addresses(main: Option<IpAddr>) -> Vec<String> {
-    let addresses = routed_addresses(|interface| !ENGINE_INTERFACES.iter().any(|prefix| interface.starts_with(prefix)));
+    let addresses = routed_addresses(|interface| {
+        !ENGINE_INTERFACES.iter().any(|prefix| interface.starts_with(prefix))
+    });
     let others = addresses.into_iter().filter(|address| Some(*address) != main);
     others.take(OTHER_ADDRESSES).map(|address| address.to_string()).collect()
 }
@@ -56,13 +58,23 @@ impl Fabric {
         let interface = local_addresses().find(|(_, found)| Some(*found) == address);
         let interface = interface.map(|(interface, _)| interface).unwrap_or_default();
         let read = |path: &Path| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
-        let mtu = read(&Path::new("/sys/class/net").join(&interface).join("mtu")).parse().unwrap_or(USUAL_MTU);
+        let mtu = read(&Path::new("/sys/class/net").join(&interface).join("mtu"))
+            .parse()
+            .unwrap_or(DEFAULT_MTU);
         let verbs = Path::new("/sys/class/infiniband_verbs");
         let device = |name: String| {
-            let device = Path::new("/sys/class/infiniband").join(read(&verbs.join(&name).join("ibdev")));
-            (format!("/dev/infiniband/{name}"), read(&device.join("ports/1/link_layer")) == "Ethernet")
+            let device =
+                Path::new("/sys/class/infiniband").join(read(&verbs.join(&name).join("ibdev")));
+            (
+                format!("/dev/infiniband/{name}"),
+                read(&device.join("ports/1/link_layer")) == "Ethernet",
+            )
         };
-        let rdma = names_in(verbs).into_iter().filter(|name| name.starts_with("uverbs")).map(device).collect();
+        let rdma = names_in(verbs)
+            .into_iter()
+            .filter(|name| name.starts_with("uverbs"))
+            .map(device)
+            .collect();
         Self { interface, mtu: mtu.clamp(576, LARGEST_MTU), rdma }
     }
 }

@@ -27,10 +27,15 @@ pub fn find_plugin(cni_path: &str, kind: &str) -> Option<PathBuf> {
 
 /// Those that can be used, by name, and findings on the others.
 pub fn read_all(settings: &Settings) -> (BTreeMap<String, Network>, Option<Finding>) {
-    let entries = fs::read_dir(&settings.networks_dir).into_iter().flatten().flatten().map(|entry| entry.path());
+    let entries = fs::read_dir(&settings.networks_dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
     let mut paths: Vec<_> = entries
         .filter(|path| {
-            path.extension().is_some_and(|own| ["conf", "conflist", "json"].iter().any(|known| own == *known))
+            path.extension()
+                .is_some_and(|own| ["conf", "conflist", "json"].iter().any(|known| own == *known))
         })
         .collect();
     paths.sort();
@@ -45,20 +50,34 @@ pub fn read_all(settings: &Settings) -> (BTreeMap<String, Network>, Option<Findi
         }
     }
     let remedy = "correct the file; until then, pods that name that network go to other nodes";
-    (networks, (!problems.is_empty()).then(|| Finding::new("network-unusable", problems.join("; "), remedy)))
+    (
+        networks,
+        (!problems.is_empty())
+            .then(|| Finding::new("network-unusable", problems.join("; "), remedy)),
+    )
 }
 
 fn read(path: &Path, settings: &Settings) -> anyhow::Result<(String, Network)> {
     let text = fs::read_to_string(path)?;
-    let mut whole: Map<String, Value> =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).context("it is no JSON object")?;
-    let resource =
-        whole.remove("resourceName").map(serde_json::from_value::<String>).transpose().context("resourceName")?;
+    let mut whole: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .context("it is no JSON object")?;
+    let resource = whole
+        .remove("resourceName")
+        .map(serde_json::from_value::<String>)
+        .transpose()
+        .context("resourceName")?;
     let is_name = |name: &&str| {
-        !name.is_empty() && name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c))
+        !name.is_empty()
+            && name
+                .chars()
+                .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c))
     };
-    let name =
-        whole.get("name").and_then(Value::as_str).filter(is_name).context("give it a name, in lower case")?.to_owned();
+    let name = whole
+        .get("name")
+        .and_then(Value::as_str)
+        .filter(is_name)
+        .context("give it a name, in lower case")?
+        .to_owned();
     let version = whole
         .get("cniVersion")
         .filter(|version| version.is_string())
@@ -71,14 +90,21 @@ fn read(path: &Path, settings: &Settings) -> anyhow::Result<(String, Network)> {
     ensure!(!plugins.is_empty(), "it has no plugin");
     for plugin in &mut plugins {
         let kind = plugin.get("type").and_then(Value::as_str).context("a plugin has no type")?;
-        for kind in [kind, "loopback"].into_iter().chain(plugin.get("ipam").and_then(|ipam| ipam["type"].as_str())) {
+        for kind in [kind, "loopback"]
+            .into_iter()
+            .chain(plugin.get("ipam").and_then(|ipam| ipam["type"].as_str()))
+        {
             find_plugin(&settings.cni_path, kind)
                 .with_context(|| format!("the plugin {kind} is not in {}", settings.cni_path))?;
         }
-        plugin.extend([("name".to_owned(), json!(name)), ("cniVersion".to_owned(), version.clone())]);
+        plugin
+            .extend([("name".to_owned(), json!(name)), ("cniVersion".to_owned(), version.clone())]);
     }
     if let Some(resource) = &resource {
-        ensure!(settings.nic.iter().any(|(offered, _)| offered == resource), "no --nic offers {resource}");
+        ensure!(
+            settings.nic.iter().any(|(offered, _)| offered == resource),
+            "no --nic offers {resource}"
+        );
     }
     Ok((name, Network { resource, plugins }))
 }

@@ -39,18 +39,25 @@ impl Nic {
     pub fn find(resource: &str, interface: &str) -> Vec<Self> {
         let folder = Path::new("/sys/class/net").join(interface);
         let nic = |interface: Option<String>, device: PathBuf| {
-            let address = fs::canonicalize(&device).ok().and_then(|path| path.file_name()?.to_str().map(str::to_owned));
-            let rdma_files =
-                names_in(&device.join("infiniband_verbs")).into_iter().map(|name| format!("/dev/infiniband/{name}"));
+            let address = fs::canonicalize(&device)
+                .ok()
+                .and_then(|path| path.file_name()?.to_str().map(str::to_owned));
+            let rdma_files = names_in(&device.join("infiniband_verbs"))
+                .into_iter()
+                .map(|name| format!("/dev/infiniband/{name}"));
             Self {
                 resource: resource.to_owned(),
-                interface: interface.or_else(|| names_in(&device.join("net")).pop()).unwrap_or_default(),
+                interface: interface
+                    .or_else(|| names_in(&device.join("net")).pop())
+                    .unwrap_or_default(),
                 pci_address: address.filter(|address| address.contains(':')).unwrap_or_default(),
                 rdma_files: rdma_files.collect(),
             }
         };
-        let functions = names_in(&folder.join("device")).into_iter().filter(|name| name.starts_with("virtfn"));
-        let functions: Vec<_> = functions.map(|name| nic(None, folder.join("device").join(name))).collect();
+        let functions =
+            names_in(&folder.join("device")).into_iter().filter(|name| name.starts_with("virtfn"));
+        let functions: Vec<_> =
+            functions.map(|name| nic(None, folder.join("device").join(name))).collect();
         if functions.is_empty() && folder.exists() {
             vec![nic(Some(interface.to_owned()), folder.join("device"))]
         } else {
@@ -64,7 +71,11 @@ impl Nic {
     }
 
     fn place(&self) -> Place {
-        if self.pci_address.is_empty() { Place::default() } else { Place::of_address(&self.pci_address) }
+        if self.pci_address.is_empty() {
+            Place::default()
+        } else {
+            Place::of_address(&self.pci_address)
+        }
     }
 }
 
@@ -73,7 +84,8 @@ pub fn take_nearest(free: &mut Vec<Nic>, count: u64, gpus: &[Place]) -> Option<V
     let mut gpus = gpus.iter().cycle();
     let take = |_| {
         let gpu = gpus.next().cloned().unwrap_or_default();
-        let nearest = (0..free.len()).rev().max_by_key(|place| free[*place].place().nearness(&gpu))?;
+        let nearest =
+            (0..free.len()).rev().max_by_key(|place| free[*place].place().nearness(&gpu))?;
         Some(free.remove(nearest))
     };
     (0..count).map(take).collect()

@@ -12,7 +12,9 @@ pub struct NumaNode {
 
 impl NumaNode {
     pub fn read(number: u32) -> Option<Self> {
-        let read = |file: &str| fs::read_to_string(format!("/sys/devices/system/node/node{number}/{file}")).ok();
+        let read = |file: &str| {
+            fs::read_to_string(format!("/sys/devices/system/node/node{number}/{file}")).ok()
+        };
         let range = |text: &str| {
             let (first, last) = text.split_once('-').unwrap_or((text, text));
             Some(first.parse::<usize>().ok()?..=last.parse().ok()?)
@@ -25,7 +27,8 @@ impl NumaNode {
             .flatten()
             .filter(|cpu| own.is_set(*cpu) == Ok(true))
             .collect();
-        let kibibytes: u64 = read("meminfo")?.split_once("MemTotal:")?.1.split_whitespace().next()?.parse().ok()?;
+        let kibibytes: u64 =
+            read("meminfo")?.split_once("MemTotal:")?.1.split_whitespace().next()?.parse().ok()?;
         Some(Self { cpus, memory_bytes: kibibytes * 1024 })
     }
 }

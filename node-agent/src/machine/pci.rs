@@ -18,13 +18,16 @@ impl Place {
     }
 
     pub fn at(link: &Path) -> Self {
-        let numa_node = fs::read_to_string(link.join("numa_node")).ok().and_then(|text| text.trim().parse().ok());
+        let numa_node = fs::read_to_string(link.join("numa_node"))
+            .ok()
+            .and_then(|text| text.trim().parse().ok());
         Self { path: fs::canonicalize(link).unwrap_or_default(), numa_node }
     }
 
     /// Greater is nearer.
     pub fn nearness(&self, other: &Self) -> impl Ord + use<> {
-        let shared_bridges = self.path.iter().zip(&other.path).take_while(|(own, other)| own == other).count();
+        let shared_bridges =
+            self.path.iter().zip(&other.path).take_while(|(own, other)| own == other).count();
         (self.numa_node == other.numa_node, shared_bridges)
     }
 }

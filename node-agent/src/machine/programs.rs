@@ -11,9 +11,15 @@ use anyhow::{Context, bail, ensure};
 use tokio::{process::Command, time::timeout};
 
 pub fn on_path(program: impl AsRef<Path>) -> Option<PathBuf> {
-    let folders: Vec<_> = std::env::split_paths(&std::env::var_os("PATH").unwrap_or(crate::PATH.into())).collect();
-    let stated = (program.as_ref().components().count() > 1).then(|| std::path::absolute(&program).ok()).flatten();
-    stated.into_iter().chain(folders.into_iter().map(|folder| folder.join(&program))).find(|path| path.is_file())
+    let folders: Vec<_> =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or(crate::PATH.into())).collect();
+    let stated = (program.as_ref().components().count() > 1)
+        .then(|| std::path::absolute(&program).ok())
+        .flatten();
+    stated
+        .into_iter()
+        .chain(folders.into_iter().map(|folder| folder.join(&program)))
+        .find(|path| path.is_file())
 }
 
 /// Whether one of the system's own folders has this program, whatever the agent's `PATH` is.
@@ -25,7 +31,8 @@ pub fn is_system_program(name: &str) -> bool {
 pub fn run_script(program: &str, arguments: &[&str], script: &str) -> anyhow::Result<()> {
     let mut command = std::process::Command::new(program);
     command.env("PATH", crate::PATH).args(arguments).stdin(Stdio::piped()).stdout(Stdio::null());
-    let mut child = command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot run {program}"))?;
+    let mut child =
+        command.stderr(Stdio::piped()).spawn().with_context(|| format!("cannot run {program}"))?;
     if let Some(mut input) = child.stdin.take() {
         // A program that has stopped reading says why in its errors.
         input.write_all(script.as_bytes()).ok();
@@ -47,7 +54,12 @@ pub async fn output_of(
     if !done.status.success() {
         let complaint = String::from_utf8_lossy(&done.stderr);
         let last = complaint.lines().rfind(|line| !line.trim().is_empty() && is_telling(line));
-        bail!("{}", last.map_or(done.status.to_string(), |line| line.trim_start_matches("Error: ").to_owned()));
+        bail!(
+            "{}",
+            last.map_or(done.status.to_string(), |line| line
+                .trim_start_matches("Error: ")
+                .to_owned())
+        );
     }
     Ok(String::from_utf8_lossy(&done.stdout).trim().to_owned())
 }

@@ -28,7 +28,7 @@ const ID: &str = "id";
 const SHARED_MARKER: &str = "shared";
 
 const TRY_AGAIN: Duration = Duration::from_secs(30);
-const PATIENCE_AT_START: Duration = Duration::from_secs(3);
+const TIMEOUT_AT_START: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 struct FileSystem {
@@ -44,10 +44,16 @@ impl StorageClasses {
     pub fn watch(declared: &[(String, PathBuf)]) -> Self {
         let watch = |(class, folder): &(String, PathBuf)| {
             let folder = folder.clone();
-            let (found, heard) = watch::channel(Err(format!("{} does not answer", folder.display())));
+            let (found, heard) =
+                watch::channel(Err(format!("{} does not answer", folder.display())));
             let look = move || {
-                let file_system = identify(&folder)
-                    .and_then(|id| Ok(FileSystem { id, folder: folder.clone(), device: fs::metadata(&folder)?.dev() }));
+                let file_system = identify(&folder).and_then(|id| {
+                    Ok(FileSystem {
+                        id,
+                        folder: folder.clone(),
+                        device: fs::metadata(&folder)?.dev(),
+                    })
+                });
                 file_system.map_err(|error| format!("{}: {error:#}", folder.display()))
             };
             thread::spawn(move || {
@@ -78,7 +84,7 @@ impl StorageClasses {
 
     pub async fn first_look(&self) {
         let all = self.0.values().map(async |own| own.clone().changed().await.ok());
-        timeout(PATIENCE_AT_START, futures_util::future::join_all(all)).await.ok();
+        timeout(TIMEOUT_AT_START, futures_util::future::join_all(all)).await.ok();
     }
 
     pub fn describe(&self) -> (BTreeMap<String, String>, Vec<Finding>) {
@@ -123,7 +129,9 @@ pub fn folder_of(class: &Path, volume: &Volume) -> anyhow::Result<PathBuf> {
     let folder = volumes_in(class).join(&volume.folder);
     match fs::create_dir(&folder) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-        made => made.and_then(|()| fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)))?,
+        made => {
+            made.and_then(|()| fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)))?
+        }
     }
     let marker = folder.with_added_extension(SHARED_MARKER);
     if nix::unistd::geteuid().is_root() && !marker.exists() {
@@ -138,11 +146,18 @@ pub fn folder_of(class: &Path, volume: &Volume) -> anyhow::Result<PathBuf> {
 fn share_with_project_groups(volume: &Path) {
     let share = |path: &Path| {
         // A pod may be replacing names with links, so the very file that is looked at is the one that is changed.
-        let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
+        let file =
+            File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
         let metadata = file.metadata()?;
-        if !metadata.is_symlink() && metadata.uid() == metadata.gid() && ASSIGNED_IDS.contains(&metadata.uid()) {
+        if !metadata.is_symlink()
+            && metadata.uid() == metadata.gid()
+            && ASSIGNED_IDS.contains(&metadata.uid())
+        {
             let mode = metadata.mode() | ((metadata.mode() & 0o700) >> 3);
-            fs::set_permissions(format!("/proc/self/fd/{}", file.as_raw_fd()), PermissionsExt::from_mode(mode))?;
+            fs::set_permissions(
+                format!("/proc/self/fd/{}", file.as_raw_fd()),
+                PermissionsExt::from_mode(mode),
+            )?;
         }
         io::Result::Ok(())
     };

@@ -38,7 +38,7 @@ use crate::{
     },
 };
 
-const MOST_CALLERS_OF_A_POD: usize = 256;
+const MAX_CALLERS_OF_A_POD: usize = 256;
 
 const TICK_FOR_LEASES: Duration = Duration::from_millis(5);
 const TICK_FOR_SWAP: Duration = Duration::from_millis(100);
@@ -83,22 +83,45 @@ impl Run {
 impl Arbiter {
     pub fn new(swap_timeout: Duration, counts: Arc<Counts>) -> Self {
         let (members, callers, last_caller) = Default::default();
-        let state = State { leases: Leases::new(), residence: Residence::new(), members, callers, last_caller };
-        Self { state: Mutex::new(state), changed: Notify::new(), began: Instant::now(), swap_timeout, counts }
+        let state = State {
+            leases: Leases::new(),
+            residence: Residence::new(),
+            members,
+            callers,
+            last_caller,
+        };
+        Self {
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            began: Instant::now(),
+            swap_timeout,
+            counts,
+        }
     }
 
     pub(super) fn take_up(self: &Arc<Self>, key: RunKey, run: &Arc<Run>) -> anyhow::Result<()> {
         let (pod, now) = (&run.launch.assignment, self.began.elapsed());
-        let Some(Sharing { leases, swap }) = pod.sharing.filter(|own| *own != Sharing::default()) else {
+        let Some(Sharing { leases, swap }) = pod.sharing.filter(|own| *own != Sharing::default())
+        else {
             return Ok(());
         };
         let listener = hook::listen(&run.folder).context("cannot listen for its processes")?;
-        let memory =
-            |share: &GpuShare, kept| run.launch.gpu_bytes.get(&share.uuid).map_or(0, |own| own.saturating_sub(kept));
+        let memory = |share: &GpuShare, kept| {
+            run.launch.gpu_bytes.get(&share.uuid).map_or(0, |own| own.saturating_sub(kept))
+        };
         let mut state = lock(&self.state);
         if let Some(terms) = leases {
-            let share = pod.gpus.iter().map(|own| own.request_bytes as f64 / memory(own, 0) as f64).fold(1.0, f64::min);
-            state.leases.join(key, pod.gpus.iter().map(|own| own.uuid.clone()).collect(), share, terms);
+            let share = pod
+                .gpus
+                .iter()
+                .map(|own| own.request_bytes as f64 / memory(own, 0) as f64)
+                .fold(1.0, f64::min);
+            state.leases.join(
+                key,
+                pod.gpus.iter().map(|own| own.uuid.clone()).collect(),
+                share,
+                terms,
+            );
         }
         if let Some(terms) = swap {
             let slice = |own: &GpuShare| Slice {
@@ -106,7 +129,13 @@ impl Arbiter {
                 request: own.request_bytes,
                 capacity: memory(own, terms.reserved_gpu_bytes),
             };
-            state.residence.join(key, pod.gpus.iter().map(slice).collect(), pod.priority, terms.host_bytes, now);
+            state.residence.join(
+                key,
+                pod.gpus.iter().map(slice).collect(),
+                pod.priority,
+                terms.host_bytes,
+                now,
+            );
         }
         let listener = tokio::spawn(self.clone().accept(key, run.clone(), listener)).abort_handle();
         state.members.insert(key, Member { run: run.clone(), listener, sampled: (now, 0.0) });
@@ -134,10 +163,15 @@ impl Arbiter {
     async fn accept(self: Arc<Self>, key: RunKey, run: Arc<Run>, listener: UnixListener) {
         let mut callers = JoinSet::new();
         loop {
-            let accepted =
-                listener.accept().await.ok().and_then(|(stream, _)| Some((stream.peer_cred().ok()?.pid()?, stream)));
+            let accepted = listener
+                .accept()
+                .await
+                .ok()
+                .and_then(|(stream, _)| Some((stream.peer_cred().ok()?.pid()?, stream)));
             while callers.try_join_next().is_some() {}
-            match accepted.filter(|(pid, _)| callers.len() < MOST_CALLERS_OF_A_POD && run.has_process(*pid)) {
+            match accepted
+                .filter(|(pid, _)| callers.len() < MAX_CALLERS_OF_A_POD && run.has_process(*pid))
+            {
                 Some((pid, stream)) => drop(callers.spawn(self.clone().hear(key, pid, stream))),
                 None => sleep(TICK_FOR_LEASES).await,
             }
@@ -147,7 +181,8 @@ impl Arbiter {
     async fn hear(self: Arc<Self>, key: RunKey, pid: i32, stream: UnixStream) {
         // Until it has been found writable once, a write that does not wait would fail.
         stream.writable().await.ok();
-        let ((mut reader, writer), mut caller, mut frame) = (stream.into_split(), 0, Frame::default());
+        let ((mut reader, writer), mut caller, mut frame) =
+            (stream.into_split(), 0, Frame::default());
         self.change(|state| {
             state.last_caller += 1;
             caller = state.last_caller;
@@ -170,8 +205,11 @@ impl Arbiter {
 
     /// Never returns.
     pub async fn keep_order(self: Arc<Self>) {
-        let adopted: Vec<_> =
-            lock(&self.state).members.iter().map(|(key, member)| (*key, member.run.clone())).collect();
+        let adopted: Vec<_> = lock(&self.state)
+            .members
+            .iter()
+            .map(|(key, member)| (*key, member.run.clone()))
+            .collect();
         if adopted.iter().any(|(_, run)| run.launch.swap().is_some()) {
             sleep(SETTLING).await;
         }
@@ -191,7 +229,11 @@ impl Arbiter {
     /// Returns how long that holds if nothing is heard.
     fn advance(self: &Arc<Self>) -> Duration {
         let (state, now) = (&mut *lock(&self.state), self.began.elapsed());
-        let turns = state.leases.advance(now).into_iter().map(|(caller, message)| Effect::Tell(caller, message));
+        let turns = state
+            .leases
+            .advance(now)
+            .into_iter()
+            .map(|(caller, message)| Effect::Tell(caller, message));
         turns.chain(state.residence.advance(now)).for_each(|effect| self.carry_out(state, effect));
         match (state.leases.is_busy(), state.residence.is_busy()) {
             (true, _) => TICK_FOR_LEASES,
@@ -201,13 +243,19 @@ impl Arbiter {
     }
 
     fn carry_out(self: &Arc<Self>, state: &State, effect: Effect<RunKey>) {
-        let pids =
-            |key| state.callers.values().filter(|(own, ..)| *own == key).map(|(_, pid, _)| *pid).collect::<Vec<_>>();
+        let pids = |key| {
+            state
+                .callers
+                .values()
+                .filter(|(own, ..)| *own == key)
+                .map(|(_, pid, _)| *pid)
+                .collect::<Vec<_>>()
+        };
         match effect {
             // A process that does not read only holds itself up.
-            Effect::Tell(caller, message) => {
-                drop(state.callers.get(&caller).map(|(.., writer)| writer.try_write(&message.encode())))
-            }
+            Effect::Tell(caller, message) => drop(
+                state.callers.get(&caller).map(|(.., writer)| writer.try_write(&message.encode())),
+            ),
             Effect::Move(key, direction) => {
                 let moving = state
                     .members
@@ -232,12 +280,22 @@ impl Arbiter {
         }
     }
 
-    async fn swap(self: Arc<Self>, key: RunKey, run: Arc<Run>, direction: Direction, connected: Vec<i32>) {
+    async fn swap(
+        self: Arc<Self>,
+        key: RunKey,
+        run: Arc<Run>,
+        direction: Direction,
+        connected: Vec<i32>,
+    ) {
         let record = run.swap_record();
         let moving = async {
             if direction == Direction::Out {
                 let lines: String = connected.iter().map(|pid| format!("{pid}\n")).collect();
-                File::options().append(true).create(true).open(&record)?.write_all(lines.as_bytes())?;
+                File::options()
+                    .append(true)
+                    .create(true)
+                    .open(&record)?
+                    .write_all(lines.as_bytes())?;
             }
             let listed: std::collections::BTreeSet<_> =
                 fs::read_to_string(&record)?.lines().filter_map(|line| line.parse().ok()).collect();
@@ -250,7 +308,11 @@ impl Arbiter {
             (Ok(()), Direction::Back) => drop(fs::remove_file(&record)),
             (Err(error), _) => {
                 let way = if direction == Direction::Out { "out" } else { "back" };
-                requeue(&run, &connected, format!("its GPU memory could not be swapped {way}: {error:#}"));
+                requeue(
+                    &run,
+                    &connected,
+                    format!("its GPU memory could not be swapped {way}: {error:#}"),
+                );
             }
         }
         self.change(|state| {
@@ -262,7 +324,8 @@ impl Arbiter {
     }
 
     pub fn add_to(&self, sample: &mut NodeSample) {
-        let (State { members, leases, residence, .. }, now) = (&mut *lock(&self.state), self.began.elapsed());
+        let (State { members, leases, residence, .. }, now) =
+            (&mut *lock(&self.state), self.began.elapsed());
         for (key, Member { run, sampled, .. }) in members {
             let mut add = |uuid: &str, metric, amount| {
                 [Some(*key), None].map(|whose| add_value(sample, whose, uuid, metric, amount))
@@ -273,7 +336,11 @@ impl Arbiter {
             if let Some(held) = leases.held(*key) {
                 let (then, before) = std::mem::replace(sampled, (now, held));
                 for gpu in &run.launch.assignment.gpus {
-                    add(&gpu.uuid, Measure::GpuLeaseShare, 100.0 * (held - before) / (now - then).as_secs_f64());
+                    add(
+                        &gpu.uuid,
+                        Measure::GpuLeaseShare,
+                        100.0 * (held - before) / (now - then).as_secs_f64(),
+                    );
                 }
             }
         }
@@ -284,7 +351,10 @@ impl Arbiter {
 fn requeue(run: &Run, pids: &[i32], why: String) {
     tracing::warn!("{} is requeued: {why}", run.launch.pod_name());
     run.folder.record_kill(&Finding::new(codes::SWAP_FAILED, why, "")).ok();
-    run.folder.shepherd().filter(|_| run.folder.is_tended()).map(|shepherd| kill(shepherd, Signal::SIGTERM));
+    run.folder
+        .shepherd()
+        .filter(|_| run.folder.is_tended())
+        .map(|shepherd| kill(shepherd, Signal::SIGTERM));
     for pid in pids.iter().filter(|pid| run.has_process(**pid)) {
         kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
     }

@@ -105,10 +105,14 @@ impl Node {
         let sweeper = self.sweeper(client);
         let filler = self.find_filler().await;
         // Without the cluster nothing may be deleted early, but a pod can still be stopped.
-        let deletable =
-            sweeper.deletable(self.storage_classes.on_disk_of(&self.identity.folder)).await.unwrap_or_default();
+        let deletable = sweeper
+            .deletable(self.storage_classes.on_disk_of(&self.identity.folder))
+            .await
+            .unwrap_or_default();
         let deletable_bytes: u64 = deletable.iter().map(Leftover::bytes).sum();
-        let Some(space) = Space::of(&self.identity.folder).filter(|space| space.is_short()) else { return };
+        let Some(space) = Space::of(&self.identity.folder).filter(|space| space.is_short()) else {
+            return;
+        };
 
         let would_help = deletable_bytes > space.lacking_bytes();
         if would_help && filler.as_ref().is_none_or(|filler| filler.usage.bytes < deletable_bytes) {
@@ -142,7 +146,9 @@ impl Node {
         if !has_failed || !(end.code == codes::DISK_FULL || is_blamed()) {
             return end;
         }
-        let mut is_victim = lock(&self.disk_history).last_blamed_at.is_some_and(|time| time.elapsed() < BLAME_LASTS);
+        let mut is_victim = lock(&self.disk_history)
+            .last_blamed_at
+            .is_some_and(|time| time.elapsed() < BLAME_LASTS);
         match self.find_filler().await {
             Some(filler) if filler.key == key => self.blame(run),
             Some(_) => is_victim = true,
@@ -150,7 +156,9 @@ impl Node {
         }
         let end = if is_blamed() {
             let message = match self.trim_files(run).await {
-                Some(deleted) => format!("it filled its node's disk; to make room, the node deleted {deleted}"),
+                Some(deleted) => {
+                    format!("it filled its node's disk; to make room, the node deleted {deleted}")
+                }
                 None => "it filled its node's disk".to_owned(),
             };
             PodEnd { code: codes::DISK_FULL.into(), message, ..end }
@@ -166,7 +174,9 @@ impl Node {
     /// Returns what it has deleted, in words.
     async fn trim_files(&self, run: &Run) -> Option<String> {
         let folder = run.launch.files_folder(&run.folder);
-        let trim = async { worker::finish(Job::new(folder.path(), Task::Trim).spawn(Stdio::null())?).await };
+        let trim = async {
+            worker::finish(Job::new(folder.path(), Task::Trim).spawn(Stdio::null())?).await
+        };
         match trim.await {
             Ok(deleted) if deleted.is_empty() => None,
             Ok(deleted) => Some(deleted),
@@ -191,7 +201,8 @@ impl Node {
         };
         let filler = spawn_blocking(measure).await.ok()??;
         let consumed_bytes = lock(&self.disk_history).lately_consumed_bytes(space);
-        let is_to_blame = filler.usage.recent_bytes >= space.full_below_bytes().max(consumed_bytes / BLAME_DIVISOR);
+        let is_to_blame = filler.usage.recent_bytes
+            >= space.full_below_bytes().max(consumed_bytes / BLAME_DIVISOR);
         if is_to_blame { Some(filler) } else { None }
     }
 }
@@ -209,8 +220,11 @@ fn measure(run: &Run, device: u64, local_roots: &[impl AsRef<Path>], table: &mut
         folders.push(layer.into());
     }
     let in_folders: Usage = folders.iter().map(|folder| Usage::of_tree(folder)).sum();
-    let open_files: BTreeMap<_, _> =
-        run.processes(table).iter().flat_map(|process| files_being_written(process.pid, device)).collect();
+    let open_files: BTreeMap<_, _> = run
+        .processes(table)
+        .iter()
+        .flat_map(|process| files_being_written(process.pid, device))
+        .collect();
     // An open file may also be in one of the folders, so the two are not added up.
     let open: Usage = open_files.into_values().sum();
     if open.recent_bytes > in_folders.recent_bytes { open } else { in_folders }
@@ -225,7 +239,9 @@ fn files_being_written(process: Pid, device: u64) -> impl Iterator<Item = (u64, 
         if !is_for_writing {
             return None;
         }
-        let file = fs::metadata(descriptor.path()).ok().filter(|file| file.is_file() && file.dev() == device)?;
+        let file = fs::metadata(descriptor.path())
+            .ok()
+            .filter(|file| file.is_file() && file.dev() == device)?;
         Some((file.ino(), Usage::of_file(&file)))
     })
 }

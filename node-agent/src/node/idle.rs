@@ -16,14 +16,21 @@ pub struct IdleClocks(BTreeMap<RunKey, Instant>);
 impl Run {
     pub(super) fn idle_limit(&self) -> Option<Duration> {
         let own = &self.launch.assignment;
-        Some(Duration::from_secs(own.idle_gpu_limit_seconds)).filter(|limit| !limit.is_zero() && !own.gpus.is_empty())
+        Some(Duration::from_secs(own.idle_gpu_limit_seconds))
+            .filter(|limit| !limit.is_zero() && !own.gpus.is_empty())
     }
 }
 
 impl IdleClocks {
-    pub(super) fn advance(&mut self, runs: &BTreeMap<RunKey, Arc<Run>>, is_busy: impl Fn(RunKey) -> bool) {
+    pub(super) fn advance(
+        &mut self,
+        runs: &BTreeMap<RunKey, Arc<Run>>,
+        is_busy: impl Fn(RunKey) -> bool,
+    ) {
         self.0.retain(|key, _| runs.contains_key(key));
-        for (key, run, limit) in runs.iter().filter_map(|(key, run)| Some((key, run, run.idle_limit()?))) {
+        for (key, run, limit) in
+            runs.iter().filter_map(|(key, run)| Some((key, run, run.idle_limit()?)))
+        {
             let since = self.0.entry(*key).or_insert_with(Instant::now);
             if is_busy(*key) || !run.folder.state().started {
                 *since = Instant::now();

@@ -35,7 +35,8 @@ pub struct Machine {
 
 impl Node {
     pub(super) fn has_real_gpus(&self) -> bool {
-        self.settings.simulate_gpus.is_none() && !self.settings.exclude_gpus.iter().any(|name| name == "all")
+        self.settings.simulate_gpus.is_none()
+            && !self.settings.exclude_gpus.iter().any(|name| name == "all")
     }
 
     /// Looks at everything afresh, but for a container engine that has been found to work.
@@ -46,10 +47,14 @@ impl Node {
             Some(engine) => Ok(Some(engine)),
             None => Engine::find(&self.settings, self.cgroups.as_ref().ok()).await,
         };
-        let mut machine =
-            Machine { inventory: self.capacity(), fabric: Fabric::find(self.settings.address), ..Machine::default() };
+        let mut machine = Machine {
+            inventory: self.capacity(),
+            fabric: Fabric::find(self.settings.address),
+            ..Machine::default()
+        };
         machine.inventory.set_gpu_memory_enforcement(enforcement);
-        machine.engine = engine.map_err(|finding| machine.inventory.findings.push(finding)).ok().flatten();
+        machine.engine =
+            engine.map_err(|finding| machine.inventory.findings.push(finding)).ok().flatten();
         self.add_networks(&mut machine);
         self.add_features(&mut machine);
         sharing::describe(&mut machine.inventory, &lock(&self.gpus), &self.settings);
@@ -75,9 +80,12 @@ impl Node {
     fn capacity(&self) -> Inventory {
         let settings = &self.settings;
         let mut inventory = match settings.simulate_gpus {
-            Some(gpus) => Simulated { gpus, ..Simulated::default() }.inventory(&self.identity.login),
+            Some(gpus) => {
+                Simulated { gpus, ..Simulated::default() }.inventory(&self.identity.login)
+            }
             None => Inventory {
-                cpu_millicores: thread::available_parallelism().map_or(0, |cores| cores.get() as u64 * CORE),
+                cpu_millicores: thread::available_parallelism()
+                    .map_or(0, |cores| cores.get() as u64 * CORE),
                 memory_bytes: Meminfo::current().map_or(0, |memory| memory.mem_total),
                 imex_channels: device_files::imex_channels(),
                 ..Inventory::default()
@@ -109,7 +117,10 @@ impl Node {
         let mut absent = Vec::new();
         for (resource, interface) in &self.settings.nic {
             // One that a pod holds is in the pod's namespace, and cannot be seen from here.
-            let held = runs.values().flat_map(|run| &run.launch.nics).filter(|nic| nic.interface == *interface);
+            let held = runs
+                .values()
+                .flat_map(|run| &run.launch.nics)
+                .filter(|nic| nic.interface == *interface);
             let found: Vec<_> = held.cloned().chain(Nic::find(resource, interface)).collect();
             absent.extend(found.is_empty().then_some(interface.as_str()));
             for nic in found {
@@ -136,30 +147,48 @@ impl Node {
     fn add_features(&self, Machine { engine, inventory, fabric, .. }: &mut Machine) {
         let (settings, root) = (&self.settings, geteuid().is_root());
         let gpus = lock(&self.gpus);
-        let offered =
-            gpus.devices().iter().filter(|device| !settings.exclude_gpus.iter().any(|name| device.is_named(name)));
+        let offered = gpus
+            .devices()
+            .iter()
+            .filter(|device| !settings.exclude_gpus.iter().any(|name| device.is_named(name)));
         let no_cdi = engine
             .as_ref()
             .filter(|_| !gpus.devices().is_empty())
             .and_then(|engine| cdi::obstacle(engine, offered.map(|device| &device.uuid)));
         let no_address = settings.publish_address.and_then(|address| {
-            let message = format!("no port can be published on {address}: {}", TcpListener::bind((address, 0)).err()?);
-            Some(Finding::new("no-publish-address", message, "check --publish-address against `ip address`"))
+            let message = format!(
+                "no port can be published on {address}: {}",
+                TcpListener::bind((address, 0)).err()?
+            );
+            Some(Finding::new(
+                "no-publish-address",
+                message,
+                "check --publish-address against `ip address`",
+            ))
         });
         let publishes = no_address.is_none();
         inventory.findings.extend(no_address);
         let engine_that = |can: fn(&Engine) -> bool| engine.as_ref().is_some_and(can);
-        let mounts_with =
-            |programs: &[&str]| engine.is_some() && root && programs.iter().all(|own| on_path(own).is_some());
+        let mounts_with = |programs: &[&str]| {
+            engine.is_some() && root && programs.iter().all(|own| on_path(own).is_some())
+        };
         if let Some(address) = settings.address.filter(|_| fabric.interface.is_empty()) {
-            let message = format!("no interface has the address {address}, so gangs cannot meet here");
-            inventory.findings.push(Finding::new("no-address", message, "check --address against `ip address`"));
+            let message =
+                format!("no interface has the address {address}, so gangs cannot meet here");
+            inventory.findings.push(Finding::new(
+                "no-address",
+                message,
+                "check --address against `ip address`",
+            ));
         }
         let has_address = !fabric.interface.is_empty();
         let has_ip = is_system_program("ip") && is_system_program("bridge");
         let lends_network = settings.allow.iter().any(|own| own == privileges::HOST_NETWORK);
         let able = [
-            (features::GANG_NETWORK, root && has_address && has_ip && !engine_that(|engine| engine.network == "host")),
+            (
+                features::GANG_NETWORK,
+                root && has_address && has_ip && !engine_that(|engine| engine.network == "host"),
+            ),
             (
                 features::GANG_HOST_NETWORK,
                 has_address && lends_network && fabric.rdma.iter().any(|(_, is_roce)| *is_roce),
@@ -167,28 +196,37 @@ impl Node {
             (features::HOST_PROCESSES, settings.runs_host_processes()),
             (
                 features::HOST_VOLUMES,
-                settings.runs_host_processes() && !settings.storage_class.is_empty() && host_volumes::are_supported(),
+                settings.runs_host_processes()
+                    && !settings.storage_class.is_empty()
+                    && host_volumes::are_supported(),
             ),
             (features::CONTAINERS, engine.is_some()),
             (features::CONTAINER_GPUS, engine.is_some() && no_cdi.is_none()),
             (features::CONTAINER_MOUNTS, engine.is_some() && root),
             (features::GIT, mounts_with(&["git"])),
-            (features::S3, mounts_with(&["rclone", "fusermount3"]) && Path::new("/dev/fuse").exists()),
+            (
+                features::S3,
+                mounts_with(&["rclone", "fusermount3"]) && Path::new("/dev/fuse").exists(),
+            ),
             (features::NFS, mounts_with(&["mount.nfs"])),
             (features::CONTAINER_PROBES, engine.is_some() && root),
             (
                 features::CONTAINER_PORTS,
-                publishes && engine_that(|engine| !["none", "host"].contains(&engine.network.as_str())),
+                publishes
+                    && engine_that(|engine| !["none", "host"].contains(&engine.network.as_str())),
             ),
             (features::CONTAINER_NETWORKS, root && engine_that(|engine| engine.network != "host")),
             (features::LIMITS, self.enforces_limits()),
             (features::SHARED_OUTPUT, settings.copy_output_to.is_some()),
         ];
-        inventory.features =
-            able.into_iter().filter(|(_, able)| *able).map(|(feature, _)| feature.to_owned()).collect();
-        inventory
-            .findings
-            .extend(no_cdi.into_iter().chain(engine.as_ref().and_then(|engine| engine.finding(settings))));
+        inventory.features = able
+            .into_iter()
+            .filter(|(_, able)| *able)
+            .map(|(feature, _)| feature.to_owned())
+            .collect();
+        inventory.findings.extend(
+            no_cdi.into_iter().chain(engine.as_ref().and_then(|engine| engine.finding(settings))),
+        );
         if engine.is_none() && !settings.runs_host_processes() {
             inventory.findings.push(Finding::new(
                 "runs-nothing",

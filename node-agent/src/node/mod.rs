@@ -26,7 +26,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, EndCause, Enforcement, Finding, Gang, Inventory, Output, OutputRequest, PodEnd, Refusal, Tunnel, codes,
+    Assignment, EndCause, Enforcement, Finding, Gang, Inventory, Output, OutputRequest, PodEnd,
+    Refusal, Tunnel, codes,
 };
 use arbiter::Arbiter;
 use disk_guard::DiskHistory;
@@ -135,9 +136,10 @@ impl Run {
         match &self.launch.cgroup {
             Some(cgroup) => cgroup.holds(cgroups),
             None => match self.folder.state() {
-                state if state.container.is_empty() => {
-                    self.folder.shepherd().is_some_and(|shepherd| tree::is_beneath(Pid::from_raw(pid), shepherd))
-                }
+                state if state.container.is_empty() => self
+                    .folder
+                    .shepherd()
+                    .is_some_and(|shepherd| tree::is_beneath(Pid::from_raw(pid), shepherd)),
                 state => cgroups.contains(&state.container),
             },
         }
@@ -167,9 +169,15 @@ fn cgroups_of(pid: i32) -> Option<String> {
 
 impl Node {
     /// Takes up the runs that it finds. What is wrong with the machine is no error, but a finding in the inventory.
-    pub async fn open(settings: Settings, identity: Identity, pods: Pods) -> anyhow::Result<Arc<Self>> {
+    pub async fn open(
+        settings: Settings,
+        identity: Identity,
+        pods: Pods,
+    ) -> anyhow::Result<Arc<Self>> {
         let confines = settings.confines_host_processes();
-        let exposed = checks::exposed_identity(&identity).filter(|_| confines).or(checks::exposed_copies(&settings));
+        let exposed = checks::exposed_identity(&identity)
+            .filter(|_| confines)
+            .or(checks::exposed_copies(&settings));
         if let Some(Finding { message, remedy, .. }) = exposed {
             anyhow::bail!("{message}; {remedy}");
         }
@@ -248,17 +256,22 @@ impl Node {
     pub(crate) async fn find_files(&self, tunnel: Tunnel) -> Result<Source, Refusal> {
         // A node that comes back may still be stopping a run that the log has given up on.
         let is_same_pod = |key: &RunKey| {
-            tunnel.run.is_some_and(|run| (run.workload_id, run.index) == (key.1.workload_id, key.1.index))
+            tunnel
+                .run
+                .is_some_and(|run| (run.workload_id, run.index) == (key.1.workload_id, key.1.index))
         };
-        let is_move =
-            tunnel.passage.as_ref().is_some_and(|passage| passage.purpose() == allot_bus_schemas::Purpose::Move);
+        let is_move = tunnel
+            .passage
+            .as_ref()
+            .is_some_and(|passage| passage.purpose() == allot_bus_schemas::Purpose::Move);
         if is_move && lock(&self.runs).keys().any(is_same_pod) {
             return Err(Refusal::busy("the pod is still stopping there"));
         }
         let store = self.store();
         let user_name = tunnel.files.as_ref().map_or("", |files| &files.user_name);
         let switches_user = self.settings.switches_user_for(user_name);
-        let found = tokio::task::spawn_blocking(move || Source::find(&store, &tunnel, switches_user)).await;
+        let found =
+            tokio::task::spawn_blocking(move || Source::find(&store, &tunnel, switches_user)).await;
         found.unwrap_or_else(|error| Err(Refusal::unavailable(error.to_string())))
     }
 
@@ -272,8 +285,11 @@ impl Node {
         tell: impl Fn(Progress),
     ) {
         let folder = self.folder(key);
-        let gpus: Vec<_> =
-            assignment.iter().flat_map(|assignment| &assignment.gpus).map(|gpu| gpu.uuid.clone()).collect();
+        let gpus: Vec<_> = assignment
+            .iter()
+            .flat_map(|assignment| &assignment.gpus)
+            .map(|gpu| gpu.uuid.clone())
+            .collect();
         let shepherd = match assignment.filter(|assignment| self.should_start(key, assignment)) {
             Some(assignment) => self.start(key, assignment, supplies).await.map(Some),
             None => Ok(None),
@@ -296,7 +312,9 @@ impl Node {
             end = self.judge_disk_failure(key, run, end).await;
         }
         mark_files_used(&folder, run.as_deref());
-        let gpus = run.map_or(gpus, |run| run.launch.assignment.gpus.iter().map(|gpu| gpu.uuid.clone()).collect());
+        let gpus = run.map_or(gpus, |run| {
+            run.launch.assignment.gpus.iter().map(|gpu| gpu.uuid.clone()).collect()
+        });
         self.arbiter.let_go(key);
         if let Some((why, _)) = folder.kill().filter(|(why, _)| why.code == codes::SWAP_FAILED) {
             end = if end.is_success() { end } else { interrupted(end, why.message) };
@@ -304,7 +322,9 @@ impl Node {
         if end.cause() == EndCause::Exited && !end.is_success() && !gpus.is_empty() {
             // A program mostly dies of its GPU's fault before the agent has looked, and that is no failure of its own.
             self.look().await;
-            if let Some(fault) = gpus.iter().find_map(|uuid| lock(&self.gpus).fault_of(uuid).cloned()) {
+            if let Some(fault) =
+                gpus.iter().find_map(|uuid| lock(&self.gpus).fault_of(uuid).cloned())
+            {
                 end = interrupted(end, format!("its GPU failed: {fault}"));
             }
         }
@@ -323,7 +343,8 @@ impl Node {
         let records = Pods::runs_in(&self.identity.folder).join(name);
         let grace = Duration::from_secs(run.launch.assignment.grace_seconds.into());
         strays::stop(&records, std::slice::from_ref(&run.launch), grace).await;
-        let end = interrupted(end, format!("its folder {} was removed", run.folder.path().display()));
+        let end =
+            interrupted(end, format!("its folder {} was removed", run.folder.path().display()));
         run.folder.record_exit(&Exit { started: true, end: end.clone() }).ok();
         end
     }
@@ -339,7 +360,10 @@ impl Node {
             && pass_on.send(()).is_ok()
             && let Some(run) = run
         {
-            tokio::time::sleep(Duration::from_secs(run.launch.assignment.grace_seconds.into()) + STUCK_AFTER).await;
+            tokio::time::sleep(
+                Duration::from_secs(run.launch.assignment.grace_seconds.into()) + STUCK_AFTER,
+            )
+            .await;
             run.is_stuck.store(true, Ordering::Relaxed);
             self.publish();
         }
@@ -360,8 +384,12 @@ impl Node {
             launch.files = files.folder.path().to_string_lossy().into_owned();
             launch.fresh_start = files.fresh_start;
             if launch.switch_user {
-                let open_up =
-                    move || std::fs::set_permissions(files.folder.path(), PermissionsExt::from_mode(PASSABLE));
+                let open_up = move || {
+                    std::fs::set_permissions(
+                        files.folder.path(),
+                        PermissionsExt::from_mode(PASSABLE),
+                    )
+                };
                 tokio::task::spawn_blocking(open_up).await??;
             }
         }
@@ -394,7 +422,11 @@ impl Node {
             }
             tokio::time::sleep(AWAIT_START_EVERY).await;
         };
-        let (_turn, Some(namespace)) = (run.regrouping.lock().await, network::namespace(&run.launch)) else { return };
+        let (_turn, Some(namespace)) =
+            (run.regrouping.lock().await, network::namespace(&run.launch))
+        else {
+            return;
+        };
         if let Err(error) = overlay::introduce(&gang, key.1.index, &namespace).await {
             tracing::warn!("{} cannot be told of its peers: {error:#}", run.launch.pod_name());
         }
@@ -422,7 +454,8 @@ async fn records_are_lost(folder: &Folder) {
 
 /// Files are kept for a time that counts from the end of their last run. This does not wait for shared storage.
 fn mark_files_used(folder: &Folder, run: Option<&Run>) {
-    let files = run.map_or_else(|| folder.launch().unwrap_or_default().files, |run| run.launch.files.clone());
+    let files = run
+        .map_or_else(|| folder.launch().unwrap_or_default().files, |run| run.launch.files.clone());
     if !files.is_empty() {
         tokio::task::spawn_blocking(move || FilesFolder::at(files).mark_used());
     }
@@ -434,7 +467,11 @@ fn interrupted(end: PodEnd, message: String) -> PodEnd {
 }
 
 async fn give_up(folder: &Folder, run: Option<&Run>, error: &anyhow::Error) -> PodEnd {
-    let exit = if error.is::<PodsOwnFault>() { Exit::not_started(error) } else { Exit::turned_away(error) };
+    let exit = if error.is::<PodsOwnFault>() {
+        Exit::not_started(error)
+    } else {
+        Exit::turned_away(error)
+    };
     match run {
         Some(run) => drop(pods::release(folder, &run.launch).await),
         None => drop(folder.create(&Launch::default())),

@@ -49,7 +49,8 @@ impl Node {
         }
         let asked_at = Instant::now();
         let question = GetNetworkMap { known_digest: lock(&self.network_map).map.digest.clone() };
-        let answer = persist(|| client.ask_all(question::Kind::NetworkMap(question.clone()))).await?;
+        let answer =
+            persist(|| client.ask_all(question::Kind::NetworkMap(question.clone()))).await?;
         let mut known = lock(&self.network_map);
         known.asked_at = Some(asked_at);
         if let Some(map) = answer.network_map {
@@ -62,8 +63,10 @@ impl Node {
     pub(super) async fn keep_firewalls_current(&self, client: &Client) {
         loop {
             sleep(PEERS_EVERY).await;
-            let has_firewall = |run: &Run| run.launch.firewall.is_some() && !run.launch.is_on_node_network();
-            let runs: Vec<_> = lock(&self.runs).values().filter(|run| has_firewall(run)).cloned().collect();
+            let has_firewall =
+                |run: &Run| run.launch.firewall.is_some() && !run.launch.is_on_node_network();
+            let runs: Vec<_> =
+                lock(&self.runs).values().filter(|run| has_firewall(run)).cloned().collect();
             let has_peers = runs.iter().any(|run| !run.launch.attachments.is_empty());
             if runs.is_empty() || !(has_peers || self.is_map_older_than(NODES_EVERY)) {
                 continue;
@@ -75,7 +78,10 @@ impl Node {
             let map = lock(&self.network_map).map.clone();
             for run in runs {
                 if let Err(error) = run.update_firewall(&map).await {
-                    tracing::warn!("cannot update the firewall of {}: {error:#}", run.launch.pod_name());
+                    tracing::warn!(
+                        "cannot update the firewall of {}: {error:#}",
+                        run.launch.pod_name()
+                    );
                 }
             }
         }
@@ -85,9 +91,13 @@ impl Node {
 impl Run {
     async fn update_firewall(&self, map: &NetworkMap) -> anyhow::Result<()> {
         let local = fabric::local_addresses().map(|(_, address)| address);
-        let mut wanted = Loaded { nodes: parse(&map.node_addresses).chain(local).collect(), peers: BTreeSet::new() };
+        let mut wanted = Loaded {
+            nodes: parse(&map.node_addresses).chain(local).collect(),
+            peers: BTreeSet::new(),
+        };
         if !self.launch.attachments.is_empty() {
-            let of_project = map.projects.iter().filter(|entry| entry.project == self.launch.assignment.project);
+            let of_project =
+                map.projects.iter().filter(|entry| entry.project == self.launch.assignment.project);
             wanted.peers.extend(of_project.flat_map(|entry| parse(&entry.addresses)));
         }
         if *lock(&self.firewall) != wanted && self.folder.state().has_firewall {

@@ -39,7 +39,8 @@ impl Node {
 
     /// For a pod that is about to start.
     pub(super) fn first_oom_adjustment(&self, request_bytes: u64) -> i32 {
-        let total_bytes = Meminfo::current().map_or(u64::MAX, |memory| self.memory_for_pods(&memory));
+        let total_bytes =
+            Meminfo::current().map_or(u64::MAX, |memory| self.memory_for_pods(&memory));
         adjustments(&[-request_bytes.cast_signed()], total_bytes)[0]
     }
 
@@ -54,7 +55,8 @@ impl Node {
             let Ok(memory) = Meminfo::current() else { continue };
             let total_bytes = self.memory_for_pods(&memory);
             // Reading every process is worth it only where memory can run out soon.
-            let is_plentiful = memory.mem_available.is_some_and(|bytes| bytes > memory.mem_total / 2);
+            let is_plentiful =
+                memory.mem_available.is_some_and(|bytes| bytes > memory.mem_total / 2);
             if is_plentiful && total_bytes > memory.mem_total / 2 {
                 continue;
             }
@@ -64,15 +66,25 @@ impl Node {
                 let mut handicaps = Vec::new();
                 for (run, processes) in runs.iter().zip(&pods) {
                     let sizes = || processes.iter().map(|process| process.resident_bytes);
-                    let in_cgroup = run.launch.cgroup.as_ref().and_then(|cgroup| cgroup.memory_in_use());
-                    let others_bytes =
-                        in_cgroup.unwrap_or_else(|| sizes().sum()).saturating_sub(sizes().max().unwrap_or(0));
-                    handicaps.push(others_bytes.cast_signed() - run.launch.requested_memory_bytes().cast_signed());
+                    let in_cgroup =
+                        run.launch.cgroup.as_ref().and_then(|cgroup| cgroup.memory_in_use());
+                    let others_bytes = in_cgroup
+                        .unwrap_or_else(|| sizes().sum())
+                        .saturating_sub(sizes().max().unwrap_or(0));
+                    handicaps.push(
+                        others_bytes.cast_signed()
+                            - run.launch.requested_memory_bytes().cast_signed(),
+                    );
                 }
-                for (processes, adjustment) in pods.iter().zip(adjustments(&handicaps, total_bytes)) {
+                for (processes, adjustment) in pods.iter().zip(adjustments(&handicaps, total_bytes))
+                {
                     for process in processes {
                         // The process may have ended.
-                        fs::write(format!("/proc/{}/oom_score_adj", process.pid), adjustment.to_string()).ok();
+                        fs::write(
+                            format!("/proc/{}/oom_score_adj", process.pid),
+                            adjustment.to_string(),
+                        )
+                        .ok();
                     }
                 }
             };
@@ -91,10 +103,14 @@ mod tests {
         // Each pod has a request, and processes of these sizes.
         let victim = |pods: &[(i64, &[i64])]| {
             let largest = |sizes: &[i64]| sizes.iter().copied().max().unwrap();
-            let handicaps: Vec<_> =
-                pods.iter().map(|(request, sizes)| sizes.iter().sum::<i64>() - largest(sizes) - request).collect();
+            let handicaps: Vec<_> = pods
+                .iter()
+                .map(|(request, sizes)| sizes.iter().sum::<i64>() - largest(sizes) - request)
+                .collect();
             let adjustments = adjustments(&handicaps, TOTAL as u64);
-            (0..pods.len()).max_by_key(|pod| largest(pods[*pod].1) + i64::from(adjustments[*pod]) * TOTAL / 1_000)
+            (0..pods.len()).max_by_key(|pod| {
+                largest(pods[*pod].1) + i64::from(adjustments[*pod]) * TOTAL / 1_000
+            })
         };
         assert_eq!(victim(&[(80_000, &[75_000]), (1_000, &[24_000])]), Some(1));
         assert_eq!(victim(&[(20_000, &[40_000]), (10_000, &[10_000; 6])]), Some(1));

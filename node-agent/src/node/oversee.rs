@@ -92,15 +92,19 @@ impl Node {
         let Some(whole) = whole else { return Enforcement::Unspecified };
         if let (false, Ok(cgroups)) = (overseer.takes_limits, &self.cgroups) {
             let trial = cgroups.named(&format!("allot-{}", uuid::Uuid::new_v4()));
-            let share = GpuShare { uuid: whole.uuid, request_bytes: 0, limit_bytes: whole.memory_bytes };
-            overseer.takes_limits = trial.create().is_ok() && self.limit(overseer, &trial, &share).await;
+            let share =
+                GpuShare { uuid: whole.uuid, request_bytes: 0, limit_bytes: whole.memory_bytes };
+            overseer.takes_limits =
+                trial.create().is_ok() && self.limit(overseer, &trial, &share).await;
             trial.destroy().await;
         }
         if overseer.takes_limits { Enforcement::Hard } else { Enforcement::Watched }
     }
 
     fn request_to_look(&self) -> Request {
-        Request::Look { with_activity: lock(&self.runs).values().any(|run| run.idle_limit().is_some()) }
+        Request::Look {
+            with_activity: lock(&self.runs).values().any(|run| run.idle_limit().is_some()),
+        }
     }
 
     pub(super) async fn look(&self) {
@@ -143,9 +147,15 @@ impl Node {
 
     /// Returns whether it was set.
     async fn limit(&self, overseer: &mut Overseer, cgroup: &Cgroup, share: &GpuShare) -> bool {
-        let Some(cgroup) = cgroup.unified().filter(|_| lock(&self.gpus).trouble.is_none()) else { return false };
+        let Some(cgroup) = cgroup.unified().filter(|_| lock(&self.gpus).trouble.is_none()) else {
+            return false;
+        };
         let (guaranteed_bytes, most_bytes) = (share.request_bytes, share.limit_bytes);
-        self.ask(overseer, &Request::Limit { uuid: share.uuid.clone(), cgroup, guaranteed_bytes, most_bytes }).await
+        self.ask(
+            overseer,
+            &Request::Limit { uuid: share.uuid.clone(), cgroup, guaranteed_bytes, most_bytes },
+        )
+        .await
     }
 
     /// Takes in whichever reply comes. If that is to a limit, returns whether it was set.
@@ -165,18 +175,28 @@ impl Node {
         let runs = lock(&self.runs).clone();
         let pids = look.devices.iter().flat_map(|device| &device.processes).map(|(pid, _)| *pid);
         let known = std::mem::take(&mut overseer.owners);
-        overseer.owners =
-            pids.filter_map(|pid| Some((pid, known.get(&pid).copied().or_else(|| owner_of(pid, &runs))?))).collect();
+        overseer.owners = pids
+            .filter_map(|pid| {
+                Some((pid, known.get(&pid).copied().or_else(|| owner_of(pid, &runs))?))
+            })
+            .collect();
         for (key, run) in runs.iter().filter(|(_, run)| run.launch.assignment.sharing.is_some()) {
-            let mut newcomers = overseer.owners.iter().filter(|(pid, owner)| *owner == key && !known.contains_key(pid));
-            if run.folder.state().lacks_hook || newcomers.any(|(pid, _)| hook::is_missing_from(*pid)) {
+            let mut newcomers = overseer
+                .owners
+                .iter()
+                .filter(|(pid, owner)| *owner == key && !known.contains_key(pid));
+            if run.folder.state().lacks_hook
+                || newcomers.any(|(pid, _)| hook::is_missing_from(*pid))
+            {
                 overseer.unhooked.insert(*key);
             }
         }
         overseer.unhooked.retain(|key| runs.contains_key(key));
         let foreign = look.devices.iter().filter_map(|device| {
-            let (pid, _) = device.processes.iter().find(|(pid, _)| !overseer.owners.contains_key(pid))?;
-            let name = fs::read_to_string(format!("/proc/{pid}/comm")).map(|name| format!(" ({})", name.trim()));
+            let (pid, _) =
+                device.processes.iter().find(|(pid, _)| !overseer.owners.contains_key(pid))?;
+            let name = fs::read_to_string(format!("/proc/{pid}/comm"))
+                .map(|name| format!(" ({})", name.trim()));
             Some((device.uuid.clone(), format!("process {pid}{}", name.unwrap_or_default())))
         });
         lock(&self.gpus).take_look(look, foreign.collect(), &self.settings);
@@ -186,7 +206,9 @@ impl Node {
             self.police(overseer, device, &runs, &before);
         }
         let busy = || look.devices.iter().flat_map(|device| &device.busy);
-        overseer.idle.advance(&runs, |key| busy().any(|pid| overseer.owners.get(pid) == Some(&key)));
+        overseer
+            .idle
+            .advance(&runs, |key| busy().any(|pid| overseer.owners.get(pid) == Some(&key)));
         overseer.seen = runs.into_keys().collect();
     }
 
@@ -199,11 +221,18 @@ impl Node {
     ) {
         let (owners, killed) = (&overseer.owners, &mut overseer.killed);
         killed.retain(|pid| owners.contains_key(pid));
-        let processes = |key: RunKey| device.processes.iter().filter(move |(pid, _)| owners.get(pid) == Some(&key));
+        let processes = |key: RunKey| {
+            device.processes.iter().filter(move |(pid, _)| owners.get(pid) == Some(&key))
+        };
         let tenant = |(key, run): (&RunKey, &Arc<Run>)| {
-            let share =
-                run.launch.assignment.gpus.iter().find(|gpu| gpu.uuid == device.uuid && gpu.request_bytes > 0)?;
-            let is_hooked = run.launch.assignment.sharing.is_some() && !overseer.unhooked.contains(key);
+            let share = run
+                .launch
+                .assignment
+                .gpus
+                .iter()
+                .find(|gpu| gpu.uuid == device.uuid && gpu.request_bytes > 0)?;
+            let is_hooked =
+                run.launch.assignment.sharing.is_some() && !overseer.unhooked.contains(key);
             let uncounted = if is_hooked { CONTEXT_BYTES } else { 0 };
             let used = processes(*key).map(|(_, bytes)| bytes.saturating_sub(uncounted)).sum();
             // Under swap nothing is borrowed: a pod either makes way when others need it to, or keeps to its request.
@@ -216,7 +245,8 @@ impl Node {
                 }
             };
             let is_new = !overseer.seen.contains(key) && run.folder.shepherd().is_none();
-            let used_before = (!is_new).then(|| before.get(&(*key, device.uuid.clone())).copied().unwrap_or(used));
+            let used_before = (!is_new)
+                .then(|| before.get(&(*key, device.uuid.clone())).copied().unwrap_or(used));
             Some(((*key, run.clone()), Tenant { request, limit, used, used_before }))
         };
         let (sharers, tenants): (Vec<_>, Vec<_>) = runs.iter().filter_map(tenant).unzip();
@@ -228,8 +258,11 @@ impl Node {
             run.folder.record_kill(&explain(verdict, &Tenant { used, ..tenants[place] })).ok();
             // A process can be listed again before it has died.
             if processes(*key).filter(|(pid, _)| killed.insert(*pid)).count() > 0 {
-                let counter =
-                    if verdict == Verdict::OverLimit { Measure::GpuLimitKills } else { Measure::GpuReclaimKills };
+                let counter = if verdict == Verdict::OverLimit {
+                    Measure::GpuLimitKills
+                } else {
+                    Measure::GpuReclaimKills
+                };
                 self.counts.add(*key, &device.uuid, counter, 1.0);
             }
             run.noted.notify_one();
@@ -237,9 +270,12 @@ impl Node {
                 kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
             }
         }
-        overseer
-            .used
-            .extend(sharers.iter().zip(&tenants).map(|((key, _), tenant)| ((*key, device.uuid.clone()), tenant.used)));
+        overseer.used.extend(
+            sharers
+                .iter()
+                .zip(&tenants)
+                .map(|((key, _), tenant)| ((*key, device.uuid.clone()), tenant.used)),
+        );
     }
 }
 
@@ -252,9 +288,14 @@ fn explain(verdict: Verdict, tenant: &Tenant) -> Finding {
     let [used, limit, request] = [tenant.used, tenant.limit, tenant.request].map(format_bytes);
     let (code, why) = match verdict {
         Verdict::OverLimit => (codes::GPU_MEMORY_LIMIT, format!("over its limit of {limit}")),
-        Verdict::Reclaimed => {
-            (codes::GPU_MEMORY_RECLAIMED, format!("over its request of {request}, and the owner of the rest needed it"))
-        }
+        Verdict::Reclaimed => (
+            codes::GPU_MEMORY_RECLAIMED,
+            format!("over its request of {request}, and the owner of the rest needed it"),
+        ),
     };
-    Finding::new(code, format!("its GPU process was killed: it used {used} of GPU memory, {why}"), "")
+    Finding::new(
+        code,
+        format!("its GPU process was killed: it used {used} of GPU memory, {why}"),
+        "",
+    )
 }

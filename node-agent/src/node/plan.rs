@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, fs, net::IpAddr, path::PathBuf};
 
-use allot_bus_schemas::{Assignment, GangNetwork, PodNeeds, Refusal, Sharing, privileges, units::CORE};
+use allot_bus_schemas::{
+    Assignment, GangNetwork, PodNeeds, Refusal, Sharing, privileges, units::CORE,
+};
 use anyhow::{Context, bail, ensure};
 
 use super::{Node, inventory::Machine};
@@ -58,7 +60,8 @@ impl Node {
 
         let device = |uuid: &String| {
             let gpus = lock(&self.gpus);
-            let device = gpus.device(uuid).with_context(|| format!("the driver does not list {uuid}"))?;
+            let device =
+                gpus.device(uuid).with_context(|| format!("the driver does not list {uuid}"))?;
             match gpus.withholding(device, settings) {
                 Some(why) => bail!("{uuid} is withheld: {}", why.message),
                 None => Ok(device.clone()),
@@ -74,9 +77,16 @@ impl Node {
         (launch.interface, launch.mtu) = (machine.fabric.interface.clone(), machine.fabric.mtu);
         let shared = shared_rdma(&launch, &machine);
         launch.shares_rdma = !shared.is_empty();
-        let rdma: Vec<_> = launch.nics.iter().flat_map(|nic| nic.rdma_files.iter().cloned()).chain(shared).collect();
+        let rdma: Vec<_> = launch
+            .nics
+            .iter()
+            .flat_map(|nic| nic.rdma_files.iter().cloned())
+            .chain(shared)
+            .collect();
         let connections = (!rdma.is_empty()).then(|| RDMA_CONNECTIONS.to_owned());
-        let imex = Some(launch.assignment.imex_channel).filter(|channel| *channel != 0).map(device_files::imex_channel);
+        let imex = Some(launch.assignment.imex_channel)
+            .filter(|channel| *channel != 0)
+            .map(device_files::imex_channel);
         let files: Vec<_> = rdma
             .into_iter()
             .chain(connections)
@@ -86,7 +96,9 @@ impl Node {
         let cgroups = self.cgroups.as_ref().ok();
         launch.cgroup = cgroups.map(|cgroups| cgroups.named(&launch.name()));
 
-        let folder = |(class, folder): &(String, PathBuf)| (class.clone(), folder.to_string_lossy().into_owned());
+        let folder = |(class, folder): &(String, PathBuf)| {
+            (class.clone(), folder.to_string_lossy().into_owned())
+        };
         launch.storage_classes = settings.storage_class.iter().map(folder).collect();
 
         if launch.spec().image.is_empty() {
@@ -97,30 +109,50 @@ impl Node {
                 .flat_map(device_files::of_gpu)
                 .chain(files.iter().filter_map(device_files::number_of))
                 .collect();
-            if self.settings.simulate_gpus.is_none() && cgroups.is_some_and(|cgroups| cgroups.filters_devices) {
+            if self.settings.simulate_gpus.is_none()
+                && cgroups.is_some_and(|cgroups| cgroups.filters_devices)
+            {
                 let mut all = device_files::of_all_gpus();
                 all.extend(lock(&self.gpus).devices().iter().flat_map(device_files::of_gpu));
-                all.extend(machine.nics.iter().flat_map(|nic| &nic.rdma_files).filter_map(device_files::number_of));
+                all.extend(
+                    machine
+                        .nics
+                        .iter()
+                        .flat_map(|nic| &nic.rdma_files)
+                        .filter_map(device_files::number_of),
+                );
                 launch.denied_devices = all.difference(&own).copied().collect();
             }
-            let (is_pinned, denies_devices) = (launch.pin.is_some(), !launch.denied_devices.is_empty());
-            launch.cgroup.iter_mut().for_each(|cgroup| cgroup.keep_only_what_is_used(is_pinned, denies_devices));
+            let (is_pinned, denies_devices) =
+                (launch.pin.is_some(), !launch.denied_devices.is_empty());
+            launch
+                .cgroup
+                .iter_mut()
+                .for_each(|cgroup| cgroup.keep_only_what_is_used(is_pinned, denies_devices));
         } else {
             launch.engine.clone_from(&machine.engine);
-            launch.cgroup.take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));
-            launch.devices = gpus.iter().map(|gpu| format!("{}={}", cdi::KIND, gpu.uuid)).chain(files).collect();
-            let own_files = [&self.identity.folder, &self.identity.file].into_iter().flat_map(fs::canonicalize);
-            let volumes = settings
-                .storage_class
-                .iter()
-                .flat_map(|(_, folder)| [storage_classes::volumes_in(folder), files::shared_root(folder)]);
-            launch.protected = own_files.chain(volumes).map(|path| path.to_string_lossy().into_owned()).collect();
+            launch
+                .cgroup
+                .take_if(|_| !machine.engine.as_ref().is_some_and(|engine| engine.takes_cgroup));
+            launch.devices =
+                gpus.iter().map(|gpu| format!("{}={}", cdi::KIND, gpu.uuid)).chain(files).collect();
+            let own_files =
+                [&self.identity.folder, &self.identity.file].into_iter().flat_map(fs::canonicalize);
+            let volumes = settings.storage_class.iter().flat_map(|(_, folder)| {
+                [storage_classes::volumes_in(folder), files::shared_root(folder)]
+            });
+            launch.protected =
+                own_files.chain(volumes).map(|path| path.to_string_lossy().into_owned()).collect();
             launch.publish_address = match settings.publish_address {
                 Some(IpAddr::V6(address)) => format!("[{address}]"),
                 address => address.map(|address| address.to_string()).unwrap_or_default(),
             };
-            let image_records = settings.image_records.clone().unwrap_or_else(|| self.identity.folder.join("images"));
-            launch.image_records = std::path::absolute(image_records)?.to_string_lossy().into_owned();
+            let image_records = settings
+                .image_records
+                .clone()
+                .unwrap_or_else(|| self.identity.folder.join("images"));
+            launch.image_records =
+                std::path::absolute(image_records)?.to_string_lossy().into_owned();
             launch.protected.push(launch.image_records.clone());
         }
         if firewall::is_wanted_by(&launch) && firewall::is_available() {
@@ -141,10 +173,13 @@ impl Node {
         if let Some(hindrance) = self.hindrances().first() {
             bail!("{}", hindrance.message);
         }
-        let mut features =
-            needs.features.iter().map(String::as_str).chain(launch.assignment.sharing.map(Sharing::feature));
-        if let Some(feature) =
-            features.find(|feature| !self.inventory.borrow().features.iter().any(|own| own == feature))
+        let mut features = needs
+            .features
+            .iter()
+            .map(String::as_str)
+            .chain(launch.assignment.sharing.map(Sharing::feature));
+        if let Some(feature) = features
+            .find(|feature| !self.inventory.borrow().features.iter().any(|own| own == feature))
         {
             bail!("the node no longer has the feature {feature}");
         }
@@ -162,7 +197,12 @@ impl Node {
         } else {
             spec.has_shared_storage() && !may_be_anyone
         };
-        let groups = user.groups.iter().copied().chain([user.gid.unwrap_or(0)]).filter(|group| *group != COMMON_GROUP);
+        let groups = user
+            .groups
+            .iter()
+            .copied()
+            .chain([user.gid.unwrap_or(0)])
+            .filter(|group| *group != COMMON_GROUP);
         let least = groups.chain([user.uid.unwrap_or(0)]).min().unwrap_or(0);
         ensure!(
             !is_bound || least >= settings.least_uid,
@@ -183,12 +223,19 @@ impl Node {
     ) -> anyhow::Result<()> {
         let places: Vec<_> = gpus.iter().map(|gpu| Place::of_address(&gpu.pci_address)).collect();
         let runs = lock(&self.runs);
-        let is_held = |id: &str| runs.values().flat_map(|run| &run.launch.nics).any(|nic| nic.id() == id);
-        for (resource, count) in
-            needs.extended_resources.iter().filter(|(name, _)| self.settings.nic.iter().any(|(own, _)| own == *name))
+        let is_held =
+            |id: &str| runs.values().flat_map(|run| &run.launch.nics).any(|nic| nic.id() == id);
+        for (resource, count) in needs
+            .extended_resources
+            .iter()
+            .filter(|(name, _)| self.settings.nic.iter().any(|(own, _)| own == *name))
         {
-            let mut free =
-                machine.nics.iter().filter(|nic| nic.resource == *resource && !is_held(nic.id())).cloned().collect();
+            let mut free = machine
+                .nics
+                .iter()
+                .filter(|nic| nic.resource == *resource && !is_held(nic.id()))
+                .cloned()
+                .collect();
             launch.nics.extend(
                 nics::take_nearest(&mut free, *count, &places)
                     .with_context(|| format!("the node has too few of {resource}"))?,
@@ -197,41 +244,61 @@ impl Node {
         let mut unused: Vec<_> = launch.nics.iter().collect();
         for wanted in &needs.networks {
             let name = &wanted.name;
-            let network =
-                machine.networks.get(name).with_context(|| format!("the node no longer has the network {name}"))?;
+            let network = machine
+                .networks
+                .get(name)
+                .with_context(|| format!("the node no longer has the network {name}"))?;
             let nic = network.resource.as_ref().map(|resource| {
                 let place = unused.iter().position(|nic| nic.resource == *resource);
-                place
-                    .map(|place| unused.remove(place))
-                    .ok_or_else(|| PodsOwnFault(format!("the network {name} takes a NIC; ask for one more {resource}")))
+                place.map(|place| unused.remove(place)).ok_or_else(|| {
+                    PodsOwnFault(format!(
+                        "the network {name} takes a NIC; ask for one more {resource}"
+                    ))
+                })
             });
             let plugins = network.configurations(nic.transpose()?);
-            launch.attachments.push(Attachment { network: name.clone(), interface: wanted.interface.clone(), plugins });
+            launch.attachments.push(Attachment {
+                network: name.clone(),
+                interface: wanted.interface.clone(),
+                plugins,
+            });
         }
         Ok(())
     }
 
     /// The NUMA node that all of its GPUs are on, if it fits there beside the pods that are pinned already.
     fn pin(&self, needs: &PodNeeds, gpus: &[Device]) -> Option<Pin> {
-        let node = gpus.first()?.numa_node.filter(|node| gpus.iter().all(|gpu| gpu.numa_node == Some(*node)))?;
-        let NumaNode { cpus, memory_bytes } =
-            NumaNode::read(node).filter(|_| self.cgroups.as_ref().is_ok_and(|own| own.has("cpuset")))?;
+        let node = gpus
+            .first()?
+            .numa_node
+            .filter(|node| gpus.iter().all(|gpu| gpu.numa_node == Some(*node)))?;
+        let NumaNode { cpus, memory_bytes } = NumaNode::read(node)
+            .filter(|_| self.cgroups.as_ref().is_ok_and(|own| own.has("cpuset")))?;
         let runs = lock(&self.runs);
-        let pinned = runs.values().filter(|run| run.launch.pin.as_ref().is_some_and(|pin| pin.node == node));
-        let all: Vec<_> = pinned.filter_map(|run| run.launch.assignment.needs.as_ref()).chain([needs]).collect();
-        let fits = all.iter().map(|own| own.cpu_millicores).sum::<u64>() <= cpus.len() as u64 * CORE
+        let pinned =
+            runs.values().filter(|run| run.launch.pin.as_ref().is_some_and(|pin| pin.node == node));
+        let all: Vec<_> =
+            pinned.filter_map(|run| run.launch.assignment.needs.as_ref()).chain([needs]).collect();
+        let fits = all.iter().map(|own| own.cpu_millicores).sum::<u64>()
+            <= cpus.len() as u64 * CORE
             && all.iter().map(|own| own.memory_bytes).sum::<u64>() <= memory_bytes;
-        (fits && !cpus.is_empty())
-            .then(|| Pin { cpus: cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(","), node })
+        (fits && !cpus.is_empty()).then(|| Pin {
+            cpus: cpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(","),
+            node,
+        })
     }
 }
 
 /// For a gang that has asked for no NIC: the devices that are not handed out one by one. RoCE needs the node's network.
 fn shared_rdma(launch: &Launch, machine: &Machine) -> Vec<String> {
-    let is_due = launch.nics.is_empty() && launch.assignment.gang.as_ref().is_some_and(|gang| gang.most_pods > 1);
+    let is_due = launch.nics.is_empty()
+        && launch.assignment.gang.as_ref().is_some_and(|gang| gang.most_pods > 1);
     let is_apart = launch.gang_on(GangNetwork::Overlay).is_some();
     let is_offered = |file: &String| machine.nics.iter().any(|nic| nic.rdma_files.contains(file));
-    let usable =
-        machine.fabric.rdma.iter().filter(|(file, is_roce)| is_due && !(*is_roce && is_apart) && !is_offered(file));
+    let usable = machine
+        .fabric
+        .rdma
+        .iter()
+        .filter(|(file, is_roce)| is_due && !(*is_roce && is_apart) && !is_offered(file));
     usable.map(|(file, _)| file.clone()).collect()
 }

@@ -39,10 +39,14 @@ struct Sampling {
 impl Node {
     pub(crate) async fn sample(&self, last: Earlier) -> (NodeSample, Earlier) {
         let (devices, owners) = self.measure_gpus().await;
-        let (runs, is_simulated) = (lock(&self.runs).clone(), self.settings.simulate_gpus.is_some());
-        let sampling = Sampling { last, next: Earlier::default(), now: Instant::now(), devices, owners };
+        let (runs, is_simulated) =
+            (lock(&self.runs).clone(), self.settings.simulate_gpus.is_some());
+        let sampling =
+            Sampling { last, next: Earlier::default(), now: Instant::now(), devices, owners };
         let (mut sample, next) =
-            tokio::task::spawn_blocking(move || sampling.finish(&runs, is_simulated)).await.unwrap_or_default();
+            tokio::task::spawn_blocking(move || sampling.finish(&runs, is_simulated))
+                .await
+                .unwrap_or_default();
         self.counts.add_to(&mut sample);
         self.arbiter.add_to(&mut sample);
         (sample, next)
@@ -50,14 +54,22 @@ impl Node {
 }
 
 impl Sampling {
-    fn finish(mut self, runs: &BTreeMap<RunKey, Arc<Run>>, is_simulated: bool) -> (NodeSample, Earlier) {
+    fn finish(
+        mut self,
+        runs: &BTreeMap<RunKey, Arc<Run>>,
+        is_simulated: bool,
+    ) -> (NodeSample, Earlier) {
         let devices = std::mem::take(&mut self.devices);
         let pods = self.pods(runs, &devices);
         let gpus = devices.iter().map(|device| self.whole_gpu(None, device)).collect();
         // A simulated node is not the machine, and has nothing but its pods.
-        let of_pods = |metric: Measure| pods.iter().filter_map(|pod| pod.values.get(&metric.into())).sum();
+        let of_pods =
+            |metric: Measure| pods.iter().filter_map(|pod| pod.values.get(&metric.into())).sum();
         let values = match is_simulated {
-            true => host_values(Some(of_pods(Measure::CpuUsedCores)), Some(of_pods(Measure::MemoryUsedBytes))),
+            true => host_values(
+                Some(of_pods(Measure::CpuUsedCores)),
+                Some(of_pods(Measure::MemoryUsedBytes)),
+            ),
             false => self.machine(),
         };
         (NodeSample { values, gpus, pods }, self.next)
@@ -71,8 +83,12 @@ impl Sampling {
                 + total.irq_ms().unwrap_or(0)
                 + total.softirq_ms().unwrap_or(0)
         });
-        let memory = Meminfo::current().ok().and_then(|own| own.mem_total.checked_sub(own.mem_available?));
-        host_values(busy.and_then(|ms| self.cores(None, ms as f64 / 1000.0)), memory.map(|bytes| bytes as f64))
+        let memory =
+            Meminfo::current().ok().and_then(|own| own.mem_total.checked_sub(own.mem_available?));
+        host_values(
+            busy.and_then(|ms| self.cores(None, ms as f64 / 1000.0)),
+            memory.map(|bytes| bytes as f64),
+        )
     }
 
     fn pods(&mut self, runs: &BTreeMap<RunKey, Arc<Run>>, devices: &[Measured]) -> Vec<PodSample> {
@@ -85,25 +101,44 @@ impl Sampling {
             (started.iter().map(|own| own.0).collect(), std::mem::take(&mut self.last.strangers));
         let mut strangers = if known_for == keys { known } else { HashSet::new() };
         let mut table = Table::read(&mut strangers);
-        let pods = started.iter().map(|(key, run, state)| self.pod((*key, run, state), &mut table, devices)).collect();
+        let pods = started
+            .iter()
+            .map(|(key, run, state)| self.pod((*key, run, state), &mut table, devices))
+            .collect();
         strangers.extend(table.rest());
         self.next.strangers = (keys, strangers);
         pods
     }
 
-    fn pod(&mut self, (key, run, state): (RunKey, &Run, &State), table: &mut Table, devices: &[Measured]) -> PodSample {
+    fn pod(
+        &mut self,
+        (key, run, state): (RunKey, &Run, &State),
+        table: &mut Table,
+        devices: &[Measured],
+    ) -> PodSample {
         let tally = match run.launch.engine {
             Some(_) => table.tally(state.container_pid, true),
-            None => run.folder.shepherd().and_then(|shepherd| table.tally(shepherd.as_raw(), false)),
+            None => {
+                run.folder.shepherd().and_then(|shepherd| table.tally(shepherd.as_raw(), false))
+            }
         };
         let in_cgroup = run.launch.cgroup.as_ref().and_then(|cgroup| cgroup.memory_in_use());
         let memory = in_cgroup.or(tally.map(|own| own.resident_bytes)).map(|bytes| bytes as f64);
-        let values = host_values(tally.and_then(|own| self.cores(Some(key), own.cpu_seconds)), memory);
+        let values =
+            host_values(tally.and_then(|own| self.cores(Some(key), own.cpu_seconds)), memory);
         let gpu = |share: &GpuShare| {
             let device = devices.iter().find(|device| device.uuid == share.uuid)?;
-            Some(if share.request_bytes == 0 { self.whole_gpu(Some(key), device) } else { self.fraction(key, device) })
+            Some(if share.request_bytes == 0 {
+                self.whole_gpu(Some(key), device)
+            } else {
+                self.fraction(key, device)
+            })
         };
-        PodSample { run: Some(key.1), values, gpus: run.launch.assignment.gpus.iter().filter_map(gpu).collect() }
+        PodSample {
+            run: Some(key.1),
+            values,
+            gpus: run.launch.assignment.gpus.iter().filter_map(gpu).collect(),
+        }
     }
 
     /// `None` the first time.
@@ -115,18 +150,28 @@ impl Sampling {
 
     fn whole_gpu(&mut self, run: Option<RunKey>, device: &Measured) -> GpuSample {
         let has_worked = device.working.as_ref().is_some_and(|working| !working.is_empty());
-        let is_busy = device.values.get(&Measure::GpuUtilization.into()).map(|percent| *percent > 0.0 || has_worked);
+        let is_busy = device
+            .values
+            .get(&Measure::GpuUtilization.into())
+            .map(|percent| *percent > 0.0 || has_worked);
         self.with_idle_time(run, device, device.values.clone(), is_busy)
     }
 
     /// The counters are the whole GPU's, so a fraction has only its processes' memory and work.
     fn fraction(&mut self, run: RunKey, device: &Measured) -> GpuSample {
         let is_own = |pid: &i32| self.owners.get(pid) == Some(&run);
-        let bytes: u64 = device.processes.iter().filter(|(pid, _)| is_own(pid)).map(|(_, bytes)| bytes).sum();
-        let working: Option<Vec<f64>> =
-            device.working.as_ref().map(|all| all.iter().filter(|(pid, _)| is_own(pid)).map(|(_, own)| *own).collect());
+        let bytes: u64 =
+            device.processes.iter().filter(|(pid, _)| is_own(pid)).map(|(_, bytes)| bytes).sum();
+        let working: Option<Vec<f64>> = device
+            .working
+            .as_ref()
+            .map(|all| all.iter().filter(|(pid, _)| is_own(pid)).map(|(_, own)| *own).collect());
         let mut values = Values::from([(Measure::GpuMemoryUsedBytes.into(), bytes as f64)]);
-        values.extend(working.iter().map(|own| (Measure::GpuUtilization.into(), own.iter().sum::<f64>().min(100.0))));
+        values.extend(
+            working
+                .iter()
+                .map(|own| (Measure::GpuUtilization.into(), own.iter().sum::<f64>().min(100.0))),
+        );
         self.with_idle_time(Some(run), device, values, working.map(|own| !own.is_empty()))
     }
 

@@ -58,7 +58,12 @@ impl Node {
         let cgroups = self.cgroups.as_ref().ok();
         let cgroup_names = cgroups.map(|cgroups| cgroups.names()).unwrap_or_default();
         let mut tokens: BTreeSet<_> = tree::values_in_environments(TOKEN_VARIABLE);
-        tokens.extend(cgroup_names.iter().filter_map(|name| name.strip_prefix(NAME_PREFIX)).map(str::to_owned));
+        tokens.extend(
+            cgroup_names
+                .iter()
+                .filter_map(|name| name.strip_prefix(NAME_PREFIX))
+                .map(str::to_owned),
+        );
         tokens.retain(|token| self.identity.has_issued(token));
         for run in lock(&self.runs).values() {
             tokens.remove(&run.launch.token);
@@ -71,7 +76,10 @@ impl Node {
         let launches: Vec<_> = tokens.into_iter().map(launch_of).collect();
         let runs = Pods::runs_in(&self.identity.folder);
         if !launches.is_empty() || !tree::shepherds_without_record(&runs).is_empty() {
-            tracing::warn!("pods are running that {} has no record of; stopping them", runs.display());
+            tracing::warn!(
+                "pods are running that {} has no record of; stopping them",
+                runs.display()
+            );
             stop(&runs, &launches, GRACE).await;
         }
     }
@@ -85,8 +93,9 @@ pub(super) async fn stop(records: &Path, launches: &[Launch], grace: Duration) {
         tree::marked_or_beneath(&marks, &tree::shepherds_without_record(records))
     };
     // A shepherd passes the signal on, and no process should get it twice.
-    let unattended =
-        remaining().into_iter().filter(|pid| !shepherds.iter().any(|shepherd| tree::is_beneath(*pid, *shepherd)));
+    let unattended = remaining()
+        .into_iter()
+        .filter(|pid| !shepherds.iter().any(|shepherd| tree::is_beneath(*pid, *shepherd)));
     for pid in unattended.chain(shepherds.iter().copied()) {
         kill(pid, Signal::SIGTERM).ok();
     }

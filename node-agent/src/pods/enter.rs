@@ -35,7 +35,9 @@ use prost::Message;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
-use super::{console::Ends, environment::Variables, folder::Folder, host_view, launch::Launch, network};
+use super::{
+    console::Ends, environment::Variables, folder::Folder, host_view, launch::Launch, network,
+};
 use crate::files::Part;
 
 const DEFAULT_UMASK: u32 = 0o022;
@@ -65,7 +67,8 @@ impl Entry {
 
     /// Without reading a byte beyond it.
     fn read() -> anyhow::Result<Self> {
-        let (mut input, mut length) = (File::from(io::stdin().as_fd().try_clone_to_owned()?), [0; size_of::<usize>()]);
+        let (mut input, mut length) =
+            (File::from(io::stdin().as_fd().try_clone_to_owned()?), [0; size_of::<usize>()]);
         input.read_exact(&mut length)?;
         let mut bytes = vec![0; usize::from_ne_bytes(length)];
         input.read_exact(&mut bytes)?;
@@ -82,7 +85,9 @@ struct Complaint {
 
 impl Complaint {
     fn of(error: &anyhow::Error) -> Self {
-        let missing = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+        let missing = error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
         Self { missing, message: format!("{error:#}") }
     }
 }
@@ -98,14 +103,21 @@ pub fn run(folder: &Path) -> anyhow::Result<()> {
 
 /// Returns once the program has taken the child's place.
 #[allow(unsafe_code, reason = "no safe call runs code between fork and exec")]
-pub fn fork_into(folder: &Folder, launch: &Launch, entry: Entry, ends: Ends) -> anyhow::Result<Pid> {
+pub fn fork_into(
+    folder: &Folder,
+    launch: &Launch,
+    entry: Entry,
+    ends: Ends,
+) -> anyhow::Result<Pid> {
     // The child's end closes by itself when the program starts.
     let (mut complaints, mut complain) = io::pipe()?;
     // SAFETY: the shepherd's other threads only move output, and the one lock that they share with the child is the
     // allocator's, which the C library frees across a fork.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
-        let streams = dup2_stdin(&ends.input).and(dup2_stdout(&ends.output)).and(dup2_stderr(&ends.errors));
-        let Err(error) = streams.map_err(anyhow::Error::from).and_then(|()| enter(folder, launch, entry));
+        let streams =
+            dup2_stdin(&ends.input).and(dup2_stdout(&ends.output)).and(dup2_stderr(&ends.errors));
+        let Err(error) =
+            streams.map_err(anyhow::Error::from).and_then(|()| enter(folder, launch, entry));
         complain.write_all(&serde_json::to_vec(&Complaint::of(&error)).unwrap_or_default()).ok();
         // SAFETY: it ends the process, and runs none of the shepherd's handlers.
         unsafe { nix::libc::_exit(126) }
@@ -117,7 +129,11 @@ pub fn fork_into(folder: &Folder, launch: &Launch, entry: Entry, ends: Ends) -> 
     }
     waitpid(child, None)?;
     let Complaint { missing, message } = serde_json::from_slice(&said)?;
-    Err(io::Error::new(if missing { io::ErrorKind::NotFound } else { io::ErrorKind::Other }, message).into())
+    Err(io::Error::new(
+        if missing { io::ErrorKind::NotFound } else { io::ErrorKind::Other },
+        message,
+    )
+    .into())
 }
 
 fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infallible> {
@@ -131,18 +147,27 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
     }
     launch.cgroup.iter().try_for_each(|cgroup| cgroup.join()).context("cannot confine it")?;
     if let Some(namespace) = network::namespace(launch) {
-        setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET).context("cannot give it its networks")?;
+        setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)
+            .context("cannot give it its networks")?;
     }
     // Without privileges it cannot go below the agent's own, and then it keeps that.
     std::fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string()).ok();
     let has_home = spec.create_home_dir() || launch.keeps_home();
-    let home = if has_home { Some(create_for_user(launch, launch.home_folder(folder))?) } else { None };
+    let home =
+        if has_home { Some(create_for_user(launch, launch.home_folder(folder))?) } else { None };
     if launch.switch_user {
-        umask(Mode::from_bits_truncate(if launch.user().has_project_group() { GROUP_UMASK } else { DEFAULT_UMASK }));
+        umask(Mode::from_bits_truncate(if launch.user().has_project_group() {
+            GROUP_UMASK
+        } else {
+            DEFAULT_UMASK
+        }));
     }
     host_view::enter(folder, launch)?;
     if spec.working_dir.is_empty() {
-        std::env::set_current_dir(create_for_user(launch, launch.files_folder(folder).part(Part::Work))?)?;
+        std::env::set_current_dir(create_for_user(
+            launch,
+            launch.files_folder(folder).part(Part::Work),
+        )?)?;
     }
     if launch.switch_user {
         // Or it could not open /dev/stdout.
@@ -151,7 +176,11 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
         }
         thread::set_keep_capabilities(true)?;
         become_user(&launch.user()).context("cannot change to its user")?;
-        keep_only(if launch.locks_memory() { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() })?;
+        keep_only(if launch.locks_memory() {
+            CapabilitySet::IPC_LOCK
+        } else {
+            CapabilitySet::empty()
+        })?;
     }
     let is_root = nix::unistd::geteuid().is_root();
     anyhow::ensure!(
@@ -159,15 +188,21 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
         "it must not run as root, and this agent runs host processes as itself"
     );
     if !spec.working_dir.is_empty() {
-        let attempt = || format!("cannot work in {} as the UID {}", spec.working_dir, nix::unistd::geteuid());
+        let attempt =
+            || format!("cannot work in {} as the UID {}", spec.working_dir, nix::unistd::geteuid());
         std::env::set_current_dir(&spec.working_dir).with_context(attempt)?;
     }
 
     heed_all_signals();
     let (program, arguments) = entry.command.split_first().context("there is nothing to run")?;
     let mut command = Command::new(program);
-    command.args(arguments).env_clear().env("PATH", crate::PATH).envs(home.map(|home| ("HOME", home)));
-    command.envs(entry.variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
+    command
+        .args(arguments)
+        .env_clear()
+        .env("PATH", crate::PATH)
+        .envs(home.map(|home| ("HOME", home)));
+    command
+        .envs(entry.variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
     if entry.has_terminal {
         command.stdin(io::stdout().as_fd().try_clone_to_owned()?);
     } else if !entry.has_input {
@@ -189,7 +224,10 @@ fn heed_all_signals() {
 fn create_for_user(launch: &Launch, path: PathBuf) -> anyhow::Result<PathBuf> {
     if !path.is_dir() {
         let owner = if launch.switch_user { launch.user() } else { PosixUser::default() };
-        let created = DirBuilder::new().mode(0o700).create(&path).and_then(|()| chown(&path, owner.uid, owner.gid));
+        let created = DirBuilder::new()
+            .mode(0o700)
+            .create(&path)
+            .and_then(|()| chown(&path, owner.uid, owner.gid));
         created.with_context(|| format!("cannot create {}", path.display()))?;
     } else if launch.switch_user && path.metadata()?.uid() == 0 {
         // An earlier attempt ran as root under `allot up`. The folder itself comes last, so the user stays out until then.
@@ -202,9 +240,13 @@ fn create_for_user(launch: &Launch, path: PathBuf) -> anyhow::Result<PathBuf> {
 }
 
 /// Runs `work` with this user's rights, on a thread of its own. Without a user, it runs with the caller's.
-pub fn as_user<T: Send>(user: Option<&PosixUser>, work: impl FnOnce() -> T + Send) -> anyhow::Result<T> {
+pub fn as_user<T: Send>(
+    user: Option<&PosixUser>,
+    work: impl FnOnce() -> T + Send,
+) -> anyhow::Result<T> {
     let Some(user) = user else { return Ok(work()) };
-    let outcome = std::thread::scope(|scope| scope.spawn(|| become_user(user).map(|()| work())).join());
+    let outcome =
+        std::thread::scope(|scope| scope.spawn(|| become_user(user).map(|()| work())).join());
     outcome.map_err(|_| anyhow::anyhow!("the thread that acts as its user has failed"))?
 }
 
@@ -220,7 +262,11 @@ pub fn become_user(user: &PosixUser) -> anyhow::Result<()> {
 /// Nor can the program gain any by running another.
 fn keep_only(wanted: CapabilitySet) -> io::Result<()> {
     let kept = wanted & thread::capabilities(None)?.permitted;
-    thread::set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: kept })?;
-    kept.iter().try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?;
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
+    )?;
+    kept.iter()
+        .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?;
     Ok(thread::set_no_new_privs(true)?)
 }

@@ -76,11 +76,19 @@ pub struct Exit {
 impl Exit {
     /// With the statuses that a shell gives.
     pub fn not_started(error: &anyhow::Error) -> Self {
-        let missing = error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
-        let (exit_code, code) = (Some(if missing { 127 } else { 126 }), codes::NOT_STARTED.to_owned());
+        let missing = error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
+        let (exit_code, code) =
+            (Some(if missing { 127 } else { 126 }), codes::NOT_STARTED.to_owned());
         Self {
             started: false,
-            end: PodEnd { cause: EndCause::Exited.into(), exit_code, message: format!("{error:#}"), code },
+            end: PodEnd {
+                cause: EndCause::Exited.into(),
+                exit_code,
+                message: format!("{error:#}"),
+                code,
+            },
         }
     }
 
@@ -105,7 +113,8 @@ pub fn create_private(path: &Path) -> io::Result<File> {
 pub fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
     let pending = path.with_added_extension("new");
     // It is not truncated first, which would give back the room that it may have been created to hold.
-    let mut file = File::options().write(true).create(true).truncate(false).mode(0o600).open(&pending)?;
+    let mut file =
+        File::options().write(true).create(true).truncate(false).mode(0o600).open(&pending)?;
     file.write_all(contents)?;
     file.set_len(contents.len() as u64)?;
     fs::rename(pending, path)
@@ -194,7 +203,10 @@ impl Folder {
 
     /// It is not in the state, which a plain pod then records only once. Replacing a file makes ext4 write it out.
     pub fn record_shepherd(&self, pid: Pid) -> io::Result<()> {
-        File::options().append(true).open(self.0.join("lock"))?.write_all(format!("{pid}\n").as_bytes())
+        File::options()
+            .append(true)
+            .open(self.0.join("lock"))?
+            .write_all(format!("{pid}\n").as_bytes())
     }
 
     /// With how long ago that was.

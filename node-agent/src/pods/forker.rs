@@ -68,13 +68,20 @@ fn socket_pair() -> io::Result<(UnixStream, OwnedFd)> {
 
 fn start() -> io::Result<UnixStream> {
     let ((ours, theirs), mut command) = (socket_pair()?, Command::from(Helper::Shepherd.command()));
-    command.env_remove("ALLOT_JOIN_TOKEN").stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    command
+        .env_remove("ALLOT_JOIN_TOKEN")
+        .stdin(theirs)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
     Ok(ours)
 }
 
 async fn ask(helper: &UnixStream, folder: &Path, attached: [RawFd; 2]) -> io::Result<()> {
-    let (path, rights) = ([IoSlice::new(folder.as_os_str().as_bytes())], [ControlMessage::ScmRights(&attached)]);
-    let send = || Ok(sendmsg::<()>(helper.as_raw_fd(), &path, &rights, MsgFlags::MSG_NOSIGNAL, None)?);
+    let (path, rights) =
+        ([IoSlice::new(folder.as_os_str().as_bytes())], [ControlMessage::ScmRights(&attached)]);
+    let send =
+        || Ok(sendmsg::<()>(helper.as_raw_fd(), &path, &rights, MsgFlags::MSG_NOSIGNAL, None)?);
     helper.async_io(Interest::WRITABLE, send).await.map(drop)
 }
 
@@ -105,11 +112,18 @@ pub fn serve() -> io::Result<Option<Folder>> {
 fn receive() -> io::Result<Option<(PathBuf, [OwnedFd; 2])>> {
     let (mut path, mut space) = ([0; PATH_BYTES], nix::cmsg_space!([RawFd; 2]));
     let mut parts = [IoSliceMut::new(&mut path)];
-    let message = recvmsg::<()>(io::stdin().as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())?;
-    let (length, Some(ControlMessageOwned::ScmRights(numbers))) = (message.bytes, message.cmsgs()?.next()) else {
+    let message =
+        recvmsg::<()>(io::stdin().as_raw_fd(), &mut parts, Some(&mut space), MsgFlags::empty())?;
+    let (length, Some(ControlMessageOwned::ScmRights(numbers))) =
+        (message.bytes, message.cmsgs()?.next())
+    else {
         return Ok(None);
     };
     // SAFETY: the kernel has just opened them for this process, and nothing else has their numbers.
-    let attached: Vec<_> = numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) }).collect();
-    Ok(attached.try_into().ok().map(|attached| (OsStr::from_bytes(&path[..length]).into(), attached)))
+    let attached: Vec<_> =
+        numbers.into_iter().map(|number| unsafe { OwnedFd::from_raw_fd(number) }).collect();
+    Ok(attached
+        .try_into()
+        .ok()
+        .map(|attached| (OsStr::from_bytes(&path[..length]).into(), attached)))
 }

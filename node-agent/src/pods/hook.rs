@@ -12,7 +12,9 @@ use allot_bus_schemas::{Enforcement, Finding, Sharing, codes};
 use serde_json::Value;
 use tokio::{net::UnixListener, process::Command};
 
-use super::{environment::Variables, folder::Folder, launch::Launch, mounts, shepherd::Pod, starter};
+use super::{
+    environment::Variables, folder::Folder, launch::Launch, mounts, shepherd::Pod, starter,
+};
 use crate::{machine::engine::Engine, sharing::wire};
 
 /// Empty where there is none for the processor.
@@ -21,7 +23,7 @@ pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook"));
 const NAME: &str = "libhook.so";
 const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 const VARIABLE: &str = "LD_PRELOAD";
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A pod gives up its lease once it has had no work for this part of one.
 const IDLE_DIVISOR: u32 = 5;
@@ -30,12 +32,17 @@ const IDLE_DIVISOR: u32 = 5;
 pub fn install(folder: &Folder, launch: &Launch) -> io::Result<bool> {
     let mode = match launch.assignment.sharing {
         None => return Ok(false),
-        Some(Sharing { leases: Some(terms), .. }) => format!("{} {}\n", wire::TURNS, terms.lease_ms / IDLE_DIVISOR),
+        Some(Sharing { leases: Some(terms), .. }) => {
+            format!("{} {}\n", wire::TURNS, terms.lease_ms / IDLE_DIVISOR)
+        }
         Some(Sharing { swap: Some(_), .. }) => format!("{} 0\n", wire::SWAP),
         Some(_) => format!("{} 0\n", wire::LIMITS),
     };
-    let terms =
-        launch.assignment.gpus.iter().fold(mode, |text, gpu| format!("{text}{} {}\n", gpu.uuid, gpu.limit_bytes));
+    let terms = launch
+        .assignment
+        .gpus
+        .iter()
+        .fold(mode, |text, gpu| format!("{text}{} {}\n", gpu.uuid, gpu.limit_bytes));
     let files = [(NAME, LIBRARY), (wire::TERMS, terms.as_bytes()), (wire::LEDGER, b"")];
     files.iter().try_for_each(|(name, bytes)| starter::add_file(folder, name, bytes)).map(|()| true)
 }
@@ -59,9 +66,15 @@ pub async fn try_on_host(pod: &Pod) {
 
 /// While its starter is waiting. Where it does not load, an image's programs might not start at all with it.
 pub async fn try_in_container(pod: &Pod, engine: &Engine, container: &str, image: &Value) {
-    let mut variables = image["Config"]["Env"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    let mut variables =
+        image["Config"]["Env"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let of_image = variables.find_map(|entry| entry.strip_prefix(VARIABLE)?.strip_prefix('='));
-    try_loading(pod, &mut engine.command(&["exec", container, LOADER]), of_image.unwrap_or_default()).await;
+    try_loading(
+        pod,
+        &mut engine.command(&["exec", container, LOADER]),
+        of_image.unwrap_or_default(),
+    )
+    .await;
 }
 
 async fn try_loading(pod: &Pod, loader: &mut Command, of_image: &str) {
@@ -70,7 +83,7 @@ async fn try_loading(pod: &Pod, loader: &mut Command, of_image: &str) {
     }
     // These part the variable's entries, and cannot be escaped.
     let library = starter::path(pod, NAME);
-    if !library.contains([' ', ':']) && Engine::finish(loader.arg(library), PATIENCE).await.is_ok() {
+    if !library.contains([' ', ':']) && Engine::finish(loader.arg(library), TIMEOUT).await.is_ok() {
         pod.beside_hook.get_or_init(|| of_image.to_owned());
         return;
     }
@@ -85,8 +98,14 @@ async fn try_loading(pod: &Pod, loader: &mut Command, of_image: &str) {
 /// After the pod's own, some of which insist on being first.
 pub fn preload(pod: &Pod, variables: &mut Variables) {
     if let Some(of_image) = pod.beside_hook.get() {
-        let list = variables.entry(VARIABLE.to_owned()).or_insert_with(|| of_image.clone().into_bytes());
-        list.extend((!list.is_empty()).then_some(b':').into_iter().chain(starter::path(pod, NAME).into_bytes()));
+        let list =
+            variables.entry(VARIABLE.to_owned()).or_insert_with(|| of_image.clone().into_bytes());
+        list.extend(
+            (!list.is_empty())
+                .then_some(b':')
+                .into_iter()
+                .chain(starter::path(pod, NAME).into_bytes()),
+        );
     }
 }
 

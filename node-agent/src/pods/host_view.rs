@@ -24,7 +24,8 @@ pub fn enter(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     host_volumes::mount_all(folder, launch)?;
     if launch.has_own_view {
         let files = launch.files_folder(folder);
-        clear_ways_to(launch, [folder.path(), files.path()]).context("cannot let it reach its own folders")?;
+        clear_ways_to(launch, [folder.path(), files.path()])
+            .context("cannot let it reach its own folders")?;
         // Linux before 5.8 refuses this. Others' command lines are then visible, though still not their variables.
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
         mount(Some("proc"), "/proc", Some("proc"), flags, Some("hidepid=invisible")).ok();
@@ -39,9 +40,17 @@ fn clear_ways_to(launch: &Launch, paths: [&Path; 2]) -> anyhow::Result<()> {
     let opened = [File::open(paths[0])?, File::open(paths[1])?];
     for (path, folder) in paths.into_iter().zip(opened) {
         let above: Vec<_> = path.ancestors().skip(1).filter(|ancestor| ancestor.exists()).collect();
-        let closed = as_user(Some(&user), || above.iter().rev().find(|ancestor| !ancestor.join(".").exists()))?;
+        let closed = as_user(Some(&user), || {
+            above.iter().rev().find(|ancestor| !ancestor.join(".").exists())
+        })?;
         if let Some(closed) = closed {
-            mount(Some("tmpfs"), *closed, Some("tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some("mode=755"))?;
+            mount(
+                Some("tmpfs"),
+                *closed,
+                Some("tmpfs"),
+                MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+                Some("mode=755"),
+            )?;
         }
         if !path.exists() {
             fs::create_dir_all(path)?;

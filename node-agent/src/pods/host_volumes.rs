@@ -22,7 +22,9 @@ use nix::{
     unistd::{getegid, geteuid},
 };
 
-use super::{enter::as_user, folder::Folder, launch::Launch, mounts::path_of, storage::open_volume};
+use super::{
+    enter::as_user, folder::Folder, launch::Launch, mounts::path_of, storage::open_volume,
+};
 use crate::Helper;
 
 const NONE: Option<&str> = None;
@@ -65,12 +67,18 @@ pub fn mount_all(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     // All are opened first, since a mount could hide the folder of a later one.
     let mut volumes = Vec::new();
     for Mount { path, source, is_writable } in mounts {
-        let Source::Volume(name) = source else { anyhow::bail!("a host process can mount only named volumes") };
-        volumes.push((open_volume(launch, name).with_context(|| format!("cannot mount {path}"))?, path, is_writable));
+        let Source::Volume(name) = source else {
+            anyhow::bail!("a host process can mount only named volumes")
+        };
+        volumes.push((
+            open_volume(launch, name).with_context(|| format!("cannot mount {path}"))?,
+            path,
+            is_writable,
+        ));
     }
     for (volume, path, is_writable) in volumes {
-        let mounted =
-            create_mount_point(launch, Path::new(path), &staging).and_then(|()| bind(&volume, path, is_writable));
+        let mounted = create_mount_point(launch, Path::new(path), &staging)
+            .and_then(|()| bind(&volume, path, is_writable));
         mounted.with_context(|| format!("cannot mount {path}"))?;
     }
     Ok(())
@@ -93,7 +101,8 @@ fn create_mount_point(launch: &Launch, path: &Path, staging: &Path) -> anyhow::R
     }
     let existing = fs::canonicalize(existing)?;
     let user = launch.user();
-    let create_as_user = || as_user(Some(&user).filter(|_| launch.switch_user), || fs::create_dir_all(path));
+    let create_as_user =
+        || as_user(Some(&user).filter(|_| launch.switch_user), || fs::create_dir_all(path));
     if existing != Path::new("/") && create_as_user()?.is_ok() {
         return Ok(());
     }

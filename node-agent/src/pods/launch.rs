@@ -5,7 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, SwapTerms, WorkloadSpec};
+use allot_bus_schemas::{
+    Assignment, Enforcement, Gang, GangNetwork, PosixUser, Security, SwapTerms, WorkloadSpec,
+};
 use prost::Message;
 
 use super::{firewall::Firewall, folder::Folder};
@@ -129,7 +131,11 @@ impl Launch {
 
     /// A run that keeps no files uses its own folder for whatever it needs.
     pub fn files_folder(&self, run: &Folder) -> FilesFolder {
-        if self.files.is_empty() { FilesFolder::at(run.path()) } else { FilesFolder::at(&self.files) }
+        if self.files.is_empty() {
+            FilesFolder::at(run.path())
+        } else {
+            FilesFolder::at(&self.files)
+        }
     }
 
     pub fn keeps_home(&self) -> bool {
@@ -142,7 +148,8 @@ impl Launch {
     }
 
     pub fn home_folder(&self, run: &Folder) -> PathBuf {
-        if self.keeps_home() { self.files_folder(run) } else { FilesFolder::at(run.path()) }.part(Part::Home)
+        if self.keeps_home() { self.files_folder(run) } else { FilesFolder::at(run.path()) }
+            .part(Part::Home)
     }
 
     pub fn requested_memory_bytes(&self) -> u64 {
@@ -177,7 +184,9 @@ impl Launch {
     pub fn is_on_node_network(&self) -> bool {
         match &self.engine {
             Some(engine) => {
-                engine.network == "host" || self.security().host_network() || self.gang_on(GangNetwork::Host).is_some()
+                engine.network == "host"
+                    || self.security().host_network()
+                    || self.gang_on(GangNetwork::Host).is_some()
             }
             None => self.attachments.is_empty() && self.gang_on(GangNetwork::Overlay).is_none(),
         }
@@ -188,9 +197,11 @@ impl Launch {
     }
 
     pub fn limits(&self) -> Limits<'_> {
-        let (needs, limits) = (self.assignment.needs.as_ref(), self.assignment.limits.unwrap_or_default());
+        let (needs, limits) =
+            (self.assignment.needs.as_ref(), self.assignment.limits.unwrap_or_default());
         // The driver moves GPU memory into the pod's own processes.
-        let swappable = self.swap().map_or(0, |_| self.assignment.gpus.iter().map(|gpu| gpu.limit_bytes).sum());
+        let swappable =
+            self.swap().map_or(0, |_| self.assignment.gpus.iter().map(|gpu| gpu.limit_bytes).sum());
         Limits {
             requested_millicores: needs.map_or(0, |needs| needs.cpu_millicores),
             millicores: limits.cpu_millicores,
@@ -202,7 +213,10 @@ impl Launch {
     pub fn environment(&self) -> [(&'static str, String); 7] {
         let (pod, run) = (&self.assignment, self.assignment.run.unwrap_or_default());
         [
-            ("CUDA_VISIBLE_DEVICES", pod.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(",")),
+            (
+                "CUDA_VISIBLE_DEVICES",
+                pod.gpus.iter().map(|gpu| gpu.uuid.as_str()).collect::<Vec<_>>().join(","),
+            ),
             ("ALLOT_WORKLOAD", pod.workload.clone()),
             ("ALLOT_PROJECT", pod.project.clone()),
             ("ALLOT_NODE", pod.node.clone()),

@@ -70,7 +70,8 @@ impl Listeners {
         let port = u16::try_from(port)?;
         let enter_and_talk = || match self {
             Self::InNamespace(namespace) => {
-                setns(namespace, CloneFlags::CLONE_NEWNET).context("entering its network takes root")?;
+                setns(namespace, CloneFlags::CLONE_NEWNET)
+                    .context("entering its network takes root")?;
                 let [v4, v6] = LOOPBACK.map(|address| SocketAddr::new(address, port));
                 talk(v4).or_else(|error| talk(v6).map_err(|_| error))
             }
@@ -88,7 +89,8 @@ impl Listeners {
             }
         };
         // On a thread of its own, since a thread that has entered a namespace stays there.
-        thread::scope(|scope| scope.spawn(enter_and_talk).join()).map_err(|_| anyhow!("its thread failed"))?
+        thread::scope(|scope| scope.spawn(enter_and_talk).join())
+            .map_err(|_| anyhow!("its thread failed"))?
     }
 
     pub fn connect(&self, port: u32, timeout: Duration) -> anyhow::Result<TcpStream> {
@@ -104,8 +106,9 @@ impl Processes {
                 members.into_iter().map(|member| member.pid).collect()
             }
             Self::InContainer(namespace) => {
-                let is_inside =
-                    |pid: &i32| fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|of| of == *namespace);
+                let is_inside = |pid: &i32| {
+                    fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|of| of == *namespace)
+                };
                 tree::all_pids().filter(is_inside).map(Pid::from_raw).collect()
             }
         }
@@ -120,7 +123,10 @@ impl Listener {
     fn find(processes: &Processes, port: u16) -> Option<Self> {
         let mut sockets = BTreeMap::new();
         // A machine without IPv6 has no second table.
-        for entry in ["tcp", "tcp6"].into_iter().filter_map(|table| listening_in(table).ok()).flat_map(|table| table.0)
+        for entry in ["tcp", "tcp6"]
+            .into_iter()
+            .filter_map(|table| listening_in(table).ok())
+            .flat_map(|table| table.0)
         {
             let bound = entry.local_address.ip().to_canonical();
             let loopback = LOOPBACK[usize::from(bound.is_ipv6())];
@@ -131,7 +137,8 @@ impl Listener {
         if sockets.is_empty() {
             return None;
         }
-        let descriptors = processes.list().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")));
+        let descriptors =
+            processes.list().into_iter().flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd")));
         descriptors.flatten().flatten().find_map(|entry| {
             let socket = fs::read_link(entry.path()).ok()?;
             Some(Self { address: *sockets.get(&socket)?, descriptor: entry.path(), socket })
@@ -141,8 +148,10 @@ impl Listener {
 
 /// Listening sockets come first in the table, so the many connections of a busy node are not read.
 fn listening_in(table: &str) -> anyhow::Result<TcpNetEntries> {
-    let lines = BufReader::new(File::open(format!("/proc/net/{table}"))?).lines().map_while(io::Result::ok);
-    let is_wanted = |line: &String| matches!(line.split_whitespace().nth(3), Some("st" | LISTENING));
+    let lines =
+        BufReader::new(File::open(format!("/proc/net/{table}"))?).lines().map_while(io::Result::ok);
+    let is_wanted =
+        |line: &String| matches!(line.split_whitespace().nth(3), Some("st" | LISTENING));
     let text: Vec<_> = lines.take_while(is_wanted).collect();
     Ok(TcpNetEntries::from_buf_read(text.join("\n").as_bytes(), procfs::current_system_info())?)
 }

@@ -59,11 +59,11 @@ impl Pods {
     pub fn open(folder: &Path) -> anyhow::Result<Self> {
         let root = std::path::absolute(folder)?.join(RUNS);
         fs::create_dir_all(&root).with_context(|| format!("cannot create {}", root.display()))?;
-        let lock =
-            create_private(&folder.join("lock")).with_context(|| format!("cannot write in {}", folder.display()))?;
-        lock.try_lock()
-            .ok()
-            .with_context(|| format!("another agent uses {}; give each its own folder", folder.display()))?;
+        let lock = create_private(&folder.join("lock"))
+            .with_context(|| format!("cannot write in {}", folder.display()))?;
+        lock.try_lock().ok().with_context(|| {
+            format!("another agent uses {}; give each its own folder", folder.display())
+        })?;
         Ok(Self { root, _lock: Arc::new(lock) })
     }
 
@@ -97,7 +97,10 @@ impl Pods {
     }
 
     pub(crate) fn unfinished(&self) -> io::Result<Vec<RunKey>> {
-        Ok(Folder::all(&self.root)?.filter(|(_, folder)| folder.ended_at().is_none()).map(|(key, _)| key).collect())
+        Ok(Folder::all(&self.root)?
+            .filter(|(_, folder)| folder.ended_at().is_none())
+            .map(|(key, _)| key)
+            .collect())
     }
 
     /// Stops every run, each with its grace period. The next agent reports them as interrupted.
@@ -114,10 +117,15 @@ impl Pods {
     /// Tries again to detach the networks of finished runs for which that failed.
     pub(crate) async fn retry_detachments(&self) {
         let folders = Self::folders_in(self.home()).map(|(_, folder)| folder);
-        let attached = folders.filter(|folder| network::is_attached(folder) && folder.ended_at().is_some());
-        for folder in tokio::task::spawn_blocking(|| attached.collect::<Vec<_>>()).await.unwrap_or_default() {
+        let attached =
+            folders.filter(|folder| network::is_attached(folder) && folder.ended_at().is_some());
+        for folder in
+            tokio::task::spawn_blocking(|| attached.collect::<Vec<_>>()).await.unwrap_or_default()
+        {
             let launch = folder.launch().unwrap_or_default();
-            network::detach(&folder, &launch).await.unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            network::detach(&folder, &launch)
+                .await
+                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
         }
     }
 }
@@ -131,20 +139,27 @@ pub async fn release_unrecorded(launch: &Launch) -> anyhow::Result<()> {
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
-    let unguarded = if firewall::is_available() { firewall::on_node::remove(launch).await } else { Ok(()) };
+    let unguarded =
+        if firewall::is_available() { firewall::on_node::remove(launch).await } else { Ok(()) };
     mounts::unbind_all(launch).context("cannot remove its mount points").and(unguarded).and(removed)
 }
 
 /// Ends what is left of a run, and gives back all that it held. It may be repeated, and may follow a crash at any point.
 pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     let removed = match &launch.engine {
-        Some(engine) if folder.state().may_have_container => container::remove(launch, engine).await,
+        Some(engine) if folder.state().may_have_container => {
+            container::remove(launch, engine).await
+        }
         _ => Ok(()),
     };
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
-    let unguarded = if firewall::on_node::is_needed(launch) { firewall::on_node::remove(launch).await } else { Ok(()) };
+    let unguarded = if firewall::on_node::is_needed(launch) {
+        firewall::on_node::remove(launch).await
+    } else {
+        Ok(())
+    };
     let detached = network::detach(folder, launch).await;
     let unbound = mounts::unbind_all(launch).context("cannot remove its mount points");
     for own in ["home", starter::FOLDER, storage::SCRATCH] {

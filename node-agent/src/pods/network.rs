@@ -25,7 +25,7 @@ use super::{
 };
 use crate::machine::networks::find_plugin;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const NAMESPACE: &str = "net";
 
 /// The pod may do better on another node, or with the ids of another attempt.
@@ -47,8 +47,9 @@ pub async fn within<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> anyhow::Result<T> {
     let (tell, told) = oneshot::channel();
-    thread::Builder::new()
-        .spawn(move || tell.send(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| work())).ok())?;
+    thread::Builder::new().spawn(move || {
+        tell.send(setns(namespace, CloneFlags::CLONE_NEWNET).map(|()| work())).ok()
+    })?;
     told.await?.context("entering its network takes an agent that runs as root")
 }
 
@@ -57,17 +58,29 @@ fn record_of(number: usize) -> String {
 }
 
 /// In a container's namespace, or else in a new one.
-pub async fn attach(folder: &Folder, launch: &Launch, existing: Option<PathBuf>) -> anyhow::Result<()> {
+pub async fn attach(
+    folder: &Folder,
+    launch: &Launch,
+    existing: Option<PathBuf>,
+) -> anyhow::Result<()> {
     let Some(path) = namespace(launch) else { return Ok(()) };
     let namespace = existing.as_ref().map_or_else(new_namespace, |path| Ok(File::open(path)?));
     mounts::bind(launch, NAMESPACE, &namespace.context("cannot make its network namespace")?)?;
     if existing.is_none() {
-        add(launch, "lo", &json!({"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}), &Value::Null).await?;
+        add(
+            launch,
+            "lo",
+            &json!({"cniVersion": "0.3.1", "name": "lo", "type": "loopback"}),
+            &Value::Null,
+        )
+        .await?;
     }
     if let Some(gang) = launch.gang_on(GangNetwork::Overlay) {
         overlay::join(launch, gang, &path).await.context(NoOverlay)?;
     }
-    for (number, Attachment { network, interface, plugins }) in launch.attachments.iter().enumerate() {
+    for (number, Attachment { network, interface, plugins }) in
+        launch.attachments.iter().enumerate()
+    {
         let mut result = Value::Null;
         folder.write(&record_of(number), b"")?;
         for plugin in plugins {
@@ -94,24 +107,41 @@ pub fn is_attached(folder: &Folder) -> bool {
 /// The first is struck out last, so it stands for any that is left. One that fails does not keep the others attached.
 pub async fn detach(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     let mut outcome = Ok(());
-    for (number, Attachment { network, interface, plugins }) in launch.attachments.iter().enumerate().rev() {
+    for (number, Attachment { network, interface, plugins }) in
+        launch.attachments.iter().enumerate().rev()
+    {
         let record = folder.path().join(record_of(number));
-        let Ok(result) = fs::read(&record).map(|text| serde_json::from_slice(&text).unwrap_or_default()) else {
+        let Ok(result) =
+            fs::read(&record).map(|text| serde_json::from_slice(&text).unwrap_or_default())
+        else {
             continue;
         };
         for plugin in plugins.iter().rev() {
             let mut plugin: Value = serde_json::from_str(plugin)?;
             // Without a namespace, as after a reboot, a plugin may do nothing. Its address has yet to be given back.
             let is_gone = !namespace(launch).is_some_and(|path| path.exists());
-            let kind = plugin["ipam"]["type"].as_str().filter(|_| is_gone).or(plugin["type"].as_str());
-            let deleted = call(kind.unwrap_or_default(), launch, "DEL", interface, &plugin, &result).await;
-            if deleted.is_err() && plugin.as_object_mut().is_some_and(|own| own.remove("ipam").is_some()) {
+            let kind =
+                plugin["ipam"]["type"].as_str().filter(|_| is_gone).or(plugin["type"].as_str());
+            let deleted =
+                call(kind.unwrap_or_default(), launch, "DEL", interface, &plugin, &result).await;
+            if deleted.is_err()
+                && plugin.as_object_mut().is_some_and(|own| own.remove("ipam").is_some())
+            {
                 // Trouble with its address must not keep the NIC from coming back.
-                call(plugin["type"].as_str().unwrap_or_default(), launch, "DEL", interface, &plugin, &result)
-                    .await
-                    .ok();
+                call(
+                    plugin["type"].as_str().unwrap_or_default(),
+                    launch,
+                    "DEL",
+                    interface,
+                    &plugin,
+                    &result,
+                )
+                .await
+                .ok();
             }
-            outcome = outcome.and(deleted.map(drop).with_context(|| format!("cannot detach the network {network}")));
+            outcome = outcome.and(
+                deleted.map(drop).with_context(|| format!("cannot detach the network {network}")),
+            );
         }
         if outcome.is_ok() {
             fs::remove_file(record)?;
@@ -120,8 +150,21 @@ pub async fn detach(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     outcome
 }
 
-async fn add(launch: &Launch, interface: &str, configuration: &Value, previous: &Value) -> anyhow::Result<Value> {
-    call(configuration["type"].as_str().unwrap_or_default(), launch, "ADD", interface, configuration, previous).await
+async fn add(
+    launch: &Launch,
+    interface: &str,
+    configuration: &Value,
+    previous: &Value,
+) -> anyhow::Result<Value> {
+    call(
+        configuration["type"].as_str().unwrap_or_default(),
+        launch,
+        "ADD",
+        interface,
+        configuration,
+        previous,
+    )
+    .await
 }
 
 async fn call(
@@ -136,10 +179,14 @@ async fn call(
     if !previous.is_null() {
         configuration["prevResult"] = previous.clone();
     }
-    let program = find_plugin(&launch.cni_path, kind).with_context(|| format!("the plugin {kind} is not installed"))?;
+    let program = find_plugin(&launch.cni_path, kind)
+        .with_context(|| format!("the plugin {kind} is not installed"))?;
     let namespace = namespace(launch).filter(|path| path.exists()).unwrap_or_default();
-    let pod =
-        format!("IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={}", launch.assignment.project, launch.pod_name());
+    let pod = format!(
+        "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={}",
+        launch.assignment.project,
+        launch.pod_name()
+    );
     let mut command = Command::new(program);
     command.env("CNI_NETNS", Path::new(&namespace)).envs([
         ("CNI_COMMAND", verb),
@@ -148,16 +195,30 @@ async fn call(
         ("CNI_PATH", &launch.cni_path),
         ("CNI_ARGS", &pod),
     ]);
-    let mut plugin =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn()?;
+    let mut plugin = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()?;
     let exchange = async {
-        plugin.stdin.take().context("it has no input")?.write_all(configuration.to_string().as_bytes()).await?;
+        plugin
+            .stdin
+            .take()
+            .context("it has no input")?
+            .write_all(configuration.to_string().as_bytes())
+            .await?;
         anyhow::Ok(plugin.wait_with_output().await?)
     };
-    let done = timeout(PATIENCE, exchange).await.with_context(|| format!("the plugin {kind} does not answer"))??;
+    let done = timeout(TIMEOUT, exchange)
+        .await
+        .with_context(|| format!("the plugin {kind} does not answer"))??;
     let answer: Value = serde_json::from_slice(&done.stdout).unwrap_or_default();
     if !done.status.success() {
-        bail!("{kind}: {}", answer["msg"].as_str().unwrap_or(String::from_utf8_lossy(&done.stderr).trim()));
+        bail!(
+            "{kind}: {}",
+            answer["msg"].as_str().unwrap_or(String::from_utf8_lossy(&done.stderr).trim())
+        );
     }
     Ok(answer)
 }

@@ -37,7 +37,8 @@ fn starts(folder: &Path) -> Vec<u64> {
 
 /// The numbers in the names of the files that start with the prefix.
 fn numbers_after(prefix: &'static str, folder: &Path) -> impl Iterator<Item = u64> + use<> {
-    let number = move |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
+    let number =
+        move |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix(prefix)?.parse().ok();
     fs::read_dir(folder).into_iter().flatten().flatten().filter_map(number)
 }
 
@@ -56,7 +57,11 @@ impl<'a> Segments<'a> {
 
     fn append(&mut self, mut data: &[u8]) -> io::Result<()> {
         while !data.is_empty() {
-            let (start, file) = match self.newest.take().filter(|(start, _)| self.end - start < self.segment_bytes) {
+            let (start, file) = match self
+                .newest
+                .take()
+                .filter(|(start, _)| self.end - start < self.segment_bytes)
+            {
                 Some(newest) => self.newest.insert(newest),
                 None => {
                     for old in starts(self.folder).iter().rev().skip(SEGMENTS_KEPT as usize - 1) {
@@ -65,7 +70,8 @@ impl<'a> Segments<'a> {
                     self.newest.insert((self.end, create_private(&segment(self.folder, self.end))?))
                 }
             };
-            let (fitting, rest) = data.split_at(data.len().min((*start + self.segment_bytes - self.end) as usize));
+            let (fitting, rest) =
+                data.split_at(data.len().min((*start + self.segment_bytes - self.end) as usize));
             if let Err(error) = file.write_all_at(fitting, self.end - *start) {
                 // A part of it may have been written, and would be read in the place of what comes next.
                 return file.set_len(self.end - *start).and(Err(error));
@@ -104,7 +110,9 @@ pub fn record(mut source: impl Read, folder: &Path, limit: u64) {
 }
 
 fn gap_notice(dropped_bytes: u64) -> String {
-    format!("\nallot: {dropped_bytes} bytes of output are missing here, since the node's disk had no room for them\n")
+    format!(
+        "\nallot: {dropped_bytes} bytes of output are missing here, since the node's disk had no room for them\n"
+    )
 }
 
 /// How many bytes at the very end of the output could not be stored.
@@ -113,7 +121,11 @@ pub fn dropped_at_end(folder: &Path) -> Option<u64> {
 }
 
 pub fn stored_bytes(folder: &Path) -> u64 {
-    starts(folder).into_iter().flat_map(|start| fs::metadata(segment(folder, start))).map(|file| file.len()).sum()
+    starts(folder)
+        .into_iter()
+        .flat_map(|start| fs::metadata(segment(folder, start)))
+        .map(|file| file.len())
+        .sum()
 }
 
 /// Follows the recorded output, so that slow or hung storage holds up nothing. `recording` closes when that is whole.
@@ -174,7 +186,9 @@ pub fn start_of_tail(folder: &Path, mut lines: u32) -> io::Result<u64> {
             for (place, byte) in data.iter().enumerate().rev() {
                 // The very last byte ends a line, whatever it is.
                 if std::mem::take(&mut at_end) || *byte == b'\n' {
-                    let Some(fewer) = lines.checked_sub(1) else { return Ok(start + left + place as u64 + 1) };
+                    let Some(fewer) = lines.checked_sub(1) else {
+                        return Ok(start + left + place as u64 + 1);
+                    };
                     lines = fewer;
                 }
             }
@@ -203,7 +217,10 @@ mod tests {
         for text in ["aaa\nbbb\nccc\n", "aaa\nbbb\ncccc"] {
             let folder = tempfile::tempdir().unwrap();
             record(text.as_bytes(), folder.path(), 20);
-            assert_eq!([0, 1, 2, 3, 9].map(|lines| start_of_tail(folder.path(), lines).unwrap()), [12, 8, 4, 0, 0]);
+            assert_eq!(
+                [0, 1, 2, 3, 9].map(|lines| start_of_tail(folder.path(), lines).unwrap()),
+                [12, 8, 4, 0, 0]
+            );
         }
     }
 }

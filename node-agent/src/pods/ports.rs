@@ -36,7 +36,9 @@ impl Ports {
     pub fn claim(launch: &Launch) -> anyhow::Result<Self> {
         let mut ports = Self::default();
         if let Some(port) = Peers::of(launch).and_then(|peers| peers.port_on_node()) {
-            ports.claim_one_of([port]).with_context(|| format!("its gang's port {port} is in use"))?;
+            ports
+                .claim_one_of([port])
+                .with_context(|| format!("its gang's port {port} is in use"))?;
         }
         if launch.is_on_node_network() {
             for declared in &launch.assignment.served_ports {
@@ -46,9 +48,13 @@ impl Ports {
                 ports.moved.insert(*declared, port.context("no port is free")?);
             }
         }
-        for declared in launch.spec().ports.iter().filter(|port| port.is_public() && port.external.is_none()) {
+        for declared in
+            launch.spec().ports.iter().filter(|port| port.is_public() && port.external.is_none())
+        {
             let port = ports.claim_one_of(from_anywhere_in(PUBLISHED_PORTS));
-            ports.published.insert(declared.container, port.context("no port is free to publish on")?);
+            ports
+                .published
+                .insert(declared.container, port.context("no port is free to publish on")?);
         }
         Ok(ports)
     }
@@ -76,6 +82,9 @@ fn from_anywhere_in(range: Range<u32>) -> impl Iterator<Item = u32> {
 }
 
 fn claim(port: u32) -> Option<UnixDatagram> {
-    let held = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("allot-port-{port}")).ok()?).ok()?;
+    let held = UnixDatagram::bind_addr(
+        &SocketAddr::from_abstract_name(format!("allot-port-{port}")).ok()?,
+    )
+    .ok()?;
     TcpListener::bind((Ipv4Addr::UNSPECIFIED, u16::try_from(port).ok()?)).ok().map(|_| held)
 }

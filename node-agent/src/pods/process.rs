@@ -68,7 +68,11 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
     let children = unix::signal(SignalKind::child())?;
     let (main, input) = start(pod, sink)?;
     // Without a door it runs all the same.
-    door::open(pod, Inside { listeners: listeners.clone(), container: None, input: input.into(), engine: None }).ok();
+    door::open(
+        pod,
+        Inside { listeners: listeners.clone(), container: None, input: input.into(), engine: None },
+    )
+    .ok();
     pod.note(|state| state.started = true);
     readiness::probe(pod, listeners);
     let mut ending = watch(pod, main, children, stops).await;
@@ -97,7 +101,8 @@ pub fn spawn(pod: &Pod, entry: &Entry, input: &OwnedFd, theirs: Ends) -> io::Res
         false => (theirs.input, input.try_clone()?),
     };
     let mut command = Helper::EnterPod { folder: pod.folder.path().to_owned() }.command();
-    let child = command.env_clear().stdin(read).stdout(theirs.output).stderr(theirs.errors).spawn()?;
+    let child =
+        command.env_clear().stdin(read).stdout(theirs.output).stderr(theirs.errors).spawn()?;
     drop(command);
     File::from(write).write_all(&entry.framed())?;
     Ok(Pid::from_raw(child.id().cast_signed()))
@@ -111,7 +116,12 @@ pub fn await_visitor(pod: &Pod, process: Pid) -> oneshot::Receiver<i32> {
 }
 
 /// Returns once no process is left.
-async fn watch(pod: &Pod, main: Pid, mut children: unix::Signal, mut stops: unix::Signal) -> Ending {
+async fn watch(
+    pod: &Pod,
+    main: Pid,
+    mut children: unix::Signal,
+    mut stops: unix::Signal,
+) -> Ending {
     let (mut end, mut kill_at, mut stop_asked) = (None, None, false);
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
@@ -120,7 +130,10 @@ async fn watch(pod: &Pod, main: Pid, mut children: unix::Signal, mut stops: unix
             // The status of a process that a real-time signal ended comes as an error, without its id.
             status
                 if end.is_none()
-                    && status.map_or_else(|_| kill(main, None).is_err(), |status| status.pid() == Some(main)) =>
+                    && status.map_or_else(
+                        |_| kill(main, None).is_err(),
+                        |status| status.pid() == Some(main),
+                    ) =>
             {
                 end = Some(ending(status.ok(), kill_at.is_some()));
                 // What it leaves behind has the rest of the grace period if there is one, and otherwise none.
@@ -131,7 +144,8 @@ async fn watch(pod: &Pod, main: Pid, mut children: unix::Signal, mut stops: unix
                 let guest = status.ok().and_then(|status| lock(&pod.guests).remove(&status.pid()?));
                 guest.and_then(|guest| guest.send(ending(status.ok(), false).exit_code).ok());
                 // One that a real-time signal ended.
-                lock(&pod.guests).retain(|process, _| status.is_ok() || kill(*process, None).is_ok());
+                lock(&pod.guests)
+                    .retain(|process, _| status.is_ok() || kill(*process, None).is_ok());
                 continue;
             }
         }
@@ -154,7 +168,9 @@ async fn watch(pod: &Pod, main: Pid, mut children: unix::Signal, mut stops: unix
 fn ending(status: Option<WaitStatus>, stopped: bool) -> Ending {
     let (exit_code, message) = match status {
         Some(WaitStatus::Exited(_, code)) => (code, String::new()),
-        Some(WaitStatus::Signaled(_, signal, _)) => (128 + signal as i32, format!("ended by {signal}")),
+        Some(WaitStatus::Signaled(_, signal, _)) => {
+            (128 + signal as i32, format!("ended by {signal}"))
+        }
         _ => (255, "ended by a real-time signal".to_owned()),
     };
     Ending { exit_code, message, stopped, out_of_memory: false }

@@ -40,7 +40,11 @@ pub fn probe(pod: &Arc<Pod>, listeners: Arc<Listeners>) {
         let (mut passing, mut streak, mut has_been_ready) = (false, 0, false);
         loop {
             let outcome = ask(&probe, &listeners);
-            streak = if std::mem::replace(&mut passing, outcome.is_ok()) == passing { streak + 1 } else { 1 };
+            streak = if std::mem::replace(&mut passing, outcome.is_ok()) == passing {
+                streak + 1
+            } else {
+                1
+            };
             let failures = if has_been_ready { probe.failure_threshold() } else { 1 };
             if streak == u64::from(if passing { probe.success_threshold() } else { failures }) {
                 has_been_ready |= passing;
@@ -61,15 +65,20 @@ fn failing(error: &anyhow::Error) -> Finding {
 }
 
 fn ask(probe: &Probe, listeners: &Listeners) -> anyhow::Result<()> {
-    let (handler, patience) =
-        (probe.handler.clone().unwrap_or_default(), Duration::from_secs(probe.timeout_seconds().into()));
+    let (handler, patience) = (
+        probe.handler.clone().unwrap_or_default(),
+        Duration::from_secs(probe.timeout_seconds().into()),
+    );
     if let Some(socket) = handler.tcp_socket {
-        listeners.connect(socket.port, patience).with_context(|| format!("port {}", socket.port))?;
+        listeners
+            .connect(socket.port, patience)
+            .with_context(|| format!("port {}", socket.port))?;
     }
     if let Some(get) = handler.http_get {
         let scheme = if get.scheme() == Scheme::Https { "https" } else { "http" };
-        let status =
-            listeners.reach(get.port, |address| Ok(allot_client::http::probe(scheme, address, &get.path, patience)?));
+        let status = listeners.reach(get.port, |address| {
+            Ok(allot_client::http::probe(scheme, address, &get.path, patience)?)
+        });
         let asked = format!("GET {} on port {}", get.path, get.port);
         let status = status.context(asked.clone())?;
         ensure!((200..400).contains(&status), "{asked}: the answer is {status}");

@@ -38,22 +38,36 @@ pub fn credential<'a>(secrets: &'a PodSecrets, name: &str, key: &str) -> anyhow:
 }
 
 /// Without the line break that a file leaves at its end.
-pub fn credential_text<'a>(secrets: &'a PodSecrets, name: &str, key: &str) -> anyhow::Result<&'a str> {
-    let text = str::from_utf8(credential(secrets, name, key)?).ok().filter(|text| !text.contains('\0'));
-    Ok(text.with_context(|| format!("the {key} of {name} is not text"))?.trim_end_matches(['\r', '\n']))
+pub fn credential_text<'a>(
+    secrets: &'a PodSecrets,
+    name: &str,
+    key: &str,
+) -> anyhow::Result<&'a str> {
+    let text =
+        str::from_utf8(credential(secrets, name, key)?).ok().filter(|text| !text.contains('\0'));
+    Ok(text
+        .with_context(|| format!("the {key} of {name} is not text"))?
+        .trim_end_matches(['\r', '\n']))
 }
 
 fn value_in<'a>(values: Option<&'a Values>, name: &str, key: &str) -> anyhow::Result<&'a [u8]> {
-    Ok(values.and_then(|own| own.values.get(key)).with_context(|| format!("{name} has no key {key}"))?)
+    Ok(values
+        .and_then(|own| own.values.get(key))
+        .with_context(|| format!("{name} has no key {key}"))?)
 }
 
 /// Those that its spec names.
-pub fn environment(launch: &Launch, secrets: &PodSecrets) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
+pub fn environment(
+    launch: &Launch,
+    secrets: &PodSecrets,
+) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
     let mut all = Vec::new();
     for variable in launch.spec().environment_variables {
         let value = match (&variable.secret, &variable.config_map, &variable.pod_field_ref) {
             (Some(KeyOf { name, key }), ..) => credential(secrets, name, key)?.to_vec(),
-            (_, Some(KeyOf { name, key }), _) => value_in(secrets.config_maps.get(name), name, key)?.to_vec(),
+            (_, Some(KeyOf { name, key }), _) => {
+                value_in(secrets.config_maps.get(name), name, key)?.to_vec()
+            }
             (.., Some(field)) => match field.path.as_str() {
                 "metadata.name" => launch.pod_name().into_bytes(),
                 "metadata.namespace" => launch.assignment.project.clone().into_bytes(),
@@ -61,7 +75,11 @@ pub fn environment(launch: &Launch, secrets: &PodSecrets) -> anyhow::Result<Vec<
             },
             _ => secrets.environment.get(&variable.name).cloned().unwrap_or_default(),
         };
-        ensure!(!value.contains(&0), "the value for {} has a NUL byte; mount it as a file", variable.name);
+        ensure!(
+            !value.contains(&0),
+            "the value for {} has a NUL byte; mount it as a file",
+            variable.name
+        );
         all.push((variable.name, value));
     }
     Ok(all)

@@ -15,9 +15,9 @@ use tokio::{
 use super::{folder::Folder, output};
 use crate::reconcile::RunKey;
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_millis(100);
 
 /// `PROJECT/WORKLOAD/RUN`. Those names are DNS labels.
 pub fn copy_in(shared: &Path, project: &str, workload: &str, key: RunKey) -> PathBuf {
@@ -25,25 +25,35 @@ pub fn copy_in(shared: &Path, project: &str, workload: &str, key: RunKey) -> Pat
 }
 
 pub async fn read(folder: Folder, copy: Option<PathBuf>, request: OutputRequest) -> Output {
-    let (deadline, mut pause) = (Instant::now() + PATIENCE, FIRST_PAUSE);
+    let (deadline, mut pause) = (Instant::now() + TIMEOUT, FIRST_PAUSE);
     let (mut offset, mut tail) = (request.offset, request.tail);
     loop {
         let (folder, copy, lines) = (folder.clone(), copy.clone(), tail.take());
         // Off the agent's thread, since shared storage can hang, and a long tail takes time.
-        let read = spawn_blocking(move || read_once(&folder, copy, offset, lines)).await.map_err(io::Error::other);
+        let read = spawn_blocking(move || read_once(&folder, copy, offset, lines))
+            .await
+            .map_err(io::Error::other);
         let output = read.flatten().unwrap_or_else(|error| {
-            let refusal = Refusal::not_found(format!("the node cannot read the output ({error}); look at its disk"));
+            let refusal = Refusal::not_found(format!(
+                "the node cannot read the output ({error}); look at its disk"
+            ));
             Output { refusal: Some(refusal), complete: true, ..Output::default() }
         });
-        if output.complete || !output.data.is_empty() || !request.wait || Instant::now() >= deadline {
+        if output.complete || !output.data.is_empty() || !request.wait || Instant::now() >= deadline
+        {
             return output;
         }
         sleep(pause).await;
-        (offset, pause) = (output.offset, (pause * 2).min(LONGEST_PAUSE));
+        (offset, pause) = (output.offset, (pause * 2).min(MAX_PAUSE));
     }
 }
 
-fn read_once(folder: &Folder, copy: Option<PathBuf>, offset: u64, tail: Option<u32>) -> io::Result<Output> {
+fn read_once(
+    folder: &Folder,
+    copy: Option<PathBuf>,
+    offset: u64,
+    tail: Option<u32>,
+) -> io::Result<Output> {
     // Whether it has ended comes first, or output written between the two looks would be missed.
     let (ended, path) = match copy.as_deref().filter(|_| !folder.exists()) {
         Some(copy) => (output::is_complete_copy(copy), copy),
@@ -56,5 +66,12 @@ fn read_once(folder: &Folder, copy: Option<PathBuf>, offset: u64, tail: Option<u
         Some(bytes) => format!("the node's disk had no room for its last {bytes} bytes"),
         None => String::new(),
     };
-    Ok(Output { offset, data, complete, skipped_bytes: offset - wanted, missing, ..Output::default() })
+    Ok(Output {
+        offset,
+        data,
+        complete,
+        skipped_bytes: offset - wanted,
+        missing,
+        ..Output::default()
+    })
 }

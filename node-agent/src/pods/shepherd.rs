@@ -12,7 +12,9 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{EndCause, PodEnd, PodSecrets, PodStatus, Readiness, codes, units::format_bytes};
+use allot_bus_schemas::{
+    EndCause, PodEnd, PodSecrets, PodStatus, Readiness, codes, units::format_bytes,
+};
 use nix::{
     sys::{
         prctl,
@@ -41,13 +43,13 @@ use crate::{lock, machine::disk::Space};
 
 /// The pipe normally closes with the last process, but one may have passed its end to a process outside the pod. And
 /// shared storage may hang.
-const OUTPUT_PATIENCE: Duration = Duration::from_secs(5);
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A failure this soon after the agent killed one of the pod's processes is put down to that.
 const KILL_EXPLAINS: Duration = Duration::from_secs(60);
 
 /// For the last output to reach them. Its GPUs are free only afterwards.
-const VISITOR_PATIENCE: Duration = Duration::from_secs(1);
+const VISITOR_TIMEOUT: Duration = Duration::from_secs(1);
 
 const RECORD_AGAIN: Duration = Duration::from_secs(1);
 
@@ -105,7 +107,17 @@ pub fn run(folder: Folder) -> anyhow::Result<()> {
         Ok(ports) => ports,
         Err(error) => return runtime()?.block_on(turn_away(&folder, &launch, &error)),
     };
-    let pod = Arc::new(Pod { launch, folder, secrets, buckets, ports, visitors, guests, beside_hook, state });
+    let pod = Arc::new(Pod {
+        launch,
+        folder,
+        secrets,
+        buckets,
+        ports,
+        visitors,
+        guests,
+        beside_hook,
+        state,
+    });
     setsid()?;
     let runtime = runtime()?;
     let exit = runtime.block_on(tend(&pod))?;
@@ -113,7 +125,7 @@ pub fn run(folder: Folder) -> anyhow::Result<()> {
     while pod.folder.record_exit(&exit).is_err() && pod.folder.has_records() {
         thread::sleep(RECORD_AGAIN);
     }
-    runtime.block_on(async { timeout(VISITOR_PATIENCE, pod.visitors.closed()).await.ok() });
+    runtime.block_on(async { timeout(VISITOR_TIMEOUT, pod.visitors.closed()).await.ok() });
     runtime.shutdown_background();
     Ok(())
 }
@@ -158,7 +170,7 @@ async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
         writeln!(sink, "allot: {error:#}").ok();
     }
     drop(sink);
-    kept.recv_timeout(OUTPUT_PATIENCE).ok();
+    kept.recv_timeout(OUTPUT_TIMEOUT).ok();
     let failed = exit.started && exit.end.cause() == EndCause::Exited && !exit.end.is_success();
     if let Some((why, _)) = pod.folder.kill().filter(|(_, age)| failed && *age < KILL_EXPLAINS) {
         (exit.end.code, exit.end.message) = (why.code, why.message);
@@ -166,9 +178,17 @@ async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
     Ok(exit)
 }
 
-async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
+async fn see_through(
+    pod: &Arc<Pod>,
+    sink: &PipeWriter,
+    stops: unix::Signal,
+) -> anyhow::Result<Exit> {
     let launch = &pod.launch;
-    let readiness = if readiness::probe_of(launch).is_some() { Readiness::Starting } else { Readiness::Unspecified };
+    let readiness = if readiness::probe_of(launch).is_some() {
+        Readiness::Starting
+    } else {
+        Readiness::Unspecified
+    };
     let status = PodStatus {
         readiness: readiness.into(),
         gpu_memory_enforcement: launch.enforcement,
@@ -193,7 +213,8 @@ async fn see_through(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> 
 
 /// The receiver closes once all that was written to the pipe is stored.
 fn keep_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
-    let ((source, sink), (keeping, kept), (recording, recorded)) = (io::pipe()?, mpsc::channel(), mpsc::channel());
+    let ((source, sink), (keeping, kept), (recording, recorded)) =
+        (io::pipe()?, mpsc::channel(), mpsc::channel());
     let (own, also_keeping) = (pod.clone(), keeping.clone());
     thread::spawn(move || {
         output::record(source, own.folder.path(), own.launch.output_limit);
@@ -202,7 +223,12 @@ fn keep_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
     if !pod.launch.output_copy.is_empty() {
         let own = pod.clone();
         thread::spawn(move || {
-            output::copy(own.folder.path(), Path::new(&own.launch.output_copy), own.launch.output_limit, &recorded);
+            output::copy(
+                own.folder.path(),
+                Path::new(&own.launch.output_copy),
+                own.launch.output_limit,
+                &recorded,
+            );
             drop(also_keeping);
         });
     }
@@ -212,12 +238,18 @@ fn keep_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
 impl Ending {
     pub fn into_exit(self, launch: &Launch) -> Exit {
         let cause = if self.stopped { EndCause::Interrupted } else { EndCause::Exited };
-        let mut end =
-            PodEnd { cause: cause.into(), exit_code: Some(self.exit_code), message: self.message, code: String::new() };
+        let mut end = PodEnd {
+            cause: cause.into(),
+            exit_code: Some(self.exit_code),
+            message: self.message,
+            code: String::new(),
+        };
         if self.out_of_memory && self.exit_code != 0 && !self.stopped {
             end.code = codes::OUT_OF_MEMORY.into();
             end.message = match launch.limits().memory_bytes {
-                Some(limit) => format!("killed for going over its memory limit of {}", format_bytes(limit)),
+                Some(limit) => {
+                    format!("killed for going over its memory limit of {}", format_bytes(limit))
+                }
                 None => "killed because its node ran out of memory".into(),
             };
         }

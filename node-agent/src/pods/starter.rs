@@ -9,7 +9,10 @@ use std::{
 use nix::{sys::stat::Mode, unistd::mkfifo};
 use tokio::{io::AsyncWriteExt, net::unix::pipe};
 
-use super::{enter::GROUP_UMASK, environment::Variables, folder::Folder, gang::Peers, launch::Launch, shepherd::Pod};
+use super::{
+    enter::GROUP_UMASK, environment::Variables, folder::Folder, gang::Peers, launch::Launch,
+    shepherd::Pod,
+};
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/starter"));
 
@@ -19,7 +22,11 @@ pub const IN_CONTAINER: &str = "/.allot";
 
 /// As the pod sees it.
 pub fn path(pod: &Pod, name: &str) -> String {
-    let folder = if pod.launch.engine.is_some() { IN_CONTAINER.into() } else { pod.folder.path().join(FOLDER) };
+    let folder = if pod.launch.engine.is_some() {
+        IN_CONTAINER.into()
+    } else {
+        pod.folder.path().join(FOLDER)
+    };
     folder.join(name).to_string_lossy().into_owned()
 }
 
@@ -35,7 +42,8 @@ pub fn add_file(run: &Folder, name: &str, bytes: &[u8]) -> std::io::Result<()> {
 }
 
 pub fn install(pod: &Pod) -> anyhow::Result<PathBuf> {
-    let (folder, write) = (pod.folder.path().join(FOLDER), |name, bytes: &[u8]| add_file(&pod.folder, name, bytes));
+    let (folder, write) =
+        (pod.folder.path().join(FOLDER), |name, bytes: &[u8]| add_file(&pod.folder, name, bytes));
     write("starter", PROGRAM)?;
     if let Some(peers) = Peers::of(&pod.launch).filter(Peers::is_mpi) {
         symlink("starter", folder.join("gang-shell"))?;
@@ -47,12 +55,14 @@ pub fn install(pod: &Pod) -> anyhow::Result<PathBuf> {
 
 /// What an MPI worker runs, given what it would otherwise.
 pub fn around(pod: &Pod, program: Vec<String>) -> Vec<String> {
-    let is_worker = |launch: &Launch| Peers::of(launch).is_some_and(|peers| peers.is_mpi() && peers.rank() > 0);
+    let is_worker =
+        |launch: &Launch| Peers::of(launch).is_some_and(|peers| peers.is_mpi() && peers.rank() > 0);
     match &pod.launch.assignment.gang {
-        Some(gang) if is_worker(&pod.launch) => {
-            [vec![path(pod, "starter"), "await-launcher".into()], if gang.only_waits { Vec::new() } else { program }]
-                .concat()
-        }
+        Some(gang) if is_worker(&pod.launch) => [
+            vec![path(pod, "starter"), "await-launcher".into()],
+            if gang.only_waits { Vec::new() } else { program },
+        ]
+        .concat(),
         _ => program,
     }
 }
@@ -70,18 +80,30 @@ impl Feed {
         mkfifo(&file, Mode::empty())?;
         open_to_all(&file)?;
         let umask = if pod.launch.user().has_project_group() { Some(GROUP_UMASK) } else { None };
-        Ok(Self { pipe: pipe::OpenOptions::new().read_write(true).open_sender(&file)?, file, umask })
+        Ok(Self {
+            pipe: pipe::OpenOptions::new().read_write(true).open_sender(&file)?,
+            file,
+            umask,
+        })
     }
 
     /// The starter's words before the folder and the program.
     pub fn words(&self, mode: &str) -> [String; 2] {
-        [mode.into(), format!("{IN_CONTAINER}/{}", self.file.file_name().unwrap_or_default().display())]
+        [
+            mode.into(),
+            format!("{IN_CONTAINER}/{}", self.file.file_name().unwrap_or_default().display()),
+        ]
     }
 
     pub async fn send(&mut self, variables: &Variables) {
-        let entries = variables.iter().flat_map(|(name, value)| [name.as_bytes(), b"=", value, b"\0"].concat());
+        let entries = variables
+            .iter()
+            .flat_map(|(name, value)| [name.as_bytes(), b"=", value, b"\0"].concat());
         let umask = self.umask.map(|umask| format!("={umask}\0")).unwrap_or_default();
-        self.pipe.write_all(&entries.chain(umask.bytes()).chain([0]).collect::<Vec<_>>()).await.ok();
+        self.pipe
+            .write_all(&entries.chain(umask.bytes()).chain([0]).collect::<Vec<_>>())
+            .await
+            .ok();
     }
 
     pub fn hang_up(&self) {

@@ -8,7 +8,12 @@ use tokio::process::Command;
 pub async fn remove_tree(path: &Path) {
     if path.exists() {
         let mut removal = Command::new("rm");
-        removal.env("PATH", crate::PATH).args(["-rf", "--"]).arg(path).stdin(Stdio::null()).stderr(Stdio::null());
+        removal
+            .env("PATH", crate::PATH)
+            .args(["-rf", "--"])
+            .arg(path)
+            .stdin(Stdio::null())
+            .stderr(Stdio::null());
         if !removal.status().await.is_ok_and(|status| status.success()) {
             tracing::warn!("cannot remove {}", path.display());
         }

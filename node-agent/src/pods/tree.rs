@@ -59,7 +59,9 @@ impl Table {
 
     fn of(processes: impl IntoIterator<Item = Process>) -> Self {
         let mut children: HashMap<Pid, Vec<Process>> = HashMap::new();
-        processes.into_iter().for_each(|process| children.entry(process.parent).or_default().push(process));
+        processes
+            .into_iter()
+            .for_each(|process| children.entry(process.parent).or_default().push(process));
         Self(children)
     }
 
@@ -91,7 +93,8 @@ impl Table {
         let ticks: u64 = all.iter().map(|process| process.own_time + process.reaped_time).sum();
         Some(Tally {
             cpu_seconds: ticks as f64 / procfs::ticks_per_second() as f64,
-            resident_bytes: all.iter().map(|process| process.resident_pages).sum::<u64>() * procfs::page_size(),
+            resident_bytes: all.iter().map(|process| process.resident_pages).sum::<u64>()
+                * procfs::page_size(),
         })
     }
 }
@@ -101,8 +104,9 @@ impl Table {
 /// The `main` group is signalled as a whole, which also reaches a child that is forked while the others are looked for.
 pub fn signal_descendants(main: Pid, signal: Signal) {
     let own = Pid::this();
-    let (grouped, others): (Vec<_>, Vec<_>) =
-        with_descendants(|process| process.parent == own).into_iter().partition(|process| process.group == main);
+    let (grouped, others): (Vec<_>, Vec<_>) = with_descendants(|process| process.parent == own)
+        .into_iter()
+        .partition(|process| process.group == main);
     if !grouped.is_empty() {
         killpg(main, signal).ok();
     }
@@ -114,13 +118,18 @@ pub fn signal_descendants(main: Pid, signal: Signal) {
 /// Kills the processes that are in the session or have this entry in their environment, and their descendants.
 /// Returns how many there were.
 pub fn kill_orphans(mark: &str, session: Option<Pid>) -> usize {
-    let belongs = |process: &Process| Some(process.session) == session || has_any_mark(process.pid, &[mark]);
-    with_descendants(belongs).into_iter().filter(|process| kill(process.pid, Signal::SIGKILL).is_ok()).count()
+    let belongs =
+        |process: &Process| Some(process.session) == session || has_any_mark(process.pid, &[mark]);
+    with_descendants(belongs)
+        .into_iter()
+        .filter(|process| kill(process.pid, Signal::SIGKILL).is_ok())
+        .count()
 }
 
 /// The processes that have one of these entries in their environment or are children of `parents`, and their descendants.
 pub fn marked_or_beneath(marks: &[String], parents: &[Pid]) -> Vec<Pid> {
-    let belongs = |process: &Process| parents.contains(&process.parent) || has_any_mark(process.pid, marks);
+    let belongs =
+        |process: &Process| parents.contains(&process.parent) || has_any_mark(process.pid, marks);
     with_descendants(belongs).into_iter().map(|process| process.pid).collect()
 }
 
@@ -129,7 +138,9 @@ pub fn values_in_environments(variable: &str) -> BTreeSet<String> {
     let prefix = format!("{variable}=");
     let value = |pid| {
         let environment = environment_of(Pid::from_raw(pid));
-        let value = environment.split(|byte| *byte == 0).find_map(|entry| entry.strip_prefix(prefix.as_bytes()))?;
+        let value = environment
+            .split(|byte| *byte == 0)
+            .find_map(|entry| entry.strip_prefix(prefix.as_bytes()))?;
         String::from_utf8(value.to_vec()).ok()
     };
     all_pids().filter_map(value).collect()
@@ -140,8 +151,10 @@ pub fn shepherds_without_record(records: &Path) -> Vec<Pid> {
     let is_one = |pid: &i32| {
         let process = Path::new("/proc").join(pid.to_string());
         let lock = process.join("fd/0");
-        fs::read(process.join("comm")).is_ok_and(|name| name.trim_ascii_end() == SHEPHERD_NAME.to_bytes())
-            && fs::metadata(&process).is_ok_and(|metadata| metadata.uid() == nix::unistd::geteuid().as_raw())
+        fs::read(process.join("comm"))
+            .is_ok_and(|name| name.trim_ascii_end() == SHEPHERD_NAME.to_bytes())
+            && fs::metadata(&process)
+                .is_ok_and(|metadata| metadata.uid() == nix::unistd::geteuid().as_raw())
             && fs::read_link(&lock).is_ok_and(|path| path.starts_with(records))
             && fs::metadata(&lock).is_ok_and(|metadata| metadata.nlink() == 0)
     };
@@ -163,7 +176,11 @@ pub fn is_beneath(pid: Pid, ancestor: Pid) -> bool {
 }
 
 pub fn all_pids() -> impl Iterator<Item = i32> {
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 fn with_descendants(is_root: impl Fn(&Process) -> bool) -> Vec<Process> {
@@ -177,8 +194,10 @@ impl Process {
         const THREADS: usize = 17;
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The program's name comes first, in brackets, and may hold any bytes.
-        let fields: Vec<_> =
-            str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?.split_whitespace().collect();
+        let fields: Vec<_> = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?)
+            .ok()?
+            .split_whitespace()
+            .collect();
         let id = |place: usize| fields.get(place)?.parse().ok().map(Pid::from_raw);
         let gone = fields.first() == Some(&"Z") && fields.get(THREADS) == Some(&"1");
         let count = |place: usize| fields.get(place).and_then(|own| own.parse().ok()).unwrap_or(0);

@@ -43,14 +43,24 @@ pub async fn unpack(pod: &Pod) -> anyhow::Result<()> {
     let part = Part::of_upload(&launch.spec());
     let unpack = async {
         let staging = folder.stage(part).await?;
-        extract(BufReader::new(File::open(&launch.upload_archive)?), &staging, &owner, is_for_anyone)?;
+        extract(
+            BufReader::new(File::open(&launch.upload_archive)?),
+            &staging,
+            &owner,
+            is_for_anyone,
+        )?;
         anyhow::Ok(fs::rename(staging, folder.part(part))?)
     };
     unpack.await.context("cannot unpack its upload")
 }
 
 /// It may be done as root, so every entry must lie in a folder that the archive itself has made.
-fn extract(archive: impl Read, root: &Path, owner: &PosixUser, is_for_anyone: bool) -> anyhow::Result<()> {
+fn extract(
+    archive: impl Read,
+    root: &Path,
+    owner: &PosixUser,
+    is_for_anyone: bool,
+) -> anyhow::Result<()> {
     let settle = |path: &Path, mode: u32| {
         fs::set_permissions(
             path,
@@ -64,15 +74,22 @@ fn extract(archive: impl Read, root: &Path, owner: &PosixUser, is_for_anyone: bo
     settle(root, 0o700)?;
     let (mut folders, mut bytes) = (std::collections::BTreeSet::from([root.to_owned()]), 0_u64);
     // The limit also holds for long names and other headers, which are read whole.
-    let mut entries = tar::Archive::new(GzDecoder::new(archive).take(UPLOAD_UNPACKED_BYTES + (1 << 27)));
+    let mut entries =
+        tar::Archive::new(GzDecoder::new(archive).take(UPLOAD_UNPACKED_BYTES + (1 << 27)));
     for (count, entry) in entries.entries()?.enumerate() {
         let mut entry = entry?;
         let (name, mode) = (entry.path()?.into_owned(), entry.header().mode()? & 0o755);
         let path = root.join(&name);
         bytes = bytes.saturating_add(entry.size());
-        ensure!(count < UPLOAD_ENTRIES && bytes <= UPLOAD_UNPACKED_BYTES, "it has over 100,000 files or 1 GiB");
+        ensure!(
+            count < UPLOAD_ENTRIES && bytes <= UPLOAD_UNPACKED_BYTES,
+            "it has over 100,000 files or 1 GiB"
+        );
         let is_plain = name.components().all(|part| matches!(part, Component::Normal(_)));
-        ensure!(is_plain && path.parent().is_some_and(|parent| folders.contains(parent)), "{name:?} lies outside it");
+        ensure!(
+            is_plain && path.parent().is_some_and(|parent| folders.contains(parent)),
+            "{name:?} lies outside it"
+        );
         match entry.header().entry_type() {
             EntryType::Directory => {
                 fs::create_dir(&path).and_then(|()| settle(&path, mode | 0o700))?;
@@ -80,7 +97,9 @@ fn extract(archive: impl Read, root: &Path, owner: &PosixUser, is_for_anyone: bo
             }
             EntryType::Regular => std::io::copy(&mut entry, &mut fs::File::create_new(&path)?)
                 .and_then(|_| settle(&path, mode | 0o600))?,
-            EntryType::Symlink => std::os::unix::fs::symlink(entry.link_name()?.unwrap_or_default(), &path)?,
+            EntryType::Symlink => {
+                std::os::unix::fs::symlink(entry.link_name()?.unwrap_or_default(), &path)?
+            }
             _ => anyhow::bail!("{name:?} is no file, folder or symbolic link"),
         }
         lchown(&path, owner.uid, owner.gid)?;
@@ -113,7 +132,8 @@ mod tests {
     #[test]
     fn nothing_is_written_outside_the_folder_or_with_special_modes() {
         let outside = tempfile::tempdir().unwrap();
-        let (place, file) = (outside.path().to_str().unwrap(), format!("{}/escaped", outside.path().display()));
+        let (place, file) =
+            (outside.path().to_str().unwrap(), format!("{}/escaped", outside.path().display()));
         let unpack = |entries: &[_]| {
             let root = tempfile::tempdir_in(outside.path()).unwrap();
             let work = root.path().join("work");

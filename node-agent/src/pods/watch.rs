@@ -33,7 +33,12 @@ pub enum Progress {
 /// Its socket, on which it writes a byte at each change of its state.
 pub struct Shepherd(UnixStream);
 
-pub async fn spawn(forker: &Forker, folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Result<Shepherd> {
+pub async fn spawn(
+    forker: &Forker,
+    folder: &Folder,
+    lock: File,
+    secrets: &PodSecrets,
+) -> io::Result<Shepherd> {
     let mut socket = forker.fork(folder, lock).await?;
     socket.write_all(&secrets::framed(secrets)).await?;
     socket.shutdown().await.map(|()| Shepherd(socket))
@@ -64,8 +69,11 @@ pub async fn see_through(
 
 fn status_of(folder: &Folder) -> (bool, PodStatus) {
     let mut state = folder.state();
-    state.status.notice =
-        state.status.notice.or(folder.kill().map(|(why, _)| why)).or(state.lacks_hook.then(hook::notice_of_lack));
+    state.status.notice = state
+        .status
+        .notice
+        .or(folder.kill().map(|(why, _)| why))
+        .or(state.lacks_hook.then(hook::notice_of_lack));
     state.status.idle = folder.is_idle();
     (state.started, state.status)
 }
@@ -129,7 +137,9 @@ async fn clean_up_after_shepherd(folder: &Folder, watched: bool) -> Exit {
         while tree::kill_orphans(&launch.mark(), folder.shepherd().filter(|_| watched)) > 0 {
             sleep(POLL_BRIEFLY).await;
         }
-        release(folder, &launch).await.unwrap_or_else(|error| tracing::warn!("{}: {error:#}", launch.pod_name()));
+        release(folder, &launch)
+            .await
+            .unwrap_or_else(|error| tracing::warn!("{}: {error:#}", launch.pod_name()));
     }
     let exit = Exit::interrupted(folder.state().started);
     folder.record_exit(&exit).ok();

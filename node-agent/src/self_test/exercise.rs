@@ -1,6 +1,9 @@
 //! The program in the self-test's pods. It uses CUDA as a workload would, and writes what it saw beside its task.
 
-#![allow(unsafe_code, reason = "every call is to the driver, with the arguments that `cuda.h` gives it")]
+#![allow(
+    unsafe_code,
+    reason = "every call is to the driver, with the arguments that `cuda.h` gives it"
+)]
 
 use std::{
     fs,
@@ -52,16 +55,20 @@ pub fn answer_file(task: &Path) -> PathBuf {
 }
 
 pub fn run(file: &Path) -> anyhow::Result<()> {
-    let answer = unsafe { carry_out(serde_json::from_slice(&fs::read(file)?)?) }.map_err(|error| format!("{error:#}"));
+    let answer = unsafe { carry_out(serde_json::from_slice(&fs::read(file)?)?) }
+        .map_err(|error| format!("{error:#}"));
     Ok(fs::write(answer_file(file), serde_json::to_vec(&answer)?)?)
 }
 
 unsafe fn carry_out(task: Task) -> anyhow::Result<Value> {
     let cuda = match Cuda::start() {
-        Err(error) if matches!(task, Task::List) && is_status(&error, NO_DEVICE) => return Ok(json!([])),
+        Err(error) if matches!(task, Task::List) && is_status(&error, NO_DEVICE) => {
+            return Ok(json!([]));
+        }
         started => started?,
     };
-    let begin = || unsafe { cuda.call("cuCtxSetCurrent", &[cuda.get("cuDevicePrimaryCtxRetain", &[0])?]) };
+    let begin =
+        || unsafe { cuda.call("cuCtxSetCurrent", &[cuda.get("cuDevicePrimaryCtxRetain", &[0])?]) };
     let allocate = |bytes: u64| unsafe { cuda.get::<usize>("cuMemAlloc", &[bytes as usize]) };
     match task {
         Task::List => {
@@ -73,17 +80,24 @@ unsafe fn carry_out(task: Task) -> anyhow::Result<Value> {
             let mut total = 0u64;
             begin().and_then(|()| unsafe { cuda.get::<u64>("cuMemGetInfo", &[at(&mut total)]) })?;
             let is_granted = |bytes| {
-                allocate(bytes)
-                    .map(|_| true)
-                    .or_else(|error| if is_status(&error, OUT_OF_MEMORY) { Ok(false) } else { Err(error) })
+                allocate(bytes).map(|_| true).or_else(|error| {
+                    if is_status(&error, OUT_OF_MEMORY) { Ok(false) } else { Err(error) }
+                })
             };
-            Ok(json!([total, sizes.into_iter().map(is_granted).collect::<anyhow::Result<Vec<_>>>()?]))
+            Ok(json!([
+                total,
+                sizes.into_iter().map(is_granted).collect::<anyhow::Result<Vec<_>>>()?
+            ]))
         }
-        Task::Compute(from, until) => begin().and_then(|()| unsafe { compute(&cuda, from, until) }).map(Value::from),
+        Task::Compute(from, until) => {
+            begin().and_then(|()| unsafe { compute(&cuda, from, until) }).map(Value::from)
+        }
         Task::Keep { bytes, pattern, filled, awaited } => {
-            let (memory, mut copy) = (begin().and_then(|()| allocate(bytes))?, vec![!pattern; bytes as usize]);
+            let (memory, mut copy) =
+                (begin().and_then(|()| allocate(bytes))?, vec![!pattern; bytes as usize]);
             unsafe {
-                cuda.call("cuMemsetD8", &[memory, pattern.into(), copy.len()]).and(cuda.call("cuCtxSynchronize", &[]))
+                cuda.call("cuMemsetD8", &[memory, pattern.into(), copy.len()])
+                    .and(cuda.call("cuCtxSynchronize", &[]))
             }?;
             fs::write(filled, "")?;
             while !awaited.exists() {
@@ -97,13 +111,18 @@ unsafe fn carry_out(task: Task) -> anyhow::Result<Value> {
 }
 
 unsafe fn compute(cuda: &Cuda, from: SystemTime, until: SystemTime) -> anyhow::Result<f64> {
-    let module: usize = unsafe { cuda.get("cuModuleLoadData", &[KERNEL.as_ptr().expose_provenance()]) }?;
-    let kernel = unsafe { cuda.get("cuModuleGetFunction", &[module, c"wait".as_ptr().expose_provenance()]) }?;
+    let module: usize =
+        unsafe { cuda.get("cuModuleLoadData", &[KERNEL.as_ptr().expose_provenance()]) }?;
+    let kernel = unsafe {
+        cuda.get("cuModuleGetFunction", &[module, c"wait".as_ptr().expose_provenance()])
+    }?;
     let (mut nanoseconds, mut worked) = (KERNEL_TIME.as_nanos() as u64, Duration::ZERO);
     let mut arguments = [at(&mut nanoseconds)];
     while SystemTime::now() < until {
         for _ in 0..KERNELS_AT_A_TIME {
-            unsafe { cuda.call("cuLaunchKernel", &[kernel, 1, 1, 1, 1, 1, 1, 0, 0, at(&mut arguments)]) }?;
+            unsafe {
+                cuda.call("cuLaunchKernel", &[kernel, 1, 1, 1, 1, 1, 1, 0, 0, at(&mut arguments)])
+            }?;
         }
         unsafe { cuda.call("cuCtxSynchronize", &[]) }?;
         if (from..until).contains(&SystemTime::now()) {

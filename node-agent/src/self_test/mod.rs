@@ -13,7 +13,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Assignment, Gpu, GpuShare, Inventory, LeaseTerms, Measure, PodNeeds, PodRun, Sharing, SwapTerms, WorkloadSpec,
+    Assignment, Gpu, GpuShare, Inventory, LeaseTerms, Measure, PodNeeds, PodRun, Sharing,
+    SwapTerms, WorkloadSpec,
     units::{CORE, format_bytes},
 };
 use anyhow::{Context, anyhow, ensure};
@@ -27,7 +28,7 @@ use crate::{Helper, Identity, Node, Pods, Settings, node::Supplies, pods::watch:
 const NAME: &str = "self-test";
 
 const GIB: u64 = 1 << 30;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// For two pods to load the driver and compile a kernel, and then whole plans.
 const WARMING: Duration = Duration::from_secs(4);
@@ -61,8 +62,10 @@ pub async fn self_test(mut settings: Settings, identity: Identity) -> anyhow::Re
     fs::remove_dir_all(folder.join("pods")).and_then(|()| fs::create_dir(folder.join("pods")))?;
     let files = folder.join(uuid::Uuid::new_v4().to_string());
     fs::create_dir(&files)?;
-    let node = Node::open(settings, Identity { folder: folder.clone(), ..identity }, pods.clone()).await?;
-    let (inventory, watching) = (node.inventory().borrow().clone(), tokio::spawn(node.clone().keep_watch()));
+    let node =
+        Node::open(settings, Identity { folder: folder.clone(), ..identity }, pods.clone()).await?;
+    let (inventory, watching) =
+        (node.inventory().borrow().clone(), tokio::spawn(node.clone().keep_watch()));
     let trials = tokio::select! {
         trials = try_all(node, &inventory, files) => Ok(trials),
         _ = tokio::signal::ctrl_c() => Err(anyhow!("it was interrupted")),
@@ -78,7 +81,8 @@ async fn try_all(node: Arc<Node>, inventory: &Inventory, files: PathBuf) -> Vec<
         Ok(detail) => Trial { check, result: Verdict::Passed, detail },
         Err(error) => Trial { check, result: Verdict::Failed, detail: format!("{error:#}") },
     };
-    let skipped = |check, detail: &str| Trial { check, result: Verdict::Skipped, detail: detail.to_owned() };
+    let skipped =
+        |check, detail: &str| Trial { check, result: Verdict::Skipped, detail: detail.to_owned() };
     let bench = free_gpu(inventory).map(|gpu| Bench { node, gpu, files, runs: AtomicU64::new(0) });
     let found = match &bench {
         Ok(bench) => bench.discovery(inventory).await,
@@ -91,7 +95,9 @@ async fn try_all(node: Arc<Node>, inventory: &Inventory, files: PathBuf) -> Vec<
             (None, ..) => skipped(check, "there is no GPU to try it on"),
             (_, Some(lack), _) => skipped(check, &format!("{}; {}", lack.message, lack.remedy)),
             (Some(bench), _, "isolation") => of(check, bench.isolation().await),
-            (Some(bench), ..) if !bench.gpu.mig_profile.is_empty() => skipped(check, "only MIG devices are free"),
+            (Some(bench), ..) if !bench.gpu.mig_profile.is_empty() => {
+                skipped(check, "only MIG devices are free")
+            }
             (Some(bench), _, "cooperative-limits") => of(check, bench.limits().await),
             (Some(bench), _, "time-slicing") => of(check, bench.slicing().await),
             (Some(bench), ..) => of(check, bench.swap().await),
@@ -102,14 +108,22 @@ async fn try_all(node: Arc<Node>, inventory: &Inventory, files: PathBuf) -> Vec<
 
 fn free_gpu(inventory: &Inventory) -> anyhow::Result<Gpu> {
     let withheld = inventory.gpus.iter().filter_map(|gpu| gpu.withheld.as_ref());
-    let busy = withheld.map(|why| format!("no GPU is free, since {}; drain the node first", why.message));
+    let busy =
+        withheld.map(|why| format!("no GPU is free, since {}; drain the node first", why.message));
     let driver = inventory
         .findings
         .iter()
         .filter(|own| own.code.starts_with("driver-"))
         .map(|own| format!("{}; see what nvidia-smi says", own.message));
-    let free = inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()).min_by_key(|gpu| &gpu.mig_profile).cloned();
-    free.with_context(|| driver.chain(busy).next().unwrap_or_else(|| "the driver lists no GPU".into()))
+    let free = inventory
+        .gpus
+        .iter()
+        .filter(|gpu| gpu.withheld.is_none())
+        .min_by_key(|gpu| &gpu.mig_profile)
+        .cloned();
+    free.with_context(|| {
+        driver.chain(busy).next().unwrap_or_else(|| "the driver lists no GPU".into())
+    })
 }
 
 struct Bench {
@@ -121,10 +135,16 @@ struct Bench {
 
 impl Bench {
     async fn discovery(&self, inventory: &Inventory) -> anyhow::Result<String> {
-        let (seen, gpu): (Vec<String>, _) = (self.run(self.pod(0, 0, None), &[], &Task::List).await?, &self.gpu);
+        let (seen, gpu): (Vec<String>, _) =
+            (self.run(self.pod(0, 0, None), &[], &Task::List).await?, &self.gpu);
         ensure!(self.is_only_own(&seen), "a pod that has {} finds {seen:?} through CUDA", gpu.uuid);
         let memory = format_bytes(gpu.memory_bytes);
-        Ok(format!("{} found; the checks run on {} ({}, {memory})", inventory.gpus.len(), gpu.uuid, gpu.model))
+        Ok(format!(
+            "{} found; the checks run on {} ({}, {memory})",
+            inventory.gpus.len(),
+            gpu.uuid,
+            gpu.model
+        ))
     }
 
     /// For a MIG device, CUDA may give the UUID of its GPU.
@@ -133,7 +153,10 @@ impl Bench {
     }
 
     async fn isolation(&self) -> anyhow::Result<String> {
-        let (unset, remedy) = (["env", "-u", "CUDA_VISIBLE_DEVICES"], "see what `allot agent doctor` says of cgroups");
+        let (unset, remedy) = (
+            ["env", "-u", "CUDA_VISIBLE_DEVICES"],
+            "see what `allot agent doctor` says of cgroups",
+        );
         let with: Vec<String> = self.run(self.pod(0, 0, None), &unset, &Task::List).await?;
         ensure!(self.is_only_own(&with), "a pod with one GPU can reach {}; {remedy}", with.len());
         let without: Vec<String> = self.run(Assignment::default(), &unset, &Task::List).await?;
@@ -142,7 +165,10 @@ impl Bench {
     }
 
     async fn limits(&self) -> anyhow::Result<String> {
-        let (pod, task) = (self.pod(2 * GIB, 2 * GIB, Some(Sharing::default())), Task::Allocate(vec![GIB, GIB + 1]));
+        let (pod, task) = (
+            self.pod(2 * GIB, 2 * GIB, Some(Sharing::default())),
+            Task::Allocate(vec![GIB, GIB + 1]),
+        );
         let (total, granted): (u64, Vec<bool>) = self.run(pod, &[], &task).await?;
         ensure!(total == 2 * GIB, "a pod with 2Gi is shown {}", format_bytes(total));
         ensure!(granted[0], "an allocation within the limit was refused");
@@ -151,10 +177,15 @@ impl Bench {
     }
 
     async fn slicing(&self) -> anyhow::Result<String> {
-        let task = Task::Compute(SystemTime::now() + WARMING, SystemTime::now() + WARMING + MEASURING);
+        let task =
+            Task::Compute(SystemTime::now() + WARMING, SystemTime::now() + WARMING + MEASURING);
         let run = |quarters| {
             let bytes = self.gpu.memory_bytes / 4 * quarters;
-            self.run::<f64>(self.pod(bytes, bytes, Some(Sharing { leases: Some(LEASES), swap: None })), &[], &task)
+            self.run::<f64>(
+                self.pod(bytes, bytes, Some(Sharing { leases: Some(LEASES), swap: None })),
+                &[],
+                &task,
+            )
         };
         let (small, large) = tokio::join!(run(1), run(3));
         let (small, large) = (small?, large?);
@@ -169,7 +200,10 @@ impl Bench {
 
     /// Most of the GPU counts as reserved, so that little host memory is needed.
     async fn swap(&self) -> anyhow::Result<String> {
-        let terms = SwapTerms { host_bytes: GIB, reserved_gpu_bytes: self.gpu.memory_bytes.saturating_sub(GIB / 4) };
+        let terms = SwapTerms {
+            host_bytes: GIB,
+            reserved_gpu_bytes: self.gpu.memory_bytes.saturating_sub(GIB / 4),
+        };
         let (bytes, [first_filled, second_filled]) =
             (GIB / 16 * 3, ["first", "second"].map(|name| self.files.join(name)));
         // A limit that the driver keeps must have room for a context too.
@@ -189,10 +223,16 @@ impl Bench {
         };
         tokio::try_join!(self.run::<()>(pod(), &[], &first), newcomer)?;
         let (sample, _) = self.node.sample(Default::default()).await;
-        let moved: f64 =
-            sample.gpus.iter().filter_map(|gpu| gpu.values.get(&Measure::GpuMemorySwappedTotalBytes.into())).sum();
+        let moved: f64 = sample
+            .gpus
+            .iter()
+            .filter_map(|gpu| gpu.values.get(&Measure::GpuMemorySwappedTotalBytes.into()))
+            .sum();
         ensure!(moved >= bytes as f64, "no memory was swapped out");
-        Ok(format!("{} went to host memory for another pod's sake, and came back whole", format_bytes(bytes)))
+        Ok(format!(
+            "{} went to host memory for another pod's sake, and came back whole",
+            format_bytes(bytes)
+        ))
     }
 
     fn pod(&self, request_bytes: u64, limit_bytes: u64, sharing: Option<Sharing>) -> Assignment {
@@ -203,30 +243,49 @@ impl Bench {
     }
 
     /// `before` are words of the command before the exercise's own.
-    async fn run<T: DeserializeOwned>(&self, pod: Assignment, before: &[&str], task: &Task) -> anyhow::Result<T> {
-        let run = PodRun { workload_id: self.runs.fetch_add(1, Ordering::Relaxed), index: 0, attempt: 1 };
+    async fn run<T: DeserializeOwned>(
+        &self,
+        pod: Assignment,
+        before: &[&str],
+        task: &Task,
+    ) -> anyhow::Result<T> {
+        let run =
+            PodRun { workload_id: self.runs.fetch_add(1, Ordering::Relaxed), index: 0, attempt: 1 };
         let file = self.files.join(format!("{}.task", run.workload_id));
         fs::write(&file, serde_json::to_vec(task)?)?;
-        let (program, helper) = (std::env::current_exe()?, Helper::ExerciseGpu { task: file.clone() }.command());
-        let own =
-            [program.as_os_str()].into_iter().chain(helper.get_args()).map(|word| word.to_string_lossy().into_owned());
+        let (program, helper) =
+            (std::env::current_exe()?, Helper::ExerciseGpu { task: file.clone() }.command());
+        let own = [program.as_os_str()]
+            .into_iter()
+            .chain(helper.get_args())
+            .map(|word| word.to_string_lossy().into_owned());
         let spec = WorkloadSpec {
             command: before.iter().map(ToString::to_string).chain(own).collect(),
             ..WorkloadSpec::default()
         };
-        let pod =
-            Assignment { run: Some(run), workload: NAME.into(), creator: NAME.into(), spec: Some(spec.into()), ..pod };
+        let pod = Assignment {
+            run: Some(run),
+            workload: NAME.into(),
+            creator: NAME.into(),
+            spec: Some(spec.into()),
+            ..pod
+        };
 
         let ((_stop, stopped), said) = (oneshot::channel(), std::sync::Mutex::new(String::new()));
         let note = |progress| match progress {
-            Progress::Stands { status, .. } => crate::lock(&said).extend(status.notice.map(|notice| notice.message)),
+            Progress::Stands { status, .. } => {
+                crate::lock(&said).extend(status.notice.map(|notice| notice.message))
+            }
             Progress::Ended(end) if !end.is_success() => {
                 *crate::lock(&said) = format!("its pod failed: {}", end.message)
             }
             Progress::Ended(_) => {}
         };
         let running = self.node.run((0, run), Some(pod), Ok(Supplies::default()), stopped, note);
-        tokio::time::timeout(PATIENCE, running).await.ok().context("its pod was still running after a minute")?;
+        tokio::time::timeout(TIMEOUT, running)
+            .await
+            .ok()
+            .context("its pod was still running after a minute")?;
         let said = crate::lock(&said).clone();
         ensure!(said.is_empty(), said);
         serde_json::from_slice::<Result<T, String>>(&fs::read(exercise::answer_file(&file))?)?

@@ -27,11 +27,25 @@ const LOCKED: u32 = 1;
 const CHECKPOINTED: u32 = 2;
 
 /// Helpers take turns by locking `record`.
-pub async fn move_memory(record: &Path, direction: Direction, pids: &[i32], patience: Duration) -> anyhow::Result<()> {
+pub async fn move_memory(
+    record: &Path,
+    direction: Direction,
+    pids: &[i32],
+    patience: Duration,
+) -> anyhow::Result<()> {
     let mut command = Command::from(Helper::Swap { record: record.to_owned() }.command());
-    let mut helper =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).kill_on_drop(true).spawn()?;
-    helper.stdin.take().context("it has no input")?.write_all(&serde_json::to_vec(&(direction, pids))?).await?;
+    let mut helper = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .kill_on_drop(true)
+        .spawn()?;
+    helper
+        .stdin
+        .take()
+        .context("it has no input")?
+        .write_all(&serde_json::to_vec(&(direction, pids))?)
+        .await?;
     let hung = || format!("the driver took more than {} s", patience.as_secs());
     let ended = timeout(patience, helper.wait_with_output()).await.ok().with_context(hung)??;
     match String::from_utf8_lossy(&ended.stdout).trim() {
@@ -54,7 +68,11 @@ fn take_steps(direction: Direction, pids: &[i32]) -> anyhow::Result<()> {
     let cuda = Cuda::start()?;
     let all = |from, function, timeout_ms| {
         for_each_living(pids, |pid| {
-            if state_of(&cuda, pid)? == from { step(&cuda, function, pid, timeout_ms) } else { Ok(()) }
+            if state_of(&cuda, pid)? == from {
+                step(&cuda, function, pid, timeout_ms)
+            } else {
+                Ok(())
+            }
         })
     };
     let unlock = || all(LOCKED, "cuCheckpointProcessUnlock", 0);
@@ -66,9 +84,9 @@ fn take_steps(direction: Direction, pids: &[i32]) -> anyhow::Result<()> {
             }
             all(LOCKED, "cuCheckpointProcessCheckpoint", 0).map(|()| CHECKPOINTED)?
         }
-        Direction::Back => {
-            all(CHECKPOINTED, "cuCheckpointProcessRestore", 0).and_then(|()| unlock()).map(|()| RUNNING)?
-        }
+        Direction::Back => all(CHECKPOINTED, "cuCheckpointProcessRestore", 0)
+            .and_then(|()| unlock())
+            .map(|()| RUNNING)?,
     };
     for_each_living(pids, |pid| match state_of(&cuda, pid)? {
         state if state == goal => Ok(()),
@@ -77,23 +95,34 @@ fn take_steps(direction: Direction, pids: &[i32]) -> anyhow::Result<()> {
 }
 
 /// A process may end at any time, and that is no failure. The driver can know of it a moment before the kernel shows it.
-fn for_each_living(pids: &[i32], attempt: impl Fn(i32) -> anyhow::Result<()>) -> anyhow::Result<()> {
+fn for_each_living(
+    pids: &[i32],
+    attempt: impl Fn(i32) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
     let has_ended = |pid| {
         std::thread::sleep(Duration::from_millis(500));
-        procfs::process::Process::new(pid).and_then(|process| process.stat()).ok().is_none_or(|stat| stat.state == 'Z')
+        procfs::process::Process::new(pid)
+            .and_then(|process| process.stat())
+            .ok()
+            .is_none_or(|stat| stat.state == 'Z')
     };
-    pids.iter().try_for_each(|pid| attempt(*pid).or_else(|error| if has_ended(*pid) { Ok(()) } else { Err(error) }))
+    pids.iter().try_for_each(|pid| {
+        attempt(*pid).or_else(|error| if has_ended(*pid) { Ok(()) } else { Err(error) })
+    })
 }
 
 #[allow(unsafe_code, reason = "it calls the driver")]
 fn state_of(cuda: &Cuda, pid: i32) -> anyhow::Result<u32> {
     let mut state = 0u32;
     // SAFETY: it takes a process, and writes an enum.
-    unsafe { cuda.call("cuCheckpointProcessGetState", &[pid as usize, at(&mut state)]) }.map(|()| state)
+    unsafe { cuda.call("cuCheckpointProcessGetState", &[pid as usize, at(&mut state)]) }
+        .map(|()| state)
 }
 
 #[allow(unsafe_code, reason = "it calls the driver")]
 fn step(cuda: &Cuda, function: &'static str, pid: i32, timeout_ms: u32) -> anyhow::Result<()> {
     // SAFETY: each of the four takes a process, and 64 bytes of options that may be zero. Only a lock has a timeout.
-    unsafe { cuda.call(function, &[pid as usize, at(&mut [u64::from(timeout_ms), 0, 0, 0, 0, 0, 0, 0])]) }
+    unsafe {
+        cuda.call(function, &[pid as usize, at(&mut [u64::from(timeout_ms), 0, 0, 0, 0, 0, 0, 0])])
+    }
 }

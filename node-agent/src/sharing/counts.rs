@@ -24,15 +24,23 @@ impl Counts {
     }
 
     pub fn add_to(&self, sample: &mut NodeSample) {
-        lock(&self.0)
-            .iter()
-            .for_each(|((run, uuid, counter), amount)| add_value(sample, *run, uuid, *counter, *amount));
+        lock(&self.0).iter().for_each(|((run, uuid, counter), amount)| {
+            add_value(sample, *run, uuid, *counter, *amount)
+        });
     }
 }
 
-pub fn add_value(sample: &mut NodeSample, run: Option<RunKey>, uuid: &str, metric: Measure, amount: f64) {
+pub fn add_value(
+    sample: &mut NodeSample,
+    run: Option<RunKey>,
+    uuid: &str,
+    metric: Measure,
+    amount: f64,
+) {
     let gpus = match run {
-        Some((_, run)) => sample.pods.iter_mut().find(|pod| pod.run == Some(run)).map(|pod| &mut pod.gpus),
+        Some((_, run)) => {
+            sample.pods.iter_mut().find(|pod| pod.run == Some(run)).map(|pod| &mut pod.gpus)
+        }
         None => Some(&mut sample.gpus),
     };
     if let Some(gpu) = gpus.into_iter().flatten().find(|gpu| gpu.uuid == uuid) {

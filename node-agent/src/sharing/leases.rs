@@ -13,7 +13,7 @@ use allot_bus_schemas::LeaseTerms;
 use super::{Caller, wire::Message};
 
 /// Less is not worth a change of hands. All amounts are seconds.
-const LEAST_CREDIT: f64 = 0.005;
+const MIN_CREDIT: f64 = 0.005;
 
 pub struct Leases<K> {
     pods: BTreeMap<K, Pod>,
@@ -55,7 +55,7 @@ impl Pod {
     }
 
     fn has_credit(&self) -> bool {
-        self.credit >= LEAST_CREDIT
+        self.credit >= MIN_CREDIT
     }
 
     fn meets(&self, other: &Self) -> bool {
@@ -69,8 +69,11 @@ impl Pod {
             Some(Lease::Until(end)) => end <= now,
             Some(Lease::Draining { .. }) => false,
         };
-        let rank =
-            if self.has_credit() { Some(-self.credit / self.share) } else { self.terms.fair.then_some(self.spare) };
+        let rank = if self.has_credit() {
+            Some(-self.credit / self.share)
+        } else {
+            self.terms.fair.then_some(self.spare)
+        };
         rank.filter(|_| asks)
     }
 }
@@ -92,7 +95,9 @@ impl<K: Ord + Copy> Leases<K> {
         let Some(pod) = self.pods.get_mut(&key) else { return };
         match message {
             Message::WantsTurn => drop(pod.waiting.insert(caller)),
-            Message::Yields(turn) => pod.holding.retain(|own, number| (*own, *number) != (caller, turn)),
+            Message::Yields(turn) => {
+                pod.holding.retain(|own, number| (*own, *number) != (caller, turn))
+            }
             _ => {}
         }
     }
@@ -125,7 +130,8 @@ impl<K: Ord + Copy> Leases<K> {
             match pod.lease {
                 Some(Lease::Until(end)) if end <= now => {
                     pod.lease = Some(Lease::Draining { until: now + pod.plan() });
-                    messages.extend(pod.holding.keys().map(|caller| (*caller, Message::TurnIsOver)));
+                    messages
+                        .extend(pod.holding.keys().map(|caller| (*caller, Message::TurnIsOver)));
                 }
                 Some(Lease::Until(_)) => {
                     for caller in std::mem::take(&mut pod.waiting) {
@@ -144,7 +150,8 @@ impl<K: Ord + Copy> Leases<K> {
         let time = now - std::mem::replace(&mut self.charged_until, now);
         let is_spare = |pod: &Pod| {
             let is_draining = matches!(pod.lease, Some(Lease::Draining { .. }));
-            let keeps_waiting = || self.pods.values().any(|other| other.was_owed && other.meets(pod));
+            let keeps_waiting =
+                || self.pods.values().any(|other| other.was_owed && other.meets(pod));
             pod.terms.fair && !pod.has_credit() && !(is_draining && keeps_waiting())
         };
         let spare: Vec<_> = self.pods.values().map(is_spare).collect();
@@ -159,7 +166,9 @@ impl<K: Ord + Copy> Leases<K> {
                 } else {
                     pod.credit -= time
                 }
-                if pod.holding.is_empty() || matches!(lease, Lease::Draining { until } if until <= now) {
+                if pod.holding.is_empty()
+                    || matches!(lease, Lease::Draining { until } if until <= now)
+                {
                     (pod.lease, pod.holding) = Default::default();
                 }
             }
@@ -169,24 +178,30 @@ impl<K: Ord + Copy> Leases<K> {
                 let due = (pod.credit.clamp(-pod.plan(), 0.0) + pod.share * (next - pod.plan_ends))
                     .min(pod.share * (next - now));
                 let kept_from = pod.credit.clamp(0.0, pod.waited.min(pod.share * pod.plan()));
-                (pod.plan_ends, pod.credit, pod.spare, pod.waited) = (next, due + kept_from, 0.0, 0.0);
+                (pod.plan_ends, pod.credit, pod.spare, pod.waited) =
+                    (next, due + kept_from, 0.0, 0.0);
             }
         }
     }
 
     /// Whoever is next keeps later ones off its GPUs, so that a pod with several comes to have them all.
     fn grant(&mut self, now: f64) {
-        let mut claims: Vec<_> = self.pods.iter().filter_map(|(key, pod)| Some((pod.rank(now)?, *key))).collect();
+        let mut claims: Vec<_> =
+            self.pods.iter().filter_map(|(key, pod)| Some((pod.rank(now)?, *key))).collect();
         claims.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (place, (_, key)) in claims.iter().enumerate() {
             let is_before = |other: &K| claims[..place].iter().any(|(_, earlier)| earlier == other);
-            let mut in_the_way =
-                self.pods.iter().filter(|(other, pod)| *other != key && (pod.lease.is_some() || is_before(other)));
+            let mut in_the_way = self
+                .pods
+                .iter()
+                .filter(|(other, pod)| *other != key && (pod.lease.is_some() || is_before(other)));
             if !in_the_way.any(|(_, other)| other.meets(&self.pods[key]))
                 && let Some(pod) = self.pods.get_mut(key)
             {
                 let whole = f64::from(pod.terms.lease_ms) / 1e3;
-                pod.lease = Some(Lease::Until(now + if pod.has_credit() { whole.min(pod.credit) } else { whole }));
+                pod.lease = Some(Lease::Until(
+                    now + if pod.has_credit() { whole.min(pod.credit) } else { whole },
+                ));
             }
         }
     }
@@ -231,7 +246,8 @@ mod tests {
             turns
                 .extract_if(.., |_, (_, ends)| *ends <= now)
                 .for_each(|(pod, (number, _))| leases.hear(pod, pod, Message::Yields(number)));
-            let used: Vec<_> = turns.keys().flat_map(|pod| loads[*pod as usize].gpus.chars()).collect();
+            let used: Vec<_> =
+                turns.keys().flat_map(|pod| loads[*pod as usize].gpus.chars()).collect();
             assert_eq!(used.len(), used.iter().collect::<BTreeSet<_>>().len(), "at {now} ms");
             turns.keys().for_each(|pod| worked[*pod as usize] += 1);
         }
@@ -255,7 +271,9 @@ mod tests {
     #[test]
     fn long_kernels_gain_a_pod_little() {
         for fair in [false, true] {
-            let [greedy, other] = shares(fair, &[Load { overrun_ms: 900, ..busy(0.25) }, busy(0.75)])[..] else {
+            let [greedy, other] =
+                shares(fair, &[Load { overrun_ms: 900, ..busy(0.25) }, busy(0.75)])[..]
+            else {
                 panic!()
             };
             assert!(greedy <= 27 && other >= 68, "{greedy} and {other}");
@@ -265,10 +283,16 @@ mod tests {
     #[test]
     fn a_quiet_pod_saves_nothing_up() {
         let (mut leases, at) = (Leases::new(), Duration::from_millis);
-        leases.join(0, vec!["a".into()], 0.25, LeaseTerms { lease_ms: 250, plan_ms: 5000, fair: false });
+        leases.join(
+            0,
+            vec!["a".into()],
+            0.25,
+            LeaseTerms { lease_ms: 250, plan_ms: 5000, fair: false },
+        );
         leases.advance(at(0));
         leases.hear(0, 0, Message::WantsTurn);
-        let ends = (60_000..65_000).find(|now| leases.advance(at(*now)) == [(0, Message::TurnIsOver)]);
+        let ends =
+            (60_000..65_000).find(|now| leases.advance(at(*now)) == [(0, Message::TurnIsOver)]);
         assert!(ends.is_some_and(|ends| ends.abs_diff(61_250) < 10), "{ends:?}");
     }
 
@@ -282,7 +306,12 @@ mod tests {
     fn a_holder_that_dies_frees_its_lease_at_once_and_one_that_hangs_after_a_plan() {
         let (mut leases, at) = (Leases::new(), Duration::from_millis);
         for pod in 0..3 {
-            leases.join(pod, vec!["a".into()], 0.3, LeaseTerms { lease_ms: 250, plan_ms: 5000, fair: false });
+            leases.join(
+                pod,
+                vec!["a".into()],
+                0.3,
+                LeaseTerms { lease_ms: 250, plan_ms: 5000, fair: false },
+            );
             leases.hear(pod, pod, Message::WantsTurn);
         }
         assert_eq!(leases.advance(at(0)), [(0, Message::Turn(1))]);

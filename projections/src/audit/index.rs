@@ -67,7 +67,8 @@ impl Index {
         let mut last = LastVolume::default();
         let newest = db.scan_prefix(b"b").values().next_back().transpose()?;
         let volume = volume_of(records_in(newest)?.last().map_or(0, Record::id));
-        for bytes in db.range(key(b"b", volume * BLOCKS_PER_VOLUME)..=key(b"b", u64::MAX)).values() {
+        for bytes in db.range(key(b"b", volume * BLOCKS_PER_VOLUME)..=key(b"b", u64::MAX)).values()
+        {
             records_in(Some(bytes?))?.iter().for_each(|record| last.add(record));
         }
         Ok(Self { db, last: RwLock::new(Some(last)) })
@@ -87,8 +88,10 @@ impl Index {
             } else if volume_of(first_id) != volume_of(last.newest_id) {
                 std::mem::take(&mut last).write(&mut batch);
             }
-            let block =
-                Block { records: std::iter::from_fn(|| records.next_if(|own| block_of(own.id()) == number)).collect() };
+            let block = Block {
+                records: std::iter::from_fn(|| records.next_if(|own| block_of(own.id()) == number))
+                    .collect(),
+            };
             block.records.iter().for_each(|record| last.add(record));
             bytes.extend(block.encode_to_vec());
             batch.insert(key(b"b", number), bytes);
@@ -99,7 +102,13 @@ impl Index {
     }
 
     pub fn newest_id(&self) -> anyhow::Result<u64> {
-        Ok(self.last.read().unwrap_or_else(PoisonError::into_inner).as_ref().context(FAILED)?.newest_id)
+        Ok(self
+            .last
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .as_ref()
+            .context(FAILED)?
+            .newest_id)
     }
 
     /// Of a block that the index says it has.
@@ -111,7 +120,9 @@ impl Index {
 
     /// Of the block with this number, or else of the next.
     pub fn records(&self, block: u64) -> anyhow::Result<Vec<Record>> {
-        records_in(self.db.range(key(b"b", block)..=key(b"b", u64::MAX)).values().next().transpose()?)
+        records_in(
+            self.db.range(key(b"b", block)..=key(b"b", u64::MAX)).values().next().transpose()?,
+        )
     }
 
     /// The numbers of the volume's blocks that have each of the terms, in order.
@@ -119,12 +130,18 @@ impl Index {
         let mut common: Option<Vec<u32>> = None;
         for term in terms {
             let mut blocks = self.posting(volume, term)?;
-            blocks.retain(|block| common.as_ref().is_none_or(|others| others.binary_search(block).is_ok()));
+            blocks.retain(|block| {
+                common.as_ref().is_none_or(|others| others.binary_search(block).is_ok())
+            });
             if common.insert(blocks).is_empty() {
                 break;
             }
         }
-        Ok(common.into_iter().flatten().map(|block| volume * BLOCKS_PER_VOLUME + u64::from(block)).collect())
+        Ok(common
+            .into_iter()
+            .flatten()
+            .map(|block| volume * BLOCKS_PER_VOLUME + u64::from(block))
+            .collect())
     }
 
     fn posting(&self, volume: u64, term: &Term) -> anyhow::Result<Vec<u32>> {
@@ -133,7 +150,12 @@ impl Index {
         if volume == volume_of(last.newest_id) {
             return Ok(last.postings.get(term).map_or_else(Vec::new, |blocks| blocks.to_vec()));
         }
-        let bytes = self.db.range(page_key(volume, term)..key(b"p", volume + 1)).values().next().transpose()?;
+        let bytes = self
+            .db
+            .range(page_key(volume, term)..key(b"p", volume + 1))
+            .values()
+            .next()
+            .transpose()?;
         let page = Page::decode(&*bytes.unwrap_or_default())?;
         Ok(page.postings.into_iter().find(|own| own.term == **term).unwrap_or_default().blocks)
     }
@@ -152,7 +174,10 @@ impl LastVolume {
     }
 
     fn write(self, batch: &mut Batch) {
-        let posting = |(term, blocks): (Term, SmallVec<_>)| Posting { term: term.to_vec(), blocks: blocks.into_vec() };
+        let posting = |(term, blocks): (Term, SmallVec<_>)| Posting {
+            term: term.to_vec(),
+            blocks: blocks.into_vec(),
+        };
         let mut all: Vec<_> = self.postings.into_iter().map(posting).collect();
         all.sort_unstable_by(|one, other| one.term.cmp(&other.term));
         while let Some(last) = all.last() {

@@ -70,7 +70,11 @@ pub struct Audit {
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { index: OnceLock::new(), progress: Progress::new("audit history", 0), unreadable: Notify::new() }
+        Self {
+            index: OnceLock::new(),
+            progress: Progress::new("audit history", 0),
+            unreadable: Notify::new(),
+        }
     }
 }
 
@@ -85,7 +89,9 @@ impl Audit {
     /// Has the service start again, and so inspect the index.
     pub(crate) fn report_unreadable(&self, error: &anyhow::Error) -> Refusal {
         self.unreadable.notify_one();
-        Refusal::unavailable(format!("the audit index cannot be read ({error}), and will be rebuilt; try again"))
+        Refusal::unavailable(format!(
+            "the audit index cannot be read ({error}), and will be rebuilt; try again"
+        ))
     }
 
     /// Returns only if sled fails. At damage in the log it stays where it is, and says so to every query.
@@ -106,7 +112,9 @@ impl Audit {
             let mut next = Some(reader.next().await);
             let (mut entries, mut is_first) = (Vec::new(), true);
             while let Some(stored) = next {
-                if let Err(damage) = stored.and_then(|stored| describe(&mut head, &stored, &mut names, &mut entries)) {
+                if let Err(damage) =
+                    stored.and_then(|stored| describe(&mut head, &stored, &mut names, &mut entries))
+                {
                     self.progress.set(Err(damage));
                     return std::future::pending().await;
                 }
@@ -157,23 +165,36 @@ async fn open(folder: &Path, log: &Log) -> anyhow::Result<(Index, Head)> {
     if folder.exists() {
         fs::remove_dir_all(folder).with_context(|| format!("cannot clear {}", folder.display()))?;
     }
-    Ok((open().with_context(|| format!("cannot create the audit index in {}", folder.display()))?, Head::default()))
+    Ok((
+        open().with_context(|| format!("cannot create the audit index in {}", folder.display()))?,
+        Head::default(),
+    ))
 }
 
 /// In one batch with the head, so that a crash leaves the index at some commit and never between two.
-fn write(index: &Index, entries: Vec<Record>, names: &mut Names, head: &Head) -> anyhow::Result<()> {
+fn write(
+    index: &Index,
+    entries: Vec<Record>,
+    names: &mut Names,
+    head: &Head,
+) -> anyhow::Result<()> {
     let mut batch = Batch::default();
     names.flush(&mut batch)?;
     batch.insert(b"h", rmp_serde::to_vec(&(LAYOUT, head))?);
     index.add(entries, batch)
 }
 
-fn describe(head: &mut Head, stored: &Stored, names: &mut Names, entries: &mut Vec<Record>) -> Result<(), Damage> {
+fn describe(
+    head: &mut Head,
+    stored: &Stored,
+    names: &mut Names,
+    entries: &mut Vec<Record>,
+) -> Result<(), Damage> {
     let (commit, hash) = verify(head, stored)?;
     let Commit { position, epoch, time, .. } = commit;
     for event in &commit.events {
-        let mut record =
-            entries::record(event, names).ok_or_else(|| Damage::inconsistent(position, &Corrupt::UnknownKind))?;
+        let mut record = entries::record(event, names)
+            .ok_or_else(|| Damage::inconsistent(position, &Corrupt::UnknownKind))?;
         record.entry.iter_mut().for_each(|entry| (entry.position, entry.time) = (position, time));
         entries.push(record);
     }

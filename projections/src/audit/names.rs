@@ -17,7 +17,7 @@ use crate::{
 
 /// Sled's memory grows with its keys, so neighbours share one.
 const IDS_PER_GROUP: u64 = 32;
-const MOST_CACHED_GROUPS: usize = 1_000;
+const MAX_CACHED_GROUPS: usize = 1_000;
 
 static UNKNOWN: LazyLock<Name> = LazyLock::new(Name::default);
 
@@ -53,7 +53,12 @@ pub struct Names {
 
 impl Names {
     pub fn new(db: &CheckedDb) -> Self {
-        Self { db: db.clone(), groups: HashMap::new(), unsaved_groups: BTreeSet::new(), failure: None }
+        Self {
+            db: db.clone(),
+            groups: HashMap::new(),
+            unsaved_groups: BTreeSet::new(),
+            failure: None,
+        }
     }
 
     pub fn learn(&mut self, id: u64, name: Name) {
@@ -67,7 +72,12 @@ impl Names {
 
     fn group(&mut self, number: u64) -> &mut BTreeMap<u64, Name> {
         self.groups.entry(number).or_insert_with(|| {
-            let stored = self.db.get(key(b"n", number)).map_err(|error| self.failure = Some(error)).ok().flatten();
+            let stored = self
+                .db
+                .get(key(b"n", number))
+                .map_err(|error| self.failure = Some(error))
+                .ok()
+                .flatten();
             stored.and_then(|bytes| rmp_serde::from_slice(&bytes).ok()).unwrap_or_default()
         })
     }
@@ -100,7 +110,7 @@ impl Names {
         for number in std::mem::take(&mut self.unsaved_groups) {
             batch.insert(key(b"n", number), rmp_serde::to_vec(self.group(number))?);
         }
-        if self.groups.len() > MOST_CACHED_GROUPS {
+        if self.groups.len() > MAX_CACHED_GROUPS {
             self.groups.clear();
         }
         Ok(())
@@ -109,7 +119,9 @@ impl Names {
 
 /// In the upper half of the ids, which the log's counter never reaches.
 fn id_of_login(login: &str) -> u64 {
-    u64::from_be_bytes(crate::log::hash(login.as_bytes()).first_chunk().copied().unwrap_or_default()) | 1 << 63
+    u64::from_be_bytes(
+        crate::log::hash(login.as_bytes()).first_chunk().copied().unwrap_or_default(),
+    ) | 1 << 63
 }
 
 impl Namer for Names {

@@ -41,11 +41,13 @@ impl Record {
 
     /// Auditors see all in their scope, a project's members its workloads, and everyone their own affairs.
     pub fn seen_by(self, grants: &Grants) -> Option<HistoryEntry> {
-        let then = Place { cluster: self.cluster, department: self.department, project: self.project };
+        let then =
+            Place { cluster: self.cluster, department: self.department, project: self.project };
         let place = grants.place_today(then.id()).unwrap_or(then);
         let reads = |noun, place| grants.allows(Permission(noun, Verb::Read), place);
         let mut entry = self.entry?;
-        let is_work = entry.entity_type() == EntityType::Workload && entry.result() == AuditResult::Succeeded;
+        let is_work =
+            entry.entity_type() == EntityType::Workload && entry.result() == AuditResult::Succeeded;
         let (audits, owns) = (reads(Noun::EventsHistory, place), self.owner == grants.actor.id);
         if !(audits || owns || (is_work && reads(Noun::Workloads, place))) {
             return None;
@@ -55,9 +57,11 @@ impl Record {
             (entry.source_ip, entry.http_method, entry.url) = (None, None, None);
         }
         // A project that is gone was at least in the same cluster.
-        let other = grants.place_today(self.other_project).unwrap_or(Place::of_cluster(place.cluster));
-        let knows_other =
-            self.other_project == self.project || reads(Noun::EventsHistory, other) || reads(Noun::Workloads, other);
+        let other =
+            grants.place_today(self.other_project).unwrap_or(Place::of_cluster(place.cluster));
+        let knows_other = self.other_project == self.project
+            || reads(Noun::EventsHistory, other)
+            || reads(Noun::Workloads, other);
         if self.other_project != 0 && !knows_other {
             entry.message = self.discreet_message;
         }
@@ -71,9 +75,9 @@ pub fn redacted(mut event: Event, entry: &HistoryEntry) -> Event {
         event.origin = None;
     }
     match event.change.as_mut().and_then(|change| change.kind.as_mut()) {
-        Some(Kind::PasswordReset(secret) | Kind::PasswordSet(secret) | Kind::SecretRotated(secret)) => {
-            secret.hash.clear()
-        }
+        Some(
+            Kind::PasswordReset(secret) | Kind::PasswordSet(secret) | Kind::SecretRotated(secret),
+        ) => secret.hash.clear(),
         Some(Kind::AccessKeyCreated(key)) => key.hash.clear(),
         Some(Kind::JoinTokenCreated(token)) => token.hash.clear(),
         Some(Kind::AssetCreated(asset) | Kind::AssetUpdated(asset)) => asset.sealed = None,

@@ -41,23 +41,37 @@ impl Index {
             false => (filter.after.max(searched_to.unwrap_or(0)), u64::MAX),
         };
         let ids = after.saturating_add(1)..=before.saturating_sub(1).min(newest);
-        let since = filter.since.map_or(Ok(0), |since| self.first_block(since, Ordering::is_ge, newest))?;
+        let since =
+            filter.since.map_or(Ok(0), |since| self.first_block(since, Ordering::is_ge, newest))?;
         let until = filter.until.filter(|own| own.kind.is_some());
-        let until = until.map_or(Ok(u64::MAX), |until| self.first_block(until, Ordering::is_gt, newest))?;
+        let until =
+            until.map_or(Ok(u64::MAX), |until| self.first_block(until, Ordering::is_gt, newest))?;
         let blocks = since.max(block_of(*ids.start()))..=until.min(block_of(*ids.end()));
         let volumes = blocks.start() / BLOCKS_PER_VOLUME..=blocks.end() / BLOCKS_PER_VOLUME;
 
         let (terms, mut entries, mut read) = (terms::of_filter(filter), Vec::new(), 0);
-        let up_to = |id, entries| Ok(Found { entries, searched_to: just_before(filter, id), more: true });
+        let up_to =
+            |id, entries| Ok(Found { entries, searched_to: just_before(filter, id), more: true });
         for (searched, volume) in in_order(filter, volumes).enumerate() {
             if searched == VOLUMES_PER_SEARCH {
                 let start_of = |volume| volume * BLOCKS_PER_VOLUME * ENTRIES_PER_BLOCK;
-                return up_to(if filter.newest_first { start_of(volume + 1) - 1 } else { start_of(volume) }, entries);
+                return up_to(
+                    if filter.newest_first { start_of(volume + 1) - 1 } else { start_of(volume) },
+                    entries,
+                );
             }
-            let candidates = self.blocks_with(volume, &terms)?.into_iter().filter(|block| blocks.contains(block));
+            let candidates = self
+                .blocks_with(volume, &terms)?
+                .into_iter()
+                .filter(|block| blocks.contains(block));
             for block in in_order(filter, candidates) {
-                for record in in_order(filter, self.block(block)?.into_iter()).filter(|own| ids.contains(&own.id())) {
-                    let (id, is_match) = (record.id(), record.entry.as_ref().is_some_and(|own| matches(filter, own)));
+                for record in in_order(filter, self.block(block)?.into_iter())
+                    .filter(|own| ids.contains(&own.id()))
+                {
+                    let (id, is_match) = (
+                        record.id(),
+                        record.entry.as_ref().is_some_and(|own| matches(filter, own)),
+                    );
                     let wanted = is_match.then(|| shown(record)).flatten();
                     if read == ENTRIES_PER_SEARCH || (wanted.is_some() && entries.len() == limit) {
                         return up_to(id, entries);
@@ -71,7 +85,12 @@ impl Index {
     }
 
     /// The first block whose last entry stands so to the moment. Times and positions only grow, so it can bisect.
-    fn first_block(&self, moment: Moment, stands: fn(Ordering) -> bool, newest: u64) -> anyhow::Result<u64> {
+    fn first_block(
+        &self,
+        moment: Moment,
+        stands: fn(Ordering) -> bool,
+        newest: u64,
+    ) -> anyhow::Result<u64> {
         let (mut low, mut high) = (0, block_of(newest) + 1);
         while low < high {
             let middle = low.midpoint(high);
@@ -84,7 +103,10 @@ impl Index {
     }
 }
 
-fn in_order<T>(filter: &History, mut items: impl DoubleEndedIterator<Item = T>) -> impl Iterator<Item = T> {
+fn in_order<T>(
+    filter: &History,
+    mut items: impl DoubleEndedIterator<Item = T>,
+) -> impl Iterator<Item = T> {
     std::iter::from_fn(move || if filter.newest_first { items.next_back() } else { items.next() })
 }
 
@@ -128,15 +150,27 @@ mod tests {
         let mut next = || {
             id += if rng.u32(..400) == 0 { rng.u64(1..8_000_000) } else { 1 };
             position += u64::from(rng.u32(..5) == 0);
-            let result = if rng.u32(..50) == 0 { AuditResult::Failed } else { AuditResult::Succeeded };
-            let (entity_name, project, action) = (name(rng), Some(rng.u32(..3).to_string()), rng.i32(0..4));
-            HistoryEntry { id, position, entity_name, project, action, result: result.into(), ..Default::default() }
+            let result =
+                if rng.u32(..50) == 0 { AuditResult::Failed } else { AuditResult::Succeeded };
+            let (entity_name, project, action) =
+                (name(rng), Some(rng.u32(..3).to_string()), rng.i32(0..4));
+            HistoryEntry {
+                id,
+                position,
+                entity_name,
+                project,
+                action,
+                result: result.into(),
+                ..Default::default()
+            }
         };
         (0..4_000).map(|_| next()).collect()
     }
 
     fn filter(rng: &mut Rng, all: &[HistoryEntry]) -> History {
-        let moment = |rng: &mut Rng| (rng.u32(..3) == 0).then(|| moment::Kind::Position(rng.u64(..900)).into());
+        let moment = |rng: &mut Rng| {
+            (rng.u32(..3) == 0).then(|| moment::Kind::Position(rng.u64(..900)).into())
+        };
         History {
             entity_name: if rng.bool() { name(rng) } else { String::new() },
             project: if rng.bool() { rng.u32(..3).to_string() } else { String::new() },
@@ -157,7 +191,8 @@ mod tests {
         let (mut index, mut added, mut cut_short) = (Index::open(db.clone()).unwrap(), 0, 0);
         while added < all.len() {
             let more = &all[added..all.len().min(added + rng.usize(1..200))];
-            let records = more.iter().map(|entry| Record { entry: Some(entry.clone()), ..Record::default() });
+            let records =
+                more.iter().map(|entry| Record { entry: Some(entry.clone()), ..Record::default() });
             index.add(records.collect(), Batch::default()).unwrap();
             added += more.len();
             if rng.bool() {
@@ -167,7 +202,8 @@ mod tests {
                 let (filter, limit) = (filter(rng, &all), rng.usize(50..500));
                 let (mut found, mut searched_to) = (Vec::new(), None);
                 loop {
-                    let page = index.search(&filter, |record| record.entry, searched_to, limit).unwrap();
+                    let page =
+                        index.search(&filter, |record| record.entry, searched_to, limit).unwrap();
                     cut_short += usize::from(page.more && page.entries.len() < limit);
                     found.extend(page.entries.iter().map(|entry| entry.id));
                     searched_to = Some(page.searched_to);
@@ -175,8 +211,14 @@ mod tests {
                         break;
                     }
                 }
-                let wanted = all[..added].iter().filter(|entry| entry.id > filter.after && matches(&filter, entry));
-                assert_eq!(found, in_order(&filter, wanted).map(|entry| entry.id).collect::<Vec<_>>(), "{filter:?}");
+                let wanted = all[..added]
+                    .iter()
+                    .filter(|entry| entry.id > filter.after && matches(&filter, entry));
+                assert_eq!(
+                    found,
+                    in_order(&filter, wanted).map(|entry| entry.id).collect::<Vec<_>>(),
+                    "{filter:?}"
+                );
             }
         }
         assert!(cut_short > 0);

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
-    EndCause, Eviction, EvictionRule, Failure, GroupsClaim, Placement, PodEnd, PodStatus, Quota, Resource, Word,
+    EndCause, Eviction, EvictionRule, Failure, GroupsClaim, Placement, PodEnd, PodStatus, Quota,
+    Resource, Word,
     change::Kind,
     codes,
     units::{GPU, format_time},
@@ -56,17 +57,27 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::SignedIn(login) => format!("signed in by {}", login.method().word()),
         Kind::SignedOut(_) => "signed out".into(),
         Kind::SessionRenewed(_) => "the identity provider renewed a session".into(),
-        Kind::SignInFailed(failed) => format!("sign-in by {} failed: {}", failed.method().word(), failed.reason),
+        Kind::SignInFailed(failed) => {
+            format!("sign-in by {} failed: {}", failed.method().word(), failed.reason)
+        }
         Kind::SignInFailuresSummarised(summary) => {
-            let targets = summary.targets.iter().map(|(id, count)| format!("{count} as {}", names.name(*id)));
-            let addresses = summary.addresses.iter().map(|(address, count)| format!("{count} from {address}"));
+            let targets =
+                summary.targets.iter().map(|(id, count)| format!("{count} as {}", names.name(*id)));
+            let addresses =
+                summary.addresses.iter().map(|(address, count)| format!("{count} from {address}"));
             let most = targets.chain(addresses).collect::<Vec<_>>().join(", ");
-            format!("{} more sign-ins failed since {}: {most}", summary.count, format_time(summary.since))
+            format!(
+                "{} more sign-ins failed since {}: {most}",
+                summary.count,
+                format_time(summary.since)
+            )
         }
         Kind::PasswordReset(_) => "has a temporary password".into(),
         Kind::PasswordSet(_) => "chose a new password".into(),
         Kind::SecretRotated(_) | Kind::ProviderSecretSet(_) => "has a new secret".into(),
-        Kind::UserUpdated(subject) | Kind::ServiceAccountUpdated(subject) if subject.disabled => "is disabled".into(),
+        Kind::UserUpdated(subject) | Kind::ServiceAccountUpdated(subject) if subject.disabled => {
+            "is disabled".into()
+        }
         Kind::ClaimsChanged(claims) => {
             let uid = claims.uid.map(|uid| format!("UID {uid}, ")).unwrap_or_default();
             let groups = match claims.groups_claim() {
@@ -85,24 +96,40 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         }
         Kind::AccessRuleCreated(rule) => {
             let group = if rule.subject_id == 0 { "the group " } else { "" };
-            format!("{group}is {} in {}, by rule {}", facts::role_of(rule, names), names.scope(rule.scope_id), rule.id)
+            format!(
+                "{group}is {} in {}, by rule {}",
+                facts::role_of(rule, names),
+                names.scope(rule.scope_id),
+                rule.id
+            )
         }
         Kind::AccessRuleDeleted(id) => {
             let field = |name: &str| names.get(id.id).fields.get(name).cloned().unwrap_or_default();
             let [role, scope] = ["role", "scope"].map(field);
             format!("is no longer {role} in {scope} by rule {}", id.id)
         }
-        Kind::JoinTokenCreated(token) => format!("nodes may join with it until {}", format_time(token.expires_at)),
+        Kind::JoinTokenCreated(token) => {
+            format!("nodes may join with it until {}", format_time(token.expires_at))
+        }
         Kind::JoinTokenUsed(_) => "a node joined with it".into(),
         Kind::LoginCreated(login) => {
-            let until = login.expires_at.map(|end| format!(" until {}", format_time(end))).unwrap_or_default();
+            let until = login
+                .expires_at
+                .map(|end| format!(" until {}", format_time(end)))
+                .unwrap_or_default();
             format!("may act as {}{until}", names.name(login.actor.unwrap_or_default().id))
         }
         Kind::LoginEnded(_) => "a login has ended".into(),
 
-        Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => quotas(&department.quota, names),
+        Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => {
+            quotas(&department.quota, names)
+        }
         Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
-            format!("in department {}, {}", names.name(project.department_id), quotas(&project.quota, names))
+            format!(
+                "in department {}, {}",
+                names.name(project.department_id),
+                quotas(&project.quota, names)
+            )
         }
         Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => {
             format!("levels {}", topology.levels.join(", "))
@@ -145,9 +172,12 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
                 run.index, run.attempt, deleted.reason
             )
         }
-        Kind::VolumeOpened(opened) => {
-            if opened.to_write { "opened to copy files to it" } else { "opened to copy files from it" }.into()
+        Kind::VolumeOpened(opened) => if opened.to_write {
+            "opened to copy files to it"
+        } else {
+            "opened to copy files from it"
         }
+        .into(),
 
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
             let verb = if matches!(kind, Kind::AssetCreated(_)) { "created" } else { "changed" };
@@ -160,14 +190,24 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::LimitReached(reached) => format!("stopped at its {}", reached.limit().word()),
 
         Kind::NodeEnrolled(_) => "enrolled".into(),
-        Kind::NodeInventoried(change) => change.inventory.as_ref().map_or_else(String::new, |inventory| {
-            let simulated = if inventory.simulated { ", simulated" } else { "" };
-            let gpus = format_amount(Resource::Gpu, inventory.gpus.len() as u64 * GPU);
-            let cpu = format_amount(Resource::Cpu, inventory.cpu_millicores);
-            format!("has {gpus}, {cpu} and {}{simulated}", format_amount(Resource::Memory, inventory.memory_bytes))
-        }),
+        Kind::NodeInventoried(change) => {
+            change.inventory.as_ref().map_or_else(String::new, |inventory| {
+                let simulated = if inventory.simulated { ", simulated" } else { "" };
+                let gpus = format_amount(Resource::Gpu, inventory.gpus.len() as u64 * GPU);
+                let cpu = format_amount(Resource::Cpu, inventory.cpu_millicores);
+                format!(
+                    "has {gpus}, {cpu} and {}{simulated}",
+                    format_amount(Resource::Memory, inventory.memory_bytes)
+                )
+            })
+        }
         Kind::GpuWithheld(change) | Kind::GpuRestored(change) => match &change.withheld {
-            Some(why) => format!("{} takes no work ({}): {}", change.uuid, why.condition().word(), why.message),
+            Some(why) => format!(
+                "{} takes no work ({}): {}",
+                change.uuid,
+                why.condition().word(),
+                why.message
+            ),
             None => format!("{} takes work again", change.uuid),
         },
         Kind::NodeReady(_) => "its agent is heard from".into(),
@@ -177,29 +217,38 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::NodeLabelled(change) => {
             listed("labels", change.labels.iter().map(|(key, value)| format!("{key}={value}")))
         }
-        Kind::NodeTainted(change) => {
-            listed("taints", change.taints.iter().map(|t| format!("{}:{}", t.key, t.effect().word())))
-        }
+        Kind::NodeTainted(change) => listed(
+            "taints",
+            change.taints.iter().map(|t| format!("{}:{}", t.key, t.effect().word())),
+        ),
         Kind::NodeMoved(change) => format!("now in pool {}", names.name(change.pool_id)),
 
         Kind::WorkloadSubmitted(workload) => {
-            let priority = workload.spec.as_ref().map(|spec| spec.priority_class().word()).unwrap_or_default();
+            let priority =
+                workload.spec.as_ref().map(|spec| spec.priority_class().word()).unwrap_or_default();
             format!("{} submitted at {priority} priority", workload.kind().word())
         }
         Kind::WorkloadUpdated(workload) => {
             let port = workload.spec.as_ref().and_then(|spec| spec.serving_port.as_ref());
-            let audience = port.map(|own| format!("; open to {}", own.audience())).unwrap_or_default();
+            let audience =
+                port.map(|own| format!("; open to {}", own.audience())).unwrap_or_default();
             format!("updated, and at revision {}{audience}", workload.revision)
         }
         Kind::MemberAdded(_) => "queues".into(),
         Kind::WorkloadReleased(_) => "is no longer held back".into(),
         Kind::WorkloadScaled(scale) => format!("scaled to {}: {}", scale.replicas, scale.why),
         Kind::PodEntered(entered) => {
-            let (passage, pod) = (entered.passage.clone().unwrap_or_default(), entered.run.unwrap_or_default().index);
-            let what = name_some(passage.ports.iter().map(u32::to_string)).unwrap_or(passage.program.clone());
+            let (passage, pod) = (
+                entered.passage.clone().unwrap_or_default(),
+                entered.run.unwrap_or_default().index,
+            );
+            let what = name_some(passage.ports.iter().map(u32::to_string))
+                .unwrap_or(passage.program.clone());
             format!("pod {pod} entered by {} {what}", passage.purpose().word()).trim_end().into()
         }
-        Kind::WorkloadPlaced(placement) => format!("attempt {} gets {}", placement.attempt, place(placement, names)),
+        Kind::WorkloadPlaced(placement) => {
+            format!("attempt {} gets {}", placement.attempt, place(placement, names))
+        }
         Kind::WorkloadGrown(placement) => format!("grows by {}", place(placement, names)),
         Kind::PodStarted(run) => format!("pod {} started", run.index),
         Kind::PodUpdated(update) => {
@@ -209,7 +258,9 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
                 standing(&update.status.clone().unwrap_or_default())
             )
         }
-        Kind::PodEnded(ended) => format!("pod {} {}", ended.run.unwrap_or_default().index, ending(ended.end.as_ref())),
+        Kind::PodEnded(ended) => {
+            format!("pod {} {}", ended.run.unwrap_or_default().index, ending(ended.end.as_ref()))
+        }
         Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => {
             let cause = match eviction.for_workload_id {
                 0 => names.name(eviction.node_id),
@@ -230,18 +281,22 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WorkloadResumed(_) => "queues again".into(),
         Kind::WorkloadDeleting(_) => "its pods are told to stop".into(),
         Kind::WorkloadRetired(id) => format!("now only in the history, with the id {}", id.id),
-        Kind::RoomHeld(held) => {
-            held.placement.as_ref().map_or_else(String::new, |room| format!("will get {}", place(room, names)))
-        }
+        Kind::RoomHeld(held) => held
+            .placement
+            .as_ref()
+            .map_or_else(String::new, |room| format!("will get {}", place(room, names))),
         Kind::RoomReleased(_) => "the room held for it is no longer to be had".into(),
-        Kind::NodesReserved(reservation) => format!("reserves {}", nodes(reservation.node_ids.iter().copied(), names)),
+        Kind::NodesReserved(reservation) => {
+            format!("reserves {}", nodes(reservation.node_ids.iter().copied(), names))
+        }
         Kind::ReservationEnded(_) => "no longer qualifies for its reserved nodes".into(),
     }
 }
 
 pub fn eviction_in_history(eviction: &Eviction, cause: &str, names: &mut Names) -> String {
     let queue = names.get(eviction.excess.unwrap_or_default().queue_id);
-    let kind = if matches!(queue.above, Some((Level::Department, _))) { "department" } else { "project" };
+    let kind =
+        if matches!(queue.above, Some((Level::Department, _))) { "department" } else { "project" };
     eviction_sentence(eviction, cause, &format!("{kind} {}", queue.name))
 }
 
@@ -269,7 +324,9 @@ pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> Strin
         EvictionRule::Priority => format!("{what} for {cause}, which has a higher priority"),
         EvictionRule::Guest => format!("{what} for {cause}, which had reserved the node"),
         EvictionRule::NodeDrained => format!("{what} because {cause} was drained"),
-        EvictionRule::NodeTainted => format!("{what} because {cause} got a taint that it does not tolerate"),
+        EvictionRule::NodeTainted => {
+            format!("{what} because {cause} got a taint that it does not tolerate")
+        }
         EvictionRule::GpuFault => format!("{what} because its GPU on {cause} has a fault"),
         EvictionRule::NodeLost => format!("{what} because {cause} was lost"),
         EvictionRule::Interrupted | EvictionRule::Unspecified => {
@@ -287,11 +344,17 @@ pub(crate) fn failure_sentence(failure: &Failure) -> String {
 }
 
 fn standing(status: &PodStatus) -> String {
-    let enforcement = (status.gpu_memory_enforcement != 0).then(|| status.gpu_memory_enforcement().word());
+    let enforcement =
+        (status.gpu_memory_enforcement != 0).then(|| status.gpu_memory_enforcement().word());
     let parts: Vec<_> = (status.notice.iter().map(|notice| notice.message.clone()))
         .chain((!status.fresh_start.is_empty()).then(|| status.fresh_start.clone()))
         .chain((status.readiness != 0).then(|| status.readiness().word().to_owned()))
-        .chain(status.ports.iter().map(|port| format!("port {} is at {}", port.container, port.external())))
+        .chain(
+            status
+                .ports
+                .iter()
+                .map(|port| format!("port {} is at {}", port.container, port.external())),
+        )
         .chain(enforcement.map(|word| format!("its GPU memory limit is {word}")))
         .collect();
     if parts.is_empty() { "nothing holds it up".into() } else { parts.join("; ") }
@@ -300,7 +363,9 @@ fn standing(status: &PodStatus) -> String {
 fn ending(end: Option<&PodEnd>) -> String {
     let Some(end) = end else { return "ended".into() };
     let how = match (end.cause(), end.exit_code) {
-        _ if [codes::IMAGE_PULL, codes::NOT_STARTED].contains(&end.code.as_str()) => "did not start".into(),
+        _ if [codes::IMAGE_PULL, codes::NOT_STARTED].contains(&end.code.as_str()) => {
+            "did not start".into()
+        }
         (EndCause::Exited, Some(code)) => format!("exited with status {code}"),
         (EndCause::Lost, _) => "was given up with its node".into(),
         _ => "was stopped".into(),
@@ -309,7 +374,10 @@ fn ending(end: Option<&PodEnd>) -> String {
 }
 
 fn place(placement: &Placement, names: &mut Names) -> String {
-    let gpus = format_amount(Resource::Gpu, placement.pods.iter().map(|pod| u64::from(pod.gpu_charge)).sum::<u64>());
+    let gpus = format_amount(
+        Resource::Gpu,
+        placement.pods.iter().map(|pod| u64::from(pod.gpu_charge)).sum::<u64>(),
+    );
     format!("{gpus} on {}", nodes(placement.pods.iter().map(|pod| pod.node_id), names))
 }
 
@@ -318,9 +386,11 @@ fn nodes(ids: impl Iterator<Item = u64>, names: &mut Names) -> String {
 }
 
 fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut Names) -> String {
-    let stated =
-        quotas.iter().filter_map(|(pool, quota)| Some(format!("{} in {}", quota.gpu?.deserved?, names.name(*pool))));
-    name_some(stated).map_or_else(|| "no GPU quota stated".into(), |quotas| format!("GPU quota {quotas}"))
+    let stated = quotas.iter().filter_map(|(pool, quota)| {
+        Some(format!("{} in {}", quota.gpu?.deserved?, names.name(*pool)))
+    });
+    name_some(stated)
+        .map_or_else(|| "no GPU quota stated".into(), |quotas| format!("GPU quota {quotas}"))
 }
 
 fn listed(what: &str, items: impl Iterator<Item = String>) -> String {

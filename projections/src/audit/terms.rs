@@ -15,7 +15,8 @@ pub fn of_entry(entry: &HistoryEntry) -> impl Iterator<Item = Term> {
 }
 
 pub fn of_filter(filter: &History) -> Vec<Term> {
-    let names = [&filter.entity_name, &filter.project, &filter.subject, &filter.cluster].map(String::as_str);
+    let names = [&filter.entity_name, &filter.project, &filter.subject, &filter.cluster]
+        .map(String::as_str);
     terms(names, filter.result(), filter.entity_type, filter.action).collect()
 }
 
@@ -26,7 +27,9 @@ fn terms(
     entity_type: i32,
     action: i32,
 ) -> impl Iterator<Item = Term> + use<> {
-    let term = |letter: u8, value: &[u8]| [letter].into_iter().chain(value.iter().copied().take(VALUE_BYTES)).collect();
+    let term = |letter: u8, value: &[u8]| {
+        [letter].into_iter().chain(value.iter().copied().take(VALUE_BYTES)).collect()
+    };
     let text = |letter, value: &str| (!value.is_empty()).then(|| term(letter, value.as_bytes()));
     let word = |letter, value: i32| (value != 0).then(|| term(letter, &value.to_be_bytes()));
     [

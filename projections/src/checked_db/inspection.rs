@@ -39,12 +39,15 @@ pub(crate) fn inspect(folder: &Path) -> anyhow::Result<Condition> {
     command.arg0("allot").arg(SUBCOMMAND).arg(folder).stdin(Stdio::null()).kill_on_drop(true);
     // The child dies with the thread that started it, so this thread stays until the child has ended.
     let limit = BASE_TIMEOUT + Duration::from_secs(size_mib);
-    let Ok(output) = block_in_place(|| Handle::current().block_on(timeout(limit, command.output()))) else {
+    let Ok(output) =
+        block_in_place(|| Handle::current().block_on(timeout(limit, command.output())))
+    else {
         return Ok(Condition::Unreadable);
     };
     let output = output.context("cannot start a process to inspect it")?;
-    let was_asked_to_stop =
-        [Signal::SIGTERM, Signal::SIGINT].iter().any(|by| output.status.signal() == Some(*by as i32));
+    let was_asked_to_stop = [Signal::SIGTERM, Signal::SIGINT]
+        .iter()
+        .any(|by| output.status.signal() == Some(*by as i32));
     match output.status.code() {
         Some(WHOLE) => Ok(Condition::Whole),
         Some(INCOMPLETE) => Ok(Condition::Incomplete),
@@ -72,7 +75,9 @@ pub fn inspect_in_this_process(folder: &Path) -> ! {
 }
 
 fn is_the_machines_fault(error: &io::Error) -> bool {
-    use io::ErrorKind::{OutOfMemory, PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+    use io::ErrorKind::{
+        OutOfMemory, PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull,
+    };
     matches!(error.kind(), OutOfMemory | PermissionDenied | QuotaExceeded | ReadOnlyFilesystem | StorageFull)
         // Sled gives this error no kind of its own.
         || error.to_string().starts_with("could not acquire lock")

@@ -36,14 +36,21 @@ struct Tally {
 impl Tally {
     /// Counts the pair in, or out if it was counted.
     fn toggle(&mut self, key: &[u8], value: &[u8]) {
-        let hash = Sha256::new().chain_update((key.len() as u64).to_be_bytes()).chain_update(key).chain_update(value);
-        self.digest ^= u128::from_be_bytes(hash.finalize().first_chunk().copied().unwrap_or_default());
+        let hash = Sha256::new()
+            .chain_update((key.len() as u64).to_be_bytes())
+            .chain_update(key)
+            .chain_update(value);
+        self.digest ^=
+            u128::from_be_bytes(hash.finalize().first_chunk().copied().unwrap_or_default());
     }
 
     fn stored_in(db: &sled::Db) -> sled::Result<Option<Self>> {
         let decode = |bytes: sled::IVec| {
             let (writes, digest) = bytes.split_first_chunk()?;
-            Some(Self { writes: u64::from_be_bytes(*writes), digest: u128::from_be_bytes(digest.try_into().ok()?) })
+            Some(Self {
+                writes: u64::from_be_bytes(*writes),
+                digest: u128::from_be_bytes(digest.try_into().ok()?),
+            })
         };
         Ok(db.get(TALLY_KEY)?.and_then(decode))
     }
@@ -91,11 +98,15 @@ fn open_sled(folder: &Path) -> sled::Result<sled::Db> {
 
 /// Whether the database has all that was written to it. One that has never had a tally is taken as it is.
 fn is_whole(folder: &Path) -> sled::Result<bool> {
-    let flushed_writes = fs::read_to_string(folder.join(FLUSHED_FILE)).ok().and_then(|text| text.parse::<u64>().ok());
+    let flushed_writes = fs::read_to_string(folder.join(FLUSHED_FILE))
+        .ok()
+        .and_then(|text| text.parse::<u64>().ok());
     let db = open_sled(folder)?;
     let counted = Tally::counted_in(&db)?;
     Ok(match Tally::stored_in(&db)? {
-        Some(stored) => stored.digest == counted.digest && stored.writes >= flushed_writes.unwrap_or(0),
+        Some(stored) => {
+            stored.digest == counted.digest && stored.writes >= flushed_writes.unwrap_or(0)
+        }
         None => flushed_writes.is_none(),
     })
 }
@@ -201,6 +212,8 @@ mod tests {
         assert!(!is_whole_after(|checked| drop(checked.db.remove(b"b"))));
         assert!(!is_whole_after(|checked| drop(checked.db.insert(b"b", b"other"))));
         assert!(!is_whole_after(|checked| checked.db.clear().unwrap()));
-        assert!(!is_whole_after(|checked| fs::write(checked.folder.join(FLUSHED_FILE), "99").unwrap()));
+        assert!(!is_whole_after(
+            |checked| fs::write(checked.folder.join(FLUSHED_FILE), "99").unwrap()
+        ));
     }
 }

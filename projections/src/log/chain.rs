@@ -21,7 +21,8 @@ impl Stored {
     }
 }
 
-const WAY_BACK: &str = "`allot backup` saves all that is still sound, and `allot restore` makes a new log of a backup";
+const WAY_BACK: &str =
+    "`allot backup` saves all that is still sound, and `allot restore` makes a new log of a backup";
 
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
 pub enum Damage {
@@ -53,13 +54,17 @@ impl Damage {
         let (position, problem) = match self {
             Self::Missing(position) => (position, "is missing".into()),
             Self::Altered(position) => (position, "has been altered or damaged".into()),
-            Self::BrokenChain(position) => {
-                (position, "is not the one that its successor vouches for, so one of them has been altered".into())
-            }
+            Self::BrokenChain(position) => (
+                position,
+                "is not the one that its successor vouches for, so one of them has been altered"
+                    .into(),
+            ),
             Self::TooNew { position, needed } => {
                 (position, format!("needs log version {needed}, and this is {LOG_VERSION}"))
             }
-            Self::Inconsistent { position, problem } => (position, format!("cannot be applied: {problem}")),
+            Self::Inconsistent { position, problem } => {
+                (position, format!("cannot be applied: {problem}"))
+            }
         };
         format!("the commit at position {position} {problem}")
     }
@@ -104,7 +109,9 @@ pub fn verify(head: &Head, stored: &Stored) -> Result<(Commit, [u8; 32]), Damage
 /// Verifies and applies one commit, and returns how many events it had. After an error the state is of no use.
 pub fn advance(state: &mut State, stored: &Stored, touched: &mut Touched) -> Result<usize, Damage> {
     let (commit, hash) = verify(&state.head, stored)?;
-    state.apply_commit(&commit, hash, touched).map_err(|problem| Damage::inconsistent(commit.position, &problem))?;
+    state
+        .apply_commit(&commit, hash, touched)
+        .map_err(|problem| Damage::inconsistent(commit.position, &problem))?;
     Ok(commit.events.len())
 }
 
@@ -121,7 +128,14 @@ mod tests {
         let head = Head { position: 1, epoch: 1, time: 5, hash: [7; 32] };
         (
             head,
-            Commit { min_version: 1, position: 2, epoch: 1, time: 5, previous_hash: vec![7; 32], ..Commit::default() },
+            Commit {
+                min_version: 1,
+                position: 2,
+                epoch: 1,
+                time: 5,
+                previous_hash: vec![7; 32],
+                ..Commit::default()
+            },
         )
     }
 
@@ -129,7 +143,10 @@ mod tests {
     fn a_gap_names_the_missing_position() {
         let (head, commit) = second();
         assert!(verify(&head, &stored(&commit)).is_ok());
-        assert_eq!(verify(&head, &stored(&Commit { position: 3, ..commit })).err(), Some(Damage::Missing(2)));
+        assert_eq!(
+            verify(&head, &stored(&Commit { position: 3, ..commit })).err(),
+            Some(Damage::Missing(2))
+        );
     }
 
     #[test]
@@ -145,8 +162,10 @@ mod tests {
         let (head, commit) = second();
         let mut state = State::default();
         state.head = head;
-        let unknown =
-            stored(&Commit { events: vec![allot_bus_schemas::Event { id: 1, ..Default::default() }], ..commit });
+        let unknown = stored(&Commit {
+            events: vec![allot_bus_schemas::Event { id: 1, ..Default::default() }],
+            ..commit
+        });
         assert_eq!(
             advance(&mut state, &unknown, &mut Touched::default()),
             Err(Damage::inconsistent(2, &Corrupt::UnknownKind))

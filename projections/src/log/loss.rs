@@ -38,7 +38,8 @@ const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 ///
 /// Without a file for it, the newest snapshot stands in, whichever release wrote that. Its name has no incarnation.
 pub fn remembered_head(folder: &Path, snapshots: &Snapshots) -> SeenHead {
-    let of_snapshot = |head: Head| SeenHead { incarnation: 0, position: head.position, hash: head.hash };
+    let of_snapshot =
+        |head: Head| SeenHead { incarnation: 0, position: head.position, hash: head.hash };
     SeenHead::read(folder).or_else(|| snapshots.newest_head().map(of_snapshot)).unwrap_or_default()
 }
 
@@ -82,13 +83,21 @@ impl Log {
         }
     }
 
-    async fn find_loss(&self, seen: SeenHead, snapshots: &Snapshots) -> Result<Option<Refusal>, Refusal> {
+    async fn find_loss(
+        &self,
+        seen: SeenHead,
+        snapshots: &Snapshots,
+    ) -> Result<Option<Refusal>, Refusal> {
         let problem = match self.holds(seen.position, seen.hash).await {
             Ok(true) => return Ok(None),
             Err(_) if self.is_missing().await => "there is no log".to_owned(),
             Err(refusal) => return Err(refusal),
             Ok(false) => match self.read_state(snapshots).await {
-                Ok(state) if state.last_recovery.is_some() && state.incarnation > seen.incarnation => return Ok(None),
+                Ok(state)
+                    if state.last_recovery.is_some() && state.incarnation > seen.incarnation =>
+                {
+                    return Ok(None);
+                }
                 Ok(state) if state.head.position == 0 => "the log is empty".to_owned(),
                 Ok(state) if state.head.position < seen.position => {
                     format!("the log ends at position {}", state.head.position)
@@ -134,11 +143,16 @@ impl LossGuard {
     }
 
     /// For a service's start. While there is a loss, `refuse` runs with the reason, and should answer requests with it.
-    pub async fn halt_while_lost(&self, refuse: impl AsyncFn(&Refusal) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    pub async fn halt_while_lost(
+        &self,
+        refuse: impl AsyncFn(&Refusal) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
         let seen = self.file.head();
         loop {
             let position = self.log.head().await.ok();
-            let Some(loss) = self.log.confirm_loss(seen, &self.snapshots).await else { return Ok(()) };
+            let Some(loss) = self.log.confirm_loss(seen, &self.snapshots).await else {
+                return Ok(());
+            };
             // Such a log is not expected to have the head yet.
             if let Err(refusal) = self.log.refuse_if_half_restored().await
                 && !refusal.is_transient()

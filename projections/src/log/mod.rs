@@ -15,7 +15,10 @@ use anyhow::{Context, ensure};
 use async_nats::jetstream::{
     self, ErrorCode,
     context::{GetStreamError, GetStreamErrorKind},
-    stream::{Config, DiscardPolicy, Info, PeerInfo, RawMessageErrorKind, RetentionPolicy, StorageType, Stream},
+    stream::{
+        Config, DiscardPolicy, Info, PeerInfo, RawMessageErrorKind, RetentionPolicy, StorageType,
+        Stream,
+    },
 };
 use bytes::Bytes;
 pub use chain::{Damage, Stored, advance, hash, verify};
@@ -42,7 +45,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
 /// Servers that have just started take a while to find each other and to elect their leaders.
-const ELECTION_PATIENCE: Duration = Duration::from_secs(60);
+const ELECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The stream's leader hears from each follower every second, and none calls an election within 4 s of hearing from it.
 const PEER_SILENCE: Duration = Duration::from_secs(3);
@@ -61,7 +64,8 @@ pub struct Log {
 
 impl Log {
     pub async fn open(bus: &Bus) -> anyhow::Result<Self> {
-        let jetstream = jetstream::ContextBuilder::new().timeout(REQUEST_TIMEOUT).build(bus.internal.clone());
+        let jetstream =
+            jetstream::ContextBuilder::new().timeout(REQUEST_TIMEOUT).build(bus.internal.clone());
         let stream = jetstream.get_stream_no_info(STREAM).await?;
         Ok(Self {
             jetstream,
@@ -85,7 +89,8 @@ impl Log {
             num_replicas: self.replicas,
             ..Config::default()
         };
-        let deadline = Instant::now() + if self.replicas > 1 { ELECTION_PATIENCE } else { Duration::ZERO };
+        let deadline =
+            Instant::now() + if self.replicas > 1 { ELECTION_TIMEOUT } else { Duration::ZERO };
         let stream = loop {
             let led = async {
                 let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
@@ -101,8 +106,9 @@ impl Log {
             }
         };
         let config = &stream.cached_info().config;
-        let unlimited =
-            [config.max_messages, config.max_bytes, config.max_messages_per_subject].iter().all(|most| *most <= 0);
+        let unlimited = [config.max_messages, config.max_bytes, config.max_messages_per_subject]
+            .iter()
+            .all(|most| *most <= 0);
         ensure!(
             unlimited
                 && config.max_age.is_zero()
@@ -127,7 +133,9 @@ impl Log {
         let cluster = info.cluster.unwrap_or_default();
         let followers = cluster.replicas.into_iter().filter(is_up);
         let servers: Vec<_> = match cluster.leader.filter(|name| !name.is_empty()) {
-            Some(leader) => std::iter::once(leader).chain(followers.map(|peer| peer.name)).collect(),
+            Some(leader) => {
+                std::iter::once(leader).chain(followers.map(|peer| peer.name)).collect()
+            }
             None => Vec::new(),
         };
         if info.config.num_replicas > 1 && servers.len() <= info.config.num_replicas / 2 {
@@ -152,7 +160,10 @@ impl Log {
     /// Asks the stream's leader, since a replica may lag. Only if the leader's copy is damaged are the others asked.
     pub async fn commit_at(&self, position: u64) -> Result<Option<Bytes>, Refusal> {
         let mut stored = self.leaders_copy(position).await?;
-        if self.replicas > 1 && !stored.as_ref().is_some_and(Stored::is_intact) && position <= self.head().await? {
+        if self.replicas > 1
+            && !stored.as_ref().is_some_and(Stored::is_intact)
+            && position <= self.head().await?
+        {
             stored = self.compare_replicas(position).await?;
         }
         Ok(stored.map(|stored| stored.bytes))
@@ -171,7 +182,8 @@ impl Log {
 
     /// Whether the log has this very commit.
     pub async fn holds(&self, position: u64, commit_hash: [u8; 32]) -> Result<bool, Refusal> {
-        Ok(position == 0 || self.commit_at(position).await?.is_some_and(|bytes| hash(&bytes) == commit_hash))
+        Ok(position == 0
+            || self.commit_at(position).await?.is_some_and(|bytes| hash(&bytes) == commit_hash))
     }
 
     pub fn read_after(&self, position: u64) -> Reader {
@@ -200,7 +212,8 @@ impl Log {
 impl From<jetstream::Message> for Stored {
     fn from(message: jetstream::Message) -> Self {
         let position = message.info().map_or(0, |info| info.stream_sequence);
-        let stated_hash = message.headers.as_ref().and_then(|all| all.get(HASH_HEADER)).map(ToString::to_string);
+        let stated_hash =
+            message.headers.as_ref().and_then(|all| all.get(HASH_HEADER)).map(ToString::to_string);
         Self { position, bytes: message.message.payload, stated_hash }
     }
 }
@@ -214,5 +227,7 @@ pub(crate) fn is_stream_not_found(error: &GetStreamError) -> bool {
 }
 
 fn unreachable(error: impl std::fmt::Display) -> Refusal {
-    Refusal::unavailable(format!("the log cannot be read ({error}); check that the bus is up, and try again"))
+    Refusal::unavailable(format!(
+        "the log cannot be read ({error}); check that the bus is up, and try again"
+    ))
 }

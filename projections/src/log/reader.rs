@@ -18,7 +18,7 @@ const POLL_EVERY: Duration = Duration::from_millis(25);
 const MAX_DAMAGED_CURSORS: usize = 8;
 
 /// How long to wait for a commit that is known to exist.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Reader {
     log: Log,
@@ -80,7 +80,8 @@ impl Reader {
                     } else if !self.fresh {
                         self.reopen();
                     } else if self.log.replicas > 1 {
-                        self.source = Source::Comparing(compare(self.log.clone(), self.wanted).boxed());
+                        self.source =
+                            Source::Comparing(compare(self.log.clone(), self.wanted).boxed());
                     } else {
                         return Err(Damage::Missing(self.wanted));
                     }
@@ -95,18 +96,25 @@ impl Reader {
     pub async fn next_soon(&mut self) -> Result<Stored, Refusal> {
         let position = self.wanted;
         let late = |_| super::unreachable(format!("commit {position} did not arrive"));
-        Ok(timeout(PATIENCE, self.next()).await.map_err(late)??)
+        Ok(timeout(TIMEOUT, self.next()).await.map_err(late)??)
     }
 
     async fn check_head(&mut self) -> Result<(), Damage> {
         match self.log.head().await {
             Ok(head) if head + 1 == self.wanted => self.quiet_until = Instant::now() + QUIET,
             // A replica that has just taken over may lag for a moment, so the commit itself is asked for.
-            Ok(head) if head + 1 < self.wanted && self.log.commit_at(self.wanted - 1).await == Ok(None) => {
+            Ok(head)
+                if head + 1 < self.wanted
+                    && self.log.commit_at(self.wanted - 1).await == Ok(None) =>
+            {
                 return Err(Damage::Missing(head + 1));
             }
             // The server passes over a message whose checksum is wrong, and after the last there is no gap to show it.
-            Ok(head) if head >= self.wanted && self.fresh && self.log.commit_at(self.wanted).await == Ok(None) => {
+            Ok(head)
+                if head >= self.wanted
+                    && self.fresh
+                    && self.log.commit_at(self.wanted).await == Ok(None) =>
+            {
                 return Err(Damage::Missing(self.wanted));
             }
             _ => self.reopen(),

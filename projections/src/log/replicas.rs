@@ -46,7 +46,8 @@ impl Cursor {
     /// This server's copy of the commit at which the cursor starts, or `None` if it says that it has none.
     async fn first(&self, position: u64) -> Result<Option<Stored>, Refusal> {
         let fetch = async {
-            let mut batch = self.consumer.fetch().max_messages(1).messages().await.map_err(unreachable)?;
+            let mut batch =
+                self.consumer.fetch().max_messages(1).messages().await.map_err(unreachable)?;
             batch.next().await.transpose().map_err(unreachable)
         };
         let message = timeout(REPLICA_TIMEOUT, fetch).await.map_err(unreachable)??;
@@ -66,7 +67,8 @@ impl Log {
             ..pull::Config::default()
         };
         let consumer = self.stream.create_consumer(config).await.map_err(unreachable)?;
-        let server = consumer.cached_info().cluster.as_ref().and_then(|cluster| cluster.leader.clone());
+        let server =
+            consumer.cached_info().cluster.as_ref().and_then(|cluster| cluster.leader.clone());
         Ok(Cursor { server: server.unwrap_or_default(), consumer })
     }
 
@@ -84,7 +86,8 @@ impl Log {
     /// The servers that should have every commit. One that is still catching up is not among them.
     async fn current_replicas(&self) -> Result<Vec<String>, Refusal> {
         let cluster = self.info().await?.cluster.unwrap_or_default();
-        let followers = cluster.replicas.into_iter().filter(|peer| peer.current && super::is_up(peer));
+        let followers =
+            cluster.replicas.into_iter().filter(|peer| peer.current && super::is_up(peer));
         Ok(cluster.leader.into_iter().chain(followers.map(|peer| peer.name)).collect())
     }
 
@@ -97,10 +100,14 @@ impl Log {
             Some((server, copy))
         };
         let answers = join_all(self.current_replicas().await?.into_iter().map(ask)).await;
-        let (intact, wanting): (Vec<_>, Vec<_>) =
-            answers.into_iter().flatten().partition(|(_, copy)| copy.as_ref().is_some_and(Stored::is_intact));
+        let (intact, wanting): (Vec<_>, Vec<_>) = answers
+            .into_iter()
+            .flatten()
+            .partition(|(_, copy)| copy.as_ref().is_some_and(Stored::is_intact));
         if intact.is_empty() && wanting.len() < self.replicas {
-            return Err(unreachable(format!("no server that answers has commit {position} intact")));
+            return Err(unreachable(format!(
+                "no server that answers has commit {position} intact"
+            )));
         }
         if intact.is_empty() {
             return Ok(wanting.into_iter().find_map(|(_, copy)| copy));
@@ -108,9 +115,14 @@ impl Log {
 
         self.damaged.send_if_modified(|damaged| {
             let before = damaged.clone();
-            damaged.retain(|name, found_at| *found_at != position || intact.iter().all(|(server, _)| server != name));
+            damaged.retain(|name, found_at| {
+                *found_at != position || intact.iter().all(|(server, _)| server != name)
+            });
             for (server, _) in wanting {
-                damaged.entry(server).and_modify(|found_at| *found_at = position.min(*found_at)).or_insert(position);
+                damaged
+                    .entry(server)
+                    .and_modify(|found_at| *found_at = position.min(*found_at))
+                    .or_insert(position);
             }
             *damaged != before
         });
@@ -171,8 +183,12 @@ impl Log {
         let damaged = self.damaged.borrow();
         // An emptied replica copies the log from the leader, with whatever the leader lacks.
         let remedy = match damaged.len() {
-            1 => "stop that server, empty its store, and start it again. It then copies the log from the others",
-            _ => "as others are damaged too, take a backup now, which reads around them all, and restore it",
+            1 => {
+                "stop that server, empty its store, and start it again. It then copies the log from the others"
+            }
+            _ => {
+                "as others are damaged too, take a backup now, which reads around them all, and restore it"
+            }
         };
         let warning = |(server, position)| {
             format!(

@@ -28,7 +28,11 @@ pub struct SeenHead {
 
 impl SeenHead {
     pub fn of(state: &State) -> Self {
-        Self { incarnation: state.incarnation, position: state.head.position, hash: state.head.hash }
+        Self {
+            incarnation: state.incarnation,
+            position: state.head.position,
+            hash: state.head.hash,
+        }
     }
 
     /// What the service with this folder last wrote down. A damaged file says nothing about the log.
@@ -52,7 +56,8 @@ impl SeenHead {
     }
 
     fn line(&self) -> String {
-        let fields = format!("{:020}:{} {:020}", self.position, hex::encode(self.hash), self.incarnation);
+        let fields =
+            format!("{:020}:{} {:020}", self.position, hex::encode(self.hash), self.incarnation);
         format!("{fields} {}\n", hex::encode(&hash(fields.as_bytes())[..4]))
     }
 }
@@ -132,7 +137,13 @@ impl Inner {
             Some(file) => file,
             None => {
                 fs::create_dir_all(folder)?;
-                self.file.insert(File::options().write(true).create(true).truncate(false).open(folder.join(FILE))?)
+                self.file.insert(
+                    File::options()
+                        .write(true)
+                        .create(true)
+                        .truncate(false)
+                        .open(folder.join(FILE))?,
+                )
             }
         };
         file.write_all_at(self.head.line().as_bytes(), 0)

@@ -34,7 +34,9 @@ pub(super) fn check(
 
     let mut answer = as_of(&state.head);
     if let Some(holder) = holder {
-        answer.verdicts.extend(attempt.judge(&holder?).map(|finding| verdict(state, grants, &attempt, finding)));
+        answer.verdicts.extend(
+            attempt.judge(&holder?).map(|finding| verdict(state, grants, &attempt, finding)),
+        );
         return Ok(answer);
     }
     let all = attempt.all_who_may().map(|finding| verdict(state, grants, &attempt, finding));
@@ -53,7 +55,10 @@ fn verdict(state: &State, grants: &Grants, attempt: &Attempt<'_>, finding: Findi
     let message = match (finding.obstacle, rules.first()) {
         (Some(obstacle), _) => obstacle,
         (None, Some(rule)) => {
-            format!("rule {} gives {needed}: {} is {} in {}", rule.id, rule.subject, rule.role, rule.scope)
+            format!(
+                "rule {} gives {needed}: {} is {} in {}",
+                rule.id, rule.subject, rule.role, rule.scope
+            )
         }
         (None, None) if finding.rules.is_empty() => format!("no rule gives {needed}"),
         (None, None) => format!("a rule that you may not see gives {needed}"),

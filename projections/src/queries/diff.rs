@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use allot_bus_schemas::{Answer, Diff, Difference, DifferenceKind, EntityType, Refusal, Word, units::format_time};
+use allot_bus_schemas::{
+    Answer, Diff, Difference, DifferenceKind, EntityType, Refusal, Word, units::format_time,
+};
 use allot_domain::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId,
     access::{Grants, Noun, settings},
@@ -30,10 +32,14 @@ impl Sources {
         diff: Diff,
         mut page: Page,
     ) -> Result<Answer, Refusal> {
-        let from =
-            diff.from.ok_or_else(|| Refusal::invalid("it is missing; give a position or a time").within("from"))?;
+        let from = diff.from.ok_or_else(|| {
+            Refusal::invalid("it is missing; give a position or a time").within("from")
+        })?;
         let (from, to) = match page.cursor {
-            Some(cursor) => (Cutoff::at(cursor.part, &present.head)?, Cutoff::at(cursor.position, &present.head)?),
+            Some(cursor) => (
+                Cutoff::at(cursor.part, &present.head)?,
+                Cutoff::at(cursor.position, &present.head)?,
+            ),
             None => (Cutoff::new(Some(from), &present.head)?, Cutoff::new(diff.to, &present.head)?),
         };
         let before = self.past.state_at(from, present).await?;
@@ -42,8 +48,11 @@ impl Sources {
 
         let mut answer = as_of(&after.head);
         let next = block_in_place(|| {
-            let ids: BTreeSet<u64> = ids(before).chain(ids(after)).filter(|id| *id >= page.start().id).collect();
-            let differences = ids.into_iter().filter_map(|id| Some((id, compare(before, after, grants, cluster, id)?)));
+            let ids: BTreeSet<u64> =
+                ids(before).chain(ids(after)).filter(|id| *id >= page.start().id).collect();
+            let differences = ids
+                .into_iter()
+                .filter_map(|id| Some((id, compare(before, after, grants, cluster, id)?)));
             page.fill(&mut answer.differences, differences)
         });
         let cursor = |id| Cursor { position: after.head.position, id, part: before.head.position };
@@ -63,13 +72,19 @@ fn ids(state: &State) -> impl Iterator<Item = u64> {
         .chain(state.workloads.keys().map(|id| id.0))
 }
 
-fn compare(before: &State, after: &State, grants: &Grants, cluster: ClusterId, id: u64) -> Option<Difference> {
+fn compare(
+    before: &State,
+    after: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    id: u64,
+) -> Option<Difference> {
     let workloads = before.workloads.get(&WorkloadId(id)).zip(after.workloads.get(&WorkloadId(id)));
     if workloads.is_some_and(|(old, new)| Arc::ptr_eq(old, new)) {
         return None;
     }
-    let [old, new] =
-        [before, after].map(|state| Facts::of(state, id).filter(|facts| [0, cluster.0].contains(&facts.cluster)));
+    let [old, new] = [before, after]
+        .map(|state| Facts::of(state, id).filter(|facts| [0, cluster.0].contains(&facts.cluster)));
     let latest = if new.is_some() { after } else { before };
     if !if id == 0 { grants.reads(Noun::Settings, latest, 0) } else { grants.sees(latest, id) } {
         return None;
@@ -79,8 +94,8 @@ fn compare(before: &State, after: &State, grants: &Grants, cluster: ClusterId, i
         (None, Some(new)) => (DifferenceKind::Added, new),
         (old, None) => (DifferenceKind::Removed, old.as_ref()?),
     };
-    let [was, is] =
-        [&old, &new].map(|facts| facts.as_ref().map(|facts| facts::flatten(&facts.fields)).unwrap_or_default());
+    let [was, is] = [&old, &new]
+        .map(|facts| facts.as_ref().map(|facts| facts::flatten(&facts.fields)).unwrap_or_default());
     let fields = facts::differences(&was, &is);
     (change != DifferenceKind::Changed || !fields.is_empty()).then(|| Difference {
         change: change.into(),
@@ -109,8 +124,12 @@ impl Facts {
             Some(Self { kind, cluster, name: name.to_owned(), project: None, fields })
         };
         if let Some(workload) = state.workloads.get(&WorkloadId(id)) {
-            let nodes: BTreeSet<_> =
-                workload.pods.iter().filter(|pod| pod.is_held()).map(|pod| &pod.node_name).collect();
+            let nodes: BTreeSet<_> = workload
+                .pods
+                .iter()
+                .filter(|pod| pod.is_held())
+                .map(|pod| &pod.node_name)
+                .collect();
             let counted = |count: u32| (count > 0).then_some(count);
             let fields = json!({
                 "phase": workload.phase().word(),
@@ -121,7 +140,9 @@ impl Facts {
                 "exitCode": views::exit_code(workload),
             });
             let project = Some(state.project_name(workload.project()).to_owned());
-            let part = workload.member_of.map(|own| format!(" ({} {})", workload.member_noun(), own.number));
+            let part = workload
+                .member_of
+                .map(|own| format!(" ({} {})", workload.member_noun(), own.number));
             facts(
                 EntityType::Workload,
                 workload.cluster.0,
@@ -148,31 +169,69 @@ impl Facts {
             let fields = facts::department(department, names);
             facts(EntityType::Department, department.cluster_id, &department.name, fields)
         } else if let Some(pool) = state.pools.get(&PoolId(id)) {
-            facts(EntityType::NodePool, pool.cluster_id, state.pool_name(PoolId(id)), json!(pool.settings))
+            facts(
+                EntityType::NodePool,
+                pool.cluster_id,
+                state.pool_name(PoolId(id)),
+                json!(pool.settings),
+            )
         } else if let Some(topology) = state.topologies.get(&TopologyId(id)) {
-            facts(EntityType::Topology, topology.cluster_id, &topology.name, json!({"levels": topology.levels}))
+            facts(
+                EntityType::Topology,
+                topology.cluster_id,
+                &topology.name,
+                json!({"levels": topology.levels}),
+            )
         } else if let Some(cluster) = state.clusters.get(&ClusterId(id)) {
             facts(EntityType::Cluster, 0, &cluster.name, json!({"settings": cluster.settings}))
         } else if let Some(asset) = state.assets.get(&id) {
             let mut fields = facts::asset(asset, names);
-            fields["changedAt"] = json!(state.stamps.get(&id).map(|stamp| format_time(stamp.updated_at)));
-            facts(asset.r#type(), state.place_or_account(asset.scope_id).cluster, &asset.name, fields)
+            fields["changedAt"] =
+                json!(state.stamps.get(&id).map(|stamp| format_time(stamp.updated_at)));
+            facts(
+                asset.r#type(),
+                state.place_or_account(asset.scope_id).cluster,
+                &asset.name,
+                fields,
+            )
         } else if let Some(member) = access.members.get(&SubjectId(id)) {
             let mut fields = facts::subject(&member.subject, names);
             fields["claims"] = member.claims.as_ref().map(facts::claims).into();
-            facts(if member.is_user { EntityType::User } else { EntityType::ServiceAccount }, 0, &member.name, fields)
+            facts(
+                if member.is_user { EntityType::User } else { EntityType::ServiceAccount },
+                0,
+                &member.name,
+                fields,
+            )
         } else if let Some(own) = access.keys.get(&id) {
             facts(EntityType::AccessKey, 0, &own.key.name, facts::key(&own.key, names))
         } else if let Some(role) = access.roles.get(&id) {
             facts(EntityType::Role, 0, &role.name, facts::role(role))
         } else if let Some(rule) = access.rules.get(&id) {
-            facts(EntityType::AccessRule, 0, &facts::holder_of(rule, names), facts::rule(rule, names))
+            facts(
+                EntityType::AccessRule,
+                0,
+                &facts::holder_of(rule, names),
+                facts::rule(rule, names),
+            )
         } else if let Some(token) = access.join_tokens.get(&id) {
-            facts(EntityType::JoinToken, token.cluster_id, &id.to_string(), facts::join_token(token))
-        } else if let Some(provider) = access.provider.as_ref().filter(|provider| provider.id == id) {
-            facts(EntityType::IdentityProvider, 0, &provider.settings.name, json!(provider.settings))
+            facts(
+                EntityType::JoinToken,
+                token.cluster_id,
+                &id.to_string(),
+                facts::join_token(token),
+            )
+        } else if let Some(provider) = access.provider.as_ref().filter(|provider| provider.id == id)
+        {
+            facts(
+                EntityType::IdentityProvider,
+                0,
+                &provider.settings.name,
+                json!(provider.settings),
+            )
         } else {
-            facts(EntityType::Account, 0, "settings", json!(settings::effective(&access.settings))).filter(|_| id == 0)
+            facts(EntityType::Account, 0, "settings", json!(settings::effective(&access.settings)))
+                .filter(|_| id == 0)
         }
     }
 }
@@ -184,7 +243,8 @@ impl Namer for Named<'_> {
         let Self(state) = self;
         let member = state.access.members.get(&SubjectId(id)).map(|member| &member.subject.name);
         let role = || state.access.roles.get(&id).map(|role| &role.name);
-        let department = || state.departments.get(&DepartmentId(id)).map(|department| &department.name);
+        let department =
+            || state.departments.get(&DepartmentId(id)).map(|department| &department.name);
         let asset = || state.assets.get(&id).map(|asset| &asset.name);
         member
             .or_else(role)

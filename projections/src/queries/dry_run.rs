@@ -5,7 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use allot_bus_schemas::{ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind};
+use allot_bus_schemas::{
+    ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind,
+};
 use allot_domain::{
     Context, NodeId, PoolId, WorkloadId,
     access::Grants,
@@ -20,7 +22,7 @@ use super::{
 };
 use crate::{views, wall_clock};
 
-const MOST_LISTED: usize = 100;
+const MAX_LISTED: usize = 100;
 
 /// Far more decisions than one request leads to.
 const BUDGET: usize = 100_000;
@@ -59,8 +61,10 @@ impl Sources {
                 .clamp(start.head.time, wall_clock().max(start.head.time));
             let (mut results, known_versions) = (Vec::new(), self.roster.known_versions());
             for (index, action) in (0..).zip(&dry_run.actions) {
-                let cluster = dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();
-                let command = Command { cluster, actions: vec![action.clone()], ..Command::default() };
+                let cluster =
+                    dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();
+                let command =
+                    Command { cluster, actions: vec![action.clone()], ..Command::default() };
                 let outcome = engine.execute(
                     &command,
                     Context {
@@ -70,7 +74,9 @@ impl Sources {
                         known_versions: known_versions.clone(),
                     },
                 );
-                results.extend(outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1);
+                results.extend(
+                    outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1,
+                );
             }
             let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);
             let explainer = engine.explainer(time);
@@ -78,9 +84,11 @@ impl Sources {
             let mut answer = as_of(&start.head);
             if let Some(id) = page.fill(
                 &mut answer.previews,
-                wanted.map(|(place, result)| (place, preview(&explainer, grants, result, &victims))),
+                wanted
+                    .map(|(place, result)| (place, preview(&explainer, grants, result, &victims))),
             ) {
-                answer.next_page = Cursor { position: answer.position, id, part: time.unsigned_abs() }.token();
+                answer.next_page =
+                    Cursor { position: answer.position, id, part: time.unsigned_abs() }.token();
                 self.past.keep(start);
             }
             Ok(answer)
@@ -92,7 +100,10 @@ fn victims_by_taker(events: &[Event]) -> BTreeMap<u64, BTreeSet<WorkloadId>> {
     let mut victims: BTreeMap<u64, BTreeSet<WorkloadId>> = BTreeMap::new();
     for kind in events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
         if let Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) = kind {
-            victims.entry(eviction.for_workload_id).or_default().insert(WorkloadId(eviction.workload_id));
+            victims
+                .entry(eviction.for_workload_id)
+                .or_default()
+                .insert(WorkloadId(eviction.workload_id));
         }
     }
     victims
@@ -107,34 +118,49 @@ fn preview(
     let state = explainer.state();
     let workload = state.workloads.get(&WorkloadId(result.id));
     let parts = || workload.into_iter().flat_map(|workload| state.parts(workload));
-    let victims: BTreeSet<_> = parts().filter_map(|part| victims.get(&part.id().0)).flatten().copied().collect();
+    let victims: BTreeSet<_> =
+        parts().filter_map(|part| victims.get(&part.id().0)).flatten().copied().collect();
     // The id that it would have may go to something else.
     if result.result() == Outcome::Created {
         result.id = 0;
     }
-    let Some(workload) = workload else { return Preview { result: Some(result), ..Preview::default() } };
+    let Some(workload) = workload else {
+        return Preview { result: Some(result), ..Preview::default() };
+    };
     result.spec.clone_from(&workload.submitted.spec);
     result.master_spec.clone_from(&workload.submitted.master_spec);
     result.leader_spec.clone_from(&workload.submitted.leader_spec);
 
     let place_of = |part: &Workload| match &part.room {
-        Some(room) => Some((PoolId(room.pool_id), room.pods.iter().map(|pod| NodeId(pod.node_id)).collect::<Vec<_>>())),
-        None => {
-            Some((part.pool.filter(|_| part.stage == Stage::Placed)?, part.pods.iter().map(|pod| pod.node).collect()))
-        }
+        Some(room) => Some((
+            PoolId(room.pool_id),
+            room.pods.iter().map(|pod| NodeId(pod.node_id)).collect::<Vec<_>>(),
+        )),
+        None => Some((
+            part.pool.filter(|_| part.stage == Stage::Placed)?,
+            part.pods.iter().map(|pod| pod.node).collect(),
+        )),
     };
     let places: Vec<_> = parts().filter_map(place_of).collect();
-    let (pool, nodes): (_, BTreeSet<_>) =
-        (places.first().map(|(pool, _)| *pool), places.into_iter().flat_map(|(_, nodes)| nodes).collect());
-    let seen =
-        victims.iter().filter_map(|id| state.workloads.get(id)).filter(|victim| grants.sees_workload(state, victim));
+    let (pool, nodes): (_, BTreeSet<_>) = (
+        places.first().map(|(pool, _)| *pool),
+        places.into_iter().flat_map(|(_, nodes)| nodes).collect(),
+    );
+    let seen = victims
+        .iter()
+        .filter_map(|id| state.workloads.get(id))
+        .filter(|victim| grants.sees_workload(state, victim));
     let evictions = seen.filter_map(|victim| views::last_eviction(state, Some(grants), victim));
     Preview {
         result: Some(result),
         node_pool: pool.map(|pool| state.pool_name(pool).to_owned()),
-        nodes: nodes.iter().filter_map(|id| Some(state.nodes.get(id)?.name.to_string())).take(MOST_LISTED).collect(),
+        nodes: nodes
+            .iter()
+            .filter_map(|id| Some(state.nodes.get(id)?.name.to_string()))
+            .take(MAX_LISTED)
+            .collect(),
         reason: pool.is_none().then(|| views::reason(explainer, workload)).flatten(),
-        evictions: evictions.take(MOST_LISTED).collect(),
+        evictions: evictions.take(MAX_LISTED).collect(),
         eviction_count: victims.len() as u64,
     }
 }

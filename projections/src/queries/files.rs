@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Answer, Connect, ErrorCode, GetRetention, Passage, PodEntered, PodRun, Purpose, Refusal, ResultsDeleted, Retention,
-    StoredFiles, Tunnel, VolumeOpened, WorkloadName, change::Kind, limits::RETENTION_RUNS,
+    Answer, Connect, ErrorCode, GetRetention, Passage, PodEntered, PodRun, Purpose, Refusal,
+    ResultsDeleted, Retention, StoredFiles, Tunnel, VolumeOpened, WorkloadName, change::Kind,
+    limits::RETENTION_RUNS,
 };
 use allot_domain::{
     ClusterId, Corrupt, State,
@@ -34,7 +35,9 @@ impl Sources {
         let name = workload.name();
 
         let latest = part.recent_runs(index).next_back();
-        if connect.attempt.is_none() && latest.as_ref().is_some_and(|run| run.is_live && run.may_have_started) {
+        if connect.attempt.is_none()
+            && latest.as_ref().is_some_and(|run| run.is_live && run.may_have_started)
+        {
             return Err(Refusal::busy(format!("workload {name} has just started; try again")));
         }
         let run = match connect.attempt {
@@ -62,8 +65,11 @@ impl Sources {
                 )));
             }
         }
-        self.record_access(sender, Kind::PodEntered(PodEntered { run: tunnel.run, passage: tunnel.passage.clone() }))
-            .await?;
+        self.record_access(
+            sender,
+            Kind::PodEntered(PodEntered { run: tunnel.run, passage: tunnel.passage.clone() }),
+        )
+        .await?;
         tunnel.login = sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default();
         self.introduce_to_holder(state, &run, tunnel).await.map_err(|refusal| {
             let attempt = run.attempt;
@@ -87,8 +93,9 @@ impl Sources {
         let Caller { present: state, sender, grants, .. } = caller;
         let (project, asset) = authorize_volume_copy(state, grants, cluster, connect)?;
         let volume = asset.volume.clone().unwrap_or_default();
-        let has_volume =
-            |node: &&Arc<Node>| node.ready && node.cluster == cluster && has_file_system(node, &volume.file_system);
+        let has_volume = |node: &&Arc<Node>| {
+            node.ready && node.cluster == cluster && has_file_system(node, &volume.file_system)
+        };
         let nodes: Vec<_> = state.nodes.values().filter(has_volume).take(MAX_NODES_ASKED).collect();
         let mut refusal = Refusal::unavailable(format!(
             "no node that has the volume {} is ready; `allot volume describe` names those that have it",
@@ -97,11 +104,17 @@ impl Sources {
         if nodes.is_empty() {
             return Err(refusal);
         }
-        let to_write = connect.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::CopyIn);
+        let to_write =
+            connect.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::CopyIn);
         let opened = Kind::VolumeOpened(VolumeOpened { volume_id: asset.id, to_write });
         if opened.since_log_version() > state.log_version {
             let needed = opened.since_log_version();
-            return Err(Corrupt::TooNew { kind: opened.word(), needed, current: state.log_version }.into());
+            return Err(Corrupt::TooNew {
+                kind: opened.word(),
+                needed,
+                current: state.log_version,
+            }
+            .into());
         }
         self.record_access(sender, opened).await?;
         let user = Some(posix_user_in(state, project, sender.actor));
@@ -127,7 +140,12 @@ impl Sources {
     }
 
     /// Gives an agent a tunnel to the files of the previous attempt of a pod that it is to start.
-    pub(super) async fn fetch_files(&self, state: &State, sender: &Sender, run: PodRun) -> Result<Answer, Refusal> {
+    pub(super) async fn fetch_files(
+        &self,
+        state: &State,
+        sender: &Sender,
+        run: PodRun,
+    ) -> Result<Answer, Refusal> {
         let workload = about_to_start(state, sender, run)?;
         let previous = workload.last_started_run(run.index);
         let previous = previous.ok_or_else(|| Refusal::not_found("that pod has not run before"))?;
@@ -136,7 +154,8 @@ impl Sources {
         tunnel.login = sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default();
         self.introduce_to_holder(state, &previous, tunnel).await.map_err(|refusal| {
             // The cluster has already waited for that node as long as it waits for any.
-            let is_still_lost = previous.was_lost && state.nodes.get(&previous.node).is_some_and(|node| !node.ready);
+            let is_still_lost = previous.was_lost
+                && state.nodes.get(&previous.node).is_some_and(|node| !node.ready);
             if is_still_lost {
                 Refusal::not_found(format!("they are on {}, which is down", previous.node_name))
             } else {
@@ -146,17 +165,24 @@ impl Sources {
     }
 
     /// Asks the run's own node if it is ready, and otherwise a node that shares storage with it.
-    async fn introduce_to_holder(&self, state: &State, run: &PastRun, tunnel: Tunnel) -> Result<Answer, Refusal> {
+    async fn introduce_to_holder(
+        &self,
+        state: &State,
+        run: &PastRun,
+        tunnel: Tunnel,
+    ) -> Result<Answer, Refusal> {
         let name = &run.node_name;
         let its_node = state.nodes.get(&run.node);
         let refusal = match its_node {
-            Some(node) if node.ready => match self.offer_tunnel(state, node, tunnel.clone()).await {
-                Err(refusal) if refusal.is_transient() => refusal,
-                Err(refusal) if refusal.code() == ErrorCode::NotFound => {
-                    return Err(Refusal::not_found(format!("{name} no longer has them")));
+            Some(node) if node.ready => {
+                match self.offer_tunnel(state, node, tunnel.clone()).await {
+                    Err(refusal) if refusal.is_transient() => refusal,
+                    Err(refusal) if refusal.code() == ErrorCode::NotFound => {
+                        return Err(Refusal::not_found(format!("{name} no longer has them")));
+                    }
+                    outcome => return outcome,
                 }
-                outcome => return outcome,
-            },
+            }
             Some(_) => Refusal::unavailable(format!("they are on {name}, which is not ready")),
             None => Refusal::not_found(format!("they were on {name}, which is deleted")),
         };
@@ -165,11 +191,16 @@ impl Sources {
             return Err(refusal);
         }
         let shares_storage = |other: &Node| match its_node {
-            Some(node) => node.inventory.storage_classes.values().any(|id| has_file_system(other, id)),
+            Some(node) => {
+                node.inventory.storage_classes.values().any(|id| has_file_system(other, id))
+            }
             None => !other.inventory.storage_classes.is_empty(),
         };
         let can_stand_in = |other: &&Arc<Node>| {
-            other.ready && other.id != run.node && *other.login != tunnel.login && shares_storage(other)
+            other.ready
+                && other.id != run.node
+                && *other.login != tunnel.login
+                && shares_storage(other)
         };
         match state.nodes.values().find(can_stand_in) {
             Some(other) => self.offer_tunnel(state, other, tunnel).await.or(Err(refusal)),
@@ -198,11 +229,13 @@ fn tunnel_to(workload: &Workload, index: u32, run: &PastRun, passage: Option<Pas
 
 pub(super) fn retention(state: &State, question: &GetRetention) -> Result<Answer, Refusal> {
     if question.runs.len() > RETENTION_RUNS {
-        return Err(Refusal::too_large(format!("ask about at most {RETENTION_RUNS} at a time")).within("runs"));
+        return Err(Refusal::too_large(format!("ask about at most {RETENTION_RUNS} at a time"))
+            .within("runs"));
     }
     let retention = Retention {
         runs: question.runs.iter().map(|run| state.retention_of(*run)).collect(),
-        can_record_deletions: Kind::ResultsDeleted(ResultsDeleted::default()).since_log_version() <= state.log_version,
+        can_record_deletions: Kind::ResultsDeleted(ResultsDeleted::default()).since_log_version()
+            <= state.log_version,
     };
     Ok(Answer { retention: Some(retention), ..as_of(&state.head) })
 }

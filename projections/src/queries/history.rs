@@ -16,8 +16,8 @@ use crate::{
     log::Damage,
 };
 
-const MOST_ENTRIES: usize = 1_000;
-const FOLLOW_PATIENCE: Duration = Duration::from_secs(1);
+const MAX_ENTRIES: usize = 1_000;
+const FOLLOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Sources {
     pub(super) async fn history(
@@ -28,22 +28,27 @@ impl Sources {
         mut page: Page,
     ) -> Result<Answer, Refusal> {
         let limit = match history.limit as usize {
-            0 => MOST_ENTRIES,
-            limit @ ..=MOST_ENTRIES => limit,
-            _ => return Err(Refusal::invalid(format!("ask for at most {MOST_ENTRIES} a page")).within("limit")),
+            0 => MAX_ENTRIES,
+            limit @ ..=MAX_ENTRIES => limit,
+            _ => {
+                return Err(Refusal::invalid(format!("ask for at most {MAX_ENTRIES} a page"))
+                    .within("limit"));
+            }
         };
         if history.follow && history.newest_first {
-            return Err(Refusal::invalid("only oldest first can be followed; leave one out").within("follow"));
+            return Err(Refusal::invalid("only oldest first can be followed; leave one out")
+                .within("follow"));
         }
         let searched_to = page.cursor.map(|cursor| cursor.id);
         let index = self.audit.index_at(state.head.position).await?;
         let search = || {
-            let found = || index.search(history, |record| record.seen_by(grants), searched_to, limit);
+            let found =
+                || index.search(history, |record| record.seen_by(grants), searched_to, limit);
             block_in_place(found).map_err(|error| self.audit.report_unreadable(&error))
         };
         let mut found = search()?;
         if history.follow && found.entries.is_empty() && !found.more {
-            self.audit.progress.wait(state.head.position + 1, FOLLOW_PATIENCE).await?;
+            self.audit.progress.wait(state.head.position + 1, FOLLOW_TIMEOUT).await?;
             found = search()?;
         }
 
@@ -66,14 +71,20 @@ impl Sources {
     }
 
     /// Fetches an entry's event, with its secrets. `commit` is the last one fetched, which is likely to have it.
-    pub(super) async fn event_of(&self, entry: &HistoryEntry, commit: &mut Commit) -> Result<Event, Refusal> {
+    pub(super) async fn event_of(
+        &self,
+        entry: &HistoryEntry,
+        commit: &mut Commit,
+    ) -> Result<Event, Refusal> {
         let position = entry.position;
         if commit.position != position {
             let bytes = self.log.commit_at(position).await?.ok_or(Damage::Missing(position))?;
             *commit = Commit::decode(bytes).map_err(|_| Damage::Altered(position))?;
         }
-        let place =
-            commit.events.binary_search_by_key(&entry.id, |event| event.id).map_err(|_| Damage::Altered(position))?;
+        let place = commit
+            .events
+            .binary_search_by_key(&entry.id, |event| event.id)
+            .map_err(|_| Damage::Altered(position))?;
         Ok(commit.events[place].clone())
     }
 }

@@ -1,9 +1,13 @@
 //! Listing and describing objects, now or at any moment.
 
-use allot_bus_schemas::{Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, WorkloadView, moment};
+use allot_bus_schemas::{
+    Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, WorkloadView, moment,
+};
 use allot_domain::{
     ClusterId, ProjectId, State, WorkloadId,
-    access::{Grants, Holder, Noun, Permission, Place, RoleOf, Verb, check::find_holder, find_scope},
+    access::{
+        Grants, Holder, Noun, Permission, Place, RoleOf, Verb, check::find_holder, find_scope,
+    },
     assets, id_in,
     secrets::{Vault, holders, reveal},
     workloads::Stage,
@@ -29,16 +33,24 @@ impl Sources {
         check_filters(list)?;
         if assets::noun_of(list.r#type()).is_some() {
             let then = self.state_for(present, list.at, page).await?;
-            let answer =
-                block_in_place(|| super::assets::list(&then.state, grants, &self.vault(), cluster, list, page));
-            return answer
-                .map_err(|refusal| if list.at.is_some() { missing_then(refusal, &then.state) } else { refusal });
+            let answer = block_in_place(|| {
+                super::assets::list(&then.state, grants, &self.vault(), cluster, list, page)
+            });
+            return answer.map_err(|refusal| {
+                if list.at.is_some() { missing_then(refusal, &then.state) } else { refusal }
+            });
         }
-        let (mut answer, sealed) = self.list_with_engine(present, grants, cluster, list, page).await?;
-        self.add_addresses(present.cluster_name(cluster.0), &mut answer.workloads, list.at.is_none());
+        let (mut answer, sealed) =
+            self.list_with_engine(present, grants, cluster, list, page).await?;
+        self.add_addresses(
+            present.cluster_name(cluster.0),
+            &mut answer.workloads,
+            list.at.is_none(),
+        );
         // It is shown all the same, with its values sealed, if they cannot be opened.
-        if let Some((values, own)) =
-            sealed.and_then(|sealed| self.vault().open(&sealed).ok()).zip(answer.workloads.first_mut())
+        if let Some((values, own)) = sealed
+            .and_then(|sealed| self.vault().open(&sealed).ok())
+            .zip(answer.workloads.first_mut())
         {
             let specs = holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec]);
             specs.for_each(|(holder, spec)| reveal(holder, spec, &values));
@@ -50,12 +62,17 @@ impl Sources {
     fn add_addresses(&self, cluster: &str, views: &mut [WorkloadView], with_traffic: bool) {
         let mut serving = views
             .iter_mut()
-            .filter(|view| view.spec.as_ref().is_some_and(|own| own.served_ports().next().is_some()))
+            .filter(|view| {
+                view.spec.as_ref().is_some_and(|own| own.served_ports().next().is_some())
+            })
             .peekable();
-        let gateway = serving.peek().and_then(|_| self.roster.components().into_iter().find(|own| own.url.is_some()));
+        let gateway = serving
+            .peek()
+            .and_then(|_| self.roster.components().into_iter().find(|own| own.url.is_some()));
         for view in serving {
             let has_port = view.spec.as_ref().is_some_and(|spec| spec.serving_port.is_some());
-            view.traffic = (has_port && with_traffic).then(|| self.traffic().view(WorkloadId(view.id), wall_clock()));
+            view.traffic = (has_port && with_traffic)
+                .then(|| self.traffic().view(WorkloadId(view.id), wall_clock()));
             gateway.iter().for_each(|gateway| views::add_urls(view, cluster, gateway));
         }
     }
@@ -81,16 +98,19 @@ impl Sources {
                 self.past.keep(engine.state().clone());
             }
             let described = answer.workloads.first().filter(|_| !list.name.is_empty());
-            let workload = described.and_then(|view| engine.state().workloads.get(&WorkloadId(view.id)));
-            let sealed =
-                workload.filter(|own| own.creator == grants.actor).and_then(|own| own.submitted.sealed.clone());
+            let workload =
+                described.and_then(|view| engine.state().workloads.get(&WorkloadId(view.id)));
+            let sealed = workload
+                .filter(|own| own.creator == grants.actor)
+                .and_then(|own| own.submitted.sealed.clone());
             Ok((answer, sealed))
         };
         if page.cursor.is_none() && moment.is_none() {
             return block_in_place(|| self.live.with_engine(read));
         }
         let frozen = self.state_for(present, list.at, page).await?;
-        block_in_place(|| frozen.with_engine(read)).map_err(|refusal| missing_then(refusal, &frozen.state))
+        block_in_place(|| frozen.with_engine(read))
+            .map_err(|refusal| missing_then(refusal, &frozen.state))
     }
 }
 
@@ -100,7 +120,11 @@ fn check_filters(list: &List) -> Result<(), Refusal> {
         ("project", !list.project.is_empty(), [Workload].as_slice()),
         ("phase", list.phase != 0, &[Workload]),
         ("subject", !list.subject.is_empty(), &[Workload, AccessKey, AccessRule]),
-        ("scope", !list.scope.is_empty() && assets::noun_of(list.r#type()).is_none(), &[AccessRule]),
+        (
+            "scope",
+            !list.scope.is_empty() && assets::noun_of(list.r#type()).is_none(),
+            &[AccessRule],
+        ),
         ("effective", list.effective, &[EntityType::Policy]),
     ] {
         if stated && !types.contains(&list.r#type()) {
@@ -128,11 +152,15 @@ fn answer(
         answer.next_page = next.map(Cursor::token).unwrap_or_default();
         return Ok(answer);
     }
-    if let (EntityType::Role, Ok(role @ RoleOf::Predefined(_))) = (kind, RoleOf::named(state, &list.name)) {
+    if let (EntityType::Role, Ok(role @ RoleOf::Predefined(_))) =
+        (kind, RoleOf::named(state, &list.name))
+    {
         return Ok(Answer { roles: vec![views::predefined_role(role)], ..answer });
     }
 
-    let holder = (!list.subject.is_empty()).then(|| find_holder(state, grants, &list.subject)).transpose()?;
+    let holder = (!list.subject.is_empty())
+        .then(|| find_holder(state, grants, &list.subject))
+        .transpose()?;
     let user = holder.as_ref().map(|holder| if let Holder::Member(id) = holder { id.0 } else { 0 });
     let ids = match list.name.as_str() {
         "" => page.start().id..=u64::MAX,
@@ -147,19 +175,28 @@ fn answer(
         EntityType::Topology => page.fill(&mut answer.topologies, objects.topologies()),
         EntityType::Cluster => page.fill(&mut answer.clusters, objects.clusters()),
         EntityType::User => page.fill(&mut answer.users, objects.members(true)),
-        EntityType::ServiceAccount => page.fill(&mut answer.service_accounts, objects.members(false)),
+        EntityType::ServiceAccount => {
+            page.fill(&mut answer.service_accounts, objects.members(false))
+        }
         EntityType::AccessKey => page.fill(&mut answer.access_keys, objects.keys(user)),
         EntityType::Role => page.fill(&mut answer.roles, objects.roles()),
         EntityType::AccessRule => {
-            let within =
-                if list.scope.is_empty() { Place::ACCOUNT } else { find_scope(state, grants, cluster, &list.scope)? };
+            let within = if list.scope.is_empty() {
+                Place::ACCOUNT
+            } else {
+                find_scope(state, grants, cluster, &list.scope)?
+            };
             page.fill(&mut answer.access_rules, objects.rules(holder, within))
         }
-        EntityType::IdentityProvider => page.fill(&mut answer.identity_providers, objects.providers()),
+        EntityType::IdentityProvider => {
+            page.fill(&mut answer.identity_providers, objects.providers())
+        }
         EntityType::JoinToken => page.fill(&mut answer.join_tokens, objects.join_tokens()),
         _ => None,
     };
-    answer.next_page = next.map(|id| Cursor { position: answer.position, id, part: 0 }.token()).unwrap_or_default();
+    answer.next_page = next
+        .map(|id| Cursor { position: answer.position, id, part: 0 }.token())
+        .unwrap_or_default();
     Ok(answer)
 }
 
@@ -174,11 +211,19 @@ fn find(
 ) -> Result<u64, Refusal> {
     let seen = |exists: bool, id| (exists && grants.sees(state, id)).then_some(id);
     match kind {
-        EntityType::AccessRule => id_in(kind, name, |id| seen(state.access.rules.contains_key(&id), id)),
-        EntityType::JoinToken => id_in(kind, name, |id| seen(state.access.join_tokens.contains_key(&id), id)),
+        EntityType::AccessRule => {
+            id_in(kind, name, |id| seen(state.access.rules.contains_key(&id), id))
+        }
+        EntityType::JoinToken => {
+            id_in(kind, name, |id| seen(state.access.join_tokens.contains_key(&id), id))
+        }
         EntityType::AccessKey => grants.find(state, kind, user.unwrap_or(grants.actor.id), name),
-        EntityType::User | EntityType::ServiceAccount => grants.find(state, kind, 0, &name.to_lowercase()),
-        EntityType::Cluster | EntityType::Role | EntityType::IdentityProvider => grants.find(state, kind, 0, name),
+        EntityType::User | EntityType::ServiceAccount => {
+            grants.find(state, kind, 0, &name.to_lowercase())
+        }
+        EntityType::Cluster | EntityType::Role | EntityType::IdentityProvider => {
+            grants.find(state, kind, 0, name)
+        }
         // Whoever may list pools may see their names.
         EntityType::NodePool => state.find(kind, cluster.0, name),
         _ => grants.find(state, kind, cluster.0, name),
@@ -204,7 +249,10 @@ fn list_workloads(
     };
     let ids = if described {
         let id = state
-            .find_workload(cluster, &WorkloadName { project: list.project.clone(), name: list.name.clone() })?
+            .find_workload(
+                cluster,
+                &WorkloadName { project: list.project.clone(), name: list.name.clone() },
+            )?
             .id();
         id..=id
     } else {
@@ -215,7 +263,8 @@ fn list_workloads(
         workload.cluster == cluster
             && workload.member_of.is_none()
             && project.is_none_or(|project| workload.project() == project)
-            && (list.subject.is_empty() || workload.creator_name.eq_ignore_ascii_case(&list.subject))
+            && (list.subject.is_empty()
+                || workload.creator_name.eq_ignore_ascii_case(&list.subject))
             && grants.sees_workload(state, workload)
             && (list.phase() == Phase::Unspecified || workload.phase() == list.phase())
     });
@@ -227,9 +276,13 @@ fn list_workloads(
             return Ok(cursor(0));
         }
         let mut view = page.take(views::workload_without_pods(explainer, Some(grants), workload));
-        let first_waiting = state.active_members(workload).find(|own| own.stage == Stage::Waiting).unwrap_or(workload);
+        let first_waiting = state
+            .active_members(workload)
+            .find(|own| own.stage == Stage::Waiting)
+            .unwrap_or(workload);
         view.place_in_queue = described.then(|| explainer.place_in_queue(first_waiting)).flatten();
-        view.estimated_start_at = described.then(|| explainer.estimate_start(first_waiting)).flatten();
+        view.estimated_start_at =
+            described.then(|| explainer.estimate_start(first_waiting)).flatten();
         let mut pods = (0..).zip(views::pods(state, workload)).skip(first_pod as usize);
         // The first goes in regardless, so that even a huge spec leaves room for progress.
         view.pods.extend(pods.next().map(|(_, pod)| page.take(pod)));

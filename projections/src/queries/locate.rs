@@ -21,26 +21,40 @@ pub(super) fn locate(state: &State, grants: &Grants, locate: &Locate) -> Result<
             lineage: place.lineage(),
             cluster: state.cluster_name(place.cluster).to_owned(),
             scope: state.write_scope(place, true),
-            project: if kind == EntityType::Workload { state.project_name(ProjectId(scope)) } else { "" }.to_owned(),
+            project: if kind == EntityType::Workload {
+                state.project_name(ProjectId(scope))
+            } else {
+                ""
+            }
+            .to_owned(),
         })
     };
     found().ok_or_else(|| {
-        Refusal::not_found(format!("there is no {} with the id {id}; list them for their ids", kind.word()))
+        Refusal::not_found(format!(
+            "there is no {} with the id {id}; list them for their ids",
+            kind.word()
+        ))
     })
 }
 
 fn name_of(state: &State, kind: EntityType, id: u64) -> Option<String> {
-    let member = |is_user| state.access.members.get(&SubjectId(id)).filter(|own| own.is_user == is_user);
+    let member =
+        |is_user| state.access.members.get(&SubjectId(id)).filter(|own| own.is_user == is_user);
     Some(match kind {
         EntityType::Cluster => state.clusters.get(&ClusterId(id))?.name.clone(),
         EntityType::Department => state.departments.get(&DepartmentId(id))?.name.clone(),
         EntityType::Project => state.projects.get(&ProjectId(id))?.name.clone(),
-        EntityType::NodePool => state.pools.contains_key(&PoolId(id)).then(|| state.pool_name(PoolId(id)))?.to_owned(),
+        EntityType::NodePool => {
+            state.pools.contains_key(&PoolId(id)).then(|| state.pool_name(PoolId(id)))?.to_owned()
+        }
         EntityType::Topology => state.topologies.get(&TopologyId(id))?.name.clone(),
         EntityType::Node => state.nodes.get(&NodeId(id))?.name.to_string(),
-        EntityType::Workload => {
-            state.workloads.get(&WorkloadId(id)).filter(|own| own.member_of.is_none())?.name().to_owned()
-        }
+        EntityType::Workload => state
+            .workloads
+            .get(&WorkloadId(id))
+            .filter(|own| own.member_of.is_none())?
+            .name()
+            .to_owned(),
         EntityType::User => member(true)?.name.to_string(),
         EntityType::ServiceAccount => member(false)?.name.to_string(),
         EntityType::Role => state.access.roles.get(&id)?.name.clone(),

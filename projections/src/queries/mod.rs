@@ -27,8 +27,8 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Answer, CheckAccess, CommandRefused, EntityType, ErrorCode, Event, GetUsage, List, Moment, Query, Refusal, change,
-    question::Kind, readings::Timings, subjects::GATEWAY,
+    Answer, CheckAccess, CommandRefused, EntityType, ErrorCode, Event, GetUsage, List, Moment,
+    Query, Refusal, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
     Head, State,
@@ -56,7 +56,7 @@ use crate::{
 };
 
 /// A refusal is sent all the same if the leader has not recorded it by then. A tunnel is not.
-const RECORDING_PATIENCE: Duration = Duration::from_millis(1_500);
+const RECORDING_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 pub struct Sources {
     pub bus: Bus,
@@ -90,7 +90,8 @@ impl Sources {
         let mut caller = self.caller(&request.login).await?;
         let query: Query = request.decode("Query")?;
         let question = query.question.as_ref().and_then(|question| question.kind.as_ref());
-        let question = question.ok_or_else(|| Refusal::invalid("it is missing; ask something").within("question"))?;
+        let question = question
+            .ok_or_else(|| Refusal::invalid("it is missing; ask something").within("question"))?;
         tracing::Span::current().record("question", question.word());
         let page = Page::new(&query.page, request.reply.format)?;
         let waits = matches!(question, Kind::History(own) if own.follow)
@@ -99,7 +100,8 @@ impl Sources {
             let answer = self.answer_for(&caller, &query.cluster, question, page).await;
             match &answer {
                 Err(refusal) if refusal.code() == ErrorCode::Forbidden => {
-                    self.report(&caller.present, &caller.sender, &query.cluster, question, refusal).await;
+                    self.report(&caller.present, &caller.sender, &query.cluster, question, refusal)
+                        .await;
                 }
                 // Nothing that came after a revocation may reach its subject, even in an answer that was already waiting.
                 Ok(_) if waits => {
@@ -146,13 +148,16 @@ impl Sources {
         let cluster = match (grants.find_cluster(present, cluster_name), question) {
             (Ok(cluster), _) => cluster,
             // The past of a cluster that has been deleted can still be asked about.
-            (_, Kind::History(_)) if grants.reads(Noun::EventsHistory, present, 0) => present.find_cluster("")?,
+            (_, Kind::History(_)) if grants.reads(Noun::EventsHistory, present, 0) => {
+                present.find_cluster("")?
+            }
             (
                 _,
                 Kind::List(List { at: at @ Some(_), .. })
                 | Kind::CheckAccess(CheckAccess { at: at @ Some(_), .. })
                 | Kind::Usage(GetUsage { at: at @ Some(_), .. }),
-            ) => grants.find_cluster(&self.state_for(present, *at, page).await?.state, cluster_name)?,
+            ) => grants
+                .find_cluster(&self.state_for(present, *at, page).await?.state, cluster_name)?,
             (Err(missing), _) => return Err(missing),
         };
         authorize_question(present, grants, cluster, question)?;
@@ -172,36 +177,61 @@ impl Sources {
             Kind::Assignments(_) => self.assignments(present, sender, page).await,
             Kind::PodSecrets(run) => self.pod_secrets(present, sender, *run),
             Kind::Connect(connect) => self.connect(caller, cluster, connect).await,
-            Kind::CheckTunnel(tunnel) => tunnels::check(present, sender, tunnel).map(|()| as_of(&present.head)),
+            Kind::CheckTunnel(tunnel) => {
+                tunnels::check(present, sender, tunnel).map(|()| as_of(&present.head))
+            }
             Kind::StoreUpload(part) => self.store_upload(present, cluster, part).await,
             Kind::ReadUpload(read) => self.read_upload(present, sender, *read).await,
-            Kind::Visit(_) | Kind::Route(_) => Err(Refusal::forbidden("that is only for the gateway")),
-            Kind::Identity(_) => {
-                Ok(Answer { identity: views::identity(present, sender, grants), ..as_of(&present.head) })
+            Kind::Visit(_) | Kind::Route(_) => {
+                Err(Refusal::forbidden("that is only for the gateway"))
             }
-            Kind::Permits(_) => Ok(Answer { permits: Some(views::permits(grants)), ..as_of(&present.head) }),
+            Kind::Identity(_) => Ok(Answer {
+                identity: views::identity(present, sender, grants),
+                ..as_of(&present.head)
+            }),
+            Kind::Permits(_) => {
+                Ok(Answer { permits: Some(views::permits(grants)), ..as_of(&present.head) })
+            }
             Kind::Readings(_) => {
-                let readings = self.readings.all().into_iter().chain([block_in_place(|| self.census())]).collect();
+                let readings = self
+                    .readings
+                    .all()
+                    .into_iter()
+                    .chain([block_in_place(|| self.census())])
+                    .collect();
                 Ok(Answer { readings, ..as_of(&present.head) })
             }
             Kind::Locate(locate) => {
                 let state = &self.state_for(present, locate.at, page).await?.state;
-                Ok(Answer { location: Some(locate::locate(state, grants, locate)?), ..as_of(&state.head) })
+                Ok(Answer {
+                    location: Some(locate::locate(state, grants, locate)?),
+                    ..as_of(&state.head)
+                })
             }
             Kind::Settings(get) => {
                 let state = &self.state_for(present, get.at, page).await?.state;
-                Ok(Answer { settings: Some(settings::effective(&state.access.settings)), ..as_of(&state.head) })
+                Ok(Answer {
+                    settings: Some(settings::effective(&state.access.settings)),
+                    ..as_of(&state.head)
+                })
             }
             Kind::CheckAccess(check) => {
                 let state = &self.state_for(present, check.at, page).await?.state;
                 let answer = block_in_place(|| access::check(state, grants, cluster, check, page));
-                answer.map_err(|refusal| if check.at.is_some() { missing_then(refusal, state) } else { refusal })
+                answer.map_err(|refusal| {
+                    if check.at.is_some() { missing_then(refusal, state) } else { refusal }
+                })
             }
         }
     }
 
     /// The state at the moment, or the one that the earlier pages were true of.
-    async fn state_for(&self, present: &State, at: Option<Moment>, page: Page) -> Result<Arc<Frozen>, Refusal> {
+    async fn state_for(
+        &self,
+        present: &State,
+        at: Option<Moment>,
+        page: Page,
+    ) -> Result<Arc<Frozen>, Refusal> {
         let cutoff = match page.cursor {
             Some(cursor) => Cutoff::at(cursor.position, &present.head)?,
             None => Cutoff::new(at, &present.head)?,
@@ -209,11 +239,22 @@ impl Sources {
         self.past.state_at(cutoff, present).await
     }
 
-    async fn report(&self, present: &State, sender: &Sender, cluster: &str, question: &Kind, refusal: &Refusal) {
+    async fn report(
+        &self,
+        present: &State,
+        sender: &Sender,
+        cluster: &str,
+        question: &Kind,
+        refusal: &Refusal,
+    ) {
         let (kind, name, project) = match question {
             Kind::List(list) => (list.r#type(), list.name.as_str(), list.project.as_str()),
-            Kind::ReadOutput(read) => (EntityType::Workload, read.name.as_str(), read.project.as_str()),
-            Kind::Connect(connect) if !connect.volume.is_empty() => (EntityType::Project, connect.project.as_str(), ""),
+            Kind::ReadOutput(read) => {
+                (EntityType::Workload, read.name.as_str(), read.project.as_str())
+            }
+            Kind::Connect(connect) if !connect.volume.is_empty() => {
+                (EntityType::Project, connect.project.as_str(), "")
+            }
             Kind::Connect(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
             Kind::Visit(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
             Kind::StoreUpload(own) => (EntityType::Project, own.project.as_str(), ""),
@@ -221,7 +262,9 @@ impl Sources {
         };
         let attempt = CommandRefused {
             action: match question {
-                Kind::Connect(_) | Kind::Visit(_) | Kind::StoreUpload(_) => question.word().to_owned(),
+                Kind::Connect(_) | Kind::Visit(_) | Kind::StoreUpload(_) => {
+                    question.word().to_owned()
+                }
                 _ => format!("read-{}", question.word().trim_start_matches("read-")),
             },
             entity_type: kind.into(),
@@ -229,7 +272,12 @@ impl Sources {
             project: project.to_owned(),
             ..CommandRefused::default()
         };
-        let refused = change::Kind::CommandRefused(refusal_record(present, cluster, attempt, refusal.clone()));
+        let refused = change::Kind::CommandRefused(refusal_record(
+            present,
+            cluster,
+            attempt,
+            refusal.clone(),
+        ));
         self.record(sender, refused).await;
     }
 
@@ -238,7 +286,7 @@ impl Sources {
         let (actor, origin) = (Some(sender.actor), sender.origin().map(Box::new));
         let event = Event { actor, origin, change: Some(kind.into()), ..Event::default() };
         let recorded = self.bus.internal.request(WITNESSED, event.encode_to_vec().into());
-        matches!(tokio::time::timeout(RECORDING_PATIENCE, recorded).await, Ok(Ok(reply)) if reply.payload.is_empty())
+        matches!(tokio::time::timeout(RECORDING_TIMEOUT, recorded).await, Ok(Ok(reply)) if reply.payload.is_empty())
     }
 }
 
@@ -251,6 +299,9 @@ fn missing_then(refusal: Refusal, then: &State) -> Refusal {
     if refusal.code() != ErrorCode::NotFound {
         return refusal;
     }
-    let (cause, position) = (refusal.message.split(';').next().unwrap_or_default(), then.head.position);
-    Refusal::not_found(format!("at position {position} {cause}; `allot history` shows when it came and went"))
+    let (cause, position) =
+        (refusal.message.split(';').next().unwrap_or_default(), then.head.position);
+    Refusal::not_found(format!(
+        "at position {position} {cause}; `allot history` shows when it came and went"
+    ))
 }

@@ -33,7 +33,11 @@ impl Addresses {
             addresses.of_nodes.entry(node.cluster).or_default().extend(of_node.cloned());
             for (workload, pod) in state.pods_on(node) {
                 let of_pod = pod.status.iter().flat_map(|status| &status.addresses);
-                addresses.of_projects.entry(workload.project()).or_default().extend(of_pod.cloned());
+                addresses
+                    .of_projects
+                    .entry(workload.project())
+                    .or_default()
+                    .extend(of_pod.cloned());
             }
         }
         addresses
@@ -44,15 +48,24 @@ impl NetworkMaps {
     fn addresses(&self, state: &State) -> Arc<Addresses> {
         let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         cached.take_if(|(collected_at, _)| collected_at.elapsed() >= FRESH_FOR);
-        cached.get_or_insert_with(|| (Instant::now(), Arc::new(Addresses::collect(state)))).1.clone()
+        cached
+            .get_or_insert_with(|| (Instant::now(), Arc::new(Addresses::collect(state))))
+            .1
+            .clone()
     }
 
-    pub(super) fn answer(&self, state: &State, sender: &Sender, question: &GetNetworkMap) -> Result<Answer, Refusal> {
+    pub(super) fn answer(
+        &self,
+        state: &State,
+        sender: &Sender,
+        question: &GetNetworkMap,
+    ) -> Result<Answer, Refusal> {
         let node = sender.node().and_then(|id| state.nodes.get(&id));
         let node = node.ok_or_else(|| Refusal::not_found("this node is no longer enrolled"))?;
         let addresses = self.addresses(state);
-        let attached =
-            state.pods_on(node).filter(|(workload, pod)| !workload.shape().pod(pod.index).networks.is_empty());
+        let attached = state
+            .pods_on(node)
+            .filter(|(workload, pod)| !workload.shape().pod(pod.index).networks.is_empty());
         let projects: BTreeSet<_> = attached.map(|(workload, _)| workload.project()).collect();
         let of_project = |project: ProjectId| ProjectAddresses {
             project: state.project_name(project).to_owned(),
@@ -60,7 +73,13 @@ impl NetworkMaps {
         };
         let mut map = NetworkMap {
             digest: String::new(),
-            node_addresses: addresses.of_nodes.get(&node.cluster).into_iter().flatten().cloned().collect(),
+            node_addresses: addresses
+                .of_nodes
+                .get(&node.cluster)
+                .into_iter()
+                .flatten()
+                .cloned()
+                .collect(),
             projects: projects.into_iter().map(of_project).collect(),
         };
         map.digest = hex::encode(Sha256::digest(map.encode_to_vec()));

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{Answer, Output, OutputRequest, PodRun, ReadOutput, Refusal, WorkloadName, features, subjects};
+use allot_bus_schemas::{
+    Answer, Output, OutputRequest, PodRun, ReadOutput, Refusal, WorkloadName, features, subjects,
+};
 use allot_domain::{ClusterId, State, nodes::Node, workloads::PastRun};
 
 use super::{
@@ -24,7 +26,11 @@ impl Sources {
         let run = PodRun { workload_id: part.workload.id().0, index, attempt: found.past.attempt };
         let request = OutputRequest {
             run: Some(run),
-            offset: if read.attempt.is_none_or(|attempt| attempt == run.attempt) { read.offset } else { 0 },
+            offset: if read.attempt.is_none_or(|attempt| attempt == run.attempt) {
+                read.offset
+            } else {
+                0
+            },
             wait: read.wait && found.is_live,
             placed_at: found.past.placed_at,
             tail: read.tail,
@@ -34,8 +40,17 @@ impl Sources {
         let output = match self.output_of(state, cluster, &found, &request).await {
             Ok(output) => output,
             // A follower is told what it misses, and goes on to the next attempt rather than wait for a dead node.
-            Err(refusal) if read.wait && !found.is_live && (!refusal.is_transient() || is_down(state, &found.past)) => {
-                Output { offset: request.offset, complete: true, missing: refusal.message, ..Output::default() }
+            Err(refusal)
+                if read.wait
+                    && !found.is_live
+                    && (!refusal.is_transient() || is_down(state, &found.past)) =>
+            {
+                Output {
+                    offset: request.offset,
+                    complete: true,
+                    missing: refusal.message,
+                    ..Output::default()
+                }
             }
             Err(refusal) => return Err(refusal),
         };
@@ -85,7 +100,8 @@ impl Sources {
         // The run is over, and yet the node has no record of its end.
         if !found.is_live && output.data.is_empty() && !output.complete {
             if *was_lost {
-                output.missing = format!("{node_name} was lost, and what it had not yet stored is unknown");
+                output.missing =
+                    format!("{node_name} was lost, and what it had not yet stored is unknown");
             } else if found.may_have_started {
                 return Err(Refusal::not_found(format!(
                     "{node_name} no longer keeps the output of attempt {attempt}; `allot history` says if it was deleted early"
@@ -106,11 +122,20 @@ impl Sources {
     ) -> Result<Output, Refusal> {
         let its_node = state.nodes.get(&run.node);
         let copies_output = |node: &Arc<Node>| node.has_feature(features::SHARED_OUTPUT);
-        let can_stand_in =
-            |node: &&Arc<Node>| copies_output(node) && node.cluster == cluster && node.ready && node.id != run.node;
-        let stand_in = if its_node.is_none_or(copies_output) { state.nodes.values().find(can_stand_in) } else { None };
-        for node in its_node.filter(|node| node.ready || stand_in.is_none()).into_iter().chain(stand_in) {
-            if let Some(output) = self.ask_agent(&node.login, subjects::output_requests, request).await {
+        let can_stand_in = |node: &&Arc<Node>| {
+            copies_output(node) && node.cluster == cluster && node.ready && node.id != run.node
+        };
+        let stand_in = if its_node.is_none_or(copies_output) {
+            state.nodes.values().find(can_stand_in)
+        } else {
+            None
+        };
+        for node in
+            its_node.filter(|node| node.ready || stand_in.is_none()).into_iter().chain(stand_in)
+        {
+            if let Some(output) =
+                self.ask_agent(&node.login, subjects::output_requests, request).await
+            {
                 return Ok(output);
             }
         }

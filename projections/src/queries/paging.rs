@@ -35,9 +35,15 @@ impl Page {
         let cursor = match numbers.as_deref() {
             _ if token.is_empty() => None,
             Ok(&[position, id, part]) => Some(Cursor { position, id, part }),
-            _ => return Err(Refusal::invalid("give the previous answer's nextPage, unchanged").within("page")),
+            _ => {
+                return Err(Refusal::invalid("give the previous answer's nextPage, unchanged")
+                    .within("page"));
+            }
         };
-        Ok(Self { cursor, bytes_left: if format == Format::Json { PAGE_BYTES / JSON_GROWTH } else { PAGE_BYTES } })
+        Ok(Self {
+            cursor,
+            bytes_left: if format == Format::Json { PAGE_BYTES / JSON_GROWTH } else { PAGE_BYTES },
+        })
     }
 
     pub fn start(&self) -> Cursor {
@@ -55,7 +61,11 @@ impl Page {
     }
 
     /// Takes items, which come with their ids, until the page is full. Returns the id that the next page starts at.
-    pub fn fill<T: Message>(&mut self, into: &mut Vec<T>, items: impl Iterator<Item = (u64, T)>) -> Option<u64> {
+    pub fn fill<T: Message>(
+        &mut self,
+        into: &mut Vec<T>,
+        items: impl Iterator<Item = (u64, T)>,
+    ) -> Option<u64> {
         for (id, item) in items {
             if self.is_full() {
                 return Some(id);

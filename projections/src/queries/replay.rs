@@ -9,9 +9,12 @@ use crate::{log::Witness, past::Cutoff, snapshots::digest};
 
 impl Sources {
     pub(super) async fn replay(&self, present: &State, replay: &Replay) -> Result<Answer, Refusal> {
-        let mut witness = replay.head.as_ref().map(Witness::new).transpose().map_err(|own| own.within("head"))?;
-        let see = |state: &State, _: &_| witness.iter_mut().for_each(|witness| witness.see(&state.head));
-        let rebuilt = self.past.walk(State::default(), Cutoff::new(replay.to, &present.head)?, see).await?;
+        let mut witness =
+            replay.head.as_ref().map(Witness::new).transpose().map_err(|own| own.within("head"))?;
+        let see =
+            |state: &State, _: &_| witness.iter_mut().for_each(|witness| witness.see(&state.head));
+        let rebuilt =
+            self.past.walk(State::default(), Cutoff::new(replay.to, &present.head)?, see).await?;
         let Head { position, hash, .. } = rebuilt.head;
         witness.map(|witness| witness.verdict(position)).transpose()?;
         let projected = self.past.state_at(Cutoff::at(position, &present.head)?, present).await?;
@@ -19,7 +22,9 @@ impl Sources {
         // The walk read from one replica, and says nothing of the others.
         let unchecked = self.log.scrub(|_| true).await.err();
         let mut warnings = self.log.replica_warnings();
-        warnings.extend(unchecked.map(|refusal| format!("not every replica could be checked: {refusal}")));
+        warnings.extend(
+            unchecked.map(|refusal| format!("not every replica could be checked: {refusal}")),
+        );
         let result = ReplayResult {
             position,
             matches_live: digest == projected,

@@ -6,7 +6,9 @@
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{Commit, EntityType, History, HistoryEntry, Refusal, WorkloadName, change::Kind, moment};
+use allot_bus_schemas::{
+    Commit, EntityType, History, HistoryEntry, Refusal, WorkloadName, change::Kind, moment,
+};
 use allot_domain::{
     ClusterId, NodeId, State, WorkloadId,
     workloads::{PastRun, Pod, Workload},
@@ -64,14 +66,20 @@ impl Sources {
             Ok(workload) if id == 0 || id == workload.id().0 => {
                 return Ok(Found { workload, state: present.clone(), is_gone: false });
             }
-            Ok(_) => Refusal::not_found(format!("no workload called {} has had the id {id}", name.name)),
+            Ok(_) => {
+                Refusal::not_found(format!("no workload called {} has had the id {id}", name.name))
+            }
             Err(missing) => missing,
         };
         let project = present.find(EntityType::Project, cluster.0, &name.project)?;
         let filter = entries_about(present, cluster, &name.project, &name.name);
         let found = self.find_removed(present, filter, id).await?;
         // A project of the same name that was deleted was someone else's.
-        found.filter(|found| found.workload.project().0 == project && found.workload.member_of.is_none()).ok_or(missing)
+        found
+            .filter(|found| {
+                found.workload.project().0 == project && found.workload.member_of.is_none()
+            })
+            .ok_or(missing)
     }
 
     /// The part of a workload that has the pod with this number, and the pod's index there.
@@ -89,11 +97,16 @@ impl Sources {
             None => state.parts(workload).next().map(|part| (part, 0)),
         };
         if let Some((part, index)) = listed {
-            return Ok((Found { workload: state.workload(part.id())?.clone(), ..named.clone() }, index));
+            return Ok((
+                Found { workload: state.workload(part.id())?.clone(), ..named.clone() },
+                index,
+            ));
         }
         let missing = || {
             let name = workload.name();
-            Refusal::not_found(format!("workload {name} has had no such pod; `allot workload describe` shows its pods"))
+            Refusal::not_found(format!(
+                "workload {name} has had no such pod; `allot workload describe` shows its pods"
+            ))
         };
         let pods_per_member = workload.shape().minimum().end.max(1);
         let last_member = workload.members_ever_added().checked_sub(1).ok_or_else(missing)?;
@@ -103,9 +116,15 @@ impl Sources {
         }
         let filter = entries_since_submission(present, workload);
         // Members are numbered in the order in which they were added.
-        let is_added = |entry: &HistoryEntry| entry.r#type == "member-added" && entry.entity_id() > workload.id().0;
-        let added = self.nth_entry(present, &filter, member as usize, is_added).await?.ok_or_else(missing)?;
-        let found = self.find_removed(present, filter, added.entity_id()).await?.ok_or_else(missing)?;
+        let is_added = |entry: &HistoryEntry| {
+            entry.r#type == "member-added" && entry.entity_id() > workload.id().0
+        };
+        let added = self
+            .nth_entry(present, &filter, member as usize, is_added)
+            .await?
+            .ok_or_else(missing)?;
+        let found =
+            self.find_removed(present, filter, added.entity_id()).await?.ok_or_else(missing)?;
         Ok((found, pod.unwrap_or(0) % pods_per_member))
     }
 
@@ -144,7 +163,9 @@ impl Sources {
         };
         let filter = entries_since_submission(present, workload);
         // Each placement starts the next attempt.
-        let Some(entry) = self.nth_entry(present, &filter, attempt as usize - 1, is_placement).await? else {
+        let Some(entry) =
+            self.nth_entry(present, &filter, attempt as usize - 1, is_placement).await?
+        else {
             return Ok(None);
         };
         let event = self.event_of(&entry, &mut Commit::default()).await?;
@@ -153,21 +174,32 @@ impl Sources {
         else {
             return Ok(None);
         };
-        let Some(pod) = placement.pods.iter().find(|pod| pod.index == index) else { return Ok(None) };
+        let Some(pod) = placement.pods.iter().find(|pod| pod.index == index) else {
+            return Ok(None);
+        };
         let node = NodeId(pod.node_id);
-        let node_name = present.nodes.get(&node).map_or_else(|| "a node".into(), |node| node.name.clone());
+        let node_name =
+            present.nodes.get(&node).map_or_else(|| "a node".into(), |node| node.name.clone());
         Ok(Some(PastRun { attempt, placed_at: entry.time, node, node_name, was_lost: false }))
     }
 
     /// The workload with this id as it was just before it left the live state. With the id 0, the last that left.
-    async fn find_removed(&self, present: &State, filter: History, id: u64) -> Result<Option<Found>, Refusal> {
+    async fn find_removed(
+        &self,
+        present: &State,
+        filter: History,
+        id: u64,
+    ) -> Result<Option<Found>, Refusal> {
         let is_removal = |entry: &HistoryEntry| {
             ["workload-deleted", "workload-retired"].contains(&entry.r#type.as_str())
                 && (id == 0 || entry.entity_id() == id)
         };
         let filter = History { newest_first: true, ..filter };
-        let Some(removal) = self.nth_entry(present, &filter, 0, is_removal).await? else { return Ok(None) };
-        let before = self.past.state_at(Cutoff::at(removal.position - 1, &present.head)?, present).await?;
+        let Some(removal) = self.nth_entry(present, &filter, 0, is_removal).await? else {
+            return Ok(None);
+        };
+        let before =
+            self.past.state_at(Cutoff::at(removal.position - 1, &present.head)?, present).await?;
         let workload = before.state.workloads.get(&WorkloadId(removal.entity_id())).cloned();
         Ok(workload.map(|workload| Found { workload, state: before.state.clone(), is_gone: true }))
     }
@@ -184,8 +216,11 @@ impl Sources {
         let mut searched_to = None;
         loop {
             let limit = (skip + 1).min(ENTRIES_PER_SEARCH);
-            let search = || index.search(filter, |record| record.entry.filter(&is_wanted), searched_to, limit);
-            let mut found = block_in_place(search).map_err(|error| self.audit.report_unreadable(&error))?;
+            let search = || {
+                index.search(filter, |record| record.entry.filter(&is_wanted), searched_to, limit)
+            };
+            let mut found =
+                block_in_place(search).map_err(|error| self.audit.report_unreadable(&error))?;
             if skip < found.entries.len() {
                 return Ok(Some(found.entries.swap_remove(skip)));
             }
@@ -209,6 +244,11 @@ fn entries_about(present: &State, cluster: ClusterId, project: &str, name: &str)
 }
 
 fn entries_since_submission(present: &State, workload: &Workload) -> History {
-    let about = entries_about(present, workload.cluster, present.project_name(workload.project()), workload.name());
+    let about = entries_about(
+        present,
+        workload.cluster,
+        present.project_name(workload.project()),
+        workload.name(),
+    );
     History { since: Some(moment::Kind::Time(workload.submitted_at).into()), ..about }
 }

@@ -9,16 +9,22 @@ use super::{Caller, Sources, as_of};
 
 impl Sources {
     pub(super) fn status(&self, Caller { present, grants, servers, .. }: &Caller) -> Answer {
-        let (announced_servers, services): (Vec<_>, Vec<_>) =
-            self.roster.components().into_iter().partition(|component| component.kind() == ComponentKind::Bus);
+        let (announced_servers, services): (Vec<_>, Vec<_>) = self
+            .roster
+            .components()
+            .into_iter()
+            .partition(|component| component.kind() == ComponentKind::Bus);
         let mut components = self.bus_components(announced_servers, servers);
         components.extend(services);
         let url = components.iter().find_map(|component| component.url.clone());
         components.retain(|component| match &component.cluster {
-            Some(cluster) => present.find_cluster(cluster).is_ok_and(|id| grants.reads(Noun::Nodes, present, id.0)),
+            Some(cluster) => present
+                .find_cluster(cluster)
+                .is_ok_and(|id| grants.reads(Noun::Nodes, present, id.0)),
             None => grants.reads(Noun::Cluster, present, 0),
         });
-        let warnings: BTreeSet<_> = components.iter().flat_map(|component| component.warnings.clone()).collect();
+        let warnings: BTreeSet<_> =
+            components.iter().flat_map(|component| component.warnings.clone()).collect();
         let status = Status {
             position: present.head.position,
             url,
@@ -39,7 +45,8 @@ impl Sources {
         // Only `allot up` announces its servers.
         if components.is_empty() {
             let bus = Component { kind: ComponentKind::Bus.into(), ..Component::default() };
-            components = names.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
+            components =
+                names.iter().map(|name| Component { name: name.clone(), ..bus.clone() }).collect();
         }
         let servers = self.bus.servers();
         for component in &mut components {

@@ -1,7 +1,8 @@
 //! Giving someone a tunnel into a pod: authorize, record, and then introduce them to the node's agent.
 
 use allot_bus_schemas::{
-    Answer, Connect, Passage, PodEntered, Purpose, Refusal, Tunnel, TunnelReply, Word, WorkloadName, change, question,
+    Answer, Connect, Passage, PodEntered, Purpose, Refusal, Tunnel, TunnelReply, Word,
+    WorkloadName, change, question,
     subjects::{self, GATEWAY},
 };
 use allot_domain::{
@@ -15,7 +16,7 @@ use super::{Caller, Sources, as_of};
 use crate::wall_clock;
 
 const PROGRAM_BYTES: usize = 1_024;
-const MOST_PORTS: usize = 64;
+const MAX_PORTS: usize = 64;
 
 impl Sources {
     pub(super) async fn connect(
@@ -33,10 +34,14 @@ impl Sources {
         if passage.purpose().is_copy() {
             return self.connect_to_files(caller, cluster, connect).await;
         }
-        let named = state
-            .find_workload(cluster, &WorkloadName { project: connect.project.clone(), name: connect.name.clone() })?;
+        let named = state.find_workload(
+            cluster,
+            &WorkloadName { project: connect.project.clone(), name: connect.name.clone() },
+        )?;
         let found = match connect.pod {
-            Some(number) => state.part_with(&named, number).and_then(|(part, index)| Some((part, part.pod(index)?))),
+            Some(number) => state
+                .part_with(&named, number)
+                .and_then(|(part, index)| Some((part, part.pod(index)?))),
             None => state.first_running_pod(&named),
         };
         let (workload, pod) = found.filter(|(_, pod)| pod.is_live() && pod.started).ok_or_else(|| {
@@ -46,18 +51,25 @@ impl Sources {
                 "workload {name} is {phase}, and {which} running; `allot workload describe {name}` says more"
             ))
         })?;
-        let entered = PodEntered { run: Some(workload.run_of(pod)), passage: Some(passage.clone()) };
+        let entered =
+            PodEntered { run: Some(workload.run_of(pod)), passage: Some(passage.clone()) };
         self.record_access(sender, change::Kind::PodEntered(entered)).await?;
         let login = sender.login.as_ref().map_or("", |login| &login.login);
         self.introduce(state, workload, pod, login, passage).await
     }
 
     /// Nobody is given a tunnel that the history does not have.
-    pub(super) async fn record_access(&self, sender: &Sender, event: change::Kind) -> Result<(), Refusal> {
+    pub(super) async fn record_access(
+        &self,
+        sender: &Sender,
+        event: change::Kind,
+    ) -> Result<(), Refusal> {
         if self.record(sender, event).await {
             return Ok(());
         }
-        Err(Refusal::unavailable("it cannot be recorded in the history; check the control service, and try again"))
+        Err(Refusal::unavailable(
+            "it cannot be recorded in the history; check the control service, and try again",
+        ))
     }
 
     pub(super) async fn introduce(
@@ -83,9 +95,15 @@ impl Sources {
     }
 
     /// Gives the tunnel its id, and has the node's agent take up its end.
-    pub(super) async fn offer_tunnel(&self, state: &State, node: &Node, tunnel: Tunnel) -> Result<Answer, Refusal> {
+    pub(super) async fn offer_tunnel(
+        &self,
+        state: &State,
+        node: &Node,
+        tunnel: Tunnel,
+    ) -> Result<Answer, Refusal> {
         let mut id = [0; 16];
-        getrandom::fill(&mut id).map_err(|error| Refusal::unavailable(format!("there is no randomness ({error})")))?;
+        getrandom::fill(&mut id)
+            .map_err(|error| Refusal::unavailable(format!("there is no randomness ({error})")))?;
         let tunnel = Tunnel { id: hex::encode(id), node_login: node.login.to_string(), ..tunnel };
         let reply = self.ask_agent(&tunnel.node_login, subjects::tunnel_requests, &tunnel).await;
         let TunnelReply { refusal } = reply.ok_or_else(|| does_not_answer(&node.name))?;
@@ -102,7 +120,9 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
     let is_whole = match passage.purpose() {
         Purpose::Exec => has_program && !has_ports,
         Purpose::PortForward => has_ports && !has_program,
-        Purpose::Attach | Purpose::Ssh | Purpose::CopyIn | Purpose::CopyOut => !has_program && !has_ports,
+        Purpose::Attach | Purpose::Ssh | Purpose::CopyIn | Purpose::CopyOut => {
+            !has_program && !has_ports
+        }
         Purpose::Serve | Purpose::Move | Purpose::Unspecified => false,
     };
     if !is_whole || connect.run.is_some() {
@@ -113,24 +133,34 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
     let names_a_run = connect.workload_id != 0 || connect.attempt.is_some();
     let names_a_volume = !connect.volume.is_empty();
     if !passage.purpose().is_copy() && (names_a_run || names_a_volume) {
-        return Err(Refusal::invalid("a volume, a workload's id and an attempt are only for copying; leave them out"));
+        return Err(Refusal::invalid(
+            "a volume, a workload's id and an attempt are only for copying; leave them out",
+        ));
     }
     if names_a_volume && (names_a_run || connect.pod.is_some() || !connect.name.is_empty()) {
         return Err(Refusal::invalid("give a volume or a workload, and not both"));
     }
-    let are_ports = passage.ports.iter().all(|port| u16::try_from(*port).is_ok_and(|port| port > 0));
-    if passage.program.len() > PROGRAM_BYTES || passage.ports.len() > MOST_PORTS || !are_ports {
-        return Err(Refusal::invalid("give a program's name of at most 1 KiB, or at most 64 ports from 1 to 65535"));
+    let are_ports =
+        passage.ports.iter().all(|port| u16::try_from(*port).is_ok_and(|port| port > 0));
+    if passage.program.len() > PROGRAM_BYTES || passage.ports.len() > MAX_PORTS || !are_ports {
+        return Err(Refusal::invalid(
+            "give a program's name of at most 1 KiB, or at most 64 ports from 1 to 65535",
+        ));
     }
     Ok(())
 }
 
 /// Whether its holder would be given it now. Only a revocation ends it: a pod that is going ends it by itself.
 pub(super) fn check(state: &State, node: &Sender, tunnel: &Tunnel) -> Result<(), Refusal> {
-    let Some(cluster) = node.node().and_then(|id| state.nodes.get(&id)).map(|node| node.cluster) else { return Ok(()) };
+    let Some(cluster) = node.node().and_then(|id| state.nodes.get(&id)).map(|node| node.cluster)
+    else {
+        return Ok(());
+    };
     let run = tunnel.run.unwrap_or_default();
     let workload = state.workloads.get(&WorkloadId(run.workload_id));
-    let is_there = |workload: &Workload| workload.pod(run.index).is_some_and(|pod| Some(pod.node) == node.node());
+    let is_there = |workload: &Workload| {
+        workload.pod(run.index).is_some_and(|pod| Some(pod.node) == node.node())
+    };
     let connect = match (&tunnel.granted_for, workload) {
         (Some(connect), _) => connect.clone(),
         (None, Some(workload)) if is_there(workload) && tunnel.login != GATEWAY => {
@@ -141,7 +171,9 @@ pub(super) fn check(state: &State, node: &Sender, tunnel: &Tunnel) -> Result<(),
     };
     let connect = question::Kind::Connect(connect);
     let holder = authenticate(state, &tunnel.login, wall_clock());
-    let allowed = holder.and_then(|holder| authorize_question(state, &Grants::of(state, &holder), cluster, &connect));
+    let allowed = holder.and_then(|holder| {
+        authorize_question(state, &Grants::of(state, &holder), cluster, &connect)
+    });
     // Not as `forbidden`, which would be held against the node.
     allowed.map_err(|refusal| Refusal::unauthenticated(format!("your access has ended: {refusal}")))
 }

@@ -1,6 +1,8 @@
 //! Storing a folder for workloads to start in, and giving it to their nodes.
 
-use allot_bus_schemas::{Answer, EntityType, ReadUpload, Refusal, UploadPart, limits::UPLOAD_PART_BYTES};
+use allot_bus_schemas::{
+    Answer, EntityType, ReadUpload, Refusal, UploadPart, limits::UPLOAD_PART_BYTES,
+};
 use allot_domain::{ClusterId, ProjectId, State, access::Sender, workloads::check_upload};
 
 use super::{Sources, agents::about_to_start, as_of};
@@ -14,10 +16,15 @@ impl Sources {
     ) -> Result<Answer, Refusal> {
         check_upload(&own.sha256, own.part.saturating_add(1))?;
         if own.data.len() > UPLOAD_PART_BYTES {
-            return Err(Refusal::too_large("a part is over 512 KiB; send more of them").within("data"));
+            return Err(
+                Refusal::too_large("a part is over 512 KiB; send more of them").within("data")
+            );
         }
         let project = ProjectId(state.find(EntityType::Project, cluster.0, &own.project)?);
-        self.uploads.store(project, &own.sha256, own.part, own.data.clone()).await.map(|()| as_of(&state.head))
+        self.uploads
+            .store(project, &own.sha256, own.part, own.data.clone())
+            .await
+            .map(|()| as_of(&state.head))
     }
 
     pub(super) async fn read_upload(
@@ -31,6 +38,9 @@ impl Sources {
         let upload = workload.spec_of(run.index).and_then(|spec| spec.upload.as_ref());
         let upload = upload.ok_or_else(|| Refusal::not_found("that pod has no upload"))?;
         let data = self.uploads.read(workload.project(), &upload.sha256, read.part).await?;
-        Ok(Answer { upload: Some(UploadPart { part: read.part, data, ..UploadPart::default() }), ..as_of(&state.head) })
+        Ok(Answer {
+            upload: Some(UploadPart { part: read.part, data, ..UploadPart::default() }),
+            ..as_of(&state.head)
+        })
     }
 }

@@ -135,7 +135,10 @@ impl Offer {
 }
 
 /// Leaves the entries on the bus for the projections services, in place of any that were left before.
-pub async fn restore(log: &Log, entries: impl Iterator<Item = anyhow::Result<Entry>>) -> anyhow::Result<()> {
+pub async fn restore(
+    log: &Log,
+    entries: impl Iterator<Item = anyhow::Result<Entry>>,
+) -> anyhow::Result<()> {
     let config = Config {
         name: STREAM.into(),
         subjects: vec![RESTORED.into()],
@@ -172,11 +175,20 @@ impl Usage {
                 tracing::warn!("a backup did not get the usage history: {error:#}");
             }
         };
-        internal.subscribe(OFFERS).await?.for_each_concurrent(MAX_OPEN_OFFERS, |request| serve(request)).await;
+        internal
+            .subscribe(OFFERS)
+            .await?
+            .for_each_concurrent(MAX_OPEN_OFFERS, |request| serve(request))
+            .await;
         Ok(())
     }
 
-    async fn serve_backup(&self, internal: &Client, name: &str, request: async_nats::Message) -> anyhow::Result<()> {
+    async fn serve_backup(
+        &self,
+        internal: &Client,
+        name: &str,
+        request: async_nats::Message,
+    ) -> anyhow::Result<()> {
         let progress: Progress = serde_json::from_slice(&request.payload)?;
         let (store, until) = block_in_place(|| {
             let mut recorder = lock(self.recorder()?);
@@ -189,7 +201,12 @@ impl Usage {
 
         let offer = Offer { service: name.to_owned(), until, inbox: internal.new_inbox() };
         let mut requests = internal.subscribe(offer.inbox.clone()).await?;
-        internal.publish(request.reply.context("it named no inbox")?, serde_json::to_vec(&offer)?.into()).await?;
+        internal
+            .publish(
+                request.reply.context("it named no inbox")?,
+                serde_json::to_vec(&offer)?.into(),
+            )
+            .await?;
         loop {
             let request = timeout(OFFER_LIFETIME, requests.next()).await.ok().flatten();
             let reply = request.and_then(|request| request.reply).context("it stopped asking")?;
@@ -209,7 +226,13 @@ impl Usage {
                 tracing::warn!("cannot read the restored usage history yet: {error:#}");
                 sleep(RETRY_DELAY).await;
             }
-            while !chunks.next().await.context("the bus closed the subscription")?.payload.is_empty() {}
+            while !chunks
+                .next()
+                .await
+                .context("the bus closed the subscription")?
+                .payload
+                .is_empty()
+            {}
             // The stream stores the last chunk a moment after subscribers get it.
             sleep(NEXT_OFFER_TIMEOUT).await;
         }
@@ -241,7 +264,8 @@ mod tests {
     #[test]
     fn entries_of_any_size_survive_being_cut_into_chunks() {
         let sizes = [0, 1, CHUNK_BYTES - 20, 200, 3 * CHUNK_BYTES, 5];
-        let entries = sizes.map(|size| Entry { tier: 1, start: 2, group: 3, records: vec![7; size] });
+        let entries =
+            sizes.map(|size| Entry { tier: 1, start: 2, group: 3, records: vec![7; size] });
         let mut packer = Packer::new(entries.iter().cloned().map(Ok));
         let mut unpacker = Unpacker::default();
         let mut unpacked = Vec::new();

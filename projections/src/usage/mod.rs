@@ -69,7 +69,8 @@ impl Usage {
     ) -> Result<Integrals, Refusal> {
         let Recorder { store, span, unwritten, failure } = &mut *lock(self.recorder()?);
         let read = || {
-            let (pieces, mut found) = (store.pieces(period.clone(), span.start)?, Integrals::default());
+            let (pieces, mut found) =
+                (store.pieces(period.clone(), span.start)?, Integrals::default());
             for id in ids {
                 store.read(*id, &pieces, is_wanted, &mut found)?;
                 if share_of(&period, span) > 0.0 {
@@ -79,7 +80,9 @@ impl Usage {
             anyhow::Ok(found)
         };
         read().map_err(|error| {
-            let refusal = format!("the usage history cannot be read ({error}), and will be inspected; try again");
+            let refusal = format!(
+                "the usage history cannot be read ({error}), and will be inspected; try again"
+            );
             *failure = Some(error);
             Refusal::unavailable(refusal)
         })
@@ -103,7 +106,10 @@ impl Recorder {
         let store = loop {
             match set_aside::open(folder) {
                 Ok(store) => break store,
-                Err(error) => tracing::error!("cannot open the usage history in {}: {error:#}", folder.display()),
+                Err(error) => tracing::error!(
+                    "cannot open the usage history in {}: {error:#}",
+                    folder.display()
+                ),
             }
             sleep(pause).await;
             pause = MAX_OPEN_PAUSE.min(2 * pause);
@@ -151,17 +157,24 @@ impl Sources {
     pub(crate) async fn hear_samples(self: Arc<Self>) -> anyhow::Result<()> {
         let mut messages = self.bus.public.subscribe(subjects::requests("*", Verb::Sample)).await?;
         while let Some(message) = messages.next().await {
-            let heard = Incoming::from(message).filter(|own| own.payload.len() <= SAMPLE_BYTES).and_then(|own| {
-                let node = authenticate(&self.live.state(), &own.login, wall_clock()).ok()?.node()?;
-                Some((node, (Arc::new(own.decode("NodeSample").ok()?), Instant::now())))
-            });
+            let heard = Incoming::from(message)
+                .filter(|own| own.payload.len() <= SAMPLE_BYTES)
+                .and_then(|own| {
+                    let node =
+                        authenticate(&self.live.state(), &own.login, wall_clock()).ok()?.node()?;
+                    Some((node, (Arc::new(own.decode("NodeSample").ok()?), Instant::now())))
+                });
             lock(&self.usage.samples).extend(heard);
         }
         Ok(())
     }
 
     /// Until the store fails. Nothing is recorded until the state has caught up with the log.
-    pub(crate) async fn record_usage(self: Arc<Self>, folder: PathBuf, name: String) -> anyhow::Result<()> {
+    pub(crate) async fn record_usage(
+        self: Arc<Self>,
+        folder: PathBuf,
+        name: String,
+    ) -> anyhow::Result<()> {
         let opened = Recorder::open(&folder).await;
         let recorder = self.usage.recorder.get_or_init(|| Mutex::new(opened));
         let first_commit = loop {

@@ -40,7 +40,8 @@ pub fn open(folder: &Path) -> anyhow::Result<Store> {
 
 fn set_aside(folder: &Path) -> anyhow::Result<PathBuf> {
     for surplus in damaged_folders(folder).iter().skip(MAX_SET_ASIDE - 1) {
-        fs::remove_dir_all(surplus).with_context(|| format!("cannot remove {}", surplus.display()))?;
+        fs::remove_dir_all(surplus)
+            .with_context(|| format!("cannot remove {}", surplus.display()))?;
     }
     let mut aside = folder.as_os_str().to_owned();
     aside.push(format!("{MARK}{}", wall_clock()));
@@ -51,9 +52,16 @@ fn set_aside(folder: &Path) -> anyhow::Result<PathBuf> {
 /// Oldest first.
 fn damaged_folders(folder: &Path) -> Vec<PathBuf> {
     let prefix = format!("{}{MARK}", folder.display());
-    let siblings = folder.parent().and_then(|parent| fs::read_dir(parent).ok()).into_iter().flatten().flatten();
-    let mut found: Vec<_> =
-        siblings.map(|entry| entry.path()).filter(|path| path.to_string_lossy().starts_with(&prefix)).collect();
+    let siblings = folder
+        .parent()
+        .and_then(|parent| fs::read_dir(parent).ok())
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut found: Vec<_> = siblings
+        .map(|entry| entry.path())
+        .filter(|path| path.to_string_lossy().starts_with(&prefix))
+        .collect();
     found.sort();
     found
 }

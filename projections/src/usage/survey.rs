@@ -16,10 +16,14 @@ use allot_domain::{
 use super::values::Values;
 use crate::traffic::Traffic;
 
-const ALLOCATED: [Measure; 3] = [Measure::GpusAllocated, Measure::CpuAllocatedCores, Measure::MemoryAllocatedBytes];
+const ALLOCATED: [Measure; 3] =
+    [Measure::GpusAllocated, Measure::CpuAllocatedCores, Measure::MemoryAllocatedBytes];
 const QUOTA: [Measure; 3] = [Measure::GpuQuota, Measure::CpuQuotaCores, Measure::MemoryQuotaBytes];
-const PROTECTED: [Measure; 3] =
-    [Measure::GpusNonPreemptible, Measure::CpuNonPreemptibleCores, Measure::MemoryNonPreemptibleBytes];
+const PROTECTED: [Measure; 3] = [
+    Measure::GpusNonPreemptible,
+    Measure::CpuNonPreemptibleCores,
+    Measure::MemoryNonPreemptibleBytes,
+];
 
 const TRAFFIC_OVER_MS: Time = 10_000;
 
@@ -76,8 +80,14 @@ impl Survey {
             own.put(Measure::WorkloadsWaiting, 1.0);
             own.put(Measure::WaitingSeconds, (now - workload.waiting_since).max(0) as f64 / 1000.0);
             let pool = workload.pools().find(|pool| state.pools.contains_key(pool));
-            survey.add(pool.into_iter().flat_map(|pool| keys_of_queues(state, workload.project(), pool)), &own);
-            survey.add(pool.into_iter().flat_map(|pool| keys_of_pool(workload.cluster.0, pool)), &own);
+            survey.add(
+                pool.into_iter().flat_map(|pool| keys_of_queues(state, workload.project(), pool)),
+                &own,
+            );
+            survey.add(
+                pool.into_iter().flat_map(|pool| keys_of_pool(workload.cluster.0, pool)),
+                &own,
+            );
         }
         survey
     }
@@ -86,9 +96,15 @@ impl Survey {
         for id in &state.services {
             let load = traffic.total(*id, TRAFFIC_OVER_MS, now);
             let own = self.at(Key::whole(Level::Workload, id.0));
-            own.put(Measure::RequestsPerSecond, load.requests as f64 * 1000.0 / TRAFFIC_OVER_MS as f64);
+            own.put(
+                Measure::RequestsPerSecond,
+                load.requests as f64 * 1000.0 / TRAFFIC_OVER_MS as f64,
+            );
             if load.requests > 0 {
-                own.put(Measure::LatencyMs, load.latency_microseconds as f64 / 1000.0 / load.requests as f64);
+                own.put(
+                    Measure::LatencyMs,
+                    load.latency_microseconds as f64 / 1000.0 / load.requests as f64,
+                );
             }
         }
     }
@@ -110,8 +126,13 @@ impl Survey {
             own.put(Measure::Pods, 1.0);
             let shares = self.pod(state, node, (workload, pod), sample, in_detail);
             for (number, share) in pod.gpus.iter().zip(&shares) {
-                for metric in [Measure::GpusSampled, Measure::GpusIdle, Measure::GpuMemoryAllocatedBytes] {
-                    share.get(metric).into_iter().for_each(|value| held.entry(*number).or_default().put(metric, value));
+                for metric in
+                    [Measure::GpusSampled, Measure::GpusIdle, Measure::GpuMemoryAllocatedBytes]
+                {
+                    share
+                        .get(metric)
+                        .into_iter()
+                        .for_each(|value| held.entry(*number).or_default().put(metric, value));
                 }
                 held.entry(*number)
                     .or_default()
@@ -133,7 +154,10 @@ impl Survey {
                 .for_each(|(metric, value)| values.put(metric, value));
             own.add(&values);
             if in_detail {
-                values.put(Measure::GpusAllocated, held.and_then(|own| own.get(Measure::GpusAllocated)).unwrap_or(0.0));
+                values.put(
+                    Measure::GpusAllocated,
+                    held.and_then(|own| own.get(Measure::GpusAllocated)).unwrap_or(0.0),
+                );
                 self.0.insert(Key::part(Level::Gpu, node.id.0, gpu.number), values);
             }
         }
@@ -166,7 +190,10 @@ impl Survey {
                 own.put(Measure::GpusIdle, if idle_seconds > 0.0 { gpus } else { 0.0 });
             }
             let memory = node.gpu(*number).map_or(0, |gpu| gpu.memory_bytes);
-            own.put(Measure::GpuMemoryAllocatedBytes, gpu_bytes(workload.shape().pod(pod.index), memory) as f64);
+            own.put(
+                Measure::GpuMemoryAllocatedBytes,
+                gpu_bytes(workload.shape().pod(pod.index), memory) as f64,
+            );
             used.add(&own);
             own.put(Measure::GpusAllocated, gpus);
             own
@@ -177,16 +204,26 @@ impl Survey {
         let (project, pool) = (workload.project(), workload.pool.unwrap_or(node.pool));
         self.add(keys_of_queues(state, project, pool), &used);
         for metric in [Measure::GpusSampled, Measure::GpusIdle] {
-            let holder =
-                Key::of_holder(project.0, state.place_or_account(project.0).department, pool.0, workload.creator.id);
+            let holder = Key::of_holder(
+                project.0,
+                state.place_or_account(project.0).department,
+                pool.0,
+                workload.creator.id,
+            );
             used.get(metric).into_iter().for_each(|value| self.at(holder).put(metric, value));
         }
         if in_detail {
             let (id, number) = (workload.named_id().0, workload.pod_number(pod.index));
             let limits = workload.spec_of(pod.index).map(limits).unwrap_or_default();
             used.put_amounts(ALLOCATED, workload.charge_of(pod));
-            limits.cpu_millicores.into_iter().for_each(|own| used.put(Measure::CpuLimitCores, to_decimal(own, CORE)));
-            limits.memory_bytes.into_iter().for_each(|own| used.put(Measure::MemoryLimitBytes, own as f64));
+            limits
+                .cpu_millicores
+                .into_iter()
+                .for_each(|own| used.put(Measure::CpuLimitCores, to_decimal(own, CORE)));
+            limits
+                .memory_bytes
+                .into_iter()
+                .for_each(|own| used.put(Measure::MemoryLimitBytes, own as f64));
             self.add([Key::whole(Level::Workload, id), Key::part(Level::Pod, id, number)], &used);
             let key = |place| Key { id, level: Level::PodGpu, part: [number.into(), place, 0] };
             self.0.extend((0..).map(key).zip(shares.iter().cloned()));
@@ -196,17 +233,24 @@ impl Survey {
 
     fn queues(&mut self, state: &State) {
         let mut quotas: BTreeMap<Key, Amounts> = BTreeMap::new();
-        let mut promise =
-            |keys: &[Key], quota: Amounts| keys.iter().for_each(|key| *quotas.entry(*key).or_default() += quota);
-        let pools_of =
-            |cluster: u64| state.pools.iter().filter(move |(_, pool)| pool.cluster_id == cluster).map(|(id, _)| *id);
+        let mut promise = |keys: &[Key], quota: Amounts| {
+            keys.iter().for_each(|key| *quotas.entry(*key).or_default() += quota)
+        };
+        let pools_of = |cluster: u64| {
+            state
+                .pools
+                .iter()
+                .filter(move |(_, pool)| pool.cluster_id == cluster)
+                .map(|(id, _)| *id)
+        };
         let mut promised: BTreeMap<(u64, PoolId), Amounts> = BTreeMap::new();
         for (id, project) in &state.projects {
             for pool in pools_of(project.cluster_id) {
                 let (usage, mut own) = (state.usage.get(&(pool, *id)), Values::default());
                 own.put_amounts(ALLOCATED, usage.map(|usage| usage.held).unwrap_or_default());
                 own.put_amounts(PROTECTED, usage.map(|usage| usage.protected).unwrap_or_default());
-                let (keys, quota) = (keys_of_queues(state, *id, pool), Terms::of_project(project, pool).quota);
+                let (keys, quota) =
+                    (keys_of_queues(state, *id, pool), Terms::of_project(project, pool).quota);
                 self.add(keys, &own);
                 promise(&keys[..2], quota);
                 promise(&keys_of_pool(project.cluster_id, pool), quota);
@@ -216,7 +260,10 @@ impl Survey {
         for (DepartmentId(id), department) in &state.departments {
             for pool in pools_of(department.cluster_id) {
                 let promised = promised.get(&(*id, pool)).copied().unwrap_or_default();
-                let keys = [Key::whole(Level::Department, *id), Key::part(Level::DepartmentPool, *id, pool.0)];
+                let keys = [
+                    Key::whole(Level::Department, *id),
+                    Key::part(Level::DepartmentPool, *id, pool.0),
+                ];
                 promise(&keys, Terms::of_department(department, pool, promised).quota);
                 promise(&keys_of_pool(department.cluster_id, pool), Amounts::ZERO);
             }
@@ -231,7 +278,10 @@ impl Survey {
 }
 
 fn sample_of(gpus: &[GpuSample], uuid: &str) -> Values {
-    gpus.iter().find(|own| own.uuid == uuid).map(|own| Values::sampled(&own.values)).unwrap_or_default()
+    gpus.iter()
+        .find(|own| own.uuid == uuid)
+        .map(|own| Values::sampled(&own.values))
+        .unwrap_or_default()
 }
 
 fn keys_of_pool(cluster: u64, pool: PoolId) -> [Key; 2] {

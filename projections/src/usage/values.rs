@@ -23,10 +23,15 @@ impl Values {
     pub fn sampled(reported: &BTreeMap<i32, f64>) -> Self {
         let is_sound = |metric: &i32, value: &f64| {
             SAMPLED.contains(metric)
-                && (0.0..=if PERCENTAGES.contains(metric) { 100.0 } else { LARGEST }).contains(value)
+                && (0.0..=if PERCENTAGES.contains(metric) { 100.0 } else { LARGEST })
+                    .contains(value)
         };
         let sound = reported.iter().filter(|(metric, value)| is_sound(metric, value));
-        Self(sound.filter_map(|(metric, value)| Some((Measure::try_from(*metric).ok()?, *value, 1))).collect())
+        Self(
+            sound
+                .filter_map(|(metric, value)| Some((Measure::try_from(*metric).ok()?, *value, 1)))
+                .collect(),
+        )
     }
 
     pub fn put(&mut self, metric: Measure, value: f64) {
@@ -60,10 +65,12 @@ impl Values {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Measure, f64)> {
-        let is_mean = |metric: Measure| metric == Measure::WaitingSeconds || PERCENTAGES.contains(&metric.into());
-        self.0
-            .iter()
-            .map(move |&(metric, sum, count)| (metric, if is_mean(metric) { sum / f64::from(count) } else { sum }))
+        let is_mean = |metric: Measure| {
+            metric == Measure::WaitingSeconds || PERCENTAGES.contains(&metric.into())
+        };
+        self.0.iter().map(move |&(metric, sum, count)| {
+            (metric, if is_mean(metric) { sum / f64::from(count) } else { sum })
+        })
     }
 }
 
@@ -80,7 +87,8 @@ mod tests {
             (Measure::GpusAllocated, 1.0),
             (Measure::MemoryUsedBytes, 7.0),
         ];
-        let values = Values::sampled(&reported.map(|(metric, value)| (metric.into(), value)).into());
+        let values =
+            Values::sampled(&reported.map(|(metric, value)| (metric.into(), value)).into());
         assert_eq!(values.iter().collect::<Vec<_>>(), [(Measure::MemoryUsedBytes, 7.0)]);
     }
 }

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    AccessKeyView, AccessRule, AccessRuleView, ActorType, GroupsClaim, Identity, IdentityProviderView, JoinTokenView,
-    Permit, Permits, RoleView, SubjectView, Word, credentials::ClientId, posix::assigned_id,
+    AccessKeyView, AccessRule, AccessRuleView, ActorType, GroupsClaim, Identity,
+    IdentityProviderView, JoinTokenView, Permit, Permits, RoleView, SubjectView, Word,
+    credentials::ClientId, posix::assigned_id,
 };
 use allot_domain::{
     Stamp, State, SubjectId,
-    access::{Grants, Holder, Member, PERMISSION_SETS, PREDEFINED_ROLES, Permissions, Place, RoleOf, Sender},
+    access::{
+        Grants, Holder, Member, PERMISSION_SETS, PREDEFINED_ROLES, Permissions, Place, RoleOf,
+        Sender,
+    },
     workloads::built_in_templates,
 };
 
@@ -19,7 +23,8 @@ fn stamp(state: &State, id: u64) -> Stamp {
 }
 
 pub fn rule(state: &State, rule: &AccessRule) -> AccessRuleView {
-    let (member, role) = (state.access.members.get(&SubjectId(rule.subject_id)), RoleOf::rule(state, rule));
+    let (member, role) =
+        (state.access.members.get(&SubjectId(rule.subject_id)), RoleOf::rule(state, rule));
     let Stamp { created_by, created_at, .. } = stamp(state, rule.id);
     AccessRuleView {
         id: rule.id,
@@ -43,11 +48,16 @@ pub fn rules_seen<'a>(
     grants: &Grants,
     rules: impl Iterator<Item = &'a Arc<AccessRule>>,
 ) -> Vec<AccessRuleView> {
-    rules.filter(|own| grants.sees(state, own.id)).take(RULES_SHOWN).map(|own| rule(state, own)).collect()
+    rules
+        .filter(|own| grants.sees(state, own.id))
+        .take(RULES_SHOWN)
+        .map(|own| rule(state, own))
+        .collect()
 }
 
 pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Identity> {
-    let (member, login) = (state.access.members.get(&SubjectId(sender.actor.id))?, sender.login.as_ref()?);
+    let (member, login) =
+        (state.access.members.get(&SubjectId(sender.actor.id))?, sender.login.as_ref()?);
     let profile = member.profile();
     Some(Identity {
         name: profile.name,
@@ -56,7 +66,11 @@ pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Ident
         session_ends_at: login.expires_at,
         uid: profile.uid,
         runs_as_uid: profile.uid.unwrap_or(assigned_id(profile.id)),
-        groups_warning: if sender.has_groups() { groups_warning(state, member) } else { String::new() },
+        groups_warning: if sender.has_groups() {
+            groups_warning(state, member)
+        } else {
+            String::new()
+        },
         gid: profile.gid,
         supplemental_groups: profile.supplemental_groups,
         groups: if sender.has_groups() { member.groups().to_vec() } else { Vec::new() },
@@ -66,7 +80,8 @@ pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Ident
 
 /// A missing claim matters only if the account expects groups.
 fn groups_warning(state: &State, member: &Member) -> String {
-    let names = state.access.provider.as_ref().and_then(|provider| provider.settings.claims.as_ref());
+    let names =
+        state.access.provider.as_ref().and_then(|provider| provider.settings.claims.as_ref());
     let expects_groups = || {
         names.is_some_and(|names| !names.groups.is_empty())
             || state.access.rules.values().any(|rule| rule.subject_id == 0)
@@ -99,8 +114,10 @@ pub fn permits(grants: &Grants) -> Permits {
 }
 
 pub fn predefined_role(role: RoleOf<'_>) -> RoleView {
-    let description =
-        PREDEFINED_ROLES.iter().find(|(own, ..)| own.word() == role.name()).map_or("", |(_, text, _)| text);
+    let description = PREDEFINED_ROLES
+        .iter()
+        .find(|(own, ..)| own.word() == role.name())
+        .map_or("", |(_, text, _)| text);
     RoleView {
         name: role.name().to_owned(),
         description: description.to_owned(),
@@ -141,10 +158,16 @@ impl Objects<'_> {
             supplemental_groups: own.supplemental_groups,
             groups: member.groups().to_vec(),
             has_secret: member.secret.is_some(),
-            must_change_password: member.secret.as_ref().is_some_and(|secret| secret.expires_at.is_some()),
+            must_change_password: member
+                .secret
+                .as_ref()
+                .is_some_and(|secret| secret.expires_at.is_some()),
             last_sign_in_at: member.last_sign_in_at,
-            sessions: state.access.logins_of(own.id).filter(|login| login.expires_at.is_some_and(is_current)).count()
-                as u64,
+            sessions: state
+                .access
+                .logins_of(own.id)
+                .filter(|login| login.expires_at.is_some_and(is_current))
+                .count() as u64,
             rules: rules_seen(state, self.grants, rules),
             created_by: created_by.to_string(),
             created_at,
@@ -156,25 +179,26 @@ impl Objects<'_> {
     pub fn keys(&self, user: Option<u64>) -> impl Iterator<Item = (u64, AccessKeyView)> {
         let state = self.state();
         let keys = state.access.keys.range(self.ids.clone());
-        keys.filter(move |(id, own)| user.is_none_or(|user| user == own.key.user_id) && self.sees(**id)).map(
-            |(id, own)| {
-                let view = AccessKeyView {
-                    id: *id,
-                    name: own.key.name.clone(),
-                    user: state
-                        .access
-                        .members
-                        .get(&SubjectId(own.key.user_id))
-                        .map(|user| user.name.to_string())
-                        .unwrap_or_default(),
-                    client_id: ClientId::AccessKey(*id).text(),
-                    created_at: stamp(state, *id).created_at,
-                    expires_at: own.key.expires_at,
-                    last_used_at: own.last_used_at,
-                };
-                (*id, view)
-            },
-        )
+        keys.filter(move |(id, own)| {
+            user.is_none_or(|user| user == own.key.user_id) && self.sees(**id)
+        })
+        .map(|(id, own)| {
+            let view = AccessKeyView {
+                id: *id,
+                name: own.key.name.clone(),
+                user: state
+                    .access
+                    .members
+                    .get(&SubjectId(own.key.user_id))
+                    .map(|user| user.name.to_string())
+                    .unwrap_or_default(),
+                client_id: ClientId::AccessKey(*id).text(),
+                created_at: stamp(state, *id).created_at,
+                expires_at: own.key.expires_at,
+                last_used_at: own.last_used_at,
+            };
+            (*id, view)
+        })
     }
 
     /// The predefined ones come first, as if their id were 0.
@@ -199,7 +223,11 @@ impl Objects<'_> {
         predefined.map(|(role, ..)| (0, predefined_role(RoleOf::Predefined(*role)))).chain(custom)
     }
 
-    pub fn rules(&self, holder: Option<Holder>, within: Place) -> impl Iterator<Item = (u64, AccessRuleView)> {
+    pub fn rules(
+        &self,
+        holder: Option<Holder>,
+        within: Place,
+    ) -> impl Iterator<Item = (u64, AccessRuleView)> {
         let state = self.state();
         let wanted = state.access.rules.range(self.ids.clone()).filter(move |(id, own)| {
             holder.as_ref().is_none_or(|holder| *holder == Holder::of(own))
@@ -212,7 +240,15 @@ impl Objects<'_> {
     pub fn providers(&self) -> impl Iterator<Item = (u64, IdentityProviderView)> {
         self.state().access.provider.iter().map(|own| {
             let (name, settings) = (own.settings.name.clone(), Some(own.settings.clone()));
-            (own.id, IdentityProviderView { id: own.id, name, settings, has_secret: own.secret.is_some() })
+            (
+                own.id,
+                IdentityProviderView {
+                    id: own.id,
+                    name,
+                    settings,
+                    has_secret: own.secret.is_some(),
+                },
+            )
         })
     }
 

@@ -18,7 +18,9 @@ use crate::audit::HIDDEN_WORKLOAD;
 impl Objects<'_> {
     pub fn nodes(&self) -> impl Iterator<Item = (u64, NodeView)> {
         let nodes = self.explainer.state().nodes.range(self.range(NodeId));
-        nodes.filter(|(_, node)| node.cluster == self.cluster).map(|(id, node)| (id.0, self.node(node)))
+        nodes
+            .filter(|(_, node)| node.cluster == self.cluster)
+            .map(|(id, node)| (id.0, self.node(node)))
     }
 
     fn node(&self, node: &Node) -> NodeView {
@@ -29,13 +31,19 @@ impl Objects<'_> {
             let needs = workload.shape().pod(pod.index);
             (cpu, memory) = (cpu + needs.cpu_millicores, memory + needs.memory_bytes);
             for gpu in &pod.gpus {
-                let (share, (total, holders)) =
-                    (u64::from(pod.gpu_charge) / pod.gpus.len() as u64, charged.entry(*gpu).or_default());
-                let seen = self
-                    .sees(workload.id().0)
-                    .then(|| (state.project_name(workload.project()).to_owned(), workload.name().to_owned()));
+                let (share, (total, holders)) = (
+                    u64::from(pod.gpu_charge) / pod.gpus.len() as u64,
+                    charged.entry(*gpu).or_default(),
+                );
+                let seen = self.sees(workload.id().0).then(|| {
+                    (state.project_name(workload.project()).to_owned(), workload.name().to_owned())
+                });
                 let (project, workload) = seen.unzip();
-                holders.push(GpuHolder { project, workload, share: to_decimal(share.min(GPU), GPU) });
+                holders.push(GpuHolder {
+                    project,
+                    workload,
+                    share: to_decimal(share.min(GPU), GPU),
+                });
                 *total += share;
             }
         }
@@ -43,7 +51,10 @@ impl Objects<'_> {
             uuid: gpu.uuid.clone(),
             model: gpu.model.clone(),
             memory_bytes: gpu.memory_bytes,
-            allocated: to_decimal(charged.get(&gpu.number).map_or(0, |(share, _)| GPU.min(*share)), GPU),
+            allocated: to_decimal(
+                charged.get(&gpu.number).map_or(0, |(share, _)| GPU.min(*share)),
+                GPU,
+            ),
             number: gpu.number,
             holders: charged.remove(&gpu.number).unwrap_or_default().1,
             withheld: gpu.withheld.clone(),
@@ -80,7 +91,11 @@ impl Objects<'_> {
             findings: inventory.findings.iter().cloned().chain(self.lack_of(node)).collect(),
             pods: node.pods.len() as u64,
             reserved_for: self.explainer.reserved_by(node.id).map(|holder| {
-                if self.sees(holder.id().0) { state.full_name(holder) } else { HIDDEN_WORKLOAD.to_owned() }
+                if self.sees(holder.id().0) {
+                    state.full_name(holder)
+                } else {
+                    HIDDEN_WORKLOAD.to_owned()
+                }
             }),
         }
     }
@@ -88,18 +103,32 @@ impl Objects<'_> {
     /// A way of sharing is amiss only where the pool asks for it.
     fn lack_of(&self, node: &Node) -> Option<Finding> {
         let feature = PoolRules::of(self.explainer.state(), node.pool).sharing_feature()?;
-        let lack = node.inventory.lacks.iter().find(|lack| lack.code == feature && !node.inventory.gpus.is_empty())?;
-        let message = format!("it takes no fractions, since its pool asks for {feature} and {}", lack.message);
+        let lack = node
+            .inventory
+            .lacks
+            .iter()
+            .find(|lack| lack.code == feature && !node.inventory.gpus.is_empty())?;
+        let message = format!(
+            "it takes no fractions, since its pool asks for {feature} and {}",
+            lack.message
+        );
         Some(Finding::new(&format!("no-{feature}"), message, &lack.remedy))
     }
 
     pub fn pools(&self) -> impl Iterator<Item = (u64, NodePoolView)> {
         let state = self.explainer.state();
-        let pools = state.pools.range(self.range(PoolId)).filter(|(_, pool)| pool.cluster_id == self.cluster.0);
+        let pools = state
+            .pools
+            .range(self.range(PoolId))
+            .filter(|(_, pool)| pool.cluster_id == self.cluster.0);
         pools.map(|(id, pool)| {
             let nodes = || state.nodes.values().filter(|node| node.pool == *id);
             let (capacity, held) = self.explainer.pool_totals(*id);
-            let mut view = NodePoolView { id: id.0, name: state.pool_name(*id).to_owned(), ..NodePoolView::default() };
+            let mut view = NodePoolView {
+                id: id.0,
+                name: state.pool_name(*id).to_owned(),
+                ..NodePoolView::default()
+            };
             if self.sees(id.0) {
                 view.settings.clone_from(&pool.settings);
                 view.version = state.version_of(id.0);

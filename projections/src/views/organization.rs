@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    ClusterView, Connection, DepartmentView, ProjectView, QueueView, Quota, Standing, units::to_decimal,
+    ClusterView, Connection, DepartmentView, ProjectView, QueueView, Quota, Standing,
+    units::to_decimal,
 };
 use allot_domain::{
-    ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, access::Noun, organization::ClusterRules,
-    per_unit,
+    ClusterId, DepartmentId, PoolId, ProjectId, RESOURCES, State, UNLIMITED, access::Noun,
+    organization::ClusterRules, per_unit,
 };
 
 use super::Objects;
@@ -21,7 +22,8 @@ impl Objects<'_> {
             .filter(|(id, _)| self.grants.reads(Noun::ClustersMinimal, state, id.0));
         known.map(|(id, cluster)| {
             let nodes = || state.nodes.values().filter(|node| node.cluster == *id);
-            let (ready, in_full) = (nodes().filter(|node| node.ready).count() as u64, self.sees(id.0));
+            let (ready, in_full) =
+                (nodes().filter(|node| node.ready).count() as u64, self.sees(id.0));
             let last_connected_at = state.last_contact.get(id).copied().filter(|_| ready == 0);
             let status = match last_connected_at {
                 _ if ready > 0 => Connection::Connected,
@@ -31,8 +33,10 @@ impl Objects<'_> {
             let view = ClusterView {
                 id: id.0,
                 name: cluster.name.clone(),
-                settings: in_full
-                    .then(|| ClusterRules::of(state, *id).settings(cluster.settings.clone().unwrap_or_default())),
+                settings: in_full.then(|| {
+                    ClusterRules::of(state, *id)
+                        .settings(cluster.settings.clone().unwrap_or_default())
+                }),
                 status: status.into(),
                 last_connected_at,
                 nodes: in_full.then(|| nodes().count() as u64),
@@ -51,8 +55,10 @@ impl Objects<'_> {
             .range(self.range(DepartmentId))
             .filter(|(id, own)| own.cluster_id == self.cluster.0 && self.sees(id.0));
         own.map(|(id, department)| {
-            let projects =
-                state.projects.values().filter(|project| project.department_id == id.0 && self.sees(project.id));
+            let projects = state
+                .projects
+                .values()
+                .filter(|project| project.department_id == id.0 && self.sees(project.id));
             let view = DepartmentView {
                 id: id.0,
                 name: department.name.clone(),
@@ -120,7 +126,11 @@ impl Objects<'_> {
 }
 
 pub fn department_name(state: &State, id: u64) -> String {
-    state.departments.get(&DepartmentId(id)).map(|department| department.name.clone()).unwrap_or_default()
+    state
+        .departments
+        .get(&DepartmentId(id))
+        .map(|department| department.name.clone())
+        .unwrap_or_default()
 }
 
 pub fn pool_names(state: &State, ids: &[u64]) -> Vec<String> {
@@ -128,5 +138,8 @@ pub fn pool_names(state: &State, ids: &[u64]) -> Vec<String> {
 }
 
 pub fn by_pool_name(state: &State, quotas: &BTreeMap<u64, Quota>) -> BTreeMap<String, Quota> {
-    quotas.iter().map(|(pool, quota)| (state.pool_name(PoolId(*pool)).to_owned(), quota.clone())).collect()
+    quotas
+        .iter()
+        .map(|(pool, quota)| (state.pool_name(PoolId(*pool)).to_owned(), quota.clone()))
+        .collect()
 }

@@ -51,7 +51,8 @@ impl Search<'_> {
             if workload.spec().terminate_after_preemption() {
                 return Err(workload.id());
             }
-            let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id()).off_reserved_nodes();
+            let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id())
+                .off_reserved_nodes();
             // It starts at its minimum, but there must be room for it to grow back.
             let all: Vec<_> = (0..placer.shape.pods_with(workload.replicas())).collect();
             let mut pods = placer.place(&mut self.draft, &all, None).ok_or(workload.id())?;
@@ -60,7 +61,8 @@ impl Search<'_> {
             pods.truncate(placer.shape.minimum().len());
             let within_limits = pool.caps(placer.project, true).all(|(_, queue)| {
                 let shared = self.judge.taker.iter().any(|own| own.id == queue.id);
-                let others = queue.held - unit.holds + if shared { newcomer } else { Amounts::ZERO };
+                let others =
+                    queue.held - unit.holds + if shared { newcomer } else { Amounts::ZERO };
                 others.stays_within(&charge, &queue.terms.limit)
             });
             within_limits.then(|| placer.placement(pods, [].into_iter())).ok_or(workload.id())

@@ -64,7 +64,9 @@ impl Verdict {
         match self.tier {
             Tier::Guest => EvictionRule::Guest,
             Tier::Restarted => EvictionRule::Consolidation,
-            Tier::FarAboveShare | Tier::AboveShare | Tier::Unlimited => EvictionRule::AboveFairShare,
+            Tier::FarAboveShare | Tier::AboveShare | Tier::Unlimited => {
+                EvictionRule::AboveFairShare
+            }
             Tier::AboveQuota => EvictionRule::AboveQuota,
             Tier::LowerPriority => EvictionRule::Priority,
         }
@@ -110,28 +112,47 @@ impl<'a> Judge<'a> {
         let pool = case.placer.pool;
         let taker = pool.queues(case.placer.project)?;
         let entitled = taker[0].is_entitled_to(&case.request);
-        let mut judge = Self { case, grounds, exempt, taker, entitled, sources: Rc::default(), places: Rc::default() };
+        let mut judge = Self {
+            case,
+            grounds,
+            exempt,
+            taker,
+            entitled,
+            sources: Rc::default(),
+            places: Rc::default(),
+        };
 
         let nothing = Released::default();
-        let others = (entitled && grounds != Grounds::Guests).then(|| pool.projects.values()).into_iter().flatten();
-        let mut sources: Vec<_> = (others.filter(|project| project.id != taker[0].id).chain([taker[0]]))
-            .filter(|project| judge.candidates(project).next().is_some())
-            .filter_map(|project| Some((judge.verdict(project, 0, false, Amounts::ZERO, &nothing)?.tier, project)))
-            .collect();
+        let others = (entitled && grounds != Grounds::Guests)
+            .then(|| pool.projects.values())
+            .into_iter()
+            .flatten();
+        let mut sources: Vec<_> =
+            (others.filter(|project| project.id != taker[0].id).chain([taker[0]]))
+                .filter(|project| judge.candidates(project).next().is_some())
+                .filter_map(|project| {
+                    Some((judge.verdict(project, 0, false, Amounts::ZERO, &nothing)?.tier, project))
+                })
+                .collect();
         sources.sort_by_cached_key(|(tier, project)| {
-            let department =
-                pool.departments.get(&project.department).filter(|_| project.department != taker[0].department);
+            let department = pool
+                .departments
+                .get(&project.department)
+                .filter(|_| project.department != taker[0].department);
             let own = project.fullness(&project.held);
             (*tier, Reverse((department.map_or(own, |side| side.fullness(&side.held)), own)))
         });
-        judge.places = Rc::new(sources.iter().enumerate().map(|(place, (_, project))| (project.id, place)).collect());
+        judge.places = Rc::new(
+            sources.iter().enumerate().map(|(place, (_, project))| (project.id, place)).collect(),
+        );
         judge.sources = Rc::new(sources);
         (!judge.sources.is_empty() || judge.has_guests()).then_some(judge)
     }
 
     pub fn has_guests(&self) -> bool {
         let holder = self.case.state.workloads.get(&self.case.placer.workload);
-        self.grounds != Grounds::Consolidation && holder.is_some_and(|holder| holder.reservation.is_some())
+        self.grounds != Grounds::Consolidation
+            && holder.is_some_and(|holder| holder.reservation.is_some())
     }
 
     pub fn rank(&self, tier: Tier, project: &Queue, key: VictimKey) -> Rank {
@@ -153,9 +174,17 @@ impl<'a> Judge<'a> {
         let (case, any_age) = (self.case, self.grounds == Grounds::GuestsOfAnyAge);
         let keys = [false, true].into_iter().flat_map(move |whole| {
             let started = Reverse(i64::MAX);
-            let least =
-                |priority| VictimKey { whole, priority, gpu: 0, started, workload: Reverse(WorkloadId(u64::MAX)) };
-            project.victims.range((Bound::Included(least(0)), Bound::Excluded(least(below)))).copied()
+            let least = |priority| VictimKey {
+                whole,
+                priority,
+                gpu: 0,
+                started,
+                workload: Reverse(WorkloadId(u64::MAX)),
+            };
+            project
+                .victims
+                .range((Bound::Included(least(0)), Bound::Excluded(least(below))))
+                .copied()
         });
         keys.filter(move |key| any_age || case.is_of_age(key.started.0))
     }
@@ -171,9 +200,8 @@ impl<'a> Judge<'a> {
     ) -> Option<Verdict> {
         let plain = |tier| Verdict { tier, excess: None };
         match self.grounds {
-            Grounds::Consolidation => {
-                ((released.total + holds).gpu() <= self.case.request.gpu()).then(|| plain(Tier::Restarted))
-            }
+            Grounds::Consolidation => ((released.total + holds).gpu() <= self.case.request.gpu())
+                .then(|| plain(Tier::Restarted)),
             _ if guest && !self.would_come_back(project, priority) => Some(plain(Tier::Guest)),
             Grounds::Guests | Grounds::GuestsOfAnyAge => None,
             Grounds::Rules if project.id == self.taker[0].id => {
@@ -191,8 +219,11 @@ impl<'a> Judge<'a> {
     fn reclaim(&self, project: &Queue, released: &Released) -> Option<Verdict> {
         let [_, department] = self.case.placer.pool.queues(ProjectId(project.id))?;
         let held = |queue: &Queue| queue.held - released.of(queue);
-        let (taker, side) =
-            if department.id == self.taker[1].id { (self.taker[0], project) } else { (self.taker[1], department) };
+        let (taker, side) = if department.id == self.taker[1].id {
+            (self.taker[0], project)
+        } else {
+            (self.taker[1], department)
+        };
         let request = &self.case.request;
 
         if !taker.is_entitled_to(request) {
@@ -203,7 +234,8 @@ impl<'a> Judge<'a> {
             department.promised[resource] > quota && held(department)[resource] > quota
         });
         // An unlimited GPU quota is an over-promise, and protects no more than the fair share.
-        let overdraws = |queue: &Queue| queue.has_unlimited_gpus() && held(queue).gpu() > queue.share.gpu();
+        let overdraws =
+            |queue: &Queue| queue.has_unlimited_gpus() && held(queue).gpu() > queue.share.gpu();
         let is_exposed = over_promised
             || held(project).above(&project.terms.quota).is_some()
             || overdraws(project)
@@ -211,14 +243,19 @@ impl<'a> Judge<'a> {
         let verdict = |resource: Resource, bound: u128, tier| {
             let narrow = |amount: u128| amount.try_into().unwrap_or(u64::MAX);
             let (held, bound) = (narrow(held(side)[resource]), narrow(bound));
-            Verdict { tier, excess: Some(Excess { queue_id: side.id, resource: resource.into(), held, bound }) }
+            Verdict {
+                tier,
+                excess: Some(Excess { queue_id: side.id, resource: resource.into(), held, bound }),
+            }
         };
         let above = |bound: &Amounts, tier| {
             let resource = held(side).above(bound).filter(|_| is_exposed)?;
             Some(verdict(resource, bound[resource], tier))
         };
         let far = held(project).above(&project.share).is_some();
-        if let Some(verdict) = above(&side.share, if far { Tier::FarAboveShare } else { Tier::AboveShare }) {
+        if let Some(verdict) =
+            above(&side.share, if far { Tier::FarAboveShare } else { Tier::AboveShare })
+        {
             return Some(verdict);
         }
         if !taker.held.stays_within(request, &taker.terms.quota) {
@@ -229,7 +266,10 @@ impl<'a> Judge<'a> {
             let shortfall = *request - (self.case.placer.pool.free + released.total);
             let resource = [Resource::Cpu, Resource::Memory].into_iter().find(|&resource| {
                 let is_unlimited = |queue: &Queue| queue.terms.quota[resource] == UNLIMITED;
-                shortfall[resource] > 0 && !is_unlimited(taker) && is_unlimited(side) && is_unlimited(project)
+                shortfall[resource] > 0
+                    && !is_unlimited(taker)
+                    && is_unlimited(side)
+                    && is_unlimited(project)
             })?;
             Some(verdict(resource, (held(side) - shortfall)[resource], Tier::Unlimited))
         })
@@ -239,21 +279,37 @@ impl<'a> Judge<'a> {
     pub fn allows_charge(&self, charge: &Amounts) -> bool {
         let placer = &self.case.placer;
         let capped = placer.pool.capped(placer.project, charge, placer.shape.0.preemptible, false);
-        let as_entitled = |queue: &&Queue| queue.is_entitled_to(charge) || !queue.is_entitled_to(&self.case.request);
-        capped.is_none_or(|capped| capped.cap == Cap::Limit) && (!self.entitled || self.taker.iter().all(as_entitled))
+        let as_entitled = |queue: &&Queue| {
+            queue.is_entitled_to(charge) || !queue.is_entitled_to(&self.case.request)
+        };
+        capped.is_none_or(|capped| capped.cap == Cap::Limit)
+            && (!self.entitled || self.taker.iter().all(as_entitled))
     }
 
     /// The first of the taker's queues that would end up holding more than it may, and in what.
-    pub fn overreach(&self, request: &Amounts, released: &Released) -> Option<(&'a Queue, Resource)> {
+    pub fn overreach(
+        &self,
+        request: &Amounts,
+        released: &Released,
+    ) -> Option<(&'a Queue, Resource)> {
         let [project, department] = self.taker;
         // Without entitlement a project may swap its own work for more urgent work, but not grow by it.
         let swapping = self.grounds == Grounds::Rules && !self.entitled;
         let capped = |resource| swapping && project.terms.quota[resource] != UNLIMITED;
-        let own = project.terms.limit.min(Amounts::from_fn(|r| if capped(r) { project.held[r] } else { UNLIMITED }));
-        [(project, own), (department, department.terms.limit)].into_iter().find_map(|(queue, ceiling)| {
-            // Those who are restarted come back.
-            let released = if self.grounds == Grounds::Consolidation { Amounts::ZERO } else { released.of(queue) };
-            Some((queue, (queue.held - released).exceeded_with(request, &ceiling)?))
-        })
+        let own = project
+            .terms
+            .limit
+            .min(Amounts::from_fn(|r| if capped(r) { project.held[r] } else { UNLIMITED }));
+        [(project, own), (department, department.terms.limit)].into_iter().find_map(
+            |(queue, ceiling)| {
+                // Those who are restarted come back.
+                let released = if self.grounds == Grounds::Consolidation {
+                    Amounts::ZERO
+                } else {
+                    released.of(queue)
+                };
+                Some((queue, (queue.held - released).exceeded_with(request, &ceiling)?))
+            },
+        )
     }
 }

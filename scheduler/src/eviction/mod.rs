@@ -46,7 +46,7 @@ pub struct Plan {
 
 /// A gang's search that runs out of victims is run again without its first one, this often, if it had few.
 const RETRIES: usize = 4;
-const MOST_VICTIMS_TO_RETRY: usize = 16;
+const MAX_VICTIMS_TO_RETRY: usize = 16;
 
 impl Case<'_> {
     /// The best plan that evicts on these grounds.
@@ -65,8 +65,13 @@ impl Case<'_> {
                 .min_by_key(Search::cost)
         };
         let depths = self.placer.depths()?;
-        let widest = if *depths.start() == 0 { self.search(&judge, None) } else { best_at(*depths.start()) }?;
-        let tighter = depths.skip(1).filter(|_| self.placer.shape.minimum().len() > 1).collect::<Vec<_>>();
+        let widest = if *depths.start() == 0 {
+            self.search(&judge, None)
+        } else {
+            best_at(*depths.start())
+        }?;
+        let tighter =
+            depths.skip(1).filter(|_| self.placer.shape.minimum().len() > 1).collect::<Vec<_>>();
         tighter
             .into_iter()
             .rev()
@@ -80,13 +85,16 @@ impl Case<'_> {
         let mut judge = judge.clone();
         let moving = judge.grounds == Grounds::Consolidation;
         let later = if self.placer.shape.minimum().len() > 1 { RETRIES } else { 0 };
-        let preferences = (!moving).then_some(Preference::Expendable).into_iter().chain(repeat(Preference::FewestGpus));
+        let preferences = (!moving)
+            .then_some(Preference::Expendable)
+            .into_iter()
+            .chain(repeat(Preference::FewestGpus));
         for preference in preferences.take(1 + later) {
             match Search::new(self, judge.clone(), preference).run(among) {
                 Ok(search) => return Some(search),
                 Err(victims) if victims.is_empty() => return None,
                 Err(_) if preference == Preference::Expendable => {}
-                Err(victims) if victims.len() > MOST_VICTIMS_TO_RETRY => return None,
+                Err(victims) if victims.len() > MAX_VICTIMS_TO_RETRY => return None,
                 Err(victims) => judge.exempt.push(victims[0]),
             }
         }

@@ -15,7 +15,7 @@ use super::{
 use crate::index::{Host, Queue, Room, Running, VictimKey};
 
 /// Trying each tenant as the last victim is quadratic, so it is done only on nodes with few.
-const MOST_TO_REORDER: usize = 32;
+const MAX_TO_REORDER: usize = 32;
 
 /// What is evicted in one piece: a whole workload, or one of an elastic workload's extra replicas.
 #[derive(Clone)]
@@ -53,15 +53,17 @@ impl<'a> Search<'a> {
             return None;
         }
         // A side stops owing once it is back at its share, so a large tenant may only be allowed to go if small ones stay.
-        let lasts = units.iter().filter(|_| units.len() <= MOST_TO_REORDER).map(Some);
-        let taken = [None].into_iter().chain(lasts).find_map(|last| self.pick(host, pod, &units, last))?;
+        let lasts = units.iter().filter(|_| units.len() <= MAX_TO_REORDER).map(Some);
+        let taken =
+            [None].into_iter().chain(lasts).find_map(|last| self.pick(host, pod, &units, last))?;
         Some(Offer { rank: self.rank_of(&taken)?, units: taken.into_iter().cloned().collect() })
     }
 
     /// Whether an earlier offer of a node that has not changed is as good now, after evictions elsewhere.
     pub(super) fn still_stands(&self, offer: &Offer<'a>) -> bool {
         let units: Vec<_> = offer.units.iter().collect();
-        units.iter().all(|unit| unit.running.extras == 0) && self.rank_of(&units) == Some(offer.rank)
+        units.iter().all(|unit| unit.running.extras == 0)
+            && self.rank_of(&units) == Some(offer.rank)
     }
 
     /// Takes units tier by tier until the pod fits, then puts back those that were not needed.
@@ -75,15 +77,17 @@ impl<'a> Search<'a> {
         let mut taken: Vec<&Unit<'a>> = Vec::new();
         let mut released = self.released.clone();
         let mut room = self.room_without(host, last.into_iter());
-        let mut waiting: Vec<_> = units.iter().filter(|unit| last.is_none_or(|last| !last.overlaps(unit))).collect();
+        let mut waiting: Vec<_> =
+            units.iter().filter(|unit| last.is_none_or(|last| !last.overlaps(unit))).collect();
         // The units are in order of tier, and a tier only rises as others go.
         let first = self.verdict(units.first()?, &released)?.tier;
         for tier in TIERS.into_iter().filter(|tier| *tier >= first) {
             let mut place = 0;
             while place < waiting.len() && !self.case.placer.fits(host, &room, pod) {
                 let unit = waiting[place];
-                let may_go =
-                    |unit: &Unit<'_>, released: &Released| self.verdict(unit, released).map(|verdict| verdict.tier);
+                let may_go = |unit: &Unit<'_>, released: &Released| {
+                    self.verdict(unit, released).map(|verdict| verdict.tier)
+                };
                 let allowed = may_go(unit, &released).is_some_and(|own| own <= tier)
                     && self.keeps_minimum(unit, taken.iter().chain(&last).copied());
                 place += 1;
@@ -111,9 +115,9 @@ impl<'a> Search<'a> {
             let unit = taken.remove(place);
             let mut with_it = room.clone();
             if unit.running.extras == 0 {
-                unit.here
-                    .iter()
-                    .for_each(|pod| host.take(&mut with_it, unit.workload.shape().pod(pod.index), &pod.gpus));
+                unit.here.iter().for_each(|pod| {
+                    host.take(&mut with_it, unit.workload.shape().pod(pod.index), &pod.gpus)
+                });
             } else {
                 with_it = self.room_without(host, taken.iter().copied());
             }
@@ -145,7 +149,11 @@ impl<'a> Search<'a> {
     fn rank_of(&self, units: &[&Unit<'a>]) -> Option<Rank> {
         let (mut released, mut worst) = (self.released.clone(), None);
         for (place, unit) in units.iter().enumerate() {
-            worst = worst.max(Some(self.judge.rank(self.verdict(unit, &released)?.tier, unit.project, unit.key)));
+            worst = worst.max(Some(self.judge.rank(
+                self.verdict(unit, &released)?.tier,
+                unit.project,
+                unit.key,
+            )));
             released.change(unit.project, |total| *total += unit.beyond(&units[..place]));
         }
         worst
@@ -177,7 +185,9 @@ impl<'a> Search<'a> {
         let mut units = Vec::new();
         for tenancy in pods.chunk_by(|a, b| a.0.id() == b.0.id()) {
             let workload = tenancy[0].0;
-            let guest = |pod: &Pod| pod.guest_of == Some(self.case.placer.workload) && host.reserved_by == pod.guest_of;
+            let guest = |pod: &Pod| {
+                pod.guest_of == Some(self.case.placer.workload) && host.reserved_by == pod.guest_of
+            };
             let mut add = |replica, pods: &[(&'a Workload, &'a Pod)]| {
                 let here: SmallVec<[&Pod; 2]> = pods.iter().map(|(_, pod)| *pod).collect();
                 let unit = self.unit(workload, replica, here.iter().any(|pod| guest(pod)));
@@ -193,7 +203,14 @@ impl<'a> Search<'a> {
         }
         let mut ranked: Vec<_> = (units.into_iter().filter(|unit| self.could_restart(unit, host)))
             .filter_map(|unit| {
-                Some((self.judge.rank(self.verdict(&unit, &self.released)?.tier, unit.project, unit.key), unit))
+                Some((
+                    self.judge.rank(
+                        self.verdict(&unit, &self.released)?.tier,
+                        unit.project,
+                        unit.key,
+                    ),
+                    unit,
+                ))
             })
             .collect();
         ranked.sort_by_key(|(rank, _)| Rank {
@@ -204,7 +221,12 @@ impl<'a> Search<'a> {
     }
 
     /// `None` if it is not preemptible, is too young, was restarted too recently, or is no extra replica.
-    pub(super) fn unit(&self, workload: &'a Workload, replica: Option<u32>, guest: bool) -> Option<Unit<'a>> {
+    pub(super) fn unit(
+        &self,
+        workload: &'a Workload,
+        replica: Option<u32>,
+        guest: bool,
+    ) -> Option<Unit<'a>> {
         let (id, pool) = (workload.id(), self.case.placer.pool);
         let running = self.case.entries.get(&id)?.running.as_deref()?;
         let key = VictimKey { whole: replica.is_none(), ..running.key? };
@@ -212,15 +234,19 @@ impl<'a> Search<'a> {
             None => (running.held - self.already_released(id), workload.placed_at),
             Some(_) if self.extras_taken(id) >= running.extras => return None,
             Some(replica) => {
-                let pods = || workload.shape().pods_of(replica).filter_map(|index| workload.pod(index));
+                let pods =
+                    || workload.shape().pods_of(replica).filter_map(|index| workload.pod(index));
                 (pods().map(|pod| workload.charge_of(pod)).sum(), pods().next()?.placed_at)
             }
         };
         let project = pool.projects.get(&workload.project())?;
-        let unit = Unit { workload, running, project, replica, key, guest, holds, here: SmallVec::new() };
+        let unit =
+            Unit { workload, running, project, replica, key, guest, holds, here: SmallVec::new() };
 
-        let of_age = self.judge.grounds == Grounds::GuestsOfAnyAge || self.case.is_of_age(placed_at);
-        let is_resting = self.judge.grounds == Grounds::Consolidation && !self.case.may_restart(workload);
+        let of_age =
+            self.judge.grounds == Grounds::GuestsOfAnyAge || self.case.is_of_age(placed_at);
+        let is_resting =
+            self.judge.grounds == Grounds::Consolidation && !self.case.may_restart(workload);
         if !of_age || is_resting || self.judge.exempt.contains(&id) {
             return None;
         }
@@ -232,7 +258,10 @@ impl<'a> Search<'a> {
         let elsewhere = || self.case.placer.pool.by_gpu.most_free(Some(host.id())) + 1;
         self.judge.grounds != Grounds::Consolidation
             || (unit.replica.is_none()
-                && unit.here.iter().all(|pod| pod.gpus.len() == 1 || u64::from(pod.gpu_charge) <= elsewhere()))
+                && unit
+                    .here
+                    .iter()
+                    .all(|pod| pod.gpus.len() == 1 || u64::from(pod.gpu_charge) <= elsewhere()))
     }
 }
 
@@ -248,13 +277,16 @@ impl Unit<'_> {
         if self.running.extras == 0 {
             return self.holds;
         }
-        self.holds - before.iter().filter(|other| self.overlaps(other)).map(|other| other.holds).sum()
+        self.holds
+            - before.iter().filter(|other| self.overlaps(other)).map(|other| other.holds).sum()
     }
 
     fn leave(&self, host: &Host, room: &mut Room, before: &[&Self]) {
         let shape = self.workload.shape();
         for pod in &self.here {
-            let covers = |other: &&Self| self.overlaps(other) && other.here.iter().any(|own| own.index == pod.index);
+            let covers = |other: &&Self| {
+                self.overlaps(other) && other.here.iter().any(|own| own.index == pod.index)
+            };
             if self.running.extras == 0 || !before.iter().any(covers) {
                 host.give_back(room, shape.pod(pod.index), &pod.gpus);
             }

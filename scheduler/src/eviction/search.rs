@@ -85,7 +85,16 @@ pub struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(case: &'a Case<'a>, judge: Judge<'a>, preference: Preference) -> Self {
         let (placed, victims, released, taken) = Default::default();
-        Self { case, judge, preference, draft: Draft::new(Horizon::Later), placed, victims, released, taken }
+        Self {
+            case,
+            judge,
+            preference,
+            draft: Draft::new(Horizon::Later),
+            placed,
+            victims,
+            released,
+            taken,
+        }
     }
 
     /// If it fails, it says whom it had chosen by then.
@@ -113,7 +122,8 @@ impl<'a> Search<'a> {
     /// less than its most expendable tenant. So a small reclaim looks at few nodes, however large the pool.
     fn clear_nodes(&mut self, batch: &Batch<'a>, among: Option<&[&'a Host]>) -> Option<()> {
         let pool = self.case.placer.pool;
-        let allowed: Option<BTreeSet<NodeId>> = among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
+        let allowed: Option<BTreeSet<NodeId>> =
+            among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
         let lazily = among.is_none() && self.preference == Preference::Expendable;
         let mut unseen = lazily.then(|| self.judge.in_order()).into_iter().flatten().peekable();
         let mut seen: BTreeSet<NodeId> = match &allowed {
@@ -123,7 +133,8 @@ impl<'a> Search<'a> {
             None => pool.hosts.keys().copied().collect(),
         };
         // Every cost in the heap is a lower bound, and is checked when it comes to the top.
-        let mut heap: BinaryHeap<_> = seen.iter().map(|id| Reverse((Cost::default(), *id))).collect();
+        let mut heap: BinaryHeap<_> =
+            seen.iter().map(|id| Reverse((Cost::default(), *id))).collect();
 
         let mut offers: BTreeMap<NodeId, Offer<'a>> = BTreeMap::new();
         let mut pods = batch.pods.iter().peekable();
@@ -141,11 +152,16 @@ impl<'a> Search<'a> {
                     .flat_map(|running| &running.nodes);
                 let mut new = nodes.copied().filter(|id| !seen.contains(id)).peekable();
                 if new.peek().is_some()
-                    && self.judge.verdict(project, 0, false, Amounts::ZERO, &self.released).is_some()
+                    && self
+                        .judge
+                        .verdict(project, 0, false, Amounts::ZERO, &self.released)
+                        .is_some()
                 {
                     let new: Vec<_> = new.collect();
                     heap.extend(
-                        new.into_iter().filter(|id| seen.insert(*id)).map(|id| Reverse((Cost::at_least(rank), id))),
+                        new.into_iter()
+                            .filter(|id| seen.insert(*id))
+                            .map(|id| Reverse((Cost::at_least(rank), id))),
                     );
                 }
                 continue;
@@ -179,7 +195,12 @@ impl<'a> Search<'a> {
 
     fn reserved_nodes(&self) -> impl Iterator<Item = NodeId> {
         let holder = self.case.state.workloads.get(&self.case.placer.workload);
-        holder.and_then(|holder| holder.reservation.as_ref()).into_iter().flat_map(|r| &r.node_ids).copied().map(NodeId)
+        holder
+            .and_then(|holder| holder.reservation.as_ref())
+            .into_iter()
+            .flat_map(|r| &r.node_ids)
+            .copied()
+            .map(NodeId)
     }
 
     /// Room on the nodes is not enough if the newcomer's project or department would then hold more than it may.
@@ -187,15 +208,24 @@ impl<'a> Search<'a> {
         let charge = self.charge();
         let mut candidates = self.judge.in_order();
         while let Some((queue, resource)) = self.judge.overreach(&charge, &self.released) {
-            let (rank, _) =
-                candidates.find(|(_, project)| queue.id == project.id || queue.id == project.department.0)?;
+            let (rank, _) = candidates
+                .find(|(_, project)| queue.id == project.id || queue.id == project.department.0)?;
             let workload = self.case.state.workloads.get(&rank.key.workload.0)?;
-            let extras = workload.pods.iter().rev().filter_map(|pod| workload.shape().replica_of(pod.index)).map(Some);
+            let extras = workload
+                .pods
+                .iter()
+                .rev()
+                .filter_map(|pod| workload.shape().replica_of(pod.index))
+                .map(Some);
             let replicas: Vec<_> = if rank.key.whole { vec![None] } else { extras.collect() };
             for replica in replicas {
-                let helps = |unit: &Unit<'_>| unit.holds[resource] > 0 && self.is_untaken(workload, replica);
+                let helps = |unit: &Unit<'_>| {
+                    unit.holds[resource] > 0 && self.is_untaken(workload, replica)
+                };
                 let unit = self.unit(workload, replica, false).filter(helps);
-                if let Some(unit) = unit.filter(|_| self.judge.overreach(&charge, &self.released).is_some()) {
+                if let Some(unit) =
+                    unit.filter(|_| self.judge.overreach(&charge, &self.released).is_some())
+                {
                     self.evict(unit);
                 }
             }
@@ -211,11 +241,14 @@ impl<'a> Search<'a> {
     fn evict(&mut self, mut unit: Unit<'a>) -> Option<&Victim<'a>> {
         let workload = unit.workload;
         let pods: Vec<_> = match unit.replica {
-            Some(replica) => workload.shape().pods_of(replica).filter_map(|index| workload.pod(index)).collect(),
+            Some(replica) => {
+                workload.shape().pods_of(replica).filter_map(|index| workload.pod(index)).collect()
+            }
             None => workload.pods.iter().filter(|pod| self.remains(workload, pod)).collect(),
         };
         unit.holds = pods.iter().map(|pod| workload.charge_of(pod)).sum();
-        let rank = self.judge.rank(self.verdict(&unit, &self.released)?.tier, unit.project, unit.key);
+        let rank =
+            self.judge.rank(self.verdict(&unit, &self.released)?.tier, unit.project, unit.key);
         let victim = Victim { unit, rank, pods };
         self.count(&victim, true);
         self.victims.push(victim);
@@ -244,16 +277,20 @@ impl<'a> Search<'a> {
 
     pub(super) fn remains(&self, workload: &Workload, pod: &Pod) -> bool {
         let taken = |taken: &Taken| {
-            taken.whole || workload.shape().replica_of(pod.index).is_some_and(|r| taken.replicas.contains(&r))
+            taken.whole
+                || workload
+                    .shape()
+                    .replica_of(pod.index)
+                    .is_some_and(|r| taken.replicas.contains(&r))
         };
         pod.is_held() && !self.taken.get(&workload.id()).is_some_and(taken)
     }
 
     fn is_untaken(&self, workload: &Workload, replica: Option<u32>) -> bool {
         match replica {
-            Some(replica) => {
-                workload.pod(workload.shape().pods_of(replica).start).is_some_and(|pod| self.remains(workload, pod))
-            }
+            Some(replica) => workload
+                .pod(workload.shape().pods_of(replica).start)
+                .is_some_and(|pod| self.remains(workload, pod)),
             None => !self.is_wholly_taken(workload.id()),
         }
     }
@@ -271,7 +308,11 @@ impl<'a> Search<'a> {
     }
 
     fn cost_of(&self, offer: &Offer<'_>) -> Cost {
-        self.cost_with(offer.units.iter().map(|unit| unit.holds.gpu()).sum(), offer.rank, offer.units.len())
+        self.cost_with(
+            offer.units.iter().map(|unit| unit.holds.gpu()).sum(),
+            offer.rank,
+            offer.units.len(),
+        )
     }
 
     pub fn cost(&self) -> Cost {
@@ -298,11 +339,15 @@ impl<'a> Search<'a> {
                 continue;
             }
             // Judged again, for the figures as they stand without those who were spared.
-            let verdict = self.verdict(unit, &released).unwrap_or(Verdict { tier: rank.tier, excess: None });
-            released.change(unit.project, |total| *total += if whole { unit.running.held } else { unit.holds });
+            let verdict =
+                self.verdict(unit, &released).unwrap_or(Verdict { tier: rank.tier, excess: None });
+            released.change(unit.project, |total| {
+                *total += if whole { unit.running.held } else { unit.holds }
+            });
             let (rule, excess) = (verdict.rule().into(), verdict.excess);
             let pods = pods.iter().map(|pod| pod.index).filter(|_| !whole);
-            match evictions.last_mut().filter(|last| (last.workload_id, last.rule) == (id.0, rule)) {
+            match evictions.last_mut().filter(|last| (last.workload_id, last.rule) == (id.0, rule))
+            {
                 Some(last) => last.pods.extend(pods),
                 None => {
                     let (for_workload_id, pods) = (placer.workload.0, pods.collect());
@@ -325,7 +370,12 @@ impl<'a> Search<'a> {
         let leaving = self.victims.iter().flat_map(|victim| &victim.pods);
         let holders: BTreeSet<_> = leaving
             .filter_map(|pod| {
-                placer.pool.hosts.get(&pod.node)?.reserved_by.filter(|holder| pod.guest_of != Some(*holder))
+                placer
+                    .pool
+                    .hosts
+                    .get(&pod.node)?
+                    .reserved_by
+                    .filter(|holder| pod.guest_of != Some(*holder))
             })
             .collect();
         self.placed

@@ -5,13 +5,14 @@ use std::mem;
 use super::search::{Search, Victim};
 
 /// Placing the newcomer afresh for each victim is quadratic, so larger plans keep their places.
-const MOST_TO_REARRANGE: usize = 64;
+const MAX_TO_REARRANGE: usize = 64;
 
 impl<'a> Search<'a> {
     /// The least expendable are asked first. Sparing one only leaves its side holding more, so the rest stay allowed.
     pub(super) fn spare(&mut self) {
         let victims = mem::take(&mut self.victims);
-        let rearrange = victims.len() > 1 && victims.len().max(self.placed.len()) <= MOST_TO_REARRANGE;
+        let rearrange =
+            victims.len() > 1 && victims.len().max(self.placed.len()) <= MAX_TO_REARRANGE;
         let mut charge = self.charge();
         for victim in victims.into_iter().rev() {
             // A replica cannot stay when the rest of its workload goes.
@@ -43,7 +44,9 @@ impl<'a> Search<'a> {
         let mut draft = self.draft.clone();
         placer.take_back(&mut draft, &self.placed);
         let touched: Vec<_> = draft.changed().filter_map(|id| placer.pool.hosts.get(&id)).collect();
-        let Some(placed) = placer.place(&mut draft, &placer.minimum(), Some(&touched)) else { return false };
+        let Some(placed) = placer.place(&mut draft, &placer.minimum(), Some(&touched)) else {
+            return false;
+        };
         let before = mem::replace(&mut self.placed, placed);
         if self.judge.overreach(&self.charge(), &self.released).is_some() {
             self.placed = before;

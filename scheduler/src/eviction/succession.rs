@@ -31,7 +31,8 @@ fn fits(pool: &Pool, waiting: &Workload, leaving: Option<&Workload>) -> bool {
     pool.caps(waiting.project(), waiting.shape().0.preemptible).all(|(cap, queue)| {
         let (held, bound) = queue.against(cap);
         // Preemptible work does not count against the quota, so its leaving frees none.
-        let is_counted = cap == Cap::Limit || leaving.is_some_and(|leaving| !leaving.shape().0.preemptible);
+        let is_counted =
+            cap == Cap::Limit || leaving.is_some_and(|leaving| !leaving.shape().0.preemptible);
         let others = if is_counted { held - released } else { held };
         others.stays_within(&charge, &bound)
     })

@@ -16,17 +16,24 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
     if admitting().any(|host| placer.fits(host, host.room(Horizon::Empty), pod)) {
         return None;
     }
-    let is_offered = |name: &&String| hosts().any(|host| host.node.inventory.extended_resources.contains_key(*name));
+    let is_offered = |name: &&String| {
+        hosts().any(|host| host.node.inventory.extended_resources.contains_key(*name))
+    };
     if let Some(name) = pod.extended_resources.keys().find(|name| !is_offered(name)) {
         return Some((
             format!("no node of pool {pool} offers {name}"),
             "check its name against `allot node describe`".into(),
         ));
     }
-    if let Some(largest) = admitting().max_by_key(|host| (host.devices.len(), host.room(Horizon::Empty).cpu)) {
+    if let Some(largest) =
+        admitting().max_by_key(|host| (host.devices.len(), host.room(Horizon::Empty).cpu))
+    {
         let room = largest.room(Horizon::Empty);
-        let missing =
-            pod.extended_resources.iter().map(|(name, amount)| format!(", {amount} {name}")).collect::<String>();
+        let missing = pod
+            .extended_resources
+            .iter()
+            .map(|(name, amount)| format!(", {amount} {name}"))
+            .collect::<String>();
         let cause = format!(
             "a pod needs {}, {}{missing} and {}, which no node of pool {pool} that it may use has; \
              the largest has {} of {}, {} and {}",
@@ -43,7 +50,8 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
             "some GPUs are withheld, and `allot node describe` says why; restore them, or ask for less in each pod"
         } else if pod.gpu_devices > 0 && gpus().any(|gpu| !may_use(pod, gpu)) {
             "a MIG device has no fractions, and under the mixed strategy is asked for by its profile; ask for what the nodes have"
-        } else if admitting().all(|host| host.room(Horizon::Empty).cpu < pod.cpu_millicores as i64) {
+        } else if admitting().all(|host| host.room(Horizon::Empty).cpu < pod.cpu_millicores as i64)
+        {
             "ask for fewer cores in each pod (the default grows with its GPUs), or add a larger node"
         } else {
             "ask for less in each pod, or add a larger node"
@@ -86,8 +94,11 @@ pub fn unplaceable(placer: Placer<'_>, pod: &PodNeeds, pool: &str) -> Option<(St
 
 pub fn describe(shape: Shape<'_>) -> String {
     let parts = shape.counts(shape.0.min_replicas).map(|(pod, count)| {
-        let each =
-            if pod.gpu_devices == 0 { format_amount(Resource::Cpu, pod.cpu_millicores) } else { describe_gpus(pod) };
+        let each = if pod.gpu_devices == 0 {
+            format_amount(Resource::Cpu, pod.cpu_millicores)
+        } else {
+            describe_gpus(pod)
+        };
         match (count, shape.minimum().len()) {
             (1, 1) => each,
             (1, _) => format!("1 pod of {each}"),
@@ -101,7 +112,9 @@ fn describe_gpus(pod: &PodNeeds) -> String {
     let devices = format_amount(Resource::Gpu, u64::from(pod.gpu_devices) * units::GPU);
     let each = if pod.gpu_devices > 1 { "each of " } else { "" };
     match pod.gpu_portion {
-        _ if !pod.mig_profile.is_empty() => format!("{} of the MIG profile {}", pod.gpu_devices, pod.mig_profile),
+        _ if !pod.mig_profile.is_empty() => {
+            format!("{} of the MIG profile {}", pod.gpu_devices, pod.mig_profile)
+        }
         _ if !is_fraction(pod) => devices,
         0 => format!("{} of {each}{devices}", units::format_bytes(pod.gpu_memory_bytes)),
         portion => format!("{} of {each}{devices}", units::to_decimal(portion, units::GPU)),

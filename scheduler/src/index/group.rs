@@ -74,11 +74,14 @@ impl Group {
     fn consider(&mut self, pools: &BTreeMap<PoolId, Pool>) {
         let shape = Shape(&self.needs);
         let choice = |pool: &Pool| {
-            let least = Placer::new(pool, shape, self.project, WorkloadId::default()).least_charge();
+            let least =
+                Placer::new(pool, shape, self.project, WorkloadId::default()).least_charge();
             let estimate = pool.estimate(shape, shape.0.min_replicas);
             let request = least.unwrap_or(estimate);
             let barrier = match least {
-                Some(_) => pool.capped(self.project, &request, shape.0.preemptible, true).map(Barrier::Capped),
+                Some(_) => pool
+                    .capped(self.project, &request, shape.0.preemptible, true)
+                    .map(Barrier::Capped),
                 None => Some(Barrier::NeverFits),
             };
             let demand = request + pool.estimate(shape, shape.0.max_replicas) - estimate;
@@ -109,7 +112,11 @@ impl Group {
 }
 
 impl Groups {
-    pub(super) fn join(&mut self, pools: &mut BTreeMap<PoolId, Pool>, workload: &Workload) -> GroupId {
+    pub(super) fn join(
+        &mut self,
+        pools: &mut BTreeMap<PoolId, Pool>,
+        workload: &Workload,
+    ) -> GroupId {
         let (project, needs) = (workload.project(), workload.shape().0);
         let of_project = self.ids.entry(project).or_default();
         let id = of_project.get(needs).copied().unwrap_or(self.last_id + 1);
@@ -118,7 +125,8 @@ impl Groups {
             let needs = Arc::new(needs.clone());
             of_project.insert(needs.clone(), id);
             let (ready, by_wait) = Default::default();
-            let mut group = Group { project, needs, choices: Vec::new(), members: 0, ready, by_wait };
+            let mut group =
+                Group { project, needs, choices: Vec::new(), members: 0, ready, by_wait };
             group.consider(pools);
             group
         });
@@ -133,7 +141,13 @@ impl Groups {
         id
     }
 
-    pub(super) fn leave(&mut self, pools: &mut BTreeMap<PoolId, Pool>, id: GroupId, workload: WorkloadId, since: Time) {
+    pub(super) fn leave(
+        &mut self,
+        pools: &mut BTreeMap<PoolId, Pool>,
+        id: GroupId,
+        workload: WorkloadId,
+        since: Time,
+    ) {
         let Some(group) = self.all.get_mut(&id) else { return };
         group.members -= 1;
         group.count_demand(pools, 1, false);
@@ -157,6 +171,10 @@ impl Groups {
     }
 
     pub fn of_project(&self, project: ProjectId) -> impl Iterator<Item = &Group> {
-        self.ids.get(&project).into_iter().flat_map(BTreeMap::values).filter_map(|id| self.all.get(id))
+        self.ids
+            .get(&project)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+            .filter_map(|id| self.all.get(id))
     }
 }

@@ -115,7 +115,9 @@ impl Host {
 
     /// In millionths of a GPU.
     pub fn free_gpu(&self, room: &Room) -> u64 {
-        (0..self.devices.len()).map(|place| self.free_share(room, place) * u64::from(self.devices[place].weight)).sum()
+        (0..self.devices.len())
+            .map(|place| self.free_share(room, place) * u64::from(self.devices[place].weight))
+            .sum()
     }
 
     pub fn free_share(&self, room: &Room, place: usize) -> u64 {
@@ -151,7 +153,8 @@ impl Host {
         room.cpu = apply(room.cpu, pod.cpu_millicores as i64);
         room.memory = apply(room.memory, pod.memory_bytes as i64);
         for place in gpus.iter().filter_map(|number| self.place_of(*number)) {
-            room.gpus[place] = apply(room.gpus[place], gpu_bytes(pod, self.devices[place].offered) as i64);
+            room.gpus[place] =
+                apply(room.gpus[place], gpu_bytes(pod, self.devices[place].offered) as i64);
         }
         for (name, amount) in &pod.extended_resources {
             if let Some(place) = self.extended_place(name) {

@@ -33,13 +33,19 @@ impl Ladder {
     /// The nodes with at least this much free, the preferred first.
     pub fn at_least(&self, free: u64) -> impl Iterator<Item = NodeId> {
         let (one, other) = (self.score(free), self.score(u64::MAX));
-        self.rungs.range((one.min(other), NodeId(0))..=(one.max(other), NodeId(u64::MAX))).map(|(_, node)| *node)
+        self.rungs
+            .range((one.min(other), NodeId(0))..=(one.max(other), NodeId(u64::MAX)))
+            .map(|(_, node)| *node)
     }
 
     /// The most that any one node but this has free.
     pub fn most_free(&self, except: Option<NodeId>) -> u64 {
         let other = |rung: &&(u64, NodeId)| Some(rung.1) != except;
-        let top = if self.spread { self.rungs.iter().find(other) } else { self.rungs.iter().rfind(other) };
+        let top = if self.spread {
+            self.rungs.iter().find(other)
+        } else {
+            self.rungs.iter().rfind(other)
+        };
         top.map_or(0, |(score, _)| self.score(*score))
     }
 }

@@ -93,7 +93,8 @@ impl Index {
     }
 
     fn pools_are_current(&self, state: &State) -> bool {
-        self.pools.keys().eq(state.pools.keys()) && self.pools.values().all(|pool| pool.is_current(state))
+        self.pools.keys().eq(state.pools.keys())
+            && self.pools.values().all(|pool| pool.is_current(state))
     }
 
     fn configure(&mut self, state: &State, id: NodeId) {

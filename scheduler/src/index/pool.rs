@@ -66,7 +66,8 @@ impl Pool {
     }
 
     pub(super) fn is_current(&self, state: &State) -> bool {
-        state.pools.get(&self.id) == Some(&self.record) && PoolRules::of(state, self.id) == self.rules
+        state.pools.get(&self.id) == Some(&self.record)
+            && PoolRules::of(state, self.id) == self.rules
     }
 
     /// Forgets every remembered failure.
@@ -91,19 +92,35 @@ impl Pool {
     }
 
     /// The caps that bind such work, the one that no eviction can lift first.
-    pub fn caps(&self, project: ProjectId, preemptible: bool) -> impl Iterator<Item = (Cap, &Queue)> {
+    pub fn caps(
+        &self,
+        project: ProjectId,
+        preemptible: bool,
+    ) -> impl Iterator<Item = (Cap, &Queue)> {
         let caps: &[Cap] = if preemptible { &[Cap::Limit] } else { &[Cap::Quota, Cap::Limit] };
         let queues = self.queues(project);
         caps.iter().flat_map(move |cap| queues.into_iter().flatten().map(|queue| (*cap, queue)))
     }
 
     /// The first cap that the request would break, beside what is held now or all by itself.
-    pub fn capped(&self, project: ProjectId, request: &Amounts, preemptible: bool, alone: bool) -> Option<Capped> {
+    pub fn capped(
+        &self,
+        project: ProjectId,
+        request: &Amounts,
+        preemptible: bool,
+        alone: bool,
+    ) -> Option<Capped> {
         self.caps(project, preemptible).find_map(|(cap, queue)| {
             let (held, bound) = queue.against(cap);
             let held = if alone { Amounts::ZERO } else { held };
             let resource = held.exceeded_with(request, &bound)?;
-            Some(Capped { cap, queue: queue.id, resource, held: held[resource], bound: bound[resource] })
+            Some(Capped {
+                cap,
+                queue: queue.id,
+                resource,
+                held: held[resource],
+                bound: bound[resource],
+            })
         })
     }
 
@@ -145,7 +162,8 @@ impl Pool {
     }
 
     fn count(&mut self, host: &Host, present: bool) {
-        let count = |total: &mut Amounts, part| if present { *total += part } else { *total -= part };
+        let count =
+            |total: &mut Amounts, part| if present { *total += part } else { *total -= part };
         if host.node.ready {
             count(&mut self.capacity, host.amounts(host.room(Horizon::Empty)));
         }
@@ -158,7 +176,11 @@ impl Pool {
             let free = host.amounts(room);
             count(&mut self.free, free);
             self.by_gpu.set(host.id(), free.gpu() as u64, present);
-            self.by_cpu[usize::from(!host.devices.is_empty())].set(host.id(), room.cpu.max(0) as u64, present);
+            self.by_cpu[usize::from(!host.devices.is_empty())].set(
+                host.id(),
+                room.cpu.max(0) as u64,
+                present,
+            );
         }
     }
 
@@ -178,7 +200,11 @@ impl Pool {
 
     /// Non-preemptible work is never taken back, so an unlimited quota must not let it fill what others are owed.
     fn limit_unlimited_quotas(&mut self) {
-        if !self.departments.values().any(|queue| queue.has_unlimited_gpus() || queue.promised.gpu() == UNLIMITED) {
+        if !self
+            .departments
+            .values()
+            .any(|queue| queue.has_unlimited_gpus() || queue.promised.gpu() == UNLIMITED)
+        {
             return;
         }
         let mut stated: BTreeMap<DepartmentId, u128> = BTreeMap::new();
@@ -186,17 +212,25 @@ impl Pool {
             *stated.entry(project.department).or_default() += project.terms.quota.gpu();
         }
         let stated_in = |id: &DepartmentId| stated.get(id).copied().unwrap_or(0);
-        let owed_to =
-            |id, queue: &Queue| if queue.has_unlimited_gpus() { stated_in(id) } else { queue.terms.quota.gpu() };
+        let owed_to = |id, queue: &Queue| {
+            if queue.has_unlimited_gpus() { stated_in(id) } else { queue.terms.quota.gpu() }
+        };
         let owed: u128 = self.departments.iter().map(|(id, queue)| owed_to(id, queue)).sum();
         let unpromised = self.capacity.gpu().saturating_sub(owed);
-        for (id, department) in self.departments.iter_mut().filter(|(_, queue)| queue.has_unlimited_gpus()) {
-            department.protected_gpu_limit = (owed > stated_in(id)).then_some(stated_in(id) + unpromised);
+        for (id, department) in
+            self.departments.iter_mut().filter(|(_, queue)| queue.has_unlimited_gpus())
+        {
+            department.protected_gpu_limit =
+                (owed > stated_in(id)).then_some(stated_in(id) + unpromised);
         }
         for project in self.projects.values_mut().filter(|project| project.has_unlimited_gpus()) {
             project.protected_gpu_limit = match self.departments.get(&project.department) {
-                Some(department) if department.has_unlimited_gpus() => (owed > 0).then_some(unpromised),
-                Some(department) => Some(department.terms.quota.gpu().saturating_sub(stated_in(&project.department))),
+                Some(department) if department.has_unlimited_gpus() => {
+                    (owed > 0).then_some(unpromised)
+                }
+                Some(department) => Some(
+                    department.terms.quota.gpu().saturating_sub(stated_in(&project.department)),
+                ),
                 None => None,
             };
         }
@@ -210,7 +244,9 @@ impl Pool {
             .filter(|(_, department)| department.cluster_id == cluster)
             .map(|(id, _)| (*id, Queue { id: id.0, ..Queue::default() }))
             .collect();
-        for (id, project) in state.projects.iter().filter(|(_, project)| project.cluster_id == cluster) {
+        for (id, project) in
+            state.projects.iter().filter(|(_, project)| project.cluster_id == cluster)
+        {
             let queue = self.projects.entry(*id).or_default();
             queue.id = id.0;
             queue.department = DepartmentId(project.department_id);

@@ -3,7 +3,9 @@
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use allot_bus_schemas::Resource;
-use allot_domain::{Amounts, DepartmentId, RESOURCES, Time, UNLIMITED, WorkloadId, organization::Terms};
+use allot_domain::{
+    Amounts, DepartmentId, RESOURCES, Time, UNLIMITED, WorkloadId, organization::Terms,
+};
 
 #[derive(Clone, Default)]
 pub struct Queue {
@@ -82,9 +84,13 @@ impl Queue {
     ///
     /// A resource without a quota is left out: its share is simply its demand.
     pub fn fullness(&self, held: &Amounts) -> u128 {
-        let counted = RESOURCES.into_iter().filter(|&r| r == Resource::Gpu || self.terms.quota[r] != UNLIMITED);
+        let counted = RESOURCES
+            .into_iter()
+            .filter(|&r| r == Resource::Gpu || self.terms.quota[r] != UNLIMITED);
         counted
-            .map(|resource| held[resource].saturating_mul(1_000_000_000) / self.share[resource].max(1))
+            .map(|resource| {
+                held[resource].saturating_mul(1_000_000_000) / self.share[resource].max(1)
+            })
             .max()
             .unwrap_or(0)
     }

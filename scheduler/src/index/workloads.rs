@@ -40,13 +40,19 @@ pub struct Running {
 
 impl Running {
     fn victim_keys(&self) -> impl Iterator<Item = VictimKey> {
-        let extras = self.key.filter(|_| self.extras > 0).map(|key| VictimKey { whole: false, ..key });
+        let extras =
+            self.key.filter(|_| self.extras > 0).map(|key| VictimKey { whole: false, ..key });
         self.key.into_iter().chain(extras)
     }
 }
 
 impl Index {
-    pub(super) fn refresh_workload(&mut self, state: &State, id: WorkloadId, occupied: &mut BTreeSet<NodeId>) {
+    pub(super) fn refresh_workload(
+        &mut self,
+        state: &State,
+        id: WorkloadId,
+        occupied: &mut BTreeSet<NodeId>,
+    ) {
         let old = self.entries.remove(&id);
         if let Some(old) = &old {
             self.count_entry(id, old, false, occupied);
@@ -102,11 +108,20 @@ impl Index {
         let needs = shape.0;
         let (pool, held, replicas, ending) = match &workload.room {
             Some(room) => {
-                let held = room.pods.iter().map(|pod| shape.charge(pod.index, pod.gpu_charge.into())).sum();
+                let held = room
+                    .pods
+                    .iter()
+                    .map(|pod| shape.charge(pod.index, pod.gpu_charge.into()))
+                    .sum();
                 (PoolId(room.pool_id), held, needs.min_replicas, false)
             }
             // Once a pod has finished, the work is drawing to its close and neither grows nor shrinks.
-            None => (workload.pool?, workload.held(), workload.replicas(), workload.pods.iter().any(Pod::succeeded)),
+            None => (
+                workload.pool?,
+                workload.held(),
+                workload.replicas(),
+                workload.pods.iter().any(Pod::succeeded),
+            ),
         };
         let estimate = |replicas| Some(self.pools.get(&pool)?.estimate(shape, replicas));
         let key = VictimKey {
@@ -122,20 +137,34 @@ impl Index {
             held,
             nodes: workload.pods.iter().map(|pod| pod.node).collect(),
             protected: !needs.preemptible,
-            wanted: if elastic { estimate(needs.max_replicas)? - estimate(replicas)? } else { Amounts::ZERO },
+            wanted: if elastic {
+                estimate(needs.max_replicas)? - estimate(replicas)?
+            } else {
+                Amounts::ZERO
+            },
             extras: if elastic { replicas.saturating_sub(needs.min_replicas) } else { 0 },
             key: (needs.preemptible && workload.room.is_none()).then_some(key),
         })
     }
 
-    fn count_entry(&mut self, id: WorkloadId, entry: &Entry, present: bool, occupied: &mut BTreeSet<NodeId>) {
+    fn count_entry(
+        &mut self,
+        id: WorkloadId,
+        entry: &Entry,
+        present: bool,
+        occupied: &mut BTreeSet<NodeId>,
+    ) {
         if let Some(running) = &entry.running
             && let Some(pool) = self.pools.get_mut(&running.pool)
         {
-            let count = |total: &mut Amounts, part| if present { *total += part } else { *total -= part };
+            let count =
+                |total: &mut Amounts, part| if present { *total += part } else { *total -= part };
             pool.change_queues(entry.project, |queue| {
                 count(&mut queue.held, running.held);
-                count(&mut queue.protected, if running.protected { running.held } else { Amounts::ZERO });
+                count(
+                    &mut queue.protected,
+                    if running.protected { running.held } else { Amounts::ZERO },
+                );
                 count(&mut queue.waiting, running.wanted);
             });
             pool.shares_are_stale = true;

@@ -43,12 +43,14 @@ impl Pass<'_> {
         });
 
         let mut vacant: BTreeMap<NodeId, Room> = BTreeMap::new();
-        let mut readiness = if workload.has_live_pods() { Readiness::Vacating } else { Readiness::Vacant };
+        let mut readiness =
+            if workload.has_live_pods() { Readiness::Vacating } else { Readiness::Vacant };
         for pod in &room.pods {
             let host = pool.hosts.get(&NodeId(pod.node_id))?;
             let needs = shape.pod(pod.index);
             let present = pod.gpus.iter().all(|number| host.place_of(*number).is_some());
-            if !(within_caps && present && host.open && placer.admits(host, needs, Horizon::Empty)) {
+            if !(within_caps && present && host.open && placer.admits(host, needs, Horizon::Empty))
+            {
                 return None;
             }
             let left = vacant.entry(host.id()).or_insert_with(|| host.vacant.clone());

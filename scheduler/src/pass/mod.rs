@@ -71,7 +71,11 @@ impl<'a> Pass<'a> {
     }
 
     /// Emits a placement as the workload's next attempt.
-    fn start(&mut self, event: fn(Placement) -> Kind, mut placement: Placement) -> Result<(), Corrupt> {
+    fn start(
+        &mut self,
+        event: fn(Placement) -> Kind,
+        mut placement: Placement,
+    ) -> Result<(), Corrupt> {
         assign_imex_channels(&self.tx.state, &mut placement);
         let attempt = self.tx.state.workload(WorkloadId(placement.workload_id))?.last_attempt + 1;
         self.decide([event(Placement { attempt, ..placement })])
@@ -80,8 +84,9 @@ impl<'a> Pass<'a> {
     fn move_nodes(&mut self) -> Result<(), Corrupt> {
         let empty = |id| self.tx.state.nodes.get(id).is_some_and(|node| node.pods.is_empty());
         let ready = self.index.misplaced.iter().filter(|(node, _)| empty(*node));
-        let moves: Vec<_> =
-            ready.map(|(node, pool)| Kind::NodeMoved(NodeMoved { node_id: node.0, pool_id: pool.0 })).collect();
+        let moves: Vec<_> = ready
+            .map(|(node, pool)| Kind::NodeMoved(NodeMoved { node_id: node.0, pool_id: pool.0 }))
+            .collect();
         self.decide(moves)
     }
 }

@@ -44,7 +44,12 @@ impl Turn {
         } else {
             Claim::Borrowing
         };
-        Self { claim, rank: Reverse(priority_value(queue.terms.rank)), fullness: queue.fullness(&queue.held), workload }
+        Self {
+            claim,
+            rank: Reverse(priority_value(queue.terms.rank)),
+            fullness: queue.fullness(&queue.held),
+            workload,
+        }
     }
 }
 
@@ -105,7 +110,9 @@ impl Line {
         let next = self.tickets.get(&project).and_then(BTreeMap::first_key_value);
         let turn = next.map(|(ticket, request)| Turn::of(own, request, ticket.workload));
         self.projects.entry(own.department).or_default().set(project, turn);
-        let turn = self.next_of(own.department).map(|(ticket, request)| Turn::of(department, request, ticket.workload));
+        let turn = self
+            .next_of(own.department)
+            .map(|(ticket, request)| Turn::of(department, request, ticket.workload));
         self.departments.set(own.department, turn);
     }
 

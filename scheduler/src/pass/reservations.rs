@@ -23,7 +23,8 @@ impl Pass<'_> {
         for id in self.index.reservers.clone() {
             let reservation = self.tx.state.workload(id)?.reservation.clone();
             let group = self.index.entries.get(&id).and_then(|entry| entry.group);
-            if let Some((reservation, group)) = reservation.zip(group).filter(|_| self.has_budget()) {
+            if let Some((reservation, group)) = reservation.zip(group).filter(|_| self.has_budget())
+            {
                 self.update_shares();
                 if self.serve_holder(id, group, &reservation)? {
                     closed.entry(PoolId(reservation.pool_id)).or_default().insert(id);
@@ -41,13 +42,22 @@ impl Pass<'_> {
     }
 
     /// Returns whether only its guests' minimum runtime keeps it waiting. New guests would prolong that for ever.
-    fn serve_holder(&mut self, id: WorkloadId, group: GroupId, reservation: &Reservation) -> Result<bool, Corrupt> {
+    fn serve_holder(
+        &mut self,
+        id: WorkloadId,
+        group: GroupId,
+        reservation: &Reservation,
+    ) -> Result<bool, Corrupt> {
         let group = self.group(group)?;
         let pools = &self.index.pools;
         // Going first gives it no right to another holder's nodes. For those it takes its turn in the queues.
         let room = |horizon| {
             group.open_choices().find_map(|choice| {
-                room_in(group.placer(pools.get(&choice.pool)?, id).off_reserved_nodes(), choice, horizon)
+                room_in(
+                    group.placer(pools.get(&choice.pool)?, id).off_reserved_nodes(),
+                    choice,
+                    horizon,
+                )
             })
         };
         // What would preempt it at once goes first, in the queues' turn.
@@ -70,26 +80,40 @@ impl Pass<'_> {
             return self.start(Kind::WorkloadPlaced, placement).map(|()| false);
         }
 
-        let standing = group.open_choices().find(|choice| choice.pool.0 == reservation.pool_id).filter(|choice| {
-            pools.get(&choice.pool).is_some_and(|pool| {
-                let hosts: Vec<_> = reservation.node_ids.iter().filter_map(|id| pool.hosts.get(&NodeId(*id))).collect();
-                let placer = group.placer(pool, id);
-                qualifies(pool, group, choice)
-                    && hosts.len() == reservation.node_ids.len()
-                    && first_fit(placer, &hosts).is_some()
-            })
-        });
-        let Some(choice) = standing else { return self.decide([Kind::ReservationEnded(id.into())]).map(|()| false) };
+        let standing = group
+            .open_choices()
+            .find(|choice| choice.pool.0 == reservation.pool_id)
+            .filter(|choice| {
+                pools.get(&choice.pool).is_some_and(|pool| {
+                    let hosts: Vec<_> = reservation
+                        .node_ids
+                        .iter()
+                        .filter_map(|id| pool.hosts.get(&NodeId(*id)))
+                        .collect();
+                    let placer = group.placer(pool, id);
+                    qualifies(pool, group, choice)
+                        && hosts.len() == reservation.node_ids.len()
+                        && first_fit(placer, &hosts).is_some()
+                })
+            });
+        let Some(choice) = standing else {
+            return self.decide([Kind::ReservationEnded(id.into())]).map(|()| false);
+        };
         if let Some(placement) = room(Horizon::Later) {
             let held = RoomHeld { placement: Some(placement), evicts: false };
             return self.decide([Kind::RoomHeld(held)]).map(|()| false);
         }
 
         let retry_at = Cell::new(None);
-        let evict = |grounds| self.with_case(group, choice, id, false, &retry_at, |case| case.evict(grounds));
+        let evict = |grounds| {
+            self.with_case(group, choice, id, false, &retry_at, |case| case.evict(grounds))
+        };
         let may = self.may_make_room(id, &retry_at);
         let plan = may.then(|| evict(Grounds::Guests)).flatten();
-        let closed = may && plan.is_none() && retry_at.get().is_some() && evict(Grounds::GuestsOfAnyAge).is_some();
+        let closed = may
+            && plan.is_none()
+            && retry_at.get().is_some()
+            && evict(Grounds::GuestsOfAnyAge).is_some();
         self.index.wake(retry_at.get());
         plan.map_or(Ok(()), |plan| self.carry_out(plan)).map(|()| closed)
     }
@@ -99,15 +123,27 @@ impl Pass<'_> {
         let mut served: BTreeSet<ProjectId> = holding.map(|entry| entry.project).collect();
         let mut overdue = Vec::new();
         let mut next_due: Option<Time> = None;
-        for (id, group) in self.index.groups.all.iter().filter(|(_, group)| !served.contains(&group.project)) {
+        for (id, group) in
+            self.index.groups.all.iter().filter(|(_, group)| !served.contains(&group.project))
+        {
             let Some(&(since, workload)) = group.by_wait.first() else { continue };
-            for (place, choice) in group.choices.iter().enumerate().filter(|(_, choice)| choice.barrier.is_none()) {
+            for (place, choice) in
+                group.choices.iter().enumerate().filter(|(_, choice)| choice.barrier.is_none())
+            {
                 let Some(pool) = self.index.pools.get(&choice.pool) else { continue };
                 let Some(due) = pool.rules.reserve_after.map(|wait| since + wait) else { continue };
                 if due > self.now {
                     next_due = next_due.into_iter().chain([due]).min();
-                } else if choice.no_reservation_at != Some(pool.freed) && qualifies(pool, group, choice) {
-                    overdue.push((group.project, Reverse(group.needs.priority), workload, *id, place));
+                } else if choice.no_reservation_at != Some(pool.freed)
+                    && qualifies(pool, group, choice)
+                {
+                    overdue.push((
+                        group.project,
+                        Reverse(group.needs.priority),
+                        workload,
+                        *id,
+                        place,
+                    ));
                 }
             }
         }
@@ -125,18 +161,30 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn try_to_reserve(&mut self, workload: WorkloadId, id: GroupId, place: usize) -> Result<bool, Corrupt> {
+    fn try_to_reserve(
+        &mut self,
+        workload: WorkloadId,
+        id: GroupId,
+        place: usize,
+    ) -> Result<bool, Corrupt> {
         let Some(group) = self.index.groups.all.get_mut(&id) else { return Ok(false) };
         let Some(pool) = self.index.pools.get(&group.choices[place].pool) else { return Ok(false) };
         let placer = group.placer(pool, workload);
         let free = |host: &Host| host.free_gpu(host.room(Horizon::Later));
-        let sets =
-            placer.required_depth().into_iter().flat_map(|depth| placer.domains_at(depth)).filter_map(|mut hosts| {
+        let sets = placer
+            .required_depth()
+            .into_iter()
+            .flat_map(|depth| placer.domains_at(depth))
+            .filter_map(|mut hosts| {
                 hosts.retain(|host| host.reserved_by.is_none());
-                hosts.sort_by_cached_key(|host| Reverse((free(host), host.room(Horizon::Later).cpu)));
+                hosts.sort_by_cached_key(|host| {
+                    Reverse((free(host), host.room(Horizon::Later).cpu))
+                });
                 first_fit(placer, &hosts)
             });
-        let Some(hosts) = sets.min_by_key(|hosts| Reverse(hosts.iter().map(|host| free(host)).sum::<u64>())) else {
+        let Some(hosts) =
+            sets.min_by_key(|hosts| Reverse(hosts.iter().map(|host| free(host)).sum::<u64>()))
+        else {
             group.choices[place].no_reservation_at = Some(pool.freed);
             return Ok(false);
         };
@@ -158,7 +206,10 @@ fn qualifies(pool: &Pool, group: &Group, choice: &Choice) -> bool {
 fn first_fit<'a>(placer: Placer<'a>, hosts: &[&'a Host]) -> Option<Vec<&'a Host>> {
     let mut draft = Draft::new(Horizon::Unprotected);
     for batch in placer.batches(&placer.minimum()) {
-        let mut usable = hosts.iter().filter(|host| placer.admits(host, batch.needs, Horizon::Unprotected)).peekable();
+        let mut usable = hosts
+            .iter()
+            .filter(|host| placer.admits(host, batch.needs, Horizon::Unprotected))
+            .peekable();
         for index in batch.pods {
             while placer.put(&mut draft, usable.peek()?, index).is_none() {
                 usable.next();

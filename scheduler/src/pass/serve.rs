@@ -21,12 +21,19 @@ struct Lines(BTreeMap<PoolId, Line>);
 impl Lines {
     fn set(&mut self, group: &Group, ticket: Ticket, present: bool) {
         for choice in group.open_choices() {
-            self.0.entry(choice.pool).or_default().set(group.project, ticket, present.then_some(choice.request));
+            self.0.entry(choice.pool).or_default().set(
+                group.project,
+                ticket,
+                present.then_some(choice.request),
+            );
         }
     }
 
     fn next(&self) -> Option<(PoolId, Ticket)> {
-        let heads = self.0.iter().filter_map(|(pool, line)| line.next().map(|(turn, ticket)| (turn, *pool, ticket)));
+        let heads = self
+            .0
+            .iter()
+            .filter_map(|(pool, line)| line.next().map(|(turn, ticket)| (turn, *pool, ticket)));
         heads.min().map(|(_, pool, ticket)| (pool, ticket))
     }
 
@@ -42,7 +49,9 @@ impl Pass<'_> {
         }
         self.update_shares();
         let mut lines = Lines::default();
-        for (id, group) in self.index.groups.all.iter().filter(|(_, group)| self.is_worth_trying(group)) {
+        for (id, group) in
+            self.index.groups.all.iter().filter(|(_, group)| self.is_worth_trying(group))
+        {
             ticket_of(*id, group).into_iter().for_each(|ticket| lines.set(group, ticket, true));
         }
         self.reorder_all(&mut lines);
@@ -50,8 +59,11 @@ impl Pass<'_> {
         while let Some((pool, mut ticket)) = lines.next().filter(|_| self.has_budget()) {
             let mut found = self.find_room(ticket.group, ticket.workload);
             // Its turn here gives it no right to jump the line of the pool that it would run in.
-            let elsewhere = found.as_ref().map(|room| PoolId(room.pool_id)).filter(|other| *other != pool);
-            if let Some(first) = elsewhere.and_then(|other| lines.next_in(other)).filter(|first| *first != ticket) {
+            let elsewhere =
+                found.as_ref().map(|room| PoolId(room.pool_id)).filter(|other| *other != pool);
+            if let Some(first) =
+                elsewhere.and_then(|other| lines.next_in(other)).filter(|first| *first != ticket)
+            {
                 ticket = first;
                 found = self.find_room(ticket.group, ticket.workload);
             }
@@ -60,7 +72,12 @@ impl Pass<'_> {
         Ok(())
     }
 
-    fn serve(&mut self, lines: &mut Lines, ticket: Ticket, found: Option<Placement>) -> Result<(), Corrupt> {
+    fn serve(
+        &mut self,
+        lines: &mut Lines,
+        ticket: Ticket,
+        found: Option<Placement>,
+    ) -> Result<(), Corrupt> {
         let group = self.group(ticket.group)?;
         let project = group.project;
         let pools: Vec<_> = group.open_choices().map(|choice| choice.pool).collect();
@@ -73,13 +90,17 @@ impl Pass<'_> {
             None => self.make_room_for_group(ticket.group)?,
         };
         if served && let Some(group) = self.index.groups.all.get(&ticket.group) {
-            ticket_of(ticket.group, group).into_iter().for_each(|next| lines.set(group, next, true));
+            ticket_of(ticket.group, group)
+                .into_iter()
+                .for_each(|next| lines.set(group, next, true));
         }
         if served && others_affected {
             self.update_shares();
             self.reorder_all(lines);
         } else {
-            for (line, pool) in pools.iter().filter_map(|id| self.index.pools.get(id)).map(|pool| (pool.id, pool)) {
+            for (line, pool) in
+                pools.iter().filter_map(|id| self.index.pools.get(id)).map(|pool| (pool.id, pool))
+            {
                 lines.0.entry(line).or_default().reorder(pool, project);
             }
         }
@@ -100,7 +121,9 @@ impl Pass<'_> {
         let untried = |choice: &Choice, pool: &Pool| {
             choice.no_room_at != Some(pool.freed) || choice.no_plan_at != Some(pool.version)
         };
-        group.open_choices().any(|choice| self.index.pools.get(&choice.pool).is_some_and(|pool| untried(choice, pool)))
+        group.open_choices().any(|choice| {
+            self.index.pools.get(&choice.pool).is_some_and(|pool| untried(choice, pool))
+        })
     }
 
     /// A place where the workload can start now, in the first of its pools that has one.
@@ -124,14 +147,27 @@ impl Pass<'_> {
 }
 
 fn ticket_of(id: GroupId, group: &Group) -> Option<Ticket> {
-    Some(Ticket { priority: Reverse(group.needs.priority), workload: *group.ready.first()?, group: id })
+    Some(Ticket {
+        priority: Reverse(group.needs.priority),
+        workload: *group.ready.first()?,
+        group: id,
+    })
 }
 
 /// A place for the workload's minimum that breaks no cap and evicts nobody.
 pub(super) fn room_in(placer: Placer<'_>, choice: &Choice, horizon: Horizon) -> Option<Placement> {
-    if placer.pool.capped(placer.project, &choice.request, placer.shape.0.preemptible, false).is_some() {
+    if placer
+        .pool
+        .capped(placer.project, &choice.request, placer.shape.0.preemptible, false)
+        .is_some()
+    {
         return None;
     }
-    let placed = placer.place_within_caps(&mut Draft::new(horizon), &placer.minimum(), None, Amounts::ZERO)?;
+    let placed = placer.place_within_caps(
+        &mut Draft::new(horizon),
+        &placer.minimum(),
+        None,
+        Amounts::ZERO,
+    )?;
     Some(placer.placement(placed, [].into_iter()))
 }

@@ -14,9 +14,12 @@ impl<'a> Placer<'a> {
     /// The least that its minimum could be charged. `None` if it would not fit even on empty nodes.
     pub fn least_charge(&self) -> Option<Amounts> {
         if !self.charge_varies() {
-            return self.fits_empty_nodes().then(|| self.pool.estimate(self.shape, self.shape.0.min_replicas));
+            return self
+                .fits_empty_nodes()
+                .then(|| self.pool.estimate(self.shape, self.shape.0.min_replicas));
         }
-        self.place_cheaply(&mut Draft::new(Horizon::Empty), &self.minimum(), None).map(|pods| self.charge(&pods))
+        self.place_cheaply(&mut Draft::new(Horizon::Empty), &self.minimum(), None)
+            .map(|pods| self.charge(&pods))
     }
 
     /// Like [`Self::place`], but breaks no cap, even beside what the draft has `charged` to the project already.
@@ -28,8 +31,12 @@ impl<'a> Placer<'a> {
         charged: Amounts,
     ) -> Option<Vec<PodPlacement>> {
         let keep_if_affordable = |draft: &mut Draft, placed: Vec<PodPlacement>| {
-            let capped =
-                self.pool.capped(self.project, &(charged + self.charge(&placed)), self.shape.0.preemptible, false);
+            let capped = self.pool.capped(
+                self.project,
+                &(charged + self.charge(&placed)),
+                self.shape.0.preemptible,
+                false,
+            );
             if capped.is_some() {
                 self.take_back(draft, &placed);
             }
@@ -37,7 +44,8 @@ impl<'a> Placer<'a> {
         };
         let preferred = self.place(draft, pods, among)?;
         keep_if_affordable(draft, preferred).or_else(|| {
-            let cheapest = self.charge_varies().then(|| self.place_cheaply(draft, pods, among))??;
+            let cheapest =
+                self.charge_varies().then(|| self.place_cheaply(draft, pods, among))??;
             keep_if_affordable(draft, cheapest)
         })
     }
@@ -49,11 +57,17 @@ impl<'a> Placer<'a> {
     }
 
     fn charge_varies(&self) -> bool {
-        self.pool.gpu_sizes.len() > 1 && self.shape.counts(1).any(|(pod, _)| pod.gpu_memory_bytes > 0)
+        self.pool.gpu_sizes.len() > 1
+            && self.shape.counts(1).any(|(pod, _)| pod.gpu_memory_bytes > 0)
     }
 
     /// Fills the largest GPUs first. A gang that must keep to one domain takes the largest size that suffices.
-    fn place_cheaply(&self, draft: &mut Draft, pods: &[u32], among: Option<&[&'a Host]>) -> Option<Vec<PodPlacement>> {
+    fn place_cheaply(
+        &self,
+        draft: &mut Draft,
+        pods: &[u32],
+        among: Option<&[&'a Host]>,
+    ) -> Option<Vec<PodPlacement>> {
         if !self.shape.0.required_level.is_empty() {
             return self.ever_cheaper().rev().find_map(|placer| placer.place(draft, pods, among));
         }
@@ -61,7 +75,8 @@ impl<'a> Placer<'a> {
         for batch in self.batches(pods) {
             let before = placed.len();
             for placer in self.ever_cheaper().rev() {
-                let more = placer.fill(draft, batch.needs, &batch.pods[placed.len() - before..], among);
+                let more =
+                    placer.fill(draft, batch.needs, &batch.pods[placed.len() - before..], among);
                 placed.extend(more);
             }
         }

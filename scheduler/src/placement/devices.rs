@@ -10,7 +10,12 @@ use crate::index::{Gpus, Host, Room};
 
 impl Placer<'_> {
     /// The places of the GPUs that have room for the pod's slice.
-    pub(super) fn fitting_gpus(&self, host: &Host, room: &Room, pod: &PodNeeds) -> impl Iterator<Item = usize> {
+    pub(super) fn fitting_gpus(
+        &self,
+        host: &Host,
+        room: &Room,
+        pod: &PodNeeds,
+    ) -> impl Iterator<Item = usize> {
         let affordable = move |offered| pod.gpu_memory_bytes == 0 || offered >= self.smallest_gpu;
         (0..host.devices.len()).filter(move |&place| {
             let offered = host.devices[place].offered;
@@ -28,12 +33,17 @@ impl Placer<'_> {
         let spread = self.pool.rules.device == Strategy::Spread && self.pool.mix.is_none();
         fitting.sort_by_key(|&place| if spread { -room.gpus[place] } else { room.gpus[place] });
         if wanted > 1 && fitting.len() > wanted {
-            let link = |place: usize| Some(host.devices[place].link_group).filter(|group| *group != 0);
+            let link =
+                |place: usize| Some(host.devices[place].link_group).filter(|group| *group != 0);
             let numa = |place: usize| Some(host.devices[place].numa_node);
             let both = tightest_set(&fitting, wanted, |place| link(place).zip(numa(place)));
             let linked = || tightest_set(&fitting, wanted, link);
-            let switch = |place: usize| Some(host.devices[place].pcie_group).filter(|group| *group != 0);
-            let near = || tightest_set(&fitting, wanted, switch).or_else(|| tightest_set(&fitting, wanted, numa));
+            let switch =
+                |place: usize| Some(host.devices[place].pcie_group).filter(|group| *group != 0);
+            let near = || {
+                tightest_set(&fitting, wanted, switch)
+                    .or_else(|| tightest_set(&fitting, wanted, numa))
+            };
             let set = if self.pool.rules.numa_aware {
                 both.or_else(near).or_else(linked)
             } else {
@@ -49,12 +59,17 @@ impl Placer<'_> {
     pub(super) fn fits_one_numa_node(&self, host: &Host, room: &Room, pod: &PodNeeds) -> bool {
         let fitting: Gpus = self.fitting_gpus(host, room, pod).collect();
         let wanted = pod.gpu_devices as usize;
-        wanted <= 1 || tightest_set(&fitting, wanted, |place| Some(host.devices[place].numa_node)).is_some()
+        wanted <= 1
+            || tightest_set(&fitting, wanted, |place| Some(host.devices[place].numa_node)).is_some()
     }
 }
 
 /// The smallest set that suffices, which leaves the larger sets whole for larger pods.
-fn tightest_set<K: Ord>(places: &[usize], wanted: usize, set_of: impl Fn(usize) -> Option<K>) -> Option<Gpus> {
+fn tightest_set<K: Ord>(
+    places: &[usize],
+    wanted: usize,
+    set_of: impl Fn(usize) -> Option<K>,
+) -> Option<Gpus> {
     let mut sets: BTreeMap<K, Gpus> = BTreeMap::new();
     for &place in places {
         if let Some(set) = set_of(place) {

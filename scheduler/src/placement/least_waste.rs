@@ -26,7 +26,7 @@ const STEP: u64 = GPU / STEPS as u64;
 const ONE: i64 = 1_000_000;
 
 /// The weight of "nothing that fits ever comes", against 1 for all requests together.
-const PATIENCE: i64 = ONE / 50;
+const TIMEOUT: i64 = ONE / 50;
 
 /// How much GPU counts as wasted when it lacks the CPU or memory to feed it, and when the next pod cannot use it.
 const UNFED_PERCENT: i64 = 50;
@@ -36,11 +36,11 @@ const FRAGMENT_PERCENT: i64 = 20;
 const TIE_BREAK_DIVISOR: i64 = 500;
 
 /// Beyond either bound every count is halved, so the mix follows what users ask for now.
-const MOST_KINDS: usize = 1_024;
-const MOST_SEEN: u64 = 100_000;
+const MAX_KINDS: usize = 1_024;
+const MAX_SEEN: u64 = 100_000;
 
 /// Fragmentation is tabulated for the commonest requests only.
-const MOST_COMMON: usize = 64;
+const MAX_COMMON: usize = 64;
 
 /// The requests seen so far.
 #[derive(Clone, Default)]
@@ -88,7 +88,7 @@ impl Mix {
             }
             self.seen += count;
         }
-        while self.counts.len() > MOST_KINDS || self.seen > MOST_SEEN {
+        while self.counts.len() > MAX_KINDS || self.seen > MAX_SEEN {
             self.counts.retain(|_, count| {
                 *count /= 2;
                 *count > 0
@@ -107,9 +107,18 @@ impl Mix {
     }
 
     /// The cost of the best GPUs for a pod that fits this node, and those GPUs.
-    pub(super) fn best(&self, placer: &Placer<'_>, host: &Host, room: &Room, pod: &PodNeeds) -> Option<(i64, Gpus)> {
-        let forecast = self.forecast.get_or_init(|| Arc::new(Forecast::new(&self.counts, placer.pool)));
-        let gpus = (0..host.devices.len()).map(|place| (host.free_share(room, place) / STEP) as usize).collect();
+    pub(super) fn best(
+        &self,
+        placer: &Placer<'_>,
+        host: &Host,
+        room: &Room,
+        pod: &PodNeeds,
+    ) -> Option<(i64, Gpus)> {
+        let forecast =
+            self.forecast.get_or_init(|| Arc::new(Forecast::new(&self.counts, placer.pool)));
+        let gpus = (0..host.devices.len())
+            .map(|place| (host.free_share(room, place) / STEP) as usize)
+            .collect();
         let mut free = Free { gpus, cpu: room.cpu, memory: room.memory };
         let base = free.total() / TIE_BREAK_DIVISOR - forecast.waste(&free);
         let price = forecast.prices.get(&host.id()).copied().unwrap_or(ONE);
@@ -163,7 +172,8 @@ impl Forecast {
         let (mut gpu, mut cpu, mut memory) = (0, 0, 0);
         for (pod, &count) in counts {
             let steps = gpu_charge(pod, pool.largest_gpu()).min(GPU).div_ceil(STEP) as usize;
-            let ask = Ask { cpu: pod.cpu_millicores as i64, devices: pod.gpu_devices as usize, steps };
+            let ask =
+                Ask { cpu: pod.cpu_millicores as i64, devices: pod.gpu_devices as usize, steps };
             *asks.entry(ask).or_default() += count as i64;
             if pod.gpu_devices > 0 {
                 gpu += pool.estimate_pod(pod).gpu() * u128::from(count);
@@ -171,7 +181,8 @@ impl Forecast {
                 memory += u128::from(pod.memory_bytes) * u128::from(count);
             }
         }
-        let per_gpu = |total: u128| (total * u128::from(GPU) / gpu.max(1)).clamp(1, i64::MAX as u128) as i64;
+        let per_gpu =
+            |total: u128| (total * u128::from(GPU) / gpu.max(1)).clamp(1, i64::MAX as u128) as i64;
         Self {
             fillable: fillable(&asks),
             cpu_per_gpu: per_gpu(cpu),
@@ -188,18 +199,24 @@ impl Forecast {
             Some(scaled) => scaled / per_gpu,
             None => (free / per_gpu).saturating_mul(GPU as i64),
         };
-        let fed = feeds(free.cpu, self.cpu_per_gpu).min(feeds(free.memory, self.memory_per_gpu)).max(0);
+        let fed =
+            feeds(free.cpu, self.cpu_per_gpu).min(feeds(free.memory, self.memory_per_gpu)).max(0);
 
         let level = self.usable.partition_point(|(cpu, _)| *cpu <= free.cpu).checked_sub(1);
         let usable = level.map_or(0, |level| {
             let usable = &self.usable[level].1;
             let whole = free.gpus.iter().filter(|steps| **steps == STEPS).count();
-            let chance: i64 =
-                usable.several.iter().filter(|(devices, _)| *devices <= whole).map(|(_, chance)| chance).sum();
+            let chance: i64 = usable
+                .several
+                .iter()
+                .filter(|(devices, _)| *devices <= whole)
+                .map(|(_, chance)| chance)
+                .sum();
             free.gpus.iter().map(|steps| usable.by_share[*steps]).sum::<i64>()
                 + chance * whole as i64 * (GPU as i64 / ONE)
         });
-        total - fillable + ((fillable - fed).max(0) * UNFED_PERCENT + (total - usable) * FRAGMENT_PERCENT) / 100
+        total - fillable
+            + ((fillable - fed).max(0) * UNFED_PERCENT + (total - usable) * FRAGMENT_PERCENT) / 100
     }
 }
 
@@ -212,7 +229,7 @@ fn fillable(asks: &BTreeMap<Ask, i64>) -> Vec<i64> {
     let all = sizes.values().sum::<i64>().max(1);
     let mut fillable = vec![0; STEPS + 1];
     for free in 1..=STEPS {
-        let (mut gain, mut chances) = (0, PATIENCE);
+        let (mut gain, mut chances) = (0, TIMEOUT);
         for (&size, count) in sizes.range(1..=free) {
             let chance = count * ONE / all;
             gain += chance * (size as i64 * STEP as i64 + fillable[free - size]);
@@ -226,7 +243,7 @@ fn fillable(asks: &BTreeMap<Ask, i64>) -> Vec<i64> {
 fn usable(asks: &BTreeMap<Ask, i64>) -> Vec<(i64, Usable)> {
     let mut common: Vec<_> = asks.iter().map(|(ask, count)| (*ask, *count)).collect();
     common.sort_by_key(|(_, count)| Reverse(*count));
-    common.truncate(MOST_COMMON);
+    common.truncate(MAX_COMMON);
     common.sort();
     let all = common.iter().map(|(_, count)| count).sum::<i64>().max(1);
 
@@ -237,8 +254,9 @@ fn usable(asks: &BTreeMap<Ask, i64>) -> Vec<(i64, Usable)> {
             let chance = count * ONE / all;
             match ask.devices {
                 0 => {}
-                1 => (ask.steps..=STEPS)
-                    .for_each(|free| so_far.by_share[free] += chance * free as i64 * STEP as i64 / ONE),
+                1 => (ask.steps..=STEPS).for_each(|free| {
+                    so_far.by_share[free] += chance * free as i64 * STEP as i64 / ONE
+                }),
                 devices => so_far.several.push((devices, chance)),
             }
         }
@@ -250,14 +268,19 @@ fn usable(asks: &BTreeMap<Ask, i64>) -> Vec<(i64, Usable)> {
 /// Each request's demand is spread over the nodes that could ever hold it, so a rare model or a rare large node is dear.
 fn prices(counts: &BTreeMap<PodNeeds, u64>, pool: &Pool) -> BTreeMap<NodeId, i64> {
     let terms = counts.keys().flat_map(|pod| &pod.affinity);
-    let asked_about: BTreeSet<&String> = terms.flat_map(|term| &term.match_expressions).map(|test| &test.key).collect();
+    let asked_about: BTreeSet<&String> =
+        terms.flat_map(|term| &term.match_expressions).map(|test| &test.key).collect();
     let mut alike: BTreeMap<_, Vec<&Host>> = BTreeMap::new();
     for host in pool.hosts.values().filter(|host| !host.devices.is_empty()) {
         let room = host.room(Horizon::Empty);
         let labels: Vec<_> = asked_about.iter().map(|key| host.node.label(key)).collect();
-        let taints: Vec<_> = host.node.taints.iter().map(|taint| (&taint.key, &taint.value)).collect();
+        let taints: Vec<_> =
+            host.node.taints.iter().map(|taint| (&taint.key, &taint.value)).collect();
         let extended = &host.node.inventory.extended_resources;
-        alike.entry((&room.gpus, room.cpu, room.memory, labels, taints, extended)).or_default().push(host);
+        alike
+            .entry((&room.gpus, room.cpu, room.memory, labels, taints, extended))
+            .or_default()
+            .push(host);
     }
     let classes: Vec<_> = alike.into_values().collect();
     let supply = |class: &Vec<&Host>| (class.len() * class[0].devices.len()) as u128;
@@ -268,16 +291,22 @@ fn prices(counts: &BTreeMap<PodNeeds, u64>, pool: &Pool) -> BTreeMap<NodeId, i64
     for (pod, count) in counts {
         let takes = |place: &usize| {
             let host = classes[*place][0];
-            placer.fits(host, host.room(Horizon::Empty), pod) && placer.admits(host, pod, Horizon::Empty)
+            placer.fits(host, host.room(Horizon::Empty), pod)
+                && placer.admits(host, pod, Horizon::Empty)
         };
         let takers: Vec<_> = (0..classes.len()).filter(takes).collect();
         let offered: u128 = takers.iter().map(|place| supply(&classes[*place])).sum();
         for place in takers {
-            pressures[place] += pool.estimate_pod(pod).gpu() * u128::from(*count) * ONE as u128 / offered;
+            pressures[place] +=
+                pool.estimate_pod(pod).gpu() * u128::from(*count) * ONE as u128 / offered;
         }
     }
-    let weighed: u128 = classes.iter().zip(&pressures).map(|(class, pressure)| supply(class) * pressure).sum();
+    let weighed: u128 =
+        classes.iter().zip(&pressures).map(|(class, pressure)| supply(class) * pressure).sum();
     let mean = (weighed / classes.iter().map(supply).sum::<u128>().max(1)).max(1);
-    let priced = classes.iter().zip(pressures).map(|(class, pressure)| (class, (pressure * ONE as u128 / mean) as i64));
+    let priced = classes
+        .iter()
+        .zip(pressures)
+        .map(|(class, pressure)| (class, (pressure * ONE as u128 / mean) as i64));
     priced.flat_map(|(class, price)| class.iter().map(move |host| (host.id(), price))).collect()
 }

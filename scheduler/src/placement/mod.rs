@@ -60,7 +60,9 @@ impl<'a> Placer<'a> {
 
     /// Whether work of this priority in its own project could preempt it the moment that it started.
     pub fn yields_at_once_to(&self, priority: u32) -> bool {
-        self.shape.0.preemptible && priority > self.shape.0.priority && self.pool.rules.min_runtime == 0
+        self.shape.0.preemptible
+            && priority > self.shape.0.priority
+            && self.pool.rules.min_runtime == 0
     }
 
     pub fn minimum(&self) -> Vec<u32> {
@@ -76,7 +78,11 @@ impl<'a> Placer<'a> {
         let roles = [Role::Worker, Role::Leader, Role::Master].into_iter();
         let mut batches: Vec<_> = roles.map(batch).filter(|batch| !batch.pods.is_empty()).collect();
         batches.sort_by_key(|batch| {
-            Reverse((self.pool.estimate_pod(batch.needs).gpu(), batch.needs.cpu_millicores, batch.needs.memory_bytes))
+            Reverse((
+                self.pool.estimate_pod(batch.needs).gpu(),
+                batch.needs.cpu_millicores,
+                batch.needs.memory_bytes,
+            ))
         });
         batches
     }
@@ -85,15 +91,22 @@ impl<'a> Placer<'a> {
         let pods = self.minimum();
         if let ([only], "") = (pods.as_slice(), self.shape.0.required_level.as_str()) {
             let pod = self.shape.pod(*only);
-            let fits =
-                |host: &Host| self.fits(host, host.room(Horizon::Empty), pod) && self.admits(host, pod, Horizon::Empty);
+            let fits = |host: &Host| {
+                self.fits(host, host.room(Horizon::Empty), pod)
+                    && self.admits(host, pod, Horizon::Empty)
+            };
             return self.pool.hosts.values().any(fits);
         }
         self.place(&mut Draft::new(Horizon::Empty), &pods, None).is_some()
     }
 
     /// Places all of the pods, on the given nodes or anywhere in the pool. If it cannot, the draft stays as it was.
-    pub fn place(&self, draft: &mut Draft, pods: &[u32], among: Option<&[&'a Host]>) -> Option<Vec<PodPlacement>> {
+    pub fn place(
+        &self,
+        draft: &mut Draft,
+        pods: &[u32],
+        among: Option<&[&'a Host]>,
+    ) -> Option<Vec<PodPlacement>> {
         let mut batches = self.batches(pods);
         let placed = self.place_batches(draft, &batches, among);
         // The largest pods may have taken the only nodes that a smaller but choosier one can use.
@@ -112,9 +125,14 @@ impl<'a> Placer<'a> {
         among: Option<&[&'a Host]>,
     ) -> Option<Vec<PodPlacement>> {
         let alone = matches!(batches, [batch] if batch.pods.len() == 1);
-        if !self.shape.0.required_level.is_empty() || !(alone || self.pool.rules.levels.is_empty()) {
+        if !self.shape.0.required_level.is_empty() || !(alone || self.pool.rules.levels.is_empty())
+        {
             let everywhere = || self.pool.hosts.values().collect::<Vec<_>>();
-            return self.place_by_topology(draft, batches, &among.map_or_else(everywhere, <[_]>::to_vec));
+            return self.place_by_topology(
+                draft,
+                batches,
+                &among.map_or_else(everywhere, <[_]>::to_vec),
+            );
         }
         self.fill_all(draft, batches, among, Vec::new())
     }
@@ -149,7 +167,9 @@ impl<'a> Placer<'a> {
         if pods.is_empty() {
             return Vec::new();
         }
-        let offer = |draft: &Draft, host: &Host| Some(Reverse((self.score(draft, host, needs)?, host.id())));
+        let offer = |draft: &Draft, host: &Host| {
+            Some(Reverse((self.score(draft, host, needs)?, host.id())))
+        };
         let mut offers = BinaryHeap::new();
         match among {
             Some(hosts) => offers.extend(hosts.iter().filter_map(|host| offer(draft, host))),
@@ -158,10 +178,13 @@ impl<'a> Placer<'a> {
             }
             None => {
                 let host = |id: NodeId| self.pool.hosts.get(&id);
-                offers.extend(draft.changed().filter_map(host).filter_map(|host| offer(draft, host)));
+                offers
+                    .extend(draft.changed().filter_map(host).filter_map(|host| offer(draft, host)));
                 // The ladder is in order of merit and each offer takes at least one pod, so the rest cannot win.
                 let mut flawless = 0;
-                for found in self.ladder(needs).filter(|id| !draft.has_changed(*id)).filter_map(host) {
+                for found in
+                    self.ladder(needs).filter(|id| !draft.has_changed(*id)).filter_map(host)
+                {
                     let Some(found) = offer(draft, found) else { continue };
                     flawless += usize::from(found.0.0.drawbacks == 0);
                     offers.push(found);
@@ -187,10 +210,12 @@ impl<'a> Placer<'a> {
     fn ladder(&self, pod: &PodNeeds) -> impl Iterator<Item = NodeId> {
         let pool = self.pool;
         // Free shares are rounded down, by less than a millionth for each device.
-        let gpu = (pool.estimate_pod(pod).gpu() as u64).saturating_sub(pod.gpu_devices.into()).max(1);
+        let gpu =
+            (pool.estimate_pod(pod).gpu() as u64).saturating_sub(pod.gpu_devices.into()).max(1);
         let with_gpus = (pod.gpu_devices > 0).then(|| pool.by_gpu.at_least(gpu));
         let cpu = pod.cpu_millicores;
-        let without = (pod.gpu_devices == 0).then(|| pool.by_cpu.iter().flat_map(move |ladder| ladder.at_least(cpu)));
+        let without = (pod.gpu_devices == 0)
+            .then(|| pool.by_cpu.iter().flat_map(move |ladder| ladder.at_least(cpu)));
         with_gpus.into_iter().flatten().chain(without.into_iter().flatten())
     }
 
@@ -201,25 +226,38 @@ impl<'a> Placer<'a> {
         }
         let guest = host.reserved_by.is_some_and(|holder| holder != self.workload);
         let straddles = self.pool.rules.numa_aware && !self.fits_one_numa_node(host, room, pod);
-        let drawbacks = 4 * u8::from(guest) + 2 * u8::from(host.node.discourages(pod)) + u8::from(straddles);
+        let drawbacks =
+            4 * u8::from(guest) + 2 * u8::from(host.node.discourages(pod)) + u8::from(straddles);
         let (beside_gpus, strategy) = match &self.pool.mix {
             Some(mix) => (false, mix.best(self, host, room, pod)?.0.into()),
-            None if pod.gpu_devices > 0 => (false, self.pool.by_gpu.score(host.free_gpu(room)).into()),
-            None => (!host.devices.is_empty(), self.pool.by_cpu[0].score(room.cpu.max(0) as u64).into()),
+            None if pod.gpu_devices > 0 => {
+                (false, self.pool.by_gpu.score(host.free_gpu(room)).into())
+            }
+            None => {
+                (!host.devices.is_empty(), self.pool.by_cpu[0].score(room.cpu.max(0) as u64).into())
+            }
         };
         Some(Score { drawbacks, beside_gpus, strategy })
     }
 
     /// Whether the pod may go on this node, however much room there is.
     pub fn admits(&self, host: &Host, pod: &PodNeeds, horizon: Horizon) -> bool {
-        let welcome =
-            |holder| holder == self.workload || (self.may_be_guest && !self.pool.closed_to_guests.contains(&holder));
-        let available = horizon == Horizon::Empty || (host.open && host.reserved_by.is_none_or(welcome));
-        available && self.missing_sharing_feature(host, pod).is_none() && host.node.mismatch(pod).is_none()
+        let welcome = |holder| {
+            holder == self.workload
+                || (self.may_be_guest && !self.pool.closed_to_guests.contains(&holder))
+        };
+        let available =
+            horizon == Horizon::Empty || (host.open && host.reserved_by.is_none_or(welcome));
+        available
+            && self.missing_sharing_feature(host, pod).is_none()
+            && host.node.mismatch(pod).is_none()
     }
 
     pub fn missing_sharing_feature(&self, host: &Host, pod: &PodNeeds) -> Option<&'static str> {
-        self.pool.rules.sharing_feature().filter(|feature| is_fraction(pod) && !host.node.has_feature(feature))
+        self.pool
+            .rules
+            .sharing_feature()
+            .filter(|feature| is_fraction(pod) && !host.node.has_feature(feature))
     }
 
     pub fn fits(&self, host: &Host, room: &Room, pod: &PodNeeds) -> bool {
@@ -248,7 +286,10 @@ impl<'a> Placer<'a> {
             node_id: host.id().0,
             gpus: devices().map(|device| device.number).collect(),
             gpu_charge: devices().map(|device| gpu_charge(pod, device.offered) as u32).sum(),
-            guest_of: host.reserved_by.filter(|holder| *holder != self.workload).map_or(0, |holder| holder.0),
+            guest_of: host
+                .reserved_by
+                .filter(|holder| *holder != self.workload)
+                .map_or(0, |holder| holder.0),
             imex_channel: 0,
         };
         host.take(draft.room_mut(host), pod, &placement.gpus);
@@ -264,9 +305,19 @@ impl<'a> Placer<'a> {
     }
 
     /// The event's form of these pods, which join those already on the nodes `beside`.
-    pub fn placement(&self, pods: Vec<PodPlacement>, beside: impl Iterator<Item = NodeId>) -> Placement {
+    pub fn placement(
+        &self,
+        pods: Vec<PodPlacement>,
+        beside: impl Iterator<Item = NodeId>,
+    ) -> Placement {
         let nodes = pods.iter().map(|pod| NodeId(pod.node_id)).chain(beside);
         let topology_level = self.level_reached(nodes).unwrap_or_default();
-        Placement { workload_id: self.workload.0, pool_id: self.pool.id.0, attempt: 0, pods, topology_level }
+        Placement {
+            workload_id: self.workload.0,
+            pool_id: self.pool.id.0,
+            attempt: 0,
+            pods,
+            topology_level,
+        }
     }
 }

@@ -31,22 +31,34 @@ impl<'a> Placer<'a> {
         let required = self.required_depth()?;
         Some(
             required
-                ..=self.depth_of(&self.shape.0.preferred_level).unwrap_or(self.pool.rules.levels.len()).max(required),
+                ..=self
+                    .depth_of(&self.shape.0.preferred_level)
+                    .unwrap_or(self.pool.rules.levels.len())
+                    .max(required),
         )
     }
 
     pub fn domains_at(&self, depth: usize) -> Vec<Vec<&'a Host>> {
         let domains = split(self.pool.hosts.values().map(|host| (host, 0)), depth);
-        domains.into_iter().filter(|domain| is_labelled(domain, depth)).map(|domain| hosts(&domain)).collect()
+        domains
+            .into_iter()
+            .filter(|domain| is_labelled(domain, depth))
+            .map(|domain| hosts(&domain))
+            .collect()
     }
 
     /// The sets of nodes where pods may join those on these nodes, the nearest first. `None` is the whole pool.
-    pub fn domains_around(&self, nodes: impl Iterator<Item = NodeId>) -> impl Iterator<Item = Option<Vec<&'a Host>>> {
+    pub fn domains_around(
+        &self,
+        nodes: impl Iterator<Item = NodeId>,
+    ) -> impl Iterator<Item = Option<Vec<&'a Host>>> {
         let (shared, depth) = self.shared_path(nodes);
         let pool = self.pool;
         let depths = (self.required_depth().unwrap_or(usize::MAX)..=depth).rev();
         depths.map(move |depth| {
-            (depth > 0).then(|| pool.hosts.values().filter(|h| h.path[..depth] == shared[..depth]).collect())
+            (depth > 0).then(|| {
+                pool.hosts.values().filter(|h| h.path[..depth] == shared[..depth]).collect()
+            })
         })
     }
 
@@ -58,10 +70,15 @@ impl<'a> Placer<'a> {
     }
 
     /// One of the nodes' paths, and the depth of the lowest domain that holds them all.
-    pub(super) fn shared_path(&self, nodes: impl Iterator<Item = NodeId>) -> (&'a [Option<String>], usize) {
-        let mut paths = nodes.filter_map(|id| self.pool.hosts.get(&id)).map(|host| host.path.as_slice());
+    pub(super) fn shared_path(
+        &self,
+        nodes: impl Iterator<Item = NodeId>,
+    ) -> (&'a [Option<String>], usize) {
+        let mut paths =
+            nodes.filter_map(|id| self.pool.hosts.get(&id)).map(|host| host.path.as_slice());
         let first = paths.next().unwrap_or_default();
-        let agreed = paths.map(|path| path.iter().zip(first).take_while(|(a, b)| a == b).count()).min();
+        let agreed =
+            paths.map(|path| path.iter().zip(first).take_while(|(a, b)| a == b).count()).min();
         let labelled = first[..agreed.unwrap_or(first.len())].iter().rposition(Option::is_some);
         (first, labelled.map_or(0, |place| place + 1))
     }
@@ -73,7 +90,8 @@ impl<'a> Placer<'a> {
         among: &[&'a Host],
     ) -> Option<Vec<PodPlacement>> {
         let (main, others) = batches.split_first()?;
-        let slots: Slots<'a> = among.iter().map(|host| (*host, self.slots(draft, host, main))).collect();
+        let slots: Slots<'a> =
+            among.iter().map(|host| (*host, self.slots(draft, host, main))).collect();
 
         for depth in self.depths()?.rev() {
             let mut domains = split(slots.iter().copied(), depth);
@@ -106,14 +124,17 @@ impl<'a> Placer<'a> {
             placed.extend(self.fill(draft, needs, pods, Some(&hosts(domain))));
             return;
         }
-        let mut parts: Vec<_> =
-            split(domain.iter().copied(), depth + 1).into_iter().map(|part| (total(&part), part)).collect();
+        let mut parts: Vec<_> = split(domain.iter().copied(), depth + 1)
+            .into_iter()
+            .map(|part| (total(&part), part))
+            .collect();
         parts.sort_by_key(|(room, _)| Reverse(*room));
         while !pods.is_empty() && !parts.is_empty() {
             // The tightest part that holds all the rest, or else the largest.
             let sufficient = parts.iter().enumerate().filter(|(_, (room, _))| *room >= pods.len());
-            let (room, part) =
-                parts.remove(sufficient.min_by_key(|(_, (room, _))| *room).map_or(0, |(place, _)| place));
+            let (room, part) = parts.remove(
+                sufficient.min_by_key(|(_, (room, _))| *room).map_or(0, |(place, _)| place),
+            );
             let (here, rest) = pods.split_at(room.min(pods.len()));
             self.descend(draft, needs, here, &part, depth + 1, placed);
             pods = rest;
@@ -131,9 +152,13 @@ impl<'a> Placer<'a> {
         if batches.is_empty() {
             return Some(placed);
         }
-        let used = placed.iter().filter_map(|pod| self.pool.hosts.get(&NodeId(pod.node_id))).map(|host| &host.path);
+        let used = placed
+            .iter()
+            .filter_map(|pod| self.pool.hosts.get(&NodeId(pod.node_id)))
+            .map(|host| &host.path);
         let used: std::collections::BTreeSet<_> = used.collect();
-        let near: Vec<_> = domain.iter().copied().filter(|host| used.contains(&host.path)).collect();
+        let near: Vec<_> =
+            domain.iter().copied().filter(|host| used.contains(&host.path)).collect();
         if let Some(others) = self.fill_all(draft, batches, Some(&near), Vec::new()) {
             placed.extend(others);
             return Some(placed);
@@ -142,15 +167,22 @@ impl<'a> Placer<'a> {
     }
 
     fn slots(&self, draft: &Draft, host: &Host, batch: &Batch<'_>) -> usize {
-        if !self.fits(host, draft.room(host), batch.needs) || !self.admits(host, batch.needs, draft.horizon) {
+        if !self.fits(host, draft.room(host), batch.needs)
+            || !self.admits(host, batch.needs, draft.horizon)
+        {
             return 0;
         }
         let mut room = draft.room(host).clone();
         let mut count = 0;
         // Counting on beyond the gang's size tells a tight domain from a roomy one, but pods may ask for nothing.
-        while count < batch.pods.len().max(host.devices.len()) && self.fits(host, &room, batch.needs) {
-            let gpus: Vec<_> =
-                self.choose_gpus(host, &room, batch.needs).iter().map(|at| host.devices[*at].number).collect();
+        while count < batch.pods.len().max(host.devices.len())
+            && self.fits(host, &room, batch.needs)
+        {
+            let gpus: Vec<_> = self
+                .choose_gpus(host, &room, batch.needs)
+                .iter()
+                .map(|at| host.devices[*at].number)
+                .collect();
             host.take(&mut room, batch.needs, &gpus);
             count += 1;
         }

@@ -41,7 +41,9 @@ fn sign_ins_refusals_and_submissions_say_who_and_from_where() {
             "logout succeeded user 127.0.0.1 - -",
         ]
     );
-    let colleague = cluster.robot("colleague", "viewer", "project/default").ask("history --subject kim --events");
+    let colleague = cluster
+        .robot("colleague", "viewer", "project/default")
+        .ask("history --subject kim --events");
     assert_eq!(column(&colleague, "type"), ["workload-submitted"]);
     assert!(!colleague.to_string().contains("127.0.0.1"));
 }
@@ -50,18 +52,23 @@ fn sign_ins_refusals_and_submissions_say_who_and_from_where() {
 fn a_forwarded_address_is_believed_only_from_a_trusted_proxy() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let listen = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let line =
-        format!("gateway --config state/config/gateway.json --name behind --listen {listen} --trusted-proxy 127.0.0.1");
+    let line = format!(
+        "gateway --config state/config/gateway.json --name behind --listen {listen} --trusted-proxy 127.0.0.1"
+    );
     let _behind = cluster.stranger("unused").start(&line, "gateway.out", "gateway.errors");
     cluster.pid_of("behind");
     for gateway in [cluster.url(), format!("http://{listen}")] {
         let login = nkeys::KeyPair::new_user().public_key();
         let request = allot_client::http::agent_for(&gateway, std::time::Duration::from_secs(60))
             .post(format!("{gateway}/api/v1/auth/sign-in"));
-        let body = json!({"login": login, "proof": {"client": {"clientId": "sa-0", "clientSecret": "x"}}});
+        let body =
+            json!({"login": login, "proof": {"client": {"clientId": "sa-0", "clientSecret": "x"}}});
         request.header("X-Forwarded-For", "192.0.2.1, 192.0.2.2").send_json(body).unwrap_err();
     }
-    assert_eq!(column(&cluster.ask("history --action login --result failed"), "sourceIp"), ["127.0.0.1", "192.0.2.2"]);
+    assert_eq!(
+        column(&cluster.ask("history --action login --result failed"), "sourceIp"),
+        ["127.0.0.1", "192.0.2.2"]
+    );
 }
 
 #[test]
@@ -72,7 +79,10 @@ fn changes_have_their_values_before_and_after() {
     let rule = cluster.grant("--user kim", "viewer", "project/p");
     let change = |field: &str, before: Value, after: Value| json!({"field": field, "before": before, "after": after});
     for (command, expected) in [
-        ("project update p --gpu-quota 4", vec![change("quota.default.gpu.deserved", json!("2"), json!("4"))]),
+        (
+            "project update p --gpu-quota 4",
+            vec![change("quota.default.gpu.deserved", json!("2"), json!("4"))],
+        ),
         ("user update kim --uid 7", vec![change("uid", Value::Null, json!("7"))]),
         ("node label node-1 rack=a", vec![change("labels.rack", Value::Null, json!("a"))]),
         ("node cordon node-1", vec![change("cordoned", json!("false"), json!("true"))]),
@@ -90,7 +100,11 @@ fn changes_have_their_values_before_and_after() {
         let before = cluster.ask("status")["position"].clone();
         cluster.ask(command);
         assert_eq!(last(cluster.ask("history"))["changes"], json!(expected), "{command}");
-        assert_eq!(cluster.ask(&format!("diff {before}"))[0]["fields"], json!(expected), "{command}");
+        assert_eq!(
+            cluster.ask(&format!("diff {before}"))[0]["fields"],
+            json!(expected),
+            "{command}"
+        );
     }
 }
 
@@ -113,14 +127,20 @@ fn exports_are_recorded_and_hold_nothing_that_a_spreadsheet_would_run() {
     assert_eq!(column(&exports, "entityName"), ["history", "history", "user list"]);
     assert_eq!(
         column(&exports, "message")[..2],
-        [format!("saved {} rows as csv", csv.lines().count() - 1), format!("saved {rows} rows as json")]
+        [
+            format!("saved {} rows as csv", csv.lines().count() - 1),
+            format!("saved {rows} rows as json")
+        ]
     );
 }
 
 #[test]
 fn check_and_who_can_answer_for_any_moment() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (ann, lead) = (cluster.user("ann", "", ""), cluster.user("lead", "project-administrator", "project/default"));
+    let (ann, lead) = (
+        cluster.user("ann", "", ""),
+        cluster.user("lead", "project-administrator", "project/default"),
+    );
     let rule = cluster.grant("--user ann", "ai-practitioner", "department/default");
     cluster.grant("--group interns", "viewer", "project/default");
     cluster.submit("w", "true");
@@ -142,7 +162,10 @@ fn check_and_who_can_answer_for_any_moment() {
         (&json!(true), &json!("trainings:delete"), &rule)
     );
     let who = |action: &str, at: &Value| {
-        column(&cluster.ask(&format!("access who-can {action} workload/default/w --at {at}")), "subject")
+        column(
+            &cluster.ask(&format!("access who-can {action} workload/default/w --at {at}")),
+            "subject",
+        )
     };
     assert_eq!(who("exec", &open), ["admin", "ann", "lead"]);
     assert_eq!(who("exec", &restricted), ["admin", "lead"]);
@@ -164,7 +187,9 @@ async fn refusals_are_filed_under_whom_and_where_they_concern() {
 
     let open = allot_client::Client::connect(robot.config()).await.unwrap();
     cluster.ask("service-account delete ci");
-    let cordon = allot_bus_schemas::action::Kind::CordonNode(allot_bus_schemas::Named { name: "node-1".into() });
+    let cordon = allot_bus_schemas::action::Kind::CordonNode(allot_bus_schemas::Named {
+        name: "node-1".into(),
+    });
     open.send(&allot_client::new_command([cordon])).await.unwrap_err();
     assert_eq!(last(cluster.ask("history --result failed --entity-type node"))["subject"], "ci");
 }
@@ -173,31 +198,48 @@ async fn refusals_are_filed_under_whom_and_where_they_concern() {
 fn stopping_records_the_failures_that_were_only_counted() {
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     for _ in 0..22 {
-        refusal_of(&cluster.stranger("guess").with_client(&json!({"clientId": "sa-0", "clientSecret": "x"})));
+        refusal_of(
+            &cluster
+                .stranger("guess")
+                .with_client(&json!({"clientId": "sa-0", "clientSecret": "x"})),
+        );
     }
     cluster.stop(nix::sys::signal::Signal::SIGTERM);
     cluster.resume();
     let summary = last(cluster.ask("history --action login --result failed"));
-    assert!(summary["message"].as_str().unwrap().starts_with("2 more sign-ins failed"), "{summary}");
+    assert!(
+        summary["message"].as_str().unwrap().starts_with("2 more sign-ins failed"),
+        "{summary}"
+    );
 }
 
 #[test]
 fn a_deleted_cluster_still_has_its_past() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    for line in
-        ["cluster create gone", "--cluster gone project create g", "--cluster gone training submit w -p g -- true"]
-    {
+    for line in [
+        "cluster create gone",
+        "--cluster gone project create g",
+        "--cluster gone training submit w -p g -- true",
+    ] {
         cluster.ask(line);
     }
     let then = cluster.ask("status")["position"].clone();
-    for line in ["--cluster gone workload delete w -p g", "--cluster gone project delete g", "cluster delete gone"] {
+    for line in [
+        "--cluster gone workload delete w -p g",
+        "--cluster gone project delete g",
+        "cluster delete gone",
+    ] {
         cluster.ask(line);
     }
     assert_eq!(
         cluster.ask("--cluster gone history --entity-name g/w --subject Admin")[0]["type"],
         "workload-submitted"
     );
-    assert_eq!(column(&cluster.ask(&format!("--cluster gone workload list -A --at {then}")), "name"), ["w"]);
-    let allowed = cluster.ask(&format!("--cluster gone access who-can delete workload/g/w --at {then}"));
+    assert_eq!(
+        column(&cluster.ask(&format!("--cluster gone workload list -A --at {then}")), "name"),
+        ["w"]
+    );
+    let allowed =
+        cluster.ask(&format!("--cluster gone access who-can delete workload/g/w --at {then}"));
     assert_eq!(column(&allowed, "subject"), ["admin"]);
 }

@@ -31,7 +31,9 @@ async fn a_node_joins_with_the_printed_line_and_is_shut_out_once_removed() {
     cluster.ask("training submit w -g 2 -- true");
     assert_eq!(cluster.reach("Completed", "w")["pods"][0]["node"], "fresh");
 
-    let own = Client::connect(ConfigFile::load(&cluster.path("fresh/identity.json")).unwrap()).await.unwrap();
+    let own = Client::connect(ConfigFile::load(&cluster.path("fresh/identity.json")).unwrap())
+        .await
+        .unwrap();
     let claim = |key: &str| {
         new_command([Kind::ReportNode(Inventory {
             labels: [(key.to_owned(), "claimed".to_owned())].into(),
@@ -44,14 +46,20 @@ async fn a_node_joins_with_the_printed_line_and_is_shut_out_once_removed() {
     assert_eq!(cluster.ask("node describe fresh")["labels"]["nvidia.com/gpu.product"], "stated");
 
     cluster.ask("node delete fresh");
-    assert_eq!(own.send(&claim("nvidia.com/x")).await.unwrap_err().code(), ErrorCode::Unauthenticated);
+    assert_eq!(
+        own.send(&claim("nvidia.com/x")).await.unwrap_err().code(),
+        ErrorCode::Unauthenticated
+    );
 }
 
 #[test]
 fn a_token_takes_over_no_node_and_ends_with_its_time_its_deletion_or_its_makers_right() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let refused = |token: &Value, name| {
-        refusal_of(&cluster.run(&format!("-o json {}", agent_line(token["command"].as_str().unwrap(), name))))
+        refusal_of(
+            &cluster
+                .run(&format!("-o json {}", agent_line(token["command"].as_str().unwrap(), name))),
+        )
     };
     let token = cluster.ask("node join-token --uses 5");
     assert_eq!(refused(&token, "node-1").0, "conflict");
@@ -84,11 +92,15 @@ fn each_cluster_has_its_own_nodes_projects_and_status() {
     assert_eq!(cluster.ask("workload describe w --cluster west")["reason"]["code"], "never-fits");
     cluster.submit("w -g 8", "true");
 
-    let agent = start(&cluster, &agent_line(&cluster.print("node join-token --cluster west"), "node-1"));
+    let agent =
+        start(&cluster, &agent_line(&cluster.print("node join-token --cluster west"), "node-1"));
     cluster.reach("Completed", "w --cluster west");
     assert_eq!(status(), "connected");
     assert_eq!(cluster.ask("workload describe w")["gpusHeld"], 8);
-    assert_eq!(cluster.ask("project list --cluster west")[0]["queues"].as_array().unwrap().len(), 1);
+    assert_eq!(
+        cluster.ask("project list --cluster west")[0]["queues"].as_array().unwrap().len(),
+        1
+    );
     let rerun = cluster.ask("simulate --from-history --cluster west");
     assert_eq!((&rerun["after"]["total"]["workloads"], &rerun["refused"]), (&json!(1), &json!([])));
 
@@ -101,13 +113,19 @@ fn each_cluster_has_its_own_nodes_projects_and_status() {
     drop(agent);
     wait_until("the cluster to be disconnected", || status() == "disconnected");
     assert_eq!(cluster.refusal("cluster delete west").0, "conflict");
-    for command in ["node delete node-1 --cluster west", "project delete default --cluster west", "cluster delete west"]
-    {
+    for command in [
+        "node delete node-1 --cluster west",
+        "project delete default --cluster west",
+        "cluster delete west",
+    ] {
         cluster.ask(command);
     }
     assert_eq!(robot.ask("whoami")["rules"], json!([]));
     assert_eq!(
-        (cluster.ask("node list")[0]["ready"].clone(), cluster.ask("replay")["matchesLive"].clone()),
+        (
+            cluster.ask("node list")[0]["ready"].clone(),
+            cluster.ask("replay")["matchesLive"].clone()
+        ),
         (json!(true), json!(true))
     );
 }

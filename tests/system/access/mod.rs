@@ -17,7 +17,10 @@ use serde_json::Value;
 /// `GET /api/v1/me`: the status and the body.
 fn me(url: &str, token: &str) -> (u16, Value) {
     let request = http::agent_for(url, Duration::from_secs(60)).get(format!("{url}/api/v1/me"));
-    let request = request.header("Authorization", format!("Bearer {token}")).config().http_status_as_error(false);
+    let request = request
+        .header("Authorization", format!("Bearer {token}"))
+        .config()
+        .http_status_as_error(false);
     let mut response = request.build().call().unwrap();
     (response.status().as_u16(), response.body_mut().read_json().unwrap())
 }

@@ -26,7 +26,9 @@ impl World {
         }
         let cluster = Cluster::start("--nodes 1 --hollow");
         let mut node = Command::new("node");
-        node.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/identity-provider/quirks.js"));
+        node.arg(
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/identity-provider/quirks.js"),
+        );
         node.arg(provider)
             .arg(cluster.path("state.json"))
             .stdout(fs::File::create(cluster.path("provider.log")).unwrap());
@@ -39,7 +41,10 @@ impl World {
     }
 
     fn configure(&self, settings: &str) {
-        self.cluster.apply(&format!("{{kind: IdentityProvider, name: corp, issuer: '{}', {settings}}}", self.issuer));
+        self.cluster.apply(&format!(
+            "{{kind: IdentityProvider, name: corp, issuer: '{}', {settings}}}",
+            self.issuer
+        ));
     }
 
     fn set_state(&self, state: Value) {
@@ -50,9 +55,13 @@ impl World {
     fn sign_in(&self, file: &str, user: &Value) -> Result<Person<'_>, String> {
         self.set_state(json!({"user": user}));
         let person = self.cluster.stranger(file);
-        let mut login =
-            person.start(&format!("login --url {} --no-browser", self.cluster.url()), "login.out", "login.errors");
-        let granted = web::json(web::get(&line_starting(&self.cluster, "login.errors", &self.issuer), &[]));
+        let mut login = person.start(
+            &format!("login --url {} --no-browser", self.cluster.url()),
+            "login.out",
+            "login.errors",
+        );
+        let granted =
+            web::json(web::get(&line_starting(&self.cluster, "login.errors", &self.issuer), &[]));
         writeln!(login.0.stdin.take().unwrap(), "{}", granted["code"].as_str().unwrap()).unwrap();
         if login.0.wait().unwrap().success() {
             Ok(person)
@@ -62,9 +71,12 @@ impl World {
     }
 
     fn has_lasting_session(&self, person: &Person<'_>) -> bool {
-        let ends = allot_bus_schemas::units::parse_time(person.ask("whoami")["sessionEndsAt"].as_str().unwrap());
+        let ends = allot_bus_schemas::units::parse_time(
+            person.ask("whoami")["sessionEndsAt"].as_str().unwrap(),
+        );
         person.forget_token();
-        person.run("whoami").status.success() && ends.unwrap() > allot_projections::wall_clock() + 86_400_000
+        person.run("whoami").status.success()
+            && ends.unwrap() > allot_projections::wall_clock() + 86_400_000
     }
 }
 
@@ -74,11 +86,17 @@ fn kim() -> Value {
 
 #[test]
 fn google_okta_and_keycloak_give_a_lasting_session_and_its_groups() {
-    for (provider, settings) in [("google", ""), ("okta", ""), ("keycloak", "claims: {groups: realm_access.roles}")] {
+    for (provider, settings) in
+        [("google", ""), ("okta", ""), ("keycloak", "claims: {groups: realm_access.roles}")]
+    {
         let Some(world) = World::start(provider, settings) else { return };
         let person = world.sign_in("kim", &kim()).unwrap();
         assert!(world.has_lasting_session(&person), "{provider}");
-        assert_eq!(column(&person.ask("whoami")["rules"], "role"), ["ai-practitioner"], "{provider}");
+        assert_eq!(
+            column(&person.ask("whoami")["rules"], "role"),
+            ["ai-practitioner"],
+            "{provider}"
+        );
     }
 }
 
@@ -86,17 +104,25 @@ fn google_okta_and_keycloak_give_a_lasting_session_and_its_groups() {
 fn entra_names_a_user_by_what_the_tenant_has_verified_and_never_by_a_bare_address() {
     let Some(world) = World::start("entra", "") else { return };
     world.cluster.grant("--user boss@example.com", "system-administrator", "account");
-    let name_of = |user: Value| world.sign_in("someone", &user).map(|person| person.ask("whoami")["name"].take());
-    let member = json!({"id": "1", "email": "boss@example.com", "preferred_username": "kim@example.com"});
+    let name_of = |user: Value| {
+        world.sign_in("someone", &user).map(|person| person.ask("whoami")["name"].take())
+    };
+    let member =
+        json!({"id": "1", "email": "boss@example.com", "preferred_username": "kim@example.com"});
     assert_eq!(name_of(member).unwrap(), "kim@example.com");
     assert!(world.has_lasting_session(&world.cluster.stranger("someone")));
-    let guest =
-        json!({"id": "2", "email": "boss@example.com", "preferred_username": "boss@example.com", "idp": "elsewhere"});
-    assert!(name_of(guest).unwrap_err().contains("does not say that it has verified boss@example.com"));
-    assert_eq!(name_of(json!({"id": "3", "email": "boss@example.com", "xms_edov": true})).unwrap(), "boss@example.com");
+    let guest = json!({"id": "2", "email": "boss@example.com", "preferred_username": "boss@example.com", "idp": "elsewhere"});
+    assert!(
+        name_of(guest).unwrap_err().contains("does not say that it has verified boss@example.com")
+    );
+    assert_eq!(
+        name_of(json!({"id": "3", "email": "boss@example.com", "xms_edov": true})).unwrap(),
+        "boss@example.com"
+    );
 
     // Whoever was bound to an address while it was trusted keeps it.
-    let unverified = json!({"id": "4", "email": "old@example.com", "preferred_username": "o.ld@example.com"});
+    let unverified =
+        json!({"id": "4", "email": "old@example.com", "preferred_username": "o.ld@example.com"});
     for settings in ["clientId: allot, trustUnverifiedEmail: true", "clientId: allot"] {
         world.configure(settings);
         assert_eq!(name_of(unverified.clone()).unwrap(), "old@example.com");
@@ -120,7 +146,11 @@ fn changing_the_client_locks_nobody_out_though_entra_gives_them_new_subjects() {
 fn a_groups_claim_that_is_missing_or_overflows_is_reported() {
     let many: Vec<_> = (0..201).map(|number| number.to_string()).collect();
     for (provider, user, said) in [
-        ("entra", json!({"id": "1", "preferred_username": "kim@example.com", "groups": many}), "more groups than"),
+        (
+            "entra",
+            json!({"id": "1", "preferred_username": "kim@example.com", "groups": many}),
+            "more groups than",
+        ),
         ("keycloak", kim(), "sent no groups claim"),
     ] {
         let Some(world) = World::start(provider, "") else { return };
@@ -140,7 +170,12 @@ fn a_rotated_refresh_token_outlasts_a_failure_and_is_revoked_after_the_last_logo
     world.set_state(json!({"user": kim()}));
     assert!(world.has_lasting_session(&laptop));
 
-    let revoked = || fs::read_to_string(world.cluster.path("provider.log")).unwrap().matches("revoked true").count();
+    let revoked = || {
+        fs::read_to_string(world.cluster.path("provider.log"))
+            .unwrap()
+            .matches("revoked true")
+            .count()
+    };
     laptop.ask("logout");
     assert!(world.has_lasting_session(&desktop) && revoked() == 0);
     desktop.ask("logout");

@@ -28,9 +28,13 @@ pub fn assert_nowhere(mut cluster: Cluster, secrets: &[String]) {
         "access-key list",
         "identity-provider list",
     ];
-    let answers = questions.map(|question| (question.to_owned(), cluster.ask(question).to_string()));
+    let answers =
+        questions.map(|question| (question.to_owned(), cluster.ask(question).to_string()));
     for (question, answer) in &answers {
-        assert!(!["argon2", "\"hash\"", "\"data\""].iter().any(|form| answer.contains(form)), "{question}: {answer}");
+        assert!(
+            !["argon2", "\"hash\"", "\"data\""].iter().any(|form| answer.contains(form)),
+            "{question}: {answer}"
+        );
     }
     cluster.stop(Signal::SIGTERM);
     let mut places = contents(cluster.layout.root());
@@ -40,23 +44,31 @@ pub fn assert_nowhere(mut cluster: Cluster, secrets: &[String]) {
             "nothing was read of {part}"
         );
     }
-    places.extend(answers.into_iter().chain([("output".into(), fs::read_to_string(cluster.path("up.log")).unwrap())]));
+    places.extend(
+        answers
+            .into_iter()
+            .chain([("output".into(), fs::read_to_string(cluster.path("up.log")).unwrap())]),
+    );
     for (place, held) in places {
-        assert!(secrets.iter().all(|secret| secret.len() >= 12 && !held.contains(secret)), "{place} holds a secret");
+        assert!(
+            secrets.iter().all(|secret| secret.len() >= 12 && !held.contains(secret)),
+            "{place} holds a secret"
+        );
     }
 }
 
 #[test]
 fn nothing_secret_is_in_the_stream_the_index_the_snapshots_or_the_output() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (person, robot) = (cluster.user("kim", "editor", "account"), cluster.robot("ci", "viewer", "account"));
+    let (person, robot) =
+        (cluster.user("kim", "editor", "account"), cluster.robot("ci", "viewer", "account"));
     let (key, join) = (person.ask("access-key create k"), cluster.ask("node join-token"));
     let program = cluster.stranger("program");
     succeeded(&program.with_client(&key));
     let token = person.ask("auth get-token");
     super::me(&cluster.url(), token["accessToken"].as_str().unwrap());
-    let line =
-        join["command"].as_str().unwrap().replacen("allot ", "", 1) + " --name fresh --dir fresh --simulate-gpus 1";
+    let line = join["command"].as_str().unwrap().replacen("allot ", "", 1)
+        + " --name fresh --dir fresh --simulate-gpus 1";
     let agent: Background = program.start(&line, "state/agent.out", "state/agent.errors");
     cluster.pid_of("fresh");
     drop(agent);
@@ -64,17 +76,21 @@ fn nothing_secret_is_in_the_stream_the_index_the_snapshots_or_the_output() {
     // People mistype passwords, and type them into the wrong box.
     refusal_of(&program.with_password("kim", "a password of their owm", ""));
     refusal_of(&program.with_password("password-in-the-name-box", "x", ""));
-    cluster.apply("{kind: IdentityProvider, name: idp, issuer: 'https://idp.example', clientId: c}");
+    cluster
+        .apply("{kind: IdentityProvider, name: idp, issuer: 'https://idp.example', clientId: c}");
     let mut set = cluster.command("-o json identity-provider set-secret idp");
     succeeded(&set.env("ALLOT_PROVIDER_SECRET", "the provider's secret").output().unwrap());
 
-    let (reset, rotated) = (cluster.ask("user reset-password kim"), cluster.ask("service-account rotate-secret ci"));
+    let (reset, rotated) =
+        (cluster.ask("user reset-password kim"), cluster.ask("service-account rotate-secret ci"));
     let fields = ["temporaryPassword", "clientSecret", "token", "accessToken"];
     let issued = [&person.issued, &robot.issued, &key, &join, &token, &reset, &rotated];
-    let secret_in = |issued: &Value| fields.iter().find_map(|field| issued[field].as_str()).unwrap().to_owned();
+    let secret_in =
+        |issued: &Value| fields.iter().find_map(|field| issued[field].as_str()).unwrap().to_owned();
     let mut secrets = issued.map(secret_in).to_vec();
     secrets.extend(
-        [PASSWORD, "a password of their owm", "password-in-the-name-box", "the provider's secret"].map(str::to_owned),
+        [PASSWORD, "a password of their owm", "password-in-the-name-box", "the provider's secret"]
+            .map(str::to_owned),
     );
     secrets.extend(
         [&person, &robot, &program]

@@ -21,8 +21,11 @@ async fn refusal_on(client: &Client) -> Option<ErrorCode> {
 fn a_temporary_password_opens_nothing_until_it_is_replaced() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let issued = cluster.ask("user create Kim@Example.com --uid 1042 --gid 100");
-    let (temporary, person) = (issued["temporaryPassword"].as_str().unwrap(), cluster.stranger("kim"));
-    for (new, cause) in [("", "ALLOT_NEW_PASSWORD"), ("short", "12 to 256"), (temporary, "old password")] {
+    let (temporary, person) =
+        (issued["temporaryPassword"].as_str().unwrap(), cluster.stranger("kim"));
+    for (new, cause) in
+        [("", "ALLOT_NEW_PASSWORD"), ("short", "12 to 256"), (temporary, "old password")]
+    {
         let (_, message) = refusal_of(&person.with_password("kim@example.com", temporary, new));
         assert!(message.contains(cause), "{message}");
         assert!(!cluster.path("kim.json").exists());
@@ -41,7 +44,11 @@ fn a_temporary_password_opens_nothing_until_it_is_replaced() {
     succeeded(&elsewhere.with_password("kim@example.com", PASSWORD, ""));
     let mut change = person.command("-o json user change-password");
     succeeded(
-        &change.env("ALLOT_PASSWORD", PASSWORD).env("ALLOT_NEW_PASSWORD", "yet another password").output().unwrap(),
+        &change
+            .env("ALLOT_PASSWORD", PASSWORD)
+            .env("ALLOT_NEW_PASSWORD", "yet another password")
+            .output()
+            .unwrap(),
     );
     assert_eq!(person.ask("whoami")["method"], "password");
     assert_eq!(elsewhere.refusal("whoami").0, "unauthenticated");
@@ -56,7 +63,11 @@ fn wrong_passwords_bring_a_delay_and_tell_nothing_about_who_exists() {
     assert_eq!(guess("kim"), guess("nobody"));
     for name in ["nobody", "kim"] {
         wait_until("a delay of seconds", || {
-            guess(name) == ("busy".into(), "too many wrong passwords were given for this user; try again in 4s".into())
+            guess(name)
+                == (
+                    "busy".into(),
+                    "too many wrong passwords were given for this user; try again in 4s".into(),
+                )
         });
     }
     assert_eq!(refusal_of(&guesser.with_password("kim", PASSWORD, "")).0, "busy");
@@ -106,8 +117,12 @@ async fn each_way_of_revoking_holds_at_once_on_open_connections_and_tokens() {
 #[test]
 fn a_stream_ends_with_its_readers_access_and_carries_nothing_later() {
     let cluster = Cluster::start("--nodes 1");
-    cluster.submit("w", "echo before; until [ -e go ]; do sleep 0.01; done; echo after; exec sleep 600");
-    let (reader, auditor) = (cluster.robot("reader", "", ""), cluster.robot("auditor", "auditor", "account"));
+    cluster.submit(
+        "w",
+        "echo before; until [ -e go ]; do sleep 0.01; done; echo after; exec sleep 600",
+    );
+    let (reader, auditor) =
+        (cluster.robot("reader", "", ""), cluster.robot("auditor", "auditor", "account"));
     let rule = cluster.grant("--service-account reader", "viewer", "project/default");
     let mut output = reader.start("workload logs w --follow", "output", "output.errors");
     let mut history = auditor.start("history --follow -o json", "history", "history.errors");
@@ -118,9 +133,10 @@ fn a_stream_ends_with_its_readers_access_and_carries_nothing_later() {
     cluster.touch("go");
     cluster.ask("service-account rotate-secret auditor");
     let read = |name: &str| fs::read_to_string(cluster.path(name)).unwrap();
-    for (stream, errors, code) in
-        [(&mut output, "output.errors", "forbidden"), (&mut history, "history.errors", "unauthenticated")]
-    {
+    for (stream, errors, code) in [
+        (&mut output, "output.errors", "forbidden"),
+        (&mut history, "history.errors", "unauthenticated"),
+    ] {
         assert_eq!(wait_for(errors, || stream.0.try_wait().unwrap()).code(), Some(1));
         assert!(read(errors).contains(code), "{}", read(errors));
     }
@@ -134,8 +150,10 @@ async fn tokens_run_out_while_the_session_goes_on_and_the_session_ends_at_logout
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("settings update --token-lifetime 5s");
     let person = cluster.user("kim", "viewer", "account");
-    let (client, token) =
-        (person.client().await, person.ask("auth get-token")["accessToken"].as_str().unwrap().to_owned());
+    let (client, token) = (
+        person.client().await,
+        person.ask("auth get-token")["accessToken"].as_str().unwrap().to_owned(),
+    );
     assert_eq!(me(&cluster.url(), &token).0, 200);
     let first = person.config().config.jwt;
     while me(&cluster.url(), &token).0 != 401 || person.config().config.jwt == first {
@@ -167,14 +185,17 @@ fn only_a_genuine_bearer_token_is_taken() {
 #[test]
 fn an_access_key_expires_and_cannot_make_another() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (person, program) = (cluster.user("kim", "ai-practitioner", "project/default"), cluster.stranger("program"));
+    let (person, program) =
+        (cluster.user("kim", "ai-practitioner", "project/default"), cluster.stranger("program"));
     assert_eq!(person.refusal("access-key create long --valid-for 400d").0, "invalid");
     let brief = person.ask("access-key create brief --valid-for 1s");
     succeeded(&program.with_client(&person.ask("access-key create lasting")));
     assert_eq!(program.ask("training submit w -- true")["createdBy"], "kim");
     assert_eq!(program.refusal("access-key create more").0, "forbidden");
 
-    wait_until("the key to expire", || column(&person.ask("access-key list"), "name") == ["lasting"]);
+    wait_until("the key to expire", || {
+        column(&person.ask("access-key list"), "name") == ["lasting"]
+    });
     assert_eq!(refusal_of(&program.with_client(&brief)).0, "unauthenticated");
     cluster.ask("access-key delete lasting --user kim");
     assert_eq!(program.refusal("whoami").0, "unauthenticated");
@@ -203,8 +224,11 @@ fn login_keeps_clear_of_the_administrators_key_and_is_then_used_by_default() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let issued = cluster.ask("service-account create ci");
     let login = || {
-        let mut login =
-            cluster.command(&format!("-o json login --url {} --client-id {}", cluster.url(), issued["clientId"]));
+        let mut login = cluster.command(&format!(
+            "-o json login --url {} --client-id {}",
+            cluster.url(),
+            issued["clientId"]
+        ));
         login.env("ALLOT_CLIENT_SECRET", issued["clientSecret"].as_str().unwrap());
         login
     };
@@ -213,7 +237,11 @@ fn login_keeps_clear_of_the_administrators_key_and_is_then_used_by_default() {
     assert_eq!(cluster.ask("whoami")["name"], "admin");
 
     for mut command in [login(), cluster.command("-o json whoami")] {
-        let done = command.env_remove("ALLOT_CONFIG").env("XDG_CONFIG_HOME", cluster.path("home")).output().unwrap();
+        let done = command
+            .env_remove("ALLOT_CONFIG")
+            .env("XDG_CONFIG_HOME", cluster.path("home"))
+            .output()
+            .unwrap();
         assert_eq!(succeeded(&done)["name"], "ci");
     }
 }
@@ -230,6 +258,9 @@ fn the_first_administrator_can_be_retired_and_restored() {
     assert!(text(&plain.stderr).contains("--restore-admin"), "{}", text(&plain.stderr));
     cluster.flags += " --restore-admin";
     cluster.resume();
-    assert_eq!(column(&cluster.ask("history --entity-name admin --action create"), "subject"), ["control"; 4]);
+    assert_eq!(
+        column(&cluster.ask("history --entity-name admin --action create"), "subject"),
+        ["control"; 4]
+    );
     assert_eq!(cluster.stranger("kim").ask("whoami")["name"], "kim");
 }

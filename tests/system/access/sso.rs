@@ -24,12 +24,14 @@ static INSTALLED: LazyLock<PathBuf> = LazyLock::new(|| {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/identity-provider");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("identity-provider");
     fs::create_dir_all(&folder).unwrap();
-    let is_current = fs::read(source.join("package-lock.json")).ok() == fs::read(folder.join("installed.json")).ok();
+    let is_current = fs::read(source.join("package-lock.json")).ok()
+        == fs::read(folder.join("installed.json")).ok();
     for file in ["package.json", "package-lock.json", "provider.js"] {
         fs::copy(source.join(file), folder.join(file)).unwrap();
     }
     if !is_current {
-        let install = ["ci", "--omit=dev", "--ignore-scripts", "--no-audit", "--no-fund", "--silent"];
+        let install =
+            ["ci", "--omit=dev", "--ignore-scripts", "--no-audit", "--no-fund", "--silent"];
         assert!(Command::new("npm").args(install).current_dir(&folder).status().unwrap().success());
         fs::copy(source.join("package-lock.json"), folder.join("installed.json")).unwrap();
     }
@@ -113,7 +115,9 @@ impl World {
     fn finish(&self, mut login: Background, code: &str) -> Result<(), String> {
         writeln!(login.0.stdin.take().unwrap(), "{code}").unwrap();
         let signed_in = login.0.wait().unwrap().success();
-        signed_in.then_some(()).ok_or_else(|| fs::read_to_string(self.cluster.path("login.errors")).unwrap())
+        signed_in
+            .then_some(())
+            .ok_or_else(|| fs::read_to_string(self.cluster.path("login.errors")).unwrap())
     }
 
     fn sign_in(&self, account: &str) -> Result<Person<'_>, String> {
@@ -127,7 +131,11 @@ pub fn line_starting(cluster: &Cluster, file: &str, start: &str) -> String {
     wait_for(start, || {
         let whole = fs::read_to_string(cluster.path(file)).ok()?;
         Some(
-            whole.split_inclusive('\n').find(|line| line.starts_with(start) && line.ends_with('\n'))?.trim().to_owned(),
+            whole
+                .split_inclusive('\n')
+                .find(|line| line.starts_with(start) && line.ends_with('\n'))?
+                .trim()
+                .to_owned(),
         )
     })
 }
@@ -136,11 +144,16 @@ pub fn line_starting(cluster: &Cluster, file: &str, start: &str) -> String {
 fn a_machine_without_a_browser_signs_in_and_every_renewal_asks_the_provider_again() {
     let Some(mut world) = World::start(json!({"kim": kim(&["vision"], 1042)})) else { return };
     let person = world.sign_in("kim").unwrap();
-    let facts = |identity: Value| json!([identity["name"], identity["groups"], identity["uid"], identity["gid"]]);
+    let facts = |identity: Value| {
+        json!([identity["name"], identity["groups"], identity["uid"], identity["gid"]])
+    };
     assert_eq!(facts(person.ask("whoami")), json!(["kim@example.com", ["vision"], 1042, 100]));
     assert_eq!(person.ask("training submit w -- true")["createdBy"], "kim@example.com");
     let program = world.cluster.stranger("program");
-    assert_eq!(succeeded(&program.with_client(&person.ask("access-key create k")))["rules"], json!([]));
+    assert_eq!(
+        succeeded(&program.with_client(&person.ask("access-key create k")))["rules"],
+        json!([])
+    );
 
     // The provider ends a session whose refresh token it sees twice.
     std::thread::scope(|scope| {
@@ -152,8 +165,12 @@ fn a_machine_without_a_browser_signs_in_and_every_renewal_asks_the_provider_agai
     person.forget_token();
     assert_eq!(facts(person.ask("whoami")), json!(["kim@example.com", ["speech"], 1043, 100]));
     assert_eq!(person.refusal("training submit late -- true").0, "forbidden");
-    let changes = &world.cluster.ask("history --entity-name kim@example.com --action update")[1]["changes"];
-    assert_eq!(changes[0], json!({"field": "claims.groups", "before": "vision", "after": "speech"}));
+    let changes =
+        &world.cluster.ask("history --entity-name kim@example.com --action update")[1]["changes"];
+    assert_eq!(
+        changes[0],
+        json!({"field": "claims.groups", "before": "vision", "after": "speech"})
+    );
 
     world.set_accounts(json!({}));
     assert!(person.refusal("auth get-token").1.contains("does not vouch"));
@@ -167,16 +184,26 @@ fn a_machine_without_a_browser_signs_in_and_every_renewal_asks_the_provider_agai
     assert_eq!(person.ask("whoami")["method"], "sso");
     world.cluster.ask("identity-provider delete corp");
     assert_eq!(person.refusal("whoami").0, "unauthenticated");
-    super::secrets::assert_nowhere(world.cluster, &[CLIENT_SECRET.into(), seed, "refresh-token:".into()]);
+    super::secrets::assert_nowhere(
+        world.cluster,
+        &[CLIENT_SECRET.into(), seed, "refresh-token:".into()],
+    );
 }
 
 #[test]
 fn a_workspaces_url_leads_through_the_provider_and_back_and_lets_in_only_its_groups() {
-    let Some(world) = World::start_with("--nodes 1", json!({"kim": kim(&["vision"], 1042)})) else { return };
+    let Some(world) = World::start_with("--nodes 1", json!({"kim": kim(&["vision"], 1042)})) else {
+        return;
+    };
     let (cluster, browser) = (&world.cluster, &world.browser);
     let [open, closed] = ["vision", "speech"].map(|group| {
-        let flags = format!("--preemptible --external-url container=8888,authgroups={group} --readiness-probe 8888");
-        cluster.ask(&format!("workspace submit {group} {flags} -- {}", crate::system::kinds::python("server.py")));
+        let flags = format!(
+            "--preemptible --external-url container=8888,authgroups={group} --readiness-probe 8888"
+        );
+        cluster.ask(&format!(
+            "workspace submit {group} {flags} -- {}",
+            crate::system::kinds::python("server.py")
+        ));
         cluster.reach("Running", group)["url"].as_str().unwrap().to_owned()
     });
     browser.open(&format!("{open}deep/page?x=1"));
@@ -199,7 +226,9 @@ fn a_browser_signs_in_for_itself_and_for_a_command_line_beside_it() {
     browser.open(&url);
     browser.click("a[href='/sso/start']");
     world.consent("kim");
-    assert!(browser.wait_for_text("kim@example.com").contains("ai-practitioner in project/default"));
+    assert!(
+        browser.wait_for_text("kim@example.com").contains("ai-practitioner in project/default")
+    );
     assert_eq!(browser.evaluate("document.cookie").unwrap(), "");
     browser.press("//aside", "Sign out");
     browser.wait_for_text("Sign in with single sign-on");
@@ -209,8 +238,14 @@ fn a_browser_signs_in_for_itself_and_for_a_command_line_beside_it() {
     let person = world.cluster.stranger("kim");
     let mut login = person.command(&format!("login --url {url}"));
     let errors = fs::File::create(world.cluster.path("login.errors")).unwrap();
-    let mut login =
-        Background(login.env("BROWSER", "true").stdout(std::process::Stdio::null()).stderr(errors).spawn().unwrap());
+    let mut login = Background(
+        login
+            .env("BROWSER", "true")
+            .stdout(std::process::Stdio::null())
+            .stderr(errors)
+            .spawn()
+            .unwrap(),
+    );
     browser.open(&line_starting(&world.cluster, "login.errors", "http://localhost"));
     world.consent("kim");
     browser.wait_for_text("go back to the terminal");
@@ -256,7 +291,10 @@ fn the_provider_cannot_hand_over_someone_elses_user_and_a_code_serves_only_its_o
     world.configure("scopes: [email]");
     let time = |text: &Value| allot_bus_schemas::units::parse_time(text.as_str().unwrap()).unwrap();
     let ends = time(&world.sign_in("kim").unwrap().ask("whoami")["sessionEndsAt"]);
-    assert_eq!(ends - time(&world.cluster.ask("user describe kim@example.com")["lastSignInAt"]), 15 * 60_000);
+    assert_eq!(
+        ends - time(&world.cluster.ask("user describe kim@example.com")["lastSignInAt"]),
+        15 * 60_000
+    );
     world.cluster.ask("user disable kim@example.com");
     assert!(world.sign_in("kim").err().unwrap().contains("disabled"));
 }

@@ -28,8 +28,10 @@ fn no_answer_names_what_is_beyond_the_callers_scope() {
     let cluster = two_teams();
     let then = cluster.ask("status")["position"].clone();
     let nouns = "project department cluster nodepool node topology user service-account access-key access-rule role";
-    let mut questions: Vec<_> =
-        nouns.split(' ').flat_map(|noun| [format!("{noun} list"), format!("{noun} list --at {then}")]).collect();
+    let mut questions: Vec<_> = nouns
+        .split(' ')
+        .flat_map(|noun| [format!("{noun} list"), format!("{noun} list --at {then}")])
+        .collect();
     questions.extend(
         [
             "workload list -A",
@@ -45,24 +47,31 @@ fn no_answer_names_what_is_beyond_the_callers_scope() {
         .map(str::to_owned),
     );
     // The first has every permission that there is, and so shows that the scope alone is enough.
-    for (role, scope) in [("system-administrator", "department/near"), ("ai-practitioner", "project/ours")] {
+    for (role, scope) in
+        [("system-administrator", "department/near"), ("ai-practitioner", "project/ours")]
+    {
         let robot = cluster.robot(role, role, scope);
         for question in &questions {
             let done = robot.run(question);
             let said = text(&done.stdout) + &text(&done.stderr);
             assert!(
-                !said.contains("hidden-") && (done.status.success() || said.contains("lacks the permission")),
+                !said.contains("hidden-")
+                    && (done.status.success() || said.contains("lacks the permission")),
                 "{question}: {said}"
             );
             assert!(done.status.success() || role == "ai-practitioner", "{question}: {said}");
         }
         let eviction = &robot.ask("workload why mine -p ours")["lastEviction"];
         assert!(
-            eviction["by"].is_null() && eviction["message"].as_str().unwrap().contains("another project's workload")
+            eviction["by"].is_null()
+                && eviction["message"].as_str().unwrap().contains("another project's workload")
         );
         assert_eq!(column(&robot.ask("project list"), "name"), ["ours"]);
     }
-    assert_eq!(cluster.ask("workload why mine -p ours")["lastEviction"]["by"], "hidden-project/hidden-work");
+    assert_eq!(
+        cluster.ask("workload why mine -p ours")["lastEviction"]["by"],
+        "hidden-project/hidden-work"
+    );
 }
 
 #[test]
@@ -111,8 +120,9 @@ fn a_dry_run_counts_the_victims_that_it_may_not_name() {
     cluster.ask("workload delete hidden-work -p hidden-project");
     cluster.submit("hidden-guest -p hidden-project -g 2", "true");
     cluster.reach("Running", "hidden-guest -p hidden-project");
-    let preview =
-        cluster.robot("ci", "ai-practitioner", "project/ours").ask("training submit w -p ours -g 1 --dry-run -- true");
+    let preview = cluster
+        .robot("ci", "ai-practitioner", "project/ours")
+        .ask("training submit w -p ours -g 1 --dry-run -- true");
     assert_eq!((&preview["evictionCount"], &preview["evictions"]), (&json!(1), &json!([])));
 }
 
@@ -126,7 +136,10 @@ fn members_see_their_workloads_history_by_todays_rules_and_a_namesake_inherits_n
     let then = cluster.ask("status")["position"].clone();
 
     cluster.ask("workload delete mine -p ours");
-    assert_eq!(cluster.ask("project delete ours")["notes"], json!(["access rules deleted with it: 1"]));
+    assert_eq!(
+        cluster.ask("project delete ours")["notes"],
+        json!(["access rules deleted with it: 1"])
+    );
     cluster.ask("project create ours");
     assert_eq!(robot.ask("whoami")["rules"], json!([]));
     cluster.grant("--service-account ci", "viewer", "project/ours");

@@ -37,7 +37,8 @@ impl Dockerd {
                 .unwrap(),
         );
         wait_until("dockerd", || {
-            machine.sh("docker -H unix:///run/docker.sock info > /dev/null 2>&1 && echo up || true") == "up"
+            machine.sh("docker -H unix:///run/docker.sock info > /dev/null 2>&1 && echo up || true")
+                == "up"
         });
         daemon
     }
@@ -83,26 +84,42 @@ fn a_container_gets_what_its_spec_says_and_no_more() {
             "1234\n55 56\nCapBnd:\t00000000800445fb\n262144\n/etc\nro\n50000"
         );
 
-        let (code, message) =
-            machine.fail(&image("greedy --cpu-memory-limit 64Mi"), "dd if=/dev/zero of=/dev/null bs=200M count=1");
+        let (code, message) = machine.fail(
+            &image("greedy --cpu-memory-limit 64Mi"),
+            "dd if=/dev/zero of=/dev/null bs=200M count=1",
+        );
         assert!(code == "out-of-memory" && message.contains("64Mi"), "{message}");
-        assert!(machine.fail(&image("root --run-as-non-root"), "true").1.contains("must not run as root"));
+        assert!(
+            machine
+                .fail(&image("root --run-as-non-root"), "true")
+                .1
+                .contains("must not run as root")
+        );
 
         let words = "--command -- printf '%s|' --privileged '$(id)' '[\"a\"]' '' 'a b'";
         assert_eq!(
             machine.cluster.print(&format!("training submit {} --wait {words}", image("words"))),
             "--privileged|$(id)|[\"a\"]||a b|"
         );
-        assert_eq!(machine.cluster.run(&Machine::line(&image("status --wait"), "exit 42")).status.code(), Some(42));
-        let missing = machine.cluster.run(&format!("training submit {} --wait -- pythn", image("missing")));
-        assert!(missing.status.code() == Some(127) && text(&missing.stdout).contains("cannot start pythn"));
+        assert_eq!(
+            machine.cluster.run(&Machine::line(&image("status --wait"), "exit 42")).status.code(),
+            Some(42)
+        );
+        let missing =
+            machine.cluster.run(&format!("training submit {} --wait -- pythn", image("missing")));
+        assert!(
+            missing.status.code() == Some(127)
+                && text(&missing.stdout).contains("cannot start pythn")
+        );
         let engine = list.split(" ps").next().unwrap();
         machine.sh(&format!(
             "tar -C image -c . | {engine} import -c 'ENTRYPOINT [\"/bin/sh\", \"-c\"]' -c 'CMD [\"pwd\"]' -c 'WORKDIR /etc' - own:1"
         ));
         assert_eq!(machine.cluster.print("training submit usual -i own:1 --wait"), "/etc\n");
         assert_eq!(
-            machine.cluster.print("training submit other -i own:1 --working-dir /new --wait -- 'echo $PWD'"),
+            machine
+                .cluster
+                .print("training submit other -i own:1 --working-dir /new --wait -- 'echo $PWD'"),
             "/new\n"
         );
         assert_eq!(machine.sh(list), "");
@@ -119,15 +136,21 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_with_grace()
             "image": IMAGE, "command": ["sh", "-c", script], "probes": {"readiness": probe},
             "ports": [{"container": 8000, "external": 30080}, {"container": 9000}],
         });
-        machine
-            .cluster
-            .apply(&json!({"kind": "Training", "name": "server", "project": "default", "spec": spec}).to_string());
+        machine.cluster.apply(
+            &json!({"kind": "Training", "name": "server", "project": "default", "spec": spec})
+                .to_string(),
+        );
         let ports = machine.cluster.reach("Running", "server")["pods"][0]["ports"].take();
         let (mut link, mut page) = (TcpStream::connect("127.0.0.1:30080").unwrap(), String::new());
-        link.write_all(b"GET / HTTP/1.0\r\n\r\n").and_then(|()| link.read_to_string(&mut page)).unwrap();
+        link.write_all(b"GET / HTTP/1.0\r\n\r\n")
+            .and_then(|()| link.read_to_string(&mut page))
+            .unwrap();
         assert!(page.ends_with("hello\n") && ports[0]["external"] == 30080, "{page}");
         assert_eq!(
-            machine.cluster.refusal(&Machine::line(&image("rival --port container=1,external=30080"), "true")).0,
+            machine
+                .cluster
+                .refusal(&Machine::line(&image("rival --port container=1,external=30080"), "true"))
+                .0,
             "conflict"
         );
 
@@ -136,7 +159,8 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_with_grace()
                 TcpStream::connect(format!("127.0.0.1:{}", ports[1]["external"]))
                     .and_then(|mut link| link.write_all(word.as_bytes()))
                     .ok();
-                Some(machine.cluster.ask("workload describe server")).filter(|seen| seen["phase"] == phase)
+                Some(machine.cluster.ask("workload describe server"))
+                    .filter(|seen| seen["phase"] == phase)
             })
         };
         assert_eq!(
@@ -151,14 +175,18 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_with_grace()
         );
         machine.output("deaf", 1);
         let deaf = wait_for("its reason", || {
-            Some(machine.cluster.ask("workload describe deaf")).filter(|seen| seen["reason"]["code"] == "not-ready")
+            Some(machine.cluster.ask("workload describe deaf"))
+                .filter(|seen| seen["reason"]["code"] == "not-ready")
         });
         assert_eq!(deaf["phase"], "Initializing");
         for name in ["server", "deaf"] {
             machine.cluster.ask(&format!("workload suspend {name}"));
             machine.cluster.reach("Stopped", name);
         }
-        assert_eq!((machine.output("server", 1).pop().unwrap(), machine.sh(list)), ("term".to_owned(), String::new()));
+        assert_eq!(
+            (machine.output("server", 1).pop().unwrap(), machine.sh(list)),
+            ("term".to_owned(), String::new())
+        );
     });
 }
 
@@ -167,24 +195,32 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
     let flags = "--allow host-path:/run/data,host-path-read:/run/reference,host-path-read:/tmp,host-path:/run/disk --storage-class c=/run/class";
     with_each_engine(flags, |machine, _| {
         let cluster = &machine.cluster;
-        machine.sh("mkdir -m 777 /run/data /run/reference '/run/data/a,ro:z'; ln -s /etc /run/data/link
+        machine.sh(
+            "mkdir -m 777 /run/data /run/reference '/run/data/a,ro:z'; ln -s /etc /run/data/link
              mkdir -m 700 /run/data/private; mkdir -m 777 /run/data/private/inner
-             mkdir -m 755 /run/disk /run/disk/allot-volumes; ln -s /run/disk /run/class");
+             mkdir -m 755 /run/disk /run/disk/allot-volumes; ln -s /run/disk /run/class",
+        );
         let robot = cluster.robot("ci", "ai-practitioner", "project/default");
         cluster.ask("service-account update ci --uid 1234 --gid 2000");
         let mounts = [("/run/data/a,ro:z", "/data", false), ("/run/reference", "/reference", true)];
-        let mounts = mounts.map(|(path, at, read_only)| json!({"path": path, "mountPath": at, "readOnly": read_only}));
+        let mounts = mounts.map(
+            |(path, at, read_only)| json!({"path": path, "mountPath": at, "readOnly": read_only}),
+        );
         let script = "id -G; grep CapEff /proc/self/status; touch /data/mine; ! touch /reference/mine 2> /dev/null";
         let spec = json!({"image": IMAGE, "command": ["sh", "-c", script], "storage": {"hostPath": mounts}});
         fs::write(
             machine.path("w.json"),
-            json!({"kind": "Training", "name": "w", "project": "default", "spec": spec}).to_string(),
+            json!({"kind": "Training", "name": "w", "project": "default", "spec": spec})
+                .to_string(),
         )
         .unwrap();
         robot.ask("apply -f w.json");
         let project_gid = machine.cluster.ask("project describe default")["uid"].take();
         machine.finish("w", "Completed");
-        assert_eq!(machine.output("w", 2), [&format!("2000 {project_gid}"), "CapEff:\t0000000000000000"]);
+        assert_eq!(
+            machine.output("w", 2),
+            [&format!("2000 {project_gid}"), "CapEff:\t0000000000000000"]
+        );
         assert_eq!(machine.sh("stat -c %u:%g /run/data/a*/mine"), "1234:2000");
 
         let own = machine.path("n");
@@ -195,27 +231,41 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
             ("agent", own.parent().unwrap().to_str().unwrap(), "the agent's own files"),
             ("linked-class", "/run/disk", "the agent's own files"),
         ] {
-            let (code, message) = machine.fail(&image(&format!("{name} --host-path path={path},mount=/data")), "true");
+            let (code, message) = machine
+                .fail(&image(&format!("{name} --host-path path={path},mount=/data")), "true");
             assert!(code == "not-started" && message.contains(cause), "{name}: {message}");
         }
 
-        let (sly, mount) =
-            ("sly --host-path path=/run/data,mount=/data,readwrite", "--host-path path=/run/data,mount=/data/in");
+        let (sly, mount) = (
+            "sly --host-path path=/run/data,mount=/data,readwrite",
+            "--host-path path=/run/data,mount=/data/in",
+        );
         machine.fail(&image(&format!("{sly} --working-dir /data/private/inner")), "true");
-        assert!(machine.output("sly", 1)[0].contains("cannot work in /data/private/inner: Permission denied"));
         assert!(
-            cluster.refusal(&Machine::line(&image(&format!("too-{sly} {mount}")), "true")).1.contains("side by side")
+            machine.output("sly", 1)[0]
+                .contains("cannot work in /data/private/inner: Permission denied")
+        );
+        assert!(
+            cluster
+                .refusal(&Machine::line(&image(&format!("too-{sly} {mount}")), "true"))
+                .1
+                .contains("side by side")
         );
 
         let bold = "--host-path path=/run/data --run-as-uid 0 --host-network --host-ipc --capability NET_ADMIN";
-        let (code, message) = robot.refusal(&Machine::line(&image(&format!("bold {bold}")), "true"));
+        let (code, message) =
+            robot.refusal(&Machine::line(&image(&format!("bold {bold}")), "true"));
         assert!(
-            code == "policy" && message.contains("needs any-user capability:NET_ADMIN host-ipc host-network,"),
+            code == "policy"
+                && message.contains("needs any-user capability:NET_ADMIN host-ipc host-network,"),
             "{message}"
         );
         cluster.ask("project allow default any-user host-network host-ipc capability:NET_ADMIN");
         let namespaces = "readlink /proc/self/ns/net; readlink /proc/self/ns/ipc";
-        let seen = machine.complete(&image(&format!("bold {bold}")), &format!("ls /run/data/private; {namespaces}"));
+        let seen = machine.complete(
+            &image(&format!("bold {bold}")),
+            &format!("ls /run/data/private; {namespaces}"),
+        );
         assert_eq!(seen, format!("inner\n{}", machine.sh(namespaces)));
         assert_eq!(machine.sh("ls /run/allot; ls /run/data | wc -l"), "3");
     });
@@ -245,7 +295,12 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         fails_with(&format!("never -i {remote} --image-pull-policy Never"), "not on the node");
         fails_with("typo -i 127.0.0.1:5000/test:2", "manifest unknown");
         assert_eq!(machine.complete(&format!("first -i {remote}"), "echo pulled"), "pulled");
-        assert!(machine.cluster.print("history --entity-name first").contains("pulling 127.0.0.1:5000/test:1"));
+        assert!(
+            machine
+                .cluster
+                .print("history --entity-name first")
+                .contains("pulling 127.0.0.1:5000/test:1")
+        );
         fails_with("namesake -i test:1 --image-pull-policy Never", "not on the node");
         drop(registry);
         machine.complete(&format!("kept -i {remote}"), "true");
@@ -255,10 +310,14 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         let mut guarded = config;
         guarded["auth"] = json!({"htpasswd": {"realm": "test", "path": machine.path("passwords")}});
         let registry = serve(&guarded);
-        let values =
-            "--from-literal url=127.0.0.1:5000 --from-literal username=kim --from-literal password=open-sesame-42";
-        machine.cluster.ask(&format!("credential create hub --scope account --type registry {values}"));
-        machine.complete(&format!("signed-in -i {remote} --image-pull-policy Always --image-pull-secret hub"), "true");
+        let values = "--from-literal url=127.0.0.1:5000 --from-literal username=kim --from-literal password=open-sesame-42";
+        machine
+            .cluster
+            .ask(&format!("credential create hub --scope account --type registry {values}"));
+        machine.complete(
+            &format!("signed-in -i {remote} --image-pull-policy Always --image-pull-secret hub"),
+            "true",
+        );
         fails_with(&format!("anonymous -i {remote} --image-pull-policy Always"), "auth");
 
         // The image is on the node now, but only for those whose secret has worked.
@@ -266,14 +325,22 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
         let [ann, _, bo] = super::tenants::tenants(machine);
         ann.complete(&format!("private -i {remote} --image-pull-secret hub"), "true");
         let wrong = values.replace("open-sesame-42", "guess");
-        machine.cluster.ask(&format!("credential create guess --scope account --type registry {wrong}"));
-        for flags in ["none", "guessed --image-pull-secret guess", "cached --image-pull-policy Never"] {
+        machine
+            .cluster
+            .ask(&format!("credential create guess --scope account --type registry {wrong}"));
+        for flags in
+            ["none", "guessed --image-pull-secret guess", "cached --image-pull-policy Never"]
+        {
             let name = bo.submit(&format!("{flags} -i {remote}"), "true");
             assert_eq!(machine.finish(&name, "Failed")["reason"]["code"], "image-pull");
         }
         drop(registry);
         bo.complete(&format!("offline -i {remote} --image-pull-secret hub"), "true");
-        assert_eq!(machine.sh("grep -rlas -e open-sesame -e a2ltOm9wZW4t n /run /var/lib/containers || true"), "");
+        assert_eq!(
+            machine
+                .sh("grep -rlas -e open-sesame -e a2ltOm9wZW4t n /run /var/lib/containers || true"),
+            ""
+        );
     });
 }
 
@@ -285,7 +352,10 @@ fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_it
         let mut agent = machine.agent("--container-network none");
         assert_eq!(codes(&machine.node()["findings"]), ["no-container-gpus"]);
         let script = "can /dev/nvidia*; echo $CUDA_VISIBLE_DEVICES; exec sleep 300";
-        assert_eq!(machine.submit(&image("w --gpu-portion-request 0.5"), script)["reason"]["code"], "never-fits");
+        assert_eq!(
+            machine.submit(&image("w --gpu-portion-request 0.5"), script)["reason"]["code"],
+            "never-fits"
+        );
         machine.write_cdi(2, "0.5.0");
         agent.restart();
         assert_eq!(machine.output("w", 2), ["nvidia7", "GPU-0"]);
@@ -294,12 +364,15 @@ fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_it
         agent.restart();
         let container = machine.sh("podman ps --quiet");
         signal(machine.sh("cat ${T}n/pods/[0-9]*/lock").parse().unwrap(), Signal::SIGKILL);
-        wait_until("the next attempt", || machine.cluster.reach("Running", "w")["pods"][0]["attempt"] == 2);
+        wait_until("the next attempt", || {
+            machine.cluster.reach("Running", "w")["pods"][0]["attempt"] == 2
+        });
         let again = machine.sh("podman ps --all --quiet");
         assert!(again != container && again.lines().count() == 1);
 
         machine.output("w", 2);
-        let pid = machine.sh(&format!("pgrep -P $(podman inspect --format '{{{{.State.Pid}}}}' {again})"));
+        let pid = machine
+            .sh(&format!("pgrep -P $(podman inspect --format '{{{{.State.Pid}}}}' {again})"));
         machine.set(&format!("gpu0/processes/{pid}"), 41 * GIB);
         assert_eq!(machine.finish("w", "Failed")["reason"]["code"], "gpu-memory-limit");
     });

@@ -11,11 +11,15 @@ use crate::system::cluster::{Background, column, text, wait_until};
 fn gpus_are_reported_with_their_topology_and_labels_less_what_the_operator_keeps_back() {
     on_a_machine(&[], |machine| {
         machine.add_gpus(4);
-        for (index, nvlink, switch) in [(0, "a", "x"), (1, "b", "x"), (2, "a", "y"), (3, "b", "z")] {
+        for (index, nvlink, switch) in [(0, "a", "x"), (1, "b", "x"), (2, "a", "y"), (3, "b", "z")]
+        {
             machine.add_pci_device(index + 1, switch, index / 2);
-            for (file, value) in
-                [("nvlink", nvlink), ("switch", switch), ("clique", "7"), ("reserved", &GIB.to_string())]
-            {
+            for (file, value) in [
+                ("nvlink", nvlink),
+                ("switch", switch),
+                ("clique", "7"),
+                ("reserved", &GIB.to_string()),
+            ] {
                 machine.set(&format!("gpu{index}/{file}"), value);
             }
         }
@@ -28,7 +32,10 @@ fn gpus_are_reported_with_their_topology_and_labels_less_what_the_operator_keeps
             ["GPU-0 GPU-1 GPU-2 GPU-3", "0 0 1 1", "1 2 1 2", "1 1 null null"]
         );
         assert_eq!(node["gpus"][0]["memoryBytes"], 79 * GIB);
-        assert_eq!(node["cpuCores"], std::thread::available_parallelism().unwrap().get() as f64 - 0.5);
+        assert_eq!(
+            node["cpuCores"],
+            std::thread::available_parallelism().unwrap().get() as f64 - 0.5
+        );
         let memory: u64 = machine.sh("awk '/MemTotal/ {print $2}' /proc/meminfo").parse().unwrap();
         assert_eq!(
             (&node["memoryBytes"], &node["extendedResources"]),
@@ -62,7 +69,12 @@ fn divide(machine: &Machine, devices: &[(u32, &str, u32)]) {
     machine.sh("mkdir /dev/nvidia-caps /proc/driver/nvidia-caps");
     for (slot, profile, instance) in devices {
         let folder = format!("gpu0/mig{slot}");
-        machine.add_device(&folder, &format!("MIG-{slot}"), &format!("NVIDIA H100 80GB HBM3 MIG {profile}"), 10 * GIB);
+        machine.add_device(
+            &folder,
+            &format!("MIG-{slot}"),
+            &format!("NVIDIA H100 80GB HBM3 MIG {profile}"),
+            10 * GIB,
+        );
         machine.set(&format!("{folder}/instance"), instance);
         for (name, minor) in [("access", instance * 10), ("ci0/access", instance * 11)] {
             machine.sh(&format!(
@@ -88,11 +100,17 @@ fn under_the_single_strategy_a_mig_device_is_one_whole_gpu() {
             [&labels["nvidia.com/gpu.product"], &labels["nvidia.com/mig.strategy"]],
             ["NVIDIA-H100-80GB-HBM3-MIG-3g.40gb", "single"]
         );
-        machine.submit("w -g 1", "echo $CUDA_VISIBLE_DEVICES; can /dev/nvidia7 /dev/nvidia-caps/*; exec sleep 300");
+        machine.submit(
+            "w -g 1",
+            "echo $CUDA_VISIBLE_DEVICES; can /dev/nvidia7 /dev/nvidia-caps/*; exec sleep 300",
+        );
         assert_eq!(machine.output("w", 2), ["MIG-0", "nvidia7 nvidia-cap10 nvidia-cap11"]);
         assert_eq!(held(machine), 1);
         let fraction = machine.submit("fraction --gpu-portion-request 0.5", "true");
-        assert!(fraction["reason"]["remedy"].as_str().unwrap().contains("MIG device has no fractions"), "{fraction}");
+        assert!(
+            fraction["reason"]["remedy"].as_str().unwrap().contains("MIG device has no fractions"),
+            "{fraction}"
+        );
     });
 }
 
@@ -103,7 +121,8 @@ fn under_the_mixed_strategy_a_mig_device_is_asked_for_by_profile_and_charged_by_
         divide(machine, &[(0, "1g.10gb", 1), (1, "3g.40gb", 2)]);
         let _agent = machine.agent("");
         assert_eq!(machine.node()["labels"]["nvidia.com/mig-3g.40gb.count"], "1");
-        let gpus = |workload: &str| machine.submit(workload, "exec sleep 300")["pods"][0]["gpus"].clone();
+        let gpus =
+            |workload: &str| machine.submit(workload, "exec sleep 300")["pods"][0]["gpus"].clone();
         assert_eq!(gpus("slice --extended-resource nvidia.com/mig-3g.40gb=1"), json!(["MIG-1"]));
         assert_eq!(held(machine), 3);
         assert_eq!(gpus("whole -g 1"), json!(["GPU-1"]));
@@ -124,7 +143,10 @@ fn a_gpu_that_a_foreign_process_uses_is_withheld_until_it_leaves() {
         assert!(machine.node()["gpus"][1]["withheld"].is_object());
         machine.submit("own -g 1", "echo 1 > driver/gpu0/processes/$$; exec sleep 300");
         let node = machine.wait_for_conditions(&["-", "foreign-process"]);
-        assert_eq!(node["gpus"][1]["withheld"]["message"], format!("process {} (sleep) is using it", stranger.0.id()));
+        assert_eq!(
+            node["gpus"][1]["withheld"]["message"],
+            format!("process {} (sleep) is using it", stranger.0.id())
+        );
         assert_eq!(machine.submit("next -g 1", "true")["phase"], "Pending");
         drop(stranger);
         machine.finish("next", "Completed");
@@ -146,16 +168,24 @@ fn a_driver_that_hangs_or_crashes_stops_neither_the_agent_nor_running_work() {
 
         machine.set("hang", "");
         assert_eq!(machine.complete("meanwhile", "echo done"), "done");
-        assert_eq!(codes(&machine.wait_for_conditions(&["driver-silent"])["findings"]), ["driver-silent"]);
+        assert_eq!(
+            codes(&machine.wait_for_conditions(&["driver-silent"])["findings"]),
+            ["driver-silent"]
+        );
         agent.restart();
         assert_eq!(machine.complete("later", "echo done"), "done");
         machine.unset("hang");
         machine.wait_for_conditions(&["-"]);
 
         machine.set("crash", "");
-        wait_until("the crash to be reported", || codes(&machine.node()["findings"]) == ["driver-failed"]);
+        wait_until("the crash to be reported", || {
+            codes(&machine.node()["findings"]) == ["driver-failed"]
+        });
         let workload = machine.cluster.ask("workload describe w");
-        assert_eq!((&workload["phase"], &workload["pods"][0]["attempt"]), (&json!("Running"), &json!(1)));
+        assert_eq!(
+            (&workload["phase"], &workload["pods"][0]["attempt"]),
+            (&json!("Running"), &json!(1))
+        );
     });
 }
 
@@ -163,7 +193,8 @@ fn a_driver_that_hangs_or_crashes_stops_neither_the_agent_nor_running_work() {
 fn the_doctor_names_each_fault_with_its_remedy_and_is_content_once_they_are_mended() {
     on_a_machine(&["podman --version", "iptables --version"], |machine| {
         let doctor = |flags: &str| {
-            let done = machine.agent_command("n", &format!("doctor -o json {flags}")).output().unwrap();
+            let done =
+                machine.agent_command("n", &format!("doctor -o json {flags}")).output().unwrap();
             let findings = serde_json::from_slice::<Value>(&done.stdout)
                 .unwrap_or_else(|_| panic!("{}", text(&done.stderr)))["findings"]
                 .take();
@@ -172,7 +203,10 @@ fn the_doctor_names_each_fault_with_its_remedy_and_is_content_once_they_are_mend
             codes(&findings)
         };
         fs::remove_dir(machine.path("driver")).unwrap();
-        assert_eq!(doctor("--container-engine none"), ["runs-nothing", "driver-missing", "not-joined"]);
+        assert_eq!(
+            doctor("--container-engine none"),
+            ["runs-nothing", "driver-missing", "not-joined"]
+        );
 
         machine.add_gpus(1);
         machine.enroll("n");
@@ -180,12 +214,27 @@ fn the_doctor_names_each_fault_with_its_remedy_and_is_content_once_they_are_mend
         machine.sh("chmod 644 n/identity.json; echo '{' > networks/rail.conf");
         assert_eq!(
             doctor("--exclude-gpus GPU-9 --copy-output-to absent"),
-            ["network-unusable", "no-container-gpus", "unknown-gpu", "identity-exposed", "no-uvm", "folder-unwritable"]
+            [
+                "network-unusable",
+                "no-container-gpus",
+                "unknown-gpu",
+                "identity-exposed",
+                "no-uvm",
+                "folder-unwritable"
+            ]
         );
         machine.sh("touch /dev/nvidia-uvm");
         assert_eq!(
-            doctor("--host-processes --container-network typo --publish-address 198.18.0.1 --copy-output-to out"),
-            ["no-containers", "network-unusable", "no-publish-address", "identity-exposed", "copies-exposed"]
+            doctor(
+                "--host-processes --container-network typo --publish-address 198.18.0.1 --copy-output-to out"
+            ),
+            [
+                "no-containers",
+                "network-unusable",
+                "no-publish-address",
+                "identity-exposed",
+                "copies-exposed"
+            ]
         );
         let refused = machine.agent_command("n", "--host-processes").output().unwrap();
         assert!(text(&refused.stderr).contains("chmod 600"), "{}", text(&refused.stderr));
@@ -194,11 +243,20 @@ fn the_doctor_names_each_fault_with_its_remedy_and_is_content_once_they_are_mend
         machine.sh("chmod 600 n/identity.json; rm networks/rail.conf");
         assert_eq!(doctor("--host-processes"), [""; 0]);
         assert!(
-            text(&machine.agent_command("n", "--copy-output-to out").output().unwrap().stderr).contains("chmod go-w")
+            text(&machine.agent_command("n", "--copy-output-to out").output().unwrap().stderr)
+                .contains("chmod go-w")
         );
-        for (url, cause) in [("127.0.0.1:1", "start it with"), (machine.cluster.url().as_str(), "join token")] {
-            let refused = machine.agent_command("new", &format!("--url {url} --join-token junk")).output().unwrap();
-            assert!(text(&refused.stderr).contains(cause) && !machine.path("new/identity.json").exists());
+        for (url, cause) in
+            [("127.0.0.1:1", "start it with"), (machine.cluster.url().as_str(), "join token")]
+        {
+            let refused = machine
+                .agent_command("new", &format!("--url {url} --join-token junk"))
+                .output()
+                .unwrap();
+            assert!(
+                text(&refused.stderr).contains(cause)
+                    && !machine.path("new/identity.json").exists()
+            );
         }
     });
 }

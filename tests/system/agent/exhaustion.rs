@@ -15,7 +15,9 @@ fn agent_with_small_disk(machine: &Machine) -> Agent<'_> {
 /// It runs in its default working directory.
 fn submit(machine: &Machine, name: &str, script: &str) {
     let script = shlex::try_quote(script).unwrap();
-    machine.cluster.ask(&format!("training submit {name} --cpu-core-request 0.01 -- sh -c {script}"));
+    machine
+        .cluster
+        .ask(&format!("training submit {name} --cpu-core-request 0.01 -- sh -c {script}"));
 }
 
 #[test]
@@ -31,11 +33,16 @@ fn a_job_that_fills_the_disk_is_ended_and_loses_only_its_newest_file() {
             submit(
                 machine,
                 name,
-                &format!("head -c 2000000 /dev/zero > sound; sleep 0.1; cat /dev/zero > torn; {then}"),
+                &format!(
+                    "head -c 2000000 /dev/zero > sound; sleep 0.1; cat /dev/zero > torn; {then}"
+                ),
             );
             let reason = machine.finish(name, "Failed")["reason"].take();
             assert_eq!(reason["code"], "disk-full", "{reason}");
-            assert!(reason["message"].as_str().unwrap().ends_with("the node deleted torn"), "{reason}");
+            assert!(
+                reason["message"].as_str().unwrap().ends_with("the node deleted torn"),
+                "{reason}"
+            );
             machine.cluster.print(&format!("cp {name}:sound ."));
         }
         machine.cluster.touch("go");
@@ -54,7 +61,10 @@ fn a_job_ends_on_a_disk_that_stays_full_and_says_what_output_it_lost() {
         machine.sh("cat /dev/zero > n/other 2> /dev/null || touch go");
         machine.finish("w", "Completed");
         let gaps = machine.cluster.ask("workload logs w")["gaps"].take();
-        assert!(gaps[0]["message"].as_str().unwrap().contains("no room for its last 588895 bytes"), "{gaps}");
+        assert!(
+            gaps[0]["message"].as_str().unwrap().contains("no room for its last 588895 bytes"),
+            "{gaps}"
+        );
     });
 }
 
@@ -74,10 +84,18 @@ fn the_oldest_results_make_room_and_the_history_says_so() {
         wait_until("room", || machine.sh("find n/files -name model | wc -l") == "2");
 
         let history = machine.cluster.ask("history --entity-type workload");
-        let deletions: Vec<_> =
-            history.as_array().unwrap().iter().filter(|entry| entry["type"] == "results-deleted").cloned().collect();
+        let deletions: Vec<_> = history
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|entry| entry["type"] == "results-deleted")
+            .cloned()
+            .collect();
         assert_eq!(column(&deletions.clone().into(), "entityName"), ["older"]);
-        assert!(deletions[0]["message"].as_str().unwrap().ends_with("its disk was nearly full"), "{deletions:?}");
+        assert!(
+            deletions[0]["message"].as_str().unwrap().ends_with("its disk was nearly full"),
+            "{deletions:?}"
+        );
         for name in ["paused", "newer"] {
             machine.cluster.print(&format!("cp {name}:model ."));
         }
@@ -91,7 +109,8 @@ impl SmallMemory {
     fn create(bytes: u64) -> Self {
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
         let parent = memberships.lines().find_map(|line| line.split_once(":memory:")).unwrap().1;
-        let folder = PathBuf::from(format!("/sys/fs/cgroup/memory{parent}/small-{}", uuid::Uuid::now_v7()));
+        let folder =
+            PathBuf::from(format!("/sys/fs/cgroup/memory{parent}/small-{}", uuid::Uuid::now_v7()));
         fs::create_dir(&folder).unwrap();
         fs::write(folder.join("memory.limit_in_bytes"), bytes.to_string()).unwrap();
         fs::write(folder.join("memory.swappiness"), "0").unwrap();
@@ -101,7 +120,10 @@ impl SmallMemory {
     fn around(&self, inner: &Command) -> Command {
         let mut command = Command::new("sh");
         command.args(["-c", "echo $$ > \"$0\"/cgroup.procs; exec \"$@\""]).arg(&self.0);
-        command.arg(inner.get_program()).args(inner.get_args()).current_dir(inner.get_current_dir().unwrap());
+        command
+            .arg(inner.get_program())
+            .args(inner.get_args())
+            .current_dir(inner.get_current_dir().unwrap());
         command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command
     }
@@ -121,12 +143,15 @@ fn the_pod_that_is_furthest_over_its_request_is_killed_for_memory() {
         let command = machine.agent_command("n", &format!("--host-processes {PLAIN}"));
         let _agent = machine.start_agent("n", memory.around(&command));
         let hold = |mebibytes: u32| {
-            format!("perl -e 'vec($x, {mebibytes} << 20, 8) = 1; $| = 1; print \"held\\n\"; sleep 600'")
+            format!(
+                "perl -e 'vec($x, {mebibytes} << 20, 8) = 1; $| = 1; print \"held\\n\"; sleep 600'"
+            )
         };
         // The largest process by far, but within its request.
         machine.submit("large --cpu-memory-request 700Mi", &format!("exec {}", hold(600)));
         machine.output("large", 1);
-        let reason = machine.fail("greedy --cpu-memory-request 50Mi", &format!("exec {}", hold(500)));
+        let reason =
+            machine.fail("greedy --cpu-memory-request 50Mi", &format!("exec {}", hold(500)));
         assert_eq!(reason.0, "out-of-memory", "{reason:?}");
         assert_eq!(machine.cluster.ask("workload describe large")["phase"], "Running");
     });

@@ -18,7 +18,11 @@ use crate::system::{
 };
 
 fn path_of(relative: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(relative).canonicalize().expect("run .ci/frameworks")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("..")
+        .join(relative)
+        .canonicalize()
+        .expect("run .ci/frameworks")
 }
 
 fn prefix() -> String {
@@ -40,7 +44,9 @@ fn on_two_nodes(test: impl FnOnce(&Machine, &str) + Send) {
             "--allow host-path-read:{prefix},host-path:{out} --storage-class homes={}",
             machine.path("homes").display()
         ));
-        let mounts = format!("--host-path path={prefix},mount={prefix} --host-path path={out},mount=/out,readwrite");
+        let mounts = format!(
+            "--host-path path={prefix},mount={prefix} --host-path path={out},mount=/out,readwrite"
+        );
         test(
             machine,
             &format!(
@@ -54,8 +60,10 @@ fn on_two_nodes(test: impl FnOnce(&Machine, &str) + Send) {
 #[track_caller]
 fn line_with(machine: &Machine, workload: &str, wanted: &str) -> String {
     wait_for(&format!("{wanted:?} from {workload}"), || {
-        let (output, name) =
-            (text(&machine.cluster.run(&format!("workload logs {workload}")).stdout), workload.split(' ').next());
+        let (output, name) = (
+            text(&machine.cluster.run(&format!("workload logs {workload}")).stdout),
+            workload.split(' ').next(),
+        );
         let view = machine.cluster.ask(&format!("workload describe {}", name?));
         assert_ne!(view["phase"], "Failed", "{} {output}", view["reason"]);
         output.lines().find(|line| line.contains(wanted)).map(str::to_owned)
@@ -67,16 +75,28 @@ fn line_with(machine: &Machine, workload: &str, wanted: &str) -> String {
 fn torchrun_is_preempted_saves_a_checkpoint_resumes_and_finishes() {
     on_two_nodes(|machine, container| {
         let cluster = &machine.cluster;
-        cluster.ask(&format!("training pytorch submit fit --workers 1 -g 1 {container} -c -- torchrun train.py /out"));
+        cluster.ask(&format!(
+            "training pytorch submit fit --workers 1 -g 1 {container} -c -- torchrun train.py /out"
+        ));
         let starts = ["fit", "fit --pod 1"].map(|pod| line_with(machine, pod, "starts at"));
         let nodes = column(&cluster.ask("workload describe fit")["pods"], "node");
         assert_ne!(nodes[0], nodes[1]);
-        assert_eq!(starts, [0, 1].map(|rank| format!("rank {rank} of 2 on {} starts at step 0", nodes[rank])));
+        assert_eq!(
+            starts,
+            [0, 1].map(|rank| format!("rank {rank} of 2 on {} starts at step 0", nodes[rank]))
+        );
         line_with(machine, "fit", "at step 100");
 
         machine.complete(&format!("urgent -g 1 --priority medium -i {IMAGE}"), "true");
-        let step = line_with(machine, "fit --attempt 1", "stopped at step").split(' ').nth(3).unwrap().to_owned();
-        assert!(line_with(machine, "fit --attempt 2", "starts at").ends_with(&format!("starts at step {step}")));
+        let step = line_with(machine, "fit --attempt 1", "stopped at step")
+            .split(' ')
+            .nth(3)
+            .unwrap()
+            .to_owned();
+        assert!(
+            line_with(machine, "fit --attempt 2", "starts at")
+                .ends_with(&format!("starts at step {step}"))
+        );
         cluster.touch("out/enough");
         assert_eq!(machine.finish("fit", "Completed")["preemptions"], 1);
         assert!(line_with(machine, "fit --pod 1", "finished").ends_with("3.00x + 1.00"));
@@ -90,12 +110,16 @@ fn elastic_torchrun_grows_and_shrinks_within_one_attempt() {
         let cluster = &machine.cluster;
         cluster.ask("node cordon n2");
         let elastic = "--no-master --min-replicas 1 --max-replicas 2 -g 1";
-        cluster.ask(&format!("training pytorch submit fit {elastic} {container} -c -- torchrun train.py /out"));
+        cluster.ask(&format!(
+            "training pytorch submit fit {elastic} {container} -c -- torchrun train.py /out"
+        ));
         line_with(machine, "fit", "rank 0 of 1");
         cluster.ask("node uncordon n2");
         line_with(machine, "fit --pod 1", "of 2 on n2");
         cluster.ask("node drain n2");
-        wait_until("it to go on alone", || cluster.print("workload logs fit").matches("rank 0 of 1").count() >= 2);
+        wait_until("it to go on alone", || {
+            cluster.print("workload logs fit").matches("rank 0 of 1").count() >= 2
+        });
         cluster.touch("out/enough");
         assert_eq!(column(&machine.finish("fit", "Completed")["pods"], "attempt"), ["1"]);
     });
@@ -138,7 +162,9 @@ fn jupyterlab_runs_code_in_a_browser_and_keeps_its_volume_through_a_suspension()
     on_two_nodes(|machine, container| {
         let (cluster, browser) = (&machine.cluster, Browser::start());
         let home = "--new-pvc claimname=home,storageclass=homes,path=/notes --readiness-probe 8888";
-        cluster.ask(&format!("workspace submit lab --template jupyter --preemptible {container} {home}"));
+        cluster.ask(&format!(
+            "workspace submit lab --template jupyter --preemptible {container} {home}"
+        ));
         for (code, expected) in [
             ("open('/notes/n', 'w').write('6*7'); print('saved', 1 + 1)", "saved 2"),
             ("print('read', eval(open('/notes/n').read()))", "read 42"),
@@ -161,18 +187,22 @@ fn jupyterlab_runs_code_in_a_browser_and_keeps_its_volume_through_a_suspension()
 fn a_language_model_answers_every_request_through_an_update_and_a_scale_down() {
     let (cluster, prefix) = (Cluster::start("--nodes 2"), prefix());
     let flags = "-g 1 --preemptibility preemptible --serving-port 8000 --replicas 2 -e VERSION=1 -e HF_HUB_OFFLINE=1 -e USER=server --create-home-dir";
-    let view = cluster
-        .ask(&format!("inference submit chat {flags} -- {prefix}/bin/python {}/model.py {prefix}/model", programs()));
+    let view = cluster.ask(&format!(
+        "inference submit chat {flags} -- {prefix}/bin/python {}/model.py {prefix}/model",
+        programs()
+    ));
     let (url, token) = (view["url"].as_str().unwrap(), cluster.bearer());
     let settle_at = |names: &[&str]| {
         wait_until("its replicas", || {
             let pods = cluster.ask("inference describe chat")["pods"].take();
-            column(&pods, "name") == names && column(&pods, "phase").iter().all(|phase| phase == "Running")
+            column(&pods, "name") == names
+                && column(&pods, "phase").iter().all(|phase| phase == "Running")
         })
     };
     settle_at(&["chat-0", "chat-1"]);
     let ask = || {
-        let mut reply = web::send("POST", url, &[("authorization", &token)], b"The capital of France is");
+        let mut reply =
+            web::send("POST", url, &[("authorization", &token)], b"The capital of France is");
         assert!(reply.body_mut().read_to_string().unwrap().contains("Paris"));
         web::header(&reply, "version").concat()
     };
@@ -190,9 +220,14 @@ fn a_language_model_answers_every_request_through_an_update_and_a_scale_down() {
 #[test]
 #[ignore = "heavy"]
 fn grpc_streams_both_ways_and_keeps_its_status() {
-    let (cluster, python, program) =
-        (Cluster::start("--nodes 1"), format!("{}/bin/python", prefix()), format!("{}/shout.py", programs()));
-    cluster.ask(&format!("inference submit voice --serving-port container=9000,protocol=grpc -- {python} {program}"));
+    let (cluster, python, program) = (
+        Cluster::start("--nodes 1"),
+        format!("{}/bin/python", prefix()),
+        format!("{}/shout.py", programs()),
+    );
+    cluster.ask(&format!(
+        "inference submit voice --serving-port container=9000,protocol=grpc -- {python} {program}"
+    ));
     let call = |token: &str| {
         text(
             &Command::new(&python)
@@ -202,14 +237,18 @@ fn grpc_streams_both_ways_and_keeps_its_status() {
                 .stdout,
         )
     };
-    assert_eq!([call(&cluster.bearer()), call("none")], ["ONE\nTWO\nOUT_OF_RANGE\n", "UNAUTHENTICATED\n"]);
+    assert_eq!(
+        [call(&cluster.bearer()), call("none")],
+        ["ONE\nTWO\nOUT_OF_RANGE\n", "UNAUTHENTICATED\n"]
+    );
 }
 
 #[test]
 #[ignore = "heavy"]
 fn runapy_works_and_schemathesis_finds_no_server_error() {
     let cluster = Cluster::start("--nodes 2 --hollow");
-    let (robot, bin) = (cluster.ask("service-account create client"), format!("{}/clients/bin", prefix()));
+    let (robot, bin) =
+        (cluster.ask("service-account create client"), format!("{}/clients/bin", prefix()));
     cluster.grant("--service-account client", "system-administrator", "account");
     let mut runapy = Command::new(format!("{bin}/python"));
     runapy.arg(format!("{}/runapy_calls.py", programs())).arg(cluster.url());

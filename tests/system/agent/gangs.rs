@@ -27,7 +27,10 @@ const GREET: &str = r#"head -c 1000000 /dev/zero > /tmp/index.html; echo $ALLOT_
 fn assert_all_have_met(machine: &Machine, name: &str, pods: u32) {
     let all: Vec<_> = (0..pods).map(|rank| format!("{name}-{rank} 1000000")).collect();
     for pod in 0..pods {
-        assert_eq!(machine.output(&format!("{name} --pod {pod}"), 2), [all.join(" "), format!("{name}-0")]);
+        assert_eq!(
+            machine.output(&format!("{name} --pod {pod}"), 2),
+            [all.join(" "), format!("{name}-0")]
+        );
     }
 }
 
@@ -36,7 +39,10 @@ fn two_gangs_on_the_same_two_nodes_each_have_a_network_of_their_own() {
     on_a_machine(&[PODMAN.as_slice(), &NEEDS].concat(), |machine| {
         machine.add_image("podman");
         let _agents = machine.two_nodes("--container-network none");
-        assert_eq!(column(&machine.cluster.ask("node list"), "address"), ["192.0.2.1", "192.0.2.2"]);
+        assert_eq!(
+            column(&machine.cluster.ask("node list"), "address"),
+            ["192.0.2.1", "192.0.2.2"]
+        );
         submit(machine, "a", "--workers 3 --gpu-portion-request 0.34", GREET);
         submit(machine, "b", "--workers 2 --gpu-portion-request 0.3", GREET);
         assert_all_have_met(machine, "a", 3);
@@ -60,7 +66,12 @@ fn the_pods_of_an_elastic_gang_hear_of_one_that_joins_later() {
         machine.add_image("podman");
         let [mut first, _second] = machine.two_nodes("--container-network none");
         machine.cluster.ask("node cordon n2");
-        submit(machine, "w", "--min-replicas 1 --max-replicas 2 -g 1", &format!("WORLD_SIZE=2; {GREET}"));
+        submit(
+            machine,
+            "w",
+            "--min-replicas 1 --max-replicas 2 -g 1",
+            &format!("WORLD_SIZE=2; {GREET}"),
+        );
         machine.cluster.reach("Running", "w");
         first.kill();
         machine.cluster.ask("node uncordon n2");
@@ -68,7 +79,9 @@ fn the_pods_of_an_elastic_gang_hear_of_one_that_joins_later() {
         assert_all_have_met(machine, "w", 2);
 
         machine.cluster.ask("node drain n2");
-        wait_until("it to shrink", || column(&machine.cluster.ask("workload describe w")["pods"], "attempt") == ["1"]);
+        wait_until("it to shrink", || {
+            column(&machine.cluster.ask("workload describe w")["pods"], "attempt") == ["1"]
+        });
         machine.cluster.ask("node uncordon n2");
         machine.cluster.reach("Running", "w");
         wait_until("it to grow", || {

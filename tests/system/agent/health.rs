@@ -15,7 +15,8 @@ fn each_kind_of_fault_takes_its_gpu_out_of_service_and_moves_its_work() {
         let run = |attempt: usize| {
             wait_for("the next attempt", || {
                 let seen = machine.cluster.ask("workload describe w");
-                (seen["phase"] == "Running" && seen["pods"][0]["attempt"] == attempt).then_some(seen)
+                (seen["phase"] == "Running" && seen["pods"][0]["attempt"] == attempt)
+                    .then_some(seen)
             })
         };
         run(1);
@@ -24,12 +25,17 @@ fn each_kind_of_fault_takes_its_gpu_out_of_service_and_moves_its_work() {
             wait_until("the XID to be read", || !machine.path("driver/gpu0/xid").exists());
         }
         for (index, (file, value)) in
-            [("xid", 79), ("xid", 43), ("ecc", 1), ("recovery", 1), ("lost", 1)].into_iter().enumerate()
+            [("xid", 79), ("xid", 43), ("ecc", 1), ("recovery", 1), ("lost", 1)]
+                .into_iter()
+                .enumerate()
         {
             machine.set(&format!("gpu{index}/{file}"), value);
             let moved = run(index + 2);
             assert_eq!(moved["pods"][0]["gpus"], json!([format!("GPU-{}", index + 1)]));
-            assert_eq!((&moved["lastEviction"]["rule"], &moved["retries"]), (&json!("gpu-fault"), &json!(0)));
+            assert_eq!(
+                (&moved["lastEviction"]["rule"], &moved["retries"]),
+                (&json!("gpu-fault"), &json!(0))
+            );
         }
         let history = machine.cluster.ask("history --entity-name n");
         let messages: Vec<_> = column(&history, "message")
@@ -84,7 +90,9 @@ fn a_gpu_that_cannot_be_read_is_withheld_only_for_now_and_a_pod_placed_on_it_que
 
         machine.unset("gpu0/minor");
         machine.sh(&format!("pkill -KILL -P {} -f watch-gpus", agent.process.id()));
-        wait_until("the survey", || codes(&machine.node()["findings"]).contains(&"gpu-unusable".to_owned()));
+        wait_until("the survey", || {
+            codes(&machine.node()["findings"]).contains(&"gpu-unusable".to_owned())
+        });
         machine.wait_for_conditions(&["driver-silent"]);
         machine.set("gpu0/minor", 7);
         machine.sh(&format!("pkill -KILL -P {} -f watch-gpus", agent.process.id()));
@@ -97,8 +105,9 @@ fn a_node_takes_no_work_while_its_disk_is_full_or_a_pod_is_stuck() {
     on_a_machine(&[], |machine| {
         machine.sh("mkdir n; mount -t tmpfs -o size=20m none n");
         let _agent = machine.agent("--exclude-gpus all --container-engine none");
-        let is_unfit_for =
-            |code: &str| machine.node()["takesNoWork"] == true && codes(&machine.node()["findings"]) == [code];
+        let is_unfit_for = |code: &str| {
+            machine.node()["takesNoWork"] == true && codes(&machine.node()["findings"]) == [code]
+        };
         machine.cluster.print("training submit hog --wait -- sh -c 'head -c 19m /dev/zero > big'");
         machine.complete("after-hog", "true");
         assert_eq!(machine.sh("find n -name big"), "");
@@ -126,7 +135,9 @@ fn a_workload_whose_gpu_stays_idle_is_stopped_and_one_at_work_is_not() {
         machine.add_gpus(2);
         let _agent = machine.agent("");
         machine.sh("mkdir -m 777 driver/gpu0/busy driver/gpu1/busy");
-        machine.cluster.apply("{kind: Project, name: default, schedulingRules: {training: {idleGpuLimit: 3s}}}");
+        machine.cluster.apply(
+            "{kind: Project, name: default, schedulingRules: {training: {idleGpuLimit: 3s}}}",
+        );
         let working = "for file in processes busy; do echo 40 > driver/gpu${CUDA_VISIBLE_DEVICES#GPU-}/$file/$$; done; echo up; exec sleep 300";
         machine.submit("busy -g 1", working);
         machine.submit("without", "exec sleep 300");
@@ -134,7 +145,10 @@ fn a_workload_whose_gpu_stays_idle_is_stopped_and_one_at_work_is_not() {
         machine.submit("idle -g 1", "exec sleep 300");
         assert_eq!(machine.cluster.reach("Stopped", "idle")["reason"]["code"], "idle-gpu-limit");
         for name in ["busy", "without"] {
-            assert_eq!(machine.cluster.ask(&format!("workload describe {name}"))["phase"], "Running");
+            assert_eq!(
+                machine.cluster.ask(&format!("workload describe {name}"))["phase"],
+                "Running"
+            );
         }
     });
 }

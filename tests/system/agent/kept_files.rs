@@ -45,10 +45,18 @@ fn move_from(machine: &Machine, from: &str, to: &str) {
 fn assert_starts_afresh(machine: &Machine, name: &str, attempt: u32, why: &str) {
     let output = output_of(machine, name, attempt, 2);
     let said = format!("attempt {attempt} starts afresh");
-    assert!(output[0].contains(&said) && output[0].contains(why) && output[1].starts_with("1 "), "{output:?}");
-    wait_until("describe to tell of it", || machine.cluster.print(&format!("workload describe {name}")).contains(why));
+    assert!(
+        output[0].contains(&said) && output[0].contains(why) && output[1].starts_with("1 "),
+        "{output:?}"
+    );
+    wait_until("describe to tell of it", || {
+        machine.cluster.print(&format!("workload describe {name}")).contains(why)
+    });
     let history = column(&machine.cluster.ask(&format!("history --entity-name {name}")), "message");
-    assert!(history.iter().any(|message| message.contains(&said) && message.contains(why)), "{history:?}");
+    assert!(
+        history.iter().any(|message| message.contains(&said) && message.contains(why)),
+        "{history:?}"
+    );
 }
 
 #[test]
@@ -65,7 +73,8 @@ fn files_follow_a_pod_from_node_to_node_exactly_as_they_were() {
         submit(machine, "workspace submit w --preemptible", &format!("{script}; {COUNT}"));
         let first = output_of(machine, "w", 1, 2);
         assert!(
-            first[0].starts_with("notes kept 2 1577") && first[0].ends_with("weights 500 700 0 empty"),
+            first[0].starts_with("notes kept 2 1577")
+                && first[0].ends_with("weights 500 700 0 empty"),
             "{first:?}"
         );
 
@@ -91,7 +100,9 @@ fn a_pod_whose_files_cannot_follow_says_so_everywhere_and_they_can_still_be_fetc
         move_from(machine, "a", "b");
         assert_starts_afresh(machine, "w", 2, "the --move-limit of b is 1Mi");
 
-        machine.cluster.apply("{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 6s, nodeLostAfter: 6s}}");
+        machine.cluster.apply(
+            "{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 6s, nodeLostAfter: 6s}}",
+        );
         machine.cluster.ask("node uncordon a");
         b.kill();
         assert_starts_afresh(machine, "w", 3, "they are on b, which is down");
@@ -129,7 +140,9 @@ fn files_on_shared_storage_outlive_their_node() {
         submit(machine, "training submit w", COUNT);
         machine.finish("done", "Completed");
         output_of(machine, "w", 1, 1);
-        machine.cluster.apply("{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 6s, nodeLostAfter: 6s}}");
+        machine.cluster.apply(
+            "{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 6s, nodeLostAfter: 6s}}",
+        );
         machine.cluster.ask("node uncordon b");
         drop(a);
         machine.sh("rm -r a");
@@ -154,18 +167,29 @@ fn a_container_keeps_its_working_directory_and_a_workspace_its_home() {
             ("training", "in-app -i app:1", "code", "/app"),
             ("training", "named -i rooted:1 --working-dir /new/folder", "/top", "/new/folder"),
             ("training", "uploaded -i app:1 --upload code", "code", "/upload"),
-            ("training", "scratch -i rooted:1 --empty-dir-volume path=/s --working-dir /s", "/top", "/s"),
+            (
+                "training",
+                "scratch -i rooted:1 --empty-dir-volume path=/s --working-dir /s",
+                "/top",
+                "/s",
+            ),
             ("workspace", "lab -i app:1 --preemptible", "~/.profile", "/app"),
             ("workspace", "own-home -i app:1 --preemptible --create-home-dir", "code", "/app"),
         ];
         for (kind, workload, shipped, working_dir) in cases {
             let name = workload.split(' ').next().unwrap();
             let files = if kind == "workspace" { "count ~/count" } else { "count" };
-            let script =
-                format!("echo x | tee -a {files} > /dev/null; echo $PWD $(cat {shipped} {files}); exec sleep 600");
-            submit(machine, &format!("{kind} submit {workload} --termination-grace-period 0"), &script);
-            let expected =
-                |attempt: usize| format!("{working_dir} shipped{}", " x".repeat(attempt * files.split(' ').count()));
+            let script = format!(
+                "echo x | tee -a {files} > /dev/null; echo $PWD $(cat {shipped} {files}); exec sleep 600"
+            );
+            submit(
+                machine,
+                &format!("{kind} submit {workload} --termination-grace-period 0"),
+                &script,
+            );
+            let expected = |attempt: usize| {
+                format!("{working_dir} shipped{}", " x".repeat(attempt * files.split(' ').count()))
+            };
             assert_eq!(output_of(machine, name, 1, 1), [expected(1)]);
             restart(machine, name);
             assert_eq!(output_of(machine, name, 2, 1), [expected(2)]);
@@ -190,7 +214,11 @@ fn a_containers_files_move_with_their_owners_and_no_link_leads_a_copy_out() {
         let script = format!(
             "[ -e count ] || {{ touch theirs; chown 77:78 theirs; ln -s {outside} out; }}; stat -c %u:%g theirs; {COUNT}"
         );
-        submit(machine, &format!("training submit {} --termination-grace-period 0", image("w")), &script);
+        submit(
+            machine,
+            &format!("training submit {} --termination-grace-period 0", image("w")),
+            &script,
+        );
         output_of(machine, "w", 1, 2);
         move_from(machine, "a", "b");
         assert_eq!(output_of(machine, "w", 2, 2), ["77:78", "2 b"]);
@@ -210,7 +238,9 @@ fn a_host_process_mounts_volumes_and_cp_reaches_them() {
     on_a_machine(&PODMAN, |machine| {
         machine.add_image("podman");
         machine.sh("mkdir /run/volumes input; echo sample > input/a");
-        let _agent = machine.agent("--exclude-gpus all --container-network none --storage-class local=/run/volumes");
+        let _agent = machine.agent(
+            "--exclude-gpus all --container-network none --storage-class local=/run/volumes",
+        );
         let cluster = &machine.cluster;
         for name in ["sets", "runs"] {
             cluster.ask(&format!("volume create {name} --scope project/default"));
@@ -225,14 +255,18 @@ fn a_host_process_mounts_volumes_and_cp_reaches_them() {
         assert_eq!(machine.sh("cat result"), "sample");
         let reader = format!("reader -i {IMAGE} --existing-pvc claimname=runs,path=/runs");
         assert_eq!(machine.complete(&reader, "cat /runs/result"), "sample");
-        let history = column(&cluster.ask("history --entity-type volume --action connect"), "message");
+        let history =
+            column(&cluster.ask("history --entity-type volume --action connect"), "message");
         assert_eq!(history, ["opened to copy files to it", "opened to copy files from it"]);
 
         cluster.ask("project create other");
         let outsider = cluster.robot("outsider", "ai-practitioner", "project/other");
         assert_eq!(outsider.refusal("cp volume/runs:result . -p other").0, "not-found");
         assert_eq!(
-            cluster.robot("viewer", "viewer", "project/default").refusal("cp volume/runs:result .").0,
+            cluster
+                .robot("viewer", "viewer", "project/default")
+                .refusal("cp volume/runs:result .")
+                .0,
             "forbidden"
         );
     });

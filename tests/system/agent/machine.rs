@@ -19,7 +19,8 @@ use crate::system::{
 
 pub const GIB: u64 = 1 << 30;
 pub const IMAGE: &str = "localhost/test:1";
-pub const PODMAN: [&str; 4] = ["podman --version", "runc --version", "catatonit --version", "busybox true"];
+pub const PODMAN: [&str; 4] =
+    ["podman --version", "runc --version", "catatonit --version", "busybox true"];
 
 /// Nothing is behind the device files, so opening one fails either way, and the error tells which.
 pub const CAN_OPEN: &str = r#"can() { for f in "$@"; do case $( (: <$f) 2>&1 ) in *"not permitted"*|*"No such file"*|*"no such file"*|*nonexistent*) ;; *) echo -n "${f##*/} ";; esac; done; echo; }"#;
@@ -88,7 +89,12 @@ impl Machine {
     pub fn add_gpus(&self, count: u32) {
         for index in 0..count {
             let minor = 7 - index;
-            self.add_device(&format!("gpu{index}"), &format!("GPU-{index}"), "NVIDIA H100 80GB HBM3", 80 * GIB);
+            self.add_device(
+                &format!("gpu{index}"),
+                &format!("GPU-{index}"),
+                "NVIDIA H100 80GB HBM3",
+                80 * GIB,
+            );
             self.set(&format!("gpu{index}/minor"), minor);
             self.set(&format!("gpu{index}/bus"), index + 1);
             self.sh(&format!("mknod -m 666 /dev/nvidia{minor} c 195 {minor}"));
@@ -118,7 +124,8 @@ impl Machine {
         let devices: Vec<_> = (0..count).map(device).collect();
         fs::write(
             "/run/cdi/nvidia.json",
-            json!({"cdiVersion": version, "kind": "nvidia.com/gpu", "devices": devices}).to_string(),
+            json!({"cdiVersion": version, "kind": "nvidia.com/gpu", "devices": devices})
+                .to_string(),
         )
         .unwrap();
     }
@@ -137,7 +144,11 @@ impl Machine {
     /// Runs the command until it is dropped, and returns once the port takes connections.
     pub fn serve(&self, port: u16, command: &str) -> Background {
         let line = format!("exec {command} > server-{port}.log 2>&1");
-        let server = Command::new("sh").args(["-c", &line]).env("T", self.path("")).current_dir(self.path("")).spawn();
+        let server = Command::new("sh")
+            .args(["-c", &line])
+            .env("T", self.path(""))
+            .current_dir(self.path(""))
+            .spawn();
         let server = Background(server.unwrap());
         wait_until(command, || TcpStream::connect(("127.0.0.1", port)).is_ok());
         server
@@ -146,12 +157,23 @@ impl Machine {
     /// `allot agent WORDS`, for the node of this name.
     pub fn agent_command(&self, name: &str, words: &str) -> Command {
         let mut command = Command::new("/run/allot-program");
-        command.arg("agent").args(shlex::split(words).unwrap()).args(["--dir", name]).current_dir(self.path(""));
-        command.env("LD_LIBRARY_PATH", "/run/library").env(nvml_stand_in::FOLDER, self.path("driver"));
-        command.env("ALLOT_NETWORKS_DIR", self.path("networks")).env("DOCKER_HOST", "unix:///run/docker.sock");
+        command
+            .arg("agent")
+            .args(shlex::split(words).unwrap())
+            .args(["--dir", name])
+            .current_dir(self.path(""));
+        command
+            .env("LD_LIBRARY_PATH", "/run/library")
+            .env(nvml_stand_in::FOLDER, self.path("driver"));
+        command
+            .env("ALLOT_NETWORKS_DIR", self.path("networks"))
+            .env("DOCKER_HOST", "unix:///run/docker.sock");
         command.env("CONTAINERS_REGISTRIES_CONF", self.path("registries.conf"));
-        fs::write(self.path("registries.conf"), "[[registry]]\nlocation = '127.0.0.1:5000'\ninsecure = true\n")
-            .unwrap();
+        fs::write(
+            self.path("registries.conf"),
+            "[[registry]]\nlocation = '127.0.0.1:5000'\ninsecure = true\n",
+        )
+        .unwrap();
         command
     }
 
@@ -195,7 +217,12 @@ impl Machine {
 
     pub fn start_agent(&self, name: &str, mut command: Command) -> Agent<'_> {
         command.stderr(File::create(self.path(&format!("{name}.log"))).unwrap());
-        let mut agent = Agent { machine: self, name: name.to_owned(), process: command.spawn().unwrap(), command };
+        let mut agent = Agent {
+            machine: self,
+            name: name.to_owned(),
+            process: command.spawn().unwrap(),
+            command,
+        };
         agent.wait_until_heard();
         agent
     }
@@ -209,15 +236,19 @@ impl Machine {
     pub fn wait_for_conditions(&self, expected: &[&str]) -> Value {
         wait_for(&format!("the GPUs to be {expected:?}"), || {
             let node = self.node();
-            let conditions =
-                node["gpus"].as_array().unwrap().iter().map(|gpu| gpu["withheld"]["condition"].as_str().unwrap_or("-"));
+            let conditions = node["gpus"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|gpu| gpu["withheld"]["condition"].as_str().unwrap_or("-"));
             conditions.eq(expected.iter().copied()).then(|| node.clone())
         })
     }
 
     /// A shell script, in the test's folder unless it has an image. It asks for little CPU, since the machine may have few.
     pub fn line(workload: &str, script: &str) -> String {
-        let cpu = if workload.contains("--cpu-core-request") { "" } else { "--cpu-core-request 0.01" };
+        let cpu =
+            if workload.contains("--cpu-core-request") { "" } else { "--cpu-core-request 0.01" };
         let place = if workload.contains("-i ") { "--command" } else { "--working-dir ." };
         format!(
             "training submit {workload} {cpu} {place} -- sh -c {}",
@@ -241,8 +272,13 @@ impl Machine {
     /// Returns the code and the message of its reason.
     #[track_caller]
     pub fn fail(&self, workload: &str, script: &str) -> (String, String) {
-        let reason = self.finish(self.submit(workload, script)["name"].as_str().unwrap(), "Failed")["reason"].take();
-        (reason["code"].as_str().unwrap().to_owned(), reason["message"].as_str().unwrap().to_owned())
+        let reason = self.finish(self.submit(workload, script)["name"].as_str().unwrap(), "Failed")
+            ["reason"]
+            .take();
+        (
+            reason["code"].as_str().unwrap().to_owned(),
+            reason["message"].as_str().unwrap().to_owned(),
+        )
     }
 
     #[track_caller]
@@ -267,7 +303,8 @@ impl Machine {
     pub fn output(&self, workload: &str, lines: usize) -> Vec<String> {
         wait_for(&format!("the output of {workload}"), || {
             let output = text(&self.cluster.run(&format!("workload logs {workload}")).stdout);
-            (output.matches('\n').count() >= lines).then(|| output.lines().map(|line| line.trim().to_owned()).collect())
+            (output.matches('\n').count() >= lines)
+                .then(|| output.lines().map(|line| line.trim().to_owned()).collect())
         })
     }
 }

@@ -27,8 +27,10 @@ fn furnish(machine: &Machine) {
              mknod -m 666 /dev/infiniband/uverbs{number} c 242 {number}"
         ));
     }
-    let addresses = json!({"type": "host-local", "subnet": "198.18.0.0/24", "dataDir": machine.path("leases")});
-    let plugins = json!([{"type": "host-device", "ipam": addresses}, {"type": "tuning", "mtu": 1400}]);
+    let addresses =
+        json!({"type": "host-local", "subnet": "198.18.0.0/24", "dataDir": machine.path("leases")});
+    let plugins =
+        json!([{"type": "host-device", "ipam": addresses}, {"type": "tuning", "mtu": 1400}]);
     let network = json!({"cniVersion": "1.0.0", "name": "rail-0", "resourceName": "nvidia.com/sriov_resource", "plugins": plugins});
     fs::write(machine.path("networks/rail.conflist"), network.to_string()).unwrap();
 }
@@ -54,22 +56,35 @@ fn a_container_and_a_host_process_talk_over_the_nics_nearest_their_gpus() {
         );
 
         let describe = "busybox ip -o link show net1 | grep -oE 'mtu [0-9]+|02:00:[0-9:]+' | xargs; can /dev/infiniband/*; ulimit -l";
-        machine.submit(&format!("server -i {IMAGE} {ATTACHED}"), &format!("{describe}; echo hello | nc -l -p 7000"));
+        machine.submit(
+            &format!("server -i {IMAGE} {ATTACHED}"),
+            &format!("{describe}; echo hello | nc -l -p 7000"),
+        );
         let server = machine.output("server", 3);
         assert_eq!(server[..2], ["mtu 1400 02:00:00:00:00:01", "rdma_cm uverbs1"]);
         let client = machine.complete(
             &format!("client {ATTACHED}"),
             &format!("{describe}; until busybox nc 198.18.0.2 7000 2> /dev/null | grep .; do sleep 0.1; done"),
         );
-        assert_eq!(client, format!("mtu 1400 02:00:00:00:00:00\nrdma_cm uverbs0 \n{}\nhello", server[2]));
+        assert_eq!(
+            client,
+            format!("mtu 1400 02:00:00:00:00:00\nrdma_cm uverbs0 \n{}\nhello", server[2])
+        );
         assert!([machine.sh("ulimit -Hl"), "unlimited".into()].contains(&server[2]), "{server:?}");
         machine.finish("server", "Completed");
         assert!(all_is_given_back(machine));
 
-        let elsewhere = machine.submit("lost --annotation k8s.v1.cni.cncf.io/networks=rail-9", "true");
-        assert_eq!(elsewhere["reason"]["message"], "no node of pool default has the network rail-9");
+        let elsewhere =
+            machine.submit("lost --annotation k8s.v1.cni.cncf.io/networks=rail-9", "true");
+        assert_eq!(
+            elsewhere["reason"]["message"],
+            "no node of pool default has the network rail-9"
+        );
         let misspelt = machine.submit("misspelt --extended-resource nvidia.com/sriov=1", "true");
-        assert_eq!(misspelt["reason"]["message"], "no node of pool default offers nvidia.com/sriov");
+        assert_eq!(
+            misspelt["reason"]["message"],
+            "no node of pool default offers nvidia.com/sriov"
+        );
         assert!(
             machine
                 .fail("no-nic --annotation k8s.v1.cni.cncf.io/networks=rail-0", "true")
@@ -84,7 +99,8 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
     on_a_machine(&[PLUGINS], |machine| {
         furnish(machine);
         machine.sh("mkdir /sys/class/net/vf0 /sys/class/net/vf1");
-        let mut agent = machine.agent("--nic nvidia.com/sriov_resource=vf0,nvidia.com/sriov_resource=vf1");
+        let mut agent =
+            machine.agent("--nic nvidia.com/sriov_resource=vf0,nvidia.com/sriov_resource=vf1");
         machine.submit(&format!("w {ATTACHED}"), "echo $PPID; exec sleep 300");
         let shepherd = machine.output("w", 1)[0].parse().unwrap();
         machine.sh("rmdir /sys/class/net/vf0");
@@ -101,7 +117,10 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
         machine.sh("sed -i 's/\"mtu\":1400/\"mtu\":99999999/' networks/rail.conflist; mkdir /sys/class/net/vf0");
         agent.restart();
         let (code, message) = machine.fail(&format!("broken {ATTACHED}"), "true");
-        assert!(code == "not-started" && message.contains("cannot attach the network rail-0: tuning"), "{message}");
+        assert!(
+            code == "not-started" && message.contains("cannot attach the network rail-0: tuning"),
+            "{message}"
+        );
         assert!(all_is_given_back(machine));
 
         machine.sh("sed -i 's/99999999/1400/; s,0.0/24,0.0,' networks/rail.conflist");
@@ -129,8 +148,7 @@ fn a_policy_or_kubernetes_yaml_gives_a_pod_the_capability_the_nic_and_the_networ
         furnish(machine);
         machine.add_image("podman");
         let _agent = machine.agent("--nic nvidia.com/sriov_resource=pf --container-network none");
-        let script =
-            "grep CapEff /proc/self/status; ip -o link show net1 | grep -o 'mtu [0-9]*'; ls /dev/infiniband | wc -l";
+        let script = "grep CapEff /proc/self/status; ip -o link show net1 | grep -o 'mtu [0-9]*'; ls /dev/infiniband | wc -l";
         let expected = "CapEff:\t00000000800445fb\nmtu 1400\n2";
 
         let nic = json!({"nvidia.com/sriov_resource": 1});
@@ -151,7 +169,10 @@ fn a_policy_or_kubernetes_yaml_gives_a_pod_the_capability_the_nic_and_the_networ
         );
         assert_eq!(machine.complete(&format!("plain -i {IMAGE}"), script), expected);
         assert_eq!(
-            machine.cluster.refusal(&format!("training submit other -i {IMAGE} --capability CHOWN")).0,
+            machine
+                .cluster
+                .refusal(&format!("training submit other -i {IMAGE} --capability CHOWN"))
+                .0,
             "policy"
         );
     });

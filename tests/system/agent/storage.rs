@@ -63,23 +63,30 @@ fn a_volume_outlives_its_workload_and_draws_the_next_to_a_node_that_has_it() {
         machine.add_image("podman");
         machine.sh("mkdir /run/shared /run/own-a /run/own-b");
         let _agents = ["a", "b"].map(|name| {
-            let classes = format!("--storage-class shared=/run/shared --storage-class local=/run/own-{name}");
+            let classes =
+                format!("--storage-class shared=/run/shared --storage-class local=/run/own-{name}");
             machine.agent_named(name, &format!("--container-network none {classes}"))
         });
         let cluster = &machine.cluster;
         cluster.ask("volume create near --scope project/default --storage-class local --node b");
         let mounts = "--new-pvc claimname=wide,path=/wide,storageclass=shared --existing-pvc claimname=near,path=/near";
         assert_eq!(
-            machine
-                .complete(&image(&format!("writer {mounts}")), "echo kept > /wide/a; touch /near/a; echo $ALLOT_NODE"),
+            machine.complete(
+                &image(&format!("writer {mounts}")),
+                "echo kept > /wide/a; touch /near/a; echo $ALLOT_NODE"
+            ),
             "b"
         );
-        let nodes = ["wide", "near"].map(|name| cluster.ask(&format!("volume describe {name}"))["nodes"].to_string());
+        let nodes = ["wide", "near"]
+            .map(|name| cluster.ask(&format!("volume describe {name}"))["nodes"].to_string());
         assert_eq!(nodes, [r#"["a","b"]"#, r#"["b"]"#]);
 
         cluster.ask("node cordon b");
         let script = "cat /data/a; echo $ALLOT_NODE; ! touch /data/b 2> /dev/null";
-        assert_eq!(machine.complete(&image("reader --datavolume name=wide,mountpath=/data"), script), "kept\na");
+        assert_eq!(
+            machine.complete(&image("reader --datavolume name=wide,mountpath=/data"), script),
+            "kept\na"
+        );
         assert_eq!(
             machine.submit(&image("stuck --existing-pvc claimname=near,path=/near"), "true")["phase"],
             "Pending"
@@ -99,10 +106,14 @@ fn a_repository_is_fetched_at_a_revision_over_http_and_ssh() {
                for name in host key; do ssh-keygen -q -t ed25519 -N '' -f $name; done
                echo "[127.0.0.1]:2200 $(cat host.pub)" > known; echo "[127.0.0.1]:2200 $(cat key.pub)" > forged"#
         ));
-        let options = "-o ListenAddress=127.0.0.1 -o StrictModes=no -o AuthorizedKeysFile=$T/key.pub";
+        let options =
+            "-o ListenAddress=127.0.0.1 -o StrictModes=no -o AuthorizedKeysFile=$T/key.pub";
         let _servers = [
             machine.serve(8000, "busybox httpd -f -p 127.0.0.1:8000 -h www -c $T/httpd.conf"),
-            machine.serve(2200, &format!("/usr/sbin/sshd -De -f /dev/null -p 2200 -h $T/host {options}")),
+            machine.serve(
+                2200,
+                &format!("/usr/sbin/sshd -De -f /dev/null -p 2200 -h $T/host {options}"),
+            ),
         ];
         for credential in [
             &format!("password --from-literal username=kim --from-literal password={SECRET}"),
@@ -117,43 +128,87 @@ fn a_repository_is_fetched_at_a_revision_over_http_and_ssh() {
             "--git-sync {http},path=/a,secret=password,rev={first} --git-sync {ssh},path=/b,secret=key,rev=v2 --git-sync {http},path=/c,secret=password"
         );
         let script = "cat /a/version /b/version /c/version; touch /a/new";
-        assert_eq!(machine.complete(&image(&format!("w --run-as-uid 1234 {mounts}")), script), "one\ntwo\nthree");
-        fails_with(machine, &format!("typo --git-sync {http},path=/a,secret=password,rev=v9"), "v9");
+        assert_eq!(
+            machine.complete(&image(&format!("w --run-as-uid 1234 {mounts}")), script),
+            "one\ntwo\nthree"
+        );
+        fails_with(
+            machine,
+            &format!("typo --git-sync {http},path=/a,secret=password,rev=v9"),
+            "v9",
+        );
         fails_with(machine, &format!("anonymous --git-sync {http},path=/a"), "Username");
-        fails_with(machine, &format!("fooled --git-sync {ssh},path=/a,secret=fooled"), "Host key verification failed");
+        fails_with(
+            machine,
+            &format!("fooled --git-sync {ssh},path=/a,secret=fooled"),
+            "Host key verification failed",
+        );
         assert_eq!(leaks(machine), "");
     });
 }
 
 #[test]
 fn a_bucket_is_read_and_written_with_its_key() {
-    with_podman(&["rclone serve s3 --help", "fusermount3 --version", "test -c /dev/fuse"], "", |machine| {
-        machine.sh("mkdir -p buckets/sets/train; echo sample > buckets/sets/train/a");
-        let _server =
-            machine.serve(9000, &format!("rclone serve s3 --auth-key the-id,{SECRET} --addr 127.0.0.1:9000 buckets"));
-        for (name, key) in [("right", SECRET), ("wrong", "x")] {
-            let values = format!("--from-literal accessKeyId=the-id --from-literal secretAccessKey={key}");
-            machine.cluster.ask(&format!("credential create {name} --scope account --type access-key {values}"));
-        }
-        let bucket = |fields: &str| format!("--s3 url=http://127.0.0.1:9000,path=/data,{fields}");
-        let script = "cat /data/a; head -c 30000000 /dev/zero > /data/result";
-        let workload = format!("w --run-as-uid 1234 {}", bucket("bucket=sets/train,secret=right"));
-        assert_eq!(machine.complete(&image(&workload), script), "sample");
-        assert_eq!(machine.sh("wc -c < buckets/sets/train/result"), "30000000");
-        fails_with(machine, &format!("wrong {}", bucket("bucket=sets,secret=wrong")), "SignatureDoesNotMatch");
-        fails_with(machine, &format!("absent {}", bucket("bucket=other,secret=right")), "not found");
-        machine.submit(&image(&format!("held {}", bucket("bucket=sets,secret=right"))), "ls /data; exec sleep 300");
-        assert_eq!((machine.output("held", 1), leaks(machine)), (vec!["train".to_owned()], String::new()));
-        machine.cluster.ask("workload suspend held");
-        machine.cluster.reach("Stopped", "held");
-    });
+    with_podman(
+        &["rclone serve s3 --help", "fusermount3 --version", "test -c /dev/fuse"],
+        "",
+        |machine| {
+            machine.sh("mkdir -p buckets/sets/train; echo sample > buckets/sets/train/a");
+            let _server = machine.serve(
+                9000,
+                &format!(
+                    "rclone serve s3 --auth-key the-id,{SECRET} --addr 127.0.0.1:9000 buckets"
+                ),
+            );
+            for (name, key) in [("right", SECRET), ("wrong", "x")] {
+                let values = format!(
+                    "--from-literal accessKeyId=the-id --from-literal secretAccessKey={key}"
+                );
+                machine.cluster.ask(&format!(
+                    "credential create {name} --scope account --type access-key {values}"
+                ));
+            }
+            let bucket =
+                |fields: &str| format!("--s3 url=http://127.0.0.1:9000,path=/data,{fields}");
+            let script = "cat /data/a; head -c 30000000 /dev/zero > /data/result";
+            let workload =
+                format!("w --run-as-uid 1234 {}", bucket("bucket=sets/train,secret=right"));
+            assert_eq!(machine.complete(&image(&workload), script), "sample");
+            assert_eq!(machine.sh("wc -c < buckets/sets/train/result"), "30000000");
+            fails_with(
+                machine,
+                &format!("wrong {}", bucket("bucket=sets,secret=wrong")),
+                "SignatureDoesNotMatch",
+            );
+            fails_with(
+                machine,
+                &format!("absent {}", bucket("bucket=other,secret=right")),
+                "not found",
+            );
+            machine.submit(
+                &image(&format!("held {}", bucket("bucket=sets,secret=right"))),
+                "ls /data; exec sleep 300",
+            );
+            assert_eq!(
+                (machine.output("held", 1), leaks(machine)),
+                (vec!["train".to_owned()], String::new())
+            );
+            machine.cluster.ask("workload suspend held");
+            machine.cluster.reach("Stopped", "held");
+        },
+    );
 }
 
 #[test]
 fn nfs_takes_consent_for_its_server_and_a_failed_mount_is_the_reason() {
     with_podman(&["mount.nfs -V"], "--allow nfs:127.0.0.1", |machine| {
-        let other = Machine::line(&image("other --nfs server=127.0.0.2,path=/e,mountpath=/data"), "true");
+        let other =
+            Machine::line(&image("other --nfs server=127.0.0.2,path=/e,mountpath=/data"), "true");
         assert!(machine.cluster.refusal(&other).1.contains("needs nfs:127.0.0.2,"));
-        fails_with(machine, "down --nfs server=127.0.0.1,path=/e,mountpath=/data", "cannot mount /data: mount.nfs: ");
+        fails_with(
+            machine,
+            "down --nfs server=127.0.0.1,path=/e,mountpath=/data",
+            "cannot mount /data: mount.nfs: ",
+        );
     });
 }

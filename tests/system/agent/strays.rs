@@ -32,7 +32,10 @@ fn start_holder(machine: &Machine) -> (i32, i32) {
 fn an_agent_that_starts_without_its_folder_stops_what_still_runs() {
     for kills_shepherd in [false, true] {
         on_a_machine(&[], |machine| {
-            let command = with_identity_outside_its_folder(machine, "--host-processes --container-engine none");
+            let command = with_identity_outside_its_folder(
+                machine,
+                "--host-processes --container-engine none",
+            );
             let mut agent = machine.start_agent("n", command);
             let (process, shepherd) = start_holder(machine);
             agent.kill();
@@ -51,7 +54,10 @@ fn an_agent_that_starts_without_its_folder_stops_what_still_runs() {
 fn a_pod_whose_folder_is_removed_under_the_agent_is_stopped_and_runs_again() {
     for is_adopted in [false, true] {
         on_a_machine(&[], |machine| {
-            let command = with_identity_outside_its_folder(machine, "--host-processes --container-engine none");
+            let command = with_identity_outside_its_folder(
+                machine,
+                "--host-processes --container-engine none",
+            );
             let mut agent = machine.start_agent("n", command);
             let (process, _) = start_holder(machine);
             if is_adopted {
@@ -73,7 +79,10 @@ fn a_stray_container_is_removed_and_another_agents_pods_are_left_alone() {
         let _neighbour = machine.agent_named("other", "--exclude-gpus all --container-engine none");
         machine.submit("theirs", "echo $$ > out/theirs; exec sleep 600");
         let theirs = machine.cluster.pid_in("out/theirs");
-        let mut agent = machine.start_agent("n", with_identity_outside_its_folder(machine, "--container-network none"));
+        let mut agent = machine.start_agent(
+            "n",
+            with_identity_outside_its_folder(machine, "--container-network none"),
+        );
         machine.submit(&image("w"), "echo up; exec sleep 600");
         machine.output("w", 1);
         machine.cluster.reach("Running", "w");

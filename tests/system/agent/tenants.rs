@@ -24,9 +24,13 @@ impl Tenant<'_> {
     #[track_caller]
     pub fn submit(&self, workload: &str, script: &str) -> String {
         let command = if workload.contains("-i ") { "--command" } else { "" };
-        let flags = format!("-p {} --cpu-core-request 0.01 --termination-grace-period 0s {command}", self.project);
+        let flags = format!(
+            "-p {} --cpu-core-request 0.01 --termination-grace-period 0s {command}",
+            self.project
+        );
         let script = shlex::try_quote(script).unwrap();
-        let submitted = self.person.ask(&format!("training submit {workload} {flags} -- sh -c {script}"));
+        let submitted =
+            self.person.ask(&format!("training submit {workload} {flags} -- sh -c {script}"));
         format!("{} -p {}", submitted["name"].as_str().unwrap(), self.project)
     }
 

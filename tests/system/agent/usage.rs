@@ -7,7 +7,13 @@ use crate::system::{cluster::wait_for, notifications::story, receivers::Receiver
 
 /// Waits until the row's values have this measure, and it is as wanted.
 #[track_caller]
-fn top(machine: &Machine, line: &str, row: usize, measure: &str, is_wanted: impl Fn(f64) -> bool) -> Value {
+fn top(
+    machine: &Machine,
+    line: &str,
+    row: usize,
+    measure: &str,
+    is_wanted: impl Fn(f64) -> bool,
+) -> Value {
     wait_for(&format!("{measure} in top {line}"), || {
         Some(machine.cluster.ask(&format!("top {line}"))[row]["values"].take())
             .filter(|own| own[measure].as_f64().is_some_and(&is_wanted))
@@ -49,23 +55,30 @@ fn each_gpu_and_each_share_of_one_is_measured_and_adds_up() {
         }
 
         // Only a whole GPU's counters are its pod's.
-        let (whole, counters) = (row("workloads whole", 0), "sm-activity tensor-activity pcie-sent-bytes-per-second");
+        let (whole, counters) =
+            (row("workloads whole", 0), "sm-activity tensor-activity pcie-sent-bytes-per-second");
         assert_eq!(
             [pick(&whole, counters), pick(&lazy, counters)],
             [json!([52, 55, 70 << 20]), json!([null, null, null])]
         );
-        let [sent, received] =
-            ["sent", "received"].map(|way| whole[format!("nvlink-{way}-bytes-per-second")].as_f64().unwrap() / 1024.0);
-        assert!((sent - 1000.0).abs() < 100.0 && (received - 500.0).abs() < 50.0, "{sent} {received}");
+        let [sent, received] = ["sent", "received"]
+            .map(|way| whole[format!("nvlink-{way}-bytes-per-second")].as_f64().unwrap() / 1024.0);
+        assert!(
+            (sent - 1000.0).abs() < 100.0 && (received - 500.0).abs() < 50.0,
+            "{sent} {received}"
+        );
         let table = machine.cluster.print("top");
-        assert!(table.contains("90%") && table.contains("30Gi") && !table.contains("QUOTA"), "{table}");
+        assert!(
+            table.contains("90%") && table.contains("30Gi") && !table.contains("QUOTA"),
+            "{table}"
+        );
 
         let report = wait_for("idle hours", || {
             Some(machine.cluster.ask("report consumption")[0].take())
                 .filter(|own| own["sampledIdleGpuHours"].as_f64() > Some(0.0))
         });
-        let [idle, hours, percent] =
-            ["sampledIdleGpuHours", "gpuHours", "sampledPercent"].map(|field| report[field].as_f64().unwrap());
+        let [idle, hours, percent] = ["sampledIdleGpuHours", "gpuHours", "sampledPercent"]
+            .map(|field| report[field].as_f64().unwrap());
         assert!(percent <= 100.0 && idle < hours * percent / 100.0 / 2.0, "{report}");
 
         let hook = Receiver::http();
@@ -88,12 +101,17 @@ fn the_cores_and_memory_of_processes_and_containers_are_measured() {
         }
         machine.submit("asleep", "exec sleep 300");
         for name in ["process", "container"] {
-            top(machine, &format!("workloads {name}"), 0, "cpu-used-cores", |cores| (0.05..0.4).contains(&cores));
-            top(machine, &format!("workloads {name}"), 0, "memory-used-bytes", |bytes| (40e6..250e6).contains(&bytes));
+            top(machine, &format!("workloads {name}"), 0, "cpu-used-cores", |cores| {
+                (0.05..0.4).contains(&cores)
+            });
+            top(machine, &format!("workloads {name}"), 0, "memory-used-bytes", |bytes| {
+                (40e6..250e6).contains(&bytes)
+            });
         }
         let asleep = top(machine, "workloads asleep", 0, "cpu-used-cores", |cores| cores == 0.0);
         assert!(
-            asleep["memory-used-bytes"].as_f64().unwrap() < 20e6 && asleep["gpu-utilization"].is_null(),
+            asleep["memory-used-bytes"].as_f64().unwrap() < 20e6
+                && asleep["gpu-utilization"].is_null(),
             "{asleep}"
         );
         top(machine, "nodes", 0, "cpu-used-cores", |cores| cores > 0.1);

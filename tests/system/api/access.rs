@@ -19,15 +19,19 @@ fn a_service_account_gets_a_token_and_may_do_what_its_rules_say_for_as_long_as_t
     own.send(403, "GET /workloads", Value::Null);
 
     let role = api.get("/authorization/roles?filterBy=name==ai-practitioner")[0]["id"].take();
-    let new =
-        json!({"subjectId": "ci", "subjectType": "app", "roleId": role, "scopeId": project, "scopeType": "project"});
+    let new = json!({"subjectId": "ci", "subjectType": "app", "roleId": role, "scopeId": project, "scopeType": "project"});
     let rule = api.send(201, "POST /authorization/access-rules", new);
     assert_eq!(own.get("/authorization/me/access-rules")["accessRules"], json!([rule]));
     own.submit("trainings", "w", json!({"image": "t:1"}));
-    api.send(200, "POST /authorization/access-rules/batch", json!({"ids": [id(&rule["id"])], "action": "delete"}));
+    api.send(
+        200,
+        "POST /authorization/access-rules/batch",
+        json!({"ids": [id(&rule["id"])], "action": "delete"}),
+    );
     own.send(403, "GET /workloads", Value::Null);
 
-    let secret = api.send(200, &format!("POST /service-accounts/{}/secret", id(&robot["id"])), Value::Null);
+    let secret =
+        api.send(200, &format!("POST /service-accounts/{}/secret", id(&robot["id"])), Value::Null);
     stranger.send(401, "POST /token", asking);
     let form = format!(
         "grant_type=client_credentials&client_id={}&client_secret={}",
@@ -35,7 +39,11 @@ fn a_service_account_gets_a_token_and_may_do_what_its_rules_say_for_as_long_as_t
         id(&secret["clientSecret"])
     );
     assert!(stranger.try_text("POST /api/v2/token", &form).1.contains("access_token"));
-    api.send(204, &format!("PATCH /service-accounts/{}", id(&robot["id"])), json!({"enabled": false}));
+    api.send(
+        204,
+        &format!("PATCH /service-accounts/{}", id(&robot["id"])),
+        json!({"enabled": false}),
+    );
     assert_eq!(stranger.try_text("POST /api/v2/token", &form).0, 401);
 }
 
@@ -44,15 +52,19 @@ fn a_user_gets_a_temporary_password_a_custom_role_and_access_keys() {
     let (cluster, api) = start();
     let user = api.send(201, "POST /users", json!({"email": "kim@example.com"}));
     let (kim, password) = (cluster.stranger("kim"), "a long enough password");
-    assert!(kim.with_password("kim@example.com", &id(&user["tempPassword"]), password).status.success());
+    assert!(
+        kim.with_password("kim@example.com", &id(&user["tempPassword"]), password).status.success()
+    );
     cluster.ask("role create on-call --permission-sets nodesReadAccess");
     let role = api.get("/authorization/roles?filterBy=custom==true")[0]["id"].take();
-    let subjects =
-        json!([{"subjectId": "kim@example.com", "subjectType": "user"}, {"subjectId": "ops", "subjectType": "group"}]);
+    let subjects = json!([{"subjectId": "kim@example.com", "subjectType": "user"}, {"subjectId": "ops", "subjectType": "group"}]);
     let payload = json!({"roleId": role, "subjects": subjects, "scopes": [{"scopeId": "1", "scopeType": "tenant"}]});
     api.send(200, "POST /authorization/access-rules/batch-create", json!({"payload": payload}));
     assert_eq!(
-        column(&api.get(&format!("/authorization/access-rules?filterBy=roleId=={role}"))["accessRules"], "subjectId"),
+        column(
+            &api.get(&format!("/authorization/access-rules?filterBy=roleId=={role}"))["accessRules"],
+            "subjectId"
+        ),
         ["kim@example.com", "ops"]
     );
 
@@ -65,8 +77,7 @@ fn a_user_gets_a_temporary_password_a_custom_role_and_access_keys() {
     assert_eq!(own.get("/nodes/count")["count"], 2);
     cluster.grant("--user kim@example.com", "editor", "project/default");
     let key = own.send(201, "POST /access-keys", json!({"name": "laptop"}));
-    let asking =
-        json!({"grantType": "client_credentials", "clientID": key["clientId"], "clientSecret": key["clientSecret"]});
+    let asking = json!({"grantType": "client_credentials", "clientID": key["clientId"], "clientSecret": key["clientSecret"]});
     own.send(200, "POST /token", asking.clone());
     own.send(204, &format!("DELETE /access-keys/{}", id(&key["id"])), Value::Null);
     own.send(401, "POST /token", asking);
@@ -80,10 +91,13 @@ fn the_audit_log_is_filtered_paged_and_exported_as_text() {
     for name in ["a", "b", "c"] {
         cluster.ask(&format!("project create {name}"));
     }
-    let (then, projects) =
-        (cluster.ask("status")["position"].take(), format!("/audit/log?{ALWAYS}&filterBy=entity_type==project"));
+    let (then, projects) = (
+        cluster.ask("status")["position"].take(),
+        format!("/audit/log?{ALWAYS}&filterBy=entity_type==project"),
+    );
     cluster.refusal("project create =cmd");
-    let names = |query: &str| column(&api.get(&format!("{projects}{query}"))["audit_logs"], "entity_name");
+    let names =
+        |query: &str| column(&api.get(&format!("{projects}{query}"))["audit_logs"], "entity_name");
     assert_eq!(names(",result==Succeeded&offset=1&numberOfSamples=2"), ["a", "b"]);
     assert_eq!(names("&sortOrder=desc&limit=2"), ["=cmd", "c"]);
     assert_eq!(names(&format!("&sortBy=entity_name&at={then}")), ["a", "b", "c", "default"]);

@@ -10,22 +10,39 @@ use super::{id, start};
 fn simultaneous_changes_of_one_policy_or_one_project_are_all_kept() {
     let (cluster, api) = start();
     let [project, _] = api.home();
-    let fields = ["image", "workingDir", "nodeType", "category", "command", "args", "nodePools", "backoffLimit"];
+    let fields = [
+        "image",
+        "workingDir",
+        "nodeType",
+        "category",
+        "command",
+        "args",
+        "nodePools",
+        "backoffLimit",
+    ];
     let privileges = ["host-network", "host-ipc", "any-user", "unconfined"];
     thread::scope(|scope| {
         for field in fields {
             let patch = json!({"meta": {"scope": "tenant"}, "policy": {"rules": {field: {"required": true}}}});
             scope.spawn(|| api.send(200, "PATCH /api/v2/policy/trainings", patch));
         }
-        let allowing =
-            scope.spawn(|| privileges.map(|privilege| cluster.ask(&format!("project allow default {privilege}"))));
+        let allowing = scope.spawn(|| {
+            privileges.map(|privilege| cluster.ask(&format!("project allow default {privilege}")))
+        });
         for limit in (1..).take_while(|_| !allowing.is_finished()) {
-            api.send(200, &format!("PUT /org-unit/projects/{project}/resources"), json!([{"gpu": {"limit": limit}}]));
+            api.send(
+                200,
+                &format!("PUT /org-unit/projects/{project}/resources"),
+                json!([{"gpu": {"limit": limit}}]),
+            );
         }
     });
     let rules = api.get("/api/v2/policy/trainings?scope=tenant")["policy"]["rules"].take();
     assert_eq!(rules.as_object().unwrap().len(), fields.len(), "{rules}");
-    assert_eq!(cluster.ask("project describe default")["allow"].as_array().unwrap().len(), privileges.len());
+    assert_eq!(
+        cluster.ask("project describe default")["allow"].as_array().unwrap().len(),
+        privileges.len()
+    );
 }
 
 #[test]
@@ -66,12 +83,22 @@ fn what_a_reply_shows_can_be_sent_back_without_changing_anything() {
     );
     let pool = id(&api.get("/node-pools")["nodepools"][0]["id"]);
     for (path, fields) in [
-        (format!("/org-unit/projects/{}", api.home()[0]), &["resources", "schedulingRules", "nodeTypes"][..]),
-        (format!("/node-pools/{pool}"), &["schedulingConfiguration", "gpuResourceOptimization", "networkTopologyId"]),
+        (
+            format!("/org-unit/projects/{}", api.home()[0]),
+            &["resources", "schedulingRules", "nodeTypes"][..],
+        ),
+        (
+            format!("/node-pools/{pool}"),
+            &["schedulingConfiguration", "gpuResourceOptimization", "networkTopologyId"],
+        ),
     ] {
         let shown = api.get(&path);
         let body: Value = fields.iter().map(|field| (*field, shown[field].clone())).collect();
-        assert_eq!(api.send(200, &format!("PUT {path}"), body)["version"], shown["version"], "{path}");
+        assert_eq!(
+            api.send(200, &format!("PUT {path}"), body)["version"],
+            shown["version"],
+            "{path}"
+        );
     }
     let described = cluster.print("project describe default");
     assert!(described.contains("1500Gi") && described.contains("0.0625"), "{described}");
@@ -82,9 +109,17 @@ fn a_limit_below_what_is_held_is_reported() {
     let (cluster, api) = start();
     api.submit("trainings", "w", json!({"image": "t:1", "compute": {"gpuDevicesRequest": 4}}));
     cluster.reach("Running", "w");
-    let reply =
-        api.send(200, &format!("PATCH /org-unit/projects/{}/resources", api.home()[0]), json!([{"gpu": {"limit": 2}}]));
-    assert!(reply[0]["warnings"][0].as_str().unwrap().contains("holds 4 GPUs in pool default, above its limit of 2"));
+    let reply = api.send(
+        200,
+        &format!("PATCH /org-unit/projects/{}/resources", api.home()[0]),
+        json!([{"gpu": {"limit": 2}}]),
+    );
+    assert!(
+        reply[0]["warnings"][0]
+            .as_str()
+            .unwrap()
+            .contains("holds 4 GPUs in pool default, above its limit of 2")
+    );
     let notes = cluster.ask("department update default --gpu-limit 1")["notes"].to_string();
     assert!(notes.contains("department default holds 4 GPUs"), "{notes}");
 }

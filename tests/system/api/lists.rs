@@ -10,7 +10,11 @@ fn a_list_is_filtered_sorted_and_paged_by_any_field() {
     let (cluster, api) = start();
     let before = cluster.ask("status")["position"].take();
     for (name, gpus) in [("b-fit", 2), ("a-fit", 10), ("c-test", 1)] {
-        api.submit("trainings", name, json!({"image": format!("{name}:1"), "compute": {"gpuDevicesRequest": gpus}}));
+        api.submit(
+            "trainings",
+            name,
+            json!({"image": format!("{name}:1"), "compute": {"gpuDevicesRequest": gpus}}),
+        );
     }
     for (query, expected) in [
         ("", "b-fit a-fit c-test"),
@@ -34,10 +38,16 @@ fn a_list_is_filtered_sorted_and_paged_by_any_field() {
         );
     }
     cluster.ask("node label node-2 example.com/rack=b");
-    assert_eq!(column(&api.get("/nodes?filterBy=labels.example.com/rack==b")["nodes"], "name"), ["node-2"]);
+    assert_eq!(
+        column(&api.get("/nodes?filterBy=labels.example.com/rack==b")["nodes"], "name"),
+        ["node-2"]
+    );
     cluster.ask("project create vision --gpu-quota 2");
     assert_eq!(
-        column(&api.get("/org-unit/projects?filterBy=resources.gpu.deserved==2")["projects"], "name"),
+        column(
+            &api.get("/org-unit/projects?filterBy=resources.gpu.deserved==2")["projects"],
+            "name"
+        ),
         ["vision"]
     );
     let next = |query| api.get(&format!("/workloads?{query}"))["next"].take();
@@ -77,7 +87,10 @@ fn names_are_compared_as_text_and_ids_as_numbers() {
 #[test]
 fn every_list_in_the_document_takes_all_of_them() {
     let (cluster, api) = start();
-    let (own, now) = (api.submit("trainings", "w", json!({"image": "t:1"})), cluster.ask("status")["position"].take());
+    let (own, now) = (
+        api.submit("trainings", "w", json!({"image": "t:1"})),
+        cluster.ask("status")["position"].take(),
+    );
     let (document, [_, home]) = (api.get("/api/openapi.json"), api.home());
     let paths = document["paths"].as_object().unwrap().iter();
     let lists: Vec<_> = paths

@@ -38,14 +38,17 @@ impl Api {
             }
         );
         super::cluster::wait_for("a turn", || {
-            let mut response = web::send(method, &url, &[("authorization", &self.token)], body.as_bytes());
-            (response.status() != 429)
-                .then(|| (response.status().as_u16(), response.body_mut().read_to_string().unwrap()))
+            let mut response =
+                web::send(method, &url, &[("authorization", &self.token)], body.as_bytes());
+            (response.status() != 429).then(|| {
+                (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
+            })
         })
     }
 
     pub fn try_send(&self, line: &str, body: &Value) -> (u16, Value) {
-        let (status, text) = self.try_text(line, &if body.is_null() { String::new() } else { body.to_string() });
+        let (status, text) =
+            self.try_text(line, &if body.is_null() { String::new() } else { body.to_string() });
         (status, serde_json::from_str(&text).unwrap_or(text.into()))
     }
 

@@ -22,11 +22,14 @@ fn the_gateway_is_ready_only_while_the_services_behind_it_are() {
     let (cluster, _) = start();
     let anyone = Api::new(&cluster, String::new());
     let says = |wanted: (u16, &str)| {
-        wait_until(wanted.1, || anyone.try_text("GET /readyz", "") == (wanted.0, format!("{}\n", wanted.1)))
+        wait_until(wanted.1, || {
+            anyone.try_text("GET /readyz", "") == (wanted.0, format!("{}\n", wanted.1))
+        })
     };
-    for (service, lack) in
-        [("control-1", "no control service writes the log"), ("projections-1", "no projections service answers")]
-    {
+    for (service, lack) in [
+        ("control-1", "no control service writes the log"),
+        ("projections-1", "no projections service answers"),
+    ] {
         says((200, "ready"));
         let pid = cluster.pid_of(service);
         signal(pid, Signal::SIGSTOP);
@@ -45,7 +48,11 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
     let (cluster, api) = start();
     cluster.ask("project update default --gpu-quota 2");
     for (name, gpus) in [("fits", 3), ("waits", 4), ("too", 4)] {
-        api.submit("trainings", name, json!({"image": "t:1", "compute": {"gpuDevicesRequest": gpus}}));
+        api.submit(
+            "trainings",
+            name,
+            json!({"image": "t:1", "compute": {"gpuDevicesRequest": gpus}}),
+        );
     }
     cluster.ask(&format!("channel set hook --webhook {}", Receiver::http().url));
     let robot = cluster.ask("service-account create prometheus");
@@ -62,7 +69,8 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
          --certificate {files}/certificate.pem --key {files}/key.pem"
     ));
     let _gateway = Background(gateway.spawn().unwrap());
-    let mut tls_job = json!({"job_name": "tls", "scheme": "https", "tls_config": {"ca_file": "site/ca.pem"}});
+    let mut tls_job =
+        json!({"job_name": "tls", "scheme": "https", "tls_config": {"ca_file": "site/ca.pem"}});
     tls_job["scrape_interval"] = "1s".into();
     tls_job["oauth2"] = oauth2;
     tls_job["static_configs"] = json!([{"targets": [with_tls.to_string()]}]);
@@ -73,8 +81,11 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
             .to_string(),
     )
     .unwrap();
-    let checked =
-        Command::new("promtool").args(["check", "config"]).arg(cluster.path("prometheus.yml")).output().unwrap();
+    let checked = Command::new("promtool")
+        .args(["check", "config"])
+        .arg(cluster.path("prometheus.yml"))
+        .output()
+        .unwrap();
     assert!(checked.status.success(), "{}", text(&checked.stderr));
 
     let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
@@ -84,15 +95,22 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
         "--storage.tsdb.path=samples",
         &format!("--web.listen-address={address}"),
     ]);
-    let _server =
-        Background(server.env("NO_PROXY", "*").current_dir(cluster.path("")).stderr(Stdio::null()).spawn().unwrap());
+    let _server = Background(
+        server
+            .env("NO_PROXY", "*")
+            .current_dir(cluster.path(""))
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap(),
+    );
     let query = |expression: &str| {
         let mut command = Command::new("promtool");
         command.args(["query", "instant", "-o", "json", &format!("http://{address}"), expression]);
         serde_json::from_slice::<Value>(&run_with_input(command, b"").stdout).ok()
     };
-    let value =
-        |expression: &str| wait_for(expression, || query(expression)?[0]["value"][1].as_str().map(str::to_owned));
+    let value = |expression: &str| {
+        wait_for(expression, || query(expression)?[0]["value"][1].as_str().map(str::to_owned))
+    };
     for (expression, expected) in [
         ("allot_control_leader", "1"),
         ("allot_pool_gpus", "8"),
@@ -101,7 +119,10 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
         ("allot_project_gpus_waiting", "4"),
         ("allot_workloads{phase='Pending'}", "1"),
         ("allot_commit_seconds_count > bool 3", "1"),
-        ("allot_commit_seconds_bucket{le='+Inf'} == bool ignoring (le) allot_commit_seconds_count", "1"),
+        (
+            "allot_commit_seconds_bucket{le='+Inf'} == bool ignoring (le) allot_commit_seconds_count",
+            "1",
+        ),
     ] {
         assert_eq!(value(expression), expected, "{expression}");
     }
@@ -113,8 +134,8 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
     wait_until("the backup to count", || query(stale_backup) == Some(json!([])));
     assert_eq!(value("allot_bus_store_bytes > bool 1000"), "1");
 
-    let [alerts, dashboard] =
-        ["alerts.yaml", "dashboard.json"].map(|name| fs::read_to_string(deploy.join(name)).unwrap());
+    let [alerts, dashboard] = ["alerts.yaml", "dashboard.json"]
+        .map(|name| fs::read_to_string(deploy.join(name)).unwrap());
     for name in [&alerts, &dashboard]
         .iter()
         .flat_map(|own| own.split(|letter: char| !letter.is_alphanumeric() && letter != '_'))
@@ -122,7 +143,14 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
         name.starts_with("allot_").then(|| value(name));
     }
     for panel in serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].as_array().unwrap() {
-        assert!(panel["targets"].as_array().unwrap().iter().all(|own| query(&id(&own["expr"])).is_some()), "{panel}");
+        assert!(
+            panel["targets"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|own| query(&id(&own["expr"])).is_some()),
+            "{panel}"
+        );
     }
 }
 

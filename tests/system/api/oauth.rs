@@ -13,20 +13,34 @@ fn the_token_route_takes_basic_ignores_what_it_does_not_know_and_names_its_error
     let [id, secret] = ["clientId", "clientSecret"].map(|field| robot[field].as_str().unwrap());
     let ask = |basic: &str, form: &str| {
         let authorization = format!("Basic {}", STANDARD.encode(basic));
-        let headers = [("content-type", "application/x-www-form-urlencoded"), ("authorization", &authorization)];
+        let headers = [
+            ("content-type", "application/x-www-form-urlencoded"),
+            ("authorization", &authorization),
+        ];
         let headers = if basic.is_empty() { &headers[..1] } else { &headers };
-        let mut response = web::send("POST", &format!("{}/api/v2/token", cluster.url()), headers, form.as_bytes());
+        let mut response =
+            web::send("POST", &format!("{}/api/v2/token", cluster.url()), headers, form.as_bytes());
         assert_eq!(web::header(&response, "cache-control"), ["no-store"]);
         let challenges = web::header(&response, "www-authenticate");
-        assert_eq!(response.status() == 401, challenges.iter().any(|challenge| challenge.starts_with("Basic")));
+        assert_eq!(
+            response.status() == 401,
+            challenges.iter().any(|challenge| challenge.starts_with("Basic"))
+        );
         let body: Value = response.body_mut().read_json().unwrap();
         json!([response.status().as_u16(), body.get("error").unwrap_or(&body["token_type"])])
     };
     let client = "grant_type=client_credentials";
     let basic = format!("{}:{secret}", id.replace('-', "%2D"));
-    let password = format!("grant_type=password&client_id=any&username=ann&password={}", PASSWORD.replace(' ', "+"));
+    let password = format!(
+        "grant_type=password&client_id=any&username=ann&password={}",
+        PASSWORD.replace(' ', "+")
+    );
     for (basic, form, expected) in [
-        (basic.as_str(), format!("{client}&scope=openid&audience=x&client_secret="), json!([200, "Bearer"])),
+        (
+            basic.as_str(),
+            format!("{client}&scope=openid&audience=x&client_secret="),
+            json!([200, "Bearer"]),
+        ),
         ("", format!("{client}&client_id={id}&client_secret={secret}"), json!([200, "Bearer"])),
         ("", password.clone(), json!([200, "Bearer"])),
         ("", format!("{password}x"), json!([400, "invalid_grant"])),

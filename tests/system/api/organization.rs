@@ -9,8 +9,11 @@ use crate::system::cluster::column;
 fn quotas_are_converted_and_what_run_ai_has_no_field_for_is_kept() {
     let (cluster, api) = start();
     let ([_, home], pool) = (api.home(), api.get("/node-pools")["nodepools"][0]["id"].take());
-    let department =
-        api.send(201, "POST /org-unit/departments", json!({"name": "research", "clusterId": home, "resources": []}));
+    let department = api.send(
+        201,
+        "POST /org-unit/departments",
+        json!({"name": "research", "clusterId": home, "resources": []}),
+    );
     let resources = json!([{"nodePool": {"id": pool}, "gpu": {"deserved": 2, "limit": -1}, "cpu": {"deserved": 1500}, "memory": {"deserved": 2, "units": "GB"}, "priority": "high"}]);
     let new = json!({"name": "vision", "clusterId": home, "parentId": department["id"], "resources": resources, "schedulingRules": {"trainingJobTimeLimitSeconds": 3600}});
     let own = api.send(201, "POST /org-unit/projects", new.clone());
@@ -25,7 +28,8 @@ fn quotas_are_converted_and_what_run_ai_has_no_field_for_is_kept() {
         json!(["research", 2000.0, 3600])
     );
     let standing = || {
-        ["gpu", "cpu", "memory"].map(|kind| cluster.ask("project describe vision")["queues"][0][kind]["quota"].take())
+        ["gpu", "cpu", "memory"]
+            .map(|kind| cluster.ask("project describe vision")["queues"][0][kind]["quota"].take())
     };
     assert_eq!(json!(standing()), json!([2, 1.5, 2_000_000_000_u64]));
 
@@ -63,13 +67,21 @@ fn a_second_cluster_has_pools_and_topologies_of_its_own_and_lists_span_both() {
         json!(["spread", "fabric", "h100"])
     );
 
-    assert_eq!(column(&api.get("/node-pools")["nodepools"], "clusterName"), ["default", "west", "west"]);
-    assert_eq!(api.get(&format!("/node-pools/count?filterBy=clusterId=={}", id(&west["uuid"])))["count"], 2);
+    assert_eq!(
+        column(&api.get("/node-pools")["nodepools"], "clusterName"),
+        ["default", "west", "west"]
+    );
+    assert_eq!(
+        api.get(&format!("/node-pools/count?filterBy=clusterId=={}", id(&west["uuid"])))["count"],
+        2
+    );
     assert_eq!(column(&api.get("/nodes")["nodes"], "status"), ["Ready"; 2]);
     assert_eq!(api.get(&format!("/clusters/{}/nodes", id(&west["uuid"])))["nodes"], json!([]));
-    for path in
-        [path, format!("/network-topologies/{}", id(&topology["id"])), format!("/clusters/{}", id(&west["uuid"]))]
-    {
+    for path in [
+        path,
+        format!("/network-topologies/{}", id(&topology["id"])),
+        format!("/clusters/{}", id(&west["uuid"])),
+    ] {
         api.send(204, &format!("DELETE {path}"), Value::Null);
     }
     assert_eq!(column(&api.get("/clusters"), "name"), ["default"]);

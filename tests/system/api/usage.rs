@@ -14,7 +14,9 @@ use crate::system::{
 fn busy_cluster() -> (Cluster, Api) {
     let cluster = Cluster::start("--nodes 2 --gpus 4");
     cluster.ask("project create other --gpu-quota 3");
-    for workload in ["pair -g 2 --cpu-core-request 1.5", "half -p other --gpu-portion-request 0.5", "huge -g 5"] {
+    for workload in
+        ["pair -g 2 --cpu-core-request 1.5", "half -p other --gpu-portion-request 0.5", "huge -g 5"]
+    {
         cluster.ask(&format!("training submit {workload} -- sleep 600"));
     }
     cluster.reach("Running", "pair");
@@ -26,7 +28,9 @@ fn busy_cluster() -> (Cluster, Api) {
 /// Each measurement's values over the last ten minutes.
 fn series(api: &Api, path: &str, names: &str) -> Value {
     let [start, end] = [600_000, 0].map(|ago| format_time(wall_clock() - ago));
-    let reply = api.get(&format!("{path}/metrics?metricType={names}&start={start}&end={end}&numberOfSamples=1"));
+    let reply = api.get(&format!(
+        "{path}/metrics?metricType={names}&start={start}&end={end}&numberOfSamples=1"
+    ));
     reply["measurements"]
         .as_array()
         .unwrap()
@@ -38,9 +42,12 @@ fn series(api: &Api, path: &str, names: &str) -> Value {
 #[test]
 fn metrics_are_kept_over_time_and_through_a_restart_and_stay_out_of_the_log() {
     let (mut cluster, api) = busy_cluster();
-    let (position, pair) = (cluster.ask("status")["position"].clone(), cluster.ask("workload describe pair"));
+    let (position, pair) =
+        (cluster.ask("status")["position"].clone(), cluster.ask("workload describe pair"));
     let (own, [project, home]) = (format!("/workloads/{}", pair["id"]), api.home());
-    wait_until("a sample of its memory", || series(&api, &own, "CPU_MEMORY_USAGE_BYTES") != json!([""]));
+    wait_until("a sample of its memory", || {
+        series(&api, &own, "CPU_MEMORY_USAGE_BYTES") != json!([""])
+    });
     assert_eq!(cluster.ask("status")["position"], position);
     // A simulated GPU has no utilization, which is not the same as none.
     assert_eq!(
@@ -48,12 +55,18 @@ fn metrics_are_kept_over_time_and_through_a_restart_and_stay_out_of_the_log() {
         json!(["1.5", "2", "", "1"])
     );
     let pod = id(&api.get(&format!("{own}/pods"))["pods"][0]["id"]);
-    assert_eq!(series(&api, &format!("{own}/pods/{pod}"), "GPU_ALLOCATION_PER_GPU"), json!(["1", "1"]));
+    assert_eq!(
+        series(&api, &format!("{own}/pods/{pod}"), "GPU_ALLOCATION_PER_GPU"),
+        json!(["1", "1"])
+    );
     assert_eq!(
         series(&api, &format!("/org-unit/projects/{project}"), "GPU_QUOTA,CPU_QUOTA_MILLICORES"),
         json!(["", "0"])
     );
-    assert_eq!(series(&api, &format!("/clusters/{home}/nodepools/default"), "TOTAL_GPU_NODES"), json!(["2"]));
+    assert_eq!(
+        series(&api, &format!("/clusters/{home}/nodepools/default"), "TOTAL_GPU_NODES"),
+        json!(["2"])
+    );
 
     cluster.ask("workload delete pair");
     wait_until("it to go", || !cluster.run("workload describe pair").status.success());
@@ -80,21 +93,41 @@ fn telemetry_and_top_add_up_only_what_the_caller_may_see() {
     let member = cluster.robot("member", "ai-practitioner", "project/other");
     let totals = |api: &Api, path: &str, query: &str| -> Vec<String> {
         let reply = api.get(&format!("{path}/telemetry?telemetryType={query}"));
-        let total = |own: &Value| format!("{}={}", column(&own["groups"], "name").join("/"), id(&own["value"]));
+        let total = |own: &Value| {
+            format!("{}={}", column(&own["groups"], "name").join("/"), id(&own["value"]))
+        };
         reply["values"].as_array().unwrap().iter().map(total).collect()
     };
-    assert_eq!(totals(&api, "/nodes", "TOTAL_GPUS&groupBy=Nodepool,Node"), ["default/node-1=4", "default/node-2=4"]);
-    assert_eq!([totals(&api, "/nodes", "ALLOCATED_GPUS"), totals(&api, "/nodes", "FREE_GPUS")], [["=2.5"], ["=5"]]);
+    assert_eq!(
+        totals(&api, "/nodes", "TOTAL_GPUS&groupBy=Nodepool,Node"),
+        ["default/node-1=4", "default/node-2=4"]
+    );
+    assert_eq!(
+        [totals(&api, "/nodes", "ALLOCATED_GPUS"), totals(&api, "/nodes", "FREE_GPUS")],
+        [["=2.5"], ["=5"]]
+    );
     assert_eq!(totals(&api, "/org-unit/departments", "GPU_QUOTA&nodepoolName=default"), ["=3"]);
-    assert_eq!(totals(&api, "/workloads", "WORKLOADS_COUNT&groupBy=Phase"), ["Pending=1", "Running=2"]);
+    assert_eq!(
+        totals(&api, "/workloads", "WORKLOADS_COUNT&groupBy=Phase"),
+        ["Pending=1", "Running=2"]
+    );
     assert_eq!(totals(&api, "/workloads", "GPU_ALLOCATION&filterByPhases=Running"), ["=2.5"]);
     let first_submission = cluster.ask("history --entity-name pair")[0]["position"].clone();
-    assert_eq!(totals(&api, "/org-unit/projects", &format!("GPU_ALLOCATION&at={first_submission}")), ["=2"]);
+    assert_eq!(
+        totals(&api, "/org-unit/projects", &format!("GPU_ALLOCATION&at={first_submission}")),
+        ["=2"]
+    );
     let theirs = Api::new(&cluster, bearer(member.command("auth get-token")));
-    assert_eq!(totals(&theirs, "/org-unit/projects", "GPU_ALLOCATION&groupBy=ProjectId"), ["other=0.5"]);
+    assert_eq!(
+        totals(&theirs, "/org-unit/projects", "GPU_ALLOCATION&groupBy=ProjectId"),
+        ["other=0.5"]
+    );
 
     assert_eq!(column(&member.ask("top pods"), "name"), ["half"]);
-    assert_eq!([member.refusal("top workloads pair").0, member.refusal("top nodes").0], ["not-found", "forbidden"]);
+    assert_eq!(
+        [member.refusal("top workloads pair").0, member.refusal("top nodes").0],
+        ["not-found", "forbidden"]
+    );
     assert!(cluster.print("top projects other -o csv").contains(",other,,,,gpu-quota,3\n"));
     let screen = Terminal::start(cluster.command("top"));
     screen.expect("pair");

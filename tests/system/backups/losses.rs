@@ -14,7 +14,14 @@ const ACCEPT_LOSS: &str = "restore --accept-loss --config state/config/control.j
 impl Cluster {
     fn copy_the_store(&mut self) {
         self.stop(Signal::SIGTERM);
-        assert!(Command::new("cp").arg("-a").args([self.layout.bus(), self.path("copy")]).status().unwrap().success());
+        assert!(
+            Command::new("cp")
+                .arg("-a")
+                .args([self.layout.bus(), self.path("copy")])
+                .status()
+                .unwrap()
+                .success()
+        );
         self.resume();
     }
 
@@ -29,7 +36,9 @@ impl Cluster {
 
     #[track_caller]
     fn wait_for_the_halt(&self, command: &str) -> String {
-        wait_for("the halt", || Some(text(&self.run(command).stderr)).filter(|said| said.contains("has lost commits")))
+        wait_for("the halt", || {
+            Some(text(&self.run(command).stderr)).filter(|said| said.contains("has lost commits"))
+        })
     }
 
     fn try_ask(&self, line: &str) -> Option<Value> {
@@ -58,8 +67,14 @@ fn a_log_that_the_bus_has_cut_short_is_not_used_until_the_loss_is_accepted() {
         assert!(cluster.print(question).contains("accepting the loss"));
     }
     assert!(cluster.print("history").contains("accepted that the log lost its commits"));
-    assert_says(cluster.refusal(&format!("replay --head {}", saved["head"].as_str().unwrap())), "has another hash");
-    assert_says(cluster.refusal(&format!("backup saved {AS_SERVICE}")), "this backup is the way back");
+    assert_says(
+        cluster.refusal(&format!("replay --head {}", saved["head"].as_str().unwrap())),
+        "has another hash",
+    );
+    assert_says(
+        cluster.refusal(&format!("backup saved {AS_SERVICE}")),
+        "this backup is the way back",
+    );
 }
 
 #[test]
@@ -117,9 +132,13 @@ fn a_control_service_that_remembers_nothing_halts_for_one_that_does() {
     cluster.stop(Signal::SIGTERM);
     cluster.lose_the_log();
     let _bus = cluster.start_the_bus_alone();
-    let mut projections = cluster.command(&format!("projections --name p --dir state/projections {AS_SERVICE}"));
+    let mut projections =
+        cluster.command(&format!("projections --name p --dir state/projections {AS_SERVICE}"));
     let _projections = Background(projections.spawn().unwrap());
-    assert_says(cluster.refusal("control --name new --config state/config/control.json"), "has lost commits");
+    assert_says(
+        cluster.refusal("control --name new --config state/config/control.json"),
+        "has lost commits",
+    );
 }
 
 #[test]

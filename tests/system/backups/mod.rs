@@ -26,19 +26,30 @@ impl Cluster {
 
     /// The cluster must be stopped.
     fn lose_the_log(&self) {
-        fs::remove_dir_all(self.layout.bus()).and_then(|()| fs::create_dir(self.layout.bus())).unwrap();
+        fs::remove_dir_all(self.layout.bus())
+            .and_then(|()| fs::create_dir(self.layout.bus()))
+            .unwrap();
     }
 
     /// Where a replica, counted from 0, keeps the log's messages.
     fn stream_folder(&self, replica: usize) -> PathBuf {
-        let accounts = fs::read_dir(self.layout.of_replica("bus", replica).join("jetstream")).unwrap();
-        accounts.map(|account| account.unwrap().path().join("streams/ALLOT/msgs")).find(|path| path.exists()).unwrap()
+        let accounts =
+            fs::read_dir(self.layout.of_replica("bus", replica).join("jetstream")).unwrap();
+        accounts
+            .map(|account| account.unwrap().path().join("streams/ALLOT/msgs"))
+            .find(|path| path.exists())
+            .unwrap()
     }
 
     /// Without any service.
     fn start_the_bus_alone(&self) -> Background {
         let mut server = Command::new(allot::up::nats_server::find().unwrap());
-        let server = server.arg("--config").arg(self.layout.config("bus.conf")).stderr(Stdio::null()).spawn().unwrap();
+        let server = server
+            .arg("--config")
+            .arg(self.layout.config("bus.conf"))
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
         let address = self.admin().config.bus[0].replace("nats://", "");
         wait_until("the bus", || std::net::TcpStream::connect(&address).is_ok());
         Background(server)

@@ -17,7 +17,9 @@ fn stopped_cluster() -> (Cluster, u64) {
         cluster.ask(&format!("project create {project}"));
     }
     let position = cluster.ask("history --entity-name alpha")[0]["position"].as_u64().unwrap();
-    let has_all = |replica| text(&fs::read(cluster.stream_folder(replica).join("1.blk")).unwrap()).contains("last");
+    let has_all = |replica| {
+        text(&fs::read(cluster.stream_folder(replica).join("1.blk")).unwrap()).contains("last")
+    };
     wait_until("every replica to have every commit", || (0..3).all(has_all));
     cluster.stop(Signal::SIGTERM);
     (cluster, position)
@@ -39,20 +41,33 @@ async fn one_damaged_replica_is_read_around_even_as_the_leader_and_is_named_unti
     let log = cluster.log().await;
     while log.head_and_servers().await.ok().is_none_or(|(_, servers)| servers[0] != "bus-2") {
         let to_the_damaged = json!({"placement": {"preferred": "bus-2"}});
-        log.jetstream.request::<_, _, serde_json::Value>("STREAM.LEADER.STEPDOWN.ALLOT", &to_the_damaged).await.ok();
+        log.jetstream
+            .request::<_, _, serde_json::Value>("STREAM.LEADER.STEPDOWN.ALLOT", &to_the_damaged)
+            .await
+            .ok();
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
     }
 
     let named = format!("the replica on bus-2 is damaged at position {position}");
     for round in 0..8 {
         let replay = cluster.ask("replay");
-        assert!(replay["matchesLive"] == true && replay["warnings"].to_string().contains(&named), "{replay}");
+        assert!(
+            replay["matchesLive"] == true && replay["warnings"].to_string().contains(&named),
+            "{replay}"
+        );
         assert_eq!(cluster.back_up(&format!("saved-{round}"))["commitHash"], replay["commitHash"]);
-        assert_eq!(column(&cluster.ask("history --entity-type project --events"), "entityName"), PROJECTS);
+        assert_eq!(
+            column(&cluster.ask("history --entity-type project --events"), "entityName"),
+            PROJECTS
+        );
     }
-    let warnings =
-        wait_for("a warning", || cluster.ask("status")["warnings"].as_array().filter(|all| !all.is_empty()).cloned());
-    assert!(warnings.len() == 1 && warnings[0].as_str().unwrap().contains("empty its store"), "{warnings:?}");
+    let warnings = wait_for("a warning", || {
+        cluster.ask("status")["warnings"].as_array().filter(|all| !all.is_empty()).cloned()
+    });
+    assert!(
+        warnings.len() == 1 && warnings[0].as_str().unwrap().contains("empty its store"),
+        "{warnings:?}"
+    );
 
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(cluster.layout.of_replica("bus", 1)).unwrap();
@@ -77,14 +92,18 @@ fn damage_that_nobody_has_read_is_found_and_the_log_is_damaged_only_where_every_
     }
     // The services start from their snapshots, and so do not need that commit.
     cluster.resume();
-    let is_named = |server| cluster.print("status").contains(&format!("the replica on {server} is damaged"));
+    let is_named =
+        |server| cluster.print("status").contains(&format!("the replica on {server} is damaged"));
     wait_until("both replicas to be named", || is_named("bus-1") && is_named("bus-3"));
     assert_eq!(cluster.ask("replay")["matchesLive"], true);
 
     cluster.stop(Signal::SIGTERM);
     damage(&cluster.stream_folder(1).join("1.blk"), "alpha");
     cluster.resume();
-    assert_says(cluster.refusal("replay"), &format!("the commit at position {position} is missing"));
+    assert_says(
+        cluster.refusal("replay"),
+        &format!("the commit at position {position} is missing"),
+    );
 }
 
 #[test]

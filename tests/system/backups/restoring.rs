@@ -12,19 +12,22 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("node cordon node-1");
     cluster.ask("node enroll lasting --config lasting.json");
-    let mut agent = cluster.command("agent --trust admin --simulate-gpus 1 --config lasting.json --dir lasting");
+    let mut agent = cluster
+        .command("agent --trust admin --simulate-gpus 1 --config lasting.json --dir lasting");
     let mut agent = Background(agent.stderr(Stdio::null()).spawn().unwrap());
     cluster.submit("kept", "echo $$ >> kept; until [ -e go ]; do sleep 0.01; done");
     cluster.reach("Running", "kept");
     fs::create_dir(cluster.path("code")).unwrap();
     // Over one part, even when it is compressed.
-    let noise: Vec<_> = (0..20_000_u32).flat_map(|own| allot_projections::log::hash(&own.to_le_bytes())).collect();
+    let noise: Vec<_> =
+        (0..20_000_u32).flat_map(|own| allot_projections::log::hash(&own.to_le_bytes())).collect();
     fs::write(cluster.path("code/noise"), &noise).unwrap();
     cluster
         .ask("training submit next --after kept --upload code -e WORD=sealed -- sh -c 'echo $WORD $(wc -c < noise)'");
     let saved = cluster.back_up("saved");
     // The agent is then far ahead of any number that the restored log gives it.
-    (0..3).for_each(|run| drop(cluster.print(&format!("training submit lost-{run} --wait -- true"))));
+    (0..3)
+        .for_each(|run| drop(cluster.print(&format!("training submit lost-{run} --wait -- true"))));
     cluster.submit("lost", "echo $$ > lost; until [ -e go ]; do sleep 0.01; done");
     let [kept, lost] = ["kept", "lost"].map(|name| cluster.pid_in(name));
 
@@ -40,14 +43,19 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
     assert_eq!(cluster.print("workload logs next"), format!("sealed {}\n", noise.len()));
     assert_eq!(cluster.lines("kept", 1).len(), 1);
 
-    let entry = &cluster.ask(&format!("history --since {} --limit 1", saved["position"].as_u64().unwrap() + 1))[0];
+    let entry = &cluster
+        .ask(&format!("history --since {} --limit 1", saved["position"].as_u64().unwrap() + 1))[0];
     assert_eq!(entry["type"], "log-restored");
-    assert!(entry["message"].as_str().unwrap().contains(&format!("position {},", saved["position"])), "{entry}");
+    assert!(
+        entry["message"].as_str().unwrap().contains(&format!("position {},", saved["position"])),
+        "{entry}"
+    );
     assert_eq!(cluster.back_up("saved")["commitHash"], cluster.ask("replay")["commitHash"]);
 }
 
 #[tokio::test]
-async fn a_restore_takes_only_an_empty_log_and_one_that_is_interrupted_is_used_by_nobody_until_it_is_resumed() {
+async fn a_restore_takes_only_an_empty_log_and_one_that_is_interrupted_is_used_by_nobody_until_it_is_resumed()
+ {
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("project create first");
     let time = cluster.back_up("saved")["time"].as_str().unwrap().to_owned();
@@ -75,9 +83,11 @@ async fn a_restore_takes_only_an_empty_log_and_one_that_is_interrupted_is_used_b
     for (position, commit) in (1..).zip(&commits) {
         copy(&log, position, commit).await.unwrap();
     }
-    for command in
-        ["control --name c --config state/config/control.json", projections, &format!("backup b {AS_SERVICE}")]
-    {
+    for command in [
+        "control --name c --config state/config/control.json",
+        projections,
+        &format!("backup b {AS_SERVICE}"),
+    ] {
         assert_says(cluster.refusal(command), "half restored, as far as position 2");
     }
     assert_says(cluster.refusal(&restore("--to 1")), "beyond where this restore would stop");
@@ -103,11 +113,18 @@ fn without_its_keys_a_backup_is_restored_only_on_purpose_and_says_what_is_lost()
     let key = cluster.back_up("saved")["sealingKeys"][0]["publicKey"].as_str().unwrap().to_owned();
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(cluster.layout.root()).unwrap();
-    assert_says(cluster.refusal("up --port 0 --nodes 1 --hollow --dir state --restore saved"), "cluster.json");
+    assert_says(
+        cluster.refusal("up --port 0 --nodes 1 --hollow --dir state --restore saved"),
+        "cluster.json",
+    );
 
     cluster.flags += " --restore saved --restore-admin";
     cluster.resume();
-    assert!(fs::read_to_string(cluster.path("up.log")).unwrap().contains(&format!("lacks the sealing key {key}")));
+    assert!(
+        fs::read_to_string(cluster.path("up.log"))
+            .unwrap()
+            .contains(&format!("lacks the sealing key {key}"))
+    );
     assert_eq!(column(&cluster.ask("credential list"), "name"), ["hub"]);
     cluster.reach("Running", "w");
 }

@@ -37,8 +37,11 @@ impl Sampled {
     fn gpus(&self) -> String {
         let [start, end] = [3_600_000, 0].map(|ago| format_time(wall_clock() - ago));
         let Self { cluster, id, position } = self;
-        let query = format!("metricType=GPU_ALLOCATION&start={start}&end={end}&numberOfSamples=1&at={position}");
-        let reply = Api::new(cluster, cluster.bearer()).get(&format!("/workloads/{id}/metrics?{query}"));
+        let query = format!(
+            "metricType=GPU_ALLOCATION&start={start}&end={end}&numberOfSamples=1&at={position}"
+        );
+        let reply =
+            Api::new(cluster, cluster.bearer()).get(&format!("/workloads/{id}/metrics?{query}"));
         column(&reply["measurements"][0]["values"], "value").concat()
     }
 
@@ -54,11 +57,15 @@ fn a_restore_brings_the_usage_history_back() {
     assert!(spans >= 3, "a minute, an hour and a day");
 
     // The next backup mends a file that is damaged.
-    let file = fs::read_dir(sampled.cluster.path("saved/usage")).unwrap().next().unwrap().unwrap().path();
+    let file =
+        fs::read_dir(sampled.cluster.path("saved/usage")).unwrap().next().unwrap().unwrap().path();
     fs::write(&file, "rotten").unwrap();
     assert_says(sampled.cluster.refusal("backup saved --verify"), "is damaged");
     sampled.cluster.back_up("saved");
-    assert!(sampled.cluster.ask("backup saved --verify")["usageSpans"].as_u64().unwrap() >= spans && file.exists());
+    assert!(
+        sampled.cluster.ask("backup saved --verify")["usageSpans"].as_u64().unwrap() >= spans
+            && file.exists()
+    );
 
     sampled.cluster.stop(Signal::SIGTERM);
     sampled.cluster.lose_the_log();
@@ -78,8 +85,18 @@ fn a_damaged_usage_store_is_set_aside_and_a_backup_fills_the_new_one() {
         fs::write(&path, vec![0xff; fs::read(&path).unwrap().len()]).unwrap();
         sampled.cluster.resume();
         assert_eq!(column(&sampled.cluster.ask("project list"), "name"), ["default"]);
-        let warning = wait_for("a warning", || sampled.cluster.ask("status")["warnings"].get(earlier_damages).cloned());
-        let aside = warning.as_str().unwrap().split("set aside in ").nth(1).unwrap().split(';').next().unwrap();
+        let warning = wait_for("a warning", || {
+            sampled.cluster.ask("status")["warnings"].get(earlier_damages).cloned()
+        });
+        let aside = warning
+            .as_str()
+            .unwrap()
+            .split("set aside in ")
+            .nth(1)
+            .unwrap()
+            .split(';')
+            .next()
+            .unwrap();
         assert!(PathBuf::from(aside).join(file).exists(), "{warning}");
         assert_eq!(sampled.gpus(), "");
 
@@ -89,7 +106,9 @@ fn a_damaged_usage_store_is_set_aside_and_a_backup_fills_the_new_one() {
         wait_until("the samples", || sampled.gpus() == "2");
         let runtime = tokio::runtime::Runtime::new().unwrap();
         // As a day later, when the bus has dropped what was restored.
-        runtime.block_on(async { sampled.cluster.log().await.jetstream.delete_stream("ALLOT_USAGE").await.unwrap() });
+        runtime.block_on(async {
+            sampled.cluster.log().await.jetstream.delete_stream("ALLOT_USAGE").await.unwrap()
+        });
     }
 }
 

@@ -31,7 +31,9 @@ fn delete(browser: &Browser, name: &str) {
 /// Those that the dialog shows, which is then closed.
 fn secrets(browser: &Browser) -> Vec<String> {
     browser.wait_for_text("This is shown only now");
-    let all = browser.evaluate("[...document.querySelectorAll('.secret')].map(own => own.textContent)").unwrap();
+    let all = browser
+        .evaluate("[...document.querySelectorAll('.secret')].map(own => own.textContent)")
+        .unwrap();
     browser.press(DIALOG, "Close");
     serde_json::from_value(all).unwrap()
 }
@@ -43,7 +45,9 @@ fn quotas_nodes_pools_policies_and_assets_are_managed_and_the_history_shows_it()
     go(&browser, "Quota");
     let quota = "[aria-label='Quota of project default']";
     browser.replace(quota, "2.5\n");
-    wait_until("the quota", || cluster.ask("project describe default")["queues"][0]["gpu"]["quota"] == 2.5);
+    wait_until("the quota", || {
+        cluster.ask("project describe default")["queues"][0]["gpu"]["quota"] == 2.5
+    });
     browser.replace(quota, "-7\n");
     browser.wait_for_text("That did not work");
     browser.press(DIALOG, "Close");
@@ -52,7 +56,11 @@ fn quotas_nodes_pools_policies_and_assets_are_managed_and_the_history_shows_it()
     delete(&browser, "research");
 
     go(&browser, "Node pools");
-    fill_in(&browser, (MAIN, "New node pool"), &[("name", "spare"), ("key", "spare"), ("value", "yes")]);
+    fill_in(
+        &browser,
+        (MAIN, "New node pool"),
+        &[("name", "spare"), ("key", "spare"), ("value", "yes")],
+    );
     // A manifest that is sent back as it was shown changes nothing.
     let resend = |name: &str| {
         wait_for_dialog_to_close(&browser);
@@ -73,7 +81,10 @@ fn quotas_nodes_pools_policies_and_assets_are_managed_and_the_history_shows_it()
     );
     delete(&browser, "node-2");
     fill_in(&browser, (MAIN, "Add nodes"), &[("uses", "3")]);
-    assert!(secrets(&browser)[0].starts_with(&format!("allot agent --url {} --join-token allot_join_", cluster.url())));
+    assert!(
+        secrets(&browser)[0]
+            .starts_with(&format!("allot agent --url {} --join-token allot_join_", cluster.url()))
+    );
     assert_eq!(cluster.ask("join-token list")[0]["usesLeft"], 3);
 
     go(&browser, "Policies");
@@ -106,7 +117,11 @@ fn people_and_roles_are_managed_and_a_new_user_signs_in_by_changing_their_passwo
     go(&browser, "Service accounts");
     fill_in(&browser, (MAIN, "New service account"), &[("name", "ci")]);
     let issued = secrets(&browser);
-    succeeded(&cluster.stranger("ci").with_client(&json!({"clientId": issued[0], "clientSecret": issued[1]})));
+    succeeded(
+        &cluster
+            .stranger("ci")
+            .with_client(&json!({"clientId": issued[0], "clientSecret": issued[1]})),
+    );
     browser.press(&row("ci"), "Disable");
     browser.wait_for_text("disabled");
     delete(&browser, "ci");
@@ -127,7 +142,10 @@ fn people_and_roles_are_managed_and_a_new_user_signs_in_by_changing_their_passwo
     browser.choose("scope", "account");
     browser.fill("dialog [name=subject]", "new@example.com\n");
     wait_for_dialog_to_close(&browser);
-    assert_eq!(column(&cluster.ask("access-rule list"), "role"), ["system-administrator", "watcher"]);
+    assert_eq!(
+        column(&cluster.ask("access-rule list"), "role"),
+        ["system-administrator", "watcher"]
+    );
 
     browser.press("//aside", "Sign out");
     browser.wait_for_text("Sign in with single sign-on");
@@ -150,14 +168,20 @@ fn every_page_opens_now_and_in_the_past_and_fits_a_narrow_window() {
     cluster.ask("cluster create west");
     enter_as_admin(&cluster, &browser);
     browser.narrow(400);
-    let listed = browser.evaluate("[...document.querySelectorAll('aside nav a')].map(own => own.pathname)").unwrap();
+    let listed = browser
+        .evaluate("[...document.querySelectorAll('aside nav a')].map(own => own.pathname)")
+        .unwrap();
     let paths = listed.as_array().unwrap().iter().map(|own| own.as_str().unwrap());
     for path in paths.chain(["/submit", "/workloads/default/w", "/nodes/node-1"]) {
         for query in ["", "?at=3", "?cluster=west"] {
             browser.open(&format!("{}{path}{query}", cluster.url()));
             browser.wait_until("document.querySelector('main h1')");
             let seen = "[document.querySelector('.problem')?.innerText, document.documentElement.scrollWidth <= innerWidth, document.body.classList.contains('past')]";
-            assert_eq!(browser.evaluate(seen).unwrap(), json!([null, true, query == "?at=3"]), "{path}{query}");
+            assert_eq!(
+                browser.evaluate(seen).unwrap(),
+                json!([null, true, query == "?at=3"]),
+                "{path}{query}"
+            );
         }
     }
     assert_eq!(browser.errors(), Vec::<Value>::new());

@@ -25,7 +25,8 @@ fn value_of(browser: &Browser, selector: &str) -> Value {
 #[test]
 fn an_edit_neither_undoes_another_nor_overwrites_another_object() {
     let Some((cluster, browser)) = start("--nodes 1 --hollow") else { return };
-    cluster.apply("[{kind: Project, name: first}, {kind: Project, name: second, allow: [host-ipc]}]");
+    cluster
+        .apply("[{kind: Project, name: first}, {kind: Project, name: second, allow: [host-ipc]}]");
     cluster.ask("role create watcher --permission-sets nodesReadAccess");
     cluster.ask("node taint node-1 old=yes:NoSchedule");
     enter_as_admin(&cluster, &browser);
@@ -61,11 +62,13 @@ fn an_edit_neither_undoes_another_nor_overwrites_another_object() {
 #[test]
 fn a_quota_is_shown_exactly_and_keeps_what_is_being_typed() {
     let Some((cluster, browser)) = start("--nodes 1 --hollow") else { return };
-    cluster.apply("[{kind: Department, name: later}, {kind: Project, name: team, department: later}]");
+    cluster
+        .apply("[{kind: Department, name: later}, {kind: Project, name: team, department: later}]");
     cluster.ask("project update team --gpu-quota 0.125 --memory-quota 1500Gi");
     cluster.ask("department update later --gpu-quota 4");
     enter_as_admin(&cluster, &browser);
-    let (project, department) = ("[aria-label='Quota of project team']", "[aria-label='Quota of department later']");
+    let (project, department) =
+        ("[aria-label='Quota of project team']", "[aria-label='Quota of department later']");
     for (resource, shown) in [("memory", "1500Gi"), ("gpu", "0.125")] {
         browser.open(&format!("{}/quota?resource={resource}", cluster.url()));
         browser.fill(project, "\n");
@@ -78,11 +81,18 @@ fn a_quota_is_shown_exactly_and_keeps_what_is_being_typed() {
     browser.wait_for_text("above");
     assert_eq!(browser.evaluate("document.activeElement.value").unwrap(), "2");
     browser.fill(project, "\n");
-    wait_until("the quota", || cluster.ask("project describe team")["queues"][0]["gpu"]["quota"] == 2);
+    wait_until("the quota", || {
+        cluster.ask("project describe team")["queues"][0]["gpu"]["quota"] == 2
+    });
 
     browser.replace(department, "\u{e003}\n");
-    wait_until("the sum", || cluster.ask("department describe later")["queues"][0]["gpu"]["quota"] == 2);
-    assert_eq!(cluster.ask("project describe team")["quota"]["default"]["memory"]["deserved"], "1500Gi");
+    wait_until("the sum", || {
+        cluster.ask("department describe later")["queues"][0]["gpu"]["quota"] == 2
+    });
+    assert_eq!(
+        cluster.ask("project describe team")["quota"]["default"]["memory"]["deserved"],
+        "1500Gi"
+    );
 }
 
 #[test]
@@ -100,7 +110,10 @@ fn a_copy_runs_what_its_form_shows_in_the_master_too() {
     browser.wait_for_text("default / gang-copy");
     let copy = cluster.ask("workload describe gang-copy");
     for spec in [&copy["spec"], &copy["masterSpec"]] {
-        assert_eq!(json!([spec["command"], spec["args"]]), json!([["sh", "-c", "one\ntwo", "three"], null]));
+        assert_eq!(
+            json!([spec["command"], spec["args"]]),
+            json!([["sh", "-c", "one\ntwo", "three"], null])
+        );
         assert_eq!(column(&spec["environmentVariables"], "value"), ["first\nsecond", "0.19"]);
     }
     browser.wait_for_text("Master's spec");
@@ -123,7 +136,9 @@ fn the_form_shows_what_a_template_will_give() {
     );
     browser.replace("[name='compute.gpuPortionRequest']", "\u{e003}");
     browser.replace("[name=environmentVariables]", "B=three");
-    browser.wait_until("document.querySelector('[name=\"compute.gpuPortionRequest\"]').placeholder == '0.5'");
+    browser.wait_until(
+        "document.querySelector('[name=\"compute.gpuPortionRequest\"]').placeholder == '0.5'",
+    );
     browser.press(MAIN, "Submit");
     browser.wait_for_text("default / w");
     assert_eq!(

@@ -32,7 +32,10 @@ fn a_link_signs_in_once_and_only_when_it_is_opened_directly() {
     let mut page = web::get(&cluster.url(), &[("cookie", cookie.split(';').next().unwrap())]);
     assert!(page.body_mut().read_to_string().unwrap().contains("app.js"));
     let policy = web::header(&page, "content-security-policy").concat();
-    assert!(policy.starts_with("default-src 'none'; script-src 'self';") && !policy.contains("unsafe"), "{policy}");
+    assert!(
+        policy.starts_with("default-src 'none'; script-src 'self';") && !policy.contains("unsafe"),
+        "{policy}"
+    );
 }
 
 #[test]
@@ -50,7 +53,8 @@ fn nothing_is_done_without_a_session_or_for_another_origin() {
         )
     };
     assert_eq!(cookie_of(&sign_in("http://other.example", "/")), None);
-    for (next, expected) in [("/map?by=pool", "/map?by=pool"), ("//other.example", "/"), ("https://other.example", "/")]
+    for (next, expected) in
+        [("/map?by=pool", "/map?by=pool"), ("//other.example", "/"), ("https://other.example", "/")]
     {
         assert_eq!(web::header(&sign_in(&url, next), "location"), [expected]);
     }
@@ -69,13 +73,23 @@ fn nothing_is_done_without_a_session_or_for_another_origin() {
                 .into_iter()
                 .filter(|(_, own)| !own.is_empty())
                 .collect();
-            web::send("POST", &format!("{url}/console/{route}"), &headers, body.to_string().as_bytes())
-                .status()
-                .as_u16()
+            web::send(
+                "POST",
+                &format!("{url}/console/{route}"),
+                &headers,
+                body.to_string().as_bytes(),
+            )
+            .status()
+            .as_u16()
         };
-        let refused = [("", &url[..]), (&cookie, ""), (&cookie, "null"), (&cookie, &workloads_host)]
-            .map(|(cookie, origin)| status(cookie, origin, "application/json"));
-        assert_eq!((refused, status(&cookie, &url, "text/plain")), ([401, 403, 403, 403], 400), "{route}");
+        let refused =
+            [("", &url[..]), (&cookie, ""), (&cookie, "null"), (&cookie, &workloads_host)]
+                .map(|(cookie, origin)| status(cookie, origin, "application/json"));
+        assert_eq!(
+            (refused, status(&cookie, &url, "text/plain")),
+            ([401, 403, 403, 403], 400),
+            "{route}"
+        );
         assert_eq!(column(&cluster.ask("project list"), "name"), ["default"]);
         assert_eq!(status(&cookie, &url, "application/json"), 200, "{route}");
     }
@@ -83,5 +97,8 @@ fn nothing_is_done_without_a_session_or_for_another_origin() {
 
     let mut page = web::get(&format!("{url}/workloads?q=%22%3E&x='x'"), &[]);
     let page = page.body_mut().read_to_string().unwrap();
-    assert!(page.contains("type=\"password\"") && !page.contains("<script") && !page.contains("'x'"), "{page}");
+    assert!(
+        page.contains("type=\"password\"") && !page.contains("<script") && !page.contains("'x'"),
+        "{page}"
+    );
 }

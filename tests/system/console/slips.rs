@@ -27,7 +27,10 @@ fn nothing_is_changed_but_what_was_meant() {
     browser.replace("dialog [name=taints]", "a=b:PreferNoSchedule");
     browser.press(super::DIALOG, "Save");
     wait_for_dialog_to_close(&browser);
-    assert_eq!(column(&cluster.ask("node describe node-1")["taints"], "effect"), ["PreferNoSchedule"]);
+    assert_eq!(
+        column(&cluster.ask("node describe node-1")["taints"], "effect"),
+        ["PreferNoSchedule"]
+    );
 
     browser.open(&format!("{}/submit?name=hasty&command=true", cluster.url()));
     browser.wait_for_text("It would run now");
@@ -52,9 +55,13 @@ fn the_page_says_truly_which_cluster_and_which_moment_it_shows() {
     let hidden = cluster.ask("history --newest-first --limit 1")[0].take();
     std::thread::sleep(std::time::Duration::from_secs(1));
     cluster.ask("project delete hidden");
-    browser.wait_until(&format!("document.querySelector('[name=at]').max > {}", hidden["position"]));
+    browser
+        .wait_until(&format!("document.querySelector('[name=at]').max > {}", hidden["position"]));
     let pick = "(field, time) => { field.value = new Date(time).toLocaleString('sv').replace(' ', 'T'); field.dispatchEvent(new Event('change')) }";
-    browser.evaluate(&format!("({pick})(document.querySelector('[type=datetime-local]'), {})", hidden["time"]));
+    browser.evaluate(&format!(
+        "({pick})(document.querySelector('[type=datetime-local]'), {})",
+        hidden["time"]
+    ));
     browser.wait_for_text(&format!("at position {} of", hidden["position"]));
 
     // Far more moves than a browser lets a page write into its address.

@@ -5,8 +5,7 @@ use std::{fs, path::Path};
 use allot_bus_schemas::DESCRIPTORS;
 use prost_reflect::{DescriptorPool, DynamicMessage, FieldDescriptor, Kind};
 
-const HEAD: &str =
-    "// The JSON form of the bus's messages. `UPDATE_TYPES=1 cargo test console::types` writes this file.\n";
+const HEAD: &str = "// The JSON form of the bus's messages. `UPDATE_TYPES=1 cargo test console::types` writes this file.\n";
 
 fn declarations() -> String {
     let pool = DescriptorPool::decode(DESCRIPTORS).unwrap();
@@ -31,14 +30,26 @@ fn declarations() -> String {
             _ => single(&field),
         };
         let is_in_choice = field.containing_oneof().is_some_and(|own| !own.is_synthetic());
-        match (has(field.parent_file().options(), "print_defaults") && !is_in_choice, field.supports_presence()) {
+        match (
+            has(field.parent_file().options(), "print_defaults") && !is_in_choice,
+            field.supports_presence(),
+        ) {
             (false, _) => format!(" {}?: {kind};", field.json_name()),
-            (true, may_lack) => format!(" {}: {kind}{};", field.json_name(), if may_lack { " | null" } else { "" }),
+            (true, may_lack) => {
+                format!(" {}: {kind}{};", field.json_name(), if may_lack { " | null" } else { "" })
+            }
         }
     };
-    let messages = pool.all_messages().filter(|own| own.package_name() == "allot.v1" && !own.is_map_entry());
+    let messages =
+        pool.all_messages().filter(|own| own.package_name() == "allot.v1" && !own.is_map_entry());
     let lines: String = messages
-        .map(|own| format!("  interface {} {{{} }}\n", own.name(), own.fields().map(declare).collect::<String>()))
+        .map(|own| {
+            format!(
+                "  interface {} {{{} }}\n",
+                own.name(),
+                own.fields().map(declare).collect::<String>()
+            )
+        })
         .collect();
     format!("{HEAD}declare namespace Bus {{\n{lines}}}\n")
 }

@@ -4,7 +4,9 @@ use std::fs;
 
 use serde_json::json;
 
-use super::{DIALOG, MAIN, controls, enter_as_admin, go, row, sign_in, start, wait_for_dialog_to_close};
+use super::{
+    DIALOG, MAIN, controls, enter_as_admin, go, row, sign_in, start, wait_for_dialog_to_close,
+};
 use crate::system::cluster::{column, wait_until};
 
 const ATTACK: &str = "<script>window.ran = true</script><img src=x onerror='window.ran = true'>";
@@ -41,20 +43,27 @@ fn a_first_job_is_submitted_preempted_explained_and_seen_as_it_was() {
 
     // The arrow keys move it by one position each.
     let steps = cluster.ask("status")["position"].as_u64().unwrap() - running_at;
-    browser.wait_until(&format!("document.querySelector('[name=at]').max == {}", running_at + steps));
+    browser
+        .wait_until(&format!("document.querySelector('[name=at]').max == {}", running_at + steps));
     browser.fill("[name=at]", &"\u{e012}".repeat(steps as usize));
     let then = browser.wait_for_text(&format!("at position {running_at} of"));
     assert!(
-        then.contains("The past, read-only") && then.contains("Running") && !then.contains("Why it waits"),
+        then.contains("The past, read-only")
+            && then.contains("Running")
+            && !then.contains("Why it waits"),
         "{then}"
     );
     assert_eq!(controls(&browser), Vec::<String>::new());
-    let holders = "[...document.querySelectorAll('.map .gpu')].map(own => own.title.split('\\n')[1]).join()";
+    let holders =
+        "[...document.querySelectorAll('.map .gpu')].map(own => own.title.split('\\n')[1]).join()";
     go(&browser, "Map");
     assert_eq!(browser.evaluate(holders).unwrap(), "default/first 100%,free");
     browser.press("//header", "Back to now");
     browser.wait_until(&format!("{holders} == 'owner/urgent 100%,owner/urgent 100%'"));
-    assert_eq!(browser.evaluate("[window.hasNotReloaded, window.ran ?? false]").unwrap(), json!([true, false]));
+    assert_eq!(
+        browser.evaluate("[window.hasNotReloaded, window.ran ?? false]").unwrap(),
+        json!([true, false])
+    );
 
     // What has been deleted still has its page, and its steps are its own events.
     cluster.ask("workload delete first");
@@ -87,7 +96,10 @@ fn the_form_fills_from_a_template_keeps_to_the_policy_and_copies_a_workload() {
         "{page}"
     );
     let values = "['image', 'compute.gpuDevicesRequest', 'priorityClass'].map(name => document.getElementsByName(name)[0]).map(own => [own.value, own.disabled])";
-    assert_eq!(browser.evaluate(values).unwrap(), json!([["trainer:1", false], ["2", false], ["medium", true]]));
+    assert_eq!(
+        browser.evaluate(values).unwrap(),
+        json!([["trainer:1", false], ["2", false], ["medium", true]])
+    );
 
     browser.replace("[name='compute.gpuDevicesRequest']", "4");
     browser.wait_for_text("It breaks a policy");
@@ -156,7 +168,9 @@ fn a_researcher_sees_only_their_own_and_no_control_that_would_be_refused() {
     cluster.ask("project create theirs");
     cluster.ask("training submit unlisted-name -p theirs -g 1 -- true");
     cluster.ask("training submit admins -e TOKEN=unlisted-name -- true");
-    cluster.user("researcher", "ai-practitioner", "project/default").ask("training submit own -- true");
+    cluster
+        .user("researcher", "ai-practitioner", "project/default")
+        .ask("training submit own -- true");
     browser.open(&format!("{}/workloads?phase=Running", cluster.url()));
     sign_in(&browser, "researcher");
     browser.click(&format!("{}//a", row("own")));
@@ -169,17 +183,24 @@ fn a_researcher_sees_only_their_own_and_no_control_that_would_be_refused() {
     browser.wait_for_text("creator sees the values of TOKEN");
 
     let pages: Vec<String> = serde_json::from_value(
-        browser.evaluate("[...document.querySelectorAll('aside nav a')].map(own => own.text)").unwrap(),
+        browser
+            .evaluate("[...document.querySelectorAll('aside nav a')].map(own => own.text)")
+            .unwrap(),
     )
     .unwrap();
     assert!(
-        pages.contains(&"Quota".into()) && !pages.iter().any(|page| ["Map", "Nodes", "Users"].contains(&page.as_str())),
+        pages.contains(&"Quota".into())
+            && !pages.iter().any(|page| ["Map", "Nodes", "Users"].contains(&page.as_str())),
         "{pages:?}"
     );
     for page in &pages {
         go(&browser, page);
         assert!(!browser.wait_for_text(page).contains("unlisted-name"));
-        assert_eq!(browser.evaluate("document.querySelector('.problem')?.innerText").unwrap(), json!(null), "{page}");
+        assert_eq!(
+            browser.evaluate("document.querySelector('.problem')?.innerText").unwrap(),
+            json!(null),
+            "{page}"
+        );
         assert!(page != "Quota" || controls(&browser).is_empty());
     }
     browser.open(&format!("{}/nodes", cluster.url()));

@@ -26,8 +26,7 @@ fn department(id: &str, name: &str, cluster: &str, gpus: Value) -> Value {
 
 #[test]
 fn a_bad_object_takes_with_it_only_what_refers_to_it() {
-    let project =
-        |name, parent| json!({"id": name, "name": name, "clusterId": "c", "parentId": parent, "resources": []});
+    let project = |name, parent| json!({"id": name, "name": name, "clusterId": "c", "parentId": parent, "resources": []});
     let rule = |role, project| json!({"subjectId": "team", "subjectType": "group", "roleName": role, "scopeType": "project", "scopeId": project});
     let report = report_on(&json!([
         {"departments": [department("1", "good", "c", 2.into()), department("2", "bad", "c", "many".into())], "next": 2},
@@ -53,33 +52,51 @@ fn a_bad_object_takes_with_it_only_what_refers_to_it() {
         ]
     );
     let reasons = column(&report["notes"], "reason").join("\n");
-    assert!(reasons.contains("error 403") && reasons.contains("goes on beyond what was saved"), "{reasons}");
+    assert!(
+        reasons.contains("error 403") && reasons.contains("goes on beyond what was saved"),
+        "{reasons}"
+    );
 }
 
 #[test]
 fn several_clusters_keep_their_names_and_a_single_one_takes_the_stated_name() {
     let clusters = json!([{"uuid": "e", "name": "east"}, {"uuid": "w", "name": "west"}]);
-    let (east, west) = (department("1", "lab", "e", 2.into()), department("2", "lab", "w", 3.into()));
+    let (east, west) =
+        (department("1", "lab", "e", 2.into()), department("2", "lab", "w", 3.into()));
     let rule = json!({"subjectId": "ops", "subjectType": "group", "roleName": "Editor", "scopeType": "department", "scopeId": 2});
     let both = json!([clusters, east, west, rule]).to_string();
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.apply(&text(&run(both.as_bytes(), &["--to", "-"]).stdout));
-    let quota =
-        |name| cluster.ask(&format!("department describe lab --cluster {name}"))["quota"]["default"]["gpu"].clone();
+    let quota = |name| {
+        cluster.ask(&format!("department describe lab --cluster {name}"))["quota"]["default"]["gpu"]
+            .clone()
+    };
     assert_eq!([quota("east"), quota("west")], [json!({"deserved": 2}), json!({"deserved": 3})]);
-    assert_eq!(column(&cluster.ask("access-rule list"), "scope"), ["account", "department/west/lab"]);
+    assert_eq!(
+        column(&cluster.ask("access-rule list"), "scope"),
+        ["account", "department/west/lab"]
+    );
 
-    cluster.apply(&text(&run(east.to_string().as_bytes(), &["--to", "-", "--cluster", "west"]).stdout));
+    cluster.apply(&text(
+        &run(east.to_string().as_bytes(), &["--to", "-", "--cluster", "west"]).stdout,
+    ));
     assert_eq!(quota("west"), json!({"deserved": 2}));
-    assert!(refusal_of(&run(both.as_bytes(), &["--cluster", "west", "-o", "json"])).1.contains("several clusters"));
+    assert!(
+        refusal_of(&run(both.as_bytes(), &["--cluster", "west", "-o", "json"]))
+            .1
+            .contains("several clusters")
+    );
 }
 
 #[test]
 fn answers_may_follow_each_other_in_one_file_as_windows_saves_it() {
-    let mut files: Vec<_> = fs::read_dir(EXPORT).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let mut files: Vec<_> =
+        fs::read_dir(EXPORT).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.sort();
-    let all: String = files.iter().map(|file| fs::read_to_string(file).unwrap().replace('\n', "\r\n")).collect();
-    let bytes: Vec<_> = format!("\u{feff}{all}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let all: String =
+        files.iter().map(|file| fs::read_to_string(file).unwrap().replace('\n', "\r\n")).collect();
+    let bytes: Vec<_> =
+        format!("\u{feff}{all}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let expected = text(&import(&std::env::temp_dir(), &[EXPORT, "--to", "-"]).stdout);
     assert!(expected.contains("kind: Policy"));
     assert_eq!(text(&run(&bytes, &["--to", "-"]).stdout), expected);

@@ -21,14 +21,22 @@ const EXPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/system/impor
 /// In the folder, and with no cluster to ask.
 fn import(folder: &Path, words: &[&str]) -> Output {
     let mut command = Command::new(ALLOT);
-    command.args(["import", "runai"]).args(words).current_dir(folder).env("ALLOT_CONFIG", folder.join("none.json"));
+    command
+        .args(["import", "runai"])
+        .args(words)
+        .current_dir(folder)
+        .env("ALLOT_CONFIG", folder.join("none.json"));
     command.env_remove("ALLOT_CLUSTER").output().unwrap()
 }
 
 /// Each as `KIND NAME FIELD`.
 fn noted(report: &Value, status: &str) -> Vec<String> {
     let notes = report["notes"].as_array().unwrap().iter().filter(|note| note["status"] == status);
-    notes.map(|note| ["kind", "name", "field"].map(|key| note[key].as_str().unwrap()).join(" ").trim().into()).collect()
+    notes
+        .map(|note| {
+            ["kind", "name", "field"].map(|key| note[key].as_str().unwrap()).join(" ").trim().into()
+        })
+        .collect()
 }
 
 fn imported() -> (Cluster, Value) {
@@ -42,22 +50,45 @@ fn imported() -> (Cluster, Value) {
 #[test]
 fn the_organization_and_its_access_arrive_and_a_second_apply_changes_nothing() {
     let (cluster, _) = imported();
-    assert!(column(&cluster.ask("apply -f runai.yaml"), "result").iter().all(|result| result == "unchanged"));
+    assert!(
+        column(&cluster.ask("apply -f runai.yaml"), "result")
+            .iter()
+            .all(|result| result == "unchanged")
+    );
 
     let vision = cluster.ask("project describe vision");
     assert_eq!(vision["department"], "applied-research");
-    assert_eq!(vision["quota"]["default"]["gpu"], json!({"deserved": 2.5, "limit": 4, "overQuotaWeight": 3}));
+    assert_eq!(
+        vision["quota"]["default"]["gpu"],
+        json!({"deserved": 2.5, "limit": 4, "overQuotaWeight": 3})
+    );
     assert_eq!(vision["quota"]["default"]["rank"], "high");
-    let queue = vision["queues"].as_array().unwrap().iter().find(|queue| queue["nodePool"] == "default").unwrap();
+    let queue = vision["queues"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|queue| queue["nodePool"] == "default")
+        .unwrap();
     assert_eq!([&queue["cpu"]["quota"], &queue["memory"]["quota"]], [32, 256_000_000_000_u64]);
-    assert_eq!(vision["schedulingRules"], json!({"workspace": {"idleGpuLimit": "7200s", "nodeTypes": ["dgx"]}}));
-    assert_eq!(cluster.ask("project describe speech")["defaultNodePools"], json!(["h100", "default"]));
-    assert_eq!(cluster.ask("department describe applied-research")["quota"]["h100"]["gpu"]["limit"], 24);
+    assert_eq!(
+        vision["schedulingRules"],
+        json!({"workspace": {"idleGpuLimit": "7200s", "nodeTypes": ["dgx"]}})
+    );
+    assert_eq!(
+        cluster.ask("project describe speech")["defaultNodePools"],
+        json!(["h100", "default"])
+    );
+    assert_eq!(
+        cluster.ask("department describe applied-research")["quota"]["h100"]["gpu"]["limit"],
+        24
+    );
     let pool = &cluster.ask("nodepool describe h100")["settings"];
     assert_eq!([&pool["topology"], &pool["label"]["value"]], ["fabric", "NVIDIA-H100-80GB-HBM3"]);
 
     let rules = cluster.ask("access-rule list");
-    let rule = |rule: &Value| ["subject", "role", "scope"].map(|key| rule[key].as_str().unwrap()).join(" ");
+    let rule = |rule: &Value| {
+        ["subject", "role", "scope"].map(|key| rule[key].as_str().unwrap()).join(" ")
+    };
     assert_eq!(
         rules.as_array().unwrap().iter().map(rule).collect::<Vec<_>>(),
         [
@@ -71,7 +102,10 @@ fn the_organization_and_its_access_arrive_and_a_second_apply_changes_nothing() {
             "nightly-ci ai-practitioner project/vision",
         ]
     );
-    assert_eq!(cluster.ask("role describe mlops")["permissionSets"], json!(["inferenceEditAccess", "nodesReadAccess"]));
+    assert_eq!(
+        cluster.ask("role describe mlops")["permissionSets"],
+        json!(["inferenceEditAccess", "nodesReadAccess"])
+    );
     assert_eq!(cluster.ask("service-account describe old-bot")["disabled"], true);
     let is_sso = |name| cluster.ask(&format!("user describe {name}@example.com"))["sso"] == true;
     assert_eq!(["lead", "researcher", "newcomer"].map(is_sso), [false, true, true]);
@@ -81,8 +115,17 @@ fn the_organization_and_its_access_arrive_and_a_second_apply_changes_nothing() {
 fn the_assets_and_policies_shape_workloads_once_the_listed_commands_are_run() {
     let (cluster, report) = imported();
     fs::write(cluster.path("FILE"), "value").unwrap();
-    for note in report["notes"].as_array().unwrap().iter().filter(|note| note["kind"] == "Credential") {
-        cluster.ask(note["remedy"].as_str().unwrap().strip_prefix("run `allot ").unwrap().trim_end_matches('`'));
+    for note in
+        report["notes"].as_array().unwrap().iter().filter(|note| note["kind"] == "Credential")
+    {
+        cluster.ask(
+            note["remedy"]
+                .as_str()
+                .unwrap()
+                .strip_prefix("run `allot ")
+                .unwrap()
+                .trim_end_matches('`'),
+        );
     }
     assert_eq!(column(&cluster.ask("credential list"), "name").len(), 3);
     cluster.ask("project allow vision nfs:nfs.example.com");
@@ -90,22 +133,33 @@ fn the_assets_and_policies_shape_workloads_once_the_listed_commands_are_run() {
     cluster.ask("workspace submit lab -p vision --template lab -e DATASET=cats");
     let spec = &cluster.ask("workload describe lab -p vision")["spec"];
     assert_eq!(spec["args"], json!(["--NotebookApp.token=", "--title", "my lab"]));
-    assert_eq!([&spec["compute"]["gpuPortionRequest"], &spec["security"]["runAsUid"]], [0.5, 1042.0]);
+    assert_eq!(
+        [&spec["compute"]["gpuPortionRequest"], &spec["security"]["runAsUid"]],
+        [0.5, 1042.0]
+    );
     assert_eq!(spec["storage"]["nfs"][0]["mountPath"], "/mnt/sets");
     assert_eq!(spec["exposedUrls"][0]["authorizedGroups"], json!(["Vision Team"]));
     let variables = spec["environmentVariables"].as_array().unwrap();
     assert!(variables.contains(&json!({"name": "MAX_TOKENS", "value": "64"})), "{spec}");
-    assert!(variables.contains(&json!({"name": "HF_TOKEN", "secret": {"name": "hub", "key": "token"}})), "{spec}");
+    assert!(
+        variables.contains(&json!({"name": "HF_TOKEN", "secret": {"name": "hub", "key": "token"}})),
+        "{spec}"
+    );
 
     let (code, message) = cluster.refusal("training submit big -p vision --template finetune -g 5");
     assert!(code == "policy" && message.contains("gpuDevicesRequest"), "{message}");
     assert_eq!(cluster.refusal("workspace submit bare -p vision -- true").0, "policy");
-    cluster.ask("training submit tune -p vision --template finetune --datasource code --datasource lake");
+    cluster.ask(
+        "training submit tune -p vision --template finetune --datasource code --datasource lake",
+    );
     let spec = &cluster.ask("workload describe tune -p vision")["spec"];
     assert_eq!(spec["labels"], json!([{"name": "cost-centre", "value": "0042"}]));
     assert_eq!(spec["storage"]["nfs"][0]["mountPath"], "/data");
     assert_eq!(
-        [&spec["storage"]["git"][0]["passwordSecret"], &spec["storage"]["s3"][0]["accessKeySecret"]],
+        [
+            &spec["storage"]["git"][0]["passwordSecret"],
+            &spec["storage"]["s3"][0]["accessKeySecret"]
+        ],
         ["git-reader", "lake"]
     );
 }
@@ -117,7 +171,11 @@ fn a_dry_run_lists_all_that_is_not_carried_over_and_writes_nothing() {
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
     assert_eq!(
         noted(&report, "skipped"),
-        ["AccessRule researcher@example.com as System administrator", "ComputeResource mine", "Policy policy"]
+        [
+            "AccessRule researcher@example.com as System administrator",
+            "ComputeResource mine",
+            "Policy policy"
+        ]
     );
     assert_eq!(
         noted(&report, "left-out"),
@@ -147,7 +205,9 @@ fn a_dry_run_lists_all_that_is_not_carried_over_and_writes_nothing() {
         ]
     );
     let words = text(&import(folder.path(), &[EXPORT, "--dry-run"]).stdout);
-    for expected in ["asset-administrator", "L2 researcher becomes ai-practitioner", "Nothing was written"] {
+    for expected in
+        ["asset-administrator", "L2 researcher becomes ai-practitioner", "Nothing was written"]
+    {
         assert!(words.contains(expected), "{words}");
     }
 }
@@ -158,7 +218,11 @@ fn no_secret_is_written_or_printed_and_no_file_is_overwritten() {
     let (done, file) = (import(folder.path(), &[EXPORT]), folder.path().join("runai.yaml"));
     let written = fs::read_to_string(&file).unwrap();
     assert!(written.contains("https://git.example.com/vision.git"), "{written}");
-    assert!([&written, &text(&done.stdout), &text(&done.stderr)].iter().all(|all| !all.contains("planted")));
+    assert!(
+        [&written, &text(&done.stdout), &text(&done.stderr)]
+            .iter()
+            .all(|all| !all.contains("planted"))
+    );
     assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(text(&import(folder.path(), &[EXPORT, "--to", "-"]).stdout), written);
 

@@ -40,7 +40,10 @@ pub fn on_hosts(test: impl FnOnce(&Hosts) + Send) {
     in_namespaces(&["nft --version", "curl --version", "openssl version"], || {
         let hosts = Hosts(tempfile::tempdir().unwrap());
         let mut furnish = Command::new("sh");
-        furnish.args(["-ec", FURNISH]).env("ALLOT", ALLOT).env("NATS", allot::up::nats_server::find().unwrap());
+        furnish
+            .args(["-ec", FURNISH])
+            .env("ALLOT", ALLOT)
+            .env("NATS", allot::up::nats_server::find().unwrap());
         assert!(furnish.current_dir(hosts.path("")).status().unwrap().success());
         test(&hosts);
     });
@@ -54,11 +57,18 @@ impl Hosts {
     /// Each host has its own `/etc/allot` and `/var/lib`.
     fn command(&self, host: &str, script: &str) -> Command {
         let own = format!("site/hosts/{host}.test");
-        let script =
-            format!("mount --bind var-{host} /var/lib; [ ! -d {own} ] || mount --bind {own} /etc/allot\n{script}");
+        let script = format!(
+            "mount --bind var-{host} /var/lib; [ ! -d {own} ] || mount --bind {own} /etc/allot\n{script}"
+        );
         let mut command = Command::new("ip");
-        command.args(["netns", "exec", host, "sh", "-ec", &script]).current_dir(self.path("")).env_clear();
-        command.env("PATH", format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap()));
+        command
+            .args(["netns", "exec", host, "sh", "-ec", &script])
+            .current_dir(self.path(""))
+            .env_clear();
+        command.env(
+            "PATH",
+            format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap()),
+        );
         command.env("ALLOT_CONFIG", "site/admin.json");
         command
     }
@@ -78,13 +88,18 @@ impl Hosts {
     }
 
     pub fn start(&self, host: &str, line: &str) -> Background {
-        let log = File::options().append(true).create(true).open(self.path(&format!("{host}.log"))).unwrap();
+        let log = File::options()
+            .append(true)
+            .create(true)
+            .open(self.path(&format!("{host}.log")))
+            .unwrap();
         Background(self.command(host, &format!("exec {line}")).stderr(log).spawn().unwrap())
     }
 
     /// Runs the unit's own command. A service is restarted as the unit says, and a server is the very process that is returned.
     pub fn unit(&self, host: &str, name: &str) -> Background {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../deploy/systemd/allot-{name}.service"));
+        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(format!("../deploy/systemd/allot-{name}.service"));
         let unit = fs::read_to_string(path).unwrap();
         let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
         let again = format!("while :; do setpriv --pdeathsig KILL {line}; sleep 1; done");
@@ -99,7 +114,8 @@ impl Drop for Hosts {
         runtime.block_on(Pods::open(&self.path("agent")).unwrap().stop_all()).unwrap();
         for host in ["a", "b", "c", "gpu"].into_iter().filter(|_| thread::panicking()) {
             let said = fs::read_to_string(self.path(&format!("{host}.log"))).unwrap_or_default();
-            let lines: Vec<_> = said.lines().filter(|line| !line.contains("trying to connect to route")).collect();
+            let lines: Vec<_> =
+                said.lines().filter(|line| !line.contains("trying to connect to route")).collect();
             eprintln!("{host} said:\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
         }
     }

@@ -43,14 +43,21 @@ fn a_model_is_for_its_projects_members_unless_its_creator_opens_it() {
     assert_eq!(cluster.refusal(open).0, "forbidden");
     ann.ask(open);
     assert_eq!(status_for(&tokens[2], &url), 200);
-    cluster.ask("inference update model --serving-port container=8000,authorization-type=projectMembers");
+    cluster.ask(
+        "inference update model --serving-port container=8000,authorization-type=projectMembers",
+    );
     wait_until("it to be closed", || status_for(&tokens[2], &url) == 403);
 }
 
 #[test]
 fn a_streamed_reply_ends_with_its_callers_access_but_not_with_their_token() {
     let cluster = Cluster::start("--nodes 1 --trust ann");
-    let url = serve(&cluster, &cluster.robot("ann", "ai-practitioner", "project/default"), "model", "8000");
+    let url = serve(
+        &cluster,
+        &cluster.robot("ann", "ai-practitioner", "project/default"),
+        "model",
+        "8000",
+    );
     cluster.ask("settings update --token-lifetime 5s");
     let [mut leaving, mut staying] = ["leaving", "staying"].map(|name| {
         let token = token_of(&cluster.robot(name, "ai-practitioner", "project/default"));
@@ -83,7 +90,11 @@ fn shutting_someone_out_closes_their_public_endpoints_and_can_stop_their_work() 
     cluster.ask("user disable ann --keep-endpoints");
     assert_eq!(web::status(&anns, &[]), 200);
     let notes = cluster.ask("user disable amy")["notes"].to_string();
-    assert!(notes.contains("now open only to its project's members") && notes.contains("publishes a port"), "{notes}");
+    assert!(
+        notes.contains("now open only to its project's members")
+            && notes.contains("publishes a port"),
+        "{notes}"
+    );
     wait_until("the model to be closed", || web::status(&amys, &[]) == 401);
     assert_eq!(status_for(&cluster.bearer(), &amys), 200);
     cluster.reach("Running", "job");

@@ -25,8 +25,12 @@ fn with_one_of_each() -> Cluster {
 #[test]
 fn a_verb_refuses_a_workload_that_its_command_does_not_list_and_names_the_right_one() {
     let cluster = with_one_of_each();
-    let wider = [("training", vec!["plain", "torch", "ring"]), ("inference", vec!["model", "giant"])];
-    let narrow = COMMANDS.into_iter().filter(|own| own.0 != "inference").map(|(command, name)| (command, vec![name]));
+    let wider =
+        [("training", vec!["plain", "torch", "ring"]), ("inference", vec!["model", "giant"])];
+    let narrow = COMMANDS
+        .into_iter()
+        .filter(|own| own.0 != "inference")
+        .map(|(command, name)| (command, vec![name]));
     for (command, names) in narrow.chain(wider) {
         assert_eq!(column(&cluster.ask(&format!("{command} list")), "name"), names, "{command}");
         for (right, name) in COMMANDS {
@@ -34,13 +38,20 @@ fn a_verb_refuses_a_workload_that_its_command_does_not_list_and_names_the_right_
                 assert_eq!(cluster.ask(&format!("{command} describe {name}"))["name"], name);
             } else {
                 let (code, message) = cluster.refusal(&format!("{command} delete {name}"));
-                assert!(code == "conflict" && message.ends_with(&format!("`allot {right} delete`")), "{message}");
+                assert!(
+                    code == "conflict" && message.ends_with(&format!("`allot {right} delete`")),
+                    "{message}"
+                );
             }
         }
     }
-    let plain = ["suspend", "resume", "describe", "why", "logs", "bash", "attach", "open"].map(|verb| (verb, "torch"));
-    let others =
-        [("exec", "torch -- true"), ("port-forward", "torch --port 0:80"), ("ssh-proxy", "torch.default.allot")];
+    let plain = ["suspend", "resume", "describe", "why", "logs", "bash", "attach", "open"]
+        .map(|verb| (verb, "torch"));
+    let others = [
+        ("exec", "torch -- true"),
+        ("port-forward", "torch --port 0:80"),
+        ("ssh-proxy", "torch.default.allot"),
+    ];
     for (verb, rest) in plain.into_iter().chain(others) {
         let (_, message) = cluster.refusal(&format!("mpi {verb} {rest}"));
         assert!(message.ends_with(&format!("`allot training pytorch {verb}`")), "{message}");
@@ -53,8 +64,9 @@ fn a_verb_refuses_a_workload_that_its_command_does_not_list_and_names_the_right_
 #[test]
 fn a_deletion_under_the_right_command_works_and_can_be_repeated_under_its_id() {
     let cluster = with_one_of_each();
-    let lines =
-        COMMANDS.map(|(command, name)| format!("{command} delete {name} --command-id {}", uuid::Uuid::now_v7()));
+    let lines = COMMANDS.map(|(command, name)| {
+        format!("{command} delete {name} --command-id {}", uuid::Uuid::now_v7())
+    });
     let first = lines.each_ref().map(|line| cluster.ask(line));
     wait_until("all to go", || cluster.ask("workload list") == json!([]));
     assert_eq!(lines.each_ref().map(|line| cluster.ask(line)), first);

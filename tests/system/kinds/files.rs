@@ -45,10 +45,13 @@ fn a_pod_starts_in_a_copy_of_the_upload_without_what_is_ignored_and_keeps_it() {
         sh(&cluster, "cd code; cat noise a*/bytes | cksum"),
         "sh link; echo $(find . | LC_ALL=C sort); cat noise a*/bytes | cksum; touch left; [ $ALLOT_ATTEMPT = 2 ]",
     );
-    let printed =
-        cluster.print(&format!("training submit w --upload code --backoff-limit 1 --wait -- sh -c '{script}'"));
+    let printed = cluster.print(&format!(
+        "training submit w --upload code --backoff-limit 1 --wait -- sh -c '{script}'"
+    ));
     let listing = |left| {
-        format!("ran\n. ./.allotignore ./.gitignore ./a b ./a b/bytes ./a b/empty{left} ./link ./noise ./run\n{sum}")
+        format!(
+            "ran\n. ./.allotignore ./.gitignore ./a b ./a b/bytes ./a b/empty{left} ./link ./noise ./run\n{sum}"
+        )
     };
     assert_eq!(printed, listing("") + &listing(" ./left"));
 
@@ -91,8 +94,11 @@ fn a_node_fetches_an_upload_once_for_all_the_runs_of_a_sweep() {
     let cluster = Cluster::start("--nodes 1");
     add_code(&cluster);
     let cache = cluster.layout.node("node-1").join("uploads");
-    let script = format!("stat -c %i {}/* >> {}; sh run", cache.display(), cluster.path("inodes").display());
-    cluster.ask(&format!("training submit sweep --runs 8 --parallelism 4 --upload code -- sh -c '{script}'"));
+    let script =
+        format!("stat -c %i {}/* >> {}; sh run", cache.display(), cluster.path("inodes").display());
+    cluster.ask(&format!(
+        "training submit sweep --runs 8 --parallelism 4 --upload code -- sh -c '{script}'"
+    ));
     cluster.reach("Completed", "sweep");
     let inodes = cluster.lines("inodes", 8);
     assert!(inodes.len() == 8 && inodes.iter().all(|inode| *inode == inodes[0]), "{inodes:?}");
@@ -104,7 +110,9 @@ async fn an_upload_is_kept_while_a_workload_names_it_and_only_for_its_project() 
     add_code(&cluster);
     let upload = cluster.ask("training submit w --upload code -- true")["spec"]["upload"].take();
     cluster.ask("project create other");
-    cluster.apply(&format!("{{kind: Training, name: w, project: other, spec: {{command: 'true', upload: {upload}}}}}"));
+    cluster.apply(&format!(
+        "{{kind: Training, name: w, project: other, spec: {{command: 'true', upload: {upload}}}}}"
+    ));
     assert!(
         cluster.reach("Failed", "w -p other")["reason"]["message"]
             .as_str()
@@ -119,11 +127,16 @@ async fn an_upload_is_kept_while_a_workload_names_it_and_only_for_its_project() 
     }
     let uploads = Uploads::new(&Bus::connect(&cluster.control_config().bus, "test").await.unwrap());
     let project = ProjectId(cluster.ask("project describe default")["id"].as_u64().unwrap());
-    for (state, before, is_kept) in
-        [(&state, i64::MAX, true), (&State::default(), 0, true), (&State::default(), i64::MAX, false)]
-    {
+    for (state, before, is_kept) in [
+        (&state, i64::MAX, true),
+        (&State::default(), 0, true),
+        (&State::default(), i64::MAX, false),
+    ] {
         uploads.sweep(state, before).await.unwrap();
-        assert_eq!(uploads.read(project, upload["sha256"].as_str().unwrap(), 0).await.is_ok(), is_kept);
+        assert_eq!(
+            uploads.read(project, upload["sha256"].as_str().unwrap(), 0).await.is_ok(),
+            is_kept
+        );
     }
 }
 
@@ -150,7 +163,10 @@ fn cp_copies_files_and_folders_both_ways_as_cp_would() {
         &cluster,
         "for copy in in/code out/code other contents back; do diff -r --no-dereference code $copy; done; cmp code/run out/-renamed",
     );
-    assert_eq!(fs::metadata(cluster.path("other/run")).unwrap().permissions().mode() & 0o100, 0o100);
+    assert_eq!(
+        fs::metadata(cluster.path("other/run")).unwrap().permissions().mode() & 0o100,
+        0o100
+    );
     for (line, cause) in [
         ("w:absent out", "absent"),
         ("absent w:", "cannot read absent"),
@@ -171,7 +187,10 @@ fn a_pod_cannot_make_cp_write_what_was_not_asked_for() {
         &cluster,
         "mkdir bin out; echo x > planted; printf '#!/bin/sh\\nexec /bin/tar -cf - ./planted' > bin/tar; chmod +x bin/tar",
     );
-    cluster.submit(&format!("w -e PATH={}:/usr/bin:/bin", cluster.path("bin").display()), "exec sleep 600");
+    cluster.submit(
+        &format!("w -e PATH={}:/usr/bin:/bin", cluster.path("bin").display()),
+        "exec sleep 600",
+    );
     cluster.reach("Running", "w");
     assert!(cluster.refusal("cp w:model out").1.contains("something else"));
     assert_eq!(sh(&cluster, "ls -A out"), "");
@@ -190,7 +209,11 @@ fn ssh_scp_and_rsync_work_through_the_proxy_command() {
     cluster.reach("Running", "w");
     add_code(&cluster);
     let help = cluster.print("workload ssh-proxy --help");
-    let lines = help.split_once("Example:").unwrap().1.replace("ProxyCommand allot", &format!("ProxyCommand {ALLOT}"));
+    let lines = help
+        .split_once("Example:")
+        .unwrap()
+        .1
+        .replace("ProxyCommand allot", &format!("ProxyCommand {ALLOT}"));
     fs::write(
         cluster.path("ssh"),
         format!("{lines}\nUserKnownHostsFile {}\nBatchMode yes\n", cluster.path("hosts").display()),
@@ -198,12 +221,21 @@ fn ssh_scp_and_rsync_work_through_the_proxy_command() {
     .unwrap();
 
     assert_eq!(
-        sh(&cluster, "echo in | ssh -F ssh w.default.allot 'echo $ALLOT_POD $(cat); exit 4' || echo $?"),
+        sh(
+            &cluster,
+            "echo in | ssh -F ssh w.default.allot 'echo $ALLOT_POD $(cat); exit 4' || echo $?"
+        ),
         "w-0 in\n4\n"
     );
-    assert_eq!(sh(&cluster, "ssh -F ssh -tt w.allot 'test -t 0 && echo terminal' < /dev/null").trim(), "terminal");
+    assert_eq!(
+        sh(&cluster, "ssh -F ssh -tt w.allot 'test -t 0 && echo terminal' < /dev/null").trim(),
+        "terminal"
+    );
     sh(&cluster, "rsync -a -e 'ssh -F ssh' code/ w.allot:synced; diff -r code synced");
-    sh(&cluster, "scp -F ssh code/a*/bytes w.allot:sent; scp -F ssh w.allot:sent fetched; cmp code/a*/bytes fetched");
+    sh(
+        &cluster,
+        "scp -F ssh code/a*/bytes w.allot:sent; scp -F ssh w.allot:sent fetched; cmp code/a*/bytes fetched",
+    );
 
     // As VS Code reaches its server: a port of the pod, by way of the same connection.
     let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -211,7 +243,8 @@ fn ssh_scp_and_rsync_work_through_the_proxy_command() {
     forward
         .args(["-F", "ssh", "-N", "-L", &format!("127.0.0.1:{port}:localhost:8000"), "w.allot"])
         .current_dir(cluster.path(""));
-    let _forward = Background(forward.env("ALLOT_CONFIG", cluster.layout.admin_config()).spawn().unwrap());
+    let _forward =
+        Background(forward.env("ALLOT_CONFIG", cluster.layout.admin_config()).spawn().unwrap());
     wait_until("ssh", || std::net::TcpStream::connect(("127.0.0.1", port)).is_ok());
     assert_eq!(web::json(web::get(&format!("http://127.0.0.1:{port}/"), &[]))["pod"], "w-0");
 }

@@ -7,7 +7,12 @@ use serde_json::{Value, json};
 use crate::system::cluster::{Cluster, column};
 
 /// Of each of its pods.
-fn variables(cluster: &Cluster, framework: &str, name: &str, flags: &str) -> Vec<BTreeMap<String, String>> {
+fn variables(
+    cluster: &Cluster,
+    framework: &str,
+    name: &str,
+    flags: &str,
+) -> Vec<BTreeMap<String, String>> {
     cluster.ask(&format!("training {framework} submit {name} {flags} -- env"));
     let of_pod = |pod: &String| {
         let printed = cluster.print(&format!("training {framework} logs {name} --pod {pod}"));
@@ -39,12 +44,16 @@ fn each_framework_finds_its_own_variables() {
         assert_eq!(each(&torch, name), values, "{name}");
     }
     assert_eq!(each(&torch, "PET_MASTER_PORT"), [&torch[0]["MASTER_PORT"]; 3]);
-    assert_eq!(variables(&cluster, "pytorch", "own", "--workers 2 --no-master -e MASTER_PORT=1").len(), 2);
+    assert_eq!(
+        variables(&cluster, "pytorch", "own", "--workers 2 --no-master -e MASTER_PORT=1").len(),
+        2
+    );
 
-    let configs: Vec<Value> = each(&variables(&cluster, "tensorflow", "tf", "--workers 2"), "TF_CONFIG")
-        .iter()
-        .map(|text| text.parse().unwrap())
-        .collect();
+    let configs: Vec<Value> =
+        each(&variables(&cluster, "tensorflow", "tf", "--workers 2"), "TF_CONFIG")
+            .iter()
+            .map(|text| text.parse().unwrap())
+            .collect();
     assert_eq!(
         json!(configs.iter().map(|own| &own["task"]).collect::<Vec<_>>()),
         json!([{"type": "chief", "index": 0}, {"type": "worker", "index": 0}, {"type": "worker", "index": 1}])
@@ -55,10 +64,19 @@ fn each_framework_finds_its_own_variables() {
     );
 
     let jax = variables(&cluster, "jax", "jax", "--workers 2");
-    assert_eq!((each(&jax, "JAX_PROCESS_ID"), each(&jax, "NUM_PROCESSES")), (vec!["0", "1"], vec!["2"; 2]));
-    assert_eq!(jax[1]["JAX_COORDINATOR_ADDRESS"], format!("127.0.0.1:{}", jax[0]["COORDINATOR_PORT"]));
+    assert_eq!(
+        (each(&jax, "JAX_PROCESS_ID"), each(&jax, "NUM_PROCESSES")),
+        (vec!["0", "1"], vec!["2"; 2])
+    );
+    assert_eq!(
+        jax[1]["JAX_COORDINATOR_ADDRESS"],
+        format!("127.0.0.1:{}", jax[0]["COORDINATOR_PORT"])
+    );
     let boost = variables(&cluster, "xgboost", "boost", "--workers 1");
-    assert_eq!((each(&boost, "DMLC_TASK_ID"), each(&boost, "DMLC_NUM_WORKER")), (vec!["0", "1"], vec!["2"; 2]));
+    assert_eq!(
+        (each(&boost, "DMLC_TASK_ID"), each(&boost, "DMLC_NUM_WORKER")),
+        (vec!["0", "1"], vec!["2"; 2])
+    );
     assert_eq!(column(&cluster.ask("pytorch list"), "name"), ["torch", "own"]);
 }
 
@@ -93,8 +111,10 @@ fn an_mpi_launcher_starts_programs_in_its_workers_and_nobody_else_can() {
     let script = r#"cat $OMPI_MCA_orte_default_hostfile
         for host in w-1 w-2; do $OMPI_MCA_plm_rsh_agent -x $host 'echo $ALLOT_POD ${#CUDA_VISIBLE_DEVICES}; exit 3'; echo $?; done
         ALLOT_GANG_SECRET=guess $OMPI_MCA_plm_rsh_agent w-1 echo let in 2> /dev/null || echo refused"#;
-    let printed =
-        cluster.print(&format!("mpi submit w --workers 2 -g 2 --wait -- sh -c {}", shlex::try_quote(script).unwrap()));
+    let printed = cluster.print(&format!(
+        "mpi submit w --workers 2 -g 2 --wait -- sh -c {}",
+        shlex::try_quote(script).unwrap()
+    ));
     assert_eq!(printed, "w-1 slots=2\nw-2 slots=2\nw-1 81\n3\nw-2 81\n3\nrefused\n");
     assert_eq!(cluster.ask("workload describe w")["gpusRequested"], 4);
 }

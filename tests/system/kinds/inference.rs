@@ -53,7 +53,8 @@ impl Model {
         wait_for(&format!("{replicas} replicas"), || {
             let view = self.view();
             let (pods, members) = (view["pods"].as_array().unwrap().len(), &view["members"]);
-            (pods == replicas && members["running"] == replicas && members["outdated"] == 0).then_some(view)
+            (pods == replicas && members["running"] == replicas && members["outdated"] == 0)
+                .then_some(view)
         })
     }
 }
@@ -73,9 +74,15 @@ fn a_request_goes_to_the_replica_with_the_fewest_open_and_is_counted() {
             .collect();
         wait_until("it to be seen open", || model.view()["traffic"]["open"] == 1);
         model.cluster.touch("go");
-        assert!(others.len() == 1 && !others.contains(&json!(busy).to_string()) && slow.join().unwrap()["pod"] == busy);
+        assert!(
+            others.len() == 1
+                && !others.contains(&json!(busy).to_string())
+                && slow.join().unwrap()["pod"] == busy
+        );
     });
-    let traffic = wait_for("the counts", || Some(model.view()["traffic"].take()).filter(|own| own["open"] == 0));
+    let traffic = wait_for("the counts", || {
+        Some(model.view()["traffic"].take()).filter(|own| own["open"] == 0)
+    });
     assert!(
         traffic["requests"].as_u64() >= Some(9)
             && traffic["failures"] == 0
@@ -87,7 +94,8 @@ fn a_request_goes_to_the_replica_with_the_fewest_open_and_is_counted() {
 #[test]
 fn a_reply_streams_and_a_silent_one_times_out() {
     let model = Model::submit("", "");
-    let response = web::get(&format!("{}?stream=go", model.url), &[("authorization", &model.token)]);
+    let response =
+        web::get(&format!("{}?stream=go", model.url), &[("authorization", &model.token)]);
     let mut lines = BufReader::new(response.into_body().into_reader()).lines();
     assert_eq!(lines.next().unwrap().unwrap(), "first");
     model.cluster.touch("go");
@@ -96,7 +104,8 @@ fn a_reply_streams_and_a_silent_one_times_out() {
     let before = column(&model.view()["pods"], "name");
     model.cluster.ask("inference update model --request-timeout-seconds 1");
     assert_eq!(model.status("?hold=never"), 504);
-    let stalled = web::get(&format!("{}?stream=never", model.url), &[("authorization", &model.token)]);
+    let stalled =
+        web::get(&format!("{}?stream=never", model.url), &[("authorization", &model.token)]);
     assert!(stalled.into_body().read_to_string().is_err());
     assert_eq!(column(&model.view()["pods"], "name"), before);
 }
@@ -105,8 +114,9 @@ fn a_reply_streams_and_a_silent_one_times_out() {
 fn it_takes_a_sign_in_unless_it_says_otherwise_and_cannot_act_on_the_gateways_own_host() {
     let model = Model::submit("", "");
     let (cluster, url) = (&model.cluster, &model.url);
-    let [ann, bo] =
-        ["ann", "bo"].map(|name| bearer(cluster.robot(name, "viewer", "project/default").command("auth get-token")));
+    let [ann, bo] = ["ann", "bo"].map(|name| {
+        bearer(cluster.robot(name, "viewer", "project/default").command("auth get-token"))
+    });
     let statuses = || {
         [
             web::status(url, &[]),
@@ -116,21 +126,30 @@ fn it_takes_a_sign_in_unless_it_says_otherwise_and_cannot_act_on_the_gateways_ow
     };
     assert_eq!(statuses(), [401, 200, 200]);
     let absent = url.replace("/model/", "/absent/");
-    assert_eq!([web::status(&absent, &[]), web::status(&absent, &[("authorization", &ann)])], [401, 404]);
+    assert_eq!(
+        [web::status(&absent, &[]), web::status(&absent, &[("authorization", &ann)])],
+        [401, 404]
+    );
 
-    let reply =
-        web::get(&format!("{url}?cookie=a%3D1"), &[("authorization", &ann), ("cookie", "allot-session=s; b=2")]);
+    let reply = web::get(
+        &format!("{url}?cookie=a%3D1"),
+        &[("authorization", &ann), ("cookie", "allot-session=s; b=2")],
+    );
     assert_eq!(
         (header(&reply, "set-cookie").len(), header(&reply, "content-security-policy")),
         (0, vec!["sandbox".into()])
     );
     let seen = web::json(reply)["headers"].take();
     assert!(seen["cookie"].is_null() && seen["authorization"].is_null(), "{seen}");
-    let by_header =
-        web::get(&format!("{}/x", cluster.url()), &[("authorization", &ann), ("allot-workload", "default/model")]);
+    let by_header = web::get(
+        &format!("{}/x", cluster.url()),
+        &[("authorization", &ann), ("allot-workload", "default/model")],
+    );
     assert_eq!(web::json(by_header)["path"], "/x");
 
-    for (audience, expected) in [("authorized-users=ann", [401, 200, 403]), ("authorization-type=public", [200; 3])] {
+    for (audience, expected) in
+        [("authorized-users=ann", [401, 200, 403]), ("authorization-type=public", [200; 3])]
+    {
         cluster.ask(&format!("inference update model --serving-port {audience}"));
         wait_until(audience, || statuses() == expected);
     }
@@ -139,8 +158,14 @@ fn it_takes_a_sign_in_unless_it_says_otherwise_and_cannot_act_on_the_gateways_ow
 
 #[test]
 fn requests_wait_while_it_wakes_and_it_goes_back_to_zero() {
-    let model = Model::submit("--min-replicas 0 --initial-replicas 0 --scale-down-delay-seconds 1", "loaded");
-    assert_eq!((&model.view()["pods"], &model.view()["reason"]["code"]), (&json!([]), &json!("scaled-to-zero")));
+    let model = Model::submit(
+        "--min-replicas 0 --initial-replicas 0 --scale-down-delay-seconds 1",
+        "loaded",
+    );
+    assert_eq!(
+        (&model.view()["pods"], &model.view()["reason"]["code"]),
+        (&json!([]), &json!("scaled-to-zero"))
+    );
     thread::scope(|scope| {
         let waiting = [(); 3].map(|()| scope.spawn(|| model.get("")["pod"].take()));
         model.cluster.reach("Initializing", "model");
@@ -241,19 +266,27 @@ fn an_update_that_never_gets_ready_leaves_the_old_replica_serving_and_can_be_und
     model.cluster.ask("inference update model --initialization-timeout-seconds 1 -- sleep 600");
     wait_until("its failure", || model.view()["reason"]["code"] == "initialization-timeout");
     assert_eq!(model.get("")["pod"], "model-0");
-    model
-        .cluster
-        .ask(&format!("inference update model --initialization-timeout-seconds 600 -- {}", python("server.py")));
+    model.cluster.ask(&format!(
+        "inference update model --initialization-timeout-seconds 600 -- {}",
+        python("server.py")
+    ));
     model.settle_at(1);
     assert_eq!(model.get("")["version"], "1");
 
     let other = model.cluster.robot("other", "ai-practitioner", "project/default");
     assert_eq!(
-        [other.refusal("inference update model -- env").0, other.refusal("inference update model -e VERSION=1").0],
+        [
+            other.refusal("inference update model -- env").0,
+            other.refusal("inference update model -e VERSION=1").0
+        ],
         ["forbidden"; 2]
     );
     assert_eq!(
-        other.refusal("inference update model --serving-port container=8000,authorization-type=public").0,
+        other
+            .refusal(
+                "inference update model --serving-port container=8000,authorization-type=public"
+            )
+            .0,
         "forbidden"
     );
     model.cluster.ask("settings update --restrict-to-creator=false");
@@ -306,9 +339,13 @@ fn a_leader_takes_the_requests_and_each_replica_has_its_own_workers() {
         "--replicas 2 --workers 1 --serving-port 8000 -e VERSION=1 --working-dir . --worker-command \"{worker}\""
     );
     let url =
-        cluster.ask(&format!("inference distributed submit model {flags} -- {}", python("server.py")))["url"].take();
+        cluster
+            .ask(&format!("inference distributed submit model {flags} -- {}", python("server.py")))
+            ["url"]
+            .take();
     let model = Model { url: url.as_str().unwrap().to_owned(), token: cluster.bearer(), cluster };
-    let workers = |count| model.cluster.lines("workers", count).into_iter().collect::<BTreeSet<_>>();
+    let workers =
+        |count| model.cluster.lines("workers", count).into_iter().collect::<BTreeSet<_>>();
     assert_eq!(workers(2), ["model-1 1/2 1", "model-3 1/2 1"].map(String::from).into());
     assert!(["model-0", "model-2"].contains(&model.get("")["pod"].as_str().unwrap()));
     model.cluster.ask("inference update model -e VERSION=2");
@@ -316,6 +353,8 @@ fn a_leader_takes_the_requests_and_each_replica_has_its_own_workers() {
     wait_until("a new leader", || model.get("")["version"] == "2");
     model.cluster.ask("inference update model --cpu-core-request 2 -- serve");
     let view = model.view();
-    let of = |holder: &str| json!([view[holder]["command"][0], view[holder]["compute"]["cpuCoreRequest"]]);
+    let of = |holder: &str| {
+        json!([view[holder]["command"][0], view[holder]["compute"]["cpuCoreRequest"]])
+    };
     assert_eq!([of("leaderSpec"), of("spec")], [json!(["serve", 2]), json!(["sh", 2])]);
 }

@@ -16,9 +16,15 @@ fn a_sweep_runs_each_index_and_one_that_fails_stops_no_other_but_fails_its_depen
     let mut runs = cluster.lines("runs", 6);
     runs.sort();
     assert_eq!(runs, ["0", "1", "1", "2", "3", "4"]);
-    assert_eq!(sweep["reason"]["message"], "1 of its 5 runs failed, the first being 1, which exited with status 7");
+    assert_eq!(
+        sweep["reason"]["message"],
+        "1 of its 5 runs failed, the first being 1, which exited with status 7"
+    );
     assert_eq!((&sweep["exitCode"], &sweep["members"]["completed"]), (&json!(7), &json!(4)));
-    assert_eq!(column(&sweep["pods"], "name"), ["sweep-0", "sweep-1", "sweep-2", "sweep-3", "sweep-4"]);
+    assert_eq!(
+        column(&sweep["pods"], "name"),
+        ["sweep-0", "sweep-1", "sweep-2", "sweep-3", "sweep-4"]
+    );
     assert_eq!(cluster.print("training logs sweep --pod sweep-3"), "3\n");
     assert_eq!(
         (&cluster.reach("Failed", "next")["reason"]["code"], cluster.path("ran").exists()),
@@ -40,7 +46,8 @@ fn history_with_sets_and_dependants_can_be_run_again() {
     cluster.submit("sweep -g 1 --runs 3 --parallelism 2", "true");
     cluster.submit("next -g 1 --after sweep", "true");
     cluster.reach("Completed", "next");
-    cluster.ask("inference submit model -g 1 --replicas 2 --preemptibility preemptible -- sleep 600");
+    cluster
+        .ask("inference submit model -g 1 --replicas 2 --preemptibility preemptible -- sleep 600");
     cluster.ask("inference delete model");
     wait_until("it to go", || cluster.ask("inference list") == json!([]));
     let printed = cluster.ask("simulate --from-history").to_string();
@@ -74,8 +81,13 @@ fn a_time_limit_fails_a_job_but_only_stops_a_workspace_and_gives_an_estimate() {
 
     cluster.submit("first -g 1 --time-limit 1h", "exec sleep 600");
     let started = cluster.reach("Running", "first")["firstStartedAt"].take();
-    let time = |value: &serde_json::Value| allot_bus_schemas::units::parse_time(value.as_str().unwrap()).unwrap();
-    assert_eq!(time(&cluster.submit("second -g 1", "true")["estimatedStartAt"]), time(&started) + 3_600_000);
+    let time = |value: &serde_json::Value| {
+        allot_bus_schemas::units::parse_time(value.as_str().unwrap()).unwrap()
+    };
+    assert_eq!(
+        time(&cluster.submit("second -g 1", "true")["estimatedStartAt"]),
+        time(&started) + 3_600_000
+    );
     assert!(cluster.print("workload why second").contains("Room for it by"));
 }
 
@@ -88,8 +100,12 @@ fn waiting_gives_the_status_of_a_job_that_is_deleted_at_once_and_names_the_pod_t
         );
         assert_eq!(cluster.run(&line).status.code(), Some(status));
     }
-    let done = cluster.run("pytorch submit gang --workers 2 --wait -- sh -c '[ $RANK = 2 ] && exit 5; sleep 600'");
-    assert!(done.status.code() == Some(5) && String::from_utf8_lossy(&done.stderr).contains("--pod 2"));
+    let done = cluster.run(
+        "pytorch submit gang --workers 2 --wait -- sh -c '[ $RANK = 2 ] && exit 5; sleep 600'",
+    );
+    assert!(
+        done.status.code() == Some(5) && String::from_utf8_lossy(&done.stderr).contains("--pod 2")
+    );
     let careful = cluster.run("training submit careful --run-as-non-root --wait -- true");
     assert_eq!(careful.status.success(), !nix::unistd::geteuid().is_root());
 }

@@ -16,13 +16,16 @@ mod tunnels;
 mod uploads;
 pub mod web;
 
-use std::{collections::BTreeSet, iter::repeat_with, path::Path, process::Command, sync::Arc, thread};
+use std::{
+    collections::BTreeSet, iter::repeat_with, path::Path, process::Command, sync::Arc, thread,
+};
 
 use super::cluster::{Cluster, text};
 
 /// The words that run one of `tests/programs`, whatever a pod's `PATH` has.
 pub fn python(program: &str) -> String {
-    let found = Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output().unwrap();
+    let found =
+        Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output().unwrap();
     format!(
         "{} {}",
         text(&found.stdout).trim(),
@@ -49,7 +52,9 @@ pub fn under_load(ask: impl Fn() -> String + Sync, work: impl FnOnce()) -> BTree
     let working = Arc::new(());
     let is_working = Arc::downgrade(&working);
     thread::scope(|scope| {
-        let client = || repeat_with(&ask).take_while(|_| is_working.strong_count() > 0).collect::<BTreeSet<_>>();
+        let client = || {
+            repeat_with(&ask).take_while(|_| is_working.strong_count() > 0).collect::<BTreeSet<_>>()
+        };
         let (clients, working) = ([(); 3].map(|()| scope.spawn(client)), working);
         work();
         drop(working);

@@ -16,8 +16,10 @@ fn copied(cluster: &Cluster, source: &str) -> String {
 #[test]
 fn results_outlast_the_list_a_deletion_and_the_name() {
     let cluster = Cluster::start("--nodes 1");
-    let run =
-        |word: &str| cluster.ask(&format!("training submit w --wait -- sh -c 'echo {word} | tee model'"))["id"].take();
+    let run = |word: &str| {
+        cluster.ask(&format!("training submit w --wait -- sh -c 'echo {word} | tee model'"))["id"]
+            .take()
+    };
     let first = run("first");
     cluster.ask("workload delete w");
     assert_eq!(cluster.print("workload logs w"), "first\n");
@@ -48,7 +50,10 @@ fn the_results_of_a_workload_that_is_gone_are_guarded_as_it_was() {
     let colleague = cluster.robot("colleague", "ai-practitioner", "project/team");
     assert_eq!(colleague.refusal("cp w:model . -p team").0, "forbidden");
     assert_eq!(
-        cluster.robot("outsider", "ai-practitioner", "project/default").refusal("workload logs w -p team").0,
+        cluster
+            .robot("outsider", "ai-practitioner", "project/default")
+            .refusal("workload logs w -p team")
+            .0,
         "not-found"
     );
 
@@ -70,7 +75,9 @@ fn every_run_and_every_replica_can_be_read() {
     cluster.ask(&format!(
         "inference submit model --min-replicas 1 --preemptibility preemptible -e VERSION=1 -- sh -c '{script}'"
     ));
-    let shows = |flags: &str, line: &str| text(&cluster.run(&format!("workload logs model {flags}")).stdout) == line;
+    let shows = |flags: &str, line: &str| {
+        text(&cluster.run(&format!("workload logs model {flags}")).stdout) == line
+    };
     wait_until("the first replica", || shows("", "version 1\n"));
     cluster.ask("inference update model -e VERSION=2");
     wait_until("the first replica to go", || shows("", "version 2\n"));
@@ -84,11 +91,15 @@ fn every_run_and_every_replica_can_be_read() {
 fn attempts_that_the_state_has_forgotten_are_found_in_the_history() {
     let cluster = Cluster::start("--nodes 1");
     let script = "echo $ALLOT_RANK of attempt $ALLOT_ATTEMPT; exec sleep 600";
-    cluster.ask(&format!("training pytorch submit w --workers 34 --cpu-core-request 0.01 -- sh -c '{script}'"));
+    cluster.ask(&format!(
+        "training pytorch submit w --workers 34 --cpu-core-request 0.01 -- sh -c '{script}'"
+    ));
     for attempt in 1..=3 {
         for pod in [0, 34] {
             let expected = format!("{pod} of attempt {attempt}\n");
-            wait_until(&expected, || text(&cluster.run(&format!("workload logs w --pod {pod}")).stdout) == expected);
+            wait_until(&expected, || {
+                text(&cluster.run(&format!("workload logs w --pod {pod}")).stdout) == expected
+            });
         }
         cluster.ask("workload suspend w");
         cluster.reach("Stopped", "w");
@@ -110,17 +121,27 @@ fn every_way_of_reading_tells_of_a_gap() {
         assert!(errors.contains("earlier bytes are no longer kept"), "{flags}: {errors}");
     }
     let read = cluster.ask("workload logs long");
-    assert_eq!(read["gaps"][0]["bytes"].as_u64().unwrap() + read["output"].as_str().unwrap().len() as u64, 6_888_896);
+    assert_eq!(
+        read["gaps"][0]["bytes"].as_u64().unwrap() + read["output"].as_str().unwrap().len() as u64,
+        6_888_896
+    );
     assert_eq!(cluster.ask("workload logs long --tail 1")["gaps"], serde_json::json!([]));
 
     cluster.ask("training submit twice --backoff-limit 1 -- sh -c 'echo try $ALLOT_ATTEMPT; [ $ALLOT_ATTEMPT = 2 ]'");
     let id = cluster.reach("Completed", "twice")["id"].take();
-    let runs = fs::read_dir(cluster.layout.node("node-1").join("pods")).unwrap().map(|entry| entry.unwrap().path());
-    let first = runs.into_iter().find(|path| path.to_str().unwrap().ends_with(&format!("-{id}-0-1")));
+    let runs = fs::read_dir(cluster.layout.node("node-1").join("pods"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let first =
+        runs.into_iter().find(|path| path.to_str().unwrap().ends_with(&format!("-{id}-0-1")));
     fs::remove_dir_all(first.unwrap()).unwrap();
     let followed = cluster.run("workload logs twice --attempt 1 --follow");
     assert_eq!(text(&followed.stdout), "try 2\n");
-    assert!(text(&followed.stderr).contains("output of attempt 1 is missing"), "{}", text(&followed.stderr));
+    assert!(
+        text(&followed.stderr).contains("output of attempt 1 is missing"),
+        "{}",
+        text(&followed.stderr)
+    );
 }
 
 #[test]
@@ -136,7 +157,10 @@ fn cp_changes_the_files_of_a_suspended_workspace_and_reads_a_named_working_direc
     assert!(cluster.refusal("cp lab:absent .").1.contains("cannot read ./absent"));
     cluster.ask("workspace resume lab");
     cluster.reach("Running", "lab");
-    assert_eq!(cluster.print("workload exec lab -- sh -c 'cat renamed ~/notes'"), "a week of work\n".repeat(2));
+    assert_eq!(
+        cluster.print("workload exec lab -- sh -c 'cat renamed ~/notes'"),
+        "a week of work\n".repeat(2)
+    );
 
     cluster.submit("named", "mkdir results; echo done > results/model");
     cluster.reach("Completed", "named");

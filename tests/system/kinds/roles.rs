@@ -10,7 +10,10 @@ fn a_master_and_a_leader_get_what_assets_give_and_their_specs_are_shown() {
     cluster.ask("compute create two --scope account -g 2");
     cluster.ask("template create usual --scope account -i base:1 --command -- serve");
     let gang = "training pytorch submit w --workers 1 --template usual --compute two --master-command lead";
-    assert_eq!(cluster.ask(&format!("{gang} --dry-run"))["masterSpec"]["compute"]["gpuDevicesRequest"], 2);
+    assert_eq!(
+        cluster.ask(&format!("{gang} --dry-run"))["masterSpec"]["compute"]["gpuDevicesRequest"],
+        2
+    );
     assert!(cluster.print(&format!("{gang} --dry-run")).contains("master: command: [lead]"));
     cluster.ask(gang);
     assert_eq!(cluster.reach("Running", "w")["gpusHeld"], 4);
@@ -20,8 +23,12 @@ fn a_master_and_a_leader_get_what_assets_give_and_their_specs_are_shown() {
 
     let model =
         cluster.ask("inference distributed submit m --template usual --compute two --worker-command join --dry-run");
-    let summary = |role: &str| json!([model[role]["command"], model[role]["compute"]["gpuDevicesRequest"]]);
-    assert_eq!([summary("leaderSpec"), summary("spec")], [json!([["serve"], 2]), json!([["join"], 2])]);
+    let summary =
+        |role: &str| json!([model[role]["command"], model[role]["compute"]["gpuDevicesRequest"]]);
+    assert_eq!(
+        [summary("leaderSpec"), summary("spec")],
+        [json!([["serve"], 2]), json!([["join"], 2])]
+    );
 }
 
 #[test]
@@ -38,8 +45,13 @@ fn a_flag_takes_no_number_whose_unit_would_have_to_be_guessed() {
         "project update default --memory-quota 32",
     ] {
         let done = cluster.run(line);
-        assert!(!done.status.success() && text(&done.stderr).contains("unit"), "{line}: {}", text(&done.stderr));
+        assert!(
+            !done.status.success() && text(&done.stderr).contains("unit"),
+            "{line}: {}",
+            text(&done.stderr)
+        );
     }
-    let model = cluster.ask("inference submit m --serving-port 80 --request-timeout-seconds 90 --dry-run -- true");
+    let model = cluster
+        .ask("inference submit m --serving-port 80 --request-timeout-seconds 90 --dry-run -- true");
     assert_eq!(model["spec"]["servingConfiguration"]["requestTimeoutSeconds"], 90);
 }

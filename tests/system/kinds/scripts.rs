@@ -27,7 +27,10 @@ fn a_submission_waits_for_the_cluster_as_long_as_it_is_told_to() {
 #[test]
 fn the_wait_for_a_workload_to_run_is_bounded_and_leaves_it_queued() {
     let cluster = Cluster::start("--nodes 1 --gpus 1");
-    assert_eq!(cluster.submit("first -g 1 --pod-running-timeout 1m", "exec sleep 600")["phase"], "Running");
+    assert_eq!(
+        cluster.submit("first -g 1 --pod-running-timeout 1m", "exec sleep 600")["phase"],
+        "Running"
+    );
     for line in [
         "training submit second -g 1 --pod-running-timeout 1s --wait -- sleep 600",
         "training exec second --pod-running-timeout 1s -- true",
@@ -40,9 +43,11 @@ fn the_wait_for_a_workload_to_run_is_bounded_and_leaves_it_queued() {
     cluster.ask("training delete first");
     assert_eq!(text(&visit.wait_with_output().unwrap().stdout), "in\n");
 
-    let (_, message) = cluster.refusal("training submit absent --pod-running-timeout 1m -- /no/such/program");
+    let (_, message) =
+        cluster.refusal("training submit absent --pod-running-timeout 1m -- /no/such/program");
     assert!(message.contains("failed before it ran (not-started"), "{message}");
-    let brief = cluster.run("training submit brief --pod-running-timeout 1m --wait -- sh -c 'exit 7'");
+    let brief =
+        cluster.run("training submit brief --pod-running-timeout 1m --wait -- sh -c 'exit 7'");
     assert_eq!(brief.status.code(), Some(7), "{}", text(&brief.stderr));
 }
 
@@ -52,7 +57,8 @@ fn a_list_takes_its_format_as_a_flag_of_its_own() {
     cluster.submit("w", "true");
     cluster.reach("Running", "w");
     for format in ["json", "yaml", "table"] {
-        let [short, long] = ["--", "-o "].map(|flag| cluster.print(&format!("training list {flag}{format}")));
+        let [short, long] =
+            ["--", "-o "].map(|flag| cluster.print(&format!("training list {flag}{format}")));
         assert_eq!(short, long);
     }
     assert_eq!(refusal_of(&cluster.run("workload list --json -p absent")).0, "not-found");
@@ -76,9 +82,15 @@ fn a_description_has_the_workloads_own_events_and_none_of_an_earlier_namesake() 
     let types = |flags: &str| column(&describe(flags)["events"], "type");
     let (all, earlier) = (types("--events"), types(&format!("--events --at {position}")));
     assert_eq!(all.iter().rposition(|own| own == "workload-submitted"), Some(0), "{all:?}");
-    assert!(all.starts_with(&earlier) && all[earlier.len()] == "workload-suspended", "{all:?} {earlier:?}");
+    assert!(
+        all.starts_with(&earlier) && all[earlier.len()] == "workload-suspended",
+        "{all:?} {earlier:?}"
+    );
     assert_eq!(types("--event-limit 2"), all[all.len() - 2..]);
-    assert_eq!((&describe("--events")["id"], &describe("--events=false")["events"]), (&id, &Value::Null));
+    assert_eq!(
+        (&describe("--events")["id"], &describe("--events=false")["events"]),
+        (&id, &Value::Null)
+    );
     assert!(cluster.print("training describe w --events").contains("workload-suspended"));
 }
 
@@ -86,10 +98,16 @@ fn a_description_has_the_workloads_own_events_and_none_of_an_earlier_namesake() 
 fn what_has_no_counterpart_is_refused_with_what_to_use_instead() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let alike = "--restart-policy OnFailure --master-restart-policy OnFailure --gpu-compute-mode time-slicing";
-    assert_eq!(cluster.ask(&format!("pytorch submit w {alike} -- true"))["spec"]["restartPolicy"], "OnFailure");
+    assert_eq!(
+        cluster.ask(&format!("pytorch submit w {alike} -- true"))["spec"]["restartPolicy"],
+        "OnFailure"
+    );
     for (line, instead) in [
         ("pytorch submit --master-restart-policy OnFailure -- true", "use --restart-policy"),
-        ("pytorch submit --restart-policy Always --master-restart-policy Never -- true", "use --restart-policy"),
+        (
+            "pytorch submit --restart-policy Always --master-restart-policy Never -- true",
+            "use --restart-policy",
+        ),
         ("training submit --gpu-compute-mode sm-sharing -- true", "use --mig-profile"),
         ("training submit --wait-for-submit 1h -- true", "at most 10m"),
         ("training logs w --timestamps", "have the program print them"),
@@ -97,6 +115,10 @@ fn what_has_no_counterpart_is_refused_with_what_to_use_instead() {
         ("training logs w --since-time 2026-03-01T12:00:00Z", "--tail"),
     ] {
         let done = cluster.run(line);
-        assert!(!done.status.success() && text(&done.stderr).contains(instead), "{line}: {}", text(&done.stderr));
+        assert!(
+            !done.status.success() && text(&done.stderr).contains(instead),
+            "{line}: {}",
+            text(&done.stderr)
+        );
     }
 }

@@ -12,16 +12,21 @@ fn every_example_manifest_applies_and_runs_and_applying_it_again_changes_nothing
     cluster.ask("credential create ngc --scope project/default --from-literal key=k");
     cluster.ask("credential create nvcr --scope project/default --type registry --from-literal url=nvcr.io --from-literal username=u --from-literal password=p");
     for name in ["workspace", "sweep", "inference", "distributed"] {
-        let example =
-            fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/examples/{name}.yaml")))
-                .unwrap();
+        let example = fs::read_to_string(
+            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/examples/{name}.yaml")),
+        )
+        .unwrap();
         for name in column(&cluster.apply(&example), "name") {
             cluster.reach(if name == "compare" { "Pending" } else { "Running" }, &name);
         }
-        assert!(column(&cluster.apply(&example), "result").iter().all(|result| result == "unchanged"), "{name}");
+        assert!(
+            column(&cluster.apply(&example), "result").iter().all(|result| result == "unchanged"),
+            "{name}"
+        );
     }
     for (template, port) in [("jupyter", "8888"), ("vscode", "8080"), ("tensorboard", "6006")] {
-        let view = cluster.ask(&format!("workspace submit {template} --template {template} --preemptible"));
+        let view = cluster
+            .ask(&format!("workspace submit {template} --template {template} --preemptible"));
         assert!(
             view["urls"][port]
                 .as_str()
@@ -69,14 +74,19 @@ fn every_command_of_a_workload_has_an_example_and_is_completed() {
         let help = cluster.print(&format!("{line} --help"));
         assert!(help.contains("\nExample"), "{line}");
         assert!(completions.contains(&format!("{})", line.rsplit(' ').next().unwrap())), "{line}");
-        let verbs = help.split_once("Commands:\n").map_or("", |(_, rest)| rest.split("\n\n").next().unwrap());
+        let verbs = help
+            .split_once("Commands:\n")
+            .map_or("", |(_, rest)| rest.split("\n\n").next().unwrap());
         let verbs = verbs
             .lines()
             .filter_map(|own| own.strip_prefix("  ")?.split(' ').next())
             .filter(|verb| !["", "help"].contains(verb));
         lines.extend(verbs.map(|verb| format!("{line} {verb}")));
     }
-    assert!(completions.contains("--master-command") && cluster.print("completion zsh").contains("--serving-port"));
+    assert!(
+        completions.contains("--master-command")
+            && cluster.print("completion zsh").contains("--serving-port")
+    );
 }
 
 #[test]
@@ -85,7 +95,10 @@ fn the_chosen_project_and_a_prefix_stand_in_for_flags() {
     cluster.ask("project create vision");
     assert_eq!(cluster.refusal("project set absent").0, "not-found");
     cluster.ask("project set vision");
-    let line = format!("training standard submit --name-prefix try --command-id {} -- true", uuid::Uuid::now_v7());
+    let line = format!(
+        "training standard submit --name-prefix try --command-id {} -- true",
+        uuid::Uuid::now_v7()
+    );
     let (first, again) = (cluster.ask(&line), cluster.ask(&line));
     assert!(
         first["name"].as_str().unwrap().starts_with("try-")
@@ -93,7 +106,10 @@ fn the_chosen_project_and_a_prefix_stand_in_for_flags() {
             && first["project"] == "vision"
     );
     assert_eq!(
-        (cluster.ask("workload list").as_array().unwrap().len(), cluster.ask("workload list -p default")),
+        (
+            cluster.ask("workload list").as_array().unwrap().len(),
+            cluster.ask("workload list -p default")
+        ),
         (1, json!([]))
     );
 }
@@ -105,7 +121,10 @@ fn what_cannot_work_is_refused_with_its_field() {
         ("inference submit --min-replicas 0", "spec.servingPort"),
         ("inference submit --serving-port 80 --max-replicas 3", "spec.autoscaling.metric"),
         ("inference submit --serving-port 80 --metric latency", "spec.autoscaling.metricThreshold"),
-        ("inference submit --serving-port 80 --metric latency --metric-threshold 9", "spec.autoscaling.maxReplicas"),
+        (
+            "inference submit --serving-port 80 --metric latency --metric-threshold 9",
+            "spec.autoscaling.maxReplicas",
+        ),
         ("inference submit --serving-port 70000", "spec.servingPort.container"),
         (
             "inference submit --serving-port container=80,authorization-type=public,authorized-users=ann",
@@ -131,18 +150,42 @@ fn a_metric_needs_room_to_grow_and_scaling_without_effect_is_named() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let metric = "--metric latency --metric-threshold 9";
     cluster.ask("inference submit m --serving-port 80 -- true");
-    assert!(cluster.refusal(&format!("inference update m {metric}")).1.starts_with("spec.autoscaling.maxReplicas: "));
-    assert_eq!(cluster.run(&format!("inference submit --replicas 2 {metric} -- true")).status.code(), Some(2));
-    assert!(!cluster.print(&format!("inference update m {metric} --max-replicas 3")).contains("no effect"));
-    assert!(cluster.print("inference update m --replicas 2").contains("autoscaling.metric has no effect"));
+    assert!(
+        cluster
+            .refusal(&format!("inference update m {metric}"))
+            .1
+            .starts_with("spec.autoscaling.maxReplicas: ")
+    );
+    assert_eq!(
+        cluster.run(&format!("inference submit --replicas 2 {metric} -- true")).status.code(),
+        Some(2)
+    );
+    assert!(
+        !cluster
+            .print(&format!("inference update m {metric} --max-replicas 3"))
+            .contains("no effect")
+    );
+    assert!(
+        cluster
+            .print("inference update m --replicas 2")
+            .contains("autoscaling.metric has no effect")
+    );
     for (flags, field) in [
         (format!("--min-replicas 2 --max-replicas 2 {metric}"), "metric"),
-        (format!("--max-replicas 2 {metric} --metric-threshold-percentage 50"), "metricThresholdPercentage"),
+        (
+            format!("--max-replicas 2 {metric} --metric-threshold-percentage 50"),
+            "metricThresholdPercentage",
+        ),
         ("--activation-replicas 1".into(), "activationReplicas"),
         ("--scale-to-zero-retention-seconds 5".into(), "scaleToZeroRetentionSeconds"),
     ] {
-        let warned = text(&cluster.run(&format!("inference submit --serving-port 80 {flags} -- true")).stderr);
-        assert!(warned.starts_with(&format!("warning: autoscaling.{field} has no effect")), "{warned}");
+        let warned = text(
+            &cluster.run(&format!("inference submit --serving-port 80 {flags} -- true")).stderr,
+        );
+        assert!(
+            warned.starts_with(&format!("warning: autoscaling.{field} has no effect")),
+            "{warned}"
+        );
     }
 }
 
@@ -153,9 +196,13 @@ fn a_deployment_with_a_generated_name_gets_a_new_name_and_a_url_each_time() {
         spec: {template: {spec: {containers: [{image: a, ports: [{containerPort: 8000}]}]}}}}";
     fs::write(cluster.path("d.yaml"), yaml).unwrap();
     let line = format!("workload submit -f d.yaml --command-id {}", uuid::Uuid::now_v7());
-    let [first, again, other] = [&line, &line, "workload submit -f d.yaml"].map(|line| cluster.ask(line));
+    let [first, again, other] =
+        [&line, &line, "workload submit -f d.yaml"].map(|line| cluster.ask(line));
     assert!(first["name"] == again["name"] && first["name"] != other["name"]);
     assert!(first["url"].as_str().unwrap().contains("/serve/default/default/chat-"), "{first}");
     let (_, message) = cluster.refusal("apply -f d.yaml");
-    assert!(message.contains("generateName") && message.contains("allot workload submit"), "{message}");
+    assert!(
+        message.contains("generateName") && message.contains("allot workload submit"),
+        "{message}"
+    );
 }

@@ -35,10 +35,18 @@ impl Terminal {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let keys = File::from(openpt(flags).unwrap());
         unlockpt(&keys).unwrap();
-        tcsetwinsize(&keys, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+        tcsetwinsize(&keys, Winsize { ws_row: 30, ws_col: 100, ws_xpixel: 0, ws_ypixel: 0 })
+            .unwrap();
         let [input, output, errors] = [(); 3].map(|()| ioctl_tiocgptpeer(&keys, flags).unwrap());
-        let process =
-            Background(command.env("TERM", "vt100").stdin(input).stdout(output).stderr(errors).spawn().unwrap());
+        let process = Background(
+            command
+                .env("TERM", "vt100")
+                .stdin(input)
+                .stdout(output)
+                .stderr(errors)
+                .spawn()
+                .unwrap(),
+        );
         let (screen, mut source) = (Arc::<Mutex<Vec<u8>>>::default(), keys.try_clone().unwrap());
         let shown = screen.clone();
         thread::spawn(move || {

@@ -18,7 +18,10 @@ use crate::system::cluster::{
 #[test]
 fn exec_is_exact_about_bytes_arguments_streams_and_status() {
     let cluster = with_a_pod();
-    let done = run_with_input(cluster.command("workload exec w -i -- sh -c 'cat; echo oh >&2; exit 5'"), &binary());
+    let done = run_with_input(
+        cluster.command("workload exec w -i -- sh -c 'cat; echo oh >&2; exit 5'"),
+        &binary(),
+    );
     assert!(done.stdout == binary());
     assert_eq!((done.status.code(), &text(&done.stderr)[..]), (Some(5), "oh\n"));
 
@@ -27,10 +30,15 @@ fn exec_is_exact_about_bytes_arguments_streams_and_status() {
     assert_eq!(text(&done.stdout), words.map(|word| format!("[{word}]")).concat());
     let seen =
         cluster.print("workload exec w -- sh -c 'echo $GREETING ${CUDA_VISIBLE_DEVICES%%-*} $ALLOT_POD $PWD; cat'");
-    assert_eq!(seen.trim_end(), format!("hello GPU w-0 {}", cluster.path("").display()).trim_end_matches('/'));
+    assert_eq!(
+        seen.trim_end(),
+        format!("hello GPU w-0 {}", cluster.path("").display()).trim_end_matches('/')
+    );
 
     assert_eq!(
-        run_with_input(cluster.command("workload exec w -i -- sh -c 'exit 3'"), &binary()).status.code(),
+        run_with_input(cluster.command("workload exec w -i -- sh -c 'exit 3'"), &binary())
+            .status
+            .code(),
         Some(3)
     );
     assert_eq!(cluster.run("workload exec w -- absent").status.code(), Some(127));
@@ -56,7 +64,9 @@ fn a_shell_has_a_terminal_that_resizes_and_takes_ctrl_c_and_is_put_back() {
 #[test]
 fn attaching_types_to_the_program_and_leaving_does_not_end_it() {
     let cluster = Cluster::start("--nodes 1");
-    let mut first = Terminal::run(cluster.command("workspace submit w --preemptible --stdin -t --attach -- sh"));
+    let mut first = Terminal::run(
+        cluster.command("workspace submit w --preemptible --stdin -t --attach -- sh"),
+    );
     first.press("kept=$((6*7)); echo set$kept\r");
     first.expect("set42");
     first.press("\x10\x11");
@@ -67,9 +77,18 @@ fn attaching_types_to_the_program_and_leaving_does_not_end_it() {
     second.press("exit $kept\r");
     assert_eq!(second.status(), Some(42));
     assert!(cluster.print("workspace logs w").contains("set42"));
-    assert_eq!(cluster.print("training submit quick --stdin --attach -- echo at once"), "at once\n");
     assert_eq!(
-        text(&run_with_input(cluster.command("training submit count --stdin --attach -- wc -c"), b"abc").stdout),
+        cluster.print("training submit quick --stdin --attach -- echo at once"),
+        "at once\n"
+    );
+    assert_eq!(
+        text(
+            &run_with_input(
+                cluster.command("training submit count --stdin --attach -- wc -c"),
+                b"abc"
+            )
+            .stdout
+        ),
         "3\n"
     );
 }
@@ -79,7 +98,10 @@ fn a_visitors_program_ends_with_its_visitor_or_with_the_pod() {
     let cluster = with_a_pod();
     let start = |file: &str| {
         let visitor = Background(
-            cluster.command(&format!("workload exec w -- sh -c 'echo $$ > {file}; exec sleep 600'")).spawn().unwrap(),
+            cluster
+                .command(&format!("workload exec w -- sh -c 'echo $$ > {file}; exec sleep 600'"))
+                .spawn()
+                .unwrap(),
         );
         (visitor, cluster.pid_in(file))
     };
@@ -96,7 +118,8 @@ fn a_visitors_program_ends_with_its_visitor_or_with_the_pod() {
 fn a_session_outlasts_the_bus_and_loses_nothing() {
     let cluster = with_a_pod();
     let mut command = cluster.command("workload exec w -i -- cat");
-    let mut session = Background(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+    let mut session =
+        Background(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
     let (mut input, mut output) =
         (session.0.stdin.take().unwrap(), BufReader::new(session.0.stdout.take().unwrap()).lines());
     writeln!(input, "before").unwrap();
@@ -114,8 +137,10 @@ fn a_session_outlasts_the_bus_and_loses_nothing() {
 #[test]
 fn a_reader_that_does_not_read_holds_the_writer_back() {
     let cluster = with_a_pod();
-    let mut command = cluster.command("workload exec w -- sh -c 'echo $$ > pid; exec cat /dev/zero'");
-    let (_session, pid) = (Background(command.stdout(Stdio::piped()).spawn().unwrap()), cluster.pid_in("pid"));
+    let mut command =
+        cluster.command("workload exec w -- sh -c 'echo $$ > pid; exec cat /dev/zero'");
+    let (_session, pid) =
+        (Background(command.stdout(Stdio::piped()).spawn().unwrap()), cluster.pid_in("pid"));
     let written = || {
         let counts = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
         counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok()).unwrap()
@@ -131,14 +156,23 @@ fn a_reader_that_does_not_read_holds_the_writer_back() {
 #[test]
 fn port_forward_reaches_the_port_that_the_spec_names() {
     let cluster = Cluster::start("--nodes 1");
-    cluster.ask(&format!("training submit w --external-url 8000 --readiness-probe 8000 -- {}", python("server.py")));
+    cluster.ask(&format!(
+        "training submit w --external-url 8000 --readiness-probe 8000 -- {}",
+        python("server.py")
+    ));
     cluster.reach("Running", "w");
     let mut command = cluster.command("workload port-forward w --port 0:8000");
-    let mut forward = Background(command.stderr(File::create(cluster.path("said")).unwrap()).spawn().unwrap());
+    let mut forward =
+        Background(command.stderr(File::create(cluster.path("said")).unwrap()).spawn().unwrap());
     let url = format!("http://{}/", cluster.lines("said", 1)[0].split(' ').nth(1).unwrap());
     std::thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| assert_eq!(web::json(web::send("POST", &url, &[], &binary()))["body"], binary().len()));
+            scope.spawn(|| {
+                assert_eq!(
+                    web::json(web::send("POST", &url, &[], &binary()))["body"],
+                    binary().len()
+                )
+            });
         }
     });
     signal(forward.0.id() as i32, Signal::SIGINT);
@@ -148,13 +182,17 @@ fn port_forward_reaches_the_port_that_the_spec_names() {
 #[test]
 fn entering_takes_the_permission_is_in_the_history_and_ends_with_a_revocation() {
     let cluster = with_a_pod();
-    let (viewer, ann) = (cluster.robot("viewer", "viewer", "project/default"), cluster.robot("ann", "", ""));
+    let (viewer, ann) =
+        (cluster.robot("viewer", "viewer", "project/default"), cluster.robot("ann", "", ""));
     let rule = cluster.grant("--service-account ann", "project-administrator", "project/default");
     let (code, message) = viewer.refusal("workload exec w -- true");
     assert!(code == "forbidden" && message.contains("workloads:exec"), "{message}");
 
-    let mut session =
-        ann.start("workload exec w -i -- sh -c 'echo $$ > pid; exec sleep 600' a-secret-argument", "out", "errors");
+    let mut session = ann.start(
+        "workload exec w -i -- sh -c 'echo $$ > pid; exec sleep 600' a-secret-argument",
+        "out",
+        "errors",
+    );
     let pid = cluster.pid_in("pid");
     cluster.ask(&format!("access-rule delete {rule}"));
     assert_eq!(session.0.wait().unwrap().code(), Some(1));
@@ -166,7 +204,10 @@ fn entering_takes_the_permission_is_in_the_history_and_ends_with_a_revocation() 
         (column(&history, "subject"), column(&history, "result")),
         (vec!["viewer".into(), "ann".into()], vec!["failed".into(), "succeeded".into()])
     );
-    assert_eq!((&history[1]["entityName"], &history[1]["message"]), (&"w".into(), &"pod 0 entered by exec sh".into()));
+    assert_eq!(
+        (&history[1]["entityName"], &history[1]["message"]),
+        (&"w".into(), &"pod 0 entered by exec sh".into())
+    );
 }
 
 #[test]
@@ -183,13 +224,20 @@ fn only_its_creator_enters_a_workload_that_has_a_personal_credential() {
 #[tokio::test]
 async fn a_tunnel_carries_only_what_the_history_says() {
     let cluster = with_a_pod();
-    let passage = Some(Passage { purpose: Purpose::Exec.into(), program: "true".into(), ports: Vec::new() });
-    let (client, connect) = (cluster.client().await, Connect { name: "w".into(), passage, ..Connect::default() });
+    let passage =
+        Some(Passage { purpose: Purpose::Exec.into(), program: "true".into(), ports: Vec::new() });
+    let (client, connect) =
+        (cluster.client().await, Connect { name: "w".into(), passage, ..Connect::default() });
     let run = |program: &str| Open { command: vec![program.into()], ..Open::default() };
-    for other in [run("sh"), Open { port: 22, ..Open::default() }, Open { attach: true, ..Open::default() }] {
+    for other in
+        [run("sh"), Open { port: 22, ..Open::default() }, Open { attach: true, ..Open::default() }]
+    {
         let tunnel = client.tunnel(connect.clone()).await.unwrap();
         assert_eq!(tunnel.open(&other).await.err().unwrap().code(), ErrorCode::Forbidden);
     }
     let tunnel = client.tunnel(connect).await.unwrap();
-    assert_eq!([tunnel.open(&run("true")).await.is_ok(), tunnel.open(&run("true")).await.is_ok()], [true, false]);
+    assert_eq!(
+        [tunnel.open(&run("true")).await.is_ok(), tunnel.open(&run("true")).await.is_ok()],
+        [true, false]
+    );
 }

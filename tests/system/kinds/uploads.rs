@@ -27,11 +27,21 @@ async fn a_colleague_can_neither_spoil_an_upload_nor_plant_one() {
             part: part as u32,
             data: parts[part].clone(),
         };
-        client.ask_all(question::Kind::StoreUpload(part)).await.map(drop).map_err(|refusal| refusal.code())
+        client
+            .ask_all(question::Kind::StoreUpload(part))
+            .await
+            .map(drop)
+            .map_err(|refusal| refusal.code())
     };
-    assert_eq!([store(&amy, 0, &forged).await, store(&amy, 1, &forged).await], [Ok(()), Err(ErrorCode::Invalid)]);
+    assert_eq!(
+        [store(&amy, 0, &forged).await, store(&amy, 1, &forged).await],
+        [Ok(()), Err(ErrorCode::Invalid)]
+    );
     assert_eq!([store(&ann, 0, &parts).await, store(&ann, 1, &parts).await], [Ok(()); 2]);
-    assert_eq!([store(&amy, 0, &forged).await, store(&amy, 1, &forged).await], [Err(ErrorCode::Invalid); 2]);
+    assert_eq!(
+        [store(&amy, 0, &forged).await, store(&amy, 1, &forged).await],
+        [Err(ErrorCode::Invalid); 2]
+    );
     assert_eq!([store(&amy, 0, &parts).await, store(&amy, 1, &parts).await], [Ok(()); 2]);
 
     let project = ProjectId(cluster.ask("project describe default")["id"].as_u64().unwrap());
@@ -46,7 +56,11 @@ async fn projects_that_take_all_they_can_still_leave_room_for_another() {
     let mut taken = Vec::new();
     for project in [1, 2, 3].map(ProjectId) {
         let mut part = 0;
-        while uploads.store(project, &"0".repeat(64), part, vec![0; UPLOAD_PART_BYTES]).await.is_ok() {
+        while uploads
+            .store(project, &"0".repeat(64), part, vec![0; UPLOAD_PART_BYTES])
+            .await
+            .is_ok()
+        {
             part += 1;
         }
         taken.push(part);

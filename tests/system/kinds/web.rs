@@ -35,7 +35,12 @@ pub fn json(mut response: Response<Body>) -> Value {
 }
 
 pub fn header(response: &Response<Body>, name: &str) -> Vec<String> {
-    response.headers().get_all(name).iter().map(|value| value.to_str().unwrap().to_owned()).collect()
+    response
+        .headers()
+        .get_all(name)
+        .iter()
+        .map(|value| value.to_str().unwrap().to_owned())
+        .collect()
 }
 
 /// As the value of `Authorization`.

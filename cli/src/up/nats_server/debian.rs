@@ -16,7 +16,8 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// The archive that this system uses, if it is Debian's.
 pub fn mirror() -> Option<String> {
-    let is_debian = fs::read_to_string("/etc/os-release").ok()?.lines().any(|line| line == "ID=debian");
+    let is_debian =
+        fs::read_to_string("/etc/os-release").ok()?.lines().any(|line| line == "ID=debian");
     if !is_debian || !Path::new(KEYRING).exists() {
         return None;
     }
@@ -34,16 +35,22 @@ pub fn download(mirror: &str, work: &Path) -> anyhow::Result<PathBuf> {
     fs::write(work.join("sources.list"), source)?;
     let apt = |words: &[&str]| {
         let mut apt = Command::new("apt-get");
-        for (option, path) in
-            [("Dir::Etc::sourcelist", "sources.list"), ("Dir::State::lists", "lists"), ("Dir::Cache", "cache")]
-        {
+        for (option, path) in [
+            ("Dir::Etc::sourcelist", "sources.list"),
+            ("Dir::State::lists", "lists"),
+            ("Dir::Cache", "cache"),
+        ] {
             apt.arg("-o").arg(format!("{option}={}", work.join(path).display()));
         }
-        run(apt.args(["-o", "Dir::Etc::sourceparts=-"]).args(words).current_dir(work.join("download")))
+        run(apt
+            .args(["-o", "Dir::Etc::sourceparts=-"])
+            .args(words)
+            .current_dir(work.join("download")))
     };
     apt(&["update"])?;
     apt(&["download", PROGRAM])?;
-    let package = fs::read_dir(work.join("download"))?.next().context("apt downloaded nothing")??.path();
+    let package =
+        fs::read_dir(work.join("download"))?.next().context("apt downloaded nothing")??.path();
     run(Command::new("dpkg-deb").arg("--extract").arg(package).arg(work.join("unpacked")))?;
     Ok(work.join("unpacked/usr/sbin").join(PROGRAM))
 }

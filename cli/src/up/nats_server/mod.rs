@@ -45,7 +45,9 @@ pub(crate) fn show(output: Output) -> anyhow::Result<()> {
 
 /// Returns an unsupported server only if the user has named it, or if no supported one can be fetched.
 pub fn find() -> anyhow::Result<PathBuf> {
-    if let Some(named) = env::var_os("ALLOT_NATS_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from) {
+    if let Some(named) =
+        env::var_os("ALLOT_NATS_SERVER").filter(|path| !path.is_empty()).map(PathBuf::from)
+    {
         require(&named, &OLDEST_SERVER)
             .context("ALLOT_NATS_SERVER is of no use; point it at a newer server, or unset it")?;
         return Ok(named);
@@ -55,7 +57,10 @@ pub fn find() -> anyhow::Result<PathBuf> {
     let mut folders: Vec<_> = env::var_os("PATH").iter().flat_map(env::split_paths).collect();
     folders.extend([PACKAGED.into(), cache.clone()]);
     let first_since = |oldest: &Version| {
-        folders.iter().map(|folder| folder.join(PROGRAM)).find(|server| require(server, oldest).is_ok())
+        folders
+            .iter()
+            .map(|folder| folder.join(PROGRAM))
+            .find(|server| require(server, oldest).is_ok())
     };
     if let Some(supported) = first_since(&SUPPORTED_SERVER) {
         return Ok(supported);
@@ -76,13 +81,18 @@ pub fn find() -> anyhow::Result<PathBuf> {
 
 pub fn version_of(server: &Path) -> anyhow::Result<Version> {
     let printed = run(Command::new(server).arg("--version"))?;
-    let version = printed.trim().rsplit_once('v').and_then(|(_, version)| Version::parse(version).ok());
+    let version =
+        printed.trim().rsplit_once('v').and_then(|(_, version)| Version::parse(version).ok());
     version.with_context(|| format!("{} is not {PROGRAM}", server.display()))
 }
 
 fn require(server: &Path, oldest: &Version) -> anyhow::Result<()> {
     let version = version_of(server)?;
-    ensure!(version >= *oldest, "{} is version {version}, and Allot needs {SUPPORTED_SERVER}", server.display());
+    ensure!(
+        version >= *oldest,
+        "{} is version {version}, and Allot needs {SUPPORTED_SERVER}",
+        server.display()
+    );
     Ok(())
 }
 
@@ -98,7 +108,9 @@ fn fetch(cache: &Path) -> anyhow::Result<PathBuf> {
     }
 
     let work = tempfile::tempdir_in(cache)?;
-    let announce = |source: &str| output::note(&format!("fetching {PROGRAM} from {source} into {}", cache.display()));
+    let announce = |source: &str| {
+        output::note(&format!("fetching {PROGRAM} from {source} into {}", cache.display()))
+    };
     let install = |fetched: PathBuf| {
         require(&fetched, &SUPPORTED_SERVER)?;
         fs::rename(fetched, &target)?;
@@ -111,7 +123,9 @@ fn fetch(cache: &Path) -> anyhow::Result<PathBuf> {
         announce("Debian's archive");
         match debian::download(&mirror, work.path()).and_then(install) {
             Ok(server) => return Ok(server),
-            Err(error) => output::note(&format!("Debian's archive has no {PROGRAM} that is of use: {error:#}")),
+            Err(error) => output::note(&format!(
+                "Debian's archive has no {PROGRAM} that is of use: {error:#}"
+            )),
         }
     }
     let releases = releases.as_deref().unwrap_or(release::MAKERS_RELEASES);
@@ -121,7 +135,12 @@ fn fetch(cache: &Path) -> anyhow::Result<PathBuf> {
 
 fn run(command: &mut Command) -> anyhow::Result<String> {
     let program = command.get_program().display().to_string();
-    let done = command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {program}"))?;
-    ensure!(done.status.success(), "{program} failed: {}", String::from_utf8_lossy(&done.stderr).trim());
+    let done =
+        command.stdin(Stdio::null()).output().with_context(|| format!("cannot run {program}"))?;
+    ensure!(
+        done.status.success(),
+        "{program} failed: {}",
+        String::from_utf8_lossy(&done.stderr).trim()
+    );
     Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }

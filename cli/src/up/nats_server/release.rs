@@ -46,7 +46,10 @@ impl Archive {
             "aarch64" => ("arm64", ARM64_SHA256),
             other => bail!("Allot knows no release for {other}"),
         };
-        Ok(Self { name: format!("{PROGRAM}-{RELEASE}-linux-{architecture}.tar.gz"), sha256: sha256.to_owned() })
+        Ok(Self {
+            name: format!("{PROGRAM}-{RELEASE}-linux-{architecture}.tar.gz"),
+            sha256: sha256.to_owned(),
+        })
     }
 
     /// Unpacks the server in `work`, and returns its path.
@@ -54,7 +57,9 @@ impl Archive {
         let url = format!("{}/{RELEASE}/{}", releases.trim_end_matches('/'), self.name);
         let response = http::agent_for(&url, DOWNLOAD_TIMEOUT).get(&url).call();
         let bytes = response
-            .and_then(|mut response| response.body_mut().with_config().limit(MAX_ARCHIVE_BYTES).read_to_vec())
+            .and_then(|mut response| {
+                response.body_mut().with_config().limit(MAX_ARCHIVE_BYTES).read_to_vec()
+            })
             .with_context(|| url.clone())?;
         ensure!(
             hex::encode(hash(&bytes)) == self.sha256,

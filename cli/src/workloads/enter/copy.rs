@@ -69,7 +69,11 @@ impl<'a> Remote<'a> {
         if name.is_empty() || name.contains(['/', '.']) {
             return None;
         }
-        Some(Self { name, is_volume: volume.is_some(), path: if path.is_empty() { "." } else { path } })
+        Some(Self {
+            name,
+            is_volume: volume.is_some(),
+            path: if path.is_empty() { "." } else { path },
+        })
     }
 }
 
@@ -85,9 +89,17 @@ impl Copy {
         }
     }
 
-    async fn copy_in(&self, session: &Session, local: PathBuf, remote: &Remote<'_>) -> anyhow::Result<()> {
+    async fn copy_in(
+        &self,
+        session: &Session,
+        local: PathBuf,
+        remote: &Remote<'_>,
+    ) -> anyhow::Result<()> {
         fs::symlink_metadata(&local).with_context(|| format!("cannot read {}", local.display()))?;
-        let name = archive::name_of(&local).unwrap_or_default().to_str().context("its name is not UTF-8; rename it")?;
+        let name = archive::name_of(&local)
+            .unwrap_or_default()
+            .to_str()
+            .context("its name is not UTF-8; rename it")?;
         let (tunnel, open) = self.connect(session, remote, Purpose::CopyIn, name).await?;
         let (reader, writer) = io::pipe()?;
         let (input, chunks) = program::channel();
@@ -105,11 +117,18 @@ impl Copy {
         match packing.await? {
             // Whichever side fails first breaks the other's pipe.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-            packed => check_remote(exit_code?, &complaint).and(packed.map_err(|error| anyhow!("{error}"))),
+            packed => {
+                check_remote(exit_code?, &complaint).and(packed.map_err(|error| anyhow!("{error}")))
+            }
         }
     }
 
-    async fn copy_out(&self, session: &Session, remote: &Remote<'_>, local: PathBuf) -> anyhow::Result<()> {
+    async fn copy_out(
+        &self,
+        session: &Session,
+        remote: &Remote<'_>,
+        local: PathBuf,
+    ) -> anyhow::Result<()> {
         let (tunnel, open) = self.connect(session, remote, Purpose::CopyOut, "").await?;
         let (reader, writer) = io::pipe()?;
         let (_input, chunks) = program::channel();
@@ -120,7 +139,9 @@ impl Copy {
         let exit_code = program::run(&tunnel, &open, chunks, sink, &mut complaint).await;
         let unpacked = unpacking.await?.map_err(|error| anyhow!("{error}"));
         let is_broken_pipe = |error: &anyhow::Error| {
-            error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+            error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
         };
         match exit_code {
             Err(error) if is_broken_pipe(&error) && unpacked.is_err() => unpacked,
@@ -144,20 +165,30 @@ impl Copy {
         let wants_the_past = self.attempt.is_some() || self.id.is_some();
         if remote.is_volume {
             if wants_the_past || self.pod.is_some() {
-                return Err(Refusal::invalid("--pod, --attempt and --id are for a workload; leave them out"));
+                return Err(Refusal::invalid(
+                    "--pod, --attempt and --id are for a workload; leave them out",
+                ));
             }
             connect.volume = remote.name.to_owned();
         } else {
-            let pod = Pod::of(Target { name: remote.name.to_owned(), project: self.project.clone() }, self.pod);
+            let pod = Pod::of(
+                Target { name: remote.name.to_owned(), project: self.project.clone() },
+                self.pod,
+            );
             if !wants_the_past {
                 match pod.tunnel(session, Purpose::Exec, "sh", Vec::new()).await {
                     Ok(tunnel) => {
-                        let script = [EXPAND_HOME, if purpose == Purpose::CopyIn { UNPACK } else { PACK }].concat();
-                        let command = ["sh", "-c", &script, "cp", remote.path, name].map(str::to_owned).into();
+                        let script =
+                            [EXPAND_HOME, if purpose == Purpose::CopyIn { UNPACK } else { PACK }]
+                                .concat();
+                        let command = ["sh", "-c", &script, "cp", remote.path, name]
+                            .map(str::to_owned)
+                            .into();
                         return Ok((tunnel, Open { command, ..Open::default() }));
                     }
                     // It is not running, or no longer listed.
-                    Err(refusal) if matches!(refusal.code(), ErrorCode::Conflict | ErrorCode::NotFound) => {}
+                    Err(refusal)
+                        if matches!(refusal.code(), ErrorCode::Conflict | ErrorCode::NotFound) => {}
                     Err(refusal) => return Err(refusal),
                 }
             }
@@ -173,6 +204,10 @@ impl Copy {
 
 fn check_remote(exit_code: i32, complaint: &[u8]) -> anyhow::Result<()> {
     let complaint = String::from_utf8_lossy(complaint);
-    anyhow::ensure!(exit_code == 0, "the copy failed on the node with status {exit_code}: {}", complaint.trim());
+    anyhow::ensure!(
+        exit_code == 0,
+        "the copy failed on the node with status {exit_code}: {}",
+        complaint.trim()
+    );
     Ok(())
 }

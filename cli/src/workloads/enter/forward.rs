@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use allot_bus_schemas::{Open, Purpose};
-use allot_client::tunnel::{MOST_STREAMS, Tunnel, splice};
+use allot_client::tunnel::{MAX_STREAMS, Tunnel, splice};
 use anyhow::Context;
 use clap::Args;
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
@@ -29,7 +29,9 @@ fn pair(text: &str) -> Result<(u16, u16), &'static str> {
 }
 
 fn address(text: &str) -> Result<IpAddr, &'static str> {
-    if text == "localhost" { "127.0.0.1" } else { text }.parse().map_err(|_| "give an IP address, or localhost")
+    if text == "localhost" { "127.0.0.1" } else { text }
+        .parse()
+        .map_err(|_| "give an IP address, or localhost")
 }
 
 impl Forward {
@@ -38,13 +40,15 @@ impl Forward {
         for (local, remote) in &self.port {
             let listener = TcpListener::bind((self.address, *local)).await;
             listeners.push((
-                listener.with_context(|| format!("cannot listen on port {local}; choose another, as in 0:{remote}"))?,
+                listener.with_context(|| {
+                    format!("cannot listen on port {local}; choose another, as in 0:{remote}")
+                })?,
                 u32::from(*remote),
             ));
         }
         let ports = listeners.iter().map(|(_, remote)| *remote).collect();
         let tunnel = self.pod.tunnel(session, Purpose::PortForward, "", ports).await?;
-        let (turns, mut tasks) = (Arc::new(Semaphore::new(MOST_STREAMS / 2)), JoinSet::new());
+        let (turns, mut tasks) = (Arc::new(Semaphore::new(MAX_STREAMS / 2)), JoinSet::new());
         for (listener, port) in listeners {
             output::note(&format!("forwarding {} to port {port}", listener.local_addr()?));
             tasks.spawn(accept(listener, port, tunnel.clone(), turns.clone()));
@@ -57,7 +61,12 @@ impl Forward {
     }
 }
 
-async fn accept(listener: TcpListener, port: u32, tunnel: Tunnel, turns: Arc<Semaphore>) -> anyhow::Result<()> {
+async fn accept(
+    listener: TcpListener,
+    port: u32,
+    tunnel: Tunnel,
+    turns: Arc<Semaphore>,
+) -> anyhow::Result<()> {
     loop {
         let (turn, tunnel) = (turns.clone().acquire_owned().await?, tunnel.clone());
         let (client, _) = listener.accept().await?;

@@ -53,7 +53,9 @@ pub enum Verb {
     #[command(after_help = "Example:\n  allot workspace attach lab")]
     Attach(Pod),
     /// Reach its ports at this machine's
-    #[command(after_help = "Example:\n  allot workload port-forward first --port 6006 --port 8080:80")]
+    #[command(
+        after_help = "Example:\n  allot workload port-forward first --port 6006 --port 8080:80"
+    )]
     PortForward(forward::Forward),
     /// Open its URL in a browser, signed in as you
     #[command(after_help = "Example:\n  allot workspace open lab")]
@@ -87,18 +89,33 @@ impl Pod {
         ports: Vec<u32>,
     ) -> Result<Tunnel, Refusal> {
         self.until_running.wait(session, &self.workload).await?;
-        let (Target { name, project }, passage) =
-            (self.workload.clone(), Passage { purpose: purpose.into(), program: program.to_owned(), ports });
+        let (Target { name, project }, passage) = (
+            self.workload.clone(),
+            Passage { purpose: purpose.into(), program: program.to_owned(), ports },
+        );
         session
             .client()
             .await?
-            .tunnel(Connect { project, name, pod: self.pod, passage: Some(passage), ..Connect::default() })
+            .tunnel(Connect {
+                project,
+                name,
+                pod: self.pod,
+                passage: Some(passage),
+                ..Connect::default()
+            })
             .await
     }
 
-    async fn exec(&self, session: &Session, command: Vec<String>, stdin: bool, tty: bool) -> anyhow::Result<ExitCode> {
-        let tunnel =
-            self.tunnel(session, Purpose::Exec, command.first().map_or("", String::as_str), Vec::new()).await?;
+    async fn exec(
+        &self,
+        session: &Session,
+        command: Vec<String>,
+        stdin: bool,
+        tty: bool,
+    ) -> anyhow::Result<ExitCode> {
+        let tunnel = self
+            .tunnel(session, Purpose::Exec, command.first().map_or("", String::as_str), Vec::new())
+            .await?;
         terminal::run(&tunnel, Open { command, ..Open::default() }, stdin, tty).await
     }
 
@@ -108,7 +125,8 @@ impl Pod {
         if !stdin {
             output::note("allot: it was submitted without --stdin, so you only see its output");
         }
-        terminal::run(&tunnel, Open { attach: true, from_start, ..Open::default() }, stdin, tty).await
+        terminal::run(&tunnel, Open { attach: true, from_start, ..Open::default() }, stdin, tty)
+            .await
     }
 }
 
@@ -142,7 +160,10 @@ impl Verb {
 }
 
 /// `None` if it has ended too soon for that.
-pub async fn attach_from_start(session: &Session, workload: &Target) -> anyhow::Result<Option<ExitCode>> {
+pub async fn attach_from_start(
+    session: &Session,
+    workload: &Target,
+) -> anyhow::Result<Option<ExitCode>> {
     let (pod, mut last_code) = (Pod::of(workload.clone(), None), None);
     loop {
         let view = workload.describe(session, At::default()).await?;
@@ -151,12 +172,14 @@ pub async fn attach_from_start(session: &Session, workload: &Target) -> anyhow::
         }
         if matches!(view.phase(), Phase::Running | Phase::Degraded) {
             match pod.attach(session, true).await {
-                Err(error) if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::Conflict) => {}
+                Err(error)
+                    if error.downcast_ref().map(Refusal::code) == Some(ErrorCode::Conflict) => {}
                 outcome => return outcome.map(Some),
             }
         }
-        if let Some(reason) =
-            view.reason.filter(|reason| last_code.replace(reason.code.clone()).as_ref() != Some(&reason.code))
+        if let Some(reason) = view
+            .reason
+            .filter(|reason| last_code.replace(reason.code.clone()).as_ref() != Some(&reason.code))
         {
             output::note(&format!("allot: waiting ({}): {}", reason.code, reason.message));
         }

@@ -34,9 +34,15 @@ impl Rows for WorkloadLink {
 impl OpenUrl {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let view = self.workload.describe(session, At::default()).await?;
-        let port = view.spec.unwrap_or_default().served_ports().find(|own| self.port.is_none_or(|port| port == *own));
+        let port = view
+            .spec
+            .unwrap_or_default()
+            .served_ports()
+            .find(|own| self.port.is_none_or(|port| port == *own));
         let port = port.ok_or_else(|| {
-            Refusal::not_found("it exposes no such port; submit it with --external-url, or use `port-forward`")
+            Refusal::not_found(
+                "it exposes no such port; submit it with --external-url, or use `port-forward`",
+            )
         })?;
         let url = view.urls.get(&port).ok_or_else(|| {
             Refusal::not_found("no gateway gives workloads host names; use `port-forward`, or ask for `allot gateway --workload-domain`")

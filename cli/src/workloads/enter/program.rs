@@ -16,11 +16,15 @@ pub fn channel() -> (mpsc::Sender<Chunk>, mpsc::Receiver<Chunk>) {
 }
 
 /// Until it ends, which is then said too.
-pub async fn feed(mut source: impl AsyncRead + Unpin, input: &mpsc::Sender<Chunk>) -> io::Result<()> {
+pub async fn feed(
+    mut source: impl AsyncRead + Unpin,
+    input: &mpsc::Sender<Chunk>,
+) -> io::Result<()> {
     loop {
         let mut data = Vec::with_capacity(READ_BYTES);
         let input_ended = source.read_buf(&mut data).await? == 0;
-        if input.send(Chunk { data, input_ended, ..Chunk::default() }).await.is_err() || input_ended {
+        if input.send(Chunk { data, input_ended, ..Chunk::default() }).await.is_err() || input_ended
+        {
             return Ok(());
         }
     }
@@ -45,7 +49,8 @@ pub async fn run(
     };
     let receiving = async {
         loop {
-            let chunk: Chunk = read_message(&mut from).await.ok().flatten().ok_or_else(|| tunnel.failure())?;
+            let chunk: Chunk =
+                read_message(&mut from).await.ok().flatten().ok_or_else(|| tunnel.failure())?;
             pass(&chunk.data, &mut output).await?;
             pass(&chunk.errors, &mut errors).await?;
             if let Some(code) = chunk.exit_code {

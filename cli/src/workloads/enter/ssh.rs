@@ -35,9 +35,12 @@ pub async fn serve(session: &Session, pod: Pod) -> anyhow::Result<()> {
     let tunnel = pod.tunnel(session, Purpose::Ssh, "", Vec::new()).await?;
     let keys = vec![PrivateKey::from(Ed25519Keypair::from_seed(&[1; 32]))];
     let config = Arc::new(Config { keys, inactivity_timeout: None, ..Config::default() });
-    let running =
-        server::run_stream(config, tokio::io::join(tokio::io::stdin(), tokio::io::stdout()), Server(tunnel.clone()))
-            .await?;
+    let running = server::run_stream(
+        config,
+        tokio::io::join(tokio::io::stdin(), tokio::io::stdout()),
+        Server(tunnel.clone()),
+    )
+    .await?;
     tokio::select! {
         // However the client goes, it has said so itself.
         _ = running => Ok(()),
@@ -75,7 +78,8 @@ impl Handler for Server {
         reply: ChannelOpenHandle,
         _: &mut server::Session,
     ) -> Result<(), Self::Error> {
-        let (tunnel, is_the_pod) = (self.0.clone(), ["localhost", "127.0.0.1", "::1"].contains(&host));
+        let (tunnel, is_the_pod) =
+            (self.0.clone(), ["localhost", "127.0.0.1", "::1"].contains(&host));
         tokio::spawn(async move {
             if !is_the_pod {
                 return reply.reject(ChannelOpenFailure::AdministrativelyProhibited).await;
@@ -103,14 +107,18 @@ async fn run_session(tunnel: Tunnel, channel: Channel<Msg>, handle: Handle) -> O
                 (want_reply, true)
             }
             ChannelMsg::Exec { want_reply, command } => {
-                open.command = str::from_utf8(&command).map(|line| in_shell(&["-c", line])).unwrap_or_default();
+                open.command = str::from_utf8(&command)
+                    .map(|line| in_shell(&["-c", line]))
+                    .unwrap_or_default();
                 (want_reply, !open.command.is_empty())
             }
             ChannelMsg::RequestSubsystem { want_reply, name } => {
                 open.command.extend(in_shell(&["-c", SFTP]).into_iter().filter(|_| name == "sftp"));
                 (want_reply, name == "sftp")
             }
-            ChannelMsg::SetEnv { want_reply, .. } | ChannelMsg::RequestX11 { want_reply, .. } => (want_reply, false),
+            ChannelMsg::SetEnv { want_reply, .. } | ChannelMsg::RequestX11 { want_reply, .. } => {
+                (want_reply, false)
+            }
             _ => continue,
         };
         match (want_reply, is_granted) {
@@ -126,7 +134,11 @@ async fn run_session(tunnel: Tunnel, channel: Channel<Msg>, handle: Handle) -> O
                 ChannelMsg::Data { data } => Chunk { data: data.into(), ..Chunk::default() },
                 ChannelMsg::Eof => Chunk { input_ended: true, ..Chunk::default() },
                 ChannelMsg::WindowChange { col_width, row_height, .. } => Chunk {
-                    resized: Some(Terminal { rows: row_height, columns: col_width, name: String::new() }),
+                    resized: Some(Terminal {
+                        rows: row_height,
+                        columns: col_width,
+                        name: String::new(),
+                    }),
                     ..Chunk::default()
                 },
                 ChannelMsg::Close => return None,

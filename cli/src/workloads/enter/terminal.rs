@@ -28,7 +28,8 @@ pub fn is_present() -> bool {
 
 fn size() -> Terminal {
     let size = tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())).ok();
-    let (rows, columns) = size.map(|size| (size.ws_row.into(), size.ws_col.into())).unwrap_or_default();
+    let (rows, columns) =
+        size.map(|size| (size.ws_row.into(), size.ws_col.into())).unwrap_or_default();
     Terminal { rows, columns, name: std::env::var("TERM").unwrap_or_default() }
 }
 
@@ -53,7 +54,8 @@ impl Drop for Raw {
 pub async fn run(tunnel: &Tunnel, open: Open, stdin: bool, tty: bool) -> anyhow::Result<ExitCode> {
     let ((input, chunks), mut resizes, stop) =
         (program::channel(), signal(SignalKind::window_change())?, stop_signal()?);
-    let (open, raw) = (Open { terminal: tty.then(size), ..open }, (stdin && tty).then(Raw::enter).flatten());
+    let (open, raw) =
+        (Open { terminal: tty.then(size), ..open }, (stdin && tty).then(Raw::enter).flatten());
     let typing = async {
         match stdin {
             true if open.attach && raw.is_some() => return type_until_detached(&input).await,
@@ -88,8 +90,12 @@ async fn type_until_detached(input: &mpsc::Sender<Chunk>) -> io::Result<()> {
             if held.array_windows().any(|pair| *pair == DETACH_KEYS) {
                 return;
             }
-            let rest = held.split_off(held.len() - usize::from(held.last() == Some(&DETACH_KEYS[0])));
-            input.send(Chunk { data: std::mem::replace(&mut held, rest), ..Chunk::default() }).await.ok();
+            let rest =
+                held.split_off(held.len() - usize::from(held.last() == Some(&DETACH_KEYS[0])));
+            input
+                .send(Chunk { data: std::mem::replace(&mut held, rest), ..Chunk::default() })
+                .await
+                .ok();
         }
     };
     tokio::select! {

@@ -1,8 +1,8 @@
 //! The flags that say how a container runs on its node.
 
 use allot_bus_schemas::{
-    ExposedUrl, HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, PullSecret, SeccompProfile, Security,
-    ServiceType, TcpSocket, UidGidSource, WorkloadSpec,
+    ExposedUrl, HttpGet, Port, Probe, ProbeHandler, Probes, PullPolicy, PullSecret, SeccompProfile,
+    Security, ServiceType, TcpSocket, UidGidSource, WorkloadSpec,
 };
 use clap::Args;
 use nix::unistd::{getgid, getuid};
@@ -75,8 +75,14 @@ pub fn number(text: &str) -> Result<u32, String> {
 
 fn port(text: &str) -> Result<Port, String> {
     let own = Fields::read(text, "container=8080,external=30080,service-type=NodePort")?;
-    let (container, external) = (number(&own.text("container"))?, own.get("external").map(number).transpose()?);
-    Ok(Port { container, external, service_type: own.word::<ServiceType>("service-type")?, exclude: false })
+    let (container, external) =
+        (number(&own.text("container"))?, own.get("external").map(number).transpose()?);
+    Ok(Port {
+        container,
+        external,
+        service_type: own.word::<ServiceType>("service-type")?,
+        exclude: false,
+    })
 }
 
 fn exposed(text: &str) -> Result<ExposedUrl, String> {
@@ -99,7 +105,9 @@ fn probe(text: &str) -> Result<Probe, String> {
             http_get: Some(HttpGet { path: path.to_owned(), port: number(port)?, scheme: 0 }),
             tcp_socket: None,
         },
-        None => ProbeHandler { http_get: None, tcp_socket: Some(TcpSocket { port: number(text)? }) },
+        None => {
+            ProbeHandler { http_get: None, tcp_socket: Some(TcpSocket { port: number(text)? }) }
+        }
     };
     Ok(Probe { handler: Some(handler), ..Probe::default() })
 }
@@ -121,9 +129,11 @@ impl Flags for Container {
             host_ipc: self.host_ipc,
         };
         spec.image_pull_policy = self.image_pull_policy.unwrap_or_default().into();
-        spec.image_pull_secrets = self.image_pull_secret.into_iter().map(|name| PullSecret { name }).collect();
+        spec.image_pull_secrets =
+            self.image_pull_secret.into_iter().map(|name| PullSecret { name }).collect();
         spec.probes = self.readiness_probe.map(|probe| Probes { readiness: Some(probe) }.into());
-        (spec.security, spec.ports, spec.exposed_urls) = (stated(security).map(Box::new), self.port, self.external_url);
+        (spec.security, spec.ports, spec.exposed_urls) =
+            (stated(security).map(Box::new), self.port, self.external_url);
         Ok(())
     }
 }

@@ -71,10 +71,15 @@ struct Fields<'a>(Vec<(String, &'a str)>);
 impl<'a> Fields<'a> {
     /// `example` has every name that is known.
     fn read(text: &'a str, example: &str) -> Result<Self, String> {
-        let split = |text: &'a str| text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true")));
-        let fields: Vec<_> = split(text).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
+        let split = |text: &'a str| {
+            text.split(',').map(|field| field.split_once('=').unwrap_or((field, "true")))
+        };
+        let fields: Vec<_> =
+            split(text).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();
         let is_known = |name: &str| {
-            example.split(',').any(|own| own.split('=').next().is_some_and(|own| own.eq_ignore_ascii_case(name)))
+            example
+                .split(',')
+                .any(|own| own.split('=').next().is_some_and(|own| own.eq_ignore_ascii_case(name)))
         };
         match fields.iter().find(|(name, _)| !is_known(name)) {
             Some((name, _)) => Err(format!("{name:?} is not known; write it like {example}")),
@@ -92,11 +97,18 @@ impl<'a> Fields<'a> {
 
     /// With colons or semicolons between them.
     fn list(&self, name: &str) -> Vec<String> {
-        self.get(name).unwrap_or_default().split([':', ';']).filter(|own| !own.is_empty()).map(str::to_owned).collect()
+        self.get(name)
+            .unwrap_or_default()
+            .split([':', ';'])
+            .filter(|own| !own.is_empty())
+            .map(str::to_owned)
+            .collect()
     }
 
     fn flag(&self, name: &str) -> Result<Option<bool>, String> {
-        self.get(name).map(|value| value.parse().map_err(|_| format!("{name} is true or false"))).transpose()
+        self.get(name)
+            .map(|value| value.parse().map_err(|_| format!("{name} is true or false")))
+            .transpose()
     }
 
     /// Zero when it is not there.

@@ -1,9 +1,9 @@
 //! The flags that only some kinds of workload have.
 
 use allot_bus_schemas::{
-    Audience, Autoscaling, CleanPodPolicy, Compute, ExtendedResource, Framework, Metric, Preemptibility, Protocol,
-    RestartPolicy, ServingConfiguration, ServingPort, SubmitWorkload, WorkerOverrides, WorkloadKind, WorkloadSpec,
-    split_words,
+    Audience, Autoscaling, CleanPodPolicy, Compute, ExtendedResource, Framework, Metric,
+    Preemptibility, Protocol, RestartPolicy, ServingConfiguration, ServingPort, SubmitWorkload,
+    WorkerOverrides, WorkloadKind, WorkloadSpec, split_words,
 };
 use anyhow::ensure;
 use clap::Args;
@@ -107,7 +107,8 @@ fn words(line: Option<String>) -> anyhow::Result<Vec<String>> {
 fn with_gpus(compute: Option<Compute>, gpus: u32) -> Option<Compute> {
     let own = compute.unwrap_or_default();
     let (extended_resources, large_shm_request) = (Vec::new(), own.large_shm_request);
-    let Compute { cpu_core_request, cpu_core_limit, cpu_memory_request, cpu_memory_limit, .. } = own.clone();
+    let Compute { cpu_core_request, cpu_core_limit, cpu_memory_request, cpu_memory_limit, .. } =
+        own.clone();
     let plain = Compute {
         cpu_core_request,
         cpu_core_limit,
@@ -132,7 +133,9 @@ impl OfKind for Gang {
         let is_mpi = spec.distributed_framework() == Framework::Mpi;
         (spec.min_replicas, spec.max_replicas, spec.slots_per_worker) =
             (self.min_replicas, self.max_replicas, self.slots_per_worker);
-        spec.num_workers = self.workers.or((self.min_replicas.is_none() && submit.template.is_empty()).then_some(1));
+        spec.num_workers = self
+            .workers
+            .or((self.min_replicas.is_none() && submit.template.is_empty()).then_some(1));
         spec.set_clean_pod_policy(self.clean_pod_policy.unwrap_or_default());
 
         let mut master = WorkloadSpec {
@@ -144,7 +147,8 @@ impl OfKind for Gang {
             master.compute = with_gpus(master.compute, gpus);
         }
         if !self.master_extended_resource.is_empty() {
-            let extended = |(resource, quantity)| ExtendedResource { resource, quantity, exclude: false };
+            let extended =
+                |(resource, quantity)| ExtendedResource { resource, quantity, exclude: false };
             master.compute.get_or_insert_default().extended_resources =
                 self.master_extended_resource.into_iter().map(extended).collect();
         }
@@ -244,8 +248,10 @@ impl Flags for Serving {
             scale_to_zero_retention_seconds: self.scale_to_zero_retention_seconds,
         });
         let Self { initialization_timeout_seconds, request_timeout_seconds, .. } = self;
-        spec.serving_configuration =
-            stated(ServingConfiguration { initialization_timeout_seconds, request_timeout_seconds });
+        spec.serving_configuration = stated(ServingConfiguration {
+            initialization_timeout_seconds,
+            request_timeout_seconds,
+        });
         Ok(())
     }
 }

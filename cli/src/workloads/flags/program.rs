@@ -56,13 +56,16 @@ fn named(name: impl Into<String>) -> EnvironmentVariable {
 
 fn plain(text: &str) -> Result<EnvironmentVariable, String> {
     let own = || std::env::var(text).map(|value| (text.to_owned(), value));
-    let (name, value) =
-        key_value(text).or_else(|_| own()).map_err(|_| "this shell does not export it; write NAME=VALUE")?;
+    let (name, value) = key_value(text)
+        .or_else(|_| own())
+        .map_err(|_| "this shell does not export it; write NAME=VALUE")?;
     Ok(EnvironmentVariable { value: Some(value), ..named(name) })
 }
 
 fn key_of(text: &str) -> Result<(&str, Option<KeyOf>), String> {
-    let parts = text.split_once('=').and_then(|(variable, rest)| Some((variable, rest.split_once(",key=")?)));
+    let parts = text
+        .split_once('=')
+        .and_then(|(variable, rest)| Some((variable, rest.split_once(",key=")?)));
     let (variable, (name, key)) = parts.ok_or("write it like TOKEN=hub,key=token")?;
     Ok((variable, Some(KeyOf { name: name.into(), key: key.into() })))
 }
@@ -77,20 +80,30 @@ fn from_config_map(text: &str) -> Result<EnvironmentVariable, String> {
 
 fn from_own_credential(text: &str) -> Result<EnvironmentVariable, String> {
     let fields = Fields::read(text, "type=genericSecret,name=TOKEN,credentialName=hub,key=token")?;
-    let secret = KeyOf { name: format!("{PERSONAL}{}", fields.text("credentialname")), key: fields.text("key") };
+    let secret = KeyOf {
+        name: format!("{PERSONAL}{}", fields.text("credentialname")),
+        key: fields.text("key"),
+    };
     Ok(EnvironmentVariable { secret: Some(secret), ..named(fields.text("name")) })
 }
 
 fn from_pod(text: &str) -> Result<EnvironmentVariable, String> {
-    key_value(text).map(|(name, path)| EnvironmentVariable { pod_field_ref: Some(PodField { path }), ..named(name) })
+    key_value(text).map(|(name, path)| EnvironmentVariable {
+        pod_field_ref: Some(PodField { path }),
+        ..named(name)
+    })
 }
 
 impl Flags for Program {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
-        *if self.image.is_none() || self.command { &mut spec.command } else { &mut spec.args } = self.words;
-        let from_here = |path| if self.image.is_none() { std::path::absolute(path) } else { Ok(path) };
-        let folder = self.working_dir.map(from_here).transpose()?.unwrap_or_default().into_os_string();
-        spec.working_dir = folder.into_string().map_err(|_| anyhow!("--working-dir is not UTF-8; rename it"))?;
+        *if self.image.is_none() || self.command { &mut spec.command } else { &mut spec.args } =
+            self.words;
+        let from_here =
+            |path| if self.image.is_none() { std::path::absolute(path) } else { Ok(path) };
+        let folder =
+            self.working_dir.map(from_here).transpose()?.unwrap_or_default().into_os_string();
+        spec.working_dir =
+            folder.into_string().map_err(|_| anyhow!("--working-dir is not UTF-8; rename it"))?;
         (spec.image, spec.create_home_dir) = (self.image.unwrap_or_default(), self.create_home_dir);
         (spec.stdin, spec.tty) = (self.stdin.then_some(true), self.tty.then_some(true));
         spec.environment_variables = [

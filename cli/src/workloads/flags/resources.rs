@@ -68,7 +68,8 @@ fn decimal(text: &str) -> Result<f64, &'static str> {
 
 impl Flags for Resources {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
-        let extended = |(resource, quantity)| ExtendedResource { resource, quantity, exclude: false };
+        let extended =
+            |(resource, quantity)| ExtendedResource { resource, quantity, exclude: false };
         spec.compute = stated(Compute {
             gpu_devices_request: self.gpu_devices_request,
             gpu_request_type: self.gpu_request_type.unwrap_or_default().into(),

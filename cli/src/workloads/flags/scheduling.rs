@@ -1,8 +1,8 @@
 //! The flags that say when and where a workload runs, and what it is filed under.
 
 use allot_bus_schemas::{
-    MatchExpression, MatchOperator, NamedValue, NodeAffinity, NodeSelectorTerm, Preemptibility, Priority, TaintEffect,
-    Toleration, TolerationOperator, WorkloadSpec, keys,
+    MatchExpression, MatchOperator, NamedValue, NodeAffinity, NodeSelectorTerm, Preemptibility,
+    Priority, TaintEffect, Toleration, TolerationOperator, WorkloadSpec, keys,
 };
 use clap::Args;
 
@@ -49,22 +49,36 @@ pub struct Scheduling {
 
 fn toleration(text: &str) -> Result<Toleration, String> {
     let own = Fields::read(text, "key=team,operator=Equal,value=vision,effect=NoSchedule")?;
-    let (operator, effect) = (own.word::<TolerationOperator>("operator")?, own.word::<TaintEffect>("effect")?);
-    Ok(Toleration { key: own.text("key"), value: own.text("value"), operator, effect, ..Toleration::default() })
+    let (operator, effect) =
+        (own.word::<TolerationOperator>("operator")?, own.word::<TaintEffect>("effect")?);
+    Ok(Toleration {
+        key: own.text("key"),
+        value: own.text("value"),
+        operator,
+        effect,
+        ..Toleration::default()
+    })
 }
 
 impl Flags for Scheduling {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
-        let named =
-            |pairs: Vec<_>| pairs.into_iter().map(|(name, value)| NamedValue { name, value, exclude: false }).collect();
+        let named = |pairs: Vec<_>| {
+            pairs
+                .into_iter()
+                .map(|(name, value)| NamedValue { name, value, exclude: false })
+                .collect()
+        };
         let levels = [
             (keys::REQUIRED_LEVEL, self.required_pod_topology_key),
             (keys::PREFERRED_LEVEL, self.preferred_pod_topology_key),
         ];
         let levels = levels.into_iter().filter_map(|(key, level)| Some((key.to_owned(), level?)));
         let elsewhere = stated(self.exclude_node).map(|values| {
-            let match_expressions =
-                vec![MatchExpression { key: keys::HOSTNAME.into(), operator: MatchOperator::NotIn.into(), values }];
+            let match_expressions = vec![MatchExpression {
+                key: keys::HOSTNAME.into(),
+                operator: MatchOperator::NotIn.into(),
+                values,
+            }];
             NodeAffinity { node_selector_terms: vec![NodeSelectorTerm { match_expressions }] }
         });
         *spec = WorkloadSpec {

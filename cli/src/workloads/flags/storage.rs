@@ -1,8 +1,8 @@
 //! The flags that mount something in a container.
 
 use allot_bus_schemas::{
-    ClaimInfo, ConfigMapVolume, DataVolume, EmptyDir, Git, HostPath, Medium, Nfs, Pvc, S3, SecretVolume, Storage,
-    WorkloadSpec,
+    ClaimInfo, ConfigMapVolume, DataVolume, EmptyDir, Git, HostPath, Medium, Nfs, Pvc, S3,
+    SecretVolume, Storage, WorkloadSpec,
 };
 use clap::Args;
 
@@ -11,7 +11,8 @@ use super::{Fields, Flags, stated};
 const HOST_PATH: &str = "path=/data,mount=/data,readwrite";
 const EMPTY_DIR: &str = "name=tmp,path=/scratch,medium=Memory,size=8Gi";
 const NFS: &str = "server=filer,path=/export,mountpath=/data,readwrite";
-const GIT: &str = "name=code,repository=https://host/code.git,rev=main,path=/code,secret=CREDENTIAL";
+const GIT: &str =
+    "name=code,repository=https://host/code.git,rev=main,path=/code,secret=CREDENTIAL";
 const BUCKET: &str = "name=data,bucket=data,path=/data,url=https://host,secret=CREDENTIAL";
 const CONFIG_MAP: &str = "name=MAP,path=/config,subpath=KEY";
 const SECRET: &str = "name=CREDENTIAL,path=/secrets,subpath=KEY";
@@ -54,7 +55,8 @@ fn read_only(fields: &Fields<'_>) -> Result<Option<bool>, String> {
 
 fn host_path(text: &str) -> Result<HostPath, String> {
     let own = Fields::read(text, HOST_PATH)?;
-    let (path, mount_path) = (own.text("path"), own.get("mount").or(own.get("path")).unwrap_or_default().to_owned());
+    let (path, mount_path) =
+        (own.text("path"), own.get("mount").or(own.get("path")).unwrap_or_default().to_owned());
     Ok(HostPath { path, mount_path, read_only: read_only(&own)?, ..HostPath::default() })
 }
 
@@ -103,7 +105,14 @@ fn volume(text: &str, exists: bool) -> Result<Pvc, String> {
     let [claim_name, path, storage_class, size] =
         ["claimname", "path", "storageclass", "size"].map(|field| own.text(field));
     let claim_info = stated(ClaimInfo { storage_class, size, access_modes: None });
-    Ok(Pvc { claim_name, path, existing_pvc: Some(exists), read_only: own.flag("ro")?, claim_info, ..Pvc::default() })
+    Ok(Pvc {
+        claim_name,
+        path,
+        existing_pvc: Some(exists),
+        read_only: own.flag("ro")?,
+        claim_info,
+        ..Pvc::default()
+    })
 }
 
 fn data_volume(text: &str) -> Result<DataVolume, String> {
@@ -116,8 +125,10 @@ fn data_volume(text: &str) -> Result<DataVolume, String> {
 
 impl Flags for Mounts {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
-        let Self { host_path, empty_dir_volume, nfs, s3, config_map_volume, secret_volume, .. } = self;
-        let (git, pvc, data_volume) = (self.git_sync, [self.existing_pvc, self.new_pvc].concat(), self.datavolume);
+        let Self { host_path, empty_dir_volume, nfs, s3, config_map_volume, secret_volume, .. } =
+            self;
+        let (git, pvc, data_volume) =
+            (self.git_sync, [self.existing_pvc, self.new_pvc].concat(), self.datavolume);
         spec.storage = stated(Storage {
             host_path,
             empty_dir_volume,

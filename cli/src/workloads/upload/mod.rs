@@ -42,7 +42,8 @@ impl Archive {
         builder.follow_symlinks(false);
         builder.sparse(false);
         let compressed_limit = format!("{}, compressed", format_bytes(UPLOAD_BYTES as u64));
-        let unpacked_limit = format!("{} or {UPLOAD_ENTRIES} files, unpacked", format_bytes(UPLOAD_UNPACKED_BYTES));
+        let unpacked_limit =
+            format!("{} or {UPLOAD_ENTRIES} files, unpacked", format_bytes(UPLOAD_UNPACKED_BYTES));
         let mut entry_count = 0;
         let mut file_count = 0;
         let mut unpacked_bytes = 0;
@@ -51,13 +52,21 @@ impl Archive {
             entry_count += 1;
             file_count += usize::from(!metadata.is_dir());
             unpacked_bytes += if metadata.is_file() { metadata.len() } else { 0 };
-            ensure!(metadata.len() < BEST_COMPRESSION * UPLOAD_BYTES as u64, too_large(&path, &compressed_limit));
+            ensure!(
+                metadata.len() < BEST_COMPRESSION * UPLOAD_BYTES as u64,
+                too_large(&path, &compressed_limit)
+            );
             ensure!(
                 entry_count <= UPLOAD_ENTRIES && unpacked_bytes <= UPLOAD_UNPACKED_BYTES,
                 too_large(&path, &unpacked_limit)
             );
-            builder.append_path_with_name(&path, name).with_context(|| format!("cannot read {}", path.display()))?;
-            ensure!(builder.get_ref().get_ref().len() <= UPLOAD_BYTES, too_large(&path, &compressed_limit));
+            builder
+                .append_path_with_name(&path, name)
+                .with_context(|| format!("cannot read {}", path.display()))?;
+            ensure!(
+                builder.get_ref().get_ref().len() <= UPLOAD_BYTES,
+                too_large(&path, &compressed_limit)
+            );
             Ok(())
         })?;
         ensure!(
@@ -72,7 +81,10 @@ impl Archive {
     }
 
     pub fn name(&self) -> Upload {
-        Upload { sha256: self.sha256.clone(), parts: self.bytes.len().div_ceil(UPLOAD_PART_BYTES) as u32 }
+        Upload {
+            sha256: self.sha256.clone(),
+            parts: self.bytes.len().div_ceil(UPLOAD_PART_BYTES) as u32,
+        }
     }
 
     /// What it holds, for people.
@@ -87,8 +99,12 @@ impl Archive {
 
     pub async fn store(&self, session: &Session, project: &str) -> Result<(), Refusal> {
         for (part, data) in (0..).zip(self.bytes.chunks(UPLOAD_PART_BYTES)) {
-            let part =
-                UploadPart { project: project.to_owned(), sha256: self.sha256.clone(), part, data: data.to_vec() };
+            let part = UploadPart {
+                project: project.to_owned(),
+                sha256: self.sha256.clone(),
+                part,
+                data: data.to_vec(),
+            };
             session.ask(question::Kind::StoreUpload(part)).await?;
         }
         Ok(())

@@ -42,14 +42,20 @@ pub fn for_each_entry(folder: &Path, visit: &mut Visitor<'_>) -> anyhow::Result<
     walk(&root, &root, &rules, visit)
 }
 
-fn walk(root: &Path, folder: &Path, outer_rules: &Rules, visit: &mut Visitor<'_>) -> anyhow::Result<()> {
+fn walk(
+    root: &Path,
+    folder: &Path,
+    outer_rules: &Rules,
+    visit: &mut Visitor<'_>,
+) -> anyhow::Result<()> {
     let rules = outer_rules.within(folder)?;
     let entries = fs::read_dir(folder).and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let mut entries = entries.with_context(|| format!("cannot read {}", folder.display()))?;
     entries.sort_by_key(fs::DirEntry::file_name);
     for entry in entries {
         let path = entry.path();
-        let metadata = entry.metadata().with_context(|| format!("cannot read {}", path.display()))?;
+        let metadata =
+            entry.metadata().with_context(|| format!("cannot read {}", path.display()))?;
         let holds_data = metadata.is_file() || metadata.is_dir() || metadata.is_symlink();
         if !holds_data || entry.file_name() == ".git" || rules.ignore(&path, metadata.is_dir()) {
             continue;
@@ -101,18 +107,27 @@ fn read_rules(path: &Path) -> anyhow::Result<Option<Rc<Gitignore>>> {
     }
     match Gitignore::new(path) {
         (rules, None) => Ok(Some(Rc::new(rules))),
-        (_, Some(error)) => Err(error)
-            .with_context(|| format!("cannot read the rules in {}; mend it, or save it as UTF-8", path.display())),
+        (_, Some(error)) => Err(error).with_context(|| {
+            format!("cannot read the rules in {}; mend it, or save it as UTF-8", path.display())
+        }),
     }
 }
 
 /// The untracked files and folders that the repository ignores.
 fn ask_git(repository: &Path) -> anyhow::Result<HashSet<PathBuf>> {
     let mut git = Command::new("git");
-    git.current_dir(repository).args(["ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]);
+    git.current_dir(repository).args([
+        "ls-files",
+        "-z",
+        "--others",
+        "--ignored",
+        "--exclude-standard",
+        "--directory",
+    ]);
     let place = repository.display();
-    let output =
-        git.output().with_context(|| format!("git must say what {place} ignores, and cannot be run; install it"))?;
+    let output = git.output().with_context(|| {
+        format!("git must say what {place} ignores, and cannot be run; install it")
+    })?;
     ensure!(
         output.status.success(),
         "git cannot say what {place} ignores: {}",

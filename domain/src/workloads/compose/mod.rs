@@ -4,7 +4,8 @@
 mod roles;
 
 use allot_bus_schemas::{
-    EntityType, PodNeeds, Refusal, Section, SubmitWorkload, Violation, WorkloadSpec, WorkloadSubmitted,
+    EntityType, PodNeeds, Refusal, Section, SubmitWorkload, Violation, WorkloadSpec,
+    WorkloadSubmitted,
     fields::{self, SPEC},
     units::{self, CORE, GPU},
 };
@@ -41,7 +42,8 @@ pub(super) fn compose(
     let roles = Roles::new(submit, assets_of(state, vault, place, submit)?)?;
     let (mut whole, mut violations, mut enforced) = (submit.clone(), Vec::new(), Vec::new());
     whole.spec.get_or_insert_default();
-    for (holder, spec) in holders([&mut whole.spec, &mut whole.master_spec, &mut whole.leader_spec]) {
+    for (holder, spec) in holders([&mut whole.spec, &mut whole.master_spec, &mut whole.leader_spec])
+    {
         let in_holder = |refusal: Refusal| refusal.within(holder);
         let section = match holder {
             "masterSpec" => Section::Master,
@@ -56,7 +58,9 @@ pub(super) fn compose(
         impose(state, &policy, &mut tree)?;
         *spec = tree::into_spec(tree.clone()).map_err(in_holder)?;
         // A policy may tune the probes that workloads have, without giving one to each.
-        if stated.get("probes").is_none() && spec.readiness_probe().is_some_and(|probe| probe.handler.is_none()) {
+        if stated.get("probes").is_none()
+            && spec.readiness_probe().is_some_and(|probe| probe.handler.is_none())
+        {
             spec.probes = None;
         }
         enforced.push((entries, tree));
@@ -73,17 +77,27 @@ pub(super) fn compose(
     Ok(Composed { submitted, warnings, violations })
 }
 
-fn assets_of(state: &State, vault: &dyn Vault, place: Place, submit: &SubmitWorkload) -> Result<Value, Refusal> {
+fn assets_of(
+    state: &State,
+    vault: &dyn Vault,
+    place: Place,
+    submit: &SubmitWorkload,
+) -> Result<Value, Refusal> {
     let single = [
         (EntityType::Template, "template", &submit.template),
         (EntityType::Environment, "environment", &submit.environment),
         (EntityType::ComputeResource, "computeResource", &submit.compute_resource),
     ];
-    let sources = submit.data_sources.iter().map(|name| (EntityType::DataSource, "dataSources", name));
+    let sources =
+        submit.data_sources.iter().map(|name| (EntityType::DataSource, "dataSources", name));
     let mut all = json!({});
-    for (kind, field, name) in single.into_iter().filter(|(.., name)| !name.is_empty()).chain(sources) {
+    for (kind, field, name) in
+        single.into_iter().filter(|(.., name)| !name.is_empty()).chain(sources)
+    {
         let found = state.asset_for(kind, place, 0, name);
-        if let Some(spec) = templates::built_in(name).filter(|_| kind == EntityType::Template && found.is_err()) {
+        if let Some(spec) =
+            templates::built_in(name).filter(|_| kind == EntityType::Template && found.is_err())
+        {
             lay_over(&mut all, spec)?;
             continue;
         }
@@ -107,13 +121,25 @@ pub(super) fn lay_over(all: &mut Value, spec: &WorkloadSpec) -> Result<(), Refus
 /// An imposed item takes the place of any other with its key.
 fn impose(state: &State, policy: &Effective, spec: &mut Value) -> Result<(), Refusal> {
     for (id, scope) in &policy.imposed {
-        let gone =
-            || Refusal::conflict(format!("the policy of {scope} imposes a data source that is gone; set it again"));
-        let imposed = tree::of(&state.assets.get(id).ok_or_else(gone)?.spec.clone().unwrap_or_default())?;
-        for field in fields::find(SPEC, "storage").into_iter().flat_map(|storage| storage.shape.fields()) {
-            let (path, key) = (format!("storage.{}", field.name), |item: &Value| tree::key(field.shape.fields(), item));
+        let gone = || {
+            Refusal::conflict(format!(
+                "the policy of {scope} imposes a data source that is gone; set it again"
+            ))
+        };
+        let imposed =
+            tree::of(&state.assets.get(id).ok_or_else(gone)?.spec.clone().unwrap_or_default())?;
+        for field in
+            fields::find(SPEC, "storage").into_iter().flat_map(|storage| storage.shape.fields())
+        {
+            let (path, key) = (format!("storage.{}", field.name), |item: &Value| {
+                tree::key(field.shape.fields(), item)
+            });
             if let Some(Value::Array(own)) = tree::get_mut(spec, &path) {
-                own.retain(|item| tree::items(tree::get(&imposed, &path)).iter().all(|other| key(other) != key(item)));
+                own.retain(|item| {
+                    tree::items(tree::get(&imposed, &path))
+                        .iter()
+                        .all(|other| key(other) != key(item))
+                });
             }
         }
         tree::overlay(SPEC, spec, &imposed);
@@ -122,7 +148,11 @@ fn impose(state: &State, policy: &Effective, spec: &mut Value) -> Result<(), Ref
     Ok(())
 }
 
-fn check_implied(submitted: &mut WorkloadSubmitted, enforced: &[(Vec<Entry>, Value)], violations: &mut Vec<Violation>) {
+fn check_implied(
+    submitted: &mut WorkloadSubmitted,
+    enforced: &[(Vec<Entry>, Value)],
+    violations: &mut Vec<Violation>,
+) {
     let needs = submitted.needs.clone().unwrap_or_default();
     let pods = [needs.worker, needs.master, needs.leader].into_iter().flatten();
     for (((holder, spec), pod), (entries, stated)) in specs_of(submitted).zip(pods).zip(enforced) {

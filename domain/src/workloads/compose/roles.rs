@@ -5,7 +5,8 @@
 //! make sense for one pod alone, and go from the assets to the master or the leader instead of the workers.
 
 use allot_bus_schemas::{
-    Compute, Framework, Refusal, Section, SubmitWorkload, Word, WorkerOverrides, WorkloadKind, WorkloadSpec,
+    Compute, Framework, Refusal, Section, SubmitWorkload, Word, WorkerOverrides, WorkloadKind,
+    WorkloadSpec,
     fields::{SPEC, Shape},
 };
 use serde_json::{Value, json};
@@ -64,8 +65,12 @@ impl<'a> Roles<'a> {
             if gpu_devices_request == Some(0) {
                 remove_gpus(&mut workers);
             }
-            let compute = gpu_devices_request.map(|_| Compute { gpu_devices_request, ..Compute::default() });
-            lay_over(&mut workers, &WorkloadSpec { command, args, image, compute, ..WorkloadSpec::default() })?;
+            let compute =
+                gpu_devices_request.map(|_| Compute { gpu_devices_request, ..Compute::default() });
+            lay_over(
+                &mut workers,
+                &WorkloadSpec { command, args, image, compute, ..WorkloadSpec::default() },
+            )?;
         }
         Ok(workers)
     }
@@ -84,7 +89,9 @@ impl<'a> Roles<'a> {
         }
         let entries = policy.entries_lending(section, |_| false);
         let has_default = |field: &str| entries.iter().any(|entry| entry.sets(section, field));
-        let has_program = ["command", "image"].iter().any(|field| stated.get(field).is_some() || has_default(field));
+        let has_program = ["command", "image"]
+            .iter()
+            .any(|field| stated.get(field).is_some() || has_default(field));
         let has_no_gpus = self.has_no_gpus(section, spec);
 
         let mut inherited = json!({});
@@ -95,7 +102,11 @@ impl<'a> Roles<'a> {
                 "command" | "args" if has_program => continue,
                 "imagePullPolicy" if !spec.image.is_empty() => continue,
                 "command" | "args" => &self.shared,
-                name if PLACEMENT.contains(&name) || self.fields_of_the_first_pod().contains(&name) => &self.assets,
+                name if PLACEMENT.contains(&name)
+                    || self.fields_of_the_first_pod().contains(&name) =>
+                {
+                    &self.assets
+                }
                 _ if field.is_inherited && !is_stated => &self.shared,
                 _ if field.is_inherited && is_merged => &self.assets,
                 _ => continue,
@@ -134,7 +145,8 @@ impl<'a> Roles<'a> {
             &[]
         } else if self.submit.master_spec.is_some() {
             &["stdin", "tty", "ports"]
-        } else if self.submit.leader_spec.is_some() && self.submit.kind() == WorkloadKind::Inference {
+        } else if self.submit.leader_spec.is_some() && self.submit.kind() == WorkloadKind::Inference
+        {
             &["probes"]
         } else {
             &[]
@@ -143,7 +155,8 @@ impl<'a> Roles<'a> {
 
     /// MPI's launcher has none unless it asks.
     fn has_no_gpus(&self, section: Section, spec: &WorkloadSpec) -> bool {
-        let is_launcher = section == Section::Master && self.shared["distributedFramework"] == Framework::Mpi.word();
+        let is_launcher = section == Section::Master
+            && self.shared["distributedFramework"] == Framework::Mpi.word();
         match spec.compute.as_ref().and_then(|compute| compute.gpu_devices_request) {
             Some(gpus) => gpus == 0,
             None => is_launcher,

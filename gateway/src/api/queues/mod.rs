@@ -6,8 +6,8 @@ mod scheduling;
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Answer, ApplyDepartment, ApplyProject, DepartmentView, EntityType, Location, ProjectView, Quota, Refusal,
-    SchedulingRules, UpdateQuota, action::Kind,
+    Answer, ApplyDepartment, ApplyProject, DepartmentView, EntityType, Location, ProjectView,
+    Quota, Refusal, SchedulingRules, UpdateQuota, action::Kind,
 };
 use axum::http::StatusCode;
 pub use resources::PoolIds;
@@ -72,24 +72,34 @@ pub fn add(table: &mut Table) {
             }
             Ok(all)
         });
-        table.add(&format!("GET {path}/{{id}}"), &format!("Get a {noun}"), move |call| async move {
-            get(&call, kind, call.id).await
-        });
+        table.add(
+            &format!("GET {path}/{{id}}"),
+            &format!("Get a {noun}"),
+            move |call| async move { get(&call, kind, call.id).await },
+        );
         table
             .with_body(&format!("POST {path}"), &format!("Create a {noun}"), move |call, fields| {
                 create(call, kind, fields)
             })
             .status(StatusCode::CREATED);
         table
-            .with_body(&format!("PUT {path}/{{id}}"), &format!("Replace a {noun}'s fields"), move |call, fields| {
-                replace(call, kind, fields)
-            })
+            .with_body(
+                &format!("PUT {path}/{{id}}"),
+                &format!("Replace a {noun}'s fields"),
+                move |call, fields| replace(call, kind, fields),
+            )
             .versioned();
-        table.add(&format!("DELETE {path}/{{id}}"), &format!("Delete a {noun}"), move |call| call.delete(kind, delete));
+        table.add(&format!("DELETE {path}/{{id}}"), &format!("Delete a {noun}"), move |call| {
+            call.delete(kind, delete)
+        });
         for (method, verb, is_whole) in [("PUT", "Replace", true), ("PATCH", "Change", false)] {
             let handler = move |call, resources| set_resources(call, kind, resources, is_whole);
             table
-                .with_body(&format!("{method} {path}/{{id}}/resources"), &format!("{verb} a {noun}'s quotas"), handler)
+                .with_body(
+                    &format!("{method} {path}/{{id}}/resources"),
+                    &format!("{verb} a {noun}'s quotas"),
+                    handler,
+                )
                 .versioned();
         }
     }
@@ -113,21 +123,35 @@ fn units(pools: &PoolIds, answer: Answer) -> Vec<OrgUnit> {
             default_node_pools: Vec::new(),
             scheduling_rules,
             node_types,
-            total_gpu_quota: gpus().map(|own| own.quota).try_fold(0.0, |sum, own| Some(sum + own?)).unwrap_or(-1.0),
+            total_gpu_quota: gpus()
+                .map(|own| own.quota)
+                .try_fold(0.0, |sum, own| Some(sum + own?))
+                .unwrap_or(-1.0),
             allocated_gpus: gpus().fold(0.0, |sum, own| sum + own.held),
             version,
             warnings: Vec::new(),
         }
     };
-    let departments = answer
-        .departments
-        .into_iter()
-        .map(|own| unit([own.id, own.cluster_id, own.version], own.name, own.quota, &own.queues, own.scheduling_rules));
+    let departments = answer.departments.into_iter().map(|own| {
+        unit(
+            [own.id, own.cluster_id, own.version],
+            own.name,
+            own.quota,
+            &own.queues,
+            own.scheduling_rules,
+        )
+    });
     let projects = answer.projects.into_iter().map(|own| OrgUnit {
         parent_id: Some(own.department_id.to_string()),
         parent_name: Some(own.department),
         default_node_pools: own.default_node_pools,
-        ..unit([own.id, own.cluster_id, own.version], own.name, own.quota, &own.queues, own.scheduling_rules)
+        ..unit(
+            [own.id, own.cluster_id, own.version],
+            own.name,
+            own.quota,
+            &own.queues,
+            own.scheduling_rules,
+        )
     });
     departments.chain(projects).collect()
 }
@@ -138,7 +162,11 @@ async fn get(call: &Call, kind: EntityType, id: u64) -> Outcome<OrgUnit> {
 }
 
 /// Run:ai's fields are numbers, where Allot keeps the text that was written.
-fn keep_spelling<T: PartialEq>(new: &mut Option<String>, old: &Option<String>, parse: fn(&str) -> Outcome<T>) {
+fn keep_spelling<T: PartialEq>(
+    new: &mut Option<String>,
+    old: &Option<String>,
+    parse: fn(&str) -> Outcome<T>,
+) {
     let value = |text: &Option<String>| parse(text.as_ref()?).ok();
     if value(new).is_some() && value(new) == value(old) {
         new.clone_from(old);
@@ -151,7 +179,9 @@ pub fn queue_action(kind: EntityType, own: ApplyProject) -> Outcome<Kind> {
         return Ok(Kind::ApplyProject(own));
     }
     if !own.department.is_empty() || !own.default_node_pools.is_empty() {
-        return Err(Refusal::invalid("a department has no parentId and no defaultNodePools; leave them out"));
+        return Err(Refusal::invalid(
+            "a department has no parentId and no defaultNodePools; leave them out",
+        ));
     }
     let ApplyProject { name, quota, create_only, scheduling_rules, .. } = own;
     Ok(Kind::ApplyDepartment(ApplyDepartment { name, quota, create_only, scheduling_rules }))
@@ -171,11 +201,35 @@ async fn current(call: &Call, kind: EntityType) -> Outcome<Current> {
         (ApplyProject { name, quota, scheduling_rules, ..ApplyProject::default() }, version)
     });
     let projects = answer.projects.into_iter().map(|view| {
-        let ProjectView { name, department, quota, default_node_pools, allow, scheduling_rules, version, .. } = view;
+        let ProjectView {
+            name,
+            department,
+            quota,
+            default_node_pools,
+            allow,
+            scheduling_rules,
+            version,
+            ..
+        } = view;
         let create_only = false;
-        (ApplyProject { name, department, quota, default_node_pools, allow, scheduling_rules, create_only }, version)
+        (
+            ApplyProject {
+                name,
+                department,
+                quota,
+                default_node_pools,
+                allow,
+                scheduling_rules,
+                create_only,
+            },
+            version,
+        )
     });
-    only(departments.chain(projects)).map(|(manifest, version)| Current { found, manifest, version })
+    only(departments.chain(projects)).map(|(manifest, version)| Current {
+        found,
+        manifest,
+        version,
+    })
 }
 
 impl OrgUnitFields {
@@ -184,7 +238,11 @@ impl OrgUnitFields {
         Ok(ApplyProject {
             quota: pools.read(self.resources, &old.quota)?,
             default_node_pools: self.default_node_pools.unwrap_or_default(),
-            scheduling_rules: scheduling::read(old.scheduling_rules.clone(), self.scheduling_rules, self.node_types),
+            scheduling_rules: scheduling::read(
+                old.scheduling_rules.clone(),
+                self.scheduling_rules,
+                self.node_types,
+            ),
             ..old
         })
     }
@@ -205,7 +263,8 @@ async fn apply(
 
 async fn create(call: Call, kind: EntityType, mut fields: OrgUnitFields) -> Outcome<OrgUnit> {
     let missing = || Refusal::invalid("a new one needs a name and a clusterId; give both");
-    let (name, cluster_id) = fields.name.take().zip(fields.cluster_id.take()).ok_or_else(missing)?;
+    let (name, cluster_id) =
+        fields.name.take().zip(fields.cluster_id.take()).ok_or_else(missing)?;
     let cluster = call.locate_stated(EntityType::Cluster, "clusterId", &cluster_id).await?.name;
     let mut own = ApplyProject { name, create_only: true, ..ApplyProject::default() };
     if let Some(id) = &fields.parent_id {
@@ -218,7 +277,9 @@ async fn create(call: Call, kind: EntityType, mut fields: OrgUnitFields) -> Outc
 
 async fn replace(call: Call, kind: EntityType, fields: OrgUnitFields) -> Outcome<OrgUnit> {
     if fields.name.is_some() || fields.cluster_id.is_some() || fields.parent_id.is_some() {
-        return Err(Refusal::invalid("its name, cluster and parent cannot be changed here; leave them out"));
+        return Err(Refusal::invalid(
+            "its name, cluster and parent cannot be changed here; leave them out",
+        ));
     }
     let Current { found, manifest, version } = current(&call, kind).await?;
     apply(&call, kind, &found.cluster, manifest, Some(version), fields).await
@@ -231,13 +292,23 @@ async fn set_resources(
     is_whole: bool,
 ) -> Outcome<Vec<Resources>> {
     let Current { found, manifest, version } = current(&call, kind).await?;
-    let quota: BTreeMap<String, Quota> = PoolIds::of(&call, &found.cluster).await?.read(resources, &manifest.quota)?;
+    let quota: BTreeMap<String, Quota> =
+        PoolIds::of(&call, &found.cluster).await?.read(resources, &manifest.quota)?;
     let update = |(node_pool, quota)| {
-        Kind::UpdateQuota(UpdateQuota { r#type: kind.into(), name: found.name.clone(), node_pool, quota: Some(quota) })
+        Kind::UpdateQuota(UpdateQuota {
+            r#type: kind.into(),
+            name: found.name.clone(),
+            node_pool,
+            quota: Some(quota),
+        })
     };
     let done = if is_whole {
-        call.send_change(&found.cluster, vec![queue_action(kind, ApplyProject { quota, ..manifest })?], Some(version))
-            .await?
+        call.send_change(
+            &found.cluster,
+            vec![queue_action(kind, ApplyProject { quota, ..manifest })?],
+            Some(version),
+        )
+        .await?
     } else {
         call.send_change(&found.cluster, quota.into_iter().map(update).collect(), None).await?
     };

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use allot_bus_schemas::{Allowance, EntityType, MemoryAllowance, Priority, Quota, Refusal, Word, units::parse_bytes};
+use allot_bus_schemas::{
+    Allowance, EntityType, MemoryAllowance, Priority, Quota, Refusal, Word, units::parse_bytes,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -82,8 +84,9 @@ impl PoolIds {
             limit: unless_unlimited(own.limit, convert),
             over_quota_weight: own.over_quota_weight,
         };
-        let megabytes =
-            |size: Option<String>| size.map(|own| parse_bytes(&own).map_or(-1.0, |bytes| bytes as f64 / 1e6));
+        let megabytes = |size: Option<String>| {
+            size.map(|own| parse_bytes(&own).map_or(-1.0, |bytes| bytes as f64 / 1e6))
+        };
         let resources = |(name, own): (String, Quota)| Resources {
             node_pool: Some(PoolName {
                 id: self.0.iter().find(|(_, own)| **own == name).map(|(id, _)| id.clone()),
@@ -104,20 +107,29 @@ impl PoolIds {
     }
 
     /// A size that is the same as in `old` keeps its spelling, so that what was shown comes back unchanged.
-    pub(super) fn read(&self, all: Vec<Resources>, old: &BTreeMap<String, Quota>) -> Outcome<BTreeMap<String, Quota>> {
+    pub(super) fn read(
+        &self,
+        all: Vec<Resources>,
+        old: &BTreeMap<String, Quota>,
+    ) -> Outcome<BTreeMap<String, Quota>> {
         let mut quota = BTreeMap::new();
         for mut own in all {
             let pool = match own.node_pool.take().unwrap_or_default() {
                 PoolName { id: Some(id), name } => {
                     self.0.get(&id).filter(|own| name.is_none_or(|name| name == **own)).cloned()
                 }
-                PoolName { id: None, name } => Some(name.unwrap_or_else(|| allot_bus_schemas::DEFAULT.into())),
+                PoolName { id: None, name } => {
+                    Some(name.unwrap_or_else(|| allot_bus_schemas::DEFAULT.into()))
+                }
             };
             let wrong = |problem: &str| Refusal::invalid(problem).within("resources.nodePool");
-            let pool =
-                pool.ok_or_else(|| wrong("its cluster has no pool with that id and name; list the node pools"))?;
+            let pool = pool.ok_or_else(|| {
+                wrong("its cluster has no pool with that id and name; list the node pools")
+            })?;
             let mut new = own.into_quota()?;
-            if let Some((new, old)) = new.memory.as_mut().zip(old.get(&pool).and_then(|old| old.memory.as_ref())) {
+            if let Some((new, old)) =
+                new.memory.as_mut().zip(old.get(&pool).and_then(|old| old.memory.as_ref()))
+            {
                 keep_spelling(&mut new.deserved, &old.deserved, parse_bytes);
                 keep_spelling(&mut new.limit, &old.limit, parse_bytes);
             }
@@ -142,15 +154,19 @@ impl Resources {
                 Units::MB => 1e6,
                 Units::GB => 1e9,
             };
-            let size = |amount| unless_unlimited(amount, |own| (own * bytes).round()).map(|own| own.to_string());
+            let size = |amount| {
+                unless_unlimited(amount, |own| (own * bytes).round()).map(|own| own.to_string())
+            };
             MemoryAllowance {
                 deserved: size(own.deserved),
                 limit: size(own.limit),
                 over_quota_weight: own.over_quota_weight,
             }
         };
-        let rank =
-            self.priority.filter(|word| !word.eq_ignore_ascii_case("normal")).map(|word| Priority::from_word(&word));
+        let rank = self
+            .priority
+            .filter(|word| !word.eq_ignore_ascii_case("normal"))
+            .map(|word| Priority::from_word(&word));
         Ok(Quota {
             rank: rank
                 .transpose()

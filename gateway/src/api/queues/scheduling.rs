@@ -27,8 +27,10 @@ pub struct NodeTypes {
 pub fn show(rules: Option<SchedulingRules>) -> (TimeLimits, NodeTypes) {
     let rules = rules.unwrap_or_default();
     let [training, workspace, preemptible] =
-        [rules.training, rules.workspace, rules.preemptible_workspace].map(Option::unwrap_or_default);
-    let seconds = |duration: Option<String>| u32::try_from(parse_duration(&duration?).ok()? / 1000).ok();
+        [rules.training, rules.workspace, rules.preemptible_workspace]
+            .map(Option::unwrap_or_default);
+    let seconds =
+        |duration: Option<String>| u32::try_from(parse_duration(&duration?).ok()? / 1000).ok();
     let limits = TimeLimits {
         interactive_job_time_limit_seconds: seconds(workspace.time_limit),
         interactive_job_max_idle_duration_seconds: seconds(workspace.idle_gpu_limit),
@@ -44,11 +46,16 @@ pub fn read(
     limits: Option<TimeLimits>,
     types: Option<NodeTypes>,
 ) -> Option<SchedulingRules> {
-    let (old, limits, types) = (old.unwrap_or_default(), limits.unwrap_or_default(), types.unwrap_or_default());
+    let (old, limits, types) =
+        (old.unwrap_or_default(), limits.unwrap_or_default(), types.unwrap_or_default());
     let duration = |seconds: Option<u32>| seconds.map(|own| format!("{own}s"));
     let stated = |rule: SchedulingRule| Some(rule).filter(|own| *own != SchedulingRule::default());
     let rule = |time, idle, node_types| {
-        stated(SchedulingRule { time_limit: duration(time), idle_gpu_limit: duration(idle), node_types })
+        stated(SchedulingRule {
+            time_limit: duration(time),
+            idle_gpu_limit: duration(idle),
+            node_types,
+        })
     };
     let mut rules = SchedulingRules {
         training: rule(

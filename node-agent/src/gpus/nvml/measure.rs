@@ -45,7 +45,8 @@ struct Reading<'a> {
 impl<'a> Meters<'a> {
     pub(super) fn read(&mut self, gpus: &[Watched<'a>]) -> Vec<Measured> {
         let before = std::mem::take(&mut self.0);
-        let devices = gpus.iter().flat_map(|gpu| gpu.devices.iter().map(|own| (own.0 == gpu.uuid, own)));
+        let devices =
+            gpus.iter().flat_map(|gpu| gpu.devices.iter().map(|own| (own.0 == gpu.uuid, own)));
         let measure = |(is_whole, (uuid, device)): (bool, &(String, Device<'a>))| {
             let now = Reading {
                 taken: (Instant::now(), SystemTime::now()),
@@ -55,9 +56,18 @@ impl<'a> Meters<'a> {
                     .flatten(),
             };
             let (last, mut values) = (before.get(uuid), Vec::new());
-            values.extend(device.memory_info().map(|memory| (Measure::GpuMemoryUsedBytes, memory.used as f64)));
-            values.extend(device.utilization_rates().map(|rates| (Measure::GpuUtilization, rates.gpu.into())));
-            values.extend(last.into_iter().flat_map(|last| now.traffic_since(last).chain(now.profile_since(last))));
+            values.extend(
+                device
+                    .memory_info()
+                    .map(|memory| (Measure::GpuMemoryUsedBytes, memory.used as f64)),
+            );
+            values.extend(
+                device.utilization_rates().map(|rates| (Measure::GpuUtilization, rates.gpu.into())),
+            );
+            values.extend(
+                last.into_iter()
+                    .flat_map(|last| now.traffic_since(last).chain(now.profile_since(last))),
+            );
             self.0.insert(uuid.clone(), now);
             Measured {
                 uuid: uuid.clone(),
@@ -74,17 +84,28 @@ impl<'a> Reading<'a> {
     /// A counter that has gone back was reset, and gives nothing this time.
     fn traffic_since(&self, last: &Self) -> impl Iterator<Item = (Measure, f64)> {
         let seconds = (self.taken.0 - last.taken.0).as_secs_f64();
-        let ways = [Measure::NvlinkSentBytesPerSecond, Measure::NvlinkReceivedBytesPerSecond].into_iter().enumerate();
+        let ways = [Measure::NvlinkSentBytesPerSecond, Measure::NvlinkReceivedBytesPerSecond]
+            .into_iter()
+            .enumerate();
         ways.filter_map(move |(way, metric)| {
-            Some((metric, self.nvlink_kib?[way].checked_sub(last.nvlink_kib?[way])? as f64 * KIB as f64 / seconds))
+            Some((
+                metric,
+                self.nvlink_kib?[way].checked_sub(last.nvlink_kib?[way])? as f64 * KIB as f64
+                    / seconds,
+            ))
         })
     }
 
     fn profile_since(&self, last: &Self) -> Vec<(Measure, f64)> {
-        let Some((last, now)) = last.profile.as_ref().zip(self.profile.as_ref()) else { return Vec::new() };
-        let results = gpm_metrics_get(now.nvml(), last, now, &PROFILED.map(|(id, ..)| id)).unwrap_or_default();
+        let Some((last, now)) = last.profile.as_ref().zip(self.profile.as_ref()) else {
+            return Vec::new();
+        };
+        let results = gpm_metrics_get(now.nvml(), last, now, &PROFILED.map(|(id, ..)| id))
+            .unwrap_or_default();
         let known = results.into_iter().zip(PROFILED);
-        let known = known.filter_map(|(result, (_, metric, unit))| Some((metric, result.ok()?.value * unit as f64)));
+        let known = known.filter_map(|(result, (_, metric, unit))| {
+            Some((metric, result.ok()?.value * unit as f64))
+        });
         known.filter(|(_, value)| value.is_finite()).collect()
     }
 }

@@ -44,10 +44,13 @@ fn is_absent(error: &NvmlError) -> bool {
 }
 
 pub fn has_gpus() -> anyhow::Result<bool> {
-    const PATIENCE: Duration = Duration::from_secs(20);
+    const TIMEOUT: Duration = Duration::from_secs(20);
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(Nvml::init().and_then(|nvml| nvml.device_count())));
-    match receiver.recv_timeout(PATIENCE).context("NVIDIA's driver does not answer; check it with nvidia-smi")? {
+    match receiver
+        .recv_timeout(TIMEOUT)
+        .context("NVIDIA's driver does not answer; check it with nvidia-smi")?
+    {
         Err(error) if is_absent(&error) => Ok(false),
         count => Ok(count.context("NVIDIA's driver failed; check it with nvidia-smi")? > 0),
     }
@@ -67,15 +70,17 @@ pub fn serve() -> anyhow::Result<()> {
                 |(survey, mut found)| {
                     listen(nvml, &found, &mut events);
                     // The handle of one that could not be read will tell whether it is lost.
-                    watched
-                        .retain(|old: &Watched<'_>| survey.incomplete && found.iter().all(|new| new.uuid != old.uuid));
+                    watched.retain(|old: &Watched<'_>| {
+                        survey.incomplete && found.iter().all(|new| new.uuid != old.uuid)
+                    });
                     found.append(&mut watched);
                     watched = found;
                     Reply::Survey(survey)
                 },
             ),
             (Ok(_), Request::Look { with_activity }) => {
-                let since = Some(std::mem::replace(&mut looked_at, SystemTime::now())).filter(|_| with_activity);
+                let since = Some(std::mem::replace(&mut looked_at, SystemTime::now()))
+                    .filter(|_| with_activity);
                 Reply::Look(Look {
                     xids: xids(&events),
                     devices: watched.iter().flat_map(|own| look(own, since)).collect(),
@@ -84,9 +89,9 @@ pub fn serve() -> anyhow::Result<()> {
             (Ok(_), Request::Measure) => Reply::Measured(meters.read(&watched)),
             (Ok(_), Request::Limit { uuid, cgroup, guaranteed_bytes, most_bytes }) => {
                 let gpu = watched.iter().find(|watched| watched.uuid == uuid);
-                Reply::Limited(
-                    gpu.is_some_and(|own| raw::limit_memory(&own.gpu, &cgroup, guaranteed_bytes, most_bytes).is_ok()),
-                )
+                Reply::Limited(gpu.is_some_and(|own| {
+                    raw::limit_memory(&own.gpu, &cgroup, guaranteed_bytes, most_bytes).is_ok()
+                }))
             }
         };
         writeln!(io::stdout(), "{}", serde_json::to_string(&reply)?)?;
@@ -122,7 +127,9 @@ fn xids(events: &[(String, EventSet<'_>)]) -> Vec<(String, u64)> {
 /// The mean percentage that each has kept busy. `None` if the driver cannot tell, as under MIG; or if the GPU is at
 /// work, and the driver does not say for whom.
 fn busy_processes(device: &Device<'_>, since: SystemTime) -> Option<BTreeMap<i32, f64>> {
-    let samples = match device.process_utilization_stats(since.duration_since(UNIX_EPOCH).ok()?.as_micros() as u64) {
+    let samples = match device
+        .process_utilization_stats(since.duration_since(UNIX_EPOCH).ok()?.as_micros() as u64)
+    {
         Err(NvmlError::NotFound) => Vec::new(),
         samples => samples.ok()?,
     };
@@ -130,8 +137,10 @@ fn busy_processes(device: &Device<'_>, since: SystemTime) -> Option<BTreeMap<i32
         let own = || samples.iter().filter(|sample| sample.pid == pid);
         own().map(|sample| f64::from(sample.sm_util)).sum::<f64>() / own().count() as f64
     };
-    let working = samples.iter().filter(|own| own.sm_util + own.mem_util + own.enc_util + own.dec_util > 0);
-    let busy: BTreeMap<_, _> = working.map(|sample| (sample.pid.cast_signed(), mean(sample.pid))).collect();
+    let working =
+        samples.iter().filter(|own| own.sm_util + own.mem_util + own.enc_util + own.dec_util > 0);
+    let busy: BTreeMap<_, _> =
+        working.map(|sample| (sample.pid.cast_signed(), mean(sample.pid))).collect();
     (!busy.is_empty() || device.utilization_rates().ok()?.gpu == 0).then_some(busy)
 }
 
@@ -140,7 +149,8 @@ fn processes(device: &Device<'_>) -> BTreeMap<i32, u64> {
     // One that does both is in both lists.
     let listed = [device.running_graphics_processes(), device.running_compute_processes()];
     let with_bytes = listed.into_iter().flatten().flatten().map(|process| {
-        let bytes = if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
+        let bytes =
+            if let UsedGpuMemory::Used(bytes) = process.used_gpu_memory { bytes } else { 0 };
         (process.pid.cast_signed(), bytes)
     });
     with_bytes.collect()
@@ -148,7 +158,8 @@ fn processes(device: &Device<'_>) -> BTreeMap<i32, u64> {
 
 /// Without `since`, every process counts as busy.
 fn look(Watched { gpu, devices, .. }: &Watched<'_>, since: Option<SystemTime>) -> Vec<DeviceLook> {
-    let uncorrected_errors = gpu.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).unwrap_or(0);
+    let uncorrected_errors =
+        gpu.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).unwrap_or(0);
     let field = gpu
         .field_values_for(&[FieldId(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION)])
         .ok()
@@ -162,13 +173,16 @@ fn look(Watched { gpu, devices, .. }: &Watched<'_>, since: Option<SystemTime>) -
         let (memory, processes) = (device.memory_info(), processes(device));
         let busy = since.and_then(|since| busy_processes(device, since));
         DeviceLook {
-            busy: busy.map_or_else(|| processes.keys().copied().collect(), |busy| busy.into_keys().collect()),
+            busy: busy.map_or_else(
+                || processes.keys().copied().collect(),
+                |busy| busy.into_keys().collect(),
+            ),
             uuid: uuid.clone(),
             lost: matches!(memory, Err(NvmlError::GpuLost | NvmlError::ResetRequired)),
             uncorrected_errors,
             recovery_action,
             // Not knowing must not count as a full GPU.
-            free_bytes: memory.map_or(allot_bus_schemas::units::MOST_BYTES, |memory| memory.free),
+            free_bytes: memory.map_or(allot_bus_schemas::units::MAX_BYTES, |memory| memory.free),
             processes: processes.into_iter().collect(),
         }
     };

@@ -18,7 +18,7 @@ use super::{
     program,
 };
 use crate::{
-    cgroups::MOST_TASKS,
+    cgroups::MAX_TASKS,
     machine::engine::Engine,
     pods::{
         gang::Peers,
@@ -56,12 +56,16 @@ pub fn create(
     feed: &Feed,
 ) -> anyhow::Result<Vec<String>> {
     let (launch, spec) = (&pod.launch, pod.launch.spec());
-    let mut arguments =
-        Arguments(["create", "--init", "--log-driver=none", "--no-healthcheck"].map(String::from).into());
+    let mut arguments = Arguments(
+        ["create", "--init", "--log-driver=none", "--no-healthcheck"].map(String::from).into(),
+    );
     arguments.each("name", [launch.name()]);
-    arguments.each("label", [format!("allot.pod={}/{}", launch.assignment.project, launch.pod_name())]);
+    arguments
+        .each("label", [format!("allot.pod={}/{}", launch.assignment.project, launch.pod_name())]);
     if !engine.docker {
-        arguments.0.extend(["--http-proxy=false", "--systemd=false", "--cgroups=no-conmon"].map(String::from));
+        arguments.0.extend(
+            ["--http-proxy=false", "--systemd=false", "--cgroups=no-conmon"].map(String::from),
+        );
     }
     add_resources(&mut arguments, launch, engine)?;
     add_security(&mut arguments, launch, engine);
@@ -69,9 +73,15 @@ pub fn create(
 
     for (mount, source) in spec.mounts().iter().zip(sources) {
         let read_only = if mount.is_writable { "" } else { ",readonly" };
-        arguments.each("mount", [format!("type=bind,source={},target={}{read_only}", source.display(), mount.path)]);
+        arguments.each(
+            "mount",
+            [format!("type=bind,source={},target={}{read_only}", source.display(), mount.path)],
+        );
     }
-    arguments.each("volume", kept.mounts.iter().map(|(folder, path)| format!("{}:{path}:Z", folder.display())));
+    arguments.each(
+        "volume",
+        kept.mounts.iter().map(|(folder, path)| format!("{}:{path}:Z", folder.display())),
+    );
     if kept.sets_home {
         arguments.each("env", [format!("HOME={HOME}")]);
     }
@@ -80,11 +90,15 @@ pub fn create(
     arguments.each("env", ["NVIDIA_VISIBLE_DEVICES=void"]);
 
     // The engine would make their mount points as root, and one could be inside shared storage.
-    arguments.each("image-volume", (!engine.docker && spec.has_shared_storage()).then_some("ignore"));
+    arguments
+        .each("image-volume", (!engine.docker && spec.has_shared_storage()).then_some("ignore"));
 
     arguments.each("volume", [format!("{}:{}:ro,Z", start.display(), starter::IN_CONTAINER)]);
     let host_file = start.join("hostfile");
-    arguments.each("volume", host_file.exists().then(|| format!("{}:/etc/mpi/hostfile:ro", host_file.display())));
+    arguments.each(
+        "volume",
+        host_file.exists().then(|| format!("{}:/etc/mpi/hostfile:ro", host_file.display())),
+    );
     arguments.flag("interactive", spec.stdin() || spec.tty());
     arguments.flag("tty", spec.tty());
     let id = image["Id"].as_str().context("the image has no id")?;
@@ -95,18 +109,25 @@ pub fn create(
     Ok(arguments.0)
 }
 
-fn add_resources(arguments: &mut Arguments, launch: &Launch, engine: &Engine) -> anyhow::Result<()> {
+fn add_resources(
+    arguments: &mut Arguments,
+    launch: &Launch,
+    engine: &Engine,
+) -> anyhow::Result<()> {
     let limits = launch.limits();
     arguments.each("device", &launch.devices);
     arguments.each("cgroup-parent", launch.cgroup.iter().map(|cgroup| &cgroup.path));
     // Without root, an engine refuses those for which its user has no controller.
     if engine.docker || engine.takes_cgroup {
-        arguments.each("pids-limit", [MOST_TASKS]);
+        arguments.each("pids-limit", [MAX_TASKS]);
         arguments.each("cpu-shares", [limits.cpu_shares()]);
     }
     // Docker refuses more cores than the machine has.
     let cores = std::thread::available_parallelism()?.get() as u64 * CORE;
-    arguments.each("cpus", limits.millicores.map(|millicores| units::to_decimal(millicores.min(cores), CORE)));
+    arguments.each(
+        "cpus",
+        limits.millicores.map(|millicores| units::to_decimal(millicores.min(cores), CORE)),
+    );
     // An engine without privileges cannot go below its own.
     let lowest = procfs::process::Process::myself()?.oom_score_adj()?;
     arguments.each("oom-score-adj", [launch.oom_score_adj.max(lowest.into())]);
@@ -115,14 +136,21 @@ fn add_resources(arguments: &mut Arguments, launch: &Launch, engine: &Engine) ->
     arguments.each("cpuset-cpus", limits.pin.map(|pin| &pin.cpus));
     arguments.each("cpuset-mems", limits.pin.map(|pin| pin.node));
     let large = launch.spec().compute.is_some_and(|compute| compute.large_shm_request());
-    let shared_bytes = if large { limits.memory_bytes.unwrap_or(Meminfo::current()?.mem_total) } else { SHARED_BYTES };
+    let shared_bytes = if large {
+        limits.memory_bytes.unwrap_or(Meminfo::current()?.mem_total)
+    } else {
+        SHARED_BYTES
+    };
     arguments.each("shm-size", (!launch.security().host_ipc()).then_some(shared_bytes));
     // The engines' own defaults are beyond what an agent without CAP_SYS_RESOURCE can give. Podman also lowers its own
     // limit on processes to the number of ids that there are.
     let hard = |resource| getrlimit(resource).map(|(_, most)| most);
-    let processes = hard(Resource::RLIMIT_NPROC)?.min(procfs::sys::kernel::pid_max()?.unsigned_abs().into());
+    let processes =
+        hard(Resource::RLIMIT_NPROC)?.min(procfs::sys::kernel::pid_max()?.unsigned_abs().into());
     let locked = launch.locks_memory().then_some(("memlock", hard(Resource::RLIMIT_MEMLOCK)?));
-    for (name, most) in [("nofile", hard(Resource::RLIMIT_NOFILE)?), ("nproc", processes)].into_iter().chain(locked) {
+    for (name, most) in
+        [("nofile", hard(Resource::RLIMIT_NOFILE)?), ("nproc", processes)].into_iter().chain(locked)
+    {
         let most = if most == RLIM_INFINITY { "-1".to_owned() } else { most.to_string() };
         arguments.each("ulimit", [format!("{name}={most}:{most}")]);
     }
@@ -132,35 +160,52 @@ fn add_resources(arguments: &mut Arguments, launch: &Launch, engine: &Engine) ->
 fn add_security(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
     let (security, user) = (launch.security(), launch.user());
     // Given a GID, the engines add none of the groups that the image has for the UID.
-    arguments.each("user", user.uid.map(|uid| user.gid.map_or(uid.to_string(), |gid| format!("{uid}:{gid}"))));
+    arguments.each(
+        "user",
+        user.uid.map(|uid| user.gid.map_or(uid.to_string(), |gid| format!("{uid}:{gid}"))),
+    );
     arguments.each("group-add", user.groups);
     arguments.flag("privileged", security.privileged());
     if !security.privileged() {
-        arguments
-            .each("cap-drop", DROPPED.into_iter().filter(|name| !security.capabilities.iter().any(|own| own == name)));
+        arguments.each(
+            "cap-drop",
+            DROPPED.into_iter().filter(|name| !security.capabilities.iter().any(|own| own == name)),
+        );
         arguments.each("cap-add", &security.capabilities);
-        arguments.each("security-opt", (!security.allow_privilege_escalation()).then_some("no-new-privileges"));
+        arguments.each(
+            "security-opt",
+            (!security.allow_privilege_escalation()).then_some("no-new-privileges"),
+        );
     }
     arguments.each(
         "security-opt",
-        (security.seccomp_profile_type() == SeccompProfile::Unconfined).then_some("seccomp=unconfined"),
+        (security.seccomp_profile_type() == SeccompProfile::Unconfined)
+            .then_some("seccomp=unconfined"),
     );
     arguments.each("ipc", security.host_ipc().then_some("host"));
     arguments.flag("read-only", security.read_only_root_filesystem());
     // As podman does by itself.
     let has_tmp = launch.spec().mounts().iter().any(|mount| mount.path == "/tmp");
-    arguments.each("tmpfs", (security.read_only_root_filesystem() && engine.docker && !has_tmp).then_some("/tmp:exec"));
+    arguments.each(
+        "tmpfs",
+        (security.read_only_root_filesystem() && engine.docker && !has_tmp).then_some("/tmp:exec"),
+    );
 }
 
 fn add_network(arguments: &mut Arguments, pod: &Pod, engine: &Engine) {
     let launch = &pod.launch;
     let network = if launch.is_on_node_network() { "host" } else { &engine.network };
     let peers = Peers::of(launch);
-    arguments.each("add-host", peers.iter().flat_map(Peers::names).map(|(name, address)| format!("{name}:{address}")));
+    arguments.each(
+        "add-host",
+        peers.iter().flat_map(Peers::names).map(|(name, address)| format!("{name}:{address}")),
+    );
     arguments.each("network", Some(network).filter(|name| !name.is_empty()));
     let name = launch.pod_name();
-    arguments
-        .each("hostname", (network != "host").then(|| name[name.len().saturating_sub(63)..].trim_start_matches('-')));
+    arguments.each(
+        "hostname",
+        (network != "host").then(|| name[name.len().saturating_sub(63)..].trim_start_matches('-')),
+    );
     for port in launch.spec().ports {
         let address = if port.is_public() { &launch.publish_address } else { "127.0.0.1" };
         let external = pod.ports.external(&port).map(|port| port.to_string()).unwrap_or_default();

@@ -21,29 +21,39 @@ use crate::{
     pods::{secrets::credential_text, shepherd::Pod, storage::SCRATCH},
 };
 
-const PULL_PATIENCE: Duration = Duration::from_secs(3_600);
+const PULL_TIMEOUT: Duration = Duration::from_secs(3_600);
 
 /// Returns the engine's description of it.
 pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Value> {
     let spec = pod.launch.spec();
     let (name, full_name) = (&spec.image, with_registry(&spec.image));
     let auths = credentials(pod)?;
-    let access = ImageAccess::new(Path::new(&pod.launch.image_records), repository_of(&full_name), auths.clone());
+    let access = ImageAccess::new(
+        Path::new(&pod.launch.image_records),
+        repository_of(&full_name),
+        auths.clone(),
+    );
     if spec.image_pull_policy() != PullPolicy::Always {
         let problem = match find_cached(engine, name).await {
             Some(image) if access.permits(&image)? => return Ok(image),
             Some(_) => "needs a pull secret that has worked for it on this node",
             None => "is not on the node",
         };
-        ensure!(spec.image_pull_policy() != PullPolicy::Never, "{name} {problem}, and its pull policy is Never");
+        ensure!(
+            spec.image_pull_policy() != PullPolicy::Never,
+            "{name} {problem}, and its pull policy is Never"
+        );
     }
-    pod.note(|state| state.status.notice = Some(Finding::new(codes::PULLING, format!("pulling {name}"), "")));
+    pod.note(|state| {
+        state.status.notice = Some(Finding::new(codes::PULLING, format!("pulling {name}"), ""))
+    });
     // Saying how it is to be fetched keeps podman from reading the start of a name as another way, such as a file.
     let source = if engine.docker { full_name.clone() } else { format!("docker://{full_name}") };
     let mut pull = engine.command(&["pull", "--quiet", "--", &source]);
     let _credentials = sign_in(pod, &auths, &mut pull)?;
     access.before_pull()?;
-    let pulled = Engine::finish(&mut pull, PULL_PATIENCE).await.inspect_err(|_| access.record_failure());
+    let pulled =
+        Engine::finish(&mut pull, PULL_TIMEOUT).await.inspect_err(|_| access.record_failure());
     pulled.with_context(|| format!("cannot pull {name}"))?;
     pod.note(|state| state.status.notice = None);
     let image = engine.inspect("image", &full_name).await?;
@@ -60,7 +70,8 @@ async fn find_cached(engine: &Engine, name: &str) -> Option<Value> {
     for candidate in candidates {
         let Ok(image) = engine.inspect("image", &candidate).await else { continue };
         // An engine may find an image by its digest alone, whatever repository is named with it.
-        let names = ["RepoTags", "RepoDigests"].iter().filter_map(|list| image[list].as_array()).flatten();
+        let names =
+            ["RepoTags", "RepoDigests"].iter().filter_map(|list| image[list].as_array()).flatten();
         let mut names = names.filter_map(Value::as_str).map(with_registry);
         if names.any(|name| repository_of(&name) == repository_of(&candidate)) {
             return Some(image);
@@ -82,7 +93,9 @@ fn repository_of(name: &str) -> &str {
 fn with_registry(name: &str) -> String {
     match name.split_once('/') {
         // Docker Hub has several names, and each must lead to the same record of who may use an image.
-        Some(("docker.io" | "index.docker.io", path)) if path.contains('/') => format!("docker.io/{path}"),
+        Some(("docker.io" | "index.docker.io", path)) if path.contains('/') => {
+            format!("docker.io/{path}")
+        }
         Some(("docker.io" | "index.docker.io", path)) => format!("docker.io/library/{path}"),
         Some((first, _)) if first == "localhost" || first.contains(['.', ':']) => name.to_owned(),
         Some(_) => format!("docker.io/{name}"),
@@ -94,9 +107,10 @@ fn with_registry(name: &str) -> String {
 fn credentials(pod: &Pod) -> anyhow::Result<String> {
     let mut auths = json!({});
     for secret in pod.launch.spec().image_pull_secrets.iter().rev() {
-        let [url, user, password] =
-            [keys::URL, keys::USERNAME, keys::PASSWORD].map(|key| credential_text(&pod.secrets, &secret.name, key));
-        let host = url?.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default();
+        let [url, user, password] = [keys::URL, keys::USERNAME, keys::PASSWORD]
+            .map(|key| credential_text(&pod.secrets, &secret.name, key));
+        let host =
+            url?.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default();
         let is_docker_hub = host == "docker.io" || host.ends_with(".docker.io");
         auths[if is_docker_hub { "https://index.docker.io/v1/" } else { host }] =
             json!({"auth": STANDARD.encode(format!("{}:{}", user?, password?))});
@@ -113,7 +127,10 @@ fn sign_in(pod: &Pod, credentials: &str, pull: &mut Command) -> anyhow::Result<O
     file.write_all(credentials.as_bytes())?;
     let folder = pod.folder.path().join(SCRATCH).join("registries");
     fs::create_dir_all(&folder)?;
-    symlink(format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()), folder.join("config.json"))?;
+    symlink(
+        format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()),
+        folder.join("config.json"),
+    )?;
     pull.env("REGISTRY_AUTH_FILE", folder.join("config.json")).env("DOCKER_CONFIG", folder);
     Ok(Some(file))
 }
@@ -122,11 +139,16 @@ fn sign_in(pod: &Pod, credentials: &str, pull: &mut Command) -> anyhow::Result<O
 mod tests {
     #[test]
     fn a_short_name_is_on_docker_hub() {
-        let names =
-            ["ubuntu:24.04", "pytorch/pytorch", "nvcr.io/nvidia/pytorch", "localhost/own"].map(super::with_registry);
+        let names = ["ubuntu:24.04", "pytorch/pytorch", "nvcr.io/nvidia/pytorch", "localhost/own"]
+            .map(super::with_registry);
         assert_eq!(
             names,
-            ["docker.io/library/ubuntu:24.04", "docker.io/pytorch/pytorch", "nvcr.io/nvidia/pytorch", "localhost/own"]
+            [
+                "docker.io/library/ubuntu:24.04",
+                "docker.io/pytorch/pytorch",
+                "nvcr.io/nvidia/pytorch",
+                "localhost/own"
+            ]
         );
     }
 }

@@ -47,7 +47,11 @@ impl ImageAccess {
 
     pub fn record_pull(&self, image: &Value) -> io::Result<()> {
         self.before_pull()?;
-        if self.folder.try_exists()? { fs::write(self.proof(image, &self.credentials), "") } else { Ok(()) }
+        if self.folder.try_exists()? {
+            fs::write(self.proof(image, &self.credentials), "")
+        } else {
+            Ok(())
+        }
     }
 
     /// A secret that does not work must not close a repository to everyone else.

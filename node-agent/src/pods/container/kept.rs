@@ -88,16 +88,21 @@ pub async fn prepare(pod: &Pod, engine: &Engine, image: &Value) -> anyhow::Resul
         scratch_mount: None,
     };
     if plan.spec.upload.is_some() {
-        plan.mounts.paths.insert(Part::of_upload(&plan.spec).name().into(), upload::IN_CONTAINER.into());
+        plan.mounts
+            .paths
+            .insert(Part::of_upload(&plan.spec).name().into(), upload::IN_CONTAINER.into());
     }
     if kept.sets_home && !pod.launch.keeps_home() {
         let home = pod.launch.home_folder(&pod.folder);
-        fs::create_dir(&home).and_then(|()| fs::set_permissions(&home, PermissionsExt::from_mode(0o777)))?;
+        fs::create_dir(&home)
+            .and_then(|()| fs::set_permissions(&home, PermissionsExt::from_mode(0o777)))?;
         kept.mounts.push((home, HOME.into()));
     }
 
     match plan.spec.mount_holding(&kept.working_dir) {
-        Some(mount) if mount.source.is_scratch() && !plan.mounts.paths.contains_key(Part::Work.name()) => {
+        Some(mount)
+            if mount.source.is_scratch() && !plan.mounts.paths.contains_key(Part::Work.name()) =>
+        {
             plan.mounts.paths.insert(Part::Work.name().into(), mount.path.into());
             kept.scratch_mount = Some(mount.path.into());
         }
@@ -105,11 +110,17 @@ pub async fn prepare(pod: &Pod, engine: &Engine, image: &Value) -> anyhow::Resul
         _ => plan.keep(Part::Work, &kept.working_dir).await?,
     }
     if pod.launch.keeps_home() {
-        let is_workspace =
-            pod.launch.assignment.files.as_ref().is_some_and(|files| files.kind() == WorkloadKind::Workspace);
+        let is_workspace = pod
+            .launch
+            .assignment
+            .files
+            .as_ref()
+            .is_some_and(|files| files.kind() == WorkloadKind::Workspace);
         let home = match recorded.as_ref().filter(|recorded| !recorded.home.is_empty()) {
             Some(recorded) => normalise(&recorded.home),
-            None if is_workspace && !kept.sets_home => plan.home_in_image(image).await?.unwrap_or_else(|| HOME.into()),
+            None if is_workspace && !kept.sets_home => {
+                plan.home_in_image(image).await?.unwrap_or_else(|| HOME.into())
+            }
             None => HOME.into(),
         };
         plan.keep(Part::Home, &home).await?;
@@ -121,7 +132,11 @@ pub async fn prepare(pod: &Pod, engine: &Engine, image: &Value) -> anyhow::Resul
     }
 
     for part in Part::ALL {
-        if let Some(path) = plan.mounts.paths.get(part.name()).filter(|path| Some(*path) != kept.scratch_mount.as_ref())
+        if let Some(path) = plan
+            .mounts
+            .paths
+            .get(part.name())
+            .filter(|path| Some(*path) != kept.scratch_mount.as_ref())
         {
             kept.mounts.push((plan.folder.part(part), path.clone()));
         }
@@ -147,21 +162,26 @@ impl Plan<'_> {
     /// Mounts the part at this path, unless what is written there lasts already or nothing can be written there.
     async fn keep(&mut self, part: Part, path: &str) -> anyhow::Result<()> {
         let lies_in = |folder: &str| Path::new(path).starts_with(folder);
-        let is_covered =
-            self.mounts.paths.values().any(|folder| lies_in(folder)) || self.spec.mount_holding(path).is_some();
+        let is_covered = self.mounts.paths.values().any(|folder| lies_in(folder))
+            || self.spec.mount_holding(path).is_some();
         let is_from_image = ![HOME, DEFAULT_WORKING_DIR].contains(&path);
         let is_read_only = is_from_image && self.pod.launch.security().read_only_root_filesystem();
         if is_covered || is_read_only || path == "/" || UNMOUNTABLE.into_iter().any(lies_in) {
             return Ok(());
         }
-        ensure!(!path.contains(':'), "{path} cannot be kept, since it has a colon; work in another folder");
+        ensure!(
+            !path.contains(':'),
+            "{path} cannot be kept, since it has a colon; work in another folder"
+        );
         self.mounts.paths.insert(part.name().into(), path.into());
         if self.folder.part(part).exists() {
             return Ok(());
         }
         let staging = self.folder.stage(part).await?;
         if is_from_image {
-            self.copy_from_image(path, &staging).await.with_context(|| format!("cannot copy {path} from its image"))?;
+            self.copy_from_image(path, &staging)
+                .await
+                .with_context(|| format!("cannot copy {path} from its image"))?;
         }
         // The pod's user may be the image's, and so unknown. The folder above keeps the node's users out.
         fs::set_permissions(&staging, PermissionsExt::from_mode(0o777))?;
@@ -178,7 +198,14 @@ impl Plan<'_> {
             self.pod.update(|state| state.may_have_container = true)?;
             let name_flag = format!("--name={name}");
             self.engine
-                .ask(&["create", &name_flag, "--network=none", "--entrypoint=/none", "--", self.image_id])
+                .ask(&[
+                    "create",
+                    &name_flag,
+                    "--network=none",
+                    "--entrypoint=/none",
+                    "--",
+                    self.image_id,
+                ])
                 .await?;
             self.has_container = true;
         }
@@ -192,12 +219,15 @@ impl Plan<'_> {
         let mut exporter = self.export(&format!("{path}/.")).await?.spawn()?;
         let archive = exporter.stdout.take().context("the engine has no output")?;
         let receiver = Job::new(folder, Task::Receive).spawn(archive.try_into()?)?;
-        let (exported, received) = tokio::join!(exporter.wait_with_output(), worker::finish(receiver));
+        let (exported, received) =
+            tokio::join!(exporter.wait_with_output(), worker::finish(receiver));
         received?;
         let exported = exported?;
         let complaint = String::from_utf8_lossy(&exported.stderr).to_lowercase();
         let is_absent = complaint.contains(&path.to_lowercase())
-            && ["no such", "could not find", "could not be found"].iter().any(|words| complaint.contains(words));
+            && ["no such", "could not find", "could not be found"]
+                .iter()
+                .any(|words| complaint.contains(words));
         if !exported.status.success() && !is_absent {
             bail!("{}", complaint.trim());
         }
@@ -206,13 +236,15 @@ impl Plan<'_> {
 
     /// Where the engine would put the home of the pod's user.
     async fn home_in_image(&mut self, image: &Value) -> anyhow::Result<Option<String>> {
-        let mut of_image = image["Config"]["Env"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let mut of_image =
+            image["Config"]["Env"].as_array().into_iter().flatten().filter_map(Value::as_str);
         let mut home = match environment::of(self.pod)?.get("HOME") {
             Some(home) => Some(String::from_utf8_lossy(home).into_owned()),
             None => of_image.find_map(|variable| variable.strip_prefix("HOME=")).map(str::to_owned),
         };
         if home.is_none() {
-            let user_of_image = image["Config"]["User"].as_str().and_then(|user| user.split(':').next());
+            let user_of_image =
+                image["Config"]["User"].as_str().and_then(|user| user.split(':').next());
             let user = match self.pod.launch.user().uid {
                 Some(uid) => uid.to_string(),
                 None => user_of_image.filter(|user| !user.is_empty()).unwrap_or("0").to_owned(),
@@ -229,7 +261,13 @@ impl Plan<'_> {
         const MAX_BYTES: u64 = 1 << 20;
         let mut exporter = self.export("/etc/passwd").await?.spawn()?;
         let mut bytes = Vec::new();
-        exporter.stdout.take().context("the engine has no output")?.take(MAX_BYTES).read_to_end(&mut bytes).await?;
+        exporter
+            .stdout
+            .take()
+            .context("the engine has no output")?
+            .take(MAX_BYTES)
+            .read_to_end(&mut bytes)
+            .await?;
         exporter.wait().await?;
         let mut archive = tar::Archive::new(bytes.as_slice());
         let file = archive.entries()?.flatten().next();

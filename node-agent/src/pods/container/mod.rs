@@ -39,7 +39,12 @@ const TRY_AGAIN: Duration = Duration::from_secs(1);
 /// For how many tries a silent engine is waited for, where there is another way to be sure that the container is dead.
 const TRIES: u32 = 60;
 
-pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: unix::Signal) -> anyhow::Result<Exit> {
+pub async fn run(
+    pod: &Arc<Pod>,
+    engine: &Engine,
+    sink: &PipeWriter,
+    mut stops: unix::Signal,
+) -> anyhow::Result<Exit> {
     // Podman's monitor leaves its sign of a kill for memory in the working directory.
     std::env::set_current_dir(pod.folder.path())?;
     let prepare = async {
@@ -79,7 +84,8 @@ pub async fn run(pod: &Arc<Pod>, engine: &Engine, sink: &PipeWriter, mut stops: 
             }
         }
     };
-    let Some(exit_code) = state["ExitCode"].as_i64().and_then(|code| i32::try_from(code).ok()) else {
+    let Some(exit_code) = state["ExitCode"].as_i64().and_then(|code| i32::try_from(code).ok())
+    else {
         return Ok(Exit::interrupted(true));
     };
     // Under cgroup v1 podman's own flag stays false.
@@ -99,7 +105,8 @@ async fn start(
     sink: &PipeWriter,
 ) -> anyhow::Result<(Child, String)> {
     let launch = &pod.launch;
-    let user_of_image = image["Config"]["User"].as_str().unwrap_or_default().split(':').next().unwrap_or_default();
+    let user_of_image =
+        image["Config"]["User"].as_str().unwrap_or_default().split(':').next().unwrap_or_default();
     ensure!(
         !launch.security().run_as_non_root()
             || launch.user().uid.is_some()
@@ -109,7 +116,8 @@ async fn start(
     pod.update(|state| state.may_have_container = true)?;
     let (mut variables, folder) = (environment::of(pod)?, starter::install(pod)?);
     let mut feed = Feed::new(pod)?;
-    let container = engine.ask(&arguments::create(pod, engine, image, kept, sources, &folder, &feed)?).await?;
+    let container =
+        engine.ask(&arguments::create(pod, engine, image, kept, sources, &folder, &feed)?).await?;
     pod.note(|state| state.container.clone_from(&container));
     let spec = launch.spec();
     let ((input, theirs), has_input) = (Ends::of_pod(&spec, sink)?, spec.stdin() || spec.tty());
@@ -117,12 +125,14 @@ async fn start(
     if has_input {
         command.args(["--interactive", engine.no_detach_keys()]).stdin(theirs.input);
     }
-    let mut attached = command.arg(&container).stdout(theirs.output).stderr(theirs.errors).spawn()?;
+    let mut attached =
+        command.arg(&container).stdout(theirs.output).stderr(theirs.errors).spawn()?;
     drop(command);
     let seen = loop {
         let gave_up = attached.try_wait()?.is_some();
         let seen = engine.inspect("container", &container).await?;
-        if ["running", "stopped", "exited"].iter().any(|status| seen["State"]["Status"] == *status) {
+        if ["running", "stopped", "exited"].iter().any(|status| seen["State"]["Status"] == *status)
+        {
             break seen;
         } else if gave_up {
             bail!(
@@ -156,8 +166,10 @@ async fn start(
         door::open(pod, inside).ok();
     }
     pod.note(|state| {
-        state.container_layer = seen["GraphDriver"]["Data"]["UpperDir"].as_str().unwrap_or_default().to_owned();
-        state.container_pid = seen["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok()).unwrap_or(0);
+        state.container_layer =
+            seen["GraphDriver"]["Data"]["UpperDir"].as_str().unwrap_or_default().to_owned();
+        state.container_pid =
+            seen["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok()).unwrap_or(0);
         state.started = true;
         state.status.ports = ports;
     });
@@ -184,7 +196,10 @@ async fn outlive(engine: &Engine, container: &str, mut attached: Child) -> Value
 }
 
 async fn is_gone(engine: &Engine, filter: &str) -> bool {
-    engine.ask(&["ps", "--all", "--quiet", "--filter", filter]).await.is_ok_and(|found| found.is_empty())
+    engine
+        .ask(&["ps", "--all", "--quiet", "--filter", filter])
+        .await
+        .is_ok_and(|found| found.is_empty())
 }
 
 /// Without a cgroup of the agent's, only the engine can say that the container is dead, so this waits until it does.

@@ -29,27 +29,40 @@ pub fn published_ports(launch: &Launch, container: &Value) -> Vec<Port> {
 }
 
 /// `container` is the engine's description of it. Returns `None` if it has ended already.
-pub async fn set_up(pod: &Pod, container: &Value, ports: &[Port]) -> anyhow::Result<Option<Listeners>> {
+pub async fn set_up(
+    pod: &Pod,
+    container: &Value,
+    ports: &[Port],
+) -> anyhow::Result<Option<Listeners>> {
     let launch = &pod.launch;
-    let Some(pid) = container["State"]["Pid"].as_i64().filter(|pid| *pid > 0) else { return Ok(None) };
+    let Some(pid) = container["State"]["Pid"].as_i64().filter(|pid| *pid > 0) else {
+        return Ok(None);
+    };
     let namespaces = Path::new("/proc").join(pid.to_string()).join("ns");
     if launch.is_on_node_network() {
         // Without root there is no firewall, and no other user to connect as.
-        let uid = if geteuid().is_root() { Process::new(pid.try_into()?)?.status()?.fuid } else { geteuid().as_raw() };
+        let uid = if geteuid().is_root() {
+            Process::new(pid.try_into()?)?.status()?.fuid
+        } else {
+            geteuid().as_raw()
+        };
         firewall::on_node::install(pod, uid).await?;
         let processes = Processes::InContainer(fs::read_link(namespaces.join("pid"))?);
         return Ok(Some(Listeners::on_node(processes, uid)));
     }
     network::attach(&pod.folder, launch, Some(namespaces.join("net"))).await?;
     firewall::inside::install(pod).await?;
-    let private = |port: &Port| PrivatePort { on_node: port.external(), in_container: port.container };
+    let private =
+        |port: &Port| PrivatePort { on_node: port.external(), in_container: port.container };
     let private: Vec<_> = ports.iter().filter(|port| !port.is_public()).map(private).collect();
     firewall::on_node::guard_private_ports(launch, &private, &addresses_of(container)).await?;
     Ok(Some(Listeners::InNamespace(File::open(namespaces.join("net"))?)))
 }
 
 fn addresses_of(container: &Value) -> Vec<Ipv4Addr> {
-    let networks =
-        container["NetworkSettings"]["Networks"].as_object().into_iter().flat_map(|networks| networks.values());
+    let networks = container["NetworkSettings"]["Networks"]
+        .as_object()
+        .into_iter()
+        .flat_map(|networks| networks.values());
     networks.filter_map(|network| network["IPAddress"].as_str()?.parse().ok()).collect()
 }

@@ -41,12 +41,16 @@ pub async fn run(pod: &Pod, inside: &Inside, open: &Open, visitor: UnixStream) {
             let exit = pod.folder.exit();
             let (start, data) = output::read(path, offset).ok()?;
             if start > offset {
-                let errors = format!("allot: {} bytes of output are no longer kept\r\n", start - offset).into_bytes();
+                let errors =
+                    format!("allot: {} bytes of output are no longer kept\r\n", start - offset)
+                        .into_bytes();
                 write_message(&mut to, &Chunk { errors, ..Chunk::default() }).await.ok()?;
             }
             offset = start + data.len() as u64;
             match exit {
-                _ if !data.is_empty() => write_message(&mut to, &Chunk { data, ..Chunk::default() }).await.ok()?,
+                _ if !data.is_empty() => {
+                    write_message(&mut to, &Chunk { data, ..Chunk::default() }).await.ok()?
+                }
                 Some(exit) => {
                     return write_message(
                         &mut to,

@@ -47,22 +47,37 @@ pub struct Guest {
 
 pub fn start(pod: &Pod, inside: &Inside, open: &Open) -> anyhow::Result<Guest> {
     let (has_terminal, mut variables) = (open.terminal.is_some(), environment::of(pod)?);
-    let name = open.terminal.iter().map(|own| &own.name).find(|name| !name.is_empty() && !name.contains('\0'));
+    let name = open
+        .terminal
+        .iter()
+        .map(|own| &own.name)
+        .find(|name| !name.is_empty() && !name.contains('\0'));
     variables.extend(name.map(|name| ("TERM".into(), name.clone().into_bytes())));
-    let (ends, theirs) = Ends::pairs(open.terminal.as_ref()).context("cannot give it a terminal")?;
-    let Some((engine, (container, folder))) = pod.launch.engine.as_ref().zip(inside.container.as_ref()) else {
-        let entry = Entry { command: open.command.clone(), variables, has_terminal, has_input: true };
+    let (ends, theirs) =
+        Ends::pairs(open.terminal.as_ref()).context("cannot give it a terminal")?;
+    let Some((engine, (container, folder))) =
+        pod.launch.engine.as_ref().zip(inside.container.as_ref())
+    else {
+        let entry =
+            Entry { command: open.command.clone(), variables, has_terminal, has_input: true };
         let process = process::spawn(pod, &entry, &ends.input, theirs)?;
         let ended = process::await_visitor(pod, process).map(|code| code.unwrap_or(255)).boxed();
         return Ok(Guest { ends, has_terminal, process, ended, feed: None });
     };
     let feed = Feed::new(pod)?;
     let mut command = engine.command(&["exec", "--interactive", engine.no_detach_keys()]);
-    command.args(has_terminal.then_some("--tty")).args(["--", container, &starter::path(pod, "starter")]);
+    command.args(has_terminal.then_some("--tty")).args([
+        "--",
+        container,
+        &starter::path(pod, "starter"),
+    ]);
     command.args(feed.words("exec")).arg(folder).args(&open.command);
-    let mut child = command.stdin(theirs.input).stdout(theirs.output).stderr(theirs.errors).spawn()?;
+    let mut child =
+        command.stdin(theirs.input).stdout(theirs.output).stderr(theirs.errors).spawn()?;
     let process = Pid::from_raw(child.id().context("it has ended at once")?.cast_signed());
-    let ended = async move { child.wait().await.ok().and_then(|status| status.code()).unwrap_or(255) }.boxed();
+    let ended =
+        async move { child.wait().await.ok().and_then(|status| status.code()).unwrap_or(255) }
+            .boxed();
     Ok(Guest { ends, has_terminal, process, ended, feed: Some((feed, variables)) })
 }
 
@@ -106,7 +121,10 @@ async fn carry(
     let mut input = Some(pipe::Sender::from_owned_fd_unchecked(without_blocking(ends.input)?)?);
     let mut taking = pin!(async {
         while let Some(chunk) = read_message::<Chunk>(&mut from).await? {
-            terminal.iter().zip(&chunk.resized).for_each(|(terminal, size)| resize(terminal, size, engine));
+            terminal
+                .iter()
+                .zip(&chunk.resized)
+                .for_each(|(terminal, size)| resize(terminal, size, engine));
             if let Some(input) = &mut input {
                 // A terminal's input has no end but the key for it.
                 let end: &[u8] = if chunk.input_ended && has_terminal { b"\x04" } else { b"" };

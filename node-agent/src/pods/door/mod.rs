@@ -21,7 +21,7 @@ use tokio::net::{UnixListener, UnixStream};
 use super::{folder::Folder, listeners::Listeners, mounts::path_of, shepherd::Pod};
 
 const SOCKET: &str = "door";
-const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What is known of a pod once its program runs.
 pub struct Inside {
@@ -55,7 +55,9 @@ pub fn open(pod: &Arc<Pod>, inside: Inside) -> io::Result<()> {
         loop {
             match listener.accept().await {
                 Ok((visitor, _))
-                    if visitor.peer_cred().is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw()) =>
+                    if visitor
+                        .peer_cred()
+                        .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw()) =>
                 {
                     tokio::spawn(admit(pod.clone(), inside.clone(), visitor));
                 }
@@ -72,9 +74,11 @@ async fn admit(pod: Arc<Pod>, inside: Arc<Inside>, mut visitor: UnixStream) -> i
     let open: Open = read_message(&mut visitor).await?.unwrap_or_default();
     if open.port != 0 {
         let dialled = dial(&inside, pod.ports.actual(open.port)).await;
-        let dialled = dialled.with_context(|| format!("port {} of the pod cannot be reached", open.port));
+        let dialled =
+            dialled.with_context(|| format!("port {} of the pod cannot be reached", open.port));
         if let Some(server) =
-            answer(&mut visitor, dialled, "check that its program listens there, on loopback too").await?
+            answer(&mut visitor, dialled, "check that its program listens there, on loopback too")
+                .await?
         {
             let _stay = pod.visitors.subscribe();
             splice(visitor, server).await;
@@ -82,20 +86,28 @@ async fn admit(pod: Arc<Pod>, inside: Arc<Inside>, mut visitor: UnixStream) -> i
     } else if open.attach {
         answer(&mut visitor, Ok(()), "").await?;
         attach::run(&pod, &inside, &open, visitor).await;
-    } else if let Some(guest) = answer(&mut visitor, exec::start(&pod, &inside, &open), "try again").await? {
+    } else if let Some(guest) =
+        answer(&mut visitor, exec::start(&pod, &inside, &open), "try again").await?
+    {
         guest.run(&pod, visitor).await;
     }
     Ok(())
 }
 
-async fn answer<T>(visitor: &mut UnixStream, outcome: anyhow::Result<T>, remedy: &str) -> io::Result<Option<T>> {
-    let refusal = outcome.as_ref().err().map(|error| Refusal::conflict(format!("{error:#}; {remedy}")));
+async fn answer<T>(
+    visitor: &mut UnixStream,
+    outcome: anyhow::Result<T>,
+    remedy: &str,
+) -> io::Result<Option<T>> {
+    let refusal =
+        outcome.as_ref().err().map(|error| Refusal::conflict(format!("{error:#}; {remedy}")));
     write_message(visitor, &TunnelReply { refusal }).await.map(|()| outcome.ok())
 }
 
 async fn dial(inside: &Inside, port: u32) -> anyhow::Result<tokio::net::TcpStream> {
     let listeners = inside.listeners.clone();
-    let server = tokio::task::spawn_blocking(move || listeners.connect(port, CONNECT_PATIENCE)).await??;
+    let server =
+        tokio::task::spawn_blocking(move || listeners.connect(port, CONNECT_TIMEOUT)).await??;
     server.set_nodelay(true).and_then(|()| server.set_nonblocking(true))?;
     Ok(tokio::net::TcpStream::from_std(server)?)
 }

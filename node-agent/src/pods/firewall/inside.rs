@@ -18,17 +18,24 @@ use crate::{
 /// Call it once the pod has all its networks.
 pub async fn install(pod: &Pod) -> anyhow::Result<()> {
     let launch = &pod.launch;
-    let Some(firewall) = launch.firewall.as_ref().filter(|_| !launch.is_on_node_network()) else { return Ok(()) };
+    let Some(firewall) = launch.firewall.as_ref().filter(|_| !launch.is_on_node_network()) else {
+        return Ok(());
+    };
     // The engine may have made its bridge only just now.
     let local: BTreeSet<_> = fabric::local_addresses().map(|(_, address)| address).collect();
     let mut nodes = local.clone();
-    nodes.extend(firewall.node_addresses.iter().filter_map(|address| address.parse::<IpAddr>().ok()));
-    let openings: Vec<Opening> = firewall.openings.iter().filter_map(|opening| opening.parse().ok()).collect();
+    nodes.extend(
+        firewall.node_addresses.iter().filter_map(|address| address.parse::<IpAddr>().ok()),
+    );
+    let openings: Vec<Opening> =
+        firewall.openings.iter().filter_map(|opening| opening.parse().ok()).collect();
     let script = table(&published(launch, &local), &opened(&openings)) + &add_to("nodes", &nodes);
     load_inside(launch, script).await.context(NoFirewall)?;
-    let interfaces: Vec<_> = launch.attachments.iter().map(|attachment| attachment.interface.clone()).collect();
-    let addresses =
-        inside(launch, move || fabric::routed_addresses(|name| interfaces.iter().any(|other| other == name)));
+    let interfaces: Vec<_> =
+        launch.attachments.iter().map(|attachment| attachment.interface.clone()).collect();
+    let addresses = inside(launch, move || {
+        fabric::routed_addresses(|name| interfaces.iter().any(|other| other == name))
+    });
     let addresses = addresses.await?;
     pod.note(|state| {
         state.has_firewall = true;
@@ -38,7 +45,11 @@ pub async fn install(pod: &Pod) -> anyhow::Result<()> {
 }
 
 /// Adds to the nodes' addresses in a running pod's firewall, and replaces those of its peers on its further networks.
-pub async fn update(launch: &Launch, nodes: &BTreeSet<IpAddr>, peers: &BTreeSet<IpAddr>) -> anyhow::Result<()> {
+pub async fn update(
+    launch: &Launch,
+    nodes: &BTreeSet<IpAddr>,
+    peers: &BTreeSet<IpAddr>,
+) -> anyhow::Result<()> {
     let flush = "flush set inet allot peers_ip\nflush set inet allot peers_ip6\n";
     load_inside(launch, [flush, &add_to("peers", peers), &add_to("nodes", nodes)].concat()).await
 }
@@ -47,7 +58,10 @@ async fn load_inside(launch: &Launch, script: String) -> anyhow::Result<()> {
     inside(launch, move || load(&script)).await?
 }
 
-async fn inside<T: Send + 'static>(launch: &Launch, work: impl FnOnce() -> T + Send + 'static) -> anyhow::Result<T> {
+async fn inside<T: Send + 'static>(
+    launch: &Launch,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> anyhow::Result<T> {
     let namespace = network::namespace(launch).context("it has no network of its own")?;
     network::within(File::open(namespace)?, work).await
 }
@@ -100,7 +114,8 @@ fn table(published: &str, opened: &str) -> String {
 
 /// A port that is not public is reached by way of the node's loopback address, so its connections come from the node.
 fn published(launch: &Launch, local: &BTreeSet<IpAddr>) -> String {
-    let (public, private): (Vec<_>, Vec<_>) = launch.spec().ports.into_iter().partition(|port| port.is_public());
+    let (public, private): (Vec<_>, Vec<_>) =
+        launch.spec().ports.into_iter().partition(|port| port.is_public());
     let mut rules = String::new();
     if let Some(ports) = set_of(public.iter().map(|port| port.container)) {
         rules += &format!("tcp dport {ports} accept\n");
@@ -116,10 +131,17 @@ fn published(launch: &Launch, local: &BTreeSet<IpAddr>) -> String {
 fn opened(openings: &[Opening]) -> String {
     let rule = |opening: &Opening| match opening {
         Opening::Port(port) => {
-            format!("ip daddr @nodes_ip tcp dport {port} accept\nip6 daddr @nodes_ip6 tcp dport {port} accept\n")
+            format!(
+                "ip daddr @nodes_ip tcp dport {port} accept\nip6 daddr @nodes_ip6 tcp dport {port} accept\n"
+            )
         }
         Opening::Address(address) => {
-            format!("{} daddr {} tcp dport {} accept\n", family_of(&address.ip()), address.ip(), address.port())
+            format!(
+                "{} daddr {} tcp dport {} accept\n",
+                family_of(&address.ip()),
+                address.ip(),
+                address.port()
+            )
         }
     };
     openings.iter().map(rule).collect()

@@ -46,7 +46,8 @@ impl FromStr for Opening {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let port = text.parse().map(Self::Port);
-        port.or_else(|_| text.parse().map(Self::Address)).map_err(|_| "write it like 3128 or 192.0.2.1:3128")
+        port.or_else(|_| text.parse().map(Self::Address))
+            .map_err(|_| "write it like 3128 or 192.0.2.1:3128")
     }
 }
 
@@ -62,7 +63,8 @@ impl fmt::Display for Opening {
 /// It takes root, the `nft` program, and a kernel that has nftables.
 pub fn is_available() -> bool {
     static AVAILABLE: LazyLock<bool> = LazyLock::new(|| {
-        nix::unistd::geteuid().is_root() && run_script("nft", &["--check", "--file", "-"], "table inet allot\n").is_ok()
+        nix::unistd::geteuid().is_root()
+            && run_script("nft", &["--check", "--file", "-"], "table inet allot\n").is_ok()
     });
     *AVAILABLE
 }
@@ -70,8 +72,16 @@ pub fn is_available() -> bool {
 /// False for a pod that has no network to guard, and for one that runs as the agent's user and serves nothing.
 pub fn is_wanted_by(launch: &Launch) -> bool {
     match &launch.engine {
-        Some(engine) => engine.network != "none" || launch.is_on_node_network() || !launch.attachments.is_empty(),
-        None => launch.switch_user || !launch.assignment.served_ports.is_empty() || !launch.attachments.is_empty(),
+        Some(engine) => {
+            engine.network != "none"
+                || launch.is_on_node_network()
+                || !launch.attachments.is_empty()
+        }
+        None => {
+            launch.switch_user
+                || !launch.assignment.served_ports.is_empty()
+                || !launch.attachments.is_empty()
+        }
     }
 }
 

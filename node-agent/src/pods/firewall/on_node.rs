@@ -29,25 +29,38 @@ pub fn is_needed(launch: &Launch) -> bool {
 pub async fn install(pod: &Pod, uid: u32) -> anyhow::Result<()> {
     let launch = &pod.launch;
     // Only the kernel may send to a gang's overlay, and its packets have no owner.
-    let mut output = format!("udp dport {} meta skuid 0-{} drop\n", overlay::UDP_PORT, u32::MAX - 1);
+    let mut output =
+        format!("udp dport {} meta skuid 0-{} drop\n", overlay::UDP_PORT, u32::MAX - 1);
     let mut input = String::new();
-    if let Some(served) = set_of(launch.assignment.served_ports.iter().map(|port| pod.ports.actual(*port))) {
+    if let Some(served) =
+        set_of(launch.assignment.served_ports.iter().map(|port| pod.ports.actual(*port)))
+    {
         input += &format!("iif != lo tcp dport {served} {SYN} drop\n");
-        output += &format!("oif lo tcp dport {served} {SYN} meta skuid != {uid} reject with tcp reset\n");
+        output +=
+            &format!("oif lo tcp dport {served} {SYN} meta skuid != {uid} reject with tcp reset\n");
     }
     if launch.switch_user {
         // Whatever else the user listens on answers no local user but themselves and root. A rule sees only the socket that
         // sends, so a mark on the connection carries who opened it.
         output += &format!("oif lo {SYN} meta skuid {uid} ct mark set {uid}\n");
         output += &format!("oif lo {SYN} meta skuid 0 ct mark 0 ct mark set {ROOT_MARK}\n");
-        output += &format!("oif lo {SYN_ACK} meta skuid {uid} ct mark != {{ {uid}, {ROOT_MARK} }} drop\n");
+        output += &format!(
+            "oif lo {SYN_ACK} meta skuid {uid} ct mark != {{ {uid}, {ROOT_MARK} }} drop\n"
+        );
     }
     load_table(launch, &input, &output).await
 }
 
 /// Keeps a container's private ports to its creator and to root, as whom Docker's proxy runs.
-pub async fn guard_private_ports(launch: &Launch, ports: &[PrivatePort], addresses: &[Ipv4Addr]) -> anyhow::Result<()> {
-    let refuse = format!("{SYN} meta skuid != {{ 0, {} }} reject with tcp reset", launch.assignment.creator_uid);
+pub async fn guard_private_ports(
+    launch: &Launch,
+    ports: &[PrivatePort],
+    addresses: &[Ipv4Addr],
+) -> anyhow::Result<()> {
+    let refuse = format!(
+        "{SYN} meta skuid != {{ 0, {} }} reject with tcp reset",
+        launch.assignment.creator_uid
+    );
     let mut output = String::new();
     for PrivatePort { on_node, in_container } in ports {
         output += &format!("ip daddr 127.0.0.1 tcp dport {on_node} {refuse}\n");

@@ -21,7 +21,11 @@ pub struct Peers<'a> {
 
 impl<'a> Peers<'a> {
     pub fn of(launch: &'a Launch) -> Option<Self> {
-        Some(Self { launch, gang: launch.assignment.gang.as_ref()?, index: launch.assignment.run?.index })
+        Some(Self {
+            launch,
+            gang: launch.assignment.gang.as_ref()?,
+            index: launch.assignment.run?.index,
+        })
     }
 
     pub fn is_mpi(&self) -> bool {
@@ -51,14 +55,25 @@ impl<'a> Peers<'a> {
     }
 
     fn host(&self, index: u32) -> IpAddr {
-        let of_node = self.gang.nodes.get(&index).filter(|_| self.gang.most_pods > 1).and_then(|own| own.parse().ok());
-        if self.has_overlay() { overlay::address(index).into() } else { of_node.unwrap_or(Ipv4Addr::LOCALHOST.into()) }
+        let of_node = self
+            .gang
+            .nodes
+            .get(&index)
+            .filter(|_| self.gang.most_pods > 1)
+            .and_then(|own| own.parse().ok());
+        if self.has_overlay() {
+            overlay::address(index).into()
+        } else {
+            of_node.unwrap_or(Ipv4Addr::LOCALHOST.into())
+        }
     }
 
     /// On a network of its own a gang has its framework's usual one.
     fn port(&self, index: u32) -> u32 {
         match self.gang.framework() {
-            _ if !self.has_overlay() => ports::RANGE.start + (self.gang.seed + index) % ports::RANGE.len() as u32,
+            _ if !self.has_overlay() => {
+                ports::RANGE.start + (self.gang.seed + index) % ports::RANGE.len() as u32
+            }
             Framework::Tf | Framework::Mpi => 2222,
             _ => 29_500,
         }
@@ -70,8 +85,8 @@ impl<'a> Peers<'a> {
 
     /// The one that this pod will listen on, if that is in the node's network.
     pub fn port_on_node(&self) -> Option<u32> {
-        let listens =
-            self.rank() == 0 || matches!(self.gang.framework(), Framework::Tf | Framework::Mpi | Framework::Xgboost);
+        let listens = self.rank() == 0
+            || matches!(self.gang.framework(), Framework::Tf | Framework::Mpi | Framework::Xgboost);
         (listens && !self.has_overlay()).then(|| self.port(self.index))
     }
 
@@ -84,7 +99,8 @@ impl<'a> Peers<'a> {
 
     /// By name, since `mpirun` would take two workers on one node for one host, and start both itself.
     pub fn host_file(&self) -> String {
-        let host = |index| if index == self.gang.first { "localhost".into() } else { self.name(index) };
+        let host =
+            |index| if index == self.gang.first { "localhost".into() } else { self.name(index) };
         self.workers().map(|index| format!("{} slots={}\n", host(index), self.gang.slots)).collect()
     }
 
@@ -94,12 +110,15 @@ impl<'a> Peers<'a> {
 
     /// `path` gives that of one of the starter's files.
     pub fn variables(&self, path: impl Fn(&str) -> String) -> Vec<(&'static str, String)> {
-        let (first, rank, size) = (self.gang.first, self.rank().to_string(), self.gang.least_pods.to_string());
+        let (first, rank, size) =
+            (self.gang.first, self.rank().to_string(), self.gang.least_pods.to_string());
         let (host, port) = (self.host(first).to_string(), self.port(first).to_string());
         let mut all = Vec::new();
-        let mut set =
-            |names: &[&'static str], value: &str| all.extend(names.iter().map(|name| (*name, value.to_owned())));
-        let interface = if self.has_overlay() { overlay::INTERFACE } else { &self.launch.interface };
+        let mut set = |names: &[&'static str], value: &str| {
+            all.extend(names.iter().map(|name| (*name, value.to_owned())))
+        };
+        let interface =
+            if self.has_overlay() { overlay::INTERFACE } else { &self.launch.interface };
         let has_interface = !interface.is_empty() && self.gang.most_pods > 1;
         if has_interface {
             set(&["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], interface);
@@ -125,7 +144,10 @@ impl<'a> Peers<'a> {
                     set(&["PET_RDZV_BACKEND"], "c10d");
                     set(&["PET_RDZV_ENDPOINT"], &self.address(first));
                     set(&["PET_RDZV_ID"], &self.launch.assignment.workload);
-                    set(&["PET_RDZV_CONF"], &format!("is_host={},read_timeout=1800", u8::from(self.rank() == 0)));
+                    set(
+                        &["PET_RDZV_CONF"],
+                        &format!("is_host={},read_timeout=1800", u8::from(self.rank() == 0)),
+                    );
                     // To the others, each worker that is taken away is a failure.
                     set(&["PET_MAX_RESTARTS"], "100");
                     // With a shared store, a worker that joins later waits for an address that is never written again.
@@ -153,12 +175,19 @@ impl<'a> Peers<'a> {
                 set(&["WORKER_PORT"], &self.port(self.index).to_string());
                 set(
                     &["WORKER_ADDRS"],
-                    &self.workers().map(|index| self.host(index).to_string()).collect::<Vec<_>>().join(","),
+                    &self
+                        .workers()
+                        .map(|index| self.host(index).to_string())
+                        .collect::<Vec<_>>()
+                        .join(","),
                 );
             }
             Framework::Mpi => {
                 // Open MPI 4's names, and then those of 5.
-                set(&["OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"], &path("hostfile"));
+                set(
+                    &["OMPI_MCA_orte_default_hostfile", "PRTE_MCA_prte_default_hostfile"],
+                    &path("hostfile"),
+                );
                 set(&["OMPI_MCA_plm_rsh_agent", "PRTE_MCA_plm_ssh_agent"], &path("gang-shell"));
                 set(&["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"], "1");
                 set(&["ALLOT_GANG_PEERS"], &path("peers"));
@@ -166,7 +195,9 @@ impl<'a> Peers<'a> {
                     set(&["OMPI_MCA_btl_tcp_if_include"], interface);
                 }
                 // It tells hosts apart by name, so two workers on one would mix up their ranks' shared memory and groups.
-                if self.workers().map(|index| self.host(index)).collect::<BTreeSet<_>>().len() < self.workers().len() {
+                if self.workers().map(|index| self.host(index)).collect::<BTreeSet<_>>().len()
+                    < self.workers().len()
+                {
                     set(&["OMPI_MCA_btl"], "^sm,vader");
                     set(&["OMPI_MCA_coll"], "^han");
                 }
@@ -180,7 +211,8 @@ impl<'a> Peers<'a> {
     }
 
     fn tensorflow_config(&self) -> String {
-        let mut cluster = json!({"worker": self.workers().map(|index| self.address(index)).collect::<Vec<_>>()});
+        let mut cluster =
+            json!({"worker": self.workers().map(|index| self.address(index)).collect::<Vec<_>>()});
         if self.gang.has_head {
             cluster["chief"] = json!([self.address(self.gang.first)]);
         }

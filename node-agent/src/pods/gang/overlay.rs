@@ -69,14 +69,23 @@ pub async fn join(launch: &Launch, gang: &Gang, namespace: &Path) -> anyhow::Res
 /// It may be repeated, with the peers that the gang has then.
 pub async fn introduce(gang: &Gang, own: u32, namespace: &Path) -> anyhow::Result<()> {
     let (mut neighbours, mut routes) = (String::new(), String::new());
-    for (index, node) in gang.nodes.iter().filter(|(index, node)| **index != own && !node.is_empty()) {
+    for (index, node) in
+        gang.nodes.iter().filter(|(index, node)| **index != own && !node.is_empty())
+    {
         let hardware = hardware_address(*index);
-        neighbours +=
-            &format!("neighbour replace {} lladdr {hardware} dev {INTERFACE} nud permanent\n", address(*index));
-        routes += &format!("fdb replace {hardware} dev {PORT} self permanent dst {node} vni {}\n", id(gang, *index));
+        neighbours += &format!(
+            "neighbour replace {} lladdr {hardware} dev {INTERFACE} nud permanent\n",
+            address(*index)
+        );
+        routes += &format!(
+            "fdb replace {hardware} dev {PORT} self permanent dst {node} vni {}\n",
+            id(gang, *index)
+        );
     }
-    network::within(File::open(namespace)?, move || run("ip", &neighbours).and_then(|()| run("bridge", &routes)))
-        .await?
+    network::within(File::open(namespace)?, move || {
+        run("ip", &neighbours).and_then(|()| run("bridge", &routes))
+    })
+    .await?
 }
 
 fn run(program: &str, lines: &str) -> anyhow::Result<()> {

@@ -32,7 +32,8 @@ pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
         roots.flat_map(fs::canonicalize).any(|root| real.starts_with(root)),
         "a link in it leads out of what is allowed"
     );
-    let mut protected = launch.protected.iter().map(|own| fs::canonicalize(own).unwrap_or_else(|_| own.into()));
+    let mut protected =
+        launch.protected.iter().map(|own| fs::canonicalize(own).unwrap_or_else(|_| own.into()));
     let reaches = |own: PathBuf| real.starts_with(&own) || own.starts_with(&real);
     ensure!(!protected.any(reaches), "the agent's own files are there; name a folder beside them");
     Ok(opened)

@@ -14,7 +14,9 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{EmptyDir, Finding, Medium, Mount, Nfs, Source, Values, codes, units::parse_bytes};
+use allot_bus_schemas::{
+    EmptyDir, Finding, Medium, Mount, Nfs, Source, Values, codes, units::parse_bytes,
+};
 use anyhow::{Context, bail};
 use nix::mount::{MsFlags, mount};
 use procfs::{Current, Meminfo};
@@ -33,16 +35,23 @@ use crate::{
 /// In the run's folder: what is kept on the node's disk for as long as the run lasts.
 pub const SCRATCH: &str = "scratch";
 
-const NFS_PATIENCE: Duration = Duration::from_secs(60);
+const NFS_TIMEOUT: Duration = Duration::from_secs(60);
 const FILES_BYTES: u64 = 1 << 20;
 
 /// Returns a mount point for each of the spec's mounts. The one at `kept_path` lasts across attempts.
-pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter, kept_path: Option<&str>) -> anyhow::Result<Vec<PathBuf>> {
+pub async fn prepare(
+    pod: &Arc<Pod>,
+    sink: &PipeWriter,
+    kept_path: Option<&str>,
+) -> anyhow::Result<Vec<PathBuf>> {
     let (spec, mut points) = (pod.launch.spec(), Vec::new());
     for (number, Mount { path, source, is_writable }) in spec.mounts().into_iter().enumerate() {
         let is_remote = matches!(source, Source::Git(_) | Source::S3(_) | Source::Nfs(_));
         if is_remote {
-            pod.note(|state| state.status.notice = Some(Finding::new(codes::MOUNTING, format!("mounting {path}"), "")));
+            pod.note(|state| {
+                state.status.notice =
+                    Some(Finding::new(codes::MOUNTING, format!("mounting {path}"), ""))
+            });
         }
         let (launch, name) = (&pod.launch, &format!("mount-{number}"));
         let point = match source {
@@ -57,10 +66,16 @@ pub async fn prepare(pod: &Arc<Pod>, sink: &PipeWriter, kept_path: Option<&str>)
             }
             Source::EmptyDir(own) => empty_dir(pod, name, own),
             Source::Nfs(own) => nfs(launch, name, own, is_writable).await,
-            Source::Git(repository) => git::fetch(pod, name, repository, &scratch(pod, name)?).await,
+            Source::Git(repository) => {
+                git::fetch(pod, name, repository, &scratch(pod, name)?).await
+            }
             Source::S3(own) => s3::mount(pod, name, own, sink).await,
-            Source::Secret(own) => files(launch, name, pod.secrets.credentials.get(&own.secret), &own.sub_path),
-            Source::ConfigMap(own) => files(launch, name, pod.secrets.config_maps.get(&own.config_map), &own.sub_path),
+            Source::Secret(own) => {
+                files(launch, name, pod.secrets.credentials.get(&own.secret), &own.sub_path)
+            }
+            Source::ConfigMap(own) => {
+                files(launch, name, pod.secrets.config_maps.get(&own.config_map), &own.sub_path)
+            }
         };
         points.push(point.with_context(|| format!("cannot mount {path}"))?);
         if is_remote {
@@ -93,17 +108,23 @@ async fn bind_slowly(
     name: &str,
     open: impl FnOnce(&Launch) -> anyhow::Result<File> + Send + 'static,
 ) -> anyhow::Result<PathBuf> {
-    let ((done, outcome), pod, name) = (tokio::sync::oneshot::channel(), pod.clone(), name.to_owned());
+    let ((done, outcome), pod, name) =
+        (tokio::sync::oneshot::channel(), pod.clone(), name.to_owned());
     thread::spawn(move || {
-        done.send(open(&pod.launch).and_then(|opened| Ok(mounts::bind(&pod.launch, &name, &opened)?)))
+        done.send(
+            open(&pod.launch).and_then(|opened| Ok(mounts::bind(&pod.launch, &name, &opened)?)),
+        )
     });
     outcome.await?
 }
 
 pub fn open_volume(launch: &Launch, name: &str) -> anyhow::Result<File> {
-    let volume = launch.assignment.volumes.get(name).context("the cluster did not say where it is")?;
-    let class =
-        launch.storage_classes.get(&volume.storage_class).context("the node no longer has its storage class")?;
+    let volume =
+        launch.assignment.volumes.get(name).context("the cluster did not say where it is")?;
+    let class = launch
+        .storage_classes
+        .get(&volume.storage_class)
+        .context("the node no longer has its storage class")?;
     Ok(File::open(storage_classes::folder_of(Path::new(class), volume)?)?)
 }
 
@@ -117,7 +138,13 @@ fn scratch(pod: &Pod, name: &str) -> io::Result<PathBuf> {
 
 fn in_memory(launch: &Launch, name: &str, bytes: u64, mode: &str) -> io::Result<PathBuf> {
     let (point, options) = (mounts::new_point(launch, name)?, format!("size={bytes},mode={mode}"));
-    mount(Some("tmpfs"), &point, Some("tmpfs"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))?;
+    mount(
+        Some("tmpfs"),
+        &point,
+        Some("tmpfs"),
+        MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+        Some(options.as_str()),
+    )?;
     Ok(point)
 }
 
@@ -130,7 +157,12 @@ fn empty_dir(pod: &Pod, name: &str, own: &EmptyDir) -> anyhow::Result<PathBuf> {
 }
 
 /// With `only`, the one file rather than their folder.
-fn files(launch: &Launch, name: &str, values: Option<&Values>, only: &str) -> anyhow::Result<PathBuf> {
+fn files(
+    launch: &Launch,
+    name: &str,
+    values: Option<&Values>,
+    only: &str,
+) -> anyhow::Result<PathBuf> {
     let folder = in_memory(launch, name, FILES_BYTES, "755")?;
     for (key, value) in &values.context("the cluster did not send its files")?.values {
         fs::write(folder.join(key), value)?;
@@ -143,8 +175,13 @@ fn files(launch: &Launch, name: &str, values: Option<&Values>, only: &str) -> an
 fn command(launch: &Launch, program: &str) -> anyhow::Result<Command> {
     let Some(program) = on_path(program) else { bail!("{program} is not installed") };
     let mut command = Command::new(program);
-    let proxies = std::env::vars_os().filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy"));
-    command.env_clear().envs(proxies).env("PATH", crate::PATH).env(super::launch::TOKEN_VARIABLE, &launch.token);
+    let proxies = std::env::vars_os()
+        .filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy"));
+    command
+        .env_clear()
+        .envs(proxies)
+        .env("PATH", crate::PATH)
+        .env(super::launch::TOKEN_VARIABLE, &launch.token);
     Ok(command)
 }
 
@@ -152,5 +189,5 @@ async fn nfs(launch: &Launch, name: &str, own: &Nfs, is_writable: bool) -> anyho
     let (point, mut mounting) = (mounts::new_point(launch, name)?, command(launch, "mount.nfs")?);
     let options = format!("nosuid,nodev,retry=0,{}", if is_writable { "rw" } else { "ro" });
     mounting.arg(format!("{}:{}", own.server, own.path)).arg(&point).args(["-o", &options]);
-    output_of(&mut mounting, NFS_PATIENCE, |_| true).await.map(|_| point)
+    output_of(&mut mounting, NFS_TIMEOUT, |_| true).await.map(|_| point)
 }

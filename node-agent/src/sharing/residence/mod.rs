@@ -73,7 +73,11 @@ struct Pod {
 
 impl Pod {
     fn size_on(&self, uuid: &str) -> u64 {
-        self.held.iter().filter(|((_, slice), _)| self.slices[*slice].uuid == uuid).map(|(_, bytes)| bytes).sum()
+        self.held
+            .iter()
+            .filter(|((_, slice), _)| self.slices[*slice].uuid == uuid)
+            .map(|(_, bytes)| bytes)
+            .sum()
     }
 
     /// With its next need met.
@@ -111,7 +115,8 @@ impl Pod {
     }
 
     fn begin_turn(&mut self, now: Duration) {
-        (self.active_at, self.turn_ends) = (now, now + SHORTEST_TURN.max(self.last_move * MOVES_IN_A_TURN));
+        (self.active_at, self.turn_ends) =
+            (now, now + SHORTEST_TURN.max(self.last_move * MOVES_IN_A_TURN));
     }
 }
 
@@ -132,7 +137,10 @@ impl<K: Ord + Copy> Residence<K> {
     }
 
     pub fn join(&mut self, key: K, slices: Vec<Slice>, priority: u32, budget: u64, now: Duration) {
-        self.0.entry(key).or_insert(Pod { slices, priority, budget, ..Pod::default() }).begin_turn(now);
+        self.0
+            .entry(key)
+            .or_insert(Pod { slices, priority, budget, ..Pod::default() })
+            .begin_turn(now);
     }
 
     pub fn leave(&mut self, key: K) {
@@ -143,14 +151,17 @@ impl<K: Ord + Copy> Residence<K> {
     pub fn pin(&mut self, key: K) {
         if let Some(pod) = self.0.get_mut(&key).filter(|pod| !pod.is_pinned) {
             pod.is_pinned = true;
-            pod.needs.extend(pod.slices.iter().enumerate().map(|(place, slice)| (NOBODY, place, slice.request)));
+            pod.needs.extend(
+                pod.slices.iter().enumerate().map(|(place, slice)| (NOBODY, place, slice.request)),
+            );
         }
     }
 
     /// For one that an earlier agent had moved out, or was moving.
     pub fn move_out(&mut self, key: K, now: Duration) -> Option<Effect<K>> {
         let pod = self.0.get_mut(&key)?;
-        (pod.place, pod.move_began, pod.wants_back) = (Place::Moving(Direction::Out), now, !pod.is_idle(now));
+        (pod.place, pod.move_began, pod.wants_back) =
+            (Place::Moving(Direction::Out), now, !pod.is_idle(now));
         pod.waiting_since = None;
         Some(Effect::Move(key, Direction::Out))
     }
@@ -172,7 +183,9 @@ impl<K: Ord + Copy> Residence<K> {
     pub fn hear(&mut self, key: K, caller: Caller, message: Message, now: Duration) {
         let Some(pod) = self.0.get_mut(&key) else { return };
         // No GPU has that much, and sums of it cannot overflow.
-        let within = |gpu: u32, bytes: u64| pod.slices.get(gpu as usize).map(|_| (gpu as usize, bytes.min(1 << 44)));
+        let within = |gpu: u32, bytes: u64| {
+            pod.slices.get(gpu as usize).map(|_| (gpu as usize, bytes.min(1 << 44)))
+        };
         match message {
             Message::Holds(gpu, bytes) => {
                 pod.held.extend(within(gpu, bytes).map(|(slice, bytes)| ((caller, slice), bytes)))
@@ -181,7 +194,9 @@ impl<K: Ord + Copy> Residence<K> {
                 pod.needs.extend(within(gpu, bytes).map(|(slice, bytes)| (caller, slice, bytes)));
             }
             Message::Frees(gpu, bytes) => {
-                pod.held.entry((caller, gpu as usize)).and_modify(|held| *held = held.saturating_sub(bytes));
+                pod.held
+                    .entry((caller, gpu as usize))
+                    .and_modify(|held| *held = held.saturating_sub(bytes));
             }
             Message::Active => (pod.active_at, pod.wants_back) = (now, pod.place != Place::In),
             _ => {}
@@ -203,9 +218,12 @@ impl<K: Ord + Copy> Residence<K> {
     /// What it has in host memory, of each of its GPUs.
     pub fn swapped(&self, key: K) -> impl Iterator<Item = (&str, u64)> {
         self.0.get(&key).into_iter().flat_map(|pod| {
-            pod.slices
-                .iter()
-                .map(|slice| (&slice.uuid[..], if pod.place == Place::Out { pod.size_on(&slice.uuid) } else { 0 }))
+            pod.slices.iter().map(|slice| {
+                (
+                    &slice.uuid[..],
+                    if pod.place == Place::Out { pod.size_on(&slice.uuid) } else { 0 },
+                )
+            })
         })
     }
 
@@ -213,7 +231,8 @@ impl<K: Ord + Copy> Residence<K> {
         let mut waiters = Vec::new();
         for (key, pod) in &mut self.0 {
             let is_settled = [Place::In, Place::Out].contains(&pod.place);
-            if is_settled && (!pod.needs.is_empty() || (pod.place == Place::Out && pod.wants_back)) {
+            if is_settled && (!pod.needs.is_empty() || (pod.place == Place::Out && pod.wants_back))
+            {
                 let borrows = pod.borrowed(Pod::wanted_on) > 0;
                 waiters.push((
                     !pod.is_promised,
@@ -231,7 +250,13 @@ impl<K: Ord + Copy> Residence<K> {
         for (.., key) in waiters {
             while self.serve(key, now, &mut kept, &mut effects) {}
         }
-        for key in self.0.iter().filter(|(_, pod)| pod.place == Place::Out).map(|(key, _)| *key).collect::<Vec<_>>() {
+        for key in self
+            .0
+            .iter()
+            .filter(|(_, pod)| pod.place == Place::Out)
+            .map(|(key, _)| *key)
+            .collect::<Vec<_>>()
+        {
             let pod = &self.0[&key];
             let has_room = !pod.is_on_any(&kept.cleared)
                 && !pod.is_on_any(&kept.awaited)
@@ -248,26 +273,36 @@ impl<K: Ord + Copy> Residence<K> {
     /// The GPUs on which it would not fit beside the pods that are there, less those that are `gone`.
     fn lacking(&self, key: K, gone: impl Fn(K, &Pod) -> bool) -> BTreeSet<String> {
         let (pod, others) = (&self.0[&key], || {
-            self.0.iter().filter(|(other, pod)| **other != key && pod.place != Place::Out && !gone(**other, pod))
+            self.0.iter().filter(|(other, pod)| {
+                **other != key && pod.place != Place::Out && !gone(**other, pod)
+            })
         });
         let taken = |uuid| others().map(|(_, other)| other.size_on(uuid)).sum::<u64>();
-        let short = pod
-            .slices
-            .iter()
-            .filter(|slice| pod.wanted_on(&slice.uuid) > slice.capacity.saturating_sub(taken(&slice.uuid)));
+        let short = pod.slices.iter().filter(|slice| {
+            pod.wanted_on(&slice.uuid) > slice.capacity.saturating_sub(taken(&slice.uuid))
+        });
         short.map(|slice| slice.uuid.clone()).collect()
     }
 
     /// Returns whether to go on with its next need.
-    fn serve(&mut self, key: K, now: Duration, kept: &mut Kept, effects: &mut Vec<Effect<K>>) -> bool {
+    fn serve(
+        &mut self,
+        key: K,
+        now: Duration,
+        kept: &mut Kept,
+        effects: &mut Vec<Effect<K>>,
+    ) -> bool {
         let pod = &self.0[&key];
-        let is_waiting = pod.place == Place::Out || (pod.place == Place::In && !pod.needs.is_empty());
+        let is_waiting =
+            pod.place == Place::Out || (pod.place == Place::In && !pod.needs.is_empty());
         if !is_waiting || pod.is_on_any(&kept.cleared) {
             return false;
         }
         if !pod.needs.is_empty() {
             let furthest_over = self.over_budget(key);
-            if furthest_over == Some(key) || !self.lacking(key, |_, other| !other.is_pinned).is_empty() {
+            if furthest_over == Some(key)
+                || !self.lacking(key, |_, other| !other.is_pinned).is_empty()
+            {
                 let need = self.0.get_mut(&key).and_then(|pod| pod.needs.pop_front());
                 effects.extend(need.map(|(caller, ..)| Effect::Tell(caller, Message::NoRoom)));
                 return true;
@@ -279,7 +314,8 @@ impl<K: Ord + Copy> Residence<K> {
                 return false;
             }
         }
-        let (fits, is_behind) = (self.lacking(key, |_, _| false).is_empty(), pod.is_on_any(&kept.awaited));
+        let (fits, is_behind) =
+            (self.lacking(key, |_, _| false).is_empty(), pod.is_on_any(&kept.awaited));
         if fits && (pod.place == Place::In || !is_behind) {
             self.admit(key, now, effects);
             return true;
@@ -292,14 +328,22 @@ impl<K: Ord + Copy> Residence<K> {
 
     /// If its next need would break the budget, the pod that must do without: itself, unless it is within its requests.
     fn over_budget(&self, key: K) -> Option<K> {
-        let size = |own: &K, pod: &Pod, uuid: &str| if *own == key { pod.wanted_on(uuid) } else { pod.size_on(uuid) };
+        let size = |own: &K, pod: &Pod, uuid: &str| {
+            if *own == key { pod.wanted_on(uuid) } else { pod.size_on(uuid) }
+        };
         let slices = self.0.values().flat_map(|pod| &pod.slices);
-        let crowded = slices
-            .filter(|slice| self.0.iter().map(|(own, pod)| size(own, pod, &slice.uuid)).sum::<u64>() > slice.capacity);
+        let crowded = slices.filter(|slice| {
+            self.0.iter().map(|(own, pod)| size(own, pod, &slice.uuid)).sum::<u64>()
+                > slice.capacity
+        });
         let crowded = crowded.map(|slice| slice.uuid.clone()).collect();
-        let at_stake =
-            || self.0.iter().filter(|(_, pod)| !pod.is_pinned && (pod.place != Place::In || pod.is_on_any(&crowded)));
-        let bytes = at_stake().flat_map(|(own, pod)| pod.slices.iter().map(move |slice| size(own, pod, &slice.uuid)));
+        let at_stake = || {
+            self.0.iter().filter(|(_, pod)| {
+                !pod.is_pinned && (pod.place != Place::In || pod.is_on_any(&crowded))
+            })
+        };
+        let bytes = at_stake()
+            .flat_map(|(own, pod)| pod.slices.iter().map(move |slice| size(own, pod, &slice.uuid)));
         if crowded.is_empty() || bytes.sum::<u64>() <= self.0[&key].budget {
             None
         } else if self.0[&key].borrowed(Pod::wanted_on) > 0 {
@@ -335,20 +379,25 @@ impl<K: Ord + Copy> Residence<K> {
                 other.place == Place::Moving(Direction::Out)
             });
         let yields_now = |other: &Pod| other.yields_to(pod, now).is_some_and(|from| from <= now);
-        let mut willing: Vec<_> = self.0.iter().filter(|(other, pod)| **other != key && yields_now(pod)).collect();
+        let mut willing: Vec<_> =
+            self.0.iter().filter(|(other, pod)| **other != key && yields_now(pod)).collect();
         willing.sort_by_key(|(_, other)| (!other.is_idle(now), other.priority, other.turn_ends));
-        let (mut chosen, mut lacking) = (Vec::new(), self.lacking(key, |_, other| is_leaving(other)));
+        let (mut chosen, mut lacking) =
+            (Vec::new(), self.lacking(key, |_, other| is_leaving(other)));
         for (other, candidate) in willing {
             if lacking.iter().any(|uuid| candidate.size_on(uuid) > 0) {
                 chosen.push(*other);
-                lacking = self.lacking(key, |own, other| is_leaving(other) || chosen.contains(&own));
+                lacking =
+                    self.lacking(key, |own, other| is_leaving(other) || chosen.contains(&own));
             }
         }
         if lacking.is_empty() {
             // A later choice can make an earlier one needless.
             for spared in chosen.clone().into_iter().rev() {
                 if self
-                    .lacking(key, |own, other| is_leaving(other) || (own != spared && chosen.contains(&own)))
+                    .lacking(key, |own, other| {
+                        is_leaving(other) || (own != spared && chosen.contains(&own))
+                    })
                     .is_empty()
                 {
                     chosen.retain(|own| *own != spared);

@@ -22,7 +22,10 @@ impl Bench {
 
     /// It has a request of 20 on each of the GPUs, and asks for `bytes` of the first.
     fn start(&mut self, pod: u64, gpus: &str, priority: u32, bytes: u64) -> &mut Self {
-        let slices = gpus.chars().map(|gpu| Slice { uuid: gpu.into(), request: 20, capacity: 100 }).collect();
+        let slices = gpus
+            .chars()
+            .map(|gpu| Slice { uuid: gpu.into(), request: 20, capacity: 100 })
+            .collect();
         self.residence.join(pod, slices, priority, self.budget, self.now);
         self.busy.insert(pod);
         self.need(pod, 0, bytes)
@@ -39,11 +42,14 @@ impl Bench {
         for _ in 0..seconds * 10 {
             self.now += STEP;
             let (residence, now) = (&mut self.residence, self.now);
-            self.moves.extract_if(.., |(_, ends)| *ends <= now).for_each(|(pod, _)| residence.moved(pod, true, now));
+            self.moves
+                .extract_if(.., |(_, ends)| *ends <= now)
+                .for_each(|(pod, _)| residence.moved(pod, true, now));
             for pod in &self.busy {
                 if residence.0.get(pod).is_some_and(|own| own.needs.is_empty()) {
                     residence.hear(*pod, *pod, Message::Active, now);
-                    *self.worked.entry(*pod).or_default() += u64::from(residence.0[pod].place == Place::In);
+                    *self.worked.entry(*pod).or_default() +=
+                        u64::from(residence.0[pod].place == Place::In);
                 }
             }
             for effect in residence.advance(now) {
@@ -58,11 +64,19 @@ impl Bench {
                 });
             }
             let sum = |unless, gpu| {
-                residence.0.values().filter(|pod| pod.place != unless).map(|pod| pod.size_on(gpu)).sum::<u64>()
+                residence
+                    .0
+                    .values()
+                    .filter(|pod| pod.place != unless)
+                    .map(|pod| pod.size_on(gpu))
+                    .sum::<u64>()
             };
             assert!(sum(Place::Out, "a") <= 100 && sum(Place::Out, "b") <= 100, "{words:?}");
             let is_doomed = residence.0.values().any(|pod| pod.place == Place::Doomed);
-            assert!(is_doomed || sum(Place::In, "a") + sum(Place::In, "b") <= self.budget, "{words:?}");
+            assert!(
+                is_doomed || sum(Place::In, "a") + sum(Place::In, "b") <= self.budget,
+                "{words:?}"
+            );
         }
         words.join(" ").to_lowercase()
     }
@@ -88,7 +102,12 @@ fn an_idle_pod_makes_way_whatever_its_priority_and_is_back_when_it_next_calls() 
 #[test]
 fn equals_take_turns_and_one_that_needs_the_whole_gpu_is_not_passed_over() {
     let mut bench = Bench::new(300);
-    bench.start(1, "a", 0, 50).start(2, "a", 0, 50).start(3, "a", 0, 50).start(4, "a", 0, 100).run(600);
+    bench
+        .start(1, "a", 0, 50)
+        .start(2, "a", 0, 50)
+        .start(3, "a", 0, 50)
+        .start(4, "a", 0, 100)
+        .run(600);
     assert!(bench.worked.values().all(|time| *time > 1000), "{:?}", bench.worked);
 }
 
@@ -102,7 +121,14 @@ fn priority_does_not_keep_a_pod_from_its_request() {
 #[test]
 fn a_small_pod_is_neither_moved_for_nothing_nor_kept_out_by_two_that_take_turns() {
     let mut bench = Bench::new(200);
-    assert!(!bench.start(1, "a", 0, 10).start(2, "a", 9, 60).start(3, "a", 9, 60).run(100).contains("1-out"));
+    assert!(
+        !bench
+            .start(1, "a", 0, 10)
+            .start(2, "a", 9, 60)
+            .start(3, "a", 9, 60)
+            .run(100)
+            .contains("1-out")
+    );
     bench.residence.move_out(1, bench.now);
     bench.moves.push((1, bench.now));
     assert!(bench.run(20).contains("1-back"));
@@ -158,13 +184,19 @@ fn whatever_equal_pods_ask_for_none_waits_for_ever() {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut bench = Bench::new(1000);
         for pod in 0..5 {
-            bench.start(pod, ["a", "b", "ab", "ba"][random.usize(..4)], 0, random.u64(1..=100)).run(random.u64(..8));
+            bench
+                .start(pod, ["a", "b", "ab", "ba"][random.usize(..4)], 0, random.u64(1..=100))
+                .run(random.u64(..8));
         }
         for _ in 0..5 {
             bench.need(random.u64(..5), random.u32(..2), random.u64(1..=50)).run(random.u64(..8));
         }
         bench.worked.clear();
         bench.run(120);
-        assert!((0..5).all(|pod| bench.worked.get(&pod) > Some(&0)), "seed {seed}: {:?}", bench.worked);
+        assert!(
+            (0..5).all(|pod| bench.worked.get(&pod) > Some(&0)),
+            "seed {seed}: {:?}",
+            bench.worked
+        );
     }
 }

@@ -39,15 +39,24 @@ fn measured_ms(records: &[u8]) -> anyhow::Result<u64> {
 
 impl Store {
     /// Those of every span that may have been written at this time or later, in order of tier and time.
-    pub fn entries_since(&self, since: Time) -> impl Iterator<Item = anyhow::Result<Entry>> + use<> {
+    pub fn entries_since(
+        &self,
+        since: Time,
+    ) -> impl Iterator<Item = anyhow::Result<Entry>> + use<> {
         let db = self.db.clone();
         TIERS.into_iter().enumerate().flat_map(move |(tier, (width, _))| {
-            let pairs = db.range(key(b'r', tier, since - since % width)..key(b'r', tier, Time::MAX));
+            let pairs =
+                db.range(key(b'r', tier, since - since % width)..key(b'r', tier, Time::MAX));
             pairs.map(move |pair| {
                 let (key, records) = pair?;
                 let span_key = &key[..key.len() - size_of::<u64>()];
                 let start = number(span_key).cast_signed();
-                Ok(Entry { tier: tier as u32, start, group: number(&key), records: records.to_vec() })
+                Ok(Entry {
+                    tier: tier as u32,
+                    start,
+                    group: number(&key),
+                    records: records.to_vec(),
+                })
             })
         })
     }
@@ -57,7 +66,8 @@ impl Store {
         for entry in entries {
             let tier = entry.tier as usize;
             ensure!(tier < TIERS.len(), "there is no tier {tier}; upgrade Allot");
-            let stored = self.db.get(group_key(tier, entry.start, entry.group))?.unwrap_or_default();
+            let stored =
+                self.db.get(group_key(tier, entry.start, entry.group))?.unwrap_or_default();
             if entry.covers_more_than(&stored)? {
                 self.put_group(tier, entry.start, entry.group, entry.records)?;
             }

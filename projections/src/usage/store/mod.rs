@@ -54,7 +54,13 @@ pub struct Integrals(pub BTreeMap<Key, BTreeMap<i32, Integral>>);
 impl Integrals {
     pub fn add_survey(&mut self, survey: &Survey, ms: f64) {
         for (key, values) in &survey.0 {
-            self.add(*key, values.iter().map(|(metric, value)| (metric.into(), Integral { sum: value * ms, ms })), 1.0);
+            self.add(
+                *key,
+                values
+                    .iter()
+                    .map(|(metric, value)| (metric.into(), Integral { sum: value * ms, ms })),
+                1.0,
+            );
         }
     }
 
@@ -68,7 +74,10 @@ impl Integrals {
 
     /// The object and its parts.
     pub fn of(&self, id: u64) -> Record {
-        let own = self.0.range(Key::whole(UsageLevel::Unspecified, id)..).take_while(|(key, _)| key.id == id);
+        let own = self
+            .0
+            .range(Key::whole(UsageLevel::Unspecified, id)..)
+            .take_while(|(key, _)| key.id == id);
         let part = |(key, all): (&Key, &BTreeMap<i32, Integral>)| Part {
             level: key.level.into(),
             numbers: key.part.into(),
@@ -79,10 +88,17 @@ impl Integrals {
         Record { parts: own.map(part).collect() }
     }
 
-    pub fn add_record(&mut self, id: u64, record: Record, share: f64, is_wanted: &impl Fn(&Key) -> bool) {
+    pub fn add_record(
+        &mut self,
+        id: u64,
+        record: Record,
+        share: f64,
+        is_wanted: &impl Fn(&Key) -> bool,
+    ) {
         for Part { level, numbers, metrics, sums, ms } in record.parts {
             let (Ok(level), Ok(part)) = (level.try_into(), numbers.try_into()) else { continue };
-            let integrals = sums.into_iter().zip(ms).map(|(sum, ms)| Integral { sum, ms: ms.into() });
+            let integrals =
+                sums.into_iter().zip(ms).map(|(sum, ms)| Integral { sum, ms: ms.into() });
             if is_wanted(&Key { id, level, part }) {
                 self.add(Key { id, level, part }, metrics.into_iter().zip(integrals), share);
             }
@@ -139,7 +155,10 @@ pub struct Store {
 impl Store {
     pub fn open(db: CheckedDb, tier_bytes: u64) -> anyhow::Result<Self> {
         match db.get(b"v")? {
-            Some(layout) => ensure!(layout == LAYOUT, "another version has written it; use that, or move it away"),
+            Some(layout) => ensure!(
+                layout == LAYOUT,
+                "another version has written it; use that, or move it away"
+            ),
             None => db.insert(b"v", LAYOUT)?,
         }
         Ok(Self { db, tier_bytes })
@@ -164,7 +183,8 @@ impl Store {
         for (tier, (width, kept_for)) in TIERS.into_iter().enumerate() {
             let start = minute - minute % width;
             // A span in which nothing was measured still counts as recorded.
-            self.db.insert(&key(b's', tier, start), &self.span_bytes(tier, start)?.to_be_bytes())?;
+            self.db
+                .insert(&key(b's', tier, start), &self.span_bytes(tier, start)?.to_be_bytes())?;
             for ids in ids.chunk_by(|one, other| one / IDS_PER_GROUP == other / IDS_PER_GROUP) {
                 let number = ids[0] / IDS_PER_GROUP;
                 let mut group = self.group(tier, start, number)?;
@@ -191,11 +211,18 @@ impl Store {
     }
 
     /// Keeps the span's size up to date with it.
-    fn put_group(&self, tier: usize, start: Time, number: u64, encoded: Vec<u8>) -> sled::Result<()> {
+    fn put_group(
+        &self,
+        tier: usize,
+        start: Time,
+        number: u64,
+        encoded: Vec<u8>,
+    ) -> sled::Result<()> {
         let group_key = group_key(tier, start, number);
         let old_bytes = self.db.get(&group_key)?.map_or(0, |old| group_key.len() + old.len());
         let new_bytes = group_key.len() + encoded.len();
-        let span_bytes = self.span_bytes(tier, start)?.saturating_sub(old_bytes as u64) + new_bytes as u64;
+        let span_bytes =
+            self.span_bytes(tier, start)?.saturating_sub(old_bytes as u64) + new_bytes as u64;
         let mut batch = Batch::default();
         batch.insert(key(b's', tier, start), span_bytes.to_be_bytes());
         batch.insert(group_key, encoded);
@@ -247,8 +274,9 @@ impl Store {
         let mut open = vec![(top, period.start.max(earliest)..period.end.min(written_until))];
         while let Some((tier, period)) = open.pop() {
             let width = TIERS[tier].0;
-            for start in
-                (period.start - period.start % width..period.end).step_by(width as usize).filter(|_| !period.is_empty())
+            for start in (period.start - period.start % width..period.end)
+                .step_by(width as usize)
+                .filter(|_| !period.is_empty())
             {
                 let span = start..(start + width).min(written_until);
                 let inside = period.start.max(span.start)..period.end.min(span.end);
@@ -281,7 +309,8 @@ impl Store {
 
 /// How much of `span` lies in `period`.
 pub fn share_of(period: &Range<Time>, span: &Range<Time>) -> f64 {
-    (period.end.min(span.end) - period.start.max(span.start)).max(0) as f64 / (span.end - span.start).max(1) as f64
+    (period.end.min(span.end) - period.start.max(span.start)).max(0) as f64
+        / (span.end - span.start).max(1) as f64
 }
 
 fn key(letter: u8, tier: usize, start: Time) -> Vec<u8> {

@@ -36,10 +36,16 @@ fn core_minutes(store: &Store, period: Range<Time>, now: Time) -> f64 {
 fn recent_periods_are_exact_to_the_minute_and_older_ones_to_the_hour_and_the_day() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path(), TIER_BYTES);
-    for (minute, cores) in [(DAY + HOUR, 1.0), (DAY + HOUR + MINUTE, 2.0), (DAY + 2 * HOUR, 4.0), (2 * DAY, 8.0)] {
+    for (minute, cores) in
+        [(DAY + HOUR, 1.0), (DAY + HOUR + MINUTE, 2.0), (DAY + 2 * HOUR, 4.0), (2 * DAY, 8.0)]
+    {
         write(&store, minute, cores);
     }
-    let periods = [0..3 * DAY, DAY + HOUR + MINUTE..DAY + HOUR + 31 * MINUTE, DAY + 2 * HOUR..DAY + 14 * HOUR];
+    let periods = [
+        0..3 * DAY,
+        DAY + HOUR + MINUTE..DAY + HOUR + 31 * MINUTE,
+        DAY + 2 * HOUR..DAY + 14 * HOUR,
+    ];
     let read = |now| periods.clone().map(|period| core_minutes(&store, period, now));
     assert_eq!(read(2 * DAY + MINUTE), [15.0, 2.0, 4.0]);
     idle_until(&store, 3 * DAY, 10 * DAY);
@@ -55,9 +61,13 @@ fn a_full_tier_drops_its_oldest_spans_and_the_wider_ones_still_have_them() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path(), 500);
     (0..60).for_each(|minute| write(&store, minute * MINUTE, minute as f64));
-    let bytes: usize = store.db.scan_prefix(b"r\0").flatten().map(|(key, value)| key.len() + value.len()).sum();
+    let bytes: usize =
+        store.db.scan_prefix(b"r\0").flatten().map(|(key, value)| key.len() + value.len()).sum();
     assert!((400..=500).contains(&bytes), "{bytes}");
-    assert_eq!([0..HOUR, 59 * MINUTE..HOUR].map(|period| core_minutes(&store, period, HOUR)), [1770.0, 59.0]);
+    assert_eq!(
+        [0..HOUR, 59 * MINUTE..HOUR].map(|period| core_minutes(&store, period, HOUR)),
+        [1770.0, 59.0]
+    );
 }
 
 #[test]
@@ -67,7 +77,9 @@ fn neighbours_share_a_key_and_keep_their_own_sums() {
     let node = |id| Key { id, ..NODE };
     for (minute, ids) in [(0, 0..30), (MINUTE, 20..2 * IDS_PER_GROUP)] {
         let (mut survey, mut measured) = (Survey::default(), Integrals::default());
-        ids.for_each(|id| survey.0.entry(node(id)).or_default().put(Measure::CpuUsedCores, id as f64));
+        ids.for_each(|id| {
+            survey.0.entry(node(id)).or_default().put(Measure::CpuUsedCores, id as f64)
+        });
         measured.add_survey(&survey, 1.0);
         store.write(minute, &measured).unwrap();
     }
@@ -86,7 +98,8 @@ fn what_was_kept_for_another_log_goes() {
     let store = open(folder.path(), TIER_BYTES);
     store.keep_for(b"one").unwrap();
     write(&store, 0, 1.0);
-    let after = |log: &[u8]| store.keep_for(log).map(|()| core_minutes(&store, 0..DAY, DAY)).unwrap();
+    let after =
+        |log: &[u8]| store.keep_for(log).map(|()| core_minutes(&store, 0..DAY, DAY)).unwrap();
     assert_eq!([after(b"one"), after(b"two")], [1.0, 0.0]);
 }
 
@@ -97,7 +110,10 @@ fn a_minute_that_is_dated_years_ahead_drops_nothing() {
     write(&store, DAY, 1.0);
     write(&store, DAY + MINUTE, 2.0);
     write(&store, 5_000 * DAY, 4.0);
-    assert_eq!([DAY..DAY + MINUTE, 0..2 * DAY].map(|period| core_minutes(&store, period, 2 * DAY)), [1.0, 3.0]);
+    assert_eq!(
+        [DAY..DAY + MINUTE, 0..2 * DAY].map(|period| core_minutes(&store, period, 2 * DAY)),
+        [1.0, 3.0]
+    );
 }
 
 #[test]

@@ -17,7 +17,10 @@ fn colleagues_cannot_read_enter_or_end_each_others_work() {
     on_a_machine(&[], |machine| {
         let _agent = machine.agent("--exclude-gpus all --container-engine none");
         let [ann, amy, _] = tenants(machine);
-        let (_, line) = ann.start("w -e TOKEN=secret", "echo notes > notes; echo $(id -u) $$ $PWD; exec sleep 600");
+        let (_, line) = ann.start(
+            "w -e TOKEN=secret",
+            "echo notes > notes; echo $(id -u) $$ $PWD; exec sleep 600",
+        );
         let [uid, pid, folder] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         assert_eq!(ann.person.ask("whoami")["runsAsUid"].to_string(), uid);
 
@@ -29,8 +32,13 @@ fn colleagues_cannot_read_enter_or_end_each_others_work() {
         assert_eq!(ann.complete("own", &pry).lines().count(), 4);
         assert_eq!(amy.complete("pry", &pry), "");
 
-        for line in ["workload exec w -- true", "cp w:notes .", "workload suspend w", "workload delete w"] {
-            assert!(amy.person.refusal(line).1.contains("keeps that to a workload's creator"), "{line}");
+        for line in
+            ["workload exec w -- true", "cp w:notes .", "workload suspend w", "workload delete w"]
+        {
+            assert!(
+                amy.person.refusal(line).1.contains("keeps that to a workload's creator"),
+                "{line}"
+            );
         }
         let lead = machine.cluster.robot("lead", "project-administrator", "project/default");
         lead.ask("workload suspend w");
@@ -49,11 +57,18 @@ fn a_volume_is_shared_through_the_projects_group_and_only_on_purpose() {
         let [ann, amy, _] = tenants(machine);
         let new = "--new-pvc claimname=home,path=/data";
         let existing = "--existing-pvc claimname=home,path=/data";
-        ann.complete(&image(&format!("first {new}")), "mkdir /data/runs; echo ann > /data/runs/log");
+        ann.complete(
+            &image(&format!("first {new}")),
+            "mkdir /data/runs; echo ann > /data/runs/log",
+        );
         ann.complete(&format!("again {new}"), "echo ann > /data/runs/other");
         let (code, message) = amy.person.refusal(&format!("training submit taken {new} -- true"));
-        assert!(code == "conflict" && message.contains("ann has already created a volume named home"), "{message}");
-        let append = "cd /data/runs; echo amy | tee -a log other new > /dev/null; cat log other | xargs";
+        assert!(
+            code == "conflict" && message.contains("ann has already created a volume named home"),
+            "{message}"
+        );
+        let append =
+            "cd /data/runs; echo amy | tee -a log other new > /dev/null; cat log other | xargs";
         assert_eq!(amy.complete(&image(&format!("shared {existing}")), append), "ann amy ann amy");
 
         // This is a volume as format version 1 left it, with files of the project's own UID.
@@ -72,22 +87,32 @@ fn a_volume_is_shared_through_the_projects_group_and_only_on_purpose() {
 fn under_allot_up_as_root_a_guest_runs_under_their_own_id_and_reads_no_key() {
     in_namespaces(&[], || {
         let cluster = Cluster::start("--nodes 1 --trust friend");
-        let [guest, friend] =
-            ["guest", "friend"].map(|name| cluster.robot(name, "project-administrator", "project/default"));
+        let [guest, friend] = ["guest", "friend"]
+            .map(|name| cluster.robot(name, "project-administrator", "project/default"));
         let state = cluster.layout.root().display().to_string();
         let script = format!(
             "id -u; echo kept > $PWD/notes; cat notes; cd /; cat {state}/cluster.json {state}/admin.json | wc -c"
         );
-        let run = |name| format!("training submit {name} --wait -- sh -c '({script}) 2> /dev/null'");
+        let run =
+            |name| format!("training submit {name} --wait -- sh -c '({script}) 2> /dev/null'");
         let uid = guest.ask("whoami")["runsAsUid"].take();
-        assert_eq!(text(&guest.command(&run("guests")).output().unwrap().stdout), format!("{uid}\nkept\n0\n"));
+        assert_eq!(
+            text(&guest.command(&run("guests")).output().unwrap().stdout),
+            format!("{uid}\nkept\n0\n")
+        );
         assert_eq!(guest.run("cp guests:notes copied").status.code(), Some(0));
-        assert!(text(&friend.command(&run("friends")).output().unwrap().stdout).starts_with("0\nkept\n"));
+        assert!(
+            text(&friend.command(&run("friends")).output().unwrap().stdout)
+                .starts_with("0\nkept\n")
+        );
 
         cluster.submit("owners", "exec sleep 600");
         cluster.reach("Running", "owners");
         assert!(guest.refusal("workload exec owners -- true").1.contains("--trust guest"));
-        assert_eq!(text(&friend.command("workload exec owners -- id -u").output().unwrap().stdout), "0\n");
+        assert_eq!(
+            text(&friend.command("workload exec owners -- id -u").output().unwrap().stdout),
+            "0\n"
+        );
     });
 }
 
@@ -100,11 +125,23 @@ fn under_allot_up_without_root_a_guest_is_refused_until_the_owner_trusts_them() 
         fs::copy(allot::up::nats_server::find().unwrap(), cluster.path("nats-server")).unwrap();
         let start = |flags: &[&str]| {
             let mut up = Command::new("setpriv");
-            up.args(["--reuid=4321", "--regid=4321", "--clear-groups", "./allot", "up", "--dir=state", "--nodes=1"]);
-            up.args(flags).current_dir(cluster.path("")).env("ALLOT_NATS_SERVER", cluster.path("nats-server"));
+            up.args([
+                "--reuid=4321",
+                "--regid=4321",
+                "--clear-groups",
+                "./allot",
+                "up",
+                "--dir=state",
+                "--nodes=1",
+            ]);
+            up.args(flags)
+                .current_dir(cluster.path(""))
+                .env("ALLOT_NATS_SERVER", cluster.path("nats-server"));
             let log = fs::File::create(cluster.path("up.log")).unwrap();
             let up = Background(up.env("HOME", cluster.path("")).stdout(log).spawn().unwrap());
-            wait_until("allot up", || fs::read_to_string(cluster.path("up.log")).unwrap().starts_with("ready"));
+            wait_until("allot up", || {
+                fs::read_to_string(cluster.path("up.log")).unwrap().starts_with("ready")
+            });
             up
         };
         let mut up = start(&[]);

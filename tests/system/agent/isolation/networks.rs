@@ -14,7 +14,8 @@ use crate::system::{
     cluster::Background,
 };
 
-const ADDRESS: &str = "busybox ip -o -4 address show $INTERFACE | grep -oE '[0-9]+([.][0-9]+){3}' | head -n 1";
+const ADDRESS: &str =
+    "busybox ip -o -4 address show $INTERFACE | grep -oE '[0-9]+([.][0-9]+){3}' | head -n 1";
 
 fn serve_and_tell_address(interface: &str, ports: &[&str]) -> String {
     let servers: Vec<_> = ports.iter().map(|port| serve(port)).collect();
@@ -37,13 +38,16 @@ fn a_container_reaches_only_what_is_published_or_opened_and_the_world_outside() 
                     mkdir world; echo world > world/index.html");
         let _services = [7000, 7001].map(|port| node_service(machine, port));
         let mut world = std::process::Command::new("ip");
-        world.args(["netns", "exec", "world", "busybox", "httpd", "-f", "-h"]).arg(machine.path("world"));
+        world
+            .args(["netns", "exec", "world", "busybox", "httpd", "-f", "-h"])
+            .arg(machine.path("world"));
         let _world = Background(world.spawn().unwrap());
 
         let ports = "--port container=8001 --port container=8002,service-type=NodePort";
         let script = serve_and_tell_address("eth0", &["8000", "8001", "8002"]);
         let (server, address) = ann.start(&image(&format!("server {ports}")), &script);
-        let [private, public] = [0, 1].map(|place| server["pods"][0]["ports"][place]["external"].to_string());
+        let [private, public] =
+            [0, 1].map(|place| server["pods"][0]["ports"][place]["external"].to_string());
         let gateway = format!("{}.1", address.rsplit_once('.').unwrap().0);
 
         let closed = [
@@ -63,8 +67,12 @@ fn a_container_reaches_only_what_is_published_or_opened_and_the_world_outside() 
         let from_node = visit(&[&format!("127.0.0.1:{private}"), closed[0], closed[1]]);
         assert_eq!(ann.complete("owner", &from_node), "server closed server");
         assert_eq!(amy.complete("colleague", &from_node), "closed closed closed");
-        let from_outside = visit(&[&format!("198.51.100.1:{private}"), &format!("198.51.100.1:{public}")]);
-        assert_eq!(machine.sh(&format!("ip netns exec world sh -c '{from_outside}'")), "closed server");
+        let from_outside =
+            visit(&[&format!("198.51.100.1:{private}"), &format!("198.51.100.1:{public}")]);
+        assert_eq!(
+            machine.sh(&format!("ip netns exec world sh -c '{from_outside}'")),
+            "closed server"
+        );
 
         ann.person.ask("workload suspend server");
         machine.cluster.reach("Stopped", "server");
@@ -89,7 +97,10 @@ fn a_container_cannot_reach_another_node_and_no_pod_can_send_to_an_overlay() {
         machine.sh("nft 'add table ip count; add chain ip count in { type filter hook prerouting priority raw; }
                          add rule ip count in udp dport 8471 counter; add rule ip count in udp dport 8472 counter'");
         let send = "for port in 8471 8472; do busybox timeout 1 busybox tftp -g -r x 192.0.2.254 $port; done 2> /dev/null; true";
-        let counted = || machine.sh("nft list table ip count | grep -oE 'packets [0-9]+' | cut -d' ' -f2 | xargs");
+        let counted = || {
+            machine
+                .sh("nft list table ip count | grep -oE 'packets [0-9]+' | cut -d' ' -f2 | xargs")
+        };
         let mut last = counted();
         for workload in [image("contained"), "on-host".into()] {
             bo.complete(&workload, send);
@@ -110,11 +121,15 @@ fn a_further_network_joins_the_pods_of_one_project_and_no_others() {
         let _agent = machine.agent("--exclude-gpus all --container-engine none");
         let [ann, amy, bo] = tenants(machine);
         let attached = "--annotation k8s.v1.cni.cncf.io/networks=rail";
-        let (_, address) = ann.start(&format!("server {attached}"), &serve_and_tell_address("net1", &["8000"]));
+        let (_, address) =
+            ann.start(&format!("server {attached}"), &serve_and_tell_address("net1", &["8000"]));
 
         let insist = format!("until busybox wget -qO- http://{address}:8000/; do :; done");
         assert_eq!(amy.complete(&format!("colleague {attached}"), &insist), "server");
         let target = format!("{address}:8000");
-        assert_eq!(bo.complete(&format!("stranger {attached}"), &visit(&[&target, &target])), "closed closed");
+        assert_eq!(
+            bo.complete(&format!("stranger {attached}"), &visit(&[&target, &target])),
+            "closed closed"
+        );
     });
 }

@@ -25,10 +25,15 @@ fn two_containers_on_the_nodes_network_never_share_a_served_port() {
         let [ann, amy, bo] = tenants(machine);
         let flags = "--host-network --external-url 8888";
         let script = format!("{}; echo $PORT; wait", serve("$PORT"));
-        let (first, first_port) = ann.start(&image(&format!("first {flags} --readiness-probe 8888")), &script);
-        let (second, second_port) = bo.start(&image(&format!("second {flags} --readiness-probe 8888")), &script);
+        let (first, first_port) =
+            ann.start(&image(&format!("first {flags} --readiness-probe 8888")), &script);
+        let (second, second_port) =
+            bo.start(&image(&format!("second {flags} --readiness-probe 8888")), &script);
         assert!(first_port == "8888" && second_port != "8888", "{first_port} {second_port}");
-        assert_eq!([open(&ann, &first), open(&bo, &second)], [(200, "first".into()), (200, "second".into())]);
+        assert_eq!(
+            [open(&ann, &first), open(&bo, &second)],
+            [(200, "first".into()), (200, "second".into())]
+        );
 
         // This image ignores `PORT`, so it listens nowhere.
         let (third, _) = amy.start(&image(&format!("third {flags}")), "httpd -p 8888; sleep 600");
@@ -47,16 +52,26 @@ fn a_url_and_a_probe_reach_nothing_but_their_own_workload() {
         let _impostor = machine.serve(7000, "busybox httpd -f -p 7000 -h www");
         bo.start("squatter", &format!("busybox httpd -f -p {port} & sleep 1; echo up; wait"));
         let (status, page) = open(&ann, &idle);
-        assert!(status == 502 && page.contains("none of the pod's processes listens there"), "{page}");
+        assert!(
+            status == 502 && page.contains("none of the pod's processes listens there"),
+            "{page}"
+        );
 
         ann.submit("probed --readiness-probe 7000", "sleep 600");
         let reason = wait_for("its probe", || {
             let reason = machine.cluster.ask("workload describe probed")["reason"].take();
             if reason["code"] == "not-ready" { Some(reason) } else { None }
         });
-        assert!(reason["message"].as_str().unwrap().contains("none of the pod's processes"), "{reason}");
+        assert!(
+            reason["message"].as_str().unwrap().contains("none of the pod's processes"),
+            "{reason}"
+        );
 
-        let _forward = ann.person.start("workload port-forward idle --port 7100:7000", "forward.out", "forward.errors");
+        let _forward = ann.person.start(
+            "workload port-forward idle --port 7100:7000",
+            "forward.out",
+            "forward.errors",
+        );
         wait_for("the forwarded port", || std::net::TcpStream::connect("127.0.0.1:7100").ok());
         assert_eq!(machine.sh(&visit(&["127.0.0.1:7100", "127.0.0.1:7000"])), "closed impostor");
     });
@@ -78,6 +93,9 @@ fn a_host_process_answers_no_other_users_pod() {
         assert_eq!(ann.complete("owner", &script), "lab lab lab");
         assert_eq!(amy.complete("colleague", &script), "closed closed closed");
         assert_eq!(bo.complete("stranger", &script), "closed closed closed");
-        assert_eq!(bo.complete(&image("root --host-network"), &visit(&[&served[0], &served[1]])), "closed closed");
+        assert_eq!(
+            bo.complete(&image("root --host-network"), &visit(&[&served[0], &served[1]])),
+            "closed closed"
+        );
     });
 }

@@ -64,12 +64,16 @@ fn a_node_that_cannot_give_what_its_pool_asks_for_says_so_and_takes_no_fractions
 
         machine.cluster.apply("kind: NodePool\nname: default\nswap: {cpuMemory: 1Gi}");
         let findings = machine.node()["findings"].take();
-        let lack = findings.as_array().unwrap().iter().find(|own| own["code"] == "no-swap").unwrap();
+        let lack =
+            findings.as_array().unwrap().iter().find(|own| own["code"] == "no-swap").unwrap();
         assert_eq!(lack["remedy"], "install the driver 570 or a later one");
         machine.submit("fraction --gpu-portion-request 0.5", "true");
         machine.complete("whole -g 1", "true");
         let waiting = machine.cluster.ask("workload describe fraction");
-        assert!(waiting["phase"] == "Pending" && waiting["reason"].to_string().contains("swap"), "{waiting}");
+        assert!(
+            waiting["phase"] == "Pending" && waiting["reason"].to_string().contains("swap"),
+            "{waiting}"
+        );
     });
 }
 

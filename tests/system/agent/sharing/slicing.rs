@@ -15,10 +15,15 @@ const SECOND: u64 = 1_000_000_000;
 
 fn kernels(machine: &Machine) -> Vec<(String, Range<u64>)> {
     let read = |line: &str| {
-        let [workload, start, end] = line.strip_suffix('\n')?.split(' ').collect::<Vec<_>>().try_into().ok()?;
+        let [workload, start, end] =
+            line.strip_suffix('\n')?.split(' ').collect::<Vec<_>>().try_into().ok()?;
         Some((workload.to_owned(), start.parse().ok()?..end.parse().ok()?))
     };
-    fs::read_to_string(machine.path("driver/gpu0/kernels")).unwrap().split_inclusive('\n').filter_map(read).collect()
+    fs::read_to_string(machine.path("driver/gpu0/kernels"))
+        .unwrap()
+        .split_inclusive('\n')
+        .filter_map(read)
+        .collect()
 }
 
 /// The percentage of the GPU's time that each workload has, in the seconds that begin after the first from now.
@@ -28,15 +33,20 @@ fn shares(machine: &Machine, wait: u64, seconds: u64) -> BTreeMap<String, f64> {
     let until = from + seconds * SECOND;
     wait_until("the time to pass", || last() >= Some(until));
     let mut shares = BTreeMap::new();
-    for (workload, time) in kernels(machine).into_iter().filter(|(_, time)| (from..until).contains(&time.start)) {
-        *shares.entry(workload).or_default() += 100.0 * (time.end - time.start) as f64 / (until - from) as f64;
+    for (workload, time) in
+        kernels(machine).into_iter().filter(|(_, time)| (from..until).contains(&time.start))
+    {
+        *shares.entry(workload).or_default() +=
+            100.0 * (time.end - time.start) as f64 / (until - from) as f64;
     }
     shares
 }
 
 #[track_caller]
 fn assert_near(shares: &BTreeMap<String, f64>, expected: &[(&str, f64)]) {
-    let is_near = |(workload, share): &(&str, f64)| shares.get(*workload).is_some_and(|own| (own - share).abs() <= 5.0);
+    let is_near = |(workload, share): &(&str, f64)| {
+        shares.get(*workload).is_some_and(|own| (own - share).abs() <= 5.0)
+    };
     assert!(shares.len() == expected.len() && expected.iter().all(is_near), "{shares:?}");
 }
 
@@ -44,14 +54,18 @@ fn assert_near(shares: &BTreeMap<String, f64>, expected: &[(&str, f64)]) {
 fn strict_shares_hold_for_kernels_and_graphs_and_beside_an_idle_neighbour_and_through_a_restart() {
     with_cuda(1, "timeSlicing: strict", &[], |machine| {
         let mut agent = machine.agent("");
-        machine.submit("small --cpu-core-request 0.9 --gpu-portion-request 0.25", &cuda("say graphs"));
+        machine
+            .submit("small --cpu-core-request 0.9 --gpu-portion-request 0.25", &cuda("say graphs"));
         machine.submit(
             "large --cpu-core-request 0.9 --gpu-memory-request 60Gi",
             &format!("{}; exec sleep 300", cuda("pid say kernels")),
         );
-        let (_, large) = (machine.output("small", 1), machine.output("large", 1)[0].parse().unwrap());
+        let (_, large) =
+            (machine.output("small", 1), machine.output("large", 1)[0].parse().unwrap());
         assert_near(&shares(machine, 5, 10), &[("small", 25.0), ("large", 75.0)]);
-        measure(machine, "workloads large", "gpu-lease-share", |percent| (65.0..85.0).contains(&percent));
+        measure(machine, "workloads large", "gpu-lease-share", |percent| {
+            (65.0..85.0).contains(&percent)
+        });
         assert!(
             metrics(&machine.cluster)
                 .contains("allot_workload_gpu_lease_share{cluster=\"default\",project=\"default\",workload=\"large\"}")
@@ -74,7 +88,10 @@ fn fair_gives_a_pod_the_time_of_an_idle_neighbour_until_that_wants_it() {
             &cuda("kernels=0.1 say await=out/wake kernels"),
         );
         machine.output("large", 1);
-        machine.submit("small --cpu-core-request 0.9 --gpu-portion-request 0.25", &cuda("say extended"));
+        machine.submit(
+            "small --cpu-core-request 0.9 --gpu-portion-request 0.25",
+            &cuda("say extended"),
+        );
         machine.output("small", 1);
         assert_near(&shares(machine, 1, 4), &[("small", 100.0)]);
         machine.cluster.touch("out/wake");
@@ -98,6 +115,9 @@ fn a_holder_that_is_killed_frees_its_lease_though_its_child_lives() {
         signal(holder, Signal::SIGKILL);
         machine.finish("next", "Completed");
         let all = kernels(machine);
-        assert!(all[all.len() - 1].1.end < all[0].1.start + 60 * SECOND, "the lease ran to its end");
+        assert!(
+            all[all.len() - 1].1.end < all[0].1.start + 60 * SECOND,
+            "the lease ran to its end"
+        );
     });
 }

@@ -31,7 +31,8 @@ fn two_pods_that_together_exceed_the_gpu_take_turns_and_both_finish() {
     with_swap(1, "200Gi", |machine| {
         let _agent = machine.agent("");
         for name in ["one", "two"] {
-            machine.submit(&format!("{name} {BURSTS}"), &cuda("info alloc=60 fill kernels=10 check"));
+            machine
+                .submit(&format!("{name} {BURSTS}"), &cuda("info alloc=60 fill kernels=10 check"));
         }
         for name in ["one", "two"] {
             assert_eq!(machine.finish(name, "Completed")["pods"][0]["attempt"], 1);
@@ -39,7 +40,9 @@ fn two_pods_that_together_exceed_the_gpu_take_turns_and_both_finish() {
         }
         let turns = machine.sh("cut -d ' ' -f 1 driver/gpu0/kernels | uniq | wc -l");
         assert!(turns.parse::<u32>().unwrap() >= 3, "{turns}");
-        measure(machine, "nodes", "gpu-memory-swapped-total-bytes", |bytes| bytes >= (120 * GIB) as f64);
+        measure(machine, "nodes", "gpu-memory-swapped-total-bytes", |bytes| {
+            bytes >= (120 * GIB) as f64
+        });
     });
 }
 
@@ -59,8 +62,13 @@ fn an_idle_pod_leaves_all_its_gpus_and_is_back_at_its_next_call_even_under_anoth
         machine.output("notebook", 2);
         machine.set("busy-Lock", "");
         machine.submit(&format!("job {BURSTS}"), &cuda("alloc=70 say kernels"));
-        assert_eq!((machine.output("job", 1), swapped(machine)), (vec!["ok".to_owned()], "gpu0 gpu1".into()));
-        measure(machine, "workloads notebook", "gpu-memory-swapped-bytes", |bytes| bytes == (80 * GIB) as f64);
+        assert_eq!(
+            (machine.output("job", 1), swapped(machine)),
+            (vec!["ok".to_owned()], "gpu0 gpu1".into())
+        );
+        measure(machine, "workloads notebook", "gpu-memory-swapped-bytes", |bytes| {
+            bytes == (80 * GIB) as f64
+        });
         assert!(metrics(&machine.cluster).contains("allot_node_gpu_memory_swapped_bytes{"));
 
         agent.kill();
@@ -94,7 +102,10 @@ fn a_swap_that_fails_or_hangs_at_any_step_requeues_only_that_workload() {
             machine.submit(&format!("{name} {BURSTS}"), &script);
             machine.output(&name, 1);
             machine.set(fault, "");
-            assert_eq!(machine.complete(&format!("beside-{name} {BURSTS}"), &cuda("alloc=60")), "ok");
+            assert_eq!(
+                machine.complete(&format!("beside-{name} {BURSTS}"), &cuda("alloc=60")),
+                "ok"
+            );
             machine.cluster.touch(&format!("out/{name}"));
             machine.finish(&name, "Completed");
             let history = machine.cluster.print(&format!("history --entity-name {name} -o json"));
@@ -111,9 +122,17 @@ fn the_budget_refuses_a_borrower_and_makes_one_give_way_to_an_owner() {
         let script = format!("[ $ALLOT_ATTEMPT = 2 ] || exec {}", cuda("alloc=70 say await=never"));
         machine.submit(&format!("borrower {BURSTS}"), &script);
         machine.output("borrower", 1);
-        assert_eq!(machine.complete(&format!("owner {BURSTS}"), &cuda("alloc=30 alloc=15")), "refused ok");
+        assert_eq!(
+            machine.complete(&format!("owner {BURSTS}"), &cuda("alloc=30 alloc=15")),
+            "refused ok"
+        );
         machine.finish("borrower", "Completed");
-        assert!(machine.cluster.print("history --entity-name borrower -o json").contains("swap.cpuMemory is used up"));
+        assert!(
+            machine
+                .cluster
+                .print("history --entity-name borrower -o json")
+                .contains("swap.cpuMemory is used up")
+        );
         wait_until("nothing to be swapped", || swapped(machine).is_empty());
     });
 }
@@ -127,9 +146,15 @@ fn what_could_not_be_moved_is_refused_or_held_to_its_request_and_what_is_freed_m
             &format!("LD_PRELOAD=libm.so.6 exec {}", cuda("alloc=30 await=never")),
         );
         assert!(code == "gpu-memory-limit" && message.contains("limit of 19.5Gi"), "{message}");
-        machine.submit(&format!("first {BURSTS}"), &cuda("managed=1 alloc=10 alloc=60 free say await=never"));
+        machine.submit(
+            &format!("first {BURSTS}"),
+            &cuda("managed=1 alloc=10 alloc=60 free say await=never"),
+        );
         assert_eq!(machine.output("first", 1), ["unsupported ok ok"]);
-        assert_eq!(machine.complete(&format!("second {BURSTS}"), &cuda("alloc=68 alloc=5")), "ok refused");
+        assert_eq!(
+            machine.complete(&format!("second {BURSTS}"), &cuda("alloc=68 alloc=5")),
+            "ok refused"
+        );
     });
 }
 
@@ -140,7 +165,10 @@ fn the_console_shows_kills_and_what_is_swapped_out() {
     }
     with_swap(1, "200Gi", |machine| {
         let _agent = machine.agent("");
-        machine.fail("sly --gpu-portion-request 0.25", &format!("LD_PRELOAD= exec {}", cuda("alloc=30 await=never")));
+        machine.fail(
+            "sly --gpu-portion-request 0.25",
+            &format!("LD_PRELOAD= exec {}", cuda("alloc=30 await=never")),
+        );
         for name in ["first", "second"] {
             machine.submit(&format!("{name} {BURSTS}"), &cuda("alloc=60 say await=never"));
             machine.output(name, 1);
@@ -148,8 +176,7 @@ fn the_console_shows_kills_and_what_is_swapped_out() {
         let browser = Browser::start();
         enter_as_admin(&machine.cluster, &browser);
         browser.open(&format!("{}/nodes/n", machine.cluster.url()));
-        let cells =
-            "[...document.querySelectorAll('main tr > :nth-last-child(-n+2)')].map(own => own.textContent).join()";
+        let cells = "[...document.querySelectorAll('main tr > :nth-last-child(-n+2)')].map(own => own.textContent).join()";
         browser.wait_until(&format!("{cells} == 'Swapped out,Limit kills,60Gi,1'"));
     });
 }
