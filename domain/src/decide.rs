@@ -16,7 +16,9 @@ use crate::{
     assets,
     log::{self, KnownVersions},
     names::{check_count, check_text},
-    nodes, organization, policies,
+    nodes, organization,
+    outcome::result,
+    policies,
     secrets::{Unsealed, Vault},
     sizes, versions, workloads,
 };
@@ -195,33 +197,6 @@ fn decide_action(
     let result = result?;
     rules::keep_an_administrator(&access_before, &tx.state.access)?;
     Ok(Some(result))
-}
-
-pub(crate) fn result(kind: &str, name: &str, id: u64, outcome: Outcome) -> ActionResult {
-    ActionResult {
-        kind: kind.into(),
-        name: name.into(),
-        id,
-        result: outcome.into(),
-        ..ActionResult::default()
-    }
-}
-
-/// Emits whichever event takes an object from `old` to `new`, if they differ.
-pub(crate) fn save<T: PartialEq>(
-    tx: &mut Transaction,
-    old: Option<&T>,
-    new: T,
-    created: fn(T) -> change::Kind,
-    updated: fn(T) -> change::Kind,
-) -> Result<Outcome, Refusal> {
-    let (event, outcome) = match old {
-        Some(old) if *old == new => return Ok(Outcome::Unchanged),
-        Some(_) => (updated, Outcome::Updated),
-        None => (created, Outcome::Created),
-    };
-    tx.emit(event(new))?;
-    Ok(outcome)
 }
 
 fn record_export(tx: &mut Transaction, export: &Export) -> Result<ActionResult, Refusal> {

@@ -15,6 +15,7 @@ mod log;
 mod names;
 pub mod nodes;
 pub mod organization;
+mod outcome;
 pub mod policies;
 pub mod receipts;
 pub mod secrets;

@@ -8,8 +8,8 @@ use allot_bus_schemas::{
 };
 
 use crate::{
-    Corrupt, State, Time, Touched, Transaction, access, decide::result, names::name_some, nodes,
-    organization,
+    Corrupt, State, Time, Touched, Transaction, access, names::name_some, nodes, organization,
+    outcome::result,
 };
 
 /// The services that read the log, by name, each with the newest version of it that it knows.

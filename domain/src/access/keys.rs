@@ -12,11 +12,10 @@ use super::{
     subjects::{find_member, kind_word, require_for_ids},
 };
 use crate::{
-    SubjectId, Transaction,
-    decide::result,
-    name_some,
+    SubjectId, Transaction, name_some,
     names::{check_count, check_name, check_seconds},
     nodes,
+    outcome::result,
 };
 
 const DAY_MS: i64 = 24 * 3_600_000;

@@ -10,8 +10,8 @@ use allot_bus_schemas::{
 use super::{Expiring, Sender, settings::Lifetimes};
 use crate::{
     State, Time, Transaction,
-    decide::result,
     names::{check_count, check_seconds},
+    outcome::result,
 };
 
 const MAX_DELEGATION_MS: i64 = allot_bus_schemas::credentials::MAX_DELEGATION_SECONDS as i64 * 1000;

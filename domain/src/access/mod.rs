@@ -1,6 +1,6 @@
 //! Who a login is, and what they may do. `docs/access.md` teaches the rules.
 
-mod apply;
+pub(crate) mod apply;
 mod authorize;
 mod catalog;
 pub mod check;

@@ -11,8 +11,8 @@ use prost::Message;
 use super::{Grants, Noun, Permission, Place, Provider, Sender, Verb};
 use crate::{
     State, SubjectId, Transaction,
-    decide::{result, save},
     names::{check_name, check_text},
+    outcome::{result, save},
 };
 
 const SETTINGS_BYTES: usize = 8 * KIB;

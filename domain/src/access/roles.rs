@@ -8,8 +8,8 @@ use allot_bus_schemas::{
 use super::{Grants, PREDEFINED_ROLES, Permissions, Place, catalog::permission_set, rules};
 use crate::{
     State, Transaction,
-    decide::{result, save},
     names::{check_count, check_name, check_text},
+    outcome::{result, save},
 };
 
 const MAX_ROLES: usize = 1_000;

@@ -10,8 +10,8 @@ use allot_bus_schemas::{
 use super::{Access, Grants, Holder, Place, RoleOf, Scope, find_scope, subjects};
 use crate::{
     ClusterId, State, SubjectId, Transaction,
-    decide::result,
     names::{check_count, check_text, id_in},
+    outcome::result,
 };
 
 const MAX_RULES: usize = 500_000;

@@ -6,7 +6,7 @@ use allot_bus_schemas::{
     units::{format_duration_exactly, parse_duration},
 };
 
-use crate::{State, Transaction, decide::result};
+use crate::{State, Transaction, outcome::result};
 
 const MINUTE_MS: i64 = 60_000;
 const DAY_MS: i64 = 24 * 60 * MINUTE_MS;

@@ -12,11 +12,10 @@ use super::{
     keys, rules,
 };
 use crate::{
-    ClusterId, State, SubjectId, Transaction,
-    decide::result,
-    name_some,
+    ClusterId, State, SubjectId, Transaction, name_some,
     names::{check_count, check_name, check_text, check_user_name, missing, taken},
     nodes,
+    outcome::result,
 };
 
 const MAX_MEMBERS: usize = 100_000;

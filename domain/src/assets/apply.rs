@@ -11,8 +11,8 @@ use super::{credentials::check_keys, kind_word, noun_text, parent, references, v
 use crate::{
     ClusterId, Transaction,
     access::{Grants, find_scope},
-    decide::result,
     names::{check_count, check_name, check_text, taken},
+    outcome::result,
     policies::tree,
     secrets::{Vault, conceal, open_any, seal_any},
     workloads::check_part_of_spec,

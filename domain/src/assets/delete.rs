@@ -3,7 +3,7 @@
 use allot_bus_schemas::{ActionResult, Asset, AssetName, Entity, Outcome, Refusal, change::Kind};
 
 use super::{TYPES, find, kind_word, references::imposer_of};
-use crate::{ClusterId, Transaction, access::Grants, decide::result, name_some};
+use crate::{ClusterId, Transaction, access::Grants, name_some, outcome::result};
 
 pub(crate) fn delete(
     tx: &mut Transaction,

@@ -8,9 +8,9 @@ use allot_bus_schemas::{
 use super::{Node, matching::tolerates};
 use crate::{
     ClusterId, Transaction,
-    decide::result,
     names::{check_count, check_label},
     organization::pool_for,
+    outcome::result,
     workloads::{displace_from, replace_replicas_on},
 };
 

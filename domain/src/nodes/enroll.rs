@@ -9,8 +9,8 @@ use super::{Node, report::give_up_pods};
 use crate::{
     ClusterId, NodeId, Transaction,
     access::{Sender, logins},
-    decide::result,
     names::{check_count, check_node_name},
+    outcome::result,
 };
 
 const MAX_NODES: usize = 50_000;

@@ -11,8 +11,8 @@ use crate::{
     access::{
         Grants, Noun, Permission, Place, Sender, Verb, keys::check_secret_hash, sign_in::Denial,
     },
-    decide::result,
     names::{check_count, check_label, check_node_name, check_seconds, id_in},
+    outcome::result,
 };
 
 const MAX_MS: i64 = 30 * 24 * 3_600_000;

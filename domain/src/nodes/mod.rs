@@ -1,6 +1,6 @@
 //! Nodes: what they have, whether they take work, and which pods they hold.
 
-mod apply;
+pub(crate) mod apply;
 mod configure;
 mod enroll;
 mod join;

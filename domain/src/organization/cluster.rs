@@ -10,8 +10,8 @@ use super::{deleted, save};
 use crate::{
     ClusterId, Corrupt, State, Transaction,
     access::rules,
-    decide::result,
     names::{check_count, check_name, check_word},
+    outcome::result,
 };
 
 const MAX_CLUSTERS: usize = 100;

@@ -1,6 +1,6 @@
 //! The tree of clusters, departments and projects, their quotas, and node pools with their topologies.
 
-mod apply;
+pub(crate) mod apply;
 mod cluster;
 mod defaults;
 mod pool_rules;
@@ -28,9 +28,8 @@ pub use terms::{Terms, priority_value};
 pub(crate) use topologies::{apply_topology, check_levels, delete_topology};
 
 use crate::{
-    ClusterId, PoolId, ProjectId, State,
-    decide::{result, save},
-    name_some,
+    ClusterId, PoolId, ProjectId, State, name_some,
+    outcome::{result, save},
 };
 
 impl State {

@@ -8,9 +8,9 @@ use super::{PoolRules, deleted, name_some, save};
 use crate::{
     ClusterId, PoolId, State, Transaction,
     access::Grants,
-    decide::result,
     names::{check_count, check_label, check_name},
     nodes::Node,
+    outcome::result,
 };
 
 const MAX_POOLS: usize = 256;

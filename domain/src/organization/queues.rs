@@ -12,8 +12,8 @@ use super::{Terms, check_rules, deleted, find_pools, name_some, promises, save};
 use crate::{
     Amounts, ClusterId, DepartmentId, ProjectId, State, Transaction, WorkloadId,
     access::{Grants, rules},
-    decide::result,
     names::{check_count, check_name},
+    outcome::result,
     workloads::read_allowed,
 };
 

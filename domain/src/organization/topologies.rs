@@ -5,8 +5,8 @@ use allot_bus_schemas::{ActionResult, ApplyTopology, EntityType, Refusal, Topolo
 use super::{deleted, name_some, save};
 use crate::{
     ClusterId, TopologyId, Transaction,
-    decide::result,
     names::{check_count, check_label_key, check_name},
+    outcome::result,
 };
 
 const MAX_LEVELS: usize = 8;

@@ -3,7 +3,7 @@
 use allot_bus_schemas::{ActionResult, Outcome, Refusal, Word, WorkloadName, change::Kind};
 
 use super::{Stage, Workload};
-use crate::{ClusterId, Corrupt, Transaction, decide::result};
+use crate::{ClusterId, Corrupt, Transaction, outcome::result};
 
 pub(crate) fn suspend(
     tx: &mut Transaction,

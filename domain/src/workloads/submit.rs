@@ -19,9 +19,9 @@ use super::{
 use crate::{
     ClusterId, PoolId, ProjectId, State, Transaction, WorkloadId,
     assets::resolve_references,
-    decide::result,
     names::check_count,
     organization::find_pools,
+    outcome::result,
     policies,
     secrets::{Vault, conceal, holders, open_any, reveal, seal_any, specs_of},
 };
