@@ -6,8 +6,10 @@ use crate::{files, gpus, pods, self_test, sharing};
 
 /// The program that runs the agent must ask [`Helper::called`] before it reads its own arguments.
 pub enum Helper {
-    /// Each shepherd is a fork of this one.
-    Shepherd,
+    /// Supervises the pod whose records are in this folder.
+    Shim {
+        folder: PathBuf,
+    },
     EnterPod {
         folder: PathBuf,
     },
@@ -31,7 +33,7 @@ impl Helper {
     pub fn called() -> Option<Self> {
         let mut words = env::args_os().skip(1);
         match (words.next()?.to_str()?, words.next().map(PathBuf::from)) {
-            ("shepherd", None) => Some(Self::Shepherd),
+            ("shim", Some(folder)) => Some(Self::Shim { folder }),
             ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
             ("work-on-files", Some(job)) => Some(Self::Files { job: job.to_str()?.to_owned() }),
             ("try-mounts", None) => Some(Self::TryMounts),
@@ -44,7 +46,7 @@ impl Helper {
 
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Shepherd => pods::forker::serve()?.map_or(Ok(()), pods::shepherd::run),
+            Self::Shim { folder } => pods::shim::run(pods::folder::Folder::at(&folder)),
             Self::EnterPod { folder } => pods::enter::run(&folder),
             Self::Files { job } => files::worker::run(&job),
             Self::TryMounts => pods::host_volumes::enter_namespace(),
@@ -59,7 +61,7 @@ impl Helper {
         let mut command = Command::new("/proc/self/exe");
         command.arg0("allot").current_dir("/");
         match self {
-            Self::Shepherd => command.arg("shepherd"),
+            Self::Shim { folder } => command.arg("shim").arg(folder),
             Self::EnterPod { folder } => command.arg("enter-pod").arg(folder),
             Self::Files { job } => command.arg("work-on-files").arg(job),
             Self::TryMounts => command.arg("try-mounts"),

@@ -2,7 +2,7 @@
 //!
 //! It only dials out, and knows nothing of quotas or of other nodes. What to do next is decided in [`reconcile`], which
 //! does no I/O. Whatever could hang or must outlive the agent runs in a [`Helper`] process: NVIDIA's library, and a
-//! shepherd for each pod. `docs/nodes.md` is the operator's manual.
+//! shim for each pod. `docs/nodes.md` is the operator's manual.
 
 mod agent;
 mod cgroups;

@@ -1,4 +1,4 @@
-//! The agent's end of tunnels. It holds each to what was granted, and passes its streams on to the pod's shepherd.
+//! The agent's end of tunnels. It holds each to what was granted, and passes its streams on to the pod's shim.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
     files::serve::Source,
-    pods::{door, folder::Folder},
+    pods::{exec_socket, folder::Folder},
 };
 
 /// At once on one node. The gateway's are counted apart, so that visitors cannot shut it out.
@@ -78,18 +78,18 @@ async fn pass_on(
     is_first: bool,
 ) -> std::io::Result<()> {
     let open: Open = read_message(&mut stream).await?.unwrap_or_default();
-    let shepherd = match is_granted(&passage, &open, is_first) {
-        true => door::knock(&folder).await.map_err(|_| {
+    let shim = match is_granted(&passage, &open, is_first) {
+        true => exec_socket::connect(&folder).await.map_err(|_| {
             Refusal::conflict("the pod is not running; `allot workload why` says why")
         }),
         false => {
             Err(Refusal::forbidden("this tunnel was given for something else; ask for another"))
         }
     };
-    match shepherd {
-        Ok(mut shepherd) => {
-            write_message(&mut shepherd, &open).await?;
-            splice(stream, shepherd).await
+    match shim {
+        Ok(mut shim) => {
+            write_message(&mut shim, &open).await?;
+            splice(stream, shim).await
         }
         Err(refusal) => write_message(&mut stream, &TunnelReply { refusal: Some(refusal) }).await?,
     }

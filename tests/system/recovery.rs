@@ -85,36 +85,39 @@ fn a_clean_stop_ends_the_workloads_and_the_next_start_queues_them_again() {
 }
 
 #[test]
-fn a_killed_shepherd_leaves_no_process_on_the_gpu() {
+fn a_killed_shim_leaves_no_process_on_the_gpu() {
     let cluster = Cluster::start("--nodes 1 --gpus 1");
     cluster.submit(
         "w -g 1",
-        "test $ALLOT_ATTEMPT = 2 && exit; (setsid sleep 600 & echo $! > daemon); echo $$ > main; echo $PPID > shepherd; exec env -i sleep 600",
+        "test $ALLOT_ATTEMPT = 2 && exit; (setsid sleep 600 & echo $! > daemon); echo $$ > main; echo $PPID > shim; exec env -i sleep 600",
     );
-    signal(cluster.pid_in("shepherd"), Signal::SIGKILL);
+    signal(cluster.pid_in("shim"), Signal::SIGKILL);
     cluster.reach("Completed", "w");
     assert!(!is_alive(cluster.pid_in("daemon")) && !is_alive(cluster.pid_in("main")));
 }
 
 #[test]
-fn shepherds_outlive_the_helper_that_forked_them_and_the_next_pod_gets_another() {
+fn each_shim_names_its_pods_folder_and_outlives_the_agent() {
     let cluster = Cluster::start("--nodes 1 --gpus 2");
-    let script = |name: &str| {
-        format!("ps -o ppid= -p $PPID | tr -d ' ' > {name}; until test -e go; do sleep 0.05; done")
-    };
-    cluster.submit("first -g 1", &script("first"));
-    let helper = cluster.pid_in("first");
-    assert_ne!(helper, cluster.pid_of("node-1"));
-    signal(helper, Signal::SIGKILL);
-    wait_until("the helper to end", || !is_alive(helper));
+    let names = ["first", "second"];
+    let shims = names.map(|name| {
+        let script = format!("echo $PPID > {name}; until test -e go; do sleep 0.05; done");
+        cluster.submit(&format!("{name} -g 1"), &script);
+        cluster.pid_in(name)
+    });
+    for shim in shims {
+        let command_line = std::fs::read_to_string(format!("/proc/{shim}/cmdline")).unwrap();
+        let folder = command_line.strip_prefix("allot\0shim\0").unwrap().trim_end_matches('\0');
+        let recorded_pid = std::fs::read_to_string(format!("{folder}/lock")).unwrap();
+        assert_eq!(recorded_pid.trim(), shim.to_string());
+    }
 
-    cluster.submit("second -g 1", &script("second"));
-    let next_helper = cluster.pid_in("second");
-    assert_ne!(next_helper, helper);
-    signal(cluster.pid_of("node-1"), Signal::SIGKILL);
-    wait_until("the helper to end with its agent", || !is_alive(next_helper));
+    let agent = cluster.pid_of("node-1");
+    signal(agent, Signal::SIGKILL);
+    wait_until("the agent to end", || !is_alive(agent));
+    assert!(shims.into_iter().all(is_alive));
     cluster.touch("go");
-    for name in ["first", "second"] {
+    for name in names {
         assert_eq!(cluster.reach("Completed", name)["pods"][0]["attempt"], 1);
     }
 }

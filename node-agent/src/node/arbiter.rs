@@ -351,10 +351,7 @@ impl Arbiter {
 fn requeue(run: &Run, pids: &[i32], why: String) {
     tracing::warn!("{} is requeued: {why}", run.launch.pod_name());
     run.folder.record_kill(&Finding::new(codes::SWAP_FAILED, why, "")).ok();
-    run.folder
-        .shepherd()
-        .filter(|_| run.folder.is_tended())
-        .map(|shepherd| kill(shepherd, Signal::SIGTERM));
+    run.folder.shim().filter(|_| run.folder.is_tended()).map(|shim| kill(shim, Signal::SIGTERM));
     for pid in pids.iter().filter(|pid| run.has_process(**pid)) {
         kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
     }

@@ -49,13 +49,12 @@ use crate::{
     pods::{
         self,
         folder::{Exit, Folder, PASSABLE},
-        forker::Forker,
         gang::overlay,
         hook,
         launch::Launch,
         network, serve,
         tree::{self, Member, Table},
-        watch::{Progress, Shepherd},
+        watch::{Progress, Shim},
     },
     reconcile::RunKey,
     sharing::counts::Counts,
@@ -83,7 +82,6 @@ pub struct Node {
     /// The doctor has none, and so can run beside an agent.
     pods: Option<Pods>,
     cgroups: Result<Cgroups, String>,
-    forker: Forker,
     storage_classes: StorageClasses,
     machine: Mutex<Machine>,
     gpus: Mutex<Gpus>,
@@ -131,15 +129,15 @@ impl Run {
         self.launch.assignment.gpus.iter().any(|gpu| gpu.request_bytes > 0)
     }
 
-    /// Of a process with this `/proc/PID/cgroup`. It goes by that, which for a container has its id, or else by the shepherd.
+    /// Of a process with this `/proc/PID/cgroup`. It goes by that, which for a container has its id, or else by the shim.
     fn owns(&self, pid: i32, cgroups: &str) -> bool {
         match &self.launch.cgroup {
             Some(cgroup) => cgroup.holds(cgroups),
             None => match self.folder.state() {
                 state if state.container.is_empty() => self
                     .folder
-                    .shepherd()
-                    .is_some_and(|shepherd| tree::is_beneath(Pid::from_raw(pid), shepherd)),
+                    .shim()
+                    .is_some_and(|shim| tree::is_beneath(Pid::from_raw(pid), shim)),
                 state => cgroups.contains(&state.container),
             },
         }
@@ -151,9 +149,9 @@ impl Run {
         if !self.folder.is_tended() {
             return Vec::new();
         }
-        match (&self.launch.engine, self.folder.shepherd()) {
+        match (&self.launch.engine, self.folder.shim()) {
             (Some(_), _) => table.members(self.folder.state().container_pid, true),
-            (None, Some(shepherd)) => table.members(shepherd.as_raw(), false),
+            (None, Some(shim)) => table.members(shim.as_raw(), false),
             (None, None) => Vec::new(),
         }
     }
@@ -218,7 +216,6 @@ impl Node {
             arbiter: Arc::new(Arbiter::new(settings.swap_timeout, counts.clone())),
             counts,
             cgroups: Cgroups::find().map_err(|error| error.to_string()),
-            forker: Forker::default(),
             storage_classes: StorageClasses::watch(&settings.storage_class),
             machine: Mutex::default(),
             gpus: Mutex::new(Gpus::new(&identity.folder)),
@@ -290,17 +287,17 @@ impl Node {
             .flat_map(|assignment| &assignment.gpus)
             .map(|gpu| gpu.uuid.clone())
             .collect();
-        let shepherd = match assignment.filter(|assignment| self.should_start(key, assignment)) {
+        let shim = match assignment.filter(|assignment| self.should_start(key, assignment)) {
             Some(assignment) => self.start(key, assignment, supplies).await.map(Some),
             None => Ok(None),
         };
         let run = lock(&self.runs).get(&key).cloned();
-        let mut end = match shepherd {
-            Ok(shepherd) => {
+        let mut end = match shim {
+            Ok(shim) => {
                 let ((pass_on, passed_on), never) = (oneshot::channel(), Notify::new());
                 let noted = run.as_ref().map_or(&never, |run| &run.noted);
                 tokio::select! {
-                    end = pods::watch::see_through(&folder, shepherd, passed_on, noted, &tell) => end,
+                    end = pods::watch::see_through(&folder, shim, passed_on, noted, &tell) => end,
                     end = self.time_the_stop(run.as_deref(), stop, pass_on) => end,
                     () = records_are_lost(&folder) => Exit::interrupted(true).end,
                 }
@@ -375,7 +372,7 @@ impl Node {
         key: RunKey,
         assignment: Assignment,
         supplies: anyhow::Result<Supplies>,
-    ) -> anyhow::Result<Shepherd> {
+    ) -> anyhow::Result<Shim> {
         let Supplies { secrets, files, upload } = supplies?;
         let folder = self.folder(key);
         let mut launch = self.plan(key, assignment)?;
@@ -409,7 +406,7 @@ impl Node {
             self.arbiter.take_up(key, &run)?;
             folder.record_launch(&launch)?;
         }
-        Ok(pods::watch::spawn(&self.forker, &folder, held, &secrets).await?)
+        Ok(pods::watch::spawn(&folder, held, &secrets).await?)
     }
 
     /// Tells a pod of the peers that its gang has now, once it has started.

@@ -244,7 +244,7 @@ impl Node {
                     (share.request_bytes, share.request_bytes)
                 }
             };
-            let is_new = !overseer.seen.contains(key) && run.folder.shepherd().is_none();
+            let is_new = !overseer.seen.contains(key) && run.folder.shim().is_none();
             let used_before = (!is_new)
                 .then(|| before.get(&(*key, device.uuid.clone())).copied().unwrap_or(used));
             Some(((*key, run.clone()), Tenant { request, limit, used, used_before }))
@@ -253,7 +253,7 @@ impl Node {
         let gpu_bytes = lock(&self.gpus).device(&device.uuid).map_or(0, |own| own.memory_bytes);
         for (place, verdict) in judge(gpu_bytes, device.free_bytes, &tenants) {
             let (key, run) = &sharers[place];
-            // First, so that the shepherd finds it when the pod dies of the kill.
+            // First, so that the shim finds it when the pod dies of the kill.
             let used = processes(*key).map(|(_, bytes)| bytes).sum();
             run.folder.record_kill(&explain(verdict, &Tenant { used, ..tenants[place] })).ok();
             // A process can be listed again before it has died.

@@ -28,7 +28,7 @@ const COMMON_GROUP: u32 = 100;
 
 const RDMA_CONNECTIONS: &str = "/dev/infiniband/rdma_cm";
 
-/// No other node would do better. Any other error before a pod has a shepherd is the node's, and the pod queues again.
+/// No other node would do better. Any other error before a pod has a shim is the node's, and the pod queues again.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct PodsOwnFault(pub String);

@@ -118,9 +118,7 @@ impl Sampling {
     ) -> PodSample {
         let tally = match run.launch.engine {
             Some(_) => table.tally(state.container_pid, true),
-            None => {
-                run.folder.shepherd().and_then(|shepherd| table.tally(shepherd.as_raw(), false))
-            }
+            None => run.folder.shim().and_then(|shim| table.tally(shim.as_raw(), false)),
         };
         let in_cgroup = run.launch.cgroup.as_ref().and_then(|cgroup| cgroup.memory_in_use());
         let memory = in_cgroup.or(tally.map(|own| own.resident_bytes)).map(|bytes| bytes as f64);

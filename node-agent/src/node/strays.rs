@@ -1,6 +1,6 @@
 //! Finding and stopping pods whose records are gone, so that their GPUs are never given out twice.
 //!
-//! A run is normally known by its folder. Without that, it is recognised in two ways. Its shepherd still has the deleted
+//! A run is normally known by its folder. Without that, it is recognised in two ways. Its shim still has the deleted
 //! lock file open. And its token, which is in its processes' environment and in the names of its cgroup and container,
 //! starts with a digest of the agent's folder and one of the node's login. Either digest is enough, since an operator
 //! who has lost one may have replaced the other.
@@ -75,7 +75,7 @@ impl Node {
         };
         let launches: Vec<_> = tokens.into_iter().map(launch_of).collect();
         let runs = Pods::runs_in(&self.identity.folder);
-        if !launches.is_empty() || !tree::shepherds_without_record(&runs).is_empty() {
+        if !launches.is_empty() || !tree::shims_without_record(&runs).is_empty() {
             tracing::warn!(
                 "pods are running that {} has no record of; stopping them",
                 runs.display()
@@ -85,18 +85,18 @@ impl Node {
     }
 }
 
-/// Returns once no process of these launches, or of a shepherd whose folder was in `records`, is left.
+/// Returns once no process of these launches, or of a shim whose folder was in `records`, is left.
 pub(super) async fn stop(records: &Path, launches: &[Launch], grace: Duration) {
-    let shepherds = tree::shepherds_without_record(records);
+    let shims = tree::shims_without_record(records);
     let remaining = || -> Vec<Pid> {
         let marks: Vec<_> = launches.iter().map(Launch::mark).collect();
-        tree::marked_or_beneath(&marks, &tree::shepherds_without_record(records))
+        tree::marked_or_beneath(&marks, &tree::shims_without_record(records))
     };
-    // A shepherd passes the signal on, and no process should get it twice.
+    // A shim passes the signal on, and no process should get it twice.
     let unattended = remaining()
         .into_iter()
-        .filter(|pid| !shepherds.iter().any(|shepherd| tree::is_beneath(*pid, *shepherd)));
-    for pid in unattended.chain(shepherds.iter().copied()) {
+        .filter(|pid| !shims.iter().any(|shim| tree::is_beneath(*pid, *shim)));
+    for pid in unattended.chain(shims.iter().copied()) {
         kill(pid, Signal::SIGTERM).ok();
     }
     let kill_at = Instant::now() + grace;

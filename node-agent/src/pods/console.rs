@@ -17,7 +17,7 @@ use rustix::{
     termios::{Winsize, tcsetwinsize},
 };
 
-/// The program's ends, or the shepherd's.
+/// The program's ends, or the shim's.
 pub struct Ends {
     pub input: OwnedFd,
     pub output: OwnedFd,
@@ -25,7 +25,7 @@ pub struct Ends {
 }
 
 impl Ends {
-    /// The shepherd's, and then the program's.
+    /// The shim's, and then the program's.
     pub fn pairs(terminal: Option<&Terminal>) -> io::Result<(Self, Self)> {
         let Some(size) = terminal else {
             let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
@@ -46,7 +46,7 @@ impl Ends {
         Ok((Self { input: ours.try_clone()?, output: ours, errors: io::pipe()?.0.into() }, theirs))
     }
 
-    /// For the pod's own program, whose output goes to the sink. The first is the shepherd's end of its input.
+    /// For the pod's own program, whose output goes to the sink. The first is the shim's end of its input.
     pub fn of_pod(spec: &WorkloadSpec, sink: &PipeWriter) -> io::Result<(OwnedFd, Self)> {
         if !spec.tty() {
             let (theirs, ours) = io::pipe()?;

@@ -1,7 +1,7 @@
 //! Giving up all that a host process may not have, and then becoming its program.
 //!
-//! The pod's own program starts from a fork of the shepherd, which saves loading the binary again. A visitor's starts from a
-//! helper, so that the shepherd never waits for a process that the pod could stop.
+//! The pod's own program starts from a fork of the shim, which saves loading the binary again. A visitor's starts from a
+//! helper, so that the shim never waits for a process that the pod could stop.
 
 use std::{
     convert::Infallible,
@@ -111,7 +111,7 @@ pub fn fork_into(
 ) -> anyhow::Result<Pid> {
     // The child's end closes by itself when the program starts.
     let (mut complaints, mut complain) = io::pipe()?;
-    // SAFETY: the shepherd's other threads only move output, and the one lock that they share with the child is the
+    // SAFETY: the shim's other threads only move output, and the one lock that they share with the child is the
     // allocator's, which the C library frees across a fork.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
         let streams =
@@ -119,7 +119,7 @@ pub fn fork_into(
         let Err(error) =
             streams.map_err(anyhow::Error::from).and_then(|()| enter(folder, launch, entry));
         complain.write_all(&serde_json::to_vec(&Complaint::of(&error)).unwrap_or_default()).ok();
-        // SAFETY: it ends the process, and runs none of the shepherd's handlers.
+        // SAFETY: it ends the process, and runs none of the shim's handlers.
         unsafe { nix::libc::_exit(126) }
     };
     drop((complain, ends));
@@ -138,7 +138,7 @@ pub fn fork_into(
 
 fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infallible> {
     let spec = launch.spec();
-    // In a group of its own, or a script's `kill 0` would reach the shepherd.
+    // In a group of its own, or a script's `kill 0` would reach the shim.
     if entry.has_terminal {
         setsid()?;
         rustix::process::ioctl_tiocsctty(io::stdout())?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::GANG_SECRET;
 
-use super::{gang::Peers, hook, secrets, shepherd::Pod, starter, upload};
+use super::{gang::Peers, hook, secrets, shim::Pod, starter, upload};
 
 pub type Variables = BTreeMap<String, Vec<u8>>;
 

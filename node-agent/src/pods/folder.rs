@@ -1,10 +1,10 @@
-//! One run's folder, `PLACEDAT-WORKLOAD-POD-ATTEMPT`. It is all that the agent and the shepherd share.
+//! One run's folder, `PLACEDAT-WORKLOAD-POD-ATTEMPT`. It is all that the agent and the shim share.
 //!
 //! | File | Holds |
 //! |---|---|
 //! | `launch.pb` | What to run. It is written before anything starts, so no attempt starts twice |
-//! | `lock` | The shepherd's process id, once it can be told to stop. It is locked for as long as the shepherd lives |
-//! | `state.pb` | How far the shepherd has got |
+//! | `lock` | The shim's process id, once it can be told to stop. It is locked for as long as the shim lives |
+//! | `state.pb` | How far the shim has got |
 //! | `killed.pb` | Why the agent last killed one of its processes |
 //! | `idle` | That its GPUs have done nothing for as long as they may |
 //! | `swapped` | The processes whose GPU memory is in host memory, or may be |
@@ -12,12 +12,12 @@
 //! | `output.N` | The output, in segments |
 //! | `exit.pb` | How the run ended, once its last process is gone |
 //! | `exit.pb.new` | Room for that record, so that it can be written on a full disk |
-//! | `door` | The shepherd's socket, for tunnels |
+//! | `door` | The shim's socket, for tunnels |
 //! | `start/` | What its container sees as `/.allot` |
 //! | `scratch/` | Its empty folders, repositories and files on their way to a bucket |
 //! | `home/` | The home of a pod that does not keep its home. Kept files are in a [`crate::files::FilesFolder`] |
 //!
-//! An agent and a shepherd may be of different versions, so the records are protobuf, which passes over new fields.
+//! An agent and a shim may be of different versions, so the records are protobuf, which passes over new fields.
 
 use std::{
     fs::{self, DirBuilder, File},
@@ -195,14 +195,14 @@ impl Folder {
         self.write("state.pb", &state.encode_to_vec())
     }
 
-    /// It is the shepherd's only while the folder is tended.
-    pub fn shepherd(&self) -> Option<Pid> {
+    /// It is the shim's only while the folder is tended.
+    pub fn shim(&self) -> Option<Pid> {
         let line = fs::read_to_string(self.0.join("lock")).ok()?;
         line.strip_suffix('\n')?.parse().ok().filter(|pid| *pid > 1).map(Pid::from_raw)
     }
 
     /// It is not in the state, which a plain pod then records only once. Replacing a file makes ext4 write it out.
-    pub fn record_shepherd(&self, pid: Pid) -> io::Result<()> {
+    pub fn record_shim(&self, pid: Pid) -> io::Result<()> {
         File::options()
             .append(true)
             .open(self.0.join("lock"))?

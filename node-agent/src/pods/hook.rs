@@ -12,9 +12,7 @@ use allot_bus_schemas::{Enforcement, Finding, Sharing, codes};
 use serde_json::Value;
 use tokio::{net::UnixListener, process::Command};
 
-use super::{
-    environment::Variables, folder::Folder, launch::Launch, mounts, shepherd::Pod, starter,
-};
+use super::{environment::Variables, folder::Folder, launch::Launch, mounts, shim::Pod, starter};
 use crate::{machine::engine::Engine, sharing::wire};
 
 /// Empty where there is none for the processor.

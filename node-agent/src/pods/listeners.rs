@@ -42,7 +42,7 @@ pub enum Listeners {
 
 pub enum Processes {
     /// Those of a host process's pod.
-    BeneathShepherd,
+    BeneathShim,
     /// Those in the PID namespace that this link in `/proc` names.
     InContainer(PathBuf),
 }
@@ -101,7 +101,7 @@ impl Listeners {
 impl Processes {
     fn list(&self) -> Vec<Pid> {
         match self {
-            Self::BeneathShepherd => {
+            Self::BeneathShim => {
                 let members = Table::read(&mut HashSet::new()).members(Pid::this().as_raw(), false);
                 members.into_iter().map(|member| member.pid).collect()
             }

@@ -1,13 +1,12 @@
-//! The node's runs: each has a folder, and a shepherd process that outlives the agent.
+//! The node's runs: each has a folder, and a shim process that outlives the agent.
 
 mod console;
 mod container;
-pub mod door;
 pub mod enter;
 mod environment;
+pub mod exec_socket;
 pub mod firewall;
 pub mod folder;
-pub mod forker;
 pub mod gang;
 pub mod hook;
 mod host_view;
@@ -22,7 +21,7 @@ mod process;
 mod readiness;
 pub mod secrets;
 pub mod serve;
-pub mod shepherd;
+pub mod shim;
 mod starter;
 pub mod storage;
 mod tidy;

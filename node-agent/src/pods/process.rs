@@ -1,4 +1,4 @@
-//! A pod as processes of the host, beneath their shepherd.
+//! A pod as processes of the host, beneath their shim.
 
 use std::{
     fs::File,
@@ -26,15 +26,16 @@ use tokio::{
 
 use super::{
     console::Ends,
-    door::{self, Inside},
     enter::{self, Entry},
-    environment, firewall,
+    environment,
+    exec_socket::{self, Inside},
+    firewall,
     folder::Exit,
     gang::Peers,
     hook,
     listeners::{Listeners, Processes},
     network, readiness,
-    shepherd::{Ending, Pod},
+    shim::{Ending, Pod},
     starter, tree,
 };
 use crate::{Helper, lock};
@@ -59,7 +60,7 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
         None => {
             let uid = if launch.switch_user { launch.user().uid() } else { geteuid().as_raw() };
             firewall::on_node::install(pod, uid).await?;
-            Listeners::on_node(Processes::BeneathShepherd, uid)
+            Listeners::on_node(Processes::BeneathShim, uid)
         }
     });
 
@@ -68,7 +69,7 @@ pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyh
     let children = unix::signal(SignalKind::child())?;
     let (main, input) = start(pod, sink)?;
     // Without a door it runs all the same.
-    door::open(
+    exec_socket::listen(
         pod,
         Inside { listeners: listeners.clone(), container: None, input: input.into(), engine: None },
     )
@@ -94,7 +95,7 @@ fn start(pod: &Pod, sink: &PipeWriter) -> anyhow::Result<(Pid, Option<OwnedFd>)>
     Ok((main, (has_input || has_terminal).then_some(input)))
 }
 
-/// A visitor's program. `input` is the shepherd's end of that in `theirs`.
+/// A visitor's program. `input` is the shim's end of that in `theirs`.
 pub fn spawn(pod: &Pod, entry: &Entry, input: &OwnedFd, theirs: Ends) -> io::Result<Pid> {
     let (read, write) = match entry.has_terminal {
         true => io::pipe().map(|(read, write)| (read.into(), write.into()))?,
@@ -108,10 +109,10 @@ pub fn spawn(pod: &Pod, entry: &Entry, input: &OwnedFd, theirs: Ends) -> io::Res
     Ok(Pid::from_raw(child.id().cast_signed()))
 }
 
-/// Its exit code. The shepherd reaps all its children in one place.
-pub fn await_visitor(pod: &Pod, process: Pid) -> oneshot::Receiver<i32> {
+/// Its exit code. The shim reaps all its children in one place.
+pub fn await_exec(pod: &Pod, process: Pid) -> oneshot::Receiver<i32> {
     let (tell, told) = oneshot::channel();
-    lock(&pod.guests).insert(process, tell);
+    lock(&pod.exec_waiters).insert(process, tell);
     told
 }
 
@@ -141,10 +142,11 @@ async fn watch(
                 continue;
             }
             status => {
-                let guest = status.ok().and_then(|status| lock(&pod.guests).remove(&status.pid()?));
+                let guest =
+                    status.ok().and_then(|status| lock(&pod.exec_waiters).remove(&status.pid()?));
                 guest.and_then(|guest| guest.send(ending(status.ok(), false).exit_code).ok());
                 // One that a real-time signal ended.
-                lock(&pod.guests)
+                lock(&pod.exec_waiters)
                     .retain(|process, _| status.is_ok() || kill(*process, None).is_ok());
                 continue;
             }

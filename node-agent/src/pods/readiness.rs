@@ -5,7 +5,7 @@ use std::{sync::Arc, thread, time::Duration};
 use allot_bus_schemas::{Finding, Probe, ProbeHandler, Readiness, Scheme, TcpSocket, codes};
 use anyhow::{Context, ensure};
 
-use super::{launch::Launch, listeners::Listeners, shepherd::Pod};
+use super::{launch::Launch, listeners::Listeners, shim::Pod};
 
 /// Requests may be waiting for a replica, so its port is tried often at first.
 const AWAIT_PORT_EVERY: Duration = Duration::from_millis(50);
@@ -23,7 +23,7 @@ pub fn probe_of(launch: &Launch) -> Option<Probe> {
     }))
 }
 
-/// It goes on, if the pod has one, for as long as the shepherd does.
+/// It goes on, if the pod has one, for as long as the shim does.
 pub fn probe(pod: &Arc<Pod>, listeners: Arc<Listeners>) {
     let Some(mut probe) = probe_of(&pod.launch) else { return };
     let handler = probe.handler.get_or_insert_default();

@@ -11,7 +11,7 @@ use tokio::{io::AsyncWriteExt, net::unix::pipe};
 
 use super::{
     enter::GROUP_UMASK, environment::Variables, folder::Folder, gang::Peers, launch::Launch,
-    shepherd::Pod,
+    shim::Pod,
 };
 
 const PROGRAM: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/starter"));

@@ -13,8 +13,8 @@ use nix::{
     unistd::Pid,
 };
 
-/// What a shepherd is called in the process table.
-pub const SHEPHERD_NAME: &CStr = c"allot-shepherd";
+/// What a shim is called in the process table.
+pub const SHIM_NAME: &CStr = c"allot-shepherd";
 
 #[derive(Clone, Copy)]
 struct Process {
@@ -146,13 +146,13 @@ pub fn values_in_environments(variable: &str) -> BTreeSet<String> {
     all_pids().filter_map(value).collect()
 }
 
-/// The shepherds of this user whose lock was beneath `records`, and has been deleted. It is their standard input.
-pub fn shepherds_without_record(records: &Path) -> Vec<Pid> {
+/// The shims of this user whose lock was beneath `records`, and has been deleted. It is their standard input.
+pub fn shims_without_record(records: &Path) -> Vec<Pid> {
     let is_one = |pid: &i32| {
         let process = Path::new("/proc").join(pid.to_string());
         let lock = process.join("fd/0");
         fs::read(process.join("comm"))
-            .is_ok_and(|name| name.trim_ascii_end() == SHEPHERD_NAME.to_bytes())
+            .is_ok_and(|name| name.trim_ascii_end() == SHIM_NAME.to_bytes())
             && fs::metadata(&process)
                 .is_ok_and(|metadata| metadata.uid() == nix::unistd::geteuid().as_raw())
             && fs::read_link(&lock).is_ok_and(|path| path.starts_with(records))

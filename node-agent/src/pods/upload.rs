@@ -15,7 +15,7 @@ use anyhow::{Context, ensure};
 use flate2::read::GzDecoder;
 use tar::EntryType;
 
-use super::shepherd::Pod;
+use super::shim::Pod;
 use crate::files::Part;
 
 pub const IN_CONTAINER: &str = "/upload";

@@ -1,23 +1,24 @@
-//! The agent's side of a run: following its shepherd to the end, and cleaning up if there is none.
+//! The agent's side of a run: following its shim to the end, and cleaning up if there is none.
 
-use std::{fs::File, io, time::Duration};
+use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
 
 use allot_bus_schemas::{PodEnd, PodSecrets, PodStatus};
 use nix::sys::signal::{Signal, kill};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
+    process::Command,
     sync::{Notify, oneshot},
     time::sleep,
 };
 
 use super::{
     folder::{Exit, Folder},
-    forker::Forker,
     hook, release, secrets, tree,
 };
+use crate::Helper;
 
-/// A shepherd that the agent did not start has no socket to it, so it is polled.
+/// A shim that the agent did not start has no socket to it, so it is polled.
 const POLL_ADOPTED: Duration = Duration::from_millis(200);
 const POLL_BRIEFLY: Duration = Duration::from_millis(10);
 
@@ -31,37 +32,52 @@ pub enum Progress {
 }
 
 /// Its socket, on which it writes a byte at each change of its state.
-pub struct Shepherd(UnixStream);
+pub struct Shim(UnixStream);
 
-pub async fn spawn(
-    forker: &Forker,
-    folder: &Folder,
-    lock: File,
-    secrets: &PodSecrets,
-) -> io::Result<Shepherd> {
-    let mut socket = forker.fork(folder, lock).await?;
+/// Starts the shim of a run, and sends it the pod's secrets.
+///
+/// The shim's standard input is the folder's `lock`, so the lock is held from before the shim
+/// exists until it is gone. Its standard output is a socket to the agent. The secrets go over that
+/// socket, so that they are never on disk or on a command line.
+pub async fn spawn(folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Result<Shim> {
+    let (agent_end, shim_end) = std::os::unix::net::UnixStream::pair()?;
+    agent_end.set_nonblocking(true)?;
+    let mut socket = UnixStream::from_std(agent_end)?;
+
+    // The command is dropped with this statement, which closes the agent's copies of the lock and
+    // of the shim's end of the socket.
+    let mut child = Command::from(Helper::Shim { folder: folder.path().to_owned() }.command())
+        .env_remove("ALLOT_JOIN_TOKEN")
+        .stdin(lock)
+        .stdout(OwnedFd::from(shim_end))
+        .stderr(Stdio::null())
+        .spawn()?;
+    // The wait only prevents a zombie. The shim records how the pod ended in the folder.
+    tokio::spawn(async move { child.wait().await });
+
     socket.write_all(&secrets::framed(secrets)).await?;
-    socket.shutdown().await.map(|()| Shepherd(socket))
+    socket.shutdown().await?;
+    Ok(Shim(socket))
 }
 
 /// Tells how the run stands until it has ended, but not the end. `noted` is notified when the agent has recorded something.
 pub async fn see_through(
     folder: &Folder,
-    mut shepherd: Option<Shepherd>,
+    mut shim: Option<Shim>,
     stop: oneshot::Receiver<()>,
     noted: &Notify,
     tell: &impl Fn(Progress),
 ) -> PodEnd {
-    let watched = shepherd.is_some() || folder.is_tended();
+    let watched = shim.is_some() || folder.is_tended();
     let changed = Notify::new();
     tokio::select! {
-        () = outlive(folder, shepherd.as_mut(), &changed) => {}
+        () = outlive(folder, shim.as_mut(), &changed) => {}
         () = relay_status(folder, [&changed, noted], tell) => {}
         () = relay_stop(folder, stop) => {}
     }
     let exit = match folder.exit() {
         Some(exit) => exit,
-        None => clean_up_after_shepherd(folder, watched).await,
+        None => clean_up_after_shim(folder, watched).await,
     };
     tell(Progress::Stands { started: exit.started, status: status_of(folder).1 });
     exit.end
@@ -78,9 +94,9 @@ fn status_of(folder: &Folder) -> (bool, PodStatus) {
     (state.started, state.status)
 }
 
-/// Returns once the shepherd is gone.
-async fn outlive(folder: &Folder, shepherd: Option<&mut Shepherd>, changed: &Notify) {
-    if let Some(Shepherd(socket)) = shepherd {
+/// Returns once the shim is gone.
+async fn outlive(folder: &Folder, shim: Option<&mut Shim>, changed: &Notify) {
+    if let Some(Shim(socket)) = shim {
         while socket.read_u8().await.is_ok() {
             changed.notify_one();
         }
@@ -114,12 +130,12 @@ async fn relay_status(folder: &Folder, [changed, noted]: [&Notify; 2], tell: &im
     }
 }
 
-/// Never returns. The shepherd keeps the time of the grace period, so that it runs out even without an agent.
+/// Never returns. The shim keeps the time of the grace period, so that it runs out even without an agent.
 async fn relay_stop(folder: &Folder, stop: oneshot::Receiver<()>) {
     if stop.await.is_ok() {
         while folder.is_tended() {
-            if let Some(shepherd) = folder.shepherd() {
-                kill(shepherd, Signal::SIGTERM).ok();
+            if let Some(shim) = folder.shim() {
+                kill(shim, Signal::SIGTERM).ok();
                 break;
             }
             sleep(POLL_BRIEFLY).await;
@@ -128,13 +144,13 @@ async fn relay_stop(folder: &Folder, stop: oneshot::Receiver<()>) {
     std::future::pending().await
 }
 
-/// The shepherd was killed, the machine restarted, or the run never began. No process of it may keep a GPU.
+/// The shim was killed, the machine restarted, or the run never began. No process of it may keep a GPU.
 ///
-/// The shepherd's id is that of the run's session, but unless it was `watched` until just now it may be another's by now.
-async fn clean_up_after_shepherd(folder: &Folder, watched: bool) -> Exit {
+/// The shim's id is that of the run's session, but unless it was `watched` until just now it may be another's by now.
+async fn clean_up_after_shim(folder: &Folder, watched: bool) -> Exit {
     if let Ok(launch) = folder.launch() {
         // These include the engine's and the plugins' processes that were at work for it.
-        while tree::kill_orphans(&launch.mark(), folder.shepherd().filter(|_| watched)) > 0 {
+        while tree::kill_orphans(&launch.mark(), folder.shim().filter(|_| watched)) > 0 {
             sleep(POLL_BRIEFLY).await;
         }
         release(folder, &launch)

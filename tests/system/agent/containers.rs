@@ -345,7 +345,7 @@ fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
 }
 
 #[test]
-fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_its_shepherd() {
+fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_its_shim() {
     on_a_machine(&PODMAN, |machine| {
         machine.add_gpus(2);
         machine.add_image("podman");

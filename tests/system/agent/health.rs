@@ -120,11 +120,11 @@ fn a_node_takes_no_work_while_its_disk_is_full_or_a_pod_is_stuck() {
         machine.finish("waits", "Completed");
 
         machine.submit("stuck --termination-grace-period 0", "echo $PPID; exec sleep 300");
-        let shepherd = machine.output("stuck", 1)[0].parse().unwrap();
-        signal(shepherd, Signal::SIGSTOP);
+        let shim = machine.output("stuck", 1)[0].parse().unwrap();
+        signal(shim, Signal::SIGSTOP);
         machine.cluster.ask("workload delete stuck");
         wait_until("the pod to be reported", || is_unfit_for("pod-stuck"));
-        signal(shepherd, Signal::SIGCONT);
+        signal(shim, Signal::SIGCONT);
         machine.complete("at-last", "true");
     });
 }

@@ -102,13 +102,13 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
         let mut agent =
             machine.agent("--nic nvidia.com/sriov_resource=vf0,nvidia.com/sriov_resource=vf1");
         machine.submit(&format!("w {ATTACHED}"), "echo $PPID; exec sleep 300");
-        let shepherd = machine.output("w", 1)[0].parse().unwrap();
+        let shim = machine.output("w", 1)[0].parse().unwrap();
         machine.sh("rmdir /sys/class/net/vf0");
         agent.restart();
         assert_eq!(machine.node()["extendedResources"]["nvidia.com/sriov_resource"], 2);
 
         agent.kill();
-        signal(shepherd, Signal::SIGKILL);
+        signal(shim, Signal::SIGKILL);
         machine.cluster.ask("workload delete w");
         assert!(!all_is_given_back(machine));
         agent.restart();
@@ -132,9 +132,9 @@ fn a_network_is_detached_after_a_crash_and_after_a_failed_start() {
         machine.sh("sed -i 's,18.0.0,18.0.0/24,' networks/rail.conflist");
         agent.restart();
         machine.submit(&format!("rebooted {ATTACHED}"), "echo $PPID; exec sleep 300");
-        let shepherd = machine.output("rebooted", 1)[0].parse().unwrap();
+        let shim = machine.output("rebooted", 1)[0].parse().unwrap();
         agent.kill();
-        signal(shepherd, Signal::SIGKILL);
+        signal(shim, Signal::SIGKILL);
         machine.sh("umount /run/allot/*/net; rm -r /run/allot/*");
         machine.cluster.ask("workload delete rebooted");
         agent.restart();

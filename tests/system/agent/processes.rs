@@ -11,7 +11,7 @@ use crate::system::cluster::{is_alive, signal, text, wait_until};
 /// In cgroup v2 an agent that shares its cgroup with the test has no controllers, unless that is the root.
 const CONTROLLERS: &str = "grep -qE :memory:|^0::/$ /proc/self/cgroup";
 
-/// A daemon that has left its session, its environment and its parent behind, and then its shepherd is killed too.
+/// A daemon that has left its session, its environment and its parent behind, and then its shim is killed too.
 fn assert_confined_and_wholly_ended(machine: &Machine) {
     machine.add_gpus(3);
     let _agent = machine.agent("--exclude-gpus GPU-2");

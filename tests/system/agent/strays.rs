@@ -19,28 +19,28 @@ fn with_identity_outside_its_folder(machine: &Machine, flags: &str) -> std::proc
     machine.agent_command("n", &format!("{FLAGS} {flags}"))
 }
 
-/// Returns the process and the shepherd of the first attempt.
+/// Returns the process and the shim of the first attempt.
 fn start_holder(machine: &Machine) -> (i32, i32) {
     machine.submit("w -g 1 --termination-grace-period 1s", HOLD);
     let line = machine.cluster.lines("out/pids", 1).remove(0);
     machine.cluster.reach("Running", "w");
-    let (process, shepherd) = line.split_once(' ').unwrap();
-    (process.parse().unwrap(), shepherd.parse().unwrap())
+    let (process, shim) = line.split_once(' ').unwrap();
+    (process.parse().unwrap(), shim.parse().unwrap())
 }
 
 #[test]
 fn an_agent_that_starts_without_its_folder_stops_what_still_runs() {
-    for kills_shepherd in [false, true] {
+    for kills_shim in [false, true] {
         on_a_machine(&[], |machine| {
             let command = with_identity_outside_its_folder(
                 machine,
                 "--host-processes --container-engine none",
             );
             let mut agent = machine.start_agent("n", command);
-            let (process, shepherd) = start_holder(machine);
+            let (process, shim) = start_holder(machine);
             agent.kill();
-            if kills_shepherd {
-                signal(shepherd, Signal::SIGKILL);
+            if kills_shim {
+                signal(shim, Signal::SIGKILL);
             }
             machine.sh("rm -r n");
             agent.restart();

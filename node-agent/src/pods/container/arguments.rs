@@ -23,7 +23,7 @@ use crate::{
     pods::{
         gang::Peers,
         launch::Launch,
-        shepherd::Pod,
+        shim::Pod,
         starter::{self, Feed},
     },
 };

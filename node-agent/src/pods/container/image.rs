@@ -18,7 +18,7 @@ use tokio::process::Command;
 use super::image_access::ImageAccess;
 use crate::{
     machine::engine::Engine,
-    pods::{secrets::credential_text, shepherd::Pod, storage::SCRATCH},
+    pods::{secrets::credential_text, shim::Pod, storage::SCRATCH},
 };
 
 const PULL_TIMEOUT: Duration = Duration::from_secs(3_600);

@@ -20,7 +20,7 @@ use crate::{
         worker::{self, Job, Task},
     },
     machine::engine::Engine,
-    pods::{environment, shepherd::Pod, starter, upload},
+    pods::{environment, shim::Pod, starter, upload},
 };
 
 /// The home of a container with `createHomeDir`, or of a workspace whose user has none in the image.

@@ -21,13 +21,13 @@ use tokio::{
 
 use super::{
     console::Ends,
-    door::{self, Inside},
     environment,
+    exec_socket::{self, Inside},
     folder::Exit,
     hook,
     launch::Launch,
     readiness,
-    shepherd::{Ending, Pod},
+    shim::{Ending, Pod},
     starter::{self, Feed},
     storage,
 };
@@ -163,7 +163,7 @@ async fn start(
             input: has_input.then_some(input).into(),
             engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
         };
-        door::open(pod, inside).ok();
+        exec_socket::listen(pod, inside).ok();
     }
     pod.note(|state| {
         state.container_layer =

@@ -16,7 +16,7 @@ use crate::pods::{
     launch::Launch,
     listeners::{Listeners, Processes},
     network,
-    shepherd::Pod,
+    shim::Pod,
 };
 
 /// The spec's ports, each with the node's port that the engine has published it on.

@@ -12,7 +12,7 @@ use anyhow::Context;
 use super::{NoFirewall, Opening, family_of, load, set_of};
 use crate::{
     machine::fabric,
-    pods::{gang::overlay, launch::Launch, network, ports::PUBLISHED_PORTS, shepherd::Pod},
+    pods::{gang::overlay, launch::Launch, network, ports::PUBLISHED_PORTS, shim::Pod},
 };
 
 /// Call it once the pod has all its networks.

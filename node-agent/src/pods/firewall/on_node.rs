@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use anyhow::Context;
 
 use super::{NoFirewall, load, set_of};
-use crate::pods::{gang::overlay, launch::Launch, shepherd::Pod};
+use crate::pods::{gang::overlay, launch::Launch, shim::Pod};
 
 /// Matches the first packet of a TCP connection, and the answer to it.
 const SYN: &str = "tcp flags & (syn | ack) == syn";

@@ -16,7 +16,7 @@ use crate::{
     pods::{
         mounts::{self, FETCHER_GID},
         secrets::{credential, credential_text},
-        shepherd::Pod,
+        shim::Pod,
     },
 };
 

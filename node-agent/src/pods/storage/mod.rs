@@ -23,7 +23,7 @@ use procfs::{Current, Meminfo};
 pub use s3::finish_uploads;
 use tokio::process::Command;
 
-use super::{launch::Launch, mounts, shepherd::Pod};
+use super::{launch::Launch, mounts, shim::Pod};
 use crate::{
     files::Part,
     machine::{

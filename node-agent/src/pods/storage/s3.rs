@@ -16,7 +16,7 @@ use super::{command, scratch};
 use crate::{
     lock,
     machine::programs::output_of,
-    pods::{mounts, secrets::credential_text, shepherd::Pod},
+    pods::{mounts, secrets::credential_text, shim::Pod},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(60);

@@ -47,7 +47,7 @@ fn a_url_and_a_probe_reach_nothing_but_their_own_workload() {
         let _agent = machine.agent("--exclude-gpus all --container-engine none");
         let [ann, _, bo] = tenants(machine);
         let (idle, port) = ann.start("idle --external-url 8888", "echo $PORT; sleep 600");
-        // A server of root's is one that no firewall rule would keep the shepherd from.
+        // A server of root's is one that no firewall rule would keep the shim from.
         machine.sh("mkdir www; echo impostor > www/index.html");
         let _impostor = machine.serve(7000, "busybox httpd -f -p 7000 -h www");
         bo.start("squatter", &format!("busybox httpd -f -p {port} & sleep 1; echo up; wait"));

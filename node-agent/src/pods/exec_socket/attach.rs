@@ -11,13 +11,13 @@ use tokio::{net::UnixStream, task::spawn_blocking, time::sleep};
 use super::Inside;
 use crate::{
     lock,
-    pods::{console::resize, output, shepherd::Pod},
+    pods::{console::resize, output, shim::Pod},
 };
 
 const POLL: Duration = Duration::from_millis(10);
 
 pub async fn run(pod: &Pod, inside: &Inside, open: &Open, visitor: UnixStream) {
-    let ((mut from, mut to), _stay) = (visitor.into_split(), pod.visitors.subscribe());
+    let ((mut from, mut to), _stay) = (visitor.into_split(), pod.sessions.subscribe());
     let input = async {
         let mut chunk = Chunk { resized: open.terminal.clone(), ..Chunk::default() };
         loop {

@@ -60,10 +60,10 @@ pub struct Pod {
     /// Where each is mounted, and by which process.
     pub buckets: Mutex<Vec<(PathBuf, Child)>>,
     pub ports: Ports,
-    /// Each visitor holds a receiver, so that the shepherd stays a moment for them.
-    pub visitors: watch::Sender<()>,
+    /// Each visitor holds a receiver, so that the shim stays a moment for them.
+    pub sessions: watch::Sender<()>,
     /// Who waits for each visitor's host process.
-    pub guests: Mutex<BTreeMap<Pid, oneshot::Sender<i32>>>,
+    pub exec_waiters: Mutex<BTreeMap<Pid, oneshot::Sender<i32>>>,
     /// Set once the hook library is known to load: what the image preloads itself.
     pub beside_hook: OnceLock<String>,
     state: Mutex<State>,
@@ -98,11 +98,11 @@ pub struct Ending {
 }
 
 pub fn run(folder: Folder) -> anyhow::Result<()> {
-    // First, since an agent that has lost the folder finds the shepherd by this name.
-    prctl::set_name(tree::SHEPHERD_NAME)?;
+    // First, since an agent that has lost the folder finds the shim by this name.
+    prctl::set_name(tree::SHIM_NAME)?;
     let secrets = secrets::receive(io::stdout())?;
     let launch = folder.launch()?;
-    let (buckets, visitors, guests, beside_hook, state) = Default::default();
+    let (buckets, sessions, exec_waiters, beside_hook, state) = Default::default();
     let ports = match Ports::claim(&launch) {
         Ok(ports) => ports,
         Err(error) => return runtime()?.block_on(turn_away(&folder, &launch, &error)),
@@ -113,8 +113,8 @@ pub fn run(folder: Folder) -> anyhow::Result<()> {
         secrets,
         buckets,
         ports,
-        visitors,
-        guests,
+        sessions,
+        exec_waiters,
         beside_hook,
         state,
     });
@@ -125,7 +125,7 @@ pub fn run(folder: Folder) -> anyhow::Result<()> {
     while pod.folder.record_exit(&exit).is_err() && pod.folder.has_records() {
         thread::sleep(RECORD_AGAIN);
     }
-    runtime.block_on(async { timeout(VISITOR_TIMEOUT, pod.visitors.closed()).await.ok() });
+    runtime.block_on(async { timeout(VISITOR_TIMEOUT, pod.sessions.closed()).await.ok() });
     runtime.shutdown_background();
     Ok(())
 }
@@ -198,7 +198,7 @@ async fn see_through(
     // It is recorded with the first change.
     lock(&pod.state).status = status;
     // Without this record the pod could not be told to stop.
-    pod.folder.record_shepherd(Pid::this())?;
+    pod.folder.record_shim(Pid::this())?;
     if launch.locks_memory() {
         let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
         setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)

@@ -1,4 +1,4 @@
-//! The shepherd's socket, by which the agent passes on the streams of tunnels. It carries them as they are in the tunnel.
+//! The shim's socket, by which the agent passes on the streams of tunnels. It carries them as they are in the tunnel.
 
 mod attach;
 mod exec;
@@ -18,7 +18,7 @@ use anyhow::Context;
 use nix::unistd::Pid;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{folder::Folder, listeners::Listeners, mounts::path_of, shepherd::Pod};
+use super::{folder::Folder, listeners::Listeners, mounts::path_of, shim::Pod};
 
 const SOCKET: &str = "door";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,13 +41,13 @@ fn address(folder: &Folder) -> io::Result<(File, PathBuf)> {
     Ok((open, path))
 }
 
-pub async fn knock(folder: &Folder) -> io::Result<UnixStream> {
+pub async fn connect(folder: &Folder) -> io::Result<UnixStream> {
     let (_open, path) = address(folder)?;
     UnixStream::connect(path).await
 }
 
-/// For as long as the shepherd lives.
-pub fn open(pod: &Arc<Pod>, inside: Inside) -> io::Result<()> {
+/// For as long as the shim lives.
+pub fn listen(pod: &Arc<Pod>, inside: Inside) -> io::Result<()> {
     let (_open, path) = address(&pod.folder)?;
     let (listener, pod, inside) = (UnixListener::bind(&path)?, pod.clone(), Arc::new(inside));
     fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
@@ -80,7 +80,7 @@ async fn admit(pod: Arc<Pod>, inside: Arc<Inside>, mut visitor: UnixStream) -> i
             answer(&mut visitor, dialled, "check that its program listens there, on loopback too")
                 .await?
         {
-            let _stay = pod.visitors.subscribe();
+            let _stay = pod.sessions.subscribe();
             splice(visitor, server).await;
         }
     } else if open.attach {

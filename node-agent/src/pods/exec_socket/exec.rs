@@ -23,7 +23,7 @@ use crate::pods::{
     enter::Entry,
     environment::{self, Variables},
     process,
-    shepherd::Pod,
+    shim::Pod,
     starter::{self, Feed},
 };
 
@@ -36,7 +36,7 @@ const LAST_READS: u32 = 64;
 /// For the engine's process, after a hang-up. Its program may ignore that, as under `nohup`.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
-pub struct Guest {
+pub struct ExecSession {
     ends: Ends,
     has_terminal: bool,
     process: Pid,
@@ -45,7 +45,7 @@ pub struct Guest {
     feed: Option<(Feed, Variables)>,
 }
 
-pub fn start(pod: &Pod, inside: &Inside, open: &Open) -> anyhow::Result<Guest> {
+pub fn start(pod: &Pod, inside: &Inside, open: &Open) -> anyhow::Result<ExecSession> {
     let (has_terminal, mut variables) = (open.terminal.is_some(), environment::of(pod)?);
     let name = open
         .terminal
@@ -61,8 +61,8 @@ pub fn start(pod: &Pod, inside: &Inside, open: &Open) -> anyhow::Result<Guest> {
         let entry =
             Entry { command: open.command.clone(), variables, has_terminal, has_input: true };
         let process = process::spawn(pod, &entry, &ends.input, theirs)?;
-        let ended = process::await_visitor(pod, process).map(|code| code.unwrap_or(255)).boxed();
-        return Ok(Guest { ends, has_terminal, process, ended, feed: None });
+        let ended = process::await_exec(pod, process).map(|code| code.unwrap_or(255)).boxed();
+        return Ok(ExecSession { ends, has_terminal, process, ended, feed: None });
     };
     let feed = Feed::new(pod)?;
     let mut command = engine.command(&["exec", "--interactive", engine.no_detach_keys()]);
@@ -78,17 +78,17 @@ pub fn start(pod: &Pod, inside: &Inside, open: &Open) -> anyhow::Result<Guest> {
     let ended =
         async move { child.wait().await.ok().and_then(|status| status.code()).unwrap_or(255) }
             .boxed();
-    Ok(Guest { ends, has_terminal, process, ended, feed: Some((feed, variables)) })
+    Ok(ExecSession { ends, has_terminal, process, ended, feed: Some((feed, variables)) })
 }
 
 fn without_blocking(end: OwnedFd) -> io::Result<OwnedFd> {
     Ok(fcntl(&end, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(|_| end)?)
 }
 
-impl Guest {
+impl ExecSession {
     pub async fn run(self, pod: &Pod, visitor: UnixStream) {
         let Self { ends, has_terminal, process, mut ended, mut feed } = self;
-        let (_stay, engine) = (pod.visitors.subscribe(), feed.is_some().then_some(process));
+        let (_stay, engine) = (pod.sessions.subscribe(), feed.is_some().then_some(process));
         let feeding = async {
             if let Some((feed, variables)) = &mut feed {
                 feed.send(variables).await;
