@@ -1,10 +1,12 @@
-//! The agent: finds a node's GPUs, follows its placement feed, runs and confines the pods, and reports.
+//! The node agent. It finds a node's GPUs, follows the node's placement feed, runs and confines the
+//! pods, and reports on them.
 //!
-//! It only dials out, and knows nothing of quotas or of other nodes. What to do next is decided in [`reconcile`], which
-//! does no I/O. Whatever could hang or must outlive the agent runs in a [`Helper`] process: NVIDIA's library, and a
-//! shim for each pod. `docs/nodes.md` is the operator's manual.
+//! The agent only dials out, and knows nothing of quotas or of other nodes. Start reading at
+//! [`agent`], the state machine that decides what to do next, and then at [`Node`], which does it.
+//! Whatever could hang or must outlive the agent runs in a [`Helper`] process: NVIDIA's library,
+//! and a shim for each pod. `docs/nodes.md` is the operator's manual.
 
-mod agent;
+pub mod agent;
 mod cgroups;
 mod files;
 mod gpus;
@@ -28,10 +30,11 @@ pub use self_test::{Trial, Verdict, self_test};
 pub use settings::Settings;
 pub use simulated::Simulated;
 
-/// A host process gets this, and nothing of the agent's own environment.
+/// The `PATH` of a pod that runs as a host process. It inherits none of the agent's environment.
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// No state here is left half changed by a panic, which ends the agent anyway.
+/// Locks a mutex, and ignores poisoning. That is safe because no state in this crate is left half
+/// changed by a panic, and a panic ends the agent anyway.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,54 +1,58 @@
-//! A node's agent around the real reconciler, as in `node-agent/src/agent.rs`.
+//! Drives the product's agent state machine. This file only carries its messages over the simulated
+//! network, and its effects to the simulated machine.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_bus_schemas::{
-    Action, Assignment, PodReport, PodStatus, action::Kind, limits::HEARTBEAT_MS,
-};
+use allot_bus_schemas::{Assignment, PodReport, PodStatus, Refusal, action::Kind};
 use allot_domain::Time;
-use allot_node_agent::reconcile::{Effect, Reconciler, RunKey};
+use allot_node_agent::{
+    agent::{Agent, Effect, Input},
+    reconcile::{RunEffect, RunKey},
+};
 
 use super::{
     call::{Call, new_command, tell_control},
     machine::{Machine, interrupted},
-    network::{Address, Envelope, Message, NEVER, Network, SECOND},
+    network::{Address, Envelope, Message, NEVER, Network},
     simulation::{Process, World},
 };
 
-const PAUSE_AFTER_REFUSAL: Time = SECOND;
-
+/// A machine, and the agent on it unless that has crashed.
 pub struct Node {
     address: Address,
     pub machine: Machine,
-    agent: Option<Agent>,
+    driver: Option<Driver>,
     agent_starts_at: Time,
 }
 
-struct Agent {
+/// Does for one life of the agent what the async shell does in the product.
+struct Driver {
     address: Address,
-    reconciler: Reconciler,
-    /// The runs that it follows, with what it last told the reconciler of each.
-    followed: BTreeMap<RunKey, (bool, PodStatus)>,
-    taken_up: BTreeSet<RunKey>,
-    inventory_due: bool,
-    reporting: Reporting,
-    fetching: Option<Call>,
-    heartbeat_inbox: u64,
-    heartbeat_at: Time,
+    agent: Agent,
+    /// The runs whose end the agent has yet to hear of, with what it last heard of each.
+    followed: BTreeMap<RunKey, Progress>,
+    /// Every run that this agent has started or adopted.
+    known_runs: BTreeSet<RunKey>,
+    has_fetched: bool,
+    fetch: Option<Call>,
+    report: Option<PendingReport>,
+    heartbeat: Option<PendingHeartbeat>,
 }
 
-type Reports = Vec<(RunKey, PodReport)>;
+#[derive(Default, PartialEq)]
+struct Progress {
+    started: bool,
+    status: PodStatus,
+}
 
-enum Reporting {
-    Idle,
-    Pausing {
-        until: Time,
-    },
-    /// It does nothing else until this has been taken.
-    FirstInventory(Call),
-    /// The pods' reports follow it.
-    Inventory(Call, Reports),
-    Pods(Call, Reports),
+struct PendingReport {
+    call: Call,
+    pods: Vec<PodReport>,
+}
+
+struct PendingHeartbeat {
+    inbox: u64,
+    times_out_at: Time,
 }
 
 impl Node {
@@ -56,42 +60,34 @@ impl Node {
         Self {
             address: Address::Node(number),
             machine: Machine::new(number, network),
-            agent: None,
+            driver: None,
             agent_starts_at,
         }
     }
 
     pub fn crash_agent(&mut self, until: Time) {
-        (self.agent, self.agent_starts_at) = (None, until);
+        self.driver = None;
+        self.agent_starts_at = until;
     }
 
     pub fn fail_or_mend_a_gpu(&mut self, world: &mut World) {
         self.machine.fail_or_mend_a_gpu(&mut world.network);
-        if let Some(agent) = &mut self.agent {
-            agent.inventory_due = true;
-            agent.report(&self.machine, &mut world.network);
+        if let Some(driver) = &mut self.driver {
+            let inventory = Box::new(self.machine.inventory.clone());
+            driver.give(Input::Inventory(inventory), &world.network);
+            driver.act(&mut self.machine, world);
         }
     }
 
     pub fn is_at_rest(&self) -> bool {
-        self.agent.as_ref().is_some_and(|agent| {
-            matches!(agent.reporting, Reporting::Idle) && agent.fetching.is_none()
-        })
+        self.driver.as_ref().is_some_and(|driver| driver.agent.is_idle())
     }
 }
 
 impl Process for Node {
     fn due_at(&self) -> Time {
-        let Some(agent) = &self.agent else { return self.machine.due_at.min(self.agent_starts_at) };
-        let reporting = match &agent.reporting {
-            Reporting::Idle => NEVER,
-            Reporting::Pausing { until } => *until,
-            Reporting::FirstInventory(call)
-            | Reporting::Inventory(call, _)
-            | Reporting::Pods(call, _) => call.due_at,
-        };
-        let fetching = agent.fetching.as_ref().map_or(NEVER, |call| call.due_at);
-        self.machine.due_at.min(agent.heartbeat_at).min(reporting).min(fetching)
+        let agent_due_at = self.driver.as_ref().map_or(self.agent_starts_at, Driver::due_at);
+        self.machine.due_at.min(agent_due_at)
     }
 
     fn wake(&mut self, world: &mut World) {
@@ -99,163 +95,168 @@ impl Process for Node {
         if network.now >= self.machine.due_at {
             self.machine.advance(network);
         }
-        if self.agent.is_none() && network.now >= self.agent_starts_at {
-            self.agent = Some(Agent::start(self.address, &self.machine, network));
+        if self.driver.is_none() && network.now >= self.agent_starts_at {
+            self.driver = Some(Driver::start(self.address, &self.machine, network));
         }
-        if let Some(agent) = &mut self.agent {
-            agent.keep_time(network);
-            agent.act(&mut self.machine, world);
+        if let Some(driver) = &mut self.driver {
+            driver.check_timeouts(network);
+            driver.act(&mut self.machine, world);
         }
     }
 
     fn receive(&mut self, envelope: Envelope, world: &mut World) {
-        if let Some(agent) = &mut self.agent {
-            agent.receive(envelope, world);
-            agent.act(&mut self.machine, world);
+        if let Some(driver) = &mut self.driver {
+            driver.receive(envelope, world);
+            driver.act(&mut self.machine, world);
         }
     }
 }
 
-fn send(address: Address, actions: Vec<Action>, network: &mut Network) -> Call {
-    Call::new(address, Message::Command(new_command(address, actions, network)), network)
-}
-
-fn send_inventory(address: Address, machine: &Machine, network: &mut Network) -> Call {
-    send(address, vec![Kind::ReportNode(machine.inventory.clone()).into()], network)
-}
-
-impl Agent {
+impl Driver {
     fn start(address: Address, machine: &Machine, network: &mut Network) -> Self {
-        let mut reconciler = Reconciler::default();
-        for key in machine.running.keys() {
+        let adopted: BTreeSet<RunKey> = machine.running.keys().copied().collect();
+        for _ in &adopted {
             network.note("an agent adopted a pod");
-            reconciler.adopt(*key);
         }
+        let seed = network.random.u64(..);
         Self {
             address,
-            reconciler,
-            followed: machine.running.keys().map(|key| (*key, Default::default())).collect(),
-            taken_up: machine.running.keys().copied().collect(),
-            inventory_due: false,
-            reporting: Reporting::FirstInventory(send_inventory(address, machine, network)),
-            fetching: None,
-            heartbeat_inbox: 0,
-            heartbeat_at: NEVER,
+            agent: Agent::new(machine.inventory.clone(), adopted.clone(), seed),
+            followed: adopted.iter().map(|key| (*key, Progress::default())).collect(),
+            known_runs: adopted,
+            has_fetched: false,
+            fetch: None,
+            report: None,
+            heartbeat: None,
         }
     }
 
-    fn keep_time(&mut self, network: &mut Network) {
-        if network.now >= self.heartbeat_at {
-            self.heartbeat_at = network.now + HEARTBEAT_MS as Time;
-            self.heartbeat_inbox = tell_control(self.address, &Message::Heartbeat, network);
+    fn due_at(&self) -> Time {
+        let timers = [
+            self.agent.wake_at_ms().map(|time_ms| time_ms as Time),
+            self.fetch.as_ref().map(|call| call.due_at),
+            self.report.as_ref().map(|report| report.call.due_at),
+            self.heartbeat.as_ref().map(|heartbeat| heartbeat.times_out_at),
+        ];
+        timers.into_iter().flatten().min().unwrap_or(NEVER)
+    }
+
+    fn give(&mut self, input: Input, network: &Network) {
+        self.agent.handle(network.now as u64, input).expect("the agent exited");
+    }
+
+    /// Repeats the calls that are due, as the client does, and reports those that have timed out.
+    fn check_timeouts(&mut self, network: &mut Network) {
+        let timeout = || Refusal::unavailable("no answer came");
+        if self.fetch.take_if(|call| !call.keep_trying(network)).is_some() {
+            self.give(Input::FetchOutcome(Err(timeout())), network);
         }
-        self.fetching.take_if(|call| !call.keep_trying(network));
-        let is_inventory = matches!(self.reporting, Reporting::Inventory(..));
-        match &mut self.reporting {
-            Reporting::Pausing { until } if *until <= network.now => {
-                self.reporting = Reporting::Idle
-            }
-            Reporting::Idle | Reporting::Pausing { .. } => {}
-            Reporting::FirstInventory(call) => {
-                if !call.keep_trying(network) {
-                    call.persist(network);
-                }
-            }
-            Reporting::Inventory(call, _) | Reporting::Pods(call, _) => {
-                if !call.keep_trying(network) {
-                    self.inventory_due |= is_inventory;
-                    self.reporting =
-                        Reporting::Pausing { until: network.now + PAUSE_AFTER_REFUSAL };
-                }
-            }
+        if self.report.take_if(|report| !report.call.keep_trying(network)).is_some() {
+            self.give(Input::ReportOutcome(Err(timeout())), network);
+        }
+        if self.heartbeat.take_if(|heartbeat| heartbeat.times_out_at <= network.now).is_some() {
+            self.give(Input::HeartbeatOutcome(None), network);
         }
     }
 
     fn receive(&mut self, envelope: Envelope, world: &mut World) {
-        let now = world.network.now;
+        let network = &mut world.network;
+        let inbox = envelope.inbox;
         match envelope.message {
-            Message::Placements(change) => self.reconciler.take_change(change),
-            Message::HeartbeatReply(reply) if envelope.inbox == self.heartbeat_inbox => {
-                self.heartbeat_inbox = 0;
-                self.reconciler.take_heartbeat(&reply);
-            }
-            Message::Assignments(answer)
-                if self.fetching.take_if(|call| call.inbox == envelope.inbox).is_some() =>
-            {
-                if self.reconciler.has_a_set() {
-                    world.network.note("an agent fetched its set after a gap");
-                } else {
-                    self.heartbeat_at = now;
+            Message::Placements(change) => self.give(Input::Placements(change), network),
+            Message::HeartbeatReply(reply) => {
+                if self.heartbeat.take_if(|heartbeat| heartbeat.inbox == inbox).is_none() {
+                    return;
                 }
-                self.reconciler
-                    .take_whole_set(answer.generation.unwrap_or_default(), answer.assignments);
+                self.give(Input::HeartbeatOutcome(Some(reply)), network);
+            }
+            Message::Assignments(answer) => {
+                if self.fetch.take_if(|call| call.inbox == inbox).is_none() {
+                    return;
+                }
+                if self.has_fetched {
+                    network.note("an agent fetched its set after a gap");
+                }
+                self.has_fetched = true;
+                self.give(Input::FetchOutcome(Ok(answer)), network);
             }
             Message::Reply(ref reply) => {
-                let (Reporting::FirstInventory(call)
-                | Reporting::Inventory(call, _)
-                | Reporting::Pods(call, _)) = &mut self.reporting
-                else {
-                    return;
-                };
-                if call.is_settled_by(&envelope, now) {
-                    assert_eq!(reply.refusal, None, "a report was refused");
-                    self.take_acknowledgement(world);
+                let now = network.now;
+                let answered = self.report.take_if(|sent| sent.call.is_settled_by(&envelope, now));
+                let Some(report) = answered else { return };
+                assert_eq!(reply.refusal, None, "a report was refused");
+                for pod in &report.pods {
+                    world.oracle.check_acknowledged_report(pod);
                 }
+                self.give(Input::ReportOutcome(Ok(())), network);
             }
             _ => {}
         }
     }
 
-    fn take_acknowledgement(&mut self, world: &mut World) {
-        match std::mem::replace(&mut self.reporting, Reporting::Idle) {
-            Reporting::Inventory(_, reports) => self.report_pods(reports, &mut world.network),
-            Reporting::Pods(_, reports) => {
-                for (key, report) in &reports {
-                    world.oracle.check_acknowledged_report(report);
-                    self.reconciler.acknowledge(*key, report);
-                }
-            }
-            _ => {}
-        }
-    }
-
+    /// Polls until the agent has nothing more to do. One round is not enough, because a run that
+    /// is followed from its record may have ended already.
     fn act(&mut self, machine: &mut Machine, world: &mut World) {
-        if matches!(self.reporting, Reporting::FirstInventory(_)) {
-            return;
-        }
-        self.look_at_runs(machine);
-        let effects = self.reconciler.effects();
-        let is_done = effects.is_empty();
-        for effect in effects {
-            match effect {
-                Effect::Run(key, assignment) => self.take_up(key, *assignment, machine, world),
-                Effect::Stop(key) => {
-                    world.network.trace(|| format!("{}: stop {:?}", machine.name, key.1));
-                    world.oracle.check_stop(key.1, &mut world.network);
-                    machine.stop(key, &mut world.network);
-                }
-                Effect::Regroup(key, gang) => {
-                    world.network.note("a pod was told of new peers");
-                    machine
-                        .running
-                        .get_mut(&key)
-                        .into_iter()
-                        .for_each(|run| run.peers.clone_from(&gang.nodes));
-                }
+        loop {
+            for input in self.observe_runs(machine) {
+                self.give(input, &world.network);
+            }
+            let effects = self.agent.poll(world.network.now as u64);
+            if effects.is_empty() {
+                return;
+            }
+            for effect in effects {
+                self.carry_out(effect, machine, world);
             }
         }
-        // A run that is taken up from its record has ended at once.
-        if !is_done {
-            return self.act(machine, world);
-        }
-        if self.reconciler.needs_whole_set() && self.fetching.is_none() {
-            self.fetching =
-                Some(Call::new(self.address, Message::GetAssignments, &mut world.network));
-        }
-        self.report(machine, &mut world.network);
     }
 
-    fn take_up(
+    fn carry_out(&mut self, effect: Effect, machine: &mut Machine, world: &mut World) {
+        let network = &mut world.network;
+        match effect {
+            Effect::Run(RunEffect::Start(key, assignment)) => {
+                self.start_run(key, *assignment, machine, world);
+            }
+            Effect::Run(RunEffect::Stop { key, .. }) => {
+                network.trace(|| format!("{}: stop {:?}", machine.name, key.1));
+                world.oracle.check_stop(key.1, network);
+                machine.stop(key, network);
+            }
+            Effect::Run(RunEffect::UpdatePeers(key, gang)) => {
+                network.note("a pod was told of new peers");
+                if let Some(run) = machine.running.get_mut(&key) {
+                    run.peers = gang.nodes;
+                }
+            }
+            Effect::FetchAssignments => {
+                assert!(self.fetch.is_none(), "two fetches are in flight");
+                self.fetch = Some(Call::new(self.address, Message::GetAssignments, network));
+            }
+            Effect::Report(actions) => self.send_report(actions, network),
+            Effect::Heartbeat { timeout_ms } => {
+                assert!(self.heartbeat.is_none(), "two heartbeats are in flight");
+                let inbox = tell_control(self.address, &Message::Heartbeat, network);
+                let times_out_at = network.now + timeout_ms as Time;
+                self.heartbeat = Some(PendingHeartbeat { inbox, times_out_at });
+            }
+        }
+    }
+
+    fn send_report(&mut self, actions: Vec<Kind>, network: &mut Network) {
+        assert!(self.report.is_none(), "two reports are in flight");
+        let mut pods = Vec::new();
+        for action in &actions {
+            if let Kind::ReportPod(pod) = action {
+                pods.push(pod.clone());
+            }
+        }
+        let actions = actions.into_iter().map(Into::into).collect();
+        let command = new_command(self.address, actions, network);
+        let call = Call::new(self.address, Message::Command(command), network);
+        self.report = Some(PendingReport { call, pods });
+    }
+
+    fn start_run(
         &mut self,
         key: RunKey,
         assignment: Assignment,
@@ -263,49 +264,33 @@ impl Agent {
         world: &mut World,
     ) {
         world.network.trace(|| format!("{}: run {:?}", machine.name, key.1));
-        assert!(self.taken_up.insert(key), "{:?} was taken up twice", key.1);
+        assert!(self.known_runs.insert(key), "{:?} was started twice", key.1);
         world.oracle.check_start(key.1, &machine.name);
-        self.followed.insert(key, Default::default());
+        self.followed.insert(key, Progress::default());
         if !(machine.has_record_of(key) || assignment.stop || assignment.started) {
             machine.start(key, assignment, &mut world.network);
         }
     }
 
-    fn look_at_runs(&mut self, machine: &Machine) {
-        self.followed.retain(|key, told| {
-            let Some(run) = machine.running.get(key) else {
-                let (started, end) =
-                    machine.ended.get(key).cloned().unwrap_or((false, interrupted()));
-                self.reconciler.progressed(*key, started, told.1.clone());
-                self.reconciler.ended(*key, end);
+    /// Returns what has happened to the followed runs since the last call.
+    fn observe_runs(&mut self, machine: &Machine) -> Vec<Input> {
+        let mut inputs = Vec::new();
+        self.followed.retain(|&key, heard| {
+            let Some(run) = machine.running.get(&key) else {
+                let record = machine.ended.get(&key).cloned();
+                let (started, end) = record.unwrap_or((false, interrupted()));
+                inputs.push(Input::RunProgressed { key, started, status: heard.status.clone() });
+                inputs.push(Input::RunEnded { key, end });
                 return false;
             };
-            if (run.started, &run.status) != (told.0, &told.1) {
-                *told = (run.started, run.status.clone());
-                self.reconciler.progressed(*key, run.started, run.status.clone());
+            let current = Progress { started: run.started, status: run.status.clone() };
+            if current != *heard {
+                let status = current.status.clone();
+                inputs.push(Input::RunProgressed { key, started: current.started, status });
+                *heard = current;
             }
             true
         });
-    }
-
-    fn report(&mut self, machine: &Machine, network: &mut Network) {
-        if matches!(self.reporting, Reporting::Idle) {
-            self.inventory_due |= self.reconciler.restate_if_in_doubt();
-            let reports = self.reconciler.reports().collect();
-            if std::mem::take(&mut self.inventory_due) {
-                self.reporting =
-                    Reporting::Inventory(send_inventory(self.address, machine, network), reports);
-            } else {
-                self.report_pods(reports, network);
-            }
-        }
-    }
-
-    fn report_pods(&mut self, reports: Reports, network: &mut Network) {
-        if !reports.is_empty() {
-            let actions =
-                reports.iter().map(|(_, report)| Kind::ReportPod(report.clone()).into()).collect();
-            self.reporting = Reporting::Pods(send(self.address, actions, network), reports);
-        }
+        inputs
     }
 }
