@@ -17,6 +17,12 @@ use crate::{
 const MAX_CLUSTERS: usize = 100;
 const MAX_FINISHED: u32 = 1_000_000;
 
+/// Up to this many nodes, each sends a heartbeat every [`HEARTBEAT_MS`].
+const NODES_AT_FULL_RATE: u64 = 1_000;
+
+/// Spacing heartbeats out must leave at least this many within `nodeNotReadyAfter`.
+const HEARTBEATS_PER_TIMEOUT: u64 = 3;
+
 /// [`ClusterSettings`] in milliseconds, with the defaults filled in.
 #[derive(Clone, Copy)]
 pub struct ClusterRules {
@@ -46,12 +52,17 @@ impl ClusterRules {
         settings.and_then(|settings| Self::read(settings).ok()).unwrap_or_default()
     }
 
-    /// The nodes of all clusters together send no more than a thousand nodes would, so that their cost stops growing.
-    /// Silence is noticed later for it, but within three times `node_not_ready_after`.
+    /// Returns how long an agent waits between heartbeats, given the number of nodes in all
+    /// clusters together.
+    ///
+    /// Beyond [`NODES_AT_FULL_RATE`] the interval grows with the number of nodes, which keeps the
+    /// leader's load level. It stops growing at a third of `node_not_ready_after`, so that a
+    /// healthy node stays ready through a lost heartbeat without the timeout being extended. It is
+    /// never shorter than [`HEARTBEAT_MS`].
     pub fn heartbeat_ms(self, nodes: usize) -> u64 {
-        (nodes as u64 * HEARTBEAT_MS / 1_000)
-            .min(2 * self.node_not_ready_after.unsigned_abs())
-            .max(HEARTBEAT_MS)
+        let scaled_ms = nodes as u64 * HEARTBEAT_MS / NODES_AT_FULL_RATE;
+        let max_ms = self.node_not_ready_after.unsigned_abs() / HEARTBEATS_PER_TIMEOUT;
+        scaled_ms.min(max_ms).max(HEARTBEAT_MS)
     }
 
     /// The stated settings, each as it was written, with the defaults filled in for the others.
@@ -236,13 +247,27 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
 mod tests {
     use super::*;
 
+    fn with_timeout(node_not_ready_after: i64) -> ClusterRules {
+        ClusterRules { node_not_ready_after, ..ClusterRules::default() }
+    }
+
     #[test]
-    fn many_nodes_send_no_more_heartbeats_than_a_thousand_unless_the_cluster_is_impatient() {
-        let rules =
-            |node_not_ready_after| ClusterRules { node_not_ready_after, ..ClusterRules::default() };
-        let intervals =
-            |rules: ClusterRules| [1, 1_000, 5_000, 10_000].map(|nodes| rules.heartbeat_ms(nodes));
-        assert_eq!(intervals(rules(20_000)), [3_000, 3_000, 15_000, 30_000]);
-        assert_eq!(intervals(rules(7_000)), [3_000, 3_000, 14_000, 14_000]);
+    fn heartbeats_are_spaced_out_beyond_a_thousand_nodes() {
+        let intervals = |timeout_ms| {
+            [1, 1_000, 2_000, 10_000].map(|nodes| with_timeout(timeout_ms).heartbeat_ms(nodes))
+        };
+        assert_eq!(intervals(120_000), [3_000, 3_000, 6_000, 30_000]);
+        assert_eq!(intervals(20_000), [3_000, 3_000, 6_000, 6_666]);
+        assert_eq!(intervals(6_000), [3_000; 4]);
+    }
+
+    #[test]
+    fn three_heartbeats_fit_within_the_timeout_at_any_size() {
+        for timeout_ms in [9_000, 10_000, 20_000, 60_000, 600_000] {
+            for nodes in [0, 1, 1_001, 3_000, 10_000, 50_000] {
+                let interval_ms = with_timeout(timeout_ms).heartbeat_ms(nodes);
+                assert!(3 * interval_ms <= timeout_ms.unsigned_abs(), "{nodes}, {timeout_ms} ms");
+            }
+        }
     }
 }
