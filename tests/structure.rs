@@ -1,4 +1,4 @@
-//! The rules of `docs/architecture.md` that the build can hold.
+//! The rules of `docs/internals/architecture.md` that the build can hold.
 
 use std::{collections::BTreeSet, process::Command};
 

@@ -1,4 +1,4 @@
-//! The bounds that both sides of the bus must know. `docs/limits.md` lists them with the rest.
+//! The bounds that both sides of the bus must know. `docs/reference/limits.md` lists them with the rest.
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;

@@ -1,4 +1,4 @@
-//! Subject names in the clients' account. `docs/bus.md` describes them.
+//! Subject names in the clients' account. `docs/reference/bus.md` describes them.
 //!
 //! A login may publish only under `allot.v1.from.LOGIN` and subscribe only under `allot.v1.to.LOGIN`. The bus enforces
 //! that, so the subject of a message proves who sent it. Tunnels are apart: anyone may publish to one whose id they know.

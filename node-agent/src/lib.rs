@@ -4,7 +4,7 @@
 //! The agent only dials out, and knows nothing of quotas or of other nodes. Start reading at
 //! [`agent`], the state machine that decides what to do next, and then at [`Node`], which does it.
 //! Whatever could hang or must outlive the agent runs in a [`Helper`] process: NVIDIA's library,
-//! and a shim for each pod. `docs/nodes.md` is the operator's manual.
+//! and a shim for each pod. `docs/operators/nodes.md` is the operator's manual.
 
 pub mod agent;
 mod cgroups;

@@ -1,7 +1,7 @@
 //! Queues, fair share, placement, eviction and explanations: state and time in, events out.
 //!
 //! The scheduler's memory is all in the state. Its [`index`] only makes reading that quick, and can be rebuilt from it.
-//! Like the domain, this crate does no I/O and has no clock. `docs/scheduling.md` teaches the rules.
+//! Like the domain, this crate does no I/O and has no clock. `docs/reference/scheduling.md` teaches the rules.
 
 #![deny(clippy::float_arithmetic)]
 

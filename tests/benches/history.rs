@@ -1,4 +1,4 @@
-//! Questions about a log of a million events: `cargo bench --bench history`. `docs/performance.md` has the results.
+//! Questions about a log of a million events: `cargo bench --bench history`. `docs/internals/performance.md` has the results.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot run should say where it failed")]
 

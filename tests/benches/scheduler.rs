@@ -1,4 +1,4 @@
-//! The scheduler's speed, through the simulator: `cargo bench --bench scheduler`. `docs/performance.md` has the results.
+//! The scheduler's speed, through the simulator: `cargo bench --bench scheduler`. `docs/internals/performance.md` has the results.
 
 #![allow(clippy::unwrap_used, reason = "a benchmark that cannot run should say where it failed")]
 

@@ -79,6 +79,6 @@ fn every_kind_of_event_occurs_in_the_log_of_the_version_that_brought_it() {
     }
     assert!(
         lacking.is_empty(),
-        "these are not in their version's log: {lacking:?}; see docs/upgrades.md"
+        "these are not in their version's log: {lacking:?}; see CONTRIBUTING.md"
     );
 }

@@ -1,4 +1,4 @@
-//! A backup's folder. `docs/backups.md` describes the format.
+//! A backup's folder. `docs/operators/backups.md` describes the format.
 //!
 //! Nothing counts until `backup.json` says so, and that is replaced whole, after all else is on the disk. So a backup
 //! that is interrupted is still the one that it was.

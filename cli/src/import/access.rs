@@ -37,7 +37,7 @@ const LEGACY_ROLES: [(&str, &str, &str); 11] = [
     ("template-administrator", ASSET_ADMINISTRATOR, OTHER_ASSETS),
 ];
 
-const NEEDS_PROVIDER: &str = "users and groups of single sign-on need an identity provider; add one as docs/signing-in.md says";
+const NEEDS_PROVIDER: &str = "users and groups of single sign-on need an identity provider; add one as docs/operators/single-sign-on.md says";
 
 /// One of Run:ai's own, by its name. A legacy role has `was` and `gains` too.
 fn predefined(stated: &str) -> Result<Value, Refusal> {

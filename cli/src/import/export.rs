@@ -215,7 +215,7 @@ impl Export {
                 self.skip(
                     "Object",
                     &name,
-                    "it is nothing that can be imported; docs/import.md lists what is",
+                    "it is nothing that can be imported; docs/operators/import.md lists what is",
                 );
             }
         }

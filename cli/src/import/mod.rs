@@ -66,7 +66,7 @@ impl Source {
         if report.objects.is_empty() {
             report.in_words(false).lines().for_each(output::note);
             return Err(Refusal::invalid(
-                "nothing could be imported; docs/import.md says what to save",
+                "nothing could be imported; docs/operators/import.md says what to save",
             )
             .into());
         }

@@ -1,4 +1,4 @@
-//! Who a login is, and what they may do. `docs/access.md` teaches the rules.
+//! Who a login is, and what they may do. `docs/operators/access.md` teaches the rules.
 
 pub(crate) mod apply;
 mod authorize;

@@ -1,4 +1,4 @@
-//! Sharing a GPU more closely than its driver does. `docs/sharing.md` is the manual.
+//! Sharing a GPU more closely than its driver does. `docs/operators/sharing.md` is the manual.
 //!
 //! [`leases`] and [`residence`] decide, and do no I/O. Times in them are since the agent started. The node's arbiter
 //! carries their decisions to the hook library in each pod, and to the driver's [`checkpoint`] calls.
