@@ -2,13 +2,13 @@
 
 use std::{fs::DirBuilder, io, net::Ipv4Addr, os::unix::fs::DirBuilderExt, path::Path};
 
+use allot_bus::service::BusConfig;
 use allot_bus_schemas::subjects::GATEWAY;
 use allot_client::{Config, write_private};
 use allot_commands::{
     ControlConfig,
     credentials::{BusKeys, ServerTrust},
 };
-use allot_projections::bus::BusConfig;
 use anyhow::Context;
 use askama::Template;
 use serde::{Deserialize, Serialize};

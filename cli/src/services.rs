@@ -9,10 +9,11 @@ use std::{
     process,
 };
 
+use allot_bus::service::read_config;
 use allot_client::{Config, ConfigFile, http::is_on_this_machine};
 use allot_gateway::Certificate;
 use allot_node_agent::{Runtime, Simulated};
-use allot_projections::{bus::read_config, checked_db::inspection};
+use allot_projections::checked_db::inspection;
 use anyhow::Context;
 use clap::Subcommand;
 use ipnet::IpNet;

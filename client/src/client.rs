@@ -2,6 +2,7 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
+use allot_bus::servers::{Failures, has_choice};
 use allot_bus_schemas::{
     Action, Answer, Command, ErrorCode, Query, Refusal, Reply, question,
     subjects::{self, Format, Verb},
@@ -17,7 +18,6 @@ use tokio::{
 use crate::{
     ConfigFile,
     connect::{Keyring, connect},
-    servers::{Failures, has_choice},
     trace,
 };
 

@@ -8,15 +8,15 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
+use allot_bus::{
+    proxy::bridge::Bridges,
+    servers::{has_choice, reach},
+};
 use allot_bus_schemas::{Refusal, subjects};
 use async_nats::{Auth, AuthError, ConnectErrorKind, ConnectOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{
-    ConfigFile, fetch_credentials,
-    proxy::bridge::Bridges,
-    servers::{has_choice, reach},
-};
+use crate::{ConfigFile, fetch_credentials};
 
 /// Credentials with less than this left are renewed before connecting, so that a short program is never cut off.
 const RENEW_AHEAD_MS: i64 = 60_000;

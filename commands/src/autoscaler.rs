@@ -4,12 +4,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use allot_bus::traffic::Traffic;
 use allot_bus_schemas::{Autoscaling, Load, LoadReport, Metric, Scale};
 use allot_domain::{
     State, Time, WorkloadId,
     workloads::{Stage, Workload},
 };
-use allot_projections::traffic::Traffic;
 
 /// The load is the mean over this long.
 const WINDOW_MS: Time = 5_000;
@@ -44,7 +44,7 @@ impl Autoscaler {
                 .memories
                 .entry(set.id())
                 .or_insert(earlier.remove(&set.id()).unwrap_or_else(fresh));
-            memory.decide(state, set, &self.traffic.total(set.id(), WINDOW_MS, now), now)
+            memory.decide(state, set, &self.traffic.total(set.id().0, WINDOW_MS, now), now)
         };
         scaled.filter_map(decide).collect()
     }

@@ -2,6 +2,12 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use allot_bus::{
+    clock::wall_clock,
+    requests::{Incoming, ReplyTo},
+    service::WITNESSED,
+    traffic,
+};
 use allot_bus_schemas::{
     Command, Event, HeartbeatReply, Refusal, Reply, Word, action,
     change::Kind,
@@ -9,13 +15,7 @@ use allot_bus_schemas::{
     subjects::{self, Verb},
 };
 use allot_client::trace;
-use allot_domain::{State, access::authenticate};
-use allot_projections::{
-    bus::WITNESSED,
-    feed,
-    requests::{Incoming, ReplyTo},
-    traffic, wall_clock,
-};
+use allot_domain::{State, access::authenticate, heartbeats};
 use async_nats::Client;
 use futures_util::StreamExt;
 use prost::Message;
@@ -240,7 +240,7 @@ pub async fn hear_heartbeats(
             authenticate(&state, login, wall_clock())?.node().and_then(|id| state.nodes.get(&id));
         let node =
             node.ok_or_else(|| Refusal::forbidden("only a node's agent sends heartbeats"))?;
-        let reply = feed::heartbeat_reply(&state, node);
+        let reply = heartbeats::heartbeat_reply(&state, node);
         agents.with(|watch, now| watch.hear(node, now, reply.interval_ms));
         Ok(reply)
     };

@@ -1,5 +1,6 @@
 //! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's short-lived one.
 
+use allot_bus::clock::{self, wall_clock};
 use allot_bus_schemas::{
     ActorType, Credentials, Refusal, RenewCredentials,
     limits::COMMAND_MEMORY_MS,
@@ -9,7 +10,7 @@ use allot_domain::{
     State, Time,
     access::{authenticate, credentials_end},
 };
-use allot_projections::{clock, log::hash, wall_clock};
+use allot_event_log::hash;
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use nkeys::{KeyPair, KeyPairType, XKey};
 use serde::{Deserialize, Serialize};

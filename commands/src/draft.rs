@@ -2,7 +2,7 @@
 
 use allot_bus_schemas::{Commit, Event, Receipt};
 use allot_domain::{State, Time};
-use allot_projections::log::hash;
+use allot_event_log::hash;
 use bytes::Bytes;
 use prost::Message;
 

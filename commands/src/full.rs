@@ -2,13 +2,13 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{Refusal, Reply};
 use allot_domain::State;
-use allot_projections::wall_clock;
+use allot_event_log::append::{Fenced, Full, append};
 use tokio::sync::{mpsc, watch};
 
 use crate::{
-    append::{Fenced, Full, append},
     callers::{Recipient, Waiting},
     leader::Leader,
     writer::{Step, refused},

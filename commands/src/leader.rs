@@ -6,15 +6,18 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
-use allot_domain::State;
-use allot_projections::{
-    bus::Bus,
-    clock,
-    log::{Log, LossGuard},
-    past::Past,
+use allot_bus::{
+    clock::{self, wall_clock},
     presence::Roster,
-    wall_clock,
+    service::Bus,
+};
+use allot_bus_schemas::{Action, Command, Expire, Refusal, action};
+use allot_domain::{KnownVersions, State};
+use allot_event_log::{
+    Log, LossGuard,
+    append::{Append, Halt},
+    lease::{Lease, RENEW_EVERY, Standing},
+    past::Past,
 };
 use anyhow::Context;
 use tokio::{
@@ -24,11 +27,9 @@ use tokio::{
 };
 
 use crate::{
-    append::{Append, Halt},
     callers::{self, Queue, Recipient, SharedWatch, Waiting},
     credentials::Keys,
     door::Door,
-    lease::{Lease, RENEW_EVERY, Standing},
     notify::Notifier,
     readings::Meters,
     writer::{Request, Step, Writer, refused},
@@ -176,7 +177,7 @@ impl Leader<'_> {
                 own = chores(&committed.borrow(), agents, bus_is_up());
             }
 
-            self.writer.known_versions = self.roster.known_versions();
+            self.writer.known_versions = KnownVersions::of(self.roster.log_versions());
             self.writer.system_time = clock::system_time();
             let (mut recipients, began) = (Vec::<Option<Recipient>>::new(), Instant::now());
             let mut step = self.writer.step(wall_clock(), || {

@@ -3,15 +3,14 @@
 //! [`writer`] and [`liveness`] are state machines without I/O. The other modules are the thin shell around them. This
 //! crate holds no rule and answers no query.
 
-mod append;
 pub mod autoscaler;
 mod callers;
 pub mod credentials;
 mod door;
 mod draft;
 mod full;
+mod halted;
 mod leader;
-mod lease;
 pub mod liveness;
 mod notify;
 mod readings;
@@ -21,6 +20,5 @@ mod sealing;
 mod service;
 pub mod writer;
 
-pub use append::{Fenced, append};
 pub use sealing::Sealer;
 pub use service::{ControlConfig, Options, run};

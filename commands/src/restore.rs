@@ -2,18 +2,16 @@
 
 use std::time::Duration;
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{ActorType, Recovery, Refusal};
 use allot_domain::{State, Transaction, begin_log, record_accepted_loss, record_restore};
-use allot_projections::{
-    log::{Log, SeenHead},
-    wall_clock,
+use allot_event_log::{
+    Log, SeenHead,
+    append::{Append, Halt},
 };
 use bytes::Bytes;
 
-use crate::{
-    append::{Append, Halt},
-    draft::Draft,
-};
+use crate::draft::Draft;
 
 /// For each commit. A restore that gives up can be resumed.
 const TIMEOUT: Duration = Duration::from_secs(30);

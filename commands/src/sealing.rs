@@ -1,9 +1,9 @@
 //! The keys that open what is sealed in the log. Only the control service has them.
 
+use allot_bus::vault::{OPEN_SEALED, Opened};
 use allot_bus_schemas::{Refusal, Sealed, Values};
 use allot_client::secrets::{self, Purpose};
 use allot_domain::secrets::Vault;
-use allot_projections::vault::{OPEN_SEALED, Opened};
 use anyhow::Context;
 use async_nats::Client;
 use futures_util::StreamExt;

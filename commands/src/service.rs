@@ -8,16 +8,18 @@ use std::{
     time::Duration,
 };
 
+use allot_bus::{
+    clock::wall_clock,
+    presence, readings,
+    service::{Bus, BusConfig},
+};
 use allot_bus_schemas::ComponentKind;
 use allot_domain::{State, Touched};
-use allot_projections::{
-    bus::{Bus, BusConfig},
-    halted, health,
-    log::{Damage, Log, LossGuard, SeenHead, Stored, advance},
+use allot_event_log::{
+    Damage, Log, LossGuard, SeenHead, Stored, advance, health,
+    lease::{Lease, POLL_EVERY, Standing},
     past::Past,
-    presence, readings,
     snapshots::Snapshots,
-    wall_clock,
 };
 use anyhow::Context;
 use nkeys::KeyPair;
@@ -30,8 +32,8 @@ use tokio::{
 use crate::{
     Sealer,
     credentials::Keys,
+    halted,
     leader::{Leader, LeaseKeeper},
-    lease::{Lease, POLL_EVERY, Standing},
     readings::Meters,
     writer::{Term, Writer},
 };

@@ -20,7 +20,7 @@ use allot_domain::{
     refusal_record,
     secrets::reseal_some,
 };
-use allot_projections::log::{SeenHead, hash};
+use allot_event_log::{SeenHead, hash};
 use allot_scheduler::Engine;
 use bytes::Bytes;
 use prost::Message;

@@ -9,12 +9,8 @@ use allot_commands::{
     liveness::Watch,
     writer::{Admission, Request, Term, Writer},
 };
-use allot_domain::{State, Touched, access::sign_in::Proven};
-use allot_projections::{
-    feed::heartbeat_reply,
-    log::{Stored, advance, hash},
-    snapshots::digest,
-};
+use allot_domain::{State, Touched, access::sign_in::Proven, heartbeats::heartbeat_reply};
+use allot_event_log::{Stored, advance, hash, snapshots::digest};
 use prost::Message;
 use serde_json::{Value, json};
 

@@ -2,13 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use allot_bus_schemas::{
-    Assignment, Generation, HeartbeatReply, Placements, PodNeeds, PodRun, limits::UNIT_BYTES,
-};
+use allot_bus_schemas::{Assignment, Placements, PodNeeds, PodRun, limits::UNIT_BYTES};
 use allot_domain::{
     NodeId, State,
-    nodes::Node,
-    organization::{ClusterRules, PoolRules},
+    heartbeats::generation,
+    organization::PoolRules,
     workloads::{
         Pod, Stage, Workload, gang_of, gpu_share, is_fraction, limits, request_timeout_seconds,
     },
@@ -17,23 +15,6 @@ use prost::Message;
 
 /// Whoever is to have the replica's place waits this long at most, and then for its grace period.
 const MAX_DRAIN_SECONDS: u32 = 300;
-
-pub fn generation(state: &State, node: &Node) -> Generation {
-    Generation { incarnation: state.incarnation, number: node.generation }
-}
-
-pub fn heartbeat_reply(state: &State, node: &Node) -> HeartbeatReply {
-    HeartbeatReply {
-        generation: Some(generation(state, node)),
-        report_revision: node.report_revision,
-        interval_ms: heartbeat_ms(state, node),
-        refusal: None,
-    }
-}
-
-pub(crate) fn heartbeat_ms(state: &State, node: &Node) -> u64 {
-    ClusterRules::of(state, node.cluster).heartbeat_ms(state.nodes.len())
-}
 
 pub fn assignment(state: &State, workload: &Workload, pod: &Pod) -> Assignment {
     let mut spec = workload.spec_of(pod.index).cloned().unwrap_or_default();

@@ -3,16 +3,10 @@
 //! People get the reason at once. Agents and gateways are told that the service is unavailable, so that they go on
 //! trying, and take nothing for a verdict on their pods.
 
-use allot_bus_schemas::{
-    Answer, Command, Credentials, Query, Refusal, Reply,
-    question::Kind,
-    subjects::{self, GATEWAY, Verb},
-};
-use allot_domain::receipts::needs_receipt;
+use allot_bus::requests::Incoming;
+use allot_bus_schemas::{Answer, Query, Refusal, question::Kind};
 use async_nats::Client;
 use futures_util::StreamExt;
-
-use crate::requests::Incoming;
 
 pub(crate) async fn refuse_queries(public: &Client, loss: &Refusal) -> anyhow::Result<()> {
     let refused = |refusal| Answer { refusal: Some(refusal), ..Answer::default() };
@@ -30,40 +24,9 @@ pub(crate) async fn refuse_queries(public: &Client, loss: &Refusal) -> anyhow::R
                     | Kind::Identity(_)
             )
         );
-        let refusal = if is_from_a_person { loss.clone() } else { for_now(loss) };
+        let refusal =
+            if is_from_a_person { loss.clone() } else { Refusal::unavailable(&loss.message) };
         request.reply.send(public, &refused(refusal), refused).await;
     }
     anyhow::bail!("the bus closed the subscription")
-}
-
-pub async fn refuse_commands_and_sign_ins(public: &Client, loss: &Refusal) -> anyhow::Result<()> {
-    let mut commands = public.subscribe(subjects::requests("*", Verb::Command)).await?;
-    let mut sign_ins = public.subscribe(subjects::requests(GATEWAY, Verb::Knock)).await?;
-    loop {
-        tokio::select! {
-            Some(message) = commands.next() => refuse_command(public, message, loss).await,
-            Some(message) = sign_ins.next() => refuse_sign_in(public, message, loss).await,
-            else => anyhow::bail!("the bus closed the subscription"),
-        }
-    }
-}
-
-async fn refuse_command(public: &Client, message: async_nats::Message, loss: &Refusal) {
-    let Some(request) = Incoming::from(message) else { return };
-    let is_agents_report =
-        request.decode::<Command>("Command").is_ok_and(|command| !needs_receipt(&command));
-    let refusal = if is_agents_report { for_now(loss) } else { loss.clone() };
-    let refused = |refusal| Reply { refusal: Some(refusal), ..Reply::default() };
-    request.reply.send(public, &refused(refusal), refused).await;
-}
-
-/// Without the state, an agent's login cannot be told from a person's.
-async fn refuse_sign_in(public: &Client, message: async_nats::Message, loss: &Refusal) {
-    let Some(request) = Incoming::from(message) else { return };
-    let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };
-    request.reply.send(public, &refused(for_now(loss)), refused).await;
-}
-
-fn for_now(loss: &Refusal) -> Refusal {
-    Refusal::unavailable(loss.message.clone())
 }

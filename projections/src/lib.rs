@@ -3,34 +3,22 @@
 //! Everything kept here but the usage history can be deleted and rebuilt from the log. This crate never writes to the log.
 
 mod audit;
-pub mod bus;
 pub mod checked_db;
-pub mod clock;
 mod facts;
 pub mod feed;
-pub mod halted;
-pub mod health;
-pub mod last_backup;
+mod halted;
 mod ledger;
 mod live;
-pub mod log;
-pub mod no_space;
-pub mod notices;
-pub mod past;
-pub mod presence;
+mod no_space;
+mod presence;
 mod queries;
-pub mod readings;
-pub mod requests;
-mod servers;
+mod readings;
 mod service;
-pub mod snapshots;
 mod storage_gauges;
-pub mod traffic;
-pub mod uploads;
+mod upload_sweeper;
 mod usage;
-pub mod vault;
+mod vault;
 pub mod views;
 
-pub use clock::wall_clock;
 pub use service::{Options, run};
 pub use usage::backup as usage_backup;

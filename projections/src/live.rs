@@ -7,16 +7,13 @@ use std::{
 
 use allot_bus_schemas::{Refusal, subjects};
 use allot_domain::{State, Touched};
+use allot_event_log::{Damage, Log, LossGuard, SeenHead, advance, snapshots::Snapshots};
 use allot_scheduler::Engine;
 use async_nats::Client;
 use prost::Message;
 use tokio::{sync::watch, task::JoinHandle};
 
-use crate::{
-    feed,
-    log::{Damage, Log, LossGuard, SeenHead, advance},
-    snapshots::Snapshots,
-};
+use crate::feed;
 
 /// A snapshot is taken after this many events, or after so many for each workload and node if that is more. Then
 /// snapshots cost less than half as much as the events between them.

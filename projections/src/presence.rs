@@ -1,112 +1,40 @@
-//! Which components are alive. This is hearsay for `allot status`, and never enters the log.
+//! Keeping the roster of live components, from services' announcements and agents' heartbeats.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, PoisonError},
-    time::{Duration, Instant},
-};
+use std::{pin::pin, sync::Arc};
 
+use allot_bus::{clock::wall_clock, presence::Roster, requests::Incoming, service::Bus};
 use allot_bus_schemas::{
-    Component, ComponentKind, Heartbeat, LOG_VERSION, VERSION,
-    limits::{HEARTBEAT_MS, PRESENCE_MS},
+    Component, ComponentKind, Heartbeat,
+    limits::HEARTBEAT_MS,
     subjects::{self, Verb},
 };
-use allot_domain::{KnownVersions, access::authenticate};
-use async_nats::Client;
+use allot_domain::{access::authenticate, heartbeats};
 use futures_util::StreamExt;
-use prost::Message;
-use tokio::sync::watch;
 
-use crate::{bus::Bus, feed, live::Live, requests::Incoming, wall_clock};
+use crate::live::Live;
 
-const SUBJECT: &str = "allot.presence";
-
-/// Asks every service to announce itself at once.
-const ROLL_CALL: &str = "allot.roll-call";
-
-/// An agent's is cut here.
+/// An agent's version is only shown, so a longer one is truncated.
 const VERSION_CHARACTERS: usize = 64;
 
-/// Announces the component now, whenever it changes, and at intervals, for as long as its sender lives.
-pub async fn announce(internal: Client, mut component: watch::Receiver<Component>) {
-    let Ok(mut roll_calls) = internal.subscribe(ROLL_CALL).await else { return };
+/// Runs until the bus closes a subscription.
+pub async fn listen(roster: Arc<Roster>, bus: Bus, live: Arc<Live>) -> anyhow::Result<()> {
+    let gateway_subject = subjects::requests(subjects::GATEWAY, Verb::Presence);
+    let mut gateways = bus.public.subscribe(gateway_subject).await?;
+    let mut agents = bus.public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
+    let mut services = pin!(roster.clone().listen_to_services(bus.internal));
     loop {
-        let payload = component.borrow_and_update().encode_to_vec();
-        // The next announcement makes up for one that fails.
-        internal.publish(SUBJECT, payload.into()).await.ok();
         tokio::select! {
-            changed = component.changed() => if changed.is_err() { return },
-            _ = roll_calls.next() => {}
-            () = tokio::time::sleep(Duration::from_millis(PRESENCE_MS)) => {}
-        }
-    }
-}
-
-/// For a service that reads the log.
-pub fn this_process(kind: ComponentKind, name: &str) -> Component {
-    let (version, log_version) = (Some(VERSION.into()), Some(LOG_VERSION));
-    Component {
-        kind: kind.into(),
-        name: name.to_owned(),
-        pid: std::process::id(),
-        version,
-        log_version,
-        ..Component::default()
-    }
-}
-
-/// A component's kind, cluster and name.
-type Key = (i32, Option<String>, String);
-
-/// Each with the time at which it is forgotten.
-#[derive(Default)]
-pub struct Roster(Mutex<BTreeMap<Key, (Component, Instant)>>);
-
-impl Roster {
-    pub fn components(&self) -> Vec<Component> {
-        let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let now = Instant::now();
-        heard.retain(|_, (_, until)| now < *until);
-        heard.values().map(|(component, _)| component.clone()).collect()
-    }
-
-    pub fn known_versions(&self) -> KnownVersions {
-        KnownVersions::of(
-            self.components().into_iter().filter_map(|own| Some((own.name, own.log_version?))),
-        )
-    }
-
-    /// It may miss one of the messages that it sends this often.
-    fn hear(&self, component: Component, every_ms: u64) {
-        let until = Instant::now() + Duration::from_millis(2 * every_ms + 1_000);
-        let key = (component.kind, component.cluster.clone(), component.name.clone());
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key, (component, until));
-    }
-
-    /// Only to those in the services' account.
-    pub async fn listen_to_services(self: Arc<Self>, internal: Client) -> anyhow::Result<()> {
-        let mut services = internal.subscribe(SUBJECT).await?;
-        internal.publish(ROLL_CALL, "".into()).await?;
-        while let Some(message) = services.next().await {
-            Component::decode(message.payload)
-                .into_iter()
-                .for_each(|component| self.hear(component, HEARTBEAT_MS));
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn listen(self: Arc<Self>, bus: Bus, live: Arc<Live>) -> anyhow::Result<()> {
-        let mut gateways =
-            bus.public.subscribe(subjects::requests(subjects::GATEWAY, Verb::Presence)).await?;
-        let mut agents = bus.public.subscribe(subjects::requests("*", Verb::Heartbeat)).await?;
-        let mut services = std::pin::pin!(self.clone().listen_to_services(bus.internal));
-        loop {
-            let heard = tokio::select! {
-                ended = &mut services => return ended,
-                Some(message) = gateways.next() => gateway(message).map(|component| (component, HEARTBEAT_MS)),
-                Some(message) = agents.next() => agent(message, &live),
-            };
-            heard.into_iter().for_each(|(component, every_ms)| self.hear(component, every_ms));
+            ended = &mut services => return ended,
+            Some(message) = gateways.next() => {
+                if let Some(component) = gateway(message) {
+                    roster.hear(component, HEARTBEAT_MS);
+                }
+            }
+            Some(message) = agents.next() => {
+                if let Some((component, interval_ms)) = agent(message, &live) {
+                    roster.hear(component, interval_ms);
+                }
+            }
         }
     }
 }
@@ -137,5 +65,5 @@ fn agent(message: async_nats::Message, live: &Live) -> Option<(Component, u64)> 
         version,
         ..Component::default()
     };
-    Some((component, feed::heartbeat_ms(&state, node)))
+    Some((component, heartbeats::interval_ms(&state, node)))
 }

@@ -7,11 +7,21 @@ use std::{
     time::{Duration, Instant},
 };
 
+use allot_bus::{
+    clock::wall_clock,
+    presence::{self, Roster},
+    readings,
+    requests::Incoming,
+    service::{Bus, BusConfig},
+    trace, traffic,
+};
 use allot_bus_schemas::{
     Answer, ComponentKind, Refusal, Word,
     subjects::{self, Verb},
 };
-use allot_client::trace;
+use allot_event_log::{
+    Log, LossGuard, SeenHead, health, past::Past, snapshots::Snapshots, uploads::Uploads,
+};
 use anyhow::Context;
 use async_nats::{Client, SubscribeError, Subscriber};
 use futures_util::StreamExt;
@@ -23,22 +33,13 @@ use tracing::{Instrument, field::Empty};
 
 use crate::{
     audit::Audit,
-    bus::{Bus, BusConfig},
-    halted, health,
+    halted,
     live::{self, Live},
-    log::{Log, LossGuard, SeenHead},
     no_space,
-    past::Past,
-    presence::{self, Roster},
     queries::Sources,
-    readings,
-    requests::Incoming,
-    snapshots::Snapshots,
     storage_gauges::StorageGauges,
-    traffic,
-    uploads::Uploads,
+    upload_sweeper,
     usage::{self, Usage},
-    wall_clock,
 };
 
 /// Counting those that wait for new history or output.
@@ -104,7 +105,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
 
     let past = Past::new(log.clone(), snapshots.clone());
     let uploads = Uploads::new(&bus).within(options.config.max_store_bytes);
-    tokio::spawn(uploads.clone().keep_tidy(live.clone(), log.clone()));
+    tokio::spawn(upload_sweeper::run(uploads.clone(), live.clone(), log.clone()));
     let sources = Arc::new(Sources {
         uploads,
         usage: Usage::default(),
@@ -130,7 +131,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         failed = with_room(folder, "the audit index", indexing) => return failed,
         failed = with_room(folder, "the usage history", recording) => return failed,
         lost = tokio::spawn(guard.watch()) => return lost?,
-        ended = tokio::spawn(roster.listen(bus.clone(), live.clone())) => return ended?,
+        ended = tokio::spawn(crate::presence::listen(roster, bus.clone(), live.clone())) => return ended?,
         ended = tokio::spawn(sources.clone().hear_samples()) => return ended?,
         ended = serve(sources.clone()) => return ended,
         () = stop => {}

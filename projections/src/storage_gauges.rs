@@ -3,10 +3,9 @@
 use std::{path::PathBuf, time::Duration};
 
 use allot_bus_schemas::Reading;
+use allot_event_log::{Log, last_backup};
 use nix::sys::statvfs::statvfs;
 use tokio::{sync::watch, time::sleep};
-
-use crate::{last_backup, log::Log};
 
 /// Prometheus usually scrapes less often than this, and each reading takes three requests to the bus.
 const READ_EVERY: Duration = Duration::from_secs(5);

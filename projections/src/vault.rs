@@ -2,30 +2,14 @@
 
 use std::time::Duration;
 
+use allot_bus::vault::{OPEN_SEALED, Opened};
 use allot_bus_schemas::{Refusal, Sealed, Values};
 use allot_domain::secrets::{Unsealed, Vault};
 use async_nats::Client;
 use prost::Message;
 use tokio::{runtime::Handle, task::block_in_place, time::timeout};
 
-/// In the services' account: a `Sealed`, which is answered with an [`Opened`].
-pub const OPEN_SEALED: &str = "allot.open";
-
 const TIMEOUT: Duration = Duration::from_secs(2);
-
-#[derive(Message)]
-pub struct Opened {
-    #[prost(message, required, tag = 1)]
-    values: Values,
-    #[prost(message, optional, tag = 2)]
-    refusal: Option<Refusal>,
-}
-
-impl From<Result<Values, Refusal>> for Opened {
-    fn from(outcome: Result<Values, Refusal>) -> Self {
-        Self { refusal: outcome.as_ref().err().cloned(), values: outcome.unwrap_or_default() }
-    }
-}
 
 /// It blocks its thread while it asks. What it is given to seal is only a dry run's, and is never stored.
 pub(crate) struct RemoteVault(pub Client);

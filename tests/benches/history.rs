@@ -11,9 +11,9 @@ mod system {
 
 use std::time::{Duration, Instant};
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{Query, question};
 use allot_client::Client;
-use allot_projections::wall_clock;
 use serde_json::{Value, json};
 use system::{author::Author, cluster::Cluster};
 

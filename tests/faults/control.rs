@@ -13,7 +13,6 @@ use allot_commands::{
     writer::{Request, Term, Writer},
 };
 use allot_domain::{NodeId, State, Time, access::authenticate};
-use allot_projections::feed;
 use bytes::Bytes;
 use nkeys::XKey;
 
@@ -209,7 +208,7 @@ impl Leader {
                     authenticate(state, &envelope.from.login(), network.wall_clock(self.address))
                         .unwrap();
                 let node = &state.nodes[&sender.node().unwrap()];
-                let reply = feed::heartbeat_reply(state, node);
+                let reply = allot_domain::heartbeats::heartbeat_reply(state, node);
                 self.watch.hear(node, network.now, reply.interval_ms);
                 self.last_heard.insert(node.id, network.now);
                 network.answer(&envelope, Message::HeartbeatReply(reply));

@@ -3,7 +3,7 @@
 use allot_bus_schemas::{EndCause, Gpu};
 use allot_commands::writer::EVENTS_PER_PASS;
 use allot_domain::workloads::Stage;
-use allot_projections::snapshots::digest;
+use allot_event_log::snapshots::digest;
 use allot_scheduler::Engine;
 use anyhow::{Context, Result, bail, ensure};
 

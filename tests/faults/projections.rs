@@ -84,7 +84,7 @@ impl Process for Projections {
                 );
                 let node = &state.nodes[&sender.unwrap().node().unwrap()];
                 let answer = Answer {
-                    generation: Some(feed::generation(state, node)),
+                    generation: Some(allot_domain::heartbeats::generation(state, node)),
                     assignments: state
                         .pods_on(node)
                         .map(|(workload, pod)| feed::assignment(state, workload, pod))

@@ -1,7 +1,7 @@
 //! What JetStream keeps: the log, and the lease.
 
 use allot_domain::{State, Time, Touched};
-use allot_projections::log::{Stored, advance, hash};
+use allot_event_log::{Stored, advance, hash};
 use bytes::Bytes;
 
 use super::{

@@ -11,7 +11,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf};
 
 use allot_bus_schemas::{Change, Commit, DESCRIPTORS, LOG_VERSION, change::Kind};
 use allot_domain::{State, Touched};
-use allot_projections::log::{Stored, advance, hash};
+use allot_event_log::{Stored, advance, hash};
 use prost::Message;
 use prost_reflect::DescriptorPool;
 

@@ -3,12 +3,9 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{Command, EntityType, Origin};
-use allot_commands::{
-    append,
-    writer::{Admission, Request, Term, Writer},
-};
+use allot_commands::writer::{Admission, Request, Term, Writer};
 use allot_domain::{State, SubjectId, Time, access::sign_in::Proven};
-use allot_projections::log::{Log, STREAM};
+use allot_event_log::{Log, STREAM, append::append};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 

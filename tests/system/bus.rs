@@ -2,6 +2,7 @@
 
 use std::{fs, path::Path, process::Command, time::Duration};
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     EndCause, ErrorCode, GetAssignments, GetStatus, Named, PodEnd, PodReport, PodRun,
     RenewCredentials, Reply,
@@ -12,10 +13,7 @@ use allot_bus_schemas::{
 };
 use allot_client::{Client, Config, ConfigFile, fetch_credentials, http, new_command};
 use allot_commands::credentials::confined_jwt;
-use allot_projections::{
-    log::{STREAM, SUBJECT},
-    wall_clock,
-};
+use allot_event_log::{STREAM, SUBJECT};
 use async_nats::{ConnectOptions, Event};
 use futures_util::StreamExt;
 use nkeys::KeyPair;

@@ -2,8 +2,8 @@
 //!
 //! libfaketime moves the clock of every Allot process, as if their host's had jumped. The bus reads the real one.
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::units::parse_time;
-use allot_projections::wall_clock;
 use nix::sys::signal::Signal;
 
 use super::{

@@ -10,12 +10,10 @@ use std::{
 };
 
 use allot::up::Layout;
+use allot_bus::service::{Bus, read_config};
 use allot_client::{Client, ConfigFile};
 use allot_commands::ControlConfig;
-use allot_projections::{
-    bus::{Bus, read_config},
-    log::Log,
-};
+use allot_event_log::Log;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,

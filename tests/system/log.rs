@@ -2,16 +2,15 @@
 
 use std::fs;
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{ApplyProject, Commit, ErrorCode, Reply, action::Kind, subjects::Verb};
 use allot_client::new_command;
-use allot_commands::{
-    Fenced, append,
-    writer::{Request, Term, Writer},
-};
+use allot_commands::writer::{Request, Term, Writer};
 use allot_domain::{State, Touched};
-use allot_projections::{
-    log::{HASH_HEADER, Log, STREAM, SUBJECT, advance, hash},
-    wall_clock,
+use allot_event_log::{
+    HASH_HEADER, Log, STREAM, SUBJECT, advance,
+    append::{Fenced, append},
+    hash,
 };
 use async_nats::jetstream::message::PublishMessage;
 use futures_util::{StreamExt, stream::FuturesUnordered};

@@ -7,7 +7,8 @@ use std::{
 };
 
 use allot::up::nats_server::{self, release::Archive};
-use allot_projections::{bus::SUPPORTED_SERVER, log::hash};
+use allot_bus::service::SUPPORTED_SERVER;
+use allot_event_log::hash;
 use axum::{Router, extract, routing::get};
 use flate2::{Compression, write::GzEncoder};
 use tokio::runtime::Runtime;

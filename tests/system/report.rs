@@ -1,7 +1,7 @@
 //! `allot report consumption`, against a day that is worked out by hand.
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::units::format_time;
-use allot_projections::wall_clock;
 use serde_json::{Value, json};
 
 use super::{author::Author, cluster::Cluster};

@@ -1,10 +1,10 @@
 //! Each component says what it is, and the log's version waits for all that read it.
 
-use allot_bus_schemas::{Component, ComponentKind, LOG_VERSION, VERSION};
-use allot_projections::{
-    bus::Bus,
+use allot_bus::{
     presence::{announce, this_process},
+    service::Bus,
 };
+use allot_bus_schemas::{Component, ComponentKind, LOG_VERSION, VERSION};
 use serde_json::json;
 use tokio::sync::watch;
 

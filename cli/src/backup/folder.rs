@@ -14,10 +14,8 @@ use std::{
 use allot_bus_schemas::{Moment, Refusal, moment};
 use allot_client::write_private;
 use allot_domain::{Head, State, Touched};
-use allot_projections::{
-    log::{Damage, verify},
-    usage_backup,
-};
+use allot_event_log::{Damage, verify};
+use allot_projections::usage_backup;
 use anyhow::{Context, bail, ensure};
 use serde::{Deserialize, Serialize};
 

@@ -1,12 +1,9 @@
 //! `--accept-loss`: going on with a log that has lost commits, when there is no backup that has them.
 
+use allot_bus::service::Bus;
 use allot_bus_schemas::{Recovery, Refusal};
 use allot_commands::ControlConfig;
-use allot_projections::{
-    bus::Bus,
-    log::{Log, SeenHead, lost_heads},
-    snapshots::Snapshots,
-};
+use allot_event_log::{Log, SeenHead, lost_heads, snapshots::Snapshots};
 use anyhow::{Context, bail};
 
 use super::restore::open_log;

@@ -13,13 +13,12 @@ mod usage;
 
 use std::path::{Path, PathBuf};
 
+use allot_bus::service::{Bus, BusConfig, read_config};
 use allot_bus_schemas::{LogHead, Moment, Refusal};
 use allot_commands::ControlConfig;
-use allot_projections::bus::{Bus, BusConfig, read_config};
 use anyhow::{Context, ensure};
 use clap::Args;
 use folder::Folder;
-pub use loss::{LogStart, Memory};
 use restore::Plan;
 use summary::Summary;
 
@@ -28,6 +27,8 @@ use crate::{
     output::{self, Output},
     up::Layout,
 };
+
+pub use loss::{LogStart, Memory};
 
 #[derive(Args)]
 struct AsService {

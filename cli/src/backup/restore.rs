@@ -2,17 +2,13 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
+use allot_bus::{presence::Roster, service::Bus};
 use allot_bus_schemas::{
     Commit, ComponentKind, LogHead, Moment, Refusal, change::Kind, limits::PRESENCE_MS,
 };
 use allot_commands::restore::{copy, finish};
 use allot_domain::{Head, State, name_some};
-use allot_projections::{
-    bus::Bus,
-    log::{Log, Witness, verify},
-    presence::Roster,
-    uploads::Uploads,
-};
+use allot_event_log::{Log, Witness, uploads::Uploads, verify};
 use anyhow::{Context, bail, ensure};
 use indicatif::ProgressBar;
 use prost::Message;

@@ -2,14 +2,10 @@
 
 use std::path::Path;
 
+use allot_bus::service::Bus;
 use allot_bus_schemas::{Commit, Refusal};
 use allot_domain::{Head, State, Touched};
-use allot_projections::{
-    bus::Bus,
-    last_backup,
-    log::{Log, Stored, advance},
-    uploads::Uploads,
-};
+use allot_event_log::{Log, Stored, advance, last_backup, uploads::Uploads};
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use prost::Message;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use allot_bus_schemas::limits::MIB;
-use allot_projections::log::Stored;
+use allot_event_log::Stored;
 use anyhow::Context;
 
 use super::folder::{private_file, sync_folder};
@@ -129,7 +129,7 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use allot_projections::log::hash;
+    use allot_event_log::hash;
 
     use super::*;
 

@@ -8,8 +8,8 @@ use std::{
 use allot_bus_schemas::{ErrorCode, Refusal, limits::UPLOAD_PART_BYTES};
 use allot_client::write_private;
 use allot_domain::{ProjectId, State, workloads::check_upload};
-use allot_projections::{
-    log::hash,
+use allot_event_log::{
+    hash,
     uploads::{Uploads, named},
 };
 use anyhow::{Context, bail};

@@ -9,14 +9,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use allot_bus::service::Bus;
 use allot_bus_schemas::Refusal;
 use allot_client::write_private;
 use allot_domain::Time;
-use allot_projections::{
-    bus::Bus,
-    log::{Log, hash},
-    usage_backup::{self, Entry, Offer, Unpacker, spans_kept},
-};
+use allot_event_log::{Log, hash};
+use allot_projections::usage_backup::{self, Entry, Offer, Unpacker, spans_kept};
 use anyhow::{Context, bail};
 use prost::Message;
 

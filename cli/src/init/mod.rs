@@ -5,10 +5,10 @@ mod files;
 
 use std::{collections::BTreeSet, fs, path::PathBuf};
 
+use allot_bus::service::read_config;
 use allot_bus_schemas::units::{format_bytes, parse_bytes};
 use allot_client::{http::is_on_this_machine, tls};
 use allot_commands::credentials::BusKeys;
-use allot_projections::bus::read_config;
 use anyhow::{Context, bail, ensure};
 use certificates::Authority;
 use clap::Args;

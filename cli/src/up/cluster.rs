@@ -2,19 +2,15 @@
 
 use std::{collections::BTreeSet, ffi::OsString, time::Duration};
 
+use allot_bus::{presence, service::Bus};
 use allot_bus_schemas::{
     ApplyProject, Component, ComponentKind, DEFAULT, EnrollNode, ErrorCode, List, Named, NodeView,
     Refusal, Status, action::Kind,
 };
 use allot_client::{Client, ConfigFile, new_command};
 use allot_domain::access::FIRST_ADMINISTRATOR;
+use allot_event_log::{Log, SeenHead, remembered_head, snapshots::Snapshots};
 use allot_node_agent::{Identity, Node, Pods, Runtime, Settings};
-use allot_projections::{
-    bus::Bus,
-    log::{Log, SeenHead, remembered_head},
-    presence,
-    snapshots::Snapshots,
-};
 use anyhow::{Context, bail};
 use tokio::{
     sync::watch,

@@ -10,9 +10,9 @@ use std::{
     time::Duration,
 };
 
+use allot_bus::service::read_config;
 use allot_client::ConfigFile;
 use allot_commands::credentials::BusKeys;
-use allot_projections::bus::read_config;
 use anyhow::{Context, ensure};
 use askama::Template;
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_domain::Time;
-use allot_projections::log::hash;
+use allot_event_log::hash;
 
 const FIRST_DELAY_MS: i64 = 1_000;
 

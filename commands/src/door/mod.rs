@@ -13,6 +13,7 @@ use std::{
     time::Duration,
 };
 
+use allot_bus::{clock::wall_clock, requests::Incoming};
 use allot_bus_schemas::{
     Actor, BeginSso, Credentials, Knock, Login, Origin, PasswordProof, Refusal, RenewCredentials,
     SignIn, SignInMethod,
@@ -29,7 +30,6 @@ use allot_domain::{
         sign_in::{Denial, Proven, Vouched},
     },
 };
-use allot_projections::{requests::Incoming, wall_clock};
 use delay::Delays;
 use futures_util::StreamExt;
 use sso::{Failure, Provider, Statement};

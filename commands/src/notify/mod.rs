@@ -2,19 +2,21 @@
 //!
 //! The outbox and the position that it has been filled to outlast any service, so each notice is sent at least once.
 
+mod notices;
 mod outbox;
 mod send;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::Asset;
 use allot_domain::{State, Time, Touched};
-use allot_projections::{
-    log::{Log, verify},
-    notices::{self, Addressed},
+use allot_event_log::{
+    Log,
     past::{Cutoff, Past},
-    wall_clock,
+    verify,
 };
+use notices::Addressed;
 use outbox::{Cursor, Outbox};
 use send::{Failure, Tries};
 use tokio::{

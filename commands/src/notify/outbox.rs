@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use allot_bus_schemas::Notice;
 use allot_domain::Time;
-use allot_projections::log::Log;
+use allot_event_log::Log;
 use async_nats::jetstream::{
     self, kv,
     message::PublishMessage,

@@ -3,13 +3,13 @@
 use allot_bus_schemas::{
     ActorType, AuditAction, AuditResult, Event, HistoryEntry, Word, change::Kind,
 };
-use allot_domain::{access::Level, entity_of};
+use allot_domain::{access::Level, entity_of, outcomes::HIDDEN_WORKLOAD};
 
 use super::{
     changes::changes,
     names::{Name, Names},
     record::Record,
-    sentences::{HIDDEN_WORKLOAD, eviction_in_history, sentence},
+    sentences::{eviction_in_history, sentence},
 };
 use crate::facts::{self, Namer};
 

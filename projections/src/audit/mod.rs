@@ -25,16 +25,15 @@ use std::{
     time::Duration,
 };
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{Commit, Refusal};
 use allot_domain::{Corrupt, Head, Time};
+use allot_event_log::{Damage, Log, Stored, verify};
 use anyhow::Context;
 use futures_util::FutureExt;
 use index::Index;
 use names::Names;
 use record::Record;
-pub(crate) use record::redacted;
-pub(crate) use search::just_before;
-pub(crate) use sentences::{HIDDEN_WORKLOAD, eviction_sentence, failure_sentence};
 use tokio::{
     sync::Notify,
     task::block_in_place,
@@ -47,9 +46,11 @@ use crate::{
         inspection::{Condition, inspect},
     },
     live::Progress,
-    log::{Damage, Log, Stored, verify},
-    no_space, wall_clock,
+    no_space,
 };
+
+pub(crate) use record::redacted;
+pub(crate) use search::just_before;
 
 /// Change it whenever keys, values or sentences do, and the index is built again.
 const LAYOUT: u32 = 6;

@@ -120,7 +120,7 @@ impl Names {
 /// In the upper half of the ids, which the log's counter never reaches.
 fn id_of_login(login: &str) -> u64 {
     u64::from_be_bytes(
-        crate::log::hash(login.as_bytes()).first_chunk().copied().unwrap_or_default(),
+        allot_event_log::hash(login.as_bytes()).first_chunk().copied().unwrap_or_default(),
     ) | 1 << 63
 }
 

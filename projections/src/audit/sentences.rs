@@ -3,19 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
-    EndCause, Eviction, EvictionRule, Failure, GroupsClaim, Placement, PodEnd, PodStatus, Quota,
-    Resource, Word,
+    Eviction, GroupsClaim, Placement, PodStatus, Quota, Resource, Word,
     change::Kind,
-    codes,
     units::{GPU, format_time},
 };
-use allot_domain::{access::Level, format_amount, name_some};
+use allot_domain::{
+    access::Level,
+    format_amount, name_some,
+    outcomes::{ending, eviction_sentence, failure_sentence},
+};
 
 use super::names::Names;
 use crate::facts::{self, Namer};
-
-/// Stands in for the name of one that the caller may not see.
-pub const HIDDEN_WORKLOAD: &str = "another project's workload";
 
 pub fn sentence(kind: &Kind, names: &mut Names) -> String {
     match kind {
@@ -300,49 +299,6 @@ pub fn eviction_in_history(eviction: &Eviction, cause: &str, names: &mut Names) 
     eviction_sentence(eviction, cause, &format!("{kind} {}", queue.name))
 }
 
-/// `cause` is the workload that room was made for, or the node at fault. `queue` is the side that held too much.
-pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> String {
-    let what = match eviction.pods.len() {
-        0 if eviction.replace_within_seconds > 0 => "due to be replaced".to_owned(),
-        0 => "evicted".to_owned(),
-        1 => "gave up 1 pod".to_owned(),
-        pods => format!("gave up {pods} pods"),
-    };
-    let excess = |bound: &str| {
-        let excess = eviction.excess.unwrap_or_default();
-        let amount = |amount: u64| format_amount(excess.resource(), amount);
-        format!(
-            "{what} for {cause}: {queue} held {}, above its {bound} of {}",
-            amount(excess.held),
-            amount(excess.bound)
-        )
-    };
-    match eviction.rule() {
-        EvictionRule::Consolidation => format!("restarted elsewhere, to free a node for {cause}"),
-        EvictionRule::AboveFairShare => excess("fair share"),
-        EvictionRule::AboveQuota => excess("quota"),
-        EvictionRule::Priority => format!("{what} for {cause}, which has a higher priority"),
-        EvictionRule::Guest => format!("{what} for {cause}, which had reserved the node"),
-        EvictionRule::NodeDrained => format!("{what} because {cause} was drained"),
-        EvictionRule::NodeTainted => {
-            format!("{what} because {cause} got a taint that it does not tolerate")
-        }
-        EvictionRule::GpuFault => format!("{what} because its GPU on {cause} has a fault"),
-        EvictionRule::NodeLost => format!("{what} because {cause} was lost"),
-        EvictionRule::Interrupted | EvictionRule::Unspecified => {
-            format!("{what} because its run on {cause} was interrupted")
-        }
-    }
-}
-
-pub(crate) fn failure_sentence(failure: &Failure) -> String {
-    match (&failure.reason, &failure.end) {
-        (Some(reason), None) => reason.message.clone(),
-        (Some(reason), end) => format!("{}, which {}", reason.message, ending(end.as_ref())),
-        (None, end) => format!("pod {} {}", failure.pod, ending(end.as_ref())),
-    }
-}
-
 fn standing(status: &PodStatus) -> String {
     let enforcement =
         (status.gpu_memory_enforcement != 0).then(|| status.gpu_memory_enforcement().word());
@@ -358,19 +314,6 @@ fn standing(status: &PodStatus) -> String {
         .chain(enforcement.map(|word| format!("its GPU memory limit is {word}")))
         .collect();
     if parts.is_empty() { "nothing holds it up".into() } else { parts.join("; ") }
-}
-
-fn ending(end: Option<&PodEnd>) -> String {
-    let Some(end) = end else { return "ended".into() };
-    let how = match (end.cause(), end.exit_code) {
-        _ if [codes::IMAGE_PULL, codes::NOT_STARTED].contains(&end.code.as_str()) => {
-            "did not start".into()
-        }
-        (EndCause::Exited, Some(code)) => format!("exited with status {code}"),
-        (EndCause::Lost, _) => "was given up with its node".into(),
-        _ => "was stopped".into(),
-    };
-    if end.message.is_empty() { how } else { format!("{how}: {}", end.message) }
 }
 
 fn place(placement: &Placement, names: &mut Names) -> String {

@@ -7,8 +7,10 @@ use allot_domain::{
     State, WorkloadId,
     access::Sender,
     assets::pod_secrets,
+    heartbeats,
     workloads::{Pod, Workload},
 };
+use allot_event_log::past::Cutoff;
 use futures_util::StreamExt;
 use prost::Message;
 
@@ -16,7 +18,7 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{feed, past::Cutoff};
+use crate::feed;
 
 /// An agent waits a second at most for output to appear.
 const AGENT_TIMEOUT: Duration = Duration::from_millis(2_500);
@@ -63,7 +65,7 @@ impl Sources {
             Refusal::not_found("this node was not enrolled then; ask for the first page")
         })?;
         let mut answer =
-            Answer { generation: Some(feed::generation(&state, node)), ..as_of(&state.head) };
+            Answer { generation: Some(heartbeats::generation(&state, node)), ..as_of(&state.head) };
         let pods = (0..).zip(state.pods_on(node)).skip(page.start().id as usize);
         let assignments =
             pods.map(|(place, (workload, pod))| (place, feed::assignment(&state, workload, pod)));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     Answer, Consumption, EntityType, GetConsumption, Measure, Moment, Refusal, Resource,
     UsageLevel, moment,
@@ -11,6 +12,7 @@ use allot_domain::{
     ClusterId, State, Time,
     access::{Grants, Noun, Permission, Place, Verb},
 };
+use allot_event_log::past::Cutoff;
 use tokio::task::block_in_place;
 
 use super::{
@@ -19,9 +21,7 @@ use super::{
 };
 use crate::{
     ledger::{Holder, Ledger, Totals},
-    past::Cutoff,
     usage::{Integrals, Key},
-    wall_clock,
 };
 
 const HOUR_MS: f64 = 3_600_000.0;

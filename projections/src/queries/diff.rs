@@ -10,6 +10,7 @@ use allot_domain::{
     access::{Grants, Noun, settings},
     name_some,
 };
+use allot_event_log::past::Cutoff;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
@@ -19,7 +20,6 @@ use super::{
 };
 use crate::{
     facts::{self, Namer},
-    past::Cutoff,
     views,
 };
 

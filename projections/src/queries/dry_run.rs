@@ -5,11 +5,12 @@ use std::{
     sync::Arc,
 };
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind,
 };
 use allot_domain::{
-    Context, NodeId, PoolId, WorkloadId,
+    Context, KnownVersions, NodeId, PoolId, WorkloadId,
     access::Grants,
     workloads::{Stage, Workload},
 };
@@ -20,7 +21,7 @@ use super::{
     Caller, Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{views, wall_clock};
+use crate::views;
 
 const MAX_LISTED: usize = 100;
 
@@ -59,7 +60,8 @@ impl Sources {
                 .cursor
                 .map_or(wall_clock(), |cursor| cursor.part as i64)
                 .clamp(start.head.time, wall_clock().max(start.head.time));
-            let (mut results, known_versions) = (Vec::new(), self.roster.known_versions());
+            let (mut results, known_versions) =
+                (Vec::new(), KnownVersions::of(self.roster.log_versions()));
             for (index, action) in (0..).zip(&dry_run.actions) {
                 let cluster =
                     dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use allot_bus_schemas::{Answer, Commit, Event, History, HistoryEntry, Refusal};
 use allot_domain::{State, access::Grants};
+use allot_event_log::Damage;
 use prost::Message;
 use tokio::task::block_in_place;
 
@@ -11,10 +12,7 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{
-    audit::{just_before, redacted},
-    log::Damage,
-};
+use crate::audit::{just_before, redacted};
 
 const MAX_ENTRIES: usize = 1_000;
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(1);

@@ -1,5 +1,6 @@
 //! Listing and describing objects, now or at any moment.
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     Answer, EntityType, List, Phase, Refusal, Sealed, Word, WorkloadName, WorkloadView, moment,
 };
@@ -19,7 +20,7 @@ use super::{
     Sources, as_of, missing_then,
     paging::{Cursor, Page},
 };
-use crate::{views, wall_clock};
+use crate::views;
 
 impl Sources {
     pub(super) async fn list(
@@ -71,8 +72,8 @@ impl Sources {
             .and_then(|_| self.roster.components().into_iter().find(|own| own.url.is_some()));
         for view in serving {
             let has_port = view.spec.as_ref().is_some_and(|spec| spec.serving_port.is_some());
-            view.traffic = (has_port && with_traffic)
-                .then(|| self.traffic().view(WorkloadId(view.id), wall_clock()));
+            view.traffic =
+                (has_port && with_traffic).then(|| self.traffic().view(view.id, wall_clock()));
             gateway.iter().for_each(|gateway| views::add_urls(view, cluster, gateway));
         }
     }

@@ -26,6 +26,14 @@ use std::{
     time::Duration,
 };
 
+use allot_bus::{
+    clock::wall_clock,
+    presence::Roster,
+    readings::Heard,
+    requests::Incoming,
+    service::{Bus, WITNESSED},
+    traffic::Traffic,
+};
 use allot_bus_schemas::{
     Answer, CheckAccess, CommandRefused, EntityType, ErrorCode, Event, GetUsage, List, Moment,
     Query, Refusal, change, question::Kind, readings::Timings, subjects::GATEWAY,
@@ -35,25 +43,16 @@ use allot_domain::{
     access::{Grants, Noun, Sender, authenticate, authorize_question, settings},
     refusal_record,
 };
+use allot_event_log::{
+    Log,
+    past::{Cutoff, Frozen, Past},
+    uploads::Uploads,
+};
 use paging::Page;
 use prost::Message;
 use tokio::task::block_in_place;
 
-use crate::{
-    audit::Audit,
-    bus::{Bus, WITNESSED},
-    live::Live,
-    log::Log,
-    past::{Cutoff, Frozen, Past},
-    presence::Roster,
-    readings::Heard,
-    requests::Incoming,
-    traffic::Traffic,
-    uploads::Uploads,
-    usage::Usage,
-    vault::RemoteVault,
-    views, wall_clock,
-};
+use crate::{audit::Audit, live::Live, usage::Usage, vault::RemoteVault, views};
 
 /// A refusal is sent all the same if the leader has not recorded it by then. A tunnel is not.
 const RECORDING_TIMEOUT: Duration = Duration::from_millis(1_500);

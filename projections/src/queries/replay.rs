@@ -2,10 +2,10 @@
 
 use allot_bus_schemas::{Answer, Refusal, Replay, ReplayResult};
 use allot_domain::{Head, State};
+use allot_event_log::{Witness, past::Cutoff, snapshots::digest};
 use tokio::task::block_in_place;
 
 use super::{Sources, as_of};
-use crate::{log::Witness, past::Cutoff, snapshots::digest};
 
 impl Sources {
     pub(super) async fn replay(&self, present: &State, replay: &Replay) -> Result<Answer, Refusal> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     Answer, Connect, ErrorCode, GetRoute, Passage, Purpose, Query, Refusal, Route, Site, Visit,
     Word, WorkloadName, question::Kind, sites::short_name, subjects::GATEWAY,
@@ -14,7 +15,6 @@ use allot_domain::{
 use tokio::time::{Instant, sleep};
 
 use super::{Sources, as_of};
-use crate::wall_clock;
 
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(2);
 

@@ -13,10 +13,10 @@ use allot_domain::{
     ClusterId, NodeId, State, WorkloadId,
     workloads::{PastRun, Pod, Workload},
 };
+use allot_event_log::past::Cutoff;
 use tokio::task::block_in_place;
 
 use super::Sources;
-use crate::past::Cutoff;
 
 /// How many entries one search of the index returns.
 const ENTRIES_PER_SEARCH: usize = 256;

@@ -1,5 +1,6 @@
 //! Giving someone a tunnel into a pod: authorize, record, and then introduce them to the node's agent.
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     Answer, Connect, Passage, PodEntered, Purpose, Refusal, Tunnel, TunnelReply, Word,
     WorkloadName, change, question,
@@ -13,7 +14,6 @@ use allot_domain::{
 };
 
 use super::{Caller, Sources, as_of};
-use crate::wall_clock;
 
 const PROGRAM_BYTES: usize = 1_024;
 const MAX_PORTS: usize = 64;

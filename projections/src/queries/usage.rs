@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
     Answer, EntityType, GetUsage, Measure, Period, Refusal, UsageLevel as Level, UsagePoint,
     UsageView, Word, limits::PAGE_BYTES, moment,
@@ -16,10 +17,7 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::{
-    usage::{Detail, Key, Survey},
-    wall_clock,
-};
+use crate::usage::{Detail, Key, Survey};
 
 const MAX_POINTS: u32 = 1_000;
 

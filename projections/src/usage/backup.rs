@@ -13,6 +13,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use allot_bus_schemas::limits::KIB;
 use allot_domain::Time;
+use allot_event_log::{Log, is_stream_not_found};
 use anyhow::Context;
 use async_nats::{Client, jetstream::stream::Config};
 use futures_util::StreamExt;
@@ -23,9 +24,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use super::store::{Entry, spans_kept};
 use super::{Usage, lock};
-use crate::log::{Log, is_stream_not_found};
+
+pub use super::store::{Entry, spans_kept};
 
 const OFFERS: &str = "allot.usage.offer";
 const STREAM: &str = "ALLOT_USAGE";

@@ -14,20 +14,23 @@ use std::{
     time::{Duration, Instant},
 };
 
+use allot_bus::{clock::wall_clock, requests::Incoming};
 use allot_bus_schemas::{
     NodeSample, Refusal,
     limits::SAMPLE_MS,
     subjects::{self, Verb},
 };
 use allot_domain::{NodeId, State, Time, access::authenticate};
+use allot_event_log::hash;
 use futures_util::StreamExt;
-pub use set_aside::warnings;
-pub use store::Integrals;
 use store::{MINUTE, Store, share_of};
-pub use survey::{Detail, Key, Survey};
 use tokio::{task::block_in_place, time::sleep};
 
-use crate::{log::hash, no_space, queries::Sources, requests::Incoming, wall_clock};
+use crate::{no_space, queries::Sources};
+
+pub use set_aside::warnings;
+pub use store::Integrals;
+pub use survey::{Detail, Key, Survey};
 
 const STALE_AFTER: Duration = Duration::from_millis(3 * SAMPLE_MS);
 

@@ -5,16 +5,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use allot_bus::clock::wall_clock;
 use anyhow::Context;
 use tokio::task::block_in_place;
 
 use super::store::{Store, TIER_BYTES};
-use crate::{
-    checked_db::{
-        CheckedDb,
-        inspection::{Condition, inspect},
-    },
-    wall_clock,
+use crate::checked_db::{
+    CheckedDb,
+    inspection::{Condition, inspect},
 };
 
 /// A folder that is set aside is named for the store, this, and the time.

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use allot_bus::traffic::Traffic;
 use allot_bus_schemas::{
     GpuSample, Measure, NodeSample, Phase, UsageLevel as Level,
     units::{CORE, GPU, to_decimal},
@@ -14,7 +15,6 @@ use allot_domain::{
 };
 
 use super::values::Values;
-use crate::traffic::Traffic;
 
 const ALLOCATED: [Measure; 3] =
     [Measure::GpusAllocated, Measure::CpuAllocatedCores, Measure::MemoryAllocatedBytes];
@@ -94,7 +94,7 @@ impl Survey {
 
     pub fn add_traffic(&mut self, state: &State, traffic: &Traffic, now: Time) {
         for id in &state.services {
-            let load = traffic.total(*id, TRAFFIC_OVER_MS, now);
+            let load = traffic.total(id.0, TRAFFIC_OVER_MS, now);
             let own = self.at(Key::whole(Level::Workload, id.0));
             own.put(
                 Measure::RequestsPerSecond,

@@ -10,10 +10,10 @@ use allot_domain::{
     NodeId, PoolId, TopologyId,
     nodes::Node,
     organization::{PoolRules, pool_for},
+    outcomes::HIDDEN_WORKLOAD,
 };
 
 use super::{Objects, gpus};
-use crate::audit::HIDDEN_WORKLOAD;
 
 impl Objects<'_> {
     pub fn nodes(&self) -> impl Iterator<Item = (u64, NodeView)> {

@@ -3,12 +3,12 @@
 use allot_bus_schemas::{Limit, Reason, Word, codes, units::format_duration};
 use allot_domain::{
     WorkloadId, name_some,
+    outcomes::failure_sentence,
     workloads::{Pod, Stage, Workload},
 };
 use allot_scheduler::Explainer;
 
 use super::workloads::live_status;
-use crate::audit::failure_sentence;
 
 pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<Reason> {
     let reason = |code: &str, message: &str, remedy: &str| Reason {

@@ -8,12 +8,12 @@ use allot_bus_schemas::{
 use allot_domain::{
     State,
     access::{Grants, Noun},
+    outcomes::{HIDDEN_WORKLOAD, eviction_sentence},
     workloads::{Pod, Stage, Workload},
 };
 use allot_scheduler::Explainer;
 
 use super::{gpus, reasons::reason};
-use crate::audit::{HIDDEN_WORKLOAD, eviction_sentence};
 
 /// With nothing hidden.
 pub fn workload(explainer: &Explainer<'_>, workload: &Workload) -> WorkloadView {

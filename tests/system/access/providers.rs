@@ -76,7 +76,7 @@ impl World {
         );
         person.forget_token();
         person.run("whoami").status.success()
-            && ends.unwrap() > allot_projections::wall_clock() + 86_400_000
+            && ends.unwrap() > allot_bus::clock::wall_clock() + 86_400_000
     }
 }
 

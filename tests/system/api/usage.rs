@@ -1,7 +1,7 @@
 //! Metrics over time and telemetry, under Run:ai's names.
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::units::format_time;
-use allot_projections::wall_clock;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 

@@ -20,7 +20,7 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
     fs::create_dir(cluster.path("code")).unwrap();
     // Over one part, even when it is compressed.
     let noise: Vec<_> =
-        (0..20_000_u32).flat_map(|own| allot_projections::log::hash(&own.to_le_bytes())).collect();
+        (0..20_000_u32).flat_map(|own| allot_event_log::hash(&own.to_le_bytes())).collect();
     fs::write(cluster.path("code/noise"), &noise).unwrap();
     cluster
         .ask("training submit next --after kept --upload code -e WORD=sealed -- sh -c 'echo $WORD $(wc -c < noise)'");

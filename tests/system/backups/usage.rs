@@ -2,8 +2,8 @@
 
 use std::{fs, path::PathBuf};
 
+use allot_bus::clock::wall_clock;
 use allot_bus_schemas::units::format_time;
-use allot_projections::wall_clock;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 

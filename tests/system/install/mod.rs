@@ -5,7 +5,7 @@ mod input;
 
 use std::fs;
 
-use allot_projections::wall_clock;
+use allot_bus::clock::wall_clock;
 use hosts::{Hosts, on_hosts};
 use nix::sys::signal::Signal;
 use nkeys::KeyPair;

@@ -2,8 +2,9 @@
 
 use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
+use allot_bus::service::Bus;
 use allot_domain::{ProjectId, State};
-use allot_projections::{bus::Bus, log::advance, uploads::Uploads};
+use allot_event_log::{advance, uploads::Uploads};
 
 use super::{binary, python, web, with_a_pod};
 use crate::system::{

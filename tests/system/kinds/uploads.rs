@@ -1,9 +1,10 @@
 //! What one member or one project cannot do to the store of uploads.
 
+use allot_bus::service::Bus;
 use allot_bus_schemas::{ErrorCode, UploadPart, limits::UPLOAD_PART_BYTES, question};
 use allot_client::Client;
 use allot_domain::ProjectId;
-use allot_projections::{bus::Bus, uploads::Uploads};
+use allot_event_log::uploads::Uploads;
 use sha2::{Digest, Sha256};
 
 use crate::system::cluster::Cluster;

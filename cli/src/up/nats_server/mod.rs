@@ -10,7 +10,7 @@ use std::{
     process::{Command, Stdio},
 };
 
-use allot_projections::bus::{OLDEST_SERVER, SUPPORTED_SERVER};
+use allot_bus::service::{OLDEST_SERVER, SUPPORTED_SERVER};
 use anyhow::{Context, ensure};
 use semver::Version;
 use serde::Serialize;

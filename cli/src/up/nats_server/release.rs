@@ -12,7 +12,7 @@ use std::{
 };
 
 use allot_client::http;
-use allot_projections::log::hash;
+use allot_event_log::hash;
 use anyhow::{Context, bail, ensure};
 use flate2::read::GzDecoder;
 

@@ -1,0 +1,145 @@
+//! The time that the services go by: the system's clock, without its forward jumps.
+//!
+//! The log's time never goes back, and it ends jobs, expires keys and is billed. So one wrong reading of the clock would
+//! do damage for good. A service therefore checks the system's clock against two others:
+//!
+//! - The time since boot, which nobody can set. It shows a jump that happens while the service runs.
+//! - The clocks of the bus's servers. They show a jump that happened before the service started.
+//!
+//! While the system's clock is ahead of either, the service counts on from the time that it trusts, and `allot status`
+//! warns. A clock that was behind the bus's may catch up with it at once. A jump back is followed, since it ends nothing.
+
+use std::{
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use allot_bus_schemas::units::format_duration;
+use nix::time::{ClockId, clock_gettime};
+
+/// Clocks that NTP keeps differ by far less. A step of this size changes no time limit or bill noticeably.
+const TOLERANCE_MS: i64 = 10_000;
+
+static GUARD: LazyLock<Mutex<Guard>> =
+    LazyLock::new(|| Mutex::new(Guard::new(system_time() - uptime_ms())));
+
+/// Clocks are compared by their offset: what they show, less the time since boot. It changes only when a clock is set.
+struct Guard {
+    max_offset: i64,
+    bus_offset: Option<i64>,
+}
+
+impl Guard {
+    fn new(system_offset: i64) -> Self {
+        Self { max_offset: system_offset, bus_offset: None }
+    }
+
+    fn hear_bus(&mut self, bus_offset: i64) {
+        // Later readings cannot raise the limit, since a bus on this host jumps together with the service.
+        if self.bus_offset.is_none() {
+            self.max_offset = self.max_offset.max(bus_offset);
+        }
+        self.bus_offset = Some(bus_offset);
+    }
+
+    fn trusted_offset(&mut self, system_offset: i64) -> i64 {
+        let limit = self.max_offset.min(self.bus_offset.unwrap_or(i64::MAX));
+        if system_offset > limit + TOLERANCE_MS {
+            return limit;
+        }
+        self.max_offset = self.max_offset.max(system_offset);
+        system_offset
+    }
+}
+
+fn guard() -> MutexGuard<'static, Guard> {
+    GUARD.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The time that this process trusts.
+pub fn wall_clock() -> i64 {
+    // In this order, a pause between the two readings cannot look like a forward jump.
+    let system = system_time();
+    let uptime = uptime_ms();
+    uptime + guard().trusted_offset(system - uptime)
+}
+
+/// Unchecked. Use it only to be lenient with clients that may share this host's clock.
+pub fn system_time() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+/// Unlike `Instant`, this goes on while the machine is suspended.
+pub(crate) fn uptime_ms() -> i64 {
+    // Linux has had this clock since 2.6.39, so reading it does not fail.
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map_or(0, |uptime| Duration::from(uptime).as_millis() as i64)
+}
+
+/// Takes the time that a majority of the bus's servers have reached, less [`uptime_ms`].
+pub(crate) fn hear_bus(bus_offset: i64) {
+    guard().hear_bus(bus_offset);
+}
+
+/// What the bus's clock will show at this trusted time. The bus ends a credential by its own clock.
+pub fn as_the_bus_counts(time: i64) -> i64 {
+    let trusted_offset = wall_clock() - uptime_ms();
+    let bus_lead = guard().bus_offset.map_or(0, |bus_offset| bus_offset - trusted_offset);
+    if bus_lead > TOLERANCE_MS { time + bus_lead } else { time }
+}
+
+pub fn warning(service: &str) -> Option<String> {
+    let lead = system_time() - wall_clock();
+    if lead <= TOLERANCE_MS {
+        return None;
+    }
+    // Rounded, so that the warning reads the same each time.
+    let lead = format_duration(lead + 500);
+    Some(format!(
+        "the clock of {service} is {lead} ahead of the time that it trusts, and is not followed; set it right. If it is \
+         right, see that the bus's hosts agree with it, and restart the service"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RIGHT: i64 = 1_000_000_000;
+    const HOUR: i64 = 3_600_000;
+
+    fn started_at(system_offset: i64) -> Guard {
+        let mut guard = Guard::new(system_offset);
+        guard.hear_bus(RIGHT);
+        guard
+    }
+
+    #[test]
+    fn a_jump_is_not_followed_even_if_the_bus_jumps_too() {
+        let mut guard = started_at(RIGHT);
+        assert_eq!(guard.trusted_offset(RIGHT + HOUR), RIGHT);
+        guard.hear_bus(RIGHT + HOUR);
+        assert_eq!(guard.trusted_offset(RIGHT + HOUR), RIGHT);
+    }
+
+    #[test]
+    fn a_service_that_starts_ahead_goes_by_the_bus() {
+        assert_eq!(started_at(RIGHT + HOUR).trusted_offset(RIGHT + HOUR), RIGHT);
+    }
+
+    #[test]
+    fn a_clock_that_was_behind_may_be_corrected() {
+        let mut guard = started_at(RIGHT - HOUR);
+        assert_eq!(guard.trusted_offset(RIGHT - HOUR), RIGHT - HOUR);
+        assert_eq!(guard.trusted_offset(RIGHT), RIGHT);
+    }
+
+    #[test]
+    fn small_steps_are_followed_however_they_add_up() {
+        let mut guard = started_at(RIGHT);
+        for offset in (RIGHT..RIGHT + HOUR).step_by(1_000) {
+            guard.hear_bus(offset);
+            assert_eq!(guard.trusted_offset(offset), offset);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Recognising that the bus has no space for a message.
+
+use std::error::Error;
+
+use allot_bus_schemas::Refusal;
+use async_nats::jetstream::{self, ErrorCode};
+
+/// How the bus shows that it has no room for a message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sign {
+    WriteFailed,
+    AtLimit,
+    /// Newer servers do not answer a message that their disk has no room for, nor any after it.
+    Silence,
+}
+
+impl Sign {
+    pub fn in_answer(error: &(dyn Error + 'static)) -> Option<Self> {
+        match error.source()?.downcast_ref::<jetstream::Error>()?.error_code() {
+            ErrorCode::STREAM_STORE_FAILED => Some(Self::WriteFailed),
+            ErrorCode::INSUFFICIENT_RESOURCES | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED => {
+                Some(Self::AtLimit)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn refusal(self) -> Refusal {
+        Refusal::no_space(match self {
+            Self::WriteFailed => {
+                "the bus cannot write, because its disk is full or has failed; make room there, and try again"
+            }
+            Self::AtLimit => {
+                "the bus has stored all that it is set to; raise its `max_file_store`, and restart nats-server"
+            }
+            Self::Silence => {
+                "the bus stores nothing, as when its disk is full; make room there, and restart nats-server"
+            }
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! A service's two connections to NATS.
+//!
+//! JetStream lives in an account that only the services can enter. Inside one account permissions cannot protect a
+//! stream, since anyone may name its subject as a reply subject.
+
+mod survey;
+
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use async_nats::{AuthError, Client, ConnectOptions};
+use nkeys::KeyPair;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use self::survey::Server;
+use crate::servers::reach;
+
+/// Older servers cannot fsync before they acknowledge, or can lose whole streams. They ignore the setting in silence.
+pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
+
+/// Older servers get no fixes, can be crashed without a sign-in, and may delete the log after their disks were full.
+pub const SUPPORTED_SERVER: semver::Version = semver::Version::new(2, 15, 0);
+
+/// The projections tell the leader here whom they have turned away, or let into a pod. An empty reply says that it is recorded.
+pub const WITNESSED: &str = "allot.witnessed";
+
+const RECONNECT_DELAY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BusConfig {
+    /// Tried in this order, so that the services can be spread over the servers.
+    pub bus: Vec<String>,
+    /// In PEM, the authorities that are trusted besides the system's.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub ca: String,
+    /// How many servers keep each stream.
+    pub replicas: usize,
+    /// The servers' `max_file_store`, if Allot has set one. They tell no account of it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_store_bytes: Option<u64>,
+    pub seed: String,
+    /// For the same key, in the services' account and in the clients'.
+    pub internal_jwt: String,
+    pub public_jwt: String,
+}
+
+#[derive(Clone)]
+pub struct Bus {
+    pub internal: Client,
+    pub public: Client,
+    pub replicas: usize,
+    /// As of the last [`Self::survey_servers`].
+    pub(crate) servers: Arc<Mutex<Vec<Server>>>,
+}
+
+pub fn read_config<T: DeserializeOwned>(path: &Path) -> anyhow::Result<T> {
+    let text = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    serde_json::from_slice(&text)
+        .with_context(|| format!("{} is not this service's configuration", path.display()))
+}
+
+impl Bus {
+    pub async fn connect(config: &BusConfig, name: &str) -> anyhow::Result<Self> {
+        let internal = connect(config, &config.internal_jwt, name).await?;
+        let version = internal.server_info().version;
+        ensure!(
+            semver::Version::parse(&version).is_ok_and(|version| version >= OLDEST_SERVER),
+            "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {SUPPORTED_SERVER} or later"
+        );
+        let public = connect(config, &config.public_jwt, name).await?;
+        Ok(Self { internal, public, replicas: config.replicas, servers: Arc::default() })
+    }
+}
+
+async fn connect(config: &BusConfig, jwt: &str, name: &str) -> anyhow::Result<Client> {
+    let key = Arc::new(
+        KeyPair::from_seed(&config.seed).context("the configuration's seed is not a NATS key")?,
+    );
+    let sign = move |nonce: Vec<u8>| std::future::ready(key.sign(&nonce).map_err(AuthError::new));
+    let options = ConnectOptions::with_jwt(jwt.to_owned(), sign)
+        .name(name)
+        .retain_servers_order()
+        .reconnect_delay_callback(
+            |tries| if tries <= 1 { Duration::ZERO } else { RECONNECT_DELAY },
+        );
+    let options = reach(options, &config.bus, &config.ca)?;
+    options
+        .connect(&config.bus)
+        .await
+        .with_context(|| format!("cannot reach the bus at {}", config.bus.join(", ")))
+}

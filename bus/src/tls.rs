@@ -1,0 +1,61 @@
+//! Whom Allot's connections trust: the system's authorities, and the cluster's own if it has one.
+
+use std::{
+    fs,
+    path::Path,
+    sync::{Arc, LazyLock},
+};
+
+use allot_bus_schemas::Refusal;
+use rustls::{
+    ClientConfig, RootCertStore,
+    crypto::CryptoProvider,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+
+pub fn provider() -> Arc<CryptoProvider> {
+    #[allow(
+        deprecated,
+        reason = "the bus client uses ring too, and one cryptography library is enough"
+    )]
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
+    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok()?;
+    let (sound, unsound) = RootCertStore::empty().add_parsable_certificates(all.clone());
+    (sound > 0 && unsound == 0).then_some(all)
+}
+
+/// The text of a file of authorities' certificates, for a client's `ca` setting.
+pub fn read_ca(path: &Path) -> Result<String, Refusal> {
+    let unusable = |problem: &str| {
+        Refusal::invalid(format!(
+            "cannot use {}: {problem}; give the authority's certificate, in PEM",
+            path.display()
+        ))
+    };
+    let text = fs::read_to_string(path).map_err(|error| unusable(&error.to_string()))?;
+    // It is copied to whoever connects.
+    if text.contains("PRIVATE KEY") {
+        return Err(unusable("it holds a private key"));
+    }
+    certificates(text.as_bytes()).map(|_| text).ok_or_else(|| unusable("it holds no certificate"))
+}
+
+/// `ca` is in PEM, or empty.
+pub(crate) fn roots(ca: &str) -> Vec<CertificateDer<'static>> {
+    static SYSTEM: LazyLock<Vec<CertificateDer>> =
+        LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+    [certificates(ca.as_bytes()).unwrap_or_default(), SYSTEM.clone()].concat()
+}
+
+pub fn client_config(ca: &str) -> Result<ClientConfig, Refusal> {
+    let mut store = RootCertStore::empty();
+    store.add_parsable_certificates(roots(ca));
+    let builder =
+        ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder =
+        builder.map_err(|error| Refusal::invalid(format!("TLS cannot be set up: {error}")))?;
+    Ok(builder.with_root_certificates(store).with_no_client_auth())
+}

@@ -1,0 +1,204 @@
+//! Streams of bytes between a client and a node's agent, over the bus.
+//!
+//! [`segments`] makes one reliable stream out of messages that may be lost, [`link`] runs that on the bus, and yamux
+//! divides it into streams that each have their own flow control.
+
+mod link;
+mod segments;
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io,
+    sync::{Arc, OnceLock},
+    task::Poll,
+};
+
+use allot_bus_schemas::{self as schemas, Open, Refusal, TunnelReply, limits::MIB};
+use prost::Message;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, copy_buf, split},
+    sync::{mpsc, oneshot, watch},
+};
+use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
+use yamux::{Config, Connection, Mode};
+
+/// Open at once in one tunnel.
+pub const MAX_STREAMS: usize = 1_024;
+
+/// Each stream may have 256 KiB in flight, and busy ones share the rest of this.
+const WINDOWS_BYTES: usize = MAX_STREAMS * 256 * 1024 + 16 * MIB;
+const MESSAGE_BYTES: usize = MIB;
+
+pub type Stream = Compat<yamux::Stream>;
+
+/// A signed-in connection to the bus, on which one end of a tunnel can run.
+pub trait Endpoint: Clone + Send + Sync + 'static {
+    fn nats(&self) -> &async_nats::Client;
+    fn login(&self) -> &str;
+}
+
+fn config() -> Config {
+    let mut config = Config::default();
+    config.set_max_num_streams(MAX_STREAMS).set_max_connection_receive_window(Some(WINDOWS_BYTES));
+    config.set_split_send_size(segments::SEGMENT_BYTES);
+    config
+}
+
+/// The client's end. It ends when the last clone is dropped, and its streams with it.
+#[derive(Clone)]
+pub struct Tunnel {
+    pub terms: Arc<schemas::Tunnel>,
+    openings: mpsc::Sender<oneshot::Sender<yamux::Stream>>,
+    /// Why it ended.
+    failure: Arc<OnceLock<Refusal>>,
+}
+
+async fn open_streams<T>(
+    mut connection: Connection<T>,
+    mut asked: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
+) where
+    T: futures_util::AsyncRead + futures_util::AsyncWrite + Unpin,
+{
+    let mut waiting = VecDeque::new();
+    poll_fn(|context| {
+        while let Poll::Ready(next) = asked.poll_recv(context) {
+            let Some(next) = next else { return Poll::Ready(()) };
+            waiting.push_back(next);
+        }
+        loop {
+            // It is this that moves the bytes of all streams. The agent opens none.
+            if connection.poll_next_inbound(context).is_ready() {
+                return Poll::Ready(());
+            }
+            match waiting.front().map(|_| connection.poll_new_outbound(context)) {
+                Some(Poll::Ready(Ok(stream))) => {
+                    drop(waiting.pop_front().map(|asker| asker.send(stream)))
+                }
+                Some(Poll::Ready(Err(_))) => return Poll::Ready(()),
+                Some(Poll::Pending) | None => return Poll::Pending,
+            }
+        }
+    })
+    .await;
+    poll_fn(|context| connection.poll_close(context)).await.ok();
+}
+
+impl Tunnel {
+    /// Takes up the client's end of a tunnel that the services have granted.
+    ///
+    /// The tunnel ends when `closing` changes. It drops `closing` once it has told the agent.
+    pub async fn start(
+        endpoint: &impl Endpoint,
+        terms: schemas::Tunnel,
+        mut closing: watch::Receiver<()>,
+    ) -> Result<Self, Refusal> {
+        let (link, pipe) = link::Link::new(endpoint, &terms.id, &terms.node_login).await?;
+        let (openings, requests) = mpsc::channel(MAX_STREAMS);
+        let failure = Arc::new(OnceLock::new());
+        let tunnel = Self { terms: Arc::new(terms), openings, failure: failure.clone() };
+        let connection = Connection::new(pipe.compat(), config(), Mode::Client);
+        tokio::spawn(open_streams(connection, requests));
+        tokio::spawn(async move {
+            let closed = async {
+                closing.changed().await.ok();
+                Refusal::conflict("the tunnel has been closed")
+            };
+            link.run(closed, |refusal| {
+                failure.get_or_init(|| refusal);
+            })
+            .await;
+        });
+        Ok(tunnel)
+    }
+
+    /// More than [`MAX_STREAMS`] at once end the tunnel.
+    pub async fn open(&self, open: &Open) -> Result<Stream, Refusal> {
+        let opened = async {
+            let (asker, answer) = oneshot::channel();
+            self.openings.send(asker).await.ok()?;
+            let mut stream = answer.await.ok()?.compat();
+            write_message(&mut stream, open).await.ok()?;
+            Some((read_message::<TunnelReply>(&mut stream).await.ok()??, stream))
+        };
+        let (reply, stream) = opened.await.ok_or_else(|| self.failure())?;
+        reply.refusal.map_or(Ok(stream), Err)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.openings.is_closed()
+    }
+
+    pub async fn closed(&self) -> Refusal {
+        self.openings.closed().await;
+        self.failure()
+    }
+
+    /// Why a stream has ended too soon.
+    pub fn failure(&self) -> Refusal {
+        self.failure.get().cloned().unwrap_or_else(|| {
+            Refusal::conflict("the pod has ended; `allot workload why` says why")
+        })
+    }
+}
+
+/// The agent's end.
+pub struct Entrance<E>(link::Link<E>, tokio::io::DuplexStream);
+
+impl<E: Endpoint> Entrance<E> {
+    /// From now on it hears the client.
+    pub async fn new(client: &E, terms: &schemas::Tunnel) -> Result<Self, Refusal> {
+        link::Link::new(client, &terms.id, &terms.login).await.map(|(link, pipe)| Self(link, pipe))
+    }
+
+    /// Until the client ends it or falls silent, or `revoked` completes.
+    pub async fn serve(self, mut take: impl FnMut(Stream), revoked: impl Future<Output = Refusal>) {
+        let mut connection = Connection::new(self.1.compat(), config(), Mode::Server);
+        let streams = async move {
+            while let Some(Ok(stream)) =
+                poll_fn(|context| connection.poll_next_inbound(context)).await
+            {
+                take(stream.compat());
+            }
+        };
+        tokio::join!(streams, self.0.run(revoked, drop));
+    }
+}
+
+/// Until both directions have ended. One that fails does not cut off what the other has yet to carry.
+pub async fn splice(one: impl AsyncRead + AsyncWrite, other: impl AsyncRead + AsyncWrite) {
+    let ((from_one, to_one), (from_other, to_other)) = (split(one), split(other));
+    tokio::join!(pour(from_one, to_other), pour(from_other, to_one));
+}
+
+/// One direction of a [`splice`].
+pub async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
+    copy_buf(&mut BufReader::with_capacity(segments::SEGMENT_BYTES / 2, from), &mut to).await.ok();
+    to.shutdown().await.ok();
+}
+
+/// With its length before it.
+pub async fn write_message(
+    to: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
+    let length = u32::try_from(message.encoded_len()).map_err(io::Error::other)?;
+    to.write_all(&[&length.to_be_bytes()[..], &message.encode_to_vec()].concat()).await?;
+    to.flush().await
+}
+
+/// `None` at the end of the stream.
+pub async fn read_message<T: Message + Default>(
+    from: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Option<T>> {
+    let length = match from.read_u32().await {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
+        length => length? as usize,
+    };
+    if length > MESSAGE_BYTES {
+        return Err(io::Error::other("a message in the tunnel is over 1 MiB"));
+    }
+    let mut bytes = vec![0; length];
+    from.read_exact(&mut bytes).await?;
+    Ok(Some(T::decode(bytes.as_slice())?))
+}

@@ -1,0 +1,21 @@
+//! The request by which a projections service has a control service decrypt a sealed value.
+
+use allot_bus_schemas::{Refusal, Values};
+use prost::Message;
+
+/// In the services' account: a `Sealed`, which is answered with an [`Opened`].
+pub const OPEN_SEALED: &str = "allot.open";
+
+#[derive(Message)]
+pub struct Opened {
+    #[prost(message, required, tag = 1)]
+    pub values: Values,
+    #[prost(message, optional, tag = 2)]
+    pub refusal: Option<Refusal>,
+}
+
+impl From<Result<Values, Refusal>> for Opened {
+    fn from(outcome: Result<Values, Refusal>) -> Self {
+        Self { refusal: outcome.as_ref().err().cloned(), values: outcome.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,95 @@
+//! The lease that says which control service should try to write. Safety does not rest on it: the log fences.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use async_nats::jetstream::{kv, stream::StorageType};
+use bytes::Bytes;
+
+use crate::Log;
+
+const BUCKET: &str = "allot-lease";
+const KEY: &str = "writer";
+const LIFETIME: Duration = Duration::from_millis(1_500);
+pub const RENEW_EVERY: Duration = Duration::from_millis(400);
+
+/// Expiry sends no event, so standbys poll.
+pub const POLL_EVERY: Duration = Duration::from_millis(200);
+
+/// Two standbys may claim at once, and the servers may be choosing a leader.
+const DEFAULT_FAILURES: u64 = 4;
+
+/// Making the bucket again would wait for the servers' own leader too, whose election may be the longer one.
+const FAILURES_OF_AN_ELECTION: u64 = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Held,
+    HeldByAnother,
+    /// The bus did not answer.
+    Unknown,
+}
+
+#[derive(Clone)]
+pub struct Lease {
+    log: Log,
+    store: Option<kv::Store>,
+    name: String,
+    holder: Bytes,
+    /// A service that has just restarted need not wait for its own earlier lease to run out.
+    may_inherit: bool,
+    /// In a row.
+    failures: u64,
+}
+
+impl Lease {
+    pub fn new(log: Log, name: &str) -> Self {
+        let holder = format!("{name} {}", std::process::id()).into();
+        Self { log, store: None, name: name.to_owned(), holder, may_inherit: true, failures: 0 }
+    }
+
+    /// Takes the lease if it is free, and renews it if it is ours.
+    pub async fn claim(&mut self) -> Standing {
+        match self.try_claim().await {
+            Ok(standing) => {
+                self.failures = 0;
+                standing
+            }
+            Err(error) => {
+                self.failures += 1;
+                // The bucket is in memory, so it may have gone with a lone server.
+                if self.log.replicas == 1 || self.failures.is_multiple_of(FAILURES_OF_AN_ELECTION) {
+                    self.store = None;
+                }
+                if self.failures >= DEFAULT_FAILURES && self.failures.is_power_of_two() {
+                    tracing::warn!("the writer's lease cannot be claimed: {error:#}");
+                }
+                Standing::Unknown
+            }
+        }
+    }
+
+    async fn try_claim(&mut self) -> anyhow::Result<Standing> {
+        if self.store.is_none() {
+            let config = kv::Config {
+                bucket: BUCKET.into(),
+                max_age: LIFETIME,
+                storage: StorageType::Memory,
+                num_replicas: self.log.replicas,
+                ..kv::Config::default()
+            };
+            self.store = Some(self.log.jetstream.create_key_value(config).await?);
+        }
+        let store = self.store.as_ref().context("there is no bucket")?;
+        let current = store.entry(KEY).await?;
+        let may_inherit = std::mem::take(&mut self.may_inherit);
+        let inherited = |entry: &kv::Entry| {
+            may_inherit && entry.value.starts_with(format!("{} ", self.name).as_bytes())
+        };
+        if current.as_ref().is_some_and(|entry| entry.value != self.holder && !inherited(entry)) {
+            return Ok(Standing::HeldByAnother);
+        }
+        store.update(KEY, self.holder.clone(), current.map_or(0, |entry| entry.revision)).await?;
+        Ok(Standing::Held)
+    }
+}

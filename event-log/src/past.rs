@@ -1,0 +1,168 @@
+//! The state at any earlier moment: the nearest snapshot, and the commits from there.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
+
+use allot_bus_schemas::{Moment, Refusal, moment};
+use allot_domain::{Head, State, Touched};
+use allot_scheduler::Engine;
+use tokio::sync::{Semaphore, SemaphorePermit};
+
+use crate::{Damage, Log, snapshots::Snapshots, verify};
+
+/// Each holds a whole state in memory. There are as many walks again, which may be long and must not hold these up.
+const REBUILDS_AT_ONCE: usize = 2;
+
+/// Recent states are kept, so that the further pages of a list need no rebuilding.
+const MAX_KEPT: usize = 4;
+const KEPT_FOR: Duration = Duration::from_secs(60);
+
+pub struct Frozen {
+    pub state: State,
+    engine: Mutex<Option<Engine>>,
+}
+
+impl Frozen {
+    pub fn with_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        read(engine.get_or_insert_with(|| Engine::new(self.state.clone())))
+    }
+}
+
+pub struct Past {
+    log: Log,
+    snapshots: Snapshots,
+    rebuilds: Semaphore,
+    walks: Semaphore,
+    kept: Mutex<VecDeque<(Arc<Frozen>, Instant)>>,
+}
+
+/// The last commit to include.
+#[derive(Clone, Copy)]
+pub struct Cutoff {
+    position: u64,
+    time: i64,
+}
+
+impl Cutoff {
+    /// `head` is the present, which an unset moment stands for.
+    pub fn new(moment: Option<Moment>, head: &Head) -> Result<Self, Refusal> {
+        match moment.and_then(|moment| moment.kind) {
+            Some(moment::Kind::Position(position)) if position > head.position => {
+                Err(Refusal::invalid(format!(
+                    "there is no position {position} yet; the log ends at {}",
+                    head.position
+                )))
+            }
+            Some(moment::Kind::Position(position)) => Ok(Self { position, time: i64::MAX }),
+            Some(moment::Kind::Time(time)) if time < head.time => {
+                Ok(Self { position: head.position, time })
+            }
+            _ => Ok(Self { position: head.position, time: i64::MAX }),
+        }
+    }
+
+    pub fn at(position: u64, head: &Head) -> Result<Self, Refusal> {
+        Self::new(Some(moment::Kind::Position(position).into()), head)
+    }
+
+    pub fn includes(&self, head: &Head) -> bool {
+        head.position <= self.position && head.time <= self.time
+    }
+
+    fn is_exactly(&self, head: &Head) -> bool {
+        head.position == self.position && self.includes(head)
+    }
+}
+
+impl Past {
+    pub fn new(log: Log, snapshots: Snapshots) -> Self {
+        let [rebuilds, walks] = [REBUILDS_AT_ONCE; 2].map(Semaphore::new);
+        Self { log, snapshots, rebuilds, walks, kept: Mutex::default() }
+    }
+
+    pub async fn state_at(&self, cutoff: Cutoff, present: &State) -> Result<Arc<Frozen>, Refusal> {
+        let kept = self.kept().into_iter().filter(|frozen| cutoff.includes(&frozen.state.head));
+        let nearest = kept.max_by_key(|frozen| frozen.state.head.position);
+        if let Some(frozen) = nearest.clone().filter(|frozen| cutoff.is_exactly(&frozen.state.head))
+        {
+            return Ok(frozen);
+        }
+        if cutoff.is_exactly(&present.head) {
+            return Ok(self.keep(present.clone()));
+        }
+        Ok(self.keep(
+            self.rebuild(cutoff, nearest.map(|frozen| frozen.state.clone()).unwrap_or_default())
+                .await?,
+        ))
+    }
+
+    /// From `kept`, unless a snapshot is nearer.
+    pub async fn rebuild(&self, cutoff: Cutoff, kept: State) -> Result<State, Refusal> {
+        let _turn = turn(&self.rebuilds).await?;
+        let better = |head: &Head| cutoff.includes(head) && head.position > kept.head.position;
+        let saved = self.snapshots.nearest(&self.log, better).await?;
+        let start = if saved.head.position > 0 { saved } else { kept };
+        self.read_on(start, cutoff, |_, _| {}).await
+    }
+
+    /// Shows `each` the state after every commit from `start` on.
+    pub async fn walk(
+        &self,
+        start: State,
+        cutoff: Cutoff,
+        each: impl FnMut(&State, &Touched),
+    ) -> Result<State, Refusal> {
+        let _turn = turn(&self.walks).await?;
+        self.read_on(start, cutoff, each).await
+    }
+
+    pub fn keep(&self, state: State) -> Arc<Frozen> {
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = kept
+            .iter()
+            .position(|(frozen, _)| frozen.state.head == state.head)
+            .and_then(|place| kept.remove(place));
+        let frozen = known.map_or_else(
+            || Arc::new(Frozen { state, engine: Mutex::new(None) }),
+            |(frozen, _)| frozen,
+        );
+        kept.push_front((frozen.clone(), Instant::now()));
+        kept.truncate(MAX_KEPT);
+        frozen
+    }
+
+    /// Also lets go of those whose time is up.
+    pub fn kept(&self) -> Vec<Arc<Frozen>> {
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
+        kept.retain(|(_, since)| since.elapsed() < KEPT_FOR);
+        kept.iter().map(|(frozen, _)| frozen.clone()).collect()
+    }
+
+    async fn read_on(
+        &self,
+        mut state: State,
+        cutoff: Cutoff,
+        mut each: impl FnMut(&State, &Touched),
+    ) -> Result<State, Refusal> {
+        let mut reader = self.log.read_after(state.head.position);
+        while state.head.position < cutoff.position {
+            let (commit, hash) = verify(&state.head, &reader.next_soon().await?)?;
+            if commit.time > cutoff.time {
+                break;
+            }
+            let mut touched = Touched::default();
+            let applied = state.apply_commit(&commit, hash, &mut touched);
+            applied.map_err(|problem| Damage::inconsistent(commit.position, &problem))?;
+            each(&state, &touched);
+        }
+        Ok(state)
+    }
+}
+
+async fn turn(turns: &Semaphore) -> Result<SemaphorePermit<'_>, Refusal> {
+    turns.acquire().await.map_err(|_| Refusal::unavailable("the service is stopping; try again"))
+}

@@ -1,0 +1,35 @@
+//! Telling a log that is being restored from one that is whole.
+
+use allot_bus_schemas::Refusal;
+use async_nats::jetstream::stream::RawMessageErrorKind;
+
+use crate::{Log, stream::unreachable};
+
+/// On each commit that a restore copies, and not on the one with which it ends. So the last commit says whether the log
+/// is whole, and no other record can disagree with it.
+pub const RESTORING_HEADER: &str = "Allot-Restoring";
+
+impl Log {
+    /// Whether a restore has copied the commit at this position.
+    pub async fn is_copied(&self, position: u64) -> Result<bool, Refusal> {
+        if position == 0 {
+            return Ok(false);
+        }
+        match self.insist(|| self.stream.get_raw_message(position)).await {
+            Ok(message) => Ok(message.headers.get(RESTORING_HEADER).is_some()),
+            Err(error) if error.kind() == RawMessageErrorKind::NoMessageFound => Ok(false),
+            Err(error) => Err(unreachable(error)),
+        }
+    }
+
+    /// Such a log ends at some moment of the past, whose work and whose logins must not come back to life.
+    pub async fn refuse_if_half_restored(&self) -> Result<(), Refusal> {
+        let head = self.head().await?;
+        if self.is_copied(head).await? {
+            return Err(Refusal::conflict(format!(
+                "the log is half restored, as far as position {head}; let the restore finish, or run it again"
+            )));
+        }
+        Ok(())
+    }
+}
