@@ -64,9 +64,13 @@ fn clients_of_the_bus_hold_no_rule_and_cannot_read_the_log() {
             .into_iter()
             .filter(|dependency| dependency.starts_with("allot"))
             .collect();
-        assert!(
-            own.iter().all(|own| own == "allot-bus-schemas" || own == "allot-client"),
-            "{name} depends on {own:?}"
-        );
+        let allowed = [
+            "allot-bus-schemas",
+            "allot-client",
+            "allot-compat-runai",
+            "allot-documents",
+            "allot-manifests",
+        ];
+        assert!(own.iter().all(|own| allowed.contains(&own.as_str())), "{name} depends on {own:?}");
     }
 }

@@ -12,8 +12,8 @@ use allot_bus_schemas::{
     AccessRuleView, Action, ActionResult, DryRun, ErrorCode, GetIdentity, List, Named, Refusal,
     action::Kind, limits::KIB, question,
 };
-use allot_client::manifests::{self, Manifest};
 use allot_domain::check_form;
+use allot_manifests::Manifest;
 use clap::Args;
 use prost::Message;
 
@@ -166,8 +166,10 @@ impl Apply {
 /// It prints its warnings.
 pub fn read_file(path: &Path) -> Result<Vec<Item>, Refusal> {
     let (source, name) = open(path)?;
-    let (manifests, name) =
-        (manifests::read(source).map_err(|problem| problem.in_file(&name))?, Rc::<str>::from(name));
+    let (manifests, name) = (
+        allot_manifests::read(source).map_err(|problem| problem.in_file(&name))?,
+        Rc::<str>::from(name),
+    );
     let item = |mut manifest: Manifest| {
         check_form(&manifest.action).map_err(|refusal| manifest.locate(refusal).in_file(&name))?;
         manifest

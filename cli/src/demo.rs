@@ -9,7 +9,6 @@ use allot_bus_schemas::{
     Diff, EntityType, History, List, Moment, Phase, ProjectView, WorkloadView, moment,
     question::Kind,
 };
-use allot_client::manifests;
 use anyhow::Context;
 use tokio::time::{sleep, timeout};
 
@@ -163,7 +162,7 @@ impl Narrator {
 
 async fn apply(session: &Session, yaml: &str) -> anyhow::Result<()> {
     session
-        .send(manifests::read(yaml.as_bytes())?.into_iter().map(|manifest| manifest.action))
+        .send(allot_manifests::read(yaml.as_bytes())?.into_iter().map(|manifest| manifest.action))
         .await?;
     Ok(())
 }

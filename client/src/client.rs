@@ -48,11 +48,6 @@ pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Comm
     }
 }
 
-/// The prefix, a hyphen, and the last 8 digits of a command's id, so that repeating the command gives the same name.
-pub fn prefixed_name(prefix: &str, command_id: uuid::Uuid) -> String {
-    format!("{prefix}-{:08x}", command_id.as_u128() as u32)
-}
-
 #[derive(Clone)]
 pub struct Client {
     nats: async_nats::Client,

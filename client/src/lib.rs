@@ -1,4 +1,4 @@
-//! The typed client of Allot's bus, and the readers that turn users' files into commands.
+//! The typed client of Allot's bus.
 //!
 //! It holds no rule: whatever it sends, the control service checks again.
 //!
@@ -16,16 +16,11 @@
 mod client;
 mod config;
 mod connect;
-pub mod documents;
-mod kubernetes;
-pub mod manifests;
-mod policy_file;
 pub mod secrets;
 mod sign_in;
 pub mod tunnel;
 
 pub use allot_bus::{http, tls, trace};
-pub use client::{Client, Pages, new_command, prefixed_name};
+pub use client::{Client, Pages, new_command};
 pub use config::{Config, ConfigFile, write_private};
-pub use policy_file::PolicyFile;
 pub use sign_in::{begin_sso, fetch_credentials, fetch_token, renewal, sign_in, workload_link};

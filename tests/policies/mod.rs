@@ -14,8 +14,8 @@ mod versions;
 use allot_bus_schemas::{
     ActionResult, ApplyPolicy, Refusal, Word, WorkloadKind, WorkloadSubmitted, action::Kind,
 };
-use allot_client::{PolicyFile, manifests};
 use allot_domain::secrets::{Unsealed, holders, open_any, reveal};
+use allot_manifests::PolicyFile;
 use serde_json::{Value, json};
 
 use crate::access::Account;
@@ -42,7 +42,7 @@ impl Account {
     }
 
     fn try_apply(&mut self, sender: &str, yaml: &str) -> Result<Vec<ActionResult>, Refusal> {
-        let all = manifests::read(yaml.as_bytes()).map_err(|problem| problem.refusal)?;
+        let all = allot_manifests::read(yaml.as_bytes()).map_err(|problem| problem.refusal)?;
         self.send(sender, all.iter().map(|manifest| json!(manifest.action)).collect())
     }
 
@@ -58,8 +58,9 @@ impl Account {
         sender: &str,
         manifest: &str,
     ) -> Result<(WorkloadSubmitted, Vec<String>), Refusal> {
-        let manifest =
-            manifests::read(manifest.as_bytes()).map_err(|problem| problem.refusal)?.remove(0);
+        let manifest = allot_manifests::read(manifest.as_bytes())
+            .map_err(|problem| problem.refusal)?
+            .remove(0);
         let Some(Kind::SubmitWorkload(mut submit)) = manifest.action.kind else {
             panic!("it is no workload")
         };

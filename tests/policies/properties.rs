@@ -6,7 +6,6 @@ use allot_bus_schemas::{
     ErrorCode, WorkloadKind,
     fields::{Field, SPEC, Shape},
 };
-use allot_client::manifests;
 use allot_domain::{check_form, policies::effective_view, secrets::Unsealed};
 use proptest::{
     collection::vec,
@@ -264,7 +263,7 @@ fn a_damaged_workload_or_manifest_is_read_or_refused_with_a_reason() {
     const OTHERS: &str = include_str!("samples/others.yaml");
     let account = Account::new();
     check(1_000, damaged(&[JOB, PYTORCH_JOB, OTHERS, MANIFESTS]), |text| {
-        for manifest in manifests::read(text.as_bytes()).unwrap_or_default() {
+        for manifest in allot_manifests::read(text.as_bytes()).unwrap_or_default() {
             let (form, decided) = (
                 check_form(&manifest.action),
                 account.clone().send("admin", json!(manifest.action)),

@@ -1,14 +1,13 @@
 //! A command can say which version of its object it expects.
 
 use allot_bus_schemas::{ActionResult, Command, ErrorCode, Refusal};
-use allot_client::manifests;
 use allot_domain::{Context, decide};
 
 use super::Account;
 
 impl Account {
     fn apply_expecting(&mut self, version: u64, manifest: &str) -> Result<ActionResult, Refusal> {
-        let actions = vec![manifests::read(manifest.as_bytes()).unwrap().remove(0).action];
+        let actions = vec![allot_manifests::read(manifest.as_bytes()).unwrap().remove(0).action];
         let command =
             Command { actions, expected_versions: [(0, version)].into(), ..Command::default() };
         let mut decision = decide(&self.0, &command, Context::unsealed(0, self.sender("admin")))?;

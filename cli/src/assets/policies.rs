@@ -6,8 +6,8 @@ use allot_bus_schemas::{
     Action, Answer, ApplyPolicy, AssetName, DryRun, EntityType, List, PolicyView, Refusal,
     SettingView, Word, WorkloadKind, action::Kind, question,
 };
-use allot_client::PolicyFile;
 use allot_domain::check_form;
+use allot_manifests::PolicyFile;
 use clap::{Args, Subcommand};
 
 use super::SCOPE_HELP;

@@ -1,7 +1,7 @@
 //! One of Run:ai's objects while it is converted. Whatever is not taken out of it is reported.
 
 use allot_bus_schemas::Refusal;
-use allot_client::documents::{self, Node};
+use allot_documents::Node;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -108,7 +108,8 @@ pub fn path_to(above: &str, key: &str) -> String {
 }
 
 pub fn node(value: &Value) -> Result<Node, Refusal> {
-    let parsed = documents::parse(value.to_string().as_bytes(), allot_bus_schemas::limits::MIB);
+    let parsed =
+        allot_documents::parse(value.to_string().as_bytes(), allot_bus_schemas::limits::MIB);
     let first = parsed.map_err(|problem| problem.refusal)?.pop();
     first.ok_or_else(|| Refusal::invalid("it is missing; save the whole object"))
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use allot_bus_schemas::{Refusal, limits::MIB};
-use allot_client::documents::{self, Problem};
+use allot_documents::Problem;
 use serde_json::{Value, json};
 
 use super::{
@@ -133,7 +133,7 @@ impl Export {
         }
         for path in files {
             let (source, file) = crate::apply::open(&path)?;
-            let whole = documents::read_text(source, MAX_BYTES)
+            let whole = allot_documents::read_text(source, MAX_BYTES)
                 .map_err(|problem| problem.in_file(&file))?;
             bytes += whole.len();
             check_count(bytes.div_ceil(MIB), MAX_BYTES / MIB, "MiB")?;

@@ -1,7 +1,6 @@
 //! A cluster in memory, to which each document is applied as `allot apply` would.
 
 use allot_bus_schemas::{ActionResult, ActorType, Command, Refusal};
-use allot_client::manifests;
 use allot_domain::{Context, State, Transaction, access::Sender, begin_log, check_form, decide};
 use serde_json::Value;
 
@@ -39,7 +38,7 @@ impl Rehearsal {
         let yaml = serde_norway::to_string(document)
             .map_err(|error| Refusal::invalid(error.to_string()))?;
         let mut command = Command::default();
-        for manifest in manifests::read(yaml.as_bytes()).map_err(|problem| problem.refusal)? {
+        for manifest in allot_manifests::read(yaml.as_bytes()).map_err(|problem| problem.refusal)? {
             check_form(&manifest.action)?;
             command.cluster = manifest.cluster;
             command.actions.push(manifest.action);

@@ -11,8 +11,8 @@ use allot_bus_schemas::{
     Liveness, MarkNode, Outcome, Refusal, Word, action::Kind, change, keys::HARDWARE_PREFIX,
     limits::ACTIONS_PER_COMMAND, units::GPU,
 };
-use allot_client::documents::Problem;
 use allot_commands::writer::EVENTS_PER_PASS;
+use allot_documents::Problem;
 use allot_domain::{
     ClusterId, Context, State, Time, Transaction, WorkloadId, access::Sender, begin_log,
     workloads::Workload,

@@ -9,7 +9,7 @@ use allot_bus_schemas::{
     EntityType, History, Moment, Refusal, question,
     units::{format_decimal, format_time},
 };
-use allot_client::documents::{self, Node, Problem};
+use allot_documents::{Node, Problem};
 use allot_domain::{Time, attempted};
 use serde::Serialize;
 
@@ -165,7 +165,7 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let (changes, file) = match with.map(open).transpose()? {
         Some((source, file)) => {
-            let changes = documents::parse(source, FILE_BYTES)
+            let changes = allot_documents::parse(source, FILE_BYTES)
                 .and_then(|documents| Changes::read(&documents));
             (changes.map_err(|problem| problem.in_file(&file))?, file)
         }

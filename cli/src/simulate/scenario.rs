@@ -8,11 +8,9 @@ use allot_bus_schemas::{
     limits::MIB,
     units::{self, CORE},
 };
-use allot_client::{
-    documents::{self, Node, Problem},
-    manifests::Manifest,
-};
+use allot_documents::{Node, Problem};
 use allot_domain::Time;
+use allot_manifests::Manifest;
 use allot_node_agent::Simulated;
 use serde::Deserialize;
 
@@ -88,7 +86,7 @@ struct StepFields {
 
 impl Scenario {
     pub fn read(source: impl Read) -> Result<Self, Problem> {
-        let documents = documents::parse(source, FILE_BYTES)?;
+        let documents = allot_documents::parse(source, FILE_BYTES)?;
         let [root] = documents.as_slice() else {
             let line = documents.get(1).map_or(1, |second| second.line);
             return Err(Problem::invalid(
@@ -99,7 +97,7 @@ impl Scenario {
         root.expect_keys(&["nodes", "objects", "steps", "until", "restartCost"])?;
         let mut setting = match root.get("nodes") {
             Some(groups) => read_nodes(groups)?,
-            None => read_nodes(&documents::parse(b"{}".as_slice(), FILE_BYTES)?[0])?,
+            None => read_nodes(&allot_documents::parse(b"{}".as_slice(), FILE_BYTES)?[0])?,
         };
         setting.extend(read_objects(root.get("objects").into_iter().flat_map(Node::items))?);
         let steps = root

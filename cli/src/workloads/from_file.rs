@@ -47,7 +47,7 @@ impl FromFile {
             );
         };
         if let Some(prefix) = item.name_prefix() {
-            submit.name = allot_client::prefixed_name(prefix, session.first_id());
+            submit.name = allot_manifests::prefixed_name(prefix, session.first_id());
         }
         let spec = submit.spec.get_or_insert_default();
         spec.priority_class = self.priority.map_or(spec.priority_class, Into::into);

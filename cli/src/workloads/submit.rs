@@ -101,7 +101,7 @@ impl<K: OfKind> Submit<K> {
             kind: K::KIND.into(),
             name: self
                 .name
-                .unwrap_or_else(|| allot_client::prefixed_name(&prefix, session.first_id())),
+                .unwrap_or_else(|| allot_manifests::prefixed_name(&prefix, session.first_id())),
             project: self.project,
             spec: Some(Box::new(spec)),
             template: self.template.unwrap_or_default(),

@@ -4,7 +4,7 @@ use allot_bus_schemas::{
     ApplyAsset, AssetName, AssetView, EntityType, List, Location, Refusal, Security, Storage,
     WorkloadSpec, action::Kind, fields, units::format_time,
 };
-use allot_client::documents::Node;
+use allot_documents::Node;
 use axum::http::StatusCode;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};

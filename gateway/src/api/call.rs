@@ -7,11 +7,8 @@ use allot_bus_schemas::{
     Location, Moment, Named, Refusal, action, limits::OBJECT_BYTES, moment, question,
     units::parse_time,
 };
-use allot_client::{
-    Client,
-    documents::{self, Node},
-    new_command,
-};
+use allot_client::{Client, new_command};
+use allot_documents::Node;
 use axum::body::Bytes;
 
 use super::{listing::Listing, scopes::read_id, table::Outcome};
@@ -68,8 +65,8 @@ pub fn only<T>(items: impl IntoIterator<Item = T>) -> Outcome<T> {
 }
 
 pub fn parse(bytes: &[u8]) -> Outcome<Node> {
-    let documents =
-        documents::parse(bytes, 4 * OBJECT_BYTES).map_err(|problem| problem.in_file("the body"))?;
+    let documents = allot_documents::parse(bytes, 4 * OBJECT_BYTES)
+        .map_err(|problem| problem.in_file("the body"))?;
     <[Node; 1]>::try_from(documents)
         .map(|[own]| own)
         .map_err(|_| Refusal::invalid("send one JSON object as the body"))

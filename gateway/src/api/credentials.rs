@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{AssetView, CredentialType, Refusal, SetCredential};
-use allot_client::documents::Node;
+use allot_documents::Node;
 use serde::Deserialize;
 
 use super::{assets::read, table::Outcome};

@@ -5,7 +5,7 @@ use allot_bus_schemas::{
     Refusal, ServingPort, SubmitWorkload, UpdateWorkload, Word, WorkloadKind, WorkloadName,
     WorkloadSpec, WorkloadView, action::Kind, units::format_time,
 };
-use allot_client::{manifests::Manifest, prefixed_name};
+use allot_manifests::{Manifest, prefixed_name};
 use axum::http::StatusCode;
 use base64::{Engine, engine::general_purpose::STANDARD};
 use schemars::JsonSchema;

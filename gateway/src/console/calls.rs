@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use allot_bus_schemas::{Action, Command, Query, Refusal, question};
 use allot_client::{
-    Client, manifests, new_command,
+    Client, new_command,
     secrets::{CLIENT_SECRET, JOIN_TOKEN, hash_secret, new_secret},
 };
 use axum::{
@@ -82,9 +82,11 @@ pub async fn command(call: Call<Command>) -> Response {
 
 /// From a manifest's text to its actions.
 pub async fn manifest(call: Call<String>) -> Response {
-    let read =
-        || manifests::read(call.body.as_bytes()).map_err(|problem| problem.in_file("the manifest"));
-    let action = |manifest: manifests::Manifest| match manifest.cluster.is_empty()
+    let read = || {
+        allot_manifests::read(call.body.as_bytes())
+            .map_err(|problem| problem.in_file("the manifest"))
+    };
+    let action = |manifest: allot_manifests::Manifest| match manifest.cluster.is_empty()
         && manifest.warnings.is_empty()
     {
         true => Ok(manifest.action),

@@ -51,7 +51,7 @@ fn take_new(from: &mut Value, into: &mut BTreeMap<String, String>) {
 /// As in Kubernetes, a name wins over it, and one that is too long is cut.
 pub fn name_prefix(metadata: &mut Value) -> Option<String> {
     let stated = take_text(metadata, "generateName").filter(|_| metadata["name"].is_null())?;
-    let room = NAME_CHARACTERS - crate::prefixed_name("", uuid::Uuid::nil()).len();
+    let room = NAME_CHARACTERS - "-01234567".len();
     Some(stated.chars().take(room).collect::<String>().trim_end_matches('-').to_owned())
 }
 

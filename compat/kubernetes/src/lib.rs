@@ -9,11 +9,10 @@ mod taking;
 mod volumes;
 
 use allot_bus_schemas::{Refusal, SubmitWorkload};
+use allot_documents::{Node, Problem};
 use metadata::Metadata;
 use serde_json::{Value, json};
 use taking::{at, count, each, left_over, take, take_text};
-
-use crate::documents::{self, Node, Problem};
 
 const KINDS: &str =
     "Pod, Job, Deployment, PyTorchJob, TFJob, MPIJob, XGBoostJob, JAXJob or LeaderWorkerSet";
@@ -53,7 +52,7 @@ pub fn read(node: &Node) -> Result<Read, Problem> {
             .map(|path| format!("{path} is left out: Allot has nothing like it")),
     );
     let text = submission.to_string();
-    let read = documents::parse(text.as_bytes(), 2 * text.len())
+    let read = allot_documents::parse(text.as_bytes(), 2 * text.len())
         .and_then(|all| all.iter().map(Node::read).next().transpose());
     let submit = read.map_err(|problem| Problem { line: Some(node.line), ..problem })?;
     Ok(Read { submit: submit.unwrap_or_default(), warnings: reader.warnings, name_prefix })

@@ -5,7 +5,6 @@
 use std::io::{self, Read};
 
 use allot_bus_schemas::{Action, ErrorCode};
-use allot_client::manifests;
 use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed},
@@ -29,11 +28,15 @@ const AS_JSON: &str = r#"{"kind": "Project", "name": "team-a", "quota": {"defaul
 	"command": ["python", "my train.py", "--rate", "1e-3", "\u00e9\ud83d\ude00"], "compute": {"gpuDevicesRequest": 2, "gpuPortionRequest": 0.5}}}"#;
 
 fn read(bytes: impl AsRef<[u8]>) -> Vec<Action> {
-    manifests::read(bytes.as_ref()).unwrap().into_iter().map(|manifest| manifest.action).collect()
+    allot_manifests::read(bytes.as_ref())
+        .unwrap()
+        .into_iter()
+        .map(|manifest| manifest.action)
+        .collect()
 }
 
 fn problem(source: impl Read) -> (ErrorCode, String) {
-    let refusal = manifests::read(source).err().unwrap().in_file("f");
+    let refusal = allot_manifests::read(source).err().unwrap().in_file("f");
     (refusal.code(), refusal.message)
 }
 
@@ -151,7 +154,7 @@ proptest! {
             let place = place.index(bytes.len());
             bytes.splice(place..bytes.len().min(place + cut), text.bytes());
         }
-        if let Err(problem) = manifests::read(bytes.as_slice()) {
+        if let Err(problem) = allot_manifests::read(bytes.as_slice()) {
             let lines = bytes.split(|byte| *byte == b'\n').count() as u32 + 1;
             prop_assert!(problem.line.is_some_and(|line| (1..=lines).contains(&line)), "{problem:?}");
         }

@@ -3,9 +3,8 @@
 use std::io::Read;
 
 use allot_bus_schemas::{ApplyPolicy, Refusal, limits::OBJECT_BYTES};
+use allot_documents::{Node, Problem};
 use serde_json::Value;
-
-use crate::documents::{self, Node, Problem};
 
 const PARTS: [&str; 3] = ["defaults", "rules", "imposedAssets"];
 
@@ -19,8 +18,8 @@ pub struct PolicyFile {
 
 impl PolicyFile {
     pub fn read(source: impl Read) -> Result<Self, Problem> {
-        let [source] =
-            <[Node; 1]>::try_from(documents::parse(source, 4 * OBJECT_BYTES)?).map_err(|all| {
+        let [source] = <[Node; 1]>::try_from(allot_documents::parse(source, 4 * OBJECT_BYTES)?)
+            .map_err(|all| {
                 let problem = "give one document, with `defaults`, `rules` or `imposedAssets`";
                 Problem {
                     line: all.get(1).map(|second| second.line),

@@ -1,5 +1,7 @@
 //! Manifests: files of objects, each of which becomes one action.
 
+mod policy_file;
+
 use std::io::Read;
 
 use allot_bus_schemas::{
@@ -7,11 +9,9 @@ use allot_bus_schemas::{
     action::Kind,
     limits::{KIB, MIB, OBJECT_BYTES},
 };
-
-use crate::{
-    documents::{self, Node, Problem},
-    kubernetes, prefixed_name,
-};
+use allot_compat_kubernetes as kubernetes;
+use allot_documents::{Node, Problem};
+pub use policy_file::PolicyFile;
 
 const FILE_BYTES: usize = 64 * MIB;
 
@@ -32,7 +32,16 @@ pub struct Manifest {
 
 /// One document, several, or a list of them.
 pub fn read(source: impl Read) -> Result<Vec<Manifest>, Problem> {
-    documents::parse(source, FILE_BYTES)?.iter().flat_map(Node::items).map(Manifest::read).collect()
+    allot_documents::parse(source, FILE_BYTES)?
+        .iter()
+        .flat_map(Node::items)
+        .map(Manifest::read)
+        .collect()
+}
+
+/// The prefix, a hyphen, and the last 8 digits of a command's id, so that repeating the command gives the same name.
+pub fn prefixed_name(prefix: &str, command_id: uuid::Uuid) -> String {
+    format!("{prefix}-{:08x}", command_id.as_u128() as u32)
 }
 
 impl Manifest {
