@@ -1,15 +1,21 @@
-//! The one program of Allot's that runs inside pods. `build.rs` compiles it alone, with nothing but the standard library.
+//! The starter: the one program of Allot's that runs inside pods. It is static and uses only the
+//! standard library, so that it works in any image.
 //!
-//! `starter start PIPE FOLDER PROGRAM…` is a container's first program, and does as the pod's user what the engine would do
-//! as root. An engine that changed to the folder itself would carry the pod past folders that are closed to it. It adds
-//! the variables that it reads from the pipe: each as `NAME=VALUE` and a NUL, and then one more NUL. An entry
-//! without a name is the umask, in decimal.
+//! `starter start PIPE FOLDER PROGRAM…` is a container's first program. It waits for the pod's
+//! variables on the pipe, changes to the folder, and then replaces itself with the program. The
+//! engine would change to the folder as root, which would carry the pod past folders that are
+//! closed to its user. On the pipe, each variable is `NAME=VALUE` and a NUL, and one more NUL ends
+//! the list. An entry without a name is the umask, in decimal.
 //!
-//! `starter start-with-links …` is for an image that would start in `/`, which cannot be kept. It first links to what the
-//! image has put there, so that a relative path such as `./train.py` still leads to it.
+//! `starter start-with-links …` is for an image that would start in `/`, which cannot be kept
+//! between attempts. It also links to what the image has put in `/`, so that a relative path such
+//! as `./train.py` still works.
 //!
-//! `starter exec …` is the same for a visitor's program, which gets SIGHUP if a further byte comes down the pipe. The
-//! engines would leave it running. [`mpi`] has its other uses.
+//! `starter exec …` starts the program of an exec session in the same way. That program gets SIGHUP
+//! if a further byte comes down the pipe, because the engines would leave it running after the
+//! client has gone.
+//!
+//! [`mpi`] describes the starter's other uses.
 
 mod mpi;
 
@@ -18,7 +24,7 @@ use std::{
     ffi::{OsStr, OsString},
     fs::{self, File},
     io::{self, BufRead, BufReader, Read},
-    os::unix::{ffi::OsStrExt, process::CommandExt},
+    os::unix::{ffi::OsStrExt, fs::symlink, process::CommandExt},
     process::{self, Command, ExitCode},
 };
 
@@ -51,7 +57,8 @@ const SYSTEM_FOLDERS: [&str; 23] = [
     "var",
 ];
 
-// The standard library has none of these. They take only numbers and a null pointer, and there is one thread to fork.
+// The standard library has none of these. They are safe here because they take only numbers and a
+// null pointer, and because the process has only one thread when it forks.
 #[allow(unsafe_code)]
 unsafe extern "C" {
     safe fn fork() -> i32;
@@ -63,65 +70,77 @@ unsafe extern "C" {
 }
 
 fn main() -> ExitCode {
-    let mut words = env::args_os();
-    if words.next().is_some_and(|own| own.as_bytes().ends_with(b"/gang-shell")) {
-        return mpi::launch(words)
-            .unwrap_or_else(|error| complain("reach", "a worker".as_ref(), &error));
+    let mut args = env::args_os();
+    let called_as = args.next().unwrap_or_default();
+    if called_as.as_bytes().ends_with(b"/gang-shell") {
+        return mpi::launch(args)
+            .unwrap_or_else(|error| fail("reach", "a worker".as_ref(), &error));
     }
-    match words.next().unwrap_or_default().to_str() {
-        Some("await-launcher") => {
-            mpi::serve(words).unwrap_or_else(|error| complain("be", "a worker".as_ref(), &error))
-        }
-        mode => start(words, mode.unwrap_or_default()),
+    let mode = args.next().unwrap_or_default();
+    if mode == "await-launcher" {
+        return mpi::serve(args).unwrap_or_else(|error| fail("be", "a worker".as_ref(), &error));
     }
+    start(&mode, args)
 }
 
-fn start(mut words: impl Iterator<Item = OsString>, mode: &str) -> ExitCode {
-    let [pipe, folder, program] = [(); 3].map(|()| words.next().unwrap_or_default());
+/// Replaces this process with the pod's program, and so returns only on failure.
+fn start(mode: &OsStr, mut args: impl Iterator<Item = OsString>) -> ExitCode {
+    let pipe_path = args.next().unwrap_or_default();
+    let folder = args.next().unwrap_or_default();
+    let program = args.next().unwrap_or_default();
+
     let mut command = Command::new(&program);
-    match File::open(&pipe).and_then(|pipe| read_variables(BufReader::new(pipe), &mut command)) {
-        Ok(rest) if mode == "exec" => await_hang_up(rest),
+    let pipe = File::open(&pipe_path).map(BufReader::new);
+    match pipe.and_then(|pipe| read_variables(pipe, &mut command)) {
+        Ok(pipe) if mode == "exec" => spawn_hang_up_watcher(pipe),
         Ok(_) => {}
-        Err(error) => return complain("read", &pipe, &error),
+        Err(error) => return fail("read", &pipe_path, &error),
     }
     if let Err(error) = fs::create_dir_all(&folder).and_then(|()| env::set_current_dir(&folder)) {
-        return complain("work in", &folder, &error);
+        return fail("work in", &folder, &error);
     }
     if mode == "start-with-links" {
-        link_to_root();
+        link_to_root_entries();
     }
-    complain("start", &program, &command.args(words).exec())
+    let error = command.args(args).exec();
+    fail("start", &program, &error)
 }
 
-fn link_to_root() {
-    for entry in fs::read_dir("/").into_iter().flatten().flatten() {
+/// Links from the working directory to each entry that the image's author has put in `/`.
+fn link_to_root_entries() {
+    let Ok(entries) = fs::read_dir("/") else { return };
+    for entry in entries.flatten() {
         let name = entry.file_name();
-        if !name.as_bytes().starts_with(b".")
-            && !SYSTEM_FOLDERS.iter().any(|folder| name == *folder)
-        {
-            // It fails if an earlier attempt has left something of that name, which then stays.
-            std::os::unix::fs::symlink(entry.path(), name).ok();
+        let is_hidden = name.as_bytes().starts_with(b".");
+        let is_system = SYSTEM_FOLDERS.iter().any(|folder| name == *folder);
+        if !is_hidden && !is_system {
+            // This fails if an earlier attempt has left something of that name, which then stays.
+            symlink(entry.path(), name).ok();
         }
     }
 }
 
+/// Adds the variables from the pipe to the command, sets the umask, and returns the pipe.
 fn read_variables<R: BufRead>(mut pipe: R, command: &mut Command) -> io::Result<R> {
     loop {
         let mut entry = Vec::new();
         pipe.read_until(0, &mut entry)?;
         entry.pop().ok_or(io::ErrorKind::UnexpectedEof)?;
-        let Some(place) = entry.iter().position(|byte| *byte == b'=') else { return Ok(pipe) };
-        let value = OsStr::from_bytes(&entry[place + 1..]);
-        if place > 0 {
-            command.env(OsStr::from_bytes(&entry[..place]), value);
+        let Some(equals) = entry.iter().position(|byte| *byte == b'=') else { return Ok(pipe) };
+        let name = OsStr::from_bytes(&entry[..equals]);
+        let value = OsStr::from_bytes(&entry[equals + 1..]);
+        if !name.is_empty() {
+            command.env(name, value);
         } else if let Ok(mask) = value.to_string_lossy().parse() {
             umask(mask);
         }
     }
 }
 
-/// In a grandchild, so that the program has no child that it did not start.
-fn await_hang_up(mut pipe: impl Read) {
+/// Leaves behind a process that sends SIGHUP to this one when a byte comes down the pipe.
+///
+/// The watcher is a grandchild, so that the program has no child that it did not start.
+fn spawn_hang_up_watcher(mut pipe: impl Read) {
     let program = process::id().cast_signed();
     if fork() != 0 {
         wait(None);
@@ -132,6 +151,7 @@ fn await_hang_up(mut pipe: impl Read) {
         for descriptor in 0..=2 {
             close(descriptor);
         }
+        // The program's whole process group is signalled, if it leads one.
         if pipe.read_exact(&mut [0]).is_ok() && kill(-program, SIGHUP) != 0 {
             kill(program, SIGHUP);
         }
@@ -139,8 +159,8 @@ fn await_hang_up(mut pipe: impl Read) {
     process::exit(0);
 }
 
-/// With the statuses that a shell gives.
-fn complain(attempt: &str, name: &OsStr, error: &io::Error) -> ExitCode {
-    eprintln!("allot: cannot {attempt} {}: {error}", name.display());
+/// Prints the error, and returns the exit code that a shell would give for it.
+fn fail(verb: &str, object: &OsStr, error: &io::Error) -> ExitCode {
+    eprintln!("allot: cannot {verb} {}: {error}", object.display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }

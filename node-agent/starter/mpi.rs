@@ -1,7 +1,9 @@
-//! What MPI otherwise takes SSH for, without keys, a server or an account in the image.
+//! A remote shell for MPI that needs no SSH keys, server or account in the image.
 //!
-//! A worker runs `starter await-launcher [PROGRAM…]`, and `mpirun` runs `gang-shell HOST COMMAND…`. That sends the gang's
-//! secret and the command, each with a NUL after it. It gets back the command's output, and its status as the last byte.
+//! Each worker runs `starter await-launcher [PROGRAM…]`, and `mpirun` runs `gang-shell HOST
+//! COMMAND…` in place of `ssh`. The launcher sends the gang's secret and the command, each followed
+//! by a NUL. If the secret is right, the worker runs the command and sends back its output, with
+//! the exit code as the last byte.
 
 use std::{
     env,
@@ -15,94 +17,110 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A worker may still be pulling its image.
-const TIMEOUT: Duration = Duration::from_secs(1_800);
-const TRY_AGAIN: Duration = Duration::from_millis(100);
+/// How long the launcher keeps trying to reach a worker, which may still be pulling its image.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1_800);
+const CONNECT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Requests are read one at a time, so a stranger can hold up a launch but cannot pile up threads.
+/// Requests are read one at a time, so a stranger can delay a launch by this much but cannot pile
+/// up threads.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
-const REQUEST_BYTES: u64 = 128 * 1024;
+const MAX_REQUEST_BYTES: u64 = 128 * 1024;
 
-fn variable(name: &str) -> io::Result<String> {
-    env::var(name)
-        .ok()
-        .filter(|value| !value.is_empty())
-        .ok_or_else(|| io::Error::other(format!("{name} is not set")))
+fn required_variable(name: &str) -> io::Result<String> {
+    match env::var(name) {
+        Ok(value) if !value.is_empty() => Ok(value),
+        _ => Err(io::Error::other(format!("{name} is not set"))),
+    }
 }
 
-/// The file has a line `NAME ADDRESS:PORT` for each pod.
+/// Looks a pod up in the gang's peers file, which has a line `NAME ADDRESS:PORT` for each pod.
 fn address_of(name: &str) -> io::Result<SocketAddr> {
-    let peers = fs::read_to_string(variable("ALLOT_GANG_PEERS")?)?;
-    let found =
-        peers.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok());
-    found.ok_or_else(|| io::Error::other(format!("{name} is none of this workload's pods")))
+    let peers = fs::read_to_string(required_variable("ALLOT_GANG_PEERS")?)?;
+    peers
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
+        .ok_or_else(|| io::Error::other(format!("{name} is none of this workload's pods")))
 }
 
-fn status_byte(status: io::Result<ExitStatus>) -> u8 {
+/// Returns 255, as `ssh` does, for a command that did not start or that a signal ended.
+fn exit_code(status: io::Result<ExitStatus>) -> u8 {
     status.ok().and_then(|status| status.code()).map_or(255, |code| code as u8)
 }
 
-pub fn launch(words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
-    let mut words = words.skip_while(|word| word.as_bytes().starts_with(b"-"));
-    let (address, began) =
-        (address_of(&words.next().unwrap_or_default().to_string_lossy())?, Instant::now());
-    let mut worker = loop {
-        match TcpStream::connect_timeout(&address, REQUEST_TIMEOUT) {
-            Err(_) if began.elapsed() < TIMEOUT => thread::sleep(TRY_AGAIN),
-            outcome => break outcome?,
-        }
-    };
-    let command = words.collect::<Vec<_>>().join(" ".as_ref());
-    worker.write_all(
-        &[variable("ALLOT_GANG_SECRET")?.as_bytes(), b"\0", command.as_bytes(), b"\0"].concat(),
-    )?;
-    let (mut last, mut buffer) = (None, [0; 4096]);
+/// Runs a command on a worker. The arguments are those that `mpirun` would give to `ssh`.
+pub fn launch(args: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
+    let mut args = args.skip_while(|arg| arg.as_bytes().starts_with(b"-"));
+    let host = args.next().unwrap_or_default();
+    let mut worker = connect(address_of(&host.to_string_lossy())?)?;
+
+    let command = args.collect::<Vec<_>>().join(" ".as_ref());
+    let secret = required_variable("ALLOT_GANG_SECRET")?;
+    worker.write_all(&[secret.as_bytes(), b"\0", command.as_bytes(), b"\0"].concat())?;
+
+    // The newest byte is always held back, because it is the exit code if nothing follows it.
+    let mut last_byte = None;
+    let mut buffer = [0; 4096];
     while let count @ 1.. = worker.read(&mut buffer)? {
-        io::stdout().write_all(&[last.as_slice(), &buffer[..count - 1]].concat())?;
-        last = Some(buffer[count - 1]);
+        io::stdout().write_all(&[last_byte.as_slice(), &buffer[..count - 1]].concat())?;
+        last_byte = Some(buffer[count - 1]);
     }
-    last.map(ExitCode::from).ok_or_else(|| io::Error::other("it has closed the connection"))
+    last_byte.map(ExitCode::from).ok_or_else(|| io::Error::other("it has closed the connection"))
 }
 
-pub fn serve(mut words: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
-    let (listener, secret) =
-        (TcpListener::bind(address_of(&variable("ALLOT_POD")?)?)?, variable("ALLOT_GANG_SECRET")?);
-    let serving = thread::spawn(move || {
+fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let started_at = Instant::now();
+    loop {
+        let result = TcpStream::connect_timeout(&address, REQUEST_TIMEOUT);
+        if result.is_ok() || started_at.elapsed() >= CONNECT_TIMEOUT {
+            return result;
+        }
+        thread::sleep(CONNECT_RETRY_INTERVAL);
+    }
+}
+
+/// Serves the launcher until the program in `args` ends, or for ever if there is no program.
+pub fn serve(mut args: impl Iterator<Item = OsString>) -> io::Result<ExitCode> {
+    let listener = TcpListener::bind(address_of(&required_variable("ALLOT_POD")?)?)?;
+    let secret = required_variable("ALLOT_GANG_SECRET")?;
+    let server = thread::spawn(move || {
         for launcher in listener.incoming().flatten() {
             if let Ok(command) = read_request(&launcher, secret.as_bytes()) {
-                thread::spawn(move || run(launcher, &command));
+                thread::spawn(move || run_command(launcher, &command));
             }
         }
     });
-    let Some(program) = words.next() else {
-        return Ok(serving.join().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
+    let Some(program) = args.next() else {
+        return Ok(server.join().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS));
     };
-    Ok(status_byte(Command::new(program).args(words).spawn()?.wait()).into())
+    let status = Command::new(program).args(args).spawn()?.wait();
+    Ok(exit_code(status).into())
 }
 
+/// Returns the request's command, if the request starts with the right secret.
 fn read_request(launcher: &TcpStream, secret: &[u8]) -> io::Result<Vec<u8>> {
     launcher.set_read_timeout(Some(REQUEST_TIMEOUT))?;
-    let mut parts = BufReader::new(launcher.take(REQUEST_BYTES)).split(0);
-    let mut next = || parts.next().unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()));
-    let stated = next()?;
-    // In a time that does not tell how much of it was right.
-    let differences = stated.iter().zip(secret).fold(0, |sum, (a, b)| sum | (a ^ b));
-    if stated.len() == secret.len() && differences == 0 {
-        next()
-    } else {
-        Err(io::ErrorKind::PermissionDenied.into())
+    let mut fields = BufReader::new(launcher.take(MAX_REQUEST_BYTES)).split(0);
+    let mut next_field = || fields.next().unwrap_or(Err(io::ErrorKind::UnexpectedEof.into()));
+    if !equal_in_constant_time(&next_field()?, secret) {
+        return Err(io::ErrorKind::PermissionDenied.into());
     }
+    next_field()
 }
 
-fn run(mut launcher: TcpStream, command: &[u8]) -> io::Result<()> {
-    let [output, errors] = [launcher.try_clone()?, launcher.try_clone()?].map(OwnedFd::from);
-    let mut shell = Command::new("/bin/sh");
-    let status = shell
+/// Compares in a time that does not tell how many bytes were right.
+fn equal_in_constant_time(left: &[u8], right: &[u8]) -> bool {
+    let differences = left.iter().zip(right).fold(0, |bits, (a, b)| bits | (a ^ b));
+    left.len() == right.len() && differences == 0
+}
+
+fn run_command(mut launcher: TcpStream, command: &[u8]) -> io::Result<()> {
+    let status = Command::new("/bin/sh")
         .arg("-c")
         .arg(OsStr::from_bytes(command))
         .stdin(Stdio::null())
-        .stdout(output)
-        .stderr(errors)
+        .stdout(OwnedFd::from(launcher.try_clone()?))
+        .stderr(OwnedFd::from(launcher.try_clone()?))
         .status();
-    launcher.write_all(&[status_byte(status)]).and_then(|()| launcher.shutdown(Shutdown::Both))
+    launcher.write_all(&[exit_code(status)])?;
+    launcher.shutdown(Shutdown::Both)
 }
