@@ -1,38 +1,40 @@
-//! The agent's own program, run again for one job.
+//! Helper processes: the agent's own executable, started again to do one job.
+//!
+//! A job gets a process of its own if it must outlive the agent, could hang, or changes something
+//! that is process-wide, such as the user or the root directory.
 
 use std::{env, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
-use crate::{files, gpus, pods, self_test, sharing};
+use crate::{
+    files, gpus,
+    pods::{self, folder::Folder},
+    self_test, sharing,
+};
 
-/// The program that runs the agent must ask [`Helper::called`] before it reads its own arguments.
+/// A helper's job. The program that runs the agent must check [`Helper::called`] before it parses
+/// its own arguments.
 pub enum Helper {
     /// Supervises the pod whose records are in this folder.
-    Shim {
-        folder: PathBuf,
-    },
-    EnterPod {
-        folder: PathBuf,
-    },
+    Shim { folder: PathBuf },
+    /// Becomes the program of an exec session in a pod that runs as host processes.
+    EnterPod { folder: PathBuf },
     /// Reads or writes inside a pod's files. The job is JSON.
-    Files {
-        job: String,
-    },
+    Files { job: String },
     /// Exits with 0 if host processes can be given mounts of their own.
     TryMounts,
+    /// Makes the agent's calls to NVIDIA's management library, which can hang.
     WatchGpus,
-    Swap {
-        record: PathBuf,
-    },
-    ExerciseGpu {
-        task: PathBuf,
-    },
+    /// Moves processes' GPU memory to host memory, or back.
+    Swap { record: PathBuf },
+    /// Puts load on a GPU for the self-test.
+    ExerciseGpu { task: PathBuf },
 }
 
 impl Helper {
-    /// The one that this process was started as.
+    /// Returns the helper that this process was started as, if any.
     pub fn called() -> Option<Self> {
-        let mut words = env::args_os().skip(1);
-        match (words.next()?.to_str()?, words.next().map(PathBuf::from)) {
+        let mut args = env::args_os().skip(1);
+        match (args.next()?.to_str()?, args.next().map(PathBuf::from)) {
             ("shim", Some(folder)) => Some(Self::Shim { folder }),
             ("enter-pod", Some(folder)) => Some(Self::EnterPod { folder }),
             ("work-on-files", Some(job)) => Some(Self::Files { job: job.to_str()?.to_owned() }),
@@ -46,7 +48,7 @@ impl Helper {
 
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Shim { folder } => pods::shim::run(pods::folder::Folder::at(&folder)),
+            Self::Shim { folder } => pods::shim::run(Folder::at(&folder)),
             Self::EnterPod { folder } => pods::enter::run(&folder),
             Self::Files { job } => files::worker::run(&job),
             Self::TryMounts => pods::host_volumes::enter_namespace(),
@@ -56,8 +58,10 @@ impl Helper {
         }
     }
 
+    /// Returns the command that starts this helper.
     pub(crate) fn command(self) -> Command {
-        // Unlike its path, this is still the running program after an upgrade has replaced the file.
+        // Unlike the executable's path, this link still leads to the running program after an
+        // upgrade has replaced the file.
         let mut command = Command::new("/proc/self/exe");
         command.arg0("allot").current_dir("/");
         match self {

@@ -1,6 +1,11 @@
-//! The agent's end of tunnels. It holds each to what was granted, and passes its streams on to the pod's shim.
+//! The agent's end of tunnels, which carry exec, attach, SSH, port forwarding and file copies.
+//!
+//! The control plane grants a tunnel for one purpose. A client then opens streams in it, each of
+//! which starts with an [`Open`] message. The agent checks each stream against the grant, and
+//! passes it on to the pod's shim or to the stored files. It also asks the control plane from time
+//! to time whether the grant still holds, and closes the tunnel if not.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use allot_bus_schemas::{Open, Passage, Purpose, Refusal, Tunnel, TunnelReply, question};
 use allot_client::{
@@ -14,11 +19,12 @@ use crate::{
     pods::{exec_socket, folder::Folder},
 };
 
-/// At once on one node. The gateway's are counted apart, so that visitors cannot shut it out.
+/// How many tunnels a node keeps open at once. The gateway's are counted separately, so that users'
+/// sessions cannot shut the gateway out.
 pub const MAX_TUNNELS: usize = 2_048;
 
-/// So long may a tunnel outlast its holder's access.
-const CHECK_EVERY: Duration = Duration::from_secs(5);
+/// How often a grant is checked, and so how long a tunnel can outlast its holder's access.
+const ACCESS_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub enum Destination {
     /// The folder of a running pod.
@@ -26,72 +32,77 @@ pub enum Destination {
     Files(Box<Source>),
 }
 
+/// Serves one tunnel until it is closed or revoked.
 pub async fn serve(client: &Client, entrance: Entrance, terms: Tunnel, destination: Destination) {
-    let (passage, mut streams) = (terms.passage.clone().unwrap_or_default(), JoinSet::new());
-    // An outage of the control plane ends no session.
-    let revoked = async {
-        while !matches!(passage.purpose(), Purpose::Serve | Purpose::Move) {
-            sleep(CHECK_EVERY).await;
-            if let Some(refusal) = client
-                .ask_all(question::Kind::CheckTunnel(terms.clone()))
-                .await
-                .err()
-                .filter(|own| !own.is_transient())
-            {
-                return refusal;
-            }
-        }
-        std::future::pending().await
-    };
-    let mut programs = 0;
-    let take = |stream| {
+    let grant = terms.passage.clone().unwrap_or_default();
+    let mut streams = JoinSet::new();
+    let mut is_first = true;
+    let accept = |stream| {
+        // Finished streams are removed, so that a long-lived tunnel does not pile them up.
         while streams.try_join_next().is_some() {}
-        programs += 1;
         match &destination {
             Destination::Pod(folder) => {
-                drop(streams.spawn(pass_on(stream, passage.clone(), folder.clone(), programs == 1)))
+                streams.spawn(forward_to_shim(stream, grant.clone(), folder.clone(), is_first));
             }
-            // The history has one entry for the tunnel, so it carries one copy.
-            Destination::Files(source) if programs == 1 => {
-                drop(streams.spawn(source.clone().serve(stream)))
+            // The audit history has one entry for the tunnel, so the tunnel carries only one copy.
+            Destination::Files(source) if is_first => {
+                streams.spawn(source.clone().serve(stream));
             }
             Destination::Files(_) => {}
         }
+        is_first = false;
     };
-    entrance.serve(take, revoked).await;
+    entrance.serve(accept, wait_until_revoked(client, &terms, grant.purpose())).await;
 }
 
-fn is_granted(passage: &Passage, open: &Open, is_first: bool) -> bool {
-    match (passage.purpose(), open.port, open.command.first(), open.attach) {
-        (Purpose::Exec, 0, Some(program), false) => is_first && *program == passage.program,
+async fn wait_until_revoked(client: &Client, terms: &Tunnel, purpose: Purpose) -> Refusal {
+    // These tunnels belong to a gateway or to another node, not to a user.
+    if matches!(purpose, Purpose::Serve | Purpose::Move) {
+        return std::future::pending().await;
+    }
+    loop {
+        sleep(ACCESS_CHECK_INTERVAL).await;
+        // A transient refusal is ignored, so that an outage of the control plane ends no session.
+        if let Err(refusal) = client.ask_all(question::Kind::CheckTunnel(terms.clone())).await
+            && !refusal.is_transient()
+        {
+            return refusal;
+        }
+    }
+}
+
+/// Returns whether the stream asks for what the tunnel was granted for.
+fn is_granted(grant: &Passage, open: &Open, is_first_stream: bool) -> bool {
+    match (grant.purpose(), open.port, open.command.first(), open.attach) {
+        (Purpose::Exec, 0, Some(program), false) => is_first_stream && *program == grant.program,
         (Purpose::Attach, 0, None, true) => true,
-        (Purpose::PortForward | Purpose::Serve, port, None, false) => passage.ports.contains(&port),
+        (Purpose::PortForward | Purpose::Serve, port, None, false) => grant.ports.contains(&port),
+        // An SSH stream either runs a program or forwards a port.
         (Purpose::Ssh, port, program, false) => (port == 0) == program.is_some(),
         _ => false,
     }
 }
 
-async fn pass_on(
+async fn forward_to_shim(
     mut stream: Stream,
-    passage: Passage,
+    grant: Passage,
     folder: Folder,
-    is_first: bool,
-) -> std::io::Result<()> {
+    is_first_stream: bool,
+) -> io::Result<()> {
     let open: Open = read_message(&mut stream).await?.unwrap_or_default();
-    let shim = match is_granted(&passage, &open, is_first) {
-        true => exec_socket::connect(&folder).await.map_err(|_| {
-            Refusal::conflict("the pod is not running; `allot workload why` says why")
-        }),
-        false => {
-            Err(Refusal::forbidden("this tunnel was given for something else; ask for another"))
-        }
-    };
-    match shim {
-        Ok(mut shim) => {
-            write_message(&mut shim, &open).await?;
-            splice(stream, shim).await
-        }
-        Err(refusal) => write_message(&mut stream, &TunnelReply { refusal: Some(refusal) }).await?,
+    if !is_granted(&grant, &open, is_first_stream) {
+        let message = "this tunnel was given for something else; ask for another";
+        return refuse(stream, Refusal::forbidden(message)).await;
     }
+    let Ok(mut shim) = exec_socket::connect(&folder).await else {
+        let message = "the pod is not running; `allot workload why` says why";
+        return refuse(stream, Refusal::conflict(message)).await;
+    };
+    write_message(&mut shim, &open).await?;
+    splice(stream, shim).await;
     Ok(())
+}
+
+async fn refuse(mut stream: Stream, refusal: Refusal) -> io::Result<()> {
+    write_message(&mut stream, &TunnelReply { refusal: Some(refusal) }).await
 }

@@ -1,4 +1,7 @@
-//! Denying devices in cgroup v2, which has no file for that: it takes a small BPF program.
+//! Denying devices in cgroup v2, which has no file for that and takes a small BPF program instead.
+//!
+//! The kernel runs the program at each access to a device, and permits the access if the program
+//! returns 1. The constants and structures here are those of `linux/bpf.h`.
 
 use std::{
     fs::File,
@@ -11,20 +14,31 @@ use nix::libc;
 
 use super::DeviceNumber;
 
-const PROGRAM_LOAD: libc::c_long = 5;
-const PROGRAM_ATTACH: libc::c_long = 8;
-const DEVICE_PROGRAM: u32 = 15;
-const DEVICE_HOOK: u32 = 6;
-/// Filters above and beneath it apply as well.
-const ALLOW_MULTIPLE: u32 = 2;
-const CHARACTER_DEVICE: i32 = 2;
+const BPF_PROG_LOAD: libc::c_long = 5;
+const BPF_PROG_ATTACH: libc::c_long = 8;
+const BPF_PROG_TYPE_CGROUP_DEVICE: u32 = 15;
+const BPF_CGROUP_DEVICE: u32 = 6;
+/// With this flag, the filters of the cgroups above and beneath apply as well.
+const BPF_F_ALLOW_MULTI: u32 = 2;
+const BPF_DEVCG_DEV_CHAR: i32 = 2;
 
+// The opcodes. A skip jumps over as many instructions as its offset says.
 const LOAD_WORD: u8 = 0x61;
 const AND: u8 = 0x57;
 const SKIP_IF_EQUAL: u8 = 0x15;
 const SKIP_UNLESS_EQUAL: u8 = 0x55;
 const SET: u8 = 0xb7;
 const EXIT: u8 = 0x95;
+
+// The registers.
+const RESULT: u8 = 0;
+const CONTEXT: u8 = 1;
+const SCRATCH: u8 = 2;
+
+// The offsets of the context's three words. The first has the device's type in its low half.
+const TYPE_OFFSET: i16 = 0;
+const MAJOR_OFFSET: i16 = 4;
+const MINOR_OFFSET: i16 = 8;
 
 #[repr(C)]
 struct Instruction {
@@ -35,7 +49,7 @@ struct Instruction {
 }
 
 #[repr(C)]
-struct Load {
+struct LoadAttributes {
     kind: u32,
     count: u32,
     instructions: u64,
@@ -43,7 +57,7 @@ struct Load {
 }
 
 #[repr(C)]
-struct Attach {
+struct AttachAttributes {
     cgroup: i32,
     program: i32,
     hook: u32,
@@ -55,53 +69,67 @@ fn instruction(code: u8, to: u8, from: u8, offset: i16, value: i32) -> Instructi
     Instruction { code, registers, offset, value }
 }
 
-/// Register 1 points at three words: the access with the device's type in its low half, the major, and the minor.
+fn load(context_offset: i16) -> Instruction {
+    instruction(LOAD_WORD, SCRATCH, CONTEXT, context_offset, 0)
+}
+
+fn return_with(value: i32) -> [Instruction; 2] {
+    [instruction(SET, RESULT, 0, 0, value), instruction(EXIT, 0, 0, 0, 0)]
+}
+
+/// Returns a program that permits every device but these character devices.
 fn program(denied: &[DeviceNumber]) -> Vec<Instruction> {
-    let verdict =
-        |allowed: bool| [instruction(SET, 0, 0, 0, allowed.into()), instruction(EXIT, 0, 0, 0, 0)];
+    const PERMIT: i32 = 1;
+    const DENY: i32 = 0;
     let mut program = vec![
-        instruction(LOAD_WORD, 2, 1, 0, 0),
-        instruction(AND, 2, 0, 0, 0xffff),
-        instruction(SKIP_IF_EQUAL, 2, 0, 2, CHARACTER_DEVICE),
+        load(TYPE_OFFSET),
+        instruction(AND, SCRATCH, 0, 0, 0xffff),
+        instruction(SKIP_IF_EQUAL, SCRATCH, 0, 2, BPF_DEVCG_DEV_CHAR),
     ];
-    program.extend(verdict(true));
-    // The numbers are loaded afresh for each device, which keeps the verifier's work in line with their count.
+    program.extend(return_with(PERMIT));
+    // The numbers are loaded afresh for each device, which keeps the verifier's work linear in the
+    // number of devices. Both skips lead to the next device.
     for device in denied {
         program.extend([
-            instruction(LOAD_WORD, 2, 1, 4, 0),
-            instruction(SKIP_UNLESS_EQUAL, 2, 0, 4, device.major.cast_signed()),
-            instruction(LOAD_WORD, 2, 1, 8, 0),
-            instruction(SKIP_UNLESS_EQUAL, 2, 0, 2, device.minor.cast_signed()),
+            load(MAJOR_OFFSET),
+            instruction(SKIP_UNLESS_EQUAL, SCRATCH, 0, 4, device.major.cast_signed()),
+            load(MINOR_OFFSET),
+            instruction(SKIP_UNLESS_EQUAL, SCRATCH, 0, 2, device.minor.cast_signed()),
         ]);
-        program.extend(verdict(false));
+        program.extend(return_with(DENY));
     }
-    program.extend(verdict(true));
+    program.extend(return_with(PERMIT));
     program
 }
 
-/// The filter stays for as long as the cgroup does.
+/// Attaches a filter that denies these devices. It stays for as long as the cgroup does.
 #[allow(unsafe_code, reason = "bpf(2) has no safe wrapper short of a whole BPF toolchain")]
 pub fn attach(cgroup: &Path, denied: &[DeviceNumber]) -> io::Result<()> {
     fn bpf<T>(command: libc::c_long, arguments: &T) -> io::Result<libc::c_long> {
-        // SAFETY: the kernel reads no more than the size given, and whatever `arguments` points at outlives the call.
+        // SAFETY: the kernel reads no more than the size given, and whatever `arguments` points at
+        // outlives the call.
         let result = unsafe {
             libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(arguments), size_of::<T>())
         };
         if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
     }
-    let (instructions, cgroup) = (program(denied), File::open(cgroup)?);
-    let (count, licence) = (instructions.len() as u32, c"Apache-2.0".as_ptr() as u64);
-    let loaded = bpf(
-        PROGRAM_LOAD,
-        &Load { kind: DEVICE_PROGRAM, count, instructions: instructions.as_ptr() as u64, licence },
-    )?;
+    let instructions = program(denied);
+    let cgroup = File::open(cgroup)?;
+    let load = LoadAttributes {
+        kind: BPF_PROG_TYPE_CGROUP_DEVICE,
+        count: instructions.len() as u32,
+        instructions: instructions.as_ptr() as u64,
+        licence: c"Apache-2.0".as_ptr() as u64,
+    };
+    let loaded = bpf(BPF_PROG_LOAD, &load)?;
     // SAFETY: the call has just returned this descriptor, and nothing else owns it.
     let loaded = unsafe { OwnedFd::from_raw_fd(loaded as i32) };
-    let attach = Attach {
+    let attach = AttachAttributes {
         cgroup: cgroup.as_raw_fd(),
         program: loaded.as_raw_fd(),
-        hook: DEVICE_HOOK,
-        flags: ALLOW_MULTIPLE,
+        hook: BPF_CGROUP_DEVICE,
+        flags: BPF_F_ALLOW_MULTI,
     };
-    bpf(PROGRAM_ATTACH, &attach).map(drop)
+    bpf(BPF_PROG_ATTACH, &attach)?;
+    Ok(())
 }

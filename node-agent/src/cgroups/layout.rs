@@ -2,51 +2,61 @@
 
 use std::{collections::BTreeSet, fs, io, path::Path};
 
-use procfs::process::Process;
+use procfs::{
+    ProcessCGroup,
+    process::{MountInfo, Process},
+};
 
 use super::{Cgroup, DeviceNumber, Hierarchy, write};
 
-/// In version 2 a cgroup that passes controllers down may hold no process, so the agent moves into this one beneath it.
+/// In version 2, a cgroup that enables controllers for its children may hold no process. So the
+/// agent moves into a child of this name.
 const AGENT_LEAF: &str = "allot-agent";
 
-/// The driver keeps its limits on GPU memory in `dmem`, where the kernel has that.
-const WANTED: [&str; 5] = ["cpu", "cpuset", "dmem", "memory", "pids"];
+/// The controllers to enable for pods in version 2. The GPU driver keeps its limits on memory in
+/// `dmem`, where the kernel has that.
+const WANTED_CONTROLLERS: [&str; 5] = ["cpu", "cpuset", "dmem", "memory", "pids"];
 
+/// The hierarchies in which this agent can create cgroups.
 #[derive(Clone)]
 pub struct Cgroups {
     hierarchies: Vec<Hierarchy>,
-    /// Of the pods' cgroups.
+    /// The parent of the pods' cgroups.
     parent: String,
+    /// A pod's cgroup can deny it devices.
     pub filters_devices: bool,
 }
 
 impl Cgroups {
-    /// Call it before starting any process, since it may have to move this one.
+    /// Finds out what works by creating a trial cgroup. Call it before starting any process, since
+    /// it may have to move this one.
     pub fn find() -> io::Result<Self> {
-        let mut hierarchies = own_hierarchies().map_err(io::Error::other)?;
-        // A container engine takes one path for all hierarchies, so the deepest of the agent's serves for all.
+        let mut hierarchies = agent_hierarchies().map_err(io::Error::other)?;
+        // A container engine takes one path for all hierarchies, so the deepest of the agent's
+        // serves for all.
         let parent = hierarchies
             .iter()
-            .map(|hierarchy| hierarchy.own.clone())
+            .map(|hierarchy| hierarchy.agent_cgroup.clone())
             .max_by_key(String::len)
             .unwrap_or_default();
-        hierarchies.retain(|hierarchy| Path::new(&parent).starts_with(&hierarchy.own));
+        hierarchies.retain(|hierarchy| Path::new(&parent).starts_with(&hierarchy.agent_cgroup));
 
         let trial = format!("allot-{}", uuid::Uuid::new_v4());
-        let mut refusal = io::Error::other("no cgroup file system is mounted");
+        let mut last_error = io::Error::other("no cgroup file system is mounted");
         hierarchies.retain(|hierarchy| {
             let cgroup = cgroup_in(std::slice::from_ref(hierarchy), &parent, &trial);
-            let made = cgroup.create().map_err(|error| refusal = error);
+            let created = cgroup.create().map_err(|error| last_error = error);
             cgroup.try_remove();
-            made.is_ok()
+            created.is_ok()
         });
         if hierarchies.is_empty() {
-            return Err(refusal);
+            return Err(last_error);
         }
-        hierarchies
-            .iter_mut()
-            .filter(|hierarchy| hierarchy.unified && hierarchy.own == parent)
-            .for_each(pass_controllers_down);
+        for hierarchy in &mut hierarchies {
+            if hierarchy.unified && hierarchy.agent_cgroup == parent {
+                enable_controllers(hierarchy);
+            }
+        }
 
         let cgroup = cgroup_in(&hierarchies, &parent, &trial);
         let filters_devices =
@@ -59,26 +69,26 @@ impl Cgroups {
         self.hierarchies.iter().any(|hierarchy| hierarchy.has(controller))
     }
 
+    /// Returns whether hierarchies of both versions are in use.
     pub fn is_hybrid(&self) -> bool {
-        [true, false]
-            .iter()
-            .all(|unified| self.hierarchies.iter().any(|hierarchy| hierarchy.unified == *unified))
+        self.hierarchies.iter().any(|hierarchy| hierarchy.unified)
+            && self.hierarchies.iter().any(|hierarchy| !hierarchy.unified)
     }
 
-    /// The names of all the cgroups that are where pods' cgroups go.
+    /// Returns the names of all the cgroups in the places where pods' cgroups are created.
     pub fn names(&self) -> BTreeSet<String> {
         let parents = self.hierarchies.iter().flat_map(|hierarchy| {
-            [&hierarchy.own, &self.parent].map(|path| hierarchy.folder(path))
+            [&hierarchy.agent_cgroup, &self.parent].map(|path| hierarchy.folder(path))
         });
         let entries = parents.flat_map(fs::read_dir).flatten().flatten();
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
     }
 
-    /// The tightest limit on the memory of the agent and all its pods together.
+    /// Returns the tightest limit on the memory of the agent and all its pods together, in bytes.
     pub fn memory_limit(&self) -> Option<u64> {
         let hierarchy = self.hierarchies.iter().find(|hierarchy| hierarchy.has("memory"))?;
         let file = if hierarchy.unified { "memory.max" } else { "memory.limit_in_bytes" };
-        let folder = hierarchy.folder(&hierarchy.own);
+        let folder = hierarchy.folder(&hierarchy.agent_cgroup);
         let enclosing = folder.ancestors().take_while(|above| above.starts_with(&hierarchy.mount));
         enclosing
             .filter_map(|above| fs::read_to_string(above.join(file)).ok()?.trim().parse().ok())
@@ -97,60 +107,69 @@ fn cgroup_in(hierarchies: &[Hierarchy], parent: &str, name: &str) -> Cgroup {
     }
 }
 
-fn own_hierarchies() -> procfs::ProcResult<Vec<Hierarchy>> {
-    let (mounts, memberships) = (Process::myself()?.mountinfo()?, Process::myself()?.cgroups()?);
-    let hierarchy = |member: procfs::ProcessCGroup| {
-        let unified = member.hierarchy == 0;
-        let own = member
-            .pathname
-            .strip_suffix(AGENT_LEAF)
-            .filter(|above| above.ends_with('/'))
-            .map(|above| above.trim_end_matches('/'));
-        let own = own
-            .map_or(member.pathname.as_str(), |above| if above.is_empty() { "/" } else { above });
-        let mount = mounts.iter().rev().find(|mount| {
-            let has = |controller: &String| {
-                mount.super_options.contains_key(controller.split('=').next().unwrap_or_default())
-            };
-            mount.fs_type == if unified { "cgroup2" } else { "cgroup" }
-                && member.controllers.iter().all(has)
-                && Path::new(own).starts_with(&mount.root)
-        })?;
-        let (root, own) = (mount.root.clone(), own.to_owned());
-        Some(Hierarchy {
-            mount: mount.mount_point.to_str()?.to_owned(),
-            root,
-            controllers: member.controllers,
-            unified,
-            own,
-        })
-    };
-    Ok(memberships.into_iter().filter_map(hierarchy).collect())
+/// Returns each mounted hierarchy of which the agent is a member.
+fn agent_hierarchies() -> procfs::ProcResult<Vec<Hierarchy>> {
+    let agent = Process::myself()?;
+    let mounts = agent.mountinfo()?.0;
+    let memberships = agent.cgroups()?.into_iter();
+    Ok(memberships.filter_map(|membership| hierarchy_of(membership, &mounts)).collect())
 }
 
-/// It works only if the agent is alone in its cgroup. Otherwise pods have cgroups, but no limits.
-fn pass_controllers_down(hierarchy: &mut Hierarchy) {
-    let folder = hierarchy.folder(&hierarchy.own);
-    let listed = |file: &str| -> Vec<String> {
-        let words = fs::read_to_string(folder.join(file)).unwrap_or_default();
-        words.split_whitespace().filter(|word| WANTED.contains(word)).map(str::to_owned).collect()
+fn hierarchy_of(membership: ProcessCGroup, mounts: &[MountInfo]) -> Option<Hierarchy> {
+    let unified = membership.hierarchy == 0;
+    let agent_cgroup = without_agent_leaf(&membership.pathname);
+    let is_mount_of_hierarchy = |mount: &&MountInfo| {
+        // A named hierarchy is listed as `name=NAME`, and its mount option is `name`.
+        let has_controller = |controller: &String| {
+            mount.super_options.contains_key(controller.split('=').next().unwrap_or_default())
+        };
+        mount.fs_type == if unified { "cgroup2" } else { "cgroup" }
+            && membership.controllers.iter().all(has_controller)
+            && Path::new(agent_cgroup).starts_with(&mount.root)
     };
-    let wanted = listed("cgroup.controllers");
-    let enable = || {
-        write(
-            &folder,
-            "cgroup.subtree_control",
-            wanted.iter().map(|name| format!("+{name} ")).collect::<String>(),
-        )
+    // A later mount may cover an earlier one.
+    let mount = mounts.iter().rev().find(is_mount_of_hierarchy)?;
+    Some(Hierarchy {
+        mount: mount.mount_point.to_str()?.to_owned(),
+        root: mount.root.clone(),
+        agent_cgroup: agent_cgroup.to_owned(),
+        controllers: membership.controllers,
+        unified,
+    })
+}
+
+/// An agent that has already moved into its leaf still creates its pods' cgroups beside the leaf.
+fn without_agent_leaf(cgroup: &str) -> &str {
+    match cgroup.rsplit_once('/') {
+        Some(("", AGENT_LEAF)) => "/",
+        Some((parent, AGENT_LEAF)) => parent,
+        _ => cgroup,
+    }
+}
+
+/// Enables controllers for the children of the agent's cgroup in version 2, and records which are
+/// enabled.
+///
+/// This works only if the agent is alone in its cgroup. Otherwise pods have cgroups, but no limits.
+fn enable_controllers(hierarchy: &mut Hierarchy) {
+    let folder = hierarchy.folder(&hierarchy.agent_cgroup);
+    let controllers_in = |file: &str| -> Vec<String> {
+        let Ok(names) = fs::read_to_string(folder.join(file)) else { return Vec::new() };
+        let wanted = names.split_whitespace().filter(|name| WANTED_CONTROLLERS.contains(name));
+        wanted.map(str::to_owned).collect()
     };
+    let available = controllers_in("cgroup.controllers");
+    let request: String = available.iter().map(|name| format!("+{name} ")).collect();
+    let enable = || write(&folder, "cgroup.subtree_control", &request);
     let is_alone = fs::read_to_string(folder.join("cgroup.procs"))
         .is_ok_and(|pids| pids.trim() == std::process::id().to_string());
-    if !wanted.is_empty() && enable().is_err() && is_alone {
-        let leaf = folder.join(AGENT_LEAF);
-        fs::create_dir_all(&leaf)
-            .and_then(|()| write(&leaf, "cgroup.procs", 0))
-            .and_then(|()| enable())
-            .ok();
+    if !available.is_empty() && enable().is_err() && is_alone {
+        move_into(&folder.join(AGENT_LEAF)).and_then(|()| enable()).ok();
     }
-    hierarchy.controllers = listed("cgroup.subtree_control");
+    hierarchy.controllers = controllers_in("cgroup.subtree_control");
+}
+
+fn move_into(folder: &Path) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    write(folder, "cgroup.procs", 0)
 }

@@ -1,4 +1,9 @@
-//! A pod's cgroup, which is beneath the agent's own in every hierarchy. It may be of version 1, 2 or both.
+//! A pod's cgroup, which limits the pod, denies it devices, and proves that its processes are dead.
+//!
+//! A machine may have cgroups of version 1, with one hierarchy for each group of controllers, of
+//! version 2, with one *unified* hierarchy, or both. In every hierarchy, a pod's cgroup is beneath
+//! the agent's own, and nothing above the agent's is ever created or removed. A [`Cgroup`] is
+//! stored in the run's launch, so that it can be destroyed after a crash.
 
 mod device_filter;
 mod layout;
@@ -18,13 +23,31 @@ use nix::{
 use prost::Message;
 use tokio::time::sleep;
 
-const PERIOD_MICROSECONDS: u64 = 100_000;
+/// The period over which a CPU quota applies. It is the kernel's default, on which version 1
+/// relies.
+const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 
-/// Enough for any data loader, and too few to use up the node's.
+/// The kernel refuses a quota that is far beyond any machine.
+const MAX_MILLICORES: u64 = 65_536 * CORE;
+
+/// The range of `cpu.shares` in version 1, and the top of the range of `cpu.weight` in version 2.
+const MIN_CPU_SHARES: u64 = 2;
+const MAX_CPU_SHARES: u64 = 262_144;
+const MAX_CPU_WEIGHT: u64 = 10_000;
+
+/// The limit on a pod's processes and threads. It is enough for any data loader, and too few to use
+/// up the node's process ids.
 pub const MAX_TASKS: u64 = 32_768;
 
-const POLL: Duration = Duration::from_millis(5);
+/// Creation is retried, because another pod's removal can take away a shared parent folder between
+/// two steps.
+const MAX_CREATE_TRIES: usize = 5;
 
+/// Removal is retried at an interval that doubles between these bounds.
+const MIN_DESTROY_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_DESTROY_INTERVAL: Duration = Duration::from_millis(500);
+
+/// One mounted cgroup file system.
 #[derive(Clone, Message)]
 pub struct Hierarchy {
     #[prost(string, tag = 1)]
@@ -32,21 +55,23 @@ pub struct Hierarchy {
     /// The cgroup that is at the mount point.
     #[prost(string, tag = 2)]
     root: String,
-    /// Those that a pod's cgroup has in it.
+    /// The controllers that a pod's cgroup has in this hierarchy.
     #[prost(string, repeated, tag = 3)]
     controllers: Vec<String>,
+    /// This is the hierarchy of version 2.
     #[prost(bool, tag = 4)]
     unified: bool,
-    /// The agent's cgroup in it, above which nothing is made or removed.
+    /// The agent's cgroup in this hierarchy.
     #[prost(string, tag = 5)]
-    own: String,
+    agent_cgroup: String,
 }
 
 #[derive(Clone, Message)]
 pub struct Cgroup {
     #[prost(message, repeated, tag = 1)]
     hierarchies: Vec<Hierarchy>,
-    /// One path for all hierarchies, as a container engine needs it. A bare name is straight beneath the agent's in each.
+    /// An absolute path is the same in all hierarchies, as a container engine needs it. A bare name
+    /// is directly beneath the agent's cgroup in each.
     #[prost(string, tag = 2)]
     pub path: String,
 }
@@ -71,7 +96,7 @@ pub struct Pin {
 
 #[derive(Default)]
 pub struct Limits<'a> {
-    /// Decides its share when cores are short.
+    /// This decides the pod's share of the CPUs when they are contended.
     pub requested_millicores: u64,
     pub millicores: Option<u64>,
     pub memory_bytes: Option<u64>,
@@ -79,12 +104,20 @@ pub struct Limits<'a> {
 }
 
 impl Limits<'_> {
-    /// On the scale of version 1, and of the container engines.
+    /// Returns the pod's share on the scale of version 1, which the container engines use too.
     pub fn cpu_shares(&self) -> u64 {
-        (self.requested_millicores.saturating_mul(1024) / CORE).clamp(2, 262_144)
+        let shares = self.requested_millicores.saturating_mul(1024) / CORE;
+        shares.clamp(MIN_CPU_SHARES, MAX_CPU_SHARES)
+    }
+
+    /// Returns the pod's share on the scale of version 2, onto which shares map linearly.
+    fn cpu_weight(&self) -> u64 {
+        let above_min = self.cpu_shares() - MIN_CPU_SHARES;
+        1 + above_min * (MAX_CPU_WEIGHT - 1) / (MAX_CPU_SHARES - MIN_CPU_SHARES)
     }
 }
 
+/// Writes to one of a cgroup's files, and names the file in any error.
 fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
     let path = folder.join(file);
     fs::write(&path, value.to_string())
@@ -92,62 +125,101 @@ fn write(folder: &Path, file: &str, value: impl ToString) -> io::Result<()> {
 }
 
 impl Hierarchy {
+    /// Returns a cgroup's folder in the mounted file system.
     fn folder(&self, cgroup: impl AsRef<Path>) -> PathBuf {
-        Path::new(&self.mount)
-            .join(self.resolve(cgroup).strip_prefix(&self.root).unwrap_or(Path::new("")))
+        let absolute = self.resolve(cgroup);
+        Path::new(&self.mount).join(absolute.strip_prefix(&self.root).unwrap_or(Path::new("")))
     }
 
+    /// Returns a cgroup's absolute path. A relative one is beneath the agent's.
     fn resolve(&self, cgroup: impl AsRef<Path>) -> PathBuf {
-        Path::new(&self.own).join(cgroup)
+        Path::new(&self.agent_cgroup).join(cgroup)
     }
 
     fn has(&self, controller: &str) -> bool {
-        self.controllers.iter().any(|own| own == controller)
+        self.controllers.iter().any(|name| name == controller)
     }
 
-    /// The folders from that of `cgroup` up to the agent's, without that. Mostly there is one.
-    fn steps_to(&self, cgroup: &str) -> Vec<PathBuf> {
+    /// Returns the folders of a cgroup and of its ancestors beneath the agent's, deepest first.
+    /// Usually there is only one.
+    fn folders_beneath_agent(&self, cgroup: &str) -> Vec<PathBuf> {
         self.resolve(cgroup)
             .ancestors()
-            .take_while(|above| *above != Path::new(&self.own))
-            .map(|above| self.folder(above))
+            .take_while(|ancestor| *ancestor != Path::new(&self.agent_cgroup))
+            .map(|ancestor| self.folder(ancestor))
             .collect()
     }
 
     fn create(&self, cgroup: &str) -> io::Result<()> {
-        for folder in self.steps_to(cgroup).iter().rev() {
-            fs::create_dir(folder).or_else(|error| {
-                if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) }
-            })?;
-            // In version 1 a new cpuset is empty, and takes no process.
-            for file in ["cpuset.cpus", "cpuset.mems"]
-                .into_iter()
-                .filter(|_| self.has("cpuset") && !self.unified)
+        for folder in self.folders_beneath_agent(cgroup).iter().rev() {
+            if let Err(error) = fs::create_dir(folder)
+                && error.kind() != io::ErrorKind::AlreadyExists
             {
-                if fs::read_to_string(folder.join(file))?.trim().is_empty() {
-                    write(folder, file, fs::read_to_string(folder.join("..").join(file))?)?;
-                }
+                return Err(error);
+            }
+            if self.has("cpuset") && !self.unified {
+                inherit_cpuset(folder)?;
             }
         }
         Ok(())
     }
 }
 
+/// In version 1 a new cpuset is empty, and takes no process until it has CPUs and memory nodes.
+fn inherit_cpuset(folder: &Path) -> io::Result<()> {
+    for file in ["cpuset.cpus", "cpuset.mems"] {
+        if fs::read_to_string(folder.join(file))?.trim().is_empty() {
+            write(folder, file, fs::read_to_string(folder.join("..").join(file))?)?;
+        }
+    }
+    Ok(())
+}
+
+/// A cgroup's folder in the hierarchy that has one particular controller.
+struct Controller {
+    folder: PathBuf,
+    unified: bool,
+}
+
+impl Controller {
+    fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.folder.join(file)).ok()
+    }
+
+    /// Reads one number from a file whose lines are `KEY NUMBER`.
+    fn read_counter(&self, file: &str, key: &str) -> Option<u64> {
+        let text = self.read(file)?;
+        text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+    }
+
+    fn write(&self, file: &str, value: impl ToString) -> io::Result<()> {
+        write(&self.folder, file, value)
+    }
+
+    /// Writes to a file that the kernel has only if it accounts for swap.
+    fn write_if_present(&self, file: &str, value: u64) -> io::Result<()> {
+        if self.folder.join(file).exists() { self.write(file, value) } else { Ok(()) }
+    }
+}
+
 impl Cgroup {
-    /// Its folder in the hierarchy that has the controller, and whether that is of version 2.
-    fn with(&self, controller: &str) -> Option<(PathBuf, bool)> {
-        let hierarchy = self.hierarchies.iter().find(|hierarchy| hierarchy.has(controller))?;
-        Some((hierarchy.folder(&self.path), hierarchy.unified))
+    fn controller(&self, name: &str) -> Option<Controller> {
+        let hierarchy = self.hierarchies.iter().find(|hierarchy| hierarchy.has(name))?;
+        Some(Controller { folder: hierarchy.folder(&self.path), unified: hierarchy.unified })
     }
 
+    fn required_controller(&self, name: &str) -> io::Result<Controller> {
+        self.controller(name)
+            .ok_or_else(|| io::Error::other(format!("the node has no {name} controller")))
+    }
+
+    /// Returns the cgroup's folder in the hierarchy of version 2, if there is one.
     pub fn unified(&self) -> Option<PathBuf> {
-        self.hierarchies
-            .iter()
-            .find(|hierarchy| hierarchy.unified)
-            .map(|hierarchy| hierarchy.folder(&self.path))
+        let hierarchy = self.hierarchies.iter().find(|hierarchy| hierarchy.unified)?;
+        Some(hierarchy.folder(&self.path))
     }
 
-    /// Whether a process with this `/proc/PID/cgroup` is in it.
+    /// Returns whether a process with this `/proc/PID/cgroup` is in the cgroup, or beneath it.
     pub fn holds(&self, memberships: &str) -> bool {
         let paths =
             || memberships.lines().filter_map(|line| line.splitn(3, ':').nth(2)).map(Path::new);
@@ -156,236 +228,187 @@ impl Cgroup {
             .any(|hierarchy| paths().any(|path| path.starts_with(hierarchy.resolve(&self.path))))
     }
 
-    /// For a pod that no engine puts on one path in every hierarchy. Each folder takes time to make and to remove.
+    /// Reduces the cgroup to the fewest folders, since each takes time to create and to remove.
+    /// This is only for a pod without an engine, which would need the same path in every hierarchy.
     pub fn keep_only_what_is_used(&mut self, is_pinned: bool, denies_devices: bool) {
-        let used = ["cpu", "memory", "pids"]
-            .into_iter()
-            .chain(is_pinned.then_some("cpuset"))
-            .chain(denies_devices.then_some("devices"));
+        let mut used = vec!["cpu", "memory", "pids"];
+        if is_pinned {
+            used.push("cpuset");
+        }
+        if denies_devices {
+            used.push("devices");
+        }
         self.hierarchies
-            .retain(|hierarchy| hierarchy.unified || used.clone().any(|own| hierarchy.has(own)));
-        self.path = self.path.rsplit('/').next().unwrap_or_default().to_owned();
+            .retain(|hierarchy| hierarchy.unified || used.iter().any(|name| hierarchy.has(name)));
+        if let Some((_parent, name)) = self.path.rsplit_once('/') {
+            self.path = name.to_owned();
+        }
     }
 
     pub fn create(&self) -> io::Result<()> {
-        /// Another pod's removal can take away a folder that the two share, between two steps.
-        const TRIES: usize = 5;
-        self.hierarchies.iter().try_for_each(|hierarchy| {
-            (1..TRIES).fold(hierarchy.create(&self.path), |done, _| {
-                done.or_else(|_| hierarchy.create(&self.path))
-            })
-        })
+        for hierarchy in &self.hierarchies {
+            let mut tries = 1;
+            while let Err(error) = hierarchy.create(&self.path) {
+                if tries == MAX_CREATE_TRIES {
+                    return Err(error);
+                }
+                tries += 1;
+            }
+        }
+        Ok(())
     }
 
+    /// Applies the limits. It fails if the node lacks the controller for one that the pod
+    /// specifies.
     pub fn limit(&self, limits: &Limits<'_>) -> io::Result<()> {
-        let needed = |controller: &str| {
-            self.with(controller)
-                .ok_or_else(|| io::Error::other(format!("the node has no {controller} controller")))
-        };
-        match self.with("cpu") {
-            Some((folder, true)) => {
-                write(&folder, "cpu.weight", 1 + (limits.cpu_shares() - 2) * 9_999 / 262_142)?
-            }
-            Some((folder, false)) => write(&folder, "cpu.shares", limits.cpu_shares())?,
+        match self.controller("cpu") {
+            Some(cpu) if cpu.unified => cpu.write("cpu.weight", limits.cpu_weight())?,
+            Some(cpu) => cpu.write("cpu.shares", limits.cpu_shares())?,
             None => {}
         }
         if let Some(millicores) = limits.millicores {
-            // The kernel refuses a quota far beyond the machine.
-            let quota = millicores.min(CORE << 16) * PERIOD_MICROSECONDS / CORE;
-            match needed("cpu")? {
-                (folder, true) => {
-                    write(&folder, "cpu.max", format!("{quota} {PERIOD_MICROSECONDS}"))?
-                }
-                (folder, false) => write(&folder, "cpu.cfs_quota_us", quota)?,
+            let quota = millicores.min(MAX_MILLICORES) * CPU_PERIOD_MICROSECONDS / CORE;
+            let cpu = self.required_controller("cpu")?;
+            if cpu.unified {
+                cpu.write("cpu.max", format!("{quota} {CPU_PERIOD_MICROSECONDS}"))?;
+            } else {
+                cpu.write("cpu.cfs_quota_us", quota)?;
             }
         }
         if let Some(bytes) = limits.memory_bytes {
-            let (folder, unified) = needed("memory")?;
-            let (limit, swap, swap_bytes) = match unified {
-                true => ("memory.max", "memory.swap.max", 0),
-                false => ("memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes),
-            };
-            write(&folder, limit, bytes)?;
-            if folder.join(swap).exists() {
-                write(&folder, swap, swap_bytes)?;
+            // The pod gets no swap. Version 1 limits memory and swap together.
+            let memory = self.required_controller("memory")?;
+            if memory.unified {
+                memory.write("memory.max", bytes)?;
+                memory.write_if_present("memory.swap.max", 0)?;
+            } else {
+                memory.write("memory.limit_in_bytes", bytes)?;
+                memory.write_if_present("memory.memsw.limit_in_bytes", bytes)?;
             }
         }
         if let Some(pin) = limits.pin {
-            let (folder, _) = needed("cpuset")?;
-            write(&folder, "cpuset.cpus", &pin.cpus)
-                .and_then(|()| write(&folder, "cpuset.mems", pin.node))?;
+            let cpuset = self.required_controller("cpuset")?;
+            cpuset.write("cpuset.cpus", &pin.cpus)?;
+            cpuset.write("cpuset.mems", pin.node)?;
         }
-        self.with("pids").map_or(Ok(()), |(folder, _)| write(&folder, "pids.max", MAX_TASKS))
+        if let Some(pids) = self.controller("pids") {
+            pids.write("pids.max", MAX_TASKS)?;
+        }
+        Ok(())
     }
 
+    /// Denies the cgroup's processes all access to these devices.
     pub fn deny(&self, devices: &[DeviceNumber]) -> io::Result<()> {
-        match (self.with("devices"), self.unified()) {
-            _ if devices.is_empty() => Ok(()),
-            (Some((folder, _)), _) => devices.iter().try_for_each(|device| {
-                write(&folder, "devices.deny", format!("c {}:{} rwm", device.major, device.minor))
-            }),
-            (None, Some(folder)) => device_filter::attach(&folder, devices),
-            (None, None) => {
+        if devices.is_empty() {
+            return Ok(());
+        }
+        if let Some(controller) = self.controller("devices") {
+            for DeviceNumber { major, minor } in devices {
+                controller.write("devices.deny", format!("c {major}:{minor} rwm"))?;
+            }
+            return Ok(());
+        }
+        match self.unified() {
+            Some(folder) => device_filter::attach(&folder, devices),
+            None => {
                 Err(io::Error::other("the node has neither the devices controller nor cgroup v2"))
             }
         }
     }
 
-    /// Moves this process into it.
+    /// Moves the calling process into the cgroup.
     pub fn join(&self) -> io::Result<()> {
-        self.hierarchies
-            .iter()
-            .try_for_each(|hierarchy| write(&hierarchy.folder(&self.path), "cgroup.procs", 0))
+        for hierarchy in &self.hierarchies {
+            write(&hierarchy.folder(&self.path), "cgroup.procs", 0)?;
+        }
+        Ok(())
     }
 
-    /// Without the cached files that the kernel would drop first.
+    /// Returns the bytes in use, without the cached files that the kernel would drop first.
     pub fn memory_in_use(&self) -> Option<u64> {
-        let (folder, unified) = self.with("memory")?;
-        let (total, cached) = if unified {
-            ("memory.current", "inactive_file ")
-        } else {
-            ("memory.usage_in_bytes", "total_inactive_file ")
-        };
-        let read = |file| fs::read_to_string(folder.join(file)).ok();
-        let cached = read("memory.stat")?
-            .lines()
-            .find_map(|line| line.strip_prefix(cached)?.parse().ok())?;
-        Some(read(total)?.trim().parse::<u64>().ok()?.saturating_sub(cached))
+        let memory = self.controller("memory")?;
+        let total_file = if memory.unified { "memory.current" } else { "memory.usage_in_bytes" };
+        let cached_key = if memory.unified { "inactive_file" } else { "total_inactive_file" };
+        let cached_bytes = memory.read_counter("memory.stat", cached_key)?;
+        let total_bytes: u64 = memory.read(total_file)?.trim().parse().ok()?;
+        Some(total_bytes.saturating_sub(cached_bytes))
     }
 
-    /// In version 1 this does not count the cgroups beneath it.
+    /// Returns whether the kernel has killed a process of the cgroup for lack of memory. Version 1
+    /// does not count kills in the cgroups beneath it.
     pub fn ran_out_of_memory(&self) -> bool {
-        let Some((folder, unified)) = self.with("memory") else { return false };
-        let counts = fs::read_to_string(folder.join(if unified {
-            "memory.events"
-        } else {
-            "memory.oom_control"
-        }));
-        counts
-            .unwrap_or_default()
-            .lines()
-            .filter_map(|line| line.strip_prefix("oom_kill "))
-            .any(|count| count != "0")
+        let Some(memory) = self.controller("memory") else { return false };
+        let file = if memory.unified { "memory.events" } else { "memory.oom_control" };
+        memory.read_counter(file, "oom_kill").is_some_and(|kills| kills > 0)
     }
 
-    /// Returns when no process is left in it, however long that takes, and it is gone.
+    /// Kills all the cgroup's processes and removes it, however long that takes.
     pub async fn destroy(&self) {
-        let mut pause = POLL;
-        // The kernel removes only an empty cgroup, so this is also the proof that they are dead.
+        let mut interval = MIN_DESTROY_INTERVAL;
+        // The kernel removes only an empty cgroup, so the removal proves that the processes are
+        // dead.
         while !self.try_remove() {
-            if self.unified().is_none_or(|folder| write(&folder, "cgroup.kill", 1).is_err()) {
-                let folders = self
-                    .hierarchies
-                    .iter()
-                    .flat_map(|hierarchy| with_descendants(hierarchy.folder(&self.path)));
-                for listed in folders
-                    .filter_map(|folder| fs::read_to_string(folder.join("cgroup.procs")).ok())
-                {
-                    for pid in
-                        listed.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1)
-                    {
-                        kill(Pid::from_raw(pid), Signal::SIGKILL).ok();
-                    }
+            self.kill_all();
+            sleep(interval).await;
+            interval = (interval * 2).min(MAX_DESTROY_INTERVAL);
+        }
+    }
+
+    fn kill_all(&self) {
+        // Only version 2 has `cgroup.kill`, and only in newer kernels.
+        if self.unified().is_some_and(|folder| write(&folder, "cgroup.kill", 1).is_ok()) {
+            return;
+        }
+        for hierarchy in &self.hierarchies {
+            for folder in with_descendants(hierarchy.folder(&self.path)) {
+                let Ok(pids) = fs::read_to_string(folder.join("cgroup.procs")) else { continue };
+                // Signalling a lower number would reach init or the caller's own process group.
+                for pid in pids.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 1) {
+                    kill(Pid::from_raw(pid), Signal::SIGKILL).ok();
                 }
             }
-            sleep(pause).await;
-            pause = (pause * 2).min(100 * POLL);
         }
     }
 
-    /// False while a process is in it.
+    /// Removes as much of the cgroup as it can. Returns false while a process is in it.
     fn try_remove(&self) -> bool {
-        let mut busy = false;
+        let mut is_removed = true;
         for hierarchy in &self.hierarchies {
-            let stays = |folder: &PathBuf| {
-                fs::remove_dir(folder)
-                    .is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
-            };
-            let own = hierarchy.folder(&self.path);
-            if stays(&own) {
-                with_descendants(own).iter().rev().for_each(|folder| busy |= stays(folder));
+            let folder = hierarchy.folder(&self.path);
+            if !remove_unless_busy(&folder) {
+                // It may be busy only because an engine has created cgroups beneath it.
+                for descendant in with_descendants(folder).iter().rev() {
+                    is_removed &= remove_unless_busy(descendant);
+                }
             }
-            // Those above it go with the last pod that uses them.
-            hierarchy.steps_to(&self.path).iter().skip(1).try_for_each(fs::remove_dir).ok();
+            // A shared ancestor goes with the last pod that uses it.
+            for ancestor in hierarchy.folders_beneath_agent(&self.path).iter().skip(1) {
+                if fs::remove_dir(ancestor).is_err() {
+                    break;
+                }
+            }
         }
-        !busy
+        is_removed
     }
 }
 
-/// Each comes after the one that holds it.
+/// Returns false only if a process or another cgroup is in the way. Retrying would not cure any
+/// other error.
+fn remove_unless_busy(folder: &Path) -> bool {
+    !fs::remove_dir(folder).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+}
+
+/// Returns the folder and all the folders beneath it, each after its parent.
 fn with_descendants(folder: PathBuf) -> Vec<PathBuf> {
-    let inner = fs::read_dir(&folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    let inner: Vec<_> = inner.flat_map(|entry| with_descendants(entry.path())).collect();
-    [vec![folder], inner].concat()
+    let entries = fs::read_dir(&folder).into_iter().flatten().flatten();
+    let mut folders = vec![folder];
+    for entry in entries {
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            folders.extend(with_descendants(entry.path()));
+        }
+    }
+    folders
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_host_process_is_straight_beneath_the_agent_in_each_hierarchy() {
-        let mount = tempfile::tempdir().unwrap();
-        let hierarchy = |controller: &str, own: &str| {
-            let mount = mount.path().join(controller);
-            fs::create_dir_all(mount.join(&own[1..])).unwrap();
-            let (mount, controllers) = (mount.to_str().unwrap().into(), vec![controller.into()]);
-            Hierarchy { mount, root: "/".into(), controllers, unified: false, own: own.into() }
-        };
-        let hierarchies =
-            vec![hierarchy("cpu", "/"), hierarchy("memory", "/a/b"), hierarchy("freezer", "/")];
-        let mut cgroup = Cgroup { hierarchies, path: "/a/b/pod".into() };
-        assert!(cgroup.holds("1:cpu:/a/b/pod/container\n"));
-
-        cgroup.keep_only_what_is_used(false, false);
-        cgroup.create().unwrap();
-        let exists = |path| mount.path().join(path).exists();
-        assert_eq!(
-            ["cpu/pod", "memory/a/b/pod", "cpu/a", "freezer/pod"].map(exists),
-            [true, true, false, false]
-        );
-        let memberships =
-            ["2:memory:/a/b/pod\n", "1:cpu:/pod\n", "1:cpu:/pod2\n", "1:cpu:/other/pod\n"];
-        assert_eq!(memberships.map(|own| cgroup.holds(own)), [true, true, false, false]);
-        assert!(cgroup.try_remove());
-        assert_eq!(["cpu/pod", "memory/a/b/pod", "memory/a/b"].map(exists), [false, false, true]);
-    }
-
-    /// On a plain folder, since a machine whose controllers are of version 1 cannot have them in version 2.
-    #[test]
-    fn version_2_gets_its_own_files_and_units() {
-        let mount = tempfile::tempdir().unwrap();
-        let hierarchy = Hierarchy {
-            mount: mount.path().to_str().unwrap().into(),
-            root: "/".into(),
-            controllers: ["cpu", "cpuset", "memory", "pids"].map(String::from).into(),
-            unified: true,
-            own: "/".into(),
-        };
-        let cgroup = Cgroup { hierarchies: vec![hierarchy], path: "/pod".into() };
-        cgroup.create().unwrap();
-        let pin = Pin { cpus: "4,5".into(), node: 1 };
-        let limits = Limits {
-            requested_millicores: 1_000,
-            millicores: Some(1_500),
-            memory_bytes: Some(1 << 30),
-            pin: Some(&pin),
-        };
-        cgroup.limit(&limits).unwrap();
-        let written =
-            ["cpu.weight", "cpu.max", "memory.max", "cpuset.cpus", "cpuset.mems", "pids.max"]
-                .map(|file| fs::read_to_string(mount.path().join("pod").join(file)).unwrap());
-        assert_eq!(written, ["39", "150000 100000", "1073741824", "4,5", "1", "32768"]);
-
-        for (events, expected) in
-            [("oom 1\noom_kill 0\n", false), ("oom 1\noom_kill 2\noom_group_kill 0\n", true)]
-        {
-            fs::write(mount.path().join("pod/memory.events"), events).unwrap();
-            assert_eq!(cgroup.ran_out_of_memory(), expected);
-        }
-    }
-}
+mod tests;

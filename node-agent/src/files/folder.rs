@@ -3,9 +3,9 @@
 //! | Entry | Holds |
 //! |---|---|
 //! | `work/`, `home/`, `upload/` | The pod's own files. See [`Part`] |
-//! | `attempts.pb` | Which attempts have used the folder. Its modification time is when the last of them ended |
+//! | `attempts.pb` | Which attempts have used the folder. Its mtime is when the last one ended |
 //! | `mounts.pb` | Where a container saw each part |
-//! | `copied` | That another node has fetched all of it |
+//! | `copied` | Exists if another node has fetched the whole folder |
 
 use std::{
     collections::BTreeMap,
@@ -24,6 +24,7 @@ const ATTEMPTS: &str = "attempts.pb";
 const COPIED: &str = "copied";
 pub const MOUNTS: &str = "mounts.pb";
 
+/// One of the subfolders that hold the pod's own files.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Part {
     Work,
@@ -49,6 +50,7 @@ impl Part {
     }
 }
 
+/// The range of attempts that have used a folder.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct Attempts {
     /// The earliest attempt whose files this folder continues.
@@ -74,6 +76,7 @@ impl Attempts {
     }
 }
 
+/// Where a container saw its kept files. `allot cp` resolves paths by it after the pod has ended.
 #[derive(Clone, PartialEq, Message)]
 pub struct Mounts {
     /// The path in the container at which each part was mounted, by the part's name.
@@ -102,7 +105,8 @@ impl FilesFolder {
         self.0.join(part.name())
     }
 
-    /// Returns an empty folder in which to fill a part. Renaming it to the part's path then makes the part appear whole.
+    /// Returns an empty folder in which to fill a part. Renaming it to the part's path then makes
+    /// the part appear whole.
     pub async fn stage(&self, part: Part) -> io::Result<PathBuf> {
         let staging = self.part(part).with_extension("new");
         crate::pods::remove_tree(&staging).await;
@@ -118,7 +122,7 @@ impl FilesFolder {
         write_whole(&self.0.join(ATTEMPTS), &attempts.encode_to_vec())
     }
 
-    /// `None` for a host process.
+    /// Returns `None` for a host process, which sees the parts where they are.
     pub fn mounts(&self) -> Option<Mounts> {
         Mounts::decode(fs::read(self.0.join(MOUNTS)).ok()?.as_slice()).ok()
     }
@@ -132,7 +136,7 @@ impl FilesFolder {
         metadata.and_then(|metadata| metadata.modified()).ok()
     }
 
-    /// Starts the time for which the folder is kept again.
+    /// Restarts the period for which the folder is kept.
     pub fn mark_used(&self) -> io::Result<()> {
         File::open(self.0.join(ATTEMPTS))?.set_modified(SystemTime::now())
     }
@@ -150,15 +154,16 @@ impl FilesFolder {
         if self.is_copied() { fs::remove_file(self.0.join(COPIED)) } else { Ok(()) }
     }
 
-    /// Checks a folder that came from another node. A link in the place of a part would be mounted into a container.
+    /// Checks a folder that came from another node. A link in the place of a part would be mounted
+    /// into a container.
     pub fn check_layout(&self) -> io::Result<()> {
         for entry in fs::read_dir(&self.0)? {
             let entry = entry?;
             let is_part = Part::ALL.iter().any(|part| entry.file_name() == part.name());
             let file_type = entry.file_type()?;
-            if !((is_part && file_type.is_dir())
-                || (entry.file_name() == MOUNTS && file_type.is_file()))
-            {
+            let is_expected = (is_part && file_type.is_dir())
+                || (entry.file_name() == MOUNTS && file_type.is_file());
+            if !is_expected {
                 return Err(io::Error::other(format!(
                     "{:?} does not belong in a pod's files",
                     entry.file_name()

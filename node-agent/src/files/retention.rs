@@ -1,8 +1,8 @@
 //! Deleting what finished runs have left on the node: their output, and their pods' files.
 //!
-//! Both are kept for the agent's `--keep-results-for` after the run has ended. Files are also kept for as long as their
-//! workload could run again, so the cluster is asked before anything is deleted. Nothing is deleted before its time
-//! unless an event that says so is in the log first.
+//! Both are kept for the agent's `--keep-results-for` after the run has ended. Files are also kept
+//! for as long as their workload could run again, so the cluster is asked before anything is
+//! deleted. Nothing is deleted before its time unless an event that says so is in the log first.
 
 use std::{
     fs,
@@ -27,7 +27,8 @@ use crate::{
     reconcile::RunKey,
 };
 
-/// A node keeps the output of this many runs, and as many folders of files. Listing them then takes about a second.
+/// A node keeps the output of this many runs, and as many folders of files. Listing them then takes
+/// about a second.
 const MAX_KEPT: usize = 100_000;
 
 /// A move that has not ended after this long was given up.
@@ -55,7 +56,7 @@ pub struct Leftover {
     key: RunKey,
     since: SystemTime,
     content: Content,
-    /// These are known once it has been measured.
+    /// Both sizes are zero until [`Self::measure`] has run.
     output_bytes: u64,
     files_bytes: u64,
 }
@@ -73,7 +74,7 @@ impl Leftover {
         matches!(self.content, Content::Files { is_copied: true, .. })
     }
 
-    fn may_go(&self, retention: RunRetention) -> bool {
+    fn may_be_deleted(&self, retention: RunRetention) -> bool {
         !(retention.is_live || (retention.is_needed && self.has_files()))
     }
 
@@ -90,6 +91,22 @@ impl Leftover {
     }
 }
 
+/// What a node has on disk from finished runs.
+struct Listing {
+    /// The oldest comes first.
+    leftovers: Vec<Leftover>,
+    /// What interrupted moves and deletions have left. These paths hold nothing of anyone's.
+    garbage: Vec<PathBuf>,
+}
+
+/// What the cluster says about some leftovers.
+#[derive(Default)]
+struct Answers {
+    retentions: Vec<(Leftover, RunRetention)>,
+    /// The log's format can record an early deletion.
+    can_record_deletions: bool,
+}
+
 pub struct Sweeper<'a> {
     pub client: &'a Client,
     pub store: Store,
@@ -97,11 +114,12 @@ pub struct Sweeper<'a> {
 }
 
 impl Sweeper<'_> {
-    /// Deletes what has had its time, stale copies of files that have moved on, and the oldest beyond [`MAX_KEPT`].
+    /// Deletes what has expired, stale copies of files that have moved on, and the oldest beyond
+    /// [`MAX_KEPT`].
     pub async fn sweep(&self) -> anyhow::Result<()> {
         let store = self.store.clone();
-        let (leftovers, litter) = spawn_blocking(move || list(&store, |_| true)).await?;
-        for path in litter {
+        let Listing { leftovers, garbage } = spawn_blocking(move || list(&store, |_| true)).await?;
+        for path in garbage {
             remove_tree(&path).await;
         }
         let is_expired =
@@ -109,13 +127,16 @@ impl Sweeper<'_> {
         let (due, young): (Vec<_>, Vec<_>) = leftovers
             .into_iter()
             .partition(|leftover| is_expired(leftover) || leftover.is_copied());
-        for (leftover, retention) in self.ask_cluster(due).await?.0 {
-            if leftover.may_go(retention) && (is_expired(&leftover) || retention.is_superseded) {
-                self.delete(leftover).await;
-            } else if let (true, Content::Files { folder, .. }) =
-                (retention.is_needed, leftover.content)
+        for (leftover, retention) in self.ask_cluster(due).await?.retentions {
+            if leftover.may_be_deleted(retention)
+                && (is_expired(&leftover) || retention.is_superseded)
             {
-                // So that the files of a workload that was suspended for months do not go the moment it is deleted.
+                self.delete(leftover).await;
+            } else if retention.is_needed
+                && let Content::Files { folder, .. } = leftover.content
+            {
+                // Otherwise the files of a workload that was suspended for months would go the
+                // moment it is deleted.
                 spawn_blocking(move || folder.mark_used()).await?.ok();
             }
         }
@@ -129,14 +150,15 @@ impl Sweeper<'_> {
         Ok(())
     }
 
-    /// What could be deleted early from the node's disk, in the order in which it should go: files first, oldest first.
+    /// Returns what could be deleted early from the node's disk, in the order in which it should
+    /// go: files first, oldest first.
     ///
     /// `local_classes` are the folders of the storage classes that are on that disk too.
     pub async fn deletable(&self, local_classes: Vec<PathBuf>) -> anyhow::Result<Vec<Leftover>> {
         let store = self.store.clone();
         let is_local =
             move |target: &Path| local_classes.iter().any(|class| target.starts_with(class));
-        let (leftovers, _) = spawn_blocking(move || list(&store, is_local)).await?;
+        let Listing { leftovers, .. } = spawn_blocking(move || list(&store, is_local)).await?;
         let mut deletable = self.measure_deletable(leftovers).await?;
         deletable.retain(|leftover| leftover.bytes() > 0);
         deletable.sort_by_key(|leftover| (!leftover.is_copied(), leftover.files_bytes == 0));
@@ -169,11 +191,16 @@ impl Sweeper<'_> {
     }
 
     async fn measure_deletable(&self, leftovers: Vec<Leftover>) -> anyhow::Result<Vec<Leftover>> {
-        let (answers, can_record_deletions) = self.ask_cluster(leftovers).await?;
-        let allowed = answers
-            .into_iter()
-            .filter(|(leftover, retention)| can_record_deletions && leftover.may_go(*retention));
-        let mut deletable: Vec<_> = allowed.map(|(leftover, _)| leftover).collect();
+        let answers = self.ask_cluster(leftovers).await?;
+        if !answers.can_record_deletions {
+            return Ok(Vec::new());
+        }
+        let mut deletable = Vec::new();
+        for (leftover, retention) in answers.retentions {
+            if leftover.may_be_deleted(retention) {
+                deletable.push(leftover);
+            }
+        }
         let measure = move || {
             deletable.iter_mut().for_each(Leftover::measure);
             deletable
@@ -181,13 +208,8 @@ impl Sweeper<'_> {
         Ok(spawn_blocking(measure).await?)
     }
 
-    /// Also returns whether the log can record an early deletion.
-    async fn ask_cluster(
-        &self,
-        leftovers: Vec<Leftover>,
-    ) -> anyhow::Result<(Vec<(Leftover, RunRetention)>, bool)> {
-        let mut answers = Vec::new();
-        let mut can_record_deletions = false;
+    async fn ask_cluster(&self, leftovers: Vec<Leftover>) -> anyhow::Result<Answers> {
+        let mut answers = Answers::default();
         for batch in leftovers.chunks(RETENTION_RUNS) {
             let placed = |leftover: &Leftover| PlacedRun {
                 run: Some(leftover.key.1),
@@ -197,10 +219,10 @@ impl Sweeper<'_> {
                 runs: batch.iter().map(placed).collect(),
             });
             let retention = self.client.ask_all(question).await?.retention.unwrap_or_default();
-            can_record_deletions = retention.can_record_deletions;
-            answers.extend(batch.iter().cloned().zip(retention.runs));
+            answers.can_record_deletions = retention.can_record_deletions;
+            answers.retentions.extend(batch.iter().cloned().zip(retention.runs));
         }
-        Ok((answers, can_record_deletions))
+        Ok(answers)
     }
 
     async fn delete(&self, leftover: Leftover) {
@@ -215,14 +237,13 @@ impl Sweeper<'_> {
     }
 }
 
-/// Returns what finished runs have left, oldest first, and the paths that hold nothing of anyone's.
-///
-/// A link to shared storage is followed only if `follows` accepts its target.
-fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> (Vec<Leftover>, Vec<PathBuf>) {
+/// Lists what finished runs have left. A link to shared storage is followed only if `follows`
+/// accepts its target.
+fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> Listing {
     let leftover =
         |key, since, content| Leftover { key, since, content, output_bytes: 0, files_bytes: 0 };
     let mut leftovers = Vec::new();
-    let mut litter = Vec::new();
+    let mut garbage = Vec::new();
     for (key, folder) in Pods::folders_in(&store.home) {
         if let Some(ended_at) = folder.ended_at() {
             let has_files = FilesFolder::at(folder.path()).part(Part::Work).exists();
@@ -244,9 +265,9 @@ fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> (Vec<Leftover>, Vec<P
             continue;
         };
         match path.extension().and_then(|extension| extension.to_str()) {
-            Some(DELETED) => litter.push(path),
+            Some(DELETED) => garbage.push(path),
             Some(INCOMING) if since.elapsed().unwrap_or_default() >= ABANDONED_AFTER => {
-                litter.push(path)
+                garbage.push(path)
             }
             Some(INCOMING) => {}
             _ => {
@@ -260,5 +281,5 @@ fn list(store: &Store, follows: impl Fn(&Path) -> bool) -> (Vec<Leftover>, Vec<P
         }
     }
     leftovers.sort_by_key(|leftover| leftover.since);
-    (leftovers, litter)
+    Listing { leftovers, garbage }
 }

@@ -1,4 +1,5 @@
-//! The agent's end of a tunnel to stored files: `allot cp`, or another node that fetches a pod's files.
+//! The agent's end of a tunnel to stored files: `allot cp`, or another node that fetches a pod's
+//! files.
 
 use std::{
     io,
@@ -28,7 +29,7 @@ pub struct Source {
     user: Option<PosixUser>,
     volume: Option<PathBuf>,
     folder: Option<FilesFolder>,
-    /// Of a host process that named its own.
+    /// The working directory of a host process whose spec names one.
     working_dir: Option<PathBuf>,
 }
 
@@ -38,7 +39,7 @@ impl Source {
         let files = tunnel.files.clone().unwrap_or_default();
         let mut source = Self {
             purpose: tunnel.passage.as_ref().map(|passage| passage.purpose()).unwrap_or_default(),
-            user: files.user.filter(|_| switches_user),
+            user: if switches_user { files.user } else { None },
             volume: None,
             folder: None,
             working_dir: if files.working_dir.is_empty() {
@@ -75,11 +76,13 @@ impl Source {
         let mut worker = job.spawn(if takes_input { Stdio::piped() } else { Stdio::null() })?;
         let (mut incoming, mut outgoing) = split(stream);
         let input = worker.stdin.take();
-        let (fed, has_succeeded) =
-            tokio::join!(feed(&mut incoming, input), send_output(worker, &mut outgoing));
-        if let Some(folder) = self.folder.filter(|_| self.purpose == Purpose::Move)
+        let (input_result, has_succeeded) =
+            tokio::join!(relay_input(&mut incoming, input), send_output(worker, &mut outgoing));
+        // The other node confirms a move by ending its input.
+        if self.purpose == Purpose::Move
+            && let Some(folder) = self.folder
             && has_succeeded?
-            && fed.is_ok()
+            && input_result.is_ok()
         {
             tokio::task::spawn_blocking(move || folder.mark_copied()).await??;
         }
@@ -105,15 +108,16 @@ impl Source {
     }
 
     /// Turns a path as the pod saw it into a folder on the node, and a relative path within that.
-    fn resolve(&self, asked: &str) -> Result<(PathBuf, PathBuf), Refusal> {
-        if Path::new(asked).components().any(|part| part == Component::ParentDir) {
+    fn resolve(&self, pod_path: &str) -> Result<(PathBuf, PathBuf), Refusal> {
+        if Path::new(pod_path).components().any(|part| part == Component::ParentDir) {
             return Err(Refusal::invalid("write the path without `..`"));
         }
         let View { kept, working_dir, home } = self.view();
-        let whole = match asked.strip_prefix("~/") {
+        let whole = match pod_path.strip_prefix("~/") {
             Some(rest) => home.join(rest),
-            None => working_dir.join(asked),
+            None => working_dir.join(pod_path),
         };
+        // Where kept folders are nested, the innermost one holds the path.
         let holders = kept
             .iter()
             .filter_map(|(seen_as, root)| Some((root, whole.strip_prefix(seen_as).ok()?)));
@@ -126,12 +130,13 @@ impl Source {
                 format!("only {}", kept.join(" and "))
             };
             return Err(Refusal::not_found(format!(
-                "{} was not kept when the pod ended, since {kept} can be; for a volume, copy from volume/NAME:PATH",
+                "{} was not kept when the pod ended, since {kept} can be; \
+                 for a volume, copy from volume/NAME:PATH",
                 whole.display()
             )));
         };
         // A last `.` asks for a folder's contents, and `Path` would drop it.
-        let wants_contents = allot_client::tunnel::archive::name_of(Path::new(asked)).is_none();
+        let wants_contents = allot_client::tunnel::archive::name_of(Path::new(pod_path)).is_none();
         let relative = Path::new(".").join(rest);
         Ok((root.clone(), if wants_contents { relative.join(".") } else { relative }))
     }
@@ -176,8 +181,9 @@ struct View {
     home: PathBuf,
 }
 
-/// Passes chunks on to the worker, if it takes any. It succeeds once the other side says that its input has ended.
-async fn feed(
+/// Passes chunks on to the worker, if it takes any. It succeeds once the other side says that its
+/// input has ended.
+async fn relay_input(
     incoming: &mut (impl AsyncRead + Unpin),
     mut input: Option<ChildStdin>,
 ) -> io::Result<()> {

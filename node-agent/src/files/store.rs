@@ -1,13 +1,14 @@
 //! Where a node keeps pods' files, and how it finds those of one attempt.
 //!
-//! A root is `files/` in the agent's folder, or `allot-work/` in a storage class. Each has these entries:
+//! A root is `files/` in the agent's folder, or `allot-work/` in a storage class. Each has these
+//! entries:
 //!
 //! | Entry | Holds |
 //! |---|---|
 //! | `NAME` | The folder that the pod's attempts use |
 //! | `NAME.N` | A folder that was set aside after attempt N |
 //! | `NAME.incoming`, `NAME.deleted` | A folder that is being fetched, or removed |
-//! | `NAME.shared` | On the node: a link to a folder in a storage class, by which the node's sweep finds it |
+//! | `NAME.shared` | A link on the node to a folder in a storage class, for the sweep to find |
 
 use std::{
     collections::BTreeMap,
@@ -28,14 +29,16 @@ pub fn shared_root(class: &Path) -> PathBuf {
     class.join("allot-work")
 }
 
-/// All its methods may block for as long as shared storage hangs.
+/// The places where a node keeps pods' files. Any method may block for as long as shared storage
+/// hangs.
 #[derive(Clone)]
 pub struct Store {
     /// The agent's folder.
     pub home: PathBuf,
     /// The folders of the storage classes that work, by the ids of their file systems.
     pub classes: BTreeMap<String, PathBuf>,
-    /// Held while a folder changes its name, so that a sweep never deletes one that an attempt has just taken over.
+    /// Held while a folder changes its name, so that a sweep never deletes one that an attempt has
+    /// just taken over.
     pub renaming: Arc<Mutex<()>>,
 }
 
@@ -44,7 +47,8 @@ impl Store {
         self.home.join("files")
     }
 
-    /// The root for a new folder: that of the file system if the node has it, and otherwise the node's own.
+    /// Returns the root for a new folder: that of the file system if the node has it, and otherwise
+    /// the node's own.
     pub fn root_on(&self, file_system: &str) -> io::Result<PathBuf> {
         let root = self
             .classes
@@ -54,7 +58,7 @@ impl Store {
         Ok(root)
     }
 
-    /// The folder that holds the files of this run.
+    /// Returns the folder that holds the files of this run.
     pub fn find(&self, name: &str, key: RunKey) -> io::Result<Option<FilesFolder>> {
         let holds_run = |folder: &FilesFolder| {
             folder.attempts().is_some_and(|used| used.includes(key.1.attempt))
@@ -105,7 +109,8 @@ impl Store {
         Ok(in_use)
     }
 
-    /// Creates the folder of a pod that has never run. If it exists, the log has not heard of the attempt that used it.
+    /// Creates the folder of a pod that has never run. If it exists, the log has not heard of the
+    /// attempt that used it.
     pub fn create(&self, root: &Path, name: &str, key: RunKey) -> io::Result<FilesFolder> {
         let folder = FilesFolder::at(root.join(name));
         DirBuilder::new().recursive(true).mode(0o700).create(folder.path())?;
@@ -138,7 +143,8 @@ impl Store {
         if link.is_symlink() { Ok(()) } else { symlink(path, link) }
     }
 
-    /// Renames a folder for removal, unless an attempt other than the one with this key has taken it over meanwhile.
+    /// Renames a folder for removal, unless an attempt other than the one with this key has taken
+    /// it over meanwhile.
     pub fn withdraw(&self, folder: &FilesFolder, key: RunKey) -> Option<PathBuf> {
         let _renaming = lock(&self.renaming);
         if folder.attempts().unwrap_or_default().last_key() != key {
@@ -150,7 +156,7 @@ impl Store {
     }
 }
 
-/// A pod that has a UID of its own must be able to pass through it.
+/// Creates a root through which a pod that has its own UID can pass.
 fn create_root(root: &Path) -> io::Result<()> {
     if root.is_dir() {
         return Ok(());

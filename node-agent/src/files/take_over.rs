@@ -1,4 +1,5 @@
-//! Getting a pod's files ready for a new attempt: finding them, fetching them from another node, or starting afresh.
+//! Getting a pod's files ready for a new attempt: finding them, fetching them from another node, or
+//! starting afresh.
 
 use std::{
     fs::DirBuilder,
@@ -32,14 +33,15 @@ use super::{
 };
 use crate::{machine::disk::Space, pods::remove_tree, reconcile::RunKey};
 
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The other node only has to create one file before it answers.
 const CONFIRMATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct ReadyFiles {
     pub folder: FilesFolder,
-    /// Why the folder does not have the files of the previous attempt. Empty if it has them, or if there were none.
+    /// Why the folder does not have the files of the previous attempt. Empty if it has them, or if
+    /// there were none.
     pub fresh_start: String,
 }
 
@@ -49,10 +51,16 @@ pub struct TakeOver<'a> {
     pub key: RunKey,
     pub assignment: &'a Assignment,
     pub files: &'a PodFiles,
-    /// The most that is fetched from another node.
+    /// The maximum that is fetched from another node.
     pub move_limit_bytes: u64,
     /// Shows users what holds the pod up.
     pub notify: &'a (dyn Fn(Finding) + Sync),
+}
+
+enum Fetched {
+    Complete,
+    /// The files cannot be had, for this reason.
+    Unavailable(String),
 }
 
 enum FetchError {
@@ -107,16 +115,15 @@ impl TakeOver<'_> {
         let root = self.in_store(|store, files| store.root_on(&files.file_system)).await?;
         let incoming = root.join(&self.files.folder).with_added_extension(INCOMING);
         let (first, fresh_start) = match self.fetch_with_retries(&incoming).await? {
-            Ok(()) => (previous_attempt, String::new()),
-            Err(reason) => {
+            Fetched::Complete => (previous_attempt, String::new()),
+            Fetched::Unavailable(reason) => {
                 create_empty(&incoming).await?;
                 let attempt = key.1.attempt;
-                (
-                    attempt,
-                    format!(
-                        "attempt {attempt} starts afresh, without the files of attempt {previous_attempt}: {reason}"
-                    ),
-                )
+                let message = format!(
+                    "attempt {attempt} starts afresh, without the files of attempt \
+                     {previous_attempt}: {reason}"
+                );
+                (attempt, message)
             }
         };
         let put_in_use = move |store: &Store, files: &PodFiles| {
@@ -125,7 +132,7 @@ impl TakeOver<'_> {
         Ok(ReadyFiles { folder: self.in_store(put_in_use).await?, fresh_start })
     }
 
-    /// Runs off the agent's thread, since shared storage can hang.
+    /// Runs `work` off the agent's thread, since shared storage can hang.
     async fn in_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Store, &PodFiles) -> io::Result<T> + Send + 'static,
@@ -137,11 +144,12 @@ impl TakeOver<'_> {
             .context("cannot prepare the folder for its files")
     }
 
-    /// The inner error is why the files cannot be had.
-    async fn fetch_with_retries(&self, incoming: &Path) -> anyhow::Result<Result<(), String>> {
+    /// Fetches the files from the previous attempt's node. An error means that this node is at
+    /// fault.
+    async fn fetch_with_retries(&self, incoming: &Path) -> anyhow::Result<Fetched> {
         let node = &self.files.previous_node;
         if *node == self.assignment.node {
-            return Ok(Err(format!("{node} no longer has them")));
+            return Ok(Fetched::Unavailable(format!("{node} no longer has them")));
         }
         let wait = Duration::from_secs(self.files.wait_seconds.into());
         let wait_text = format_duration(i64::from(self.files.wait_seconds) * 1000);
@@ -153,8 +161,8 @@ impl TakeOver<'_> {
         ));
         loop {
             let refusal = match self.fetch(incoming).await {
-                Ok(()) => return Ok(Ok(())),
-                Err(FetchError::Impossible(reason)) => return Ok(Err(reason)),
+                Ok(()) => return Ok(Fetched::Complete),
+                Err(FetchError::Impossible(reason)) => return Ok(Fetched::Unavailable(reason)),
                 Err(FetchError::Local(error)) => {
                     remove_tree(incoming).await;
                     return Err(error.context(format!("cannot store its files from {node}")));
@@ -165,11 +173,12 @@ impl TakeOver<'_> {
                 "cannot fetch the files of {} from {node}: {refusal}",
                 self.assignment.workload
             );
-            // An outage of the control plane says nothing about the other node, so it does not count as waiting.
+            // An outage of the control plane says nothing about the other node, so it does not
+            // count as waiting.
             if self.client.ask_all(question::Kind::Retention(Default::default())).await.is_err() {
                 first_failure = None;
             } else if first_failure.get_or_insert_with(Instant::now).elapsed() >= wait {
-                return Ok(Err(format!(
+                return Ok(Fetched::Unavailable(format!(
                     "they are on {node}, which has not answered for {wait_text}"
                 )));
             }
@@ -177,17 +186,17 @@ impl TakeOver<'_> {
                 "waiting up to {wait_text} for {node}, which has its files and does not answer"
             );
             (self.notify)(Finding::new(codes::COPYING_FILES, message, ""));
-            sleep(RETRY_PAUSE).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
     async fn fetch(&self, incoming: &Path) -> Result<(), FetchError> {
         let node = &self.files.previous_node;
         create_empty(incoming).await?;
-        let room_bytes = Space::of(incoming).map_or(u64::MAX, Space::spare_bytes);
-        let limit_bytes = self.move_limit_bytes.min(room_bytes);
-        let limit =
-            if limit_bytes == room_bytes { "the free space of" } else { "the --move-limit of" };
+        let free_bytes = Space::of(incoming).map_or(u64::MAX, Space::spare_bytes);
+        let limit_bytes = self.move_limit_bytes.min(free_bytes);
+        let limit_name =
+            if limit_bytes == free_bytes { "the free space of" } else { "the --move-limit of" };
 
         let tunnel = self.client.ask_for_tunnel(question::Kind::FetchFiles(self.key.1)).await?;
         let mut stream = tunnel
@@ -197,32 +206,33 @@ impl TakeOver<'_> {
         let mut receiver = Job::new(incoming, Task::Receive).spawn(Stdio::piped())?;
         let mut input =
             receiver.stdin.take().ok_or_else(|| io::Error::other("the worker has no input"))?;
-        let mut complaint = Vec::new();
+        let mut errors = Vec::new();
         let sent = loop {
             let Ok(Some(chunk)) = read_message::<Chunk>(&mut stream).await else {
                 break Err(FetchError::Unreachable(tunnel.failure()));
             };
-            complaint.extend(chunk.errors);
+            errors.extend(chunk.errors);
             // If the worker has gone, its own error says why.
             if input.write_all(&chunk.data).await.is_err() || chunk.exit_code == Some(0) {
                 break Ok(());
             }
             if chunk.exit_code.is_some() {
-                let complaint = String::from_utf8_lossy(&complaint);
-                let complaint = complaint.trim();
+                let errors = String::from_utf8_lossy(&errors);
+                let errors = errors.trim();
                 let here = &self.assignment.node;
                 let reason = match chunk.exit_code {
                     Some(worker::TOO_LARGE) => {
                         format!(
-                            "they take {complaint} on {node}, and {limit} {here} is {}",
+                            "they take {errors} on {node}, and {limit_name} {here} is {}",
                             format_bytes(limit_bytes)
                         )
                     }
-                    _ => format!("{node} cannot send them: {complaint}"),
+                    _ => format!("{node} cannot send them: {errors}"),
                 };
                 break Err(FetchError::Impossible(reason));
             }
         };
+        // The worker reads until its input is closed.
         drop(input);
         let received = worker::finish(receiver).await;
         sent?;
@@ -236,9 +246,11 @@ impl TakeOver<'_> {
     }
 }
 
+/// Tells the other node that its files have arrived, and waits until it has recorded that.
 async fn confirm(stream: &mut Stream) -> io::Result<()> {
     write_message(stream, &Chunk { input_ended: true, ..Chunk::default() }).await?;
-    read_message::<Chunk>(stream).await.map(drop)
+    read_message::<Chunk>(stream).await?;
+    Ok(())
 }
 
 async fn create_empty(path: &Path) -> io::Result<()> {

@@ -1,6 +1,8 @@
-//! The node's cache of uploads. Each is fetched once, straight to disk, however many pods start from it.
+//! The node's cache of uploads. Each is fetched once, straight to disk, however many pods start
+//! from it.
 
 use std::{
+    collections::HashMap,
     fs::{self, DirBuilder, File},
     io::Write,
     os::unix::fs::DirBuilderExt,
@@ -16,16 +18,17 @@ use sha2::{Digest, Sha256};
 
 use crate::{agent::persist, lock, node::PodsOwnFault, pods::folder::create_private};
 
-/// The runs of a sweep may start hours apart.
+/// How long an unused upload stays in the cache. The runs of a sweep may start hours apart.
 pub const KEPT_UNUSED: Duration = Duration::from_secs(24 * 3_600);
 
-/// When the disk is short. A pod unpacks its upload well within this time of asking for it.
+/// How long an upload stays even when the disk is short. A pod unpacks its upload well within this
+/// time of asking for it.
 pub const KEPT_AT_LEAST: Duration = Duration::from_secs(60);
 
 pub struct Uploads {
     root: PathBuf,
     /// A lock for each upload that a pod is waiting for.
-    fetching: Mutex<Vec<(PathBuf, Weak<tokio::sync::Mutex<()>>)>>,
+    fetching: Mutex<HashMap<PathBuf, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Uploads {
@@ -33,7 +36,8 @@ impl Uploads {
         Self { root: home.join("uploads"), fetching: Mutex::default() }
     }
 
-    /// Returns the path of the archive. The cache is by project, since knowing a digest gives no right to an upload.
+    /// Returns the path of the archive. The cache is by project, since knowing a digest gives no
+    /// right to an upload.
     pub async fn fetch(
         &self,
         client: &Client,
@@ -44,6 +48,7 @@ impl Uploads {
         let path = self.root.join(format!("{project}-{}", upload.sha256));
         let fetching = self.lock_for(&path);
         let _fetching = fetching.lock().await;
+        // The modification time of a cached upload is when it was last used.
         if File::open(&path).and_then(|file| file.set_modified(SystemTime::now())).is_ok() {
             return Ok(path);
         }
@@ -63,7 +68,8 @@ impl Uploads {
             hex::encode(digest.finalize()) == upload.sha256,
             PodsOwnFault("its upload is damaged; submit it again with --upload".into())
         );
-        // The digest is not checked again, so a power cut must not leave a short file under this name.
+        // The digest is not checked again, so a power cut must not leave a short file under this
+        // name.
         tokio::task::spawn_blocking(move || file.sync_all()).await??;
         fs::rename(partial, &path)?;
         Ok(path)
@@ -71,19 +77,17 @@ impl Uploads {
 
     fn lock_for(&self, path: &Path) -> Arc<tokio::sync::Mutex<()>> {
         let mut fetching = lock(&self.fetching);
-        fetching.retain(|(_, waited_for)| waited_for.strong_count() > 0);
-        let known = fetching
-            .iter()
-            .find(|(known, _)| known == path)
-            .and_then(|(_, waited_for)| waited_for.upgrade());
-        known.unwrap_or_else(|| {
-            let new = Arc::default();
-            fetching.push((path.to_owned(), Arc::downgrade(&new)));
-            new
-        })
+        fetching.retain(|_, upload_lock| upload_lock.strong_count() > 0);
+        if let Some(upload_lock) = fetching.get(path).and_then(Weak::upgrade) {
+            return upload_lock;
+        }
+        let upload_lock = Arc::default();
+        fetching.insert(path.to_owned(), Arc::downgrade(&upload_lock));
+        upload_lock
     }
 
-    /// The cluster still has them, so this loses nothing.
+    /// Deletes the uploads that have been unused for this long. The cluster still has them, so
+    /// nothing is lost.
     pub fn forget_unused(&self, unused_for: Duration) {
         for entry in fs::read_dir(&self.root).into_iter().flatten().flatten() {
             let used_at = entry.metadata().and_then(|metadata| metadata.modified());

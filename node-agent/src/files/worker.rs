@@ -1,8 +1,9 @@
-//! The process that reads and writes inside a pod's files, or inside a volume, on the agent's behalf.
+//! The process that reads and writes inside a pod's files, or inside a volume, on the agent's
+//! behalf.
 //!
-//! Those folders belong to users, who can put links in them at any moment. An agent that runs as root therefore changes
-//! the worker's root directory to the folder, and the worker then becomes the files' user. Without root, the worker
-//! checks where each path leads before it uses it.
+//! Those folders belong to users, who can put links in them at any moment. An agent that runs as
+//! root therefore changes the worker's root directory to the folder, and the worker then becomes
+//! the files' user. Without root, the worker checks where each path leads before it uses it.
 
 use std::{
     cmp::Reverse,
@@ -33,7 +34,8 @@ use crate::{
     pods::enter::{as_user, become_user},
 };
 
-/// The exit status of a worker whose files are over the limit for sending. It prints their size as its error.
+/// The exit status of a worker whose files are over the limit for sending. It prints their size as
+/// its error.
 pub const TOO_LARGE: i32 = 3;
 
 /// The set-user-id and set-group-id bits, which no archive may set.
@@ -43,7 +45,7 @@ const SPECIAL_MODES: u32 = 0o6000;
 pub struct Job {
     /// The folder to which the worker is confined.
     pub root: PathBuf,
-    /// Without one, the worker stays the agent's user.
+    /// The user as whom to work. Without one, the worker stays the agent's user.
     pub user: Option<PosixUser>,
     /// A user chose the path of `root`, so it is opened with that user's rights.
     pub is_users_path: bool,
@@ -54,19 +56,15 @@ pub struct Job {
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     /// Packs a whole folder of a pod's files.
-    Send {
-        limit_bytes: u64,
-    },
+    Send { limit_bytes: u64 },
     /// Unpacks into an empty folder, keeping owners and modes.
     Receive,
-    CopyOut {
-        path: PathBuf,
-    },
-    CopyIn {
-        path: PathBuf,
-        name: String,
-    },
-    /// Deletes the files that a pod wrote last until the disk has room again, and prints what it deleted.
+    /// Packs one path for `allot cp`.
+    CopyOut { path: PathBuf },
+    /// Unpacks what `allot cp` sends.
+    CopyIn { path: PathBuf, name: String },
+    /// Deletes the files that a pod wrote last until the disk has room again, and prints what it
+    /// deleted.
     Trim,
 }
 
@@ -75,7 +73,7 @@ impl Job {
         Self { root: root.into(), user: None, is_users_path: false, task }
     }
 
-    /// Its output and its errors are pipes.
+    /// Starts a worker for this job, with pipes as its standard output and standard error.
     pub fn spawn(&self, input: Stdio) -> io::Result<Child> {
         let mut command =
             Command::from(Helper::Files { job: serde_json::to_string(self)? }.command());
@@ -90,7 +88,8 @@ pub async fn finish(worker: Child) -> anyhow::Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// The worker's own entry point. Its error is a bare sentence, since the agent passes that on to users.
+/// The worker's own entry point. Its error is a bare sentence, since the agent passes that on to
+/// users.
 pub fn run(job: &str) -> anyhow::Result<()> {
     let job: Job = serde_json::from_str(job)?;
     if let Err(error) = confine(&job).and_then(|()| work(job.task)) {
@@ -102,7 +101,7 @@ pub fn run(job: &str) -> anyhow::Result<()> {
 
 fn confine(job: &Job) -> anyhow::Result<()> {
     let is_root = geteuid().is_root();
-    let user = job.user.as_ref().filter(|_| is_root);
+    let user = if is_root { job.user.as_ref() } else { None };
     let opener = if job.is_users_path { user } else { None };
     let root = as_user(opener, || File::open(&job.root))?;
     fchdir(root.with_context(|| format!("cannot open {}", job.root.display()))?)?;
@@ -131,6 +130,8 @@ fn work(task: Task) -> anyhow::Result<()> {
     }
 }
 
+/// Fails if a link leads the path out of the worker's folder. Without root, nothing else confines
+/// the worker.
 fn check_is_inside(path: &Path) -> anyhow::Result<()> {
     let root = env::current_dir()?;
     let whole = root.join(path);
@@ -164,6 +165,7 @@ fn receive() -> anyhow::Result<()> {
     archive.set_mask(SPECIAL_MODES);
     archive.set_preserve_ownerships(geteuid().is_root());
     archive.unpack(".")?;
+    // The rest of the input is read, so that the sender does not get a broken pipe.
     io::copy(&mut archive.into_inner(), &mut io::sink())?;
     // The sender may delete its copy once this has succeeded.
     Ok(syncfs(File::open(".")?)?)
@@ -175,7 +177,8 @@ fn trim() -> anyhow::Result<()> {
         .flat_map(|part| entries_in(Path::new(part.name())))
         .filter(|(_, metadata)| !metadata.is_dir() && is_recent(metadata))
         .collect();
-    // The newest file is the one that the full disk cut short. Small files, such as logs, go last since they free little.
+    // The newest file is the one that the full disk cut short. Small files, such as logs, go last
+    // since they free little.
     files.sort_by_key(|(_, metadata)| {
         (metadata.len() < MIB as u64, Reverse(metadata.modified().ok()))
     });

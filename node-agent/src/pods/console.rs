@@ -17,64 +17,113 @@ use rustix::{
     termios::{Winsize, tcsetwinsize},
 };
 
-/// The program's ends, or the shim's.
-pub struct Ends {
-    pub input: OwnedFd,
-    pub output: OwnedFd,
-    pub errors: OwnedFd,
+/// The traditional size of a terminal, for a client that does not give one.
+const DEFAULT_ROWS: u16 = 24;
+const DEFAULT_COLUMNS: u16 = 80;
+
+/// One side's descriptors for a program's standard streams.
+pub struct Streams {
+    pub stdin: OwnedFd,
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
 }
 
-impl Ends {
-    /// The shim's, and then the program's.
-    pub fn pairs(terminal: Option<&Terminal>) -> io::Result<(Self, Self)> {
-        let Some(size) = terminal else {
-            let (input, output, errors) = (io::pipe()?, io::pipe()?, io::pipe()?);
-            let ours =
-                Self { input: input.1.into(), output: output.0.into(), errors: errors.0.into() };
-            return Ok((
-                ours,
-                Self { input: input.0.into(), output: output.1.into(), errors: errors.1.into() },
-            ));
-        };
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let ours = openpt(flags)?;
-        unlockpt(&ours)?;
-        resize(&ours, size, None);
-        let theirs = ioctl_tiocgptpeer(&ours, flags)?;
-        let theirs =
-            Self { input: theirs.try_clone()?, output: theirs.try_clone()?, errors: theirs };
-        Ok((Self { input: ours.try_clone()?, output: ours, errors: io::pipe()?.0.into() }, theirs))
-    }
+/// Both sides of a program's standard streams.
+pub struct Console {
+    pub shim: Streams,
+    pub program: Streams,
+}
 
-    /// For the pod's own program, whose output goes to the sink. The first is the shim's end of its input.
-    pub fn of_pod(spec: &WorkloadSpec, sink: &PipeWriter) -> io::Result<(OwnedFd, Self)> {
-        if !spec.tty() {
-            let (theirs, ours) = io::pipe()?;
-            let ends = Self {
-                input: theirs.into(),
-                output: sink.try_clone()?.into(),
-                errors: sink.try_clone()?.into(),
-            };
-            return Ok((ours.into(), ends));
+impl Console {
+    /// Opens a pseudo-terminal of the given size, or three pipes if there is none.
+    pub fn open(terminal: Option<&Terminal>) -> io::Result<Self> {
+        match terminal {
+            Some(size) => Self::terminal(size),
+            None => Self::pipes(),
         }
-        let ((ours, theirs), mut sink) =
-            (Self::pairs(Some(&Terminal::default()))?, sink.try_clone()?);
-        thread::spawn(move || io::copy(&mut File::from(ours.output), &mut sink));
-        Ok((ours.input, theirs))
+    }
+
+    fn pipes() -> io::Result<Self> {
+        let (stdin_reader, stdin_writer) = io::pipe()?;
+        let (stdout_reader, stdout_writer) = io::pipe()?;
+        let (stderr_reader, stderr_writer) = io::pipe()?;
+        Ok(Self {
+            shim: Streams {
+                stdin: stdin_writer.into(),
+                stdout: stdout_reader.into(),
+                stderr: stderr_reader.into(),
+            },
+            program: Streams {
+                stdin: stdin_reader.into(),
+                stdout: stdout_writer.into(),
+                stderr: stderr_writer.into(),
+            },
+        })
+    }
+
+    fn terminal(size: &Terminal) -> io::Result<Self> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = openpt(flags)?;
+        unlockpt(&master)?;
+        resize(&master, size, None);
+        let slave = ioctl_tiocgptpeer(&master, flags)?;
+        // A terminal merges errors into the output, so the shim reads them from a pipe that has
+        // already ended.
+        let (ended_pipe, _) = io::pipe()?;
+        Ok(Self {
+            shim: Streams { stdin: master.try_clone()?, stdout: master, stderr: ended_pipe.into() },
+            program: Streams {
+                stdin: slave.try_clone()?,
+                stdout: slave.try_clone()?,
+                stderr: slave,
+            },
+        })
     }
 }
 
-/// The terminal does not control an engine's process, so that is told.
+/// The streams of the pod's main program, whose output goes to the run's stored output.
+pub struct MainConsole {
+    /// The shim's end of the program's standard input.
+    pub stdin: OwnedFd,
+    pub program: Streams,
+}
+
+impl MainConsole {
+    pub fn open(spec: &WorkloadSpec, output_pipe: &PipeWriter) -> io::Result<Self> {
+        if spec.tty() {
+            let Console { shim, program } = Console::terminal(&Terminal::default())?;
+            let mut output_pipe = output_pipe.try_clone()?;
+            thread::spawn(move || io::copy(&mut File::from(shim.stdout), &mut output_pipe));
+            return Ok(Self { stdin: shim.stdin, program });
+        }
+        let (stdin_reader, stdin_writer) = io::pipe()?;
+        let program = Streams {
+            stdin: stdin_reader.into(),
+            stdout: output_pipe.try_clone()?.into(),
+            stderr: output_pipe.try_clone()?.into(),
+        };
+        Ok(Self { stdin: stdin_writer.into(), program })
+    }
+}
+
+/// Sets a terminal's size.
+///
+/// `engine` is the container engine's process that relays the terminal. This is not its controlling
+/// terminal, so the kernel would not send it SIGWINCH.
 pub fn resize(terminal: &OwnedFd, size: &Terminal, engine: Option<Pid>) {
-    let or =
-        |stated: u32, usual| u16::try_from(stated).ok().filter(|count| *count > 0).unwrap_or(usual);
+    let or_default = |specified: u32, default| match u16::try_from(specified) {
+        Ok(count) if count > 0 => count,
+        _ => default,
+    };
     let size = Winsize {
-        ws_row: or(size.rows, 24),
-        ws_col: or(size.columns, 80),
+        ws_row: or_default(size.rows, DEFAULT_ROWS),
+        ws_col: or_default(size.columns, DEFAULT_COLUMNS),
         ws_xpixel: 0,
         ws_ypixel: 0,
     };
-    if let (Ok(()), Some(engine)) = (tcsetwinsize(terminal, size), engine) {
+    if tcsetwinsize(terminal, size).is_ok()
+        && let Some(engine) = engine
+    {
         kill(engine, Signal::SIGWINCH).ok();
     }
 }

@@ -1,12 +1,15 @@
-//! Giving up all that a host process may not have, and then becoming its program.
+//! Entering a pod that runs as host processes: joining its cgroup and namespaces, dropping
+//! privileges, and then executing a program.
 //!
-//! The pod's own program starts from a fork of the shim, which saves loading the binary again. A visitor's starts from a
-//! helper, so that the shim never waits for a process that the pod could stop.
+//! The pod's main program starts from a fork of the shim, which saves loading the executable again.
+//! The program of an exec session starts from a helper process instead. The pod is running by then
+//! and could stop the new process, so the shim must not wait for it.
 
 use std::{
     convert::Infallible,
+    env,
     ffi::OsString,
-    fs::{DirBuilder, File},
+    fs::{self, DirBuilder, File},
     io::{self, Read, Write},
     os::{
         fd::AsFd,
@@ -21,7 +24,7 @@ use std::{
 };
 
 use allot_bus_schemas::PosixUser;
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use nix::{
     sched::{CloneFlags, setns},
     sys::{
@@ -29,30 +32,39 @@ use nix::{
         stat::{Mode, umask},
         wait::waitpid,
     },
-    unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setpgid, setsid},
+    unistd::{
+        ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, geteuid, setpgid, setsid,
+    },
 };
 use prost::Message;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, Gid, Uid};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    console::Ends, environment::Variables, folder::Folder, host_view, launch::Launch, network,
+    console::Streams,
+    environment::Variables,
+    folder::{Folder, is_not_found, start_failure_code},
+    host_view,
+    launch::Launch,
+    network,
 };
 use crate::files::Part;
 
 const DEFAULT_UMASK: u32 = 0o022;
 
-/// Lets the project's other members change what a pod writes where they can reach it, such as in a volume.
+/// Lets the project's other members change what a pod writes where they can reach it, such as in a
+/// volume.
 pub const GROUP_UMASK: u32 = 0o002;
 
-/// What to run. It has secrets, so it is in no file: the helper reads it first from its standard input, after its length.
+/// What to run. It contains secrets, so it is never stored. The helper reads it from the start of
+/// its standard input.
 #[derive(Message)]
 pub struct Entry {
     #[prost(string, repeated, tag = 1)]
     pub command: Vec<String>,
     #[prost(btree_map = "string, bytes", tag = 2)]
     pub variables: Variables,
-    /// It is the standard output.
+    /// The standard output is a terminal, from which the program also takes its input.
     #[prost(bool, tag = 3)]
     pub has_terminal: bool,
     /// Without a terminal, the rest of the standard input is the program's.
@@ -61,14 +73,16 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Encodes the entry with its length first.
     pub fn framed(&self) -> Vec<u8> {
         [&self.encoded_len().to_ne_bytes()[..], &self.encode_to_vec()].concat()
     }
 
-    /// Without reading a byte beyond it.
-    fn read() -> anyhow::Result<Self> {
-        let (mut input, mut length) =
-            (File::from(io::stdin().as_fd().try_clone_to_owned()?), [0; size_of::<usize>()]);
+    /// Reads what [`Self::framed`] has encoded. It does not buffer, because the bytes that follow
+    /// are the program's.
+    fn read_from_stdin() -> anyhow::Result<Self> {
+        let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+        let mut length = [0; size_of::<usize>()];
         input.read_exact(&mut length)?;
         let mut bytes = vec![0; usize::from_ne_bytes(length)];
         input.read_exact(&mut bytes)?;
@@ -76,133 +90,135 @@ impl Entry {
     }
 }
 
-/// Why the program was not started.
+/// Why the program was not started, as the forked child reports it to the shim.
 #[derive(Serialize, Deserialize)]
-struct Complaint {
-    missing: bool,
+struct StartFailure {
+    is_not_found: bool,
     message: String,
 }
 
-impl Complaint {
-    fn of(error: &anyhow::Error) -> Self {
-        let missing = error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::NotFound);
-        Self { missing, message: format!("{error:#}") }
-    }
-}
-
-/// The helper for a visitor.
+/// The entry point of the helper that becomes an exec session's program.
 pub fn run(folder: &Path) -> anyhow::Result<()> {
-    let (folder, entry) = (Folder::at(folder), Entry::read()?);
+    let folder = Folder::at(folder);
+    let entry = Entry::read_from_stdin()?;
     let Err(error) = enter(&folder, &folder.launch()?, entry);
-    let Complaint { missing, message } = Complaint::of(&error);
-    writeln!(io::stderr(), "allot: {message}")?;
-    std::process::exit(if missing { 127 } else { 126 });
+    writeln!(io::stderr(), "allot: {error:#}")?;
+    std::process::exit(start_failure_code(&error));
 }
 
-/// Returns once the program has taken the child's place.
+/// Starts the pod's main program in a fork. Returns once the program has replaced the child.
 #[allow(unsafe_code, reason = "no safe call runs code between fork and exec")]
 pub fn fork_into(
     folder: &Folder,
     launch: &Launch,
     entry: Entry,
-    ends: Ends,
+    streams: Streams,
 ) -> anyhow::Result<Pid> {
-    // The child's end closes by itself when the program starts.
-    let (mut complaints, mut complain) = io::pipe()?;
-    // SAFETY: the shim's other threads only move output, and the one lock that they share with the child is the
-    // allocator's, which the C library frees across a fork.
+    // The child's end closes on exec, so an empty pipe means that the program has started.
+    let (mut failure_reader, mut failure_writer) = io::pipe()?;
+    // SAFETY: the shim's other threads only move output. The one lock that they share with the
+    // child is the allocator's, which the C library releases across a fork.
     let ForkResult::Parent { child } = (unsafe { fork() })? else {
-        let streams =
-            dup2_stdin(&ends.input).and(dup2_stdout(&ends.output)).and(dup2_stderr(&ends.errors));
-        let Err(error) =
-            streams.map_err(anyhow::Error::from).and_then(|()| enter(folder, launch, entry));
-        complain.write_all(&serde_json::to_vec(&Complaint::of(&error)).unwrap_or_default()).ok();
-        // SAFETY: it ends the process, and runs none of the shim's handlers.
+        let Err(error) = redirect_to(&streams).and_then(|()| enter(folder, launch, entry));
+        let failure =
+            StartFailure { is_not_found: is_not_found(&error), message: format!("{error:#}") };
+        serde_json::to_writer(&mut failure_writer, &failure).ok();
+        // SAFETY: it ends the process, and runs none of the shim's exit handlers.
         unsafe { nix::libc::_exit(126) }
     };
-    drop((complain, ends));
-    let mut said = Vec::new();
-    if complaints.read_to_end(&mut said)? == 0 {
+    // The read below ends only once the shim's copy of the writer is closed too.
+    drop(failure_writer);
+    let mut report = Vec::new();
+    if failure_reader.read_to_end(&mut report)? == 0 {
         return Ok(child);
     }
     waitpid(child, None)?;
-    let Complaint { missing, message } = serde_json::from_slice(&said)?;
-    Err(io::Error::new(
-        if missing { io::ErrorKind::NotFound } else { io::ErrorKind::Other },
-        message,
-    )
-    .into())
+    let failure: StartFailure = serde_json::from_slice(&report)?;
+    let kind = if failure.is_not_found { io::ErrorKind::NotFound } else { io::ErrorKind::Other };
+    Err(io::Error::new(kind, failure.message).into())
 }
 
+fn redirect_to(streams: &Streams) -> anyhow::Result<()> {
+    dup2_stdin(&streams.stdin)?;
+    dup2_stdout(&streams.stdout)?;
+    Ok(dup2_stderr(&streams.stderr)?)
+}
+
+/// Confines this process as the pod's, and replaces it with the program.
 fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infallible> {
     let spec = launch.spec();
-    // In a group of its own, or a script's `kill 0` would reach the shim.
+    // The program gets its own process group, or a script's `kill 0` would reach the shim.
     if entry.has_terminal {
         setsid()?;
         rustix::process::ioctl_tiocsctty(io::stdout())?;
     } else {
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     }
-    launch.cgroup.iter().try_for_each(|cgroup| cgroup.join()).context("cannot confine it")?;
+    if let Some(cgroup) = &launch.cgroup {
+        cgroup.join().context("cannot confine it")?;
+    }
     if let Some(namespace) = network::namespace(launch) {
         setns(File::open(namespace)?, CloneFlags::CLONE_NEWNET)
             .context("cannot give it its networks")?;
     }
-    // Without privileges it cannot go below the agent's own, and then it keeps that.
-    std::fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string()).ok();
-    let has_home = spec.create_home_dir() || launch.keeps_home();
-    let home =
-        if has_home { Some(create_for_user(launch, launch.home_folder(folder))?) } else { None };
+    // Without privileges the score cannot go below the agent's, and the program then keeps that.
+    fs::write("/proc/self/oom_score_adj", launch.oom_score_adj.to_string()).ok();
+
+    let home = if spec.create_home_dir() || launch.keeps_home() {
+        Some(create_for_user(launch, launch.home_folder(folder))?)
+    } else {
+        None
+    };
     if launch.switch_user {
-        umask(Mode::from_bits_truncate(if launch.user().has_project_group() {
-            GROUP_UMASK
-        } else {
-            DEFAULT_UMASK
-        }));
+        let mask = if launch.user().has_project_group() { GROUP_UMASK } else { DEFAULT_UMASK };
+        umask(Mode::from_bits_truncate(mask));
     }
     host_view::enter(folder, launch)?;
     if spec.working_dir.is_empty() {
-        std::env::set_current_dir(create_for_user(
-            launch,
-            launch.files_folder(folder).part(Part::Work),
-        )?)?;
-    }
-    if launch.switch_user {
-        // Or it could not open /dev/stdout.
-        for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
-            fchown(stream, launch.user().uid, None)?;
-        }
-        thread::set_keep_capabilities(true)?;
-        become_user(&launch.user()).context("cannot change to its user")?;
-        keep_only(if launch.locks_memory() {
-            CapabilitySet::IPC_LOCK
-        } else {
-            CapabilitySet::empty()
-        })?;
-    }
-    let is_root = nix::unistd::geteuid().is_root();
-    anyhow::ensure!(
-        !(is_root && launch.security().run_as_non_root()),
-        "it must not run as root, and this agent runs host processes as itself"
-    );
-    if !spec.working_dir.is_empty() {
-        let attempt =
-            || format!("cannot work in {} as the UID {}", spec.working_dir, nix::unistd::geteuid());
-        std::env::set_current_dir(&spec.working_dir).with_context(attempt)?;
+        let work = create_for_user(launch, launch.files_folder(folder).part(Part::Work))?;
+        env::set_current_dir(work)?;
     }
 
-    heed_all_signals();
+    if launch.switch_user {
+        drop_privileges(launch)?;
+    }
+    ensure!(
+        !(geteuid().is_root() && launch.security().run_as_non_root()),
+        "it must not run as root, and this agent runs host processes as itself"
+    );
+    // A folder that the submitter chose is entered only now, with the rights of the pod's user.
+    if !spec.working_dir.is_empty() {
+        env::set_current_dir(&spec.working_dir).with_context(|| {
+            format!("cannot work in {} as the UID {}", spec.working_dir, geteuid())
+        })?;
+    }
+    exec(entry, home)
+}
+
+fn drop_privileges(launch: &Launch) -> anyhow::Result<()> {
+    let user = launch.user();
+    // The program could not open `/dev/stdout` and its like if root still owned the streams.
+    for stream in [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()] {
+        fchown(stream, user.uid, None)?;
+    }
+    thread::set_keep_capabilities(true)?;
+    become_user(&user).context("cannot change to its user")?;
+    let capabilities =
+        if launch.locks_memory() { CapabilitySet::IPC_LOCK } else { CapabilitySet::empty() };
+    Ok(restrict_capabilities(capabilities)?)
+}
+
+fn exec(entry: Entry, home: Option<PathBuf>) -> anyhow::Result<Infallible> {
+    reset_signal_actions();
     let (program, arguments) = entry.command.split_first().context("there is nothing to run")?;
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .env_clear()
-        .env("PATH", crate::PATH)
-        .envs(home.map(|home| ("HOME", home)));
-    command
-        .envs(entry.variables.into_iter().map(|(name, value)| (name, OsString::from_vec(value))));
+    command.args(arguments).env_clear().env("PATH", crate::PATH);
+    if let Some(home) = home {
+        command.env("HOME", home);
+    }
+    for (name, value) in entry.variables {
+        command.env(name, OsString::from_vec(value));
+    }
     if entry.has_terminal {
         command.stdin(io::stdout().as_fd().try_clone_to_owned()?);
     } else if !entry.has_input {
@@ -211,26 +227,28 @@ fn enter(folder: &Folder, launch: &Launch, entry: Entry) -> anyhow::Result<Infal
     Err(command.exec()).with_context(|| format!("cannot start {program:?}"))
 }
 
-/// An agent under `nohup`, or in a script's background, ignores some, and its pods would inherit that.
+/// An agent that runs under `nohup` or in a script's background ignores some signals, and its pods
+/// would inherit that.
 #[allow(unsafe_code, reason = "no safe call sets a signal's default action")]
-fn heed_all_signals() {
-    for own in Signal::iterator() {
+fn reset_signal_actions() {
+    for kind in Signal::iterator() {
         // SAFETY: no handler is installed, and the one that is replaced is not looked at.
-        unsafe { signal(own, SigHandler::SigDfl) }.ok();
+        unsafe { signal(kind, SigHandler::SigDfl) }.ok();
     }
 }
 
-/// Creates a folder that only the pod's user may enter, unless an earlier attempt has.
+/// Creates a folder that only the pod's user may enter, unless an earlier attempt has created it.
 fn create_for_user(launch: &Launch, path: PathBuf) -> anyhow::Result<PathBuf> {
     if !path.is_dir() {
         let owner = if launch.switch_user { launch.user() } else { PosixUser::default() };
-        let created = DirBuilder::new()
+        DirBuilder::new()
             .mode(0o700)
             .create(&path)
-            .and_then(|()| chown(&path, owner.uid, owner.gid));
-        created.with_context(|| format!("cannot create {}", path.display()))?;
+            .and_then(|()| chown(&path, owner.uid, owner.gid))
+            .with_context(|| format!("cannot create {}", path.display()))?;
     } else if launch.switch_user && path.metadata()?.uid() == 0 {
-        // An earlier attempt ran as root under `allot up`. The folder itself comes last, so the user stays out until then.
+        // An earlier attempt ran as root under `allot up`. The folder itself changes owner last, so
+        // that the user cannot swap anything in it during the walk.
         let user = launch.user();
         for entry in walkdir::WalkDir::new(&path).contents_first(true).same_file_system(true) {
             lchown(entry?.path(), user.uid, user.gid)?;
@@ -239,34 +257,38 @@ fn create_for_user(launch: &Launch, path: PathBuf) -> anyhow::Result<PathBuf> {
     Ok(path)
 }
 
-/// Runs `work` with this user's rights, on a thread of its own. Without a user, it runs with the caller's.
+/// Runs `work` with this user's rights, on a separate thread. Without a user, it runs with the
+/// caller's rights.
 pub fn as_user<T: Send>(
     user: Option<&PosixUser>,
     work: impl FnOnce() -> T + Send,
 ) -> anyhow::Result<T> {
     let Some(user) = user else { return Ok(work()) };
-    let outcome =
-        std::thread::scope(|scope| scope.spawn(|| become_user(user).map(|()| work())).join());
-    outcome.map_err(|_| anyhow::anyhow!("the thread that acts as its user has failed"))?
+    let work_as_user = || become_user(user).map(|()| work());
+    std::thread::scope(|scope| scope.spawn(work_as_user).join())
+        .map_err(|_| anyhow!("the thread that acts as its user has failed"))?
 }
 
-/// For this thread alone, and for good.
+/// Changes the user and the groups of the calling thread alone, irreversibly.
 pub fn become_user(user: &PosixUser) -> anyhow::Result<()> {
-    let uid = user.uid.context("it has none")?;
-    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(user.gid.unwrap_or(uid)));
-    thread::set_thread_groups(&user.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+    let raw_uid = user.uid.context("it has none")?;
+    let uid = Uid::from_raw(raw_uid);
+    let gid = Gid::from_raw(user.gid.unwrap_or(raw_uid));
+    let groups: Vec<_> = user.groups.iter().copied().map(Gid::from_raw).collect();
+    thread::set_thread_groups(&groups)?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     Ok(thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
-/// Nor can the program gain any by running another.
-fn keep_only(wanted: CapabilitySet) -> io::Result<()> {
+/// Drops all capabilities but the `wanted` ones, and keeps the program from gaining any by
+/// executing another.
+fn restrict_capabilities(wanted: CapabilitySet) -> io::Result<()> {
     let kept = wanted & thread::capabilities(None)?.permitted;
-    thread::set_capabilities(
-        None,
-        CapabilitySets { effective: kept, permitted: kept, inheritable: kept },
-    )?;
-    kept.iter()
-        .try_for_each(|capability| thread::configure_capability_in_ambient_set(capability, true))?;
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: kept };
+    thread::set_capabilities(None, sets)?;
+    // Only ambient capabilities survive the exec of an ordinary program.
+    for capability in kept.iter() {
+        thread::configure_capability_in_ambient_set(capability, true)?;
+    }
     Ok(thread::set_no_new_privs(true)?)
 }

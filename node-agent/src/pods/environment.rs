@@ -1,4 +1,4 @@
-//! The variables of a pod's program, and of those that visitors start in it.
+//! The environment variables of a pod's program and of its exec sessions.
 
 use std::collections::BTreeMap;
 
@@ -8,38 +8,39 @@ use super::{gang::Peers, hook, secrets, shim::Pod, starter, upload};
 
 pub type Variables = BTreeMap<String, Vec<u8>>;
 
-/// The spec's own override those of the gang, but not its ports.
+/// Returns the pod's variables. The spec's variables override the gang's, but not the ports.
 pub fn of(pod: &Pod) -> anyhow::Result<Variables> {
-    let (launch, mut texts) = (&pod.launch, Vec::new());
-    texts.extend(launch.environment().map(|(name, value)| (name.to_owned(), value)));
-    texts.push(("ALLOT_POD".into(), launch.pod_name()));
-    for name in ["ALLOT_INDEX", "JOB_COMPLETION_INDEX"] {
-        texts.extend(
-            launch.assignment.member_number.map(|number| (name.into(), number.to_string())),
-        );
+    let launch = &pod.launch;
+    let mut variables = Variables::new();
+    let mut set = |name: &str, value: String| variables.insert(name.to_owned(), value.into_bytes());
+    for (name, value) in launch.environment() {
+        set(name, value);
     }
-    texts.extend(launch.spec().upload.map(|_| ("ALLOT_UPLOAD".into(), upload::path(pod))));
-    let of_gang = Peers::of(launch).map(|peers| peers.variables(|name| starter::path(pod, name)));
-    texts.extend(of_gang.into_iter().flatten().map(|(name, value)| (name.to_owned(), value)));
+    set("ALLOT_POD", launch.pod_name());
+    if let Some(number) = launch.assignment.member_number {
+        set("ALLOT_INDEX", number.to_string());
+        set("JOB_COMPLETION_INDEX", number.to_string());
+    }
+    if launch.spec().upload.is_some() {
+        set("ALLOT_UPLOAD", upload::path(pod));
+    }
+    if let Some(peers) = Peers::of(launch) {
+        for (name, value) in peers.variables(|file| starter::path(pod, file)) {
+            set(name, value);
+        }
+    }
+    if let Some(secret) = pod.secrets.environment.get(GANG_SECRET) {
+        variables.insert(GANG_SECRET.to_owned(), secret.clone());
+    }
+    variables.extend(secrets::environment(launch, &pod.secrets)?);
+    hook::preload(pod, &mut variables);
 
-    let mut all: Variables =
-        texts.into_iter().map(|(name, value)| (name, value.into_bytes())).collect();
-    all.extend(
-        pod.secrets
-            .environment
-            .get_key_value(GANG_SECRET)
-            .map(|(name, value)| (name.clone(), value.clone())),
-    );
-    all.extend(secrets::environment(launch, &pod.secrets)?);
-    hook::preload(pod, &mut all);
-    let served = &launch.assignment.served_ports;
-    let ports = served
-        .first()
-        .map(|first| ("PORT".into(), first))
-        .into_iter()
-        .chain(served.iter().map(|own| (format!("PORT_{own}"), own)));
-    all.extend(
-        ports.map(|(name, declared)| (name, pod.ports.actual(*declared).to_string().into_bytes())),
-    );
-    Ok(all)
+    for (index, declared) in launch.assignment.served_ports.iter().enumerate() {
+        let actual = pod.ports.actual(*declared).to_string().into_bytes();
+        if index == 0 {
+            variables.insert("PORT".to_owned(), actual.clone());
+        }
+        variables.insert(format!("PORT_{declared}"), actual);
+    }
+    Ok(variables)
 }

@@ -1,4 +1,8 @@
-//! Giving a pod the hook library, whose source is in `hook/`, and finding out whether it loads there.
+//! Giving a pod the hook library, by which it shares a GPU. The library's source is in `hook/`.
+//!
+//! The agent installs the library and its terms before the shim starts. The shim then tests whether
+//! the library loads in the pod, and only if so adds it to `LD_PRELOAD`. The test matters because
+//! an image's programs might not start at all with a library that cannot load.
 
 use std::{
     fs::{self, File},
@@ -9,83 +13,92 @@ use std::{
 };
 
 use allot_bus_schemas::{Enforcement, Finding, Sharing, codes};
-use serde_json::Value;
+
 use tokio::{net::UnixListener, process::Command};
 
-use super::{environment::Variables, folder::Folder, launch::Launch, mounts, shim::Pod, starter};
+use super::{
+    container::Image, environment::Variables, folder::Folder, launch::Launch, mounts, shim::Pod,
+    starter,
+};
 use crate::{machine::engine::Engine, sharing::wire};
 
-/// Empty where there is none for the processor.
+/// The compiled library. It is empty on a target for which there is none.
 pub const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook"));
 
-const NAME: &str = "libhook.so";
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
-const VARIABLE: &str = "LD_PRELOAD";
-const TIMEOUT: Duration = Duration::from_secs(30);
+const FILE_NAME: &str = "libhook.so";
+const DYNAMIC_LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+const PRELOAD_VARIABLE: &str = "LD_PRELOAD";
+const LOAD_TEST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// A pod gives up its lease once it has had no work for this part of one.
+/// A pod gives up its lease once it has been idle for the lease's length divided by this.
 const IDLE_DIVISOR: u32 = 5;
 
-/// Returns whether its pool asks for it.
+/// Installs the library and its files if the pod's pool asks for it, and returns whether it did.
 pub fn install(folder: &Folder, launch: &Launch) -> io::Result<bool> {
-    let mode = match launch.assignment.sharing {
+    // The first line of the terms has the mode and the idle timeout in milliseconds. Each further
+    // line has a GPU and the pod's memory limit on it.
+    let mut terms = match launch.assignment.sharing {
         None => return Ok(false),
-        Some(Sharing { leases: Some(terms), .. }) => {
-            format!("{} {}\n", wire::TURNS, terms.lease_ms / IDLE_DIVISOR)
+        Some(Sharing { leases: Some(leases), .. }) => {
+            format!("{} {}\n", wire::TURNS, leases.lease_ms / IDLE_DIVISOR)
         }
         Some(Sharing { swap: Some(_), .. }) => format!("{} 0\n", wire::SWAP),
         Some(_) => format!("{} 0\n", wire::LIMITS),
     };
-    let terms = launch
-        .assignment
-        .gpus
-        .iter()
-        .fold(mode, |text, gpu| format!("{text}{} {}\n", gpu.uuid, gpu.limit_bytes));
-    let files = [(NAME, LIBRARY), (wire::TERMS, terms.as_bytes()), (wire::LEDGER, b"")];
-    files.iter().try_for_each(|(name, bytes)| starter::add_file(folder, name, bytes)).map(|()| true)
+    for gpu in &launch.assignment.gpus {
+        terms += &format!("{} {}\n", gpu.uuid, gpu.limit_bytes);
+    }
+    starter::add_file(folder, FILE_NAME, LIBRARY)?;
+    starter::add_file(folder, wire::TERMS, terms.as_bytes())?;
+    starter::add_file(folder, wire::LEDGER, b"")?;
+    Ok(true)
 }
 
-/// By way of a descriptor of the folder, whose path may be too long for a socket's address.
+/// Opens the socket on which the library in the pod's processes reaches the agent.
 pub fn listen(run: &Folder) -> io::Result<UnixListener> {
+    // The folder's own path may be too long for a socket's address.
     let folder = File::open(run.path().join(starter::FOLDER))?;
     let path = mounts::path_of(&folder).join(wire::SOCKET);
+    // An earlier agent may have left its socket behind.
     fs::remove_file(&path).ok();
     let listener = UnixListener::bind(&path)?;
-    fs::set_permissions(&path, PermissionsExt::from_mode(0o666)).map(|()| listener)
+    fs::set_permissions(&path, PermissionsExt::from_mode(0o666))?;
+    Ok(listener)
 }
 
+/// Tests whether the library loads for a host process of the pod's user.
 pub async fn try_on_host(pod: &Pod) {
-    let (mut command, user) = (Command::new(LOADER), pod.launch.user());
-    if let Some(uid) = user.uid.filter(|_| pod.launch.switch_user) {
-        command.uid(uid).gid(user.gid.unwrap_or(uid));
+    let mut loader = Command::new(DYNAMIC_LOADER);
+    loader.env_clear().stdin(Stdio::null()).kill_on_drop(true);
+    let user = pod.launch.user();
+    if pod.launch.switch_user
+        && let Some(uid) = user.uid
+    {
+        loader.uid(uid).gid(user.gid.unwrap_or(uid));
     }
-    try_loading(pod, command.env_clear().stdin(Stdio::null()).kill_on_drop(true), "").await;
+    try_loading(pod, &mut loader, "").await;
 }
 
-/// While its starter is waiting. Where it does not load, an image's programs might not start at all with it.
-pub async fn try_in_container(pod: &Pod, engine: &Engine, container: &str, image: &Value) {
-    let mut variables =
-        image["Config"]["Env"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    let of_image = variables.find_map(|entry| entry.strip_prefix(VARIABLE)?.strip_prefix('='));
-    try_loading(
-        pod,
-        &mut engine.command(&["exec", container, LOADER]),
-        of_image.unwrap_or_default(),
-    )
-    .await;
+/// Tests whether the library loads in a container whose starter is still waiting for its variables.
+pub async fn try_in_container(pod: &Pod, engine: &Engine, container: &str, image: &Image) {
+    let image_preload = image.variable(PRELOAD_VARIABLE).unwrap_or_default();
+    let mut loader = engine.command(&["exec", container, DYNAMIC_LOADER]);
+    try_loading(pod, &mut loader, image_preload).await;
 }
 
-async fn try_loading(pod: &Pod, loader: &mut Command, of_image: &str) {
+/// Has the dynamic loader run the library as a program, and records the result.
+async fn try_loading(pod: &Pod, loader: &mut Command, image_preload: &str) {
     if pod.launch.assignment.sharing.is_none() {
         return;
     }
-    // These part the variable's entries, and cannot be escaped.
-    let library = starter::path(pod, NAME);
-    if !library.contains([' ', ':']) && Engine::finish(loader.arg(library), TIMEOUT).await.is_ok() {
-        pod.beside_hook.get_or_init(|| of_image.to_owned());
+    let library = starter::path(pod, FILE_NAME);
+    // Spaces and colons separate the entries of `LD_PRELOAD`, and cannot be escaped.
+    let can_be_listed = !library.contains([' ', ':']);
+    if can_be_listed && Engine::finish(loader.arg(library), LOAD_TEST_TIMEOUT).await.is_ok() {
+        pod.image_preload.get_or_init(|| image_preload.to_owned());
         return;
     }
-    pod.note(|state| {
+    pod.update_best_effort(|state| {
         state.lacks_hook = true;
         if state.status.gpu_memory_enforcement() == Enforcement::Cooperative {
             state.status.set_gpu_memory_enforcement(Enforcement::Watched);
@@ -93,30 +106,32 @@ async fn try_loading(pod: &Pod, loader: &mut Command, of_image: &str) {
     });
 }
 
-/// After the pod's own, some of which insist on being first.
+/// Adds the library to `LD_PRELOAD`, if it is known to load. It goes after the pod's own libraries,
+/// some of which insist on being first.
 pub fn preload(pod: &Pod, variables: &mut Variables) {
-    if let Some(of_image) = pod.beside_hook.get() {
-        let list =
-            variables.entry(VARIABLE.to_owned()).or_insert_with(|| of_image.clone().into_bytes());
-        list.extend(
-            (!list.is_empty())
-                .then_some(b':')
-                .into_iter()
-                .chain(starter::path(pod, NAME).into_bytes()),
-        );
+    let Some(image_preload) = pod.image_preload.get() else { return };
+    let libraries = variables
+        .entry(PRELOAD_VARIABLE.to_owned())
+        .or_insert_with(|| image_preload.clone().into_bytes());
+    if !libraries.is_empty() {
+        libraries.push(b':');
     }
+    libraries.extend(starter::path(pod, FILE_NAME).into_bytes());
 }
 
-/// Of a process that is ending nothing can be told.
+/// Returns whether a process certainly runs without the library. A process that is ending has no
+/// mappings, so nothing can be told about it.
 pub fn is_missing_from(pid: i32) -> bool {
     fs::read(format!("/proc/{pid}/maps"))
-        .is_ok_and(|maps| !maps.is_empty() && !String::from_utf8_lossy(&maps).contains(NAME))
+        .is_ok_and(|maps| !maps.is_empty() && !String::from_utf8_lossy(&maps).contains(FILE_NAME))
 }
 
-pub fn notice_of_lack() -> Finding {
+pub fn not_loaded_notice() -> Finding {
     Finding::new(
         codes::ONLY_WATCHED,
-        "the library for sharing GPUs cannot load in it, so it has no cooperative limit, time slices or swap",
-        "use an image that has glibc, or for a host process an agent's folder from which its user can run programs",
+        "the library for sharing GPUs cannot load in it, so it has no cooperative limit, time \
+         slices or swap",
+        "use an image that has glibc, or for a host process an agent's folder from which its user \
+         can run programs",
     )
 }

@@ -1,7 +1,7 @@
 //! What a host process sees of its node, in a mount namespace of its own.
 //!
-//! It sees its volumes, and only its own user's processes. It can reach its own folders by name, even where they lie in a
-//! folder that is closed to it, as they do under `allot up`.
+//! It sees its volumes, and only its own user's processes. It can reach its own folders by name,
+//! even where they lie in a folder that is closed to it, as they do under `allot up`.
 
 use std::{
     fs::{self, File},
@@ -11,11 +11,15 @@ use std::{
 use anyhow::Context;
 use nix::mount::{MsFlags, mount};
 
-use super::{enter::as_user, folder::Folder, host_volumes, launch::Launch, mounts::path_of};
+use super::{
+    enter::as_user,
+    folder::Folder,
+    host_volumes,
+    launch::Launch,
+    mounts::{NONE, path_of},
+};
 
-const NONE: Option<&str> = None;
-
-/// The calling process must have only one thread.
+/// Gives the calling process, which must have only one thread, its view of the node.
 pub fn enter(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     if !launch.has_own_view && launch.spec().mounts().is_empty() {
         return Ok(());
@@ -24,17 +28,19 @@ pub fn enter(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     host_volumes::mount_all(folder, launch)?;
     if launch.has_own_view {
         let files = launch.files_folder(folder);
-        clear_ways_to(launch, [folder.path(), files.path()])
+        make_reachable(launch, [folder.path(), files.path()])
             .context("cannot let it reach its own folders")?;
-        // Linux before 5.8 refuses this. Others' command lines are then visible, though still not their variables.
+        // Linux before 5.8 refuses this. Others' command lines are then visible, though still not
+        // their variables.
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
         mount(Some("proc"), "/proc", Some("proc"), flags, Some("hidepid=invisible")).ok();
     }
     Ok(())
 }
 
-/// Covers a folder that the pod's user cannot pass through with an empty one, in which only the way to these leads on.
-fn clear_ways_to(launch: &Launch, paths: [&Path; 2]) -> anyhow::Result<()> {
+/// Lets the pod's user reach these paths. An ancestor that the user cannot pass through is covered
+/// with an empty folder, in which only these paths are then mounted.
+fn make_reachable(launch: &Launch, paths: [&Path; 2]) -> anyhow::Result<()> {
     let user = launch.user();
     // Both are opened first, since covering the way to one may hide the other.
     let opened = [File::open(paths[0])?, File::open(paths[1])?];
@@ -44,13 +50,8 @@ fn clear_ways_to(launch: &Launch, paths: [&Path; 2]) -> anyhow::Result<()> {
             above.iter().rev().find(|ancestor| !ancestor.join(".").exists())
         })?;
         if let Some(closed) = closed {
-            mount(
-                Some("tmpfs"),
-                *closed,
-                Some("tmpfs"),
-                MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
-                Some("mode=755"),
-            )?;
+            let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+            mount(Some("tmpfs"), *closed, Some("tmpfs"), flags, Some("mode=755"))?;
         }
         if !path.exists() {
             fs::create_dir_all(path)?;

@@ -1,8 +1,9 @@
 //! Mounting named volumes for a host process, in a mount namespace of its own.
 //!
-//! A mount point that is missing is created by the pod's user if they may. Otherwise the nearest folder that exists is
-//! replaced, in that namespace only, by a read-only copy of its entries that also has the mount point. So a volume can be
-//! mounted at `/data` without changing the node's root directory.
+//! A mount point that is missing is created by the pod's user if they may. Otherwise the nearest
+//! folder that exists is replaced, in that namespace only, by a read-only copy of its entries that
+//! also has the mount point. So a volume can be mounted at `/data` without changing the node's root
+//! directory.
 
 use std::{
     env,
@@ -23,13 +24,16 @@ use nix::{
 };
 
 use super::{
-    enter::as_user, folder::Folder, launch::Launch, mounts::path_of, storage::open_volume,
+    enter::as_user,
+    folder::Folder,
+    launch::Launch,
+    mounts::{NONE, path_of},
+    storage::open_volume,
 };
 use crate::Helper;
 
-const NONE: Option<&str> = None;
-
-/// Whether this agent can do it. Without root it takes user namespaces, which some distributions turn off.
+/// Returns whether this agent can mount volumes for host processes. Without root that takes user
+/// namespaces, which some distributions turn off.
 pub fn are_supported() -> bool {
     static SUPPORTED: OnceLock<bool> = OnceLock::new();
     *SUPPORTED.get_or_init(|| {
@@ -38,9 +42,10 @@ pub fn are_supported() -> bool {
     })
 }
 
-/// The calling process must have only one thread.
+/// Moves the calling process, which must have only one thread, into a new mount namespace.
 pub fn enter_namespace() -> anyhow::Result<()> {
-    let (uid, gid) = (geteuid(), getegid());
+    let uid = geteuid();
+    let gid = getegid();
     if uid.is_root() {
         unshare(CloneFlags::CLONE_NEWNS)?;
     } else {
@@ -53,7 +58,7 @@ pub fn enter_namespace() -> anyhow::Result<()> {
     Ok(mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?)
 }
 
-/// Call it in the pod's own mount namespace.
+/// Mounts the pod's volumes. Call it in the pod's own mount namespace.
 pub fn mount_all(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     let spec = launch.spec();
     let mut mounts = spec.mounts();
@@ -70,11 +75,8 @@ pub fn mount_all(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
         let Source::Volume(name) = source else {
             anyhow::bail!("a host process can mount only named volumes")
         };
-        volumes.push((
-            open_volume(launch, name).with_context(|| format!("cannot mount {path}"))?,
-            path,
-            is_writable,
-        ));
+        let volume = open_volume(launch, name).with_context(|| format!("cannot mount {path}"))?;
+        volumes.push((volume, path, is_writable));
     }
     for (volume, path, is_writable) in volumes {
         let mounted = create_mount_point(launch, Path::new(path), &staging)
@@ -101,8 +103,8 @@ fn create_mount_point(launch: &Launch, path: &Path, staging: &Path) -> anyhow::R
     }
     let existing = fs::canonicalize(existing)?;
     let user = launch.user();
-    let create_as_user =
-        || as_user(Some(&user).filter(|_| launch.switch_user), || fs::create_dir_all(path));
+    let creator = if launch.switch_user { Some(&user) } else { None };
+    let create_as_user = || as_user(creator, || fs::create_dir_all(path));
     if existing != Path::new("/") && create_as_user()?.is_ok() {
         return Ok(());
     }
@@ -116,7 +118,7 @@ fn mirror(folder: &Path, missing: &Path, staging: &Path) -> anyhow::Result<()> {
     mount(Some("tmpfs"), staging, Some("tmpfs"), MsFlags::empty(), Some(options.as_str()))?;
     // The staging folder may lie beneath one of the entries, and must not be copied into itself.
     mount(NONE, staging, NONE, MsFlags::MS_UNBINDABLE, NONE)?;
-    // A user namespace knows no owner but the agent's own.
+    // This fails in a user namespace, which knows no user but the agent's.
     chown(staging, Some(metadata.uid()), Some(metadata.gid())).ok();
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
@@ -126,7 +128,11 @@ fn mirror(folder: &Path, missing: &Path, staging: &Path) -> anyhow::Result<()> {
             symlink(fs::read_link(entry.path())?, copy)?;
             continue;
         }
-        if file_type.is_dir() { fs::create_dir(&copy) } else { fs::write(&copy, "") }?;
+        if file_type.is_dir() {
+            fs::create_dir(&copy)?;
+        } else {
+            fs::write(&copy, "")?;
+        }
         mount(Some(&entry.path()), &copy, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)?;
     }
     fs::create_dir_all(staging.join(missing))?;
@@ -134,6 +140,7 @@ fn mirror(folder: &Path, missing: &Path, staging: &Path) -> anyhow::Result<()> {
     mount(NONE, staging, NONE, MsFlags::MS_PRIVATE, NONE)?;
     env::set_current_dir(staging)?;
     mount(Some("."), folder, NONE, MsFlags::MS_MOVE, NONE)?;
+    // A mount over the root takes effect only once the process changes its root to it.
     if folder == Path::new("/") {
         chroot(".")?;
     }

@@ -1,7 +1,8 @@
 //! Connecting to a pod's ports, for its URLs, its probe and `port-forward`.
 //!
-//! In a network namespace of the pod's own, whatever listens is the pod's. On the node's network it may be anyone's, so a
-//! connection counts only if one of the pod's processes has held the listening socket both before and after it was made.
+//! In a network namespace of the pod's own, whatever listens is the pod's. On the node's network it
+//! may be anyone's, so a connection counts only if one of the pod's processes has held the
+//! listening socket both before and after it was made.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -29,6 +30,7 @@ const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6A
 /// The state of a listening socket in `/proc/net/tcp`.
 const LISTENING: &str = "0A";
 
+/// Where a pod's listening sockets are.
 pub enum Listeners {
     InNamespace(File),
     OnNode {
@@ -40,19 +42,22 @@ pub enum Listeners {
     },
 }
 
+/// How to find the processes of a pod on the node's network.
 pub enum Processes {
-    /// Those of a host process's pod.
+    /// The descendants of this shim, for a pod that runs as host processes.
     BeneathShim,
-    /// Those in the PID namespace that this link in `/proc` names.
+    /// The processes in the PID namespace that this link target from `/proc` names.
     InContainer(PathBuf),
 }
 
+/// A listening socket that one of the pod's processes holds.
 #[derive(Clone)]
 pub struct Listener {
     /// The loopback address that leads to it.
     address: IpAddr,
-    /// A descriptor of one of the pod's processes, and the socket that it named.
+    /// The path in `/proc` of the process's descriptor.
     descriptor: PathBuf,
+    /// What that descriptor linked to when it was found, which identifies the socket.
     socket: PathBuf,
 }
 
@@ -61,7 +66,8 @@ impl Listeners {
         Self::OnNode { processes, uid, known: Mutex::default() }
     }
 
-    /// Runs `talk` with the address of the pod's port, and fails if anyone but the pod may have answered. It blocks.
+    /// Runs `talk` with the address of the pod's port, and fails if anyone but the pod may have
+    /// answered. It blocks.
     pub fn reach<T: Send>(
         &self,
         port: u32,
@@ -81,14 +87,14 @@ impl Listeners {
                 let listener = listener.context("none of the pod's processes listens there")?;
                 lock(known).insert(port, listener.clone());
                 // A socket belongs to the file system UID of the thread that opens it.
-                let own_uid = setfsuid(Uid::from_raw(*uid));
+                let shim_uid = setfsuid(Uid::from_raw(*uid));
                 let outcome = talk(SocketAddr::new(listener.address, port));
-                setfsuid(own_uid);
+                setfsuid(shim_uid);
                 ensure!(listener.is_held(), "the pod has just stopped listening there");
                 outcome
             }
         };
-        // On a thread of its own, since a thread that has entered a namespace stays there.
+        // This takes a new thread, since a thread that has entered a namespace stays there.
         thread::scope(|scope| scope.spawn(enter_and_talk).join())
             .map_err(|_| anyhow!("its thread failed"))?
     }
@@ -107,7 +113,8 @@ impl Processes {
             }
             Self::InContainer(namespace) => {
                 let is_inside = |pid: &i32| {
-                    fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|of| of == *namespace)
+                    fs::read_link(format!("/proc/{pid}/ns/pid"))
+                        .is_ok_and(|link| link == *namespace)
                 };
                 tree::all_pids().filter(is_inside).map(Pid::from_raw).collect()
             }
@@ -123,11 +130,8 @@ impl Listener {
     fn find(processes: &Processes, port: u16) -> Option<Self> {
         let mut sockets = BTreeMap::new();
         // A machine without IPv6 has no second table.
-        for entry in ["tcp", "tcp6"]
-            .into_iter()
-            .filter_map(|table| listening_in(table).ok())
-            .flat_map(|table| table.0)
-        {
+        let tables = ["tcp", "tcp6"].into_iter().filter_map(|table| listening_in(table).ok());
+        for entry in tables.flat_map(|table| table.0) {
             let bound = entry.local_address.ip().to_canonical();
             let loopback = LOOPBACK[usize::from(bound.is_ipv6())];
             if entry.local_address.port() == port && (bound.is_unspecified() || bound == loopback) {
@@ -146,10 +150,12 @@ impl Listener {
     }
 }
 
-/// Listening sockets come first in the table, so the many connections of a busy node are not read.
+/// Reads the listening sockets from a table in `/proc/net`. They come first in it, so the many
+/// connections of a busy node are not read.
 fn listening_in(table: &str) -> anyhow::Result<TcpNetEntries> {
     let lines =
         BufReader::new(File::open(format!("/proc/net/{table}"))?).lines().map_while(io::Result::ok);
+    // The fourth column is the state, which the header line calls `st`.
     let is_wanted =
         |line: &String| matches!(line.split_whitespace().nth(3), Some("st" | LISTENING));
     let text: Vec<_> = lines.take_while(is_wanted).collect();

@@ -1,4 +1,10 @@
-//! The node's runs: each has a folder, and a shim process that outlives the agent.
+//! Running pods on this node.
+//!
+//! A *run* is one attempt of one pod. The agent decides everything about a run in a [`Launch`],
+//! stores that in the run's [`folder`], and starts a [`shim`] process. The shim runs the pod as a
+//! container or as host processes, and outlives the agent. The agent follows the shim with
+//! [`watch`]. When the pod ends, [`release`] frees what it held. Everything that needs freeing is
+//! in the folder before it is created, so the agent can do the same after any crash.
 
 mod console;
 mod container;
@@ -37,7 +43,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use folder::{Folder, PASSABLE, create_private};
 use launch::Launch;
 pub use tidy::remove_tree;
@@ -45,12 +51,14 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::reconcile::RunKey;
 
+/// The subfolder of the agent's folder that holds the runs' folders.
 const RUNS: &str = "pods";
 
 /// The node's record of its runs: one folder for each.
 #[derive(Clone)]
 pub struct Pods {
     root: PathBuf,
+    /// Keeps a second agent from using the same folder.
     _lock: Arc<File>,
 }
 
@@ -60,29 +68,33 @@ impl Pods {
         fs::create_dir_all(&root).with_context(|| format!("cannot create {}", root.display()))?;
         let lock = create_private(&folder.join("lock"))
             .with_context(|| format!("cannot write in {}", folder.display()))?;
-        lock.try_lock().ok().with_context(|| {
-            format!("another agent uses {}; give each its own folder", folder.display())
-        })?;
+        ensure!(
+            lock.try_lock().is_ok(),
+            "another agent uses {}; give each its own folder",
+            folder.display()
+        );
         Ok(Self { root, _lock: Arc::new(lock) })
     }
 
-    /// The agent's.
+    /// Returns the agent's folder.
     pub fn home(&self) -> &Path {
         self.root.parent().unwrap_or(&self.root)
     }
 
-    /// So that a pod that has a UID of its own can reach its working directory.
+    /// Lets a pod that has its own UID pass through to its working directory.
     pub(crate) fn make_passable(&self) -> io::Result<()> {
-        [self.home(), &self.root]
-            .iter()
-            .try_for_each(|path| fs::set_permissions(path, PermissionsExt::from_mode(PASSABLE)))
+        for path in [self.home(), &self.root] {
+            fs::set_permissions(path, PermissionsExt::from_mode(PASSABLE))?;
+        }
+        Ok(())
     }
 
-    /// The folder of all runs, by the path that the kernel knows it by.
+    /// Returns the folder of all runs with links resolved, which is how `/proc` shows it.
     pub(crate) fn runs_in(home: &Path) -> PathBuf {
         fs::canonicalize(home).unwrap_or_else(|_| home.to_owned()).join(RUNS)
     }
 
+    /// Lists the runs in an agent's folder. A folder that cannot be read has none.
     pub(crate) fn folders_in(home: &Path) -> impl Iterator<Item = (RunKey, Folder)> + use<> {
         Folder::all(&home.join(RUNS)).into_iter().flatten()
     }
@@ -104,48 +116,54 @@ impl Pods {
 
     /// Stops every run, each with its grace period. The next agent reports them as interrupted.
     pub async fn stop_all(&self) -> io::Result<()> {
-        let stop = async |key| {
-            let (stop, stopped) = oneshot::channel();
+        let stop_run = async |key| {
+            let (stop, stop_requested) = oneshot::channel();
             stop.send(()).ok();
-            watch::see_through(&self.folder(key), None, stopped, &Notify::new(), &drop).await
+            let folder = self.folder(key);
+            watch::see_through(&folder, None, stop_requested, &Notify::new(), &|_| {}).await
         };
-        futures_util::future::join_all(self.unfinished()?.into_iter().map(stop)).await;
+        futures_util::future::join_all(self.unfinished()?.into_iter().map(stop_run)).await;
         Ok(())
     }
 
     /// Tries again to detach the networks of finished runs for which that failed.
     pub(crate) async fn retry_detachments(&self) {
         let folders = Self::folders_in(self.home()).map(|(_, folder)| folder);
-        let attached =
+        let still_attached =
             folders.filter(|folder| network::is_attached(folder) && folder.ended_at().is_some());
-        for folder in
-            tokio::task::spawn_blocking(|| attached.collect::<Vec<_>>()).await.unwrap_or_default()
-        {
-            let launch = folder.launch().unwrap_or_default();
-            network::detach(&folder, &launch)
-                .await
-                .unwrap_or_else(|error| tracing::warn!("{error:#}"));
+        let listing = tokio::task::spawn_blocking(|| still_attached.collect::<Vec<_>>());
+        let Ok(still_attached) = listing.await else { return };
+        for folder in still_attached {
+            // Without its launch, nothing says how to detach a run's networks.
+            let Ok(launch) = folder.launch() else { continue };
+            if let Err(error) = network::detach(&folder, &launch).await {
+                tracing::warn!("{error:#}");
+            }
         }
     }
 }
 
-/// Gives back what a run held, as far as that can be known without its folder.
+/// Frees what a run held, as far as that can be known without its folder.
 pub async fn release_unrecorded(launch: &Launch) -> anyhow::Result<()> {
-    let removed = match &launch.engine {
+    let container_removed = match &launch.engine {
         Some(engine) => container::remove(launch, engine).await,
         None => Ok(()),
     };
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
-    let unguarded =
+    let firewall_removed =
         if firewall::is_available() { firewall::on_node::remove(launch).await } else { Ok(()) };
-    mounts::unbind_all(launch).context("cannot remove its mount points").and(unguarded).and(removed)
+    let unmounted = mounts::unbind_all(launch).context("cannot remove its mount points");
+    unmounted.and(firewall_removed).and(container_removed)
 }
 
-/// Ends what is left of a run, and gives back all that it held. It may be repeated, and may follow a crash at any point.
+/// Kills what is left of a run, and frees all that it held.
+///
+/// It may be repeated, and may follow a crash at any point. Every step is tried even if an earlier
+/// one has failed.
 pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
-    let removed = match &launch.engine {
+    let container_removed = match &launch.engine {
         Some(engine) if folder.state().may_have_container => {
             container::remove(launch, engine).await
         }
@@ -154,15 +172,15 @@ pub async fn release(folder: &Folder, launch: &Launch) -> anyhow::Result<()> {
     if let Some(cgroup) = &launch.cgroup {
         cgroup.destroy().await;
     }
-    let unguarded = if firewall::on_node::is_needed(launch) {
+    let firewall_removed = if firewall::on_node::is_needed(launch) {
         firewall::on_node::remove(launch).await
     } else {
         Ok(())
     };
     let detached = network::detach(folder, launch).await;
-    let unbound = mounts::unbind_all(launch).context("cannot remove its mount points");
-    for own in ["home", starter::FOLDER, storage::SCRATCH] {
-        tidy::remove_tree(&folder.path().join(own)).await;
+    let unmounted = mounts::unbind_all(launch).context("cannot remove its mount points");
+    for subfolder in ["home", starter::FOLDER, storage::SCRATCH] {
+        remove_tree(&folder.path().join(subfolder)).await;
     }
-    unbound.and(detached).and(unguarded).and(removed)
+    unmounted.and(detached).and(firewall_removed).and(container_removed)
 }

@@ -1,4 +1,8 @@
-//! A pod as processes of the host, beneath their shim.
+//! Running a pod as processes of the host, beneath its shim.
+//!
+//! The shim is a subreaper, so every process of the pod stays its descendant, even a daemon. The
+//! pod has therefore ended exactly when the shim has no child left. When the main process ends, the
+//! shim kills the others.
 
 use std::{
     fs::File,
@@ -25,149 +29,189 @@ use tokio::{
 };
 
 use super::{
-    console::Ends,
+    console::{MainConsole, Streams},
     enter::{self, Entry},
     environment,
-    exec_socket::{self, Inside},
+    exec_socket::{self, RunningPod},
     firewall,
     folder::Exit,
     gang::Peers,
     hook,
     listeners::{Listeners, Processes},
     network, readiness,
-    shim::{Ending, Pod},
+    shim::{Pod, Termination},
     starter, tree,
 };
 use crate::{Helper, lock};
 
 /// Killing is repeated, since a process can fork between being found and being killed.
-const KILL_AGAIN: Duration = Duration::from_millis(10);
+const KILL_RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
-pub async fn run(pod: &Arc<Pod>, sink: &PipeWriter, stops: unix::Signal) -> anyhow::Result<Exit> {
+pub async fn run(
+    pod: &Arc<Pod>,
+    output_pipe: &PipeWriter,
+    stop_signals: unix::Signal,
+) -> anyhow::Result<Exit> {
     let launch = &pod.launch;
     if let Some(cgroup) = &launch.cgroup {
-        cgroup
-            .limit(&launch.limits())
-            .and_then(|()| cgroup.deny(&launch.denied_devices))
-            .context("cannot confine it")?;
+        cgroup.limit(&launch.limits()).context("cannot confine it")?;
+        cgroup.deny(&launch.denied_devices).context("cannot confine it")?;
     }
-    network::attach(&pod.folder, launch, None).await?;
-    let listeners = Arc::new(match network::namespace(launch) {
-        Some(namespace) => {
-            firewall::inside::install(pod).await?;
-            Listeners::InNamespace(File::open(namespace)?)
-        }
-        None => {
-            let uid = if launch.switch_user { launch.user().uid() } else { geteuid().as_raw() };
-            firewall::on_node::install(pod, uid).await?;
-            Listeners::on_node(Processes::BeneathShim, uid)
-        }
-    });
-
+    let listeners = Arc::new(set_up_network(pod).await?);
     hook::try_on_host(pod).await;
+
     prctl::set_child_subreaper(true)?;
-    let children = unix::signal(SignalKind::child())?;
-    let (main, input) = start(pod, sink)?;
-    // Without a door it runs all the same.
-    exec_socket::listen(
-        pod,
-        Inside { listeners: listeners.clone(), container: None, input: input.into(), engine: None },
-    )
-    .ok();
-    pod.note(|state| state.started = true);
-    readiness::probe(pod, listeners);
-    let mut ending = watch(pod, main, children, stops).await;
-    ending.out_of_memory = launch.cgroup.as_ref().is_some_and(|cgroup| cgroup.ran_out_of_memory());
-    Ok(ending.into_exit(launch))
+    let child_signals = unix::signal(SignalKind::child())?;
+    let main = start_main(pod, output_pipe)?;
+    let running = RunningPod {
+        listeners: listeners.clone(),
+        container: None,
+        stdin: main.stdin.into(),
+        engine: None,
+    };
+    // The pod runs all the same without an exec socket.
+    exec_socket::listen(pod, running).ok();
+    pod.update_best_effort(|state| state.started = true);
+    readiness::start(pod, listeners);
+
+    let mut termination = reap_all(pod, main.pid, child_signals, stop_signals).await;
+    termination.out_of_memory =
+        launch.cgroup.as_ref().is_some_and(|cgroup| cgroup.ran_out_of_memory());
+    Ok(termination.into_exit(launch))
 }
 
-/// Returns it with its input, if that is to stay open.
-fn start(pod: &Pod, sink: &PipeWriter) -> anyhow::Result<(Pid, Option<OwnedFd>)> {
+/// Attaches the pod's networks and installs its firewall.
+async fn set_up_network(pod: &Pod) -> anyhow::Result<Listeners> {
+    let launch = &pod.launch;
+    network::attach(&pod.folder, launch, None).await?;
+    if let Some(namespace) = network::namespace(launch) {
+        firewall::inside::install(pod).await?;
+        return Ok(Listeners::InNamespace(File::open(namespace)?));
+    }
+    let uid = if launch.switch_user { launch.user().uid() } else { geteuid().as_raw() };
+    firewall::on_node::install(pod, uid).await?;
+    Ok(Listeners::on_node(Processes::BeneathShim, uid))
+}
+
+struct MainProcess {
+    pid: Pid,
+    /// The shim's end of the standard input, if the spec keeps that open.
+    stdin: Option<OwnedFd>,
+}
+
+fn start_main(pod: &Pod, output_pipe: &PipeWriter) -> anyhow::Result<MainProcess> {
     let spec = pod.launch.spec();
     if Peers::of(&pod.launch).is_some_and(|peers| peers.is_mpi()) {
         starter::install(pod)?;
     }
-    let (input, theirs) = Ends::of_pod(&spec, sink)?;
-    let (has_terminal, has_input) = (spec.tty(), spec.stdin());
-    let command = starter::around(pod, [spec.command, spec.args].concat());
-    let entry = Entry { command, variables: environment::of(pod)?, has_terminal, has_input };
-    let main = enter::fork_into(&pod.folder, &pod.launch, entry, theirs)?;
-    Ok((main, (has_input || has_terminal).then_some(input)))
+    let console = MainConsole::open(&spec, output_pipe)?;
+    let entry = Entry {
+        has_terminal: spec.tty(),
+        has_input: spec.stdin(),
+        command: starter::wrap_mpi_worker(pod, [spec.command, spec.args].concat()),
+        variables: environment::of(pod)?,
+    };
+    let stdin = if entry.has_input || entry.has_terminal { Some(console.stdin) } else { None };
+    let pid = enter::fork_into(&pod.folder, &pod.launch, entry, console.program)?;
+    Ok(MainProcess { pid, stdin })
 }
 
-/// A visitor's program. `input` is the shim's end of that in `theirs`.
-pub fn spawn(pod: &Pod, entry: &Entry, input: &OwnedFd, theirs: Ends) -> io::Result<Pid> {
-    let (read, write) = match entry.has_terminal {
-        true => io::pipe().map(|(read, write)| (read.into(), write.into()))?,
-        false => (theirs.input, input.try_clone()?),
+/// Starts the program of an exec session. `stdin` is the shim's end of `streams.stdin`.
+pub fn spawn_exec(pod: &Pod, entry: &Entry, stdin: &OwnedFd, streams: Streams) -> io::Result<Pid> {
+    // The helper reads the entry from its standard input. A terminal would echo and alter it.
+    let (entry_reader, entry_writer) = if entry.has_terminal {
+        let (reader, writer) = io::pipe()?;
+        (reader.into(), writer.into())
+    } else {
+        (streams.stdin, stdin.try_clone()?)
     };
-    let mut command = Helper::EnterPod { folder: pod.folder.path().to_owned() }.command();
-    let child =
-        command.env_clear().stdin(read).stdout(theirs.output).stderr(theirs.errors).spawn()?;
-    drop(command);
-    File::from(write).write_all(&entry.framed())?;
+    // The command is dropped with this statement, so the write below fails if the helper has died.
+    let child = Helper::EnterPod { folder: pod.folder.path().to_owned() }
+        .command()
+        .env_clear()
+        .stdin(entry_reader)
+        .stdout(streams.stdout)
+        .stderr(streams.stderr)
+        .spawn()?;
+    File::from(entry_writer).write_all(&entry.framed())?;
     Ok(Pid::from_raw(child.id().cast_signed()))
 }
 
-/// Its exit code. The shim reaps all its children in one place.
+/// Returns a channel for the exit code of an exec session's process. The session cannot wait for
+/// the process itself, because the shim reaps all its children in one place.
 pub fn await_exec(pod: &Pod, process: Pid) -> oneshot::Receiver<i32> {
-    let (tell, told) = oneshot::channel();
-    lock(&pod.exec_waiters).insert(process, tell);
-    told
+    let (sender, receiver) = oneshot::channel();
+    lock(&pod.exec_waiters).insert(process, sender);
+    receiver
 }
 
-/// Returns once no process is left.
-async fn watch(
+/// Reaps the shim's children and carries out a stop. Returns once no process is left.
+async fn reap_all(
     pod: &Pod,
     main: Pid,
-    mut children: unix::Signal,
-    mut stops: unix::Signal,
-) -> Ending {
-    let (mut end, mut kill_at, mut stop_asked) = (None, None, false);
+    mut child_signals: unix::Signal,
+    mut stop_signals: unix::Signal,
+) -> Termination {
+    let mut main_termination = None;
+    let mut kill_at: Option<Instant> = None;
+    let mut is_stop_requested = false;
     loop {
         match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            Err(Errno::ECHILD) => return end.unwrap_or_else(|| ending(None, true)),
-            Ok(WaitStatus::StillAlive) => {}
-            // The status of a process that a real-time signal ended comes as an error, without its id.
-            status
-                if end.is_none()
-                    && status.map_or_else(
-                        |_| kill(main, None).is_err(),
-                        |status| status.pid() == Some(main),
-                    ) =>
-            {
-                end = Some(ending(status.ok(), kill_at.is_some()));
-                // What it leaves behind has the rest of the grace period if there is one, and otherwise none.
-                kill_at.get_or_insert_with(Instant::now);
-                continue;
+            Err(Errno::ECHILD) => {
+                let unknown = || Termination { stopped: true, ..termination_of(None) };
+                return main_termination.unwrap_or_else(unknown);
             }
-            status => {
-                let guest =
-                    status.ok().and_then(|status| lock(&pod.exec_waiters).remove(&status.pid()?));
-                guest.and_then(|guest| guest.send(ending(status.ok(), false).exit_code).ok());
-                // One that a real-time signal ended.
-                lock(&pod.exec_waiters)
-                    .retain(|process, _| status.is_ok() || kill(*process, None).is_ok());
+            Ok(WaitStatus::StillAlive) => {}
+            result => {
+                // `nix` reports a process that a real-time signal ended as an error, without its
+                // id.
+                let status = result.ok();
+                if main_termination.is_none() && was_reaped(main, status) {
+                    let stopped = kill_at.is_some();
+                    main_termination = Some(Termination { stopped, ..termination_of(status) });
+                    // The other processes get the rest of the grace period if one has begun.
+                    kill_at.get_or_insert_with(Instant::now);
+                } else {
+                    notify_exec_waiter(pod, status);
+                }
                 continue;
             }
         }
-        // Only after reaping, so that a program which had already ended is not taken for one that was stopped.
-        if stop_asked && kill_at.is_none() {
+        // A stop is acted on only after reaping, so that a program which had already ended is not
+        // taken for one that was stopped.
+        if is_stop_requested && kill_at.is_none() {
             tree::signal_descendants(main, Signal::SIGTERM);
-            kill_at = Some(Instant::now() + pod.grace());
+            kill_at = Some(Instant::now() + pod.grace_period());
         }
         tokio::select! {
-            _ = children.recv() => {}
-            _ = stops.recv() => stop_asked = true,
+            _ = child_signals.recv() => {}
+            _ = stop_signals.recv() => is_stop_requested = true,
             () = sleep_until(kill_at.unwrap_or_else(Instant::now)), if kill_at.is_some() => {
                 tree::signal_descendants(main, Signal::SIGKILL);
-                kill_at = Some(Instant::now() + KILL_AGAIN);
+                kill_at = Some(Instant::now() + KILL_RETRY_INTERVAL);
             }
         }
     }
 }
 
-fn ending(status: Option<WaitStatus>, stopped: bool) -> Ending {
+/// Returns whether `process` is the one that was just reaped. Without a status, that is so if the
+/// process no longer exists.
+fn was_reaped(process: Pid, status: Option<WaitStatus>) -> bool {
+    match status {
+        Some(status) => status.pid() == Some(process),
+        None => kill(process, None).is_err(),
+    }
+}
+
+/// Sends the exit code to the exec session whose process was just reaped, if there is one.
+fn notify_exec_waiter(pod: &Pod, status: Option<WaitStatus>) {
+    let mut waiters = lock(&pod.exec_waiters);
+    for (_, waiter) in waiters.extract_if(.., |process, _| was_reaped(*process, status)) {
+        waiter.send(termination_of(status).exit_code).ok();
+    }
+}
+
+fn termination_of(status: Option<WaitStatus>) -> Termination {
     let (exit_code, message) = match status {
         Some(WaitStatus::Exited(_, code)) => (code, String::new()),
         Some(WaitStatus::Signaled(_, signal, _)) => {
@@ -175,5 +219,5 @@ fn ending(status: Option<WaitStatus>, stopped: bool) -> Ending {
         }
         _ => (255, "ended by a real-time signal".to_owned()),
     };
-    Ending { exit_code, message, stopped, out_of_memory: false }
+    Termination { exit_code, message, stopped: false, out_of_memory: false }
 }

@@ -1,4 +1,5 @@
-//! A pod's secrets on its node. They pass from process to process over sockets and pipes, and never touch the disk.
+//! A pod's secrets on its node. They pass from process to process over sockets and pipes, and never
+//! touch the disk.
 
 use std::{
     io::{self, Read},
@@ -6,27 +7,30 @@ use std::{
 };
 
 use allot_bus_schemas::{KeyOf, PodSecrets, Source, Values, WorkloadSpec};
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use prost::Message;
 
 use super::launch::Launch;
 
+/// Returns whether the agent must fetch secrets or config maps before it starts this pod.
 pub fn are_needed(spec: &WorkloadSpec) -> bool {
-    let needs_them = |source| match source {
+    let needs_secrets = |source| match source {
         Source::Git(git) => !git.password_secret.is_empty(),
         Source::S3(s3) => !s3.access_key_secret.is_empty(),
         source => matches!(source, Source::Secret(_) | Source::ConfigMap(_)),
     };
     spec.environment_variables.iter().any(|variable| variable.pod_field_ref.is_none())
         || !spec.image_pull_secrets.is_empty()
-        || spec.mounts().iter().any(|mount| needs_them(mount.source))
+        || spec.mounts().iter().any(|mount| needs_secrets(mount.source))
 }
 
-/// With their length first, so that the receiver can tell if the sender died halfway.
+/// Encodes the secrets with their length first, so that the shim can tell if the agent died
+/// halfway.
 pub fn framed(secrets: &PodSecrets) -> Vec<u8> {
     secrets.encode_length_delimited_to_vec()
 }
 
+/// Reads what [`framed`] has encoded, until the sender shuts the socket down.
 pub fn receive(socket: impl AsFd) -> io::Result<PodSecrets> {
     let mut bytes = Vec::new();
     UnixStream::from(socket.as_fd().try_clone_to_owned()?).read_to_end(&mut bytes)?;
@@ -37,50 +41,55 @@ pub fn credential<'a>(secrets: &'a PodSecrets, name: &str, key: &str) -> anyhow:
     value_in(secrets.credentials.get(name), name, key)
 }
 
-/// Without the line break that a file leaves at its end.
+/// Returns a value as text, without the line break that a file leaves at its end.
 pub fn credential_text<'a>(
     secrets: &'a PodSecrets,
     name: &str,
     key: &str,
 ) -> anyhow::Result<&'a str> {
-    let text =
-        str::from_utf8(credential(secrets, name, key)?).ok().filter(|text| !text.contains('\0'));
-    Ok(text
-        .with_context(|| format!("the {key} of {name} is not text"))?
-        .trim_end_matches(['\r', '\n']))
+    match str::from_utf8(credential(secrets, name, key)?) {
+        Ok(text) if !text.contains('\0') => Ok(text.trim_end_matches(['\r', '\n'])),
+        _ => bail!("the {key} of {name} is not text"),
+    }
 }
 
-fn value_in<'a>(values: Option<&'a Values>, name: &str, key: &str) -> anyhow::Result<&'a [u8]> {
-    Ok(values
-        .and_then(|own| own.values.get(key))
-        .with_context(|| format!("{name} has no key {key}"))?)
+fn value_in<'a>(source: Option<&'a Values>, name: &str, key: &str) -> anyhow::Result<&'a [u8]> {
+    let value = source.and_then(|source| source.values.get(key));
+    Ok(value.with_context(|| format!("{name} has no key {key}"))?)
 }
 
-/// Those that its spec names.
+/// Returns the variables that the pod's spec names, with their values.
 pub fn environment(
     launch: &Launch,
     secrets: &PodSecrets,
 ) -> anyhow::Result<Vec<(String, Vec<u8>)>> {
-    let mut all = Vec::new();
+    let mut variables = Vec::new();
     for variable in launch.spec().environment_variables {
-        let value = match (&variable.secret, &variable.config_map, &variable.pod_field_ref) {
-            (Some(KeyOf { name, key }), ..) => credential(secrets, name, key)?.to_vec(),
-            (_, Some(KeyOf { name, key }), _) => {
-                value_in(secrets.config_maps.get(name), name, key)?.to_vec()
-            }
-            (.., Some(field)) => match field.path.as_str() {
-                "metadata.name" => launch.pod_name().into_bytes(),
-                "metadata.namespace" => launch.assignment.project.clone().into_bytes(),
-                _ => launch.assignment.node.clone().into_bytes(),
-            },
-            _ => secrets.environment.get(&variable.name).cloned().unwrap_or_default(),
+        let value = if let Some(KeyOf { name, key }) = &variable.secret {
+            credential(secrets, name, key)?.to_vec()
+        } else if let Some(KeyOf { name, key }) = &variable.config_map {
+            value_in(secrets.config_maps.get(name), name, key)?.to_vec()
+        } else if let Some(field) = &variable.pod_field_ref {
+            pod_field(launch, &field.path).into_bytes()
+        } else {
+            // A literal value may be secret too, so it comes with the secrets and not in the spec.
+            secrets.environment.get(&variable.name).cloned().unwrap_or_default()
         };
         ensure!(
             !value.contains(&0),
             "the value for {} has a NUL byte; mount it as a file",
             variable.name
         );
-        all.push((variable.name, value));
+        variables.push((variable.name, value));
     }
-    Ok(all)
+    Ok(variables)
+}
+
+/// Returns a field of the pod by its Kubernetes path.
+fn pod_field(launch: &Launch, path: &str) -> String {
+    match path {
+        "metadata.name" => launch.pod_name(),
+        "metadata.namespace" => launch.assignment.project.clone(),
+        _ => launch.assignment.node.clone(),
+    }
 }

@@ -15,37 +15,45 @@ use tokio::{
 use super::{folder::Folder, output};
 use crate::reconcile::RunKey;
 
-const TIMEOUT: Duration = Duration::from_secs(1);
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// How long a request waits for new output. The client then gets an empty answer, and asks again.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// `PROJECT/WORKLOAD/RUN`. Those names are DNS labels.
+/// A waiting request polls the folder, at an interval that doubles between these bounds.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(2);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Returns the folder `PROJECT/WORKLOAD/RUN` for a run's output on shared storage. The names are
+/// DNS labels, so they are safe in a path.
 pub fn copy_in(shared: &Path, project: &str, workload: &str, key: RunKey) -> PathBuf {
     Folder::of(&shared.join(project).join(workload), key).path().to_owned()
 }
 
 pub async fn read(folder: Folder, copy: Option<PathBuf>, request: OutputRequest) -> Output {
-    let (deadline, mut pause) = (Instant::now() + TIMEOUT, FIRST_PAUSE);
-    let (mut offset, mut tail) = (request.offset, request.tail);
+    let deadline = Instant::now() + WAIT_TIMEOUT;
+    let mut interval = MIN_POLL_INTERVAL;
+    let mut offset = request.offset;
+    let mut tail = request.tail;
     loop {
-        let (folder, copy, lines) = (folder.clone(), copy.clone(), tail.take());
-        // Off the agent's thread, since shared storage can hang, and a long tail takes time.
-        let read = spawn_blocking(move || read_once(&folder, copy, offset, lines))
-            .await
-            .map_err(io::Error::other);
-        let output = read.flatten().unwrap_or_else(|error| {
-            let refusal = Refusal::not_found(format!(
-                "the node cannot read the output ({error}); look at its disk"
-            ));
-            Output { refusal: Some(refusal), complete: true, ..Output::default() }
-        });
-        if output.complete || !output.data.is_empty() || !request.wait || Instant::now() >= deadline
-        {
+        let folder = folder.clone();
+        let copy = copy.clone();
+        // The read is off the agent's thread, since shared storage can hang and a long tail takes
+        // time.
+        let result = spawn_blocking(move || read_once(&folder, copy, offset, tail)).await;
+        let output = result.map_err(io::Error::other).flatten().unwrap_or_else(unreadable);
+        let has_news = output.complete || !output.data.is_empty();
+        if has_news || !request.wait || Instant::now() >= deadline {
             return output;
         }
-        sleep(pause).await;
-        (offset, pause) = (output.offset, (pause * 2).min(MAX_PAUSE));
+        sleep(interval).await;
+        interval = (interval * 2).min(MAX_POLL_INTERVAL);
+        offset = output.offset;
+        tail = None;
     }
+}
+
+fn unreadable(error: io::Error) -> Output {
+    let message = format!("the node cannot read the output ({error}); look at its disk");
+    Output { refusal: Some(Refusal::not_found(message)), complete: true, ..Output::default() }
 }
 
 fn read_once(
@@ -54,24 +62,27 @@ fn read_once(
     offset: u64,
     tail: Option<u32>,
 ) -> io::Result<Output> {
-    // Whether it has ended comes first, or output written between the two looks would be missed.
-    let (ended, path) = match copy.as_deref().filter(|_| !folder.exists()) {
-        Some(copy) => (output::is_complete_copy(copy), copy),
-        None => (folder.ended_at().is_some(), folder.path()),
+    // The end is checked before the read, or output written between the two would be missed.
+    let (has_ended, path) = match copy.as_deref() {
+        Some(copy) if !folder.exists() => (output::is_complete_copy(copy), copy),
+        _ => (folder.ended_at().is_some(), folder.path()),
     };
-    let wanted = tail.map_or(Ok(offset), |lines| output::start_of_tail(path, lines))?;
-    let (offset, data) = output::read(path, wanted)?;
-    let complete = ended && data.is_empty();
-    let missing = match if complete { output::dropped_at_end(path) } else { None } {
-        Some(bytes) => format!("the node's disk had no room for its last {bytes} bytes"),
-        None => String::new(),
+    let wanted_offset = match tail {
+        Some(lines) => output::start_of_tail(path, lines)?,
+        None => offset,
     };
-    Ok(Output {
+    let (offset, data) = output::read(path, wanted_offset)?;
+    let mut answer = Output {
         offset,
+        complete: has_ended && data.is_empty(),
         data,
-        complete,
-        skipped_bytes: offset - wanted,
-        missing,
+        skipped_bytes: offset - wanted_offset,
         ..Output::default()
-    })
+    };
+    if answer.complete
+        && let Some(bytes) = output::dropped_at_end(path)
+    {
+        answer.missing = format!("the node's disk had no room for its last {bytes} bytes");
+    }
+    Ok(answer)
 }

@@ -1,12 +1,19 @@
-//! The small process that stands over one pod, so that the pod needs neither the agent nor the bus.
+//! The shim: a small process that supervises one pod, so that the pod needs neither the agent nor
+//! the bus.
 //!
-//! It starts the pod, keeps its output, and passes on a stop as SIGTERM and then SIGKILL. It records the exit only when
-//! the pod's last process is gone and all that it held is given back, and that record is what frees the pod's GPUs.
+//! The agent starts it as `allot shim FOLDER`. Its standard input is the folder's lock. Its
+//! standard output is a socket, on which it receives the pod's secrets and then signals each change
+//! of state.
+//!
+//! The shim starts the pod and stores its output. It takes SIGTERM as the request to stop, which it
+//! passes on to the pod, followed by SIGKILL after the grace period. It records the exit only when
+//! the pod's last process is gone and all that the pod held is freed. That record is what frees the
+//! pod's GPUs, so they are never given to another pod while this one still uses them.
 
 use std::{
     collections::BTreeMap,
     io::{self, PipeWriter, Write},
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex, OnceLock, mpsc},
     thread,
     time::Duration,
@@ -23,7 +30,6 @@ use nix::{
     unistd::{Pid, setsid},
 };
 use tokio::{
-    process::Child,
     signal::unix::{self, SignalKind},
     sync::{oneshot, watch},
     time::timeout,
@@ -41,201 +47,68 @@ use super::{
 };
 use crate::{lock, machine::disk::Space};
 
-/// The pipe normally closes with the last process, but one may have passed its end to a process outside the pod. And
-/// shared storage may hang.
+/// How long the shim waits for the last output to be stored. The pipe normally closes with the
+/// pod's last process, but one may have passed its end to a process outside the pod. Shared storage
+/// may also hang.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A failure this soon after the agent killed one of the pod's processes is put down to that.
-const KILL_EXPLAINS: Duration = Duration::from_secs(60);
+/// A failure this soon after the agent killed one of the pod's processes is blamed on that kill.
+const KILL_BLAME_WINDOW: Duration = Duration::from_secs(60);
 
-/// For the last output to reach them. Its GPUs are free only afterwards.
-const VISITOR_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the shim stays for open sessions to receive the last output. It is short because an
+/// agent may wait for the shim to end before it frees the pod's GPUs.
+const SESSION_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
-const RECORD_AGAIN: Duration = Duration::from_secs(1);
+const RECORD_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// What the shim knows about its pod. The shim's tasks and threads share it.
 pub struct Pod {
     pub folder: Folder,
     pub launch: Launch,
     pub secrets: PodSecrets,
-    /// Where each is mounted, and by which process.
-    pub buckets: Mutex<Vec<(PathBuf, Child)>>,
+    pub buckets: Mutex<Vec<storage::MountedBucket>>,
     pub ports: Ports,
-    /// Each visitor holds a receiver, so that the shim stays a moment for them.
+    /// Each session on the exec socket holds a receiver, so that the shim can wait for them to end.
     pub sessions: watch::Sender<()>,
-    /// Who waits for each visitor's host process.
+    /// Where to send the exit code of each exec session's host process.
     pub exec_waiters: Mutex<BTreeMap<Pid, oneshot::Sender<i32>>>,
-    /// Set once the hook library is known to load: what the image preloads itself.
-    pub beside_hook: OnceLock<String>,
+    /// The image's own `LD_PRELOAD`. It is set only once the hook library is known to load.
+    pub image_preload: OnceLock<String>,
     state: Mutex<State>,
 }
 
 impl Pod {
+    /// Changes the run's state, records it, and wakes the agent.
     pub fn update(&self, change: impl FnOnce(&mut State)) -> io::Result<()> {
         let mut state = lock(&self.state);
         change(&mut state);
         self.folder.record_state(&state)?;
-        // This wakes the agent, which may be gone by now.
+        // The write fails if the agent has gone. The next agent polls the folder instead.
         io::stdout().write_all(b"\n").ok();
         Ok(())
     }
 
-    /// On a full disk the pod goes on, and is only shown as it last was.
-    pub fn note(&self, change: impl FnOnce(&mut State)) {
+    /// Like [`Self::update`], for a change that only users see. If the disk is full, the pod goes
+    /// on and is shown as it last was.
+    pub fn update_best_effort(&self, change: impl FnOnce(&mut State)) {
         self.update(change).ok();
     }
 
-    pub fn grace(&self) -> Duration {
+    pub fn grace_period(&self) -> Duration {
         Duration::from_secs(self.launch.assignment.grace_seconds.into())
     }
 }
 
 /// How the pod's main process ended.
-pub struct Ending {
+pub struct Termination {
     pub exit_code: i32,
     pub message: String,
+    /// The shim had told the pod to stop.
     pub stopped: bool,
     pub out_of_memory: bool,
 }
 
-pub fn run(folder: Folder) -> anyhow::Result<()> {
-    // First, since an agent that has lost the folder finds the shim by this name.
-    prctl::set_name(tree::SHIM_NAME)?;
-    let secrets = secrets::receive(io::stdout())?;
-    let launch = folder.launch()?;
-    let (buckets, sessions, exec_waiters, beside_hook, state) = Default::default();
-    let ports = match Ports::claim(&launch) {
-        Ok(ports) => ports,
-        Err(error) => return runtime()?.block_on(turn_away(&folder, &launch, &error)),
-    };
-    let pod = Arc::new(Pod {
-        launch,
-        folder,
-        secrets,
-        buckets,
-        ports,
-        sessions,
-        exec_waiters,
-        beside_hook,
-        state,
-    });
-    setsid()?;
-    let runtime = runtime()?;
-    let exit = runtime.block_on(tend(&pod))?;
-    // On a full disk, giving up would make finished work look interrupted, and it would run again.
-    while pod.folder.record_exit(&exit).is_err() && pod.folder.has_records() {
-        thread::sleep(RECORD_AGAIN);
-    }
-    runtime.block_on(async { timeout(VISITOR_TIMEOUT, pod.sessions.closed()).await.ok() });
-    runtime.shutdown_background();
-    Ok(())
-}
-
-fn runtime() -> io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
-}
-
-async fn turn_away(folder: &Folder, launch: &Launch, error: &anyhow::Error) -> anyhow::Result<()> {
-    release(folder, launch).await.ok();
-    Ok(folder.record_exit(&Exit::turned_away(error))?)
-}
-
-async fn tend(pod: &Arc<Pod>) -> io::Result<Exit> {
-    let stops = unix::signal(SignalKind::terminate())?;
-    let (mut sink, kept) = keep_output(pod)?;
-    if !pod.launch.fresh_start.is_empty() {
-        writeln!(sink, "allot: {}", pod.launch.fresh_start).ok();
-    }
-    let mut exit = see_through(pod, &sink, stops).await.unwrap_or_else(|error| {
-        if error.is::<NoOverlay>() || error.is::<NoFirewall>() {
-            Exit::turned_away(&error)
-        } else {
-            Exit::not_started(&error)
-        }
-    });
-    // This comes before the release, which may free the room that the container took.
-    let has_failed = exit.end.cause() == EndCause::Exited && !exit.end.is_success();
-    if has_failed && Space::of(pod.folder.path()).is_some_and(Space::is_full) {
-        exit.end.code = codes::DISK_FULL.into();
-        exit.end.message = "its node's disk was full".into();
-    }
-    if !exit.started && exit.end.cause() == EndCause::Exited {
-        writeln!(sink, "allot: {}", exit.end.message).ok();
-    }
-    if let Err(error) = storage::finish_uploads(pod).await
-        && exit.end.is_success()
-    {
-        (exit.end.exit_code, exit.end.message) = (Some(1), error.to_string());
-    }
-    if let Err(error) = release(&pod.folder, &pod.launch).await {
-        writeln!(sink, "allot: {error:#}").ok();
-    }
-    drop(sink);
-    kept.recv_timeout(OUTPUT_TIMEOUT).ok();
-    let failed = exit.started && exit.end.cause() == EndCause::Exited && !exit.end.is_success();
-    if let Some((why, _)) = pod.folder.kill().filter(|(_, age)| failed && *age < KILL_EXPLAINS) {
-        (exit.end.code, exit.end.message) = (why.code, why.message);
-    }
-    Ok(exit)
-}
-
-async fn see_through(
-    pod: &Arc<Pod>,
-    sink: &PipeWriter,
-    stops: unix::Signal,
-) -> anyhow::Result<Exit> {
-    let launch = &pod.launch;
-    let readiness = if readiness::probe_of(launch).is_some() {
-        Readiness::Starting
-    } else {
-        Readiness::Unspecified
-    };
-    let status = PodStatus {
-        readiness: readiness.into(),
-        gpu_memory_enforcement: launch.enforcement,
-        fresh_start: launch.fresh_start.clone(),
-        ..PodStatus::default()
-    };
-    // It is recorded with the first change.
-    lock(&pod.state).status = status;
-    // Without this record the pod could not be told to stop.
-    pod.folder.record_shim(Pid::this())?;
-    if launch.locks_memory() {
-        let (_, most) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
-        setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
-            .or_else(|_| setrlimit(Resource::RLIMIT_MEMLOCK, most, most))?;
-    }
-    upload::unpack(pod).await?;
-    match &launch.engine {
-        Some(engine) => container::run(pod, engine, sink, stops).await,
-        None => process::run(pod, sink, stops).await,
-    }
-}
-
-/// The receiver closes once all that was written to the pipe is stored.
-fn keep_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
-    let ((source, sink), (keeping, kept), (recording, recorded)) =
-        (io::pipe()?, mpsc::channel(), mpsc::channel());
-    let (own, also_keeping) = (pod.clone(), keeping.clone());
-    thread::spawn(move || {
-        output::record(source, own.folder.path(), own.launch.output_limit);
-        drop((recording, keeping));
-    });
-    if !pod.launch.output_copy.is_empty() {
-        let own = pod.clone();
-        thread::spawn(move || {
-            output::copy(
-                own.folder.path(),
-                Path::new(&own.launch.output_copy),
-                own.launch.output_limit,
-                &recorded,
-            );
-            drop(also_keeping);
-        });
-    }
-    Ok((sink, kept))
-}
-
-impl Ending {
+impl Termination {
     pub fn into_exit(self, launch: &Launch) -> Exit {
         let cause = if self.stopped { EndCause::Interrupted } else { EndCause::Exited };
         let mut end = PodEnd {
@@ -255,4 +128,160 @@ impl Ending {
         }
         Exit { started: true, end }
     }
+}
+
+/// The shim's entry point.
+pub fn run(folder: Folder) -> anyhow::Result<()> {
+    // This comes first, since an agent that has lost the folder finds the shim by this name.
+    prctl::set_name(tree::SHIM_NAME)?;
+    let secrets = secrets::receive(io::stdout())?;
+    let launch = folder.launch()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let ports = match Ports::claim(&launch) {
+        Ok(ports) => ports,
+        Err(error) => {
+            runtime.block_on(release(&folder, &launch)).ok();
+            return Ok(folder.record_exit(&Exit::turned_away(&error))?);
+        }
+    };
+    let pod = Arc::new(Pod {
+        folder,
+        launch,
+        secrets,
+        ports,
+        buckets: Mutex::default(),
+        sessions: watch::Sender::default(),
+        exec_waiters: Mutex::default(),
+        image_preload: OnceLock::new(),
+        state: Mutex::default(),
+    });
+    // In its own session, the shim gets none of the signals that are meant for the agent's group.
+    setsid()?;
+    let exit = runtime.block_on(supervise(&pod))?;
+    // On a full disk, giving up would make finished work look interrupted, and it would run again.
+    while pod.folder.record_exit(&exit).is_err() && pod.folder.has_records() {
+        thread::sleep(RECORD_RETRY_INTERVAL);
+    }
+    runtime.block_on(async { timeout(SESSION_DRAIN_TIMEOUT, pod.sessions.closed()).await.ok() });
+    runtime.shutdown_background();
+    Ok(())
+}
+
+/// Runs the pod, frees what it held, and returns the exit to record.
+async fn supervise(pod: &Arc<Pod>) -> io::Result<Exit> {
+    let stop_signals = unix::signal(SignalKind::terminate())?;
+    let (mut output_pipe, output_stored) = start_storing_output(pod)?;
+    if !pod.launch.fresh_start.is_empty() {
+        writeln!(output_pipe, "allot: {}", pod.launch.fresh_start).ok();
+    }
+    let mut exit = match run_pod(pod, &output_pipe, stop_signals).await {
+        Ok(exit) => exit,
+        Err(error) if error.is::<NoOverlay>() || error.is::<NoFirewall>() => {
+            Exit::turned_away(&error)
+        }
+        Err(error) => Exit::not_started(&error),
+    };
+
+    // The disk is checked before the release, which may free the space that the container took.
+    if has_failed(&exit.end) && Space::of(pod.folder.path()).is_some_and(Space::is_full) {
+        exit.end.code = codes::DISK_FULL.into();
+        exit.end.message = "its node's disk was full".into();
+    }
+    if !exit.started && exit.end.cause() == EndCause::Exited {
+        writeln!(output_pipe, "allot: {}", exit.end.message).ok();
+    }
+    if let Err(error) = storage::finish_uploads(pod).await
+        && exit.end.is_success()
+    {
+        exit.end.exit_code = Some(1);
+        exit.end.message = error.to_string();
+    }
+    if let Err(error) = release(&pod.folder, &pod.launch).await {
+        writeln!(output_pipe, "allot: {error:#}").ok();
+    }
+    // The threads that store the output end once the last writer has closed the pipe.
+    drop(output_pipe);
+    output_stored.recv_timeout(OUTPUT_TIMEOUT).ok();
+
+    if exit.started
+        && has_failed(&exit.end)
+        && let Some((reason, age)) = pod.folder.kill()
+        && age < KILL_BLAME_WINDOW
+    {
+        exit.end.code = reason.code;
+        exit.end.message = reason.message;
+    }
+    Ok(exit)
+}
+
+/// Returns whether the pod failed by itself, rather than being stopped.
+fn has_failed(end: &PodEnd) -> bool {
+    end.cause() == EndCause::Exited && !end.is_success()
+}
+
+/// Starts the pod and waits for it to end. An error means that it did not start.
+async fn run_pod(
+    pod: &Arc<Pod>,
+    output_pipe: &PipeWriter,
+    stop_signals: unix::Signal,
+) -> anyhow::Result<Exit> {
+    let launch = &pod.launch;
+    // This status reaches the disk with the first update.
+    lock(&pod.state).status = initial_status(launch);
+    // Without this record the pod could not be told to stop.
+    pod.folder.record_shim(Pid::this())?;
+    if launch.locks_memory() {
+        raise_locked_memory_limit()?;
+    }
+    upload::unpack(pod).await?;
+    match &launch.engine {
+        Some(engine) => container::run(pod, engine, output_pipe, stop_signals).await,
+        None => process::run(pod, output_pipe, stop_signals).await,
+    }
+}
+
+fn initial_status(launch: &Launch) -> PodStatus {
+    let readiness = match readiness::probe_of(launch) {
+        Some(_) => Readiness::Starting,
+        None => Readiness::Unspecified,
+    };
+    PodStatus {
+        readiness: readiness.into(),
+        gpu_memory_enforcement: launch.enforcement,
+        fresh_start: launch.fresh_start.clone(),
+        ..PodStatus::default()
+    }
+}
+
+/// Removes the limit, or raises it to the hard limit if the shim lacks the privilege for that.
+fn raise_locked_memory_limit() -> nix::Result<()> {
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
+    setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
+        .or_else(|_| setrlimit(Resource::RLIMIT_MEMLOCK, hard_limit, hard_limit))
+}
+
+/// Returns the pipe for the pod's output, and a channel that disconnects once all that was written
+/// to the pipe is stored.
+fn start_storing_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
+    let (reader, writer) = io::pipe()?;
+    // Nothing is ever sent on these channels. A thread holds a sender for as long as it works.
+    let (storing, stored) = mpsc::channel();
+    let (recording, recorded) = mpsc::channel();
+    thread::spawn({
+        let pod = pod.clone();
+        let storing = storing.clone();
+        move || {
+            let _senders = [recording, storing];
+            output::record(reader, pod.folder.path(), pod.launch.output_limit);
+        }
+    });
+    if !pod.launch.output_copy.is_empty() {
+        let pod = pod.clone();
+        thread::spawn(move || {
+            let _storing = storing;
+            let destination = Path::new(&pod.launch.output_copy);
+            output::copy(pod.folder.path(), destination, pod.launch.output_limit, &recorded);
+        });
+    }
+    Ok((writer, stored))
 }

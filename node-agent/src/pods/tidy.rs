@@ -4,7 +4,10 @@ use std::{path::Path, process::Stdio};
 
 use tokio::process::Command;
 
-/// A pod can nest folders deeply enough to overflow the stack of the standard library's removal, but not that of `rm`.
+/// Removes a folder recursively, and logs a failure.
+///
+/// It runs `rm`, because a pod can nest folders deeply enough to overflow the stack of the standard
+/// library's `remove_dir_all`.
 pub async fn remove_tree(path: &Path) {
     if path.exists() {
         let mut removal = Command::new("rm");
@@ -32,10 +35,13 @@ mod tests {
     #[tokio::test]
     async fn a_folder_is_removed_however_deep_it_goes() {
         let root = tempfile::tempdir().unwrap();
-        (0..19_000).fold(open(root.path(), OFlag::O_RDONLY, Mode::empty()).unwrap(), |above, _| {
-            mkdirat(&above, "a", Mode::S_IRWXU).unwrap();
-            openat(&above, "a", OFlag::O_RDONLY, Mode::empty()).unwrap()
-        });
+        let mut parent = open(root.path(), OFlag::O_RDONLY, Mode::empty()).unwrap();
+        for _ in 0..19_000 {
+            mkdirat(&parent, "a", Mode::S_IRWXU).unwrap();
+            parent = openat(&parent, "a", OFlag::O_RDONLY, Mode::empty()).unwrap();
+        }
+
+        drop(parent);
         remove_tree(&root.path().join("a")).await;
         assert!(!root.path().join("a").exists());
     }

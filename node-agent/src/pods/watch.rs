@@ -1,9 +1,17 @@
-//! The agent's side of a run: following its shim to the end, and cleaning up if there is none.
+//! The agent's side of a run: starting its shim, following the shim to its end, and cleaning up if
+//! the shim died without recording an exit.
+//!
+//! All facts come from the run's folder. A shim that this agent started also has a socket to it,
+//! which only says when to read the folder again. A shim that was *adopted* from an earlier agent
+//! has no such socket, so its folder is polled.
 
 use std::{fs::File, io, os::fd::OwnedFd, process::Stdio, time::Duration};
 
 use allot_bus_schemas::{PodEnd, PodSecrets, PodStatus};
-use nix::sys::signal::{Signal, kill};
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
@@ -18,20 +26,27 @@ use super::{
 };
 use crate::Helper;
 
-/// A shim that the agent did not start has no socket to it, so it is polled.
-const POLL_ADOPTED: Duration = Duration::from_millis(200);
-const POLL_BRIEFLY: Duration = Duration::from_millis(10);
+/// How often the folder of an adopted shim is read.
+const ADOPTED_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Each change of status is an event. After this many, a pod has one in each pause.
-const PROMPT_CHANGES: u32 = 12;
-const PAUSE_BETWEEN_CHANGES: Duration = Duration::from_secs(30);
+/// How often the agent checks for something that should take only a moment.
+const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Each change of a pod's status becomes an event in the log. So that a flapping pod cannot flood
+/// the log, only this many changes are reported at once, and later ones at intervals.
+const MAX_UNTHROTTLED_CHANGES: u32 = 12;
+const THROTTLED_CHANGE_INTERVAL: Duration = Duration::from_secs(30);
 
 pub enum Progress {
-    Stands { started: bool, status: PodStatus },
+    /// The run's current status.
+    Stands {
+        started: bool,
+        status: PodStatus,
+    },
     Ended(PodEnd),
 }
 
-/// Its socket, on which it writes a byte at each change of its state.
+/// The socket to a shim, on which the shim writes a byte at each change of its state.
 pub struct Shim(UnixStream);
 
 /// Starts the shim of a run, and sends it the pod's secrets.
@@ -60,102 +75,130 @@ pub async fn spawn(folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Res
     Ok(Shim(socket))
 }
 
-/// Tells how the run stands until it has ended, but not the end. `noted` is notified when the agent has recorded something.
+/// Follows a run until it has ended, and returns its end.
+///
+/// `shim` is `None` for an adopted run. `report` gets each change of status, but not the end. The
+/// agent notifies `agent_wrote` when it has itself recorded something in the folder.
 pub async fn see_through(
     folder: &Folder,
     mut shim: Option<Shim>,
     stop: oneshot::Receiver<()>,
-    noted: &Notify,
-    tell: &impl Fn(Progress),
+    agent_wrote: &Notify,
+    report: &impl Fn(Progress),
 ) -> PodEnd {
-    let watched = shim.is_some() || folder.is_tended();
-    let changed = Notify::new();
+    let saw_shim_alive = shim.is_some() || folder.is_tended();
+    let shim_wrote = Notify::new();
     tokio::select! {
-        () = outlive(folder, shim.as_mut(), &changed) => {}
-        () = relay_status(folder, [&changed, noted], tell) => {}
+        () = wait_for_shim(folder, shim.as_mut(), &shim_wrote) => {}
+        () = relay_status(folder, &shim_wrote, agent_wrote, report) => {}
         () = relay_stop(folder, stop) => {}
     }
     let exit = match folder.exit() {
         Some(exit) => exit,
-        None => clean_up_after_shim(folder, watched).await,
+        None => {
+            // The shim's process id is also the id of the run's session. But unless the shim was
+            // alive until just now, another process may have been given that id since.
+            let session = if saw_shim_alive { folder.shim() } else { None };
+            clean_up_after_shim(folder, session).await
+        }
     };
-    tell(Progress::Stands { started: exit.started, status: status_of(folder).1 });
+    report(Progress::Stands { started: exit.started, status: Snapshot::read(folder).status });
     exit.end
 }
 
-fn status_of(folder: &Folder) -> (bool, PodStatus) {
-    let mut state = folder.state();
-    state.status.notice = state
-        .status
-        .notice
-        .or(folder.kill().map(|(why, _)| why))
-        .or(state.lacks_hook.then(hook::notice_of_lack));
-    state.status.idle = folder.is_idle();
-    (state.started, state.status)
+/// What the shim and the agent have recorded about a run's status.
+#[derive(Clone, Default, PartialEq)]
+struct Snapshot {
+    started: bool,
+    status: PodStatus,
 }
 
-/// Returns once the shim is gone.
-async fn outlive(folder: &Folder, shim: Option<&mut Shim>, changed: &Notify) {
+impl Snapshot {
+    fn read(folder: &Folder) -> Self {
+        let state = folder.state();
+        let mut status = state.status;
+        if status.notice.is_none() {
+            status.notice = folder.kill().map(|(reason, _)| reason);
+        }
+        if status.notice.is_none() && state.lacks_hook {
+            status.notice = Some(hook::not_loaded_notice());
+        }
+        status.idle = folder.is_idle();
+        Self { started: state.started, status }
+    }
+}
+
+/// Returns once the shim is gone. Until then it notifies `shim_wrote` of each possible change.
+async fn wait_for_shim(folder: &Folder, shim: Option<&mut Shim>, shim_wrote: &Notify) {
     if let Some(Shim(socket)) = shim {
         while socket.read_u8().await.is_ok() {
-            changed.notify_one();
+            shim_wrote.notify_one();
         }
-        // Its lock may last an instant longer than its socket.
+        // The shim's lock may last an instant longer than its socket, which would cost a poll.
         if folder.exit().is_some() {
             return;
         }
     }
     while folder.is_tended() {
-        changed.notify_one();
-        sleep(POLL_ADOPTED).await;
+        shim_wrote.notify_one();
+        sleep(ADOPTED_POLL_INTERVAL).await;
     }
 }
 
-/// Never returns.
-async fn relay_status(folder: &Folder, [changed, noted]: [&Notify; 2], tell: &impl Fn(Progress)) {
-    let (mut told, mut changes) = (Default::default(), 0);
+/// Reports each change of status, and never returns.
+async fn relay_status(
+    folder: &Folder,
+    shim_wrote: &Notify,
+    agent_wrote: &Notify,
+    report: &impl Fn(Progress),
+) {
+    let mut reported = Snapshot::default();
+    let mut change_count = 0;
     loop {
         tokio::select! {
-            () = changed.notified() => {}
-            () = noted.notified() => {}
+            () = shim_wrote.notified() => {}
+            () = agent_wrote.notified() => {}
         }
-        let now = status_of(folder);
-        if now != told {
-            (told, changes) = (now.clone(), changes + 1);
-            tell(Progress::Stands { started: now.0, status: now.1 });
-            if changes >= PROMPT_CHANGES {
-                sleep(PAUSE_BETWEEN_CHANGES).await;
-            }
+        let current = Snapshot::read(folder);
+        if current == reported {
+            continue;
+        }
+        reported = current.clone();
+        report(Progress::Stands { started: current.started, status: current.status });
+        change_count += 1;
+        if change_count >= MAX_UNTHROTTLED_CHANGES {
+            sleep(THROTTLED_CHANGE_INTERVAL).await;
         }
     }
 }
 
-/// Never returns. The shim keeps the time of the grace period, so that it runs out even without an agent.
+/// Passes a request to stop on to the shim, and never returns. The shim times the grace period, so
+/// that it runs out even without an agent.
 async fn relay_stop(folder: &Folder, stop: oneshot::Receiver<()>) {
     if stop.await.is_ok() {
+        // A shim that has only just started records its process id once it handles SIGTERM.
         while folder.is_tended() {
             if let Some(shim) = folder.shim() {
                 kill(shim, Signal::SIGTERM).ok();
                 break;
             }
-            sleep(POLL_BRIEFLY).await;
+            sleep(SHORT_POLL_INTERVAL).await;
         }
     }
     std::future::pending().await
 }
 
-/// The shim was killed, the machine restarted, or the run never began. No process of it may keep a GPU.
-///
-/// The shim's id is that of the run's session, but unless it was `watched` until just now it may be another's by now.
-async fn clean_up_after_shim(folder: &Folder, watched: bool) -> Exit {
+/// Ends a run whose shim was killed, whose machine restarted, or that never began. None of its
+/// processes may keep a GPU.
+async fn clean_up_after_shim(folder: &Folder, session: Option<Pid>) -> Exit {
     if let Ok(launch) = folder.launch() {
-        // These include the engine's and the plugins' processes that were at work for it.
-        while tree::kill_orphans(&launch.mark(), folder.shim().filter(|_| watched)) > 0 {
-            sleep(POLL_BRIEFLY).await;
+        // The orphans include processes of the engine and of CNI plugins that worked for the run.
+        while tree::kill_orphans(&launch.mark(), session) > 0 {
+            sleep(SHORT_POLL_INTERVAL).await;
         }
-        release(folder, &launch)
-            .await
-            .unwrap_or_else(|error| tracing::warn!("{}: {error:#}", launch.pod_name()));
+        if let Err(error) = release(folder, &launch).await {
+            tracing::warn!("{}: {error:#}", launch.pod_name());
+        }
     }
     let exit = Exit::interrupted(folder.state().started);
     folder.record_exit(&exit).ok();

@@ -1,21 +1,21 @@
 //! The command line that creates a pod's container.
 //!
-//! A submitter's text is only ever the value in `--option=value`, or comes after `--`.
+//! A submitter's text is only ever the value in `--option=value`, or comes after `--`, so the
+//! engine can never take it for an option.
 
-use std::path::{Path, PathBuf};
+use std::{fmt::Display, path::Path};
 
 use allot_bus_schemas::{
-    SeccompProfile,
+    SeccompProfile, WorkloadSpec,
     units::{self, CORE},
 };
-use anyhow::Context;
+
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use procfs::{Current, Meminfo};
-use serde_json::Value;
 
 use super::{
-    kept::{DEFAULT_WORKING_DIR, HOME, Kept},
-    program,
+    Image, Mounts,
+    kept::{DEFAULT_WORKING_DIR, HOME},
 };
 use crate::{
     cgroups::MAX_TASKS,
@@ -24,89 +24,122 @@ use crate::{
         gang::Peers,
         launch::Launch,
         shim::Pod,
-        starter::{self, Feed},
+        starter::{self, VariablePipe},
     },
 };
 
-const SHARED_BYTES: u64 = 64 << 20;
+/// The size of `/dev/shm` unless the spec asks for a large one. It is the engines' own default.
+const DEFAULT_SHM_BYTES: u64 = 64 << 20;
 
-/// Docker grants these unasked, and podman does not.
-const DROPPED: [&str; 3] = ["AUDIT_WRITE", "MKNOD", "NET_RAW"];
+/// Docker grants these capabilities by default, and podman does not.
+const DROPPED_CAPABILITIES: [&str; 3] = ["AUDIT_WRITE", "MKNOD", "NET_RAW"];
+
+/// The limit for a DNS label.
+const MAX_HOSTNAME_BYTES: usize = 63;
 
 struct Arguments(Vec<String>);
 
 impl Arguments {
-    fn flag(&mut self, name: &str, wanted: bool) {
-        self.0.extend(wanted.then(|| format!("--{name}")));
+    fn flag(&mut self, name: &str) {
+        self.0.push(format!("--{name}"));
     }
 
-    fn each(&mut self, name: &str, values: impl IntoIterator<Item = impl ToString>) {
-        self.0.extend(values.into_iter().map(|value| format!("--{name}={}", value.to_string())));
+    fn option(&mut self, name: &str, value: impl Display) {
+        self.0.push(format!("--{name}={value}"));
     }
 }
 
-/// `sources` has a mount point for each of its mounts, and `start` is the starter's folder.
-pub fn create(
+/// Returns the engine's arguments. `pipe` will carry the pod's variables to the starter.
+pub(super) fn create(
     pod: &Pod,
     engine: &Engine,
-    image: &Value,
-    kept: &Kept,
-    sources: &[PathBuf],
-    start: &Path,
-    feed: &Feed,
+    image: &Image,
+    mounts: &Mounts,
+    starter_folder: &Path,
+    pipe: &VariablePipe,
 ) -> anyhow::Result<Vec<String>> {
-    let (launch, spec) = (&pod.launch, pod.launch.spec());
-    let mut arguments = Arguments(
-        ["create", "--init", "--log-driver=none", "--no-healthcheck"].map(String::from).into(),
-    );
-    arguments.each("name", [launch.name()]);
-    arguments
-        .each("label", [format!("allot.pod={}/{}", launch.assignment.project, launch.pod_name())]);
+    let launch = &pod.launch;
+    let spec = launch.spec();
+    let mut arguments = Arguments(vec!["create".to_owned()]);
+    arguments.flag("init");
+    arguments.option("log-driver", "none");
+    arguments.flag("no-healthcheck");
+    arguments.option("name", launch.name());
+    let label = format!("allot.pod={}/{}", launch.assignment.project, launch.pod_name());
+    arguments.option("label", label);
     if !engine.docker {
-        arguments.0.extend(
-            ["--http-proxy=false", "--systemd=false", "--cgroups=no-conmon"].map(String::from),
-        );
+        arguments.option("http-proxy", false);
+        arguments.option("systemd", false);
+        arguments.option("cgroups", "no-conmon");
     }
     add_resources(&mut arguments, launch, engine)?;
+    add_ulimits(&mut arguments, launch)?;
     add_security(&mut arguments, launch, engine);
     add_network(&mut arguments, pod, engine);
+    add_mounts(&mut arguments, &spec, engine, mounts, starter_folder);
 
-    for (mount, source) in spec.mounts().iter().zip(sources) {
-        let read_only = if mount.is_writable { "" } else { ",readonly" };
-        arguments.each(
-            "mount",
-            [format!("type=bind,source={},target={}{read_only}", source.display(), mount.path)],
-        );
+    if mounts.kept.sets_home {
+        arguments.option("env", format!("HOME={HOME}"));
     }
-    arguments.each(
-        "volume",
-        kept.mounts.iter().map(|(folder, path)| format!("{}:{path}:Z", folder.display())),
-    );
-    if kept.sets_home {
-        arguments.each("env", [format!("HOME={HOME}")]);
+    for (name, value) in launch.environment() {
+        arguments.option("env", format!("{name}={value}"));
     }
-    arguments.each("env", launch.environment().map(|(name, value)| format!("{name}={value}")));
     // CUDA's images ask NVIDIA's runtime hook for every GPU.
-    arguments.each("env", ["NVIDIA_VISIBLE_DEVICES=void"]);
+    arguments.option("env", "NVIDIA_VISIBLE_DEVICES=void");
+    if spec.stdin() || spec.tty() {
+        arguments.flag("interactive");
+    }
+    if spec.tty() {
+        arguments.flag("tty");
+    }
 
-    // The engine would make their mount points as root, and one could be inside shared storage.
-    arguments
-        .each("image-volume", (!engine.docker && spec.has_shared_storage()).then_some("ignore"));
+    // The starter changes to the working directory itself, with the rights of the pod's user.
+    arguments.option("workdir", "/");
+    arguments.option("entrypoint", starter::path(pod, "starter"));
+    let working_dir = mounts.kept.working_dir.as_str();
+    let mode = if working_dir == DEFAULT_WORKING_DIR { "start-with-links" } else { "start" };
+    let mut all = arguments.0;
+    all.extend(["--", image.id()?, mode, &pipe.path_in_container(), working_dir].map(String::from));
+    all.extend(starter::wrap_mpi_worker(pod, command_line(spec, image)));
+    Ok(all)
+}
 
-    arguments.each("volume", [format!("{}:{}:ro,Z", start.display(), starter::IN_CONTAINER)]);
-    let host_file = start.join("hostfile");
-    arguments.each(
-        "volume",
-        host_file.exists().then(|| format!("{}:/etc/mpi/hostfile:ro", host_file.display())),
-    );
-    arguments.flag("interactive", spec.stdin() || spec.tty());
-    arguments.flag("tty", spec.tty());
-    let id = image["Id"].as_str().context("the image has no id")?;
-    arguments.0.extend(["--workdir=/", "--entrypoint=/.allot/starter", "--", id].map(String::from));
-    let mode = if kept.working_dir == DEFAULT_WORKING_DIR { "start-with-links" } else { "start" };
-    arguments.0.extend(feed.words(mode).into_iter().chain([kept.working_dir.clone()]));
-    arguments.0.extend(starter::around(pod, program::words(spec, image)));
-    Ok(arguments.0)
+/// Returns what the container runs. The image fills the spec's gaps, as it would for the engine.
+fn command_line(spec: WorkloadSpec, image: &Image) -> Vec<String> {
+    if !spec.command.is_empty() {
+        return [spec.command, spec.args].concat();
+    }
+    let args = if spec.args.is_empty() { image.default_args() } else { spec.args };
+    [image.entrypoint(), args].concat()
+}
+
+fn add_mounts(
+    arguments: &mut Arguments,
+    spec: &WorkloadSpec,
+    engine: &Engine,
+    mounts: &Mounts,
+    starter_folder: &Path,
+) {
+    for (mount, source) in spec.mounts().iter().zip(&mounts.sources) {
+        let read_only = if mount.is_writable { "" } else { ",readonly" };
+        let bind =
+            format!("type=bind,source={},target={}{read_only}", source.display(), mount.path);
+        arguments.option("mount", bind);
+    }
+    for (folder, path) in &mounts.kept.mounts {
+        arguments.option("volume", format!("{}:{path}:Z", folder.display()));
+    }
+    // The engine would create the mount points of an image's volumes as root, and one of them could
+    // be inside shared storage.
+    if !engine.docker && spec.has_shared_storage() {
+        arguments.option("image-volume", "ignore");
+    }
+    let starter = format!("{}:{}:ro,Z", starter_folder.display(), starter::IN_CONTAINER);
+    arguments.option("volume", starter);
+    let host_file = starter_folder.join("hostfile");
+    if host_file.exists() {
+        arguments.option("volume", format!("{}:/etc/mpi/hostfile:ro", host_file.display()));
+    }
 }
 
 fn add_resources(
@@ -115,105 +148,133 @@ fn add_resources(
     engine: &Engine,
 ) -> anyhow::Result<()> {
     let limits = launch.limits();
-    arguments.each("device", &launch.devices);
-    arguments.each("cgroup-parent", launch.cgroup.iter().map(|cgroup| &cgroup.path));
-    // Without root, an engine refuses those for which its user has no controller.
-    if engine.docker || engine.takes_cgroup {
-        arguments.each("pids-limit", [MAX_TASKS]);
-        arguments.each("cpu-shares", [limits.cpu_shares()]);
+    for device in &launch.devices {
+        arguments.option("device", device);
     }
-    // Docker refuses more cores than the machine has.
-    let cores = std::thread::available_parallelism()?.get() as u64 * CORE;
-    arguments.each(
-        "cpus",
-        limits.millicores.map(|millicores| units::to_decimal(millicores.min(cores), CORE)),
-    );
-    // An engine without privileges cannot go below its own.
-    let lowest = procfs::process::Process::myself()?.oom_score_adj()?;
-    arguments.each("oom-score-adj", [launch.oom_score_adj.max(lowest.into())]);
-    arguments.each("memory", limits.memory_bytes);
-    arguments.each("memory-swap", limits.memory_bytes);
-    arguments.each("cpuset-cpus", limits.pin.map(|pin| &pin.cpus));
-    arguments.each("cpuset-mems", limits.pin.map(|pin| pin.node));
-    let large = launch.spec().compute.is_some_and(|compute| compute.large_shm_request());
-    let shared_bytes = if large {
-        limits.memory_bytes.unwrap_or(Meminfo::current()?.mem_total)
-    } else {
-        SHARED_BYTES
+    if let Some(cgroup) = &launch.cgroup {
+        arguments.option("cgroup-parent", &cgroup.path);
+    }
+    // Without root, an engine refuses limits for which its user has no controller.
+    if engine.docker || engine.takes_cgroup {
+        arguments.option("pids-limit", MAX_TASKS);
+        arguments.option("cpu-shares", limits.cpu_shares());
+    }
+    if let Some(millicores) = limits.millicores {
+        // Docker refuses more cores than the machine has.
+        let machine_millicores = std::thread::available_parallelism()?.get() as u64 * CORE;
+        arguments.option("cpus", units::to_decimal(millicores.min(machine_millicores), CORE));
+    }
+    // An engine without privileges cannot go below its own score, which it inherits from the shim.
+    let min_oom_score_adj = procfs::process::Process::myself()?.oom_score_adj()?;
+    arguments.option("oom-score-adj", launch.oom_score_adj.max(min_oom_score_adj.into()));
+    if let Some(bytes) = limits.memory_bytes {
+        arguments.option("memory", bytes);
+        // This is the limit on memory and swap together, so the pod gets no swap.
+        arguments.option("memory-swap", bytes);
+    }
+    if let Some(pin) = limits.pin {
+        arguments.option("cpuset-cpus", &pin.cpus);
+        arguments.option("cpuset-mems", pin.node);
+    }
+    if !launch.security().host_ipc() {
+        let wants_large = launch.spec().compute.is_some_and(|compute| compute.large_shm_request());
+        let shm_bytes = match limits.memory_bytes {
+            _ if !wants_large => DEFAULT_SHM_BYTES,
+            Some(bytes) => bytes,
+            None => Meminfo::current()?.mem_total,
+        };
+        arguments.option("shm-size", shm_bytes);
+    }
+    Ok(())
+}
+
+/// Gives the container the shim's own hard limits. The engines' defaults are beyond what an agent
+/// without `CAP_SYS_RESOURCE` can give.
+fn add_ulimits(arguments: &mut Arguments, launch: &Launch) -> anyhow::Result<()> {
+    let hard_limit = |resource| getrlimit(resource).map(|(_soft, hard)| hard);
+    let mut add = |name: &str, limit| {
+        let limit = if limit == RLIM_INFINITY { "-1".to_owned() } else { format!("{limit}") };
+        arguments.option("ulimit", format!("{name}={limit}:{limit}"));
     };
-    arguments.each("shm-size", (!launch.security().host_ipc()).then_some(shared_bytes));
-    // The engines' own defaults are beyond what an agent without CAP_SYS_RESOURCE can give. Podman also lowers its own
-    // limit on processes to the number of ids that there are.
-    let hard = |resource| getrlimit(resource).map(|(_, most)| most);
-    let processes =
-        hard(Resource::RLIMIT_NPROC)?.min(procfs::sys::kernel::pid_max()?.unsigned_abs().into());
-    let locked = launch.locks_memory().then_some(("memlock", hard(Resource::RLIMIT_MEMLOCK)?));
-    for (name, most) in
-        [("nofile", hard(Resource::RLIMIT_NOFILE)?), ("nproc", processes)].into_iter().chain(locked)
-    {
-        let most = if most == RLIM_INFINITY { "-1".to_owned() } else { most.to_string() };
-        arguments.each("ulimit", [format!("{name}={most}:{most}")]);
+    add("nofile", hard_limit(Resource::RLIMIT_NOFILE)?);
+    // Podman lowers its own limit on processes to the number of process ids that there are.
+    let pid_max = procfs::sys::kernel::pid_max()?.unsigned_abs();
+    add("nproc", hard_limit(Resource::RLIMIT_NPROC)?.min(pid_max.into()));
+    if launch.locks_memory() {
+        add("memlock", hard_limit(Resource::RLIMIT_MEMLOCK)?);
     }
     Ok(())
 }
 
 fn add_security(arguments: &mut Arguments, launch: &Launch, engine: &Engine) {
-    let (security, user) = (launch.security(), launch.user());
+    let user = launch.user();
     // Given a GID, the engines add none of the groups that the image has for the UID.
-    arguments.each(
-        "user",
-        user.uid.map(|uid| user.gid.map_or(uid.to_string(), |gid| format!("{uid}:{gid}"))),
-    );
-    arguments.each("group-add", user.groups);
-    arguments.flag("privileged", security.privileged());
-    if !security.privileged() {
-        arguments.each(
-            "cap-drop",
-            DROPPED.into_iter().filter(|name| !security.capabilities.iter().any(|own| own == name)),
-        );
-        arguments.each("cap-add", &security.capabilities);
-        arguments.each(
-            "security-opt",
-            (!security.allow_privilege_escalation()).then_some("no-new-privileges"),
-        );
+    match (user.uid, user.gid) {
+        (Some(uid), Some(gid)) => arguments.option("user", format!("{uid}:{gid}")),
+        (Some(uid), None) => arguments.option("user", uid),
+        (None, _) => {}
     }
-    arguments.each(
-        "security-opt",
-        (security.seccomp_profile_type() == SeccompProfile::Unconfined)
-            .then_some("seccomp=unconfined"),
-    );
-    arguments.each("ipc", security.host_ipc().then_some("host"));
-    arguments.flag("read-only", security.read_only_root_filesystem());
-    // As podman does by itself.
-    let has_tmp = launch.spec().mounts().iter().any(|mount| mount.path == "/tmp");
-    arguments.each(
-        "tmpfs",
-        (security.read_only_root_filesystem() && engine.docker && !has_tmp).then_some("/tmp:exec"),
-    );
+    for group in user.groups {
+        arguments.option("group-add", group);
+    }
+
+    let security = launch.security();
+    if security.privileged() {
+        arguments.flag("privileged");
+    } else {
+        for capability in DROPPED_CAPABILITIES {
+            if !security.capabilities.iter().any(|requested| requested == capability) {
+                arguments.option("cap-drop", capability);
+            }
+        }
+        for capability in &security.capabilities {
+            arguments.option("cap-add", capability);
+        }
+        if !security.allow_privilege_escalation() {
+            arguments.option("security-opt", "no-new-privileges");
+        }
+    }
+    if security.seccomp_profile_type() == SeccompProfile::Unconfined {
+        arguments.option("security-opt", "seccomp=unconfined");
+    }
+    if security.host_ipc() {
+        arguments.option("ipc", "host");
+    }
+    if security.read_only_root_filesystem() {
+        arguments.flag("read-only");
+        // Podman provides a writable `/tmp` by itself.
+        let mounts_tmp = launch.spec().mounts().iter().any(|mount| mount.path == "/tmp");
+        if engine.docker && !mounts_tmp {
+            arguments.option("tmpfs", "/tmp:exec");
+        }
+    }
 }
 
 fn add_network(arguments: &mut Arguments, pod: &Pod, engine: &Engine) {
     let launch = &pod.launch;
+    if let Some(peers) = Peers::of(launch) {
+        for (name, address) in peers.host_entries() {
+            arguments.option("add-host", format!("{name}:{address}"));
+        }
+    }
     let network = if launch.is_on_node_network() { "host" } else { &engine.network };
-    let peers = Peers::of(launch);
-    arguments.each(
-        "add-host",
-        peers.iter().flat_map(Peers::names).map(|(name, address)| format!("{name}:{address}")),
-    );
-    arguments.each("network", Some(network).filter(|name| !name.is_empty()));
-    let name = launch.pod_name();
-    arguments.each(
-        "hostname",
-        (network != "host").then(|| name[name.len().saturating_sub(63)..].trim_start_matches('-')),
-    );
+    if !network.is_empty() {
+        arguments.option("network", network);
+    }
+    if network != "host" {
+        // A long name loses its start, because its end has the pod's number.
+        let name = launch.pod_name();
+        let end = &name[name.len().saturating_sub(MAX_HOSTNAME_BYTES)..];
+        arguments.option("hostname", end.trim_start_matches('-'));
+    }
     for port in launch.spec().ports {
         let address = if port.is_public() { &launch.publish_address } else { "127.0.0.1" };
-        let external = pod.ports.external(&port).map(|port| port.to_string()).unwrap_or_default();
-        let before: String = match (address, external.as_str()) {
-            ("", "") => String::new(),
-            ("", external) => format!("{external}:"),
-            (address, external) => format!("{address}:{external}:"),
+        let on_node = match (address, pod.ports.external(&port)) {
+            ("", None) => String::new(),
+            ("", Some(external)) => format!("{external}:"),
+            (address, None) => format!("{address}::"),
+            (address, Some(external)) => format!("{address}:{external}:"),
         };
-        arguments.each("publish", [format!("{before}{}/tcp", port.container)]);
+        arguments.option("publish", format!("{on_node}{}/tcp", port.container));
     }
 }

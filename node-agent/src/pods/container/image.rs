@@ -23,19 +23,64 @@ use crate::{
 
 const PULL_TIMEOUT: Duration = Duration::from_secs(3_600);
 
-/// Returns the engine's description of it.
-pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Value> {
+/// The key under which the engines look up Docker Hub's credentials.
+const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
+
+/// The engine's description of an image. Any part of its configuration may be absent.
+pub struct Image(Value);
+
+impl Image {
+    pub fn id(&self) -> anyhow::Result<&str> {
+        self.0["Id"].as_str().context("the image has no id")
+    }
+
+    /// Returns the name or the UID of the image's user, without the group. It is empty if the image
+    /// names none.
+    pub fn user(&self) -> &str {
+        let user_and_group = self.config_text("User");
+        user_and_group.split_once(':').map_or(user_and_group, |(user, _)| user)
+    }
+
+    pub fn working_dir(&self) -> &str {
+        self.config_text("WorkingDir")
+    }
+
+    pub fn entrypoint(&self) -> Vec<String> {
+        self.config_list("Entrypoint").map(str::to_owned).collect()
+    }
+
+    pub fn default_args(&self) -> Vec<String> {
+        self.config_list("Cmd").map(str::to_owned).collect()
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.config_list("Env").find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    fn config_text(&self, key: &str) -> &str {
+        self.0["Config"][key].as_str().unwrap_or_default()
+    }
+
+    fn config_list(&self, key: &str) -> impl Iterator<Item = &str> {
+        strings_in(&self.0["Config"][key])
+    }
+}
+
+fn strings_in(list: &Value) -> impl Iterator<Item = &str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+}
+
+/// Returns the pod's image, and pulls it first if the pull policy or [`ImageAccess`] requires that.
+pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Image> {
     let spec = pod.launch.spec();
-    let (name, full_name) = (&spec.image, with_registry(&spec.image));
-    let auths = credentials(pod)?;
-    let access = ImageAccess::new(
-        Path::new(&pod.launch.image_records),
-        repository_of(&full_name),
-        auths.clone(),
-    );
+    let name = &spec.image;
+    let full_name = with_registry(name);
+    let credentials = credentials(pod)?;
+    let records = Path::new(&pod.launch.image_records);
+    let access = ImageAccess::new(records, repository_of(&full_name), credentials.clone());
     if spec.image_pull_policy() != PullPolicy::Always {
         let problem = match find_cached(engine, name).await {
-            Some(image) if access.permits(&image)? => return Ok(image),
+            Some(image) if access.permits(&image)? => return Ok(Image(image)),
             Some(_) => "needs a pull secret that has worked for it on this node",
             None => "is not on the node",
         };
@@ -44,43 +89,48 @@ pub async fn fetch(pod: &Pod, engine: &Engine) -> anyhow::Result<Value> {
             "{name} {problem}, and its pull policy is Never"
         );
     }
-    pod.note(|state| {
-        state.status.notice = Some(Finding::new(codes::PULLING, format!("pulling {name}"), ""))
-    });
-    // Saying how it is to be fetched keeps podman from reading the start of a name as another way, such as a file.
+
+    let notice = Finding::new(codes::PULLING, format!("pulling {name}"), "");
+    pod.update_best_effort(|state| state.status.notice = Some(notice));
+    // Naming the transport keeps podman from reading the start of a name as another, such as
+    // `dir:`.
     let source = if engine.docker { full_name.clone() } else { format!("docker://{full_name}") };
     let mut pull = engine.command(&["pull", "--quiet", "--", &source]);
-    let _credentials = sign_in(pod, &auths, &mut pull)?;
+    let _credentials_file = pass_credentials(pod, &credentials, &mut pull)?;
     access.before_pull()?;
-    let pulled =
-        Engine::finish(&mut pull, PULL_TIMEOUT).await.inspect_err(|_| access.record_failure());
-    pulled.with_context(|| format!("cannot pull {name}"))?;
-    pod.note(|state| state.status.notice = None);
+    if let Err(error) = Engine::finish(&mut pull, PULL_TIMEOUT).await {
+        access.record_failure();
+        return Err(error.context(format!("cannot pull {name}")));
+    }
+    pod.update_best_effort(|state| state.status.notice = None);
+
     let image = engine.inspect("image", &full_name).await?;
     access.record_pull(&image)?;
-    Ok(image)
+    Ok(Image(image))
 }
 
-/// Never looks by the short name, which podman matches with that of any registry, and so with any submitter's image.
+/// Looks for an image on the node. It never uses a short name, which podman would match with that
+/// of any registry, and so with any submitter's image.
 async fn find_cached(engine: &Engine, name: &str) -> Option<Value> {
     let mut candidates = vec![with_registry(name)];
     if candidates[0] != name {
+        // This is what podman calls an image that was built or loaded on the node.
         candidates.push(format!("localhost/{name}"));
     }
     for candidate in candidates {
         let Ok(image) = engine.inspect("image", &candidate).await else { continue };
         // An engine may find an image by its digest alone, whatever repository is named with it.
-        let names =
-            ["RepoTags", "RepoDigests"].iter().filter_map(|list| image[list].as_array()).flatten();
-        let mut names = names.filter_map(Value::as_str).map(with_registry);
-        if names.any(|name| repository_of(&name) == repository_of(&candidate)) {
+        let is_in_repository = strings_in(&image["RepoTags"])
+            .chain(strings_in(&image["RepoDigests"]))
+            .any(|name| repository_of(&with_registry(name)) == repository_of(&candidate));
+        if is_in_repository {
             return Some(image);
         }
     }
     None
 }
 
-/// A full name without its tag and its digest.
+/// Returns a full name without its tag and its digest.
 fn repository_of(name: &str) -> &str {
     let tagged = name.split_once('@').map_or(name, |(tagged, _)| tagged);
     match tagged.rsplit_once(':') {
@@ -89,10 +139,11 @@ fn repository_of(name: &str) -> &str {
     }
 }
 
-/// As Docker and Kubernetes read a name.
+/// Expands a short name as Docker and Kubernetes do.
 fn with_registry(name: &str) -> String {
     match name.split_once('/') {
-        // Docker Hub has several names, and each must lead to the same record of who may use an image.
+        // Docker Hub has several names, and each must lead to the same record of who may use an
+        // image.
         Some(("docker.io" | "index.docker.io", path)) if path.contains('/') => {
             format!("docker.io/{path}")
         }
@@ -103,23 +154,38 @@ fn with_registry(name: &str) -> String {
     }
 }
 
-/// The pod's pull secrets as the engines' configuration file has them. Empty if it has none.
+/// Returns the pod's pull secrets in the format of the engines' `config.json`, or an empty string
+/// if it has none.
 fn credentials(pod: &Pod) -> anyhow::Result<String> {
-    let mut auths = json!({});
-    for secret in pod.launch.spec().image_pull_secrets.iter().rev() {
-        let [url, user, password] = [keys::URL, keys::USERNAME, keys::PASSWORD]
-            .map(|key| credential_text(&pod.secrets, &secret.name, key));
-        let host =
-            url?.rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default();
-        let is_docker_hub = host == "docker.io" || host.ends_with(".docker.io");
-        auths[if is_docker_hub { "https://index.docker.io/v1/" } else { host }] =
-            json!({"auth": STANDARD.encode(format!("{}:{}", user?, password?))});
+    let pull_secrets = pod.launch.spec().image_pull_secrets;
+    if pull_secrets.is_empty() {
+        return Ok(String::new());
     }
-    Ok(if auths == json!({}) { String::new() } else { json!({"auths": auths}).to_string() })
+    let mut auths = json!({});
+    // Going backwards lets the first secret for a registry win.
+    for secret in pull_secrets.iter().rev() {
+        let value = |key| credential_text(&pod.secrets, &secret.name, key);
+        let registry = registry_key(value(keys::URL)?);
+        let user_and_password = format!("{}:{}", value(keys::USERNAME)?, value(keys::PASSWORD)?);
+        auths[registry] = json!({"auth": STANDARD.encode(user_and_password)});
+    }
+    Ok(json!({"auths": auths}).to_string())
 }
 
-/// The engine reads a file that is only in this process's memory, and lasts as long as what is returned.
-fn sign_in(pod: &Pod, credentials: &str, pull: &mut Command) -> anyhow::Result<Option<File>> {
+/// Returns the key under which the engines look up the credentials for a registry's URL.
+fn registry_key(url: &str) -> &str {
+    let without_scheme = url.rsplit_once("://").map_or(url, |(_, rest)| rest);
+    let host = without_scheme.split_once('/').map_or(without_scheme, |(host, _)| host);
+    if host == "docker.io" || host.ends_with(".docker.io") { DOCKER_HUB_KEY } else { host }
+}
+
+/// Points the pull command at the credentials. They are in a file that exists only in the shim's
+/// memory, for as long as the returned handle is open.
+fn pass_credentials(
+    pod: &Pod,
+    credentials: &str,
+    pull: &mut Command,
+) -> anyhow::Result<Option<File>> {
     if credentials.is_empty() {
         return Ok(None);
     }
@@ -127,11 +193,9 @@ fn sign_in(pod: &Pod, credentials: &str, pull: &mut Command) -> anyhow::Result<O
     file.write_all(credentials.as_bytes())?;
     let folder = pod.folder.path().join(SCRATCH).join("registries");
     fs::create_dir_all(&folder)?;
-    symlink(
-        format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()),
-        folder.join("config.json"),
-    )?;
-    pull.env("REGISTRY_AUTH_FILE", folder.join("config.json")).env("DOCKER_CONFIG", folder);
+    let config = folder.join("config.json");
+    symlink(format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()), &config)?;
+    pull.env("REGISTRY_AUTH_FILE", config).env("DOCKER_CONFIG", folder);
     Ok(Some(file))
 }
 

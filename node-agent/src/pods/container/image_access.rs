@@ -1,8 +1,9 @@
 //! Who may run an image that is on the node only because someone's pull secret fetched it.
 //!
-//! A repository gets a folder here before it is first pulled with a secret. From then on, a pod may use a cached image of
-//! that repository only if its own credentials, or none at all, have pulled that very image before. Any other pod has to
-//! pull it again, which lets the registry decide. Images that the operator has loaded have no folder, and are for everyone.
+//! A repository gets a folder here before it is first pulled with a secret. From then on, a pod may
+//! use a cached image of that repository only if its own credentials, or none at all, have pulled
+//! that very image before. Any other pod has to pull it again, which lets the registry decide.
+//! Images that the operator has loaded have no folder, and are for everyone.
 
 use std::{
     fs::{self, DirBuilder},
@@ -29,15 +30,19 @@ impl ImageAccess {
         Self { folder: records.join(digest(repository)), credentials }
     }
 
+    /// Returns the file whose existence proves that these credentials have pulled this image.
     fn proof(&self, image: &Value, credentials: &str) -> PathBuf {
         self.folder.join(digest(&format!("{} {credentials}", image["Id"])))
     }
 
+    /// Returns whether the pod may use this cached image without pulling it again.
     pub fn permits(&self, image: &Value) -> io::Result<bool> {
         let has_pulled = |credentials| self.proof(image, credentials).exists();
         Ok(!self.folder.try_exists()? || has_pulled("") || has_pulled(&self.credentials))
     }
 
+    /// Restricts the repository if the pod has credentials. This comes before the pull, so that a
+    /// private image is never on the node without a record.
     pub fn before_pull(&self) -> io::Result<()> {
         if self.credentials.is_empty() {
             return Ok(());
@@ -54,10 +59,11 @@ impl ImageAccess {
         }
     }
 
-    /// A secret that does not work must not close a repository to everyone else.
+    /// Undoes [`Self::before_pull`], since a secret that does not work must not close a repository
+    /// to everyone else.
     pub fn record_failure(&self) {
         if !self.credentials.is_empty() {
-            // It stays if any pull has succeeded.
+            // The folder is not empty, and so stays, if any pull has succeeded.
             fs::remove_dir(&self.folder).ok();
         }
     }

@@ -1,37 +1,36 @@
 //! Mounting a pod's kept files into its container: its working directory, its upload and its home.
 //!
-//! A mount would hide what the image has at its path, such as the code in an image's `WORKDIR`. So the first attempt
-//! fills the folder with a copy of that, as the engines do for a new named volume.
+//! A mount would hide what the image has at its path, such as the code in an image's `WORKDIR`. So
+//! the first attempt fills the folder with a copy of that, as the engines do for a new named
+//! volume.
 
 use std::{
     fs,
     os::unix::fs::{PermissionsExt, chown},
     path::{Component, Path, PathBuf},
-    process::Stdio,
 };
 
 use allot_bus_schemas::{WorkloadKind, WorkloadSpec};
-use anyhow::{Context, bail, ensure};
-use serde_json::Value;
+use anyhow::{Context, ensure};
 
+use super::{Image, image_files::ImageFiles};
 use crate::{
-    files::{
-        FilesFolder, Mounts, Part,
-        worker::{self, Job, Task},
-    },
+    files::{FilesFolder, Mounts, Part},
     machine::engine::Engine,
     pods::{environment, shim::Pod, starter, upload},
 };
 
-/// The home of a container with `createHomeDir`, or of a workspace whose user has none in the image.
+/// The home of a container with `createHomeDir`, or of a workspace whose user has none in the
+/// image.
 pub const HOME: &str = "/home/allot";
 
 /// The working directory of a container whose image names none. Nothing can be mounted at `/`.
 pub const DEFAULT_WORKING_DIR: &str = "/allot/work";
 
-/// The engine and the kernel provide these.
+/// The engine, the kernel and Allot provide these folders, so nothing is kept beneath them.
 const UNMOUNTABLE: [&str; 4] = ["/dev", "/proc", "/sys", starter::IN_CONTAINER];
 
+/// What the container needs in order to use its kept files.
 pub struct Kept {
     pub working_dir: String,
     /// Each folder of the node, with its path in the container.
@@ -42,8 +41,8 @@ pub struct Kept {
     pub scratch_mount: Option<String>,
 }
 
-fn working_dir(spec: &WorkloadSpec, image: &Value) -> String {
-    let of_image = normalise(image["Config"]["WorkingDir"].as_str().unwrap_or_default());
+fn working_dir(spec: &WorkloadSpec, image: &Image) -> String {
+    let of_image = normalise(image.working_dir());
     if !spec.working_dir.is_empty() {
         normalise(&spec.working_dir)
     } else if spec.upload.is_some() {
@@ -55,111 +54,103 @@ fn working_dir(spec: &WorkloadSpec, image: &Value) -> String {
     }
 }
 
-/// An absolute path without `.`, `..` or repeated slashes.
+/// Returns an absolute path without `.`, `..` or repeated slashes.
 fn normalise(path: &str) -> String {
     let mut normal = PathBuf::from("/");
     for component in Path::new(path).components() {
         match component {
             Component::Normal(name) => normal.push(name),
-            Component::ParentDir => drop(normal.pop()),
+            Component::ParentDir => {
+                normal.pop();
+            }
             _ => {}
         }
     }
     normal.to_string_lossy().into_owned()
 }
 
-pub async fn prepare(pod: &Pod, engine: &Engine, image: &Value) -> anyhow::Result<Kept> {
+/// Decides where each kept part is mounted, and fills the parts that do not exist yet.
+pub async fn prepare(pod: &Pod, engine: &Engine, image: &Image) -> anyhow::Result<Kept> {
     let spec = pod.launch.spec();
     let folder = pod.launch.files_folder(&pod.folder);
     let recorded = folder.mounts();
-    let mut plan = Plan {
-        pod,
-        engine,
-        image_id: image["Id"].as_str().context("the image has no id")?,
-        mounts: Mounts { working_dir: working_dir(&spec, image), ..Mounts::default() },
-        has_container: false,
-        folder,
-        spec,
-    };
     let mut kept = Kept {
-        working_dir: plan.mounts.working_dir.clone(),
+        working_dir: working_dir(&spec, image),
         mounts: Vec::new(),
-        sets_home: plan.spec.create_home_dir(),
+        sets_home: spec.create_home_dir(),
         scratch_mount: None,
     };
-    if plan.spec.upload.is_some() {
-        plan.mounts
-            .paths
-            .insert(Part::of_upload(&plan.spec).name().into(), upload::IN_CONTAINER.into());
+    let mut plan = Plan {
+        pod,
+        spec: &spec,
+        folder: &folder,
+        image_files: ImageFiles::new(pod, engine, image)?,
+        mounts: Mounts { working_dir: kept.working_dir.clone(), ..Mounts::default() },
+    };
+
+    if spec.upload.is_some() {
+        plan.mount_at(Part::of_upload(&spec), upload::IN_CONTAINER);
     }
     if kept.sets_home && !pod.launch.keeps_home() {
-        let home = pod.launch.home_folder(&pod.folder);
-        fs::create_dir(&home)
-            .and_then(|()| fs::set_permissions(&home, PermissionsExt::from_mode(0o777)))?;
-        kept.mounts.push((home, HOME.into()));
+        let temporary_home = pod.launch.home_folder(&pod.folder);
+        fs::create_dir(&temporary_home)?;
+        fs::set_permissions(&temporary_home, PermissionsExt::from_mode(0o777))?;
+        kept.mounts.push((temporary_home, HOME.into()));
     }
 
-    match plan.spec.mount_holding(&kept.working_dir) {
-        Some(mount)
-            if mount.source.is_scratch() && !plan.mounts.paths.contains_key(Part::Work.name()) =>
-        {
-            plan.mounts.paths.insert(Part::Work.name().into(), mount.path.into());
-            kept.scratch_mount = Some(mount.path.into());
-        }
-        _ if kept.sets_home && Path::new(&kept.working_dir).starts_with(HOME) => {}
-        _ => plan.keep(Part::Work, &kept.working_dir).await?,
+    let work_is_upload = plan.mounts.paths.contains_key(Part::Work.name());
+    let works_in_home = kept.sets_home && Path::new(&kept.working_dir).starts_with(HOME);
+    if let Some(mount) = spec.mount_holding(&kept.working_dir)
+        && mount.source.is_scratch()
+        && !work_is_upload
+    {
+        plan.mount_at(Part::Work, mount.path);
+        kept.scratch_mount = Some(mount.path.into());
+    } else if !works_in_home {
+        plan.keep(Part::Work, &kept.working_dir).await?;
     }
+
     if pod.launch.keeps_home() {
-        let is_workspace = pod
-            .launch
-            .assignment
-            .files
-            .as_ref()
-            .is_some_and(|files| files.kind() == WorkloadKind::Workspace);
-        let home = match recorded.as_ref().filter(|recorded| !recorded.home.is_empty()) {
-            Some(recorded) => normalise(&recorded.home),
-            None if is_workspace && !kept.sets_home => {
-                plan.home_in_image(image).await?.unwrap_or_else(|| HOME.into())
-            }
-            None => HOME.into(),
+        let home = match &recorded {
+            Some(recorded) if !recorded.home.is_empty() => normalise(&recorded.home),
+            _ => plan.choose_home(image).await?,
         };
         plan.keep(Part::Home, &home).await?;
         kept.sets_home |= home == HOME;
         plan.mounts.home = home;
     }
-    if plan.has_container {
-        super::remove(&pod.launch, engine).await?;
-    }
+    plan.image_files.close().await?;
 
     for part in Part::ALL {
-        if let Some(path) = plan
-            .mounts
-            .paths
-            .get(part.name())
-            .filter(|path| Some(*path) != kept.scratch_mount.as_ref())
+        // The scratch mount is mounted along with the spec's other mounts.
+        if let Some(path) = plan.mounts.paths.get(part.name())
+            && Some(path) != kept.scratch_mount.as_ref()
         {
-            kept.mounts.push((plan.folder.part(part), path.clone()));
+            kept.mounts.push((folder.part(part), path.clone()));
         }
     }
     if recorded.as_ref() != Some(&plan.mounts) {
-        plan.folder.record_mounts(&plan.mounts)?;
+        folder.record_mounts(&plan.mounts)?;
     }
     Ok(kept)
 }
 
+/// The mounts that have been decided so far.
 struct Plan<'a> {
     pod: &'a Pod,
-    engine: &'a Engine,
-    image_id: &'a str,
-    spec: WorkloadSpec,
-    folder: FilesFolder,
+    spec: &'a WorkloadSpec,
+    folder: &'a FilesFolder,
+    image_files: ImageFiles<'a>,
     mounts: Mounts,
-    /// A container has been created for reading the image's files. It never runs.
-    has_container: bool,
 }
 
 impl Plan<'_> {
-    /// Mounts the part at this path, unless what is written there lasts already or nothing can be written there.
+    fn mount_at(&mut self, part: Part, path: &str) {
+        self.mounts.paths.insert(part.name().into(), path.into());
+    }
+
+    /// Mounts the part at this path, unless what is written there lasts already or nothing can be
+    /// written there.
     async fn keep(&mut self, part: Part, path: &str) -> anyhow::Result<()> {
         let lies_in = |folder: &str| Path::new(path).starts_with(folder);
         let is_covered = self.mounts.paths.values().any(|folder| lies_in(folder))
@@ -173,17 +164,19 @@ impl Plan<'_> {
             !path.contains(':'),
             "{path} cannot be kept, since it has a colon; work in another folder"
         );
-        self.mounts.paths.insert(part.name().into(), path.into());
+        self.mount_at(part, path);
         if self.folder.part(part).exists() {
             return Ok(());
         }
         let staging = self.folder.stage(part).await?;
         if is_from_image {
-            self.copy_from_image(path, &staging)
+            self.image_files
+                .copy_folder(path, &staging)
                 .await
                 .with_context(|| format!("cannot copy {path} from its image"))?;
         }
-        // The pod's user may be the image's, and so unknown. The folder above keeps the node's users out.
+        // The pod's user may be the image's, and so unknown. The folder above keeps the node's
+        // users out.
         fs::set_permissions(&staging, PermissionsExt::from_mode(0o777))?;
         if nix::unistd::geteuid().is_root() {
             chown(&staging, self.pod.launch.user().uid, self.pod.launch.user().gid)?;
@@ -191,94 +184,30 @@ impl Plan<'_> {
         Ok(fs::rename(staging, self.folder.part(part))?)
     }
 
-    /// The engine's command that writes this path of the image to its output, as a tar archive.
-    async fn export(&mut self, path: &str) -> anyhow::Result<tokio::process::Command> {
-        let name = self.pod.launch.name();
-        if !self.has_container {
-            self.pod.update(|state| state.may_have_container = true)?;
-            let name_flag = format!("--name={name}");
-            self.engine
-                .ask(&[
-                    "create",
-                    &name_flag,
-                    "--network=none",
-                    "--entrypoint=/none",
-                    "--",
-                    self.image_id,
-                ])
-                .await?;
-            self.has_container = true;
+    /// Chooses the home for a pod's first attempt. A workspace gets the one that the engine would
+    /// give its user, and any other pod gets [`HOME`].
+    async fn choose_home(&mut self, image: &Image) -> anyhow::Result<String> {
+        let files = self.pod.launch.assignment.files.as_ref();
+        let is_workspace = files.is_some_and(|files| files.kind() == WorkloadKind::Workspace);
+        if !is_workspace || self.spec.create_home_dir() {
+            return Ok(HOME.into());
         }
-        let mut command = self.engine.command(&["cp", "--", &format!("{name}:{path}"), "-"]);
-        command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        Ok(command)
+        let home = self.home_from_engine(image).await?.map(|home| normalise(&home));
+        Ok(home.filter(|home| home != "/").unwrap_or_else(|| HOME.into()))
     }
 
-    /// An image that has nothing at the path leaves the folder empty.
-    async fn copy_from_image(&mut self, path: &str, folder: &Path) -> anyhow::Result<()> {
-        let mut exporter = self.export(&format!("{path}/.")).await?.spawn()?;
-        let archive = exporter.stdout.take().context("the engine has no output")?;
-        let receiver = Job::new(folder, Task::Receive).spawn(archive.try_into()?)?;
-        let (exported, received) =
-            tokio::join!(exporter.wait_with_output(), worker::finish(receiver));
-        received?;
-        let exported = exported?;
-        let complaint = String::from_utf8_lossy(&exported.stderr).to_lowercase();
-        let is_absent = complaint.contains(&path.to_lowercase())
-            && ["no such", "could not find", "could not be found"]
-                .iter()
-                .any(|words| complaint.contains(words));
-        if !exported.status.success() && !is_absent {
-            bail!("{}", complaint.trim());
+    async fn home_from_engine(&mut self, image: &Image) -> anyhow::Result<Option<String>> {
+        if let Some(home) = environment::of(self.pod)?.get("HOME") {
+            return Ok(Some(String::from_utf8_lossy(home).into_owned()));
         }
-        Ok(())
-    }
-
-    /// Where the engine would put the home of the pod's user.
-    async fn home_in_image(&mut self, image: &Value) -> anyhow::Result<Option<String>> {
-        let mut of_image =
-            image["Config"]["Env"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let mut home = match environment::of(self.pod)?.get("HOME") {
-            Some(home) => Some(String::from_utf8_lossy(home).into_owned()),
-            None => of_image.find_map(|variable| variable.strip_prefix("HOME=")).map(str::to_owned),
+        if let Some(home) = image.variable("HOME") {
+            return Ok(Some(home.to_owned()));
+        }
+        let user = match self.pod.launch.user().uid {
+            Some(uid) => uid.to_string(),
+            None if image.user().is_empty() => "0".to_owned(),
+            None => image.user().to_owned(),
         };
-        if home.is_none() {
-            let user_of_image =
-                image["Config"]["User"].as_str().and_then(|user| user.split(':').next());
-            let user = match self.pod.launch.user().uid {
-                Some(uid) => uid.to_string(),
-                None => user_of_image.filter(|user| !user.is_empty()).unwrap_or("0").to_owned(),
-            };
-            home = home_in_passwd(&self.read_passwd().await?, &user);
-        }
-        Ok(home.map(|home| normalise(&home)).filter(|home| home != "/"))
+        self.image_files.home_of(&user).await
     }
-
-    /// Empty if the image has none.
-    async fn read_passwd(&mut self) -> anyhow::Result<String> {
-        use tokio::io::AsyncReadExt;
-        /// Far more than any real list of users. The image's maker chooses its size.
-        const MAX_BYTES: u64 = 1 << 20;
-        let mut exporter = self.export("/etc/passwd").await?.spawn()?;
-        let mut bytes = Vec::new();
-        exporter
-            .stdout
-            .take()
-            .context("the engine has no output")?
-            .take(MAX_BYTES)
-            .read_to_end(&mut bytes)
-            .await?;
-        exporter.wait().await?;
-        let mut archive = tar::Archive::new(bytes.as_slice());
-        let file = archive.entries()?.flatten().next();
-        Ok(file.and_then(|file| std::io::read_to_string(file).ok()).unwrap_or_default())
-    }
-}
-
-/// `user` is a name or a UID.
-fn home_in_passwd(passwd: &str, user: &str) -> Option<String> {
-    passwd.lines().find_map(|line| match line.split(':').collect::<Vec<_>>().as_slice() {
-        [name, _, uid, _, _, home, ..] if *name == user || *uid == user => Some((*home).to_owned()),
-        _ => None,
-    })
 }

@@ -1,16 +1,23 @@
-//! A pod as a container: pull, create, start, stop and remove.
+//! Running a pod as a container, by way of the command line of Docker or podman.
+//!
+//! The shim pulls the image, prepares the mounts, and creates and starts the container. The
+//! container's first program is the starter, which waits for its variables. The shim uses that
+//! pause to attach networks and load the firewall, so the pod's own program never runs without
+//! them. The shim then waits for the container to end. [`remove`] is part of releasing the run.
 
 mod arguments;
 mod image;
 mod image_access;
+mod image_files;
 mod kept;
 mod networking;
-mod program;
 
-use std::{io::PipeWriter, path::PathBuf, pin::pin, sync::Arc, time::Duration};
+use std::{io::PipeWriter, os::fd::OwnedFd, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
-use allot_bus_schemas::{PodEnd, codes};
+use allot_bus_schemas::codes;
 use anyhow::{bail, ensure};
+pub use image::Image;
+use kept::Kept;
 use nix::unistd::Pid;
 use serde_json::Value;
 use tokio::{
@@ -20,205 +27,266 @@ use tokio::{
 };
 
 use super::{
-    console::Ends,
+    console::MainConsole,
     environment,
-    exec_socket::{self, Inside},
+    exec_socket::{self, Container, RunningPod},
     folder::Exit,
     hook,
     launch::Launch,
     readiness,
-    shim::{Ending, Pod},
-    starter::{self, Feed},
+    shim::{Pod, Termination},
+    starter::{self, VariablePipe},
     storage,
 };
 use crate::machine::engine::Engine;
 
-const POLL_START: Duration = Duration::from_millis(50);
-const TRY_AGAIN: Duration = Duration::from_secs(1);
+const START_POLL_INTERVAL: Duration = Duration::from_millis(50);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// For how many tries a silent engine is waited for, where there is another way to be sure that the container is dead.
-const TRIES: u32 = 60;
+/// How often a failing engine is asked before the shim gives up on it, which takes a minute or
+/// more. The shim gives up only where there is another way to be sure that the container is dead.
+const MAX_ENGINE_FAILURES: u32 = 60;
+
+/// Everything that a container mounts.
+struct Mounts {
+    kept: Kept,
+    /// The mount point on the node for each of the spec's mounts, in the same order.
+    sources: Vec<PathBuf>,
+}
+
+struct Started {
+    id: String,
+    /// The engine's process that relays the container's streams.
+    relay: Child,
+}
 
 pub async fn run(
     pod: &Arc<Pod>,
     engine: &Engine,
-    sink: &PipeWriter,
-    mut stops: unix::Signal,
+    output_pipe: &PipeWriter,
+    mut stop_signals: unix::Signal,
 ) -> anyhow::Result<Exit> {
-    // Podman's monitor leaves its sign of a kill for memory in the working directory.
+    // Podman's monitor reports a kill for lack of memory by a file `oom` in the working directory.
     std::env::set_current_dir(pod.folder.path())?;
-    let prepare = async {
-        let image = image::fetch(pod, engine).await.map_err(|error| Exit::not_started(&error))?;
-        let mounts = async {
-            let kept = kept::prepare(pod, engine, &image).await?;
-            let sources = storage::prepare(pod, sink, kept.scratch_mount.as_deref()).await?;
-            anyhow::Ok((kept, sources))
-        };
-        let mounts = mounts.await;
-        Ok::<_, Exit>((image, mounts))
-    };
-    let (image, mounts) = tokio::select! {
-        prepared = prepare => match prepared {
-            Ok(prepared) => prepared,
-            Err(exit) => return Ok(Exit { end: PodEnd { code: codes::IMAGE_PULL.into(), ..exit.end }, ..exit }),
-        },
-        _ = stops.recv() => return Ok(Exit::interrupted(false)),
-    };
-    let (kept, sources) = mounts?;
-    let (attached, container) = start(pod, engine, &image, &kept, &sources, sink).await?;
 
-    let mut ended = pin!(outlive(engine, &container, attached));
-    let (state, stopped) = tokio::select! {
-        biased;
-        state = &mut ended => (state, false),
-        _ = stops.recv() => {
-            // It fails if the container has just ended by itself.
-            let stopped = engine.ask(&["kill", "--signal=TERM", &container]).await.is_ok();
-            let mut patience = pod.grace();
-            loop {
-                if let Ok(state) = timeout(patience, &mut ended).await {
-                    break (state, stopped);
-                }
-                engine.ask(&["kill", "--signal=KILL", &container]).await.ok();
-                patience = TRY_AGAIN;
-            }
+    // Pulling and mounting can take long, so a stop cancels them.
+    let pulled = tokio::select! {
+        pulled = image::fetch(pod, engine) => pulled,
+        _ = stop_signals.recv() => return Ok(Exit::interrupted(false)),
+    };
+    let image = match pulled {
+        Ok(image) => image,
+        Err(error) => {
+            let mut exit = Exit::not_started(&error);
+            exit.end.code = codes::IMAGE_PULL.into();
+            return Ok(exit);
         }
     };
-    let Some(exit_code) = state["ExitCode"].as_i64().and_then(|code| i32::try_from(code).ok())
-    else {
-        return Ok(Exit::interrupted(true));
+    let mounts = tokio::select! {
+        mounts = prepare_mounts(pod, engine, &image, output_pipe) => mounts?,
+        _ = stop_signals.recv() => return Ok(Exit::interrupted(false)),
     };
-    // Under cgroup v1 podman's own flag stays false.
-    let out_of_memory = state["OOMKilled"] == true
-        || pod.folder.path().join("oom").exists()
-        || pod.launch.cgroup.as_ref().is_some_and(|cgroup| cgroup.ran_out_of_memory());
-    Ok(Ending { exit_code, message: String::new(), stopped, out_of_memory }.into_exit(&pod.launch))
+
+    let container = start(pod, engine, &image, &mounts, output_pipe).await?;
+    Ok(supervise(pod, engine, container, stop_signals).await)
 }
 
-/// Returns the engine's process that carries its output, and its id.
+async fn prepare_mounts(
+    pod: &Arc<Pod>,
+    engine: &Engine,
+    image: &Image,
+    output_pipe: &PipeWriter,
+) -> anyhow::Result<Mounts> {
+    let kept = kept::prepare(pod, engine, image).await?;
+    let sources = storage::prepare(pod, output_pipe, kept.scratch_mount.as_deref()).await?;
+    Ok(Mounts { kept, sources })
+}
+
 async fn start(
     pod: &Arc<Pod>,
     engine: &Engine,
-    image: &Value,
-    kept: &kept::Kept,
-    sources: &[PathBuf],
-    sink: &PipeWriter,
-) -> anyhow::Result<(Child, String)> {
+    image: &Image,
+    mounts: &Mounts,
+    output_pipe: &PipeWriter,
+) -> anyhow::Result<Started> {
     let launch = &pod.launch;
-    let user_of_image =
-        image["Config"]["User"].as_str().unwrap_or_default().split(':').next().unwrap_or_default();
+    let has_other_uid =
+        launch.user().uid.is_some() || image.user().parse::<u32>().is_ok_and(|uid| uid > 0);
     ensure!(
-        !launch.security().run_as_non_root()
-            || launch.user().uid.is_some()
-            || user_of_image.parse::<u32>().is_ok_and(|uid| uid > 0),
+        has_other_uid || !launch.security().run_as_non_root(),
         "it must not run as root, and its image names no other UID; give runAsUid"
     );
+
     pod.update(|state| state.may_have_container = true)?;
-    let (mut variables, folder) = (environment::of(pod)?, starter::install(pod)?);
-    let mut feed = Feed::new(pod)?;
-    let container =
-        engine.ask(&arguments::create(pod, engine, image, kept, sources, &folder, &feed)?).await?;
-    pod.note(|state| state.container.clone_from(&container));
-    let spec = launch.spec();
-    let ((input, theirs), has_input) = (Ends::of_pod(&spec, sink)?, spec.stdin() || spec.tty());
-    let mut command = engine.command(&["start", "--attach"]);
-    if has_input {
-        command.args(["--interactive", engine.no_detach_keys()]).stdin(theirs.input);
-    }
-    let mut attached =
-        command.arg(&container).stdout(theirs.output).stderr(theirs.errors).spawn()?;
-    drop(command);
-    let seen = loop {
-        let gave_up = attached.try_wait()?.is_some();
-        let seen = engine.inspect("container", &container).await?;
-        if ["running", "stopped", "exited"].iter().any(|status| seen["State"]["Status"] == *status)
-        {
-            break seen;
-        } else if gave_up {
-            bail!(
-                "{}",
-                seen["State"]["Error"]
-                    .as_str()
-                    .filter(|error| !error.is_empty())
-                    .unwrap_or("the engine cannot start it")
-            );
-        }
-        sleep(POLL_START).await;
-    };
-    // The starter holds its program back until it has its variables, so that starts with all its networks and its
-    // firewall.
-    let ports = networking::published_ports(launch, &seen);
-    let listeners = networking::set_up(pod, &seen, &ports).await?.map(Arc::new);
-    hook::try_in_container(pod, engine, &container, image).await;
+    let mut variables = environment::of(pod)?;
+    let starter_folder = starter::install(pod)?;
+    let mut pipe = VariablePipe::new(pod)?;
+    let create = arguments::create(pod, engine, image, mounts, &starter_folder, &pipe)?;
+    let id = engine.ask(&create).await?;
+    pod.update_best_effort(|state| state.container.clone_from(&id));
+    let (mut relay, stdin) = start_attached(launch, engine, &id, output_pipe)?;
+    let description = wait_until_started(engine, &id, &mut relay).await?;
+
+    // Until the starter gets its variables, it holds the pod's program back.
+    let ports = networking::published_ports(launch, &description);
+    let listeners = networking::set_up(pod, &description, &ports).await?.map(Arc::new);
+    hook::try_in_container(pod, engine, &id, image).await;
     hook::preload(pod, &mut variables);
     tokio::spawn(async move {
-        feed.send(&variables).await;
-        // What is in the pipe would be lost if that were closed before the starter has opened it.
+        pipe.send(&variables).await;
+        // What is in the pipe would be lost if the pipe were closed before the starter opens it.
         std::future::pending::<()>().await
     });
+
     if let Some(listeners) = &listeners {
-        let inside = Inside {
+        let running = RunningPod {
             listeners: listeners.clone(),
-            container: Some((container.clone(), kept.working_dir.clone())),
-            input: has_input.then_some(input).into(),
-            engine: attached.id().map(|id| Pid::from_raw(id.cast_signed())),
+            container: Some(Container {
+                id: id.clone(),
+                working_dir: mounts.kept.working_dir.clone(),
+            }),
+            stdin: stdin.into(),
+            engine: relay.id().map(|pid| Pid::from_raw(pid.cast_signed())),
         };
-        exec_socket::listen(pod, inside).ok();
+        // The pod runs all the same without an exec socket.
+        exec_socket::listen(pod, running).ok();
     }
-    pod.note(|state| {
-        state.container_layer =
-            seen["GraphDriver"]["Data"]["UpperDir"].as_str().unwrap_or_default().to_owned();
-        state.container_pid =
-            seen["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok()).unwrap_or(0);
+    let layer = description["GraphDriver"]["Data"]["UpperDir"].as_str();
+    let pid = description["State"]["Pid"].as_i64().and_then(|pid| pid.try_into().ok());
+    pod.update_best_effort(|state| {
+        state.container_layer = layer.unwrap_or_default().to_owned();
+        state.container_pid = pid.unwrap_or(0);
         state.started = true;
         state.status.ports = ports;
     });
     if let Some(listeners) = listeners {
-        readiness::probe(pod, listeners);
+        readiness::start(pod, listeners);
     }
-    Ok((attached, container))
+    Ok(Started { id, relay })
 }
 
-/// Returns its last state, or null if the engine has lost it. The engine's process may end first, as when it restarts.
-async fn outlive(engine: &Engine, container: &str, mut attached: Child) -> Value {
-    attached.wait().await.ok();
-    let mut tries = 0;
-    while tries < TRIES {
-        match engine.inspect("container", container).await {
-            Ok(mut seen) if seen["State"]["Running"] != true => return seen["State"].take(),
-            Ok(_) => drop(engine.command(&["wait", container]).output().await),
-            Err(_) if is_gone(engine, &format!("id={container}")).await => break,
-            Err(_) => tries += 1,
+/// Starts a container that has been created. Returns the engine's process that relays its streams,
+/// and the shim's end of its standard input if the spec keeps that open.
+fn start_attached(
+    launch: &Launch,
+    engine: &Engine,
+    id: &str,
+    output_pipe: &PipeWriter,
+) -> anyhow::Result<(Child, Option<OwnedFd>)> {
+    let spec = launch.spec();
+    let MainConsole { stdin, program } = MainConsole::open(&spec, output_pipe)?;
+    let has_input = spec.stdin() || spec.tty();
+    let mut command = engine.command(&["start", "--attach"]);
+    if has_input {
+        command.args(["--interactive", engine.no_detach_keys()]).stdin(program.stdin);
+    }
+    let relay = command.arg(id).stdout(program.stdout).stderr(program.stderr).spawn()?;
+    Ok((relay, if has_input { Some(stdin) } else { None }))
+}
+
+/// Returns the engine's description of the container, once that runs or has already ended.
+async fn wait_until_started(engine: &Engine, id: &str, relay: &mut Child) -> anyhow::Result<Value> {
+    loop {
+        // The relay is checked first, or a container that starts and ends between the two checks
+        // would be taken for one that never started.
+        let relay_has_ended = relay.try_wait()?.is_some();
+        let description = engine.inspect("container", id).await?;
+        let state = &description["State"];
+        if matches!(state["Status"].as_str(), Some("running" | "stopped" | "exited")) {
+            return Ok(description);
         }
-        sleep(TRY_AGAIN).await;
+        if relay_has_ended {
+            let error = state["Error"].as_str().filter(|error| !error.is_empty());
+            bail!("{}", error.unwrap_or("the engine cannot start it"));
+        }
+        sleep(START_POLL_INTERVAL).await;
+    }
+}
+
+/// Waits for the container to end, and stops it on request.
+async fn supervise(
+    pod: &Pod,
+    engine: &Engine,
+    Started { id, relay }: Started,
+    mut stop_signals: unix::Signal,
+) -> Exit {
+    let mut ended = pin!(wait_until_ended(engine, &id, relay));
+    let mut stopped = false;
+    let state = tokio::select! {
+        biased;
+        state = &mut ended => state,
+        _ = stop_signals.recv() => {
+            // The kill fails if the container has just ended by itself.
+            stopped = engine.ask(&["kill", "--signal=TERM", &id]).await.is_ok();
+            let mut time_left = pod.grace_period();
+            loop {
+                if let Ok(state) = timeout(time_left, &mut ended).await {
+                    break state;
+                }
+                engine.ask(&["kill", "--signal=KILL", &id]).await.ok();
+                time_left = RETRY_INTERVAL;
+            }
+        }
+    };
+    let exit_code = state["ExitCode"].as_i64().and_then(|code| i32::try_from(code).ok());
+    let Some(exit_code) = exit_code else { return Exit::interrupted(true) };
+    // Under cgroup v1, podman's own flag stays false.
+    let out_of_memory = state["OOMKilled"] == true
+        || pod.folder.path().join("oom").exists()
+        || pod.launch.cgroup.as_ref().is_some_and(|cgroup| cgroup.ran_out_of_memory());
+    Termination { exit_code, message: String::new(), stopped, out_of_memory }.into_exit(&pod.launch)
+}
+
+/// Returns the container's last state, or null if the engine has lost it.
+///
+/// The relay may end before the container does, for example when the engine restarts.
+async fn wait_until_ended(engine: &Engine, id: &str, mut relay: Child) -> Value {
+    relay.wait().await.ok();
+    let mut failures = 0;
+    while failures < MAX_ENGINE_FAILURES {
+        match engine.inspect("container", id).await {
+            Ok(mut description) if description["State"]["Running"] != true => {
+                return description["State"].take();
+            }
+            Ok(_) => {
+                engine.command(&["wait", id]).output().await.ok();
+            }
+            Err(_) if is_gone(engine, &format!("id={id}")).await => break,
+            Err(_) => failures += 1,
+        }
+        sleep(RETRY_INTERVAL).await;
     }
     Value::Null
 }
 
+/// Returns whether the engine answers, and has no container that matches the filter.
 async fn is_gone(engine: &Engine, filter: &str) -> bool {
-    engine
-        .ask(&["ps", "--all", "--quiet", "--filter", filter])
-        .await
-        .is_ok_and(|found| found.is_empty())
+    let matching = engine.ask(&["ps", "--all", "--quiet", "--filter", filter]).await;
+    matching.is_ok_and(|ids| ids.is_empty())
 }
 
-/// Without a cgroup of the agent's, only the engine can say that the container is dead, so this waits until it does.
+/// Kills and removes a run's container.
+///
+/// If the run has no cgroup of the agent's, only the engine can say that the container is dead.
+/// This then waits until it does, however long that takes.
 pub async fn remove(launch: &Launch, engine: &Engine) -> anyhow::Result<()> {
     let name = launch.name();
-    let words: Vec<_> = ["rm", "--force", "--volumes"]
-        .into_iter()
-        .chain((!engine.docker).then_some("--time=0"))
-        .chain([name.as_str()])
-        .collect();
-    let mut tries = 0;
+    let mut command = vec!["rm", "--force", "--volumes"];
+    if !engine.docker {
+        command.push("--time=0");
+    }
+    command.push(&name);
+
+    let mut failures = 0;
     loop {
-        let Err(error) = engine.ask(&words).await else { return Ok(()) };
-        tries += 1;
+        let Err(error) = engine.ask(&command).await else { return Ok(()) };
         if is_gone(engine, &format!("name={name}")).await {
             return Ok(());
-        } else if tries >= TRIES && launch.cgroup.is_some() {
+        }
+        failures += 1;
+        if failures >= MAX_ENGINE_FAILURES && launch.cgroup.is_some() {
             return Err(error.context("cannot remove its container"));
         }
-        sleep(TRY_AGAIN).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }

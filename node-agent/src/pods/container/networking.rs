@@ -19,7 +19,7 @@ use crate::pods::{
     shim::Pod,
 };
 
-/// The spec's ports, each with the node's port that the engine has published it on.
+/// Returns the spec's ports, each with the node's port on which the engine has published it.
 pub fn published_ports(launch: &Launch, container: &Value) -> Vec<Port> {
     let published = |port: &Port| {
         let binding = &container["NetworkSettings"]["Ports"][format!("{}/tcp", port.container)][0];
@@ -52,17 +52,18 @@ pub async fn set_up(
     }
     network::attach(&pod.folder, launch, Some(namespaces.join("net"))).await?;
     firewall::inside::install(pod).await?;
-    let private =
-        |port: &Port| PrivatePort { on_node: port.external(), in_container: port.container };
-    let private: Vec<_> = ports.iter().filter(|port| !port.is_public()).map(private).collect();
+    let private: Vec<_> = ports
+        .iter()
+        .filter(|port| !port.is_public())
+        .map(|port| PrivatePort { on_node: port.external(), in_container: port.container })
+        .collect();
     firewall::on_node::guard_private_ports(launch, &private, &addresses_of(container)).await?;
     Ok(Some(Listeners::InNamespace(File::open(namespaces.join("net"))?)))
 }
 
 fn addresses_of(container: &Value) -> Vec<Ipv4Addr> {
-    let networks = container["NetworkSettings"]["Networks"]
-        .as_object()
-        .into_iter()
-        .flat_map(|networks| networks.values());
-    networks.filter_map(|network| network["IPAddress"].as_str()?.parse().ok()).collect()
+    let Some(networks) = container["NetworkSettings"]["Networks"].as_object() else {
+        return Vec::new();
+    };
+    networks.values().filter_map(|network| network["IPAddress"].as_str()?.parse().ok()).collect()
 }

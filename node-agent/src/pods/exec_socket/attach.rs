@@ -1,70 +1,93 @@
-//! A visitor at the pod's own program. Leaving ends nothing: its input stays open for the next.
+//! A session that is attached to the pod's main program.
 //!
-//! Only the submitter, who is there from the start, ends that input when their own ends.
+//! Detaching ends nothing, and the program's input stays open for the next client. The exception is
+//! the submitter, who is attached from the start: without a terminal, the end of their input is the
+//! end of the program's.
 
-use std::{fs::File, io::Write, os::fd::OwnedFd, time::Duration};
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::fd::OwnedFd,
+    time::Duration,
+};
 
 use allot_bus_schemas::{Chunk, Open};
 use allot_client::tunnel::{read_message, write_message};
-use tokio::{net::UnixStream, task::spawn_blocking, time::sleep};
-
-use super::Inside;
-use crate::{
-    lock,
-    pods::{console::resize, output, shim::Pod},
+use tokio::{
+    net::{
+        UnixStream,
+        unix::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    task::spawn_blocking,
+    time::sleep,
 };
 
-const POLL: Duration = Duration::from_millis(10);
+use super::RunningPod;
+use crate::{
+    lock,
+    pods::{console::resize, folder::Folder, output, shim::Pod},
+};
 
-pub async fn run(pod: &Pod, inside: &Inside, open: &Open, visitor: UnixStream) {
-    let ((mut from, mut to), _stay) = (visitor.into_split(), pod.sessions.subscribe());
-    let input = async {
-        let mut chunk = Chunk { resized: open.terminal.clone(), ..Chunk::default() };
-        loop {
-            let (has_ended, own) = (
-                chunk.input_ended && open.from_start && open.terminal.is_none(),
-                lock(&inside.input).as_ref().map(OwnedFd::try_clone),
-            );
-            if let Some(input) = own.transpose().ok()? {
-                chunk.resized.iter().for_each(|size| resize(&input, size, inside.engine));
-                spawn_blocking(move || File::from(input).write_all(&chunk.data)).await.ok();
+/// How often the stored output is checked for more. It is short because a user who types waits this
+/// long for the echo.
+const OUTPUT_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Returns when the client has gone, or the pod has ended and all its output is sent.
+pub async fn run(pod: &Pod, running: &RunningPod, open: &Open, client: UnixStream) {
+    let (from_client, to_client) = client.into_split();
+    tokio::select! {
+        _ = relay_input(running, open, from_client) => {}
+        _ = relay_output(&pod.folder, open, to_client) => {}
+    }
+}
+
+async fn relay_input(
+    running: &RunningPod,
+    open: &Open,
+    mut client: OwnedReadHalf,
+) -> io::Result<()> {
+    let may_close_stdin = open.from_start && open.terminal.is_none();
+    // The first chunk only gives the terminal the client's size.
+    let mut chunk = Chunk { resized: open.terminal.clone(), ..Chunk::default() };
+    loop {
+        let closes_stdin = may_close_stdin && chunk.input_ended;
+        let stdin = lock(&running.stdin).as_ref().map(OwnedFd::try_clone).transpose()?;
+        if let Some(stdin) = stdin {
+            if let Some(size) = &chunk.resized {
+                resize(&stdin, size, running.engine);
             }
-            lock(&inside.input).take_if(|_| has_ended);
-            chunk = read_message(&mut from).await.ok()??;
+            // The write fails if the program has closed its input, and the output goes on
+            // regardless.
+            spawn_blocking(move || File::from(stdin).write_all(&chunk.data)).await.ok();
         }
-    };
-    let output = async {
-        let path = pod.folder.path();
-        let mut offset = if open.from_start { 0 } else { output::start_of_tail(path, 1).ok()? };
-        loop {
-            // Before the output, or its last bytes could be missed.
-            let exit = pod.folder.exit();
-            let (start, data) = output::read(path, offset).ok()?;
-            if start > offset {
-                let errors =
-                    format!("allot: {} bytes of output are no longer kept\r\n", start - offset)
-                        .into_bytes();
-                write_message(&mut to, &Chunk { errors, ..Chunk::default() }).await.ok()?;
-            }
-            offset = start + data.len() as u64;
-            match exit {
-                _ if !data.is_empty() => {
-                    write_message(&mut to, &Chunk { data, ..Chunk::default() }).await.ok()?
-                }
-                Some(exit) => {
-                    return write_message(
-                        &mut to,
-                        &Chunk { exit_code: exit.end.exit_code.or(Some(1)), ..Chunk::default() },
-                    )
-                    .await
-                    .ok();
-                }
-                None => sleep(POLL).await,
-            }
+        if closes_stdin {
+            *lock(&running.stdin) = None;
         }
-    };
-    let _: Option<()> = tokio::select! {
-        ended = input => ended,
-        ended = output => ended,
-    };
+        let Some(next) = read_message(&mut client).await? else { return Ok(()) };
+        chunk = next;
+    }
+}
+
+async fn relay_output(folder: &Folder, open: &Open, mut client: OwnedWriteHalf) -> io::Result<()> {
+    let mut offset = if open.from_start { 0 } else { output::start_of_tail(folder.path(), 1)? };
+    loop {
+        // The exit is read before the output, or the last bytes could be missed.
+        let exit = folder.exit();
+        let (start, data) = output::read(folder.path(), offset)?;
+        if start > offset {
+            let notice =
+                format!("allot: {} bytes of output are no longer kept\r\n", start - offset);
+            let chunk = Chunk { errors: notice.into_bytes(), ..Chunk::default() };
+            write_message(&mut client, &chunk).await?;
+        }
+        offset = start + data.len() as u64;
+        if !data.is_empty() {
+            write_message(&mut client, &Chunk { data, ..Chunk::default() }).await?;
+        } else if let Some(exit) = exit {
+            let exit_code = Some(exit.end.exit_code.unwrap_or(1));
+            return write_message(&mut client, &Chunk { exit_code, ..Chunk::default() }).await;
+        } else {
+            sleep(OUTPUT_POLL_INTERVAL).await;
+        }
+    }
 }

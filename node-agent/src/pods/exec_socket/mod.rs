@@ -1,4 +1,9 @@
-//! The shim's socket, by which the agent passes on the streams of tunnels. It carries them as they are in the tunnel.
+//! The shim's exec socket, through which the agent passes the streams of tunnels into a pod.
+//!
+//! Each connection is one session, and carries the tunnel's messages unchanged. It starts with an
+//! [`Open`], which asks to forward a port, to [`attach`] to the main program, or to [`exec`]
+//! another program. The shim answers with a [`TunnelReply`]. The agent has already checked what the
+//! client may do, so the shim checks only that the peer is of its own user.
 
 mod attach;
 mod exec;
@@ -8,106 +13,137 @@ use std::{
     io,
     os::{fd::OwnedFd, unix::fs::PermissionsExt},
     path::PathBuf,
-    sync::Arc,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
 use allot_bus_schemas::{Open, Refusal, TunnelReply};
 use allot_client::tunnel::{read_message, splice, write_message};
-use anyhow::Context;
-use nix::unistd::Pid;
-use tokio::net::{UnixListener, UnixStream};
+
+use nix::unistd::{Pid, geteuid};
+use tokio::{
+    net::{TcpStream, UnixListener, UnixStream},
+    task::spawn_blocking,
+    time::sleep,
+};
 
 use super::{folder::Folder, listeners::Listeners, mounts::path_of, shim::Pod};
 
-const SOCKET: &str = "door";
+/// The socket's name in the run's folder. An agent also connects to the shims of other versions, so
+/// it must not change.
+const SOCKET_FILE: &str = "door";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// What is known of a pod once its program runs.
-pub struct Inside {
+/// What sessions need to know about a pod whose program is running.
+pub struct RunningPod {
     pub listeners: Arc<Listeners>,
-    /// The id of its container, and its working directory there.
-    pub container: Option<(String, String)>,
-    /// If its spec keeps that open.
-    pub input: std::sync::Mutex<Option<OwnedFd>>,
-    /// The engine's process that carries it.
+    pub container: Option<Container>,
+    /// The main program's standard input, if its spec keeps that open.
+    pub stdin: Mutex<Option<OwnedFd>>,
+    /// The container engine's process that relays the main program's streams.
     pub engine: Option<Pid>,
 }
 
-/// By way of the open folder, since a socket's path can have only 107 bytes.
-fn address(folder: &Folder) -> io::Result<(File, PathBuf)> {
-    let open = File::open(folder.path())?;
-    let path = path_of(&open).join(SOCKET);
-    Ok((open, path))
+pub struct Container {
+    pub id: String,
+    pub working_dir: String,
 }
 
+/// A socket's path can have only 107 bytes, so this one goes by way of the open folder.
+fn socket_path(open_folder: &File) -> PathBuf {
+    path_of(open_folder).join(SOCKET_FILE)
+}
+
+/// Connects the agent to a run's shim.
 pub async fn connect(folder: &Folder) -> io::Result<UnixStream> {
-    let (_open, path) = address(folder)?;
-    UnixStream::connect(path).await
+    let open_folder = File::open(folder.path())?;
+    UnixStream::connect(socket_path(&open_folder)).await
 }
 
-/// For as long as the shim lives.
-pub fn listen(pod: &Arc<Pod>, inside: Inside) -> io::Result<()> {
-    let (_open, path) = address(&pod.folder)?;
-    let (listener, pod, inside) = (UnixListener::bind(&path)?, pod.clone(), Arc::new(inside));
+/// Serves the socket in the background, for as long as the shim lives.
+pub fn listen(pod: &Arc<Pod>, running: RunningPod) -> io::Result<()> {
+    let open_folder = File::open(pod.folder.path())?;
+    let path = socket_path(&open_folder);
+    let listener = UnixListener::bind(&path)?;
     fs::set_permissions(path, PermissionsExt::from_mode(0o600))?;
-    tokio::spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((visitor, _))
-                    if visitor
-                        .peer_cred()
-                        .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw()) =>
-                {
-                    tokio::spawn(admit(pod.clone(), inside.clone(), visitor));
-                }
-                Ok(_) => {}
-                // It is out of files for now.
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    });
+    tokio::spawn(accept_forever(listener, pod.clone(), Arc::new(running)));
     Ok(())
 }
 
-async fn admit(pod: Arc<Pod>, inside: Arc<Inside>, mut visitor: UnixStream) -> io::Result<()> {
-    let open: Open = read_message(&mut visitor).await?.unwrap_or_default();
-    if open.port != 0 {
-        let dialled = dial(&inside, pod.ports.actual(open.port)).await;
-        let dialled =
-            dialled.with_context(|| format!("port {} of the pod cannot be reached", open.port));
-        if let Some(server) =
-            answer(&mut visitor, dialled, "check that its program listens there, on loopback too")
-                .await?
-        {
-            let _stay = pod.sessions.subscribe();
-            splice(visitor, server).await;
+async fn accept_forever(listener: UnixListener, pod: Arc<Pod>, running: Arc<RunningPod>) {
+    loop {
+        let Ok((client, _)) = listener.accept().await else {
+            // The shim is out of file descriptors for now.
+            sleep(ACCEPT_RETRY_INTERVAL).await;
+            continue;
+        };
+        if client.peer_cred().is_ok_and(|peer| peer.uid() == geteuid().as_raw()) {
+            tokio::spawn(serve_session(pod.clone(), running.clone(), client));
         }
-    } else if open.attach {
-        answer(&mut visitor, Ok(()), "").await?;
-        attach::run(&pod, &inside, &open, visitor).await;
-    } else if let Some(guest) =
-        answer(&mut visitor, exec::start(&pod, &inside, &open), "try again").await?
-    {
-        guest.run(&pod, visitor).await;
     }
-    Ok(())
 }
 
-async fn answer<T>(
-    visitor: &mut UnixStream,
-    outcome: anyhow::Result<T>,
-    remedy: &str,
-) -> io::Result<Option<T>> {
-    let refusal =
-        outcome.as_ref().err().map(|error| Refusal::conflict(format!("{error:#}; {remedy}")));
-    write_message(visitor, &TunnelReply { refusal }).await.map(|()| outcome.ok())
+async fn serve_session(
+    pod: Arc<Pod>,
+    running: Arc<RunningPod>,
+    mut client: UnixStream,
+) -> io::Result<()> {
+    let open: Open = read_message(&mut client).await?.unwrap_or_default();
+    // The shim waits a moment for open sessions before it ends.
+    let _session = pod.sessions.subscribe();
+    if open.port != 0 {
+        return forward_port(&pod, &running, open.port, client).await;
+    }
+    if open.attach {
+        accept(&mut client).await?;
+        attach::run(&pod, &running, &open, client).await;
+        return Ok(());
+    }
+    match exec::start(&pod, &running, &open) {
+        Ok(session) => {
+            accept(&mut client).await?;
+            session.run(client).await;
+            Ok(())
+        }
+        Err(error) => refuse(&mut client, format!("{error:#}; try again")).await,
+    }
 }
 
-async fn dial(inside: &Inside, port: u32) -> anyhow::Result<tokio::net::TcpStream> {
-    let listeners = inside.listeners.clone();
-    let server =
-        tokio::task::spawn_blocking(move || listeners.connect(port, CONNECT_TIMEOUT)).await??;
-    server.set_nodelay(true).and_then(|()| server.set_nonblocking(true))?;
-    Ok(tokio::net::TcpStream::from_std(server)?)
+async fn forward_port(
+    pod: &Pod,
+    running: &RunningPod,
+    port: u32,
+    mut client: UnixStream,
+) -> io::Result<()> {
+    match connect_to_port(running, pod.ports.actual(port)).await {
+        Ok(server) => {
+            accept(&mut client).await?;
+            splice(client, server).await;
+            Ok(())
+        }
+        Err(error) => {
+            let message = format!(
+                "port {port} of the pod cannot be reached: {error:#}; \
+                 check that its program listens there, on loopback too"
+            );
+            refuse(&mut client, message).await
+        }
+    }
+}
+
+async fn connect_to_port(running: &RunningPod, port: u32) -> anyhow::Result<TcpStream> {
+    let listeners = running.listeners.clone();
+    let server = spawn_blocking(move || listeners.connect(port, CONNECT_TIMEOUT)).await??;
+    server.set_nodelay(true)?;
+    server.set_nonblocking(true)?;
+    Ok(TcpStream::from_std(server)?)
+}
+
+async fn accept(client: &mut UnixStream) -> io::Result<()> {
+    write_message(client, &TunnelReply { refusal: None }).await
+}
+
+async fn refuse(client: &mut UnixStream, message: String) -> io::Result<()> {
+    write_message(client, &TunnelReply { refusal: Some(Refusal::conflict(message)) }).await
 }

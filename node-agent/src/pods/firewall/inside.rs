@@ -1,8 +1,9 @@
 //! The rules in a pod's own network namespace.
 //!
-//! The pod takes connections only from its gang, from its project's pods on its further networks, and at the ports that it
-//! publishes. It can connect to anything but the cluster's nodes and link-local addresses, where it reaches only DNS,
-//! published ports and what the operator has opened.
+//! The pod takes connections only from its gang, from its project's pods on its further networks,
+//! and at the ports that it publishes. It can connect to anything but the cluster's nodes and
+//! link-local addresses, where it reaches only DNS, published ports and what the operator has
+//! opened.
 
 use std::{collections::BTreeSet, fs::File, net::IpAddr};
 
@@ -15,13 +16,13 @@ use crate::{
     pods::{gang::overlay, launch::Launch, network, ports::PUBLISHED_PORTS, shim::Pod},
 };
 
-/// Call it once the pod has all its networks.
+/// Loads the rules. Call it once the pod has all its networks.
 pub async fn install(pod: &Pod) -> anyhow::Result<()> {
     let launch = &pod.launch;
     let Some(firewall) = launch.firewall.as_ref().filter(|_| !launch.is_on_node_network()) else {
         return Ok(());
     };
-    // The engine may have made its bridge only just now.
+    // The node's addresses are read afresh, since the engine may have only just created its bridge.
     let local: BTreeSet<_> = fabric::local_addresses().map(|(_, address)| address).collect();
     let mut nodes = local.clone();
     nodes.extend(
@@ -29,7 +30,8 @@ pub async fn install(pod: &Pod) -> anyhow::Result<()> {
     );
     let openings: Vec<Opening> =
         firewall.openings.iter().filter_map(|opening| opening.parse().ok()).collect();
-    let script = table(&published(launch, &local), &opened(&openings)) + &add_to("nodes", &nodes);
+    let table = table(&published_port_rules(launch, &local), &opening_rules(&openings));
+    let script = table + &add_to("nodes", &nodes);
     load_inside(launch, script).await.context(NoFirewall)?;
     let interfaces: Vec<_> =
         launch.attachments.iter().map(|attachment| attachment.interface.clone()).collect();
@@ -37,14 +39,15 @@ pub async fn install(pod: &Pod) -> anyhow::Result<()> {
         fabric::routed_addresses(|name| interfaces.iter().any(|other| other == name))
     });
     let addresses = addresses.await?;
-    pod.note(|state| {
+    pod.update_best_effort(|state| {
         state.has_firewall = true;
         state.status.addresses = addresses.iter().map(IpAddr::to_string).collect();
     });
     Ok(())
 }
 
-/// Adds to the nodes' addresses in a running pod's firewall, and replaces those of its peers on its further networks.
+/// Adds to the nodes' addresses in a running pod's firewall, and replaces those of its peers on its
+/// further networks.
 pub async fn update(
     launch: &Launch,
     nodes: &BTreeSet<IpAddr>,
@@ -112,8 +115,9 @@ fn table(published: &str, opened: &str) -> String {
     )
 }
 
-/// A port that is not public is reached by way of the node's loopback address, so its connections come from the node.
-fn published(launch: &Launch, local: &BTreeSet<IpAddr>) -> String {
+/// Returns the input rules for the pod's published ports. A port that is not public is reached by
+/// way of the node's loopback address, so its connections come from the node.
+fn published_port_rules(launch: &Launch, local: &BTreeSet<IpAddr>) -> String {
     let (public, private): (Vec<_>, Vec<_>) =
         launch.spec().ports.into_iter().partition(|port| port.is_public());
     let mut rules = String::new();
@@ -128,26 +132,26 @@ fn published(launch: &Launch, local: &BTreeSet<IpAddr>) -> String {
     rules
 }
 
-fn opened(openings: &[Opening]) -> String {
-    let rule = |opening: &Opening| match opening {
-        Opening::Port(port) => {
-            format!(
-                "ip daddr @nodes_ip tcp dport {port} accept\nip6 daddr @nodes_ip6 tcp dport {port} accept\n"
-            )
+/// Returns the output rules for the services that the operator lets pods reach.
+fn opening_rules(openings: &[Opening]) -> String {
+    let mut rules = String::new();
+    for opening in openings {
+        match opening {
+            Opening::Port(port) => {
+                rules += &format!("ip daddr @nodes_ip tcp dport {port} accept\n");
+                rules += &format!("ip6 daddr @nodes_ip6 tcp dport {port} accept\n");
+            }
+            Opening::Address(address) => {
+                let ip = address.ip();
+                let family = family_of(&ip);
+                rules += &format!("{family} daddr {ip} tcp dport {} accept\n", address.port());
+            }
         }
-        Opening::Address(address) => {
-            format!(
-                "{} daddr {} tcp dport {} accept\n",
-                family_of(&address.ip()),
-                address.ip(),
-                address.port()
-            )
-        }
-    };
-    openings.iter().map(rule).collect()
+    }
+    rules
 }
 
-/// The commands that add addresses to the pair of sets with this name.
+/// Returns the commands that add addresses to the IPv4 and IPv6 sets with this name.
 fn add_to(sets: &str, addresses: &BTreeSet<IpAddr>) -> String {
     let command = |family: &str| {
         let elements = set_of(addresses.iter().filter(|address| family_of(address) == family))?;

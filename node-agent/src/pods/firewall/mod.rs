@@ -1,12 +1,15 @@
 //! Keeping pods away from each other and from the nodes' own services, with nftables.
 //!
-//! A pod that has a network namespace of its own gets its rules [`inside`] that namespace. They work with any engine and
-//! network, no reload of the node's firewall touches them, and they go when the pod goes. The pod cannot change them or
-//! get around them, since that takes `NET_ADMIN` or `NET_RAW`, which are privileges.
+//! A pod that has a network namespace of its own gets its rules [`inside`] that namespace. They
+//! work with any engine and network, no reload of the node's firewall touches them, and they go
+//! when the pod goes. The pod cannot change them or get around them, since that takes `NET_ADMIN`
+//! or `NET_RAW`, which are privileges.
 //!
-//! A pod that shares its node's network gets a table [`on_node`], which tells its connections from others by their UID.
+//! A pod that shares its node's network gets a table [`on_node`], which tells its connections from
+//! others by their UID.
 //!
-//! Either way the rules are in place before the pod's program starts, and a pod whose rules cannot be loaded does not start.
+//! Either way the rules are in place before the pod's program starts, and a pod whose rules cannot
+//! be loaded does not start.
 
 pub mod inside;
 pub mod on_node;
@@ -28,7 +31,7 @@ pub struct Firewall {
     pub openings: Vec<String>,
 }
 
-/// The pod may do better on another node.
+/// This error queues the pod again, since it may do better on another node.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot load its firewall")]
 pub struct NoFirewall;
@@ -36,7 +39,7 @@ pub struct NoFirewall;
 /// A TCP service that the operator lets pods reach.
 #[derive(Clone, Copy)]
 pub enum Opening {
-    /// On every node.
+    /// This port on every node.
     Port(u16),
     Address(SocketAddr),
 }
@@ -60,7 +63,8 @@ impl fmt::Display for Opening {
     }
 }
 
-/// It takes root, the `nft` program, and a kernel that has nftables.
+/// Returns whether pods can have firewalls, which takes root, the `nft` program, and a kernel that
+/// has nftables.
 pub fn is_available() -> bool {
     static AVAILABLE: LazyLock<bool> = LazyLock::new(|| {
         nix::unistd::geteuid().is_root()
@@ -69,7 +73,8 @@ pub fn is_available() -> bool {
     *AVAILABLE
 }
 
-/// False for a pod that has no network to guard, and for one that runs as the agent's user and serves nothing.
+/// Returns false for a pod that has no network to guard, and for one that runs as the agent's user
+/// and serves nothing.
 pub fn is_wanted_by(launch: &Launch) -> bool {
     match &launch.engine {
         Some(engine) => {
@@ -90,13 +95,13 @@ fn load(script: &str) -> anyhow::Result<()> {
     run_script("nft", &["--file", "-"], script)
 }
 
-/// An anonymous set, or `None` if it would be empty, which nftables does not allow.
+/// Formats an anonymous set. Returns `None` if it would be empty, which nftables does not allow.
 fn set_of(elements: impl IntoIterator<Item = impl ToString>) -> Option<String> {
     let elements: Vec<_> = elements.into_iter().map(|element| element.to_string()).collect();
     if elements.is_empty() { None } else { Some(format!("{{ {} }}", elements.join(", "))) }
 }
 
-/// The word for an address's family in a rule.
+/// Returns the keyword for an address's family in a rule.
 fn family_of(address: &std::net::IpAddr) -> &'static str {
     if address.is_ipv4() { "ip" } else { "ip6" }
 }

@@ -1,4 +1,5 @@
-//! The rules for a pod's ports in its node's own network namespace. Each pod has a table, which goes when the pod ends.
+//! The rules for a pod's ports in its node's own network namespace. Each pod has a table, which
+//! goes when the pod ends.
 
 use std::net::Ipv4Addr;
 
@@ -20,12 +21,13 @@ pub struct PrivatePort {
     pub in_container: u32,
 }
 
+/// Returns whether the pod has a table in the node's namespace.
 pub fn is_needed(launch: &Launch) -> bool {
     launch.firewall.is_some()
         && (launch.is_on_node_network() || launch.spec().ports.iter().any(|port| !port.is_public()))
 }
 
-/// For a pod on the node's network, whose processes have this UID.
+/// Loads the rules for a pod on the node's network, whose processes have this UID.
 pub async fn install(pod: &Pod, uid: u32) -> anyhow::Result<()> {
     let launch = &pod.launch;
     // Only the kernel may send to a gang's overlay, and its packets have no owner.
@@ -40,8 +42,8 @@ pub async fn install(pod: &Pod, uid: u32) -> anyhow::Result<()> {
             &format!("oif lo tcp dport {served} {SYN} meta skuid != {uid} reject with tcp reset\n");
     }
     if launch.switch_user {
-        // Whatever else the user listens on answers no local user but themselves and root. A rule sees only the socket that
-        // sends, so a mark on the connection carries who opened it.
+        // Whatever else the user listens on answers no local user but themselves and root. A rule
+        // sees only the socket that sends, so a mark on the connection carries who opened it.
         output += &format!("oif lo {SYN} meta skuid {uid} ct mark set {uid}\n");
         output += &format!("oif lo {SYN} meta skuid 0 ct mark 0 ct mark set {ROOT_MARK}\n");
         output += &format!(
@@ -75,7 +77,8 @@ async fn load_table(launch: &Launch, input: &str, output: &str) -> anyhow::Resul
     if !is_needed(launch) {
         return Ok(());
     }
-    // The output chain comes after connection tracking, and before the engine rewrites a published port's address.
+    // The output chain comes after connection tracking, and before the engine rewrites a published
+    // port's address.
     let script = format!(
         "table inet {} {{
             chain input {{
@@ -93,8 +96,9 @@ async fn load_table(launch: &Launch, input: &str, output: &str) -> anyhow::Resul
     tokio::task::spawn_blocking(move || load(&script)).await?.context(NoFirewall)
 }
 
-/// It does nothing if there is no table.
+/// Removes the pod's table, if there is one.
 pub async fn remove(launch: &Launch) -> anyhow::Result<()> {
+    // Adding the table first keeps the deletion from failing if it does not exist.
     let script = format!("add table inet {0}\ndelete table inet {0}\n", launch.name());
     tokio::task::spawn_blocking(move || load(&script)).await?.context("cannot remove its firewall")
 }

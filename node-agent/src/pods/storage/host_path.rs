@@ -1,12 +1,11 @@
 //! Opening a host path.
 //!
-//! The engine is never given a submitter's path, in which a link could be swapped between the check and the mount. The
-//! path is opened, what was opened is checked, and that very thing is mounted.
+//! The engine is never given a submitter's path, in which a link could be swapped between the check
+//! and the mount. The path is opened, what was opened is checked, and that very thing is mounted.
 
 use std::{
     fs::{self, File},
     os::unix::fs::OpenOptionsExt,
-    path::PathBuf,
 };
 
 use allot_bus_schemas::{HostPath, privileges};
@@ -16,25 +15,29 @@ use nix::libc::O_PATH;
 use crate::pods::{enter::as_user, launch::Launch, mounts::path_of};
 
 pub fn open(launch: &Launch, host_path: &HostPath) -> anyhow::Result<File> {
-    // As the pod's user, so that a folder which is closed to them keeps them from all that is beneath it.
+    // The path is opened as the pod's user, so that a folder which is closed to them keeps them
+    // from all that is beneath it.
     let user = launch.user();
+    let opener = if user.uid.is_some() { Some(&user) } else { None };
     let open = || File::options().read(true).custom_flags(O_PATH).open(&host_path.path);
-    let opened = as_user(user.uid.map(|_| &user), open)?.context(host_path.path.clone())?;
-    let real = fs::read_link(path_of(&opened))?;
+    let opened = as_user(opener, open)?.context(host_path.path.clone())?;
+    let real_path = fs::read_link(path_of(&opened))?;
 
     let needed = privileges::host_path(host_path);
-    let roots = launch
+    let is_allowed = launch
         .allowed
         .iter()
-        .filter(|allowed| privileges::covers(allowed, &needed))
-        .filter_map(|allowed| privileges::path_of(allowed));
-    ensure!(
-        roots.flat_map(fs::canonicalize).any(|root| real.starts_with(root)),
-        "a link in it leads out of what is allowed"
-    );
-    let mut protected =
-        launch.protected.iter().map(|own| fs::canonicalize(own).unwrap_or_else(|_| own.into()));
-    let reaches = |own: PathBuf| real.starts_with(&own) || own.starts_with(&real);
-    ensure!(!protected.any(reaches), "the agent's own files are there; name a folder beside them");
+        .filter(|privilege| privileges::covers(privilege, &needed))
+        .filter_map(|privilege| fs::canonicalize(privileges::path_of(privilege)?).ok())
+        .any(|root| real_path.starts_with(root));
+    ensure!(is_allowed, "a link in it leads out of what is allowed");
+
+    for protected in &launch.protected {
+        let protected = fs::canonicalize(protected).unwrap_or_else(|_| protected.into());
+        ensure!(
+            !real_path.starts_with(&protected) && !protected.starts_with(&real_path),
+            "the agent's own files are there; name a folder beside them"
+        );
+    }
     Ok(opened)
 }

@@ -1,4 +1,7 @@
-//! Making ready what a container mounts. Each source becomes a mount point under `/run`, and only that goes to the engine.
+//! Preparing what a container mounts.
+//!
+//! The shim turns each source into a mount point under `/run`, and gives only that to the engine.
+//! So the engine never resolves a path that a submitter chose.
 
 mod git;
 mod host_path;
@@ -17,13 +20,17 @@ use std::{
 use allot_bus_schemas::{
     EmptyDir, Finding, Medium, Mount, Nfs, Source, Values, codes, units::parse_bytes,
 };
-use anyhow::{Context, bail};
+use anyhow::Context;
 use nix::mount::{MsFlags, mount};
 use procfs::{Current, Meminfo};
-pub use s3::finish_uploads;
-use tokio::process::Command;
+pub use s3::{MountedBucket, finish_uploads};
+use tokio::{process::Command, sync::oneshot};
 
-use super::{launch::Launch, mounts, shim::Pod};
+use super::{
+    launch::{Launch, TOKEN_VARIABLE},
+    mounts,
+    shim::Pod,
+};
 use crate::{
     files::Part,
     machine::{
@@ -32,61 +39,79 @@ use crate::{
     },
 };
 
-/// In the run's folder: what is kept on the node's disk for as long as the run lasts.
+/// The subfolder of the run's folder for what stays on the node's disk only while the run lasts.
 pub const SCRATCH: &str = "scratch";
 
 const NFS_TIMEOUT: Duration = Duration::from_secs(60);
-const FILES_BYTES: u64 = 1 << 20;
 
-/// Returns a mount point for each of the spec's mounts. The one at `kept_path` lasts across attempts.
+/// The size of a tmpfs that holds the files of one secret or config map.
+const SECRET_TMPFS_BYTES: u64 = 1 << 20;
+
+/// Returns a mount point for each of the spec's mounts. The one that the container sees at
+/// `kept_path` lasts across attempts.
 pub async fn prepare(
     pod: &Arc<Pod>,
-    sink: &PipeWriter,
+    output_pipe: &PipeWriter,
     kept_path: Option<&str>,
 ) -> anyhow::Result<Vec<PathBuf>> {
-    let (spec, mut points) = (pod.launch.spec(), Vec::new());
-    for (number, Mount { path, source, is_writable }) in spec.mounts().into_iter().enumerate() {
-        let is_remote = matches!(source, Source::Git(_) | Source::S3(_) | Source::Nfs(_));
+    let spec = pod.launch.spec();
+    let mut points = Vec::new();
+    for (index, mount) in spec.mounts().into_iter().enumerate() {
+        let path = mount.path;
+        let is_remote = matches!(mount.source, Source::Git(_) | Source::S3(_) | Source::Nfs(_));
         if is_remote {
-            pod.note(|state| {
-                state.status.notice =
-                    Some(Finding::new(codes::MOUNTING, format!("mounting {path}"), ""))
-            });
+            let notice = Finding::new(codes::MOUNTING, format!("mounting {path}"), "");
+            pod.update_best_effort(|state| state.status.notice = Some(notice));
         }
-        let (launch, name) = (&pod.launch, &format!("mount-{number}"));
-        let point = match source {
-            source if Some(path) == kept_path => kept(pod, name, source).await,
-            Source::HostPath(own) => {
-                let own = own.clone();
-                bind_slowly(pod, name, move |launch| host_path::open(launch, &own)).await
-            }
-            Source::Volume(volume) => {
-                let volume = volume.to_owned();
-                bind_slowly(pod, name, move |launch| open_volume(launch, &volume)).await
-            }
-            Source::EmptyDir(own) => empty_dir(pod, name, own),
-            Source::Nfs(own) => nfs(launch, name, own, is_writable).await,
-            Source::Git(repository) => {
-                git::fetch(pod, name, repository, &scratch(pod, name)?).await
-            }
-            Source::S3(own) => s3::mount(pod, name, own, sink).await,
-            Source::Secret(own) => {
-                files(launch, name, pod.secrets.credentials.get(&own.secret), &own.sub_path)
-            }
-            Source::ConfigMap(own) => {
-                files(launch, name, pod.secrets.config_maps.get(&own.config_map), &own.sub_path)
-            }
+        let name = format!("mount-{index}");
+        let point = if Some(path) == kept_path {
+            mount_kept(pod, &name, mount.source).await
+        } else {
+            mount_source(pod, &name, mount, output_pipe).await
         };
         points.push(point.with_context(|| format!("cannot mount {path}"))?);
         if is_remote {
-            pod.note(|state| state.status.notice = None);
+            pod.update_best_effort(|state| state.status.notice = None);
         }
     }
     Ok(points)
 }
 
-/// A repository or an empty folder that holds the working directory. Only the first attempt fills it.
-async fn kept(pod: &Pod, name: &str, source: Source<'_>) -> anyhow::Result<PathBuf> {
+/// `name` is the name of the mount point, here and in the functions below.
+async fn mount_source(
+    pod: &Arc<Pod>,
+    name: &str,
+    mount: Mount<'_>,
+    output_pipe: &PipeWriter,
+) -> anyhow::Result<PathBuf> {
+    let launch = &pod.launch;
+    match mount.source {
+        Source::HostPath(path) => {
+            let path = path.clone();
+            bind_on_thread(pod, name, move |launch| host_path::open(launch, &path)).await
+        }
+        Source::Volume(volume) => {
+            let volume = volume.to_owned();
+            bind_on_thread(pod, name, move |launch| open_volume(launch, &volume)).await
+        }
+        Source::EmptyDir(empty_dir) => mount_empty_dir(pod, name, empty_dir),
+        Source::Nfs(nfs) => mount_nfs(launch, name, nfs, mount.is_writable).await,
+        Source::Git(git) => git::fetch(pod, name, git, &scratch_folder(pod, name)?).await,
+        Source::S3(s3) => s3::mount(pod, name, s3, output_pipe).await,
+        Source::Secret(secret) => {
+            let values = pod.secrets.credentials.get(&secret.secret);
+            mount_values(launch, name, values, &secret.sub_path)
+        }
+        Source::ConfigMap(config_map) => {
+            let values = pod.secrets.config_maps.get(&config_map.config_map);
+            mount_values(launch, name, values, &config_map.sub_path)
+        }
+    }
+}
+
+/// Mounts the repository or empty folder that holds the working directory, and so is kept. Only the
+/// first attempt fills it.
+async fn mount_kept(pod: &Pod, name: &str, source: Source<'_>) -> anyhow::Result<PathBuf> {
     let files = pod.launch.files_folder(&pod.folder);
     let folder = files.part(Part::Work);
     if folder.exists() {
@@ -95,29 +120,28 @@ async fn kept(pod: &Pod, name: &str, source: Source<'_>) -> anyhow::Result<PathB
     let staging = files.stage(Part::Work).await?;
     fs::set_permissions(&staging, PermissionsExt::from_mode(0o777))?;
     let point = match source {
-        Source::Git(repository) => git::fetch(pod, name, repository, &staging).await?,
+        Source::Git(git) => git::fetch(pod, name, git, &staging).await?,
         _ => mounts::bind(&pod.launch, name, &File::open(&staging)?)?,
     };
     fs::rename(staging, folder)?;
     Ok(point)
 }
 
-/// On a thread of its own, which hung storage may keep for good.
-async fn bind_slowly(
+/// Opens a source and binds it on a separate thread, which hung storage may block for ever.
+async fn bind_on_thread(
     pod: &Arc<Pod>,
     name: &str,
     open: impl FnOnce(&Launch) -> anyhow::Result<File> + Send + 'static,
 ) -> anyhow::Result<PathBuf> {
-    let ((done, outcome), pod, name) =
-        (tokio::sync::oneshot::channel(), pod.clone(), name.to_owned());
-    thread::spawn(move || {
-        done.send(
-            open(&pod.launch).and_then(|opened| Ok(mounts::bind(&pod.launch, &name, &opened)?)),
-        )
-    });
-    outcome.await?
+    let pod = pod.clone();
+    let name = name.to_owned();
+    let open_and_bind = move || anyhow::Ok(mounts::bind(&pod.launch, &name, &open(&pod.launch)?)?);
+    let (sender, receiver) = oneshot::channel();
+    thread::spawn(move || sender.send(open_and_bind()));
+    receiver.await?
 }
 
+/// Opens the folder of a named volume.
 pub fn open_volume(launch: &Launch, name: &str) -> anyhow::Result<File> {
     let volume =
         launch.assignment.volumes.get(name).context("the cluster did not say where it is")?;
@@ -128,66 +152,69 @@ pub fn open_volume(launch: &Launch, name: &str) -> anyhow::Result<File> {
     Ok(File::open(storage_classes::folder_of(Path::new(class), volume)?)?)
 }
 
-/// The run's folder keeps the node's users out of it.
-fn scratch(pod: &Pod, name: &str) -> io::Result<PathBuf> {
+/// Creates a folder that any user of the pod may write in. The run's folder keeps the node's users
+/// out of it.
+fn scratch_folder(pod: &Pod, name: &str) -> io::Result<PathBuf> {
     let folder = pod.folder.path().join(SCRATCH).join(name);
-    fs::create_dir_all(&folder)
-        .and_then(|()| fs::set_permissions(&folder, PermissionsExt::from_mode(0o777)))
-        .map(|()| folder)
+    fs::create_dir_all(&folder)?;
+    fs::set_permissions(&folder, PermissionsExt::from_mode(0o777))?;
+    Ok(folder)
 }
 
-fn in_memory(launch: &Launch, name: &str, bytes: u64, mode: &str) -> io::Result<PathBuf> {
-    let (point, options) = (mounts::new_point(launch, name)?, format!("size={bytes},mode={mode}"));
-    mount(
-        Some("tmpfs"),
-        &point,
-        Some("tmpfs"),
-        MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
-        Some(options.as_str()),
-    )?;
+fn mount_tmpfs(launch: &Launch, name: &str, size_bytes: u64, mode: u32) -> io::Result<PathBuf> {
+    let point = mounts::new_point(launch, name)?;
+    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV;
+    let options = format!("size={size_bytes},mode={mode:o}");
+    mount(Some("tmpfs"), &point, Some("tmpfs"), flags, Some(options.as_str()))?;
     Ok(point)
 }
 
-fn empty_dir(pod: &Pod, name: &str, own: &EmptyDir) -> anyhow::Result<PathBuf> {
-    if own.medium() != Medium::Memory {
-        return Ok(mounts::bind(&pod.launch, name, &File::open(scratch(pod, name)?)?)?);
+fn mount_empty_dir(pod: &Pod, name: &str, empty_dir: &EmptyDir) -> anyhow::Result<PathBuf> {
+    if empty_dir.medium() != Medium::Memory {
+        return Ok(mounts::bind(&pod.launch, name, &File::open(scratch_folder(pod, name)?)?)?);
     }
-    let most = parse_bytes(&own.size_limit).ok().or(pod.launch.limits().memory_bytes);
-    Ok(in_memory(&pod.launch, name, most.unwrap_or(Meminfo::current()?.mem_total), "1777")?)
+    let limit_bytes = parse_bytes(&empty_dir.size_limit).ok().or(pod.launch.limits().memory_bytes);
+    let size_bytes = limit_bytes.unwrap_or(Meminfo::current()?.mem_total);
+    Ok(mount_tmpfs(&pod.launch, name, size_bytes, 0o1777)?)
 }
 
-/// With `only`, the one file rather than their folder.
-fn files(
+/// Writes each value of a secret or config map to a file in memory. Returns their folder, or the
+/// one file that `sub_path` names.
+fn mount_values(
     launch: &Launch,
     name: &str,
     values: Option<&Values>,
-    only: &str,
+    sub_path: &str,
 ) -> anyhow::Result<PathBuf> {
-    let folder = in_memory(launch, name, FILES_BYTES, "755")?;
+    let folder = mount_tmpfs(launch, name, SECRET_TMPFS_BYTES, 0o755)?;
     for (key, value) in &values.context("the cluster did not send its files")?.values {
         fs::write(folder.join(key), value)?;
         fs::set_permissions(folder.join(key), PermissionsExt::from_mode(0o444))?;
     }
-    Ok(if only.is_empty() { folder } else { folder.join(only) })
+    Ok(if sub_path.is_empty() { folder } else { folder.join(sub_path) })
 }
 
-/// With nothing of the agent's environment but its proxies, and marked as the run's.
-fn command(launch: &Launch, program: &str) -> anyhow::Result<Command> {
-    let Some(program) = on_path(program) else { bail!("{program} is not installed") };
-    let mut command = Command::new(program);
+async fn mount_nfs(
+    launch: &Launch,
+    name: &str,
+    nfs: &Nfs,
+    is_writable: bool,
+) -> anyhow::Result<PathBuf> {
+    let point = mounts::new_point(launch, name)?;
+    let options = format!("nosuid,nodev,retry=0,{}", if is_writable { "rw" } else { "ro" });
+    let mut command = tool_command(launch, "mount.nfs")?;
+    command.arg(format!("{}:{}", nfs.server, nfs.path)).arg(&point).args(["-o", &options]);
+    output_of(&mut command, NFS_TIMEOUT, |_| true).await?;
+    Ok(point)
+}
+
+/// Returns the command for a tool that works for the run. The tool gets nothing of the agent's
+/// environment but its proxies, and is marked as one of the run's processes.
+fn tool_command(launch: &Launch, program: &str) -> anyhow::Result<Command> {
+    let path = on_path(program).with_context(|| format!("{program} is not installed"))?;
     let proxies = std::env::vars_os()
         .filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy"));
-    command
-        .env_clear()
-        .envs(proxies)
-        .env("PATH", crate::PATH)
-        .env(super::launch::TOKEN_VARIABLE, &launch.token);
+    let mut command = Command::new(path);
+    command.env_clear().envs(proxies).env("PATH", crate::PATH).env(TOKEN_VARIABLE, &launch.token);
     Ok(command)
-}
-
-async fn nfs(launch: &Launch, name: &str, own: &Nfs, is_writable: bool) -> anyhow::Result<PathBuf> {
-    let (point, mut mounting) = (mounts::new_point(launch, name)?, command(launch, "mount.nfs")?);
-    let options = format!("nosuid,nodev,retry=0,{}", if is_writable { "rw" } else { "ro" });
-    mounting.arg(format!("{}:{}", own.server, own.path)).arg(&point).args(["-o", &options]);
-    output_of(&mut mounting, NFS_TIMEOUT, |_| true).await.map(|_| point)
 }
