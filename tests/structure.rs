@@ -35,7 +35,6 @@ fn the_rules_and_the_scheduler_depend_on_nothing_that_does_io() {
         "base64",
         "bytes",
         "chrono",
-        "flate2",
         "hex",
         "humantime",
         "imbl",

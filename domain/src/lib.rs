@@ -23,6 +23,7 @@ pub mod receipts;
 pub mod secrets;
 mod sizes;
 mod state;
+mod state_version;
 mod transaction;
 pub mod usage;
 mod versions;
@@ -38,10 +39,8 @@ pub use ids::{
 pub use log::{KnownVersions, begin_log, record_accepted_loss, record_restore};
 pub use names::{check_user_name, id_in, missing, name_some};
 pub use state::{Corrupt, Head, Stamp, State, Touched};
+pub use state_version::SOURCE_HASH;
 pub use transaction::Transaction;
 
 /// Milliseconds since the Unix epoch.
 pub type Time = i64;
-
-/// Changes whenever this crate's source does.
-pub const SOURCE_HASH: &str = env!("ALLOT_DOMAIN_HASH");
