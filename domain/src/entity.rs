@@ -132,19 +132,6 @@ fn owner(actor: Option<Actor>) -> (EntityType, u64) {
     }
 }
 
-/// Such an event is about its subject, but does not change it.
-pub(crate) fn is_about_a_session(kind: &Kind) -> bool {
-    matches!(
-        kind,
-        Kind::LoginCreated(_)
-            | Kind::LoginEnded(_)
-            | Kind::SignedIn(_)
-            | Kind::SignedOut(_)
-            | Kind::SessionRenewed(_)
-            | Kind::SignInFailed(_)
-    )
-}
-
 /// The event for a refused request, filed under the project or cluster that it named.
 pub fn refusal_record(
     state: &State,

@@ -6,6 +6,7 @@
 
 pub mod access;
 mod amounts;
+mod apply;
 pub mod assets;
 mod decide;
 mod entity;

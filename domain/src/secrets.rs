@@ -117,7 +117,7 @@ pub fn reseal_some(
     due.into_iter().try_for_each(|event| tx.emit(event)).map(|()| may_be_more)
 }
 
-pub(crate) fn apply(
+pub(crate) fn apply_reseal(
     state: &mut State,
     Resealed { entity, sealed, login }: &Resealed,
 ) -> Result<(), Corrupt> {

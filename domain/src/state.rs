@@ -1,52 +1,49 @@
-//! The state, which is a fold of the log.
+//! The state: everything that the log's events add up to. `apply.rs` has how they are applied.
+//!
+//! Snapshots hold the state in serialized form, with field names. If you change a field of any type
+//! inside it, raise the version in `state_version.rs`.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{
-    Asset, Cluster, Commit, Department, EntityType, Event, NodePool, Project, Recovery, Refusal,
-    Topology, change::Kind,
+    Asset, Cluster, Department, EntityType, NodePool, Project, Recovery, Refusal, Topology,
 };
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, Time, TopologyId, WorkloadId,
-    access::{self, Access},
-    assets,
-    entity::{entity_of, is_about_a_session},
-    log,
-    names::Names,
-    nodes::{self, Node},
-    organization,
-    receipts::Receipts,
-    secrets,
-    usage::Usage,
-    workloads::{self, Workload},
+    access::Access, names::Names, nodes::Node, receipts::Receipts, usage::Usage,
+    workloads::Workload,
 };
 
-/// Cloning it takes constant time: the clone shares all that neither side changes.
+/// Cloning a state takes constant time, because the clone shares whatever neither side changes.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct State {
     pub head: Head,
+    /// Identifies this copy of the log. It rises whenever the log is restored or loses commits.
     pub incarnation: u64,
-    /// What began this incarnation, unless it is the log's first.
+    /// The recovery that began this incarnation, or `None` in the log's first incarnation.
     pub last_recovery: Option<Recovery>,
+    /// The log's format version, which limits the kinds of event that may be written.
     pub log_version: u32,
     pub last_event_id: u64,
+    /// The highest id that any object has been given.
     pub(crate) last_id: u64,
-    /// How many times the world outside the scheduler has changed. A workload makes room once for each.
+    /// Counts the changes that did not come from the scheduler. A workload may preempt others only
+    /// once for each such change, so the scheduler cannot keep itself busy for ever.
     pub inputs: u64,
     pub(crate) names: Names,
     pub receipts: Receipts,
 
     pub access: Access,
-    /// Of clusters, assets and the objects of access, by id.
+    /// Who created each cluster, asset and access object, and when, by the object's id.
     pub stamps: OrdMap<u64, Stamp>,
-    /// Of those and of the organization's objects, by id.
+    /// The version of each object that has a stamp or belongs to the organization, by its id.
     pub(crate) versions: OrdMap<u64, u64>,
 
     pub clusters: OrdMap<ClusterId, Arc<Cluster>>,
-    /// When a node of the cluster last became ready, or stopped being so.
+    /// When a node of each cluster last became ready or stopped being ready.
     pub last_contact: OrdMap<ClusterId, Time>,
     pub departments: OrdMap<DepartmentId, Arc<Department>>,
     pub projects: OrdMap<ProjectId, Arc<Project>>,
@@ -54,20 +51,20 @@ pub struct State {
     pub topologies: OrdMap<TopologyId, Arc<Topology>>,
     pub usage: OrdMap<(PoolId, ProjectId), Arc<Usage>>,
 
-    /// Policies too.
+    /// The assets by id. Policies and notification channels are stored as assets too.
     pub assets: OrdMap<u64, Arc<Asset>>,
-    /// Those of them that are notification channels.
+    /// The ids of the assets that are notification channels.
     pub channels: OrdSet<u64>,
 
     pub nodes: OrdMap<NodeId, Arc<Node>>,
-    /// How many nodes have each file system as a storage class, by its id.
+    /// How many nodes offer each file system as a storage class, by the file system's id.
     pub(crate) nodes_with_file_system: OrdMap<String, u32>,
     pub workloads: OrdMap<WorkloadId, Arc<Workload>>,
-    /// Finished workloads, oldest first.
+    /// Each cluster's finished workloads, with the time at which they finished, oldest first.
     pub(crate) finished: OrdMap<ClusterId, OrdSet<(Time, WorkloadId)>>,
-    /// Each workload's next, soonest first.
+    /// The next deadline of each workload that has one, soonest first.
     pub(crate) deadlines: OrdSet<(Time, WorkloadId)>,
-    /// Each unfinished workload, with one that waits for it.
+    /// Pairs of an unfinished workload and a workload that waits for it to complete.
     pub(crate) dependants: OrdSet<(WorkloadId, WorkloadId)>,
     /// The inference workloads that have replicas.
     pub services: OrdSet<WorkloadId>,
@@ -82,6 +79,7 @@ pub struct Head {
     pub hash: [u8; 32],
 }
 
+/// Who created an object, and when it was created and last changed.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Stamp {
     pub created_by: Arc<str>,
@@ -89,17 +87,17 @@ pub struct Stamp {
     pub updated_at: Time,
 }
 
-/// What events changed, so that indexes of the state can catch up without reading all of it.
+/// What some events changed, so that an index of the state can catch up without reading all of it.
 #[derive(Clone, Debug, Default)]
 pub struct Touched {
     pub workloads: BTreeSet<WorkloadId>,
-    /// Those for which [`workloads::oversee`] may now have something to do.
+    /// Workloads for which [`crate::workloads::oversee`] may now have something to do.
     pub overseen: BTreeSet<WorkloadId>,
     /// Nodes whose pods changed.
     pub occupied: BTreeSet<NodeId>,
-    /// Nodes that came, went or changed in any other way.
+    /// Nodes that were added, removed or changed in any other way.
     pub configured: BTreeSet<NodeId>,
-    /// A setting, department, project, pool or topology changed.
+    /// Whether a cluster's settings, a department, a project, a pool or a topology changed.
     pub organization: bool,
 }
 
@@ -113,7 +111,8 @@ impl Touched {
     }
 }
 
-/// An event that cannot follow the ones before it. The state it was applied to must be thrown away.
+/// An event cannot follow the ones before it. The state that it was applied to may be half changed,
+/// and must be thrown away.
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum Corrupt {
     #[error("an event is of a kind that this version does not know")]
@@ -129,11 +128,10 @@ pub enum Corrupt {
 impl From<Corrupt> for Refusal {
     fn from(corrupt: Corrupt) -> Self {
         Self::conflict(match corrupt {
-            Corrupt::TooNew { needed, .. } => {
-                format!(
-                    "{corrupt}; once every service is upgraded, an administrator can `allot log-version raise {needed}`"
-                )
-            }
+            Corrupt::TooNew { needed, .. } => format!(
+                "{corrupt}; once every service is upgraded, an administrator can \
+                 `allot log-version raise {needed}`"
+            ),
             _ => format!(
                 "{corrupt}; nothing changed, and this is a fault in Allot, so please report it"
             ),
@@ -142,87 +140,8 @@ impl From<Corrupt> for Refusal {
 }
 
 impl State {
-    pub fn apply_commit(
-        &mut self,
-        commit: &Commit,
-        hash: [u8; 32],
-        touched: &mut Touched,
-    ) -> Result<(), Corrupt> {
-        for event in &commit.events {
-            self.apply(event, commit.time, touched)?;
-        }
-        self.seal(commit, hash);
-        Ok(())
-    }
-
-    /// Takes in all of a commit but its events, which have been applied.
-    pub fn seal(&mut self, commit: &Commit, hash: [u8; 32]) {
-        self.receipts.forget_before(commit.forget_before);
-        for receipt in &commit.receipts {
-            self.receipts.remember(receipt);
-        }
-        self.head =
-            Head { position: commit.position, epoch: commit.epoch, time: commit.time, hash };
-    }
-
-    pub fn apply(
-        &mut self,
-        event: &Event,
-        time: Time,
-        touched: &mut Touched,
-    ) -> Result<(), Corrupt> {
-        if event.id != self.last_event_id + 1 {
-            return Err(Corrupt::OutOfOrder { expected: self.last_event_id + 1, found: event.id });
-        }
-        self.last_event_id = event.id;
-        let kind = event
-            .change
-            .as_ref()
-            .and_then(|change| change.kind.as_ref())
-            .ok_or(Corrupt::UnknownKind)?;
-        let (actor, (entity, id)) = (event.actor.unwrap_or_default(), entity_of(kind));
-        match kind {
-            Kind::Resealed(resealed) => return secrets::apply(self, resealed),
-            Kind::LogRestored(restored) => {
-                return log::apply_restore(self, restored, time, touched);
-            }
-            // These are only for the history, and what they are about may have gone since.
-            Kind::PodEntered(_) | Kind::ResultsDeleted(_) | Kind::VolumeOpened(_) => return Ok(()),
-            _ => {}
-        }
-        match entity {
-            EntityType::Workload => {
-                return workloads::apply(self, kind, (actor, &event.trace_parent), time, touched);
-            }
-            EntityType::Node => return nodes::apply(self, kind, time, touched),
-            EntityType::Department
-            | EntityType::Project
-            | EntityType::NodePool
-            | EntityType::Topology => {
-                organization::apply(self, kind, touched)?;
-                self.note_version(id);
-                return Ok(());
-            }
-            EntityType::Cluster => organization::apply(self, kind, touched)?,
-            _ if assets::noun_of(entity).is_some() => assets::fold(self, kind)?,
-            _ => access::apply(self, kind, time)?,
-        }
-        if !is_about_a_session(kind) {
-            self.note_version(id);
-        }
-        if self.guard_of(id).is_none() {
-            self.stamps.remove(&id);
-        } else if !is_about_a_session(kind) {
-            let created_by = self.name_of(actor);
-            self.stamps
-                .entry(id)
-                .or_insert(Stamp { created_by, created_at: time, updated_at: time })
-                .updated_at = time;
-        }
-        Ok(())
-    }
-
-    /// The id of the named object. Its parent is a workload's project, an access key's user, a cluster, or 0.
+    /// Finds the id of an object by name. `parent` is the id of a workload's project, of an access
+    /// key's user, or of the cluster that the object is in. It is 0 for account-wide objects.
     pub fn find(&self, kind: EntityType, parent: u64, name: &str) -> Result<u64, Refusal> {
         self.names.find(kind, parent, name)
     }
@@ -231,13 +150,20 @@ impl State {
         self.find(EntityType::Cluster, 0, name).map(ClusterId)
     }
 
-    /// For keeping while the state goes on changing. A whole copy would make each change to a large gang copy its pods.
+    /// Copies only the access data and the tree of clusters, departments and projects, for a caller
+    /// that keeps the copy while the state goes on changing. A full copy would share the workloads,
+    /// so that each change to a large gang would have to copy all its pods.
     pub(crate) fn tree_and_access(&self) -> Self {
-        let (clusters, departments, projects) =
-            (self.clusters.clone(), self.departments.clone(), self.projects.clone());
-        Self { access: self.access.clone(), clusters, departments, projects, ..Self::default() }
+        Self {
+            access: self.access.clone(),
+            clusters: self.clusters.clone(),
+            departments: self.departments.clone(),
+            projects: self.projects.clone(),
+            ..Self::default()
+        }
     }
 
+    /// Returns the id for a new object. It is used up when that object's event is applied.
     pub(crate) fn next_id(&self) -> u64 {
         self.last_id + 1
     }

@@ -24,7 +24,6 @@ use allot_bus_schemas::{
     IdentityProviderSettings, JoinToken, Login, Origin, Role, Sealed, SecretSet, SignInMethod,
     Subject, Word,
 };
-pub(crate) use apply::apply;
 pub use authorize::{authorize_action, authorize_entry, authorize_question, authorize_volume_copy};
 pub use catalog::{PERMISSION_SETS, PREDEFINED_ROLES};
 pub use grants::Grants;

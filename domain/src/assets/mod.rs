@@ -4,12 +4,13 @@ mod apply;
 pub mod channels;
 mod credentials;
 mod delete;
+pub(crate) mod events;
 mod references;
 mod volumes;
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{Asset, AssetName, EntityType, PERSONAL, Refusal, Word, change::Kind};
+use allot_bus_schemas::{Asset, AssetName, EntityType, PERSONAL, Refusal, Word};
 pub(crate) use apply::{Saving, apply_asset, check_form, save};
 pub(crate) use credentials::set_credential;
 pub(crate) use delete::{delete, delete_all_in};
@@ -17,7 +18,7 @@ pub use references::pod_secrets;
 pub(crate) use references::{check_not_personal, find_imposable, resolve_references};
 
 use crate::{
-    ClusterId, Corrupt, State,
+    ClusterId, State,
     access::{Grants, Noun, Place, find_scope},
     names::missing,
 };
@@ -114,22 +115,4 @@ pub fn find<'a>(
                 .within("scope"))
         }
     }
-}
-
-pub(crate) fn fold(state: &mut State, kind: &Kind) -> Result<(), Corrupt> {
-    match kind {
-        Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
-            state.claim_name(asset.r#type(), parent(asset), &asset.name, asset.id);
-            state.assets.insert(asset.id, Arc::new(Asset::clone(asset)));
-            state.channels.extend(asset.channel.as_ref().map(|_| asset.id));
-        }
-        Kind::AssetDeleted(entity) => {
-            let gone =
-                state.assets.remove(&entity.id).ok_or(Corrupt::Missing("asset", entity.id))?;
-            state.names.remove(gone.r#type(), parent(&gone), &gone.name);
-            state.channels.remove(&gone.id);
-        }
-        _ => return Err(Corrupt::UnknownKind),
-    }
-    Ok(())
 }

@@ -13,7 +13,6 @@ use std::{
 };
 
 use allot_bus_schemas::{EntityType, Gpu, Inventory, Refusal, Taint, units};
-pub(crate) use apply::apply;
 pub(crate) use configure::{cordon, drain, label, taint};
 pub(crate) use enroll::{delete, enroll};
 pub(crate) use join::{create_token, delete_token, delete_tokens_of, join};

@@ -12,7 +12,6 @@ mod terms;
 mod topologies;
 
 use allot_bus_schemas::{ActionResult, DEFAULT, EntityType, Outcome};
-pub(crate) use apply::apply;
 pub use cluster::ClusterRules;
 pub(crate) use cluster::{add_cluster, apply_cluster, check_cluster, delete_cluster};
 pub(crate) use defaults::{Ratios, kind_defaults, ratios};

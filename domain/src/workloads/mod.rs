@@ -1,6 +1,6 @@
 //! Workloads and their pods, from submission until they leave the live state.
 
-mod apply;
+pub(crate) mod apply;
 mod compose;
 mod container;
 mod deadlines;
@@ -15,7 +15,6 @@ mod networks;
 mod oversee;
 mod pod_needs;
 mod privileges;
-mod relatives;
 mod replicas;
 mod report;
 mod restrictions;
@@ -41,7 +40,6 @@ use allot_bus_schemas::{
     PodStatus, PosixUser, Readiness, Refusal, Reservation, WorkloadName, WorkloadSpec,
     WorkloadSubmitted,
 };
-pub(crate) use apply::{apply, remove};
 pub use container::check_upload;
 pub use deadlines::stop_overdue;
 pub(crate) use displace::{displace_from, replace_replicas_on};
@@ -75,8 +73,7 @@ use crate::{
     Amounts, ClusterId, Corrupt, NodeId, PoolId, ProjectId, State, Time, WorkloadId, nodes::Node,
 };
 
-const EARLIER_PODS_KEPT: usize = 32;
-const INTERRUPTIONS_KEPT: usize = 10;
+const MAX_INTERRUPTIONS: usize = 10;
 const LONG_RUN_MS: i64 = 10 * 60_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

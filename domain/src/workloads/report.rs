@@ -6,7 +6,7 @@ use allot_bus_schemas::{
 };
 
 use super::{
-    INTERRUPTIONS_KEPT, Pod, Stage, Workload, container::MAX_PORTS, deadlines::reach_limit,
+    MAX_INTERRUPTIONS, Pod, Stage, Workload, container::MAX_PORTS, deadlines::reach_limit,
     displace::displace,
 };
 use crate::{
@@ -119,12 +119,12 @@ fn recover(
             .iter()
             .filter(|time| tx.time - **time < INTERRUPTION_WINDOW_MS)
             .count();
-        if lately < INTERRUPTIONS_KEPT || !is_fresh {
+        if lately < MAX_INTERRUPTIONS || !is_fresh {
             return displace(tx, id, &[run.index], EvictionRule::Interrupted, node);
         }
         let last = if end.message.is_empty() { "look at its node" } else { &end.message };
         end.message =
-            format!("that makes over {INTERRUPTIONS_KEPT} interruptions in a minute; {last}");
+            format!("that makes over {MAX_INTERRUPTIONS} interruptions in a minute; {last}");
     }
     let may_retry = workload.spec().backoff_limit.is_none_or(|limit| workload.retries < limit);
     let pause_ms = (FIRST_PAUSE_MS << workload.quick_retries_at(tx.time).min(16)).min(MAX_PAUSE_MS);

@@ -1,5 +1,8 @@
-//! A sweep or an inference workload is a set. It has no pods: each run or replica is a member, which is a workload of its
-//! own to the scheduler. So each queues, makes room, is preempted and is retried by itself.
+//! Sets: sweeps, and inference workloads that have replicas.
+//!
+//! A set has no pods. Each of its runs or replicas is a *member*, which the scheduler treats as a
+//! workload of its own. So each member queues, preempts, is preempted and is retried by itself.
+//! Members share their set's name, and users see their pods as the pods of the set.
 
 use std::sync::Arc;
 
@@ -10,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Pod, Stage, Workload};
 use crate::{Corrupt, State, Transaction, WorkloadId};
 
+/// The set that a workload is a member of, and its number there. Numbers count from 0.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Membership {
     pub set: WorkloadId,
@@ -18,55 +22,61 @@ pub struct Membership {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Set {
+    /// The members by number.
     pub(super) members: OrdMap<u32, WorkloadId>,
-    /// Of those that are not over: each one's phase, and whether it has live pods.
+    /// For each member that is not over, by number: its [`Phase`], and whether it has live pods.
     active: OrdMap<u32, (i32, bool)>,
     pub(super) next_number: u32,
-    /// The replicas that it was last scaled to.
+    /// The number of replicas that the set was last scaled to.
     pub(super) scaled_to: Option<u32>,
 }
 
 impl Set {
-    pub(super) fn note(&mut self, number: u32, member: Option<&Workload>) {
-        match member {
-            Some(member) => self.members.insert(number, member.id()),
-            None => self.members.remove(&number),
-        };
-        match member.filter(|member| !member.is_over()) {
-            Some(member) => {
-                self.active.insert(number, (member.phase().into(), member.has_live_pods()))
-            }
-            None => self.active.remove(&number),
-        };
+    /// Records the current condition of a member, which may be new.
+    pub(super) fn update_member(&mut self, number: u32, member: &Workload) {
+        self.members.insert(number, member.id());
+        if member.is_over() {
+            self.active.remove(&number);
+        } else {
+            self.active.insert(number, (member.phase().into(), member.has_live_pods()));
+        }
         self.next_number = self.next_number.max(number + 1);
     }
 
-    pub(super) fn has_live_pods(&self) -> bool {
-        self.active.values().any(|(_, is_live)| *is_live)
+    pub(super) fn remove_member(&mut self, number: u32) {
+        self.members.remove(&number);
+        self.active.remove(&number);
     }
 
-    /// That of its furthest member. With none, as when it is scaled to zero, nothing holds it up.
+    pub(super) fn has_live_pods(&self) -> bool {
+        self.active.values().any(|(_, has_live_pods)| *has_live_pods)
+    }
+
+    /// Returns the phase of the member that has come furthest. A set without active members, such
+    /// as one that is scaled to zero, waits for nothing and so counts as running.
     pub(super) fn phase(&self) -> Phase {
-        let has = |phase: &Phase| self.active.values().any(|(own, _)| *own == i32::from(*phase));
-        let order = [Phase::Degraded, Phase::Running, Phase::Initializing, Phase::Pending];
-        order.into_iter().find(has).unwrap_or(Phase::Running)
+        let has_member_in =
+            |wanted: &Phase| self.active.values().any(|(phase, _)| *phase == i32::from(*wanted));
+        let furthest_first = [Phase::Degraded, Phase::Running, Phase::Initializing, Phase::Pending];
+        furthest_first.into_iter().find(has_member_in).unwrap_or(Phase::Running)
     }
 }
 
 impl Workload {
-    /// Its pods' numbers go on from those of the member before it.
+    /// Returns the number by which users know the pod with this index. A member's pods are numbered
+    /// on from those of the member before it.
     pub fn pod_number(&self, index: u32) -> u32 {
-        let before =
-            self.member_of.map_or(0, |own| own.number.saturating_mul(self.shape().minimum().end));
-        before.saturating_add(index)
+        let Some(membership) = self.member_of else { return index };
+        let pods_per_member = self.shape().minimum().end;
+        membership.number.saturating_mul(pods_per_member).saturating_add(index)
     }
 
-    /// The id that its name stands for.
+    /// Returns the id that the workload's name refers to: its set's if it is a member.
     pub fn named_id(&self) -> WorkloadId {
-        self.member_of.map_or(self.id(), |own| own.set)
+        self.member_of.map_or(self.id(), |membership| membership.set)
     }
 
-    /// What its members, or those of its set, are called.
+    /// Returns what messages call the members of this set, or of the set that this is a member of.
     pub fn member_noun(&self) -> &'static str {
         if self.submitted.kind() == WorkloadKind::Inference { "replica" } else { "run" }
     }
@@ -77,41 +87,41 @@ impl Workload {
 }
 
 impl State {
-    /// In order. Of any other workload there are none.
+    /// Returns a set's members in order of number. A workload that is not a set has none.
     pub fn members<'a>(
         &'a self,
-        set: &'a Workload,
+        workload: &'a Workload,
     ) -> impl DoubleEndedIterator<Item = &'a Arc<Workload>> {
-        set.set.iter().flat_map(|set| set.members.values()).filter_map(|id| self.workloads.get(id))
-    }
-
-    /// Those that are not over.
-    pub fn active_members<'a>(
-        &'a self,
-        set: &'a Workload,
-    ) -> impl Iterator<Item = &'a Arc<Workload>> {
-        let ids = set
-            .set
-            .iter()
-            .flat_map(|set| set.active.keys().filter_map(|number| set.members.get(number)));
+        let ids = workload.set.iter().flat_map(|set| set.members.values());
         ids.filter_map(|id| self.workloads.get(id))
     }
 
-    /// Those that have its pods: its members, or else itself.
-    pub fn parts<'a>(&'a self, workload: &'a Workload) -> impl Iterator<Item = &'a Workload> {
-        let members = self.members(workload).map(|member| &**member);
-        workload.set.is_none().then_some(workload).into_iter().chain(members)
+    /// Returns the members of a set that have not finished, or still have live pods.
+    pub fn active_members<'a>(
+        &'a self,
+        workload: &'a Workload,
+    ) -> impl Iterator<Item = &'a Arc<Workload>> {
+        let active_ids = |set: &'a Set| set.active.keys().filter_map(|key| set.members.get(key));
+        let ids = workload.set.as_deref().into_iter().flat_map(active_ids);
+        ids.filter_map(|id| self.workloads.get(id))
     }
 
-    /// The part that has the pod with this number, and the pod's index there.
+    /// Returns the workloads that hold this one's pods: its members if it is a set, or else itself.
+    pub fn parts<'a>(&'a self, workload: &'a Workload) -> impl Iterator<Item = &'a Workload> {
+        let itself = if workload.set.is_none() { Some(workload) } else { None };
+        self.members(workload).map(|member| &**member).chain(itself)
+    }
+
+    /// Reverses [`Workload::pod_number`]: returns the part that has the pod, and its index there.
     pub fn part_with<'a>(
         &'a self,
         workload: &'a Workload,
         number: u32,
     ) -> Option<(&'a Workload, u32)> {
         let Some(set) = &workload.set else { return Some((workload, number)) };
-        let size = workload.shape().minimum().end.max(1);
-        Some((self.workloads.get(set.members.get(&(number / size))?)?, number % size))
+        let pods_per_member = workload.shape().minimum().end.max(1);
+        let member_id = set.members.get(&(number / pods_per_member))?;
+        Some((self.workloads.get(member_id)?, number % pods_per_member))
     }
 
     pub fn first_running_pod<'a>(
@@ -119,7 +129,8 @@ impl State {
         workload: &'a Workload,
     ) -> Option<(&'a Workload, &'a Pod)> {
         self.parts(workload).find_map(|part| {
-            Some((part, part.pods.iter().find(|pod| pod.is_held() && pod.started)?))
+            let pod = part.pods.iter().find(|pod| pod.is_held() && pod.started)?;
+            Some((part, pod))
         })
     }
 }
@@ -129,12 +140,9 @@ pub(super) fn add_members(
     set: &Workload,
     count: usize,
 ) -> Result<(), Corrupt> {
-    let first = set.set.as_ref().map_or(0, |set| set.next_number);
-    (first..).take(count).try_for_each(|number| {
-        tx.emit(Kind::MemberAdded(MemberAdded {
-            id: tx.state.next_id(),
-            set_id: set.id().0,
-            number,
-        }))
-    })
+    for number in (set.members_ever_added()..).take(count) {
+        let added = MemberAdded { id: tx.state.next_id(), set_id: set.id().0, number };
+        tx.emit(Kind::MemberAdded(added))?;
+    }
+    Ok(())
 }
