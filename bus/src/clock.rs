@@ -11,7 +11,7 @@
 
 use std::{
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
-    time::{Duration, SystemTime, UNIX_EPOCH},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use allot_bus_schemas::units::format_duration;
@@ -67,6 +67,12 @@ pub fn wall_clock() -> i64 {
 /// Unchecked. Use it only to be lenient with clients that may share this host's clock.
 pub fn system_time() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+}
+
+/// Returns the milliseconds since this function was first called, on a clock that never jumps.
+pub fn monotonic_ms() -> i64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_millis() as i64
 }
 
 /// Unlike `Instant`, this goes on while the machine is suspended.

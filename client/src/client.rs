@@ -2,7 +2,10 @@
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
-use allot_bus::servers::{Failures, has_choice};
+use allot_bus::{
+    retry,
+    servers::{Failures, has_choice},
+};
 use allot_bus_schemas::{
     Action, Answer, Command, ErrorCode, Query, Refusal, Reply, question,
     subjects::{self, Format, Verb},
@@ -12,7 +15,7 @@ use bytes::Bytes;
 use prost::Message;
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
 use crate::{
@@ -257,7 +260,7 @@ impl Client {
                 }
                 outcome => return outcome,
             }
-            sleep(delay).await;
+            retry::pause(delay).await;
             delay = (delay * 2).min(MAX_RETRY_DELAY);
         }
     }

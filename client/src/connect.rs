@@ -10,11 +10,12 @@ use std::{
 
 use allot_bus::{
     proxy::bridge::Bridges,
+    retry,
     servers::{has_choice, reach},
 };
 use allot_bus_schemas::{Refusal, subjects};
 use async_nats::{Auth, AuthError, ConnectErrorKind, ConnectOptions};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 
 use crate::{ConfigFile, fetch_credentials};
 
@@ -131,7 +132,8 @@ pub(crate) async fn connect(
                 .request_timeout(None)
                 .read_buffer_capacity(16 * 1024);
             let options = options.reconnect_delay_callback(|tries| {
-                (RETRY_DELAY * tries.saturating_sub(1).min(100) as u32).min(MAX_RECONNECT_DELAY)
+                let failures = tries.saturating_sub(1).min(100) as u32;
+                retry::with_jitter((RETRY_DELAY * failures).min(MAX_RECONNECT_DELAY))
             });
             Ok(reach(options, &bridges.servers, &bridges.ca)?.connect(&bridges.servers).await)
         };
@@ -156,6 +158,6 @@ pub(crate) async fn connect(
         if !refusal.is_transient() || Instant::now() + 2 * RETRY_DELAY >= deadline {
             return Err(refusal);
         }
-        sleep(RETRY_DELAY).await;
+        retry::pause(RETRY_DELAY).await;
     }
 }

@@ -1,23 +1,26 @@
-//! The only writer of the log: it takes commands off the bus, runs the domain and the scheduler, commits, and replies.
+//! The control service, which is the only writer of the log.
 //!
-//! [`writer`] and [`liveness`] are state machines without I/O. The other modules are the thin shell around them. This
-//! crate holds no rule and answers no query.
+//! It takes commands off the bus, runs the domain's rules and the scheduler, commits the resulting
+//! events, and replies. Signing in, notifications and autoscaling run beside the writer.
+//!
+//! [`writer`], [`leader`], [`liveness`] and [`autoscaler`] are state machines without I/O. Start
+//! reading at [`leader`]. This crate holds none of the domain's rules, and answers no query.
 
 pub mod autoscaler;
-mod callers;
 pub mod credentials;
 mod door;
 mod draft;
-mod full;
 mod halted;
-mod leader;
+pub mod leader;
 pub mod liveness;
 mod notify;
+mod queue;
 mod readings;
 mod refusal_rate;
 pub mod restore;
 mod sealing;
 mod service;
+mod subscriptions;
 pub mod writer;
 
 pub use sealing::Sealer;

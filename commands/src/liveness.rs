@@ -1,80 +1,165 @@
-//! Which agents have fallen silent. Only the transitions become commands, and so events.
+//! Tracking which agents have fallen silent. Only the transitions become commands, and so events.
+//!
+//! A node is marked silent after `nodeNotReadyAfter` without a heartbeat, and lost after
+//! `nodeLostAfter`. Silence proves something only while the leader could have heard the agent. So
+//! no node is marked while the leader cannot renew its lease, and every node's silence is counted
+//! afresh after such an outage.
+//!
+//! Nothing here does I/O. Times are milliseconds on a monotonic clock, unless they are a `Time`.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
-use allot_bus_schemas::{Action, Liveness, MarkNode, action, limits::HEARTBEAT_MS};
-use allot_domain::{NodeId, State, nodes::Node, organization::ClusterRules};
+use allot_bus_schemas::{Action, HeartbeatReply, Liveness, MarkNode, Refusal, action};
+use allot_domain::{
+    NodeId, State, Time, access::authenticate, heartbeats, nodes::Node, organization::ClusterRules,
+};
 
-/// Giving up a node can write many events, so few go in one command.
-const LOST_AT_ONCE: usize = 50;
+/// Giving up a node can write many events, so only this many are given up in one round.
+const MAX_LOST_AT_ONCE: usize = 50;
 
-/// Times are milliseconds on a clock that never jumps.
+/// The lease is renewed several times a second. A gap this long means that the leader or the bus
+/// was out.
+const OUTAGE_MS: i64 = 3_000;
+
 pub struct Watch {
     /// Silence counts from here at the earliest.
     listening_since: i64,
-    /// With the login that was heard, which says nothing for a node that has been given another.
-    heard: BTreeMap<NodeId, (i64, Arc<str>)>,
+    lease_renewed_at: i64,
+    heard: BTreeMap<NodeId, Heard>,
 }
 
-/// What an agent waits beyond the usual is no silence. One that gets no answer tries again at the usual interval.
-fn silent_from(time: i64, interval_ms: u64) -> i64 {
-    time.saturating_add_unsigned(interval_ms.saturating_sub(HEARTBEAT_MS))
+struct Heard {
+    at: i64,
+    /// The agent was told to send its next heartbeat after this long.
+    interval_ms: u64,
+    /// A heartbeat says nothing about a node that has since been given another login.
+    login: Arc<str>,
+}
+
+/// Heartbeats and lease renewals are handled on other threads than the writer's, so that a long
+/// scheduling pass delays neither.
+#[derive(Clone)]
+pub struct SharedWatch(Arc<Mutex<Watch>>);
+
+impl SharedWatch {
+    pub fn new(now: i64) -> Self {
+        Self(Arc::new(Mutex::new(Watch::new(now))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Watch> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Watch {
+    /// The caller has just taken the lease.
     pub fn new(now: i64) -> Self {
-        Self { listening_since: now, heard: BTreeMap::new() }
+        Self { listening_since: now, lease_renewed_at: now, heard: BTreeMap::new() }
     }
 
-    /// After an outage of the bus or of the leader itself, nobody's silence says anything about their node.
+    /// Counts every node's silence from now.
     pub fn restart_clocks(&mut self, now: i64) {
         self.listening_since = now;
     }
 
-    /// The interval is the one that the agent is told, which stands even if the cluster's patience is cut meanwhile.
-    pub fn hear(&mut self, node: &Node, now: i64, interval_ms: u64) {
-        self.heard.insert(node.id, (silent_from(now, interval_ms), node.login.clone()));
+    pub fn lease_renewed(&mut self, now: i64) {
+        if !self.is_bus_up(now) {
+            self.restart_clocks(now);
+        }
+        self.lease_renewed_at = now;
     }
 
-    /// Each action is for a command of its own.
+    pub fn is_bus_up(&self, now: i64) -> bool {
+        now - self.lease_renewed_at < OUTAGE_MS
+    }
+
+    /// Records a heartbeat, and returns the reply to send.
+    ///
+    /// A leader that is cut off from the log sends none, so that the agent tries another server.
+    pub fn answer_heartbeat(
+        &mut self,
+        state: &State,
+        login: &str,
+        date: Time,
+        now: i64,
+    ) -> Option<HeartbeatReply> {
+        if !self.is_bus_up(now) {
+            return None;
+        }
+        let node = match node_of(state, login, date) {
+            Ok(node) => node,
+            Err(refusal) => return Some(refused_heartbeat(refusal)),
+        };
+        let reply = heartbeats::heartbeat_reply(state, node);
+        self.hear(node, now, reply.interval_ms);
+        Some(reply)
+    }
+
+    /// `interval_ms` is what the agent is told to wait before its next heartbeat.
+    pub fn hear(&mut self, node: &Node, now: i64, interval_ms: u64) {
+        self.heard.insert(node.id, Heard { at: now, interval_ms, login: node.login.clone() });
+    }
+
+    /// Returns an action for each node whose liveness has changed. Each is a separate command.
     pub fn transitions(&mut self, state: &State, now: i64) -> Vec<Action> {
         self.heard
-            .retain(|id, (_, login)| state.nodes.get(id).is_some_and(|node| node.login == *login));
-        let rules: BTreeMap<_, _> =
+            .retain(|id, heard| state.nodes.get(id).is_some_and(|node| node.login == heard.login));
+        let rules_by_cluster: BTreeMap<_, _> =
             state.clusters.keys().map(|id| (*id, ClusterRules::of(state, *id))).collect();
-        let mut lost = 0;
-        let transition = |node: &Arc<Node>| {
-            let rules = rules.get(&node.cluster)?;
+
+        let mut actions = Vec::new();
+        let mut lost_nodes = 0;
+        for node in state.nodes.values() {
+            let Some(rules) = rules_by_cluster.get(&node.cluster) else { continue };
             let interval_ms = rules.heartbeat_ms(state.nodes.len());
             // A node that has only just reported may not have sent a heartbeat yet.
-            if node.ready {
-                self.heard
-                    .entry(node.id)
-                    .or_insert_with(|| (silent_from(now, interval_ms), node.login.clone()));
+            if node.ready && !self.heard.contains_key(&node.id) {
+                self.hear(node, now, interval_ms);
             }
-            let heard = self.heard.get(&node.id).map(|(time, _)| *time);
-            let silence =
-                now - heard.unwrap_or(i64::MIN).max(silent_from(self.listening_since, interval_ms));
-            let liveness = if !node.ready
-                && heard.is_some_and(|heard| now - heard < rules.node_not_ready_after)
-            {
+            let heard_at = self.heard_at(node.id, interval_ms);
+            let was_heard_lately =
+                heard_at.is_some_and(|heard_at| now - heard_at < rules.node_not_ready_after);
+            let silence_ms = now - heard_at.unwrap_or(i64::MIN).max(self.listening_since);
+            let is_lost = silence_ms >= rules.node_lost_after && !node.pods.is_empty();
+
+            let liveness = if !node.ready && was_heard_lately {
                 Liveness::Ready
-            } else if silence >= rules.node_lost_after
-                && !node.pods.is_empty()
-                && lost < LOST_AT_ONCE
-            {
-                lost += 1;
+            } else if is_lost && lost_nodes < MAX_LOST_AT_ONCE {
+                lost_nodes += 1;
                 Liveness::Lost
-            } else if silence >= rules.node_not_ready_after && node.ready {
+            } else if node.ready && silence_ms >= rules.node_not_ready_after {
                 Liveness::Silent
             } else {
-                return None;
+                continue;
             };
-            Some(
-                action::Kind::MarkNode(MarkNode { node_id: node.id.0, liveness: liveness.into() })
-                    .into(),
-            )
-        };
-        state.nodes.values().filter_map(transition).collect()
+            let mark = MarkNode { node_id: node.id.0, liveness: liveness.into() };
+            actions.push(action::Kind::MarkNode(mark).into());
+        }
+        actions
     }
+
+    /// Returns the time from which the node's silence counts.
+    ///
+    /// If the cluster's timeout has been shortened since the last heartbeat, the agent is still
+    /// waiting out the longer interval that it was told. The difference is not held against it.
+    fn heard_at(&self, node: NodeId, current_interval_ms: u64) -> Option<i64> {
+        let heard = self.heard.get(&node)?;
+        let allowance_ms = heard.interval_ms.saturating_sub(current_interval_ms);
+        Some(heard.at.saturating_add_unsigned(allowance_ms))
+    }
+}
+
+fn node_of<'a>(state: &'a State, login: &str, date: Time) -> Result<&'a Node, Refusal> {
+    let sender = authenticate(state, login, date)?;
+    match sender.node().and_then(|id| state.nodes.get(&id)) {
+        Some(node) => Ok(node),
+        None => Err(Refusal::forbidden("only a node's agent sends heartbeats")),
+    }
+}
+
+pub(crate) fn refused_heartbeat(refusal: Refusal) -> HeartbeatReply {
+    HeartbeatReply { refusal: Some(refusal), ..HeartbeatReply::default() }
 }

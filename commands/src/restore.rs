@@ -7,7 +7,7 @@ use allot_bus_schemas::{ActorType, Recovery, Refusal};
 use allot_domain::{State, Transaction, begin_log, record_accepted_loss, record_restore};
 use allot_event_log::{
     Log, SeenHead,
-    append::{Append, Halt},
+    append::{Appender, Halt, Provenance},
 };
 use bytes::Bytes;
 
@@ -18,7 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// From then until [`finish`], no service will use the log.
 pub async fn copy(log: &Log, position: u64, commit: &Bytes) -> Result<(), Refusal> {
-    store(Append { log, position, commit, is_copy: true }).await
+    store(log, position, commit.clone(), Provenance::Backup).await
 }
 
 /// `state` is that of the last commit that was copied, and `backup_position` is the backup's last.
@@ -58,12 +58,17 @@ async fn store_as_next_epoch(log: &Log, mut tx: Transaction) -> Result<(), Refus
     let mut draft = Draft::default();
     draft.add(tx.events);
     let commit = draft.seal(&mut tx.state, head.epoch + 1, tx.time, 0);
-    store(Append { log, position: head.position + 1, commit: &commit, is_copy: false }).await
+    store(log, head.position + 1, commit, Provenance::Writer).await
 }
 
-async fn store(append: Append<'_>) -> Result<(), Refusal> {
-    let position = append.position;
-    match tokio::time::timeout(TIMEOUT, append.run(true)).await {
+async fn store(
+    log: &Log,
+    position: u64,
+    commit: Bytes,
+    provenance: Provenance,
+) -> Result<(), Refusal> {
+    let storing = log.store(Appender::new(position, commit), provenance);
+    match tokio::time::timeout(TIMEOUT, storing).await {
         Ok(Ok(())) => Ok(()),
         Ok(Err(Halt::Full(full))) => Err(full.refusal),
         Ok(Err(Halt::Fenced)) => Err(Refusal::conflict(format!(

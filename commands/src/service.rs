@@ -9,7 +9,6 @@ use std::{
 };
 
 use allot_bus::{
-    clock::wall_clock,
     presence, readings,
     service::{Bus, BusConfig},
 };
@@ -30,12 +29,7 @@ use tokio::{
 };
 
 use crate::{
-    Sealer,
-    credentials::Keys,
-    halted,
-    leader::{Leader, LeaseKeeper},
-    readings::Meters,
-    writer::{Term, Writer},
+    Sealer, credentials::Keys, halted, leader::shell::Shell, readings::Meters, writer::Term,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -128,7 +122,6 @@ async fn serve(
             let state =
                 stand_by(snapshots.nearest(&log, |_| true).await?, &log, &guard, &mut lease)
                     .await?;
-            let keeper = LeaseKeeper::start(lease.clone());
             let term = Term {
                 name: &name,
                 admin_login: &config.admin_login,
@@ -136,9 +129,8 @@ async fn serve(
                 sealer: keys.sealing.clone(),
                 salt: &config.clients_account,
             };
-            let writer = Writer::take_over(state.clone(), term, wall_clock())?;
             let past = Arc::new(Past::new(log.clone(), snapshots.clone()));
-            let leader = Leader {
+            let shell = Shell {
                 bus: &bus,
                 log: &log,
                 guard: &guard,
@@ -146,7 +138,6 @@ async fn serve(
                 meters: &meters,
                 past,
                 roster: &roster,
-                writer,
                 stopping: stopping.clone(),
             };
             let on_elected = || {
@@ -155,7 +146,7 @@ async fn serve(
                 component.send_modify(|own| own.leader = true);
             };
             leading.set(true);
-            leader.lead(state, keeper, on_elected).await?;
+            shell.lead(state, term, lease.clone(), on_elected).await?;
             leading.set(false);
             meters.is_leader.store(false, Relaxed);
             meters.is_log_full.store(false, Relaxed);

@@ -327,7 +327,7 @@ fn silence_counts_only_while_the_leader_could_have_heard() {
 }
 
 #[test]
-fn a_new_leader_allows_for_the_longer_interval_of_many_nodes() {
+fn a_silent_node_is_noticed_within_the_timeout_however_many_nodes_there_are() {
     let mut bench = Bench::new();
     bench.add_node("n", 1);
     let mut state = bench.follower.clone();
@@ -337,10 +337,10 @@ fn a_new_leader_allows_for_the_longer_interval_of_many_nodes() {
         .extend((1..5_000).map(|number| (allot_domain::NodeId(node.id.0 + number), node.clone())));
     let mut watch = Watch::new(0);
     let mut is_silent = |now| !watch.transitions(&state, now).is_empty();
-    assert_eq!([0, 31_999, 32_000].map(&mut is_silent), [false, false, true]);
+    assert_eq!([0, 19_999, 20_000].map(&mut is_silent), [false, false, true]);
     watch.restart_clocks(100_000);
     assert_eq!(
-        [131_999, 132_000].map(|now| !watch.transitions(&state, now).is_empty()),
+        [119_999, 120_000].map(|now| !watch.transitions(&state, now).is_empty()),
         [false, true]
     );
 }

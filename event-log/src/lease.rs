@@ -10,7 +10,7 @@ use crate::Log;
 
 const BUCKET: &str = "allot-lease";
 const KEY: &str = "writer";
-const LIFETIME: Duration = Duration::from_millis(1_500);
+pub const LIFETIME: Duration = Duration::from_millis(1_500);
 pub const RENEW_EVERY: Duration = Duration::from_millis(400);
 
 /// Expiry sends no event, so standbys poll.

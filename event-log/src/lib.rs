@@ -25,7 +25,7 @@ mod witness;
 
 pub use chain::{Damage, Stored, advance, hash, verify};
 pub use loss::{LossGuard, lost_heads, remembered_head};
-pub use reader::Reader;
+pub use reader::{Reader, sequencer};
 pub use restoring::RESTORING_HEADER;
 pub use seen_head::SeenHead;
 pub use stream::{HASH_HEADER, Log, STREAM, SUBJECT, is_stream_not_found};

@@ -173,7 +173,7 @@ impl Log {
     }
 
     pub fn read_after(&self, position: u64) -> Reader {
-        Reader::new(self.clone(), position + 1)
+        Reader::new(self.clone(), position)
     }
 
     /// Replicas say nothing while they have no leader, and a new one never hears what was asked before. So a question

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot_bus_schemas::{Assignment, PodReport, PodStatus, Refusal, action::Kind};
+use allot_bus_schemas::{Assignment, ErrorCode, PodReport, PodStatus, Refusal, action::Kind};
 use allot_domain::Time;
 use allot_node_agent::{
     agent::{Agent, Effect, Input},
@@ -184,7 +184,14 @@ impl Driver {
                 let now = network.now;
                 let answered = self.report.take_if(|sent| sent.call.is_settled_by(&envelope, now));
                 let Some(report) = answered else { return };
-                assert_eq!(reply.refusal, None, "a report was refused");
+                if let Some(refusal) = &reply.refusal {
+                    assert_eq!(
+                        refusal.code(),
+                        ErrorCode::NoSpace,
+                        "a report was refused: {refusal}"
+                    );
+                    return self.give(Input::ReportOutcome(Err(refusal.clone())), network);
+                }
                 for pod in &report.pods {
                     world.oracle.check_acknowledged_report(pod);
                 }

@@ -1,5 +1,6 @@
 //! Which faults a seed has, and when and whom they strike.
 
+use allot_bus::full_disk::Sign;
 use allot_domain::Time;
 
 use super::{
@@ -24,6 +25,7 @@ enum Fault {
     MachineRestart,
     GpuFailure,
     BusOutage,
+    BusFull,
     LeaseVanishes,
     /// The next writer to publish is struck before it hears of the outcome.
     Ambush,
@@ -51,7 +53,7 @@ impl Chaos {
             GpuFailure,
             GpuFailure,
         ];
-        let all = all.into_iter().chain([BusOutage, LeaseVanishes, Ambush]);
+        let all = all.into_iter().chain([BusOutage, BusFull, LeaseVanishes, Ambush]);
         Self {
             faults: all.filter(|_| network.chance(60)).collect(),
             lies_in_ambush: false,
@@ -101,7 +103,9 @@ impl Simulation {
             }
             Fault::ClockJump => network.pick(&[leader, leader, control, node, Address::Users]),
             Fault::MachineRestart | Fault::GpuFailure => node,
-            Fault::BusOutage | Fault::LeaseVanishes | Fault::Ambush => Address::Stream,
+            Fault::BusOutage | Fault::BusFull | Fault::LeaseVanishes | Fault::Ambush => {
+                Address::Stream
+            }
         }
     }
 
@@ -161,6 +165,10 @@ impl Simulation {
                 });
                 let host = network.host(victim);
                 (host.clock_error, host.clock_wrong_until) = (error, until);
+            }
+            (Fault::BusFull, _) => {
+                let sign = network.pick(&[Sign::WriteFailed, Sign::AtLimit, Sign::Silence]);
+                self.world.stream.full = Some((sign, until));
             }
             (Fault::LeaseVanishes, _) => {
                 network.note("the lease vanished");

@@ -1,37 +1,36 @@
-//! A control service around the real writer and watch, as in `commands/src/{service,leader,append,callers}.rs`.
+//! A control service: the product's leader, with its I/O carried out on the simulated network.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::BTreeMap,
     mem,
     sync::{Arc, LazyLock},
 };
 
-use allot_bus_schemas::{Action, Command, Expire, Liveness, Refusal, Reply, action};
+use allot_bus_schemas::{Commit, EndCause, change::Kind};
 use allot_commands::{
     Sealer,
-    liveness::Watch,
+    leader::{Leader, Now, Output},
+    liveness::SharedWatch,
     writer::{Request, Term, Writer},
 };
-use allot_domain::{NodeId, State, Time, access::authenticate};
-use bytes::Bytes;
+use allot_domain::{State, Time};
+use allot_event_log::{
+    append::{ACK_TIMEOUT, StreamAnswer, StreamRequest},
+    lease::{POLL_EVERY, RENEW_EVERY},
+};
 use nkeys::XKey;
+use prost::Message as _;
 
 use super::{
-    network::{Address, Envelope, Message, Network, SECOND},
+    network::{Address, Envelope, Message, NEVER, Network, millis},
     simulation::{Process, World},
     work::NODE_LOST_AFTER,
 };
 
-const POLL_EVERY: Time = 200;
-const RENEW_EVERY: Time = 400;
-const HOUSEKEEPING_EVERY: Time = SECOND;
-const OUTAGE: Time = 3 * SECOND;
-const STREAM_TIMEOUT: Time = 2 * SECOND;
+/// A leader that is still due after this many polls without an output would spin.
+const MAX_IDLE_POLLS: usize = 100;
 
-/// A writer that is still due after this many steps without a commit would spin.
-const MAX_IDLE_STEPS: usize = 100;
-
-/// Its public key is in the log, so a new one would make each run differ.
+/// The public key is in the log, so a new key would make each run differ.
 static SEALER: LazyLock<Arc<Sealer>> = LazyLock::new(|| {
     Arc::new(Sealer::new(&XKey::new_from_raw([7; 32]).seed().unwrap(), &[]).unwrap())
 });
@@ -44,60 +43,61 @@ pub struct Control {
 enum Role {
     Down { until: Time },
     Standby { state: Box<State>, polls_at: Time },
-    Leader(Box<Leader>),
+    Leading(Box<Shell>),
 }
 
-struct Leader {
+/// Does for the leader what the service's async shell does.
+struct Shell {
     address: Address,
-    writer: Writer,
-    /// None until its first commit is stored, before which it hears nobody.
-    committed: Option<State>,
-    watch: Watch,
-    /// Kept apart from the watch, to check it.
-    last_heard: BTreeMap<NodeId, Time>,
-    began_at: Time,
-    renewed_at: Time,
+    leader: Leader<Envelope>,
+    watch: SharedWatch,
+    is_listening: bool,
+    /// Whether the next publish is the first attempt for a commit that has just been decided.
+    has_new_commit: bool,
     renews_at: Time,
-    housekeeping_at: Time,
-    steps_at: Time,
-    waiting: VecDeque<Envelope>,
-    storing: Option<Storing>,
+    polls_at: Time,
+    call: Option<StreamCall>,
+    /// When each login's last heartbeat was answered. This is kept apart from the watch, to check it.
+    last_heard: BTreeMap<String, Time>,
+    began_at: Time,
 }
 
-/// A step whose replies wait for the stream.
-struct Storing {
-    commit: Option<Bytes>,
-    replies: Vec<(Envelope, Reply)>,
-    inbox: u64,
-    times_out_at: Time,
+struct StreamCall {
+    request: StreamRequest,
+    /// This is `None` until the request's delay is over and it has been sent.
+    inbox: Option<u64>,
+    /// When the request is sent, and after that when it times out.
+    due_at: Time,
 }
 
-struct Deposed;
+struct TermEnded;
 
 impl Control {
     pub fn new(number: usize, network: &mut Network) -> Self {
         Self { address: Address::Control(number), role: Role::Down { until: network.after(0..50) } }
     }
 
-    /// Of a service that thinks it leads.
+    /// Returns the writer, if this service thinks that it leads.
     pub fn writer(&self) -> Option<&Writer> {
-        if let Role::Leader(leader) = &self.role { Some(&leader.writer) } else { None }
+        match &self.role {
+            Role::Leading(shell) => Some(shell.leader.writer()),
+            Role::Down { .. } | Role::Standby { .. } => None,
+        }
     }
 
     pub fn crash(&mut self, until: Time) {
         self.role = Role::Down { until };
     }
 
+    /// Gives a leader an input, and then carries out its outputs.
     fn lead(
         &mut self,
         world: &mut World,
-        act: impl FnOnce(&mut Leader, &mut World) -> Result<(), Deposed>,
+        input: impl FnOnce(&mut Shell, &mut World) -> Result<(), TermEnded>,
     ) {
-        if let Role::Leader(leader) = &mut self.role {
-            match act(leader, world) {
-                Ok(()) => leader.serve(&mut world.network),
-                Err(Deposed) => self.role = Role::Down { until: world.network.now + POLL_EVERY },
-            }
+        let Role::Leading(shell) = &mut self.role else { return };
+        if input(shell, world).and_then(|()| shell.poll(&mut world.network)).is_err() {
+            self.role = Role::Down { until: world.network.now + millis(POLL_EVERY) };
         }
     }
 }
@@ -107,254 +107,204 @@ impl Process for Control {
         match &self.role {
             Role::Down { until } => *until,
             Role::Standby { polls_at, .. } => *polls_at,
-            Role::Leader(leader) => leader
-                .renews_at
-                .min(leader.storing.as_ref().map_or(leader.steps_at, |own| own.times_out_at)),
+            Role::Leading(shell) => {
+                let call_due_at = shell.call.as_ref().map_or(NEVER, |call| call.due_at);
+                shell.renews_at.min(shell.polls_at).min(call_due_at)
+            }
         }
     }
 
     fn wake(&mut self, world: &mut World) {
-        let (address, now) = (self.address, world.network.now);
+        let address = self.address;
+        let now = world.network.now;
         match &mut self.role {
             Role::Down { .. } => {
-                self.role = Role::Standby { state: world.snapshot.clone().into(), polls_at: now }
+                self.role = Role::Standby { state: world.snapshot.clone().into(), polls_at: now };
             }
             Role::Standby { state, polls_at } => {
-                *polls_at = now + POLL_EVERY;
+                *polls_at = now + millis(POLL_EVERY);
                 if world.network.reaches_bus(address) && world.stream.claim_lease(address, now) {
-                    // Reading only now comes to the same state as following all along, and takes less time.
+                    // Reading only now leads to the same state as following all along, sooner.
                     while state.head.position < world.stream.head() {
                         world.stream.read_next(state);
                     }
-                    self.role = Role::Leader(
-                        Leader::take_over(address, mem::take(state), &mut world.network).into(),
-                    );
+                    let shell = Shell::take_over(address, mem::take(state), &world.network);
+                    self.role = Role::Leading(shell.into());
+                    self.lead(world, |_, _| Ok(()));
                 }
             }
-            Role::Leader(_) => self.lead(world, Leader::keep_time),
+            Role::Leading(_) => self.lead(world, Shell::check_timers),
         }
     }
 
     fn receive(&mut self, envelope: Envelope, world: &mut World) {
-        self.lead(world, |leader, world| leader.receive(envelope, &mut world.network));
+        self.lead(world, |shell, world| {
+            shell.receive(envelope, &mut world.network);
+            Ok(())
+        });
     }
 }
 
-impl Leader {
-    fn take_over(address: Address, state: State, network: &mut Network) -> Self {
-        let (name, admin_login, now) =
-            (format!("{address:?}"), Address::Users.login(), network.now);
+fn clocks(address: Address, network: &Network) -> Now {
+    let date = network.wall_clock(address);
+    Now { monotonic_ms: network.now, date, system_date: date }
+}
+
+impl Shell {
+    fn take_over(address: Address, state: State, network: &Network) -> Self {
         let term = Term {
-            name: &name,
-            admin_login: &admin_login,
-            restore_admin: false,
+            name: &format!("{address:?}"),
+            admin_login: &Address::Users.login(),
             sealer: SEALER.clone(),
-            salt: "",
+            ..Term::default()
         };
-        let mut leader = Self {
+        let watch = SharedWatch::new(network.now);
+        let leader = Leader::take_over(state, term, watch.clone(), clocks(address, network));
+        Self {
             address,
-            writer: Writer::take_over(state, term, network.wall_clock(address)).unwrap(),
-            committed: None,
-            watch: Watch::new(now),
+            leader: leader.unwrap(),
+            watch,
+            is_listening: false,
+            has_new_commit: false,
+            renews_at: network.now + millis(RENEW_EVERY),
+            polls_at: network.now,
+            call: None,
             last_heard: BTreeMap::new(),
-            began_at: now,
-            renewed_at: now,
-            renews_at: now + RENEW_EVERY,
-            housekeeping_at: now,
-            steps_at: now,
-            waiting: VecDeque::new(),
-            storing: None,
-        };
-        leader.step(Vec::new(), network);
-        leader
+            began_at: network.now,
+        }
     }
 
-    fn keep_time(&mut self, World { network, stream, .. }: &mut World) -> Result<(), Deposed> {
+    fn check_timers(&mut self, world: &mut World) -> Result<(), TermEnded> {
+        let World { network, stream, .. } = world;
         let now = network.now;
         if now >= self.renews_at {
-            self.renews_at = now + RENEW_EVERY;
+            self.renews_at = now + millis(RENEW_EVERY);
             if network.reaches_bus(self.address) && !network.chance(network.weather.lost) {
                 if !stream.claim_lease(self.address, now) {
-                    return Err(Deposed);
+                    return Err(TermEnded);
                 }
-                if now - mem::replace(&mut self.renewed_at, now) >= OUTAGE {
-                    self.watch.restart_clocks(now);
-                }
+                self.watch.lock().lease_renewed(now);
             }
         }
-        match self.storing.take_if(|storing| storing.times_out_at <= now) {
-            Some(Storing { commit: commit @ Some(_), replies, .. }) => {
-                network.note("the outcome of a publish was unknown");
-                self.store(commit, replies, network);
-            }
-            Some(Storing { mut replies, .. }) => {
-                let unknown = Reply {
-                    refusal: Some(Refusal::unavailable("the log cannot be read")),
-                    ..Reply::default()
-                };
-                replies.iter_mut().for_each(|(_, reply)| reply.clone_from(&unknown));
-                self.reply(replies, network);
+        match self.call.take_if(|call| call.due_at <= now) {
+            Some(StreamCall { request, inbox: None, .. }) => self.send(request, network),
+            Some(StreamCall { request, .. }) => {
+                if matches!(request, StreamRequest::Publish { .. }) {
+                    network.note("the outcome of a publish was unknown");
+                }
+                self.leader.hear(request.timed_out(), clocks(self.address, network)).unwrap();
             }
             None => {}
         }
         Ok(())
     }
 
-    fn receive(&mut self, envelope: Envelope, network: &mut Network) -> Result<(), Deposed> {
-        match (&envelope.message, &self.committed) {
-            (Message::Command(_), Some(_)) => self.waiting.push_back(envelope),
-            (Message::Heartbeat, Some(state)) => {
-                let sender =
-                    authenticate(state, &envelope.from.login(), network.wall_clock(self.address))
-                        .unwrap();
-                let node = &state.nodes[&sender.node().unwrap()];
-                let reply = allot_domain::heartbeats::heartbeat_reply(state, node);
-                self.watch.hear(node, network.now, reply.interval_ms);
-                self.last_heard.insert(node.id, network.now);
+    fn send(&mut self, request: StreamRequest, network: &mut Network) {
+        if let StreamRequest::Publish { commit, .. } = &request
+            && mem::take(&mut self.has_new_commit)
+        {
+            self.check_lost_nodes(&Commit::decode(commit.clone()).unwrap(), network.now);
+        }
+        let message = Message::ToStream(request.clone());
+        let inbox = Some(network.request(self.address, [Address::Stream], &message));
+        self.call = Some(StreamCall { request, inbox, due_at: network.now + millis(ACK_TIMEOUT) });
+    }
+
+    /// A node's pods may be given up only after it has been silent for long enough.
+    fn check_lost_nodes(&self, commit: &Commit, now: Time) {
+        let state = self.leader.committed();
+        for event in &commit.events {
+            let Some(Kind::PodEnded(ended)) = &event.change.as_ref().unwrap().kind else {
+                continue;
+            };
+            if ended.end.as_ref().unwrap().cause() != EndCause::Lost {
+                continue;
+            }
+            let node = state.nodes.values().find(|node| {
+                state.pods_on(node).any(|(workload, pod)| ended.run == Some(workload.run_of(pod)))
+            });
+            let node = node.expect("a pod that is on no node was given up");
+            let silence_ms = now - self.last_heard.get(&*node.login).unwrap_or(&self.began_at);
+            assert!(silence_ms >= NODE_LOST_AFTER, "{} was lost in {silence_ms} ms", node.name);
+        }
+    }
+
+    fn receive(&mut self, envelope: Envelope, network: &mut Network) {
+        let now = clocks(self.address, network);
+        let login = envelope.from.login();
+        match &envelope.message {
+            Message::Command(command) if self.is_listening => {
+                let command = Ok(command.clone());
+                let request = Request::Client { login, command, trace_parent: None };
+                self.leader.submit(request, envelope);
+            }
+            Message::Heartbeat if self.is_listening => {
+                let state = self.leader.committed();
+                let reply =
+                    self.watch.lock().answer_heartbeat(state, &login, now.date, network.now);
+                let Some(reply) = reply else {
+                    return network.note("a leader that was cut off ignored a heartbeat");
+                };
+                self.last_heard.insert(login, network.now);
                 network.answer(&envelope, Message::HeartbeatReply(reply));
             }
-            _ => {
-                if let Some(storing) =
-                    self.storing.take_if(|storing| storing.inbox == envelope.inbox)
-                {
-                    return self.hear_from_stream(storing, envelope.message, network);
+            Message::FromStream(answer) => {
+                if self.call.take_if(|call| call.inbox == Some(envelope.inbox)).is_some() {
+                    self.leader.hear(answer.clone(), now).unwrap();
+                    self.note_outcome(answer, network);
                 }
             }
+            _ => {}
         }
-        Ok(())
     }
 
-    fn hear_from_stream(
-        &mut self,
-        storing: Storing,
-        answer: Message,
-        network: &mut Network,
-    ) -> Result<(), Deposed> {
-        let position = self.writer.position();
-        match answer {
-            Message::Stored => {}
-            Message::WrongLastSequence => {
-                self.ask_stream(
-                    Message::GetCommit(position),
-                    storing.commit,
-                    storing.replies,
-                    network,
-                );
-                return Ok(());
-            }
-            Message::Commit(stored) if stored == storing.commit => {
+    /// A leader that is idle after one of these answers has accepted it, and any other was fenced.
+    fn note_outcome(&self, answer: &StreamAnswer, network: &mut Network) {
+        match (answer, self.leader.is_idle()) {
+            (StreamAnswer::Commit(_), true) => {
                 network.note("a writer found its own commit in its place");
             }
-            Message::Commit(_) => {
-                network.note("a writer was fenced");
-                return Err(Deposed);
-            }
-            Message::Head(head) if head == position => {}
-            Message::Head(_) => {
-                network.note("a stale writer held back its replies");
-                return Err(Deposed);
-            }
-            other => unreachable!("the stream said {other}"),
+            (StreamAnswer::Commit(_), false) => network.note("a writer was fenced"),
+            (StreamAnswer::Head(_), false) => network.note("a stale writer held back its replies"),
+            _ => {}
         }
-        self.reply(storing.replies, network);
+    }
+
+    /// Carries out the leader's outputs until it has to wait.
+    fn poll(&mut self, network: &mut Network) -> Result<(), TermEnded> {
+        let now = clocks(self.address, network);
+        for _ in 0..MAX_IDLE_POLLS {
+            while let Some(output) = self.leader.poll(now) {
+                self.carry_out(output, network)?;
+            }
+            let due_in_ms = self.leader.due_in_ms(now);
+            if due_in_ms != Some(0) {
+                self.polls_at = due_in_ms.map_or(NEVER, |wait_ms| network.now + wait_ms as Time);
+                return Ok(());
+            }
+        }
+        panic!("the leader is always due, and commits nothing");
+    }
+
+    fn carry_out(
+        &mut self,
+        output: Output<Envelope>,
+        network: &mut Network,
+    ) -> Result<(), TermEnded> {
+        match output {
+            Output::Ask { request, delay } if delay.is_zero() => self.send(request, network),
+            Output::Ask { request, delay } => {
+                let due_at = network.now + millis(delay);
+                self.call = Some(StreamCall { request, inbox: None, due_at });
+            }
+            Output::Reply(request, reply) => network.answer(&request, Message::Reply(reply)),
+            Output::Listen => self.is_listening = true,
+            Output::BusFull(_) => network.note("a leader found the bus full"),
+            Output::BusHasSpace => network.note("a leader went on after the bus was full"),
+            Output::Decided => self.has_new_commit = true,
+            Output::Stored | Output::Elected => {}
+            Output::End => return Err(TermEnded),
+        }
         Ok(())
-    }
-
-    fn reply(&mut self, replies: Vec<(Envelope, Reply)>, network: &mut Network) {
-        if let Some(state) = self.writer.committed_state() {
-            self.committed = Some(state.clone());
-        }
-        replies
-            .into_iter()
-            .for_each(|(request, reply)| network.answer(&request, Message::Reply(reply)));
-    }
-
-    /// Steps until it must wait for the stream, or has nothing to do.
-    fn serve(&mut self, network: &mut Network) {
-        let (now, wall_clock) = (network.now, network.wall_clock(self.address));
-        for _ in 0..MAX_IDLE_STEPS {
-            if self.storing.is_some() {
-                return;
-            }
-            let due_at = self.writer.due_at().map(|due| now + due - wall_clock);
-            self.steps_at =
-                due_at.map_or(self.housekeeping_at, |due| due.min(self.housekeeping_at));
-            if self.waiting.is_empty() && now < self.steps_at {
-                return;
-            }
-            let own = if now >= self.housekeeping_at { self.chores(now) } else { Vec::new() };
-            self.step(own, network);
-        }
-        panic!("the writer is always due, and commits nothing");
-    }
-
-    fn chores(&mut self, now: Time) -> Vec<Action> {
-        self.housekeeping_at = now + HOUSEKEEPING_EVERY;
-        let state = self.committed.as_ref().expect("the first commit is incomplete");
-        let mut actions = if now - self.renewed_at < OUTAGE {
-            self.watch.transitions(state, now)
-        } else {
-            Vec::new()
-        };
-        for action in &actions {
-            if let Some(action::Kind::MarkNode(mark)) = &action.kind
-                && mark.liveness() == Liveness::Lost
-            {
-                let silence =
-                    now - self.last_heard.get(&NodeId(mark.node_id)).unwrap_or(&self.began_at);
-                assert!(
-                    silence >= NODE_LOST_AFTER,
-                    "node {} was given up after {silence} ms",
-                    mark.node_id
-                );
-            }
-        }
-        actions.push(action::Kind::Expire(Expire {}).into());
-        actions
-    }
-
-    fn step(&mut self, own: Vec<Action>, network: &mut Network) {
-        let (own_count, mut own, mut callers) = (own.len(), own.into_iter(), Vec::new());
-        let step = self.writer.step(network.wall_clock(self.address), || {
-            if let Some(action) = own.next() {
-                return Some(Request::Own(Command { actions: vec![action], ..Command::default() }));
-            }
-            let mut caller = self.waiting.pop_front()?;
-            let Message::Command(command) = &mut caller.message else { unreachable!() };
-            let (login, command) = (caller.from.login(), Ok(mem::take(command)));
-            callers.push(caller);
-            Some(Request::Client { login, command, trace_parent: None })
-        });
-        let mut replies = step.replies.into_iter();
-        for reply in replies.by_ref().take(own_count) {
-            assert_eq!(reply.refusal, None, "the leader's own command was refused");
-        }
-        if step.commit.is_some() || !callers.is_empty() {
-            self.store(step.commit, callers.into_iter().zip(replies).collect(), network);
-        }
-    }
-
-    fn store(
-        &mut self,
-        commit: Option<Bytes>,
-        replies: Vec<(Envelope, Reply)>,
-        network: &mut Network,
-    ) {
-        let position = self.writer.position();
-        let request =
-            commit.clone().map_or(Message::GetHead, |commit| Message::Publish { position, commit });
-        self.ask_stream(request, commit, replies, network);
-    }
-
-    fn ask_stream(
-        &mut self,
-        request: Message,
-        commit: Option<Bytes>,
-        replies: Vec<(Envelope, Reply)>,
-        network: &mut Network,
-    ) {
-        let inbox = network.request(self.address, [Address::Stream], &request);
-        self.storing =
-            Some(Storing { commit, replies, inbox, times_out_at: network.now + STREAM_TIMEOUT });
     }
 }

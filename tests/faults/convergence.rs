@@ -25,7 +25,7 @@ impl Simulation {
         ensure!(self.nodes.iter().all(Node::is_at_rest), "an agent is still reporting or fetching");
         for projections in &self.projections {
             ensure!(
-                projections.state.as_ref().is_some_and(|own| own.head == state.head),
+                projections.state().is_some_and(|projected| projected.head == state.head),
                 "a projection is behind"
             );
         }

@@ -1,8 +1,10 @@
 //! A whole cluster in one thread, on a virtual clock, under faults that follow from a seed.
 //!
-//! The writer with its scheduler, the liveness watch, the log's reader, the feed and the reconciler are the product's
-//! own. `control`, `projections`, `agent` and `call` stand in for the async shells around them, and `stream`, `network`
-//! and `machine` for what lies outside. `oracle` checks each step, and `convergence` the end.
+//! The leader with its writer, scheduler and appender, the liveness watch, the log reader's
+//! sequencer, the placement feed and the agent are the product's state machines. `control`,
+//! `projections` and `agent` only carry out their I/O. `call` imitates the client's retries, and
+//! `stream`, `network` and `machine` imitate what lies outside Allot. `oracle` checks each step,
+//! and `convergence` checks the end.
 
 mod agent;
 mod call;
@@ -36,6 +38,12 @@ const MUST_HAPPEN: &[&str] = &[
     "a process froze",
     "a host was cut off",
     "the bus was out",
+    "a leader found the bus full",
+    "a leader went on after the bus was full",
+    "a command was refused for lack of space",
+    "a leader that was cut off ignored a heartbeat",
+    "a reader noticed a lost delivery",
+    "a reader noticed that its consumer was silent",
     "the lease vanished",
     "a clock jumped ahead",
     "a clock jumped back",

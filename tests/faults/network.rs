@@ -1,10 +1,10 @@
 //! The virtual clock, the hosts, and the messages on their way between them.
 
-use std::{collections::BTreeMap, fmt, ops::Range};
+use std::{collections::BTreeMap, fmt, ops::Range, time::Duration};
 
 use allot_bus_schemas::{Answer, Command, HeartbeatReply, Placements, Reply};
 use allot_domain::Time;
-use bytes::Bytes;
+use allot_event_log::append::{StreamAnswer, StreamRequest};
 use fastrand::Rng;
 use serde_json::json;
 
@@ -17,6 +17,10 @@ pub const NEVER: Time = Time::MAX;
 
 /// What a right clock shows when a run begins.
 const FIRST_DATE: Time = 1_800_000_000_000;
+
+pub fn millis(duration: Duration) -> Time {
+    duration.as_millis() as Time
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -60,18 +64,15 @@ pub enum Message {
     GetAssignments,
     Assignments(Box<Answer>),
     Placements(Placements),
-    Publish {
+    ToStream(StreamRequest),
+    FromStream(StreamAnswer),
+    /// A reader opens a consumer at this position. Its deliveries bear this request's inbox.
+    OpenConsumer(u64),
+    /// `number` counts the consumer's deliveries from 1.
+    Delivery {
         position: u64,
-        commit: Bytes,
+        number: u64,
     },
-    Stored,
-    WrongLastSequence,
-    GetCommit(u64),
-    Commit(Option<Bytes>),
-    GetHead,
-    Head(u64),
-    /// To the log's readers, which then have the commits up to this position.
-    Delivery(u64),
 }
 
 impl fmt::Display for Message {
@@ -84,14 +85,14 @@ impl fmt::Display for Message {
             Self::GetAssignments => write!(f, "which pods?"),
             Self::Assignments(answer) => write!(f, "whole set {}", json!(answer)),
             Self::Placements(change) => write!(f, "change {}", json!(change)),
-            Self::Publish { position, .. } => write!(f, "publish {position}"),
-            Self::Stored => write!(f, "stored"),
-            Self::WrongLastSequence => write!(f, "wrong last sequence"),
-            Self::GetCommit(position) => write!(f, "what is at {position}?"),
-            Self::Commit(_) => write!(f, "the commit"),
-            Self::GetHead => write!(f, "which head?"),
-            Self::Head(position) => write!(f, "head {position}"),
-            Self::Delivery(position) => write!(f, "delivery of {position}"),
+            Self::ToStream(StreamRequest::Publish { position, .. }) => {
+                write!(f, "publish {position}")
+            }
+            Self::ToStream(request) => write!(f, "{request:?}"),
+            Self::FromStream(StreamAnswer::Commit(_)) => write!(f, "the commit"),
+            Self::FromStream(answer) => write!(f, "{answer:?}"),
+            Self::OpenConsumer(position) => write!(f, "open a consumer at {position}"),
+            Self::Delivery { position, .. } => write!(f, "delivery of {position}"),
         }
     }
 }

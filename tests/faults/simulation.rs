@@ -6,6 +6,7 @@ use std::{
 };
 
 use allot_domain::{State, Time};
+use allot_event_log::append::StreamRequest;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::{
     Layer,
@@ -175,7 +176,7 @@ impl Simulation {
             format!("{from:?} to {to:?}, inbox {}: {}", envelope.inbox, envelope.message)
         });
         if to == Address::Stream {
-            if matches!(envelope.message, Message::Publish { .. }) {
+            if matches!(envelope.message, Message::ToStream(StreamRequest::Publish { .. })) {
                 self.spring_ambush(from);
             }
             return stream::serve(&envelope, &mut self.world);

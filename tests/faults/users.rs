@@ -94,6 +94,9 @@ impl Process for Users {
             |refusal: &Refusal| matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Conflict);
         match &reply.refusal {
             Some(refusal) if refusal.is_transient() => {}
+            Some(refusal) if refusal.code() == ErrorCode::NoSpace => {
+                network.note("a command was refused for lack of space")
+            }
             // Like a transient one, it says nothing of what became of the other tries.
             Some(refusal) if refusal.field == "id" => {
                 network.note("a command's id was refused for its date")

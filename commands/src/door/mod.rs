@@ -40,8 +40,8 @@ use tokio::{
 };
 
 use crate::{
-    callers::Queue,
     credentials::{Keys, check_signature},
+    queue::Queue,
     writer::{Admission, Request},
 };
 
