@@ -1,7 +1,13 @@
-//! Queues, fair share, placement, eviction and explanations: state and time in, events out.
+//! The scheduler: state and time go in, and events come out.
 //!
-//! The scheduler's memory is all in the state. Its [`index`] only makes reading that quick, and can be rebuilt from it.
-//! Like the domain, this crate does no I/O and has no clock. `docs/reference/scheduling.md` teaches the rules.
+//! [`Engine::schedule`] runs a [`pass`] over the waiting workloads. The pass orders them by
+//! [`fair_share`], asks [`placement`] for nodes and GPUs, and asks [`eviction`] whom to preempt for
+//! a workload that does not fit. [`explain`] tells users why a workload waits.
+//!
+//! Everything that the scheduler must remember is in the domain's [`State`]. The [`index`] only
+//! makes that quick to read, and can be rebuilt from it. Like the domain, this crate does no I/O,
+//! has no clock and uses no floating point, so the same inputs give the same decisions on every
+//! machine. `docs/reference/scheduling.md` describes the rules for users.
 
 #![deny(clippy::float_arithmetic)]
 
@@ -19,7 +25,7 @@ use allot_domain::{
     Context, Corrupt, State, Time, Touched, Transaction, WorkloadId, decide,
     workloads::{oversee, stop_overdue},
 };
-use eviction::needs_place_of;
+use eviction::needs_capacity_of;
 pub use explain::{Explainer, Standing};
 use index::Index;
 use pass::Pass;
@@ -29,36 +35,39 @@ use pass::Pass;
 pub struct Engine {
     state: State,
     index: Index,
-    /// What the index has yet to catch up with.
+    /// What has changed in the state since the index was last refreshed.
     touched: Touched,
-    overseen: BTreeSet<WorkloadId>,
+    /// The workloads that the domain's [`oversee`] has yet to look at, such as a set that may need
+    /// more or fewer members.
+    to_oversee: BTreeSet<WorkloadId>,
 }
 
 impl Engine {
     pub fn new(state: State) -> Self {
-        let overseen =
-            state.workloads.values().filter(|own| own.is_overseen()).map(|own| own.id()).collect();
-        Self { index: Index::build(&state), state, touched: Touched::default(), overseen }
+        let overseen = state.workloads.values().filter(|workload| workload.is_overseen());
+        let to_oversee = overseen.map(|workload| workload.id()).collect();
+        Self { index: Index::build(&state), state, touched: Touched::default(), to_oversee }
     }
 
     pub fn state(&self) -> &State {
         &self.state
     }
 
-    /// For receipts and the log's head, which the scheduler does not read.
+    /// Lets the caller change the receipts and the log's head. The index does not learn of changes
+    /// made this way, so they must be to fields that the scheduler does not read.
     pub fn bookkeeping(&mut self) -> &mut State {
         &mut self.state
     }
 
-    /// Moves on to a later state. `touched` must cover everything in between.
+    /// Moves on to a later state. `touched` must cover everything that changed in between.
     pub fn observe(&mut self, state: State, touched: Touched) {
         self.state = state;
         self.touched.absorb(touched);
     }
 
-    /// Takes over what a transaction on this engine's state did.
+    /// Adopts the result of a transaction that began from this engine's state.
     pub fn accept(&mut self, mut transaction: Transaction) -> Vec<Event> {
-        self.overseen.append(&mut transaction.touched.overseen);
+        self.to_oversee.append(&mut transaction.touched.overseen);
         self.observe(transaction.state, transaction.touched);
         transaction.events
     }
@@ -72,66 +81,82 @@ impl Engine {
         Ok((self.accept(decision.transaction), decision.results))
     }
 
-    /// One pass. It starts no new decision once it has `budget` events, and has settled when it returns none.
+    /// Makes the decisions that are due, and returns their events. No new decision starts once
+    /// there are `max_events`, so the caller repeats the call until it returns no events.
     ///
-    /// After an error the engine must be thrown away.
-    pub fn schedule(&mut self, now: Time, budget: usize) -> Result<Vec<Event>, Corrupt> {
+    /// After an error the engine must be thrown away, because its state has been moved out.
+    pub fn schedule(&mut self, now: Time, max_events: usize) -> Result<Vec<Event>, Corrupt> {
         if self.has_overseeing() {
-            self.catch_up();
+            self.refresh_index();
         }
         let mut tx = self.begin(now, Vec::new());
         stop_overdue(&mut tx)?;
         loop {
-            // Each once, so that a new replica has had its chance of a place before its set is looked at again.
-            self.overseen.append(&mut tx.touched.overseen);
-            while let Some(id) =
-                (tx.events.len() < budget).then(|| self.overseen.pop_first()).flatten()
-            {
-                oversee(&mut tx, id, &|waiting, running| {
-                    needs_place_of(&self.index, waiting, running)
-                })?;
-            }
+            self.oversee_each_once(&mut tx, max_events)?;
             let events = self.accept(tx);
-            self.catch_up();
+            self.refresh_index();
+
             tx = self.begin(now, events);
-            Pass::new(&mut self.index, &mut tx, budget).run()?;
-            if tx.events.len() >= budget
-                || (self.overseen.is_empty() && tx.touched.overseen.is_empty())
-            {
+            Pass::new(&mut self.index, &mut tx, max_events).run()?;
+            let is_done = self.to_oversee.is_empty() && tx.touched.overseen.is_empty();
+            if is_done || tx.events.len() >= max_events {
                 return Ok(self.accept(tx));
             }
         }
     }
 
-    fn begin(&mut self, now: Time, events: Vec<Event>) -> Transaction {
-        Transaction {
-            events,
-            ..Transaction::by(ActorType::Scheduler, mem::take(&mut self.state), now)
+    /// A workload that this touches again waits for the next call, so that a new replica has had a
+    /// chance to be placed before its set is looked at again.
+    fn oversee_each_once(
+        &mut self,
+        tx: &mut Transaction,
+        max_events: usize,
+    ) -> Result<(), Corrupt> {
+        self.to_oversee.append(&mut tx.touched.overseen);
+        while tx.events.len() < max_events
+            && let Some(id) = self.to_oversee.pop_first()
+        {
+            oversee(tx, id, &|waiting, running| needs_capacity_of(&self.index, waiting, running))?;
         }
+        Ok(())
     }
 
-    /// Whether the last pass ran out of budget.
+    /// Moves the state into a transaction that continues after `events`.
+    fn begin(&mut self, now: Time, events: Vec<Event>) -> Transaction {
+        let state = mem::take(&mut self.state);
+        Transaction { events, ..Transaction::by(ActorType::Scheduler, state, now) }
+    }
+
+    /// Whether the last call of [`Self::schedule`] reached `max_events` with work left to do.
     pub fn is_unsettled(&self) -> bool {
-        self.index.unsettled || self.has_overseeing()
+        self.index.needs_pass || self.has_overseeing()
     }
 
     /// Whether the next pass may add or remove workloads, besides placing them.
     pub fn has_overseeing(&self) -> bool {
-        !self.overseen.is_empty()
+        !self.to_oversee.is_empty()
     }
 
-    /// When a pass is next worth running, even if nothing happens before.
+    /// When a pass is next worth running, even if nothing happens before then.
     pub fn wake_at(&self) -> Option<Time> {
-        self.index.wake_at.into_iter().chain(self.state.next_deadline()).min()
+        earliest(self.index.wake_at, self.state.next_deadline())
     }
 
     pub fn explainer(&mut self, now: Time) -> Explainer<'_> {
-        self.catch_up();
+        self.refresh_index();
         self.index.update_shares(&self.state, now);
         Explainer::new(&self.state, &self.index, now)
     }
 
-    fn catch_up(&mut self) {
+    fn refresh_index(&mut self) {
         self.index.refresh(&self.state, mem::take(&mut self.touched));
+    }
+}
+
+/// Returns the earlier of two times, where `None` means never.
+fn earliest(a: Option<Time>, b: Option<Time>) -> Option<Time> {
+    match (a, b) {
+        (Some(a), Some(b)) => Some(a.min(b)),
+        _ => a.or(b),
     }
 }

@@ -43,5 +43,5 @@ fn a_node_that_is_down_or_reserved_is_not_blamed_on_other_work() {
         1,
         "preemptibility: non-preemptible",
     );
-    assert!(remedy(reserved.run()).contains("guest"));
+    assert!(remedy(reserved.run()).contains("backfill"));
 }

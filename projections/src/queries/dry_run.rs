@@ -161,7 +161,7 @@ fn preview(
             .filter_map(|id| Some(state.nodes.get(id)?.name.to_string()))
             .take(MAX_LISTED)
             .collect(),
-        reason: pool.is_none().then(|| views::reason(explainer, workload)).flatten(),
+        reason: pool.is_none().then(|| views::reason(explainer, Some(grants), workload)).flatten(),
         evictions: evictions.take(MAX_LISTED).collect(),
         eviction_count: victims.len() as u64,
     }

@@ -2,7 +2,9 @@
 
 use allot_bus_schemas::{Limit, Reason, Word, codes, units::format_duration};
 use allot_domain::{
-    WorkloadId, name_some,
+    WorkloadId,
+    access::Grants,
+    name_some,
     outcomes::failure_sentence,
     workloads::{Pod, Stage, Workload},
 };
@@ -10,14 +12,18 @@ use allot_scheduler::Explainer;
 
 use super::workloads::live_status;
 
-pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<Reason> {
+pub(crate) fn reason(
+    explainer: &Explainer<'_>,
+    grants: Option<&Grants>,
+    workload: &Workload,
+) -> Option<Reason> {
     let reason = |code: &str, message: &str, remedy: &str| Reason {
         code: code.into(),
         message: message.into(),
         remedy: remedy.into(),
     };
     match workload.stage {
-        Stage::Waiting => explainer.why_waiting(workload),
+        Stage::Waiting => explainer.why_waiting(workload, grants),
         Stage::Held if workload.held_until.is_some() => {
             let pause = format_duration((workload.held_until? - explainer.now()).max(1_000));
             let message = format!(
@@ -43,7 +49,7 @@ pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<R
                 "nothing is needed; it queues when they have completed",
             ))
         }
-        Stage::Supervising => of_set(explainer, workload),
+        Stage::Supervising => of_set(explainer, grants, workload),
         Stage::Failed => {
             let failure = workload.last_failure.as_ref()?;
             let code = failure
@@ -110,7 +116,7 @@ pub(crate) fn reason(explainer: &Explainer<'_>, workload: &Workload) -> Option<R
 }
 
 /// That of its first member that has one. A sweep's finished runs hold nothing up.
-fn of_set(explainer: &Explainer<'_>, set: &Workload) -> Option<Reason> {
+fn of_set(explainer: &Explainer<'_>, grants: Option<&Grants>, set: &Workload) -> Option<Reason> {
     let state = explainer.state();
     let is_service = state.services.contains(&set.id());
     if is_service && set.wanted_replicas() == 0 {
@@ -127,7 +133,7 @@ fn of_set(explainer: &Explainer<'_>, set: &Workload) -> Option<Reason> {
     failed
         .chain(state.active_members(set).filter(|member| member.stage != Stage::Deleting))
         .find_map(|member| {
-            let own = reason(explainer, member)?;
+            let own = reason(explainer, grants, member)?;
             Some(Reason {
                 message: format!(
                     "{} {}: {}",

@@ -47,7 +47,7 @@ pub(crate) fn workload_without_pods(
         project: state.project_name(workload.project()).to_owned(),
         kind: submitted.kind,
         phase: workload.phase().into(),
-        reason: reason(explainer, workload),
+        reason: reason(explainer, grants, workload),
         preemptions: parts().map(|part| part.preemptions).sum(),
         retries: parts().map(|part| part.retries).sum(),
         exit_code: exit_code(workload),

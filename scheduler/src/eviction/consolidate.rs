@@ -1,38 +1,45 @@
-//! Making room by restarting preemptible work on other nodes, where it starts again at once.
+//! Consolidation: defragmenting a pool by restarting preemptible work on other nodes.
+//!
+//! This helps when the pool has enough free in total, but not on the same nodes. It is an ordinary
+//! search for victims, followed by a new placement for each victim. The plan is used only if every
+//! victim has one, so no workload loses its capacity, only the progress since its last checkpoint.
 
 use std::cmp::Reverse;
 
-use allot_bus_schemas::Placement;
+use allot_bus_schemas::{Placement, units::GPU};
 use allot_domain::{Amounts, WorkloadId, workloads::Workload};
 
-use super::{Case, Grounds, Plan, search::Search};
-use crate::placement::Placer;
+use super::{Mode, Plan, Preemptor, candidate::Candidate, search::Search};
+use crate::{index::Host, placement::Placer};
 
-/// Each try leaves in peace the workload that the last one found no place for.
-const TRIES: usize = 8;
+/// How many searches are tried. Each exempts the victim that the one before could not place.
+const MAX_ATTEMPTS: usize = 8;
 
-/// A restart costs a job its progress since the last checkpoint, and few jobs go longer than this without saving one.
-const RESTART_INTERVAL_MS: i64 = 3_600_000;
+/// A restart costs a job its progress since the last checkpoint, and few jobs go longer than this
+/// without saving one.
+const MIN_RESTART_INTERVAL_MS: i64 = 3_600_000;
 
-impl Case<'_> {
+impl Preemptor<'_> {
     /// Whether consolidation has left the workload alone for long enough to restart it again.
-    pub(super) fn may_restart(&self, workload: &Workload) -> bool {
-        workload.consolidated_at.is_none_or(|last| self.has_come(last + RESTART_INTERVAL_MS))
+    pub(super) fn may_consolidate(&self, workload: &Workload) -> bool {
+        workload.consolidated_at.is_none_or(|last| self.is_due(last + MIN_RESTART_INTERVAL_MS))
     }
 
-    pub fn consolidate(&self) -> Option<Plan> {
+    pub fn plan_consolidation(&self) -> Option<Plan> {
         let pool = self.placer.pool;
-        // Restarting frees nothing overall. Free shares are rounded down, by a millionth at most for each GPU.
-        let free = pool.free + Amounts::new((pool.capacity.gpu() / 1_000_000) as u64, 0, 0);
+        // Restarting frees nothing overall, so the pool must have enough free already. Its free
+        // fractions are rounded down, by at most a millionth for each GPU.
+        let max_rounding = (pool.capacity.gpu() / u128::from(GPU)) as u64;
+        let free = pool.free + Amounts::new(max_rounding, 0, 0);
         if !pool.rules.consolidation || self.request.above(&free).is_some() {
             return None;
         }
-        let mut unmovable = Vec::new();
-        for _ in 0..TRIES {
-            let mut search = self.best_search(Grounds::Consolidation, unmovable.clone())?;
-            match search.rehouse() {
-                Ok(moves) => return Some(Plan { moves, ..search.into_plan() }),
-                Err(workload) => unmovable.push(workload),
+        let mut immovable = Vec::new();
+        for _ in 0..MAX_ATTEMPTS {
+            let mut search = self.best_search(Mode::Consolidation, immovable.clone())?;
+            match search.relocate_victims() {
+                Ok(relocations) => return Some(Plan { relocations, ..search.into_plan() }),
+                Err(workload) => immovable.push(workload),
             }
         }
         None
@@ -40,33 +47,62 @@ impl Case<'_> {
 }
 
 impl Search<'_> {
-    /// A new place for every victim, the largest first, or the one that has none.
-    fn rehouse(&mut self) -> Result<Vec<Placement>, WorkloadId> {
-        let pool = self.case.placer.pool;
-        let mut units: Vec<_> = self.victims.iter().map(|victim| victim.unit.clone()).collect();
-        units.sort_by_key(|unit| Reverse(unit.holds.gpu()));
-        let newcomer = self.charge();
-        let rehouse = |unit: super::offer::Unit<'_>| {
-            let workload = unit.workload;
-            if workload.spec().terminate_after_preemption() {
-                return Err(workload.id());
+    /// A quick test that rules out most of the candidates that could not start elsewhere. Only a
+    /// whole workload can be restarted.
+    pub(super) fn might_relocate(&self, candidate: &Candidate<'_>, host: &Host) -> bool {
+        let by_free_gpu = &self.preemptor.placer.pool.by_free_gpu;
+        // The added millionth makes up for rounding.
+        let max_free_elsewhere = || by_free_gpu.max_free(Some(host.id())) + 1;
+        candidate.replica.is_none()
+            && candidate
+                .pods_on_node
+                .iter()
+                .all(|pod| pod.gpus.len() == 1 || u64::from(pod.gpu_charge) <= max_free_elsewhere())
+    }
+
+    /// Finds a new placement for every victim, the largest first. The error is the first victim
+    /// that has none.
+    fn relocate_victims(&mut self) -> Result<Vec<Placement>, WorkloadId> {
+        let mut victims: Vec<_> =
+            self.victims.iter().map(|victim| victim.candidate.clone()).collect();
+        victims.sort_by_key(|victim| Reverse(victim.releases.gpu()));
+        let preemptors_charge = self.charge();
+        victims
+            .iter()
+            .map(|victim| self.relocate(victim, preemptors_charge).ok_or(victim.workload.id()))
+            .collect()
+    }
+
+    fn relocate(
+        &mut self,
+        victim: &Candidate<'_>,
+        preemptors_charge: Amounts,
+    ) -> Option<Placement> {
+        let workload = victim.workload;
+        if workload.spec().terminate_after_preemption() {
+            return None;
+        }
+        let pool = self.preemptor.placer.pool;
+        let shape = workload.shape();
+        let placer = Placer::new(pool, shape, workload.project(), workload.id()).without_backfill();
+
+        // An elastic workload restarts at its minimum, but it must be able to grow back.
+        let all_pods: Vec<_> = (0..shape.pods_with(workload.replicas())).collect();
+        let mut placed = placer.place(&mut self.overlay, &all_pods, None)?;
+
+        // It may be charged more on the new GPUs, or a limit may have been lowered since it
+        // started.
+        let charge = placer.charge(&placed);
+        for usage in pool.caps(placer.project, shape) {
+            let mut usage = usage.without(victim.releases);
+            if self.policy.queues.both().iter().any(|queue| queue.id == usage.queue) {
+                usage.held += preemptors_charge;
             }
-            let placer = Placer::new(pool, workload.shape(), workload.project(), workload.id())
-                .off_reserved_nodes();
-            // It starts at its minimum, but there must be room for it to grow back.
-            let all: Vec<_> = (0..placer.shape.pods_with(workload.replicas())).collect();
-            let mut pods = placer.place(&mut self.draft, &all, None).ok_or(workload.id())?;
-            // It may be charged more there, or its limit may have been lowered since it started.
-            let charge = placer.charge(&pods);
-            pods.truncate(placer.shape.minimum().len());
-            let within_limits = pool.caps(placer.project, true).all(|(_, queue)| {
-                let shared = self.judge.taker.iter().any(|own| own.id == queue.id);
-                let others =
-                    queue.held - unit.holds + if shared { newcomer } else { Amounts::ZERO };
-                others.stays_within(&charge, &queue.terms.limit)
-            });
-            within_limits.then(|| placer.placement(pods, [].into_iter())).ok_or(workload.id())
-        };
-        units.into_iter().map(rehouse).collect()
+            if !usage.allows(&charge) {
+                return None;
+            }
+        }
+        placed.truncate(shape.minimum().len());
+        Some(placer.placement(placed))
     }
 }

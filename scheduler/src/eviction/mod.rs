@@ -1,115 +1,150 @@
-//! Making room: whom to evict so that a waiting workload fits.
+//! Preemption: choosing which running work to evict so that a waiting workload fits.
 //!
-//! A [`Search`] goes node by node. For each it asks [`offer`] for the most expendable tenants whose leaving would let one
-//! more pod in, and takes the node where that costs least. [`judge`] holds the rules
-//! of who may be a victim, and [`spare`] lets off everyone whom the finished plan can do without.
+//! The waiting workload is the [`Preemptor`]. The [`policy`] says which work it may evict, and
+//! ranks that work from the most expendable up. A [`Search`] places the preemptor's pods one at a
+//! time: [`node_victims`] finds the most expendable victims that would let one more pod onto a
+//! node, and the search takes the node where that costs least. Then [`reprieve`] drops every victim
+//! that the finished placement does not need. The result is a [`Plan`].
+//!
+//! A search only changes its own overlay, so nothing is evicted unless all of the preemptor then
+//! fits. Each victim is checked against the totals that the victims before it leave, so a queue
+//! stops losing work once it is back at its fair share. The search is greedy with a few retries,
+//! and can miss a plan that exists for a gang.
 
+mod candidate;
 mod consolidate;
-mod judge;
-mod offer;
+mod node_victims;
+mod plan;
+mod policy;
+mod replacement;
+mod reprieve;
 mod search;
-mod spare;
-mod succession;
 
-use std::{cell::Cell, collections::BTreeMap, iter::repeat};
+use std::cell::Cell;
 
-use allot_bus_schemas::{Eviction, Placement};
-use allot_domain::{Amounts, State, Time, WorkloadId};
-pub use judge::Grounds;
-use judge::Judge;
-use search::{Preference, Search};
-pub use succession::needs_place_of;
+use allot_domain::{Amounts, State, Time, WorkloadId, workloads::Workload};
+pub use plan::Plan;
+pub use policy::Mode;
+use policy::Policy;
+pub use replacement::needs_capacity_of;
+use search::{Objective, Search};
 
 use crate::{
-    index::{Entry, Host},
+    earliest,
+    index::{Host, Index},
     placement::Placer,
 };
 
-/// A waiting workload's case for room in one pool.
-pub struct Case<'a> {
-    pub state: &'a State,
-    pub entries: &'a BTreeMap<WorkloadId, Entry>,
-    pub placer: Placer<'a>,
-    pub request: Amounts,
-    pub now: Time,
-    /// When the first tenant that was passed over for its youth, or for a recent restart, may be evicted.
-    pub retry_at: Cell<Option<Time>>,
-}
+/// How often a failed search for a gang is tried again.
+const MAX_GANG_RETRIES: usize = 4;
 
-pub struct Plan {
-    pub room: Placement,
-    /// Those with `pods` are an elastic workload's extra replicas.
-    pub evictions: Vec<Eviction>,
-    /// Where the victims of a consolidation start again.
-    pub moves: Vec<Placement>,
-}
-
-/// A gang's search that runs out of victims is run again without its first one, this often, if it had few.
-const RETRIES: usize = 4;
+/// A search that failed with more victims than this is not tried again without its first victim.
 const MAX_VICTIMS_TO_RETRY: usize = 16;
 
-impl Case<'_> {
-    /// The best plan that evicts on these grounds.
-    pub fn evict(&self, grounds: Grounds) -> Option<Plan> {
-        self.best_search(grounds, Vec::new()).map(Search::into_plan)
+/// A waiting workload that looks for victims in one pool.
+pub struct Preemptor<'a> {
+    pub state: &'a State,
+    pub index: &'a Index,
+    pub placer: Placer<'a>,
+    /// The least that it would be charged in this pool.
+    pub request: Amounts,
+    pub now: Time,
+    /// Receives the time from which work that is protected for now may be evicted.
+    pub retry_at: &'a RetryTime,
+}
+
+/// The earliest time at which an attempt that failed might succeed, even if nothing else changes.
+#[derive(Default)]
+pub struct RetryTime(Cell<Option<Time>>);
+
+impl RetryTime {
+    pub fn get(&self) -> Option<Time> {
+        self.0.get()
     }
 
-    /// It keeps to a required level, and goes to a lower one if that evicts no more.
-    fn best_search(&self, grounds: Grounds, exempt: Vec<WorkloadId>) -> Option<Search<'_>> {
-        let judge = Judge::new(self, grounds, exempt)?;
+    pub fn lower_to(&self, time: Time) {
+        self.0.set(earliest(self.get(), Some(time)));
+    }
+}
+
+impl Preemptor<'_> {
+    /// Returns the cheapest plan found among those that `mode` allows.
+    pub fn plan(&self, mode: Mode) -> Option<Plan> {
+        self.best_search(mode, Vec::new()).map(Search::into_plan)
+    }
+
+    /// Searches at the topology level that the workload requires. A gang then moves to the tightest
+    /// level at which its evictions are no worse.
+    fn best_search(&self, mode: Mode, exempt: Vec<WorkloadId>) -> Option<Search<'_>> {
+        let policy = Policy::new(self, mode, exempt)?;
         let best_at = |depth| {
-            self.placer
-                .domains_at(depth)
-                .iter()
-                .filter_map(|domain| self.search(&judge, Some(domain)))
-                .min_by_key(Search::cost)
+            let domains = self.placer.domains_at(depth);
+            let searches = domains.iter().filter_map(|domain| self.search(&policy, Some(domain)));
+            searches.min_by_key(Search::cost)
         };
-        let depths = self.placer.depths()?;
-        let widest = if *depths.start() == 0 {
-            self.search(&judge, None)
-        } else {
-            best_at(*depths.start())
-        }?;
-        let tighter =
-            depths.skip(1).filter(|_| self.placer.shape.minimum().len() > 1).collect::<Vec<_>>();
-        tighter
-            .into_iter()
-            .rev()
-            .filter_map(best_at)
-            .find(|search| search.cost().is_as_mild_as(&widest.cost()))
-            .or(Some(widest))
+        let (required_depth, preferred_depth) = self.placer.depths()?.into_inner();
+        let widest = match required_depth {
+            0 => self.search(&policy, None)?,
+            depth => best_at(depth)?,
+        };
+        if self.is_gang() {
+            for depth in (required_depth + 1..=preferred_depth).rev() {
+                if let Some(tighter) = best_at(depth)
+                    && tighter.cost().is_no_worse_than(&widest.cost())
+                {
+                    return Some(tighter);
+                }
+            }
+        }
+        Some(widest)
     }
 
-    /// A gang can use up what a side owes on its first nodes, where other victims would have sufficed for all of it.
-    fn search<'s>(&'s self, judge: &Judge<'s>, among: Option<&[&'s Host]>) -> Option<Search<'s>> {
-        let mut judge = judge.clone();
-        let moving = judge.grounds == Grounds::Consolidation;
-        let later = if self.placer.shape.minimum().len() > 1 { RETRIES } else { 0 };
-        let preferences = (!moving)
-            .then_some(Preference::Expendable)
-            .into_iter()
-            .chain(repeat(Preference::FewestGpus));
-        for preference in preferences.take(1 + later) {
-            match Search::new(self, judge.clone(), preference).run(among) {
-                Ok(search) => return Some(search),
-                Err(victims) if victims.is_empty() => return None,
-                Err(_) if preference == Preference::Expendable => {}
-                Err(victims) if victims.len() > MAX_VICTIMS_TO_RETRY => return None,
-                Err(victims) => judge.exempt.push(victims[0]),
+    /// Searches `among` some nodes, or in the whole pool.
+    ///
+    /// A gang's first pods can use up all that may be reclaimed from a queue, where other victims
+    /// would have sufficed for the whole gang. So a gang's search is retried: first for the fewest
+    /// GPUs, and then each time without the first victim of the search that failed.
+    fn search<'s>(&'s self, policy: &Policy<'s>, among: Option<&[&'s Host]>) -> Option<Search<'s>> {
+        let mut policy = policy.clone();
+        let mut objective = match policy.mode {
+            Mode::Consolidation => Objective::FewestGpus,
+            _ => Objective::MostExpendable,
+        };
+        let retries = if self.is_gang() { MAX_GANG_RETRIES } else { 0 };
+        for _ in 0..=retries {
+            let mut search = Search::new(self, policy.clone(), objective);
+            if search.run(among).is_some() {
+                return Some(search);
+            }
+            let first_victim = search.victims.first()?.candidate.workload.id();
+            if objective == Objective::MostExpendable {
+                objective = Objective::FewestGpus;
+            } else if search.victims.len() <= MAX_VICTIMS_TO_RETRY {
+                policy.exempt.push(first_victim);
+            } else {
+                return None;
             }
         }
         None
     }
 
-    /// Whether what was placed then has had the pool's minimum runtime.
-    fn is_of_age(&self, placed_at: Time) -> bool {
-        self.has_come(placed_at + self.placer.pool.rules.min_runtime)
+    fn is_gang(&self) -> bool {
+        self.placer.shape.minimum().len() > 1
     }
 
-    /// Whether that time has come. If not, the case is tried again then.
-    fn has_come(&self, time: Time) -> bool {
+    fn workload(&self) -> Option<&Workload> {
+        self.state.workloads.get(&self.placer.workload).map(|workload| &**workload)
+    }
+
+    /// Whether work that was placed at this time has had the pool's minimum runtime.
+    fn has_had_min_runtime(&self, placed_at: Time) -> bool {
+        self.is_due(placed_at + self.placer.pool.rules.min_runtime)
+    }
+
+    /// Whether this time has come. If it has not, a retry is requested for then.
+    fn is_due(&self, time: Time) -> bool {
         if self.now < time {
-            self.retry_at.set(Some(self.retry_at.get().map_or(time, |other| other.min(time))));
+            self.retry_at.lower_to(time);
         }
         self.now >= time
     }

@@ -1,387 +1,374 @@
-//! Finding a node for each pod of the newcomer, and the victims that this takes.
+//! One greedy search for a place for each of the preemptor's pods, and for the victims it takes.
+//!
+//! Pods first go into capacity that is free. Each remaining pod goes to the node whose victims cost
+//! least, which is found by a best-first search. Nodes wait in a heap under a lower bound on their
+//! cost, and a node's real cost is computed only when it comes to the top. Most nodes never enter
+//! the heap: a node costs at least as much as its most expendable workload, so it is added only
+//! when that workload comes up in the policy's order of victims. A small reclaim therefore looks at
+//! few nodes, however large the pool is.
 
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, BinaryHeap},
 };
 
-use allot_bus_schemas::{Eviction, PodPlacement};
+use allot_bus_schemas::{PodNeeds, PodPlacement};
 use allot_domain::{
     Amounts, NodeId, WorkloadId,
     workloads::{Pod, Workload},
 };
 
 use super::{
-    Case, Plan,
-    judge::{Judge, Rank, Released, Tier, Verdict},
-    offer::{Offer, Unit},
+    Preemptor,
+    candidate::{Candidate, pods_of_replica},
+    node_victims::NodeVictims,
+    policy::{Policy, Rank, Released, Tier},
 };
 use crate::{
-    index::{Horizon, Host, VictimKey},
-    placement::{Batch, Draft},
+    index::{Horizon, Host, Queue, Update, VictimKey, VictimScope},
+    placement::{Batch, Overlay},
 };
 
+/// What a search minimizes first.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Preference {
-    Expendable,
+pub enum Objective {
+    /// It evicts the most expendable work, even if that is more work.
+    MostExpendable,
+    /// It evicts as few GPUs as it can.
     FewestGpus,
 }
 
-/// Of an offer, or of a whole search. Lower is better, and the fields are in order of importance.
+/// The cost of a set of victims. The fields are compared in order, and lower is better. Those that
+/// describe a single victim are of the least expendable one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
-    /// `gpus` again, if the fewest GPUs are preferred above all.
-    gpus_first: u128,
-    /// Of the least expendable victim: its tier and project, whether it goes whole, and its priority.
-    class: (Tier, usize, bool, u32),
-    gpus: u128,
-    /// Each victim pays for a restart, so of two ways to free as much, the one with fewer wins.
-    victims: usize,
+    /// Equal to `gpu` under [`Objective::FewestGpus`], and otherwise 0.
+    leading_gpu: u128,
+    tier: Tier,
+    project_order: usize,
+    scope: VictimScope,
+    priority: u32,
+    /// What all of the victims hold, in millionths of a GPU.
+    gpu: u128,
+    /// Every victim pays for a restart, so of two ways to free as much, fewer victims are better.
+    victim_count: usize,
     key: VictimKey,
 }
 
 impl Cost {
-    fn new(Rank { tier, source, key }: Rank, gpus: u128, victims: usize) -> Self {
-        Self { gpus_first: 0, class: (tier, source, key.whole, key.priority), gpus, victims, key }
+    fn new(objective: Objective, rank: Rank, gpu: u128, victim_count: usize) -> Self {
+        Self {
+            leading_gpu: if objective == Objective::FewestGpus { gpu } else { 0 },
+            tier: rank.tier,
+            project_order: rank.project_order,
+            scope: rank.key.scope,
+            priority: rank.key.priority,
+            gpu,
+            victim_count,
+            key: rank.key,
+        }
     }
 
-    pub fn is_as_mild_as(&self, other: &Self) -> bool {
-        self.class.0 <= other.class.0 && self.class.2 <= other.class.2 && self.gpus <= other.gpus
+    /// Returns the least that a set of victims can cost if it includes one of this rank.
+    fn lower_bound(rank: Rank) -> Self {
+        let gpu = match rank.key.scope {
+            VictimScope::Whole => rank.key.gpu.into(),
+            VictimScope::ExtraReplicas => 0,
+        };
+        Self::new(Objective::MostExpendable, rank, gpu, 1)
     }
 
-    /// No offer that includes this victim costs less.
-    fn at_least(rank: Rank) -> Self {
-        Self::new(rank, if rank.key.whole { rank.key.gpu.into() } else { 0 }, 1)
+    pub fn is_no_worse_than(&self, other: &Self) -> bool {
+        self.tier <= other.tier && self.scope <= other.scope && self.gpu <= other.gpu
     }
 }
 
+/// A candidate that the search has chosen.
 pub struct Victim<'a> {
-    pub unit: Unit<'a>,
+    pub candidate: Candidate<'a>,
     pub rank: Rank,
-    /// All that it takes away, on every node.
+    /// All pods that stop with it, on every node.
     pub pods: Vec<&'a Pod>,
 }
 
 /// What the victims so far take from one workload.
 #[derive(Default)]
-struct Taken {
-    whole: bool,
+struct Loss {
+    is_whole: bool,
     replicas: BTreeSet<u32>,
-    amounts: Amounts,
+    released: Amounts,
 }
 
 pub struct Search<'a> {
-    pub(super) case: &'a Case<'a>,
-    pub(super) judge: Judge<'a>,
-    preference: Preference,
-    /// With the victims gone and the newcomer's pods in place.
-    pub(super) draft: Draft,
+    pub(super) preemptor: &'a Preemptor<'a>,
+    pub(super) policy: Policy<'a>,
+    objective: Objective,
+    /// The pool with the victims gone and the pods in `placed` present.
+    pub(super) overlay: Overlay,
     pub(super) placed: Vec<PodPlacement>,
     pub(super) victims: Vec<Victim<'a>>,
     pub(super) released: Released,
-    taken: BTreeMap<WorkloadId, Taken>,
+    losses: BTreeMap<WorkloadId, Loss>,
+}
+
+/// The state of the best-first search over nodes, for one batch of pods.
+struct Frontier<'a, Victims> {
+    /// The nodes to look at, each under a lower bound on its cost.
+    heap: BinaryHeap<Reverse<(Cost, NodeId)>>,
+    /// The nodes that have been in the heap.
+    seen: BTreeSet<NodeId>,
+    /// The victims of the nodes that were evaluated, and then went back into the heap.
+    evaluated: BTreeMap<NodeId, NodeVictims<'a>>,
+    /// The most expendable victim whose nodes have not been added yet.
+    next_victim: Option<(Rank, &'a Queue)>,
+    later_victims: Victims,
 }
 
 impl<'a> Search<'a> {
-    pub fn new(case: &'a Case<'a>, judge: Judge<'a>, preference: Preference) -> Self {
-        let (placed, victims, released, taken) = Default::default();
+    pub fn new(preemptor: &'a Preemptor<'a>, policy: Policy<'a>, objective: Objective) -> Self {
         Self {
-            case,
-            judge,
-            preference,
-            draft: Draft::new(Horizon::Later),
-            placed,
-            victims,
-            released,
-            taken,
+            preemptor,
+            policy,
+            objective,
+            overlay: Overlay::new(Horizon::Later),
+            placed: Vec::new(),
+            victims: Vec::new(),
+            released: Released::default(),
+            losses: BTreeMap::new(),
         }
     }
 
-    /// If it fails, it says whom it had chosen by then.
-    pub fn run(mut self, among: Option<&[&'a Host]>) -> Result<Self, Vec<WorkloadId>> {
-        match self.find_victims(among) {
-            Some(()) => Ok(self),
-            None => Err(self.victims.iter().map(|victim| victim.unit.workload.id()).collect()),
+    /// Runs the search. It returns `None` if it fails or needs no victim, and `victims` then has
+    /// those that it had chosen.
+    pub fn run(&mut self, among: Option<&[&'a Host]>) -> Option<()> {
+        let placer = self.preemptor.placer;
+        for mut batch in placer.batches(&placer.min_pods()) {
+            let placed = placer.place_greedily(&mut self.overlay, batch.needs, &batch.pods, among);
+            batch.pods.drain(..placed.len());
+            self.placed.extend(placed);
+            if !batch.pods.is_empty() {
+                self.place_by_evicting(&batch, among)?;
+            }
         }
-    }
-
-    fn find_victims(&mut self, among: Option<&[&'a Host]>) -> Option<()> {
-        let placer = self.case.placer;
-        for mut batch in placer.batches(&placer.minimum()) {
-            let free = placer.fill(&mut self.draft, batch.needs, &batch.pods, among);
-            batch.pods.drain(..free.len());
-            self.placed.extend(free);
-            self.clear_nodes(&batch, among)?;
-        }
-        self.get_under_ceilings()?;
-        self.spare();
-        (!self.victims.is_empty() && self.judge.allows_charge(&self.charge())).then_some(())
-    }
-
-    /// Nodes are looked at only once one of their tenants comes up in the order of victims, since a node can cost no
-    /// less than its most expendable tenant. So a small reclaim looks at few nodes, however large the pool.
-    fn clear_nodes(&mut self, batch: &Batch<'a>, among: Option<&[&'a Host]>) -> Option<()> {
-        let pool = self.case.placer.pool;
-        let allowed: Option<BTreeSet<NodeId>> =
-            among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
-        let lazily = among.is_none() && self.preference == Preference::Expendable;
-        let mut unseen = lazily.then(|| self.judge.in_order()).into_iter().flatten().peekable();
-        let mut seen: BTreeSet<NodeId> = match &allowed {
-            _ if batch.pods.is_empty() => return Some(()),
-            Some(allowed) => allowed.clone(),
-            None if lazily => self.reserved_nodes().collect(),
-            None => pool.hosts.keys().copied().collect(),
-        };
-        // Every cost in the heap is a lower bound, and is checked when it comes to the top.
-        let mut heap: BinaryHeap<_> =
-            seen.iter().map(|id| Reverse((Cost::default(), *id))).collect();
-
-        let mut offers: BTreeMap<NodeId, Offer<'a>> = BTreeMap::new();
-        let mut pods = batch.pods.iter().peekable();
-        while let Some(&&index) = pods.peek() {
-            let best = heap.peek().map(|Reverse((cost, _))| *cost);
-            if let Some((rank, project)) =
-                unseen.next_if(|(rank, _)| best.is_none_or(|best| Cost::at_least(*rank) < best))
-            {
-                let nodes = self
-                    .case
-                    .entries
-                    .get(&rank.key.workload.0)
-                    .and_then(|entry| entry.running.as_ref())
-                    .into_iter()
-                    .flat_map(|running| &running.nodes);
-                let mut new = nodes.copied().filter(|id| !seen.contains(id)).peekable();
-                if new.peek().is_some()
-                    && self
-                        .judge
-                        .verdict(project, 0, false, Amounts::ZERO, &self.released)
-                        .is_some()
-                {
-                    let new: Vec<_> = new.collect();
-                    heap.extend(
-                        new.into_iter()
-                            .filter(|id| seen.insert(*id))
-                            .map(|id| Reverse((Cost::at_least(rank), id))),
-                    );
-                }
-                continue;
-            }
-            let Reverse((bound, id)) = heap.pop()?;
-            let Some(host) = pool.hosts.get(&id) else { continue };
-            let earlier = offers.remove(&id).filter(|offer| self.still_stands(offer));
-            let Some(offer) = earlier.or_else(|| self.offer(host, batch.needs)) else { continue };
-            let cost = self.cost_of(&offer);
-            let rival = heap.peek().is_some_and(|Reverse(rival)| *rival < (cost, id))
-                || unseen.peek().is_some_and(|(rank, _)| Cost::at_least(*rank) < cost);
-            if cost > bound && rival {
-                heap.push(Reverse((cost, id)));
-                offers.insert(id, offer);
-                continue;
-            }
-
-            let mut vacated = BTreeSet::from([id]);
-            for unit in offer.units {
-                vacated.extend(self.evict(unit)?.pods.iter().map(|pod| pod.node));
-            }
-            self.placed.push(self.case.placer.put(&mut self.draft, host, index)?);
-            pods.next();
-            vacated.iter().for_each(|id| drop(offers.remove(id)));
-            vacated.retain(|id| allowed.as_ref().is_none_or(|allowed| allowed.contains(id)));
-            heap.extend(vacated.iter().map(|id| Reverse((Cost::default(), *id))));
-            seen.extend(vacated);
+        self.evict_until_within_limits()?;
+        self.reprieve();
+        if self.victims.is_empty() || !self.policy.allows_charge(&self.charge()) {
+            return None;
         }
         Some(())
+    }
+
+    /// Places each pod of the batch on the node whose victims cost least at that moment.
+    fn place_by_evicting(&mut self, batch: &Batch<'a>, among: Option<&[&'a Host]>) -> Option<()> {
+        let placer = self.preemptor.placer;
+        let allowed: Option<BTreeSet<NodeId>> =
+            among.map(|hosts| hosts.iter().map(|host| host.id()).collect());
+        let adds_nodes_lazily = allowed.is_none() && self.objective == Objective::MostExpendable;
+        let first_nodes: BTreeSet<NodeId> = match &allowed {
+            Some(allowed) => allowed.clone(),
+            // Backfill is not in the order of victims, so the reserved nodes are added at once.
+            None if adds_nodes_lazily => self.reserved_nodes().collect(),
+            None => placer.pool.hosts.keys().copied().collect(),
+        };
+        let mut victims = self.policy.victims_in_order();
+        let mut frontier = Frontier {
+            heap: first_nodes.iter().map(|id| Reverse((Cost::default(), *id))).collect(),
+            seen: first_nodes,
+            evaluated: BTreeMap::new(),
+            next_victim: if adds_nodes_lazily { victims.next() } else { None },
+            later_victims: victims,
+        };
+
+        for &index in &batch.pods {
+            let (host, victims) = self.cheapest_node(&mut frontier, batch.needs)?;
+            let mut changed_nodes = BTreeSet::from([host.id()]);
+            for candidate in victims.candidates {
+                let victim = self.evict(candidate)?;
+                changed_nodes.extend(victim.pods.iter().map(|pod| pod.node));
+            }
+            self.placed.push(placer.place_on(&mut self.overlay, host, index)?);
+
+            // A node that has lost a pod may have become cheaper, so it is evaluated afresh.
+            for id in changed_nodes {
+                frontier.evaluated.remove(&id);
+                if allowed.as_ref().is_none_or(|allowed| allowed.contains(&id)) {
+                    frontier.heap.push(Reverse((Cost::default(), id)));
+                    frontier.seen.insert(id);
+                }
+            }
+        }
+        Some(())
+    }
+
+    /// Takes the node with the cheapest victims for one pod out of the frontier.
+    fn cheapest_node(
+        &self,
+        frontier: &mut Frontier<'a, impl Iterator<Item = (Rank, &'a Queue)>>,
+        pod: &PodNeeds,
+    ) -> Option<(&'a Host, NodeVictims<'a>)> {
+        loop {
+            self.add_promising_nodes(frontier);
+            let Reverse((lower_bound, id)) = frontier.heap.pop()?;
+            let Some(host) = self.preemptor.placer.pool.hosts.get(&id) else { continue };
+            let victims = match frontier.evaluated.remove(&id) {
+                Some(victims) if self.are_still_valid(&victims) => Some(victims),
+                _ => self.victims_on(host, pod),
+            };
+            let Some(victims) = victims else { continue };
+
+            let gpu = victims.candidates.iter().map(|candidate| candidate.releases.gpu()).sum();
+            let cost = Cost::new(self.objective, victims.rank, gpu, victims.candidates.len());
+            let another_may_be_cheaper =
+                frontier.heap.peek().is_some_and(|Reverse(other)| *other < (cost, id))
+                    || frontier.next_victim.is_some_and(|(rank, _)| Cost::lower_bound(rank) < cost);
+            if cost <= lower_bound || !another_may_be_cheaper {
+                return Some((host, victims));
+            }
+            frontier.heap.push(Reverse((cost, id)));
+            frontier.evaluated.insert(id, victims);
+        }
+    }
+
+    /// Adds the nodes of the next victims to the heap, as long as one of them might be cheaper than
+    /// the node at its top.
+    fn add_promising_nodes(
+        &self,
+        frontier: &mut Frontier<'a, impl Iterator<Item = (Rank, &'a Queue)>>,
+    ) {
+        while let Some((rank, project)) = frontier.next_victim {
+            let lower_bound = Cost::lower_bound(rank);
+            if frontier.heap.peek().is_some_and(|Reverse((best, _))| *best <= lower_bound) {
+                return;
+            }
+            frontier.next_victim = frontier.later_victims.next();
+
+            let Reverse(workload) = rank.key.workload;
+            let Some(allocation) = self.preemptor.index.allocation_of(workload) else { continue };
+            let has_unseen_node = allocation.nodes.iter().any(|id| !frontier.seen.contains(id));
+            if has_unseen_node && self.policy.lowest_tier_in(project, &self.released).is_some() {
+                for &id in &allocation.nodes {
+                    if frontier.seen.insert(id) {
+                        frontier.heap.push(Reverse((lower_bound, id)));
+                    }
+                }
+            }
+        }
     }
 
     fn reserved_nodes(&self) -> impl Iterator<Item = NodeId> {
-        let holder = self.case.state.workloads.get(&self.case.placer.workload);
-        holder
-            .and_then(|holder| holder.reservation.as_ref())
-            .into_iter()
-            .flat_map(|r| &r.node_ids)
-            .copied()
-            .map(NodeId)
+        let workload = self.preemptor.workload();
+        let reservation = workload.and_then(|workload| workload.reservation.as_ref());
+        let ids = reservation.map_or(&[][..], |reservation| &reservation.node_ids);
+        ids.iter().copied().map(NodeId)
     }
 
-    /// Room on the nodes is not enough if the newcomer's project or department would then hold more than it may.
-    fn get_under_ceilings(&mut self) -> Option<()> {
+    /// Evicts more work from the preemptor's project or department, for as long as either would
+    /// hold more than it may. Capacity on the nodes does not help with that.
+    fn evict_until_within_limits(&mut self) -> Option<()> {
         let charge = self.charge();
-        let mut candidates = self.judge.in_order();
-        while let Some((queue, resource)) = self.judge.overreach(&charge, &self.released) {
-            let (rank, _) = candidates
-                .find(|(_, project)| queue.id == project.id || queue.id == project.department.0)?;
-            let workload = self.case.state.workloads.get(&rank.key.workload.0)?;
-            let extras = workload
-                .pods
-                .iter()
-                .rev()
-                .filter_map(|pod| workload.shape().replica_of(pod.index))
-                .map(Some);
-            let replicas: Vec<_> = if rank.key.whole { vec![None] } else { extras.collect() };
-            for replica in replicas {
-                let helps = |unit: &Unit<'_>| {
-                    unit.holds[resource] > 0 && self.is_untaken(workload, replica)
-                };
-                let unit = self.unit(workload, replica, false).filter(helps);
-                if let Some(unit) =
-                    unit.filter(|_| self.judge.overreach(&charge, &self.released).is_some())
+        let mut victims = self.policy.victims_in_order();
+        while let Some(overrun) = self.policy.overrun(&charge, &self.released) {
+            let (rank, _) = victims.find(|(_, project)| {
+                overrun.queue == project.id || overrun.queue == project.department.0
+            })?;
+            let Reverse(id) = rank.key.workload;
+            let workload = self.preemptor.state.workloads.get(&id)?;
+
+            let mut evict_if_it_helps = |replica| {
+                if let Some(candidate) = self.candidate(workload, replica)
+                    && candidate.releases[overrun.resource] > 0
+                    && !self.is_evicted(workload, replica)
+                    && self.policy.overrun(&charge, &self.released).is_some()
                 {
-                    self.evict(unit);
+                    self.evict(candidate);
+                }
+            };
+            match rank.key.scope {
+                VictimScope::Whole => evict_if_it_helps(None),
+                VictimScope::ExtraReplicas => {
+                    for pod in workload.pods.iter().rev() {
+                        if let Some(replica) = workload.shape().replica_of(pod.index) {
+                            evict_if_it_helps(Some(replica));
+                        }
+                    }
                 }
             }
         }
         Some(())
     }
 
+    /// Returns what the preemptor is charged for the pods placed so far.
     pub(super) fn charge(&self) -> Amounts {
-        self.case.placer.charge(&self.placed)
-    }
-
-    /// Adds a victim, if the rules allow it as things stand.
-    fn evict(&mut self, mut unit: Unit<'a>) -> Option<&Victim<'a>> {
-        let workload = unit.workload;
-        let pods: Vec<_> = match unit.replica {
-            Some(replica) => {
-                workload.shape().pods_of(replica).filter_map(|index| workload.pod(index)).collect()
-            }
-            None => workload.pods.iter().filter(|pod| self.remains(workload, pod)).collect(),
-        };
-        unit.holds = pods.iter().map(|pod| workload.charge_of(pod)).sum();
-        let rank =
-            self.judge.rank(self.verdict(&unit, &self.released)?.tier, unit.project, unit.key);
-        let victim = Victim { unit, rank, pods };
-        self.count(&victim, true);
-        self.victims.push(victim);
-        self.victims.last()
-    }
-
-    /// Takes the victim out of the draft and the totals, or puts it back.
-    pub(super) fn count(&mut self, victim: &Victim<'a>, gone: bool) {
-        let Unit { workload, project, replica, holds, .. } = victim.unit;
-        let change = |total: &mut Amounts| if gone { *total += holds } else { *total -= holds };
-        self.released.change(project, change);
-        let taken = self.taken.entry(workload.id()).or_default();
-        change(&mut taken.amounts);
-        match replica {
-            None => taken.whole = gone,
-            Some(replica) if gone => drop(taken.replicas.insert(replica)),
-            Some(replica) => drop(taken.replicas.remove(&replica)),
-        }
-        for pod in &victim.pods {
-            if let Some(host) = self.case.placer.pool.hosts.get(&pod.node) {
-                let adjust = if gone { Host::give_back } else { Host::take };
-                adjust(host, self.draft.room_mut(host), workload.shape().pod(pod.index), &pod.gpus);
-            }
-        }
-    }
-
-    pub(super) fn remains(&self, workload: &Workload, pod: &Pod) -> bool {
-        let taken = |taken: &Taken| {
-            taken.whole
-                || workload
-                    .shape()
-                    .replica_of(pod.index)
-                    .is_some_and(|r| taken.replicas.contains(&r))
-        };
-        pod.is_held() && !self.taken.get(&workload.id()).is_some_and(taken)
-    }
-
-    fn is_untaken(&self, workload: &Workload, replica: Option<u32>) -> bool {
-        match replica {
-            Some(replica) => workload
-                .pod(workload.shape().pods_of(replica).start)
-                .is_some_and(|pod| self.remains(workload, pod)),
-            None => !self.is_wholly_taken(workload.id()),
-        }
-    }
-
-    pub(super) fn is_wholly_taken(&self, workload: WorkloadId) -> bool {
-        self.taken.get(&workload).is_some_and(|taken| taken.whole)
-    }
-
-    pub(super) fn extras_taken(&self, workload: WorkloadId) -> u32 {
-        self.taken.get(&workload).map_or(0, |taken| taken.replicas.len() as u32)
-    }
-
-    pub(super) fn already_released(&self, workload: WorkloadId) -> Amounts {
-        self.taken.get(&workload).map_or(Amounts::ZERO, |taken| taken.amounts)
-    }
-
-    fn cost_of(&self, offer: &Offer<'_>) -> Cost {
-        self.cost_with(
-            offer.units.iter().map(|unit| unit.holds.gpu()).sum(),
-            offer.rank,
-            offer.units.len(),
-        )
+        self.preemptor.placer.charge(&self.placed)
     }
 
     pub fn cost(&self) -> Cost {
         let rank = self.victims.iter().map(|victim| victim.rank).max().unwrap_or_default();
-        self.cost_with(self.released.total.gpu(), rank, self.victims.len())
+        Cost::new(self.objective, rank, self.released.total.gpu(), self.victims.len())
     }
 
-    fn cost_with(&self, gpus: u128, rank: Rank, victims: usize) -> Cost {
-        Cost {
-            gpus_first: if self.preference == Preference::FewestGpus { gpus } else { 0 },
-            ..Cost::new(rank, gpus, victims)
+    /// Makes the candidate a victim, if the policy allows that as things stand.
+    fn evict(&mut self, mut candidate: Candidate<'a>) -> Option<&Victim<'a>> {
+        let workload = candidate.workload;
+        let pods: Vec<_> = match candidate.replica {
+            Some(replica) => pods_of_replica(workload, replica).collect(),
+            None => {
+                workload.pods.iter().filter(|pod| self.is_still_running(workload, pod)).collect()
+            }
+        };
+        candidate.releases = pods.iter().map(|pod| workload.charge_of(pod)).sum();
+        let rank = self.policy.rank(&candidate, &self.released)?;
+        let victim = Victim { candidate, rank, pods };
+        self.update_totals(Update::Add, &victim);
+        self.victims.push(victim);
+        self.victims.last()
+    }
+
+    /// Applies a victim's eviction to the overlay and the totals, or undoes that.
+    pub(super) fn update_totals(&mut self, update: Update, victim: &Victim<'a>) {
+        let Candidate { workload, project, replica, releases, .. } = victim.candidate;
+        self.released.update(update, project, releases);
+
+        let loss = self.losses.entry(workload.id()).or_default();
+        update.apply(&mut loss.released, releases);
+        match replica {
+            Some(replica) => update.apply_to_set(&mut loss.replicas, replica),
+            None => loss.is_whole = update == Update::Add,
+        }
+
+        let pool = self.preemptor.placer.pool;
+        for pod in &victim.pods {
+            match update {
+                Update::Add => self.overlay.remove_pod(pool, workload, pod),
+                Update::Remove => self.overlay.restore_pod(pool, workload, pod),
+            }
         }
     }
 
-    pub fn into_plan(mut self) -> Plan {
-        let placer = self.case.placer;
-        let mut released = Released::default();
-        let mut evictions: Vec<Eviction> = Vec::new();
-        for Victim { unit, rank, pods } in &self.victims {
-            let id = unit.workload.id();
-            // Replicas of a workload that goes whole are part of that one eviction, and go at its turn.
-            let whole = self.is_wholly_taken(id);
-            if whole && unit.replica.is_some() {
-                continue;
-            }
-            // Judged again, for the figures as they stand without those who were spared.
-            let verdict =
-                self.verdict(unit, &released).unwrap_or(Verdict { tier: rank.tier, excess: None });
-            released.change(unit.project, |total| {
-                *total += if whole { unit.running.held } else { unit.holds }
-            });
-            let (rule, excess) = (verdict.rule().into(), verdict.excess);
-            let pods = pods.iter().map(|pod| pod.index).filter(|_| !whole);
-            match evictions.last_mut().filter(|last| (last.workload_id, last.rule) == (id.0, rule))
-            {
-                Some(last) => last.pods.extend(pods),
-                None => {
-                    let (for_workload_id, pods) = (placer.workload.0, pods.collect());
-                    let workload_id = id.0;
-                    evictions.push(Eviction {
-                        workload_id,
-                        rule,
-                        for_workload_id,
-                        excess,
-                        pods,
-                        ..Eviction::default()
-                    });
-                }
-            }
-        }
-        evictions.iter_mut().for_each(|eviction| eviction.pods.sort_unstable());
-        self.placed.sort_by_key(|pod| pod.index);
-        // On a reserved node it is a guest, unless it takes over from one who was not: evicting that one must not hand
-        // the node to the holder, and displacing guests must not keep the holder waiting for ever.
-        let leaving = self.victims.iter().flat_map(|victim| &victim.pods);
-        let holders: BTreeSet<_> = leaving
-            .filter_map(|pod| {
-                placer
-                    .pool
-                    .hosts
-                    .get(&pod.node)?
-                    .reserved_by
-                    .filter(|holder| pod.guest_of != Some(*holder))
-            })
-            .collect();
-        self.placed
-            .iter_mut()
-            .filter(|pod| holders.contains(&WorkloadId(pod.guest_of)))
-            .for_each(|pod| pod.guest_of = 0);
-        Plan { room: placer.placement(self.placed, [].into_iter()), evictions, moves: Vec::new() }
+    /// Whether the pod holds capacity, and is not part of a victim yet.
+    pub(super) fn is_still_running(&self, workload: &Workload, pod: &Pod) -> bool {
+        let includes_pod = |loss: &Loss| {
+            let replica = workload.shape().replica_of(pod.index);
+            loss.is_whole || replica.is_some_and(|replica| loss.replicas.contains(&replica))
+        };
+        pod.is_held() && !self.losses.get(&workload.id()).is_some_and(includes_pod)
+    }
+
+    fn is_evicted(&self, workload: &Workload, replica: Option<u32>) -> bool {
+        let Some(replica) = replica else { return self.is_wholly_evicted(workload.id()) };
+        let first_pod = workload.pod(workload.shape().pods_of(replica).start);
+        !first_pod.is_some_and(|pod| self.is_still_running(workload, pod))
+    }
+
+    pub(super) fn is_wholly_evicted(&self, workload: WorkloadId) -> bool {
+        self.losses.get(&workload).is_some_and(|loss| loss.is_whole)
+    }
+
+    pub(super) fn evicted_replica_count(&self, workload: WorkloadId) -> u32 {
+        self.losses.get(&workload).map_or(0, |loss| loss.replicas.len() as u32)
+    }
+
+    pub(super) fn released_from(&self, workload: WorkloadId) -> Amounts {
+        self.losses.get(&workload).map_or(Amounts::ZERO, |loss| loss.released)
     }
 }

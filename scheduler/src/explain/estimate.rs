@@ -1,52 +1,61 @@
-//! When a waiting workload can start, as far as the time limits of running work tell.
+//! Estimating when a waiting workload can start, from the time limits of the running work.
+//!
+//! The running workloads that have a time limit are removed from an overlay in the order in which
+//! they must end. The estimate is the first end after which the workload fits, together with those
+//! that are ahead of it in its project. These are assumed to be of its size. Waiting work of other
+//! projects and work that ends early are not accounted for.
 
-use allot_domain::{Amounts, Time, workloads::Workload};
+use allot_domain::{Time, WorkloadId, workloads::Workload};
 
 use super::Explainer;
 use crate::{
-    index::{Choice, Group, Horizon},
-    placement::Draft,
+    index::{Group, Horizon, PoolChoice},
+    placement::Overlay,
 };
 
-/// Each of these ends is followed by a try at placing all that are ahead.
-const MAX_ENDS: usize = 256;
-const MAX_AHEAD: u64 = 32;
+/// These two bound the cost of an estimate, which tries up to `MAX_QUEUE_POSITION` placements after
+/// each of up to `MAX_ENDINGS` endings.
+const MAX_ENDINGS: usize = 256;
+const MAX_QUEUE_POSITION: u64 = 32;
 
 impl Explainer<'_> {
-    /// Those that are ahead of it in its project are taken to be its size. Other projects' waiting work is not counted.
     pub fn estimate_start(&self, workload: &Workload) -> Option<Time> {
-        let group = self.index.groups.all.get(&self.index.entries.get(&workload.id())?.group?)?;
-        let turns = self.place_in_queue(workload).filter(|place| *place <= MAX_AHEAD)?;
-        group.open_choices().filter_map(|choice| self.room_at(group, choice, turns)).min()
+        let group = self.index.group_of(workload.id())?;
+        let position = self.place_in_queue(workload)?;
+        if position > MAX_QUEUE_POSITION {
+            return None;
+        }
+        group.feasible_choices().filter_map(|choice| self.fits_at(group, choice, position)).min()
     }
 
-    fn room_at(&self, group: &Group, choice: &Choice, turns: u64) -> Option<Time> {
+    /// Returns when `count` workloads of the group fit in one of its pools at the same time.
+    fn fits_at(&self, group: &Group, choice: &PoolChoice, count: u64) -> Option<Time> {
         let pool = self.index.pools.get(&choice.pool)?;
-        let (placer, preemptible) =
-            (group.placer(pool, Default::default()), group.needs.preemptible);
-        let wanted: Amounts = (0..turns).map(|_| choice.request).sum();
-        let mut caps: Vec<_> = pool
-            .caps(group.project, preemptible)
-            .map(|(cap, queue)| (cap, queue.id, queue.against(cap)))
-            .collect();
-        let mut draft = Draft::new(Horizon::Later);
-        let ending = self.state.by_deadline().filter(|other| other.pool == Some(pool.id));
-        for (other, end) in
-            ending.filter_map(|other| Some((other, other.runs_until()?))).take(MAX_ENDS)
-        {
-            for pod in other.pods.iter().filter(|pod| pod.is_held()) {
-                let Some(host) = pool.hosts.get(&pod.node) else { continue };
-                host.give_back(draft.room_mut(host), other.shape().pod(pod.index), &pod.gpus);
+        let placer = group.placer(pool, WorkloadId::default());
+        let total_request = choice.request.times(count);
+        let mut caps: Vec<_> = pool.caps(group.project, group.shape()).collect();
+        let mut overlay = Overlay::new(Horizon::Later);
+
+        let endings = self
+            .state
+            .by_deadline()
+            .filter(|running| running.pool == Some(pool.id))
+            .filter_map(|running| Some((running, running.runs_until()?)));
+        for (running, ends_at) in endings.take(MAX_ENDINGS) {
+            overlay.remove_workload(pool, running);
+            for freed in pool.caps(running.project(), running.shape()) {
+                for usage in &mut caps {
+                    if usage.cap == freed.cap && usage.queue == freed.queue {
+                        usage.held -= running.held();
+                    }
+                }
             }
-            for (cap, queue) in pool.caps(other.project(), other.shape().0.preemptible) {
-                let shared = caps.iter_mut().filter(|(own, id, _)| (*own, *id) == (cap, queue.id));
-                shared.for_each(|(.., (held, _))| *held -= other.held());
+            if !caps.iter().all(|usage| usage.allows(&total_request)) {
+                continue;
             }
-            let mut trial = draft.clone();
-            if caps.iter().all(|(.., (held, bound))| held.stays_within(&wanted, bound))
-                && (0..turns).all(|_| placer.place(&mut trial, &placer.minimum(), None).is_some())
-            {
-                return Some(end.max(self.now));
+            let mut trial = overlay.clone();
+            if (0..count).all(|_| placer.place(&mut trial, &placer.min_pods(), None).is_some()) {
+                return Some(ends_at.max(self.now));
             }
         }
         None

@@ -1,4 +1,8 @@
-//! Waiting workloads of one project that ask for just the same. If the first cannot start, none can.
+//! Groups of waiting workloads that are in one project and ask for exactly the same.
+//!
+//! If the first workload of a group cannot start, neither can the others. A pass therefore works on
+//! groups, and a sweep of ten thousand equal runs costs it one search. A group exists from when its
+//! first member begins to wait until its last member stops waiting.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,14 +15,14 @@ use allot_domain::{
     workloads::{Shape, Workload},
 };
 
-use super::{Capped, Pool};
+use super::{CapViolation, Pool, Update};
 use crate::placement::Placer;
 
 pub type GroupId = u64;
 
 #[derive(Clone, Default)]
 pub struct Groups {
-    pub all: BTreeMap<GroupId, Group>,
+    pub by_id: BTreeMap<GroupId, Group>,
     ids: BTreeMap<ProjectId, BTreeMap<Arc<Needs>, GroupId>>,
     last_id: GroupId,
 }
@@ -27,35 +31,74 @@ pub struct Groups {
 pub struct Group {
     pub project: ProjectId,
     pub needs: Arc<Needs>,
-    /// Its pools, in order of preference.
-    pub choices: Vec<Choice>,
-    /// All of them are demand, even those whose last attempt is still stopping.
-    members: u64,
-    /// Those that could start now, in order of submission and by when their wait began.
+    /// The pools that its workloads may run in, in order of preference.
+    pub choices: Vec<PoolChoice>,
+    /// Every member counts as demand, even one whose last attempt is still stopping.
+    member_count: u64,
+    /// The members that have no pods left and so could start, in order of submission.
     pub ready: BTreeSet<WorkloadId>,
-    pub by_wait: BTreeSet<(Time, WorkloadId)>,
+    /// The same members, in order of when they began to wait.
+    pub ready_by_wait: BTreeSet<(Time, WorkloadId)>,
 }
 
-/// How a group stands in one of its pools.
+/// What is known about running a group's workloads in one of its pools.
 #[derive(Clone, Copy)]
-pub struct Choice {
+pub struct PoolChoice {
     pub pool: PoolId,
-    /// For its minimum, and for its maximum.
+    /// The least that one workload would be charged for its minimum of pods.
     pub request: Amounts,
+    /// What one workload would be charged at its maximum of replicas.
     demand: Amounts,
     pub barrier: Option<Barrier>,
-    /// The pool's `freed` when no room was found, its `version` when none could be made, and its `freed` when no
-    /// nodes could be reserved.
-    pub no_room_at: Option<u64>,
-    pub no_plan_at: Option<u64>,
-    pub no_reservation_at: Option<u64>,
+    /// The pool's `capacity_version` when placement last failed.
+    pub placement_failed_at: Option<u64>,
+    /// The pool's `preemption_version` when the search for victims last failed.
+    pub preemption_failed_at: Option<u64>,
+    /// The pool's `capacity_version` when the search for nodes to reserve last failed.
+    pub reservation_failed_at: Option<u64>,
 }
 
-/// Why no amount of waiting would help.
+/// Why a workload cannot run in a pool however long it waits, until the configuration changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Barrier {
+    /// It would not fit even if every node were empty.
     NeverFits,
-    Capped(Capped),
+    /// Its request alone exceeds a cap.
+    ExceedsCap(CapViolation),
+}
+
+impl PoolChoice {
+    fn new(pool: &Pool, shape: Shape<'_>, project: ProjectId) -> Self {
+        let min_charge = Placer::new(pool, shape, project, WorkloadId::default()).min_charge();
+        let estimate = pool.estimate(shape, shape.0.min_replicas);
+        let request = min_charge.unwrap_or(estimate);
+        let barrier = match min_charge {
+            None => Some(Barrier::NeverFits),
+            Some(_) => pool
+                .caps(project, shape)
+                .find_map(|usage| usage.without(usage.held).violation(&request))
+                .map(Barrier::ExceedsCap),
+        };
+        Self {
+            pool: pool.id,
+            request,
+            demand: request + pool.estimate(shape, shape.0.max_replicas) - estimate,
+            barrier,
+            placement_failed_at: None,
+            preemption_failed_at: None,
+            reservation_failed_at: None,
+        }
+    }
+
+    /// Whether placement has not been tried since the pool last gained capacity.
+    pub fn is_placement_worth_trying(&self, pool: &Pool) -> bool {
+        self.placement_failed_at != Some(pool.capacity_version)
+    }
+
+    /// Whether victims have not been searched for since the pool last changed.
+    pub fn is_preemption_worth_trying(&self, pool: &Pool) -> bool {
+        self.preemption_failed_at != Some(pool.preemption_version)
+    }
 }
 
 impl Group {
@@ -67,44 +110,27 @@ impl Group {
         Placer::new(pool, self.shape(), self.project, workload)
     }
 
-    pub fn open_choices(&self) -> impl Iterator<Item = &Choice> {
+    /// Returns the pools that have no [`Barrier`], in order of preference.
+    pub fn feasible_choices(&self) -> impl Iterator<Item = &PoolChoice> {
         self.choices.iter().filter(|choice| choice.barrier.is_none())
     }
 
-    fn consider(&mut self, pools: &BTreeMap<PoolId, Pool>) {
-        let shape = Shape(&self.needs);
-        let choice = |pool: &Pool| {
-            let least =
-                Placer::new(pool, shape, self.project, WorkloadId::default()).least_charge();
-            let estimate = pool.estimate(shape, shape.0.min_replicas);
-            let request = least.unwrap_or(estimate);
-            let barrier = match least {
-                Some(_) => pool
-                    .capped(self.project, &request, shape.0.preemptible, true)
-                    .map(Barrier::Capped),
-                None => Some(Barrier::NeverFits),
-            };
-            let demand = request + pool.estimate(shape, shape.0.max_replicas) - estimate;
-            Choice {
-                pool: pool.id,
-                request,
-                demand,
-                barrier,
-                no_room_at: None,
-                no_plan_at: None,
-                no_reservation_at: None,
-            }
-        };
-        self.choices = shape.pools().filter_map(|id| pools.get(&id)).map(choice).collect();
+    pub fn feasible_choice_in(&self, pool: PoolId) -> Option<&PoolChoice> {
+        self.feasible_choices().find(|choice| choice.pool == pool)
     }
 
-    fn count_demand(&self, pools: &mut BTreeMap<PoolId, Pool>, members: u64, present: bool) {
-        for choice in self.open_choices() {
-            let demand = choice.demand.times(members);
+    fn evaluate_pools(&mut self, pools: &BTreeMap<PoolId, Pool>) {
+        let shape = Shape(&self.needs);
+        let pools = shape.pools().filter_map(|id| pools.get(&id));
+        self.choices = pools.map(|pool| PoolChoice::new(pool, shape, self.project)).collect();
+    }
+
+    /// Counts this many members as demand in every pool where they could run.
+    fn update_demand(&self, update: Update, member_count: u64, pools: &mut BTreeMap<PoolId, Pool>) {
+        for choice in self.feasible_choices() {
+            let demand = choice.demand.times(member_count);
             if let Some(pool) = pools.get_mut(&choice.pool) {
-                pool.change_queues(self.project, |queue| {
-                    if present { queue.waiting += demand } else { queue.waiting -= demand }
-                });
+                pool.update_queues(self.project, |queue| update.apply(&mut queue.waiting, demand));
                 pool.shares_are_stale = true;
             }
         }
@@ -112,31 +138,41 @@ impl Group {
 }
 
 impl Groups {
+    /// Adds a waiting workload to its group, which is created if there is none.
     pub(super) fn join(
         &mut self,
         pools: &mut BTreeMap<PoolId, Pool>,
         workload: &Workload,
     ) -> GroupId {
-        let (project, needs) = (workload.project(), workload.shape().0);
-        let of_project = self.ids.entry(project).or_default();
-        let id = of_project.get(needs).copied().unwrap_or(self.last_id + 1);
+        let project = workload.project();
+        let needs = workload.shape().0;
+        let ids_in_project = self.ids.entry(project).or_default();
+        let id = ids_in_project.get(needs).copied().unwrap_or(self.last_id + 1);
         self.last_id = self.last_id.max(id);
-        let group = self.all.entry(id).or_insert_with(|| {
+        let group = self.by_id.entry(id).or_insert_with(|| {
             let needs = Arc::new(needs.clone());
-            of_project.insert(needs.clone(), id);
-            let (ready, by_wait) = Default::default();
-            let mut group =
-                Group { project, needs, choices: Vec::new(), members: 0, ready, by_wait };
-            group.consider(pools);
+            ids_in_project.insert(needs.clone(), id);
+            let mut group = Group {
+                project,
+                needs,
+                choices: Vec::new(),
+                member_count: 0,
+                ready: BTreeSet::new(),
+                ready_by_wait: BTreeSet::new(),
+            };
+            group.evaluate_pools(pools);
             group
         });
-        group.members += 1;
-        group.count_demand(pools, 1, true);
+
+        group.member_count += 1;
+        group.update_demand(Update::Add, 1, pools);
         if !workload.has_live_pods() {
             group.ready.insert(workload.id());
-            group.by_wait.insert((workload.waiting_since, workload.id()));
-            // The failure may have been that of members which are not yet allowed to make room.
-            group.choices.iter_mut().for_each(|choice| choice.no_plan_at = None);
+            group.ready_by_wait.insert((workload.waiting_since, workload.id()));
+            // The cached failure may be due to members that were not allowed to preempt yet.
+            for choice in &mut group.choices {
+                choice.preemption_failed_at = None;
+            }
         }
         id
     }
@@ -146,35 +182,33 @@ impl Groups {
         pools: &mut BTreeMap<PoolId, Pool>,
         id: GroupId,
         workload: WorkloadId,
-        since: Time,
+        waiting_since: Time,
     ) {
-        let Some(group) = self.all.get_mut(&id) else { return };
-        group.members -= 1;
-        group.count_demand(pools, 1, false);
+        let Some(group) = self.by_id.get_mut(&id) else { return };
+        group.member_count -= 1;
+        group.update_demand(Update::Remove, 1, pools);
         group.ready.remove(&workload);
-        group.by_wait.remove(&(since, workload));
-        if group.members == 0 {
-            if let Some(of_project) = self.ids.get_mut(&group.project) {
-                of_project.remove(&group.needs);
+        group.ready_by_wait.remove(&(waiting_since, workload));
+        if group.member_count == 0 {
+            if let Some(ids_in_project) = self.ids.get_mut(&group.project) {
+                ids_in_project.remove(&group.needs);
             }
-            self.all.remove(&id);
+            self.by_id.remove(&id);
         }
     }
 
-    pub(super) fn reconsider(&mut self, pools: &mut BTreeMap<PoolId, Pool>) {
-        self.ids.retain(|_, of_project| !of_project.is_empty());
-        for group in self.all.values_mut() {
-            group.count_demand(pools, group.members, false);
-            group.consider(pools);
-            group.count_demand(pools, group.members, true);
+    /// Recomputes every group's requests and barriers, after nodes or queues were reconfigured.
+    pub(super) fn reevaluate(&mut self, pools: &mut BTreeMap<PoolId, Pool>) {
+        self.ids.retain(|_, ids_in_project| !ids_in_project.is_empty());
+        for group in self.by_id.values_mut() {
+            group.update_demand(Update::Remove, group.member_count, pools);
+            group.evaluate_pools(pools);
+            group.update_demand(Update::Add, group.member_count, pools);
         }
     }
 
     pub fn of_project(&self, project: ProjectId) -> impl Iterator<Item = &Group> {
-        self.ids
-            .get(&project)
-            .into_iter()
-            .flat_map(BTreeMap::values)
-            .filter_map(|id| self.all.get(id))
+        let ids = self.ids.get(&project).map(BTreeMap::values).unwrap_or_default();
+        ids.filter_map(|id| self.by_id.get(id))
     }
 }

@@ -1,98 +1,108 @@
-//! A node as the scheduler sees it.
+//! A host: a node as the scheduler sees it, with its usable GPUs and its free capacity.
 
 use std::collections::BTreeSet;
 
 use allot_bus_schemas::{PodNeeds, PodPlacement, units::GPU};
 use allot_domain::{
-    Amounts, NodeId, WorkloadId,
+    Amounts, NodeId, PoolId, WorkloadId,
     nodes::Node,
     organization::PoolRules,
     workloads::{Pod, Workload, gpu_bytes, gpu_weight, may_use},
 };
 
-use super::Room;
+use super::Capacity;
 
-/// Which of a node's tenants to reckon with.
+/// Which pods count as occupying a node when its free capacity is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Horizon {
-    /// All of them: this is where a pod can start at once.
+    /// Only capacity that is free both at present and `Later` counts, so a pod can start at once.
     Now,
-    /// After the pods that are stopping have gone, and those that room is held for have come.
+    /// The stopping pods have gone, and the pods for which capacity is held have started.
     Later,
-    /// Only those that can never be evicted.
-    Unprotected,
-    /// None, and the node counts even if it is down.
+    /// All preemptible pods have gone too.
+    AllPreempted,
+    /// No pod counts, and the node is considered even if it is down.
     Empty,
 }
 
+/// A GPU or MIG device that pods may use.
 #[derive(Clone, Copy)]
 pub struct Device {
+    /// The number by which the node and the events refer to it.
     pub number: u32,
-    pub offered: u64,
+    /// Its memory, less what the pool keeps back for swapping.
+    pub usable_bytes: u64,
     pub numa_node: u32,
+    /// The group of GPUs that it has fast links to, or 0 for none.
     pub link_group: u32,
+    /// The PCIe switch that it is behind, or 0 for none.
     pub pcie_group: u32,
     /// How many GPUs it counts as.
     weight: u32,
-    /// For a MIG device, its place in the node's inventory.
-    mig: Option<u16>,
+    /// For a MIG device, its index in the node's inventory.
+    mig_inventory_index: Option<u16>,
 }
 
 #[derive(Clone)]
 pub struct Host {
-    /// Its configuration. The pods are left out.
+    /// The node's configuration. Its set of pods is left empty.
     pub node: Node,
-    /// In order of number.
+    /// The devices are sorted by number.
     pub devices: Vec<Device>,
-    /// Its value for each level of the pool's topology.
-    pub path: Vec<Option<String>>,
-    /// It takes new work.
-    pub open: bool,
+    /// The node's label for each level of the pool's topology, the widest level first.
+    pub topology_path: Vec<Option<String>>,
+    /// Whether the node takes new work.
+    pub is_schedulable: bool,
     pub reserved_by: Option<WorkloadId>,
     pub has_stopping_pods: bool,
-    /// What no process occupies, whoever it has been promised to.
-    pub vacant: Room,
-    now: Room,
-    later: Room,
-    unprotected: Room,
-    empty: Room,
+    /// What no pod occupies at present, even if it is held for a workload.
+    pub unoccupied: Capacity,
+    free_now: Capacity,
+    free_later: Capacity,
+    free_if_all_preempted: Capacity,
+    free_if_empty: Capacity,
 }
 
 impl Host {
-    pub fn new(node: &Node, rules: &PoolRules, in_right_pool: bool) -> Self {
+    /// Returns the host with all of its capacity free. `wanted_pool` is the pool that the node's
+    /// labels call for: a node that is to move there takes no new work, so that it empties.
+    pub fn new(node: &Node, rules: &PoolRules, wanted_pool: PoolId) -> Self {
         let inventory = &node.inventory;
+        let swap = rules.kept_for_swap();
         let devices: Vec<_> = (0..)
             .zip(&inventory.gpus)
             .filter(|(_, gpu)| gpu.withheld.is_none())
-            .map(|(place, gpu)| Device {
+            .map(|(index, gpu)| Device {
                 number: gpu.number,
-                offered: gpu.memory_bytes.saturating_sub(rules.kept_for_swap().reserved_gpu_bytes),
+                usable_bytes: gpu.memory_bytes.saturating_sub(swap.reserved_gpu_bytes),
                 numa_node: gpu.numa_node,
                 link_group: gpu.link_group,
                 pcie_group: gpu.pcie_group,
                 weight: gpu_weight(gpu) as u32,
-                mig: (!gpu.mig_profile.is_empty()).then_some(place),
+                mig_inventory_index: if gpu.mig_profile.is_empty() { None } else { Some(index) },
             })
-            .filter(|device| device.offered > 0)
+            .filter(|device| device.usable_bytes > 0)
             .collect();
-        let empty = Room {
-            gpus: devices.iter().map(|device| device.offered as i64).collect(),
-            cpu: inventory.cpu_millicores as i64,
-            memory: inventory.memory_bytes.saturating_sub(rules.kept_for_swap().host_bytes) as i64,
+        let total = Capacity {
+            gpu_bytes: devices.iter().map(|device| device.usable_bytes as i64).collect(),
+            cpu_millicores: inventory.cpu_millicores as i64,
+            memory_bytes: inventory.memory_bytes.saturating_sub(swap.host_bytes) as i64,
             extended: inventory.extended_resources.values().map(|amount| *amount as i64).collect(),
         };
+        let is_schedulable =
+            node.ready && !node.cordoned && !inventory.takes_no_work && node.pool == wanted_pool;
         Self {
             node: Node { pods: BTreeSet::new(), ..node.clone() },
             devices,
-            path: rules.levels.iter().map(|level| node.label(level).cloned()).collect(),
-            open: node.ready && !node.cordoned && !inventory.takes_no_work && in_right_pool,
+            topology_path: rules.levels.iter().map(|level| node.label(level).cloned()).collect(),
+            is_schedulable,
             reserved_by: None,
             has_stopping_pods: false,
-            vacant: empty.clone(),
-            now: empty.clone(),
-            later: empty.clone(),
-            unprotected: empty.clone(),
-            empty,
+            unoccupied: total.clone(),
+            free_now: total.clone(),
+            free_later: total.clone(),
+            free_if_all_preempted: total.clone(),
+            free_if_empty: total,
         }
     }
 
@@ -100,105 +110,131 @@ impl Host {
         self.node.id
     }
 
-    pub fn room(&self, horizon: Horizon) -> &Room {
+    pub fn free(&self, horizon: Horizon) -> &Capacity {
         match horizon {
-            Horizon::Now => &self.now,
-            Horizon::Later => &self.later,
-            Horizon::Unprotected => &self.unprotected,
-            Horizon::Empty => &self.empty,
+            Horizon::Now => &self.free_now,
+            Horizon::Later => &self.free_later,
+            Horizon::AllPreempted => &self.free_if_all_preempted,
+            Horizon::Empty => &self.free_if_empty,
         }
     }
 
-    pub fn amounts(&self, room: &Room) -> Amounts {
-        Amounts::new(self.free_gpu(room), room.cpu.max(0) as u64, room.memory.max(0) as u64)
+    /// Converts free capacity to the units in which queues are charged.
+    pub fn amounts(&self, free: &Capacity) -> Amounts {
+        Amounts::new(self.free_gpu(free), free.usable_millicores(), free.memory_bytes.max(0) as u64)
     }
 
-    /// In millionths of a GPU.
-    pub fn free_gpu(&self, room: &Room) -> u64 {
+    /// Returns what is free on all devices together, in millionths of a GPU.
+    pub fn free_gpu(&self, free: &Capacity) -> u64 {
         (0..self.devices.len())
-            .map(|place| self.free_share(room, place) * u64::from(self.devices[place].weight))
+            .map(|gpu| self.free_fraction(free, gpu) * u64::from(self.devices[gpu].weight))
             .sum()
     }
 
-    pub fn free_share(&self, room: &Room, place: usize) -> u64 {
-        match (room.gpus[place], self.devices[place].offered) {
-            (..=0, _) => 0,
-            (free, offered) if free as u64 >= offered => GPU,
-            (free, offered) => (free as u128 * u128::from(GPU) / u128::from(offered)) as u64,
+    /// Returns how much of the device at this index is free, in millionths, rounded down.
+    pub fn free_fraction(&self, free: &Capacity, gpu: usize) -> u64 {
+        let free_bytes = free.gpu_bytes[gpu];
+        let usable_bytes = self.devices[gpu].usable_bytes;
+        if free_bytes <= 0 {
+            0
+        } else if free_bytes as u64 >= usable_bytes {
+            GPU
+        } else {
+            (free_bytes as u128 * u128::from(GPU) / u128::from(usable_bytes)) as u64
         }
     }
 
-    /// Whether the device is of the kind that the pod asks for.
-    pub fn suits(&self, place: usize, pod: &PodNeeds) -> bool {
-        match self.devices[place].mig {
+    /// Whether the device at this index is of the kind that the pod asks for.
+    pub fn is_right_kind(&self, gpu: usize, pod: &PodNeeds) -> bool {
+        match self.devices[gpu].mig_inventory_index {
             None => pod.mig_profile.is_empty(),
-            Some(listed) => may_use(pod, &self.node.inventory.gpus[usize::from(listed)]),
+            Some(index) => may_use(pod, &self.node.inventory.gpus[usize::from(index)]),
         }
     }
 
-    pub fn extended_place(&self, name: &str) -> Option<usize> {
-        self.node.inventory.extended_resources.keys().position(|own| own == name)
+    /// Returns the index of an extended resource in [`Capacity::extended`].
+    pub fn extended_index(&self, name: &str) -> Option<usize> {
+        self.node.inventory.extended_resources.keys().position(|offered| offered == name)
     }
 
-    /// `gpus` are numbers in the node.
-    pub fn take(&self, room: &mut Room, pod: &PodNeeds, gpus: &[u32]) {
-        self.adjust(room, pod, gpus, i64::saturating_sub);
-    }
-
-    pub fn give_back(&self, room: &mut Room, pod: &PodNeeds, gpus: &[u32]) {
-        self.adjust(room, pod, gpus, i64::saturating_add);
-    }
-
-    fn adjust(&self, room: &mut Room, pod: &PodNeeds, gpus: &[u32], apply: fn(i64, i64) -> i64) {
-        room.cpu = apply(room.cpu, pod.cpu_millicores as i64);
-        room.memory = apply(room.memory, pod.memory_bytes as i64);
-        for place in gpus.iter().filter_map(|number| self.place_of(*number)) {
-            room.gpus[place] =
-                apply(room.gpus[place], gpu_bytes(pod, self.devices[place].offered) as i64);
-        }
-        for (name, amount) in &pod.extended_resources {
-            if let Some(place) = self.extended_place(name) {
-                room.extended[place] = apply(room.extended[place], *amount as i64);
-            }
-        }
-    }
-
-    pub fn place_of(&self, number: u32) -> Option<usize> {
+    /// Returns the index in `devices` of the GPU with this number.
+    pub fn gpu_index(&self, number: u32) -> Option<usize> {
         self.devices.binary_search_by_key(&number, |device| device.number).ok()
     }
 
-    /// Returns whether anything could fit here that did not before.
-    pub(super) fn measure<'a>(
+    /// Subtracts a pod on these GPUs from `free`.
+    pub fn allocate(&self, free: &mut Capacity, pod: &PodNeeds, gpu_numbers: &[u32]) {
+        self.adjust(free, pod, gpu_numbers, i64::saturating_sub);
+    }
+
+    /// Undoes [`Self::allocate`].
+    pub fn release(&self, free: &mut Capacity, pod: &PodNeeds, gpu_numbers: &[u32]) {
+        self.adjust(free, pod, gpu_numbers, i64::saturating_add);
+    }
+
+    fn adjust(
+        &self,
+        free: &mut Capacity,
+        pod: &PodNeeds,
+        gpu_numbers: &[u32],
+        apply: fn(i64, i64) -> i64,
+    ) {
+        free.cpu_millicores = apply(free.cpu_millicores, pod.cpu_millicores as i64);
+        free.memory_bytes = apply(free.memory_bytes, pod.memory_bytes as i64);
+        for gpu in gpu_numbers.iter().filter_map(|number| self.gpu_index(*number)) {
+            let bytes = gpu_bytes(pod, self.devices[gpu].usable_bytes);
+            free.gpu_bytes[gpu] = apply(free.gpu_bytes[gpu], bytes as i64);
+        }
+        for (name, amount) in &pod.extended_resources {
+            if let Some(index) = self.extended_index(name) {
+                free.extended[index] = apply(free.extended[index], *amount as i64);
+            }
+        }
+    }
+
+    /// Recomputes the free capacity from the node's pods and from the pods that capacity is held
+    /// for. Returns whether a pod might fit here that did not fit before.
+    pub(super) fn recount<'a>(
         &mut self,
         pods: impl Iterator<Item = (&'a Workload, &'a Pod)>,
-        promised: impl Iterator<Item = (&'a Workload, &'a PodPlacement)>,
+        held_pods: impl Iterator<Item = (&'a Workload, &'a PodPlacement)>,
         reserved_by: Option<WorkloadId>,
     ) -> bool {
-        let [mut vacant, mut later, mut unprotected] = [(); 3].map(|()| self.empty.clone());
-        self.has_stopping_pods = false;
-        let mut settle = |host: &Self, workload: &Workload, index, gpus: &[u32]| {
-            host.take(&mut later, workload.shape().pod(index), gpus);
-            if !workload.shape().0.preemptible {
-                host.take(&mut unprotected, workload.shape().pod(index), gpus);
+        let mut unoccupied = self.free_if_empty.clone();
+        let mut free_later = self.free_if_empty.clone();
+        let mut free_if_all_preempted = self.free_if_empty.clone();
+        let mut has_stopping_pods = false;
+
+        let mut count_lasting_pod = |workload: &Workload, index, gpu_numbers: &[u32]| {
+            let shape = workload.shape();
+            self.allocate(&mut free_later, shape.pod(index), gpu_numbers);
+            if !shape.0.preemptible {
+                self.allocate(&mut free_if_all_preempted, shape.pod(index), gpu_numbers);
             }
         };
         for (workload, pod) in pods {
-            self.take(&mut vacant, workload.shape().pod(pod.index), &pod.gpus);
+            self.allocate(&mut unoccupied, workload.shape().pod(pod.index), &pod.gpus);
             if pod.stopping {
-                self.has_stopping_pods = true;
+                has_stopping_pods = true;
             } else {
-                settle(self, workload, pod.index, &pod.gpus);
+                count_lasting_pod(workload, pod.index, &pod.gpus);
             }
         }
-        for (workload, pod) in promised {
-            settle(self, workload, pod.index, &pod.gpus);
+        for (workload, pod) in held_pods {
+            count_lasting_pod(workload, pod.index, &pod.gpus);
         }
-        let now = vacant.least(&later);
-        let freed = now.has_more_of_anything(&self.now)
-            || later.has_more_of_anything(&self.later)
-            || (self.reserved_by.is_some() && self.reserved_by != reserved_by);
-        (self.vacant, self.now, self.later, self.unprotected) = (vacant, now, later, unprotected);
+        let free_now = unoccupied.intersection(&free_later);
+
+        let has_reservation_ended = self.reserved_by.is_some() && self.reserved_by != reserved_by;
+        let has_gained_capacity = has_reservation_ended
+            || free_now.has_more_of_anything(&self.free_now)
+            || free_later.has_more_of_anything(&self.free_later);
+        self.unoccupied = unoccupied;
+        self.free_now = free_now;
+        self.free_later = free_later;
+        self.free_if_all_preempted = free_if_all_preempted;
+        self.has_stopping_pods = has_stopping_pods;
         self.reserved_by = reserved_by;
-        freed
+        has_gained_capacity
     }
 }

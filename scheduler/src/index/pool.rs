@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    mem,
     sync::Arc,
 };
 
@@ -12,256 +13,278 @@ use allot_domain::{
     workloads::{Shape, gpu_charge},
 };
 
-use super::{Cap, Capped, Horizon, Host, Queue, ladder::Ladder};
-use crate::placement::Mix;
+use super::{Cap, CapUsage, Horizon, Host, Queue, Update, free_capacity::FreeCapacityIndex};
+use crate::placement::RequestMix;
 
 #[derive(Clone, Default)]
 pub struct Pool {
     pub id: PoolId,
+    /// The state's record of the pool when this was built, kept to detect a change.
     record: Arc<NodePool>,
     pub rules: PoolRules,
 
     pub hosts: BTreeMap<NodeId, Host>,
-    /// Of the ready nodes.
+    /// The total capacity of the ready nodes.
     pub capacity: Amounts,
-    /// On the open nodes, once stopping pods have gone.
+    /// What is free on the schedulable nodes at [`Horizon::Later`].
     pub free: Amounts,
     pub hosts_with_stopping_pods: usize,
-    /// The bytes that its GPUs offer, each size once.
-    pub gpu_sizes: BTreeSet<u64>,
-    /// The open nodes by free GPU, and by free CPU without and with GPUs.
-    pub by_gpu: Ladder,
-    pub by_cpu: [Ladder; 2],
+    /// The distinct values of `usable_bytes` among the pool's GPUs.
+    pub gpu_sizes_bytes: BTreeSet<u64>,
+    /// The schedulable nodes, by their free GPU at [`Horizon::Later`].
+    pub by_free_gpu: FreeCapacityIndex,
+    /// The schedulable nodes that have no GPUs, by their free CPU at [`Horizon::Later`].
+    pub cpu_nodes_by_free_cpu: FreeCapacityIndex,
+    /// The schedulable nodes that have GPUs, by their free CPU at [`Horizon::Later`].
+    pub gpu_nodes_by_free_cpu: FreeCapacityIndex,
 
     pub projects: BTreeMap<ProjectId, Queue>,
     pub departments: BTreeMap<DepartmentId, Queue>,
     pub shares_are_stale: bool,
-    /// When the queues' past use was last read.
-    pub past_use_at: Option<Time>,
-    /// Elastic workloads that run below their maximum.
-    pub growing: BTreeSet<WorkloadId>,
-    /// Those whose reserved nodes take no more guests.
-    pub closed_to_guests: BTreeSet<WorkloadId>,
-    /// Kept only under least-waste.
-    pub mix: Option<Mix>,
+    pub past_use_read_at: Option<Time>,
+    /// The elastic workloads that run below their maximum.
+    pub growable: BTreeSet<WorkloadId>,
+    /// The workloads whose reserved nodes take no more backfill pods.
+    pub closed_to_backfill: BTreeSet<WorkloadId>,
+    /// The requests seen so far. They are counted only under the least-waste strategy.
+    pub request_mix: Option<RequestMix>,
 
-    /// Grows when a request that found no room might now find some. A failure is remembered with this number.
-    pub freed: u64,
-    /// Grows when a request that could make no room might now.
-    pub version: u64,
+    /// Grows whenever a placement that has failed might succeed.
+    pub capacity_version: u64,
+    /// Grows whenever a search for victims that has failed might succeed.
+    pub preemption_version: u64,
+}
+
+/// The two queues that a workload is charged to.
+#[derive(Clone, Copy)]
+pub struct Queues<'a> {
+    pub project: &'a Queue,
+    pub department: &'a Queue,
+}
+
+impl<'a> Queues<'a> {
+    pub fn both(self) -> [&'a Queue; 2] {
+        [self.project, self.department]
+    }
 }
 
 impl Pool {
+    /// Returns the pool without nodes or queues. [`Index::refresh`](super::Index) adds those.
     pub fn new(state: &State, id: PoolId) -> Self {
         let rules = PoolRules::of(state, id);
         Self {
             id,
             record: state.pools.get(&id).cloned().unwrap_or_default(),
-            by_gpu: Ladder::new(rules.gpu),
-            by_cpu: [Ladder::new(rules.cpu), Ladder::new(rules.cpu)],
-            mix: (rules.gpu == Strategy::LeastWaste).then(Mix::default),
+            by_free_gpu: FreeCapacityIndex::new(rules.gpu),
+            cpu_nodes_by_free_cpu: FreeCapacityIndex::new(rules.cpu),
+            gpu_nodes_by_free_cpu: FreeCapacityIndex::new(rules.cpu),
+            request_mix: match rules.gpu {
+                Strategy::LeastWaste => Some(RequestMix::default()),
+                _ => None,
+            },
             rules,
             ..Self::default()
         }
     }
 
+    /// Whether the pool's settings and topology are still those that this was built from.
     pub(super) fn is_current(&self, state: &State) -> bool {
         state.pools.get(&self.id) == Some(&self.record)
             && PoolRules::of(state, self.id) == self.rules
     }
 
-    /// Forgets every remembered failure.
-    pub fn retry_everything(&mut self) {
-        self.freed += 1;
-        self.version += 1;
+    /// Invalidates every cached failure, and the fair shares.
+    pub fn invalidate_caches(&mut self) {
+        self.capacity_version += 1;
+        self.preemption_version += 1;
         self.shares_are_stale = true;
     }
 
-    /// The project's queue and its department's.
-    pub fn queues(&self, project: ProjectId) -> Option<[&Queue; 2]> {
-        let queue = self.projects.get(&project)?;
-        Some([queue, self.departments.get(&queue.department)?])
+    pub fn queues(&self, project: ProjectId) -> Option<Queues<'_>> {
+        let project = self.projects.get(&project)?;
+        let department = self.departments.get(&project.department)?;
+        Some(Queues { project, department })
     }
 
-    pub fn change_queues(&mut self, project: ProjectId, change: impl Fn(&mut Queue)) {
-        let Some(queue) = self.projects.get_mut(&project) else { return };
-        change(queue);
-        if let Some(department) = self.departments.get_mut(&queue.department) {
-            change(department);
+    /// Applies a change to the project's queue and to its department's.
+    pub fn update_queues(&mut self, project: ProjectId, update: impl Fn(&mut Queue)) {
+        let Some(project) = self.projects.get_mut(&project) else { return };
+        update(project);
+        if let Some(department) = self.departments.get_mut(&project.department) {
+            update(department);
         }
     }
 
-    /// The caps that bind such work, the one that no eviction can lift first.
+    /// Returns the caps that apply to such a workload in this project. The quotas come before the
+    /// limits, because no eviction can free anything under a quota.
     pub fn caps(
         &self,
         project: ProjectId,
-        preemptible: bool,
-    ) -> impl Iterator<Item = (Cap, &Queue)> {
-        let caps: &[Cap] = if preemptible { &[Cap::Limit] } else { &[Cap::Quota, Cap::Limit] };
+        shape: Shape<'_>,
+    ) -> impl Iterator<Item = CapUsage> + use<'_> {
         let queues = self.queues(project);
-        caps.iter().flat_map(move |cap| queues.into_iter().flatten().map(|queue| (*cap, queue)))
+        let caps: &[Cap] =
+            if shape.0.preemptible { &[Cap::Limit] } else { &[Cap::Quota, Cap::Limit] };
+        caps.iter()
+            .filter_map(move |cap| Some(queues?.both().map(|queue| queue.usage_of(*cap))))
+            .flatten()
     }
 
-    /// The first cap that the request would break, beside what is held now or all by itself.
-    pub fn capped(
-        &self,
-        project: ProjectId,
-        request: &Amounts,
-        preemptible: bool,
-        alone: bool,
-    ) -> Option<Capped> {
-        self.caps(project, preemptible).find_map(|(cap, queue)| {
-            let (held, bound) = queue.against(cap);
-            let held = if alone { Amounts::ZERO } else { held };
-            let resource = held.exceeded_with(request, &bound)?;
-            Some(Capped {
-                cap,
-                queue: queue.id,
-                resource,
-                held: held[resource],
-                bound: bound[resource],
-            })
-        })
-    }
-
-    /// What this many replicas would be charged. A slice in bytes is reckoned on the pool's largest GPU.
+    /// Estimates the charge for this many replicas. A request for GPU memory is charged as a
+    /// fraction of the GPU that it lands on, and the estimate assumes the pool's largest.
     pub fn estimate(&self, shape: Shape<'_>, replicas: u32) -> Amounts {
         shape.counts(replicas).map(|(pod, count)| self.estimate_pod(pod).times(count)).sum()
     }
 
-    pub fn largest_gpu(&self) -> u64 {
-        self.gpu_sizes.last().copied().unwrap_or(0)
-    }
-
     pub fn estimate_pod(&self, pod: &PodNeeds) -> Amounts {
-        let gpu = u64::from(pod.gpu_devices) * gpu_charge(pod, self.largest_gpu());
+        let gpu = u64::from(pod.gpu_devices) * gpu_charge(pod, self.largest_gpu_bytes());
         Amounts::new(gpu, pod.cpu_millicores, pod.memory_bytes)
     }
 
+    pub fn largest_gpu_bytes(&self) -> u64 {
+        self.gpu_sizes_bytes.last().copied().unwrap_or(0)
+    }
+
     pub(super) fn add_host(&mut self, host: Host) {
-        self.count(&host, true);
+        self.update_totals(Update::Add, &host);
         self.hosts.insert(host.id(), host);
     }
 
     pub(super) fn remove_host(&mut self, id: NodeId) {
         if let Some(host) = self.hosts.remove(&id) {
-            self.count(&host, false);
+            self.update_totals(Update::Remove, &host);
         }
     }
 
-    /// `change` says whether it freed anything.
-    pub(super) fn change_host(&mut self, id: NodeId, change: impl FnOnce(&mut Host) -> bool) {
-        let mut hosts = std::mem::take(&mut self.hosts);
+    /// Changes a host, and keeps the totals and versions right. `change` returns whether the host
+    /// has gained capacity.
+    pub(super) fn update_host(&mut self, id: NodeId, change: impl FnOnce(&mut Host) -> bool) {
+        // The map is moved out so that the host and the totals can be borrowed at the same time.
+        let mut hosts = mem::take(&mut self.hosts);
         if let Some(host) = hosts.get_mut(&id) {
-            self.count(host, false);
-            self.freed += u64::from(change(host));
-            self.count(host, true);
-            self.version += 1;
+            self.update_totals(Update::Remove, host);
+            let has_gained_capacity = change(host);
+            self.update_totals(Update::Add, host);
+            if has_gained_capacity {
+                self.capacity_version += 1;
+            }
+            self.preemption_version += 1;
         }
         self.hosts = hosts;
     }
 
-    fn count(&mut self, host: &Host, present: bool) {
-        let count =
-            |total: &mut Amounts, part| if present { *total += part } else { *total -= part };
+    fn update_totals(&mut self, update: Update, host: &Host) {
         if host.node.ready {
-            count(&mut self.capacity, host.amounts(host.room(Horizon::Empty)));
+            update.apply(&mut self.capacity, host.amounts(host.free(Horizon::Empty)));
         }
         if host.has_stopping_pods {
-            self.hosts_with_stopping_pods =
-                self.hosts_with_stopping_pods.wrapping_add_signed(if present { 1 } else { -1 });
+            match update {
+                Update::Add => self.hosts_with_stopping_pods += 1,
+                Update::Remove => self.hosts_with_stopping_pods -= 1,
+            }
         }
-        if host.open {
-            let room = host.room(Horizon::Later);
-            let free = host.amounts(room);
-            count(&mut self.free, free);
-            self.by_gpu.set(host.id(), free.gpu() as u64, present);
-            self.by_cpu[usize::from(!host.devices.is_empty())].set(
-                host.id(),
-                room.cpu.max(0) as u64,
-                present,
-            );
+        if host.is_schedulable {
+            let free = host.free(Horizon::Later);
+            let amounts = host.amounts(free);
+            update.apply(&mut self.free, amounts);
+            self.by_free_gpu.update(update, host.id(), amounts.gpu() as u64);
+            let by_free_cpu = if host.devices.is_empty() {
+                &mut self.cpu_nodes_by_free_cpu
+            } else {
+                &mut self.gpu_nodes_by_free_cpu
+            };
+            by_free_cpu.update(update, host.id(), free.usable_millicores());
         }
     }
 
-    /// After nodes, or the organization too, have changed.
-    pub(super) fn reshape(&mut self, state: &State, organization: bool) {
+    /// Recomputes what depends on all nodes or all queues, after some of them were reloaded.
+    pub(super) fn finish_reconfiguration(&mut self) {
         let devices = self.hosts.values().flat_map(|host| &host.devices);
-        self.gpu_sizes = devices.map(|device| device.offered).collect();
-        if let Some(mix) = &mut self.mix {
-            mix.nodes_changed();
+        self.gpu_sizes_bytes = devices.map(|device| device.usable_bytes).collect();
+        if let Some(mix) = &mut self.request_mix {
+            mix.invalidate_forecast();
         }
-        if organization {
-            self.read_queues(state);
-        }
-        self.limit_unlimited_quotas();
-        self.retry_everything();
+        self.cap_unlimited_quotas();
+        self.invalidate_caches();
     }
 
-    /// Non-preemptible work is never taken back, so an unlimited quota must not let it fill what others are owed.
-    fn limit_unlimited_quotas(&mut self) {
-        if !self
-            .departments
-            .values()
-            .any(|queue| queue.has_unlimited_gpus() || queue.promised.gpu() == UNLIMITED)
-        {
+    /// Sets `max_non_preemptible_gpu` in the queues whose GPU quota is unlimited. Non-preemptible
+    /// work is never reclaimed, so it must not fill the GPUs that finite quotas guarantee.
+    fn cap_unlimited_quotas(&mut self) {
+        let has_unlimited_quota = |department: &Queue| {
+            department.has_unlimited_gpus() || department.project_quotas.gpu() == UNLIMITED
+        };
+        if !self.departments.values().any(has_unlimited_quota) {
             return;
         }
-        let mut stated: BTreeMap<DepartmentId, u128> = BTreeMap::new();
+
+        let mut finite_quotas: BTreeMap<DepartmentId, u128> = BTreeMap::new();
         for project in self.projects.values().filter(|project| !project.has_unlimited_gpus()) {
-            *stated.entry(project.department).or_default() += project.terms.quota.gpu();
+            *finite_quotas.entry(project.department).or_default() += project.terms.quota.gpu();
         }
-        let stated_in = |id: &DepartmentId| stated.get(id).copied().unwrap_or(0);
-        let owed_to = |id, queue: &Queue| {
-            if queue.has_unlimited_gpus() { stated_in(id) } else { queue.terms.quota.gpu() }
-        };
-        let owed: u128 = self.departments.iter().map(|(id, queue)| owed_to(id, queue)).sum();
-        let unpromised = self.capacity.gpu().saturating_sub(owed);
-        for (id, department) in
-            self.departments.iter_mut().filter(|(_, queue)| queue.has_unlimited_gpus())
-        {
-            department.protected_gpu_limit =
-                (owed > stated_in(id)).then_some(stated_in(id) + unpromised);
+        let finite_quotas_in = |id: &DepartmentId| finite_quotas.get(id).copied().unwrap_or(0);
+        let mut guaranteed = 0;
+        for (id, department) in &self.departments {
+            guaranteed += if department.has_unlimited_gpus() {
+                finite_quotas_in(id)
+            } else {
+                department.terms.quota.gpu()
+            };
+        }
+        let unguaranteed = self.capacity.gpu().saturating_sub(guaranteed);
+
+        // Where nothing is guaranteed to anyone else, there is no cap.
+        for (id, department) in &mut self.departments {
+            if department.has_unlimited_gpus() {
+                let inside = finite_quotas_in(id);
+                department.max_non_preemptible_gpu =
+                    if guaranteed > inside { Some(inside + unguaranteed) } else { None };
+            }
         }
         for project in self.projects.values_mut().filter(|project| project.has_unlimited_gpus()) {
-            project.protected_gpu_limit = match self.departments.get(&project.department) {
-                Some(department) if department.has_unlimited_gpus() => {
-                    (owed > 0).then_some(unpromised)
+            project.max_non_preemptible_gpu = match self.departments.get(&project.department) {
+                Some(department) if !department.has_unlimited_gpus() => {
+                    let siblings = finite_quotas_in(&project.department);
+                    Some(department.terms.quota.gpu().saturating_sub(siblings))
                 }
-                Some(department) => Some(
-                    department.terms.quota.gpu().saturating_sub(stated_in(&project.department)),
-                ),
-                None => None,
+                Some(_) if guaranteed > 0 => Some(unguaranteed),
+                _ => None,
             };
         }
     }
 
-    fn read_queues(&mut self, state: &State) {
-        let cluster = self.record.cluster_id;
-        self.past_use_at = None;
+    /// Reads the departments and projects again. A project keeps its totals. Those of the
+    /// departments are added up afresh, because a project may have moved.
+    pub(super) fn reload_queues(&mut self, state: &State) {
+        let cluster_id = self.record.cluster_id;
+        self.past_use_read_at = None;
         self.projects.retain(|id, _| state.projects.contains_key(id));
-        self.departments = (state.departments.iter())
-            .filter(|(_, department)| department.cluster_id == cluster)
+        self.departments = state
+            .departments
+            .iter()
+            .filter(|(_, department)| department.cluster_id == cluster_id)
             .map(|(id, _)| (*id, Queue { id: id.0, ..Queue::default() }))
             .collect();
-        for (id, project) in
-            state.projects.iter().filter(|(_, project)| project.cluster_id == cluster)
-        {
+
+        for (id, project) in state.projects.iter() {
+            if project.cluster_id != cluster_id {
+                continue;
+            }
             let queue = self.projects.entry(*id).or_default();
             queue.id = id.0;
             queue.department = DepartmentId(project.department_id);
             queue.terms = Terms::of_project(project, self.id);
-            queue.protected_gpu_limit = None;
+            queue.max_non_preemptible_gpu = None;
             if let Some(department) = self.departments.get_mut(&queue.department) {
-                department.promised += queue.terms.quota;
+                department.project_quotas += queue.terms.quota;
                 department.held += queue.held;
-                department.protected += queue.protected;
+                department.non_preemptible += queue.non_preemptible;
                 department.waiting += queue.waiting;
             }
         }
         for (id, queue) in &mut self.departments {
             if let Some(department) = state.departments.get(id) {
-                queue.terms = Terms::of_department(department, self.id, queue.promised);
+                queue.terms = Terms::of_department(department, self.id, queue.project_quotas);
             }
         }
     }

@@ -1,4 +1,8 @@
-//! Keeps the totals true as workloads change: a touched workload is taken out of them, and put in again as it now is.
+//! Keeps the index's totals right as workloads change.
+//!
+//! Each waiting or placed workload has an [`Entry`] that records what it has added to the totals.
+//! When the workload is touched, that entry is removed from them and a new one is added, so nothing
+//! here needs to know which event changed the workload.
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc};
 
@@ -9,197 +13,197 @@ use allot_domain::{
 };
 use smallvec::SmallVec;
 
-use super::{GroupId, Index, VictimKey};
+use super::{GroupId, HeldPod, Index, Update, VictimKey, VictimScope};
 
 #[derive(Clone, Default)]
 pub struct Entry {
     pub project: ProjectId,
-    /// While it waits, unless room is held for it.
+    /// Set while the workload waits and no capacity is held for it.
     pub group: Option<GroupId>,
     waiting_since: Time,
-    /// While it runs, or room is held for it.
-    pub running: Option<Box<Running>>,
-    room: Option<Arc<Placement>>,
+    /// Set while the workload is placed, or capacity is held for it.
+    pub allocation: Option<Box<Allocation>>,
+    held_placement: Option<Arc<Placement>>,
     reservation: Option<Arc<Reservation>>,
 }
 
+/// What a workload's queues are charged for it.
 #[derive(Clone)]
-pub struct Running {
+pub struct Allocation {
     pub pool: PoolId,
     pub held: Amounts,
-    /// Of each of its pods.
+    /// The node of each of its pods.
     pub nodes: SmallVec<[NodeId; 2]>,
-    protected: bool,
-    /// What it would take to reach its maximum.
-    wanted: Amounts,
-    /// Replicas beyond its minimum, which can be evicted one at a time.
-    pub extras: u32,
-    /// Set if it can be evicted.
-    pub key: Option<VictimKey>,
-}
-
-impl Running {
-    fn victim_keys(&self) -> impl Iterator<Item = VictimKey> {
-        let extras =
-            self.key.filter(|_| self.extras > 0).map(|key| VictimKey { whole: false, ..key });
-        self.key.into_iter().chain(extras)
-    }
+    pub is_preemptible: bool,
+    /// What an elastic workload needs in addition to reach its maximum.
+    growth_demand: Amounts,
+    /// How many replicas it has beyond its minimum. These can be evicted one at a time.
+    pub extra_replicas: u32,
+    /// The key for evicting the whole workload, if it can be evicted.
+    pub victim_key: Option<VictimKey>,
 }
 
 impl Index {
+    /// Replaces a workload's entry. The nodes where it holds capacity or a reservation, before or
+    /// after, are added to `nodes_to_recount`.
     pub(super) fn refresh_workload(
         &mut self,
         state: &State,
         id: WorkloadId,
-        occupied: &mut BTreeSet<NodeId>,
+        nodes_to_recount: &mut BTreeSet<NodeId>,
     ) {
-        let old = self.entries.remove(&id);
-        if let Some(old) = &old {
-            self.count_entry(id, old, false, occupied);
-            if let Some(group) = old.group {
-                self.groups.leave(&mut self.pools, group, id, old.waiting_since);
+        let old_entry = self.entries.remove(&id);
+        if let Some(old_entry) = &old_entry {
+            self.update_totals(Update::Remove, id, old_entry, nodes_to_recount);
+            if let Some(group) = old_entry.group {
+                self.groups.leave(&mut self.pools, group, id, old_entry.waiting_since);
             }
         }
         if let Some(workload) = state.workloads.get(&id) {
-            if old.is_none() {
-                self.learn_from(workload);
+            if old_entry.is_none() {
+                self.record_request(workload);
             }
             if matches!(workload.stage, Stage::Waiting | Stage::Placed) {
-                self.enter(workload, occupied);
+                self.add_entry(workload, nodes_to_recount);
             }
         }
-        // That leaves room under its caps, even if its place on the nodes goes straight to another.
-        let holds = self
-            .entries
-            .get(&id)
-            .and_then(|entry| entry.running.as_ref())
-            .map_or(Amounts::ZERO, |running| running.held);
-        let shrunk = old.and_then(|old| old.running).filter(|old| old.held.above(&holds).is_some());
-        if let Some(pool) = shrunk.and_then(|old| self.pools.get_mut(&old.pool)) {
-            pool.freed += 1;
+
+        // A workload that holds less than before lets others in under its queues' caps, even if its
+        // capacity on the nodes has gone straight to another workload.
+        let Some(old_allocation) = old_entry.and_then(|entry| entry.allocation) else { return };
+        let held = self.allocation_of(id).map_or(Amounts::ZERO, |allocation| allocation.held);
+        if old_allocation.held.above(&held).is_some()
+            && let Some(pool) = self.pools.get_mut(&old_allocation.pool)
+        {
+            pool.capacity_version += 1;
         }
     }
 
-    fn enter(&mut self, workload: &Workload, occupied: &mut BTreeSet<NodeId>) {
-        let id = workload.id();
-        let waits = workload.stage == Stage::Waiting && workload.room.is_none();
-        let entry = Entry {
+    fn add_entry(&mut self, workload: &Workload, nodes_to_recount: &mut BTreeSet<NodeId>) {
+        let mut entry = Entry {
             project: workload.project(),
-            group: waits.then(|| self.groups.join(&mut self.pools, workload)),
+            group: None,
             waiting_since: workload.waiting_since,
-            running: if waits { None } else { self.running(workload).map(Box::new) },
-            room: workload.room.clone(),
+            allocation: None,
+            held_placement: workload.room.clone(),
             reservation: workload.reservation.clone(),
         };
-        self.count_entry(id, &entry, true, occupied);
-        self.entries.insert(id, entry);
+        if workload.stage == Stage::Waiting && workload.room.is_none() {
+            entry.group = Some(self.groups.join(&mut self.pools, workload));
+        } else {
+            entry.allocation = self.compute_allocation(workload).map(Box::new);
+        }
+        self.update_totals(Update::Add, workload.id(), &entry, nodes_to_recount);
+        self.entries.insert(workload.id(), entry);
     }
 
-    fn learn_from(&mut self, workload: &Workload) {
-        for pool in workload.pools() {
-            if let Some(mix) = self.pools.get_mut(&pool).and_then(|pool| pool.mix.as_mut()) {
-                mix.see(workload.shape());
+    /// Tells the least-waste strategy of each of the workload's pools about its request.
+    fn record_request(&mut self, workload: &Workload) {
+        for id in workload.pools() {
+            if let Some(pool) = self.pools.get_mut(&id)
+                && let Some(mix) = &mut pool.request_mix
+            {
+                mix.record(workload.shape());
             }
         }
     }
 
-    fn running(&self, workload: &Workload) -> Option<Running> {
+    fn compute_allocation(&self, workload: &Workload) -> Option<Allocation> {
         let shape = workload.shape();
         let needs = shape.0;
-        let (pool, held, replicas, ending) = match &workload.room {
-            Some(room) => {
-                let held = room
-                    .pods
-                    .iter()
-                    .map(|pod| shape.charge(pod.index, pod.gpu_charge.into()))
-                    .sum();
-                (PoolId(room.pool_id), held, needs.min_replicas, false)
+        let (pool, held) = match &workload.room {
+            Some(placement) => {
+                let pods = placement.pods.iter();
+                let held = pods.map(|pod| shape.charge(pod.index, pod.gpu_charge.into())).sum();
+                (PoolId(placement.pool_id), held)
             }
-            // Once a pod has finished, the work is drawing to its close and neither grows nor shrinks.
-            None => (
-                workload.pool?,
-                workload.held(),
-                workload.replicas(),
-                workload.pods.iter().any(Pod::succeeded),
-            ),
+            None => (workload.pool?, workload.held()),
         };
-        let estimate = |replicas| Some(self.pools.get(&pool)?.estimate(shape, replicas));
-        let key = VictimKey {
-            whole: true,
-            priority: needs.priority,
-            gpu: held.gpu() as u64,
-            started: Reverse(workload.placed_at),
-            workload: Reverse(workload.id()),
-        };
-        let elastic = shape.is_elastic() && !ending;
-        Some(Running {
+        let mut allocation = Allocation {
             pool,
             held,
             nodes: workload.pods.iter().map(|pod| pod.node).collect(),
-            protected: !needs.preemptible,
-            wanted: if elastic {
-                estimate(needs.max_replicas)? - estimate(replicas)?
-            } else {
-                Amounts::ZERO
-            },
-            extras: if elastic { replicas.saturating_sub(needs.min_replicas) } else { 0 },
-            key: (needs.preemptible && workload.room.is_none()).then_some(key),
-        })
+            is_preemptible: needs.preemptible,
+            growth_demand: Amounts::ZERO,
+            extra_replicas: 0,
+            victim_key: None,
+        };
+
+        let is_placed = workload.room.is_none();
+        if is_placed && needs.preemptible {
+            allocation.victim_key = Some(VictimKey {
+                scope: VictimScope::Whole,
+                priority: needs.priority,
+                gpu: held.gpu() as u64,
+                placed_at: Reverse(workload.placed_at),
+                workload: Reverse(workload.id()),
+            });
+        }
+        // Once one pod has finished, the work is about to end, and neither grows nor shrinks.
+        let is_ending = is_placed && workload.pods.iter().any(Pod::succeeded);
+        if shape.is_elastic() && !is_ending {
+            let pool = self.pools.get(&pool)?;
+            let replicas = if is_placed { workload.replicas() } else { needs.min_replicas };
+            allocation.growth_demand =
+                pool.estimate(shape, needs.max_replicas) - pool.estimate(shape, replicas);
+            allocation.extra_replicas = replicas.saturating_sub(needs.min_replicas);
+        }
+        Some(allocation)
     }
 
-    fn count_entry(
+    fn update_totals(
         &mut self,
+        update: Update,
         id: WorkloadId,
         entry: &Entry,
-        present: bool,
-        occupied: &mut BTreeSet<NodeId>,
+        nodes_to_recount: &mut BTreeSet<NodeId>,
     ) {
-        if let Some(running) = &entry.running
-            && let Some(pool) = self.pools.get_mut(&running.pool)
-        {
-            let count =
-                |total: &mut Amounts, part| if present { *total += part } else { *total -= part };
-            pool.change_queues(entry.project, |queue| {
-                count(&mut queue.held, running.held);
-                count(
-                    &mut queue.protected,
-                    if running.protected { running.held } else { Amounts::ZERO },
-                );
-                count(&mut queue.waiting, running.wanted);
-            });
-            pool.shares_are_stale = true;
-            if let Some(queue) = pool.projects.get_mut(&entry.project) {
-                running.victim_keys().for_each(|key| set(&mut queue.victims, key, present));
-            }
-            if running.wanted != Amounts::ZERO && entry.room.is_none() {
-                set(&mut pool.growing, id, present);
-            }
-        }
-        if let Some(room) = &entry.room {
-            set(&mut self.holders, id, present);
-            for (place, pod) in room.pods.iter().enumerate() {
-                set(&mut self.held_room, (NodeId(pod.node_id), id, place), present);
-                occupied.insert(NodeId(pod.node_id));
+        self.update_queues(update, id, entry);
+        if let Some(placement) = &entry.held_placement {
+            update.apply_to_set(&mut self.with_held_capacity, id);
+            for (position, pod) in placement.pods.iter().enumerate() {
+                let node = NodeId(pod.node_id);
+                update.apply_to_set(&mut self.held_pods, HeldPod { node, workload: id, position });
+                nodes_to_recount.insert(node);
             }
         }
         if let Some(reservation) = &entry.reservation {
-            set(&mut self.reservers, id, present);
+            update.apply_to_set(&mut self.with_reservation, id);
             for node in reservation.node_ids.iter().copied().map(NodeId) {
-                if present {
-                    self.reserved.insert(node, id);
-                } else if self.reserved.get(&node) == Some(&id) {
-                    self.reserved.remove(&node);
+                if update == Update::Add {
+                    self.reserved_nodes.insert(node, id);
+                } else if self.reserved_nodes.get(&node) == Some(&id) {
+                    // The check matters when the node's next owner was refreshed first.
+                    self.reserved_nodes.remove(&node);
                 }
-                occupied.insert(node);
+                nodes_to_recount.insert(node);
             }
         }
     }
-}
 
-fn set<T: Ord>(set: &mut BTreeSet<T>, member: T, present: bool) {
-    if present {
-        set.insert(member);
-    } else {
-        set.remove(&member);
+    fn update_queues(&mut self, update: Update, id: WorkloadId, entry: &Entry) {
+        let Some(allocation) = &entry.allocation else { return };
+        let Some(pool) = self.pools.get_mut(&allocation.pool) else { return };
+        pool.update_queues(entry.project, |queue| {
+            update.apply(&mut queue.held, allocation.held);
+            update.apply(&mut queue.waiting, allocation.growth_demand);
+            if !allocation.is_preemptible {
+                update.apply(&mut queue.non_preemptible, allocation.held);
+            }
+        });
+        pool.shares_are_stale = true;
+
+        if let Some(key) = allocation.victim_key
+            && let Some(project) = pool.projects.get_mut(&entry.project)
+        {
+            update.apply_to_set(&mut project.victims, key);
+            if allocation.extra_replicas > 0 {
+                let key = VictimKey { scope: VictimScope::ExtraReplicas, ..key };
+                update.apply_to_set(&mut project.victims, key);
+            }
+        }
+        if allocation.growth_demand != Amounts::ZERO && entry.held_placement.is_none() {
+            update.apply_to_set(&mut pool.growable, id);
+        }
     }
 }

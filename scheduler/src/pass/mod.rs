@@ -1,9 +1,14 @@
-//! One scheduling pass: rounds of the steps below, until a round decides nothing or the budget is spent.
+//! One scheduling pass, which makes every decision that is possible at one moment.
+//!
+//! A pass runs rounds of the steps in [`Pass::run`] until a round decides nothing, or until it has
+//! emitted its maximum of events. Each decision is applied to the state and the index at once, so
+//! the next one sees its effect. A pass keeps nothing for the next one outside the state and the
+//! index, so it can stop between any two decisions.
 
 mod grow;
-mod held_room;
-mod make_room;
+mod held_capacity;
 mod order;
+mod preempt;
 mod reservations;
 mod serve;
 
@@ -11,82 +16,100 @@ use std::mem;
 
 use allot_bus_schemas::{NodeMoved, Placement, change::Kind};
 use allot_domain::{Corrupt, Time, Transaction, WorkloadId, workloads::assign_imex_channels};
-pub use make_room::{Pause, pause_of};
+pub use preempt::{Cooldown, cooldown_of};
 
-use crate::index::Index;
+use crate::index::{Group, GroupId, Index};
 
-/// While time-based fair share is on, shares are looked at again this often.
-const TICK_MS: i64 = 10 * 60_000;
+/// Under time-based fair share, the shares are reconsidered at every multiple of this.
+const FAIR_SHARE_TICK_MS: i64 = 10 * 60_000;
 
 pub struct Pass<'a> {
     index: &'a mut Index,
     tx: &'a mut Transaction,
     now: Time,
-    budget: usize,
+    /// No new decision starts once the transaction has this many events.
+    max_events: usize,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(index: &'a mut Index, tx: &'a mut Transaction, budget: usize) -> Self {
-        Self { index, now: tx.time, tx, budget }
+    pub fn new(index: &'a mut Index, tx: &'a mut Transaction, max_events: usize) -> Self {
+        Self { index, now: tx.time, tx, max_events }
     }
 
     pub fn run(mut self) -> Result<(), Corrupt> {
-        if self.index.wake_at.take_if(|due| *due <= self.now).is_some() {
-            self.index.unsettled = true;
-            self.index.pools.values_mut().for_each(|pool| pool.retry_everything());
+        if self.index.wake_at.is_some_and(|due| due <= self.now) {
+            // The cached failures do not account for the passing of time.
+            self.index.wake_at = None;
+            self.index.needs_pass = true;
+            for pool in self.index.pools.values_mut() {
+                pool.invalidate_caches();
+            }
         }
-        while self.index.unsettled && self.has_budget() {
-            self.index.unsettled = false;
-            self.move_nodes()?;
-            self.start_in_held_room()?;
+        while self.index.needs_pass && self.has_budget() {
+            // Any decision below sets this again, when it refreshes the index.
+            self.index.needs_pass = false;
+            self.move_empty_nodes()?;
+            self.start_in_held_capacity()?;
             self.serve_reservations()?;
             self.serve_queues()?;
-            // These two take only what the queues have no use for, so they wait for a round in which none had.
-            if !self.index.unsettled {
-                self.reserve()?;
+            // Reserving and growing take only what the queues have no use for, so they wait for a
+            // round in which nothing else was decided.
+            if !self.index.needs_pass {
+                self.reserve_nodes()?;
                 self.grow()?;
             }
         }
-        if self.index.pools.values().any(|pool| pool.rules.time_fairness.is_some()) {
-            self.index.wake(Some((self.now.div_euclid(TICK_MS) + 1) * TICK_MS));
+        if self.index.has_time_based_fair_share() {
+            let next_tick = (self.now.div_euclid(FAIR_SHARE_TICK_MS) + 1) * FAIR_SHARE_TICK_MS;
+            self.index.wake_by(Some(next_tick));
         }
         Ok(())
     }
 
     fn has_budget(&self) -> bool {
-        self.tx.events.len() < self.budget
+        self.tx.events.len() < self.max_events
     }
 
-    /// Emits one decision's events, and brings the index up to date with them.
+    /// Emits the events of one decision, and brings the index up to date with them.
     fn decide(&mut self, events: impl IntoIterator<Item = Kind>) -> Result<(), Corrupt> {
-        events.into_iter().try_for_each(|event| self.tx.emit(event))?;
+        for event in events {
+            self.tx.emit(event)?;
+        }
         let mut touched = mem::take(&mut self.tx.touched);
+        // The engine reads these after the pass, so they stay in the transaction.
         self.tx.touched.overseen = mem::take(&mut touched.overseen);
         self.index.refresh(&self.tx.state, touched);
         Ok(())
+    }
+
+    /// Starts pods as the workload's next attempt. `event` makes the event from the placement.
+    fn start_pods(
+        &mut self,
+        event: fn(Placement) -> Kind,
+        mut placement: Placement,
+    ) -> Result<(), Corrupt> {
+        assign_imex_channels(&self.tx.state, &mut placement);
+        let workload = self.tx.state.workload(WorkloadId(placement.workload_id))?;
+        placement.attempt = workload.last_attempt + 1;
+        self.decide([event(placement)])
     }
 
     fn update_shares(&mut self) {
         self.index.update_shares(&self.tx.state, self.now);
     }
 
-    /// Emits a placement as the workload's next attempt.
-    fn start(
-        &mut self,
-        event: fn(Placement) -> Kind,
-        mut placement: Placement,
-    ) -> Result<(), Corrupt> {
-        assign_imex_channels(&self.tx.state, &mut placement);
-        let attempt = self.tx.state.workload(WorkloadId(placement.workload_id))?.last_attempt + 1;
-        self.decide([event(Placement { attempt, ..placement })])
+    fn group(&self, id: GroupId) -> Result<&Group, Corrupt> {
+        self.index.groups.by_id.get(&id).ok_or(Corrupt::Missing("group of waiting workloads", id))
     }
 
-    fn move_nodes(&mut self) -> Result<(), Corrupt> {
-        let empty = |id| self.tx.state.nodes.get(id).is_some_and(|node| node.pods.is_empty());
-        let ready = self.index.misplaced.iter().filter(|(node, _)| empty(*node));
-        let moves: Vec<_> = ready
-            .map(|(node, pool)| Kind::NodeMoved(NodeMoved { node_id: node.0, pool_id: pool.0 }))
-            .collect();
+    /// Moves each node whose labels call for another pool there, once it has no pods.
+    fn move_empty_nodes(&mut self) -> Result<(), Corrupt> {
+        let mut moves = Vec::new();
+        for (id, pool) in &self.index.misplaced_nodes {
+            if self.tx.state.nodes.get(id).is_some_and(|node| node.pods.is_empty()) {
+                moves.push(Kind::NodeMoved(NodeMoved { node_id: id.0, pool_id: pool.0 }));
+            }
+        }
         self.decide(moves)
     }
 }

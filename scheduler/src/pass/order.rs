@@ -1,4 +1,10 @@
-//! Whose turn it is in one pool: departments in order, then the projects of each, then each project's workloads.
+//! The order in which the waiting workloads of one pool are served.
+//!
+//! The order has three levels. Within a project, workloads go by priority and then by submission.
+//! The projects of a department are compared by their [`Precedence`], given the workload that each
+//! would run next. The departments are compared in the same way, each with the next workload of its
+//! first project. Starting a workload changes what its queues hold, so they are then sorted in
+//! again, which takes logarithmic time.
 
 use std::{
     cmp::Reverse,
@@ -7,117 +13,137 @@ use std::{
 
 use allot_domain::{Amounts, DepartmentId, ProjectId, WorkloadId, organization::priority_value};
 
-use crate::index::{GroupId, Pool, Queue};
+use crate::index::{Group, GroupId, Pool, Queue};
 
-/// A group's first workload. Within a project the least goes first.
+/// The first ready workload of a group. Within a project, the lowest value is served first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket {
-    pub priority: Reverse<u32>,
+pub struct GroupHead {
+    priority: Reverse<u32>,
     pub workload: WorkloadId,
     pub group: GroupId,
 }
 
+impl GroupHead {
+    pub fn of(id: GroupId, group: &Group) -> Option<Self> {
+        let workload = *group.ready.first()?;
+        Some(Self { priority: Reverse(group.needs.priority), workload, group: id })
+    }
+}
+
+/// Where a queue would stand if it got its next request. Earlier variants are served first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Claim {
+enum Entitlement {
     WithinQuota,
     WithinShare,
     Borrowing,
 }
 
-/// A queue's place among its siblings, given its next workload. The least goes first.
+/// Orders a queue among its siblings. The fields are compared in order, and the lowest goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Turn {
-    claim: Claim,
+pub struct Precedence {
+    entitlement: Entitlement,
     rank: Reverse<u32>,
-    fullness: u128,
-    workload: WorkloadId,
+    dominant_share: u128,
+    /// Ids grow with time, so a tie goes to the older workload.
+    next_workload: WorkloadId,
 }
 
-impl Turn {
-    pub fn of(queue: &Queue, request: &Amounts, workload: WorkloadId) -> Self {
-        // An unlimited quota is good only for the queue's fair share.
-        let is_owed = !queue.has_unlimited_gpus() || queue.is_entitled_to(request);
-        let claim = if is_owed && queue.held.stays_within(request, &queue.terms.quota) {
-            Claim::WithinQuota
+impl Precedence {
+    pub fn of(queue: &Queue, request: &Amounts, next_workload: WorkloadId) -> Self {
+        // An unlimited quota counts only up to the queue's fair share.
+        let is_within_quota = queue.held.stays_within(request, &queue.terms.quota)
+            && (!queue.has_unlimited_gpus() || queue.is_entitled_to(request));
+        let entitlement = if is_within_quota {
+            Entitlement::WithinQuota
         } else if queue.is_entitled_to(request) {
-            Claim::WithinShare
+            Entitlement::WithinShare
         } else {
-            Claim::Borrowing
+            Entitlement::Borrowing
         };
         Self {
-            claim,
+            entitlement,
             rank: Reverse(priority_value(queue.terms.rank)),
-            fullness: queue.fullness(&queue.held),
-            workload,
+            dominant_share: queue.dominant_share(),
+            next_workload,
         }
     }
 }
 
-/// Siblings in order of their turns.
+/// Sibling queues that have a workload waiting, sorted by precedence.
+#[derive(Default)]
 struct Siblings<Id> {
-    order: BTreeSet<(Turn, Id)>,
-    turns: BTreeMap<Id, Turn>,
-}
-
-impl<Id> Default for Siblings<Id> {
-    fn default() -> Self {
-        Self { order: BTreeSet::new(), turns: BTreeMap::new() }
-    }
+    sorted: BTreeSet<(Precedence, Id)>,
+    precedences: BTreeMap<Id, Precedence>,
 }
 
 impl<Id: Copy + Ord> Siblings<Id> {
-    fn set(&mut self, id: Id, turn: Option<Turn>) {
-        if let Some(old) = self.turns.remove(&id) {
-            self.order.remove(&(old, id));
+    /// Moves a queue to its new position, or removes it if it has no precedence.
+    fn set(&mut self, id: Id, precedence: Option<Precedence>) {
+        if let Some(old) = self.precedences.remove(&id) {
+            self.sorted.remove(&(old, id));
         }
-        if let Some(turn) = turn {
-            self.turns.insert(id, turn);
-            self.order.insert((turn, id));
+        if let Some(precedence) = precedence {
+            self.precedences.insert(id, precedence);
+            self.sorted.insert((precedence, id));
         }
     }
 }
 
+/// The groups that have yet to be served in one pool, during one round.
 #[derive(Default)]
-pub struct Line {
-    /// With what each asks of this pool.
-    tickets: BTreeMap<ProjectId, BTreeMap<Ticket, Amounts>>,
+pub struct PoolOrder {
+    /// The heads of each project's groups, with what each requests in this pool.
+    heads: BTreeMap<ProjectId, BTreeMap<GroupHead, Amounts>>,
     projects: BTreeMap<DepartmentId, Siblings<ProjectId>>,
     departments: Siblings<DepartmentId>,
 }
 
-impl Line {
-    /// Call [`Self::reorder`] for the project afterwards.
-    pub fn set(&mut self, project: ProjectId, ticket: Ticket, request: Option<Amounts>) {
-        let tickets = self.tickets.entry(project).or_default();
-        match request {
-            Some(request) => tickets.insert(ticket, request),
-            None => tickets.remove(&ticket),
-        };
+impl PoolOrder {
+    /// The caller must call [`Self::reorder`] for the project afterwards.
+    pub fn insert(&mut self, project: ProjectId, head: GroupHead, request: Amounts) {
+        self.heads.entry(project).or_default().insert(head, request);
     }
 
-    pub fn next(&self) -> Option<(Turn, Ticket)> {
-        let (turn, department) = self.departments.order.first()?;
-        Some((*turn, self.next_of(*department)?.0))
+    /// The caller must call [`Self::reorder`] for the project afterwards.
+    pub fn remove(&mut self, project: ProjectId, head: GroupHead) {
+        self.heads.entry(project).or_default().remove(&head);
     }
 
-    fn next_of(&self, department: DepartmentId) -> Option<(Ticket, &Amounts)> {
-        let (_, project) = self.projects.get(&department)?.order.first()?;
-        self.tickets.get(project)?.first_key_value().map(|(ticket, request)| (*ticket, request))
+    /// Returns the workload to serve next, with the precedence of its department.
+    pub fn first(&self) -> Option<(Precedence, GroupHead)> {
+        let (precedence, department) = self.departments.sorted.first()?;
+        let (head, _) = self.first_in_department(*department)?;
+        Some((*precedence, *head))
     }
 
+    fn first_in_department(&self, department: DepartmentId) -> Option<(&GroupHead, &Amounts)> {
+        let (_, project) = self.projects.get(&department)?.sorted.first()?;
+        self.first_in_project(*project)
+    }
+
+    fn first_in_project(&self, project: ProjectId) -> Option<(&GroupHead, &Amounts)> {
+        self.heads.get(&project)?.first_key_value()
+    }
+
+    /// Sorts a project and its department in again, after its heads or its totals have changed.
     pub fn reorder(&mut self, pool: &Pool, project: ProjectId) {
-        let Some([own, department]) = pool.queues(project) else { return };
-        let next = self.tickets.get(&project).and_then(BTreeMap::first_key_value);
-        let turn = next.map(|(ticket, request)| Turn::of(own, request, ticket.workload));
-        self.projects.entry(own.department).or_default().set(project, turn);
-        let turn = self
-            .next_of(own.department)
-            .map(|(ticket, request)| Turn::of(department, request, ticket.workload));
-        self.departments.set(own.department, turn);
+        let Some(queues) = pool.queues(project) else { return };
+        let department = queues.project.department;
+
+        let precedence = self
+            .first_in_project(project)
+            .map(|(head, request)| Precedence::of(queues.project, request, head.workload));
+        self.projects.entry(department).or_default().set(project, precedence);
+
+        let precedence = self
+            .first_in_department(department)
+            .map(|(head, request)| Precedence::of(queues.department, request, head.workload));
+        self.departments.set(department, precedence);
     }
 
     pub fn reorder_all(&mut self, pool: &Pool) {
-        for project in self.tickets.keys().copied().collect::<Vec<_>>() {
+        let projects: Vec<_> = self.heads.keys().copied().collect();
+        for project in projects {
             self.reorder(pool, project);
         }
     }

@@ -1,220 +1,241 @@
-//! Keeping big jobs from starving: one that has waited long enough reserves nodes, where others are then only guests.
+//! Reservations and backfill, which keep large workloads from starving.
+//!
+//! A stream of small workloads could keep every node partly busy for ever. So a workload that has
+//! waited for the pool's `reserveAfter` reserves enough nodes for itself, and becomes their
+//! *owner*. The work that is already there runs on. New work may *backfill* the free capacity on
+//! those nodes, but only if it is preemptible; events call such a pod a guest. As soon as evicting
+//! the backfill would let the owner start, the backfill is evicted, whatever its quota.
+//!
+//! Reserved capacity thus never idles, and the owner waits only for the work that was there first.
+//! A project has one reservation at a time, and only for a request within its fair share. The
+//! reservation ends when the owner is placed, no longer qualifies, or no longer fits those nodes.
 
 use std::{
-    cell::Cell,
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
 };
 
-use allot_bus_schemas::{Reservation, RoomHeld, change::Kind};
-use allot_domain::{Amounts, Corrupt, NodeId, PoolId, ProjectId, Time, WorkloadId};
+use allot_bus_schemas::{Reservation, change::Kind};
+use allot_domain::{Amounts, Corrupt, NodeId, PoolId, ProjectId, WorkloadId};
 
-use super::{Pass, serve::room_in};
+use super::{Pass, preempt::hold_without_evicting, serve::place_in_free_capacity};
 use crate::{
-    eviction::Grounds,
-    index::{Choice, Group, GroupId, Horizon, Host, Pool, Queue},
-    placement::{Draft, Placer},
+    earliest,
+    eviction::{Mode, RetryTime},
+    index::{Group, GroupId, Horizon, Host, Pool, PoolChoice},
+    placement::{Overlay, Placer},
 };
 
+/// Whether a reservation's nodes take new backfill.
+#[derive(PartialEq, Eq)]
+enum Backfill {
+    Open,
+    /// Only the minimum runtime of the present backfill keeps the owner waiting. New backfill would
+    /// bring a new minimum runtime, and could prolong that for ever.
+    Closed,
+}
+
+/// A workload that has waited long enough to reserve nodes in one of its pools. The fields are
+/// compared in order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Overdue {
+    project: ProjectId,
+    priority: Reverse<u32>,
+    workload: WorkloadId,
+    group: GroupId,
+    /// The pool's position among the group's choices.
+    choice: usize,
+}
+
 impl Pass<'_> {
-    /// Holders go before every queue, or what their nodes free would be taken from under them.
+    /// Serves the owners of reservations. They go before every queue, because other workloads would
+    /// otherwise take what their nodes free.
     pub(super) fn serve_reservations(&mut self) -> Result<(), Corrupt> {
         let mut closed: BTreeMap<PoolId, BTreeSet<WorkloadId>> = BTreeMap::new();
-        for id in self.index.reservers.clone() {
-            let reservation = self.tx.state.workload(id)?.reservation.clone();
-            let group = self.index.entries.get(&id).and_then(|entry| entry.group);
-            if let Some((reservation, group)) = reservation.zip(group).filter(|_| self.has_budget())
+        for owner in self.index.with_reservation.clone() {
+            if self.has_budget()
+                && let Some(reservation) = self.tx.state.workload(owner)?.reservation.clone()
+                && let Some(group) = self.index.entries.get(&owner).and_then(|entry| entry.group)
             {
                 self.update_shares();
-                if self.serve_holder(id, group, &reservation)? {
-                    closed.entry(PoolId(reservation.pool_id)).or_default().insert(id);
+                if self.serve_owner(owner, group, &reservation)? == Backfill::Closed {
+                    closed.entry(PoolId(reservation.pool_id)).or_default().insert(owner);
                 }
             }
         }
         for pool in self.index.pools.values_mut() {
             let closed = closed.remove(&pool.id).unwrap_or_default();
-            if closed != pool.closed_to_guests {
-                pool.closed_to_guests = closed;
-                pool.retry_everything();
+            if closed != pool.closed_to_backfill {
+                pool.closed_to_backfill = closed;
+                pool.invalidate_caches();
             }
         }
         Ok(())
     }
 
-    /// Returns whether only its guests' minimum runtime keeps it waiting. New guests would prolong that for ever.
-    fn serve_holder(
+    fn serve_owner(
         &mut self,
-        id: WorkloadId,
+        owner: WorkloadId,
         group: GroupId,
         reservation: &Reservation,
-    ) -> Result<bool, Corrupt> {
+    ) -> Result<Backfill, Corrupt> {
         let group = self.group(group)?;
         let pools = &self.index.pools;
-        // Going first gives it no right to another holder's nodes. For those it takes its turn in the queues.
-        let room = |horizon| {
-            group.open_choices().find_map(|choice| {
-                room_in(
-                    group.placer(pools.get(&choice.pool)?, id).off_reserved_nodes(),
-                    choice,
-                    horizon,
-                )
+        let reserved_pool = pools.get(&PoolId(reservation.pool_id));
+        if reserved_pool.is_some_and(|pool| self.would_be_preempted_at_once(owner, group, pool)) {
+            return Ok(Backfill::Open);
+        }
+
+        // Going first gives the owner no right to backfill the nodes of another reservation. For
+        // those it takes its turn in the queues.
+        let placer_in = |pool| group.placer(pool, owner).without_backfill();
+        let find_placement = |horizon| {
+            group.feasible_choices().find_map(|choice| {
+                place_in_free_capacity(placer_in(pools.get(&choice.pool)?), choice, horizon)
             })
         };
-        // What would preempt it at once goes first, in the queues' turn.
-        let goes_first = |rival: &Group| {
-            rival
-                .ready
-                .first()
-                .zip(rival.open_choices().find(|choice| choice.pool.0 == reservation.pool_id))
-                .is_some_and(|(first, choice)| {
-                    pools.get(&choice.pool).is_some_and(|pool| {
-                        group.placer(pool, id).yields_at_once_to(rival.needs.priority)
-                            && room_in(rival.placer(pool, *first), choice, Horizon::Now).is_some()
-                    })
-                })
-        };
-        if self.index.groups.of_project(group.project).any(goes_first) {
-            return Ok(false);
-        }
-        if let Some(placement) = room(Horizon::Now) {
-            return self.start(Kind::WorkloadPlaced, placement).map(|()| false);
+        if let Some(placement) = find_placement(Horizon::Now) {
+            self.start_pods(Kind::WorkloadPlaced, placement)?;
+            return Ok(Backfill::Open);
         }
 
-        let standing = group
-            .open_choices()
-            .find(|choice| choice.pool.0 == reservation.pool_id)
-            .filter(|choice| {
-                pools.get(&choice.pool).is_some_and(|pool| {
-                    let hosts: Vec<_> = reservation
-                        .node_ids
-                        .iter()
-                        .filter_map(|id| pool.hosts.get(&NodeId(*id)))
-                        .collect();
-                    let placer = group.placer(pool, id);
-                    qualifies(pool, group, choice)
-                        && hosts.len() == reservation.node_ids.len()
-                        && first_fit(placer, &hosts).is_some()
-                })
-            });
-        let Some(choice) = standing else {
-            return self.decide([Kind::ReservationEnded(id.into())]).map(|()| false);
-        };
-        if let Some(placement) = room(Horizon::Later) {
-            let held = RoomHeld { placement: Some(placement), evicts: false };
-            return self.decide([Kind::RoomHeld(held)]).map(|()| false);
+        if let Some(pool) = reserved_pool
+            && let Some(choice) = group.feasible_choice_in(pool.id)
+            && is_still_useful(reservation, group.placer(pool, owner), choice)
+        {
+            if let Some(placement) = find_placement(Horizon::Later) {
+                self.decide([hold_without_evicting(placement)])?;
+                return Ok(Backfill::Open);
+            }
+
+            let retry_at = RetryTime::default();
+            let find_plan = |mode| {
+                self.find_plan(placer_in(pool), choice, &retry_at, |preemptor| preemptor.plan(mode))
+            };
+            let mut plan = None;
+            let mut backfill = Backfill::Open;
+            if self.may_preempt(owner, &retry_at) {
+                plan = find_plan(Mode::Backfill);
+                let met_young_work = plan.is_none() && retry_at.get().is_some();
+                if met_young_work && find_plan(Mode::BackfillOfAnyAge).is_some() {
+                    backfill = Backfill::Closed;
+                }
+            }
+            self.index.wake_by(retry_at.get());
+            if let Some(plan) = plan {
+                self.carry_out(plan)?;
+            }
+            return Ok(backfill);
         }
 
-        let retry_at = Cell::new(None);
-        let evict = |grounds| {
-            self.with_case(group, choice, id, false, &retry_at, |case| case.evict(grounds))
-        };
-        let may = self.may_make_room(id, &retry_at);
-        let plan = may.then(|| evict(Grounds::Guests)).flatten();
-        let closed = may
-            && plan.is_none()
-            && retry_at.get().is_some()
-            && evict(Grounds::GuestsOfAnyAge).is_some();
-        self.index.wake(retry_at.get());
-        plan.map_or(Ok(()), |plan| self.carry_out(plan)).map(|()| closed)
+        self.decide([Kind::ReservationEnded(owner.into())])?;
+        Ok(Backfill::Open)
     }
 
-    pub(super) fn reserve(&mut self) -> Result<(), Corrupt> {
-        let holding = self.index.reservers.iter().filter_map(|id| self.index.entries.get(id));
-        let mut served: BTreeSet<ProjectId> = holding.map(|entry| entry.project).collect();
-        let mut overdue = Vec::new();
-        let mut next_due: Option<Time> = None;
-        for (id, group) in
-            self.index.groups.all.iter().filter(|(_, group)| !served.contains(&group.project))
-        {
-            let Some(&(since, workload)) = group.by_wait.first() else { continue };
-            for (place, choice) in
-                group.choices.iter().enumerate().filter(|(_, choice)| choice.barrier.is_none())
-            {
-                let Some(pool) = self.index.pools.get(&choice.pool) else { continue };
-                let Some(due) = pool.rules.reserve_after.map(|wait| since + wait) else { continue };
-                if due > self.now {
-                    next_due = next_due.into_iter().chain([due]).min();
-                } else if choice.no_reservation_at != Some(pool.freed)
-                    && qualifies(pool, group, choice)
-                {
-                    overdue.push((
-                        group.project,
-                        Reverse(group.needs.priority),
-                        workload,
-                        *id,
-                        place,
-                    ));
+    /// Whether the owner's project has a waiting workload that can start in this pool, and that
+    /// would preempt the owner as soon as it started. That one goes first, in the queues' turn.
+    fn would_be_preempted_at_once(&self, owner: WorkloadId, group: &Group, pool: &Pool) -> bool {
+        let placer = group.placer(pool, owner);
+        self.index.groups.of_project(group.project).any(|rival| {
+            let Some(&first) = rival.ready.first() else { return false };
+            let Some(choice) = rival.feasible_choice_in(pool.id) else { return false };
+            placer.is_preemptible_at_once_by(rival.needs.priority)
+                && place_in_free_capacity(rival.placer(pool, first), choice, Horizon::Now).is_some()
+        })
+    }
+
+    /// Reserves nodes for one overdue workload of each project that has no reservation.
+    pub(super) fn reserve_nodes(&mut self) -> Result<(), Corrupt> {
+        // Within a project the order is by priority and submission. The projects then go by the age
+        // of their first workload.
+        let mut overdue = self.find_overdue();
+        overdue.sort();
+        let mut projects: Vec<_> = overdue.chunk_by(|a, b| a.project == b.project).collect();
+        projects.sort_by_key(|candidates| candidates[0].workload);
+        for candidates in projects {
+            for candidate in candidates {
+                if let Some(reservation) = self.find_reservation(candidate) {
+                    self.decide([Kind::NodesReserved(reservation)])?;
+                    break;
                 }
             }
         }
-        self.index.wake(next_due);
-
-        // Within a project, by priority and submission; between projects, the oldest of those first.
-        overdue.sort();
-        let mut by_project: Vec<_> = overdue.chunk_by(|a, b| a.0 == b.0).collect();
-        by_project.sort_by_key(|candidates| candidates[0].2);
-        for &(project, _, workload, id, place) in by_project.into_iter().flatten() {
-            if !served.contains(&project) && self.try_to_reserve(workload, id, place)? {
-                served.insert(project);
-            }
-        }
         Ok(())
     }
 
-    fn try_to_reserve(
-        &mut self,
-        workload: WorkloadId,
-        id: GroupId,
-        place: usize,
-    ) -> Result<bool, Corrupt> {
-        let Some(group) = self.index.groups.all.get_mut(&id) else { return Ok(false) };
-        let Some(pool) = self.index.pools.get(&group.choices[place].pool) else { return Ok(false) };
-        let placer = group.placer(pool, workload);
-        let free = |host: &Host| host.free_gpu(host.room(Horizon::Later));
-        let sets = placer
-            .required_depth()
-            .into_iter()
-            .flat_map(|depth| placer.domains_at(depth))
-            .filter_map(|mut hosts| {
-                hosts.retain(|host| host.reserved_by.is_none());
-                hosts.sort_by_cached_key(|host| {
-                    Reverse((free(host), host.room(Horizon::Later).cpu))
-                });
-                first_fit(placer, &hosts)
-            });
-        let Some(hosts) =
-            sets.min_by_key(|hosts| Reverse(hosts.iter().map(|host| free(host)).sum::<u64>()))
-        else {
-            group.choices[place].no_reservation_at = Some(pool.freed);
-            return Ok(false);
-        };
-        let node_ids = hosts.iter().map(|host| host.id().0).collect();
-        let reservation = Reservation { workload_id: workload.0, pool_id: pool.id.0, node_ids };
-        self.decide([Kind::NodesReserved(reservation)]).map(|()| true)
+    /// Lists the workloads that may reserve nodes, and asks for a pass when the next one may.
+    fn find_overdue(&mut self) -> Vec<Overdue> {
+        let index = &*self.index;
+        let owners = index.with_reservation.iter().filter_map(|id| index.entries.get(id));
+        let projects_with_one: BTreeSet<ProjectId> = owners.map(|entry| entry.project).collect();
+
+        let mut overdue = Vec::new();
+        let mut next_due = None;
+        for (id, group) in &index.groups.by_id {
+            if projects_with_one.contains(&group.project) {
+                continue;
+            }
+            let Some(&(waiting_since, workload)) = group.ready_by_wait.first() else { continue };
+            for (position, choice) in group.choices.iter().enumerate() {
+                if choice.barrier.is_some() {
+                    continue;
+                }
+                let Some(pool) = index.pools.get(&choice.pool) else { continue };
+                let Some(reserve_after_ms) = pool.rules.reserve_after else { continue };
+                let due = waiting_since + reserve_after_ms;
+                if due > self.now {
+                    next_due = earliest(next_due, Some(due));
+                } else if choice.reservation_failed_at != Some(pool.capacity_version)
+                    && may_reserve(group.placer(pool, workload), choice)
+                {
+                    overdue.push(Overdue {
+                        project: group.project,
+                        priority: Reverse(group.needs.priority),
+                        workload,
+                        group: *id,
+                        choice: position,
+                    });
+                }
+            }
+        }
+        self.index.wake_by(next_due);
+        overdue
     }
-}
 
-/// Nodes are no help to a workload that a cap keeps waiting.
-fn qualifies(pool: &Pool, group: &Group, choice: &Choice) -> bool {
-    let fair = |project: &Queue| Amounts::ZERO.stays_within(&choice.request, &project.share);
-    pool.rules.reserve_after.is_some()
-        && pool.projects.get(&group.project).is_some_and(fair)
-        && pool.capped(group.project, &choice.request, group.needs.preemptible, false).is_none()
-}
-
-/// The first of these nodes that would hold the workload if all their preemptible work left, in the same order.
-fn first_fit<'a>(placer: Placer<'a>, hosts: &[&'a Host]) -> Option<Vec<&'a Host>> {
-    let mut draft = Draft::new(Horizon::Unprotected);
-    for batch in placer.batches(&placer.minimum()) {
-        let mut usable = hosts
-            .iter()
-            .filter(|host| placer.admits(host, batch.needs, Horizon::Unprotected))
-            .peekable();
-        for index in batch.pods {
-            while placer.put(&mut draft, usable.peek()?, index).is_none() {
-                usable.next();
+    /// Chooses the unreserved nodes that suffice and have the most GPU free. A failure is cached.
+    fn find_reservation(&mut self, overdue: &Overdue) -> Option<Reservation> {
+        let group = self.index.groups.by_id.get_mut(&overdue.group)?;
+        let pool = self.index.pools.get(&group.choices[overdue.choice].pool)?;
+        let placer = group.placer(pool, overdue.workload);
+        let is_unreserved = |host: &Host| host.reserved_by.is_none();
+        match placer.emptiest_nodes_that_suffice(Horizon::AllPreempted, is_unreserved) {
+            Some(hosts) => Some(Reservation {
+                workload_id: overdue.workload.0,
+                pool_id: pool.id.0,
+                node_ids: hosts.iter().map(|host| host.id().0).collect(),
+            }),
+            None => {
+                group.choices[overdue.choice].reservation_failed_at = Some(pool.capacity_version);
+                None
             }
         }
     }
-    Some(hosts.iter().copied().filter(|host| draft.has_changed(host.id())).collect())
+}
+
+/// Whether the workload qualifies for a reservation. Its request alone must be within its project's
+/// fair share, and no cap may keep it waiting, because nodes would not help with that.
+fn may_reserve(placer: Placer<'_>, choice: &PoolChoice) -> bool {
+    let Some(project) = placer.pool.projects.get(&placer.project) else { return false };
+    placer.pool.rules.reserve_after.is_some()
+        && Amounts::ZERO.stays_within(&choice.request, &project.share)
+        && placer.cap_violation(&choice.request).is_none()
+}
+
+/// Whether the owner still qualifies, and would fit on its nodes without their preemptible work.
+fn is_still_useful(reservation: &Reservation, placer: Placer<'_>, choice: &PoolChoice) -> bool {
+    let hosts: Option<Vec<_>> =
+        reservation.node_ids.iter().map(|id| placer.pool.hosts.get(&NodeId(*id))).collect();
+    let Some(hosts) = hosts else { return false };
+    may_reserve(placer, choice)
+        && placer.first_fit(&mut Overlay::new(Horizon::AllPreempted), &hosts)
 }

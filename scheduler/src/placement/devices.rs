@@ -1,79 +1,91 @@
 //! Choosing GPUs inside a node.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZero};
 
 use allot_bus_schemas::{PodNeeds, Strategy};
 use allot_domain::workloads::gpu_bytes;
 
 use super::Placer;
-use crate::index::{Gpus, Host, Room};
+use crate::index::{Capacity, GpuIndexes, Host};
 
 impl Placer<'_> {
-    /// The places of the GPUs that have room for the pod's slice.
+    /// Returns the indexes of the GPUs that the pod may use and that have enough memory free.
     pub(super) fn fitting_gpus(
         &self,
         host: &Host,
-        room: &Room,
+        free: &Capacity,
         pod: &PodNeeds,
     ) -> impl Iterator<Item = usize> {
-        let affordable = move |offered| pod.gpu_memory_bytes == 0 || offered >= self.smallest_gpu;
-        (0..host.devices.len()).filter(move |&place| {
-            let offered = host.devices[place].offered;
-            room.gpus[place] > 0
-                && room.gpus[place] >= gpu_bytes(pod, offered) as i64
-                && affordable(offered)
-                && host.suits(place, pod)
+        (0..host.devices.len()).filter(move |&gpu| {
+            let usable_bytes = host.devices[gpu].usable_bytes;
+            free.gpu_bytes[gpu] > 0
+                && free.gpu_bytes[gpu] >= gpu_bytes(pod, usable_bytes) as i64
+                && (pod.gpu_memory_bytes == 0 || usable_bytes >= self.min_gpu_bytes)
+                && host.is_right_kind(gpu, pod)
         })
     }
 
-    /// The fullest or emptiest GPUs that fit, from the best-connected set that has enough of them.
-    pub(super) fn choose_gpus(&self, host: &Host, room: &Room, pod: &PodNeeds) -> Gpus {
+    /// Chooses the fullest GPUs that fit, or the emptiest under spread, from the best-connected set
+    /// that has enough of them.
+    pub(super) fn choose_gpus(&self, host: &Host, free: &Capacity, pod: &PodNeeds) -> GpuIndexes {
         let wanted = pod.gpu_devices as usize;
-        let mut fitting: Gpus = self.fitting_gpus(host, room, pod).collect();
-        let spread = self.pool.rules.device == Strategy::Spread && self.pool.mix.is_none();
-        fitting.sort_by_key(|&place| if spread { -room.gpus[place] } else { room.gpus[place] });
-        if wanted > 1 && fitting.len() > wanted {
-            let link =
-                |place: usize| Some(host.devices[place].link_group).filter(|group| *group != 0);
-            let numa = |place: usize| Some(host.devices[place].numa_node);
-            let both = tightest_set(&fitting, wanted, |place| link(place).zip(numa(place)));
-            let linked = || tightest_set(&fitting, wanted, link);
-            let switch =
-                |place: usize| Some(host.devices[place].pcie_group).filter(|group| *group != 0);
-            let near = || {
-                tightest_set(&fitting, wanted, switch)
-                    .or_else(|| tightest_set(&fitting, wanted, numa))
-            };
-            let set = if self.pool.rules.numa_aware {
-                both.or_else(near).or_else(linked)
-            } else {
-                both.or_else(linked).or_else(near)
-            };
-            fitting = set.unwrap_or(fitting);
+        let mut gpus: GpuIndexes = self.fitting_gpus(host, free, pod).collect();
+        if self.pool.rules.device == Strategy::Spread && self.pool.request_mix.is_none() {
+            gpus.sort_by_key(|&gpu| -free.gpu_bytes[gpu]);
+        } else {
+            gpus.sort_by_key(|&gpu| free.gpu_bytes[gpu]);
         }
-        fitting.truncate(wanted);
-        fitting.sort_unstable();
-        fitting
+        if wanted > 1
+            && gpus.len() > wanted
+            && let Some(connected) = self.best_connected_set(host, &gpus, wanted)
+        {
+            gpus = connected;
+        }
+        gpus.truncate(wanted);
+        gpus.sort_unstable();
+        gpus
     }
 
-    pub(super) fn fits_one_numa_node(&self, host: &Host, room: &Room, pod: &PodNeeds) -> bool {
-        let fitting: Gpus = self.fitting_gpus(host, room, pod).collect();
+    /// GPUs that share both a link group and a NUMA node are best. After those, a NUMA-aware pool
+    /// prefers a shared PCIe switch or NUMA node, and other pools prefer a shared link group.
+    fn best_connected_set(&self, host: &Host, gpus: &[usize], wanted: usize) -> Option<GpuIndexes> {
+        let link_group = |gpu: usize| NonZero::new(host.devices[gpu].link_group);
+        let pcie_group = |gpu: usize| NonZero::new(host.devices[gpu].pcie_group);
+        let numa_node = |gpu: usize| Some(host.devices[gpu].numa_node);
+
+        let linked = || smallest_set(gpus, wanted, link_group);
+        let nearby = || {
+            smallest_set(gpus, wanted, pcie_group).or_else(|| smallest_set(gpus, wanted, numa_node))
+        };
+        let both = smallest_set(gpus, wanted, |gpu| link_group(gpu).zip(numa_node(gpu)));
+        if self.pool.rules.numa_aware {
+            both.or_else(nearby).or_else(linked)
+        } else {
+            both.or_else(linked).or_else(nearby)
+        }
+    }
+
+    pub(super) fn fits_one_numa_node(&self, host: &Host, free: &Capacity, pod: &PodNeeds) -> bool {
         let wanted = pod.gpu_devices as usize;
-        wanted <= 1
-            || tightest_set(&fitting, wanted, |place| Some(host.devices[place].numa_node)).is_some()
+        if wanted <= 1 {
+            return true;
+        }
+        let gpus: GpuIndexes = self.fitting_gpus(host, free, pod).collect();
+        smallest_set(&gpus, wanted, |gpu| Some(host.devices[gpu].numa_node)).is_some()
     }
 }
 
-/// The smallest set that suffices, which leaves the larger sets whole for larger pods.
-fn tightest_set<K: Ord>(
-    places: &[usize],
+/// Groups the GPUs by `set_of`, and returns the smallest set that has enough of them. That leaves
+/// the larger sets whole for larger pods.
+fn smallest_set<K: Ord>(
+    gpus: &[usize],
     wanted: usize,
     set_of: impl Fn(usize) -> Option<K>,
-) -> Option<Gpus> {
-    let mut sets: BTreeMap<K, Gpus> = BTreeMap::new();
-    for &place in places {
-        if let Some(set) = set_of(place) {
-            sets.entry(set).or_default().push(place);
+) -> Option<GpuIndexes> {
+    let mut sets: BTreeMap<K, GpuIndexes> = BTreeMap::new();
+    for &gpu in gpus {
+        if let Some(set) = set_of(gpu) {
+            sets.entry(set).or_default().push(gpu);
         }
     }
     sets.into_values().filter(|set| set.len() >= wanted).min_by_key(|set| set.len())

@@ -1,9 +1,20 @@
-//! Choosing nodes and GPUs for a workload's pods, without evicting anyone.
+//! Placement: choosing nodes and GPUs for a workload's pods, without evicting anything.
+//!
+//! A [`Placer`] splits the pods into batches of equal pods, and places the largest batch first.
+//! Each pod goes to the node with the best [`Score`] at that moment, among those that admit it and
+//! have the capacity. Under binpack and spread the pool's free-capacity index lists the nodes best
+//! first, so only a few are scored; [`least_waste`] scores them all. In a pool with a topology, a
+//! gang is first confined to the tightest network domain that holds it (see [`topology`]).
+//!
+//! All of this happens in an [`Overlay`], and a gang that does not fit entirely is taken out of it
+//! again. The search is greedy, so it can miss a placement that exists. Ties go to the lower node
+//! id, which makes the result deterministic.
 
 mod charge;
 mod devices;
-mod draft;
+mod first_fit;
 mod least_waste;
+mod overlay;
 mod previous_nodes;
 mod topology;
 
@@ -14,304 +25,358 @@ use allot_domain::{
     NodeId, ProjectId, WorkloadId,
     workloads::{Role, Shape, gpu_charge, is_fraction},
 };
-pub use draft::Draft;
-pub use least_waste::Mix;
+pub use least_waste::RequestMix;
+pub use overlay::Overlay;
 
-use crate::index::{Gpus, Horizon, Host, Pool, Room};
+use crate::index::{Capacity, Horizon, Host, Pool};
 
-/// Places the pods of one workload in one pool.
+/// The penalties for breaking a soft rule. Each outweighs all of those after it together.
+const PENALTY_RESERVED_NODE: u8 = 4;
+const PENALTY_DISCOURAGED_NODE: u8 = 2;
+const PENALTY_SPANS_NUMA_NODES: u8 = 1;
+
+/// Places the pods of one workload in one pool. Pods are named by their index in the workload.
 #[derive(Clone, Copy)]
 pub struct Placer<'a> {
     pub pool: &'a Pool,
     pub shape: Shape<'a>,
     pub project: ProjectId,
     pub workload: WorkloadId,
-    /// A slice in bytes is charged more on a smaller GPU, so it is kept off those that offer less than this.
-    smallest_gpu: u64,
-    /// Whether nodes that others have reserved are open to it.
-    may_be_guest: bool,
+    /// A request for GPU memory is kept off smaller GPUs than this, where it is charged more.
+    min_gpu_bytes: u64,
+    /// Whether the pods may go on nodes that another workload has reserved.
+    may_backfill: bool,
 }
 
-/// The pods of a workload that ask for the same.
+/// Pods of one workload that all ask for the same.
 pub struct Batch<'a> {
     pub needs: &'a PodNeeds,
     pub pods: Vec<u32>,
 }
 
-/// How good a node is for a pod. Lower is better, and the fields are in order of importance.
+/// How good a node is for a pod. The fields are compared in order, and lower is better.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Score {
-    /// The soft rules that it breaks.
-    drawbacks: u8,
-    /// A pod without GPUs would take CPU and memory from some.
-    beside_gpus: bool,
-    strategy: i128,
+    /// The sum of the penalties for the soft rules that the placement would break.
+    penalty: u8,
+    /// Whether a pod without GPUs would take CPU and memory from a node that has GPUs.
+    is_cpu_pod_on_gpu_node: bool,
+    /// The cost under the pool's strategy.
+    cost: i128,
 }
+
+/// A node that can take a pod. The best one is at the top of a `BinaryHeap`.
+type ScoredNode = Reverse<(Score, NodeId)>;
 
 impl<'a> Placer<'a> {
     pub fn new(pool: &'a Pool, shape: Shape<'a>, project: ProjectId, workload: WorkloadId) -> Self {
-        Self { pool, shape, project, workload, smallest_gpu: 0, may_be_guest: shape.0.preemptible }
+        Self { pool, shape, project, workload, min_gpu_bytes: 0, may_backfill: shape.0.preemptible }
     }
 
     #[must_use]
-    pub fn off_reserved_nodes(self) -> Self {
-        Self { may_be_guest: false, ..self }
+    pub fn without_backfill(self) -> Self {
+        Self { may_backfill: false, ..self }
     }
 
-    /// Whether work of this priority in its own project could preempt it the moment that it started.
-    pub fn yields_at_once_to(&self, priority: u32) -> bool {
+    /// Whether work of this priority in the same project could preempt the workload the moment that
+    /// it started.
+    pub fn is_preemptible_at_once_by(&self, priority: u32) -> bool {
         self.shape.0.preemptible
             && priority > self.shape.0.priority
             && self.pool.rules.min_runtime == 0
     }
 
-    pub fn minimum(&self) -> Vec<u32> {
+    /// Returns the pods that must start together.
+    pub fn min_pods(&self) -> Vec<u32> {
         self.shape.minimum().collect()
     }
 
-    /// The largest pods come first, since the small ones fit in what they leave.
+    /// Splits pods by role. The largest pods come first, because small ones fit in what they leave.
     pub fn batches(&self, pods: &[u32]) -> Vec<Batch<'a>> {
-        let batch = |role| Batch {
+        let batch_of = |role| Batch {
             needs: self.shape.needs_of(role),
             pods: pods.iter().copied().filter(|index| self.shape.role(*index) == role).collect(),
         };
-        let roles = [Role::Worker, Role::Leader, Role::Master].into_iter();
-        let mut batches: Vec<_> = roles.map(batch).filter(|batch| !batch.pods.is_empty()).collect();
-        batches.sort_by_key(|batch| {
-            Reverse((
-                self.pool.estimate_pod(batch.needs).gpu(),
-                batch.needs.cpu_millicores,
-                batch.needs.memory_bytes,
-            ))
+        let mut batches: Vec<_> = [Role::Worker, Role::Leader, Role::Master]
+            .into_iter()
+            .map(batch_of)
+            .filter(|batch| !batch.pods.is_empty())
+            .collect();
+        batches.sort_by_key(|Batch { needs, .. }| {
+            Reverse((self.pool.estimate_pod(needs).gpu(), needs.cpu_millicores, needs.memory_bytes))
         });
         batches
     }
 
-    fn fits_empty_nodes(&self) -> bool {
-        let pods = self.minimum();
-        if let ([only], "") = (pods.as_slice(), self.shape.0.required_level.as_str()) {
-            let pod = self.shape.pod(*only);
-            let fits = |host: &Host| {
-                self.fits(host, host.room(Horizon::Empty), pod)
-                    && self.admits(host, pod, Horizon::Empty)
-            };
-            return self.pool.hosts.values().any(fits);
+    /// Whether the workload would fit if every node of the pool were up and empty.
+    fn fits_empty_pool(&self) -> bool {
+        let pods = self.min_pods();
+        // For a single pod any node will do, so the nodes need not be scored.
+        if let [index] = pods[..]
+            && self.shape.0.required_level.is_empty()
+        {
+            let pod = self.shape.pod(index);
+            return self.pool.hosts.values().any(|host| self.fits_empty_node(host, pod));
         }
-        self.place(&mut Draft::new(Horizon::Empty), &pods, None).is_some()
+        self.place(&mut Overlay::new(Horizon::Empty), &pods, None).is_some()
     }
 
-    /// Places all of the pods, on the given nodes or anywhere in the pool. If it cannot, the draft stays as it was.
+    pub fn fits_empty_node(&self, host: &Host, pod: &PodNeeds) -> bool {
+        self.fits(host, host.free(Horizon::Empty), pod) && self.admits(host, pod, Horizon::Empty)
+    }
+
+    /// Places all of the pods, `among` the given nodes or anywhere in the pool. If that fails, the
+    /// overlay's free capacity is as it was.
     pub fn place(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         pods: &[u32],
         among: Option<&[&'a Host]>,
     ) -> Option<Vec<PodPlacement>> {
         let mut batches = self.batches(pods);
-        let placed = self.place_batches(draft, &batches, among);
-        // The largest pods may have taken the only nodes that a smaller but choosier one can use.
-        let mut placed = placed.or_else(|| {
+        let mut placed = self.place_batches(overlay, &batches, among);
+        if placed.is_none() && batches.len() > 1 {
+            // The largest pods may have taken the only nodes that admit a smaller one.
             batches.reverse();
-            (batches.len() > 1).then(|| self.place_batches(draft, &batches, among))?
-        })?;
+            placed = self.place_batches(overlay, &batches, among);
+        }
+        let mut placed = placed?;
         placed.sort_by_key(|pod| pod.index);
         Some(placed)
     }
 
     fn place_batches(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         batches: &[Batch<'a>],
         among: Option<&[&'a Host]>,
     ) -> Option<Vec<PodPlacement>> {
-        let alone = matches!(batches, [batch] if batch.pods.len() == 1);
-        if !self.shape.0.required_level.is_empty() || !(alone || self.pool.rules.levels.is_empty())
-        {
-            let everywhere = || self.pool.hosts.values().collect::<Vec<_>>();
-            return self.place_by_topology(
-                draft,
-                batches,
-                &among.map_or_else(everywhere, <[_]>::to_vec),
-            );
+        let is_single_pod = matches!(batches, [batch] if batch.pods.len() == 1);
+        let prefers_closeness = !is_single_pod && !self.pool.rules.levels.is_empty();
+        if !prefers_closeness && self.shape.0.required_level.is_empty() {
+            return self.place_all_greedily(overlay, batches, among, Vec::new());
         }
-        self.fill_all(draft, batches, among, Vec::new())
+        match among {
+            Some(hosts) => self.place_by_topology(overlay, batches, hosts.iter().copied()),
+            None => self.place_by_topology(overlay, batches, self.pool.hosts.values()),
+        }
     }
 
-    /// Adds every batch to the pods placed so far, or takes them all back.
-    fn fill_all(
+    /// Adds every batch to the pods that are `placed` so far. If one does not fit, all pods are
+    /// taken out of the overlay, including those that were passed in.
+    fn place_all_greedily(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         batches: &[Batch<'a>],
         among: Option<&[&'a Host]>,
         mut placed: Vec<PodPlacement>,
     ) -> Option<Vec<PodPlacement>> {
         for batch in batches {
-            let before = placed.len();
-            placed.extend(self.fill(draft, batch.needs, &batch.pods, among));
-            if placed.len() - before < batch.pods.len() {
-                self.take_back(draft, &placed);
+            let wanted = placed.len() + batch.pods.len();
+            placed.extend(self.place_greedily(overlay, batch.needs, &batch.pods, among));
+            if placed.len() < wanted {
+                self.unplace(overlay, &placed);
                 return None;
             }
         }
         Some(placed)
     }
 
-    /// Places as many of these equal pods as fit, each on the node that is best at its turn.
-    pub fn fill(
+    /// Places as many of these equal pods as fit, each on the node that is best at that moment.
+    pub fn place_greedily(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         needs: &PodNeeds,
         pods: &[u32],
         among: Option<&[&'a Host]>,
     ) -> Vec<PodPlacement> {
-        if pods.is_empty() {
-            return Vec::new();
-        }
-        let offer = |draft: &Draft, host: &Host| {
-            Some(Reverse((self.score(draft, host, needs)?, host.id())))
-        };
-        let mut offers = BinaryHeap::new();
-        match among {
-            Some(hosts) => offers.extend(hosts.iter().filter_map(|host| offer(draft, host))),
-            None if draft.horizon == Horizon::Empty || self.pool.mix.is_some() => {
-                offers.extend(self.pool.hosts.values().filter_map(|host| offer(draft, host)));
-            }
-            None => {
-                let host = |id: NodeId| self.pool.hosts.get(&id);
-                offers
-                    .extend(draft.changed().filter_map(host).filter_map(|host| offer(draft, host)));
-                // The ladder is in order of merit and each offer takes at least one pod, so the rest cannot win.
-                let mut flawless = 0;
-                for found in
-                    self.ladder(needs).filter(|id| !draft.has_changed(*id)).filter_map(host)
-                {
-                    let Some(found) = offer(draft, found) else { continue };
-                    flawless += usize::from(found.0.0.drawbacks == 0);
-                    offers.push(found);
-                    if flawless == pods.len() {
-                        break;
-                    }
-                }
-            }
-        }
-
         let mut placed = Vec::new();
-        while let Some((index, Reverse((_, id)))) = pods.get(placed.len()).zip(offers.pop()) {
+        if pods.is_empty() {
+            return placed;
+        }
+        let mut nodes = self.score_nodes(overlay, needs, pods.len(), among);
+        while let Some(&index) = pods.get(placed.len())
+            && let Some(Reverse((_, id))) = nodes.pop()
+        {
             let Some(host) = self.pool.hosts.get(&id) else { continue };
-            placed.extend(self.put(draft, host, *index));
-            if placed.len() < pods.len() {
-                offers.extend(offer(draft, host));
+            if let Some(pod) = self.place_on(overlay, host, index) {
+                placed.push(pod);
+            }
+            // The node may take another pod, at a new score.
+            if placed.len() < pods.len()
+                && let Some(score) = self.score(overlay, host, needs)
+            {
+                nodes.push(Reverse((score, id)));
             }
         }
         placed
     }
 
-    /// The open nodes that have enough free in total, best first by the pool's strategy.
-    fn ladder(&self, pod: &PodNeeds) -> impl Iterator<Item = NodeId> {
+    /// Scores enough nodes that the best ones for `pod_count` such pods are among them.
+    fn score_nodes(
+        &self,
+        overlay: &Overlay,
+        needs: &PodNeeds,
+        pod_count: usize,
+        among: Option<&[&'a Host]>,
+    ) -> BinaryHeap<ScoredNode> {
         let pool = self.pool;
-        // Free shares are rounded down, by less than a millionth for each device.
-        let gpu =
-            (pool.estimate_pod(pod).gpu() as u64).saturating_sub(pod.gpu_devices.into()).max(1);
-        let with_gpus = (pod.gpu_devices > 0).then(|| pool.by_gpu.at_least(gpu));
-        let cpu = pod.cpu_millicores;
-        let without = (pod.gpu_devices == 0)
-            .then(|| pool.by_cpu.iter().flat_map(move |ladder| ladder.at_least(cpu)));
-        with_gpus.into_iter().flatten().chain(without.into_iter().flatten())
+        let scored = |host: &Host| Some(Reverse((self.score(overlay, host, needs)?, host.id())));
+        if let Some(hosts) = among {
+            return hosts.iter().copied().filter_map(scored).collect();
+        }
+        // The free-capacity index knows nothing of empty nodes, or of the costs of least-waste.
+        if overlay.horizon == Horizon::Empty || pool.request_mix.is_some() {
+            return pool.hosts.values().filter_map(scored).collect();
+        }
+
+        // The index is out of date for the nodes that the overlay has changed.
+        let changed = overlay.changed_nodes().filter_map(|id| pool.hosts.get(&id));
+        let mut nodes: BinaryHeap<_> = changed.filter_map(scored).collect();
+
+        // The index lists the best nodes first, and each takes at least one pod. So once there is a
+        // node without a penalty for every pod, no later node can be chosen.
+        let mut without_penalty = 0;
+        for id in self.indexed_nodes(needs).filter(|id| !overlay.has_changed(*id)) {
+            let Some(host) = pool.hosts.get(&id) else { continue };
+            let Some(score) = self.score(overlay, host, needs) else { continue };
+            nodes.push(Reverse((score, id)));
+            if score.penalty == 0 {
+                without_penalty += 1;
+            }
+            if without_penalty == pod_count {
+                break;
+            }
+        }
+        nodes
     }
 
-    fn score(&self, draft: &Draft, host: &Host, pod: &PodNeeds) -> Option<Score> {
-        let room = draft.room(host);
-        if !self.fits(host, room, pod) || !self.admits(host, pod, draft.horizon) {
+    /// Returns the schedulable nodes that have enough GPU free in total, or enough CPU for a pod
+    /// without GPUs. The node that the pool's strategy prefers comes first.
+    fn indexed_nodes(&self, pod: &PodNeeds) -> impl Iterator<Item = NodeId> {
+        let pool = self.pool;
+        let (indexes, needed) = if pod.gpu_devices > 0 {
+            // Free fractions are rounded down, by less than a millionth for each device.
+            let gpu = pool.estimate_pod(pod).gpu() as u64;
+            ([Some(&pool.by_free_gpu), None], gpu.saturating_sub(pod.gpu_devices.into()).max(1))
+        } else {
+            let by_cpu = [Some(&pool.cpu_nodes_by_free_cpu), Some(&pool.gpu_nodes_by_free_cpu)];
+            (by_cpu, pod.cpu_millicores)
+        };
+        indexes.into_iter().flatten().flat_map(move |index| index.at_least(needed))
+    }
+
+    /// Scores a node for a pod. Returns `None` if the pod cannot go there.
+    fn score(&self, overlay: &Overlay, host: &Host, pod: &PodNeeds) -> Option<Score> {
+        let pool = self.pool;
+        let free = overlay.free(host);
+        if !self.fits(host, free, pod) || !self.admits(host, pod, overlay.horizon) {
             return None;
         }
-        let guest = host.reserved_by.is_some_and(|holder| holder != self.workload);
-        let straddles = self.pool.rules.numa_aware && !self.fits_one_numa_node(host, room, pod);
-        let drawbacks =
-            4 * u8::from(guest) + 2 * u8::from(host.node.discourages(pod)) + u8::from(straddles);
-        let (beside_gpus, strategy) = match &self.pool.mix {
-            Some(mix) => (false, mix.best(self, host, room, pod)?.0.into()),
-            None if pod.gpu_devices > 0 => {
-                (false, self.pool.by_gpu.score(host.free_gpu(room)).into())
-            }
-            None => {
-                (!host.devices.is_empty(), self.pool.by_cpu[0].score(room.cpu.max(0) as u64).into())
-            }
-        };
-        Some(Score { drawbacks, beside_gpus, strategy })
+
+        let mut score = Score::default();
+        if self.reserved_by_other(host).is_some() {
+            score.penalty += PENALTY_RESERVED_NODE;
+        }
+        if host.node.discourages(pod) {
+            score.penalty += PENALTY_DISCOURAGED_NODE;
+        }
+        if pool.rules.numa_aware && !self.fits_one_numa_node(host, free, pod) {
+            score.penalty += PENALTY_SPANS_NUMA_NODES;
+        }
+
+        if let Some(mix) = &pool.request_mix {
+            score.cost = mix.best_gpus(self, host, free, pod)?.cost.into();
+        } else if pod.gpu_devices > 0 {
+            score.cost = pool.by_free_gpu.score(host.free_gpu(free)).into();
+        } else {
+            score.is_cpu_pod_on_gpu_node = !host.devices.is_empty();
+            score.cost = pool.cpu_nodes_by_free_cpu.score(free.usable_millicores()).into();
+        }
+        Some(score)
     }
 
-    /// Whether the pod may go on this node, however much room there is.
+    fn reserved_by_other(&self, host: &Host) -> Option<WorkloadId> {
+        host.reserved_by.filter(|owner| *owner != self.workload)
+    }
+
+    /// Whether the pod is allowed on this node, regardless of how much is free there.
     pub fn admits(&self, host: &Host, pod: &PodNeeds, horizon: Horizon) -> bool {
-        let welcome = |holder| {
-            holder == self.workload
-                || (self.may_be_guest && !self.pool.closed_to_guests.contains(&holder))
-        };
-        let available =
-            horizon == Horizon::Empty || (host.open && host.reserved_by.is_none_or(welcome));
-        available
+        let allows_backfill =
+            |owner| self.may_backfill && !self.pool.closed_to_backfill.contains(&owner);
+        let is_available = horizon == Horizon::Empty
+            || (host.is_schedulable && self.reserved_by_other(host).is_none_or(allows_backfill));
+        is_available
             && self.missing_sharing_feature(host, pod).is_none()
             && host.node.mismatch(pod).is_none()
     }
 
+    /// Returns the feature that the pool requires for a fraction of a GPU, if the pod asks for a
+    /// fraction and the node lacks the feature.
     pub fn missing_sharing_feature(&self, host: &Host, pod: &PodNeeds) -> Option<&'static str> {
-        self.pool
-            .rules
-            .sharing_feature()
-            .filter(|feature| is_fraction(pod) && !host.node.has_feature(feature))
+        let feature = self.pool.rules.sharing_feature()?;
+        if is_fraction(pod) && !host.node.has_feature(feature) { Some(feature) } else { None }
     }
 
-    pub fn fits(&self, host: &Host, room: &Room, pod: &PodNeeds) -> bool {
-        let has = |(name, amount): (&String, &u64)| {
-            host.extended_place(name).is_some_and(|at| room.extended[at] >= *amount as i64)
+    /// Whether `free` has enough of everything that the pod asks for.
+    pub fn fits(&self, host: &Host, free: &Capacity, pod: &PodNeeds) -> bool {
+        let has_extended = |(name, amount): (&String, &u64)| {
+            host.extended_index(name).is_some_and(|index| free.extended[index] >= *amount as i64)
         };
-        let devices = pod.gpu_devices as usize;
-        room.cpu >= pod.cpu_millicores as i64
-            && room.memory >= pod.memory_bytes as i64
-            && self.fitting_gpus(host, room, pod).take(devices).count() == devices
-            && pod.extended_resources.iter().all(has)
+        let gpu_count = pod.gpu_devices as usize;
+        free.cpu_millicores >= pod.cpu_millicores as i64
+            && free.memory_bytes >= pod.memory_bytes as i64
+            && self.fitting_gpus(host, free, pod).take(gpu_count).count() == gpu_count
+            && pod.extended_resources.iter().all(has_extended)
     }
 
-    /// Puts one pod on a node, if it fits.
-    pub fn put(&self, draft: &mut Draft, host: &Host, index: u32) -> Option<PodPlacement> {
+    /// Puts one pod on a node, if it fits. The caller has checked that the node admits it.
+    pub fn place_on(&self, overlay: &mut Overlay, host: &Host, index: u32) -> Option<PodPlacement> {
         let pod = self.shape.pod(index);
-        let room = draft.room(host);
-        let places: Gpus = match &self.pool.mix {
-            _ if !self.fits(host, room, pod) => return None,
-            Some(mix) => mix.best(self, host, room, pod)?.1,
-            None => self.choose_gpus(host, room, pod),
+        let free = overlay.free(host);
+        if !self.fits(host, free, pod) {
+            return None;
+        }
+        let gpus = match &self.pool.request_mix {
+            Some(mix) => mix.best_gpus(self, host, free, pod)?.gpus,
+            None => self.choose_gpus(host, free, pod),
         };
-        let devices = || places.iter().map(|place| host.devices[*place]);
+        let devices = || gpus.iter().map(|gpu| host.devices[*gpu]);
         let placement = PodPlacement {
             index,
             node_id: host.id().0,
             gpus: devices().map(|device| device.number).collect(),
-            gpu_charge: devices().map(|device| gpu_charge(pod, device.offered) as u32).sum(),
-            guest_of: host
-                .reserved_by
-                .filter(|holder| *holder != self.workload)
-                .map_or(0, |holder| holder.0),
+            gpu_charge: devices().map(|device| gpu_charge(pod, device.usable_bytes) as u32).sum(),
+            guest_of: self.reserved_by_other(host).map_or(0, |owner| owner.0),
             imex_channel: 0,
         };
-        host.take(draft.room_mut(host), pod, &placement.gpus);
+        host.allocate(overlay.free_mut(host), pod, &placement.gpus);
         Some(placement)
     }
 
-    pub fn take_back(&self, draft: &mut Draft, placed: &[PodPlacement]) {
+    /// Takes pods that this placer has placed out of the overlay again.
+    pub fn unplace(&self, overlay: &mut Overlay, placed: &[PodPlacement]) {
         for pod in placed {
             if let Some(host) = self.pool.hosts.get(&NodeId(pod.node_id)) {
-                host.give_back(draft.room_mut(host), self.shape.pod(pod.index), &pod.gpus);
+                host.release(overlay.free_mut(host), self.shape.pod(pod.index), &pod.gpus);
             }
         }
     }
 
-    /// The event's form of these pods, which join those already on the nodes `beside`.
-    pub fn placement(
+    /// Builds the placement that an event carries. Its attempt is set when the event is emitted.
+    pub fn placement(&self, pods: Vec<PodPlacement>) -> Placement {
+        self.placement_beside(pods, [].into_iter())
+    }
+
+    /// Like [`Self::placement`], for pods that join those already running on `running_nodes`.
+    pub fn placement_beside(
         &self,
         pods: Vec<PodPlacement>,
-        beside: impl Iterator<Item = NodeId>,
+        running_nodes: impl Iterator<Item = NodeId>,
     ) -> Placement {
-        let nodes = pods.iter().map(|pod| NodeId(pod.node_id)).chain(beside);
-        let topology_level = self.level_reached(nodes).unwrap_or_default();
+        // The level is empty if the nodes share no domain.
+        let topology_level =
+            self.shared_level(nodes_of(&pods).chain(running_nodes)).unwrap_or_default();
         Placement {
             workload_id: self.workload.0,
             pool_id: self.pool.id.0,
@@ -320,4 +385,8 @@ impl<'a> Placer<'a> {
             topology_level,
         }
     }
+}
+
+pub fn nodes_of(pods: &[PodPlacement]) -> impl Iterator<Item = NodeId> {
+    pods.iter().map(|pod| NodeId(pod.node_id))
 }

@@ -1,63 +1,70 @@
-//! Sending a restarted workload's pods back to the nodes that have their files, so that nothing has to be copied.
+//! Sending a restarted workload's pods back to the nodes that have their files, so that nothing has
+//! to be copied.
 
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{Placement, PodPlacement};
 use allot_domain::NodeId;
 
-use super::{Draft, Placer};
+use super::{Overlay, Placer, nodes_of};
 use crate::index::Horizon;
 
 impl Placer<'_> {
-    /// A placement that puts as many pods as fit on the nodes that `previous` has for them.
+    /// Returns a placement that puts as many pods as fit on their `previous_nodes`, and the other
+    /// pods near them. `preferred` is the placement that the pool's strategy chose.
     ///
-    /// `best` is what the pool's strategy chose. `None` if no pod can go back, or if going back would spread a gang
-    /// further apart than that, break a cap, or use a node that the pod should avoid.
-    pub fn return_to(
+    /// Returns `None` if no pod can go back, or if going back would exceed a cap or spread a gang
+    /// further apart than `preferred` does.
+    pub fn place_on_previous_nodes(
         &self,
-        previous: &BTreeMap<u32, NodeId>,
-        best: &Placement,
+        previous_nodes: &BTreeMap<u32, NodeId>,
+        preferred: &Placement,
     ) -> Option<Placement> {
-        if previous.is_empty() {
+        if previous_nodes.is_empty() {
             return None;
         }
-        let mut draft = Draft::new(Horizon::Now);
+        let mut overlay = Overlay::new(Horizon::Now);
         let mut placed = Vec::new();
-        let mut others = Vec::new();
+        let mut other_pods = Vec::new();
         for index in self.shape.minimum() {
-            let host = previous.get(&index).and_then(|node| self.pool.hosts.get(node));
-            let is_suitable = |host: &&_| {
-                self.score(&draft, host, self.shape.pod(index))
-                    .is_some_and(|score| score.drawbacks == 0)
-            };
-            match host.filter(is_suitable).and_then(|host| self.put(&mut draft, host, index)) {
+            let node = previous_nodes.get(&index);
+            match node.and_then(|node| self.place_without_penalty(&mut overlay, *node, index)) {
                 Some(pod) => placed.push(pod),
-                None => others.push(index),
+                None => other_pods.push(index),
             }
         }
         if placed.is_empty() {
             return None;
         }
-        if !others.is_empty() {
+
+        if !other_pods.is_empty() {
             let charged = self.charge(&placed);
-            let mut domains = self.domains_around(nodes_of(&placed));
-            let rest = domains.find_map(|domain| {
-                self.place_within_caps(&mut draft, &others, domain.as_deref(), charged)
-            });
-            drop(domains);
-            placed.extend(rest?);
+            let others = self.domains_around(nodes_of(&placed)).find_map(|domain| {
+                self.place_within_caps(&mut overlay, &other_pods, domain.as_deref(), charged)
+            })?;
+            placed.extend(others);
             placed.sort_by_key(|pod| pod.index);
         }
-        let is_as_close =
-            self.shared_path(nodes_of(&placed)).1 >= self.shared_path(nodes_of(&best.pods)).1;
-        let is_capped = self
-            .pool
-            .capped(self.project, &self.charge(&placed), self.shape.0.preemptible, false)
-            .is_some();
-        if is_as_close && !is_capped { Some(self.placement(placed, [].into_iter())) } else { None }
-    }
-}
 
-fn nodes_of(pods: &[PodPlacement]) -> impl Iterator<Item = NodeId> {
-    pods.iter().map(|pod| NodeId(pod.node_id))
+        let is_further_apart = self.shared_path(nodes_of(&placed)).len()
+            < self.shared_path(nodes_of(&preferred.pods)).len();
+        if is_further_apart || self.cap_violation(&self.charge(&placed)).is_some() {
+            return None;
+        }
+        Some(self.placement(placed))
+    }
+
+    /// Puts a pod on a node, unless it does not fit or would break a soft rule there.
+    fn place_without_penalty(
+        &self,
+        overlay: &mut Overlay,
+        node: NodeId,
+        index: u32,
+    ) -> Option<PodPlacement> {
+        let host = self.pool.hosts.get(&node)?;
+        if self.score(overlay, host, self.shape.pod(index))?.penalty > 0 {
+            return None;
+        }
+        self.place_on(overlay, host, index)
+    }
 }

@@ -1,20 +1,67 @@
 //! Keeping a gang close together in the network.
 //!
-//! A domain is the nodes that agree on the topology's labels down to some depth. Depth 0 is the whole pool.
+//! A pool's topology is a list of node labels, the widest first, such as block and then rack. A
+//! *domain* at depth `d` is a set of nodes that agree on the first `d` of those labels, so depth 0
+//! is the whole pool.
+//!
+//! The search counts how many pods of the gang's main batch each node could take. It starts at the
+//! deepest level, or at the one that the workload prefers, and tries the domains that have enough
+//! such slots, the tightest first. If none works, it goes up a level, but never above the level
+//! that the workload requires. Inside a domain the pods use as few subdomains as they can.
 
-use std::{cmp::Reverse, collections::BTreeMap, ops::RangeInclusive};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
 
 use allot_bus_schemas::{PodNeeds, PodPlacement};
 use allot_domain::NodeId;
 
-use super::{Batch, Draft, Placer};
+use super::{Batch, Overlay, Placer, nodes_of};
 use crate::index::Host;
 
-/// Nodes, each with the number of the gang's main pods that it has room for.
-type Slots<'a> = Vec<(&'a Host, usize)>;
+/// A node, with the number of pods of the main batch that it could take.
+#[derive(Clone, Copy)]
+struct HostSlots<'a> {
+    host: &'a Host,
+    slots: usize,
+}
+
+#[derive(Default)]
+struct Domain<'a> {
+    members: Vec<HostSlots<'a>>,
+    /// The sum of its members' slots.
+    slots: usize,
+}
+
+impl<'a> Domain<'a> {
+    /// Splits nodes into their domains at this depth, in the order of their labels.
+    fn split(members: impl Iterator<Item = HostSlots<'a>>, depth: usize) -> Vec<Self> {
+        let mut domains: BTreeMap<&[Option<String>], Self> = BTreeMap::new();
+        for member in members {
+            let domain = domains.entry(&member.host.topology_path[..depth]).or_default();
+            domain.members.push(member);
+            domain.slots += member.slots;
+        }
+        domains.into_values().collect()
+    }
+
+    /// Whether the nodes have the label of this depth. Those that lack it are not known to be near
+    /// each other.
+    fn is_labelled(&self, depth: usize) -> bool {
+        let has_label = |member: &HostSlots<'_>| member.host.topology_path[depth - 1].is_some();
+        depth == 0 || self.members.first().is_some_and(has_label)
+    }
+
+    fn hosts(&self) -> Vec<&'a Host> {
+        self.members.iter().map(|member| member.host).collect()
+    }
+}
 
 impl<'a> Placer<'a> {
-    /// The depth that the whole gang must share a domain at. `None` if the pool has no such level.
+    /// Returns the depth at which the whole gang must be in one domain, or `None` if it requires a
+    /// level that the pool does not have.
     pub fn required_depth(&self) -> Option<usize> {
         match self.shape.0.required_level.as_str() {
             "" => Some(0),
@@ -23,190 +70,170 @@ impl<'a> Placer<'a> {
     }
 
     fn depth_of(&self, level: &str) -> Option<usize> {
-        self.pool.rules.levels.iter().position(|own| own == level).map(|place| place + 1)
+        let index = self.pool.rules.levels.iter().position(|name| name == level)?;
+        Some(index + 1)
     }
 
-    /// From the depth that is required to the one where the search for a place starts.
+    /// Returns the depths from the required one down to the one where the search starts.
     pub fn depths(&self) -> Option<RangeInclusive<usize>> {
         let required = self.required_depth()?;
-        Some(
-            required
-                ..=self
-                    .depth_of(&self.shape.0.preferred_level)
-                    .unwrap_or(self.pool.rules.levels.len())
-                    .max(required),
-        )
+        let deepest = self.pool.rules.levels.len();
+        let preferred = self.depth_of(&self.shape.0.preferred_level).unwrap_or(deepest);
+        Some(required..=preferred.max(required))
     }
 
+    /// Returns the nodes of each domain at this depth.
     pub fn domains_at(&self, depth: usize) -> Vec<Vec<&'a Host>> {
-        let domains = split(self.pool.hosts.values().map(|host| (host, 0)), depth);
-        domains
-            .into_iter()
-            .filter(|domain| is_labelled(domain, depth))
-            .map(|domain| hosts(&domain))
-            .collect()
+        let members = self.pool.hosts.values().map(|host| HostSlots { host, slots: 0 });
+        let domains = Domain::split(members, depth);
+        domains.iter().filter(|domain| domain.is_labelled(depth)).map(Domain::hosts).collect()
     }
 
-    /// The sets of nodes where pods may join those on these nodes, the nearest first. `None` is the whole pool.
+    /// Returns the domains in which more pods may join those on `nodes`, the tightest first. `None`
+    /// stands for the whole pool.
     pub fn domains_around(
         &self,
         nodes: impl Iterator<Item = NodeId>,
     ) -> impl Iterator<Item = Option<Vec<&'a Host>>> {
-        let (shared, depth) = self.shared_path(nodes);
         let pool = self.pool;
-        let depths = (self.required_depth().unwrap_or(usize::MAX)..=depth).rev();
-        depths.map(move |depth| {
-            (depth > 0).then(|| {
-                pool.hosts.values().filter(|h| h.path[..depth] == shared[..depth]).collect()
-            })
+        let path = self.shared_path(nodes);
+        // If the pool lacks the required level, the range is empty.
+        let required = self.required_depth().unwrap_or(usize::MAX);
+        (required..=path.len()).rev().map(move |depth| {
+            if depth == 0 {
+                return None;
+            }
+            let is_inside = |host: &&Host| host.topology_path[..depth] == path[..depth];
+            Some(pool.hosts.values().filter(is_inside).collect())
         })
     }
 
-    pub(super) fn level_reached(&self, nodes: impl Iterator<Item = NodeId>) -> Option<String> {
-        if self.pool.rules.levels.is_empty() {
+    /// Returns the name of the deepest level at which all of these nodes are in one domain.
+    pub(super) fn shared_level(&self, nodes: impl Iterator<Item = NodeId>) -> Option<String> {
+        let levels = &self.pool.rules.levels;
+        if levels.is_empty() {
             return None;
         }
-        self.pool.rules.levels.get(self.shared_path(nodes).1.checked_sub(1)?).cloned()
+        let depth = self.shared_path(nodes).len();
+        levels.get(depth.checked_sub(1)?).cloned()
     }
 
-    /// One of the nodes' paths, and the depth of the lowest domain that holds them all.
-    pub(super) fn shared_path(
-        &self,
-        nodes: impl Iterator<Item = NodeId>,
-    ) -> (&'a [Option<String>], usize) {
-        let mut paths =
-            nodes.filter_map(|id| self.pool.hosts.get(&id)).map(|host| host.path.as_slice());
-        let first = paths.next().unwrap_or_default();
-        let agreed =
-            paths.map(|path| path.iter().zip(first).take_while(|(a, b)| a == b).count()).min();
-        let labelled = first[..agreed.unwrap_or(first.len())].iter().rposition(Option::is_some);
-        (first, labelled.map_or(0, |place| place + 1))
+    /// Returns the labels of the deepest domain that holds all of these nodes. Their number is that
+    /// domain's depth.
+    pub(super) fn shared_path(&self, nodes: impl Iterator<Item = NodeId>) -> &'a [Option<String>] {
+        let mut hosts = nodes.filter_map(|id| self.pool.hosts.get(&id));
+        let Some(first) = hosts.next() else { return &[] };
+        let mut shared = first.topology_path.as_slice();
+        for host in hosts {
+            let agreed = shared.iter().zip(&host.topology_path).take_while(|(a, b)| a == b).count();
+            shared = &shared[..agreed];
+        }
+        // Agreeing that a label is missing does not make a domain.
+        while let [rest @ .., None] = shared {
+            shared = rest;
+        }
+        shared
     }
 
+    /// Places a gang in one domain of `hosts`. The first batch decides which.
     pub(super) fn place_by_topology(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         batches: &[Batch<'a>],
-        among: &[&'a Host],
+        hosts: impl Iterator<Item = &'a Host>,
     ) -> Option<Vec<PodPlacement>> {
         let (main, others) = batches.split_first()?;
-        let slots: Slots<'a> =
-            among.iter().map(|host| (*host, self.slots(draft, host, main))).collect();
+        let members: Vec<_> = hosts
+            .map(|host| HostSlots { host, slots: self.count_slots(overlay, host, main) })
+            .collect();
 
         for depth in self.depths()?.rev() {
-            let mut domains = split(slots.iter().copied(), depth);
-            domains.retain(|domain| is_labelled(domain, depth) && total(domain) >= main.pods.len());
-            domains.sort_by_key(|domain| total(domain));
+            let mut domains = Domain::split(members.iter().copied(), depth);
+            domains.retain(|domain| domain.is_labelled(depth) && domain.slots >= main.pods.len());
+            domains.sort_by_key(|domain| domain.slots);
             for domain in domains {
                 let mut placed = Vec::new();
-                self.descend(draft, main.needs, &main.pods, &domain, depth, &mut placed);
+                self.place_in_domain(overlay, main.needs, &main.pods, &domain, depth, &mut placed);
                 if placed.len() < main.pods.len() {
-                    self.take_back(draft, &placed);
-                } else if let Some(all) = self.add_nearby(draft, others, &hosts(&domain), placed) {
-                    return Some(all);
+                    self.unplace(overlay, &placed);
+                } else if let Some(gang) = self.place_nearby(overlay, others, &domain, placed) {
+                    return Some(gang);
                 }
             }
         }
         None
     }
 
-    /// Spreads the pods over as few of the domain's parts as will hold them.
-    fn descend(
+    /// Spreads equal pods over as few subdomains as will hold them, and adds them to `placed`.
+    fn place_in_domain(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         needs: &PodNeeds,
         mut pods: &[u32],
-        domain: &Slots<'a>,
+        domain: &Domain<'a>,
         depth: usize,
         placed: &mut Vec<PodPlacement>,
     ) {
         if depth == self.pool.rules.levels.len() {
-            placed.extend(self.fill(draft, needs, pods, Some(&hosts(domain))));
+            placed.extend(self.place_greedily(overlay, needs, pods, Some(&domain.hosts())));
             return;
         }
-        let mut parts: Vec<_> = split(domain.iter().copied(), depth + 1)
-            .into_iter()
-            .map(|part| (total(&part), part))
-            .collect();
-        parts.sort_by_key(|(room, _)| Reverse(*room));
-        while !pods.is_empty() && !parts.is_empty() {
-            // The tightest part that holds all the rest, or else the largest.
-            let sufficient = parts.iter().enumerate().filter(|(_, (room, _))| *room >= pods.len());
-            let (room, part) = parts.remove(
-                sufficient.min_by_key(|(_, (room, _))| *room).map_or(0, |(place, _)| place),
-            );
-            let (here, rest) = pods.split_at(room.min(pods.len()));
-            self.descend(draft, needs, here, &part, depth + 1, placed);
-            pods = rest;
+        let mut subdomains = Domain::split(domain.members.iter().copied(), depth + 1);
+        subdomains.sort_by_key(|subdomain| Reverse(subdomain.slots));
+        while !pods.is_empty() && !subdomains.is_empty() {
+            // Take the tightest subdomain that holds all remaining pods, or else the largest.
+            let tightest = (0..subdomains.len())
+                .filter(|&i| subdomains[i].slots >= pods.len())
+                .min_by_key(|&i| subdomains[i].slots);
+            let subdomain = subdomains.remove(tightest.unwrap_or(0));
+            let (here, remaining) = pods.split_at(subdomain.slots.min(pods.len()));
+            self.place_in_domain(overlay, needs, here, &subdomain, depth + 1, placed);
+            pods = remaining;
         }
     }
 
-    /// Adds the gang's other pods, in the lowest domains that it already uses if they fit there.
-    fn add_nearby(
+    /// Adds the gang's other batches to `placed`: in the deepest domains that it already uses if
+    /// they fit there, and otherwise anywhere in `domain`. If that fails too, all pods are taken
+    /// out of the overlay.
+    fn place_nearby(
         &self,
-        draft: &mut Draft,
+        overlay: &mut Overlay,
         batches: &[Batch<'a>],
-        domain: &[&'a Host],
+        domain: &Domain<'a>,
         mut placed: Vec<PodPlacement>,
     ) -> Option<Vec<PodPlacement>> {
         if batches.is_empty() {
             return Some(placed);
         }
-        let used = placed
-            .iter()
-            .filter_map(|pod| self.pool.hosts.get(&NodeId(pod.node_id)))
-            .map(|host| &host.path);
-        let used: std::collections::BTreeSet<_> = used.collect();
-        let near: Vec<_> =
-            domain.iter().copied().filter(|host| used.contains(&host.path)).collect();
-        if let Some(others) = self.fill_all(draft, batches, Some(&near), Vec::new()) {
+        let used_hosts = nodes_of(&placed).filter_map(|id| self.pool.hosts.get(&id));
+        let used_paths: BTreeSet<_> = used_hosts.map(|host| &host.topology_path).collect();
+        let hosts = domain.hosts();
+        let nearby: Vec<_> =
+            hosts.iter().copied().filter(|host| used_paths.contains(&host.topology_path)).collect();
+        if let Some(others) = self.place_all_greedily(overlay, batches, Some(&nearby), Vec::new()) {
             placed.extend(others);
             return Some(placed);
         }
-        self.fill_all(draft, batches, Some(domain), placed)
+        self.place_all_greedily(overlay, batches, Some(&hosts), placed)
     }
 
-    fn slots(&self, draft: &Draft, host: &Host, batch: &Batch<'_>) -> usize {
-        if !self.fits(host, draft.room(host), batch.needs)
-            || !self.admits(host, batch.needs, draft.horizon)
-        {
+    /// Counts how many pods like those of the batch the node could take.
+    fn count_slots(&self, overlay: &Overlay, host: &Host, batch: &Batch<'_>) -> usize {
+        let pod = batch.needs;
+        if !self.fits(host, overlay.free(host), pod) || !self.admits(host, pod, overlay.horizon) {
             return 0;
         }
-        let mut room = draft.room(host).clone();
-        let mut count = 0;
-        // Counting on beyond the gang's size tells a tight domain from a roomy one, but pods may ask for nothing.
-        while count < batch.pods.len().max(host.devices.len())
-            && self.fits(host, &room, batch.needs)
-        {
-            let gpus: Vec<_> = self
-                .choose_gpus(host, &room, batch.needs)
-                .iter()
-                .map(|at| host.devices[*at].number)
-                .collect();
-            host.take(&mut room, batch.needs, &gpus);
-            count += 1;
+        // Counting beyond the size of the gang tells a tight domain from a loose one. The count
+        // still needs a bound, because a pod may ask for nothing.
+        let max_slots = batch.pods.len().max(host.devices.len());
+        let mut free = overlay.free(host).clone();
+        let mut slots = 0;
+        while slots < max_slots && self.fits(host, &free, pod) {
+            let gpus = self.choose_gpus(host, &free, pod);
+            let numbers: Vec<_> = gpus.iter().map(|gpu| host.devices[*gpu].number).collect();
+            host.allocate(&mut free, pod, &numbers);
+            slots += 1;
         }
-        count
+        slots
     }
-}
-
-fn split<'a>(slots: impl Iterator<Item = (&'a Host, usize)>, depth: usize) -> Vec<Slots<'a>> {
-    let mut domains: BTreeMap<&[Option<String>], Slots<'a>> = BTreeMap::new();
-    for slot in slots {
-        domains.entry(&slot.0.path[..depth]).or_default().push(slot);
-    }
-    domains.into_values().collect()
-}
-
-/// Nodes that lack a level's label are not known to be near each other.
-fn is_labelled(domain: &Slots<'_>, depth: usize) -> bool {
-    depth == 0 || domain.first().is_some_and(|(host, _)| host.path[depth - 1].is_some())
-}
-
-fn total(domain: &Slots<'_>) -> usize {
-    domain.iter().map(|(_, slots)| slots).sum()
-}
-
-fn hosts<'a>(domain: &Slots<'a>) -> Vec<&'a Host> {
-    domain.iter().map(|(host, _)| *host).collect()
 }

@@ -1,0 +1,202 @@
+//! What a workload does when it does not fit in free capacity.
+//!
+//! If pods that are already stopping will free enough, it waits for them and evicts nothing.
+//! Otherwise it tries consolidation, and then reclaim and preemption by priority, in each of its
+//! pools in turn. A plan is recorded as one decision: capacity is held for the workload and the
+//! victims are evicted. [`super::held_capacity`] starts the workload once they have stopped.
+//!
+//! Two workloads could evict each other in turn for ever. A [`Cooldown`] prevents that: a workload
+//! preempts at most once between two inputs to the cluster, such as a submission or a node change.
+
+use allot_bus_schemas::{Placement, RoomHeld, change::Kind};
+use allot_domain::{Corrupt, State, Time, WorkloadId, workloads::Workload};
+
+use super::{FAIR_SHARE_TICK_MS, Pass, serve::place_in_free_capacity};
+use crate::{
+    eviction::{Mode, Plan, Preemptor, RetryTime},
+    index::{Cap, Group, GroupId, Horizon, Index, PoolChoice},
+    placement::Placer,
+};
+
+/// A workload that preempted and was then evicted waits this long before it preempts again. The
+/// wait doubles each time that this happens, up to the maximum.
+const FIRST_BACKOFF_MS: i64 = 60_000;
+const MAX_BACKOFF_MS: i64 = 3_600_000;
+
+/// This many doublings take the first backoff past the maximum.
+const MAX_DOUBLINGS: u32 = 6;
+
+/// Why a workload may not preempt for now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cooldown {
+    /// It preempted, and was then evicted itself.
+    Until(Time),
+    /// It has preempted already, and the cluster has had no input since.
+    UntilNextInput,
+}
+
+pub fn cooldown_of(
+    state: &State,
+    index: &Index,
+    workload: &Workload,
+    now: Time,
+) -> Option<Cooldown> {
+    let history = workload.room_making;
+    let (inputs_then, preempted_at) = history.last?;
+    if let Some(doublings) = history.losses.checked_sub(1) {
+        let backoff_ms = (FIRST_BACKOFF_MS << doublings.min(MAX_DOUBLINGS)).min(MAX_BACKOFF_MS);
+        let until = history.last_loss_at + backoff_ms;
+        if now < until {
+            return Some(Cooldown::Until(until));
+        }
+    }
+    // A tick of time-based fair share counts as an input.
+    let has_ticked = index.has_time_based_fair_share()
+        && now.div_euclid(FAIR_SHARE_TICK_MS) > preempted_at.div_euclid(FAIR_SHARE_TICK_MS);
+    if inputs_then == state.inputs && !has_ticked { Some(Cooldown::UntilNextInput) } else { None }
+}
+
+/// A placement that becomes possible once the pods that are stopping have gone.
+struct UpcomingPlacement {
+    placement: Placement,
+    /// Whether the workload's project stays within its fair share with it.
+    is_entitled: bool,
+}
+
+impl Pass<'_> {
+    /// Tries to get capacity held for one workload of a group that does not fit at present. Returns
+    /// whether it did.
+    pub(super) fn try_to_hold_capacity(&mut self, id: GroupId) -> Result<bool, Corrupt> {
+        self.update_shares();
+        let group = self.group(id)?;
+
+        // Nothing is evicted while capacity is about to be free. That capacity is held only for an
+        // entitled workload, and others compete for it when it is free.
+        if let Some(upcoming) = self.upcoming_placement(group) {
+            if upcoming.is_entitled {
+                self.decide([hold_without_evicting(upcoming.placement)])?;
+            }
+            return Ok(upcoming.is_entitled);
+        }
+
+        let retry_at = RetryTime::default();
+        let preemptor = group.ready.iter().find(|id| self.may_preempt(**id, &retry_at));
+        let are_all_cooling_down = preemptor.is_none() && !group.ready.is_empty();
+        let plan = preemptor.and_then(|id| self.plan_in_any_pool(group, *id, &retry_at));
+        self.index.wake_by(retry_at.get());
+        if let Some(plan) = plan {
+            self.carry_out(plan)?;
+            return Ok(true);
+        }
+
+        // A failure that is due to a cooldown is not cached. An input anywhere in the cluster ends
+        // a cooldown, and need not change the version of these pools.
+        if !are_all_cooling_down && let Some(group) = self.index.groups.by_id.get_mut(&id) {
+            for choice in &mut group.choices {
+                let pool = self.index.pools.get(&choice.pool);
+                choice.preemption_failed_at = pool.map(|pool| pool.preemption_version);
+            }
+        }
+        Ok(false)
+    }
+
+    fn upcoming_placement(&self, group: &Group) -> Option<UpcomingPlacement> {
+        let workload = *group.ready.first()?;
+        group.feasible_choices().find_map(|choice| {
+            let pool = self.index.pools.get(&choice.pool)?;
+            if pool.hosts_with_stopping_pods == 0 {
+                return None;
+            }
+            let placer = group.placer(pool, workload);
+            let placement = place_in_free_capacity(placer, choice, Horizon::Later)?;
+            let is_entitled = pool.projects.get(&group.project)?.is_entitled_to(&choice.request);
+            Some(UpcomingPlacement { placement, is_entitled })
+        })
+    }
+
+    /// Whether the workload has no cooldown. If it has one that ends at a known time, a retry is
+    /// requested for then.
+    pub(super) fn may_preempt(&self, id: WorkloadId, retry_at: &RetryTime) -> bool {
+        let state = &self.tx.state;
+        let Some(workload) = state.workloads.get(&id) else { return true };
+        let cooldown = cooldown_of(state, self.index, workload, self.now);
+        if let Some(Cooldown::Until(time)) = cooldown {
+            retry_at.lower_to(time);
+        }
+        cooldown.is_none()
+    }
+
+    fn plan_in_any_pool(
+        &self,
+        group: &Group,
+        workload: WorkloadId,
+        retry_at: &RetryTime,
+    ) -> Option<Plan> {
+        group.feasible_choices().find_map(|choice| {
+            let pool = self.index.pools.get(&choice.pool)?;
+            if !choice.is_preemption_worth_trying(pool) {
+                return None;
+            }
+            let is_entitled = pool.projects.get(&group.project)?.is_entitled_to(&choice.request);
+            let plan = |preemptor: &Preemptor<'_>| {
+                if is_entitled && let Some(plan) = preemptor.plan_consolidation() {
+                    return Some(plan);
+                }
+                preemptor.plan(Mode::ReclaimAndPriority)
+            };
+
+            let placer = group.placer(pool, workload);
+            if let Some(plan) = self.find_plan(placer.without_backfill(), choice, retry_at, plan) {
+                return Some(plan);
+            }
+            // Capacity on a reserved node delays the reservation's owner, so it is the last resort.
+            let could_backfill = group.needs.preemptible
+                && self.index.with_reservation.iter().any(|owner| *owner != workload);
+            if could_backfill { self.find_plan(placer, choice, retry_at, plan) } else { None }
+        })
+    }
+
+    /// Calls `plan` for the workload on any GPUs, and then on larger and larger GPUs only, if it is
+    /// charged less there. Returns the first plan found.
+    pub(super) fn find_plan(
+        &self,
+        placer: Placer<'_>,
+        choice: &PoolChoice,
+        retry_at: &RetryTime,
+        plan: impl Fn(&Preemptor<'_>) -> Option<Plan>,
+    ) -> Option<Plan> {
+        // Only non-preemptible work counts against a quota, so no eviction frees any of it.
+        let violation = placer.cap_violation(&choice.request);
+        if violation.is_some_and(|violation| violation.cap == Cap::Quota) {
+            return None;
+        }
+        placer.with_ever_larger_gpus().find_map(|placer| {
+            plan(&Preemptor {
+                state: &self.tx.state,
+                index: self.index,
+                placer,
+                request: choice.request,
+                now: self.now,
+                retry_at,
+            })
+        })
+    }
+
+    pub(super) fn carry_out(&mut self, plan: Plan) -> Result<(), Corrupt> {
+        let hold = Kind::RoomHeld(RoomHeld { placement: Some(plan.placement), evicts: true });
+        let evictions = plan.evictions.into_iter().map(|eviction| {
+            if eviction.pods.is_empty() {
+                Kind::WorkloadEvicted(eviction)
+            } else {
+                Kind::WorkloadShrunk(eviction)
+            }
+        });
+        let relocations = plan.relocations.into_iter().map(hold_without_evicting);
+        self.decide([hold].into_iter().chain(evictions).chain(relocations))
+    }
+}
+
+/// Makes the event that holds capacity for a workload which evicts nothing to get it.
+pub(super) fn hold_without_evicting(placement: Placement) -> Kind {
+    Kind::RoomHeld(RoomHeld { placement: Some(placement), evicts: false })
+}
