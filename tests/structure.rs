@@ -64,6 +64,7 @@ fn clients_of_the_bus_hold_no_rule_and_cannot_read_the_log() {
             .filter(|dependency| dependency.starts_with("allot"))
             .collect();
         let allowed = [
+            "allot-bus",
             "allot-bus-schemas",
             "allot-client",
             "allot-compat-runai",

@@ -19,7 +19,7 @@ pub trait Object: Rows + Sized {
 
     /// What `describe` prints for people.
     fn describe(&self) -> String {
-        serde_norway::to_string(self).unwrap_or_default().trim_end().to_owned()
+        allot_documents::to_yaml(self).unwrap_or_default().trim_end().to_owned()
     }
 }
 

@@ -25,7 +25,9 @@ use serde_json::{Value, json};
 pub struct Case(Value);
 
 fn yaml(text: &str) -> Value {
-    serde_norway::from_str(text).unwrap()
+    // Without this option, a node or a project called `n` would be read as `false`.
+    let options = serde_saphyr::options! { strict_booleans: true };
+    serde_saphyr::from_str_with_options(text, options).unwrap()
 }
 
 /// A cluster of these node groups.

@@ -145,7 +145,7 @@ fn history_filters_pages_and_exports_every_matching_row() {
     assert_eq!(column(&cluster.ask("history --limit 2 --after 1500"), "id"), ["1501", "1502"]);
     assert_eq!(cluster.ask("history --limit 1001").as_array().unwrap().len(), 1_001);
 
-    assert_eq!(serde_norway::from_str::<Value>(&cluster.print("history -o yaml")).unwrap(), all);
+    assert_eq!(serde_saphyr::from_str::<Value>(&cluster.print("history -o yaml")).unwrap(), all);
     let exported = cluster.print("history -o csv");
     let ids: Vec<_> = csv::Reader::from_reader(exported.as_bytes())
         .records()

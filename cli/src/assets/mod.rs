@@ -165,7 +165,7 @@ fn describe(asset: &AssetView) -> String {
     let spec = asset.spec.as_ref().map(|spec| serde_json::json!({"spec": spec}));
     let data = (!asset.data.is_empty()).then(|| serde_json::json!({"data": asset.data}));
     let channel = asset.channel.as_ref().map(|channel| serde_json::json!({"channel": channel}));
-    let contents = spec.or(data).or(channel).and_then(|own| serde_norway::to_string(&own).ok());
+    let contents = spec.or(data).or(channel).and_then(|own| allot_documents::to_yaml(&own).ok());
     contents.map_or(facts.clone(), |yaml| format!("{facts}\n\n{}", yaml.trim_end()))
 }
 

@@ -35,7 +35,7 @@ impl Rehearsal {
 
     /// It is read back from the very text that will be written.
     fn try_out(&self, document: &Value) -> Result<(State, Applied), Refusal> {
-        let yaml = serde_norway::to_string(document)
+        let yaml = allot_documents::to_yaml(document)
             .map_err(|error| Refusal::invalid(error.to_string()))?;
         let mut command = Command::default();
         for manifest in allot_manifests::read(yaml.as_bytes()).map_err(|problem| problem.refusal)? {

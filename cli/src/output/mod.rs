@@ -63,7 +63,7 @@ impl Output {
             Format::Table => Ok(say(&for_people())?),
             Format::Csv => self.list(std::slice::from_ref(item)),
             Format::Json => Ok(say(&serde_json::to_string_pretty(item)?)?),
-            Format::Yaml => Ok(say(serde_norway::to_string(item)?.trim_end())?),
+            Format::Yaml => Ok(say(allot_documents::to_yaml(item)?.trim_end())?),
         }
     }
 
@@ -94,7 +94,9 @@ impl Stream {
                     serde_json::to_writer(&mut text, item)?;
                 }
             }
-            Format::Yaml if !items.is_empty() => serde_norway::to_writer(&mut text, items)?,
+            Format::Yaml if !items.is_empty() => {
+                text = allot_documents::to_yaml(&items)?.into_bytes()
+            }
             Format::Csv => {
                 let mut writer = csv::Writer::from_writer(&mut text);
                 if head {

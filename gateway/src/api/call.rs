@@ -98,7 +98,9 @@ impl Call {
         let says_nothing = |name: &str, own: &Node| {
             own.is_null() || own.text().is_some_and(|value| AS_IT_IS.contains(&(name, value)))
         };
-        Ok(parse(&self.body)?.pruned(&says_nothing, &["defaults", "rules", "manifest"]))
+        let body = allot_documents::parse_json(&self.body)
+            .map_err(|problem| problem.in_file("the body"))?;
+        Ok(body.pruned(&says_nothing, &["defaults", "rules", "manifest"]))
     }
 
     pub fn parameter(&self, name: &str) -> Option<&str> {

@@ -1,93 +1,65 @@
-//! From JSON to nodes. The parser tells no positions, so lines are counted as it reads.
+//! Builds nodes from strict JSON, for interfaces that are defined to take nothing else.
+//!
+//! The JSON parser tells the line of an error but not that of a value, so all these nodes are on
+//! line 1.
 
-use std::{
-    cell::{Cell, RefCell},
-    fmt, io,
-};
+use std::{cell::Cell, collections::BTreeSet, fmt};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
-use super::{Node, Problem, check_depth};
+use crate::{
+    Node, Problem,
+    node::{Entry, check_depth, duplicate_key},
+};
 
-#[derive(Default)]
-struct Progress {
-    /// Of the last character that was not white space, since the parser reads one past a number.
-    line: Cell<u32>,
-    /// An error of ours, which the parser's own type cannot carry.
-    problem: RefCell<Option<Problem>>,
-}
+const LINE: u32 = 1;
 
-struct Counting<'a> {
-    rest: &'a [u8],
-    newlines: u32,
-    progress: &'a Progress,
-}
-
-impl io::Read for Counting<'_> {
-    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        let Some((slot, (&byte, rest))) = into.first_mut().zip(self.rest.split_first()) else {
-            return Ok(0);
-        };
-        (*slot, self.rest) = (byte, rest);
-        self.newlines += u32::from(byte == b'\n');
-        if !byte.is_ascii_whitespace() {
-            self.progress.line.set(self.newlines + 1);
+/// Parses exactly one JSON value, in UTF-8. The caller limits the number of bytes.
+pub fn parse_json(bytes: &[u8]) -> Result<Node, Problem> {
+    // RFC 8259 lets a parser ignore a byte-order mark, and some Windows tools write one.
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let mut parser = serde_json::Deserializer::from_slice(bytes);
+    let problem = Cell::new(None);
+    let parsed = NodeSeed { depth: 1, problem: &problem }.deserialize(&mut parser);
+    parsed.and_then(|node| parser.end().map(|()| node)).map_err(|error| {
+        let line = error.line() as u32;
+        match problem.take() {
+            Some(problem) => Problem { line: Some(line), ..problem },
+            None => Problem::invalid(line, format!("this is not valid JSON: {error}")),
         }
-        Ok(1)
-    }
+    })
 }
 
-/// Several values in a row, as `jq` prints them, are several documents.
-pub(super) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
-    let progress = Progress::default();
-    let mut parser = serde_json::Deserializer::from_reader(Counting {
-        rest: text.as_bytes(),
-        newlines: 0,
-        progress: &progress,
-    });
-    let mut documents = Vec::new();
-    while parser.end().is_err() {
-        documents.push(Seed { progress: &progress, depth: 1 }.deserialize(&mut parser).map_err(
-            |error| {
-                progress.problem.take().unwrap_or_else(|| {
-                    Problem::invalid(
-                        error.line() as u32,
-                        format!("this is not valid JSON: {error}"),
-                    )
-                })
-            },
-        )?);
+impl Node {
+    /// Converts JSON that is already parsed, so that it can be read as leniently as a file.
+    pub fn from_json(value: &serde_json::Value) -> Result<Self, Problem> {
+        let problem = Cell::new(None);
+        let converted = NodeSeed { depth: 1, problem: &problem }.deserialize(value);
+        converted.map_err(|error| problem.take().unwrap_or_else(|| de::Error::custom(error)))
     }
-    Ok(documents)
 }
 
 #[derive(Clone, Copy)]
-struct Seed<'a> {
-    progress: &'a Progress,
+struct NodeSeed<'a> {
     depth: usize,
+    /// Holds the reason when this module stops the parser, whose error type cannot carry it.
+    problem: &'a Cell<Option<Problem>>,
 }
 
-impl Seed<'_> {
-    fn scalar<E>(self, text: &str) -> Result<Node, E> {
-        Ok(Node::scalar(self.progress.line.get(), text, false))
+impl NodeSeed<'_> {
+    fn stop<E: de::Error>(self, problem: Problem) -> E {
+        self.problem.set(Some(problem));
+        E::custom("")
     }
 
-    fn check<T, E: de::Error>(self, outcome: Result<T, Problem>) -> Result<T, E> {
-        outcome.map_err(|problem| {
-            self.progress.problem.replace(Some(problem));
-            E::custom("")
-        })
-    }
-
-    /// The line where a list or an object starts, and the seed for its parts.
-    fn enter<E: de::Error>(self) -> Result<(u32, Self), E> {
-        let line = self.progress.line.get();
-        self.check(check_depth(line, self.depth))
-            .map(|()| (line, Self { depth: self.depth + 1, ..self }))
+    /// Returns the seed for the contents of an array or an object.
+    fn enter<E: de::Error>(self) -> Result<Self, E> {
+        check_depth(LINE, self.depth).map_err(|problem| self.stop(problem))?;
+        Ok(Self { depth: self.depth + 1, ..self })
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Seed<'_> {
+impl<'de> DeserializeSeed<'de> for NodeSeed<'_> {
     type Value = Node;
 
     fn deserialize<D: de::Deserializer<'de>>(self, deserializer: D) -> Result<Node, D::Error> {
@@ -95,7 +67,7 @@ impl<'de> DeserializeSeed<'de> for Seed<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Seed<'_> {
+impl<'de> Visitor<'de> for NodeSeed<'_> {
     type Value = Node;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -103,42 +75,51 @@ impl<'de> Visitor<'de> for Seed<'_> {
     }
 
     fn visit_unit<E>(self) -> Result<Node, E> {
-        Ok(Node::scalar(self.progress.line.get(), "null", true))
+        Ok(Node::null(LINE, "null"))
     }
 
     fn visit_bool<E>(self, value: bool) -> Result<Node, E> {
-        self.scalar(&value.to_string())
+        Ok(Node::scalar(LINE, &value.to_string()))
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Node, E> {
-        self.scalar(&value.to_string())
+        Ok(Node::scalar(LINE, &value.to_string()))
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Node, E> {
-        self.scalar(&value.to_string())
+        Ok(Node::scalar(LINE, &value.to_string()))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Node, E> {
-        self.scalar(&value.to_string())
+        Ok(Node::scalar(LINE, &value.to_string()))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Node, E> {
-        self.scalar(value)
+        Ok(Node::scalar(LINE, value))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Node, A::Error> {
-        let ((line, inner), mut items) = (self.enter()?, Vec::new());
+        let inner = self.enter()?;
+        let mut items = Vec::new();
         while let Some(item) = access.next_element_seed(inner)? {
             items.push(item);
         }
-        self.check(Node::list(line, items))
+        Node::list(LINE, items).map_err(|problem| self.stop(problem))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Node, A::Error> {
-        let ((line, inner), mut entries) = (self.enter()?, Vec::new());
-        while let Some(entry) = access.next_entry_seed(inner, inner)? {
-            entries.push(entry);
+        let inner = self.enter()?;
+        let mut entries = Vec::new();
+        // `Node::map` refuses duplicates too, but by then the parser has left the key's line.
+        let mut names = BTreeSet::new();
+        while let Some(name) = access.next_key::<String>()? {
+            if names.contains(&name) {
+                return Err(self.stop(duplicate_key(LINE, &name)));
+            }
+            let value = access.next_value_seed(inner)?;
+            entries.push(Entry { key: Node::scalar(LINE, &name), value });
+            names.insert(name);
         }
-        self.check(Node::map(line, entries))
+        Node::map(LINE, entries).map_err(|problem| self.stop(problem))
     }
 }

@@ -42,7 +42,7 @@ pub fn obstacle<'a>(
     {
         let text = fs::read_to_string(&path).unwrap_or_default();
         let is_read = path.extension().is_some_and(|own| own == "yaml" || own == "json");
-        let Some(own) = serde_norway::from_str::<Specification>(&text)
+        let Some(own) = serde_saphyr::from_str::<Specification>(&text)
             .ok()
             .filter(|own| is_read && own.kind == KIND)
         else {
