@@ -1,13 +1,15 @@
-//! The time that the services go by: the system's clock, without its forward jumps.
+//! The time that the services use: the system's clock, without its forward jumps.
 //!
-//! The log's time never goes back, and it ends jobs, expires keys and is billed. So one wrong reading of the clock would
-//! do damage for good. A service therefore checks the system's clock against two others:
+//! The log's time never goes back, and it ends jobs, expires keys and is billed. So one wrong
+//! reading of the clock would do permanent damage. A service therefore checks the system's clock
+//! against two others:
 //!
-//! - The time since boot, which nobody can set. It shows a jump that happens while the service runs.
-//! - The clocks of the bus's servers. They show a jump that happened before the service started.
+//! - The time since boot, which nobody can set. It shows a jump while the service runs.
+//! - The clocks of the bus's servers. They show a jump from before the service started.
 //!
-//! While the system's clock is ahead of either, the service counts on from the time that it trusts, and `allot status`
-//! warns. A clock that was behind the bus's may catch up with it at once. A jump back is followed, since it ends nothing.
+//! While the system's clock is ahead of either, the service counts on from the time that it trusts,
+//! and `allot status` warns. A clock that was behind the bus's may catch up with it at once. A jump
+//! back is followed, since it ends nothing. All times are in milliseconds.
 
 use std::{
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
@@ -17,13 +19,15 @@ use std::{
 use allot_bus_schemas::units::format_duration;
 use nix::time::{ClockId, clock_gettime};
 
-/// Clocks that NTP keeps differ by far less. A step of this size changes no time limit or bill noticeably.
+/// Clocks that NTP keeps differ by far less than this, and a step of this size changes no time
+/// limit or bill noticeably.
 const TOLERANCE_MS: i64 = 10_000;
 
 static GUARD: LazyLock<Mutex<Guard>> =
     LazyLock::new(|| Mutex::new(Guard::new(system_time() - uptime_ms())));
 
-/// Clocks are compared by their offset: what they show, less the time since boot. It changes only when a clock is set.
+/// Clocks are compared by their offset, which is what they show minus the time since boot. An
+/// offset changes only when its clock is set.
 struct Guard {
     max_offset: i64,
     bus_offset: Option<i64>,
@@ -35,7 +39,8 @@ impl Guard {
     }
 
     fn hear_bus(&mut self, bus_offset: i64) {
-        // Later readings cannot raise the limit, since a bus on this host jumps together with the service.
+        // Only the first reading may raise the limit, because a bus on this host jumps together
+        // with the service.
         if self.bus_offset.is_none() {
             self.max_offset = self.max_offset.max(bus_offset);
         }
@@ -56,7 +61,7 @@ fn guard() -> MutexGuard<'static, Guard> {
     GUARD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The time that this process trusts.
+/// Returns the time since the Unix epoch that this process trusts.
 pub fn wall_clock() -> i64 {
     // In this order, a pause between the two readings cannot look like a forward jump.
     let system = system_time();
@@ -64,7 +69,8 @@ pub fn wall_clock() -> i64 {
     uptime + guard().trusted_offset(system - uptime)
 }
 
-/// Unchecked. Use it only to be lenient with clients that may share this host's clock.
+/// Returns the system's clock, unchecked. Use it only to be lenient with clients that may share
+/// this host's clock.
 pub fn system_time() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
@@ -75,19 +81,20 @@ pub fn monotonic_ms() -> i64 {
     START.elapsed().as_millis() as i64
 }
 
-/// Unlike `Instant`, this goes on while the machine is suspended.
+/// Returns the time since boot. Unlike `Instant`, it advances while the machine is suspended.
 pub(crate) fn uptime_ms() -> i64 {
     // Linux has had this clock since 2.6.39, so reading it does not fail.
     clock_gettime(ClockId::CLOCK_BOOTTIME)
         .map_or(0, |uptime| Duration::from(uptime).as_millis() as i64)
 }
 
-/// Takes the time that a majority of the bus's servers have reached, less [`uptime_ms`].
+/// Records the time that a majority of the bus's servers have reached, minus [`uptime_ms`].
 pub(crate) fn hear_bus(bus_offset: i64) {
     guard().hear_bus(bus_offset);
 }
 
-/// What the bus's clock will show at this trusted time. The bus ends a credential by its own clock.
+/// Converts a trusted time to what the bus's clock will show then. Credentials expire by that
+/// clock.
 pub fn as_the_bus_counts(time: i64) -> i64 {
     let trusted_offset = wall_clock() - uptime_ms();
     let bus_lead = guard().bus_offset.map_or(0, |bus_offset| bus_offset - trusted_offset);
@@ -99,11 +106,12 @@ pub fn warning(service: &str) -> Option<String> {
     if lead <= TOLERANCE_MS {
         return None;
     }
-    // Rounded, so that the warning reads the same each time.
+    // The lead is rounded, so that the warning reads the same each time.
     let lead = format_duration(lead + 500);
     Some(format!(
-        "the clock of {service} is {lead} ahead of the time that it trusts, and is not followed; set it right. If it is \
-         right, see that the bus's hosts agree with it, and restart the service"
+        "the clock of {service} is {lead} ahead of the time that it trusts, and is not followed; \
+         set it right. If it is right, see that the bus's hosts agree with it, and restart the \
+         service"
     ))
 }
 

@@ -1,38 +1,39 @@
 //! The one way in which Allot makes HTTP requests.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use ureq::{
     Agent,
+    http::Uri,
     tls::{Certificate, ClientCert, RootCerts, TlsConfig, TlsConfigBuilder},
 };
 
 pub fn is_on_this_machine(url: &str) -> bool {
-    let uri: Option<ureq::http::Uri> = url.parse().ok();
-    uri.as_ref().and_then(|uri| uri.host()).is_some_and(|host| {
-        host == "localhost"
-            || host
-                .trim_matches(['[', ']'])
-                .parse::<std::net::IpAddr>()
-                .is_ok_and(|ip| ip.is_loopback())
-    })
+    let Ok(uri) = url.parse::<Uri>() else { return false };
+    let Some(host) = uri.host() else { return false };
+    let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+    host == "localhost" || address.is_ok_and(|address| address.is_loopback())
 }
 
 fn tls() -> TlsConfigBuilder {
     TlsConfig::builder().unversioned_rustls_crypto_provider(crate::tls::provider())
 }
 
-/// It trusts the system's certificates, and uses the environment's proxy unless `url` is on this machine.
+/// Returns an HTTP client that trusts the system's certificates. It uses the environment's proxy
+/// unless `url` is on this machine.
 pub fn agent_for(url: &str, timeout: Duration) -> Agent {
     agent_trusting("", url, timeout)
 }
 
-/// It trusts this authority as well, which is in PEM or empty.
+/// Returns a client like [`agent_for`] that also trusts `ca`, which is PEM or empty.
 pub fn agent_trusting(ca: &str, url: &str, timeout: Duration) -> Agent {
     agent_as(None, ca, url, timeout)
 }
 
-/// It also shows this certificate to a server that asks for one.
+/// Returns a client like [`agent_trusting`] that presents `identity` to a server that asks for one.
 #[doc(hidden)]
 pub fn agent_as(identity: Option<ClientCert>, ca: &str, url: &str, timeout: Duration) -> Agent {
     let roots = match ca {
@@ -49,7 +50,8 @@ pub fn agent_as(identity: Option<ClientCert>, ca: &str, url: &str, timeout: Dura
         .into()
 }
 
-/// For probes. It follows no redirect, and takes any certificate.
+/// Sends a health probe, and returns its status. It follows no redirect and accepts any
+/// certificate.
 #[doc(hidden)]
 pub fn probe(
     scheme: &str,
@@ -63,9 +65,6 @@ pub fn probe(
         .max_redirects(0)
         .http_status_as_error(false);
     let agent = Agent::from(config.tls_config(tls().disable_verification(true).build()).build());
-    Ok(agent
-        .get(format!("{scheme}://{address}/{}", path.trim_start_matches('/')))
-        .call()?
-        .status()
-        .as_u16())
+    let url = format!("{scheme}://{address}/{}", path.trim_start_matches('/'));
+    Ok(agent.get(url).call()?.status().as_u16())
 }

@@ -1,4 +1,7 @@
-//! Which components are alive. This is hearsay for `allot status`, and never enters the log.
+//! Which components are alive, for `allot status`. None of this enters the log.
+//!
+//! Each service announces itself at intervals. A [`Roster`] keeps what it has heard, and forgets a
+//! component that misses two announcements.
 
 use std::{
     collections::BTreeMap,
@@ -17,10 +20,13 @@ use tokio::sync::watch;
 
 const SUBJECT: &str = "allot.presence";
 
-/// Asks every service to announce itself at once.
+/// A message on this subject asks every service to announce itself at once.
 const ROLL_CALL: &str = "allot.roll-call";
 
-/// Announces the component now, whenever it changes, and at intervals, for as long as its sender lives.
+/// An announcement may be this late without its component being forgotten.
+const GRACE_MS: u64 = 1_000;
+
+/// Announces the component now, whenever it changes, and at intervals, until its sender is dropped.
 pub async fn announce(internal: Client, mut component: watch::Receiver<Component>) {
     let Ok(mut roll_calls) = internal.subscribe(ROLL_CALL).await else { return };
     loop {
@@ -35,55 +41,68 @@ pub async fn announce(internal: Client, mut component: watch::Receiver<Component
     }
 }
 
-/// For a service that reads the log.
+/// Describes this process, which is a service that reads the log.
 pub fn this_process(kind: ComponentKind, name: &str) -> Component {
-    let (version, log_version) = (Some(VERSION.into()), Some(LOG_VERSION));
     Component {
         kind: kind.into(),
         name: name.to_owned(),
         pid: std::process::id(),
-        version,
-        log_version,
+        version: Some(VERSION.into()),
+        log_version: Some(LOG_VERSION),
         ..Component::default()
     }
 }
 
-/// A component's kind, cluster and name.
-type Key = (i32, Option<String>, String);
-
-/// Each with the time at which it is forgotten.
 #[derive(Default)]
-pub struct Roster(Mutex<BTreeMap<Key, (Component, Instant)>>);
+pub struct Roster(Mutex<BTreeMap<Key, Entry>>);
+
+/// Components are listed in the order of these fields.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    kind: i32,
+    cluster: Option<String>,
+    name: String,
+}
+
+struct Entry {
+    component: Component,
+    expires_at: Instant,
+}
 
 impl Roster {
     pub fn components(&self) -> Vec<Component> {
-        let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let now = Instant::now();
-        heard.retain(|_, (_, until)| now < *until);
-        heard.values().map(|(component, _)| component.clone()).collect()
+        entries.retain(|_, entry| now < entry.expires_at);
+        entries.values().map(|entry| entry.component.clone()).collect()
     }
 
-    /// Returns the name of each service that reads the log, and the newest version that it can read.
+    /// Returns the name of each service that reads the log, and the newest version that it reads.
     pub fn log_versions(&self) -> impl Iterator<Item = (String, u32)> {
         let components = self.components().into_iter();
         components.filter_map(|component| Some((component.name, component.log_version?)))
     }
 
-    /// It may miss one of the messages that it sends this often.
-    pub fn hear(&self, component: Component, every_ms: u64) {
-        let until = Instant::now() + Duration::from_millis(2 * every_ms + 1_000);
-        let key = (component.kind, component.cluster.clone(), component.name.clone());
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(key, (component, until));
+    /// Records a component that announces itself at this interval.
+    pub fn hear(&self, component: Component, interval_ms: u64) {
+        let expires_at = Instant::now() + Duration::from_millis(2 * interval_ms + GRACE_MS);
+        let key = Key {
+            kind: component.kind,
+            cluster: component.cluster.clone(),
+            name: component.name.clone(),
+        };
+        let mut entries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        entries.insert(key, Entry { component, expires_at });
     }
 
-    /// Only to those in the services' account.
+    /// Records the announcements of the control and projections services.
     pub async fn listen_to_services(self: Arc<Self>, internal: Client) -> anyhow::Result<()> {
-        let mut services = internal.subscribe(SUBJECT).await?;
+        let mut announcements = internal.subscribe(SUBJECT).await?;
         internal.publish(ROLL_CALL, "".into()).await?;
-        while let Some(message) = services.next().await {
-            Component::decode(message.payload)
-                .into_iter()
-                .for_each(|component| self.hear(component, HEARTBEAT_MS));
+        while let Some(message) = announcements.next().await {
+            if let Ok(component) = Component::decode(message.payload) {
+                self.hear(component, HEARTBEAT_MS);
+            }
         }
         Ok(())
     }

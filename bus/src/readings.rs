@@ -1,4 +1,5 @@
-//! The services tell each other their readings, so that any projections service can answer for all.
+//! The services broadcast their metrics, so that any projections service can answer for all of
+//! them.
 
 use std::{
     collections::BTreeMap,
@@ -12,9 +13,11 @@ use futures_util::StreamExt;
 use prost::Message;
 
 const SUBJECT: &str = "allot.readings";
+
+/// A service's readings are dropped when it has missed several rounds.
 const FORGOTTEN_AFTER: Duration = Duration::from_millis(5 * PRESENCE_MS);
 
-/// For ever.
+/// Publishes this service's readings at intervals. It never returns.
 pub async fn publish<F: Future<Output = Vec<Reading>>>(
     internal: Client,
     kind: ComponentKind,
@@ -23,12 +26,13 @@ pub async fn publish<F: Future<Output = Vec<Reading>>>(
 ) {
     loop {
         let readings = Readings { kind: kind.into(), name: name.clone(), readings: read().await };
+        // The next round makes up for one that fails.
         internal.publish(SUBJECT, readings.encode_to_vec().into()).await.ok();
         tokio::time::sleep(Duration::from_millis(PRESENCE_MS)).await;
     }
 }
 
-/// By kind and name.
+/// The latest readings of each service and when they came, by the service's kind and name.
 #[derive(Default)]
 pub struct Heard(Mutex<BTreeMap<(i32, String), (Readings, Instant)>>);
 
@@ -36,16 +40,17 @@ impl Heard {
     pub async fn listen(&self, internal: Client) -> anyhow::Result<()> {
         let mut messages = internal.subscribe(SUBJECT).await?;
         while let Some(message) = messages.next().await {
-            let heard = Readings::decode(message.payload)
-                .map(|own| ((own.kind, own.name.clone()), (own, Instant::now())));
-            self.0.lock().unwrap_or_else(PoisonError::into_inner).extend(heard);
+            let Ok(readings) = Readings::decode(message.payload) else { continue };
+            let service = (readings.kind, readings.name.clone());
+            let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            heard.insert(service, (readings, Instant::now()));
         }
         Ok(())
     }
 
     pub fn all(&self) -> Vec<Readings> {
         let mut heard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        heard.retain(|_, (_, when)| when.elapsed() < FORGOTTEN_AFTER);
-        heard.values().map(|(own, _)| own.clone()).collect()
+        heard.retain(|_, (_, heard_at)| heard_at.elapsed() < FORGOTTEN_AFTER);
+        heard.values().map(|(readings, _)| readings.clone()).collect()
     }
 }

@@ -14,25 +14,27 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::trace;
 
+/// The descriptors were encoded by the build, so decoding them does not fail.
 static POOL: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap_or_default());
 
 pub struct Incoming {
-    /// From the subject, which the bus has checked.
+    /// The login is taken from the subject, on which the bus lets only that login publish.
     pub login: String,
     pub payload: Bytes,
     pub reply: ReplyTo,
-    /// As it was sent, unchecked.
+    /// This is the header as it was sent. It has not been validated.
     pub trace_parent: Option<String>,
 }
 
 pub struct ReplyTo {
     pub format: Format,
-    /// `None` if the sender named no subject, or one that is not its own.
+    /// This is `None` if the sender named no reply subject, or one outside its inbox.
     subject: Option<Subject>,
 }
 
 impl Incoming {
+    /// Returns `None` if the subject is not that of a request.
     pub fn from(message: async_nats::Message) -> Option<Self> {
         let (login, format) = subjects::sender(&message.subject)?;
         let subject = message.reply.clone().filter(|reply| subjects::is_inbox_of(login, reply));
@@ -49,7 +51,7 @@ impl Incoming {
         })
     }
 
-    /// `name` is the message's in the package `allot.v1`.
+    /// Decodes the payload. `name` is the message type's name in the protobuf package `allot.v1`.
     pub fn decode<T: Message + Default + DeserializeOwned>(
         &self,
         name: &str,
@@ -62,7 +64,8 @@ impl Incoming {
         }
         let message =
             T::decode(self.payload.clone()).map_err(|error| malformed(error.to_string()))?;
-        // Decoding drops unknown fields in silence, and a field must work or be refused.
+        // Decoding silently drops unknown fields, and a field must either work or be refused.
+        // Reflection is slow, so it is used only if the length shows that something was dropped.
         if message.encoded_len() != self.payload.len()
             && let Some(descriptor) = POOL.get_message_by_name(&format!("allot.v1.{name}"))
             && DynamicMessage::decode(descriptor, self.payload.clone())
@@ -89,7 +92,8 @@ fn has_unknown_fields(message: &DynamicMessage) -> bool {
 }
 
 impl ReplyTo {
-    /// If the reply is more than the bus carries, `refused` makes one that says so.
+    /// Sends the reply. If it is too large for the bus, a refusal that `refused` wraps is sent
+    /// instead.
     pub async fn send<T: Message + Serialize>(
         &self,
         client: &Client,
@@ -111,6 +115,7 @@ impl ReplyTo {
     fn encode<T: Message + Serialize>(&self, reply: &T) -> Vec<u8> {
         match self.format {
             Format::Protobuf => reply.encode_to_vec(),
+            // Serializing the generated messages to JSON does not fail.
             Format::Json => serde_json::to_vec(reply).unwrap_or_default(),
         }
     }

@@ -1,4 +1,5 @@
-//! Whom Allot's connections trust: the system's authorities, and the cluster's own if it has one.
+//! The certificate authorities that connections trust: the system's, and the cluster's if it has
+//! one.
 
 use std::{
     fs,
@@ -21,13 +22,17 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
+/// Returns the certificates in the PEM text, if there is at least one and all of them are valid.
 fn certificates(pem: &[u8]) -> Option<Vec<CertificateDer<'static>>> {
     let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>().ok()?;
-    let (sound, unsound) = RootCertStore::empty().add_parsable_certificates(all.clone());
-    (sound > 0 && unsound == 0).then_some(all)
+    let (valid, invalid) = RootCertStore::empty().add_parsable_certificates(all.clone());
+    if valid == 0 || invalid > 0 {
+        return None;
+    }
+    Some(all)
 }
 
-/// The text of a file of authorities' certificates, for a client's `ca` setting.
+/// Reads a file of CA certificates, for a client's `ca` setting.
 pub fn read_ca(path: &Path) -> Result<String, Refusal> {
     let unusable = |problem: &str| {
         Refusal::invalid(format!(
@@ -36,14 +41,17 @@ pub fn read_ca(path: &Path) -> Result<String, Refusal> {
         ))
     };
     let text = fs::read_to_string(path).map_err(|error| unusable(&error.to_string()))?;
-    // It is copied to whoever connects.
+    // The text is copied into the configuration of everyone who connects.
     if text.contains("PRIVATE KEY") {
         return Err(unusable("it holds a private key"));
     }
-    certificates(text.as_bytes()).map(|_| text).ok_or_else(|| unusable("it holds no certificate"))
+    if certificates(text.as_bytes()).is_none() {
+        return Err(unusable("it holds no certificate"));
+    }
+    Ok(text)
 }
 
-/// `ca` is in PEM, or empty.
+/// Returns the certificates in `ca`, which is PEM or empty, followed by the system's.
 pub(crate) fn roots(ca: &str) -> Vec<CertificateDer<'static>> {
     static SYSTEM: LazyLock<Vec<CertificateDer>> =
         LazyLock::new(|| rustls_native_certs::load_native_certs().certs);

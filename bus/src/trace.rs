@@ -1,6 +1,6 @@
 //! W3C trace context, by which a span in one process becomes the parent of a span in another.
 //!
-//! Spans have a context only in a program whose `tracing` subscriber has the layer of `tracing-opentelemetry`.
+//! Spans have a context only if the program's `tracing` subscriber has the OpenTelemetry layer.
 
 use std::collections::HashMap;
 
@@ -9,32 +9,38 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-/// In NATS and in HTTP.
+/// The header has this name in both NATS and HTTP.
 pub const HEADER: &str = "traceparent";
 
-fn write(context: &Context) -> Option<String> {
+fn header_value(context: &Context) -> Option<String> {
     let mut headers = HashMap::new();
     TraceContextPropagator::new().inject_context(context, &mut headers);
     headers.remove(HEADER)
 }
 
-/// What a request that is made in the span should carry.
+/// Returns the header's value for a request that is made within the span.
 pub fn parent_for(span: &Span) -> Option<String> {
-    write(&span.context())
+    header_value(&span.context())
 }
 
-/// Makes the span, which must not have been entered, a child of `parent` if that is well formed.
+/// Makes the span a child of `parent`, if that is well formed. The span must not have been entered.
 ///
-/// Returns what the work that it causes should carry, if the trace is sampled: the span's own context, or the parent's if
-/// this program exports no spans.
+/// If the trace is sampled, returns the header's value for the work that the span causes. That is
+/// the span's context, or the parent's if this program exports no spans.
 pub fn adopt(span: &Span, parent: Option<&str>) -> Option<String> {
-    let headers: HashMap<_, _> =
-        parent.map(|own| (HEADER.to_owned(), own.to_owned())).into_iter().collect();
+    let mut headers = HashMap::new();
+    if let Some(parent) = parent {
+        headers.insert(HEADER.to_owned(), parent.to_owned());
+    }
     let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
+    // This fails in a program that exports no spans.
     span.set_parent(parent.clone()).ok();
-    let context =
-        [span.context(), parent].into_iter().find(|own| own.span().span_context().is_valid())?;
-    write(&context).filter(|_| context.span().span_context().is_sampled())
+    let mut contexts = [span.context(), parent].into_iter();
+    let context = contexts.find(|context| context.span().span_context().is_valid())?;
+    if !context.span().span_context().is_sampled() {
+        return None;
+    }
+    header_value(&context)
 }
 
 #[cfg(test)]

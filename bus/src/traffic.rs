@@ -1,6 +1,8 @@
-//! The requests that the gateways have lately passed on to each inference workload. None of it enters the log.
+//! The recent requests to each inference workload, as the gateways report them.
+//!
+//! The autoscaler and the views use this. None of it enters the log.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use allot_bus_schemas::{
     self as schemas, Load, LoadReport,
@@ -10,9 +12,10 @@ use allot_bus_schemas::{
 use futures_util::{Stream, StreamExt};
 use prost::Message;
 
+/// A workload's view shows the traffic of the last minute.
 pub const KEPT_MS: i64 = 60_000;
 
-/// A gateway that has said nothing for this long has no open requests.
+/// A gateway that has sent no report for this long is assumed to have no open requests.
 const SILENT_AFTER_MS: i64 = 3_000;
 
 pub async fn reports(
@@ -24,57 +27,76 @@ pub async fn reports(
 
 #[derive(Default)]
 pub struct Traffic {
-    /// Oldest first.
-    reports: VecDeque<(i64, String, BTreeMap<u64, Load>)>,
+    /// The oldest report comes first.
+    reports: VecDeque<Report>,
+}
+
+struct Report {
+    received_at: i64,
+    gateway: String,
+    load_by_workload: BTreeMap<u64, Load>,
 }
 
 impl Traffic {
     pub fn take(&mut self, report: LoadReport, now: i64) {
-        while self.reports.pop_front_if(|(time, ..)| now - *time >= KEPT_MS).is_some() {}
-        let loads = report.loads.into_iter().map(|load| (load.workload_id, load)).collect();
-        self.reports.push_back((now, report.gateway, loads));
+        while self.reports.pop_front_if(|old| now - old.received_at >= KEPT_MS).is_some() {}
+        self.reports.push_back(Report {
+            received_at: now,
+            gateway: report.gateway,
+            load_by_workload: report
+                .loads
+                .into_iter()
+                .map(|load| (load.workload_id, load))
+                .collect(),
+        });
     }
 
-    /// Of all gateways, over so long before now.
-    pub fn total(&self, id: u64, period: i64, now: i64) -> Load {
-        let (mut total, mut open) = (Load::default(), BTreeMap::new());
-        for (time, gateway, loads) in
-            self.reports.iter().rev().take_while(|(time, ..)| now - time < period)
-        {
-            let load = loads.get(&id);
-            open.entry(gateway).or_insert(
-                load.filter(|_| now - time < SILENT_AFTER_MS).map_or(0, |load| load.open),
-            );
-            let Some(load) = load else { continue };
+    /// Adds up a workload's load on all gateways, over the period that ends now.
+    pub fn total(&self, workload_id: u64, period_ms: i64, now: i64) -> Load {
+        let mut total = Load::default();
+        let mut gateways_seen = BTreeSet::new();
+        for report in self.reports.iter().rev() {
+            let age_ms = now - report.received_at;
+            if age_ms >= period_ms {
+                break;
+            }
+            let is_gateways_latest = gateways_seen.insert(&report.gateway);
+            let Some(load) = report.load_by_workload.get(&workload_id) else { continue };
+            if is_gateways_latest && age_ms < SILENT_AFTER_MS {
+                total.open += load.open;
+            }
             total.requests += load.requests;
             total.failures += load.failures;
             total.open_microseconds += load.open_microseconds;
             total.latency_microseconds += load.latency_microseconds;
-            load.latencies
-                .iter()
-                .for_each(|(bucket, count)| *total.latencies.entry(*bucket).or_default() += count);
+            for (bucket, count) in &load.latencies {
+                *total.latencies.entry(*bucket).or_default() += count;
+            }
         }
-        Load { open: open.values().sum(), ..total }
+        total
     }
 
-    pub fn view(&self, id: u64, now: i64) -> schemas::Traffic {
-        let Load { requests, failures, open, latencies, .. } = self.total(id, KEPT_MS, now);
-        let percentile = |percent: u64| {
-            let mut below = 0;
-            let (bucket, _) = latencies.iter().find(|(_, count)| {
-                below += **count;
-                below * 100 >= requests * percent
-            })?;
-            Some(bound_of(*bucket) as f64 / 1000.0)
-        };
-        let [latency_ms_p50, latency_ms_p95, latency_ms_p99] = [50, 95, 99].map(percentile);
+    pub fn view(&self, workload_id: u64, now: i64) -> schemas::Traffic {
+        let load = self.total(workload_id, KEPT_MS, now);
         schemas::Traffic {
-            requests,
-            failures,
-            open,
-            latency_ms_p50,
-            latency_ms_p95,
-            latency_ms_p99,
+            requests: load.requests,
+            failures: load.failures,
+            open: load.open,
+            latency_ms_p50: latency_percentile_ms(&load, 50),
+            latency_ms_p95: latency_percentile_ms(&load, 95),
+            latency_ms_p99: latency_percentile_ms(&load, 99),
         }
     }
+}
+
+/// Returns the upper bound of the histogram bucket in which the percentile falls.
+fn latency_percentile_ms(load: &Load, percent: u64) -> Option<f64> {
+    let mut requests_so_far = 0;
+    for (bucket, count) in &load.latencies {
+        requests_so_far += count;
+        if requests_so_far * 100 >= load.requests * percent {
+            return Some(bound_of(*bucket) as f64 / 1000.0);
+        }
+    }
+    None
 }

@@ -3,7 +3,8 @@
 use allot_bus_schemas::{Refusal, Values};
 use prost::Message;
 
-/// In the services' account: a `Sealed`, which is answered with an [`Opened`].
+/// A `Sealed` that is sent to this subject, in the services' account, is answered with an
+/// [`Opened`].
 pub const OPEN_SEALED: &str = "allot.open";
 
 #[derive(Message)]
@@ -16,6 +17,9 @@ pub struct Opened {
 
 impl From<Result<Values, Refusal>> for Opened {
     fn from(outcome: Result<Values, Refusal>) -> Self {
-        Self { refusal: outcome.as_ref().err().cloned(), values: outcome.unwrap_or_default() }
+        match outcome {
+            Ok(values) => Self { values, refusal: None },
+            Err(refusal) => Self { values: Values::default(), refusal: Some(refusal) },
+        }
     }
 }

@@ -1,6 +1,11 @@
-//! How many replicas each inference workload should have: up as soon as its load calls for it, and down after a delay.
+//! Choosing the number of replicas of each inference workload.
 //!
-//! It does no I/O. What it remembers is lost with the leader, and the next one starts each delay afresh.
+//! A workload scales up as soon as its load calls for more replicas. It scales down only to the
+//! highest number that was needed during its scale-down delay. Its last replica stays for the
+//! scale-to-zero retention after that.
+//!
+//! Nothing here does I/O. The history of the load is lost with the leader, so a new leader starts
+//! each delay afresh.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -11,82 +16,97 @@ use allot_domain::{
     workloads::{Stage, Workload},
 };
 
-/// The load is the mean over this long.
+/// The load is averaged over this period.
 const WINDOW_MS: Time = 5_000;
 
 #[derive(Default)]
 pub struct Autoscaler {
     traffic: Traffic,
-    memories: BTreeMap<WorkloadId, Memory>,
+    histories: BTreeMap<WorkloadId, History>,
 }
 
-#[derive(Default)]
-struct Memory {
-    /// When each number of replicas was last called for. The numbers fall, and the times rise.
-    peaks: VecDeque<(u32, Time)>,
-    /// When it last had a replica that was not ready. Latency from before says nothing of its present size.
-    unsettled_at: Time,
+struct History {
+    /// This has when each number of replicas was last needed. Later entries have smaller numbers.
+    peaks: VecDeque<Peak>,
+    /// This is when a replica was last not ready. Latency from before then does not reflect the
+    /// workload's present size.
+    not_ready_at: Time,
+}
+
+struct Peak {
+    replicas: u32,
+    time: Time,
 }
 
 impl Autoscaler {
+    /// Takes a gateway's report, and returns the changes that are now due.
     pub fn take(&mut self, report: LoadReport, state: &State, now: Time) -> Vec<Scale> {
         self.traffic.take(report, now);
-        let services = state.services.iter().filter_map(|id| state.workloads.get(id));
-        let scaled = services.filter(|set| {
-            set.stage == Stage::Supervising
-                && set.spec().autoscaling.is_some_and(|own| own.min_replicas < own.max_replicas)
-        });
-        let mut earlier = std::mem::take(&mut self.memories);
-        let decide = |set: &std::sync::Arc<Workload>| {
-            let fresh =
-                || Memory { peaks: [(set.wanted_replicas(), now)].into(), unsettled_at: now };
-            let memory = self
-                .memories
-                .entry(set.id())
-                .or_insert(earlier.remove(&set.id()).unwrap_or_else(fresh));
-            memory.decide(state, set, &self.traffic.total(set.id().0, WINDOW_MS, now), now)
-        };
-        scaled.filter_map(decide).collect()
+        // The histories of workloads that are no longer autoscaled are dropped with this.
+        let mut old_histories = std::mem::take(&mut self.histories);
+        let mut changes = Vec::new();
+        for set in state.services.iter().filter_map(|id| state.workloads.get(id)) {
+            let autoscaling = set.spec().autoscaling;
+            let has_range =
+                autoscaling.is_some_and(|rules| rules.min_replicas < rules.max_replicas);
+            if set.stage != Stage::Supervising || !has_range {
+                continue;
+            }
+            let mut history = old_histories.remove(&set.id()).unwrap_or_else(|| History {
+                peaks: [Peak { replicas: set.wanted_replicas(), time: now }].into(),
+                not_ready_at: now,
+            });
+            let load = self.traffic.total(set.id().0, WINDOW_MS, now);
+            changes.extend(history.decide(state, set, &load, now));
+            self.histories.insert(set.id(), history);
+        }
+        changes
     }
 }
 
-impl Memory {
+impl History {
     fn decide(&mut self, state: &State, set: &Workload, load: &Load, now: Time) -> Option<Scale> {
-        let (rules, current) = (set.spec().autoscaling?, set.wanted_replicas());
+        let rules = set.spec().autoscaling?;
+        let current = set.wanted_replicas();
         let members = || state.active_members(set).filter(|member| member.stage != Stage::Deleting);
         if members().any(|member| !member.is_ready()) {
-            self.unsettled_at = now;
+            self.not_ready_at = now;
         }
-        let (mut needed, why) =
-            needed_for(load, &rules, current, now - self.unsettled_at >= WINDOW_MS);
+        let is_steady = now - self.not_ready_at >= WINDOW_MS;
+        let (mut needed, why) = needed_for(load, &rules, current, is_steady);
         if current == 0 && needed > 0 {
             needed = needed.max(rules.activation_replicas());
         }
-        // A model that takes long to load gets to finish, and its delay starts then.
+        // A model that takes long to load is allowed to finish, and its delay starts only then.
         if members().any(|member| member.stage == Stage::Placed && !member.is_ready()) {
             needed = needed.max(1);
         }
-        while self.peaks.pop_back_if(|(count, _)| *count <= needed).is_some() {}
-        self.peaks.push_back((needed, now));
+        while self.peaks.pop_back_if(|peak| peak.replicas <= needed).is_some() {}
+        self.peaks.push_back(Peak { replicas: needed, time: now });
 
-        let delay = i64::from(rules.scale_down_delay_seconds()) * 1000;
-        let last_delay = delay + i64::from(rules.scale_to_zero_retention_seconds()) * 1000;
-        while self.peaks.pop_front_if(|(_, time)| now - *time > last_delay).is_some() {}
-        let lasting = |(count, time): &(u32, Time)| {
-            if now - time <= delay { *count } else { (*count).min(1) }
+        let delay_ms = i64::from(rules.scale_down_delay_seconds()) * 1000;
+        let retention_ms = i64::from(rules.scale_to_zero_retention_seconds()) * 1000;
+        while self.peaks.pop_front_if(|peak| now - peak.time > delay_ms + retention_ms).is_some() {}
+        let replicas_kept_by = |peak: &Peak| {
+            if now - peak.time <= delay_ms { peak.replicas } else { peak.replicas.min(1) }
         };
-        let replicas = self.peaks.iter().map(lasting).max()?.min(current.max(needed));
+        // An earlier peak only delays scaling down. It never scales the workload up again.
+        let replicas = self.peaks.iter().map(replicas_kept_by).max()?.min(current.max(needed));
         let replicas = replicas.min(rules.max_replicas()).max(rules.min_replicas());
-        (replicas != current).then(|| Scale { workload_id: set.id().0, replicas, why })
+        if replicas == current {
+            return None;
+        }
+        Some(Scale { workload_id: set.id().0, replicas, why })
     }
 }
 
-/// With why, for people.
-fn needed_for(load: &Load, rules: &Autoscaling, current: u32, is_settled: bool) -> (u32, String) {
+/// Returns how many replicas the load needs, and the reason to show in the history.
+fn needed_for(load: &Load, rules: &Autoscaling, current: u32, is_steady: bool) -> (u32, String) {
     if load.requests == 0 && load.open == 0 && load.open_microseconds == 0 {
         return (0, "there are no requests".into());
     }
-    let (seconds, threshold) = (WINDOW_MS as f64 / 1000.0, f64::from(rules.metric_threshold()));
+    let seconds = WINDOW_MS as f64 / 1000.0;
+    let threshold = f64::from(rules.metric_threshold());
     let replicas_for = |amount: f64| {
         (amount / (threshold * rules.metric_threshold_percentage() / 100.0)).ceil() as u32
     };
@@ -104,7 +124,7 @@ fn needed_for(load: &Load, rules: &Autoscaling, current: u32, is_settled: bool) 
         Metric::Latency => {
             let mean = load.latency_microseconds as f64 / 1000.0 / load.requests.max(1) as f64;
             let needed = match mean / threshold {
-                _ if !is_settled || load.requests == 0 => current,
+                _ if !is_steady || load.requests == 0 => current,
                 ratio if ratio > 1.0 => (f64::from(current) * ratio.min(2.0)).ceil() as u32,
                 ratio if ratio < 0.5 => current - 1,
                 _ => current,

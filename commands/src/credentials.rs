@@ -1,4 +1,5 @@
-//! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's short-lived one.
+//! Minting the JWTs that NATS authenticates by: those that set up a bus, and each login's
+//! short-lived one.
 
 use allot_bus::clock::{self, wall_clock};
 use allot_bus_schemas::{
@@ -18,24 +19,24 @@ use serde_json::{Value, json};
 
 const SUBSCRIPTIONS_PER_CONNECTION: i64 = 256;
 
-/// Of an agent or the gateway, which have one for each tunnel.
+/// Agents and the gateway get more, because they need one subscription for each tunnel.
 const SUBSCRIPTIONS_FOR_TUNNELS: i64 = 16_384;
 
-/// All the keys of one bus.
+/// The seeds of all the keys of one bus.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BusKeys {
     operator: String,
     system_account: String,
-    /// Has JetStream, and only the services in it.
+    /// This account has JetStream, and only the services are in it.
     services_account: String,
-    /// Users, agents and the gateway.
+    /// Users, agents and the gateway are in this account.
     pub clients_account: String,
     pub service: String,
     pub gateway: String,
-    /// Opens the secrets that are sealed in the log.
+    /// This key opens the secrets that are sealed in the log.
     pub sealing: String,
-    /// Those that it has replaced.
+    /// These are the sealing keys that have been rotated out, newest first.
     #[serde(default)]
     pub earlier_sealing: Vec<String>,
 }
@@ -51,7 +52,7 @@ pub struct ServerTrust {
 
 pub struct Account {
     pub name: &'static str,
-    /// The public one.
+    /// This is the account's public key.
     pub key: String,
     pub jwt: String,
 }
@@ -106,7 +107,7 @@ impl BusKeys {
         })
     }
 
-    /// The services' and the clients', signed with an operator's seed.
+    /// Returns the services' account and the clients' account, signed with an operator's seed.
     pub fn accounts(&self, operator: &str) -> anyhow::Result<[Account; 2]> {
         let operator = KeyPair::from_seed(operator)?;
         anyhow::ensure!(
@@ -119,7 +120,8 @@ impl BusKeys {
         ])
     }
 
-    /// For the services' account and for the clients'. They are unconfined, and never expire.
+    /// Returns the services' JWTs for their account and for the clients' account. Both allow every
+    /// subject, and never expire.
     pub fn service_jwts(&self) -> anyhow::Result<[String; 2]> {
         let key = KeyPair::from_seed(&self.service)?.public_key();
         let claims = json!({"type": "user", "subs": -1, "payload": -1, "data": -1});
@@ -129,14 +131,16 @@ impl BusKeys {
         Ok([jwt(&self.services_account)?, jwt(&self.clients_account)?])
     }
 
-    /// It cannot expire, since renewing is done through the gateway. It allows passing on others' requests, to the services and to the ports that workloads serve.
+    /// Returns the gateway's JWT, which lets it forward requests to the services and to workloads.
+    /// It must not expire, because all renewals go through the gateway.
     pub fn gateway_jwt(&self) -> anyhow::Result<String> {
         let key = KeyPair::from_seed(&self.gateway)?.public_key();
         confined_jwt(&KeyPair::from_seed(&self.clients_account)?, &key, GATEWAY, None)
     }
 }
 
-/// Lets the key publish and subscribe under the login's own subjects, and send into tunnels whose ids it knows.
+/// Returns a JWT that allows only the login's subjects, and sending into tunnels whose ids it
+/// knows.
 pub fn confined_jwt(
     account: &KeyPair,
     key: &str,
@@ -166,7 +170,8 @@ fn sign(
     nats["version"] = 2.into();
     let mut claims =
         json!({"iss": issuer.public_key(), "sub": subject, "name": name, "nats": nats});
-    // One that lasts is the same each time it is signed. A server refuses to reload a file whose operator has changed.
+    // A JWT that never expires has no dates, so that it is the same each time it is signed. A
+    // server refuses to reload a configuration in which the operator's JWT has changed.
     if let Some(time) = expires_at {
         claims["iat"] = (wall_clock() / 1000).into();
         claims["exp"] = (clock::as_the_bus_counts(time) / 1000).into();
@@ -185,7 +190,8 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    /// Unless it is a bearer token, the JWT is of no use without the login's key.
+    /// Mints a login's short-lived JWT. Unless it is a bearer token, it is useless without the
+    /// login's key.
     pub fn mint(
         &self,
         state: &State,
@@ -205,7 +211,7 @@ impl Keys {
     }
 }
 
-/// This goes before looking at the state, so that a stranger does not learn which logins exist.
+/// Call this before looking at the state, so that a stranger cannot learn which logins exist.
 pub(crate) fn check_signature(request: &RenewCredentials, now: Time) -> Result<(), Refusal> {
     let key = KeyPair::from_public_key(&request.login);
     if key.and_then(|key| key.verify(request.signed_text().as_bytes(), &request.signature)).is_err()

@@ -28,7 +28,7 @@ async fn refuse_command(public: &Client, message: async_nats::Message, loss: &Re
     let Some(request) = Incoming::from(message) else { return };
     let is_agents_report =
         request.decode::<Command>("Command").is_ok_and(|command| !needs_receipt(&command));
-    let refusal = if is_agents_report { for_now(loss) } else { loss.clone() };
+    let refusal = if is_agents_report { as_transient(loss) } else { loss.clone() };
     let refused = |refusal| Reply { refusal: Some(refusal), ..Reply::default() };
     request.reply.send(public, &refused(refusal), refused).await;
 }
@@ -37,9 +37,9 @@ async fn refuse_command(public: &Client, message: async_nats::Message, loss: &Re
 async fn refuse_sign_in(public: &Client, message: async_nats::Message, loss: &Refusal) {
     let Some(request) = Incoming::from(message) else { return };
     let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };
-    request.reply.send(public, &refused(for_now(loss)), refused).await;
+    request.reply.send(public, &refused(as_transient(loss)), refused).await;
 }
 
-fn for_now(loss: &Refusal) -> Refusal {
+fn as_transient(loss: &Refusal) -> Refusal {
     Refusal::unavailable(loss.message.clone())
 }

@@ -6,17 +6,17 @@
 //! [`writer`], [`leader`], [`liveness`] and [`autoscaler`] are state machines without I/O. Start
 //! reading at [`leader`]. This crate holds none of the domain's rules, and answers no query.
 
+mod auth;
 pub mod autoscaler;
 pub mod credentials;
-mod door;
-mod draft;
 mod halted;
 pub mod leader;
 pub mod liveness;
 mod notify;
+mod pending_commit;
 mod queue;
 mod readings;
-mod refusal_rate;
+
 pub mod restore;
 mod sealing;
 mod service;

@@ -1,4 +1,4 @@
-//! What a control service measures of itself.
+//! The metrics that a control service reports about itself.
 
 use std::{
     collections::BTreeMap,
@@ -26,42 +26,25 @@ pub struct Meters {
 #[derive(Clone, Default)]
 pub struct ChannelHealth {
     pub name: String,
-    /// How many tries have failed since the last notice that was delivered. A notice that is dropped counts as one.
+    /// How many tries have failed since the last notice that was delivered. A notice that is
+    /// dropped counts as one.
     pub failed_tries: u32,
-    /// How many notices have been given up, for all recipients or for some, since the channel was last set.
+    /// How many notices have been given up, for all recipients or for some, since the channel was
+    /// last set.
     pub dropped_notices: u32,
 }
 
 impl Meters {
-    /// By each channel's id.
+    /// Returns the health of each notification channel, by the channel's id.
     pub fn channels(&self) -> MutexGuard<'_, BTreeMap<u64, ChannelHealth>> {
         self.channels.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn read(&self) -> Vec<Reading> {
-        let (is_leader, is_full) = (self.is_leader.load(Relaxed), self.is_log_full.load(Relaxed));
+        let is_leader = self.is_leader.load(Relaxed);
+        let is_full = self.is_log_full.load(Relaxed);
         let waiting = if is_leader { self.waiting_commands.load(Relaxed) } else { 0 };
-        let channels =
-            self.channels().clone().into_iter().filter(|_| is_leader).flat_map(|(id, health)| {
-                let labels = [("channel", health.name.as_str()), ("id", &id.to_string())];
-                let failed = health.failed_tries.into();
-                let dropped = health.dropped_notices.into();
-                [
-                    Reading::gauge(
-                        "notification_failed_tries",
-                        "Tries that have failed since the last delivery",
-                        &labels,
-                        failed,
-                    ),
-                    Reading::gauge(
-                        "notifications_dropped",
-                        "Notices that the receiver has refused for good",
-                        &labels,
-                        dropped,
-                    ),
-                ]
-            });
-        let own = [
+        let mut readings = vec![
             Reading::gauge(LEADER, "Whether it writes the log", &[], u8::from(is_leader).into()),
             Reading::gauge(
                 "log_full",
@@ -82,6 +65,31 @@ impl Meters {
             ),
             self.commits.read("commit_seconds", "Appending a commit, until it is on disk", &[]),
         ];
-        own.into_iter().chain(channels).collect()
+        if is_leader {
+            for (id, health) in self.channels().iter() {
+                readings.extend(health.read(*id));
+            }
+        }
+        readings
+    }
+}
+
+impl ChannelHealth {
+    fn read(&self, id: u64) -> [Reading; 2] {
+        let labels = [("channel", self.name.as_str()), ("id", &id.to_string())];
+        [
+            Reading::gauge(
+                "notification_failed_tries",
+                "Tries that have failed since the last delivery",
+                &labels,
+                self.failed_tries.into(),
+            ),
+            Reading::gauge(
+                "notifications_dropped",
+                "Notices that the receiver has refused for good",
+                &labels,
+                self.dropped_notices.into(),
+            ),
+        ]
     }
 }

@@ -1,4 +1,5 @@
-//! Writing a backup's commits to a log, and the commit with which a log goes on after a restore or a loss.
+//! Writing a backup's commits to a log, and the commit that resumes a log after a restore or a
+//! loss.
 
 use std::time::Duration;
 
@@ -11,26 +12,28 @@ use allot_event_log::{
 };
 use bytes::Bytes;
 
-use crate::draft::Draft;
+use crate::pending_commit::PendingCommit;
 
-/// For each commit. A restore that gives up can be resumed.
+/// Each commit must be stored within this time. A restore that gives up can be resumed.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// From then until [`finish`], no service will use the log.
+/// Copies one commit from a backup. From then until [`finish`], no service will use the log.
 pub async fn copy(log: &Log, position: u64, commit: &Bytes) -> Result<(), Refusal> {
     store(log, position, commit.clone(), Provenance::Backup).await
 }
 
-/// `state` is that of the last commit that was copied, and `backup_position` is the backup's last.
+/// Ends a restore. `state` is as of the last commit copied, and the backup ends at
+/// `backup_position`.
 pub async fn finish(log: &Log, state: State, backup_position: u64) -> Result<(), Refusal> {
     let mut tx = begin(state);
     record_restore(&mut tx, backup_position)?;
     store_as_next_epoch(log, tx).await
 }
 
-/// Lets the log go on from `state`, which is at its head, although services have seen the `lost` heads.
+/// Lets the log go on from `state`, which is at its head, although services have seen the `lost`
+/// heads.
 ///
-/// An empty log is begun for `admin_login`.
+/// If the log is empty, `admin_login` becomes the first administrator's.
 pub async fn accept_loss(
     log: &Log,
     state: State,
@@ -55,9 +58,9 @@ fn begin(state: State) -> Transaction {
 
 async fn store_as_next_epoch(log: &Log, mut tx: Transaction) -> Result<(), Refusal> {
     let head = tx.state.head;
-    let mut draft = Draft::default();
-    draft.add(tx.events);
-    let commit = draft.seal(&mut tx.state, head.epoch + 1, tx.time, 0);
+    let mut pending = PendingCommit::default();
+    pending.add(tx.events);
+    let commit = pending.finalize(&mut tx.state, head.epoch + 1, tx.time, 0);
     store(log, head.position + 1, commit, Provenance::Writer).await
 }
 
@@ -72,11 +75,12 @@ async fn store(
         Ok(Ok(())) => Ok(()),
         Ok(Err(Halt::Full(full))) => Err(full.refusal),
         Ok(Err(Halt::Fenced)) => Err(Refusal::conflict(format!(
-            "something else has written position {position}; stop every control service and any other restore, and start \
-             again with an empty log"
+            "something else has written position {position}; stop every control service and any \
+             other restore, and start again with an empty log"
         ))),
         Err(_) => Err(Refusal::unavailable(format!(
-            "the bus has not stored commit {position}; check that it is up, and run the restore again to go on from there"
+            "the bus has not stored commit {position}; check that it is up, and run the restore \
+             again to go on from there"
         ))),
     }
 }

@@ -12,12 +12,12 @@ use prost::Message;
 
 pub struct Sealer {
     current: XKey,
-    /// They only open.
+    /// These keys have been rotated out. They open old values, and seal nothing.
     earlier: Vec<XKey>,
 }
 
 impl Default for Sealer {
-    /// With a new key.
+    /// Generates a new key.
     fn default() -> Self {
         Self { current: XKey::new(), earlier: Vec::new() }
     }
@@ -37,7 +37,7 @@ impl Sealer {
         self.current.public_key()
     }
 
-    /// Of all that it opens with.
+    /// Returns the public keys of the current key and the earlier ones.
     pub fn public_keys(&self) -> Vec<String> {
         self.keys().map(XKey::public_key).collect()
     }
@@ -50,12 +50,14 @@ impl Sealer {
         self.keys().find_map(|key| secrets::unseal(key, purpose, sealed))
     }
 
-    /// It gives a new box for what an earlier key opens, and nothing for the rest.
+    /// Returns a function that seals a value again for the current key, if an earlier key opens it.
     pub fn resealer(&self) -> impl Fn(&Sealed) -> Option<Sealed> {
         let current = self.public_key();
         move |sealed| {
-            let earlier = self.earlier.iter().take_while(|_| sealed.recipient != current);
-            earlier.filter_map(|key| secrets::reseal(key, sealed, &current)).next()
+            if sealed.recipient == current {
+                return None;
+            }
+            self.earlier.iter().find_map(|key| secrets::reseal(key, sealed, &current))
         }
     }
 
@@ -63,18 +65,16 @@ impl Sealer {
         !self.earlier.is_empty()
     }
 
-    /// Answers the projections, which decide who may see what. It never opens the identity provider's secrets.
+    /// Opens values for the projections, which decide who may see them. The identity provider's
+    /// secrets are sealed for another purpose, so this never opens them.
     pub async fn serve(&self, internal: Client) -> anyhow::Result<()> {
         let mut requests = internal.queue_subscribe(OPEN_SEALED, "control".into()).await?;
         while let Some(request) = requests.next().await {
-            let Some((reply, sealed)) = request.reply.zip(Sealed::decode(request.payload).ok())
-            else {
-                continue;
-            };
-            internal
-                .publish(reply, Opened::from(self.open(&sealed)).encode_to_vec().into())
-                .await
-                .ok();
+            let Some(inbox) = request.reply else { continue };
+            let Ok(sealed) = Sealed::decode(request.payload) else { continue };
+            let opened = Opened::from(self.open(&sealed));
+            // If this is lost, the projections service times out.
+            internal.publish(inbox, opened.encode_to_vec().into()).await.ok();
         }
         Ok(())
     }
@@ -93,7 +93,11 @@ impl Vault for Sealer {
         let values = self
             .unseal(Purpose::Values, sealed)
             .and_then(|bytes| Values::decode(bytes.as_slice()).ok());
-        let lost = "a value was sealed for a key that the control service lacks; give it that key, or set the value again";
-        values.ok_or_else(|| Refusal::conflict(lost))
+        values.ok_or_else(|| {
+            Refusal::conflict(
+                "a value was sealed for a key that the control service lacks; give it that key, or \
+                 set the value again",
+            )
+        })
     }
 }

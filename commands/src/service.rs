@@ -1,4 +1,5 @@
-//! The `allot control` process: follow the log as a standby, and lead whenever the lease is to be had.
+//! The `allot control` process. It follows the log as a standby, and leads whenever it gets the
+//! lease.
 
 use std::{
     cell::Cell,
@@ -41,7 +42,7 @@ pub struct ControlConfig {
     pub clients_account: String,
     /// The seed that opens the secrets which are sealed in the log.
     pub sealing_key: String,
-    /// What is live and sealed for one of these is sealed again for `sealing_key`, by whichever service leads.
+    /// The leader seals every value that one of these keys opens again, for `sealing_key`.
     #[serde(default)]
     pub earlier_sealing_keys: Vec<String>,
     /// The public key that becomes the first administrator's login, if the log is empty.
@@ -51,20 +52,22 @@ pub struct ControlConfig {
 pub struct Options {
     pub config: ControlConfig,
     pub name: String,
-    /// Where it remembers the newest head that it has seen.
+    /// The service keeps the newest head that it has seen in this folder.
     pub folder: PathBuf,
-    /// A projections service's snapshots, to start from. They are only read.
+    /// The service may start from a projections service's snapshots. It only reads them.
     pub snapshots: Option<PathBuf>,
-    /// Give the user `admin` back the account and `admin_login`, on first leading.
+    /// If this is set, the first term makes the user `admin` an administrator again, with
+    /// `admin_login`.
     pub restore_admin: bool,
 }
 
 /// Returns after `stop`, or with an error such as a damaged log.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-    /// For a last commit.
+    /// A leader that is asked to stop has this long to store its last commit.
     const TIMEOUT: Duration = Duration::from_secs(2);
 
-    let (stopping, leading) = (watch::Sender::new(false), Cell::new(false));
+    let stopping = watch::Sender::new(false);
+    let leading = Cell::new(false);
     let stopped = async {
         stop.await;
         stopping.send_replace(true);
@@ -97,7 +100,9 @@ async fn serve(
     log.ensure().await?;
     log.refuse_if_half_restored().await?;
     bus.survey_servers().await;
-    let (sealer, internal) = (keys.sealing.clone(), bus.internal.clone());
+
+    let sealer = keys.sealing.clone();
+    let internal = bus.internal.clone();
     tokio::spawn(async move { sealer.serve(internal).await });
     let component = watch::Sender::new(presence::this_process(ComponentKind::Control, &name));
     tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
@@ -119,9 +124,8 @@ async fn serve(
     let mut lease = Lease::new(log.clone(), &name);
     let terms = async {
         loop {
-            let state =
-                stand_by(snapshots.nearest(&log, |_| true).await?, &log, &guard, &mut lease)
-                    .await?;
+            let snapshot = snapshots.nearest(&log, |_| true).await?;
+            let state = stand_by(snapshot, &log, &guard, &mut lease).await?;
             let term = Term {
                 name: &name,
                 admin_login: &config.admin_login,
@@ -143,7 +147,7 @@ async fn serve(
             let on_elected = || {
                 restore_admin = false;
                 meters.is_leader.store(true, Relaxed);
-                component.send_modify(|own| own.leader = true);
+                component.send_modify(|component| component.leader = true);
             };
             leading.set(true);
             shell.lead(state, term, lease.clone(), on_elected).await?;
@@ -153,7 +157,7 @@ async fn serve(
             if *stopping.borrow() {
                 return Ok(());
             }
-            component.send_modify(|own| own.leader = false);
+            component.send_modify(|component| component.leader = false);
             tracing::warn!("another writer has taken over; standing by");
             sleep(POLL_EVERY).await;
             // A log that has lost commits fences its writer too.
@@ -180,7 +184,8 @@ async fn stand_by(
         Ok::<_, Damage>(())
     };
     loop {
-        // The lease is not taken while there is still reading to do, or it would keep a readier standby from leading.
+        // The lease is claimed only when the whole log has been read. Otherwise this service would
+        // keep a standby that is further along from leading.
         if let Ok(head) = log.head().await {
             while state.head.position < head {
                 apply(&mut state, reader.next().await?)?;

@@ -91,7 +91,7 @@ fn read_audit_report(payload: &[u8]) -> Option<Request> {
         return None;
     }
     let origin = event.origin.map(|origin| *origin);
-    Some(Request::Witnessed { actor: event.actor?, origin, kind: Box::new(kind) })
+    Some(Request::AuditReport { actor: event.actor?, origin, kind: Box::new(kind) })
 }
 
 /// Scales inference workloads by the gateways' load reports. Without reports nothing is scaled.
@@ -109,7 +109,7 @@ pub async fn autoscale(
             let actions = chunk.iter().cloned().map(action::Kind::ScaleWorkload);
             let actions = actions.map(Into::into).collect();
             // If this fails, the next report leads to the same changes again.
-            queue.ask(Request::Own(Command { actions, ..Command::default() })).await.ok();
+            queue.ask(Request::Internal(Command { actions, ..Command::default() })).await.ok();
         }
     }
     Ok(())

@@ -349,7 +349,7 @@ fn a_silent_node_is_noticed_within_the_timeout_however_many_nodes_there_are() {
 fn a_flood_of_failed_sign_ins_costs_one_event_a_minute() {
     let mut bench = Bench::new();
     let fail = |bench: &mut Bench, count: usize| {
-        let attempt = |number: usize| Request::Door {
+        let attempt = |number: usize| Request::Auth {
             origin: Origin { address: format!("192.0.2.{}", number % 200), ..Origin::default() },
             admission: Box::new(Admission::SignIn {
                 login: format!("U{}", "A".repeat(55)),

@@ -40,7 +40,7 @@ pub use ids::{
 pub use log::{KnownVersions, begin_log, record_accepted_loss, record_restore};
 pub use names::{check_user_name, id_in, missing, name_some};
 pub use state::{Corrupt, Head, Stamp, State, Touched};
-pub use state_version::SOURCE_HASH;
+pub use state_version::STATE_VERSION;
 pub use transaction::Transaction;
 
 /// Milliseconds since the Unix epoch.

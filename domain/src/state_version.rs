@@ -12,7 +12,7 @@
 ///   if the shape does not. An old snapshot would then differ from a replay of the same log.
 ///
 /// The test below catches both, but only as far as the logs in `tests/stored` exercise the change.
-pub const SOURCE_HASH: &str = "1";
+pub const STATE_VERSION: &str = "1";
 
 #[cfg(test)]
 mod tests {
@@ -20,7 +20,7 @@ mod tests {
     use prost::Message;
     use sha2::{Digest, Sha256};
 
-    use super::SOURCE_HASH;
+    use super::STATE_VERSION;
     use crate::{State, Touched};
 
     /// Between them, these logs hold every kind of event.
@@ -59,6 +59,9 @@ mod tests {
              {digest}.",
             file!()
         );
-        assert_eq!(SOURCE_HASH, RECORDED_VERSION, "set RECORDED_VERSION to the new state version");
+        assert_eq!(
+            STATE_VERSION, RECORDED_VERSION,
+            "set RECORDED_VERSION to the new state version"
+        );
     }
 }

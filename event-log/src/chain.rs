@@ -1,4 +1,7 @@
-//! Checking that each commit follows from the one before. A reader that cannot tell stops, and never skips.
+//! Verifying the hash chain.
+//!
+//! Each commit holds the hash of the one before, and its message has a header with its own hash. A
+//! reader that cannot verify a commit stops, and never skips it.
 
 use allot_bus_schemas::{Commit, LOG_VERSION, Refusal};
 use allot_domain::{Corrupt, Head, State, Touched};
@@ -10,7 +13,7 @@ use sha2::{Digest, Sha256};
 pub struct Stored {
     pub position: u64,
     pub bytes: Bytes,
-    /// In hexadecimal.
+    /// This is the hash that the writer put in the header, in hexadecimal.
     pub stated_hash: Option<String>,
 }
 
@@ -21,20 +24,20 @@ impl Stored {
     }
 }
 
-const WAY_BACK: &str =
+const REMEDY: &str =
     "`allot backup` saves all that is still sound, and `allot restore` makes a new log of a backup";
 
 #[derive(Clone, Debug, thiserror::Error, PartialEq, Eq)]
 pub enum Damage {
-    #[error("{}; {WAY_BACK}", self.cause())]
+    #[error("{}; {REMEDY}", self.cause())]
     Missing(u64),
-    #[error("{}; {WAY_BACK}", self.cause())]
+    #[error("{}; {REMEDY}", self.cause())]
     Altered(u64),
-    #[error("{}; {WAY_BACK}, with `--to {}` if that has this commit too", self.cause(), self.last_sound_position())]
+    #[error("{}; {REMEDY}, with `--to {}` if that has this commit too", self.cause(), self.last_sound_position())]
     BrokenChain(u64),
     #[error("{}; upgrade Allot", self.cause())]
     TooNew { position: u64, needed: u32 },
-    #[error("{}; use the version of Allot that wrote it. Failing that, {WAY_BACK}", self.cause())]
+    #[error("{}; use the version of Allot that wrote it. Failing that, {REMEDY}", self.cause())]
     Inconsistent { position: u64, problem: String },
 }
 
@@ -49,7 +52,7 @@ impl Damage {
         Self::Inconsistent { position, problem: problem.to_string() }
     }
 
-    /// Without the remedy, which is another for a backup than for the log.
+    /// Describes the damage without the remedy, which differs between a backup and the log.
     pub fn cause(&self) -> String {
         let (position, problem) = match self {
             Self::Missing(position) => (position, "is missing".into()),
@@ -83,14 +86,14 @@ pub fn hash(bytes: &[u8]) -> [u8; 32] {
     Sha256::digest(bytes).into()
 }
 
-/// The commit and its hash, if it is the rightful successor of `head`.
+/// Returns the decoded commit and its hash, if it is the true successor of `head`.
 pub fn verify(head: &Head, stored: &Stored) -> Result<(Commit, [u8; 32]), Damage> {
     let position = head.position + 1;
     if stored.position != position {
         return Err(Damage::Missing(position));
     }
-    let own_hash = hash(&stored.bytes);
-    if stored.stated_hash.as_ref() != Some(&hex::encode(own_hash)) {
+    let actual_hash = hash(&stored.bytes);
+    if stored.stated_hash.as_ref() != Some(&hex::encode(actual_hash)) {
         return Err(Damage::Altered(position));
     }
     let commit = Commit::decode(stored.bytes.clone()).map_err(|_| Damage::Altered(position))?;
@@ -103,10 +106,11 @@ pub fn verify(head: &Head, stored: &Stored) -> Result<(Commit, [u8; 32]), Damage
     if commit.position != position || commit.time < head.time || commit.epoch < head.epoch {
         return Err(Damage::Altered(position));
     }
-    Ok((commit, own_hash))
+    Ok((commit, actual_hash))
 }
 
-/// Verifies and applies one commit, and returns how many events it had. After an error the state is of no use.
+/// Verifies and applies one commit, and returns how many events it had. After an error the state
+/// must be discarded.
 pub fn advance(state: &mut State, stored: &Stored, touched: &mut Touched) -> Result<usize, Damage> {
     let (commit, hash) = verify(&state.head, stored)?;
     state

@@ -1,4 +1,5 @@
-//! Keeping a service's warnings up to date. `allot status` shows them, and each is logged when it first appears.
+//! Keeping a service's warnings up to date. `allot status` shows them, and each is logged when it
+//! first appears.
 
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use tokio::{sync::watch, time::sleep};
 
 use crate::Log;
 
-/// Each look is one request to the bus, and a few more while a replica is damaged.
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// A check costs one request to the bus, and a few more while a replica is damaged.
+const CHECK_EVERY: Duration = Duration::from_secs(2);
 
-/// Runs for ever. `more` gives the warnings that only this kind of service has.
+/// Never returns. `more` gives the warnings that are particular to this kind of service.
 pub async fn keep_warnings(
     bus: Bus,
     log: Log,
@@ -36,7 +37,7 @@ pub async fn keep_warnings(
 
         tokio::select! {
             _ = damaged_replicas.changed() => {}
-            () = sleep(LOOK_EVERY) => {
+            () = sleep(CHECK_EVERY) => {
                 bus.survey_servers().await;
                 log.recheck_damaged_replicas().await;
             }

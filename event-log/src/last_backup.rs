@@ -1,4 +1,5 @@
-//! When the last backup ended. `allot backup` leaves that on the bus, for the alert on a stale backup.
+//! The time of the last backup. `allot backup` records it on the bus, for the alert on stale
+//! backups.
 
 use allot_bus::clock::wall_clock;
 use allot_domain::Time;

@@ -1,4 +1,9 @@
-//! The lease that says which control service should try to write. Safety does not rest on it: the log fences.
+//! The lease that says which control service should try to write.
+//!
+//! The lease is one key in a memory bucket, which expires unless its holder renews it. Standbys
+//! poll for it. Safety does not depend on the lease: if two services both believe that they hold
+//! it, the log lets only one of them append. The lease only keeps them from fencing each other all
+//! the time.
 
 use std::time::Duration;
 
@@ -10,17 +15,21 @@ use crate::Log;
 
 const BUCKET: &str = "allot-lease";
 const KEY: &str = "writer";
+
+/// A standby takes over this long after the last renewal. It spans three renewals.
 pub const LIFETIME: Duration = Duration::from_millis(1_500);
 pub const RENEW_EVERY: Duration = Duration::from_millis(400);
 
 /// Expiry sends no event, so standbys poll.
 pub const POLL_EVERY: Duration = Duration::from_millis(200);
 
-/// Two standbys may claim at once, and the servers may be choosing a leader.
-const DEFAULT_FAILURES: u64 = 4;
+/// A few failures in a row are normal: two standbys may claim at once, or the servers may be
+/// electing a leader.
+const FAILURES_BEFORE_WARNING: u64 = 4;
 
-/// Making the bucket again would wait for the servers' own leader too, whose election may be the longer one.
-const FAILURES_OF_AN_ELECTION: u64 = 64;
+/// On a replicated bus the bucket is recreated only after this many failures. Recreating it has to
+/// wait for the leader of the whole NATS cluster, whose election may take longer than the bucket's.
+const FAILURES_BEFORE_RECREATING: u64 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
@@ -36,9 +45,9 @@ pub struct Lease {
     store: Option<kv::Store>,
     name: String,
     holder: Bytes,
-    /// A service that has just restarted need not wait for its own earlier lease to run out.
+    /// A service that has just restarted may take over its previous process's lease at once.
     may_inherit: bool,
-    /// In a row.
+    /// This counts the claims that have failed since the last one that succeeded.
     failures: u64,
 }
 
@@ -58,10 +67,12 @@ impl Lease {
             Err(error) => {
                 self.failures += 1;
                 // The bucket is in memory, so it may have gone with a lone server.
-                if self.log.replicas == 1 || self.failures.is_multiple_of(FAILURES_OF_AN_ELECTION) {
+                if self.log.replicas == 1
+                    || self.failures.is_multiple_of(FAILURES_BEFORE_RECREATING)
+                {
                     self.store = None;
                 }
-                if self.failures >= DEFAULT_FAILURES && self.failures.is_power_of_two() {
+                if self.failures >= FAILURES_BEFORE_WARNING && self.failures.is_power_of_two() {
                     tracing::warn!("the writer's lease cannot be claimed: {error:#}");
                 }
                 Standing::Unknown

@@ -1,4 +1,5 @@
-//! The event log: one JetStream stream of commits, each of which carries the hash of the one before.
+//! The event log: one JetStream stream of commits, each of which carries the hash of the one
+//! before.
 //!
 //! [`Log`] is the stream. [`Reader`] follows it across outages and damaged replicas, [`advance`]
 //! verifies a commit and applies it to the state, and [`append`] stores one commit exactly once.
@@ -9,6 +10,7 @@
 
 pub mod append;
 mod chain;
+mod checkpoint;
 pub mod health;
 pub mod last_backup;
 pub mod lease;
@@ -21,12 +23,11 @@ mod seen_head;
 pub mod snapshots;
 mod stream;
 pub mod uploads;
-mod witness;
 
 pub use chain::{Damage, Stored, advance, hash, verify};
+pub use checkpoint::Checkpoint as Witness;
 pub use loss::{LossGuard, lost_heads, remembered_head};
 pub use reader::{Reader, sequencer};
 pub use restoring::RESTORING_HEADER;
 pub use seen_head::SeenHead;
 pub use stream::{HASH_HEADER, Log, STREAM, SUBJECT, is_stream_not_found};
-pub use witness::Witness;

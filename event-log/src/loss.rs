@@ -1,13 +1,16 @@
 //! Noticing that the log has lost commits, and halting until an administrator has dealt with it.
 //!
-//! A log that was cut short has a sound chain, and a missing one looks new. So each control and projections service
-//! remembers the newest head that it saw, and checks that the log still has it: at its start, and every second.
+//! A log that was cut short has a sound chain, and a missing one looks new. So each control and
+//! projections service remembers the newest head that it saw, and checks that the log still has it:
+//! at its start, and every second.
 //!
-//! A running service that finds a loss exits. When it starts again it is halted: it refuses every request with the
-//! reason, and broadcasts the lost head. The other services check that head too, so one that remembers less halts as well.
+//! A running service that finds a loss exits. When it starts again it is halted: it refuses every
+//! request with the reason, and broadcasts the lost head. The other services check that head too,
+//! so one that remembers less halts as well.
 //!
-//! The halt ends when the log has the commit again, or when the log itself shows that an administrator chose to go on:
-//! a restore and `--accept-loss` both begin a later incarnation. So a service that was down at the time agrees too.
+//! The halt ends when the log has the commit again, or when the log itself shows that an
+//! administrator chose to go on: a restore and `--accept-loss` both begin a later incarnation. So a
+//! service that was down at the time agrees too.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -32,19 +35,21 @@ const LOST_HEADS: &str = "allot.lost-head";
 const BROADCAST_EVERY: Duration = Duration::from_millis(250);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
-/// A replica that has just become the stream's leader may lag for a moment, so a loss must be seen twice, this far apart.
+/// A replica that has just become the stream's leader may lag for a moment, so a loss must be seen
+/// twice, this far apart.
 const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 
-/// The newest head that the service with these folders has seen.
+/// Returns the newest head that the service with these folders has seen.
 ///
-/// Without a file for it, the newest snapshot stands in, whichever release wrote that. Its name has no incarnation.
+/// If the head file is missing, the newest snapshot of any release is used. A snapshot's name does
+/// not give the incarnation, so that is taken as 0.
 pub fn remembered_head(folder: &Path, snapshots: &Snapshots) -> SeenHead {
     let of_snapshot =
         |head: Head| SeenHead { incarnation: 0, position: head.position, hash: head.hash };
     SeenHead::read(folder).or_else(|| snapshots.newest_head().map(of_snapshot)).unwrap_or_default()
 }
 
-/// The heads that halted services are waiting for. It listens for long enough to hear each several times.
+/// Returns the heads that halted services are waiting for. It listens for several broadcasts.
 pub async fn lost_heads(internal: &Client) -> anyhow::Result<Vec<SeenHead>> {
     let mut broadcasts = internal.subscribe(LOST_HEADS).await?;
     let deadline = Instant::now() + 8 * BROADCAST_EVERY;
@@ -56,14 +61,15 @@ pub async fn lost_heads(internal: &Client) -> anyhow::Result<Vec<SeenHead>> {
 }
 
 impl Log {
-    /// The state at the log's head.
+    /// Returns the state at the log's head.
     pub async fn read_state(&self, snapshots: &Snapshots) -> Result<State, Refusal> {
         let head = Head { position: self.head().await?, ..Head::default() };
         let cutoff = Cutoff::new(None, &head)?;
         Past::new(self.clone(), snapshots.clone()).rebuild(cutoff, State::default()).await
     }
 
-    /// Says what has been lost, unless the log has this head, or an administrator has since chosen to go on without it.
+    /// Says what has been lost, unless the log has this head, or an administrator has since chosen
+    /// to go on without it.
     ///
     /// It waits for as long as the bus cannot tell.
     pub async fn confirm_loss(&self, seen: SeenHead, snapshots: &Snapshots) -> Option<Refusal> {
@@ -109,9 +115,9 @@ impl Log {
             },
         };
         Ok(Some(Refusal::conflict(format!(
-            "the log has lost commits: a service saw position {}, but {problem}. Put the bus's store back, or restore \
-             a backup. To go on without those commits, an administrator runs `allot restore --accept-loss`, or starts \
-             `allot up` with --accept-loss",
+            "the log has lost commits: a service saw position {}, but {problem}. Put the bus's \
+             store back, or restore a backup. To go on without those commits, an administrator \
+             runs `allot restore --accept-loss`, or starts `allot up` with --accept-loss",
             seen.position
         ))))
     }
@@ -130,7 +136,8 @@ impl LossGuard {
         Self { bus: bus.clone(), log: log.clone(), snapshots: snapshots.clone(), file }
     }
 
-    /// To be called with each new head of a log that has passed [`Self::halt_while_lost`] or [`Self::check`].
+    /// Call this with each new head, once the log has passed [`Self::halt_while_lost`] or
+    /// [`Self::check`].
     pub fn remember(&self, head: SeenHead) {
         self.file.advance(head);
     }
@@ -143,7 +150,8 @@ impl LossGuard {
         self.file.warning()
     }
 
-    /// For a service's start. While there is a loss, `refuse` runs with the reason, and should answer requests with it.
+    /// Holds up a starting service for as long as there is a loss. Meanwhile it runs `refuse`,
+    /// which should answer every request with the given reason.
     pub async fn halt_while_lost(
         &self,
         refuse: impl AsyncFn(&Refusal) -> anyhow::Result<()>,
@@ -154,7 +162,7 @@ impl LossGuard {
             let Some(loss) = self.log.confirm_loss(seen, &self.snapshots).await else {
                 return Ok(());
             };
-            // Such a log is not expected to have the head yet.
+            // A half-restored log is not expected to have the head yet.
             if let Err(refusal) = self.log.refuse_if_half_restored().await
                 && !refusal.is_transient()
             {

@@ -13,13 +13,15 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::{Damage, Log, snapshots::Snapshots, verify};
 
-/// Each holds a whole state in memory. There are as many walks again, which may be long and must not hold these up.
+/// Each rebuild holds a whole state in memory, so few run at once. Walks have a separate limit of
+/// the same size, because they may be long and must not hold rebuilds up.
 const REBUILDS_AT_ONCE: usize = 2;
 
-/// Recent states are kept, so that the further pages of a list need no rebuilding.
+/// Recently used states are cached, so that the later pages of a list need no rebuilding.
 const MAX_KEPT: usize = 4;
 const KEPT_FOR: Duration = Duration::from_secs(60);
 
+/// A past state. Its scheduler indexes are built when they are first needed.
 pub struct Frozen {
     pub state: State,
     engine: Mutex<Option<Engine>>,
@@ -48,7 +50,7 @@ pub struct Cutoff {
 }
 
 impl Cutoff {
-    /// `head` is the present, which an unset moment stands for.
+    /// `head` is the current head. If no moment is given, the cutoff is there.
     pub fn new(moment: Option<Moment>, head: &Head) -> Result<Self, Refusal> {
         match moment.and_then(|moment| moment.kind) {
             Some(moment::Kind::Position(position)) if position > head.position => {
@@ -80,52 +82,53 @@ impl Cutoff {
 
 impl Past {
     pub fn new(log: Log, snapshots: Snapshots) -> Self {
-        let [rebuilds, walks] = [REBUILDS_AT_ONCE; 2].map(Semaphore::new);
+        let rebuilds = Semaphore::new(REBUILDS_AT_ONCE);
+        let walks = Semaphore::new(REBUILDS_AT_ONCE);
         Self { log, snapshots, rebuilds, walks, kept: Mutex::default() }
     }
 
     pub async fn state_at(&self, cutoff: Cutoff, present: &State) -> Result<Arc<Frozen>, Refusal> {
         let kept = self.kept().into_iter().filter(|frozen| cutoff.includes(&frozen.state.head));
         let nearest = kept.max_by_key(|frozen| frozen.state.head.position);
-        if let Some(frozen) = nearest.clone().filter(|frozen| cutoff.is_exactly(&frozen.state.head))
+        if let Some(frozen) = &nearest
+            && cutoff.is_exactly(&frozen.state.head)
         {
-            return Ok(frozen);
+            return Ok(frozen.clone());
         }
         if cutoff.is_exactly(&present.head) {
             return Ok(self.keep(present.clone()));
         }
-        Ok(self.keep(
-            self.rebuild(cutoff, nearest.map(|frozen| frozen.state.clone()).unwrap_or_default())
-                .await?,
-        ))
+        let start = nearest.map(|frozen| frozen.state.clone()).unwrap_or_default();
+        Ok(self.keep(self.rebuild(cutoff, start).await?))
     }
 
-    /// From `kept`, unless a snapshot is nearer.
+    /// Replays the log up to the cutoff. It starts from `kept`, unless a snapshot is nearer.
     pub async fn rebuild(&self, cutoff: Cutoff, kept: State) -> Result<State, Refusal> {
-        let _turn = turn(&self.rebuilds).await?;
+        let _permit = acquire(&self.rebuilds).await?;
         let better = |head: &Head| cutoff.includes(head) && head.position > kept.head.position;
         let saved = self.snapshots.nearest(&self.log, better).await?;
         let start = if saved.head.position > 0 { saved } else { kept };
         self.read_on(start, cutoff, |_, _| {}).await
     }
 
-    /// Shows `each` the state after every commit from `start` on.
+    /// Replays the log from `start`, and calls `each` with the state after every commit.
     pub async fn walk(
         &self,
         start: State,
         cutoff: Cutoff,
         each: impl FnMut(&State, &Touched),
     ) -> Result<State, Refusal> {
-        let _turn = turn(&self.walks).await?;
+        let _permit = acquire(&self.walks).await?;
         self.read_on(start, cutoff, each).await
     }
 
+    /// Puts the state first in the cache, and returns the cached copy.
     pub fn keep(&self, state: State) -> Arc<Frozen> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let known = kept
             .iter()
             .position(|(frozen, _)| frozen.state.head == state.head)
-            .and_then(|place| kept.remove(place));
+            .and_then(|index| kept.remove(index));
         let frozen = known.map_or_else(
             || Arc::new(Frozen { state, engine: Mutex::new(None) }),
             |(frozen, _)| frozen,
@@ -135,7 +138,7 @@ impl Past {
         frozen
     }
 
-    /// Also lets go of those whose time is up.
+    /// Drops the cached states that have expired, and returns the rest.
     pub fn kept(&self) -> Vec<Arc<Frozen>> {
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         kept.retain(|(_, since)| since.elapsed() < KEPT_FOR);
@@ -163,6 +166,9 @@ impl Past {
     }
 }
 
-async fn turn(turns: &Semaphore) -> Result<SemaphorePermit<'_>, Refusal> {
-    turns.acquire().await.map_err(|_| Refusal::unavailable("the service is stopping; try again"))
+async fn acquire(semaphore: &Semaphore) -> Result<SemaphorePermit<'_>, Refusal> {
+    semaphore
+        .acquire()
+        .await
+        .map_err(|_| Refusal::unavailable("the service is stopping; try again"))
 }

@@ -1,10 +1,12 @@
 //! Reading around a replica whose copy of the log is damaged, and naming it.
 //!
-//! NATS neither repairs nor reports a stored message that fails its checksum. It passes over it. So a gap says something
-//! only about the server that was read, and the log is damaged only if every replica lacks the commit.
+//! NATS neither repairs nor reports a stored message that fails its checksum. It passes over it. So
+//! a gap says something only about the server that was read, and the log is damaged only if every
+//! replica lacks the commit.
 //!
-//! NATS has no way to read from a chosen server. It does place each consumer on a random replica, and says which. So to
-//! reach a server, consumers are made until one lands there. The spare ones expire by themselves.
+//! NATS has no way to read from a chosen server. It does place each consumer on a random replica,
+//! and says which. So to reach a server, consumers are made until one lands there. The spare ones
+//! expire by themselves.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -24,11 +26,12 @@ const REPLICA_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long the server keeps the consumer of a reader that has gone.
 const ABANDONED_AFTER: Duration = Duration::from_secs(10);
 
-/// Four of the largest commits, or enough small ones that a reader never waits for a round trip.
+/// A consumer prefetches four of the largest commits, or enough small ones that the reader never
+/// waits for a round trip.
 const PREFETCH_BYTES: usize = 4 * MIB;
 const PREFETCH_COMMITS: usize = 2_000;
 
-/// By each damaged server's name, the first position at which its copy was found wanting.
+/// This maps each damaged server's name to the first position at which its copy was found bad.
 pub type DamagedReplicas = BTreeMap<String, u64>;
 
 /// A consumer, and the server that it reads from.
@@ -43,7 +46,7 @@ impl Cursor {
         batches.max_bytes_per_batch(PREFETCH_BYTES).messages().await.map_err(unreachable)
     }
 
-    /// This server's copy of the commit at which the cursor starts, or `None` if it says that it has none.
+    /// Returns this server's copy of the commit at which the cursor starts, if it has one.
     async fn first(&self, position: u64) -> Result<Option<Stored>, Refusal> {
         let fetch = async {
             let mut batch =
@@ -83,7 +86,7 @@ impl Log {
         Err(unreachable(format!("{server} does not answer")))
     }
 
-    /// The servers that should have every commit. One that is still catching up is not among them.
+    /// Returns the servers that should have every commit, which excludes any that is catching up.
     async fn current_replicas(&self) -> Result<Vec<String>, Refusal> {
         let cluster = self.info().await?.cluster.unwrap_or_default();
         let followers =
@@ -93,24 +96,25 @@ impl Log {
 
     /// Asks every replica for a commit that the log should have, and notes which of them lack it.
     ///
-    /// Returns an intact copy if any replica has one. An altered copy or `None` means that every replica was asked.
+    /// Returns an intact copy if any replica has one. An altered copy or `None` means that every
+    /// replica was asked.
     pub(crate) async fn compare_replicas(&self, position: u64) -> Result<Option<Stored>, Refusal> {
         let ask = async |server: String| {
             let copy = self.cursor_on(&server, position).await.ok()?.first(position).await.ok()?;
             Some((server, copy))
         };
         let answers = join_all(self.current_replicas().await?.into_iter().map(ask)).await;
-        let (intact, wanting): (Vec<_>, Vec<_>) = answers
+        let (intact, bad): (Vec<_>, Vec<_>) = answers
             .into_iter()
             .flatten()
             .partition(|(_, copy)| copy.as_ref().is_some_and(Stored::is_intact));
-        if intact.is_empty() && wanting.len() < self.replicas {
+        if intact.is_empty() && bad.len() < self.replicas {
             return Err(unreachable(format!(
                 "no server that answers has commit {position} intact"
             )));
         }
         if intact.is_empty() {
-            return Ok(wanting.into_iter().find_map(|(_, copy)| copy));
+            return Ok(bad.into_iter().find_map(|(_, copy)| copy));
         }
 
         self.damaged.send_if_modified(|damaged| {
@@ -118,7 +122,7 @@ impl Log {
             damaged.retain(|name, found_at| {
                 *found_at != position || intact.iter().all(|(server, _)| server != name)
             });
-            for (server, _) in wanting {
+            for (server, _) in bad {
                 damaged
                     .entry(server)
                     .and_modify(|found_at| *found_at = position.min(*found_at))
@@ -129,7 +133,8 @@ impl Log {
         Ok(intact.into_iter().find_map(|(_, copy)| copy))
     }
 
-    /// Reads the whole copy of each replica that is wanted and up, to find damage before anybody needs those commits.
+    /// Reads the whole copy of each replica that is wanted and up, to find damage before anybody
+    /// needs those commits.
     pub async fn scrub(&self, is_wanted: impl Fn(&str) -> bool) -> Result<(), Refusal> {
         if self.replicas == 1 {
             return Ok(());
@@ -178,21 +183,24 @@ impl Log {
         self.damaged.subscribe()
     }
 
-    /// One for each replica that this process has found damaged.
+    /// Returns a warning for each replica that this process has found damaged.
     pub fn replica_warnings(&self) -> Vec<String> {
         let damaged = self.damaged.borrow();
         // An emptied replica copies the log from the leader, with whatever the leader lacks.
         let remedy = match damaged.len() {
             1 => {
-                "stop that server, empty its store, and start it again. It then copies the log from the others"
+                "stop that server, empty its store, and start it again. It then copies the log \
+                 from the others"
             }
             _ => {
-                "as others are damaged too, take a backup now, which reads around them all, and restore it"
+                "as others are damaged too, take a backup now, which reads around them all, and \
+                 restore it"
             }
         };
         let warning = |(server, position)| {
             format!(
-                "the replica on {server} is damaged at position {position}, and the others are read instead; {remedy}"
+                "the replica on {server} is damaged at position {position}, and the others are \
+                 read instead; {remedy}"
             )
         };
         damaged.iter().map(warning).collect()

@@ -5,8 +5,8 @@ use async_nats::jetstream::stream::RawMessageErrorKind;
 
 use crate::{Log, stream::unreachable};
 
-/// On each commit that a restore copies, and not on the one with which it ends. So the last commit says whether the log
-/// is whole, and no other record can disagree with it.
+/// Each commit that a restore copies has this header, and the commit that ends the restore does
+/// not. So the last commit alone says whether the log is whole.
 pub const RESTORING_HEADER: &str = "Allot-Restoring";
 
 impl Log {
@@ -22,12 +22,14 @@ impl Log {
         }
     }
 
-    /// Such a log ends at some moment of the past, whose work and whose logins must not come back to life.
+    /// A half-restored log ends at some past moment. Serving from it would bring back the workloads
+    /// and the revoked logins of that moment.
     pub async fn refuse_if_half_restored(&self) -> Result<(), Refusal> {
         let head = self.head().await?;
         if self.is_copied(head).await? {
             return Err(Refusal::conflict(format!(
-                "the log is half restored, as far as position {head}; let the restore finish, or run it again"
+                "the log is half restored, as far as position {head}; let the restore finish, or \
+                 run it again"
             )));
         }
         Ok(())

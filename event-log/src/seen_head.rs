@@ -1,7 +1,8 @@
-//! The newest commit that a service has seen, kept in a file of its own, apart from the log.
+//! The newest commit that a service has seen, kept in a file apart from the log.
 //!
-//! The file is one line of fixed length: `POSITION:HASH INCARNATION CHECKSUM`. It is overwritten in place after each
-//! commit, which takes microseconds, outlives the process, and works on a full disk.
+//! The file is one line of fixed length: `POSITION:HASH INCARNATION CHECKSUM`. It is overwritten in
+//! place after each commit, which takes microseconds, outlives the process, and works on a full
+//! disk.
 
 use std::{
     fs::{self, File},
@@ -18,7 +19,8 @@ use crate::hash;
 
 const FILE: &str = "head";
 
-/// Ordered by age, since a restored log has a higher incarnation and may use positions again.
+/// The incarnation is compared first, because a restored log has a higher one and may reuse
+/// positions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct SeenHead {
     pub incarnation: u64,
@@ -35,7 +37,8 @@ impl SeenHead {
         }
     }
 
-    /// What the service with this folder last wrote down. A damaged file says nothing about the log.
+    /// Reads the head that the service with this folder last recorded. A damaged file is ignored,
+    /// since it says nothing about the log.
     pub fn read(folder: &Path) -> Option<Self> {
         let path = folder.join(FILE);
         let bytes = fs::read(&path).ok().filter(|bytes| !bytes.is_empty())?;
@@ -91,7 +94,7 @@ impl HeadFile {
         self.lock().head
     }
 
-    /// Does nothing if it already has a newer head.
+    /// Records the head, unless the file has a newer one or is pinned.
     pub fn advance(&self, head: SeenHead) {
         let mut inner = self.lock();
         if head > inner.head && !inner.is_pinned {
@@ -99,13 +102,14 @@ impl HeadFile {
         }
     }
 
+    /// Records a head that the log has lost, and keeps later heads from replacing it.
     pub fn pin(&self, head: SeenHead) {
         let mut inner = self.lock();
         inner.store(&self.folder, head);
         inner.is_pinned = true;
     }
 
-    /// Makes the head outlive a power cut. It blocks, but holds up no commit.
+    /// Makes the recorded head survive a power cut. This blocks, but not while it holds the lock.
     pub fn sync(&self) {
         if !std::mem::replace(&mut self.lock().is_synced, true)
             && let Err(error) = File::open(self.folder.join(FILE)).and_then(|file| file.sync_data())
@@ -118,8 +122,9 @@ impl HeadFile {
         let folder = self.folder.display();
         self.lock().failure.as_ref().map(|error| {
             format!(
-                "the log's head cannot be kept in {folder} ({error}), so lost commits may go unnoticed after a \
-                 restart; make room there, or give the service a --dir that it may write in"
+                "the log's head cannot be kept in {folder} ({error}), so lost commits may go \
+                 unnoticed after a restart; make room there, or give the service a --dir that it \
+                 may write in"
             )
         })
     }

@@ -1,6 +1,8 @@
 //! Snapshots of the state, as plain files that may be deleted at any time.
 //!
-//! A file is named `POSITION-TIME-COMMITHASH-CODE.state`, and holds the state in MessagePack, then its SHA-256.
+//! A file is named `POSITION-TIME-COMMITHASH-VERSION.state`. It holds the state in MessagePack,
+//! followed by the SHA-256 of that. A snapshot is used only if it has the current state version,
+//! its checksum is right, and the log has the commit that it was taken at.
 
 use std::{
     fs,
@@ -8,25 +10,25 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{DESCRIPTORS, Refusal};
-use allot_domain::{Head, SOURCE_HASH, State};
+use allot_bus_schemas::Refusal;
+use allot_domain::{Head, STATE_VERSION, State};
 use sha2::{Digest, Sha256};
 use tokio::task::block_in_place;
 
 use crate::{Log, hash};
 
-/// With more, the one whose neighbours are closest goes.
+/// Beyond this many, the snapshot whose neighbours are closest together is deleted. That keeps
+/// the rest spread over the whole history.
 const MAX_KEPT: usize = 128;
 
 #[derive(Clone)]
 pub struct Snapshots {
     folder: PathBuf,
-    /// Stands for the code and schemas that shape the state.
-    code: String,
 }
 
-/// The SHA-256 of the state as a snapshot holds it.
+/// Returns the SHA-256 of the state as a snapshot would hold it.
 pub fn digest(state: &State) -> String {
+    // Writing to a sink does not fail.
     write_state(state, io::sink()).map(hex::encode).unwrap_or_default()
 }
 
@@ -48,16 +50,16 @@ fn write_state(state: &State, sink: impl Write) -> io::Result<[u8; 32]> {
 
 impl Snapshots {
     pub fn new(folder: &Path) -> Self {
-        let code = hex::encode(&hash(&[SOURCE_HASH.as_bytes(), DESCRIPTORS].concat())[..8]);
-        Self { folder: folder.to_owned(), code }
+        Self { folder: folder.to_owned() }
     }
 
-    /// For a reader that has no folder of snapshots, and so starts from the log's beginning.
+    /// Returns an empty set, for a reader that has to start from the log's beginning.
     pub fn none() -> Self {
         Self::new(Path::new(""))
     }
 
-    /// The latest sound snapshot of this log whose head is `wanted`, or else the empty state.
+    /// Loads the latest usable snapshot whose head is `wanted`. Without one, returns the empty
+    /// state.
     pub async fn nearest(
         &self,
         log: &Log,
@@ -80,15 +82,12 @@ impl Snapshots {
         let checksum = write_state(state, &mut file)?;
         file.write_all(&checksum)?;
         let Head { position, time, hash, .. } = state.head;
-        file.persist(self.folder.join(format!(
-            "{position:020}-{time}-{}-{}.state",
-            hex::encode(hash),
-            self.code
-        )))?;
+        let name = format!("{position:020}-{time}-{}-{STATE_VERSION}.state", hex::encode(hash));
+        file.persist(self.folder.join(name))?;
         self.prune()
     }
 
-    /// Also removes what other versions, and interrupted saves, have left.
+    /// Deletes surplus snapshots, those of other versions, and what interrupted saves have left.
     fn prune(&self) -> io::Result<()> {
         let mut kept = self.list();
         while kept.len() > MAX_KEPT {
@@ -104,20 +103,21 @@ impl Snapshots {
         Ok(())
     }
 
-    /// Of the last snapshot that any version has saved here.
+    /// Returns the head of the newest snapshot here, whichever version saved it.
     pub(crate) fn newest_head(&self) -> Option<Head> {
         self.files().map(|file| file.head).max_by_key(|head| (head.time, head.position))
     }
 
-    /// Those that this version can load, oldest first.
+    /// Lists the snapshots that this version can load, oldest first.
     fn list(&self) -> Vec<(Head, PathBuf)> {
-        let usable = self.files().filter(|file| file.code == self.code);
+        let usable = self.files().filter(|file| file.version == STATE_VERSION);
         let mut found: Vec<_> = usable.map(|file| (file.head, file.path)).collect();
         found.sort_by_key(|(head, _)| head.position);
         found
     }
 
     fn files(&self) -> impl Iterator<Item = SnapshotFile> {
+        // A folder that cannot be read has no snapshots, which only makes reading the log slower.
         let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten();
         entries.filter_map(|entry| SnapshotFile::named(entry.path()))
     }
@@ -126,28 +126,29 @@ impl Snapshots {
 struct SnapshotFile {
     path: PathBuf,
     head: Head,
-    code: String,
+    version: String,
 }
 
 impl SnapshotFile {
     fn named(path: PathBuf) -> Option<Self> {
         let name = path.file_name()?.to_str()?.strip_suffix(".state")?;
-        let [position, time, hash, code] = name.split('-').collect::<Vec<_>>().try_into().ok()?;
+        let [position, time, hash, version] =
+            name.split('-').collect::<Vec<_>>().try_into().ok()?;
         let hash = hex::decode(hash).ok()?.try_into().ok()?;
         let head =
             Head { position: position.parse().ok()?, time: time.parse().ok()?, hash, epoch: 0 };
-        Some(Self { head, code: code.to_owned(), path })
+        Some(Self { head, version: version.to_owned(), path })
     }
 }
 
 fn load(path: &Path) -> Option<State> {
     let bytes = fs::read(path).ok()?;
     let (state, checksum) = bytes.split_last_chunk::<32>()?;
-    let state = Some(state)
-        .filter(|state| hash(state) == *checksum)
-        .and_then(|state| rmp_serde::from_slice(state).ok());
-    if state.is_none() {
-        tracing::warn!("ignoring the damaged snapshot {}", path.display());
+    if hash(state) == *checksum
+        && let Ok(state) = rmp_serde::from_slice(state)
+    {
+        return Some(state);
     }
-    state
+    tracing::warn!("ignoring the damaged snapshot {}", path.display());
+    None
 }

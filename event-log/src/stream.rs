@@ -24,7 +24,7 @@ use crate::{Reader, Stored, hash, replicas::DamagedReplicas};
 pub const STREAM: &str = "ALLOT";
 pub const SUBJECT: &str = "allot.log";
 
-/// Carries a commit's own hash, so that damage shows at once and not only when the next commit disagrees.
+/// This header carries the commit's hash, so that damage shows at once, even in the last commit.
 pub const HASH_HEADER: &str = "Allot-Sha256";
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
@@ -33,17 +33,19 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(200);
 /// Servers that have just started take a while to find each other and to elect their leaders.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The stream's leader hears from each follower every second, and none calls an election within 4 s of hearing from it.
+/// A follower that has been silent this long counts as down. The stream's leader hears from each
+/// follower every second, and no follower calls an election within 4 s of hearing from the leader.
 const PEER_SILENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Log {
     pub jetstream: jetstream::Context,
-    /// For every stream and bucket.
+    /// Each of Allot's streams and buckets is kept on this many servers.
     pub replicas: usize,
     pub(crate) stream: Stream<()>,
+    /// This is held by whoever is repeating a request. See [`Self::insist`].
     asking_again: Arc<Mutex<()>>,
-    /// Held while the replicas are read whole, so that one process does that only once at a time.
+    /// This is held while the replicas are being read in full, so that scrubs do not overlap.
     pub(crate) scrubbing: Arc<Mutex<()>>,
     pub(crate) damaged: watch::Sender<DamagedReplicas>,
 }
@@ -75,18 +77,23 @@ impl Log {
             num_replicas: self.replicas,
             ..Config::default()
         };
-        let deadline =
-            Instant::now() + if self.replicas > 1 { ELECTION_TIMEOUT } else { Duration::ZERO };
+        let mut deadline = Instant::now();
+        if self.replicas > 1 {
+            deadline += ELECTION_TIMEOUT;
+        }
         let stream = loop {
-            let led = async {
+            let attempt = async {
                 let stream = self.jetstream.get_or_create_stream(wanted.clone()).await?;
-                anyhow::Ok(self.head().await.map(|_| stream)?)
+                // This succeeds only once the stream has a leader.
+                self.head().await?;
+                anyhow::Ok(stream)
             };
-            match led.await {
+            match attempt.await {
                 Err(_) if Instant::now() < deadline => sleep(Duration::from_millis(100)).await,
                 outcome => {
                     break outcome.context(
-                        "cannot create the log's stream; check that the servers are up, and reach each other",
+                        "cannot create the log's stream; check that the servers are up, and reach \
+                         each other",
                     )?;
                 }
             }
@@ -94,26 +101,29 @@ impl Log {
         let config = &stream.cached_info().config;
         let unlimited = [config.max_messages, config.max_bytes, config.max_messages_per_subject]
             .iter()
-            .all(|most| *most <= 0);
+            .all(|limit| *limit <= 0);
         ensure!(
             unlimited
                 && config.max_age.is_zero()
                 && config.storage == StorageType::File
                 && config.retention == RetentionPolicy::Limits,
-            "the stream {STREAM} is set to drop messages; give it file storage, the `limits` policy and no limits"
+            "the stream {STREAM} is set to drop messages; give it file storage, the `limits` \
+             policy and no limits"
         );
         ensure!(
             config.num_replicas >= self.replicas,
-            "the stream {STREAM} has {} replicas, and the configuration asks for {}; restore a backup on the new bus",
+            "the stream {STREAM} has {} replicas, and the configuration asks for {}; restore a \
+             backup on the new bus",
             config.num_replicas,
             self.replicas
         );
         Ok(())
     }
 
-    /// The position of the last commit, and the servers that have the stream and are up, with its leader first.
+    /// Returns the position of the last commit, and the stream's servers that are up, leader first.
     ///
-    /// A server that is cut off from the others goes on answering with the head that it has, which must not be believed.
+    /// A server that is cut off from the others goes on answering with the head that it has, which
+    /// must not be believed.
     pub async fn head_and_servers(&self) -> Result<(u64, Vec<String>), Refusal> {
         let info = self.info().await?;
         let cluster = info.cluster.unwrap_or_default();
@@ -143,7 +153,8 @@ impl Log {
         self.jetstream.get_stream(STREAM).await.is_err_and(|error| is_stream_not_found(&error))
     }
 
-    /// Asks the stream's leader, since a replica may lag. Only if the leader's copy is damaged are the others asked.
+    /// Fetches one commit from the stream's leader, since a follower may lag. The other replicas
+    /// are asked only if the leader's copy is damaged.
     pub async fn commit_at(&self, position: u64) -> Result<Option<Bytes>, Refusal> {
         let mut stored = self.leaders_copy(position).await?;
         if self.replicas > 1
@@ -166,7 +177,7 @@ impl Log {
         }
     }
 
-    /// Whether the log has this very commit.
+    /// Returns whether the commit at the position has this hash.
     pub async fn holds(&self, position: u64, commit_hash: [u8; 32]) -> Result<bool, Refusal> {
         Ok(position == 0
             || self.commit_at(position).await?.is_some_and(|bytes| hash(&bytes) == commit_hash))
@@ -176,12 +187,15 @@ impl Log {
         Reader::new(self.clone(), position)
     }
 
-    /// Replicas say nothing while they have no leader, and a new one never hears what was asked before. So a question
-    /// is repeated, and the first outcome counts. Askers take turns, since the library keeps each unanswered request.
+    /// Sends a request, and on a replicated stream repeats it until any attempt has an outcome.
+    ///
+    /// Replicas do not answer while they have no leader, and a new leader never sees earlier
+    /// requests. Only one caller repeats at a time, because the NATS client keeps every unanswered
+    /// request.
     pub(crate) async fn insist<F: Future>(&self, ask: impl Fn() -> F) -> F::Output {
         let again = async {
             sleep(ASK_AGAIN_AFTER).await;
-            let _turn = self.asking_again.lock().await;
+            let _permit = self.asking_again.lock().await;
             loop {
                 if let Ok(outcome) = timeout(ASK_AGAIN_AFTER, ask()).await {
                     return outcome;

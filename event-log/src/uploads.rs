@@ -1,4 +1,6 @@
-//! The folders that workloads start in. They are kept in a stream beside the log, for as long as a workload names them.
+//! Uploaded folders, in which workloads start.
+//!
+//! An upload is stored in parts, in a stream beside the log, for as long as a workload uses it.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -17,13 +19,14 @@ use sha2::{Digest, Sha256};
 
 const STREAM: &str = "ALLOT_UPLOADS";
 
-/// They share the bus's store with the log, so they also get at most half of that.
+/// All uploads together may take this much. They share the bus's store with the log, so they are
+/// also limited to half of that store.
 const MAX_BYTES: u64 = 8 << 30;
 
-/// It counts parts, so small uploads count for more than they take.
+/// A project's limit counts parts, so a small upload counts for more than its size.
 const MAX_PARTS_OF_A_PROJECT: usize = 2_048;
 
-/// One that no workload names may be about to be submitted.
+/// An unused upload is kept this long, because its workload may be about to be submitted.
 pub const SPARED_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
@@ -48,15 +51,13 @@ async fn subjects(stream: &Stream<()>, filter: String) -> Result<Vec<String>, Re
     all.map_ok(|(subject, _)| subject).try_collect().await.map_err(unreachable)
 }
 
-/// Once for each spec of a workload that names one.
+/// Lists the uploads that workloads use. An upload appears once for each spec that names it.
 pub fn named(state: &State) -> impl Iterator<Item = (ProjectId, &Upload)> {
-    state.workloads.values().flat_map(|own| {
-        let specs = [&own.submitted.spec, &own.submitted.master_spec, &own.submitted.leader_spec];
-        specs
-            .into_iter()
-            .flatten()
-            .flat_map(|spec| &spec.upload)
-            .map(|upload| (own.project(), upload))
+    state.workloads.values().flat_map(|workload| {
+        let submitted = &workload.submitted;
+        let specs = [&submitted.spec, &submitted.master_spec, &submitted.leader_spec];
+        let uploads = specs.into_iter().flatten().filter_map(|spec| spec.upload.as_ref());
+        uploads.map(|upload| (workload.project(), upload))
     })
 }
 
@@ -69,7 +70,7 @@ impl Uploads {
         }
     }
 
-    /// For a bus whose store has this limit.
+    /// Lowers the limit on uploads to suit a bus whose store has this size.
     pub fn within(self, max_store_bytes: Option<u64>) -> Self {
         Self {
             max_bytes: max_store_bytes.map_or(MAX_BYTES, |bytes| MAX_BYTES.min(bytes / 2)),
@@ -103,8 +104,8 @@ impl Uploads {
 
     /// Stores a part, unless it can be shown not to belong to the upload with this digest.
     ///
-    /// Only the whole has a digest. So the last part is checked together with those before it, and no part may replace a
-    /// different one of an upload that is whole.
+    /// Only the whole has a digest. So the last part is checked together with those before it, and
+    /// no part may replace a different one of an upload that is whole.
     pub async fn store(
         &self,
         project: ProjectId,
@@ -132,7 +133,8 @@ impl Uploads {
         self.publish(project, sha256, part, data).await
     }
 
-    /// A project may hold no more than it leaves free, so however many projects take all they can, there is room for another.
+    /// A project may hold no more than it leaves free, so however many projects take all they can,
+    /// there is room for another.
     async fn check_room(&self, project: ProjectId, stored_bytes: u64) -> Result<(), Refusal> {
         let remedy = "delete finished workloads that have uploads, and try again in 20 minutes; or use git or a volume";
         let free_parts = self.max_bytes.saturating_sub(stored_bytes) / UPLOAD_PART_BYTES as u64;
@@ -145,7 +147,8 @@ impl Uploads {
         if held_parts as u64 >= free_parts {
             let stored_mib = stored_bytes / MIB as u64;
             return Err(Refusal::too_large(format!(
-                "the cluster has {stored_mib} MiB of uploads, and keeps the room that is left for other projects; {remedy}"
+                "the cluster has {stored_mib} MiB of uploads, and keeps the room that is left for \
+                 other projects; {remedy}"
             )));
         }
         Ok(())
@@ -181,7 +184,8 @@ impl Uploads {
         Ok(false)
     }
 
-    /// Whatever the limits, for a part that was within them when it was first stored.
+    /// Stores a part from a backup. It skips the limits, which the part met when it was first
+    /// stored.
     pub async fn put(
         &self,
         project: ProjectId,
@@ -238,7 +242,7 @@ impl Uploads {
             Ok(message) => Ok(Some(message.payload.into())),
             Err(error)
                 if matches!(error.kind(), NoMessageFound)
-                    || matches!(error.kind(), JetStream(own) if own.code() == 404) =>
+                    || matches!(error.kind(), JetStream(cause) if cause.code() == 404) =>
             {
                 Ok(None)
             }
@@ -250,21 +254,21 @@ impl Uploads {
     pub async fn sweep(&self, state: &State, before: i64) -> Result<(), Refusal> {
         let stream = self.stream().await?;
         let stored = subjects(&stream, subject("*", "*", "*")).await?;
-        let in_use = named(state).take_while(|_| !stored.is_empty());
-        let named: BTreeSet<_> =
-            in_use.map(|(project, upload)| subject(project.0, &upload.sha256, "")).collect();
-        for own in stored
-            .iter()
-            .filter(|own| !named.contains(own.trim_end_matches(|c: char| c.is_ascii_digit())))
-        {
-            let message = stream.get_last_raw_message_by_subject(own).await.map_err(unreachable)?;
+        if stored.is_empty() {
+            return Ok(());
+        }
+        let prefixes_in_use: BTreeSet<_> =
+            named(state).map(|(project, upload)| subject(project.0, &upload.sha256, "")).collect();
+        for part in &stored {
+            if prefixes_in_use.contains(part.trim_end_matches(|c: char| c.is_ascii_digit())) {
+                continue;
+            }
+            let message =
+                stream.get_last_raw_message_by_subject(part).await.map_err(unreachable)?;
             if message.time.unix_timestamp() * 1000 < before {
-                stream
-                    .purge()
-                    .filter(own)
-                    .sequence(message.sequence + 1)
-                    .await
-                    .map_err(unreachable)?;
+                // The bound on the sequence spares a copy that has been stored again meanwhile.
+                let purge = stream.purge().filter(part).sequence(message.sequence + 1);
+                purge.await.map_err(unreachable)?;
             }
         }
         Ok(())

@@ -50,7 +50,8 @@ impl Call {
         };
     }
 
-    /// Tries again if that is due. Returns false once it has given up, which leaves the outcome unknown.
+    /// Tries again if that is due. Returns false once it has given up, which leaves the outcome
+    /// unknown.
     pub fn keep_trying(&mut self, network: &mut Network) -> bool {
         if network.now >= self.due_at {
             if network.now >= self.gives_up_at {
@@ -68,7 +69,8 @@ impl Call {
         self.send(network);
     }
 
-    /// Only the first answer to the latest try is heard, and a transient refusal leads to another try.
+    /// Only the first answer to the latest try is heard, and a transient refusal leads to another
+    /// try.
     pub fn is_settled_by(&mut self, answer: &Envelope, now: Time) -> bool {
         if answer.inbox != self.inbox {
             return false;

@@ -57,7 +57,8 @@ struct Shell {
     renews_at: Time,
     polls_at: Time,
     call: Option<StreamCall>,
-    /// When each login's last heartbeat was answered. This is kept apart from the watch, to check it.
+    /// When each login's last heartbeat was answered. This is kept apart from the watch, to check
+    /// it.
     last_heard: BTreeMap<String, Time>,
     began_at: Time,
 }

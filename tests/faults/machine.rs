@@ -42,7 +42,8 @@ pub fn node_name(number: usize) -> String {
     format!("n{number}")
 }
 
-/// Programs do nothing of their own accord after the faults, so that there is a state to converge on.
+/// Programs do nothing of their own accord after the faults, so that there is a state to converge
+/// on.
 fn while_faults_last(time: Time) -> Time {
     if time < FAULTS_END { time } else { NEVER }
 }

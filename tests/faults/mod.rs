@@ -100,7 +100,8 @@ fn every_seed_keeps_the_promises_and_converges() {
                 .for_each(|(what, times)| *happened.entry(what).or_default() += times),
             Err(_) => {
                 eprintln!(
-                    "seed {seed} failed; to see how: FAULT_SEEDS={seed} FAULT_TRACE=1 cargo test faults::every"
+                    "seed {seed} failed; to see how: FAULT_SEEDS={seed} FAULT_TRACE=1 cargo test \
+                     faults::every"
                 );
                 failed.push(seed);
             }

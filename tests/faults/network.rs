@@ -234,7 +234,8 @@ impl Network {
                 if !buffers {
                     return;
                 }
-                // TCP tries again less and less often, so a new connection can overtake the old one.
+                // TCP tries again less and less often, so a new connection can overtake the old
+                // one.
                 leaves_at = leaves_at.max(cut_off_until + self.random.i64(0..3 * SECOND));
             }
         }

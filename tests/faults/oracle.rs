@@ -1,4 +1,5 @@
-//! Reads each commit as it is stored, and holds the log, the answers and the agents to what must always be true.
+//! Reads each commit as it is stored, and holds the log, the answers and the agents to what must
+//! always be true.
 
 use std::collections::{BTreeMap, BTreeSet};
 

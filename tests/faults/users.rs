@@ -33,7 +33,8 @@ impl Users {
         Self { wishes_at: SETTING_AT, ..Self::default() }
     }
 
-    /// Each command also records an export. That leaves an event each time it is applied, whatever else it does.
+    /// Each command also records an export. That leaves an event each time it is applied, whatever
+    /// else it does.
     fn send(&mut self, mut actions: Vec<Action>, network: &mut Network) -> String {
         actions
             .push(Kind::RecordExport(Export { what: "a mark".into(), ..Export::default() }).into());

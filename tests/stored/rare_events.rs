@@ -99,7 +99,7 @@ impl Recorder<'_> {
 
     #[track_caller]
     fn admit(&mut self, admission: Admission) {
-        self.take(Request::Door { origin: Origin::default(), admission: Box::new(admission) });
+        self.take(Request::Auth { origin: Origin::default(), admission: Box::new(admission) });
     }
 
     fn nodes_and_work(&mut self) {
@@ -151,7 +151,7 @@ impl Recorder<'_> {
         let node =
             self.state().find_node(self.state().find_cluster("rare").unwrap(), "n").unwrap().id.0;
         for liveness in ["silent", "lost"] {
-            self.take(Request::Own(
+            self.take(Request::Internal(
                 self.command(json!([{"markNode": {"nodeId": node, "liveness": liveness}}])),
             ));
         }
@@ -213,7 +213,7 @@ impl Recorder<'_> {
             {"deleteIdentityProvider": {"name": "idp"}},
         ]));
         self.wait(MINUTE);
-        self.take(Request::Own(self.command(json!([{"expire": {}}]))));
+        self.take(Request::Internal(self.command(json!([{"expire": {}}]))));
     }
 
     fn floods(&mut self) {
@@ -222,7 +222,7 @@ impl Recorder<'_> {
             command: Ok(self.command(json!([]))),
             trace_parent: None,
         };
-        let failed = |_| Request::Door {
+        let failed = |_| Request::Auth {
             origin: Origin { address: "192.0.2.1".into(), ..Origin::default() },
             admission: Box::new(Admission::SignIn {
                 login: new_login(),

@@ -132,6 +132,6 @@ impl Author {
         let proven =
             Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
         let admission = Box::new(Admission::SignIn { login: self.new_login(name), proven });
-        self.step(vec![Request::Door { origin: Origin::default(), admission }]).await;
+        self.step(vec![Request::Auth { origin: Origin::default(), admission }]).await;
     }
 }

@@ -1,7 +1,9 @@
-//! Taking the bus's WebSocket through a proxy.
+//! Taking the bus's WebSocket connection through a proxy.
 //!
-//! The NATS client can only dial for itself. So it is given an address on loopback, from which its connections are passed
-//! on through the proxy, with TLS as far as the gateway. The address has a secret path, which keeps other local users out.
+//! The NATS client cannot use a proxy. So it is given a loopback address instead, where a bridge
+//! listens. The bridge forwards each connection through the proxy, with TLS all the way to the
+//! gateway. The loopback URL has a secret path, which keeps other local users from using the
+//! bridge.
 
 use std::{io, net::Ipv4Addr, sync::Arc};
 
@@ -32,12 +34,13 @@ const MAX_HEAD_BYTES: u64 = 4_096;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-/// The servers to give to the NATS client. They can be reached until this is dropped.
+/// The bridges listen until this is dropped.
 pub struct Bridges {
+    /// These are the URLs to give to the NATS client.
     pub servers: Vec<String>,
-    /// The authority that the NATS client must trust. It is empty where the bridges see to TLS.
+    /// This is the CA that the NATS client must trust. It is empty if the bridges handle TLS.
     pub ca: String,
-    /// The last failure, which the NATS client sees only as a closed connection.
+    /// This has the last failure, which the NATS client sees only as a closed connection.
     pub problem: tokio::sync::watch::Receiver<Option<String>>,
     _listeners: JoinSet<()>,
 }
@@ -50,17 +53,16 @@ struct Bridge {
 }
 
 impl Bridges {
-    /// `ca` is in PEM, or empty.
+    /// Starts a bridge for each server that needs a proxy. `ca` is PEM, or empty.
     pub async fn to(servers: &[String], ca: &str) -> Result<Self, Refusal> {
         let mut listeners = JoinSet::new();
         let mut bridged = Vec::new();
         let (report, problem) = tokio::sync::watch::channel(None);
         for server in servers {
-            let as_http =
-                server.strip_prefix("ws").map(|rest| format!("http{rest}")).unwrap_or_default();
-            let Some((proxy, target)) = for_url(&as_http).zip(as_http.parse::<Uri>().ok()) else {
-                continue;
-            };
+            let Some(rest) = server.strip_prefix("ws") else { continue };
+            let as_http = format!("http{rest}");
+            let Some(proxy) = for_url(&as_http) else { continue };
+            let Ok(target) = as_http.parse::<Uri>() else { continue };
             let tls = if server.starts_with("wss") {
                 Some(Arc::new(tls::client_config(ca)?).into())
             } else {
@@ -89,7 +91,7 @@ impl Bridges {
                 }
             });
         }
-        // The NATS client takes either only servers with TLS or only ones without.
+        // The NATS client cannot mix servers with TLS and servers without.
         let (servers, ca) = if bridged.is_empty() {
             (servers.to_vec(), ca.to_owned())
         } else {
@@ -128,7 +130,7 @@ impl Bridge {
         }
     }
 
-    /// Returns the head of the client's request, as it would be for the gateway.
+    /// Reads the head of the client's HTTP request, and rewrites its path and host for the gateway.
     async fn read_head(&self, client: &mut BufReader<TcpStream>) -> io::Result<String> {
         let mut lines = client.take(MAX_HEAD_BYTES).lines();
         let request = lines.next_line().await?.unwrap_or_default();

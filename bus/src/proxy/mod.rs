@@ -1,4 +1,6 @@
-//! Choosing a proxy by the environment's variables, as curl does. What is on this machine is always reached directly.
+//! Choosing a proxy from the environment's variables, as curl does.
+//!
+//! Addresses on this machine are always reached directly.
 
 pub mod bridge;
 
@@ -10,7 +12,7 @@ use ureq::{Proxy, ProxyProtocol};
 
 use crate::http::is_on_this_machine;
 
-/// The port that curl assumes for any proxy but one that is reached by HTTPS.
+/// Curl assumes this port for a proxy that is not reached by HTTPS.
 const DEFAULT_PORT: u16 = 1080;
 
 fn for_url(url: &str) -> Option<Intercept> {
@@ -39,14 +41,12 @@ fn choose(url: &str, variable: impl Fn(&str) -> Option<String>) -> Option<Interc
 }
 
 fn port_of(proxy: &Intercept) -> u16 {
-    proxy.uri().port_u16().unwrap_or(if proxy.uri().scheme_str() == Some("https") {
-        443
-    } else {
-        DEFAULT_PORT
-    })
+    let is_https = proxy.uri().scheme_str() == Some("https");
+    let default_port = if is_https { 443 } else { DEFAULT_PORT };
+    proxy.uri().port_u16().unwrap_or(default_port)
 }
 
-/// The user and the password, without their percent-encoding.
+/// Returns the proxy's user name and password, without their percent-encoding.
 fn credentials_of(proxy: &Intercept) -> Option<(String, String)> {
     if let Some((user, password)) = proxy.raw_auth() {
         return Some((user.to_owned(), password.to_owned()));
@@ -56,6 +56,7 @@ fn credentials_of(proxy: &Intercept) -> Option<(String, String)> {
     pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned()))
 }
 
+/// Returns the proxy that HTTP requests to the URL should use.
 pub fn for_requests(url: &str) -> Option<Proxy> {
     let proxy = for_url(url)?;
     let protocol = ProxyProtocol::try_from(proxy.uri().scheme_str()?).ok()?;

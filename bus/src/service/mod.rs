@@ -1,7 +1,8 @@
 //! A service's two connections to NATS.
 //!
-//! JetStream lives in an account that only the services can enter. Inside one account permissions cannot protect a
-//! stream, since anyone may name its subject as a reply subject.
+//! The `internal` connection is in the services' account, which has JetStream. The `public` one is
+//! in the account of clients and agents. Two accounts are needed because permissions alone cannot
+//! protect a stream: anyone in its account may name its subject as a reply subject.
 
 mod survey;
 
@@ -18,15 +19,18 @@ use nkeys::KeyPair;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use self::survey::Server;
-use crate::servers::reach;
+use crate::{retry::with_jitter, servers::reach};
 
-/// Older servers cannot fsync before they acknowledge, or can lose whole streams. They ignore the setting in silence.
+/// Servers older than this can lose whole streams, or silently ignore the setting that makes them
+/// fsync before they acknowledge.
 pub const OLDEST_SERVER: semver::Version = semver::Version::new(2, 10, 27);
 
-/// Older servers get no fixes, can be crashed without a sign-in, and may delete the log after their disks were full.
+/// Servers older than this get no fixes, can be crashed without a sign-in, and may delete the log
+/// after their disks were full.
 pub const SUPPORTED_SERVER: semver::Version = semver::Version::new(2, 15, 0);
 
-/// The projections tell the leader here whom they have turned away, or let into a pod. An empty reply says that it is recorded.
+/// On this subject the projections send the leader events for the audit trail, such as a refused
+/// query. An empty reply means that the event is recorded.
 pub const WITNESSED: &str = "allot.witnessed";
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
@@ -34,18 +38,19 @@ const RECONNECT_DELAY: Duration = Duration::from_millis(100);
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct BusConfig {
-    /// Tried in this order, so that the services can be spread over the servers.
+    /// The servers are tried in this order, so that the services can be spread over them.
     pub bus: Vec<String>,
-    /// In PEM, the authorities that are trusted besides the system's.
+    /// These authorities, in PEM, are trusted in addition to the system's.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ca: String,
     /// How many servers keep each stream.
     pub replicas: usize,
-    /// The servers' `max_file_store`, if Allot has set one. They tell no account of it.
+    /// This is the servers' `max_file_store`, if Allot has set one. A client cannot ask them for
+    /// it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_store_bytes: Option<u64>,
     pub seed: String,
-    /// For the same key, in the services' account and in the clients'.
+    /// Both JWTs are for the key in `seed`: one in the services' account, and one in the clients'.
     pub internal_jwt: String,
     pub public_jwt: String,
 }
@@ -55,7 +60,7 @@ pub struct Bus {
     pub internal: Client,
     pub public: Client,
     pub replicas: usize,
-    /// As of the last [`Self::survey_servers`].
+    /// These servers answered the last [`Self::survey_servers`].
     pub(crate) servers: Arc<Mutex<Vec<Server>>>,
 }
 
@@ -71,7 +76,8 @@ impl Bus {
         let version = internal.server_info().version;
         ensure!(
             semver::Version::parse(&version).is_ok_and(|version| version >= OLDEST_SERVER),
-            "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to {SUPPORTED_SERVER} or later"
+            "the bus runs nats-server {version}, which can lose acknowledged writes; upgrade to \
+             {SUPPORTED_SERVER} or later"
         );
         let public = connect(config, &config.public_jwt, name).await?;
         Ok(Self { internal, public, replicas: config.replicas, servers: Arc::default() })
@@ -86,9 +92,9 @@ async fn connect(config: &BusConfig, jwt: &str, name: &str) -> anyhow::Result<Cl
     let options = ConnectOptions::with_jwt(jwt.to_owned(), sign)
         .name(name)
         .retain_servers_order()
-        .reconnect_delay_callback(
-            |tries| if tries <= 1 { Duration::ZERO } else { RECONNECT_DELAY },
-        );
+        .reconnect_delay_callback(|tries| {
+            if tries <= 1 { Duration::ZERO } else { with_jitter(RECONNECT_DELAY) }
+        });
     let options = reach(options, &config.bus, &config.ca)?;
     options
         .connect(&config.bus)

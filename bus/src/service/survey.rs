@@ -31,7 +31,8 @@ pub struct Server {
 }
 
 impl Bus {
-    /// Learns the servers' versions, and checks this process's clock against theirs. Call it before using the time.
+    /// Learns the servers' versions, and checks this process's clock against theirs. A service
+    /// calls this before it uses the time.
     pub async fn survey_servers(&self) {
         let asked_at = clock::uptime_ms();
         // If the bus is out, the last survey stands.
@@ -61,7 +62,7 @@ impl Bus {
         Ok(servers)
     }
 
-    /// Those that answered the last survey, and the one that this service is connected to.
+    /// Returns the servers that answered the last survey, and the one that this service is using.
     pub fn servers(&self) -> Vec<Server> {
         let connected = self.internal.server_info();
         let mut servers = self.servers.lock().unwrap_or_else(PoisonError::into_inner).clone();
@@ -82,8 +83,9 @@ impl Server {
             return None;
         }
         Some(format!(
-            "{name} runs nats-server {version}, which is unsupported: it may be crashed without a sign-in, and may \
-             delete the log after a full disk; upgrade it to {SUPPORTED_SERVER} or later"
+            "{name} runs nats-server {version}, which is unsupported: it may be crashed without a \
+             sign-in, and may delete the log after a full disk; upgrade it to {SUPPORTED_SERVER} \
+             or later"
         ))
     }
 }

@@ -1,4 +1,4 @@
-//! Runs one side of a tunnel's reliable stream on the bus.
+//! Running one side of a tunnel's reliable stream on the bus.
 
 use std::{pin::pin, time::Duration};
 
@@ -16,79 +16,99 @@ use super::{
     segments::{SEGMENT_BYTES, Side},
 };
 
-/// So a loss is mended within about half a second, and a side that is silent for 30 seconds is given up.
+/// With this tick, lost data is resent in about half a second, and a silent peer is given up
+/// after 30 seconds.
 const TICK: Duration = Duration::from_millis(200);
 
 pub struct Link<E> {
-    client: E,
+    endpoint: E,
     segments: Subscriber,
-    other: Subject,
+    peer: Subject,
     pipe: DuplexStream,
 }
 
 impl<E: Endpoint> Link<E> {
-    /// With the stream that it carries.
+    /// Subscribes to the tunnel's segments. Returns the link, and the byte stream that it carries.
     pub async fn new(
-        client: &E,
+        endpoint: &E,
         id: &str,
-        other_login: &str,
+        peer_login: &str,
     ) -> Result<(Self, DuplexStream), Refusal> {
-        let segments = client.nats().subscribe(subjects::tunnel(client.login(), id)).await;
-        let segments = segments
+        let subscribed = endpoint.nats().subscribe(subjects::tunnel(endpoint.login(), id)).await;
+        let segments = subscribed
             .map_err(|error| Refusal::unavailable(format!("the bus refuses a tunnel ({error})")))?;
-        let (pipe, theirs) = duplex(2 * SEGMENT_BYTES);
-        Ok((
-            Self {
-                client: client.clone(),
-                segments,
-                other: subjects::tunnel(other_login, id).into(),
-                pipe,
-            },
-            theirs,
-        ))
+        let (pipe, stream) = duplex(2 * SEGMENT_BYTES);
+        let peer = subjects::tunnel(peer_login, id).into();
+        Ok((Self { endpoint: endpoint.clone(), segments, peer, pipe }, stream))
     }
 
-    /// `failed` is told why, before the stream ends, unless it ends as it should.
-    pub async fn run(self, revoked: impl Future<Output = Refusal>, failed: impl FnOnce(Refusal)) {
-        let Self { client, mut segments, other, pipe } = self;
-        let ((mut reader, mut writer), mut side) = (split(pipe), Side::default());
-        let (mut buffer, mut is_open, mut revoked, mut ticks) =
-            (vec![0; SEGMENT_BYTES], true, pin!(revoked), interval(TICK));
+    /// Carries the stream until either side closes it, the peer falls silent, or `revoked`
+    /// completes.
+    ///
+    /// Unless the stream ends normally, `on_failure` gets the reason before its reader sees the
+    /// end.
+    pub async fn run(
+        self,
+        revoked: impl Future<Output = Refusal>,
+        on_failure: impl FnOnce(Refusal),
+    ) {
+        let Self { endpoint, mut segments, peer, pipe } = self;
+        let (mut reader, mut writer) = split(pipe);
+        let mut side = Side::default();
+        let mut buffer = vec![0; SEGMENT_BYTES];
+        let mut is_open = true;
+        let mut revoked = pin!(revoked);
+        let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        // While it is disconnected the client would queue all the copies.
         let publish = async |segment: Segment| {
-            if client.nats().connection_state() == State::Connected {
-                client.nats().publish(other.clone(), segment.encode_to_vec().into()).await.ok();
+            // A disconnected client would queue every resent copy. What is lost here is resent.
+            let nats = endpoint.nats();
+            if nats.connection_state() == State::Connected {
+                nats.publish(peer.clone(), segment.encode_to_vec().into()).await.ok();
             }
         };
-        let refusal = loop {
+
+        let failure = loop {
             tokio::select! {
-                read = reader.read(&mut buffer), if is_open && side.has_room() => match read {
+                read = reader.read(&mut buffer), if is_open && side.can_send() => match read {
                     Ok(count @ 1..) => side.send(&buffer[..count]),
-                    _ => is_open = false,
+                    Ok(0) | Err(_) => is_open = false,
                 },
                 written = writer.write(side.arrived()), if !side.arrived().is_empty() => {
-                    side.take(written.unwrap_or(side.arrived().len()));
+                    // Once nobody reads the stream, what arrives is discarded.
+                    side.consume(written.unwrap_or(side.arrived().len()));
                 }
-                Some(message) = segments.next() => match Segment::decode(message.payload).unwrap_or_default() {
-                    Segment { closed: true, refusal, .. } => return refusal.map_or((), failed),
-                    segment => side.hear(&segment),
-                },
+                Some(message) = segments.next() => {
+                    let Ok(segment) = Segment::decode(message.payload) else { continue };
+                    if segment.closed {
+                        if let Some(refusal) = segment.refusal {
+                            on_failure(refusal);
+                        }
+                        return;
+                    }
+                    side.hear(&segment);
+                }
                 _ = ticks.tick() => if !side.tick() {
-                    break Some(Refusal::unavailable("the other end of the tunnel has been silent for 30 seconds; check the bus and the node"));
+                    break Some(peer_is_silent());
                 },
                 refusal = &mut revoked => break Some(refusal),
             }
             while let Some(segment) = side.next_segment() {
                 publish(segment).await;
             }
-            if !is_open && side.is_confirmed() {
+            if !is_open && side.is_all_acknowledged() {
                 break None;
             }
         };
-        publish(Segment { closed: true, refusal: refusal.clone(), ..Segment::default() }).await;
-        if let Some(refusal) = refusal {
-            failed(refusal);
+        publish(Segment { closed: true, refusal: failure.clone(), ..Segment::default() }).await;
+        if let Some(refusal) = failure {
+            on_failure(refusal);
         }
     }
+}
+
+fn peer_is_silent() -> Refusal {
+    Refusal::unavailable(
+        "the other end of the tunnel has been silent for 30 seconds; check the bus and the node",
+    )
 }

@@ -1,7 +1,9 @@
-//! Streams of bytes between a client and a node's agent, over the bus.
+//! Byte streams between a client and a node's agent, carried over the bus.
 //!
-//! [`segments`] makes one reliable stream out of messages that may be lost, [`link`] runs that on the bus, and yamux
-//! divides it into streams that each have their own flow control.
+//! A tunnel has three layers. `segments` makes one reliable stream out of messages that may be
+//! lost. `link` runs that protocol on the bus. Yamux divides the result into many streams, each
+//! with separate flow control. Only the client opens streams, and each begins with an `Open`
+//! message and the agent's reply.
 
 mod link;
 mod segments;
@@ -23,11 +25,13 @@ use tokio::{
 use tokio_util::compat::{Compat, FuturesAsyncReadCompatExt, TokioAsyncReadCompatExt};
 use yamux::{Config, Connection, Mode};
 
-/// Open at once in one tunnel.
+/// A tunnel can have this many streams open at once.
 pub const MAX_STREAMS: usize = 1_024;
 
 /// Each stream may have 256 KiB in flight, and busy ones share the rest of this.
 const WINDOWS_BYTES: usize = MAX_STREAMS * 256 * 1024 + 16 * MIB;
+
+/// This bounds a message that is framed by [`write_message`].
 const MESSAGE_BYTES: usize = MIB;
 
 pub type Stream = Compat<yamux::Stream>;
@@ -45,35 +49,40 @@ fn config() -> Config {
     config
 }
 
-/// The client's end. It ends when the last clone is dropped, and its streams with it.
+/// The client's end of a tunnel. Dropping the last clone ends the tunnel and all its streams.
 #[derive(Clone)]
 pub struct Tunnel {
     pub terms: Arc<schemas::Tunnel>,
     openings: mpsc::Sender<oneshot::Sender<yamux::Stream>>,
-    /// Why it ended.
+    /// This is set to the reason if the tunnel ends abnormally.
     failure: Arc<OnceLock<Refusal>>,
 }
 
+/// Drives the connection, and opens a stream for each request, until either ends.
 async fn open_streams<T>(
     mut connection: Connection<T>,
-    mut asked: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
+    mut requests: mpsc::Receiver<oneshot::Sender<yamux::Stream>>,
 ) where
     T: futures_util::AsyncRead + futures_util::AsyncWrite + Unpin,
 {
     let mut waiting = VecDeque::new();
     poll_fn(|context| {
-        while let Poll::Ready(next) = asked.poll_recv(context) {
+        while let Poll::Ready(next) = requests.poll_recv(context) {
             let Some(next) = next else { return Poll::Ready(()) };
             waiting.push_back(next);
         }
         loop {
-            // It is this that moves the bytes of all streams. The agent opens none.
+            // This call moves the bytes of all streams. The agent opens no stream, so it is
+            // ready only when the connection has ended.
             if connection.poll_next_inbound(context).is_ready() {
                 return Poll::Ready(());
             }
             match waiting.front().map(|_| connection.poll_new_outbound(context)) {
                 Some(Poll::Ready(Ok(stream))) => {
-                    drop(waiting.pop_front().map(|asker| asker.send(stream)))
+                    if let Some(requester) = waiting.pop_front() {
+                        // The requester may have stopped waiting.
+                        requester.send(stream).ok();
+                    }
                 }
                 Some(Poll::Ready(Err(_))) => return Poll::Ready(()),
                 Some(Poll::Pending) | None => return Poll::Pending,
@@ -112,14 +121,15 @@ impl Tunnel {
         Ok(tunnel)
     }
 
-    /// More than [`MAX_STREAMS`] at once end the tunnel.
+    /// Opens a stream. Having more than [`MAX_STREAMS`] open at once ends the tunnel.
     pub async fn open(&self, open: &Open) -> Result<Stream, Refusal> {
         let opened = async {
             let (asker, answer) = oneshot::channel();
             self.openings.send(asker).await.ok()?;
             let mut stream = answer.await.ok()?.compat();
             write_message(&mut stream, open).await.ok()?;
-            Some((read_message::<TunnelReply>(&mut stream).await.ok()??, stream))
+            let reply: TunnelReply = read_message(&mut stream).await.ok()??;
+            Some((reply, stream))
         };
         let (reply, stream) = opened.await.ok_or_else(|| self.failure())?;
         reply.refusal.map_or(Ok(stream), Err)
@@ -134,7 +144,7 @@ impl Tunnel {
         self.failure()
     }
 
-    /// Why a stream has ended too soon.
+    /// Returns the reason why a stream ended before it should have.
     pub fn failure(&self) -> Refusal {
         self.failure.get().cloned().unwrap_or_else(|| {
             Refusal::conflict("the pod has ended; `allot workload why` says why")
@@ -142,18 +152,23 @@ impl Tunnel {
     }
 }
 
-/// The agent's end.
-pub struct Entrance<E>(link::Link<E>, tokio::io::DuplexStream);
+/// The agent's end of a tunnel.
+pub struct Entrance<E> {
+    link: link::Link<E>,
+    pipe: tokio::io::DuplexStream,
+}
 
 impl<E: Endpoint> Entrance<E> {
-    /// From now on it hears the client.
-    pub async fn new(client: &E, terms: &schemas::Tunnel) -> Result<Self, Refusal> {
-        link::Link::new(client, &terms.id, &terms.login).await.map(|(link, pipe)| Self(link, pipe))
+    /// Subscribes to the tunnel, so that nothing that the client sends from now on is missed.
+    pub async fn new(endpoint: &E, terms: &schemas::Tunnel) -> Result<Self, Refusal> {
+        let (link, pipe) = link::Link::new(endpoint, &terms.id, &terms.login).await?;
+        Ok(Self { link, pipe })
     }
 
-    /// Until the client ends it or falls silent, or `revoked` completes.
+    /// Passes each new stream to `take`, until the client closes the tunnel or falls silent, or
+    /// `revoked` completes.
     pub async fn serve(self, mut take: impl FnMut(Stream), revoked: impl Future<Output = Refusal>) {
-        let mut connection = Connection::new(self.1.compat(), config(), Mode::Server);
+        let mut connection = Connection::new(self.pipe.compat(), config(), Mode::Server);
         let streams = async move {
             while let Some(Ok(stream)) =
                 poll_fn(|context| connection.poll_next_inbound(context)).await
@@ -161,23 +176,25 @@ impl<E: Endpoint> Entrance<E> {
                 take(stream.compat());
             }
         };
-        tokio::join!(streams, self.0.run(revoked, drop));
+        tokio::join!(streams, self.link.run(revoked, drop));
     }
 }
 
-/// Until both directions have ended. One that fails does not cut off what the other has yet to carry.
+/// Copies bytes both ways until both directions have ended. A failure in one direction does not cut
+/// off what the other has yet to carry.
 pub async fn splice(one: impl AsyncRead + AsyncWrite, other: impl AsyncRead + AsyncWrite) {
-    let ((from_one, to_one), (from_other, to_other)) = (split(one), split(other));
+    let (from_one, to_one) = split(one);
+    let (from_other, to_other) = split(other);
     tokio::join!(pour(from_one, to_other), pour(from_other, to_one));
 }
 
-/// One direction of a [`splice`].
+/// Copies one direction of a [`splice`]. A failure ends the stream, as the end of the input does.
 pub async fn pour(from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) {
     copy_buf(&mut BufReader::with_capacity(segments::SEGMENT_BYTES / 2, from), &mut to).await.ok();
     to.shutdown().await.ok();
 }
 
-/// With its length before it.
+/// Writes a message, preceded by its length as four big-endian bytes.
 pub async fn write_message(
     to: &mut (impl AsyncWrite + Unpin),
     message: &impl Message,
@@ -187,7 +204,7 @@ pub async fn write_message(
     to.flush().await
 }
 
-/// `None` at the end of the stream.
+/// Reads what [`write_message`] wrote. Returns `None` at the end of the stream.
 pub async fn read_message<T: Message + Default>(
     from: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<Option<T>> {

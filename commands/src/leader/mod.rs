@@ -234,7 +234,10 @@ impl<R> Leader<R> {
         let step = self.writer.step(now.date, || {
             if let Some(chore) = self.chores.pop_front() {
                 recipients.push(None);
-                return Some(Request::Own(Command { actions: vec![chore], ..Command::default() }));
+                return Some(Request::Internal(Command {
+                    actions: vec![chore],
+                    ..Command::default()
+                }));
             }
             let (request, recipient) = self.requests.pop_front()?;
             recipients.push(Some(recipient));

@@ -28,8 +28,8 @@ use tokio::{
 
 use super::{Leader, Now, Output};
 use crate::{
+    auth::Authenticator,
     credentials::Keys,
-    door::Door,
     liveness::SharedWatch,
     notify::Notifier,
     queue::{Queue, Recipient, Waiting},
@@ -165,7 +165,7 @@ impl Shell<'_> {
         tasks.spawn(subscriptions::take_audit_reports(self.bus.internal.clone(), queue.clone()));
         tasks.spawn(subscriptions::autoscale(public(), state(), queue.clone()));
         tasks.spawn(subscriptions::answer_heartbeats(public(), state(), watch.clone()));
-        tasks.spawn(Door::new(self.keys.clone(), state(), queue.clone()).serve(public()));
+        tasks.spawn(Authenticator::new(self.keys.clone(), state(), queue.clone()).serve(public()));
         let notifier = Notifier {
             log: self.log.clone(),
             past: self.past.clone(),

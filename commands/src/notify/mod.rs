@@ -1,6 +1,9 @@
-//! Notifications. The leader follows the log into an outbox on the bus, and empties that for each channel in turn.
+//! Sending notifications about workloads and nodes.
 //!
-//! The outbox and the position that it has been filled to outlast any service, so each notice is sent at least once.
+//! The leader follows the log, and puts each resulting notice in an outbox on the bus. One task for
+//! each channel sends that channel's notices in order, and removes each once it is delivered. The
+//! outbox and the log position that it has reached outlast any service, so each notice is sent at
+//! least once.
 
 mod notices;
 mod outbox;
@@ -32,9 +35,10 @@ use crate::{
 
 const TICK: Duration = Duration::from_secs(1);
 
-/// Without a notice to keep from being repeated, the cursor is saved no more often than this.
+/// The cursor is saved after every new notice, and otherwise at this interval.
 const SAVE_EVERY: Duration = Duration::from_secs(30);
 
+/// The pause after a failed attempt doubles from here, up to the maximum.
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(300);
 
@@ -47,9 +51,10 @@ pub struct Notifier {
 }
 
 impl Notifier {
-    /// For ever. No trouble of its own may stop the writer.
+    /// Never returns, because a problem with notifications must not end the leader's term.
     pub async fn run(self) -> anyhow::Result<()> {
-        let (outbox, filled) = (Outbox::new(&self.log), Arc::new(Notify::new()));
+        let outbox = Outbox::new(&self.log);
+        let filled = Arc::new(Notify::new());
         let fill = async {
             let mut quiet = None;
             loop {
@@ -62,7 +67,10 @@ impl Notifier {
         tokio::join!(fill, self.keep_senders(&outbox, &filled)).0
     }
 
-    /// Returns when there is no channel left. Until there is one, it only keeps the last state without any in `quiet`.
+    /// Follows the log into the outbox, and returns when the last channel has been deleted.
+    ///
+    /// While there is no channel, the log is not read. The latest state without a channel is kept
+    /// in `quiet`, and reading starts from there when one is created.
     async fn fill(
         &self,
         outbox: &Outbox,
@@ -79,7 +87,8 @@ impl Notifier {
             committed.changed().await?;
             present = committed.borrow_and_update().clone();
         }
-        let saved = outbox.cursor().await?.filter(|own| own.position <= present.head.position);
+        let saved =
+            outbox.cursor().await?.filter(|cursor| cursor.position <= present.head.position);
         let (mut state, mut warned_until) = match saved {
             Some(Cursor { position, warned_until }) => (
                 self.past.rebuild(Cutoff::at(position, &present.head)?, State::default()).await?,
@@ -90,7 +99,8 @@ impl Notifier {
         outbox.save_cursor(Cursor { position: state.head.position, warned_until }).await?;
         *quiet = None;
 
-        let (mut reader, mut saved_at) = (self.log.read_after(state.head.position), Instant::now());
+        let mut reader = self.log.read_after(state.head.position);
+        let mut saved_at = Instant::now();
         loop {
             let mut found = Addressed::new();
             let mut warn_until = |state: &State, time: Time| {
@@ -99,8 +109,9 @@ impl Notifier {
             };
             match timeout(TICK, reader.next()).await {
                 Ok(stored) => {
-                    let ((commit, hash), before, mut touched) =
-                        (verify(&state.head, &stored?)?, state.clone(), Touched::default());
+                    let (commit, hash) = verify(&state.head, &stored?)?;
+                    let before = state.clone();
+                    let mut touched = Touched::default();
                     warn_until(&state, commit.time);
                     state.apply_commit(&commit, hash, &mut touched)?;
                     found.extend(notices::of_commit(
@@ -128,10 +139,10 @@ impl Notifier {
         }
     }
 
-    /// One for each channel, which starts afresh when the channel is set again.
+    /// Keeps one sending task for each channel, and restarts it when the channel is changed.
     async fn keep_senders(&self, outbox: &Outbox, filled: &Arc<Notify>) {
-        let (mut tasks, mut senders) =
-            (JoinSet::new(), BTreeMap::<u64, (Arc<Asset>, AbortHandle)>::new());
+        let mut tasks = JoinSet::new();
+        let mut senders = BTreeMap::<u64, (Arc<Asset>, AbortHandle)>::new();
         loop {
             let state = self.state.borrow().clone();
             for (id, (_, task)) in
@@ -159,7 +170,7 @@ impl Notifier {
     }
 }
 
-/// In order: a notice that cannot be sent yet holds back the channel's later ones.
+/// Sends a channel's notices in order. One that cannot be sent yet holds back the later ones.
 async fn keep_sending(
     asset: Arc<Asset>,
     outbox: Outbox,
@@ -167,37 +178,40 @@ async fn keep_sending(
     sealer: Arc<Sealer>,
     meters: Arc<Meters>,
 ) {
-    let (mut tries, mut tried) = (Tries::default(), 0);
+    let mut tries = Tries::default();
+    let mut tried_sequence = 0;
     let mut health = ChannelHealth { name: asset.name.clone(), ..ChannelHealth::default() };
     loop {
         meters.channels().insert(asset.id, health.clone());
         let more = filled.notified();
         let outcome = async {
-            let Some((place, notice)) = outbox.first(asset.id).await? else {
+            let Some((sequence, notice)) = outbox.first(asset.id).await? else {
                 // With nothing to send, only a dropped notice still counts against the channel.
                 health.failed_tries = health.failed_tries.min(health.dropped_notices);
                 timeout(SAVE_EVERY, more).await.ok();
                 return Ok(());
             };
-            if std::mem::replace(&mut tried, place) != place {
-                tries.settled.clear();
+            if std::mem::replace(&mut tried_sequence, sequence) != sequence {
+                tries.finished.clear();
             }
-            let (own, sealer, mut so_far) = (asset.clone(), sealer.clone(), tries.clone());
+            let channel = asset.clone();
+            let sealer = sealer.clone();
+            let mut so_far = tries.clone();
             let sent;
             (sent, tries) = tokio::task::spawn_blocking(move || {
-                (send::send(&own, &sealer, &notice, &mut so_far), so_far)
+                (send::send(&channel, &sealer, &notice, &mut so_far), so_far)
             })
             .await?;
             match sent {
-                Err(Failure::ForNow(cause)) => anyhow::bail!(cause),
-                Err(Failure::ForGood(cause)) => {
+                Err(Failure::Transient(cause)) => anyhow::bail!(cause),
+                Err(Failure::Permanent(cause)) => {
                     tracing::warn!("the channel {} has refused a notice: {cause}", asset.name);
                     health.failed_tries += 1;
                     health.dropped_notices += 1;
                 }
                 Ok(()) => health.failed_tries = 0,
             }
-            outbox.remove(place).await
+            outbox.remove(sequence).await
         };
         let outcome = outcome.await;
         tries.failed = if outcome.is_ok() { 0 } else { tries.failed + 1 };
@@ -205,7 +219,8 @@ async fn keep_sending(
             health.failed_tries += 1;
             meters.channels().insert(asset.id, health.clone());
             tracing::warn!("the channel {} will be tried again: {error:#}", asset.name);
-            sleep((FIRST_PAUSE * (1 << (tries.failed - 1).min(16))).min(MAX_PAUSE)).await;
+            let doublings = (tries.failed - 1).min(16);
+            sleep((FIRST_PAUSE * (1 << doublings)).min(MAX_PAUSE)).await;
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What each notification channel is to be told of a commit, and of time that passes.
+//! Working out which notices a commit, or the passing of time, causes for each channel.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ use allot_domain::{
     workloads::Workload,
 };
 
-/// Each with the id of its channel.
+/// Each notice is paired with the id of its channel.
 pub type Addressed = Vec<(u64, Notice)>;
 
 fn channels(state: &State) -> impl Iterator<Item = (u64, Place, &Channel)> {
@@ -25,7 +25,8 @@ fn channels(state: &State) -> impl Iterator<Item = (u64, Place, &Channel)> {
         .filter_map(|asset| Some((asset.id, state.place(asset.scope_id)?, asset.channel.as_ref()?)))
 }
 
-/// `warned_until` is the time up to which [`warnings`] has been asked.
+/// Returns the notices for a commit. [`warnings`] has been called for all times before
+/// `warned_until`.
 pub fn of_commit(
     before: &State,
     after: &State,
@@ -33,7 +34,8 @@ pub fn of_commit(
     touched: &Touched,
     warned_until: Time,
 ) -> Addressed {
-    let (mut found, mut addressed) = (Vec::new(), Addressed::new());
+    let mut found = Vec::new();
+    let mut addressed = Addressed::new();
     for kind in commit.events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
         let id = entity_of(kind).1;
         if matches!(kind, Kind::AssetCreated(_) | Kind::AssetUpdated(_))
@@ -57,7 +59,7 @@ pub fn of_commit(
         if was_starting && workload.is_ready() && is_first_to_run(before, after, workload) {
             found.push(about(after, workload, NoticeKind::Running, "is running"));
         }
-        // A limit that is shorter than the warning is near from the start.
+        // If the time limit is new and its warning would have been due already, it is sent now.
         if let Some(end) =
             workload.runs_until().filter(|end| old.and_then(|old| old.runs_until()) != Some(*end))
         {
@@ -75,15 +77,16 @@ pub fn of_commit(
         );
     }
     for (place, notice) in found {
-        let hearers = channels(after)
+        let recipients = channels(after)
             .filter(|(_, scope, channel)| scope.contains(place) && wants(channel, notice.kind()));
-        addressed.extend(hearers.map(|(id, ..)| (id, notice.clone())));
+        addressed.extend(recipients.map(|(id, ..)| (id, notice.clone())));
     }
     for (number, (_, notice)) in
         addressed.iter_mut().enumerate().filter(|(_, (_, notice))| notice.id.is_empty())
     {
-        (notice.id, notice.position, notice.time) =
-            (format!("{}-{number}", commit.position), commit.position, commit.time);
+        notice.id = format!("{}-{number}", commit.position);
+        notice.position = commit.position;
+        notice.time = commit.time;
     }
     addressed
 }
@@ -92,13 +95,16 @@ pub fn of_commit(
 fn is_first_to_run(before: &State, after: &State, workload: &Workload) -> bool {
     let first_to_run = |state: &State| {
         let mut members = state.members(state.workloads.get(&workload.named_id())?);
-        members.find(|own| own.is_ready() || own.phase() == Phase::Completed).map(|own| own.id())
+        let first =
+            members.find(|member| member.is_ready() || member.phase() == Phase::Completed)?;
+        Some(first.id())
     };
     workload.member_of.is_none()
         || (first_to_run(before).is_none() && first_to_run(after) == Some(workload.id()))
 }
 
-/// Of the time limits for which the moment to warn lies in this period, all through which the state was as it is.
+/// Returns the warnings of time limits that fall due in the period. The state must not have changed
+/// during it.
 pub fn warnings(state: &State, period: Range<Time>) -> Addressed {
     let horizon =
         period.end + channels(state).map(|(.., channel)| warning_ms(channel)).max().unwrap_or(0);
@@ -109,7 +115,8 @@ pub fn warnings(state: &State, period: Range<Time>) -> Addressed {
 }
 
 fn warn(state: &State, workload: &Workload, end: Time, period: Range<Time>) -> Addressed {
-    let (kind, own) = (NoticeKind::TimeLimitNear, state.place_or_account(workload.project().0));
+    let kind = NoticeKind::TimeLimitNear;
+    let place = state.place_or_account(workload.project().0);
     let is_due = |channel| wants(channel, kind) && period.contains(&(end - warning_ms(channel)));
     let notice = |channel| Notice {
         id: format!("{}-{end}", workload.id().0),
@@ -118,9 +125,9 @@ fn warn(state: &State, workload: &Workload, end: Time, period: Range<Time>) -> A
         ends_at: Some(end),
         ..about(state, workload, kind, &format!("reaches its time limit at {}", format_time(end))).1
     };
-    let hearers =
-        channels(state).filter(|(_, scope, channel)| scope.contains(own) && is_due(channel));
-    hearers.map(|(id, _, channel)| (id, notice(channel))).collect()
+    let recipients =
+        channels(state).filter(|(_, scope, channel)| scope.contains(place) && is_due(channel));
+    recipients.map(|(id, _, channel)| (id, notice(channel))).collect()
 }
 
 fn of_event(state: &State, workload: &Workload, event: &Kind) -> Option<(Place, Notice)> {
@@ -154,7 +161,7 @@ fn of_event(state: &State, workload: &Workload, event: &Kind) -> Option<(Place, 
 
 fn about(state: &State, workload: &Workload, kind: NoticeKind, news: &str) -> (Place, Notice) {
     let member =
-        workload.member_of.map(|own| format!(", {} {},", workload.member_noun(), own.number));
+        workload.member_of.map(|member| format!(", {} {},", workload.member_noun(), member.number));
     let notice = Notice {
         kind: kind.into(),
         message: format!(
@@ -174,7 +181,8 @@ fn about(state: &State, workload: &Workload, kind: NoticeKind, news: &str) -> (P
 
 fn of_node(state: &State, old: &Node, new: &Node) -> Vec<(Place, Notice)> {
     let about = |kind: NoticeKind, gpu: &str, news: &str| {
-        let (cluster, node) = (state.cluster_name(new.cluster.0).to_owned(), new.name.to_string());
+        let cluster = state.cluster_name(new.cluster.0).to_owned();
+        let node = new.name.to_string();
         let message = format!("Node {node} {news}");
         (
             Place::of_cluster(new.cluster.0),
@@ -195,8 +203,8 @@ fn of_node(state: &State, old: &Node, new: &Node) -> Vec<(Place, Notice)> {
         _ => None,
     };
     let faults = new.inventory.gpus.iter().filter_map(|gpu| {
-        let fault = gpu.withheld.as_ref().filter(|own| {
-            matches!(own.condition(), GpuCondition::Faulty | GpuCondition::DriverSilent)
+        let fault = gpu.withheld.as_ref().filter(|withheld| {
+            matches!(withheld.condition(), GpuCondition::Faulty | GpuCondition::DriverSilent)
         })?;
         let was =
             old.gpu(gpu.number).and_then(|old| old.withheld.as_ref()).map(|old| old.condition);

@@ -1,4 +1,5 @@
-//! The stream of notices that have yet to be sent, and the bucket that says how far the log has been read for them.
+//! The stream of notices that have yet to be sent, and the bucket that says how far the log has
+//! been read for them.
 
 use std::time::Duration;
 
@@ -16,15 +17,17 @@ const STREAM: &str = "ALLOT_NOTICES";
 const BUCKET: &str = "allot-notified";
 const KEY: &str = "cursor";
 
-/// Beyond either, a channel's oldest are given up.
+/// A channel's oldest notices are dropped beyond this number, or beyond this age.
 const MAX_FOR_A_CHANNEL: i64 = 10_000;
 const KEPT_FOR: Duration = Duration::from_secs(3 * 24 * 3_600);
 
-/// A leader that repeats its predecessor's last commits within this time adds nothing twice.
+/// A new leader may process its predecessor's last commits again. Within this time, the stream
+/// discards the duplicate notices.
 const REMEMBERED_FOR: Duration = Duration::from_secs(600);
 
 const ADDED_AT_ONCE: usize = 256;
 
+/// How far notices have been made: the log's position, and the time for warnings of time limits.
 #[derive(Message)]
 pub struct Cursor {
     #[prost(uint64, tag = 1)]
@@ -63,7 +66,9 @@ impl Outbox {
 
     pub async fn add(&self, notices: &[(u64, Notice)]) -> anyhow::Result<()> {
         for some in notices.chunks(ADDED_AT_ONCE) {
-            let (_stream, mut receipts) = (self.stream().await?, Vec::new());
+            // This creates the stream if there is none.
+            self.stream().await?;
+            let mut receipts = Vec::new();
             for (channel, notice) in some {
                 let message = PublishMessage::build()
                     .payload(notice.encode_to_vec().into())
@@ -77,7 +82,7 @@ impl Outbox {
         Ok(())
     }
 
-    /// With its place in the stream.
+    /// Returns the channel's oldest notice, and its sequence in the stream.
     pub async fn first(&self, channel: u64) -> anyhow::Result<Option<(u64, Notice)>> {
         match self.stream().await?.get_first_raw_message_by_subject(subject(channel), 1).await {
             Ok(message) => Ok(Some((message.sequence, Notice::decode(message.payload)?))),
@@ -86,14 +91,9 @@ impl Outbox {
         }
     }
 
-    pub async fn remove(&self, place: u64) -> anyhow::Result<()> {
-        Ok(self
-            .jetstream
-            .get_stream_no_info(STREAM)
-            .await?
-            .delete_message(place)
-            .await
-            .map(drop)?)
+    pub async fn remove(&self, sequence: u64) -> anyhow::Result<()> {
+        self.jetstream.get_stream_no_info(STREAM).await?.delete_message(sequence).await?;
+        Ok(())
     }
 
     async fn bucket(&self) -> anyhow::Result<kv::Store> {
@@ -115,7 +115,8 @@ impl Outbox {
     }
 
     pub async fn save_cursor(&self, cursor: Cursor) -> anyhow::Result<()> {
-        Ok(self.bucket().await?.put(KEY, cursor.encode_to_vec().into()).await.map(drop)?)
+        self.bucket().await?.put(KEY, cursor.encode_to_vec().into()).await?;
+        Ok(())
     }
 
     pub async fn forget_cursor(&self) -> anyhow::Result<()> {

@@ -1,4 +1,4 @@
-//! One try at sending one notice. It blocks.
+//! One attempt at sending one notice, by webhook, Slack or e-mail. These functions block.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -26,25 +26,26 @@ use crate::Sealer;
 const TIMEOUT: Duration = Duration::from_secs(15);
 const SUBJECT_BYTES: usize = 150;
 
-/// For a mailbox that is busy or full. They take some 9 minutes, which outlasts greylisting.
+/// A busy or full mailbox gets this many attempts. They take about 9 minutes, which outlasts
+/// greylisting.
 const MAILBOX_TRIES: u32 = 10;
 
 pub enum Failure {
-    ForNow(String),
-    /// The receiver objects to this very notice.
-    ForGood(String),
+    Transient(String),
+    /// The receiver rejects this particular notice, so sending it again would not help.
+    Permanent(String),
 }
 
-fn for_now(error: impl ToString) -> Failure {
-    Failure::ForNow(error.to_string())
+fn transient(error: impl ToString) -> Failure {
+    Failure::Transient(error.to_string())
 }
 
 /// What is remembered from one try of a notice to the next.
 #[derive(Clone, Default)]
 pub struct Tries {
     pub failed: u32,
-    /// The recipients who have had their letter, or never will.
-    pub settled: BTreeSet<String>,
+    /// These recipients have received the e-mail, or have rejected it permanently.
+    pub finished: BTreeSet<String>,
 }
 
 pub fn send(
@@ -53,12 +54,10 @@ pub fn send(
     notice: &Notice,
     tries: &mut Tries,
 ) -> Result<(), Failure> {
-    let (channel, values) = (
-        asset.channel.clone().unwrap_or_default(),
-        open_any(sealer, asset.sealed.as_ref()).map_err(for_now)?,
-    );
+    let channel = asset.channel.clone().unwrap_or_default();
+    let values = open_any(sealer, asset.sealed.as_ref()).map_err(transient)?;
     let [url, secret] = [keys::URL, keys::PASSWORD]
-        .map(|key| String::from_utf8_lossy(values.values.get(key).map_or(&[], |own| own)));
+        .map(|key| String::from_utf8_lossy(values.values.get(key).map_or(&[], |value| value)));
     match channel.r#type() {
         ChannelType::Email => mail(&channel, secret.into(), notice, tries),
         ChannelType::Slack => {
@@ -81,7 +80,7 @@ fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
     let mut request = request.content_type("application/json");
     if !key.is_empty() {
         let signature = Hmac::<Sha256>::new_from_slice(key.as_bytes())
-            .map_err(for_now)?
+            .map_err(transient)?
             .chain_update(body)
             .finalize();
         request = request
@@ -89,59 +88,63 @@ fn post(url: &str, key: &str, body: &str) -> Result<(), Failure> {
     }
     let status = request
         .send(body)
-        .map_err(|error| for_now(error.to_string().replace(url, "its URL")))?
+        .map_err(|error| transient(error.to_string().replace(url, "its URL")))?
         .status();
     match status.as_u16() {
         200..300 => Ok(()),
-        400 | 413 | 422 => Err(Failure::ForGood(format!("it answered {status}"))),
-        _ => Err(for_now(format!("it answered {status}"))),
+        400 | 413 | 422 => Err(Failure::Permanent(format!("it answered {status}"))),
+        _ => Err(transient(format!("it answered {status}"))),
     }
 }
 
-/// Each recipient gets a letter of their own, so that one mailbox's trouble keeps nothing from the others.
+/// Each recipient gets a separate e-mail, so that one mailbox's trouble does not affect the others.
 fn mail(
     channel: &Channel,
     password: String,
     notice: &Notice,
     tries: &mut Tries,
 ) -> Result<(), Failure> {
-    let (transport, mut outcome) = (transport(channel, password)?, Ok(()));
+    let transport = transport(channel, password)?;
+    let mut outcome = Ok(());
     let creator = Some(&notice.user).filter(|user| channel.to_creator && is_address(user));
     for to in channel.to.iter().chain(creator) {
-        if tries.settled.contains(to) {
+        if tries.finished.contains(to) {
             continue;
         }
-        let letter = letter(&channel.from, to, notice)
-            .map_err(|error| Failure::ForGood(error.to_string()))?;
-        if let Err(error) = transport.send(&letter) {
+        let email = email(&channel.from, to, notice)
+            .map_err(|error| Failure::Permanent(error.to_string()))?;
+        if let Err(error) = transport.send(&email) {
             match error.status().map(u16::from) {
                 Some(450 | 452) if tries.failed + 1 < MAILBOX_TRIES => {
-                    outcome = Err(for_now(format!("{to}: {error}")));
+                    outcome = Err(transient(format!("{to}: {error}")));
                     continue;
                 }
                 Some(450 | 452 | 550..) => {
-                    outcome = outcome.and(Err(Failure::ForGood(format!("{to}: {error}"))))
+                    outcome = outcome.and(Err(Failure::Permanent(format!("{to}: {error}"))))
                 }
                 // The other codes are about the channel.
-                _ => return Err(for_now(error)),
+                _ => return Err(transient(error)),
             }
         }
-        tries.settled.insert(to.clone());
+        tries.finished.insert(to.clone());
     }
     outcome
 }
 
 /// A password leaves this machine only under TLS. Without one, TLS is used if the server offers it.
 fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failure> {
-    let url = Url::parse(&channel.url).map_err(for_now)?;
-    let (host, is_wrapped) =
-        (url.host_str().unwrap_or_default().trim_matches(['[', ']']), url.scheme() == "smtps");
-    let trust = || TlsParameters::new(host.to_owned()).map_err(for_now);
-    let tls = match () {
-        () if is_wrapped => Tls::Wrapper(trust()?),
-        () if http::is_on_this_machine(&channel.url) => Tls::None,
-        () if password.is_empty() => Tls::Opportunistic(trust()?),
-        () => Tls::Required(trust()?),
+    let url = Url::parse(&channel.url).map_err(transient)?;
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let is_wrapped = url.scheme() == "smtps";
+    let trust = || TlsParameters::new(host.to_owned()).map_err(transient);
+    let tls = if is_wrapped {
+        Tls::Wrapper(trust()?)
+    } else if http::is_on_this_machine(&channel.url) {
+        Tls::None
+    } else if password.is_empty() {
+        Tls::Opportunistic(trust()?)
+    } else {
+        Tls::Required(trust()?)
     };
     let port = url.port().unwrap_or(if is_wrapped { 465 } else { 587 });
     let mut builder =
@@ -152,7 +155,7 @@ fn transport(channel: &Channel, password: String) -> Result<SmtpTransport, Failu
     Ok(builder.build())
 }
 
-fn letter(from: &str, to: &str, notice: &Notice) -> anyhow::Result<Message> {
+fn email(from: &str, to: &str, notice: &Notice) -> anyhow::Result<Message> {
     let subject = printable(&notice.message[..notice.message.floor_char_boundary(SUBJECT_BYTES)]);
     let id = format!("<{}.{}.{}>", notice.id, notice.time, from);
     let builder = Message::builder()
@@ -169,8 +172,8 @@ fn letter(from: &str, to: &str, notice: &Notice) -> anyhow::Result<Message> {
     ];
     let facts: String = facts
         .iter()
-        .filter(|(_, own)| !own.is_empty())
-        .map(|(label, own)| format!("{label}: {own}\n"))
+        .filter(|(_, value)| !value.is_empty())
+        .map(|(label, value)| format!("{label}: {value}\n"))
         .collect();
     Ok(builder.header(ContentType::TEXT_PLAIN).body(format!("{}.\n\n{facts}", notice.message))?)
 }

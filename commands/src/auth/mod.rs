@@ -1,5 +1,9 @@
-//! Signing in and renewing. Hashing and the identity provider are dealt with here, beside the writer, which is then
-//! told what was proven.
+//! Signing in and renewing credentials.
+//!
+//! The gateway forwards each request as a `Knock`. Checking its proof is slow, since that means
+//! hashing a password or calling the identity provider. So it happens here, beside the writer. The
+//! writer is then told what was proven, checks that against the current state, and commits the new
+//! login. Only after that is a JWT minted.
 
 mod claims;
 mod delay;
@@ -45,27 +49,32 @@ use crate::{
     writer::{Admission, Request},
 };
 
-const KNOCKS_AT_ONCE: usize = 512;
+/// Beyond this many requests in progress, further ones are refused as busy.
+const MAX_REQUESTS_IN_PROGRESS: usize = 512;
 
-/// Each takes 19 MiB and a core, and the writer needs one too.
+/// Each password hash takes 19 MiB and a core, and the writer needs a core too.
 const HASHES_AT_ONCE: usize = 2;
-const WAIT_FOR_A_HASH: Duration = Duration::from_secs(3);
+const HASH_QUEUE_TIMEOUT: Duration = Duration::from_secs(3);
 
 const PASSWORD_CHARACTERS: std::ops::RangeInclusive<usize> = 12..=256;
 const VERIFIER_CHARACTERS: std::ops::RangeInclusive<usize> = 43..=128;
 
-/// Checked for a name that has no password, so that the time taken does not tell.
+/// This hash is checked when a name has no password, so that the time taken does not reveal that.
+/// If it cannot be made, the check fails as any wrong password does.
 static DECOY: LazyLock<String> = LazyLock::new(|| {
-    secrets::new_password().and_then(|own| secrets::hash_password(&own)).unwrap_or_default()
+    secrets::new_password()
+        .and_then(|password| secrets::hash_password(&password))
+        .unwrap_or_default()
 });
 
-pub struct Door {
+pub struct Authenticator {
     keys: Arc<Keys>,
     state: watch::Receiver<State>,
     queue: Queue,
     hashes: Semaphore,
     delays: Mutex<Delays>,
-    /// By login. A provider that sees one refresh token twice takes it for stolen, so rechecks take turns.
+    /// This has a lock for each login that is being rechecked. A provider that sees one refresh
+    /// token twice treats it as stolen, so rechecks of a login must not overlap.
     rechecks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
@@ -81,7 +90,7 @@ async fn blocking<T: Send + 'static>(
         .map_err(|_| Refusal::unavailable("the control service is stopping; try again"))
 }
 
-impl Door {
+impl Authenticator {
     pub fn new(keys: Arc<Keys>, state: watch::Receiver<State>, queue: Queue) -> Self {
         Self {
             keys,
@@ -96,22 +105,24 @@ impl Door {
     pub async fn serve(self, public: async_nats::Client) -> anyhow::Result<()> {
         let mut knocks = public.subscribe(subjects::requests(GATEWAY, Verb::Knock)).await?;
         let refused = |refusal| Credentials { refusal: Some(refusal), ..Credentials::default() };
-        let (door, mut answering) = (Arc::new(self), JoinSet::new());
-        // It ends with the set, when this service stops leading.
-        answering.spawn(door.clone().revoke_ended_sessions());
+        let authenticator = Arc::new(self);
+        // These tasks are aborted when this service stops leading.
+        let mut answering = JoinSet::new();
+        answering.spawn(authenticator.clone().revoke_ended_sessions());
         while let Some(message) = knocks.next().await {
             let Some(incoming) = Incoming::from(message) else { continue };
             while answering.try_join_next().is_some() {}
-            if answering.len() >= KNOCKS_AT_ONCE {
+            if answering.len() >= MAX_REQUESTS_IN_PROGRESS {
                 let busy = Refusal::busy(
                     "too many sign-ins and renewals are in progress; try again shortly",
                 );
                 incoming.reply.send(&public, &refused(busy), refused).await;
                 continue;
             }
-            let (door, public) = (door.clone(), public.clone());
+            let authenticator = authenticator.clone();
+            let public = public.clone();
             answering.spawn(async move {
-                let answer = async { door.answer(incoming.decode("Knock")?).await };
+                let answer = async { authenticator.answer(incoming.decode("Knock")?).await };
                 incoming.reply.send(&public, &answer.await.unwrap_or_else(refused), refused).await;
             });
         }
@@ -133,11 +144,11 @@ impl Door {
         }
     }
 
-    /// When this returns, the state has what the writer made of it.
+    /// Has the writer record the admission, and waits until the committed state shows it.
     async fn tell_writer(&self, origin: &Origin, admission: Admission) -> Result<(), Refusal> {
         let reply = self
             .queue
-            .ask(Request::Door { origin: origin.clone(), admission: Box::new(admission) })
+            .ask(Request::Auth { origin: origin.clone(), admission: Box::new(admission) })
             .await?;
         self.state.clone().wait_for(|state| state.head.position >= reply.position).await.ok();
         Ok(())
@@ -186,9 +197,10 @@ impl Door {
         let PasswordProof { user, password, new_password } = proof;
         check_new_password(&new_password, &password, &user)?;
         let busy = |_| Refusal::busy("too many passwords are being checked; try again shortly");
-        let _turn = timeout(WAIT_FOR_A_HASH, self.hashes.acquire()).await.map_err(busy)?;
+        let _permit = timeout(HASH_QUEUE_TIMEOUT, self.hashes.acquire()).await.map_err(busy)?;
 
-        let (member, method) = (self.state().user_named(&user).cloned(), SignInMethod::Password);
+        let member = self.state().user_named(&user).cloned();
+        let method = SignInMethod::Password;
         let target = member.as_ref().map(|member| member.actor());
         if let Err(wait) = lock(&self.delays).begin(&user, address, wall_clock()) {
             let wait = format_duration((wait + 999) / 1000 * 1000);
@@ -205,21 +217,26 @@ impl Door {
             .and_then(|member| member.secret.as_ref())
             .map(|secret| secret.hash.clone());
         let checked = blocking(move || {
-            let matches = secrets::verify_password(&password, stored.as_ref().unwrap_or(&DECOY));
-            let hash = stored.filter(|_| matches)?;
-            Some((hash, (!new_password.is_empty()).then(|| secrets::hash_password(&new_password))))
+            if !secrets::verify_password(&password, stored.as_ref().unwrap_or(&DECOY)) {
+                return None;
+            }
+            let hash = stored?;
+            if new_password.is_empty() {
+                return Some((hash, None));
+            }
+            Some((hash, Some(secrets::hash_password(&new_password))))
         });
-        let Some((target, (hash, new_hash))) = target.zip(checked.await?) else {
-            return Err(Denial::wrong(
-                method,
-                target,
-                if target.is_some() { "wrong password" } else { "no such user" },
-            ));
+        // The hash is checked first, so that an unknown name takes as long as a wrong password.
+        let checked = checked.await?;
+        let Some(actor) = target else { return Err(Denial::wrong(method, None, "no such user")) };
+        let Some((hash, new_hash)) = checked else {
+            return Err(Denial::wrong(method, target, "wrong password"));
         };
         lock(&self.delays).succeed(&user, address);
-        Ok(Proven::Password { user: SubjectId(target.id), hash, new_hash: new_hash.transpose()? })
+        Ok(Proven::Password { user: SubjectId(actor.id), hash, new_hash: new_hash.transpose()? })
     }
 
+    /// Asks the current identity provider, and also returns which one that was.
     async fn with_provider<T: Send + 'static>(
         &self,
         redirect: String,
@@ -240,7 +257,8 @@ impl Door {
     ) -> Result<Result<T, Failure>, Refusal> {
         let unreadable = || {
             Refusal::unavailable(
-                "the provider's secret was sealed for another key; an administrator must set it again",
+                "the provider's secret was sealed for another key; an administrator must set it \
+                 again",
             )
         };
         let unseal = |sealed| self.unseal(Purpose::ClientSecret, sealed).ok_or_else(unreadable);
@@ -270,7 +288,7 @@ impl Door {
         }
     }
 
-    /// `target` is the user whom the provider is asked about, if that is known.
+    /// Asks the provider about a user. `target` is that user at a renewal, and `None` at a sign-in.
     async fn vouch(
         &self,
         redirect: String,
@@ -289,7 +307,7 @@ impl Door {
         let (provider, statement) = self.with_provider(redirect, ask).await?;
         let statement = statement.map_err(|failure| match failure {
             Failure::Refused(reason) => deny(reason),
-            // At a renewal it is only tried again, and the session waits.
+            // At a renewal, the provider's trouble does not end the session. The client retries.
             Failure::Broken(refusal) if target.is_some() => refusal.into(),
             Failure::Broken(refusal) => Box::new(Denial {
                 failure: Denial::telling(SignInMethod::Sso, None, &refusal.message).failure,
@@ -306,7 +324,7 @@ impl Door {
         secrets::seal(&self.keys.sealing.public_key(), Purpose::RefreshToken, token)
     }
 
-    /// Needs no earlier JWT, only the key and a login that the state still has.
+    /// A renewal needs no earlier JWT. It needs only the key of a login that the state still has.
     async fn renew(
         &self,
         request: &RenewCredentials,
@@ -315,8 +333,8 @@ impl Door {
     ) -> Result<Credentials, Refusal> {
         check_signature(request, wall_clock())?;
         if self.login(&request.login)?.refresh_token.is_some() {
-            let turns = self.turns_of(&request.login);
-            let _turn = turns.lock().await;
+            let recheck_lock = self.recheck_lock(&request.login);
+            let _guard = recheck_lock.lock().await;
             self.recheck(&*self.login(&request.login)?, origin, redirect).await?;
         }
         self.keys.mint(&self.state(), &request.login, request.bearer, wall_clock())
@@ -326,14 +344,16 @@ impl Door {
         Ok(authenticate(&self.state(), login, wall_clock())?.login.unwrap_or_default())
     }
 
-    fn turns_of(&self, login: &str) -> Arc<tokio::sync::Mutex<()>> {
+    fn recheck_lock(&self, login: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut all = lock(&self.rechecks);
-        all.retain(|_, turns| turns.strong_count() > 0);
-        let turns = all.get(login).and_then(Weak::upgrade).unwrap_or_default();
-        all.insert(login.to_owned(), Arc::downgrade(&turns));
-        turns
+        all.retain(|_, mutex| mutex.strong_count() > 0);
+        let mutex = all.get(login).and_then(Weak::upgrade).unwrap_or_default();
+        all.insert(login.to_owned(), Arc::downgrade(&mutex));
+        mutex
     }
 
+    /// Asks the provider whether it still vouches for a session, and has the writer record the
+    /// answer.
     async fn recheck(
         &self,
         login: &Login,
@@ -351,7 +371,10 @@ impl Door {
         let ask = move |provider: &Provider<'_>| {
             let token = token
                 .ok_or_else(|| Failure::Refused("the cluster's sealing key has changed".into()))?;
-            provider.refresh(token, &subject, |new| drop(tell_rotated.send(new)))
+            provider.refresh(token, &subject, |new_token| {
+                // The receiver is gone only if this service has stopped leading.
+                tell_rotated.send(new_token).ok();
+            })
         };
         let admission = match self.vouch(redirect, login.actor, ask).await {
             Ok(vouched) => {

@@ -1,7 +1,9 @@
-//! Revoking refresh tokens at the identity provider once their sessions have ended, since the log keeps them for ever.
+//! Revoking refresh tokens at the identity provider once their sessions have ended, since the log
+//! keeps them for ever.
 //!
-//! Google and Keycloak end a whole grant with any of its tokens, which would sign the user out on their other machines. So
-//! a token waits until its user has no session left. The waiting ones are in the leader's memory, and are lost with it.
+//! Google and Keycloak end a whole grant with any of its tokens, which would sign the user out on
+//! their other machines. So a token waits until its user has no session left. Waiting tokens are in
+//! the leader's memory, and are lost with it.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,19 +13,19 @@ use allot_domain::access::Provider;
 use imbl::ordmap::DiffItem;
 use tokio::sync::mpsc;
 
-use super::{Door, sso::Failure};
+use super::{Authenticator, sso::Failure};
 
 /// While the provider is slow, further tokens are left to expire there.
 const MAX_QUEUED: usize = 1_024;
 
-/// Older ones are left to expire too.
+/// A user's older tokens beyond this are also left to expire.
 const MAX_WAITING_PER_USER: usize = 16;
 
 /// Revoking takes no redirect, but the library wants an address for one.
 const NO_REDIRECT: &str = "http://localhost/";
 
-impl Door {
-    /// Goes on for as long as this service leads.
+impl Authenticator {
+    /// Runs for as long as this service leads.
     pub(super) async fn revoke_ended_sessions(self: Arc<Self>) {
         let (due, mut queue) = mpsc::channel(MAX_QUEUED);
         let revoke = async {

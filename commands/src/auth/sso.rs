@@ -1,4 +1,5 @@
-//! Talking to the OpenID Connect provider. Every call blocks, and reads the provider's current keys afresh.
+//! Talking to the OpenID Connect provider. Every call blocks, and reads the provider's current keys
+//! afresh.
 
 use std::time::Duration;
 
@@ -43,11 +44,12 @@ pub enum Failure {
     Broken(Refusal),
 }
 
+/// What the provider has said about a user.
 #[derive(Default)]
 pub struct Statement {
-    /// Those of the ID token, and over them those of the user info endpoint.
+    /// These are the ID token's claims, overridden by those from the user info endpoint.
     pub claims: Map<String, Value>,
-    /// Those of the access token, if that is a JWT about the same user.
+    /// These are the access token's claims, if it is a JWT about the same user.
     pub access_claims: Map<String, Value>,
     pub is_from_entra: bool,
     pub refresh_token: Option<String>,
@@ -112,7 +114,7 @@ fn configure<B: ureq::AsSendBody>(
     agent.configure_request(request).max_redirects(0).http_status_as_error(false).build()
 }
 
-/// With its causes, but without the provider's response, which may hold tokens.
+/// Describes an error and its causes. It leaves out the provider's response, which may hold tokens.
 fn broken(settings: &IdentityProviderSettings, error: impl std::error::Error) -> Failure {
     let causes =
         std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
@@ -121,7 +123,8 @@ fn broken(settings: &IdentityProviderSettings, error: impl std::error::Error) ->
         .map(|cause| cause.to_string().chars().take(200).collect::<String>())
         .collect();
     Failure::Broken(Refusal::unavailable(format!(
-        "the identity provider {} cannot be used ({}); try again, or have an administrator check it and its settings",
+        "the identity provider {} cannot be used ({}); try again, or have an administrator check \
+         it and its settings",
         settings.issuer,
         causes.join(": ")
     )))
@@ -198,8 +201,8 @@ impl<'a> Provider<'a> {
         self.statement(&response, Some(nonce_for(&proof.verifier)), None)
     }
 
-    /// `subject` is the provider's id for the user whose token it is. `rotated` is told of a new refresh token at once,
-    /// since the old one is spent even if the rest fails.
+    /// `subject` is the provider's id for the user whose token it is. `rotated` is told of a new
+    /// refresh token at once, since the old one is spent even if the rest fails.
     pub fn refresh(
         &self,
         token: String,
@@ -222,12 +225,13 @@ impl<'a> Provider<'a> {
         Ok(statement)
     }
 
-    /// It does nothing at a provider that has no endpoint for this, such as Entra ID.
+    /// Revokes a refresh token, unless the provider has no endpoint for that, as Entra ID has not.
     pub fn revoke(&self, token: String) -> Result<(), Failure> {
         let Some(endpoint) = self.revocation_endpoint.clone() else { return Ok(()) };
         let endpoint =
             RevocationUrl::new(endpoint).map_err(|error| broken(self.settings, error))?;
-        // The library insists on HTTPS, though an issuer on loopback may do without. So it is told HTTPS, and that is undone.
+        // The library insists on HTTPS, though an issuer on loopback may do without. So the library
+        // is given an HTTPS URL, and the request is changed back before it is sent.
         let mut secure = endpoint.url().clone();
         let is_plain = is_on_this_machine(secure.as_str())
             && secure.scheme() == "http"
@@ -277,7 +281,7 @@ impl<'a> Provider<'a> {
         let mut subject = subject.map(|subject| SubjectIdentifier::new(subject.to_owned()));
         if let Some(token) = response.id_token() {
             let check_nonce = |given: Option<&Nonce>| match &nonce {
-                Some(own) if given.map(Nonce::secret) != Some(own.secret()) => {
+                Some(ours) if given.map(Nonce::secret) != Some(ours.secret()) => {
                     Err("the sign-in was begun by someone else".to_owned())
                 }
                 _ => Ok(()),
@@ -286,7 +290,8 @@ impl<'a> Provider<'a> {
             let verified = token.claims(&verifier, check_nonce);
             let verified = verified
                 .map_err(|error| Failure::Refused(format!("its ID token is not valid: {error}")))?;
-            // With further audiences, the token must say that Allot is the one that it was issued to.
+            // With further audiences, the token must say that Allot is the one that it was issued
+            // to.
             let is_issued_to_us =
                 verified.authorized_party().is_some_and(|party| **party == self.settings.client_id);
             if verified.audiences().len() > 1 && !is_issued_to_us {
@@ -298,7 +303,7 @@ impl<'a> Provider<'a> {
             // The typed claims keep only the standard ones.
             claims = payload_of(&token.to_string());
         }
-        // It has come straight from the token endpoint, so it needs no signature to be believed.
+        // The access token came straight from the token endpoint, so its signature is not checked.
         let mut access_claims = payload_of(response.access_token().secret());
         if access_claims.get("sub").and_then(Value::as_str)
             != subject.as_ref().map(|subject| subject.as_str())
@@ -323,7 +328,7 @@ impl<'a> Provider<'a> {
     }
 }
 
-/// Empty if the token is not a JWT.
+/// Returns a JWT's claims without verifying them. A token that is not a JWT has none.
 fn payload_of(token: &str) -> Map<String, Value> {
     let payload = token.split('.').nth(1).and_then(|part| URL_SAFE_NO_PAD.decode(part).ok());
     payload.and_then(|payload| serde_json::from_slice(&payload).ok()).unwrap_or_default()

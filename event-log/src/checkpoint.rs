@@ -1,22 +1,24 @@
-//! A commit's hash that was kept apart from the log. The chain cannot show that all of it was rewritten, and this does.
+//! Checking the history against a checkpoint: a position and hash that were kept outside the log.
+//!
+//! The hash chain cannot reveal that the whole log was rewritten. A checkpoint can.
 
 use allot_bus_schemas::{LogHead, Refusal};
 use allot_domain::Head;
 
 #[derive(Clone, Copy)]
-pub struct Witness {
+pub struct Checkpoint {
     position: u64,
     hash: [u8; 32],
-    /// Unknown until the position has been passed.
+    /// This is `None` until the checkpoint's position has been read.
     agrees: Option<bool>,
 }
 
-impl Witness {
+impl Checkpoint {
     pub fn new(head: &LogHead) -> Result<Self, Refusal> {
         Ok(Self { position: head.position, hash: head.hash()?, agrees: None })
     }
 
-    /// To be shown each commit that is read.
+    /// Call this with the head after each commit that is read.
     pub fn see(&mut self, head: &Head) {
         if head.position == self.position {
             self.agrees = Some(head.hash == self.hash);
@@ -29,12 +31,13 @@ impl Witness {
         match self.agrees {
             Some(true) => Ok(()),
             Some(false) => Err(Refusal::conflict(format!(
-                "the commit at position {position} has another hash than --head gives, so the history was rewritten or \
-                 restored at or before there, or is another cluster's; earlier heads show how far it is the same"
+                "the commit at position {position} has another hash than --head gives, so the \
+                 history was rewritten or restored at or before there, or is another cluster's; \
+                 earlier heads show how far it is the same"
             ))),
             None => Err(Refusal::conflict(format!(
-                "the history ends at position {end}, before the {position} of --head; unless --to ends it there, commits \
-                 have been lost, or it was restored from an older backup"
+                "the history ends at position {end}, before the {position} of --head; unless --to \
+                 ends it there, commits have been lost, or it was restored from an older backup"
             ))),
         }
     }

@@ -6,24 +6,25 @@ use serde_json::{Map, Value};
 
 use super::sso::Statement;
 
-/// The user's address, and the rest. The error says what is wrong with them.
+/// Returns the user's e-mail address and other claims, or says what is wrong with them.
 pub fn read(
     settings: &IdentityProviderSettings,
     statement: &Statement,
 ) -> Result<(Address, Claims), String> {
     let all = &statement.claims;
     let names = settings.claims.clone().unwrap_or_default();
-    // The second default of each is Run:ai's, so that a provider which was set up for it needs no change.
-    let claim = |stated: &str, defaults: [&str; 2]| match stated {
+    // Each claim has two default names. The second is Run:ai's, so that a provider that was set up
+    // for Run:ai needs no change.
+    let claim = |specified: &str, defaults: [&str; 2]| match specified {
         "" => defaults.into_iter().find_map(|name| find(all, name)),
         name => find(all, name),
     };
-    let text = |stated, defaults| {
-        claim(stated, defaults).and_then(Value::as_str).unwrap_or_default().to_owned()
+    let text = |specified, defaults| {
+        claim(specified, defaults).and_then(Value::as_str).unwrap_or_default().to_owned()
     };
-    let ids = |stated, defaults: [&str; 2]| {
+    let ids = |specified, defaults: [&str; 2]| {
         let id = |value: &Value| scalar(value).and_then(|text| text.parse().ok());
-        let ids = claim(stated, defaults)
+        let ids = claim(specified, defaults)
             .into_iter()
             .flat_map(items)
             .map(id)
@@ -67,7 +68,8 @@ fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result
     };
     let no_address =
         || "it gave no e-mail address; an administrator can check its scopes and claims".to_owned();
-    // Entra ID has no `email_verified`. Its optional claim says that the owner of the address's domain is verified.
+    // Entra ID has no `email_verified`. Its optional claim says that the owner of the address's
+    // domain is verified.
     let verdict =
         ["email_verified", "xms_edov"].into_iter().find_map(|name| scalar(find(all, name)?));
     let is_verified = verdict.map(|verdict| verdict.eq_ignore_ascii_case("true") || verdict == "1");
@@ -85,8 +87,8 @@ fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result
     {
         return Ok(Address { verified: Some(email.ok_or_else(no_address)?), unverified: None });
     }
-    // An Entra ID member signs in with a name that only the tenant's administrators assign, in a domain that they have
-    // verified. A guest's name comes from elsewhere.
+    // An Entra ID member signs in with a name that only the tenant's administrators assign, in a
+    // domain that they have verified. A guest's name comes from elsewhere.
     let is_guest = text("idp").is_some_and(|home| Some(home) != text("iss"));
     let principal =
         text("preferred_username").filter(|name| name.contains('@') && !name.contains("#EXT#"));
@@ -101,6 +103,7 @@ fn address(settings: &IdentityProviderSettings, statement: &Statement) -> Result
     }
 }
 
+/// Looks a claim up by its whole name, and then as a dotted path into nested objects.
 fn find<'a>(all: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
     let nested = || {
         name.split_once('.').and_then(|(outer, inner)| find(all.get(outer)?.as_object()?, inner))

@@ -1,4 +1,7 @@
-//! What to ask of an identity provider so that it gives groups and a refresh token. Its discovery document tells.
+//! Choosing the scopes and parameters that make an identity provider send groups and a refresh
+//! token.
+//!
+//! Providers differ, so the choice depends on the provider's discovery document.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +13,7 @@ const OFFLINE_ACCESS: &str = "offline_access";
 const GROUPS: &str = "groups";
 
 pub struct Dialect {
-    /// `None` if the provider does not list them.
+    /// This is `None` if the provider does not list its scopes.
     pub supported_scopes: Option<Vec<String>>,
     pub is_entra: bool,
 }
@@ -41,11 +44,12 @@ impl Dialect {
         let mut parameters = BTreeMap::new();
         let lacks_offline_scope = self.supports(OFFLINE_ACCESS) == Some(false);
         if lacks_offline_scope {
-            // This is how Google is asked for a refresh token. Others must ignore a parameter that they do not know.
+            // This is how Google is asked for a refresh token. Others must ignore a parameter that
+            // they do not know.
             parameters.insert("access_type".into(), "offline".into());
         }
-        // The standard has a provider give a refresh token only after consent. Entra ID does without, and with it would
-        // turn away every user who may not consent for themselves.
+        // By the standard, a provider gives a refresh token only after a consent prompt. Entra ID
+        // needs none, and with one it would reject every user who may not consent for themselves.
         let wants_refresh_token = lacks_offline_scope
             || self.scopes(settings).iter().any(|scope| scope == OFFLINE_ACCESS);
         if wants_refresh_token && !self.is_entra {
