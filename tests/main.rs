@@ -5,6 +5,7 @@
 
 mod access;
 mod faults;
+mod manual;
 mod policies;
 mod scheduling;
 mod stored;

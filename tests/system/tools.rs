@@ -2,6 +2,7 @@
 
 use std::{
     env, fs,
+    io::{self, Write},
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -20,8 +21,8 @@ pub fn all_work(test: &str, commands: &[&str]) -> bool {
     };
     let Some(missing) = commands.iter().find(|line| !works(line)) else { return true };
     assert!(env::var_os("CI").is_none(), "CI must be able to run `{missing}`");
-    // The test harness swallows what is printed.
-    fs::write("/dev/stderr", format!("skipped {test}: `{missing}` does not work here\n")).ok();
+    // The test harness captures `eprintln!`, but not what is written to the stream itself.
+    writeln!(io::stderr(), "skipped {test}: `{missing}` does not work here").unwrap();
     false
 }
 

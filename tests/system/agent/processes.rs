@@ -129,7 +129,7 @@ fn a_host_process_runs_as_its_submitter_and_gains_nothing() {
             "training submit own --create-home-dir -- sh -c 'id -u; id -G; touch $PWD/a $HOME/b'",
         );
         assert_eq!(machine.finish("own", "Completed")["pods"][0]["uid"], 4242);
-        assert_eq!(machine.output("own", 2), ["4242", "100 5000"]);
+        assert_eq!(machine.output("own", 2), ["4242".to_owned(), format!("100 5000 {gid}")]);
         assert!(
             robot
                 .refusal("training submit chosen --run-as-uid 0 -- id")
