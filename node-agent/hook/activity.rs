@@ -1,18 +1,21 @@
-//! Under swap: noticing that the program calls the driver at all.
+//! Under swap, notices that the program calls the driver at all.
 //!
-//! The driver holds up any call of a process that is swapped out, so the agent must hear of any call to bring it back. Each
-//! function is therefore handed out as a stub, which sets a flag and jumps on.
+//! The driver blocks every call from a process that is swapped out, so the agent must hear of any
+//! call in order to bring the process back. Each of the driver's functions that has no hook is
+//! therefore handed out as a stub, which sets a flag and jumps on to the function.
 
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 use crate::terms::{self, Mode};
 
-/// CUDA 13 has some 700 functions.
-const STUBS: usize = 2048;
+/// This leaves plenty to spare, as CUDA 13 has some 700 functions.
+const STUB_COUNT: usize = 2048;
 const STUB_BYTES: usize = 16;
 
 static HAS_CALLED: AtomicBool = AtomicBool::new(false);
-static TARGETS: [AtomicUsize; STUBS] = [const { AtomicUsize::new(0) }; STUBS];
+
+/// The address that each stub jumps to, or zero while the stub is unused.
+static TARGETS: [AtomicUsize; STUB_COUNT] = [const { AtomicUsize::new(0) }; STUB_COUNT];
 
 #[unsafe(naked)]
 unsafe extern "C" fn stubs() {
@@ -21,32 +24,42 @@ unsafe extern "C" fn stubs() {
         ".rept {count}",
         "mov byte ptr [rip + {flag}], 1",
         "jmp qword ptr [rip + {targets} + 8 * allot_stub]",
-        // With these, the 7 and 6 bytes of the instructions make 16.
+        // The two instructions take 7 and 6 bytes, and this padding makes that `STUB_BYTES`.
         ".byte 0xcc, 0xcc, 0xcc",
         ".set allot_stub, allot_stub + 1",
         ".endr",
-        count = const STUBS,
+        count = const STUB_COUNT,
         flag = sym HAS_CALLED,
         targets = sym TARGETS,
     )
 }
 
-pub fn noting_calls_of(function: usize) -> usize {
-    let leads_to_it = |target: &AtomicUsize| {
-        target.compare_exchange(0, function, SeqCst, SeqCst).err().is_none_or(|own| own == function)
-    };
-    let stub = (function != 0 && terms::mode() == Some(Mode::Swap))
-        .then(|| TARGETS.iter().position(leads_to_it));
-    stub.flatten().map_or(function, |place| stubs as *const () as usize + place * STUB_BYTES)
+/// Returns the address of a stub for the function. Outside swap, or if no stub is left, it returns
+/// the function itself.
+pub fn stub_for(function: usize) -> usize {
+    if function == 0 || terms::mode() != Some(Mode::Swap) {
+        return function;
+    }
+    for (index, target) in TARGETS.iter().enumerate() {
+        let leads_to_function = match target.compare_exchange(0, function, SeqCst, SeqCst) {
+            Ok(_) => true,
+            Err(existing) => existing == function,
+        };
+        if leads_to_function {
+            return stubs as *const () as usize + index * STUB_BYTES;
+        }
+    }
+    function
 }
 
-pub fn note() {
+/// Does for a hook what a stub does for any other function.
+pub fn note_call() {
     if !HAS_CALLED.load(SeqCst) {
         HAS_CALLED.store(true, SeqCst);
     }
 }
 
-/// Whether there was a call since the last time.
+/// Returns whether the driver has been called since this was last asked.
 pub fn take() -> bool {
     HAS_CALLED.swap(false, SeqCst)
 }

@@ -1,19 +1,25 @@
-//! The driver's functions that the library stands in for. Each says what it adds to `real`, which makes the call as it came.
+//! The hooks: the driver's functions that this library exports under the driver's own names.
+//!
+//! In the body of each hook, `real` is a closure that calls the driver's function with the
+//! arguments that the hook was given. A name that ends in `_ptsz` is the variant of a function in
+//! which stream zero means the calling thread's own stream.
 
 #![allow(non_snake_case, reason = "these are the driver's names")]
 
-use core::ffi::c_char;
+use core::{ffi::c_char, ptr};
 
 use crate::{
     activity,
+    arrays::{Descriptor2d, Descriptor3d},
     driver::{self, Real, SUCCESS, Status},
+    lease,
     look_up::{self, Hook},
-    memory::{self, Kind, Wanted},
+    memory::{self, Allocation, Kind},
     terms::{self, Gpu, Mode},
-    turn,
 };
 
-/// Each has its name, and the version of CUDA that brought it.
+/// Defines the hooks, and lists them in `HOOKS`. Each entry has a name, the version of CUDA that
+/// introduced the function (or 0 for NVML's), the arguments and a body.
 macro_rules! hooks {
     ($real:ident; $($name:ident $since:literal ($($argument:ident: $kind:ty),*) $body:block)*) => {
         $(
@@ -24,179 +30,315 @@ macro_rules! hooks {
             #[unsafe(no_mangle)]
             #[allow(unused_unsafe)]
             pub unsafe extern "C" fn $name($($argument: $kind),*) -> Status {
-                activity::note();
-                let $real = || unsafe { $name::REAL.call(|real: extern "C" fn($($kind),*) -> Status| real($($argument),*)) };
+                activity::note_call();
+                let $real = || unsafe {
+                    $name::REAL.call(|function: extern "C" fn($($kind),*) -> Status| {
+                        function($($argument),*)
+                    })
+                };
                 unsafe { $body }
             }
         )*
 
-        pub static HOOKS: &[Hook] = &[$(Hook { real: &$name::REAL, since: $since, own: $name as *const () }),*];
+        pub static HOOKS: &[Hook] =
+            &[$(Hook { real: &$name::REAL, since_version: $since, address: $name as *const () }),*];
     };
 }
 
 hooks! {
     real;
-    cuGetProcAddress 11030 (name: *const c_char, found: *mut usize, version: i32, flags: u64) { look_up::replace(real(), name, found) }
-    cuGetProcAddress_v2 12000 (name: *const c_char, found: *mut usize, version: i32, flags: u64, why_not: usize) { look_up::replace(real(), name, found) }
 
-    cuMemAlloc_v2 3020 (made: *mut u64, bytes: u64) { Wanted::in_context(Kind::Pointer, bytes).allocate(made, real) }
-    cuMemAllocManaged 6000 (made: *mut u64, bytes: u64, flags: u32) {
-        // The driver could not move it, and the pod would be killed later for a neighbour's sake.
-        if terms::mode() == Some(Mode::Swap) { driver::NOT_SUPPORTED } else { Wanted::in_context(Kind::Pointer, bytes).allocate(made, real) }
+    // Looking up functions.
+
+    cuGetProcAddress 11030 (name: *const c_char, found: *mut usize, version: i32, flags: u64) {
+        look_up::replace_with_hook(real(), name, found)
     }
-    cuMemAllocPitch_v2 3020 (made: *mut u64, pitch: *mut u64, width: u64, height: u64, element: u32) {
-        Wanted::in_context(Kind::Pointer, width.div_ceil(PITCH).saturating_mul(PITCH).saturating_mul(height)).allocate(made, real)
+    cuGetProcAddress_v2 12000 (
+        name: *const c_char, found: *mut usize, version: i32, flags: u64, symbol_status: usize
+    ) {
+        look_up::replace_with_hook(real(), name, found)
     }
-    cuMemFree_v2 3020 (pointer: u64) { memory::free(Kind::Pointer, pointer, real) }
 
-    cuMemAllocAsync 11020 (made: *mut u64, bytes: u64, stream: usize) { Wanted::in_stream(bytes, stream).allocate(made, real) }
-    cuMemAllocAsync_ptsz 11020 (made: *mut u64, bytes: u64, stream: usize) { Wanted::in_stream(bytes, per_thread(stream)).allocate(made, real) }
-    cuMemAllocFromPoolAsync 11020 (made: *mut u64, bytes: u64, pool: usize, stream: usize) { Wanted::in_stream(bytes, stream).allocate(made, real) }
-    cuMemAllocFromPoolAsync_ptsz 11020 (made: *mut u64, bytes: u64, pool: usize, stream: usize) { Wanted::in_stream(bytes, per_thread(stream)).allocate(made, real) }
-    cuMemFreeAsync 11020 (pointer: u64, stream: usize) { memory::free(Kind::Pointer, pointer, real) }
-    cuMemFreeAsync_ptsz 11020 (pointer: u64, stream: usize) { memory::free(Kind::Pointer, pointer, real) }
+    // Memory that belongs to a context.
 
-    cuMemCreate 10020 (made: *mut u64, bytes: u64, properties: *const Properties, flags: u64) {
-        let gpu = properties.as_ref().filter(|own| own.location == ON_DEVICE).and_then(|own| Gpu::of_device(own.device));
-        Wanted { kind: Kind::Handle, gpu, bytes, context: 0 }.allocate(made, real)
+    cuMemAlloc_v2 3020 (pointer: *mut u64, bytes: u64) {
+        Allocation::in_context(Kind::Pointer, bytes).make(pointer, real)
     }
-    cuMemRetainAllocationHandle 11000 (handle: *mut u64, address: u64) { after(real(), || memory::hold(*handle, None)) }
-    cuMemMap 10020 (address: u64, bytes: u64, offset: u64, handle: u64, flags: u64) { after(real(), || memory::hold(handle, Some(address))) }
-    cuMemUnmap 10020 (address: u64, bytes: u64) { memory::unmap(address, bytes, real) }
-    cuMemRelease 10020 (handle: u64) { memory::free(Kind::Handle, handle, real) }
+    cuMemAllocManaged 6000 (pointer: *mut u64, bytes: u64, flags: u32) {
+        // The driver cannot swap managed memory. Refusing it here is better than killing the pod
+        // later, when a neighbour needs the GPU.
+        if terms::mode() == Some(Mode::Swap) {
+            return driver::NOT_SUPPORTED;
+        }
+        Allocation::in_context(Kind::Pointer, bytes).make(pointer, real)
+    }
+    cuMemAllocPitch_v2 3020 (
+        pointer: *mut u64, pitch: *mut u64, width_bytes: u64, height: u64, element_bytes: u32
+    ) {
+        let row_bytes = width_bytes.div_ceil(PITCH_BYTES).saturating_mul(PITCH_BYTES);
+        Allocation::in_context(Kind::Pointer, row_bytes.saturating_mul(height)).make(pointer, real)
+    }
+    cuMemFree_v2 3020 (pointer: u64) {
+        memory::free(Kind::Pointer, pointer, real)
+    }
 
-    cuArrayCreate_v2 3020 (made: *mut u64, shape: *const Plane) { Wanted::in_context(Kind::Array, shape.as_ref().map_or(0, Plane::bytes)).allocate(made, real) }
-    cuArray3DCreate_v2 3020 (made: *mut u64, shape: *const Solid) { Wanted::in_context(Kind::Array, shape.as_ref().map_or(0, |own| own.bytes(1))).allocate(made, real) }
-    cuMipmappedArrayCreate 5000 (made: *mut u64, shape: *const Solid, levels: u32) { Wanted::in_context(Kind::Array, shape.as_ref().map_or(0, |own| own.bytes(levels))).allocate(made, real) }
-    cuArrayDestroy 2000 (array: u64) { memory::free(Kind::Array, array, real) }
-    cuMipmappedArrayDestroy 5000 (array: u64) { memory::free(Kind::Array, array, real) }
+    // Memory that is allocated in a stream.
 
-    cuCtxDestroy_v2 4000 (context: usize) { end_context(Some(context), real, || true) }
-    cuDevicePrimaryCtxReset 7000 (device: i32) { end_context(driver::primary_context(device), real, || true) }
-    cuDevicePrimaryCtxReset_v2 11000 (device: i32) { end_context(driver::primary_context(device), real, || true) }
-    cuDevicePrimaryCtxRelease 7000 (device: i32) { end_context(driver::primary_context(device), real, || driver::primary_context(device).is_none()) }
-    cuDevicePrimaryCtxRelease_v2 11000 (device: i32) { end_context(driver::primary_context(device), real, || driver::primary_context(device).is_none()) }
+    cuMemAllocAsync 11020 (pointer: *mut u64, bytes: u64, stream: usize) {
+        Allocation::in_stream(bytes, stream).make(pointer, real)
+    }
+    cuMemAllocAsync_ptsz 11020 (pointer: *mut u64, bytes: u64, stream: usize) {
+        Allocation::in_stream(bytes, per_thread(stream)).make(pointer, real)
+    }
+    cuMemAllocFromPoolAsync 11020 (pointer: *mut u64, bytes: u64, pool: usize, stream: usize) {
+        Allocation::in_stream(bytes, stream).make(pointer, real)
+    }
+    cuMemAllocFromPoolAsync_ptsz 11020 (pointer: *mut u64, bytes: u64, pool: usize, stream: usize) {
+        Allocation::in_stream(bytes, per_thread(stream)).make(pointer, real)
+    }
+    cuMemFreeAsync 11020 (pointer: u64, stream: usize) {
+        memory::free(Kind::Pointer, pointer, real)
+    }
+    cuMemFreeAsync_ptsz 11020 (pointer: u64, stream: usize) {
+        memory::free(Kind::Pointer, pointer, real)
+    }
 
-    cuDeviceTotalMem_v2 3020 (total: *mut u64, device: i32) { after(real(), || show(Gpu::of_device(device), core::ptr::null_mut(), total)) }
-    cuMemGetInfo_v2 3020 (free: *mut u64, total: *mut u64) { after(real(), || show(Gpu::current(), free, total)) }
-    nvmlDeviceGetMemoryInfo 0 (device: usize, to: *mut [u64; 3]) {
-        after(real(), || if let Some(gpu) = driver::managed_uuid_of(device).and_then(Gpu::with_uuid) {
-            let (free, total) = memory::seen(gpu, (*to)[1]);
-            *to = [total, free, total - free];
+    // Physical memory that the program maps by itself.
+
+    cuMemCreate 10020 (
+        handle: *mut u64, bytes: u64, properties: *const AllocationProperties, flags: u64
+    ) {
+        let gpu = properties.as_ref().and_then(AllocationProperties::gpu);
+        Allocation { kind: Kind::Handle, gpu, bytes, context: 0 }.make(handle, real)
+    }
+    cuMemRetainAllocationHandle 11000 (handle: *mut u64, address: u64) {
+        on_success(real(), || memory::retain_handle(*handle, None))
+    }
+    cuMemMap 10020 (address: u64, bytes: u64, offset: u64, handle: u64, flags: u64) {
+        on_success(real(), || memory::retain_handle(handle, Some(address)))
+    }
+    cuMemUnmap 10020 (address: u64, bytes: u64) {
+        memory::unmap(address, bytes, real)
+    }
+    cuMemRelease 10020 (handle: u64) {
+        memory::free(Kind::Handle, handle, real)
+    }
+
+    // Arrays.
+
+    cuArrayCreate_v2 3020 (array: *mut u64, shape: *const Descriptor2d) {
+        let bytes = shape.as_ref().map_or(0, Descriptor2d::bytes);
+        Allocation::in_context(Kind::Array, bytes).make(array, real)
+    }
+    cuArray3DCreate_v2 3020 (array: *mut u64, shape: *const Descriptor3d) {
+        let bytes = shape.as_ref().map_or(0, |shape| shape.bytes(1));
+        Allocation::in_context(Kind::Array, bytes).make(array, real)
+    }
+    cuMipmappedArrayCreate 5000 (array: *mut u64, shape: *const Descriptor3d, levels: u32) {
+        let bytes = shape.as_ref().map_or(0, |shape| shape.bytes(levels));
+        Allocation::in_context(Kind::Array, bytes).make(array, real)
+    }
+    cuArrayDestroy 2000 (array: u64) {
+        memory::free(Kind::Array, array, real)
+    }
+    cuMipmappedArrayDestroy 5000 (array: u64) {
+        memory::free(Kind::Array, array, real)
+    }
+
+    // The end of a context, which frees its memory.
+
+    cuCtxDestroy_v2 4000 (context: usize) {
+        destroy_context(Some(context), real)
+    }
+    cuDevicePrimaryCtxReset 7000 (device: i32) {
+        destroy_context(driver::primary_context(device), real)
+    }
+    cuDevicePrimaryCtxReset_v2 11000 (device: i32) {
+        destroy_context(driver::primary_context(device), real)
+    }
+    cuDevicePrimaryCtxRelease 7000 (device: i32) {
+        release_primary_context(device, real)
+    }
+    cuDevicePrimaryCtxRelease_v2 11000 (device: i32) {
+        release_primary_context(device, real)
+    }
+
+    // Showing the pod's limit as the GPU's total memory.
+
+    cuDeviceTotalMem_v2 3020 (total: *mut u64, device: i32) {
+        on_success(real(), || show_limit(Gpu::of_device(device), ptr::null_mut(), total))
+    }
+    cuMemGetInfo_v2 3020 (free: *mut u64, total: *mut u64) {
+        on_success(real(), || show_limit(Gpu::current(), free, total))
+    }
+    nvmlDeviceGetMemoryInfo 0 (device: usize, info: *mut NvmlMemory) {
+        on_success(real(), || {
+            let Some(gpu) = gpu_of_nvml_device(device) else { return };
+            let total = gpu.limit_bytes;
+            let free = memory::visible_free_bytes(gpu, (*info).free);
+            *info = NvmlMemory { total, free, used: total - free };
         })
     }
-    nvmlDeviceGetMemoryInfo_v2 0 (device: usize, to: *mut [u64; 5]) {
-        after(real(), || if let Some(gpu) = driver::managed_uuid_of(device).and_then(Gpu::with_uuid) {
-            let ((free, total), version, reserved) = (memory::seen(gpu, (*to)[3]), (*to)[0], 0);
-            *to = [version, total, reserved, free, total - free];
+    nvmlDeviceGetMemoryInfo_v2 0 (device: usize, info: *mut NvmlMemoryV2) {
+        on_success(real(), || {
+            let Some(gpu) = gpu_of_nvml_device(device) else { return };
+            let version = (*info).version;
+            let total = gpu.limit_bytes;
+            let free = memory::visible_free_bytes(gpu, (*info).free);
+            *info = NvmlMemoryV2 { version, total, reserved: 0, free, used: total - free };
         })
     }
 
-    cuLaunchKernel 4000 (kernel: usize, x: u32, y: u32, z: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: usize, arguments: usize, extra: usize) { turn::launch(stream, real) }
-    cuLaunchKernel_ptsz 7000 (kernel: usize, x: u32, y: u32, z: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: usize, arguments: usize, extra: usize) { turn::launch(per_thread(stream), real) }
-    cuLaunchCooperativeKernel 9000 (kernel: usize, x: u32, y: u32, z: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: usize, arguments: usize) { turn::launch(stream, real) }
-    cuLaunchCooperativeKernel_ptsz 9000 (kernel: usize, x: u32, y: u32, z: u32, bx: u32, by: u32, bz: u32, shared: u32, stream: usize, arguments: usize) { turn::launch(per_thread(stream), real) }
-    cuLaunchKernelEx 11060 (how: *const Configuration, kernel: usize, arguments: usize, extra: usize) { turn::launch(how.as_ref().map_or(0, |own| own.stream), real) }
-    cuLaunchKernelEx_ptsz 11060 (how: *const Configuration, kernel: usize, arguments: usize, extra: usize) { turn::launch(per_thread(how.as_ref().map_or(0, |own| own.stream)), real) }
-    cuGraphLaunch 10000 (graph: usize, stream: usize) { turn::launch(stream, real) }
-    cuGraphLaunch_ptsz 10000 (graph: usize, stream: usize) { turn::launch(per_thread(stream), real) }
+    // Launches, which need a lease under time slicing.
+
+    cuLaunchKernel 4000 (
+        kernel: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: usize, arguments: usize, extra: usize
+    ) {
+        lease::launch(stream, real)
+    }
+    cuLaunchKernel_ptsz 7000 (
+        kernel: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: usize, arguments: usize, extra: usize
+    ) {
+        lease::launch(per_thread(stream), real)
+    }
+    cuLaunchCooperativeKernel 9000 (
+        kernel: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: usize, arguments: usize
+    ) {
+        lease::launch(stream, real)
+    }
+    cuLaunchCooperativeKernel_ptsz 9000 (
+        kernel: usize,
+        grid_x: u32, grid_y: u32, grid_z: u32,
+        block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: usize, arguments: usize
+    ) {
+        lease::launch(per_thread(stream), real)
+    }
+    cuLaunchKernelEx 11060 (
+        config: *const LaunchConfig, kernel: usize, arguments: usize, extra: usize
+    ) {
+        let stream = config.as_ref().map_or(0, |config| config.stream);
+        lease::launch(stream, real)
+    }
+    cuLaunchKernelEx_ptsz 11060 (
+        config: *const LaunchConfig, kernel: usize, arguments: usize, extra: usize
+    ) {
+        let stream = config.as_ref().map_or(0, |config| config.stream);
+        lease::launch(per_thread(stream), real)
+    }
+    cuGraphLaunch 10000 (graph: usize, stream: usize) {
+        lease::launch(stream, real)
+    }
+    cuGraphLaunch_ptsz 10000 (graph: usize, stream: usize) {
+        lease::launch(per_thread(stream), real)
+    }
 }
 
-/// What the driver rounds a row up to.
-const PITCH: u64 = 512;
+/// The driver rounds each row of a pitched allocation up to a multiple of this.
+const PITCH_BYTES: u64 = 512;
 
-const ON_DEVICE: u32 = 1;
-
-/// To a function that ends in `_ptsz`, no stream means the thread's own.
+/// Translates the stream argument of a `_ptsz` function into one that any function understands.
 fn per_thread(stream: usize) -> usize {
-    if stream == 0 { 2 } else { stream }
+    const CU_STREAM_PER_THREAD: usize = 2;
+    if stream == 0 { CU_STREAM_PER_THREAD } else { stream }
 }
 
-fn after(status: Status, success: impl FnOnce()) -> Status {
+fn on_success(status: Status, action: impl FnOnce()) -> Status {
     if status == SUCCESS {
-        success();
+        action();
     }
     status
 }
 
-fn end_context(
-    context: Option<usize>,
-    real: impl FnOnce() -> Status,
-    has_ended: impl FnOnce() -> bool,
-) -> Status {
-    turn::forget_launches();
-    after(real(), || context.filter(|_| has_ended()).into_iter().for_each(memory::forget_context))
+fn destroy_context(context: Option<usize>, real: impl FnOnce() -> Status) -> Status {
+    lease::forget_launches();
+    on_success(real(), || {
+        if let Some(context) = context {
+            memory::forget_context(context);
+        }
+    })
 }
 
-/// Either may be null.
-unsafe fn show(gpu: Option<Gpu>, free: *mut u64, total: *mut u64) {
+/// A primary context is destroyed only when its last reference is released.
+fn release_primary_context(device: i32, real: impl FnOnce() -> Status) -> Status {
+    let context = driver::primary_context(device);
+    lease::forget_launches();
+    on_success(real(), || {
+        if let Some(context) = context
+            && driver::primary_context(device).is_none()
+        {
+            memory::forget_context(context);
+        }
+    })
+}
+
+/// Replaces the driver's figures with the pod's. Either pointer may be null.
+unsafe fn show_limit(gpu: Option<Gpu>, free: *mut u64, total: *mut u64) {
     let Some(gpu) = gpu else { return };
     if let Some(free) = unsafe { free.as_mut() } {
-        *free = memory::seen(gpu, *free).0;
+        *free = memory::visible_free_bytes(gpu, *free);
     }
     if let Some(total) = unsafe { total.as_mut() } {
-        *total = gpu.limit;
+        *total = gpu.limit_bytes;
     }
 }
 
-/// The start of `CUlaunchConfig`.
+fn gpu_of_nvml_device(device: usize) -> Option<Gpu> {
+    Gpu::with_uuid(driver::uuid_of_nvml_device(device)?)
+}
+
+/// This is `nvmlMemory_t`.
 #[repr(C)]
-pub struct Configuration {
-    sizes: [u32; 7],
+pub struct NvmlMemory {
+    total: u64,
+    free: u64,
+    used: u64,
+}
+
+/// This is `nvmlMemory_v2_t`.
+#[repr(C)]
+pub struct NvmlMemoryV2 {
+    version: u32,
+    total: u64,
+    reserved: u64,
+    free: u64,
+    used: u64,
+}
+
+/// These are the first fields of `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
     stream: usize,
 }
 
-/// The start of `CUmemAllocationProp`.
+/// These are the first fields of `CUmemAllocationProp`.
 #[repr(C)]
-pub struct Properties {
-    types: [u32; 2],
-    location: u32,
+pub struct AllocationProperties {
+    allocation_type: u32,
+    handle_types: u32,
+    location_type: u32,
     device: i32,
 }
 
-/// `CUDA_ARRAY_DESCRIPTOR`.
-#[repr(C)]
-pub struct Plane {
-    sides: [u64; 2],
-    format: u32,
-    channels: u32,
-}
-
-/// `CUDA_ARRAY3D_DESCRIPTOR`.
-#[repr(C)]
-pub struct Solid {
-    sides: [u64; 3],
-    format: u32,
-    channels: u32,
-    flags: u32,
-}
-
-impl Plane {
-    fn bytes(&self) -> u64 {
-        Solid {
-            sides: [self.sides[0], self.sides[1], 0],
-            format: self.format,
-            channels: self.channels,
-            flags: 0,
+impl AllocationProperties {
+    /// Returns `None` unless the memory is to be on one of the pod's GPUs.
+    fn gpu(&self) -> Option<Gpu> {
+        const CU_MEM_LOCATION_TYPE_DEVICE: u32 = 1;
+        if self.location_type != CU_MEM_LOCATION_TYPE_DEVICE {
+            return None;
         }
-        .bytes(1)
-    }
-}
-
-impl Solid {
-    /// At least: padding is left out, and a format that is not known counts as a byte.
-    fn bytes(&self, levels: u32) -> u64 {
-        const MAPPED_LATER: u32 = 0x40 | 0x80;
-        let channel_bytes = match self.format {
-            _ if self.flags & MAPPED_LATER != 0 => 0,
-            0x03 | 0x0a | 0x20 => 4,
-            0x02 | 0x09 | 0x10 => 2,
-            _ => 1,
-        };
-        let element = channel_bytes * u64::from(self.channels);
-        let level = |level: u32| {
-            self.sides.iter().map(|side| (side >> level).max(1)).fold(element, u64::saturating_mul)
-        };
-        (0..levels.clamp(1, 32)).map(level).fold(0, u64::saturating_add)
+        Gpu::of_device(self.device)
     }
 }

@@ -1,4 +1,4 @@
-//! The driver's own functions, and the few that the library calls for itself.
+//! Finds the driver's real functions, and wraps the few that the library calls for its own use.
 
 use core::{
     ffi::{CStr, c_char},
@@ -6,8 +6,9 @@ use core::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use crate::{look_up, sys};
+use crate::{look_up, sys, terms};
 
+/// This is `CUresult`, or `nvmlReturn_t`.
 pub type Status = u32;
 
 pub const SUCCESS: Status = 0;
@@ -16,9 +17,18 @@ const NOT_INITIALIZED: Status = 3;
 const NOT_READY: Status = 600;
 pub const NOT_SUPPORTED: Status = 801;
 
+/// Whether looking for a function may load the driver's library.
+#[derive(Clone, Copy)]
+pub enum Load {
+    IfNeeded,
+    Never,
+}
+
+/// One of the driver's functions, whose address is found at its first use.
 pub struct Real {
-    /// With a NUL at its end.
+    /// The name ends in a NUL.
     name: &'static str,
+    /// This is zero until the function has been found.
     address: AtomicUsize,
 }
 
@@ -31,44 +41,53 @@ impl Real {
         self.name.trim_end_matches('\0')
     }
 
+    /// Returns `None` if the driver is not loaded, or lacks the function.
     pub fn address(&self) -> Option<usize> {
-        self.find(IF_LOADED)
+        self.find(Load::Never)
     }
 
-    fn find(&self, flags: i32) -> Option<usize> {
+    fn find(&self, load: Load) -> Option<usize> {
         if self.address.load(Relaxed) == 0 {
-            self.address.store(unsafe { exported(self.name.as_ptr().cast(), flags) }, Relaxed);
+            self.address.store(unsafe { exported(self.name.as_ptr().cast(), load) }, Relaxed);
         }
-        Some(self.address.load(Relaxed)).filter(|address| *address != 0)
+        match self.address.load(Relaxed) {
+            0 => None,
+            address => Some(address),
+        }
     }
 
-    /// `F` is the type of the function. A program that has found a hook takes the driver to be loaded, so then it is.
-    pub unsafe fn call<F: Copy>(&self, with: impl FnOnce(F) -> Status) -> Status {
-        self.find(0)
-            .map_or(NOT_INITIALIZED, |address| with(unsafe { mem::transmute_copy(&address) }))
+    /// Passes the function, whose type must be `F`, to `caller`. This loads the driver if need be,
+    /// because a program that has found a hook assumes that the driver is loaded.
+    pub unsafe fn call<F: Copy>(&self, caller: impl FnOnce(F) -> Status) -> Status {
+        match self.find(Load::IfNeeded) {
+            Some(address) => caller(unsafe { mem::transmute_copy(&address) }),
+            None => NOT_INITIALIZED,
+        }
     }
 }
 
-pub const IF_LOADED: i32 = 4;
-
-/// Zero if the driver has no such symbol. Its library then stays loaded.
-pub unsafe fn exported(name: *const c_char, flags: i32) -> usize {
-    const LAZILY: i32 = 1;
-    let library = if unsafe { sys::text(name) }.starts_with(b"nvml") {
-        c"libnvidia-ml.so.1"
-    } else {
-        c"libcuda.so.1"
+/// Returns the address of a symbol in the driver's library, or zero if there is none. The library's
+/// handle is never closed, so the address stays valid.
+pub unsafe fn exported(name: *const c_char, load: Load) -> usize {
+    const RTLD_LAZY: i32 = 1;
+    const RTLD_NOLOAD: i32 = 4;
+    let is_nvml = unsafe { sys::c_bytes(name) }.starts_with(b"nvml");
+    let library = if is_nvml { c"libnvidia-ml.so.1" } else { c"libcuda.so.1" };
+    let flags = match load {
+        Load::IfNeeded => RTLD_LAZY,
+        Load::Never => RTLD_LAZY | RTLD_NOLOAD,
     };
-    let found = match unsafe { sys::dlopen(library.as_ptr(), LAZILY | flags) } {
+    let found = match unsafe { sys::dlopen(library.as_ptr(), flags) } {
         0 => 0,
-        handle => unsafe { look_up::ask_real_dlsym(handle, name) },
+        handle => unsafe { look_up::call_real_dlsym(handle, name) },
     };
-    // Or the program would take the error for its own.
+    // This clears any error, which the program would otherwise take for one of its own calls.
     sys::dlerror();
     found
 }
 
-macro_rules! real {
+/// Defines a Rust function for each of these functions of the driver.
+macro_rules! real_functions {
     ($($name:ident($($argument:ident: $kind:ty),*);)*) => {
         $(
             #[allow(non_snake_case)]
@@ -78,13 +97,17 @@ macro_rules! real {
 
             #[allow(non_snake_case)]
             fn $name($($argument: $kind),*) -> Status {
-                unsafe { $name::REAL.call(|real: extern "C" fn($($kind),*) -> Status| real($($argument),*)) }
+                unsafe {
+                    $name::REAL.call(|function: extern "C" fn($($kind),*) -> Status| {
+                        function($($argument),*)
+                    })
+                }
             }
         )*
     };
 }
 
-real! {
+real_functions! {
     cuCtxGetCurrent(context: &mut usize);
     cuCtxGetDevice(device: &mut i32);
     cuDeviceGetUuid(uuid: &mut [u8; 16], device: i32);
@@ -101,54 +124,67 @@ real! {
     nvmlDeviceGetUUID(device: usize, uuid: &mut [u8; 96], length: u32);
 }
 
-fn answer<T: Default>(ask: impl FnOnce(&mut T) -> Status) -> Option<T> {
-    let mut answer = T::default();
-    (ask(&mut answer) == SUCCESS).then_some(answer)
+/// Calls a function that writes its result through a pointer, and returns that result on success.
+fn result_of<T: Default>(call: impl FnOnce(&mut T) -> Status) -> Option<T> {
+    let mut result = T::default();
+    if call(&mut result) == SUCCESS { Some(result) } else { None }
 }
 
+/// Returns zero if the thread has no context.
 pub fn current_context() -> usize {
-    answer(cuCtxGetCurrent).unwrap_or(0)
+    result_of(cuCtxGetCurrent).unwrap_or(0)
 }
 
 pub fn current_device() -> Option<i32> {
-    answer(cuCtxGetDevice)
+    result_of(cuCtxGetDevice)
 }
 
 pub fn uuid_of(device: i32) -> Option<u128> {
-    answer(|uuid| cuDeviceGetUuid(uuid, device)).map(u128::from_be_bytes)
+    result_of(|uuid| cuDeviceGetUuid(uuid, device)).map(u128::from_be_bytes)
 }
 
-pub fn managed_uuid_of(device: usize) -> Option<u128> {
-    let mut uuid = [0; 96];
-    (nvmlDeviceGetUUID(device, &mut uuid, 96) == SUCCESS).then(|| crate::terms::number_of(&uuid))
+pub fn uuid_of_nvml_device(device: usize) -> Option<u128> {
+    let mut text = [0; 96];
+    if nvmlDeviceGetUUID(device, &mut text, 96) != SUCCESS {
+        return None;
+    }
+    Some(terms::parse_uuid(&text))
 }
 
-/// If it is active.
+/// Returns the device's primary context, if it is active.
 pub fn primary_context(device: i32) -> Option<usize> {
-    answer(|is_active| cuDevicePrimaryCtxGetState(device, &mut 0, is_active))
-        .filter(|is_active| *is_active != 0)?;
-    answer(|context| cuDevicePrimaryCtxRetain(context, device))
-        .inspect(|_| _ = cuDevicePrimaryCtxRelease_v2(device))
+    let is_active = result_of(|is_active| cuDevicePrimaryCtxGetState(device, &mut 0, is_active))?;
+    if is_active == 0 {
+        return None;
+    }
+    // The driver names the context only to a caller that takes a reference to it.
+    let context = result_of(|context| cuDevicePrimaryCtxRetain(context, device))?;
+    cuDevicePrimaryCtxRelease_v2(device);
+    Some(context)
 }
 
-pub fn function(name: &CStr, version: i32, is_per_thread: bool) -> Option<usize> {
-    answer(|found| {
-        cuGetProcAddress(name.as_ptr(), found, version, if is_per_thread { 2 } else { 1 })
-    })
+/// Asks the real `cuGetProcAddress` for a function.
+pub fn proc_address(name: &CStr, version: i32, is_per_thread: bool) -> Option<usize> {
+    const LEGACY_STREAM: u64 = 1;
+    const PER_THREAD_DEFAULT_STREAM: u64 = 2;
+    let flags = if is_per_thread { PER_THREAD_DEFAULT_STREAM } else { LEGACY_STREAM };
+    result_of(|found| cuGetProcAddress(name.as_ptr(), found, version, flags))
 }
 
-/// Whether what is given to the stream runs, and does not go into a graph.
+/// Whether work that is given to the stream runs, rather than being captured into a graph.
 pub fn runs_work(stream: usize) -> bool {
-    answer(|status| cuStreamIsCapturing(stream, status)) == Some(0)
+    const NOT_CAPTURING: u32 = 0;
+    result_of(|status| cuStreamIsCapturing(stream, status)) == Some(NOT_CAPTURING)
 }
 
-/// It marks a place in a stream.
+/// A CUDA event, which marks a position in a stream.
 pub struct Event(usize);
 
 impl Event {
-    /// Finding a function takes the loader's lock, which a library holds while its constructor launches kernels. So these are
-    /// found before any lock of this library's is taken.
-    pub fn find_functions() {
+    /// Finds the functions that events need. This must be called before any of this library's locks
+    /// is taken, or it could deadlock: finding a function takes the loader's lock, which another
+    /// library holds while its constructor launches kernels.
+    pub fn resolve_functions() {
         for function in [
             &cuCtxGetCurrent::REAL,
             &cuEventCreate::REAL,
@@ -162,18 +198,21 @@ impl Event {
     }
 
     pub fn new() -> Option<Self> {
-        const UNTIMED: u32 = 2;
-        answer(|event| cuEventCreate(event, UNTIMED)).map(Self)
+        const DISABLE_TIMING: u32 = 2;
+        result_of(|event| cuEventCreate(event, DISABLE_TIMING)).map(Self)
     }
 
-    pub fn mark(&self, stream: usize) -> bool {
+    /// Puts the event at the end of a stream, and returns whether that worked.
+    pub fn record(&self, stream: usize) -> bool {
         cuEventRecord(self.0, stream) == SUCCESS
     }
 
-    /// In the usual mode, asking would spoil a graph that another stream is capturing.
-    pub fn is_ahead(&self) -> bool {
-        const RELAXED: u32 = 2;
-        let mut mode = RELAXED;
+    /// Whether some work before the event has yet to run.
+    pub fn is_pending(&self) -> bool {
+        // In the default capture mode, the query would spoil a graph that another stream is
+        // capturing. The second exchange restores the thread's mode.
+        const CAPTURE_MODE_RELAXED: u32 = 2;
+        let mut mode = CAPTURE_MODE_RELAXED;
         cuThreadExchangeStreamCaptureMode(&mut mode);
         let status = cuEventQuery(self.0);
         cuThreadExchangeStreamCaptureMode(&mut mode);

@@ -1,56 +1,63 @@
-//! What has been launched and has not yet run.
+//! Tracks the kernels that have been launched and have not yet run.
 //!
-//! An event follows each launch, and is asked after. Waiting for a whole context instead would spoil a graph that is being
-//! captured, and could not be given up.
+//! An event is recorded after each launch, and is then polled. Synchronizing the whole context
+//! instead would spoil a graph that is being captured, and could not be abandoned.
 
 use alloc::vec::Vec;
 
 use crate::driver::{self, Event};
 
-/// The driver would queue a thousand, and a turn lasts until all have run. This many keep a GPU busy.
-const MAX_AHEAD: usize = 32;
+/// The driver would queue a thousand launches, and a lease lasts until all have run. This many are
+/// enough to keep a GPU busy.
+const MAX_PENDING: usize = 32;
 
-/// Each event is with its context.
+/// An event, which can be used only in the context that it was created in.
+struct Marker {
+    context: usize,
+    event: Event,
+}
+
 #[derive(Default)]
 pub struct Launches {
-    ahead: Vec<(usize, Event)>,
-    spare: Vec<(usize, Event)>,
+    /// One marker for each launch that may not have run, oldest first.
+    pending: Vec<Marker>,
+    reusable: Vec<Marker>,
 }
 
 impl Launches {
+    /// Records that a launch has just been queued on this stream.
     pub fn add(&mut self, stream: usize) {
         let context = driver::current_context();
-        let spare = self
-            .spare
-            .iter()
-            .rposition(|(own, _)| *own == context)
-            .map(|place| self.spare.swap_remove(place).1);
-        self.ahead.extend(
-            spare
-                .or_else(Event::new)
-                .filter(|event| event.mark(stream))
-                .map(|event| (context, event)),
-        );
+        let event = match self.reusable.iter().rposition(|marker| marker.context == context) {
+            Some(index) => Some(self.reusable.swap_remove(index).event),
+            None => Event::new(),
+        };
+        if let Some(event) = event
+            && event.record(stream)
+        {
+            self.pending.push(Marker { context, event });
+        }
     }
 
-    fn strike_off(&mut self) {
-        self.spare.extend(self.ahead.extract_if(.., |(_, event)| !event.is_ahead()));
+    fn remove_finished(&mut self) {
+        self.reusable.extend(self.pending.extract_if(.., |marker| !marker.event.is_pending()));
     }
 
     pub fn have_all_run(&mut self) -> bool {
-        self.strike_off();
-        self.ahead.is_empty()
+        self.remove_finished();
+        self.pending.is_empty()
     }
 
-    pub fn have_room(&mut self) -> bool {
-        if self.ahead.len() >= MAX_AHEAD {
-            self.strike_off();
+    pub fn have_capacity(&mut self) -> bool {
+        if self.pending.len() >= MAX_PENDING {
+            self.remove_finished();
         }
-        self.ahead.len() < MAX_AHEAD
+        self.pending.len() < MAX_PENDING
     }
 
-    /// Of one stream, the later ones stand for them.
-    pub fn forget_older(&mut self) {
-        self.ahead.drain(..self.ahead.len() / 2);
+    /// Makes capacity by force. Within one stream nothing is lost, because the later launches run
+    /// only after the forgotten ones.
+    pub fn forget_older_half(&mut self) {
+        self.pending.drain(..self.pending.len() / 2);
     }
 }

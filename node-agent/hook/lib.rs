@@ -1,13 +1,16 @@
-//! The library that a fractional pod preloads. It stands between the pod's programs and NVIDIA's driver.
+//! The library that a pod with a fraction of a GPU preloads. It stands between the pod's programs
+//! and NVIDIA's driver.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | [`look_up`] | Hands out the functions of [`calls`] to whoever asks for the driver's |
-//! | [`memory`], [`ledger`] | Keep the pod's processes together within its limit |
-//! | [`link`], [`turn`], [`activity`] | Do as the agent says, under time slicing and swap |
+//! | [`look_up`] | Hands out the hooks in [`calls`] to whoever asks for the driver's functions |
+//! | [`memory`], [`ledger`] | Keep the pod's processes together within the pod's limit |
+//! | [`link`] | Talks to the agent, under time slicing and swap |
+//! | [`lease`], [`launches`] | Launch kernels only while the pod has a lease |
+//! | [`activity`] | Tells the agent that the program is using the driver, under swap |
 //!
-//! `build.rs` compiles it alone. It uses no standard library and names no version of any C function, so that it loads
-//! beside a C library that is older than the one it was built with.
+//! `build.rs` compiles the library by itself. It uses no standard library and names no version of
+//! any C function, so that it loads beside a C library older than the one it was built with.
 
 #![no_std]
 #![cfg(target_arch = "x86_64")]
@@ -16,32 +19,43 @@
 extern crate alloc;
 
 mod activity;
+mod arrays;
 mod calls;
 mod driver;
 mod launches;
+mod lease;
 mod ledger;
 mod link;
 mod look_up;
 mod memory;
 mod process;
+mod sync;
 mod sys;
 mod terms;
-mod turn;
 pub mod wire;
 
-/// Where the dynamic loader starts when it is given the library as a program, which is how the agent tries an image.
+use terms::Mode;
+
+/// The entry point when the dynamic loader is given the library as a program. The agent does that
+/// to find out whether the library works in an image. The exit status is zero if it does.
 #[unsafe(naked)]
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn allot_try_loading() -> ! {
-    extern "C" fn end() -> ! {
-        let works =
-            terms::mode().is_some_and(|mode| mode == terms::Mode::Limits || link::get().has_way);
-        sys::_exit((look_up::real_dlsym() == 0 || !works).into())
+    extern "C" fn check_and_exit() -> ! {
+        let has_what_it_needs = match terms::mode() {
+            None => false,
+            Some(Mode::Limits) => true,
+            Some(Mode::TimeSlicing { .. } | Mode::Swap) => link::lock().can_reach_socket,
+        };
+        let works = has_what_it_needs && look_up::real_dlsym() != 0;
+        sys::_exit(if works { 0 } else { 1 })
     }
-    core::arch::naked_asm!("and rsp, -16", "call {}", sym end)
+    // A call needs a stack that is aligned to 16 bytes.
+    core::arch::naked_asm!("and rsp, -16", "call {}", sym check_and_exit)
 }
 
-/// Cargo builds it too, for the linter, and then the standard library has these.
+/// What a library needs that has no standard library. Cargo also builds these sources for the
+/// linter, and the standard library then provides all this.
 #[cfg(panic = "abort")]
 mod freestanding {
     use core::alloc::{GlobalAlloc, Layout};
@@ -53,7 +67,7 @@ mod freestanding {
 
     struct Heap;
 
-    // SAFETY: nothing here is aligned to more than the 16 bytes that `malloc` gives.
+    // SAFETY: nothing in this library needs more than the 16-byte alignment that `malloc` gives.
     unsafe impl GlobalAlloc for Heap {
         unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
             sys::malloc(layout.size())
@@ -64,7 +78,8 @@ mod freestanding {
         }
     }
 
-    // The compiled `alloc` names these, though nothing unwinds. Exported, they would take the place of the program's own.
+    // The precompiled `alloc` crate refers to these symbols, although nothing here unwinds. They
+    // are hidden, because exported ones would take the place of the program's own.
     core::arch::global_asm!(
         ".globl rust_eh_personality, _Unwind_Resume",
         ".hidden rust_eh_personality, _Unwind_Resume",
@@ -73,7 +88,7 @@ mod freestanding {
     );
 
     #[panic_handler]
-    fn give_up(_: &core::panic::PanicInfo) -> ! {
+    fn abort_on_panic(_: &core::panic::PanicInfo) -> ! {
         sys::abort()
     }
 }

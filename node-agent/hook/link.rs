@@ -1,38 +1,44 @@
 //! The process's connection to the agent, and the thread that listens on it.
 //!
-//! While the agent is away, launches go ahead without turns, and under swap an allocation waits. A new agent is told all
-//! that the old one knew.
+//! The first use of the link starts that thread, which keeps reconnecting for as long as the
+//! process lives. While the agent is away, kernels are launched without a lease, and under swap an
+//! allocation waits. On each new connection the process says again what it holds and what it is
+//! waiting for, so a new agent learns all that the old one knew.
 
 use alloc::{collections::BTreeMap, format};
 use core::time::Duration;
 
 use crate::{
-    activity, process,
-    sys::{self, CLOSE_ON_EXEC, Descriptor, Guard, address, call},
+    activity,
+    lease::Lease,
+    process,
+    sync::Guard,
+    sys::{self, CLOSE_ON_EXEC, Descriptor, address, call},
     terms::{self, Gpu, Mode},
-    turn::Turn,
     wire::{self, Frame, Message},
 };
 
-/// Also how soon a swapped process that calls the driver is heard of.
-pub const PAUSE: Duration = Duration::from_millis(50);
+/// The longest that any thread here sleeps. It also bounds how soon the agent hears that a
+/// swapped-out process has called the driver.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Link {
     has_listener: bool,
     pub is_connected: bool,
-    /// It got as far as the socket, whether or not an agent was there.
-    pub has_way: bool,
-    pub turn: Turn,
-    /// By GPU, as the agent has agreed.
-    held: BTreeMap<u32, u64>,
-    /// One thread asks at a time.
-    asking: Option<Message>,
-    answer: Option<bool>,
+    /// Whether the last attempt to connect found the socket, with or without an agent behind it.
+    pub can_reach_socket: bool,
+    pub lease: Lease,
+    /// The bytes that the agent has granted and the process has not freed, by the GPU's index.
+    held_bytes: BTreeMap<u32, u64>,
+    /// The `Needs` message that awaits an answer. Only one thread asks at a time.
+    request: Option<Message>,
+    /// The answer to the last request, until the thread that asked has taken it.
+    is_granted: Option<bool>,
 }
 
-/// Connects at the first use.
-pub fn get() -> Guard<'static, Link> {
+/// Locks the link. The first call also connects it.
+pub fn lock() -> Guard<'static, Link> {
     let mut link = process::get().link.lock();
     if !link.has_listener {
         link.has_listener = sys::spawn(listen);
@@ -41,131 +47,150 @@ pub fn get() -> Guard<'static, Link> {
     link
 }
 
-pub fn ask_for_room(gpu: Gpu, bytes: u64) -> bool {
+/// Under swap, asks the agent for memory and waits for its answer. Returns whether the allocation
+/// may go ahead.
+pub fn request_memory(gpu: Gpu, bytes: u64) -> bool {
     if terms::mode() != Some(Mode::Swap) {
         return true;
     }
-    let mut link = get();
-    while link.asking.is_some() || link.answer.is_some() {
-        link = link.wait(PAUSE);
+    let mut link = lock();
+    while link.request.is_some() || link.is_granted.is_some() {
+        link = link.wait(POLL_INTERVAL);
     }
-    send(*link.asking.insert(Message::Needs(gpu.place, bytes)));
-    while link.has_listener && link.answer.is_none() {
-        link = link.wait(PAUSE);
+    let request = Message::Needs(gpu.index, bytes);
+    link.request = Some(request);
+    send(request);
+    while link.has_listener && link.is_granted.is_none() {
+        link = link.wait(POLL_INTERVAL);
     }
-    link.asking = None;
-    link.announce();
-    link.answer.take().unwrap_or(false)
+    link.request = None;
+    link.notify_all();
+    link.is_granted.take().unwrap_or(false)
 }
 
-pub fn tell_of_freeing(gpu: Gpu, bytes: u64) {
-    if terms::mode() == Some(Mode::Swap) {
-        let mut link = get();
-        link.held.entry(gpu.place).and_modify(|held| *held = held.saturating_sub(bytes));
-        send(Message::Frees(gpu.place, bytes));
+/// Under swap, tells the agent that memory has been freed.
+pub fn report_freed(gpu: Gpu, bytes: u64) {
+    if terms::mode() != Some(Mode::Swap) {
+        return;
     }
+    let mut link = lock();
+    if let Some(held) = link.held_bytes.get_mut(&gpu.index) {
+        *held = held.saturating_sub(bytes);
+    }
+    send(Message::Frees(gpu.index, bytes));
 }
 
-/// With the link locked. A failure is left for the listener to find.
+/// The caller must hold the link's lock. A failure is ignored, because the listener will find the
+/// connection closed.
 pub fn send(message: Message) {
-    const NO_SIGNAL: usize = 0x4000;
-    unsafe {
-        process::get()
-            .socket
-            .call(call::SEND, [address(&message.encode()), size_of::<Frame>(), NO_SIGNAL])
-    };
+    const MSG_NOSIGNAL: usize = 0x4000;
+    let frame = message.encode();
+    unsafe { process::get().socket.call(call::SEND, [address(&frame), frame.len(), MSG_NOSIGNAL]) };
 }
 
 impl Link {
-    /// By way of a descriptor of the folder, whose path may be too long for a socket's address.
     fn connect(&mut self) {
-        const LOCAL: u8 = 1;
-        const STREAM: usize = 1;
-        const REFUSED: isize = -111;
-        const ONLY_PATH: usize = 0o10000000;
+        const AF_UNIX: u8 = 1;
+        const SOCK_STREAM: usize = 1;
+        const ECONNREFUSED: isize = 111;
+        const O_PATH: usize = 0o10000000;
         if !self.has_listener {
             return;
         }
-        let (socket, folder) = (&process::get().socket, Descriptor::closed());
-        folder.open(&terms::beside_library("."), ONLY_PATH);
-        let to =
-            [&[LOCAL, 0], format!("/proc/self/fd/{}/{}", folder.number(), wire::SOCKET).as_bytes()]
-                .concat();
-        socket.set(unsafe {
-            sys::system_call(call::SOCKET, [LOCAL.into(), STREAM | CLOSE_ON_EXEC, 0, 0])
-        });
-        let status = unsafe { socket.call(call::CONNECT, [address(to.as_ptr()), to.len(), 0]) };
-        (self.is_connected, self.has_way) = (status == 0, [0, REFUSED].contains(&status));
+        // The folder's path may be too long for a socket address, so a descriptor stands for it.
+        let folder = Descriptor::closed();
+        folder.open(&terms::beside_library("."), O_PATH);
+        let path = format!("/proc/self/fd/{}/{}", folder.number(), wire::SOCKET);
+        let peer = [&[AF_UNIX, 0], path.as_bytes()].concat();
+
+        let socket = &process::get().socket;
+        let socket_arguments = [AF_UNIX.into(), SOCK_STREAM | CLOSE_ON_EXEC, 0, 0];
+        socket.set(unsafe { sys::system_call(call::SOCKET, socket_arguments) });
+        let status = unsafe { socket.call(call::CONNECT, [address(peer.as_ptr()), peer.len(), 0]) };
         folder.close();
+        self.is_connected = status == 0;
+        self.can_reach_socket = status == 0 || status == -ECONNREFUSED;
         if !self.is_connected {
-            return socket.close();
+            socket.close();
+            return;
         }
-        let held = self.held.iter().map(|(gpu, bytes)| Message::Holds(*gpu, *bytes));
-        held.chain([Message::Active]).chain(self.asking).for_each(send);
+
+        for (gpu, bytes) in &self.held_bytes {
+            send(Message::Holds(*gpu, *bytes));
+        }
+        send(Message::Active);
+        if let Some(request) = self.request {
+            send(request);
+        }
     }
 
-    fn hear(&mut self, message: Message) {
+    fn handle(&mut self, message: Message) {
         match message {
-            Message::Room | Message::NoRoom => {
-                if let Some(Message::Needs(gpu, bytes)) = self.asking.take() {
-                    self.answer = Some(message == Message::Room);
-                    *self.held.entry(gpu).or_default() +=
-                        if message == Message::Room { bytes } else { 0 };
+            Message::Granted | Message::Denied => {
+                let Some(Message::Needs(gpu, bytes)) = self.request.take() else { return };
+                let is_granted = message == Message::Granted;
+                self.is_granted = Some(is_granted);
+                let held = self.held_bytes.entry(gpu).or_default();
+                if is_granted {
+                    *held += bytes;
                 }
             }
-            Message::Turn(number) => self.turn.begin(number),
-            Message::TurnIsOver => self.turn.end(),
+            Message::LeaseGranted(grant_id) => self.lease.begin(grant_id),
+            Message::LeaseExpired => self.lease.expire(),
             _ => {}
         }
     }
 }
 
-enum Heard {
+enum Received {
     Nothing,
     Frame(Frame),
-    HangUp,
+    Disconnect,
 }
 
-fn receive(socket: &Descriptor, patience: Duration) -> Heard {
-    const READABLE: i32 = 1;
-    const WHOLE: usize = 0x100;
-    let (mut watched, mut frame) = ([socket.number(), READABLE], Frame::default());
-    if unsafe {
-        sys::system_call(
-            call::POLL,
-            [address(&raw mut watched), 1, patience.as_millis() as usize, 0],
-        )
-    } <= 0
-    {
-        return Heard::Nothing;
+/// Waits for one frame. On a closed descriptor this only sleeps for the timeout.
+fn receive(socket: &Descriptor, timeout: Duration) -> Received {
+    const POLLIN: i32 = 1;
+    const MSG_WAITALL: usize = 0x100;
+    let mut poll_entry = [socket.number(), POLLIN];
+    let poll_arguments = [address(&raw mut poll_entry), 1, timeout.as_millis() as usize, 0];
+    let ready_count = unsafe { sys::system_call(call::POLL, poll_arguments) };
+    if ready_count <= 0 {
+        return Received::Nothing;
     }
-    let length =
-        unsafe { socket.call(call::RECEIVE, [address(&raw mut frame), frame.len(), WHOLE]) };
-    if length == frame.len() as isize { Heard::Frame(frame) } else { Heard::HangUp }
+    let mut frame = Frame::default();
+    let arguments = [address(&raw mut frame), size_of::<Frame>(), MSG_WAITALL];
+    let length = unsafe { socket.call(call::RECEIVE, arguments) };
+    if length == frame.len() as isize { Received::Frame(frame) } else { Received::Disconnect }
 }
 
+/// The listener thread's main function.
 extern "C" fn listen(_: usize) {
     let process = process::get();
-    let mut patience = process.link.lock().turn.patience();
+    let mut timeout = process.link.lock().lease.check_interval();
     loop {
-        let (heard, mut link) = (receive(&process.socket, patience), process.link.lock());
-        match heard {
-            Heard::Nothing if link.is_connected => {}
-            Heard::Nothing => link.connect(),
-            Heard::Frame(frame) => {
-                Message::decode(frame).into_iter().for_each(|message| link.hear(message))
+        let received = receive(&process.socket, timeout);
+        let mut link = process.link.lock();
+        match received {
+            Received::Nothing if link.is_connected => {}
+            Received::Nothing => link.connect(),
+            Received::Frame(frame) => {
+                if let Some(message) = Message::decode(frame) {
+                    link.handle(message);
+                }
             }
-            Heard::HangUp => {
+            Received::Disconnect => {
                 process.socket.close();
-                (link.is_connected, link.turn) = (false, Turn::default());
+                link.is_connected = false;
+                link.lease = Lease::default();
             }
         }
-        match terms::mode() {
-            Some(Mode::Turns { idle_after }) => link.turn.yield_if_done(idle_after),
-            _ if activity::take() => send(Message::Active),
-            _ => {}
+        if let Some(Mode::TimeSlicing { idle_after }) = terms::mode() {
+            link.lease.release_if_done(idle_after);
+        } else if activity::take() {
+            send(Message::Active);
         }
-        link.announce();
-        patience = link.turn.patience();
+        link.notify_all();
+        timeout = link.lease.check_interval();
     }
 }

@@ -1,4 +1,8 @@
-//! Which allocations the process has, and refusing those that the pod has no room for.
+//! Tracks the process's allocations, and refuses those that would take the pod over its limit.
+//!
+//! An allocation is counted in the ledger, and under swap granted by the agent, before the driver
+//! makes it. It stays counted until after the driver has freed it. The count therefore never falls
+//! below what the process really has.
 
 use alloc::{collections::BTreeMap, vec::Vec};
 
@@ -9,143 +13,172 @@ use crate::{
     terms::{self, Gpu, Mode},
 };
 
+/// What the driver returns for an allocation. Values of different kinds may be equal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Pointer,
     Array,
-    /// Physical memory, which lasts while it has a handle or is mapped.
+    /// A handle to physical memory, which lasts for as long as it has a handle or is mapped.
     Handle,
 }
 
+/// A block's kind, and the pointer or handle that the driver returned for it.
+type BlockId = (Kind, u64);
+
+/// An allocation that the driver has made.
 #[derive(Clone, Copy)]
 struct Block {
     gpu: Gpu,
     bytes: u64,
-    /// That it ends with, if any.
+    /// The context whose end frees the block, or zero if there is none.
     context: usize,
-    holders: u32,
+    references: u32,
 }
 
 #[derive(Default)]
 pub struct Memory {
     ledger: Ledger,
-    blocks: BTreeMap<(Kind, u64), Block>,
+    blocks: BTreeMap<BlockId, Block>,
     /// The handle that is mapped at each address.
     mappings: BTreeMap<u64, u64>,
 }
 
-pub struct Wanted {
+/// An allocation that the program is about to make.
+pub struct Allocation {
     pub kind: Kind,
-    /// `None` for memory that is not counted.
+    /// This is `None` for memory that is not counted.
     pub gpu: Option<Gpu>,
     pub bytes: u64,
+    /// The context whose end will free the memory, or zero if there is none.
     pub context: usize,
 }
 
-impl Wanted {
+impl Allocation {
     pub fn in_context(kind: Kind, bytes: u64) -> Self {
         Self { kind, gpu: Gpu::current(), bytes, context: driver::current_context() }
     }
 
-    /// What a graph allocates is the graph's, each time it runs.
+    /// An allocation that is captured into a graph is not counted, because the graph makes it anew
+    /// each time that it runs.
     pub fn in_stream(bytes: u64, stream: usize) -> Self {
-        Self {
-            kind: Kind::Pointer,
-            gpu: Gpu::current().filter(|_| driver::runs_work(stream)),
-            bytes,
-            context: 0,
+        let mut gpu = Gpu::current();
+        if gpu.is_some() && !driver::runs_work(stream) {
+            gpu = None;
         }
+        Self { kind: Kind::Pointer, gpu, bytes, context: 0 }
     }
 
-    /// `real` writes its pointer or handle to `made`.
-    pub unsafe fn allocate(self, made: *const u64, real: impl FnOnce() -> Status) -> Status {
+    /// Makes the allocation if the pod may have it. `real` writes its pointer or handle to
+    /// `result`.
+    pub unsafe fn make(self, result: *const u64, real: impl FnOnce() -> Status) -> Status {
         let Self { kind, gpu: Some(gpu), bytes, context } = self else { return real() };
-        if !process::get().memory.lock().ledger.take(gpu, bytes) {
+        let memory = &process::get().memory;
+        if !memory.lock().ledger.reserve(gpu, bytes) {
             return OUT_OF_MEMORY;
         }
-        if !link::ask_for_room(gpu, bytes) {
-            process::get().memory.lock().ledger.give_back(gpu, bytes);
+        if !link::request_memory(gpu, bytes) {
+            memory.lock().ledger.release(gpu, bytes);
             return OUT_OF_MEMORY;
         }
-        let (status, mut memory) = (real(), process::get().memory.lock());
-        let block = Block { gpu, bytes, context, holders: 1 };
-        // One that was under the same name has been freed in some way that is not seen here.
-        let gone = match unsafe { made.as_ref() }.filter(|_| status == SUCCESS) {
-            Some(made) => memory.blocks.insert((kind, *made), block),
-            None => Some(block),
-        };
-        memory.give_back(gone);
+        let status = real();
+
+        let mut memory = memory.lock();
+        let block = Block { gpu, bytes, context, references: 1 };
+        if status != SUCCESS || result.is_null() {
+            memory.uncount(block);
+        } else if let Some(stale) = memory.blocks.insert((kind, unsafe { *result }), block) {
+            // The driver has reused the id, so the old block was freed in a way that has no hook.
+            memory.uncount(stale);
+        }
         status
     }
 }
 
 impl Memory {
-    fn give_back(&mut self, blocks: impl IntoIterator<Item = Block>) {
-        for Block { gpu, bytes, .. } in blocks {
-            self.ledger.give_back(gpu, bytes);
-            link::tell_of_freeing(gpu, bytes);
+    fn uncount(&mut self, Block { gpu, bytes, .. }: Block) {
+        self.ledger.release(gpu, bytes);
+        link::report_freed(gpu, bytes);
+    }
+
+    fn add_reference(&mut self, id: BlockId) {
+        if let Some(block) = self.blocks.get_mut(&id) {
+            block.references += 1;
         }
     }
 
-    /// Returns the block if that was its last holder.
-    fn let_go(&mut self, key: (Kind, u64)) -> Option<Block> {
-        let block = self.blocks.get_mut(&key)?;
-        block.holders -= 1;
-        if block.holders == 0 { self.blocks.remove(&key) } else { None }
-    }
-
-    fn hold(&mut self, key: (Kind, u64), gone: Option<Block>) {
-        self.blocks.extend(gone.map(|block| (key, block)));
-        self.blocks.entry(key).and_modify(|block| block.holders += 1);
+    /// Removes and returns the block if this was its last reference.
+    fn remove_reference(&mut self, id: BlockId) -> Option<Block> {
+        let block = self.blocks.get_mut(&id)?;
+        block.references -= 1;
+        if block.references == 0 { self.blocks.remove(&id) } else { None }
     }
 }
 
-/// The blocks are struck off first, since another thread may get their names as soon as the driver has freed them.
-fn release(keys: Vec<(Kind, u64)>, real: impl FnOnce() -> Status) -> Status {
+/// Calls `real`, which gives up one reference to each of these blocks.
+fn release(ids: &[BlockId], real: impl FnOnce() -> Status) -> Status {
+    // The blocks are removed first, because another thread may be given their ids as soon as the
+    // driver has freed them.
     let memory = &process::get().memory;
-    let gone: Vec<_> = keys.iter().map(|key| memory.lock().let_go(*key)).collect();
-    let (status, mut memory) = (real(), memory.lock());
-    match status {
-        SUCCESS => memory.give_back(gone.into_iter().flatten()),
-        _ => keys.into_iter().zip(gone).rev().for_each(|(key, gone)| memory.hold(key, gone)),
+    let removed: Vec<_> = ids.iter().map(|id| memory.lock().remove_reference(*id)).collect();
+    let status = real();
+
+    let mut memory = memory.lock();
+    if status == SUCCESS {
+        for block in removed.into_iter().flatten() {
+            memory.uncount(block);
+        }
+    } else {
+        // The removals are undone in reverse, because one block may be listed more than once.
+        for (id, block) in ids.iter().zip(removed).rev() {
+            if let Some(block) = block {
+                memory.blocks.insert(*id, block);
+            }
+            memory.add_reference(*id);
+        }
     }
     status
 }
 
-pub fn free(kind: Kind, name: u64, real: impl FnOnce() -> Status) -> Status {
-    release([(kind, name)].into(), real)
+pub fn free(kind: Kind, pointer_or_handle: u64, real: impl FnOnce() -> Status) -> Status {
+    release(&[(kind, pointer_or_handle)], real)
 }
 
-/// There is another handle to it, or it has been mapped.
-pub fn hold(handle: u64, mapped_at: Option<u64>) {
+/// Records a new reference to physical memory: a further handle, or a mapping at an address.
+pub fn retain_handle(handle: u64, mapped_at: Option<u64>) {
     let mut memory = process::get().memory.lock();
-    memory.hold((Kind::Handle, handle), None);
-    memory.mappings.extend(mapped_at.map(|address| (address, handle)));
+    memory.add_reference((Kind::Handle, handle));
+    if let Some(address) = mapped_at {
+        memory.mappings.insert(address, handle);
+    }
 }
 
 pub fn unmap(start: u64, bytes: u64, real: impl FnOnce() -> Status) -> Status {
     let memory = &process::get().memory;
-    let mapped: Vec<_> = memory
-        .lock()
-        .mappings
-        .extract_if(start..start.saturating_add(bytes), |_, _| true)
-        .collect();
-    let status = release(mapped.iter().map(|(_, handle)| (Kind::Handle, *handle)).collect(), real);
+    let range = start..start.saturating_add(bytes);
+    let mappings: Vec<_> = memory.lock().mappings.extract_if(range, |_, _| true).collect();
+    let ids: Vec<_> = mappings.iter().map(|(_, handle)| (Kind::Handle, *handle)).collect();
+    let status = release(&ids, real);
     if status != SUCCESS {
-        memory.lock().mappings.extend(mapped);
+        memory.lock().mappings.extend(mappings);
     }
     status
 }
 
+/// Stops counting the blocks of a context that has been destroyed.
 pub fn forget_context(context: usize) {
+    if context == 0 {
+        return;
+    }
     let mut memory = process::get().memory.lock();
-    let gone: Vec<_> =
-        memory.blocks.extract_if(.., |_, block| context != 0 && block.context == context).collect();
-    memory.give_back(gone.into_iter().map(|(_, block)| block));
+    let freed: Vec<_> = memory.blocks.extract_if(.., |_, block| block.context == context).collect();
+    for (_, block) in freed {
+        memory.uncount(block);
+    }
 }
 
-/// The free and the total bytes as the pod sees them, given what is really free.
-pub fn seen(gpu: Gpu, really_free: u64) -> (u64, u64) {
-    let left = process::get().memory.lock().ledger.left(gpu);
-    (if terms::mode() == Some(Mode::Swap) { left } else { left.min(really_free) }, gpu.limit)
+/// Returns the free memory to show to the program. Under swap, what is really free does not limit
+/// it, because other pods will be moved out.
+pub fn visible_free_bytes(gpu: Gpu, really_free_bytes: u64) -> u64 {
+    let available = process::get().memory.lock().ledger.available_bytes(gpu);
+    if terms::mode() == Some(Mode::Swap) { available } else { available.min(really_free_bytes) }
 }

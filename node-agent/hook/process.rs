@@ -1,13 +1,15 @@
-//! All that belongs to one process. The child of a fork has none of its parent's GPU memory, and starts afresh.
+//! All of the library's state that belongs to one process. The child of a fork has none of its
+//! parent's GPU memory, so it starts with fresh state.
 
 use crate::{
     link::Link,
     memory::Memory,
-    sys::{self, Descriptor, Monitor, Once},
+    sync::{Monitor, Once},
+    sys::{self, Descriptor},
 };
 
 pub struct Process {
-    /// Whoever holds it may go on to lock `link`, but not the other way round.
+    /// A thread that holds this lock may go on to lock `link`, but not the other way round.
     pub memory: Monitor<Memory>,
     pub link: Monitor<Link>,
     pub ledger: Descriptor,
@@ -18,16 +20,21 @@ static PROCESS: Once<Process> = Once::new();
 
 pub fn get() -> &'static Process {
     PROCESS.get(|| {
-        sys::__register_atfork(0, 0, start_afresh, 0);
-        let [ledger, socket] = [Descriptor::closed(), Descriptor::closed()];
-        Process { memory: Monitor::default(), link: Monitor::default(), ledger, socket }
+        sys::__register_atfork(0, 0, reset_in_child, 0);
+        Process {
+            memory: Monitor::default(),
+            link: Monitor::default(),
+            ledger: Descriptor::closed(),
+            socket: Descriptor::closed(),
+        }
     })
 }
 
-/// Left open, its descriptors would keep the parent's turn or the ledger's lock after the parent has died.
-extern "C" fn start_afresh() {
-    // SAFETY: a child has one thread.
-    if let Some(parent) = unsafe { PROCESS.forget() } {
+/// Runs in the child of a fork. If the child kept the descriptors open, they would hold on to the
+/// parent's lease or to the ledger's lock after the parent had died.
+extern "C" fn reset_in_child() {
+    // SAFETY: the child of a fork has only one thread.
+    if let Some(parent) = unsafe { PROCESS.reset() } {
         parent.ledger.close();
         parent.socket.close();
     }

@@ -1,37 +1,44 @@
-//! What the pod may have. It is read from beside the library, so it does not depend on any variable being passed on.
+//! The pod's terms: its mode, and its limit on each GPU. They are read from a file beside the
+//! library, so they do not depend on an environment variable being passed on.
 
 use alloc::{ffi::CString, vec, vec::Vec};
 use core::{ptr, str, time::Duration};
 
 use crate::{
     driver,
-    sys::{self, Descriptor, Once, address, call},
+    sync::Once,
+    sys::{self, Descriptor, READ_ONLY, address, call},
     wire,
 };
 
-/// Enough for the 64 GPUs that a pod can have.
-const MAX_BYTES: usize = 8192;
+/// This is enough for the 64 GPUs that a pod can have.
+const MAX_FILE_BYTES: usize = 8192;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Limits,
-    Turns { idle_after: Duration },
+    /// A process releases its lease after `idle_after` without work.
+    TimeSlicing {
+        idle_after: Duration,
+    },
     Swap,
 }
 
 pub struct Terms {
     pub mode: Mode,
-    /// Each one's UUID and limit.
-    gpus: Vec<(u128, u64)>,
+    /// Each GPU, with its UUID.
+    gpus: Vec<(u128, Gpu)>,
 }
 
+/// One of the pod's GPUs.
 #[derive(Clone, Copy)]
 pub struct Gpu {
-    pub place: u32,
-    pub limit: u64,
+    /// The GPU's position in the terms, by which messages and the ledger name it.
+    pub index: u32,
+    pub limit_bytes: u64,
 }
 
-/// Without them, every call passes through.
+/// Returns `None` if the terms cannot be read. Every call then passes through to the driver.
 pub fn get() -> Option<&'static Terms> {
     static TERMS: Once<Option<Terms>> = Once::new();
     TERMS.get(read).as_ref()
@@ -41,55 +48,63 @@ pub fn mode() -> Option<Mode> {
     get().map(|terms| terms.mode)
 }
 
+/// Returns the path of a file in the folder that the library was loaded from.
 pub fn beside_library(name: &str) -> CString {
-    // The first call, for the terms, takes the loader's lock. Later ones may be under another.
+    // Finding the folder takes the loader's lock. It is found only once, for the terms, because
+    // later callers may hold one of this library's locks.
     static FOLDER: Once<Vec<u8>> = Once::new();
     let folder = FOLDER.get(|| {
-        let mut found = [ptr::null(); 4];
-        sys::dladdr(beside_library as *const (), &mut found);
-        let own = unsafe { sys::text(found[0]) };
-        own[..own.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)].to_vec()
+        let mut info = [ptr::null(); 4];
+        sys::dladdr(beside_library as *const (), &mut info);
+        let path = unsafe { sys::c_bytes(info[0]) };
+        let length = path.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
+        path[..length].to_vec()
     });
+    // Neither part can contain a NUL.
     CString::new([folder, name.as_bytes()].concat()).unwrap_or_default()
 }
 
 fn read() -> Option<Terms> {
-    let (file, mut bytes) = (Descriptor::closed(), vec![0u8; MAX_BYTES]);
-    file.open(&beside_library(wire::TERMS), 0);
-    let length = unsafe { file.call(call::READ, [address(bytes.as_mut_ptr()), MAX_BYTES, 0]) };
+    let mut buffer = vec![0u8; MAX_FILE_BYTES];
+    let file = Descriptor::closed();
+    file.open(&beside_library(wire::TERMS), READ_ONLY);
+    let length = unsafe { file.call(call::READ, [address(buffer.as_mut_ptr()), buffer.len(), 0]) };
     file.close();
-    let mut lines =
-        str::from_utf8(&bytes[..usize::try_from(length).ok()?]).ok()?.lines().filter_map(|line| {
-            let (word, number) = line.split_once(' ')?;
-            Some((word, number.parse().ok()?))
-        });
+    let text = str::from_utf8(&buffer[..usize::try_from(length).ok()?]).ok()?;
+
+    let mut lines = text.lines().filter_map(parse_line);
     let mode = match lines.next()? {
         (wire::LIMITS, _) => Mode::Limits,
-        (wire::TURNS, milliseconds) => {
-            Mode::Turns { idle_after: Duration::from_millis(milliseconds) }
-        }
+        (wire::TURNS, idle_ms) => Mode::TimeSlicing { idle_after: Duration::from_millis(idle_ms) },
         (wire::SWAP, _) => Mode::Swap,
         _ => return None,
     };
-    Some(Terms {
-        mode,
-        gpus: lines.map(|(uuid, limit)| (number_of(uuid.as_bytes()), limit)).collect(),
-    })
+    let mut gpus = Vec::new();
+    for (index, (uuid, limit_bytes)) in (0..).zip(lines) {
+        gpus.push((parse_uuid(uuid.as_bytes()), Gpu { index, limit_bytes }));
+    }
+    Some(Terms { mode, gpus })
 }
 
-/// Of a UUID as NVML writes it, `GPU-` and all.
-pub fn number_of(uuid: &[u8]) -> u128 {
-    let digits = uuid.iter().skip("GPU-".len()).filter_map(|byte| char::from(*byte).to_digit(16));
+fn parse_line(line: &str) -> Option<(&str, u64)> {
+    let (word, number) = line.split_once(' ')?;
+    Some((word, number.parse().ok()?))
+}
+
+/// Parses a UUID as NVML writes it, with the prefix `GPU-`.
+pub fn parse_uuid(text: &[u8]) -> u128 {
+    let digits = text.iter().skip("GPU-".len()).filter_map(|byte| char::from(*byte).to_digit(16));
     digits.fold(0, |number, digit| number << 4 | u128::from(digit))
 }
 
 impl Gpu {
+    /// Returns `None` for a GPU that is not in the terms, on which nothing is counted.
     pub fn with_uuid(uuid: u128) -> Option<Self> {
-        let (place, (_, limit)) = (0..).zip(&get()?.gpus).find(|(_, (own, _))| *own == uuid)?;
-        Some(Self { place, limit: *limit })
+        let (_, gpu) = get()?.gpus.iter().find(|(listed, _)| *listed == uuid)?;
+        Some(*gpu)
     }
 
-    /// By its UUID, since a program may renumber its devices.
+    /// Finds a CUDA device by its UUID, because a program may renumber its devices.
     pub fn of_device(device: i32) -> Option<Self> {
         Self::with_uuid(driver::uuid_of(device)?)
     }

@@ -1,4 +1,5 @@
-//! What a node's operator decides. Each is a flag of `allot agent`, and a variable for a service's environment file.
+//! The settings that a node's operator chooses. Each is a flag of `allot agent`, and most are also
+//! variables for a service's environment file. The comments on the fields are the text of `--help`.
 
 use std::{
     net::{IpAddr, ToSocketAddrs, UdpSocket},
@@ -22,20 +23,43 @@ pub struct Settings {
     /// Run workloads that have no image as processes of this machine, under their submitter's UID
     #[arg(long, env = "ALLOT_HOST_PROCESSES", help_heading = "Workloads")]
     pub host_processes: bool,
-    /// For `allot up`: run these users' host processes as the agent's own user, even if that is root
+
+    /// For `allot up`: run these users' host processes as the agent's own user, even if that is
+    /// root
     #[arg(long, hide = true)]
     pub trust: Vec<String>,
-    /// For `allot up`, whose agents share one container engine: where to record who may use private images
+
+    /// For `allot up`, whose agents share one container engine: the folder that records who may use
+    /// each private image
     #[arg(long, hide = true)]
     pub image_records: Option<PathBuf>,
-    /// Let any container have these: host-path:PATH, host-path-read:PATH, host-network, host-ipc, capability:NAME,
-    /// nfs:SERVER, any-user, unconfined
-    #[arg(long, env = "ALLOT_ALLOW", value_name = "PRIVILEGES", value_delimiter = ',', value_parser = privilege, help_heading = "Workloads")]
+
+    /// Let any container on this node have these privileges: host-path:PATH, host-path-read:PATH,
+    /// host-network, host-ipc, capability:NAME, nfs:SERVER, any-user, unconfined
+    #[arg(
+        long,
+        env = "ALLOT_ALLOW",
+        value_name = "PRIVILEGES",
+        value_delimiter = ',',
+        value_parser = parse_privilege,
+        help_heading = "Workloads"
+    )]
     pub allow: Vec<String>,
-    /// Lower UIDs and GIDs, but for the group 100, are the system's, and no workload runs under them
-    #[arg(long, env = "ALLOT_LEAST_UID", value_name = "ID", default_value_t = 1000, value_parser = clap::value_parser!(u32).range(1..), help_heading = "Workloads")]
+
+    /// The lowest UID or GID that a workload may use on this node's files. Lower ids are reserved
+    /// for the system, except for the group 100
+    #[arg(
+        long,
+        env = "ALLOT_LEAST_UID",
+        value_name = "ID",
+        default_value_t = 1000,
+        value_parser = clap::value_parser!(u32).range(1..),
+        help_heading = "Workloads"
+    )]
     pub least_uid: u32,
-    /// podman, docker, the path of either, or none [default: the first that is installed]
+
+    /// The container engine: podman, docker, the path of either, or none [default: podman if it is
+    /// installed, and otherwise docker]
     #[arg(
         long,
         env = "ALLOT_CONTAINER_ENGINE",
@@ -43,33 +67,84 @@ pub struct Settings {
         help_heading = "Workloads"
     )]
     pub container_engine: Option<PathBuf>,
-    /// The engine's network that containers join, or none [default: the engine's own]
+
+    /// The container engine's network that containers join, or none [default: the engine's default]
     #[arg(long, env = "ALLOT_CONTAINER_NETWORK", value_name = "NAME", help_heading = "Workloads")]
     pub container_network: Option<String>,
-    /// Where the ports of service type NodePort are published [default: on every address]
+
+    /// The address on which ports of the service type NodePort are published [default: every
+    /// address]
     #[arg(long, env = "ALLOT_PUBLISH_ADDRESS", value_name = "IP", help_heading = "Workloads")]
     pub publish_address: Option<IpAddr>,
-    /// How much of each run's output is kept
-    #[arg(long, env = "ALLOT_OUTPUT_LIMIT", value_name = "SIZE", default_value = "64Mi", value_parser = at_least_a_mebibyte, help_heading = "Workloads")]
+
+    /// How much of each run's output to keep
+    #[arg(
+        long,
+        env = "ALLOT_OUTPUT_LIMIT",
+        value_name = "SIZE",
+        default_value = "64Mi",
+        value_parser = parse_size_limit,
+        help_heading = "Workloads"
+    )]
     pub output_limit: u64,
-    /// How long a finished run's output and files are kept. Files also stay while their workload can run again
-    #[arg(long, env = "ALLOT_KEEP_RESULTS_FOR", value_name = "DURATION", default_value = "30d", value_parser = retention, help_heading = "Workloads")]
+
+    /// How long to keep a finished run's output and files. Files are also kept for as long as their
+    /// workload can run again
+    #[arg(
+        long,
+        env = "ALLOT_KEEP_RESULTS_FOR",
+        value_name = "DURATION",
+        default_value = "30d",
+        value_parser = parse_retention,
+        help_heading = "Workloads"
+    )]
     pub keep_results_for: Duration,
-    /// The most of a pod's files that this node fetches from another. A pod that has more starts afresh
-    #[arg(long, env = "ALLOT_MOVE_LIMIT", value_name = "SIZE", default_value = "64Gi", value_parser = at_least_a_mebibyte, help_heading = "Workloads")]
+
+    /// How much of a pod's files to copy at most when the pod moves here from another node. A pod
+    /// that has more starts without its files
+    #[arg(
+        long,
+        env = "ALLOT_MOVE_LIMIT",
+        value_name = "SIZE",
+        default_value = "64Gi",
+        value_parser = parse_size_limit,
+        help_heading = "Workloads"
+    )]
     pub move_limit: u64,
-    /// Also write output here, on storage that the cluster's nodes share
-    #[arg(long, env = "ALLOT_COPY_OUTPUT_TO", value_name = "DIR", value_parser = absolute, help_heading = "Workloads")]
+
+    /// Also write each run's output to this folder, on storage that the cluster's nodes share
+    #[arg(
+        long,
+        env = "ALLOT_COPY_OUTPUT_TO",
+        value_name = "DIR",
+        value_parser = parse_absolute_path,
+        help_heading = "Workloads"
+    )]
     pub copy_output_to: Option<PathBuf>,
 
-    /// Keep named volumes of this class in this folder. If other nodes share it, pods' files are kept there too
-    #[arg(long, env = "ALLOT_STORAGE_CLASS", value_name = "NAME=DIR", value_delimiter = ',', value_parser = storage_class, help_heading = "Workloads")]
+    /// Keep the named volumes of the storage class NAME in the folder DIR. If other nodes share
+    /// that folder, pods' files are kept there too
+    #[arg(
+        long,
+        env = "ALLOT_STORAGE_CLASS",
+        value_name = "NAME=DIR",
+        value_delimiter = ',',
+        value_parser = parse_storage_class,
+        help_heading = "Workloads"
+    )]
     pub storage_class: Vec<(String, PathBuf)>,
 
     /// Offer this many simulated GPUs instead of the machine's own
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(..=256), help_heading = "Hardware")]
+    #[arg(
+        long,
+        value_name = "COUNT",
+        value_parser = clap::value_parser!(u32).range(..=256),
+        help_heading = "Hardware"
+    )]
     pub simulate_gpus: Option<u32>,
-    /// Give no work to these, by UUID or by their index in nvidia-smi. With `all`, the driver is not loaded
+
+    /// Give no work to these GPUs, each named by its UUID or by its index in nvidia-smi. With
+    /// `all`, the agent does not load the driver
     #[arg(
         long,
         env = "ALLOT_EXCLUDE_GPUS",
@@ -79,16 +154,36 @@ pub struct Settings {
         help_heading = "Hardware"
     )]
     pub exclude_gpus: Vec<String>,
-    /// Keep back this many cores for the system
-    #[arg(long, env = "ALLOT_RESERVE_CPU", value_name = "CORES", default_value = "0", value_parser = millicores, help_heading = "Hardware")]
+
+    /// Reserve this many cores for the system
+    #[arg(
+        long,
+        env = "ALLOT_RESERVE_CPU",
+        value_name = "CORES",
+        default_value = "0",
+        value_parser = parse_millicores,
+        help_heading = "Hardware"
+    )]
     pub reserve_cpu: u64,
-    /// Keep back this much memory for the system
-    #[arg(long, env = "ALLOT_RESERVE_MEMORY", value_name = "SIZE", default_value = "0", value_parser = units::parse_bytes, help_heading = "Hardware")]
+
+    /// Reserve this much memory for the system
+    #[arg(
+        long,
+        env = "ALLOT_RESERVE_MEMORY",
+        value_name = "SIZE",
+        default_value = "0",
+        value_parser = units::parse_bytes,
+        help_heading = "Hardware"
+    )]
     pub reserve_memory: u64,
-    /// [default: single if all devices are MIG devices of one profile, and otherwise mixed]
+
+    /// How MIG devices are offered: with single as plain GPUs, and with mixed only to pods that ask
+    /// for their profile [default: single if all devices are MIG devices of one profile, and
+    /// otherwise mixed]
     #[arg(long, env = "ALLOT_MIG_STRATEGY", value_name = "STRATEGY", help_heading = "Hardware")]
     pub mig_strategy: Option<MigStrategy>,
-    /// Take a GPU out of service for these XIDs too
+
+    /// Take a GPU out of service after these XID errors, in addition to the built-in list
     #[arg(
         long,
         env = "ALLOT_FATAL_XIDS",
@@ -97,7 +192,8 @@ pub struct Settings {
         help_heading = "Hardware"
     )]
     pub fatal_xids: Vec<u64>,
-    /// Leave a GPU in service after these
+
+    /// Leave a GPU in service after these XID errors, even if they are on the built-in list
     #[arg(
         long,
         env = "ALLOT_IGNORE_XIDS",
@@ -106,17 +202,36 @@ pub struct Settings {
         help_heading = "Hardware"
     )]
     pub ignore_xids: Vec<u64>,
-    /// How long moving a pod's GPU memory out or back may take, before the pod is requeued
-    #[arg(long, env = "ALLOT_SWAP_TIMEOUT", value_name = "DURATION", default_value = "2m", value_parser = swap_timeout, help_heading = "Hardware")]
+
+    /// Requeue a pod if swapping its GPU memory out or back takes longer than this
+    #[arg(
+        long,
+        env = "ALLOT_SWAP_TIMEOUT",
+        value_name = "DURATION",
+        default_value = "2m",
+        value_parser = parse_swap_timeout,
+        help_heading = "Hardware"
+    )]
     pub swap_timeout: Duration,
-    /// Offer this many of something that is only counted, such as licences
-    #[arg(long, env = "ALLOT_RESOURCE", value_name = "NAME=COUNT", value_delimiter = ',', value_parser = resource, help_heading = "Hardware")]
+
+    /// Offer an extended resource that is only counted, such as licences
+    #[arg(
+        long,
+        env = "ALLOT_RESOURCE",
+        value_name = "NAME=COUNT",
+        value_delimiter = ',',
+        value_parser = parse_resource,
+        help_heading = "Hardware"
+    )]
     pub resource: Vec<(String, u64)>,
 
-    /// Where other nodes reach this one, for gangs [default: the address from which it reaches the bus]
+    /// The address at which other nodes reach this one, for distributed workloads [default: the
+    /// address from which the agent reaches the bus]
     #[arg(long, env = "ALLOT_ADDRESS", value_name = "IP", help_heading = "Networks")]
     pub address: Option<IpAddr>,
-    /// Let containers reach these TCP ports of the cluster's nodes, or of a link-local address: PORT or IP:PORT
+
+    /// Let containers reach these TCP ports on the cluster's nodes, or on a link-local address.
+    /// Write each as PORT or IP:PORT
     #[arg(
         long,
         env = "ALLOT_OPEN_TO_PODS",
@@ -125,10 +240,20 @@ pub struct Settings {
         help_heading = "Networks"
     )]
     pub open_to_pods: Vec<Opening>,
-    /// Offer an interface, or its virtual functions if it has any, as an extended resource
-    #[arg(long, env = "ALLOT_NIC", value_name = "RESOURCE=INTERFACE", value_delimiter = ',', value_parser = named, help_heading = "Networks")]
+
+    /// Offer a network interface as an extended resource. If it has virtual functions, those are
+    /// offered instead
+    #[arg(
+        long,
+        env = "ALLOT_NIC",
+        value_name = "RESOURCE=INTERFACE",
+        value_delimiter = ',',
+        value_parser = parse_name_and_value,
+        help_heading = "Networks"
+    )]
     pub nic: Vec<(String, String)>,
-    /// The CNI configurations of the networks that pods may name
+
+    /// The folder with the CNI configurations of the additional networks that pods may join
     #[arg(
         long,
         env = "ALLOT_NETWORKS_DIR",
@@ -137,7 +262,8 @@ pub struct Settings {
         help_heading = "Networks"
     )]
     pub networks_dir: PathBuf,
-    /// Where their plugins are
+
+    /// The folders that hold the CNI plugins, separated by colons
     #[arg(
         long,
         env = "CNI_PATH",
@@ -155,32 +281,29 @@ pub enum MigStrategy {
 }
 
 impl Settings {
-    /// As with no flags.
+    /// Returns the settings of an agent that is given no flags. The environment still applies.
     pub fn usual() -> Result<Self, clap::Error> {
-        Self::from_arg_matches(
-            &Self::augment_args(clap::Command::new("agent")).try_get_matches_from(["agent"])?,
-        )
+        let command = Self::augment_args(clap::Command::new("agent"));
+        Self::from_arg_matches(&command.try_get_matches_from(["agent"])?)
     }
 
-    /// Nothing is sent: the kernel is only asked which way it would take.
+    /// Fills in the node's address, unless it is set, with the one from which it reaches the bus.
     pub fn find_address(&mut self, bus: &[String]) {
-        let towards = |server: &String| {
-            let server = server.parse::<async_nats::ServerAddr>().ok()?;
-            let server = (server.host(), server.port()).to_socket_addrs().ok()?.next()?;
-            let socket =
-                UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-            socket.connect(server).and_then(|()| socket.local_addr()).ok().map(|own| own.ip())
-        };
-        self.address = self.address.or_else(|| bus.iter().find_map(towards));
+        if self.address.is_none() {
+            self.address = bus.iter().find_map(|server| local_address_towards(server));
+        }
     }
 
     /// Lets containers call models through a gateway that runs on one of the nodes.
     pub fn open_gateway_to_pods(&mut self, url: &str) {
-        let addresses = url::Url::parse(url).ok().and_then(|url| url.socket_addrs(|| None).ok());
-        self.open_to_pods.extend(addresses.into_iter().flatten().map(Opening::Address));
+        if let Ok(url) = url::Url::parse(url)
+            && let Ok(addresses) = url.socket_addrs(|| None)
+        {
+            self.open_to_pods.extend(addresses.into_iter().map(Opening::Address));
+        }
     }
 
-    /// Whether this is an agent of `allot up`.
+    /// Whether this agent was started by `allot up`.
     pub fn is_personal(&self) -> bool {
         !self.trust.is_empty()
     }
@@ -189,16 +312,17 @@ impl Settings {
         self.host_processes || self.is_personal()
     }
 
-    /// Whether anyone's host processes run as the agent's own user.
+    /// Whether some users' host processes run as the agent's own user.
     pub(crate) fn shares_user(&self) -> bool {
         self.is_personal() || (self.host_processes && !geteuid().is_root())
     }
 
-    /// Whether anyone's host processes run under their own ids.
+    /// Whether some users' host processes run under those users' own ids.
     pub(crate) fn confines_host_processes(&self) -> bool {
         self.runs_host_processes() && geteuid().is_root()
     }
 
+    /// Whether only the trusted users may run anything here, because others cannot be confined.
     pub(crate) fn refuses_untrusted(&self) -> bool {
         self.is_personal() && !geteuid().is_root()
     }
@@ -212,72 +336,95 @@ impl Settings {
     }
 }
 
-fn privilege(text: &str) -> Result<String, Refusal> {
-    let problem =
-        "only the cluster's administrators allow that, by a policy or by `allot project allow`";
-    Some(privileges::read(text)?)
-        .filter(|own| own != privileges::PRIVILEGED)
-        .ok_or_else(|| Refusal::invalid(problem))
+/// Asks the kernel which source address it would use to reach a server. Connecting a UDP socket
+/// sends nothing.
+fn local_address_towards(server: &str) -> Option<IpAddr> {
+    let server = server.parse::<async_nats::ServerAddr>().ok()?;
+    let server = (server.host(), server.port()).to_socket_addrs().ok()?.next()?;
+    let socket = UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+    socket.connect(server).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }
 
-fn storage_class(text: &str) -> Result<(String, PathBuf), Refusal> {
-    let is_name = |name: &str| {
-        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    let pair = text.split_once('=').filter(|(name, _)| is_name(name));
-    let pair = pair.and_then(|(name, folder)| Some((name.to_owned(), absolute(folder).ok()?)));
-    pair.ok_or_else(|| Refusal::invalid("write it like shared=/mnt/shared"))
+/// Whether the text is not empty, and has only ASCII letters, digits and the given punctuation.
+fn is_name(text: &str, punctuation: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || punctuation.contains(c))
 }
 
-fn absolute(text: &str) -> std::io::Result<PathBuf> {
+fn parse_privilege(text: &str) -> Result<String, Refusal> {
+    let privilege = privileges::read(text)?;
+    if privilege == privileges::PRIVILEGED {
+        return Err(Refusal::invalid(
+            "only the cluster's administrators allow that, by a policy or by `allot project allow`",
+        ));
+    }
+    Ok(privilege)
+}
+
+fn parse_storage_class(text: &str) -> Result<(String, PathBuf), Refusal> {
+    if let Some((name, folder)) = text.split_once('=')
+        && is_name(name, "-_.")
+        && let Ok(folder) = parse_absolute_path(folder)
+    {
+        return Ok((name.to_owned(), folder));
+    }
+    Err(Refusal::invalid("write it like shared=/mnt/shared"))
+}
+
+fn parse_absolute_path(text: &str) -> std::io::Result<PathBuf> {
     std::path::absolute(text)
 }
 
-fn at_least_a_mebibyte(text: &str) -> Result<u64, Refusal> {
-    Some(units::parse_bytes(text)?)
-        .filter(|bytes| *bytes >= MIB as u64)
-        .ok_or_else(|| Refusal::invalid("give at least 1Mi"))
+fn parse_size_limit(text: &str) -> Result<u64, Refusal> {
+    let bytes = units::parse_bytes(text)?;
+    if bytes < MIB as u64 {
+        return Err(Refusal::invalid("give at least 1Mi"));
+    }
+    Ok(bytes)
 }
 
-fn retention(text: &str) -> Result<Duration, Refusal> {
-    let time = Duration::from_millis(units::parse_duration(text)?.unsigned_abs());
-    if time.as_secs() >= 1 { Ok(time) } else { Err(Refusal::invalid("give at least 1s")) }
+fn parse_duration(text: &str) -> Result<Duration, Refusal> {
+    Ok(Duration::from_millis(units::parse_duration(text)?.unsigned_abs()))
 }
 
-fn swap_timeout(text: &str) -> Result<Duration, Refusal> {
-    let time = Duration::from_millis(units::parse_duration(text)?.unsigned_abs());
-    Some(time)
-        .filter(|time| (1..=3600).contains(&time.as_secs()))
-        .ok_or_else(|| Refusal::invalid("give from 1s to 1h"))
+fn parse_retention(text: &str) -> Result<Duration, Refusal> {
+    let retention = parse_duration(text)?;
+    if retention.as_secs() < 1 {
+        return Err(Refusal::invalid("give at least 1s"));
+    }
+    Ok(retention)
 }
 
-fn millicores(text: &str) -> Result<u64, Refusal> {
-    units::from_decimal(
-        text.parse().map_err(|_| Refusal::invalid("give a number, such as 2 or 0.5"))?,
-        CORE,
-    )
+fn parse_swap_timeout(text: &str) -> Result<Duration, Refusal> {
+    let timeout = parse_duration(text)?;
+    if !(1..=3600).contains(&timeout.as_secs()) {
+        return Err(Refusal::invalid("give from 1s to 1h"));
+    }
+    Ok(timeout)
 }
 
-fn named(text: &str) -> Result<(String, String), Refusal> {
-    let plain = |text: &str, marks: &str| {
-        !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || marks.contains(c))
-    };
-    let pair =
-        text.split_once('=').filter(|(name, value)| plain(name, "-_./") && plain(value, "-_."));
-    let example = || {
-        Refusal::invalid("write a name such as nvidia.com/sriov_resource, then =, then the value")
-    };
-    pair.map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or_else(example)
+fn parse_millicores(text: &str) -> Result<u64, Refusal> {
+    let cores = text.parse().map_err(|_| Refusal::invalid("give a number, such as 2 or 0.5"))?;
+    units::from_decimal(cores, CORE)
 }
 
-fn resource(text: &str) -> Result<(String, u64), Refusal> {
-    let (name, count) = named(text)?;
+fn parse_name_and_value(text: &str) -> Result<(String, String), Refusal> {
+    match text.split_once('=') {
+        Some((name, value)) if is_name(name, "-_./") && is_name(value, "-_.") => {
+            Ok((name.to_owned(), value.to_owned()))
+        }
+        _ => Err(Refusal::invalid(
+            "write a name such as nvidia.com/sriov_resource, then =, then the value",
+        )),
+    }
+}
+
+fn parse_resource(text: &str) -> Result<(String, u64), Refusal> {
+    let (name, count) = parse_name_and_value(text)?;
     if name == "nvidia.com/gpu" || name.starts_with(keys::MIG_PREFIX) {
         return Err(Refusal::invalid("the agent finds GPUs by itself; leave it out"));
     }
-    Ok((
-        name,
-        units::parse_bytes(&count)
-            .map_err(|_| Refusal::invalid("give a count after =, such as 4"))?,
-    ))
+    let count = units::parse_bytes(&count)
+        .map_err(|_| Refusal::invalid("give a count after =, such as 4"))?;
+    Ok((name, count))
 }

@@ -1,9 +1,9 @@
-//! The driver of a node that has no real GPUs.
+//! Makes up the inventory of a node that has no real GPUs.
 
 use allot_bus_schemas::{Gpu, Inventory, features, keys, privileges, units::CORE};
 use uuid::Uuid;
 
-/// A simulated node. It is the same in `allot up` and in `allot simulate`.
+/// The hardware of a simulated node. `allot up` and `allot simulate` both use it.
 pub struct Simulated {
     pub gpus: u32,
     pub gpu_model: String,
@@ -25,30 +25,32 @@ impl Default for Simulated {
 }
 
 impl Simulated {
-    /// The GPUs' UUIDs follow from `identity`, so they stay the same across restarts and differ between nodes.
+    /// The GPUs' UUIDs are derived from `identity`, so they stay the same across restarts and
+    /// differ between nodes.
     pub fn inventory(&self, identity: &str) -> Inventory {
-        let gpu = |index| Gpu {
-            uuid: format!(
-                "GPU-{}",
-                Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{identity}/{index}").as_bytes())
-            ),
-            model: self.gpu_model.clone(),
-            memory_bytes: self.gpu_memory_bytes,
-            ..Gpu::default()
-        };
-        let product = (self.gpus > 0)
-            .then(|| (keys::GPU_PRODUCT.to_owned(), self.gpu_model.replace(' ', "-")));
-        Inventory {
-            gpus: (0..self.gpus).map(gpu).collect(),
+        let mut inventory = Inventory {
             cpu_millicores: self.cpu_millicores,
             memory_bytes: self.memory_bytes,
-            labels: product.into_iter().collect(),
             simulated: true,
             ..Inventory::default()
+        };
+        for index in 0..self.gpus {
+            let uuid = Uuid::new_v5(&Uuid::NAMESPACE_OID, format!("{identity}/{index}").as_bytes());
+            inventory.gpus.push(Gpu {
+                uuid: format!("GPU-{uuid}"),
+                model: self.gpu_model.clone(),
+                memory_bytes: self.gpu_memory_bytes,
+                ..Gpu::default()
+            });
         }
+        if self.gpus > 0 {
+            inventory.labels.insert(keys::GPU_PRODUCT.to_owned(), self.gpu_model.replace(' ', "-"));
+        }
+        inventory
     }
 
-    /// Of a node that starts nothing, and so can take any pod.
+    /// Returns the inventory of a hollow node. Such a node starts nothing, so it can claim every
+    /// feature and allow every privilege.
     pub fn hollow_inventory(&self, identity: &str) -> Inventory {
         Inventory {
             features: features::ALL.map(str::to_owned).into(),

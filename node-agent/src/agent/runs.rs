@@ -1,4 +1,5 @@
-//! Carries out the reconciler's effects. Each run gets a task, which tells the loop of its progress.
+//! Carries out the reconciler's effects. Each run gets a task, which tells the loop of its
+//! progress.
 
 use std::{
     collections::BTreeMap,
@@ -135,7 +136,7 @@ impl Runs {
         let Some(guard) = self.mark_in_use(key) else { return };
         tokio::spawn(async move {
             let is_over = || guard.has_changed().is_err();
-            node.regroup(key, gang, is_over).await;
+            node.update_peers(key, gang, is_over).await;
         });
     }
 }

@@ -135,8 +135,8 @@ fn spawn_request(
 
 fn spawn_background_tasks(client: &Client, node: Arc<Node>) {
     tokio::spawn(send_samples(client.clone(), node.clone()));
-    tokio::spawn(node.clone().keep_up(client.clone()));
-    tokio::spawn(node.keep_watch());
+    tokio::spawn(node.clone().run_upkeep(client.clone()));
+    tokio::spawn(node.monitor());
 }
 
 /// Publishes the node's utilization at intervals. A lost sample only leaves a gap, so none is
@@ -144,10 +144,10 @@ fn spawn_background_tasks(client: &Client, node: Arc<Node>) {
 /// and be taken for current when it arrived.
 async fn send_samples(client: Client, node: Arc<Node>) {
     let subject = subjects::request(client.login(), Verb::Sample, Format::Protobuf);
-    let mut previous_counters = Default::default();
+    let mut baseline = Default::default();
     loop {
-        let (sample, counters) = node.sample(previous_counters).await;
-        previous_counters = counters;
+        let (sample, next_baseline) = node.sample(baseline).await;
+        baseline = next_baseline;
         if client.is_connected() {
             client.nats().publish(subject.clone(), sample.encode_to_vec().into()).await.ok();
         }

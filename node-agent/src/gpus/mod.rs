@@ -1,4 +1,8 @@
-//! The node's real GPUs: what the driver says of them, and which of them may take work.
+//! The node's real GPUs: what the driver says about them, and which of them may take work.
+//!
+//! NVIDIA's management library runs in a helper process ([`nvml`]), which the agent asks through
+//! [`driver`] with the [`messages`] that both share. [`Gpus`] keeps the latest answers. A GPU that
+//! may take no work stays in the inventory, and is *withheld* there with the reason.
 
 pub mod cuda;
 pub mod driver;
@@ -17,36 +21,53 @@ use std::{
 use allot_bus_schemas::{Finding, Gpu, GpuCondition, Inventory, Withholding};
 use faults::Faults;
 pub use faults::clear_faults;
-use messages::{Device, Look, Survey};
+use messages::{Device, Poll, Survey};
 pub use nvml::has_gpus;
 
 use crate::settings::{MigStrategy, Settings};
 
-/// A process that has just ended can be listed a little longer, when it can no longer be told whose it was.
-const FOREIGN_AFTER: Duration = Duration::from_secs(1);
+/// How long a process that belongs to no pod must use a GPU before the GPU is withheld. The driver
+/// can list a pod's process for a moment after its end, when its owner can no longer be found.
+const FOREIGN_PROCESS_GRACE: Duration = Duration::from_secs(1);
 
-pub enum Trouble {
+pub enum DriverProblem {
+    /// The driver is not installed, or not loaded.
     Absent(String),
     Failed(String),
+    /// The driver has not answered in time.
     Silent,
 }
 
+/// A process that uses a GPU and belongs to no pod.
+struct ForeignProcess {
+    description: String,
+    /// The GPU is withheld if a poll at or after this time still finds a foreign process.
+    counts_from: Instant,
+}
+
 pub struct Gpus {
-    /// `None` until the driver has first answered.
+    /// This is `None` until the driver has answered once.
     survey: Option<Survey>,
-    pub trouble: Option<Trouble>,
+    pub driver_problem: Option<DriverProblem>,
     faults: Faults,
-    /// By device: from when on a process that is no pod's counts as using it, and which that is.
-    foreign: BTreeMap<String, (Instant, String)>,
-    looked_at: Option<Instant>,
-    /// The devices that the driver could not be asked about at the last look.
-    unseen: Vec<String>,
+    /// The key is the UUID of the device.
+    foreign_processes: BTreeMap<String, ForeignProcess>,
+    polled_at: Option<Instant>,
+    /// The UUIDs of the devices that were missing from the last poll.
+    unpolled: Vec<String>,
 }
 
 impl Gpus {
+    /// `folder` is the agent's, where faults are recorded.
     pub fn new(folder: &Path) -> Self {
-        let (survey, trouble, foreign, looked_at, unseen) = Default::default();
-        Self { survey, trouble, faults: Faults::read(folder), foreign, looked_at, unseen }
+        Self {
+            survey: None,
+            driver_problem: None,
+            faults: Faults::read(folder),
+            foreign_processes: BTreeMap::new(),
+            polled_at: None,
+            unpolled: Vec::new(),
+        }
     }
 
     pub fn devices(&self) -> &[Device] {
@@ -57,7 +78,7 @@ impl Gpus {
         self.devices().iter().find(|device| device.uuid == uuid)
     }
 
-    /// The newest that the driver supports.
+    /// Returns the newest version of CUDA that the driver supports.
     pub fn cuda_version(&self) -> Option<(i32, i32)> {
         self.survey.as_ref()?.cuda_version
     }
@@ -66,75 +87,94 @@ impl Gpus {
         self.faults.of(&self.device(uuid)?.parent)
     }
 
-    /// A GPU that has failed may drop out of the survey. It stays here, so that it is shown with its fault.
-    pub fn take_survey(&mut self, mut survey: Survey) {
-        let is_listed = |old: &&Device| survey.devices.iter().any(|new| new.parent == old.parent);
-        let gone: Vec<_> = self.devices().iter().filter(|old| !is_listed(old)).cloned().collect();
-        survey.devices.extend(
-            gone.into_iter()
-                .filter(|old| survey.incomplete || self.faults.of(&old.parent).is_some()),
-        );
-        (self.survey, self.trouble) = (Some(survey), None);
+    pub fn apply_survey(&mut self, mut survey: Survey) {
+        // A GPU that has failed may drop out of the survey. It is kept, so that it is still shown
+        // with its fault.
+        let mut kept = Vec::new();
+        for old in self.devices() {
+            let is_listed = survey.devices.iter().any(|new| new.parent == old.parent);
+            if !is_listed && (survey.incomplete || self.faults.of(&old.parent).is_some()) {
+                kept.push(old.clone());
+            }
+        }
+        survey.devices.extend(kept);
+        self.survey = Some(survey);
+        self.driver_problem = None;
     }
 
-    /// `foreign` has, for each device that has one, a process that is no pod's.
-    pub fn take_look(
+    /// `foreign` describes a process that belongs to no pod, for each device that has one.
+    pub fn apply_poll(
         &mut self,
-        look: &Look,
+        poll: &Poll,
         foreign: BTreeMap<String, String>,
         settings: &Settings,
     ) {
         let now = Instant::now();
-        self.foreign.retain(|uuid, _| foreign.contains_key(uuid));
-        // The first inventory must not offer it.
-        let counts_from = if self.looked_at.is_some() { now + FOREIGN_AFTER } else { now };
-        for (uuid, process) in foreign {
-            self.foreign.entry(uuid).or_insert((counts_from, process));
+        self.foreign_processes.retain(|uuid, _| foreign.contains_key(uuid));
+        // The first poll allows no grace, so that the first inventory does not offer a GPU in use.
+        let counts_from = if self.polled_at.is_some() { now + FOREIGN_PROCESS_GRACE } else { now };
+        for (uuid, description) in foreign {
+            let process = ForeignProcess { description, counts_from };
+            self.foreign_processes.entry(uuid).or_insert(process);
         }
-        let is_unseen = |uuid: &String| look.devices.iter().all(|seen| seen.uuid != *uuid);
-        self.unseen =
-            self.devices().iter().map(|device| device.uuid.clone()).filter(is_unseen).collect();
+
+        let uuids = self.devices().iter().map(|device| device.uuid.clone());
+        self.unpolled = uuids.filter(|uuid| poll.device(uuid).is_none()).collect();
+
         self.faults.reread();
-        for device in self.survey.iter().flat_map(|survey| &survey.devices) {
-            if let Some(fault) = faults::diagnose(device, look, settings) {
-                self.faults.record(&device.parent, fault);
+        if let Some(survey) = &self.survey {
+            for device in &survey.devices {
+                if let Some(fault) = faults::diagnose(device, poll, settings) {
+                    self.faults.record(&device.parent, fault);
+                }
             }
         }
-        (self.looked_at, self.trouble) = (Some(now), None);
+        self.polled_at = Some(now);
+        self.driver_problem = None;
     }
 
+    /// Returns why a device may take no work, or `None` if it may.
     pub fn withholding(&self, device: &Device, settings: &Settings) -> Option<Withholding> {
-        let lasted = |counts_from: Instant| self.looked_at >= Some(counts_from);
-        let (condition, message) = if settings.exclude_gpus.iter().any(|name| device.is_named(name))
-        {
-            (GpuCondition::Excluded, "the node's operator keeps it back".to_owned())
-        } else if let Some(fault) = self.faults.of(&device.parent) {
-            (GpuCondition::Faulty, fault.clone())
-        } else if self.trouble.is_some() || self.unseen.contains(&device.uuid) {
-            (GpuCondition::DriverSilent, "the driver does not answer".to_owned())
-        } else {
-            let (_, process) =
-                self.foreign.get(&device.uuid).filter(|(counts_from, _)| lasted(*counts_from))?;
-            (GpuCondition::ForeignProcess, format!("{process} is using it"))
+        let withheld = |condition: GpuCondition, message: &str| {
+            Some(Withholding { condition: condition.into(), message: message.to_owned() })
         };
-        Some(Withholding { condition: condition.into(), message })
+        if device.is_excluded(settings) {
+            return withheld(GpuCondition::Excluded, "the node's operator keeps it back");
+        }
+        if let Some(fault) = self.faults.of(&device.parent) {
+            return withheld(GpuCondition::Faulty, fault);
+        }
+        if self.driver_problem.is_some() || self.unpolled.contains(&device.uuid) {
+            return withheld(GpuCondition::DriverSilent, "the driver does not answer");
+        }
+        if let Some(process) = self.foreign_processes.get(&device.uuid)
+            && self.polled_at >= Some(process.counts_from)
+        {
+            let message = format!("{} is using it", process.description);
+            return withheld(GpuCondition::ForeignProcess, &message);
+        }
+        None
     }
 
-    /// Fills in the GPUs and their labels, and adds the findings about them.
+    /// Fills in the inventory's GPUs and labels, and adds the findings about the GPUs.
     pub fn describe(&self, inventory: &mut Inventory, settings: &Settings) {
-        inventory.findings.extend(self.trouble.as_ref().map(Trouble::finding));
+        if let Some(problem) = &self.driver_problem {
+            inventory.findings.push(problem.finding());
+        }
         let Some(survey) = &self.survey else {
-            inventory.gpus_unknown =
-                matches!(self.trouble, Some(Trouble::Silent | Trouble::Failed(_)));
+            inventory.gpus_unknown = matches!(
+                self.driver_problem,
+                Some(DriverProblem::Silent | DriverProblem::Failed(_))
+            );
             return;
         };
-        let profile = |device: &Device| {
-            device.mig.as_ref().map(|mig| mig.profile.clone()).unwrap_or_default()
-        };
-        let uniform = survey.devices.windows(2).all(|pair| profile(&pair[0]) == profile(&pair[1]));
-        let mixed =
-            settings.mig_strategy.map_or(!uniform, |strategy| strategy == MigStrategy::Mixed);
-        let gpu = |device: &Device| Gpu {
+
+        let has_one_profile =
+            survey.devices.windows(2).all(|pair| pair[0].mig_profile() == pair[1].mig_profile());
+        let default_strategy =
+            if has_one_profile { MigStrategy::Single } else { MigStrategy::Mixed };
+        let strategy = settings.mig_strategy.unwrap_or(default_strategy);
+        let describe_device = |device: &Device| Gpu {
             uuid: device.uuid.clone(),
             number: 0,
             model: device.model.clone(),
@@ -142,11 +182,11 @@ impl Gpus {
             numa_node: device.numa_node.unwrap_or(0),
             link_group: device.link_group,
             pcie_group: device.pcie_group,
-            mig_profile: profile(device),
-            only_by_profile: mixed && device.mig.is_some(),
+            mig_profile: device.mig_profile().to_owned(),
+            only_by_profile: strategy == MigStrategy::Mixed && device.mig.is_some(),
             withheld: self.withholding(device, settings),
         };
-        inventory.gpus = survey.devices.iter().map(gpu).collect();
+        inventory.gpus = survey.devices.iter().map(describe_device).collect();
         inventory.labels = labels::labels(survey, &inventory.gpus);
 
         if !survey.errors.is_empty() {
@@ -156,22 +196,37 @@ impl Gpus {
                 "see what nvidia-smi says of it",
             ));
         }
-        if let Some(name) = settings
-            .exclude_gpus
-            .iter()
-            .find(|name| !survey.devices.iter().any(|device| device.is_named(name)))
-        {
-            let message = format!("--exclude-gpus names {name}, which is no GPU of this node");
+        let is_unknown = |name: &&String| !survey.devices.iter().any(|gpu| gpu.is_named(name));
+        if let Some(name) = settings.exclude_gpus.iter().find(is_unknown) {
             inventory.findings.push(Finding::new(
                 "unknown-gpu",
-                message,
+                format!("--exclude-gpus names {name}, which is no GPU of this node"),
                 "`nvidia-smi -L` lists their indexes and UUIDs",
             ));
         }
     }
 }
 
-impl Trouble {
+impl Device {
+    pub fn is_excluded(&self, settings: &Settings) -> bool {
+        settings.exclude_gpus.iter().any(|name| self.is_named(name))
+    }
+
+    /// Whether the name is the device's UUID, or the UUID or the index of its whole GPU.
+    fn is_named(&self, name: &str) -> bool {
+        let name = name.trim();
+        self.uuid.eq_ignore_ascii_case(name)
+            || self.parent.eq_ignore_ascii_case(name)
+            || name.parse() == Ok(self.index)
+    }
+
+    /// The profile is empty for a whole GPU.
+    fn mig_profile(&self) -> &str {
+        self.mig.as_ref().map_or("", |mig| &mig.profile)
+    }
+}
+
+impl DriverProblem {
     fn finding(&self) -> Finding {
         match self {
             Self::Absent(cause) => Finding::new(

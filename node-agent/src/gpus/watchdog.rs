@@ -1,7 +1,14 @@
-//! Keeping the pods that share a GPU to their memory. It only judges; it can see what is used, but not what is wanted.
+//! Decides which of the pods that share a GPU must lose their processes on it. This does no I/O.
+//!
+//! A pod's request is guaranteed. Up to its limit, it may borrow memory that others have requested
+//! but do not use. A pod that is over its limit is always killed. Borrowers are killed, the largest
+//! first, while the free memory is less than the owners are about to need. The watchdog sees what
+//! is used but not what is wanted, so it has to estimate that need.
 
-/// An owner that is under its request is taken to want at least this part of the GPU next. Without that room its use could
-/// not begin to grow.
+use std::cmp::Reverse;
+
+/// An owner that is under its request is assumed to want at least one part in this many of the GPU
+/// next. Without that much free, its use could not begin to grow.
 const HEADROOM_DIVISOR: u64 = 20;
 
 /// A pod with a fraction of the GPU. All amounts are bytes.
@@ -10,58 +17,71 @@ pub struct Tenant {
     pub request: u64,
     pub limit: u64,
     pub used: u64,
-    /// At the look before. `None` if it is about to start.
+    /// What the pod used at the previous poll. This is `None` if it is about to start.
     pub used_before: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum KillReason {
     OverLimit,
+    /// The pod is within its limit, but the owner of the memory that it borrowed needs it.
     Reclaimed,
 }
 
 impl Tenant {
-    /// How much of its request it is about to use, as far as can be told.
-    fn wants(&self, gpu_bytes: u64) -> u64 {
-        let unused = self.request.saturating_sub(self.used);
-        match self.used_before.map(|before| self.used.saturating_sub(before)) {
-            None => unused,
-            Some(0) => 0,
-            Some(growth) => unused.min(growth.max(gpu_bytes / HEADROOM_DIVISOR)),
+    fn unused_request(&self) -> u64 {
+        self.request.saturating_sub(self.used)
+    }
+
+    /// Estimates how much more of its request the pod is about to use.
+    fn expected_growth(&self, headroom: u64) -> u64 {
+        let Some(used_before) = self.used_before else { return self.unused_request() };
+        match self.used.saturating_sub(used_before) {
+            0 => 0,
+            growth => self.unused_request().min(growth.max(headroom)),
         }
     }
 }
 
-/// The tenants, by their places, that lose their processes on the GPU.
-pub fn judge(gpu_bytes: u64, mut free: u64, tenants: &[Tenant]) -> Vec<(usize, Verdict)> {
-    let headroom = |tenant: &Tenant| {
-        tenant.request.saturating_sub(tenant.used).min(gpu_bytes / HEADROOM_DIVISOR)
-    };
-    let growth = tenants.iter().map(|tenant| tenant.wants(gpu_bytes)).sum();
-    let wanted = tenants.iter().map(headroom).fold(growth, u64::max);
-    let mut bursting: Vec<_> =
+/// Returns the index of each tenant that must be killed, with the reason.
+pub fn select_victims(
+    gpu_bytes: u64,
+    mut free_bytes: u64,
+    tenants: &[Tenant],
+) -> Vec<(usize, KillReason)> {
+    // There must be space for all the growth that is expected, and for any one owner to start
+    // growing.
+    let headroom = gpu_bytes / HEADROOM_DIVISOR;
+    let growth = tenants.iter().map(|tenant| tenant.expected_growth(headroom)).sum();
+    let headrooms = tenants.iter().map(|tenant| tenant.unused_request().min(headroom));
+    let wanted_bytes = headrooms.fold(growth, u64::max);
+
+    let mut borrowers: Vec<_> =
         tenants.iter().enumerate().filter(|(_, tenant)| tenant.used > tenant.request).collect();
-    bursting.sort_by_key(|(_, tenant)| {
-        std::cmp::Reverse((tenant.used > tenant.limit, tenant.used - tenant.request))
+    borrowers.sort_by_key(|(_, tenant)| {
+        let is_over_limit = tenant.used > tenant.limit;
+        Reverse((is_over_limit, tenant.used - tenant.request))
     });
-    let verdict = |(place, tenant): (usize, &Tenant)| {
-        let verdict = if tenant.used > tenant.limit {
-            Verdict::OverLimit
+    let mut victims = Vec::new();
+    for (index, tenant) in borrowers {
+        if tenant.used > tenant.limit {
+            victims.push((index, KillReason::OverLimit));
+        } else if free_bytes < wanted_bytes {
+            victims.push((index, KillReason::Reclaimed));
         } else {
-            (free < wanted).then_some(Verdict::Reclaimed)?
-        };
-        free += tenant.used;
-        Some((place, verdict))
-    };
-    bursting.into_iter().map_while(verdict).collect()
+            break;
+        }
+        free_bytes += tenant.used;
+    }
+    victims
 }
 
 #[cfg(test)]
 mod tests {
-    use super::{Verdict::*, *};
+    use super::{KillReason::*, *};
 
-    /// On a GPU of 100. Each is its request, its limit, its use and its use before.
-    fn verdicts(tenants: &[(u64, u64, u64, Option<u64>)]) -> Vec<(usize, Verdict)> {
+    /// The GPU has 100 bytes. Each tenant is its request, limit, use and previous use.
+    fn victims(tenants: &[(u64, u64, u64, Option<u64>)]) -> Vec<(usize, KillReason)> {
         let tenants: Vec<_> = tenants
             .iter()
             .map(|&(request, limit, used, used_before)| Tenant {
@@ -71,31 +91,31 @@ mod tests {
                 used_before,
             })
             .collect();
-        judge(100, 100 - tenants.iter().map(|tenant| tenant.used).sum::<u64>(), &tenants)
+        select_victims(100, 100 - tenants.iter().map(|tenant| tenant.used).sum::<u64>(), &tenants)
     }
 
     #[test]
     fn a_burst_lasts_while_the_owner_has_room_to_grow() {
-        assert_eq!(verdicts(&[(50, 100, 85, Some(85)), (50, 50, 10, Some(10))]), []);
-        assert_eq!(verdicts(&[(50, 100, 99, Some(99)), (50, 50, 0, Some(0))]), [(0, Reclaimed)]);
-        assert_eq!(verdicts(&[(50, 100, 100, Some(100))]), []);
-        assert_eq!(verdicts(&[(50, 100, 70, Some(70)), (50, 50, 11, Some(10))]), []);
-        assert_eq!(verdicts(&[(50, 100, 88, Some(88)), (50, 50, 11, Some(10))]), [(0, Reclaimed)]);
+        assert_eq!(victims(&[(50, 100, 85, Some(85)), (50, 50, 10, Some(10))]), []);
+        assert_eq!(victims(&[(50, 100, 99, Some(99)), (50, 50, 0, Some(0))]), [(0, Reclaimed)]);
+        assert_eq!(victims(&[(50, 100, 100, Some(100))]), []);
+        assert_eq!(victims(&[(50, 100, 70, Some(70)), (50, 50, 11, Some(10))]), []);
+        assert_eq!(victims(&[(50, 100, 88, Some(88)), (50, 50, 11, Some(10))]), [(0, Reclaimed)]);
     }
 
     #[test]
     fn a_newcomer_costs_only_those_furthest_over_their_requests() {
         assert_eq!(
-            verdicts(&[(30, 100, 45, Some(45)), (10, 100, 30, Some(30)), (50, 50, 0, None)]),
+            victims(&[(30, 100, 45, Some(45)), (10, 100, 30, Some(30)), (50, 50, 0, None)]),
             [(1, Reclaimed)]
         );
     }
 
     #[test]
     fn the_limit_holds_however_much_is_spare_and_what_it_frees_counts() {
-        assert_eq!(verdicts(&[(10, 20, 21, Some(0))]), [(0, OverLimit)]);
+        assert_eq!(victims(&[(10, 20, 21, Some(0))]), [(0, OverLimit)]);
         assert_eq!(
-            verdicts(&[(10, 100, 40, Some(40)), (30, 30, 31, Some(31)), (60, 60, 0, None)]),
+            victims(&[(10, 100, 40, Some(40)), (30, 30, 31, Some(31)), (60, 60, 0, None)]),
             [(1, OverLimit)]
         );
     }

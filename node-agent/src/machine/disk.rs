@@ -1,17 +1,20 @@
-//! Whether a disk has room left.
+//! Tells whether a disk has space left. A disk is *short* of space when less than its reserve is
+//! free, and *full* when only a small part of the reserve is.
 
 use std::path::Path;
 
 use allot_bus_schemas::{Finding, units::format_bytes};
 use nix::sys::statvfs::statvfs;
 
-/// A disk with less than this free is short of room, and takes no new work. On a small disk it is a tenth.
+/// A node whose disk has less than this free takes no new work. On a small disk, the reserve is a
+/// tenth of the disk instead.
 const RESERVE_BYTES: u64 = 1 << 30;
 
-/// A disk is full when only this fraction of its reserve is left: writes are failing, or are about to.
+/// A disk is full when only one part in this many of its reserve is left. Writes are then failing,
+/// or are about to.
 const FULL_DIVISOR: u64 = 8;
 
-/// About what starting ten pods takes.
+/// Starting ten pods takes about this many inodes.
 const RESERVE_INODES: u64 = 100;
 
 #[derive(Clone, Copy)]
@@ -22,13 +25,14 @@ pub struct Space {
 }
 
 impl Space {
-    /// Of the disk that the folder is on, or would be created on.
+    /// Reads the disk that the folder is on, or would be created on.
     pub fn of(folder: &Path) -> Option<Self> {
         let disk = folder.ancestors().find_map(|folder| statvfs(folder).ok())?;
+        let counts_inodes = disk.files() > 0;
         Some(Self {
             free_bytes: disk.blocks_available() * disk.fragment_size(),
             reserve_bytes: RESERVE_BYTES.min(disk.blocks() * disk.fragment_size() / 10),
-            is_out_of_inodes: disk.files() > 0 && disk.files_available() < RESERVE_INODES,
+            is_out_of_inodes: counts_inodes && disk.files_available() < RESERVE_INODES,
         })
     }
 
@@ -44,20 +48,24 @@ impl Space {
         self.free_bytes < self.full_below_bytes() || self.is_out_of_inodes
     }
 
-    /// How much can be written before the disk is short of room.
+    /// Returns how much can be written before the disk is short of space.
     pub fn spare_bytes(self) -> u64 {
         self.free_bytes.saturating_sub(self.reserve_bytes)
     }
 
-    /// How much must be deleted before it no longer is.
+    /// Returns how much must be deleted until the disk has its whole reserve again.
     pub fn lacking_bytes(self) -> u64 {
         self.reserve_bytes.saturating_sub(self.free_bytes)
     }
 }
 
-/// Its message has no amount that changes, since each change of a node's findings is an event.
+/// Returns a finding if the folder's disk is short of space. The message leaves out how much is
+/// free, because each change to a node's findings becomes an event in the log.
 pub fn shortage(folder: &Path) -> Option<Finding> {
-    let space = Space::of(folder).filter(|space| space.is_short())?;
+    let space = Space::of(folder)?;
+    if !space.is_short() {
+        return None;
+    }
     let reserve = format_bytes(space.reserve_bytes);
     let message =
         format!("{} has under {reserve} free, or no room for more files", folder.display());

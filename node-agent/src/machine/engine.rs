@@ -1,9 +1,11 @@
-//! The container engine, which is driven through its command line. Podman and Docker share nearly all of that.
+//! Finds the container engine, and drives it through its command line. Podman and Docker have
+//! nearly all of that in common.
 
 use std::{path::Path, process::Stdio, time::Duration};
 
 use allot_bus_schemas::Finding;
 use anyhow::{Context, bail};
+use nix::unistd::geteuid;
 use prost::Message;
 use serde_json::Value;
 use tokio::{process::Command, time::timeout};
@@ -11,9 +13,12 @@ use tokio::{process::Command, time::timeout};
 use super::programs::{on_path, output_of};
 use crate::{Settings, cgroups::Cgroups, pods::firewall};
 
-/// For every command but pulling and waiting. Creating a container of a large image can take minutes.
-const TIMEOUT: Duration = Duration::from_secs(600);
-const TIMEOUT_AT_START: Duration = Duration::from_secs(10);
+/// The timeout of every command except those that pull an image or wait for a container. It is long
+/// because creating a container from a large image can take minutes.
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// The timeout for finding out whether the engine works, which holds up the agent's start.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Message)]
 pub struct Engine {
@@ -21,15 +26,16 @@ pub struct Engine {
     program: String,
     #[prost(bool, tag = 2)]
     pub docker: bool,
-    /// Those that come before its subcommand.
+    /// The options that come before the subcommand.
     #[prost(string, repeated, tag = 3)]
     options: Vec<String>,
-    /// Empty for its own default.
+    /// The network that containers join. This is empty for the engine's default.
     #[prost(string, tag = 4)]
     pub network: String,
-    /// It can put a container beneath a cgroup of the agent's.
+    /// Whether the engine can put a container beneath one of the agent's cgroups.
     #[prost(bool, tag = 5)]
     pub takes_cgroup: bool,
+    /// Whether Docker has CDI turned on. This is not set for Podman, which always reads CDI.
     #[prost(bool, tag = 6)]
     pub reads_cdi: bool,
     #[prost(uint32, tag = 7)]
@@ -39,70 +45,66 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// `Ok(None)` if the operator wants none.
+    /// Returns `Ok(None)` if the operator wants no engine, and a finding if none works.
     pub async fn find(
         settings: &Settings,
         cgroups: Option<&Cgroups>,
     ) -> Result<Option<Self>, Finding> {
         let program = match &settings.container_engine {
-            Some(stated) if stated.as_os_str() == "none" => return Ok(None),
-            Some(stated) => on_path(stated),
+            Some(specified) if specified.as_os_str() == "none" => return Ok(None),
+            Some(specified) => on_path(specified),
             None => on_path("podman").or_else(|| on_path("docker")),
         };
-        let remedy = "install podman and catatonit, or Docker; or give --container-engine none";
-        let name = settings.container_engine.as_deref().unwrap_or(Path::new("podman")).display();
-        let program = program.ok_or_else(|| {
-            Finding::new("no-containers", format!("{name} is not installed"), remedy)
-        })?;
-        let examined = timeout(TIMEOUT_AT_START, Self::examine(&program, settings, cgroups)).await;
-        examined.context("it does not answer").flatten().map(Some).map_err(|error| {
-            Finding::new(
+        let Some(program) = program else {
+            let name = settings.container_engine.as_deref().unwrap_or(Path::new("podman"));
+            return Err(Finding::new(
+                "no-containers",
+                format!("{} is not installed", name.display()),
+                "install podman and catatonit, or Docker; or give --container-engine none",
+            ));
+        };
+        let probed = timeout(PROBE_TIMEOUT, Self::probe(&program, settings, cgroups)).await;
+        match probed.context("it does not answer").flatten() {
+            Ok(engine) => Ok(Some(engine)),
+            Err(error) => Err(Finding::new(
                 "no-containers",
                 format!("{} does not work: {error:#}", program.display()),
                 "try it by hand as the agent's user, or name another with --container-engine",
-            )
-        })
+            )),
+        }
     }
 
-    async fn examine(
+    async fn probe(
         program: &Path,
         settings: &Settings,
         cgroups: Option<&Cgroups>,
     ) -> anyhow::Result<Self> {
-        let network = settings.container_network.clone().unwrap_or_default();
         let mut engine = Self {
             program: program.to_str().context("its path is not UTF-8")?.to_owned(),
-            network,
+            network: settings.container_network.clone().unwrap_or_default(),
             ..Self::default()
         };
         let version = engine.ask(&["--version"]).await?;
-        let mut numbers = version.split([' ', '.']).filter_map(|word| word.parse().ok());
-        (engine.major, engine.minor) = numbers.next().zip(numbers.next()).unwrap_or_default();
+        let numbers: Vec<u32> =
+            version.split([' ', '.']).filter_map(|word| word.parse().ok()).collect();
+        if let [major, minor, ..] = numbers[..] {
+            engine.major = major;
+            engine.minor = minor;
+        }
         engine.docker = version.starts_with("Docker");
+
+        let is_root = geteuid().is_root();
         if engine.docker {
-            let info: Value =
-                serde_json::from_str(&engine.ask(&["info", "--format={{json .}}"]).await?)?;
-            if let Some(error) = info["ServerErrors"][0].as_str() {
-                bail!("{error}");
-            }
-            engine.takes_cgroup = info["CgroupDriver"] == "cgroupfs";
-            engine.reads_cdi = info["CDISpecDirs"][0].is_string();
-        } else if nix::unistd::geteuid().is_root() {
-            // It cannot start a container beneath a cgroup that has no controllers, so then it goes its own way.
-            engine.takes_cgroup =
-                cgroups.is_some_and(|cgroups| ["cpu", "pids"].iter().all(|own| cgroups.has(own)));
-            engine.options.extend(engine.takes_cgroup.then(|| "--cgroup-manager=cgroupfs".into()));
-            // Podman prefers crun, which refuses a machine with both versions of cgroups.
-            if cgroups.is_some_and(Cgroups::is_hybrid) && on_path("runc").is_some() {
-                engine.options.push("--runtime=runc".into());
-            }
+            engine.read_docker_info().await?;
+        } else if is_root && let Some(cgroups) = cgroups {
+            engine.choose_podman_options(cgroups);
         }
         // Without firewalls, every container on the engine's network could reach every other.
-        if nix::unistd::geteuid().is_root() && !firewall::is_available() && engine.network != "host"
-        {
+        if is_root && !firewall::is_available() && engine.network != "host" {
             engine.network = "none".into();
         }
-        // Podman opens its store only for a real command. The many agents of `allot up` would queue for that.
+        // Podman opens its store only for a real command, so one is tried. The many agents of
+        // `allot up` skip that, because they would queue for the one store that they share.
         if !engine.docker && !settings.is_personal() {
             engine.ask(&["ps", "--quiet"]).await?;
         }
@@ -112,29 +114,53 @@ impl Engine {
         Ok(engine)
     }
 
-    pub fn finding(&self, settings: &Settings) -> Option<Finding> {
-        (self.network == "none" && settings.container_network.as_deref() != Some("none")).then(
-            || {
-                Finding::new(
-                    "no-container-network",
-                    "containers cannot be kept apart without nftables, so they have no network",
-                    "install nftables and iptables, and restart the agent",
-                )
-            },
-        )
+    async fn read_docker_info(&mut self) -> anyhow::Result<()> {
+        let info: Value = serde_json::from_str(&self.ask(&["info", "--format={{json .}}"]).await?)?;
+        if let Some(error) = info["ServerErrors"][0].as_str() {
+            bail!("{error}");
+        }
+        self.takes_cgroup = info["CgroupDriver"] == "cgroupfs";
+        self.reads_cdi = info["CDISpecDirs"][0].is_string();
+        Ok(())
     }
 
-    pub fn command(&self, words: &[impl AsRef<str>]) -> Command {
+    fn choose_podman_options(&mut self, cgroups: &Cgroups) {
+        // Podman cannot start a container beneath a cgroup that lacks these controllers. It is then
+        // left to choose the cgroup itself.
+        self.takes_cgroup = cgroups.has("cpu") && cgroups.has("pids");
+        if self.takes_cgroup {
+            self.options.push("--cgroup-manager=cgroupfs".into());
+        }
+        // Podman prefers crun, which refuses a machine with both versions of cgroups.
+        if cgroups.is_hybrid() && on_path("runc").is_some() {
+            self.options.push("--runtime=runc".into());
+        }
+    }
+
+    /// Returns a finding if containers have no network although the operator wants one.
+    pub fn network_problem(&self, settings: &Settings) -> Option<Finding> {
+        if self.network != "none" || settings.container_network.as_deref() == Some("none") {
+            return None;
+        }
+        Some(Finding::new(
+            "no-container-network",
+            "containers cannot be kept apart without nftables, so they have no network",
+            "install nftables and iptables, and restart the agent",
+        ))
+    }
+
+    pub fn command(&self, arguments: &[impl AsRef<str>]) -> Command {
         let mut command = Command::new(&self.program);
         command
             .args(&self.options)
-            .args(words.iter().map(AsRef::as_ref))
+            .args(arguments.iter().map(AsRef::as_ref))
             .stdin(Stdio::null())
             .kill_on_drop(true);
         command
     }
 
-    /// Otherwise some bytes of a program's input would end the engine's process. Docker cannot do without any.
+    /// Returns the option that keeps bytes in a program's input from detaching the engine's client.
+    /// Docker insists on some sequence of keys, so it gets an unlikely one.
     pub fn no_detach_keys(&self) -> &'static str {
         if self.docker {
             "--detach-keys=ctrl-_,ctrl-^,ctrl-_,ctrl-^,ctrl-_"
@@ -143,16 +169,18 @@ impl Engine {
         }
     }
 
-    /// What it prints, or else its complaint.
-    pub async fn ask(&self, words: &[impl AsRef<str>]) -> anyhow::Result<String> {
-        Self::finish(&mut self.command(words), TIMEOUT).await
+    /// Runs the engine with these arguments, and returns its output or its error message.
+    pub async fn ask(&self, arguments: &[impl AsRef<str>]) -> anyhow::Result<String> {
+        Self::finish(&mut self.command(arguments), COMMAND_TIMEOUT).await
     }
 
-    pub async fn finish(command: &mut Command, patience: Duration) -> anyhow::Result<String> {
-        output_of(command, patience, |line| !line.contains("--help")).await
+    /// Runs a command from [`Self::command`]. The engine's advice to try `--help` is not an error
+    /// message, and is skipped.
+    pub async fn finish(command: &mut Command, timeout: Duration) -> anyhow::Result<String> {
+        output_of(command, timeout, |line| !line.contains("--help")).await
     }
 
-    /// `kind` is `image`, `container` or `network`.
+    /// Returns the engine's description of an `image`, a `container` or a `network`.
     pub async fn inspect(&self, kind: &str, name: &str) -> anyhow::Result<Value> {
         let mut found: Vec<Value> =
             serde_json::from_str(&self.ask(&[kind, "inspect", "--", name]).await?)?;

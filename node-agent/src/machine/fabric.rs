@@ -1,28 +1,38 @@
-//! How the node reaches the others: the interface that has its address, and its InfiniBand and RoCE devices.
+//! Finds how the node reaches other nodes: its addresses, the interface that has its main address,
+//! and its InfiniBand and RoCE devices.
 
 use std::{collections::BTreeSet, fs, net::IpAddr, path::Path};
 
 use allot_bus_schemas::limits::OTHER_ADDRESSES;
 use nix::ifaddrs::getifaddrs;
 
-use super::nics::names_in;
+use super::names_in;
 
-/// The container engines' bridges come and go, and have the same addresses on every node.
+/// The prefixes of the container engines' bridges. Their addresses are not reported, because they
+/// come and go, and are the same on every node.
 const ENGINE_INTERFACES: [&str; 3] = ["cni-podman", "docker", "podman"];
 
+/// These are Ethernet's usual MTU, the datagram size that every IPv4 host must accept, and the
+/// usual size of a jumbo frame.
 const DEFAULT_MTU: u32 = 1_500;
-const LARGEST_MTU: u32 = 9_000;
+const MIN_MTU: u32 = 576;
+const MAX_MTU: u32 = 9_000;
 
 #[derive(Default)]
 pub struct Fabric {
-    /// Empty if none has the address.
+    /// The interface that has the node's address. This is empty if none has.
     pub interface: String,
     pub mtu: u32,
-    /// Each one's file, and whether it is RoCE.
-    pub rdma: Vec<(String, bool)>,
+    pub rdma_devices: Vec<RdmaDevice>,
 }
 
-/// Every address of this machine, with the name of its interface.
+pub struct RdmaDevice {
+    pub file: String,
+    /// Whether the device runs over Ethernet rather than InfiniBand.
+    pub is_roce: bool,
+}
+
+/// Returns every address of this machine, with the name of its interface.
 pub fn local_addresses() -> impl Iterator<Item = (String, IpAddr)> {
     getifaddrs().into_iter().flatten().filter_map(|entry| {
         let address = entry.address?;
@@ -32,7 +42,8 @@ pub fn local_addresses() -> impl Iterator<Item = (String, IpAddr)> {
     })
 }
 
-/// The addresses of these interfaces at which another machine may reach them.
+/// Returns the addresses at which another machine may reach the interfaces that `is_wanted`
+/// accepts.
 pub fn routed_addresses(is_wanted: impl Fn(&str) -> bool) -> BTreeSet<IpAddr> {
     let is_routed = |address: &IpAddr| match address {
         IpAddr::V4(address) => !address.is_loopback(),
@@ -45,6 +56,7 @@ pub fn routed_addresses(is_wanted: impl Fn(&str) -> bool) -> BTreeSet<IpAddr> {
         .collect()
 }
 
+/// Returns the addresses that the node reports besides its main one.
 pub fn other_addresses(main: Option<IpAddr>) -> Vec<String> {
     let addresses = routed_addresses(|interface| {
         !ENGINE_INTERFACES.iter().any(|prefix| interface.starts_with(prefix))
@@ -55,26 +67,34 @@ pub fn other_addresses(main: Option<IpAddr>) -> Vec<String> {
 
 impl Fabric {
     pub fn find(address: Option<IpAddr>) -> Self {
-        let interface = local_addresses().find(|(_, found)| Some(*found) == address);
-        let interface = interface.map(|(interface, _)| interface).unwrap_or_default();
-        let read = |path: &Path| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
-        let mtu = read(&Path::new("/sys/class/net").join(&interface).join("mtu"))
-            .parse()
-            .unwrap_or(DEFAULT_MTU);
-        let verbs = Path::new("/sys/class/infiniband_verbs");
-        let device = |name: String| {
-            let device =
-                Path::new("/sys/class/infiniband").join(read(&verbs.join(&name).join("ibdev")));
-            (
-                format!("/dev/infiniband/{name}"),
-                read(&device.join("ports/1/link_layer")) == "Ethernet",
-            )
+        let interface = match local_addresses().find(|(_, local)| Some(*local) == address) {
+            Some((interface, _)) => interface,
+            None => String::new(),
         };
-        let rdma = names_in(verbs)
-            .into_iter()
-            .filter(|name| name.starts_with("uverbs"))
-            .map(device)
-            .collect();
-        Self { interface, mtu: mtu.clamp(576, LARGEST_MTU), rdma }
+        let mtu_file = Path::new("/sys/class/net").join(&interface).join("mtu");
+        let mtu = read_attribute(&mtu_file).parse().unwrap_or(DEFAULT_MTU);
+        Self { interface, mtu: mtu.clamp(MIN_MTU, MAX_MTU), rdma_devices: rdma_devices() }
     }
+}
+
+fn rdma_devices() -> Vec<RdmaDevice> {
+    let verbs = Path::new("/sys/class/infiniband_verbs");
+    let mut devices = Vec::new();
+    for name in names_in(verbs) {
+        if !name.starts_with("uverbs") {
+            continue;
+        }
+        let adapter = read_attribute(&verbs.join(&name).join("ibdev"));
+        let port = Path::new("/sys/class/infiniband").join(adapter).join("ports/1");
+        devices.push(RdmaDevice {
+            file: format!("/dev/infiniband/{name}"),
+            is_roce: read_attribute(&port.join("link_layer")) == "Ethernet",
+        });
+    }
+    devices
+}
+
+/// Reads a file in sysfs. A missing one reads as empty, which no caller takes for a real value.
+fn read_attribute(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }

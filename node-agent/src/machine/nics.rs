@@ -1,92 +1,83 @@
-//! The NICs that the operator offers, and choosing among them.
+//! Finds the NICs that the operator offers with `--nic`, and chooses among them for a pod.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::{fs, path::Path};
 
 use prost::Message;
 
-use super::pci::Place;
+use super::{name_of, names_in, pci::Location};
 
 #[derive(Clone, Message)]
 pub struct Nic {
+    /// The name of the extended resource that the NIC is offered as.
     #[prost(string, tag = 1)]
     pub resource: String,
-    /// On the node. A virtual function has none while a pod has it.
+    /// The interface's name on the node. A virtual function has none while a pod holds it.
     #[prost(string, tag = 2)]
     pub interface: String,
-    /// Empty if it is no PCI device.
+    /// This is empty if the NIC is not a PCI device.
     #[prost(string, tag = 3)]
     pub pci_address: String,
     #[prost(string, repeated, tag = 4)]
     pub rdma_files: Vec<String>,
 }
 
-pub fn names_in(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().into_string().ok())
-        .collect();
-    names.sort();
-    names
-}
-
 impl Nic {
-    /// The interface's virtual functions, or else itself. Nothing if it is not in this network namespace.
+    /// Returns the interface's virtual functions, or the interface itself if it has none. Returns
+    /// nothing if the interface is not in this network namespace.
     pub fn find(resource: &str, interface: &str) -> Vec<Self> {
         let folder = Path::new("/sys/class/net").join(interface);
-        let nic = |interface: Option<String>, device: PathBuf| {
-            let address = fs::canonicalize(&device)
-                .ok()
-                .and_then(|path| path.file_name()?.to_str().map(str::to_owned));
-            let rdma_files = names_in(&device.join("infiniband_verbs"))
-                .into_iter()
-                .map(|name| format!("/dev/infiniband/{name}"));
-            Self {
-                resource: resource.to_owned(),
-                interface: interface
-                    .or_else(|| names_in(&device.join("net")).pop())
-                    .unwrap_or_default(),
-                pci_address: address.filter(|address| address.contains(':')).unwrap_or_default(),
-                rdma_files: rdma_files.collect(),
+        let device = folder.join("device");
+        let mut nics = Vec::new();
+        for name in names_in(&device) {
+            if name.starts_with("virtfn") {
+                let function = device.join(name);
+                let interface = names_in(&function.join("net")).pop().unwrap_or_default();
+                nics.push(Self::read(resource, interface, &function));
             }
-        };
-        let functions =
-            names_in(&folder.join("device")).into_iter().filter(|name| name.starts_with("virtfn"));
-        let functions: Vec<_> =
-            functions.map(|name| nic(None, folder.join("device").join(name))).collect();
-        if functions.is_empty() && folder.exists() {
-            vec![nic(Some(interface.to_owned()), folder.join("device"))]
-        } else {
-            functions
         }
+        if nics.is_empty() && folder.exists() {
+            nics.push(Self::read(resource, interface.to_owned(), &device));
+        }
+        nics
     }
 
-    /// The same wherever it is.
+    /// `device` is the link in sysfs to the NIC's device.
+    fn read(resource: &str, interface: String, device: &Path) -> Self {
+        let device_name = fs::canonicalize(device).ok().and_then(|path| name_of(&path));
+        let pci_address = match device_name {
+            Some(name) if name.contains(':') => name,
+            _ => String::new(),
+        };
+        let verbs = names_in(&device.join("infiniband_verbs"));
+        let rdma_files = verbs.iter().map(|name| format!("/dev/infiniband/{name}")).collect();
+        Self { resource: resource.to_owned(), interface, pci_address, rdma_files }
+    }
+
+    /// Returns a name that stays the same whether the node or a pod has the NIC.
     pub fn id(&self) -> &str {
         if self.pci_address.is_empty() { &self.interface } else { &self.pci_address }
     }
 
-    fn place(&self) -> Place {
+    fn location(&self) -> Location {
         if self.pci_address.is_empty() {
-            Place::default()
+            Location::default()
         } else {
-            Place::of_address(&self.pci_address)
+            Location::of_address(&self.pci_address)
         }
     }
 }
 
-/// Takes from `free` the NIC that is nearest to each GPU in turn. `None` if there are too few.
-pub fn take_nearest(free: &mut Vec<Nic>, count: u64, gpus: &[Place]) -> Option<Vec<Nic>> {
+/// Takes `count` NICs from `free`: the nearest to the first GPU, then to the second, and so on
+/// around. Returns `None` if there are too few.
+pub fn take_nearest(free: &mut Vec<Nic>, count: u64, gpus: &[Location]) -> Option<Vec<Nic>> {
     let mut gpus = gpus.iter().cycle();
-    let take = |_| {
+    let mut taken = Vec::new();
+    for _ in 0..count {
         let gpu = gpus.next().cloned().unwrap_or_default();
+        // The search runs backwards, so that the first of several equally near NICs wins.
         let nearest =
-            (0..free.len()).rev().max_by_key(|place| free[*place].place().nearness(&gpu))?;
-        Some(free.remove(nearest))
-    };
-    (0..count).map(take).collect()
+            (0..free.len()).rev().max_by_key(|index| free[*index].location().nearness(&gpu))?;
+        taken.push(free.remove(nearest));
+    }
+    Some(taken)
 }

@@ -1,7 +1,12 @@
-//! Hearing the hook library in each pod, and carrying out what is decided about leases and swap.
+//! The I/O around time slicing and swap. The arbiter listens to the hook library in each pod's
+//! processes, passes what it hears to [`Leases`] and [`Swapper`], and carries out their decisions.
+//!
+//! Each pod that takes part gets a socket of its own, and only the pod's own processes may connect
+//! to it. The arbiter stores nothing but the list of each pod's swapped-out processes. After a
+//! restart of the agent, the processes connect again and say what they hold.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, File},
     io::Write,
     path::PathBuf,
@@ -29,330 +34,365 @@ use crate::{
     pods::hook,
     reconcile::RunKey,
     sharing::{
-        Caller,
+        ConnectionId,
         checkpoint::{self, Direction},
-        counts::{Counts, add_value},
+        counters::{Counters, add_value},
         leases::Leases,
-        residence::{Effect, Residence, Slice},
+        swap::{Effect, Slice, Swapper},
         wire::{Frame, Message},
     },
 };
 
-const MAX_CALLERS_OF_A_POD: usize = 256;
+const MAX_CONNECTIONS_PER_POD: usize = 256;
 
-const TICK_FOR_LEASES: Duration = Duration::from_millis(5);
-const TICK_FOR_SWAP: Duration = Duration::from_millis(100);
+/// The pause after a connection that failed or was refused, so that a pod cannot spin the agent.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(5);
 
-/// For the pods of an earlier agent to say what they hold.
-const SETTLING: Duration = Duration::from_secs(1);
+/// How often decisions are made again while some pod holds or awaits a lease.
+const LEASE_TICK: Duration = Duration::from_millis(5);
+
+/// How often decisions are made again while some pod is swapped out or awaits memory.
+const SWAP_TICK: Duration = Duration::from_millis(100);
+
+/// How long the pods of an earlier agent get to connect again and say what they hold.
+const RECONNECT_WAIT: Duration = Duration::from_secs(1);
 
 /// The driver frees a dead process's memory a little after its socket has closed.
-const FREEING: Duration = Duration::from_millis(500);
+const FREE_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Arbiter {
     state: Mutex<State>,
-    changed: Notify,
-    began: Instant,
+    state_changed: Notify,
+    started_at: Instant,
     swap_timeout: Duration,
-    counts: Arc<Counts>,
+    counters: Arc<Counters>,
 }
 
 struct State {
     leases: Leases<RunKey>,
-    residence: Residence<RunKey>,
+    swapper: Swapper<RunKey>,
     members: BTreeMap<RunKey, Member>,
-    /// Each with its run and its process.
-    callers: BTreeMap<Caller, (RunKey, i32, OwnedWriteHalf)>,
-    last_caller: Caller,
+    connections: BTreeMap<ConnectionId, Connection>,
+    last_connection_id: ConnectionId,
 }
 
+/// A run that takes part in time slicing or swap.
 struct Member {
     run: Arc<Run>,
     listener: AbortHandle,
-    /// When it was last sampled, and how long it had had leases by then.
-    sampled: (Duration, f64),
+    last_sample_at: Duration,
+    /// How long the run had held leases in all, at the last sample.
+    last_sample_lease_seconds: f64,
+}
+
+struct Connection {
+    run: RunKey,
+    pid: i32,
+    writer: OwnedWriteHalf,
+}
+
+impl State {
+    fn connected_pids(&self, key: RunKey) -> Vec<i32> {
+        let connections = self.connections.values().filter(|connection| connection.run == key);
+        connections.map(|connection| connection.pid).collect()
+    }
 }
 
 impl Run {
-    /// It lists the processes, one on each line, from before they are moved out until they are back.
+    /// This file lists the run's swapped-out processes, one on each line. It exists from before
+    /// they are moved out until they are back.
     fn swap_record(&self) -> PathBuf {
         self.folder.path().join("swapped")
+    }
+
+    fn gpu_memory_bytes(&self, share: &GpuShare) -> u64 {
+        self.launch.gpu_bytes.get(&share.uuid).copied().unwrap_or(0)
     }
 }
 
 impl Arbiter {
-    pub fn new(swap_timeout: Duration, counts: Arc<Counts>) -> Self {
-        let (members, callers, last_caller) = Default::default();
+    pub fn new(swap_timeout: Duration, counters: Arc<Counters>) -> Self {
         let state = State {
             leases: Leases::new(),
-            residence: Residence::new(),
-            members,
-            callers,
-            last_caller,
+            swapper: Swapper::new(),
+            members: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            last_connection_id: 0,
         };
         Self {
             state: Mutex::new(state),
-            changed: Notify::new(),
-            began: Instant::now(),
+            state_changed: Notify::new(),
+            started_at: Instant::now(),
             swap_timeout,
-            counts,
+            counters,
         }
     }
 
-    pub(super) fn take_up(self: &Arc<Self>, key: RunKey, run: &Arc<Run>) -> anyhow::Result<()> {
-        let (pod, now) = (&run.launch.assignment, self.began.elapsed());
-        let Some(Sharing { leases, swap }) = pod.sharing.filter(|own| *own != Sharing::default())
-        else {
+    fn now(&self) -> Duration {
+        self.started_at.elapsed()
+    }
+
+    /// Starts listening to a run, unless it has neither time slicing nor swap.
+    pub(super) fn add_run(self: &Arc<Self>, key: RunKey, run: &Arc<Run>) -> anyhow::Result<()> {
+        let pod = &run.launch.assignment;
+        let Some(Sharing { leases, swap }) = pod.sharing else { return Ok(()) };
+        if leases.is_none() && swap.is_none() {
             return Ok(());
-        };
+        }
+        let now = self.now();
         let listener = hook::listen(&run.folder).context("cannot listen for its processes")?;
-        let memory = |share: &GpuShare, kept| {
-            run.launch.gpu_bytes.get(&share.uuid).map_or(0, |own| own.saturating_sub(kept))
-        };
         let mut state = lock(&self.state);
         if let Some(terms) = leases {
-            let share = pod
-                .gpus
-                .iter()
-                .map(|own| own.request_bytes as f64 / memory(own, 0) as f64)
-                .fold(1.0, f64::min);
-            state.leases.join(
-                key,
-                pod.gpus.iter().map(|own| own.uuid.clone()).collect(),
-                share,
-                terms,
-            );
+            // A pod's share of the time is the smallest share of memory that it has of any GPU.
+            let memory_share =
+                |gpu: &GpuShare| gpu.request_bytes as f64 / run.gpu_memory_bytes(gpu) as f64;
+            let share = pod.gpus.iter().map(memory_share).fold(1.0, f64::min);
+            let uuids = pod.gpus.iter().map(|gpu| gpu.uuid.clone()).collect();
+            state.leases.join(key, uuids, share, terms);
         }
         if let Some(terms) = swap {
-            let slice = |own: &GpuShare| Slice {
-                uuid: own.uuid.clone(),
-                request: own.request_bytes,
-                capacity: memory(own, terms.reserved_gpu_bytes),
+            let slice = |gpu: &GpuShare| Slice {
+                uuid: gpu.uuid.clone(),
+                request_bytes: gpu.request_bytes,
+                capacity_bytes: run.gpu_memory_bytes(gpu).saturating_sub(terms.reserved_gpu_bytes),
             };
-            state.residence.join(
-                key,
-                pod.gpus.iter().map(slice).collect(),
-                pod.priority,
-                terms.host_bytes,
-                now,
-            );
+            let slices = pod.gpus.iter().map(slice).collect();
+            state.swapper.join(key, slices, pod.priority, terms.host_bytes, now);
         }
-        let listener = tokio::spawn(self.clone().accept(key, run.clone(), listener)).abort_handle();
-        state.members.insert(key, Member { run: run.clone(), listener, sampled: (now, 0.0) });
+        let accepting = tokio::spawn(self.clone().accept(key, run.clone(), listener));
+        let member = Member {
+            run: run.clone(),
+            listener: accepting.abort_handle(),
+            last_sample_at: now,
+            last_sample_lease_seconds: 0.0,
+        };
+        state.members.insert(key, member);
         Ok(())
     }
 
+    /// See [`Swapper::pin`].
     pub fn pin(&self, key: RunKey) {
-        self.change(|state| state.residence.pin(key));
+        self.update(|state| state.swapper.pin(key));
     }
 
-    pub fn let_go(&self, key: RunKey) {
-        self.change(|state| {
-            state.members.remove(&key).into_iter().for_each(|member| member.listener.abort());
-            state.callers.retain(|_, (own, ..)| *own != key);
+    pub fn remove_run(&self, key: RunKey) {
+        self.update(|state| {
+            if let Some(member) = state.members.remove(&key) {
+                member.listener.abort();
+            }
+            state.connections.retain(|_, connection| connection.run != key);
             state.leases.leave(key);
-            state.residence.leave(key);
+            state.swapper.leave(key);
         });
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
-        change(&mut lock(&self.state));
-        self.changed.notify_one();
+    /// Changes the state, and wakes the task that makes decisions.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let result = change(&mut lock(&self.state));
+        self.state_changed.notify_one();
+        result
     }
 
     async fn accept(self: Arc<Self>, key: RunKey, run: Arc<Run>, listener: UnixListener) {
-        let mut callers = JoinSet::new();
+        let mut connections = JoinSet::new();
         loop {
-            let accepted = listener
-                .accept()
-                .await
-                .ok()
-                .and_then(|(stream, _)| Some((stream.peer_cred().ok()?.pid()?, stream)));
-            while callers.try_join_next().is_some() {}
-            match accepted
-                .filter(|(pid, _)| callers.len() < MAX_CALLERS_OF_A_POD && run.has_process(*pid))
+            let accepted = listener.accept().await;
+            while connections.try_join_next().is_some() {}
+            if let Ok((stream, _)) = accepted
+                && let Some(pid) = stream.peer_cred().ok().and_then(|peer| peer.pid())
+                && connections.len() < MAX_CONNECTIONS_PER_POD
+                && run.has_process(pid)
             {
-                Some((pid, stream)) => drop(callers.spawn(self.clone().hear(key, pid, stream))),
-                None => sleep(TICK_FOR_LEASES).await,
+                connections.spawn(self.clone().serve_connection(key, pid, stream));
+                continue;
+            }
+            sleep(ACCEPT_PAUSE).await;
+        }
+    }
+
+    async fn serve_connection(self: Arc<Self>, key: RunKey, pid: i32, stream: UnixStream) {
+        // Until the socket has been found writable once, `try_write` on it would fail.
+        stream.writable().await.ok();
+        let (mut reader, writer) = stream.into_split();
+        let id = self.update(|state| {
+            state.last_connection_id += 1;
+            let id = state.last_connection_id;
+            state.connections.insert(id, Connection { run: key, pid, writer });
+            id
+        });
+        let mut frame = Frame::default();
+        while reader.read_exact(&mut frame).await.is_ok() {
+            let Some(message) = Message::decode(frame) else { continue };
+            self.update(|state| {
+                state.leases.receive(key, id, message);
+                state.swapper.receive(key, id, message, self.now());
+            });
+        }
+        self.update(|state| {
+            state.connections.remove(&id);
+            state.leases.disconnect(key, id);
+        });
+        sleep(FREE_DELAY).await;
+        self.update(|state| state.swapper.disconnect(key, id));
+    }
+
+    /// Makes and carries out decisions for as long as the agent runs.
+    pub async fn run(self: Arc<Self>) {
+        self.resume_swaps().await;
+        loop {
+            let next_tick = self.advance();
+            timeout(next_tick, self.state_changed.notified()).await.ok();
+        }
+    }
+
+    /// Moves out again each pod that an earlier agent had moved out or was moving. That puts it in
+    /// a known state, from which it is brought back in the usual way.
+    async fn resume_swaps(self: &Arc<Self>) {
+        let adopted: Vec<_> = {
+            let state = lock(&self.state);
+            state.members.iter().map(|(key, member)| (*key, member.run.clone())).collect()
+        };
+        if adopted.iter().any(|(_, run)| run.launch.swap().is_some()) {
+            sleep(RECONNECT_WAIT).await;
+        }
+        for (key, run) in adopted {
+            if run.swap_record().exists() {
+                let mut state = lock(&self.state);
+                if let Some(effect) = state.swapper.move_out(key, self.now()) {
+                    self.carry_out(&state, effect);
+                }
             }
         }
     }
 
-    async fn hear(self: Arc<Self>, key: RunKey, pid: i32, stream: UnixStream) {
-        // Until it has been found writable once, a write that does not wait would fail.
-        stream.writable().await.ok();
-        let ((mut reader, writer), mut caller, mut frame) =
-            (stream.into_split(), 0, Frame::default());
-        self.change(|state| {
-            state.last_caller += 1;
-            caller = state.last_caller;
-            state.callers.insert(caller, (key, pid, writer));
-        });
-        while reader.read_exact(&mut frame).await.is_ok() {
-            let Some(message) = Message::decode(frame) else { continue };
-            self.change(|state| {
-                state.leases.hear(key, caller, message);
-                state.residence.hear(key, caller, message, self.began.elapsed());
-            });
-        }
-        self.change(|state| {
-            state.callers.remove(&caller);
-            state.leases.hang_up(key, caller);
-        });
-        sleep(FREEING).await;
-        self.change(|state| state.residence.hang_up(key, caller));
-    }
-
-    /// Never returns.
-    pub async fn keep_order(self: Arc<Self>) {
-        let adopted: Vec<_> = lock(&self.state)
-            .members
-            .iter()
-            .map(|(key, member)| (*key, member.run.clone()))
-            .collect();
-        if adopted.iter().any(|(_, run)| run.launch.swap().is_some()) {
-            sleep(SETTLING).await;
-        }
-        for (key, _) in adopted.iter().filter(|(_, run)| run.swap_record().exists()) {
-            let state = &mut *lock(&self.state);
-            state
-                .residence
-                .move_out(*key, self.began.elapsed())
-                .into_iter()
-                .for_each(|effect| self.carry_out(state, effect));
-        }
-        loop {
-            timeout(self.advance(), self.changed.notified()).await.ok();
-        }
-    }
-
-    /// Returns how long that holds if nothing is heard.
+    /// Makes the decisions that are due, and returns how long they hold if nothing is heard.
     fn advance(self: &Arc<Self>) -> Duration {
-        let (state, now) = (&mut *lock(&self.state), self.began.elapsed());
-        let turns = state
-            .leases
-            .advance(now)
-            .into_iter()
-            .map(|(caller, message)| Effect::Tell(caller, message));
-        turns.chain(state.residence.advance(now)).for_each(|effect| self.carry_out(state, effect));
-        match (state.leases.is_busy(), state.residence.is_busy()) {
-            (true, _) => TICK_FOR_LEASES,
-            (_, true) => TICK_FOR_SWAP,
-            _ => Duration::MAX,
+        let mut state = lock(&self.state);
+        let now = self.now();
+        for (connection, message) in state.leases.advance(now) {
+            self.carry_out(&state, Effect::Send(connection, message));
+        }
+        for effect in state.swapper.advance(now) {
+            self.carry_out(&state, effect);
+        }
+        if state.leases.needs_ticks() {
+            LEASE_TICK
+        } else if state.swapper.needs_ticks() {
+            SWAP_TICK
+        } else {
+            Duration::MAX
         }
     }
 
     fn carry_out(self: &Arc<Self>, state: &State, effect: Effect<RunKey>) {
-        let pids = |key| {
-            state
-                .callers
-                .values()
-                .filter(|(own, ..)| *own == key)
-                .map(|(_, pid, _)| *pid)
-                .collect::<Vec<_>>()
-        };
         match effect {
-            // A process that does not read only holds itself up.
-            Effect::Tell(caller, message) => drop(
-                state.callers.get(&caller).map(|(.., writer)| writer.try_write(&message.encode())),
-            ),
+            Effect::Send(id, message) => {
+                if let Some(connection) = state.connections.get(&id) {
+                    // A process that does not read its socket only holds itself up.
+                    connection.writer.try_write(&message.encode()).ok();
+                }
+            }
             Effect::Move(key, direction) => {
-                let moving = state
-                    .members
-                    .get(&key)
-                    .map(|member| self.clone().swap(key, member.run.clone(), direction, pids(key)));
-                moving.map(tokio::spawn);
+                let Some(Member { run, .. }) = state.members.get(&key) else { return };
+                let pids = state.connected_pids(key);
+                tokio::spawn(self.clone().swap(key, run.clone(), direction, pids));
             }
             Effect::Requeue(key) => {
                 let Some(Member { run, .. }) = state.members.get(&key) else { return };
-                run.launch
-                    .assignment
-                    .gpus
-                    .iter()
-                    .take(1)
-                    .for_each(|gpu| self.counts.add(key, &gpu.uuid, Measure::GpuReclaimKills, 1.0));
-                requeue(
-                    run,
-                    &pids(key),
-                    "the owner of GPU memory that it had borrowed needed it, and swap.cpuMemory is used up".into(),
-                );
+                // The kill is counted once, however many GPUs the pod has.
+                if let Some(gpu) = run.launch.assignment.gpus.first() {
+                    self.counters.add(key, &gpu.uuid, Measure::GpuReclaimKills, 1.0);
+                }
+                let reason = "the owner of GPU memory that it had borrowed needed it, and \
+                              swap.cpuMemory is used up";
+                requeue(run, &state.connected_pids(key), reason.into());
             }
         }
     }
 
+    /// Moves a run's GPU memory, and tells the swapper how that went.
     async fn swap(
         self: Arc<Self>,
         key: RunKey,
         run: Arc<Run>,
         direction: Direction,
-        connected: Vec<i32>,
+        connected_pids: Vec<i32>,
     ) {
-        let record = run.swap_record();
-        let moving = async {
-            if direction == Direction::Out {
-                let lines: String = connected.iter().map(|pid| format!("{pid}\n")).collect();
-                File::options()
-                    .append(true)
-                    .create(true)
-                    .open(&record)?
-                    .write_all(lines.as_bytes())?;
-            }
-            let listed: std::collections::BTreeSet<_> =
-                fs::read_to_string(&record)?.lines().filter_map(|line| line.parse().ok()).collect();
-            let pids: Vec<_> = listed.into_iter().filter(|pid| run.has_process(*pid)).collect();
-            checkpoint::move_memory(&record, direction, &pids, self.swap_timeout).await
-        };
-        let outcome = moving.await;
-        match (&outcome, direction) {
-            (Ok(()), Direction::Out) => {}
-            (Ok(()), Direction::Back) => drop(fs::remove_file(&record)),
-            (Err(error), _) => {
-                let way = if direction == Direction::Out { "out" } else { "back" };
-                requeue(
-                    &run,
-                    &connected,
-                    format!("its GPU memory could not be swapped {way}: {error:#}"),
-                );
-            }
+        let outcome = self.move_memory(&run, direction, &connected_pids).await;
+        if let Err(error) = &outcome {
+            let way = if direction == Direction::Out { "out" } else { "back" };
+            let reason = format!("its GPU memory could not be swapped {way}: {error:#}");
+            requeue(&run, &connected_pids, reason);
         }
-        self.change(|state| {
-            state.residence.moved(key, outcome.is_ok(), self.began.elapsed());
-            for (uuid, bytes) in state.residence.swapped(key) {
-                self.counts.add(key, uuid, Measure::GpuMemorySwappedTotalBytes, bytes as f64);
+        self.update(|state| {
+            state.swapper.finish_move(key, outcome.is_ok(), self.now());
+            for (uuid, bytes) in state.swapper.swapped_bytes(key) {
+                self.counters.add(key, uuid, Measure::GpuMemorySwappedTotalBytes, bytes as f64);
             }
         });
     }
 
+    async fn move_memory(
+        &self,
+        run: &Run,
+        direction: Direction,
+        connected_pids: &[i32],
+    ) -> anyhow::Result<()> {
+        let record = run.swap_record();
+        if direction == Direction::Out {
+            let lines: String = connected_pids.iter().map(|pid| format!("{pid}\n")).collect();
+            let mut file = File::options().append(true).create(true).open(&record)?;
+            file.write_all(lines.as_bytes())?;
+        }
+        let recorded: BTreeSet<i32> =
+            fs::read_to_string(&record)?.lines().filter_map(|line| line.parse().ok()).collect();
+        let pids: Vec<_> = recorded.into_iter().filter(|pid| run.has_process(*pid)).collect();
+        checkpoint::move_memory(&record, direction, &pids, self.swap_timeout).await?;
+        if direction == Direction::Back {
+            // A record that stays behind only makes the next agent move the pod once more.
+            fs::remove_file(&record).ok();
+        }
+        Ok(())
+    }
+
+    /// Adds to a sample how much memory each pod has swapped out, and its share of the leases.
     pub fn add_to(&self, sample: &mut NodeSample) {
-        let (State { members, leases, residence, .. }, now) =
-            (&mut *lock(&self.state), self.began.elapsed());
-        for (key, Member { run, sampled, .. }) in members {
-            let mut add = |uuid: &str, metric, amount| {
-                [Some(*key), None].map(|whose| add_value(sample, whose, uuid, metric, amount))
+        let State { members, leases, swapper, .. } = &mut *lock(&self.state);
+        let now = self.now();
+        for (key, member) in members {
+            let mut add = |uuid: &str, measure, amount| {
+                add_value(sample, Some(*key), uuid, measure, amount);
+                add_value(sample, None, uuid, measure, amount);
             };
-            for (uuid, bytes) in residence.swapped(*key) {
+            for (uuid, bytes) in swapper.swapped_bytes(*key) {
                 add(uuid, Measure::GpuMemorySwappedBytes, bytes as f64);
             }
-            if let Some(held) = leases.held(*key) {
-                let (then, before) = std::mem::replace(sampled, (now, held));
-                for gpu in &run.launch.assignment.gpus {
-                    add(
-                        &gpu.uuid,
-                        Measure::GpuLeaseShare,
-                        100.0 * (held - before) / (now - then).as_secs_f64(),
-                    );
+            if let Some(lease_seconds) = leases.held_seconds(*key) {
+                let elapsed_seconds = (now - member.last_sample_at).as_secs_f64();
+                let held_seconds = lease_seconds - member.last_sample_lease_seconds;
+                member.last_sample_at = now;
+                member.last_sample_lease_seconds = lease_seconds;
+                for gpu in &member.run.launch.assignment.gpus {
+                    add(&gpu.uuid, Measure::GpuLeaseShare, 100.0 * held_seconds / elapsed_seconds);
                 }
             }
         }
     }
 }
 
-/// Its GPU processes may be stuck in the driver, so they get no grace period.
-fn requeue(run: &Run, pids: &[i32], why: String) {
-    tracing::warn!("{} is requeued: {why}", run.launch.pod_name());
-    run.folder.record_kill(&Finding::new(codes::SWAP_FAILED, why, "")).ok();
-    run.folder.shim().filter(|_| run.folder.is_tended()).map(|shim| kill(shim, Signal::SIGTERM));
-    for pid in pids.iter().filter(|pid| run.has_process(**pid)) {
-        kill(Pid::from_raw(*pid), Signal::SIGKILL).ok();
+/// Stops a run in such a way that it is requeued. Its GPU processes may be stuck in the driver, so
+/// they get no grace period.
+fn requeue(run: &Run, gpu_pids: &[i32], reason: String) {
+    tracing::warn!("{} is requeued: {reason}", run.launch.pod_name());
+    run.folder.record_kill(&Finding::new(codes::SWAP_FAILED, reason, "")).ok();
+    if let Some(shim) = run.folder.shim()
+        && run.folder.is_tended()
+    {
+        kill(shim, Signal::SIGTERM).ok();
+    }
+    for &pid in gpu_pids {
+        if run.has_process(pid) {
+            kill(Pid::from_raw(pid), Signal::SIGKILL).ok();
+        }
     }
 }

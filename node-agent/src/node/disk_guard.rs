@@ -1,21 +1,22 @@
-//! Keeping the node's disk from staying full.
+//! Keeps the node's disk from staying full.
 //!
-//! When the disk runs short, the guard looks for a pod that is filling it: one whose recently written files account for
-//! much of the room that has lately gone. If that pod takes more than all the finished results together, their owners
-//! lose nothing for its sake. It is left to run until the disk is full, and is then killed, and the files that it wrote
-//! last are deleted. Otherwise the oldest finished results are deleted, each with an event that says so.
+//! When the disk runs short, the guard looks for a pod that is filling it: one whose recently
+//! written files account for much of the space that was recently used up. If that pod takes more
+//! than all finished results together, their owners lose nothing for its sake. It is left to run
+//! until the disk is full, and is then killed, and the files that it wrote last are deleted.
+//! Otherwise the oldest finished results are deleted, each with an event that says so.
 
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
     fs,
     os::unix::fs::{MetadataExt, PermissionsExt},
-    path::Path,
+    path::{Path, PathBuf},
     process::Stdio,
     sync::{Arc, atomic::Ordering},
     time::{Duration, Instant},
 };
 
-use allot_bus_schemas::{EndCause, PodEnd, codes};
+use allot_bus_schemas::{PodEnd, codes};
 use allot_client::Client;
 use nix::{
     sys::signal::{Signal, kill},
@@ -23,7 +24,10 @@ use nix::{
 };
 use tokio::{task::spawn_blocking, time::sleep};
 
-use super::{Node, Run, interrupted};
+use super::{
+    Node, Run,
+    lifecycle::{has_failed, interrupted},
+};
 use crate::{
     files::{
         retention::Leftover,
@@ -37,17 +41,18 @@ use crate::{
     reconcile::RunKey,
 };
 
-/// Reading a disk's free space is one system call.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// Free space is checked this often, because that takes only one system call.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Measuring folders is slow, so a disk that is short but not yet full is examined only this often.
-const EXAMINE_EVERY: Duration = Duration::from_secs(30);
+const EXAMINE_INTERVAL: Duration = Duration::from_secs(30);
 
-/// A pod is blamed if it wrote at least one part in so many of what was lately written. Several may be at it together.
+/// A pod is blamed if it wrote at least one part in this many of all that was written recently.
+/// That is well under the whole, because several pods may be filling the disk together.
 const BLAME_DIVISOR: u64 = 4;
 
-/// A pod that fails this soon after another was blamed for a full disk is taken to have failed because of that.
-const BLAME_LASTS: Duration = Duration::from_secs(60);
+/// A pod that fails of a full disk this soon after another was blamed counts as that pod's victim.
+const VICTIM_WINDOW: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct DiskHistory {
@@ -64,71 +69,74 @@ impl DiskHistory {
         self.free_bytes.push_back((Instant::now(), space.free_bytes));
     }
 
-    fn lately_consumed_bytes(&self, now: Space) -> u64 {
-        let most_free = self.free_bytes.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0);
-        most_free.saturating_sub(now.free_bytes)
+    fn recently_consumed_bytes(&self, current: Space) -> u64 {
+        let max_free_bytes = self.free_bytes.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0);
+        max_free_bytes.saturating_sub(current.free_bytes)
     }
 }
 
-struct Filler {
+/// The run that is filling the disk.
+struct Culprit {
     key: RunKey,
     run: Arc<Run>,
     usage: Usage,
 }
 
 impl Node {
-    /// Never returns.
+    /// Runs for as long as the agent does.
     pub(super) async fn guard_disk(&self, client: &Client) {
         let mut was_short = false;
         let mut examined_at: Option<Instant> = None;
         let mut examination_took = Duration::ZERO;
         loop {
-            sleep(CHECK_EVERY).await;
+            sleep(CHECK_INTERVAL).await;
             let Some(space) = Space::of(&self.identity.folder) else { continue };
             lock(&self.disk_history).record(space);
-            if std::mem::replace(&mut was_short, space.is_short()) != space.is_short() {
-                self.publish();
+            if space.is_short() != was_short {
+                was_short = space.is_short();
+                self.publish_inventory();
                 examined_at = None;
             }
-            let pause = if space.is_full() { examination_took } else { EXAMINE_EVERY };
+            // A full disk is examined sooner, but for no more than half of the time.
+            let pause = if space.is_full() { examination_took } else { EXAMINE_INTERVAL };
             if space.is_short() && examined_at.is_none_or(|time| time.elapsed() >= pause) {
-                let began = Instant::now();
-                self.relieve_disk(client).await;
-                examination_took = began.elapsed();
+                let began_at = Instant::now();
+                self.free_disk_space(client).await;
+                examination_took = began_at.elapsed();
                 examined_at = Some(Instant::now());
             }
         }
     }
 
-    async fn relieve_disk(&self, client: &Client) {
+    /// Returns the state of the agent's disk, if it is short of space.
+    fn space_if_short(&self) -> Option<Space> {
+        Space::of(&self.identity.folder).filter(|space| space.is_short())
+    }
+
+    async fn free_disk_space(&self, client: &Client) {
         self.uploads.forget_unused(uploads::KEPT_AT_LEAST);
         let sweeper = self.sweeper(client);
-        let filler = self.find_filler().await;
-        // Without the cluster nothing may be deleted early, but a pod can still be stopped.
-        let deletable = sweeper
-            .deletable(self.storage_classes.on_disk_of(&self.identity.folder))
-            .await
-            .unwrap_or_default();
+        let culprit = self.find_culprit().await;
+        // If the cluster does not answer, nothing may be deleted early, but a pod can be stopped.
+        let local_classes = self.storage_classes.on_disk_of(&self.identity.folder);
+        let deletable = sweeper.deletable(local_classes).await.unwrap_or_default();
         let deletable_bytes: u64 = deletable.iter().map(Leftover::bytes).sum();
-        let Some(space) = Space::of(&self.identity.folder).filter(|space| space.is_short()) else {
-            return;
-        };
+        let Some(space) = self.space_if_short() else { return };
 
-        let would_help = deletable_bytes > space.lacking_bytes();
-        if would_help && filler.as_ref().is_none_or(|filler| filler.usage.bytes < deletable_bytes) {
-            let mut freed_bytes = 0;
-            let is_needed = |leftover: &Leftover| {
-                let is_needed = freed_bytes <= space.lacking_bytes() + space.full_below_bytes();
-                freed_bytes += leftover.bytes();
-                is_needed
-            };
-            let chosen = deletable.into_iter().take_while(is_needed).collect();
+        let deleting_helps = deletable_bytes > space.lacking_bytes();
+        let culprit_takes_more =
+            culprit.as_ref().is_some_and(|culprit| culprit.usage.bytes >= deletable_bytes);
+        if deleting_helps && !culprit_takes_more {
+            let chosen =
+                take_more_than(space.lacking_bytes() + space.full_below_bytes(), deletable);
             if let Err(error) = sweeper.delete_early(chosen, "its disk was nearly full").await {
                 tracing::warn!("cannot make room on the disk: {error:#}");
             }
-        } else if let Some(filler) = filler.filter(|_| space.is_full()) {
-            self.blame(&filler.run);
-            for process in filler.run.processes(&mut Table::read(&mut HashSet::new())) {
+        } else if space.is_full()
+            && let Some(culprit) = culprit
+        {
+            self.blame(&culprit.run);
+            for process in culprit.run.processes(&mut Table::read(&mut HashSet::new())) {
                 kill(process.pid, Signal::SIGKILL).ok();
             }
         }
@@ -139,23 +147,27 @@ impl Node {
         lock(&self.disk_history).last_blamed_at = Some(Instant::now());
     }
 
-    /// Decides what a failure on a full disk means: the pod either filled the disk, or is another pod's victim.
-    pub(super) async fn judge_disk_failure(&self, key: RunKey, run: &Run, end: PodEnd) -> PodEnd {
-        let has_failed = end.cause() == EndCause::Exited && !end.is_success();
+    /// Decides whether a pod that failed on a full disk filled it, or is another pod's victim.
+    pub(super) async fn attribute_disk_failure(
+        &self,
+        key: RunKey,
+        run: &Run,
+        end: PodEnd,
+    ) -> PodEnd {
         let is_blamed = || run.has_filled_disk.load(Ordering::Relaxed);
-        if !has_failed || !(end.code == codes::DISK_FULL || is_blamed()) {
+        let is_about_disk = end.code == codes::DISK_FULL || is_blamed();
+        if !has_failed(&end) || !is_about_disk {
             return end;
         }
-        let mut is_victim = lock(&self.disk_history)
-            .last_blamed_at
-            .is_some_and(|time| time.elapsed() < BLAME_LASTS);
-        match self.find_filler().await {
-            Some(filler) if filler.key == key => self.blame(run),
+        let last_blamed_at = lock(&self.disk_history).last_blamed_at;
+        let mut is_victim = last_blamed_at.is_some_and(|time| time.elapsed() < VICTIM_WINDOW);
+        match self.find_culprit().await {
+            Some(culprit) if culprit.key == key => self.blame(run),
             Some(_) => is_victim = true,
             None => {}
         }
         let end = if is_blamed() {
-            let message = match self.trim_files(run).await {
+            let message = match trim_files(run).await {
                 Some(deleted) => {
                     format!("it filled its node's disk; to make room, the node deleted {deleted}")
                 }
@@ -171,47 +183,60 @@ impl Node {
         end
     }
 
-    /// Returns what it has deleted, in words.
-    async fn trim_files(&self, run: &Run) -> Option<String> {
-        let folder = run.launch.files_folder(&run.folder);
-        let trim = async {
-            worker::finish(Job::new(folder.path(), Task::Trim).spawn(Stdio::null())?).await
-        };
-        match trim.await {
-            Ok(deleted) if deleted.is_empty() => None,
-            Ok(deleted) => Some(deleted),
-            Err(error) => Some(format!("some of its newest files, and then failed: {error:#}")),
-        }
-    }
-
-    async fn find_filler(&self) -> Option<Filler> {
+    async fn find_culprit(&self) -> Option<Culprit> {
+        let space = self.space_if_short()?;
         let home = self.identity.folder.clone();
-        let space = Space::of(&home).filter(|space| space.is_short())?;
         let mut local_roots = self.storage_classes.on_disk_of(&home);
         local_roots.push(home.clone());
         let runs = lock(&self.runs).clone();
-        let measure = move || {
+        let find_heaviest_writer = move || {
             let device = fs::metadata(&home).ok()?.dev();
             let mut table = Table::read(&mut HashSet::new());
-            let measured = runs.into_iter().map(|(key, run)| {
+            let suspects = runs.into_iter().map(|(key, run)| {
                 let usage = measure(&run, device, &local_roots, &mut table);
-                Filler { key, run, usage }
+                Culprit { key, run, usage }
             });
-            measured.max_by_key(|filler| filler.usage.recent_bytes)
+            suspects.max_by_key(|suspect| suspect.usage.recent_bytes)
         };
-        let filler = spawn_blocking(measure).await.ok()??;
-        let consumed_bytes = lock(&self.disk_history).lately_consumed_bytes(space);
-        let is_to_blame = filler.usage.recent_bytes
-            >= space.full_below_bytes().max(consumed_bytes / BLAME_DIVISOR);
-        if is_to_blame { Some(filler) } else { None }
+        let suspect = spawn_blocking(find_heaviest_writer).await.ok()??;
+        let consumed_bytes = lock(&self.disk_history).recently_consumed_bytes(space);
+        let threshold_bytes = space.full_below_bytes().max(consumed_bytes / BLAME_DIVISOR);
+        if suspect.usage.recent_bytes >= threshold_bytes { Some(suspect) } else { None }
     }
 }
 
-/// What a run takes of the disk with this device number: its folders, and whatever else it has open for writing.
-fn measure(run: &Run, device: u64, local_roots: &[impl AsRef<Path>], table: &mut Table) -> Usage {
+/// Takes leftovers from the front until they add up to more than `target_bytes`.
+fn take_more_than(target_bytes: u64, leftovers: Vec<Leftover>) -> Vec<Leftover> {
+    let mut chosen = Vec::new();
+    let mut chosen_bytes = 0;
+    for leftover in leftovers {
+        if chosen_bytes > target_bytes {
+            break;
+        }
+        chosen_bytes += leftover.bytes();
+        chosen.push(leftover);
+    }
+    chosen
+}
+
+/// Deletes the files that a run wrote last, and describes what was deleted, if anything.
+async fn trim_files(run: &Run) -> Option<String> {
+    let folder = run.launch.files_folder(&run.folder);
+    let trim =
+        async { worker::finish(Job::new(folder.path(), Task::Trim).spawn(Stdio::null())?).await };
+    match trim.await {
+        Ok(deleted) if deleted.is_empty() => None,
+        Ok(deleted) => Some(deleted),
+        Err(error) => Some(format!("some of its newest files, and then failed: {error:#}")),
+    }
+}
+
+/// Measures what a run takes of the disk with this device number, both in its folders and in
+/// whatever else it has open for writing.
+fn measure(run: &Run, device: u64, local_roots: &[PathBuf], table: &mut Table) -> Usage {
     let files = run.launch.files_folder(&run.folder).path().to_owned();
     let mut folders = vec![run.folder.path().join(SCRATCH), run.folder.path().join("home")];
-    // Looking at storage on another disk could hang.
+    // Files on another disk are left out, also because reading that storage could hang.
     if local_roots.iter().any(|root| files.starts_with(root)) {
         folders.push(files);
     }
@@ -220,28 +245,34 @@ fn measure(run: &Run, device: u64, local_roots: &[impl AsRef<Path>], table: &mut
         folders.push(layer.into());
     }
     let in_folders: Usage = folders.iter().map(|folder| Usage::of_tree(folder)).sum();
-    let open_files: BTreeMap<_, _> = run
-        .processes(table)
-        .iter()
-        .flat_map(|process| files_being_written(process.pid, device))
-        .collect();
+
+    let mut open_files = BTreeMap::new();
+    for process in run.processes(table) {
+        open_files.extend(files_being_written(process.pid, device));
+    }
     // An open file may also be in one of the folders, so the two are not added up.
-    let open: Usage = open_files.into_values().sum();
-    if open.recent_bytes > in_folders.recent_bytes { open } else { in_folders }
+    let in_open_files: Usage = open_files.into_values().sum();
+    if in_open_files.recent_bytes > in_folders.recent_bytes { in_open_files } else { in_folders }
 }
 
-/// By inode number.
-fn files_being_written(process: Pid, device: u64) -> impl Iterator<Item = (u64, Usage)> {
-    let descriptors = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();
-    descriptors.filter_map(move |descriptor| {
-        // The mode of the link itself says how the file was opened.
-        let is_for_writing = descriptor.metadata().ok()?.permissions().mode() & 0o200 != 0;
-        if !is_for_writing {
-            return None;
+/// Returns the usage of each file on this device that a process has open for writing, by inode.
+fn files_being_written(process: Pid, device: u64) -> BTreeMap<u64, Usage> {
+    let mut files = BTreeMap::new();
+    let Ok(descriptors) = fs::read_dir(format!("/proc/{process}/fd")) else { return files };
+    for descriptor in descriptors.flatten() {
+        let link = descriptor.path();
+        if is_open_for_writing(&link)
+            && let Ok(file) = fs::metadata(&link)
+            && file.is_file()
+            && file.dev() == device
+        {
+            files.insert(file.ino(), Usage::of_file(&file));
         }
-        let file = fs::metadata(descriptor.path())
-            .ok()
-            .filter(|file| file.is_file() && file.dev() == device)?;
-        Some((file.ino(), Usage::of_file(&file)))
-    })
+    }
+    files
+}
+
+/// The mode of a link in `/proc/PID/fd` says how the file was opened.
+fn is_open_for_writing(link: &Path) -> bool {
+    fs::symlink_metadata(link).is_ok_and(|link| link.permissions().mode() & 0o200 != 0)
 }

@@ -1,4 +1,8 @@
-//! What the node has and can do, and for what it cannot, why.
+//! Builds the node's inventory: what it has, what it can do, and why it cannot do the rest.
+//!
+//! A *survey* examines the whole machine. It is slow, and runs at start and then at intervals.
+//! *Publishing* is quick: it combines the last survey with the current state of the GPUs and the
+//! disk, and passes the result to the agent's loop if it has changed.
 
 use std::{collections::BTreeMap, net::TcpListener, path::Path, thread};
 
@@ -21,15 +25,15 @@ use crate::{
     sharing,
 };
 
-/// As of the last survey.
+/// The machine as of the last survey.
 #[derive(Default)]
 pub struct Machine {
     pub engine: Option<Engine>,
-    /// Those that pods hold, too.
+    /// The NICs that the operator offers, including those that pods hold.
     pub nics: Vec<Nic>,
     pub networks: BTreeMap<String, Network>,
     pub fabric: Fabric,
-    /// All but the GPUs.
+    /// The inventory without the real GPUs, which are added each time it is published.
     inventory: Inventory,
 }
 
@@ -39,45 +43,56 @@ impl Node {
             && !self.settings.exclude_gpus.iter().any(|name| name == "all")
     }
 
-    /// Looks at everything afresh, but for a container engine that has been found to work.
+    pub(super) fn enforces_limits(&self) -> bool {
+        self.cgroups.as_ref().is_ok_and(|cgroups| cgroups.has("cpu") && cgroups.has("memory"))
+    }
+
+    /// Examines the machine afresh. A container engine that has been found to work is not tried
+    /// again.
     pub(super) async fn survey(&self) {
         let enforcement = self.survey_gpus().await;
-        let known = lock(&self.machine).engine.clone();
-        let engine = match known {
+        let known_engine = lock(&self.machine).engine.clone();
+        let engine = match known_engine {
             Some(engine) => Ok(Some(engine)),
             None => Engine::find(&self.settings, self.cgroups.as_ref().ok()).await,
         };
         let mut machine = Machine {
-            inventory: self.capacity(),
+            inventory: self.base_inventory(),
             fabric: Fabric::find(self.settings.address),
             ..Machine::default()
         };
         machine.inventory.set_gpu_memory_enforcement(enforcement);
-        machine.engine =
-            engine.map_err(|finding| machine.inventory.findings.push(finding)).ok().flatten();
+        match engine {
+            Ok(engine) => machine.engine = engine,
+            Err(finding) => machine.inventory.findings.push(finding),
+        }
+        self.add_nics(&mut machine);
         self.add_networks(&mut machine);
         self.add_features(&mut machine);
         sharing::describe(&mut machine.inventory, &lock(&self.gpus), &self.settings);
-        let (classes, unusable) = self.storage_classes.describe();
-        machine.inventory.storage_classes = classes;
-        machine.inventory.findings.extend(unusable);
-        machine.inventory.findings.extend(self.unenforced());
+        self.storage_classes.describe(&mut machine.inventory);
+        machine.inventory.findings.extend(self.enforcement_findings());
         *lock(&self.machine) = machine;
-        self.publish();
+        self.publish_inventory();
     }
 
-    pub(super) fn publish(&self) {
+    pub(super) fn publish_inventory(&self) {
         let mut inventory = lock(&self.machine).inventory.clone();
-        let hindrances = self.hindrances();
-        inventory.takes_no_work = !hindrances.is_empty();
-        inventory.findings.extend(hindrances);
+        let blockers = self.work_blockers();
+        inventory.takes_no_work = !blockers.is_empty();
+        inventory.findings.extend(blockers);
         if self.has_real_gpus() {
             lock(&self.gpus).describe(&mut inventory, &self.settings);
         }
-        self.inventory.send_if_modified(|old| std::mem::replace(old, inventory) != *old);
+        self.inventory.send_if_modified(|published| {
+            let has_changed = *published != inventory;
+            *published = inventory;
+            has_changed
+        });
     }
 
-    fn capacity(&self) -> Inventory {
+    /// Returns the node's capacity, and what follows directly from the settings.
+    fn base_inventory(&self) -> Inventory {
         let settings = &self.settings;
         let mut inventory = match settings.simulate_gpus {
             Some(gpus) => {
@@ -87,7 +102,7 @@ impl Node {
                 cpu_millicores: thread::available_parallelism()
                     .map_or(0, |cores| cores.get() as u64 * CORE),
                 memory_bytes: Meminfo::current().map_or(0, |memory| memory.mem_total),
-                imex_channels: device_files::imex_channels(),
+                imex_channels: device_files::count_imex_channels(),
                 ..Inventory::default()
             },
         };
@@ -112,17 +127,19 @@ impl Node {
         }
     }
 
-    fn add_networks(&self, Machine { nics, networks, inventory, .. }: &mut Machine) {
+    fn add_nics(&self, Machine { nics, inventory, .. }: &mut Machine) {
         let runs = lock(&self.runs);
-        let mut absent = Vec::new();
+        let mut missing = Vec::new();
         for (resource, interface) in &self.settings.nic {
-            // One that a pod holds is in the pod's namespace, and cannot be seen from here.
+            // A NIC that a pod holds is in the pod's namespace, and cannot be seen from here.
             let held = runs
                 .values()
                 .flat_map(|run| &run.launch.nics)
                 .filter(|nic| nic.interface == *interface);
             let found: Vec<_> = held.cloned().chain(Nic::find(resource, interface)).collect();
-            absent.extend(found.is_empty().then_some(interface.as_str()));
+            if found.is_empty() {
+                missing.push(interface.as_str());
+            }
             for nic in found {
                 if nics.iter().all(|other| other.id() != nic.id()) {
                     *inventory.extended_resources.entry(nic.resource.clone()).or_default() += 1;
@@ -130,113 +147,113 @@ impl Node {
                 }
             }
         }
-        if !absent.is_empty() {
+        if !missing.is_empty() {
             inventory.findings.push(Finding::new(
                 "nic-missing",
-                format!("there is no interface {}", absent.join(", ")),
+                format!("there is no interface {}", missing.join(", ")),
                 "check --nic against `ip link`",
             ));
         }
+    }
+
+    fn add_networks(&self, machine: &mut Machine) {
         if firewall::is_available() {
             let (usable, finding) = networks::read_all(&self.settings);
-            (inventory.networks, *networks) = (usable.keys().cloned().collect(), usable);
-            inventory.findings.extend(finding);
+            machine.inventory.networks = usable.keys().cloned().collect();
+            machine.inventory.findings.extend(finding);
+            machine.networks = usable;
         }
     }
 
+    /// Adds the features that the scheduler matches pods against, and findings on missing ones.
     fn add_features(&self, Machine { engine, inventory, fabric, .. }: &mut Machine) {
-        let (settings, root) = (&self.settings, geteuid().is_root());
-        let gpus = lock(&self.gpus);
-        let offered = gpus
-            .devices()
-            .iter()
-            .filter(|device| !settings.exclude_gpus.iter().any(|name| device.is_named(name)));
-        let no_cdi = engine
-            .as_ref()
-            .filter(|_| !gpus.devices().is_empty())
-            .and_then(|engine| cdi::obstacle(engine, offered.map(|device| &device.uuid)));
-        let no_address = settings.publish_address.and_then(|address| {
-            let message = format!(
-                "no port can be published on {address}: {}",
-                TcpListener::bind((address, 0)).err()?
-            );
-            Some(Finding::new(
-                "no-publish-address",
-                message,
-                "check --publish-address against `ip address`",
-            ))
-        });
-        let publishes = no_address.is_none();
-        inventory.findings.extend(no_address);
-        let engine_that = |can: fn(&Engine) -> bool| engine.as_ref().is_some_and(can);
-        let mounts_with = |programs: &[&str]| {
-            engine.is_some() && root && programs.iter().all(|own| on_path(own).is_some())
+        let settings = &self.settings;
+        let is_root = geteuid().is_root();
+        let has_engine = engine.is_some();
+        let engine_network = engine.as_ref().map(|engine| engine.network.as_str());
+        let uses_host_network = engine_network == Some("host");
+        let can_mount = has_engine && is_root;
+        let can_mount_with = |programs: &[&str]| {
+            can_mount && programs.iter().all(|program| on_path(program).is_some())
         };
-        if let Some(address) = settings.address.filter(|_| fabric.interface.is_empty()) {
-            let message =
-                format!("no interface has the address {address}, so gangs cannot meet here");
-            inventory.findings.push(Finding::new(
+        let has_address = !fabric.interface.is_empty();
+        let has_iproute = is_system_program("ip") && is_system_program("bridge");
+        let has_roce = fabric.rdma_devices.iter().any(|device| device.is_roce);
+        let allows_host_network =
+            settings.allow.iter().any(|name| name == privileges::HOST_NETWORK);
+        let cdi_problem = engine.as_ref().and_then(|engine| self.cdi_problem(engine));
+        let publish_problem = self.publish_address_problem();
+
+        let mut offer = |feature: &str, is_supported: bool| {
+            if is_supported {
+                inventory.features.push(feature.to_owned());
+            }
+        };
+        offer(features::GANG_NETWORK, is_root && has_address && has_iproute && !uses_host_network);
+        offer(features::GANG_HOST_NETWORK, has_address && allows_host_network && has_roce);
+        offer(features::HOST_PROCESSES, settings.runs_host_processes());
+        offer(
+            features::HOST_VOLUMES,
+            settings.runs_host_processes()
+                && !settings.storage_class.is_empty()
+                && host_volumes::are_supported(),
+        );
+        offer(features::CONTAINERS, has_engine);
+        offer(features::CONTAINER_GPUS, has_engine && cdi_problem.is_none());
+        offer(features::CONTAINER_MOUNTS, can_mount);
+        offer(features::GIT, can_mount_with(&["git"]));
+        offer(
+            features::S3,
+            can_mount_with(&["rclone", "fusermount3"]) && Path::new("/dev/fuse").exists(),
+        );
+        offer(features::NFS, can_mount_with(&["mount.nfs"]));
+        offer(features::CONTAINER_PROBES, has_engine && is_root);
+        offer(
+            features::CONTAINER_PORTS,
+            publish_problem.is_none() && !matches!(engine_network, None | Some("none" | "host")),
+        );
+        offer(features::CONTAINER_NETWORKS, has_engine && is_root && !uses_host_network);
+        offer(features::LIMITS, self.enforces_limits());
+        offer(features::SHARED_OUTPUT, settings.copy_output_to.is_some());
+
+        let findings = &mut inventory.findings;
+        findings.extend(publish_problem);
+        if !has_address && let Some(address) = settings.address {
+            findings.push(Finding::new(
                 "no-address",
-                message,
+                format!("no interface has the address {address}, so gangs cannot meet here"),
                 "check --address against `ip address`",
             ));
         }
-        let has_address = !fabric.interface.is_empty();
-        let has_ip = is_system_program("ip") && is_system_program("bridge");
-        let lends_network = settings.allow.iter().any(|own| own == privileges::HOST_NETWORK);
-        let able = [
-            (
-                features::GANG_NETWORK,
-                root && has_address && has_ip && !engine_that(|engine| engine.network == "host"),
-            ),
-            (
-                features::GANG_HOST_NETWORK,
-                has_address && lends_network && fabric.rdma.iter().any(|(_, is_roce)| *is_roce),
-            ),
-            (features::HOST_PROCESSES, settings.runs_host_processes()),
-            (
-                features::HOST_VOLUMES,
-                settings.runs_host_processes()
-                    && !settings.storage_class.is_empty()
-                    && host_volumes::are_supported(),
-            ),
-            (features::CONTAINERS, engine.is_some()),
-            (features::CONTAINER_GPUS, engine.is_some() && no_cdi.is_none()),
-            (features::CONTAINER_MOUNTS, engine.is_some() && root),
-            (features::GIT, mounts_with(&["git"])),
-            (
-                features::S3,
-                mounts_with(&["rclone", "fusermount3"]) && Path::new("/dev/fuse").exists(),
-            ),
-            (features::NFS, mounts_with(&["mount.nfs"])),
-            (features::CONTAINER_PROBES, engine.is_some() && root),
-            (
-                features::CONTAINER_PORTS,
-                publishes
-                    && engine_that(|engine| !["none", "host"].contains(&engine.network.as_str())),
-            ),
-            (features::CONTAINER_NETWORKS, root && engine_that(|engine| engine.network != "host")),
-            (features::LIMITS, self.enforces_limits()),
-            (features::SHARED_OUTPUT, settings.copy_output_to.is_some()),
-        ];
-        inventory.features = able
-            .into_iter()
-            .filter(|(_, able)| *able)
-            .map(|(feature, _)| feature.to_owned())
-            .collect();
-        inventory.findings.extend(
-            no_cdi.into_iter().chain(engine.as_ref().and_then(|engine| engine.finding(settings))),
-        );
-        if engine.is_none() && !settings.runs_host_processes() {
-            inventory.findings.push(Finding::new(
+        findings.extend(cdi_problem);
+        match engine {
+            Some(engine) => findings.extend(engine.network_problem(settings)),
+            None if settings.runs_host_processes() => {}
+            None => findings.push(Finding::new(
                 "runs-nothing",
                 "it runs neither containers nor host processes",
                 "install a container engine, or give --host-processes",
-            ));
+            )),
         }
     }
 
-    pub(super) fn enforces_limits(&self) -> bool {
-        self.cgroups.as_ref().is_ok_and(|cgroups| cgroups.has("cpu") && cgroups.has("memory"))
+    /// Returns why containers cannot be given the GPUs that the node offers, if they cannot.
+    fn cdi_problem(&self, engine: &Engine) -> Option<Finding> {
+        let gpus = lock(&self.gpus);
+        if gpus.devices().is_empty() {
+            return None;
+        }
+        let offered = gpus.devices().iter().filter(|device| !device.is_excluded(&self.settings));
+        cdi::find_problem(engine, offered.map(|device| &device.uuid))
+    }
+
+    fn publish_address_problem(&self) -> Option<Finding> {
+        let address = self.settings.publish_address?;
+        let error = TcpListener::bind((address, 0)).err()?;
+        Some(Finding::new(
+            "no-publish-address",
+            format!("no port can be published on {address}: {error}"),
+            "check --publish-address against `ip address`",
+        ))
     }
 }

@@ -1,4 +1,5 @@
-//! Keeping pods' firewalls current with the addresses of the cluster's nodes, and of their projects' other pods.
+//! Keeps the pods' firewalls up to date with the addresses of the cluster's nodes, and of the other
+//! pods in their projects.
 
 use std::{collections::BTreeSet, net::IpAddr, sync::Arc, time::Duration};
 
@@ -9,27 +10,28 @@ use tokio::time::{Instant, sleep};
 use super::{Node, Run};
 use crate::{agent::persist, lock, machine::fabric, pods::firewall};
 
-/// A pod's first connections to a new peer on a further network are dropped for about this long, and TCP sends them again.
-/// Pods that start within it share one answer.
-const PEERS_EVERY: Duration = Duration::from_secs(1);
+/// How often the map is fetched while some pod is on an additional network. That pod's first
+/// packets to a new peer are dropped for about this long, and TCP sends them again. Pods that start
+/// within one interval share one answer.
+const PEERS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A node that has just joined is open to running pods for this long. It is as often as a node surveys its own addresses.
-const NODES_EVERY: Duration = Duration::from_secs(30);
+/// How often the map is fetched otherwise. Running pods can reach a node that has just joined for
+/// this long. It equals the interval at which a node surveys its own addresses.
+const NODES_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-pub struct KnownMap {
+pub struct CachedMap {
     map: Arc<NetworkMap>,
-    asked_at: Option<Instant>,
+    requested_at: Option<Instant>,
 }
 
-/// What an agent has last put into a pod's firewall.
 #[derive(Default, PartialEq)]
-pub struct Loaded {
+pub struct FirewallAddresses {
     nodes: BTreeSet<IpAddr>,
     peers: BTreeSet<IpAddr>,
 }
 
-fn parse(addresses: &[String]) -> impl Iterator<Item = IpAddr> {
+fn parse_addresses(addresses: &[String]) -> impl Iterator<Item = IpAddr> {
     addresses.iter().filter_map(|address| address.parse().ok())
 }
 
@@ -39,36 +41,38 @@ impl Node {
     }
 
     fn is_map_older_than(&self, age: Duration) -> bool {
-        lock(&self.network_map).asked_at.is_none_or(|asked_at| asked_at.elapsed() >= age)
+        lock(&self.network_map).requested_at.is_none_or(|time| time.elapsed() >= age)
     }
 
-    /// Waits out an outage of the cluster.
+    /// Fetches the map unless the cached one is fresh. This waits out an outage of the cluster.
     pub(super) async fn refresh_network_map(&self, client: &Client) -> anyhow::Result<()> {
-        if !firewall::is_available() || !self.is_map_older_than(PEERS_EVERY) {
+        if !firewall::is_available() || !self.is_map_older_than(PEERS_INTERVAL) {
             return Ok(());
         }
-        let asked_at = Instant::now();
+        let requested_at = Instant::now();
         let question = GetNetworkMap { known_digest: lock(&self.network_map).map.digest.clone() };
         let answer =
             persist(|| client.ask_all(question::Kind::NetworkMap(question.clone()))).await?;
-        let mut known = lock(&self.network_map);
-        known.asked_at = Some(asked_at);
+        let mut cached = lock(&self.network_map);
+        cached.requested_at = Some(requested_at);
+        // The answer has no map if the digest is still current.
         if let Some(map) = answer.network_map {
-            known.map = Arc::new(map);
+            cached.map = Arc::new(map);
         }
         Ok(())
     }
 
-    /// Never returns.
+    /// Runs for as long as the agent does.
     pub(super) async fn keep_firewalls_current(&self, client: &Client) {
+        let has_own_firewall =
+            |run: &Run| run.launch.firewall.is_some() && !run.launch.is_on_node_network();
         loop {
-            sleep(PEERS_EVERY).await;
-            let has_firewall =
-                |run: &Run| run.launch.firewall.is_some() && !run.launch.is_on_node_network();
+            sleep(PEERS_INTERVAL).await;
             let runs: Vec<_> =
-                lock(&self.runs).values().filter(|run| has_firewall(run)).cloned().collect();
+                lock(&self.runs).values().filter(|run| has_own_firewall(run)).cloned().collect();
             let has_peers = runs.iter().any(|run| !run.launch.attachments.is_empty());
-            if runs.is_empty() || !(has_peers || self.is_map_older_than(NODES_EVERY)) {
+            let is_due = has_peers || self.is_map_older_than(NODES_INTERVAL);
+            if runs.is_empty() || !is_due {
                 continue;
             }
             if let Err(error) = self.refresh_network_map(client).await {
@@ -78,10 +82,8 @@ impl Node {
             let map = lock(&self.network_map).map.clone();
             for run in runs {
                 if let Err(error) = run.update_firewall(&map).await {
-                    tracing::warn!(
-                        "cannot update the firewall of {}: {error:#}",
-                        run.launch.pod_name()
-                    );
+                    let pod = run.launch.pod_name();
+                    tracing::warn!("cannot update the firewall of {pod}: {error:#}");
                 }
             }
         }
@@ -90,15 +92,15 @@ impl Node {
 
 impl Run {
     async fn update_firewall(&self, map: &NetworkMap) -> anyhow::Result<()> {
-        let local = fabric::local_addresses().map(|(_, address)| address);
-        let mut wanted = Loaded {
-            nodes: parse(&map.node_addresses).chain(local).collect(),
-            peers: BTreeSet::new(),
-        };
+        let mut wanted = FirewallAddresses::default();
+        wanted.nodes.extend(parse_addresses(&map.node_addresses));
+        wanted.nodes.extend(fabric::local_addresses().map(|(_interface, address)| address));
         if !self.launch.attachments.is_empty() {
-            let of_project =
-                map.projects.iter().filter(|entry| entry.project == self.launch.assignment.project);
-            wanted.peers.extend(of_project.flat_map(|entry| parse(&entry.addresses)));
+            for entry in &map.projects {
+                if entry.project == self.launch.assignment.project {
+                    wanted.peers.extend(parse_addresses(&entry.addresses));
+                }
+            }
         }
         if *lock(&self.firewall) != wanted && self.folder.state().has_firewall {
             firewall::inside::update(&self.launch, &wanted.nodes, &wanted.peers).await?;

@@ -8,11 +8,12 @@ use tokio::time::sleep;
 use super::Node;
 use crate::files::{Store, retention::Sweeper, uploads};
 
-const SWEEP_EVERY: Duration = Duration::from_secs(600);
+/// How often expired results are deleted, unless they are kept for less than this.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 
 impl Node {
-    /// Never returns.
-    pub(crate) async fn keep_up(self: Arc<Self>, client: Client) {
+    /// Runs for as long as the agent does.
+    pub(crate) async fn run_upkeep(self: Arc<Self>, client: Client) {
         tokio::join!(
             self.keep_sweeping(&client),
             self.guard_disk(&client),
@@ -30,7 +31,7 @@ impl Node {
             if let Err(error) = self.sweeper(client).sweep().await {
                 tracing::warn!("cannot delete old results: {error:#}");
             }
-            sleep(SWEEP_EVERY.min(self.settings.keep_results_for)).await;
+            sleep(SWEEP_INTERVAL.min(self.settings.keep_results_for)).await;
         }
     }
 

@@ -1,12 +1,14 @@
-//! Sharing a GPU more closely than its driver does. `docs/operators/sharing.md` is the manual.
+//! Shares a GPU between pods more closely than its driver does: with cooperative memory limits,
+//! time slicing and swap. `docs/operators/sharing.md` is the manual.
 //!
-//! [`leases`] and [`residence`] decide, and do no I/O. Times in them are since the agent started. The node's arbiter
-//! carries their decisions to the hook library in each pod, and to the driver's [`checkpoint`] calls.
+//! [`leases`] and [`swap`] make the decisions, and do no I/O. Times in them count from the agent's
+//! start. The node's arbiter carries their decisions to the hook library in each pod, and to the
+//! driver's [`checkpoint`] functions.
 
 pub mod checkpoint;
-pub mod counts;
+pub mod counters;
 pub mod leases;
-pub mod residence;
+pub mod swap;
 #[path = "../../hook/wire.rs"]
 pub mod wire;
 
@@ -14,40 +16,59 @@ use allot_bus_schemas::{Finding, Inventory, features};
 
 use crate::{Settings, gpus::Gpus, pods::hook};
 
-/// One connection of a pod's process. No number is used twice.
-pub type Caller = u64;
+/// Identifies one connection from a pod's process. No number is used twice.
+pub type ConnectionId = u64;
 
-/// It came with the driver 570.
+/// The first version of CUDA that can checkpoint a process. It came with driver 570.
 const CUDA_WITH_CHECKPOINTS: (i32, i32) = (12, 8);
 
-/// Each feature goes among those that it has, or those that it lacks.
+/// Why a node lacks a feature.
+#[derive(Clone, Copy)]
+struct Obstacle {
+    cause: &'static str,
+    remedy: &'static str,
+}
+
+/// Adds each sharing feature either to those that the node has, or to those that it lacks.
 pub fn describe(inventory: &mut Inventory, gpus: &Gpus, settings: &Settings) {
-    let elsewhere = "move it to another pool";
-    let for_all = if gpus.devices().is_empty() {
-        Some(("it has no real GPUs", elsewhere))
-    } else if hook::LIBRARY.is_empty() {
-        Some(("there is no hook library for its processor", elsewhere))
-    } else if gpus.devices().iter().all(|device| device.mig.is_some()) {
-        Some(("all its GPUs are divided by MIG", "turn MIG off, or move it to another pool"))
-    } else {
-        None
-    };
-    let for_swap = if gpus.cuda_version() < Some(CUDA_WITH_CHECKPOINTS) {
-        Some(("its driver cannot checkpoint a process", "install the driver 570 or a later one"))
-    } else if !settings.is_personal() && !nix::unistd::geteuid().is_root() {
-        Some(("its agent is not root", "run the agent as root"))
-    } else {
-        None
-    };
-    let obstacles = [
-        (features::COOPERATIVE_LIMITS, for_all),
-        (features::TIME_SLICING, for_all),
-        (features::SWAP, for_all.or(for_swap)),
-    ];
-    for (feature, obstacle) in obstacles {
+    let to_hook = obstacle_to_hook(gpus);
+    let to_swap = to_hook.or_else(|| obstacle_to_swap(gpus, settings));
+    for (feature, obstacle) in [
+        (features::COOPERATIVE_LIMITS, to_hook),
+        (features::TIME_SLICING, to_hook),
+        (features::SWAP, to_swap),
+    ] {
         match obstacle {
-            Some((why, remedy)) => inventory.lacks.push(Finding::new(feature, why, remedy)),
+            Some(Obstacle { cause, remedy }) => {
+                inventory.lacks.push(Finding::new(feature, cause, remedy));
+            }
             None => inventory.features.push(feature.to_owned()),
         }
+    }
+}
+
+/// Every sharing feature depends on the hook library.
+fn obstacle_to_hook(gpus: &Gpus) -> Option<Obstacle> {
+    let remedy = "move it to another pool";
+    if gpus.devices().is_empty() {
+        Some(Obstacle { cause: "it has no real GPUs", remedy })
+    } else if hook::LIBRARY.is_empty() {
+        Some(Obstacle { cause: "there is no hook library for its processor", remedy })
+    } else if gpus.devices().iter().all(|device| device.mig.is_some()) {
+        let remedy = "turn MIG off, or move it to another pool";
+        Some(Obstacle { cause: "all its GPUs are divided by MIG", remedy })
+    } else {
+        None
+    }
+}
+
+fn obstacle_to_swap(gpus: &Gpus, settings: &Settings) -> Option<Obstacle> {
+    if gpus.cuda_version() < Some(CUDA_WITH_CHECKPOINTS) {
+        let remedy = "install the driver 570 or a later one";
+        Some(Obstacle { cause: "its driver cannot checkpoint a process", remedy })
+    } else if !settings.is_personal() && !nix::unistd::geteuid().is_root() {
+        Some(Obstacle { cause: "its agent is not root", remedy: "run the agent as root" })
+    } else {
+        None
     }
 }

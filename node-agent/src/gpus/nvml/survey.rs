@@ -1,4 +1,4 @@
-//! Finding the GPUs, their MIG devices, and how they are joined.
+//! Finds the GPUs, their MIG devices, and how the GPUs are connected to each other.
 
 use nvml_wrapper::{
     Device as Handle, Nvml,
@@ -6,30 +6,27 @@ use nvml_wrapper::{
     error::NvmlError,
 };
 
-use super::{Watched, raw};
+use super::{DeviceHandle, GpuHandles, raw};
 use crate::{
     gpus::messages::{Device, Mig, Survey},
     machine::pci,
 };
 
-pub fn survey(nvml: &Nvml) -> Result<(Survey, Vec<Watched<'_>>), NvmlError> {
-    let mut survey = Survey {
-        driver_version: nvml.sys_driver_version()?,
-        cuda_version: nvml
-            .sys_cuda_driver_version()
-            .ok()
-            .map(|version| (version / 1000, version % 1000 / 10)),
-        ..Survey::default()
-    };
-    let mut watched = Vec::new();
+/// Returns the survey, and the handles of the GPUs that provide a device.
+pub fn survey(nvml: &Nvml) -> Result<(Survey, Vec<GpuHandles<'_>>), NvmlError> {
+    let mut survey = Survey { driver_version: nvml.sys_driver_version()?, ..Survey::default() };
+    if let Ok(version) = nvml.sys_cuda_driver_version() {
+        survey.cuda_version = Some((version / 1000, version % 1000 / 10));
+    }
+    let mut gpus = Vec::new();
     for index in 0..nvml.device_count()? {
-        match gpu(nvml, index) {
+        match read_gpu(nvml, index) {
             Ok((devices, _)) if devices.is_empty() => {
-                survey.errors.push(format!("GPU {index} has MIG on, but no MIG device"))
+                survey.errors.push(format!("GPU {index} has MIG on, but no MIG device"));
             }
-            Ok((devices, own)) => {
+            Ok((devices, handles)) => {
                 survey.devices.extend(devices);
-                watched.push(own);
+                gpus.push(handles);
             }
             Err(error) => {
                 survey.errors.push(format!("GPU {index} cannot be read: {error}"));
@@ -37,102 +34,116 @@ pub fn survey(nvml: &Nvml) -> Result<(Survey, Vec<Watched<'_>>), NvmlError> {
             }
         }
     }
-    let links = groups(&watched, |a, b| {
-        matches!(a.gpu.p2p_status(&b.gpu, P2pCapabilitiesIndex::NvLink), Ok(P2pStatus::Ok))
+    add_topology(nvml, &gpus, &mut survey.devices);
+    if let Some(GpuHandles { handle: first, .. }) = gpus.first() {
+        survey.family =
+            first.architecture().ok().map(|family| family.to_string().replace(' ', "-"));
+        survey.compute_capability =
+            first.cuda_compute_capability().ok().map(|version| (version.major, version.minor));
+        survey.mig_capable = first.mig_mode().is_ok();
+        // The node is in a domain only if all of its GPUs are in the same one.
+        let clique = raw::clique(first);
+        if clique.is_some() && gpus.iter().all(|gpu| raw::clique(&gpu.handle) == clique) {
+            survey.clique = clique;
+        }
+    }
+    Ok((survey, gpus))
+}
+
+/// Fills in the NVLink and PCIe groups of the devices that are whole GPUs.
+fn add_topology(nvml: &Nvml, gpus: &[GpuHandles<'_>], devices: &mut [Device]) {
+    let link_groups = number_groups(gpus, |a, b| {
+        let status = a.handle.p2p_status(&b.handle, P2pCapabilitiesIndex::NvLink);
+        matches!(status, Ok(P2pStatus::Ok))
     });
-    let switches = groups(&watched, |a, b| {
-        let level = nvml
-            .device_by_uuid(b.uuid.as_str())
-            .and_then(|other| a.gpu.topology_common_ancestor(other));
+    let pcie_groups = number_groups(gpus, |a, b| {
+        // The call consumes the second handle, so it gets a new one.
+        let Ok(other) = nvml.device_by_uuid(b.uuid.as_str()) else { return false };
         matches!(
-            level,
+            a.handle.topology_common_ancestor(other),
             Ok(TopologyLevel::Internal | TopologyLevel::Single | TopologyLevel::Multiple)
         )
     });
-    for (own, groups) in watched.iter().zip(links.into_iter().zip(switches)) {
-        survey
-            .devices
-            .iter_mut()
-            .filter(|device| device.uuid == own.uuid)
-            .for_each(|device| (device.link_group, device.pcie_group) = groups);
+    for (index, gpu) in gpus.iter().enumerate() {
+        for device in devices.iter_mut().filter(|device| device.uuid == gpu.uuid) {
+            device.link_group = link_groups[index];
+            device.pcie_group = pcie_groups[index];
+        }
     }
-    if let Some(Watched { gpu, .. }) = watched.first() {
-        survey.family = gpu.architecture().ok().map(|family| family.to_string().replace(' ', "-"));
-        survey.compute_capability =
-            gpu.cuda_compute_capability().ok().map(|version| (version.major, version.minor));
-        survey.mig_capable = gpu.mig_mode().is_ok();
-        // GPUs that disagree are in no one domain.
-        survey.clique = raw::clique(gpu).filter(|first| {
-            watched.iter().all(|own| raw::clique(&own.gpu).as_ref() == Some(first))
-        });
-    }
-    Ok((survey, watched))
 }
 
-fn gpu(nvml: &Nvml, index: u32) -> Result<(Vec<Device>, Watched<'_>), NvmlError> {
+fn read_gpu(nvml: &Nvml, index: u32) -> Result<(Vec<Device>, GpuHandles<'_>), NvmlError> {
     let gpu = nvml.device_by_index(index)?;
-    let address = gpu
-        .pci_info()
-        .map(|pci| format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device))
-        .unwrap_or_default();
+    let pci_address = match gpu.pci_info() {
+        Ok(pci) => format!("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device),
+        Err(_) => String::new(),
+    };
     let whole = Device {
         parent: gpu.uuid()?,
         index,
         minor: gpu.minor_number()?,
-        // The library's own NUMA id is that of the GPU's memory, on machines where the kernel maps it.
-        numa_node: pci::Place::of_address(&address).numa_node,
-        pci_address: address,
+        // The library's own NUMA id is no use here. It is that of the GPU's memory, on machines
+        // where the kernel maps that memory.
+        numa_node: pci::Location::of_address(&pci_address).numa_node,
+        pci_address,
         model: gpu.name()?,
         ..Device::default()
     };
-    let divided = gpu.mig_mode().is_ok_and(|mode| mode.current == 1);
-    let handles = match divided {
-        // The count is of the slots, of which some are empty.
-        true => (0..gpu.mig_device_count()?)
-            .filter_map(|slot| gpu.mig_device_by_index(slot).ok())
-            .collect(),
-        false => vec![nvml.device_by_index(index)?],
+    let has_mig = gpu.mig_mode().is_ok_and(|mode| mode.current == 1);
+    let device_handles = if has_mig {
+        // The count is of slots, and some of those are empty.
+        let slots = 0..gpu.mig_device_count()?;
+        slots.filter_map(|slot| gpu.mig_device_by_index(slot).ok()).collect()
+    } else {
+        vec![nvml.device_by_index(index)?]
     };
-    let (mut devices, mut watched) =
-        (Vec::new(), Watched { uuid: whole.parent.clone(), gpu, devices: Vec::new() });
-    for handle in handles {
-        let (uuid, memory) = (handle.uuid()?, handle.memory_info()?);
-        let mig = divided.then(|| mig(&handle)).transpose()?;
-        let model = mig
-            .as_ref()
-            .map_or(whole.model.clone(), |mig| format!("{} MIG {}", whole.model, mig.profile));
-        let (total_bytes, memory_bytes) =
-            (memory.total, memory.total.saturating_sub(memory.reserved).max(1));
-        devices.push(Device {
+
+    let mut devices = Vec::new();
+    let mut handles = GpuHandles { uuid: whole.parent.clone(), handle: gpu, devices: Vec::new() };
+    for handle in device_handles {
+        let uuid = handle.uuid()?;
+        let memory = handle.memory_info()?;
+        let mut device = Device {
             uuid: uuid.clone(),
-            model,
-            memory_bytes,
-            total_bytes,
-            mig,
+            total_bytes: memory.total,
+            memory_bytes: memory.total.saturating_sub(memory.reserved).max(1),
             ..whole.clone()
-        });
-        watched.devices.push((uuid, handle));
+        };
+        if has_mig {
+            let mig = read_mig(&handle)?;
+            device.model = format!("{} MIG {}", whole.model, mig.profile);
+            device.mig = Some(mig);
+        }
+        devices.push(device);
+        handles.devices.push(DeviceHandle { uuid, handle });
     }
-    Ok((devices, watched))
+    Ok((devices, handles))
 }
 
-fn mig(device: &Handle<'_>) -> Result<Mig, NvmlError> {
-    // Its name ends in its profile, as in `NVIDIA A100-SXM4-40GB MIG 1g.5gb`. A resource's name cannot hold a plus.
-    let profile =
-        device.name()?.rsplit_once(" MIG ").ok_or(NvmlError::NotSupported)?.1.replace('+', ".");
-    let (gpu_instance, compute_instance) = raw::instance_ids(device)?;
-    Ok(Mig { profile, gpu_instance, compute_instance })
+fn read_mig(device: &Handle<'_>) -> Result<Mig, NvmlError> {
+    // The device's name ends in its profile, as in `NVIDIA A100-SXM4-40GB MIG 1g.5gb`.
+    let name = device.name()?;
+    let (_model, profile) = name.rsplit_once(" MIG ").ok_or(NvmlError::NotSupported)?;
+    Ok(Mig {
+        // The profile becomes part of a resource's name, which cannot contain a plus sign.
+        profile: profile.replace('+', "."),
+        gpu_instance: raw::gpu_instance_id(device)?,
+        compute_instance: raw::compute_instance_id(device)?,
+    })
 }
 
-/// For each, a number from 1 that it shares with those that it is joined to, or 0 if it stands alone.
-fn groups<T>(all: &[T], joined: impl Fn(&T, &T) -> bool) -> Vec<u32> {
-    let mut groups = vec![0; all.len()];
-    for (later, own) in all.iter().enumerate() {
-        if let Some(earlier) = all[..later].iter().position(|other| joined(other, own)) {
+/// Gives each item the number of its group. Items that are connected share a number from 1 up, and
+/// an item that is connected to no other gets 0.
+fn number_groups<T>(items: &[T], are_connected: impl Fn(&T, &T) -> bool) -> Vec<u32> {
+    let mut groups = vec![0; items.len()];
+    let mut last_group = 0;
+    for (index, item) in items.iter().enumerate() {
+        if let Some(earlier) = items[..index].iter().position(|other| are_connected(other, item)) {
             if groups[earlier] == 0 {
-                groups[earlier] = groups.iter().max().unwrap_or(&0) + 1;
+                last_group += 1;
+                groups[earlier] = last_group;
             }
-            groups[later] = groups[earlier];
+            groups[index] = groups[earlier];
         }
     }
     groups
