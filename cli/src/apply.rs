@@ -1,290 +1,199 @@
-//! `allot apply`: check all the files, then send them in order, in chunks that each take effect whole or not at all.
+//! `allot apply`: creates or updates the objects that manifests describe.
+//!
+//! All files are read and checked before anything is sent, so a malformed document changes nothing.
+//! The actions are then sent in order, in chunks. Each chunk takes effect completely or not at all,
+//! and the first refusal stops the rest. Applying is idempotent, so running the command again
+//! finishes the job.
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io::{self, Read},
-    path::{Path, PathBuf},
-    rc::Rc,
-};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use allot_bus_schemas::{
-    AccessRuleView, Action, ActionResult, DryRun, ErrorCode, GetIdentity, List, Named, Refusal,
+    AccessRuleView, ActionResult, DryRun, ErrorCode, GetIdentity, List, Named, Preview, Refusal,
     action::Kind, limits::KIB, question,
 };
-use allot_domain::check_form;
-use allot_manifests::Manifest;
 use clap::Args;
 use prost::Message;
 
 use crate::{
+    input,
+    manifest_files::{Item, read_file, read_folder, refused_item},
     objects,
-    output::{self, Output},
+    output::Output,
+    parsers::non_empty,
     session::Session,
 };
 
-/// A chunk's events are several times its size, and must fit in one commit.
-const CHUNK_BYTES: usize = 64 * KIB;
-const CHUNK_ACTIONS: usize = 250;
-
-const MAX_FILES: usize = 10_000;
+// A chunk's events are several times as large as the chunk, and must all fit in one commit.
+const MAX_CHUNK_BYTES: usize = 64 * KIB;
+const MAX_CHUNK_ACTIONS: usize = 250;
 
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  allot apply -f teams.yaml\n  allot apply -f access/ --prune-rules department/research"
-)]
+#[command(after_help = "Examples:\n  allot apply -f teams.yaml\n  \
+        allot apply -f access/ --prune-rules department/research")]
 pub struct Apply {
-    /// The manifests: a file, a folder of .yaml, .yml and .json files, or - for standard input
+    /// A file of manifests, or a folder of .yaml, .yml and .json files. Use `-` for standard input
     #[arg(short, long, value_name = "FILE", required = true)]
     file: Vec<PathBuf>,
-    /// Say what would happen, where workloads would run and whom they would evict, and change nothing
+    /// Show what would happen, including where workloads would run and what they would evict,
+    /// without changing anything
     #[arg(long)]
     dry_run: bool,
-    /// Then delete the access rules in and beneath this scope that the manifests do not declare
-    #[arg(long, value_name = "SCOPE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    /// After applying, delete the access rules in and beneath this scope that the manifests do not
+    /// declare
+    #[arg(long, value_name = "SCOPE", value_parser = non_empty())]
     prune_rules: Option<String>,
-}
-
-/// The file or standard input, and what to call it in errors.
-pub fn open(path: &Path) -> Result<(Box<dyn Read>, String), Refusal> {
-    if path == Path::new("-") {
-        return Ok((Box::new(io::stdin()), "standard input".into()));
-    }
-    Ok((
-        Box::new(File::open(path).map_err(|error| unreadable(path, &error))?),
-        path.display().to_string(),
-    ))
-}
-
-fn unreadable(path: &Path, error: &io::Error) -> Refusal {
-    Refusal::invalid(format!("cannot open {}: {error}; check the path", path.display()))
-}
-
-/// An action, and the document that it came from if it came from one.
-pub struct Item {
-    pub action: Action,
-    pub cluster: String,
-    source: Option<(Manifest, Rc<str>)>,
-}
-
-impl Item {
-    pub fn name_prefix(&self) -> Option<&str> {
-        self.source.as_ref()?.0.name_prefix.as_deref()
-    }
 }
 
 impl Apply {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let mut all = Vec::new();
-        for path in &self.file {
-            all.extend(if path.is_dir() { read_folder(path)? } else { read_file(path)? });
-        }
-        if all.is_empty() {
-            let name = self.file.iter().map(|path| {
-                if path == "-" { "standard input".into() } else { path.to_string_lossy() }
-            });
-            let name = name.collect::<Vec<_>>().join(", ");
-            return Err(Refusal::invalid(format!(
-                "{name} holds no objects; give documents that each have a `kind`"
-            ))
-            .into());
-        }
-        if let Some((manifest, file)) =
-            all.iter().find_map(|item| item.name_prefix().and(item.source.as_ref()))
-        {
-            let problem = "applying it again would make another; give it a name, or use `allot workload submit -f`";
-            return Err(manifest
-                .locate(Refusal::invalid(problem).within("metadata.generateName"))
-                .in_file(file)
-                .into());
-        }
+        let items = self.read_items()?;
         if self.dry_run {
-            let mut previews = preview(session, &all).await?;
-            let pruned = self
-                .undeclared(session, previews.iter().filter_map(|preview| preview.result.as_ref()))
-                .await?;
-            if !pruned.is_empty() {
-                all.extend(pruned);
-                previews = preview(session, &all).await?;
-            }
-            return output.previews(&previews);
+            return output.previews(&self.preview_with_pruning(session, items).await?);
         }
-
         let mut results = Vec::new();
-        let mut outcome = send(session, &all, &mut results).await;
-        if outcome.is_ok() {
-            let pruning = async {
-                send(session, &self.undeclared(session, results.iter()).await?, &mut results).await
-            };
-            outcome = pruning.await;
-        }
-        let Err(mut refusal) = outcome else { return output.results(&results) };
+        let Err(mut refusal) = self.send_and_prune(session, &items, &mut results).await else {
+            return output.results(&results);
+        };
         if output.is_table() {
             output.results(&results)?;
         }
-        refusal.message += &match (results.len(), all.len()) {
-            (0, _) if refusal.code() != ErrorCode::Unavailable => {
-                ". Nothing was applied".to_owned()
-            }
-            (0, _) => String::new(),
-            (done, all) if done >= all => {
-                ". The objects were applied, but the rules were not all pruned".to_owned()
-            }
-            (done, all) => format!(
-                ". The first {done} of {all} objects were applied; applying again finishes the job"
-            ),
-        };
+        refusal.message += &describe_progress(results.len(), items.len(), refusal.code());
         Err(refusal.into())
     }
 
-    async fn undeclared(
+    fn read_items(&self) -> Result<Vec<Item>, Refusal> {
+        let mut items = Vec::new();
+        for path in &self.file {
+            items.extend(if path.is_dir() { read_folder(path)? } else { read_file(path)? });
+        }
+        if items.is_empty() {
+            let names: Vec<_> = self.file.iter().map(|path| input::display_name(path)).collect();
+            return Err(Refusal::invalid(format!(
+                "{} holds no objects; give documents that each have a `kind`",
+                names.join(", ")
+            )));
+        }
+        if let Some(item) = items.iter().find(|item| item.name_prefix().is_some()) {
+            let message = "applying it again would make another; give it a name, or use `allot \
+                workload submit -f`";
+            return Err(item.locate(Refusal::invalid(message).within("metadata.generateName")));
+        }
+        Ok(items)
+    }
+
+    /// A first dry run finds the ids of the declared rules. If other rules would be pruned, a
+    /// second dry run includes their deletion.
+    async fn preview_with_pruning(
+        &self,
+        session: &Session,
+        mut items: Vec<Item>,
+    ) -> Result<Vec<Preview>, Refusal> {
+        let previews = preview(session, &items).await?;
+        let declared = previews.iter().filter_map(|preview| preview.result.as_ref());
+        let deletions = self.deletions_of_undeclared_rules(session, declared).await?;
+        if deletions.is_empty() {
+            return Ok(previews);
+        }
+        items.extend(deletions);
+        preview(session, &items).await
+    }
+
+    /// Adds to `results` as it goes, so that they are available after a failure too.
+    async fn send_and_prune(
+        &self,
+        session: &Session,
+        items: &[Item],
+        results: &mut Vec<ActionResult>,
+    ) -> Result<(), Refusal> {
+        send(session, items, results).await?;
+        let deletions = self.deletions_of_undeclared_rules(session, results.iter()).await?;
+        send(session, &deletions, results).await
+    }
+
+    async fn deletions_of_undeclared_rules(
         &self,
         session: &Session,
         declared: impl Iterator<Item = &ActionResult>,
     ) -> Result<Vec<Item>, Refusal> {
         let Some(scope) = self.prune_rules.clone() else { return Ok(Vec::new()) };
-        let declared: BTreeSet<_> = declared.map(|result| result.id).collect();
+        let declared_ids: BTreeSet<_> = declared.map(|result| result.id).collect();
         let mut rules: Vec<AccessRuleView> =
             objects::list(session, List { scope, ..List::default() }).await?;
-        // The sender's own go last, since deleting the others takes them.
-        let own = session
-            .ask(question::Kind::Identity(GetIdentity {}))
-            .await?
-            .identity
-            .unwrap_or_default()
-            .rules;
-        rules.sort_by_key(|rule| own.contains(rule));
-        let deletion = |rule: &AccessRuleView| Item {
-            action: Kind::DeleteAccessRule(Named { name: rule.id.to_string() }).into(),
-            cluster: String::new(),
-            source: None,
-        };
-        Ok(rules.iter().filter(|rule| !declared.contains(&rule.id)).map(deletion).collect())
+        rules.retain(|rule| !declared_ids.contains(&rule.id));
+        // The caller's rules are deleted last, because they are what permits deleting the others.
+        let answer = session.ask(question::Kind::Identity(GetIdentity {})).await?;
+        let callers_rules = answer.identity.unwrap_or_default().rules;
+        rules.sort_by_key(|rule| callers_rules.contains(rule));
+        let deletions =
+            rules.iter().map(|rule| Kind::DeleteAccessRule(Named { name: rule.id.to_string() }));
+        Ok(deletions.map(Item::generated).collect())
     }
 }
 
-/// It prints its warnings.
-pub fn read_file(path: &Path) -> Result<Vec<Item>, Refusal> {
-    let (source, name) = open(path)?;
-    let (manifests, name) = (
-        allot_manifests::read(source).map_err(|problem| problem.in_file(&name))?,
-        Rc::<str>::from(name),
-    );
-    let item = |mut manifest: Manifest| {
-        check_form(&manifest.action).map_err(|refusal| manifest.locate(refusal).in_file(&name))?;
-        manifest
-            .warnings
-            .iter()
-            .for_each(|warning| output::note(&format!("warning: {name}: {warning}")));
-        Ok(Item {
-            action: std::mem::take(&mut manifest.action),
-            cluster: manifest.cluster.clone(),
-            source: Some((manifest, name.clone())),
-        })
-    };
-    manifests.into_iter().map(item).collect()
+/// Returns a sentence to append to a refusal, which says how much was applied before it.
+fn describe_progress(applied: usize, total: usize, code: ErrorCode) -> String {
+    if applied == 0 && code == ErrorCode::Unavailable {
+        // The first chunk may or may not have been applied, and the refusal already says so.
+        String::new()
+    } else if applied == 0 {
+        ". Nothing was applied".to_owned()
+    } else if applied >= total {
+        ". The objects were applied, but the rules were not all pruned".to_owned()
+    } else {
+        format!(
+            ". The first {applied} of {total} objects were applied; applying again finishes the job"
+        )
+    }
 }
 
-/// Files have no order among themselves, so each object is put after all that it could refer to.
-fn read_folder(folder: &Path) -> Result<Vec<Item>, Refusal> {
-    let (mut folders, mut files) = (vec![folder.to_owned()], BTreeSet::new());
-    while let Some(folder) = folders.pop() {
-        for entry in fs::read_dir(&folder).map_err(|error| unreadable(&folder, &error))? {
-            let entry = entry.map_err(|error| unreadable(&folder, &error))?;
-            let (path, hidden) =
-                (entry.path(), entry.file_name().as_encoded_bytes().starts_with(b"."));
-            let is_manifest = path.extension().is_some_and(|own| {
-                ["yaml", "yml", "json"].iter().any(|known| own.eq_ignore_ascii_case(known))
-            });
-            if !hidden && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                folders.push(path);
-            } else if !hidden && is_manifest && files.insert(path) && files.len() > MAX_FILES {
-                return Err(Refusal::too_large(format!(
-                    "the folder has over {MAX_FILES} manifest files; apply part of it"
-                )));
-            }
-        }
+async fn preview(session: &Session, items: &[Item]) -> Result<Vec<Preview>, Refusal> {
+    let default_cluster = session.client().await?.cluster();
+    let mut dry_run = DryRun::default();
+    for item in items {
+        let cluster = if item.cluster.is_empty() { default_cluster } else { &item.cluster };
+        dry_run.actions.push(item.action.clone());
+        dry_run.clusters.push(cluster.to_owned());
     }
-    let mut all = Vec::new();
-    for path in files {
-        all.extend(read_file(&path)?);
-    }
-    all.sort_by_key(|item| match &item.action.kind {
-        Some(
-            Kind::ApplyCluster(_)
-            | Kind::ApplySettings(_)
-            | Kind::ApplyIdentityProvider(_)
-            | Kind::ApplyRole(_),
-        ) => 0,
-        Some(Kind::ApplyTopology(_)) => 1,
-        Some(Kind::ApplyNodePool(_)) => 2,
-        Some(Kind::ApplyDepartment(_)) => 3,
-        Some(Kind::ApplyProject(_)) => 4,
-        Some(Kind::ApplyUser(_) | Kind::ApplyServiceAccount(_)) => 5,
-        Some(Kind::ApplyAsset(_)) => 6,
-        Some(Kind::ApplyPolicy(_)) => 7,
-        _ => 8,
-    });
-    Ok(all)
-}
-
-async fn preview(
-    session: &Session,
-    all: &[Item],
-) -> Result<Vec<allot_bus_schemas::Preview>, Refusal> {
-    let own = session.client().await?.cluster();
-    let clusters =
-        all.iter().map(|item| if item.cluster.is_empty() { own } else { &item.cluster }.to_owned());
-    let dry_run = DryRun {
-        actions: all.iter().map(|item| item.action.clone()).collect(),
-        clusters: clusters.collect(),
-    };
-    Ok(session
-        .ask(question::Kind::DryRun(dry_run))
-        .await
-        .map_err(|refusal| locate(all, refusal))?
-        .previews)
+    let answer = session.ask(question::Kind::DryRun(dry_run)).await;
+    Ok(answer.map_err(|refusal| explain(items, refusal))?.previews)
 }
 
 async fn send(
     session: &Session,
-    all: &[Item],
+    items: &[Item],
     results: &mut Vec<ActionResult>,
 ) -> Result<(), Refusal> {
-    for chunk in all.chunk_by(|a, b| a.cluster == b.cluster).flat_map(chunks) {
-        let done =
-            session.send_to(&chunk[0].cluster, chunk.iter().map(|item| item.action.clone())).await;
-        results.extend(done.map_err(|refusal| locate(chunk, refusal))?);
+    // A command is for one cluster.
+    for mut remaining in items.chunk_by(|left, right| left.cluster == right.cluster) {
+        while !remaining.is_empty() {
+            let (chunk, rest) = remaining.split_at(chunk_length(remaining));
+            let actions = chunk.iter().map(|item| item.action.clone());
+            let sent = session.send_to(&chunk[0].cluster, actions).await;
+            results.extend(sent.map_err(|refusal| explain(chunk, refusal))?);
+            remaining = rest;
+        }
     }
     Ok(())
 }
 
-pub fn locate(sent: &[Item], refusal: Refusal) -> Refusal {
-    match refusal.action.and_then(|index| sent.get(index as usize)?.source.as_ref()) {
-        Some((manifest, file)) => manifest.locate(refusal).in_file(file),
-        None => {
-            match refusal.action.and_then(|index| sent.get(index as usize)?.action.kind.as_ref()) {
-                Some(Kind::DeleteAccessRule(rule)) => {
-                    let message = format!(
-                        "rule {} is not declared, and cannot be pruned: {}",
-                        rule.name, refusal.message
-                    );
-                    Refusal { message, ..refusal }
-                }
-                _ => refusal,
-            }
-        }
-    }
+/// Returns how many of the first items fit in one chunk. An oversized item gets a chunk to itself.
+fn chunk_length(items: &[Item]) -> usize {
+    let mut bytes = 0;
+    let fitting = items.iter().take(MAX_CHUNK_ACTIONS).take_while(|item| {
+        bytes += item.action.encoded_len();
+        bytes <= MAX_CHUNK_BYTES
+    });
+    fitting.count().max(1)
 }
 
-fn chunks(mut rest: &[Item]) -> impl Iterator<Item = &[Item]> {
-    std::iter::from_fn(move || {
-        let mut bytes = 0;
-        let fitting = rest.iter().take(CHUNK_ACTIONS).take_while(|item| {
-            bytes += item.action.encoded_len();
-            bytes <= CHUNK_BYTES
-        });
-        let count = fitting.count().max(1);
-        rest.split_off(..count)
-    })
+/// Says which item a refusal is about: a line of a file, or a rule that was to be pruned.
+fn explain(sent: &[Item], mut refusal: Refusal) -> Refusal {
+    let Some(item) = refused_item(sent, &refusal) else { return refusal };
+    if let Some(Kind::DeleteAccessRule(rule)) = &item.action.kind {
+        refusal.message = format!(
+            "rule {} is not declared, and cannot be pruned: {}",
+            rule.name, refusal.message
+        );
+    }
+    item.locate(refusal)
 }

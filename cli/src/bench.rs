@@ -1,7 +1,11 @@
-//! `allot bench`: loads a throwaway cluster of hollow nodes, and measures it.
+//! `allot bench`: puts a throwaway cluster of hollow nodes under load, and measures it.
+//!
+//! A benchmark has stages. Each stage submits workloads in bulk, while a probe times single
+//! submissions alongside. It ends by reading the services' peak memory, killing the services, and
+//! timing their recovery.
 
 use std::{
-    cell::{Cell as Counter, RefCell},
+    cell::Cell as SharedCell,
     fs,
     ops::Range,
     path::PathBuf,
@@ -9,9 +13,11 @@ use std::{
 };
 
 use allot_bus_schemas::{
-    Action, ApplyProject, ComponentKind, Compute, DEFAULT, History, List, Phase, ProjectView,
-    Refusal, SubmitWorkload, WorkloadKind, WorkloadSpec, WorkloadView, action::Kind, question,
+    Action, ApplyProject, Component, ComponentKind, Compute, DEFAULT, History, List, Phase,
+    ProjectView, Refusal, SubmitWorkload, WorkloadKind, WorkloadSpec, WorkloadView, action::Kind,
+    question,
 };
+use allot_deploy::local::{Layout, LocalCluster, Nodes, Setup};
 use allot_node_agent::HOLLOW_EXIT;
 use anyhow::Context;
 use clap::Args;
@@ -23,45 +29,53 @@ use serde::Serialize;
 use tokio::time::sleep;
 
 use crate::{
-    deployment::replicas,
+    backup::RestoreFirst,
     objects,
     output::{self, Cell, Output, Rows},
-    session::{Session, ride_out},
+    server_parsers::replicas,
+    session::{OnOutage, Session},
     signals::stop_signal,
-    status,
-    up::{Layout, LocalCluster, Nodes, Setup},
+    status, up,
 };
 
+// These define the benchmark. Changing one makes its results incomparable with published ones.
 const PROJECTS: u64 = 10;
-const SUBMITTED_AT_ONCE: u64 = 200;
-
-/// Of the jobs that finish, no more than this are unfinished at a time.
+const GPUS_PER_NODE: u32 = 8;
+const SUBMISSIONS_PER_COMMAND: u64 = 200;
+/// While running jobs to completion, at most this many are unfinished at a time.
 const MAX_UNFINISHED: u64 = 2_000;
 const ROUNDS: u64 = 4;
-const POLL: Duration = Duration::from_millis(50);
-const PROBE_EVERY: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const PROBE_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Args)]
 #[command(
-    after_help = "The bus, the services, authorization and fsync are real. Only the nodes are hollow.
+    after_help = "The bus, the services, authorization and fsync are real. Only the nodes are \
+        simulated: they report pods as running without starting them.
 
 Example:
   allot bench --nodes 1000 --workloads 10000"
 )]
 pub struct Bench {
-    /// Hollow nodes, of 8 GPUs each
+    /// The number of simulated nodes. Each has 8 GPUs
     #[arg(long, default_value_t = 1_000, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     nodes: u32,
-    /// One-GPU workloads that stay, in ten projects. Those that find no GPU wait
-    #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u64).range(..=1_000_000))]
+    /// The number of one-GPU workloads that never finish, spread over ten projects. Those that get
+    /// no GPU wait
+    #[arg(
+        long,
+        default_value_t = 10_000,
+        value_parser = clap::value_parser!(u64).range(..=1_000_000)
+    )]
     workloads: u64,
-    /// Jobs to run to their end beforehand, in four rounds
+    /// First run this many jobs to completion, in four rounds
     #[arg(long, default_value_t = 0, value_parser = clap::value_parser!(u64).range(..=100_000_000))]
     finished: u64,
-    /// NATS servers, and instances of each service
+    /// The number of NATS servers, and of instances of each service [default: 1]
     #[arg(long, value_name = "1|3|5", value_parser = replicas)]
     replicas: Option<usize>,
-    /// A folder on the disk to measure [default: the one for temporary files]
+    /// Put the cluster in this folder, to measure that folder's disk [default: the folder for
+    /// temporary files]
     #[arg(long)]
     dir: Option<PathBuf>,
 }
@@ -72,12 +86,13 @@ struct Stage {
     stage: String,
     seconds: f64,
     per_second: f64,
-    /// Of single submissions, sent one after another meanwhile.
+    /// The latency of single submissions that were sent one after another during the stage.
     command_median_ms: f64,
     command_p99_ms: f64,
-    /// The peaks of the bus and the services, added up.
+    /// The sum of the peak memory of NATS and of each service.
     memory_mib: u64,
-    /// From killing the control and projections services until a command and a query are answered.
+    /// The time from killing the control and projections services until the cluster has answered a
+    /// command and a query.
     restart_seconds: f64,
 }
 
@@ -93,46 +108,53 @@ impl Rows for Stage {
     ];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let figures = [self.seconds, self.per_second, self.command_median_ms, self.command_p99_ms];
-        let rest = [self.memory_mib.into(), self.restart_seconds.into()];
-        vec![
-            [(&self.stage).into()].into_iter().chain(figures.map(Cell::from)).chain(rest).collect(),
-        ]
+        vec![vec![
+            (&self.stage).into(),
+            self.seconds.into(),
+            self.per_second.into(),
+            self.command_median_ms.into(),
+            self.command_p99_ms.into(),
+            self.memory_mib.into(),
+            self.restart_seconds.into(),
+        ]]
     }
 }
 
 impl Bench {
     pub async fn run(self, output: Output) -> anyhow::Result<()> {
-        let (stop, parent) = (stop_signal()?, self.dir.clone().unwrap_or_else(std::env::temp_dir));
+        let stop = stop_signal()?;
+        let parent = self.dir.clone().unwrap_or_else(std::env::temp_dir);
         let folder = tempfile::Builder::new().prefix("allot-bench-").tempdir_in(&parent);
         let folder = folder.with_context(|| {
             format!("cannot write in {}; choose another --dir", parent.display())
         })?;
-        let nodes = Nodes::Simulated { count: self.nodes, gpus: 8, hollow: true };
-        let mut cluster = LocalCluster::new(Setup::prepare(
-            &Layout::at(folder.path())?,
-            0,
-            self.replicas,
-            |_| Ok(nodes),
-        )?);
+        let nodes = Nodes::Simulated { count: self.nodes, gpus: GPUS_PER_NODE, hollow: true };
+        let setup = Setup::prepare(&Layout::at(folder.path())?, 0, self.replicas, |_| Ok(nodes))?;
+        let mut cluster = LocalCluster::new(setup);
         output::note(&format!("starting {nodes}"));
         let outcome = tokio::select! {
-            stages = async { self.load(&Load::new(cluster.start().await?.0).await?).await } => stages,
+            stages = self.run_stages(&mut cluster) => stages,
             () = stop => Err(anyhow::anyhow!("interrupted")),
         };
-        cluster.stop(false).await;
+        // Hollow nodes have no processes to stop.
+        cluster.stop_but_leave_workloads().await;
         output.list(&outcome?)
     }
 
-    async fn load(&self, load: &Load) -> anyhow::Result<Vec<Stage>> {
+    async fn run_stages(&self, cluster: &mut LocalCluster) -> anyhow::Result<Vec<Stage>> {
+        let (session, _) = up::start(cluster, &RestoreFirst::default()).await?;
+        let load = Load::new(session).await?;
         let mut stages = Vec::new();
-        let rounds = (0..ROUNDS)
-            .map(|round| self.finished * round / ROUNDS..self.finished * (round + 1) / ROUNDS);
-        for jobs in rounds.filter(|jobs| !jobs.is_empty()) {
-            let (name, count) = (format!("{} finished", jobs.end), jobs.end - jobs.start);
-            stages.push(load.measure(name, count, load.finish(jobs)).await?);
+        for round in 0..ROUNDS {
+            let jobs = self.finished * round / ROUNDS..self.finished * (round + 1) / ROUNDS;
+            if !jobs.is_empty() {
+                let name = format!("{} finished", jobs.end);
+                stages.push(
+                    load.measure(name, jobs.end - jobs.start, load.run_to_completion(jobs)).await?,
+                );
+            }
         }
-        let running = self.workloads.min(8 * u64::from(self.nodes));
+        let running = self.workloads.min(u64::from(GPUS_PER_NODE) * u64::from(self.nodes));
         let name = format!("{running} running, {} waiting", self.workloads - running);
         stages.push(load.measure(name, self.workloads, load.fill(self.workloads, running)).await?);
         Ok(stages)
@@ -141,7 +163,14 @@ impl Bench {
 
 struct Load {
     session: Session,
-    probes: Counter<u64>,
+    probes_sent: SharedCell<u64>,
+}
+
+/// Whole GPUs, summed over all projects.
+#[derive(Default)]
+struct GpuDemand {
+    held: u64,
+    waiting: u64,
 }
 
 fn submission(name: String, project: String, gpus: u32, command: &str) -> Action {
@@ -158,7 +187,7 @@ fn submission(name: String, project: String, gpus: u32, command: &str) -> Action
     .into()
 }
 
-fn project(number: u64) -> String {
+fn project_name(number: u64) -> String {
     format!("team-{}", number % PROJECTS)
 }
 
@@ -169,74 +198,94 @@ fn rounded(value: f64) -> f64 {
 impl Load {
     async fn new(session: Session) -> Result<Self, Refusal> {
         let create = |number| {
-            Kind::ApplyProject(ApplyProject { name: project(number), ..ApplyProject::default() })
+            Kind::ApplyProject(ApplyProject {
+                name: project_name(number),
+                ..ApplyProject::default()
+            })
         };
         session.send((0..PROJECTS).map(create)).await?;
-        Ok(Self { session, probes: Counter::new(0) })
+        Ok(Self { session, probes_sent: SharedCell::new(0) })
     }
 
-    async fn submit(
+    /// Submits one command's worth of one-GPU workloads, from the start of `numbers`.
+    async fn submit_batch(
         &self,
         prefix: &str,
-        from: u64,
-        end: u64,
+        numbers: Range<u64>,
         command: &str,
     ) -> Result<(), Refusal> {
-        let numbers = from..end.min(from + SUBMITTED_AT_ONCE);
-        let each = |number| submission(format!("{prefix}-{number}"), project(number), 1, command);
-        self.session.send(numbers.map(each)).await.map(drop)
+        let batch = numbers.take(SUBMISSIONS_PER_COMMAND as usize);
+        let actions = batch.map(|number| {
+            submission(format!("{prefix}-{number}"), project_name(number), 1, command)
+        });
+        self.session.send(actions).await?;
+        Ok(())
     }
 
-    /// The GPUs that are held, and that are waited for.
-    async fn standing(&self) -> Result<(u64, u64), Refusal> {
+    async fn gpu_demand(&self) -> Result<GpuDemand, Refusal> {
         let projects: Vec<ProjectView> = objects::list(&self.session, List::default()).await?;
-        let gpus =
-            projects.iter().flat_map(|project| &project.queues).filter_map(|queue| queue.gpu);
-        Ok(gpus.fold((0, 0), |(held, waiting), own| {
-            (held + own.held as u64, waiting + own.waiting as u64)
-        }))
-    }
-
-    async fn drain_to(&self, most: u64) -> Result<(), Refusal> {
-        while self.standing().await.map(|(held, waiting)| held + waiting > most)? {
-            sleep(POLL).await;
+        let mut demand = GpuDemand::default();
+        for gpus in
+            projects.iter().flat_map(|project| &project.queues).filter_map(|queue| queue.gpu)
+        {
+            demand.held += gpus.held as u64;
+            demand.waiting += gpus.waiting as u64;
         }
-        Ok(())
+        Ok(demand)
     }
 
-    async fn finish(&self, jobs: Range<u64>) -> Result<(), Refusal> {
-        for from in jobs.clone().step_by(SUBMITTED_AT_ONCE as usize) {
-            self.drain_to(MAX_UNFINISHED - SUBMITTED_AT_ONCE).await?;
-            self.submit("job", from, jobs.end, HOLLOW_EXIT).await?;
+    async fn wait_for_unfinished_at_most(&self, max_jobs: u64) -> Result<(), Refusal> {
+        loop {
+            let demand = self.gpu_demand().await?;
+            if demand.held + demand.waiting <= max_jobs {
+                return Ok(());
+            }
+            sleep(POLL_INTERVAL).await;
         }
-        self.drain_to(0).await
     }
 
+    async fn run_to_completion(&self, jobs: Range<u64>) -> Result<(), Refusal> {
+        for first in jobs.clone().step_by(SUBMISSIONS_PER_COMMAND as usize) {
+            self.wait_for_unfinished_at_most(MAX_UNFINISHED - SUBMISSIONS_PER_COMMAND).await?;
+            self.submit_batch("job", first..jobs.end, HOLLOW_EXIT).await?;
+        }
+        self.wait_for_unfinished_at_most(0).await
+    }
+
+    /// Submits workloads that never finish, and waits until `running` of them are running.
     async fn fill(&self, workloads: u64, running: u64) -> Result<(), Refusal> {
-        for from in (0..workloads).step_by(SUBMITTED_AT_ONCE as usize) {
-            self.submit("work", from, workloads, "work").await?;
+        for first in (0..workloads).step_by(SUBMISSIONS_PER_COMMAND as usize) {
+            self.submit_batch("work", first..workloads, "work").await?;
         }
-        let starting = List { phase: Phase::Initializing.into(), ..List::default() };
-        let is_starting = async || {
-            let all = objects::list::<WorkloadView>(&self.session, starting.clone()).await?;
-            Ok::<_, Refusal>(all.iter().any(|workload| workload.project != DEFAULT))
-        };
-        while self.standing().await?.0 < running || is_starting().await? {
-            sleep(POLL).await;
+        while self.gpu_demand().await?.held < running || self.any_still_starting().await? {
+            sleep(POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    async fn newest_entry(&self) -> Result<(), Refusal> {
+    /// Ignores the probes, which are in the project `default`.
+    async fn any_still_starting(&self) -> Result<bool, Refusal> {
+        let filter = List { phase: Phase::Initializing.into(), ..List::default() };
+        let starting: Vec<WorkloadView> = objects::list(&self.session, filter).await?;
+        Ok(starting.iter().any(|workload| workload.project != DEFAULT))
+    }
+
+    async fn read_newest_history_entry(&self) -> Result<(), Refusal> {
         let history = History { newest_first: true, limit: 1, ..History::default() };
-        self.session.client().await?.pages(question::Kind::History(history)).next().await.map(drop)
+        self.session.client().await?.pages(question::Kind::History(history)).next().await?;
+        Ok(())
     }
 
+    /// Submits one job that needs no GPU and exits at once.
     async fn probe(&self) -> Result<(), Refusal> {
-        let name = format!("probe-{}", self.probes.replace(self.probes.get() + 1));
-        self.session.send([submission(name, DEFAULT.into(), 0, HOLLOW_EXIT)]).await.map(drop)
+        let number = self.probes_sent.get();
+        self.probes_sent.set(number + 1);
+        let action = submission(format!("probe-{number}"), DEFAULT.into(), 0, HOLLOW_EXIT);
+        self.session.send([action]).await?;
+        Ok(())
     }
 
+    /// Runs `work`, which submits `count` workloads, and measures it.
     async fn measure(
         &self,
         stage: String,
@@ -244,73 +293,85 @@ impl Load {
         work: impl Future<Output = Result<(), Refusal>>,
     ) -> anyhow::Result<Stage> {
         output::note(&format!("loading it until {stage}"));
-        let (began, latencies) = (Instant::now(), RefCell::new(Vec::new()));
-        let probe = async || {
-            let sent = Instant::now();
-            self.probe().await.map(|()| latencies.borrow_mut().push(sent.elapsed()))
-        };
-        let is_over = Counter::new(false);
+        let started = Instant::now();
+        let is_over = SharedCell::new(false);
         let probing = async {
-            // The last one is waited for, since it may be the slowest.
-            while probe().await.map(|()| !is_over.get())? {
-                sleep(PROBE_EVERY).await;
+            let mut latencies = Vec::new();
+            // A probe that is in flight when the work ends still counts, since it may be the
+            // slowest.
+            loop {
+                let sent = Instant::now();
+                self.probe().await?;
+                latencies.push(sent.elapsed());
+                if is_over.get() {
+                    return Ok(latencies);
+                }
+                sleep(PROBE_INTERVAL).await;
             }
-            Ok(())
         };
-        let timed = async {
+        let working = async {
             work.await?;
-            // The history lags, and a short load would otherwise be over before it has begun.
-            ride_out(true, async || self.newest_entry().await).await?;
+            // The history is indexed in the background. Waiting for it counts that work too.
+            OnOutage::Retry.run(async || self.read_newest_history_entry().await).await?;
             is_over.set(true);
-            Ok::<_, Refusal>(began.elapsed().as_secs_f64())
+            Ok::<_, Refusal>(started.elapsed().as_secs_f64())
         };
-        let ((), seconds) = tokio::try_join!(probing, timed)?;
-        let mut latencies = latencies.take();
+        let (mut latencies, seconds) = tokio::try_join!(probing, working)?;
         latencies.sort();
-        let percentile = |percent: usize| {
-            rounded(latencies[(latencies.len() * percent).div_ceil(100) - 1].as_secs_f64() * 1e3)
+        let percentile_ms = |percent: usize| {
+            let index = (latencies.len() * percent).div_ceil(100) - 1;
+            rounded(latencies[index].as_secs_f64() * 1000.0)
         };
-        let (memory_mib, restart) = self.weigh_and_restart().await?;
+        let components = status::get(&self.session).await?.components;
+        let memory_mib = peak_memory_mib(&components)?;
+        let restart = self.time_restart(&components).await?;
         Ok(Stage {
             stage,
             seconds: rounded(seconds),
             per_second: (count as f64 / seconds).round(),
-            command_median_ms: percentile(50),
-            command_p99_ms: percentile(99),
+            command_median_ms: percentile_ms(50),
+            command_p99_ms: percentile_ms(99),
             memory_mib,
             restart_seconds: rounded(restart.as_secs_f64()),
         })
     }
 
-    async fn weigh_and_restart(&self) -> anyhow::Result<(u64, Duration)> {
-        let mut services = status::get(&self.session).await?.components;
-        services.retain(|service| service.kind() != ComponentKind::Agent);
-        let peaks =
-            services.iter().map(|service| peak_kib(service.pid).context("a service has ended"));
-        let (kib, began) = (peaks.sum::<anyhow::Result<u64>>()?, Instant::now());
-        services.retain(|own| {
-            matches!(own.kind(), ComponentKind::Control | ComponentKind::Projections)
-        });
-        let pids = || services.iter().map(|service| Pid::from_raw(service.pid as i32));
-        pids().try_for_each(|pid| kill(pid, Signal::SIGKILL))?;
-        // A request that reached a dying service would be waited for in vain.
-        while pids().any(|pid| kill(pid, None).is_ok()) {
-            sleep(PROBE_EVERY).await;
+    /// Kills the control and projections services, and measures how long they take to come back.
+    async fn time_restart(&self, components: &[Component]) -> anyhow::Result<Duration> {
+        let started = Instant::now();
+        let pids: Vec<_> = components
+            .iter()
+            .filter(|component| {
+                matches!(component.kind(), ComponentKind::Control | ComponentKind::Projections)
+            })
+            .map(|component| Pid::from_raw(component.pid as i32))
+            .collect();
+        for &pid in &pids {
+            kill(pid, Signal::SIGKILL)?;
         }
-        sleep(PROBE_EVERY).await;
-        ride_out(true, async || self.probe().await).await?;
-        ride_out(true, async || self.standing().await).await?;
-        Ok((kib / 1024, began.elapsed()))
+        // Wait until they are gone. A request that reached a dying service would have to time out.
+        while pids.iter().any(|&pid| kill(pid, None).is_ok()) {
+            sleep(PROBE_INTERVAL).await;
+        }
+        sleep(PROBE_INTERVAL).await;
+        OnOutage::Retry.run(async || self.probe().await).await?;
+        OnOutage::Retry.run(async || self.gpu_demand().await).await?;
+        Ok(started.elapsed())
     }
 }
 
-fn peak_kib(pid: u32) -> Option<u64> {
+/// Sums the peak memory of all components except the agents.
+fn peak_memory_mib(components: &[Component]) -> anyhow::Result<u64> {
+    let mut total_kib = 0;
+    for component in components.iter().filter(|component| component.kind() != ComponentKind::Agent)
+    {
+        total_kib += peak_memory_kib(component.pid).context("a service has ended")?;
+    }
+    Ok(total_kib / 1024)
+}
+
+fn peak_memory_kib(pid: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:"))?
-        .split_whitespace()
-        .next()?
-        .parse()
-        .ok()
+    let value = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    value.split_whitespace().next()?.parse().ok()
 }

@@ -1,25 +1,29 @@
-//! `allot cluster`.
+//! `allot cluster`: the clusters of one account.
 
 use allot_bus_schemas::{Answer, ApplyCluster, ClusterView, EntityType, List, Word, action::Kind};
 use anyhow::Context;
-use clap::{Subcommand, builder::NonEmptyStringValueParser};
+use clap::Subcommand;
 
 use crate::{
     objects::{self, Object},
     output::{Cell, Output, Rows, printable},
+    parsers::non_empty,
     session::Session,
 };
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// Create a cluster, with a `default` department and node pool. `apply` changes its settings
+    /// Create a cluster with a department and a node pool that are both called `default`. `allot
+    /// apply` changes its settings
     Create {
-        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        /// The cluster's name
+        #[arg(value_parser = non_empty())]
         name: String,
     },
-    /// Use this cluster from now on, wherever --cluster names no other
+    /// Choose the cluster that your commands use when --cluster is not given
     Set {
-        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        /// The cluster's name
+        #[arg(value_parser = non_empty())]
         name: String,
     },
     #[command(flatten)]
@@ -32,22 +36,17 @@ impl Verb {
             Self::Common(verb) => {
                 verb.run::<ClusterView>(session, output, Kind::DeleteCluster).await
             }
-            Self::Create { name } => output.result(
-                &session
-                    .send([Kind::ApplyCluster(ApplyCluster {
-                        name,
-                        settings: None,
-                        create_only: true,
-                    })])
-                    .await?,
-            ),
+            Self::Create { name } => {
+                let cluster = ApplyCluster { name, settings: None, create_only: true };
+                output.result(&session.send([Kind::ApplyCluster(cluster)]).await?)
+            }
             Self::Set { name } => {
                 let cluster: ClusterView =
                     objects::describe(session, List { name, ..List::default() }).await?;
                 let mut file = Session::config()?;
-                // The chosen project was one of the other cluster's.
-                if std::mem::replace(&mut file.config.cluster, cluster.name.clone()) != cluster.name
-                {
+                if file.config.cluster != cluster.name {
+                    file.config.cluster.clone_from(&cluster.name);
+                    // The default project belonged to the previous cluster.
                     file.config.project.clear();
                 }
                 file.save().context("cannot save the choice; set ALLOT_CLUSTER instead")?;
@@ -62,7 +61,7 @@ impl Verb {
 impl Object for ClusterView {
     const TYPE: EntityType = EntityType::Cluster;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.clusters
     }
 }

@@ -9,18 +9,19 @@ use allot_bus_schemas::{
     Diff, EntityType, History, List, Moment, Phase, ProjectView, WorkloadView, moment,
     question::Kind,
 };
+use allot_deploy::local::{Layout, LocalCluster, Nodes, Setup};
 use anyhow::Context;
 use tokio::time::{sleep, timeout};
 
 use crate::{
+    backup::RestoreFirst,
     history::Brief,
-    objects::{self, At},
+    objects,
     output::{self, Output},
     session::Session,
     signals::stop_signal,
-    status,
-    up::{Layout, LocalCluster, Nodes, Setup},
-    workloads::{Target, why},
+    status, up,
+    workloads::{show::why, target::Target},
 };
 
 const PROJECTS: &str = "
@@ -28,6 +29,7 @@ const PROJECTS: &str = "
 - {kind: Project, name: team-b, quota: {default: {gpu: {deserved: 2}}}}
 ";
 
+/// The pause before each step, which gives the viewer time to read the previous one.
 const READING_TIME: Duration = Duration::from_millis(1_500);
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -35,28 +37,29 @@ pub async fn run(output: Output) -> anyhow::Result<()> {
     let stop = stop_signal()?;
     let folder = tempfile::Builder::new().prefix("allot-demo-").tempdir()?;
     let nodes = Nodes::Simulated { count: 2, gpus: 2, hollow: false };
-    let mut cluster =
-        LocalCluster::new(Setup::prepare(&Layout::at(folder.path())?, 0, None, |_| Ok(nodes))?);
+    let setup = Setup::prepare(&Layout::at(folder.path())?, 0, None, |_| Ok(nodes))?;
+    let mut cluster = LocalCluster::new(setup);
     let play = async {
-        let narrator = Narrator { speaks: output.is_table() };
-        narrator
-            .tell(&format!(
-                "Starting a throwaway cluster with {nodes}. The jobs on it are real processes."
-            ))
-            .await?;
-        narrator.play(&cluster.start().await?.0, output).await
+        let narrator = Narrator { is_enabled: output.is_table() };
+        let opening = format!(
+            "Starting a throwaway cluster with {nodes}. The jobs on it are real processes."
+        );
+        narrator.tell(&opening).await?;
+        let (session, _) = up::start(&mut cluster, &RestoreFirst::default()).await?;
+        narrator.play(&session, output).await
     };
     let outcome = tokio::select! {
         outcome = play => outcome,
         () = stop => Ok(()),
     };
-    cluster.stop(true).await;
+    cluster.stop().await;
     outcome
 }
 
+/// Explains each step, and shows the command that a user would type for it.
 struct Narrator {
-    /// With a format for programs, only the last list is printed.
-    speaks: bool,
+    /// This is false for JSON, YAML and CSV, in which only the final list is printed.
+    is_enabled: bool,
 }
 
 impl Narrator {
@@ -67,7 +70,8 @@ impl Narrator {
         apply(session, PROJECTS).await?;
 
         self.tell(
-            "Team A starts a job on 1 GPU, and one on 2. That is over its quota, but GPUs are idle, so it borrows.",
+            "Team A starts a job on 1 GPU, and one on 2. That is over its quota, but GPUs are \
+             idle, so it borrows.",
         )
         .await?;
         self.submit(session, "a1", "team-a", 1).await?;
@@ -80,17 +84,18 @@ impl Narrator {
         let position = status::get(session).await?.position;
         let before: Option<Moment> = Some(moment::Kind::Position(position).into());
 
-        self.tell("Team B asks for its second GPU. It is within its quota, so Team A must give back what it borrowed.")
-            .await?;
+        self.tell(
+            "Team B asks for its second GPU. It is within its quota, so Team A must give \
+            back what it borrowed.",
+        )
+        .await?;
         self.submit(session, "b2", "team-b", 1).await?;
-        self.show(
-            "workload list -A",
-            &output::table::<WorkloadView>(&objects::list(session, List::default()).await?),
-        )?;
+        let workloads: Vec<WorkloadView> = objects::list(session, List::default()).await?;
+        self.show("workload list -A", &output::table(&workloads))?;
 
         self.tell("Every decision can be explained,").await?;
         let a1 = Target { name: "a1".into(), project: "team-a".into() };
-        self.show("workload why a1 -p team-a", &why(&a1.describe(session, At::default()).await?))?;
+        self.show("workload why a1 -p team-a", &why(&a1.fetch(session).await?))?;
 
         self.tell("because every step is an event in the log.").await?;
         let filter = History {
@@ -108,7 +113,8 @@ impl Narrator {
         self.show(&format!("diff {position}"), &output::table(&differences))?;
 
         self.tell(&format!(
-            "So any past moment can be shown. This is the cluster at position {position}, before the preemption."
+            "So any past moment can be shown. This is the cluster at position {position}, before \
+             the preemption."
         ))
         .await?;
         self.show(&format!("workload list -A --at {position}"), "")?;
@@ -133,7 +139,7 @@ impl Narrator {
         .await?;
         let target = Target { name: name.into(), project: project.into() };
         let running = async {
-            while target.describe(session, At::default()).await?.phase() != Phase::Running {
+            while target.fetch(session).await?.phase() != Phase::Running {
                 sleep(Duration::from_millis(20)).await;
             }
             anyhow::Ok(())
@@ -142,7 +148,7 @@ impl Narrator {
     }
 
     async fn tell(&self, story: &str) -> io::Result<()> {
-        if !self.speaks {
+        if !self.is_enabled {
             return Ok(());
         }
         if io::stdout().is_terminal() {
@@ -152,17 +158,15 @@ impl Narrator {
     }
 
     fn show(&self, command: &str, answer: &str) -> io::Result<()> {
-        if self.speaks {
-            output::say(format!("$ allot {command}\n{answer}").trim_end())
-        } else {
-            Ok(())
+        if !self.is_enabled {
+            return Ok(());
         }
+        output::say(format!("$ allot {command}\n{answer}").trim_end())
     }
 }
 
 async fn apply(session: &Session, yaml: &str) -> anyhow::Result<()> {
-    session
-        .send(allot_manifests::read(yaml.as_bytes())?.into_iter().map(|manifest| manifest.action))
-        .await?;
+    let manifests = allot_manifests::read(yaml.as_bytes())?;
+    session.send(manifests.into_iter().map(|manifest| manifest.action)).await?;
     Ok(())
 }

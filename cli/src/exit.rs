@@ -1,4 +1,4 @@
-//! How the command ends when it cannot do what was asked.
+//! Prints the error of a failed command, and chooses its exit status.
 
 use std::{
     io::{self, Write},
@@ -10,63 +10,82 @@ use serde_json::json;
 
 use crate::output::{Format, Output, printable};
 
+// Scripts rely on these statuses, and `allot --help` lists them.
 const REFUSED: u8 = 1;
 const WRONG_USAGE: u8 = 2;
 const NO_ANSWER: u8 = 3;
 
 pub fn failure(error: &anyhow::Error, output: Output) -> ExitCode {
-    // Whoever was reading, such as `head`, has had enough.
-    if error
-        .downcast_ref::<io::Error>()
-        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
+    // The reader, such as `head`, closed the pipe because it had all that it wanted.
+    if is_broken_pipe(error) {
         return ExitCode::SUCCESS;
     }
     let refusal = error.downcast_ref::<Refusal>();
-    let (code, violations) =
-        refusal.map_or((ErrorCode::Invalid, &[][..]), |own| (own.code(), &own.violations));
-    report(code, &format!("{error:#}"), violations, output.format == Format::Json);
+    let code = refusal.map_or(ErrorCode::Invalid, Refusal::code);
+    let violations = refusal.map_or(&[][..], |refusal| &refusal.violations);
+    let message = format!("{error:#}");
+    if output.format == Format::Json {
+        print_json(code, &message, violations);
+    } else {
+        print_text(code, &message, violations);
+    }
     ExitCode::from(if code == ErrorCode::Unavailable { NO_ANSWER } else { REFUSED })
 }
 
-/// The arguments could not be parsed, so whether JSON was asked for is read from the raw ones.
+pub fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// Handles arguments that clap did not parse. Clap reports `--help` and `--version` this way too.
 pub fn wrong_usage(error: &clap::Error) -> ExitCode {
-    let own = std::env::args_os()
-        .take_while(|word| word != "--")
-        .map(|word| word.to_string_lossy().to_lowercase());
-    let own: Vec<_> = own.collect();
-    let json =
-        own.iter().any(|word| ["-ojson", "-o=json", "--output=json"].contains(&word.as_str()))
-            || own.array_windows().any(|[flag, value]| {
-                ["-o", "--output"].contains(&flag.as_str()) && value == "json"
-            });
-    if json && error.use_stderr() {
-        report(
-            ErrorCode::Invalid,
-            error.render().to_string().trim().trim_start_matches("error: "),
-            &[],
-            true,
-        );
+    let is_help_or_version = !error.use_stderr();
+    if is_help_or_version {
+        error.print().ok();
+        return ExitCode::SUCCESS;
+    }
+    if raw_arguments_ask_for_json() {
+        let message = error.render().to_string();
+        print_json(ErrorCode::Invalid, message.trim().trim_start_matches("error: "), &[]);
     } else {
         error.print().ok();
     }
-    if error.use_stderr() { ExitCode::from(WRONG_USAGE) } else { ExitCode::SUCCESS }
+    ExitCode::from(WRONG_USAGE)
 }
 
-fn report(code: ErrorCode, message: &str, violations: &[Violation], as_json: bool) {
-    let text = match violations {
-        [] if as_json => json!({"code": code.word(), "message": message}).to_string(),
-        _ if as_json => {
-            json!({"code": code.word(), "message": message, "violations": violations}).to_string()
+fn raw_arguments_ask_for_json() -> bool {
+    let arguments: Vec<_> = std::env::args_os()
+        .take_while(|argument| argument != "--")
+        .map(|argument| argument.to_string_lossy().to_lowercase())
+        .collect();
+    let as_one_word = arguments
+        .iter()
+        .any(|argument| matches!(argument.as_str(), "-ojson" | "-o=json" | "--output=json"));
+    let as_two_words = arguments
+        .array_windows()
+        .any(|[flag, value]| matches!(flag.as_str(), "-o" | "--output") && value == "json");
+    as_one_word || as_two_words
+}
+
+fn print_json(code: ErrorCode, message: &str, violations: &[Violation]) {
+    let mut error = json!({"code": code.word(), "message": message});
+    if !violations.is_empty() {
+        error["violations"] = json!(violations);
+    }
+    writeln!(io::stderr(), "{error}").ok();
+}
+
+fn print_text(code: ErrorCode, message: &str, violations: &[Violation]) {
+    let mut summary = message;
+    let mut details = String::new();
+    if let [first, _, ..] = violations {
+        // The message lists the violations too, but on one line and possibly cut short. That list
+        // is replaced with one line for each violation.
+        if let Some((before_list, _)) = message.split_once(&format!(" {} ", first.field)) {
+            summary = before_list;
         }
-        [first, _, ..] => {
-            // The message lists them too, but on one line, and only as far as it has room.
-            let lead =
-                message.split_once(&format!(" {} ", first.field)).map_or(message, |(lead, _)| lead);
-            let lines = violations.iter().map(|own| format!("\n  {}", printable(&own.to_string())));
-            format!("error ({}): {}{}", code.word(), printable(lead), lines.collect::<String>())
+        for violation in violations {
+            details += &format!("\n  {}", printable(&violation.to_string()));
         }
-        _ => format!("error ({}): {}", code.word(), printable(message)),
-    };
-    writeln!(io::stderr(), "{text}").ok();
+    }
+    writeln!(io::stderr(), "error ({}): {}{details}", code.word(), printable(summary)).ok();
 }

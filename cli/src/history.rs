@@ -1,6 +1,11 @@
-//! `allot history`, `allot diff` and `allot replay`.
+//! Commands that read the log: `allot history`, `allot diff` and `allot replay`.
 
-use std::{fs::OpenOptions, os::unix::fs::OpenOptionsExt, path::PathBuf, process::ExitCode};
+use std::{
+    fs::{File, OpenOptions},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use allot_bus_schemas::{
     self as schemas, AuditAction, AuditResult, Difference, DifferenceKind, EntityType,
@@ -10,53 +15,65 @@ use anyhow::Context;
 use clap::Args;
 
 use crate::{
-    arguments::word,
     moments,
     output::{self, Cell, Format, Output, Rows},
-    session::{Session, ride_out},
+    parsers::word,
+    session::{OnOutage, Session},
 };
 
+/// A `--limit` below this is sent as the page size. With a larger one, the server chooses the size.
+const MAX_REQUESTED_PAGE_SIZE: u32 = 1_000;
+
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  allot history --entity-type workload --entity-name a1\n  allot history --since 2h --result failed -o csv"
-)]
+#[command(after_help = "Examples:\n  allot history --entity-type workload --entity-name a1\n  \
+        allot history --since 2h --result failed -o csv")]
 pub struct History {
-    /// Such as workload, project, node, user, service-account, role or access-rule
+    /// Show only entries about this type of object, such as workload, project, node, user,
+    /// service-account, role or access-rule
     #[arg(long, value_name = "TYPE", value_parser = word::<EntityType>)]
     entity_type: Option<EntityType>,
+    /// Show only entries about the object with this name. A workload can be given as PROJECT/NAME
     #[arg(long, value_name = "NAME")]
     entity_name: Option<String>,
-    /// Only what is about this project and its workloads
+    /// Show only entries about this project and its workloads
     #[arg(short, long)]
     project: Option<String>,
-    /// Only what this user, service account, node or service caused
+    /// Show only what this user, service account, node or service caused
     #[arg(long)]
     subject: Option<String>,
-    /// create, update, delete, read, connect, login, logout, password-reset, password-set or export
+    /// Show only this action: create, update, delete, read, connect, login, logout, password-reset,
+    /// password-set or export
     #[arg(long, value_parser = word::<AuditAction>)]
     action: Option<AuditAction>,
-    /// succeeded, or failed for refusals and failed sign-ins
+    /// Show only entries with this result: succeeded, or failed for refused requests and failed
+    /// sign-ins
     #[arg(long, value_parser = word::<AuditResult>)]
     result: Option<AuditResult>,
-    /// From this position or time: 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for two hours ago
+    /// Start at this log position or time, such as 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h
+    /// for two hours ago [default: the beginning]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     since: Option<Moment>,
-    /// Up to and including this position or time
-    #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse, conflicts_with = "follow")]
+    /// End at this log position or time, inclusive [default: now]
+    #[arg(
+        long,
+        value_name = moments::VALUE_NAME,
+        value_parser = moments::parse,
+        conflicts_with = "follow"
+    )]
     until: Option<Moment>,
     /// Stop after this many entries [default: all that match]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
-    /// Only entries after the one with this id, to go on from an earlier --limit
+    /// Start after the entry with this id, to continue from an earlier --limit
     #[arg(long, value_name = "ID", default_value_t = 0, hide_default_value = true)]
     after: u64,
-    /// Keep printing entries as they happen. JSON is then one object a line
+    /// Keep printing new entries as they happen. JSON is then printed as one object per line
     #[arg(short, long)]
     follow: bool,
-    /// Start with the latest
+    /// Print the newest entries first
     #[arg(long, conflicts_with = "follow")]
     newest_first: bool,
-    /// Put each entry's whole event into JSON and YAML
+    /// Include each entry's complete event. This needs JSON or YAML output
     #[arg(long)]
     events: bool,
     /// Write the entries to a new .csv or .json file
@@ -65,84 +82,94 @@ pub struct History {
 }
 
 impl History {
-    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let output = match self
-            .export
-            .as_ref()
-            .map(|path| path.extension().unwrap_or_default().to_ascii_lowercase())
-        {
-            Some(extension) if extension == "csv" => Output::new(Format::Csv),
-            Some(extension) if extension == "json" => Output::new(Format::Json),
-            Some(_) => anyhow::bail!(
-                "--export takes its format from the file's name; end that with .csv or .json"
-            ),
-            None => output,
-        };
+    pub async fn run(self, session: &Session, mut output: Output) -> anyhow::Result<()> {
+        if let Some(path) = &self.export {
+            output = Output::new(export_format(path)?);
+        }
         anyhow::ensure!(
             !self.events || matches!(output.format, Format::Json | Format::Yaml),
             "--events needs -o json or -o yaml"
         );
-        // The table shows a workload as PROJECT/NAME.
-        let (mut project, mut entity_name) =
-            (self.project.unwrap_or_default(), self.entity_name.unwrap_or_default());
-        let may_be_workload =
-            project.is_empty() && self.entity_type.is_none_or(|kind| kind == EntityType::Workload);
-        if let Some((before, after)) =
-            entity_name.split_once('/').filter(|parts| may_be_workload && !parts.0.is_empty())
-        {
-            (project, entity_name) = (before.to_owned(), after.to_owned());
+        let mut pages = session.client().await?.pages(Kind::History(self.query(session)));
+        let mut stream = output.stream();
+        if let Some(path) = &self.export {
+            stream.file = Some(create_export_file(path)?);
         }
-        let question = Kind::History(schemas::History {
+        // A JSON list that is being followed would never be closed.
+        let is_json_lines = self.follow && output.format == Format::Json;
+        let on_outage = OnOutage::retry_if(self.follow);
+        let mut remaining = self.limit.map_or(usize::MAX, |limit| limit as usize);
+        while remaining > 0
+            && let Some(page) = on_outage.run(async || pages.next().await).await?
+        {
+            let mut entries = page.history;
+            let has_more = entries.len() > remaining || !page.next_page.is_empty();
+            entries.truncate(remaining);
+            remaining -= entries.len();
+            if is_json_lines {
+                for entry in &entries {
+                    output::say(&serde_json::to_string(entry)?)?;
+                }
+            } else if output.is_table() {
+                stream.print(&entries.iter().map(Brief).collect::<Vec<_>>())?;
+                if remaining == 0
+                    && has_more
+                    && let Some(last) = entries.last()
+                {
+                    output::note(&format!("for the next entries, add --after {}", last.id));
+                }
+            } else {
+                stream.print(&entries)?;
+            }
+        }
+        if is_json_lines { Ok(()) } else { stream.finish() }
+    }
+
+    fn query(&self, session: &Session) -> schemas::History {
+        let mut project = self.project.as_deref().unwrap_or_default();
+        let mut entity_name = self.entity_name.as_deref().unwrap_or_default();
+        // The table shows a workload as PROJECT/NAME, so that form is accepted too.
+        if project.is_empty()
+            && self.entity_type.is_none_or(|kind| kind == EntityType::Workload)
+            && let Some((project_part, name_part)) = entity_name.split_once('/')
+            && !project_part.is_empty()
+        {
+            project = project_part;
+            entity_name = name_part;
+        }
+        schemas::History {
             entity_type: self.entity_type.unwrap_or_default().into(),
-            entity_name,
-            project,
-            subject: self.subject.unwrap_or_default().to_lowercase(),
+            entity_name: entity_name.to_owned(),
+            project: project.to_owned(),
+            subject: self.subject.as_deref().unwrap_or_default().to_lowercase(),
             result: self.result.unwrap_or_default().into(),
             since: self.since,
             until: self.until,
             after: self.after,
-            limit: self.limit.filter(|limit| *limit < 1_000).unwrap_or(0),
+            limit: self.limit.filter(|limit| *limit < MAX_REQUESTED_PAGE_SIZE).unwrap_or(0),
             follow: self.follow,
             with_events: self.events,
             newest_first: self.newest_first,
             action: self.action.unwrap_or_default().into(),
-            cluster: session.stated_cluster().unwrap_or_default(),
+            cluster: session.specified_cluster().unwrap_or_default(),
             complete: false,
-        });
-        let mut pages = session.client().await?.pages(question);
-        let (mut stream, as_lines) =
-            (output.stream(), self.follow && output.format == Format::Json);
-        if let Some(path) = &self.export {
-            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
-            stream.file =
-                Some(file.with_context(|| {
-                    format!("cannot create {}; choose a new file", path.display())
-                })?);
         }
-        let mut left = self.limit.map_or(usize::MAX, |limit| limit as usize);
-        while left > 0
-            && let Some(mut page) = ride_out(self.follow, async || pages.next().await).await?
-        {
-            let more = page.history.len() > left || !page.next_page.is_empty();
-            page.history.truncate(left);
-            left -= page.history.len();
-            match output.format {
-                _ if as_lines => page.history.iter().try_for_each(|entry| {
-                    anyhow::Ok(output::say(&serde_json::to_string(entry)?)?)
-                })?,
-                Format::Table => {
-                    stream.print(&page.history.iter().map(Brief).collect::<Vec<_>>())?
-                }
-                _ => stream.print(&page.history)?,
-            }
-            if let Some(last) =
-                page.history.last().filter(|_| left == 0 && more && output.is_table())
-            {
-                output::note(&format!("for the next entries, add --after {}", last.id));
-            }
-        }
-        if as_lines { Ok(()) } else { stream.finish() }
     }
+}
+
+fn export_format(path: &Path) -> anyhow::Result<Format> {
+    match path.extension() {
+        Some(extension) if extension.eq_ignore_ascii_case("csv") => Ok(Format::Csv),
+        Some(extension) if extension.eq_ignore_ascii_case("json") => Ok(Format::Json),
+        _ => anyhow::bail!(
+            "--export takes its format from the file's name; end that with .csv or .json"
+        ),
+    }
+}
+
+fn create_export_file(path: &Path) -> anyhow::Result<File> {
+    let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
+    file.with_context(|| format!("cannot create {}; choose a new file", path.display()))
 }
 
 impl Rows for HistoryEntry {
@@ -188,12 +215,12 @@ impl Rows for HistoryEntry {
             self.source_ip.as_ref().into(),
             self.http_method.as_ref().into(),
             self.url.as_ref().into(),
-            changes(&self.changes, DifferenceKind::Changed).into(),
+            describe_changes(&self.changes, DifferenceKind::Changed).into(),
         ]]
     }
 }
 
-/// An entry, cut down to fit a terminal.
+/// A history entry with only the columns that fit in a terminal.
 #[derive(serde::Serialize)]
 pub struct Brief<'a>(pub &'a HistoryEntry);
 
@@ -204,32 +231,32 @@ impl Rows for Brief<'_> {
     fn rows(&self) -> Vec<Vec<Cell>> {
         let entry = self.0;
         let entity = match entry.entity_type() {
+            // A login's name is a long public key.
             EntityType::Login => entry.entity_name.chars().take(8).collect(),
             kind => full_name(kind, &entry.project, &entry.entity_name),
         };
-        let (time, kind) = (Cell::Time(entry.time), (&entry.r#type).into());
         let message = match (entry.action(), &entry.source_ip) {
             (AuditAction::Login, Some(address)) => format!("{} (from {address})", entry.message),
             _ if entry.r#type.ends_with("-updated") && !entry.changes.is_empty() => {
-                changes(&entry.changes, DifferenceKind::Changed)
+                describe_changes(&entry.changes, DifferenceKind::Changed)
             }
             _ => entry.message.clone(),
         };
         vec![vec![
             entry.position.into(),
-            time,
+            Cell::Time(entry.time),
             (&entry.subject).into(),
-            kind,
+            (&entry.r#type).into(),
             entity.into(),
             message.into(),
         ]]
     }
 }
 
-fn changes(fields: &[FieldDifference], kind: DifferenceKind) -> String {
+fn describe_changes(fields: &[FieldDifference], kind: DifferenceKind) -> String {
     let show = |field: &FieldDifference| {
-        let [before, after] =
-            [&field.before, &field.after].map(|value| value.as_deref().unwrap_or("none"));
+        let before = field.before.as_deref().unwrap_or("none");
+        let after = field.after.as_deref().unwrap_or("none");
         match kind {
             DifferenceKind::Added => format!("{} {after}", field.field),
             DifferenceKind::Removed => format!("{} {before}", field.field),
@@ -239,32 +266,30 @@ fn changes(fields: &[FieldDifference], kind: DifferenceKind) -> String {
     fields.iter().map(show).collect::<Vec<_>>().join("; ")
 }
 
+/// Returns `PROJECT/NAME` for a workload, and the plain name for anything else.
 fn full_name(kind: EntityType, project: &Option<String>, name: &str) -> String {
-    project
-        .as_ref()
-        .filter(|_| kind == EntityType::Workload)
-        .map_or_else(|| name.to_owned(), |project| format!("{project}/{name}"))
+    match project {
+        Some(project) if kind == EntityType::Workload => format!("{project}/{name}"),
+        _ => name.to_owned(),
+    }
 }
 
 #[derive(Args)]
 #[command(after_help = "Examples:\n  allot diff 120 180\n  allot diff 2h")]
 pub struct Diff {
-    /// A position or a time: 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for two hours ago
+    /// The earlier log position or time, such as 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for
+    /// two hours ago
     #[arg(value_parser = moments::parse)]
     from: Moment,
-    /// Likewise [default: now]
+    /// The later log position or time [default: now]
     #[arg(value_parser = moments::parse)]
     to: Option<Moment>,
 }
 
 impl Diff {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        output.list(
-            &session
-                .ask(Kind::Diff(schemas::Diff { from: Some(self.from), to: self.to }))
-                .await?
-                .differences,
-        )
+        let question = Kind::Diff(schemas::Diff { from: Some(self.from), to: self.to });
+        output.list(&session.ask(question).await?.differences)
     }
 }
 
@@ -276,39 +301,40 @@ impl Rows for Difference {
             self.change().word().into(),
             self.entity_type().word().into(),
             full_name(self.entity_type(), &self.project, &self.entity_name).into(),
-            changes(&self.fields, self.change()).into(),
+            describe_changes(&self.fields, self.change()).into(),
         ]]
     }
 }
 
 #[derive(Args)]
 pub struct Replay {
-    /// Stop at this position or time [default: the log's end]
+    /// Stop at this log position or time [default: the end of the log]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     to: Option<Moment>,
-    /// Fail unless the log has this commit, as an earlier replay or backup printed it
+    /// Fail unless the log contains this commit. Give it as an earlier replay or backup printed it
     #[arg(long, value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
     head: Option<LogHead>,
 }
 
 impl Replay {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
-        let result = session
-            .ask(Kind::Replay(schemas::Replay { to: self.to, head: self.head }))
-            .await?
-            .replay
-            .unwrap_or_default();
-        let labels = ["Position", "State digest", "Matches live", "Commit hash"];
-        let recovery =
-            ("Last recovery", result.last_recovery.map(crate::status::describe_recovery).into());
-        let facts = labels.into_iter().zip(result.rows().into_iter().flatten()).chain([recovery]);
+        let question = Kind::Replay(schemas::Replay { to: self.to, head: self.head });
+        let result = session.ask(question).await?.replay.unwrap_or_default();
+        let facts = [
+            ("Position", result.position.into()),
+            ("State digest", (&result.digest).into()),
+            ("Matches live", Cell::yes_or_no(result.matches_live)),
+            ("Commit hash", (&result.commit_hash).into()),
+            ("Last recovery", result.last_recovery.map(crate::status::describe_recovery).into()),
+        ];
         output.one(&result, || output::facts(facts))?;
         for warning in &result.warnings {
             output::note(warning);
         }
         if !result.matches_live && output.is_table() {
             output::note(
-                "the log is sound but the projection differs; stop the projections service, and delete its folder",
+                "the log is sound but the projection differs; stop the projections service, and \
+                 delete its folder",
             );
         }
         Ok(if result.matches_live { ExitCode::SUCCESS } else { ExitCode::FAILURE })

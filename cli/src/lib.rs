@@ -1,237 +1,155 @@
-//! The `allot` command: arguments, output, a cluster on one machine, and the simulator.
+//! The `allot` command: it parses arguments, calls the other crates, and prints their answers.
 //!
-//! It holds no rule. The library target exists for the project's own tests and benchmarks, and is no public interface.
+//! Start with [`command_tree`], which lists every command and the module that implements it. This
+//! crate holds no rules: the cluster checks everything that it is sent. The library target exists
+//! for tests, and is not a public interface.
+//!
+//! Without the `server` feature, only the commands that talk to a cluster are built.
 
+// What the commands share.
+mod command_tree;
+mod exit;
+mod input;
+mod manifest_files;
+mod moments;
+mod objects;
+mod output;
+mod parsers;
+mod session;
+mod signals;
+mod traces;
+
+// Commands that talk to a cluster.
 mod access;
+mod apply;
+mod assets;
+mod bus;
+mod clusters;
+mod console;
+mod diagnostics;
+mod history;
+mod join_tokens;
+mod log_version;
+mod nodes;
+mod quotas;
+mod report;
+mod status;
+mod top;
+mod workloads;
+
+// Commands that run or contain parts of a cluster.
 #[cfg(feature = "server")]
 mod agent;
-mod apply;
-mod arguments;
-mod assets;
 #[cfg(feature = "server")]
 mod backup;
 #[cfg(feature = "server")]
 mod bench;
-mod bus;
-mod clusters;
-mod console;
-mod deferred;
 #[cfg(feature = "server")]
 mod demo;
-#[cfg(feature = "server")]
-mod deployment;
-mod diagnostics;
-mod exit;
-mod folders;
-mod history;
 #[cfg(feature = "server")]
 mod import;
 #[cfg(feature = "server")]
 mod init;
-mod join;
 #[cfg(feature = "server")]
-mod joining;
-mod log_version;
-mod moments;
-mod nodes;
-mod objects;
-mod output;
-mod queues;
-mod report;
+mod server_parsers;
 #[cfg(feature = "server")]
 mod services;
-mod session;
-mod signals;
 #[cfg(feature = "server")]
-pub mod simulate;
-mod status;
-mod top;
-mod traces;
+mod simulate;
 #[cfg(feature = "server")]
-pub mod up;
-mod workloads;
+mod up;
 
-use std::{io::Write, mem::ManuallyDrop, process::ExitCode};
+use std::process::ExitCode;
 
-use allot_bus_schemas::{
-    EntityType, Export, Framework, JoinTokenView, NodePoolView, TopologyView, action::Kind,
-};
-use arguments::{Arguments, Noun};
-use clap::{ArgMatches, CommandFactory, FromArgMatches};
-use deferred::Deferred;
+use allot_bus_schemas::{Export, action::Kind};
+use clap::FromArgMatches;
+use command_tree::{AdministratorCommand, Arguments, Command};
 use output::Output;
 use session::Session;
 use traces::Traces;
 use tracing::{Instrument, Span};
 
 pub fn main() -> ExitCode {
+    // The agent starts this same binary under other names, as helpers for its pods.
     #[cfg(feature = "server")]
     if let Some(helper) = allot_node_agent::Helper::called() {
-        return helper.run().map_or_else(
-            |error| exit::failure(&error, Output::new(Default::default())),
-            |()| ExitCode::SUCCESS,
-        );
-    }
-    // Freeing the tree would only delay the command.
-    let mut tree = ManuallyDrop::new(Arguments::command());
-    let parsed = tree.try_get_matches_from_mut(std::env::args_os());
-    let (arguments, matches) =
-        match parsed.and_then(|matches| Ok((Arguments::from_arg_matches(&matches)?, matches))) {
-            Ok(parsed) => parsed,
-            Err(error) => return exit::wrong_usage(&error),
+        return match helper.run() {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => exit::failure(&error, Output::new(Default::default())),
         };
-    let output = Output::new(arguments.output);
-    run(arguments, &matches, output).unwrap_or_else(|error| exit::failure(&error, output))
-}
-
-fn run(arguments: Arguments, matches: &ArgMatches, output: Output) -> anyhow::Result<ExitCode> {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build();
-    match arguments.noun {
-        #[cfg(feature = "server")]
-        Noun::Service(services::Service::Agent(agent::Agent { tool: Some(tool), .. })) => {
-            runtime()?.block_on(tool.run(output))
-        }
-        #[cfg(feature = "server")]
-        Noun::Service(service) => service.run().map(|()| ExitCode::SUCCESS),
-        noun => {
-            // The cluster that was set may be gone, and `allot cluster` is the way to another.
-            let cluster = if matches!(noun, Noun::Cluster(_)) {
-                Some(String::new())
-            } else {
-                arguments.cluster
-            };
-            let session = &Session::new(arguments.command_id, cluster);
-            let runtime = runtime()?;
-            let _traces = Traces::start("allot", false);
-            let span = if matches!(matches.subcommand_name(), Some("up" | "bench")) {
-                Span::none()
-            } else {
-                trace_command(matches)
-            };
-            let outcome = runtime.block_on(dispatch(noun, session, output).instrument(span));
-            runtime.block_on(record_export(session, matches));
-            runtime.block_on(session.close());
-            // A download or a renewal that is still under way must not hold up the exit.
-            runtime.shutdown_background();
-            outcome
-        }
     }
+    let (arguments, command_name) = match parse_arguments() {
+        Ok(parsed) => parsed,
+        Err(error) => return exit::wrong_usage(&error),
+    };
+    let output = Output::new(arguments.output);
+    run(arguments, &command_name, output).unwrap_or_else(|error| exit::failure(&error, output))
 }
 
-/// Such as `training submit`, without its arguments.
-fn command_words(matches: &ArgMatches) -> String {
-    let words = std::iter::successors(matches.subcommand(), |(_, inner)| inner.subcommand())
-        .map(|(word, _)| word);
-    words.collect::<Vec<_>>().join(" ")
+/// Returns the parsed arguments, and the command's full name, such as `training submit`.
+fn parse_arguments() -> Result<(Arguments, String), clap::Error> {
+    let matches = command_tree::build().try_get_matches()?;
+    let mut words = Vec::new();
+    let mut level = &matches;
+    while let Some((word, inner)) = level.subcommand() {
+        words.push(word);
+        level = inner;
+    }
+    Ok((Arguments::from_arg_matches(&matches)?, words.join(" ")))
 }
 
-fn trace_command(matches: &ArgMatches) -> Span {
+fn run(arguments: Arguments, command_name: &str, output: Output) -> anyhow::Result<ExitCode> {
+    let Arguments { command, mut cluster, command_id, .. } = arguments;
+    // A service sets up its own runtime and tracing.
+    #[cfg(feature = "server")]
+    if let Command::Service(service) = command {
+        return service.run(output);
+    }
+    // `allot cluster` ignores the chosen cluster. That one may have been deleted, and this command
+    // is how the user chooses another.
+    if matches!(command, Command::Administrator(AdministratorCommand::Cluster(_))) {
+        cluster = Some(String::new());
+    }
+    let session = Session::new(command_id, cluster);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _traces = Traces::for_command();
+    let outcome =
+        runtime.block_on(command.run(&session, output).instrument(command_span(command_name)));
+    runtime.block_on(record_export(&session, command_name));
+    runtime.block_on(session.close());
+    // Do not wait for a download or a renewal of credentials that is still in progress.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Starts the trace of a command, as a child of `TRACEPARENT` if that is set.
+fn command_span(command_name: &str) -> Span {
+    // These run a whole cluster, and one trace of all that they do would be too large to be useful.
+    if matches!(command_name, "up" | "bench") {
+        return Span::none();
+    }
     let span = tracing::info_span!(
         "command",
-        otel.name = format!("allot {}", command_words(matches)),
+        otel.name = format!("allot {command_name}"),
         otel.kind = "client"
     );
     allot_client::trace::adopt(&span, std::env::var("TRACEPARENT").ok().as_deref());
     span
 }
 
-/// Afterwards, so that an export of the history does not hold itself.
-async fn record_export(session: &Session, matches: &ArgMatches) {
-    let Some((format, rows)) = output::exported().filter(|_| session.has_only_read()) else {
+/// Records in the audit history that a read-only command exported data. This happens after the
+/// export, so that an export of the history does not include its own record.
+async fn record_export(session: &Session, command_name: &str) {
+    let Some(exported) = output::exported() else { return };
+    if !session.has_only_read() {
         return;
+    }
+    let export = Export {
+        what: command_name.to_owned(),
+        format: exported.format.into(),
+        rows: exported.rows,
     };
-    let export = Export { what: command_words(matches), format: format.into(), rows };
     if let Err(refusal) = session.send([Kind::RecordExport(export)]).await {
         output::note(&format!("this export may be missing from the history: {refusal}"));
     }
-}
-
-async fn dispatch(noun: Noun, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
-    match noun {
-        Noun::Training(Deferred(verb)) => return verb.run(session, output).await,
-        Noun::Workspace(Deferred(verb)) => return verb.run(session, output).await,
-        Noun::Pytorch(Deferred(verb)) => {
-            return verb.run(session, output, Framework::Pytorch).await;
-        }
-        Noun::Mpi(Deferred(verb)) => return verb.run(session, output, Framework::Mpi).await,
-        Noun::Inference(Deferred(verb)) => return verb.run(session, output).await,
-        Noun::Cp(copy) => copy.run(session).await?,
-        Noun::Completion { shell } => {
-            // The generator panics if it cannot write.
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "allot", &mut script);
-            std::io::stdout().write_all(&script)?
-        }
-        Noun::Replay(replay) => return replay.run(session, output).await,
-        Noun::Workload(Deferred(verb)) => return verb.run(session, output).await,
-        Noun::Policy(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Environment(Deferred(verb)) => {
-            verb.run(session, output, EntityType::Environment).await?
-        }
-        Noun::Compute(Deferred(verb)) => {
-            verb.run(session, output, EntityType::ComputeResource).await?
-        }
-        Noun::Template(Deferred(verb)) => verb.run(session, output, EntityType::Template).await?,
-        Noun::DataSource(Deferred(verb)) => {
-            verb.run(session, output, EntityType::DataSource).await?
-        }
-        Noun::Credential(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::ConfigMap(Deferred(verb)) => verb.run(session, output, EntityType::ConfigMap).await?,
-        Noun::Volume(Deferred(verb)) => verb.run(session, output, EntityType::Volume).await?,
-        #[cfg(feature = "server")]
-        Noun::Up(up) => up.run(output).await?,
-        #[cfg(feature = "server")]
-        Noun::Init(init) => init.run(output)?,
-        #[cfg(feature = "server")]
-        Noun::Demo => demo::run(output).await?,
-        #[cfg(feature = "server")]
-        Noun::Bench(bench) => bench.run(output).await?,
-        Noun::Status => status::run(session, output).await?,
-        Noun::Apply(apply) => apply.run(session, output).await?,
-        #[cfg(feature = "server")]
-        Noun::Import(Deferred(source)) => source.run(session, output).await?,
-        Noun::Diagnostics(diagnostics) => diagnostics.run(session, output).await?,
-        Noun::Project(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Department(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Node(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Nodepool(Deferred(verb)) => {
-            verb.run::<NodePoolView>(session, output, Kind::DeleteNodePool).await?
-        }
-        Noun::Topology(Deferred(verb)) => {
-            verb.run::<TopologyView>(session, output, Kind::DeleteTopology).await?
-        }
-        Noun::Cluster(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::JoinToken(Deferred(verb)) => {
-            verb.run::<JoinTokenView>(session, output, Kind::DeleteJoinToken).await?
-        }
-        Noun::Login(login) => login.run(session, output).await?,
-        Noun::Logout => access::login::logout(output).await?,
-        Noun::Whoami => access::login::whoami(output).await?,
-        Noun::Auth(Deferred(verb)) => verb.run(output).await?,
-        Noun::User(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::ServiceAccount(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::AccessKey(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Role(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::AccessRule(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Access(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::IdentityProvider(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Settings(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::History(history) => history.run(session, output).await?,
-        Noun::Console(console) => console.run(session, output).await?,
-        Noun::Top(top) => top.run(session, output).await?,
-        Noun::Report(Deferred(report)) => report.run(session, output).await?,
-        Noun::Channel(Deferred(verb)) => verb.run(session, output).await?,
-        Noun::Diff(diff) => diff.run(session, output).await?,
-        #[cfg(feature = "server")]
-        Noun::Backup(backup) => backup.run(output).await?,
-        #[cfg(feature = "server")]
-        Noun::Restore(restore) => restore.run(output).await?,
-        Noun::LogVersion(Deferred(verb)) => verb.run(session, output).await?,
-        #[cfg(feature = "server")]
-        Noun::Simulate(simulate) => simulate.run(session, output).await?,
-        Noun::Bus(Deferred(verb)) => verb.run(session, output).await?,
-        #[cfg(feature = "server")]
-        Noun::Service(_) => anyhow::bail!("a service makes its own runtime"),
-    }
-    Ok(ExitCode::SUCCESS)
 }

@@ -1,4 +1,4 @@
-//! `allot node`.
+//! `allot node`: adds, inspects and maintains nodes.
 
 use std::path::PathBuf;
 
@@ -11,10 +11,10 @@ use anyhow::Context;
 use clap::Subcommand;
 
 use crate::{
-    arguments::key_value,
-    join,
+    join_tokens::NewJoinToken,
     objects::{self, Object},
     output::{self, Cell, Output, Rows, printable},
+    parsers::key_value,
     session::Session,
 };
 
@@ -22,34 +22,57 @@ use crate::{
 pub enum Verb {
     #[command(flatten)]
     Common(objects::Verb),
-    /// Print the command with which a machine joins the cluster
+    /// Create a join token, and print the command with which a machine joins the cluster
     #[command(after_help = "Example:\n  allot node join-token --uses 16 --label rack=a")]
-    JoinToken(join::NewToken),
-    /// Give a node an identity, in a file for `allot agent --config`. Its earlier one is revoked
+    JoinToken(NewJoinToken),
+    /// Create a node's identity, and write it to a file for `allot agent --config`. Any earlier
+    /// identity of the node is revoked
     Enroll {
+        /// The node's name
         name: String,
-        /// Where to write it. If the file exists, its key is used
+        /// The file to write. If it already exists, its key is enrolled instead of a new one
         #[arg(long, value_name = "FILE")]
         config: PathBuf,
     },
-    /// Place no new work on a node
-    Cordon { name: String },
-    /// Place work on a node again
-    Uncordon { name: String },
-    /// Cordon a node, and queue all its work again
-    Drain { name: String },
-    /// Set labels, or remove them
+    /// Stop placing new workloads on a node. Those that are running continue
+    Cordon {
+        /// The node's name
+        name: String,
+    },
+    /// Allow new workloads on a cordoned node again
+    Uncordon {
+        /// The node's name
+        name: String,
+    },
+    /// Cordon a node, and put its workloads back in the queue
+    Drain {
+        /// The node's name
+        name: String,
+    },
+    /// Set or remove a node's labels
     #[command(after_help = "Example:\n  allot node label node-1 rack=a old-label-")]
     Label {
+        /// The node's name
         name: String,
-        #[arg(required = true, value_name = "KEY=VALUE|KEY-", value_parser = |text: &str| edit(text, key_value))]
+        /// KEY=VALUE sets a label, and KEY- removes one
+        #[arg(
+            required = true,
+            value_name = "KEY=VALUE|KEY-",
+            value_parser = |text: &str| edit(text, key_value)
+        )]
         labels: Vec<Edit<(String, String)>>,
     },
-    /// Keep off a node the work that does not tolerate a taint, or remove one
+    /// Set or remove a node's taints, which keep away workloads that do not tolerate them
     #[command(after_help = "Example:\n  allot node taint node-1 team=vision:NoSchedule")]
     Taint {
+        /// The node's name
         name: String,
-        #[arg(required = true, value_name = "KEY[=VALUE]:EFFECT|KEY-", value_parser = |text: &str| edit(text, taint))]
+        /// KEY=VALUE:EFFECT or KEY:EFFECT sets a taint, and KEY- removes one
+        #[arg(
+            required = true,
+            value_name = "KEY[=VALUE]:EFFECT|KEY-",
+            value_parser = |text: &str| edit(text, taint)
+        )]
         taints: Vec<Edit<Taint>>,
     },
 }
@@ -60,14 +83,15 @@ pub enum Edit<T> {
     Remove(String),
 }
 
-fn edit<T>(text: &str, set: fn(&str) -> Result<T, String>) -> Result<Edit<T>, String> {
-    match text.strip_suffix('-').filter(|key| !key.contains(['=', ':'])) {
-        Some(key) => Ok(Edit::Remove(key.to_owned())),
-        None => set(text).map(Edit::Set),
+/// Parses `KEY-` as a removal, as kubectl does, and anything else with `parse_set`.
+fn edit<T>(text: &str, parse_set: fn(&str) -> Result<T, String>) -> Result<Edit<T>, String> {
+    match text.strip_suffix('-') {
+        Some(key) if !key.contains(['=', ':']) => Ok(Edit::Remove(key.to_owned())),
+        _ => parse_set(text).map(Edit::Set),
     }
 }
 
-pub fn taint(text: &str) -> Result<Taint, String> {
+fn taint(text: &str) -> Result<Taint, String> {
     let (label, effect) =
         text.rsplit_once(':').ok_or("write it as KEY=VALUE:EFFECT, or KEY- to remove it")?;
     let (key, value) = label.split_once('=').unwrap_or((label, ""));
@@ -78,8 +102,10 @@ pub fn taint(text: &str) -> Result<Taint, String> {
     })
 }
 
+/// Splits edits into the items to set and the keys to remove.
 fn partition<T, Set: Default + Extend<T>>(edits: Vec<Edit<T>>) -> (Set, Vec<String>) {
-    let (mut set, mut remove) = (Set::default(), Vec::new());
+    let mut set = Set::default();
+    let mut remove = Vec::new();
     for edit in edits {
         match edit {
             Edit::Set(item) => set.extend([item]),
@@ -96,9 +122,10 @@ impl Verb {
                 return verb.run::<NodeView>(session, output, Kind::DeleteNode).await;
             }
             Self::JoinToken(token) => return token.run(session, output).await,
-            Self::Enroll { name, config } => {
-                Kind::EnrollNode(EnrollNode { name, login: identity(config)?.login()? })
-            }
+            Self::Enroll { name, config } => Kind::EnrollNode(EnrollNode {
+                name,
+                login: load_or_create_identity(config)?.login()?,
+            }),
             Self::Cordon { name } => Kind::CordonNode(Named { name }),
             Self::Uncordon { name } => Kind::UncordonNode(Named { name }),
             Self::Drain { name } => Kind::DrainNode(Named { name }),
@@ -115,17 +142,18 @@ impl Verb {
     }
 }
 
-/// The key is saved before the cluster hears of it, so that repeating the command enrolls the same one.
-fn identity(path: PathBuf) -> anyhow::Result<Config> {
+/// A new key is saved before it is sent to the cluster, so repeating the command enrolls the same
+/// key.
+fn load_or_create_identity(path: PathBuf) -> anyhow::Result<Config> {
     if path.exists() {
         return Ok(ConfigFile::load(&path)?.config);
     }
-    let own = Session::config()?.config;
-    // An agent does not go through the gateway. It is told of the servers themselves when it first connects.
-    let bus =
-        own.bus.iter().filter(|server| **server != own.gateway_websocket()).cloned().collect();
-    let file =
-        ConfigFile { config: Config { bus, ..own.with_another_key() }, path: Some(path.clone()) };
+    let caller = Session::config()?.config;
+    let mut config = caller.with_another_key();
+    // An agent connects to NATS directly, and not through the gateway. If that leaves no address,
+    // it asks the gateway for one when it starts.
+    config.bus.retain(|server| *server != caller.gateway_websocket());
+    let file = ConfigFile { config, path: Some(path.clone()) };
     file.save().with_context(|| format!("cannot write {}", path.display()))?;
     Ok(file.config)
 }
@@ -133,70 +161,62 @@ fn identity(path: PathBuf) -> anyhow::Result<Config> {
 impl Object for NodeView {
     const TYPE: EntityType = EntityType::Node;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.nodes
     }
 
     fn describe(&self) -> String {
-        let joined = |items: Vec<String>| items.join(", ").into();
         let cores = [self.cpu_cores_allocated, self.cpu_cores].map(units::format_decimal);
         let memory = [self.memory_bytes_allocated, self.memory_bytes].map(units::format_bytes);
+        let resources =
+            self.extended_resources.iter().map(|(name, amount)| format!("{name}={amount}"));
+        let labels = self.labels.iter().map(|(key, value)| format!("{key}={value}"));
+        let taints = self
+            .taints
+            .iter()
+            .map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect().word()));
+        let enforcement = match self.gpu_memory_enforcement {
+            0 => Cell::Empty,
+            _ => self.gpu_memory_enforcement().word().into(),
+        };
         let facts = output::facts([
             ("Node", (&self.name).into()),
             ("Status", status(self).into()),
-            ("Simulated", self.simulated.then_some("yes").into()),
+            ("Simulated", Cell::yes_or_empty(self.simulated)),
             ("Pool", (&self.pool).into()),
             ("Reserved for", self.reserved_for.as_ref().into()),
             ("Pods", self.pods.into()),
             ("Cores held", cores.join(" of ").into()),
             ("Memory held", memory.join(" of ").into()),
-            (
-                "Resources",
-                joined(
-                    self.extended_resources
-                        .iter()
-                        .map(|(name, amount)| format!("{name}={amount}"))
-                        .collect(),
-                ),
-            ),
-            (
-                "Labels",
-                joined(self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect()),
-            ),
-            (
-                "Taints",
-                joined(
-                    self.taints
-                        .iter()
-                        .map(|t| format!("{}={}:{}", t.key, t.value, t.effect().word()))
-                        .collect(),
-                ),
-            ),
-            ("Networks", joined(self.networks.clone())),
-            ("Storage classes", joined(self.storage_classes.clone())),
-            ("Features", joined(self.features.clone())),
-            ("Allows", joined(self.allow.clone())),
-            (
-                "GPU memory limits",
-                (self.gpu_memory_enforcement != 0)
-                    .then(|| self.gpu_memory_enforcement().word())
-                    .into(),
-            ),
+            ("Resources", Cell::joined(resources)),
+            ("Labels", Cell::joined(labels)),
+            ("Taints", Cell::joined(taints)),
+            ("Networks", Cell::joined(&self.networks)),
+            ("Storage classes", Cell::joined(&self.storage_classes)),
+            ("Features", Cell::joined(&self.features)),
+            ("Allows", Cell::joined(&self.allow)),
+            ("GPU memory limits", enforcement),
         ]);
         format!("{facts}{}\n\n{}", findings_text(&self.findings), output::table(&self.gpus))
     }
 }
 
 fn status(node: &NodeView) -> String {
-    let cordoned = if node.cordoned { ", cordoned" } else { "" };
-    let moving =
-        node.moving_to.as_ref().map(|pool| format!(", moving to {pool}")).unwrap_or_default();
-    let withheld = match node.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count() {
-        0 => String::new(),
-        count => format!(", {count} withheld"),
-    };
-    let unfit = if node.takes_no_work { ", unfit" } else { "" };
-    format!("{}{cordoned}{unfit}{moving}{withheld}", if node.ready { "ready" } else { "not ready" })
+    let mut status = String::from(if node.ready { "ready" } else { "not ready" });
+    if node.cordoned {
+        status += ", cordoned";
+    }
+    if node.takes_no_work {
+        status += ", unfit";
+    }
+    if let Some(pool) = &node.moving_to {
+        status += &format!(", moving to {pool}");
+    }
+    let withheld_gpus = node.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count();
+    if withheld_gpus > 0 {
+        status += &format!(", {withheld_gpus} withheld");
+    }
+    status
 }
 
 impl Rows for NodeView {
@@ -235,15 +255,14 @@ impl Rows for GpuView {
     }
 }
 
-/// Each as a paragraph, with an empty line before it.
+/// Formats each finding as a paragraph that begins with a blank line, ready to append to other
+/// text.
 pub fn findings_text(findings: &[Finding]) -> String {
-    let paragraph = |own: &Finding| {
-        format!(
-            "\n\n{}: {}\n  To mend it: {}",
-            own.code,
-            printable(&own.message),
-            printable(&own.remedy)
-        )
-    };
-    findings.iter().map(paragraph).collect()
+    let mut text = String::new();
+    for finding in findings {
+        let message = printable(&finding.message);
+        let remedy = printable(&finding.remedy);
+        text += &format!("\n\n{}: {message}\n  To mend it: {remedy}", finding.code);
+    }
+    text
 }

@@ -1,4 +1,6 @@
-//! The verbs that every kind of object has, and the kinds that have no others.
+//! The `list`, `describe` and `delete` subcommands, which most kinds of object share.
+//!
+//! Node pools and topologies have no other subcommands, so their tables are here too.
 
 use allot_bus_schemas::{
     Answer, EntityType, List, Moment, Named, NodePoolView, Refusal, TopologyView, Word, action,
@@ -9,35 +11,41 @@ use clap::{Args, Subcommand};
 use crate::{
     moments,
     output::{Cell, Output, Rows},
+    parsers::non_empty,
     session::Session,
 };
 
+/// The view of an object that the cluster can list.
 pub trait Object: Rows + Sized {
     const TYPE: EntityType;
 
-    fn take(answer: Answer) -> Vec<Self>;
+    /// Takes the objects of this type out of an answer.
+    fn from_answer(answer: Answer) -> Vec<Self>;
 
-    /// What `describe` prints for people.
+    /// Returns what `describe` prints in the table format. By default that is YAML.
     fn describe(&self) -> String {
+        // Views hold only plain data, which always serializes.
         allot_documents::to_yaml(self).unwrap_or_default().trim_end().to_owned()
     }
 }
 
 #[derive(Args, Clone, Copy, Default)]
 pub struct At {
-    /// Answer as of this position or time: 1200, 2026-03-01T12:00:00Z, 2026-03-01, or 2h for two hours ago
+    /// Show the state at this log position or time, such as 1200, 2026-03-01T12:00:00Z, 2026-03-01,
+    /// or 2h for two hours ago [default: now]
     #[arg(long, value_name = moments::VALUE_NAME, value_parser = moments::parse)]
     pub at: Option<Moment>,
 }
 
 #[derive(Subcommand)]
 pub enum ReadVerb {
-    /// List them all
+    /// List all that you are allowed to see
     #[command(alias = "ls")]
     List(At),
-    /// Show one in full
+    /// Show the details of one
     Describe {
-        #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+        /// The name, or the id, that `list` shows
+        #[arg(value_parser = non_empty())]
         name: String,
         #[command(flatten)]
         at: At,
@@ -49,24 +57,29 @@ pub enum Verb {
     #[command(flatten)]
     Read(ReadVerb),
     /// Delete one, unless something depends on it
-    Delete { name: String },
+    Delete {
+        /// The name, or the id, that `list` shows
+        name: String,
+    },
 }
 
-pub async fn list<T: Object>(session: &Session, list: List) -> Result<Vec<T>, Refusal> {
-    session.ask(question::Kind::List(List { r#type: T::TYPE.into(), ..list })).await.map(T::take)
+pub async fn list<T: Object>(session: &Session, filter: List) -> Result<Vec<T>, Refusal> {
+    let question = question::Kind::List(List { r#type: T::TYPE.into(), ..filter });
+    Ok(T::from_answer(session.ask(question).await?))
 }
 
-pub async fn describe<T: Object>(session: &Session, named: List) -> Result<T, Refusal> {
-    let missing = Refusal::not_found(format!("there is no {} {:?}", T::TYPE.word(), named.name));
-    list(session, named).await?.pop().ok_or(missing)
+/// Fetches the one object that `filter` names.
+pub async fn describe<T: Object>(session: &Session, filter: List) -> Result<T, Refusal> {
+    let not_found = Refusal::not_found(format!("there is no {} {:?}", T::TYPE.word(), filter.name));
+    list(session, filter).await?.pop().ok_or(not_found)
 }
 
 impl ReadVerb {
     pub async fn run<T: Object>(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        self.run_with::<T>(session, output, List::default()).await
+        self.run_filtered::<T>(session, output, List::default()).await
     }
 
-    pub async fn run_with<T: Object>(
+    pub async fn run_filtered<T: Object>(
         self,
         session: &Session,
         output: Output,
@@ -99,7 +112,7 @@ impl Verb {
 impl Object for NodePoolView {
     const TYPE: EntityType = EntityType::NodePool;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.node_pools
     }
 }
@@ -125,7 +138,7 @@ impl Rows for NodePoolView {
 impl Object for TopologyView {
     const TYPE: EntityType = EntityType::Topology;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.topologies
     }
 }

@@ -1,21 +1,23 @@
-//! The long-running subcommands. `allot up` starts the same ones that production does.
+//! The long-running subcommands: the control service, the projections service, the gateway and the
+//! agent. `allot up` starts the same ones that production does.
 
 use std::{
     ffi::OsString,
     fs,
-    net::{IpAddr, SocketAddr},
+    net::SocketAddr,
     os::unix::process::CommandExt,
-    path::PathBuf,
-    process,
+    path::{Path, PathBuf},
+    process::{self, ExitCode},
+    time::Duration,
 };
 
 use allot_bus::service::read_config;
-use allot_client::{Config, ConfigFile, http::is_on_this_machine};
+use allot_client::{Config, ConfigFile};
 use allot_gateway::Certificate;
 use allot_node_agent::{Runtime, Simulated};
 use allot_projections::checked_db::inspection;
 use anyhow::Context;
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use ipnet::IpNet;
 use nix::{
     sys::{prctl, resource, signal::Signal},
@@ -24,248 +26,281 @@ use nix::{
 use tokio::task::JoinSet;
 use url::Url;
 
-use crate::{agent::Agent, signals::stop_signal, traces::Traces};
+use crate::{
+    agent::Agent,
+    output::Output,
+    server_parsers::{domain, network, websocket_url},
+    signals::stop_signal,
+    traces::Traces,
+};
+
+/// The status with which a Rust program exits after a panic on its main thread.
+const PANIC_EXIT_STATUS: i32 = 101;
+
+/// Hollow agents start this far apart, so that they do not all ask the gateway for credentials at
+/// once.
+const HOLLOW_AGENT_STAGGER: Duration = Duration::from_millis(1);
 
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum Service {
-    /// Run a control service: one of them writes the log, and the others stand by
-    Control {
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
-        /// Different for each control service
-        #[arg(long)]
-        name: String,
-        /// Where it remembers the log's newest head, to notice lost commits [default: NAME.state, beside the configuration]
-        #[arg(long)]
-        dir: Option<PathBuf>,
-        /// A projections service's snapshots, to start faster from
-        #[arg(long, value_name = "DIR")]
-        snapshots: Option<PathBuf>,
-        /// On first leading, make the user `admin` a system administrator again, with the configuration's key
-        #[arg(long)]
-        restore_admin: bool,
-    },
-    /// Run a projections service, which answers queries and feeds the agents
-    Projections {
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
-        #[arg(long)]
-        name: String,
-        /// For its snapshots and its audit index, which can be rebuilt, its usage history, and the log's newest head
-        #[arg(long)]
-        dir: PathBuf,
-    },
-    /// Run a gateway, at which people and nodes sign in
-    Gateway {
-        #[arg(long, value_name = "FILE")]
-        config: PathBuf,
-        #[arg(long)]
-        name: String,
-        #[arg(long, value_name = "ADDRESS")]
-        listen: SocketAddr,
-        /// Let other gateways of this user listen there too
-        #[arg(long)]
-        share_port: bool,
-        /// Serve HTTPS with this chain, in PEM. It is read again when it changes
-        #[arg(long, value_name = "FILE", requires = "key")]
-        certificate: Option<PathBuf>,
-        /// The certificate's key, in PEM
-        #[arg(long, value_name = "FILE", requires = "certificate")]
-        key: Option<PathBuf>,
-        /// A NATS server's WebSocket, to which those who have signed in with `allot login` are passed on
-        #[arg(long, value_name = "URL", value_parser = websocket)]
-        bus_websocket: Vec<Url>,
-        /// A reverse proxy in front of it, whose X-Forwarded-For gives the client's address
-        #[arg(long, value_name = "IP[/BITS]", value_parser = network)]
-        trusted_proxy: Vec<IpNet>,
-        /// A TCP load balancer in front of it, which gives the client's address by the PROXY protocol
-        #[arg(long, value_name = "IP[/BITS]", value_parser = network)]
-        load_balancer: Vec<IpNet>,
-        /// Further connections are closed at once. One client may have a quarter of these
-        #[arg(long, value_name = "COUNT", default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(4..=1_000_000))]
-        max_connections: u32,
-        /// Workloads get host names beneath this, which must all lead here [default: localhost on loopback, else none]
-        #[arg(long, value_name = "DOMAIN", value_parser = domain)]
-        workload_domain: Option<String>,
-    },
-    /// Run a node's agent. Workloads go on when it stops
+    /// Run a control service. One of them writes the log, and the others stand by
+    Control(Control),
+    /// Run a projections service, which answers queries and sends agents their work
+    Projections(Projections),
+    /// Run a gateway, which serves sign-in, the console, the REST API and workloads
+    Gateway(Gateway),
+    /// Run a node's agent. Its workloads keep running when it stops
     Agent(Agent),
-    /// Many agents in one process, which start nothing
+    /// Run many agents in one process, which report pods as running without starting them
     #[command(hide = true)]
     HollowAgents {
-        /// A JSON list of agents' configurations
+        /// A JSON file with a list of the agents' configurations
         #[arg(long)]
         configs: PathBuf,
+        /// The number of GPUs that each agent reports
         #[arg(long)]
         gpus: u32,
     },
-    /// Say by the exit status whether a projections service's store is damaged
+    /// Check a projections service's store, and report damage through the exit status
     #[command(hide = true, name = inspection::SUBCOMMAND)]
     InspectStore { folder: PathBuf },
-    /// Become a program that is killed when its parent ends
+    /// Execute a program in such a way that it is killed when its parent exits
     #[command(hide = true)]
     Tether {
         parent: i32,
         #[arg(last = true, required = true)]
-        words: Vec<OsString>,
+        command: Vec<OsString>,
     },
 }
 
 impl Service {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self, output: Output) -> anyhow::Result<ExitCode> {
         match self {
-            Self::Tether { parent, words } => tether(parent, &words),
+            Self::Control(control) => control.run()?,
+            Self::Projections(projections) => projections.run()?,
+            Self::Gateway(gateway) => gateway.run()?,
+            Self::Agent(Agent { tool: Some(tool), .. }) => {
+                return Threads::One.runtime()?.block_on(tool.run(output));
+            }
+            Self::Agent(agent) => {
+                agent.hide_token()?;
+                serve("agent", Threads::One, until_stopped(agent.run()))?
+            }
+            Self::HollowAgents { configs, gpus } => {
+                serve("agent", Threads::One, until_stopped(run_hollow_agents(&configs, gpus)))?
+            }
             Self::InspectStore { folder } => {
-                // It holds the store's lock, which the next service will need.
+                // This process holds the store's lock. If it outlived its service, the next service
+                // could not open the store.
                 prctl::set_pdeathsig(Signal::SIGKILL)?;
                 inspection::inspect_in_this_process(&folder)
             }
-            Self::Control { config, name, dir, snapshots, restore_admin } => {
-                let folder = dir.unwrap_or_else(|| config.with_file_name(format!("{name}.state")));
-                let options = allot_commands::Options {
-                    config: read_config(&config)?,
-                    name,
-                    folder,
-                    snapshots,
-                    restore_admin,
-                };
-                serve("control", 2, async { allot_commands::run(options, stop_signal()?).await })
-            }
-            Self::Projections { config, name, dir } => {
-                let options =
-                    allot_projections::Options { config: read_config(&config)?, name, folder: dir };
-                let threads =
-                    std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
-                serve("projections", threads, async {
-                    allot_projections::run(options, stop_signal()?).await
-                })
-            }
-            Self::Gateway {
-                config,
-                name,
-                listen,
-                share_port,
-                certificate,
-                key,
-                bus_websocket,
-                trusted_proxy,
-                load_balancer,
-                max_connections,
-                workload_domain,
-            } => {
-                let options = allot_gateway::Options {
-                    config: ConfigFile::load(&config)?,
-                    name,
-                    listen: allot_gateway::ListenOptions {
-                        address: listen,
-                        shares_port: share_port,
-                        certificate: certificate
-                            .zip(key)
-                            .map(|(chain, key)| Certificate { chain, key }),
-                        max_connections: max_connections as usize,
-                        trusted_proxies: trusted_proxy,
-                        load_balancers: load_balancer,
-                    },
-                    bus_websockets: bus_websocket,
-                    workload_domain,
-                };
-                allow_many_files()?;
-                serve("gateway", 0, until_stopped(allot_gateway::run(options)))
-            }
-            Self::Agent(agent) => {
-                agent.hide_token().and_then(|()| serve("agent", 0, until_stopped(agent.run())))
-            }
-            Self::HollowAgents { configs, gpus } => serve(
-                "agent",
-                0,
-                until_stopped(hollow_agents(serde_json::from_slice(&fs::read(configs)?)?, gpus)),
-            ),
+            Self::Tether { parent, command } => tether(parent, &command)?,
         }
+        Ok(ExitCode::SUCCESS)
     }
 }
 
-/// An address stands for the network that has only that address.
-pub fn network(text: &str) -> Result<IpNet, &'static str> {
-    let address = text.parse::<IpAddr>().map(IpNet::from);
-    address.or_else(|_| text.parse()).map_err(|_| "write it like 192.0.2.7 or 192.0.2.0/24")
+#[derive(Args)]
+pub struct Control {
+    /// The service's configuration file, which `allot init` writes
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// This instance's name, which must differ from that of every other control service
+    #[arg(long)]
+    name: String,
+    /// The folder in which the service records the newest commit that it has seen, so that it can
+    /// detect lost commits [default: NAME.state, beside the configuration file]
+    #[arg(long)]
+    dir: Option<PathBuf>,
+    /// A projections service's folder of snapshots, from which this service can start faster
+    #[arg(long, value_name = "DIR")]
+    snapshots: Option<PathBuf>,
+    /// When this service first becomes the leader, make the user `admin` a system administrator
+    /// again, with the key in the configuration
+    #[arg(long)]
+    restore_admin: bool,
 }
 
-pub fn websocket(text: &str) -> Result<Url, &'static str> {
-    let is_safe = |url: &Url| {
-        url.scheme() == "wss" || (url.scheme() == "ws" && is_on_this_machine(url.as_str()))
-    };
-    Url::parse(text).ok().filter(is_safe).ok_or("give wss://HOST:PORT, or ws:// on loopback")
-}
-
-pub fn domain(text: &str) -> Result<String, &'static str> {
-    match url::Host::parse(text.trim_start_matches("*.")) {
-        Ok(url::Host::Domain(domain)) if crate::deployment::is_host_name(&domain) => Ok(domain),
-        _ => Err("give a domain, such as allot-apps.example.com"),
+impl Control {
+    fn run(self) -> anyhow::Result<()> {
+        let default_folder = || self.config.with_file_name(format!("{}.state", self.name));
+        let options = allot_commands::Options {
+            config: read_config(&self.config)?,
+            folder: self.dir.unwrap_or_else(default_folder),
+            name: self.name,
+            snapshots: self.snapshots,
+            restore_admin: self.restore_admin,
+        };
+        serve("control", Threads::Workers(2), async {
+            allot_commands::run(options, stop_signal()?).await
+        })
     }
 }
 
-/// Each connection is one.
-fn allow_many_files() -> anyhow::Result<()> {
-    let (_, most) = resource::getrlimit(resource::Resource::RLIMIT_NOFILE)?;
-    Ok(resource::setrlimit(resource::Resource::RLIMIT_NOFILE, most, most)?)
+#[derive(Args)]
+pub struct Projections {
+    /// The service's configuration file, which `allot init` writes
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// This instance's name, which `allot status` shows
+    #[arg(long)]
+    name: String,
+    /// The folder for the service's data: the usage history, the newest commit that it has seen,
+    /// and the snapshots and audit index, which can be rebuilt
+    #[arg(long)]
+    dir: PathBuf,
 }
 
-async fn hollow_agents(configs: Vec<Config>, gpus: u32) -> anyhow::Result<()> {
-    /// Keeps the agents from all asking the gateway for credentials at once.
-    const STAGGER: std::time::Duration = std::time::Duration::from_millis(1);
+impl Projections {
+    fn run(self) -> anyhow::Result<()> {
+        let options = allot_projections::Options {
+            config: read_config(&self.config)?,
+            name: self.name,
+            folder: self.dir,
+        };
+        let workers =
+            std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 8));
+        serve("projections", Threads::Workers(workers), async {
+            allot_projections::run(options, stop_signal()?).await
+        })
+    }
+}
 
-    allow_many_files()?;
+#[derive(Args)]
+pub struct Gateway {
+    /// The gateway's configuration file, which `allot init` writes
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+    /// This instance's name, which `allot status` shows
+    #[arg(long)]
+    name: String,
+    /// The IP address and port to listen on, such as 0.0.0.0:443
+    #[arg(long, value_name = "ADDRESS")]
+    listen: SocketAddr,
+    /// Let other gateways that run as the same Unix user listen on the same port
+    #[arg(long)]
+    share_port: bool,
+    /// Serve HTTPS with the certificate chain in this PEM file. The file is reloaded when it
+    /// changes
+    #[arg(long, value_name = "FILE", requires = "key")]
+    certificate: Option<PathBuf>,
+    /// The PEM file with the certificate's private key
+    #[arg(long, value_name = "FILE", requires = "certificate")]
+    key: Option<PathBuf>,
+    /// The WebSocket URL of a NATS server. The gateway forwards the connections of people who have
+    /// used `allot login` to it
+    #[arg(long, value_name = "URL", value_parser = websocket_url)]
+    bus_websocket: Vec<Url>,
+    /// The address of a reverse proxy in front of the gateway, whose X-Forwarded-For header is
+    /// trusted to give the client's address
+    #[arg(long, value_name = "IP[/BITS]", value_parser = network)]
+    trusted_proxy: Vec<IpNet>,
+    /// The address of a TCP load balancer in front of the gateway, which gives the client's address
+    /// with the PROXY protocol
+    #[arg(long, value_name = "IP[/BITS]", value_parser = network)]
+    load_balancer: Vec<IpNet>,
+    /// The most connections to keep open. Further ones are closed at once. One client may use a
+    /// quarter of this number
+    #[arg(
+        long,
+        value_name = "COUNT",
+        default_value_t = 16_384,
+        value_parser = clap::value_parser!(u32).range(4..=1_000_000)
+    )]
+    max_connections: u32,
+    /// Give workloads host names under this domain. All of its subdomains must resolve to the
+    /// gateway [default: localhost when listening on loopback, and none otherwise]
+    #[arg(long, value_name = "DOMAIN", value_parser = domain)]
+    workload_domain: Option<String>,
+}
+
+impl Gateway {
+    fn run(self) -> anyhow::Result<()> {
+        let options = allot_gateway::Options {
+            config: ConfigFile::load(&self.config)?,
+            name: self.name,
+            listen: allot_gateway::ListenOptions {
+                address: self.listen,
+                shares_port: self.share_port,
+                certificate: self
+                    .certificate
+                    .zip(self.key)
+                    .map(|(chain, key)| Certificate { chain, key }),
+                max_connections: self.max_connections as usize,
+                trusted_proxies: self.trusted_proxy,
+                load_balancers: self.load_balancer,
+            },
+            bus_websockets: self.bus_websocket,
+            workload_domain: self.workload_domain,
+        };
+        raise_open_file_limit()?;
+        serve("gateway", Threads::One, until_stopped(allot_gateway::run(options)))
+    }
+}
+
+/// Raises the soft limit to the hard limit, because every connection uses a file descriptor.
+fn raise_open_file_limit() -> anyhow::Result<()> {
+    let (_, hard_limit) = resource::getrlimit(resource::Resource::RLIMIT_NOFILE)?;
+    Ok(resource::setrlimit(resource::Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?)
+}
+
+async fn run_hollow_agents(configs_path: &Path, gpus: u32) -> anyhow::Result<()> {
+    let configs: Vec<Config> = serde_json::from_slice(&fs::read(configs_path)?)?;
+    raise_open_file_limit()?;
     let mut agents = JoinSet::new();
     for config in configs {
         let inventory =
             Simulated { gpus, ..Simulated::default() }.hollow_inventory(&config.login()?);
         agents.spawn(allot_node_agent::run(config.into(), Runtime::Hollow(inventory.into())));
-        tokio::time::sleep(STAGGER).await;
+        tokio::time::sleep(HOLLOW_AGENT_STAGGER).await;
     }
-    // One node that was deleted must not take the others down.
+    // An agent ends when its node is deleted, and the others must keep running.
     while let Some(ended) = agents.join_next().await {
-        ended?.unwrap_or_else(|error| tracing::error!("a hollow agent has ended: {error:#}"));
+        if let Err(error) = ended? {
+            tracing::error!("a hollow agent has ended: {error:#}");
+        }
     }
     Ok(())
 }
 
-/// With no worker threads, everything runs on this one.
+enum Threads {
+    /// Every task runs on the main thread.
+    One,
+    Workers(usize),
+}
+
+impl Threads {
+    fn runtime(self) -> std::io::Result<tokio::runtime::Runtime> {
+        match self {
+            Self::One => tokio::runtime::Builder::new_current_thread().enable_all().build(),
+            Self::Workers(count) => tokio::runtime::Builder::new_multi_thread()
+                .worker_threads(count)
+                .enable_all()
+                .build(),
+        }
+    }
+}
+
 fn serve(
     name: &str,
-    workers: usize,
+    threads: Threads,
     service: impl Future<Output = anyhow::Result<()>>,
 ) -> anyhow::Result<()> {
-    let _traces = Traces::start(&format!("allot-{name}"), true);
-    // A service that has lost one of its tasks would answer from a state that no longer moves. It is better restarted.
-    let report = std::panic::take_hook();
+    let _traces = Traces::for_service(name);
+    // A panic in any task ends the process, so that it is restarted. A service that had lost a task
+    // could keep answering from a state that is no longer updated.
+    let print_panic = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        process::exit(101);
+        print_panic(panic);
+        process::exit(PANIC_EXIT_STATUS);
     }));
-    limit_arenas(workers);
-    let runtime = match workers {
-        0 => tokio::runtime::Builder::new_current_thread().enable_all().build()?,
-        workers => tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(workers)
-            .enable_all()
-            .build()?,
-    };
+    let runtime = threads.runtime()?;
     let outcome = runtime.block_on(service);
     runtime.shutdown_background();
     outcome
 }
-
-/// Tasks move between threads, and glibc would give each thread an arena that stays as large as it has ever been.
-#[cfg(target_env = "gnu")]
-#[allow(unsafe_code, reason = "no safe call tunes the allocator")]
-fn limit_arenas(workers: usize) {
-    // SAFETY: it takes two numbers, and may be called at any time.
-    unsafe { nix::libc::mallopt(nix::libc::M_ARENA_MAX, workers.max(2) as i32) };
-}
-
-#[cfg(not(target_env = "gnu"))]
-fn limit_arenas(_: usize) {}
 
 async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let stop = stop_signal()?;
@@ -275,10 +310,11 @@ async fn until_stopped(service: impl Future<Output = anyhow::Result<()>>) -> any
     }
 }
 
-fn tether(parent: i32, words: &[OsString]) -> anyhow::Result<()> {
+fn tether(parent_pid: i32, command: &[OsString]) -> anyhow::Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
-    anyhow::ensure!(unistd::getppid().as_raw() == parent, "the parent has already ended");
-    let (program, arguments) = words.split_first().context("there is no program")?;
-    Err(process::Command::new(program).args(arguments).exec())
-        .with_context(|| format!("cannot run {}", program.display()))
+    // The signal is not sent if the parent exited before the call above.
+    anyhow::ensure!(unistd::getppid().as_raw() == parent_pid, "the parent has already ended");
+    let (program, arguments) = command.split_first().context("there is no program")?;
+    let error = process::Command::new(program).args(arguments).exec();
+    Err(error).with_context(|| format!("cannot run {}", program.display()))
 }

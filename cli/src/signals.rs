@@ -1,11 +1,12 @@
-//! Being asked to stop.
+//! Listens for the signals that ask the process to stop.
 
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Completes at the next SIGINT or SIGTERM.
+/// Installs the handlers at once, and returns a future that completes at the next SIGINT or
+/// SIGTERM.
 pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

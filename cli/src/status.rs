@@ -1,6 +1,8 @@
-//! `allot status`.
+//! `allot status`: the cluster's components, and the position of its log.
 
-use allot_bus_schemas::{GetStatus, Recovery, Refusal, Status, Word, question, units::format_time};
+use allot_bus_schemas::{
+    Component, GetStatus, Recovery, Refusal, Status, Word, question, units::format_time,
+};
 
 use crate::{
     output::{self, Cell, Output, Rows},
@@ -13,25 +15,23 @@ pub async fn get(session: &Session) -> Result<Status, Refusal> {
 
 pub async fn run(session: &Session, output: Output) -> anyhow::Result<()> {
     let status = get(session).await?;
-    output.one(&status, || {
-        let facts = output::facts([
-            ("Position", status.position.into()),
-            ("Log version", status.log_version.into()),
-            ("URL", status.url.as_ref().into()),
-            ("Last recovery", status.last_recovery.map(describe_recovery).into()),
-        ]);
-        let mut parts = vec![facts];
-        if !status.components.is_empty() {
-            parts.push(output::table(std::slice::from_ref(&status)));
-        }
-        parts.extend(
-            status
-                .warnings
-                .iter()
-                .map(|warning| format!("Warning: {}", output::printable(warning))),
-        );
-        parts.join("\n\n")
-    })
+    output.one(&status, || to_text(&status))
+}
+
+fn to_text(status: &Status) -> String {
+    let mut paragraphs = vec![output::facts([
+        ("Position", status.position.into()),
+        ("Log version", status.log_version.into()),
+        ("URL", status.url.as_ref().into()),
+        ("Last recovery", status.last_recovery.map(describe_recovery).into()),
+    ])];
+    if !status.components.is_empty() {
+        paragraphs.push(output::table(std::slice::from_ref(status)));
+    }
+    for warning in &status.warnings {
+        paragraphs.push(format!("Warning: {}", output::printable(warning)));
+    }
+    paragraphs.join("\n\n")
 }
 
 pub fn describe_recovery(Recovery { time, position, lost_position }: Recovery) -> String {
@@ -39,7 +39,8 @@ pub fn describe_recovery(Recovery { time, position, lost_position }: Recovery) -
     match lost_position {
         Some(lost) => {
             format!(
-                "{time}, accepting the loss of commits after position {position}; a service had seen {lost}"
+                "{time}, accepting the loss of commits after position {position}; a service had \
+                 seen {lost}"
             )
         }
         None => format!("{time}, restored from a backup to position {position}"),
@@ -50,19 +51,17 @@ impl Rows for Status {
     const COLUMNS: &[&str] = &["kind", "name", "cluster", "pid", "leader", "version", "logVersion"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let parts = self.components.iter();
-        parts
-            .map(|c| {
-                vec![
-                    c.kind().word().into(),
-                    (&c.name).into(),
-                    c.cluster.as_ref().into(),
-                    c.pid.into(),
-                    c.leader.then_some("yes").into(),
-                    c.version.as_ref().into(),
-                    c.log_version.into(),
-                ]
-            })
-            .collect()
+        let row = |component: &Component| {
+            vec![
+                component.kind().word().into(),
+                (&component.name).into(),
+                component.cluster.as_ref().into(),
+                component.pid.into(),
+                Cell::yes_or_empty(component.leader),
+                component.version.as_ref().into(),
+                component.log_version.into(),
+            ]
+        };
+        self.components.iter().map(row).collect()
     }
 }

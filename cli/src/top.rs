@@ -1,4 +1,4 @@
-//! `allot top`.
+//! `allot top`: the current use of GPUs, cores and memory, refreshed live on a terminal.
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -15,7 +15,7 @@ use clap::{Args, ValueEnum};
 
 use crate::{
     output::{self, Cell, Output},
-    session::{Session, ride_out},
+    session::{OnOutage, Session},
 };
 
 const EXAMPLES: &str = "Examples:
@@ -26,18 +26,20 @@ const EXAMPLES: &str = "Examples:
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Top {
-    /// A row for each of these
+    /// What to show a row for
     #[arg(value_enum, default_value = "workloads")]
     what: What,
-    /// Only the one with this name. For GPUs it is their node's, and for pods their workload's
+    /// Show only the one with this name. For GPUs, give their node's name, and for pods their
+    /// workload's
     name: Option<String>,
-    /// Only in this project [default: all, or with a workload's name the one from `allot project set`]
+    /// Show only this project [default: all projects, or the one from `allot project set` if you
+    /// name a workload]
     #[arg(short, long)]
     project: Option<String>,
-    /// Show the GPUs' profiling counters
+    /// Show the GPUs' profiling counters instead of the usual columns
     #[arg(long)]
     profile: bool,
-    /// Print once, as is done anyway unless a table goes to a terminal
+    /// Print once and exit. Without this, a table on a terminal is refreshed until you interrupt it
     #[arg(long)]
     once: bool,
 }
@@ -61,7 +63,8 @@ enum What {
     Cluster,
 }
 
-const USE: &[(&str, Measure)] = &[
+/// The name and the metric of each column, in the usual view and with `--profile`.
+const USAGE_COLUMNS: &[(&str, Measure)] = &[
     ("gpus", Measure::Gpus),
     ("quota", Measure::GpuQuota),
     ("allocated", Measure::GpusAllocated),
@@ -78,7 +81,7 @@ const USE: &[(&str, Measure)] = &[
     ("memory", Measure::MemoryUsedBytes),
 ];
 
-const PROFILE: &[(&str, Measure)] = &[
+const PROFILE_COLUMNS: &[(&str, Measure)] = &[
     ("gpuUse", Measure::GpuUtilization),
     ("sm", Measure::SmActivity),
     ("occupancy", Measure::SmOccupancy),
@@ -103,108 +106,112 @@ impl Top {
             What::Departments => UsageLevel::Department,
             What::Cluster => UsageLevel::Cluster,
         };
-        let needs_project =
+        let names_workload =
             self.name.is_some() && matches!(self.what, What::Workloads | What::Pods);
-        let project =
-            self.project.or(needs_project.then(Session::usual_project)).unwrap_or_default();
-        let get = GetUsage {
+        let project = match self.project {
+            Some(project) => project,
+            None if names_workload => Session::default_project(),
+            None => String::new(),
+        };
+        let question = question::Kind::Usage(GetUsage {
             level: level.into(),
             name: self.name.unwrap_or_default(),
             project,
             ..GetUsage::default()
-        };
-        let (is_live, mut has_shown) =
-            (output.is_table() && !self.once && io::stdout().is_terminal(), false);
+        });
+        let is_live = output.is_table() && !self.once && io::stdout().is_terminal();
+        // The first request fails at once, but a view that is already on screen survives an outage.
+        let mut on_outage = OnOutage::Fail;
         loop {
-            let mut rows =
-                ride_out(has_shown, async || session.ask(question::Kind::Usage(get.clone())).await)
-                    .await?
-                    .usage;
+            let mut rows = on_outage.run(async || session.ask(question.clone()).await).await?.usage;
             rows.sort_by(|a, b| {
                 (&a.project, &a.name, a.pod, a.gpu).cmp(&(&b.project, &b.name, b.pod, b.gpu))
             });
             if !output.is_table() {
                 return output.list(&rows);
             }
-            let text = table(&rows, if self.profile { PROFILE } else { USE });
+            let text = table(&rows, if self.profile { PROFILE_COLUMNS } else { USAGE_COLUMNS });
             if !is_live {
                 return Ok(output::say(&text)?);
             }
             redraw(&text)?;
-            has_shown = true;
+            on_outage = OnOutage::Retry;
             tokio::time::sleep(Duration::from_millis(SAMPLE_MS / 2)).await;
         }
     }
 }
 
+/// Clears the terminal, and prints as many lines as fit.
 fn redraw(text: &str) -> io::Result<()> {
-    const CLEAR: &str = "\x1b[H\x1b[2J";
-    let height = rustix::termios::tcgetwinsize(io::stdout())
-        .ok()
-        .map(|size| usize::from(size.ws_row))
-        .filter(|rows| *rows > 3);
+    const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
     let lines: Vec<_> = text.lines().collect();
-    let (shown, rest) =
-        lines.split_at(height.map_or(lines.len(), |rows| lines.len().min(rows - 2)));
-    let more = if rest.is_empty() {
-        String::new()
-    } else {
-        format!("and {} more, which --once shows\n", rest.len())
+    let max_lines = match rustix::termios::tcgetwinsize(io::stdout()) {
+        // One row is kept for the note below, and one for the cursor.
+        Ok(size) if size.ws_row > 3 => usize::from(size.ws_row) - 2,
+        _ => lines.len(),
     };
-    write!(io::stdout(), "{CLEAR}{}\n{more}", shown.join("\n")).and_then(|()| io::stdout().flush())
+    let (shown, hidden) = lines.split_at(max_lines.min(lines.len()));
+    let mut screen = format!("{CLEAR_SCREEN}{}\n", shown.join("\n"));
+    if !hidden.is_empty() {
+        screen += &format!("and {} more, which --once shows\n", hidden.len());
+    }
+    io::stdout().write_all(screen.as_bytes())?;
+    io::stdout().flush()
 }
 
-fn names(view: &UsageView) -> [Cell; 5] {
-    let unless_own =
-        |name: &Option<String>, level| name.as_ref().filter(|_| view.level() != level).into();
-    let node = view.node.as_ref().filter(|_| view.level() == UsageLevel::Pod);
-    [
-        unless_own(&view.project, UsageLevel::Project),
-        (&view.name).into(),
-        view.pod.into(),
-        view.gpu.into(),
-        node.into(),
-    ]
+/// Returns the cells that identify a row: its project, name, pod, GPU and node.
+fn identifying_cells(view: &UsageView) -> Vec<Cell> {
+    // A project's row already has the project as its name.
+    let project = if view.level() == UsageLevel::Project { None } else { view.project.as_ref() };
+    let node = if view.level() == UsageLevel::Pod { view.node.as_ref() } else { None };
+    vec![project.into(), (&view.name).into(), view.pod.into(), view.gpu.into(), node.into()]
 }
 
-fn table(rows: &[UsageView], metrics: &[(&str, Measure)]) -> String {
-    let columns: Vec<_> = ["project", "name", "pod", "gpu", "node"]
-        .into_iter()
-        .chain(metrics.iter().map(|(name, _)| *name))
-        .collect();
-    let cells = rows.iter().map(|view| {
-        let values = metrics.iter().map(|(_, metric)| {
-            view.values.get(metric.word()).map(|value| show(*metric, *value)).into()
-        });
-        names(view).into_iter().chain(values).collect()
-    });
-    output::without_empty_columns(&columns, cells.collect())
+fn table(views: &[UsageView], metrics: &[(&str, Measure)]) -> String {
+    let mut columns = vec!["project", "name", "pod", "gpu", "node"];
+    columns.extend(metrics.iter().map(|(name, _)| *name));
+    let mut rows = Vec::new();
+    for view in views {
+        let mut row = identifying_cells(view);
+        for &(_, metric) in metrics {
+            row.push(
+                view.values.get(metric.word()).map(|value| format_value(metric, *value)).into(),
+            );
+        }
+        rows.push(row);
+    }
+    output::table_without_empty_columns(&columns, rows)
 }
 
-fn show(metric: Measure, value: f64) -> Cell {
-    match metric.word() {
-        word if word.ends_with("-bytes") => format_bytes(value as u64).into(),
-        word if word.ends_with("-bytes-per-second") => {
-            format!("{}/s", format_bytes(value as u64)).into()
-        }
-        word if word.ends_with("-seconds") => {
-            (value >= 1.0).then(|| format_duration(value as i64 * 1000)).into()
-        }
-        _ if metric == Measure::GpuLeaseShare || PROFILE.iter().any(|(_, own)| *own == metric) => {
-            format!("{value:.0}%").into()
-        }
-        _ => ((value * 100.0).round() / 100.0).into(),
+/// Formats a value in the unit that the end of its metric's name gives.
+fn format_value(metric: Measure, value: f64) -> Cell {
+    let name = metric.word();
+    let is_percentage = metric == Measure::GpuLeaseShare
+        || PROFILE_COLUMNS.iter().any(|(_, profiled)| *profiled == metric);
+    if name.ends_with("-bytes") {
+        format_bytes(value as u64).into()
+    } else if name.ends_with("-bytes-per-second") {
+        format!("{}/s", format_bytes(value as u64)).into()
+    } else if name.ends_with("-seconds") {
+        if value >= 1.0 { format_duration(value as i64 * 1000).into() } else { Cell::Empty }
+    } else if is_percentage {
+        format!("{value:.0}%").into()
+    } else {
+        ((value * 100.0).round() / 100.0).into()
     }
 }
 
-/// A row for each value, since which metrics there are differs from one object to the next.
+/// CSV has one row for each value, because different objects have different metrics.
 impl output::Rows for UsageView {
     const COLUMNS: &[&str] = &["project", "name", "pod", "gpu", "node", "metric", "value"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let row = |(metric, value): (&String, &f64)| {
-            names(self).into_iter().chain([metric.into(), (*value).into()]).collect()
-        };
-        self.values.iter().map(row).collect()
+        let mut rows = Vec::new();
+        for (metric, value) in &self.values {
+            let mut row = identifying_cells(self);
+            row.extend([metric.into(), (*value).into()]);
+            rows.push(row);
+        }
+        rows
     }
 }

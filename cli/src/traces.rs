@@ -1,4 +1,5 @@
-//! Warnings on standard error, and spans to an OpenTelemetry collector if the environment names one.
+//! Sets up tracing. Spans go to an OpenTelemetry collector if the standard `OTEL_*` variables name
+//! one, and services also print warnings on standard error.
 
 use std::{env, fs, path::Path, time::Duration};
 
@@ -17,19 +18,19 @@ use tracing_subscriber::{
 };
 use ureq::tls::{ClientCert, PemItem, PrivateKey, parse_pem};
 
-/// It is the standard's default.
+/// This is the default in the OpenTelemetry specification.
 const DEFAULT_EXPORT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A collector that is down may not hold up a command for longer.
+/// A collector that is down delays the end of a command by at most this long.
 const LAST_EXPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Sends what is left when it is dropped.
+/// Exports the remaining spans when it is dropped. A process must create only one.
 pub struct Traces(Option<SdkTracerProvider>);
 
 #[derive(Debug)]
 struct Http(ureq::Agent);
 
-/// The exporter has a thread of its own, which may block.
+/// The exporter calls this on a thread of its own, so it is allowed to block.
 #[async_trait::async_trait]
 impl HttpClient for Http {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
@@ -38,16 +39,21 @@ impl HttpClient for Http {
 }
 
 impl Http {
-    /// The exporter reads the other variables itself, but leaves these to its HTTP client.
+    /// Reads the variables for the timeout and TLS. The exporter reads all others itself, but
+    /// leaves these to its HTTP client.
     fn from_environment(endpoint: &str) -> anyhow::Result<Self> {
-        let timeout =
-            setting("TIMEOUT").map(|text| text.parse().map(Duration::from_millis)).transpose();
-        let timeout =
-            timeout.context("set OTEL_EXPORTER_OTLP_TIMEOUT to a number of milliseconds")?;
-        let ca = setting("CERTIFICATE")
-            .map(|path| allot_client::tls::read_ca(Path::new(&path)))
-            .transpose()?;
-        let identity = match (setting("CLIENT_CERTIFICATE"), setting("CLIENT_KEY")) {
+        let timeout = match otlp_setting("TIMEOUT") {
+            Some(text) => Duration::from_millis(
+                text.parse()
+                    .context("set OTEL_EXPORTER_OTLP_TIMEOUT to a number of milliseconds")?,
+            ),
+            None => DEFAULT_EXPORT_TIMEOUT,
+        };
+        let ca = match otlp_setting("CERTIFICATE") {
+            Some(path) => allot_client::tls::read_ca(Path::new(&path))?,
+            None => String::new(),
+        };
+        let identity = match (otlp_setting("CLIENT_CERTIFICATE"), otlp_setting("CLIENT_KEY")) {
             (None, None) => None,
             (Some(chain), Some(key)) => Some(
                 read_identity(&chain, &key)
@@ -57,12 +63,7 @@ impl Http {
                 "set both OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE and OTEL_EXPORTER_OTLP_CLIENT_KEY"
             ),
         };
-        Ok(Self(agent_as(
-            identity,
-            &ca.unwrap_or_default(),
-            endpoint,
-            timeout.unwrap_or(DEFAULT_EXPORT_TIMEOUT),
-        )))
+        Ok(Self(agent_as(identity, &ca, endpoint, timeout)))
     }
 }
 
@@ -76,24 +77,25 @@ fn read_identity(chain: &str, key: &str) -> anyhow::Result<ClientCert> {
     Ok(ClientCert::new_with_certs(&certificates, PrivateKey::from_pem(&fs::read(key)?)?))
 }
 
-/// The standard takes an empty variable for an unset one.
+/// Reads a variable. The specification says to treat an empty one as unset.
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn setting(name: &str) -> Option<String> {
+/// Reads an exporter's setting. The variable for traces overrides the one for all signals.
+fn otlp_setting(name: &str) -> Option<String> {
     variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
 }
 
-/// `None` if the environment asks for no traces.
+/// Returns `None` if the environment does not ask for traces.
 fn provider(service: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
     let exporters = variable("OTEL_TRACES_EXPORTER").map(|names| names.to_lowercase());
     let is_disabled =
         variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
     if is_disabled
         || exporters.as_deref() == Some("none")
-        || (exporters.is_none() && setting("ENDPOINT").is_none())
+        || (exporters.is_none() && otlp_setting("ENDPOINT").is_none())
     {
         return Ok(None);
     }
@@ -102,11 +104,12 @@ fn provider(service: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
         "set OTEL_TRACES_EXPORTER to otlp or none"
     );
     ensure!(
-        setting("PROTOCOL").is_none_or(|protocol| protocol == "http/protobuf"),
+        otlp_setting("PROTOCOL").is_none_or(|protocol| protocol == "http/protobuf"),
         "set OTEL_EXPORTER_OTLP_PROTOCOL to http/protobuf"
     );
-    let client =
-        Http::from_environment(&setting("ENDPOINT").unwrap_or_else(|| "http://localhost".into()))?;
+    let client = Http::from_environment(
+        &otlp_setting("ENDPOINT").unwrap_or_else(|| "http://localhost".into()),
+    )?;
     let exporter = SpanExporter::builder()
         .with_http()
         .with_http_client(client)
@@ -126,31 +129,40 @@ fn provider(service: &str) -> anyhow::Result<Option<SdkTracerProvider>> {
 }
 
 impl Traces {
-    /// Once in a process. Only services warn.
-    pub fn start(service: &str, warns: bool) -> Self {
+    pub fn for_command() -> Self {
+        Self::start("allot", None)
+    }
+
+    #[cfg(feature = "server")]
+    pub fn for_service(name: &str) -> Self {
+        Self::start(&format!("allot-{name}"), Some(LevelFilter::WARN))
+    }
+
+    /// `stderr_level` is the level from which messages are printed. With `None`, nothing is.
+    fn start(service: &str, stderr_level: Option<LevelFilter>) -> Self {
         let provider = provider(service).unwrap_or_else(|error| {
             crate::output::note(&format!("allot: no traces are sent: {error:#}"));
             None
         });
         let spans = provider.as_ref().map(|provider| {
-            let layer = tracing_opentelemetry::layer()
+            tracing_opentelemetry::layer()
                 .with_tracer(provider.tracer("allot"))
                 .with_location(false)
-                .with_threads(false);
-            layer.with_filter(Targets::new().with_target("allot", Level::INFO))
+                .with_threads(false)
+                .with_filter(Targets::new().with_target("allot", Level::INFO))
         });
-        let warnings = warns.then(|| {
-            tracing_subscriber::fmt::layer()
-                .with_writer(std::io::stderr)
-                .with_filter(LevelFilter::WARN)
+        let messages = stderr_level.map(|level| {
+            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_filter(level)
         });
-        tracing_subscriber::registry().with(spans).with(warnings).init();
+        tracing_subscriber::registry().with(spans).with(messages).init();
         Self(provider)
     }
 }
 
 impl Drop for Traces {
     fn drop(&mut self) {
-        self.0.take().and_then(|provider| provider.shutdown_with_timeout(LAST_EXPORT_TIMEOUT).ok());
+        if let Some(provider) = &self.0 {
+            provider.shutdown_with_timeout(LAST_EXPORT_TIMEOUT).ok();
+        }
     }
 }

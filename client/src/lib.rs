@@ -16,6 +16,7 @@
 mod client;
 mod config;
 mod connect;
+pub mod folders;
 pub mod secrets;
 mod sign_in;
 pub mod tunnel;

@@ -4,9 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use allot::simulate::{Scenario, Simulation};
 use allot_bus_schemas::{ActorType, Command};
 use allot_domain::{Context, access::Sender, workloads::Stage};
+use allot_simulator::{Scenario, Simulation};
 use serde_json::{Value, json};
 
 const RUNS: usize = 5;

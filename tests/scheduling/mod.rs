@@ -16,9 +16,9 @@ mod simulator;
 
 use std::collections::BTreeMap;
 
-use allot::simulate::{Scenario, Simulation};
 use allot_bus_schemas::{Phase, WorkloadView};
 use allot_projections::views;
+use allot_simulator::{Scenario, Simulation};
 use serde_json::{Value, json};
 
 /// A scenario being written. Every part is YAML, as in a scenario file.

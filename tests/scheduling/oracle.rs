@@ -3,7 +3,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use allot::simulate::{Scenario, Simulation};
 use allot_bus_schemas::{
     Event, Eviction, EvictionRule, Placement, PodNeeds, Resource, change::Kind,
 };
@@ -14,6 +13,7 @@ use allot_domain::{
     workloads::{Stage, Workload, gpu_bytes},
 };
 use allot_scheduler::{Engine, Standing};
+use allot_simulator::{Scenario, Simulation};
 
 /// No instant of a test's small cluster needs anything near this many.
 const EVENTS_PER_INSTANT: usize = 5_000;

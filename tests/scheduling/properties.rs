@@ -1,6 +1,6 @@
 //! Random clusters, held to all that the oracle checks. `PROPTEST_CASES` runs more of them.
 
-use allot::simulate::{Scenario, Simulation};
+use allot_simulator::{Scenario, Simulation};
 use proptest::{
     collection::vec,
     option,

@@ -88,7 +88,7 @@ fn roll(quota: u32, replicas: u32) -> (usize, usize, u32) {
     );
     let case = case.submit(10, "a/model", 1, &spec("new")).set("until", 100);
     let (_, events) = oracle::play(
-        allot::simulate::Scenario::read(json!(case.0).to_string().as_bytes()).unwrap(),
+        allot_simulator::Scenario::read(json!(case.0).to_string().as_bytes()).unwrap(),
     );
     let kinds = events.iter().map(|event| event.change.as_ref().unwrap().kind.as_ref().unwrap());
     let (mut running, mut all, mut fewest, mut most) =

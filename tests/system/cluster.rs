@@ -9,10 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use allot::up::Layout;
 use allot_bus::service::{Bus, read_config};
 use allot_client::{Client, ConfigFile};
 use allot_commands::ControlConfig;
+use allot_deploy::Layout;
 use allot_event_log::Log;
 use nix::{
     sys::signal::{Signal, kill},

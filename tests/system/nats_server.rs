@@ -6,8 +6,8 @@ use std::{
     process::{Command, Output},
 };
 
-use allot::up::nats_server::{self, release::Archive};
 use allot_bus::service::SUPPORTED_SERVER;
+use allot_deploy::nats_server::{self, release::Archive};
 use allot_event_log::hash;
 use axum::{Router, extract, routing::get};
 use flate2::{Compression, write::GzEncoder};

@@ -48,7 +48,7 @@ pub fn in_namespaces(needs: &[&str], test: impl FnOnce() + Send) {
         return;
     }
     // There is no way out of the namespace to fetch it by.
-    allot::up::nats_server::find().unwrap();
+    allot_deploy::nats_server::find().unwrap();
     let inside = || {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET).unwrap();
         mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)

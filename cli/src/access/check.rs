@@ -1,70 +1,71 @@
-//! `allot access check` and `allot access who-can`.
+//! `allot access`: asks who is allowed to do what.
 
 use allot_bus_schemas::{CheckAccess, Verdict, Word, question::Kind};
-use clap::{Args, Subcommand, builder::NonEmptyStringValueParser};
+use clap::{Args, Subcommand};
 
 use crate::{
     objects::At,
     output::{self, Cell, Output, Rows, printable},
+    parsers::non_empty,
     session::Session,
 };
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// Say whether someone may do something, and by which rule
-    #[command(
-        after_help = "Example:\n  allot access check ci delete workload/vision/train --at 2026-03-01"
-    )]
+    /// Show whether someone is allowed to do something, and which rule decides it
+    #[command(after_help = "Example:\n  \
+            allot access check ci delete workload/vision/train --at 2026-03-01")]
     Check {
-        /// NAME, user/NAME, service-account/NAME or group/NAME
-        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        /// Who to ask about: NAME, user/NAME, service-account/NAME or group/NAME
+        #[arg(value_parser = non_empty())]
         subject: String,
         #[command(flatten)]
         attempt: Attempt,
     },
-    /// List all who may do something
+    /// List everyone who is allowed to do something
     #[command(after_help = "Example:\n  allot access who-can exec project/vision --at 30d")]
     WhoCan(Attempt),
 }
 
 #[derive(Args)]
 pub struct Attempt {
-    /// read, create, update, delete, submit, suspend, resume, output, exec, join, cordon, drain, label, grant, backup,
-    /// or a permission such as trainings:create
+    /// The action: read, create, update, delete, submit, suspend, resume, output, exec, join,
+    /// cordon, drain, label, grant, backup, or a permission such as trainings:create
     action: String,
-    /// A scope such as project/NAME, or workload/PROJECT/NAME, node/NAME, user/NAME and so on
+    /// What it is done to: a scope such as project/NAME, or an object such as
+    /// workload/PROJECT/NAME, node/NAME or user/NAME
     object: String,
     #[command(flatten)]
     at: At,
 }
 
+impl Attempt {
+    /// Asks about one subject, or about everyone if `subject` is empty.
+    fn question(self, subject: String) -> Kind {
+        let Self { action, object, at: At { at } } = self;
+        Kind::CheckAccess(CheckAccess { subject, action, object, at })
+    }
+}
+
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let (subject, Attempt { action, object, at: At { at } }) = match self {
-            Self::Check { subject, attempt } => (subject, attempt),
-            Self::WhoCan(attempt) => (String::new(), attempt),
-        };
-        let is_list = subject.is_empty();
-        let mut answer =
-            session.ask(Kind::CheckAccess(CheckAccess { subject, action, object, at })).await?;
-        if is_list {
-            output.list(&answer.verdicts)?;
-            if answer.hidden_verdicts > 0 {
-                output::note(&format!(
-                    "and {} more, by rules that you may not see",
-                    answer.hidden_verdicts
-                ));
+        match self {
+            Self::Check { subject, attempt } => {
+                let mut answer = session.ask(attempt.question(subject)).await?;
+                let verdict = answer.verdicts.pop().unwrap_or_default();
+                let yes_or_no = if verdict.allowed { "yes" } else { "no" };
+                output.one(&verdict, || printable(&format!("{yes_or_no}: {}", verdict.message)))
             }
-            return Ok(());
+            Self::WhoCan(attempt) => {
+                let answer = session.ask(attempt.question(String::new())).await?;
+                output.list(&answer.verdicts)?;
+                let hidden = answer.hidden_verdicts;
+                if hidden > 0 {
+                    output::note(&format!("and {hidden} more, by rules that you may not see"));
+                }
+                Ok(())
+            }
         }
-        let verdict = answer.verdicts.pop().unwrap_or_default();
-        output.one(&verdict, || {
-            printable(&format!(
-                "{}: {}",
-                if verdict.allowed { "yes" } else { "no" },
-                verdict.message
-            ))
-        })
     }
 }
 

@@ -1,6 +1,7 @@
-//! Signing in, and the commands for users, service accounts, roles and rules.
+//! Commands for signing in, and for managing users, service accounts, roles and access rules.
 
 pub mod check;
+pub mod identity;
 pub mod keys;
 pub mod login;
 mod prompt;
@@ -10,9 +11,3 @@ pub mod rules;
 pub mod settings;
 mod sso;
 pub mod subjects;
-
-use crate::output::Cell;
-
-fn joined<T: ToString>(items: &[T]) -> Cell {
-    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ").into()
-}

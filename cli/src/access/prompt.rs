@@ -1,4 +1,6 @@
-//! Getting what must not stand on a command line, where other users and the shell's history would see it.
+//! Reads secrets and other answers from the environment or the terminal.
+//!
+//! Secrets are never flags, because other users and the shell's history can see a command line.
 
 use std::{
     env,
@@ -11,11 +13,12 @@ pub fn is_interactive() -> bool {
     io::stdin().is_terminal()
 }
 
+/// Returns the variable's value. An empty variable counts as unset.
 pub fn from_env(variable: &str) -> Option<String> {
     env::var(variable).ok().filter(|value| !value.is_empty())
 }
 
-/// From the variable, or else from the terminal without an echo.
+/// Reads a secret from the variable, or else from the terminal without echoing it.
 pub fn secret(variable: &str, label: &str) -> anyhow::Result<String> {
     match from_env(variable) {
         Some(value) => Ok(value),
@@ -28,7 +31,7 @@ pub fn secret(variable: &str, label: &str) -> anyhow::Result<String> {
     }
 }
 
-/// From standard input, which need not be a terminal.
+/// Reads one line from standard input, which does not have to be a terminal.
 pub fn line(label: &str) -> anyhow::Result<String> {
     if is_interactive() {
         write!(io::stderr(), "{label}: ")?;

@@ -1,4 +1,4 @@
-//! `allot identity-provider`.
+//! `allot identity-provider`: the OpenID Connect provider that is used for single sign-on.
 
 use allot_bus_schemas::{
     Answer, EntityType, IdentityProviderView, SetProviderSecret, action::Kind,
@@ -16,10 +16,12 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Verb {
-    /// Set the secret of Allot's client at the provider, from ALLOT_PROVIDER_SECRET or a prompt
+    /// Set the client secret with which Allot signs in to the provider. It is read from
+    /// ALLOT_PROVIDER_SECRET or a prompt
     SetSecret {
+        /// The provider's name
         name: String,
-        /// The client has none
+        /// Remove the secret, for a client that does not have one
         #[arg(long)]
         none: bool,
     },
@@ -29,37 +31,29 @@ pub enum Verb {
 
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let (name, secret) = match self {
+        match self {
             Self::Common(verb) => {
-                return verb
-                    .run::<IdentityProviderView>(session, output, Kind::DeleteIdentityProvider)
-                    .await;
+                verb.run::<IdentityProviderView>(session, output, Kind::DeleteIdentityProvider)
+                    .await
             }
-            Self::SetSecret { name, none: true } => (name, None),
-            Self::SetSecret { name, none: false } => {
-                let secret = prompt::secret("ALLOT_PROVIDER_SECRET", "Client secret")?;
-                (
-                    name,
-                    Some(seal(
-                        &status::get(session).await?.sealing_key,
-                        Purpose::ClientSecret,
-                        secret.trim(),
-                    )?),
-                )
+            Self::SetSecret { name, none } => {
+                let mut secret = None;
+                if !none {
+                    let plaintext = prompt::secret("ALLOT_PROVIDER_SECRET", "Client secret")?;
+                    let sealing_key = status::get(session).await?.sealing_key;
+                    secret = Some(seal(&sealing_key, Purpose::ClientSecret, plaintext.trim())?);
+                }
+                let action = Kind::SetProviderSecret(SetProviderSecret { name, secret });
+                output.result(&session.send_with_secret([action]).await?)
             }
-        };
-        output.result(
-            &session
-                .send_with_secret([Kind::SetProviderSecret(SetProviderSecret { name, secret })])
-                .await?,
-        )
+        }
     }
 }
 
 impl Object for IdentityProviderView {
     const TYPE: EntityType = EntityType::IdentityProvider;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.identity_providers
     }
 }

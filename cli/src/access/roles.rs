@@ -1,11 +1,10 @@
-//! `allot role`.
+//! `allot role`: the predefined roles, and custom roles that are built from permission sets.
 
 use allot_bus_schemas::{Answer, ApplyRole, EntityType, RoleView, UpdateRole, action::Kind};
 use allot_domain::access::PERMISSION_SETS;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use super::joined;
 use crate::{
     objects::{self, Object},
     output::{self, Cell, Output, Rows},
@@ -15,17 +14,22 @@ use crate::{
 #[derive(Subcommand)]
 pub enum Verb {
     /// Create a custom role
-    #[command(
-        after_help = "Example:\n  allot role create on-call --permission-sets nodesMaintenanceAccess,workloadReadAccess"
-    )]
+    #[command(after_help = "Example:\n  \
+            allot role create on-call --permission-sets nodesMaintenanceAccess,workloadReadAccess")]
     Create(Definition),
-    /// Change a custom role. What is not given stays
+    /// Change a custom role. Fields that you do not give keep their values
     Update(Definition),
-    /// Make a custom role's rules give nothing, and refuse new ones
-    Disable { name: String },
-    /// Undo that
-    Enable { name: String },
-    /// List the sets that custom roles are made of
+    /// Disable a custom role. Its access rules then grant nothing, and new ones are refused
+    Disable {
+        /// The role's name
+        name: String,
+    },
+    /// Enable a custom role that was disabled
+    Enable {
+        /// The role's name
+        name: String,
+    },
+    /// List the permission sets from which custom roles are built
     PermissionSets,
     #[command(flatten)]
     Common(objects::Verb),
@@ -33,16 +37,20 @@ pub enum Verb {
 
 #[derive(Args)]
 pub struct Definition {
+    /// The role's name
     name: String,
+    /// The permission sets that the role grants, separated by commas. `allot role permission-sets`
+    /// lists them
     #[arg(long, alias = "permission-set", value_name = "SETS", value_delimiter = ',')]
     permission_sets: Vec<String>,
+    /// A description for people to read
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
 }
 
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let switch = |name, disabled| {
+        let set_disabled = |name, disabled| {
             Kind::UpdateRole(UpdateRole { name, disabled: Some(disabled), ..UpdateRole::default() })
         };
         let action = match self {
@@ -67,28 +75,29 @@ impl Verb {
                 })
             }
             Self::Update(Definition { name, permission_sets, description }) => {
-                let stated = description.is_some() || !permission_sets.is_empty();
                 anyhow::ensure!(
-                    stated,
+                    description.is_some() || !permission_sets.is_empty(),
                     "there is nothing to change; give --permission-sets or --description"
                 );
                 Kind::UpdateRole(UpdateRole { name, description, permission_sets, disabled: None })
             }
-            Self::Disable { name } => switch(name, true),
-            Self::Enable { name } => switch(name, false),
+            Self::Disable { name } => set_disabled(name, true),
+            Self::Enable { name } => set_disabled(name, false),
         };
         output.result(&session.send([action]).await?)
     }
 }
 
-/// Each noun with its verbs, which come together.
-fn by_noun(permissions: &[String]) -> Vec<(&str, Vec<&str>)> {
+/// Turns sorted `resource:verb` permissions into one row for each resource, with its verbs.
+fn permission_rows(permissions: &[String]) -> Vec<Vec<Cell>> {
     let pairs: Vec<_> =
         permissions.iter().filter_map(|permission| permission.split_once(':')).collect();
-    pairs
-        .chunk_by(|a, b| a.0 == b.0)
-        .map(|pairs| (pairs[0].0, pairs.iter().map(|pair| pair.1).collect()))
-        .collect()
+    let mut rows = Vec::new();
+    for group in pairs.chunk_by(|(left, _), (right, _)| left == right) {
+        let (resource, _) = group[0];
+        rows.push(vec![resource.into(), Cell::joined(group.iter().map(|(_, verb)| verb))]);
+    }
+    rows
 }
 
 #[derive(Serialize)]
@@ -101,39 +110,41 @@ impl Rows for PermissionSet {
     const COLUMNS: &[&str] = &["name", "resource", "verbs"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let row =
-            |(noun, verbs): (&str, Vec<&str>)| vec![self.name.into(), noun.into(), joined(&verbs)];
-        by_noun(&self.permissions).into_iter().map(row).collect()
+        let mut rows = permission_rows(&self.permissions);
+        for row in &mut rows {
+            row.insert(0, self.name.into());
+        }
+        rows
     }
 }
 
 impl Object for RoleView {
     const TYPE: EntityType = EntityType::Role;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.roles
     }
 
     fn describe(&self) -> String {
         let facts = output::facts([
             ("Role", (&self.name).into()),
-            ("Type", kind(self)),
+            ("Type", role_type(self)),
             ("Description", (&self.description).into()),
-            ("Permission sets", joined(&self.permission_sets)),
+            ("Permission sets", Cell::joined(&self.permission_sets)),
             ("Created by", self.created_by.as_ref().into()),
         ]);
-        let rows = by_noun(&self.permissions)
-            .into_iter()
-            .map(|(noun, verbs)| vec![noun.into(), joined(&verbs)]);
-        format!("{facts}\n\n{}", output::render(&["resource", "verbs"], rows, &mut Vec::new()))
+        let rows = permission_rows(&self.permissions);
+        format!("{facts}\n\n{}", output::custom_table(&["resource", "verbs"], rows))
     }
 }
 
-fn kind(role: &RoleView) -> Cell {
-    match (role.predefined, role.disabled) {
-        (true, _) => "predefined".into(),
-        (false, false) => "custom".into(),
-        (false, true) => "custom, disabled".into(),
+fn role_type(role: &RoleView) -> Cell {
+    if role.predefined {
+        "predefined".into()
+    } else if role.disabled {
+        "custom, disabled".into()
+    } else {
+        "custom".into()
     }
 }
 
@@ -141,6 +152,6 @@ impl Rows for RoleView {
     const COLUMNS: &[&str] = &["name", "type", "description"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        vec![vec![(&self.name).into(), kind(self), (&self.description).into()]]
+        vec![vec![(&self.name).into(), role_type(self), (&self.description).into()]]
     }
 }

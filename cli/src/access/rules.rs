@@ -1,11 +1,10 @@
-//! `allot access-rule`.
+//! `allot access-rule`: rules that give a user, group or service account a role in a scope.
 
 use allot_bus_schemas::{
     AccessRuleView, Answer, ApplyAccessRule, EntityType, List, Named, Word, action::Kind,
 };
 use clap::{Args, Subcommand};
 
-use super::joined;
 use crate::{
     objects::{At, Object, ReadVerb},
     output::{Cell, Output, Rows},
@@ -17,66 +16,81 @@ pub enum Verb {
     /// Give a user, group or service account a role in a scope
     #[command(
         mut_group("Holder", |group| group.required(true)),
-        after_help = "Example:\n  allot access-rule create --group vision --role ai-practitioner --scope project/vision"
+        after_help = "Example:\n  \
+            allot access-rule create --group vision --role ai-practitioner --scope project/vision"
     )]
     Create {
         #[command(flatten)]
         holder: Holder,
-        /// One from `allot role list`
+        /// The role to give. `allot role list` lists them
         #[arg(long)]
         role: String,
-        /// account, cluster/NAME, department/NAME or project/NAME
+        /// Where the role applies: account, cluster/NAME, department/NAME or project/NAME
         #[arg(long)]
         scope: String,
     },
-    /// List those that you may see
+    /// List the rules that you are allowed to see
     #[command(alias = "ls")]
     List {
         #[command(flatten)]
         holder: Holder,
-        /// Only those in this scope or beneath it
+        /// List only the rules in this scope or beneath it
         #[arg(long)]
         scope: Option<String>,
         #[command(flatten)]
         at: At,
     },
-    /// Show one in full
+    /// Show the details of a rule
     Describe {
+        /// The rule's id, as `list` shows it
         id: u64,
         #[command(flatten)]
         at: At,
     },
-    /// Delete one. That takes effect at once
-    Delete { id: u64 },
+    /// Delete a rule. The access that it gave ends at once
+    Delete {
+        /// The rule's id, as `list` shows it
+        id: u64,
+    },
 }
 
 #[derive(Args)]
 #[group(multiple = false)]
 pub struct Holder {
+    /// The user who holds the role
     #[arg(long, value_name = "EMAIL")]
     user: Option<String>,
-    /// As the identity provider names it
+    /// The group that holds the role, as the identity provider names it
     #[arg(long)]
     group: Option<String>,
+    /// The service account that holds the role
     #[arg(long, value_name = "NAME")]
     service_account: Option<String>,
+}
+
+impl Holder {
+    /// Returns the holder as `TYPE/NAME`, or an empty string if no flag names one.
+    fn into_filter(self) -> String {
+        match self {
+            Self { user: Some(name), .. } => format!("user/{name}"),
+            Self { group: Some(name), .. } => format!("group/{name}"),
+            Self { service_account: Some(name), .. } => format!("service-account/{name}"),
+            _ => String::new(),
+        }
+    }
 }
 
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let action = match self {
-            Self::List { holder: Holder { user, group, service_account }, scope, at } => {
-                let stated =
-                    [("user", user), ("group", group), ("service-account", service_account)];
-                let subject =
-                    stated.into_iter().find_map(|(kind, name)| Some(format!("{kind}/{}", name?)));
+            Self::List { holder, scope, at } => {
                 let filter = List {
-                    subject: subject.unwrap_or_default(),
+                    subject: holder.into_filter(),
                     scope: scope.unwrap_or_default(),
                     ..List::default()
                 };
                 return ReadVerb::List(at)
-                    .run_with::<AccessRuleView>(session, output, filter)
+                    .run_filtered::<AccessRuleView>(session, output, filter)
                     .await;
             }
             Self::Describe { id, at } => {
@@ -85,30 +99,28 @@ impl Verb {
                     .await;
             }
             Self::Delete { id } => Kind::DeleteAccessRule(Named { name: id.to_string() }),
-            Self::Create { holder: Holder { user, group, service_account }, role, scope } => {
-                let [user, group, service_account] =
-                    [user, group, service_account].map(Option::unwrap_or_default);
-                Kind::ApplyAccessRule(ApplyAccessRule { user, group, service_account, role, scope })
-            }
+            Self::Create { holder, role, scope } => Kind::ApplyAccessRule(ApplyAccessRule {
+                user: holder.user.unwrap_or_default(),
+                group: holder.group.unwrap_or_default(),
+                service_account: holder.service_account.unwrap_or_default(),
+                role,
+                scope,
+            }),
         };
         output.result(&session.send([action]).await?)
     }
 }
 
+/// Lists the active rules as "ROLE in SCOPE".
 pub fn roles_of(rules: &[AccessRuleView]) -> Cell {
-    joined(
-        &rules
-            .iter()
-            .filter(|rule| rule.active)
-            .map(|rule| format!("{} in {}", rule.role, rule.scope))
-            .collect::<Vec<_>>(),
-    )
+    let active = rules.iter().filter(|rule| rule.active);
+    Cell::joined(active.map(|rule| format!("{} in {}", rule.role, rule.scope)))
 }
 
 impl Object for AccessRuleView {
     const TYPE: EntityType = EntityType::AccessRule;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.access_rules
     }
 }

@@ -1,4 +1,4 @@
-//! `allot settings`.
+//! `allot settings`: the settings that apply to the whole account.
 
 use allot_bus_schemas::{AccountSettings, GetSettings, action, question};
 use clap::Subcommand;
@@ -14,18 +14,22 @@ pub enum Verb {
     /// Show the account's settings
     #[command(alias = "list")]
     Describe(At),
-    /// Change them. What is not given stays
+    /// Change the account's settings. Those that you do not give keep their values
     #[command(arg_required_else_help = true)]
     Update {
-        /// Keep entering, changing and ending a workload to its creator and administrators
+        /// Let only a workload's creator and administrators enter, change or end it
         #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
         restrict_to_creator: Option<bool>,
-        /// Of bus credentials and bearer tokens; the identity provider is asked again at each renewal
+        /// How long bus credentials and bearer tokens last, from 5s to 1d. The identity provider is
+        /// asked again at each renewal. A new account has 15m
         #[arg(long, value_name = "DURATION")]
         token_lifetime: Option<String>,
-        /// From signing in until having to sign in again
+        /// How long after signing in a user must sign in again, at most a year. A new account has
+        /// 7d
         #[arg(long, value_name = "DURATION")]
         session_lifetime: Option<String>,
+        /// The longest time for which an access key can be valid, at most ten years. A new account
+        /// has 365d
         #[arg(long, value_name = "DURATION")]
         longest_access_key: Option<String>,
     },
@@ -35,11 +39,8 @@ impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         match self {
             Self::Describe(At { at }) => {
-                let settings = session
-                    .ask(question::Kind::Settings(GetSettings { at }))
-                    .await?
-                    .settings
-                    .unwrap_or_default();
+                let answer = session.ask(question::Kind::Settings(GetSettings { at })).await?;
+                let settings = answer.settings.unwrap_or_default();
                 let values = settings.rows().into_iter().flatten();
                 output.one(&settings, || {
                     output::facts(AccountSettings::COLUMNS.iter().copied().zip(values))
@@ -68,8 +69,11 @@ impl Rows for AccountSettings {
         &["restrictToCreator", "tokenLifetime", "sessionLifetime", "longestAccessKey"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let times = [self.token_lifetime(), self.session_lifetime(), self.longest_access_key()]
-            .map(Cell::from);
-        vec![[Cell::yes_or_no(self.restrict_to_creator())].into_iter().chain(times).collect()]
+        vec![vec![
+            Cell::yes_or_no(self.restrict_to_creator()),
+            self.token_lifetime().into(),
+            self.session_lifetime().into(),
+            self.longest_access_key().into(),
+        ]]
     }
 }

@@ -1,4 +1,4 @@
-//! `allot user` and `allot service-account`.
+//! `allot user` and `allot service-account`. The cluster calls both kinds of account "subjects".
 
 use allot_bus_schemas::{
     ActionResult, Answer, ApplySubject, EntityType, Named, SetSecret, SubjectView, UpdateSubject,
@@ -8,7 +8,7 @@ use allot_client::secrets;
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use super::{joined, login, rules::roles_of};
+use super::{login, rules::roles_of};
 use crate::{
     objects::{self, Object},
     output::{self, Cell, Output, Rows},
@@ -24,21 +24,24 @@ pub enum UserVerb {
     Create {
         #[command(flatten)]
         person: Person,
-        /// They sign in through the identity provider, and get no password
+        /// Give the user no password, because they sign in through the identity provider
         #[arg(long)]
         sso: bool,
     },
-    /// Change a user. What is not given stays
+    /// Change a user. Fields that you do not give keep their values
     Update {
         #[command(flatten)]
         person: Person,
-        /// Unset their UID, GID and supplemental groups
+        /// Unset the user's UID, GID and supplemental groups
         #[arg(long)]
         clear_ids: bool,
     },
-    /// Give a user a temporary password. Their sessions and access keys end
-    ResetPassword { name: String },
-    /// Change your own password. Your other sessions end
+    /// Give a user a temporary password, and revoke their sessions and access keys
+    ResetPassword {
+        /// The user's name
+        name: String,
+    },
+    /// Change your password, and end your other sessions
     ChangePassword,
     #[command(flatten)]
     Common(Verb),
@@ -49,40 +52,51 @@ pub enum ServiceAccountVerb {
     /// Create a service account, and print its client id and secret
     #[command(after_help = "Example:\n  allot service-account create ci")]
     Create(Details),
-    /// Change a service account. What is not given stays
+    /// Change a service account. Fields that you do not give keep their values
     Update {
         #[command(flatten)]
         details: Details,
-        /// Unset its UID, GID and supplemental groups
+        /// Unset the service account's UID, GID and supplemental groups
         #[arg(long)]
         clear_ids: bool,
     },
-    /// Replace its secret, and print the new one. Its sessions end
-    RotateSecret { name: String },
+    /// Replace a service account's secret, print the new one, and end its sessions
+    RotateSecret {
+        /// The service account's name
+        name: String,
+    },
     #[command(flatten)]
     Common(Verb),
 }
 
+/// The subcommands that users and service accounts share.
 #[derive(Subcommand)]
 pub enum Verb {
-    /// End its sessions and refuse new ones, close its public endpoints, and list its unfinished work
+    /// Disable an account: end its sessions, refuse new ones, close its public endpoints, and list
+    /// its unfinished workloads
     Disable {
+        /// The account's name
         name: String,
-        /// Suspend its workloads too
+        /// Also suspend the account's workloads
         #[arg(long)]
         stop_workloads: bool,
-        /// Leave its models and published ports open to those outside their projects
+        /// Leave the account's models and published ports open to people outside their projects
         #[arg(long)]
         keep_endpoints: bool,
     },
-    /// Let it sign in again
-    Enable { name: String },
+    /// Let a disabled account sign in again
+    Enable {
+        /// The account's name
+        name: String,
+    },
     #[command(flatten)]
     Read(objects::ReadVerb),
-    /// Delete it with its rules and keys, close its public endpoints, and list its unfinished work
+    /// Delete an account with its access rules and keys, close its public endpoints, and list its
+    /// unfinished workloads
     Delete {
+        /// The account's name
         name: String,
-        /// Suspend its workloads too
+        /// Also suspend the account's workloads
         #[arg(long)]
         stop_workloads: bool,
     },
@@ -92,24 +106,32 @@ pub enum Verb {
 pub struct Person {
     #[command(flatten)]
     details: Details,
+    /// The user's first name
     #[arg(long, value_name = "NAME")]
     first_name: Option<String>,
+    /// The user's last name
     #[arg(long, value_name = "NAME")]
     last_name: Option<String>,
 }
 
 #[derive(Args)]
 pub struct Details {
+    /// The account's name. For a user this is usually an e-mail address
     name: String,
-    /// The scope whose administrators manage it [default: the widest that you administer]
+    /// The scope whose administrators manage the account [default: the widest scope that you
+    /// administer]
     #[arg(long)]
     scope: Option<String>,
+    /// A description for people to read
     #[arg(long, value_name = "TEXT")]
     description: Option<String>,
+    /// The Unix user id that the account's workloads run as
     #[arg(long)]
     uid: Option<u32>,
+    /// The Unix group id that the account's workloads run as
     #[arg(long)]
     gid: Option<u32>,
+    /// Additional Unix group ids for the account's workloads, separated by commas
     #[arg(long, value_name = "GIDS", value_delimiter = ',')]
     supplemental_groups: Vec<u32>,
 }
@@ -121,125 +143,123 @@ impl From<Details> for Person {
 }
 
 impl Person {
-    fn creation(self, sso: bool) -> ApplySubject {
-        let Details { name, scope, description, uid, gid, supplemental_groups } = self.details;
-        let [scope, description, first_name, last_name] =
-            [scope, description, self.first_name, self.last_name].map(Option::unwrap_or_default);
-        let (disabled, create_only) = (None, true);
+    fn into_creation(self) -> ApplySubject {
+        let Self { details, first_name, last_name } = self;
         ApplySubject {
-            name,
-            scope,
-            sso,
-            disabled,
-            first_name,
-            last_name,
-            description,
-            uid,
-            gid,
-            supplemental_groups,
-            create_only,
+            name: details.name,
+            scope: details.scope.unwrap_or_default(),
+            sso: false,
+            disabled: None,
+            first_name: first_name.unwrap_or_default(),
+            last_name: last_name.unwrap_or_default(),
+            description: details.description.unwrap_or_default(),
+            uid: details.uid,
+            gid: details.gid,
+            supplemental_groups: details.supplemental_groups,
+            create_only: true,
         }
     }
 
-    fn update(self, clear_ids: bool) -> anyhow::Result<UpdateSubject> {
-        let Self {
-            details: Details { name, scope, description, uid, gid, supplemental_groups },
+    fn into_update(self, clear_ids: bool) -> anyhow::Result<UpdateSubject> {
+        let Self { details, first_name, last_name } = self;
+        let changes = UpdateSubject {
+            scope: details.scope.unwrap_or_default(),
             first_name,
             last_name,
-        } = self;
-        let (scope, disabled) = (scope.unwrap_or_default(), None);
-        let update = UpdateSubject {
-            name: String::new(),
-            scope,
-            disabled,
-            first_name,
-            last_name,
-            description,
-            uid,
-            gid,
-            supplemental_groups,
+            description: details.description,
+            uid: details.uid,
+            gid: details.gid,
+            supplemental_groups: details.supplemental_groups,
             clear_ids,
             ..UpdateSubject::default()
         };
         anyhow::ensure!(
-            update != UpdateSubject::default(),
+            changes != UpdateSubject::default(),
             "there is nothing to change; give a flag such as --uid"
         );
-        Ok(UpdateSubject { name, ..update })
+        Ok(UpdateSubject { name: details.name, ..changes })
     }
 }
 
-/// Of creating something and then giving it its secret.
-fn merged(results: Vec<ActionResult>) -> ActionResult {
+/// Returns the first result with the notes of all of them. Creating an account and setting its
+/// secret are two actions, which are shown as one.
+fn merge_results(results: Vec<ActionResult>) -> ActionResult {
     let notes = results.iter().flat_map(|result| result.notes.clone()).collect();
     ActionResult { notes, ..results.into_iter().next().unwrap_or_default() }
 }
 
 impl UserVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let (name, creation) = match self {
+        match self {
             Self::Common(verb) => {
-                return verb.run::<User>(session, output, Kind::UpdateUser, Kind::DeleteUser).await;
+                verb.run::<User>(session, output, Kind::UpdateUser, Kind::DeleteUser).await
             }
-            Self::ChangePassword => return login::change_password(session, output).await,
+            Self::ChangePassword => login::change_password(session, output).await,
             Self::Update { person, clear_ids } => {
-                return output
-                    .result(&session.send([Kind::UpdateUser(person.update(clear_ids)?)]).await?);
+                let action = Kind::UpdateUser(person.into_update(clear_ids)?);
+                output.result(&session.send([action]).await?)
             }
             Self::Create { person, sso: true } => {
-                return output
-                    .result(&session.send([Kind::ApplyUser(person.creation(true))]).await?);
+                let action = Kind::ApplyUser(ApplySubject { sso: true, ..person.into_creation() });
+                output.result(&session.send([action]).await?)
             }
             Self::Create { person, sso: false } => {
-                (person.details.name.clone(), Some(Kind::ApplyUser(person.creation(false))))
+                let name = person.details.name.clone();
+                let creation = Kind::ApplyUser(person.into_creation());
+                issue_password(name, vec![creation], session, output).await
             }
-            Self::ResetPassword { name } => (name, None),
-        };
-        let password = secrets::new_password()?;
-        let reset =
-            Kind::ResetPassword(SetSecret { name, hash: secrets::hash_password(&password)? });
-        let result = merged(session.send_with_secret(creation.into_iter().chain([reset])).await?);
-        output.issued(&result, &[("temporaryPassword", password)])
+            Self::ResetPassword { name } => issue_password(name, Vec::new(), session, output).await,
+        }
     }
+}
+
+/// Sends `actions` and a new temporary password for the user as one command.
+async fn issue_password(
+    name: String,
+    mut actions: Vec<Kind>,
+    session: &Session,
+    output: Output,
+) -> anyhow::Result<()> {
+    let password = secrets::new_password()?;
+    actions.push(Kind::ResetPassword(SetSecret { name, hash: secrets::hash_password(&password)? }));
+    let result = merge_results(session.send_with_secret(actions).await?);
+    output.issued(&result, &[("temporaryPassword", password)])
 }
 
 impl ServiceAccountVerb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let (name, creation) = match self {
+        match self {
             Self::Common(verb) => {
-                return verb
-                    .run::<ServiceAccount>(
-                        session,
-                        output,
-                        Kind::UpdateServiceAccount,
-                        Kind::DeleteServiceAccount,
-                    )
-                    .await;
+                let update = Kind::UpdateServiceAccount;
+                verb.run::<ServiceAccount>(session, output, update, Kind::DeleteServiceAccount)
+                    .await
             }
             Self::Update { details, clear_ids } => {
-                return output.result(
-                    &session
-                        .send([Kind::UpdateServiceAccount(
-                            Person::from(details).update(clear_ids)?,
-                        )])
-                        .await?,
-                );
+                let update = Person::from(details).into_update(clear_ids)?;
+                output.result(&session.send([Kind::UpdateServiceAccount(update)]).await?)
             }
-            Self::Create(details) => (
-                details.name.clone(),
-                Some(Kind::ApplyServiceAccount(Person::from(details).creation(false))),
-            ),
-            Self::RotateSecret { name } => (name, None),
-        };
-        let secret = secrets::new_secret(secrets::CLIENT_SECRET)?;
-        let rotation = Kind::RotateSecret(SetSecret { name, hash: secrets::hash_secret(&secret) });
-        let result =
-            merged(session.send_with_secret(creation.into_iter().chain([rotation])).await?);
-        output.issued(
-            &result,
-            &[("clientId", ClientId::ServiceAccount(result.id).text()), ("clientSecret", secret)],
-        )
+            Self::Create(details) => {
+                let name = details.name.clone();
+                let creation = Kind::ApplyServiceAccount(Person::from(details).into_creation());
+                issue_secret(name, vec![creation], session, output).await
+            }
+            Self::RotateSecret { name } => issue_secret(name, Vec::new(), session, output).await,
+        }
     }
+}
+
+/// Sends `actions` and a new client secret for the service account as one command.
+async fn issue_secret(
+    name: String,
+    mut actions: Vec<Kind>,
+    session: &Session,
+    output: Output,
+) -> anyhow::Result<()> {
+    let secret = secrets::new_secret(secrets::CLIENT_SECRET)?;
+    actions.push(Kind::RotateSecret(SetSecret { name, hash: secrets::hash_secret(&secret) }));
+    let result = merge_results(session.send_with_secret(actions).await?);
+    let client_id = ClientId::ServiceAccount(result.id).text();
+    output.issued(&result, &[("clientId", client_id), ("clientSecret", secret)])
 }
 
 impl Verb {
@@ -262,7 +282,8 @@ impl Verb {
             }
             Self::Delete { name, stop_workloads: false } => vec![delete(Named { name })],
             Self::Delete { name, stop_workloads: true } => {
-                // Endpoints are left to the deletion, since only its notes are shown.
+                // Only the last action's result is printed. The deletion is left to close the
+                // endpoints, so that the user sees its notes about them.
                 let stop = UpdateSubject {
                     stop_workloads: true,
                     keep_endpoints: true,
@@ -272,7 +293,8 @@ impl Verb {
             }
         };
         let results = session.send(actions).await?;
-        output.result(&results[results.len().saturating_sub(1)..])
+        let last = results.len().saturating_sub(1);
+        output.result(&results[last..])
     }
 }
 
@@ -285,7 +307,7 @@ struct ServiceAccount(SubjectView);
 impl Object for User {
     const TYPE: EntityType = EntityType::User;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.users.into_iter().map(Self).collect()
     }
 
@@ -297,7 +319,7 @@ impl Object for User {
 impl Object for ServiceAccount {
     const TYPE: EntityType = EntityType::ServiceAccount;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.service_accounts.into_iter().map(Self).collect()
     }
 
@@ -327,13 +349,13 @@ fn describe(label: &str, view: &SubjectView) -> String {
         ("Full name", full_name(view)),
         ("Description", (&view.description).into()),
         ("Client id", view.client_id.as_ref().into()),
-        ("Single sign-on", view.sso.then_some("yes").into()),
+        ("Single sign-on", Cell::yes_or_empty(view.sso)),
         ("Status", status(view)),
         ("Managed in", (&view.scope).into()),
         ("UID", view.runs_as_uid.into()),
         ("GID", view.gid.into()),
-        ("Supplemental groups", joined(&view.supplemental_groups)),
-        ("Groups", joined(&view.groups)),
+        ("Supplemental groups", Cell::joined(&view.supplemental_groups)),
+        ("Groups", Cell::joined(&view.groups)),
         ("Warning", (&view.groups_warning).into()),
         ("Last sign-in", view.last_sign_in_at.map(Cell::Time).into()),
         ("Sessions", view.sessions.into()),
@@ -348,14 +370,14 @@ impl Rows for User {
     const COLUMNS: &[&str] = &["name", "fullName", "type", "status", "lastSignIn", "roles"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let (view, kind) = (&self.0, if self.0.sso { "sso" } else { "local" });
-        let last = view.last_sign_in_at.map(Cell::Time).into();
+        let view = &self.0;
+        let kind = if view.sso { "sso" } else { "local" };
         vec![vec![
             (&view.name).into(),
             full_name(view),
             kind.into(),
             status(view),
-            last,
+            view.last_sign_in_at.map(Cell::Time).into(),
             roles_of(&view.rules),
         ]]
     }
@@ -365,12 +387,12 @@ impl Rows for ServiceAccount {
     const COLUMNS: &[&str] = &["name", "clientId", "status", "lastSignIn", "roles"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
-        let (view, last) = (&self.0, self.0.last_sign_in_at.map(Cell::Time).into());
+        let view = &self.0;
         vec![vec![
             (&view.name).into(),
             view.client_id.as_ref().into(),
             status(view),
-            last,
+            view.last_sign_in_at.map(Cell::Time).into(),
             roles_of(&view.rules),
         ]]
     }

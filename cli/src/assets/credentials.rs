@@ -1,11 +1,14 @@
-//! `allot credential`.
+//! `allot credential`: secrets that workloads use. Their values can be set but never read back.
 
 use allot_bus_schemas::{CredentialType, EntityType, PERSONAL, SetCredential, action::Kind};
 use anyhow::ensure;
 use clap::{Args, Subcommand};
 
-use super::{Common, SCOPE_HELP, Values};
-use crate::{arguments::word, output::Output, session::Session};
+use super::{
+    common::{CommonVerb, SCOPE_HELP},
+    values::Values,
+};
+use crate::{output::Output, parsers::word, session::Session};
 
 const EXAMPLES: &str = "Examples:
   allot credential create hub --scope project/vision --from-file token=hub.txt
@@ -16,35 +19,36 @@ const EXAMPLES: &str = "Examples:
 #[derive(Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Verb {
-    /// Create one for every project in or beneath a scope, or as my/NAME for you alone. Nothing shows its values
+    /// Create a credential for every project in or beneath a scope. Name it my/NAME to keep it to
+    /// yourself. No command shows its values
     #[command(after_help = EXAMPLES)]
-    Create(Setting),
-    /// Change some of its values, for the pods that start from now on
-    #[command(
-        after_help = "Example:\n  allot credential update hub --scope project/vision --from-file token=new.txt"
-    )]
+    Create(CredentialFlags),
+    /// Change some of a credential's values. Pods that have already started keep the old values
+    #[command(after_help = "Example:\n  \
+            allot credential update hub --scope project/vision --from-file token=new.txt")]
     Update {
         #[command(flatten)]
-        setting: Setting,
-        /// Take this key away
+        flags: CredentialFlags,
+        /// Remove this key from the credential
         #[arg(long, value_name = "KEY")]
         remove: Vec<String>,
     },
     #[command(flatten)]
-    Common(Common),
+    Common(CommonVerb),
 }
 
 #[derive(Args)]
-pub struct Setting {
-    /// Its name
+pub struct CredentialFlags {
+    /// The credential's name, or my/NAME for a personal one
     name: String,
     #[arg(long, help = SCOPE_HELP)]
     scope: Option<String>,
-    /// generic; registry, with the keys url, username and password; access-key, with accessKeyId and secretAccessKey;
-    /// or ssh-key, with privateKey and knownHosts
+    /// The type, which determines the keys: generic (any keys), registry (url, username and
+    /// password), access-key (accessKeyId and secretAccessKey) or ssh-key (privateKey and
+    /// knownHosts)
     #[arg(long, value_name = "TYPE", value_parser = word::<CredentialType>)]
     r#type: Option<CredentialType>,
-    /// For people
+    /// A description for people to read
     #[arg(long)]
     description: Option<String>,
     #[command(flatten)]
@@ -53,18 +57,34 @@ pub struct Setting {
 
 impl Verb {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let (Setting { name, scope, r#type, description, values }, update, remove) = match self {
+        let action = match self {
             Self::Common(verb) => return verb.run(session, output, EntityType::Credential).await,
-            Self::Create(setting) => (setting, false, Vec::new()),
-            Self::Update { setting, remove } => (setting, true, remove),
+            Self::Create(flags) => {
+                ensure!(
+                    flags.scope.is_some() || flags.name.starts_with(PERSONAL),
+                    "say whose it is: give --scope, or call it {PERSONAL}{} to keep it to yourself",
+                    flags.name
+                );
+                flags.into_action()?
+            }
+            Self::Update { flags, remove } => {
+                SetCredential { update: true, remove, ..flags.into_action()? }
+            }
         };
-        ensure!(
-            update || scope.is_some() || name.starts_with(PERSONAL),
-            "say whose it is: give --scope, or call it {PERSONAL}{name} to keep it to yourself"
-        );
-        let (scope, r#type, values) =
-            (scope.unwrap_or_default(), r#type.unwrap_or_default().into(), values.read()?);
-        let set = SetCredential { name, scope, description, r#type, values, update, remove };
-        output.result(&session.send([Kind::SetCredential(set)]).await?)
+        output.result(&session.send([Kind::SetCredential(action)]).await?)
+    }
+}
+
+impl CredentialFlags {
+    fn into_action(self) -> anyhow::Result<SetCredential> {
+        Ok(SetCredential {
+            name: self.name,
+            scope: self.scope.unwrap_or_default(),
+            description: self.description,
+            r#type: self.r#type.unwrap_or_default().into(),
+            values: self.values.read()?,
+            update: false,
+            remove: Vec::new(),
+        })
     }
 }

@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use allot_bus::service::{Bus, BusConfig, read_config};
 use allot_bus_schemas::{LogHead, Moment, Refusal};
 use allot_commands::ControlConfig;
+use allot_deploy::Layout;
 use anyhow::{Context, ensure};
 use clap::Args;
 use folder::Folder;
@@ -25,7 +26,6 @@ use summary::Summary;
 use crate::{
     moments,
     output::{self, Output},
-    up::Layout,
 };
 
 pub use loss::{LogStart, Memory};
@@ -141,7 +141,7 @@ impl Restore {
     }
 }
 
-/// Flags of `allot up`.
+// These are flags of `allot up`.
 #[derive(Args, Clone, Default)]
 pub struct RestoreFirst {
     /// First fill the empty log from this backup. DIR needs the cluster.json of the cluster that it was taken of

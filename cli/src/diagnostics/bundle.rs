@@ -1,4 +1,5 @@
-//! The archive, and its manifest.
+//! Writes a support bundle: a compressed tar file with one JSON file for each part, and a manifest
+//! that says which parts are incomplete.
 
 use std::{
     collections::VecDeque,
@@ -13,40 +14,41 @@ use serde_json::Value;
 
 use crate::output::{self, Cell, Rows};
 
-/// Of one part, before compression. There are eleven.
-const PART_BYTES: usize = 16 * MIB;
+/// The largest size of one part before compression. A bundle has eleven parts.
+const MAX_PART_BYTES: usize = 16 * MIB;
 
 const FOLDER: &str = "allot-diagnostics";
 
-/// One file: a JSON list, with an entry on each line.
+/// One file of the bundle. It is a JSON list with one entry on each line.
 pub struct Part {
     name: &'static str,
     lines: VecDeque<String>,
     bytes: usize,
     left_out: u64,
-    /// Why it is missing, or ends early.
+    /// Why the part is missing or incomplete.
     pub problem: Option<String>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest {
-    /// Not in the archive, since a path says more about the caller than is needed.
+    /// The bundle's path. It is printed but not stored in the archive, since a path can reveal
+    /// details about the caller.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
     collected_at: String,
-    parts: Vec<Listed>,
+    parts: Vec<ManifestEntry>,
 }
 
 #[derive(Serialize)]
-struct Listed {
+struct ManifestEntry {
     file: String,
     entries: u64,
     problem: Option<String>,
 }
 
 pub struct Bundle {
-    time: i64,
+    time_ms: i64,
     pub parts: Vec<Part>,
 }
 
@@ -55,10 +57,11 @@ impl Part {
         Self { name, lines: VecDeque::new(), bytes: 0, left_out: 0, problem: None }
     }
 
-    /// When it is full the earliest entries go, which in the history are the oldest.
+    /// Adds an entry. When the part is full, its earliest entries are dropped, so the history keeps
+    /// its most recent events.
     pub fn push(&mut self, entry: &Value) {
         self.bytes += self.lines.push_back_mut(entry.to_string()).len();
-        while self.bytes > PART_BYTES {
+        while self.bytes > MAX_PART_BYTES {
             self.bytes -= self.lines.pop_front().map_or(0, |line| line.len());
             self.left_out += 1;
         }
@@ -66,8 +69,8 @@ impl Part {
 }
 
 impl Bundle {
-    pub fn new(time: i64) -> Self {
-        Self { time, parts: Vec::new() }
+    pub fn new(time_ms: i64) -> Self {
+        Self { time_ms, parts: Vec::new() }
     }
 
     pub fn write(self, file: File) -> io::Result<Manifest> {
@@ -76,33 +79,40 @@ impl Bundle {
             let mut header = tar::Header::new_gnu();
             header.set_size(text.len() as u64);
             header.set_mode(0o600);
-            header.set_mtime(self.time.unsigned_abs() / 1000);
+            header.set_mtime(self.time_ms.unsigned_abs() / 1000);
             archive.append_data(&mut header, format!("{FOLDER}/{name}"), text.as_bytes())
         };
         let mut manifest =
-            Manifest { file: None, collected_at: format_time(self.time), parts: Vec::new() };
-        for Part { name, lines, left_out, problem, .. } in self.parts {
-            let cut = (left_out > 0).then(|| {
-                format!("its first {left_out} entries did not fit in {} MiB", PART_BYTES / MIB)
-            });
-            let problem = [problem, cut]
-                .into_iter()
-                .flatten()
-                .reduce(|one, other| format!("{one}. And {other}"));
-            let listed =
-                Listed { file: format!("{name}.json"), entries: lines.len() as u64, problem };
+            Manifest { file: None, collected_at: format_time(self.time_ms), parts: Vec::new() };
+        for Part { name, lines, left_out, mut problem, .. } in self.parts {
+            if left_out > 0 {
+                let overflow = format!(
+                    "its first {left_out} entries did not fit in {} MiB",
+                    MAX_PART_BYTES / MIB
+                );
+                problem = Some(match problem {
+                    Some(earlier) => format!("{earlier}. And {overflow}"),
+                    None => overflow,
+                });
+            }
+            let listed = ManifestEntry {
+                file: format!("{name}.json"),
+                entries: lines.len() as u64,
+                problem,
+            };
             if listed.problem.is_none() || !lines.is_empty() {
                 add(&listed.file, format!("[\n{}\n]\n", Vec::from(lines).join(",\n")))?;
             }
             manifest.parts.push(listed);
         }
         add("manifest.json", serde_json::to_string_pretty(&manifest)? + "\n")?;
-        archive.into_inner()?.finish()?.flush().map(|()| manifest)
+        archive.into_inner()?.finish()?.flush()?;
+        Ok(manifest)
     }
 }
 
 impl Manifest {
-    pub fn in_words(&self) -> String {
+    pub fn to_text(&self) -> String {
         let file = output::printable(self.file.as_deref().unwrap_or_default());
         format!("{}\n\nWrote {file}", output::table(std::slice::from_ref(self)))
     }
@@ -114,7 +124,9 @@ impl Rows for Manifest {
     fn rows(&self) -> Vec<Vec<Cell>> {
         self.parts
             .iter()
-            .map(|own| vec![(&own.file).into(), own.entries.into(), own.problem.as_ref().into()])
+            .map(|part| {
+                vec![(&part.file).into(), part.entries.into(), part.problem.as_ref().into()]
+            })
             .collect()
     }
 }
@@ -127,9 +139,12 @@ mod tests {
 
     #[test]
     fn a_full_part_keeps_its_latest_entries_and_says_so() {
-        let (mut bundle, mut part) = (Bundle::new(0), Part::new("history"));
-        (0..20).for_each(|number| part.push(&json!([number, "x".repeat(MIB)])));
-        assert!(part.lines[0].starts_with("[5,") && part.bytes <= PART_BYTES);
+        let mut bundle = Bundle::new(0);
+        let mut part = Part::new("history");
+        for number in 0..20 {
+            part.push(&json!([number, "x".repeat(MIB)]));
+        }
+        assert!(part.lines[0].starts_with("[5,") && part.bytes <= MAX_PART_BYTES);
         bundle.parts.push(part);
         let listed =
             &bundle.write(tempfile::tempfile().expect("a file")).expect("a bundle").parts[0];

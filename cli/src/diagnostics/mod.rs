@@ -1,4 +1,5 @@
-//! `allot diagnostics`: what the caller may see of a cluster, in one archive that holds no secret.
+//! `allot diagnostics`: collects what the caller can see of a cluster into an archive for support.
+//! The archive contains no secrets, because only the fields in [`allowed`] are copied.
 
 mod allowed;
 mod bundle;
@@ -13,11 +14,10 @@ use clap::Args;
 use crate::{output::Output, session::Session};
 
 #[derive(Args)]
-#[command(
-    after_help = "Examples:\n  allot diagnostics\n  allot diagnostics --cluster east --to east.tar.gz"
-)]
+#[command(after_help = "Examples:\n  allot diagnostics\n  \
+        allot diagnostics --cluster east --to east.tar.gz")]
 pub struct Diagnostics {
-    /// A new file for the bundle [default: allot-diagnostics-TIME.tar.gz]
+    /// The file to write, which must not exist yet [default: allot-diagnostics-TIME.tar.gz]
     #[arg(long, value_name = "FILE")]
     to: Option<PathBuf>,
 }
@@ -28,7 +28,7 @@ impl Diagnostics {
         let path = self.to.unwrap_or_else(|| {
             now.format("allot-diagnostics-%Y%m%dT%H%M%SZ.tar.gz").to_string().into()
         });
-        let unwritable = |error: std::io::Error| {
+        let cannot_write = |error: std::io::Error| {
             Refusal::invalid(format!(
                 "cannot write {}: {error}; name a new file with --to",
                 path.display()
@@ -45,11 +45,11 @@ impl Diagnostics {
             .create_new(true)
             .mode(0o600)
             .open(&path)
-            .map_err(unwritable)?;
+            .map_err(cannot_write)?;
         let mut bundle = Bundle::new(now.timestamp_millis());
         collect::all(session, &mut bundle).await;
-        let mut manifest = bundle.write(file).map_err(unwritable)?;
+        let mut manifest = bundle.write(file).map_err(cannot_write)?;
         manifest.file = Some(path.display().to_string());
-        output.one(&manifest, || manifest.in_words())
+        output.one(&manifest, || manifest.to_text())
     }
 }

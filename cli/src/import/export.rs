@@ -132,7 +132,7 @@ impl Export {
             check_count(files.len(), MAX_FILES, "files")?;
         }
         for path in files {
-            let (source, file) = crate::apply::open(&path)?;
+            let (source, file) = crate::input::open(&path)?;
             let whole = allot_documents::read_text(source, MAX_BYTES)
                 .map_err(|problem| problem.in_file(&file))?;
             bytes += whole.len();

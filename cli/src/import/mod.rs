@@ -92,7 +92,7 @@ impl Source {
 fn convert(mut export: Export, session: &Session) -> Result<Importer, Refusal> {
     let mut importer = Importer::new(std::mem::take(&mut export.notes))?;
     let clusters = export.clusters();
-    match (&clusters[..], session.stated_cluster()) {
+    match (&clusters[..], session.specified_cluster()) {
         ([_, _, ..], Some(_)) => {
             let problem =
                 "the export has several clusters, which keep their names; leave out --cluster";

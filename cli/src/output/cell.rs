@@ -1,4 +1,7 @@
-//! One value of a table or a CSV file. Users' text stays text in both.
+//! One value in a table or a CSV file.
+//!
+//! Text may come from other users. It is escaped so that it cannot send control sequences to a
+//! terminal, or run as a formula in a spreadsheet.
 
 pub use allot_bus_schemas::text::printable;
 use allot_bus_schemas::{Phase, Word, text, units};
@@ -8,6 +11,7 @@ use comfy_table::Color;
 pub enum Cell {
     Text(String),
     Number(f64),
+    /// Milliseconds since the Unix epoch. Tables show local time, and CSV shows UTC.
     Time(i64),
     Phase(Phase),
     Empty,
@@ -20,6 +24,17 @@ impl Cell {
 
     pub fn yes_or_no(yes: bool) -> Self {
         if yes { "yes" } else { "no" }.into()
+    }
+
+    /// Joins the items with commas.
+    pub fn joined(items: impl IntoIterator<Item = impl ToString>) -> Self {
+        let texts: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+        texts.join(", ").into()
+    }
+
+    /// Shows "yes" or nothing, for a property that is only worth mentioning when it holds.
+    pub fn yes_or_empty(yes: bool) -> Self {
+        if yes { "yes".into() } else { Self::Empty }
     }
 
     pub(super) fn for_table(&self) -> comfy_table::Cell {

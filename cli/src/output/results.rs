@@ -1,4 +1,4 @@
-//! Printing what a command did, or what a dry run says that it would do.
+//! Prints what a command did, or what a dry run says that it would do.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use serde_json::json;
 
 use super::{Cell, Output, Rows, in_brief, printable, say};
 
-/// What a spec says of one pod, on one line. The values of its variables are left out.
+/// Summarizes the pod's fields of a spec on one line. It names environment variables but leaves out
+/// their values.
 fn pod_in_brief(spec: &WorkloadSpec) -> String {
     let mut fields = json!(spec);
     if let Some(fields) = fields.as_object_mut() {
@@ -23,10 +24,11 @@ fn pod_in_brief(spec: &WorkloadSpec) -> String {
     in_brief(&fields)
 }
 
-/// Unlike the message on the bus, it prints every field.
+/// The printed form of one action's result. Unlike the message on the bus, it has every field even
+/// when empty, so that scripts can rely on them.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Done<'a> {
+struct ActionReport<'a> {
     kind: &'a str,
     name: &'a str,
     id: Option<u64>,
@@ -39,6 +41,7 @@ struct Done<'a> {
     forecast: Option<Forecast<'a>>,
 }
 
+/// What a dry run predicts for a workload: where it would run, or why it would wait.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Forecast<'a> {
@@ -49,13 +52,13 @@ struct Forecast<'a> {
     eviction_count: u64,
 }
 
-impl<'a> Done<'a> {
-    fn of(result: &'a ActionResult) -> Self {
+impl<'a> ActionReport<'a> {
+    fn from_result(result: &'a ActionResult) -> Self {
         let ActionResult { kind, name, id, spec, master_spec, leader_spec, notes, .. } = result;
         Self {
             kind,
             name,
-            id: Some(*id).filter(|id| *id != 0),
+            id: if *id == 0 { None } else { Some(*id) },
             result: result.result().word(),
             spec,
             master_spec,
@@ -65,61 +68,67 @@ impl<'a> Done<'a> {
         }
     }
 
-    fn foreseen(preview: &'a Preview) -> Option<Self> {
+    fn from_preview(preview: &'a Preview) -> Option<Self> {
         let Preview { result, node_pool, nodes, reason, evictions, eviction_count } = preview;
         let forecast =
             Forecast { node_pool, nodes, reason, evictions, eviction_count: *eviction_count };
-        Some(Self { forecast: Some(forecast), ..Self::of(result.as_ref()?) })
+        Some(Self { forecast: Some(forecast), ..Self::from_result(result.as_ref()?) })
     }
 
+    /// Returns the lines of detail that follow the result.
     fn remarks(&self) -> Vec<String> {
         let mut remarks = self.notes.to_vec();
         if self.master_spec.is_some() || self.leader_spec.is_some() {
-            for (role, spec) in [
+            let roles = [
                 ("master", self.master_spec),
                 ("leader", self.leader_spec),
                 ("each worker", self.spec),
-            ] {
-                remarks
-                    .extend(spec.as_deref().map(|spec| format!("{role}: {}", pod_in_brief(spec))));
+            ];
+            for (role, spec) in roles {
+                if let Some(spec) = spec {
+                    remarks.push(format!("{role}: {}", pod_in_brief(spec)));
+                }
             }
         }
-        let Some(forecast) =
-            self.forecast.as_ref().filter(|_| self.result == Outcome::Created.word())
-        else {
-            return remarks;
-        };
-        remarks.extend(
-            forecast.node_pool.as_ref().map(|pool| {
-                format!("it would run on {} in pool {pool}", forecast.nodes.join(", "))
-            }),
-        );
-        remarks.extend(
-            forecast
-                .reason
-                .as_ref()
-                .map(|reason| format!("it would wait ({}): {}", reason.code, reason.message)),
-        );
-        remarks.extend(
-            forecast
-                .evictions
-                .iter()
-                .map(|eviction| format!("victim {}: {}", eviction.victim, eviction.message)),
-        );
-        let unlisted = forecast.eviction_count.saturating_sub(forecast.evictions.len() as u64);
-        remarks.extend((unlisted > 0).then(|| format!("and {unlisted} more victims")));
+        if let Some(forecast) = &self.forecast
+            && self.result == Outcome::Created.word()
+        {
+            remarks.extend(forecast.remarks());
+        }
         remarks
     }
 
-    fn sentence(&self) -> String {
+    fn to_text(&self) -> String {
         let would = if self.forecast.is_some() { "would be " } else { "" };
-        let lines = [format!("{} {} {would}{}", self.kind, self.name, self.result)].into_iter();
-        let lines = lines.chain(self.remarks().into_iter().map(|remark| format!("  {remark}")));
-        lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n")
+        let mut text = printable(&format!("{} {} {would}{}", self.kind, self.name, self.result));
+        for remark in self.remarks() {
+            text += &format!("\n  {}", printable(&remark));
+        }
+        text
     }
 }
 
-impl Rows for Done<'_> {
+impl Forecast<'_> {
+    fn remarks(&self) -> Vec<String> {
+        let mut remarks = Vec::new();
+        if let Some(pool) = self.node_pool {
+            remarks.push(format!("it would run on {} in pool {pool}", self.nodes.join(", ")));
+        }
+        if let Some(reason) = self.reason {
+            remarks.push(format!("it would wait ({}): {}", reason.code, reason.message));
+        }
+        for eviction in self.evictions {
+            remarks.push(format!("victim {}: {}", eviction.victim, eviction.message));
+        }
+        let unlisted = self.eviction_count.saturating_sub(self.evictions.len() as u64);
+        if unlisted > 0 {
+            remarks.push(format!("and {unlisted} more victims"));
+        }
+        remarks
+    }
+}
+
+impl Rows for ActionReport<'_> {
     const COLUMNS: &'static [&'static str] = &["kind", "name", "result", "notes"];
 
     fn rows(&self) -> Vec<Vec<Cell>> {
@@ -132,11 +141,11 @@ impl Rows for Done<'_> {
     }
 }
 
-/// What a command did, with the secrets that were made for it.
+/// An action's result, with the secrets that the command generated for it.
 #[derive(Serialize)]
 struct Issued<'a> {
     #[serde(flatten)]
-    done: Done<'a>,
+    report: ActionReport<'a>,
     #[serde(flatten)]
     secrets: BTreeMap<&'a str, &'a String>,
 }
@@ -150,42 +159,54 @@ impl Rows for Issued<'_> {
 }
 
 impl Output {
+    /// Prints a result with newly generated secrets. The cluster stores only their hashes, so this
+    /// is the only time that they can be shown.
     pub fn issued(self, result: &ActionResult, secrets: &[(&str, String)]) -> anyhow::Result<()> {
         let issued = Issued {
-            done: Done::of(result),
+            report: ActionReport::from_result(result),
             secrets: secrets.iter().map(|(field, value)| (*field, value)).collect(),
         };
         self.one(&issued, || {
             let secrets = super::facts(secrets.iter().map(|(field, value)| (*field, value.into())));
-            format!("{}\n\n{secrets}\n\nThis is shown only now.", issued.done.sentence())
+            format!("{}\n\n{secrets}\n\nThis is shown only now.", issued.report.to_text())
         })
     }
 
-    /// Of a command with one action.
+    /// Prints the result of a command that has one action. JSON gets an object, not a list.
     pub fn result(self, results: &[ActionResult]) -> anyhow::Result<()> {
-        results.iter().map(Done::of).try_for_each(|done| self.one(&done, || done.sentence()))
-    }
-
-    pub fn preview(self, previews: &[Preview]) -> anyhow::Result<()> {
-        previews
-            .iter()
-            .filter_map(Done::foreseen)
-            .try_for_each(|done| self.one(&done, || done.sentence()))
-    }
-
-    pub fn results(self, results: &[ActionResult]) -> anyhow::Result<()> {
-        self.all_done(&results.iter().map(Done::of).collect::<Vec<_>>())
-    }
-
-    pub fn previews(self, previews: &[Preview]) -> anyhow::Result<()> {
-        self.all_done(&previews.iter().filter_map(Done::foreseen).collect::<Vec<_>>())
-    }
-
-    fn all_done(self, all: &[Done<'_>]) -> anyhow::Result<()> {
-        if self.is_table() {
-            Ok(all.iter().try_for_each(|done| say(&done.sentence()))?)
-        } else {
-            self.list(all)
+        for report in results.iter().map(ActionReport::from_result) {
+            self.one(&report, || report.to_text())?;
         }
+        Ok(())
+    }
+
+    /// Like [`Self::result`], for a dry run.
+    pub fn preview(self, previews: &[Preview]) -> anyhow::Result<()> {
+        for report in previews.iter().filter_map(ActionReport::from_preview) {
+            self.one(&report, || report.to_text())?;
+        }
+        Ok(())
+    }
+
+    /// Prints the results of a command that may have several actions. JSON gets a list.
+    pub fn results(self, results: &[ActionResult]) -> anyhow::Result<()> {
+        let reports: Vec<_> = results.iter().map(ActionReport::from_result).collect();
+        self.reports(&reports)
+    }
+
+    /// Like [`Self::results`], for a dry run.
+    pub fn previews(self, previews: &[Preview]) -> anyhow::Result<()> {
+        let reports: Vec<_> = previews.iter().filter_map(ActionReport::from_preview).collect();
+        self.reports(&reports)
+    }
+
+    fn reports(self, reports: &[ActionReport<'_>]) -> anyhow::Result<()> {
+        if !self.is_table() {
+            return self.list(reports);
+        }
+        for report in reports {
+            say(&report.to_text())?;
+        }
+        Ok(())
     }
 }

@@ -1,10 +1,10 @@
-//! `describe`, and a workload's own part of the history.
+//! `allot workload describe`, optionally with the workload's entries from the history.
 
 use allot_bus_schemas::{EntityType, History, HistoryEntry, WorkloadView, moment, question};
 use clap::Args;
 use serde::Serialize;
 
-use super::Target;
+use super::target::Target;
 use crate::{
     history::Brief,
     objects::{At, Object},
@@ -18,10 +18,16 @@ pub struct Describe {
     pub workload: Target,
     #[command(flatten)]
     pub at: At,
-    /// Add what has happened to it. CSV then has only that
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Also show the workload's events from the history. With CSV output, only the events are shown
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     events: Option<bool>,
-    /// Only the latest so many. It implies --events
+    /// Show only this many of the latest events. This implies --events
     #[arg(long, value_name = "COUNT")]
     event_limit: Option<usize>,
 }
@@ -43,7 +49,7 @@ impl Rows for WithEvents {
 
 impl Describe {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let workload = self.workload.describe(session, self.at).await?;
+        let workload = self.workload.fetch_at(session, self.at).await?;
         if !self.events.unwrap_or(self.event_limit.is_some()) {
             return output.one(&workload, || workload.describe());
         }
@@ -57,13 +63,15 @@ impl Describe {
             ..History::default()
         };
         let mut events = session.ask(question::Kind::History(history)).await?.history;
-        // Ids only grow, so a lower one is that of an earlier workload of the same name.
-        events.retain(|own| own.entity_id.is_none_or(|id| id >= workload.id));
-        events.drain(..self.event_limit.map_or(0, |limit| events.len().saturating_sub(limit)));
-        let whole = WithEvents { workload, events };
-        output.one(&whole, || {
-            let events: Vec<_> = whole.events.iter().map(Brief).collect();
-            format!("{}\n\n{}", whole.workload.describe(), output::table(&events))
+        // Ids only increase, so a lower id belongs to an earlier workload of the same name.
+        events.retain(|entry| entry.entity_id.is_none_or(|id| id >= workload.id));
+        if let Some(limit) = self.event_limit {
+            events.drain(..events.len().saturating_sub(limit));
+        }
+        let answer = WithEvents { workload, events };
+        output.one(&answer, || {
+            let events: Vec<_> = answer.events.iter().map(Brief).collect();
+            format!("{}\n\n{}", answer.workload.describe(), output::table(&events))
         })
     }
 }

@@ -1,25 +1,27 @@
-//! Which workloads a command such as `allot training mpi` is for.
+//! The set of workloads that a command such as `allot training mpi` applies to.
 
 use allot_bus_schemas::{ErrorCode, Framework, Refusal, WorkloadKind, WorkloadView};
 
-use super::Target;
+use super::target::Target;
 use crate::{objects::At, session::Session};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Family {
     All,
     Workspace,
-    /// Standard ones and gangs.
+    /// Every training workload: both `Standard` and `Gang`.
     Training,
+    /// A training workload with one pod, or a sweep.
     Standard,
     Gang(Framework),
-    /// With a leader or without.
+    /// Every inference workload, including `DistributedInference`.
     Inference,
-    Led,
+    /// An inference workload in which each replica is a leader with workers.
+    DistributedInference,
 }
 
 impl Family {
-    /// The narrowest that has it.
+    /// Returns the narrowest family that contains the workload.
     fn of(workload: &WorkloadView) -> Self {
         match workload.kind() {
             WorkloadKind::Unspecified => Self::All,
@@ -28,20 +30,21 @@ impl Family {
             WorkloadKind::Distributed => Self::Gang(
                 workload.spec.as_ref().map(|spec| spec.distributed_framework()).unwrap_or_default(),
             ),
-            WorkloadKind::Inference if workload.leader_spec.is_some() => Self::Led,
+            WorkloadKind::Inference if workload.leader_spec.is_some() => Self::DistributedInference,
             WorkloadKind::Inference => Self::Inference,
         }
     }
 
-    pub fn has(self, workload: &WorkloadView) -> bool {
+    pub fn contains(self, workload: &WorkloadView) -> bool {
         match (self, Self::of(workload)) {
             (Self::All, _)
             | (Self::Training, Self::Standard | Self::Gang(_))
-            | (Self::Inference, Self::Led) => true,
-            (_, its) => self == its,
+            | (Self::Inference, Self::DistributedInference) => true,
+            (_, narrowest) => self == narrowest,
         }
     }
 
+    /// Returns the words after `allot` that select this family.
     fn command(self) -> &'static str {
         match self {
             Self::All => "workload",
@@ -54,11 +57,11 @@ impl Family {
             Self::Gang(Framework::Xgboost) => "training xgboost",
             Self::Gang(Framework::Jax) => "training jax",
             Self::Inference => "inference",
-            Self::Led => "inference distributed",
+            Self::DistributedInference => "inference distributed",
         }
     }
 
-    /// Refuses a workload of another family.
+    /// Refuses a workload of another family, and names the command that would accept it.
     pub async fn check(
         self,
         session: &Session,
@@ -69,16 +72,18 @@ impl Family {
         if self == Self::All {
             return Ok(());
         }
-        match workload.describe(session, at).await {
-            Ok(view) if self.has(&view) => Ok(()),
+        match workload.fetch_at(session, at).await {
+            Ok(view) if self.contains(&view) => Ok(()),
             Ok(view) => Err(Refusal::conflict(format!(
-                "{}/{} is not of the kind that `allot {}` is for; if it is the one you mean, use `allot {} {verb}`",
+                "{}/{} is not of the kind that `allot {}` is for; if it is the one you mean, use \
+                 `allot {} {verb}`",
                 view.project,
                 view.name,
                 self.command(),
                 Self::of(&view).command(),
             ))),
-            // The verb has its own answer, which for a deletion that is repeated under its id is the first one's.
+            // The subcommand reports these cases itself. It may even succeed: a deletion that is
+            // repeated with `--command-id` gets the first deletion's result.
             Err(refusal)
                 if matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Forbidden) =>
             {

@@ -1,4 +1,4 @@
-//! The command tree of each kind of workload, as Run:ai has it.
+//! The subcommands of each kind of workload. They are laid out like those of Run:ai's CLI.
 
 use std::{path::PathBuf, process::ExitCode};
 
@@ -6,22 +6,24 @@ use allot_bus_schemas::{Framework, UpdateWorkload, action::Kind};
 use clap::{Args, Subcommand};
 
 use super::{
-    Target, Verb,
     family::Family,
     flags::{
-        Everything, Flags,
-        of_kinds::{Gang, Led, Serving, Sweep, Workspace},
+        AllFlags, SpecFlags,
+        kinds::{Gang, Sweep, Workspace},
+        serving::{DistributedServing, Serving},
     },
     from_file::FromFile,
     submit::Submit,
+    target::Target,
     upload::Archive,
+    verbs::Verb,
 };
-use crate::{deferred::Deferred, output::Output, session::Session};
+use crate::{output::Output, session::Session};
 
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum WorkloadVerb {
-    /// Run a workload that is written as Kubernetes YAML, or as a manifest
+    /// Submit a workload from a file of Kubernetes YAML, or from an Allot manifest
     Submit(FromFile),
     #[command(flatten)]
     Common(Verb),
@@ -30,10 +32,9 @@ pub enum WorkloadVerb {
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum WorkspaceVerb {
-    /// Start one. It has the priority high, and so is not preempted
-    #[command(
-        after_help = "Example:\n  allot workspace submit lab -g 1 --template jupyter && allot workspace open lab"
-    )]
+    /// Start a workspace. By default it has the priority high, so it is not preempted
+    #[command(after_help = "Example:\n  \
+            allot workspace submit lab -g 1 --template jupyter && allot workspace open lab")]
     Submit(Box<Submit<Workspace>>),
     #[command(flatten)]
     Common(Verb),
@@ -43,10 +44,10 @@ pub enum WorkspaceVerb {
 #[command(defer = true)]
 pub enum StandardVerb {
     /// Run a command on GPUs, once or as a sweep
-    #[command(
-        after_help = "Examples:\n  allot training submit first -g 1 --upload . --wait -- python3 train.py\n  \
-        allot training submit sweep -g 1 --upload . --runs 20 --parallelism 4 -- sh -c 'python3 train.py --seed $ALLOT_INDEX'"
-    )]
+    #[command(after_help = "Examples:\n  \
+            allot training submit first -g 1 --upload . --wait -- python3 train.py\n  \
+        allot training submit sweep -g 1 --upload . --runs 20 --parallelism 4 \\\n    \
+            -- sh -c 'python3 train.py --seed $ALLOT_INDEX'")]
     Submit(Box<Submit<Sweep>>),
     #[command(flatten)]
     Common(Verb),
@@ -55,69 +56,69 @@ pub enum StandardVerb {
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum GangVerb {
-    /// Run a gang of pods, which start together and are told of each other
-    #[command(
-        after_help = "Examples:\n  allot training pytorch submit big -i trainer:1 -g 8 --workers 3 -c -- torchrun train.py\n  \
-        allot training mpi submit ring -i solver:1 -g 8 --workers 4 -c -- mpirun ./solve"
-    )]
+    /// Run a gang: pods that start together and are given each other's addresses
+    #[command(after_help = "Examples:\n  \
+            allot training pytorch submit big -i trainer:1 -g 8 --workers 3 -c -- torchrun \
+            train.py\n  \
+        allot training mpi submit ring -i solver:1 -g 8 --workers 4 -c -- mpirun ./solve")]
     Submit(Box<Submit<Gang>>),
     #[command(flatten)]
     Common(Verb),
 }
 
 #[derive(Subcommand)]
-#[command(defer = true)]
 pub enum TrainingVerb {
     #[command(flatten)]
     Any(StandardVerb),
-    /// One pod, or a sweep. The word may be left out
+    /// Manage jobs with one pod, and sweeps. The word `standard` can be left out
     #[command(subcommand, after_help = "Example:\n  allot training standard list")]
-    Standard(Deferred<StandardVerb>),
-    /// Gangs for torchrun, elastic ones too
+    Standard(StandardVerb),
+    /// Manage gangs that run torchrun, including elastic ones
     #[command(subcommand, after_help = "Example:\n  allot training pytorch list")]
-    Pytorch(Deferred<GangVerb>),
-    /// Gangs for Open MPI, with a launcher
+    Pytorch(GangVerb),
+    /// Manage gangs that run Open MPI from a launcher pod
     #[command(subcommand, after_help = "Example:\n  allot training mpi list")]
-    Mpi(Deferred<GangVerb>),
-    /// Gangs with TF_CONFIG
+    Mpi(GangVerb),
+    /// Manage TensorFlow gangs, whose pods get TF_CONFIG
     #[command(subcommand, alias = "tf", after_help = "Example:\n  allot training tensorflow list")]
-    Tensorflow(Deferred<GangVerb>),
-    /// Gangs for XGBoost and LightGBM
+    Tensorflow(GangVerb),
+    /// Manage gangs that run XGBoost or LightGBM
     #[command(subcommand, after_help = "Example:\n  allot training xgboost list")]
-    Xgboost(Deferred<GangVerb>),
-    /// Gangs with a JAX coordinator
+    Xgboost(GangVerb),
+    /// Manage JAX gangs, whose pods get the coordinator's address
     #[command(subcommand, after_help = "Example:\n  allot training jax list")]
-    Jax(Deferred<GangVerb>),
+    Jax(GangVerb),
 }
 
 #[derive(Subcommand)]
 #[command(defer = true)]
 pub enum InferenceVerb {
-    /// Serve a model. Its URL takes the token of `allot auth get-token`
-    #[command(
-        after_help = "Example:\n  allot inference submit chat -i server:1 -g 1 --serving-port 8000 --min-replicas 0 \\\n    \
-        --max-replicas 4 --metric concurrency --metric-threshold 16"
-    )]
+    /// Serve a model at a URL. Requests authenticate with the token from `allot auth get-token`
+    #[command(after_help = "Example:\n  \
+            allot inference submit chat -i server:1 -g 1 --serving-port 8000 --min-replicas 0 \
+            \\\n    \
+        --max-replicas 4 --metric concurrency --metric-threshold 16")]
     Submit(Box<Submit<Serving>>),
-    /// Change what the flags give, and keep the rest. New replicas replace the old without dropping a request
+    /// Change the settings that the flags give, and keep the rest. New replicas replace the old
+    /// ones without dropping a request
     #[command(after_help = "Example:\n  allot inference update chat -i server:2")]
     Update(Box<Update>),
-    /// Models that span nodes: each replica is a leader and its workers
+    /// Manage models that span several nodes, where each replica is a leader with workers
     #[command(subcommand, after_help = "Example:\n  allot inference distributed list")]
-    Distributed(Deferred<LedVerb>),
+    Distributed(DistributedInferenceVerb),
     #[command(flatten)]
     Common(Verb),
 }
 
 #[derive(Subcommand)]
 #[command(defer = true)]
-pub enum LedVerb {
-    /// Serve one. Requests go to the leaders
-    #[command(
-        after_help = "Example:\n  allot inference distributed submit giant -i server:1 -g 8 --workers 1 --serving-port 8000 \\\n    \
-        --worker-command 'serve --join' -c -- serve"
-    )]
-    Submit(Box<Submit<Led>>),
+pub enum DistributedInferenceVerb {
+    /// Serve a model that spans several nodes. Requests go to the leaders
+    #[command(after_help = "Example:\n  \
+            allot inference distributed submit giant -i server:1 -g 8 --workers 1 --serving-port \
+            8000 \\\n    \
+        --worker-command 'serve --join' -c -- serve")]
+    Submit(Box<Submit<DistributedServing>>),
     #[command(flatten)]
     Common(Verb),
 }
@@ -126,19 +127,17 @@ pub enum LedVerb {
 pub struct Update {
     #[command(flatten)]
     workload: Target,
-    /// Roll out a new copy of this folder
+    /// Upload this folder again, and start the new replicas in the new copy
     #[arg(long, value_name = "DIR")]
     upload: Option<PathBuf>,
     #[command(flatten)]
     serving: Serving,
     #[command(flatten)]
-    flags: Everything,
+    flags: AllFlags,
 }
 
-type Ran = anyhow::Result<ExitCode>;
-
 impl WorkloadVerb {
-    pub async fn run(self, session: &Session, output: Output) -> Ran {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         match self {
             Self::Submit(submit) => submit.run(session, output).await,
             Self::Common(verb) => verb.run(session, output, Family::All).await,
@@ -147,7 +146,7 @@ impl WorkloadVerb {
 }
 
 impl WorkspaceVerb {
-    pub async fn run(self, session: &Session, output: Output) -> Ran {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         match self {
             Self::Submit(submit) => submit.run(session, output, Framework::Unspecified).await,
             Self::Common(verb) => verb.run(session, output, Family::Workspace).await,
@@ -156,7 +155,12 @@ impl WorkspaceVerb {
 }
 
 impl GangVerb {
-    pub async fn run(self, session: &Session, output: Output, framework: Framework) -> Ran {
+    pub async fn run(
+        self,
+        session: &Session,
+        output: Output,
+        framework: Framework,
+    ) -> anyhow::Result<ExitCode> {
         match self {
             Self::Submit(submit) => submit.run(session, output, framework).await,
             Self::Common(verb) => verb.run(session, output, Family::Gang(framework)).await,
@@ -165,39 +169,39 @@ impl GangVerb {
 }
 
 impl TrainingVerb {
-    pub async fn run(self, session: &Session, output: Output) -> Ran {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         let (verb, framework) = match self {
             Self::Any(StandardVerb::Submit(submit))
-            | Self::Standard(Deferred(StandardVerb::Submit(submit))) => {
+            | Self::Standard(StandardVerb::Submit(submit)) => {
                 return submit.run(session, output, Framework::Unspecified).await;
             }
             Self::Any(StandardVerb::Common(verb)) => {
                 return verb.run(session, output, Family::Training).await;
             }
-            Self::Standard(Deferred(StandardVerb::Common(verb))) => {
+            Self::Standard(StandardVerb::Common(verb)) => {
                 return verb.run(session, output, Family::Standard).await;
             }
-            Self::Pytorch(Deferred(verb)) => (verb, Framework::Pytorch),
-            Self::Mpi(Deferred(verb)) => (verb, Framework::Mpi),
-            Self::Tensorflow(Deferred(verb)) => (verb, Framework::Tf),
-            Self::Xgboost(Deferred(verb)) => (verb, Framework::Xgboost),
-            Self::Jax(Deferred(verb)) => (verb, Framework::Jax),
+            Self::Pytorch(verb) => (verb, Framework::Pytorch),
+            Self::Mpi(verb) => (verb, Framework::Mpi),
+            Self::Tensorflow(verb) => (verb, Framework::Tf),
+            Self::Xgboost(verb) => (verb, Framework::Xgboost),
+            Self::Jax(verb) => (verb, Framework::Jax),
         };
         verb.run(session, output, framework).await
     }
 }
 
 impl InferenceVerb {
-    pub async fn run(self, session: &Session, output: Output) -> Ran {
+    pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<ExitCode> {
         match self {
             Self::Submit(submit) => submit.run(session, output, Framework::Unspecified).await,
-            Self::Distributed(Deferred(LedVerb::Submit(submit))) => {
+            Self::Distributed(DistributedInferenceVerb::Submit(submit)) => {
                 submit.run(session, output, Framework::Unspecified).await
             }
             Self::Update(update) => update.run(session, output).await.map(|()| ExitCode::SUCCESS),
             Self::Common(verb) => verb.run(session, output, Family::Inference).await,
-            Self::Distributed(Deferred(LedVerb::Common(verb))) => {
-                verb.run(session, output, Family::Led).await
+            Self::Distributed(DistributedInferenceVerb::Common(verb)) => {
+                verb.run(session, output, Family::DistributedInference).await
             }
         }
     }
@@ -205,20 +209,15 @@ impl InferenceVerb {
 
 impl Update {
     async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let (Target { name, project }, mut spec) = (self.workload, self.flags.into_spec()?);
+        let Target { name, project } = self.workload;
+        let mut spec = self.flags.into_spec()?;
         self.serving.fill(&mut spec)?;
-        if let Some(archive) = self.upload.as_deref().map(Archive::of).transpose()? {
+        if let Some(folder) = &self.upload {
+            let archive = Archive::pack(folder)?;
             archive.store(session, &project).await?;
-            spec.upload = Some(archive.name());
+            spec.upload = Some(archive.reference());
         }
-        output.result(
-            &session
-                .send([Kind::UpdateWorkload(Box::new(UpdateWorkload {
-                    project,
-                    name,
-                    spec: Some(Box::new(spec)),
-                }))])
-                .await?,
-        )
+        let update = UpdateWorkload { project, name, spec: Some(Box::new(spec)) };
+        output.result(&session.send([Kind::UpdateWorkload(Box::new(update))]).await?)
     }
 }

@@ -1,4 +1,4 @@
-//! `list`.
+//! `allot workload list`.
 
 use std::process::ExitCode;
 
@@ -8,31 +8,31 @@ use clap::Args;
 
 use super::family::Family;
 use crate::{
-    arguments::word,
     exit,
     objects::{self, At},
     output::{Format, Output},
+    parsers::word,
     session::Session,
 };
 
 #[derive(Args)]
 pub struct List {
-    /// Its project
-    #[arg(short, long, default_value_t = Session::usual_project())]
+    /// List this project's workloads. `allot project set` changes the default
+    #[arg(short, long, default_value_t = Session::default_project())]
     project: String,
-    /// In all projects
+    /// List the workloads of all projects that you are allowed to see
     #[arg(short = 'A', long, conflicts_with = "project")]
     all: bool,
-    /// Only those in this phase, such as Pending
+    /// List only workloads in this phase, such as Pending or Running
     #[arg(long, value_name = "PHASE", value_parser = word::<Phase>)]
     status: Option<Phase>,
-    /// Only Training, Workspace, Distributed or Inference
+    /// List only workloads of this kind: Training, Workspace, Distributed or Inference
     #[arg(long = "type", value_name = "KIND", value_parser = word::<WorkloadKind>)]
     kind: Option<WorkloadKind>,
-    /// Only PyTorch, MPI, TF, XGBoost or JAX
+    /// List only gangs of this framework: PyTorch, MPI, TF, XGBoost or JAX
     #[arg(long, value_parser = word::<Framework>)]
     framework: Option<Framework>,
-    /// Only those that this user or service account submitted
+    /// List only workloads that this user or service account submitted
     #[arg(long)]
     user: Option<String>,
     #[command(flatten)]
@@ -55,20 +55,26 @@ impl List {
         output: Output,
         family: Family,
     ) -> anyhow::Result<ExitCode> {
-        let flags =
-            [(self.json, Format::Json), (self.yaml, Format::Yaml), (self.table, Format::Table)];
-        let format = flags
-            .into_iter()
-            .find(|(is_set, _)| *is_set)
-            .map_or(output.format, |(_, format)| format);
+        let format = if self.json {
+            Format::Json
+        } else if self.yaml {
+            Format::Yaml
+        } else if self.table {
+            Format::Table
+        } else {
+            output.format
+        };
         ensure!(
             output.is_table() || output.format == format,
             "two formats are asked for; give only -o"
         );
         let output = Output::new(format);
-        // An error is in that format too.
-        let printed = self.print(session, output, family).await;
-        Ok(printed.map_or_else(|error| exit::failure(&error, output), |()| ExitCode::SUCCESS))
+        // The caller knows only about `-o`, so an error has to be printed here to be in the format
+        // that a flag such as `--json` selects.
+        match self.print(session, output, family).await {
+            Ok(()) => Ok(ExitCode::SUCCESS),
+            Err(error) => Ok(exit::failure(&error, output)),
+        }
     }
 
     async fn print(self, session: &Session, output: Output, family: Family) -> anyhow::Result<()> {
@@ -80,10 +86,10 @@ impl List {
             ..schemas::List::default()
         };
         let mut workloads: Vec<WorkloadView> = objects::list(session, list).await?;
-        workloads.retain(|own| {
-            family.has(own)
-                && self.kind.is_none_or(|kind| kind == own.kind())
-                && self.framework.is_none_or(|framework| Family::Gang(framework).has(own))
+        workloads.retain(|workload| {
+            family.contains(workload)
+                && self.kind.is_none_or(|kind| kind == workload.kind())
+                && self.framework.is_none_or(|framework| Family::Gang(framework).contains(workload))
         });
         output.list(&workloads)
     }

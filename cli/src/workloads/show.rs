@@ -1,4 +1,4 @@
-//! Workloads, as people read them.
+//! Formats workloads as tables, and as the text of `describe` and `why`.
 
 use std::collections::BTreeSet;
 
@@ -17,190 +17,191 @@ use crate::{
 impl Object for WorkloadView {
     const TYPE: EntityType = EntityType::Workload;
 
-    fn take(answer: Answer) -> Vec<Self> {
+    fn from_answer(answer: Answer) -> Vec<Self> {
         answer.workloads
     }
 
     fn describe(&self) -> String {
         let spec = self.spec.clone().unwrap_or_default();
-        let facts = [
+        let browser_urls: Vec<_> =
+            self.urls.values().filter(|url| Some(*url) != self.url.as_ref()).cloned().collect();
+        let priority =
+            format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word());
+
+        let mut facts = status_facts(self);
+        facts.extend([
             ("Kind", self.kind().word().into()),
             ("Framework", spec.distributed_framework().word().into()),
             ("URL", self.url.as_ref().into()),
-            (
-                "In a browser",
-                self.urls
-                    .values()
-                    .filter(|own| Some(*own) != self.url.as_ref())
-                    .cloned()
-                    .collect::<Vec<_>>()
-                    .join(" ")
-                    .into(),
-            ),
-            ("Open to", spec.serving_port.as_ref().map(|own| own.audience()).into()),
+            ("In a browser", browser_urls.join(" ").into()),
+            ("Open to", spec.serving_port.as_ref().map(|port| port.audience()).into()),
             ("Scaling", spec.autoscaling.as_ref().map(in_brief).into()),
-            ("Last minute", self.traffic.as_ref().map(traffic).into()),
-            ("After", spec.after.join(", ").into()),
+            ("Last minute", self.traffic.as_ref().map(describe_traffic).into()),
+            ("After", Cell::joined(&spec.after)),
             ("Written as", self.source_kind.as_ref().into()),
             ("GPUs", self.gpus_requested.into()),
-        ];
-        let rest = [
-            ("Time limit", self.time_limit_seconds.map(duration).into()),
-            ("Idle GPU limit", self.idle_gpu_limit_seconds.map(duration).into()),
-            (
-                "Priority",
-                format!("{}, {}", spec.priority_class().word(), spec.preemptibility().word())
-                    .into(),
-            ),
-            ("Pools", spec.node_pools.join(", ").into()),
-            ("GPU memory limit", gpu_memory_limit(self).into()),
+        ]);
+        facts.extend(pod_facts(&spec));
+        facts.extend([
+            ("Time limit", self.time_limit_seconds.map(format_seconds).into()),
+            ("Idle GPU limit", self.idle_gpu_limit_seconds.map(format_seconds).into()),
+            ("Priority", priority.into()),
+            ("Pools", Cell::joined(&spec.node_pools)),
+            ("GPU memory limit", describe_gpu_memory_limit(self)),
             ("Runs as UID", self.pods.last().and_then(|pod| pod.uid).into()),
-            ("Ports", name_some(self.pods.iter().flat_map(ports)).into()),
+            ("Ports", name_some(self.pods.iter().flat_map(published_ports)).into()),
             ("Exit code", self.exit_code.into()),
-            ("Retries", Some(self.retries).filter(|retries| *retries > 0).into()),
+            ("Retries", unless_zero(self.retries)),
             ("Created by", (&self.created_by).into()),
             ("Submitted", Cell::Time(self.submitted_at)),
-            ("First started", self.first_started_at.map_or(Cell::Empty, Cell::Time)),
-            ("Finished", self.finished_at.map_or(Cell::Empty, Cell::Time)),
-        ];
-        let mut facts = output::facts(
-            standing(self).into_iter().chain(facts).chain(pod_facts(&spec)).chain(rest),
-        );
+            ("First started", self.first_started_at.map(Cell::Time).into()),
+            ("Finished", self.finished_at.map(Cell::Time).into()),
+        ]);
+
+        let mut text = output::facts(facts);
         for (role, spec) in [("Master", &self.master_spec), ("Leader", &self.leader_spec)] {
             if let Some(spec) = spec {
-                let details = output::facts(pod_facts(spec)).replace('\n', "\n  ");
-                facts += &format!("\n\n{role}\n  {details}");
+                let indented = output::facts(pod_facts(spec)).replace('\n', "\n  ");
+                text += &format!("\n\n{role}\n  {indented}");
             }
         }
-        if self.pods.is_empty() {
-            facts
-        } else {
-            format!("{facts}\n\n{}", output::table(&self.pods))
+        if !self.pods.is_empty() {
+            text += &format!("\n\n{}", output::table(&self.pods));
         }
+        text
     }
 }
 
 fn pod_facts(spec: &WorkloadSpec) -> [(&'static str, Cell); 9] {
-    let words = spec.command.iter().chain(&spec.args).map(String::as_str);
+    let command_line = spec.command.iter().chain(&spec.args).map(String::as_str);
+    let probe = spec.readiness_probe().and_then(|probe| probe.handler.as_ref());
     [
-        ("Command", shlex::try_join(words).ok().into()),
+        ("Command", shlex::try_join(command_line).ok().into()),
         ("Image", (&spec.image).into()),
         ("Compute", spec.compute.as_ref().map(in_brief).into()),
         ("Node type", (&spec.node_type).into()),
         ("Node affinity", spec.node_affinity_required.as_ref().map(in_brief).into()),
         ("Tolerations", in_brief(&spec.tolerations).into()),
-        (
-            "Readiness probe",
-            spec.readiness_probe().and_then(|probe| probe.handler.as_ref()).map(in_brief).into(),
-        ),
-        (
-            "Environment",
-            spec.environment_variables.iter().map(variable).collect::<Vec<_>>().join(", ").into(),
-        ),
-        (
-            "Mounts",
-            spec.mounts().iter().map(|mount| mount.path).collect::<Vec<_>>().join(", ").into(),
-        ),
+        ("Readiness probe", probe.map(in_brief).into()),
+        ("Environment", Cell::joined(spec.environment_variables.iter().map(describe_variable))),
+        ("Mounts", Cell::joined(spec.mounts().iter().map(|mount| mount.path))),
     ]
 }
 
-fn tally(own: &Tally) -> String {
+fn unless_zero(count: u32) -> Cell {
+    if count == 0 { Cell::Empty } else { count.into() }
+}
+
+/// Counts the replicas of a model, or the runs of a sweep, by their state.
+fn describe_tally(tally: &Tally) -> String {
     let counts = [
-        (own.running, "running"),
-        (own.waiting, "waiting"),
-        (own.completed, "completed"),
-        (own.failed, "failed"),
-        (own.outdated, "outdated"),
+        (tally.running, "running"),
+        (tally.waiting, "waiting"),
+        (tally.completed, "completed"),
+        (tally.failed, "failed"),
+        (tally.outdated, "outdated"),
     ];
-    let counts = counts
-        .into_iter()
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, what)| format!(", {count} {what}"));
-    format!("{} wanted{}", own.wanted, counts.collect::<String>())
+    let mut text = format!("{} wanted", tally.wanted);
+    for (count, state) in counts {
+        if count > 0 {
+            text += &format!(", {count} {state}");
+        }
+    }
+    text
 }
 
-fn traffic(own: &Traffic) -> String {
+fn describe_traffic(traffic: &Traffic) -> String {
     let percentiles =
-        [(50, own.latency_ms_p50), (95, own.latency_ms_p95), (99, own.latency_ms_p99)];
-    let latencies = percentiles
-        .into_iter()
-        .filter_map(|(percent, latency)| Some(format!(", p{percent} {:.1} ms", latency?)));
-    format!(
-        "{} requests, {} failed, {} open{}",
-        own.requests,
-        own.failures,
-        own.open,
-        latencies.collect::<String>()
-    )
+        [(50, traffic.latency_ms_p50), (95, traffic.latency_ms_p95), (99, traffic.latency_ms_p99)];
+    let mut text = format!(
+        "{} requests, {} failed, {} open",
+        traffic.requests, traffic.failures, traffic.open
+    );
+    for (percentile, latency_ms) in percentiles {
+        if let Some(latency_ms) = latency_ms {
+            text += &format!(", p{percentile} {latency_ms:.1} ms");
+        }
+    }
+    text
 }
 
-fn duration(seconds: u64) -> String {
+fn format_seconds(seconds: u64) -> String {
     format_duration_exactly(seconds as i64 * 1000)
 }
 
-fn variable(own: &EnvironmentVariable) -> String {
-    match (&own.value, own.secret.as_ref().or(own.config_map.as_ref()), &own.pod_field_ref) {
-        (Some(value), ..) => format!("{}={value}", own.name),
-        (_, Some(source), _) => format!("{} (the {} of {})", own.name, source.key, source.name),
-        (.., Some(field)) => format!("{} ({})", own.name, field.path),
-        _ => format!("{} (sealed)", own.name),
+fn describe_variable(variable: &EnvironmentVariable) -> String {
+    let name = &variable.name;
+    if let Some(value) = &variable.value {
+        format!("{name}={value}")
+    } else if let Some(source) = variable.secret.as_ref().or(variable.config_map.as_ref()) {
+        format!("{name} (the {} of {})", source.key, source.name)
+    } else if let Some(field) = &variable.pod_field_ref {
+        format!("{name} ({})", field.path)
+    } else {
+        format!("{name} (sealed)")
     }
 }
 
-fn gpu_memory_limit(workload: &WorkloadView) -> Option<&'static str> {
-    let has =
+/// Describes the weakest enforcement that any of the workload's pods has.
+fn describe_gpu_memory_limit(workload: &WorkloadView) -> Cell {
+    let any_pod_has =
         |enforcement| workload.pods.iter().any(|pod| pod.gpu_memory_enforcement() == enforcement);
-    let watched = has(Enforcement::Watched)
-        .then_some("only watched: a process that is found beyond it is killed");
-    let cooperative = has(Enforcement::Cooperative)
-        .then_some("cooperative: a library refuses an allocation beyond it");
-    watched
-        .or(cooperative)
-        .or(has(Enforcement::Hard).then_some("hard: the driver refuses an allocation beyond it"))
+    if any_pod_has(Enforcement::Watched) {
+        "only watched: a process that is found beyond it is killed".into()
+    } else if any_pod_has(Enforcement::Cooperative) {
+        "cooperative: a library refuses an allocation beyond it".into()
+    } else if any_pod_has(Enforcement::Hard) {
+        "hard: the driver refuses an allocation beyond it".into()
+    } else {
+        Cell::Empty
+    }
 }
 
-fn ports(pod: &PodView) -> impl Iterator<Item = String> {
+fn published_ports(pod: &PodView) -> impl Iterator<Item = String> {
     pod.ports.iter().map(|port| format!("{} at {}:{}", port.container, pod.node, port.external()))
 }
 
+/// Returns the text of `allot workload why`.
 pub fn why(workload: &WorkloadView) -> String {
-    output::facts(standing(workload))
+    output::facts(status_facts(workload))
 }
 
-fn standing(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
-    let (reason, eviction) = (workload.reason.as_ref(), workload.last_eviction.as_ref());
-    let waited = (workload.waited_seconds >= 1.0)
-        .then(|| format_duration((workload.waited_seconds * 1000.0) as i64));
+/// Says what state the workload is in, and why.
+fn status_facts(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
+    let reason = workload.reason.as_ref();
+    let eviction = workload.last_eviction.as_ref();
+    let eviction_text =
+        eviction.map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message));
+    let members_label =
+        if workload.kind() == WorkloadKind::Inference { "Replicas" } else { "Runs" };
+    let waited = if workload.waited_seconds >= 1.0 {
+        format_duration((workload.waited_seconds * 1000.0) as i64).into()
+    } else {
+        Cell::Empty
+    };
     vec![
         ("Workload", format!("{}/{}", workload.project, workload.name).into()),
         ("Phase", Cell::Phase(workload.phase())),
-        (
-            if workload.kind() == WorkloadKind::Inference { "Replicas" } else { "Runs" },
-            workload.members.as_ref().map(tally).into(),
-        ),
+        (members_label, workload.members.as_ref().map(describe_tally).into()),
         ("Nodes", nodes(workload).into()),
         ("Within one", workload.topology_level.as_ref().into()),
         ("Reason", reason.map(|reason| format!("{}: {}", reason.code, reason.message)).into()),
         ("What would help", reason.map(|reason| &reason.remedy).into()),
         ("Place in its project", workload.place_in_queue.into()),
         ("Room for it by", workload.estimated_start_at.map(Cell::Time).into()),
-        ("Waited", waited.into()),
-        ("Preemptions", Some(workload.preemptions).filter(|count| *count > 0).into()),
-        (
-            "Last eviction",
-            eviction
-                .map(|eviction| format!("{}: {}", eviction.rule().word(), eviction.message))
-                .into(),
-        ),
-        ("Evicted at", eviction.map_or(Cell::Empty, |eviction| Cell::Time(eviction.time))),
+        ("Waited", waited),
+        ("Preemptions", unless_zero(workload.preemptions)),
+        ("Last eviction", eviction_text.into()),
+        ("Evicted at", eviction.map(|eviction| Cell::Time(eviction.time)).into()),
         ("Started afresh", workload.fresh_start.as_ref().into()),
     ]
 }
 
+/// Names the workload's nodes, or the first few if there are many.
 pub fn nodes(workload: &WorkloadView) -> Option<String> {
     let nodes: BTreeSet<_> = workload.pods.iter().map(|pod| &pod.node).collect();
-    name_some(nodes.into_iter())
-        .map(|names| if workload.simulated { format!("{names} (simulated)") } else { names })
+    let names = name_some(nodes.into_iter())?;
+    Some(if workload.simulated { format!("{names} (simulated)") } else { names })
 }
 
 impl Rows for WorkloadView {

@@ -43,7 +43,7 @@ impl Cluster {
 
     /// Without any service.
     fn start_the_bus_alone(&self) -> Background {
-        let mut server = Command::new(allot::up::nats_server::find().unwrap());
+        let mut server = Command::new(allot_deploy::nats_server::find().unwrap());
         let server = server
             .arg("--config")
             .arg(self.layout.config("bus.conf"))

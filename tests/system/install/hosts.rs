@@ -43,7 +43,7 @@ pub fn on_hosts(test: impl FnOnce(&Hosts) + Send) {
         furnish
             .args(["-ec", FURNISH])
             .env("ALLOT", ALLOT)
-            .env("NATS", allot::up::nats_server::find().unwrap());
+            .env("NATS", allot_deploy::nats_server::find().unwrap());
         assert!(furnish.current_dir(hosts.path("")).status().unwrap().success());
         test(&hosts);
     });

@@ -1,4 +1,4 @@
-//! `port-forward`.
+//! `allot workload port-forward`: forwards local TCP ports to a pod through one tunnel.
 
 use std::{net::IpAddr, sync::Arc};
 
@@ -8,50 +8,59 @@ use anyhow::Context;
 use clap::Args;
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet};
 
-use super::Pod;
+use super::pod::Pod;
 use crate::{output, session::Session, signals::stop_signal};
 
 #[derive(Args)]
 pub struct Forward {
     #[command(flatten)]
     pub pod: Pod,
-    /// With 0 for LOCAL, a free one is picked
-    #[arg(long, required = true, value_name = "[LOCAL:]REMOTE", value_parser = pair)]
-    port: Vec<(u16, u16)>,
-    /// Listen here. Anyone who can reach it then reaches the pod as you
+    /// Forward the port LOCAL on this machine to the port REMOTE in the pod. LOCAL defaults to
+    /// REMOTE, and 0 picks a free port
+    #[arg(long, required = true, value_name = "[LOCAL:]REMOTE", value_parser = port_pair)]
+    port: Vec<PortPair>,
+    /// The local address to listen on. Anyone who can reach it can reach the pod as you
     #[arg(long, value_name = "IP", default_value = "localhost", value_parser = address)]
     address: IpAddr,
 }
 
-fn pair(text: &str) -> Result<(u16, u16), &'static str> {
+#[derive(Clone, Copy)]
+struct PortPair {
+    local: u16,
+    remote: u16,
+}
+
+fn port_pair(text: &str) -> Result<PortPair, &'static str> {
     let (local, remote) = text.split_once(':').unwrap_or((text, text));
-    local.parse().ok().zip(remote.parse().ok()).ok_or("give ports, such as 8080:80 or 6006")
+    match (local.parse(), remote.parse()) {
+        (Ok(local), Ok(remote)) => Ok(PortPair { local, remote }),
+        _ => Err("give ports, such as 8080:80 or 6006"),
+    }
 }
 
 fn address(text: &str) -> Result<IpAddr, &'static str> {
-    if text == "localhost" { "127.0.0.1" } else { text }
-        .parse()
-        .map_err(|_| "give an IP address, or localhost")
+    let text = if text == "localhost" { "127.0.0.1" } else { text };
+    text.parse().map_err(|_| "give an IP address, or localhost")
 }
 
 impl Forward {
     pub async fn run(self, session: &Session) -> anyhow::Result<()> {
-        let (stop, mut listeners) = (stop_signal()?, Vec::new());
-        for (local, remote) in &self.port {
-            let listener = TcpListener::bind((self.address, *local)).await;
-            listeners.push((
-                listener.with_context(|| {
-                    format!("cannot listen on port {local}; choose another, as in 0:{remote}")
-                })?,
-                u32::from(*remote),
-            ));
+        let stop = stop_signal()?;
+        let mut listeners = Vec::new();
+        for &PortPair { local, remote } in &self.port {
+            let listener = TcpListener::bind((self.address, local)).await.with_context(|| {
+                format!("cannot listen on port {local}; choose another, as in 0:{remote}")
+            })?;
+            listeners.push((listener, u32::from(remote)));
         }
-        let ports = listeners.iter().map(|(_, remote)| *remote).collect();
-        let tunnel = self.pod.tunnel(session, Purpose::PortForward, "", ports).await?;
-        let (turns, mut tasks) = (Arc::new(Semaphore::new(MAX_STREAMS / 2)), JoinSet::new());
+        let remote_ports = listeners.iter().map(|(_, remote)| *remote).collect();
+        let tunnel = self.pod.tunnel(session, Purpose::PortForward, "", remote_ports).await?;
+        // Further connections wait to be accepted, so that the tunnel stays well below its limit.
+        let permits = Arc::new(Semaphore::new(MAX_STREAMS / 2));
+        let mut tasks = JoinSet::new();
         for (listener, port) in listeners {
             output::note(&format!("forwarding {} to port {port}", listener.local_addr()?));
-            tasks.spawn(accept(listener, port, tunnel.clone(), turns.clone()));
+            tasks.spawn(forward_connections(listener, port, tunnel.clone(), permits.clone()));
         }
         tokio::select! {
             refusal = tunnel.closed() => Err(refusal.into()),
@@ -61,22 +70,23 @@ impl Forward {
     }
 }
 
-async fn accept(
+async fn forward_connections(
     listener: TcpListener,
     port: u32,
     tunnel: Tunnel,
-    turns: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 ) -> anyhow::Result<()> {
     loop {
-        let (turn, tunnel) = (turns.clone().acquire_owned().await?, tunnel.clone());
+        let permit = permits.clone().acquire_owned().await?;
         let (client, _) = listener.accept().await?;
         client.set_nodelay(true).ok();
+        let tunnel = tunnel.clone();
         tokio::spawn(async move {
+            let _permit = permit;
             match tunnel.open(&Open { port, ..Open::default() }).await {
                 Ok(stream) => splice(client, stream).await,
                 Err(refusal) => output::note(&format!("allot: {refusal}")),
             }
-            drop(turn);
         });
     }
 }

@@ -1,53 +1,41 @@
-//! `open`: a link that signs a browser in to one workload.
+//! `allot workload open`: opens a link that signs a browser in to one workload.
 
-use allot_bus_schemas::{Refusal, WorkloadLink};
+use allot_bus_schemas::Refusal;
 use allot_client::workload_link;
 use clap::Args;
 
-use crate::{
-    objects::At,
-    output::{Cell, Output, Rows},
-    session::Session,
-    workloads::Target,
-};
+use crate::{console, output::Output, session::Session, workloads::target::Target};
 
 #[derive(Args)]
 pub struct OpenUrl {
     #[command(flatten)]
     pub workload: Target,
-    /// Which of its ports [default: the first]
+    /// The exposed port to open [default: the workload's first]
     #[arg(long)]
     port: Option<u32>,
-    /// Only print the link. It lasts a minute, and whoever opens it is let in as you
+    /// Print the link without opening it. The link is valid for a minute, and whoever opens it is
+    /// signed in as you
     #[arg(long)]
     no_browser: bool,
 }
 
-impl Rows for WorkloadLink {
-    const COLUMNS: &[&str] = &["url"];
-
-    fn rows(&self) -> Vec<Vec<Cell>> {
-        vec![vec![(&self.url).into()]]
-    }
-}
-
 impl OpenUrl {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
-        let view = self.workload.describe(session, At::default()).await?;
-        let port = view
-            .spec
-            .unwrap_or_default()
-            .served_ports()
-            .find(|own| self.port.is_none_or(|port| port == *own));
-        let port = port.ok_or_else(|| {
+        let view = self.workload.fetch(session).await?;
+        let spec = view.spec.unwrap_or_default();
+        let is_wanted = |port: &u32| self.port.is_none_or(|wanted| wanted == *port);
+        let port = spec.served_ports().find(is_wanted).ok_or_else(|| {
             Refusal::not_found(
                 "it exposes no such port; submit it with --external-url, or use `port-forward`",
             )
         })?;
         let url = view.urls.get(&port).ok_or_else(|| {
-            Refusal::not_found("no gateway gives workloads host names; use `port-forward`, or ask for `allot gateway --workload-domain`")
+            Refusal::not_found(
+                "no gateway gives workloads host names; use `port-forward`, or ask for `allot \
+                 gateway --workload-domain`",
+            )
         })?;
         let link = workload_link(&Session::config()?.config, url).await?;
-        crate::console::show(&link, self.no_browser, output)
+        console::print_and_open(&link, self.no_browser, output)
     }
 }

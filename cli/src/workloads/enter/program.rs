@@ -1,4 +1,4 @@
-//! Talking to a program in a pod: chunks of input go in, and its output and status come out.
+//! Runs a program in a pod over a tunnel: sends it input, and receives its output and exit code.
 
 use std::io;
 
@@ -11,11 +11,12 @@ use tokio::{
 
 const READ_BYTES: usize = 32 * 1024;
 
+/// Creates a channel for a program's input. It is short, so that a slow program slows its source.
 pub fn channel() -> (mpsc::Sender<Chunk>, mpsc::Receiver<Chunk>) {
     mpsc::channel(4)
 }
 
-/// Until it ends, which is then said too.
+/// Sends everything from `source` as input. The last chunk marks the end of the input.
 pub async fn feed(
     mut source: impl AsyncRead + Unpin,
     input: &mpsc::Sender<Chunk>,
@@ -23,14 +24,14 @@ pub async fn feed(
     loop {
         let mut data = Vec::with_capacity(READ_BYTES);
         let input_ended = source.read_buf(&mut data).await? == 0;
-        if input.send(Chunk { data, input_ended, ..Chunk::default() }).await.is_err() || input_ended
-        {
+        let chunk = Chunk { data, input_ended, ..Chunk::default() };
+        if input.send(chunk).await.is_err() || input_ended {
             return Ok(());
         }
     }
 }
 
-/// Returns its exit code.
+/// Starts the program that `open` describes, and returns its exit code.
 pub async fn run(
     tunnel: &Tunnel,
     open: &Open,
@@ -38,21 +39,22 @@ pub async fn run(
     mut output: impl AsyncWrite + Unpin,
     mut errors: impl AsyncWrite + Unpin,
 ) -> anyhow::Result<i32> {
-    let (mut from, mut to) = split(tunnel.open(open).await?);
+    let (mut from_pod, mut to_pod) = split(tunnel.open(open).await?);
     let sending = async {
         while let Some(chunk) = input.recv().await {
-            if write_message(&mut to, &chunk).await.is_err() {
+            if write_message(&mut to_pod, &chunk).await.is_err() {
                 break;
             }
         }
+        // The program may keep running after its input has ended.
         std::future::pending().await
     };
     let receiving = async {
         loop {
             let chunk: Chunk =
-                read_message(&mut from).await.ok().flatten().ok_or_else(|| tunnel.failure())?;
-            pass(&chunk.data, &mut output).await?;
-            pass(&chunk.errors, &mut errors).await?;
+                read_message(&mut from_pod).await.ok().flatten().ok_or_else(|| tunnel.failure())?;
+            write_and_flush(&chunk.data, &mut output).await?;
+            write_and_flush(&chunk.errors, &mut errors).await?;
             if let Some(code) = chunk.exit_code {
                 return Ok(code);
             }
@@ -64,7 +66,7 @@ pub async fn run(
     }
 }
 
-async fn pass(bytes: &[u8], to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
+async fn write_and_flush(bytes: &[u8], to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
     if bytes.is_empty() {
         return Ok(());
     }

@@ -1,4 +1,4 @@
-//! Joining this process's standard streams, and its terminal, to a program in a pod.
+//! Connects this process's standard streams and terminal to a program in a pod.
 
 use std::{
     io::{self, IsTerminal},
@@ -16,90 +16,114 @@ use tokio::{
 use super::program;
 use crate::signals::stop_signal;
 
-/// Ctrl-P, Ctrl-Q.
+/// Ctrl-P followed by Ctrl-Q, as in Docker.
 const DETACH_KEYS: [u8; 2] = [0x10, 0x11];
 
-/// As a shell gives for SIGINT.
+/// The status that a shell reports for a program that SIGINT has ended.
 const INTERRUPTED: i32 = 130;
+
+/// What the program in the pod is connected to, besides standard output and standard error.
+#[derive(Clone, Copy)]
+pub struct Streams {
+    pub stdin: bool,
+    pub tty: bool,
+}
 
 pub fn is_present() -> bool {
     io::stdin().is_terminal() && io::stdout().is_terminal()
 }
 
 fn size() -> Terminal {
-    let size = tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin())).ok();
-    let (rows, columns) =
-        size.map(|size| (size.ws_row.into(), size.ws_col.into())).unwrap_or_default();
+    let size = tcgetwinsize(io::stdout()).or_else(|_| tcgetwinsize(io::stdin()));
+    // Without a local terminal, the size is unknown and is sent as zero.
+    let (rows, columns) = size.map_or((0, 0), |size| (size.ws_row.into(), size.ws_col.into()));
     Terminal { rows, columns, name: std::env::var("TERM").unwrap_or_default() }
 }
 
-/// Every key goes to the pod until this is dropped.
-struct Raw(Termios);
+/// Keeps the terminal in raw mode, in which every key goes to the pod, until it is dropped.
+struct RawMode {
+    original: Termios,
+}
 
-impl Raw {
+impl RawMode {
+    /// Returns `None` if standard input is not a terminal.
     fn enter() -> Option<Self> {
-        let before = tcgetattr(io::stdin()).ok()?;
-        let mut raw = before.clone();
+        let original = tcgetattr(io::stdin()).ok()?;
+        let mut raw = original.clone();
         raw.make_raw();
-        tcsetattr(io::stdin(), OptionalActions::Drain, &raw).ok().map(|()| Self(before))
+        tcsetattr(io::stdin(), OptionalActions::Drain, &raw).ok()?;
+        Some(Self { original })
     }
 }
 
-impl Drop for Raw {
+impl Drop for RawMode {
     fn drop(&mut self) {
-        tcsetattr(io::stdin(), OptionalActions::Drain, &self.0).ok();
+        tcsetattr(io::stdin(), OptionalActions::Drain, &self.original).ok();
     }
 }
 
-pub async fn run(tunnel: &Tunnel, open: Open, stdin: bool, tty: bool) -> anyhow::Result<ExitCode> {
-    let ((input, chunks), mut resizes, stop) =
-        (program::channel(), signal(SignalKind::window_change())?, stop_signal()?);
-    let (open, raw) =
-        (Open { terminal: tty.then(size), ..open }, (stdin && tty).then(Raw::enter).flatten());
+/// Runs the program until it exits, the user detaches, or this process is asked to stop.
+pub async fn run(
+    tunnel: &Tunnel,
+    mut open: Open,
+    Streams { stdin, tty }: Streams,
+) -> anyhow::Result<ExitCode> {
+    let (input, chunks) = program::channel();
+    let mut resizes = signal(SignalKind::window_change())?;
+    let stop = stop_signal()?;
+    if tty {
+        open.terminal = Some(size());
+    }
+    let raw_mode = if stdin && tty { RawMode::enter() } else { None };
+
     let typing = async {
-        match stdin {
-            true if open.attach && raw.is_some() => return type_until_detached(&input).await,
-            true => program::feed(tokio::io::stdin(), &input).await?,
-            false if tty => {}
-            false => program::feed(tokio::io::empty(), &input).await?,
+        if open.attach && raw_mode.is_some() {
+            return type_until_detached(&input).await;
+        }
+        if stdin {
+            program::feed(tokio::io::stdin(), &input).await?;
+        } else if !tty {
+            // The program sees the end of its input at once, instead of waiting for some.
+            program::feed(tokio::io::empty(), &input).await?;
         }
         std::future::pending().await
     };
     let resizing = async {
-        while resizes.recv().await.is_some() && tty {
+        while tty && resizes.recv().await.is_some() {
             input.send(Chunk { resized: Some(size()), ..Chunk::default() }).await.ok();
         }
         std::future::pending().await
     };
-    let code = tokio::select! {
-        code = program::run(tunnel, &open, chunks, tokio::io::stdout(), tokio::io::stderr()) => code,
-        detached = typing => detached.map(|()| 0).map_err(Into::into),
+    let running = program::run(tunnel, &open, chunks, tokio::io::stdout(), tokio::io::stderr());
+    let exit_code = tokio::select! {
+        exit_code = running => exit_code?,
+        detached = typing => detached.map(|()| 0)?,
         never = resizing => never,
-        () = stop => Ok(INTERRUPTED),
+        () = stop => INTERRUPTED,
     };
-    drop(raw);
-    Ok(u8::try_from(code?).map_or(ExitCode::FAILURE, ExitCode::from))
+    Ok(u8::try_from(exit_code).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-/// The first of the keys is held back until the next shows what it means.
+/// Forwards keys until the user types [`DETACH_KEYS`].
 async fn type_until_detached(input: &mpsc::Sender<Chunk>) -> io::Result<()> {
-    let ((keys, mut typed), mut held) = (program::channel(), Vec::new());
-    let passing = async {
+    let (keys, mut typed) = program::channel();
+    let forwarding = async {
+        let mut held_back = Vec::new();
         while let Some(chunk) = typed.recv().await {
-            held.extend(chunk.data);
-            if held.array_windows().any(|pair| *pair == DETACH_KEYS) {
+            let mut data = std::mem::take(&mut held_back);
+            data.extend(chunk.data);
+            if data.array_windows().any(|pair| *pair == DETACH_KEYS) {
                 return;
             }
-            let rest =
-                held.split_off(held.len() - usize::from(held.last() == Some(&DETACH_KEYS[0])));
-            input
-                .send(Chunk { data: std::mem::replace(&mut held, rest), ..Chunk::default() })
-                .await
-                .ok();
+            // A final Ctrl-P waits for the next key, which shows whether it is meant for the pod.
+            if data.last() == Some(&DETACH_KEYS[0]) {
+                held_back = data.split_off(data.len() - 1);
+            }
+            input.send(Chunk { data, ..Chunk::default() }).await.ok();
         }
     };
     tokio::select! {
-        () = passing => Ok(()),
+        () = forwarding => Ok(()),
         ended = program::feed(tokio::io::stdin(), &keys) => ended,
     }
 }

@@ -7,94 +7,131 @@ use allot_bus_schemas::{
 use clap::Args;
 use nix::unistd::{getgid, getuid};
 
-use super::{Fields, Flags, stated};
-use crate::arguments::word;
+use super::{
+    fields::{Fields, port_number},
+    traits::SpecFlags,
+};
+use crate::parsers::{if_specified, word};
 
 #[derive(Args)]
 #[command(next_help_heading = "Container")]
 pub struct Container {
-    /// Always, IfNotPresent or Never [default: Always for the tag latest, else IfNotPresent]
+    /// When to pull the image: Always, IfNotPresent or Never [default: Always if the tag is latest,
+    /// and IfNotPresent otherwise]
     #[arg(long, value_name = "POLICY", value_parser = word::<PullPolicy>)]
     image_pull_policy: Option<PullPolicy>,
-    /// A credential of the type registry, to pull with
+    /// Pull the image with this credential, which must have the type registry
     #[arg(long, value_name = "CREDENTIAL")]
     image_pull_secret: Vec<String>,
-    /// Publish a port on the node, such as container=8080 or container=8080,external=30080
+    /// Publish a container's port on its node, such as container=8080 or
+    /// container=8080,external=30080
     #[arg(long, value_name = "FIELDS", value_parser = port)]
     port: Vec<Port>,
-    /// Give a port a URL for browsers, such as 8888 or container=8888,authusers=ann:bo,authgroups=ml. Host processes listen on $PORT
-    #[arg(long, value_name = "FIELDS", value_parser = exposed)]
+    /// Give a port a URL for browsers, such as 8888 or
+    /// container=8888,authusers=ann:bo,authgroups=ml. A host process must listen on $PORT
+    #[arg(long, value_name = "FIELDS", value_parser = exposed_url)]
     external_url: Vec<ExposedUrl>,
-    /// It is ready once this port takes connections, or with PORT/PATH once it answers that GET. Host processes can have one too
+    /// Count a pod as ready once PORT accepts connections, or once a GET of PORT/PATH succeeds.
+    /// This also works for host processes
     #[arg(long, value_name = "PORT[/PATH]", value_parser = probe)]
     readiness_probe: Option<Probe>,
-    /// A Linux capability, such as IPC_LOCK
+    /// Add these Linux capabilities, such as IPC_LOCK, separated by commas
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     capability: Vec<String>,
-    /// Run with your UID and GID on this machine
+    /// Run with the UID and GID that you have on this machine
     #[arg(long, conflicts_with_all = ["run_as_uid", "run_as_gid", "uid_gid_source"])]
     run_as_user: bool,
-    /// The user that it runs as
+    /// Run with this user id
     #[arg(long, value_name = "UID")]
     run_as_uid: Option<u32>,
-    /// Its main group
+    /// Run with this primary group id
     #[arg(long, value_name = "GID")]
     run_as_gid: Option<u32>,
-    /// Its further groups
+    /// Run with these additional group ids
     #[arg(long, value_name = "GIDS")]
     supplemental_groups: Option<String>,
-    /// fromTheImage, or fromIdpToken for your UID in the cluster [default: that with shared storage, else the image's]
+    /// Where the UID and GID come from: fromTheImage, or fromIdpToken for your ids in the cluster
+    /// [default: fromIdpToken if shared storage is mounted, and fromTheImage otherwise]
     #[arg(long, value_name = "SOURCE", value_parser = word::<UidGidSource>)]
     uid_gid_source: Option<UidGidSource>,
-    /// Do not start if it would run as root
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Refuse to start the container if it would run as root
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     run_as_non_root: Option<bool>,
-    /// It can write only to what it mounts
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Make the image's files read-only, so that the container can write only to its mounts
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     read_only_root_filesystem: Option<bool>,
-    /// Let programs such as sudo gain privileges inside it
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Let programs such as sudo gain privileges inside the container
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     allow_privilege_escalation: Option<bool>,
-    /// RuntimeDefault or Unconfined
+    /// The filter for system calls: RuntimeDefault or Unconfined
     #[arg(long, value_name = "PROFILE", value_parser = word::<SeccompProfile>)]
     seccomp_profile: Option<SeccompProfile>,
-    /// Lift all confinement; it takes the privilege
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Run the container without any confinement. This needs the privilege `privileged`
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     privileged: Option<bool>,
-    /// Share the node's network; it takes the privilege
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Share the node's network. This needs the privilege `host-network`
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     host_network: Option<bool>,
-    /// Share the node's shared memory; it takes the privilege
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Share the node's shared memory. This needs the privilege `host-ipc`
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     host_ipc: Option<bool>,
 }
 
-pub fn number(text: &str) -> Result<u32, String> {
-    text.parse().map_err(|_| format!("{text:?} is not a port; give a number"))
-}
-
 fn port(text: &str) -> Result<Port, String> {
-    let own = Fields::read(text, "container=8080,external=30080,service-type=NodePort")?;
-    let (container, external) =
-        (number(&own.text("container"))?, own.get("external").map(number).transpose()?);
+    let fields = Fields::parse(text, "container=8080,external=30080,service-type=NodePort")?;
     Ok(Port {
-        container,
-        external,
-        service_type: own.word::<ServiceType>("service-type")?,
+        container: port_number(&fields.text("container"))?,
+        external: fields.get("external").map(port_number).transpose()?,
+        service_type: fields.word::<ServiceType>("service-type")?,
         exclude: false,
     })
 }
 
-fn exposed(text: &str) -> Result<ExposedUrl, String> {
+fn exposed_url(text: &str) -> Result<ExposedUrl, String> {
     if let Ok(container) = text.parse() {
         return Ok(ExposedUrl { container, ..ExposedUrl::default() });
     }
-    let own = Fields::read(text, "container=8888,authusers=ann:bo,authgroups=ml")?;
-    let (authorized_users, authorized_groups) = (own.list("authusers"), own.list("authgroups"));
+    let fields = Fields::parse(text, "container=8888,authusers=ann:bo,authgroups=ml")?;
     Ok(ExposedUrl {
-        container: number(&own.text("container"))?,
-        authorized_users,
-        authorized_groups,
+        container: port_number(&fields.text("container"))?,
+        authorized_users: fields.list("authusers"),
+        authorized_groups: fields.list("authgroups"),
         ..ExposedUrl::default()
     })
 }
@@ -102,22 +139,23 @@ fn exposed(text: &str) -> Result<ExposedUrl, String> {
 fn probe(text: &str) -> Result<Probe, String> {
     let handler = match text.split_once('/') {
         Some((port, path)) => ProbeHandler {
-            http_get: Some(HttpGet { path: path.to_owned(), port: number(port)?, scheme: 0 }),
+            http_get: Some(HttpGet { path: path.to_owned(), port: port_number(port)?, scheme: 0 }),
             tcp_socket: None,
         },
-        None => {
-            ProbeHandler { http_get: None, tcp_socket: Some(TcpSocket { port: number(text)? }) }
-        }
+        None => ProbeHandler {
+            http_get: None,
+            tcp_socket: Some(TcpSocket { port: port_number(text)? }),
+        },
     };
     Ok(Probe { handler: Some(handler), ..Probe::default() })
 }
 
-impl Flags for Container {
+impl SpecFlags for Container {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
         let security = Security {
             uid_gid_source: self.uid_gid_source.unwrap_or_default().into(),
-            run_as_uid: self.run_as_user.then(|| getuid().as_raw()).or(self.run_as_uid),
-            run_as_gid: self.run_as_user.then(|| getgid().as_raw()).or(self.run_as_gid),
+            run_as_uid: if self.run_as_user { Some(getuid().as_raw()) } else { self.run_as_uid },
+            run_as_gid: if self.run_as_user { Some(getgid().as_raw()) } else { self.run_as_gid },
             supplemental_groups: self.supplemental_groups.unwrap_or_default(),
             run_as_non_root: self.run_as_non_root,
             capabilities: self.capability,
@@ -132,8 +170,9 @@ impl Flags for Container {
         spec.image_pull_secrets =
             self.image_pull_secret.into_iter().map(|name| PullSecret { name }).collect();
         spec.probes = self.readiness_probe.map(|probe| Probes { readiness: Some(probe) }.into());
-        (spec.security, spec.ports, spec.exposed_urls) =
-            (stated(security).map(Box::new), self.port, self.external_url);
+        spec.security = if_specified(security).map(Box::new);
+        spec.ports = self.port;
+        spec.exposed_urls = self.external_url;
         Ok(())
     }
 }

@@ -1,38 +1,48 @@
-//! The flags that say when a workload starts, runs again and goes.
+//! The flags that say when a workload starts, restarts, ends and is deleted.
 
 use allot_bus_schemas::{RestartPolicy, WorkloadSpec};
 use clap::Args;
 
-use super::Flags;
-use crate::arguments::{seconds, word};
+use super::traits::SpecFlags;
+use crate::parsers::{seconds, word};
 
 #[derive(Args)]
 #[command(next_help_heading = "Lifecycle")]
 pub struct Lifecycle {
-    /// Queue only once these workloads of its project have completed. If one fails, so does this
+    /// Wait until these workloads of the same project have completed, and fail if one of them
+    /// fails. Separate names with commas
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     after: Vec<String>,
-    /// The longest that it may run, such as 90m. A job then fails, and any other workload is stopped
+    /// The longest time that the workload may run, such as 90m. At the limit a job fails, and any
+    /// other workload is stopped
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     time_limit: Option<u32>,
-    /// Never, OnFailure or Always [default: Always for replicas, else Never]
+    /// When to restart a pod that has ended: Never, OnFailure or Always [default: Always for
+    /// inference replicas, and Never otherwise]
     #[arg(long, value_name = "POLICY", value_parser = word::<RestartPolicy>)]
     restart_policy: Option<RestartPolicy>,
-    /// How often to run it again [default: 0, 6 with OnFailure, and without end with Always]
+    /// How many times to restart the workload [default: 6 with OnFailure, unlimited with Always,
+    /// and 0 otherwise]
     #[arg(long, value_name = "COUNT")]
     backoff_limit: Option<u32>,
-    /// Fail if it is preempted, rather than queue again
-    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    /// Fail the workload if it is preempted, instead of putting it back in the queue
+    #[arg(
+        long,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "true",
+        value_name = "BOOL"
+    )]
     terminate_after_preemption: Option<bool>,
-    /// The time between SIGTERM and SIGKILL when it is stopped [default: 30s]
+    /// How long to wait between SIGTERM and SIGKILL when stopping a pod [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     termination_grace_period: Option<u32>,
-    /// Delete it this long after it has completed or failed
+    /// Delete the workload this long after it has completed or failed, such as 1h
     #[arg(long, value_name = "DURATION", value_parser = seconds)]
     auto_deletion_time_after_completion: Option<u32>,
 }
 
-impl Flags for Lifecycle {
+impl SpecFlags for Lifecycle {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
         *spec = WorkloadSpec {
             after: self.after,

@@ -1,4 +1,4 @@
-//! The flags that say when and where a workload runs, and what it is filed under.
+//! The flags that say when and where a workload is scheduled, and how it is labelled.
 
 use allot_bus_schemas::{
     MatchExpression, MatchOperator, NamedValue, NodeAffinity, NodeSelectorTerm, Preemptibility,
@@ -6,90 +6,97 @@ use allot_bus_schemas::{
 };
 use clap::Args;
 
-use super::{Fields, Flags, stated};
-use crate::arguments::{key_value, word};
+use super::{fields::Fields, traits::SpecFlags};
+use crate::parsers::{key_value, word};
 
 #[derive(Args)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
-    /// very-low, low, medium-low, medium, medium-high, high or very-high [default: by its kind]
+    /// The priority, which decides what starts first and what may preempt what: very-low, low,
+    /// medium-low, medium, medium-high, high or very-high [default: depends on the kind of
+    /// workload]
     #[arg(long, value_parser = word::<Priority>)]
     priority: Option<Priority>,
-    /// preemptible or non-preemptible [default: preemptible below the priority high]
+    /// Whether the workload may borrow beyond its project's quota and be preempted: preemptible or
+    /// non-preemptible [default: preemptible if the priority is below high]
     #[arg(long, value_parser = word::<Preemptibility>)]
     preemptibility: Option<Preemptibility>,
-    /// The pools to try, in order [default: the project's]
+    /// The node pools to try, in order, separated by commas [default: the project's default pools]
     #[arg(long, value_name = "POOLS", value_delimiter = ',')]
     node_pools: Vec<String>,
-    /// Only nodes whose label run.ai/type has this value
+    /// Run only on nodes whose label run.ai/type has this value
     #[arg(long, value_name = "TYPE")]
     node_type: Option<String>,
-    /// A taint that it tolerates, such as key=team,value=vision,effect=NoSchedule or key=team,operator=Exists
+    /// Allow nodes that have this taint, such as key=team,value=vision,effect=NoSchedule or
+    /// key=team,operator=Exists
     #[arg(long, value_name = "FIELDS", value_parser = toleration)]
     toleration: Vec<Toleration>,
-    /// Not on these nodes
+    /// Do not run on these nodes, separated by commas
     #[arg(long, value_name = "NODES", value_delimiter = ',')]
     exclude_node: Vec<String>,
-    /// All its pods must be within one domain of this level of its pool's topology, such as a rack
+    /// Place all pods in one domain at this level of the pool's topology, such as in one rack
     #[arg(long, value_name = "LABEL")]
     required_pod_topology_key: Option<String>,
-    /// They are if they can be
+    /// Place all pods in one domain at this level if possible, and spread them out otherwise
     #[arg(long, value_name = "LABEL")]
     preferred_pod_topology_key: Option<String>,
-    /// For you to find it by, and for policies
+    /// Add a label, which you can use to find the workload and which policies can check
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     label: Vec<(String, String)>,
-    /// Such as a topology level, or further networks
+    /// Add an annotation, such as one that asks for a topology level or additional networks
     #[arg(long, value_name = "KEY=VALUE", value_parser = key_value)]
     annotation: Vec<(String, String)>,
-    /// What it counts as in reports [default: Build, Train or Deploy]
+    /// The category under which reports count the workload [default: Build, Train or Deploy,
+    /// depending on its kind]
     #[arg(long)]
     category: Option<String>,
 }
 
 fn toleration(text: &str) -> Result<Toleration, String> {
-    let own = Fields::read(text, "key=team,operator=Equal,value=vision,effect=NoSchedule")?;
-    let (operator, effect) =
-        (own.word::<TolerationOperator>("operator")?, own.word::<TaintEffect>("effect")?);
+    let fields = Fields::parse(text, "key=team,operator=Equal,value=vision,effect=NoSchedule")?;
     Ok(Toleration {
-        key: own.text("key"),
-        value: own.text("value"),
-        operator,
-        effect,
+        key: fields.text("key"),
+        value: fields.text("value"),
+        operator: fields.word::<TolerationOperator>("operator")?,
+        effect: fields.word::<TaintEffect>("effect")?,
         ..Toleration::default()
     })
 }
 
-impl Flags for Scheduling {
+fn named_values(pairs: Vec<(String, String)>) -> Vec<NamedValue> {
+    pairs.into_iter().map(|(name, value)| NamedValue { name, value, exclude: false }).collect()
+}
+
+fn affinity_excluding(nodes: Vec<String>) -> Option<NodeAffinity> {
+    if nodes.is_empty() {
+        return None;
+    }
+    let match_expressions = vec![MatchExpression {
+        key: keys::HOSTNAME.into(),
+        operator: MatchOperator::NotIn.into(),
+        values: nodes,
+    }];
+    Some(NodeAffinity { node_selector_terms: vec![NodeSelectorTerm { match_expressions }] })
+}
+
+impl SpecFlags for Scheduling {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
-        let named = |pairs: Vec<_>| {
-            pairs
-                .into_iter()
-                .map(|(name, value)| NamedValue { name, value, exclude: false })
-                .collect()
-        };
-        let levels = [
-            (keys::REQUIRED_LEVEL, self.required_pod_topology_key),
-            (keys::PREFERRED_LEVEL, self.preferred_pod_topology_key),
-        ];
-        let levels = levels.into_iter().filter_map(|(key, level)| Some((key.to_owned(), level?)));
-        let elsewhere = stated(self.exclude_node).map(|values| {
-            let match_expressions = vec![MatchExpression {
-                key: keys::HOSTNAME.into(),
-                operator: MatchOperator::NotIn.into(),
-                values,
-            }];
-            NodeAffinity { node_selector_terms: vec![NodeSelectorTerm { match_expressions }] }
-        });
+        let mut annotations = self.annotation;
+        if let Some(level) = self.required_pod_topology_key {
+            annotations.push((keys::REQUIRED_LEVEL.to_owned(), level));
+        }
+        if let Some(level) = self.preferred_pod_topology_key {
+            annotations.push((keys::PREFERRED_LEVEL.to_owned(), level));
+        }
         *spec = WorkloadSpec {
-            node_affinity_required: elsewhere,
+            node_affinity_required: affinity_excluding(self.exclude_node),
             node_type: self.node_type.unwrap_or_default(),
             tolerations: self.toleration,
             priority_class: self.priority.unwrap_or_default().into(),
             preemptibility: self.preemptibility.unwrap_or_default().into(),
             node_pools: self.node_pools,
-            annotations: named(self.annotation.into_iter().chain(levels).collect()),
-            labels: named(self.label),
+            annotations: named_values(annotations),
+            labels: named_values(self.label),
             category: self.category.unwrap_or_default(),
             ..std::mem::take(spec)
         };

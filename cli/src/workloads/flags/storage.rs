@@ -6,8 +6,10 @@ use allot_bus_schemas::{
 };
 use clap::Args;
 
-use super::{Fields, Flags, stated};
+use super::{fields::Fields, traits::SpecFlags};
+use crate::parsers::if_specified;
 
+// Each example appears in `--help`, and also defines which fields its flag accepts.
 const HOST_PATH: &str = "path=/data,mount=/data,readwrite";
 const EMPTY_DIR: &str = "name=tmp,path=/scratch,medium=Memory,size=8Gi";
 const NFS: &str = "server=filer,path=/export,mountpath=/data,readwrite";
@@ -21,126 +23,197 @@ const NEW_VOLUME: &str = "claimname=VOLUME,path=/data,storageclass=CLASS,size=1T
 const DATA_VOLUME: &str = "name=VOLUME,mountpath=/data";
 
 fn help(what: &str, example: &str) -> String {
-    format!("{what}, such as {example}")
+    format!("Mount {what}, such as {example}")
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Storage, for containers")]
 pub struct Mounts {
-    #[arg(long, value_name = "FIELDS", value_parser = host_path, help = help("A folder of the node", HOST_PATH))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = host_path,
+        help = help("a folder of the node", HOST_PATH)
+    )]
     host_path: Vec<HostPath>,
-    #[arg(long, value_name = "FIELDS", value_parser = empty_dir, help = help("An empty folder, for one run", EMPTY_DIR))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = empty_dir,
+        help = help("an empty folder that lasts for one run", EMPTY_DIR)
+    )]
     empty_dir_volume: Vec<EmptyDir>,
-    #[arg(long, value_name = "FIELDS", value_parser = nfs, help = help("An NFS export", NFS))]
+    #[arg(long, value_name = "FIELDS", value_parser = nfs, help = help("an NFS export", NFS))]
     nfs: Vec<Nfs>,
-    #[arg(long, value_name = "FIELDS", value_parser = git, help = help("One commit of a repository", GIT))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = git,
+        help = help("one commit of a git repository", GIT)
+    )]
     git_sync: Vec<Git>,
-    #[arg(long, value_name = "FIELDS", value_parser = bucket, help = help("A bucket", BUCKET))]
+    #[arg(long, value_name = "FIELDS", value_parser = bucket, help = help("an S3 bucket", BUCKET))]
     s3: Vec<S3>,
-    #[arg(long, alias = "configmap-map-volume", value_name = "FIELDS", value_parser = config_map, help = help("A config map's files", CONFIG_MAP))]
+    #[arg(
+        long,
+        alias = "configmap-map-volume",
+        value_name = "FIELDS",
+        value_parser = config_map,
+        help = help("a config map's values as files", CONFIG_MAP)
+    )]
     config_map_volume: Vec<ConfigMapVolume>,
-    #[arg(long, value_name = "FIELDS", value_parser = secret, help = help("A credential's values, as files", SECRET))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = secret,
+        help = help("a credential's values as files", SECRET)
+    )]
     secret_volume: Vec<SecretVolume>,
-    #[arg(long, value_name = "FIELDS", value_parser = |text: &str| volume(text, true), help = help("A named volume", EXISTING_VOLUME))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = existing_volume,
+        help = help("an existing named volume", EXISTING_VOLUME)
+    )]
     existing_pvc: Vec<Pvc>,
-    #[arg(long, value_name = "FIELDS", value_parser = |text: &str| volume(text, false), help = help("One that is created if need be", NEW_VOLUME))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = new_volume,
+        help = help("a named volume that is created if it is missing", NEW_VOLUME)
+    )]
     new_pvc: Vec<Pvc>,
-    #[arg(long, value_name = "FIELDS", value_parser = data_volume, help = help("One to read", DATA_VOLUME))]
+    #[arg(
+        long,
+        value_name = "FIELDS",
+        value_parser = data_volume,
+        help = help("a named volume read-only", DATA_VOLUME)
+    )]
     datavolume: Vec<DataVolume>,
 }
 
 fn read_only(fields: &Fields<'_>) -> Result<Option<bool>, String> {
-    Ok(fields.flag("readwrite")?.map(|writes| !writes))
+    Ok(fields.boolean("readwrite")?.map(|is_writable| !is_writable))
 }
 
 fn host_path(text: &str) -> Result<HostPath, String> {
-    let own = Fields::read(text, HOST_PATH)?;
-    let (path, mount_path) =
-        (own.text("path"), own.get("mount").or(own.get("path")).unwrap_or_default().to_owned());
-    Ok(HostPath { path, mount_path, read_only: read_only(&own)?, ..HostPath::default() })
+    let fields = Fields::parse(text, HOST_PATH)?;
+    let path = fields.text("path");
+    Ok(HostPath {
+        mount_path: fields.get("mount").unwrap_or(&path).to_owned(),
+        path,
+        read_only: read_only(&fields)?,
+        ..HostPath::default()
+    })
 }
 
 fn empty_dir(text: &str) -> Result<EmptyDir, String> {
-    let own = Fields::read(text, EMPTY_DIR)?;
-    let [name, path, size_limit] = ["name", "path", "size"].map(|field| own.text(field));
-    Ok(EmptyDir { name, path, size_limit, medium: own.word::<Medium>("medium")?, exclude: false })
+    let fields = Fields::parse(text, EMPTY_DIR)?;
+    Ok(EmptyDir {
+        name: fields.text("name"),
+        path: fields.text("path"),
+        size_limit: fields.text("size"),
+        medium: fields.word::<Medium>("medium")?,
+        exclude: false,
+    })
 }
 
 fn nfs(text: &str) -> Result<Nfs, String> {
-    let own = Fields::read(text, NFS)?;
-    let [server, path, mount_path] = ["server", "path", "mountpath"].map(|field| own.text(field));
-    Ok(Nfs { server, path, mount_path, read_only: read_only(&own)?, ..Nfs::default() })
+    let fields = Fields::parse(text, NFS)?;
+    Ok(Nfs {
+        server: fields.text("server"),
+        path: fields.text("path"),
+        mount_path: fields.text("mountpath"),
+        read_only: read_only(&fields)?,
+        ..Nfs::default()
+    })
 }
 
 fn git(text: &str) -> Result<Git, String> {
-    let own = Fields::read(text, GIT)?;
-    let [name, repository, revision, path, password_secret] =
-        ["name", "repository", "rev", "path", "secret"].map(|field| own.text(field));
-    Ok(Git { name, repository, revision, path, password_secret, ..Git::default() })
+    let fields = Fields::parse(text, GIT)?;
+    Ok(Git {
+        name: fields.text("name"),
+        repository: fields.text("repository"),
+        revision: fields.text("rev"),
+        path: fields.text("path"),
+        password_secret: fields.text("secret"),
+        ..Git::default()
+    })
 }
 
 fn bucket(text: &str) -> Result<S3, String> {
-    let own = Fields::read(text, BUCKET)?;
-    let [name, bucket, path, url, access_key_secret] =
-        ["name", "bucket", "path", "url", "secret"].map(|field| own.text(field));
-    Ok(S3 { name, bucket, path, url, access_key_secret, ..S3::default() })
-}
-
-fn files(text: &str, example: &str) -> Result<[String; 3], String> {
-    Fields::read(text, example).map(|own| ["name", "path", "subpath"].map(|field| own.text(field)))
+    let fields = Fields::parse(text, BUCKET)?;
+    Ok(S3 {
+        name: fields.text("name"),
+        bucket: fields.text("bucket"),
+        path: fields.text("path"),
+        url: fields.text("url"),
+        access_key_secret: fields.text("secret"),
+        ..S3::default()
+    })
 }
 
 fn config_map(text: &str) -> Result<ConfigMapVolume, String> {
-    let [config_map, mount_path, sub_path] = files(text, CONFIG_MAP)?;
-    Ok(ConfigMapVolume { config_map, mount_path, sub_path, ..ConfigMapVolume::default() })
+    let fields = Fields::parse(text, CONFIG_MAP)?;
+    Ok(ConfigMapVolume {
+        config_map: fields.text("name"),
+        mount_path: fields.text("path"),
+        sub_path: fields.text("subpath"),
+        ..ConfigMapVolume::default()
+    })
 }
 
 fn secret(text: &str) -> Result<SecretVolume, String> {
-    let [secret, mount_path, sub_path] = files(text, SECRET)?;
-    Ok(SecretVolume { secret, mount_path, sub_path, ..SecretVolume::default() })
+    let fields = Fields::parse(text, SECRET)?;
+    Ok(SecretVolume {
+        secret: fields.text("name"),
+        mount_path: fields.text("path"),
+        sub_path: fields.text("subpath"),
+        ..SecretVolume::default()
+    })
 }
 
-fn volume(text: &str, exists: bool) -> Result<Pvc, String> {
-    let own = Fields::read(text, if exists { EXISTING_VOLUME } else { NEW_VOLUME })?;
-    let [claim_name, path, storage_class, size] =
-        ["claimname", "path", "storageclass", "size"].map(|field| own.text(field));
-    let claim_info = stated(ClaimInfo { storage_class, size, access_modes: None });
+fn existing_volume(text: &str) -> Result<Pvc, String> {
+    Ok(Pvc { existing_pvc: Some(true), ..volume(&Fields::parse(text, EXISTING_VOLUME)?)? })
+}
+
+fn new_volume(text: &str) -> Result<Pvc, String> {
+    Ok(Pvc { existing_pvc: Some(false), ..volume(&Fields::parse(text, NEW_VOLUME)?)? })
+}
+
+fn volume(fields: &Fields<'_>) -> Result<Pvc, String> {
     Ok(Pvc {
-        claim_name,
-        path,
-        existing_pvc: Some(exists),
-        read_only: own.flag("ro")?,
-        claim_info,
+        claim_name: fields.text("claimname"),
+        path: fields.text("path"),
+        read_only: fields.boolean("ro")?,
+        claim_info: if_specified(ClaimInfo {
+            storage_class: fields.text("storageclass"),
+            size: fields.text("size"),
+            access_modes: None,
+        }),
         ..Pvc::default()
     })
 }
 
 fn data_volume(text: &str) -> Result<DataVolume, String> {
-    Fields::read(text, DATA_VOLUME).map(|own| DataVolume {
-        id: own.text("name"),
-        mount_path: own.text("mountpath"),
-        exclude: false,
-    })
+    let fields = Fields::parse(text, DATA_VOLUME)?;
+    Ok(DataVolume { id: fields.text("name"), mount_path: fields.text("mountpath"), exclude: false })
 }
 
-impl Flags for Mounts {
+impl SpecFlags for Mounts {
     fn fill(self, spec: &mut WorkloadSpec) -> anyhow::Result<()> {
-        let Self { host_path, empty_dir_volume, nfs, s3, config_map_volume, secret_volume, .. } =
-            self;
-        let (git, pvc, data_volume) =
-            (self.git_sync, [self.existing_pvc, self.new_pvc].concat(), self.datavolume);
-        spec.storage = stated(Storage {
-            host_path,
-            empty_dir_volume,
-            nfs,
-            git,
-            s3,
-            config_map_volume,
-            secret_volume,
-            pvc,
-            data_volume,
-        })
-        .map(Box::new);
+        let storage = Storage {
+            host_path: self.host_path,
+            empty_dir_volume: self.empty_dir_volume,
+            nfs: self.nfs,
+            git: self.git_sync,
+            s3: self.s3,
+            config_map_volume: self.config_map_volume,
+            secret_volume: self.secret_volume,
+            pvc: [self.existing_pvc, self.new_pvc].concat(),
+            data_volume: self.datavolume,
+        };
+        spec.storage = if_specified(storage).map(Box::new);
         Ok(())
     }
 }

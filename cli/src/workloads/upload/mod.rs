@@ -1,4 +1,4 @@
-//! Packing a folder for a workload to start in, and storing it in the cluster.
+//! Packs the folder that `--upload` names, and stores the archive in the cluster.
 
 mod selection;
 
@@ -16,8 +16,9 @@ use sha2::{Digest, Sha256};
 
 use crate::session::Session;
 
-/// A file this many times the limit could hardly be compressed to fit, and is not packed to find that out.
-const BEST_COMPRESSION: u64 = 8;
+/// A file that is this many times larger than the limit is very unlikely to compress enough, so it
+/// is refused without spending the time to pack it.
+const MAX_COMPRESSION_RATIO: u64 = 8;
 
 pub struct Archive {
     bytes: Vec<u8>,
@@ -28,14 +29,16 @@ pub struct Archive {
 
 fn too_large(path: &Path, limit: &str) -> Refusal {
     Refusal::too_large(format!(
-        "with {} the upload is over {limit}; name data and checkpoints in .allotignore, and keep them on a volume",
+        "with {} the upload is over {limit}; name data and checkpoints in .allotignore, and keep \
+         them on a volume",
         path.display()
     ))
 }
 
 impl Archive {
-    /// The same files give the same bytes, so a folder that is uploaded again takes no more room.
-    pub fn of(folder: &Path) -> anyhow::Result<Self> {
+    /// Packs a folder. The same files always give the same bytes, and the cluster stores archives
+    /// by their hash, so uploading a folder again takes no extra space.
+    pub fn pack(folder: &Path) -> anyhow::Result<Self> {
         ensure!(folder.is_dir(), "{} is no folder; give --upload one", folder.display());
         let mut builder = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::fast()));
         builder.mode(tar::HeaderMode::Deterministic);
@@ -53,7 +56,7 @@ impl Archive {
             file_count += usize::from(!metadata.is_dir());
             unpacked_bytes += if metadata.is_file() { metadata.len() } else { 0 };
             ensure!(
-                metadata.len() < BEST_COMPRESSION * UPLOAD_BYTES as u64,
+                metadata.len() < MAX_COMPRESSION_RATIO * UPLOAD_BYTES as u64,
                 too_large(&path, &compressed_limit)
             );
             ensure!(
@@ -71,7 +74,8 @@ impl Archive {
         })?;
         ensure!(
             file_count > 0,
-            "{} has no file to upload: it is empty, or git or .allotignore ignores all that is in it; \
+            "{} has no file to upload: it is empty, or git or .allotignore ignores all that is in \
+             it; \
              `git check-ignore -v FILE` names the rule",
             folder.display()
         );
@@ -80,14 +84,15 @@ impl Archive {
         Ok(Self { sha256: hex::encode(Sha256::digest(&bytes)), bytes, file_count, unpacked_bytes })
     }
 
-    pub fn name(&self) -> Upload {
+    /// Returns the value by which a workload's spec refers to this archive.
+    pub fn reference(&self) -> Upload {
         Upload {
             sha256: self.sha256.clone(),
             parts: self.bytes.len().div_ceil(UPLOAD_PART_BYTES) as u32,
         }
     }
 
-    /// What it holds, for people.
+    /// Describes the archive's size for the user.
     pub fn summary(&self) -> String {
         let files = if self.file_count == 1 { "file" } else { "files" };
         let compressed = format_bytes(self.bytes.len() as u64);

@@ -1,7 +1,8 @@
-//! Choosing the files of an upload: all but those that git ignores, and those that `.allotignore` names.
+//! Chooses the files of an upload: all except those that git ignores or that `.allotignore` names.
 //!
-//! Inside a repository, git itself says what it ignores. Only git knows which files are tracked in spite of a rule, and
-//! which configuration applies. Outside one, the `.gitignore` files within the uploaded folder are followed.
+//! Inside a repository, git itself says what it ignores. Only git knows which files are tracked in
+//! spite of a rule, and which configuration applies. Outside one, the `.gitignore` files within the
+//! uploaded folder are followed.
 
 use std::{
     collections::HashSet,
@@ -16,23 +17,24 @@ use std::{
 use anyhow::{Context, ensure};
 use ignore::gitignore::Gitignore;
 
-/// It is given each entry's path within the upload. A folder comes before what is in it.
+/// Called with each entry's path within the upload. A folder is visited before its contents.
 type Visitor<'a> = dyn FnMut(&Path, &Metadata) -> anyhow::Result<()> + 'a;
 
-/// The rules that hold in one folder.
+/// The ignore rules that apply in one folder.
 #[derive(Clone, Default)]
 struct Rules {
     /// What the enclosing repository ignores, if there is one.
     ignored_by_git: Option<Rc<HashSet<PathBuf>>>,
-    /// These two go from the outermost folder inwards.
+    /// This list and the next are ordered from the outermost folder to the innermost.
     gitignores: Vec<Rc<Gitignore>>,
     allotignores: Vec<Rc<Gitignore>>,
 }
 
-/// Visits the entries in a fixed order.
+/// Visits the entries in the order of their names, so that the archive is reproducible.
 pub fn for_each_entry(folder: &Path, visit: &mut Visitor<'_>) -> anyhow::Result<()> {
     let root = fs::canonicalize(folder)?;
     let mut rules = Rules::default();
+    // Rules in the folders above the upload apply too, as far up as the repository's root.
     if let Some(depth) = root.ancestors().position(is_repository) {
         let above: Vec<_> = root.ancestors().take(depth + 1).skip(1).collect();
         for folder in above.into_iter().rev() {
@@ -57,7 +59,7 @@ fn walk(
         let metadata =
             entry.metadata().with_context(|| format!("cannot read {}", path.display()))?;
         let holds_data = metadata.is_file() || metadata.is_dir() || metadata.is_symlink();
-        if !holds_data || entry.file_name() == ".git" || rules.ignore(&path, metadata.is_dir()) {
+        if !holds_data || entry.file_name() == ".git" || rules.ignores(&path, metadata.is_dir()) {
             continue;
         }
         visit(path.strip_prefix(root)?, &metadata)?;
@@ -69,7 +71,8 @@ fn walk(
 }
 
 impl Rules {
-    /// The rules of a folder that lies directly in the one that these are for.
+    /// Returns the rules for `folder`, which must be a direct child of the folder that `self` is
+    /// for.
     fn within(&self, folder: &Path) -> anyhow::Result<Self> {
         let mut rules = self.clone();
         if is_repository(folder) {
@@ -83,8 +86,9 @@ impl Rules {
         Ok(rules)
     }
 
-    fn ignore(&self, path: &Path, is_folder: bool) -> bool {
-        // The innermost rule that matches decides, and `.allotignore` can take back what git ignores.
+    fn ignores(&self, path: &Path, is_folder: bool) -> bool {
+        // The innermost rule that matches decides, and `.allotignore` can include again what git
+        // ignores.
         let files = self.allotignores.iter().rev().chain(self.gitignores.iter().rev());
         match files.map(|file| file.matched(path, is_folder)).find(|matched| !matched.is_none()) {
             Some(matched) => matched.is_ignore(),
@@ -113,7 +117,7 @@ fn read_rules(path: &Path) -> anyhow::Result<Option<Rc<Gitignore>>> {
     }
 }
 
-/// The untracked files and folders that the repository ignores.
+/// Returns the untracked files and folders that the repository ignores.
 fn ask_git(repository: &Path) -> anyhow::Result<HashSet<PathBuf>> {
     let mut git = Command::new("git");
     git.current_dir(repository).args([

@@ -122,7 +122,7 @@ fn under_allot_up_without_root_a_guest_is_refused_until_the_owner_trusts_them() 
         let cluster = Cluster::not_started("", &[]);
         fs::set_permissions(cluster.path(""), PermissionsExt::from_mode(0o777)).unwrap();
         fs::copy(ALLOT, cluster.path("allot")).unwrap();
-        fs::copy(allot::up::nats_server::find().unwrap(), cluster.path("nats-server")).unwrap();
+        fs::copy(allot_deploy::nats_server::find().unwrap(), cluster.path("nats-server")).unwrap();
         let start = |flags: &[&str]| {
             let mut up = Command::new("setpriv");
             up.args([
