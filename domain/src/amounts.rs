@@ -1,4 +1,4 @@
-//! The three resources that queues account for.
+//! Amounts of the three resources that have quotas: GPUs, CPU and memory.
 
 use std::{
     array,
@@ -11,10 +11,12 @@ use serde::{Deserialize, Serialize};
 
 pub const RESOURCES: [Resource; 3] = [Resource::Gpu, Resource::Cpu, Resource::Memory];
 
-/// Sums saturate here, so anything plus an unlimited quota is unlimited. Real amounts stay far below it.
+/// The amount of an unlimited quota. Sums saturate at this value, so anything plus an unlimited
+/// quota is unlimited. Real amounts stay far below it.
 pub const UNLIMITED: u128 = u128::MAX;
 
-/// Millionths of a GPU, millicores and bytes.
+/// An amount of each resource: GPUs in millionths, CPU in millicores and memory in bytes.
+/// All arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Amounts([u128; 3]);
 
@@ -49,16 +51,18 @@ impl Amounts {
         self.zip(other, u128::max)
     }
 
-    /// The first resource in which this is above the bound.
+    /// Returns the first resource in which this amount is above the bound.
     pub fn above(&self, bound: &Self) -> Option<Resource> {
         RESOURCES.into_iter().find(|&resource| self[resource] > bound[resource])
     }
 
-    /// The first resource that is asked for, and in which the request would take this beyond the bound.
+    /// Returns the first resource in which adding the request would take this amount beyond the
+    /// bound. A resource that the request does not ask for never counts, even if it is exceeded.
     pub fn exceeded_with(&self, request: &Self, bound: &Self) -> Option<Resource> {
+        let total = *self + *request;
         RESOURCES
             .into_iter()
-            .find(|&r| request[r] > 0 && self[r].saturating_add(request[r]) > bound[r])
+            .find(|&resource| request[resource] > 0 && total[resource] > bound[resource])
     }
 
     pub fn stays_within(&self, request: &Self, bound: &Self) -> bool {
@@ -70,7 +74,7 @@ impl Amounts {
     }
 }
 
-fn slot(resource: Resource) -> usize {
+fn index_of(resource: Resource) -> usize {
     match resource {
         Resource::Gpu | Resource::Unspecified => 0,
         Resource::Cpu => 1,
@@ -82,13 +86,13 @@ impl Index<Resource> for Amounts {
     type Output = u128;
 
     fn index(&self, resource: Resource) -> &u128 {
-        &self.0[slot(resource)]
+        &self.0[index_of(resource)]
     }
 }
 
 impl IndexMut<Resource> for Amounts {
     fn index_mut(&mut self, resource: Resource) -> &mut u128 {
-        &mut self.0[slot(resource)]
+        &mut self.0[index_of(resource)]
     }
 }
 
@@ -126,12 +130,16 @@ impl Sum for Amounts {
     }
 }
 
-/// How many of the counted unit make one GPU, one core or one byte.
+/// Returns how many of the units in an [`Amounts`] make one GPU, one core or one byte.
 pub fn per_unit(resource: Resource) -> u64 {
-    [units::GPU, units::CORE, 1][slot(resource)]
+    match resource {
+        Resource::Gpu | Resource::Unspecified => units::GPU,
+        Resource::Cpu => units::CORE,
+        Resource::Memory => 1,
+    }
 }
 
-/// For sentences: `1.5 GPUs`, `1 core`, `16Gi of memory`.
+/// Formats an amount for use in a sentence, such as `1.5 GPUs`, `1 core` or `16Gi of memory`.
 pub fn format_amount(resource: Resource, amount: impl Into<u128>) -> String {
     let amount = amount.into();
     let noun = match resource {

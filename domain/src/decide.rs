@@ -1,9 +1,14 @@
-//! From a command to its events, or to a refusal.
+//! Decides a command: turns it into events, or refuses it.
+//!
+//! A command is a list of actions. Each is authorized and then handed to its subject's module,
+//! which emits events into one shared [`Transaction`]. A later action sees the effects of the
+//! earlier ones. If any action is refused, the transaction is dropped, so a command takes effect
+//! either completely or not at all.
 
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Action, ActionResult, Command, EntityType, Export, Outcome, Refusal,
+    Action, ActionResult, Command, EntityType, Event, Export, Outcome, Refusal,
     action::Kind,
     change,
     limits::{ACTIONS_PER_COMMAND, KIB, OBJECT_BYTES, UNIT_BYTES},
@@ -23,6 +28,7 @@ use crate::{
     sizes, versions, workloads,
 };
 
+/// What a decision needs besides the state and the command.
 #[derive(Clone)]
 pub struct Context {
     pub time: Time,
@@ -32,30 +38,21 @@ pub struct Context {
 }
 
 impl Context {
-    /// For a state that is never stored.
+    /// Builds a context that leaves secrets unsealed, for a state that is never stored.
     pub fn unsealed(time: Time, sender: Sender) -> Self {
         Self { time, sender, vault: Arc::new(Unsealed), known_versions: KnownVersions::default() }
     }
 }
 
 pub struct Decision {
-    /// The events, and the state after them.
+    /// The transaction has the events, and the state after them.
     pub transaction: Transaction,
     pub results: Vec<ActionResult>,
 }
 
 /// Decides all of a command's actions, in order, or refuses the whole command.
 pub fn decide(state: &State, command: &Command, context: Context) -> Result<Decision, Refusal> {
-    if command.actions.is_empty() {
-        return Err(
-            Refusal::invalid("the command has no actions; give at least one").within("actions")
-        );
-    }
-    check_count(command.actions.len(), ACTIONS_PER_COMMAND, "actions in one command")?;
-    let exports =
-        command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
-    check_count(exports.count(), 1, "exports in one command")?;
-    versions::check_places(command)?;
+    check_command(command)?;
     let mut transaction = Transaction::new(state.clone(), context.time, context.sender.actor);
     transaction.trace_parent =
         context.sender.trace_parent.as_deref().unwrap_or_default().to_owned();
@@ -73,31 +70,53 @@ pub fn decide(state: &State, command: &Command, context: Context) -> Result<Deci
         results.extend(result);
     }
 
-    let events: usize = transaction.events.iter().map(Message::encoded_len).sum();
-    let bytes = events + results.iter().map(Message::encoded_len).sum::<usize>();
+    check_size(&transaction.events, &results)?;
+    Ok(Decision { transaction, results })
+}
+
+fn check_command(command: &Command) -> Result<(), Refusal> {
+    if command.actions.is_empty() {
+        let problem = "the command has no actions; give at least one";
+        return Err(Refusal::invalid(problem).within("actions"));
+    }
+    check_count(command.actions.len(), ACTIONS_PER_COMMAND, "actions in one command")?;
+    let exports =
+        command.actions.iter().filter(|action| matches!(action.kind, Some(Kind::RecordExport(_))));
+    check_count(exports.count(), 1, "exports in one command")?;
+    versions::check_action_indexes(command)
+}
+
+/// The results count towards the size, because they are stored in the log as the command's receipt.
+fn check_size(events: &[Event], results: &[ActionResult]) -> Result<(), Refusal> {
+    let event_bytes: usize = events.iter().map(Message::encoded_len).sum();
+    let result_bytes: usize = results.iter().map(Message::encoded_len).sum();
+    let bytes = event_bytes + result_bytes;
     if bytes > UNIT_BYTES {
         return Err(Refusal::too_large(format!(
-            "the command would record {} KiB, and the most is {} KiB; send fewer or smaller actions at a time",
+            "the command would record {} KiB, and the most is {} KiB; send fewer or smaller \
+             actions at a time",
             bytes.div_ceil(KIB),
             UNIT_BYTES / KIB
         )));
     }
-    Ok(Decision { transaction, results })
+    Ok(())
 }
 
-/// Reports and the control service's own actions have no result: nobody reads it, and it would have to be remembered.
+/// Decides one action. Agents' reports and the control service's own actions have no result,
+/// because nobody would read it, and it would have to be stored in a receipt.
 fn decide_action(
     tx: &mut Transaction,
     cluster: &str,
     context: &Context,
     action: &Action,
 ) -> Result<Option<ActionResult>, Refusal> {
-    let (sender, vault) = (&context.sender, &*context.vault);
+    let sender = &context.sender;
+    let vault = &*context.vault;
     let kind = action
         .kind
         .as_ref()
         .ok_or_else(|| Refusal::invalid("the action is empty; say what to do"))?;
-    // Afresh for each action, since an earlier one may have changed the sender's own rules.
+    // The grants are worked out for each action, because an earlier one may have changed them.
     let grants = &Grants::of(&tx.state, sender);
     let cluster = grants.find_cluster(&tx.state, cluster)?;
     access::authorize_action(&tx.state, grants, cluster, kind)?;
@@ -108,7 +127,7 @@ fn decide_action(
         )));
     }
     sizes::check_action(kind)?;
-    let (own_node, access_before) = (NodeId(sender.actor.id), tx.state.access.clone());
+    let access_before = tx.state.access.clone();
     let result = match kind {
         Kind::ApplyCluster(apply) => organization::apply_cluster(tx, apply),
         Kind::DeleteCluster(named) => organization::delete_cluster(tx, &named.name),
@@ -182,25 +201,39 @@ fn decide_action(
         Kind::DeleteIdentityProvider(named) => provider::delete(tx, sender, grants, &named.name),
 
         Kind::ReportNode(inventory) => {
-            return nodes::report(tx, own_node, inventory).map(|()| None);
+            nodes::report(tx, NodeId(sender.actor.id), inventory)?;
+            return Ok(None);
         }
-        Kind::ReportPod(report) => return workloads::report(tx, own_node, report).map(|()| None),
+        Kind::ReportPod(report) => {
+            workloads::report(tx, NodeId(sender.actor.id), report)?;
+            return Ok(None);
+        }
         Kind::ReportDeletion(deletion) => {
-            return workloads::report_deletion(tx, deletion).map(|()| None);
+            workloads::report_deletion(tx, deletion)?;
+            return Ok(None);
         }
-        Kind::MarkNode(mark) => return nodes::mark(tx, mark).map(|()| None),
-        Kind::ScaleWorkload(scale) => return workloads::scale(tx, scale).map(|()| None),
+        Kind::MarkNode(mark) => {
+            nodes::mark(tx, mark)?;
+            return Ok(None);
+        }
+        Kind::ScaleWorkload(scale) => {
+            workloads::scale(tx, scale)?;
+            return Ok(None);
+        }
         Kind::Expire(_) => {
-            return logins::expire(tx).and_then(|()| workloads::retire(tx)).map(|()| None);
+            logins::expire(tx)?;
+            workloads::retire(tx)?;
+            return Ok(None);
         }
-    };
-    let result = result?;
+    }?;
     rules::keep_an_administrator(&access_before, &tx.state.access)?;
     Ok(Some(result))
 }
 
+/// Records in the audit history that somebody exported data.
 fn record_export(tx: &mut Transaction, export: &Export) -> Result<ActionResult, Refusal> {
-    check_text(&export.what).and_then(|()| check_text(&export.format))?;
+    check_text(&export.what)?;
+    check_text(&export.format)?;
     tx.emit(change::Kind::Exported(export.clone()))?;
     Ok(result("Export", &export.what, 0, Outcome::Created))
 }

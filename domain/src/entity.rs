@@ -1,13 +1,9 @@
-//! Which object an event or an action is about.
+//! Which object an event is about.
 
-use allot_bus_schemas::{
-    Actor, ActorType, CommandRefused, EntityType, Refusal, Word, action, change::Kind,
-    limits::USER_NAME_CHARACTERS,
-};
+use allot_bus_schemas::{Actor, ActorType, EntityType, change::Kind};
 
-use crate::{State, access::Scope};
-
-/// The type and id of the object that an event is about. The id is 0 for the account and for a node's login.
+/// Returns the type and id of the object that an event is about. The id is 0 for the account, and
+/// for a login that belongs to neither a user nor a service account.
 pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
     use EntityType as Type;
     match kind {
@@ -20,10 +16,10 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
         | Kind::Exported(_)
         | Kind::SettingsUpdated(_)
         | Kind::SignInFailuresSummarised(_) => (Type::Account, 0),
-        Kind::LoginCreated(login) | Kind::SignedIn(login) => owner(login.actor),
-        Kind::LoginEnded(ended) | Kind::SignedOut(ended) => owner(ended.actor),
-        Kind::SessionRenewed(renewed) => owner(renewed.actor),
-        Kind::SignInFailed(failed) => owner(failed.target),
+        Kind::LoginCreated(login) | Kind::SignedIn(login) => login_owner(login.actor),
+        Kind::LoginEnded(ended) | Kind::SignedOut(ended) => login_owner(ended.actor),
+        Kind::SessionRenewed(renewed) => login_owner(renewed.actor),
+        Kind::SignInFailed(failed) => login_owner(failed.target),
 
         Kind::UserCreated(user) | Kind::UserUpdated(user) => (Type::User, user.id),
         Kind::UserDeleted(id) => (Type::User, id.id),
@@ -108,7 +104,7 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
             (Type::Workload, failure.workload_id)
         }
         Kind::RoomHeld(held) => {
-            (Type::Workload, held.placement.as_ref().map_or(0, |room| room.workload_id))
+            (Type::Workload, held.placement.as_ref().map_or(0, |placement| placement.workload_id))
         }
         Kind::LimitReached(reached) => (Type::Workload, reached.workload_id),
         Kind::NodesReserved(reservation) => (Type::Workload, reservation.workload_id),
@@ -124,165 +120,10 @@ pub fn entity_of(kind: &Kind) -> (EntityType, u64) {
     }
 }
 
-fn owner(actor: Option<Actor>) -> (EntityType, u64) {
+fn login_owner(actor: Option<Actor>) -> (EntityType, u64) {
     match actor.map(|actor| (actor.r#type(), actor.id)) {
         Some((ActorType::User, id)) => (EntityType::User, id),
         Some((ActorType::ServiceAccount, id)) => (EntityType::ServiceAccount, id),
         _ => (EntityType::Login, 0),
-    }
-}
-
-/// The event for a refused request, filed under the project or cluster that it named.
-pub fn refusal_record(
-    state: &State,
-    cluster: &str,
-    attempt: CommandRefused,
-    refusal: Refusal,
-) -> CommandRefused {
-    use EntityType::{Cluster, Department, JoinToken, Node, NodePool, Project, Topology, Workload};
-    if let Ok(scope) = Scope::read(&attempt.scope) {
-        let (cluster, scope_id) = scope.locate(state, cluster);
-        return CommandRefused {
-            cluster: cut(cluster),
-            scope_id,
-            refusal: Some(refusal),
-            ..attempt
-        };
-    }
-    let kind = attempt.entity_type();
-    let cluster = match kind {
-        Cluster => attempt.entity_name.as_str(),
-        Department | Project | Workload | Node | NodePool | Topology | JoinToken => cluster,
-        _ => {
-            return CommandRefused {
-                entity_name: cut(&attempt.entity_name),
-                refusal: Some(refusal),
-                ..attempt
-            };
-        }
-    };
-    let cluster_id = state.find_cluster(cluster).unwrap_or_default().0;
-    let narrower = match kind {
-        Workload => state.find(Project, cluster_id, &attempt.project).ok(),
-        Department | Project => state.find(kind, cluster_id, &attempt.entity_name).ok(),
-        _ => None,
-    };
-    CommandRefused {
-        cluster: cut(if cluster.is_empty() { allot_bus_schemas::DEFAULT } else { cluster }),
-        scope_id: narrower.unwrap_or(cluster_id),
-        entity_name: cut(&attempt.entity_name),
-        project: cut(&attempt.project),
-        refusal: Some(refusal),
-        ..attempt
-    }
-}
-
-/// Such names have not been checked, and may be of any length.
-fn cut(text: &str) -> String {
-    text.chars().take(USER_NAME_CHARACTERS).collect()
-}
-
-/// What a refusal's event keeps of the action: what was attempted, and on what.
-pub fn attempted(action: &action::Kind) -> CommandRefused {
-    use EntityType as Type;
-    use action::Kind as Action;
-    let policy = if let Action::ApplyPolicy(own) = action {
-        own.workload_kind().word().to_lowercase()
-    } else {
-        String::new()
-    };
-    let (entity_type, name, project) = match action {
-        Action::ApplyCluster(cluster) => (Type::Cluster, cluster.name.as_str(), ""),
-        Action::ApplyDepartment(department) => (Type::Department, department.name.as_str(), ""),
-        Action::DeleteDepartment(named) => (Type::Department, named.name.as_str(), ""),
-        Action::ApplyProject(project) => (Type::Project, project.name.as_str(), ""),
-        Action::AllowInProject(project) => (Type::Project, project.name.as_str(), ""),
-        Action::DeleteProject(named) => (Type::Project, named.name.as_str(), ""),
-        Action::UpdateQuota(update) => (update.r#type(), update.name.as_str(), ""),
-        Action::ApplyNodePool(pool) => (Type::NodePool, pool.name.as_str(), ""),
-        Action::DeleteNodePool(named) => (Type::NodePool, named.name.as_str(), ""),
-        Action::ApplyTopology(topology) => (Type::Topology, topology.name.as_str(), ""),
-        Action::DeleteTopology(named) => (Type::Topology, named.name.as_str(), ""),
-        Action::EnrollNode(node) => (Type::Node, node.name.as_str(), ""),
-        Action::LabelNode(node) => (Type::Node, node.name.as_str(), ""),
-        Action::TaintNode(node) => (Type::Node, node.name.as_str(), ""),
-        Action::DeleteNode(node)
-        | Action::CordonNode(node)
-        | Action::UncordonNode(node)
-        | Action::DrainNode(node) => (Type::Node, node.name.as_str(), ""),
-        Action::SubmitWorkload(workload) => {
-            (Type::Workload, workload.name.as_str(), workload.project.as_str())
-        }
-        Action::UpdateWorkload(workload) => {
-            (Type::Workload, workload.name.as_str(), workload.project.as_str())
-        }
-        Action::ScaleWorkload(_) => (Type::Workload, "", ""),
-        Action::SuspendWorkload(workload)
-        | Action::ResumeWorkload(workload)
-        | Action::DeleteWorkload(workload) => {
-            (Type::Workload, workload.name.as_str(), workload.project.as_str())
-        }
-        Action::DeleteCluster(named) => (Type::Cluster, named.name.as_str(), ""),
-        Action::CreateJoinToken(_) => (Type::JoinToken, "", ""),
-        Action::DeleteJoinToken(named) => (Type::JoinToken, named.name.as_str(), ""),
-        Action::ApplyUser(user) => (Type::User, user.name.as_str(), ""),
-        Action::UpdateUser(user) => (Type::User, user.name.as_str(), ""),
-        Action::DeleteUser(user) => (Type::User, user.name.as_str(), ""),
-        Action::ResetPassword(user) => (Type::User, user.name.as_str(), ""),
-        Action::ApplyServiceAccount(account) => (Type::ServiceAccount, account.name.as_str(), ""),
-        Action::UpdateServiceAccount(account) => (Type::ServiceAccount, account.name.as_str(), ""),
-        Action::DeleteServiceAccount(account) => (Type::ServiceAccount, account.name.as_str(), ""),
-        Action::RotateSecret(account) => (Type::ServiceAccount, account.name.as_str(), ""),
-        Action::CreateAccessKey(key) => (Type::AccessKey, key.name.as_str(), ""),
-        Action::DeleteAccessKey(key) => (Type::AccessKey, key.name.as_str(), ""),
-        Action::ApplyRole(role) => (Type::Role, role.name.as_str(), ""),
-        Action::UpdateRole(role) => (Type::Role, role.name.as_str(), ""),
-        Action::DeleteRole(role) => (Type::Role, role.name.as_str(), ""),
-        Action::ApplyAccessRule(rule) => {
-            let holder =
-                [&rule.user, &rule.service_account].into_iter().find(|name| !name.is_empty());
-            (Type::AccessRule, holder.unwrap_or(&rule.group).as_str(), "")
-        }
-        Action::DeleteAccessRule(rule) => (Type::AccessRule, rule.name.as_str(), ""),
-        Action::ApplyIdentityProvider(provider) => {
-            (Type::IdentityProvider, provider.name.as_str(), "")
-        }
-        Action::SetProviderSecret(provider) => (Type::IdentityProvider, provider.name.as_str(), ""),
-        Action::DeleteIdentityProvider(provider) => {
-            (Type::IdentityProvider, provider.name.as_str(), "")
-        }
-        Action::ApplyAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
-        Action::SetCredential(credential) => (Type::Credential, credential.name.as_str(), ""),
-        Action::SetChannel(channel) => (Type::Channel, channel.name.as_str(), ""),
-        Action::ApplyPolicy(_) => (Type::Policy, policy.as_str(), ""),
-        Action::DeleteAsset(asset) => (asset.r#type(), asset.name.as_str(), ""),
-        Action::CreateLogin(_) | Action::SignOut(_) => (Type::Login, "", ""),
-        Action::ReportNode(_)
-        | Action::ReportPod(_)
-        | Action::ReportDeletion(_)
-        | Action::MarkNode(_) => (Type::Node, "", ""),
-        Action::Expire(_)
-        | Action::RaiseLogVersion(_)
-        | Action::ApplySettings(_)
-        | Action::UpdateSettings(_)
-        | Action::RecordExport(_) => (Type::Account, "", ""),
-    };
-    let [role, scope] = match action {
-        Action::ApplyAccessRule(rule) => [&rule.role, &rule.scope].map(|text| cut(text)),
-        Action::ApplyAsset(own) => [String::new(), cut(&own.scope)],
-        Action::SetCredential(own) => [String::new(), cut(&own.scope)],
-        Action::SetChannel(own) => [String::new(), cut(&own.scope)],
-        Action::ApplyPolicy(own) => [String::new(), cut(&own.scope)],
-        Action::DeleteAsset(own) => [String::new(), cut(&own.scope)],
-        _ => Default::default(),
-    };
-    CommandRefused {
-        role,
-        scope,
-        action: action.word().to_owned(),
-        entity_type: entity_type.into(),
-        entity_name: cut(name),
-        project: cut(project),
-        ..CommandRefused::default()
     }
 }

@@ -1,4 +1,5 @@
-//! The checks on a manifest's document that need no state, so that a whole file can be checked before any is sent.
+//! The checks on an action that need no state. A client runs them on every document of a manifest
+//! before it sends any, so that a mistake in one does not leave the file half applied.
 
 use std::collections::BTreeMap;
 
@@ -11,52 +12,65 @@ use crate::{
     names::check_name,
     organization::{PoolRules, Terms, check_cluster, check_levels, check_rules},
     policies, sizes,
+    within::Within,
     workloads::{check_submission, read_allowed},
 };
 
-/// Deciding the action makes the same checks again, and those that depend on what exists.
+/// Deciding the action repeats these checks, and adds those that depend on the state.
 pub fn check_form(action: &Action) -> Result<(), Refusal> {
-    action.kind.iter().try_for_each(sizes::check_action)?;
-    match &action.kind {
-        Some(Kind::SubmitWorkload(submit)) => check_submission(submit),
-        Some(Kind::ApplyAsset(asset)) => Scope::read(&asset.scope)
-            .map_err(|refusal| refusal.within("scope"))
-            .and_then(|_| assets::check_form(asset)),
-        Some(Kind::ApplyPolicy(policy)) => Scope::read(&policy.scope)
-            .map_err(|refusal| refusal.within("scope"))
-            .and_then(|_| policies::read(policy).map(drop)),
-        Some(Kind::ApplyDepartment(department)) => check_queue(&department.name, &department.quota)
-            .and_then(|()| check_rules(department.scheduling_rules.as_ref(), None)),
-        Some(Kind::ApplyProject(project)) => {
+    let Some(kind) = &action.kind else { return Ok(()) };
+    sizes::check_action(kind)?;
+    match kind {
+        Kind::SubmitWorkload(submit) => check_submission(submit)?,
+        Kind::ApplyAsset(asset) => {
+            Scope::read(&asset.scope).within("scope")?;
+            assets::check_form(asset)?;
+        }
+        Kind::ApplyPolicy(policy) => {
+            Scope::read(&policy.scope).within("scope")?;
+            policies::read(policy)?;
+        }
+        Kind::ApplyDepartment(department) => {
+            check_name(&department.name)?;
+            check_quotas(&department.quota)?;
+            check_rules(department.scheduling_rules.as_ref(), None)?;
+        }
+        Kind::ApplyProject(project) => {
             check_rules(project.scheduling_rules.as_ref(), None)?;
-            check_queue(&project.name, &project.quota)
-                .and_then(|()| read_allowed(&project.allow).map(drop))
+            check_name(&project.name)?;
+            check_quotas(&project.quota)?;
+            read_allowed(&project.allow)?;
         }
-        Some(Kind::ApplyNodePool(pool)) => {
-            check_name(&pool.name).and_then(|()| PoolRules::read(pool).map(drop))
+        Kind::ApplyNodePool(pool) => {
+            check_name(&pool.name)?;
+            PoolRules::read(pool)?;
         }
-        Some(Kind::ApplyTopology(topology)) => {
+        Kind::ApplyTopology(topology) => {
             check_name(&topology.name)?;
-            check_levels(&topology.levels).map_err(|refusal| refusal.within("levels"))
+            check_levels(&topology.levels).within("levels")?;
         }
-        Some(Kind::ApplyCluster(cluster)) => check_cluster(cluster),
-        Some(Kind::ApplySettings(settings)) => Lifetimes::read(settings).map(drop),
-        Some(Kind::ApplyUser(user)) => subjects::check_form(EntityType::User, user),
-        Some(Kind::ApplyServiceAccount(account)) => {
-            subjects::check_form(EntityType::ServiceAccount, account)
+        Kind::ApplyCluster(cluster) => check_cluster(cluster)?,
+        Kind::ApplySettings(settings) => {
+            Lifetimes::read(settings)?;
         }
-        Some(Kind::ApplyRole(role)) => roles::read(role).map(drop),
-        Some(Kind::ApplyAccessRule(rule)) => rules::check_form(rule),
-        Some(Kind::ApplyIdentityProvider(settings)) => provider::check_form(settings),
-        _ => Ok(()),
+        Kind::ApplyUser(user) => subjects::check_form(EntityType::User, user)?,
+        Kind::ApplyServiceAccount(account) => {
+            subjects::check_form(EntityType::ServiceAccount, account)?;
+        }
+        Kind::ApplyRole(role) => {
+            roles::read(role)?;
+        }
+        Kind::ApplyAccessRule(rule) => rules::check_form(rule)?,
+        Kind::ApplyIdentityProvider(settings) => provider::check_form(settings)?,
+        // The other actions are checked only when they are decided.
+        _ => {}
     }
+    Ok(())
 }
 
-fn check_queue(name: &str, quotas: &BTreeMap<String, Quota>) -> Result<(), Refusal> {
-    check_name(name)?;
-    quotas.iter().try_for_each(|(pool, quota)| {
-        Terms::read(Some(quota), Amounts::ZERO)
-            .map(drop)
-            .map_err(|refusal| refusal.within(pool).within("quota"))
-    })
+fn check_quotas(quotas: &BTreeMap<String, Quota>) -> Result<(), Refusal> {
+    for (pool, quota) in quotas {
+        Terms::read(Some(quota), Amounts::ZERO).within(pool).within("quota")?;
+    }
+    Ok(())
 }

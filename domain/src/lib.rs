@@ -1,6 +1,11 @@
-//! The rules: [`decide`] turns a command into events or a refusal, and [`State::apply`] folds an event into the state.
+//! Allot's rules: [`decide`] turns a command into events or a refusal, and [`State::apply`] applies
+//! an event to the state.
 //!
-//! Nothing here does I/O, reads a clock or draws a random number, and it does not know where work is placed or why.
+//! Nothing here does I/O, reads a clock or draws a random number, so the same log always gives the
+//! same state. Where work is placed is decided by the scheduler, which builds on this crate.
+//!
+//! Each subject has a folder: [`access`], [`assets`], [`nodes`], [`organization`], [`policies`] and
+//! [`workloads`]. `decide.rs` routes every action to its subject, and `apply.rs` every event.
 
 #![deny(clippy::float_arithmetic)]
 
@@ -21,6 +26,8 @@ mod outcome;
 pub mod outcomes;
 pub mod policies;
 pub mod receipts;
+mod refused;
+mod role;
 pub mod secrets;
 mod sizes;
 mod state;
@@ -28,17 +35,19 @@ mod state_version;
 mod transaction;
 pub mod usage;
 mod versions;
+mod within;
 pub mod workloads;
 
 pub use amounts::{Amounts, RESOURCES, UNLIMITED, format_amount, per_unit};
 pub use decide::{Context, Decision, decide};
-pub use entity::{attempted, entity_of, refusal_record};
+pub use entity::entity_of;
 pub use form::check_form;
 pub use ids::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, SubjectId, TopologyId, WorkloadId,
 };
 pub use log::{KnownVersions, begin_log, record_accepted_loss, record_restore};
 pub use names::{check_user_name, id_in, missing, name_some};
+pub use refused::{attempted, refusal_record};
 pub use state::{Corrupt, Head, Stamp, State, Touched};
 pub use state_version::STATE_VERSION;
 pub use transaction::Transaction;

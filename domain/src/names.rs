@@ -1,4 +1,4 @@
-//! What may be a name or a label, and finding objects by name.
+//! Finding objects by name, and the checks on names, labels, texts and counts that subjects share.
 
 use allot_bus_schemas::{
     DEFAULT, EntityType, Finding, Refusal, Word,
@@ -8,12 +8,15 @@ use allot_bus_schemas::{
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-/// As long as a DNS name, a slash and a name.
-const LABEL_KEY_CHARACTERS: usize = 317;
-const LABEL_VALUE_CHARACTERS: usize = 253;
-const TEXT_CHARACTERS: usize = 256;
+/// Kubernetes allows as much: a DNS name of 253 characters, a slash, and a name of 63.
+const MAX_LABEL_KEY_CHARACTERS: usize = 317;
+const MAX_LABEL_VALUE_CHARACTERS: usize = 253;
+const MAX_TEXT_CHARACTERS: usize = 256;
 
-/// Names are unique within their type and parent: a workload's project, an access key's user, a cluster, or 0.
+/// The id of each object, by its type, its parent and its name.
+///
+/// The parent is the id of a workload's project, an access key's user, an asset's scope or owner,
+/// or the object's cluster. It is 0 for account-wide objects.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Names(OrdMap<(i32, u64, String), u64>);
 
@@ -22,11 +25,12 @@ impl Names {
         self.0.get(&(kind.into(), parent, name.to_owned())).copied()
     }
 
+    /// Like `get`, but an empty name may stand for `default`, and a missing object is a refusal.
     pub fn find(&self, kind: EntityType, parent: u64, name: &str) -> Result<u64, Refusal> {
         self.get(kind, parent, or_default(kind, name)).ok_or_else(|| missing(kind, name))
     }
 
-    /// In order of name.
+    /// Returns the ids of the objects of one type in one parent, in order of name.
     pub fn children(&self, kind: EntityType, parent: u64) -> impl Iterator<Item = u64> {
         let kind = i32::from(kind);
         self.0
@@ -53,17 +57,19 @@ fn or_default(kind: EntityType, name: &str) -> &str {
     }
 }
 
-/// For what does not exist, and equally for what is hidden from the caller.
+/// Returns the refusal for an object that does not exist. An object that is hidden from the caller
+/// gets the same one, so that its existence is not revealed.
 pub fn missing(kind: EntityType, name: &str) -> Refusal {
-    let (noun, name) = (kind.word().replace('-', " "), or_default(kind, name));
+    let noun = kind.word().replace('-', " ");
+    let name = or_default(kind, name);
     let command = if kind == EntityType::NodePool { "nodepool" } else { kind.word() };
-    let flag = if name == DEFAULT && kind != EntityType::NodePool {
+    let hint = if name == DEFAULT && kind != EntityType::NodePool {
         format!("name another with --{command}; ")
     } else {
         String::new()
     };
     Refusal::not_found(format!(
-        "there is no {noun} {name:?}; {flag}`allot {command} list` shows those that you may see"
+        "there is no {noun} {name:?}; {hint}`allot {command} list` shows those that you may see"
     ))
 }
 
@@ -71,7 +77,7 @@ pub fn taken(name: &str) -> Refusal {
     Refusal::conflict(format!("the name {name} is taken; choose another"))
 }
 
-/// Finds an object whose name is its id.
+/// Finds an object that has no name and is referred to by its id, such as an access rule.
 pub fn id_in<T>(
     kind: EntityType,
     name: &str,
@@ -80,32 +86,32 @@ pub fn id_in<T>(
     name.parse().ok().and_then(get).ok_or_else(|| missing(kind, name))
 }
 
-/// Names go into host names, paths and subjects, so they are DNS labels.
+/// Names become part of host names, paths and NATS subjects, so they must be DNS labels.
 pub fn check_name(name: &str) -> Result<(), Refusal> {
     check_characters(name, "-", " and hyphens", NAME_CHARACTERS)
 }
 
-/// Nodes are often named after their hosts.
+/// Nodes are often named after their hosts, so their names may have dots and underscores too.
 pub fn check_node_name(name: &str) -> Result<(), Refusal> {
     check_characters(name, "-._", ", hyphens, dots and underscores", NAME_CHARACTERS)
 }
 
-/// Users are mostly named by their e-mail addresses.
+/// Users are mostly named by their e-mail addresses, so their names may have those marks too.
 pub fn check_user_name(name: &str) -> Result<(), Refusal> {
     check_characters(name, "-._+'#@", "and the marks - . _ + ' # @", USER_NAME_CHARACTERS)
 }
 
-/// For descriptions, people's names and the like.
+/// Checks a line of free text, such as a description or a person's name.
 pub fn check_text(text: &str) -> Result<(), Refusal> {
-    if text.chars().count() > TEXT_CHARACTERS || text.chars().any(char::is_control) {
+    if text.chars().count() > MAX_TEXT_CHARACTERS || text.chars().any(char::is_control) {
         return Err(Refusal::invalid(format!(
-            "use at most {TEXT_CHARACTERS} characters, on one line"
+            "use at most {MAX_TEXT_CHARACTERS} characters, on one line"
         )));
     }
     Ok(())
 }
 
-/// For what an agent says in its own words, which is cut to size rather than refused.
+/// Cuts free text from an agent to one short line. Refusing it would lose the rest of the report.
 pub fn tidy(text: &mut String) {
     const MAX_BYTES: usize = 400;
     text.truncate(text.floor_char_boundary(MAX_BYTES));
@@ -113,47 +119,55 @@ pub fn tidy(text: &mut String) {
 }
 
 pub fn tidy_finding(finding: &mut Finding) {
-    [&mut finding.code, &mut finding.message, &mut finding.remedy].into_iter().for_each(tidy);
+    tidy(&mut finding.code);
+    tidy(&mut finding.message);
+    tidy(&mut finding.remedy);
 }
 
-/// A `validForSeconds`, in milliseconds.
-pub fn check_seconds(seconds: u32, longest_ms: i64) -> Result<i64, Refusal> {
-    let problem =
-        || Refusal::invalid(format!("give a time from 1s to {}", format_duration(longest_ms)));
-    let time = Some(i64::from(seconds) * 1000).filter(|time| (1..=longest_ms).contains(time));
-    time.ok_or_else(|| problem().within("validForSeconds"))
+/// Checks the field `validForSeconds`, and returns it in milliseconds.
+pub fn check_seconds(seconds: u32, max_ms: i64) -> Result<i64, Refusal> {
+    let duration_ms = i64::from(seconds) * 1000;
+    if !(1..=max_ms).contains(&duration_ms) {
+        let remedy = format!("give a time from 1s to {}", format_duration(max_ms));
+        return Err(Refusal::invalid(remedy).within("validForSeconds"));
+    }
+    Ok(duration_ms)
 }
 
+/// Checks that a name has only lower-case letters, digits and `marks`, with no mark at either end.
+/// `marks_in_words` describes the marks in the refusal.
 fn check_characters(
     name: &str,
     marks: &str,
     marks_in_words: &str,
-    most: usize,
+    max_characters: usize,
 ) -> Result<(), Refusal> {
-    let plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let is_well_formed = name.starts_with(is_plain)
+        && name.ends_with(is_plain)
+        && name.chars().all(|c| is_plain(c) || marks.contains(c));
+    let characters = name.chars().count();
     let problem = if name.is_empty() {
         "it is missing; give one".to_owned()
-    } else if name.chars().count() > most {
-        format!("it has {} characters; use at most {most}", name.chars().count())
-    } else if name.starts_with(plain)
-        && name.ends_with(plain)
-        && name.chars().all(|c| plain(c) || marks.contains(c))
-    {
-        return Ok(());
-    } else {
+    } else if characters > max_characters {
+        format!("it has {characters} characters; use at most {max_characters}")
+    } else if !is_well_formed {
         format!(
             "{name:?} is not a valid name; use lower-case letters, digits{marks_in_words}, \
              and start and end with a letter or digit"
         )
+    } else {
+        return Ok(());
     };
     Err(Refusal::invalid(problem).within("name"))
 }
 
 pub fn check_label_key(key: &str) -> Result<(), Refusal> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_./".contains(c);
-    if key.is_empty() || key.len() > LABEL_KEY_CHARACTERS || !key.chars().all(allowed) {
+    if key.is_empty() || key.len() > MAX_LABEL_KEY_CHARACTERS || !key.chars().all(allowed) {
         return Err(Refusal::invalid(format!(
-            "{key:?} is not a valid key; use 1 to {LABEL_KEY_CHARACTERS} letters, digits and the marks - _ . /"
+            "{key:?} is not a valid key; use 1 to {MAX_LABEL_KEY_CHARACTERS} letters, digits and \
+             the marks - _ . /"
         )));
     }
     Ok(())
@@ -161,36 +175,42 @@ pub fn check_label_key(key: &str) -> Result<(), Refusal> {
 
 pub fn check_label(key: &str, value: &str) -> Result<(), Refusal> {
     check_label_key(key)?;
-    if value.chars().count() > LABEL_VALUE_CHARACTERS || value.chars().any(char::is_control) {
+    if value.chars().count() > MAX_LABEL_VALUE_CHARACTERS || value.chars().any(char::is_control) {
         return Err(Refusal::invalid(format!(
-            "the value of {key} is not valid; use at most {LABEL_VALUE_CHARACTERS} characters, on one line"
+            "the value of {key} is not valid; use at most {MAX_LABEL_VALUE_CHARACTERS} \
+             characters, on one line"
         )));
     }
     Ok(())
 }
 
-/// Protobuf lets a sender put any number in an enum field.
+/// Converts an enum field to its type. Protobuf lets a sender put any number in such a field.
 pub fn check_word<E: Word>(number: i32, field: &str) -> Result<E, Refusal> {
     E::try_from(number).map_err(|_| {
         Refusal::invalid(format!("{number} is not a value that this version knows")).within(field)
     })
 }
 
-pub fn check_count(count: usize, most: usize, what: &str) -> Result<(), Refusal> {
-    if count > most {
+/// Refuses a count above `max`. `what` is a plural noun for the things that are counted.
+pub fn check_count(count: usize, max: usize, what: &str) -> Result<(), Refusal> {
+    if count > max {
         return Err(Refusal::too_large(format!(
-            "that makes {count} {what}; keep to {most} or fewer"
+            "that makes {count} {what}; keep to {max} or fewer"
         )));
     }
     Ok(())
 }
 
-/// For messages: the first few names, and how many more there are.
+/// Lists the first three names for a message, and says how many more there are. Returns `None` if
+/// there are no names.
 pub fn name_some<T: AsRef<str>>(mut names: impl Iterator<Item = T>) -> Option<String> {
     let first: Vec<_> = names.by_ref().take(3).map(|name| name.as_ref().to_owned()).collect();
-    match names.count() {
-        _ if first.is_empty() => None,
-        0 => Some(first.join(", ")),
-        more => Some(format!("{} and {more} more", first.join(", "))),
+    if first.is_empty() {
+        return None;
     }
+    let listed = first.join(", ");
+    Some(match names.count() {
+        0 => listed,
+        more => format!("{listed} and {more} more"),
+    })
 }

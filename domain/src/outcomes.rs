@@ -9,7 +9,8 @@ use crate::format_amount;
 /// Stands in for the name of a workload that the caller may not see.
 pub const HIDDEN_WORKLOAD: &str = "another project's workload";
 
-/// `cause` is the workload that room was made for, or the node at fault. `queue` is the side that held too much.
+/// Says why a workload was evicted. `cause` is the preempting workload, or the node at fault.
+/// `queue` is the project or department that was above its quota or its fair share.
 pub fn eviction_sentence(eviction: &Eviction, cause: &str, queue: &str) -> String {
     let what = match eviction.pods.len() {
         0 if eviction.replace_within_seconds > 0 => "due to be replaced".to_owned(),
@@ -52,6 +53,7 @@ pub fn failure_sentence(failure: &Failure) -> String {
     }
 }
 
+/// Says how a pod ended, as the rest of a sentence whose subject is the pod.
 pub fn ending(end: Option<&PodEnd>) -> String {
     let Some(end) = end else { return "ended".into() };
     let how = match (end.cause(), end.exit_code) {

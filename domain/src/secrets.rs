@@ -1,4 +1,9 @@
-//! Values that enter the log only sealed. The rules never hold the key: they are handed a [`Vault`].
+//! Secret values, which enter the log only in sealed (encrypted) form.
+//!
+//! The rules never hold the key. They are handed a [`Vault`], which seals and opens for them. The
+//! environment variables of a workload or an asset are *concealed*: their values move out of the
+//! spec into one sealed box that is stored beside it, and are *revealed* from there when needed.
+//! When the key changes, every secret in the live state is resealed under the new key.
 
 use std::sync::Arc;
 
@@ -8,22 +13,23 @@ use allot_bus_schemas::{
 };
 use prost::Message;
 
-use crate::{Corrupt, State, Transaction, WorkloadId};
+use crate::{Corrupt, State, Transaction, WorkloadId, role};
 
-/// Keeps one round of resealing within a commit or two.
-const RESEALED_AT_ONCE: usize = 500;
+/// This keeps one round of resealing within a commit or two.
+const MAX_RESEALED_PER_ROUND: usize = 500;
 
 pub trait Vault: Send + Sync {
     fn seal(&self, values: &Values) -> Result<Sealed, Refusal>;
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal>;
 
-    /// Only the vault of a state that is stored need draw one.
+    /// Generates a random secret. A vault whose state is never stored may return an empty one.
     fn new_secret(&self) -> Result<String, Refusal> {
         Ok(String::new())
     }
 }
 
-/// It hides nothing, so it is only for a state that is never stored: a simulation's, or a dry run's.
+/// A vault that hides nothing. It is only for a state that is never stored, such as a simulation's
+/// or a dry run's.
 pub struct Unsealed;
 
 impl Vault for Unsealed {
@@ -32,107 +38,142 @@ impl Vault for Unsealed {
     }
 
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
-        let values =
-            Values::decode(sealed.data.as_slice()).ok().filter(|_| sealed.sender.is_empty());
-        values.ok_or_else(|| Refusal::conflict("a sealed value cannot be opened here"))
+        // A box that has a sender was sealed by a real vault.
+        match Values::decode(sealed.data.as_slice()) {
+            Ok(values) if sealed.sender.is_empty() => Ok(values),
+            _ => Err(Refusal::conflict("a sealed value cannot be opened here")),
+        }
     }
 }
 
+/// Seals the values, or returns `None` if there are none.
 pub(crate) fn seal_any(vault: &dyn Vault, values: &Values) -> Result<Option<Sealed>, Refusal> {
-    (!values.values.is_empty()).then(|| vault.seal(values)).transpose()
+    if values.values.is_empty() {
+        return Ok(None);
+    }
+    vault.seal(values).map(Some)
 }
 
+/// Opens the box, or returns no values if there is no box.
 pub fn open_any(vault: &dyn Vault, sealed: Option<&Sealed>) -> Result<Values, Refusal> {
-    sealed.map_or_else(|| Ok(Values::default()), |sealed| vault.open(sealed))
+    match sealed {
+        Some(sealed) => vault.open(sealed),
+        None => Ok(Values::default()),
+    }
 }
 
-/// `holder` is the spec's field, such as `masterSpec`.
+/// Returns the key under which a variable's value is sealed. `holder` is the field that holds the
+/// variable's spec, such as `masterSpec`.
 pub(crate) fn slot(holder: &str, variable: &str) -> String {
     format!("{holder}/{variable}")
 }
 
-/// Moves the values of its environment variables out.
-pub(crate) fn conceal(holder: &str, spec: &mut WorkloadSpec, into: &mut Values) {
+/// Moves the values of the spec's environment variables into `values`.
+pub(crate) fn conceal(holder: &str, spec: &mut WorkloadSpec, values: &mut Values) {
     for variable in &mut spec.environment_variables {
         if let Some(value) = variable.value.take() {
             variable.sealed = true;
-            into.values.insert(slot(holder, &variable.name), value.into_bytes());
+            values.values.insert(slot(holder, &variable.name), value.into_bytes());
         }
     }
 }
 
+/// Reverses [`conceal`].
 pub fn reveal(holder: &str, spec: &mut WorkloadSpec, values: &Values) {
     for variable in spec.environment_variables.iter_mut().filter(|variable| variable.sealed) {
         if let Some(value) = values.values.get(&slot(holder, &variable.name)) {
-            (variable.value, variable.sealed) =
-                (Some(String::from_utf8_lossy(value).into_owned()), false);
+            variable.value = Some(String::from_utf8_lossy(value).into_owned());
+            variable.sealed = false;
         }
     }
 }
 
-/// Each with its field's name.
+/// Returns a copy of a workload's event, with the variables of all its specs revealed.
+pub(crate) fn reveal_all(submitted: &WorkloadSubmitted, values: &Values) -> WorkloadSubmitted {
+    let mut revealed = submitted.clone();
+    for (holder, spec) in specs_of(&mut revealed) {
+        reveal(holder, spec, values);
+    }
+    revealed
+}
+
+/// Takes the workers', the master's and the leader's spec, in that order. Returns those that are
+/// present, each with the name of the field that holds it.
 pub fn holders(
-    [spec, master, leader]: [&mut Option<Box<WorkloadSpec>>; 3],
+    specs: [&mut Option<Box<WorkloadSpec>>; 3],
 ) -> impl Iterator<Item = (&'static str, &mut WorkloadSpec)> {
-    let all = [("spec", spec), ("masterSpec", master), ("leaderSpec", leader)];
-    all.into_iter().filter_map(|(holder, spec)| Some((holder, spec.as_deref_mut()?)))
+    role::specs_mut(specs).map(|(role, spec)| (role.holder(), spec))
 }
 
 pub(crate) fn specs_of(
-    own: &mut WorkloadSubmitted,
+    submitted: &mut WorkloadSubmitted,
 ) -> impl Iterator<Item = (&'static str, &mut WorkloadSpec)> {
-    holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec])
+    holders([&mut submitted.spec, &mut submitted.master_spec, &mut submitted.leader_spec])
 }
 
-/// Each sealed value of the state, after its holder's type and id, and the login if it is a refresh token.
+/// Returns each sealed box in the state, as the type and id of the object that owns it, a login,
+/// and the box. The login is empty unless the box holds that login's refresh token.
 pub fn live(state: &State) -> impl Iterator<Item = (EntityType, u64, &str, &Sealed)> {
-    let assets = state.assets.values().map(|own| (own.r#type(), own.id, "", &own.sealed));
+    let provider = state.access.provider.iter();
+    let provider_secret =
+        provider.map(|provider| (EntityType::IdentityProvider, provider.id, "", &provider.secret));
+    let refresh_tokens = state.access.logins.values().map(|login| {
+        let user_id = login.actor.unwrap_or_default().id;
+        (EntityType::User, user_id, login.login.as_str(), &login.refresh_token)
+    });
+    let assets = state.assets.values().map(|asset| (asset.r#type(), asset.id, "", &asset.sealed));
     let workloads = state
         .workloads
         .values()
-        .map(|own| (EntityType::Workload, own.id().0, "", &own.submitted.sealed));
-    let provider = state
-        .access
-        .provider
-        .iter()
-        .map(|own| (EntityType::IdentityProvider, own.id, "", &own.secret));
-    let logins = (state.access.logins.values()).map(|own| {
-        (EntityType::User, own.actor.unwrap_or_default().id, own.login.as_str(), &own.refresh_token)
-    });
-    let all = provider.chain(logins).chain(assets).chain(workloads);
+        .map(|workload| (EntityType::Workload, workload.id().0, "", &workload.submitted.sealed));
+    let all = provider_secret.chain(refresh_tokens).chain(assets).chain(workloads);
     all.filter_map(|(kind, id, login, sealed)| Some((kind, id, login, sealed.as_ref()?)))
 }
 
-/// Records some of the live secrets that `reseal` has a new box for. Returns whether there may be more.
+/// Records one round of resealing. `reseal` returns a new box for each one that needs replacing.
+/// The result says whether another round may be needed.
 pub fn reseal_some(
     tx: &mut Transaction,
     reseal: impl Fn(&Sealed) -> Option<Sealed>,
 ) -> Result<bool, Corrupt> {
-    let event = |(kind, id, login, sealed): (EntityType, u64, &str, &Sealed)| {
-        let (entity, sealed) = (Some(Entity { r#type: kind.into(), id }), Some(reseal(sealed)?));
-        Some(Kind::Resealed(Resealed { entity, sealed, login: login.to_owned() }))
-    };
-    let due: Vec<_> = live(&tx.state).filter_map(event).take(RESEALED_AT_ONCE).collect();
-    let may_be_more = due.len() == RESEALED_AT_ONCE;
-    due.into_iter().try_for_each(|event| tx.emit(event)).map(|()| may_be_more)
+    let events: Vec<_> = live(&tx.state)
+        .filter_map(|(kind, id, login, sealed)| {
+            Some(Resealed {
+                entity: Some(Entity { r#type: kind.into(), id }),
+                sealed: Some(reseal(sealed)?),
+                login: login.to_owned(),
+            })
+        })
+        .take(MAX_RESEALED_PER_ROUND)
+        .collect();
+    let may_be_more = events.len() == MAX_RESEALED_PER_ROUND;
+    for event in events {
+        tx.emit(Kind::Resealed(event))?;
+    }
+    Ok(may_be_more)
 }
 
-pub(crate) fn apply_reseal(
-    state: &mut State,
-    Resealed { entity, sealed, login }: &Resealed,
-) -> Result<(), Corrupt> {
-    let entity = entity.unwrap_or_default();
-    let place = match entity.r#type() {
-        EntityType::User => {
-            state.access.logins.get_mut(login).map(|own| &mut Arc::make_mut(own).refresh_token)
-        }
-        EntityType::IdentityProvider => {
-            state.access.provider.as_mut().map(|own| &mut Arc::make_mut(own).secret)
-        }
-        EntityType::Workload => (state.workloads.get_mut(&WorkloadId(entity.id)))
-            .map(|own| &mut Arc::make_mut(&mut Arc::make_mut(own).submitted).sealed),
-        _ => state.assets.get_mut(&entity.id).map(|own| &mut Arc::make_mut(own).sealed),
-    };
-    place.ok_or(Corrupt::Missing("the holder of a secret", entity.id))?.clone_from(sealed);
+pub(crate) fn apply_reseal(state: &mut State, resealed: &Resealed) -> Result<(), Corrupt> {
+    let owner = resealed.entity.unwrap_or_default();
+    let stored = stored_box(state, owner, &resealed.login)
+        .ok_or(Corrupt::Missing("the holder of a secret", owner.id))?;
+    stored.clone_from(&resealed.sealed);
     Ok(())
+}
+
+/// Finds where the state keeps one of the boxes that [`live`] lists.
+fn stored_box<'a>(
+    state: &'a mut State,
+    owner: Entity,
+    login: &str,
+) -> Option<&'a mut Option<Sealed>> {
+    Some(match owner.r#type() {
+        EntityType::User => &mut Arc::make_mut(state.access.logins.get_mut(login)?).refresh_token,
+        EntityType::IdentityProvider => &mut Arc::make_mut(state.access.provider.as_mut()?).secret,
+        EntityType::Workload => {
+            let workload = Arc::make_mut(state.workloads.get_mut(&WorkloadId(owner.id))?);
+            &mut Arc::make_mut(&mut workload.submitted).sealed
+        }
+        _ => &mut Arc::make_mut(state.assets.get_mut(&owner.id)?).sealed,
+    })
 }

@@ -1,10 +1,14 @@
-//! Events in the making. Each is applied as it is emitted, so the next decision sees it.
+//! A transaction: the events that one decision produces, before they are committed.
+//!
+//! Each event is applied to the transaction's own copy of the state as it is emitted, so later
+//! steps of the decision see it. To abandon a decision, drop its transaction.
 
 use allot_bus_schemas::{Actor, ActorType, Event, Origin, change::Kind};
 
 use crate::{Corrupt, State, Time, Touched};
 
 pub struct Transaction {
+    /// The state with all of `events` applied.
     pub state: State,
     pub time: Time,
     pub actor: Actor,
@@ -12,6 +16,7 @@ pub struct Transaction {
     pub origin: Option<Origin>,
     pub trace_parent: String,
     pub events: Vec<Event>,
+    /// What the events have changed.
     pub touched: Touched,
 }
 
@@ -29,15 +34,18 @@ impl Transaction {
         }
     }
 
-    /// For the control service or the scheduler, which have no id.
+    /// Starts a transaction for the control service or the scheduler, which have no actor id.
     pub fn by(actor: ActorType, state: State, time: Time) -> Self {
         Self::new(state, time, Actor { r#type: actor.into(), id: 0 })
     }
 
     pub fn emit(&mut self, kind: Kind) -> Result<(), Corrupt> {
-        // A service that has yet to be upgraded would stop at it. These two are what give the log its version.
-        let (needed, current) = (kind.since_log_version(), self.state.log_version);
-        if needed > current && !matches!(kind, Kind::LogStarted(_) | Kind::LogVersionRaised(_)) {
+        // An event that is newer than the log's version would stop any service that has not been
+        // upgraded yet. The two events that set the version are exempt.
+        let needed = kind.since_log_version();
+        let current = self.state.log_version;
+        let sets_version = matches!(kind, Kind::LogStarted(_) | Kind::LogVersionRaised(_));
+        if needed > current && !sets_version {
             return Err(Corrupt::TooNew { kind: kind.word(), needed, current });
         }
         let event = Event {

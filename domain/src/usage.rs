@@ -1,72 +1,87 @@
-//! What a project holds in a pool, and what it has held over time.
+//! What a project holds in a pool now, and what it has held over time.
+//!
+//! Usage over a period is the difference between two values of one running integral. The integral
+//! is stored as *marks*, one for each time at which the held amount changed, and is linear between
+//! them. To bound memory, old marks are thinned out. Those that remain stay exact, so only a value
+//! between two old marks is approximate.
 
-use allot_bus_schemas::Resource;
 use imbl::Vector;
 use serde::{Deserialize, Serialize};
 
 use crate::{Amounts, Time};
 
-/// Beyond this many marks the older ones are thinned, which leaves at most about 400 for ten years.
+/// When there are more marks than this, they are thinned. At most about 400 remain of ten years.
 const MAX_MARKS: usize = 512;
 
-/// After thinning, two marks are no farther apart than this fraction of their age, unless nothing changed between.
+/// Thinning drops a mark only if the gap that this leaves is at most a twelfth of the mark's age.
 const AGE_PER_GAP: i64 = 12;
 
-const FINEST_GAP_MS: i64 = 60_000;
+/// A gap of up to a minute is acceptable however recent the mark is.
+const MIN_ALLOWED_GAP_MS: i64 = 60_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Usage {
-    /// By pods that are placed and have not been told to stop.
+    /// What is held by pods that are placed and have not been told to stop.
     pub held: Amounts,
     /// The part of `held` that is not preemptible.
     pub protected: Amounts,
-    /// The integral of `held`, in amount-milliseconds, at times when `held` changed.
+    /// The integral of `held` up to each time at which it changed, in amount-milliseconds.
     marks: Vector<(Time, Amounts)>,
 }
 
 impl Usage {
-    /// The integral of what was held, from the beginning until this time.
+    /// Returns the integral of what was held, from the beginning until `time`.
     pub fn until(&self, time: Time) -> Amounts {
-        let (Ok(after) | Err(after)) =
-            self.marks.binary_search_by(|(mark, _)| mark.cmp(&time).then(std::cmp::Ordering::Less));
-        let Some(&(start, before)) = after.checked_sub(1).and_then(|index| self.marks.get(index))
-        else {
-            return Amounts::ZERO;
+        // `next` is the index of the first mark that is later than `time`.
+        let next = match self.marks.binary_search_by_key(&time, |(marked_at, _)| *marked_at) {
+            Ok(index) => index + 1,
+            Err(index) => index,
         };
-        let rate = self.marks.get(after).map_or(self.held, |&(end, total)| {
-            Amounts::from_fn(|r: Resource| (total[r] - before[r]) / u128::from(end.abs_diff(start)))
-        });
-        before + rate.times(time.abs_diff(start))
+        if next == 0 {
+            return Amounts::ZERO;
+        }
+        let (start, at_start) = self.marks[next - 1];
+        let rate = match self.marks.get(next) {
+            Some(&(end, at_end)) => {
+                let duration_ms = u128::from(end.abs_diff(start));
+                Amounts::from_fn(|resource| (at_end[resource] - at_start[resource]) / duration_ms)
+            }
+            None => self.held,
+        };
+        at_start + rate.times(time.abs_diff(start))
     }
 
+    /// Records that pods took or released these amounts at `time`.
     pub(crate) fn change(
         &mut self,
         time: Time,
         taken: Amounts,
         released: Amounts,
-        protected: bool,
+        is_protected: bool,
     ) {
-        if self.marks.back().is_none_or(|(last, _)| *last < time) {
+        if self.marks.back().is_none_or(|(marked_at, _)| *marked_at < time) {
             self.marks.push_back((time, self.until(time)));
             if self.marks.len() > MAX_MARKS {
                 self.thin(time);
             }
         }
         self.held = self.held + taken - released;
-        if protected {
+        if is_protected {
             self.protected = self.protected + taken - released;
         }
     }
 
+    /// Drops the marks whose neighbours are close enough together. The first and last always stay.
     fn thin(&mut self, now: Time) {
         let mut kept: Vector<(Time, Amounts)> = Vector::new();
-        for (index, mark) in self.marks.iter().enumerate() {
-            let gap = kept
-                .back()
-                .zip(self.marks.get(index + 1))
-                .map(|(before, after)| after.0 - before.0);
-            if gap.is_none_or(|gap| gap > ((now - mark.0) / AGE_PER_GAP).max(FINEST_GAP_MS)) {
-                kept.push_back(*mark);
+        for (index, &(marked_at, integral)) in self.marks.iter().enumerate() {
+            let allowed_gap_ms = ((now - marked_at) / AGE_PER_GAP).max(MIN_ALLOWED_GAP_MS);
+            let can_be_dropped = match (kept.back(), self.marks.get(index + 1)) {
+                (Some((previous, _)), Some((next, _))) => next - previous <= allowed_gap_ms,
+                _ => false,
+            };
+            if !can_be_dropped {
+                kept.push_back((marked_at, integral));
             }
         }
         self.marks = kept;

@@ -1,4 +1,7 @@
-//! What happens to a workload when its time comes. The state keeps each one's next deadline in order.
+//! What happens to a workload at a set time, such as when it reaches its time limit.
+//!
+//! A workload's next deadline is worked out from its fields, and the state keeps all of them in a
+//! sorted index. Handling a deadline always emits an event that removes it.
 
 use std::ops::Range;
 
@@ -6,68 +9,91 @@ use allot_bus_schemas::{
     Limit, LimitReached, Word, WorkloadKind, change::Kind, codes, units::format_duration,
 };
 
-use super::{Stage, Workload, oversee::fail, steer::remove_or_stop};
+use super::{
+    Stage, Workload,
+    ending::{fail, remove_or_stop},
+};
 use crate::{Corrupt, State, Time, Transaction, WorkloadId};
 
-/// The next pass goes on from there.
-const DUE_AT_ONCE: usize = 1_000;
+/// How many deadlines one call handles. The next call continues with the rest.
+const MAX_DEADLINES_PER_CALL: usize = 1_000;
+
+/// Deadlines are ordered by time, and then by the order of [`Due`]'s variants.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Deadline {
+    time: Time,
+    due: Due,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Due {
-    /// The user's own, which ends a job for good.
-    OwnLimit,
-    Limit,
-    Initialization,
+    /// A job has reached the time limit in its own spec, which fails it for good.
+    JobTimeLimit,
+    /// Any other time limit has been reached. The workload is suspended, and can be resumed.
+    TimeLimit,
+    /// A replica has not become ready in time.
+    InitializationTimeout,
+    /// The pause before a retry is over.
     EndOfPause,
-    /// The node of a replica was drained, and no replacement has become ready in time.
+    /// A replica's node was drained, and no replacement has become ready in time.
     EndOfDrain,
-    Deletion,
+    /// A finished workload asked to be deleted after this long.
+    AutoDeletion,
 }
 
 impl Workload {
-    fn due(&self) -> Option<(Time, Due)> {
-        let (spec, after) = (self.spec(), |since: Option<Time>, seconds: Option<u32>| {
-            Some(since? + i64::from(seconds?) * 1000)
-        });
-        let patience =
-            spec.serving_configuration.and_then(|own| own.initialization_timeout_seconds);
-        let is_named = self.member_of.is_none() && self.stage != Stage::Deleting;
-        let all = [
-            (after(self.unready_since, patience), Due::Initialization),
-            (self.held_until, Due::EndOfPause),
-            (self.replace_by.filter(|_| self.stage == Stage::Placed), Due::EndOfDrain),
-            (
-                after(
-                    self.finished_at.filter(|_| is_named),
-                    spec.auto_deletion_time_after_completion_seconds,
-                ),
-                Due::Deletion,
-            ),
-        ];
-        all.into_iter().filter_map(|(time, due)| Some((time?, due))).chain(self.limit_due()).min()
+    pub(super) fn deadline(&self) -> Option<Time> {
+        self.next_deadline().map(|deadline| deadline.time)
     }
 
-    fn limit_due(&self) -> Option<(Time, Due)> {
+    fn next_deadline(&self) -> Option<Deadline> {
+        let at = |time: Option<Time>, due| Some(Deadline { time: time?, due });
+        let end_of_drain = if self.stage == Stage::Placed { self.replace_by } else { None };
+        let deadlines = [
+            at(self.runs_until(), self.kind_of_time_limit()),
+            at(self.must_be_ready_by(), Due::InitializationTimeout),
+            at(self.held_until, Due::EndOfPause),
+            at(end_of_drain, Due::EndOfDrain),
+            at(self.auto_deletion_time(), Due::AutoDeletion),
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn must_be_ready_by(&self) -> Option<Time> {
+        let timeout_seconds = self.spec().serving_configuration?.initialization_timeout_seconds?;
+        Some(self.unready_since? + i64::from(timeout_seconds) * 1000)
+    }
+
+    fn auto_deletion_time(&self) -> Option<Time> {
+        // A member is deleted with its set.
+        if self.member_of.is_some() || self.stage == Stage::Deleting {
+            return None;
+        }
+        let delay_seconds = self.spec().auto_deletion_time_after_completion_seconds?;
+        Some(self.finished_at? + i64::from(delay_seconds) * 1000)
+    }
+
+    fn kind_of_time_limit(&self) -> Due {
         let is_job =
             matches!(self.submitted.kind(), WorkloadKind::Training | WorkloadKind::Distributed);
-        let is_own = self.spec().time_limit_seconds.map(u64::from) == self.time_limit_seconds();
-        let end = self.running_since? + self.time_limit_seconds()? as i64 * 1000 - self.ran;
-        Some((end, if is_job && is_own { Due::OwnLimit } else { Due::Limit }))
+        let is_from_spec =
+            self.spec().time_limit_seconds.map(u64::from) == self.time_limit_seconds();
+        if is_job && is_from_spec { Due::JobTimeLimit } else { Due::TimeLimit }
     }
 
-    /// Its own or that of the scheduling rules, whichever is shorter.
+    /// Returns the time limit of the spec or of the scheduling rules, whichever is shorter.
     pub fn time_limit_seconds(&self) -> Option<u64> {
-        let of_rules = Some(self.submitted.time_limit_seconds).filter(|limit| *limit > 0);
-        of_rules.into_iter().chain(self.spec().time_limit_seconds.map(u64::from)).min()
+        let from_spec = self.spec().time_limit_seconds.map(u64::from);
+        match self.submitted.time_limit_seconds {
+            0 => from_spec,
+            from_rules => Some(from_rules.min(from_spec.unwrap_or(u64::MAX))),
+        }
     }
 
-    /// When it will have run for as long as it may, if it goes on running.
+    /// Returns when a running workload will reach its time limit, if it has one.
     pub fn runs_until(&self) -> Option<Time> {
-        self.limit_due().map(|(time, _)| time)
-    }
-
-    pub(super) fn deadline(&self) -> Option<Time> {
-        self.due().map(|(time, _)| time)
+        let limit_ms = self.time_limit_seconds()? as i64 * 1000;
+        Some(self.running_since? + limit_ms - self.ran)
     }
 }
 
@@ -76,78 +102,70 @@ impl State {
         self.deadlines.get_min().map(|(time, _)| *time)
     }
 
+    /// Returns the workloads whose next deadline falls in the period.
     pub fn due_between(&self, period: Range<Time>) -> impl Iterator<Item = &Workload> {
-        let ids = self.deadlines.range((period.start, WorkloadId(0))..(period.end, WorkloadId(0)));
-        ids.filter_map(|(_, id)| self.workloads.get(id)).map(|workload| &**workload)
+        let range = (period.start, WorkloadId(0))..(period.end, WorkloadId(0));
+        self.deadlines.range(range).filter_map(|(_, id)| Some(&**self.workloads.get(id)?))
     }
 
-    /// Those that have one, soonest first.
+    /// Returns the workloads that have a deadline, soonest first.
     pub fn by_deadline(&self) -> impl Iterator<Item = &Workload> {
-        self.deadlines
-            .iter()
-            .filter_map(|(_, id)| self.workloads.get(id))
-            .map(|workload| &**workload)
+        self.deadlines.iter().filter_map(|(_, id)| Some(&**self.workloads.get(id)?))
     }
 }
 
+/// Handles the deadlines that have passed.
 pub fn stop_overdue(tx: &mut Transaction) -> Result<(), Corrupt> {
-    for _ in 0..DUE_AT_ONCE {
-        let Some((_, id)) =
-            tx.state.deadlines.get_min().copied().filter(|(time, _)| *time <= tx.time)
-        else {
-            break;
-        };
-        let workload = tx.state.workload(id)?.clone();
-        let (time, due) =
-            workload.due().ok_or(Corrupt::Missing("the deadline of workload", id.0))?;
-        match due {
-            Due::Limit => reach_limit(tx, id, Limit::Time)?,
-            Due::OwnLimit => {
-                let limit = format_duration(i64::from(workload.spec().time_limit_seconds()) * 1000);
-                fail(
-                    tx,
-                    id,
-                    codes::TIME_LIMIT,
-                    format!("it has run for {limit}, which is its time limit"),
-                )?
-            }
-            Due::Initialization => {
-                let waited = format_duration(time - workload.unready_since.unwrap_or(time));
-                fail(
-                    tx,
-                    id,
-                    codes::INITIALIZATION_TIMEOUT,
-                    format!("it was not ready after {waited}"),
-                )?
-            }
-            Due::EndOfPause => tx.emit(Kind::WorkloadReleased(id.into()))?,
-            Due::EndOfDrain | Due::Deletion => remove_or_stop(tx, &workload)?,
+    for _ in 0..MAX_DEADLINES_PER_CALL {
+        match tx.state.deadlines.get_min() {
+            Some(&(time, id)) if time <= tx.time => handle_deadline(tx, id)?,
+            _ => break,
         }
     }
     Ok(())
 }
 
-/// Only a set can be resumed. So a replica takes its set with it, and a sweep's run fails, which stops no other.
-pub(super) fn reach_limit(
+fn handle_deadline(tx: &mut Transaction, id: WorkloadId) -> Result<(), Corrupt> {
+    let workload = tx.state.workload(id)?.clone();
+    let Deadline { time, due } =
+        workload.next_deadline().ok_or(Corrupt::Missing("the deadline of workload", id.0))?;
+    match due {
+        Due::JobTimeLimit => {
+            let limit = format_duration(i64::from(workload.spec().time_limit_seconds()) * 1000);
+            let message = format!("it has run for {limit}, which is its time limit");
+            fail(tx, id, codes::TIME_LIMIT, message)
+        }
+        Due::TimeLimit => stop_at_limit(tx, id, Limit::Time),
+        Due::InitializationTimeout => {
+            let waited = format_duration(time - workload.unready_since.unwrap_or(time));
+            fail(tx, id, codes::INITIALIZATION_TIMEOUT, format!("it was not ready after {waited}"))
+        }
+        Due::EndOfPause => tx.emit(Kind::WorkloadReleased(id.into())),
+        Due::EndOfDrain | Due::AutoDeletion => remove_or_stop(tx, &workload),
+    }
+}
+
+/// Suspends a workload that has reached a limit.
+///
+/// Users can resume a set, but not one of its members. So a replica suspends its whole set, and a
+/// run of a sweep fails instead, which does not stop the other runs.
+pub(super) fn stop_at_limit(
     tx: &mut Transaction,
     id: WorkloadId,
     limit: Limit,
 ) -> Result<(), Corrupt> {
-    let workload = tx.state.workload(id)?;
-    let set = workload.member_of.map(|own| own.set);
-    if set.is_some() && workload.submitted.kind() == WorkloadKind::Training {
-        return fail(
-            tx,
-            id,
-            limit.word(),
-            format!("it has reached the {} of its scheduling rules", limit.word()),
-        );
-    }
-    let set = set.filter(|set| {
-        tx.state.workloads.get(set).is_some_and(|set| set.stage == Stage::Supervising)
-    });
     let reached = |id: WorkloadId| {
         Kind::LimitReached(LimitReached { workload_id: id.0, limit: limit.into() })
     };
-    [id].into_iter().chain(set).try_for_each(|id| tx.emit(reached(id)))
+    let workload = tx.state.workload(id)?;
+    let Some(membership) = workload.member_of else { return tx.emit(reached(id)) };
+    if workload.submitted.kind() == WorkloadKind::Training {
+        let message = format!("it has reached the {} of its scheduling rules", limit.word());
+        return fail(tx, id, limit.word(), message);
+    }
+    tx.emit(reached(id))?;
+    if tx.state.workloads.get(&membership.set).is_some_and(|set| set.stage == Stage::Supervising) {
+        tx.emit(reached(membership.set))?;
+    }
+    Ok(())
 }

@@ -1,17 +1,20 @@
-//! Taking pods off a node that cannot keep them. It is no preemption, and uses up no retry.
+//! Takes pods off a node that cannot keep them, such as one that is drained or lost.
+//!
+//! Displacement is not the workload's fault, so it counts neither as a preemption nor as a retry.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{Eviction, EvictionRule, Refusal, change::Kind};
 
-use super::{Pod, Workload, report::conclude};
-use crate::{NodeId, Transaction, WorkloadId, nodes::Node};
+use super::{Pod, Workload, ending::finish_if_done};
+use crate::{Corrupt, NodeId, Transaction, WorkloadId, nodes::Node};
 
-/// How long a drain waits for a replica's replacement. A large model needs some ten minutes to be fetched and loaded.
+/// How long a drain waits for a replica's replacement. A large model needs about ten minutes to be
+/// fetched and loaded.
 const REPLACEMENT_TIMEOUT_SECONDS: u32 = 15 * 60;
 
-/// Marks the inference replicas on a drained node for replacement, and returns how many it marked. They go on serving
-/// until their set retires them.
+/// Marks the inference replicas on a drained node for replacement, and returns how many it marked.
+/// They go on serving until their set removes them.
 pub(crate) fn replace_replicas_on(tx: &mut Transaction, node: &Node) -> Result<usize, Refusal> {
     // A replica on a silent node gets no requests, so nothing is gained by keeping it.
     if !node.ready {
@@ -37,50 +40,61 @@ pub(crate) fn replace_replicas_on(tx: &mut Transaction, node: &Node) -> Result<u
     Ok(replicas.len())
 }
 
-/// Displaces the chosen pods of the node, and returns how many workloads they belong to.
+/// Displaces the chosen pods of a node, and returns how many workloads they belong to.
 pub(crate) fn displace_from(
     tx: &mut Transaction,
     node: NodeId,
     rule: EvictionRule,
-    chosen: impl Fn(&Workload, &Pod) -> bool,
+    is_chosen: impl Fn(&Workload, &Pod) -> bool,
 ) -> Result<usize, Refusal> {
-    let mut leaving: BTreeMap<WorkloadId, Vec<u32>> = BTreeMap::new();
+    let mut pods_by_workload: BTreeMap<WorkloadId, Vec<u32>> = BTreeMap::new();
     for (workload, pod) in tx.state.pods_on(tx.state.node(node)?) {
-        if pod.is_held() && chosen(workload, pod) {
-            leaving.entry(workload.id()).or_default().push(pod.index);
+        if pod.is_held() && is_chosen(workload, pod) {
+            pods_by_workload.entry(workload.id()).or_default().push(pod.index);
         }
     }
-    for (id, pods) in &leaving {
+    for (id, pods) in &pods_by_workload {
         displace(tx, *id, pods, rule, node)?;
     }
-    Ok(leaving.len())
+    Ok(pods_by_workload.len())
 }
 
-/// A replica goes whole. If that leaves the workload below its minimum, all of it stops and queues again.
+/// Displaces some pods of one workload. The workload shrinks if it can go on without them.
+/// Otherwise all its pods stop, and it returns to the queue.
 pub(super) fn displace(
     tx: &mut Transaction,
     id: WorkloadId,
     pods: &[u32],
     rule: EvictionRule,
     node: NodeId,
-) -> Result<(), Refusal> {
-    let workload = tx.state.workload(id)?;
-    let shape = workload.shape();
+) -> Result<(), Corrupt> {
     let eviction =
         Eviction { workload_id: id.0, rule: rule.into(), node_id: node.0, ..Eviction::default() };
-    let replicas: Option<BTreeSet<u32>> =
-        pods.iter().map(|index| shape.replica_of(*index)).collect();
-    // The others meet at the first pod, unless each replica has a leader of its own.
-    let is_meeting_place =
-        shape.0.leader.is_none() && workload.spec().distributed_framework != 0 && pods.contains(&0);
-    match replicas.filter(|lost| {
-        !is_meeting_place && workload.replicas() >= shape.0.min_replicas + lost.len() as u32
-    }) {
-        Some(lost) => {
-            let pods = lost.into_iter().flat_map(|replica| shape.pods_of(replica)).collect();
+    match pods_to_drop(tx.state.workload(id)?, pods) {
+        Some(pods) => {
             tx.emit(Kind::WorkloadShrunk(Eviction { pods, ..eviction }))?;
-            conclude(tx, id)
+            finish_if_done(tx, id)
         }
-        None => Ok(tx.emit(Kind::WorkloadEvicted(eviction))?),
+        None => tx.emit(Kind::WorkloadEvicted(eviction)),
     }
+}
+
+/// Returns all pods of the replicas that the displaced pods belong to, or `None` if the workload
+/// cannot go on without those replicas.
+fn pods_to_drop(workload: &Workload, displaced: &[u32]) -> Option<Vec<u32>> {
+    let shape = workload.shape();
+    // A framework's pods meet at the first pod, unless each replica has a leader of its own.
+    let meets_at_first_pod = shape.0.leader.is_none() && workload.spec().distributed_framework != 0;
+    if meets_at_first_pod && displaced.contains(&0) {
+        return None;
+    }
+    let mut replicas = BTreeSet::new();
+    for index in displaced {
+        // The master belongs to no replica, and the workload cannot do without it.
+        replicas.insert(shape.replica_of(*index)?);
+    }
+    if workload.replicas() < shape.0.min_replicas + replicas.len() as u32 {
+        return None;
+    }
+    Some(replicas.into_iter().flat_map(|replica| shape.pods_of(replica)).collect())
 }

@@ -1,7 +1,8 @@
-//! Where each pod's files are: with the latest run of that pod that started.
+//! Where each pod's files are, and when a node may delete them.
 //!
-//! The log says which run that is, and on which node it ran. The agents do the rest, and tell the log only what users
-//! must know: that a pod started without its files, or that results were deleted early.
+//! A pod's files are with the latest run of that pod that started. The log says which run that is,
+//! and on which node it ran. The agents do the rest, and report only what users must know: that a
+//! pod started without its files, or that results were deleted early.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -17,14 +18,14 @@ use crate::{
     organization::ClusterRules,
 };
 
-/// Enough of a run to find its output and its files.
+/// What is remembered of an earlier run: enough to find its output and its files.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PastRun {
     pub attempt: u32,
     pub placed_at: Time,
     pub node: NodeId,
     pub node_name: Arc<str>,
-    /// The run was given up because its node fell silent.
+    /// Whether the run was given up because its node fell silent.
     pub was_lost: bool,
 }
 
@@ -41,7 +42,7 @@ impl Pod {
 }
 
 impl Workload {
-    /// The run whose files the pod's next attempt would continue with.
+    /// Returns the run whose files the pod's next attempt would continue with.
     pub fn last_started_run(&self, index: u32) -> Option<PastRun> {
         match self.pod(index) {
             Some(pod) if pod.started => Some(pod.as_past_run()),
@@ -49,7 +50,7 @@ impl Workload {
         }
     }
 
-    /// Call this before the chosen pods leave `pods`.
+    /// Remembers where the files of the chosen pods are. Call it before they leave `pods`.
     pub(super) fn remember_runs(&mut self, is_leaving: impl Fn(&Pod) -> bool) {
         for pod in self.pods.iter().filter(|pod| pod.started && is_leaving(pod)) {
             self.previous_runs.insert(pod.index, pod.as_past_run());
@@ -60,12 +61,13 @@ impl Workload {
         self.spec_of(index).is_some_and(|spec| spec.keeps_files(self.submitted.kind()))
     }
 
-    /// The time keeps it apart from a workload that had this id before the log was restored, or in another account.
+    /// Returns the name of the folder for a pod's files. The time of submission keeps it apart from
+    /// that of a workload which had the same id before a restore, or has it in another account.
     pub fn files_folder(&self, index: u32) -> String {
         format!("{}-{}-{index}", self.submitted_at, self.id().0)
     }
 
-    /// What the agent of this pod needs to know about its files.
+    /// Returns what a pod's agent needs to know about its files, or `None` if it keeps none.
     pub fn files_of(&self, state: &State, pod: &Pod) -> Option<PodFiles> {
         if !self.keeps_files(pod.index) {
             return None;
@@ -82,7 +84,8 @@ impl Workload {
             let run = PodRun { attempt: previous.attempt, ..self.run_of(pod) };
             files.previous = Some(PlacedRun { run: Some(run), placed_at: previous.placed_at });
             files.previous_node = previous.node_name.to_string();
-            // A replica should serve again at once. Other work waits as long as the cluster waits for a silent node.
+            // A replica should serve again at once. Other work waits for its files for as long as
+            // the cluster waits for a silent node.
             if self.submitted.kind() != WorkloadKind::Inference {
                 let wait_ms = ClusterRules::of(state, self.cluster).node_lost_after;
                 files.wait_seconds = u32::try_from(wait_ms / 1000).unwrap_or(u32::MAX);
@@ -93,14 +96,15 @@ impl Workload {
 }
 
 impl State {
-    /// The ids of the node's storage classes that another node has too.
+    /// Returns the ids of the node's file systems that at least one other node has too.
     pub fn shared_file_systems<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = &'a String> {
         let is_shared =
             |id: &&String| self.nodes_with_file_system.get(*id).is_some_and(|count| *count > 1);
         node.inventory.storage_classes.values().filter(is_shared)
     }
 
-    /// For each pod of the workload's minimum whose files are on a node's own disk, that node.
+    /// Returns, by pod index, the node on whose local disk each pod's files are. It covers only the
+    /// pods that must start together.
     pub fn nodes_with_files(&self, workload: &Workload) -> BTreeMap<u32, NodeId> {
         if workload.last_attempt == 0 {
             return BTreeMap::new();
@@ -114,14 +118,16 @@ impl State {
         workload.shape().minimum().filter_map(node_of).collect()
     }
 
-    /// Whether a node may delete what this run left.
+    /// Returns what a node needs to know to decide whether it may delete what a run left behind.
     pub fn retention_of(&self, placed: PlacedRun) -> RunRetention {
         let run = placed.run.unwrap_or_default();
-        let workload = self.workloads.get(&WorkloadId(run.workload_id));
-        let Some(workload) = workload.filter(|workload| workload.submitted_at <= placed.placed_at)
-        else {
+        let Some(workload) = self.workloads.get(&WorkloadId(run.workload_id)) else {
             return RunRetention::default();
         };
+        // The run belongs to an earlier workload that had the same id before a restore.
+        if placed.placed_at < workload.submitted_at {
+            return RunRetention::default();
+        }
         let is_superseded =
             workload.last_started_run(run.index).is_some_and(|last| last.attempt > run.attempt);
         let can_run_again =
@@ -136,7 +142,7 @@ impl State {
     }
 }
 
-/// Records that a node is about to delete results early. It may not go ahead if this is refused.
+/// Records that a node is about to delete results early. If this is refused, it must keep them.
 pub(crate) fn report_deletion(
     tx: &mut Transaction,
     report: &ResultsDeleted,

@@ -1,42 +1,45 @@
-//! Keeping an inference workload at its number of replicas, and replacing them without a gap.
+//! Keeps an inference workload at its number of replicas, and replaces them without a gap.
 //!
-//! A replica is outgoing when an update has outdated it, or when its node has been drained. Its replacement is added
-//! first, and it is retired once enough others are ready. A retired replica leaves the gateway's route at once, and
-//! its agent lets its open requests finish. Where a replacement finds no room, one outgoing replica at a time is
-//! retired early, and requests that find no ready replica wait at the gateway.
+//! A replica is *outgoing* when an update has outdated it, or when its node has been drained. Its
+//! replacement is added first, and it is removed once enough others are ready. A removed replica
+//! leaves the gateway's route at once, and its agent lets its open requests finish. If there is no
+//! capacity for a replacement, one outgoing replica at a time is removed early. Requests that then
+//! find no ready replica wait at the gateway.
 
 use std::{cmp::Reverse, sync::Arc};
 
 use allot_bus_schemas::{Refusal, Scale, change::Kind};
 
-use super::{Stage, Workload, oversee::failure_of, set::add_members, steer::remove_or_stop};
+use super::{
+    Stage, Workload,
+    ending::{failure_for_set, remove_or_stop},
+    set::add_members,
+};
 use crate::{Corrupt, Transaction, WorkloadId};
 
-/// An update adds this fraction of the replicas at a time, and at least one.
+/// An update adds a quarter of the replicas at a time, as a Kubernetes Deployment does by default.
 const SURGE_DIVISOR: usize = 4;
 
-/// The scheduler's answer to whether a waiting replica does not fit now, but would if a running one left.
+/// Asks the scheduler whether a waiting replica (the first argument) does not fit now, but would
+/// fit if a running one (the second) left.
 pub type NeedsPlaceOf<'a> = &'a dyn Fn(&Workload, &Workload) -> bool;
 
 impl Workload {
     pub fn wanted_replicas(&self) -> u32 {
-        let bounds = self.spec().autoscaling.unwrap_or_default();
-        let stated = self
-            .set
-            .as_ref()
-            .and_then(|set| set.scaled_to)
-            .or(bounds.initial_replicas)
-            .unwrap_or(1);
-        stated.min(bounds.max_replicas()).max(bounds.min_replicas())
+        let autoscaling = self.spec().autoscaling.unwrap_or_default();
+        let scaled_to = self.set.as_ref().and_then(|set| set.scaled_to);
+        let wanted = scaled_to.or(autoscaling.initial_replicas).unwrap_or(1);
+        wanted.min(autoscaling.max_replicas()).max(autoscaling.min_replicas())
     }
 }
 
-/// The autoscaler decides on a state that may have moved on, so what no longer applies changes nothing.
+/// Decides the autoscaler's request. The state may have moved on since the autoscaler read it, so a
+/// request that no longer applies is ignored.
 pub(crate) fn scale(tx: &mut Transaction, scale: &Scale) -> Result<(), Refusal> {
-    let applies = |set: &Arc<Workload>| {
-        set.stage == Stage::Supervising && set.wanted_replicas() != scale.replicas
-    };
-    if tx.state.workloads.get(&WorkloadId(scale.workload_id)).is_some_and(applies) {
+    if let Some(set) = tx.state.workloads.get(&WorkloadId(scale.workload_id))
+        && set.stage == Stage::Supervising
+        && set.wanted_replicas() != scale.replicas
+    {
         tx.emit(Kind::WorkloadScaled(scale.clone()))?;
     }
     Ok(())
@@ -47,40 +50,39 @@ pub(super) fn oversee(
     set: &Workload,
     needs_place_of: NeedsPlaceOf<'_>,
 ) -> Result<(), Corrupt> {
-    let members = tx.state.members(set).filter(|member| member.stage != Stage::Deleting).cloned();
+    let (deleting, members): (Vec<_>, Vec<_>) =
+        tx.state.members(set).cloned().partition(|member| member.stage == Stage::Deleting);
     if set.stage != Stage::Supervising {
-        // Those that made it fail stay, for their output.
-        let leaving: Vec<_> = members
-            .filter(|member| set.stage == Stage::Suspended || member.finished_at.is_none())
-            .collect();
-        return leaving.iter().try_for_each(|member| remove_or_stop(tx, member));
+        for member in &members {
+            // A finished set keeps its finished replicas, whose output shows why it ended.
+            if set.stage == Stage::Suspended || member.finished_at.is_none() {
+                remove_or_stop(tx, member)?;
+            }
+        }
+        return Ok(());
     }
-    let mut replicas = Replicas::of(set, members);
-    let is_one_leaving = tx.state.members(set).any(|member| member.stage == Stage::Deleting);
-    let gives_way = !is_one_leaving && replicas.must_give_way(needs_place_of);
-    for replica in replicas.take_surplus(gives_way) {
+
+    let mut replicas = Replicas::new(set, members);
+    let mut removable = replicas.removable_outgoing();
+    // A replica that is already stopping will free capacity, so no other has to go early yet.
+    if deleting.is_empty() && replicas.must_remove_one_early(needs_place_of) {
+        removable += 1;
+    }
+    for replica in replicas.take_surplus(removable) {
         remove_or_stop(tx, &replica)?;
     }
 
-    let Replicas { wanted, current, outgoing } = replicas;
-    // A drain should not take longer than one replica's start, so all of its replacements start at once.
-    let drained = outgoing.iter().filter(|replica| replica.replace_by.is_some()).count();
-    let surge = (wanted / SURGE_DIVISOR).max(1).max(drained);
-    let may_add = (wanted + surge).saturating_sub(current.len() + outgoing.len());
-    match (wanted - current.len()).min(may_add) {
-        0 if outgoing.is_empty()
-            && !current.is_empty()
-            && current.iter().all(|member| member.is_over()) =>
-        {
-            let failed = current.iter().rfind(|member| member.stage == Stage::Failed);
-            let failure = failed.map(|member| Kind::WorkloadFailed(failure_of(member)));
-            tx.emit(failure.unwrap_or(Kind::WorkloadCompleted(set.id().into())))
-        }
-        count => add_members(tx, set, count),
+    let count = replicas.count_to_add();
+    if count > 0 || !replicas.all_are_over() {
+        return add_members(tx, set, count);
+    }
+    match replicas.current.iter().rfind(|replica| replica.stage == Stage::Failed) {
+        Some(failed) => tx.emit(Kind::WorkloadFailed(failure_for_set(failed))),
+        None => tx.emit(Kind::WorkloadCompleted(set.id().into())),
     }
 }
 
-/// The members of one set. Each list has the least useful replica first.
+/// The replicas of one set. Each list has the least useful replica first.
 struct Replicas {
     wanted: usize,
     current: Vec<Arc<Workload>>,
@@ -88,18 +90,13 @@ struct Replicas {
 }
 
 impl Replicas {
-    fn of(set: &Workload, members: impl Iterator<Item = Arc<Workload>>) -> Self {
-        let mut members: Vec<_> = members.collect();
+    fn new(set: &Workload, mut members: Vec<Arc<Workload>>) -> Self {
         members.sort_by_key(|member| {
             let is_placed = member.stage == Stage::Placed;
+            let is_unfinished = member.finished_at.is_none();
             let may_stay = member.replace_by.is_none();
-            (
-                member.is_ready(),
-                is_placed,
-                member.finished_at.is_none(),
-                may_stay,
-                Reverse(member.id()),
-            )
+            let newest_first = Reverse(member.id());
+            (member.is_ready(), is_placed, is_unfinished, may_stay, newest_first)
         });
         let (current, outgoing) = members.into_iter().partition(|member| {
             member.submitted.revision == set.submitted.revision && member.replace_by.is_none()
@@ -107,42 +104,65 @@ impl Replicas {
         Self { wanted: set.wanted_replicas() as usize, current, outgoing }
     }
 
-    /// Whether an outgoing replica has to go before its replacement is ready, because that has found no room.
-    fn must_give_way(&self, needs_place_of: NeedsPlaceOf<'_>) -> bool {
-        let has_no_room =
+    fn ready_count(&self) -> usize {
+        self.current.iter().chain(&self.outgoing).filter(|replica| replica.is_ready()).count()
+    }
+
+    /// Counts the outgoing replicas that can go without leaving fewer ready than are wanted.
+    fn removable_outgoing(&self) -> usize {
+        let unready = self.outgoing.iter().filter(|replica| !replica.is_ready()).count();
+        unready + self.ready_count().saturating_sub(self.wanted)
+    }
+
+    /// Returns whether an outgoing replica has to go before its replacement is ready, because there
+    /// is no capacity for the replacement.
+    fn must_remove_one_early(&self, needs_place_of: NeedsPlaceOf<'_>) -> bool {
+        let is_stuck =
             |replica: &Workload| replica.stage == Stage::Waiting && replica.room.is_none();
-        let Some(waiting) = self.current.iter().find(|replica| has_no_room(replica)) else {
+        let Some(stuck) = self.current.iter().find(|replica| is_stuck(replica)) else {
             return false;
         };
         let Some(leaving) = self.outgoing.iter().find(|replica| replica.is_ready()) else {
             return false;
         };
         if leaving.replace_by.is_some() {
-            // The node has to be emptied in any case, so only a replacement that is on its way is worth waiting for.
-            return self
-                .current
-                .iter()
-                .all(|replica| replica.is_ready() || replica.is_over() || has_no_room(replica));
+            // The drained node has to be emptied in any case, so only a replacement that is on its
+            // way is worth waiting for.
+            let is_on_its_way = |replica: &Workload| {
+                !replica.is_ready() && !replica.is_over() && !is_stuck(replica)
+            };
+            return !self.current.iter().any(|replica| is_on_its_way(replica));
         }
-        let keeps_failing =
+        let new_revision_fails =
             self.current.iter().any(|replica| replica.retries > 0 && !replica.is_ready());
-        if keeps_failing || self.ready() < self.wanted {
+        if new_revision_fails || self.ready_count() < self.wanted {
             return false;
         }
-        // The last replica goes only if that is sure to let the new one start.
-        self.wanted > 1 || needs_place_of(waiting, leaving)
+        // The only replica goes only if that is sure to let the new one start.
+        self.wanted > 1 || needs_place_of(stuck, leaving)
     }
 
-    /// Takes out the replicas that are to be retired now.
-    fn take_surplus(&mut self, gives_way: bool) -> Vec<Arc<Workload>> {
-        let unready = self.outgoing.iter().filter(|replica| !replica.is_ready()).count();
-        let retired = unready + self.ready().saturating_sub(self.wanted) + usize::from(gives_way);
-        let outgoing = self.outgoing.drain(..retired.min(self.outgoing.len()));
-        let beyond_wanted = self.current.drain(..self.current.len().saturating_sub(self.wanted));
-        outgoing.chain(beyond_wanted).collect()
+    /// Takes out up to `outgoing_count` outgoing replicas, and the current ones that are too many.
+    fn take_surplus(&mut self, outgoing_count: usize) -> Vec<Arc<Workload>> {
+        let outgoing = self.outgoing.drain(..outgoing_count.min(self.outgoing.len()));
+        let too_many = self.current.drain(..self.current.len().saturating_sub(self.wanted));
+        outgoing.chain(too_many).collect()
     }
 
-    fn ready(&self) -> usize {
-        self.current.iter().chain(&self.outgoing).filter(|replica| replica.is_ready()).count()
+    /// Counts the replicas to add now. Call it after the surplus has been taken out.
+    fn count_to_add(&self) -> usize {
+        // A drain should take no longer than one replica's start, so all its replacements start at
+        // once.
+        let drained = self.outgoing.iter().filter(|replica| replica.replace_by.is_some()).count();
+        let surge = (self.wanted / SURGE_DIVISOR).max(1).max(drained);
+        let allowed =
+            (self.wanted + surge).saturating_sub(self.current.len() + self.outgoing.len());
+        (self.wanted - self.current.len()).min(allowed)
+    }
+
+    fn all_are_over(&self) -> bool {
+        self.outgoing.is_empty()
+            && !self.current.is_empty()
+            && self.current.iter().all(|replica| replica.is_over())
     }
 }

@@ -1,161 +1,168 @@
-//! What follows when a pod starts or ends: completion, a retry, failure, or a return to the queue.
+//! Decides what follows from an agent's report about a pod.
+//!
+//! A report states the pod's whole condition, so it can be repeated or arrive late without harm.
+//! Only what is new in it becomes an event. When a pod has ended, its workload may complete, be
+//! retried, fail, or return to the queue.
+
+use std::net::IpAddr;
 
 use allot_bus_schemas::{
-    CleanPodPolicy, EndCause, EvictionRule, Failure, Limit, PodEnd, PodEnded, PodReport, PodRun,
-    PodStatus, PodUpdated, Refusal, RestartPolicy, change::Kind,
+    EndCause, EvictionRule, Failure, Limit, PodEnd, PodEnded, PodReport, PodRun, PodStatus,
+    PodUpdated, Refusal, change::Kind, limits::OTHER_ADDRESSES,
 };
 
 use super::{
-    MAX_INTERRUPTIONS, Pod, Stage, Workload, container::MAX_PORTS, deadlines::reach_limit,
-    displace::displace,
+    MAX_INTERRUPTIONS, Pod, Stage, Workload, deadlines::stop_at_limit, displace::displace,
+    ending::finish_if_done, spec::MAX_PORTS,
 };
 use crate::{
-    NodeId, Transaction, WorkloadId,
+    Corrupt, NodeId, State, Time, Transaction, WorkloadId,
     names::{tidy, tidy_finding},
 };
 
 const INTERRUPTION_WINDOW_MS: i64 = 60_000;
 
-/// The pause before a retry doubles each time that the workload ends soon after it starts. A passing fault then costs
-/// a second, the default six retries outlast an outage of a minute, and a crash loop costs the log next to nothing.
+/// The pause before a retry doubles each time that the workload fails soon after it starts. A
+/// passing fault then costs one second, the default six retries outlast an outage of a minute, and
+/// a crash loop adds next to nothing to the log.
 const FIRST_PAUSE_MS: u32 = 1_000;
 const MAX_PAUSE_MS: u32 = 300_000;
 
+/// Decides a report from an agent. Only the control service may declare that a pod was lost.
 pub(crate) fn report(
     tx: &mut Transaction,
     node: NodeId,
     report: &PodReport,
 ) -> Result<(), Refusal> {
-    let plausible = |end: &PodEnd| match end.cause() {
+    let agent_may_report = |end: &PodEnd| match end.cause() {
         EndCause::Exited => end.exit_code.is_some(),
         EndCause::Interrupted => true,
         EndCause::Lost | EndCause::Unspecified => false,
     };
-    if !report.end.as_ref().is_none_or(plausible) {
-        return Err(
-            Refusal::invalid("report `exited` with an exit code, or `interrupted`").within("end")
-        );
+    if !report.end.as_ref().is_none_or(agent_may_report) {
+        let remedy = "report `exited` with an exit code, or `interrupted`";
+        return Err(Refusal::invalid(remedy).within("end"));
     }
     record_report(tx, node, report)
 }
 
-/// A report on an old attempt, on another node's pod, or on what is already known changes nothing.
+/// Records what is new in a report. A report about an old attempt, about another node's pod, or
+/// about a pod that has already ended changes nothing.
 pub(crate) fn record_report(
     tx: &mut Transaction,
     node: NodeId,
     report: &PodReport,
 ) -> Result<(), Refusal> {
     let run = report.run.unwrap_or_default();
-    let pod = tx
-        .state
-        .workloads
-        .get(&WorkloadId(run.workload_id))
-        .and_then(|workload| workload.pod(run.index));
-    let pod = pod.filter(|pod| report.placed_at == 0 || report.placed_at == pod.placed_at);
-    let Some(pod) =
-        pod.filter(|pod| pod.attempt == run.attempt && pod.node == node && pod.is_live())
-    else {
-        return Ok(());
-    };
-    let expected = pod.stopping;
-    let starts = report.started && !pod.started;
-    let mut status = report.status.clone().filter(|status| *status != PodStatus::default());
-    if let Some(status) = &mut status {
-        status.notice.iter_mut().for_each(tidy_finding);
-        tidy(&mut status.fresh_start);
-        status.ports.truncate(MAX_PORTS);
-        status.addresses.retain(|address| address.parse::<std::net::IpAddr>().is_ok());
-        status.addresses.truncate(allot_bus_schemas::limits::OTHER_ADDRESSES);
-    }
-    // The history must tell of a fresh start even if the pod has ended by the time of its first report.
-    let starts_afresh =
-        starts && status.as_ref().is_some_and(|status| !status.fresh_start.is_empty());
-    // Before the start, so that a pod with a probe never looks ready until it is.
-    if (report.end.is_none() || starts_afresh) && status.as_ref() != pod.status.as_deref() {
+    let id = WorkloadId(run.workload_id);
+    let Some(pod) = reported_pod(&tx.state, node, report) else { return Ok(()) };
+    let was_told_to_stop = pod.stopping;
+    let has_just_started = report.started && !pod.started;
+    let status = sanitized_status(report);
+
+    // The status of a pod that has ended is of no use, except that the history must tell of a start
+    // without the previous run's files.
+    let started_afresh =
+        has_just_started && status.as_ref().is_some_and(|status| !status.fresh_start.is_empty());
+    let status_matters = report.end.is_none() || started_afresh;
+    // The status is recorded before the start, so that a pod with a probe never looks ready early.
+    if status_matters && status.as_ref() != pod.status.as_deref() {
         tx.emit(Kind::PodUpdated(PodUpdated { run: Some(run), status }))?;
     }
-    if starts {
+    if has_just_started {
         tx.emit(Kind::PodStarted(run))?;
     }
+
     let Some(mut end) = report.end.clone() else {
-        let is_idle = report.status.as_ref().is_some_and(|own| own.idle)
-            && tx.state.workload(WorkloadId(run.workload_id))?.is_idle();
-        return if is_idle {
-            Ok(reach_limit(tx, WorkloadId(run.workload_id), Limit::IdleGpu)?)
-        } else {
-            Ok(())
-        };
+        let pod_is_idle = report.status.as_ref().is_some_and(|status| status.idle);
+        if pod_is_idle && has_reached_idle_limit(tx.state.workload(id)?) {
+            stop_at_limit(tx, id, Limit::IdleGpu)?;
+        }
+        return Ok(());
     };
-    [&mut end.message, &mut end.code].into_iter().for_each(tidy);
+    tidy(&mut end.message);
+    tidy(&mut end.code);
     tx.emit(Kind::PodEnded(PodEnded { run: Some(run), end: Some(end.clone()) }))?;
-    if !expected
-        && (!end.is_success() || always_restarts(tx.state.workload(WorkloadId(run.workload_id))?))
-    {
+    if !was_told_to_stop && (!end.is_success() || tx.state.workload(id)?.always_restarts()) {
         recover(tx, node, run, end)?;
     }
-    conclude(tx, WorkloadId(run.workload_id))
+    Ok(finish_if_done(tx, id)?)
 }
 
-fn always_restarts(workload: &Workload) -> bool {
-    workload.spec().restart_policy() == RestartPolicy::Always
+/// Finds the live pod on this node that a report is about.
+fn reported_pod<'a>(state: &'a State, node: NodeId, report: &PodReport) -> Option<&'a Pod> {
+    let run = report.run.unwrap_or_default();
+    let pod = state.workloads.get(&WorkloadId(run.workload_id))?.pod(run.index)?;
+    // Ids and attempts can recur after a restore, so the time of placement is compared too.
+    let is_same_placement = report.placed_at == 0 || report.placed_at == pod.placed_at;
+    let is_same_run = is_same_placement && pod.attempt == run.attempt && pod.node == node;
+    if is_same_run && pod.is_live() { Some(pod) } else { None }
 }
 
+/// Cuts a reported status down to what may be stored. An empty status counts as none.
+fn sanitized_status(report: &PodReport) -> Option<PodStatus> {
+    let mut status = report.status.clone()?;
+    if status == PodStatus::default() {
+        return None;
+    }
+    if let Some(notice) = &mut status.notice {
+        tidy_finding(notice);
+    }
+    tidy(&mut status.fresh_start);
+    status.ports.truncate(MAX_PORTS);
+    status.addresses.retain(|address| address.parse::<IpAddr>().is_ok());
+    status.addresses.truncate(OTHER_ADDRESSES);
+    Some(status)
+}
+
+/// Each agent times its own pod's idleness. The workload is idle when all its GPU pods are.
+fn has_reached_idle_limit(workload: &Workload) -> bool {
+    let mut gpu_pods =
+        workload.pods.iter().filter(|pod| pod.is_held() && !pod.gpus.is_empty()).peekable();
+    workload.submitted.idle_gpu_limit_seconds > 0
+        && workload.stage == Stage::Placed
+        && gpu_pods.peek().is_some()
+        && gpu_pods.all(|pod| pod.status.as_ref().is_some_and(|status| status.idle))
+}
+
+/// Requeues, retries or fails a workload, one of whose pods has ended when it should not have.
 fn recover(
     tx: &mut Transaction,
     node: NodeId,
     run: PodRun,
     mut end: PodEnd,
-) -> Result<(), Refusal> {
+) -> Result<(), Corrupt> {
     let id = WorkloadId(run.workload_id);
     let workload = tx.state.workload(id)?;
     if end.cause() != EndCause::Exited {
-        // An interruption uses up no retry, so without this a pod that always causes one would fill the log.
-        // Only pods that were placed after the first count: a node's restart interrupts many older ones at once.
-        let is_fresh = workload.pod(run.index).is_some_and(|pod| {
-            workload.interrupted_at.first().is_some_and(|first| pod.placed_at >= *first)
-        });
-        let lately = workload
-            .interrupted_at
-            .iter()
-            .filter(|time| tx.time - **time < INTERRUPTION_WINDOW_MS)
-            .count();
-        if lately < MAX_INTERRUPTIONS || !is_fresh {
+        if !is_interrupted_too_often(workload, run.index, tx.time) {
             return displace(tx, id, &[run.index], EvictionRule::Interrupted, node);
         }
-        let last = if end.message.is_empty() { "look at its node" } else { &end.message };
+        let detail = if end.message.is_empty() { "look at its node" } else { &end.message };
         end.message =
-            format!("that makes over {MAX_INTERRUPTIONS} interruptions in a minute; {last}");
+            format!("that makes over {MAX_INTERRUPTIONS} interruptions in a minute; {detail}");
     }
-    let may_retry = workload.spec().backoff_limit.is_none_or(|limit| workload.retries < limit);
-    let pause_ms = (FIRST_PAUSE_MS << workload.quick_retries_at(tx.time).min(16)).min(MAX_PAUSE_MS);
-    let pause_ms = if may_retry { pause_ms } else { 0 };
     let failure =
-        Failure { workload_id: id.0, pod: run.index, end: Some(end), reason: None, pause_ms };
-    Ok(tx.emit(if may_retry {
-        Kind::WorkloadRetried(failure)
-    } else {
-        Kind::WorkloadFailed(failure)
-    })?)
+        Failure { workload_id: id.0, pod: run.index, end: Some(end), reason: None, pause_ms: 0 };
+    if workload.spec().backoff_limit.is_some_and(|limit| workload.retries >= limit) {
+        return tx.emit(Kind::WorkloadFailed(failure));
+    }
+    // Capping the doublings keeps the shift from overflowing.
+    let doublings = workload.quick_retries_at(tx.time).min(16);
+    let pause_ms = (FIRST_PAUSE_MS << doublings).min(MAX_PAUSE_MS);
+    tx.emit(Kind::WorkloadRetried(Failure { pause_ms, ..failure }))
 }
 
-/// Work that ended well by itself is complete, even if an eviction, a retry or a suspension was on its way.
-pub(super) fn conclude(tx: &mut Transaction, id: WorkloadId) -> Result<(), Refusal> {
-    let workload = tx.state.workload(id)?;
-    let first_decides =
-        matches!(workload.spec().clean_pod_policy(), CleanPodPolicy::Running | CleanPodPolicy::All);
-    let succeeded = || match first_decides {
-        _ if always_restarts(workload) => false,
-        true => workload.pod(0).is_some_and(Pod::succeeded),
-        false => workload.pods.iter().rev().filter(|pod| !pod.dropped).all(Pod::succeeded),
+/// An interruption uses up no retry, so a pod that always causes one would restart for ever and
+/// fill the log. Too many in a short time therefore count as a failure.
+fn is_interrupted_too_often(workload: &Workload, index: u32, now: Time) -> bool {
+    let times = &workload.interrupted_at;
+    let recent = times.iter().filter(|time| now - **time < INTERRUPTION_WINDOW_MS).count();
+    // A node's restart interrupts many pods at once, which is no loop. So only a pod that was
+    // placed after the first of these interruptions can be the one too many.
+    let was_placed_since = match (workload.pod(index), times.first()) {
+        (Some(pod), Some(first)) => pod.placed_at >= *first,
+        _ => false,
     };
-    match workload.stage {
-        Stage::Deleting if !workload.has_live_pods() => {
-            tx.emit(Kind::WorkloadDeleted(id.into()))?
-        }
-        Stage::Placed | Stage::Waiting | Stage::Held | Stage::Suspended if succeeded() => {
-            tx.emit(Kind::WorkloadCompleted(id.into()))?
-        }
-        _ => {}
-    }
-    Ok(())
+    recent >= MAX_INTERRUPTIONS && was_placed_since
 }

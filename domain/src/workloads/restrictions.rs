@@ -1,11 +1,14 @@
-//! Holding a workload to the scheduling rules: its node types at submission, and its limits while it runs.
+//! Holds a new workload to the scheduling rules of its project and department.
+//!
+//! The node types are checked here. The time limits are copied into the workload, and enforced
+//! while it runs.
 
 use allot_bus_schemas::{Violation, WorkloadSubmitted, units::format_duration_exactly};
 
-use super::{Stage, Workload, pod_needs::require_node_types};
-use crate::{ProjectId, State, organization::Restrictions, secrets::specs_of};
+use super::spec::require_node_types;
+use crate::{ProjectId, State, organization::Restrictions, role};
 
-pub(super) fn restrict(
+pub(super) fn apply_scheduling_rules(
     state: &State,
     project: ProjectId,
     submitted: &mut WorkloadSubmitted,
@@ -13,54 +16,47 @@ pub(super) fn restrict(
 ) {
     let mut needs = submitted.needs.take().unwrap_or_default();
     let rules = Restrictions::of(state, project, submitted.kind(), needs.preemptible);
-    (submitted.time_limit_seconds, submitted.idle_gpu_limit_seconds) =
-        (rules.time.unwrap_or(0), rules.idle.unwrap_or(0));
-    let pods = [&mut needs.worker, &mut needs.master, &mut needs.leader].into_iter().flatten();
-    for (((holder, spec), pod), types) in
-        specs_of(submitted).zip(pods).zip(rules.node_types.iter().cycle())
-    {
-        if spec.node_type.is_empty() && !types.is_empty() {
-            require_node_types(&mut pod.affinity, types);
-        } else if !types.contains(&spec.node_type) {
-            violations.push(Violation {
-                field: format!("{holder}.nodeType"),
-                value: spec.node_type.clone(),
-                rule: "nodeTypes".into(),
-                source: state.scope_text(state.place_or_account(project.0)),
-                message: match types.join(", ") {
-                    none if none.is_empty() => {
-                        "it and its department have none in common; ask an administrator".into()
-                    }
-                    names => format!("use one of {names}"),
-                },
-            });
+    submitted.time_limit_seconds = rules.time.unwrap_or(0);
+    submitted.idle_gpu_limit_seconds = rules.idle.unwrap_or(0);
+    if let Some(allowed) = &rules.node_types {
+        for (role, spec) in role::specs(submitted) {
+            let Some(pod) = role.needs_mut(&mut needs) else { continue };
+            if spec.node_type.is_empty() && !allowed.is_empty() {
+                require_node_types(&mut pod.affinity, allowed);
+            } else if !allowed.contains(&spec.node_type) {
+                violations.push(Violation {
+                    field: format!("{}.nodeType", role.holder()),
+                    value: spec.node_type.clone(),
+                    rule: "nodeTypes".into(),
+                    source: state.scope_text(state.place_or_account(project.0)),
+                    message: node_type_remedy(allowed),
+                });
+            }
         }
     }
     submitted.needs = Some(needs);
 }
 
-/// Of a workload that has been given its rules: a warning if they stop it sooner than it asks.
-pub(super) fn cut_time_limit(submitted: &WorkloadSubmitted) -> Option<String> {
-    let asked = u64::from(submitted.spec.as_ref()?.time_limit_seconds?);
-    let allowed = submitted.time_limit_seconds;
-    if allowed == 0 || asked <= allowed {
-        return None;
+fn node_type_remedy(allowed: &[String]) -> String {
+    if allowed.is_empty() {
+        "the project and its department allow no node type in common; ask an administrator".into()
+    } else {
+        format!("use one of {}", allowed.join(", "))
     }
-    let [asked, allowed] =
-        [asked, allowed].map(|seconds| format_duration_exactly(seconds as i64 * 1000));
-    Some(format!(
-        "its time limit of {asked} is cut to {allowed} by the scheduling rules of its project or department"
-    ))
 }
 
-impl Workload {
-    /// All its pods that have GPUs say so.
-    pub(super) fn is_idle(&self) -> bool {
-        let mut pods =
-            self.pods.iter().filter(|pod| pod.is_held() && !pod.gpus.is_empty()).peekable();
-        self.submitted.idle_gpu_limit_seconds > 0
-            && self.stage == Stage::Placed
-            && pods.peek().is_some()
-            && pods.all(|pod| pod.status.as_ref().is_some_and(|status| status.idle))
+/// Returns a warning if the scheduling rules stop the workload sooner than its own time limit does.
+/// Call it after [`apply_scheduling_rules`].
+pub(super) fn shortened_time_limit_warning(submitted: &WorkloadSubmitted) -> Option<String> {
+    let asked_seconds = u64::from(submitted.spec.as_ref()?.time_limit_seconds?);
+    let allowed_seconds = submitted.time_limit_seconds;
+    if allowed_seconds == 0 || asked_seconds <= allowed_seconds {
+        return None;
     }
+    let asked = format_duration_exactly(asked_seconds as i64 * 1000);
+    let allowed = format_duration_exactly(allowed_seconds as i64 * 1000);
+    Some(format!(
+        "its time limit of {asked} is cut to {allowed} by the scheduling rules of its project or \
+         department"
+    ))
 }

@@ -1,32 +1,36 @@
-//! Finished workloads leave the live state, oldest first. They stay in the history.
+//! Retires finished workloads from the live state, oldest first. They stay in the history.
 
 use allot_bus_schemas::{Refusal, change::Kind};
 
 use crate::{State, Time, Transaction, WorkloadId, organization::ClusterRules};
 
-/// Keeps one command's events small. The next command goes on from there.
-const RETIRED_AT_ONCE: usize = 1_000;
+/// This keeps one command's events small. The next command continues with the rest.
+const MAX_RETIRED_PER_COMMAND: usize = 1_000;
 
 pub(crate) fn retire(tx: &mut Transaction) -> Result<(), Refusal> {
-    let state = tx.state.clone();
-    Ok(due(&state, tx.time)
-        .take(RETIRED_AT_ONCE)
-        .try_for_each(|id| tx.emit(Kind::WorkloadRetired(id.into())))?)
+    let before = tx.state.clone();
+    for id in due_to_retire(&before, tx.time).take(MAX_RETIRED_PER_COMMAND) {
+        tx.emit(Kind::WorkloadRetired(id.into()))?;
+    }
+    Ok(())
 }
 
-/// Then the next command should not wait for its usual time, or work that finishes faster would pile up.
+/// Returns whether a full command's worth of workloads is due. The next command should then be sent
+/// at once, or workloads could finish faster than they are retired.
 pub fn is_behind_in_retiring(state: &State) -> bool {
-    due(state, state.head.time).nth(RETIRED_AT_ONCE - 1).is_some()
+    due_to_retire(state, state.head.time).nth(MAX_RETIRED_PER_COMMAND - 1).is_some()
 }
 
-fn due(state: &State, now: Time) -> impl Iterator<Item = WorkloadId> {
-    let due = state.finished.iter().flat_map(move |(cluster, finished)| {
+/// Returns the finished workloads that are too old or too many for their cluster to keep, and whose
+/// pods have all ended.
+fn due_to_retire(state: &State, now: Time) -> impl Iterator<Item = WorkloadId> {
+    let expired = state.finished.iter().flat_map(move |(cluster, finished)| {
         let rules = ClusterRules::of(state, *cluster);
         let surplus = finished.len().saturating_sub(rules.keep_finished_at_most);
-        let expired = move |(place, (time, _)): &(usize, &(i64, _))| {
-            *place < surplus || time + rules.keep_finished_for <= now
-        };
-        finished.iter().enumerate().take_while(expired).map(|(_, (_, id))| *id)
+        finished.iter().enumerate().map_while(move |(rank, &(finished_at, id))| {
+            let is_too_old = finished_at + rules.keep_finished_for <= now;
+            if rank < surplus || is_too_old { Some(id) } else { None }
+        })
     });
-    due.filter(|id| state.workloads.get(id).is_some_and(|workload| workload.is_over()))
+    expired.filter(|id| state.workloads.get(id).is_some_and(|workload| workload.is_over()))
 }

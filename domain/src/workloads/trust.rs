@@ -1,4 +1,7 @@
-//! Whose work may run as the owner of an `allot up`, who can read all of that cluster's keys.
+//! Who may run work as the Unix user that started `allot up`.
+//!
+//! That user can read all the cluster's keys, and an agent without root runs host processes as that
+//! user. So such a node lists the users that it trusts, and may refuse the work of all others.
 
 use allot_bus_schemas::{Actor, Inventory, Refusal};
 
@@ -9,39 +12,38 @@ fn inventories(state: &State, cluster: ClusterId) -> impl Iterator<Item = &Inven
     state.nodes.values().filter(move |node| node.cluster == cluster).map(|node| &*node.inventory)
 }
 
-fn trusts(inventory: &Inventory, name: &str) -> bool {
-    inventory.trusted_users.iter().any(|trusted| trusted == name)
+fn trusts(node: &Inventory, user_name: &str) -> bool {
+    node.trusted_users.iter().any(|trusted| trusted == user_name)
 }
 
-/// Whether this user's host processes run as the node's agent does.
-pub(super) fn shares_user(inventory: &Inventory, name: &str) -> bool {
-    inventory.shares_user && (inventory.trusted_users.is_empty() || trusts(inventory, name))
+/// Returns whether this user's host processes run as the same Unix user as the node's agent.
+pub(super) fn shares_user(node: &Inventory, user_name: &str) -> bool {
+    node.shares_user && (node.trusted_users.is_empty() || trusts(node, user_name))
 }
 
-/// Refuses work that every node would turn away.
+/// Refuses a submitter whose work every node of the cluster would turn away.
 pub(super) fn check_submitter(
     state: &State,
     cluster: ClusterId,
     submitter: Actor,
 ) -> Result<(), Refusal> {
     let name = state.name_of(submitter);
-    let mut inventories = inventories(state, cluster).peekable();
-    if inventories.peek().is_some()
-        && inventories.all(|node| node.refuses_untrusted && !trusts(node, &name))
-    {
+    let mut nodes = inventories(state, cluster).peekable();
+    if nodes.peek().is_some() && nodes.all(|node| node.refuses_untrusted && !trusts(node, &name)) {
         return Err(Refusal::untrusted(&name));
     }
     Ok(())
 }
 
-/// Whoever enters a pod acts as its user, so only the trusted may enter the work of the trusted.
+/// Checks that an actor may open an exec session in the workload. Such a session acts as the pod's
+/// user, so only a trusted user may enter the work of a trusted user.
 pub(crate) fn check_entry(state: &State, workload: &Workload, actor: Actor) -> Result<(), Refusal> {
     let name = state.name_of(actor);
-    let would_gain = |node: &Inventory| {
+    let would_gain_trust = |node: &Inventory| {
         let runs_as_owner = workload.spec().image.is_empty() || node.refuses_untrusted;
         runs_as_owner && trusts(node, &workload.creator_name) && !trusts(node, &name)
     };
-    if inventories(state, workload.cluster).any(would_gain) {
+    if inventories(state, workload.cluster).any(would_gain_trust) {
         return Err(Refusal::untrusted(&name));
     }
     Ok(())

@@ -1,4 +1,8 @@
-//! Changing an inference workload. If its pods are affected it gets a new revision, whose replicas replace the old.
+//! Changing an inference workload.
+//!
+//! An update is laid over the stored specs to make a complete submission, which is resolved like a
+//! new one. If that changes what the pods run, the workload gets a new revision, whose replicas
+//! replace the old ones. If it changes only scaling or who may call the model, the pods stay.
 
 use std::mem::take;
 
@@ -9,15 +13,18 @@ use allot_bus_schemas::{
 use serde_json::Value;
 
 use super::{
-    Stage, Workload,
-    compose::{Composed, compose, lay_over},
-    serving,
-    submit::{result_for, settle, usual_of},
+    Role, Stage, Workload,
+    audience::is_open_to_outsiders,
+    layers::lay_over,
+    resolve::{Resolved, admit, resolve},
+    result_for,
+    spec::{Checked, Defaults, can_grow},
 };
 use crate::{
     ClusterId, SubjectId, Transaction,
     policies::{self, tree},
-    secrets::{Vault, open_any, reveal, specs_of},
+    secrets::{Vault, open_any, reveal_all},
+    within::Within,
 };
 
 impl Workload {
@@ -34,66 +41,107 @@ pub(crate) fn update(
     update: &UpdateWorkload,
 ) -> Result<ActionResult, Refusal> {
     let name = WorkloadName { project: update.project.clone(), name: update.name.clone() };
-    let (existing, mut change) =
-        (tx.state.find_workload(cluster, &name)?, update.spec.clone().unwrap_or_default());
+    let existing = tx.state.find_workload(cluster, &name)?;
     if !existing.can_be_updated() {
-        let problem = "only an unfinished inference workload with replicas can be changed; delete it, and submit it again";
-        return Err(Refusal::conflict(problem));
+        return Err(Refusal::conflict(
+            "only an unfinished inference workload with replicas can be changed; delete it, and \
+             submit it again",
+        ));
     }
-    // Whether that changed anything would tell them the value.
+    let change = update.spec.clone().unwrap_or_default();
+    // Whether the update changed anything would tell the sender whether they guessed a value right.
     if existing.creator != tx.actor && !change.environment_variables.is_empty() {
         return Err(only_its_creator(&existing));
     }
-    let old = revealed(vault, &existing.submitted)?;
-    let mut base = old.spec.unwrap_or_default();
-    let mut leader_spec =
-        old.leader_spec.as_ref().map(|leader| without_inherited(leader, &base)).transpose()?;
-    if let Some((leader, whole)) = leader_spec.as_mut().zip(old.leader_spec.as_ref()) {
-        *leader = changed(leader, &take_leaders_part(&mut change, whole, &base))?;
+
+    let values = open_any(vault, existing.submitted.sealed.as_ref())?;
+    let old = reveal_all(&existing.submitted, &values);
+    let submit = changed_submission(&old, *change)?;
+    let defaults = Defaults::for_existing(&tx.state, &existing);
+    let resolved = resolve(&tx.state, vault, existing.project(), &submit, &defaults)?;
+    revise(tx, vault, &existing, &old, &submit, resolved)
+}
+
+/// Writes the submission that would have created the workload with the change already made.
+fn changed_submission(
+    old: &WorkloadSubmitted,
+    mut change: WorkloadSpec,
+) -> Result<SubmitWorkload, Refusal> {
+    let mut workers = old.spec.clone().unwrap_or_default();
+    let mut leader_spec = None;
+    if let Some(leader) = &old.leader_spec {
+        let leaders_change = take_leaders_part(&mut change, leader, &workers);
+        leader_spec = Some(with_change(without_inherited(leader, &workers)?, &leaders_change)?);
     }
-    make_way_for(&change, &mut base);
-    let submit = SubmitWorkload {
+    clear_superseded(&mut workers, &change);
+    Ok(SubmitWorkload {
         kind: old.kind,
-        name: old.name,
-        spec: Some(Box::new(changed(&base, &change)?)),
-        leader_spec: leader_spec.map(Box::new),
-        source_kind: old.source_kind,
+        name: old.name.clone(),
+        spec: Some(with_change(tree::of(&workers)?, &change)?),
+        leader_spec,
+        source_kind: old.source_kind.clone(),
         ..SubmitWorkload::default()
-    };
-    revise(tx, vault, &existing, &submit)
+    })
 }
 
-fn changed(base: &WorkloadSpec, change: &WorkloadSpec) -> Result<WorkloadSpec, Refusal> {
-    let mut spec = tree::of(base)?;
-    lay_over(&mut spec, change).map_err(|refusal| refusal.within("spec"))?;
-    tree::into_spec(spec)
+fn with_change(mut base: Value, change: &WorkloadSpec) -> Result<Box<WorkloadSpec>, Refusal> {
+    lay_over(&mut base, &tree::of(change).within(Role::Worker.holder())?);
+    tree::into_spec(base).map(Box::new)
 }
 
-/// As at submission, a change is the leader's. The workers share it, but keep a program or an image of their own.
+/// Returns the part of a change that is for the leader, and removes from `change` what the workers
+/// must not get. As at submission, a change describes the leader. The workers share it, except that
+/// they keep a program or an image that differs from the leader's.
 fn take_leaders_part(
     change: &mut WorkloadSpec,
     leader: &WorkloadSpec,
     workers: &WorkloadSpec,
 ) -> WorkloadSpec {
-    let mut own = WorkloadSpec { probes: change.probes.take(), ..change.placed_alike() };
-    if (&leader.command, &leader.args) != (&workers.command, &workers.args) {
-        (own.command, own.args) = (take(&mut change.command), take(&mut change.args));
+    let mut part = WorkloadSpec { probes: change.probes.take(), ..change.placed_alike() };
+    if leader.command != workers.command || leader.args != workers.args {
+        part.command = take(&mut change.command);
+        part.args = take(&mut change.args);
     }
     if leader.image != workers.image {
-        own.image = take(&mut change.image);
+        part.image = take(&mut change.image);
     }
-    own
+    part
 }
 
-/// Takes out what followed from the old values, and would contradict the new.
-fn make_way_for(change: &WorkloadSpec, base: &mut WorkloadSpec) {
-    if let Some((new, old)) = change.autoscaling.zip(base.autoscaling.as_mut()) {
-        old.initial_replicas = None;
-        let is_too_few = new.metric() != Metric::Unspecified && !serving::can_grow(old);
-        old.max_replicas.take_if(|most| is_too_few || *most < new.min_replicas());
-        old.metric_threshold_percentage.take_if(|_| new.metric() == Metric::Latency);
+/// Removes from the leader's spec what it inherited, so that it inherits the workers' new values.
+fn without_inherited(leader: &WorkloadSpec, workers: &WorkloadSpec) -> Result<Value, Refusal> {
+    let has_same_program = leader.image == workers.image
+        && leader.command == workers.command
+        && leader.args == workers.args;
+    let mut leader = tree::of(leader)?;
+    let workers = tree::of(workers)?;
+    let was_inherited = |name: &str, value: &Value| {
+        if matches!(name, "command" | "args") {
+            return has_same_program;
+        }
+        let is_inheritable = SPEC.iter().any(|field| field.name == name && field.is_inherited);
+        is_inheritable && workers.get(name) == Some(value)
+    };
+    if let Some(fields) = leader.as_object_mut() {
+        fields.retain(|name, value| !was_inherited(name, value));
     }
-    if let Some((new, old)) = change.serving_port.as_ref().zip(base.serving_port.as_mut())
+    Ok(leader)
+}
+
+/// Clears the stored values that followed from the old settings and would contradict the change.
+fn clear_superseded(spec: &mut WorkloadSpec, change: &WorkloadSpec) {
+    if let (Some(old), Some(new)) = (&mut spec.autoscaling, &change.autoscaling) {
+        old.initial_replicas = None;
+        let prevents_scaling = new.metric() != Metric::Unspecified && !can_grow(old);
+        if prevents_scaling || old.max_replicas() < new.min_replicas() {
+            old.max_replicas = None;
+        }
+        if new.metric() == Metric::Latency {
+            old.metric_threshold_percentage = None;
+        }
+    }
+    // A new audience replaces the old one as a whole.
+    if let (Some(old), Some(new)) = (&mut spec.serving_port, &change.serving_port)
         && *new != without_audience(new)
     {
         *old = without_audience(old);
@@ -104,116 +152,98 @@ fn without_audience(port: &ServingPort) -> ServingPort {
     ServingPort { container: port.container, protocol: port.protocol, ..ServingPort::default() }
 }
 
-/// So that it inherits the workers' new values.
-fn without_inherited(
-    leader: &WorkloadSpec,
-    workers: &WorkloadSpec,
-) -> Result<WorkloadSpec, Refusal> {
-    let (mut own, theirs) = (tree::of(leader)?, tree::of(workers)?);
-    let has_their_program =
-        ["image", "command", "args"].iter().all(|field| own.get(field) == theirs.get(field));
-    let is_inherited = |name: &str, value: &Value| match name {
-        "command" | "args" => has_their_program,
-        _ => {
-            SPEC.iter().any(|field| field.name == name && field.is_inherited)
-                && theirs.get(name) == Some(value)
-        }
-    };
-    own.as_object_mut()
-        .into_iter()
-        .for_each(|own| own.retain(|name, value| !is_inherited(name, value)));
-    tree::into_spec(own)
-}
-
-/// `submit` states all of it.
+/// Replaces the specs of `existing` by those that the complete submission `submit` resolved to.
+/// `old` is the workload's current event, with its sealed values revealed.
 pub(super) fn revise(
     tx: &mut Transaction,
     vault: &dyn Vault,
     existing: &Workload,
+    old: &WorkloadSubmitted,
     submit: &SubmitWorkload,
+    mut resolved: Resolved,
 ) -> Result<ActionResult, Refusal> {
-    let (old, usual) = (revealed(vault, &existing.submitted)?, usual_of(&tx.state, existing));
-    let place = tx.state.place_or_account(old.project_id);
-    let Composed { submitted: new, violations, warnings } =
-        compose(&tx.state, vault, place, submit, &usual)?;
-    policies::refuse(violations)?;
-    let fixed = |own: &WorkloadSubmitted| {
-        (own.is_set, own.spec.as_ref().map(|spec| (spec.num_workers, spec.after.clone())))
-    };
-    if fixed(&new) != fixed(&old) {
+    policies::refuse(take(&mut resolved.violations))?;
+    let new = &resolved.submitted;
+    let old_spec = old.spec.clone().unwrap_or_default();
+    let new_spec = new.spec.clone().unwrap_or_default();
+    if new.is_set != old.is_set
+        || new_spec.num_workers != old_spec.num_workers
+        || new_spec.after != old_spec.after
+    {
         return Err(Refusal::conflict(
             "its workers and its dependencies cannot be changed; delete it, and submit it again",
         ));
     }
+    let changes_audience = new_spec.serving_port != old_spec.serving_port
+        || new_spec.exposed_urls != old_spec.exposed_urls;
+    if changes_audience && !may_change_audience(tx, existing, &new_spec) {
+        return Err(only_its_creator(existing));
+    }
 
-    let (mut revised, mut notes) = (WorkloadSubmitted::clone(&existing.submitted), warnings);
-    let audience = |own: &WorkloadSubmitted| {
-        own.spec.clone().map(|spec| (spec.serving_port, spec.exposed_urls))
-    };
-    if audience(&new) != audience(&old) && !may_change_audience(tx, existing, &new) {
-        return Err(only_its_creator(existing));
-    }
-    if of_pods(&new) == of_pods(&old) {
-        if new.spec == old.spec {
-            return Ok(result_for(&old, Outcome::Unchanged));
+    let changes_pods =
+        pod_fields(&new_spec) != pod_fields(&old_spec) || new.leader_spec != old.leader_spec;
+    let Checked { submitted: revised, warnings } = if changes_pods {
+        if existing.creator != tx.actor {
+            return Err(only_its_creator(existing));
         }
-        let (sealed, stated) =
-            (revised.spec.take().unwrap_or_default(), new.spec.unwrap_or_default());
-        revised.spec = Some(Box::new(WorkloadSpec {
-            environment_variables: sealed.environment_variables,
-            ..*stated
-        }));
-        // Its first manifest no longer says what it is.
-        revised.fingerprint.clear();
-    } else if existing.creator == tx.actor {
-        (revised, notes) = settle(tx, vault, existing.cluster, existing.project(), submit, &usual)?;
-        (revised.id, revised.awaited, revised.revision) = (old.id, old.awaited, old.revision + 1);
+        let mut admitted =
+            admit(tx, vault, existing.cluster, existing.project(), submit, resolved)?;
+        admitted.submitted.id = old.id;
+        admitted.submitted.awaited.clone_from(&old.awaited);
+        admitted.submitted.revision = old.revision + 1;
+        admitted
+    } else if new_spec == old_spec {
+        return Ok(result_for(old, Outcome::Unchanged));
     } else {
-        return Err(only_its_creator(existing));
-    }
-    let result = ActionResult { notes, ..result_for(&revised, Outcome::Updated) };
+        Checked { submitted: with_same_pods(existing, new_spec), warnings: resolved.warnings }
+    };
+    let result = ActionResult { notes: warnings, ..result_for(&revised, Outcome::Updated) };
     tx.emit(Kind::WorkloadUpdated(Box::new(revised)))?;
     Ok(result)
 }
 
-/// Whoever may update a model may close it to outsiders. Anything else is for its creator, for as long as they can act.
-fn may_change_audience(tx: &Transaction, existing: &Workload, new: &WorkloadSubmitted) -> bool {
-    let creator = tx.state.access.members.get(&SubjectId(existing.creator.id));
+/// Builds the event for a change that leaves the pods as they are.
+fn with_same_pods(existing: &Workload, mut spec: Box<WorkloadSpec>) -> WorkloadSubmitted {
+    // The variables are unchanged, and must stay in their sealed form.
+    spec.environment_variables.clone_from(&existing.spec().environment_variables);
+    WorkloadSubmitted {
+        spec: Some(spec),
+        // The manifest that was first submitted no longer describes the workload.
+        fingerprint: Vec::new(),
+        ..WorkloadSubmitted::clone(&existing.submitted)
+    }
+}
+
+/// Anybody who may update a model may close it to outsiders. Any other change to who may call it is
+/// for its creator, unless the creator has been deleted or disabled.
+fn may_change_audience(tx: &Transaction, existing: &Workload, new: &WorkloadSpec) -> bool {
     let old = existing.spec();
-    let closes = new.spec.as_ref().is_some_and(|new| {
-        new.exposed_urls == old.exposed_urls
-            && old.serving_port.as_ref().is_some_and(serving::is_open_to_outsiders)
-            && new
-                .serving_port
-                .as_ref()
-                .is_some_and(|port| port.authorization_type() == Audience::ProjectMembers)
-    });
-    existing.creator == tx.actor || closes || creator.is_none_or(|creator| creator.subject.disabled)
+    let is_for_members = |port: &ServingPort| port.authorization_type() == Audience::ProjectMembers;
+    let closes_to_outsiders = new.exposed_urls == old.exposed_urls
+        && old.serving_port.as_ref().is_some_and(is_open_to_outsiders)
+        && new.serving_port.as_ref().is_some_and(is_for_members);
+    let creator = tx.state.access.members.get(&SubjectId(existing.creator.id));
+    let creator_is_gone = creator.is_none_or(|creator| creator.subject.disabled);
+    existing.creator == tx.actor || closes_to_outsiders || creator_is_gone
 }
 
-fn revealed(
-    vault: &dyn Vault,
-    submitted: &WorkloadSubmitted,
-) -> Result<WorkloadSubmitted, Refusal> {
-    let (mut own, values) = (submitted.clone(), open_any(vault, submitted.sealed.as_ref())?);
-    specs_of(&mut own).for_each(|(holder, spec)| reveal(holder, spec, &values));
-    Ok(own)
-}
-
-/// Its specs, without what only the gateway and the autoscaler read.
-fn of_pods(submitted: &WorkloadSubmitted) -> (Box<WorkloadSpec>, Option<Box<WorkloadSpec>>) {
-    let mut spec = submitted.spec.clone().unwrap_or_default();
-    (spec.autoscaling, spec.serving_configuration) = (None, None);
+/// Returns the spec without the fields that only the gateway and the autoscaler read.
+fn pod_fields(spec: &WorkloadSpec) -> WorkloadSpec {
+    let mut spec = spec.clone();
+    spec.autoscaling = None;
+    spec.serving_configuration = None;
     spec.serving_port = spec.serving_port.as_ref().map(without_audience);
-    spec.exposed_urls
-        .iter_mut()
-        .for_each(|own| (own.authorized_users, own.authorized_groups) = Default::default());
-    (spec, submitted.leader_spec.clone())
+    for exposed in &mut spec.exposed_urls {
+        exposed.authorized_users.clear();
+        exposed.authorized_groups.clear();
+    }
+    spec
 }
 
 fn only_its_creator(existing: &Workload) -> Refusal {
     Refusal::forbidden(format!(
-        "it runs with the identity and the secrets of {}, so only they can change what it runs and who may call it; others can change its scaling",
+        "it runs with the identity and the secrets of {}, so only they can change what it runs and \
+         who may call it; others can change its scaling",
         existing.creator_name
     ))
 }
