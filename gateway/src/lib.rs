@@ -31,7 +31,6 @@ use allot_bus_schemas::{
     subjects::{self, Format, Verb},
 };
 use allot_client::{Client, ConfigFile};
-pub use api::bodies;
 use axum::{
     Router,
     extract::{DefaultBodyLimit, State},

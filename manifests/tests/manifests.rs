@@ -7,6 +7,7 @@ use std::io::{self, Read};
 use allot_bus_schemas::{Action, ErrorCode};
 use proptest::{
     prelude::*,
+    sample::Index,
     test_runner::{Config, RngSeed},
 };
 
@@ -23,9 +24,11 @@ spec:
   compute: {gpuDevicesRequest: 2, gpuPortionRequest: 0.5}
 ";
 
-const AS_JSON: &str = r#"{"kind": "Project", "name": "team-a", "quota": {"default": {"rank": "medium-low", "gpu": {"deserved": 2.0}}}},
+const AS_JSON: &str = r#"{"kind": "Project", "name": "team-a",
+	"quota": {"default": {"rank": "medium-low", "gpu": {"deserved": 2.0}}}},
 	{"kind": "Training", "name": 2026, "project": "team-a", "spec": {"image": null,
-	"command": ["python", "my train.py", "--rate", "1e-3", "\u00e9\ud83d\ude00"], "compute": {"gpuDevicesRequest": 2, "gpuPortionRequest": 0.5}}}"#;
+	"command": ["python", "my train.py", "--rate", "1e-3", "\u00e9\ud83d\ude00"],
+	"compute": {"gpuDevicesRequest": 2, "gpuPortionRequest": 0.5}}}"#;
 
 fn read(bytes: impl AsRef<[u8]>) -> Vec<Action> {
     allot_manifests::read(bytes.as_ref())
@@ -88,7 +91,8 @@ fn a_mistake_is_reported_with_its_line_its_field_and_the_remedy() {
         ),
         (
             PLAIN.replace("0.5", "'0,5'"),
-            "f, line 10: spec.compute.gpuPortionRequest: found \"0,5\"; give a number, such as 2 or 0.5",
+            "f, line 10: spec.compute.gpuPortionRequest: found \"0,5\"; \
+             give a number, such as 2 or 0.5",
         ),
         (
             PLAIN.replace("Request: 2", "Request: 1.5"),
@@ -115,7 +119,7 @@ fn a_mistake_is_reported_with_its_line_its_field_and_the_remedy() {
         (PLAIN.replace("name: team-a", "name: a\0b"), "f, line 2: this is not UTF-8"),
         (
             format!("[{}]", AS_JSON.replace("compute", "computer")),
-            "f, line 3: spec: the field \"computer\" is not known",
+            "f, line 5: spec: the field \"computer\" is not known",
         ),
         (format!("[{AS_JSON}"), "f, line 1: this is not valid YAML or JSON"),
     ] {
@@ -143,11 +147,22 @@ fn each_limit_is_refused_as_too_large() {
     );
 }
 
+/// Up to three characters, most of which mean something in YAML.
+const INSERTED_TEXT: &str = "[\\]\\[{}:,&*!|>'\"#\n\t a1-]{0,3}";
+
 proptest! {
-    #![proptest_config(Config { cases: 2_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 2_000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
-    fn a_garbled_file_is_read_or_refused_at_one_of_its_lines(json: bool, edits in prop::collection::vec((any::<prop::sample::Index>(), "[\\]\\[{}:,&*!|>'\"#\n\t a1-]{0,3}", 0..4_usize), 1..4)) {
+    fn a_garbled_file_is_read_or_refused_at_one_of_its_lines(
+        json: bool,
+        edits in prop::collection::vec((any::<Index>(), INSERTED_TEXT, 0..4_usize), 1..4),
+    ) {
         let mut bytes = if json { format!("[{AS_JSON}]") } else { PLAIN.to_owned() }.into_bytes();
         for (place, text, cut) in edits {
             let place = place.index(bytes.len());
@@ -155,7 +170,8 @@ proptest! {
         }
         if let Err(problem) = allot_manifests::read(bytes.as_slice()) {
             let lines = bytes.split(|byte| *byte == b'\n').count() as u32 + 1;
-            prop_assert!(problem.line.is_some_and(|line| (1..=lines).contains(&line)), "{problem:?}");
+            let is_in_file = problem.line.is_some_and(|line| (1..=lines).contains(&line));
+            prop_assert!(is_in_file, "{problem:?}");
         }
     }
 }

@@ -1,32 +1,22 @@
-//! `allot import runai`: saved answers of Run:ai's API in, manifests and a report out. It asks no cluster.
+//! `allot import runai`, which converts saved responses of Run:ai's API into manifests.
 //!
-//! Each object is a [`draft`] that its module turns into a document. The [`rehearsal`] applies that by the real rules,
-//! so what is written is known to apply. Whatever is left in the draft goes into the [`report`].
+//! The conversion is in `allot-compat-runai`. This module finds the files, provides the rehearsal
+//! and prints the report. It talks to no cluster.
 
-mod access;
-mod assets;
-mod draft;
-mod export;
-mod importer;
-mod organization;
-mod policies;
 mod rehearsal;
 mod report;
-mod secrets;
-mod specs;
-mod templates;
 
 use std::{
     fs::OpenOptions,
-    io::Write,
+    io::{self, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
-use allot_bus_schemas::{DEFAULT, Refusal};
+use allot_bus_schemas::Refusal;
+use allot_compat_runai::import::{self, Export, Imported, TargetCluster, check_file_count};
 use clap::{Args, Subcommand};
-use export::{Export, Sort};
-use importer::Importer;
+use rehearsal::InMemoryCluster;
 
 use crate::{
     output::{self, Output},
@@ -35,9 +25,10 @@ use crate::{
 
 #[derive(Subcommand)]
 pub enum Source {
-    /// Turn JSON saved from Run:ai's API into manifests, and list what is not carried over. It needs no cluster
+    /// Turn JSON saved from Run:ai's API into manifests, and list what is not carried over. It
+    /// needs no cluster
     #[command(after_help = "Examples:\n  allot import runai export/ --dry-run\n  \
-                            allot import runai export/ --to runai.yaml && allot apply -f runai.yaml")]
+        allot import runai export/ --to runai.yaml && allot apply -f runai.yaml")]
     Runai(Runai),
 }
 
@@ -57,68 +48,89 @@ pub struct Runai {
 impl Source {
     pub async fn run(self, session: &Session, output: Output) -> anyhow::Result<()> {
         let Self::Runai(Runai { paths, to, dry_run }) = self;
-        let is_piped = !dry_run && to == Path::new("-");
-        if is_piped && !output.is_table() {
-            let problem = "with `--to -` the manifests take standard output; name a file to get the report with -o";
-            return Err(Refusal::invalid(problem).into());
+        let writes_to_stdout = !dry_run && to == Path::new("-");
+        if writes_to_stdout && !output.is_table() {
+            let message = "with `--to -` the manifests take standard output; name a file to get \
+                the report with -o";
+            return Err(Refusal::invalid(message).into());
         }
-        let (manifests, mut report) = convert(Export::read(&paths)?, session)?.finish();
+
+        let export = read_export(&paths)?;
+        let target =
+            TargetCluster { specified: session.specified_cluster(), current: current_cluster() };
+        let Imported { manifests, mut report } =
+            import::convert(export, target, Box::new(InMemoryCluster::new()?))?;
+
         if report.objects.is_empty() {
-            report.in_words(false).lines().for_each(output::note);
-            return Err(Refusal::invalid(
-                "nothing could be imported; docs/operators/import.md says what to save",
-            )
-            .into());
+            report::summary(&report).lines().for_each(output::note);
+            let message = "nothing could be imported; docs/operators/import.md says what to save";
+            return Err(Refusal::invalid(message).into());
         }
-        if is_piped {
-            report.in_words(false).lines().for_each(output::note);
+        if writes_to_stdout {
+            report::summary(&report).lines().for_each(output::note);
             return Ok(output::say(manifests.trim_end())?);
         }
-        if !dry_run {
-            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&to);
-            file.and_then(|mut file| file.write_all(manifests.as_bytes())).map_err(|error| {
-                Refusal::invalid(format!(
-                    "cannot write {}: {error}; name a new file with --to",
-                    to.display()
-                ))
-            })?;
-            report.file = Some(to.display().to_string());
+        if dry_run {
+            return output.one(&report, || report::dry_run_summary(&report));
         }
-        output.one(&report, || report.in_words(dry_run))
+        write_new_file(&to, &manifests).map_err(|error| {
+            let file = to.display();
+            Refusal::invalid(format!("cannot write {file}: {error}; name a new file with --to"))
+        })?;
+        report.file = Some(to.display().to_string());
+        output.one(&report, || report::summary(&report))
     }
 }
 
-/// Each sort comes after those that it can refer to.
-fn convert(mut export: Export, session: &Session) -> Result<Importer, Refusal> {
-    let mut importer = Importer::new(std::mem::take(&mut export.notes))?;
-    let clusters = export.clusters();
-    match (&clusters[..], session.specified_cluster()) {
-        ([_, _, ..], Some(_)) => {
-            let problem =
-                "the export has several clusters, which keep their names; leave out --cluster";
-            return Err(Refusal::invalid(problem));
+/// Returns the cluster in the user's configuration. Importing also works without a configuration.
+fn current_cluster() -> Option<String> {
+    let name = Session::config().ok()?.config.cluster;
+    if name.is_empty() { None } else { Some(name) }
+}
+
+fn read_export(paths: &[PathBuf]) -> Result<Export, Refusal> {
+    let mut files = Vec::new();
+    for path in paths {
+        if path.is_dir() {
+            files.extend(json_files_in(path)?);
+        } else {
+            files.push(path.clone());
         }
-        ([only], stated) => {
-            let usual =
-                || Some(Session::config().ok()?.config.cluster).filter(|name| !name.is_empty());
-            importer
-                .equate_cluster(only, &stated.or_else(usual).unwrap_or_else(|| DEFAULT.into()))?;
-        }
-        _ => importer.each(clusters, organization::cluster),
+        check_file_count(files.len())?;
     }
-    importer.each(export.take(Sort::Topology), organization::topology);
-    importer.each(export.take(Sort::NodePool), organization::pool);
-    importer.each(export.take(Sort::Department), organization::queue);
-    importer.each(export.take(Sort::Project), organization::queue);
-    importer.each(export.take(Sort::Role), access::role);
-    importer.each(export.take(Sort::User), access::user);
-    importer.each(export.take(Sort::ServiceAccount), access::service_account);
-    importer.each(export.take(Sort::AccessRule), access::rule);
-    importer.each(export.take(Sort::Credential), assets::credential);
-    importer.each(export.take(Sort::ComputeResource), assets::compute);
-    importer.each(export.take(Sort::Environment), assets::environment);
-    importer.each(export.take(Sort::DataSource), assets::data_source);
-    importer.each(export.take(Sort::Template), templates::template);
-    importer.each(export.take(Sort::Policy), policies::policy);
-    Ok(importer)
+    let mut export = Export::default();
+    for path in files {
+        let (source, name) = crate::input::open(&path)?;
+        export.add_file(&name, source)?;
+    }
+    Ok(export)
+}
+
+/// Lists the `.json` files at any depth of a folder, in order of name, without the hidden ones.
+fn json_files_in(folder: &Path) -> Result<Vec<PathBuf>, Refusal> {
+    let mut walk = ignore::WalkBuilder::new(folder);
+    walk.standard_filters(false).hidden(true).sort_by_file_name(Ord::cmp);
+    let mut files = Vec::new();
+    for entry in walk.build() {
+        let entry = entry.map_err(|error| Refusal::invalid(format!("{error}; check the path")))?;
+        let path = entry.into_path();
+        let is_json =
+            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+        if is_json && path.is_file() {
+            files.push(path);
+        }
+        check_file_count(files.len())?;
+    }
+    if files.is_empty() {
+        let folder = folder.display();
+        let message = format!("{folder} has no .json file; name the folder with the answers");
+        return Err(Refusal::invalid(message));
+    }
+    Ok(files)
+}
+
+/// Only the owner may read the file, in case a secret in the export has gone unrecognized.
+fn write_new_file(path: &Path, content: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+    file.write_all(content.as_bytes())
 }

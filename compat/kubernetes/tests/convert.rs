@@ -105,7 +105,8 @@ fn what_is_left_out_is_named_in_the_order_of_the_file() {
     let yaml = pod(
         "readinessProbe: {exec: {command: [x]}, periodSeconds: 1},
          resources: {limits: {cpu: 1, ephemeral-storage: 1Gi}},
-         env: [{name: A, value: a}, {name: B, valueFrom: {secretKeyRef: {key: k, optional: true}}}]",
+         env: [{name: A, value: a},
+               {name: B, valueFrom: {secretKeyRef: {key: k, optional: true}}}]",
         "dnsPolicy: None, volumes: [{name: unused, emptyDir: {}}], securityContext: {fsGroup: 1}",
     );
     let warnings = try_convert(&yaml).unwrap().warnings;

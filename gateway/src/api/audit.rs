@@ -1,28 +1,41 @@
-//! The audit log. It can be far too long to hold, so it is read only as far as a page needs.
+//! Routes for the audit log.
+//!
+//! The log can be far too long to hold in memory, so it is read only as far as a request needs.
+//! Filters that the history query knows are passed on to it, and the rest are applied here.
 
 use allot_bus_schemas::{
-    AuditAction, AuditResult, EntityType, History, HistoryEntry, Refusal, Word, moment, question,
+    AuditAction, AuditResult, EntityType, Export, History, HistoryEntry, Refusal, Word,
+    action::Kind,
+    moment, question,
     text::for_spreadsheet,
     units::{format_time, parse_time},
 };
-use axum::{http::header, response::IntoResponse};
+use axum::{
+    Json,
+    http::{Method, header},
+    response::{IntoResponse, Response},
+};
 use futures_util::FutureExt;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    call::Call,
-    listing::{DEFAULT_LIMIT, FILTERS, PAGING, fields_of},
-    scopes::id_text,
-    table::{Handler, Outcome, Table},
+    call::{Call, NO_CLUSTER, id_text},
+    listing::{DEFAULT_LIMIT, FILTER_PARAMETERS, PAGING_PARAMETERS, fields_of},
+    table::{Content, Handler, Outcome, Table},
 };
 
-/// That match, when all must be read: for a file, or to sort them.
-const MAX_HELD: usize = 100_000;
+/// How many matching records may be held when all of them are needed, for a file or for sorting.
+const MAX_MATCHES: usize = 100_000;
 
-/// Of the history, each of at most 1,000 entries, when a filter is one that its index does not know.
+/// How many pages of the history one request may read. This bounds the work for a filter that is
+/// applied here and that few records match.
 const MAX_PAGES: usize = 1_000;
+
+/// The bounds of the number of entries that are asked for in each page of the history.
+const MIN_PAGE_ENTRIES: usize = 100;
+const MAX_PAGE_ENTRIES: usize = 1_000;
 
 #[derive(Serialize, JsonSchema)]
 struct AuditRecord {
@@ -33,7 +46,7 @@ struct AuditRecord {
     subject_type: &'static str,
     source_ip: Option<String>,
     action: &'static str,
-    /// It and `url` are those of a sign-in.
+    /// This and `url` are set only for a sign-in.
     http_method: Option<String>,
     url: Option<String>,
     entity_type: &'static str,
@@ -62,95 +75,105 @@ struct AuditPage {
 #[schemars(inline)]
 struct AuditRecordJson(#[schemars(with = "AuditRecord")] Value);
 
-pub fn add(table: &mut Table) {
-    let route = table.add("GET /audit/log", "Read the audit log", page);
-    route.takes(&["start", "end", "numberOfSamples"]).takes(&FILTERS).takes(&PAGING);
-
-    let file = Handler::Guarded(Box::new(|call| file(call).boxed()));
-    let route =
-        table.raw("GET /audit/log/file", "Export the audit log, which is recorded in it", file);
-    route.takes(&["start", "end", "fileType", "sortBy", "sortOrder"]).takes(&FILTERS).reply =
-        Some(("text/csv", serde_json::json!({"type": "string"})));
+/// The matching records, in the order that the request asks for.
+struct Matches {
+    records: Vec<Value>,
+    /// Whether the whole period was read, so that there are no further matches.
+    is_complete: bool,
 }
 
-fn record(entry: HistoryEntry) -> AuditRecord {
-    AuditRecord {
-        subject_type: entry.subject_type().word(),
-        action: entry.action().word(),
-        entity_type: entry.entity_type().word(),
-        result: if entry.result() == AuditResult::Failed { "Failed" } else { "Succeeded" },
-        id: entry.id.to_string(),
-        timestamp: format_time(entry.time),
-        position: entry.position,
-        subject: entry.subject,
-        source_ip: entry.source_ip,
-        http_method: entry.http_method,
-        url: entry.url,
-        entity_name: entry.entity_name,
-        entity_id: id_text(entry.entity_id),
-        cluster_name: entry.cluster,
-        project_name: entry.project,
-        request_id: entry.command_id,
-        event: entry.r#type,
-        message: entry.message,
+pub fn add_routes(table: &mut Table) {
+    table
+        .add(Method::GET, "/audit/log", "Read the audit log", page)
+        .takes(&["start", "end", "numberOfSamples"])
+        .takes(&FILTER_PARAMETERS)
+        .takes(&PAGING_PARAMETERS);
+
+    let handler = Handler::Authenticated(Box::new(|call| export(call).boxed()));
+    let summary = "Export the audit log. The export is itself recorded in the log";
+    let route = table.raw(Method::GET, "/audit/log/file", summary, handler);
+    route.takes(&["start", "end", "fileType", "sortBy", "sortOrder"]).takes(&FILTER_PARAMETERS);
+    route.reply = Some(Content::text("text/csv"));
+}
+
+async fn page(call: Call) -> Outcome<AuditPage> {
+    let offset = call.listing.offset;
+    let limit = call.listing.limit.unwrap_or(DEFAULT_LIMIT);
+    let end = offset + limit;
+    // One record beyond the page tells whether there is a further page.
+    let Matches { records, is_complete } = search(&call, Some(end + 1)).await?;
+    Ok(AuditPage {
+        total: if is_complete { Some(records.len()) } else { None },
+        next: if records.len() > end { Some(end) } else { None },
+        audit_logs: records.into_iter().skip(offset).take(limit).map(AuditRecordJson).collect(),
+    })
+}
+
+async fn export(call: Call) -> Outcome<Response> {
+    let format = call.parameter("fileType").unwrap_or("csv").to_lowercase();
+    if format != "csv" && format != "json" {
+        return Err(Refusal::invalid("give csv or json").within("fileType"));
     }
+    let records = search(&call, None).await?.records;
+
+    // The export is recorded before anything is sent, so that none can go unrecorded.
+    let export =
+        Export { what: "audit log".into(), format: format.clone(), rows: records.len() as u64 };
+    call.send(NO_CLUSTER, Kind::RecordExport(export)).await?;
+
+    if format == "json" {
+        return Ok(Json(records).into_response());
+    }
+    let Some(csv) = to_csv(&records) else {
+        return Err(Refusal::unavailable("the file could not be written; try again"));
+    };
+    Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], csv).into_response())
 }
 
-/// In the order asked for. With `enough`, it may stop once it has so many; it says whether it has read all.
-async fn search(call: &Call, enough: Option<usize>) -> Outcome<(Vec<Value>, bool)> {
+fn to_csv(records: &[Value]) -> Option<Vec<u8>> {
+    let cell = |value: &Value| match value {
+        Value::String(text) => for_spreadsheet(text),
+        Value::Number(number) => number.to_string(),
+        _ => String::new(),
+    };
+    let columns = fields_of::<AuditRecord>();
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(&columns).ok()?;
+    for record in records {
+        writer.write_record(columns.iter().map(|column| cell(&record[column]))).ok()?;
+    }
+    writer.into_inner().ok()
+}
+
+/// Finds the records that match the request. If only the first `needed` of them are wanted, the
+/// search may stop once it has so many.
+async fn search(call: &Call, mut needed: Option<usize>) -> Outcome<Matches> {
     let listing = &call.listing;
-    listing.check(&fields_of::<AuditRecord>())?;
-    let time = |name: &str| {
-        let stated = call
-            .parameter(name)
-            .ok_or_else(|| Refusal::invalid("it is missing; give an RFC 3339 time"));
-        stated.and_then(parse_time).map_err(|refusal| refusal.within(name))
-    };
-    let (start, end) = (time("start")?, time("end")?);
-    let end = match call.at {
-        Some(at) => end.min(
-            call.ask(
-                "",
-                question::Kind::List(allot_bus_schemas::List {
-                    at: Some(at),
-                    ..super::call::list_of(EntityType::AccessKey)
-                }),
-            )
-            .await?
-            .time,
-        ),
-        None => end,
-    };
-    let text = |field| listing.equal(field).unwrap_or_default().to_owned();
-    let enough = enough.filter(|_| {
-        !listing.descending
-            && listing.sort_by.as_deref().is_none_or(|field| ["timestamp", "id"].contains(&field))
-    });
-    let history = History {
-        since: Some(moment::Kind::Time(start).into()),
-        until: Some(moment::Kind::Time(end).into()),
-        entity_name: text("entity_name"),
-        project: text("project_name"),
-        subject: text("subject"),
-        cluster: text("cluster_name"),
-        entity_type: EntityType::from_word(&text("entity_type")).unwrap_or_default().into(),
-        action: AuditAction::from_word(&text("action")).unwrap_or_default().into(),
-        result: AuditResult::from_word(&text("result")).unwrap_or_default().into(),
-        limit: enough.map_or(0, |count| count.clamp(100, 1_000) as u32),
-        ..History::default()
-    };
-    let (_turn, mut pages, mut found) = (
-        call.gateway.turns.for_heavy_work().await,
-        call.client.pages(question::Kind::History(history)),
-        Vec::new(),
-    );
+    listing.check_fields(&fields_of::<AuditRecord>())?;
+
+    // In any other order than the log's, the first records are known only once all have been read.
+    let is_in_log_order = !listing.descending
+        && matches!(listing.sort_by.as_deref(), None | Some("timestamp" | "id"));
+    if !is_in_log_order {
+        needed = None;
+    }
+    let mut history = history_query(call).await?;
+    if let Some(count) = needed {
+        history.limit = count.clamp(MIN_PAGE_ENTRIES, MAX_PAGE_ENTRIES) as u32;
+    }
+
+    let _permit = call.gateway.turns.for_heavy_work().await;
+    let mut pages = call.client.pages(question::Kind::History(history));
+    let mut records = Vec::new();
     for _ in 0..MAX_PAGES {
-        let Some(answer) = pages.next().await? else { return Ok((listing.sorted(found), true)) };
-        found.extend(answer.history.into_iter().filter_map(|entry| listing.keeps(record(entry))));
-        if enough.is_some_and(|count| found.len() >= count) && !answer.next_page.is_empty() {
-            return Ok((found, false));
+        let Some(answer) = pages.next().await? else {
+            return Ok(Matches { records: listing.sorted(records), is_complete: true });
+        };
+        records.extend(listing.select(answer.history.into_iter().map(AuditRecord::new)));
+        if needed.is_some_and(|count| records.len() >= count) && !answer.next_page.is_empty() {
+            return Ok(Matches { records, is_complete: false });
         }
-        if found.len() > MAX_HELD {
+        if records.len() > MAX_MATCHES {
             break;
         }
     }
@@ -159,49 +182,60 @@ async fn search(call: &Call, enough: Option<usize>) -> Outcome<(Vec<Value>, bool
     ))
 }
 
-async fn page(call: Call) -> Outcome<AuditPage> {
-    let (offset, limit) = (call.listing.offset, call.listing.limit.unwrap_or(DEFAULT_LIMIT));
-    let (all, is_whole) = search(&call, Some(offset + limit + 1)).await?;
-    let (total, next) =
-        (is_whole.then_some(all.len()), (all.len() > offset + limit).then_some(offset + limit));
-    Ok(AuditPage {
-        audit_logs: all.into_iter().skip(offset).take(limit).map(AuditRecordJson).collect(),
-        total,
-        next,
+/// Makes the query for the request's period, with those of its filters that the query can apply.
+async fn history_query(call: &Call) -> Outcome<History> {
+    let start = required_time(call, "start")?;
+    let mut end = required_time(call, "end")?;
+    if call.at.is_some() {
+        // `at` may be a position in the log. Any answer as of that position tells its time, and
+        // every caller may list access keys.
+        end = end.min(call.list_in_account(EntityType::AccessKey).await?.time);
+    }
+    // An empty text, or an unspecified word, does not filter. So a word that is not known leaves
+    // the filter to be applied here, where it matches nothing.
+    let required = |field| call.listing.required_value(field).unwrap_or_default();
+    Ok(History {
+        since: Some(moment::Kind::Time(start).into()),
+        until: Some(moment::Kind::Time(end).into()),
+        entity_name: required("entity_name").into(),
+        project: required("project_name").into(),
+        subject: required("subject").into(),
+        cluster: required("cluster_name").into(),
+        entity_type: EntityType::from_word(required("entity_type")).unwrap_or_default().into(),
+        action: AuditAction::from_word(required("action")).unwrap_or_default().into(),
+        result: AuditResult::from_word(required("result")).unwrap_or_default().into(),
+        ..History::default()
     })
 }
 
-async fn file(call: Call) -> Outcome<axum::response::Response> {
-    let format = call.parameter("fileType").unwrap_or("csv").to_lowercase();
-    if !["csv", "json"].contains(&&*format) {
-        return Err(Refusal::invalid("give csv or json").within("fileType"));
-    }
-    let (all, _) = search(&call, None).await?;
-    let export = allot_bus_schemas::Export {
-        what: "audit log".into(),
-        format: format.clone(),
-        rows: all.len() as u64,
+fn required_time(call: &Call, name: &str) -> Outcome<i64> {
+    let Some(text) = call.parameter(name) else {
+        return Err(Refusal::invalid("it is missing; give an RFC 3339 time").within(name));
     };
-    call.send("", allot_bus_schemas::action::Kind::RecordExport(export)).await?;
-    if format == "json" {
-        return Ok(axum::Json(all).into_response());
+    parse_time(text).map_err(|refusal| refusal.within(name))
+}
+
+impl AuditRecord {
+    fn new(entry: HistoryEntry) -> Self {
+        Self {
+            subject_type: entry.subject_type().word(),
+            action: entry.action().word(),
+            entity_type: entry.entity_type().word(),
+            result: if entry.result() == AuditResult::Failed { "Failed" } else { "Succeeded" },
+            id: entry.id.to_string(),
+            timestamp: format_time(entry.time),
+            position: entry.position,
+            subject: entry.subject,
+            source_ip: entry.source_ip,
+            http_method: entry.http_method,
+            url: entry.url,
+            entity_name: entry.entity_name,
+            entity_id: id_text(entry.entity_id),
+            cluster_name: entry.cluster,
+            project_name: entry.project,
+            request_id: entry.command_id,
+            event: entry.r#type,
+            message: entry.message,
+        }
     }
-    let (fields, mut sheet) = (fields_of::<AuditRecord>(), csv::Writer::from_writer(Vec::new()));
-    let cell = |value: &Value| {
-        value
-            .as_str()
-            .map(for_spreadsheet)
-            .or_else(|| value.as_u64().map(|own| own.to_string()))
-            .unwrap_or_default()
-    };
-    let rows = all.iter().map(|own| fields.iter().map(|field| cell(&own[field])).collect());
-    let written = [fields.clone()]
-        .into_iter()
-        .chain(rows)
-        .try_for_each(|row: Vec<_>| sheet.write_record(row));
-    let bytes = written
-        .ok()
-        .and_then(|()| sheet.into_inner().ok())
-        .ok_or_else(|| Refusal::unavailable("the file could not be written; try again"))?;
-    Ok(([(header::CONTENT_TYPE, "text/csv; charset=utf-8")], bytes).into_response())
 }

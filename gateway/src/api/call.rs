@@ -1,118 +1,155 @@
-//! One request, and the bus in its caller's name.
+//! One authenticated request, and the queries and commands that it sends in its caller's name.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{
     ActionResult, Answer, ClusterView, Command, DryRun, EntityType, ErrorCode, List, Locate,
-    Location, Moment, Named, Refusal, action, limits::OBJECT_BYTES, moment, question,
-    units::parse_time,
+    Location, Moment, Named, Refusal, action, moment, question, units::parse_time,
 };
 use allot_client::{Client, new_command};
+use allot_compat_runai::ignored::is_ignored;
 use allot_documents::Node;
 use axum::body::Bytes;
+use schemars::JsonSchema;
+use serde::{Deserialize, de::IgnoredAny};
+use serde_json::{Map, Value};
 
-use super::{listing::Listing, scopes::read_id, table::Outcome};
+use super::{listing::Listing, table::Outcome};
 use crate::Gateway;
 
-/// Of a list from one cluster, each of at most 1 MiB.
+/// How many pages of one cluster's list a request may read. A page has at most 1 MiB.
 pub const MAX_PAGES: usize = 64;
-
-/// Run:ai's clients send these unasked. Each states how Allot is anyway, and any other value of it is refused.
-const AS_IT_IS: [(&str, &str); 15] = [
-    ("autoDelete", "false"),
-    ("dataSharing", "false"),
-    ("enforceRunaiScheduler", "true"),
-    ("ephemeral", "false"),
-    ("exposeExternally", "true"),
-    ("gpuNetworkAccelerationDetection", "Auto"),
-    ("nodeLevelSchedulerEnabled", "false"),
-    ("notify", "false"),
-    ("overProvisioningRatio", "1"),
-    ("overrideUidGidInWorkspace", "false"),
-    ("private", "false"),
-    ("resetPassword", "true"),
-    ("restartPolicy", "RecreateGroupOnPodRestart"),
-    ("sshAuthMountPath", "/root/.ssh"),
-    ("startupPolicy", "LeaderCreated"),
-];
 
 /// The query parameter with which a caller names the version of the object that they have read.
 pub const EXPECTED_VERSION: &str = "expectedVersion";
+
+/// The cluster to name when a query or a command concerns the whole account.
+pub const NO_CLUSTER: &str = "";
+
+/// The fields of a body whose contents are passed on untouched. In a policy a null has a meaning,
+/// and a manifest is not in Run:ai's form.
+const UNPRUNED_FIELDS: [&str; 3] = ["defaults", "rules", "manifest"];
 
 #[derive(Clone)]
 pub struct Call {
     pub gateway: Arc<Gateway>,
     pub client: Client,
-    /// From the path.
+    /// The `{id}` in the path, or 0 if the path has none.
     pub id: u64,
+    /// The past moment as of which the caller wants the answer.
     pub at: Option<Moment>,
     pub listing: Listing,
-    /// With the path's other parameters.
-    query: BTreeMap<String, String>,
+    /// The parameters of the query, and those of the path other than `{id}`.
+    parameters: BTreeMap<String, String>,
     body: Bytes,
 }
+
+pub struct ClusterAnswer {
+    pub cluster: ClusterView,
+    pub answer: Answer,
+}
+
+/// Where an object is, and the answer to a list query for that object alone.
+pub struct Described {
+    pub location: Location,
+    pub answer: Answer,
+}
+
+// This stands for a part of a body that the route reads by itself, from `Call::body`.
+#[derive(Deserialize, JsonSchema)]
+#[serde(transparent)]
+#[schemars(inline)]
+pub struct Unread(#[schemars(with = "Map<String, Value>")] IgnoredAny);
 
 pub fn list_of(kind: EntityType) -> List {
     List { r#type: kind.into(), ..List::default() }
 }
 
-/// Of a described object.
-pub fn only<T>(items: impl IntoIterator<Item = T>) -> Outcome<T> {
-    items
-        .into_iter()
-        .next()
-        .ok_or_else(|| Refusal::not_found("there is no such object; list them for their ids"))
+pub fn not_found() -> Refusal {
+    Refusal::not_found("there is no such object; list them for their ids")
 }
 
-pub fn parse(bytes: &[u8]) -> Outcome<Node> {
-    let documents = allot_documents::parse(bytes, 4 * OBJECT_BYTES)
-        .map_err(|problem| problem.in_file("the body"))?;
-    <[Node; 1]>::try_from(documents)
-        .map(|[own]| own)
-        .map_err(|_| Refusal::invalid("send one JSON object as the body"))
+/// Returns the first item, or refuses with `not-found` if there is none.
+pub fn first<T>(items: impl IntoIterator<Item = T>) -> Outcome<T> {
+    items.into_iter().next().ok_or_else(not_found)
 }
 
+/// Reads an id. Allot's ids are numbers, but are sent as text where Run:ai has a UUID.
+pub fn read_id(text: &str) -> Outcome<u64> {
+    text.trim().parse().map_err(|_| {
+        Refusal::not_found(
+            "that is none of Allot's ids, which are numbers; list them for their ids",
+        )
+    })
+}
+
+pub fn id_text(id: Option<u64>) -> Option<String> {
+    id.map(|id| id.to_string())
+}
+
+/// Reads a position in the log, or else a time.
+fn read_moment(text: &str) -> Outcome<Moment> {
+    let kind = match text.parse() {
+        Ok(position) => moment::Kind::Position(position),
+        Err(_) => moment::Kind::Time(parse_time(text)?),
+    };
+    Ok(kind.into())
+}
+
+impl Described {
+    pub fn cluster_id(&self) -> u64 {
+        self.location.lineage.and_then(|lineage| lineage.cluster_id).unwrap_or(0)
+    }
+}
+
+// Reading the request.
 impl Call {
     pub fn new(
         gateway: Arc<Gateway>,
         client: Client,
         id: u64,
-        query: BTreeMap<String, String>,
+        parameters: BTreeMap<String, String>,
         body: Bytes,
     ) -> Outcome<Self> {
-        let moment = |text: &String| {
-            text.parse()
-                .map(moment::Kind::Position)
-                .or_else(|_| parse_time(text).map(moment::Kind::Time))
+        let at = match parameters.get("at") {
+            Some(text) => Some(read_moment(text).map_err(|refusal| refusal.within("at"))?),
+            None => None,
         };
-        let at = query
-            .get("at")
-            .map(moment)
-            .transpose()
-            .map_err(|refusal| refusal.within("at"))?
-            .map(Into::into);
-        Ok(Self { gateway, client, id, at, listing: Listing::read(&query)?, query, body })
+        let listing = Listing::read(&parameters)?;
+        Ok(Self { gateway, client, id, at, listing, parameters, body })
     }
 
+    /// Parses the body, without the nulls and the defaults that Run:ai's clients send unasked.
     pub fn body(&self) -> Outcome<Node> {
-        let says_nothing = |name: &str, own: &Node| {
-            own.is_null() || own.text().is_some_and(|value| AS_IT_IS.contains(&(name, value)))
-        };
         let body = allot_documents::parse_json(&self.body)
             .map_err(|problem| problem.in_file("the body"))?;
-        Ok(body.pruned(&says_nothing, &["defaults", "rules", "manifest"]))
+        if body.is_null() {
+            return Err(Refusal::invalid("send one JSON object as the body"));
+        }
+        let is_unwanted = |field: &str, value: &Node| {
+            value.is_null() || value.text().is_some_and(|text| is_ignored(field, text))
+        };
+        Ok(body.pruned(&is_unwanted, &UNPRUNED_FIELDS))
+    }
+
+    /// Returns a top-level field of the body, which its struct declares as [`Unread`].
+    pub fn body_field(&self, field: &str) -> Outcome<Node> {
+        self.body()?.get(field).cloned().ok_or_else(not_found)
     }
 
     pub fn parameter(&self, name: &str) -> Option<&str> {
-        self.query.get(name).map(String::as_str)
+        self.parameters.get(name).map(String::as_str)
     }
 
+    /// Reads a boolean parameter, which is false if it is absent.
     pub fn flag(&self, name: &str) -> Outcome<bool> {
-        self.parameter(name).map_or(Ok(false), |own| {
-            own.parse().map_err(|_| Refusal::invalid("give true or false").within(name))
-        })
+        let Some(text) = self.parameter(name) else { return Ok(false) };
+        text.parse().map_err(|_| Refusal::invalid("give true or false").within(name))
     }
+}
 
+// Queries.
+impl Call {
     pub async fn ask(&self, cluster: &str, question: question::Kind) -> Outcome<Answer> {
         self.client.in_cluster(cluster).ask_within(question, MAX_PAGES).await
     }
@@ -121,126 +158,146 @@ impl Call {
         self.ask(cluster, question::Kind::List(List { at: self.at, ..list })).await
     }
 
-    pub async fn list_everywhere(&self, list: List) -> Outcome<Vec<(ClusterView, Answer)>> {
+    /// Lists all objects of a kind that belongs to the account rather than to a cluster.
+    pub async fn list_in_account(&self, kind: EntityType) -> Outcome<Answer> {
+        self.list(NO_CLUSTER, list_of(kind)).await
+    }
+
+    pub async fn list_everywhere(&self, list: List) -> Outcome<Vec<ClusterAnswer>> {
         self.ask_everywhere(question::Kind::List(List { at: self.at, ..list })).await
     }
 
-    /// In each cluster in which the caller may, or the one that a filter names.
-    pub async fn ask_everywhere(
-        &self,
-        question: question::Kind,
-    ) -> Outcome<Vec<(ClusterView, Answer)>> {
-        let mut clusters = self.list("", list_of(EntityType::Cluster)).await?.clusters;
-        clusters.retain(|own| {
-            self.listing.equal("clusterId").is_none_or(|id| id == own.id.to_string())
-        });
-        let (mut all, mut forbidden) = (Vec::new(), None);
+    /// Asks in every cluster, or in the one that a `clusterId` filter names. A cluster in which the
+    /// caller may not ask is skipped, unless that leaves no answer at all.
+    pub async fn ask_everywhere(&self, question: question::Kind) -> Outcome<Vec<ClusterAnswer>> {
+        let mut clusters = self.list_in_account(EntityType::Cluster).await?.clusters;
+        if let Some(id) = self.listing.required_value("clusterId") {
+            clusters.retain(|cluster| cluster.id.to_string() == id);
+        }
+        let mut answers = Vec::new();
+        let mut forbidden = None;
         for cluster in clusters {
             match self.ask(&cluster.name, question.clone()).await {
+                Ok(answer) => answers.push(ClusterAnswer { cluster, answer }),
                 Err(refusal) if refusal.code() == ErrorCode::Forbidden => forbidden = Some(refusal),
-                answer => all.push((cluster, answer?)),
+                Err(refusal) => return Err(refusal),
             }
         }
-        forbidden.filter(|_| all.is_empty()).map_or(Ok(all), Err)
+        match forbidden {
+            Some(refusal) if answers.is_empty() => Err(refusal),
+            _ => Ok(answers),
+        }
     }
 
+    /// Finds an object's name, cluster and scope by its id.
     pub async fn locate(&self, kind: EntityType, id: u64) -> Outcome<Location> {
         let locate = question::Kind::Locate(Locate { r#type: kind.into(), id, at: self.at });
-        Ok(self.ask("", locate).await?.location.unwrap_or_default())
+        // An answer to this question always has a location.
+        Ok(self.ask(NO_CLUSTER, locate).await?.location.unwrap_or_default())
     }
 
-    /// By an id that stands in this field of the request.
-    pub async fn locate_stated(
-        &self,
-        kind: EntityType,
-        field: &str,
-        id: &str,
-    ) -> Outcome<Location> {
-        async { self.locate(kind, read_id(id)?).await }
-            .await
-            .map_err(|refusal| refusal.within(field))
+    /// Like [`Self::locate`], for an id that the request has in `field`, which a refusal names.
+    pub async fn locate_field(&self, kind: EntityType, field: &str, id: &str) -> Outcome<Location> {
+        let id = read_id(id).map_err(|refusal| refusal.within(field))?;
+        self.locate(kind, id).await.map_err(|refusal| refusal.within(field))
     }
 
-    pub async fn describe(&self, kind: EntityType, id: u64) -> Outcome<(Location, Answer)> {
-        let own = self.locate(kind, id).await?;
-        let list = List { name: own.name.clone(), project: own.project.clone(), ..list_of(kind) };
-        self.list(&own.cluster, list).await.map(|answer| (own, answer))
+    /// Returns the name of the cluster with the request's `clusterId`.
+    pub async fn cluster_name(&self, id: &str) -> Outcome<String> {
+        Ok(self.locate_field(EntityType::Cluster, "clusterId", id).await?.name)
     }
 
+    pub async fn describe(&self, kind: EntityType, id: u64) -> Outcome<Described> {
+        let location = self.locate(kind, id).await?;
+        let list = List {
+            name: location.name.clone(),
+            project: location.project.clone(),
+            ..list_of(kind)
+        };
+        let answer = self.list(&location.cluster, list).await?;
+        Ok(Described { location, answer })
+    }
+
+    /// Returns the result that an action would have, and changes nothing.
+    pub async fn dry_run(&self, cluster: &str, action: action::Kind) -> Outcome<ActionResult> {
+        let dry_run = DryRun { actions: vec![action.into()], clusters: Vec::new() };
+        let previews = self.ask(cluster, question::Kind::DryRun(dry_run)).await?.previews;
+        first(previews.into_iter().filter_map(|preview| preview.result))
+    }
+}
+
+// Commands.
+impl Call {
+    pub async fn send(&self, cluster: &str, action: action::Kind) -> Outcome<ActionResult> {
+        first(self.send_all(cluster, vec![action]).await?)
+    }
+
+    /// Sends actions as one command, so that all of them take effect or none does.
     pub async fn send_all(
         &self,
         cluster: &str,
-        actions: impl IntoIterator<Item = action::Kind>,
+        actions: Vec<action::Kind>,
     ) -> Outcome<Vec<ActionResult>> {
-        self.send_command(&Command { cluster: cluster.to_owned(), ..new_command(actions) }).await
+        self.send_expecting(cluster, actions, None).await
     }
 
-    /// For an action that would as soon replace an object of that name. Returns the new one's id.
+    /// Sends an action that would create or replace an object, but lets it only create one. Returns
+    /// the new object's id.
     pub async fn create(&self, cluster: &str, action: action::Kind) -> Outcome<u64> {
-        let command = Command {
-            cluster: cluster.to_owned(),
-            expected_versions: [(0, 0)].into(),
-            ..new_command([action])
-        };
-        let created =
-            self.send_command(&command).await.map_err(|refusal| match refusal.is_stale() {
-                true => Refusal { field: "name".into(), ..refusal },
-                false => refusal,
-            });
-        Ok(only(created?)?.id)
+        // An object that does not exist has the version 0.
+        match self.send_expecting(cluster, vec![action], Some(0)).await {
+            Ok(results) => Ok(first(results)?.id),
+            Err(refusal) if refusal.is_stale() => Err(Refusal { field: "name".into(), ..refusal }),
+            Err(refusal) => Err(refusal),
+        }
     }
 
-    /// Sends actions that were made from this version of their object, or from the one that the caller names. Without
-    /// either, they take effect on any version.
+    /// Sends actions that change an object, on condition that it still has the version that the
+    /// caller names in `expectedVersion`, or else `read_version`. Without either, any version will
+    /// do.
     pub async fn send_change(
         &self,
         cluster: &str,
         actions: Vec<action::Kind>,
         read_version: Option<u64>,
     ) -> Outcome<Vec<ActionResult>> {
-        let wrong = |_| {
-            Refusal::invalid("give the `version` of the object as you read it")
-                .within(EXPECTED_VERSION)
-        };
-        let named = self.parameter(EXPECTED_VERSION).map(str::parse).transpose().map_err(wrong)?;
-        let expected_versions =
-            named.or(read_version).map(|version| (0, version)).into_iter().collect();
-        self.send_command(&Command {
-            cluster: cluster.to_owned(),
-            expected_versions,
-            ..new_command(actions)
-        })
-        .await
-    }
-
-    async fn send_command(&self, command: &Command) -> Outcome<Vec<ActionResult>> {
-        self.client.send(command).await.map(|reply| reply.results).map_err(|mut refusal| {
-            if refusal.code() == ErrorCode::Unavailable {
-                refusal.message += ". The outcome is unknown, so look before you repeat it";
+        let version = match self.parameter(EXPECTED_VERSION).map(str::parse) {
+            None => read_version,
+            Some(Ok(version)) => Some(version),
+            Some(Err(_)) => {
+                let refusal = Refusal::invalid("give the `version` of the object as you read it");
+                return Err(refusal.within(EXPECTED_VERSION));
             }
-            refusal
-        })
+        };
+        self.send_expecting(cluster, actions, version).await
     }
 
-    pub async fn send(&self, cluster: &str, action: action::Kind) -> Outcome<ActionResult> {
-        only(self.send_all(cluster, [action]).await?)
+    /// `expected_version` is the version that the first action's object must have.
+    async fn send_expecting(
+        &self,
+        cluster: &str,
+        actions: Vec<action::Kind>,
+        expected_version: Option<u64>,
+    ) -> Outcome<Vec<ActionResult>> {
+        let mut command = Command { cluster: cluster.to_owned(), ..new_command(actions) };
+        if let Some(version) = expected_version {
+            command.expected_versions.insert(0, version);
+        }
+        match self.client.send(&command).await {
+            Ok(reply) => Ok(reply.results),
+            Err(mut refusal) => {
+                if refusal.code() == ErrorCode::Unavailable {
+                    refusal.message += ". The outcome is unknown, so look before you repeat it";
+                }
+                Err(refusal)
+            }
+        }
     }
 
-    pub async fn try_out(&self, cluster: &str, action: action::Kind) -> Outcome<ActionResult> {
-        let dry_run =
-            question::Kind::DryRun(DryRun { actions: vec![action.into()], clusters: Vec::new() });
-        only(
-            self.ask(cluster, dry_run)
-                .await?
-                .previews
-                .into_iter()
-                .filter_map(|preview| preview.result),
-        )
-    }
-
-    /// The object whose id is in the path.
+    /// Deletes the object whose id is in the path.
     pub async fn delete(self, kind: EntityType, action: fn(Named) -> action::Kind) -> Outcome<()> {
         let Location { name, cluster, .. } = self.locate(kind, self.id).await?;
-        self.send(&cluster, action(Named { name })).await.map(drop)
+        self.send(&cluster, action(Named { name })).await?;
+        Ok(())
     }
 }

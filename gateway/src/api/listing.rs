@@ -1,104 +1,264 @@
-//! Filtering, sorting and paging any list, by the fields of its items' JSON.
+//! Filters, sorts and pages any list, by the fields of its items' JSON.
 
-use std::{cmp::Ordering, collections::BTreeMap};
+use std::{cmp::Ordering, collections::BTreeMap, ops::RangeInclusive};
 
 use allot_bus_schemas::{Refusal, units::parse_time};
-use schemars::{JsonSchema, generate::SchemaSettings};
+use allot_compat_runai::inline_schema;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::table::Outcome;
 
-pub const FILTERS: [&str; 2] = ["filterBy", "search"];
-pub const PAGING: [&str; 4] = ["offset", "limit", "sortBy", "sortOrder"];
+pub const FILTER_PARAMETERS: [&str; 2] = ["filterBy", "search"];
+pub const PAGING_PARAMETERS: [&str; 4] = ["offset", "limit", "sortBy", "sortOrder"];
 
 pub const DEFAULT_LIMIT: usize = 50;
 pub const MAX_LIMIT: usize = 1_000;
 const MAX_FILTERS: usize = 64;
 
-const OPERATORS: [&str; 8] = ["==", "!=", "<=", ">=", "=@", "!@", "=^", "=$"];
-
-#[derive(Clone)]
-struct Filter {
-    field: String,
-    operator: &'static str,
-    value: String,
+#[derive(Clone, Copy, PartialEq)]
+enum Operator {
+    Equals,
+    NotEquals,
+    AtMost,
+    AtLeast,
+    Contains,
+    NotContains,
+    StartsWith,
+    EndsWith,
 }
 
-#[derive(Clone, Default)]
+const OPERATORS: [(&str, Operator); 8] = [
+    ("==", Operator::Equals),
+    ("!=", Operator::NotEquals),
+    ("<=", Operator::AtMost),
+    (">=", Operator::AtLeast),
+    ("=@", Operator::Contains),
+    ("!@", Operator::NotContains),
+    ("=^", Operator::StartsWith),
+    ("=$", Operator::EndsWith),
+];
+
+/// What a request's parameters ask of a list.
+#[derive(Clone)]
 pub struct Listing {
     filters: Vec<Filter>,
+    /// In lower case. It is empty if there is nothing to search for.
     search: String,
     pub offset: usize,
-    /// Where a list has a `next`, it is [`DEFAULT_LIMIT`] when unset.
     pub limit: Option<usize>,
     pub sort_by: Option<String>,
     pub descending: bool,
 }
 
-/// With dots between nested names. One that ends in a dot may have any name beneath it.
-pub fn fields_of<T: JsonSchema>() -> Vec<String> {
-    fn beneath(schema: &Value, above: &str) -> Vec<String> {
-        let schema = schema.get("items").unwrap_or(schema);
-        let Some(all) = schema["properties"].as_object() else {
-            let is_open = *schema == true
-                || schema.get("type").is_none_or(|kind| kind.to_string().contains("object"));
-            return is_open.then(|| above.to_owned()).into_iter().collect();
+/// One condition in `filterBy`, such as `phase==Running`.
+#[derive(Clone)]
+struct Filter {
+    field: String,
+    operator: Operator,
+    value: String,
+}
+
+impl Listing {
+    pub fn read(parameters: &BTreeMap<String, String>) -> Outcome<Self> {
+        let mut filters = Vec::new();
+        if let Some(conditions) = parameters.get("filterBy") {
+            for condition in conditions.split(',').filter(|condition| !condition.is_empty()) {
+                filters.push(Filter::read(condition)?);
+            }
+        }
+        if filters.len() > MAX_FILTERS {
+            let refusal = Refusal::too_large(format!("give at most {MAX_FILTERS} filters"));
+            return Err(refusal.within("filterBy"));
+        }
+
+        let offset = read_number(parameters, "offset", 0..=u32::MAX as usize)?;
+        let limit = read_number(parameters, "limit", 1..=MAX_LIMIT)?;
+        let samples = read_number(parameters, "numberOfSamples", 1..=MAX_LIMIT)?;
+        let sort_order = parameters.get("sortOrder").map(|order| order.to_lowercase());
+        let descending = match sort_order.as_deref() {
+            None | Some("asc") => false,
+            Some("desc") => true,
+            Some(_) => return Err(Refusal::invalid("give asc or desc").within("sortOrder")),
         };
-        let of = |(name, own)| {
-            [format!("{above}{name}")].into_iter().chain(beneath(own, &format!("{above}{name}.")))
-        };
-        all.iter().flat_map(of).collect()
+        Ok(Self {
+            filters,
+            search: parameters.get("search").map(|text| text.to_lowercase()).unwrap_or_default(),
+            offset: offset.unwrap_or(0),
+            limit: limit.or(samples),
+            sort_by: parameters.get("sortBy").cloned(),
+            descending,
+        })
     }
-    let settings = SchemaSettings::default().with(|own| own.inline_subschemas = true);
-    beneath(settings.into_generator().root_schema_for::<T>().as_value(), "")
+
+    /// Refuses to filter or sort by a field that is not in `known`, which [`fields_of`] gives.
+    pub fn check_fields(&self, known: &[String]) -> Outcome<()> {
+        for filter in &self.filters {
+            check_field(&filter.field, known).map_err(|refusal| refusal.within("filterBy"))?;
+        }
+        if let Some(field) = &self.sort_by {
+            check_field(field, known).map_err(|refusal| refusal.within("sortBy"))?;
+        }
+        Ok(())
+    }
+
+    /// Returns the value that a field must have, if the filters allow only one. A route can then
+    /// ask the bus for fewer items.
+    pub fn required_value(&self, field: &str) -> Option<&str> {
+        let mut filters = self.equality_filters(field);
+        match (filters.next(), filters.next()) {
+            (Some(only), None) => Some(&only.value),
+            _ => None,
+        }
+    }
+
+    fn equality_filters(&self, field: &str) -> impl Iterator<Item = &Filter> {
+        let filters = self.filters.iter();
+        filters.filter(move |filter| filter.field == field && filter.operator == Operator::Equals)
+    }
+
+    /// Returns the JSON of the items that pass the filters and the search.
+    pub fn select(&self, items: impl IntoIterator<Item = impl Serialize>) -> Vec<Value> {
+        items.into_iter().map(|item| json!(item)).filter(|item| self.matches(item)).collect()
+    }
+
+    fn matches(&self, item: &Value) -> bool {
+        let passes_filters = self.filters.iter().all(|filter| match filter.operator {
+            // Several `==` filters on one field are alternatives.
+            Operator::Equals => self.equality_filters(&filter.field).any(|other| other.holds(item)),
+            _ => filter.holds(item),
+        });
+        let is_found = |value: &Value| text_of(value).to_lowercase().contains(&self.search);
+        passes_filters && (self.search.is_empty() || scalars_in(item).into_iter().any(is_found))
+    }
+
+    /// Sorts items that come oldest first. Without `sortBy`, they stay in order of age.
+    pub fn sorted(&self, mut items: Vec<Value>) -> Vec<Value> {
+        if let Some(field) = &self.sort_by {
+            let key =
+                |item: &Value| values_at(item, field).first().map(|value| Key::of(field, value));
+            let mut keyed: Vec<_> = items.into_iter().map(|item| (key(&item), item)).collect();
+            keyed.sort_by(|(a, _), (b, _)| a.partial_cmp(b).unwrap_or(Ordering::Equal));
+            items = keyed.into_iter().map(|(_, item)| item).collect();
+        }
+        if self.descending {
+            items.reverse();
+        }
+        items
+    }
+
+    /// Sorts the items and makes the reply, which has one page of them under `key`.
+    ///
+    /// Without a key the reply is a bare array. That cannot say that there is a further page, so it
+    /// has no default limit.
+    pub fn page(&self, key: Option<&str>, items: Vec<Value>) -> Value {
+        let total = items.len();
+        let limit = self.limit.unwrap_or(if key.is_some() { DEFAULT_LIMIT } else { usize::MAX });
+        let shown: Vec<_> = self.sorted(items).into_iter().skip(self.offset).take(limit).collect();
+        let Some(key) = key else { return shown.into() };
+
+        let next = self.offset + shown.len();
+        let mut page = json!({"displayRecords": shown.len(), "totalRecords": total, key: shown});
+        if next < total {
+            page["next"] = next.into();
+        }
+        page
+    }
+}
+
+fn read_number(
+    parameters: &BTreeMap<String, String>,
+    name: &str,
+    range: RangeInclusive<usize>,
+) -> Outcome<Option<usize>> {
+    let Some(text) = parameters.get(name) else { return Ok(None) };
+    match text.parse() {
+        Ok(number) if range.contains(&number) => Ok(Some(number)),
+        _ => {
+            let message = format!("give a number from {} to {}", range.start(), range.end());
+            Err(Refusal::invalid(message).within(name))
+        }
+    }
+}
+
+/// Lists the fields of a type, with dots between nested names. An entry that ends in a dot stands
+/// for a mapping, such as `labels.`, beneath which any name is allowed.
+pub fn fields_of<T: JsonSchema>() -> Vec<String> {
+    let mut fields = Vec::new();
+    collect_fields(&inline_schema::<T>(), "", &mut fields);
+    fields
+}
+
+fn collect_fields(schema: &Value, prefix: &str, fields: &mut Vec<String>) {
+    let schema = schema.get("items").unwrap_or(schema);
+    if let Some(properties) = schema["properties"].as_object() {
+        for (name, property) in properties {
+            fields.push(format!("{prefix}{name}"));
+            collect_fields(property, &format!("{prefix}{name}."), fields);
+        }
+    } else if schema.get("type").is_none_or(|types| types.to_string().contains("object")) {
+        fields.push(prefix.to_owned());
+    }
+}
+
+fn check_field(field: &str, known: &[String]) -> Outcome<()> {
+    let allows =
+        |known: &String| known == field || (known.ends_with('.') && field.starts_with(known));
+    if known.iter().any(allows) {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!("{field:?} is not a field here; use one of {}", known.join(", "))))
 }
 
 impl Filter {
     fn read(text: &str) -> Outcome<Self> {
-        let found = OPERATORS
-            .into_iter()
-            .filter_map(|operator| Some((text.find(operator)?, operator)))
-            .min();
-        let (place, operator) = found.ok_or_else(|| {
-            let problem = format!(
-                "{text:?} is no filter; write a field, one of {}, and a value",
-                OPERATORS.join(" ")
-            );
-            Refusal::invalid(problem).within("filterBy")
-        })?;
-        Ok(Self {
-            field: text[..place].trim().to_owned(),
-            operator,
-            value: text[place + 2..].trim().to_owned(),
-        })
+        // The value may contain an operator too, so the first one counts.
+        for (offset, _) in text.char_indices() {
+            for (symbol, operator) in OPERATORS {
+                if let Some(value) = text[offset..].strip_prefix(symbol) {
+                    let field = text[..offset].trim().to_owned();
+                    return Ok(Self { field, operator, value: value.trim().to_owned() });
+                }
+            }
+        }
+        let symbols = OPERATORS.map(|(symbol, _)| symbol).join(" ");
+        let message =
+            format!("{text:?} is not a filter; write a field, one of {symbols}, and a value");
+        Err(Refusal::invalid(message).within("filterBy"))
     }
 
-    /// A list holds if any of its entries does, and for the two negations if none would without them.
+    /// A field can have several values, if it is or is in a list. The filter then holds if any of
+    /// them matches, and a negated filter holds if none does.
     fn holds(&self, item: &Value) -> bool {
         let wanted = self.value.to_lowercase();
-        let fits = |value: &&Value| {
+        let is_match = |value: &Value| {
             let order = || Key::of(&self.field, value).compare_to(&self.value);
             let text = || text_of(value).to_lowercase();
             match self.operator {
-                "==" | "!=" => order() == Some(Ordering::Equal),
-                "<=" => order().is_some_and(Ordering::is_le),
-                ">=" => order().is_some_and(Ordering::is_ge),
-                "=^" => text().starts_with(&wanted),
-                "=$" => text().ends_with(&wanted),
-                _ => text().contains(&wanted),
+                Operator::Equals | Operator::NotEquals => order() == Some(Ordering::Equal),
+                Operator::AtMost => order().is_some_and(Ordering::is_le),
+                Operator::AtLeast => order().is_some_and(Ordering::is_ge),
+                Operator::Contains | Operator::NotContains => text().contains(&wanted),
+                Operator::StartsWith => text().starts_with(&wanted),
+                Operator::EndsWith => text().ends_with(&wanted),
             }
         };
-        at(item, &self.field).iter().any(fits) != self.operator.starts_with('!')
+        let any_matches = values_at(item, &self.field).into_iter().any(is_match);
+        match self.operator {
+            Operator::NotEquals | Operator::NotContains => !any_matches,
+            _ => any_matches,
+        }
     }
 }
 
-/// How a value is compared. That follows from its field and its type, so a name such as `007` is never a number.
+/// A value in the form in which it is compared. The form follows from the field and the JSON type,
+/// so a name such as `007` is never compared as a number.
 #[derive(PartialEq, PartialOrd)]
 enum Key {
     Number(f64),
     Time(i64),
-    Text(String),
+    LowerCaseText(String),
 }
 
 impl Key {
@@ -109,161 +269,58 @@ impl Key {
         {
             return Self::Number(number);
         }
-        parse_time(&text).map_or_else(|_| Self::Text(text.to_lowercase()), Self::Time)
+        match parse_time(&text) {
+            Ok(time) => Self::Time(time),
+            Err(_) => Self::LowerCaseText(text.to_lowercase()),
+        }
     }
 
-    /// `None` if the text is not of this key's type.
+    /// Returns `None` if the text cannot be read as this key's type.
     fn compare_to(&self, text: &str) -> Option<Ordering> {
         match self {
             Self::Number(number) => number.partial_cmp(&text.parse().ok()?),
             Self::Time(time) => Some(time.cmp(&parse_time(text).ok()?)),
-            Self::Text(lower_case) => Some(lower_case.cmp(&text.to_lowercase())),
+            Self::LowerCaseText(key) => Some(key.cmp(&text.to_lowercase())),
         }
     }
 }
 
-/// Ids are numbers, but are sent as text where Run:ai has a UUID. A rule's `subjectId` is a name.
+/// Whether a field holds an id, which is a number even where it is sent as text. An access rule's
+/// `subjectId` holds a name, and a label holds whatever its author likes.
 fn is_id(field: &str) -> bool {
     let name = field.rsplit('.').next().unwrap_or(field);
-    let is_named_so = ["id", "uuid"].contains(&name)
-        || ["Id", "Uuid", "_id"].iter().any(|end| name.ends_with(end));
-    is_named_so && name != "subjectId" && !field.starts_with("labels.")
+    let has_id_name = ["id", "uuid"].contains(&name)
+        || ["Id", "Uuid", "_id"].iter().any(|suffix| name.ends_with(suffix));
+    has_id_name && name != "subjectId" && !field.starts_with("labels.")
 }
 
-/// In a list, it is that of each entry.
-fn at<'a>(item: &'a Value, field: &str) -> Vec<&'a Value> {
-    match (item, item.get(field), field.split_once('.')) {
-        (Value::Array(all), ..) => all.iter().flat_map(|own| at(own, field)).collect(),
-        (_, None, Some((name, rest))) => at(&item[name], rest),
-        (_, own, _) => own.map(plain_values).unwrap_or_default(),
+/// Returns the scalars at a dotted path. Where the path meets a list, it continues in every item.
+fn values_at<'a>(value: &'a Value, path: &str) -> Vec<&'a Value> {
+    if let Value::Array(items) = value {
+        return items.iter().flat_map(|item| values_at(item, path)).collect();
+    }
+    // A label's key may have dots in it, so the whole path is tried as a key first.
+    if let Some(child) = value.get(path) {
+        return scalars_in(child);
+    }
+    match path.split_once('.') {
+        Some((name, rest)) => values_at(&value[name], rest),
+        None => Vec::new(),
     }
 }
 
-fn plain_values(value: &Value) -> Vec<&Value> {
+fn scalars_in(value: &Value) -> Vec<&Value> {
     match value {
         Value::Null => Vec::new(),
-        Value::Array(all) => all.iter().flat_map(plain_values).collect(),
-        Value::Object(all) => all.values().flat_map(plain_values).collect(),
-        plain => vec![plain],
+        Value::Array(items) => items.iter().flat_map(scalars_in).collect(),
+        Value::Object(fields) => fields.values().flat_map(scalars_in).collect(),
+        scalar => vec![scalar],
     }
 }
 
 fn text_of(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
-}
-
-impl Listing {
-    pub fn read(query: &BTreeMap<String, String>) -> Outcome<Self> {
-        let number = |name: &str, least: usize, most: usize| {
-            let wrong =
-                || Refusal::invalid(format!("give a number from {least} to {most}")).within(name);
-            let read = |text: &String| {
-                text.parse().ok().filter(|own| (least..=most).contains(own)).ok_or_else(wrong)
-            };
-            query.get(name).map(read).transpose()
-        };
-        let stated = query
-            .get("filterBy")
-            .into_iter()
-            .flat_map(|all| all.split(','))
-            .filter(|own| !own.is_empty());
-        let filters: Vec<_> = stated.map(Filter::read).collect::<Outcome<_>>()?;
-        if filters.len() > MAX_FILTERS {
-            return Err(Refusal::too_large(format!("give at most {MAX_FILTERS} filters"))
-                .within("filterBy"));
-        }
-        Ok(Self {
-            filters,
-            search: query.get("search").map(|own| own.to_lowercase()).unwrap_or_default(),
-            offset: number("offset", 0, u32::MAX as usize)?.unwrap_or(0),
-            limit: number("limit", 1, MAX_LIMIT)?.or(number("numberOfSamples", 1, MAX_LIMIT)?),
-            sort_by: query.get("sortBy").cloned(),
-            descending: match query.get("sortOrder").map(|own| own.to_lowercase()).as_deref() {
-                None | Some("asc") => false,
-                Some("desc") => true,
-                Some(_) => return Err(Refusal::invalid("give asc or desc").within("sortOrder")),
-            },
-        })
-    }
-
-    pub fn check(&self, fields: &[String]) -> Outcome<()> {
-        let named = self
-            .filters
-            .iter()
-            .map(|own| ("filterBy", &own.field))
-            .chain(self.sort_by.iter().map(|own| ("sortBy", own)));
-        let mut unknown = named.filter(|(_, path)| {
-            !fields.iter().any(|own| own == *path || (own.ends_with('.') && path.starts_with(own)))
-        });
-        unknown.next().map_or(Ok(()), |(parameter, field)| {
-            Err(Refusal::invalid(format!(
-                "{field:?} is no field here; use one of {}",
-                fields.join(", ")
-            ))
-            .within(parameter))
-        })
-    }
-
-    /// The one value that this field must have, by which a route can ask for less.
-    pub fn equal(&self, field: &str) -> Option<&str> {
-        let mut all = self.filters.iter().filter(|own| own.field == field && own.operator == "==");
-        all.next().filter(|_| all.next().is_none()).map(|own| own.value.as_str())
-    }
-
-    /// Of several `==` on one field, any one will do.
-    pub fn keeps(&self, item: impl Serialize) -> Option<Value> {
-        let item = serde_json::to_value(item).ok()?;
-        let holds = |filter: &Filter| match filter.operator {
-            "==" => self
-                .filters
-                .iter()
-                .any(|own| own.field == filter.field && own.operator == "==" && own.holds(&item)),
-            _ => filter.holds(&item),
-        };
-        let is_found = || {
-            self.search.is_empty()
-                || plain_values(&item)
-                    .into_iter()
-                    .any(|value| text_of(value).to_lowercase().contains(&self.search))
-        };
-        (self.filters.iter().all(holds) && is_found()).then_some(item)
-    }
-
-    pub fn select(&self, items: Vec<impl Serialize>) -> Vec<Value> {
-        items.into_iter().filter_map(|item| self.keeps(item)).collect()
-    }
-
-    /// Without a field they go by age.
-    pub fn sorted(&self, items: Vec<Value>) -> Vec<Value> {
-        let key = |item: &Value| {
-            let field = self.sort_by.as_deref()?;
-            at(item, field).first().map(|value| Key::of(field, value))
-        };
-        let mut keyed: Vec<_> = items.into_iter().map(|item| (key(&item), item)).collect();
-        keyed.sort_by(|(one, _), (other, _)| one.partial_cmp(other).unwrap_or(Ordering::Equal));
-        if self.descending {
-            keyed.reverse();
-        }
-        keyed.into_iter().map(|(_, item)| item).collect()
-    }
-
-    /// A bare array cannot say that there is more, so it is whole unless it has a limit.
-    pub fn page(&self, key: &str, items: Vec<Value>) -> Value {
-        let (total, usual) = (items.len(), if key.is_empty() { usize::MAX } else { DEFAULT_LIMIT });
-        let shown: Vec<_> = self
-            .sorted(items)
-            .into_iter()
-            .skip(self.offset)
-            .take(self.limit.unwrap_or(usual))
-            .collect();
-        if key.is_empty() {
-            return shown.into();
-        }
-        let next = self.offset + shown.len();
-        let mut page = json!({"displayRecords": shown.len(), "totalRecords": total, key: shown});
-        if next < total {
-            page["next"] = next.into();
-        }
-        page
+    match value {
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
     }
 }

@@ -1,4 +1,7 @@
-//! `/metrics`, for Prometheus: the services' readings, and the clusters as the caller sees them.
+//! `/metrics`, for Prometheus.
+//!
+//! A scrape has the readings of the services and of this gateway, and the state of the clusters as
+//! far as the caller may see it.
 
 use std::{collections::BTreeMap, fmt, time::Duration};
 
@@ -8,7 +11,7 @@ use allot_bus_schemas::{
     readings::{BOUNDS, Timings},
 };
 use axum::{
-    http::{StatusCode, header},
+    http::{Method, StatusCode, header},
     response::{IntoResponse, Response},
 };
 use futures_util::FutureExt;
@@ -20,21 +23,26 @@ use prometheus_client::{
 };
 
 use super::{
-    call::{Call, list_of},
-    table::{Handler, Outcome, Table},
+    call::{Call, ClusterAnswer, NO_CLUSTER, list_of},
+    table::{Content, Handler, Outcome, Table},
 };
 
 const MEDIA_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Measures, each with its help.
-type Shown = &'static [(Measure, &'static str)];
+/// The metrics of GPU sharing at one level. Only a node or a workload that shares a GPU has them.
+struct SharingMetrics {
+    level: UsageLevel,
+    /// The start of the metrics' names, and the label that holds the node's or workload's name.
+    noun: &'static str,
+    /// Each measure, with its help text.
+    measures: &'static [(Measure, &'static str)],
+}
 
-/// Only those that share a GPU in these ways have any of these.
-const SHARING: [(UsageLevel, &str, Shown); 2] = [
-    (
-        UsageLevel::Node,
-        "node",
-        &[
+const SHARING_METRICS: [SharingMetrics; 2] = [
+    SharingMetrics {
+        level: UsageLevel::Node,
+        noun: "node",
+        measures: &[
             (
                 Measure::GpuLimitKills,
                 "Kills for going over a GPU memory limit, since its agent started",
@@ -49,209 +57,236 @@ const SHARING: [(UsageLevel, &str, Shown); 2] = [
                 "GPU memory that has been swapped out since its agent started",
             ),
         ],
-    ),
-    (
-        UsageLevel::Workload,
-        "workload",
-        &[(Measure::GpuLeaseShare, "The percentage of the time for which it has its GPUs")],
-    ),
+    },
+    SharingMetrics {
+        level: UsageLevel::Workload,
+        noun: "workload",
+        measures: &[(
+            Measure::GpuLeaseShare,
+            "The percentage of the time for which it has its GPUs",
+        )],
+    },
 ];
 
-/// Of this gateway's API, by the class of the status.
+/// How long the requests to this gateway's API have taken, by the class of their status.
 #[derive(Default)]
-pub struct Meters([Timings; 3]);
+pub struct Meters {
+    successes: Timings,
+    client_errors: Timings,
+    server_errors: Timings,
+}
 
 impl Meters {
-    pub fn add(&self, status: StatusCode, took: Duration) {
-        self.0[usize::from(status.is_client_error()) + 2 * usize::from(status.is_server_error())]
-            .add(took);
+    pub fn add(&self, status: StatusCode, duration: Duration) {
+        if status.is_server_error() {
+            self.server_errors.add(duration);
+        } else if status.is_client_error() {
+            self.client_errors.add(duration);
+        } else {
+            self.successes.add(duration);
+        }
     }
 
-    fn read(&self) -> impl Iterator<Item = Reading> {
-        let read = |(own, class): (&Timings, _)| {
-            own.read("api_request_seconds", "Requests to this gateway's API", &[("status", class)])
+    fn read(&self) -> [Reading; 3] {
+        let read = |timings: &Timings, class| {
+            let labels = [("status", class)];
+            timings.read("api_request_seconds", "Requests to this gateway's API", &labels)
         };
-        self.0.iter().zip(["2xx", "4xx", "5xx"]).map(read)
+        [
+            read(&self.successes, "2xx"),
+            read(&self.client_errors, "4xx"),
+            read(&self.server_errors, "5xx"),
+        ]
     }
 }
 
-pub fn add(table: &mut Table) {
-    let route = table.raw(
-        "GET /metrics",
-        "Read the metrics, for Prometheus",
-        Handler::Guarded(Box::new(|call| scrape(call).boxed())),
-    );
-    (route.path, route.parameters) = ("/metrics".into(), Vec::new());
-    route.reply = Some(("application/openmetrics-text", serde_json::json!({"type": "string"})));
+pub fn add_routes(table: &mut Table) {
+    let handler = Handler::Authenticated(Box::new(|call| scrape(call).boxed()));
+    let route = table.raw(Method::GET, "/metrics", "Read the metrics, for Prometheus", handler);
+    // Unlike the other routes, this one is not beneath `/api/v1`, and has no past to ask about.
+    route.path = "/metrics".into();
+    route.parameters.clear();
+    route.reply = Some(Content::text("application/openmetrics-text"));
 }
 
 async fn scrape(call: Call) -> Outcome<Response> {
-    let services = call.ask("", question::Kind::Readings(GetReadings {})).await?.readings;
-    let mut all: Vec<_> =
-        services.into_iter().flat_map(of_service).chain(call.gateway.meters.read()).collect();
-    let _turn = call.gateway.turns.for_heavy_work().await;
-    call.gateway.relay.note_certificates(&call.gateway.expiries).await;
-    all.extend(call.gateway.expiries.read());
+    let gateway = &call.gateway;
+    let services = call.ask(NO_CLUSTER, question::Kind::Readings(GetReadings {})).await?.readings;
+    let mut readings: Vec<_> = services.into_iter().flat_map(service_readings).collect();
+    readings.extend(gateway.meters.read());
+
+    let _permit = gateway.turns.for_heavy_work().await;
+    gateway.relay.note_certificates(&gateway.expiries).await;
+    readings.extend(gateway.expiries.read());
+
     for kind in
         [EntityType::NodePool, EntityType::Node, EntityType::Department, EntityType::Project]
     {
-        let answers = unless_forbidden(call.list_everywhere(list_of(kind)).await)?;
-        all.extend(answers.iter().flat_map(|(cluster, answer)| of_cluster(&cluster.name, answer)));
-    }
-    for (level, name, shown) in SHARING {
-        let metrics = shown.iter().map(|(metric, _)| metric.word().to_owned()).collect();
-        let usage =
-            question::Kind::Usage(GetUsage { level: level.into(), metrics, ..GetUsage::default() });
-        for (cluster, answer) in unless_forbidden(call.ask_everywhere(usage).await)? {
-            all.extend(
-                answer.usage.iter().flat_map(|own| of_sharing(&cluster.name, own, name, shown)),
-            );
+        let answers = empty_if_forbidden(call.list_everywhere(list_of(kind)).await)?;
+        for ClusterAnswer { cluster, answer } in answers {
+            Gauges { cluster: &cluster.name, readings: &mut readings }.add_objects(&answer);
         }
     }
-    let (mut families, mut registry, mut page) =
-        (BTreeMap::<_, Vec<_>>::new(), Registry::with_prefix("allot"), String::new());
-    all.into_iter().for_each(|own| families.entry(own.name.clone()).or_default().push(own));
-    registry.register_collector(Box::new(Families(families)));
+    for sharing in &SHARING_METRICS {
+        let metrics = sharing.measures.iter().map(|(measure, _)| measure.word().into()).collect();
+        let query = GetUsage { level: sharing.level.into(), metrics, ..GetUsage::default() };
+        let answers = empty_if_forbidden(call.ask_everywhere(question::Kind::Usage(query)).await)?;
+        for ClusterAnswer { cluster, answer } in answers {
+            let mut gauges = Gauges { cluster: &cluster.name, readings: &mut readings };
+            for usage in &answer.usage {
+                gauges.add_sharing(sharing, usage);
+            }
+        }
+    }
+    Ok(([(header::CONTENT_TYPE, MEDIA_TYPE)], encode(readings)?).into_response())
+}
+
+fn empty_if_forbidden(answers: Outcome<Vec<ClusterAnswer>>) -> Outcome<Vec<ClusterAnswer>> {
+    match answers {
+        Err(refusal) if refusal.code() == ErrorCode::Forbidden => Ok(Vec::new()),
+        answers => answers,
+    }
+}
+
+/// Labels a service's readings with its name, and adds `service_up`. Readings that have no name
+/// stay as they are.
+fn service_readings(mut service: Readings) -> Vec<Reading> {
+    if !service.name.is_empty() {
+        let labels = [("kind", service.kind().word())];
+        let help = "A service that has lately been heard from";
+        service.readings.push(Reading::gauge("service_up", help, &labels, 1.0));
+        for reading in &mut service.readings {
+            reading.labels.insert("service".into(), service.name.clone());
+        }
+    }
+    service.readings
+}
+
+/// Adds the gauges of one cluster to a scrape.
+struct Gauges<'a> {
+    cluster: &'a str,
+    readings: &'a mut Vec<Reading>,
+}
+
+impl Gauges<'_> {
+    /// Adds nothing if there is no value.
+    fn add(&mut self, name: &str, help: &str, labels: &[(&str, &str)], value: Option<f64>) {
+        if let Some(value) = value {
+            let labels = [&[("cluster", self.cluster)], labels].concat();
+            self.readings.push(Reading::gauge(name, help, &labels, value));
+        }
+    }
+
+    fn add_objects(&mut self, answer: &Answer) {
+        for pool in &answer.node_pools {
+            let labels = [("pool", pool.name.as_str())];
+            self.add("pool_gpus", "GPUs on the pool's ready nodes", &labels, pool.gpus);
+            self.add("pool_gpus_allocated", "GPUs that workloads hold", &labels, pool.gpus_held);
+        }
+        for node in &answer.nodes {
+            let labels = [("node", node.name.as_str()), ("pool", &node.pool)];
+            let ready = Some(f64::from(node.ready));
+            self.add("node_ready", "Whether its agent is heard from", &labels, ready);
+            let unfit = Some(f64::from(node.takes_no_work));
+            self.add(
+                "node_unfit",
+                "Whether a finding of its agent keeps work off it",
+                &labels,
+                unfit,
+            );
+            let withheld = node.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count() as f64;
+            self.add("node_gpus_withheld", "Its GPUs that take no work", &labels, Some(withheld));
+        }
+        for department in &answer.departments {
+            self.add_queues("department", &[("department", &department.name)], &department.queues);
+        }
+        for project in &answer.projects {
+            let labels = [("department", project.department.as_str()), ("project", &project.name)];
+            self.add_queues("project", &labels, &project.queues);
+        }
+    }
+
+    /// Adds the GPU figures of a department or a project, in each node pool.
+    fn add_queues(&mut self, noun: &str, owner_labels: &[(&str, &str)], queues: &[QueueView]) {
+        for queue in queues {
+            let labels = [owner_labels, &[("pool", &queue.node_pool)]].concat();
+            let gpu = queue.gpu.unwrap_or_default();
+            for (figure, help, value) in [
+                ("quota", "GPUs that it is guaranteed, unless that is unlimited", gpu.quota),
+                ("fair_share", "GPUs that are its fair share now", Some(gpu.fair_share)),
+                ("allocated", "GPUs that it holds", Some(gpu.held)),
+                ("waiting", "GPUs that its waiting work asks for", Some(gpu.waiting)),
+            ] {
+                self.add(&format!("{noun}_gpus_{figure}"), help, &labels, value);
+            }
+        }
+    }
+
+    fn add_sharing(&mut self, sharing: &SharingMetrics, usage: &UsageView) {
+        let parent_label = match &usage.project {
+            Some(project) => ("project", project.as_str()),
+            None => ("pool", usage.pool()),
+        };
+        let labels = [parent_label, (sharing.noun, &usage.name)];
+        for (measure, help) in sharing.measures {
+            let name = format!("{}_{}", sharing.noun, measure.word().replace('-', "_"));
+            self.add(&name, help, &labels, usage.values.get(measure.word()).copied());
+        }
+    }
+}
+
+/// Writes readings in the OpenMetrics text format.
+fn encode(readings: Vec<Reading>) -> Outcome<String> {
+    let mut families = Families::default();
+    for reading in readings {
+        families.by_name.entry(reading.name.clone()).or_default().push(reading);
+    }
+    let mut registry = Registry::with_prefix("allot");
+    registry.register_collector(Box::new(families));
+    let mut page = String::new();
     text::encode(&mut page, &registry)
         .map_err(|_| Refusal::unavailable("the metrics could not be written; try again"))?;
-    Ok(([(header::CONTENT_TYPE, MEDIA_TYPE)], page).into_response())
+    Ok(page)
 }
 
-fn unless_forbidden<T>(answers: Outcome<Vec<T>>) -> Outcome<Vec<T>> {
-    answers.or_else(|refusal| {
-        if refusal.code() == ErrorCode::Forbidden { Ok(Vec::new()) } else { Err(refusal) }
-    })
+/// The format wants all readings of one name together, as a family.
+#[derive(Debug, Default)]
+struct Families {
+    by_name: BTreeMap<String, Vec<Reading>>,
 }
-
-fn of_sharing(cluster: &str, own: &UsageView, level: &str, shown: Shown) -> Vec<Reading> {
-    let within =
-        own.project.as_deref().map_or(("pool", own.pool()), |project| ("project", project));
-    let read = |(metric, help): &(Measure, &str)| {
-        let name = format!("{level}_{}", metric.word().replace('-', "_"));
-        Some(Reading::gauge(
-            &name,
-            help,
-            &[("cluster", cluster), within, (level, &own.name)],
-            *own.values.get(metric.word())?,
-        ))
-    };
-    shown.iter().filter_map(read).collect()
-}
-
-fn of_service(mut own: Readings) -> Vec<Reading> {
-    if !own.name.is_empty() {
-        own.readings.push(Reading::gauge(
-            "service_up",
-            "A service that has lately been heard from",
-            &[("kind", own.kind().word())],
-            1.0,
-        ));
-        own.readings
-            .iter_mut()
-            .for_each(|reading| drop(reading.labels.insert("service".into(), own.name.clone())));
-    }
-    own.readings
-}
-
-fn of_cluster(cluster: &str, answer: &Answer) -> Vec<Reading> {
-    let mut all = Vec::new();
-    let mut add = |name: &str, help: &str, labels: &[(&str, &str)], value: Option<f64>| {
-        all.extend(value.map(|value| {
-            Reading::gauge(name, help, &[&[("cluster", cluster)], labels].concat(), value)
-        }));
-    };
-    for pool in &answer.node_pools {
-        add("pool_gpus", "GPUs on the pool's ready nodes", &[("pool", &pool.name)], pool.gpus);
-        add(
-            "pool_gpus_allocated",
-            "GPUs that workloads hold",
-            &[("pool", &pool.name)],
-            pool.gpus_held,
-        );
-    }
-    for node in &answer.nodes {
-        let (labels, flag) = ([("node", &node.name[..]), ("pool", &node.pool)], |holds: bool| {
-            Some(u8::from(holds).into())
-        });
-        add("node_ready", "Whether its agent is heard from", &labels, flag(node.ready));
-        add(
-            "node_unfit",
-            "Whether a finding of its agent keeps work off it",
-            &labels,
-            flag(node.takes_no_work),
-        );
-        let withheld = node.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count();
-        add("node_gpus_withheld", "Its GPUs that take no work", &labels, Some(withheld as f64));
-    }
-    let departments = answer
-        .departments
-        .iter()
-        .map(|own| ("department", vec![("department", &own.name[..])], &own.queues));
-    let projects = answer.projects.iter().map(|own| {
-        ("project", vec![("department", &own.department[..]), ("project", &own.name)], &own.queues)
-    });
-    for (level, names, queues) in departments.chain(projects) {
-        for QueueView { node_pool, gpu, .. } in queues {
-            let (labels, gpu) =
-                ([&names[..], &[("pool", node_pool)]].concat(), gpu.unwrap_or_default());
-            add(
-                &format!("{level}_gpus_quota"),
-                "GPUs that it is guaranteed, unless that is unlimited",
-                &labels,
-                gpu.quota,
-            );
-            add(
-                &format!("{level}_gpus_fair_share"),
-                "GPUs that are its fair share now",
-                &labels,
-                Some(gpu.fair_share),
-            );
-            add(&format!("{level}_gpus_allocated"), "GPUs that it holds", &labels, Some(gpu.held));
-            add(
-                &format!("{level}_gpus_waiting"),
-                "GPUs that its waiting work asks for",
-                &labels,
-                Some(gpu.waiting),
-            );
-        }
-    }
-    all
-}
-
-/// By name.
-#[derive(Debug)]
-struct Families(BTreeMap<String, Vec<Reading>>);
 
 impl Collector for Families {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        for (first, all) in self.0.values().filter_map(|all| Some((all.first()?, all))) {
-            let kind =
+        for readings in self.by_name.values() {
+            let Some(first) = readings.first() else { continue };
+            let metric_type =
                 if first.counts.is_empty() { MetricType::Gauge } else { MetricType::Histogram };
-            let mut family = encoder.encode_descriptor(&first.name, &first.help, None, kind)?;
-            for own in all {
-                // A service's name is any text, and the encoder escapes none.
-                let plain = |value: &String| {
-                    value.replace(
-                        |letter: char| letter.is_control() || ['"', '\\'].contains(&letter),
-                        "_",
-                    )
-                };
-                let labels: Vec<_> =
-                    own.labels.iter().map(|(name, value)| (name.as_str(), plain(value))).collect();
-                let buckets: Vec<_> =
-                    BOUNDS.into_iter().chain([f64::MAX]).zip(own.counts.iter().copied()).collect();
-                match (labels.is_empty(), buckets.is_empty()) {
-                    (true, true) => family.encode_gauge(&own.value)?,
-                    (_, true) => family.encode_family(&labels)?.encode_gauge(&own.value)?,
-                    _ => family.encode_family(&labels)?.encode_histogram::<NoLabelSet>(
-                        own.value,
-                        own.counts.iter().sum(),
-                        &buckets,
-                        None,
-                    )?,
+            let mut family =
+                encoder.encode_descriptor(&first.name, &first.help, None, metric_type)?;
+            for reading in readings {
+                let labels = safe_labels(reading);
+                if !reading.counts.is_empty() {
+                    // The encoder writes `f64::MAX` as the bucket `+Inf`.
+                    let bounds = BOUNDS.into_iter().chain([f64::MAX]);
+                    let buckets: Vec<_> = bounds.zip(reading.counts.iter().copied()).collect();
+                    let count = reading.counts.iter().sum();
+                    let mut metric = family.encode_family(&labels)?;
+                    metric.encode_histogram::<NoLabelSet>(reading.value, count, &buckets, None)?;
+                } else if labels.is_empty() {
+                    family.encode_gauge(&reading.value)?;
+                } else {
+                    family.encode_family(&labels)?.encode_gauge(&reading.value)?;
                 }
             }
         }
         Ok(())
     }
+}
+
+/// Replaces the characters that would break the format. A service's name can be any text, and the
+/// encoder escapes nothing.
+fn safe_labels(reading: &Reading) -> Vec<(&str, String)> {
+    let is_unsafe = |c: char| c.is_control() || c == '"' || c == '\\';
+    let labels = reading.labels.iter();
+    labels.map(|(name, value)| (name.as_str(), value.replace(is_unsafe, "_"))).collect()
 }

@@ -1,32 +1,32 @@
-//! The REST API, on Run:ai's paths and bodies.
+//! The REST API, which has the paths and the bodies of Run:ai's.
 //!
-//! Each module adds its routes to one table, from which both the router and the OpenAPI document are made. A route only
-//! translates: what it asks and sends goes over the bus in the caller's name, and is authorized there.
+//! Each subject's module adds its routes to one `Table`, from which both the router and the OpenAPI
+//! document are made. A route only translates. Its queries and commands go over the bus in the
+//! caller's name, and the services there authorize them.
 
+mod access_rules;
 mod assets;
 mod audit;
-pub mod bodies;
 mod call;
 mod clusters;
-mod credentials;
 mod listing;
 mod metrics;
 mod oauth;
 mod openapi;
+mod org_units;
 mod policies;
 mod pools;
-mod queues;
-mod rules;
+mod roles;
 mod scopes;
 mod serve;
-mod spec;
 mod subjects;
 mod submit;
 mod table;
 mod telemetry;
+mod throttle;
 mod tokens;
-mod turns;
 mod usage;
+mod workload_kinds;
 mod workloads;
 
 use std::sync::Arc;
@@ -35,27 +35,24 @@ use axum::Router;
 pub use call::MAX_PAGES;
 pub use metrics::Meters;
 pub use serve::{read_body_first, refuse};
-pub use turns::Turns;
+pub use throttle::Turns;
 
 pub fn router() -> Router<Arc<crate::Gateway>> {
     let mut table = table::Table::default();
-    for add in [
-        tokens::add,
-        clusters::add,
-        pools::add,
-        queues::add,
-        subjects::add,
-        rules::add,
-        workloads::add,
-        submit::add,
-        policies::add,
-        assets::add,
-        audit::add,
-        metrics::add,
-        usage::add,
-        telemetry::add,
-    ] {
-        add(&mut table);
-    }
+    tokens::add_routes(&mut table);
+    clusters::add_routes(&mut table);
+    pools::add_routes(&mut table);
+    org_units::add_routes(&mut table);
+    subjects::add_routes(&mut table);
+    roles::add_routes(&mut table);
+    access_rules::add_routes(&mut table);
+    workloads::add_routes(&mut table);
+    workload_kinds::add_routes(&mut table);
+    policies::add_routes(&mut table);
+    assets::add_routes(&mut table);
+    audit::add_routes(&mut table);
+    metrics::add_routes(&mut table);
+    usage::add_routes(&mut table);
+    telemetry::add_routes(&mut table);
     serve::router(table)
 }

@@ -1,55 +1,17 @@
-//! Node pools. The settings that Run:ai has no field for stay as they are.
+//! Routes for node pools. A change keeps the settings that Run:ai has no field for.
 
 use allot_bus_schemas::{
-    Answer, EntityType, Label, NodePoolSettings, NodePoolView, Refusal, Strategies, Strategy, Swap,
-    Word, action::Kind,
+    DEFAULT, EntityType, NodePoolSettings, NodePoolView, Refusal, Strategies, action::Kind,
 };
-use axum::http::StatusCode;
+use allot_compat_runai::pools::{Optimization, Placement, PoolFields, Scheduling};
+use axum::http::{Method, StatusCode};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{
-    call::{Call, list_of, only},
-    scopes::id_text,
-    table::{Outcome, Table},
+    call::{Call, ClusterAnswer, Described, first, id_text, list_of},
+    table::{ListRoute, Outcome, Table, UpdateMode},
 };
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct PoolFields {
-    /// It and the cluster are only for a new pool.
-    name: Option<String>,
-    cluster_id: Option<String>,
-    label_key: Option<String>,
-    label_value: Option<String>,
-    placement_strategy: Option<Placement>,
-    scheduling_configuration: Option<Scheduling>,
-    gpu_resource_optimization: Option<Optimization>,
-    network_topology_id: Option<String>,
-}
-
-/// Each is `binpack` or `spread`. For GPUs there is also `least-waste`.
-#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Placement {
-    cpu: Option<String>,
-    gpu: Option<String>,
-}
-
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Scheduling {
-    placement_strategy: Option<Placement>,
-    min_guaranteed_runtime: Option<String>,
-}
-
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Optimization {
-    swap_enabled: Option<bool>,
-    cpu_swap_memory_size: Option<String>,
-    reserved_gpu_memory_for_swap_operations: Option<String>,
-}
 
 /// A caller who may see only the pools' names gets no settings.
 #[derive(Serialize, JsonSchema)]
@@ -69,185 +31,134 @@ struct NodePool {
     gpu_resource_optimization: Option<Optimization>,
     network_topology_id: Option<String>,
     network_topology_name: Option<String>,
-    /// For `expectedVersion`.
+    /// The value to send as `expectedVersion`.
     version: u64,
 }
 
-pub fn add(table: &mut Table) {
-    table.list("/node-pools", "nodepools", ("node pools", &[]), |call| async move {
-        let all = call.list_everywhere(list_of(EntityType::NodePool)).await?.into_iter();
-        Ok(all.flat_map(|(cluster, own)| pools(cluster.id, &cluster.name, own)).collect())
-    });
-    table.add("GET /node-pools/{id}", "Get a node pool", |call| async move {
-        get(&call, call.id).await
-    });
-    table.with_body("POST /node-pools", "Create a node pool", post).status(StatusCode::CREATED);
+pub fn add_routes(table: &mut Table) {
+    const ONE: &str = "/node-pools/{id}";
+    table.list(ListRoute::new("/node-pools", "node pools").under("nodepools"), list);
+    table.add(Method::GET, ONE, "Get a node pool", |call| async move { get(&call, call.id).await });
     table
-        .with_body("PUT /node-pools/{id}", "Replace a node pool's fields", |call, fields| {
-            update(call, fields, true)
+        .with_body(Method::POST, "/node-pools", "Create a node pool", create)
+        .status(StatusCode::CREATED);
+    table
+        .with_body(Method::PUT, ONE, "Replace a node pool's fields", |call, fields| {
+            update(call, fields, UpdateMode::Replace)
         })
         .versioned();
     table
-        .with_body("PATCH /node-pools/{id}", "Change a node pool", |call, fields| {
-            update(call, fields, false)
+        .with_body(Method::PATCH, ONE, "Change a node pool", |call, fields| {
+            update(call, fields, UpdateMode::Merge)
         })
         .versioned();
-    table.add("DELETE /node-pools/{id}", "Delete a node pool", |call| {
+    table.add(Method::DELETE, ONE, "Delete a node pool", |call| {
         call.delete(EntityType::NodePool, Kind::DeleteNodePool)
     });
 }
 
-fn shown_placement(settings: &NodePoolSettings) -> Placement {
-    let strategies = settings.placement.unwrap_or_default();
-    let word = |strategy| match strategy {
-        Strategy::Unspecified => Some(Strategy::Binpack.word().to_owned()),
-        strategy => Some(strategy.word().to_owned()),
-    };
-    Placement { cpu: word(strategies.cpu()), gpu: word(strategies.gpu()) }
-}
-
-fn pools(cluster_id: u64, cluster_name: &str, answer: Answer) -> Vec<NodePool> {
-    let pool = |view: NodePoolView| {
-        let settings = view.settings.as_ref();
-        let placement = settings.map(shown_placement);
-        let (label_key, label_value) =
-            settings.and_then(|own| own.label.clone()).map(|own| (own.key, own.value)).unzip();
-        NodePool {
-            id: view.id.to_string(),
-            cluster_id: cluster_id.to_string(),
-            cluster_name: cluster_name.to_owned(),
-            is_default: view.name == allot_bus_schemas::DEFAULT,
-            phase: view.nodes.zip(view.ready_nodes).map(|counts| match counts {
-                (0, _) => "Empty",
-                (_, 0) => "Unschedulable",
-                _ => "Ready",
-            }),
-            label_key,
-            label_value,
-            scheduling_configuration: settings.map(|own| Scheduling {
-                placement_strategy: placement.clone(),
-                min_guaranteed_runtime: own.min_runtime.clone(),
-            }),
-            placement_strategy: placement,
-            gpu_resource_optimization: settings.map(|own| Optimization {
-                swap_enabled: Some(own.swap.is_some()),
-                cpu_swap_memory_size: own.swap.clone().and_then(|swap| swap.cpu_memory),
-                reserved_gpu_memory_for_swap_operations: own
-                    .swap
-                    .clone()
-                    .and_then(|swap| swap.reserved_gpu_memory),
-            }),
-            network_topology_name: settings
-                .map(|own| own.topology.clone())
-                .filter(|name| !name.is_empty()),
-            network_topology_id: id_text(view.topology_id),
-            version: view.version,
-            name: view.name,
+async fn list(call: Call) -> Outcome<Vec<NodePool>> {
+    let answers = call.list_everywhere(list_of(EntityType::NodePool)).await?;
+    let mut pools = Vec::new();
+    for ClusterAnswer { cluster, answer } in answers {
+        for view in answer.node_pools {
+            pools.push(NodePool::new(cluster.id, &cluster.name, view));
         }
-    };
-    answer.node_pools.into_iter().map(pool).collect()
+    }
+    Ok(pools)
 }
 
 async fn get(call: &Call, id: u64) -> Outcome<NodePool> {
-    let (found, answer) = call.describe(EntityType::NodePool, id).await?;
-    only(pools(found.lineage.and_then(|own| own.cluster_id).unwrap_or(0), &found.cluster, answer))
+    let described = call.describe(EntityType::NodePool, id).await?;
+    let cluster_id = described.cluster_id();
+    let view = first(described.answer.node_pools)?;
+    Ok(NodePool::new(cluster_id, &described.location.cluster, view))
 }
 
-async fn post(call: Call, mut fields: PoolFields) -> Outcome<NodePool> {
-    let missing = || Refusal::invalid("a new pool needs a name and a clusterId; give both");
-    let (name, cluster_id) =
-        fields.name.take().zip(fields.cluster_id.take()).ok_or_else(missing)?;
-    let cluster = call.locate_stated(EntityType::Cluster, "clusterId", &cluster_id).await?.name;
-    let settings =
-        lay_over(&call, NodePoolSettings { name, ..NodePoolSettings::default() }, fields).await?;
-    get(&call, call.create(&cluster, Kind::ApplyNodePool(settings)).await?).await
+async fn create(call: Call, mut fields: PoolFields) -> Outcome<NodePool> {
+    let (Some(name), Some(cluster_id)) = (fields.name.take(), fields.cluster_id.take()) else {
+        return Err(Refusal::invalid("a new pool needs a name and a clusterId; give both"));
+    };
+    let cluster = call.cluster_name(&cluster_id).await?;
+    let mut settings = NodePoolSettings { name, ..NodePoolSettings::default() };
+    apply_fields(&call, fields, &mut settings).await?;
+    let id = call.create(&cluster, Kind::ApplyNodePool(settings)).await?;
+    get(&call, id).await
 }
 
-async fn update(call: Call, fields: PoolFields, is_whole: bool) -> Outcome<NodePool> {
+async fn update(call: Call, fields: PoolFields, mode: UpdateMode) -> Outcome<NodePool> {
     if fields.name.is_some() || fields.cluster_id.is_some() {
         return Err(Refusal::invalid(
             "a pool's name and cluster cannot be changed; leave them out",
         ));
     }
-    let (found, answer) = call.describe(EntityType::NodePool, call.id).await?;
-    let view = only(answer.node_pools)?;
-    let old = view
-        .settings
-        .unwrap_or(NodePoolSettings { name: found.name, ..NodePoolSettings::default() });
-    let mut base = old.clone();
-    if is_whole {
-        base.placement =
-            base.placement.map(|own| Strategies { device: own.device, ..Strategies::default() });
-        (base.topology, base.min_runtime, base.swap) = Default::default();
+    let Described { location, answer } = call.describe(EntityType::NodePool, call.id).await?;
+    let view = first(answer.node_pools)?;
+    let old =
+        view.settings.unwrap_or(NodePoolSettings { name: location.name, ..Default::default() });
+
+    let mut new = old.clone();
+    if mode == UpdateMode::Replace {
+        if let Some(strategies) = &mut new.placement {
+            *strategies = Strategies { device: strategies.device, ..Strategies::default() };
+        }
+        new.topology.clear();
+        new.min_runtime = None;
+        new.swap = None;
     }
-    let mut new = lay_over(&call, base, fields).await?;
-    // Replies name the default strategy, so that must count as no change when it comes back.
-    if shown_placement(&new) == shown_placement(&old) {
+    apply_fields(&call, fields, &mut new).await?;
+    // A reply spells out the default strategy, so sending that back must not count as a change.
+    if Placement::of(&new) == Placement::of(&old) {
         new.placement = old.placement;
     }
-    call.send_change(&found.cluster, vec![Kind::ApplyNodePool(new)], Some(view.version)).await?;
+    call.send_change(&location.cluster, vec![Kind::ApplyNodePool(new)], Some(view.version)).await?;
     get(&call, call.id).await
 }
 
-async fn lay_over(
+async fn apply_fields(
     call: &Call,
-    old: NodePoolSettings,
     mut fields: PoolFields,
-) -> Outcome<NodePoolSettings> {
+    settings: &mut NodePoolSettings,
+) -> Outcome<()> {
     let topology_id = fields.network_topology_id.take();
-    let mut all = pool_settings(old, fields)?;
+    fields.apply_to(settings)?;
     match topology_id.as_deref() {
         None => {}
-        Some("") => all.topology.clear(),
+        Some("") => settings.topology.clear(),
         Some(id) => {
-            all.topology =
-                call.locate_stated(EntityType::Topology, "networkTopologyId", id).await?.name
+            let topology = call.locate_field(EntityType::Topology, "networkTopologyId", id).await?;
+            settings.topology = topology.name;
         }
     }
-    Ok(all)
+    Ok(())
 }
 
-/// Lays all the fields but the name and the ids over the settings.
-pub fn pool_settings(mut all: NodePoolSettings, fields: PoolFields) -> Outcome<NodePoolSettings> {
-    if fields.label_key.is_some() || fields.label_value.is_some() {
-        let old = all.label.take().unwrap_or_default();
-        all.label = Some(Label {
-            key: fields.label_key.unwrap_or(old.key),
-            value: fields.label_value.unwrap_or(old.value),
-        });
-    }
-    let scheduling = fields.scheduling_configuration.unwrap_or_default();
-    if scheduling
-        .placement_strategy
-        .as_ref()
-        .zip(fields.placement_strategy.as_ref())
-        .is_some_and(|(one, other)| one != other)
-    {
-        return Err(Refusal::invalid(
-            "it differs from that in schedulingConfiguration; give only one",
-        )
-        .within("placementStrategy"));
-    }
-    if let Some(Placement { cpu, gpu }) =
-        scheduling.placement_strategy.or(fields.placement_strategy)
-    {
-        let strategies = all.placement.get_or_insert_default();
-        for (word, own) in [(cpu, &mut strategies.cpu), (gpu, &mut strategies.gpu)] {
-            let read = word.map(|word| Strategy::from_word(&word)).transpose();
-            *own = read
-                .map_err(|problem| Refusal::invalid(problem).within("placementStrategy"))?
-                .map_or(*own, Into::into);
+impl NodePool {
+    fn new(cluster_id: u64, cluster_name: &str, view: NodePoolView) -> Self {
+        let settings = view.settings.as_ref();
+        let label = settings.and_then(|settings| settings.label.as_ref());
+        let topology = settings.map(|settings| settings.topology.clone());
+        let phase = match (view.nodes, view.ready_nodes) {
+            (None, _) | (_, None) => None,
+            (Some(0), _) => Some("Empty"),
+            (_, Some(0)) => Some("Unschedulable"),
+            _ => Some("Ready"),
+        };
+        Self {
+            id: view.id.to_string(),
+            cluster_id: cluster_id.to_string(),
+            cluster_name: cluster_name.to_owned(),
+            is_default: view.name == DEFAULT,
+            name: view.name,
+            phase,
+            label_key: label.map(|label| label.key.clone()),
+            label_value: label.map(|label| label.value.clone()),
+            placement_strategy: settings.map(Placement::of),
+            scheduling_configuration: settings.map(Scheduling::of),
+            gpu_resource_optimization: settings.map(Optimization::of),
+            network_topology_id: id_text(view.topology_id),
+            network_topology_name: topology.filter(|name| !name.is_empty()),
+            version: view.version,
         }
     }
-    all.min_runtime = scheduling.min_guaranteed_runtime.or(all.min_runtime);
-    let stated = fields.gpu_resource_optimization.unwrap_or_default();
-    let has_swap = stated.swap_enabled.unwrap_or(all.swap.is_some());
-    let old = all.swap.take().unwrap_or_default();
-    all.swap = has_swap.then(|| Swap {
-        cpu_memory: stated.cpu_swap_memory_size.or(old.cpu_memory),
-        reserved_gpu_memory: stated
-            .reserved_gpu_memory_for_swap_operations
-            .or(old.reserved_gpu_memory),
-    });
-    Ok(all)
 }

@@ -1,18 +1,21 @@
-//! Users, service accounts and access keys. A new secret is made here, shown once, and sent on only as its hash.
+//! Routes for users, service accounts and access keys.
+//!
+//! A new password or secret is made here and shown once, in the reply. Only its hash goes on to
+//! the control service.
 
 use allot_bus_schemas::{
-    AccessKeyName, AccessKeyView, ApplySubject, CreateAccessKey, EntityType, Refusal, SetSecret,
-    SubjectView, UpdateSubject, action::Kind, credentials::ClientId, units::format_time,
+    AccessKeyName, AccessKeyView, ActionResult, ApplySubject, CreateAccessKey, EntityType, Refusal,
+    SetSecret, SubjectView, UpdateSubject, action::Kind, credentials::ClientId, units::format_time,
 };
 use allot_client::secrets::{CLIENT_SECRET, hash_password, hash_secret, new_password, new_secret};
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    call::{Call, list_of, only},
+    call::{Call, NO_CLUSTER, first, not_found},
     clusters::OnlyName,
-    table::{Outcome, Table},
+    table::{ListRoute, Outcome, Table},
 };
 use crate::Gateway;
 
@@ -83,171 +86,204 @@ struct Secret {
     client_secret: String,
 }
 
-pub fn add(table: &mut Table) {
-    use EntityType::{ServiceAccount, User};
-    table.list("/users", "", ("users", &[]), |call| async move {
-        Ok(call.list("", list_of(User)).await?.users.into_iter().map(user).collect())
-    });
-    table.add("GET /users/{id}", "Get a user", |call| async move {
-        only(call.describe(User, call.id).await?.1.users).map(user)
-    });
-    table.with_body("POST /users", "Create a local user", create_user).status(StatusCode::CREATED);
-    table.add("POST /users/{id}/password", "Give a user a temporary password", |call| async move {
-        set_password(&call, call.locate(User, call.id).await?.name, None).await
-    });
-    table.add("DELETE /users/{id}", "Delete a user", |call| call.delete(User, Kind::DeleteUser));
-
-    table.list("/service-accounts", "", ("service accounts", &[]), |call| async move {
-        Ok(call
-            .list("", list_of(ServiceAccount))
-            .await?
-            .service_accounts
-            .into_iter()
-            .map(service_account)
-            .collect())
-    });
-    table.add("GET /service-accounts/{id}", "Get a service account", |call| async move {
-        only(call.describe(ServiceAccount, call.id).await?.1.service_accounts).map(service_account)
-    });
-    let create = |call, OnlyName { name }| async move {
-        set_secret(&call, name.clone(), Some(Kind::ApplyServiceAccount(creation(name)))).await
-    };
+pub fn add_routes(table: &mut Table) {
+    table.list(ListRoute::new("/users", "users"), list_users);
+    table.add(Method::GET, "/users/{id}", "Get a user", get_user);
     table
-        .with_body("POST /service-accounts", "Create a service account", create)
+        .with_body(Method::POST, "/users", "Create a local user", create_user)
         .status(StatusCode::CREATED);
-    table.add(
-        "POST /service-accounts/{id}/secret",
-        "Replace a service account's secret",
-        |call| async move {
-            set_secret(&call, call.locate(ServiceAccount, call.id).await?.name, None).await
-        },
-    );
-    table.with_body(
-        "PATCH /service-accounts/{id}",
-        "Enable or disable a service account",
-        |call, Enabling { enabled }| async move {
-            let name = call.locate(ServiceAccount, call.id).await?.name;
-            let update =
-                UpdateSubject { name, disabled: Some(!enabled), ..UpdateSubject::default() };
-            call.send("", Kind::UpdateServiceAccount(update)).await.map(drop)
-        },
-    );
-    table.add("DELETE /service-accounts/{id}", "Delete a service account", |call| {
-        call.delete(ServiceAccount, Kind::DeleteServiceAccount)
+    let summary = "Give a user a temporary password";
+    table.add(Method::POST, "/users/{id}/password", summary, reset_password);
+    table.add(Method::DELETE, "/users/{id}", "Delete a user", |call| {
+        call.delete(EntityType::User, Kind::DeleteUser)
     });
 
-    table.list("/access-keys", "", ("the access keys that you may see", &[]), |call| async move {
-        Ok(keys(&call).await?.into_iter().map(access_key).collect())
+    const ACCOUNT: &str = "/service-accounts/{id}";
+    table.list(ListRoute::new("/service-accounts", "service accounts"), list_service_accounts);
+    table.add(Method::GET, ACCOUNT, "Get a service account", get_service_account);
+    let summary = "Create a service account";
+    table
+        .with_body(Method::POST, "/service-accounts", summary, create_service_account)
+        .status(StatusCode::CREATED);
+    let summary = "Replace a service account's secret";
+    table.add(Method::POST, "/service-accounts/{id}/secret", summary, rotate_secret);
+    table.with_body(Method::PATCH, ACCOUNT, "Enable or disable a service account", set_enabled);
+    table.add(Method::DELETE, ACCOUNT, "Delete a service account", |call| {
+        call.delete(EntityType::ServiceAccount, Kind::DeleteServiceAccount)
     });
-    table.add("GET /access-keys/{id}", "Get an access key", |call| async move {
-        key(&call).await.map(access_key)
+
+    table.list(ListRoute::new("/access-keys", "the access keys that you may see"), list_keys);
+    table.add(Method::GET, "/access-keys/{id}", "Get an access key", |call| async move {
+        find_key(&call).await.map(AccessKey::new)
     });
     table
-        .with_body("POST /access-keys", "Create an access key of your own", create_key)
+        .with_body(Method::POST, "/access-keys", "Create an access key of your own", create_key)
         .status(StatusCode::CREATED);
-    table.add("DELETE /access-keys/{id}", "Delete an access key", |call| async move {
-        let AccessKeyView { name, user, .. } = key(&call).await?;
-        call.send("", Kind::DeleteAccessKey(AccessKeyName { name, user })).await.map(drop)
-    });
-}
-
-fn creation(name: String) -> ApplySubject {
-    ApplySubject { name, create_only: true, ..ApplySubject::default() }
-}
-
-fn user(view: SubjectView) -> User {
-    User {
-        id: view.id.to_string(),
-        username: view.name,
-        is_local: !view.sso,
-        groups: view.groups,
-        created_by: view.created_by,
-        created_at: format_time(view.created_at),
-        updated_at: format_time(view.updated_at),
-        last_login: view.last_sign_in_at.map(format_time),
-    }
-}
-
-async fn create_user(call: Call, new: NewUser) -> Outcome<Password> {
-    set_password(&call, new.email.clone(), Some(Kind::ApplyUser(creation(new.email)))).await
+    table.add(Method::DELETE, "/access-keys/{id}", "Delete an access key", delete_key);
 }
 
 impl Gateway {
-    /// A hash, and the temporary password that it is of.
+    /// Makes a temporary password, and returns its hash and the password, in that order.
     pub async fn new_password(&self) -> Outcome<(String, String)> {
-        let (password, _turn) = (new_password()?, self.turns.for_heavy_work().await);
-        let hashed = tokio::task::spawn_blocking(move || Ok((hash_password(&password)?, password)));
-        hashed.await.map_err(|error| Refusal::unavailable(error.to_string()))?
+        let password = new_password()?;
+        let _permit = self.turns.for_heavy_work().await;
+        let hashing =
+            tokio::task::spawn_blocking(move || Ok((hash_password(&password)?, password)));
+        hashing.await.map_err(|error| Refusal::unavailable(error.to_string()))?
     }
 }
 
-async fn set_password(call: &Call, name: String, creation: Option<Kind>) -> Outcome<Password> {
+fn new_subject(name: &str) -> ApplySubject {
+    ApplySubject { name: name.into(), create_only: true, ..ApplySubject::default() }
+}
+
+async fn list_users(call: Call) -> Outcome<Vec<User>> {
+    let views = call.list_in_account(EntityType::User).await?.users;
+    Ok(views.into_iter().map(User::new).collect())
+}
+
+async fn get_user(call: Call) -> Outcome<User> {
+    let answer = call.describe(EntityType::User, call.id).await?.answer;
+    first(answer.users).map(User::new)
+}
+
+async fn create_user(call: Call, new: NewUser) -> Outcome<Password> {
+    let create = Kind::ApplyUser(new_subject(&new.email));
+    send_with_new_password(&call, vec![create], new.email).await
+}
+
+async fn reset_password(call: Call) -> Outcome<Password> {
+    let name = call.locate(EntityType::User, call.id).await?.name;
+    send_with_new_password(&call, Vec::new(), name).await
+}
+
+/// Sends `actions`, and gives the user `name` a temporary password in the same command.
+async fn send_with_new_password(
+    call: &Call,
+    mut actions: Vec<Kind>,
+    name: String,
+) -> Outcome<Password> {
     let (hash, temp_password) = call.gateway.new_password().await?;
-    let done = only(
-        call.send_all(
-            "",
-            creation.into_iter().chain([Kind::ResetPassword(SetSecret { name, hash })]),
-        )
-        .await?,
-    )?;
-    Ok(Password { id: done.id.to_string(), username: done.name, temp_password })
+    actions.push(Kind::ResetPassword(SetSecret { name, hash }));
+    let result = first(call.send_all(NO_CLUSTER, actions).await?)?;
+    Ok(Password { id: result.id.to_string(), username: result.name, temp_password })
 }
 
-fn service_account(view: SubjectView) -> ServiceAccount {
-    let (client_id, enabled) = (view.client_id.clone(), !view.disabled);
-    let User { id, username: name, created_by, created_at, updated_at, last_login, .. } =
-        user(view);
-    ServiceAccount { id, name, client_id, enabled, created_by, created_at, updated_at, last_login }
+async fn list_service_accounts(call: Call) -> Outcome<Vec<ServiceAccount>> {
+    let views = call.list_in_account(EntityType::ServiceAccount).await?.service_accounts;
+    Ok(views.into_iter().map(ServiceAccount::new).collect())
 }
 
-async fn set_secret(call: &Call, name: String, creation: Option<Kind>) -> Outcome<Secret> {
+async fn get_service_account(call: Call) -> Outcome<ServiceAccount> {
+    let answer = call.describe(EntityType::ServiceAccount, call.id).await?.answer;
+    first(answer.service_accounts).map(ServiceAccount::new)
+}
+
+async fn create_service_account(call: Call, OnlyName { name }: OnlyName) -> Outcome<Secret> {
+    let create = Kind::ApplyServiceAccount(new_subject(&name));
+    send_with_new_secret(&call, vec![create], name).await
+}
+
+async fn rotate_secret(call: Call) -> Outcome<Secret> {
+    let name = call.locate(EntityType::ServiceAccount, call.id).await?.name;
+    send_with_new_secret(&call, Vec::new(), name).await
+}
+
+/// Sends `actions`, and gives the service account `name` a new secret in the same command.
+async fn send_with_new_secret(
+    call: &Call,
+    mut actions: Vec<Kind>,
+    name: String,
+) -> Outcome<Secret> {
     let client_secret = new_secret(CLIENT_SECRET)?;
-    let rotation = Kind::RotateSecret(SetSecret { name, hash: hash_secret(&client_secret) });
-    let done = only(call.send_all("", creation.into_iter().chain([rotation])).await?)?;
-    Ok(Secret {
-        id: done.id.to_string(),
-        name: done.name,
-        client_id: ClientId::ServiceAccount(done.id).text(),
-        client_secret,
-    })
+    actions.push(Kind::RotateSecret(SetSecret { name, hash: hash_secret(&client_secret) }));
+    let result = first(call.send_all(NO_CLUSTER, actions).await?)?;
+    Ok(Secret::new(ClientId::ServiceAccount(result.id), result, client_secret))
 }
 
-async fn keys(call: &Call) -> Outcome<Vec<AccessKeyView>> {
-    Ok(call.list("", list_of(EntityType::AccessKey)).await?.access_keys)
+async fn set_enabled(call: Call, Enabling { enabled }: Enabling) -> Outcome<()> {
+    let name = call.locate(EntityType::ServiceAccount, call.id).await?.name;
+    let update = UpdateSubject { name, disabled: Some(!enabled), ..UpdateSubject::default() };
+    call.send(NO_CLUSTER, Kind::UpdateServiceAccount(update)).await?;
+    Ok(())
 }
 
-async fn key(call: &Call) -> Outcome<AccessKeyView> {
-    only(keys(call).await?.into_iter().filter(|own| own.id == call.id))
+async fn list_keys(call: Call) -> Outcome<Vec<AccessKey>> {
+    let views = call.list_in_account(EntityType::AccessKey).await?.access_keys;
+    Ok(views.into_iter().map(AccessKey::new).collect())
 }
 
-fn access_key(view: AccessKeyView) -> AccessKey {
-    AccessKey {
-        id: view.id.to_string(),
-        name: view.name,
-        client_id: view.client_id,
-        created_by: view.user,
-        created_at: format_time(view.created_at),
-        expires_at: format_time(view.expires_at),
-        last_login: view.last_used_at.map(format_time),
-    }
+/// Finds the access key whose id is in the path.
+async fn find_key(call: &Call) -> Outcome<AccessKeyView> {
+    let views = call.list_in_account(EntityType::AccessKey).await?.access_keys;
+    views.into_iter().find(|view| view.id == call.id).ok_or_else(not_found)
 }
 
 async fn create_key(call: Call, OnlyName { name }: OnlyName) -> Outcome<Secret> {
     let client_secret = new_secret(CLIENT_SECRET)?;
-    let done = call
-        .send(
-            "",
-            Kind::CreateAccessKey(CreateAccessKey {
-                name,
-                hash: hash_secret(&client_secret),
-                valid_for_seconds: 0,
-            }),
-        )
-        .await?;
-    Ok(Secret {
-        id: done.id.to_string(),
-        name: done.name,
-        client_id: ClientId::AccessKey(done.id).text(),
-        client_secret,
-    })
+    // A lifetime of 0 asks for the default one.
+    let create = CreateAccessKey { name, hash: hash_secret(&client_secret), valid_for_seconds: 0 };
+    let result = call.send(NO_CLUSTER, Kind::CreateAccessKey(create)).await?;
+    Ok(Secret::new(ClientId::AccessKey(result.id), result, client_secret))
+}
+
+async fn delete_key(call: Call) -> Outcome<()> {
+    let AccessKeyView { name, user, .. } = find_key(&call).await?;
+    call.send(NO_CLUSTER, Kind::DeleteAccessKey(AccessKeyName { name, user })).await?;
+    Ok(())
+}
+
+impl User {
+    fn new(view: SubjectView) -> Self {
+        Self {
+            id: view.id.to_string(),
+            username: view.name,
+            is_local: !view.sso,
+            groups: view.groups,
+            created_by: view.created_by,
+            created_at: format_time(view.created_at),
+            updated_at: format_time(view.updated_at),
+            last_login: view.last_sign_in_at.map(format_time),
+        }
+    }
+}
+
+impl ServiceAccount {
+    fn new(view: SubjectView) -> Self {
+        Self {
+            id: view.id.to_string(),
+            name: view.name,
+            client_id: view.client_id,
+            enabled: !view.disabled,
+            created_by: view.created_by,
+            created_at: format_time(view.created_at),
+            updated_at: format_time(view.updated_at),
+            last_login: view.last_sign_in_at.map(format_time),
+        }
+    }
+}
+
+impl AccessKey {
+    fn new(view: AccessKeyView) -> Self {
+        Self {
+            id: view.id.to_string(),
+            name: view.name,
+            client_id: view.client_id,
+            created_by: view.user,
+            created_at: format_time(view.created_at),
+            expires_at: format_time(view.expires_at),
+            last_login: view.last_used_at.map(format_time),
+        }
+    }
+}
+
+impl Secret {
+    fn new(client_id: ClientId, result: ActionResult, client_secret: String) -> Self {
+        Self {
+            id: result.id.to_string(),
+            name: result.name,
+            client_id: client_id.text(),
+            client_secret,
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! The table of routes. Adding one takes its handler's types for its schemas.
+//! The table of routes. A route's schemas are derived from the types of its handler.
 
 use std::{any::TypeId, sync::Arc};
 
@@ -6,7 +6,7 @@ use allot_bus_schemas::{Origin, Refusal};
 use axum::{
     Json,
     body::Bytes,
-    http::{Method, StatusCode},
+    http::{HeaderMap, Method, StatusCode},
     response::{IntoResponse, Response},
 };
 use futures_util::{FutureExt, future::BoxFuture};
@@ -16,29 +16,47 @@ use serde_json::{Value, json};
 
 use super::{
     call::{Call, EXPECTED_VERSION},
-    listing,
+    listing::{self, FILTER_PARAMETERS, PAGING_PARAMETERS},
 };
 use crate::Gateway;
 
+pub const JSON: &str = "application/json";
+
 pub type Outcome<T> = Result<T, Refusal>;
-type Pending = BoxFuture<'static, Outcome<Response>>;
+type PendingResponse = BoxFuture<'static, Outcome<Response>>;
 
 pub enum Handler {
-    /// For those who have no token yet.
-    Open(fn(Arc<Gateway>, Origin, axum::http::HeaderMap, Bytes) -> Pending),
-    Guarded(Box<dyn Fn(Call) -> Pending + Send + Sync>),
+    /// A route that needs no token, because it gives one out.
+    Public(fn(Arc<Gateway>, Origin, HeaderMap, Bytes) -> PendingResponse),
+    Authenticated(Box<dyn Fn(Call) -> PendingResponse + Send + Sync>),
+}
+
+/// What the body of a request or a reply holds.
+pub struct Content {
+    pub media_type: &'static str,
+    pub schema: Value,
+}
+
+impl Content {
+    pub fn json(schema: Value) -> Self {
+        Self { media_type: JSON, schema }
+    }
+
+    pub fn text(media_type: &'static str) -> Self {
+        Self { media_type, schema: json!({"type": "string"}) }
+    }
 }
 
 pub struct Route {
     pub method: Method,
     pub path: String,
     pub summary: String,
+    /// The status of a successful reply.
     pub status: StatusCode,
-    /// Of the query. Any other is refused.
+    /// The query parameters that the route takes. Any other is refused.
     pub parameters: Vec<&'static str>,
-    /// Each is a media type and a schema.
-    pub body: Option<(&'static str, Value)>,
-    pub reply: Option<(&'static str, Value)>,
+    pub body: Option<Content>,
+    pub reply: Option<Content>,
     pub handler: Handler,
 }
 
@@ -59,11 +77,49 @@ impl Route {
     }
 }
 
-pub const JSON: &str = "application/json";
+/// What an update does with the fields that its body leaves out.
+#[derive(Clone, Copy, PartialEq)]
+pub enum UpdateMode {
+    /// They return to their defaults, as with `PUT`.
+    Replace,
+    /// They stay as they are, as with `PATCH`.
+    Merge,
+}
+
+/// Describes a list, for [`Table::list`].
+#[derive(Clone, Copy)]
+pub struct ListRoute<'a> {
+    path: &'a str,
+    noun: &'a str,
+    key: Option<&'static str>,
+    parameters: &'a [&'static str],
+}
+
+impl<'a> ListRoute<'a> {
+    /// A list whose reply is a bare array. `noun` completes the summary "List …".
+    pub fn new(path: &'a str, noun: &'a str) -> Self {
+        Self { path, noun, key: None, parameters: &[] }
+    }
+
+    /// Makes the reply a page, which has the items under `key`.
+    pub fn under(self, key: &'static str) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
+    /// Adds query parameters that the list's own handler applies.
+    pub fn takes(self, parameters: &'a [&'static str]) -> Self {
+        Self { parameters, ..self }
+    }
+}
 
 pub trait Reply: Serialize + JsonSchema + Send + 'static {}
 
 impl<T: Serialize + JsonSchema + Send + 'static> Reply for T {}
+
+#[derive(Serialize, JsonSchema)]
+struct Count {
+    count: usize,
+}
 
 pub struct Table {
     pub routes: Vec<Route>,
@@ -73,7 +129,7 @@ pub struct Table {
 impl Default for Table {
     fn default() -> Self {
         let settings = SchemaSettings::draft2020_12()
-            .with(|own| own.definitions_path = "/components/schemas".into());
+            .with(|settings| settings.definitions_path = "/components/schemas".into());
         Self { routes: Vec::new(), schemas: settings.into_generator() }
     }
 }
@@ -83,49 +139,58 @@ impl Table {
         self.schemas.subschema_for::<T>().into()
     }
 
-    /// `line` is a method and a path, which is beneath `/api/v1` unless it starts with `/api`.
-    pub fn raw(&mut self, line: &str, summary: &str, handler: Handler) -> &mut Route {
-        let (method, path) = line.split_once(' ').unwrap_or_default();
-        let method: Method = method.parse().unwrap_or_default();
+    /// Adds a route whose handler makes its own response. `path` is beneath `/api/v1`, unless it
+    /// starts with `/api/`.
+    pub fn raw(
+        &mut self,
+        method: Method,
+        path: &str,
+        summary: &str,
+        handler: Handler,
+    ) -> &mut Route {
+        let path = if path.starts_with("/api/") { path.into() } else { format!("/api/v1{path}") };
+        // Anything that can be read can also be read as of a past moment.
+        let parameters = if method == Method::GET { vec!["at"] } else { Vec::new() };
         self.routes.push_mut(Route {
-            path: if path.starts_with("/api/") {
-                path.to_owned()
-            } else {
-                format!("/api/v1{path}")
-            },
+            method,
+            path,
             summary: summary.to_owned(),
             status: StatusCode::OK,
-            parameters: if method == Method::GET { vec!["at"] } else { Vec::new() },
-            method,
+            parameters,
             body: None,
             reply: None,
             handler,
         })
     }
 
-    /// A route that takes no body. One whose handler gives `()` answers 204.
+    /// Adds a route that takes no body. It replies with JSON, or 204 if its handler gives `()`.
     pub fn add<R: Reply, F>(
         &mut self,
-        line: &str,
+        method: Method,
+        path: &str,
         summary: &str,
         handler: impl Fn(Call) -> F + Send + Sync + 'static,
     ) -> &mut Route
     where
         F: Future<Output = Outcome<R>> + Send + 'static,
     {
-        let reply = (TypeId::of::<R>() != TypeId::of::<()>()).then(|| (JSON, self.schema::<R>()));
-        let is_empty = reply.is_none();
-        let respond =
-            move |own: R| if is_empty { ().into_response() } else { Json(own).into_response() };
+        let has_reply = TypeId::of::<R>() != TypeId::of::<()>();
+        let respond = move |reply: R| {
+            if has_reply { Json(reply).into_response() } else { ().into_response() }
+        };
         let handler = move |call| handler(call).map(move |outcome| outcome.map(respond)).boxed();
-        let route = self.raw(line, summary, Handler::Guarded(Box::new(handler)));
+        let reply = if has_reply { Some(Content::json(self.schema::<R>())) } else { None };
+
+        let route = self.raw(method, path, summary, Handler::Authenticated(Box::new(handler)));
         route.reply = reply;
-        route.status(if is_empty { StatusCode::NO_CONTENT } else { StatusCode::OK })
+        route.status(if has_reply { StatusCode::OK } else { StatusCode::NO_CONTENT })
     }
 
+    /// Like [`Self::add`], for a route whose handler also takes the request's body.
     pub fn with_body<B, R: Reply, F>(
         &mut self,
-        line: &str,
+        method: Method,
+        path: &str,
         summary: &str,
         handler: impl Fn(Call, B) -> F + Clone + Send + Sync + 'static,
     ) -> &mut Route
@@ -133,62 +198,75 @@ impl Table {
         B: DeserializeOwned + JsonSchema + Send + 'static,
         F: Future<Output = Outcome<R>> + Send + 'static,
     {
-        let body = Some((JSON, self.schema::<B>()));
-        let route = self.add(line, summary, move |call: Call| {
+        let body = Content::json(self.schema::<B>());
+        let route = self.add(method, path, summary, move |call: Call| {
             let handler = handler.clone();
             async move {
                 let body = call.body()?.read().map_err(|problem| problem.refusal)?;
                 handler(call, body).await
             }
         });
-        route.body = body;
+        route.body = Some(body);
         route
     }
 
-    /// The list, and its count at `PATH/count`. Its items stand under `key`, or make a bare array if that is empty.
+    /// Adds a list, and its count at `PATH/count`. `fetch` returns all the items, which are then
+    /// filtered, sorted and paged here.
     pub fn list<T: Reply, F>(
         &mut self,
-        path: &str,
-        key: &'static str,
-        (what, filters): (&str, &[&'static str]),
+        list: ListRoute,
         fetch: impl Fn(Call) -> F + Clone + Send + Sync + 'static,
     ) where
         F: Future<Output = Outcome<Vec<T>>> + Send + 'static,
     {
+        let ListRoute { path, noun, key, parameters } = list;
         let fields: Arc<[String]> = listing::fields_of::<T>().into();
-        let matching = move |call: Call| {
-            let (fetch, fields) = (fetch.clone(), fields.clone());
+        let fetch_matching = move |call: Call| {
+            let fetch = fetch.clone();
+            let fields = fields.clone();
             async move {
-                let (listing, gateway) = (call.listing.clone(), call.gateway.clone());
-                listing.check(&fields)?;
-                let _turn = gateway.turns.for_heavy_work().await;
-                Ok((listing.select(fetch(call).await?), listing))
+                let listing = call.listing.clone();
+                listing.check_fields(&fields)?;
+                let gateway = call.gateway.clone();
+                let _permit = gateway.turns.for_heavy_work().await;
+                Outcome::Ok(listing.select(fetch(call).await?))
             }
         };
-        let count = matching.clone();
-        let counted = move |call| {
-            count(call).map(|found| found.map(|(items, _)| Count { count: items.len() }))
-        };
-        self.add(&format!("GET {path}/count"), &format!("Count {what}"), counted)
-            .takes(&listing::FILTERS)
-            .takes(filters);
 
-        let (items, number) = (self.schema::<Vec<T>>(), json!({"type": "integer"}));
-        let wrapped = json!({
-            "type": "object",
-            "required": [key, "totalRecords", "displayRecords"],
-            "properties": {key: items, "totalRecords": number, "displayRecords": number, "next": number},
-        });
-        let paged = move |call| {
-            matching(call).map(move |found| found.map(|(items, listing)| listing.page(key, items)))
+        let fetch_to_count = fetch_matching.clone();
+        let count = move |call| {
+            let items = fetch_to_count(call);
+            async move { Ok(Count { count: items.await?.len() }) }
         };
-        let route = self.add(&format!("GET {path}"), &format!("List {what}"), paged);
-        route.takes(&listing::FILTERS).takes(&listing::PAGING).takes(filters);
-        route.reply = Some((JSON, if key.is_empty() { items } else { wrapped }));
+        self.add(Method::GET, &format!("{path}/count"), &format!("Count {noun}"), count)
+            .takes(&FILTER_PARAMETERS)
+            .takes(parameters);
+
+        let items_schema = self.schema::<Vec<T>>();
+        let page = move |call: Call| {
+            let listing = call.listing.clone();
+            let items = fetch_matching(call);
+            async move { Ok(listing.page(key, items.await?)) }
+        };
+        let route = self.add(Method::GET, path, &format!("List {noun}"), page);
+        route.takes(&FILTER_PARAMETERS).takes(&PAGING_PARAMETERS).takes(parameters);
+        route.reply = Some(Content::json(match key {
+            Some(key) => page_schema(key, &items_schema),
+            None => items_schema,
+        }));
     }
 }
 
-#[derive(Serialize, JsonSchema)]
-struct Count {
-    count: usize,
+fn page_schema(key: &str, items: &Value) -> Value {
+    let number = json!({"type": "integer"});
+    json!({
+        "type": "object",
+        "required": [key, "totalRecords", "displayRecords"],
+        "properties": {
+            key: items,
+            "totalRecords": number,
+            "displayRecords": number,
+            "next": number,
+        },
+    })
 }

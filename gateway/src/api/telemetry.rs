@@ -1,27 +1,27 @@
-//! Present figures of nodes, queues and workloads, added up in groups.
+//! Routes for telemetry: one current figure of nodes, departments, projects or workloads, added up
+//! over the groups that the request asks for.
 
-use std::{
-    collections::BTreeMap,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Answer, ClusterView, EntityType, GetUsage, Measure::*, Phase, Refusal, UsageLevel as Level,
-    UsageView, Word, question, units::format_time,
+    ClusterView, EntityType, GetUsage, Measure::*, Phase, Refusal, UsageLevel, Word, question,
+    units::format_time,
 };
+use axum::http::Method;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{
-    call::{Call, list_of},
+    call::{Call, ClusterAnswer, list_of},
     table::{Outcome, Table},
     usage::{
-        Figure::{self, *},
-        named,
+        Figure::{self, Is, Times},
+        look_up,
     },
 };
+use crate::proxy::now;
 
-const OF_NODES: &[(&str, Figure)] = &[
+const NODE_FIGURES: &[(&str, Figure)] = &[
     ("READY_GPU_NODES", Is(GpuNodesReady)),
     ("TOTAL_GPU_NODES", Is(GpuNodes)),
     ("FULLY_FREE_GPU_NODES", Is(GpuNodesFree)),
@@ -40,8 +40,8 @@ const OF_NODES: &[(&str, Figure)] = &[
     ("ALLOCATED_CPU_MEMORY_BYTES", Is(MemoryAllocatedBytes)),
 ];
 
-/// In millicores and megabytes, as their quotas are.
-const OF_QUEUES: &[(&str, Figure)] = &[
+/// CPU is in millicores and memory in megabytes, as in the quotas of departments and projects.
+const ORG_UNIT_FIGURES: &[(&str, Figure)] = &[
     ("GPU_QUOTA", Is(GpuQuota)),
     ("CPU_QUOTA", Times(CpuQuotaCores, 1e3)),
     ("MEMORY_QUOTA", Times(MemoryQuotaBytes, 1e-6)),
@@ -53,6 +53,18 @@ const OF_QUEUES: &[(&str, Figure)] = &[
     ("MEMORY_ALLOCATION_NON_PREEMPTIBLE", Times(MemoryNonPreemptibleBytes, 1e-6)),
 ];
 
+#[derive(Clone, Copy)]
+enum WorkloadFigure {
+    Count,
+    AllocatedGpus,
+}
+
+const WORKLOAD_FIGURES: &[(&str, WorkloadFigure)] = &[
+    ("WORKLOADS_COUNT", WorkloadFigure::Count),
+    ("GPU_ALLOCATION", WorkloadFigure::AllocatedGpus),
+];
+
+/// A property by which objects can be grouped or filtered.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Facet {
     Cluster,
@@ -65,9 +77,10 @@ enum Facet {
     Phase,
 }
 
+// The values that `groupBy` takes on each route.
 const NODE_GROUPS: &[(&str, Facet)] =
     &[("ClusterId", Facet::Cluster), ("Nodepool", Facet::Pool), ("Node", Facet::Node)];
-const QUEUE_GROUPS: &[(&str, Facet)] = &[
+const ORG_UNIT_GROUPS: &[(&str, Facet)] = &[
     ("ClusterId", Facet::Cluster),
     ("NodepoolId", Facet::PoolId),
     ("DepartmentId", Facet::Department),
@@ -83,6 +96,7 @@ const WORKLOAD_GROUPS: &[(&str, Facet)] = &[
     ("Phase", Facet::Phase),
 ];
 
+/// The query parameters that filter, each with the facet that it looks at.
 const FILTERS: [(&str, Facet); 5] = [
     ("clusterId", Facet::Cluster),
     ("nodepoolName", Facet::Pool),
@@ -90,9 +104,6 @@ const FILTERS: [(&str, Facet); 5] = [
     ("departmentId", Facet::Department),
     ("filterByPhases", Facet::Phase),
 ];
-
-/// An object's figure, and each of its facets' value and name.
-type Item = (f64, BTreeMap<Facet, (String, String)>);
 
 #[derive(Serialize, JsonSchema)]
 struct Telemetry {
@@ -114,132 +125,183 @@ struct Group {
     name: String,
 }
 
-pub fn add(table: &mut Table) {
-    const ALL: [&str; 4] = ["telemetryType", "groupBy", "clusterId", "nodepoolName"];
-    let queues = ["nodepoolId", "departmentId"].as_slice();
-    for (path, what, level, filters) in [
-        ("/nodes", "nodes", Level::Node, [].as_slice()),
-        ("/org-unit/departments", "departments", Level::DepartmentPool, queues),
-        ("/org-unit/projects", "projects", Level::ProjectPool, queues),
-    ] {
-        let summary = format!("Add up a figure of the {what}");
-        table
-            .add(&format!("GET {path}/telemetry"), &summary, move |call| of_usage(call, level))
-            .takes(&ALL)
-            .takes(filters);
+/// One object's contribution to a total.
+struct Sample {
+    amount: f64,
+    facets: BTreeMap<Facet, FacetValue>,
+}
+
+#[derive(Clone, Default)]
+struct FacetValue {
+    /// An id, or the name again if the facet goes by names.
+    value: String,
+    name: String,
+}
+
+impl Sample {
+    fn new(amount: f64, cluster: &ClusterView) -> Self {
+        let mut sample = Self { amount, facets: BTreeMap::new() };
+        sample.set_id(Facet::Cluster, Some(cluster.id), &cluster.name);
+        sample
     }
-    let route = table.add(
-        "GET /workloads/telemetry",
-        "Count workloads, or add up their GPUs",
-        of_workloads,
-    );
-    route.takes(&ALL).takes(&["departmentId", "filterByPhases"]);
-}
 
-fn facets(
-    cluster: &ClusterView,
-    more: impl IntoIterator<Item = (Facet, Option<(String, String)>)>,
-) -> BTreeMap<Facet, (String, String)> {
-    let known = more.into_iter().filter_map(|(facet, own)| Some((facet, own?)));
-    known.chain([(Facet::Cluster, (cluster.id.to_string(), cluster.name.clone()))]).collect()
-}
-
-fn by_id(id: Option<u64>, name: &str) -> Option<(String, String)> {
-    Some((id?.to_string(), name.to_owned()))
-}
-
-fn by_name(name: &str) -> Option<(String, String)> {
-    Some((name.to_owned(), name.to_owned())).filter(|_| !name.is_empty())
-}
-
-async fn of_usage(call: Call, level: Level) -> Outcome<Telemetry> {
-    let (figures, groups) =
-        if level == Level::Node { (OF_NODES, NODE_GROUPS) } else { (OF_QUEUES, QUEUE_GROUPS) };
-    let (name, figure) =
-        named(figures, "telemetryType", call.parameter("telemetryType").unwrap_or_default())?;
-    let get = GetUsage {
-        level: level.into(),
-        at: call.at,
-        metrics: figure.metrics(),
-        ..GetUsage::default()
-    };
-    let _turn = call.gateway.turns.for_heavy_work().await;
-    let answers = call.ask_everywhere(question::Kind::Usage(get)).await?;
-    let item = |cluster, view: &UsageView| {
-        let own = [
-            (Facet::Pool, by_name(view.pool())),
-            (Facet::PoolId, by_id(view.pool_id, view.pool())),
-            (Facet::Node, by_name(view.node())),
-            (Facet::Department, by_id(view.department_id, view.department())),
-            (Facet::Project, by_id(view.project.as_ref().map(|_| view.id), view.project())),
-        ];
-        Some((figure.of(&view.values)?, facets(cluster, own)))
-    };
-    let items = answers.iter().flat_map(|(cluster, answer)| {
-        answer.usage.iter().filter_map(move |view| item(cluster, view))
-    });
-    add_up(&call, (name, &answers), groups, items)
-}
-
-async fn of_workloads(call: Call) -> Outcome<Telemetry> {
-    let kinds = [("WORKLOADS_COUNT", true), ("GPU_ALLOCATION", false)];
-    let (name, counts) =
-        named(&kinds, "telemetryType", call.parameter("telemetryType").unwrap_or_default())?;
-    for phase in call.parameter("filterByPhases").iter().flat_map(|all| all.split(',')) {
-        Phase::from_word(phase)
-            .map_err(|problem| Refusal::invalid(problem).within("filterByPhases"))?;
-    }
-    let _turn = call.gateway.turns.for_heavy_work().await;
-    let answers = call.list_everywhere(list_of(EntityType::Workload)).await?;
-    let items = answers.iter().flat_map(|(cluster, answer)| {
-        answer.workloads.iter().map(move |view| {
-            let lineage = view.lineage.unwrap_or_default();
-            let own = [
-                (Facet::Pool, by_name(view.node_pool())),
-                (Facet::Department, by_id(lineage.department_id, &view.department)),
-                (Facet::Project, by_id(lineage.project_id, &view.project)),
-                (Facet::Kind, by_name(view.kind().word())),
-                (Facet::Phase, by_name(view.phase().word())),
-            ];
-            (if counts { 1.0 } else { view.gpus_held }, facets(cluster, own))
-        })
-    });
-    add_up(&call, (name, &answers), WORKLOAD_GROUPS, items)
-}
-
-fn add_up(
-    call: &Call,
-    (name, answers): (&'static str, &[(ClusterView, Answer)]),
-    known: &[(&'static str, Facet)],
-    items: impl Iterator<Item = Item>,
-) -> Outcome<Telemetry> {
-    let by = call
-        .parameter("groupBy")
-        .into_iter()
-        .flat_map(|all| all.split(','))
-        .map(|own| named(known, "groupBy", own));
-    let (by, mut totals) = (by.collect::<Outcome<Vec<_>>>()?, BTreeMap::<Vec<Group>, f64>::new());
-    for (figure, facets) in items {
-        let passes = |(parameter, facet): &(&str, Facet)| {
-            let is_its = |wanted: &str| {
-                facets.get(facet).is_some_and(|(own, _)| own.eq_ignore_ascii_case(wanted))
-            };
-            call.parameter(parameter).is_none_or(|wanted| wanted.split(',').any(is_its))
-        };
-        let group = |(key, facet): &(&'static str, Facet)| {
-            let (value, name) = facets.get(facet).cloned().unwrap_or_default();
-            Group { key, value, name }
-        };
-        if FILTERS.iter().all(passes) {
-            *totals.entry(by.iter().map(group).collect()).or_default() += figure;
+    fn set_id(&mut self, facet: Facet, id: Option<u64>, name: &str) {
+        if let Some(id) = id {
+            self.facets.insert(facet, FacetValue { value: id.to_string(), name: name.into() });
         }
     }
-    let values = totals
-        .into_iter()
-        .map(|(groups, total)| Total { value: ((total * 1e6).round() / 1e6).to_string(), groups });
-    let now =
-        || SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64);
-    let time =
-        answers.first().filter(|_| call.at.is_some()).map_or_else(now, |(_, answer)| answer.time);
-    Ok(Telemetry { r#type: name, timestamp: format_time(time), values: values.collect() })
+
+    fn set_name(&mut self, facet: Facet, name: &str) {
+        if !name.is_empty() {
+            self.facets.insert(facet, FacetValue { value: name.into(), name: name.into() });
+        }
+    }
+
+    /// Each filter is a list of values, separated by commas, of which the sample must have one.
+    fn passes_filters(&self, call: &Call) -> bool {
+        FILTERS.iter().all(|(parameter, facet)| {
+            let Some(wanted) = call.parameter(parameter) else { return true };
+            let Some(actual) = self.facets.get(facet) else { return false };
+            wanted.split(',').any(|value| actual.value.eq_ignore_ascii_case(value))
+        })
+    }
+}
+
+pub fn add_routes(table: &mut Table) {
+    const COMMON_PARAMETERS: &[&str] = &["telemetryType", "groupBy", "clusterId", "nodepoolName"];
+    const ORG_UNIT_FILTERS: &[&str] = &["nodepoolId", "departmentId"];
+    for (path, noun, level, filters) in [
+        ("/nodes", "nodes", UsageLevel::Node, [].as_slice()),
+        ("/org-unit/departments", "departments", UsageLevel::DepartmentPool, ORG_UNIT_FILTERS),
+        ("/org-unit/projects", "projects", UsageLevel::ProjectPool, ORG_UNIT_FILTERS),
+    ] {
+        let summary = format!("Add up a figure of the {noun}");
+        let handler = move |call| usage_telemetry(call, level);
+        table
+            .add(Method::GET, &format!("{path}/telemetry"), &summary, handler)
+            .takes(COMMON_PARAMETERS)
+            .takes(filters);
+    }
+    let summary = "Count workloads, or add up their GPUs";
+    table
+        .add(Method::GET, "/workloads/telemetry", summary, workload_telemetry)
+        .takes(COMMON_PARAMETERS)
+        .takes(&["departmentId", "filterByPhases"]);
+}
+
+async fn usage_telemetry(call: Call, level: UsageLevel) -> Outcome<Telemetry> {
+    let (figures, groups) = match level {
+        UsageLevel::Node => (NODE_FIGURES, NODE_GROUPS),
+        _ => (ORG_UNIT_FIGURES, ORG_UNIT_GROUPS),
+    };
+    let (name, figure) = requested_figure(&call, figures)?;
+    let query = GetUsage {
+        level: level.into(),
+        at: call.at,
+        metrics: figure.measure_names(),
+        ..GetUsage::default()
+    };
+    let _permit = call.gateway.turns.for_heavy_work().await;
+    let answers = call.ask_everywhere(question::Kind::Usage(query)).await?;
+
+    let mut totals = Totals::new(&call, groups)?;
+    for ClusterAnswer { cluster, answer } in &answers {
+        for view in &answer.usage {
+            let Some(amount) = figure.compute(&view.values) else { continue };
+            let mut sample = Sample::new(amount, cluster);
+            sample.set_name(Facet::Pool, view.pool());
+            sample.set_id(Facet::PoolId, view.pool_id, view.pool());
+            sample.set_name(Facet::Node, view.node());
+            sample.set_id(Facet::Department, view.department_id, view.department());
+            if let Some(project) = &view.project {
+                sample.set_id(Facet::Project, Some(view.id), project);
+            }
+            totals.add(&sample);
+        }
+    }
+    Ok(totals.into_reply(name, &answers))
+}
+
+async fn workload_telemetry(call: Call) -> Outcome<Telemetry> {
+    let (name, figure) = requested_figure(&call, WORKLOAD_FIGURES)?;
+    if let Some(phases) = call.parameter("filterByPhases") {
+        for phase in phases.split(',') {
+            Phase::from_word(phase)
+                .map_err(|message| Refusal::invalid(message).within("filterByPhases"))?;
+        }
+    }
+    let _permit = call.gateway.turns.for_heavy_work().await;
+    let answers = call.list_everywhere(list_of(EntityType::Workload)).await?;
+
+    let mut totals = Totals::new(&call, WORKLOAD_GROUPS)?;
+    for ClusterAnswer { cluster, answer } in &answers {
+        for view in &answer.workloads {
+            let amount = match figure {
+                WorkloadFigure::Count => 1.0,
+                WorkloadFigure::AllocatedGpus => view.gpus_held,
+            };
+            let lineage = view.lineage.unwrap_or_default();
+            let mut sample = Sample::new(amount, cluster);
+            sample.set_name(Facet::Pool, view.node_pool());
+            sample.set_id(Facet::Department, lineage.department_id, &view.department);
+            sample.set_id(Facet::Project, lineage.project_id, &view.project);
+            sample.set_name(Facet::Kind, view.kind().word());
+            sample.set_name(Facet::Phase, view.phase().word());
+            totals.add(&sample);
+        }
+    }
+    Ok(totals.into_reply(name, &answers))
+}
+
+fn requested_figure<T: Copy>(
+    call: &Call,
+    figures: &[(&'static str, T)],
+) -> Outcome<(&'static str, T)> {
+    look_up(figures, "telemetryType", call.parameter("telemetryType").unwrap_or_default())
+}
+
+/// Adds up the samples that pass a request's filters, by the groups that it asks for.
+struct Totals<'a> {
+    call: &'a Call,
+    group_by: Vec<(&'static str, Facet)>,
+    sums: BTreeMap<Vec<Group>, f64>,
+}
+
+impl<'a> Totals<'a> {
+    fn new(call: &'a Call, known_groups: &[(&'static str, Facet)]) -> Outcome<Self> {
+        let mut group_by = Vec::new();
+        if let Some(names) = call.parameter("groupBy") {
+            for name in names.split(',') {
+                group_by.push(look_up(known_groups, "groupBy", name)?);
+            }
+        }
+        Ok(Self { call, group_by, sums: BTreeMap::new() })
+    }
+
+    fn add(&mut self, sample: &Sample) {
+        if !sample.passes_filters(self.call) {
+            return;
+        }
+        let mut groups = Vec::new();
+        for &(key, facet) in &self.group_by {
+            // Samples that lack the facet make up a group with an empty value.
+            let FacetValue { value, name } = sample.facets.get(&facet).cloned().unwrap_or_default();
+            groups.push(Group { key, value, name });
+        }
+        *self.sums.entry(groups).or_default() += sample.amount;
+    }
+
+    fn into_reply(self, figure_name: &'static str, answers: &[ClusterAnswer]) -> Telemetry {
+        let time = match answers.first() {
+            Some(first) if self.call.at.is_some() => first.answer.time,
+            _ => now(),
+        };
+        let mut values = Vec::new();
+        for (groups, sum) in self.sums {
+            // Rounding hides the error that adding up fractions of GPUs leaves.
+            let rounded = (sum * 1e6).round() / 1e6;
+            values.push(Total { value: rounded.to_string(), groups });
+        }
+        Telemetry { r#type: figure_name, timestamp: format_time(time), values }
+    }
 }

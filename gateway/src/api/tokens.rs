@@ -1,15 +1,22 @@
-//! Bearer tokens for a client secret or a password. Each is a sign-in of its own, whose key is then forgotten.
+//! Gives out bearer tokens for a client secret or a password.
+//!
+//! Each token comes from a sign-in of its own. The sign-in's private key is then forgotten, so the
+//! token cannot be renewed.
 
 use allot_bus_schemas::{ClientProof, Knock, Origin, PasswordProof, Refusal, SignIn, proof};
 use allot_client::{Config, renewal};
-use axum::{Json, response::IntoResponse};
+use axum::{
+    Json,
+    http::Method,
+    response::{IntoResponse, Response},
+};
 use futures_util::FutureExt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
     oauth,
-    table::{Handler, JSON, Outcome, Table},
+    table::{Content, Handler, Outcome, Table},
 };
 use crate::{Gateway, proxy::now};
 
@@ -21,7 +28,7 @@ enum Grant {
     Password,
 }
 
-/// Run:ai's documents and clients spell the names in several ways.
+/// The other spellings that Run:ai's documents and clients have for these fields work too.
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct TokenRequest {
@@ -49,60 +56,68 @@ pub(super) struct Token {
     pub expires_in: i64,
 }
 
-pub fn add(table: &mut Table) {
+pub fn add_routes(table: &mut Table) {
     let request = table.schema::<TokenRequest>();
     let reply = table.schema::<Token>();
     let oauth_reply = table.schema::<oauth::Token>();
-    let of_json = Handler::Open(|gateway, origin, _, body| {
-        async move {
-            let proof = serde_json::from_slice(&body).ok().and_then(TokenRequest::into_proof);
-            // The parser's own message could repeat a secret.
-            let proof = proof.ok_or_else(|| Refusal::invalid(
-                "give grantType client_credentials with clientId and clientSecret, or password with username and password",
-            ))?;
-            Ok(Json(issue(&gateway, origin, proof).await?).into_response())
-        }
-        .boxed()
-    });
-    let route = table.raw("POST /token", "Get a token", of_json);
-    (route.body, route.reply) = (Some((JSON, request.clone())), Some((JSON, reply)));
 
-    let of_form = Handler::Open(|gateway, origin, headers, body| {
+    let json_handler = Handler::Public(|gateway, origin, _, body| {
+        async move { answer_json(&gateway, origin, &body).await }.boxed()
+    });
+    let route = table.raw(Method::POST, "/token", "Get a token", json_handler);
+    route.body = Some(Content::json(request.clone()));
+    route.reply = Some(Content::json(reply));
+
+    let form_handler = Handler::Public(|gateway, origin, headers, body| {
         async move { Ok(oauth::answer(&gateway, origin, &headers, &body).await) }.boxed()
     });
-    let route = table.raw("POST /api/v2/token", "Get a token, as in OAuth 2", of_form);
-    (route.body, route.reply) =
-        (Some(("application/x-www-form-urlencoded", request)), Some((JSON, oauth_reply)));
+    let route =
+        table.raw(Method::POST, "/api/v2/token", "Get a token, as in OAuth 2", form_handler);
+    route.body = Some(Content { media_type: "application/x-www-form-urlencoded", schema: request });
+    route.reply = Some(Content::json(oauth_reply));
+}
+
+async fn answer_json(gateway: &Gateway, origin: Origin, body: &[u8]) -> Outcome<Response> {
+    // The parser's error is not passed on, because it could quote a secret.
+    let request = serde_json::from_slice(body).ok();
+    let Some(proof) = request.and_then(TokenRequest::into_proof) else {
+        return Err(Refusal::invalid(
+            "give grantType client_credentials with clientId and clientSecret, or password with \
+             username and password",
+        ));
+    };
+    Ok(Json(issue(gateway, origin, proof).await?).into_response())
 }
 
 impl TokenRequest {
+    /// Returns `None` unless the request has exactly the fields that its grant needs.
     fn into_proof(self) -> Option<proof::Kind> {
-        let client = (self.client_id, self.client_secret);
-        let user = (self.username, self.password);
-        match (self.grant_type, client, user) {
-            (Grant::Password, (None, None), (Some(user), Some(password))) => {
-                Some(proof::Kind::Password(PasswordProof {
-                    user,
-                    password,
-                    new_password: String::new(),
+        let has_client = self.client_id.is_some() || self.client_secret.is_some();
+        let has_user = self.username.is_some() || self.password.is_some();
+        match self.grant_type {
+            Grant::Password if !has_client => Some(password_proof(self.username?, self.password?)),
+            Grant::AppToken | Grant::ClientCredentials if !has_user => {
+                Some(proof::Kind::Client(ClientProof {
+                    client_id: self.client_id?,
+                    client_secret: self.client_secret?,
                 }))
             }
-            (
-                Grant::AppToken | Grant::ClientCredentials,
-                (Some(client_id), Some(client_secret)),
-                (None, None),
-            ) => Some(proof::Kind::Client(ClientProof { client_id, client_secret })),
             _ => None,
         }
     }
 }
 
+pub(super) fn password_proof(user: String, password: String) -> proof::Kind {
+    proof::Kind::Password(PasswordProof { user, password, new_password: String::new() })
+}
+
+/// Signs in with a new key, and asks for a bearer token for that sign-in.
 pub(super) async fn issue(gateway: &Gateway, origin: Origin, proof: proof::Kind) -> Outcome<Token> {
     let key = Config::with_new_key(Vec::new(), String::new());
     let sign_in = Some(SignIn { login: key.login()?, proof: Some(proof.into()) });
     gateway.knock(origin.clone(), Knock { sign_in, ..Knock::default() }).await?;
-    let token = gateway
-        .knock(origin, Knock { renew: Some(renewal(&key, true)?), ..Knock::default() })
-        .await?;
+
+    let renew = Some(renewal(&key, true)?);
+    let token = gateway.knock(origin, Knock { renew, ..Knock::default() }).await?;
     Ok(Token { access_token: token.jwt, expires_in: (token.expires_at - now()) / 1000 })
 }

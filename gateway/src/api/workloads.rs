@@ -1,25 +1,26 @@
-//! Reading workloads of any kind, with their pods and their events.
+//! Routes that read workloads of any kind, with their pods and their events.
 
 use allot_bus_schemas::{
-    AuditResult, EntityType, ErrorCode, History, HistoryEntry, List, Phase, PodView,
+    AuditResult, EntityType, ErrorCode, Framework, History, HistoryEntry, List, Phase,
     Preemptibility, Word, WorkloadKind, WorkloadView, question, units::format_time,
 };
+use allot_compat_runai::spec::command_line;
+use axum::http::Method;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{
-    call::{Call, list_of, only},
-    scopes::id_text,
-    spec::line_of,
-    table::{Outcome, Table},
+    call::{Call, id_text, list_of, not_found},
+    table::{ListRoute, Outcome, Table},
 };
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Workload {
+struct Workload {
     id: String,
     name: String,
-    /// `Training`, `Workspace`, `Distributed` or `Inference`; or the kind of Kubernetes object that it was written as.
+    /// `Training`, `Workspace`, `Distributed` or `Inference`. For a workload that was submitted as
+    /// a Kubernetes object, it is the kind of that object.
     r#type: String,
     cluster_id: Option<String>,
     department_id: Option<String>,
@@ -73,7 +74,7 @@ struct Connection {
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 struct Pod {
-    /// The workload's id, the pod's number and its attempt.
+    /// The workload's id, the pod's number and its attempt, joined by hyphens.
     id: String,
     name: String,
     workload_id: String,
@@ -92,10 +93,10 @@ struct Event {
     created_at: String,
     /// `Normal` or `Warning`.
     r#type: &'static str,
-    /// Such as `workload-placed`.
+    /// The kind of event, such as `workload-placed`.
     reason: String,
     message: String,
-    /// Who caused it.
+    /// Who caused the event.
     source: String,
 }
 
@@ -118,168 +119,181 @@ struct RecordSpec {
     event: Event,
 }
 
-pub fn add(table: &mut Table) {
-    table.list("/workloads", "workloads", ("workloads", &[]), |call| async move {
-        Ok(all(&call, true).await?.into_iter().map(workload).collect())
-    });
-    table.list("/workloads/pods", "pods", ("the pods of all workloads", &[]), |call| async move {
-        Ok(all(&call, false).await?.iter().flat_map(pods).collect())
-    });
-    for line in ["GET /workloads/{id}", "GET /api/v2/workloads/{id}"] {
-        table.add(line, "Get a workload", |call| async move {
-            view(&call, call.id).await.map(workload)
+pub fn add_routes(table: &mut Table) {
+    table.list(ListRoute::new("/workloads", "workloads").under("workloads"), list);
+    let all_pods = ListRoute::new("/workloads/pods", "the pods of all workloads");
+    table.list(all_pods.under("pods"), list_all_pods);
+    for path in ["/workloads/{id}", "/api/v2/workloads/{id}"] {
+        table.add(Method::GET, path, "Get a workload", |call| async move {
+            find_workload(&call, call.id).await.map(Workload::new)
         });
     }
-    table.list("/workloads/{id}/pods", "pods", ("a workload's pods", &[]), |call| async move {
-        Ok(pods(&view(&call, call.id).await?))
-    });
-    table.list("/workloads/{id}/events", "events", ("a workload's events", &[]), events);
-    table.list(
-        "/workloads/{id}/history",
-        "records",
-        ("a workload's history", &[]),
-        |call| async move {
-            let record = |event: Event| HistoryRecord {
-                meta: RecordMeta { creation_timestamp: event.created_at.clone(), r#type: "Event" },
-                spec: RecordSpec { event },
-            };
-            Ok(events(call).await?.into_iter().map(record).collect())
-        },
-    );
+    let pods = ListRoute::new("/workloads/{id}/pods", "a workload's pods");
+    table.list(pods.under("pods"), list_pods);
+    let events = ListRoute::new("/workloads/{id}/events", "a workload's events");
+    table.list(events.under("events"), list_events);
+    let history = ListRoute::new("/workloads/{id}/history", "a workload's history");
+    table.list(history.under("records"), list_history);
 }
 
-pub async fn view(call: &Call, id: u64) -> Outcome<WorkloadView> {
-    only(
-        call.describe(EntityType::Workload, id)
-            .await?
-            .1
-            .workloads
-            .into_iter()
-            .filter(|own| own.id == id),
-    )
+pub async fn find_workload(call: &Call, id: u64) -> Outcome<WorkloadView> {
+    let views = call.describe(EntityType::Workload, id).await?.answer.workloads;
+    views.into_iter().find(|view| view.id == id).ok_or_else(not_found)
 }
 
-/// The filters on the project and the phase spare the projections the rest.
-async fn all(call: &Call, has_phase: bool) -> Outcome<Vec<WorkloadView>> {
-    let phase = call
-        .listing
-        .equal("phase")
-        .filter(|_| has_phase)
-        .and_then(|word| Phase::from_word(word).ok());
-    let list = List { phase: phase.unwrap_or_default().into(), ..list_of(EntityType::Workload) };
-    let Some(id) = call.listing.equal("projectId") else {
-        return Ok(call
-            .list_everywhere(list)
-            .await?
-            .into_iter()
-            .flat_map(|(_, own)| own.workloads)
-            .collect());
-    };
-    match call.locate_stated(EntityType::Project, "filterBy", id).await {
-        Ok(project) => {
-            Ok(call.list(&project.cluster, List { project: project.name, ..list }).await?.workloads)
-        }
-        Err(refusal) if refusal.code() == ErrorCode::NotFound => Ok(Vec::new()),
-        Err(refusal) => Err(refusal),
+async fn list(call: Call) -> Outcome<Vec<Workload>> {
+    let mut query = list_of(EntityType::Workload);
+    // Passing this filter on makes the answer smaller.
+    if let Some(word) = call.listing.required_value("phase")
+        && let Ok(phase) = Phase::from_word(word)
+    {
+        query.set_phase(phase);
     }
+    Ok(fetch(&call, query).await?.into_iter().map(Workload::new).collect())
 }
 
-pub fn workload(view: WorkloadView) -> Workload {
-    let (kind, phase, lineage) =
-        (view.kind(), view.phase().word(), view.lineage.unwrap_or_default());
-    let specs = [&view.spec, &view.master_spec, &view.leader_spec].into_iter().flatten();
-    let mut images: Vec<_> =
-        specs.map(|own| own.image.clone()).filter(|own| !own.is_empty()).collect();
-    images.dedup();
-    let mut urls: Vec<_> = view.url.iter().chain(view.urls.values()).cloned().collect();
-    urls.dedup();
-    let (spec, (phase_reason, phase_message)) =
-        (view.spec.unwrap_or_default(), view.reason.map(|own| (own.code, own.message)).unzip());
-    let connection = |own: &allot_bus_schemas::ExposedUrl| Connection {
-        name: own.tool_name.clone(),
-        tool_type: own.tool_type.clone(),
-        container_port: own.container,
-        url: view.urls.get(&own.container).cloned(),
-        authorized_users: own.authorized_users.clone(),
-        authorized_groups: own.authorized_groups.clone(),
+async fn list_all_pods(call: Call) -> Outcome<Vec<Pod>> {
+    let views = fetch(&call, list_of(EntityType::Workload)).await?;
+    Ok(views.iter().flat_map(pods_of).collect())
+}
+
+/// Lists workloads in every cluster, or only in the project that a `projectId` filter names.
+async fn fetch(call: &Call, query: List) -> Outcome<Vec<WorkloadView>> {
+    let Some(project_id) = call.listing.required_value("projectId") else {
+        let answers = call.list_everywhere(query).await?;
+        return Ok(answers.into_iter().flat_map(|cluster| cluster.answer.workloads).collect());
     };
-    Workload {
-        external_connections: spec.exposed_urls.iter().map(connection).collect(),
-        id: view.id.to_string(),
-        name: view.name,
-        r#type: view.source_kind.unwrap_or_else(|| kind.word().to_owned()),
-        cluster_id: id_text(lineage.cluster_id),
-        department_id: id_text(lineage.department_id),
-        department_name: view.department,
-        project_id: id_text(lineage.project_id),
-        project_name: view.project,
-        phase,
-        phase_reason,
-        phase_message,
-        priority_class_name: spec.priority_class().word(),
-        preemptible: spec.preemptibility() == Preemptibility::Preemptible,
-        submitted_by: view.created_by,
-        created_at: format_time(view.submitted_at),
-        completed_at: view.finished_at.map(format_time),
-        running_pods: view.pods.iter().filter(|pod| pod.phase() == Phase::Running).count(),
-        requested_gpu: view.gpus_requested,
-        allocated_gpu: view.gpus_held,
-        allocated_resources: Allocated { gpu: view.gpus_held },
-        current_node_pools: view.node_pool.into_iter().collect(),
-        images,
-        command: line_of(&spec.command),
-        arguments: line_of(&spec.args),
-        distributed_framework: (kind == WorkloadKind::Distributed
-            && spec.distributed_framework != 0)
-            .then(|| spec.distributed_framework().word()),
-        urls,
-        total_pending_time_seconds: view.waited_seconds as u64,
-        preemptions: view.preemptions,
-        exit_code: view.exit_code,
-        category: spec.category,
-        requested_node_pools: spec.node_pools,
-    }
-}
-
-fn pods(view: &WorkloadView) -> Vec<Pod> {
-    let lineage = view.lineage.unwrap_or_default();
-    let pod = |own: &PodView| Pod {
-        id: format!("{}-{}-{}", view.id, own.index, own.attempt),
-        name: own.name.clone(),
-        workload_id: view.id.to_string(),
-        cluster_id: id_text(lineage.cluster_id),
-        project_id: id_text(lineage.project_id),
-        node_name: own.node.clone(),
-        status: own.phase().word(),
-        gpus: own.gpus.clone(),
-        exit_code: own.exit_code,
+    let project = match call.locate_field(EntityType::Project, "filterBy", project_id).await {
+        Ok(project) => project,
+        Err(refusal) if refusal.code() == ErrorCode::NotFound => return Ok(Vec::new()),
+        Err(refusal) => return Err(refusal),
     };
-    view.pods.iter().map(pod).collect()
+    Ok(call.list(&project.cluster, List { project: project.name, ..query }).await?.workloads)
 }
 
-async fn events(call: Call) -> Outcome<Vec<Event>> {
-    let (found, _) = call.describe(EntityType::Workload, call.id).await?;
+async fn list_pods(call: Call) -> Outcome<Vec<Pod>> {
+    Ok(pods_of(&find_workload(&call, call.id).await?))
+}
+
+async fn list_events(call: Call) -> Outcome<Vec<Event>> {
+    let location = call.describe(EntityType::Workload, call.id).await?.location;
     let history = History {
         entity_type: EntityType::Workload.into(),
-        entity_name: found.name,
-        project: found.project,
-        cluster: found.cluster.clone(),
+        entity_name: location.name,
+        project: location.project,
+        cluster: location.cluster.clone(),
         until: call.at,
         ..History::default()
     };
-    let event = |own: HistoryEntry| {
-        let is_trouble = own.result() == AuditResult::Failed
-            || ["failed", "evicted"].iter().any(|word| own.r#type.ends_with(word));
-        Event {
-            id: own.id.to_string(),
-            created_at: format_time(own.time),
-            r#type: if is_trouble { "Warning" } else { "Normal" },
-            reason: own.r#type,
-            message: own.message,
-            source: own.subject,
+    let entries = call.ask(&location.cluster, question::Kind::History(history)).await?.history;
+    // The history is by name, and earlier workloads may have had the same one.
+    let entries = entries.into_iter().skip_while(|entry| entry.entity_id != Some(call.id));
+    Ok(entries.map(Event::new).collect())
+}
+
+async fn list_history(call: Call) -> Outcome<Vec<HistoryRecord>> {
+    let mut records = Vec::new();
+    for event in list_events(call).await? {
+        let meta = RecordMeta { creation_timestamp: event.created_at.clone(), r#type: "Event" };
+        records.push(HistoryRecord { meta, spec: RecordSpec { event } });
+    }
+    Ok(records)
+}
+
+impl Workload {
+    fn new(view: WorkloadView) -> Self {
+        let kind = view.kind();
+        let phase = view.phase().word();
+        let lineage = view.lineage.unwrap_or_default();
+        let images = images_of(&view);
+        let mut urls: Vec<_> = view.url.iter().chain(view.urls.values()).cloned().collect();
+        urls.dedup();
+
+        let spec = view.spec.unwrap_or_default();
+        let connections = spec.exposed_urls.iter().map(|exposed| Connection {
+            name: exposed.tool_name.clone(),
+            tool_type: exposed.tool_type.clone(),
+            container_port: exposed.container,
+            url: view.urls.get(&exposed.container).cloned(),
+            authorized_users: exposed.authorized_users.clone(),
+            authorized_groups: exposed.authorized_groups.clone(),
+        });
+        let framework = spec.distributed_framework();
+        let has_framework =
+            kind == WorkloadKind::Distributed && framework != Framework::Unspecified;
+        Self {
+            id: view.id.to_string(),
+            name: view.name,
+            r#type: view.source_kind.unwrap_or_else(|| kind.word().to_owned()),
+            cluster_id: id_text(lineage.cluster_id),
+            department_id: id_text(lineage.department_id),
+            department_name: view.department,
+            project_id: id_text(lineage.project_id),
+            project_name: view.project,
+            phase,
+            phase_reason: view.reason.as_ref().map(|reason| reason.code.clone()),
+            phase_message: view.reason.map(|reason| reason.message),
+            priority_class_name: spec.priority_class().word(),
+            preemptible: spec.preemptibility() == Preemptibility::Preemptible,
+            submitted_by: view.created_by,
+            created_at: format_time(view.submitted_at),
+            completed_at: view.finished_at.map(format_time),
+            running_pods: view.pods.iter().filter(|pod| pod.phase() == Phase::Running).count(),
+            requested_gpu: view.gpus_requested,
+            allocated_gpu: view.gpus_held,
+            allocated_resources: Allocated { gpu: view.gpus_held },
+            current_node_pools: Vec::from_iter(view.node_pool),
+            images,
+            command: command_line(&spec.command),
+            arguments: command_line(&spec.args),
+            distributed_framework: if has_framework { Some(framework.word()) } else { None },
+            urls,
+            external_connections: connections.collect(),
+            total_pending_time_seconds: view.waited_seconds as u64,
+            preemptions: view.preemptions,
+            exit_code: view.exit_code,
+            category: spec.category,
+            requested_node_pools: spec.node_pools,
         }
-    };
-    let entries = call.ask(&found.cluster, question::Kind::History(history)).await?.history;
-    // Earlier workloads may have had its name.
-    Ok(entries.into_iter().skip_while(|own| own.entity_id != Some(call.id)).map(event).collect())
+    }
+}
+
+fn images_of(view: &WorkloadView) -> Vec<String> {
+    let specs = [&view.spec, &view.master_spec, &view.leader_spec].into_iter().flatten();
+    let mut images: Vec<_> = specs.map(|spec| spec.image.clone()).collect();
+    images.retain(|image| !image.is_empty());
+    images.dedup();
+    images
+}
+
+fn pods_of(workload: &WorkloadView) -> Vec<Pod> {
+    let lineage = workload.lineage.unwrap_or_default();
+    let pods = workload.pods.iter().map(|pod| Pod {
+        id: format!("{}-{}-{}", workload.id, pod.index, pod.attempt),
+        name: pod.name.clone(),
+        workload_id: workload.id.to_string(),
+        cluster_id: id_text(lineage.cluster_id),
+        project_id: id_text(lineage.project_id),
+        node_name: pod.node.clone(),
+        status: pod.phase().word(),
+        gpus: pod.gpus.clone(),
+        exit_code: pod.exit_code,
+    });
+    pods.collect()
+}
+
+impl Event {
+    fn new(entry: HistoryEntry) -> Self {
+        let is_warning = entry.result() == AuditResult::Failed
+            || entry.r#type.ends_with("failed")
+            || entry.r#type.ends_with("evicted");
+        Self {
+            id: entry.id.to_string(),
+            created_at: format_time(entry.time),
+            r#type: if is_warning { "Warning" } else { "Normal" },
+            reason: entry.r#type,
+            message: entry.message,
+            source: entry.subject,
+        }
+    }
 }
