@@ -17,40 +17,44 @@ use crate::{
 pub(super) const MAX_LABELS: usize = 256;
 const MAX_TAINTS: usize = 64;
 
+/// Closes a node to new pods, or opens it again. The pods that it has keep running.
 pub(crate) fn cordon(
     tx: &mut Transaction,
     cluster: ClusterId,
     name: &str,
-    on: bool,
+    cordoned: bool,
 ) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
-    if node.cordoned != on {
-        tx.emit(if on {
-            Kind::NodeCordoned(node.id.into())
-        } else {
-            Kind::NodeUncordoned(node.id.into())
-        })?;
+    if node.cordoned == cordoned {
+        return Ok(result_for(&node, Outcome::Unchanged));
     }
-    Ok(updated(&node, node.cordoned != on, None))
+    let event = if cordoned { Kind::NodeCordoned } else { Kind::NodeUncordoned };
+    tx.emit(event(node.id.into()))?;
+    Ok(result_for(&node, Outcome::Updated))
 }
 
-/// Non-preemptible work leaves too: the machine is about to be worked on.
+/// Cordons a node and evicts its workloads. Non-preemptible workloads are evicted too, because the
+/// machine is about to be worked on.
 pub(crate) fn drain(
     tx: &mut Transaction,
     cluster: ClusterId,
     name: &str,
 ) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
-    cordon(tx, cluster, name, true)?;
+    let mut result = cordon(tx, cluster, name, true)?;
     let replaced = replace_replicas_on(tx, &node)?;
-    let displaced = displace_from(tx, node.id, EvictionRule::NodeDrained, |workload, _| {
+    // An inference replica keeps serving until it is replaced, unless its node is down anyway.
+    let evicted = displace_from(tx, node.id, EvictionRule::NodeDrained, |workload, _| {
         workload.replace_by.is_none() || !node.ready
     })?;
-    let mut result = updated(&node, !node.cordoned || displaced + replaced > 0, leaving(displaced));
+    if evicted + replaced > 0 {
+        result.set_result(Outcome::Updated);
+    }
+    note_evictions(&mut result, evicted);
     if replaced > 0 {
         result.notes.push(format!(
-            "inference replicas to be replaced: {replaced}; each serves until its replacement is ready, and then \
-             finishes its open requests"
+            "inference replicas to be replaced: {replaced}; each serves until its replacement is \
+             ready, and then finishes its open requests"
         ));
     }
     Ok(result)
@@ -76,20 +80,22 @@ pub(crate) fn label(
         labels.insert(key.clone(), value.clone());
     }
     check_count(labels.len(), MAX_LABELS, "labels on one node")?;
-    let changed = labels != *node.set_labels;
-    if changed {
+    let mut result = result_for(&node, Outcome::Unchanged);
+    if labels != *node.set_labels {
         tx.emit(Kind::NodeLabelled(NodeLabelled { node_id: node.id.0, labels }))?;
+        result.set_result(Outcome::Updated);
     }
     let pool = pool_for(&tx.state, tx.state.node(node.id)?);
-    let note = (pool != node.pool && !node.pods.is_empty()).then(|| {
-        format!(
+    if pool != node.pool && !node.pods.is_empty() {
+        result.notes.push(format!(
             "it takes no new work, and moves to pool {} once it is empty or drained",
             tx.state.pool_name(pool)
-        )
-    });
-    Ok(updated(&node, changed, note))
+        ));
+    }
+    Ok(result)
 }
 
+/// Adds and removes taints, and evicts the pods that do not tolerate a `NoExecute` taint.
 pub(crate) fn taint(
     tx: &mut Transaction,
     cluster: ClusterId,
@@ -112,26 +118,26 @@ pub(crate) fn taint(
     taints.sort_by(|a, b| (&a.key, a.effect).cmp(&(&b.key, b.effect)));
     check_count(taints.len(), MAX_TAINTS, "taints on one node")?;
     if taints == *node.taints {
-        return Ok(updated(&node, false, None));
+        return Ok(result_for(&node, Outcome::Unchanged));
     }
     tx.emit(Kind::NodeTainted(NodeTainted { node_id: node.id.0, taints: taints.clone() }))?;
     taints.retain(|taint| taint.effect() == TaintEffect::NoExecute);
-    let displaced = displace_from(tx, node.id, EvictionRule::NodeTainted, |workload, pod| {
+    let evicted = displace_from(tx, node.id, EvictionRule::NodeTainted, |workload, pod| {
         taints.iter().any(|taint| !tolerates(workload.shape().pod(pod.index), taint))
     })?;
-    Ok(updated(&node, true, leaving(displaced)))
+    let mut result = result_for(&node, Outcome::Updated);
+    note_evictions(&mut result, evicted);
+    Ok(result)
 }
 
-fn leaving(workloads: usize) -> Option<String> {
-    (workloads > 0).then(|| {
-        format!("workloads told to leave it: {workloads}; each has its grace period to stop")
-    })
-}
-
-fn updated(node: &Node, changed: bool, note: Option<String>) -> ActionResult {
-    let outcome = if changed { Outcome::Updated } else { Outcome::Unchanged };
-    ActionResult {
-        notes: note.into_iter().collect(),
-        ..result("Node", &node.name, node.id.0, outcome)
+fn note_evictions(result: &mut ActionResult, count: usize) {
+    if count > 0 {
+        let note =
+            format!("workloads told to leave it: {count}; each has its grace period to stop");
+        result.notes.push(note);
     }
+}
+
+fn result_for(node: &Node, outcome: Outcome) -> ActionResult {
+    result("Node", &node.name, node.id.0, outcome)
 }

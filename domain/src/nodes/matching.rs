@@ -1,4 +1,6 @@
-//! Whether a pod may go on a node at all, however much room there is.
+//! Whether a pod may run on a node at all, regardless of the node's free capacity.
+
+use std::cmp::Ordering;
 
 use allot_bus_schemas::{
     MatchExpression, MatchOperator, PodNeeds, Taint, TaintEffect, TolerationOperator,
@@ -7,6 +9,8 @@ use allot_bus_schemas::{
 
 use super::Node;
 
+/// Why a pod cannot run on a node. The node lacks the named feature, network or privilege, lacks a
+/// volume's file system, fails the pod's affinity, or has a taint that the pod does not tolerate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mismatch<'a> {
     Feature(&'a str),
@@ -18,6 +22,7 @@ pub enum Mismatch<'a> {
 }
 
 impl Node {
+    /// Returns the first reason why the pod cannot run here, if there is one.
     pub fn mismatch<'a>(&'a self, pod: &'a PodNeeds) -> Option<Mismatch<'a>> {
         if let Some(feature) = pod.features.iter().find(|feature| !self.has_feature(feature)) {
             return Some(Mismatch::Feature(feature));
@@ -27,28 +32,19 @@ impl Node {
         {
             return Some(Mismatch::Network(&network.name));
         }
-        if !pod
-            .file_systems
-            .iter()
-            .all(|id| self.inventory.storage_classes.values().any(|own| own == id))
-        {
+        if !pod.file_systems.iter().all(|id| self.has_file_system(id)) {
             return Some(Mismatch::Volume);
         }
         if let Some(privilege) = first_lacking(&self.inventory.allow, &pod.privileges) {
             return Some(Mismatch::Privilege(privilege));
         }
-        let matches = |expressions: &[MatchExpression]| {
-            expressions.iter().all(|expression| self.matches(expression))
-        };
-        if !pod.affinity.is_empty()
-            && !pod.affinity.iter().any(|term| matches(&term.match_expressions))
-        {
+        if !self.meets_affinity(pod) {
             return Some(Mismatch::Affinity);
         }
-        let barring = |taint: &&Taint| {
+        let bars_pod = |taint: &&Taint| {
             taint.effect() != TaintEffect::PreferNoSchedule && !tolerates(pod, taint)
         };
-        self.taints.iter().find(barring).map(|taint| Mismatch::Taint(&taint.key))
+        self.taints.iter().find(bars_pod).map(|taint| Mismatch::Taint(&taint.key))
     }
 
     /// Whether the pod should go here only if it fits nowhere else.
@@ -57,21 +53,37 @@ impl Node {
     }
 
     pub fn has_feature(&self, feature: &str) -> bool {
-        self.inventory.features.iter().any(|own| own == feature)
+        self.inventory.features.iter().any(|reported| reported == feature)
+    }
+
+    fn has_file_system(&self, id: &str) -> bool {
+        self.inventory.storage_classes.values().any(|file_system| file_system == id)
+    }
+
+    /// As in Kubernetes, the node must match all the expressions of at least one term.
+    fn meets_affinity(&self, pod: &PodNeeds) -> bool {
+        pod.affinity.is_empty()
+            || pod.affinity.iter().any(|term| {
+                term.match_expressions.iter().all(|expression| self.matches(expression))
+            })
     }
 
     fn matches(&self, expression: &MatchExpression) -> bool {
         let value = self.label(&expression.key);
-        let listed = || value.is_some_and(|value| expression.values.contains(value));
-        let number = |text: Option<&String>| text.and_then(|text| text.parse::<i64>().ok());
-        let numbers = || number(value).zip(number(expression.values.first()));
+        let is_listed = || value.is_some_and(|value| expression.values.contains(value));
+        // `Gt` and `Lt` match only if both sides are integers.
+        let compare = || {
+            let number: i64 = value?.parse().ok()?;
+            let bound: i64 = expression.values.first()?.parse().ok()?;
+            Some(number.cmp(&bound))
+        };
         match expression.operator() {
-            MatchOperator::In => listed(),
-            MatchOperator::NotIn => !listed(),
+            MatchOperator::In => is_listed(),
+            MatchOperator::NotIn => !is_listed(),
             MatchOperator::Exists => value.is_some(),
             MatchOperator::DoesNotExist => value.is_none(),
-            MatchOperator::Gt => numbers().is_some_and(|(own, bound)| own > bound),
-            MatchOperator::Lt => numbers().is_some_and(|(own, bound)| own < bound),
+            MatchOperator::Gt => compare() == Some(Ordering::Greater),
+            MatchOperator::Lt => compare() == Some(Ordering::Less),
             MatchOperator::Unspecified => false,
         }
     }
@@ -80,10 +92,10 @@ impl Node {
 pub(super) fn tolerates(pod: &PodNeeds, taint: &Taint) -> bool {
     pod.tolerations.iter().any(|toleration| {
         let any_effect = matches!(toleration.effect(), TaintEffect::Unspecified | TaintEffect::Any);
-        let matches = match toleration.operator() {
+        let matches_key = match toleration.operator() {
             TolerationOperator::Exists => toleration.key.is_empty() || toleration.key == taint.key,
             _ => toleration.key == taint.key && toleration.value == taint.value,
         };
-        matches && (any_effect || toleration.effect == taint.effect)
+        matches_key && (any_effect || toleration.effect == taint.effect)
     })
 }

@@ -4,6 +4,7 @@ pub(crate) mod apply;
 mod configure;
 mod enroll;
 mod join;
+mod liveness;
 mod matching;
 mod report;
 
@@ -16,8 +17,9 @@ use allot_bus_schemas::{EntityType, Gpu, Inventory, Refusal, Taint, units};
 pub(crate) use configure::{cordon, drain, label, taint};
 pub(crate) use enroll::{delete, enroll};
 pub(crate) use join::{create_token, delete_token, delete_tokens_of, join};
+pub(crate) use liveness::mark;
 pub use matching::Mismatch;
-pub(crate) use report::{mark, report};
+pub(crate) use report::report;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -31,23 +33,25 @@ pub struct Node {
     pub name: Arc<str>,
     pub cluster: ClusterId,
     pub pool: PoolId,
-    /// Its agent's.
+    /// The public key with which the node's agent connects.
     pub login: Arc<str>,
+    /// Whether the agent has reported its inventory and is still sending heartbeats.
     pub ready: bool,
+    /// Whether an administrator has closed the node to new pods.
     pub cordoned: bool,
     pub inventory: Arc<Inventory>,
-    /// Every GPU that it has had. A GPU's number is its place here.
+    /// The UUID of every GPU that the node has ever had. A GPU's number is its index here.
     pub gpu_uuids: Arc<Vec<Arc<str>>>,
-    /// Those that administrators have set.
+    /// The labels that administrators have set.
     pub set_labels: Arc<BTreeMap<String, String>>,
-    /// The agent's, overridden by those that administrators have set.
+    /// The labels in effect: those that the agent reports, overridden by `set_labels`.
     pub labels: Arc<BTreeMap<String, String>>,
     pub taints: Arc<Vec<Taint>>,
-    /// The pods that have not ended, by workload and index.
+    /// The pods that have not ended, each as its workload and its index in that workload.
     pub pods: BTreeSet<(WorkloadId, u32)>,
-    /// Grows whenever what its agent should do changes.
+    /// Increases whenever the node's assignments change, so that its agent can detect a missed one.
     pub generation: u64,
-    /// Grows whenever a report changes its inventory or the status of one of its pods.
+    /// Increases whenever a report changes the node's inventory or the status of one of its pods.
     pub report_revision: u64,
 }
 
@@ -60,7 +64,7 @@ impl Node {
         self.inventory.gpus.iter().find(|gpu| gpu.number == number)
     }
 
-    /// Without the GPUs that are withheld.
+    /// Returns the node's total resources, less the GPUs that are withheld from scheduling.
     pub fn capacity(&self) -> Amounts {
         let inventory = &self.inventory;
         let gpus: u64 =
@@ -72,7 +76,8 @@ impl Node {
 impl State {
     pub fn find_node(&self, cluster: ClusterId, name: &str) -> Result<Arc<Node>, Refusal> {
         check_node_name(name)?;
-        Ok(self.node(NodeId(self.find(EntityType::Node, cluster.0, name)?))?.clone())
+        let id = self.find(EntityType::Node, cluster.0, name)?;
+        Ok(self.node(NodeId(id))?.clone())
     }
 
     pub fn node(&self, id: NodeId) -> Result<&Arc<Node>, Corrupt> {

@@ -1,4 +1,5 @@
-//! Creating, changing and deleting departments and projects.
+//! Creating, changing and deleting departments and projects. Both are called queues, because each
+//! has a quota and the scheduler shares a pool between them in the same way.
 
 use std::collections::BTreeMap;
 
@@ -8,16 +9,19 @@ use allot_bus_schemas::{
 };
 use prost::Message;
 
-use super::{Terms, check_rules, deleted, find_pools, name_some, promises, save};
+use super::{Terms, check_rules, deleted, find_pools, quota_checks};
 use crate::{
-    Amounts, ClusterId, DepartmentId, ProjectId, State, Transaction, WorkloadId,
+    Amounts, ClusterId, Corrupt, DepartmentId, ProjectId, State, Transaction, WorkloadId,
     access::{Grants, rules},
-    names::{check_count, check_name},
-    outcome::result,
+    names::{check_count, check_name, name_some},
+    outcome::{result, save},
     workloads::read_allowed,
 };
 
+/// The most departments in one cluster.
 const MAX_DEPARTMENTS: usize = 1_000;
+
+/// The most projects in one cluster.
 const MAX_PROJECTS: usize = 10_000;
 
 pub(crate) fn apply_department(
@@ -25,14 +29,15 @@ pub(crate) fn apply_department(
     cluster: ClusterId,
     apply: &ApplyDepartment,
 ) -> Result<ActionResult, Refusal> {
-    let id = id_for(&tx.state, EntityType::Department, cluster, &apply.name, apply.create_only)?;
-    let quota = by_pool_id(&tx.state, cluster, &apply.quota)?;
-    let scheduling_rules = apply.scheduling_rules.clone();
-    check_rules(scheduling_rules.as_ref(), None)?;
-    save_department(
-        tx,
-        Department { id, name: apply.name.clone(), cluster_id: cluster.0, quota, scheduling_rules },
-    )
+    let department = Department {
+        id: id_for(&tx.state, EntityType::Department, cluster, &apply.name, apply.create_only)?,
+        name: apply.name.clone(),
+        cluster_id: cluster.0,
+        quota: quotas_by_pool_id(&tx.state, cluster, &apply.quota)?,
+        scheduling_rules: apply.scheduling_rules.clone(),
+    };
+    check_rules(department.scheduling_rules.as_ref(), None)?;
+    save_department(tx, department)
 }
 
 pub(crate) fn apply_project(
@@ -48,35 +53,33 @@ pub(crate) fn apply_project(
         department_id: state
             .find(EntityType::Department, cluster.0, &apply.department)
             .map_err(|refusal| refusal.within("department"))?,
-        quota: by_pool_id(state, cluster, &apply.quota)?,
+        quota: quotas_by_pool_id(state, cluster, &apply.quota)?,
         default_pool_ids: find_pools(state, cluster, &apply.default_node_pools)
             .map_err(|refusal| refusal.within("defaultNodePools"))?,
         allow: read_allowed(&apply.allow)?,
         scheduling_rules: apply.scheduling_rules.clone(),
     };
-    // Rules that the department has tightened since do not stand in the way of other changes. The tighter ones hold.
-    if state
-        .projects
-        .get(&ProjectId(project.id))
-        .is_none_or(|old| old.scheduling_rules != project.scheduling_rules)
-    {
+    // Unchanged rules are not checked again. The department may have tightened its rules since, and
+    // that should not block other changes to the project. The tighter rule applies in any case.
+    let old = state.projects.get(&ProjectId(project.id));
+    if old.is_none_or(|old| old.scheduling_rules != project.scheduling_rules) {
         let department = state.departments.get(&DepartmentId(project.department_id));
         check_rules(
             project.scheduling_rules.as_ref(),
-            department.and_then(|own| own.scheduling_rules.as_ref()),
+            department.and_then(|department| department.scheduling_rules.as_ref()),
         )?;
     }
     save_project(tx, project)
 }
 
+/// Adds privileges to those that a project's workloads may use, or removes some.
 pub(crate) fn allow_in_project(
     tx: &mut Transaction,
     cluster: ClusterId,
     change: &AllowInProject,
 ) -> Result<ActionResult, Refusal> {
-    let id = ProjectId(tx.state.find(EntityType::Project, cluster.0, &change.name)?);
-    let mut project =
-        tx.state.projects.get(&id).map(|project| Project::clone(project)).unwrap_or_default();
+    let id = tx.state.find(EntityType::Project, cluster.0, &change.name)?;
+    let mut project = copy_project(&tx.state, id)?;
     let removed = read_allowed(&change.remove)?;
     if let Some(absent) = removed.iter().find(|privilege| !project.allow.contains(privilege)) {
         let name = &project.name;
@@ -85,49 +88,57 @@ pub(crate) fn allow_in_project(
         )));
     }
     project.allow.retain(|privilege| !removed.contains(privilege));
-    project.allow = read_allowed(&[project.allow, change.add.clone()].concat())?;
+    project.allow.extend_from_slice(&change.add);
+    project.allow = read_allowed(&project.allow)?;
     let mut result = save_project(tx, project)?;
-    result.notes.extend(
-        (!removed.is_empty())
-            .then(|| "workloads that have been submitted keep what they were allowed".into()),
-    );
+    if !removed.is_empty() {
+        result.notes.push("workloads that have been submitted keep what they were allowed".into());
+    }
     Ok(result)
 }
 
+/// Changes the specified fields of a queue's quota in one pool, and keeps the other fields.
 pub(crate) fn update_quota(
     tx: &mut Transaction,
     cluster: ClusterId,
     update: &UpdateQuota,
 ) -> Result<ActionResult, Refusal> {
-    if !matches!(update.r#type(), EntityType::Department | EntityType::Project) {
-        return Err(Refusal::invalid(
-            "only a department or a project has a quota; name one of those",
-        )
-        .within("type"));
+    let kind = update.r#type();
+    if !matches!(kind, EntityType::Department | EntityType::Project) {
+        let problem = "only a department or a project has a quota; name one of those";
+        return Err(Refusal::invalid(problem).within("type"));
     }
-    let id = tx.state.find(update.r#type(), cluster.0, &update.name)?;
-    let pool = tx.state.find(EntityType::NodePool, cluster.0, &update.node_pool)?;
-    let merge = |quotas: &mut BTreeMap<u64, Quota>| {
-        // Protobuf's own merge does just this: fields that are set replace, and the others stay.
-        let quota = quotas.entry(pool).or_default();
-        let changes = update.quota.as_ref().map(Message::encode_to_vec).unwrap_or_default();
-        quota.merge(changes.as_slice()).map_err(|error| Refusal::invalid(error.to_string()))?;
-        Terms::read(Some(quota), Amounts::ZERO).map_err(|refusal| refusal.within("quota"))
-    };
-    if let Some(mut project) =
-        tx.state.projects.get(&ProjectId(id)).map(|project| Project::clone(project))
-    {
-        merge(&mut project.quota)?;
-        return save_project(tx, project);
+    let id = tx.state.find(kind, cluster.0, &update.name)?;
+    let pool_id = tx.state.find(EntityType::NodePool, cluster.0, &update.node_pool)?;
+    if kind == EntityType::Project {
+        let mut project = copy_project(&tx.state, id)?;
+        merge_quota(project.quota.entry(pool_id).or_default(), update)?;
+        save_project(tx, project)
+    } else {
+        let mut department = copy_department(&tx.state, id)?;
+        merge_quota(department.quota.entry(pool_id).or_default(), update)?;
+        save_department(tx, department)
     }
-    let mut department = tx
-        .state
-        .departments
-        .get(&DepartmentId(id))
-        .map(|d| Department::clone(d))
-        .unwrap_or_default();
-    merge(&mut department.quota)?;
-    save_department(tx, department)
+}
+
+fn merge_quota(quota: &mut Quota, update: &UpdateQuota) -> Result<(), Refusal> {
+    if let Some(changes) = &update.quota {
+        // Protobuf's merge replaces the fields that are set and keeps the others, at every depth.
+        let encoded = changes.encode_to_vec();
+        quota.merge(encoded.as_slice()).map_err(|error| Refusal::invalid(error.to_string()))?;
+    }
+    Terms::read(Some(quota), Amounts::ZERO).map_err(|refusal| refusal.within("quota"))?;
+    Ok(())
+}
+
+fn copy_project(state: &State, id: u64) -> Result<Project, Corrupt> {
+    let project = state.projects.get(&ProjectId(id)).ok_or(Corrupt::Missing("project", id))?;
+    Ok(Project::clone(project))
+}
+
+fn copy_department(state: &State, id: u64) -> Result<Department, Corrupt> {
+    let department = state.departments.get(&DepartmentId(id));
+    Ok(Department::clone(department.ok_or(Corrupt::Missing("department", id))?))
 }
 
 pub(crate) fn delete_department(
@@ -142,10 +153,10 @@ pub(crate) fn delete_department(
             "the department `default` holds the projects that name no other, so it stays",
         ));
     }
-    let members = tx.state.projects.values().filter(|project| project.department_id == id.0);
-    if let Some(members) = name_some(members.map(|project| &project.name)) {
+    let projects = tx.state.projects.values().filter(|project| project.department_id == id.0);
+    if let Some(projects) = name_some(projects.map(|project| &project.name)) {
         return Err(Refusal::conflict(format!(
-            "department {name} still has {members}; move or delete its projects first"
+            "department {name} still has {projects}; move or delete its projects first"
         )));
     }
     let notes = rules::leave_scope(tx, id.0)?;
@@ -163,90 +174,94 @@ pub(crate) fn delete_project(
     let state = &tx.state;
     let id = ProjectId(state.find(EntityType::Project, cluster.0, name)?);
     let workloads = || {
-        state
-            .names
-            .children(EntityType::Workload, id.0)
-            .filter_map(|id| state.workloads.get(&WorkloadId(id)))
+        let workload_ids = state.names.children(EntityType::Workload, id.0);
+        workload_ids.filter_map(|id| state.workloads.get(&WorkloadId(id)))
     };
-    if let Some(busy) =
-        grants.name_workloads(state, workloads().filter(|workload| !workload.is_over()))
-    {
+    let unfinished = workloads().filter(|workload| !workload.is_over());
+    if let Some(names) = grants.name_workloads(state, unfinished) {
         return Err(Refusal::conflict(format!(
-            "project {name} has unfinished workloads ({busy}); let them finish, or `allot workload delete` them"
+            "project {name} has unfinished workloads ({names}); let them finish, or `allot \
+             workload delete` them"
         )));
     }
-    let finished = grants.name_workloads(state, workloads());
-    let notes = finished
-        .map(|names| format!("its finished workloads ({names}) are now only in the history"));
-    let notes = notes.into_iter().chain(rules::leave_scope(tx, id.0)?).collect();
+    let mut notes = Vec::new();
+    if let Some(names) = grants.name_workloads(state, workloads()) {
+        notes.push(format!("its finished workloads ({names}) are now only in the history"));
+    }
+    notes.extend(rules::leave_scope(tx, id.0)?);
     tx.emit(Kind::ProjectDeleted(id.into()))?;
     Ok(deleted("Project", name, id.0, notes))
 }
 
 fn save_department(tx: &mut Transaction, department: Department) -> Result<ActionResult, Refusal> {
-    let (before, id, name) =
-        (tx.state.clone(), DepartmentId(department.id), department.name.clone());
+    let before = tx.state.clone();
+    let id = DepartmentId(department.id);
+    let name = department.name.clone();
     let old = before.departments.get(&id).map(|old| &**old);
     let outcome = save(tx, old, department, Kind::DepartmentCreated, Kind::DepartmentUpdated)?;
-    let notes = if outcome == Outcome::Unchanged {
-        Vec::new()
-    } else {
-        promises::check(&before, &tx.state, id, None)?
-    };
-    Ok(ActionResult { notes, ..result("Department", &name, id.0, outcome) })
+    let mut result = result("Department", &name, id.0, outcome);
+    if outcome != Outcome::Unchanged {
+        result.notes = quota_checks::check(&before, &tx.state, id, None)?;
+    }
+    Ok(result)
 }
 
 fn save_project(tx: &mut Transaction, project: Project) -> Result<ActionResult, Refusal> {
-    let (before, id, name) = (tx.state.clone(), ProjectId(project.id), project.name.clone());
+    let before = tx.state.clone();
+    let id = ProjectId(project.id);
+    let name = project.name.clone();
     let department = DepartmentId(project.department_id);
     let old = before.projects.get(&id).map(|old| &**old);
     let outcome = save(tx, old, project, Kind::ProjectCreated, Kind::ProjectUpdated)?;
-    let notes = match outcome {
-        Outcome::Unchanged => Vec::new(),
-        _ => promises::check(&before, &tx.state, department, Some(id))?,
-    };
-    Ok(ActionResult { notes, ..result("Project", &name, id.0, outcome) })
+    let mut result = result("Project", &name, id.0, outcome);
+    if outcome != Outcome::Unchanged {
+        result.notes = quota_checks::check(&before, &tx.state, department, Some(id))?;
+    }
+    Ok(result)
 }
 
-/// The id that the name has, or a new one.
+/// Returns the id of the queue with this name, or the id for a new one if the cluster has space.
 fn id_for(
     state: &State,
     kind: EntityType,
     cluster: ClusterId,
     name: &str,
-    must_be_new: bool,
+    create_only: bool,
 ) -> Result<u64, Refusal> {
     check_name(name)?;
-    match state.names.get(kind, cluster.0, name) {
-        Some(_) if must_be_new => {
-            let noun = kind.word();
-            Err(Refusal::conflict(format!(
+    let noun = kind.word();
+    if let Some(id) = state.names.get(kind, cluster.0, name) {
+        if create_only {
+            return Err(Refusal::conflict(format!(
                 "{noun} {name} exists; choose another name, or `allot {noun} update` it"
-            )))
+            )));
         }
-        Some(id) => Ok(id),
-        None => {
-            let (all, most) = match kind {
-                EntityType::Project => (state.projects.len(), MAX_PROJECTS),
-                _ => (state.departments.len(), MAX_DEPARTMENTS),
-            };
-            // Counting one cluster's takes a while, and is seldom needed.
-            let own = if all < most { all } else { state.names.children(kind, cluster.0).count() };
-            check_count(own + 1, most, &format!("{}s in one cluster", kind.word()))
-                .map(|()| state.next_id())
-        }
+        return Ok(id);
     }
+    let (in_all_clusters, max) = match kind {
+        EntityType::Project => (state.projects.len(), MAX_PROJECTS),
+        _ => (state.departments.len(), MAX_DEPARTMENTS),
+    };
+    // Counting one cluster's queues takes linear time, so it is skipped while the total is small.
+    if in_all_clusters >= max {
+        let in_cluster = state.names.children(kind, cluster.0).count();
+        check_count(in_cluster + 1, max, &format!("{noun}s in one cluster"))?;
+    }
+    Ok(state.next_id())
 }
 
-fn by_pool_id(
+/// Checks quotas that are keyed by pool name, and returns them keyed by pool id.
+fn quotas_by_pool_id(
     state: &State,
     cluster: ClusterId,
     quotas: &BTreeMap<String, Quota>,
 ) -> Result<BTreeMap<u64, Quota>, Refusal> {
-    let entry = |(pool, quota): (&String, &Quota)| {
-        let place = |refusal: Refusal| refusal.within(pool).within("quota");
-        Terms::read(Some(quota), Amounts::ZERO).map_err(place)?;
-        Ok((state.find(EntityType::NodePool, cluster.0, pool).map_err(place)?, quota.clone()))
-    };
-    quotas.iter().map(entry).collect()
+    let mut by_id = BTreeMap::new();
+    for (pool, quota) in quotas {
+        let locate = |refusal: Refusal| refusal.within(pool).within("quota");
+        Terms::read(Some(quota), Amounts::ZERO).map_err(locate)?;
+        let pool_id = state.find(EntityType::NodePool, cluster.0, pool).map_err(locate)?;
+        by_id.insert(pool_id, quota.clone());
+    }
+    Ok(by_id)
 }

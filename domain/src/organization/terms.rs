@@ -1,4 +1,5 @@
-//! A queue's terms in one pool: what its stated quota means once the defaults are filled in.
+//! The terms of a queue (a department or a project) in one pool: its rank, quota, limit and weight,
+//! parsed and with the defaults filled in.
 
 use allot_bus_schemas::{
     Allowance, Department, Priority, Project, Quota, Refusal, Resource, Word, units,
@@ -6,15 +7,16 @@ use allot_bus_schemas::{
 
 use crate::{Amounts, PoolId, RESOURCES, UNLIMITED, names::check_word, per_unit};
 
-/// A memory weight of 1 weighs as much as an unstated one of a queue with a quota of 1 GB.
+/// A memory weight of 1 equals the default weight of a queue whose memory quota is 1 GB.
 const BYTES_PER_WEIGHT: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
     pub rank: Priority,
+    /// What the queue is guaranteed. Manifests call this `deserved`.
     pub quota: Amounts,
     pub limit: Amounts,
-    /// In the units of the quota, which an unstated weight equals.
+    /// The queue's share of spare capacity. It has the quota's units, and defaults to the quota.
     pub weight: Amounts,
 }
 
@@ -31,83 +33,106 @@ pub fn priority_value(priority: Priority) -> u32 {
 }
 
 impl Terms {
+    /// A project's quota defaults to no GPUs, and to unlimited CPU and memory.
     pub fn of_project(project: &Project, pool: PoolId) -> Self {
-        let unstated =
+        let default_quota =
             Amounts::from_fn(|resource| if resource == Resource::Gpu { 0 } else { UNLIMITED });
-        Self::read(project.quota.get(&pool.0), unstated).unwrap_or_default()
+        Self::of_stored(project.quota.get(&pool.0), default_quota)
     }
 
-    /// `promised` is the sum of its projects' quotas, which is what a department has unless it states otherwise.
-    pub fn of_department(department: &Department, pool: PoolId, promised: Amounts) -> Self {
-        Self::read(department.quota.get(&pool.0), promised).unwrap_or_default()
+    /// A department's quota defaults to `project_quotas`, the sum of its projects' quotas.
+    pub fn of_department(department: &Department, pool: PoolId, project_quotas: Amounts) -> Self {
+        Self::of_stored(department.quota.get(&pool.0), project_quotas)
     }
 
-    pub(crate) fn read(quota: Option<&Quota>, unstated: Amounts) -> Result<Self, Refusal> {
-        let none = Quota::default();
-        let quota = quota.unwrap_or(&none);
+    fn of_stored(quota: Option<&Quota>, default_quota: Amounts) -> Self {
+        // Quotas are checked before they are stored, so reading one again does not fail.
+        Self::read(quota, default_quota).unwrap_or_default()
+    }
+
+    /// Parses and checks a quota.
+    pub(crate) fn read(quota: Option<&Quota>, default_quota: Amounts) -> Result<Self, Refusal> {
+        let empty = Quota::default();
+        let quota = quota.unwrap_or(&empty);
         let rank = match check_word(quota.rank, "rank")? {
             Priority::Unspecified => Priority::MediumLow,
             rank => rank,
         };
         let mut terms = Self { rank, ..Self::default() };
         for resource in RESOURCES {
-            let [deserved, limit, weight] =
-                stated(quota, resource).map_err(|refusal| refusal.within(resource.word()))?;
-            if deserved
-                .zip(limit)
-                .is_some_and(|(deserved, limit)| deserved != UNLIMITED && limit < deserved)
-            {
-                let refusal =
-                    Refusal::invalid("it is below `deserved`; raise the limit, or lower the quota");
-                return Err(refusal.within("limit").within(resource.word()));
-            }
-            terms.quota[resource] = deserved.unwrap_or(unstated[resource]);
-            terms.limit[resource] = limit.unwrap_or(UNLIMITED);
-            // Unlimited quotas share equally unless they state a weight.
-            let by_quota =
-                if terms.quota[resource] == UNLIMITED { 0 } else { terms.quota[resource] };
-            terms.weight[resource] = weight.unwrap_or(by_quota);
+            let specified = Specified::read(quota, resource)
+                .map_err(|refusal| refusal.within(resource.word()))?;
+            let deserved = specified.deserved.unwrap_or(default_quota[resource]);
+            // Queues with unlimited quotas all have weight 0 by default, and so share equally.
+            let default_weight = if deserved == UNLIMITED { 0 } else { deserved };
+            terms.quota[resource] = deserved;
+            terms.limit[resource] = specified.limit.unwrap_or(UNLIMITED);
+            terms.weight[resource] = specified.weight.unwrap_or(default_weight);
         }
         Ok(terms)
     }
 }
 
-/// The stated quota, limit and weight.
-fn stated(quota: &Quota, resource: Resource) -> Result<[Option<u128>; 3], Refusal> {
-    let weight = |weight: Option<f64>, per_unit| {
-        read(weight, "overQuotaWeight", |w| units::from_decimal(w, per_unit))
-    };
-    if resource == Resource::Memory {
-        let Some(memory) = &quota.memory else { return Ok([None; 3]) };
-        let size = |text: Option<&str>, field| match text {
-            Some(text) if text.trim() == "-1" => Ok(Some(UNLIMITED)),
-            text => read(text, field, units::parse_bytes),
-        };
-        return Ok([
-            size(memory.deserved.as_deref(), "deserved")?,
-            size(memory.limit.as_deref(), "limit")?,
-            weight(memory.over_quota_weight, BYTES_PER_WEIGHT)?,
-        ]);
-    }
-    let allowance: Allowance =
-        if resource == Resource::Gpu { quota.gpu } else { quota.cpu }.unwrap_or_default();
-    let number = |number: Option<f64>, field| match number {
-        Some(-1.0) => Ok(Some(UNLIMITED)),
-        number => read(number, field, |number| units::from_decimal(number, per_unit(resource))),
-    };
-    Ok([
-        number(allowance.deserved, "deserved")?,
-        number(allowance.limit, "limit")?,
-        weight(allowance.over_quota_weight, per_unit(resource))?,
-    ])
+/// What a quota specifies for one resource. An amount of -1 in a manifest means [`UNLIMITED`].
+#[derive(Default)]
+struct Specified {
+    deserved: Option<u128>,
+    limit: Option<u128>,
+    weight: Option<u128>,
 }
 
-fn read<T>(
+impl Specified {
+    fn read(quota: &Quota, resource: Resource) -> Result<Self, Refusal> {
+        let specified = match resource {
+            Resource::Memory => Self::read_memory(quota)?,
+            Resource::Gpu => Self::read_numbers(quota.gpu.unwrap_or_default(), resource)?,
+            _ => Self::read_numbers(quota.cpu.unwrap_or_default(), resource)?,
+        };
+        if let (Some(deserved), Some(limit)) = (specified.deserved, specified.limit)
+            && deserved != UNLIMITED
+            && limit < deserved
+        {
+            let problem = "it is below `deserved`; raise the limit, or lower the quota";
+            return Err(Refusal::invalid(problem).within("limit"));
+        }
+        Ok(specified)
+    }
+
+    fn read_memory(quota: &Quota) -> Result<Self, Refusal> {
+        let Some(memory) = &quota.memory else { return Ok(Self::default()) };
+        let size = |text: Option<&str>, field| match text {
+            Some(text) if text.trim() == "-1" => Ok(Some(UNLIMITED)),
+            text => parse_field(text, field, units::parse_bytes),
+        };
+        Ok(Self {
+            deserved: size(memory.deserved.as_deref(), "deserved")?,
+            limit: size(memory.limit.as_deref(), "limit")?,
+            weight: parse_field(memory.over_quota_weight, "overQuotaWeight", |weight| {
+                units::from_decimal(weight, BYTES_PER_WEIGHT)
+            })?,
+        })
+    }
+
+    fn read_numbers(allowance: Allowance, resource: Resource) -> Result<Self, Refusal> {
+        let to_integer = |number| units::from_decimal(number, per_unit(resource));
+        let amount = |number: Option<f64>, field| match number {
+            Some(-1.0) => Ok(Some(UNLIMITED)),
+            number => parse_field(number, field, to_integer),
+        };
+        Ok(Self {
+            deserved: amount(allowance.deserved, "deserved")?,
+            limit: amount(allowance.limit, "limit")?,
+            weight: parse_field(allowance.over_quota_weight, "overQuotaWeight", to_integer)?,
+        })
+    }
+}
+
+fn parse_field<T>(
     value: Option<T>,
     field: &str,
     parse: impl Fn(T) -> Result<u64, Refusal>,
 ) -> Result<Option<u128>, Refusal> {
-    value
-        .map(|value| parse(value).map(u128::from).map_err(|refusal| refusal.within(field)))
-        .transpose()
+    let Some(value) = value else { return Ok(None) };
+    let amount = parse(value).map_err(|refusal| refusal.within(field))?;
+    Ok(Some(amount.into()))
 }

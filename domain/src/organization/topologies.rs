@@ -1,12 +1,15 @@
 //! Creating, changing and deleting network topologies.
+//!
+//! A topology lists the node labels that describe a network, from the widest level (such as a zone)
+//! to the narrowest (such as a rack). A pool that has one keeps a workload's pods close together.
 
 use allot_bus_schemas::{ActionResult, ApplyTopology, EntityType, Refusal, Topology, change::Kind};
 
-use super::{deleted, name_some, save};
+use super::deleted;
 use crate::{
     ClusterId, TopologyId, Transaction,
-    names::{check_count, check_label_key, check_name},
-    outcome::result,
+    names::{check_count, check_label_key, check_name, name_some},
+    outcome::{result, save},
 };
 
 const MAX_LEVELS: usize = 8;
@@ -19,11 +22,8 @@ pub(crate) fn apply_topology(
 ) -> Result<ActionResult, Refusal> {
     check_name(&apply.name)?;
     check_levels(&apply.levels).map_err(|refusal| refusal.within("levels"))?;
-    let id = tx
-        .state
-        .names
-        .get(EntityType::Topology, cluster.0, &apply.name)
-        .unwrap_or(tx.state.next_id());
+    let existing_id = tx.state.names.get(EntityType::Topology, cluster.0, &apply.name);
+    let id = existing_id.unwrap_or(tx.state.next_id());
     let old = tx.state.topologies.get(&TopologyId(id)).cloned();
     let new = Topology {
         id,
@@ -57,8 +57,8 @@ pub(crate) fn delete_topology(
 ) -> Result<ActionResult, Refusal> {
     check_name(name)?;
     let id = TopologyId(tx.state.find(EntityType::Topology, cluster.0, name)?);
-    let users = tx.state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
-    if let Some(pools) = name_some(users.map(|(pool, _)| tx.state.pool_name(*pool))) {
+    let pools = tx.state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
+    if let Some(pools) = name_some(pools.map(|(pool_id, _)| tx.state.pool_name(*pool_id))) {
         return Err(Refusal::conflict(format!(
             "topology {name} is used by pool {pools}; take it out of there first"
         )));
