@@ -131,8 +131,8 @@ fn decide_action(
     let result = match kind {
         Kind::ApplyCluster(apply) => organization::apply_cluster(tx, apply),
         Kind::DeleteCluster(named) => organization::delete_cluster(tx, &named.name),
-        Kind::ApplySettings(given) => settings::change(tx, given, false),
-        Kind::UpdateSettings(given) => settings::change(tx, given, true),
+        Kind::ApplySettings(given) => settings::apply(tx, given),
+        Kind::UpdateSettings(given) => settings::update(tx, given),
         Kind::RaiseLogVersion(wanted) => {
             log::raise_version(tx, &context.known_versions, wanted.version)
         }

@@ -6,12 +6,12 @@ use allot_bus_schemas::PredefinedRole;
 
 use super::{
     Noun::{self, *},
-    Permissions,
+    Permission, Permissions,
     Verb::*,
 };
 
-const WORK: &[Noun] = &[Workloads, Trainings, Workspaces, Inferences, Applications];
-const TOOLS: &[Noun] = &[ComputeResources, Credentials, Environments, Registries, Templates];
+const WORKLOADS: &[Noun] = &[Workloads, Trainings, Workspaces, Inferences, Applications];
+const ASSETS: &[Noun] = &[ComputeResources, Credentials, Environments, Registries, Templates];
 const STORAGE: &[Noun] = &[DataSources, DataVolumes, PvcAssets, StorageClasses];
 
 fn read(nouns: &[Noun]) -> Permissions {
@@ -22,19 +22,21 @@ fn edit(nouns: &[Noun]) -> Permissions {
     Permissions::of(&[Read, Create, Update, Delete], nouns)
 }
 
-/// What it takes to find one's way about the tree.
-fn tree() -> Permissions {
+/// The permissions to list clusters, departments, projects and pools.
+fn view_tree() -> Permissions {
     read(&[ClustersMinimal, Department, Project, NodePoolsMinimal])
 }
 
-fn watching() -> Permissions {
-    tree() | read(WORK) | read(&[WorkloadProperties, UsersMinimal])
+/// The permissions to see workloads, but not their output.
+fn view_workloads() -> Permissions {
+    view_tree() | read(WORKLOADS) | read(&[WorkloadProperties, UsersMinimal])
 }
 
-fn running(kinds: &[Noun]) -> Permissions {
-    watching()
+/// The permissions to submit and manage these kinds of workload, and to use assets in them.
+fn run_workloads(kinds: &[Noun]) -> Permissions {
+    view_workloads()
         | edit(kinds)
-        | read(TOOLS)
+        | read(ASSETS)
         | read(STORAGE)
         | read(&[Policies])
         | on_workloads(&[Output, Exec])
@@ -44,33 +46,35 @@ fn on_workloads(verbs: &[super::Verb]) -> Permissions {
     Permissions::of(verbs, &[Workloads])
 }
 
+/// The named sets of permissions from which a custom role is put together.
 pub static PERMISSION_SETS: LazyLock<Vec<(&str, Permissions)>> = LazyLock::new(|| {
     let nodes = read(&[Nodes, ClustersMinimal, NodePoolsMinimal]);
     let on_nodes = |verbs| nodes | Permissions::of(verbs, &[Nodes]);
-    let rules = tree() | read(&[UsersMinimal, ServiceAccount, Roles]);
+    // Working with access rules takes seeing the scopes, the members and the roles that they name.
+    let rules = view_tree() | read(&[UsersMinimal, ServiceAccount, Roles]);
     vec![
-        ("workloadReadAccess", watching()),
-        ("workloadOutputReadAccess", watching() | on_workloads(&[Output])),
-        ("workloadExecAccess", watching() | on_workloads(&[Output, Exec])),
-        ("workloadAdministerAccess", watching() | on_workloads(&[Administer])),
-        ("trainingEditAccess", running(&[Trainings])),
-        ("workspaceEditAccess", running(&[Workspaces])),
-        ("inferenceEditAccess", running(&[Inferences])),
-        ("yamlWorkloadEditAccess", running(WORK)),
+        ("workloadReadAccess", view_workloads()),
+        ("workloadOutputReadAccess", view_workloads() | on_workloads(&[Output])),
+        ("workloadExecAccess", view_workloads() | on_workloads(&[Output, Exec])),
+        ("workloadAdministerAccess", view_workloads() | on_workloads(&[Administer])),
+        ("trainingEditAccess", run_workloads(&[Trainings])),
+        ("workspaceEditAccess", run_workloads(&[Workspaces])),
+        ("inferenceEditAccess", run_workloads(&[Inferences])),
+        ("yamlWorkloadEditAccess", run_workloads(WORKLOADS)),
         ("workloadPropertiesReadAccess", read(&[WorkloadProperties])),
         ("workloadPropertiesEditAccess", edit(&[WorkloadProperties])),
-        ("templatesReadAccess", tree() | read(TOOLS)),
-        ("templatesEditAccess", tree() | edit(TOOLS)),
-        ("dataAndStorageReadAccess", tree() | read(STORAGE)),
-        ("dataAndStorageEditAccess", tree() | edit(STORAGE)),
+        ("templatesReadAccess", view_tree() | read(ASSETS)),
+        ("templatesEditAccess", view_tree() | edit(ASSETS)),
+        ("dataAndStorageReadAccess", view_tree() | read(STORAGE)),
+        ("dataAndStorageEditAccess", view_tree() | edit(STORAGE)),
         ("storageClassConfigurationEditAccess", edit(&[StorageClasses])),
-        ("policiesReadAccess", tree() | read(&[Policies])),
-        ("policiesEditAccess", tree() | edit(&[Policies])),
-        ("projectsReadAccess", tree()),
-        ("projectsEditAccess", tree() | edit(&[Project])),
-        ("departmentsReadAccess", tree()),
-        ("departmentsEditAccess", tree() | edit(&[Department])),
-        ("quotaManagementDashboardReadAccess", tree() | read(&[NodePools])),
+        ("policiesReadAccess", view_tree() | read(&[Policies])),
+        ("policiesEditAccess", view_tree() | edit(&[Policies])),
+        ("projectsReadAccess", view_tree()),
+        ("projectsEditAccess", view_tree() | edit(&[Project])),
+        ("departmentsReadAccess", view_tree()),
+        ("departmentsEditAccess", view_tree() | edit(&[Department])),
+        ("quotaManagementDashboardReadAccess", view_tree() | read(&[NodePools])),
         ("clustersReadAccess", read(&[Cluster, ClustersMinimal])),
         ("clustersEditAccess", edit(&[Cluster]) | read(&[ClustersMinimal])),
         ("networkTopologyReadAccess", read(&[Topologies, ClustersMinimal, NodePoolsMinimal])),
@@ -79,7 +83,7 @@ pub static PERMISSION_SETS: LazyLock<Vec<(&str, Permissions)>> = LazyLock::new(|
             edit(&[Topologies]) | read(&[ClustersMinimal, NodePoolsMinimal]),
         ),
         ("nodePoolsReadAccess", nodes | read(&[NodePools, Topologies])),
-        ("nodePoolsEditAccess", nodes | tree() | edit(&[NodePools]) | read(&[Topologies])),
+        ("nodePoolsEditAccess", nodes | view_tree() | edit(&[NodePools]) | read(&[Topologies])),
         ("nodesReadAccess", nodes),
         ("nodesJoinAccess", on_nodes(&[Join])),
         ("nodesMaintenanceAccess", on_nodes(&[Cordon, Drain])),
@@ -110,27 +114,33 @@ pub static PERMISSION_SETS: LazyLock<Vec<(&str, Permissions)>> = LazyLock::new(|
 
 /// Every permission that there is.
 pub static EVERYTHING: LazyLock<Permissions> =
-    LazyLock::new(|| PERMISSION_SETS.iter().fold(Permissions::NONE, |all, (_, set)| all | *set));
+    LazyLock::new(|| PERMISSION_SETS.iter().map(|(_, set)| *set).collect());
 
+/// Each predefined role, with its description and its permissions.
 pub static PREDEFINED_ROLES: LazyLock<[(PredefinedRole, &str, Permissions); 9]> =
     LazyLock::new(|| {
         use PredefinedRole as Role;
-        let anyone = watching()
+        let baseline = view_workloads()
             | read(&[Tenant, Settings])
-            | read(TOOLS)
+            | read(ASSETS)
             | read(STORAGE)
             | Permissions::of(&[Create], &[AccessKeys]);
         let machines = read(&[Nodes, NodePools, Topologies]);
-        let practitioner = anyone | running(WORK) | edit(TOOLS) | edit(&[DataSources]);
+        let practitioner =
+            baseline | run_workloads(WORKLOADS) | edit(ASSETS) | edit(&[DataSources]);
         let manager = practitioner
             | edit(STORAGE)
             | edit(&[Policies, AccessRules])
             | read(&[SecuritySettings, Roles, ServiceAccount]);
         let project_administrator = manager | on_workloads(&[Administer]);
-        let department_viewer = anyone
+        let department_viewer = baseline
             | read(&[Policies, BrandingSettings, SecuritySettings, Cluster])
             | on_workloads(&[Output]);
-        let reading = EVERYTHING.iter().filter(|permission| permission.1 == Read);
+        let auditor = EVERYTHING
+            .iter()
+            .filter(|Permission(_, verb)| *verb == Read)
+            .map(|Permission(noun, _)| read(&[noun]))
+            .collect();
         [
             (Role::SystemAdministrator, "Does everything", *EVERYTHING),
             (
@@ -159,7 +169,7 @@ pub static PREDEFINED_ROLES: LazyLock<[(PredefinedRole, &str, Permissions); 9]> 
             (
                 Role::DataAndStorageAdministrator,
                 "Manages data sources and volumes",
-                anyone | edit(STORAGE),
+                baseline | edit(STORAGE),
             ),
             (Role::DepartmentViewer, "Sees projects, work and its output", department_viewer),
             (
@@ -167,15 +177,11 @@ pub static PREDEFINED_ROLES: LazyLock<[(PredefinedRole, &str, Permissions); 9]> 
                 "Sees nodes, projects, work and its output",
                 department_viewer | machines,
             ),
-            (
-                Role::Auditor,
-                "Sees everything but output, the whole history included",
-                reading.fold(Permissions::NONE, |all, permission| all | read(&[permission.0])),
-            ),
+            (Role::Auditor, "Sees everything but output, the whole history included", auditor),
         ]
     });
 
-/// In any letter case.
+/// Finds a permission set by its name, in any letter case.
 pub fn permission_set(name: &str) -> Option<&'static (&'static str, Permissions)> {
-    PERMISSION_SETS.iter().find(|(own, _)| own.eq_ignore_ascii_case(name))
+    PERMISSION_SETS.iter().find(|(set_name, _)| set_name.eq_ignore_ascii_case(name))
 }

@@ -1,41 +1,45 @@
-//! Who may do what to an object, by the rules of any state: `access check` and `access who-can`.
+//! Answers `allot access check` and `allot access who-can`: who may do something to an object,
+//! according to the rules of the current state or of a past one.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use allot_bus_schemas::{AccessRule, Actor, ActorType, EntityType, Refusal, Word, WorkloadName};
 
 use super::{
-    Grants, Holder, Noun, Permission, Place, Scope, Sender, Verb,
-    authorize::{beyond_creator, noun_for},
+    Grants, Holder, Member, Noun, Permission, Place, Scope, Sender, Verb,
+    authorize::{non_creator_permission, noun_for},
     catalog::EVERYTHING,
 };
-use crate::{ClusterId, State, SubjectId, names::missing, workloads::Workload};
+use crate::{ClusterId, State, SubjectId, WorkloadId, names::missing, workloads::Workload};
 
-const ACTIONS: &str = "read, create, update, delete, submit, suspend, resume, output, exec, join, cordon, drain, label, \
-                       grant or backup, or a permission such as trainings:create";
+const ACTIONS: &str = "read, create, update, delete, submit, suspend, resume, output, exec, join, \
+                       cordon, drain, label, grant or backup, or a permission such as \
+                       trainings:create";
 
-/// An action on an object, looked up in one state.
+/// An action on an object, resolved to the permission that it requires and the place where it does.
 pub struct Attempt<'a> {
     state: &'a State,
     pub permission: Permission,
     pub place: Place,
-    /// If the action is one that may be kept to this workload's creator.
-    restricted: Option<Arc<Workload>>,
-    /// The user or service account that would be changed.
-    managed: Option<SubjectId>,
+    /// The workload, if the action is one that `restrictToCreator` reserves for its creator.
+    restricted_workload: Option<&'a Arc<Workload>>,
+    /// The user or service account, if the action changes or deletes one.
+    managed_member: Option<&'a Arc<Member>>,
 }
 
+/// Whether one user, service account or group may carry out an [`Attempt`].
 pub struct Finding {
     pub actor: Actor,
     pub name: String,
-    /// Those that allow it. None, if it is not allowed.
+    /// The rules that allow the action. It is empty if the action is not allowed.
     pub rules: Vec<Arc<AccessRule>>,
-    /// What stands in the way, if a rule gives the permission and that is not enough.
+    /// Why the action is not allowed even though a rule gives the permission.
     pub obstacle: Option<String>,
 }
 
 impl<'a> Attempt<'a> {
-    /// `asker` has today's rules. What is hidden from them is not found.
+    /// Parses an action and an object. `state` may be a past state, but `asker` has the current
+    /// rules, and an object that those hide is reported as not found.
     pub fn read(
         state: &'a State,
         asker: &Grants,
@@ -45,110 +49,89 @@ impl<'a> Attempt<'a> {
     ) -> Result<Self, Refusal> {
         let id = find_object(state, asker, cluster, object)
             .map_err(|refusal| refusal.within("object"))?;
+        // Only the account itself has no guard.
         let (noun, scope) = state.guard_of(id).unwrap_or((Noun::Tenant, 0));
-        let workload = state.workloads.get(&crate::WorkloadId(id));
+        let workload = state.workloads.get(&WorkloadId(id));
         let action = action.trim().to_ascii_lowercase();
-        let own = workload.map_or(noun, |workload| noun_for(workload.submitted.kind()));
-        let kind = if workload.is_some() { own } else { Noun::Trainings };
-        let permission = match action.as_str() {
-            "view" | "list" | "describe" | "read" => Some(Permission(noun, Verb::Read)),
-            "edit" => Some(Permission(own, Verb::Update)),
-            "submit" => Some(Permission(kind, Verb::Create)),
-            "suspend" | "resume" => Some(Permission(kind, Verb::Update)),
-            "logs" => Some(Permission(Noun::Workloads, Verb::Output)),
-            "uncordon" => Some(Permission(Noun::Nodes, Verb::Cordon)),
-            "taint" => Some(Permission(Noun::Nodes, Verb::Label)),
-            "grant" => Some(Permission(Noun::AccessRules, Verb::Create)),
-            "backup" => Some(Permission(Noun::Backups, Verb::Create)),
-            word => match Verb::from_word(word) {
-                Some(verb @ (Verb::Output | Verb::Exec | Verb::Administer)) => {
-                    Some(Permission(Noun::Workloads, verb))
-                }
-                Some(verb @ (Verb::Join | Verb::Cordon | Verb::Drain | Verb::Label)) => {
-                    Some(Permission(Noun::Nodes, verb))
-                }
-                Some(verb) => Some(Permission(own, verb)),
-                None => EVERYTHING.iter().find(|permission| permission.to_string() == word),
-            },
+        let workload_noun = workload.map(|workload| noun_for(workload.submitted.kind()));
+        let permission = permission_for(&action, noun, workload_noun);
+        let Some(permission) = permission.filter(|permission| EVERYTHING.has(*permission)) else {
+            let problem = format!("{action:?} is not something to do to {object}; use {ACTIONS}");
+            return Err(Refusal::invalid(problem).within("action"));
         };
-        let permission =
-            permission.filter(|permission| EVERYTHING.has(*permission)).ok_or_else(|| {
-                Refusal::invalid(format!(
-                    "{action:?} is not something to do to {object}; use {ACTIONS}"
-                ))
-                .within("action")
-            })?;
-        let is_restricted =
-            matches!(permission.1, Verb::Delete | Verb::Update | Verb::Exec) && action != "resume";
-        let is_managing =
-            permission.0 == noun && matches!(permission.1, Verb::Update | Verb::Delete);
-        let place = state.place_or_account(scope);
-        let creates_scope = id == scope && permission == Permission(noun, Verb::Create);
-        Ok(Self {
-            state,
-            permission,
-            place: if creates_scope { place.parent() } else { place },
-            restricted: workload.filter(|_| is_restricted).cloned(),
-            managed: Some(SubjectId(id))
-                .filter(|id| is_managing && state.access.members.contains_key(id)),
-        })
+
+        let mut place = state.place_or_account(scope);
+        // Creating a cluster, a department or a project takes the permission in its parent.
+        if id == scope && permission == Permission(noun, Verb::Create) {
+            place = place.parent();
+        }
+        let mut attempt =
+            Self { state, permission, place, restricted_workload: None, managed_member: None };
+        let Permission(required_noun, verb) = permission;
+        if matches!(verb, Verb::Delete | Verb::Update | Verb::Exec) && action != "resume" {
+            attempt.restricted_workload = workload;
+        }
+        if required_noun == noun && matches!(verb, Verb::Update | Verb::Delete) {
+            attempt.managed_member = state.access.members.get(&SubjectId(id));
+        }
+        Ok(attempt)
     }
 
-    /// A user is judged with their groups, as the identity provider had last given them.
+    /// Decides whether the holder may do it, or returns `None` if there is no such member. A user is
+    /// judged with the groups that the identity provider last listed for them.
     pub fn judge(&self, holder: &Holder) -> Option<Finding> {
-        let (state, access) = (self.state, &self.state.access);
-        let (actor, name, holders, disabled) = match holder {
+        match holder {
             Holder::Group(name) => {
-                (Sender::new(ActorType::Group, 0).actor, name.clone(), vec![holder.clone()], false)
+                let actor = Sender::new(ActorType::Group, 0).actor;
+                let grants = Grants::of_holders(self.state, actor, [holder.clone()]);
+                Some(self.finding(&grants, name))
             }
             Holder::Member(id) => {
-                let member = access.members.get(id)?;
-                (
-                    member.actor(),
-                    member.name.to_string(),
-                    member.holders(true).collect(),
-                    member.subject.disabled,
-                )
+                let member = self.state.access.members.get(id)?;
+                let grants = Grants::of_holders(self.state, member.actor(), member.holders(true));
+                Some(self.finding(&grants, &member.name))
             }
-        };
-        let grants = Grants::of_holders(state, actor, holders);
+        }
+    }
+
+    fn finding(&self, grants: &Grants, name: &str) -> Finding {
         let mut rules: Vec<_> =
             grants.rules_allowing(self.permission, self.place).cloned().collect();
-        let on_top =
-            self.restricted.as_ref().and_then(|workload| beyond_creator(state, workload, actor.id));
-        let managed = self.managed.and_then(|id| access.members.get(&id));
-        let obstacle = if rules.is_empty() {
-            None
-        } else if disabled {
-            Some(format!("{name} is disabled"))
-        } else if let Some(permission) =
-            on_top.filter(|permission| !grants.allows(*permission, self.place))
-        {
-            Some(format!(
-                "the account keeps that to the workload's creator, and to those with {permission}"
-            ))
-        } else {
-            let beyond = managed.filter(|other| {
-                !grants.cover(other.holders(true).flat_map(|own| access.rules_of(own)))
-            });
-            beyond.map(|other| format!("{} holds permissions that {name} does not", other.name))
-        };
+        let obstacle = if rules.is_empty() { None } else { self.obstacle(grants, name) };
         if obstacle.is_some() {
             rules.clear();
         }
-        Some(Finding { actor, name, rules, obstacle })
+        Finding { actor: grants.actor, name: name.to_owned(), rules, obstacle }
     }
 
-    /// Users and service accounts by id, then groups by name.
+    fn obstacle(&self, grants: &Grants, name: &str) -> Option<String> {
+        let access = &self.state.access;
+        let member = access.members.get(&SubjectId(grants.actor.id));
+        if member.is_some_and(|member| member.subject.disabled) {
+            return Some(format!("{name} is disabled"));
+        }
+        if let Some(workload) = self.restricted_workload
+            && let Some(permission) = non_creator_permission(self.state, workload, grants.actor.id)
+            && !grants.allows(permission, self.place)
+        {
+            return Some(format!(
+                "the account keeps that to the workload's creator, and to those with {permission}"
+            ));
+        }
+        if let Some(managed) = self.managed_member
+            && !grants.cover(access.rules_of_member(managed))
+        {
+            return Some(format!("{} holds permissions that {name} does not", managed.name));
+        }
+        None
+    }
+
+    /// Returns everyone who may do it: members in order of id, and then groups in order of name.
     pub fn all_who_may(&self) -> impl Iterator<Item = Finding> {
         let access = &self.state.access;
         let members = access.members.keys().map(|id| Holder::Member(*id));
-        let groups: BTreeSet<_> = access
-            .rules
-            .values()
-            .filter(|rule| rule.subject_id == 0)
-            .map(|rule| Holder::of(rule))
-            .collect();
+        let group_rules = access.rules.values().filter(|rule| rule.subject_id == 0);
+        let groups: BTreeSet<_> = group_rules.map(|rule| Holder::of(rule)).collect();
         members
             .chain(groups)
             .filter_map(|holder| self.judge(&holder))
@@ -156,6 +139,36 @@ impl<'a> Attempt<'a> {
     }
 }
 
+/// Returns the permission for an action on an object that `noun` guards. If the object is a
+/// workload, `workload_noun` is the noun for its kind, which guards changing it.
+fn permission_for(action: &str, noun: Noun, workload_noun: Option<Noun>) -> Option<Permission> {
+    let noun_to_change = workload_noun.unwrap_or(noun);
+    // Asked about a project, `submit`, `suspend` and `resume` refer to training workloads.
+    let noun_to_run = workload_noun.unwrap_or(Noun::Trainings);
+    Some(match action {
+        "view" | "list" | "describe" | "read" => Permission(noun, Verb::Read),
+        "edit" => Permission(noun_to_change, Verb::Update),
+        "submit" => Permission(noun_to_run, Verb::Create),
+        "suspend" | "resume" => Permission(noun_to_run, Verb::Update),
+        "logs" => Permission(Noun::Workloads, Verb::Output),
+        "uncordon" => Permission(Noun::Nodes, Verb::Cordon),
+        "taint" => Permission(Noun::Nodes, Verb::Label),
+        "grant" => Permission(Noun::AccessRules, Verb::Create),
+        "backup" => Permission(Noun::Backups, Verb::Create),
+        word => match Verb::from_word(word) {
+            Some(verb @ (Verb::Output | Verb::Exec | Verb::Administer)) => {
+                Permission(Noun::Workloads, verb)
+            }
+            Some(verb @ (Verb::Join | Verb::Cordon | Verb::Drain | Verb::Label)) => {
+                Permission(Noun::Nodes, verb)
+            }
+            Some(verb) => Permission(noun_to_change, verb),
+            None => EVERYTHING.iter().find(|permission| permission.to_string() == word)?,
+        },
+    })
+}
+
+/// Returns the id of an object that is written like `project/vision` or `node/gpu-1`.
 fn find_object(
     state: &State,
     asker: &Grants,
@@ -166,46 +179,44 @@ fn find_object(
         return Ok(scope.find(state, asker, cluster)?.id());
     }
     let parts: Vec<_> = text.split('/').collect();
-    let kind = EntityType::from_word(parts[0]).unwrap_or_default();
-    match (kind, &parts[1..]) {
-        (EntityType::Workload, [project, name]) => {
-            let id = asker.find(state, EntityType::Project, cluster.0, project)?;
-            asker.require(Permission(Noun::Workloads, Verb::Read), asker.place(state, id))?;
-            Ok(state
-                .find_workload(
-                    cluster,
-                    &WorkloadName { project: (*project).into(), name: (*name).into() },
-                )?
-                .id()
-                .0)
+    match (EntityType::from_word(parts[0]), &parts[1..]) {
+        (Ok(EntityType::Workload), &[project, name]) => {
+            let project_id = asker.find(state, EntityType::Project, cluster.0, project)?;
+            asker
+                .require(Permission(Noun::Workloads, Verb::Read), asker.place(state, project_id))?;
+            let name = WorkloadName { project: project.into(), name: name.into() };
+            Ok(state.find_workload(cluster, &name)?.id().0)
         }
-        (EntityType::Node | EntityType::NodePool | EntityType::Topology, [name]) => {
+        (Ok(kind @ (EntityType::Node | EntityType::NodePool | EntityType::Topology)), [name]) => {
             asker.find(state, kind, cluster.0, name)
         }
-        (EntityType::User | EntityType::ServiceAccount | EntityType::Role, [name]) => {
+        (Ok(kind @ (EntityType::User | EntityType::ServiceAccount | EntityType::Role)), [name]) => {
             asker.find(state, kind, 0, &name.to_lowercase())
         }
         _ => Err(Refusal::invalid(format!(
-            "{text:?} names no object; write a scope such as project/NAME, or workload/PROJECT/NAME, node/NAME, \
-             nodepool/NAME, topology/NAME, user/NAME, service-account/NAME or role/NAME, with --cluster if need be"
+            "{text:?} names no object; write a scope such as project/NAME, or \
+             workload/PROJECT/NAME, node/NAME, nodepool/NAME, topology/NAME, user/NAME, \
+             service-account/NAME or role/NAME, with --cluster if need be"
         ))),
     }
 }
 
-/// Any user may be named, as in an access rule. A service account must be one that the asker may see.
+/// Finds whom a check is about. As in an access rule, any user may be named, but a service account
+/// must be one that the asker may see.
 pub fn find_holder(state: &State, asker: &Grants, text: &str) -> Result<Holder, Refusal> {
-    let (word, name) = text.split_once('/').unwrap_or(("", text));
-    let lower = name.to_lowercase();
-    let user = state.find(EntityType::User, 0, &lower);
-    let service_account = asker.find(state, EntityType::ServiceAccount, 0, &lower);
-    let found = match ActorType::from_word(word) {
+    let (prefix, name) = text.split_once('/').unwrap_or(("", text));
+    let lower_name = name.to_lowercase();
+    let user = state.find(EntityType::User, 0, &lower_name);
+    let service_account = asker.find(state, EntityType::ServiceAccount, 0, &lower_name);
+    let found = match ActorType::from_word(prefix) {
         Ok(ActorType::Group) => return Ok(Holder::Group(name.to_owned())),
         Ok(ActorType::User) => user,
         Ok(ActorType::ServiceAccount) => service_account,
-        _ if !word.is_empty() => {
-            Err(Refusal::invalid("write NAME, user/NAME, service-account/NAME or group/NAME"))
+        _ if prefix.is_empty() => {
+            user.or(service_account).map_err(|_| missing(EntityType::User, &lower_name))
         }
-        _ => user.or(service_account).map_err(|_| missing(EntityType::User, &lower)),
+        _ => Err(Refusal::invalid("write NAME, user/NAME, service-account/NAME or group/NAME")),
     };
-    found.map(|id| Holder::Member(SubjectId(id))).map_err(|refusal| refusal.within("subject"))
+    let id = found.map_err(|refusal| refusal.within("subject"))?;
+    Ok(Holder::Member(SubjectId(id)))
 }

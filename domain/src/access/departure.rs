@@ -1,4 +1,7 @@
-//! What becomes of the workloads of someone who is disabled or deleted.
+//! What happens to the workloads of a member who is disabled or deleted.
+//!
+//! By default the workloads keep running, but anything that outsiders could reach is closed, since
+//! the departed member might otherwise keep using it.
 
 use std::sync::Arc;
 
@@ -10,23 +13,28 @@ use crate::{
     workloads::{Stage, Workload, is_open_to_outsiders},
 };
 
-/// Keeps the reply within a message.
+/// The most workloads that are listed, so that the reply fits in one message on the bus.
 const MAX_NOTES: usize = 100;
 
+/// The administrator's choices about the member's workloads.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Departure {
+    /// Whether to suspend every workload that the administrator is allowed to suspend.
     pub stop_workloads: bool,
+    /// Whether to leave public ports and inference endpoints open.
     pub keep_endpoints: bool,
 }
 
 impl Departure {
-    /// Returns a note on each of the member's unfinished workloads that the caller may see.
+    /// Applies these choices to the member's unfinished workloads, and returns a note on each one
+    /// that the caller may see.
     pub fn carry_out(
         self,
         tx: &mut Transaction,
         grants: &Grants,
         member: &Member,
     ) -> Result<Vec<String>, Corrupt> {
+        // The runs of a sweep and the replicas of a model follow the workload that they belong to.
         let is_theirs = |workload: &&Arc<Workload>| {
             workload.creator.id == member.subject.id
                 && workload.member_of.is_none()
@@ -35,15 +43,16 @@ impl Departure {
         let workloads: Vec<_> = tx.state.workloads.values().filter(is_theirs).cloned().collect();
         let mut notes = Vec::new();
         for workload in workloads {
-            let fate = self.deal_with(tx, grants, &workload)?;
+            let status = self.apply_to(tx, grants, &workload)?;
             if grants.sees_workload(&tx.state, &workload) {
                 let name = tx.state.full_name(&workload);
                 let cluster = tx.state.cluster_name(workload.cluster.0);
-                notes.push(format!("their workload {name} in cluster {cluster} {fate}"));
+                notes.push(format!("their workload {name} in cluster {cluster} {status}"));
             }
         }
         if notes.len() > MAX_NOTES {
-            let more = notes.drain(MAX_NOTES..).count();
+            let more = notes.len() - MAX_NOTES;
+            notes.truncate(MAX_NOTES);
             notes.push(format!(
                 "and {more} more; `allot workload list -A --user {}` shows all",
                 member.name
@@ -52,41 +61,41 @@ impl Departure {
         Ok(notes)
     }
 
-    /// Returns the end of a sentence that says what has become of it.
-    fn deal_with(
+    /// Handles one workload, and returns the end of a sentence about it, such as "is Running".
+    fn apply_to(
         self,
         tx: &mut Transaction,
         grants: &Grants,
         workload: &Workload,
     ) -> Result<String, Corrupt> {
-        let mut closed = "";
-        if !self.keep_endpoints && close_model(tx, workload)? {
-            closed = "; it is now open only to its project's members";
-        }
+        let endpoint_closed = !self.keep_endpoints && close_serving_port(tx, workload)?;
+        let endpoint_note =
+            if endpoint_closed { "; it is now open only to its project's members" } else { "" };
         let is_active = matches!(
             workload.stage,
             Stage::Waiting | Stage::Held | Stage::Placed | Stage::Supervising
         );
-        let fate = if is_active && self.stop_workloads && may_suspend(&tx.state, grants, workload) {
+        let phase = workload.phase().word();
+        if !is_active {
+            return Ok(format!("is {phase}{endpoint_note}"));
+        }
+        let status = if self.stop_workloads && may_suspend(&tx.state, grants, workload) {
             "has been suspended"
-        } else if is_active && !self.keep_endpoints && has_public_port(&workload.submitted) {
-            // A running container's ports cannot be changed.
+        } else if !self.keep_endpoints && has_public_port(&workload.submitted) {
+            // A running container's ports cannot be changed, so only stopping it closes them.
             "has been suspended, since it publishes a port to all who can reach its node"
         } else {
-            let sequel = match (is_active, self.stop_workloads) {
-                (false, _) => "",
-                (true, false) => ", and goes on",
-                (true, true) => ", and goes on, since you may not suspend it",
-            };
-            return Ok(format!("is {}{sequel}{closed}", workload.phase().word()));
+            let reason = if self.stop_workloads { ", since you may not suspend it" } else { "" };
+            return Ok(format!("is {phase}, and goes on{reason}{endpoint_note}"));
         };
         tx.emit(Kind::WorkloadSuspended(workload.id().into()))?;
-        Ok(format!("{fate}{closed}"))
+        Ok(format!("{status}{endpoint_note}"))
     }
 }
 
-/// Returns whether it was open to outsiders. Its replicas go on.
-fn close_model(tx: &mut Transaction, workload: &Workload) -> Result<bool, Corrupt> {
+/// Restricts an inference workload's endpoint to its project's members, without restarting its
+/// replicas. Returns whether the endpoint was open to anyone else.
+fn close_serving_port(tx: &mut Transaction, workload: &Workload) -> Result<bool, Corrupt> {
     if !workload.can_be_updated() {
         return Ok(false);
     }
@@ -94,7 +103,7 @@ fn close_model(tx: &mut Transaction, workload: &Workload) -> Result<bool, Corrup
     let port = revised.spec.as_mut().and_then(|spec| spec.serving_port.as_mut());
     let Some(port) = port.filter(|port| is_open_to_outsiders(port)) else { return Ok(false) };
     port.set_authorization_type(Audience::ProjectMembers);
-    // Its manifest no longer says what it is.
+    // The workload no longer matches its manifest, so applying that again must count as a change.
     revised.fingerprint.clear();
     tx.emit(Kind::WorkloadUpdated(Box::new(revised)))?;
     Ok(true)

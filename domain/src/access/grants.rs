@@ -1,37 +1,65 @@
-//! What someone's access rules add up to: what they may do, what they may see, and what they may pass on.
+//! What a caller's access rules add up to: what they may do, see, and grant to others.
+//!
+//! A rule gives a role's permissions in its scope and in every scope beneath it. Rules only add
+//! permissions, and none takes any away. An object that a caller may not see is reported exactly as
+//! if it did not exist.
+//!
+//! Some methods take a `state`, which may be a past one. The rules, and the position of each scope
+//! in the tree, always come from the current state. So whoever loses access to a project loses
+//! access to its history too.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use allot_bus_schemas::{AccessRule, Actor, ActorType, DEFAULT, EntityType, Refusal};
 
 use super::{Holder, Noun, Permission, Permissions, Place, Sender, Verb, roles::RoleOf};
-use crate::{ClusterId, State, SubjectId, name_some, names::missing, workloads::Workload};
+use crate::{
+    ClusterId, State, SubjectId,
+    names::{missing, name_some},
+    workloads::Workload,
+};
 
 pub struct Grants {
     pub actor: Actor,
-    /// The state that the rules are from. Asked about a past state, they still go by where things are in this one.
-    present: State,
-    held: Vec<Grant>,
+    /// The tree and the access objects of the state that the rules came from.
+    current: State,
+    grants: Vec<Grant>,
 }
 
+/// One access rule, with its scope and its role looked up.
 struct Grant {
     rule: Arc<AccessRule>,
     place: Place,
     permissions: Permissions,
 }
 
+impl Grant {
+    fn of(state: &State, rule: &Arc<AccessRule>) -> Option<Self> {
+        let place = state.place(rule.scope_id)?;
+        let role = RoleOf::rule(state, rule)?;
+        let permissions = if role.is_disabled() {
+            Permissions::NONE
+        } else {
+            role.permissions().at(place.level())
+        };
+        Some(Self { rule: rule.clone(), place, permissions })
+    }
+
+    fn allows(&self, permission: Permission, place: Place) -> bool {
+        self.permissions.has(permission)
+            && (self.place.contains(place)
+                || (permission.reaches_up() && place.contains(self.place)))
+    }
+}
+
 impl Grants {
+    /// Collects the sender's rules. Agents, the control service and disabled members have none.
     pub fn of(state: &State, sender: &Sender) -> Self {
-        match state
-            .access
-            .members
-            .get(&SubjectId(sender.actor.id))
-            .filter(|member| !member.subject.disabled)
-        {
-            Some(member) => {
+        match state.access.members.get(&SubjectId(sender.actor.id)) {
+            Some(member) if !member.subject.disabled => {
                 Self::of_holders(state, sender.actor, member.holders(sender.has_groups()))
             }
-            None => Self::of_holders(state, sender.actor, []),
+            _ => Self::of_holders(state, sender.actor, []),
         }
     }
 
@@ -40,35 +68,24 @@ impl Grants {
         actor: Actor,
         holders: impl IntoIterator<Item = Holder>,
     ) -> Self {
-        let grant = |rule: &Arc<AccessRule>| {
-            let (place, role) = (state.place(rule.scope_id)?, RoleOf::rule(state, rule)?);
-            let permissions = if role.is_disabled() {
-                Permissions::NONE
-            } else {
-                role.permissions().at(place.level())
-            };
-            Some(Grant { rule: rule.clone(), place, permissions })
-        };
-        let held = holders
-            .into_iter()
-            .flat_map(|holder| state.access.rules_of(holder))
-            .filter_map(grant)
-            .collect();
-        Self { actor, present: state.tree_and_access(), held }
+        let rules = holders.into_iter().flat_map(|holder| state.access.rules_of(holder));
+        let grants = rules.filter_map(|rule| Grant::of(state, rule)).collect();
+        Self { actor, current: state.tree_and_access(), grants }
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Arc<AccessRule>> {
-        self.held.iter().map(|grant| &grant.rule)
+        self.grants.iter().map(|grant| &grant.rule)
     }
 
-    /// For each scope in which there is a rule.
+    /// Returns each scope in which the caller has rules, with what those rules give together.
     pub fn by_place(&self) -> impl Iterator<Item = (Place, Permissions)> {
-        let mut all = BTreeMap::new();
-        for grant in &self.held {
-            let (_, sum) = all.entry(grant.place.id()).or_insert((grant.place, Permissions::NONE));
-            *sum = *sum | grant.permissions;
+        let mut by_scope_id = BTreeMap::new();
+        for grant in &self.grants {
+            let (_, permissions) =
+                by_scope_id.entry(grant.place.id()).or_insert((grant.place, Permissions::NONE));
+            *permissions = *permissions | grant.permissions;
         }
-        all.into_values()
+        by_scope_id.into_values()
     }
 
     pub fn rules_allowing(
@@ -76,42 +93,42 @@ impl Grants {
         permission: Permission,
         place: Place,
     ) -> impl Iterator<Item = &Arc<AccessRule>> {
-        let reaches = move |from: Place| {
-            from.contains(place) || (permission.reaches_up() && place.contains(from))
-        };
-        let allowing = self
-            .held
-            .iter()
-            .filter(move |grant| grant.permissions.has(permission) && reaches(grant.place));
+        let allowing = self.grants.iter().filter(move |grant| grant.allows(permission, place));
         allowing.map(|grant| &grant.rule)
     }
 
     pub fn allows(&self, permission: Permission, place: Place) -> bool {
-        self.rules_allowing(permission, place).next().is_some()
+        self.grants.iter().any(|grant| grant.allows(permission, place))
     }
 
-    /// The scopes of the rules that give it.
+    /// Returns the scopes of the rules that give the permission.
     pub fn places_with(&self, permission: Permission) -> impl Iterator<Item = Place> {
-        self.held
-            .iter()
-            .filter(move |grant| grant.permissions.has(permission))
-            .map(|grant| grant.place)
+        let giving = self.grants.iter().filter(move |grant| grant.permissions.has(permission));
+        giving.map(|grant| grant.place)
     }
 
-    /// The caller must know of `place` already, since the refusal names it.
+    pub(super) fn holds_somewhere(&self, permission: Permission) -> bool {
+        self.grants.iter().any(|grant| grant.permissions.has(permission))
+    }
+
+    /// Requires the permission in a place. The refusal names the place, so pass only one that the
+    /// caller may know of.
     pub fn require(&self, permission: Permission, place: Place) -> Result<(), Refusal> {
         if self.allows(permission, place) {
             return Ok(());
         }
-        Err(self
-            .lacking(&format!("the permission {permission} in {}", self.present.scope_text(place))))
+        let scope = self.current.scope_text(place);
+        Err(self.lacking(&format!("the permission {permission} in {scope}")))
     }
 
     pub fn require_somewhere(&self, permission: Permission) -> Result<(), Refusal> {
-        let somewhere = self.places_with(permission).next();
-        somewhere.map(drop).ok_or_else(|| self.lacking(&format!("the permission {permission}")))
+        if self.holds_somewhere(permission) {
+            return Ok(());
+        }
+        Err(self.lacking(&format!("the permission {permission}")))
     }
 
+    /// Builds the refusal that says the caller lacks `what`.
     pub(super) fn lacking(&self, what: &str) -> Refusal {
         if self.actor.r#type() == ActorType::Node {
             return Refusal::forbidden(format!(
@@ -119,45 +136,48 @@ impl Grants {
             ));
         }
         Refusal::forbidden(format!(
-            "{} lacks {what}; `allot whoami` shows your roles, and an administrator can give you another",
-            self.present.name_of(self.actor)
+            "{} lacks {what}; `allot whoami` shows your roles, and an administrator can give you \
+             another",
+            self.current.name_of(self.actor)
         ))
     }
 
-    /// Those of the permissions that a rule in this place would give, and that the caller does not hold there.
+    /// Names the permissions that a rule with `permissions` would give in `place`, but that the
+    /// caller does not hold there. Returns `None` if the caller holds them all.
     pub fn shortfall(&self, permissions: Permissions, place: Place) -> Option<String> {
-        let (own, wanted) = (self.permissions_in(place), permissions.at(place.level()).iter());
-        name_some(
-            wanted
-                .filter(|permission| !own.has(*permission))
-                .map(|permission| permission.to_string()),
-        )
+        let held = self.permissions_in(place);
+        let given = permissions.at(place.level());
+        let not_held = given.iter().filter(|permission| !held.has(*permission));
+        name_some(not_held.map(|permission| permission.to_string()))
     }
 
-    /// Whether the caller holds all that these rules give, or would give once their roles were enabled.
+    /// Whether the caller holds everything that these rules give. A disabled role counts in full,
+    /// because it may be enabled again.
     pub fn cover<'a>(&self, rules: impl IntoIterator<Item = &'a Arc<AccessRule>>) -> bool {
         rules.into_iter().all(|rule| {
-            let permissions =
-                RoleOf::rule(&self.present, rule).map_or(Permissions::NONE, RoleOf::permissions);
-            self.shortfall(permissions, self.present.place_or_account(rule.scope_id)).is_none()
+            let role = RoleOf::rule(&self.current, rule);
+            let permissions = role.map_or(Permissions::NONE, RoleOf::permissions);
+            self.shortfall(permissions, self.current.place_or_account(rule.scope_id)).is_none()
         })
     }
 
-    /// All that the caller may do in this place by rules in it or above it.
+    /// Returns everything that the caller's rules in this place, or above it, give.
     pub fn permissions_in(&self, place: Place) -> Permissions {
-        let around = self.held.iter().filter(|grant| grant.place.contains(place));
-        around.fold(Permissions::NONE, |own, grant| own | grant.permissions)
+        let enclosing = self.grants.iter().filter(|grant| grant.place.contains(place));
+        enclosing.map(|grant| grant.permissions).collect()
     }
 
-    /// Where a scope is today, or else where it was in `state`.
+    /// Returns a scope's current place. If it has been deleted, returns its place in `state`.
     pub fn place(&self, state: &State, scope: u64) -> Place {
         self.place_today(scope).unwrap_or_else(|| state.place_or_account(scope))
     }
 
+    /// Returns a scope's current place, or `None` if it has been deleted.
     pub fn place_today(&self, scope: u64) -> Option<Place> {
-        self.present.place(scope)
+        self.current.place(scope)
     }
 
+    /// Whether the caller may read the objects that `noun` guards in this scope.
     pub fn reads(&self, noun: Noun, state: &State, scope: u64) -> bool {
         self.allows(Permission(noun, Verb::Read), self.place(state, scope))
     }
@@ -166,55 +186,67 @@ impl Grants {
         self.reads(Noun::Workloads, state, workload.project().0)
     }
 
-    /// For messages. `None` if there are none.
+    /// Names some of the workloads for a message, leaving out those that the caller may not see.
+    /// Returns `None` only if there are no workloads at all.
     pub fn name_workloads<'a>(
         &self,
         state: &State,
         workloads: impl Iterator<Item = &'a Arc<Workload>>,
     ) -> Option<String> {
-        let mut hidden = false;
-        let seen = workloads.filter(|workload| {
-            let sees = self.sees_workload(state, workload);
-            hidden |= !sees;
-            sees
-        });
-        let named = name_some(seen.map(|workload| state.full_name(workload)));
-        named.or_else(|| hidden.then(|| "you may not see them".to_owned()))
+        let mut workloads = workloads.peekable();
+        workloads.peek()?;
+        let visible = workloads.filter(|workload| self.sees_workload(state, workload));
+        let names = name_some(visible.map(|workload| state.full_name(workload)));
+        Some(names.unwrap_or_else(|| "you may not see them".to_owned()))
     }
 
-    /// Whether the caller may read the object with this id in `state`. Everyone may read what is their own.
+    /// Whether the caller may read the object that has this id in `state`.
     pub fn sees(&self, state: &State, id: u64) -> bool {
-        if let Some(personal) = state.assets.get(&id).filter(|asset| asset.owner_id != 0) {
-            return personal.owner_id == self.actor.id;
+        // A personal credential is hidden from everyone but its owner, administrators included.
+        if let Some(asset) = state.assets.get(&id)
+            && asset.owner_id != 0
+        {
+            return asset.owner_id == self.actor.id;
         }
-        let is_own = id == self.actor.id
-            || state.access.keys.get(&id).is_some_and(|own| own.key.user_id == self.actor.id)
-            || state.access.rules.get(&id).is_some_and(|rule| rule.subject_id == self.actor.id)
-            || self.held.iter().any(|grant| grant.rule.id == id);
+        if self.belongs_to_caller(state, id) {
+            return true;
+        }
+        // The current state comes first, because a member may have moved to another scope since.
+        let Some((noun, scope)) = self.current.guard_of(id).or_else(|| state.guard_of(id)) else {
+            return false;
+        };
         let verb = if state.access.join_tokens.contains_key(&id) { Verb::Join } else { Verb::Read };
-        // A user or service account may have been moved since.
-        let guard = self.present.guard_of(id).or_else(|| state.guard_of(id));
-        is_own
-            || guard.is_some_and(|(noun, scope)| {
-                self.allows(Permission(noun, verb), self.place(state, scope))
-            })
+        self.allows(Permission(noun, verb), self.place(state, scope))
     }
 
-    /// Whether the caller may learn that it exists. Having a rule in or beneath a scope tells that much.
+    /// Whether the id is the caller's, or that of one of their access keys or rules.
+    fn belongs_to_caller(&self, state: &State, id: u64) -> bool {
+        let caller = self.actor.id;
+        id == caller
+            || state.access.keys.get(&id).is_some_and(|stored| stored.key.user_id == caller)
+            || state.access.rules.get(&id).is_some_and(|rule| rule.subject_id == caller)
+            || self.rules().any(|rule| rule.id == id)
+    }
+
+    /// Whether the caller may learn that the object exists. That is true of all that they may read,
+    /// and of each scope in or beneath which they have a rule.
     pub fn knows(&self, state: &State, id: u64) -> bool {
-        let Some(place) = state.place(id).map(|_| self.place(state, id)) else {
+        let is_scope = state.place(id).is_some();
+        if !is_scope {
             return self.sees(state, id);
-        };
+        }
+        let place = self.place(state, id);
         let is_cluster = place.cluster == id;
-        let tells = |grant: &Grant| {
+        // A rule in the account reveals every cluster, and the cluster `default` is no secret.
+        let reveals_it = |grant: &Grant| {
             place.contains(grant.place) || (is_cluster && grant.place == Place::ACCOUNT)
         };
-        self.held.iter().any(tells)
+        self.grants.iter().any(reveals_it)
             || self.sees(state, id)
             || (is_cluster && state.cluster_name(id) == DEFAULT)
     }
 
-    /// What is hidden from the caller gets the same answer as what does not exist.
+    /// Like [`State::find`], but an object that is hidden from the caller is reported as not found.
     pub fn find(
         &self,
         state: &State,
@@ -222,9 +254,8 @@ impl Grants {
         parent: u64,
         name: &str,
     ) -> Result<u64, Refusal> {
-        Some(state.find(kind, parent, name)?)
-            .filter(|id| self.knows(state, *id))
-            .ok_or_else(|| missing(kind, name))
+        let id = state.find(kind, parent, name)?;
+        if self.knows(state, id) { Ok(id) } else { Err(missing(kind, name)) }
     }
 
     pub fn find_cluster(&self, state: &State, name: &str) -> Result<ClusterId, Refusal> {

@@ -1,10 +1,17 @@
-//! Making and ending logins. A login is a public key: its secret half never leaves whoever made it.
+//! Creating, checking and ending logins.
+//!
+//! A login is the public key of a NATS user. The private key never leaves the client that made it.
+//! A session is a login that expires; an agent's login and the first administrator's do not. A
+//! login can also create a short-lived child login for another program, which is called delegation.
+//!
+//! The bus admits a login for as long as its JWT lasts. Revocation does not wait for the JWT to
+//! expire, because every request is checked against the state by [`authenticate`].
 
 use std::sync::Arc;
 
 use allot_bus_schemas::{
     ActionResult, ActorType, CreateLogin, Id, Login, LoginEnded, Outcome, Refusal, SignInMethod,
-    change::Kind,
+    change::Kind, credentials::MAX_DELEGATION_SECONDS,
 };
 
 use super::{Expiring, Sender, settings::Lifetimes};
@@ -14,78 +21,94 @@ use crate::{
     outcome::result,
 };
 
-const MAX_DELEGATION_MS: i64 = allot_bus_schemas::credentials::MAX_DELEGATION_SECONDS as i64 * 1000;
+const MAX_DELEGATION_MS: i64 = MAX_DELEGATION_SECONDS as i64 * 1000;
 
-/// Longer than a user's, since each renewal is a reconnection and there may be many thousands of nodes.
+/// The lifetime of an agent's JWT. It is longer than a user's by default, because each renewal is a
+/// reconnection and there may be many thousands of nodes.
 const NODE_TOKEN_MS: i64 = 3_600_000;
 
 const MAX_LOGINS: usize = 500_000;
-const MAX_LOGINS_OF_ONE: usize = 1_000;
+const MAX_LOGINS_PER_SUBJECT: usize = 1_000;
 
-/// Expiry is spread over commands so that each stays small.
-const ENDED_AT_ONCE: usize = 1_000;
+/// The most objects that one `Expire` action removes, so that its commit stays small.
+const MAX_EXPIRED_PER_ACTION: usize = 1_000;
 
+/// The length of a NATS public key in base 32.
+const PUBLIC_KEY_CHARACTERS: usize = 56;
+
+/// Returns who sent a request with this login, if the login is still valid.
 pub fn authenticate(state: &State, login: &str, now: Time) -> Result<Sender, Refusal> {
-    let current =
-        state.access.logins.get(login).filter(|login| login.expires_at.is_none_or(|end| now < end));
-    current.and_then(|login| Some(Sender { actor: login.actor?, login: Some(login.clone()), trace_parent: None })).ok_or_else(|| {
-        Refusal::unauthenticated(
-            "this login has expired, was revoked or is for another cluster; `allot login` again, or join a node anew",
-        )
-    })
+    if let Some(login) = state.access.logins.get(login)
+        && login.expires_at.is_none_or(|end| now < end)
+        && let Some(actor) = login.actor
+    {
+        return Ok(Sender { actor, login: Some(login.clone()), trace_parent: None });
+    }
+    Err(Refusal::unauthenticated(
+        "this login has expired, was revoked or is for another cluster; `allot login` again, or \
+         join a node anew",
+    ))
 }
 
-/// When a JWT that is minted now must expire. Revocation does not wait for that: every request is checked.
+/// Returns when a JWT that is issued now for this login must expire.
 pub fn credentials_end(state: &State, login: &Login, bearer: bool, now: Time) -> Time {
-    let lifetime = match login.actor.unwrap_or_default().r#type() {
-        ActorType::Node => NODE_TOKEN_MS,
-        // It is for a plain NATS client, which cannot renew.
-        _ if !login.parent.is_empty() && !bearer => MAX_DELEGATION_MS,
-        _ => Lifetimes::of(state).token,
+    let is_node = login.actor.is_some_and(|actor| actor.r#type() == ActorType::Node);
+    let is_delegated = !login.parent.is_empty();
+    let lifetime_ms = if is_node {
+        NODE_TOKEN_MS
+    } else if is_delegated && !bearer {
+        // These credentials are for a plain NATS client, which cannot renew them.
+        MAX_DELEGATION_MS
+    } else {
+        Lifetimes::of(state).token
     };
-    login.expires_at.unwrap_or(Time::MAX).min(now + lifetime)
+    capped_by(login, now + lifetime_ms)
 }
 
-fn own_login(sender: &Sender) -> Result<&Arc<Login>, Refusal> {
-    sender
-        .login
-        .as_ref()
-        .ok_or_else(|| Refusal::invalid("this takes a login, and the sender has none"))
+/// Returns `time`, or the login's expiry if that comes first.
+fn capped_by(login: &Login, time: Time) -> Time {
+    login.expires_at.map_or(time, |end| end.min(time))
 }
 
+fn login_of(sender: &Sender) -> Result<&Arc<Login>, Refusal> {
+    let login = sender.login.as_ref();
+    login.ok_or_else(|| Refusal::invalid("this takes a login, and the sender has none"))
+}
+
+/// Creates a delegated login, which acts as the sender and ends when the sender's session does.
 pub(crate) fn create(
     tx: &mut Transaction,
     sender: &Sender,
     create: &CreateLogin,
 ) -> Result<ActionResult, Refusal> {
-    let own = own_login(sender)?;
-    let mut lasts = check_seconds(create.valid_for_seconds, MAX_DELEGATION_MS)?;
-    // Nobody asks the identity provider about it again.
-    if own.method() == SignInMethod::Sso {
-        lasts = lasts.min(Lifetimes::of(&tx.state).token);
+    let creator = login_of(sender)?;
+    let mut lifetime_ms = check_seconds(create.valid_for_seconds, MAX_DELEGATION_MS)?;
+    // A delegated login is never checked with the identity provider, so it must not last longer
+    // than a session goes between such checks.
+    if creator.method() == SignInMethod::Sso {
+        lifetime_ms = lifetime_ms.min(Lifetimes::of(&tx.state).token);
     }
+    let session = if creator.parent.is_empty() { &creator.login } else { &creator.parent };
     let login = Login {
         login: create.login.clone(),
-        // Otherwise a short-lived login could prolong itself for ever.
-        expires_at: Some(own.expires_at.unwrap_or(Time::MAX).min(tx.time + lasts)),
-        parent: if own.parent.is_empty() { own.login.clone() } else { own.parent.clone() },
+        // Without the cap, a short-lived login could prolong itself for ever.
+        expires_at: Some(capped_by(creator, tx.time + lifetime_ms)),
+        parent: session.clone(),
         refresh_token: None,
-        ..Login::clone(own)
+        ..Login::clone(creator)
     };
-    check_count(
-        tx.state.access.logins_of(sender.actor.id).count() + 1,
-        MAX_LOGINS_OF_ONE,
-        "logins of one subject",
-    )?;
+    let count = tx.state.access.logins_of(sender.actor.id).count();
+    check_count(count + 1, MAX_LOGINS_PER_SUBJECT, "logins of one subject")?;
     check_new(tx, &login.login)?;
     tx.emit(Kind::LoginCreated(login))?;
     Ok(result("Login", &create.login, 0, Outcome::Created))
 }
 
-/// A login becomes a token in subjects and in the bus's permissions, so it must hold no dot or wildcard.
+/// Checks that `login` is an unused public key. A login becomes part of NATS subjects and of the
+/// bus's permissions, so it must not be able to hold a dot or a wildcard.
 pub(crate) fn check_new(tx: &Transaction, login: &str) -> Result<(), Refusal> {
-    let base32 = |c: char| matches!(c, 'A'..='Z' | '2'..='7');
-    if login.len() != 56 || !login.starts_with('U') || !login.chars().all(base32) {
+    let is_base32 = login.chars().all(|c| matches!(c, 'A'..='Z' | '2'..='7'));
+    if login.len() != PUBLIC_KEY_CHARACTERS || !login.starts_with('U') || !is_base32 {
         let message =
             "it is not a NATS user's public key; give the 56 characters that start with U";
         return Err(Refusal::invalid(message).within("login"));
@@ -96,29 +119,33 @@ pub(crate) fn check_new(tx: &Transaction, login: &str) -> Result<(), Refusal> {
     check_count(tx.state.access.logins.len() + 1, MAX_LOGINS, "logins")
 }
 
-/// A pipeline that signs in for each run and never signs out loses its oldest session, rather than its newest.
-pub(super) fn make_room_for_another(tx: &mut Transaction, actor: u64) -> Result<(), Refusal> {
+/// Ends the session that expires first, if the actor has as many logins as are allowed. A pipeline
+/// that signs in for each run and never signs out thus keeps working.
+pub(super) fn end_oldest_if_full(tx: &mut Transaction, actor_id: u64) -> Result<(), Refusal> {
     let access = tx.state.access.clone();
-    let oldest = || {
-        access.logins_of(actor).filter_map(|login| Some((login.expires_at?, &login.login))).min()
-    };
-    match (access.logins_of(actor).count() >= MAX_LOGINS_OF_ONE).then(oldest).flatten() {
-        Some((_, login)) => end(tx, login),
-        None => Ok(()),
+    if access.logins_of(actor_id).count() < MAX_LOGINS_PER_SUBJECT {
+        return Ok(());
     }
+    let sessions = access.logins_of(actor_id).filter(|login| login.expires_at.is_some());
+    if let Some(oldest) = sessions.min_by_key(|login| login.expires_at) {
+        end(tx, &oldest.login)?;
+    }
+    Ok(())
 }
 
 pub(crate) fn sign_out(tx: &mut Transaction, sender: &Sender) -> Result<ActionResult, Refusal> {
-    let own = own_login(sender)?;
-    if own.expires_at.is_none() {
+    let login = login_of(sender)?;
+    if login.expires_at.is_none() {
         return Err(Refusal::conflict(
-            "this is the first administrator's key and no session; to retire it, disable or delete the user",
+            "this is the first administrator's key and no session; to retire it, disable or delete \
+             the user",
         ));
     }
-    tx.emit(Kind::SignedOut(LoginEnded { login: own.login.clone(), actor: own.actor }))?;
-    Ok(result("Login", &own.login, 0, Outcome::Deleted))
+    tx.emit(Kind::SignedOut(LoginEnded { login: login.login.clone(), actor: login.actor }))?;
+    Ok(result("Login", &login.login, 0, Outcome::Deleted))
 }
 
+/// Ends a login, if it still exists.
 pub(crate) fn end(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
     if let Some(actor) = tx.state.access.logins.get(login).map(|login| login.actor) {
         tx.emit(Kind::LoginEnded(LoginEnded { login: login.to_owned(), actor }))?;
@@ -126,14 +153,18 @@ pub(crate) fn end(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Logins, access keys and join tokens. Each is refused from the moment its time is up; this only tidies.
+/// Removes expired logins, access keys and join tokens from the state. This is only housekeeping:
+/// each of them is refused from the moment it expires, whether or not it has been removed.
 pub(crate) fn expire(tx: &mut Transaction) -> Result<(), Refusal> {
-    for _ in 0..ENDED_AT_ONCE {
-        match tx.state.access.expiring.get_min().filter(|(end, _)| *end <= tx.time).cloned() {
-            Some((_, Expiring::Login(login))) => end(tx, &login)?,
-            Some((_, Expiring::Key(id))) => tx.emit(Kind::AccessKeyDeleted(Id { id }))?,
-            Some((_, Expiring::JoinToken(id))) => tx.emit(Kind::JoinTokenDeleted(Id { id }))?,
-            None => break,
+    for _ in 0..MAX_EXPIRED_PER_ACTION {
+        let Some((expires_at, next)) = tx.state.access.expiring.get_min().cloned() else { break };
+        if expires_at > tx.time {
+            break;
+        }
+        match next {
+            Expiring::Login(login) => end(tx, &login)?,
+            Expiring::Key(id) => tx.emit(Kind::AccessKeyDeleted(Id { id }))?,
+            Expiring::JoinToken(id) => tx.emit(Kind::JoinTokenDeleted(Id { id }))?,
         }
     }
     Ok(())

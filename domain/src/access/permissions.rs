@@ -1,29 +1,48 @@
-//! A permission is a verb on a noun, written `trainings:create`. Nouns have the names of Run:ai's API.
+//! Permissions and sets of them. A permission is a verb on a noun, written `trainings:create`.
+//! The nouns are spelled as in Run:ai's API.
 
 use std::{fmt, ops::BitOr};
 
 use super::Level;
 
+/// Defines [`Noun`], and the table `NOUNS` with one entry for each noun in the same order.
 macro_rules! nouns {
     ($($noun:ident $word:literal, $read_from:ident, $write_from:ident, $reach:ident;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Noun { $($noun),* }
 
-        const NOUNS: &[(Noun, &str, Level, Level, Reach)] =
-            &[$((Noun::$noun, $word, Level::$read_from, Level::$write_from, Reach::$reach)),*];
+        const NOUNS: &[NounEntry] = &[$(
+            NounEntry {
+                noun: Noun::$noun,
+                word: $word,
+                read_from: Level::$read_from,
+                write_from: Level::$write_from,
+                reach: Reach::$reach,
+            }
+        ),*];
     };
 }
 
-/// Where a rule lets its holder read.
+struct NounEntry {
+    noun: Noun,
+    word: &'static str,
+    /// The narrowest level at which an access rule can give the verb `read` on this noun.
+    read_from: Level,
+    /// The narrowest level at which an access rule can give any other verb on this noun.
+    write_from: Level,
+    reach: Reach,
+}
+
+/// In which scopes an access rule lets its holder read a noun's objects.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Reach {
-    /// In its scope and beneath it.
+    /// In the rule's scope and beneath it.
     Down,
-    /// Also in the scopes above, since these objects are shared down the tree.
+    /// Also in the scopes above, because the objects there are shared with the scopes beneath them.
     UpToo,
 }
 
-// After the word come the narrowest scopes in which a rule gives reading, and gives any other verb.
+// The columns are the fields of `NounEntry`: noun, word, read_from, write_from and reach.
 nouns! {
     Tenant "tenant", Project, Account, UpToo;
     Settings "settings", Project, Account, UpToo;
@@ -74,18 +93,19 @@ pub enum Verb {
     Create,
     Update,
     Delete,
-    // Of nodes. `Label` covers taints.
+    // These four apply only to nodes. `Label` covers taints too.
     Join,
     Cordon,
     Drain,
     Label,
-    // Of workloads.
+    // These three apply only to workloads.
     Output,
     Exec,
-    /// Delete, suspend and exec into those of others, even while that is kept to their creators.
+    /// Delete, suspend and exec into other people's workloads while `restrictToCreator` is on.
     Administer,
 }
 
+/// Each verb with its word, in the order of [`Verb`].
 const VERBS: [(Verb, &str); 11] = [
     (Verb::Read, "read"),
     (Verb::Create, "create"),
@@ -101,8 +121,12 @@ const VERBS: [(Verb, &str); 11] = [
 ];
 
 impl Verb {
+    const fn bit(self) -> u16 {
+        1 << self as u16
+    }
+
     pub fn from_word(word: &str) -> Option<Self> {
-        VERBS.iter().find(|(_, own)| *own == word).map(|(verb, _)| *verb)
+        VERBS.iter().find(|(_, verb_word)| *verb_word == word).map(|(verb, _)| *verb)
     }
 }
 
@@ -110,51 +134,68 @@ impl Verb {
 pub struct Permission(pub Noun, pub Verb);
 
 impl Permission {
+    /// Whether a rule that gives this permission also gives it in the scopes above the rule's.
     pub(super) fn reaches_up(self) -> bool {
-        self.1 == Verb::Read && NOUNS[self.0 as usize].4 == Reach::UpToo
+        let Self(noun, verb) = self;
+        verb == Verb::Read && NOUNS[noun as usize].reach == Reach::UpToo
     }
 }
 
 impl fmt::Display for Permission {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", NOUNS[self.0 as usize].1, VERBS[self.1 as usize].1)
+        let Self(noun, verb) = *self;
+        let (_, verb_word) = VERBS[verb as usize];
+        write!(f, "{}:{verb_word}", NOUNS[noun as usize].word)
     }
 }
 
-/// For each noun, a bit for each verb.
+/// A set of permissions. It holds one bit mask of verbs for each noun.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permissions([u16; NOUNS.len()]);
 
 impl Permissions {
     pub const NONE: Self = Self([0; NOUNS.len()]);
 
+    /// Returns the set of each of the verbs on each of the nouns.
     pub fn of(verbs: &[Verb], nouns: &[Noun]) -> Self {
         let mut set = Self::NONE;
         for noun in nouns {
-            set.0[*noun as usize] = verbs.iter().fold(0, |bits, verb| bits | 1 << *verb as u16);
+            set.0[*noun as usize] = verbs.iter().fold(0, |bits, verb| bits | verb.bit());
         }
         set
     }
 
     pub fn has(&self, Permission(noun, verb): Permission) -> bool {
-        self.0[noun as usize] & 1 << verb as u16 != 0
+        self.0[noun as usize] & verb.bit() != 0
     }
 
     pub fn iter(self) -> impl Iterator<Item = Permission> {
         let all =
-            NOUNS.iter().flat_map(|(noun, ..)| VERBS.map(|(verb, _)| Permission(*noun, verb)));
+            NOUNS.iter().flat_map(|entry| VERBS.map(|(verb, _)| Permission(entry.noun, verb)));
         all.filter(move |permission| self.has(*permission))
     }
 
-    /// Those that a rule in a scope of this level gives. A project's system administrator cannot drain a node.
+    /// Keeps the permissions that a rule at this level can give. For example, the system
+    /// administrator role does not let its holder drain a node if it is given in a project.
     #[must_use]
     pub fn at(mut self, level: Level) -> Self {
-        const READ: u16 = 1 << Verb::Read as u16;
-        for (bits, (_, _, read_from, write_from, _)) in self.0.iter_mut().zip(NOUNS) {
-            *bits &= if level >= *read_from { READ } else { 0 }
-                | if level >= *write_from { !READ } else { 0 };
+        let read = Verb::Read.bit();
+        for (verbs, entry) in self.0.iter_mut().zip(NOUNS) {
+            if level < entry.read_from {
+                *verbs &= !read;
+            }
+            if level < entry.write_from {
+                *verbs &= read;
+            }
         }
         self
+    }
+}
+
+/// Collects the union of the sets.
+impl FromIterator<Self> for Permissions {
+    fn from_iter<I: IntoIterator<Item = Self>>(sets: I) -> Self {
+        sets.into_iter().fold(Self::NONE, BitOr::bitor)
     }
 }
 

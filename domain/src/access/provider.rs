@@ -1,4 +1,4 @@
-//! The account's identity provider.
+//! Configuring the account's OpenID Connect identity provider. An account has at most one.
 
 use std::sync::Arc;
 
@@ -7,19 +7,21 @@ use allot_bus_schemas::{
     ProviderSecretSet, Refusal, SetProviderSecret, SignInMethod, change::Kind, limits::KIB,
 };
 use prost::Message;
+use url::{Host, Url};
 
 use super::{Grants, Noun, Permission, Place, Provider, Sender, Verb};
 use crate::{
-    State, SubjectId, Transaction,
+    Corrupt, State, SubjectId, Transaction,
     names::{check_name, check_text},
     outcome::{result, save},
 };
 
-const SETTINGS_BYTES: usize = 8 * KIB;
-const SECRET_BYTES: usize = 4 * KIB;
+const MAX_SETTINGS_BYTES: usize = 8 * KIB;
+const MAX_SECRET_BYTES: usize = 4 * KIB;
 
-/// Allot sets these itself, and the sign-in's safety rests on them.
-const OWN_PARAMETERS: [&str; 9] = [
+/// The parameters of the authorization request that Allot sets itself. The security of a sign-in
+/// depends on them, so the settings cannot override them.
+const RESERVED_PARAMETERS: [&str; 9] = [
     "client_id",
     "code_challenge",
     "code_challenge_method",
@@ -33,29 +35,22 @@ const OWN_PARAMETERS: [&str; 9] = [
 
 impl Provider {
     pub fn is_same_client(&self, other: &IdentityProviderSettings) -> bool {
-        (&self.settings.issuer, &self.settings.client_id) == (&other.issuer, &other.client_id)
+        self.settings.issuer == other.issuer && self.settings.client_id == other.client_id
     }
 }
 
+/// Makes the checks that need no state.
 pub(crate) fn check_form(settings: &IdentityProviderSettings) -> Result<(), Refusal> {
     check_name(&settings.name)?;
-    if settings.encoded_len() > SETTINGS_BYTES {
+    if settings.encoded_len() > MAX_SETTINGS_BYTES {
         return Err(Refusal::too_large(format!(
             "the settings are over {} KiB; shorten them",
-            SETTINGS_BYTES / KIB
+            MAX_SETTINGS_BYTES / KIB
         )));
     }
-    let issuer = url::Url::parse(&settings.issuer)
-        .ok()
-        .filter(|url| url.query().is_none() && url.username().is_empty());
-    let is_safe = |url: &url::Url| match url.host() {
-        _ if url.scheme() != "http" => url.scheme() == "https",
-        Some(url::Host::Ipv4(address)) => address.is_loopback(),
-        Some(url::Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(url::Host::Domain("localhost")),
-    };
-    if !issuer.as_ref().is_some_and(is_safe) || settings.issuer.contains("/.well-known/") {
-        let problem = "give the issuer's https address, without /.well-known/…; http will do only on loopback";
+    if !is_valid_issuer(&settings.issuer) {
+        let problem = "give the issuer's https address, without /.well-known/…; http will do only \
+                       on loopback";
         return Err(Refusal::invalid(problem).within("issuer"));
     }
     if settings.client_id.is_empty() {
@@ -65,39 +60,61 @@ pub(crate) fn check_form(settings: &IdentityProviderSettings) -> Result<(), Refu
         .within("clientId"));
     }
     check_text(&settings.client_id).map_err(|refusal| refusal.within("clientId"))?;
-    match settings.parameters.keys().find(|name| OWN_PARAMETERS.contains(&name.as_str())) {
-        Some(name) => Err(Refusal::invalid(format!("Allot sets {name} itself; leave it out"))
-            .within("parameters")),
-        None => Ok(()),
+    for name in settings.parameters.keys() {
+        if RESERVED_PARAMETERS.contains(&name.as_str()) {
+            let problem = format!("Allot sets {name} itself; leave it out");
+            return Err(Refusal::invalid(problem).within("parameters"));
+        }
     }
+    Ok(())
 }
 
-/// Whoever chooses the provider can have it vouch for any user, group and UID.
-fn require_all_that_it_gives(state: &State, grants: &Grants) -> Result<(), Refusal> {
+fn is_valid_issuer(issuer: &str) -> bool {
+    let Ok(url) = Url::parse(issuer) else { return false };
+    let is_loopback = match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        Some(Host::Domain(name)) => name == "localhost",
+        None => false,
+    };
+    let is_secure = url.scheme() == "https" || (url.scheme() == "http" && is_loopback);
+    is_secure
+        && url.query().is_none()
+        && url.username().is_empty()
+        && !issuer.contains("/.well-known/")
+}
+
+/// Whoever chooses the provider can make it claim any single sign-on user, any group and any UID.
+/// The caller must therefore already hold everything that those could give.
+fn require_permissions_of_sso(state: &State, grants: &Grants) -> Result<(), Refusal> {
     grants.require(Permission(Noun::Users, Verb::Update), Place::ACCOUNT)?;
-    let is_vouched_for =
-        |id| state.access.members.get(&SubjectId(id)).is_none_or(|member| member.subject.sso);
-    if grants.cover(state.access.rules.values().filter(|rule| is_vouched_for(rule.subject_id))) {
+    let sso_rules = state.access.rules.values().filter(|rule| {
+        // A rule that names no member is a group's.
+        let member = state.access.members.get(&SubjectId(rule.subject_id));
+        member.is_none_or(|member| member.subject.sso)
+    });
+    if grants.cover(sso_rules) {
         return Ok(());
     }
     Err(Refusal::forbidden(
-        "groups or single sign-on users hold permissions that you do not, and the provider decides who they are; \
-         ask a system administrator",
+        "groups or single sign-on users hold permissions that you do not, and the provider decides \
+         who they are; ask a system administrator",
     ))
 }
 
-fn require_local(sender: &Sender) -> Result<(), Refusal> {
-    match sender.login.as_ref().map(|login| login.method()) {
-        Some(SignInMethod::Sso) => Err(Refusal::conflict(
+/// Refuses a sender who signed in through the provider, for a change that ends all such sessions.
+fn require_local_login(sender: &Sender) -> Result<(), Refusal> {
+    if sender.login.as_ref().is_some_and(|login| login.method() == SignInMethod::Sso) {
+        return Err(Refusal::conflict(
             "that would end your own session with no way back; do it as a local user",
-        )),
-        _ => Ok(()),
+        ));
     }
+    Ok(())
 }
 
 fn find(state: &State, name: &str) -> Result<Arc<Provider>, Refusal> {
     let id = state.find(EntityType::IdentityProvider, 0, name)?;
-    Ok(state.access.provider.clone().ok_or(crate::Corrupt::Missing("identity provider", id))?)
+    Ok(state.access.provider.clone().ok_or(Corrupt::Missing("identity provider", id))?)
 }
 
 pub(crate) fn apply(
@@ -107,7 +124,7 @@ pub(crate) fn apply(
     settings: &IdentityProviderSettings,
 ) -> Result<ActionResult, Refusal> {
     check_form(settings)?;
-    require_all_that_it_gives(&tx.state, grants)?;
+    require_permissions_of_sso(&tx.state, grants)?;
     let old = tx.state.access.provider.clone();
     if let Some(other) = old.as_ref().filter(|old| old.settings.name != settings.name) {
         let other = &other.settings.name;
@@ -118,26 +135,23 @@ pub(crate) fn apply(
     let mut notes = Vec::new();
     let has_new_client = old.as_ref().is_some_and(|old| !old.is_same_client(settings));
     if has_new_client {
-        require_local(sender)?;
+        require_local_login(sender)?;
         notes.push(
             "with another issuer or client, its sessions have ended and its secret is gone"
                 .to_owned(),
         );
     }
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
-    // A provider that is deleted and created again may have another client too.
+    // The subject ids to which users are bound are only meaningful for one issuer and client. A new
+    // provider counts as a new client too, since it may replace one that was deleted.
     let forgets_subjects = has_new_client || old.is_none();
     let record = |settings: &IdentityProviderSettings| {
         Box::new(IdentityProvider { id, settings: Some(settings.clone()), forgets_subjects })
     };
     let old = old.map(|old| record(&old.settings));
-    let outcome = save(
-        tx,
-        old.as_ref(),
-        record(settings),
-        Kind::IdentityProviderCreated,
-        Kind::IdentityProviderUpdated,
-    )?;
+    let new = record(settings);
+    let outcome =
+        save(tx, old.as_ref(), new, Kind::IdentityProviderCreated, Kind::IdentityProviderUpdated)?;
     if outcome != Outcome::Unchanged && find(&tx.state, &settings.name)?.secret.is_none() {
         notes.push(format!(
             "if its client has a secret, give it with `allot identity-provider set-secret {}`",
@@ -147,17 +161,15 @@ pub(crate) fn apply(
     Ok(ActionResult { notes, ..result("IdentityProvider", &settings.name, id, outcome) })
 }
 
+/// Stores the provider's client secret, which arrives already sealed.
 pub(crate) fn set_secret(
     tx: &mut Transaction,
     set: &SetProviderSecret,
 ) -> Result<ActionResult, Refusal> {
     let id = find(&tx.state, &set.name)?.id;
-    if set.secret.as_ref().map_or(0, Message::encoded_len) > SECRET_BYTES {
-        return Err(Refusal::too_large(format!(
-            "it is over {} KiB; check what was given",
-            SECRET_BYTES / KIB
-        ))
-        .within("secret"));
+    if set.secret.as_ref().map_or(0, Message::encoded_len) > MAX_SECRET_BYTES {
+        let problem = format!("it is over {} KiB; check what was given", MAX_SECRET_BYTES / KIB);
+        return Err(Refusal::too_large(problem).within("secret"));
     }
     tx.emit(Kind::ProviderSecretSet(ProviderSecretSet { id, secret: set.secret.clone() }))?;
     Ok(result("IdentityProvider", &set.name, id, Outcome::Updated))
@@ -170,8 +182,8 @@ pub(crate) fn delete(
     name: &str,
 ) -> Result<ActionResult, Refusal> {
     let id = find(&tx.state, name)?.id;
-    require_all_that_it_gives(&tx.state, grants)?;
-    require_local(sender)?;
+    require_permissions_of_sso(&tx.state, grants)?;
+    require_local_login(sender)?;
     tx.emit(Kind::IdentityProviderDeleted(Id { id }))?;
     let notes =
         vec!["its sessions have ended; its users, their access keys and the rules stay".to_owned()];

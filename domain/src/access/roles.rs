@@ -1,4 +1,4 @@
-//! Custom roles, and finding any role by its name or its rule.
+//! Creating, changing and deleting custom roles, and looking up a role of either kind.
 
 use allot_bus_schemas::{
     AccessRule, ActionResult, ApplyRole, EntityType, Id, Outcome, PredefinedRole, Refusal, Role,
@@ -14,6 +14,7 @@ use crate::{
 
 const MAX_ROLES: usize = 1_000;
 
+/// A role that has been looked up, whether predefined or custom.
 #[derive(Clone, Copy)]
 pub enum RoleOf<'a> {
     Predefined(PredefinedRole),
@@ -21,6 +22,7 @@ pub enum RoleOf<'a> {
 }
 
 impl<'a> RoleOf<'a> {
+    /// Returns the role that an access rule gives.
     pub fn rule(state: &'a State, rule: &AccessRule) -> Option<Self> {
         match rule.role_id {
             0 => Some(Self::Predefined(rule.predefined_role())),
@@ -28,16 +30,19 @@ impl<'a> RoleOf<'a> {
         }
     }
 
-    /// A custom role comes first, so that a role that a later version predefines never takes over its name.
+    /// Finds a role by name. Custom roles are tried first, so that a predefined role that is added
+    /// in a later version never takes over an existing name.
     pub fn named(state: &'a State, name: &str) -> Result<Self, Refusal> {
-        let custom = state.find(EntityType::Role, 0, name).map(|id| state.access.roles.get(&id));
-        match (custom, PredefinedRole::from_word(&name.replace(' ', "-"))) {
-            (Ok(Some(role)), _) => Ok(Self::Custom(role)),
-            (_, Ok(role)) => Ok(Self::Predefined(role)),
-            (_, Err(problem)) => Err(Refusal::not_found(format!(
-                "the role {problem}, or one from `allot role list`"
-            ))),
+        if let Some(id) = state.names.get(EntityType::Role, 0, name)
+            && let Some(role) = state.access.roles.get(&id)
+        {
+            return Ok(Self::Custom(role));
         }
+        PredefinedRole::from_word(&name.replace(' ', "-")).map(Self::Predefined).map_err(
+            |problem| {
+                Refusal::not_found(format!("the role {problem}, or one from `allot role list`"))
+            },
+        )
     }
 
     pub fn name(self) -> &'a str {
@@ -53,58 +58,68 @@ impl<'a> RoleOf<'a> {
 
     pub fn permissions(self) -> Permissions {
         match self {
-            Self::Predefined(role) => PREDEFINED_ROLES
-                .iter()
-                .find(|(own, ..)| *own == role)
-                .map_or(Permissions::NONE, |(.., set)| *set),
+            Self::Predefined(role) => {
+                let entry = PREDEFINED_ROLES.iter().find(|(predefined, ..)| *predefined == role);
+                entry.map_or(Permissions::NONE, |(.., permissions)| *permissions)
+            }
             Self::Custom(role) => {
                 let sets = role.permission_sets.iter().filter_map(|name| permission_set(name));
-                sets.fold(Permissions::NONE, |all, (_, set)| all | *set)
+                sets.map(|(_, permissions)| *permissions).collect()
             }
         }
     }
 }
 
-/// Without its id. The sets are in order, in their own spelling.
+/// Checks a role's manifest, and returns the role without an id. Its permission sets are sorted and
+/// spelled as in the catalog, so that equal roles compare as equal.
 pub(crate) fn read(apply: &ApplyRole) -> Result<Role, Refusal> {
     check_name(&apply.name)?;
     check_text(&apply.description).map_err(|refusal| refusal.within("description"))?;
-    let remedy = |problem: String| {
+    let refuse = |problem: &str| {
         Refusal::invalid(format!("{problem}; `allot role permission-sets` lists them"))
             .within("permissionSets")
     };
-    let known = |name: &String| {
-        permission_set(name)
-            .map(|(name, _)| (*name).to_owned())
-            .ok_or_else(|| remedy(format!("there is no set {name:?}")))
-    };
-    let mut permission_sets =
-        apply.permission_sets.iter().map(known).collect::<Result<Vec<_>, _>>()?;
+    let mut permission_sets = Vec::new();
+    for name in &apply.permission_sets {
+        let Some(&(catalog_name, _)) = permission_set(name) else {
+            return Err(refuse(&format!("there is no set {name:?}")));
+        };
+        permission_sets.push(catalog_name.to_owned());
+    }
     permission_sets.sort();
     permission_sets.dedup();
     if permission_sets.is_empty() {
-        return Err(remedy("a role needs at least one permission set".into()));
+        return Err(refuse("a role needs at least one permission set"));
     }
-    let (name, description) = (apply.name.clone(), apply.description.clone());
-    Ok(Role { id: 0, name, description, permission_sets, disabled: apply.disabled() })
+    Ok(Role {
+        id: 0,
+        name: apply.name.clone(),
+        description: apply.description.clone(),
+        permission_sets,
+        disabled: apply.disabled(),
+    })
 }
 
 fn find_custom(state: &State, name: &str) -> Result<Role, Refusal> {
     match RoleOf::named(state, name)? {
         RoleOf::Custom(role) => Ok(role.clone()),
         RoleOf::Predefined(role) => Err(Refusal::conflict(format!(
-            "the role {} is predefined, and stays as it is; make one of your own, under another name",
+            "the role {} is predefined, and stays as it is; make one of your own, under \
+             another name",
             role.word()
         ))),
     }
 }
 
-/// A role may be in use in any scope, so it takes holding its permissions in the whole account.
-fn require_all_of(grants: &Grants, role: &Role) -> Result<(), Refusal> {
-    let shortfall = grants.shortfall(RoleOf::Custom(role).permissions(), Place::ACCOUNT);
-    shortfall.map_or(Ok(()), |lacking| {
-        Err(grants.lacking(&format!("{lacking} in account, which the role gives")))
-    })
+/// Requires the caller to hold the role's permissions in the whole account, because rules in any
+/// scope may use the role.
+fn require_permissions_of(grants: &Grants, role: &Role) -> Result<(), Refusal> {
+    match grants.shortfall(RoleOf::Custom(role).permissions(), Place::ACCOUNT) {
+        Some(missing) => {
+            Err(grants.lacking(&format!("{missing} in account, which the role gives")))
+        }
+        None => Ok(()),
+    }
 }
 
 pub(crate) fn apply(
@@ -112,27 +127,22 @@ pub(crate) fn apply(
     grants: &Grants,
     apply: &ApplyRole,
 ) -> Result<ActionResult, Refusal> {
-    let stated = read(apply)?;
-    let old = RoleOf::named(&tx.state, &apply.name)
-        .is_ok()
-        .then(|| find_custom(&tx.state, &apply.name))
-        .transpose()?;
-    if old.is_some() && apply.create_only {
-        return Err(Refusal::conflict(format!(
-            "role {} exists; choose another name, or `allot role update` it",
-            apply.name
-        )));
+    let mut new = read(apply)?;
+    let exists = RoleOf::named(&tx.state, &apply.name).is_ok();
+    let old = if exists { Some(find_custom(&tx.state, &apply.name)?) } else { None };
+    if let Some(old) = &old {
+        if apply.create_only {
+            return Err(Refusal::conflict(format!(
+                "role {} exists; choose another name, or `allot role update` it",
+                apply.name
+            )));
+        }
+        require_permissions_of(grants, old)?;
+        new.disabled = apply.disabled.unwrap_or(old.disabled);
     }
-    old.iter().chain([&stated]).try_for_each(|role| require_all_of(grants, role))?;
+    require_permissions_of(grants, &new)?;
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
-    let disabled = apply.disabled.unwrap_or(old.as_ref().is_some_and(|old| old.disabled));
-    let outcome = save(
-        tx,
-        old.as_ref(),
-        Role { id, disabled, ..stated },
-        Kind::RoleCreated,
-        Kind::RoleUpdated,
-    )?;
+    let outcome = save(tx, old.as_ref(), Role { id, ..new }, Kind::RoleCreated, Kind::RoleUpdated)?;
     check_count(tx.state.access.roles.len(), MAX_ROLES, "custom roles")?;
     Ok(result("Role", &apply.name, id, outcome))
 }
@@ -142,8 +152,9 @@ pub(crate) fn update(
     grants: &Grants,
     update: &UpdateRole,
 ) -> Result<ActionResult, Refusal> {
-    let (old, update) = (find_custom(&tx.state, &update.name)?, update.clone());
-    let whole = ApplyRole {
+    let old = find_custom(&tx.state, &update.name)?;
+    let update = update.clone();
+    let merged = ApplyRole {
         name: old.name,
         description: update.description.unwrap_or(old.description),
         permission_sets: if update.permission_sets.is_empty() {
@@ -154,23 +165,27 @@ pub(crate) fn update(
         disabled: update.disabled,
         create_only: false,
     };
-    apply(tx, grants, &whole)
+    apply(tx, grants, &merged)
 }
 
+/// Deletes a custom role. One that rules still use must be disabled first, and takes them with it.
 pub(crate) fn delete(
     tx: &mut Transaction,
     grants: &Grants,
     name: &str,
 ) -> Result<ActionResult, Refusal> {
-    let (role, access) = (find_custom(&tx.state, name)?, tx.state.access.clone());
-    require_all_of(grants, &role)?;
-    let using = || access.rules.values().filter(|rule| rule.role_id == role.id);
-    if !role.disabled && using().next().is_some() {
+    let role = find_custom(&tx.state, name)?;
+    require_permissions_of(grants, &role)?;
+    let all_rules = tx.state.access.rules.values();
+    let rules: Vec<_> = all_rules.filter(|rule| rule.role_id == role.id).cloned().collect();
+    if !role.disabled && !rules.is_empty() {
         return Err(Refusal::conflict(format!(
-            "access rules use the role {name}; delete them, or `allot role disable {name}` and then delete it with them"
+            "access rules use the role {name}; delete them, or `allot role disable {name}` and \
+             then delete it with them"
         )));
     }
-    let notes = rules::delete_all(tx, using())?.into_iter().collect();
+    let mut notes = Vec::new();
+    notes.extend(rules::delete_all(tx, rules.iter())?);
     tx.emit(Kind::RoleDeleted(Id { id: role.id }))?;
     Ok(ActionResult { notes, ..result("Role", name, role.id, Outcome::Deleted) })
 }

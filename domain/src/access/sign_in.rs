@@ -1,76 +1,84 @@
-//! From a proof of identity to a login. What is slow or needs the network has been done before, off the writer's loop.
+//! Turns a proof of identity into a login.
+//!
+//! A client makes a key pair, and sends its public key with a password, a client secret, a join
+//! token or the result of single sign-on. The control service first does the slow part away from
+//! the writer's loop: it hashes the secret, or asks the identity provider. It hands the result to
+//! [`sign_in`] as a [`Proven`]. The state may have changed in between, so this module checks the
+//! proof against the current state before it records the public key as a login.
+//!
+//! A single sign-on session is checked with the provider again at each renewal ([`recheck`]), and
+//! is ended if the provider no longer accepts it ([`disown`]).
 
 use std::sync::Arc;
 
 use allot_bus_schemas::{
-    Actor, Claims, EntityType, IdentityProviderSettings, Login, Refusal, Sealed, SecretSet,
-    SessionRenewed, SignInFailed, SignInMethod, Subject,
+    Actor, ActorType, Claims, EntityType, IdentityProviderSettings, Login, Refusal, Sealed,
+    SecretSet, SessionRenewed, SignInFailed, SignInMethod, Subject,
     change::Kind,
     credentials::{ClientId, NEW_PASSWORD},
 };
 
-use super::{Member, logins, settings::Lifetimes, subjects};
+use super::{Member, Sender, logins, settings::Lifetimes, subjects};
 use crate::{
     State, SubjectId, Time, Transaction,
     names::{check_count, check_text},
     nodes,
 };
 
+/// The most groups that the identity provider may list for one user.
 const MAX_GROUPS: usize = 1_000;
 
+/// What the control service has established about a sign-in request.
 pub enum Proven {
-    /// The password matched `hash`.
-    Password {
-        user: SubjectId,
-        hash: String,
-        new_hash: Option<String>,
-    },
-    /// `hash` is of the secret that was given.
-    Client {
-        id: Option<ClientId>,
-        hash: String,
-    },
+    /// The password matched the stored `hash`. `new_hash` is set if the user chose a new password.
+    Password { user: SubjectId, hash: String, new_hash: Option<String> },
+    /// A client id and a secret were given. `hash` is that secret's, and has yet to be compared.
+    Client { id: Option<ClientId>, hash: String },
+    /// The identity provider has authenticated the user.
     Sso(Box<Vouched>),
-    Join {
-        hash: String,
-        name: String,
-    },
+    /// An agent asks to join as the node `name`. `hash` is that of the join token that it gave.
+    Join { hash: String, name: String },
 }
 
-/// What the identity provider has just said.
+/// What the identity provider has just said about a user.
 pub struct Vouched {
-    /// The settings under which it was asked.
+    /// The provider's settings at the time when it was asked.
     pub provider: IdentityProviderSettings,
     pub address: Address,
     pub claims: Claims,
-    /// Unset if it gave none, or no new one.
+    /// `None` if the provider gave no refresh token or, at a renewal, no new one.
     pub refresh_token: Option<Sealed>,
 }
 
-/// The names by which the identity provider knows a user.
+/// The e-mail address that the identity provider gives for a user. It becomes their user name.
 #[derive(Debug, Default, PartialEq)]
 pub struct Address {
-    /// The one that it vouches for, or that an administrator has chosen to believe.
+    /// An address that the provider has verified, or that an administrator has chosen to trust.
     pub verified: Option<String>,
-    /// One that it gives without saying whether it has verified it. It only finds a user who is bound to the subject already.
+    /// An address that the provider does not say it has verified. It can only find a user who has
+    /// signed in before with the same issuer and subject.
     pub unverified: Option<String>,
 }
 
 impl Vouched {
     fn user_name(&self, state: &State) -> Option<&String> {
-        let is_bound = |name: &&String| {
-            let old = state.user_named(name).and_then(|member| member.claims.as_ref());
-            old.is_some_and(|old| {
-                old.issuer == self.claims.issuer && old.subject == self.claims.subject
-            })
-        };
-        self.address.unverified.as_ref().filter(is_bound).or(self.address.verified.as_ref())
+        if let Some(name) = &self.address.unverified
+            && let Some(stored) = state.user_named(name).and_then(|user| user.claims.as_ref())
+            && stored.issuer == self.claims.issuer
+            && stored.subject == self.claims.subject
+        {
+            return Some(name);
+        }
+        self.address.verified.as_ref()
     }
 }
 
-/// The sender gets `refusal`, which tells a stranger nothing. The history gets `failure`, if it was one.
+/// A sign-in that did not succeed.
 pub struct Denial {
+    /// The answer to the sender. It tells a stranger nothing about which accounts exist.
     pub refusal: Refusal,
+    /// The event for the history, with the real reason. It is `None` if the credentials were not at
+    /// fault, as when the request was malformed or only needs to be repeated.
     pub failure: Option<SignInFailed>,
 }
 
@@ -81,7 +89,7 @@ impl From<Refusal> for Box<Denial> {
 }
 
 impl Denial {
-    /// The sender is told only that the credentials are wrong.
+    /// Records `reason` in the history, but tells the sender only that the credentials are wrong.
     pub fn wrong(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
         let message = match method {
             SignInMethod::Password => {
@@ -91,16 +99,16 @@ impl Denial {
                 "the join token is wrong, used up or expired; `allot node join-token` makes another"
             }
             _ => {
-                "the client id or the secret is wrong, or has been replaced or has expired; get a current pair"
+                "the client id or the secret is wrong, or has been replaced or has expired; get a \
+                 current pair"
             }
         };
-        Box::new(Self {
-            refusal: Refusal::unauthenticated(message),
-            ..*Self::telling(method, target, reason)
-        })
+        let mut denial = Self::telling(method, target, reason);
+        denial.refusal = Refusal::unauthenticated(message);
+        denial
     }
 
-    /// For a sender who has shown who they are, and may be told.
+    /// Records `reason` and tells it to the sender, who must have proved their identity.
     pub fn telling(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
         let refusal = Refusal::unauthenticated(reason);
         let failure =
@@ -110,109 +118,109 @@ impl Denial {
 }
 
 impl State {
+    /// Finds a user by a name as it was typed, in any letter case.
     pub fn user_named(&self, name: &str) -> Option<&Arc<Member>> {
-        self.access.members.get(&SubjectId(self.names.get(
-            EntityType::User,
-            0,
-            &name.trim().to_lowercase(),
-        )?))
+        let id = self.names.get(EntityType::User, 0, &name.trim().to_lowercase())?;
+        self.access.members.get(&SubjectId(id))
     }
 }
 
-/// The events are the subject's own doing, so this sets the transaction's actor.
-pub fn sign_in(tx: &mut Transaction, login: &str, proven: Proven) -> Result<(), Box<Denial>> {
-    logins::check_new(tx, login)?;
+/// Makes `public_key` a login of whoever `proven` identifies. They become the transaction's actor,
+/// so the history shows the events as theirs.
+pub fn sign_in(tx: &mut Transaction, public_key: &str, proven: Proven) -> Result<(), Box<Denial>> {
+    logins::check_new(tx, public_key)?;
     let lifetimes = Lifetimes::of(&tx.state);
-    let address = tx.origin.as_ref().map(|origin| origin.address.clone()).unwrap_or_default();
-    let mut login = Login {
-        login: login.into(),
-        address,
-        expires_at: Some(tx.time + lifetimes.session),
-        ..Login::default()
-    };
-    let (method, member) = match proven {
+    let session_end = tx.time + lifetimes.session;
+    let mut login =
+        Login { login: public_key.into(), expires_at: Some(session_end), ..Login::default() };
+    if let Some(origin) = &tx.origin {
+        login.address.clone_from(&origin.address);
+    }
+    let member = match proven {
         Proven::Join { hash, name } => return nodes::join(tx, login, &hash, &name),
         Proven::Password { user, hash, new_hash } => {
-            (SignInMethod::Password, by_password(tx, user, &hash, new_hash)?)
+            login.set_method(SignInMethod::Password);
+            by_password(tx, user, &hash, new_hash)?
         }
         Proven::Client { id: Some(ClientId::AccessKey(id)), hash } => {
-            let (member, end) = by_access_key(&tx.state, id, &hash, tx.time)?;
-            (login.access_key_id, login.expires_at) = (id, login.expires_at.min(Some(end)));
-            (SignInMethod::AccessKey, member)
+            let (user, key_end) = by_access_key(&tx.state, id, &hash, tx.time)?;
+            login.set_method(SignInMethod::AccessKey);
+            login.access_key_id = id;
+            login.expires_at = Some(session_end.min(key_end));
+            user
         }
         Proven::Client { id, hash } => {
-            (SignInMethod::ClientSecret, by_secret(&tx.state, id, &hash)?)
+            login.set_method(SignInMethod::ClientSecret);
+            by_client_secret(&tx.state, id, &hash)?
         }
         Proven::Sso(vouched) => {
-            // Without a refresh token the provider cannot be asked again.
+            login.set_method(SignInMethod::Sso);
+            // Without a refresh token the provider cannot be asked again, so the session is short.
             if vouched.refresh_token.is_none() {
                 login.expires_at = Some(tx.time + lifetimes.token);
             }
             login.refresh_token.clone_from(&vouched.refresh_token);
-            (SignInMethod::Sso, take_claims(tx, *vouched)?)
+            accept_claims(tx, *vouched)?
         }
     };
     if member.subject.disabled {
         let reason = format!("{} is disabled; ask an administrator", member.name);
-        return Err(Denial::telling(method, Some(member.actor()), &reason));
+        return Err(Denial::telling(login.method(), Some(member.actor()), &reason));
     }
     tx.actor = member.actor();
-    logins::make_room_for_another(tx, member.subject.id)?;
-    let login = Login { actor: Some(member.actor()), method: method.into(), ..login };
-    Ok(tx.emit(Kind::SignedIn(login)).map_err(Refusal::from)?)
+    login.actor = Some(member.actor());
+    logins::end_oldest_if_full(tx, member.subject.id)?;
+    tx.emit(Kind::SignedIn(login)).map_err(Refusal::from)?;
+    Ok(())
 }
 
 fn by_password(
     tx: &mut Transaction,
-    user: SubjectId,
-    hash: &str,
+    user_id: SubjectId,
+    matched_hash: &str,
     new_hash: Option<String>,
 ) -> Result<Arc<Member>, Box<Denial>> {
     let method = SignInMethod::Password;
-    let member = tx.state.access.members.get(&user).cloned();
-    let secret = member
-        .as_ref()
-        .and_then(|member| member.secret.clone())
-        .filter(|secret| secret.hash == hash);
-    let Some((member, secret)) = member.zip(secret) else {
-        return Err(Denial::wrong(method, None, "the password was replaced just then"));
-    };
-    if secret.expires_at.is_some_and(|end| end <= tx.time) {
+    let replaced = || Denial::wrong(method, None, "the password was replaced just then");
+    let user = tx.state.access.members.get(&user_id).cloned().ok_or_else(replaced)?;
+    let password = user.secret.as_ref().filter(|password| password.hash == matched_hash);
+    // Only a temporary password, which an administrator has set, expires.
+    let expires_at = password.ok_or_else(replaced)?.expires_at;
+    if expires_at.is_some_and(|end| end <= tx.time) {
         let reason = "the temporary password has expired; ask an administrator to reset it";
-        return Err(Denial::telling(method, Some(member.actor()), reason));
+        return Err(Denial::telling(method, Some(user.actor()), reason));
     }
-    match new_hash {
-        Some(hash) => {
-            tx.actor = member.actor();
-            tx.emit(Kind::PasswordSet(SecretSet { subject_id: user.0, hash, expires_at: None }))
-                .map_err(Refusal::from)?;
-        }
-        None if secret.expires_at.is_some() && !member.subject.disabled => {
-            return Err(Refusal::unauthenticated("the password is temporary; choose a new one")
-                .within(NEW_PASSWORD)
-                .into());
-        }
-        None => {}
+    if let Some(hash) = new_hash {
+        tx.actor = user.actor();
+        let password = SecretSet { subject_id: user_id.0, hash, expires_at: None };
+        tx.emit(Kind::PasswordSet(password)).map_err(Refusal::from)?;
+    } else if expires_at.is_some() && !user.subject.disabled {
+        let refusal = Refusal::unauthenticated("the password is temporary; choose a new one");
+        return Err(refusal.within(NEW_PASSWORD).into());
     }
-    Ok(member)
+    Ok(user)
 }
 
-fn by_secret(state: &State, id: Option<ClientId>, hash: &str) -> Result<Arc<Member>, Box<Denial>> {
+fn by_client_secret(
+    state: &State,
+    id: Option<ClientId>,
+    hash: &str,
+) -> Result<Arc<Member>, Box<Denial>> {
     let method = SignInMethod::ClientSecret;
     let member = match id {
-        Some(ClientId::ServiceAccount(id)) => {
-            state.access.members.get(&SubjectId(id)).filter(|member| !member.is_user)
-        }
+        Some(ClientId::ServiceAccount(id)) => state.access.members.get(&SubjectId(id)),
         _ => None,
     };
-    let member = member.ok_or_else(|| Denial::wrong(method, None, "no such client id"))?;
-    match &member.secret {
-        Some(secret) if secret.hash == hash => Ok(member.clone()),
-        _ => Err(Denial::wrong(method, Some(member.actor()), "wrong secret")),
+    let Some(account) = member.filter(|member| !member.is_user) else {
+        return Err(Denial::wrong(method, None, "no such client id"));
+    };
+    match &account.secret {
+        Some(secret) if secret.hash == hash => Ok(account.clone()),
+        _ => Err(Denial::wrong(method, Some(account.actor()), "wrong secret")),
     }
 }
 
-/// Also returns when the key expires.
+/// Returns the key's user, and the time at which the key expires.
 fn by_access_key(
     state: &State,
     id: u64,
@@ -220,108 +228,105 @@ fn by_access_key(
     now: Time,
 ) -> Result<(Arc<Member>, Time), Box<Denial>> {
     let method = SignInMethod::AccessKey;
-    let own = state.access.keys.get(&id).filter(|own| now < own.key.expires_at);
-    let key = &own
-        .ok_or_else(|| Denial::wrong(method, None, "no such access key, or it has expired"))?
-        .key;
-    let member = state.member(SubjectId(key.user_id)).map_err(Refusal::from)?;
+    let key = state.access.keys.get(&id).map(|stored| &stored.key);
+    let Some(key) = key.filter(|key| now < key.expires_at) else {
+        return Err(Denial::wrong(method, None, "no such access key, or it has expired"));
+    };
+    let user = state.member(SubjectId(key.user_id)).map_err(Refusal::from)?;
     if key.hash != hash {
-        return Err(Denial::wrong(
-            method,
-            Some(member.actor()),
-            &format!("wrong secret for the access key {}", key.name),
-        ));
+        let reason = format!("wrong secret for the access key {}", key.name);
+        return Err(Denial::wrong(method, Some(user.actor()), &reason));
     }
-    Ok((member.clone(), key.expires_at))
+    Ok((user.clone(), key.expires_at))
 }
 
-/// The first to sign in with an address keeps it, so a provider that gives it to someone else gives them nothing.
-fn take_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Box<Denial>> {
+/// Finds or creates the user whom the identity provider describes, and stores their claims.
+fn accept_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Box<Denial>> {
     let Some(email) = vouched.user_name(&tx.state).cloned() else {
         let address = vouched.address.unverified.unwrap_or_default();
         let reason = format!(
-            "the identity provider does not say that it has verified {address:.254}; an administrator can have it send \
-             email_verified, or set trustUnverifiedEmail if users cannot choose their own addresses there"
+            "the identity provider does not say that it has verified {address:.254}; an \
+             administrator can have it send email_verified, or set trustUnverifiedEmail if users \
+             cannot choose their own addresses there"
         );
         return Err(Denial::telling(SignInMethod::Sso, None, &reason));
     };
     let Vouched { provider, mut claims, .. } = vouched;
-    let known = tx.state.user_named(&email).cloned();
-    let deny = |reason: &str| {
-        Denial::telling(SignInMethod::Sso, known.as_ref().map(|member| member.actor()), reason)
-    };
-    if tx.state.access.provider.as_ref().is_none_or(|now| now.settings != provider) {
-        return Err(Refusal::busy(
-            "the identity provider's settings were changed just then; try again",
-        )
-        .into());
+    if tx.state.access.provider.as_ref().is_none_or(|current| current.settings != provider) {
+        let problem = "the identity provider's settings were changed just then; try again";
+        return Err(Refusal::busy(problem).into());
     }
+    let existing = tx.state.user_named(&email).cloned();
+    let target = existing.as_ref().map(|user| user.actor());
+    let deny = |reason: String| Denial::telling(SignInMethod::Sso, target, &reason);
+    let deny_claims = |refusal: Refusal| {
+        deny(format!("the identity provider's claims cannot be used: {refusal}"))
+    };
     claims.groups.sort();
     claims.groups.dedup();
-    let unusable = |refusal: Refusal| {
-        deny(&format!("the identity provider's claims cannot be used: {refusal}"))
-    };
-    check_claims(&claims).map_err(unusable)?;
+    check_claims(&claims).map_err(deny_claims)?;
 
-    let member = match known.clone() {
-        Some(member) => member,
-        None => {
-            tx.actor =
-                super::Sender::new(allot_bus_schemas::ActorType::User, tx.state.next_id()).actor;
-            let subject =
-                Subject { name: email.trim().to_lowercase(), sso: true, ..Subject::default() };
-            subjects::create(tx, EntityType::User, subject).map_err(unusable)?
-        }
+    let user = match existing {
+        Some(user) => user,
+        None => create_sso_user(tx, &email).map_err(deny_claims)?,
     };
-    if !member.subject.sso {
-        return Err(deny(&format!(
-            "{} is a local user here; sign in with the password",
-            member.name
+    let name = &user.name;
+    if !user.subject.sso {
+        return Err(deny(format!("{name} is a local user here; sign in with the password")));
+    }
+    // A user is bound to the provider's subject at their first sign-in. If the provider later gives
+    // the address to another person, that person does not inherit the user's access.
+    if let Some(stored) = &user.claims
+        && stored.issuer == claims.issuer
+        && !stored.subject.is_empty()
+        && stored.subject != claims.subject
+    {
+        return Err(deny(format!(
+            "{name} has been someone else's here; an administrator can delete that user"
         )));
     }
-    let binding =
-        member.claims.as_ref().filter(|old| old.issuer == claims.issuer && !old.subject.is_empty());
-    if binding.is_some_and(|old| old.subject != claims.subject) {
-        return Err(deny(&format!(
-            "{} has been someone else's here; an administrator can delete that user",
-            member.name
-        )));
-    }
-    claims.user_id = member.subject.id;
-    if member.claims.as_ref() != Some(&claims) {
-        tx.actor = member.actor();
+    claims.user_id = user.subject.id;
+    if user.claims.as_ref() != Some(&claims) {
+        tx.actor = user.actor();
         tx.emit(Kind::ClaimsChanged(claims)).map_err(Refusal::from)?;
     }
-    Ok(member)
+    Ok(user)
+}
+
+fn create_sso_user(tx: &mut Transaction, email: &str) -> Result<Arc<Member>, Refusal> {
+    // The history shows the new user as the actor. They get the next id.
+    tx.actor = Sender::new(ActorType::User, tx.state.next_id()).actor;
+    let subject = Subject { name: email.trim().to_lowercase(), sso: true, ..Subject::default() };
+    subjects::create(tx, EntityType::User, subject)
 }
 
 fn check_claims(claims: &Claims) -> Result<(), Refusal> {
     check_count(claims.groups.len(), MAX_GROUPS, "groups")?;
-    claims
-        .groups
-        .iter()
-        .chain([&claims.subject, &claims.first_name, &claims.last_name])
-        .try_for_each(|text| check_text(text))?;
+    for text in claims.groups.iter().chain([&claims.subject, &claims.first_name, &claims.last_name])
+    {
+        check_text(text)?;
+    }
     subjects::check_ids(claims.uid, claims.gid, &claims.supplemental_groups)
 }
 
-/// Takes in what the provider says of a session's user at a renewal. After a denial, call [`disown`].
+/// Stores what the provider says about a session's user when the session is renewed. If this
+/// returns a denial, the caller must end the session with [`disown`].
 pub fn recheck(tx: &mut Transaction, login: &str, vouched: Vouched) -> Result<(), Box<Denial>> {
     let actor = logins::authenticate(&tx.state, login, tx.time)?.actor;
-    let member = vouched.user_name(&tx.state).and_then(|name| tx.state.user_named(name));
-    if member.map(|member| member.actor()) != Some(actor) {
+    let user = vouched.user_name(&tx.state).and_then(|name| tx.state.user_named(name));
+    if user.is_none_or(|user| user.actor() != actor) {
         let reason = "the identity provider now gives this user another address; sign in again";
         return Err(Denial::telling(SignInMethod::Sso, Some(actor), reason));
     }
     let refresh_token = vouched.refresh_token.clone();
-    take_claims(tx, vouched)?;
-    match refresh_token {
-        Some(refresh_token) => keep_refresh_token(tx, login, refresh_token),
-        None => Ok(()),
+    accept_claims(tx, vouched)?;
+    if let Some(refresh_token) = refresh_token {
+        keep_refresh_token(tx, login, refresh_token)?;
     }
+    Ok(())
 }
 
-/// Replaces a session's refresh token with the one that the provider has rotated it to.
+/// Replaces a session's refresh token with the new one that the provider has issued.
 pub fn keep_refresh_token(
     tx: &mut Transaction,
     login: &str,
@@ -333,10 +338,11 @@ pub fn keep_refresh_token(
         actor: Some(tx.actor),
         refresh_token: Some(refresh_token),
     };
-    Ok(tx.emit(Kind::SessionRenewed(renewed)).map_err(Refusal::from)?)
+    tx.emit(Kind::SessionRenewed(renewed)).map_err(Refusal::from)?;
+    Ok(())
 }
 
-/// Ends a session that the provider no longer vouches for.
+/// Ends a session that the identity provider no longer accepts.
 pub fn disown(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
     logins::end(tx, login)
 }

@@ -1,4 +1,7 @@
-//! Creating, changing and deleting users and service accounts.
+//! Creating, changing and deleting users and service accounts, which together are called members.
+//!
+//! A [`Subject`] is the part of a member that administrators set. Each member has a home scope,
+//! whose administrators manage them. That is separate from the scopes in which they have rules.
 
 use std::sync::Arc;
 
@@ -12,8 +15,8 @@ use super::{
     keys, rules,
 };
 use crate::{
-    ClusterId, State, SubjectId, Transaction, name_some,
-    names::{check_count, check_name, check_text, check_user_name, missing, taken},
+    ClusterId, State, SubjectId, Transaction, assets,
+    names::{check_count, check_name, check_text, check_user_name, missing, name_some, taken},
     nodes,
     outcome::result,
 };
@@ -21,11 +24,17 @@ use crate::{
 const MAX_MEMBERS: usize = 100_000;
 const MAX_SUPPLEMENTAL_GROUPS: usize = 256;
 
-pub(super) fn kind_word(member: &Member) -> &'static str {
-    if member.is_user { "User" } else { "ServiceAccount" }
+/// Returns the noun whose permissions guard users or service accounts.
+pub(super) fn member_noun(kind: EntityType) -> Noun {
+    if kind == EntityType::User { Noun::Users } else { Noun::ServiceAccount }
 }
 
-/// Names are in lower case, as e-mail addresses are compared.
+pub(super) fn result_for(member: &Member, outcome: Outcome) -> ActionResult {
+    let kind = if member.is_user { "User" } else { "ServiceAccount" };
+    result(kind, &member.name, member.subject.id, outcome)
+}
+
+/// Finds a member whom the caller may see. Letter case is ignored, as it is in e-mail addresses.
 pub(super) fn find_member(
     state: &State,
     grants: &Grants,
@@ -37,7 +46,8 @@ pub(super) fn find_member(
     state.access.members.get(&id).cloned().ok_or_else(|| missing(kind, &name))
 }
 
-/// The scope that a new one belongs to, if the caller may create it there.
+/// Returns the home scope for a new member, and checks that the caller may create one there. An
+/// empty `scope` means the one that contains all the others in which the caller may do so.
 pub(super) fn home_for(
     state: &State,
     grants: &Grants,
@@ -45,14 +55,12 @@ pub(super) fn home_for(
     kind: EntityType,
     scope: &str,
 ) -> Result<Place, Refusal> {
-    let permission = Permission(
-        if kind == EntityType::User { Noun::Users } else { Noun::ServiceAccount },
-        Verb::Create,
-    );
+    let permission = Permission(member_noun(kind), Verb::Create);
     grants.require_somewhere(permission)?;
     if !scope.is_empty() {
         let place = find_scope(state, grants, cluster, scope)?;
-        return grants.require(permission, place).map(|()| place);
+        grants.require(permission, place)?;
+        return Ok(place);
     }
     let widest = grants
         .places_with(permission)
@@ -62,6 +70,7 @@ pub(super) fn home_for(
     })
 }
 
+/// Makes the checks that need no state.
 pub(crate) fn check_form(kind: EntityType, apply: &ApplySubject) -> Result<(), Refusal> {
     if !apply.scope.is_empty() {
         Scope::read(&apply.scope).map_err(|refusal| refusal.within("scope"))?;
@@ -69,33 +78,21 @@ pub(crate) fn check_form(kind: EntityType, apply: &ApplySubject) -> Result<(), R
     check_subject(kind, &subject_of(apply))
 }
 
+/// Returns the subject that a manifest describes, without its id or its home scope.
 fn subject_of(apply: &ApplySubject) -> Subject {
-    let ApplySubject {
-        name,
-        sso,
-        disabled,
-        first_name,
-        last_name,
-        description,
-        uid,
-        gid,
-        supplemental_groups,
-        ..
-    } = apply.clone();
-    let name = name.to_lowercase();
     Subject {
         id: 0,
-        name,
+        name: apply.name.to_lowercase(),
         scope_id: 0,
-        sso,
-        disabled: disabled.unwrap_or(false),
+        sso: apply.sso,
+        disabled: apply.disabled.unwrap_or(false),
         placeholder: false,
-        first_name,
-        last_name,
-        description,
-        uid,
-        gid,
-        supplemental_groups,
+        first_name: apply.first_name.clone(),
+        last_name: apply.last_name.clone(),
+        description: apply.description.clone(),
+        uid: apply.uid,
+        gid: apply.gid,
+        supplemental_groups: apply.supplemental_groups.clone(),
     }
 }
 
@@ -110,24 +107,19 @@ fn check_subject(kind: EntityType, subject: &Subject) -> Result<(), Refusal> {
             ));
         }
     }
-    let texts = [
-        ("firstName", &subject.first_name),
-        ("lastName", &subject.last_name),
-        ("description", &subject.description),
-    ];
-    texts
-        .into_iter()
-        .try_for_each(|(field, text)| check_text(text).map_err(|refusal| refusal.within(field)))?;
+    check_text(&subject.first_name).map_err(|refusal| refusal.within("firstName"))?;
+    check_text(&subject.last_name).map_err(|refusal| refusal.within("lastName"))?;
+    check_text(&subject.description).map_err(|refusal| refusal.within("description"))?;
     check_ids(subject.uid, subject.gid, &subject.supplemental_groups)
 }
 
-/// The largest id means "none" to the kernel.
+/// Checks Unix ids. 0 is root, and `u32::MAX` means "no id" to the kernel, so both are refused.
 pub(super) fn check_ids(uid: Option<u32>, gid: Option<u32>, groups: &[u32]) -> Result<(), Refusal> {
     check_count(groups.len(), MAX_SUPPLEMENTAL_GROUPS, "supplemental groups")?;
     for (field, ids) in
         [("uid", uid.as_slice()), ("gid", gid.as_slice()), ("supplementalGroups", groups)]
     {
-        if ids.iter().any(|id| [0, u32::MAX].contains(id)) {
+        if ids.contains(&0) || ids.contains(&u32::MAX) {
             let problem = format!("nobody may be root; give a number from 1 to {}", u32::MAX - 1);
             return Err(Refusal::invalid(problem).within(field));
         }
@@ -135,6 +127,7 @@ pub(super) fn check_ids(uid: Option<u32>, gid: Option<u32>, groups: &[u32]) -> R
     Ok(())
 }
 
+/// Creates a member, or replaces the subject of the one that has the name.
 pub(crate) fn apply(
     tx: &mut Transaction,
     grants: &Grants,
@@ -142,18 +135,18 @@ pub(crate) fn apply(
     kind: EntityType,
     apply: &ApplySubject,
 ) -> Result<ActionResult, Refusal> {
-    let stated = subject_of(apply);
+    let mut subject = subject_of(apply);
     if let Ok(old) = find_member(&tx.state, grants, kind, &apply.name) {
-        // Applying a repository again must not let back in someone who was shut out in a hurry.
-        let disabled = apply.disabled.unwrap_or(old.subject.disabled);
-        let new =
-            Subject { id: old.subject.id, scope_id: old.subject.scope_id, disabled, ..stated };
-        return change(tx, grants, cluster, &old, new, &apply.scope, Departure::default());
+        subject.id = old.subject.id;
+        subject.scope_id = old.subject.scope_id;
+        // Applying old manifests again must not let in someone who was disabled in an emergency.
+        subject.disabled = apply.disabled.unwrap_or(old.subject.disabled);
+        return change(tx, grants, cluster, &old, subject, &apply.scope, Departure::default());
     }
-    let scope_id = home_for(&tx.state, grants, cluster, kind, &apply.scope)?.id();
-    require_for_ids(grants, &Subject::default(), &stated)?;
-    let member = create(tx, kind, Subject { scope_id, ..stated })?;
-    Ok(result(kind_word(&member), &member.name, member.subject.id, Outcome::Created))
+    subject.scope_id = home_for(&tx.state, grants, cluster, kind, &apply.scope)?.id();
+    authorize_unix_ids(grants, &Subject::default(), &subject)?;
+    let member = create(tx, kind, subject)?;
+    Ok(result_for(&member, Outcome::Created))
 }
 
 pub(super) fn create(
@@ -167,12 +160,13 @@ pub(super) fn create(
     }
     check_count(tx.state.access.members.len() + 1, MAX_MEMBERS, "users and service accounts")?;
     let id = tx.state.next_id();
-    let created =
+    let event =
         if kind == EntityType::User { Kind::UserCreated } else { Kind::ServiceAccountCreated };
-    tx.emit(created(Subject { id, ..subject }))?;
+    tx.emit(event(Subject { id, ..subject }))?;
     Ok(tx.state.member(SubjectId(id))?.clone())
 }
 
+/// Changes the fields that `update` specifies, and keeps the others.
 pub(crate) fn update(
     tx: &mut Transaction,
     grants: &Grants,
@@ -181,38 +175,45 @@ pub(crate) fn update(
     update: &UpdateSubject,
 ) -> Result<ActionResult, Refusal> {
     let old = find_member(&tx.state, grants, kind, &update.name)?;
-    let (mut new, update) = (old.subject.clone(), update.clone());
-    if update.clear_ids {
-        (new.uid, new.gid, new.supplemental_groups) = Default::default();
-    }
-    if !update.supplemental_groups.is_empty() {
-        new.supplemental_groups = update.supplemental_groups;
-    }
-    let new = Subject {
-        disabled: update.disabled.unwrap_or(new.disabled),
-        first_name: update.first_name.unwrap_or(new.first_name),
-        last_name: update.last_name.unwrap_or(new.last_name),
-        description: update.description.unwrap_or(new.description),
-        uid: update.uid.or(new.uid),
-        gid: update.gid.or(new.gid),
-        placeholder: false,
-        ..new
-    };
-    let departure =
-        Departure { stop_workloads: update.stop_workloads, keep_endpoints: update.keep_endpoints };
-    if update.disabled != Some(true) && (departure.stop_workloads || departure.keep_endpoints) {
+    let is_disabling = update.disabled == Some(true);
+    if !is_disabling && (update.stop_workloads || update.keep_endpoints) {
         return Err(Refusal::invalid(
             "stopWorkloads and keepEndpoints go with `disabled: true`; add that, or leave them out",
         ));
     }
+    let departure =
+        Departure { stop_workloads: update.stop_workloads, keep_endpoints: update.keep_endpoints };
+    let new = patched(old.subject.clone(), update.clone());
     let mut result = change(tx, grants, cluster, &old, new, &update.scope, departure)?;
-    // Disabling again lists their work again, and is the way to stop it later.
-    if update.disabled == Some(true) && old.subject.disabled {
+    // Disabling a member again lists their workloads again, and is the way to stop those later.
+    if is_disabling && old.subject.disabled {
         result.notes = departure.carry_out(tx, grants, &old)?;
     }
     Ok(result)
 }
 
+fn patched(mut subject: Subject, update: UpdateSubject) -> Subject {
+    if update.clear_ids {
+        subject.uid = None;
+        subject.gid = None;
+        subject.supplemental_groups.clear();
+    }
+    if !update.supplemental_groups.is_empty() {
+        subject.supplemental_groups = update.supplemental_groups;
+    }
+    Subject {
+        disabled: update.disabled.unwrap_or(subject.disabled),
+        first_name: update.first_name.unwrap_or(subject.first_name),
+        last_name: update.last_name.unwrap_or(subject.last_name),
+        description: update.description.unwrap_or(subject.description),
+        uid: update.uid.or(subject.uid),
+        gid: update.gid.or(subject.gid),
+        placeholder: false,
+        ..subject
+    }
+}
+
+/// Replaces a member's subject with `new`. A `scope` that is not empty becomes their home scope.
 fn change(
     tx: &mut Transaction,
     grants: &Grants,
@@ -222,38 +223,40 @@ fn change(
     scope: &str,
     departure: Departure,
 ) -> Result<ActionResult, Refusal> {
-    let kind = if old.is_user { EntityType::User } else { EntityType::ServiceAccount };
-    check_subject(kind, &new)?;
+    check_subject(old.entity_type(), &new)?;
     if new.sso != old.subject.sso {
-        let problem = "a user cannot change between local and single sign-on; delete them, and create them again";
+        let problem = "a user cannot change between local and single sign-on; delete them, and \
+                       create them again";
         return Err(Refusal::conflict(problem).within("sso"));
     }
     if !scope.is_empty() && find_scope(&tx.state, grants, cluster, scope)?.id() != new.scope_id {
-        new.scope_id = home_for(&tx.state, grants, cluster, kind, scope)?.id();
+        new.scope_id = home_for(&tx.state, grants, cluster, old.entity_type(), scope)?.id();
     }
-    require_for_ids(grants, &old.subject, &new)?;
-    let mut result = result(kind_word(old), &old.name, new.id, Outcome::Unchanged);
-    if new != old.subject {
-        result.set_result(Outcome::Updated);
-        if new.disabled && !old.subject.disabled {
-            result.notes = departure.carry_out(tx, grants, old)?;
-            result.notes.extend(nodes::delete_tokens_of(tx, new.id)?);
-        }
-        tx.emit(updated(old, new))?;
+    authorize_unix_ids(grants, &old.subject, &new)?;
+    if new == old.subject {
+        return Ok(result_for(old, Outcome::Unchanged));
     }
+    let mut result = result_for(old, Outcome::Updated);
+    if new.disabled && !old.subject.disabled {
+        result.notes = departure.carry_out(tx, grants, old)?;
+        result.notes.extend(nodes::delete_tokens_of(tx, new.id)?);
+    }
+    tx.emit(update_event(old, new))?;
     Ok(result)
 }
 
-/// A UID opens files on shared storage, which belongs to no one scope.
-pub(super) fn require_for_ids(
+/// Requires `users:update` in the whole account if the Unix ids differ between the two subjects.
+/// Those ids give access to files on shared storage, which belongs to no single scope.
+pub(super) fn authorize_unix_ids(
     grants: &Grants,
     old: &Subject,
     new: &Subject,
 ) -> Result<(), Refusal> {
     let permission = Permission(Noun::Users, Verb::Update);
-    let same = (old.uid, old.gid, &old.supplemental_groups)
-        == (new.uid, new.gid, &new.supplemental_groups);
-    if same || grants.allows(permission, Place::ACCOUNT) {
+    let unchanged = old.uid == new.uid
+        && old.gid == new.gid
+        && old.supplemental_groups == new.supplemental_groups;
+    if unchanged || grants.allows(permission, Place::ACCOUNT) {
         return Ok(());
     }
     Err(grants.lacking(&format!(
@@ -271,48 +274,46 @@ pub(crate) fn delete(
     let mut notes = Departure::default().carry_out(tx, grants, &member)?;
     notes.extend(remove(tx, &member)?);
     if member.subject.sso {
-        notes.push("they can sign in again, with what their groups hold; to stop that, disable them instead".into());
+        let note = "they can sign in again, with what their groups hold; to stop that, disable \
+                    them instead";
+        notes.push(note.into());
     }
-    Ok(ActionResult {
-        notes,
-        ..result(kind_word(&member), &member.name, member.subject.id, Outcome::Deleted)
-    })
+    Ok(ActionResult { notes, ..result_for(&member, Outcome::Deleted) })
 }
 
-/// Returns notes on what went with it.
+/// Deletes a member with their credentials, rules, join tokens and keys. Returns notes on those.
 pub(super) fn remove(tx: &mut Transaction, member: &Member) -> Result<Vec<String>, Refusal> {
-    let (id, access) = (member.subject.id, tx.state.access.clone());
-    let credentials = crate::assets::delete_all_in(tx, id)?;
-    let rules = rules::delete_all(tx, access.rules_of(Holder::Member(SubjectId(id))))?;
-    let tokens = nodes::delete_tokens_of(tx, id)?;
+    let id = member.subject.id;
+    let before = tx.state.access.clone();
+    let credential_notes = assets::delete_all_in(tx, id)?;
+    let mut notes = Vec::new();
+    notes.extend(rules::delete_all(tx, before.rules_of(Holder::Member(SubjectId(id))))?);
+    notes.extend(nodes::delete_tokens_of(tx, id)?);
+    notes.extend(credential_notes);
     keys::delete_all(tx, id)?;
-    // A user who was only there to hold rules has gone with the last of them.
+    // A placeholder user, who existed only to hold rules, was deleted with the last of them.
     if tx.state.access.members.contains_key(&SubjectId(id)) {
-        tx.emit(if member.is_user {
-            Kind::UserDeleted(Id { id })
-        } else {
-            Kind::ServiceAccountDeleted(Id { id })
-        })?;
+        let event = if member.is_user { Kind::UserDeleted } else { Kind::ServiceAccountDeleted };
+        tx.emit(event(Id { id }))?;
     }
-    Ok(rules.into_iter().chain(tokens).chain(credentials).collect())
+    Ok(notes)
 }
 
-/// Gives the users and service accounts of a scope that is being deleted to the scope above it.
+/// Moves the members of a scope that is being deleted to its parent. Returns a note if it had any.
 pub(super) fn move_up_from(tx: &mut Transaction, scope: u64) -> Result<Option<String>, Refusal> {
-    let (access, above) = (tx.state.access.clone(), tx.state.place_or_account(scope).parent());
-    let members = || access.members.values().filter(|member| member.subject.scope_id == scope);
-    members().try_for_each(|member| {
-        tx.emit(updated(member, Subject { scope_id: above.id(), ..member.subject.clone() }))
-    })?;
-    let names = name_some(members().map(|member| &member.name));
-    Ok(names.map(|names| {
-        format!(
-            "its users and service accounts ({names}) now belong to {}",
-            tx.state.scope_text(above)
-        )
-    }))
+    let parent = tx.state.place_or_account(scope).parent();
+    let all_members = tx.state.access.members.values();
+    let members: Vec<_> =
+        all_members.filter(|member| member.subject.scope_id == scope).cloned().collect();
+    for member in &members {
+        let moved = Subject { scope_id: parent.id(), ..member.subject.clone() };
+        tx.emit(update_event(member, moved))?;
+    }
+    let Some(names) = name_some(members.iter().map(|member| &member.name)) else { return Ok(None) };
+    let parent = tx.state.scope_text(parent);
+    Ok(Some(format!("its users and service accounts ({names}) now belong to {parent}")))
 }
 
-fn updated(member: &Member, subject: Subject) -> Kind {
+fn update_event(member: &Member, subject: Subject) -> Kind {
     if member.is_user { Kind::UserUpdated(subject) } else { Kind::ServiceAccountUpdated(subject) }
 }

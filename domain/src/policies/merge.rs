@@ -33,7 +33,7 @@ pub(crate) struct Effective {
     pub imposed: Vec<(u64, String)>,
 }
 
-pub(super) fn name_for(kind: WorkloadKind) -> String {
+pub(crate) fn name_for(kind: WorkloadKind) -> String {
     kind.word().to_ascii_lowercase()
 }
 

@@ -18,10 +18,10 @@ use allot_bus_schemas::{
     fields::{self, Field, SPEC, Shape},
 };
 pub(crate) use enforce::{check_implied, enforce, refuse};
-pub(crate) use merge::{Effective, Entry};
+pub(crate) use merge::{Effective, Entry, name_for};
 pub(crate) use read::read;
 use serde_json::Value;
-pub(crate) use set::{changes_privileged, set};
+pub(crate) use set::{newly_allows_privileged, set};
 pub use show::{effective_view, view};
 
 use crate::sizes;

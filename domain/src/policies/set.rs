@@ -79,7 +79,7 @@ fn overruled(effective: &Effective, scope: &str, settings: &[Setting]) -> Vec<St
 }
 
 /// Whether it would allow privileged containers in a way that the scope's policy does not yet.
-pub(crate) fn changes_privileged(
+pub(crate) fn newly_allows_privileged(
     state: &State,
     place: Place,
     apply: &ApplyPolicy,
