@@ -1,4 +1,8 @@
-//! Who a login is, and what they may do. `docs/operators/access.md` teaches the rules.
+//! Who sent a request, and what they may do. `docs/operators/access.md` describes this for users.
+//!
+//! A request arrives with a login, which [`authenticate`] turns into a [`Sender`]. The sender's
+//! access rules are collected into [`Grants`]. [`authorize_action`] and [`authorize_question`] then
+//! check those against the permission that the request requires.
 
 pub(crate) mod apply;
 mod authorize;

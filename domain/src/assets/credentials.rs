@@ -1,39 +1,45 @@
-//! Creating and changing a credential. Its values are never shown again, to anyone.
+//! Creating and changing a credential. Its values are sealed, and no query shows them to a user.
+
+use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
     ActionResult, Asset, AssetName, CredentialType, EntityType, PERSONAL, Refusal, SetCredential,
     Values, Word, credential_keys as keys, limits::KIB,
 };
 
-use super::{Saving, find, is_personal, save};
+use super::{IfExists, find, is_personal, save};
 use crate::{
-    ClusterId, Transaction,
+    ClusterId, State, Transaction,
     access::{Grants, find_scope},
     names::{check_count, check_name, check_text, check_word},
     secrets::{Vault, open_any},
 };
 
 const MAX_KEYS: usize = 64;
-const CREDENTIAL_BYTES: usize = 64 * KIB;
+const MAX_CREDENTIAL_BYTES: usize = 64 * KIB;
 
-/// Each comes with the size of its value. A key may become a file's name.
-pub(super) fn check_keys<'a>(
-    keys: impl Iterator<Item = (&'a String, usize)>,
-    most_bytes: usize,
+/// The longest key, as in Kubernetes.
+const MAX_KEY_BYTES: usize = 253;
+
+/// Checks the keys and the total size of a credential or a config map. A key must be safe as a file
+/// name, because the asset may be mounted as a folder with one file for each key.
+pub(super) fn check_keys(
+    values: &BTreeMap<String, impl AsRef<[u8]>>,
+    max_bytes: usize,
 ) -> Result<(), Refusal> {
-    let (mut count, mut bytes) = (0, 0);
-    for (key, size) in keys {
+    for key in values.keys() {
         let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        // It is not quoted, since it may be a value in the wrong place.
-        if !is_plain || key.len() > 253 || key.trim_matches('.').is_empty() {
+        let is_only_dots = key.chars().all(|c| c == '.');
+        // The refusal does not quote the key, which may be a secret typed in the wrong place.
+        if !is_plain || is_only_dots || key.len() > MAX_KEY_BYTES {
             return Err(Refusal::invalid(
                 "a key is not valid; use 1 to 253 letters, digits and the marks - _ .",
             ));
         }
-        (count, bytes) = (count + 1, bytes + size);
     }
-    check_count(count, MAX_KEYS, "keys")
-        .and_then(|()| check_count(bytes, most_bytes, "bytes of values"))
+    check_count(values.len(), MAX_KEYS, "keys")?;
+    let total_bytes = values.values().map(|value| value.as_ref().len()).sum();
+    check_count(total_bytes, max_bytes, "bytes of values")
 }
 
 pub(crate) fn set_credential(
@@ -44,68 +50,93 @@ pub(crate) fn set_credential(
     set: &SetCredential,
 ) -> Result<ActionResult, Refusal> {
     check_name(set.name.strip_prefix(PERSONAL).unwrap_or(&set.name))?;
-    let (state, r#type) = (&tx.state, EntityType::Credential.into());
     if is_personal(&set.name) && !set.scope.is_empty() {
-        return Err(
-            Refusal::invalid("a personal credential has none; leave it out").within("scope")
-        );
+        let problem = "a personal credential has none; leave it out";
+        return Err(Refusal::invalid(problem).within("scope"));
     }
-    let new = Asset {
+    let mut credential = existing_or_new(&tx.state, grants, cluster, set)?;
+    let secrets = changed_values(vault, &credential, set)?;
+    check_keys(&secrets.values, MAX_CREDENTIAL_BYTES)?;
+    credential.keys = secrets.values.keys().cloned().collect();
+    if let Some(description) = &set.description {
+        credential.description.clone_from(description);
+    }
+    check_text(&credential.description).map_err(|refusal| refusal.within("description"))?;
+    if check_word::<CredentialType>(set.r#type, "type")? != CredentialType::Unspecified {
+        credential.credential_type = set.r#type;
+    }
+    check_required_keys(&credential).map_err(|refusal| refusal.within("values"))?;
+    // An update never answers "unchanged". That answer would let anyone who may update a credential
+    // test guesses at its values, with dry runs that leave no trace.
+    let if_exists = if set.update { IfExists::AlwaysUpdate } else { IfExists::Refuse };
+    save(tx, vault, credential, &secrets, if_exists)
+}
+
+/// Returns the credential that `set` updates, or an empty one if `set` creates it.
+fn existing_or_new(
+    state: &State,
+    grants: &Grants,
+    cluster: ClusterId,
+    set: &SetCredential,
+) -> Result<Asset, Refusal> {
+    let r#type = EntityType::Credential.into();
+    if set.update {
+        let named = AssetName { r#type, name: set.name.clone(), scope: set.scope.clone() };
+        return Ok(Asset::clone(find(state, grants, cluster, &named)?));
+    }
+    let mut credential = Asset {
         r#type,
         name: set.name.clone(),
         credential_type: CredentialType::Generic.into(),
         ..Asset::default()
     };
-    let mut credential = match is_personal(&set.name) {
-        _ if set.update => {
-            let named = AssetName { r#type, name: set.name.clone(), scope: set.scope.clone() };
-            Asset::clone(find(state, grants, cluster, &named)?)
-        }
-        true => Asset { owner_id: grants.actor.id, ..new },
-        false => Asset { scope_id: find_scope(state, grants, cluster, &set.scope)?.id(), ..new },
-    };
+    if is_personal(&set.name) {
+        credential.owner_id = grants.actor.id;
+    } else {
+        credential.scope_id = find_scope(state, grants, cluster, &set.scope)?.id();
+    }
+    Ok(credential)
+}
+
+/// Returns the credential's values after the removals and additions of `set`.
+fn changed_values(
+    vault: &dyn Vault,
+    credential: &Asset,
+    set: &SetCredential,
+) -> Result<Values, Refusal> {
     if let Some(absent) = set.remove.iter().find(|key| !credential.keys.contains(key)) {
         return Err(Refusal::not_found(format!(
             "it has no key {absent:?}; `allot credential describe` lists them"
         )));
     }
-    let keeps_some = credential
-        .keys
-        .iter()
-        .any(|key| !set.remove.contains(key) && !set.values.contains_key(key));
-    let mut values =
-        if keeps_some { open_any(vault, credential.sealed.as_ref())? } else { Values::default() };
-    values.values.retain(|key, _| !set.remove.contains(key));
-    values.values.extend(set.values.clone());
-    check_keys(values.values.iter().map(|(key, value)| (key, value.len())), CREDENTIAL_BYTES)?;
-    credential.keys = values.values.keys().cloned().collect();
-    credential.description = set.description.clone().unwrap_or(credential.description);
-    check_text(&credential.description).map_err(|refusal| refusal.within("description"))?;
-    if check_word::<CredentialType>(set.r#type, "type")? != CredentialType::Unspecified {
-        credential.credential_type = set.r#type;
+    // The old values are opened only if some of them stay. A credential whose sealing key has been
+    // lost can thus still be replaced as a whole.
+    let is_kept = |key: &String| !set.remove.contains(key) && !set.values.contains_key(key);
+    let mut secrets = Values::default();
+    if credential.keys.iter().any(is_kept) {
+        secrets = open_any(vault, credential.sealed.as_ref())?;
     }
-    check_has_its_keys(&credential)?;
-    // An answer of `unchanged` would let whoever may update it test guesses at its values, by dry runs that leave no trace.
-    save(tx, vault, credential, &values, if set.update { Saving::Always } else { Saving::Once })
+    secrets.values.retain(|key, _| is_kept(key));
+    secrets.values.extend(set.values.clone());
+    Ok(secrets)
 }
 
-fn check_has_its_keys(credential: &Asset) -> Result<(), Refusal> {
-    let needed: &[_] = match credential.credential_type() {
+fn check_required_keys(credential: &Asset) -> Result<(), Refusal> {
+    if credential.keys.is_empty() {
+        return Err(Refusal::invalid("it has no value; give at least one key and its value"));
+    }
+    let required: &[_] = match credential.credential_type() {
         CredentialType::Registry => &[keys::URL, keys::USERNAME, keys::PASSWORD],
         CredentialType::AccessKey => &[keys::ACCESS_KEY_ID, keys::SECRET_ACCESS_KEY],
         CredentialType::SshKey => &[keys::PRIVATE_KEY],
         CredentialType::Generic | CredentialType::Unspecified => &[],
     };
-    if credential.keys.is_empty() {
-        return Err(Refusal::invalid("it has no value; give at least one key and its value")
-            .within("values"));
-    }
-    if !needed.iter().all(|key| credential.keys.iter().any(|own| own == key)) {
-        let (kind, needed) = (credential.credential_type().word(), needed.join(", "));
+    if !required.iter().all(|key| credential.keys.iter().any(|present| present == key)) {
         return Err(Refusal::invalid(format!(
-            "one of the type {kind} needs the keys {needed}; give them all"
-        ))
-        .within("values"));
+            "one of the type {} needs the keys {}; give them all",
+            credential.credential_type().word(),
+            required.join(", ")
+        )));
     }
     Ok(())
 }

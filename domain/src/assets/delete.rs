@@ -1,31 +1,31 @@
-//! Deleting assets and policies: one by name, or all that a scope or a user has.
+//! Deleting assets and policies: one by name, or all that belong to a scope or a member.
 
 use allot_bus_schemas::{ActionResult, Asset, AssetName, Entity, Outcome, Refusal, change::Kind};
 
-use super::{TYPES, find, kind_word, references::imposer_of};
-use crate::{ClusterId, Transaction, access::Grants, name_some, outcome::result};
+use super::{TYPES, find, imposed::policy_imposing, manifest_kind, result_for};
+use crate::{ClusterId, Transaction, access::Grants, names::name_some};
 
+/// Deletes an asset, unless an unfinished workload uses it or a policy imposes it.
 pub(crate) fn delete(
     tx: &mut Transaction,
     grants: &Grants,
     cluster: ClusterId,
     named: &AssetName,
 ) -> Result<ActionResult, Refusal> {
-    let state = tx.state.clone();
-    let asset = find(&state, grants, cluster, named)?;
-    let users = state.workloads.values().filter(|workload| {
+    let before = tx.state.clone();
+    let asset = find(&before, grants, cluster, named)?;
+    let workloads = before.workloads.values().filter(|workload| {
         !workload.is_over()
             && workload.submitted.references.iter().any(|reference| reference.id == asset.id)
     });
-    if let Some(users) = grants.name_workloads(&state, users) {
+    if let Some(names) = grants.name_workloads(&before, workloads) {
         return Err(Refusal::conflict(format!(
-            "unfinished workloads use it ({users}); let them finish, or delete them"
+            "unfinished workloads use it ({names}); let them finish, or delete them"
         )));
     }
-    if let Some(policy) = imposer_of(&state, asset.id) {
-        let scope = state.place_or_account(policy.scope_id);
-        let scope = if grants.sees(&state, policy.id) {
-            state.scope_text(scope)
+    if let Some(policy) = policy_imposing(&before, asset.id) {
+        let scope = if grants.sees(&before, policy.id) {
+            before.scope_text(before.place_or_account(policy.scope_id))
         } else {
             "another scope".into()
         };
@@ -34,28 +34,34 @@ pub(crate) fn delete(
             policy.name
         )));
     }
-    let notes = remove(tx, asset)?.into_iter().collect();
-    Ok(ActionResult { notes, ..result(kind_word(asset), &asset.name, asset.id, Outcome::Deleted) })
+    let mut result = result_for(asset, Outcome::Deleted);
+    remove(tx, asset, &mut result.notes)?;
+    Ok(result)
 }
 
-/// `parent` is a scope, a user or a service account. Returns notes on what went.
+/// Deletes every asset of a scope or a member that is being deleted, and returns notes on them.
 pub(crate) fn delete_all_in(tx: &mut Transaction, parent: u64) -> Result<Vec<String>, Refusal> {
-    let (state, mut notes) = (tx.state.clone(), Vec::new());
-    let ids = TYPES.iter().flat_map(|(kind, ..)| state.names.children(*kind, parent));
-    let all: Vec<_> = ids.filter_map(|id| state.assets.get(&id)).collect();
-    for asset in &all {
-        notes.extend(remove(tx, asset)?);
+    let before = tx.state.clone();
+    let ids = TYPES.iter().flat_map(|entry| before.names.children(entry.entity_type, parent));
+    let assets: Vec<_> = ids.filter_map(|id| before.assets.get(&id)).collect();
+    let mut notes = Vec::new();
+    let labels = assets.iter().map(|asset| format!("{} {}", manifest_kind(asset), asset.name));
+    if let Some(names) = name_some(labels) {
+        notes.push(format!("deleted with it: {names}"));
     }
-    let names = name_some(all.iter().map(|asset| format!("{} {}", kind_word(asset), asset.name)));
-    Ok(names.map(|names| format!("deleted with it: {names}")).into_iter().chain(notes).collect())
+    for asset in assets {
+        remove(tx, asset, &mut notes)?;
+    }
+    Ok(notes)
 }
 
-fn remove(tx: &mut Transaction, asset: &Asset) -> Result<Option<String>, Refusal> {
+fn remove(tx: &mut Transaction, asset: &Asset, notes: &mut Vec<String>) -> Result<(), Refusal> {
     tx.emit(Kind::AssetDeleted(Entity { r#type: asset.r#type, id: asset.id }))?;
-    Ok(asset.volume.as_ref().map(|volume| {
-        format!(
+    if let Some(volume) = &asset.volume {
+        notes.push(format!(
             "the folder {} stays in the storage class {}, for an operator to remove",
             volume.folder, volume.storage_class
-        )
-    }))
+        ));
+    }
+    Ok(())
 }

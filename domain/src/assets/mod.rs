@@ -1,118 +1,147 @@
-//! What is shared down the tree from a scope. Policies and notification channels are kept, guarded and deleted in the same way.
+//! Assets: named objects that belong to a scope and can be used in every scope beneath it, such as
+//! templates, credentials and volumes.
+//!
+//! Policies and notification channels are stored, guarded and deleted in the same way, so they are
+//! assets too. A personal credential is the exception: it belongs to a member, not to a scope.
 
-mod apply;
 pub mod channels;
 mod credentials;
 mod delete;
 pub(crate) mod events;
+mod imposed;
 mod references;
+mod save;
 mod volumes;
 
 use std::sync::Arc;
 
-use allot_bus_schemas::{Asset, AssetName, EntityType, PERSONAL, Refusal, Word};
-pub(crate) use apply::{Saving, apply_asset, check_form, save};
+use allot_bus_schemas::{
+    ActionResult, Asset, AssetName, EntityType, Outcome, PERSONAL, Refusal, Word,
+};
 pub(crate) use credentials::set_credential;
 pub(crate) use delete::{delete, delete_all_in};
+pub(crate) use imposed::{check_not_personal, find_imposable};
 pub use references::pod_secrets;
-pub(crate) use references::{check_not_personal, find_imposable, resolve_references};
+pub(crate) use references::resolve_references;
+pub(crate) use save::{IfExists, apply_asset, check_form, save};
 
 use crate::{
     ClusterId, State,
     access::{Grants, Noun, Place, find_scope},
     names::missing,
+    outcome::result,
 };
 
-/// Each with the noun whose permissions guard it, and its kind in a manifest.
-pub const TYPES: [(EntityType, Noun, &str); 9] = [
-    (EntityType::Policy, Noun::Policies, "Policy"),
-    (EntityType::Environment, Noun::Environments, "Environment"),
-    (EntityType::ComputeResource, Noun::ComputeResources, "ComputeResource"),
-    (EntityType::Template, Noun::Templates, "Template"),
-    (EntityType::DataSource, Noun::DataSources, "DataSource"),
-    (EntityType::Credential, Noun::Credentials, "Credential"),
-    (EntityType::ConfigMap, Noun::DataSources, "ConfigMap"),
-    (EntityType::Volume, Noun::PvcAssets, "Volume"),
-    (EntityType::Channel, Noun::NotificationSettings, "Channel"),
+struct AssetType {
+    entity_type: EntityType,
+    /// The noun whose permissions guard it.
+    noun: Noun,
+    /// Its `kind` in a manifest.
+    manifest_kind: &'static str,
+}
+
+const fn asset_type(entity_type: EntityType, noun: Noun, manifest_kind: &'static str) -> AssetType {
+    AssetType { entity_type, noun, manifest_kind }
+}
+
+const TYPES: [AssetType; 9] = [
+    asset_type(EntityType::Policy, Noun::Policies, "Policy"),
+    asset_type(EntityType::Environment, Noun::Environments, "Environment"),
+    asset_type(EntityType::ComputeResource, Noun::ComputeResources, "ComputeResource"),
+    asset_type(EntityType::Template, Noun::Templates, "Template"),
+    asset_type(EntityType::DataSource, Noun::DataSources, "DataSource"),
+    asset_type(EntityType::Credential, Noun::Credentials, "Credential"),
+    asset_type(EntityType::ConfigMap, Noun::DataSources, "ConfigMap"),
+    asset_type(EntityType::Volume, Noun::PvcAssets, "Volume"),
+    asset_type(EntityType::Channel, Noun::NotificationSettings, "Channel"),
 ];
 
-/// `None` unless it is a type of asset.
+/// Returns the noun whose permissions guard this type, or `None` if it is not a type of asset.
 pub fn noun_of(kind: EntityType) -> Option<Noun> {
-    TYPES.iter().find(|(own, ..)| *own == kind).map(|(_, noun, _)| *noun)
+    TYPES.iter().find(|entry| entry.entity_type == kind).map(|entry| entry.noun)
 }
 
-fn kind_word(asset: &Asset) -> &'static str {
-    TYPES.iter().find(|(own, ..)| *own == asset.r#type()).map_or("", |(.., word)| word)
+fn manifest_kind(asset: &Asset) -> &'static str {
+    let entry = TYPES.iter().find(|entry| entry.entity_type == asset.r#type());
+    entry.map_or("", |entry| entry.manifest_kind)
 }
 
+fn result_for(asset: &Asset, outcome: Outcome) -> ActionResult {
+    result(manifest_kind(asset), &asset.name, asset.id, outcome)
+}
+
+/// Returns the type as a message writes it, such as "data source".
 fn noun_text(kind: EntityType) -> String {
     kind.word().replace('-', " ")
 }
 
-/// Within which its name is unique.
+/// Returns the id under which the asset's name is unique: its owner's if it is a personal
+/// credential, and otherwise its scope's.
 fn parent(asset: &Asset) -> u64 {
     if asset.owner_id == 0 { asset.scope_id } else { asset.owner_id }
 }
 
+/// Whether this is the name of a personal credential.
 pub fn is_personal(name: &str) -> bool {
     name.starts_with(PERSONAL)
 }
 
 impl State {
-    /// `parent` is a scope, or a personal credential's owner.
+    /// Finds an asset of exactly this parent, which is a scope or a personal credential's owner.
     pub fn asset_in(&self, kind: EntityType, parent: u64, name: &str) -> Option<&Arc<Asset>> {
         self.assets.get(&self.names.get(kind, parent, name)?)
     }
 
-    /// The nearest of that name in the place or above it, or else the sender's own.
+    /// Finds the asset that a name means in `place`: the one in the nearest scope at or above it. A
+    /// personal name is looked up among the credentials of `sender_id` instead.
     pub fn asset_for(
         &self,
         kind: EntityType,
         place: Place,
-        sender: u64,
+        sender_id: u64,
         name: &str,
     ) -> Result<&Arc<Asset>, Refusal> {
-        let found = match is_personal(name) {
-            true => self.asset_in(kind, sender, name),
-            false => place
-                .and_above()
-                .into_iter()
-                .find_map(|scope| self.asset_in(kind, scope.id(), name)),
+        let found = if is_personal(name) {
+            self.asset_in(kind, sender_id, name)
+        } else {
+            place.and_above().into_iter().find_map(|scope| self.asset_in(kind, scope.id(), name))
         };
         found.ok_or_else(|| {
-            let (noun, word, scope) = (noun_text(kind), kind.word(), self.scope_text(place));
+            let scope = self.scope_text(place);
             Refusal::not_found(format!(
-                "{scope} has no {noun} {name:?}; `allot {word} list --scope {scope}` shows those that it can use"
+                "{scope} has no {} {name:?}; `allot {} list --scope {scope}` shows those that it \
+                 can use",
+                noun_text(kind),
+                kind.word()
             ))
         })
     }
 }
 
-/// One that the caller may see.
+/// Finds an asset that the caller may see. The scope may be left out if the name is unambiguous.
 pub fn find<'a>(
     state: &'a State,
     grants: &Grants,
     cluster: ClusterId,
     named: &AssetName,
 ) -> Result<&'a Arc<Asset>, Refusal> {
-    let (kind, name) = (named.r#type(), &named.name);
-    let scope = (!named.scope.is_empty())
-        .then(|| find_scope(state, grants, cluster, &named.scope))
-        .transpose()?;
-    let mut found = state.assets.values().filter(|asset| {
-        asset.r#type() == kind
+    let name = &named.name;
+    let scope_id = match named.scope.as_str() {
+        "" => None,
+        scope => Some(find_scope(state, grants, cluster, scope)?.id()),
+    };
+    let mut matches = state.assets.values().filter(|asset| {
+        asset.r#type() == named.r#type()
             && asset.name == *name
-            && scope.is_none_or(|scope| scope.id() == parent(asset))
+            && scope_id.is_none_or(|id| id == parent(asset))
             && grants.sees(state, asset.id)
     });
-    match (found.next(), found.next()) {
-        (Some(only), None) => Ok(only),
-        (None, _) => Err(missing(kind, name)),
-        (Some(first), Some(second)) => {
-            let [first, second] =
-                [first, second].map(|own| state.scope_text(state.place_or_account(own.scope_id)));
-            Err(Refusal::invalid(format!("{first} and {second} each have a {name}; say which"))
-                .within("scope"))
-        }
+    let first = matches.next().ok_or_else(|| missing(named.r#type(), name))?;
+    if let Some(second) = matches.next() {
+        let scope_of = |asset: &Asset| state.scope_text(state.place_or_account(asset.scope_id));
+        let problem =
+            format!("{} and {} each have a {name}; say which", scope_of(first), scope_of(second));
+        return Err(Refusal::invalid(problem).within("scope"));
     }
+    Ok(first)
 }

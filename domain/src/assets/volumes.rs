@@ -1,50 +1,92 @@
-//! Choosing where a named volume's files are. It is chosen once, and pods then go to the nodes that have those files.
+//! Choosing where a named volume's files are kept.
+//!
+//! Each node offers storage classes, and each class is on a file system that may be local to the
+//! node or shared by many. A volume gets a folder on one file system when it is created, and never
+//! moves. Its pods are then placed only on nodes that have that file system.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{ApplyAsset, Refusal, Volume};
 
-use crate::{ClusterId, Transaction, name_some};
+use crate::{ClusterId, State, Transaction, names::name_some};
 
-pub(super) fn place(
+/// A storage class on one file system.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Offer<'a> {
+    class: &'a str,
+    file_system: &'a str,
+}
+
+/// Returns the location for a new volume. For an existing one, `old`, this only checks that `apply`
+/// does not ask for another location.
+pub(super) fn choose_location(
     tx: &Transaction,
     cluster: ClusterId,
     apply: &ApplyAsset,
     old: Option<&Volume>,
 ) -> Result<Volume, Refusal> {
-    let (state, class) = (&tx.state, &apply.storage_class);
-    let named =
-        (!apply.node.is_empty()).then(|| state.find_node(cluster, &apply.node)).transpose()?;
-    let nodes = state.nodes.values().filter(|node| {
-        node.cluster == cluster && named.as_ref().is_none_or(|own| own.id == node.id)
-    });
-    let offered: BTreeSet<_> = nodes.flat_map(|node| &node.inventory.storage_classes).collect();
+    let offers = offers(&tx.state, cluster, &apply.node)?;
     if let Some(old) = old {
-        let stays = (class.is_empty() || *class == old.storage_class)
-            && (named.is_none() || offered.contains(&(&old.storage_class, &old.file_system)));
-        return stays.then(|| old.clone()).ok_or_else(|| {
-            Refusal::conflict("a volume cannot move; create another, and copy its files")
-        });
+        let current = Offer { class: &old.storage_class, file_system: &old.file_system };
+        let keeps_class = apply.storage_class.is_empty() || apply.storage_class == current.class;
+        let keeps_node = apply.node.is_empty() || offers.contains(&current);
+        if !(keeps_class && keeps_node) {
+            let problem = "a volume cannot move; create another, and copy its files";
+            return Err(Refusal::conflict(problem));
+        }
+        return Ok(old.clone());
     }
-    let classes: BTreeSet<_> = offered.iter().map(|(class, _)| *class).collect();
-    let mut volumes_on = BTreeMap::<_, usize>::new();
+    let offer = least_used(&tx.state, &offers, &apply.storage_class)?;
+    Ok(Volume {
+        storage_class: offer.class.to_owned(),
+        file_system: offer.file_system.to_owned(),
+        // Ids are reused after the log is restored, and by other accounts on the same storage. The
+        // time keeps the folder apart from those of such volumes.
+        folder: format!("{}-{}-{}", apply.name, tx.state.next_id(), tx.time),
+    })
+}
+
+/// Returns what the named node offers, or what the whole cluster offers if the name is empty.
+fn offers<'a>(
+    state: &'a State,
+    cluster: ClusterId,
+    node_name: &str,
+) -> Result<BTreeSet<Offer<'a>>, Refusal> {
+    let only_node =
+        if node_name.is_empty() { None } else { Some(state.find_node(cluster, node_name)?.id) };
+    let mut offers = BTreeSet::new();
+    for node in state.nodes.values() {
+        if node.cluster == cluster && only_node.is_none_or(|id| id == node.id) {
+            for (class, file_system) in &node.inventory.storage_classes {
+                offers.insert(Offer { class, file_system });
+            }
+        }
+    }
+    Ok(offers)
+}
+
+/// Picks the file system of this class that has the fewest volumes. The class may be left empty if
+/// only one is on offer.
+fn least_used<'a>(
+    state: &State,
+    offers: &BTreeSet<Offer<'a>>,
+    class: &str,
+) -> Result<Offer<'a>, Refusal> {
+    let mut volume_counts = BTreeMap::<&str, usize>::new();
     for volume in state.assets.values().filter_map(|asset| asset.volume.as_ref()) {
-        *volumes_on.entry(&volume.file_system).or_default() += 1;
+        *volume_counts.entry(&volume.file_system).or_default() += 1;
     }
-    let fitting =
-        offered.iter().filter(|(own, _)| *own == class || (class.is_empty() && classes.len() == 1));
-    let (class, file_system) =
-        fitting.min_by_key(|(_, id)| volumes_on.get(id)).ok_or_else(|| {
-            let problem = match name_some(classes.iter()) {
-                Some(names) => format!("name one of those that the nodes have: {names}"),
-                None => {
-                    "no node has one; an operator declares one with `allot agent --storage-class`"
-                        .to_owned()
-                }
-            };
-            Refusal::invalid(problem).within("storageClass")
-        })?;
-    // The time keeps it apart from one that had this id before the log was restored, or in another account.
-    let folder = format!("{}-{}-{}", apply.name, state.next_id(), tx.time);
-    Ok(Volume { storage_class: (*class).clone(), file_system: (*file_system).clone(), folder })
+    let classes: BTreeSet<_> = offers.iter().map(|offer| offer.class).collect();
+    let any_class = class.is_empty() && classes.len() == 1;
+    let candidates = offers.iter().filter(|offer| any_class || offer.class == class);
+    if let Some(offer) = candidates.min_by_key(|offer| volume_counts.get(offer.file_system)) {
+        return Ok(*offer);
+    }
+    let problem = match name_some(classes.iter()) {
+        Some(names) => format!("name one of those that the nodes have: {names}"),
+        None => {
+            "no node has one; an operator declares one with `allot agent --storage-class`".into()
+        }
+    };
+    Err(Refusal::invalid(problem).within("storageClass"))
 }

@@ -1,150 +1,163 @@
-//! What a policy may not say, because it could not all hold at once. Other scopes are not looked at, since they change.
+//! Refuses a policy whose settings cannot all hold at once, such as a `min` above its `max`.
+//!
+//! Only the one policy is examined. The policies of other scopes can change at any time, so a
+//! conflict with one of those is not a reason to refuse this one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{Keyword, Refusal, Section, Word, fields::Shape};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     Setting,
-    enforce::unmet,
+    setting::Slot,
     tree,
-    values::{amount, is_void, list},
+    values::{amount, is_blank},
 };
 
 pub(super) fn check(settings: &[Setting]) -> Result<(), Refusal> {
-    let mut slots = BTreeSet::new();
-    if let Some(again) = settings.iter().find(|own| !slots.insert((own.section, own.slot()))) {
-        return Err(refusal(
-            again,
-            format!("its {} is given twice; keep one", again.slot().3.word()),
-        ));
+    let mut seen = BTreeSet::new();
+    for setting in settings {
+        if !seen.insert((setting.section, setting.slot())) {
+            let keyword = setting.slot().keyword.word();
+            return Err(refusal_for(setting, format!("its {keyword} is given twice; keep one")));
+        }
     }
     for section in [Section::Worker, Section::Master, Section::Leader] {
-        let pod = Pod {
-            section,
-            settings: Setting::of_pods(settings, section).map(|own| (own.slot(), own)).collect(),
-        };
-        if let Some(refusal) =
-            pod.settings.values().find_map(|own| Some(refusal(own, pod.problem(own)?)))
-        {
-            return Err(refusal);
+        let applying = Setting::for_pods(settings, section);
+        let by_slot = applying.map(|setting| (setting.slot(), setting)).collect();
+        let pod = PodSettings { section, by_slot };
+        for setting in pod.by_slot.values() {
+            if let Some(problem) = pod.problem_with(setting) {
+                return Err(refusal_for(setting, problem));
+            }
         }
     }
     Ok(())
 }
 
-fn refusal(setting: &Setting, problem: String) -> Refusal {
-    let (refusal, section) =
-        (Refusal::invalid(problem).within(&setting.path()), setting.section.word());
-    let part = if setting.keyword == Keyword::Default { "defaults" } else { "rules" };
-    if section.is_empty() { refusal } else { refusal.within(section) }.within(part)
+/// Builds a refusal that points at the setting's place in the policy's document.
+fn refusal_for(setting: &Setting, problem: String) -> Refusal {
+    let mut refusal = Refusal::invalid(problem).within(&setting.path());
+    if setting.section != Section::Unspecified {
+        refusal = refusal.within(setting.section.word());
+    }
+    refusal.within(if setting.keyword == Keyword::Default { "defaults" } else { "rules" })
 }
 
-/// What holds for one section's pods, by slot.
-struct Pod<'a> {
+/// The settings that apply to one section's pods.
+struct PodSettings<'a> {
     section: Section,
-    settings: BTreeMap<(String, String, String, Keyword), &'a Setting>,
+    by_slot: BTreeMap<Slot, &'a Setting>,
 }
 
-impl Pod<'_> {
-    fn beside(&self, setting: &Setting, keyword: Keyword) -> Option<&Setting> {
-        self.settings
-            .get(&(setting.field.clone(), String::new(), setting.attribute.clone(), keyword))
-            .copied()
+impl PodSettings<'_> {
+    /// Returns the setting with this keyword for the same field and attribute as `setting`.
+    fn sibling(&self, setting: &Setting, keyword: Keyword) -> Option<&Setting> {
+        self.by_slot.get(&Slot { item: String::new(), keyword, ..setting.slot() }).copied()
     }
 
-    fn problem(&self, setting: &Setting) -> Option<String> {
+    fn problem_with(&self, setting: &Setting) -> Option<String> {
         match setting.keyword {
-            Keyword::Min => {
-                let (shape, max) = (setting.shape(), self.beside(setting, Keyword::Max)?);
-                (amount(shape, &max.value) < amount(shape, &setting.value))
-                    .then(|| "its min is above its max; change one".into())
+            Keyword::Min => self.problem_with_min(setting),
+            Keyword::Options => self.problem_with_options(setting),
+            Keyword::Default if setting.item.is_empty() => {
+                let remedy = self.range_remedy(setting, &setting.value)?;
+                Some(format!("its default breaks its own rule; {remedy}"))
             }
-            Keyword::Options => {
-                let options = list(&setting.value).iter();
-                let demands: Vec<_> = options
-                    .map(|own| self.demand(setting, &own["value"]))
-                    .collect::<Option<_>>()?;
-                demands
-                    .first()
-                    .map(|demand| format!("every option breaks its other rules; {demand}"))
-            }
-            Keyword::Default if setting.item.is_empty() => self
-                .demand(setting, &setting.value)
-                .map(|demand| format!("its default breaks its own rule; {demand}")),
-            Keyword::Default => self.of_instance(setting),
-            // Whoever has no items meets every rule about their attributes, and `false` is both a value and none.
-            _ if setting.is_required()
-                && setting.attribute.is_empty()
-                && !matches!(setting.shape(), Shape::Flag) =>
-            {
-                self.of_required(setting)
-            }
+            Keyword::Default => self.problem_with_item(setting),
+            Keyword::Required => self.problem_with_required(setting),
             _ => None,
         }
     }
 
-    /// What the rules beside `setting` ask for instead of this value.
-    fn demand(&self, setting: &Setting, value: &Value) -> Option<String> {
-        let min = self.beside(setting, Keyword::Min).map(|min| &min.value);
-        let mut ranges = [Keyword::Min, Keyword::Max, Keyword::Step, Keyword::Options].into_iter();
-        ranges.find_map(|keyword| unmet(self.beside(setting, keyword)?, min, value))
+    /// If the value breaks a range rule on the same field as `setting`, returns what to give instead.
+    fn range_remedy(&self, setting: &Setting, value: &Value) -> Option<String> {
+        let min = self.sibling(setting, Keyword::Min).map(|min| &min.value);
+        [Keyword::Min, Keyword::Max, Keyword::Step, Keyword::Options]
+            .into_iter()
+            .filter_map(|keyword| self.sibling(setting, keyword))
+            .find_map(|rule| rule.range_remedy(min, value))
     }
 
-    fn of_instance(&self, instance: &Setting) -> Option<String> {
-        let is_locked = self
-            .beside(instance, Keyword::Locked)
-            .is_some_and(|locked| list(&locked.value).iter().any(|key| *key == instance.item));
-        let rules = self
-            .settings
-            .values()
-            .filter(|own| own.field == instance.field && !own.attribute.is_empty());
-        rules.filter(|_| !tree::is_excluded(&instance.value)).find_map(|rule| {
-            let name = &rule.attribute;
-            match tree::get(&instance.value, name) {
-                Some(value) => self
-                    .demand(rule, value)
-                    .map(|demand| format!("its {name} breaks its own rule; {demand}")),
-                None => (is_locked && rule.is_required() && !self.has_default(rule))
-                    .then(|| format!("it is locked without the required {name}; give it one")),
+    fn problem_with_min(&self, min: &Setting) -> Option<String> {
+        let max = self.sibling(min, Keyword::Max)?;
+        if amount(min.shape(), &min.value) > amount(min.shape(), &max.value) {
+            return Some("its min is above its max; change one".into());
+        }
+        None
+    }
+
+    fn problem_with_options(&self, rule: &Setting) -> Option<String> {
+        if rule.options().any(|option| self.range_remedy(rule, option).is_none()) {
+            return None;
+        }
+        let remedy = self.range_remedy(rule, rule.options().next()?)?;
+        Some(format!("every option breaks its other rules; {remedy}"))
+    }
+
+    /// Checks a default item against the rules on its attributes.
+    fn problem_with_item(&self, item: &Setting) -> Option<String> {
+        if tree::is_excluded(&item.value) {
+            return None;
+        }
+        let is_locked =
+            self.sibling(item, Keyword::Locked).is_some_and(|rule| rule.locks(&item.item));
+        let settings = self.by_slot.values();
+        for rule in settings.filter(|rule| rule.field == item.field && !rule.attribute.is_empty()) {
+            let attribute = &rule.attribute;
+            if let Some(value) = tree::get(&item.value, attribute) {
+                if let Some(remedy) = self.range_remedy(rule, value) {
+                    return Some(format!("its {attribute} breaks its own rule; {remedy}"));
+                }
+            } else if is_locked && rule.is_required() && !self.has_default(rule) {
+                return Some(format!("it is locked without the required {attribute}; give it one"));
             }
-        })
+        }
+        None
     }
 
-    fn of_required(&self, required: &Setting) -> Option<String> {
-        let has =
-            |keyword, value: Value| self.beside(required, keyword).filter(|own| own.value == value);
-        if has(Keyword::Options, Value::Array(Vec::new())).is_some() {
+    /// Checks that a submitter has some way to satisfy a `required` rule.
+    fn problem_with_required(&self, required: &Setting) -> Option<String> {
+        // A required attribute can always be satisfied by having no items. A required flag can
+        // always be satisfied by `false`, which counts as a value and also as no change.
+        if !required.is_required()
+            || !required.attribute.is_empty()
+            || matches!(required.shape(), Shape::Flag)
+        {
+            return None;
+        }
+        let rule_with = |keyword, value: Value| {
+            self.sibling(required, keyword).filter(|rule| rule.value == value)
+        };
+        if rule_with(Keyword::Options, json!([])).is_some() {
             return Some("it is required, but has no options; list some".into());
         }
-        let bar =
-            has(Keyword::Blocked, true.into()).or_else(|| has(Keyword::CanEdit, false.into()))?;
-        // A gang can go without a master or a leader, unless the policy is plainly meant for one.
-        let is_meant = self.section == Section::Worker
-            || [required, bar].iter().any(|own| own.section == self.section);
-        (is_meant && !self.has_default(required)).then(|| {
-            format!(
-                "it is required, but `{}: {}` lets nobody give it a value; give it a default, or remove one of the rules",
-                bar.keyword.word(),
-                bar.value
-            )
-        })
+        let blocker = rule_with(Keyword::Blocked, json!(true))
+            .or_else(|| rule_with(Keyword::CanEdit, json!(false)))?;
+        // A workload need not have a master or a leader, so a conflict that affects only those pods
+        // counts only if one of the two rules was written for them.
+        let counts = self.section == Section::Worker
+            || required.section == self.section
+            || blocker.section == self.section;
+        if !counts || self.has_default(required) {
+            return None;
+        }
+        Some(format!(
+            "it is required, but `{}: {}` lets nobody give it a value; give it a default, or \
+             remove one of the rules",
+            blocker.keyword.word(),
+            blocker.value
+        ))
     }
 
-    /// For what the rule is about, or for a part of that.
+    /// Whether a default gives a value to what the rule is about, or to a part of that.
     fn has_default(&self, rule: &Setting) -> bool {
-        let is_within = |own: &str, whole: &str| {
-            whole.is_empty()
-                || own
-                    .strip_prefix(whole)
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-        };
-        let mut defaults = self.settings.values().filter(|own| own.gives_a_default());
-        defaults.any(|own| {
-            is_within(&own.field, &rule.field)
-                && is_within(&own.attribute, &rule.attribute)
-                && (own.value == false || !is_void(Some(&own.value)))
+        self.by_slot.values().any(|setting| {
+            setting.gives_a_default()
+                && tree::is_within(&setting.field, &rule.field)
+                && tree::is_within(&setting.attribute, &rule.attribute)
+                && (setting.value == false || !is_blank(Some(&setting.value)))
         })
     }
 }

@@ -1,268 +1,252 @@
-//! Giving one spec its defaults, and finding every rule that it then breaks.
+//! Applies a merged policy to one spec: fills in its defaults, and finds every rule that it breaks.
+//!
+//! All violations are collected, so that a submitter can fix them in one go. A rule compares up to
+//! three versions of a field, which [`Versions`] holds.
 
-use std::cell::LazyCell;
+use std::{cell::LazyCell, collections::BTreeMap};
 
 use allot_bus_schemas::{
     ErrorCode, Keyword, Refusal, Violation, Word,
-    fields::{self, SPEC, Shape},
+    fields::{self, Field, SPEC, Shape},
 };
 use serde_json::{Value, json};
 
 use super::{
-    Entry, Setting, VARIABLES,
+    Entry, Setting,
     merge::SYSTEM,
-    tree::{self, get, is_excluded, items, overlay},
-    values::{ONE, amount, is_void, list, of_amount, same},
+    setting::MAX_VALUE_CHARACTERS,
+    tree::{self, is_excluded, overlay},
+    values::{ONE, amount, from_amount, is_blank, same},
 };
 
+/// The most violations that a refusal lists in its structured form.
 const MAX_VIOLATIONS: usize = 100;
-const VALUE_CHARACTERS: usize = 100;
 
-/// Returns the spec with its defaults, and adds to `violations`. `holder` is the spec's field, such as `masterSpec`.
+/// A path includes an item's key, which the submitter chose, so it is cut like a value.
+const MAX_PATH_CHARACTERS: usize = 2 * MAX_VALUE_CHARACTERS;
+
+/// Returns the spec with the policy's defaults filled in, and adds each broken rule to `violations`.
+/// `spec_field` names the spec in those, and is `spec`, `masterSpec` or `leaderSpec`.
 pub(crate) fn enforce(
     entries: &[Entry],
-    holder: &str,
-    stated: &Value,
+    spec_field: &str,
+    submitted: &Value,
     violations: &mut Vec<Violation>,
 ) -> Value {
-    let settings = |keyword| {
-        entries.iter().map(|entry| &entry.setting).filter(move |own| own.keyword == keyword)
-    };
-    let mut defaults = json!({});
-    for default in settings(Keyword::Default).filter(|own| own.attribute.is_empty()) {
-        let value =
-            if default.item.is_empty() { default.value.clone() } else { json!([default.value]) };
-        overlay(SPEC, &mut defaults, &tree::with(&default.field, value));
-    }
-    tree::drop_excluded(SPEC, &mut defaults);
-    let mut spec = defaults.clone();
-    overlay(SPEC, &mut spec, stated);
-    for default in settings(Keyword::Default).filter(|own| !own.attribute.is_empty()).rev() {
-        [&mut spec, &mut defaults].into_iter().for_each(|tree| fill_attribute(tree, default));
-    }
-    for from in settings(Keyword::DefaultFrom) {
-        let Some(mut derived) = derive(from, &spec).map(|value| tree::with(&from.field, value))
-        else {
-            continue;
-        };
-        overlay(SPEC, &mut defaults, &derived);
-        overlay(SPEC, &mut derived, &spec);
-        spec = derived;
-    }
-
-    let mut judge = Judge { entries, holder, violations };
+    let Filled { mut spec, defaults } = Filled::new(entries, submitted);
+    let mut checker = Checker { entries, spec_field, violations };
     for rule in entries.iter().filter(|entry| !entry.setting.gives_a_default()) {
-        let [stated, actual, usual] =
-            [stated, &spec, &defaults].map(|tree| get(tree, &rule.setting.field));
-        match fields::find(SPEC, &rule.setting.field).map(|field| field.shape) {
-            Some(Shape::Items(_)) => judge.items(rule, [stated, actual, usual].map(items)),
-            _ => judge.value(
-                rule,
-                &rule.setting.field,
-                stated,
-                actual,
-                judge.default_of(rule).or(usual),
-            ),
+        let field = &rule.setting.field;
+        let mut versions = Versions {
+            submitted: tree::get(submitted, field),
+            effective: tree::get(&spec, field),
+            default: tree::get(&defaults, field),
+        };
+        if let Some(item_fields) = rule.setting.item_fields() {
+            checker.check_items(rule, item_fields, versions);
+        } else {
+            versions.default = checker.sibling(rule, Keyword::Default).or(versions.default);
+            checker.check_value(rule, field, versions);
         }
     }
+    // Excluded items stayed in the spec until now, so that `locked` rules could see them.
     tree::drop_excluded(SPEC, &mut spec);
     spec
 }
 
-/// Holds to their `max` and `options` the values that a spec gets without stating them.
+/// Checks `max` and `options` rules against the values that a spec gets without specifying them,
+/// such as a cluster's default CPU request. `implied` computes those, and runs only if needed.
 pub(crate) fn check_implied(
     entries: &[Entry],
-    holder: &str,
+    spec_field: &str,
     spec: &Value,
     implied: impl FnOnce() -> Value,
     violations: &mut Vec<Violation>,
 ) {
-    let (mut judge, implied) = (Judge { entries, holder, violations }, LazyCell::new(implied));
-    for rule in entries
-        .iter()
-        .filter(|entry| matches!(entry.setting.keyword, Keyword::Max | Keyword::Options))
-    {
-        let field = &rule.setting.field;
-        if get(spec, field).is_none()
-            && rule.setting.attribute.is_empty()
-            && let Some(value) = get(&implied, field)
+    let mut checker = Checker { entries, spec_field, violations };
+    let implied = LazyCell::new(implied);
+    for rule in entries {
+        let Setting { keyword, field, attribute, .. } = &rule.setting;
+        if matches!(keyword, Keyword::Max | Keyword::Options)
+            && attribute.is_empty()
+            && tree::get(spec, field).is_none()
+            && let Some(value) = tree::get(&implied, field)
         {
-            judge.value(rule, field, None, Some(value), None);
+            let versions = Versions { submitted: None, effective: Some(value), default: None };
+            checker.check_value(rule, field, versions);
         }
     }
 }
 
+/// Turns the violations into a refusal, if there are any.
 pub(crate) fn refuse(mut violations: Vec<Violation>) -> Result<(), Refusal> {
-    let message = match violations.as_slice() {
+    let sentences: Vec<_> = violations.iter().map(Violation::to_string).collect();
+    let message = match sentences.as_slice() {
         [] => return Ok(()),
-        [only] => only.to_string(),
-        all => format!(
-            "it breaks {} rules. {}",
-            all.len(),
-            all.iter().map(Violation::to_string).collect::<Vec<_>>().join(". ")
-        ),
+        [only] => only.clone(),
+        _ => format!("it breaks {} rules. {}", sentences.len(), sentences.join(". ")),
     };
     violations.truncate(MAX_VIOLATIONS);
     Err(Refusal { violations, ..Refusal::new(ErrorCode::Policy, message) })
 }
 
-fn fill_attribute(tree: &mut Value, default: &Setting) {
-    let fields = fields::find(SPEC, &default.field).map_or(&[][..], |field| field.shape.fields());
-    let all = tree::get_mut(tree, &default.field).and_then(Value::as_array_mut);
-    for item in all.into_iter().flatten().filter(|item| !is_excluded(item)) {
-        let mut filled = tree::with(&default.attribute, default.value.clone());
-        overlay(fields, &mut filled, item);
+/// The result of applying a policy's defaults.
+struct Filled {
+    /// The submitted spec, laid over the defaults.
+    spec: Value,
+    /// The defaults alone.
+    defaults: Value,
+}
+
+impl Filled {
+    fn new(entries: &[Entry], submitted: &Value) -> Self {
+        let with_keyword = |keyword| {
+            let settings = entries.iter().map(|entry| &entry.setting);
+            settings.filter(move |setting| setting.keyword == keyword)
+        };
+
+        // First come whole fields and whole items. Narrower scopes are later, and so win.
+        let mut defaults = json!({});
+        for default in with_keyword(Keyword::Default).filter(|default| default.attribute.is_empty())
+        {
+            let value = if default.item.is_empty() {
+                default.value.clone()
+            } else {
+                json!([default.value])
+            };
+            overlay(SPEC, &mut defaults, &tree::nest(&default.field, value));
+        }
+        tree::drop_excluded(SPEC, &mut defaults);
+        let mut spec = defaults.clone();
+        overlay(SPEC, &mut spec, submitted);
+
+        // A default for an attribute only fills a gap, so here the narrowest scope must go first.
+        for default in with_keyword(Keyword::Default).rev() {
+            if !default.attribute.is_empty() {
+                fill_attribute(&mut spec, default);
+                fill_attribute(&mut defaults, default);
+            }
+        }
+
+        // Derived defaults come last, because they are computed from the fields filled so far.
+        for default_from in with_keyword(Keyword::DefaultFrom) {
+            let Some(value) = derive(default_from, &spec) else { continue };
+            let mut derived = tree::nest(&default_from.field, value);
+            overlay(SPEC, &mut defaults, &derived);
+            overlay(SPEC, &mut derived, &spec);
+            spec = derived;
+        }
+        Self { spec, defaults }
+    }
+}
+
+/// Gives an attribute's default to each item that does not specify that attribute.
+fn fill_attribute(spec: &mut Value, default: &Setting) {
+    let Some(item_fields) = default.item_fields() else { return };
+    let Some(Value::Array(items)) = tree::get_mut(spec, &default.field) else { return };
+    for item in items.iter_mut().filter(|item| !is_excluded(item)) {
+        let mut filled = tree::nest(&default.attribute, default.value.clone());
+        overlay(item_fields, &mut filled, item);
         *item = filled;
     }
 }
 
-fn derive(from: &Setting, spec: &Value) -> Option<Value> {
-    let path = from.value["field"].as_str()?;
-    let source = amount(fields::find(SPEC, path)?.shape, get(spec, path)?)?;
-    Some(of_amount(
-        from.shape(),
-        source.saturating_mul(amount(Shape::Number, &from.value["factor"])?) / ONE,
-    ))
+/// Computes a `defaultFrom`: another field's amount times a factor. Returns `None` if that field has
+/// no value.
+fn derive(default_from: &Setting, spec: &Value) -> Option<Value> {
+    let path = default_from.value["field"].as_str()?;
+    let source = amount(fields::find(SPEC, path)?.shape, tree::get(spec, path)?)?;
+    let factor = amount(Shape::Number, &default_from.value["factor"])?;
+    Some(from_amount(default_from.shape(), source.saturating_mul(factor) / ONE))
 }
 
-/// What the rule asks for, if it is one about a value's range and the value is outside it. Steps count from `min`.
-pub(super) fn unmet(rule: &Setting, min: Option<&Value>, value: &Value) -> Option<String> {
-    let (shape, bound) = (rule.shape(), show(rule, Some(&rule.value)));
-    let amounts = amount(shape, value).zip(amount(shape, &rule.value));
-    match rule.keyword {
-        Keyword::Min => {
-            amounts.filter(|(own, min)| own < min).map(|_| format!("give at least {bound}"))
-        }
-        Keyword::Max => {
-            amounts.filter(|(own, max)| own > max).map(|_| format!("give at most {bound}"))
-        }
-        Keyword::Step => {
-            let start = min.and_then(|min| amount(shape, min)).unwrap_or(0);
-            let from = min.map_or_else(|| "0".to_owned(), tree::text);
-            amounts
-                .filter(|(own, step)| !own.abs_diff(start).is_multiple_of(*step))
-                .map(|_| format!("give {from} plus a multiple of {bound}"))
-        }
-        Keyword::Options => {
-            let options = || list(&rule.value).iter().map(|option| &option["value"]);
-            let is_offered = |own| options().any(|option| same(shape, Some(option), Some(own)));
-            let fits = if let Shape::List = shape {
-                list(value).iter().all(is_offered)
-            } else {
-                is_offered(value)
-            };
-            let named = || {
-                crate::name_some(options().map(|option| show(rule, Some(option))))
-                    .unwrap_or_default()
-            };
-            (!fits).then(|| format!("use one of {}", named()))
-        }
-        _ => None,
-    }
+/// The versions of one field or attribute that a rule can compare. `None` means that it is absent.
+#[derive(Clone, Copy)]
+struct Versions<'a> {
+    /// What the submitter wrote.
+    submitted: Option<&'a Value>,
+    /// What the workload would get, with the defaults filled in.
+    effective: Option<&'a Value>,
+    /// What the policy alone would give.
+    default: Option<&'a Value>,
 }
 
-/// Refusals are kept in the log, so that of an environment variable is never shown.
-fn show(rule: &Setting, value: Option<&Value>) -> String {
-    let text = match value {
-        None => return String::new(),
-        Some(_) if rule.field == VARIABLES && rule.attribute != "name" => "(hidden)".to_owned(),
-        Some(Value::Array(all)) if all.iter().all(Value::is_string) => {
-            all.iter().map(tree::text).collect::<Vec<_>>().join(" ")
-        }
-        Some(value) => tree::text(value),
-    };
-    text.chars().take(VALUE_CHARACTERS).collect()
-}
-
-struct Judge<'a, 'b> {
+/// Checks the rules for one spec, and collects the violations.
+struct Checker<'a, 'b> {
     entries: &'a [Entry],
-    holder: &'a str,
+    spec_field: &'a str,
     violations: &'b mut Vec<Violation>,
 }
 
-impl<'a> Judge<'a, '_> {
-    fn beside(&self, rule: &Entry, keyword: Keyword) -> Option<&'a Value> {
-        let (rule, mut all) = (&rule.setting, self.entries.iter().map(|entry| &entry.setting));
-        let is_it = |own: &&Setting| {
-            own.keyword == keyword
-                && own.field == rule.field
-                && own.attribute == rule.attribute
-                && own.item.is_empty()
-        };
-        all.find(is_it).map(|own| &own.value)
+impl<'a> Checker<'a, '_> {
+    /// Returns the value of the setting with this keyword for the same field and attribute as `rule`.
+    fn sibling(&self, rule: &Entry, keyword: Keyword) -> Option<&'a Value> {
+        let mut settings = self.entries.iter().map(|entry| &entry.setting);
+        let sibling = settings.find(|setting| {
+            setting.keyword == keyword
+                && setting.field == rule.setting.field
+                && setting.attribute == rule.setting.attribute
+                && setting.item.is_empty()
+        })?;
+        Some(&sibling.value)
     }
 
-    fn default_of(&self, rule: &Entry) -> Option<&'a Value> {
-        self.beside(rule, Keyword::Default)
-    }
-
-    fn report(&mut self, rule: &Entry, path: &str, value: Option<&Value>, mut message: String) {
+    fn report(&mut self, rule: &Entry, path: &str, value: Option<&Value>, mut remedy: String) {
         if rule.source == SYSTEM {
-            message.push_str(", or ask an administrator for a policy that allows it");
+            remedy.push_str(", or ask an administrator for a policy that allows it");
         }
+        let path: String = path.chars().take(MAX_PATH_CHARACTERS).collect();
         self.violations.push(Violation {
-            field: format!(
-                "{}.{}",
-                self.holder,
-                path.chars().take(2 * VALUE_CHARACTERS).collect::<String>()
-            ),
-            value: show(&rule.setting, value),
+            field: format!("{}.{path}", self.spec_field),
+            value: value.map_or_else(String::new, |value| rule.setting.display(value)),
             rule: rule.setting.keyword.word().to_owned(),
             source: rule.source.clone(),
-            message,
+            message: remedy,
         });
     }
 
-    fn value(
-        &mut self,
-        rule: &Entry,
-        path: &str,
-        stated: Option<&Value>,
-        actual: Option<&Value>,
-        usual: Option<&Value>,
-    ) {
-        let setting = &rule.setting;
-        let demand = match (setting.keyword, &setting.value) {
-            (Keyword::CanEdit, Value::Bool(false)) if !same(setting.shape(), actual, usual) => {
-                Some(match usual {
-                    Some(_) => format!("leave it as {}", show(setting, usual)),
-                    None => "leave it out".to_owned(),
-                })
-            }
-            (Keyword::Blocked, Value::Bool(true)) if !is_void(stated) => {
-                Some("leave it out".to_owned())
-            }
-            (Keyword::Required, Value::Bool(true))
-                if is_void(actual) && actual.is_none_or(|own| *own != false) =>
-            {
-                Some("give it a value".to_owned())
-            }
-            _ => actual.and_then(|actual| unmet(setting, self.beside(rule, Keyword::Min), actual)),
-        };
-        if let Some(demand) = demand {
-            self.report(rule, path, actual, demand);
+    fn check_value(&mut self, rule: &Entry, path: &str, versions: Versions<'_>) {
+        if let Some(remedy) = self.remedy(rule, versions) {
+            self.report(rule, path, versions.effective, remedy);
         }
     }
 
-    fn items(&mut self, rule: &Entry, [stated, actual, usual]: [&[Value]; 3]) {
+    /// Returns what the submitter should do, if the value breaks the rule.
+    fn remedy(&self, rule: &Entry, versions: Versions<'_>) -> Option<String> {
+        let Versions { submitted, effective, default } = versions;
         let setting = &rule.setting;
-        let fields =
-            fields::find(SPEC, &setting.field).map_or(&[][..], |field| field.shape.fields());
-        let by_key = |all: &'_ [Value]| -> std::collections::BTreeMap<_, _> {
-            all.iter().map(|item| (tree::key(fields, item), item.clone())).collect()
-        };
-        let (stated, usual) = (by_key(stated), by_key(usual));
-        for item in actual {
-            let key = tree::key(fields, item);
-            let (path, default) = (format!("{}[{key}]", setting.field), usual.get(&key));
+        match (setting.keyword, setting.value.as_bool()) {
+            (Keyword::CanEdit, Some(false)) if !same(setting.shape(), effective, default) => {
+                Some(match default {
+                    Some(default) => format!("leave it as {}", setting.display(default)),
+                    None => "leave it out".to_owned(),
+                })
+            }
+            (Keyword::Blocked, Some(true)) if !is_blank(submitted) => {
+                Some("leave it out".to_owned())
+            }
+            // An explicit `false` is blank, but it does count as a value for a required field.
+            (Keyword::Required, Some(true))
+                if is_blank(effective) && effective != Some(&Value::Bool(false)) =>
+            {
+                Some("give it a value".to_owned())
+            }
+            _ => setting.range_remedy(self.sibling(rule, Keyword::Min), effective?),
+        }
+    }
+
+    /// Checks a rule on an itemized field against each of that field's items.
+    fn check_items(&mut self, rule: &Entry, item_fields: &'static [Field], lists: Versions<'_>) {
+        let setting = &rule.setting;
+        let submitted_items = by_key(item_fields, lists.submitted);
+        let default_items = by_key(item_fields, lists.default);
+        for item in tree::items(lists.effective) {
+            let key = tree::key(item_fields, item);
+            let path = format!("{}[{key}]", setting.field);
+            let default_item = default_items.get(&key).copied();
             match setting.keyword {
-                Keyword::Locked if list(&setting.value).iter().any(|locked| *locked == key) => {
-                    let is_kept = if is_excluded(item) {
-                        default.is_none()
-                    } else {
-                        default.is_some() && same(Shape::Group(fields), Some(item), default)
-                    };
-                    if !is_kept {
+                Keyword::Locked => {
+                    if setting.locks(&key) && !matches_default(item_fields, item, default_item) {
                         self.report(
                             rule,
                             &path,
@@ -272,17 +256,36 @@ impl<'a> Judge<'a, '_> {
                     }
                 }
                 _ if is_excluded(item) => {}
-                Keyword::CanAdd if setting.value == false && default.is_none() => {
-                    self.report(rule, &path, Some(item), "add none beyond the policy's own".into());
+                Keyword::CanAdd => {
+                    if setting.value == false && default_item.is_none() {
+                        let remedy = "add none beyond the policy's own".into();
+                        self.report(rule, &path, Some(item), remedy);
+                    }
                 }
-                Keyword::CanAdd | Keyword::Locked => {}
                 _ => {
-                    let [stated, actual, usual] = [stated.get(&key), Some(item), default]
-                        .map(|item| get(item?, &setting.attribute));
-                    let path = format!("{path}.{}", setting.attribute);
-                    self.value(rule, &path, stated, actual, usual.or(self.default_of(rule)));
+                    let attribute = &setting.attribute;
+                    let submitted_item = submitted_items.get(&key);
+                    let default = default_item.and_then(|item| tree::get(item, attribute));
+                    let versions = Versions {
+                        submitted: submitted_item.and_then(|item| tree::get(item, attribute)),
+                        effective: tree::get(item, attribute),
+                        default: default.or(self.sibling(rule, Keyword::Default)),
+                    };
+                    self.check_value(rule, &format!("{path}.{attribute}"), versions);
                 }
             }
         }
+    }
+}
+
+fn by_key<'a>(item_fields: &[Field], list: Option<&'a Value>) -> BTreeMap<String, &'a Value> {
+    tree::items(list).iter().map(|item| (tree::key(item_fields, item), item)).collect()
+}
+
+/// Whether an item is as the policy has it. If the policy has no such item, it must be excluded.
+fn matches_default(item_fields: &'static [Field], item: &Value, default: Option<&Value>) -> bool {
+    match default {
+        Some(_) => !is_excluded(item) && same(Shape::Group(item_fields), Some(item), default),
+        None => is_excluded(item),
     }
 }

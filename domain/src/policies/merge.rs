@@ -1,13 +1,19 @@
-//! What the policies of a scope and of those above it add up to.
+//! Combines the policies of a scope and of the scopes above it into one list of settings.
+//!
+//! The policies are layered from the widest scope to the narrowest, on top of a few built-in
+//! settings. Where two settings have the same slot, the narrower scope wins. The exception is the
+//! rules about `security` and `compute`, which are called strict: there the wider scope wins, so
+//! that a project cannot loosen what its department or cluster has set. The built-in settings are
+//! never strict, and any policy may replace them.
 
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::{
-    Asset, EntityType, Keyword, PolicySetting, Refusal, Section, Values, Word, WorkloadKind,
+    Asset, EntityType, Keyword, Refusal, Section, Values, Word, WorkloadKind, privileges,
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::{PRIVILEGED, Setting, enforce::unmet, tree};
+use super::{PRIVILEGED, Setting, setting::Slot, tree};
 use crate::{
     ProjectId, State,
     access::Place,
@@ -15,188 +21,224 @@ use crate::{
     workloads::{DEFAULT_GRACE_SECONDS, DEFAULT_LONGEST_GRACE_SECONDS},
 };
 
+/// The source that is shown for the built-in settings.
 pub(super) const SYSTEM: &str = "system";
 
+/// The fields whose defaults a master never inherits from the workers.
+const NOT_INHERITED: [&str; 4] = ["probes", "ports", "stdin", "tty"];
+
+/// A setting of the merged policy.
 #[derive(Clone)]
 pub(crate) struct Entry {
     pub(super) setting: Setting,
-    /// Its scope, as text.
+    /// The scope that it comes from, as text.
     pub(super) source: String,
-    /// 0 for the system, and greater for each narrower scope.
+    /// The index of its layer: 0 for the built-in settings, and greater for each narrower scope.
     depth: usize,
 }
 
+impl Entry {
+    /// Whether this is a default for the whole of `field` that was written in exactly this section.
+    pub fn sets(&self, section: Section, field: &str) -> bool {
+        let setting = &self.setting;
+        setting.section == section && setting.keyword == Keyword::Default && setting.path() == field
+    }
+
+    /// Whether this is a rule that the layer at `depth` cannot override.
+    fn binds(&self, depth: usize) -> bool {
+        self.setting.is_strict() && self.depth > 0 && self.depth < depth
+    }
+}
+
+/// One scope's policy.
+struct Layer {
+    source: String,
+    settings: Vec<Setting>,
+}
+
+/// All the policies that apply to one kind of workload in one scope.
 pub(crate) struct Effective {
-    /// Widest first, each with its scope as text.
-    layers: Vec<(String, Vec<Setting>)>,
-    /// The ids of data sources, each with the scope that imposes it.
+    /// The policies, from the widest scope to the narrowest.
+    layers: Vec<Layer>,
+    /// The ids of the imposed data sources, each with the widest scope that imposes it.
     pub imposed: Vec<(u64, String)>,
 }
 
+/// Returns the name under which the policy for this kind of workload is stored.
 pub(crate) fn name_for(kind: WorkloadKind) -> String {
     kind.word().to_ascii_lowercase()
 }
 
-/// Where a sealed setting's value is among the policy's.
-pub(super) fn sealed_as(place: usize) -> String {
-    place.to_string()
+/// Returns the key, among a policy's sealed values, for the value of the setting at this index.
+pub(super) fn sealed_key(index: usize) -> String {
+    index.to_string()
 }
 
-/// A value that `values` lacks stays null.
-pub(super) fn settings_of(policy: &Asset, values: &Values) -> Vec<Setting> {
-    let setting = |(place, stored): (usize, &PolicySetting)| {
-        let setting = Setting::of(stored);
-        let opened =
-            values.values.get(&sealed_as(place)).and_then(|text| serde_json::from_slice(text).ok());
-        Setting { value: opened.unwrap_or(setting.value), ..setting }
-    };
-    policy.settings.iter().enumerate().map(setting).collect()
+/// Parses a stored policy's settings. A sealed value that is not in `secrets` stays null.
+pub(super) fn settings_of(policy: &Asset, secrets: &Values) -> Vec<Setting> {
+    let mut settings: Vec<_> = policy.settings.iter().map(Setting::from_stored).collect();
+    for (index, setting) in settings.iter_mut().enumerate() {
+        if let Some(json) = secrets.values.get(&sealed_key(index))
+            && let Ok(value) = serde_json::from_slice(json)
+        {
+            setting.value = value;
+        }
+    }
+    settings
 }
 
-fn system(state: &State, place: Place) -> Vec<Setting> {
+fn built_in_layer(state: &State, place: Place) -> Layer {
+    const GRACE_PERIOD: &str = "terminationGracePeriodSeconds";
     let project = state.projects.get(&ProjectId(place.project));
-    let is_allowed = project.is_some_and(|own| {
-        own.allow.iter().any(|word| word == allot_bus_schemas::privileges::PRIVILEGED)
-    });
-    let setting = |field: &str, keyword, value| Setting {
-        field: field.into(),
-        keyword,
-        value,
-        ..Setting::of(&Default::default())
-    };
-    vec![
-        setting(PRIVILEGED, Keyword::CanEdit, json!(is_allowed)),
-        setting(
-            "terminationGracePeriodSeconds",
-            Keyword::Max,
-            json!(DEFAULT_LONGEST_GRACE_SECONDS),
-        ),
-        setting("terminationGracePeriodSeconds", Keyword::Default, json!(DEFAULT_GRACE_SECONDS)),
-    ]
+    let allows_privileged = project
+        .is_some_and(|project| project.allow.iter().any(|word| word == privileges::PRIVILEGED));
+    let settings = vec![
+        Setting::new(PRIVILEGED, Keyword::CanEdit, json!(allows_privileged)),
+        Setting::new(GRACE_PERIOD, Keyword::Max, json!(DEFAULT_LONGEST_GRACE_SECONDS)),
+        Setting::new(GRACE_PERIOD, Keyword::Default, json!(DEFAULT_GRACE_SECONDS)),
+    ];
+    Layer { source: SYSTEM.into(), settings }
 }
 
 impl Effective {
+    /// Collects the policies of this place and of the places above it.
     pub fn at(
         state: &State,
         vault: &dyn Vault,
         place: Place,
         kind: WorkloadKind,
     ) -> Result<Self, Refusal> {
-        let mut effective =
-            Self { layers: vec![(SYSTEM.into(), system(state, place))], imposed: Vec::new() };
+        let name = name_for(kind);
+        let mut layers = vec![built_in_layer(state, place)];
+        let mut imposed = Vec::<(u64, String)>::new();
         for scope in place.and_above().into_iter().rev() {
-            let Some(policy) = state.asset_in(EntityType::Policy, scope.id(), &name_for(kind))
-            else {
+            let Some(policy) = state.asset_in(EntityType::Policy, scope.id(), &name) else {
                 continue;
             };
-            let (source, values) =
-                (state.scope_text(scope), open_any(vault, policy.sealed.as_ref())?);
-            for id in &policy.imposed_asset_ids {
-                if effective.imposed.iter().all(|(other, _)| other != id) {
-                    effective.imposed.push((*id, source.clone()));
+            let source = state.scope_text(scope);
+            for &id in &policy.imposed_asset_ids {
+                if imposed.iter().all(|(other_id, _)| *other_id != id) {
+                    imposed.push((id, source.clone()));
                 }
             }
-            effective.layers.push((source, settings_of(policy, &values)));
+            let secrets = open_any(vault, policy.sealed.as_ref())?;
+            layers.push(Layer { source, settings: settings_of(policy, &secrets) });
         }
-        Ok(effective)
+        Ok(Self { layers, imposed })
+    }
+
+    fn settings_in(&self, section: Section) -> impl Iterator<Item = &Setting> {
+        let settings = self.layers.iter().flat_map(|layer| &layer.settings);
+        settings.filter(move |setting| setting.section == section)
     }
 
     pub(super) fn has_section(&self, section: Section) -> bool {
-        self.layers
-            .iter()
-            .flat_map(|(_, settings)| settings)
-            .any(|setting| setting.section == section)
+        self.settings_in(section).next().is_some()
     }
 
-    /// Those that hold for the section's pods, widest first.
+    /// Returns the merged settings for a section's pods, from the widest scope to the narrowest.
     pub fn entries(&self, section: Section) -> Vec<Entry> {
         self.entries_lending(section, |_| true)
     }
 
-    /// The same, where a master gets the workers' defaults only for the fields that `is_lent` allows.
-    pub fn entries_lending(&self, section: Section, is_lent: impl Fn(&str) -> bool) -> Vec<Entry> {
-        let (mut entries, mut slots) = (Vec::<Entry>::new(), BTreeMap::<_, usize>::new());
-        for (depth, (source, settings)) in self.layers.iter().enumerate() {
-            let lent = settings.iter().filter(|setting| {
+    /// Like [`Self::entries`], but a master inherits the workers' defaults only for the fields that
+    /// `may_inherit` accepts.
+    pub fn entries_lending(
+        &self,
+        section: Section,
+        may_inherit: impl Fn(&str) -> bool,
+    ) -> Vec<Entry> {
+        let mut merged = Merged::default();
+        for (depth, layer) in self.layers.iter().enumerate() {
+            let inherited = layer.settings.iter().filter(|setting| {
                 section == Section::Master
                     && self.master_inherits(setting)
-                    && is_lent(&setting.field)
+                    && may_inherit(&setting.field)
             });
-            for setting in Setting::of_pods(settings, section).chain(lent) {
-                let is_binding =
-                    |entry: &&Entry| entry.setting.is_strict() && (1..depth).contains(&entry.depth);
-                let place = slots.get(&setting.slot()).copied();
-                let is_overruled = match setting.gives_a_default() {
-                    true => entries
-                        .iter()
-                        .filter(is_binding)
-                        .any(|rule| pins(&rule.setting, setting, place.is_none())),
-                    false => place.is_some_and(|place| is_binding(&&entries[place])),
-                };
-                let entry = Entry { setting: setting.clone(), source: source.clone(), depth };
-                match place {
-                    _ if is_overruled => {}
-                    Some(place) => entries[place] = entry,
-                    None => {
-                        slots.insert(setting.slot(), entries.len());
-                        entries.push(entry);
-                    }
-                }
+            for setting in Setting::for_pods(&layer.settings, section).chain(inherited) {
+                merged.add(Entry { setting: setting.clone(), source: layer.source.clone(), depth });
             }
         }
-        entries.sort_by_key(|entry| entry.depth);
-        entries
+        merged.entries.sort_by_key(|entry| entry.depth);
+        merged.entries
     }
 
-    /// A master gets a default of the workers', unless its own section has another, or a rule that this would break.
+    /// Whether a master inherits this setting. It inherits a default of the `worker` section, unless
+    /// a `master` section has a competing default, or a rule that the default would break.
     fn master_inherits(&self, default: &Setting) -> bool {
-        let is_for_one_pod = ["probes", "ports", "stdin", "tty"]
-            .iter()
-            .any(|field| default.field.starts_with(field));
-        if default.section != Section::Worker
-            || !default.gives_a_default()
-            || !default.describes_pod()
-            || is_for_one_pod
-        {
-            return false;
-        }
-        let all = self.layers.iter().flat_map(|(_, settings)| settings);
-        all.filter(|setting| setting.section == Section::Master).all(|setting| {
-            if setting.gives_a_default() {
-                return setting.slot() != default.slot() && !setting.rules_out(default);
-            }
-            let is_about_it =
-                setting.field == default.field && setting.attribute == default.attribute;
-            !pins(setting, default, true)
-                && !(is_about_it && unmet(setting, None, &default.value).is_some())
-        })
+        let is_inheritable = default.section == Section::Worker
+            && default.gives_a_default()
+            && default.describes_pod()
+            && !NOT_INHERITED.iter().any(|field| default.field.starts_with(field));
+        is_inheritable && !self.settings_in(Section::Master).any(|other| rejects(other, default))
     }
 }
 
-/// A rule that holds a value to its default would mean nothing if a narrower scope could change the default.
-fn pins(rule: &Setting, default: &Setting, is_new: bool) -> bool {
-    let is_within = default
-        .field
-        .strip_prefix(&rule.field)
-        .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
-    let has_attribute = || {
-        default.attribute == rule.attribute || tree::get(&default.value, &rule.attribute).is_some()
-    };
-    is_within
-        && match (rule.keyword, &rule.value) {
-            (Keyword::CanEdit, Value::Bool(false)) | (Keyword::Blocked, Value::Bool(true)) => {
-                rule.attribute.is_empty() || has_attribute()
-            }
-            (Keyword::CanAdd, Value::Bool(false)) => is_new && !default.item.is_empty(),
-            (Keyword::Locked, Value::Array(keys)) => keys.iter().any(|key| *key == default.item),
-            _ => false,
-        }
+/// Whether a setting of the `master` section keeps a default of the workers' from being inherited.
+fn rejects(master: &Setting, default: &Setting) -> bool {
+    if master.gives_a_default() {
+        return master.slot() == default.slot() || master.conflicts_with(default);
+    }
+    let is_same_field = master.field == default.field && master.attribute == default.attribute;
+    freezes(master, default)
+        || forbids_adding(master, default)
+        || (is_same_field && master.range_remedy(None, &default.value).is_some())
 }
 
-impl Entry {
-    /// Whether it is the section's own default for a plain field at the top of the spec.
-    pub fn sets(&self, section: Section, field: &str) -> bool {
-        let setting = &self.setting;
-        setting.section == section && setting.keyword == Keyword::Default && setting.path() == field
+/// The settings that have been merged so far, with one for each slot.
+#[derive(Default)]
+struct Merged {
+    entries: Vec<Entry>,
+    index_by_slot: BTreeMap<Slot, usize>,
+}
+
+impl Merged {
+    /// Adds the entry, or replaces the one in its slot, unless a strict rule overrules it.
+    fn add(&mut self, new: Entry) {
+        let slot = new.setting.slot();
+        let index = self.index_by_slot.get(&slot).copied();
+        let is_overruled = if new.setting.gives_a_default() {
+            // A rule that holds a field to its default would mean nothing if a narrower scope could
+            // change the default.
+            self.entries.iter().filter(|rule| rule.binds(new.depth)).any(|rule| {
+                freezes(&rule.setting, &new.setting)
+                    || (index.is_none() && forbids_adding(&rule.setting, &new.setting))
+            })
+        } else {
+            index.is_some_and(|index| self.entries[index].binds(new.depth))
+        };
+        if is_overruled {
+            return;
+        }
+        match index {
+            Some(index) => self.entries[index] = new,
+            None => {
+                self.index_by_slot.insert(slot, self.entries.len());
+                self.entries.push(new);
+            }
+        }
     }
+}
+
+/// Whether the rule forbids changing what the default would set.
+fn freezes(rule: &Setting, default: &Setting) -> bool {
+    if !tree::is_within(&default.field, &rule.field) {
+        return false;
+    }
+    match (rule.keyword, rule.value.as_bool()) {
+        (Keyword::CanEdit, Some(false)) | (Keyword::Blocked, Some(true)) => {
+            rule.attribute.is_empty()
+                || default.attribute == rule.attribute
+                || tree::get(&default.value, &rule.attribute).is_some()
+        }
+        _ => rule.locks(&default.item),
+    }
+}
+
+/// Whether the default is an item of a list to which the rule allows no additions.
+fn forbids_adding(rule: &Setting, default: &Setting) -> bool {
+    rule.keyword == Keyword::CanAdd
+        && rule.value == false
+        && !default.item.is_empty()
+        && tree::is_within(&default.field, &rule.field)
 }

@@ -1,4 +1,23 @@
-//! From a policy as people write it to its settings.
+//! Parses a policy's document into a flat list of settings.
+//!
+//! The document has two parts, `defaults` and `rules`, and each is nested like a workload's spec:
+//!
+//! ```yaml
+//! defaults:
+//!   compute: {cpuCoreLimit: 2}
+//!   environmentVariables:
+//!     instances: [{name: REGION, value: west}]
+//! rules:
+//!   compute:
+//!     cpuCoreLimit: {max: 8}
+//!   environmentVariables:
+//!     instances: {locked: [REGION]}
+//!     attributes:
+//!       value: {required: true}
+//! ```
+//!
+//! For distributed workloads, either part may begin with the sections `worker`, `master` and
+//! `leader`.
 
 use allot_bus_schemas::{
     ApplyPolicy, Keyword, Refusal, Section, Word, WorkloadKind,
@@ -12,186 +31,210 @@ use super::{
 };
 use crate::names::{check_count, check_word};
 
-/// Each submission goes through all of them.
+/// The most settings in one policy. Every submission is checked against all of them.
 const MAX_SETTINGS: usize = 500;
-const MAX_IMPOSED: usize = 32;
+const MAX_IMPOSED_ASSETS: usize = 32;
 
-pub(crate) struct Read {
+#[derive(Default)]
+pub(crate) struct ParsedPolicy {
     pub(super) settings: Vec<Setting>,
+    /// Notes on the parts of the document that were left out.
     pub(super) warnings: Vec<String>,
 }
 
-/// Where in the policy the reader is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Defaults,
+    Rules,
+}
+
+/// The parser's position in the document.
 #[derive(Clone)]
 struct Cursor {
-    is_rules: bool,
+    part: Part,
     section: Section,
+    /// The path of the field so far.
     field: String,
-    /// Set inside `attributes`.
+    /// The path of the attribute so far, once the parser is inside `attributes`.
     attribute: Option<String>,
 }
 
 impl Cursor {
-    fn into(&self, field: &Field) -> Self {
+    fn at_top(part: Part, section: Section) -> Self {
+        Self { part, section, field: String::new(), attribute: None }
+    }
+
+    fn descend(&self, field: &Field) -> Self {
         let mut next = self.clone();
         let path = next.attribute.as_mut().unwrap_or(&mut next.field);
-        *path =
-            if path.is_empty() { field.name.to_owned() } else { format!("{path}.{}", field.name) };
+        if !path.is_empty() {
+            path.push('.');
+        }
+        path.push_str(field.name);
         next
     }
 
     fn setting(&self, keyword: Keyword, value: Value) -> Setting {
-        let (field, attribute) = (self.field.clone(), self.attribute.clone().unwrap_or_default());
-        Setting { section: self.section, field, item: String::new(), attribute, keyword, value }
+        Setting {
+            section: self.section,
+            attribute: self.attribute.clone().unwrap_or_default(),
+            ..Setting::new(&self.field, keyword, value)
+        }
     }
 }
 
-pub(crate) fn read(policy: &ApplyPolicy) -> Result<Read, Refusal> {
+/// Parses and checks a policy. This needs no state.
+pub(crate) fn read(policy: &ApplyPolicy) -> Result<ParsedPolicy, Refusal> {
     let kind = check_word(policy.workload_kind, "workloadKind")?;
     if kind == WorkloadKind::Unspecified {
-        return Err(
-            Refusal::invalid("it is missing; give one such as Training").within("workloadKind")
-        );
+        let problem = "it is missing; give one such as Training";
+        return Err(Refusal::invalid(problem).within("workloadKind"));
     }
-    check_count(policy.imposed_assets.len(), MAX_IMPOSED, "imposed assets")?;
-    let mut read = Read { settings: Vec::new(), warnings: Vec::new() };
-    for (part, text) in [("defaults", &policy.defaults), ("rules", &policy.rules)] {
-        let document = if text.is_empty() { Ok(Value::Null) } else { serde_json::from_str(text) };
-        let document = document.map_err(|_| Refusal::invalid("it is not JSON").within(part))?;
-        read.part(part == "rules", kind, &document).map_err(|refusal| refusal.within(part))?;
-    }
-    read.warnings.sort();
-    read.warnings.dedup();
-    contradictions::check(&read.settings).map(|()| read)
+    check_count(policy.imposed_assets.len(), MAX_IMPOSED_ASSETS, "imposed assets")?;
+    let mut parsed = ParsedPolicy::default();
+    parsed
+        .read_part(Part::Defaults, kind, &policy.defaults)
+        .map_err(|refusal| refusal.within("defaults"))?;
+    parsed
+        .read_part(Part::Rules, kind, &policy.rules)
+        .map_err(|refusal| refusal.within("rules"))?;
+    parsed.warnings.sort();
+    parsed.warnings.dedup();
+    contradictions::check(&parsed.settings)?;
+    Ok(parsed)
 }
 
-/// Says of each refusal which key it is under.
-fn each(
+/// Calls `read` on each entry of a mapping, and adds the entry's key to the path of a refusal.
+fn for_each_entry(
     mapping: &Value,
     mut read: impl FnMut(&str, &Value) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
-    entries(mapping)?
-        .try_for_each(|(name, value)| read(name, value).map_err(|refusal| refusal.within(name)))
+    for (name, value) in entries(mapping)? {
+        read(name, value).map_err(|refusal| refusal.within(name))?;
+    }
+    Ok(())
 }
 
-impl Read {
-    fn part(
-        &mut self,
-        is_rules: bool,
-        kind: WorkloadKind,
-        document: &Value,
-    ) -> Result<(), Refusal> {
-        let top = |section| Cursor { is_rules, section, field: String::new(), attribute: None };
-        each(document, |name, value| match Section::from_word(name) {
+impl ParsedPolicy {
+    fn read_part(&mut self, part: Part, kind: WorkloadKind, json: &str) -> Result<(), Refusal> {
+        if json.is_empty() {
+            return Ok(());
+        }
+        let document =
+            serde_json::from_str(json).map_err(|_| Refusal::invalid("it is not JSON"))?;
+        for_each_entry(&document, |name, value| match Section::from_word(name) {
             Ok(section) if kind == WorkloadKind::Distributed => {
-                self.group(&top(section), SPEC, value)
+                self.read_group(&Cursor::at_top(part, section), SPEC, value)
             }
             Ok(_) => Err(Refusal::invalid(
                 "only a policy for distributed workloads has sections; move its fields up",
             )),
-            Err(_) => self.field(&top(Section::Unspecified), SPEC, name, value),
+            Err(_) => {
+                self.read_field(&Cursor::at_top(part, Section::Unspecified), SPEC, name, value)
+            }
         })
     }
 
-    fn group(
+    fn read_group(
         &mut self,
         at: &Cursor,
         fields: &'static [Field],
         mapping: &Value,
     ) -> Result<(), Refusal> {
-        each(mapping, |name, value| self.field(at, fields, name, value))
+        for_each_entry(mapping, |name, value| self.read_field(at, fields, name, value))
     }
 
-    fn field(
+    fn read_field(
         &mut self,
-        above: &Cursor,
+        parent: &Cursor,
         fields: &'static [Field],
         name: &str,
         value: &Value,
     ) -> Result<(), Refusal> {
         let Some(field) = field_named(fields, name, &mut self.warnings)? else { return Ok(()) };
-        let at = &above.into(field);
-        let holds_rules = || {
-            at.is_rules && entries(value).is_ok_and(|mut all| all.any(|own| keyword(own.0).is_ok()))
-        };
+        if field.name == tree::EXCLUDE {
+            return Err(Refusal::invalid("it is for one instance; use `locked` instead"));
+        }
+        let at = &parent.descend(field);
         match field.shape {
-            _ if field.name == tree::EXCLUDE => {
-                Err(Refusal::invalid("it is for one instance; use `locked` instead"))
+            Shape::Items(item_fields) => self.read_itemized(at, item_fields, value),
+            // A group holds either its fields or, under `rules`, rules about the group as a whole.
+            Shape::Group(inner) if at.part == Part::Defaults || !names_a_rule(value) => {
+                self.read_group(at, inner, value)
             }
-            Shape::Items(inner) => self.items(at, inner, value),
-            Shape::Group(inner) if !holds_rules() => self.group(at, inner, value),
-            shape if at.is_rules => each(value, |name, value| self.rule(at, shape, name, value)),
+            shape if at.part == Part::Rules => self.read_rules(at, shape, value),
             shape => {
-                let value = values::read(shape, value, &mut self.warnings)?;
-                self.add(at.setting(Keyword::Default, value))
+                let default = values::read(shape, value, &mut self.warnings)?;
+                self.add(at.setting(Keyword::Default, default))
             }
         }
     }
 
-    fn items(
+    fn read_itemized(
         &mut self,
         at: &Cursor,
-        fields: &'static [Field],
+        item_fields: &'static [Field],
         value: &Value,
     ) -> Result<(), Refusal> {
-        if value.is_array() && !at.is_rules {
-            return self.instances(at, fields, value);
+        // Default items may be listed directly, without the key `instances`.
+        if value.is_array() && at.part == Part::Defaults {
+            return self.read_default_items(at, item_fields, value);
         }
-        each(value, |name, value| match name.to_ascii_lowercase().as_str() {
-            "attributes" => {
-                self.group(&Cursor { attribute: Some(String::new()), ..at.clone() }, fields, value)
+        for_each_entry(value, |name, value| match (name.to_ascii_lowercase().as_str(), at.part) {
+            ("attributes", _) => {
+                let in_attributes = Cursor { attribute: Some(String::new()), ..at.clone() };
+                self.read_group(&in_attributes, item_fields, value)
             }
-            "instances" if at.is_rules => {
-                each(value, |name, value| self.rule(at, Shape::Items(fields), name, value))
-            }
-            "instances" => self.instances(at, fields, value),
+            ("instances", Part::Rules) => self.read_rules(at, Shape::Items(item_fields), value),
+            ("instances", Part::Defaults) => self.read_default_items(at, item_fields, value),
             _ => Err(Refusal::invalid(
                 "this field is itemized; put that under `instances` or `attributes`",
             )),
         })
     }
 
-    fn instances(
+    fn read_default_items(
         &mut self,
         at: &Cursor,
-        fields: &'static [Field],
-        all: &Value,
+        item_fields: &'static [Field],
+        items: &Value,
     ) -> Result<(), Refusal> {
-        list(all).iter().try_for_each(|instance| {
-            let value = values::read(Shape::Group(fields), instance, &mut self.warnings)?;
-            self.add(Setting {
-                item: tree::key(fields, &value),
-                ..at.setting(Keyword::Default, value)
-            })
-        })
+        for item in list(items) {
+            let item = values::read(Shape::Group(item_fields), item, &mut self.warnings)?;
+            let key = tree::key(item_fields, &item);
+            self.add(Setting { item: key, ..at.setting(Keyword::Default, item) })?;
+        }
+        Ok(())
     }
 
-    fn rule(
+    fn read_rules(&mut self, at: &Cursor, shape: Shape, rules: &Value) -> Result<(), Refusal> {
+        for_each_entry(rules, |name, value| self.read_rule(at, shape, name, value))
+    }
+
+    fn read_rule(
         &mut self,
         at: &Cursor,
         shape: Shape,
         name: &str,
         value: &Value,
     ) -> Result<(), Refusal> {
-        let (keyword, warnings) = (keyword(name)?, &mut self.warnings);
-        let fitting = rules_for(shape);
-        if !fitting.contains(&keyword)
-            || (keyword == Keyword::DefaultFrom && at.attribute.is_some())
-        {
-            let words: Vec<_> =
-                fitting.iter().filter(|own| **own != keyword).map(|own| own.word()).collect();
+        let keyword = rule_keyword(name)?;
+        let allowed = rules_for(shape);
+        let derives_attribute = keyword == Keyword::DefaultFrom && at.attribute.is_some();
+        if !allowed.contains(&keyword) || derives_attribute {
+            let others = allowed.iter().filter(|other| **other != keyword);
+            let words: Vec<_> = others.map(|other| other.word()).collect();
             return Err(Refusal::invalid(format!(
                 "this field takes no such rule; it takes {}",
                 words.join(", ")
             )));
         }
+        let warnings = &mut self.warnings;
         let value = match keyword {
             Keyword::Min | Keyword::Max | Keyword::Step => values::read(shape, value, warnings)?,
             Keyword::Locked => values::read(Shape::List, value, warnings)?,
-            Keyword::Options => {
-                list(value).iter().map(|own| option(shape, own)).collect::<Result<_, _>>()?
-            }
-            Keyword::DefaultFrom => default_from(value)?,
+            Keyword::Options => read_options(shape, value)?,
+            Keyword::DefaultFrom => read_default_from(value)?,
             _ => values::read(Shape::Flag, value, warnings)?,
         };
         if keyword == Keyword::Step && amount(shape, &value) == Some(0) {
@@ -203,9 +246,10 @@ impl Read {
     fn add(&mut self, setting: Setting) -> Result<(), Refusal> {
         if matches!(setting.section, Section::Master | Section::Leader) && !setting.describes_pod()
         {
-            let (field, section) = (&setting.field, setting.section.word());
             self.warnings.push(format!(
-                "{field} is of the whole workload, so it is left out of the {section} section"
+                "{} is of the whole workload, so it is left out of the {} section",
+                setting.field,
+                setting.section.word()
             ));
             return Ok(());
         }
@@ -215,12 +259,23 @@ impl Read {
     }
 }
 
-fn keyword(name: &str) -> Result<Keyword, Refusal> {
-    let rules = Keyword::WORDS[1..].iter().map(|(_, word)| *word).collect::<Vec<_>>().join(", ");
-    let known = Keyword::from_word(name).ok().filter(|keyword| *keyword != Keyword::Default);
-    known.ok_or_else(|| Refusal::invalid(format!("this is no rule; use one of {rules}")))
+/// Whether the value is a mapping with at least one key that is the name of a rule.
+fn names_a_rule(value: &Value) -> bool {
+    entries(value).is_ok_and(|entries| entries.iter().any(|(name, _)| rule_keyword(name).is_ok()))
 }
 
+fn rule_keyword(name: &str) -> Result<Keyword, Refusal> {
+    match Keyword::from_word(name) {
+        Ok(keyword) if keyword != Keyword::Default => Ok(keyword),
+        _ => {
+            // The first keyword is `default`, which is not a rule.
+            let rules: Vec<_> = Keyword::WORDS[1..].iter().map(|(_, word)| *word).collect();
+            Err(Refusal::invalid(format!("this is no rule; use one of {}", rules.join(", "))))
+        }
+    }
+}
+
+/// Returns the rules that make sense for a field of this shape.
 fn rules_for(shape: Shape) -> &'static [Keyword] {
     use Keyword::*;
     match shape {
@@ -235,46 +290,48 @@ fn rules_for(shape: Shape) -> &'static [Keyword] {
     }
 }
 
-/// Those of a list are for each of its entries.
-fn option(shape: Shape, stated: &Value) -> Result<Value, Refusal> {
+fn read_options(shape: Shape, options: &Value) -> Result<Value, Refusal> {
+    // The options of a list apply to each of its elements.
     let shape = if let Shape::List = shape { Shape::Text } else { shape };
-    let mut option = json!({});
-    each(
-        &if stated.is_object() { stated.clone() } else { json!({"value": stated}) },
-        |name, value| {
-            match name.to_ascii_lowercase().as_str() {
-                "value" => option["value"] = values::read(shape, value, &mut Vec::new())?,
-                "displayed" => {
-                    option["displayed"] = values::read(Shape::Text, value, &mut Vec::new())?
-                }
-                _ => return Err(Refusal::invalid("an option has only `value` and `displayed`")),
-            }
-            Ok(())
-        },
-    )?;
-    if option["value"].is_null() {
-        Err(Refusal::invalid("an option has no `value`; give it one"))
-    } else {
-        Ok(option)
-    }
+    list(options).iter().map(|option| read_option(shape, option)).collect()
 }
 
-fn default_from(stated: &Value) -> Result<Value, Refusal> {
-    let mut from = json!({"field": null, "factor": 1});
-    each(stated, |name, value| {
+/// Parses `{value: …, displayed: …}`, or a bare value.
+fn read_option(shape: Shape, written: &Value) -> Result<Value, Refusal> {
+    let mapping = if written.is_object() { written.clone() } else { json!({"value": written}) };
+    let mut option = json!({});
+    for_each_entry(&mapping, |name, value| {
+        let (key, shape) = match name.to_ascii_lowercase().as_str() {
+            "value" => ("value", shape),
+            "displayed" => ("displayed", Shape::Text),
+            _ => return Err(Refusal::invalid("an option has only `value` and `displayed`")),
+        };
+        option[key] = values::read(shape, value, &mut Vec::new())?;
+        Ok(())
+    })?;
+    if option["value"].is_null() {
+        return Err(Refusal::invalid("an option has no `value`; give it one"));
+    }
+    Ok(option)
+}
+
+/// Parses `{field: PATH, factor: NUMBER}`, which derives a default from another field's value.
+fn read_default_from(written: &Value) -> Result<Value, Refusal> {
+    let mut parsed = json!({"field": null, "factor": 1});
+    for_each_entry(written, |name, value| {
         match name.to_ascii_lowercase().as_str() {
-            "field" => from["field"] = value.clone(),
-            "factor" => from["factor"] = values::read(Shape::Number, value, &mut Vec::new())?,
+            "field" => parsed["field"] = value.clone(),
+            "factor" => parsed["factor"] = values::read(Shape::Number, value, &mut Vec::new())?,
             _ => return Err(Refusal::invalid("it has only `field` and `factor`")),
         }
         Ok(())
     })?;
-    let source = from["field"].as_str().and_then(|path| fields::find(SPEC, path));
-    if !source.is_some_and(|field| {
-        matches!(field.shape, Shape::Integer | Shape::Number | Shape::Quantity)
-    }) {
-        return Err(Refusal::invalid("give the path of a number, such as compute.cpuCoreLimit")
-            .within("field"));
+    let source = parsed["field"].as_str().and_then(|path| fields::find(SPEC, path));
+    match source.map(|field| field.shape) {
+        Some(Shape::Integer | Shape::Number | Shape::Quantity) => Ok(parsed),
+        _ => {
+            let problem = "give the path of a number, such as compute.cpuCoreLimit";
+            Err(Refusal::invalid(problem).within("field"))
+        }
     }
-    Ok(from)
 }

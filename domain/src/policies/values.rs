@@ -1,19 +1,22 @@
-//! The values in a policy: reading them by their fields' shapes, and comparing them.
+//! The values in a policy: parsing each by its field's shape, and comparing them.
+//!
+//! Parsing is lenient, so that policies written for Run:ai load as they are.
 
 use allot_bus_schemas::{
     Refusal,
     fields::{Field, Shape},
-    split_words,
-    units::{self, GPU},
+    split_words, units,
 };
 use serde_json::{Map, Value, json};
 
 use super::tree;
 
-/// Amounts of every shape are compared in millionths.
-pub const ONE: u128 = GPU as u128;
+const MILLION: u64 = 1_000_000;
 
-/// Other spellings that Run:ai's manual has.
+/// The number 1 as an [`amount`]. Amounts are in millionths, so that they compare as integers.
+pub const ONE: u128 = MILLION as u128;
+
+/// Other spellings of fields that Run:ai's manual uses, each with the field's real name.
 const ALIASES: [(&str, &str); 4] = [
     ("gpuDeviceRequest", "gpuDevicesRequest"),
     ("configMapVolumes", "configMapVolume"),
@@ -21,167 +24,216 @@ const ALIASES: [(&str, &str); 4] = [
     ("secretName", "passwordSecret"),
 ];
 
-/// Run:ai's fields that no workload here can have. A policy that names one still loads.
-const LACKING: &str = "ephemeral mountPropagation mpiLauncherCreationPolicy multiNode ngcAuthSecret podAffinity \
-    podAffinitySchedulingRule podAffinityTopology relatedUrls replicas scaleWindowSeconds sshAuthMountPath \
-    startupPolicy url username workers";
+/// Fields of Run:ai's that Allot does not have. A policy that names one loads with a warning.
+const UNSUPPORTED_FIELDS: &[&str] = &[
+    "ephemeral",
+    "mountPropagation",
+    "mpiLauncherCreationPolicy",
+    "multiNode",
+    "ngcAuthSecret",
+    "podAffinity",
+    "podAffinitySchedulingRule",
+    "podAffinityTopology",
+    "relatedUrls",
+    "replicas",
+    "scaleWindowSeconds",
+    "sshAuthMountPath",
+    "startupPolicy",
+    "url",
+    "username",
+    "workers",
+];
 
-/// The entries of a mapping, without those that are left empty. A list of one mapping stands for that.
-pub fn entries(value: &Value) -> Result<impl Iterator<Item = (&String, &Value)>, Refusal> {
+/// An unknown name is cut to this length before it is quoted or compared with the known names.
+const MAX_NAME_CHARACTERS: usize = 100;
+
+/// A known name is suggested for an unknown one if at most this many edits separate them.
+const MAX_SUGGESTION_DISTANCE: usize = 3;
+
+/// Returns the entries of a mapping, without those whose value is null. A list that holds exactly
+/// one mapping is accepted in place of that mapping.
+pub fn entries(value: &Value) -> Result<Vec<(&String, &Value)>, Refusal> {
     let value = if let [only] = tree::items(Some(value)) { only } else { value };
-    if !value.is_null() && !value.is_object() {
-        return Err(Refusal::invalid("give a mapping of `key: value` lines"));
+    match value {
+        Value::Null => Ok(Vec::new()),
+        Value::Object(mapping) => {
+            Ok(mapping.iter().filter(|(_, value)| !value.is_null()).collect())
+        }
+        _ => Err(Refusal::invalid("give a mapping of `key: value` lines")),
     }
-    Ok(value.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()))
 }
 
-/// A single value may stand for a list of one.
+/// Returns the elements of a list. A single value is accepted in place of a list of one.
 pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// In any letter case. `None`, with a warning, for a field that Allot lacks.
+/// Finds a field by its name or an alias, in any letter case. For one of Run:ai's fields that Allot
+/// does not have, this adds a warning and returns `None`.
 pub fn field_named(
     fields: &'static [Field],
     name: &str,
     warnings: &mut Vec<String>,
 ) -> Result<Option<&'static Field>, Refusal> {
-    let meant = ALIASES
-        .iter()
-        .find(|(alias, _)| alias.eq_ignore_ascii_case(name))
-        .map_or(name, |(_, meant)| meant);
-    let is_it = |field: &&Field| field.name.eq_ignore_ascii_case(meant);
-    if let Some(field) = fields.iter().find(is_it) {
+    let alias = ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name));
+    let real_name = alias.map_or(name, |(_, real_name)| real_name);
+    let find_in = |fields: &'static [Field]| {
+        fields.iter().find(|field| field.name.eq_ignore_ascii_case(real_name))
+    };
+    if let Some(field) = find_in(fields) {
         return Ok(Some(field));
     }
-    if let Some(known) = LACKING.split(' ').find(|known| known.eq_ignore_ascii_case(name)) {
+    if let Some(known) = UNSUPPORTED_FIELDS.iter().find(|known| known.eq_ignore_ascii_case(name)) {
         warnings.push(format!(
             "no workload has the field {known}, so what the policy says of it is left out"
         ));
         return Ok(None);
     }
-    let short: String = name.chars().take(100).collect();
-    let nearest =
-        fields.iter().map(|field| (strsim::osa_distance(&short, field.name), field.name)).min();
-    let remedy = match (
-        fields.iter().find(|group| group.shape.fields().iter().any(|own| is_it(&own))),
-        nearest,
-    ) {
-        (Some(group), _) => format!("put it under {}", group.name),
-        (None, Some((0..=3, nearest))) => format!("did you mean {nearest:?}?"),
-        _ => format!(
-            "the fields here are {}",
-            fields.iter().map(|own| own.name).collect::<Vec<_>>().join(", ")
-        ),
+    let name: String = name.chars().take(MAX_NAME_CHARACTERS).collect();
+    let remedy = match fields.iter().find(|group| find_in(group.shape.fields()).is_some()) {
+        Some(group) => format!("put it under {}", group.name),
+        None => suggest_field(fields, &name),
     };
-    Err(Refusal::invalid(format!("the field {short:?} is not known; {remedy}")))
+    Err(Refusal::invalid(format!("the field {name:?} is not known; {remedy}")))
 }
 
-/// In the form that a spec's JSON has. Any plain value may come as text.
+/// Suggests the field whose name is closest to a misspelled one, or else lists all the fields.
+fn suggest_field(fields: &[Field], misspelled: &str) -> String {
+    let names: Vec<_> = fields.iter().map(|field| field.name).collect();
+    match names.iter().map(|name| (strsim::osa_distance(misspelled, name), name)).min() {
+        Some((distance, name)) if distance <= MAX_SUGGESTION_DISTANCE => {
+            format!("did you mean {name:?}?")
+        }
+        _ => format!("the fields here are {}", names.join(", ")),
+    }
+}
+
+/// Converts a policy's value to the form that the same field has in a spec's JSON. Any scalar may
+/// be given as a string.
 pub fn read(shape: Shape, value: &Value, warnings: &mut Vec<String>) -> Result<Value, Refusal> {
-    let wanted = |what: &str| Refusal::invalid(format!("give {what}"));
-    let plain = |what| match value {
-        Value::Null | Value::Array(_) | Value::Object(_) => Err(wanted(what)),
-        plain => Ok(tree::text(plain)),
-    };
     Ok(match shape {
-        Shape::Flag => match plain("true or false")?.trim().to_ascii_lowercase().as_str() {
-            "true" | "yes" | "on" => true.into(),
-            "false" | "no" | "off" => false.into(),
-            _ => return Err(wanted("true or false")),
-        },
+        Shape::Flag => read_flag(value)?.into(),
         Shape::Integer => {
-            let text = plain("a whole number")?;
-            let text = text.trim();
-            text.strip_suffix(".0")
-                .unwrap_or(text)
-                .parse::<u32>()
-                .map_err(|_| wanted("a whole number, from 0"))?
-                .into()
+            let text = scalar_text(value, "a whole number")?;
+            let digits = text.trim().strip_suffix(".0").unwrap_or(text.trim());
+            digits.parse::<u32>().map_err(|_| expected("a whole number, from 0"))?.into()
         }
         Shape::Number => {
-            let number = plain("a number")?
-                .trim()
-                .parse()
-                .map_err(|_| wanted("a number, such as 2 or 0.5"))?;
-            of_amount(shape, units::from_decimal(number, GPU)?.into())
+            let text = scalar_text(value, "a number")?;
+            let number = text.trim().parse().map_err(|_| expected("a number, such as 2 or 0.5"))?;
+            from_amount(shape, units::from_decimal(number, MILLION)?.into())
         }
-        Shape::Quantity => plain("a size")
-            .and_then(|text| units::parse_bytes(&text).map(|_| text.trim().into()))?,
-        Shape::Text => plain("text")?.into(),
-        Shape::Word(spell) => match plain("a word")?.trim() {
+        Shape::Quantity => {
+            let text = scalar_text(value, "a size")?;
+            units::parse_bytes(&text)?;
+            text.trim().into()
+        }
+        Shape::Text => scalar_text(value, "text")?.into(),
+        Shape::Word(spell) => match scalar_text(value, "a word")?.trim() {
             "" => "".into(),
             word => spell(word).map_err(Refusal::invalid)?.into(),
         },
         Shape::Words if !value.is_array() => {
-            split_words(&plain("a command line")?).map_err(Refusal::invalid)?.into()
+            split_words(&scalar_text(value, "a command line")?).map_err(Refusal::invalid)?.into()
         }
-        Shape::Words | Shape::List => list(value)
-            .iter()
-            .map(|own| read(Shape::Text, own, warnings))
-            .collect::<Result<_, _>>()?,
-        Shape::Records(fields) | Shape::Items(fields) => list(value)
-            .iter()
-            .map(|own| read(Shape::Group(fields), own, warnings))
-            .collect::<Result<_, _>>()?,
-        Shape::Group(fields) => {
-            let mut group = Map::new();
-            for (name, value) in entries(value)? {
-                let at = |refusal: Refusal| refusal.within(name);
-                let Some(field) = field_named(fields, name, warnings).map_err(at)? else {
-                    continue;
-                };
-                let value = read(field.shape, value, warnings).map_err(at)?;
-                let is_unstated =
-                    value == "" && (field.is_key || matches!(field.shape, Shape::Word(_)));
-                group.extend((!is_unstated).then(|| (field.name.to_owned(), value)));
-            }
-            group.into()
+        Shape::Words | Shape::List => read_list(Shape::Text, value, warnings)?,
+        Shape::Records(fields) | Shape::Items(fields) => {
+            read_list(Shape::Group(fields), value, warnings)?
         }
+        Shape::Group(fields) => read_group(fields, value, warnings)?,
     })
 }
 
+fn expected(what: &str) -> Refusal {
+    Refusal::invalid(format!("give {what}"))
+}
+
+/// Returns a string, a number or a boolean as text. `what` says what was expected, for a refusal.
+fn scalar_text(value: &Value, what: &str) -> Result<String, Refusal> {
+    match value {
+        Value::Null | Value::Array(_) | Value::Object(_) => Err(expected(what)),
+        scalar => Ok(tree::text(scalar)),
+    }
+}
+
+/// Parses a boolean. The spellings of YAML 1.1 are accepted too, in any letter case.
+fn read_flag(value: &Value) -> Result<bool, Refusal> {
+    match scalar_text(value, "true or false")?.trim().to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" => Ok(true),
+        "false" | "no" | "off" => Ok(false),
+        _ => Err(expected("true or false")),
+    }
+}
+
+fn read_list(shape: Shape, value: &Value, warnings: &mut Vec<String>) -> Result<Value, Refusal> {
+    list(value).iter().map(|element| read(shape, element, warnings)).collect()
+}
+
+fn read_group(
+    fields: &'static [Field],
+    mapping: &Value,
+    warnings: &mut Vec<String>,
+) -> Result<Value, Refusal> {
+    let mut group = Map::new();
+    for (name, value) in entries(mapping)? {
+        let locate = |refusal: Refusal| refusal.within(name);
+        let Some(field) = field_named(fields, name, warnings).map_err(locate)? else { continue };
+        let value = read(field.shape, value, warnings).map_err(locate)?;
+        // A spec's JSON leaves out an empty key or an empty enum, so the two compare as equal.
+        let is_unspecified = value == "" && (field.is_key || matches!(field.shape, Shape::Word(_)));
+        if !is_unspecified {
+            group.insert(field.name.to_owned(), value);
+        }
+    }
+    Ok(group.into())
+}
+
+/// Returns a number or a size in millionths, or `None` for any other value.
 pub fn amount(shape: Shape, value: &Value) -> Option<u128> {
     match shape {
         Shape::Integer => Some(u128::from(value.as_u64()?) * ONE),
-        Shape::Number => units::from_decimal(value.as_f64()?, GPU).ok().map(u128::from),
+        Shape::Number => units::from_decimal(value.as_f64()?, MILLION).ok().map(u128::from),
         Shape::Quantity => Some(u128::from(units::parse_bytes(value.as_str()?).ok()?) * ONE),
         _ => None,
     }
 }
 
-/// Rounded down.
-pub fn of_amount(shape: Shape, amount: u128) -> Value {
+/// The inverse of [`amount`]. Integers and sizes are rounded down.
+pub fn from_amount(shape: Shape, amount: u128) -> Value {
     let whole = u64::try_from(amount / ONE).unwrap_or(u64::MAX);
     match shape {
         Shape::Quantity => whole.to_string().into(),
-        Shape::Number if !amount.is_multiple_of(ONE) => json!(units::to_decimal(amount, GPU)),
+        Shape::Number if !amount.is_multiple_of(ONE) => json!(units::to_decimal(amount, MILLION)),
         _ => whole.into(),
     }
 }
 
-/// To be false or empty is as good as not being there.
-pub fn is_void(value: Option<&Value>) -> bool {
-    value.is_none_or(|value| match value {
-        Value::Object(group) => group.values().all(|inner| is_void(Some(inner))),
-        Value::Array(all) => all.is_empty(),
-        plain => plain.is_null() || *plain == false || *plain == "",
-    })
+/// Whether a value is absent, null, false or empty, or is a group of only such values.
+pub fn is_blank(value: Option<&Value>) -> bool {
+    match value {
+        None | Some(Value::Null) => true,
+        Some(Value::Bool(flag)) => !flag,
+        Some(Value::Number(_)) => false,
+        Some(Value::String(text)) => text.is_empty(),
+        Some(Value::Array(elements)) => elements.is_empty(),
+        Some(Value::Object(group)) => group.values().all(|inner| is_blank(Some(inner))),
+    }
 }
 
+/// Whether two values mean the same. `1Gi` equals `1024Mi`, and a blank value equals an absent one.
 pub fn same(shape: Shape, a: Option<&Value>, b: Option<&Value>) -> bool {
-    let Some((a, b)) = a.zip(b) else { return is_void(a) && is_void(b) };
+    let (Some(a), Some(b)) = (a, b) else { return is_blank(a) && is_blank(b) };
     match shape {
         Shape::Group(fields) => fields.iter().all(|field| {
             let (a, b) = (a.get(field.name), b.get(field.name));
-            // Inside an item, false need not be the default: a host path is read-only unless it says so.
-            same(field.shape, a, b) && (field.name != "readOnly" || a == b)
+            // A host path is read-only by default, so for `readOnly`, false differs from absent.
+            if field.name == "readOnly" { a == b } else { same(field.shape, a, b) }
         }),
         Shape::Records(fields) | Shape::Items(fields) => {
             let (a, b) = (list(a), list(b));
             a.len() == b.len()
                 && a.iter().zip(b).all(|(a, b)| same(Shape::Group(fields), Some(a), Some(b)))
         }
-        _ => a == b || amount(shape, a).is_some_and(|own| amount(shape, b) == Some(own)),
+        _ => a == b || amount(shape, a).is_some_and(|first| amount(shape, b) == Some(first)),
     }
 }
