@@ -77,8 +77,8 @@ impl<'a> Attempt<'a> {
         Ok(attempt)
     }
 
-    /// Decides whether the holder may do it, or returns `None` if there is no such member. A user is
-    /// judged with the groups that the identity provider last listed for them.
+    /// Decides whether the holder may do it, or returns `None` if there is no such member. A user
+    /// is judged with the groups that the identity provider last listed for them.
     pub fn judge(&self, holder: &Holder) -> Option<Finding> {
         match holder {
             Holder::Group(name) => {

@@ -1,6 +1,7 @@
 //! Setting passwords and client secrets, and creating and deleting access keys.
 //!
-//! The client makes each secret and sends only its hash, so no secret reaches this module or the log.
+//! The client makes each secret and sends only its hash, so no secret reaches this module or the
+//! log.
 
 use allot_bus_schemas::{
     AccessKey, AccessKeyName, ActionResult, ActorType, CreateAccessKey, EntityType, Id, Outcome,

@@ -238,8 +238,8 @@ impl State {
         self.access.members.get(&id).ok_or(Corrupt::Missing("subject", id.0))
     }
 
-    /// Finds a user or a service account. They share one namespace, so that a name in the history is
-    /// enough to say who acted.
+    /// Finds a user or a service account. They share one namespace, so that a name in the history
+    /// is enough to say who acted.
     pub(crate) fn member_named(&self, name: &str) -> Option<&Arc<Member>> {
         let user_id = self.names.get(EntityType::User, 0, name);
         let id = user_id.or_else(|| self.names.get(EntityType::ServiceAccount, 0, name))?;

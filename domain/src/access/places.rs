@@ -230,8 +230,9 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// Returns the cluster's name and the scope's id, under which a refusal is filed in the history.
-    /// If the scope does not exist, the id is its cluster's, and if that does not either, it is 0.
+    /// Returns the cluster's name and the scope's id, under which a refusal is filed in the
+    /// history. If the scope does not exist, the id is its cluster's, and if that does not either,
+    /// it is 0.
     pub(crate) fn locate(self, state: &State, current_cluster: &'a str) -> (&'a str, u64) {
         if self.kind == EntityType::Account {
             return ("", 0);

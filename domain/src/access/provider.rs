@@ -143,7 +143,8 @@ pub(crate) fn apply(
     }
     let id = old.as_ref().map_or(tx.state.next_id(), |old| old.id);
     // A provider may give a user a different subject id for each client, so the stored ids are
-    // forgotten when the client changes. A new provider may replace a deleted one, so it counts too.
+    // forgotten when the client changes. A new provider may replace a deleted one, so it counts
+    // too.
     let forgets_subjects = has_new_client || old.is_none();
     let record = |settings: &IdentityProviderSettings| {
         Box::new(IdentityProvider { id, settings: Some(settings.clone()), forgets_subjects })

@@ -36,7 +36,7 @@ pub fn wants(channel: &Channel, kind: NoticeKind) -> bool {
     channel.events.is_empty() || channel.events.iter().any(|word| word == kind.word())
 }
 
-/// Returns how long before a workload reaches its limit the channel is warned.
+/// Returns how long before a workload reaches its time limit the channel is warned.
 pub fn warning_ms(channel: &Channel) -> Time {
     let seconds = match channel.warn_seconds {
         0 => DEFAULT_WARNING_SECONDS,

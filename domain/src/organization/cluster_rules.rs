@@ -31,7 +31,8 @@ impl Default for ClusterRules {
             keep_finished_for: 24 * 3_600_000,
             keep_finished_at_most: 10_000,
             node_not_ready_after: 20_000,
-            // This rides out a switch's reboot. Giving a node up costs its workloads their progress.
+            // This rides out a switch's reboot. Giving a node up costs its workloads their
+            // progress.
             node_lost_after: 5 * 60_000,
             refuse_over_promise: false,
         }

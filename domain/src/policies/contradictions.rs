@@ -71,7 +71,8 @@ impl PodSettings<'_> {
         }
     }
 
-    /// If the value breaks a range rule on the same field as `setting`, returns what to give instead.
+    /// If the value breaks a range rule on the same field as `setting`, returns what to give
+    /// instead.
     fn range_remedy(&self, setting: &Setting, value: &Value) -> Option<String> {
         let min = self.sibling(setting, Keyword::Min).map(|min| &min.value);
         [Keyword::Min, Keyword::Max, Keyword::Step, Keyword::Options]

@@ -25,8 +25,8 @@ const MAX_VIOLATIONS: usize = 100;
 /// A path includes an item's key, which the submitter chose, so it is cut like a value.
 const MAX_PATH_CHARACTERS: usize = 2 * MAX_VALUE_CHARACTERS;
 
-/// Returns the spec with the policy's defaults filled in, and adds each broken rule to `violations`.
-/// `spec_field` names the spec in those, and is `spec`, `masterSpec` or `leaderSpec`.
+/// Returns the spec with the policy's defaults filled in, and adds each broken rule to
+/// `violations`. `spec_field` names the spec in those, and is `spec`, `masterSpec` or `leaderSpec`.
 pub(crate) fn enforce(
     entries: &[Entry],
     spec_field: &str,
@@ -151,8 +151,8 @@ fn fill_attribute(spec: &mut Value, default: &Setting) {
     }
 }
 
-/// Computes a `defaultFrom`: another field's amount times a factor. Returns `None` if that field has
-/// no value.
+/// Computes a `defaultFrom`: another field's amount times a factor. Returns `None` if that field
+/// has no value.
 fn derive(default_from: &Setting, spec: &Value) -> Option<Value> {
     let path = default_from.value["field"].as_str()?;
     let source = amount(fields::find(SPEC, path)?.shape, tree::get(spec, path)?)?;
@@ -179,7 +179,8 @@ struct Checker<'a, 'b> {
 }
 
 impl<'a> Checker<'a, '_> {
-    /// Returns the value of the setting with this keyword for the same field and attribute as `rule`.
+    /// Returns the value of the setting with this keyword for the same field and attribute as
+    /// `rule`.
     fn sibling(&self, rule: &Entry, keyword: Keyword) -> Option<&'a Value> {
         let mut settings = self.entries.iter().map(|entry| &entry.setting);
         let sibling = settings.find(|setting| {

@@ -163,8 +163,8 @@ impl Effective {
         merged.entries
     }
 
-    /// Whether a master inherits this setting. It inherits a default of the `worker` section, unless
-    /// a `master` section has a competing default, or a rule that the default would break.
+    /// Whether a master inherits this setting. It inherits a default of the `worker` section,
+    /// unless a `master` section has a competing default, or a rule that the default would break.
     fn master_inherits(&self, default: &Setting) -> bool {
         let is_inheritable = default.section == Section::Worker
             && default.gives_a_default()

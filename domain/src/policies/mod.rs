@@ -5,12 +5,13 @@
 //! 1. [`read`] flattens the nested document into [`Setting`]s, each of which is one default or one
 //!    rule for one field. [`contradictions`] refuses settings that cannot all hold.
 //! 2. [`set`] stores the settings as an asset of the scope.
-//! 3. At each submission, [`merge`] combines the policies of the project and of every scope above it.
+//! 3. At each submission, [`merge`] combines the policies of the project and of every scope above
+//!    it.
 //! 4. [`enforce`] lays the submitted spec over the merged defaults, and lists every broken rule.
 //!
 //! The engine works on a spec's JSON form ([`tree`]), guided by the table of fields in
-//! [`allot_bus_schemas::fields`]. Apart from a few special cases it knows no field by name, so a new
-//! field of the spec can be used in policies without a change here.
+//! [`allot_bus_schemas::fields`]. Apart from a few special cases it knows no field by name, so a
+//! new field of the spec can be used in policies without a change here.
 
 mod contradictions;
 mod enforce;

@@ -93,8 +93,8 @@ pub fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
-/// Returns the key that identifies an item within its list: the first of its key fields that is set.
-/// An item with no such field is identified by all of its values.
+/// Returns the key that identifies an item within its list: the first of its key fields that is
+/// set. An item with no such field is identified by all of its values.
 pub fn key(item_fields: &[Field], item: &Value) -> String {
     let mut key_fields = item_fields.iter().filter(|field| field.is_key);
     if let Some(key) = key_fields.find_map(|field| item.get(field.name)) {
@@ -109,8 +109,8 @@ pub fn is_excluded(item: &Value) -> bool {
     item[EXCLUDE] == true
 }
 
-/// Lays `top` over `base`. Whatever `top` specifies wins: groups are merged field by field, itemized
-/// lists are merged item by item, and any other value is replaced.
+/// Lays `top` over `base`. Whatever `top` specifies wins: groups are merged field by field,
+/// itemized lists are merged item by item, and any other value is replaced.
 pub fn overlay(fields: &[Field], base: &mut Value, top: &Value) {
     if !base.is_object() {
         *base = Map::new().into();

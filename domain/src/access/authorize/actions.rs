@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use allot_bus_schemas::{
     AccountSettings, ActorType, ApplyPolicy, ApplyProject, ApplySubject, AssetName, EntityType,
-    ErrorCode, Refusal, SetCredential, SubmitWorkload, UpdateSubject, Word, WorkloadKind,
-    WorkloadName, action::Kind, privileges::first_lacking,
+    ErrorCode, Refusal, SetCredential, SubmitWorkload, UpdateSubject, WorkloadKind, WorkloadName,
+    action::Kind, privileges::first_lacking,
 };
 
 use super::{Gate, MEMBERS, asset_noun, noun_for, require_actor};

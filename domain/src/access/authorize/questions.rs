@@ -114,8 +114,8 @@ fn authorize_connect(gate: &Gate<'_>, connect: &Connect) -> Result<(), Refusal> 
     if !connect.volume.is_empty() {
         authorize_volume_copy(gate.state, gate.grants, gate.cluster, connect)?;
     } else if connect.passage.as_ref().is_some_and(|passage| passage.purpose().is_copy()) {
-        // Files can be copied from a workload that is only in the history, so it cannot be looked up
-        // here. Whoever finds it must also call `authorize_entry`.
+        // Files can be copied from a workload that is only in the history, so it cannot be looked
+        // up here. Whoever finds it must also call `authorize_entry`.
         gate.in_project(Noun::Workloads, Verb::Exec, &connect.project)?;
     } else {
         gate.on_named_workload(&connect.project, &connect.name, Verb::Exec)?;
