@@ -137,8 +137,8 @@ pub(crate) fn sign_out(tx: &mut Transaction, sender: &Sender) -> Result<ActionRe
     let login = login_of(sender)?;
     if login.expires_at.is_none() {
         return Err(Refusal::conflict(
-            "this is the first administrator's key and no session; to retire it, disable or delete \
-             the user",
+            "this is the first administrator's key, so there is no session to end; to retire it, \
+             disable or delete the user",
         ));
     }
     tx.emit(Kind::SignedOut(LoginEnded { login: login.login.clone(), actor: login.actor }))?;

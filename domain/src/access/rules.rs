@@ -138,7 +138,8 @@ fn find_or_create_user(
         return found;
     }
     notes.push(format!(
-        "{name} is new here; the rule is for whoever the identity provider gives that address"
+        "{name} has not signed in yet; the rule is for whoever the identity provider gives that \
+         address"
     ));
     let placeholder = Subject { name, sso: true, placeholder: true, ..Subject::default() };
     Ok(subjects::create(tx, EntityType::User, placeholder)?.subject.id)

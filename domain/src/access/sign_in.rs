@@ -181,7 +181,7 @@ fn by_password(
     new_hash: Option<String>,
 ) -> Result<Arc<Member>, Box<Denial>> {
     let method = SignInMethod::Password;
-    let replaced = || Denial::wrong(method, None, "the password was replaced just then");
+    let replaced = || Denial::wrong(method, None, "the password was replaced during the sign-in");
     let user = tx.state.access.members.get(&user_id).cloned().ok_or_else(replaced)?;
     let password = user.secret.as_ref().filter(|password| password.hash == matched_hash);
     // Only a temporary password, which an administrator has set, expires.
@@ -253,7 +253,8 @@ fn accept_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, 
     };
     let Vouched { provider, mut claims, .. } = vouched;
     if tx.state.access.provider.as_ref().is_none_or(|current| current.settings != provider) {
-        let problem = "the identity provider's settings were changed just then; try again";
+        let problem = "the identity provider's settings were changed during the sign-in; try \
+                       again";
         return Err(Refusal::busy(problem).into());
     }
     let existing = tx.state.user_named(&email).cloned();
@@ -282,7 +283,8 @@ fn accept_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, 
         && stored.subject != claims.subject
     {
         return Err(deny(format!(
-            "{name} has been someone else's here; an administrator can delete that user"
+            "the user {name} is linked to someone else's account at the identity provider; an \
+             administrator can delete that user"
         )));
     }
     claims.user_id = user.subject.id;

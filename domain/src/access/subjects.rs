@@ -260,7 +260,8 @@ pub(super) fn authorize_unix_ids(
         return Ok(());
     }
     Err(grants.lacking(&format!(
-        "the permission {permission} in account, which anything to do with a UID or GID takes"
+        "the permission {permission} in account, which is needed to set a UID or GID, or the \
+         secret of someone who has one"
     )))
 }
 

@@ -51,7 +51,7 @@ pub(crate) fn set_credential(
 ) -> Result<ActionResult, Refusal> {
     check_name(set.name.strip_prefix(PERSONAL).unwrap_or(&set.name))?;
     if is_personal(&set.name) && !set.scope.is_empty() {
-        let problem = "a personal credential has none; leave it out";
+        let problem = "a personal credential has no scope; leave it out";
         return Err(Refusal::invalid(problem).within("scope"));
     }
     let mut credential = existing_or_new(&tx.state, grants, cluster, set)?;
@@ -133,7 +133,7 @@ fn check_required_keys(credential: &Asset) -> Result<(), Refusal> {
     };
     if !required.iter().all(|key| credential.keys.iter().any(|present| present == key)) {
         return Err(Refusal::invalid(format!(
-            "one of the type {} needs the keys {}; give them all",
+            "a credential of the type {} needs the keys {}; give them all",
             credential.credential_type().word(),
             required.join(", ")
         )));

@@ -139,8 +139,11 @@ pub fn find<'a>(
     let first = matches.next().ok_or_else(|| missing(named.r#type(), name))?;
     if let Some(second) = matches.next() {
         let scope_of = |asset: &Asset| state.scope_text(state.place_or_account(asset.scope_id));
-        let problem =
-            format!("{} and {} each have a {name}; say which", scope_of(first), scope_of(second));
+        let problem = format!(
+            "{} and {} each have a {name}; say which with --scope",
+            scope_of(first),
+            scope_of(second)
+        );
         return Err(Refusal::invalid(problem).within("scope"));
     }
     Ok(first)

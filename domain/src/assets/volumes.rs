@@ -83,10 +83,10 @@ fn least_used<'a>(
         return Ok(*offer);
     }
     let problem = match name_some(classes.iter()) {
-        Some(names) => format!("name one of those that the nodes have: {names}"),
-        None => {
-            "no node has one; an operator declares one with `allot agent --storage-class`".into()
-        }
+        Some(names) => format!("name one of the storage classes that the nodes have: {names}"),
+        None => "no node has a storage class; an operator declares one with `allot agent \
+             --storage-class`"
+            .into(),
     };
     Err(Refusal::invalid(problem).within("storageClass"))
 }

@@ -78,7 +78,7 @@ pub(crate) fn delete_tokens_of(
     for &id in &ids {
         tx.emit(Kind::JoinTokenDeleted(Id { id }))?;
     }
-    Ok(Some(format!("join tokens that they made, and that are deleted: {}", ids.len())))
+    Ok(Some(format!("join tokens that they made are deleted: {}", ids.len())))
 }
 
 /// Creates the node `name` and its login, if `hash` is that of a valid join token.

@@ -91,7 +91,8 @@ pub(crate) fn delete_cluster(tx: &mut Transaction, name: &str) -> Result<ActionR
     let id = before.find_cluster(name)?.0;
     if name == DEFAULT {
         return Err(Refusal::conflict(
-            "the cluster `default` takes the commands that name no other, so it stays",
+            "the cluster `default` cannot be deleted, because commands that name no cluster go to \
+             it",
         ));
     }
     let children = |kind| before.names.children(kind, id).map(|id| Id { id });

@@ -95,7 +95,7 @@ fn read_strategy(number: i32, field: &str) -> Result<Strategy, Refusal> {
     match check_word(number, field)? {
         Strategy::Unspecified => Ok(Strategy::Binpack),
         Strategy::LeastWaste if field != "placement.gpu" => Err(Refusal::invalid(
-            "use binpack or spread; least-waste is set on `gpu`, and then decides this too",
+            "use binpack or spread; least-waste can be set only on placement.gpu",
         )
         .within(field)),
         strategy => Ok(strategy),

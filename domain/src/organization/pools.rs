@@ -86,7 +86,10 @@ pub(crate) fn apply_pool(
         ));
     }
     if let Some(feature) = rules.sharing_feature() {
-        notes.push(format!("its fractions run only on nodes whose agent has {feature}"));
+        notes.push(format!(
+            "its fractional GPU workloads run only on nodes whose agent has \
+                            {feature}"
+        ));
     }
     Ok(ActionResult { notes, ..result("NodePool", &settings.name, id.0, outcome) })
 }
@@ -117,7 +120,8 @@ fn check_pool_label(
     if settings.name == DEFAULT {
         if settings.label.is_some() {
             return Err(Refusal::invalid(
-                "the pool `default` holds what no other takes; remove the label",
+                "the pool `default` holds the nodes that match no other pool, so it has no label; \
+                 remove the label",
             ));
         }
         return Ok(());
@@ -151,7 +155,8 @@ pub(crate) fn delete_pool(
     let id = PoolId(before.find(EntityType::NodePool, cluster.0, name)?);
     if name == DEFAULT {
         return Err(Refusal::conflict(
-            "the pool `default` holds the nodes that no other takes, so it stays",
+            "the pool `default` cannot be deleted, because it holds the nodes that match no other \
+             pool",
         ));
     }
     let dependent = before.workloads.values().filter(|workload| needs_pool(&before, workload, id));

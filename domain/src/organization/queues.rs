@@ -92,7 +92,7 @@ pub(crate) fn allow_in_project(
     project.allow = read_allowed(&project.allow)?;
     let mut result = save_project(tx, project)?;
     if !removed.is_empty() {
-        result.notes.push("workloads that have been submitted keep what they were allowed".into());
+        result.notes.push("workloads that were already submitted keep their privileges".into());
     }
     Ok(result)
 }
@@ -150,7 +150,8 @@ pub(crate) fn delete_department(
     let id = DepartmentId(tx.state.find(EntityType::Department, cluster.0, name)?);
     if name == DEFAULT {
         return Err(Refusal::conflict(
-            "the department `default` holds the projects that name no other, so it stays",
+            "the department `default` cannot be deleted, because projects that name no department \
+             go in it",
         ));
     }
     let projects = tx.state.projects.values().filter(|project| project.department_id == id.0);

@@ -60,7 +60,7 @@ pub(crate) fn delete_topology(
     let pools = tx.state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
     if let Some(pools) = name_some(pools.map(|(pool_id, _)| tx.state.pool_name(*pool_id))) {
         return Err(Refusal::conflict(format!(
-            "topology {name} is used by pool {pools}; take it out of there first"
+            "topology {name} is used by pool {pools}; remove it from the pool's settings first"
         )));
     }
     tx.emit(Kind::TopologyDeleted(id.into()))?;

@@ -259,7 +259,8 @@ impl<'a> Checker<'a, '_> {
                 _ if is_excluded(item) => {}
                 Keyword::CanAdd => {
                     if setting.value == false && default_item.is_none() {
-                        let remedy = "add none beyond the policy's own".into();
+                        let remedy =
+                            "the policy does not allow adding items; remove this one".into();
                         self.report(rule, &path, Some(item), remedy);
                     }
                 }

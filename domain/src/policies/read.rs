@@ -153,7 +153,10 @@ impl ParsedPolicy {
     ) -> Result<(), Refusal> {
         let Some(field) = field_named(fields, name, &mut self.warnings)? else { return Ok(()) };
         if field.name == tree::EXCLUDE {
-            return Err(Refusal::invalid("it is for one instance; use `locked` instead"));
+            return Err(Refusal::invalid(
+                "`exclude` can be set only on one item under `instances`; \
+                                         use `locked` instead",
+            ));
         }
         let at = &parent.descend(field);
         match field.shape {
@@ -247,7 +250,7 @@ impl ParsedPolicy {
         if matches!(setting.section, Section::Master | Section::Leader) && !setting.describes_pod()
         {
             self.warnings.push(format!(
-                "{} is of the whole workload, so it is left out of the {} section",
+                "{} applies to the whole workload, so it is left out of the {} section",
                 setting.field,
                 setting.section.word()
             ));
@@ -270,7 +273,10 @@ fn rule_keyword(name: &str) -> Result<Keyword, Refusal> {
         _ => {
             // The first keyword is `default`, which is not a rule.
             let rules: Vec<_> = Keyword::WORDS[1..].iter().map(|(_, word)| *word).collect();
-            Err(Refusal::invalid(format!("this is no rule; use one of {}", rules.join(", "))))
+            Err(Refusal::invalid(format!(
+                "this is not the name of a rule; use one of {}",
+                rules.join(", ")
+            )))
         }
     }
 }

@@ -42,7 +42,7 @@ fn check_group(fields: &[Field], group: &Value) -> Result<(), Refusal> {
         let checked = match field.shape {
             // JSON has no NaN or infinity, so those were converted to null.
             Shape::Number if value.is_null() => {
-                Err(Refusal::invalid("it is no number; give one such as 0.5"))
+                Err(Refusal::invalid("it is not a finite number; give one such as 0.5"))
             }
             Shape::Group(inner) => check_group(inner, value),
             Shape::Items(item_fields) => check_unique_keys(item_fields, items(Some(value))),

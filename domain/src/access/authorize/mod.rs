@@ -65,7 +65,7 @@ fn require_actor(grants: &Grants, allowed: &[ActorType], request: &str) -> Resul
     }
     let allowed: Vec<_> = allowed.iter().map(|kind| kind.word()).collect();
     Err(Refusal::forbidden(format!(
-        "`{request}` is only for a {} login, and this is none",
+        "`{request}` is only for a {} login, and you are using another kind of login",
         allowed.join(" or ")
     )))
 }
