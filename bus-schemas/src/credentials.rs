@@ -1,4 +1,4 @@
-//! The routes and the forms of text by which credentials pass.
+//! The gateway's routes for signing in, and the text formats of credentials.
 
 use crate::RenewCredentials;
 
@@ -6,21 +6,24 @@ pub const SIGN_IN_PATH: &str = "/api/v1/auth/sign-in";
 pub const BEGIN_SSO_PATH: &str = "/api/v1/auth/sso";
 pub const RENEW_PATH: &str = "/api/v1/bus/credentials";
 
-/// Where the gateway takes NATS over WebSocket.
+/// The path at which the gateway accepts NATS connections over WebSocket.
 pub const BUS_PATH: &str = "/bus";
 
 /// The identity provider must allow this path of the gateway as a redirect address.
 pub const CALLBACK_PATH: &str = "/sso/callback";
 
-/// How a [`crate::BeginSso`]'s state starts if the gateway is to show the code.
+/// If the state of a [`crate::BeginSso`] starts with this, the gateway shows the code to the user
+/// instead of redirecting the browser.
 pub const SHOW_CODE: &str = "show";
 
 /// The field that a refusal names when a temporary password must be replaced first.
 pub const NEW_PASSWORD: &str = "newPassword";
 
-/// The costs are fixed, so that no stored hash can make checking a password slow.
+/// Every password hash starts with this. The cost parameters are fixed, so that no stored hash can
+/// make checking a password slow.
 pub const PASSWORD_HASH_PREFIX: &str = "$argon2id$v=19$m=19456,t=2,p=1$";
 
+/// What a client secret belongs to. As text it is `sa-ID` or `key-ID`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ClientId {
     ServiceAccount(u64),
@@ -45,19 +48,16 @@ impl ClientId {
 }
 
 impl RenewCredentials {
-    /// The text that `signature` signs.
+    /// Returns the text that `signature` signs.
     pub fn signed_text(&self) -> String {
-        format!(
-            "allot-{} {} {}",
-            if self.bearer { "token" } else { "renew" },
-            self.login,
-            self.time
-        )
+        let purpose = if self.bearer { "token" } else { "renew" };
+        format!("allot-{purpose} {} {}", self.login, self.time)
     }
 }
 
-/// With `?key=` and the seed of a delegated login, it signs a browser in to the console, once.
+/// Followed by `?key=` and the seed of a delegated login, this path signs a browser in to the
+/// console. Each such link works once.
 pub const CONSOLE_LINK_PATH: &str = "/enter";
 
-/// The longest that a login may be delegated for.
+/// The longest time for which a login may be delegated.
 pub const MAX_DELEGATION_SECONDS: u32 = 24 * 3_600;

@@ -1,5 +1,7 @@
-//! The table of a workload's spec: each field's name in JSON, and what kind of value it has. `build.rs` derives it from
-//! the `.proto` files, so a new field comes under policies, templates and assets by itself.
+//! The table of a workload spec's fields: the name of each in JSON, and the kind of value it has.
+//!
+//! `build.rs` derives the table from the `.proto` files. Policies, templates and assets work from
+//! it, so they cover a new field without further code.
 
 use crate::Word;
 
@@ -8,11 +10,15 @@ pub static SPEC: &[Field] = include!(concat!(env!("OUT_DIR"), "/fields.rs"));
 pub struct Field {
     pub name: &'static str,
     pub shape: Shape,
-    /// `options.proto` explains these.
+    /// Whether this field can identify an item in a list. The first such field that is set does.
     pub is_key: bool,
+    /// Whether a master or leader that does not set this field gets the workers' value.
     pub is_inherited: bool,
+    /// Sibling fields with different choices are alternatives. Setting one drops the defaults of
+    /// the others.
     pub choice: Option<&'static str>,
-    /// Otherwise it describes the whole workload, and no master or leader has it.
+    /// Whether the field describes a pod. If not, it describes the whole workload, and the spec of
+    /// a master or leader cannot have it.
     pub describes_pod: bool,
 }
 
@@ -21,26 +27,30 @@ pub enum Shape {
     Flag,
     Integer,
     Number,
+    /// A size, such as `16Gi`.
     Quantity,
     Text,
-    /// It gives the stored spelling, or else lists the words.
+    /// An enum. The function returns a word's stored spelling, or an error that lists the words.
     Word(fn(&str) -> Result<&'static str, String>),
     /// A command line.
     Words,
-    /// Of texts. It is one value, and so is a list of records.
+    /// A list of strings, which is treated as a single value.
     List,
+    /// A list of messages without keys, which is treated as a single value.
     Records(&'static [Field]),
+    /// A nested message.
     Group(&'static [Field]),
-    /// A list in which each item has a key, and stands by itself.
+    /// A list of messages that have keys. Each item is treated as a separate value.
     Items(&'static [Field]),
 }
 
-fn spell<W: Word>(text: &str) -> Result<&'static str, String> {
+/// The generated table calls this, for [`Shape::Word`].
+fn canonical_word<W: Word>(text: &str) -> Result<&'static str, String> {
     W::from_word(text).map(W::word)
 }
 
 impl Shape {
-    /// Empty for a plain value.
+    /// Returns the nested fields. A plain value has none.
     pub fn fields(self) -> &'static [Field] {
         match self {
             Self::Records(fields) | Self::Group(fields) | Self::Items(fields) => fields,
@@ -49,9 +59,11 @@ impl Shape {
     }
 }
 
-/// By a path such as `compute.cpuCoreLimit`.
+/// Finds a field by a path such as `compute.cpuCoreLimit`.
 pub fn find(fields: &'static [Field], path: &str) -> Option<&'static Field> {
-    let (name, rest) = path.split_once('.').map_or((path, None), |(name, rest)| (name, Some(rest)));
-    let field = fields.iter().find(|field| field.name == name)?;
-    rest.map_or(Some(field), |rest| find(field.shape.fields(), rest))
+    let named = |name: &str| fields.iter().find(|field| field.name == name);
+    match path.split_once('.') {
+        Some((name, rest)) => find(named(name)?.shape.fields(), rest),
+        None => named(path),
+    }
 }

@@ -1,17 +1,31 @@
-//! The buckets in which latencies are counted: five to each doubling, so a bound is at most a fifth too high.
+//! The buckets of the latency histogram that gateways report.
+//!
+//! Each range from one power of two to the next is split into five equal buckets, so a bucket's
+//! upper bound is at most a fifth above any latency in it.
 
-const STEPS: u64 = 5;
+const BUCKETS_PER_DOUBLING: u64 = 5;
+
+/// Shorter latencies count as this. It is the first power of two whose range has five values.
+const MIN_MICROSECONDS: u64 = 8;
+
+/// Longer latencies count as 2 to the power of this, in microseconds, which is about 13 days.
+const MAX_DOUBLINGS: u64 = 40;
 
 pub fn bucket_of(microseconds: u64) -> u32 {
-    let value = microseconds.clamp(8, 1 << 40);
-    let doublings = value.ilog2();
-    doublings * STEPS as u32 + (((value - (1 << doublings)) * STEPS) >> doublings) as u32
+    let latency = microseconds.clamp(MIN_MICROSECONDS, 1 << MAX_DOUBLINGS);
+    let doublings = latency.ilog2();
+    let range_start = 1 << doublings;
+    let position = (latency - range_start) * BUCKETS_PER_DOUBLING / range_start;
+    doublings * BUCKETS_PER_DOUBLING as u32 + position as u32
 }
 
-/// In microseconds. No latency in the bucket is above it.
+/// Returns a bucket's upper bound, in microseconds. No latency in the bucket is above it.
 pub fn bound_of(bucket: u32) -> u64 {
-    let base = 1_u64 << (u64::from(bucket) / STEPS).min(41);
-    base + base * (u64::from(bucket) % STEPS + 1) / STEPS
+    // The bucket comes from a message, so it is capped to keep the shift from overflowing.
+    let doublings = (u64::from(bucket) / BUCKETS_PER_DOUBLING).min(MAX_DOUBLINGS + 1);
+    let position = u64::from(bucket) % BUCKETS_PER_DOUBLING;
+    let range_start = 1_u64 << doublings;
+    range_start + range_start * (position + 1) / BUCKETS_PER_DOUBLING
 }
 
 #[cfg(test)]

@@ -1,16 +1,18 @@
-//! The ids and the ports that Allot hands out on nodes.
+//! The UIDs, GIDs and ports that Allot assigns on nodes.
 
 use std::ops::RangeInclusive;
 
 use crate::{Port, PosixUser, ServiceType};
 
-/// Between the ranges that systemd gives to containers and 2^31, which some programs cannot count beyond.
+/// The UIDs and GIDs that Allot assigns. They lie above the ranges that systemd gives to
+/// containers, and below 2^31, which some programs cannot handle.
 pub const ASSIGNED_IDS: RangeInclusive<u32> = 1_880_000_000..=2_139_999_999;
 
-/// The ports that anyone may fix for a workload. It is the range that Kubernetes uses.
+/// The node ports that a user may choose for a workload. Kubernetes uses the same range.
 pub const FIXED_PORTS: RangeInclusive<u32> = 30_000..=32_767;
 
-/// The UID of a user who has none of their own, or the GID of a project. Users and projects never share an id.
+/// Returns the UID for a user who has not been given one, or the GID of a project. One range serves
+/// both, because a user and a project never have the same entity id.
 pub fn assigned_id(entity_id: u64) -> u32 {
     let count = u64::from(ASSIGNED_IDS.end() - ASSIGNED_IDS.start() + 1);
     ASSIGNED_IDS.start() + (entity_id % count) as u32
@@ -24,7 +26,7 @@ impl PosixUser {
 }
 
 impl Port {
-    /// Whether it is open to all who can reach its node.
+    /// Whether the port is open to everyone who can reach its node.
     pub fn is_public(&self) -> bool {
         self.service_type() == ServiceType::NodePort
     }

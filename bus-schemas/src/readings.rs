@@ -1,4 +1,4 @@
-//! Making a service's readings.
+//! Building the gauges and histograms that a service reports about itself.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
@@ -7,11 +7,11 @@ use std::{
 
 use crate::Reading;
 
-/// In seconds.
+/// The upper bounds of a histogram's buckets, in seconds. One more bucket counts what is longer.
 pub const BOUNDS: [f64; 13] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
-/// The gauge by which a control service says whether it writes the log.
+/// The name of the gauge with which a control service says whether it is writing the log.
 pub const LEADER: &str = "control_leader";
 
 impl Reading {
@@ -22,25 +22,23 @@ impl Reading {
     }
 }
 
-/// A histogram of how long something took.
+/// A histogram of durations, which many threads can add to.
 #[derive(Default)]
 pub struct Timings {
     counts: [AtomicU64; BOUNDS.len() + 1],
-    microseconds: AtomicU64,
+    total_microseconds: AtomicU64,
 }
 
 impl Timings {
-    pub fn add(&self, took: Duration) {
-        self.counts[BOUNDS.partition_point(|bound| *bound < took.as_secs_f64())]
-            .fetch_add(1, Relaxed);
-        self.microseconds.fetch_add(took.as_micros() as u64, Relaxed);
+    pub fn add(&self, duration: Duration) {
+        let bucket = BOUNDS.partition_point(|bound| *bound < duration.as_secs_f64());
+        self.counts[bucket].fetch_add(1, Relaxed);
+        self.total_microseconds.fetch_add(duration.as_micros() as u64, Relaxed);
     }
 
     pub fn read(&self, name: &str, help: &str, labels: &[(&str, &str)]) -> Reading {
         let counts = self.counts.iter().map(|count| count.load(Relaxed)).collect();
-        Reading {
-            counts,
-            ..Reading::gauge(name, help, labels, self.microseconds.load(Relaxed) as f64 / 1e6)
-        }
+        let total_seconds = self.total_microseconds.load(Relaxed) as f64 / 1e6;
+        Reading { counts, ..Reading::gauge(name, help, labels, total_seconds) }
     }
 }

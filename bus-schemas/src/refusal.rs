@@ -1,19 +1,21 @@
-//! Building refusals. A message gives the cause, then the remedy.
+//! Constructors for [`Refusal`], the error that a service returns to a client. Its message gives
+//! the cause, and then the remedy.
 
 use std::fmt;
 
 use crate::{ErrorCode, Refusal, Violation};
 
-/// Messages quote users' text and are kept in the log, so they are cut here.
-const MESSAGE_BYTES: usize = 2_000;
+/// Messages quote users' text and are kept in the log, so longer ones are truncated.
+const MAX_MESSAGE_BYTES: usize = 2_000;
 
+/// The field that a refusal names when an object has changed since the sender read it.
 const EXPECTED_VERSIONS: &str = "expectedVersions";
 
 impl Refusal {
     pub fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         let mut message = message.into();
-        if message.len() > MESSAGE_BYTES {
-            message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
+        if message.len() > MAX_MESSAGE_BYTES {
+            message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
             message.push('…');
         }
         Self { code: code.into(), message, ..Self::default() }
@@ -27,17 +29,19 @@ impl Refusal {
         Self::new(ErrorCode::Unauthenticated, message)
     }
 
+    /// Refuses an HTTP request that has no bearer token.
     pub fn wants_token() -> Self {
         Self::unauthenticated(
             "send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one",
         )
     }
 
-    /// For a user whose work would run as the owner of an `allot up`.
+    /// Refuses a user whose work would run as the owner of an `allot up`, who has not trusted them.
     pub fn untrusted(user: &str) -> Self {
         Self::forbidden(format!(
-            "that would run as the owner of this `allot up`, with their files and every key of the cluster; if they trust \
-             you with those, they can start it with `allot up --trust {user}`"
+            "that would run as the owner of this `allot up`, with their files and every key of the \
+             cluster; if they trust you with those, they can start it with \
+             `allot up --trust {user}`"
         ))
     }
 
@@ -69,7 +73,7 @@ impl Refusal {
         Self::new(ErrorCode::NoSpace, message)
     }
 
-    /// Says which field is at fault. Called again, it puts the outer field in front.
+    /// Names the field at fault. Each further call puts an enclosing field before the path so far.
     #[must_use]
     pub fn within(mut self, field: &str) -> Self {
         self.field = if self.field.is_empty() {
@@ -77,11 +81,11 @@ impl Refusal {
         } else {
             format!("{field}.{}", self.field)
         };
-        self.field.truncate(self.field.floor_char_boundary(MESSAGE_BYTES));
+        self.field.truncate(self.field.floor_char_boundary(MAX_MESSAGE_BYTES));
         self
     }
 
-    /// For a command whose object does not have the version that it expects.
+    /// Refuses a command whose object no longer has the version that the command expects.
     pub fn stale(message: impl Into<String>) -> Self {
         Self::conflict(message).within(EXPECTED_VERSIONS)
     }

@@ -2,34 +2,41 @@
 
 use crate::Visit;
 
-/// `/serve/CLUSTER/PROJECT/NAME` is an inference workload's serving port.
+/// `/serve/CLUSTER/PROJECT/NAME` leads to an inference workload's serving port.
 pub const SERVE_PATH: &str = "/serve/";
 
-/// With `CLUSTER/PROJECT/NAME` or `PROJECT/NAME`, it does the same for clients that cannot add to a path, as with gRPC.
+/// A client that cannot add a prefix to its paths, as with gRPC, names the workload in this header
+/// instead. The value is `CLUSTER/PROJECT/NAME` or `PROJECT/NAME`.
 pub const WORKLOAD_HEADER: &str = "allot-workload";
 
-/// Turns a workload's URL into a link that signs a browser in to it.
+/// This route turns a workload's URL into a link that signs a browser in to that workload.
 pub const LINKS_PATH: &str = "/api/v1/workload-links";
 
-/// With the longest port and id, the label is then within DNS's 63.
-const NAME_CHARACTERS: usize = 36;
+/// With two hyphens, the longest port and the longest id, this makes the 63 characters that a DNS
+/// label may have.
+const MAX_NAME_CHARACTERS: usize = 36;
 
-/// The part of a workload's name that its host names have.
+/// Returns the part of a workload's name that appears in its host names.
 pub fn short_name(name: &str) -> &str {
-    &name[..name.floor_char_boundary(NAME_CHARACTERS)]
+    &name[..name.floor_char_boundary(MAX_NAME_CHARACTERS)]
 }
 
-/// `NAME-PORT-ID`. With the id, a later workload of the same name gets none of its cookies or service workers.
+/// Returns the DNS label `NAME-PORT-ID` for one port of a workload. Because of the id, a later
+/// workload of the same name gets none of this one's cookies or service workers.
 pub fn label(name: &str, port: u32, id: u64) -> String {
     format!("{}-{port}-{id}", short_name(name))
 }
 
+/// Parses a label. Only the exact spelling that [`label`] produces is accepted.
 pub fn read_label(text: &str) -> Option<Visit> {
     let mut parts = text.rsplitn(3, '-');
-    let (workload_id, port, name) =
-        (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?, parts.next()?);
-    let is_canonical = workload_id > 0 && port > 0 && label(name, port, workload_id) == text;
-    is_canonical.then(|| Visit { workload_id, port, name: name.to_owned(), ..Visit::default() })
+    let workload_id = parts.next()?.parse().ok()?;
+    let port = parts.next()?.parse().ok()?;
+    let name = parts.next()?;
+    if workload_id == 0 || port == 0 || label(name, port, workload_id) != text {
+        return None;
+    }
+    Some(Visit { workload_id, port, name: name.to_owned(), ..Visit::default() })
 }
 
 #[cfg(test)]

@@ -1,15 +1,16 @@
-//! Ways of looking at a spec that the rules and the agent share.
+//! Questions about a workload's spec that the control service and the agent must answer alike.
 
 use std::path::Path;
 
 use crate::{
-    ConfigMapVolume, EmptyDir, Git, HostPath, Medium, Nfs, Probe, S3, SecretVolume, WorkloadKind,
-    WorkloadSpec, credential_keys as keys,
+    Audience, ConfigMapVolume, EmptyDir, Git, HostPath, Medium, Nfs, Probe, S3, SecretVolume,
+    ServingPort, WorkloadKind, WorkloadSpec, credential_keys,
 };
 
+/// One entry from any of the lists in a spec's `storage`.
 #[derive(Clone, Copy)]
 pub struct Mount<'a> {
-    /// In the container.
+    /// Where it appears in the container.
     pub path: &'a str,
     pub is_writable: bool,
     pub source: Source<'a>,
@@ -24,17 +25,17 @@ pub enum Source<'a> {
     S3(&'a S3),
     ConfigMap(&'a ConfigMapVolume),
     Secret(&'a SecretVolume),
-    /// By its name.
+    /// The named volume that has this name.
     Volume(&'a str),
 }
 
 impl Source<'_> {
-    /// Other people's files may be there, which only their owners and modes protect.
+    /// Whether it may hold other people's files, which only their owners and modes protect.
     pub fn is_shared(self) -> bool {
         matches!(self, Self::HostPath(_) | Self::Nfs(_) | Self::Volume(_))
     }
 
-    /// Whether it is a folder that the node makes on its disk for each run.
+    /// Whether it is a folder that the node creates on its disk for each run.
     pub fn is_scratch(self) -> bool {
         match self {
             Self::Git(_) => true,
@@ -45,7 +46,8 @@ impl Source<'_> {
 }
 
 impl WorkloadSpec {
-    /// What a master or a leader does not inherit, for one that is to be like its workers.
+    /// Returns only the fields that decide where a pod is placed. A master or leader does not
+    /// inherit these, so one that should be placed like its workers gets this as its spec.
     #[must_use]
     pub fn placed_alike(&self) -> Self {
         let Self { compute, node_affinity_required, node_type, tolerations, .. } = self.clone();
@@ -53,51 +55,58 @@ impl WorkloadSpec {
     }
 
     pub fn mounts(&self) -> Vec<Mount<'_>> {
-        let Some(all) = &self.storage else { return Vec::new() };
-        let mount = |path, is_writable, source| Mount { path, is_writable, source };
-        let asked = |read_only: Option<bool>| read_only == Some(false);
-        (all.host_path
-            .iter()
-            .map(|own| mount(&own.mount_path, asked(own.read_only), Source::HostPath(own))))
-        .chain(
-            all.nfs
-                .iter()
-                .map(|own| mount(&own.mount_path, asked(own.read_only), Source::Nfs(own))),
-        )
-        .chain(
-            all.pvc
-                .iter()
-                .map(|own| mount(&own.path, !own.read_only(), Source::Volume(&own.claim_name))),
-        )
-        .chain(
-            all.data_volume
-                .iter()
-                .map(|own| mount(&own.mount_path, false, Source::Volume(&own.id))),
-        )
-        .chain(all.empty_dir_volume.iter().map(|own| mount(&own.path, true, Source::EmptyDir(own))))
-        .chain(all.git.iter().map(|own| mount(&own.path, true, Source::Git(own))))
-        .chain(all.s3.iter().map(|own| mount(&own.path, true, Source::S3(own))))
-        .chain(
-            all.config_map_volume
-                .iter()
-                .map(|own| mount(&own.mount_path, false, Source::ConfigMap(own))),
-        )
-        .chain(
-            all.secret_volume.iter().map(|own| mount(&own.mount_path, false, Source::Secret(own))),
-        )
-        .collect()
+        let mut mounts = Vec::new();
+        let Some(storage) = &self.storage else { return mounts };
+        let writable = |path, source| Mount { path, is_writable: true, source };
+        let read_only = |path, source| Mount { path, is_writable: false, source };
+
+        // Host paths and NFS exports are read-only unless the spec says otherwise.
+        for host_path in &storage.host_path {
+            let is_writable = host_path.read_only == Some(false);
+            let source = Source::HostPath(host_path);
+            mounts.push(Mount { path: &host_path.mount_path, is_writable, source });
+        }
+        for nfs in &storage.nfs {
+            let is_writable = nfs.read_only == Some(false);
+            mounts.push(Mount { path: &nfs.mount_path, is_writable, source: Source::Nfs(nfs) });
+        }
+        for pvc in &storage.pvc {
+            let source = Source::Volume(&pvc.claim_name);
+            mounts.push(Mount { path: &pvc.path, is_writable: !pvc.read_only(), source });
+        }
+        for volume in &storage.data_volume {
+            mounts.push(read_only(&volume.mount_path, Source::Volume(&volume.id)));
+        }
+        for empty_dir in &storage.empty_dir_volume {
+            mounts.push(writable(&empty_dir.path, Source::EmptyDir(empty_dir)));
+        }
+        for git in &storage.git {
+            mounts.push(writable(&git.path, Source::Git(git)));
+        }
+        for bucket in &storage.s3 {
+            mounts.push(writable(&bucket.path, Source::S3(bucket)));
+        }
+        for config_map in &storage.config_map_volume {
+            mounts.push(read_only(&config_map.mount_path, Source::ConfigMap(config_map)));
+        }
+        for secret in &storage.secret_volume {
+            mounts.push(read_only(&secret.mount_path, Source::Secret(secret)));
+        }
+        mounts
     }
 
-    /// The innermost mount that this path of the container lies in.
+    /// Returns the innermost mount that contains this path of the container.
     pub fn mount_holding(&self, path: &str) -> Option<Mount<'_>> {
-        let holders =
-            self.mounts().into_iter().filter(|mount| Path::new(path).starts_with(mount.path));
-        holders.max_by_key(|mount| mount.path.len())
+        self.mounts()
+            .into_iter()
+            .filter(|mount| Path::new(path).starts_with(mount.path))
+            .max_by_key(|mount| mount.path.len())
     }
 
     /// Whether the pod's home directory lasts across its attempts.
     ///
-    /// A replica's home does not. It mostly holds downloaded models, which every update would leave behind.
+    /// The home of an inference replica does not. It mostly holds downloaded models, which every
+    /// update would leave behind.
     pub fn keeps_home(&self, kind: WorkloadKind) -> bool {
         match kind {
             WorkloadKind::Inference => false,
@@ -108,29 +117,29 @@ impl WorkloadSpec {
         }
     }
 
-    /// Whether Allot keeps any files for the pod. One that works in storage of its own may have none to keep.
+    /// Whether Allot keeps any files for the pod. It may keep none for a pod whose working
+    /// directory is in storage that the user provides.
     pub fn keeps_files(&self, kind: WorkloadKind) -> bool {
-        let keeps_working_dir = if self.image.is_empty() {
-            self.working_dir.is_empty()
-        } else {
-            self.working_dir != "/"
-                && self
-                    .mount_holding(&self.working_dir)
-                    .is_none_or(|mount| mount.source.is_scratch())
-        };
-        keeps_working_dir || self.upload.is_some() || self.keeps_home(kind)
+        self.keeps_working_dir() || self.upload.is_some() || self.keeps_home(kind)
+    }
+
+    fn keeps_working_dir(&self) -> bool {
+        let is_host_process = self.image.is_empty();
+        if is_host_process {
+            return self.working_dir.is_empty();
+        }
+        self.working_dir != "/"
+            && self.mount_holding(&self.working_dir).is_none_or(|mount| mount.source.is_scratch())
     }
 
     pub fn has_shared_storage(&self) -> bool {
         self.mounts().iter().any(|mount| mount.source.is_shared())
     }
 
-    /// Those that the gateway reaches: the serving port, and then the exposed ones.
+    /// Returns the ports that the gateway serves: the serving port, and then the exposed ones.
     pub fn served_ports(&self) -> impl Iterator<Item = u32> {
-        self.serving_port
-            .iter()
-            .map(|own| own.container)
-            .chain(self.exposed_urls.iter().map(|own| own.container))
+        let serving = self.serving_port.as_ref().map(|port| port.container);
+        serving.into_iter().chain(self.exposed_urls.iter().map(|url| url.container))
     }
 
     pub fn readiness_probe(&self) -> Option<&Probe> {
@@ -138,21 +147,22 @@ impl WorkloadSpec {
     }
 }
 
-fn or<'a>(stated: &'a str, usual: &'a str) -> &'a str {
-    if stated.is_empty() { usual } else { stated }
+fn or_default<'a>(specified: &'a str, default: &'a str) -> &'a str {
+    if specified.is_empty() { default } else { specified }
 }
 
 impl Git {
-    /// In its credential: those of the user and the password.
+    /// Returns the keys under which its credential has the user name and the password.
     pub fn keys(&self) -> [&str; 2] {
         [
-            or(&self.secret_key_of_user, keys::USERNAME),
-            or(&self.secret_key_of_password, keys::PASSWORD),
+            or_default(&self.secret_key_of_user, credential_keys::USERNAME),
+            or_default(&self.secret_key_of_password, credential_keys::PASSWORD),
         ]
     }
 
+    /// Returns what to check out: the revision, or else the branch, or else `HEAD`.
     pub fn wanted(&self) -> &str {
-        or(&self.revision, or(&self.branch, "HEAD"))
+        or_default(&self.revision, or_default(&self.branch, "HEAD"))
     }
 
     pub fn uses_ssh(&self) -> bool {
@@ -161,27 +171,27 @@ impl Git {
 }
 
 impl S3 {
-    /// In its credential: those of the key's id and of its secret.
+    /// Returns the keys under which its credential has the access key's id and its secret.
     pub fn keys(&self) -> [&str; 2] {
         [
-            or(&self.secret_key_of_access_key_id, keys::ACCESS_KEY_ID),
-            or(&self.secret_key_of_secret_key, keys::SECRET_ACCESS_KEY),
+            or_default(&self.secret_key_of_access_key_id, credential_keys::ACCESS_KEY_ID),
+            or_default(&self.secret_key_of_secret_key, credential_keys::SECRET_ACCESS_KEY),
         ]
     }
 }
 
-impl crate::ServingPort {
-    /// Who may call it, for people.
+impl ServingPort {
+    /// Says in words who may call the port.
     pub fn audience(&self) -> String {
-        let groups = self.authorized_groups.iter().map(|name| format!("group {name}"));
-        let named = ["its creator".to_owned()]
-            .into_iter()
-            .chain(self.authorized_users.iter().cloned())
-            .chain(groups);
         match self.authorization_type() {
-            crate::Audience::Public => "anyone, without a sign-in".into(),
-            crate::Audience::AuthorizedUsersOrGroups => named.collect::<Vec<_>>().join(", "),
-            _ => "all who have signed in".into(),
+            Audience::Public => "anyone, without a sign-in".to_owned(),
+            Audience::AuthorizedUsersOrGroups => {
+                let mut callers = vec!["its creator".to_owned()];
+                callers.extend(self.authorized_users.iter().cloned());
+                callers.extend(self.authorized_groups.iter().map(|name| format!("group {name}")));
+                callers.join(", ")
+            }
+            _ => "all who have signed in".to_owned(),
         }
     }
 }

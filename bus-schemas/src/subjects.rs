@@ -1,26 +1,29 @@
-//! Subject names in the clients' account. `docs/reference/bus.md` describes them.
+//! The names of the NATS subjects that clients use. `docs/reference/bus.md` describes them.
 //!
-//! A login may publish only under `allot.v1.from.LOGIN` and subscribe only under `allot.v1.to.LOGIN`. The bus enforces
-//! that, so the subject of a message proves who sent it. Tunnels are apart: anyone may publish to one whose id they know.
+//! A login may publish only under `allot.v1.from.LOGIN`, and subscribe only under
+//! `allot.v1.to.LOGIN`. The bus enforces that, so the subject of a message proves who sent it.
+//! Tunnels are the exception: anyone who knows a tunnel's id may publish to it.
 
-/// The login of the gateway. It is no key, so the state never maps it to anyone and it may issue no command.
+/// The gateway's login. Other logins are public keys. This one is not, so the state never maps it
+/// to anyone, and it cannot issue commands.
 pub const GATEWAY: &str = "gateway";
 
 const FROM: &str = "allot.v1.from.";
 const TO: &str = "allot.v1.to.";
 
+/// The kind of a request, which is part of its subject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     Command,
     Query,
     Heartbeat,
-    /// From an agent: how much of its node is used.
+    /// An agent reports its node's utilization.
     Sample,
-    /// From the gateway: someone signs in, or asks for fresh credentials.
+    /// The gateway passes on a request to sign in, or to renew credentials.
     Knock,
-    /// From the gateway: it is alive.
+    /// The gateway announces that it is alive.
     Presence,
-    /// From the gateway: the requests that it has passed on to workloads.
+    /// The gateway reports the requests that it has passed on to workloads.
     Load,
 }
 
@@ -54,35 +57,38 @@ impl Format {
     }
 }
 
+/// Returns the subject to which a login publishes a request.
 pub fn request(login: &str, verb: Verb, format: Format) -> String {
     format!("{FROM}{login}.{}.{}", verb.token(), format.token())
 }
 
-/// What a service subscribes to. `login` may be `*`.
+/// Returns the subject that a service subscribes to, for requests in any format. `login` may be
+/// `*`.
 pub fn requests(login: &str, verb: Verb) -> String {
     format!("{FROM}{login}.{}.*", verb.token())
 }
 
-/// The sender and format of a request.
+/// Returns the login and the format in the subject of a request.
 pub fn sender(subject: &str) -> Option<(&str, Format)> {
     let (login, rest) = subject.strip_prefix(FROM)?.split_once('.')?;
     let (_verb, token) = rest.split_once('.')?;
-    [Format::Protobuf, Format::Json]
-        .into_iter()
-        .find(|format| format.token() == token)
-        .map(|format| (login, format))
+    let format =
+        [Format::Protobuf, Format::Json].into_iter().find(|format| format.token() == token)?;
+    Some((login, format))
 }
 
-/// All that a login may publish to.
+/// Returns the wildcard for all subjects that a login may publish to.
 pub fn outbox(login: &str) -> String {
     format!("{FROM}{login}.>")
 }
 
+/// Returns the prefix of all subjects that a login may subscribe to.
 pub fn inbox_prefix(login: &str) -> String {
     format!("{TO}{login}")
 }
 
-/// A service answers only to such subjects. Otherwise a sender could have it write to another's.
+/// Whether the subject is in the login's inbox. A service replies only to such subjects, because a
+/// sender could otherwise make it write to another login's inbox.
 pub fn is_inbox_of(login: &str, subject: &str) -> bool {
     subject
         .strip_prefix(TO)
@@ -90,27 +96,27 @@ pub fn is_inbox_of(login: &str, subject: &str) -> bool {
         .is_some_and(|rest| rest.starts_with('.'))
 }
 
-/// A node's placement events.
+/// Returns the subject on which an agent is told of changes to the pods that it should run.
 pub fn placements(login: &str) -> String {
     format!("{TO}{login}.placements")
 }
 
-/// Where a node's agent is asked for its pods' output.
+/// Returns the subject on which an agent is asked for its pods' output.
 pub fn output_requests(login: &str) -> String {
     format!("{TO}{login}.output")
 }
 
-/// Where a node's agent is told to take up a tunnel.
+/// Returns the subject on which an agent is told to open its end of a tunnel.
 pub fn tunnel_requests(login: &str) -> String {
     format!("{TO}{login}.tunnels")
 }
 
-/// Where the login receives one tunnel's segments. Either may be `*`.
+/// Returns the subject on which a login receives a tunnel's segments. Either argument may be `*`.
 pub fn tunnel(login: &str, id: &str) -> String {
     format!("allot.v1.tunnel.{login}.{id}")
 }
 
-/// Where a node's agent answers one request.
+/// Returns the subject on which an agent answers the request that has this ticket.
 pub fn answer(login: &str, ticket: &str) -> String {
     format!("{FROM}{login}.answer.{ticket}")
 }

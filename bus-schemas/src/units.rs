@@ -1,6 +1,7 @@
-//! Sizes, durations, times and decimals as people write them, to and from the integers that Allot counts in.
+//! Converting between the integers that Allot counts in, and sizes, durations, times and decimals
+//! as people write them.
 //!
-//! This is the only place where a quantity is a floating-point number.
+//! Quantities are floating-point numbers only at this boundary. All accounting is in integers.
 
 use std::time::Duration;
 
@@ -14,20 +15,23 @@ pub const GPU: u64 = 1_000_000;
 /// CPU cores are counted in thousandths.
 pub const CORE: u64 = 1_000;
 
-/// No size is larger, so that sums cannot overflow.
+/// The largest size that is accepted. It is low enough that sums cannot overflow.
 pub const MAX_BYTES: u64 = 1 << 60;
 
-/// Nothing runs in less memory than this, so a smaller size has lost its unit: `32` was meant as `32Gi`.
+/// Nothing runs in less memory than this, so a smaller size must have lost its unit, as when `32`
+/// is written for `32Gi`.
 pub const MIN_MEMORY_BYTES: u64 = 1_000_000;
 
-/// No count of GPUs or cores, and no weight, is larger.
+/// The largest count of GPUs or cores, and the largest weight, that is accepted.
 const MAX_UNITS: f64 = 1e9;
 
-const LONGEST: Duration = Duration::from_secs(10 * 366 * 86_400);
+/// The longest duration that is accepted, which is ten years.
+const MAX_DURATION: Duration = Duration::from_secs(10 * 366 * 86_400);
 
+/// The prefixes of sizes. The first is for the first power of 1000 or 1024, and so on.
 const PREFIXES: [char; 5] = ['K', 'M', 'G', 'T', 'P'];
 
-/// A decimal as a whole number of `1 / per_unit`, so that 0.1 and 0.2 add up to 0.3.
+/// Converts a decimal to a whole number of `1 / per_unit`, so that 0.1 and 0.2 add up to 0.3.
 pub fn from_decimal(number: f64, per_unit: u64) -> Result<u64, Refusal> {
     if !(0.0..=MAX_UNITS).contains(&number) {
         return Err(Refusal::invalid(format!(
@@ -44,11 +48,12 @@ pub fn from_decimal(number: f64, per_unit: u64) -> Result<u64, Refusal> {
     Ok(scaled)
 }
 
+/// Undoes [`from_decimal`].
 pub fn to_decimal(amount: impl Into<u128>, per_unit: u64) -> f64 {
     amount.into() as f64 / per_unit as f64
 }
 
-/// For people: at most three decimals, and no trailing zeros.
+/// Formats a number for display, with at most three decimals and no trailing zeros.
 pub fn format_decimal(number: f64) -> String {
     format!("{number:.3}").trim_end_matches('0').trim_end_matches('.').to_owned()
 }
@@ -68,23 +73,26 @@ pub fn parse_bytes(text: &str) -> Result<u64, Refusal> {
     }
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);
-    let (base, prefix) = unit.strip_suffix('I').map_or((1000_u64, unit), |prefix| (1024, prefix));
+    let (base, prefix) = match unit.strip_suffix('I') {
+        Some(prefix) => (1024_u64, prefix),
+        None => (1000, unit),
+    };
     let power = match PREFIXES.iter().position(|known| prefix == known.to_string()) {
         Some(index) => index as u32 + 1,
         None if unit.is_empty() => 0,
         None => return Err(unreadable()),
     };
     let number = number.trim_end();
-    let bytes = match number.parse::<u64>() {
-        Ok(whole) => whole.saturating_mul(base.pow(power)),
-        Err(_) => {
-            let decimal = number
-                .parse::<f64>()
-                .ok()
-                .filter(|decimal| *decimal >= 0.0)
-                .ok_or_else(unreadable)?;
-            (decimal * base.pow(power) as f64).round() as u64
-        }
+    let multiplier = base.pow(power);
+    // A whole number is not parsed as a float, which would lose the low digits of a large one.
+    let bytes = if let Ok(whole) = number.parse::<u64>() {
+        whole.saturating_mul(multiplier)
+    } else if let Ok(decimal) = number.parse::<f64>()
+        && decimal >= 0.0
+    {
+        (decimal * multiplier as f64).round() as u64
+    } else {
+        return Err(unreadable());
     };
     if bytes > MAX_BYTES {
         return Err(Refusal::invalid(format!("{text:?} is too large; the most is 1024Pi")));
@@ -92,21 +100,23 @@ pub fn parse_bytes(text: &str) -> Result<u64, Refusal> {
     Ok(bytes)
 }
 
-/// Like [`parse_bytes`], for a new amount of memory. It refuses one that is too small to be meant, but takes zero.
+/// Like [`parse_bytes`], for an amount of memory that a user is setting. It refuses an amount below
+/// [`MIN_MEMORY_BYTES`], except for zero.
 pub fn parse_memory(text: &str) -> Result<u64, Refusal> {
     let bytes = parse_bytes(text)?;
-    // A fraction of a byte has been rounded to zero, so only the text tells whether zero was written.
+    // A fraction of a byte has been rounded to zero, so only the text tells if zero was written.
     let is_zero = !text.contains(|digit| ('1'..='9').contains(&digit));
     if bytes < MIN_MEMORY_BYTES && !is_zero {
         return Err(Refusal::invalid(format!(
-            "{:?} is less than a megabyte, which is too little to be meant; give a unit, as in 512Mi or 32Gi",
+            "{:?} is less than a megabyte, which is too little to be meant; give a unit, as in \
+             512Mi or 32Gi",
             text.trim()
         )));
     }
     Ok(bytes)
 }
 
-/// For a size that someone has set: in the largest unit that loses nothing, so that it reads back the same.
+/// Formats a size in the largest unit that loses nothing, so that a setting reads back the same.
 pub fn format_bytes_exactly(bytes: u64) -> String {
     for (power, prefix) in (1..PREFIXES.len() as u32 + 1).zip(PREFIXES).rev() {
         for (unit, suffix) in [(1024_u64.pow(power), "i"), (1000_u64.pow(power), "")] {
@@ -118,39 +128,35 @@ pub fn format_bytes_exactly(bytes: u64) -> String {
     bytes.to_string()
 }
 
-/// For people: in the largest binary unit that leaves a number of at least 1.
+/// Formats a size for display, in the largest binary unit that leaves a number of at least 1.
 pub fn format_bytes(bytes: impl Into<u128>) -> String {
     let bytes = bytes.into();
-    match (1..=PREFIXES.len()).rev().find(|power| bytes >> (10 * power) > 0) {
-        Some(power) => format!(
-            "{}{}i",
-            format_decimal(to_decimal(bytes, 1 << (10 * power))),
-            PREFIXES[power - 1]
-        ),
-        None => bytes.to_string(),
-    }
+    let Some(power) = (1..=PREFIXES.len()).rev().find(|power| bytes >> (10 * power) > 0) else {
+        return bytes.to_string();
+    };
+    let number = format_decimal(to_decimal(bytes, 1 << (10 * power)));
+    format!("{number}{}i", PREFIXES[power - 1])
 }
 
 /// Reads `90s`, `10m`, `1h30m` or `7d` as milliseconds.
 pub fn parse_duration(text: &str) -> Result<i64, Refusal> {
-    if text.trim().parse::<f64>().is_ok_and(|number| number > 0.0 && number.is_finite()) {
-        let number = text.trim();
+    let trimmed = text.trim();
+    if trimmed.parse::<f64>().is_ok_and(|number| number > 0.0 && number.is_finite()) {
         return Err(Refusal::invalid(format!(
-            "{number} has no unit; write {number}s, {number}m, {number}h or {number}d"
+            "{trimmed} has no unit; write {trimmed}s, {trimmed}m, {trimmed}h or {trimmed}d"
         )));
     }
-    // The parser would read `5M` as five months.
-    let duration = humantime::parse_duration(&text.trim().to_ascii_lowercase())
-        .ok()
-        .filter(|time| *time <= LONGEST);
-    duration.map(|duration| duration.as_millis() as i64).ok_or_else(|| {
-        Refusal::invalid(format!(
+    // Without lowercasing, the parser would read `5M` as five months.
+    match humantime::parse_duration(&trimmed.to_ascii_lowercase()) {
+        Ok(duration) if duration <= MAX_DURATION => Ok(duration.as_millis() as i64),
+        _ => Err(Refusal::invalid(format!(
             "{text:?} is not a duration of ten years or less; write it like 90s, 10m, 2h or 7d"
-        ))
-    })
+        ))),
+    }
 }
 
-/// Like [`parse_duration`], for a value that is kept in whole seconds. It refuses what would have to be rounded.
+/// Like [`parse_duration`], for a value that is kept in whole seconds. It refuses a duration that
+/// would have to be rounded.
 pub fn parse_seconds(text: &str) -> Result<u32, Refusal> {
     let milliseconds = parse_duration(text)?;
     if milliseconds % 1000 != 0 {
@@ -158,26 +164,26 @@ pub fn parse_seconds(text: &str) -> Result<u32, Refusal> {
             "{text:?} has a fraction of a second; give whole seconds"
         )));
     }
-    // Ten years of seconds fit.
+    // The maximum of ten years fits in 32 bits of seconds.
     Ok((milliseconds / 1000) as u32)
 }
 
-/// For a duration that someone has set: with every unit that it needs, so that it reads back the same.
+/// Formats a duration with every unit that it needs, so that a setting reads back the same.
 pub fn format_duration_exactly(milliseconds: i64) -> String {
     let mut text = String::new();
     let mut rest = milliseconds.max(0);
-    for (length, unit) in
+    for (unit_ms, unit) in
         [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")]
     {
-        if rest >= length {
-            text += &format!("{}{unit}", rest / length);
-            rest %= length;
+        if rest >= unit_ms {
+            text += &format!("{}{unit}", rest / unit_ms);
+            rest %= unit_ms;
         }
     }
     if text.is_empty() { "0s".to_owned() } else { text }
 }
 
-/// For people: the two largest units.
+/// Formats a duration for display, in its two largest units.
 pub fn format_duration(milliseconds: i64) -> String {
     match milliseconds.max(0) / 1000 {
         seconds @ 86_400.. => two_units(seconds / 86_400, 'd', seconds % 86_400 / 3600, 'h'),
@@ -202,7 +208,9 @@ pub fn parse_time(text: &str) -> Result<i64, Refusal> {
     })
 }
 
+/// Formats milliseconds since the Unix epoch as RFC 3339.
 pub fn format_time(milliseconds: i64) -> String {
+    // A time outside the calendar's range is shown as the epoch, so that the rest can be printed.
     DateTime::from_timestamp_millis(milliseconds)
         .unwrap_or_default()
         .to_rfc3339_opts(SecondsFormat::Millis, true)
