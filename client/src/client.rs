@@ -1,4 +1,7 @@
-//! Sending commands and asking questions, with the retries that are safe.
+//! Sending commands and asking questions.
+//!
+//! Both are retried on a transient refusal or a timeout. That is safe, because a question changes
+//! nothing, and the control service recognises a repeated command by its id.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -24,25 +27,25 @@ use crate::{
     trace,
 };
 
-/// Long enough for another control service to take over.
+/// A request is retried for this long, which is enough for another control service to take over.
 const TIMEOUT: Duration = Duration::from_secs(8);
 
-/// Long enough for the bus's servers to elect another leader.
+/// On a replicated bus, the servers must also have time to elect another leader.
 const REPLICATED_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A command is sent again after this long, in case the writer that got it has gone.
-const COMMAND_ATTEMPT: Duration = Duration::from_secs(2);
-const QUERY_ATTEMPT: Duration = Duration::from_secs(4);
+const COMMAND_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
+const QUERY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// For questions that may take rebuilding a state, and for those that may read the whole log.
-const SLOW_QUERY_ATTEMPT: Duration = Duration::from_secs(60);
-const REPLAY_ATTEMPT: Duration = Duration::from_secs(3_600);
+/// A question about the past may have to rebuild a state, and a replay may read the whole log.
+const SLOW_QUERY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
+const REPLAY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3_600);
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const MAX_RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// With a new id. Keep the command to send it again if the outcome is unknown.
+/// Makes a command with a new id. If its outcome is unknown, send the same command again.
 pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Command {
     Command {
         id: uuid::Uuid::now_v7().to_string(),
@@ -57,9 +60,9 @@ pub struct Client {
     login: String,
     keyring: Keyring,
     cluster: String,
-    /// Unless the bus has only one server.
+    /// This is `None` if the bus has only one server, since there is then no other to try.
     failures: Option<Failures>,
-    /// Each of its tunnels listens to this for as long as it runs.
+    /// Each of this client's tunnels holds a receiver for as long as it runs.
     pub(crate) closing: watch::Sender<()>,
 }
 
@@ -67,8 +70,9 @@ impl Client {
     /// Once connected, the client reconnects and renews its credentials by itself.
     pub async fn connect(file: impl Into<ConfigFile>) -> Result<Self, Refusal> {
         let file = file.into();
-        let (login, cluster, keyring) =
-            (file.config.login()?, file.config.cluster.clone(), Keyring::new(file));
+        let login = file.config.login()?;
+        let cluster = file.config.cluster.clone();
+        let keyring = Keyring::new(file);
         Ok(Self {
             nats: connect(&keyring, CONNECT_TIMEOUT).await?,
             failures: has_choice(&keyring.file().config.bus).then(Failures::default),
@@ -79,12 +83,12 @@ impl Client {
         })
     }
 
-    /// The configuration's. Questions are about it; a command names its own.
+    /// Returns the cluster that questions are about. A command names its cluster itself.
     pub fn cluster(&self) -> &str {
         &self.cluster
     }
 
-    /// The same connection, with questions about another cluster.
+    /// Returns a client that shares this connection, and asks about another cluster.
     #[must_use]
     pub fn in_cluster(&self, cluster: &str) -> Self {
         Self { cluster: cluster.to_owned(), ..self.clone() }
@@ -94,7 +98,7 @@ impl Client {
         &self.login
     }
 
-    /// False from when its credentials expire until it has reconnected with new ones.
+    /// This is false during an outage, and from when the credentials expire until they are renewed.
     pub fn is_connected(&self) -> bool {
         self.nats.connection_state() == async_nats::connection::State::Connected
     }
@@ -103,28 +107,37 @@ impl Client {
         &self.nats
     }
 
-    /// A refusal with the code `unavailable` means that the command may or may not have taken effect.
+    /// Sends a command and waits for its reply.
+    ///
+    /// A refusal with the code `unavailable` means that the command may or may not have taken
+    /// effect.
     pub async fn send(&self, command: &Command) -> Result<Reply, Refusal> {
-        self.retry(Verb::Command, command, COMMAND_ATTEMPT, |reply: &mut Reply| {
+        self.retry(Verb::Command, command, COMMAND_ATTEMPT_TIMEOUT, |reply: &mut Reply| {
             reply.refusal.take()
         })
         .await
     }
 
-    /// One page.
+    /// Asks for one page of an answer.
     pub async fn query(&self, query: &Query) -> Result<Answer, Refusal> {
         let attempt = match query.question.as_ref().and_then(|question| question.kind.as_ref()) {
-            Some(question::Kind::Replay(_) | question::Kind::Consumption(_)) => REPLAY_ATTEMPT,
-            Some(question::Kind::Usage(usage)) if usage.at.is_some() => SLOW_QUERY_ATTEMPT,
+            Some(question::Kind::Replay(_) | question::Kind::Consumption(_)) => {
+                REPLAY_ATTEMPT_TIMEOUT
+            }
+            Some(question::Kind::Usage(usage)) if usage.at.is_some() => SLOW_QUERY_ATTEMPT_TIMEOUT,
             Some(
                 question::Kind::Diff(_)
                 | question::Kind::DryRun(_)
                 | question::Kind::CheckAccess(_),
-            ) => SLOW_QUERY_ATTEMPT,
-            Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT,
-            Some(question::Kind::Locate(locate)) if locate.at.is_some() => SLOW_QUERY_ATTEMPT,
-            Some(question::Kind::Settings(settings)) if settings.at.is_some() => SLOW_QUERY_ATTEMPT,
-            _ => QUERY_ATTEMPT,
+            ) => SLOW_QUERY_ATTEMPT_TIMEOUT,
+            Some(question::Kind::List(list)) if list.at.is_some() => SLOW_QUERY_ATTEMPT_TIMEOUT,
+            Some(question::Kind::Locate(locate)) if locate.at.is_some() => {
+                SLOW_QUERY_ATTEMPT_TIMEOUT
+            }
+            Some(question::Kind::Settings(settings)) if settings.at.is_some() => {
+                SLOW_QUERY_ATTEMPT_TIMEOUT
+            }
+            _ => QUERY_ATTEMPT_TIMEOUT,
         };
         self.retry(Verb::Query, query, attempt, |answer: &mut Answer| answer.refusal.take()).await
     }
@@ -138,24 +151,26 @@ impl Client {
         Pages { client: self, query: Some(query) }
     }
 
-    /// Every page, joined into one answer.
+    /// Asks for every page, and joins them into one answer.
     pub async fn ask_all(&self, question: question::Kind) -> Result<Answer, Refusal> {
         self.ask_within(question, usize::MAX).await
     }
 
-    /// The same, or `too-large` if it takes more than so many pages, each of which is at most 1 MiB.
+    /// Does what [`Self::ask_all`] does, but refuses with `too-large` beyond `max_pages`. A page
+    /// holds at most 1 MiB.
     pub async fn ask_within(
         &self,
         question: question::Kind,
-        most_pages: usize,
+        max_pages: usize,
     ) -> Result<Answer, Refusal> {
         let mut pages = self.pages(question);
-        let (mut all, mut count) = (pages.next().await?.unwrap_or_default(), 1);
+        let mut all = pages.next().await?.unwrap_or_default();
+        let mut count = 1;
         while let Some(page) = pages.next().await? {
             count += 1;
-            if count > most_pages {
+            if count > max_pages {
                 return Err(Refusal::too_large(format!(
-                    "the list is over {most_pages} MiB; narrow it with a filter"
+                    "the list is over {max_pages} MiB; narrow it with a filter"
                 )));
             }
             join(&mut all, page);
@@ -169,17 +184,19 @@ impl Client {
         &self,
         verb: Verb,
         payload: Bytes,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<R, Refusal> {
-        self.watch_server(self.exchange(verb, payload, patience)).await
+        self.watch_server(self.exchange(verb, payload, time_limit)).await
     }
 
+    /// Runs a request, and moves to another server if requests have been failing for a while.
     async fn watch_server<R>(
         &self,
         request: impl Future<Output = Result<R, Refusal>>,
     ) -> Result<R, Refusal> {
         let connections = || self.nats.statistics().connects.load(Relaxed);
-        let (sent, before) = (Instant::now(), connections());
+        let sent = Instant::now();
+        let before = connections();
         let outcome = request.await;
         let has_failed =
             outcome.as_ref().is_err_and(|refusal| refusal.code() == ErrorCode::Unavailable);
@@ -187,7 +204,8 @@ impl Client {
             // What was lost with the last connection says nothing about this one.
             Some(failures) if !has_failed || connections() != before => failures.end(),
             Some(failures) if self.is_connected() && failures.add(sent) => {
-                drop(self.nats.force_reconnect().await)
+                // This fails only if the client has been closed.
+                self.nats.force_reconnect().await.ok();
             }
             _ => {}
         }
@@ -198,7 +216,7 @@ impl Client {
         &self,
         verb: Verb,
         payload: Bytes,
-        patience: Duration,
+        time_limit: Duration,
     ) -> Result<R, Refusal> {
         let service = if verb == Verb::Query { "projections" } else { "control" };
         let silent = |what: &str| {
@@ -207,15 +225,15 @@ impl Client {
             ))
         };
         let mut request = async_nats::Request::new().payload(payload);
-        if let Some(parent) =
-            trace::parent_for(&tracing::Span::current()).and_then(|own| own.parse().ok())
+        if let Some(parent) = trace::parent_for(&tracing::Span::current())
+            && let Ok(parent) = parent.parse()
         {
             request = request
                 .headers(HeaderMap::from_iter([(HeaderName::from_static(trace::HEADER), parent)]));
         }
         let request =
             self.nats.send_request(subjects::request(&self.login, verb, Format::Protobuf), request);
-        match timeout(patience, request).await {
+        match timeout(time_limit, request).await {
             Ok(Ok(reply)) => {
                 R::decode(reply.payload).map_err(|_| silent("sent an answer that cannot be read"))
             }
@@ -239,8 +257,9 @@ impl Client {
         attempt: Duration,
         take_refusal: fn(&mut R) -> Option<Refusal>,
     ) -> Result<R, Refusal> {
-        let patience = if self.failures.is_some() { REPLICATED_TIMEOUT } else { TIMEOUT };
-        let (payload, deadline) = (Bytes::from(request.encode_to_vec()), Instant::now() + patience);
+        let time_limit = if self.failures.is_some() { REPLICATED_TIMEOUT } else { TIMEOUT };
+        let deadline = Instant::now() + time_limit;
+        let payload = Bytes::from(request.encode_to_vec());
         let mut delay = FIRST_RETRY_DELAY;
         let mut unknown: Option<Refusal> = None;
         loop {
@@ -250,7 +269,8 @@ impl Client {
             };
             match self.watch_server(once).await {
                 Err(refusal) if refusal.is_transient() => {
-                    // `busy` says that nothing happened, which is no longer certain once a try has gone unanswered.
+                    // `busy` says that nothing happened, which is no longer certain once a try has
+                    // gone unanswered.
                     if refusal.code() == ErrorCode::Unavailable {
                         unknown = Some(refusal.clone());
                     }
@@ -266,6 +286,7 @@ impl Client {
     }
 }
 
+/// The pages of one answer, which are fetched as they are asked for.
 pub struct Pages<'a> {
     client: &'a Client,
     query: Option<Query>,
@@ -281,6 +302,7 @@ impl Pages<'_> {
     }
 }
 
+/// Appends a page. A large workload's pods may be split over two pages.
 fn join(all: &mut Answer, page: Answer) {
     let mut workloads = page.workloads.into_iter().peekable();
     if let Some(last) = all.workloads.last_mut()

@@ -14,24 +14,27 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Config {
-    /// The NATS servers, or the gateway's WebSocket. If there are none, the first credentials bring them.
+    /// These are the NATS servers, or the gateway's WebSocket. If the list is empty, it is filled
+    /// in with the first credentials.
     pub bus: Vec<String>,
     /// The gateway, which renews `jwt`.
     pub url: String,
-    /// In PEM, the authorities that are trusted besides the system's.
+    /// These authorities, in PEM, are trusted in addition to the system's.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub ca: String,
-    /// The secret half of the login's key. Empty if `jwt` is a bearer token.
+    /// The secret half of the login's key. It is empty if `jwt` is a bearer token.
     pub seed: String,
     /// The login's token in subjects, if it is not the public key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub login: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub jwt: Option<String>,
-    /// Of `jwt`, in milliseconds since the Unix epoch. Unset if it never expires.
+    /// When `jwt` expires, in milliseconds since the Unix epoch. It is unset if the JWT never
+    /// expires.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<i64>,
-    /// The key is a session's, which signing in again replaces. Any other may be the only copy.
+    /// Whether the key belongs to a session, so that signing in again may replace it. Any other key
+    /// must not be overwritten, because the file may be its only copy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub session: bool,
     /// The cluster that requests are for, if it is not `default`.
@@ -43,18 +46,21 @@ pub struct Config {
 }
 
 impl Config {
-    /// With a key of its own, which the cluster does not know yet.
+    /// Makes a configuration with a new key, which the cluster does not know yet.
     pub fn with_new_key(bus: Vec<String>, url: String) -> Self {
-        Self { bus, url, seed: KeyPair::new_user().seed().unwrap_or_default(), ..Self::default() }
+        // A newly generated key pair always has a seed.
+        let seed = KeyPair::new_user().seed().unwrap_or_default();
+        Self { bus, url, seed, ..Self::default() }
     }
 
-    /// For the same cluster, with a key that it does not know yet.
+    /// Makes a configuration for the same cluster, with a new key.
     #[must_use]
     pub fn with_another_key(&self) -> Self {
         Self { ca: self.ca.clone(), ..Self::with_new_key(self.bus.clone(), self.url.clone()) }
     }
 
-    /// For acting with a bearer token until it expires. It is the bus that checks the token.
+    /// Makes a configuration that uses a bearer token until it expires. The token is not verified
+    /// here, because the bus does that.
     pub fn with_token(bus: Vec<String>, token: &str) -> Result<Self, Refusal> {
         let claims = token.split('.').nth(1).and_then(|claims| URL_SAFE_NO_PAD.decode(claims).ok());
         let claims: Option<serde_json::Value> =
@@ -79,12 +85,14 @@ impl Config {
         format!("{}{BUS_PATH}", self.url.trim_end_matches('/').replacen("http", "ws", 1))
     }
 
+    /// Stores new credentials. The first ones also say how to reach the bus.
     pub fn take(&mut self, credentials: Credentials) {
-        (self.jwt, self.expires_at) = (Some(credentials.jwt), Some(credentials.expires_at));
+        self.jwt = Some(credentials.jwt);
+        self.expires_at = Some(credentials.expires_at);
         if !self.bus.is_empty() {
             return;
         }
-        // People may be anywhere, and have no way in but the gateway's port.
+        // A person may be on any network, from which only the gateway's port is reachable.
         if self.session {
             self.bus = vec![self.gateway_websocket()];
             return;
@@ -93,7 +101,7 @@ impl Config {
         self.trust(&credentials.ca);
     }
 
-    /// Adds authorities, in PEM.
+    /// Adds certificate authorities, in PEM, to those that are trusted.
     pub fn trust(&mut self, ca: &str) {
         if !self.ca.contains(ca.trim()) {
             self.ca = format!("{}\n{}", self.ca.trim(), ca.trim()).trim_start().to_owned();
@@ -123,7 +131,8 @@ pub struct ConfigFile {
 
 impl ConfigFile {
     pub fn load(path: &Path) -> Result<Self, Refusal> {
-        let remedy = "`allot login`, or start a cluster with `allot up`, or set ALLOT_CONFIG to the admin.json of one";
+        let remedy = "`allot login`, or start a cluster with `allot up`, or set ALLOT_CONFIG to \
+                      the admin.json of one";
         let unusable = |problem: String| {
             Refusal::unauthenticated(format!("cannot use {}: {problem}; {remedy}", path.display()))
         };
@@ -132,12 +141,12 @@ impl ConfigFile {
         Ok(Self { config, path: Some(path.to_owned()) })
     }
 
-    /// Saves the JWT alone, and not over the file of a later sign-in.
+    /// Saves only the renewed JWT, unless a later sign-in has replaced the key in the file.
     pub(crate) fn save_renewal(&self) -> io::Result<()> {
         match self.path.as_deref().map(Self::load) {
             Some(Ok(mut file)) if file.config.seed == self.config.seed => {
-                (file.config.jwt, file.config.expires_at) =
-                    (self.config.jwt.clone(), self.config.expires_at);
+                file.config.jwt.clone_from(&self.config.jwt);
+                file.config.expires_at = self.config.expires_at;
                 file.save()
             }
             _ => Ok(()),
@@ -157,7 +166,7 @@ impl From<Config> for ConfigFile {
     }
 }
 
-/// Replaces the file whole or not at all, and lets only its owner read it.
+/// Replaces the file atomically, and lets only its owner read it.
 pub fn write_private(path: &Path, contents: &[u8]) -> io::Result<()> {
     let folder =
         path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));

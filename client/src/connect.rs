@@ -13,19 +13,20 @@ use allot_bus::{
     retry,
     servers::{has_choice, reach},
 };
-use allot_bus_schemas::{Refusal, subjects};
+use allot_bus_schemas::{Credentials, Refusal, subjects};
 use async_nats::{Auth, AuthError, ConnectErrorKind, ConnectOptions};
 use tokio::time::{Instant, timeout};
 
 use crate::{ConfigFile, fetch_credentials};
 
-/// Credentials with less than this left are renewed before connecting, so that a short program is never cut off.
+/// Credentials with less than this left are renewed before connecting, so that a short program is
+/// never cut off.
 const RENEW_AHEAD_MS: i64 = 60_000;
 
 /// The bus counts in whole seconds, so this close to its end a JWT may be refused already.
 const EXPIRING_MS: i64 = 1_000;
 
-/// For a renewal that can wait, because the old credentials still serve.
+/// An early renewal is given up after this long, since the old credentials still work.
 const EARLY_RENEWAL_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(2);
@@ -34,55 +35,78 @@ pub(crate) fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
 }
 
-/// A login's credentials, and why they could not be renewed if they could not.
+/// A login's credentials, shared by a client and its reconnect callback.
 #[derive(Clone)]
-pub(crate) struct Keyring(Arc<Mutex<(ConfigFile, Option<Refusal>)>>);
+pub(crate) struct Keyring(Arc<Mutex<Contents>>);
+
+struct Contents {
+    file: ConfigFile,
+    /// This is why the last renewal failed, if it did.
+    refusal: Option<Refusal>,
+}
 
 impl Keyring {
     pub fn new(file: ConfigFile) -> Self {
-        Self(Arc::new(Mutex::new((file, None))))
+        Self(Arc::new(Mutex::new(Contents { file, refusal: None })))
     }
 
-    fn lock(&self) -> MutexGuard<'_, (ConfigFile, Option<Refusal>)> {
+    fn lock(&self) -> MutexGuard<'_, Contents> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn file(&self) -> ConfigFile {
-        self.lock().0.clone()
+        self.lock().file.clone()
     }
 
     pub fn refusal(&self) -> Option<Refusal> {
-        self.lock().1.clone()
+        self.lock().refusal.clone()
     }
 
-    /// Credentials that are about to expire still serve if the gateway is away.
-    async fn renew_if_due(&self, force: bool) -> Result<(), Refusal> {
-        let mut file = self.file();
-        // A bearer token cannot be renewed, so it serves to its end.
-        if file.config.seed.is_empty() && !force {
+    async fn renew(&self) -> Result<(), Refusal> {
+        self.store(fetch_credentials(&self.file().config).await)
+    }
+
+    async fn renew_if_due(&self) -> Result<(), Refusal> {
+        let config = self.file().config;
+        // A bearer token has no key to renew it with, so it is used until it expires.
+        if config.seed.is_empty() {
             return Ok(());
         }
-        let usable = file.config.jwt.as_ref().filter(|_| !file.config.bus.is_empty());
-        let left = usable.map_or(0, |_| file.config.expires_at.map_or(i64::MAX, |end| end - now()));
-        let renewed = match left {
-            _ if force || left <= EXPIRING_MS => fetch_credentials(&file.config).await,
-            _ if left > RENEW_AHEAD_MS => return Ok(()),
-            _ => match timeout(EARLY_RENEWAL_TIMEOUT, fetch_credentials(&file.config)).await {
-                Ok(renewed) if !renewed.as_ref().is_err_and(Refusal::is_transient) => renewed,
-                _ => return Ok(()),
-            },
+        let left_ms = if config.jwt.is_none() || config.bus.is_empty() {
+            0
+        } else {
+            config.expires_at.map_or(i64::MAX, |expires_at| expires_at - now())
         };
-        file.config.take(renewed.inspect_err(|refusal| self.lock().1 = Some(refusal.clone()))?);
+        if left_ms > RENEW_AHEAD_MS {
+            return Ok(());
+        }
+        if left_ms <= EXPIRING_MS {
+            return self.renew().await;
+        }
+        // If the gateway is away, the old credentials are used for the time that they have left.
+        match timeout(EARLY_RENEWAL_TIMEOUT, fetch_credentials(&config)).await {
+            Err(_) => Ok(()),
+            Ok(Err(refusal)) if refusal.is_transient() => Ok(()),
+            Ok(renewed) => self.store(renewed),
+        }
+    }
+
+    fn store(&self, renewed: Result<Credentials, Refusal>) -> Result<(), Refusal> {
+        let credentials =
+            renewed.inspect_err(|refusal| self.lock().refusal = Some(refusal.clone()))?;
+        let mut file = self.file();
+        file.config.take(credentials);
         // If the file is read-only, the next program renews for itself.
         file.save_renewal().ok();
-        *self.lock() = (file, None);
+        *self.lock() = Contents { file, refusal: None };
         Ok(())
     }
 
-    /// The bus closes a connection when its JWT expires, so this runs at least once in each JWT's life.
+    /// The bus closes a connection when its JWT expires, so this runs at least once in each JWT's
+    /// life.
     async fn authenticate(self, nonce: Vec<u8>, is_first: bool) -> Result<Auth, AuthError> {
         if !is_first {
-            self.renew_if_due(false).await.map_err(AuthError::new)?;
+            self.renew_if_due().await.map_err(AuthError::new)?;
         }
         let config = self.file().config;
         let mut auth = Auth::new();
@@ -97,14 +121,14 @@ impl Keyring {
 
 pub(crate) async fn connect(
     keyring: &Keyring,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<async_nats::Client, Refusal> {
-    let (deadline, inbox) =
-        (Instant::now() + patience, subjects::inbox_prefix(&keyring.file().config.login()?));
+    let deadline = Instant::now() + time_limit;
+    let inbox = subjects::inbox_prefix(&keyring.file().config.login()?);
     let mut rejected = false;
     loop {
-        // Outside the time limit, since it may wait for an identity provider.
-        let renewed = keyring.renew_if_due(rejected).await;
+        // The renewal is outside the time limit, since it may wait for an identity provider.
+        let renewed = if rejected { keyring.renew().await } else { keyring.renew_if_due().await };
         let crate::Config { bus: servers, ca, .. } = keyring.file().config;
         let bridges = Arc::new(Bridges::to(&servers, &ca).await?);
         let unreachable = |problem: &str| {
@@ -116,11 +140,13 @@ pub(crate) async fn connect(
         };
         let attempt = async {
             renewed?;
-            let (keyring, is_first) = (keyring.clone(), AtomicBool::new(true));
+            let keyring = keyring.clone();
+            let is_first = AtomicBool::new(true);
             let kept_bridges = bridges.clone();
             // The callback's future must be `Sync`, which a task's handle is.
             let options = ConnectOptions::with_auth_callback(move |nonce| {
-                // The callback lasts as long as the client may connect again, and so must the bridges.
+                // The callback lasts as long as the client may connect again, and so must the
+                // bridges.
                 let _bridges = &kept_bridges;
                 let task = tokio::spawn(
                     keyring.clone().authenticate(nonce, is_first.swap(false, Ordering::Relaxed)),
@@ -137,8 +163,8 @@ pub(crate) async fn connect(
             });
             Ok(reach(options, &bridges.servers, &bridges.ca)?.connect(&bridges.servers).await)
         };
-        let patience = if has_choice(&servers) { 3 * patience } else { patience };
-        let refusal: Refusal = match timeout(patience, attempt)
+        let time_limit = if has_choice(&servers) { 3 * time_limit } else { time_limit };
+        let refusal: Refusal = match timeout(time_limit, attempt)
             .await
             .map_err(|_| unreachable("it does not answer"))?
         {
@@ -149,7 +175,8 @@ pub(crate) async fn connect(
                     continue;
                 }
                 Refusal::unauthenticated(
-                    "the bus rejects even fresh credentials; check that the file is for this cluster",
+                    "the bus rejects even fresh credentials; check that the file is for this \
+                     cluster",
                 )
             }
             Ok(Err(error)) => unreachable(&error.to_string()),

@@ -1,4 +1,6 @@
-//! Making, hashing and sealing secrets. They are made where they are first shown, so the cluster never sees them new.
+//! Generating, hashing and sealing secrets.
+//!
+//! A client generates a new secret itself, and sends the cluster only its hash.
 
 use allot_bus_schemas::{Refusal, Sealed};
 use argon2::{
@@ -13,12 +15,13 @@ use sha2::{Digest, Sha256};
 pub const CLIENT_SECRET: &str = "allot_secret_";
 pub const JOIN_TOKEN: &str = "allot_join_";
 
-/// What a sealed secret is for. It is inside the box, so that one cannot be passed off as another.
+/// What a sealed secret is for. This is encrypted with the secret, so that one kind cannot be
+/// passed off as another.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     ClientSecret,
     RefreshToken,
-    /// A credential's, or those of environment variables.
+    /// The values of a credential, or of secret environment variables.
     Values,
 }
 
@@ -42,22 +45,24 @@ fn random<const BYTES: usize>() -> Result<[u8; BYTES], Refusal> {
     Ok(bytes)
 }
 
-/// The prefix, then 256 random bits as 43 letters, digits, hyphens and underscores.
+/// Returns the prefix followed by 256 random bits as 43 letters, digits, hyphens and underscores.
 pub fn new_secret(prefix: &str) -> Result<String, Refusal> {
     Ok(format!("{prefix}{}", URL_SAFE_NO_PAD.encode(random::<32>()?)))
 }
 
-/// Only for what [`new_secret`] makes. That cannot be guessed, so a quick hash will do.
+/// Hashes a secret from [`new_secret`]. A fast hash is safe only because such a secret cannot be
+/// guessed.
 pub fn hash_secret(secret: &str) -> String {
     hex::encode(Sha256::digest(secret))
 }
 
-/// 96 random bits, in groups that are easy to type.
+/// Returns 96 random bits, in groups that are easy to type.
 pub fn new_password() -> Result<String, Refusal> {
     Ok(random::<12>()?.chunks(3).map(hex::encode).collect::<Vec<_>>().join("-"))
 }
 
-/// Argon2id, at the costs that `credentials::PASSWORD_HASH_PREFIX` states. It takes tens of milliseconds.
+/// Hashes with Argon2id, at the costs that `credentials::PASSWORD_HASH_PREFIX` states. It takes
+/// tens of milliseconds.
 pub fn hash_password(password: &str) -> Result<String, Refusal> {
     let params =
         Params::new(19_456, 2, 1, None).map_err(|error| failed("hash a password", error))?;
@@ -71,7 +76,8 @@ pub fn verify_password(password: &str, hash: &str) -> bool {
         .is_ok_and(|hash| Argon2::default().verify_password(password.as_bytes(), &hash).is_ok())
 }
 
-/// `public_key` is the `sealingKey` of the cluster's status.
+/// Encrypts a secret for the control service. `public_key` is the `sealingKey` in the cluster's
+/// status.
 pub fn seal(
     public_key: &str,
     purpose: Purpose,
@@ -92,12 +98,12 @@ fn open(key: &XKey, sealed: &Sealed) -> Option<Vec<u8>> {
     key.open(&sealed.data, &XKey::from_public_key(&sealed.sender).ok()?).ok()
 }
 
-/// `None` if it was sealed for another key or purpose.
+/// Decrypts a secret. Returns `None` if it was sealed for another key or purpose.
 pub fn unseal(key: &XKey, purpose: Purpose, sealed: &Sealed) -> Option<Vec<u8>> {
     Some(open(key, sealed)?.strip_prefix(purpose.prefix().as_bytes())?.to_owned())
 }
 
-/// The same secret with the same purpose, for another key.
+/// Seals the same secret, with the same purpose, for another key.
 pub fn reseal(key: &XKey, sealed: &Sealed, public_key: &str) -> Option<Sealed> {
     close(public_key, &open(key, sealed)?).ok()
 }

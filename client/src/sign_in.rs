@@ -1,4 +1,4 @@
-//! The requests that go to the gateway, because they come before the bus: signing in and renewing credentials.
+//! Signing in and renewing credentials. These requests use HTTP, because the bus needs credentials.
 
 use std::time::Duration;
 
@@ -12,10 +12,10 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Config, connect::now, http};
 
-/// A little longer than the gateway waits, which may be for an identity provider.
+/// This is a little longer than the gateway itself waits for an identity provider.
 const TIMEOUT: Duration = Duration::from_secs(25);
 
-/// For a key that is no session's, about which no identity provider is asked.
+/// Renewing a key that does not belong to a session involves no identity provider, so it is quick.
 const KEY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Makes the configuration's key a login, and fills in its bus and its JWT.
@@ -25,7 +25,7 @@ pub async fn sign_in(config: &mut Config, proof: proof::Kind) -> Result<(), Refu
     Ok(())
 }
 
-/// The address at the identity provider to which a browser must go.
+/// Returns the identity provider's URL at which the user signs in with a browser.
 pub async fn begin_sso(config: &Config, begin: BeginSso) -> Result<String, Refusal> {
     Ok(post::<Credentials>(config, BEGIN_SSO_PATH, begin, None, TIMEOUT).await?.authorization_url)
 }
@@ -40,26 +40,22 @@ pub async fn fetch_token(config: &Config) -> Result<Credentials, Refusal> {
     renew(config, true).await
 }
 
-/// A link that signs a browser in to the workload at this URL.
+/// Returns a link that signs a browser in to the workload at this URL.
 pub async fn workload_link(config: &Config, url: &str) -> Result<WorkloadLink, Refusal> {
     let token = fetch_token(config).await?.jwt;
     post(config, LINKS_PATH, WorkloadLink { url: url.to_owned() }, Some(token), TIMEOUT).await
 }
 
 async fn renew(config: &Config, bearer: bool) -> Result<Credentials, Refusal> {
-    post(
-        config,
-        RENEW_PATH,
-        renewal(config, bearer)?,
-        None,
-        if config.session { TIMEOUT } else { KEY_TIMEOUT },
-    )
-    .await
+    let time_limit = if config.session { TIMEOUT } else { KEY_TIMEOUT };
+    post(config, RENEW_PATH, renewal(config, bearer)?, None, time_limit).await
 }
 
+/// Makes a renewal request, signed with the login's key.
 pub fn renewal(config: &Config, bearer: bool) -> Result<RenewCredentials, Refusal> {
     let mut request =
         RenewCredentials { login: config.login()?, time: now(), bearer, signature: Vec::new() };
+    // Signing fails only without a seed, and `key` has made this key from one.
     request.signature = config.key()?.sign(request.signed_text().as_bytes()).unwrap_or_default();
     Ok(request)
 }
@@ -69,9 +65,10 @@ async fn post<T: DeserializeOwned + Send + 'static>(
     path: &'static str,
     body: impl Serialize + Send + 'static,
     token: Option<String>,
-    patience: Duration,
+    time_limit: Duration,
 ) -> Result<T, Refusal> {
-    let (gateway, ca) = (config.url.as_str(), config.ca.clone());
+    let gateway = config.url.as_str();
+    let ca = config.ca.clone();
     if !gateway
         .parse::<ureq::http::Uri>()
         .is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
@@ -83,20 +80,22 @@ async fn post<T: DeserializeOwned + Send + 'static>(
     let url = format!("{}{path}", gateway.trim_end_matches('/'));
     let unreachable = |problem: String| {
         Refusal::unavailable(format!(
-            "cannot get credentials from {gateway} ({problem}); check the address, and that the cluster is up"
+            "cannot get credentials from {gateway} ({problem}); check the address, and that the \
+             cluster is up"
         ))
     };
     let post = move || -> Result<Result<T, Refusal>, ureq::Error> {
         // A redirect would take a password somewhere that the user did not name.
-        let post = http::agent_trusting(&ca, &url, patience)
+        let post = http::agent_trusting(&ca, &url, time_limit)
             .post(&url)
             .config()
             .max_redirects(0)
             .http_status_as_error(false);
-        let authorized = token.iter().fold(post.build(), |post, token| {
-            post.header("authorization", format!("Bearer {token}"))
-        });
-        let mut response = authorized.send_json(&body)?;
+        let mut post = post.build();
+        if let Some(token) = &token {
+            post = post.header("authorization", format!("Bearer {token}"));
+        }
+        let mut response = post.send_json(&body)?;
         match response.status() {
             status if status.is_success() => response.body_mut().read_json().map(Ok),
             status => response
@@ -110,8 +109,8 @@ async fn post<T: DeserializeOwned + Send + 'static>(
         tokio::task::spawn_blocking(post).await.map_err(|error| unreachable(error.to_string()))?;
     answer.map_err(|error| match certificate_fault(&error) {
         Some(fault) => Refusal::invalid(format!(
-            "the certificate of {gateway} cannot be trusted ({fault}); if its authority is private, give that with \
-             --ca-file, and if it has expired, renew it"
+            "the certificate of {gateway} cannot be trusted ({fault}); if its authority is \
+             private, give that with --ca-file, and if it has expired, renew it"
         )),
         None => unreachable(error.to_string()),
     })?

@@ -9,6 +9,7 @@
 //! This crate neither decides commands nor answers queries.
 
 pub mod append;
+pub mod backup;
 mod chain;
 mod checkpoint;
 pub mod health;
@@ -25,7 +26,7 @@ mod stream;
 pub mod uploads;
 
 pub use chain::{Damage, Stored, advance, hash, verify};
-pub use checkpoint::Checkpoint as Witness;
+pub use checkpoint::Checkpoint;
 pub use loss::{LossGuard, lost_heads, remembered_head};
 pub use reader::{Reader, sequencer};
 pub use restoring::RESTORING_HEADER;

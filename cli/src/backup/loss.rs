@@ -1,4 +1,5 @@
-//! `--accept-loss`: going on with a log that has lost commits, when there is no backup that has them.
+//! `--accept-loss`: going on with a log that has lost commits, when there is no backup that has
+//! them.
 
 use allot_bus::service::Bus;
 use allot_bus_schemas::{Recovery, Refusal};
@@ -15,7 +16,7 @@ use crate::{
 /// What the folder of `allot up` knows of the log that it last ran on.
 pub struct Memory {
     pub heads: Vec<SeenHead>,
-    /// This is known even if the services' folders are gone.
+    /// Whether the folder has ever had a log. This is known even if the services' folders are gone.
     pub had_a_log: bool,
 }
 
@@ -38,7 +39,7 @@ impl Memory {
         if is_empty && self.had_a_log {
             self.heads.push(SeenHead { position: 1, ..SeenHead::default() });
         }
-        // Newest first, so that the message tells the whole loss.
+        // The newest head is checked first, so that the message shows the whole loss.
         self.heads.sort_unstable_by(|one, other| other.cmp(one));
         self.heads.dedup();
         for head in &self.heads {
@@ -54,7 +55,7 @@ impl Memory {
     }
 }
 
-/// For a cluster whose services are running, and halted.
+/// Accepts the loss for a cluster whose services are running but halted.
 pub(super) async fn accept_for_halted_services(
     bus: &Bus,
     config: &ControlConfig,
@@ -63,8 +64,9 @@ pub(super) async fn accept_for_halted_services(
     let lost = lost_heads(&bus.internal).await?;
     if lost.is_empty() {
         bail!(Refusal::conflict(
-            "no service says that the log has lost commits; start the control and projections services, and see `allot \
-             status`. For the cluster of `allot up`, use `allot up --accept-loss`"
+            "no service says that the log has lost commits; start the control and projections \
+             services, and see `allot status`. For the cluster of `allot up`, use `allot up \
+             --accept-loss`"
         ));
     }
     let recovery = accept(&open_log(bus).await?, &lost, &config.admin_login).await?;

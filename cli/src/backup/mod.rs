@@ -1,14 +1,14 @@
 //! `allot backup` and `allot restore`.
 //!
-//! The log holds password hashes and sealed secrets, so both connect as a service does, and not as a user.
+//! The log holds password hashes and sealed secrets, so both connect as a service does, and not as
+//! a user.
 
-mod folder;
 mod loss;
 mod restore;
 mod save;
-mod segments;
+
 mod summary;
-mod uploads;
+
 mod usage;
 
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ use allot_commands::ControlConfig;
 use allot_deploy::Layout;
 use anyhow::{Context, ensure};
 use clap::Args;
-use folder::Folder;
+
 use restore::Plan;
 use summary::Summary;
 
@@ -32,7 +32,8 @@ pub use loss::{LogStart, Memory};
 
 #[derive(Args)]
 struct AsService {
-    /// A control or projections service's configuration [default: that of `allot up` in its default folder]
+    /// A control or projections service's configuration [default: that of `allot up` in its default
+    /// folder]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -75,7 +76,8 @@ pub struct Backup {
     /// Only check the folder, which needs no cluster and changes nothing
     #[arg(long, conflicts_with = "config")]
     verify: bool,
-    /// With --verify: fail unless the backup has this commit, as an earlier backup or replay printed it
+    /// With --verify: fail unless the backup has this commit, as an earlier backup or replay
+    /// printed it
     #[arg(long, requires = "verify", value_name = moments::HEAD_NAME, value_parser = moments::parse_head)]
     head: Option<LogHead>,
 }
@@ -99,7 +101,7 @@ impl Backup {
     `allot up --restore`.\n\nExample:\n  allot restore /backups/allot --config /etc/allot/projections/config.json"
 )]
 pub struct Restore {
-    /// The backup. If an earlier restore of it was interrupted, this goes on from there
+    /// The backup's folder. An interrupted restore of the same backup is resumed
     #[arg(required_unless_present = "accept_loss")]
     folder: Option<PathBuf>,
     #[command(flatten)]
@@ -113,7 +115,8 @@ pub struct Restore {
     /// Add the backup's usage history to that of the running services, and leave the log as it is
     #[arg(long, conflicts_with = "to")]
     usage_only: bool,
-    /// Without a backup: let the halted services go on with a log that has lost commits. Give a control service's --config
+    /// Without a backup: let the halted services go on with a log that has lost commits. Give a
+    /// control service's --config
     #[arg(long, conflicts_with_all = ["folder", "to", "head", "usage_only"])]
     accept_loss: bool,
 }
@@ -144,7 +147,8 @@ impl Restore {
 // These are flags of `allot up`.
 #[derive(Args, Clone, Default)]
 pub struct RestoreFirst {
-    /// First fill the empty log from this backup. DIR needs the cluster.json of the cluster that it was taken of
+    /// First fill the empty log from this backup. DIR needs the cluster.json of the cluster that it
+    /// was taken of
     #[arg(long, value_name = "BACKUP")]
     restore: Option<PathBuf>,
     /// Restore only as far as this position or time
@@ -156,7 +160,8 @@ pub struct RestoreFirst {
 }
 
 impl RestoreFirst {
-    /// For when the bus is up and no service is. Without a backup, it only makes sure that the log is whole.
+    /// Call this when the bus is up and no service is. Without a backup, it only checks that the
+    /// log is whole.
     pub async fn run(
         &self,
         control_config: &Path,
@@ -181,13 +186,13 @@ impl RestoreFirst {
         restore_admin: bool,
     ) -> anyhow::Result<()> {
         restore::refuse_if_in_use(bus).await?;
-        // On another thread, so that an interrupt is heard meanwhile.
+        // The backup is read on another thread, so that Ctrl-C works meanwhile.
         let to = self.restore_to;
         let plan = tokio::task::spawn_blocking(move || Plan::read(&folder, to, None)).await??;
         ensure!(
             restore_admin || plan.state.access.logins.contains_key(&config.admin_login),
-            "the backup does not know this folder's key for `admin`; put its cluster's cluster.json in the folder, or add \
-             --restore-admin if that is lost"
+            "the backup does not know this folder's key for `admin`; put its cluster's \
+             cluster.json in the folder, or add --restore-admin if that is lost"
         );
         let held = allot_commands::Sealer::new(&config.sealing_key, &config.earlier_sealing_keys)?
             .public_keys();
@@ -198,7 +203,8 @@ impl RestoreFirst {
             .filter(|key| key.secrets > 0 && !held.contains(&key.public_key))
         {
             output::note(&format!(
-                "cluster.json lacks the sealing key {}, so {} secrets cannot be opened; set them again",
+                "cluster.json lacks the sealing key {}, so {} secrets cannot be opened; set them \
+                 again",
                 key.public_key, key.secrets
             ));
         }

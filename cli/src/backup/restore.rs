@@ -1,4 +1,5 @@
-//! Filling an empty log from a backup. All that is to be copied is verified before any of it is written.
+//! Filling an empty log from a backup. All that is to be copied is verified before any of it is
+//! written.
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -8,22 +9,26 @@ use allot_bus_schemas::{
 };
 use allot_commands::restore::{copy, finish};
 use allot_domain::{Head, State, name_some};
-use allot_event_log::{Log, Witness, uploads::Uploads, verify};
+use allot_event_log::{
+    Checkpoint, Log,
+    backup::{
+        Folder,
+        segments::Reader,
+        uploads::{self, Census},
+    },
+    uploads::Uploads,
+    verify,
+};
 use anyhow::{Context, bail, ensure};
 use indicatif::ProgressBar;
 use prost::Message;
 
-use super::{
-    Folder, Summary,
-    segments::Reader,
-    uploads::{self, Census},
-    usage,
-};
+use super::{Summary, usage};
 use crate::output;
 
 pub struct Plan {
     pub folder: Folder,
-    /// As of the last commit to copy.
+    /// This is the state as of the last commit that will be copied.
     pub state: State,
     uploads: Census,
 }
@@ -36,12 +41,14 @@ pub async fn open_log(bus: &Bus) -> anyhow::Result<Log> {
 
 fn not_empty(commits: u64) -> Refusal {
     Refusal::conflict(format!(
-        "the log has {commits} commits, and a restore needs an empty one; to give them up, stop the bus, move its store \
-         aside, and start only the bus again. With `allot up`, move the folder `bus` and give --restore"
+        "the log has {commits} commits, and a restore needs an empty one; to give them up, stop \
+         the bus, move its store aside, and start only the bus again. With `allot up`, move the \
+         folder `bus` and give --restore"
     ))
 }
 
-/// Before the backup is read, which may take long. A log that a restore has only just ended is judged after.
+/// Checks the log before the backup is read, since that may take long. A log on which a restore has
+/// just finished passes here, and is examined in [`Plan::carry_out`].
 pub async fn refuse_if_in_use(bus: &Bus) -> anyhow::Result<()> {
     let log = open_log(bus).await?;
     let head = log.head().await?;
@@ -54,18 +61,24 @@ pub async fn refuse_if_in_use(bus: &Bus) -> anyhow::Result<()> {
 
 impl Plan {
     pub fn read(path: &Path, to: Option<Moment>, head: Option<&LogHead>) -> anyhow::Result<Self> {
-        let (folder, mut witness) = (Folder::open(path)?, head.map(Witness::new).transpose()?);
+        let folder = Folder::open(path)?;
+        let mut checkpoint = head.map(Checkpoint::new).transpose()?;
         ensure!(
             folder.manifest.position > 0,
             "the backup was interrupted before it held anything; take it again"
         );
-        let (state, _) =
-            folder.replay(to, |head| witness.iter_mut().for_each(|witness| witness.see(head)))?;
+        let (state, _) = folder.replay(to, |head| {
+            if let Some(checkpoint) = &mut checkpoint {
+                checkpoint.see(head);
+            }
+        })?;
         ensure!(
             state.head.position > 0,
             "the backup has no commit that early; give a later position or time"
         );
-        witness.map(|witness| witness.verdict(state.head.position)).transpose()?;
+        if let Some(checkpoint) = checkpoint {
+            checkpoint.verdict(state.head.position)?;
+        }
         Ok(Self { uploads: uploads::verify(&folder, &state)?, folder, state })
     }
 
@@ -73,7 +86,8 @@ impl Plan {
         Ok(Summary::of(&self.state, &self.uploads, usage::count(&self.folder)?, commits_copied))
     }
 
-    /// For a cluster that is running. Samples name objects by their ids, so the backup must be of this log.
+    /// Adds the usage history to a running cluster. Samples name objects by their ids, so the
+    /// backup must be of this log.
     pub async fn restore_only_usage(self, bus: &Bus) -> anyhow::Result<Summary> {
         let log = Log::open(bus).await?;
         let head = self.state.head;
@@ -91,7 +105,8 @@ impl Plan {
     }
 
     pub async fn carry_out(self, bus: &Bus) -> anyhow::Result<Summary> {
-        let (log, end) = (open_log(bus).await?, self.state.head.position);
+        let log = open_log(bus).await?;
+        let end = self.state.head.position;
         let start = log.head().await?;
         if start == end + 1 && self.has_ended(&log).await? {
             return self.summary(0);
@@ -113,7 +128,8 @@ impl Plan {
         Ok(summary)
     }
 
-    /// Whether this very restore has been carried out, by someone who may not have heard so.
+    /// Returns whether this same restore has finished already, although its caller may not have
+    /// seen that.
     async fn has_ended(&self, log: &Log) -> Result<bool, Refusal> {
         let next = log
             .commit_at(self.state.head.position + 1)
@@ -126,18 +142,19 @@ impl Plan {
         Ok(matches!(first, Some(Kind::LogRestored(_))))
     }
 
-    /// The log has `start` commits from an earlier restore.
+    /// Copies the commits after `start`. An earlier restore has copied those up to there.
     async fn copy_after(&self, log: &Log, start: u64) -> anyhow::Result<()> {
         let foreign = Refusal::conflict(format!(
-            "the log is half restored, as far as position {start}, from another backup or beyond where this restore \
-             would stop; finish that restore, or start again with an empty log"
+            "the log is half restored, as far as position {start}, from another backup or beyond \
+             where this restore would stop; finish that restore, or start again with an empty log"
         ));
         ensure!(start <= self.state.head.position, foreign);
-        let (mut head, mut reader) = (Head::default(), Reader::new(self.folder.log()));
+        let mut head = Head::default();
+        let mut reader = Reader::new(self.folder.log());
         let progress = ProgressBar::new(self.state.head.position);
         let changed = "the backup has changed since it was verified; run the restore again";
         while head.position < self.state.head.position {
-            let stored = reader.next()?.context(changed)?;
+            let stored = reader.next_commit()?.context(changed)?;
             let (Commit { position, epoch, time, .. }, hash) =
                 verify(&head, &stored).ok().context(changed)?;
             head = Head { position, epoch, time, hash };
@@ -154,15 +171,18 @@ impl Plan {
     }
 }
 
-/// A control service would begin a log of its own, and a projections service would play the past to the agents.
+/// A control service would begin a log of its service, and a projections service would play the
+/// past to the agents.
 async fn refuse_if_services_run(bus: &Bus) -> anyhow::Result<()> {
     let roster = Arc::new(Roster::default());
     let listening = roster.clone().listen_to_services(bus.internal.clone());
     tokio::time::timeout(Duration::from_millis(PRESENCE_MS), listening).await.unwrap_or(Ok(()))?;
-    let services = roster.components().into_iter().filter(|own| own.kind() != ComponentKind::Bus);
-    match name_some(services.map(|own| own.name)) {
+    let services =
+        roster.components().into_iter().filter(|service| service.kind() != ComponentKind::Bus);
+    match name_some(services.map(|service| service.name)) {
         Some(names) => bail!(Refusal::conflict(format!(
-            "a restore needs every control and projections service stopped; stop {names}, and try again"
+            "a restore needs every control and projections service stopped; stop {names}, and try \
+             again"
         ))),
         None => Ok(()),
     }

@@ -5,23 +5,30 @@ use std::path::Path;
 use allot_bus::service::Bus;
 use allot_bus_schemas::{Commit, Refusal};
 use allot_domain::{Head, State, Touched};
-use allot_event_log::{Log, Stored, advance, last_backup, uploads::Uploads};
+use allot_event_log::{
+    Log, Stored, advance,
+    backup::{Folder, segments::Writer, uploads},
+    last_backup,
+    uploads::Uploads,
+};
 use anyhow::{Context, bail};
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Folder, Summary, segments::Writer, uploads, usage};
+use super::{Summary, usage};
 use crate::output;
 
 pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
-    let (log, stream) = (Log::open(bus).await?, Uploads::new(bus));
+    let log = Log::open(bus).await?;
+    let stream = Uploads::new(bus);
     log.refuse_if_half_restored().await?;
     if log.head().await? == 0 {
         bail!(Refusal::conflict("the log is empty; check that --config is the right cluster's"));
     }
     let mut folder = Folder::open_to_add(path)?;
     let (mut state, place) = folder.replay(None, |_| {})?;
-    let (start, head) = (state.head.position, log.head().await?);
+    let start = state.head.position;
+    let head = log.head().await?;
     check_continuation(&log, head, &state.head).await?;
 
     let unwritable = || {
@@ -71,14 +78,17 @@ pub async fn run(bus: &Bus, path: &Path) -> anyhow::Result<Summary> {
     Ok(Summary::of(&state, &uploads, usage::count(&folder)?, head - start))
 }
 
-/// On a copy, so that all before a commit that cannot be applied is still saved.
+/// Applies the commit to a copy of the state. If that fails, the commits before it can still be
+/// saved.
 fn follow(state: &State, stored: Result<Stored, Refusal>) -> Result<(State, Bytes), Refusal> {
-    let (mut next, stored) = (state.clone(), stored?);
+    let stored = stored?;
+    let mut next = state.clone();
     advance(&mut next, &stored, &mut Touched::default())?;
     Ok((next, stored.bytes))
 }
 
-/// The next commit names the backup's last too, and so shows the way on even if the log's own copy of that is damaged.
+/// Checks that the log continues the backup. If the log's copy of the backup's last commit is
+/// damaged, the next commit can still prove it, since that holds the same hash.
 async fn check_continuation(log: &Log, head: u64, saved: &Head) -> Result<(), Refusal> {
     let position = saved.position;
     let problem = if head < position {
@@ -89,9 +99,9 @@ async fn check_continuation(log: &Log, head: u64, saved: &Head) -> Result<(), Re
         format!("its commit at position {position} is another, or is damaged")
     };
     Err(Refusal::conflict(format!(
-        "the log is no continuation of this backup, which is left as it was: {problem}. If the log is another cluster's, \
-         or was restored to an earlier position, back it up into a new folder. Otherwise it has lost commits or was \
-         rewritten, and this backup is the way back"
+        "the log is no continuation of this backup, which is left as it was: {problem}. If the \
+         log is another cluster's, or was restored to an earlier position, back it up into a new \
+         folder. Otherwise it has lost commits or was rewritten, and this backup is the way back"
     )))
 }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::units::format_time;
 use allot_domain::{State, name_some, secrets};
+use allot_event_log::backup::uploads::Census;
 use serde::Serialize;
 
-use super::uploads::Census;
 use crate::output::{self, Cell, Output, Rows};
 
 #[derive(Serialize)]
@@ -14,9 +14,9 @@ use crate::output::{self, Cell, Output, Rows};
 pub struct Summary {
     pub position: u64,
     commit_hash: String,
-    /// As `--head` takes it.
+    /// This is the position and the hash, in the form that `--head` takes.
     head: String,
-    /// Of the last commit.
+    /// This is the time of the last commit.
     time: String,
     log_version: u32,
     commits_copied: u64,
@@ -25,7 +25,7 @@ pub struct Summary {
     /// How many minutes, hours and days of the usage history it has.
     usage_spans: u64,
     pub sealing_keys: Vec<SealingKey>,
-    /// Sentences for people.
+    /// These sentences describe the keys that must be kept with the backup.
     keep_too: Vec<String>,
 }
 
@@ -33,23 +33,26 @@ pub struct Summary {
 #[serde(rename_all = "camelCase")]
 pub struct SealingKey {
     pub public_key: String,
-    /// How many of those that are in use it opens.
+    /// How many of the secrets in use this key opens.
     pub secrets: u64,
 }
 
 impl Summary {
     pub fn of(state: &State, uploads: &Census, usage_spans: u64, commits_copied: u64) -> Self {
         let mut counts = BTreeMap::from([(&*state.access.sealing_key, 0)]);
-        secrets::live(state)
-            .for_each(|(.., sealed)| *counts.entry(&sealed.recipient).or_default() += 1);
+        for (.., sealed) in secrets::live(state) {
+            *counts.entry(&sealed.recipient).or_default() += 1;
+        }
         let sealing = counts.iter().map(|(key, count)| {
             format!("the sealing key {key} (control.json), without which secrets cannot be opened ({count} in use)")
         });
         let others = [
-            "the bus's keys (its configuration, and the services' files), without which those must all be made anew",
+            "the bus's keys (its configuration, and the services' files), without which those \
+             must all be made anew",
             "the key of the user `admin` (admin.json), without which it takes --restore-admin",
         ];
-        let (position, commit_hash) = (state.head.position, hex::encode(state.head.hash));
+        let position = state.head.position;
+        let commit_hash = hex::encode(state.head.hash);
         Self {
             position,
             head: format!("{position}:{commit_hash}"),

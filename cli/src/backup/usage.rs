@@ -1,7 +1,8 @@
-//! A backup's usage history: a file for each minute, hour or day that has samples, named `TIER-START`.
+//! A backup's usage history: a file for each minute, hour or day that has samples, named
+//! `TIER-START`.
 //!
-//! A file is its length-delimited entries, and then their SHA-256. Each is replaced whole. It has the fullest entries
-//! that any projections service has offered.
+//! A file is its length-delimited entries, and then their SHA-256. Each is replaced whole. It has
+//! the fullest entries that any projections service has offered.
 
 use std::{
     collections::BTreeMap,
@@ -13,12 +14,15 @@ use allot_bus::service::Bus;
 use allot_bus_schemas::Refusal;
 use allot_client::write_private;
 use allot_domain::Time;
-use allot_event_log::{Log, hash};
+use allot_event_log::{
+    Log,
+    backup::{Folder, sync_folder},
+    hash,
+};
 use allot_projections::usage_backup::{self, Entry, Offer, Unpacker, spans_kept};
 use anyhow::{Context, bail};
 use prost::Message;
 
-use super::{Folder, folder::sync_folder};
 use crate::output;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +41,8 @@ impl Span {
     }
 }
 
-/// In order of tier and time. A backup that has never held usage has no folder for it.
+/// Lists the spans in order of tier and time. A backup that has never held usage has no folder for
+/// it.
 fn spans(folder: &Folder) -> io::Result<Vec<Span>> {
     let named = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
@@ -64,7 +69,8 @@ fn read(path: &Path) -> anyhow::Result<Vec<Entry>> {
     match bytes.split_last_chunk() {
         Some((entries, checksum)) if hash(entries) == *checksum => Unpacker::default().add(entries),
         _ => bail!(Refusal::conflict(format!(
-            "{} is damaged; back up again, take it from another copy, or delete it to do without those samples",
+            "{} is damaged; back up again, take it from another copy, or delete it to do without \
+             those samples",
             path.display()
         ))),
     }
@@ -87,7 +93,8 @@ pub async fn save(folder: &mut Folder, bus: &Bus) -> anyhow::Result<()> {
     let offers = usage_backup::offers(&bus.internal, &progress).await?;
     if offers.is_empty() {
         output::note(
-            "no projections service answers, so the backup's usage history is not brought up to date",
+            "no projections service answers, so the backup's usage history is not brought up to \
+             date",
         );
     }
     for offer in offers {
@@ -114,7 +121,7 @@ async fn copy(folder: &Folder, bus: &Bus, offer: &Offer) -> anyhow::Result<()> {
     merge(folder, of_one_span)
 }
 
-/// The entries are all of one span.
+/// Merges entries, which must all be of one span, into that span's file.
 fn merge(folder: &Folder, offered: Vec<Entry>) -> anyhow::Result<()> {
     let Some(path) = offered.first().map(|entry| Span::of(entry).path(folder)) else {
         return Ok(());

@@ -1,6 +1,8 @@
-//! The tar archives in which tunnels carry files. The command line and the agent both pack and unpack them here.
+//! The tar archives in which tunnels carry files. The command line and the agent both pack and
+//! unpack them here.
 //!
-//! Whoever made an archive is not trusted: nothing in it is written outside the place that was asked for.
+//! Whoever made an archive is not trusted: nothing in it is written outside the place that was
+//! asked for.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -13,7 +15,8 @@ use std::{
 use tar::{Archive, Builder, EntryType, Header};
 use walkdir::WalkDir;
 
-/// The name under which a path is copied. `FOLDER/.` has none, since it stands for what is in the folder.
+/// The name under which a path is copied. `FOLDER/.` has none, since it stands for what is in the
+/// folder.
 pub fn name_of(path: &Path) -> Option<&OsStr> {
     let last = path
         .as_os_str()
@@ -31,7 +34,8 @@ pub fn pack(path: &Path, output: impl io::Write) -> io::Result<()> {
     io::Write::flush(&mut builder.into_inner()?)
 }
 
-/// Adds a file, or a folder with all that is in it. Sockets, pipes and devices hold no data, and are left out.
+/// Adds a file, or a folder with all that is in it. Sockets, pipes and devices hold no data, and
+/// are left out.
 pub fn append_tree(
     builder: &mut Builder<impl io::Write>,
     root: &Path,
@@ -62,7 +66,9 @@ pub fn append_tree(
                     builder.append_link(&mut header, archived, first.get())?;
                     continue;
                 }
-                Entry::Vacant(slot) => drop(slot.insert(archived.clone())),
+                Entry::Vacant(slot) => {
+                    slot.insert(archived.clone());
+                }
             }
         }
         builder
@@ -72,7 +78,8 @@ pub fn append_tree(
     Ok(())
 }
 
-/// Unpacks as `cp -r` would copy: into `destination` if that is a folder, and otherwise as `destination`.
+/// Unpacks as `cp -r` would copy: into `destination` if that is a folder, and otherwise as
+/// `destination`.
 ///
 /// The archive is unpacked into a new folder first, so that a broken one changes nothing.
 pub fn unpack(
@@ -103,7 +110,8 @@ pub fn unpack(
         .map_err(|error| about("write", &target, &error))
 }
 
-/// Moves `source` to `target`, joining folders that exist on both sides. It follows no link on either side.
+/// Moves `source` to `target`, joining folders that exist on both sides. It follows no link on
+/// either side.
 fn merge(source: &Path, target: &Path) -> io::Result<()> {
     let is_folder =
         |path: &Path| fs::symlink_metadata(path).is_ok_and(|metadata| metadata.is_dir());

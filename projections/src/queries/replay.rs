@@ -2,15 +2,19 @@
 
 use allot_bus_schemas::{Answer, Refusal, Replay, ReplayResult};
 use allot_domain::{Head, State};
-use allot_event_log::{Witness, past::Cutoff, snapshots::digest};
+use allot_event_log::{Checkpoint, past::Cutoff, snapshots::digest};
 use tokio::task::block_in_place;
 
 use super::{Sources, as_of};
 
 impl Sources {
     pub(super) async fn replay(&self, present: &State, replay: &Replay) -> Result<Answer, Refusal> {
-        let mut witness =
-            replay.head.as_ref().map(Witness::new).transpose().map_err(|own| own.within("head"))?;
+        let mut witness = replay
+            .head
+            .as_ref()
+            .map(Checkpoint::new)
+            .transpose()
+            .map_err(|own| own.within("head"))?;
         let see =
             |state: &State, _: &_| witness.iter_mut().for_each(|witness| witness.see(&state.head));
         let rebuilt =

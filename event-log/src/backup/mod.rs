@@ -1,10 +1,14 @@
-//! A backup's folder. `docs/operators/backups.md` describes the format.
+//! The folder that holds a backup. `docs/operators/backups.md` describes its format.
 //!
-//! Nothing counts until `backup.json` says so, and that is replaced whole, after all else is on the disk. So a backup
-//! that is interrupted is still the one that it was.
+//! A file counts as part of the backup only when the manifest, `backup.json`, covers it. The
+//! manifest is replaced atomically, after everything else is on disk. So an interrupted backup is
+//! still a complete copy of its previous position.
+
+pub mod segments;
+pub mod uploads;
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     fs::{self, DirBuilder, File, OpenOptions, Permissions},
     io,
     os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
@@ -13,21 +17,23 @@ use std::{
 
 use allot_bus_schemas::{Moment, Refusal, moment};
 use allot_client::write_private;
-use allot_domain::{Head, State, Touched};
-use allot_event_log::{Damage, verify};
-use allot_projections::usage_backup;
+use allot_domain::{Head, State, Time, Touched};
 use anyhow::{Context, bail, ensure};
+use segments::{Place, Reader};
 use serde::{Deserialize, Serialize};
 
-use super::segments::{Place, Reader};
+use crate::{Damage, verify};
 
 /// Raise it for any change that an older reader would misread.
 const FORMAT: u32 = 1;
 
+/// This maps each projections service to the time up to which its usage history has been copied.
+pub type UsageProgress = BTreeMap<String, Time>;
+
 const MANIFEST: &str = "backup.json";
 const LOCK: &str = "lock";
 
-/// What the name of a file that is still being written starts with.
+/// A file that is still being written has a name with this prefix.
 const UNFINISHED: &str = ".tmp";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -36,24 +42,24 @@ pub struct Manifest {
     format: u32,
     pub position: u64,
     commit_hash: String,
-    /// Those that workloads name at that position, and that the bus did not have whole.
+    /// Workloads use these uploads at that position, but the bus did not have them complete.
     pub absent_uploads: BTreeSet<String>,
     #[serde(default)]
-    pub usage_until: usage_backup::Progress,
+    pub usage_until: UsageProgress,
 }
 
 pub struct Folder {
     pub path: PathBuf,
     pub manifest: Manifest,
-    /// Readers need none, since what the manifest covers never changes.
+    /// Only a writer takes the lock, because what the manifest covers never changes.
     _lock: Option<File>,
 }
 
-pub fn private_file(path: &Path) -> io::Result<File> {
+fn private_file(path: &Path) -> io::Result<File> {
     OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
-/// A new file's name is on the disk only once its folder is.
+/// A new file's name is durable only once its folder has been synced.
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
@@ -88,8 +94,8 @@ impl Folder {
         };
         create(path)?;
         let is_new = || !path.join(MANIFEST).exists();
-        let is_own = |entry: &fs::DirEntry| entry.file_name() == LOCK || is_unfinished(entry);
-        if is_new() && !fs::read_dir(path)?.flatten().all(|entry| is_own(&entry)) {
+        let is_ours = |entry: &fs::DirEntry| entry.file_name() == LOCK || is_unfinished(entry);
+        if is_new() && !fs::read_dir(path)?.flatten().all(|entry| is_ours(&entry)) {
             bail!(
                 "{} has other files, and no {MANIFEST}; choose a new or an empty folder",
                 path.display()
@@ -131,7 +137,7 @@ impl Folder {
         self.path.join("usage")
     }
 
-    /// The log's files and the uploads must be on the disk.
+    /// Extends the backup to this head. The log's files and the uploads must have been synced.
     pub fn save(&mut self, head: &Head, absent_uploads: BTreeSet<String>) -> io::Result<()> {
         self.manifest.position = head.position;
         self.manifest.commit_hash = hex::encode(head.hash);
@@ -139,13 +145,14 @@ impl Folder {
         write_manifest(&self.path, &self.manifest)
     }
 
-    /// The usage history's files must be on the disk.
-    pub fn save_usage_progress(&mut self, progress: usage_backup::Progress) -> io::Result<()> {
+    /// Records how far the usage history has been copied. Its files must have been synced.
+    pub fn save_usage_progress(&mut self, progress: UsageProgress) -> io::Result<()> {
         self.manifest.usage_until = progress;
         write_manifest(&self.path, &self.manifest)
     }
 
-    /// Verifies and applies the commits up to the moment, and shows `each` of them. Also returns where the last ends.
+    /// Verifies and applies the commits up to the moment, and calls `each` with every head. Returns
+    /// the state, and the offset at which the last commit that was read ends.
     pub fn replay(
         &self,
         to: Option<Moment>,
@@ -161,12 +168,13 @@ impl Folder {
             last <= end,
             "there is no position {last} in the backup, which ends at {end}; give an earlier one"
         );
-        let (mut state, mut reader) = (State::default(), Reader::new(self.log()));
+        let mut state = State::default();
+        let mut reader = Reader::new(self.log());
         while state.head.position < last {
-            let stored = reader.next()?.ok_or(Damage::Missing(state.head.position + 1));
+            let stored = reader.next_commit()?.ok_or(Damage::Missing(state.head.position + 1));
             let (commit, hash) = stored
-                .and_then(|own| verify(&state.head, &own))
-                .map_err(|own| self.damaged(&own))?;
+                .and_then(|stored| verify(&state.head, &stored))
+                .map_err(|damage| self.damaged(&damage))?;
             if commit.time > latest {
                 break;
             }
@@ -191,7 +199,8 @@ impl Folder {
             (_, 0) => "use another copy, or back up into a new folder".to_owned(),
             (_, sound) => {
                 format!(
-                    "use another copy, back up into a new folder, or restore it only as far as position {sound}"
+                    "use another copy, back up into a new folder, or restore it only as far as \
+                     position {sound}"
                 )
             }
         };

@@ -1,6 +1,8 @@
-//! The files that hold a backup's commits. Each is named for the position of its first, and only the last ever grows.
+//! The files that hold a backup's commits.
 //!
-//! A record is the commit's length in four bytes, most significant first, its SHA-256, and its bytes as the log has them.
+//! Each file is named for the position of its first commit, and only the last file ever grows. A
+//! record is the commit's length as four big-endian bytes, its SHA-256, and its bytes as the log
+//! has them.
 
 use std::{
     fs::File,
@@ -9,20 +11,21 @@ use std::{
 };
 
 use allot_bus_schemas::limits::MIB;
-use allot_event_log::Stored;
 use anyhow::Context;
 
-use super::folder::{private_file, sync_folder};
+use super::{private_file, sync_folder};
+use crate::Stored;
 
-/// A file takes no more commits once it is this large. It is also the most that an interrupted backup copies again.
-const ENOUGH_BYTES: u64 = 64 * MIB as u64;
+/// A file takes no more commits once it is this large. It is also the most that an interrupted
+/// backup copies again.
+const MAX_FILE_BYTES: u64 = 64 * MIB as u64;
 
-/// A commit is a message of the bus, so a greater length is damage.
-const MAX_COMMIT: u64 = MIB as u64;
+/// A commit fits in one message of the bus, so a greater length means that the record is damaged.
+const MAX_COMMIT_BYTES: u64 = MIB as u64;
 
 const HEADER_BYTES: u64 = 4 + 32;
 
-/// Just after a record.
+/// The offset just after a record, in one of the files.
 #[derive(Clone, Copy)]
 pub struct Place {
     /// The position that the file is named for.
@@ -48,8 +51,9 @@ impl Reader {
         Self { folder, file: None, position: 0, place: Place { file: 1, offset: 0 } }
     }
 
-    /// Unchecked: a damaged record gives a commit that fails to verify. `None` if the files end here.
-    pub fn next(&mut self) -> anyhow::Result<Option<Stored>> {
+    /// Returns the next commit, or `None` at the end. A damaged record gives a commit that will
+    /// fail to verify.
+    pub fn next_commit(&mut self) -> anyhow::Result<Option<Stored>> {
         let read = self.read();
         read.with_context(|| format!("cannot read {}", self.place.path(&self.folder).display()))
     }
@@ -70,13 +74,15 @@ impl Reader {
                 }
             }
         };
-        let (mut length, mut hash, mut bytes) = ([0; 4], [0; 32], Vec::new());
+        let mut length = [0; 4];
+        let mut hash = [0; 32];
+        let mut bytes = Vec::new();
         match file.read_exact(&mut length).and_then(|()| file.read_exact(&mut hash)) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(None),
             read => read?,
         }
         let length = u64::from(u32::from_be_bytes(length));
-        file.take(length.min(MAX_COMMIT)).read_to_end(&mut bytes)?;
+        file.take(length.min(MAX_COMMIT_BYTES)).read_to_end(&mut bytes)?;
         self.place.offset += HEADER_BYTES + length;
         let stated_hash = (bytes.len() as u64 == length).then(|| hex::encode(hash));
         Ok(Some(Stored { position: self.position, bytes: bytes.into(), stated_hash }))
@@ -87,11 +93,12 @@ pub struct Writer {
     folder: PathBuf,
     file: BufWriter<File>,
     place: Place,
-    enough_bytes: u64,
+    max_file_bytes: u64,
 }
 
 impl Writer {
-    /// What an interrupted backup has left beyond the place is cut off.
+    /// Continues writing at this offset, and truncates what an interrupted backup has left after
+    /// it.
     pub fn at(folder: PathBuf, place: Place) -> io::Result<Self> {
         let mut file = private_file(&place.path(&folder))?;
         file.set_len(place.offset)?;
@@ -100,24 +107,25 @@ impl Writer {
             folder,
             file: BufWriter::with_capacity(MIB, file),
             place,
-            enough_bytes: ENOUGH_BYTES,
+            max_file_bytes: MAX_FILE_BYTES,
         })
     }
 
     pub fn is_full(&self) -> bool {
-        self.place.offset >= self.enough_bytes
+        self.place.offset >= self.max_file_bytes
     }
 
     pub fn add(&mut self, position: u64, commit: &[u8], hash: &[u8; 32]) -> io::Result<()> {
         if self.is_full() {
             self.sync()?;
             let next = Self::at(self.folder.clone(), Place { file: position, offset: 0 })?;
-            (self.file, self.place) = (next.file, next.place);
+            self.file = next.file;
+            self.place = next.place;
         }
         self.place.offset += HEADER_BYTES + commit.len() as u64;
-        [&(commit.len() as u32).to_be_bytes()[..], hash, commit]
-            .iter()
-            .try_for_each(|part| self.file.write_all(part))
+        self.file.write_all(&(commit.len() as u32).to_be_bytes())?;
+        self.file.write_all(hash)?;
+        self.file.write_all(commit)
     }
 
     pub fn sync(&mut self) -> io::Result<()> {
@@ -129,16 +137,18 @@ impl Writer {
 
 #[cfg(test)]
 mod tests {
-    use allot_event_log::hash;
+    use crate::hash;
 
     use super::*;
 
-    /// Files of two commits each. Returns what they then hold.
+    /// Appends to the first `kept` commits, in files of two commits each. Returns all the commits.
     fn write_after(folder: &Path, kept: u64, commits: &[&str]) -> Vec<String> {
         let mut reader = Reader::new(folder.to_owned());
-        (0..kept).for_each(|_| drop(reader.next().unwrap().unwrap()));
+        for _ in 0..kept {
+            reader.next_commit().unwrap().unwrap();
+        }
         let mut writer = Writer {
-            enough_bytes: 2 * HEADER_BYTES,
+            max_file_bytes: 2 * HEADER_BYTES,
             ..Writer::at(folder.to_owned(), reader.place).unwrap()
         };
         for (position, commit) in (kept + 1..).zip(commits) {
@@ -146,9 +156,10 @@ mod tests {
         }
         writer.sync().unwrap();
         let mut reader = Reader::new(folder.to_owned());
-        let all = std::iter::from_fn(|| reader.next().unwrap()).take(kept as usize + commits.len());
-        all.inspect(|own| assert_eq!(own.stated_hash, Some(hex::encode(hash(&own.bytes)))))
-            .map(|own| String::from_utf8_lossy(&own.bytes).into_owned())
+        let all = std::iter::from_fn(|| reader.next_commit().unwrap())
+            .take(kept as usize + commits.len());
+        all.inspect(|stored| assert_eq!(stored.stated_hash, Some(hex::encode(hash(&stored.bytes)))))
+            .map(|stored| String::from_utf8_lossy(&stored.bytes).into_owned())
             .collect()
     }
 

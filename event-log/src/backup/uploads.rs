@@ -1,4 +1,6 @@
-//! A backup's uploads: a file for each, named `PROJECTID-SHA256`. None is ever removed, since a restore may stop early.
+//! A backup's uploads. Each is one file, named `PROJECTID-SHA256`.
+//!
+//! None is ever removed, because a restore may stop at an earlier position that needs it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,15 +10,15 @@ use std::{
 use allot_bus_schemas::{ErrorCode, Refusal, limits::UPLOAD_PART_BYTES};
 use allot_client::write_private;
 use allot_domain::{ProjectId, State, workloads::check_upload};
-use allot_event_log::{
+use anyhow::{Context, bail};
+
+use super::{Folder, sync_folder};
+use crate::{
     hash,
     uploads::{Uploads, named},
 };
-use anyhow::{Context, bail};
 
-use super::{Folder, folder::sync_folder};
-
-/// Of the uploads that a state's workloads name.
+/// Which of the uploads that a state's workloads use are in the backup.
 #[derive(Default)]
 pub struct Census {
     pub present: u64,
@@ -29,16 +31,16 @@ struct Wanted<'a> {
     parts: u32,
 }
 
-/// By the name of its file.
+/// Returns the uploads that workloads use, by file name.
 fn wanted(state: &State) -> BTreeMap<String, Wanted<'_>> {
     let mut all = BTreeMap::new();
-    // The hash becomes part of a path.
+    // The hash becomes part of a path, so a malformed one is skipped.
     for (project, upload) in
         named(state).filter(|(_, upload)| check_upload(&upload.sha256, upload.parts).is_ok())
     {
         let new = Wanted { project, sha256: &upload.sha256, parts: 0 };
-        let own = all.entry(format!("{}-{}", project.0, upload.sha256)).or_insert(new);
-        own.parts = own.parts.max(upload.parts);
+        let entry = all.entry(format!("{}-{}", project.0, upload.sha256)).or_insert(new);
+        entry.parts = entry.parts.max(upload.parts);
     }
     all
 }
@@ -64,7 +66,8 @@ fn read(folder: &Folder, name: &str) -> anyhow::Result<Option<Vec<u8>>> {
     }
 }
 
-/// Anyone may name an upload that was never stored, so that cannot fail a backup.
+/// Copies the uploads that the backup lacks. Anyone can submit a workload whose upload was never
+/// stored, so a missing one is only listed, and does not fail the backup.
 pub async fn save(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::Result<Census> {
     let mut census = Census::default();
     for (name, upload) in wanted(state) {
@@ -88,9 +91,11 @@ pub async fn save(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::R
     Ok(census)
 }
 
-/// Only those of the backup's last position are sure to have been looked for.
+/// Checks the uploads' digests. A missing one is an error only if `state` is at the backup's end,
+/// because uploads of earlier positions may have been deleted before the backup was taken.
 pub fn verify(folder: &Folder, state: &State) -> anyhow::Result<Census> {
-    let (mut census, manifest) = (Census::default(), &folder.manifest);
+    let mut census = Census::default();
+    let manifest = &folder.manifest;
     for (name, upload) in wanted(state) {
         match read(folder, &name)? {
             Some(bytes) if upload.is(&bytes) => census.present += 1,
@@ -100,8 +105,8 @@ pub fn verify(folder: &Folder, state: &State) -> anyhow::Result<Census> {
                 census.absent.insert(name);
             }
             _ => bail!(Refusal::conflict(format!(
-                "{} is missing or damaged; back up again, take it from another copy, or do without it by adding its name \
-                 to absentUploads in backup.json",
+                "{} is missing or damaged; back up again, take it from another copy, or do \
+                 without it by adding its name to absentUploads in backup.json",
                 folder.uploads().join(name).display()
             ))),
         }
@@ -112,7 +117,8 @@ pub fn verify(folder: &Folder, state: &State) -> anyhow::Result<Census> {
 pub async fn restore(folder: &Folder, stream: &Uploads, state: &State) -> anyhow::Result<()> {
     for (name, upload) in wanted(state) {
         let Some(bytes) = read(folder, &name)?.filter(|bytes| upload.is(bytes)) else { continue };
-        // Its sender may have cut it into more parts than it takes, and the workload says how many to read.
+        // The sender may have used more parts than necessary. The workload says how many to read,
+        // so empty parts make up the number.
         let parts = bytes.chunks(UPLOAD_PART_BYTES).chain(std::iter::repeat(&[][..]));
         for (part, data) in (0..upload.parts).zip(parts) {
             if upload.part_in(stream, part).await?.as_deref() != Some(data) {
