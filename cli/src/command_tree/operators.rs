@@ -22,7 +22,7 @@ pub enum OperatorCommand {
     Up(crate::up::Up),
     /// Write the keys and configuration for a cluster on several hosts
     #[cfg(feature = "server")]
-    Init(crate::init::Init),
+    Init(Box<crate::init::Init>),
     /// Show the cluster's components, their versions, and the log's position
     Status,
     /// Add, inspect, cordon, drain and label nodes
