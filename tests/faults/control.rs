@@ -250,10 +250,11 @@ impl Shell {
                 network.answer(&envelope, Message::HeartbeatReply(reply));
             }
             Message::FromStream(answer) => {
-                if self.call.take_if(|call| call.inbox == Some(envelope.inbox)).is_some() {
-                    self.leader.hear(answer.clone(), now).unwrap();
-                    self.note_outcome(answer, network);
+                if self.call.take_if(|call| call.inbox == Some(envelope.inbox)).is_none() {
+                    return;
                 }
+                self.leader.hear(answer.clone(), now).unwrap();
+                self.note_outcome(answer, network);
             }
             _ => {}
         }

@@ -22,7 +22,8 @@ pub fn all_work(test: &str, commands: &[&str]) -> bool {
     let Some(missing) = commands.iter().find(|line| !works(line)) else { return true };
     assert!(env::var_os("CI").is_none(), "CI must be able to run `{missing}`");
     // The test harness captures `eprintln!`, but not what is written to the stream itself.
-    writeln!(io::stderr(), "skipped {test}: `{missing}` does not work here").unwrap();
+    let notice = format!("skipped {test}: `{missing}` does not work here\n");
+    io::stderr().write_all(notice.as_bytes()).unwrap();
     false
 }
 
