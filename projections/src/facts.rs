@@ -1,4 +1,8 @@
-//! What is compared of an object, by `diff` and for the history's values before and after. No hash or secret is.
+//! The fields of each kind of object that `allot diff` and the audit history compare.
+//!
+//! A function for each kind picks the fields as JSON, [`flatten`] turns that into text by path, and
+//! [`differences`] compares two such maps. Users see the result, so no function here may include a
+//! hash or a secret.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +12,7 @@ use allot_bus_schemas::{
 };
 use serde_json::{Value, json};
 
-/// By path, such as `quota.default.gpu.deserved`.
+/// An object's values as text, keyed by a path such as `quota.default.gpu.deserved`.
 pub type Fields = BTreeMap<String, String>;
 
 /// Turns the ids in an object into what people call them.
@@ -18,23 +22,29 @@ pub trait Namer {
 }
 
 pub fn department(department: &Department, names: &mut impl Namer) -> Value {
-    json!({"quota": quotas(&department.quota, names), "schedulingRules": department.scheduling_rules})
+    json!({
+        "quota": quotas(&department.quota, names),
+        "schedulingRules": department.scheduling_rules,
+    })
 }
 
 pub fn project(project: &Project, names: &mut impl Namer) -> Value {
     let pools: Vec<_> = project.default_pool_ids.iter().map(|id| names.name(*id)).collect();
-    json!({"department": names.name(project.department_id), "defaultNodePools": pools, "quota": quotas(&project.quota, names), "allow": project.allow, "schedulingRules": project.scheduling_rules})
+    json!({
+        "department": names.name(project.department_id),
+        "defaultNodePools": pools,
+        "quota": quotas(&project.quota, names),
+        "allow": project.allow,
+        "schedulingRules": project.scheduling_rules,
+    })
 }
 
 pub fn asset(asset: &Asset, names: &mut impl Namer) -> Value {
-    let setting = |own: &PolicySetting| {
-        let path =
-            [own.section().word(), &own.field, &own.item, &own.attribute, own.keyword().word()];
-        let path = path.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(".");
-        (path, json!(if own.value.is_empty() { "(sealed)" } else { &own.value }))
-    };
+    // An asset that has an owner is private, and so is shared with no scope.
+    let scope = if asset.owner_id == 0 { Some(names.scope(asset.scope_id)) } else { None };
+    let imposed_assets: Value = asset.imposed_asset_ids.iter().map(|id| names.name(*id)).collect();
     json!({
-        "scope": (asset.owner_id == 0).then(|| names.scope(asset.scope_id)),
+        "scope": scope,
         "description": asset.description,
         "spec": asset.spec,
         "type": asset.credential_type().word(),
@@ -42,9 +52,23 @@ pub fn asset(asset: &Asset, names: &mut impl Namer) -> Value {
         "data": asset.data,
         "volume": asset.volume,
         "channel": asset.channel,
-        "policy": asset.settings.iter().map(setting).collect::<Value>(),
-        "imposedAssets": asset.imposed_asset_ids.iter().map(|id| names.name(*id)).collect::<Value>(),
+        "policy": asset.settings.iter().map(policy_setting).collect::<Value>(),
+        "imposedAssets": imposed_assets,
     })
+}
+
+/// Returns the setting's path and its value.
+fn policy_setting(setting: &PolicySetting) -> (String, Value) {
+    let mut path = vec![
+        setting.section().word(),
+        &setting.field,
+        &setting.item,
+        &setting.attribute,
+        setting.keyword().word(),
+    ];
+    path.retain(|part| !part.is_empty());
+    let value = if setting.value.is_empty() { "(sealed)" } else { &setting.value };
+    (path.join("."), json!(value))
 }
 
 fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut impl Namer) -> Value {
@@ -61,7 +85,7 @@ pub fn taints(taints: &[Taint]) -> Value {
 pub fn subject(subject: &Subject, names: &mut impl Namer) -> Value {
     json!({
         "scope": names.scope(subject.scope_id),
-        "sso": subject.sso.then_some(true),
+        "sso": if subject.sso { Some(true) } else { None },
         "disabled": subject.disabled,
         "firstName": subject.first_name,
         "lastName": subject.last_name,
@@ -81,9 +105,14 @@ pub fn key(key: &AccessKey, names: &mut impl Namer) -> Value {
 }
 
 pub fn role(role: &Role) -> Value {
-    json!({"description": role.description, "permissionSets": role.permission_sets, "disabled": role.disabled})
+    json!({
+        "description": role.description,
+        "permissionSets": role.permission_sets,
+        "disabled": role.disabled,
+    })
 }
 
+/// Returns the name of the user, service account or group to which the rule gives its role.
 pub fn holder_of(rule: &AccessRule, names: &mut impl Namer) -> String {
     if rule.subject_id == 0 { rule.group.clone() } else { names.name(rule.subject_id) }
 }
@@ -98,51 +127,65 @@ pub fn role_of(rule: &AccessRule, names: &mut impl Namer) -> String {
 
 pub fn rule(rule: &AccessRule, names: &mut impl Namer) -> Value {
     let holder = if rule.subject_id == 0 { "group" } else { "subject" };
-    json!({holder: holder_of(rule, names), "role": role_of(rule, names), "scope": names.scope(rule.scope_id)})
+    json!({
+        holder: holder_of(rule, names),
+        "role": role_of(rule, names),
+        "scope": names.scope(rule.scope_id),
+    })
 }
 
 pub fn join_token(token: &JoinToken) -> Value {
     json!({"uses": token.uses, "labels": token.labels, "expiresAt": format_time(token.expires_at)})
 }
 
+/// Turns nested JSON into text by path, leaving out what is unset. A list becomes a single value.
 pub fn flatten(value: &Value) -> Fields {
-    fn add(path: String, value: &Value, into: &mut Fields) {
-        let text = |value: &Value| match value {
-            Value::String(text) => text.clone(),
-            Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
-            other => other.to_string(),
-        };
-        match value {
-            Value::Null => {}
-            Value::Object(fields) => {
-                for (name, value) in fields {
-                    add(
-                        if path.is_empty() { name.clone() } else { format!("{path}.{name}") },
-                        value,
-                        into,
-                    );
-                }
-            }
-            Value::Array(items) if items.is_empty() => {}
-            Value::Array(items) => {
-                drop(into.insert(path, items.iter().map(text).collect::<Vec<_>>().join(", ")))
-            }
-            // A label may be there with an empty value, but a field that is empty is not stated.
-            Value::String(text) if text.is_empty() && !path.contains('.') => {}
-            scalar => drop(into.insert(path, text(scalar))),
-        }
-    }
     let mut fields = Fields::new();
-    add(String::new(), value, &mut fields);
+    flatten_into(&mut fields, String::new(), value);
     fields
 }
 
+fn flatten_into(fields: &mut Fields, path: String, value: &Value) {
+    match value {
+        Value::Null => {}
+        Value::Object(children) => {
+            for (name, child) in children {
+                let path = if path.is_empty() { name.clone() } else { format!("{path}.{name}") };
+                flatten_into(fields, path, child);
+            }
+        }
+        Value::Array(items) if items.is_empty() => {}
+        Value::Array(items) => {
+            let items: Vec<_> = items.iter().map(to_text).collect();
+            fields.insert(path, items.join(", "));
+        }
+        // An empty top-level field is unset. A nested one may be a label whose value is empty.
+        Value::String(text) if text.is_empty() && !path.contains('.') => {}
+        scalar => {
+            fields.insert(path, to_text(scalar));
+        }
+    }
+}
+
+fn to_text(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        // Going through `f64` prints 2.0 as "2". Every JSON number converts to one.
+        Value::Number(number) => number.as_f64().unwrap_or_default().to_string(),
+        other => other.to_string(),
+    }
+}
+
+/// Returns the fields that were added, removed or changed, in order of path.
 pub fn differences(before: &Fields, after: &Fields) -> Vec<FieldDifference> {
-    let names: BTreeSet<_> = before.keys().chain(after.keys()).collect();
-    let compared = names.into_iter().map(|field| FieldDifference {
-        field: field.clone(),
-        before: before.get(field).cloned(),
-        after: after.get(field).cloned(),
-    });
-    compared.filter(|field| field.before != field.after).collect()
+    let paths: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+    paths
+        .into_iter()
+        .filter(|path| before.get(*path) != after.get(*path))
+        .map(|path| FieldDifference {
+            field: path.clone(),
+            before: before.get(path).cloned(),
+            after: after.get(path).cloned(),
+        })
+        .collect()
 }

@@ -1,16 +1,17 @@
-//! What a service answers while it is halted at a log that has lost commits.
+//! What the service answers while it is halted because the log has lost commits.
 //!
-//! People get the reason at once. Agents and gateways are told that the service is unavailable, so that they go on
-//! trying, and take nothing for a verdict on their pods.
+//! People get the reason at once. Agents and gateways are told that the service is unavailable, so
+//! that they keep retrying and do not take the refusal for a decision about their pods.
 
 use allot_bus::requests::Incoming;
-use allot_bus_schemas::{Answer, Query, Refusal, question::Kind};
+use allot_bus_schemas::{Query, Refusal, question::Kind};
 use async_nats::Client;
 use futures_util::StreamExt;
 
+use crate::service::{refused, subscribe_to_queries};
+
 pub(crate) async fn refuse_queries(public: &Client, loss: &Refusal) -> anyhow::Result<()> {
-    let refused = |refusal| Answer { refusal: Some(refusal), ..Answer::default() };
-    let mut queries = crate::service::subscribe_to_queries(public).await?;
+    let mut queries = subscribe_to_queries(public).await?;
     while let Some(message) = queries.next().await {
         let Some(request) = Incoming::from(message) else { continue };
         let kind = request.decode::<Query>("Query").ok().and_then(|query| query.question?.kind);

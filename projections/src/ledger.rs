@@ -1,4 +1,9 @@
-//! Who has held what, and waited for how long, over a period. It is a fold of the log in whole numbers, so it is exact.
+//! The ledger behind the consumption report: who held what in a period, and how long they waited.
+//!
+//! A ledger is opened with the state at the start of the period, follows each commit, and is closed
+//! at the end. What a project holds in a pool is constant between two changes, so time is booked
+//! lazily: just before each change, for all the time since the previous one. Every input comes from
+//! the log and the arithmetic is in integers, so the same period always gives the same totals.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -8,7 +13,7 @@ use allot_domain::{
     workloads::{Stage, Workload},
 };
 
-/// By ids. The department is the one that the project was in at the time.
+/// The ids under which usage is booked. The department is the project's at the time of use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Holder {
     pub department: u64,
@@ -19,169 +24,197 @@ pub struct Holder {
 
 #[derive(Clone, Copy, Default)]
 pub struct Totals {
-    /// Times milliseconds, as is `within_quota`, which is of GPUs.
+    /// The amounts held, multiplied by the milliseconds for which they were held.
     pub held: Amounts,
+    /// The part of the GPUs in `held` that was within the project's quota.
     pub within_quota: u128,
+    /// The time that workloads spent waiting during the period.
     pub waiting_ms: u128,
     pub starts: u64,
-    /// The whole waits that the starts ended.
+    /// The full length of the waits that ended in `starts`, including any part before the period.
     pub waited_ms: u128,
     pub preemptions: u64,
 }
 
-/// A workload as it last was.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct QueueId {
+    project: ProjectId,
+    pool: PoolId,
+}
+
+impl QueueId {
+    fn holder(self, department: u64, user: u64) -> Holder {
+        Holder { department, project: self.project.0, user, pool: self.pool.0 }
+    }
+}
+
+/// What the ledger last saw of a workload.
 #[derive(Clone, Copy)]
-struct Stake {
-    queue: (ProjectId, PoolId),
+struct TrackedWorkload {
+    queue_id: QueueId,
     user: u64,
     held: Amounts,
     is_waiting: bool,
     placed_at: Time,
-    /// Its earlier waits.
-    waited: i64,
+    /// The total of its waits that have ended.
+    waited_ms: i64,
     preemptions: u32,
 }
 
-/// A project in a pool. Nothing in it has changed since `since`.
+/// A project's use of one pool, which has been constant since `booked_until`.
 #[derive(Default)]
 struct Queue {
-    since: Time,
+    booked_until: Time,
     department: u64,
-    quota: u128,
-    /// What each holds, and how many of their workloads wait.
-    users: BTreeMap<u64, (Amounts, u128)>,
+    gpu_quota: u128,
+    users: BTreeMap<u64, UserLoad>,
+}
+
+#[derive(Default)]
+struct UserLoad {
+    held: Amounts,
+    waiting_workloads: u128,
 }
 
 #[derive(Default)]
 pub struct Ledger {
     pub totals: BTreeMap<Holder, Totals>,
-    /// Of the holders' ids, some of which may be gone by now.
+    /// The name of each id in a [`Holder`]. The present state lacks those that were deleted.
     pub names: HashMap<u64, String>,
-    /// Of the projects.
+    /// The id of each project's cluster.
     pub clusters: HashMap<u64, u64>,
-    stakes: BTreeMap<WorkloadId, Stake>,
-    queues: BTreeMap<(ProjectId, PoolId), Queue>,
+    workloads: BTreeMap<WorkloadId, TrackedWorkload>,
+    queues: BTreeMap<QueueId, Queue>,
 }
 
 impl Ledger {
-    /// `state` is as it was at that time.
+    /// Starts a period at `since`. `state` must be the state at that time.
     pub fn open(state: &State, since: Time) -> Self {
         let mut ledger = Self::default();
-        state.workloads.values().for_each(|workload| _ = ledger.enter(state, workload, since));
+        for workload in state.workloads.values() {
+            ledger.track(state, workload, since);
+        }
         ledger
     }
 
-    /// After each commit.
+    /// Takes in one commit, given the state after it.
     pub fn follow(&mut self, state: &State, touched: &Touched) {
         let time = state.head.time;
         for id in &touched.workloads {
-            let old = self.stakes.remove(id);
-            if let Some(old) = old {
-                let (held, waiting) =
-                    self.settled(old.queue, time).users.entry(old.user).or_default();
-                (*held, *waiting) = (*held - old.held, *waiting - u128::from(old.is_waiting));
-            }
-            let Some(workload) = state.workloads.get(id) else { continue };
-            let (placed_at, waited, preemptions) =
-                old.map_or((0, 0, 0), |old| (old.placed_at, old.waited, old.preemptions));
-            let new = self.enter(state, workload, time);
-            if new.placed_at != placed_at {
-                let totals = self.totals_of(&new);
-                totals.starts += 1;
-                totals.waited_ms += u128::from((workload.waited - waited).unsigned_abs());
-            }
-            if new.preemptions > preemptions {
-                self.totals_of(&old.unwrap_or(new)).preemptions +=
-                    u64::from(new.preemptions - preemptions);
+            let old = self.untrack(*id, time);
+            if let Some(workload) = state.workloads.get(id) {
+                let new = self.track(state, workload, time);
+                self.count_starts_and_preemptions(old, new);
             }
         }
         if touched.organization {
-            self.queues
-                .keys()
-                .copied()
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|queue| self.renew(state, queue, time));
+            for queue_id in self.queue_ids() {
+                self.refresh_queue(state, queue_id, time);
+            }
         }
     }
 
     pub fn close(&mut self, until: Time) {
-        self.queues
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|queue| _ = self.settled(queue, until));
-    }
-
-    /// One that waits counts in the first pool that it asks for.
-    fn enter(&mut self, state: &State, workload: &Workload, time: Time) -> Stake {
-        let is_waiting = workload.stage == Stage::Waiting;
-        let pool = workload
-            .pool
-            .filter(|_| !is_waiting)
-            .or_else(|| workload.pools().next())
-            .unwrap_or_default();
-        let Workload { placed_at, waited, preemptions, .. } = *workload;
-        let (queue, user, held) =
-            ((workload.project(), pool), workload.creator.id, workload.held());
-        if !self.queues.contains_key(&queue) {
-            self.renew(state, queue, time);
+        for queue_id in self.queue_ids() {
+            self.book_until(queue_id, until);
         }
-        self.names.entry(user).or_insert_with(|| workload.creator_name.to_string());
-        let own = self.settled(queue, time).users.entry(user).or_default();
-        *own = (own.0 + held, own.1 + u128::from(is_waiting));
-        let stake = Stake { queue, user, held, is_waiting, placed_at, waited, preemptions };
-        self.stakes.insert(workload.id(), stake);
-        stake
     }
 
-    /// Takes the project's quota and department from the state.
-    fn renew(&mut self, state: &State, (id, pool): (ProjectId, PoolId), time: Time) {
-        let Some(project) = state.projects.get(&id) else { return };
-        let queue = self.settled((id, pool), time);
-        (queue.department, queue.quota) =
-            (project.department_id, Terms::of_project(project, pool).quota.gpu());
-        let department = state.departments.get(&DepartmentId(project.department_id));
-        self.names.extend(department.map(|own| (project.department_id, own.name.clone())));
-        self.names.extend(
-            state.pools.contains_key(&pool).then(|| (pool.0, state.pool_name(pool).to_owned())),
-        );
-        self.names.insert(id.0, project.name.clone());
-        self.clusters.insert(id.0, project.cluster_id);
+    fn queue_ids(&self) -> Vec<QueueId> {
+        self.queues.keys().copied().collect()
     }
 
-    /// Books the time since its last change. A project's users share its quota in proportion to what they hold.
-    fn settled(&mut self, (project, pool): (ProjectId, PoolId), time: Time) -> &mut Queue {
-        let queue = self.queues.entry((project, pool)).or_default();
-        let ms = u128::from((time - std::mem::replace(&mut queue.since, time)).unsigned_abs());
-        if ms == 0 {
+    /// Adds the workload to its queue. A waiting one counts in the first pool that it asks for.
+    fn track(&mut self, state: &State, workload: &Workload, time: Time) -> TrackedWorkload {
+        let is_waiting = workload.stage == Stage::Waiting;
+        let pool = match workload.pool {
+            Some(pool) if !is_waiting => pool,
+            _ => workload.pools().next().unwrap_or_default(),
+        };
+        let tracked = TrackedWorkload {
+            queue_id: QueueId { project: workload.project(), pool },
+            user: workload.creator.id,
+            held: workload.held(),
+            is_waiting,
+            placed_at: workload.placed_at,
+            waited_ms: workload.waited,
+            preemptions: workload.preemptions,
+        };
+        if !self.queues.contains_key(&tracked.queue_id) {
+            self.refresh_queue(state, tracked.queue_id, time);
+        }
+        self.names.entry(tracked.user).or_insert_with(|| workload.creator_name.to_string());
+        let load = self.book_until(tracked.queue_id, time).users.entry(tracked.user).or_default();
+        load.held += tracked.held;
+        load.waiting_workloads += u128::from(is_waiting);
+        self.workloads.insert(workload.id(), tracked);
+        tracked
+    }
+
+    fn untrack(&mut self, id: WorkloadId, time: Time) -> Option<TrackedWorkload> {
+        let tracked = self.workloads.remove(&id)?;
+        let load = self.book_until(tracked.queue_id, time).users.entry(tracked.user).or_default();
+        load.held -= tracked.held;
+        load.waiting_workloads -= u128::from(tracked.is_waiting);
+        Some(tracked)
+    }
+
+    /// `old` is `None` for a workload that the commit submitted.
+    fn count_starts_and_preemptions(&mut self, old: Option<TrackedWorkload>, new: TrackedWorkload) {
+        let old =
+            old.unwrap_or(TrackedWorkload { placed_at: 0, waited_ms: 0, preemptions: 0, ..new });
+        if new.placed_at != old.placed_at {
+            let totals = self.totals_of(&new);
+            totals.starts += 1;
+            totals.waited_ms += u128::from((new.waited_ms - old.waited_ms).unsigned_abs());
+        }
+        if new.preemptions > old.preemptions {
+            // A preemption counts in the pool where the workload ran, not where it waits next.
+            self.totals_of(&old).preemptions += u64::from(new.preemptions - old.preemptions);
+        }
+    }
+
+    /// Takes the project's quota, department and names from the state.
+    fn refresh_queue(&mut self, state: &State, id: QueueId, time: Time) {
+        let Some(project) = state.projects.get(&id.project) else { return };
+        let queue = self.book_until(id, time);
+        queue.department = project.department_id;
+        queue.gpu_quota = Terms::of_project(project, id.pool).quota.gpu();
+        if let Some(department) = state.departments.get(&DepartmentId(project.department_id)) {
+            self.names.insert(project.department_id, department.name.clone());
+        }
+        if state.pools.contains_key(&id.pool) {
+            self.names.insert(id.pool.0, state.pool_name(id.pool).to_owned());
+        }
+        self.names.insert(id.project.0, project.name.clone());
+        self.clusters.insert(id.project.0, project.cluster_id);
+    }
+
+    /// Books the queue's usage up to `time`, and returns the queue, which is then safe to change.
+    fn book_until(&mut self, id: QueueId, time: Time) -> &mut Queue {
+        let queue = self.queues.entry(id).or_default();
+        let elapsed_ms = u128::from((time - queue.booked_until).unsigned_abs());
+        queue.booked_until = time;
+        if elapsed_ms == 0 {
             return queue;
         }
-        queue.users.retain(|_, own| *own != (Amounts::ZERO, 0));
-        let all: u128 = queue.users.values().map(|(held, _)| held.gpu()).sum();
-        for (user, (held, waiting)) in &queue.users {
-            let holder = Holder {
-                department: queue.department,
-                project: project.0,
-                user: *user,
-                pool: pool.0,
-            };
-            let totals = self.totals.entry(holder).or_default();
-            totals.held += held.times(ms);
-            totals.within_quota +=
-                (held.gpu() * ms * all.min(queue.quota)).checked_div(all).unwrap_or(0);
-            totals.waiting_ms += waiting * ms;
+        queue.users.retain(|_, load| load.held != Amounts::ZERO || load.waiting_workloads != 0);
+        let gpus_held: u128 = queue.users.values().map(|load| load.held.gpu()).sum();
+        let gpus_within_quota = gpus_held.min(queue.gpu_quota);
+        for (user, load) in &queue.users {
+            let totals = self.totals.entry(id.holder(queue.department, *user)).or_default();
+            totals.held += load.held.times(elapsed_ms);
+            // A project's users share its quota in proportion to what they hold.
+            let gpu_ms = load.held.gpu() * elapsed_ms;
+            totals.within_quota += (gpu_ms * gpus_within_quota).checked_div(gpus_held).unwrap_or(0);
+            totals.waiting_ms += load.waiting_workloads * elapsed_ms;
         }
         queue
     }
 
-    fn totals_of(&mut self, stake: &Stake) -> &mut Totals {
-        let (department, (project, pool)) =
-            (self.queues.get(&stake.queue).map_or(0, |own| own.department), stake.queue);
-        self.totals
-            .entry(Holder { department, project: project.0, user: stake.user, pool: pool.0 })
-            .or_default()
+    fn totals_of(&mut self, workload: &TrackedWorkload) -> &mut Totals {
+        let department = self.queues.get(&workload.queue_id).map_or(0, |queue| queue.department);
+        self.totals.entry(workload.queue_id.holder(department, workload.user)).or_default()
     }
 }
 

@@ -1,6 +1,11 @@
-//! Reads the log, and answers every query: cluster state now or at any position, the audit history, placement feeds.
+//! The projections service, which reads the log and answers every query.
 //!
-//! Everything kept here but the usage history can be deleted and rebuilt from the log. This crate never writes to the log.
+//! `service` starts three followers: `live` keeps the current state and sends agents their `feed`,
+//! `audit` indexes the history, and `usage` records metrics over time. `queries` answers from
+//! those, and `views` turns the state into what users see.
+//!
+//! Everything stored here, except the usage history, can be deleted and rebuilt from the log. This
+//! crate never writes to the log.
 
 mod audit;
 pub mod checked_db;
@@ -20,5 +25,12 @@ mod usage;
 mod vault;
 pub mod views;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 pub use service::{Options, run};
 pub use usage::backup as usage_backup;
+
+/// Locks the mutex even if it is poisoned, so that a query that panics does not fail all others.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,7 +1,13 @@
-//! The current state: following the log, sending placement events, and taking snapshots on the way.
+//! The current state of the cluster.
+//!
+//! One task, [`Live::follow`], applies each commit, publishes the new state, sends agents their
+//! placement changes, and now and then saves a snapshot. A query takes a cheap clone of the state,
+//! so it sees whole commits only and never holds up that task. A state is published before its
+//! position is, so a query that has waited for a position finds a state at least that new.
 
 use std::{
-    sync::{Arc, Mutex, PoisonError},
+    collections::BTreeSet,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -11,21 +17,25 @@ use allot_event_log::{Damage, Log, LossGuard, SeenHead, advance, snapshots::Snap
 use allot_scheduler::Engine;
 use async_nats::Client;
 use prost::Message;
-use tokio::{sync::watch, task::JoinHandle};
+use tokio::{
+    sync::watch,
+    task::{JoinHandle, spawn_blocking},
+};
 
-use crate::feed;
+use crate::{feed, lock};
 
-/// A snapshot is taken after this many events, or after so many for each workload and node if that is more. Then
-/// snapshots cost less than half as much as the events between them.
-const EVENTS_PER_SNAPSHOT: usize = 20_000;
+/// A snapshot is taken after this many events, or after the numbers below for each workload and
+/// node if that is more. Snapshots then cost less than half as much as the events between them.
+const MIN_EVENTS_PER_SNAPSHOT: usize = 20_000;
 const EVENTS_PER_WORKLOAD: usize = 2;
 const EVENTS_PER_NODE: usize = 8;
 
-/// With more changes than this since the last query, building the index afresh is no slower than catching it up.
-const MAX_TOUCHED: usize = 200_000;
+/// If more workloads than this have changed since the last query, building a new scheduler engine
+/// is no slower than updating the old one.
+const MAX_TOUCHED_WORKLOADS: usize = 200_000;
 
 /// How long a query waits for a projection to catch up before it says how far behind it is.
-const CATCH_UP: Duration = Duration::from_secs(3);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How far a projection has read, or why it stopped.
 pub struct Progress {
@@ -45,128 +55,152 @@ impl Progress {
         self.reached.send_modify(|old| *old = reached);
     }
 
+    /// Whether a query is waiting for the projection to advance.
     pub fn is_awaited(&self) -> bool {
         self.reached.receiver_count() > 0
     }
 
+    /// Waits until the projection has reached the position, or refuses if that takes too long.
     pub async fn reach(&self, position: u64) -> Result<(), Refusal> {
-        match self.wait(position, CATCH_UP).await? {
-            reached if reached >= position => Ok(()),
-            reached => Err(Refusal::unavailable(format!(
-                "the {} is at position {reached}, {} behind the log; try again when it has caught up",
-                self.name,
-                position - reached
-            ))),
+        let reached = self.wait(position, CATCH_UP_TIMEOUT).await?;
+        if reached >= position {
+            return Ok(());
         }
+        Err(Refusal::unavailable(format!(
+            "the {} is at position {reached}, {} behind the log; try again when it has caught up",
+            self.name,
+            position - reached
+        )))
     }
 
     /// Returns the position reached, which is short of the one wanted if the time ran out.
-    pub async fn wait(&self, position: u64, patience: Duration) -> Result<u64, Damage> {
+    pub async fn wait(&self, position: u64, timeout: Duration) -> Result<u64, Damage> {
         let mut receiver = self.reached.subscribe();
-        let there =
-            receiver.wait_for(|reached| !matches!(reached, Ok(reached) if *reached < position));
-        tokio::time::timeout(patience, there).await.ok();
+        let reached_or_stopped = receiver.wait_for(|reached| match reached {
+            Ok(reached) => *reached >= position,
+            Err(_) => true,
+        });
+        tokio::time::timeout(timeout, reached_or_stopped).await.ok();
         self.reached.borrow().clone()
     }
 }
 
 pub struct Live {
     pub progress: Progress,
-    /// With what has changed since `engine` last looked, unless that is too much to be worth keeping.
-    current: Mutex<(State, Option<Touched>)>,
+    current: Mutex<Current>,
     engine: Mutex<Option<Engine>>,
+}
+
+struct Current {
+    state: State,
+    /// What has changed since the engine was last updated. `None` means that it must be rebuilt.
+    touched: Option<Touched>,
 }
 
 impl Live {
     pub fn new(state: State) -> Self {
-        let progress = Progress::new("cluster state", state.head.position);
-        Self { progress, current: Mutex::new((state, None)), engine: Mutex::new(None) }
+        Self {
+            progress: Progress::new("cluster state", state.head.position),
+            current: Mutex::new(Current { state, touched: None }),
+            engine: Mutex::new(None),
+        }
     }
 
     pub fn state(&self) -> State {
-        self.current.lock().unwrap_or_else(PoisonError::into_inner).0.clone()
+        lock(&self.current).state.clone()
     }
 
-    /// The scheduler's index is brought up to date only here, so following the log never waits for it.
+    /// Calls `read` with a scheduler engine for the current state.
+    ///
+    /// The engine is updated only here, so that following the log never waits for it.
     pub fn with_engine<T>(&self, read: impl FnOnce(&mut Engine) -> T) -> T {
-        let mut slot = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
-        let (state, touched) = {
-            let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-            (current.0.clone(), current.1.replace(Touched::default()))
-        };
-        let mut engine = match slot.take().zip(touched) {
-            Some((mut engine, touched)) => {
+        let mut slot = lock(&self.engine);
+        let Current { state, touched } = self.take_changes();
+        // The engine is out of its slot while in use, so a panic cannot leave a broken one there.
+        let mut engine = match (slot.take(), touched) {
+            (Some(mut engine), Some(touched)) => {
                 engine.observe(state, touched);
                 engine
             }
-            None => Engine::new(state),
+            _ => Engine::new(state),
         };
         let answer = read(&mut engine);
         *slot = Some(engine);
         answer
     }
 
-    /// Runs until the log turns out to be damaged. Agents are told only of the commits after `quiet_until`.
+    fn take_changes(&self) -> Current {
+        let mut current = lock(&self.current);
+        let touched = current.touched.replace(Touched::default());
+        Current { state: current.state.clone(), touched }
+    }
+
+    /// Follows the log until it turns out to be damaged.
+    ///
+    /// Agents are told only of the commits after `head_at_start`, since earlier ones are old news.
     pub async fn follow(
         self: Arc<Self>,
         log: Log,
         public: Client,
         snapshots: Snapshots,
         guard: Arc<LossGuard>,
-        quiet_until: u64,
+        head_at_start: u64,
     ) {
         let mut state = self.state();
         let mut reader = log.read_after(state.head.position);
         let mut unsaved_events = 0;
         let mut saving: Option<JoinHandle<()>> = None;
         loop {
-            let (before, mut touched) = (state.clone(), Touched::default());
-            match reader.next().await.and_then(|stored| advance(&mut state, &stored, &mut touched))
-            {
+            let before = state.clone();
+            let mut touched = Touched::default();
+            let stored = reader.next().await;
+            match stored.and_then(|stored| advance(&mut state, &stored, &mut touched)) {
                 Ok(events) => unsaved_events += events,
                 Err(damage) => return self.progress.set(Err(damage)),
             }
             guard.remember(SeenHead::of(&state));
-            let nodes = if state.head.position > quiet_until {
-                touched.occupied.clone()
-            } else {
-                Default::default()
-            };
-            self.publish(&state, touched);
-            for (login, placements) in
-                nodes.into_iter().filter_map(|node| feed::change(&before, &state, node))
-            {
-                // An agent that misses one finds out from the next, or from its heartbeat.
-                public
-                    .publish(subjects::placements(login), placements.encode_to_vec().into())
-                    .await
-                    .ok();
+
+            let is_new = state.head.position > head_at_start;
+            let nodes_to_tell = if is_new { touched.occupied.clone() } else { BTreeSet::new() };
+            self.set_current(&state, touched);
+            self.progress.set(Ok(state.head.position));
+            for node in nodes_to_tell {
+                if let Some((login, placements)) = feed::change(&before, &state, node) {
+                    let payload = placements.encode_to_vec().into();
+                    // An agent that misses one finds out from the next, or from its heartbeat.
+                    public.publish(subjects::placements(login), payload).await.ok();
+                }
             }
 
-            let size =
-                EVENTS_PER_WORKLOAD * state.workloads.len() + EVENTS_PER_NODE * state.nodes.len();
-            let due = unsaved_events >= EVENTS_PER_SNAPSHOT.max(size);
-            if due && saving.as_ref().is_none_or(JoinHandle::is_finished) {
+            let is_saving = saving.as_ref().is_some_and(|task| !task.is_finished());
+            if unsaved_events >= events_per_snapshot(&state) && !is_saving {
                 unsaved_events = 0;
-                let (snapshots, state) = (snapshots.clone(), state.clone());
-                saving = Some(tokio::task::spawn_blocking(move || save(&snapshots, &state)));
+                let snapshots = snapshots.clone();
+                let state = state.clone();
+                saving = Some(spawn_blocking(move || save_snapshot(&snapshots, &state)));
             }
         }
     }
 
-    fn publish(&self, state: &State, touched: Touched) {
-        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
-        current.0 = state.clone();
-        if let Some(so_far) = &mut current.1 {
-            so_far.absorb(touched);
+    fn set_current(&self, state: &State, touched: Touched) {
+        let mut current = lock(&self.current);
+        current.state = state.clone();
+        if let Some(all_touched) = &mut current.touched {
+            all_touched.absorb(touched);
+            if all_touched.workloads.len() > MAX_TOUCHED_WORKLOADS {
+                current.touched = None;
+            }
         }
-        current.1.take_if(|so_far| so_far.workloads.len() > MAX_TOUCHED);
-        drop(current);
-        self.progress.set(Ok(state.head.position));
     }
 }
 
-pub fn save(snapshots: &Snapshots, state: &State) {
+fn events_per_snapshot(state: &State) -> usize {
+    let for_size =
+        EVENTS_PER_WORKLOAD * state.workloads.len() + EVENTS_PER_NODE * state.nodes.len();
+    for_size.max(MIN_EVENTS_PER_SNAPSHOT)
+}
+
+pub fn save_snapshot(snapshots: &Snapshots, state: &State) {
     if let Err(error) = snapshots.save(state) {
         tracing::warn!("cannot save a snapshot, so starting and `--at` will take longer: {error}");
     }

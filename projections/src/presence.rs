@@ -11,10 +11,10 @@ use allot_bus_schemas::{
 use allot_domain::{access::authenticate, heartbeats};
 use futures_util::StreamExt;
 
-use crate::live::Live;
+use crate::{live::Live, views::non_empty};
 
 /// An agent's version is only shown, so a longer one is truncated.
-const VERSION_CHARACTERS: usize = 64;
+const MAX_VERSION_CHARACTERS: usize = 64;
 
 /// Runs until the bus closes a subscription.
 pub async fn listen(roster: Arc<Roster>, bus: Bus, live: Arc<Live>) -> anyhow::Result<()> {
@@ -26,12 +26,12 @@ pub async fn listen(roster: Arc<Roster>, bus: Bus, live: Arc<Live>) -> anyhow::R
         tokio::select! {
             ended = &mut services => return ended,
             Some(message) = gateways.next() => {
-                if let Some(component) = gateway(message) {
+                if let Some(component) = read_gateway_announcement(message) {
                     roster.hear(component, HEARTBEAT_MS);
                 }
             }
             Some(message) = agents.next() => {
-                if let Some((component, interval_ms)) = agent(message, &live) {
+                if let Some((component, interval_ms)) = read_heartbeat(message, &live) {
                     roster.hear(component, interval_ms);
                 }
             }
@@ -39,7 +39,8 @@ pub async fn listen(roster: Arc<Roster>, bus: Bus, live: Arc<Live>) -> anyhow::R
     }
 }
 
-fn gateway(message: async_nats::Message) -> Option<Component> {
+/// Overrides the fields with which a gateway could pass for a control service.
+fn read_gateway_announcement(message: async_nats::Message) -> Option<Component> {
     let component = Incoming::from(message)?.decode("Component").ok()?;
     Some(Component {
         kind: ComponentKind::Gateway.into(),
@@ -49,18 +50,18 @@ fn gateway(message: async_nats::Message) -> Option<Component> {
     })
 }
 
-fn agent(message: async_nats::Message, live: &Live) -> Option<(Component, u64)> {
-    let (request, state) = (Incoming::from(message)?, live.state());
-    let node =
-        state.nodes.get(&authenticate(&state, &request.login, wall_clock()).ok()?.node()?)?;
+/// Returns the agent that sent the heartbeat, and the milliseconds between its heartbeats.
+fn read_heartbeat(message: async_nats::Message, live: &Live) -> Option<(Component, u64)> {
+    let request = Incoming::from(message)?;
+    let state = live.state();
+    let sender = authenticate(&state, &request.login, wall_clock()).ok()?;
+    let node = state.nodes.get(&sender.node()?)?;
     let Heartbeat { pid, version } = request.decode("Heartbeat").ok()?;
-    let version = (!version.is_empty()).then(|| version.chars().take(VERSION_CHARACTERS).collect());
-    let (name, cluster) =
-        (node.name.to_string(), Some(state.cluster_name(node.cluster.0).to_owned()));
+    let version = non_empty(version.chars().take(MAX_VERSION_CHARACTERS).collect());
     let component = Component {
         kind: ComponentKind::Agent.into(),
-        name,
-        cluster,
+        name: node.name.to_string(),
+        cluster: Some(state.cluster_name(node.cluster.0).to_owned()),
         pid,
         version,
         ..Component::default()

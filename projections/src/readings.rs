@@ -7,54 +7,45 @@ use allot_bus_schemas::{Phase, Reading, Readings, Word};
 use crate::queries::Sources;
 
 impl Sources {
-    pub(crate) async fn own_readings(&self) -> Vec<Reading> {
-        let mut all = vec![self.query_timings.read(
-            "query_seconds",
-            "Answering a query, waits included",
-            &[],
-        )];
-        // Before the projections' own positions, so that what is committed meanwhile is not taken for a lag.
-        if let Ok(head) = self.log.head().await {
-            for (name, progress) in
-                [("state", &self.live.progress), ("audit", &self.audit.progress)]
-            {
-                // One that has stopped at damage has got nowhere.
-                let lag = head.saturating_sub(progress.wait(0, Duration::ZERO).await.unwrap_or(0));
-                all.push(Reading::gauge(
-                    "projection_lag_commits",
-                    "How far it is behind the log",
-                    &[("projection", name)],
-                    lag as f64,
-                ));
-            }
+    pub(crate) async fn service_readings(&self) -> Vec<Reading> {
+        let query_seconds =
+            self.query_timings.read("query_seconds", "Answering a query, waits included", &[]);
+        let mut readings = vec![query_seconds];
+        // The head is read first, so that commits made meanwhile do not count as lag.
+        let Ok(head) = self.log.head().await else { return readings };
+        for (name, progress) in [("state", &self.live.progress), ("audit", &self.audit.progress)] {
+            // A projection that has stopped at damage counts as lagging by the whole log.
+            let position = progress.wait(0, Duration::ZERO).await.unwrap_or(0);
+            readings.push(Reading::gauge(
+                "projection_lag_commits",
+                "How far it is behind the log",
+                &[("projection", name)],
+                head.saturating_sub(position) as f64,
+            ));
         }
-        all
+        readings
     }
 
-    /// It goes through every workload, so it is worked out only when it is asked for.
-    pub(crate) fn census(&self) -> Readings {
+    /// Counts the workloads in each phase. That visits them all, so it is done only on request.
+    pub(crate) fn state_readings(&self) -> Readings {
         let state = self.live.state();
-        let phases = state
-            .clusters
-            .keys()
-            .flat_map(|id| Phase::WORDS.iter().map(move |(_, word)| ((id.0, *word), 0.0)));
-        let mut counts: BTreeMap<_, _> = phases.collect();
-        for workload in state.workloads.values().filter(|own| own.member_of.is_none()) {
+        let mut counts = BTreeMap::new();
+        for cluster in state.clusters.keys() {
+            for (_, phase) in Phase::WORDS {
+                counts.insert((cluster.0, *phase), 0.0);
+            }
+        }
+        for workload in state.workloads.values().filter(|workload| workload.member_of.is_none()) {
             *counts.entry((workload.cluster.0, workload.phase().word())).or_default() += 1.0;
         }
-        let count = |((cluster, phase), count)| {
-            Reading::gauge(
-                "workloads",
-                "Listed workloads",
-                &[("cluster", state.cluster_name(cluster)), ("phase", phase)],
-                count,
-            )
-        };
-        let position =
-            Reading::gauge("log_position", "Commits in the log", &[], state.head.position as f64);
-        Readings {
-            readings: counts.into_iter().map(count).chain([position]).collect(),
-            ..Readings::default()
+
+        let mut readings = Vec::new();
+        for ((cluster, phase), count) in counts {
+            let labels = [("cluster", state.cluster_name(cluster)), ("phase", phase)];
+            readings.push(Reading::gauge("workloads", "Listed workloads", &labels, count));
         }
+        let position = state.head.position as f64;
+        readings.push(Reading::gauge("log_position", "Commits in the log", &[], position));
+        Readings { readings, ..Readings::default() }
     }
 }

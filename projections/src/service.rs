@@ -1,4 +1,9 @@
 //! The `allot projections` process.
+//!
+//! At its start the service locks its folder, checks that the log has lost nothing that it has seen
+//! before, and loads the newest snapshot. It then follows the log and serves queries. If a task
+//! that it depends on fails, the whole process ends and its supervisor restarts it. On a clean stop
+//! it flushes its stores and saves a snapshot, so that the next start is quick.
 
 use std::{
     fs::{self, File},
@@ -42,19 +47,24 @@ use crate::{
     usage::{self, Usage},
 };
 
-/// Counting those that wait for new history or output.
-const QUERIES_AT_ONCE: usize = 2_048;
+/// This includes the queries that are only waiting for new history or output.
+const MAX_CONCURRENT_QUERIES: usize = 2_048;
 
-/// Damage comes slowly, and each scrub reads the whole log. The first waits until the service has had time to start.
-const SCRUB_EVERY: Duration = Duration::from_secs(24 * 3_600);
-const FIRST_SCRUB_AFTER: Duration = Duration::from_secs(5);
+/// Damage comes slowly, and each scrub reads the whole log.
+const SCRUB_INTERVAL: Duration = Duration::from_secs(24 * 3_600);
+
+/// The first scrub waits until the service has had time to start.
+const FIRST_SCRUB_DELAY: Duration = Duration::from_secs(5);
+
+/// How often past states that no query has used lately are freed.
+const CACHE_EXPIRY_INTERVAL: Duration = Duration::from_secs(30);
 
 const USAGE_FOLDER: &str = "usage";
 
 pub struct Options {
     pub config: BusConfig,
     pub name: String,
-    /// Holds `head`, `snapshots`, `audit` and `usage`.
+    /// The service's data folder, which holds `head`, `snapshots`, `audit` and `usage`.
     pub folder: PathBuf,
 }
 
@@ -72,8 +82,9 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     let snapshots = Snapshots::new(&folder.join("snapshots"));
     let guard = Arc::new(LossGuard::new(&bus, &log, &snapshots, folder));
     let mut stop = std::pin::pin!(stop);
+    let refuse_queries = async |loss: &Refusal| halted::refuse_queries(&bus.public, loss).await;
     tokio::select! {
-        resumed = guard.halt_while_lost(async |loss| halted::refuse_queries(&bus.public, loss).await) => resumed?,
+        resumed = guard.halt_while_lost(refuse_queries) => resumed?,
         () = &mut stop => return Ok(()),
     }
     log.ensure().await?;
@@ -81,7 +92,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     bus.survey_servers().await;
     let live = Arc::new(Live::new(snapshots.nearest(&log, |_| true).await?));
     guard.remember(SeenHead::of(&live.state()));
-    let started_at = live.state().head.position;
+    let snapshot_position = live.state().head.position;
     let audit = Arc::new(Audit::default());
     let roster = Arc::new(Roster::default());
 
@@ -100,7 +111,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
     };
     let storage_readings = watch::Sender::default();
     tokio::spawn(gauges.clone().keep_reading(storage_readings.clone()));
-    tokio::spawn(scrub_now_and_then(bus.clone(), log.clone()));
+    tokio::spawn(scrub_periodically(bus.clone(), log.clone()));
     announce(&bus, &options.name, guard.clone(), gauges);
 
     let past = Past::new(log.clone(), snapshots.clone());
@@ -120,32 +131,39 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> anyhow::Re
         audit: audit.clone(),
         roster: roster.clone(),
     });
-    let read =
-        || async { [sources.own_readings().await, storage_readings.borrow().clone()].concat() };
+    let read_metrics =
+        || async { [sources.service_readings().await, storage_readings.borrow().clone()].concat() };
     let indexing = tokio::spawn(audit.follow(folder.join("audit"), log));
     let recording =
         tokio::spawn(sources.clone().record_usage(folder.join(USAGE_FOLDER), options.name.clone()));
+    let publish_metrics = readings::publish(
+        bus.internal.clone(),
+        ComponentKind::Projections,
+        options.name,
+        read_metrics,
+    );
+    let keep_roster = crate::presence::listen(roster, bus.clone(), live.clone());
     tokio::select! {
         ended = sources.readings.listen(bus.internal.clone()) => return ended,
-        () = readings::publish(bus.internal.clone(), ComponentKind::Projections, options.name, read) => {}
-        failed = with_room(folder, "the audit index", indexing) => return failed,
-        failed = with_room(folder, "the usage history", recording) => return failed,
+        () = publish_metrics => {}
+        failed = supervise_store(folder, "the audit index", indexing) => return failed,
+        failed = supervise_store(folder, "the usage history", recording) => return failed,
         lost = tokio::spawn(guard.watch()) => return lost?,
-        ended = tokio::spawn(crate::presence::listen(roster, bus.clone(), live.clone())) => return ended?,
-        ended = tokio::spawn(sources.clone().hear_samples()) => return ended?,
+        ended = tokio::spawn(keep_roster) => return ended?,
+        ended = tokio::spawn(sources.clone().receive_samples()) => return ended?,
         ended = serve(sources.clone()) => return ended,
         () = stop => {}
     }
     sources.usage.flush();
     sources.audit.flush();
     let state = live.state();
-    if state.head.position > started_at {
-        live::save(&snapshots, &state);
+    if state.head.position > snapshot_position {
+        live::save_snapshot(&snapshots, &state);
     }
     Ok(())
 }
 
-/// Tells the other services from now on that this one is up, and what it has found wrong.
+/// Starts the tasks that tell the other services that this one is up, and what it has found wrong.
 fn announce(bus: &Bus, name: &str, guard: Arc<LossGuard>, gauges: StorageGauges) {
     let component = watch::Sender::new(presence::this_process(ComponentKind::Projections, name));
     tokio::spawn(presence::announce(bus.internal.clone(), component.subscribe()));
@@ -160,23 +178,25 @@ fn announce(bus: &Bus, name: &str, guard: Arc<LossGuard>, gauges: StorageGauges)
     tokio::spawn(health::keep_warnings(bus.clone(), log, component, warnings));
 }
 
-/// The services are spread over the servers, so each checks only the replica that it is connected to.
-async fn scrub_now_and_then(bus: Bus, log: Log) {
-    let mut pause = FIRST_SCRUB_AFTER;
+/// Checks the log for damage. The services are spread over the bus's servers, so each checks only
+/// the replica that it is connected to.
+async fn scrub_periodically(bus: Bus, log: Log) {
+    let mut delay = FIRST_SCRUB_DELAY;
     loop {
-        tokio::time::sleep(pause).await;
+        tokio::time::sleep(delay).await;
         let connected = bus.internal.server_info().server_name;
-        pause = if log.scrub(|server| server == connected).await.is_ok() {
-            SCRUB_EVERY
-        } else {
-            SCRUB_EVERY.min(2 * pause)
+        delay = match log.scrub(|server| server == connected).await {
+            Ok(_) => SCRUB_INTERVAL,
+            Err(_) => SCRUB_INTERVAL.min(2 * delay),
         };
     }
 }
 
-/// When sled fails, the service ends and is started again, which inspects its stores. On a full disk it would only
-/// fail again, so until there is room it goes on answering from the state.
-async fn with_room(
+/// Returns once the task that writes a store has ended and the disk has free space.
+///
+/// When sled fails, the service ends, and inspects its stores when it is restarted. On a full disk
+/// it would only fail again, so until there is space it goes on answering from the state.
+async fn supervise_store(
     folder: &Path,
     name: &str,
     writer: JoinHandle<anyhow::Result<()>>,
@@ -185,11 +205,11 @@ async fn with_room(
     if let Err(error) = &ended {
         tracing::error!("{error:#}; this service will end once {} has room", folder.display());
     }
-    no_space::wait_for_room(folder).await;
+    no_space::wait_for_free_space(folder).await;
     ended
 }
 
-/// Each query goes to one of the services.
+/// Subscribes in a queue group, so that each query goes to only one of the projections services.
 pub(crate) async fn subscribe_to_queries(public: &Client) -> Result<Subscriber, SubscribeError> {
     public.queue_subscribe(subjects::requests("*", Verb::Query), "projections".into()).await
 }
@@ -197,46 +217,52 @@ pub(crate) async fn subscribe_to_queries(public: &Client) -> Result<Subscriber, 
 async fn serve(sources: Arc<Sources>) -> anyhow::Result<()> {
     let public = sources.bus.public.clone();
     let mut queries = subscribe_to_queries(&public).await?;
-    let mut loads = traffic::reports(&public).await?;
-    let permits = Arc::new(Semaphore::new(QUERIES_AT_ONCE));
-    let refused = |refusal| Answer { refusal: Some(refusal), ..Answer::default() };
-    let mut tidy = tokio::time::interval(Duration::from_secs(30));
+    let mut traffic_reports = traffic::reports(&public).await?;
+    let permits = Arc::new(Semaphore::new(MAX_CONCURRENT_QUERIES));
+    let mut cache_expiry = tokio::time::interval(CACHE_EXPIRY_INTERVAL);
     loop {
         let message = tokio::select! {
             message = queries.next() => message.context("the bus closed the subscription")?,
-            Some(report) = loads.next() => {
+            Some(report) = traffic_reports.next() => {
                 sources.traffic().take(report, wall_clock());
                 continue;
             }
-            _ = tidy.tick() => {
+            _ = cache_expiry.tick() => {
+                // Listing the cached states drops those that have expired.
                 sources.past.kept();
                 continue;
             }
         };
         let Some(request) = Incoming::from(message) else { continue };
-        let (sources, public, permit) =
-            (sources.clone(), public.clone(), permits.clone().try_acquire_owned());
-        if permit.is_err() {
+        let Ok(permit) = permits.clone().try_acquire_owned() else {
             let busy = Refusal::busy("too many queries are in progress; try again shortly");
             request.reply.send(&public, &refused(busy), refused).await;
             continue;
-        }
+        };
+        let sources = sources.clone();
         tokio::spawn(async move {
-            let began = Instant::now();
-            let span = tracing::info_span!(
-                "query",
-                otel.kind = "server",
-                question = Empty,
-                refusal = Empty
-            );
-            trace::adopt(&span, request.trace_parent.as_deref());
-            let answer = sources.answer(&request).instrument(span.clone()).await;
-            let answer = answer
-                .inspect_err(|own| _ = span.record("refusal", own.code().word()))
-                .unwrap_or_else(refused);
-            sources.query_timings.add(began.elapsed());
-            request.reply.send(&public, &answer, refused).await;
+            answer_and_reply(&sources, request).await;
             drop(permit);
         });
     }
+}
+
+async fn answer_and_reply(sources: &Sources, request: Incoming) {
+    let began = Instant::now();
+    let span =
+        tracing::info_span!("query", otel.kind = "server", question = Empty, refusal = Empty);
+    trace::adopt(&span, request.trace_parent.as_deref());
+    let answer = match sources.answer(&request).instrument(span.clone()).await {
+        Ok(answer) => answer,
+        Err(refusal) => {
+            span.record("refusal", refusal.code().word());
+            refused(refusal)
+        }
+    };
+    sources.query_timings.add(began.elapsed());
+    request.reply.send(&sources.bus.public, &answer, refused).await;
+}
+
+pub(crate) fn refused(refusal: Refusal) -> Answer {
+    Answer { refusal: Some(refusal), ..Answer::default() }
 }

@@ -1,4 +1,5 @@
-//! The gauges by which an operator sees trouble with the log coming: its size, its disk, its replicas and its backups.
+//! The gauges that show an operator trouble coming for the log: its size, disk, replicas and
+//! backups.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -7,13 +8,13 @@ use allot_event_log::{Log, last_backup};
 use nix::sys::statvfs::statvfs;
 use tokio::{sync::watch, time::sleep};
 
-/// Prometheus usually scrapes less often than this, and each reading takes three requests to the bus.
-const READ_EVERY: Duration = Duration::from_secs(5);
+/// Prometheus usually scrapes less often than this, and each reading takes three bus requests.
+const READ_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct StorageGauges {
     pub log: Log,
-    /// The projections service's. On a host from `allot init` it shares its disk with the bus.
+    /// The service's data folder. On a host from `allot init`, it is on the same disk as the bus.
     pub folder: PathBuf,
     pub max_store_bytes: Option<u64>,
 }
@@ -22,7 +23,7 @@ impl StorageGauges {
     pub async fn keep_reading(self, readings: watch::Sender<Vec<Reading>>) {
         loop {
             readings.send_replace(self.read().await);
-            sleep(READ_EVERY).await;
+            sleep(READ_INTERVAL).await;
         }
     }
 
@@ -73,14 +74,14 @@ impl StorageGauges {
         })
     }
 
-    /// `allot init` cannot see the hosts' disks, so its limit is checked here.
+    /// Warns if the bus's limit exceeds the disk. `allot init` sets it without seeing the disks.
     pub fn warning(&self, service: &str) -> Option<String> {
         if self.max_store_bytes? < self.disk()?.size_bytes {
             return None;
         }
         Some(format!(
-            "the bus may store more than the disk of {service} holds; run `allot init` with a lower --max-store, or \
-             enlarge the disk"
+            "the bus may store more than the disk of {service} holds; run `allot init` with a \
+             lower --max-store, or enlarge the disk"
         ))
     }
 }

@@ -1,4 +1,6 @@
-//! Having a control service open sealed values, once a caller has been found to have a right to them.
+//! Opens sealed values by asking a control service, since only those have the key.
+//!
+//! The control service does not check permissions, so a query must do that first.
 
 use std::time::Duration;
 
@@ -11,26 +13,36 @@ use tokio::{runtime::Handle, task::block_in_place, time::timeout};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-/// It blocks its thread while it asks. What it is given to seal is only a dry run's, and is never stored.
+/// A vault that blocks its thread while it waits for a control service.
 pub(crate) struct RemoteVault(pub Client);
 
 impl Vault for RemoteVault {
+    /// Encrypts nothing. Only dry runs seal values here, and their results are never stored.
     fn seal(&self, values: &Values) -> Result<Sealed, Refusal> {
         Unsealed.seal(values)
     }
 
     fn open(&self, sealed: &Sealed) -> Result<Values, Refusal> {
-        Unsealed.open(sealed).or_else(|_| {
-            let asking = async {
-                timeout(TIMEOUT, self.0.request(OPEN_SEALED, sealed.encode_to_vec().into())).await
-            };
-            let answer =
-                block_in_place(|| Handle::current().block_on(asking)).ok().and_then(Result::ok);
-            let opened = answer.and_then(|answer| Opened::decode(answer.payload).ok());
-            let opened = opened.ok_or_else(|| {
-                Refusal::busy("no control service is there to open a sealed value; try again")
-            })?;
-            opened.refusal.map_or(Ok(opened.values), Err)
-        })
+        if let Ok(values) = Unsealed.open(sealed) {
+            return Ok(values);
+        }
+        let opened = block_in_place(|| Handle::current().block_on(self.ask_to_open(sealed)));
+        let Some(opened) = opened else {
+            return Err(Refusal::busy(
+                "no control service is there to open a sealed value; try again",
+            ));
+        };
+        match opened.refusal {
+            Some(refusal) => Err(refusal),
+            None => Ok(opened.values),
+        }
+    }
+}
+
+impl RemoteVault {
+    async fn ask_to_open(&self, sealed: &Sealed) -> Option<Opened> {
+        let request = self.0.request(OPEN_SEALED, sealed.encode_to_vec().into());
+        let reply = timeout(TIMEOUT, request).await.ok()?.ok()?;
+        Opened::decode(reply.payload).ok()
     }
 }

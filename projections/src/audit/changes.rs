@@ -1,65 +1,79 @@
-//! The values before and after an event. The index keeps each object's last values beside its name.
+//! The values of an object's fields before and after an event.
+//!
+//! An event has only the new values, so the index keeps each object's last values beside its name.
 
 use allot_bus_schemas::{FieldDifference, change::Kind, units};
 use allot_domain::access::settings;
 use serde_json::{Value, json};
 
 use super::names::Names;
-use crate::facts::{self, Fields, Namer};
+use crate::facts::{self, Namer};
 
-/// These keep an entry small enough for a page. The event has the rest.
+// These limits keep an entry small enough for a page. The event itself has everything.
 const MAX_FIELDS: usize = 100;
-const VALUE_BYTES: usize = 1_000;
+const MAX_VALUE_BYTES: usize = 1_000;
 
+/// What an event does to its object's fields.
 enum Update {
+    /// Replaces all of the fields.
     Whole(Value),
-    /// Replaces the top-level fields that it has.
+    /// Replaces only the top-level fields that it has.
     Part(Value),
 }
 
+/// Stores the object's new values in `names`, and returns how they differ from the old ones.
 pub fn changes(kind: &Kind, id: u64, names: &mut Names) -> Vec<FieldDifference> {
     let Some(update) = update(kind, names) else { return Vec::new() };
-    let mut record = names.get(id).clone();
+    let mut object = names.get(id).clone();
     let after = match update {
         Update::Whole(value) => facts::flatten(&value),
         Update::Part(value) => {
-            let is_replaced =
-                |field: &str| value.get(field.split('.').next().unwrap_or_default()).is_some();
-            let kept = record.fields.iter().filter(|(field, _)| !is_replaced(field));
-            kept.map(|(field, value)| (field.clone(), value.clone()))
-                .chain(facts::flatten(&value))
-                .collect::<Fields>()
+            let mut fields = object.fields.clone();
+            fields.retain(|path, _| {
+                let top_level_field = path.split('.').next().unwrap_or(path);
+                value.get(top_level_field).is_none()
+            });
+            fields.extend(facts::flatten(&value));
+            fields
         }
     };
-    let mut changes =
-        facts::differences(&std::mem::replace(&mut record.fields, after), &record.fields);
-    names.learn(id, record);
+    let mut changes = facts::differences(&object.fields, &after);
+    object.fields = after;
+    names.learn(id, object);
+
     changes.truncate(MAX_FIELDS);
-    for value in
-        changes.iter_mut().flat_map(|change| [&mut change.before, &mut change.after]).flatten()
-    {
-        if value.len() > VALUE_BYTES {
-            value.replace_range(value.floor_char_boundary(VALUE_BYTES).., "…");
-        }
+    for change in &mut changes {
+        shorten(&mut change.before);
+        shorten(&mut change.after);
     }
     changes
+}
+
+fn shorten(value: &mut Option<String>) {
+    if let Some(value) = value
+        && value.len() > MAX_VALUE_BYTES
+    {
+        value.replace_range(value.floor_char_boundary(MAX_VALUE_BYTES).., "…");
+    }
 }
 
 fn update(kind: &Kind, names: &mut Names) -> Option<Update> {
     use Update::{Part, Whole};
     Some(match kind {
         Kind::LogStarted(_) => Whole(json!(settings::effective(&Default::default()))),
-        Kind::SettingsUpdated(stated) => Whole(json!(settings::effective(stated))),
+        Kind::SettingsUpdated(specified) => Whole(json!(settings::effective(specified))),
         Kind::ClusterCreated(cluster) | Kind::ClusterUpdated(cluster) => {
             Whole(json!({"settings": cluster.settings}))
         }
-        Kind::DepartmentCreated(own) | Kind::DepartmentUpdated(own) => {
-            Whole(facts::department(own, names))
+        Kind::DepartmentCreated(department) | Kind::DepartmentUpdated(department) => {
+            Whole(facts::department(department, names))
         }
-        Kind::ProjectCreated(own) | Kind::ProjectUpdated(own) => Whole(facts::project(own, names)),
+        Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
+            Whole(facts::project(project, names))
+        }
         Kind::NodePoolCreated(pool) | Kind::NodePoolUpdated(pool) => Whole(json!(pool.settings)),
-        Kind::TopologyCreated(own) | Kind::TopologyUpdated(own) => {
-            Whole(json!({"levels": own.levels}))
+        Kind::TopologyCreated(topology) | Kind::TopologyUpdated(topology) => {
+            Whole(json!({"levels": topology.levels}))
         }
 
         Kind::NodeEnrolled(node) => {
@@ -67,37 +81,37 @@ fn update(kind: &Kind, names: &mut Names) -> Option<Update> {
         }
         Kind::NodeInventoried(change) => {
             let inventory = change.inventory.as_ref()?;
-            let (cores, memory) =
-                (units::to_decimal(inventory.cpu_millicores, units::CORE), inventory.memory_bytes);
-            Part(
-                json!({"gpus": inventory.gpus.len(), "cpuCores": cores, "memory": units::format_bytes(memory), "allow": inventory.allow}),
-            )
+            Part(json!({
+                "gpus": inventory.gpus.len(),
+                "cpuCores": units::to_decimal(inventory.cpu_millicores, units::CORE),
+                "memory": units::format_bytes(inventory.memory_bytes),
+                "allow": inventory.allow,
+            }))
         }
-        Kind::NodeReady(_) | Kind::NodeNotReady(_) => {
-            Part(json!({"ready": matches!(kind, Kind::NodeReady(_))}))
-        }
-        Kind::NodeCordoned(_) | Kind::NodeUncordoned(_) => {
-            Part(json!({"cordoned": matches!(kind, Kind::NodeCordoned(_))}))
-        }
+        Kind::NodeReady(_) => Part(json!({"ready": true})),
+        Kind::NodeNotReady(_) => Part(json!({"ready": false})),
+        Kind::NodeCordoned(_) => Part(json!({"cordoned": true})),
+        Kind::NodeUncordoned(_) => Part(json!({"cordoned": false})),
         Kind::NodeLabelled(change) => Part(json!({"labels": change.labels})),
         Kind::NodeTainted(change) => Part(json!({"taints": facts::taints(&change.taints)})),
         Kind::NodeMoved(change) => Part(json!({"pool": names.name(change.pool_id)})),
         Kind::JoinTokenCreated(token) => Whole(facts::join_token(token)),
 
-        Kind::UserCreated(own)
-        | Kind::UserUpdated(own)
-        | Kind::ServiceAccountCreated(own)
-        | Kind::ServiceAccountUpdated(own) => Part(facts::subject(own, names)),
+        Kind::UserCreated(subject)
+        | Kind::UserUpdated(subject)
+        | Kind::ServiceAccountCreated(subject)
+        | Kind::ServiceAccountUpdated(subject) => Part(facts::subject(subject, names)),
         Kind::ClaimsChanged(claims) => Part(json!({"claims": facts::claims(claims)})),
         Kind::AccessKeyCreated(key) => Whole(facts::key(key, names)),
         Kind::RoleCreated(role) | Kind::RoleUpdated(role) => Whole(facts::role(role)),
         Kind::AccessRuleCreated(rule) => Whole(facts::rule(rule, names)),
-        Kind::IdentityProviderCreated(own) | Kind::IdentityProviderUpdated(own) => {
-            Whole(json!(own.settings))
+        Kind::IdentityProviderCreated(provider) | Kind::IdentityProviderUpdated(provider) => {
+            Whole(json!(provider.settings))
         }
 
-        Kind::AssetCreated(own) | Kind::AssetUpdated(own) => Whole(facts::asset(own, names)),
+        Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => Whole(facts::asset(asset, names)),
 
+        // No values are kept for workloads, so deleting one changes none.
         Kind::WorkloadDeleted(_) => return None,
         _ if kind.word().ends_with("-deleted") => Whole(Value::Null),
         _ => return None,

@@ -1,4 +1,4 @@
-//! From an event to its entry in the history.
+//! Turns an event into its entry in the history, and keeps the names that it introduces.
 
 use allot_bus_schemas::{
     ActorType, AuditAction, AuditResult, Event, HistoryEntry, Word, change::Kind,
@@ -11,15 +11,20 @@ use super::{
     record::Record,
     sentences::{eviction_in_history, sentence},
 };
-use crate::facts::{self, Namer};
+use crate::{
+    facts::{self, Namer},
+    views::{non_empty, non_zero},
+};
 
-/// Without its position and time. `None` if the event is of an unknown kind.
+/// Returns the event's record, or `None` if this version does not know the event's kind.
+///
+/// The position and the time belong to the commit, so the caller fills those in.
 pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
     let kind = event.change.as_ref()?.kind.as_ref()?;
     let (entity_type, entity_id) = entity_of(kind);
     learn_name(kind, entity_id, names);
     let actor = match kind {
-        // Nobody knows who sent these, so they are filed under whom the sender claimed to be.
+        // The sender is not authenticated, so the entry is filed under whom they claimed to be.
         Kind::SignInFailed(failed) => failed.target.unwrap_or_default(),
         Kind::CommandRefused(refused) if !refused.login.is_empty() => {
             names.owner_of_login(&refused.login)
@@ -27,7 +32,6 @@ pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
         _ => event.actor.unwrap_or_default(),
     };
     let entity = names.get(entity_id).without_fields();
-    let stated = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     let origin = event.origin.as_deref();
     let mut place = names.place(entity.scope);
     let mut entry = HistoryEntry {
@@ -40,17 +44,18 @@ pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
             service => service.word().to_owned(),
         },
         subject_type: actor.r#type,
-        subject_id: Some(actor.id).filter(|id| *id != 0),
-        source_ip: origin.and_then(|origin| stated(&origin.address)),
-        http_method: origin.and_then(|origin| stated(&origin.http_method)),
-        url: origin.and_then(|origin| stated(&origin.url)),
+        subject_id: non_zero(actor.id),
+        source_ip: origin.and_then(|origin| non_empty(origin.address.clone())),
+        http_method: origin.and_then(|origin| non_empty(origin.http_method.clone())),
+        url: origin.and_then(|origin| non_empty(origin.url.clone())),
         entity_type: entity_type.into(),
-        entity_id: Some(entity_id).filter(|id| *id != 0),
+        entity_id: non_zero(entity_id),
         entity_name: entity.name,
-        cluster: (place.cluster != 0).then(|| names.name(place.cluster)),
-        project: (place.project != 0).then(|| names.name(place.project)),
+        cluster: non_zero(place.cluster).map(|id| names.name(id)),
+        project: non_zero(place.project).map(|id| names.name(id)),
         result: AuditResult::Succeeded.into(),
-        command_id: stated(&event.command_id),
+        command_id: non_empty(event.command_id.clone()),
+        // The sentence comes first: it may read the old values, which `changes` replaces.
         message: sentence(kind, names),
         changes: changes(kind, entity_id, names),
         ..HistoryEntry::default()
@@ -58,18 +63,21 @@ pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
     let mut record = Record { owner: entity.owner, ..Record::default() };
     match kind {
         Kind::CommandRefused(refused) => {
-            (entry.entity_type, entry.entity_name) =
-                (refused.entity_type, refused.entity_name.clone());
-            (entry.cluster, entry.project) = (stated(&refused.cluster), stated(&refused.project));
+            entry.entity_type = refused.entity_type;
+            entry.entity_name = refused.entity_name.clone();
+            entry.cluster = non_empty(refused.cluster.clone());
+            entry.project = non_empty(refused.project.clone());
             entry.set_result(AuditResult::Failed);
-            (place, record.owner) = (names.place(refused.scope_id), actor.id);
+            place = names.place(refused.scope_id);
+            record.owner = actor.id;
         }
         Kind::RefusalsSummarised(_) | Kind::SignInFailed(_) | Kind::SignInFailuresSummarised(_) => {
             entry.set_result(AuditResult::Failed);
             record.owner = actor.id;
         }
         Kind::Exported(export) => {
-            (entry.entity_name, record.owner) = (export.what.clone(), actor.id)
+            entry.entity_name = export.what.clone();
+            record.owner = actor.id;
         }
         Kind::LoginCreated(login) if entity_id == 0 => entry.entity_name.clone_from(&login.login),
         Kind::LoginEnded(login) if entity_id == 0 => entry.entity_name.clone_from(&login.login),
@@ -77,34 +85,38 @@ pub fn record(event: &Event, names: &mut Names) -> Option<Record> {
             if eviction.for_workload_id != 0 =>
         {
             record.other_project = names.get(eviction.for_workload_id).scope;
-            record.discreet_message = eviction_in_history(eviction, HIDDEN_WORKLOAD, names);
+            record.redacted_message = eviction_in_history(eviction, HIDDEN_WORKLOAD, names);
         }
         _ => {}
     }
     if let Some(number) = entity.member {
-        for message in [&mut entry.message, &mut record.discreet_message]
-            .into_iter()
-            .filter(|own| !own.is_empty())
-        {
-            message.insert_str(0, &format!("member {number}: "));
+        let prefix = format!("member {number}: ");
+        for message in [&mut entry.message, &mut record.redacted_message] {
+            if !message.is_empty() {
+                message.insert_str(0, &prefix);
+            }
         }
     }
     Some(Record { entry: Some(entry), ..record }.at(place))
 }
 
+/// Classifies a refused request, such as `create-project`, by its first word.
+fn refused_action(request: &str) -> AuditAction {
+    match request.split('-').next().unwrap_or(request) {
+        "apply" | "command" => AuditAction::Unspecified,
+        "create" | "submit" | "enroll" => AuditAction::Create,
+        "delete" => AuditAction::Delete,
+        "reset" | "rotate" => AuditAction::PasswordReset,
+        "read" => AuditAction::Read,
+        "connect" | "visit" => AuditAction::Connect,
+        _ => AuditAction::Update,
+    }
+}
+
 fn action_of(kind: &Kind) -> AuditAction {
     let word = kind.word();
     match kind {
-        Kind::CommandRefused(refused) => match refused.action.split('-').next().unwrap_or_default()
-        {
-            "apply" | "command" => AuditAction::Unspecified,
-            "create" | "submit" | "enroll" => AuditAction::Create,
-            "delete" => AuditAction::Delete,
-            "reset" | "rotate" => AuditAction::PasswordReset,
-            "read" => AuditAction::Read,
-            "connect" | "visit" => AuditAction::Connect,
-            _ => AuditAction::Update,
-        },
+        Kind::CommandRefused(refused) => refused_action(&refused.action),
         Kind::RefusalsSummarised(_) => AuditAction::Unspecified,
         Kind::SignedIn(_) | Kind::LoginCreated(_) | Kind::SessionRenewed(_) => AuditAction::Login,
         Kind::SignInFailed(_) | Kind::SignInFailuresSummarised(_) => AuditAction::Login,
@@ -123,6 +135,7 @@ fn action_of(kind: &Kind) -> AuditAction {
     }
 }
 
+/// Records the name and scope of the object with this id, if the event creates or moves it.
 fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
     let named = |name: &str, scope| Name { name: name.to_owned(), scope, ..Name::default() };
     let scope =
@@ -132,8 +145,8 @@ fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
         Kind::DepartmentCreated(department) => {
             scope(&department.name, Level::Department, department.cluster_id)
         }
-        Kind::ProjectCreated(own) | Kind::ProjectUpdated(own) => {
-            scope(&own.name, Level::Project, own.department_id)
+        Kind::ProjectCreated(project) | Kind::ProjectUpdated(project) => {
+            scope(&project.name, Level::Project, project.department_id)
         }
         Kind::NodePoolCreated(pool) => {
             named(pool.settings.as_ref().map_or("", |settings| &settings.name), pool.cluster_id)
@@ -149,23 +162,27 @@ fn learn_name(kind: &Kind, id: u64, names: &mut Names) {
                 Name { member: Some(added.number), ..names.get(added.set_id).without_fields() };
             return names.learn(id, member);
         }
-        Kind::UserCreated(own)
-        | Kind::UserUpdated(own)
-        | Kind::ServiceAccountCreated(own)
-        | Kind::ServiceAccountUpdated(own) => Name { owner: id, ..named(&own.name, own.scope_id) },
+        Kind::UserCreated(subject)
+        | Kind::UserUpdated(subject)
+        | Kind::ServiceAccountCreated(subject)
+        | Kind::ServiceAccountUpdated(subject) => {
+            Name { owner: id, ..named(&subject.name, subject.scope_id) }
+        }
         Kind::AccessKeyCreated(key) => {
             Name { owner: key.user_id, ..named(&key.name, names.get(key.user_id).scope) }
         }
         Kind::SignedIn(login) | Kind::LoginCreated(login) => {
             return names.learn_login(&login.login, login.actor.unwrap_or_default());
         }
-        Kind::AssetCreated(own) => Name { owner: own.owner_id, ..named(&own.name, own.scope_id) },
+        Kind::AssetCreated(asset) => {
+            Name { owner: asset.owner_id, ..named(&asset.name, asset.scope_id) }
+        }
         Kind::RoleCreated(role) => named(&role.name, 0),
         Kind::AccessRuleCreated(rule) => {
             Name { owner: rule.subject_id, ..named(&facts::holder_of(rule, names), rule.scope_id) }
         }
-        Kind::IdentityProviderCreated(own) => {
-            named(own.settings.as_ref().map_or("", |settings| &settings.name), 0)
+        Kind::IdentityProviderCreated(provider) => {
+            named(provider.settings.as_ref().map_or("", |settings| &settings.name), 0)
         }
         _ => return,
     };

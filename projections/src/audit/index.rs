@@ -1,7 +1,12 @@
-//! The entries in blocks of consecutive ids, and which blocks have which terms.
+//! Stores the history's entries, with an inverted index to search them.
 //!
-//! Sled's memory and its time to open grow with its keys, so no entry and no term has a key of its own. Blocks make up
-//! volumes. The terms of the last volume are in memory, and are written once, in sorted pages, when the next begins.
+//! Sled's memory and its time to open grow with its number of keys, so neither an entry nor a term
+//! has a key of its own. Entries with consecutive ids are stored in a *block*, and consecutive
+//! blocks make up a *volume*. For each volume, a *posting* lists the blocks that have a term.
+//!
+//! The postings of the last volume are only in memory, and are rebuilt from its blocks at start-up.
+//! When the next volume begins they are written once, sorted by term and cut into *pages*. A page's
+//! key ends with its last term, so one range scan finds the only page that can have a given term.
 
 use std::{
     collections::HashMap,
@@ -13,7 +18,7 @@ use prost::Message;
 use smallvec::SmallVec;
 
 use super::{
-    key,
+    BLOCK_PREFIX, PAGE_PREFIX, key,
     record::{Block, Record},
     terms::{self, Term},
 };
@@ -21,11 +26,12 @@ use crate::checked_db::{Batch, CheckedDb};
 
 pub const ENTRIES_PER_BLOCK: u64 = 64;
 
-/// A search reads a page of each volume, and a start reads all of the last.
+/// A search reads a page of each volume, which favours large volumes. Start-up reads all of the
+/// last volume, which favours small ones.
 pub const BLOCKS_PER_VOLUME: u64 = 1_024;
 const TERMS_PER_PAGE: usize = 64;
 
-const FAILED: &str = "a write to it has failed";
+const AFTER_FAILED_WRITE: &str = "a write to it has failed";
 
 #[derive(Message)]
 struct Page {
@@ -37,7 +43,7 @@ struct Page {
 struct Posting {
     #[prost(bytes, tag = 1)]
     term: Vec<u8>,
-    /// Counted from the volume's first, in order.
+    /// The blocks' numbers, counted from the start of the volume, in ascending order.
     #[prost(uint32, repeated, tag = 2)]
     blocks: Vec<u32>,
 }
@@ -50,7 +56,7 @@ struct LastVolume {
 
 pub struct Index {
     pub(super) db: CheckedDb,
-    /// `None` after a failed write, which it would be ahead of.
+    /// This is `None` after a failed write, since it would have entries that the database lacks.
     last: RwLock<Option<LastVolume>>,
 }
 
@@ -64,37 +70,41 @@ fn volume_of(id: u64) -> u64 {
 
 impl Index {
     pub fn open(db: CheckedDb) -> anyhow::Result<Self> {
+        let newest_block = db.scan_prefix(BLOCK_PREFIX).values().next_back().transpose()?;
+        let newest_id = decode_block(newest_block)?.last().map_or(0, Record::id);
         let mut last = LastVolume::default();
-        let newest = db.scan_prefix(b"b").values().next_back().transpose()?;
-        let volume = volume_of(records_in(newest)?.last().map_or(0, Record::id));
-        for bytes in db.range(key(b"b", volume * BLOCKS_PER_VOLUME)..=key(b"b", u64::MAX)).values()
-        {
-            records_in(Some(bytes?))?.iter().for_each(|record| last.add(record));
+        for bytes in blocks_from(&db, volume_of(newest_id) * BLOCKS_PER_VOLUME).values() {
+            for record in decode_block(Some(bytes?))? {
+                last.add(&record);
+            }
         }
         Ok(Self { db, last: RwLock::new(Some(last)) })
     }
 
-    /// The records follow those that it has. They are stored together with the batch, or not at all.
+    /// Appends the records, whose ids must be ascending. They are stored atomically with `batch`.
     pub fn add(&self, records: Vec<Record>, mut batch: Batch) -> anyhow::Result<()> {
         let mut slot = self.last.write().unwrap_or_else(PoisonError::into_inner);
-        let mut last = slot.take().context(FAILED)?;
+        let mut last = slot.take().context(AFTER_FAILED_WRITE)?;
         let mut records = records.into_iter().peekable();
         while let Some(first_id) = records.peek().map(Record::id) {
             let number = block_of(first_id);
+            let block_key = key(BLOCK_PREFIX, number);
             let mut bytes = Vec::new();
             if number == block_of(last.newest_id) {
-                // Two encoded blocks in a row decode as one.
-                bytes.extend_from_slice(&self.db.get(key(b"b", number))?.unwrap_or_default());
+                // Two encoded blocks in a row decode as one, so the stored part is not decoded.
+                if let Some(stored) = self.db.get(&block_key)? {
+                    bytes.extend_from_slice(&stored);
+                }
             } else if volume_of(first_id) != volume_of(last.newest_id) {
-                std::mem::take(&mut last).write(&mut batch);
+                std::mem::take(&mut last).write_pages(&mut batch);
             }
-            let block = Block {
-                records: std::iter::from_fn(|| records.next_if(|own| block_of(own.id()) == number))
-                    .collect(),
-            };
-            block.records.iter().for_each(|record| last.add(record));
+            let mut block = Block::default();
+            while let Some(record) = records.next_if(|record| block_of(record.id()) == number) {
+                last.add(&record);
+                block.records.push(record);
+            }
             bytes.extend(block.encode_to_vec());
-            batch.insert(key(b"b", number), bytes);
+            batch.insert(block_key, bytes);
         }
         self.db.apply(batch)?;
         *slot = Some(last);
@@ -102,70 +112,57 @@ impl Index {
     }
 
     pub fn newest_id(&self) -> anyhow::Result<u64> {
-        Ok(self
-            .last
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .as_ref()
-            .context(FAILED)?
-            .newest_id)
+        let slot = self.last.read().unwrap_or_else(PoisonError::into_inner);
+        Ok(slot.as_ref().context(AFTER_FAILED_WRITE)?.newest_id)
     }
 
-    /// Of a block that the index says it has.
+    /// Reads a block that a posting names, so a missing one means damage.
     pub fn block(&self, number: u64) -> anyhow::Result<Vec<Record>> {
-        let records = records_in(self.db.get(key(b"b", number))?)?;
+        let records = decode_block(self.db.get(key(BLOCK_PREFIX, number))?)?;
         ensure!(!records.is_empty(), "block {number} is missing");
         Ok(records)
     }
 
-    /// Of the block with this number, or else of the next.
-    pub fn records(&self, block: u64) -> anyhow::Result<Vec<Record>> {
-        records_in(
-            self.db.range(key(b"b", block)..=key(b"b", u64::MAX)).values().next().transpose()?,
-        )
+    /// Reads the first block whose number is at least this. It is empty if there is none.
+    pub fn block_at_or_after(&self, number: u64) -> anyhow::Result<Vec<Record>> {
+        decode_block(blocks_from(&self.db, number).values().next().transpose()?)
     }
 
-    /// The numbers of the volume's blocks that have each of the terms, in order.
+    /// Returns the numbers of the volume's blocks that have all of the terms, in ascending order.
     pub fn blocks_with(&self, volume: u64, terms: &[Term]) -> anyhow::Result<Vec<u64>> {
-        let mut common: Option<Vec<u32>> = None;
-        for term in terms {
-            let mut blocks = self.posting(volume, term)?;
-            blocks.retain(|block| {
-                common.as_ref().is_none_or(|others| others.binary_search(block).is_ok())
-            });
-            if common.insert(blocks).is_empty() {
+        let Some((first_term, other_terms)) = terms.split_first() else { return Ok(Vec::new()) };
+        let mut common = self.posting(volume, first_term)?;
+        for term in other_terms {
+            if common.is_empty() {
                 break;
             }
+            let blocks = self.posting(volume, term)?;
+            common.retain(|block| blocks.binary_search(block).is_ok());
         }
-        Ok(common
-            .into_iter()
-            .flatten()
-            .map(|block| volume * BLOCKS_PER_VOLUME + u64::from(block))
-            .collect())
+        let first_block = volume * BLOCKS_PER_VOLUME;
+        Ok(common.into_iter().map(|block| first_block + u64::from(block)).collect())
     }
 
     fn posting(&self, volume: u64, term: &Term) -> anyhow::Result<Vec<u32>> {
         let slot = self.last.read().unwrap_or_else(PoisonError::into_inner);
-        let last = slot.as_ref().context(FAILED)?;
+        let last = slot.as_ref().context(AFTER_FAILED_WRITE)?;
         if volume == volume_of(last.newest_id) {
             return Ok(last.postings.get(term).map_or_else(Vec::new, |blocks| blocks.to_vec()));
         }
-        let bytes = self
-            .db
-            .range(page_key(volume, term)..key(b"p", volume + 1))
-            .values()
-            .next()
-            .transpose()?;
-        let page = Page::decode(&*bytes.unwrap_or_default())?;
-        Ok(page.postings.into_iter().find(|own| own.term == **term).unwrap_or_default().blocks)
+        let pages = self.db.range(page_key(volume, term)..key(PAGE_PREFIX, volume + 1));
+        let Some(bytes) = pages.values().next().transpose()? else { return Ok(Vec::new()) };
+        let postings = Page::decode(&*bytes)?.postings;
+        let posting = postings.into_iter().find(|posting| posting.term == **term);
+        Ok(posting.map_or_else(Vec::new, |posting| posting.blocks))
     }
 }
 
 impl LastVolume {
     fn add(&mut self, record: &Record) {
         self.newest_id = record.id();
+        let Some(entry) = &record.entry else { return };
         let block = (block_of(self.newest_id) % BLOCKS_PER_VOLUME) as u32;
-        for term in record.entry.iter().flat_map(terms::of_entry) {
+        for term in terms::of_entry(entry) {
             let blocks = self.postings.entry(term).or_default();
             if blocks.last() != Some(&block) {
                 blocks.push(block);
@@ -173,25 +170,33 @@ impl LastVolume {
         }
     }
 
-    fn write(self, batch: &mut Batch) {
-        let posting = |(term, blocks): (Term, SmallVec<_>)| Posting {
-            term: term.to_vec(),
-            blocks: blocks.into_vec(),
-        };
-        let mut all: Vec<_> = self.postings.into_iter().map(posting).collect();
-        all.sort_unstable_by(|one, other| one.term.cmp(&other.term));
-        while let Some(last) = all.last() {
+    fn write_pages(self, batch: &mut Batch) {
+        let mut postings: Vec<_> = self
+            .postings
+            .into_iter()
+            .map(|(term, blocks)| Posting { term: term.to_vec(), blocks: blocks.into_vec() })
+            .collect();
+        postings.sort_unstable_by(|one, other| one.term.cmp(&other.term));
+        while let Some(last) = postings.last() {
             let key = page_key(volume_of(self.newest_id), &last.term);
-            let page = Page { postings: all.split_off(all.len().saturating_sub(TERMS_PER_PAGE)) };
+            let page_start = postings.len().saturating_sub(TERMS_PER_PAGE);
+            let page = Page { postings: postings.split_off(page_start) };
             batch.insert(key, page.encode_to_vec());
         }
     }
 }
 
 fn page_key(volume: u64, last_term: &[u8]) -> Vec<u8> {
-    [&key(b"p", volume), last_term].concat()
+    [&key(PAGE_PREFIX, volume), last_term].concat()
 }
 
-fn records_in(block: Option<sled::IVec>) -> anyhow::Result<Vec<Record>> {
-    Ok(Block::decode(&*block.unwrap_or_default())?.records)
+fn blocks_from(db: &CheckedDb, first_number: u64) -> sled::Iter {
+    db.range(key(BLOCK_PREFIX, first_number)..=key(BLOCK_PREFIX, u64::MAX))
+}
+
+fn decode_block(bytes: Option<sled::IVec>) -> anyhow::Result<Vec<Record>> {
+    match bytes {
+        Some(bytes) => Ok(Block::decode(&*bytes)?.records),
+        None => Ok(Vec::new()),
+    }
 }

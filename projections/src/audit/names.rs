@@ -1,4 +1,6 @@
-//! The name, place and last values of every object that there has ever been, by id.
+//! The name, place and last values of every object that has ever existed, by id.
+//!
+//! Events refer to objects by id, and the history must name them even after they are deleted.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -9,31 +11,32 @@ use allot_bus_schemas::Actor;
 use allot_domain::access::{Level, Place, scope_text};
 use serde::{Deserialize, Serialize};
 
-use super::key;
+use super::{NAMES_PREFIX, key};
 use crate::{
     checked_db::{Batch, CheckedDb},
     facts::{Fields, Namer},
 };
 
-/// Sled's memory grows with its keys, so neighbours share one.
+/// Sled's memory grows with its number of keys, so objects with consecutive ids share one.
 const IDS_PER_GROUP: u64 = 32;
 const MAX_CACHED_GROUPS: usize = 1_000;
 
 static UNKNOWN: LazyLock<Name> = LazyLock::new(Name::default);
 
+/// What the history knows of one object. The order of the fields is part of the index's layout.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Name {
     pub name: String,
-    /// The scope that holds it, which for a scope is itself.
+    /// The scope that contains the object. For a scope, this is its own id.
     pub scope: u64,
-    /// A scope's level, and the scope above it.
+    /// For a scope, its level and the id of its parent.
     pub above: Option<(Level, u64)>,
-    /// The user or service account that it is, or belongs to.
+    /// The user or service account that the object is, or belongs to.
     pub owner: u64,
     pub fields: Fields,
-    /// A login's: the type of its owner.
+    /// For a login, the actor type of its owner.
     pub owner_type: i32,
-    /// The number of a workload that is a member of a set, whose name it has.
+    /// For a member of a set of workloads, its number. It goes by the set's name.
     pub member: Option<u32>,
 }
 
@@ -47,7 +50,7 @@ pub struct Names {
     db: CheckedDb,
     groups: HashMap<u64, BTreeMap<u64, Name>>,
     unsaved_groups: BTreeSet<u64>,
-    /// Kept for [`Self::flush`] to report, so that no entry is stored with a name missing.
+    /// A failed read, which [`Self::flush`] reports so that no entry is stored without its names.
     failure: Option<sled::Error>,
 }
 
@@ -66,19 +69,22 @@ impl Names {
         self.unsaved_groups.insert(id / IDS_PER_GROUP);
     }
 
+    /// Returns a blank name for an id that is unknown.
     pub fn get(&mut self, id: u64) -> &Name {
         self.group(id / IDS_PER_GROUP).get(&id).unwrap_or(&UNKNOWN)
     }
 
     fn group(&mut self, number: u64) -> &mut BTreeMap<u64, Name> {
         self.groups.entry(number).or_insert_with(|| {
-            let stored = self
-                .db
-                .get(key(b"n", number))
-                .map_err(|error| self.failure = Some(error))
-                .ok()
-                .flatten();
-            stored.and_then(|bytes| rmp_serde::from_slice(&bytes).ok()).unwrap_or_default()
+            match self.db.get(key(NAMES_PREFIX, number)) {
+                // The index's checksum and layout were checked when it was opened.
+                Ok(Some(bytes)) => rmp_serde::from_slice(&bytes).unwrap_or_default(),
+                Ok(None) => BTreeMap::new(),
+                Err(error) => {
+                    self.failure = Some(error);
+                    BTreeMap::new()
+                }
+            }
         })
     }
 
@@ -86,12 +92,13 @@ impl Names {
         self.learn(id_of_login(login), Name { owner: id, owner_type: r#type, ..Name::default() });
     }
 
-    /// Whose it is or was.
+    /// Returns whom the login belongs to, even if it has ended.
     pub fn owner_of_login(&mut self, login: &str) -> Actor {
         let name = self.get(id_of_login(login));
         Actor { r#type: name.owner_type, id: name.owner }
     }
 
+    /// Finds the scope's project, department and cluster by walking up its parents.
     pub fn place(&mut self, mut scope: u64) -> Place {
         let mut place = Place::ACCOUNT;
         while let Some((level, above)) = self.get(scope).above {
@@ -105,10 +112,13 @@ impl Names {
         place
     }
 
+    /// Adds the names that have changed to the batch.
     pub fn flush(&mut self, batch: &mut Batch) -> anyhow::Result<()> {
-        self.failure.take().map_or(Ok(()), Err)?;
+        if let Some(error) = self.failure.take() {
+            return Err(error.into());
+        }
         for number in std::mem::take(&mut self.unsaved_groups) {
-            batch.insert(key(b"n", number), rmp_serde::to_vec(self.group(number))?);
+            batch.insert(key(NAMES_PREFIX, number), rmp_serde::to_vec(self.group(number))?);
         }
         if self.groups.len() > MAX_CACHED_GROUPS {
             self.groups.clear();
@@ -117,11 +127,12 @@ impl Names {
     }
 }
 
-/// In the upper half of the ids, which the log's counter never reaches.
+/// Derives an id for a login, which has none. Setting the top bit keeps it apart from the ids of
+/// objects, whose counter never gets that far.
 fn id_of_login(login: &str) -> u64 {
-    u64::from_be_bytes(
-        allot_event_log::hash(login.as_bytes()).first_chunk().copied().unwrap_or_default(),
-    ) | 1 << 63
+    let hash = allot_event_log::hash(login.as_bytes());
+    let first_bytes = hash.first_chunk().copied().unwrap_or_default();
+    u64::from_be_bytes(first_bytes) | (1 << 63)
 }
 
 impl Namer for Names {

@@ -1,6 +1,9 @@
-//! Finding the entries that match a filter.
+//! Finds the entries that match a filter, a page at a time.
+//!
+//! The filter's ids and moments give a range of blocks, and its terms pick candidates among those.
+//! Terms may be truncated and belong to whole blocks, so each entry is then checked in full.
 
-use std::cmp::Ordering;
+use std::{cmp::Ordering, ops::RangeInclusive};
 
 use allot_bus_schemas::{History, HistoryEntry, Moment, moment};
 
@@ -10,99 +13,140 @@ use super::{
     terms,
 };
 
-/// These bound one query's work. A page may therefore be short, or empty, and still have another after it.
-const VOLUMES_PER_SEARCH: usize = 256;
-const ENTRIES_PER_SEARCH: usize = 20_000;
+// These bound the work of one query. A page may therefore be short, or even empty, and still have
+// another after it.
+const MAX_VOLUMES_PER_SEARCH: usize = 256;
+const MAX_ENTRIES_PER_SEARCH: usize = 20_000;
 
 pub struct Found {
     pub entries: Vec<HistoryEntry>,
-    /// No other entry up to this id matches, or when going back, down to it.
+    /// The last id that the search has covered, in the filter's order.
     pub searched_to: u64,
+    /// Whether the search stopped early, so that further entries may match.
     pub more: bool,
 }
 
-/// The id that comes just before this one in the filter's order.
+impl Found {
+    fn stopped_before(id: u64, filter: &History, entries: Vec<HistoryEntry>) -> Self {
+        Self { entries, searched_to: just_before(filter, id), more: true }
+    }
+}
+
+/// Returns the id that comes just before this one in the filter's order.
 pub fn just_before(filter: &History, id: u64) -> u64 {
     if filter.newest_first { id + 1 } else { id - 1 }
 }
 
 impl Index {
-    /// `shown` gives what the caller may see of a record. `searched_to` is that of the page before, if there was one.
+    /// Returns up to `limit` entries that match the filter.
+    ///
+    /// `visible_part` returns what the caller may see of a record. `searched_to` comes from the
+    /// previous page, if there was one.
     pub fn search(
         &self,
         filter: &History,
-        shown: impl Fn(Record) -> Option<HistoryEntry>,
+        visible_part: impl Fn(Record) -> Option<HistoryEntry>,
         searched_to: Option<u64>,
         limit: usize,
     ) -> anyhow::Result<Found> {
-        let newest = self.newest_id()?;
-        let (after, before) = match filter.newest_first {
-            true => (filter.after, searched_to.unwrap_or(u64::MAX)),
-            false => (filter.after.max(searched_to.unwrap_or(0)), u64::MAX),
-        };
-        let ids = after.saturating_add(1)..=before.saturating_sub(1).min(newest);
-        let since =
-            filter.since.map_or(Ok(0), |since| self.first_block(since, Ordering::is_ge, newest))?;
-        let until = filter.until.filter(|own| own.kind.is_some());
-        let until =
-            until.map_or(Ok(u64::MAX), |until| self.first_block(until, Ordering::is_gt, newest))?;
-        let blocks = since.max(block_of(*ids.start()))..=until.min(block_of(*ids.end()));
+        let newest_id = self.newest_id()?;
+        let mut after = filter.after;
+        let mut before = u64::MAX;
+        match searched_to {
+            Some(id) if filter.newest_first => before = id,
+            Some(id) => after = after.max(id),
+            None => {}
+        }
+        let ids = after.saturating_add(1)..=before.saturating_sub(1).min(newest_id);
+        let blocks = self.blocks_to_search(filter, &ids, newest_id)?;
         let volumes = blocks.start() / BLOCKS_PER_VOLUME..=blocks.end() / BLOCKS_PER_VOLUME;
 
-        let (terms, mut entries, mut read) = (terms::of_filter(filter), Vec::new(), 0);
-        let up_to =
-            |id, entries| Ok(Found { entries, searched_to: just_before(filter, id), more: true });
-        for (searched, volume) in in_order(filter, volumes).enumerate() {
-            if searched == VOLUMES_PER_SEARCH {
-                let start_of = |volume| volume * BLOCKS_PER_VOLUME * ENTRIES_PER_BLOCK;
-                return up_to(
-                    if filter.newest_first { start_of(volume + 1) - 1 } else { start_of(volume) },
-                    entries,
-                );
+        let terms = terms::of_filter(filter);
+        let mut entries = Vec::new();
+        let mut entries_read = 0;
+        for (volumes_searched, volume) in in_order(filter, volumes).enumerate() {
+            if volumes_searched == MAX_VOLUMES_PER_SEARCH {
+                return Ok(Found::stopped_before(first_id_in(volume, filter), filter, entries));
             }
-            let candidates = self
-                .blocks_with(volume, &terms)?
-                .into_iter()
-                .filter(|block| blocks.contains(block));
-            for block in in_order(filter, candidates) {
-                for record in in_order(filter, self.block(block)?.into_iter())
-                    .filter(|own| ids.contains(&own.id()))
-                {
-                    let (id, is_match) = (
-                        record.id(),
-                        record.entry.as_ref().is_some_and(|own| matches(filter, own)),
-                    );
-                    let wanted = is_match.then(|| shown(record)).flatten();
-                    if read == ENTRIES_PER_SEARCH || (wanted.is_some() && entries.len() == limit) {
-                        return up_to(id, entries);
+            let mut candidates = self.blocks_with(volume, &terms)?;
+            candidates.retain(|block| blocks.contains(block));
+            for block in in_order(filter, candidates.into_iter()) {
+                for record in in_order(filter, self.block(block)?.into_iter()) {
+                    let id = record.id();
+                    if !ids.contains(&id) {
+                        continue;
                     }
-                    entries.extend(wanted);
-                    read += 1;
+                    if entries_read == MAX_ENTRIES_PER_SEARCH {
+                        return Ok(Found::stopped_before(id, filter, entries));
+                    }
+                    entries_read += 1;
+                    if record.entry.as_ref().is_some_and(|entry| matches(filter, entry))
+                        && let Some(entry) = visible_part(record)
+                    {
+                        if entries.len() == limit {
+                            return Ok(Found::stopped_before(id, filter, entries));
+                        }
+                        entries.push(entry);
+                    }
                 }
             }
         }
-        Ok(Found { entries, searched_to: newest.max(after), more: false })
+        Ok(Found { entries, searched_to: newest_id.max(after), more: false })
     }
 
-    /// The first block whose last entry stands so to the moment. Times and positions only grow, so it can bisect.
-    fn first_block(
+    /// Returns the blocks that can have one of the ids within the filter's period.
+    fn blocks_to_search(
+        &self,
+        filter: &History,
+        ids: &RangeInclusive<u64>,
+        newest_id: u64,
+    ) -> anyhow::Result<RangeInclusive<u64>> {
+        let mut first = block_of(*ids.start());
+        let mut last = block_of(*ids.end());
+        if let Some(since) = filter.since {
+            first = first.max(self.first_block_reaching(since, Ordering::is_ge, newest_id)?);
+        }
+        if let Some(until) = filter.until
+            && until.kind.is_some()
+        {
+            last = last.min(self.first_block_reaching(until, Ordering::is_gt, newest_id)?);
+        }
+        Ok(first..=last)
+    }
+
+    /// Finds the first block whose last entry, when compared with the moment, passes `has_reached`.
+    ///
+    /// Times and positions only grow, so this is a binary search.
+    fn first_block_reaching(
         &self,
         moment: Moment,
-        stands: fn(Ordering) -> bool,
-        newest: u64,
+        has_reached: fn(Ordering) -> bool,
+        newest_id: u64,
     ) -> anyhow::Result<u64> {
-        let (mut low, mut high) = (0, block_of(newest) + 1);
+        let mut low = 0;
+        let mut high = block_of(newest_id) + 1;
         while low < high {
-            let middle = low.midpoint(high);
-            match self.records(middle)?.pop().and_then(|record| record.entry) {
-                Some(last) if !compare(&last, Some(moment)).is_none_or(stands) => low = middle + 1,
-                _ => high = middle,
+            let middle = u64::midpoint(low, high);
+            let last_entry = self.block_at_or_after(middle)?.pop().and_then(|record| record.entry);
+            let ordering = last_entry.and_then(|entry| compare(&entry, Some(moment)));
+            if ordering.is_none_or(has_reached) {
+                high = middle;
+            } else {
+                low = middle + 1;
             }
         }
-        Ok(self.records(low)?.first().map_or(low, |record| block_of(record.id())))
+        // Ids have gaps, so the block with this very number may not exist.
+        Ok(self.block_at_or_after(low)?.first().map_or(low, |record| block_of(record.id())))
     }
 }
 
+/// Returns the volume's first id in the filter's order.
+fn first_id_in(volume: u64, filter: &History) -> u64 {
+    let ids_per_volume = BLOCKS_PER_VOLUME * ENTRIES_PER_BLOCK;
+    if filter.newest_first { (volume + 1) * ids_per_volume - 1 } else { volume * ids_per_volume }
+}
+
+/// Reverses the items if the filter asks for the newest first.
 fn in_order<T>(
     filter: &History,
     mut items: impl DoubleEndedIterator<Item = T>,
@@ -111,19 +155,20 @@ fn in_order<T>(
 }
 
 fn matches(filter: &History, entry: &HistoryEntry) -> bool {
-    let text = |wanted: &str, own: &str| wanted.is_empty() || wanted == own;
-    let word = |wanted: i32, own: i32| wanted == 0 || wanted == own;
-    text(&filter.entity_name, &entry.entity_name)
-        && text(&filter.project, entry.project())
-        && text(&filter.subject, &entry.subject)
-        && word(filter.entity_type, entry.entity_type)
-        && text(&filter.cluster, entry.cluster())
-        && word(filter.action, entry.action)
-        && word(filter.result, entry.result)
+    let text_matches = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
+    let enum_matches = |wanted: i32, actual: i32| wanted == 0 || wanted == actual;
+    text_matches(&filter.entity_name, &entry.entity_name)
+        && text_matches(&filter.project, entry.project())
+        && text_matches(&filter.subject, &entry.subject)
+        && enum_matches(filter.entity_type, entry.entity_type)
+        && text_matches(&filter.cluster, entry.cluster())
+        && enum_matches(filter.action, entry.action)
+        && enum_matches(filter.result, entry.result)
         && compare(entry, filter.since).is_none_or(Ordering::is_ge)
         && compare(entry, filter.until).is_none_or(Ordering::is_le)
 }
 
+/// Compares the entry with the moment, or returns `None` if no moment is specified.
 fn compare(entry: &HistoryEntry, moment: Option<Moment>) -> Option<Ordering> {
     Some(match moment?.kind? {
         moment::Kind::Position(position) => entry.position.cmp(&position),
@@ -139,27 +184,26 @@ mod tests {
     use super::*;
     use crate::checked_db::{Batch, CheckedDb};
 
-    /// Names that differ only beyond a term's length are among them.
+    /// Returns a random name. Some names differ only after the length at which terms are cut.
     fn name(rng: &mut Rng) -> String {
         format!("{}{}", "x".repeat(70 * rng.usize(..2)), rng.u32(..300))
     }
 
-    /// The ids leap now and then, so that few entries make more volumes than one search reads.
+    /// The ids jump now and then, so that few entries span more volumes than one search reads.
     fn entries(rng: &mut Rng) -> Vec<HistoryEntry> {
-        let (mut id, mut position) = (0, 1);
+        let mut id = 0;
+        let mut position = 1;
         let mut next = || {
             id += if rng.u32(..400) == 0 { rng.u64(1..8_000_000) } else { 1 };
             position += u64::from(rng.u32(..5) == 0);
             let result =
                 if rng.u32(..50) == 0 { AuditResult::Failed } else { AuditResult::Succeeded };
-            let (entity_name, project, action) =
-                (name(rng), Some(rng.u32(..3).to_string()), rng.i32(0..4));
             HistoryEntry {
                 id,
                 position,
-                entity_name,
-                project,
-                action,
+                entity_name: name(rng),
+                project: Some(rng.u32(..3).to_string()),
+                action: rng.i32(0..4),
                 result: result.into(),
                 ..Default::default()
             }
@@ -169,7 +213,11 @@ mod tests {
 
     fn filter(rng: &mut Rng, all: &[HistoryEntry]) -> History {
         let moment = |rng: &mut Rng| {
-            (rng.u32(..3) == 0).then(|| moment::Kind::Position(rng.u64(..900)).into())
+            if rng.u32(..3) == 0 {
+                Some(moment::Kind::Position(rng.u64(..900)).into())
+            } else {
+                None
+            }
         };
         History {
             entity_name: if rng.bool() { name(rng) } else { String::new() },
@@ -186,9 +234,13 @@ mod tests {
 
     #[test]
     fn the_pages_of_a_search_are_what_reading_every_entry_finds() {
-        let (folder, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(1));
-        let (db, all) = (CheckedDb::open(folder.path()).unwrap(), entries(rng));
-        let (mut index, mut added, mut cut_short) = (Index::open(db.clone()).unwrap(), 0, 0);
+        let folder = tempfile::tempdir().unwrap();
+        let rng = &mut Rng::with_seed(1);
+        let db = CheckedDb::open(folder.path()).unwrap();
+        let all = entries(rng);
+        let mut index = Index::open(db.clone()).unwrap();
+        let mut added = 0;
+        let mut cut_short = 0;
         while added < all.len() {
             let more = &all[added..all.len().min(added + rng.usize(1..200))];
             let records =
@@ -199,8 +251,10 @@ mod tests {
                 index = Index::open(db.clone()).unwrap();
             }
             for _ in 0..8 {
-                let (filter, limit) = (filter(rng, &all), rng.usize(50..500));
-                let (mut found, mut searched_to) = (Vec::new(), None);
+                let filter = filter(rng, &all);
+                let limit = rng.usize(50..500);
+                let mut found = Vec::new();
+                let mut searched_to = None;
                 loop {
                     let page =
                         index.search(&filter, |record| record.entry, searched_to, limit).unwrap();

@@ -1,11 +1,14 @@
-//! What each event means, in a line for people.
+//! The line that the history shows for each event.
+//!
+//! A line is shown beside the name of the event's object, so most have no subject. Lines are stored
+//! in the index, so changing one needs a new [`super::LAYOUT`].
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{
     Eviction, GroupsClaim, Placement, PodStatus, Quota, Resource, Word,
     change::Kind,
-    units::{GPU, format_time},
+    units::{GPU, format_bytes, format_duration, format_time},
 };
 use allot_domain::{
     access::Level,
@@ -20,7 +23,8 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
     match kind {
         Kind::LogStarted(_) => "the log begins".into(),
         Kind::LogRestored(restored) if restored.lost_position.is_some() => format!(
-            "an administrator accepted that the log lost its commits after position {}; a service had seen position {}",
+            "an administrator accepted that the log lost its commits after position {}; a service \
+             had seen position {}",
             restored.position,
             restored.lost_position()
         ),
@@ -64,9 +68,9 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
                 summary.targets.iter().map(|(id, count)| format!("{count} as {}", names.name(*id)));
             let addresses =
                 summary.addresses.iter().map(|(address, count)| format!("{count} from {address}"));
-            let most = targets.chain(addresses).collect::<Vec<_>>().join(", ");
+            let breakdown = targets.chain(addresses).collect::<Vec<_>>().join(", ");
             format!(
-                "{} more sign-ins failed since {}: {most}",
+                "{} more sign-ins failed since {}: {breakdown}",
                 summary.count,
                 format_time(summary.since)
             )
@@ -165,18 +169,14 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
                 (true, false) => "output",
                 (false, _) => "files",
             };
-            let size = allot_bus_schemas::units::format_bytes(deleted.bytes);
+            let size = format_bytes(deleted.bytes);
             format!(
                 "the node deleted the {what} of pod {}, attempt {}, early ({size}): {}",
                 run.index, run.attempt, deleted.reason
             )
         }
-        Kind::VolumeOpened(opened) => if opened.to_write {
-            "opened to copy files to it"
-        } else {
-            "opened to copy files from it"
-        }
-        .into(),
+        Kind::VolumeOpened(opened) if opened.to_write => "opened to copy files to it".into(),
+        Kind::VolumeOpened(_) => "opened to copy files from it".into(),
 
         Kind::AssetCreated(asset) | Kind::AssetUpdated(asset) => {
             let verb = if matches!(kind, Kind::AssetCreated(_)) { "created" } else { "changed" };
@@ -190,15 +190,12 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
 
         Kind::NodeEnrolled(_) => "enrolled".into(),
         Kind::NodeInventoried(change) => {
-            change.inventory.as_ref().map_or_else(String::new, |inventory| {
-                let simulated = if inventory.simulated { ", simulated" } else { "" };
-                let gpus = format_amount(Resource::Gpu, inventory.gpus.len() as u64 * GPU);
-                let cpu = format_amount(Resource::Cpu, inventory.cpu_millicores);
-                format!(
-                    "has {gpus}, {cpu} and {}{simulated}",
-                    format_amount(Resource::Memory, inventory.memory_bytes)
-                )
-            })
+            let Some(inventory) = &change.inventory else { return String::new() };
+            let gpus = format_amount(Resource::Gpu, inventory.gpus.len() as u64 * GPU);
+            let cpu = format_amount(Resource::Cpu, inventory.cpu_millicores);
+            let memory = format_amount(Resource::Memory, inventory.memory_bytes);
+            let simulated = if inventory.simulated { ", simulated" } else { "" };
+            format!("has {gpus}, {cpu} and {memory}{simulated}")
         }
         Kind::GpuWithheld(change) | Kind::GpuRestored(change) => match &change.withheld {
             Some(why) => format!(
@@ -218,7 +215,7 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         }
         Kind::NodeTainted(change) => listed(
             "taints",
-            change.taints.iter().map(|t| format!("{}:{}", t.key, t.effect().word())),
+            change.taints.iter().map(|taint| format!("{}:{}", taint.key, taint.effect().word())),
         ),
         Kind::NodeMoved(change) => format!("now in pool {}", names.name(change.pool_id)),
 
@@ -230,32 +227,28 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WorkloadUpdated(workload) => {
             let port = workload.spec.as_ref().and_then(|spec| spec.serving_port.as_ref());
             let audience =
-                port.map(|own| format!("; open to {}", own.audience())).unwrap_or_default();
+                port.map(|port| format!("; open to {}", port.audience())).unwrap_or_default();
             format!("updated, and at revision {}{audience}", workload.revision)
         }
         Kind::MemberAdded(_) => "queues".into(),
         Kind::WorkloadReleased(_) => "is no longer held back".into(),
         Kind::WorkloadScaled(scale) => format!("scaled to {}: {}", scale.replicas, scale.why),
         Kind::PodEntered(entered) => {
-            let (passage, pod) = (
-                entered.passage.clone().unwrap_or_default(),
-                entered.run.unwrap_or_default().index,
-            );
+            let passage = entered.passage.clone().unwrap_or_default();
+            let pod = entered.run.unwrap_or_default().index;
             let what = name_some(passage.ports.iter().map(u32::to_string))
                 .unwrap_or(passage.program.clone());
             format!("pod {pod} entered by {} {what}", passage.purpose().word()).trim_end().into()
         }
         Kind::WorkloadPlaced(placement) => {
-            format!("attempt {} gets {}", placement.attempt, place(placement, names))
+            format!("attempt {} gets {}", placement.attempt, gpus_on_nodes(placement, names))
         }
-        Kind::WorkloadGrown(placement) => format!("grows by {}", place(placement, names)),
+        Kind::WorkloadGrown(placement) => format!("grows by {}", gpus_on_nodes(placement, names)),
         Kind::PodStarted(run) => format!("pod {} started", run.index),
         Kind::PodUpdated(update) => {
-            format!(
-                "pod {}: {}",
-                update.run.unwrap_or_default().index,
-                standing(&update.status.clone().unwrap_or_default())
-            )
+            let pod = update.run.unwrap_or_default().index;
+            let status = update.status.clone().unwrap_or_default();
+            format!("pod {pod}: {}", describe_status(&status))
         }
         Kind::PodEnded(ended) => {
             format!("pod {} {}", ended.run.unwrap_or_default().index, ending(ended.end.as_ref()))
@@ -263,14 +256,17 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) => {
             let cause = match eviction.for_workload_id {
                 0 => names.name(eviction.node_id),
-                id => [names.get(id).scope, id].map(|id| names.name(id)).join("/"),
+                id => {
+                    let project = names.get(id).scope;
+                    format!("{}/{}", names.name(project), names.name(id))
+                }
             };
             eviction_in_history(eviction, &cause, names)
         }
         Kind::WorkloadRetried(failure) => match failure.pause_ms {
             0 => format!("{}, so it queues again", failure_sentence(failure)),
             pause_ms => {
-                let pause = allot_bus_schemas::units::format_duration(pause_ms.into());
+                let pause = format_duration(pause_ms.into());
                 format!("{}, so it queues again in {pause}", failure_sentence(failure))
             }
         },
@@ -280,18 +276,19 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::WorkloadResumed(_) => "queues again".into(),
         Kind::WorkloadDeleting(_) => "its pods are told to stop".into(),
         Kind::WorkloadRetired(id) => format!("now only in the history, with the id {}", id.id),
-        Kind::RoomHeld(held) => held
-            .placement
-            .as_ref()
-            .map_or_else(String::new, |room| format!("will get {}", place(room, names))),
+        Kind::RoomHeld(held) => match &held.placement {
+            Some(placement) => format!("will get {}", gpus_on_nodes(placement, names)),
+            None => String::new(),
+        },
         Kind::RoomReleased(_) => "the room held for it is no longer to be had".into(),
         Kind::NodesReserved(reservation) => {
-            format!("reserves {}", nodes(reservation.node_ids.iter().copied(), names))
+            format!("reserves {}", node_names(reservation.node_ids.iter().copied(), names))
         }
         Kind::ReservationEnded(_) => "no longer qualifies for its reserved nodes".into(),
     }
 }
 
+/// Describes an eviction. `cause` names the workload or the node that caused it.
 pub fn eviction_in_history(eviction: &Eviction, cause: &str, names: &mut Names) -> String {
     let queue = names.get(eviction.excess.unwrap_or_default().queue_id);
     let kind =
@@ -299,43 +296,50 @@ pub fn eviction_in_history(eviction: &Eviction, cause: &str, names: &mut Names) 
     eviction_sentence(eviction, cause, &format!("{kind} {}", queue.name))
 }
 
-fn standing(status: &PodStatus) -> String {
-    let enforcement =
-        (status.gpu_memory_enforcement != 0).then(|| status.gpu_memory_enforcement().word());
-    let parts: Vec<_> = (status.notice.iter().map(|notice| notice.message.clone()))
-        .chain((!status.fresh_start.is_empty()).then(|| status.fresh_start.clone()))
-        .chain((status.readiness != 0).then(|| status.readiness().word().to_owned()))
-        .chain(
-            status
-                .ports
-                .iter()
-                .map(|port| format!("port {} is at {}", port.container, port.external())),
-        )
-        .chain(enforcement.map(|word| format!("its GPU memory limit is {word}")))
-        .collect();
+fn describe_status(status: &PodStatus) -> String {
+    let mut parts = Vec::new();
+    if let Some(notice) = &status.notice {
+        parts.push(notice.message.clone());
+    }
+    if !status.fresh_start.is_empty() {
+        parts.push(status.fresh_start.clone());
+    }
+    if status.readiness != 0 {
+        parts.push(status.readiness().word().to_owned());
+    }
+    for port in &status.ports {
+        parts.push(format!("port {} is at {}", port.container, port.external()));
+    }
+    if status.gpu_memory_enforcement != 0 {
+        parts.push(format!("its GPU memory limit is {}", status.gpu_memory_enforcement().word()));
+    }
     if parts.is_empty() { "nothing holds it up".into() } else { parts.join("; ") }
 }
 
-fn place(placement: &Placement, names: &mut Names) -> String {
-    let gpus = format_amount(
-        Resource::Gpu,
-        placement.pods.iter().map(|pod| u64::from(pod.gpu_charge)).sum::<u64>(),
-    );
-    format!("{gpus} on {}", nodes(placement.pods.iter().map(|pod| pod.node_id), names))
+fn gpus_on_nodes(placement: &Placement, names: &mut Names) -> String {
+    let charge: u64 = placement.pods.iter().map(|pod| u64::from(pod.gpu_charge)).sum();
+    let nodes = node_names(placement.pods.iter().map(|pod| pod.node_id), names);
+    format!("{} on {nodes}", format_amount(Resource::Gpu, charge))
 }
 
-fn nodes(ids: impl Iterator<Item = u64>, names: &mut Names) -> String {
-    name_some(ids.collect::<BTreeSet<_>>().into_iter().map(|id| names.name(id))).unwrap_or_default()
+fn node_names(ids: impl Iterator<Item = u64>, names: &mut Names) -> String {
+    let distinct: BTreeSet<_> = ids.collect();
+    name_some(distinct.into_iter().map(|id| names.name(id))).unwrap_or_default()
 }
 
 fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut Names) -> String {
-    let stated = quotas.iter().filter_map(|(pool, quota)| {
+    let specified = quotas.iter().filter_map(|(pool, quota)| {
         Some(format!("{} in {}", quota.gpu?.deserved?, names.name(*pool)))
     });
-    name_some(stated)
-        .map_or_else(|| "no GPU quota stated".into(), |quotas| format!("GPU quota {quotas}"))
+    match name_some(specified) {
+        Some(quotas) => format!("GPU quota {quotas}"),
+        None => "no GPU quota stated".into(),
+    }
 }
 
-fn listed(what: &str, items: impl Iterator<Item = String>) -> String {
-    name_some(items).map_or_else(|| format!("no {what} set"), |items| format!("{what} {items}"))
+fn listed(plural: &str, items: impl Iterator<Item = String>) -> String {
+    match name_some(items) {
+        Some(items) => format!("{plural} {items}"),
+        None => format!("no {plural} set"),
+    }
 }

@@ -1,4 +1,4 @@
-//! Opening and scanning a database in a child process, so that damage cannot crash or hang the service.
+//! Opens and scans a database in a child process, so that damage cannot crash or hang the service.
 
 use std::{fs, io, os::unix::process::ExitStatusExt, path::Path, process::Stdio, time::Duration};
 
@@ -12,12 +12,14 @@ use crate::no_space;
 /// The hidden subcommand of this program that calls [`inspect_in_this_process`].
 pub const SUBCOMMAND: &str = "inspect-store";
 
+// The child reports what it found with these exit codes.
 const WHOLE: i32 = 0;
 const INCOMPLETE: i32 = 10;
 const UNREADABLE: i32 = 11;
 const CANNOT_TELL: i32 = 12;
 
-/// A scan reads tens of MiB a second, so only one that hangs takes this long, and a second more for each MiB.
+/// An inspection gets this long, and a second more for each MiB. A scan reads tens of MiB a second,
+/// so only one that hangs runs out of time.
 const BASE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,7 +30,7 @@ pub(crate) enum Condition {
     Unreadable,
 }
 
-/// Fails if something else than damage is in the way, such as a full disk.
+/// Fails if something other than damage prevents the inspection, such as a full disk.
 pub(crate) fn inspect(folder: &Path) -> anyhow::Result<Condition> {
     if !folder.exists() {
         return Ok(Condition::Whole);
@@ -37,29 +39,27 @@ pub(crate) fn inspect(folder: &Path) -> anyhow::Result<Condition> {
     // This path leads to the running program even after an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("allot").arg(SUBCOMMAND).arg(folder).stdin(Stdio::null()).kill_on_drop(true);
-    // The child dies with the thread that started it, so this thread stays until the child has ended.
+    // The child dies with the thread that started it, so this thread blocks until the child ends.
     let limit = BASE_TIMEOUT + Duration::from_secs(size_mib);
-    let Ok(output) =
-        block_in_place(|| Handle::current().block_on(timeout(limit, command.output())))
-    else {
-        return Ok(Condition::Unreadable);
-    };
+    let finished = block_in_place(|| Handle::current().block_on(timeout(limit, command.output())));
+    let Ok(output) = finished else { return Ok(Condition::Unreadable) };
     let output = output.context("cannot start a process to inspect it")?;
     let was_asked_to_stop = [Signal::SIGTERM, Signal::SIGINT]
         .iter()
-        .any(|by| output.status.signal() == Some(*by as i32));
+        .any(|signal| output.status.signal() == Some(*signal as i32));
+    let parent = folder.parent().unwrap_or(folder);
     match output.status.code() {
         Some(WHOLE) => Ok(Condition::Whole),
         Some(INCOMPLETE) => Ok(Condition::Incomplete),
         Some(CANNOT_TELL) => bail!("{}", String::from_utf8_lossy(&output.stderr).trim()),
         _ if was_asked_to_stop => bail!("its inspection was interrupted"),
-        // Sled can panic for lack of room too.
-        _ if !no_space::has_room(folder.parent().unwrap_or(folder)) => bail!("its disk is full"),
+        // Sled can also panic because the disk is full.
+        _ if !no_space::has_free_space(parent) => bail!("its disk is full"),
         _ => Ok(Condition::Unreadable),
     }
 }
 
-/// Exits with a status that says what it found.
+/// Runs as the child of `inspect`, and exits with a code that says what it found.
 pub fn inspect_in_this_process(folder: &Path) -> ! {
     // A panic in one of sled's threads would leave the others waiting for it.
     std::panic::set_hook(Box::new(|_| std::process::exit(UNREADABLE)));
@@ -78,7 +78,11 @@ fn is_the_machines_fault(error: &io::Error) -> bool {
     use io::ErrorKind::{
         OutOfMemory, PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull,
     };
-    matches!(error.kind(), OutOfMemory | PermissionDenied | QuotaExceeded | ReadOnlyFilesystem | StorageFull)
-        // Sled gives this error no kind of its own.
-        || error.to_string().starts_with("could not acquire lock")
+    // Sled gives this error no kind of its own.
+    let is_locked = error.to_string().starts_with("could not acquire lock");
+    is_locked
+        || matches!(
+            error.kind(),
+            OutOfMemory | PermissionDenied | QuotaExceeded | ReadOnlyFilesystem | StorageFull
+        )
 }

@@ -1,11 +1,13 @@
 //! A sled database that notices its own damage.
 //!
-//! When sled opens damaged files it may fail, panic, hang, or silently leave out keys. So two things are added:
+//! When sled opens damaged files it may fail, panic, hang, or silently leave out keys. This module
+//! adds three defences:
 //!
-//! - Each write also updates a tally of all keys and values, under the key `#`. A scan that disagrees with the tally shows
-//!   that keys are missing, stale or altered. The file `flushed` has the number of writes that were on disk, which
-//!   shows a database that has fallen back to an earlier state.
-//! - A service first has [`inspection`] open and scan the folder in a child process, which may crash without harm.
+//! - Each write also updates a checksum of all keys and values, under the key `#`. A scan that
+//!   disagrees with the checksum shows that keys are missing, stale or altered.
+//! - The file `flushed` has the number of writes that had reached the disk. It exposes a database
+//!   that has fallen back to an earlier state, whose checksum would be right.
+//! - A service first has [`inspection`] scan the folder in a child process, which may safely crash.
 
 pub mod inspection;
 
@@ -14,34 +16,37 @@ use std::{
     fs,
     ops::RangeBounds,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use allot_bus_schemas::limits::MIB;
 use sha2::{Digest, Sha256};
 
-const TALLY_KEY: &[u8] = b"#";
+use crate::lock;
+
+const CHECKSUM_KEY: &[u8] = b"#";
 const FLUSHED_FILE: &str = "flushed";
 
 /// Sled's default is 1 GiB. Writes and most reads touch only the newest keys.
 const CACHE_BYTES: u64 = 16 * MIB as u64;
 
 #[derive(Clone, Copy, Default)]
-struct Tally {
+struct Checksum {
     writes: u64,
-    /// The exclusive or of a hash of each key with its value.
+    /// The XOR of a hash of each key with its value, so one pair can be updated without a scan.
     digest: u128,
 }
 
-impl Tally {
-    /// Counts the pair in, or out if it was counted.
+impl Checksum {
+    /// Adds the pair to the digest, or removes it if it is already there.
     fn toggle(&mut self, key: &[u8], value: &[u8]) {
         let hash = Sha256::new()
             .chain_update((key.len() as u64).to_be_bytes())
             .chain_update(key)
             .chain_update(value);
-        self.digest ^=
-            u128::from_be_bytes(hash.finalize().first_chunk().copied().unwrap_or_default());
+        // A SHA-256 hash always has the 16 bytes that are taken.
+        let first_bytes = hash.finalize().first_chunk().copied().unwrap_or_default();
+        self.digest ^= u128::from_be_bytes(first_bytes);
     }
 
     fn stored_in(db: &sled::Db) -> sled::Result<Option<Self>> {
@@ -52,18 +57,18 @@ impl Tally {
                 digest: u128::from_be_bytes(digest.try_into().ok()?),
             })
         };
-        Ok(db.get(TALLY_KEY)?.and_then(decode))
+        Ok(db.get(CHECKSUM_KEY)?.and_then(decode))
     }
 
     fn counted_in(db: &sled::Db) -> sled::Result<Self> {
-        let mut tally = Self::default();
+        let mut checksum = Self::default();
         for pair in db.iter() {
             let (key, value) = pair?;
-            if key != TALLY_KEY {
-                tally.toggle(&key, &value);
+            if key != CHECKSUM_KEY {
+                checksum.toggle(&key, &value);
             }
         }
-        Ok(tally)
+        Ok(checksum)
     }
 
     fn encode(self) -> Vec<u8> {
@@ -71,7 +76,7 @@ impl Tally {
     }
 }
 
-/// Changes that are stored together or not at all.
+/// Changes that are stored together or not at all. A key that maps to `None` is removed.
 #[derive(Default)]
 pub struct Batch(BTreeMap<Vec<u8>, Option<Vec<u8>>>);
 
@@ -89,21 +94,21 @@ impl Batch {
 pub struct CheckedDb {
     db: sled::Db,
     folder: PathBuf,
-    tally: Arc<Mutex<Tally>>,
+    checksum: Arc<Mutex<Checksum>>,
 }
 
 fn open_sled(folder: &Path) -> sled::Result<sled::Db> {
     sled::Config::new().path(folder).cache_capacity(CACHE_BYTES).open()
 }
 
-/// Whether the database has all that was written to it. One that has never had a tally is taken as it is.
+/// Whether the database has all that was written to it. One that never had a checksum is trusted.
 fn is_whole(folder: &Path) -> sled::Result<bool> {
     let flushed_writes = fs::read_to_string(folder.join(FLUSHED_FILE))
         .ok()
         .and_then(|text| text.parse::<u64>().ok());
     let db = open_sled(folder)?;
-    let counted = Tally::counted_in(&db)?;
-    Ok(match Tally::stored_in(&db)? {
+    let counted = Checksum::counted_in(&db)?;
+    Ok(match Checksum::stored_in(&db)? {
         Some(stored) => {
             stored.digest == counted.digest && stored.writes >= flushed_writes.unwrap_or(0)
         }
@@ -115,9 +120,13 @@ impl CheckedDb {
     /// The folder must be new, or have passed [`inspection::inspect`].
     pub fn open(folder: &Path) -> sled::Result<Self> {
         let db = open_sled(folder)?;
-        let stored = Tally::stored_in(&db)?;
-        let tally = stored.map_or_else(|| Tally::counted_in(&db), Ok)?;
-        let checked = Self { db, folder: folder.to_owned(), tally: Arc::new(Mutex::new(tally)) };
+        let stored = Checksum::stored_in(&db)?;
+        let checksum = match stored {
+            Some(checksum) => checksum,
+            None => Checksum::counted_in(&db)?,
+        };
+        let checked =
+            Self { db, folder: folder.to_owned(), checksum: Arc::new(Mutex::new(checksum)) };
         if stored.is_none() {
             checked.apply(Batch::default())?;
             checked.flush()?;
@@ -129,7 +138,7 @@ impl CheckedDb {
     pub fn salvage_from(&self, folder: &Path) -> sled::Result<()> {
         for pair in open_sled(folder)?.iter() {
             let (key, value) = pair?;
-            if key != TALLY_KEY {
+            if key != CHECKSUM_KEY {
                 self.insert(&key, &value)?;
             }
         }
@@ -155,30 +164,31 @@ impl CheckedDb {
     }
 
     pub fn apply(&self, batch: Batch) -> sled::Result<()> {
-        let mut stored_tally = self.tally.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut tally = *stored_tally;
+        let mut stored_checksum = lock(&self.checksum);
+        let mut checksum = *stored_checksum;
         let mut changes = sled::Batch::default();
         for (key, value) in batch.0 {
             if let Some(old) = self.db.get(&key)? {
-                tally.toggle(&key, &old);
+                checksum.toggle(&key, &old);
             }
             match value {
                 Some(value) => {
-                    tally.toggle(&key, &value);
+                    checksum.toggle(&key, &value);
                     changes.insert(key, value);
                 }
                 None => changes.remove(key),
             }
         }
-        tally.writes += 1;
-        changes.insert(TALLY_KEY, tally.encode());
+        checksum.writes += 1;
+        changes.insert(CHECKSUM_KEY, checksum.encode());
         self.db.apply_batch(changes)?;
-        *stored_tally = tally;
+        *stored_checksum = checksum;
         Ok(())
     }
 
     pub fn flush(&self) -> sled::Result<()> {
-        let writes = self.tally.lock().unwrap_or_else(PoisonError::into_inner).writes;
+        // The count is read before the flush, so the file never claims more than is on disk.
+        let writes = lock(&self.checksum).writes;
         self.db.flush()?;
         Ok(fs::write(self.folder.join(FLUSHED_FILE), writes.to_string())?)
     }
@@ -188,7 +198,7 @@ impl CheckedDb {
 mod tests {
     use super::*;
 
-    /// Writes three keys, lets `meddle` change the database behind the tally's back, and checks it.
+    /// Writes three keys, lets `meddle` change the database without the checksum, and checks it.
     fn is_whole_after(meddle: impl FnOnce(&CheckedDb)) -> bool {
         let folder = tempfile::tempdir().unwrap();
         let checked = CheckedDb::open(folder.path()).unwrap();

@@ -1,4 +1,4 @@
-//! Who may do what, now or at any moment.
+//! Checks who may do an action, now or at any past moment.
 
 use allot_bus_schemas::{Answer, CheckAccess, Refusal, Verdict};
 use allot_domain::{
@@ -11,11 +11,13 @@ use allot_domain::{
 
 use super::{
     as_of,
-    paging::{Cursor, Page},
+    paging::{Page, next_page_token},
 };
 use crate::views;
 
-/// `state` is the moment that is asked about, and `grants` are the asker's of today.
+/// Checks the named subject, or else lists everyone who may do the action.
+///
+/// `state` is that of the moment asked about, while `grants` are the caller's present ones.
 pub(super) fn check(
     state: &State,
     grants: &Grants,
@@ -24,28 +26,31 @@ pub(super) fn check(
     mut page: Page,
 ) -> Result<Answer, Refusal> {
     let attempt = Attempt::read(state, grants, cluster, &check.action, &check.object)?;
-    let own = Holder::Member(SubjectId(grants.actor.id));
-    // Asking about others takes the permission first, so that the answer cannot tell who exists.
-    let holder = (!check.subject.is_empty()).then(|| find_holder(state, grants, &check.subject));
-    if holder != Some(Ok(own)) {
+    let caller = Holder::Member(SubjectId(grants.actor.id));
+    let subject = if check.subject.is_empty() {
+        None
+    } else {
+        Some(find_holder(state, grants, &check.subject))
+    };
+    // The permission is checked before a missing subject is reported, so that the answer does not
+    // reveal who exists.
+    if subject != Some(Ok(caller)) {
         let place = grants.place(state, attempt.place.id());
         grants.require(Permission(Noun::AccessRules, Verb::Read), place)?;
     }
 
     let mut answer = as_of(&state.head);
-    if let Some(holder) = holder {
-        answer.verdicts.extend(
-            attempt.judge(&holder?).map(|finding| verdict(state, grants, &attempt, finding)),
-        );
+    let to_verdict = |finding| verdict(state, grants, &attempt, finding);
+    if let Some(subject) = subject {
+        answer.verdicts.extend(attempt.judge(&subject?).map(to_verdict));
         return Ok(answer);
     }
-    let all = attempt.all_who_may().map(|finding| verdict(state, grants, &attempt, finding));
-    let (seen, hidden): (Vec<_>, Vec<_>) = all.partition(|verdict| !verdict.rules.is_empty());
+    // Subjects who are allowed only by rules that the caller may not see are counted, not named.
+    let (visible, hidden): (Vec<_>, Vec<_>) =
+        attempt.all_who_may().map(to_verdict).partition(|verdict| !verdict.rules.is_empty());
     answer.hidden_verdicts = hidden.len() as u64;
-    let rest = (0..).zip(seen).skip(page.start().id as usize);
-    if let Some(id) = page.fill(&mut answer.verdicts, rest) {
-        answer.next_page = Cursor { position: answer.position, id, part: 0 }.token();
-    }
+    let next = page.fill_by_index(&mut answer.verdicts, visible);
+    answer.next_page = next_page_token(answer.position, next);
     Ok(answer)
 }
 

@@ -1,4 +1,4 @@
-//! The questions that a node's agent asks about its own pods, and asking an agent in turn.
+//! Answers an agent's questions about its own pods, and sends requests to agents.
 
 use std::time::Duration;
 
@@ -10,20 +10,21 @@ use allot_domain::{
     heartbeats,
     workloads::{Pod, Workload},
 };
-use allot_event_log::past::Cutoff;
 use futures_util::StreamExt;
 use prost::Message;
 
 use super::{
     Sources, as_of,
-    paging::{Cursor, Page},
+    paging::{Page, next_page_token},
 };
 use crate::feed;
 
-/// An agent waits a second at most for output to appear.
+/// This allows for the second that an agent may wait for output to appear.
 const AGENT_TIMEOUT: Duration = Duration::from_millis(2_500);
 
-/// What a run starts with is only for the node that holds it, and only until it has started.
+/// Returns the run's workload, provided that the sender is the node that has yet to start the run.
+///
+/// This guards a run's secrets, upload and files, which nobody needs once it has started.
 pub(super) fn about_to_start<'a>(
     state: &'a State,
     sender: &Sender,
@@ -35,13 +36,10 @@ pub(super) fn about_to_start<'a>(
             && pod.is_held()
             && !pod.started
     };
-    let workload = state
-        .workloads
-        .get(&WorkloadId(run.workload_id))
-        .filter(|own| own.pod(run.index).is_some_and(is_due));
-    workload
-        .map(|own| &**own)
-        .ok_or_else(|| Refusal::not_found("this node has no such pod to start"))
+    match state.workloads.get(&WorkloadId(run.workload_id)) {
+        Some(workload) if workload.pod(run.index).is_some_and(is_due) => Ok(workload),
+        _ => Err(Refusal::not_found("this node has no such pod to start")),
+    }
 }
 
 impl Sources {
@@ -52,12 +50,7 @@ impl Sources {
         mut page: Page,
     ) -> Result<Answer, Refusal> {
         let state = match page.cursor {
-            Some(cursor) => self
-                .past
-                .state_at(Cutoff::at(cursor.position, &present.head)?, present)
-                .await?
-                .state
-                .clone(),
+            Some(_) => self.state_for(present, None, page).await?.state.clone(),
             None => present.clone(),
         };
         let node = sender.node().and_then(|id| state.nodes.get(&id));
@@ -68,9 +61,10 @@ impl Sources {
             Answer { generation: Some(heartbeats::generation(&state, node)), ..as_of(&state.head) };
         let pods = (0..).zip(state.pods_on(node)).skip(page.start().id as usize);
         let assignments =
-            pods.map(|(place, (workload, pod))| (place, feed::assignment(&state, workload, pod)));
-        if let Some(id) = page.fill(&mut answer.assignments, assignments) {
-            answer.next_page = Cursor { position: answer.position, id, part: 0 }.token();
+            pods.map(|(index, (workload, pod))| (index, feed::assignment(&state, workload, pod)));
+        let next = page.fill(&mut answer.assignments, assignments);
+        answer.next_page = next_page_token(answer.position, next);
+        if next.is_some() {
             self.past.keep(state.clone());
         }
         Ok(answer)
@@ -89,7 +83,9 @@ impl Sources {
         })
     }
 
-    /// The answer comes on a subject that only this agent may publish to.
+    /// Sends a request to an agent, and returns `None` if it does not answer in time.
+    ///
+    /// The answer comes on a subject that only this agent may publish to, so no other can forge it.
     pub(super) async fn ask_agent<R: Message + Default>(
         &self,
         login: &str,
@@ -105,6 +101,10 @@ impl Sources {
             .await
             .ok()?;
         let answer = tokio::time::timeout(AGENT_TIMEOUT, answers.next()).await.ok()??;
-        R::decode(answer.payload).ok().filter(|_| answer.status.is_none())
+        // A message with a status comes from the bus itself, and says that nobody is listening.
+        if answer.status.is_some() {
+            return None;
+        }
+        R::decode(answer.payload).ok()
     }
 }

@@ -1,4 +1,4 @@
-//! What changed between two moments.
+//! Lists the objects that were added, removed or changed between two moments.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -9,6 +9,8 @@ use allot_domain::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId,
     access::{Grants, Noun, settings},
     name_some,
+    nodes::Node,
+    workloads::Workload,
 };
 use allot_event_log::past::Cutoff;
 use serde_json::{Value, json};
@@ -20,8 +22,11 @@ use super::{
 };
 use crate::{
     facts::{self, Namer},
-    views,
+    views::{self, non_zero},
 };
+
+/// The account has no id of its own. This also stands for the cluster of what belongs to it.
+const ACCOUNT: u64 = 0;
 
 impl Sources {
     pub(super) async fn diff(
@@ -35,6 +40,7 @@ impl Sources {
         let from = diff.from.ok_or_else(|| {
             Refusal::invalid("it is missing; give a position or a time").within("from")
         })?;
+        // The cursor has both positions, so that later pages compare the same two states.
         let (from, to) = match page.cursor {
             Some(cursor) => (
                 Cutoff::at(cursor.part, &present.head)?,
@@ -42,28 +48,31 @@ impl Sources {
             ),
             None => (Cutoff::new(Some(from), &present.head)?, Cutoff::new(diff.to, &present.head)?),
         };
-        let before = self.past.state_at(from, present).await?;
-        let after = self.past.state_at(to, present).await?;
-        let (before, after) = (&before.state, &after.state);
+        let before = &self.past.state_at(from, present).await?.state;
+        let after = &self.past.state_at(to, present).await?.state;
 
         let mut answer = as_of(&after.head);
+        let first_id = page.start().id;
         let next = block_in_place(|| {
             let ids: BTreeSet<u64> =
-                ids(before).chain(ids(after)).filter(|id| *id >= page.start().id).collect();
+                object_ids(before).chain(object_ids(after)).filter(|id| *id >= first_id).collect();
             let differences = ids
                 .into_iter()
                 .filter_map(|id| Some((id, compare(before, after, grants, cluster, id)?)));
             page.fill(&mut answer.differences, differences)
         });
-        let cursor = |id| Cursor { position: after.head.position, id, part: before.head.position };
-        answer.next_page = next.map(|id| cursor(id).token()).unwrap_or_default();
+        if let Some(id) = next {
+            let cursor = Cursor { position: after.head.position, id, part: before.head.position };
+            answer.next_page = cursor.token();
+        }
         Ok(answer)
     }
 }
 
-fn ids(state: &State) -> impl Iterator<Item = u64> {
-    // The account is 0, and clusters, assets and the objects of access are those with stamps.
-    ([0].into_iter().chain(state.stamps.keys().copied()))
+fn object_ids(state: &State) -> impl Iterator<Item = u64> {
+    std::iter::once(ACCOUNT)
+        // Clusters, assets, users and the other objects of access all have stamps.
+        .chain(state.stamps.keys().copied())
         .chain(state.departments.keys().map(|id| id.0))
         .chain(state.projects.keys().map(|id| id.0))
         .chain(state.pools.keys().map(|id| id.0))
@@ -72,6 +81,7 @@ fn ids(state: &State) -> impl Iterator<Item = u64> {
         .chain(state.workloads.keys().map(|id| id.0))
 }
 
+/// Returns `None` if the object is unchanged, is in another cluster, or is hidden from the caller.
 fn compare(
     before: &State,
     after: &State,
@@ -79,38 +89,52 @@ fn compare(
     cluster: ClusterId,
     id: u64,
 ) -> Option<Difference> {
-    let workloads = before.workloads.get(&WorkloadId(id)).zip(after.workloads.get(&WorkloadId(id)));
-    if workloads.is_some_and(|(old, new)| Arc::ptr_eq(old, new)) {
+    // Most objects are workloads, and two states may share one that has not changed.
+    if let Some(old) = before.workloads.get(&WorkloadId(id))
+        && let Some(new) = after.workloads.get(&WorkloadId(id))
+        && Arc::ptr_eq(old, new)
+    {
         return None;
     }
-    let [old, new] = [before, after]
-        .map(|state| Facts::of(state, id).filter(|facts| [0, cluster.0].contains(&facts.cluster)));
-    let latest = if new.is_some() { after } else { before };
-    if !if id == 0 { grants.reads(Noun::Settings, latest, 0) } else { grants.sees(latest, id) } {
+    let is_in_scope = |facts: &Facts| facts.cluster == ACCOUNT || facts.cluster == cluster.0;
+    let old = Facts::of(before, id).filter(is_in_scope);
+    let new = Facts::of(after, id).filter(is_in_scope);
+
+    let last_state_with_it = if new.is_some() { after } else { before };
+    let is_visible = if id == ACCOUNT {
+        grants.reads(Noun::Settings, last_state_with_it, ACCOUNT)
+    } else {
+        grants.sees(last_state_with_it, id)
+    };
+    if !is_visible {
         return None;
     }
-    let (change, facts) = match (&old, &new) {
+
+    let flatten = |facts: &Option<Facts>| match facts {
+        Some(facts) => facts::flatten(&facts.fields),
+        None => facts::Fields::new(),
+    };
+    let fields = facts::differences(&flatten(&old), &flatten(&new));
+    let (change, facts) = match (old, new) {
+        (None, None) => return None,
+        (Some(_), Some(_)) if fields.is_empty() => return None,
         (Some(_), Some(new)) => (DifferenceKind::Changed, new),
         (None, Some(new)) => (DifferenceKind::Added, new),
-        (old, None) => (DifferenceKind::Removed, old.as_ref()?),
+        (Some(old), None) => (DifferenceKind::Removed, old),
     };
-    let [was, is] = [&old, &new]
-        .map(|facts| facts.as_ref().map(|facts| facts::flatten(&facts.fields)).unwrap_or_default());
-    let fields = facts::differences(&was, &is);
-    (change != DifferenceKind::Changed || !fields.is_empty()).then(|| Difference {
+    Some(Difference {
         change: change.into(),
         entity_type: facts.kind.into(),
-        entity_name: facts.name.clone(),
+        entity_name: facts.name,
         entity_id: id,
-        project: facts.project.clone(),
+        project: facts.project,
         fields,
     })
 }
 
-/// What is compared of an object. Figures that follow from others, such as fair shares, would only be noise.
+/// What is compared of an object. Derived figures, such as fair shares, would only be noise.
 struct Facts {
     kind: EntityType,
-    /// 0 for what belongs to the account.
     cluster: u64,
     name: String,
     project: Option<String>,
@@ -118,140 +142,136 @@ struct Facts {
 }
 
 impl Facts {
+    fn new(kind: EntityType, cluster: u64, name: &str, fields: Value) -> Self {
+        Self { kind, cluster, name: name.to_owned(), project: None, fields }
+    }
+
+    /// Ids are unique across all kinds of object, so at most one kind has this id.
     fn of(state: &State, id: u64) -> Option<Self> {
-        let (access, names) = (&state.access, &mut Named(state));
-        let facts = |kind, cluster, name: &str, fields| {
-            Some(Self { kind, cluster, name: name.to_owned(), project: None, fields })
-        };
         if let Some(workload) = state.workloads.get(&WorkloadId(id)) {
-            let nodes: BTreeSet<_> = workload
-                .pods
-                .iter()
-                .filter(|pod| pod.is_held())
-                .map(|pod| &pod.node_name)
-                .collect();
-            let counted = |count: u32| (count > 0).then_some(count);
-            let fields = json!({
-                "phase": workload.phase().word(),
-                "nodes": name_some(nodes.into_iter()),
-                "gpusHeld": Some(views::gpus(workload.held())).filter(|gpus| *gpus > 0.0),
-                "preemptions": counted(workload.preemptions),
-                "retries": counted(workload.retries),
-                "exitCode": views::exit_code(workload),
-            });
-            let project = Some(state.project_name(workload.project()).to_owned());
-            let part = workload
-                .member_of
-                .map(|own| format!(" ({} {})", workload.member_noun(), own.number));
-            facts(
-                EntityType::Workload,
-                workload.cluster.0,
-                &format!("{}{}", workload.name(), part.unwrap_or_default()),
-                fields,
-            )
-            .map(|facts| Self { project, ..facts })
-        } else if let Some(node) = state.nodes.get(&NodeId(id)) {
-            let fields = json!({
-                "ready": node.ready,
-                "cordoned": node.cordoned,
-                "pool": state.pool_name(node.pool),
-                "gpus": node.inventory.gpus.len(),
-                "gpusWithheld": Some(node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_some()).count()).filter(|count| *count > 0),
-                "allow": node.inventory.allow,
-                "labels": node.labels,
-                "taints": facts::taints(&node.taints),
-            });
-            facts(EntityType::Node, node.cluster.0, &node.name, fields)
-        } else if let Some(project) = state.projects.get(&ProjectId(id)) {
+            return Some(Self::of_workload(state, workload));
+        }
+        if let Some(node) = state.nodes.get(&NodeId(id)) {
+            return Some(Self::of_node(state, node));
+        }
+        Self::of_organization_object(state, id).or_else(|| Self::of_access_object(state, id))
+    }
+
+    fn of_workload(state: &State, workload: &Workload) -> Self {
+        let held_pods = workload.pods.iter().filter(|pod| pod.is_held());
+        let nodes: BTreeSet<_> = held_pods.map(|pod| &pod.node_name).collect();
+        let fields = json!({
+            "phase": workload.phase().word(),
+            "nodes": name_some(nodes.into_iter()),
+            "gpusHeld": non_zero(views::gpus(workload.held())),
+            "preemptions": non_zero(workload.preemptions),
+            "retries": non_zero(workload.retries),
+            "exitCode": views::exit_code(workload),
+        });
+        let mut name = workload.name().to_owned();
+        if let Some(membership) = workload.member_of {
+            name += &format!(" ({} {})", workload.member_noun(), membership.number);
+        }
+        let project = Some(state.project_name(workload.project()).to_owned());
+        Self { kind: EntityType::Workload, cluster: workload.cluster.0, name, project, fields }
+    }
+
+    fn of_node(state: &State, node: &Node) -> Self {
+        let withheld = node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_some());
+        let fields = json!({
+            "ready": node.ready,
+            "cordoned": node.cordoned,
+            "pool": state.pool_name(node.pool),
+            "gpus": node.inventory.gpus.len(),
+            "gpusWithheld": non_zero(withheld.count()),
+            "allow": node.inventory.allow,
+            "labels": node.labels,
+            "taints": facts::taints(&node.taints),
+        });
+        Self::new(EntityType::Node, node.cluster.0, &node.name, fields)
+    }
+
+    fn of_organization_object(state: &State, id: u64) -> Option<Self> {
+        let names = &mut StateNames(state);
+        let facts = if let Some(project) = state.projects.get(&ProjectId(id)) {
             let fields = facts::project(project, names);
-            facts(EntityType::Project, project.cluster_id, &project.name, fields)
+            Self::new(EntityType::Project, project.cluster_id, &project.name, fields)
         } else if let Some(department) = state.departments.get(&DepartmentId(id)) {
             let fields = facts::department(department, names);
-            facts(EntityType::Department, department.cluster_id, &department.name, fields)
+            Self::new(EntityType::Department, department.cluster_id, &department.name, fields)
         } else if let Some(pool) = state.pools.get(&PoolId(id)) {
-            facts(
-                EntityType::NodePool,
-                pool.cluster_id,
-                state.pool_name(PoolId(id)),
-                json!(pool.settings),
-            )
+            let name = state.pool_name(PoolId(id));
+            Self::new(EntityType::NodePool, pool.cluster_id, name, json!(pool.settings))
         } else if let Some(topology) = state.topologies.get(&TopologyId(id)) {
-            facts(
-                EntityType::Topology,
-                topology.cluster_id,
-                &topology.name,
-                json!({"levels": topology.levels}),
-            )
+            let fields = json!({"levels": topology.levels});
+            Self::new(EntityType::Topology, topology.cluster_id, &topology.name, fields)
         } else if let Some(cluster) = state.clusters.get(&ClusterId(id)) {
-            facts(EntityType::Cluster, 0, &cluster.name, json!({"settings": cluster.settings}))
+            let fields = json!({"settings": cluster.settings});
+            Self::new(EntityType::Cluster, ACCOUNT, &cluster.name, fields)
         } else if let Some(asset) = state.assets.get(&id) {
             let mut fields = facts::asset(asset, names);
-            fields["changedAt"] =
-                json!(state.stamps.get(&id).map(|stamp| format_time(stamp.updated_at)));
-            facts(
-                asset.r#type(),
-                state.place_or_account(asset.scope_id).cluster,
-                &asset.name,
-                fields,
-            )
-        } else if let Some(member) = access.members.get(&SubjectId(id)) {
+            // Sealed values are not compared, so only the time shows that one of them has changed.
+            let changed_at = state.stamps.get(&id).map(|stamp| format_time(stamp.updated_at));
+            fields["changedAt"] = json!(changed_at);
+            let cluster = state.place_or_account(asset.scope_id).cluster;
+            Self::new(asset.r#type(), cluster, &asset.name, fields)
+        } else {
+            return None;
+        };
+        Some(facts)
+    }
+
+    fn of_access_object(state: &State, id: u64) -> Option<Self> {
+        let access = &state.access;
+        let names = &mut StateNames(state);
+        let facts = if let Some(member) = access.members.get(&SubjectId(id)) {
             let mut fields = facts::subject(&member.subject, names);
             fields["claims"] = member.claims.as_ref().map(facts::claims).into();
-            facts(
-                if member.is_user { EntityType::User } else { EntityType::ServiceAccount },
-                0,
-                &member.name,
-                fields,
-            )
-        } else if let Some(own) = access.keys.get(&id) {
-            facts(EntityType::AccessKey, 0, &own.key.name, facts::key(&own.key, names))
+            let kind = if member.is_user { EntityType::User } else { EntityType::ServiceAccount };
+            Self::new(kind, ACCOUNT, &member.name, fields)
+        } else if let Some(stored) = access.keys.get(&id) {
+            let fields = facts::key(&stored.key, names);
+            Self::new(EntityType::AccessKey, ACCOUNT, &stored.key.name, fields)
         } else if let Some(role) = access.roles.get(&id) {
-            facts(EntityType::Role, 0, &role.name, facts::role(role))
+            Self::new(EntityType::Role, ACCOUNT, &role.name, facts::role(role))
         } else if let Some(rule) = access.rules.get(&id) {
-            facts(
-                EntityType::AccessRule,
-                0,
-                &facts::holder_of(rule, names),
-                facts::rule(rule, names),
-            )
+            let holder = facts::holder_of(rule, names);
+            Self::new(EntityType::AccessRule, ACCOUNT, &holder, facts::rule(rule, names))
         } else if let Some(token) = access.join_tokens.get(&id) {
-            facts(
-                EntityType::JoinToken,
-                token.cluster_id,
-                &id.to_string(),
-                facts::join_token(token),
-            )
-        } else if let Some(provider) = access.provider.as_ref().filter(|provider| provider.id == id)
+            let fields = facts::join_token(token);
+            Self::new(EntityType::JoinToken, token.cluster_id, &id.to_string(), fields)
+        } else if let Some(provider) = &access.provider
+            && provider.id == id
         {
-            facts(
-                EntityType::IdentityProvider,
-                0,
-                &provider.settings.name,
-                json!(provider.settings),
-            )
+            let fields = json!(provider.settings);
+            Self::new(EntityType::IdentityProvider, ACCOUNT, &provider.settings.name, fields)
+        } else if id == ACCOUNT {
+            let fields = json!(settings::effective(&access.settings));
+            Self::new(EntityType::Account, ACCOUNT, "settings", fields)
         } else {
-            facts(EntityType::Account, 0, "settings", json!(settings::effective(&access.settings)))
-                .filter(|_| id == 0)
-        }
+            return None;
+        };
+        Some(facts)
     }
 }
 
-struct Named<'a>(&'a State);
+/// Looks up names in a state, for the kinds of object that the compared fields refer to.
+struct StateNames<'a>(&'a State);
 
-impl Namer for Named<'_> {
+impl Namer for StateNames<'_> {
     fn name(&mut self, id: u64) -> String {
         let Self(state) = self;
-        let member = state.access.members.get(&SubjectId(id)).map(|member| &member.subject.name);
-        let role = || state.access.roles.get(&id).map(|role| &role.name);
-        let department =
-            || state.departments.get(&DepartmentId(id)).map(|department| &department.name);
-        let asset = || state.assets.get(&id).map(|asset| &asset.name);
-        member
-            .or_else(role)
-            .or_else(department)
-            .or_else(asset)
-            .map_or(state.pool_name(PoolId(id)), String::as_str)
-            .to_owned()
+        if let Some(member) = state.access.members.get(&SubjectId(id)) {
+            member.subject.name.clone()
+        } else if let Some(role) = state.access.roles.get(&id) {
+            role.name.clone()
+        } else if let Some(department) = state.departments.get(&DepartmentId(id)) {
+            department.name.clone()
+        } else if let Some(asset) = state.assets.get(&id) {
+            asset.name.clone()
+        } else {
+            state.pool_name(PoolId(id)).to_owned()
+        }
     }
 
     fn scope(&mut self, id: u64) -> String {

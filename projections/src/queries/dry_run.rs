@@ -1,4 +1,7 @@
-//! What a command would do: the real rules and scheduler, run on a copy of the state.
+//! Previews a command by running the real rules and scheduler on a copy of the state.
+//!
+//! Nothing is kept between pages. The cursor has the first page's position and time, and each later
+//! page repeats the whole run from those, which gives the same results.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,11 +13,11 @@ use allot_bus_schemas::{
     ActionResult, Answer, Command, DryRun, Event, Outcome, Preview, Refusal, change::Kind,
 };
 use allot_domain::{
-    Context, KnownVersions, NodeId, PoolId, WorkloadId,
+    Context, KnownVersions, NodeId, PoolId, Time, WorkloadId,
     access::Grants,
     workloads::{Stage, Workload},
 };
-use allot_scheduler::Explainer;
+use allot_scheduler::{Engine, Explainer};
 use tokio::task::block_in_place;
 
 use super::{
@@ -23,13 +26,16 @@ use super::{
 };
 use crate::views;
 
+/// A preview names at most this many nodes, and this many evictions.
 const MAX_LISTED: usize = 100;
 
-/// Far more decisions than one request leads to.
-const BUDGET: usize = 100_000;
+/// This is far more scheduling decisions than one request leads to.
+const MAX_DECISIONS: usize = 100_000;
+
+/// The evicted workloads, by the id of the workload that they were evicted for.
+type Victims = BTreeMap<u64, BTreeSet<WorkloadId>>;
 
 impl Sources {
-    /// Each further page runs it all again, on the same state.
     pub(super) async fn dry_run(
         &self,
         caller: &Caller,
@@ -37,58 +43,27 @@ impl Sources {
         dry_run: &DryRun,
         mut page: Page,
     ) -> Result<Answer, Refusal> {
-        let Caller { present, sender, grants, .. } = caller;
-        if ![0, dry_run.actions.len()].contains(&dry_run.clusters.len()) {
+        if !dry_run.clusters.is_empty() && dry_run.clusters.len() != dry_run.actions.len() {
             return Err(Refusal::invalid("give one for each action, or none").within("clusters"));
         }
-        let mut engine = match page.cursor {
-            Some(_) => {
-                let frozen = self.state_for(present, None, page).await?;
-                // The actions are authorized by the state that they run on, which must therefore have today's rules.
-                if frozen.state.access.version != present.access.version {
-                    return Err(Refusal::conflict(
-                        "the organization or its access has changed since the first page; ask again",
-                    ));
-                }
-                block_in_place(|| frozen.with_engine(|engine| engine.clone()))
-            }
-            None => block_in_place(|| self.live.with_engine(|engine| engine.clone())),
-        };
+        let mut engine = self.copy_engine(caller, page).await?;
         block_in_place(|| {
             let start = engine.state().clone();
-            let time = page
-                .cursor
-                .map_or(wall_clock(), |cursor| cursor.part as i64)
-                .clamp(start.head.time, wall_clock().max(start.head.time));
-            let (mut results, known_versions) =
-                (Vec::new(), KnownVersions::of(self.roster.log_versions()));
-            for (index, action) in (0..).zip(&dry_run.actions) {
-                let cluster =
-                    dry_run.clusters.get(index as usize).map_or(cluster, String::as_str).to_owned();
-                let command =
-                    Command { cluster, actions: vec![action.clone()], ..Command::default() };
-                let outcome = engine.execute(
-                    &command,
-                    Context {
-                        time,
-                        sender: sender.clone(),
-                        vault: Arc::new(self.vault()),
-                        known_versions: known_versions.clone(),
-                    },
-                );
-                results.extend(
-                    outcome.map_err(|refusal| Refusal { action: Some(index), ..refusal })?.1,
-                );
-            }
-            let victims = victims_by_taker(&engine.schedule(time, BUDGET)?);
+            let now = wall_clock().max(start.head.time);
+            let time = match page.cursor {
+                // The cursor comes from the client, so its time is not trusted.
+                Some(cursor) => cursor.part.cast_signed().clamp(start.head.time, now),
+                None => now,
+            };
+            let results = self.execute_actions(&mut engine, caller, cluster, dry_run, time)?;
+            let victims = victims_in(&engine.schedule(time, MAX_DECISIONS)?);
             let explainer = engine.explainer(time);
-            let wanted = (0..).zip(results).skip(page.start().id as usize);
+            let previews =
+                (0..).zip(results).skip(page.start().id as usize).map(|(index, result)| {
+                    (index, preview(&explainer, &caller.grants, result, &victims))
+                });
             let mut answer = as_of(&start.head);
-            if let Some(id) = page.fill(
-                &mut answer.previews,
-                wanted
-                    .map(|(place, result)| (place, preview(&explainer, grants, result, &victims))),
-            ) {
+            if let Some(id) = page.fill(&mut answer.previews, previews) {
                 answer.next_page =
                     Cursor { position: answer.position, id, part: time.unsigned_abs() }.token();
                 self.past.keep(start);
@@ -96,10 +71,55 @@ impl Sources {
             Ok(answer)
         })
     }
+
+    async fn copy_engine(&self, caller: &Caller, page: Page) -> Result<Engine, Refusal> {
+        if page.cursor.is_none() {
+            return Ok(block_in_place(|| self.live.with_engine(|engine| engine.clone())));
+        }
+        let frozen = self.state_for(&caller.present, None, page).await?;
+        // Actions are authorized by the state that they run on, so it must have today's rules.
+        if frozen.state.access.version != caller.present.access.version {
+            return Err(Refusal::conflict(
+                "the organization or its access has changed since the first page; ask again",
+            ));
+        }
+        Ok(block_in_place(|| frozen.with_engine(|engine| engine.clone())))
+    }
+
+    /// Runs each action as a command of its own, since each may be for a different cluster.
+    fn execute_actions(
+        &self,
+        engine: &mut Engine,
+        caller: &Caller,
+        default_cluster: &str,
+        dry_run: &DryRun,
+        time: Time,
+    ) -> Result<Vec<ActionResult>, Refusal> {
+        let known_versions = KnownVersions::of(self.roster.log_versions());
+        let mut all_results = Vec::new();
+        for (index, action) in dry_run.actions.iter().enumerate() {
+            let command = Command {
+                cluster: dry_run.clusters.get(index).map_or(default_cluster, String::as_str).into(),
+                actions: vec![action.clone()],
+                ..Command::default()
+            };
+            let context = Context {
+                time,
+                sender: caller.sender.clone(),
+                vault: Arc::new(self.vault()),
+                known_versions: known_versions.clone(),
+            };
+            let (_events, results) = engine
+                .execute(&command, context)
+                .map_err(|refusal| Refusal { action: Some(index as u32), ..refusal })?;
+            all_results.extend(results);
+        }
+        Ok(all_results)
+    }
 }
 
-fn victims_by_taker(events: &[Event]) -> BTreeMap<u64, BTreeSet<WorkloadId>> {
-    let mut victims: BTreeMap<u64, BTreeSet<WorkloadId>> = BTreeMap::new();
+fn victims_in(events: &[Event]) -> Victims {
+    let mut victims = Victims::new();
     for kind in events.iter().filter_map(|event| event.change.as_ref()?.kind.as_ref()) {
         if let Kind::WorkloadEvicted(eviction) | Kind::WorkloadShrunk(eviction) = kind {
             victims
@@ -115,14 +135,11 @@ fn preview(
     explainer: &Explainer<'_>,
     grants: &Grants,
     mut result: ActionResult,
-    victims: &BTreeMap<u64, BTreeSet<WorkloadId>>,
+    all_victims: &Victims,
 ) -> Preview {
     let state = explainer.state();
     let workload = state.workloads.get(&WorkloadId(result.id));
-    let parts = || workload.into_iter().flat_map(|workload| state.parts(workload));
-    let victims: BTreeSet<_> =
-        parts().filter_map(|part| victims.get(&part.id().0)).flatten().copied().collect();
-    // The id that it would have may go to something else.
+    // The id is not reserved, so it may go to another object.
     if result.result() == Outcome::Created {
         result.id = 0;
     }
@@ -133,36 +150,54 @@ fn preview(
     result.master_spec.clone_from(&workload.submitted.master_spec);
     result.leader_spec.clone_from(&workload.submitted.leader_spec);
 
-    let place_of = |part: &Workload| match &part.room {
-        Some(room) => Some((
-            PoolId(room.pool_id),
-            room.pods.iter().map(|pod| NodeId(pod.node_id)).collect::<Vec<_>>(),
-        )),
-        None => Some((
-            part.pool.filter(|_| part.stage == Stage::Placed)?,
-            part.pods.iter().map(|pod| pod.node).collect(),
-        )),
-    };
-    let places: Vec<_> = parts().filter_map(place_of).collect();
-    let (pool, nodes): (_, BTreeSet<_>) = (
-        places.first().map(|(pool, _)| *pool),
-        places.into_iter().flat_map(|(_, nodes)| nodes).collect(),
-    );
-    let seen = victims
+    let mut pool = None;
+    let mut nodes = BTreeSet::new();
+    let mut victims: BTreeSet<WorkloadId> = BTreeSet::new();
+    for part in state.parts(workload) {
+        if let Some(destination) = Destination::of(part) {
+            pool.get_or_insert(destination.pool);
+            nodes.extend(destination.nodes);
+        }
+        if let Some(evicted) = all_victims.get(&part.id().0) {
+            victims.extend(evicted);
+        }
+    }
+    let evictions = victims
         .iter()
         .filter_map(|id| state.workloads.get(id))
-        .filter(|victim| grants.sees_workload(state, victim));
-    let evictions = seen.filter_map(|victim| views::last_eviction(state, Some(grants), victim));
+        .filter(|victim| grants.sees_workload(state, victim))
+        .filter_map(|victim| views::last_eviction(state, Some(grants), victim));
+    let node_names = nodes.iter().filter_map(|id| Some(state.nodes.get(id)?.name.to_string()));
     Preview {
         result: Some(result),
         node_pool: pool.map(|pool| state.pool_name(pool).to_owned()),
-        nodes: nodes
-            .iter()
-            .filter_map(|id| Some(state.nodes.get(id)?.name.to_string()))
-            .take(MAX_LISTED)
-            .collect(),
-        reason: pool.is_none().then(|| views::reason(explainer, Some(grants), workload)).flatten(),
+        nodes: node_names.take(MAX_LISTED).collect(),
+        reason: if pool.is_none() {
+            views::reason(explainer, Some(grants), workload)
+        } else {
+            None
+        },
         evictions: evictions.take(MAX_LISTED).collect(),
         eviction_count: victims.len() as u64,
+    }
+}
+
+/// Where a workload is placed, or will be once the workloads that it preempts have stopped.
+struct Destination {
+    pool: PoolId,
+    nodes: Vec<NodeId>,
+}
+
+impl Destination {
+    fn of(workload: &Workload) -> Option<Self> {
+        if let Some(held) = &workload.room {
+            let nodes = held.pods.iter().map(|pod| NodeId(pod.node_id)).collect();
+            return Some(Self { pool: PoolId(held.pool_id), nodes });
+        }
+        if workload.stage != Stage::Placed {
+            return None;
+        }
+        let nodes = workload.pods.iter().map(|pod| pod.node).collect();
+        Some(Self { pool: workload.pool?, nodes })
     }
 }

@@ -1,4 +1,7 @@
-//! Tunnels to stored files: for `allot cp` on a volume or on a pod that is not running, and for moves between nodes.
+//! Tunnels to stored files, and how long nodes keep those.
+//!
+//! `allot cp` uses such a tunnel for a volume, or for a pod that is not running. An agent uses one
+//! to fetch the files that a pod's previous attempt left on another node.
 
 use std::sync::Arc;
 
@@ -14,7 +17,7 @@ use allot_domain::{
     workloads::{PastRun, Workload, posix_user_in},
 };
 
-use super::{Caller, Sources, agents::about_to_start, as_of};
+use super::{Caller, Sources, agents::about_to_start, as_of, runs::Found, tunnels::login_of};
 
 /// Each node that does not answer costs seconds, and the caller's own timeout is not far off.
 const MAX_NODES_ASKED: usize = 2;
@@ -34,43 +37,27 @@ impl Sources {
         let workload = &part.workload;
         let name = workload.name();
 
-        let latest = part.recent_runs(index).next_back();
-        if connect.attempt.is_none()
-            && latest.as_ref().is_some_and(|run| run.is_live && run.may_have_started)
-        {
-            return Err(Refusal::busy(format!("workload {name} has just started; try again")));
-        }
-        let run = match connect.attempt {
-            Some(attempt) => self.find_run(state, &part, index, attempt).await?.map(|run| run.past),
-            None => latest
-                .filter(|run| run.may_have_started)
-                .map(|run| run.past)
-                .or_else(|| workload.last_started_run(index)),
-        };
-        let run = run.ok_or_else(|| {
-            Refusal::conflict(format!(
-                "that pod of {name} has not run, so it has no files; `allot workload why {name}` says why"
-            ))
-        })?;
+        let run = self.run_to_copy_from(state, &part, index, connect.attempt).await?;
         let mut tunnel = tunnel_to(workload, index, &run, connect.passage.clone());
         tunnel.granted_for = Some(connect.clone());
-        if let Some((files, spec)) = tunnel.files.as_mut().zip(workload.spec_of(index)) {
-            if spec.image.is_empty() {
+        if let Some(files) = &mut tunnel.files
+            && let Some(spec) = workload.spec_of(index)
+        {
+            let is_host_process = spec.image.is_empty();
+            if is_host_process {
                 files.user.clone_from(&workload.submitted.user);
                 files.working_dir.clone_from(&spec.working_dir);
             } else if !workload.keeps_files(index) {
                 return Err(Refusal::conflict(format!(
-                    "{name} worked in {}, which Allot does not keep; for a volume, copy from volume/NAME:PATH",
+                    "{name} worked in {}, which Allot does not keep; for a volume, copy from \
+                     volume/NAME:PATH",
                     spec.working_dir
                 )));
             }
         }
-        self.record_access(
-            sender,
-            Kind::PodEntered(PodEntered { run: tunnel.run, passage: tunnel.passage.clone() }),
-        )
-        .await?;
-        tunnel.login = sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default();
+        let entered = PodEntered { run: tunnel.run, passage: tunnel.passage.clone() };
+        self.record_access(sender, Kind::PodEntered(entered)).await?;
+        tunnel.login = login_of(sender).to_owned();
         self.introduce_to_holder(state, &run, tunnel).await.map_err(|refusal| {
             let attempt = run.attempt;
             let remedy = match refusal.code() {
@@ -81,6 +68,38 @@ impl Sources {
                 refusal.code(),
                 format!("the files of attempt {attempt} cannot be reached: {refusal}; {remedy}"),
             )
+        })
+    }
+
+    /// Finds the run of the specified attempt, or else the last one that started.
+    async fn run_to_copy_from(
+        &self,
+        state: &State,
+        part: &Found,
+        index: u32,
+        attempt: Option<u32>,
+    ) -> Result<PastRun, Refusal> {
+        let name = part.workload.name();
+        let latest = part.recent_runs(index).next_back();
+        let run = match (attempt, latest) {
+            (Some(attempt), _) => {
+                self.find_run(state, part, index, attempt).await?.map(|run| run.past)
+            }
+            (None, Some(latest)) if latest.may_have_started => {
+                if latest.is_live {
+                    return Err(Refusal::busy(format!(
+                        "workload {name} has just started; try again"
+                    )));
+                }
+                Some(latest.past)
+            }
+            (None, _) => part.workload.last_started_run(index),
+        };
+        run.ok_or_else(|| {
+            Refusal::conflict(format!(
+                "that pod of {name} has not run, so it has no files; `allot workload why {name}` \
+                 says why"
+            ))
         })
     }
 
@@ -98,7 +117,8 @@ impl Sources {
         };
         let nodes: Vec<_> = state.nodes.values().filter(has_volume).take(MAX_NODES_ASKED).collect();
         let mut refusal = Refusal::unavailable(format!(
-            "no node that has the volume {} is ready; `allot volume describe` names those that have it",
+            "no node that has the volume {} is ready; `allot volume describe` names those that \
+             have it",
             asset.name
         ));
         if nodes.is_empty() {
@@ -107,19 +127,15 @@ impl Sources {
         let to_write =
             connect.passage.as_ref().is_some_and(|passage| passage.purpose() == Purpose::CopyIn);
         let opened = Kind::VolumeOpened(VolumeOpened { volume_id: asset.id, to_write });
-        if opened.since_log_version() > state.log_version {
-            let needed = opened.since_log_version();
-            return Err(Corrupt::TooNew {
-                kind: opened.word(),
-                needed,
-                current: state.log_version,
-            }
-            .into());
+        let needed = opened.since_log_version();
+        if needed > state.log_version {
+            let current = state.log_version;
+            return Err(Corrupt::TooNew { kind: opened.word(), needed, current }.into());
         }
         self.record_access(sender, opened).await?;
         let user = Some(posix_user_in(state, project, sender.actor));
         let tunnel = Tunnel {
-            login: sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default(),
+            login: login_of(sender).to_owned(),
             passage: connect.passage.clone(),
             files: Some(StoredFiles {
                 volume: Some(volume),
@@ -133,7 +149,7 @@ impl Sources {
         for node in nodes {
             match self.offer_tunnel(state, node, tunnel.clone()).await {
                 Ok(answer) => return Ok(answer),
-                Err(of_node) => refusal = of_node,
+                Err(latest) => refusal = latest,
             }
         }
         Err(refusal)
@@ -151,9 +167,9 @@ impl Sources {
         let previous = previous.ok_or_else(|| Refusal::not_found("that pod has not run before"))?;
         let passage = Passage { purpose: Purpose::Move.into(), ..Passage::default() };
         let mut tunnel = tunnel_to(workload, run.index, &previous, Some(passage));
-        tunnel.login = sender.login.as_ref().map(|login| login.login.clone()).unwrap_or_default();
+        tunnel.login = login_of(sender).to_owned();
         self.introduce_to_holder(state, &previous, tunnel).await.map_err(|refusal| {
-            // The cluster has already waited for that node as long as it waits for any.
+            // The cluster has already given up on that node, so the agent need not wait for it too.
             let is_still_lost = previous.was_lost
                 && state.nodes.get(&previous.node).is_some_and(|node| !node.ready);
             if is_still_lost {
@@ -164,7 +180,7 @@ impl Sources {
         })
     }
 
-    /// Asks the run's own node if it is ready, and otherwise a node that shares storage with it.
+    /// Offers the tunnel to the run's node if it is ready, or else to one that shares its storage.
     async fn introduce_to_holder(
         &self,
         state: &State,
@@ -186,7 +202,7 @@ impl Sources {
             Some(_) => Refusal::unavailable(format!("they are on {name}, which is not ready")),
             None => Refusal::not_found(format!("they were on {name}, which is deleted")),
         };
-        // A host process's own working directory is its node's alone.
+        // A host process's working directory is not on shared storage, so no other node has it.
         if tunnel.files.as_ref().is_some_and(|files| !files.working_dir.is_empty()) {
             return Err(refusal);
         }
@@ -199,6 +215,7 @@ impl Sources {
         let can_stand_in = |other: &&Arc<Node>| {
             other.ready
                 && other.id != run.node
+                // An agent that fetches files is not sent to itself.
                 && *other.login != tunnel.login
                 && shares_storage(other)
         };
@@ -227,6 +244,7 @@ fn tunnel_to(workload: &Workload, index: u32, run: &PastRun, passage: Option<Pas
     }
 }
 
+/// Tells an agent which of its runs' output and files are still wanted.
 pub(super) fn retention(state: &State, question: &GetRetention) -> Result<Answer, Refusal> {
     if question.runs.len() > RETENTION_RUNS {
         return Err(Refusal::too_large(format!("ask about at most {RETENTION_RUNS} at a time"))

@@ -12,9 +12,10 @@ use super::{
     Sources, as_of,
     paging::{Cursor, Page},
 };
-use crate::audit::{just_before, redacted};
+use crate::audit::{Record, just_before, redacted};
 
 const MAX_ENTRIES: usize = 1_000;
+/// How long a follower's query waits for a new entry before it answers with none.
 const FOLLOW_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Sources {
@@ -34,15 +35,15 @@ impl Sources {
             }
         };
         if history.follow && history.newest_first {
-            return Err(Refusal::invalid("only oldest first can be followed; leave one out")
+            return Err(Refusal::invalid("it cannot be combined with newest first; leave one out")
                 .within("follow"));
         }
         let searched_to = page.cursor.map(|cursor| cursor.id);
         let index = self.audit.index_at(state.head.position).await?;
         let search = || {
-            let found =
-                || index.search(history, |record| record.seen_by(grants), searched_to, limit);
-            block_in_place(found).map_err(|error| self.audit.report_unreadable(&error))
+            let visible_part = |record: Record| record.seen_by(grants);
+            block_in_place(|| index.search(history, visible_part, searched_to, limit))
+                .map_err(|error| self.audit.report_unreadable(&error))
         };
         let mut found = search()?;
         if history.follow && found.entries.is_empty() && !found.more {
@@ -54,7 +55,8 @@ impl Sources {
         let mut commit = Commit::default();
         for mut entry in found.entries {
             if page.is_full() {
-                (found.searched_to, found.more) = (just_before(history, entry.id), true);
+                found.searched_to = just_before(history, entry.id);
+                found.more = true;
                 break;
             }
             if history.with_events {
@@ -68,7 +70,9 @@ impl Sources {
         Ok(answer)
     }
 
-    /// Fetches an entry's event, with its secrets. `commit` is the last one fetched, which is likely to have it.
+    /// Fetches an entry's event from the log, with its secrets still in it.
+    ///
+    /// `commit` caches the last commit that was fetched, since consecutive entries often share one.
     pub(super) async fn event_of(
         &self,
         entry: &HistoryEntry,
@@ -79,10 +83,10 @@ impl Sources {
             let bytes = self.log.commit_at(position).await?.ok_or(Damage::Missing(position))?;
             *commit = Commit::decode(bytes).map_err(|_| Damage::Altered(position))?;
         }
-        let place = commit
+        let index = commit
             .events
             .binary_search_by_key(&entry.id, |event| event.id)
             .map_err(|_| Damage::Altered(position))?;
-        Ok(commit.events[place].clone())
+        Ok(commit.events[index].clone())
     }
 }

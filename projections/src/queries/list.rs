@@ -1,4 +1,4 @@
-//! Listing and describing objects, now or at any moment.
+//! Lists objects, or describes one by its name, now or at any past moment.
 
 use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
@@ -18,7 +18,7 @@ use tokio::task::block_in_place;
 
 use super::{
     Sources, as_of, missing_then,
-    paging::{Cursor, Page},
+    paging::{Cursor, Page, next_page_token},
 };
 use crate::views;
 
@@ -43,42 +43,52 @@ impl Sources {
         }
         let (mut answer, sealed) =
             self.list_with_engine(present, grants, cluster, list, page).await?;
-        self.add_addresses(
-            present.cluster_name(cluster.0),
-            &mut answer.workloads,
-            list.at.is_none(),
-        );
-        // It is shown all the same, with its values sealed, if they cannot be opened.
-        if let Some((values, own)) = sealed
-            .and_then(|sealed| self.vault().open(&sealed).ok())
-            .zip(answer.workloads.first_mut())
+        let cluster_name = present.cluster_name(cluster.0);
+        self.add_urls(cluster_name, &mut answer.workloads);
+        if list.at.is_none() {
+            self.add_traffic(&mut answer.workloads);
+        }
+        // If the values cannot be opened, the workload is shown with them sealed.
+        if let Some(sealed) = sealed
+            && let Ok(values) = self.vault().open(&sealed)
+            && let Some(view) = answer.workloads.first_mut()
         {
-            let specs = holders([&mut own.spec, &mut own.master_spec, &mut own.leader_spec]);
-            specs.for_each(|(holder, spec)| reveal(holder, spec, &values));
+            let specs = holders([&mut view.spec, &mut view.master_spec, &mut view.leader_spec]);
+            for (field, spec) in specs {
+                reveal(field, spec, &values);
+            }
         }
         Ok(answer)
     }
 
-    /// They are those of a gateway that is running now, so they are no part of the state.
-    fn add_addresses(&self, cluster: &str, views: &mut [WorkloadView], with_traffic: bool) {
-        let mut serving = views
-            .iter_mut()
-            .filter(|view| {
-                view.spec.as_ref().is_some_and(|own| own.served_ports().next().is_some())
-            })
-            .peekable();
-        let gateway = serving
-            .peek()
-            .and_then(|_| self.roster.components().into_iter().find(|own| own.url.is_some()));
-        for view in serving {
-            let has_port = view.spec.as_ref().is_some_and(|spec| spec.serving_port.is_some());
-            view.traffic =
-                (has_port && with_traffic).then(|| self.traffic().view(view.id, wall_clock()));
-            gateway.iter().for_each(|gateway| views::add_urls(view, cluster, gateway));
+    /// URLs depend on the gateway that is running now, so they are not part of the state.
+    fn add_urls(&self, cluster: &str, views: &mut [WorkloadView]) {
+        let serves_a_port = |view: &WorkloadView| {
+            view.spec.as_ref().is_some_and(|spec| spec.served_ports().next().is_some())
+        };
+        if !views.iter().any(serves_a_port) {
+            return;
+        }
+        let components = self.roster.components();
+        let Some(gateway) = components.iter().find(|component| component.url.is_some()) else {
+            return;
+        };
+        for view in views.iter_mut().filter(|view| serves_a_port(view)) {
+            views::add_urls(view, cluster, gateway);
         }
     }
 
-    /// With the sealed values of a workload that its own creator has asked to have described.
+    fn add_traffic(&self, views: &mut [WorkloadView]) {
+        for view in views {
+            if view.spec.as_ref().is_some_and(|spec| spec.serving_port.is_some()) {
+                view.traffic = Some(self.traffic().view(view.id, wall_clock()));
+            }
+        }
+    }
+
+    /// Returns the answer, and the sealed values of a workload that its creator is describing.
+    ///
+    /// Those are opened afterwards, so that the engine is not locked while the vault is asked.
     async fn list_with_engine(
         &self,
         present: &State,
@@ -98,12 +108,14 @@ impl Sources {
             if !answer.next_page.is_empty() {
                 self.past.keep(engine.state().clone());
             }
-            let described = answer.workloads.first().filter(|_| !list.name.is_empty());
-            let workload =
-                described.and_then(|view| engine.state().workloads.get(&WorkloadId(view.id)));
-            let sealed = workload
-                .filter(|own| own.creator == grants.actor)
-                .and_then(|own| own.submitted.sealed.clone());
+            let mut sealed = None;
+            if !list.name.is_empty()
+                && let Some(view) = answer.workloads.first()
+                && let Some(workload) = engine.state().workloads.get(&WorkloadId(view.id))
+                && workload.creator == grants.actor
+            {
+                sealed = workload.submitted.sealed.clone();
+            }
             Ok((answer, sealed))
         };
         if page.cursor.is_none() && moment.is_none() {
@@ -116,27 +128,24 @@ impl Sources {
 }
 
 fn check_filters(list: &List) -> Result<(), Refusal> {
-    use EntityType::{AccessKey, AccessRule, Workload};
-    for (field, stated, types) in [
-        ("project", !list.project.is_empty(), [Workload].as_slice()),
-        ("phase", list.phase != 0, &[Workload]),
-        ("subject", !list.subject.is_empty(), &[Workload, AccessKey, AccessRule]),
-        (
-            "scope",
-            !list.scope.is_empty() && assets::noun_of(list.r#type()).is_none(),
-            &[AccessRule],
-        ),
-        ("effective", list.effective, &[EntityType::Policy]),
-    ] {
-        if stated && !types.contains(&list.r#type()) {
-            return Err(Refusal::invalid(format!(
-                "a list of type {} has no such filter; leave it out",
-                list.r#type().word()
-            ))
-            .within(field));
-        }
-    }
-    Ok(())
+    use EntityType::{AccessKey, AccessRule, Policy, Workload};
+    let kind = list.r#type();
+    let is_asset = assets::noun_of(kind).is_some();
+    let unsupported = if !list.project.is_empty() && kind != Workload {
+        "project"
+    } else if list.phase != 0 && kind != Workload {
+        "phase"
+    } else if !list.subject.is_empty() && !matches!(kind, Workload | AccessKey | AccessRule) {
+        "subject"
+    } else if !list.scope.is_empty() && !is_asset && kind != AccessRule {
+        "scope"
+    } else if list.effective && kind != Policy {
+        "effective"
+    } else {
+        return Ok(());
+    };
+    let problem = format!("a list of type {} has no such filter; leave it out", kind.word());
+    Err(Refusal::invalid(problem).within(unsupported))
 }
 
 fn answer(
@@ -146,26 +155,37 @@ fn answer(
     list: &List,
     mut page: Page,
 ) -> Result<Answer, Refusal> {
-    let (state, kind) = (explainer.state(), list.r#type());
+    let state = explainer.state();
+    let kind = list.r#type();
     let mut answer = as_of(&state.head);
     if kind == EntityType::Workload {
         let next = list_workloads(explainer, grants, cluster, list, &mut page, &mut answer)?;
         answer.next_page = next.map(Cursor::token).unwrap_or_default();
         return Ok(answer);
     }
-    if let (EntityType::Role, Ok(role @ RoleOf::Predefined(_))) =
-        (kind, RoleOf::named(state, &list.name))
+    // A predefined role has no id to be found by.
+    if kind == EntityType::Role
+        && let Ok(role @ RoleOf::Predefined(_)) = RoleOf::named(state, &list.name)
     {
         return Ok(Answer { roles: vec![views::predefined_role(role)], ..answer });
     }
 
-    let holder = (!list.subject.is_empty())
-        .then(|| find_holder(state, grants, &list.subject))
-        .transpose()?;
-    let user = holder.as_ref().map(|holder| if let Holder::Member(id) = holder { id.0 } else { 0 });
-    let ids = match list.name.as_str() {
-        "" => page.start().id..=u64::MAX,
-        name => find(state, grants, cluster, kind, name, user).map(|id| id..=id)?,
+    let holder = if list.subject.is_empty() {
+        None
+    } else {
+        Some(find_holder(state, grants, &list.subject)?)
+    };
+    let user = match &holder {
+        Some(Holder::Member(id)) => Some(id.0),
+        // A group has no access keys, and no user has the id 0.
+        Some(_) => Some(0),
+        None => None,
+    };
+    let ids = if list.name.is_empty() {
+        page.start().id..=u64::MAX
+    } else {
+        let id = find(state, grants, cluster, kind, &list.name, user)?;
+        id..=id
     };
     let objects = views::Objects { explainer, grants, cluster, ids };
     let next = match kind {
@@ -175,9 +195,9 @@ fn answer(
         EntityType::NodePool => page.fill(&mut answer.node_pools, objects.pools()),
         EntityType::Topology => page.fill(&mut answer.topologies, objects.topologies()),
         EntityType::Cluster => page.fill(&mut answer.clusters, objects.clusters()),
-        EntityType::User => page.fill(&mut answer.users, objects.members(true)),
+        EntityType::User => page.fill(&mut answer.users, objects.users()),
         EntityType::ServiceAccount => {
-            page.fill(&mut answer.service_accounts, objects.members(false))
+            page.fill(&mut answer.service_accounts, objects.service_accounts())
         }
         EntityType::AccessKey => page.fill(&mut answer.access_keys, objects.keys(user)),
         EntityType::Role => page.fill(&mut answer.roles, objects.roles()),
@@ -195,13 +215,11 @@ fn answer(
         EntityType::JoinToken => page.fill(&mut answer.join_tokens, objects.join_tokens()),
         _ => None,
     };
-    answer.next_page = next
-        .map(|id| Cursor { position: answer.position, id, part: 0 }.token())
-        .unwrap_or_default();
+    answer.next_page = next_page_token(answer.position, next);
     Ok(answer)
 }
 
-/// `user` is whose access key it is, if not the caller's.
+/// Finds the id of the named object. For an access key, `user` is its owner if not the caller.
 fn find(
     state: &State,
     grants: &Grants,
@@ -210,13 +228,15 @@ fn find(
     name: &str,
     user: Option<u64>,
 ) -> Result<u64, Refusal> {
-    let seen = |exists: bool, id| (exists && grants.sees(state, id)).then_some(id);
+    let if_visible =
+        |exists: bool, id| if exists && grants.sees(state, id) { Some(id) } else { None };
     match kind {
+        // These two have no names, and go by their ids.
         EntityType::AccessRule => {
-            id_in(kind, name, |id| seen(state.access.rules.contains_key(&id), id))
+            id_in(kind, name, |id| if_visible(state.access.rules.contains_key(&id), id))
         }
         EntityType::JoinToken => {
-            id_in(kind, name, |id| seen(state.access.join_tokens.contains_key(&id), id))
+            id_in(kind, name, |id| if_visible(state.access.join_tokens.contains_key(&id), id))
         }
         EntityType::AccessKey => grants.find(state, kind, user.unwrap_or(grants.actor.id), name),
         EntityType::User | EntityType::ServiceAccount => {
@@ -231,6 +251,9 @@ fn find(
     }
 }
 
+/// Adds a page of workloads to the answer, and returns where the next page starts.
+///
+/// A workload whose pods do not all fit is repeated on the next page with the rest of them.
 fn list_workloads(
     explainer: &Explainer<'_>,
     grants: &Grants,
@@ -239,22 +262,19 @@ fn list_workloads(
     page: &mut Page,
     answer: &mut Answer,
 ) -> Result<Option<Cursor>, Refusal> {
-    let (state, start) = (explainer.state(), page.start());
-    let described = !list.name.is_empty();
-    let project = if described || !list.project.is_empty() {
+    let state = explainer.state();
+    let start = page.start();
+    let is_describing = !list.name.is_empty();
+    let project = if is_describing || !list.project.is_empty() {
         let id = grants.find(state, EntityType::Project, cluster.0, &list.project)?;
         grants.require(Permission(Noun::Workloads, Verb::Read), grants.place(state, id))?;
         Some(ProjectId(id))
     } else {
         None
     };
-    let ids = if described {
-        let id = state
-            .find_workload(
-                cluster,
-                &WorkloadName { project: list.project.clone(), name: list.name.clone() },
-            )?
-            .id();
+    let ids = if is_describing {
+        let name = WorkloadName { project: list.project.clone(), name: list.name.clone() };
+        let id = state.find_workload(cluster, &name)?.id();
         id..=id
     } else {
         WorkloadId(start.id)..=WorkloadId(u64::MAX)
@@ -277,16 +297,19 @@ fn list_workloads(
             return Ok(cursor(0));
         }
         let mut view = page.take(views::workload_without_pods(explainer, Some(grants), workload));
-        let first_waiting = state
-            .active_members(workload)
-            .find(|own| own.stage == Stage::Waiting)
-            .unwrap_or(workload);
-        view.place_in_queue = described.then(|| explainer.place_in_queue(first_waiting)).flatten();
-        view.estimated_start_at =
-            described.then(|| explainer.estimate_start(first_waiting)).flatten();
+        if is_describing {
+            let first_waiting = state
+                .active_members(workload)
+                .find(|member| member.stage == Stage::Waiting)
+                .unwrap_or(workload);
+            view.place_in_queue = explainer.place_in_queue(first_waiting);
+            view.estimated_start_at = explainer.estimate_start(first_waiting);
+        }
         let mut pods = (0..).zip(views::pods(state, workload)).skip(first_pod as usize);
-        // The first goes in regardless, so that even a huge spec leaves room for progress.
-        view.pods.extend(pods.next().map(|(_, pod)| page.take(pod)));
+        // One pod always goes in, so that paging advances even if the spec alone fills the page.
+        if let Some((_, pod)) = pods.next() {
+            view.pods.push(page.take(pod));
+        }
         let next = page.fill(&mut view.pods, pods);
         answer.workloads.push(view);
         if let Some(part) = next {

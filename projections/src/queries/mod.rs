@@ -1,4 +1,9 @@
-//! Answering a query: catch up with the log, authorize against the present, then look.
+//! Answers queries. This file has what all of them share, and each submodule answers one kind.
+//!
+//! A query first waits until the state has reached the log's head, so it sees every command that
+//! was acknowledged before it was sent. The caller is then authenticated and authorized against
+//! that present state, even for a question about the past, so revoking access also closes the past.
+//! A forbidden query is reported to the leader, which records it in the history.
 
 mod access;
 mod agents;
@@ -22,7 +27,7 @@ mod uploads;
 mod usage;
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -39,7 +44,7 @@ use allot_bus_schemas::{
     Query, Refusal, change, question::Kind, readings::Timings, subjects::GATEWAY,
 };
 use allot_domain::{
-    Head, State,
+    ClusterId, Head, State,
     access::{Grants, Noun, Sender, authenticate, authorize_question, settings},
     refusal_record,
 };
@@ -52,11 +57,13 @@ use paging::Page;
 use prost::Message;
 use tokio::task::block_in_place;
 
-use crate::{audit::Audit, live::Live, usage::Usage, vault::RemoteVault, views};
+use crate::{audit::Audit, live::Live, lock, usage::Usage, vault::RemoteVault, views};
 
-/// A refusal is sent all the same if the leader has not recorded it by then. A tunnel is not.
+/// How long a query waits for the leader to record an event. After that a refusal is sent anyway,
+/// but a tunnel is refused.
 const RECORDING_TIMEOUT: Duration = Duration::from_millis(1_500);
 
+/// Everything that queries are answered from.
 pub struct Sources {
     pub bus: Bus,
     pub log: Log,
@@ -72,12 +79,12 @@ pub struct Sources {
     pub network_maps: network_map::NetworkMaps,
 }
 
-/// Whoever asked, and the present in which they did.
+/// Who sent a query, with the state of the cluster when it arrived.
 struct Caller {
     present: State,
     sender: Sender,
     grants: Grants,
-    /// Those of the bus that are up, with its leader first.
+    /// The names of the bus's servers that are up, with its leader first.
     servers: Vec<String>,
 }
 
@@ -93,19 +100,24 @@ impl Sources {
             .ok_or_else(|| Refusal::invalid("it is missing; ask something").within("question"))?;
         tracing::Span::current().record("question", question.word());
         let page = Page::new(&query.page, request.reply.format)?;
-        let waits = matches!(question, Kind::History(own) if own.follow)
-            || matches!(question, Kind::ReadOutput(own) if own.wait);
+        let is_long_poll = match question {
+            Kind::History(history) => history.follow,
+            Kind::ReadOutput(read) => read.wait,
+            _ => false,
+        };
         loop {
             let answer = self.answer_for(&caller, &query.cluster, question, page).await;
             match &answer {
                 Err(refusal) if refusal.code() == ErrorCode::Forbidden => {
-                    self.report(&caller.present, &caller.sender, &query.cluster, question, refusal)
-                        .await;
+                    let Caller { present, sender, .. } = &caller;
+                    self.report_refusal(present, sender, &query.cluster, question, refusal).await;
                 }
-                // Nothing that came after a revocation may reach its subject, even in an answer that was already waiting.
-                Ok(_) if waits => {
-                    let before = std::mem::replace(&mut caller, self.caller(&request.login).await?);
-                    if before.present.access.version != caller.present.access.version {
+                // Access may have been revoked during the wait, and nothing that came after that
+                // may reach the caller. So if access has changed, the question is asked again.
+                Ok(_) if is_long_poll => {
+                    let version_before = caller.present.access.version;
+                    caller = self.caller(&request.login).await?;
+                    if caller.present.access.version != version_before {
                         continue;
                     }
                 }
@@ -120,10 +132,10 @@ impl Sources {
     }
 
     pub fn traffic(&self) -> MutexGuard<'_, Traffic> {
-        self.traffic.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.traffic)
     }
 
-    /// With the bus's servers.
+    /// Returns the state once it has reached the log's head, and the bus's servers that are up.
     pub async fn present(&self) -> Result<(State, Vec<String>), Refusal> {
         let (head, servers) = self.log.head_and_servers().await?;
         self.live.progress.reach(head.max(1)).await?;
@@ -136,6 +148,36 @@ impl Sources {
         Ok(Caller { grants: Grants::of(&present, &sender), present, sender, servers })
     }
 
+    /// Finds the cluster that a question is about. The past of a deleted one can still be read.
+    async fn find_cluster(
+        &self,
+        caller: &Caller,
+        name: &str,
+        question: &Kind,
+        page: Page,
+    ) -> Result<ClusterId, Refusal> {
+        let Caller { present, grants, .. } = caller;
+        let missing = match grants.find_cluster(present, name) {
+            Ok(cluster) => return Ok(cluster),
+            Err(missing) => missing,
+        };
+        match question {
+            // The history filters by the cluster's name, so any cluster will do here.
+            Kind::History(_) if grants.reads(Noun::EventsHistory, present, 0) => {
+                present.find_cluster("")
+            }
+            Kind::List(List { at, .. })
+            | Kind::CheckAccess(CheckAccess { at, .. })
+            | Kind::Usage(GetUsage { at, .. })
+                if at.is_some() =>
+            {
+                let then = self.state_for(present, *at, page).await?;
+                grants.find_cluster(&then.state, name)
+            }
+            _ => Err(missing),
+        }
+    }
+
     async fn answer_for(
         &self,
         caller: &Caller,
@@ -144,21 +186,7 @@ impl Sources {
         page: Page,
     ) -> Result<Answer, Refusal> {
         let Caller { present, sender, grants, .. } = caller;
-        let cluster = match (grants.find_cluster(present, cluster_name), question) {
-            (Ok(cluster), _) => cluster,
-            // The past of a cluster that has been deleted can still be asked about.
-            (_, Kind::History(_)) if grants.reads(Noun::EventsHistory, present, 0) => {
-                present.find_cluster("")?
-            }
-            (
-                _,
-                Kind::List(List { at: at @ Some(_), .. })
-                | Kind::CheckAccess(CheckAccess { at: at @ Some(_), .. })
-                | Kind::Usage(GetUsage { at: at @ Some(_), .. }),
-            ) => grants
-                .find_cluster(&self.state_for(present, *at, page).await?.state, cluster_name)?,
-            (Err(missing), _) => return Err(missing),
-        };
+        let cluster = self.find_cluster(caller, cluster_name, question, page).await?;
         authorize_question(present, grants, cluster, question)?;
         match question {
             Kind::List(list) => self.list(present, grants, cluster, list, page).await,
@@ -192,12 +220,8 @@ impl Sources {
                 Ok(Answer { permits: Some(views::permits(grants)), ..as_of(&present.head) })
             }
             Kind::Readings(_) => {
-                let readings = self
-                    .readings
-                    .all()
-                    .into_iter()
-                    .chain([block_in_place(|| self.census())])
-                    .collect();
+                let mut readings = self.readings.all();
+                readings.push(block_in_place(|| self.state_readings()));
                 Ok(Answer { readings, ..as_of(&present.head) })
             }
             Kind::Locate(locate) => {
@@ -224,7 +248,7 @@ impl Sources {
         }
     }
 
-    /// The state at the moment, or the one that the earlier pages were true of.
+    /// Returns the state at the moment `at`. For a later page, it returns the first page's state.
     async fn state_for(
         &self,
         present: &State,
@@ -238,7 +262,8 @@ impl Sources {
         self.past.state_at(cutoff, present).await
     }
 
-    async fn report(
+    /// Has the leader record that a question was forbidden.
+    async fn report_refusal(
         &self,
         present: &State,
         sender: &Sender,
@@ -246,60 +271,66 @@ impl Sources {
         question: &Kind,
         refusal: &Refusal,
     ) {
-        let (kind, name, project) = match question {
-            Kind::List(list) => (list.r#type(), list.name.as_str(), list.project.as_str()),
-            Kind::ReadOutput(read) => {
-                (EntityType::Workload, read.name.as_str(), read.project.as_str())
-            }
-            Kind::Connect(connect) if !connect.volume.is_empty() => {
-                (EntityType::Project, connect.project.as_str(), "")
-            }
-            Kind::Connect(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
-            Kind::Visit(own) => (EntityType::Workload, own.name.as_str(), own.project.as_str()),
-            Kind::StoreUpload(own) => (EntityType::Project, own.project.as_str(), ""),
-            _ => (EntityType::Account, "", ""),
-        };
-        let attempt = CommandRefused {
-            action: match question {
-                Kind::Connect(_) | Kind::Visit(_) | Kind::StoreUpload(_) => {
-                    question.word().to_owned()
-                }
-                _ => format!("read-{}", question.word().trim_start_matches("read-")),
-            },
-            entity_type: kind.into(),
-            entity_name: name.to_owned(),
-            project: project.to_owned(),
-            ..CommandRefused::default()
-        };
-        let refused = change::Kind::CommandRefused(refusal_record(
-            present,
-            cluster,
-            attempt,
-            refusal.clone(),
-        ));
-        self.record(sender, refused).await;
+        let attempt = describe_attempt(question);
+        let refused = refusal_record(present, cluster, attempt, refusal.clone());
+        self.record(sender, change::Kind::CommandRefused(refused)).await;
     }
 
-    /// Has the leader write it in the history. Returns whether it has.
+    /// Asks the leader to write an event in the log, and returns whether it has.
     async fn record(&self, sender: &Sender, kind: change::Kind) -> bool {
-        let (actor, origin) = (Some(sender.actor), sender.origin().map(Box::new));
-        let event = Event { actor, origin, change: Some(kind.into()), ..Event::default() };
-        let recorded = self.bus.internal.request(WITNESSED, event.encode_to_vec().into());
-        matches!(tokio::time::timeout(RECORDING_TIMEOUT, recorded).await, Ok(Ok(reply)) if reply.payload.is_empty())
+        let event = Event {
+            actor: Some(sender.actor),
+            origin: sender.origin().map(Box::new),
+            change: Some(kind.into()),
+            ..Event::default()
+        };
+        let request = self.bus.internal.request(WITNESSED, event.encode_to_vec().into());
+        match tokio::time::timeout(RECORDING_TIMEOUT, request).await {
+            // The leader's reply is empty if it has recorded the event.
+            Ok(Ok(reply)) => reply.payload.is_empty(),
+            _ => false,
+        }
     }
 }
 
+/// Says what a question tried to do, and to which object, for the record of its refusal.
+fn describe_attempt(question: &Kind) -> CommandRefused {
+    let action = match question {
+        Kind::Connect(_) | Kind::Visit(_) | Kind::StoreUpload(_) => question.word().to_owned(),
+        _ => format!("read-{}", question.word().trim_start_matches("read-")),
+    };
+    let on = |kind: EntityType, name: &str, project: &str| CommandRefused {
+        action,
+        entity_type: kind.into(),
+        entity_name: name.to_owned(),
+        project: project.to_owned(),
+        ..CommandRefused::default()
+    };
+    match question {
+        Kind::List(list) => on(list.r#type(), &list.name, &list.project),
+        Kind::ReadOutput(read) => on(EntityType::Workload, &read.name, &read.project),
+        Kind::Connect(connect) if !connect.volume.is_empty() => {
+            on(EntityType::Project, &connect.project, "")
+        }
+        Kind::Connect(connect) => on(EntityType::Workload, &connect.name, &connect.project),
+        Kind::Visit(visit) => on(EntityType::Workload, &visit.name, &visit.project),
+        Kind::StoreUpload(upload) => on(EntityType::Project, &upload.project, ""),
+        _ => on(EntityType::Account, "", ""),
+    }
+}
+
+/// Returns an empty answer that says which commit it reflects.
 fn as_of(head: &Head) -> Answer {
     Answer { position: head.position, time: head.time, ..Answer::default() }
 }
 
-/// Says when it was that something did not exist.
+/// Rewords a "not found" about a past state, whose usual remedy would be about the present.
 fn missing_then(refusal: Refusal, then: &State) -> Refusal {
     if refusal.code() != ErrorCode::NotFound {
         return refusal;
     }
-    let (cause, position) =
-        (refusal.message.split(';').next().unwrap_or_default(), then.head.position);
+    let cause = refusal.message.split(';').next().unwrap_or(&refusal.message);
+    let position = then.head.position;
     Refusal::not_found(format!(
         "at position {position} {cause}; `allot history` shows when it came and went"
     ))

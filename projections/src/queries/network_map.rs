@@ -1,8 +1,10 @@
-//! Telling agents the addresses that their pods' firewalls go by.
+//! Tells agents the addresses of nodes and pods, which they need for their pods' firewalls.
+//!
+//! An agent sends the digest of the map that it has, and gets a map only if that has changed.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
@@ -12,12 +14,19 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 
 use super::as_of;
+use crate::lock;
 
-/// Every node that has a pod with further networks asks each second, and they share one look at all the pods.
-const FRESH_FOR: Duration = Duration::from_millis(250);
+/// Collecting the addresses visits every pod, and every node that has a pod on an extra network
+/// asks each second. So the result is shared for this long.
+const CACHE_LIFETIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub struct NetworkMaps(Mutex<Option<(Instant, Arc<Addresses>)>>);
+pub struct NetworkMaps(Mutex<Option<Cached>>);
+
+struct Cached {
+    collected_at: Instant,
+    addresses: Arc<Addresses>,
+}
 
 #[derive(Default)]
 struct Addresses {
@@ -32,12 +41,10 @@ impl Addresses {
             let of_node = node.inventory.other_addresses.iter().chain([&node.inventory.address]);
             addresses.of_nodes.entry(node.cluster).or_default().extend(of_node.cloned());
             for (workload, pod) in state.pods_on(node) {
-                let of_pod = pod.status.iter().flat_map(|status| &status.addresses);
-                addresses
-                    .of_projects
-                    .entry(workload.project())
-                    .or_default()
-                    .extend(of_pod.cloned());
+                if let Some(status) = &pod.status {
+                    let of_project = addresses.of_projects.entry(workload.project()).or_default();
+                    of_project.extend(status.addresses.iter().cloned());
+                }
             }
         }
         addresses
@@ -46,12 +53,16 @@ impl Addresses {
 
 impl NetworkMaps {
     fn addresses(&self, state: &State) -> Arc<Addresses> {
-        let mut cached = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        cached.take_if(|(collected_at, _)| collected_at.elapsed() >= FRESH_FOR);
-        cached
-            .get_or_insert_with(|| (Instant::now(), Arc::new(Addresses::collect(state))))
-            .1
-            .clone()
+        let mut cache = lock(&self.0);
+        if let Some(cached) = &*cache
+            && cached.collected_at.elapsed() < CACHE_LIFETIME
+        {
+            return cached.addresses.clone();
+        }
+        let collected_at = Instant::now();
+        let addresses = Arc::new(Addresses::collect(state));
+        *cache = Some(Cached { collected_at, addresses: addresses.clone() });
+        addresses
     }
 
     pub(super) fn answer(
@@ -69,21 +80,19 @@ impl NetworkMaps {
         let projects: BTreeSet<_> = attached.map(|(workload, _)| workload.project()).collect();
         let of_project = |project: ProjectId| ProjectAddresses {
             project: state.project_name(project).to_owned(),
-            addresses: addresses.of_projects.get(&project).into_iter().flatten().cloned().collect(),
+            addresses: to_list(addresses.of_projects.get(&project)),
         };
         let mut map = NetworkMap {
             digest: String::new(),
-            node_addresses: addresses
-                .of_nodes
-                .get(&node.cluster)
-                .into_iter()
-                .flatten()
-                .cloned()
-                .collect(),
+            node_addresses: to_list(addresses.of_nodes.get(&node.cluster)),
             projects: projects.into_iter().map(of_project).collect(),
         };
         map.digest = hex::encode(Sha256::digest(map.encode_to_vec()));
         let network_map = if map.digest == question.known_digest { None } else { Some(map) };
         Ok(Answer { network_map, ..as_of(&state.head) })
     }
+}
+
+fn to_list(addresses: Option<&BTreeSet<String>>) -> Vec<String> {
+    addresses.map_or_else(Vec::new, |addresses| addresses.iter().cloned().collect())
 }

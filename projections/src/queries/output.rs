@@ -24,13 +24,11 @@ impl Sources {
         let (part, index) = self.find_part(state, &named, read.pod).await?;
         let found = self.choose_run(state, &part, index, read).await?;
         let run = PodRun { workload_id: part.workload.id().0, index, attempt: found.past.attempt };
+        // An offset into one attempt's output means nothing in another's.
+        let is_other_attempt = read.attempt.is_some_and(|attempt| attempt != run.attempt);
         let request = OutputRequest {
             run: Some(run),
-            offset: if read.attempt.is_none_or(|attempt| attempt == run.attempt) {
-                read.offset
-            } else {
-                0
-            },
+            offset: if is_other_attempt { 0 } else { read.offset },
             wait: read.wait && found.is_live,
             placed_at: found.past.placed_at,
             tail: read.tail,
@@ -39,7 +37,8 @@ impl Sources {
         };
         let output = match self.output_of(state, cluster, &found, &request).await {
             Ok(output) => output,
-            // A follower is told what it misses, and goes on to the next attempt rather than wait for a dead node.
+            // A follower is told what it has missed, and goes on to the next attempt rather than
+            // waiting for a dead node.
             Err(refusal)
                 if read.wait
                     && !found.is_live
@@ -77,11 +76,15 @@ impl Sources {
             (None, latest) => latest,
         };
         let name = part.workload.name();
-        found.ok_or_else(|| match part.workload.last_attempt {
-            0 => Refusal::not_found(format!("workload {name} has not run yet; `allot workload why {name}` says why")),
-            _ => Refusal::not_found(format!(
-                "workload {name} has no such pod or attempt; `allot workload describe` shows the latest"
-            )),
+        found.ok_or_else(|| {
+            Refusal::not_found(if part.workload.last_attempt == 0 {
+                format!("workload {name} has not run yet; `allot workload why {name}` says why")
+            } else {
+                format!(
+                    "workload {name} has no such pod or attempt; `allot workload describe` shows \
+                     the latest"
+                )
+            })
         })
     }
 
@@ -104,7 +107,8 @@ impl Sources {
                     format!("{node_name} was lost, and what it had not yet stored is unknown");
             } else if found.may_have_started {
                 return Err(Refusal::not_found(format!(
-                    "{node_name} no longer keeps the output of attempt {attempt}; `allot history` says if it was deleted early"
+                    "{node_name} no longer keeps the output of attempt {attempt}; `allot history` \
+                     says if it was deleted early"
                 )));
             }
             output.complete = true;
@@ -112,7 +116,7 @@ impl Sources {
         Ok(output)
     }
 
-    /// From the run's node, or else from the copy on shared storage by way of another.
+    /// Asks the run's node, or else another node that can read the copy on shared storage.
     async fn fetch_output(
         &self,
         state: &State,
@@ -130,9 +134,9 @@ impl Sources {
         } else {
             None
         };
-        for node in
-            its_node.filter(|node| node.ready || stand_in.is_none()).into_iter().chain(stand_in)
-        {
+        // A node that is not ready is still worth asking if there is no other.
+        let first_choice = its_node.filter(|node| node.ready || stand_in.is_none());
+        for node in [first_choice, stand_in].into_iter().flatten() {
             if let Some(output) =
                 self.ask_agent(&node.login, subjects::output_requests, request).await
             {

@@ -9,29 +9,35 @@ use super::{Sources, as_of};
 
 impl Sources {
     pub(super) async fn replay(&self, present: &State, replay: &Replay) -> Result<Answer, Refusal> {
-        let mut witness = replay
-            .head
-            .as_ref()
-            .map(Checkpoint::new)
-            .transpose()
-            .map_err(|own| own.within("head"))?;
-        let see =
-            |state: &State, _: &_| witness.iter_mut().for_each(|witness| witness.see(&state.head));
-        let rebuilt =
-            self.past.walk(State::default(), Cutoff::new(replay.to, &present.head)?, see).await?;
+        // The caller may give a commit that they saw earlier, to check that the log still has it.
+        let mut checkpoint = match &replay.head {
+            Some(head) => Some(Checkpoint::new(head).map_err(|refusal| refusal.within("head"))?),
+            None => None,
+        };
+        let after_each_commit = |state: &State, _: &_| {
+            if let Some(checkpoint) = &mut checkpoint {
+                checkpoint.see(&state.head);
+            }
+        };
+        let cutoff = Cutoff::new(replay.to, &present.head)?;
+        let rebuilt = self.past.walk(State::default(), cutoff, after_each_commit).await?;
         let Head { position, hash, .. } = rebuilt.head;
-        witness.map(|witness| witness.verdict(position)).transpose()?;
+        if let Some(checkpoint) = checkpoint {
+            checkpoint.verdict(position)?;
+        }
         let projected = self.past.state_at(Cutoff::at(position, &present.head)?, present).await?;
-        let (digest, projected) = block_in_place(|| (digest(&rebuilt), digest(&projected.state)));
-        // The walk read from one replica, and says nothing of the others.
-        let unchecked = self.log.scrub(|_| true).await.err();
+        let projected_digest = block_in_place(|| digest(&projected.state));
+        let digest = block_in_place(|| digest(&rebuilt));
+
+        // The replay read from one replica, so it says nothing of the others.
+        let scrubbed = self.log.scrub(|_| true).await;
         let mut warnings = self.log.replica_warnings();
-        warnings.extend(
-            unchecked.map(|refusal| format!("not every replica could be checked: {refusal}")),
-        );
+        if let Err(refusal) = scrubbed {
+            warnings.push(format!("not every replica could be checked: {refusal}"));
+        }
         let result = ReplayResult {
             position,
-            matches_live: digest == projected,
+            matches_live: digest == projected_digest,
             digest,
             commit_hash: hex::encode(hash),
             warnings,

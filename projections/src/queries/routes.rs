@@ -1,4 +1,8 @@
-//! The gateway's questions: who may visit a workload, which of its pods are ready, and a tunnel to one.
+//! Answers the gateway, which proxies requests to workloads.
+//!
+//! It asks three things: whether someone may reach a workload's port (`visit`), which pods serve
+//! that port (`route`), and for a tunnel to one of them (`connect`). A route query is a long poll,
+//! which is answered as soon as the route differs from the one that the gateway has.
 
 use std::time::Duration;
 
@@ -16,10 +20,14 @@ use tokio::time::{Instant, sleep};
 
 use super::{Sources, as_of};
 
+/// How long a route query waits for a change.
 const ROUTE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Between two looks at a route, however many commits there are.
-const PAUSE: Duration = Duration::from_millis(5);
+/// A waiting query recomputes its route no more often than this, however many commits there are.
+const MIN_ROUTE_INTERVAL: Duration = Duration::from_millis(5);
+
+/// Stands for a service's serving port, whose number may differ from one revision to the next.
+const SERVING_PORT: u32 = 0;
 
 impl Sources {
     pub(super) async fn answer_gateway(&self, query: Query) -> Result<Answer, Refusal> {
@@ -38,9 +46,11 @@ impl Sources {
     }
 
     async fn visit(&self, state: &State, cluster: &str, visit: Visit) -> Result<Answer, Refusal> {
-        let visitor = (!visit.login.is_empty())
-            .then(|| authenticate(state, &visit.login, wall_clock()))
-            .transpose()?;
+        let visitor = if visit.login.is_empty() {
+            None
+        } else {
+            Some(authenticate(state, &visit.login, wall_clock())?)
+        };
         let name = WorkloadName { project: visit.project, name: visit.name };
         let found = match visit.workload_id {
             0 => state
@@ -50,115 +60,130 @@ impl Sources {
             id => state
                 .workloads
                 .get(&WorkloadId(id))
-                .filter(|own| own.member_of.is_none() && short_name(own.name()) == name.name)
+                .filter(|workload| workload.member_of.is_none())
+                .filter(|workload| short_name(workload.name()) == name.name)
                 .cloned(),
         };
-        // A stranger does not learn which workloads there are.
-        let hide = |refusal: Refusal| match visitor {
+        // Someone who has not signed in must not learn which workloads exist.
+        let hide_from_anonymous = |refusal: Refusal| match visitor {
             None if refusal.code() == ErrorCode::NotFound => Refusal::wants_token(),
             _ => refusal,
         };
-        let workload = found.ok_or_else(|| hide(gone()))?;
-        let serving = workload.spec().serving_port.as_ref().map(|own| own.container);
-        let port = Some(visit.port).filter(|port| *port != 0).or(serving).unwrap_or(0);
-        let outcome = check_visitor(state, &workload, port, visitor.as_ref()).map_err(hide);
-        if let Some((refusal, visitor)) = outcome
-            .as_ref()
-            .err()
-            .filter(|own| own.code() == ErrorCode::Forbidden)
-            .zip(visitor.as_ref())
-        {
-            let (project, name) =
-                (state.project_name(workload.project()).to_owned(), workload.name().to_owned());
-            let attempt = Kind::Visit(Visit { project, name, ..Visit::default() });
-            self.report(state, visitor, state.cluster_name(workload.cluster.0), &attempt, refusal)
-                .await;
+        let workload = found.ok_or_else(|| hide_from_anonymous(no_such_workload()))?;
+        let serving_port = workload.spec().serving_port.as_ref().map(|port| port.container);
+        let port = match visit.port {
+            SERVING_PORT => serving_port.unwrap_or(SERVING_PORT),
+            port => port,
+        };
+        if let Err(refusal) = check_visitor(state, &workload, port, visitor.as_ref()) {
+            if refusal.code() == ErrorCode::Forbidden
+                && let Some(visitor) = &visitor
+            {
+                let attempt = Kind::Visit(Visit {
+                    project: state.project_name(workload.project()).to_owned(),
+                    name: workload.name().to_owned(),
+                    ..Visit::default()
+                });
+                let cluster = state.cluster_name(workload.cluster.0);
+                self.report_refusal(state, visitor, cluster, &attempt, &refusal).await;
+            }
+            return Err(hide_from_anonymous(refusal));
         }
         let site = Site {
             workload_id: workload.id().0,
-            port: if serving == Some(port) { 0 } else { port },
+            port: if serving_port == Some(port) { SERVING_PORT } else { port },
         };
-        outcome.map(|()| Answer { site: Some(site), ..as_of(&state.head) })
+        Ok(Answer { site: Some(site), ..as_of(&state.head) })
     }
 
     async fn route(&self, mut state: State, get: GetRoute) -> Result<Answer, Refusal> {
-        let (site, deadline) = (get.site.unwrap_or_default(), Instant::now() + ROUTE_TIMEOUT);
+        let site = get.site.unwrap_or_default();
+        let deadline = Instant::now() + ROUTE_TIMEOUT;
         loop {
-            let route = state
-                .workloads
-                .get(&WorkloadId(site.workload_id))
-                .map(|own| route_of(&state, own, site.port));
-            let route = Some(route.unwrap_or_else(|| Route {
-                closed: Some(gone()),
-                request_timeout_seconds: 1,
-                ..Route::default()
-            }));
-            if route != get.known || Instant::now() >= deadline {
-                return Ok(Answer { route, ..as_of(&state.head) });
+            let route = match state.workloads.get(&WorkloadId(site.workload_id)) {
+                Some(workload) => route_of(&state, workload, site.port),
+                None => Route {
+                    closed: Some(no_such_workload()),
+                    request_timeout_seconds: 1,
+                    ..Route::default()
+                },
+            };
+            if get.known.as_ref() != Some(&route) || Instant::now() >= deadline {
+                return Ok(Answer { route: Some(route), ..as_of(&state.head) });
             }
-            sleep(PAUSE).await;
+            sleep(MIN_ROUTE_INTERVAL).await;
             self.live.progress.wait(state.head.position + 1, deadline - Instant::now()).await?;
             state = self.live.state();
         }
     }
 
-    /// Its port is zero for the serving port, which an older replica may have at another number.
+    /// Gives the gateway a tunnel to a served port of a workload's first pod, and to nothing else.
     async fn connect_gateway(&self, state: &State, connect: Connect) -> Result<Answer, Refusal> {
-        let (run, asked) =
-            (connect.run.unwrap_or_default(), connect.passage.unwrap_or_default().ports);
-        let found = state.workloads.get(&WorkloadId(run.workload_id)).and_then(|workload| {
-            let pod = workload.pod(0).filter(|pod| pod.is_held() && workload.run_of(pod) == run)?;
-            let port = match asked.as_slice() {
-                [0] => workload.spec().serving_port.as_ref()?.container,
-                _ => workload.spec().served_ports().find(|port| asked == [*port])?,
-            };
-            Some((workload, pod, port))
-        });
-        let (workload, pod, port) =
-            found.ok_or_else(|| Refusal::not_found("that pod no longer serves that port"))?;
+        let run = connect.run.unwrap_or_default();
+        let asked_ports = connect.passage.unwrap_or_default().ports;
+        let not_served = || Refusal::not_found("that pod no longer serves that port");
+        let workload = state.workloads.get(&WorkloadId(run.workload_id)).ok_or_else(not_served)?;
+        let pod = workload.pod(0).filter(|pod| pod.is_held() && workload.run_of(pod) == run);
+        let pod = pod.ok_or_else(not_served)?;
+        let spec = workload.spec();
+        let port = match asked_ports[..] {
+            [SERVING_PORT] => spec.serving_port.as_ref().map(|port| port.container),
+            [asked] => spec.served_ports().find(|port| *port == asked),
+            _ => None,
+        };
+        let port = port.ok_or_else(not_served)?;
         let passage =
             Passage { purpose: Purpose::Serve.into(), ports: vec![port], ..Passage::default() };
         self.introduce(state, workload, pod, GATEWAY, passage).await
     }
 }
 
-fn gone() -> Refusal {
+fn no_such_workload() -> Refusal {
     Refusal::not_found(
         "there is no such workload; `allot workload describe` shows a workload's URLs",
     )
 }
 
 fn route_of(state: &State, workload: &Workload, port: u32) -> Route {
-    let (spec, is_served) = (workload.spec(), port == 0);
-    let parts = workload
-        .set
-        .is_none()
-        .then_some(workload)
-        .into_iter()
-        .chain(state.active_members(workload).map(|own| &**own));
-    let runs = parts
-        .filter(|part| if is_served { part.is_ready() } else { part.stage == Stage::Placed })
-        .filter_map(|part| {
-            let pod = part.pod(0).filter(|pod| pod.is_held() && pod.started)?;
-            state.nodes.get(&pod.node)?.ready.then(|| part.run_of(pod))
-        });
-    // A page keeps its session with one pod.
-    let runs: Vec<_> = runs.take(if is_served { usize::MAX } else { 1 }).collect();
-    let may_come = is_served && matches!(workload.stage, Stage::Held | Stage::Supervising);
-    let closed = (runs.is_empty() && !may_come).then(|| {
-        let (name, phase) = (workload.name(), workload.phase().word());
-        Refusal::unavailable(format!(
-            "workload {name} is {phase}; `allot workload why {name}` says why"
-        ))
-    });
-    Route {
-        runs,
-        protocol: spec.serving_port.as_ref().filter(|_| is_served).map_or(0, |own| own.protocol),
-        request_timeout_seconds: request_timeout_seconds(spec),
-        concurrency_hard_limit: spec
-            .autoscaling
-            .filter(|_| is_served)
-            .map_or(0, |own| own.concurrency_hard_limit()),
-        closed,
+    let spec = workload.spec();
+    let is_serving_port = port == SERVING_PORT;
+    let parts: Vec<&Workload> = if workload.set.is_some() {
+        state.active_members(workload).map(|member| &**member).collect()
+    } else {
+        vec![workload]
+    };
+    let mut route =
+        Route { request_timeout_seconds: request_timeout_seconds(spec), ..Route::default() };
+    for part in parts {
+        let takes_requests =
+            if is_serving_port { part.is_ready() } else { part.stage == Stage::Placed };
+        if takes_requests
+            && let Some(pod) = part.pod(0)
+            && pod.is_held()
+            && pod.started
+            && state.nodes.get(&pod.node).is_some_and(|node| node.ready)
+        {
+            route.runs.push(part.run_of(pod));
+            // Any other port is a web page, which keeps its session with one pod.
+            if !is_serving_port {
+                break;
+            }
+        }
     }
+    if is_serving_port {
+        route.protocol = spec.serving_port.as_ref().map_or(0, |port| port.protocol);
+        route.concurrency_hard_limit =
+            spec.autoscaling.map_or(0, |autoscaling| autoscaling.concurrency_hard_limit());
+    }
+    // A service that may yet get a replica stays open, so that requests wait for it.
+    let may_get_replica =
+        is_serving_port && matches!(workload.stage, Stage::Held | Stage::Supervising);
+    if route.runs.is_empty() && !may_get_replica {
+        let name = workload.name();
+        let phase = workload.phase().word();
+        route.closed = Some(Refusal::unavailable(format!(
+            "workload {name} is {phase}; `allot workload why {name}` says why"
+        )));
+    }
+    route
 }

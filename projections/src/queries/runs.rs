@@ -1,8 +1,9 @@
-//! Finding a workload's runs, for as long as their nodes keep what they left.
+//! Finds a workload's runs, so that their output and files can be read while nodes keep them.
 //!
-//! The live state knows only listed workloads, and their last few attempts. For a workload or a replica that has gone,
-//! the audit index says when it went, and the state just before that has it. For an older attempt, the index leads to
-//! the event that placed it.
+//! A run is one attempt of one pod. The live state has only the listed workloads, and only their
+//! last few attempts. For a workload or a replica that has been removed, the audit index says when
+//! that was, and the state just before then has it. For an older attempt, the index leads to the
+//! event that placed it.
 
 use std::sync::Arc;
 
@@ -32,12 +33,13 @@ pub struct Found {
 pub struct FoundRun {
     pub past: PastRun,
     pub is_live: bool,
-    /// False only if it is known never to have started.
+    /// This is false only if the run is known never to have started.
     pub may_have_started: bool,
 }
 
 impl Found {
-    /// A pod may start, end and be deleted in one commit, so the state before that commit says neither.
+    /// A pod may start, end and be deleted in one commit. So for a removed workload, a pod that was
+    /// live in the state before that commit has ended, and may have started.
     fn run_of(&self, pod: &Pod) -> FoundRun {
         FoundRun {
             past: pod.as_past_run(),
@@ -46,7 +48,7 @@ impl Found {
         }
     }
 
-    /// The runs of one pod that the state still has, oldest first.
+    /// Returns the runs of one pod that the state still has, oldest first.
     pub fn recent_runs(&self, index: u32) -> impl DoubleEndedIterator<Item = FoundRun> {
         let earlier = self.workload.earlier_pods.iter().filter(move |pod| pod.index == index);
         earlier.chain(self.workload.pod(index)).map(|pod| self.run_of(pod))
@@ -54,7 +56,9 @@ impl Found {
 }
 
 impl Sources {
-    /// The workload of this name that has this id. With the id 0 it is the latest that has had the name.
+    /// Finds the workload with this name and id, even if it has been removed.
+    ///
+    /// The id 0 stands for the latest workload that has had the name.
     pub(super) async fn find_workload_ever(
         &self,
         present: &State,
@@ -74,7 +78,7 @@ impl Sources {
         let project = present.find(EntityType::Project, cluster.0, &name.project)?;
         let filter = entries_about(present, cluster, &name.project, &name.name);
         let found = self.find_removed(present, filter, id).await?;
-        // A project of the same name that was deleted was someone else's.
+        // A deleted project of the same name may have been someone else's, so the ids must match.
         found
             .filter(|found| {
                 found.workload.project().0 == project && found.workload.member_of.is_none()
@@ -82,9 +86,9 @@ impl Sources {
             .ok_or(missing)
     }
 
-    /// The part of a workload that has the pod with this number, and the pod's index there.
+    /// Finds the part of a workload that has the pod with this number, and the pod's index there.
     ///
-    /// Without a number it is the first pod, or that of the last replica if none is left.
+    /// Without a number it finds the first pod, or that of the last replica if none is left.
     pub(super) async fn find_part(
         &self,
         present: &State,
@@ -97,10 +101,8 @@ impl Sources {
             None => state.parts(workload).next().map(|part| (part, 0)),
         };
         if let Some((part, index)) = listed {
-            return Ok((
-                Found { workload: state.workload(part.id())?.clone(), ..named.clone() },
-                index,
-            ));
+            let workload = state.workload(part.id())?.clone();
+            return Ok((Found { workload, ..named.clone() }, index));
         }
         let missing = || {
             let name = workload.name();
@@ -128,7 +130,7 @@ impl Sources {
         Ok((found, pod.unwrap_or(0) % pods_per_member))
     }
 
-    /// The pod's first run with this attempt or a later one.
+    /// Finds the pod's first run with this attempt or a later one.
     pub(super) async fn find_run(
         &self,
         present: &State,
@@ -149,7 +151,9 @@ impl Sources {
         Ok(None)
     }
 
-    /// `None` if that attempt did not place this pod, as when a workload grew by others.
+    /// Reads a run from the event that placed it.
+    ///
+    /// Returns `None` if that attempt did not place this pod, as when it only added other pods.
     async fn placed_run(
         &self,
         present: &State,
@@ -183,7 +187,7 @@ impl Sources {
         Ok(Some(PastRun { attempt, placed_at: entry.time, node, node_name, was_lost: false }))
     }
 
-    /// The workload with this id as it was just before it left the live state. With the id 0, the last that left.
+    /// Finds a workload as it was just before its removal. The id 0 stands for the last removed.
     async fn find_removed(
         &self,
         present: &State,
@@ -204,7 +208,7 @@ impl Sources {
         Ok(workload.map(|workload| Found { workload, state: before.state.clone(), is_gone: true }))
     }
 
-    /// Counts from 0, among the entries that match both the filter and `is_wanted`.
+    /// Returns the entry that follows the first `skip` that match both the filter and `is_wanted`.
     async fn nth_entry(
         &self,
         present: &State,
@@ -244,11 +248,7 @@ fn entries_about(present: &State, cluster: ClusterId, project: &str, name: &str)
 }
 
 fn entries_since_submission(present: &State, workload: &Workload) -> History {
-    let about = entries_about(
-        present,
-        workload.cluster,
-        present.project_name(workload.project()),
-        workload.name(),
-    );
+    let project = present.project_name(workload.project());
+    let about = entries_about(present, workload.cluster, project, workload.name());
     History { since: Some(moment::Kind::Time(workload.submitted_at).into()), ..about }
 }

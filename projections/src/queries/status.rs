@@ -8,7 +8,8 @@ use allot_domain::access::Noun;
 use super::{Caller, Sources, as_of};
 
 impl Sources {
-    pub(super) fn status(&self, Caller { present, grants, servers, .. }: &Caller) -> Answer {
+    pub(super) fn status(&self, caller: &Caller) -> Answer {
+        let Caller { present, grants, servers, .. } = caller;
         let (announced_servers, services): (Vec<_>, Vec<_>) = self
             .roster
             .components()
@@ -16,6 +17,7 @@ impl Sources {
             .partition(|component| component.kind() == ComponentKind::Bus);
         let mut components = self.bus_components(announced_servers, servers);
         components.extend(services);
+        // Everyone may know the gateway's URL, so it is read before hidden components are removed.
         let url = components.iter().find_map(|component| component.url.clone());
         components.retain(|component| match &component.cluster {
             Some(cluster) => present
@@ -37,10 +39,10 @@ impl Sources {
         Answer { status: Some(status), ..as_of(&present.head) }
     }
 
-    /// `names` are those of the servers that have the log and are up, with its leader first.
+    /// Lists the bus's servers. `names` has those that hold the log and are up, the leader first.
     fn bus_components(&self, announced: Vec<Component>, names: &[String]) -> Vec<Component> {
-        let only = [self.bus.internal.server_info().server_name];
-        let names = if names.is_empty() { &only[..] } else { names };
+        let connected = [self.bus.internal.server_info().server_name];
+        let names = if names.is_empty() { &connected[..] } else { names };
         let mut components = announced;
         // Only `allot up` announces its servers.
         if components.is_empty() {

@@ -1,4 +1,9 @@
-//! Giving someone a tunnel into a pod: authorize, record, and then introduce them to the node's agent.
+//! Opens tunnels into pods, for `exec`, `attach`, `ssh` and `port-forward`.
+//!
+//! Once the caller is authorized, the access is recorded in the history. The tunnel then gets a
+//! random id, and is offered to the node's agent. If the agent accepts, the caller gets the tunnel
+//! too, and the two talk over the bus without this service. While it is open the agent asks again
+//! whether it is still allowed, so that revoking access closes it.
 
 use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
@@ -15,7 +20,7 @@ use allot_domain::{
 
 use super::{Caller, Sources, as_of};
 
-const PROGRAM_BYTES: usize = 1_024;
+const MAX_PROGRAM_BYTES: usize = 1_024;
 const MAX_PORTS: usize = 64;
 
 impl Sources {
@@ -34,31 +39,23 @@ impl Sources {
         if passage.purpose().is_copy() {
             return self.connect_to_files(caller, cluster, connect).await;
         }
-        let named = state.find_workload(
-            cluster,
-            &WorkloadName { project: connect.project.clone(), name: connect.name.clone() },
-        )?;
+        let name = WorkloadName { project: connect.project.clone(), name: connect.name.clone() };
+        let named = state.find_workload(cluster, &name)?;
         let found = match connect.pod {
             Some(number) => state
                 .part_with(&named, number)
                 .and_then(|(part, index)| Some((part, part.pod(index)?))),
             None => state.first_running_pod(&named),
         };
-        let (workload, pod) = found.filter(|(_, pod)| pod.is_live() && pod.started).ok_or_else(|| {
-            let (name, phase) = (named.name(), named.phase().word());
-            let which = connect.pod.map_or("no pod of it is".to_owned(), |number| format!("its pod {number} is not"));
-            Refusal::conflict(format!(
-                "workload {name} is {phase}, and {which} running; `allot workload describe {name}` says more"
-            ))
-        })?;
+        let running = found.filter(|(_, pod)| pod.is_live() && pod.started);
+        let (workload, pod) = running.ok_or_else(|| not_running(&named, connect.pod))?;
         let entered =
             PodEntered { run: Some(workload.run_of(pod)), passage: Some(passage.clone()) };
         self.record_access(sender, change::Kind::PodEntered(entered)).await?;
-        let login = sender.login.as_ref().map_or("", |login| &login.login);
-        self.introduce(state, workload, pod, login, passage).await
+        self.introduce(state, workload, pod, login_of(sender), passage).await
     }
 
-    /// Nobody is given a tunnel that the history does not have.
+    /// Records the access in the history. If that fails, the tunnel must be refused.
     pub(super) async fn record_access(
         &self,
         sender: &Sender,
@@ -72,6 +69,7 @@ impl Sources {
         ))
     }
 
+    /// Offers the pod's agent a tunnel between the pod and `login`.
     pub(super) async fn introduce(
         &self,
         state: &State,
@@ -94,7 +92,7 @@ impl Sources {
         self.offer_tunnel(state, node, tunnel).await
     }
 
-    /// Gives the tunnel its id, and has the node's agent take up its end.
+    /// Gives the tunnel its id, and asks the node's agent to open its end.
     pub(super) async fn offer_tunnel(
         &self,
         state: &State,
@@ -107,8 +105,27 @@ impl Sources {
         let tunnel = Tunnel { id: hex::encode(id), node_login: node.login.to_string(), ..tunnel };
         let reply = self.ask_agent(&tunnel.node_login, subjects::tunnel_requests, &tunnel).await;
         let TunnelReply { refusal } = reply.ok_or_else(|| does_not_answer(&node.name))?;
-        refusal.map_or(Ok(Answer { tunnel: Some(tunnel), ..as_of(&state.head) }), Err)
+        match refusal {
+            Some(refusal) => Err(refusal),
+            None => Ok(Answer { tunnel: Some(tunnel), ..as_of(&state.head) }),
+        }
     }
+}
+
+pub(super) fn login_of(sender: &Sender) -> &str {
+    sender.login.as_ref().map_or("", |login| &login.login)
+}
+
+fn not_running(workload: &Workload, pod: Option<u32>) -> Refusal {
+    let name = workload.name();
+    let phase = workload.phase().word();
+    let cause = match pod {
+        Some(number) => format!("its pod {number} is not running"),
+        None => "no pod of it is running".to_owned(),
+    };
+    Refusal::conflict(format!(
+        "workload {name} is {phase}, and {cause}; `allot workload describe {name}` says more"
+    ))
 }
 
 fn does_not_answer(node: &str) -> Refusal {
@@ -116,8 +133,9 @@ fn does_not_answer(node: &str) -> Refusal {
 }
 
 fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
-    let (has_program, has_ports) = (!passage.program.is_empty(), !passage.ports.is_empty());
-    let is_whole = match passage.purpose() {
+    let has_program = !passage.program.is_empty();
+    let has_ports = !passage.ports.is_empty();
+    let fits_purpose = match passage.purpose() {
         Purpose::Exec => has_program && !has_ports,
         Purpose::PortForward => has_ports && !has_program,
         Purpose::Attach | Purpose::Ssh | Purpose::CopyIn | Purpose::CopyOut => {
@@ -125,7 +143,7 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
         }
         Purpose::Serve | Purpose::Move | Purpose::Unspecified => false,
     };
-    if !is_whole || connect.run.is_some() {
+    if !fits_purpose || connect.run.is_some() {
         return Err(Refusal::invalid(
             "give exec with a program, port-forward with ports, attach, ssh, copy-in or copy-out",
         ));
@@ -140,9 +158,12 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
     if names_a_volume && (names_a_run || connect.pod.is_some() || !connect.name.is_empty()) {
         return Err(Refusal::invalid("give a volume or a workload, and not both"));
     }
-    let are_ports =
+    let are_ports_valid =
         passage.ports.iter().all(|port| u16::try_from(*port).is_ok_and(|port| port > 0));
-    if passage.program.len() > PROGRAM_BYTES || passage.ports.len() > MAX_PORTS || !are_ports {
+    if passage.program.len() > MAX_PROGRAM_BYTES
+        || passage.ports.len() > MAX_PORTS
+        || !are_ports_valid
+    {
         return Err(Refusal::invalid(
             "give a program's name of at most 1 KiB, or at most 64 ports from 1 to 65535",
         ));
@@ -150,20 +171,18 @@ fn check_passage(passage: &Passage, connect: &Connect) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Whether its holder would be given it now. Only a revocation ends it: a pod that is going ends it by itself.
-pub(super) fn check(state: &State, node: &Sender, tunnel: &Tunnel) -> Result<(), Refusal> {
-    let Some(cluster) = node.node().and_then(|id| state.nodes.get(&id)).map(|node| node.cluster)
-    else {
-        return Ok(());
-    };
+/// Tells an agent whether the user of an open tunnel would still be given it.
+///
+/// Only revoked access fails this check. A pod that goes away closes its tunnels by itself.
+pub(super) fn check(state: &State, agent: &Sender, tunnel: &Tunnel) -> Result<(), Refusal> {
+    let Some(node) = agent.node().and_then(|id| state.nodes.get(&id)) else { return Ok(()) };
     let run = tunnel.run.unwrap_or_default();
     let workload = state.workloads.get(&WorkloadId(run.workload_id));
-    let is_there = |workload: &Workload| {
-        workload.pod(run.index).is_some_and(|pod| Some(pod.node) == node.node())
-    };
+    let is_on_node =
+        |workload: &Workload| workload.pod(run.index).is_some_and(|pod| pod.node == node.id);
     let connect = match (&tunnel.granted_for, workload) {
         (Some(connect), _) => connect.clone(),
-        (None, Some(workload)) if is_there(workload) && tunnel.login != GATEWAY => {
+        (None, Some(workload)) if is_on_node(workload) && tunnel.login != GATEWAY => {
             let project = state.project_name(workload.project()).to_owned();
             Connect { project, name: workload.name().to_owned(), ..Connect::default() }
         }
@@ -172,8 +191,8 @@ pub(super) fn check(state: &State, node: &Sender, tunnel: &Tunnel) -> Result<(),
     let connect = question::Kind::Connect(connect);
     let holder = authenticate(state, &tunnel.login, wall_clock());
     let allowed = holder.and_then(|holder| {
-        authorize_question(state, &Grants::of(state, &holder), cluster, &connect)
+        authorize_question(state, &Grants::of(state, &holder), node.cluster, &connect)
     });
-    // Not as `forbidden`, which would be held against the node.
+    // A `forbidden` refusal would be recorded in the history as an attempt by the node.
     allowed.map_err(|refusal| Refusal::unauthenticated(format!("your access has ended: {refusal}")))
 }

@@ -12,19 +12,17 @@ impl Sources {
         &self,
         state: &State,
         cluster: ClusterId,
-        own: &UploadPart,
+        upload: &UploadPart,
     ) -> Result<Answer, Refusal> {
-        check_upload(&own.sha256, own.part.saturating_add(1))?;
-        if own.data.len() > UPLOAD_PART_BYTES {
+        check_upload(&upload.sha256, upload.part.saturating_add(1))?;
+        if upload.data.len() > UPLOAD_PART_BYTES {
             return Err(
                 Refusal::too_large("a part is over 512 KiB; send more of them").within("data")
             );
         }
-        let project = ProjectId(state.find(EntityType::Project, cluster.0, &own.project)?);
-        self.uploads
-            .store(project, &own.sha256, own.part, own.data.clone())
-            .await
-            .map(|()| as_of(&state.head))
+        let project = ProjectId(state.find(EntityType::Project, cluster.0, &upload.project)?);
+        self.uploads.store(project, &upload.sha256, upload.part, upload.data.clone()).await?;
+        Ok(as_of(&state.head))
     }
 
     pub(super) async fn read_upload(

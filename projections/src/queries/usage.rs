@@ -1,4 +1,4 @@
-//! What is used, now or over a period.
+//! Answers queries for usage metrics: at one moment from a survey, or over a period from the store.
 
 use std::collections::BTreeMap;
 
@@ -15,17 +15,21 @@ use tokio::task::block_in_place;
 
 use super::{
     Sources, as_of,
-    paging::{Cursor, Page},
+    paging::{Page, next_page_token},
 };
 use crate::usage::{Detail, Key, Survey};
 
 const MAX_POINTS: u32 = 1_000;
 
-struct Asked<'a> {
+/// This limits a period's values over all its points and all parts of the object.
+const MAX_VALUES: usize = 1_000_000;
+
+struct UsageQuery<'a> {
     state: &'a State,
     grants: &'a Grants,
     cluster: ClusterId,
     get: &'a GetUsage,
+    /// The metrics to show. If it is empty, all are shown.
     metrics: Vec<Measure>,
 }
 
@@ -42,80 +46,75 @@ impl Sources {
             get.metrics.iter().map(|word| Measure::from_word(word)).collect::<Result<_, _>>();
         let metrics = metrics.map_err(|problem| Refusal::invalid(problem).within("metrics"))?;
         let state = &self.state_for(present, get.at, page).await?.state;
-        let (asked, mut answer) =
-            (Asked { state, grants, cluster, get, metrics }, as_of(&state.head));
-        asked.check()?;
-        let views = block_in_place(|| match (get.period, get.at.and_then(|at| at.kind)) {
-            (Some(period), _) => self.over_time(&asked, period),
-            (None, None) => Ok(asked.views(self.survey(state, Detail::All))),
-            (None, Some(moment)) => {
-                let then = if let moment::Kind::Time(time) = moment {
-                    time.min(wall_clock())
-                } else {
-                    state.head.time
-                };
-                Ok(asked.views(Survey::take(state, &BTreeMap::new(), Detail::All, then)))
+        let query = UsageQuery { state, grants, cluster, get, metrics };
+        query.check()?;
+        let views = block_in_place(|| {
+            if let Some(period) = get.period {
+                return self.over_time(&query, period);
             }
+            let time = match get.at.and_then(|at| at.kind) {
+                None => return Ok(query.views(self.survey(state, Detail::All))),
+                Some(moment::Kind::Time(time)) => time.min(wall_clock()),
+                Some(moment::Kind::Position(_)) => state.head.time,
+            };
+            // Samples of a past moment are not kept, so it has only what the state knows.
+            let no_samples = BTreeMap::new();
+            Ok(query.views(Survey::take(state, &no_samples, Detail::All, time)))
         })?;
         if views.iter().any(|view| view.encoded_len() > PAGE_BYTES) {
             return Err(Refusal::too_large(
                 "that is too many values; ask for fewer metrics, or fewer points",
             ));
         }
-        let next = page.fill(&mut answer.usage, (0..).zip(views).skip(page.start().id as usize));
-        answer.next_page = next
-            .map(|id| Cursor { position: answer.position, id, part: 0 }.token())
-            .unwrap_or_default();
+        let mut answer = as_of(&state.head);
+        let next = page.fill_by_index(&mut answer.usage, views);
+        answer.next_page = next_page_token(answer.position, next);
         Ok(answer)
     }
 
-    fn over_time(
-        &self,
-        asked: &Asked<'_>,
-        Period { since, until, points }: Period,
-    ) -> Result<Vec<UsageView>, Refusal> {
-        /// Of all the parts together.
-        const MAX_VALUES: usize = 1_000_000;
-
+    /// Cuts the period into equal intervals, and gives each metric's mean in each.
+    fn over_time(&self, query: &UsageQuery<'_>, period: Period) -> Result<Vec<UsageView>, Refusal> {
+        let Period { since, until, points } = period;
         if !(1..=MAX_POINTS).contains(&points) || since < 0 || until <= since {
             let problem =
                 format!("give an end that is after its start, and 1 to {MAX_POINTS} points");
             return Err(Refusal::invalid(problem).within("period"));
         }
-        let edge = |place: u32| {
-            since + (i128::from(until - since) * i128::from(place) / i128::from(points)) as i64
+        let start_of = |point: u32| {
+            since + (i128::from(until - since) * i128::from(point) / i128::from(points)) as i64
         };
-        let (mut all, mut count) = (BTreeMap::<Key, Vec<UsagePoint>>::new(), 0);
-        for place in 0..points {
-            for (key, integrals) in self
-                .usage
-                .read(&[asked.get.id], edge(place)..edge(place + 1), &|key| asked.wants(key))?
-                .0
-            {
-                let known = integrals.into_iter().filter(|(_, own)| own.ms > 0.0);
-                let values =
-                    asked.words(known.filter_map(|(metric, own)| {
-                        Some((metric.try_into().ok()?, own.sum / own.ms))
-                    }));
-                count += values.len();
-                all.entry(key)
-                    .or_default()
-                    .extend((!values.is_empty()).then(|| UsagePoint { time: edge(place), values }));
+        let mut series: BTreeMap<Key, Vec<UsagePoint>> = BTreeMap::new();
+        let mut value_count = 0;
+        for point in 0..points {
+            let interval = start_of(point)..start_of(point + 1);
+            let found = self.usage.read(&[query.get.id], interval, &|key| query.wants(key))?;
+            for (key, integrals) in found.0 {
+                let known = integrals.into_iter().filter(|(_, integral)| integral.ms > 0.0);
+                let means = known.filter_map(|(metric, integral)| {
+                    Some((metric.try_into().ok()?, integral.sum / integral.ms))
+                });
+                let values = query.wanted_values(means);
+                value_count += values.len();
+                let points = series.entry(key).or_default();
+                if !values.is_empty() {
+                    points.push(UsagePoint { time: start_of(point), values });
+                }
             }
-            if count > MAX_VALUES {
+            if value_count > MAX_VALUES {
                 return Err(Refusal::too_large(
                     "that is over a million values; ask for one pod, or fewer points",
                 ));
             }
         }
-        Ok(all
+        let views = series
             .into_iter()
-            .filter_map(|(key, points)| Some(UsageView { points, ..asked.view(key)? }))
-            .collect())
+            .filter_map(|(key, points)| Some(UsageView { points, ..query.empty_view(key)? }));
+        Ok(views.collect())
     }
 }
 
-impl Asked<'_> {
+impl UsageQuery<'_> {
+    /// Returns the kind of object whose ids the keys at the query's level have.
     fn kind(&self) -> EntityType {
         match self.get.level() {
             Level::Unspecified | Level::Cluster => EntityType::Cluster,
@@ -127,46 +126,49 @@ impl Asked<'_> {
         }
     }
 
+    /// Refuses filters that do not fit the level, and names and ids that the caller cannot see.
     fn check(&self) -> Result<(), Refusal> {
-        let (Self { state, grants, get, .. }, kind) = (self, self.kind());
-        for (field, is_wrong, problem) in [
-            ("period", get.period.is_some() && get.id == 0, "give the id of one object with it"),
-            (
-                "pod",
-                get.pod.is_some() && !matches!(get.level(), Level::Pod | Level::PodGpu),
-                "this level has no pods",
-            ),
-            (
-                "project",
-                !get.project.is_empty()
-                    && !matches!(kind, EntityType::Workload | EntityType::Project),
-                "it is only for workloads and projects",
-            ),
-        ] {
-            if is_wrong {
-                return Err(Refusal::invalid(problem).within(field));
+        let Self { state, grants, get, .. } = self;
+        let kind = self.kind();
+        if get.period.is_some() && get.id == 0 {
+            return Err(Refusal::invalid("give the id of one object with it").within("period"));
+        }
+        if get.pod.is_some() && !matches!(get.level(), Level::Pod | Level::PodGpu) {
+            return Err(Refusal::invalid("this level has no pods").within("pod"));
+        }
+
+        let mut project = None;
+        if !get.project.is_empty() {
+            if !matches!(kind, EntityType::Workload | EntityType::Project) {
+                let problem = "it is only for workloads and projects";
+                return Err(Refusal::invalid(problem).within("project"));
+            }
+            project =
+                Some(grants.find(state, EntityType::Project, self.cluster.0, &get.project)?);
+        }
+        if !get.name.is_empty() {
+            match (kind, project) {
+                (EntityType::Workload, None) => {
+                    let problem = "give it with a workload's name";
+                    return Err(Refusal::invalid(problem).within("project"));
+                }
+                (EntityType::Workload, Some(project)) => {
+                    grants.find(state, kind, project, &get.name)?;
+                }
+                (EntityType::Cluster, _) => {
+                    grants.find_cluster(state, &get.name)?;
+                }
+                _ => {
+                    grants.find(state, kind, self.cluster.0, &get.name)?;
+                }
             }
         }
-        let project = (!get.project.is_empty())
-            .then(|| grants.find(state, EntityType::Project, self.cluster.0, &get.project));
-        match (kind, project.transpose()?) {
-            _ if get.name.is_empty() => {}
-            (EntityType::Workload, None) => {
-                return Err(Refusal::invalid("give it with a workload's name").within("project"));
-            }
-            (EntityType::Workload, Some(project)) => {
-                grants.find(state, kind, project, &get.name)?;
-            }
-            (EntityType::Cluster, _) => drop(grants.find_cluster(state, &get.name)?),
-            _ => drop(grants.find(state, kind, self.cluster.0, &get.name)?),
-        }
-        if get.id != 0 && self.view(Key::whole(get.level(), get.id)).is_none() {
-            let missing = format!(
+        if get.id != 0 && self.empty_view(Key::whole(get.level(), get.id)).is_none() {
+            return Err(Refusal::not_found(format!(
                 "there is no {} with the id {} whose usage you may see; list them for their ids",
                 kind.word(),
                 get.id
-            );
-            return Err(Refusal::not_found(missing));
+            )));
         }
         Ok(())
     }
@@ -174,71 +176,97 @@ impl Asked<'_> {
     fn wants(&self, key: &Key) -> bool {
         let get = self.get;
         key.level == get.level()
-            && [0, key.id].contains(&get.id)
+            && (get.id == 0 || get.id == key.id)
             && get.pod.is_none_or(|pod| key.part[0] == u64::from(pod))
     }
 
-    fn words(&self, values: impl Iterator<Item = (Measure, f64)>) -> BTreeMap<String, f64> {
-        let wanted =
-            values.filter(|(metric, _)| self.metrics.is_empty() || self.metrics.contains(metric));
-        // Sums of shares are not exact.
-        wanted
+    /// Returns the wanted metrics by name. They are rounded, because sums of shares are not exact.
+    fn wanted_values(&self, values: impl Iterator<Item = (Measure, f64)>) -> BTreeMap<String, f64> {
+        values
+            .filter(|(metric, _)| self.metrics.is_empty() || self.metrics.contains(metric))
             .map(|(metric, value)| (metric.word().to_owned(), (value * 1e6).round() / 1e6))
             .collect()
     }
 
     fn views(&self, survey: Survey) -> Vec<UsageView> {
-        let is = |wanted: &str, own: &str| wanted.is_empty() || wanted == own;
-        let wanted = survey.0.into_iter().filter(|(key, _)| self.wants(key));
-        let views = wanted.filter_map(|(key, own)| {
-            Some(UsageView { values: self.words(own.iter()), ..self.view(key)? })
-        });
+        let matches = |wanted: &str, actual: &str| wanted.is_empty() || wanted == actual;
+        let mut views = Vec::new();
+        for (key, values) in survey.0 {
+            if self.wants(&key)
+                && let Some(view) = self.empty_view(key)
+                && matches(&self.get.name, &view.name)
+                && matches(&self.get.project, view.project())
+            {
+                views.push(UsageView { values: self.wanted_values(values.iter()), ..view });
+            }
+        }
         views
-            .filter(|view| is(&self.get.name, &view.name) && is(&self.get.project, view.project()))
-            .collect()
     }
 
-    /// `None` if it is hidden, or in another cluster.
-    fn view(&self, Key { id, level, part: [first, second, _] }: Key) -> Option<UsageView> {
+    /// Returns a view with the key's names and no values.
+    ///
+    /// It is `None` if the object does not exist, is hidden, or is in another cluster.
+    fn empty_view(&self, key: Key) -> Option<UsageView> {
+        let Key { id, level, part } = key;
         let state = self.state;
-        let place = state
-            .place(state.guard_of(id)?.1)
-            .filter(|place| place.cluster == self.cluster.0 && self.grants.sees(state, id))?;
+        let (_, scope) = state.guard_of(id)?;
+        let place = state.place(scope)?;
+        if place.cluster != self.cluster.0 || !self.grants.sees(state, id) {
+            return None;
+        }
+
         let mut view = UsageView { level: level.into(), id, ..UsageView::default() };
-        let mut pool =
-            matches!(level, Level::ProjectPool | Level::DepartmentPool).then_some(PoolId(first));
+        let mut pool = None;
+        if matches!(level, Level::ProjectPool | Level::DepartmentPool) {
+            pool = Some(PoolId(part[0]));
+        }
         view.name = match self.kind() {
             EntityType::Cluster => state.clusters.get(&ClusterId(id))?.name.clone(),
-            EntityType::NodePool => state
-                .pool_name(*pool.insert(state.pools.get_key_value(&PoolId(id))?.0.to_owned()))
-                .to_owned(),
+            EntityType::NodePool => {
+                state.pools.get(&PoolId(id))?;
+                pool = Some(PoolId(id));
+                state.pool_name(PoolId(id)).to_owned()
+            }
             EntityType::Department => state.departments.get(&DepartmentId(id))?.name.clone(),
             EntityType::Project => state.projects.get(&ProjectId(id))?.name.clone(),
             EntityType::Node => {
                 let node = state.nodes.get(&NodeId(id))?;
-                (pool, view.gpu) = (Some(node.pool), (level == Level::Gpu).then_some(first as u32));
-                view.node.insert(node.name.to_string()).clone()
+                pool = Some(node.pool);
+                view.node = Some(node.name.to_string());
+                if level == Level::Gpu {
+                    view.gpu = Some(part[0] as u32);
+                }
+                node.name.to_string()
             }
             _ => {
                 let workload = state.workloads.get(&WorkloadId(id))?;
-                (view.pod, view.gpu) = (
-                    (level != Level::Workload).then_some(first as u32),
-                    (level == Level::PodGpu).then_some(second as u32),
-                );
-                let part = view.pod.and_then(|number| state.part_with(workload, number));
-                view.node = part
-                    .and_then(|(part, index)| part.pod(index))
-                    .map(|pod| pod.node_name.to_string());
-                pool = part.map_or(workload.pool, |(part, _)| part.pool);
+                pool = workload.pool;
+                if level != Level::Workload {
+                    let pod_number = part[0] as u32;
+                    view.pod = Some(pod_number);
+                    if let Some((member, index)) = state.part_with(workload, pod_number) {
+                        pool = member.pool;
+                        view.node = member.pod(index).map(|pod| pod.node_name.to_string());
+                    }
+                }
+                if level == Level::PodGpu {
+                    view.gpu = Some(part[1] as u32);
+                }
                 workload.name().to_owned()
             }
         };
-        let department = state.departments.get(&DepartmentId(place.department));
-        (view.department_id, view.department) =
-            department.map(|own| (place.department, own.name.clone())).unzip();
-        view.project = state.projects.get(&ProjectId(place.project)).map(|own| own.name.clone());
-        (view.pool_id, view.pool) =
-            pool.map(|pool| (pool.0, state.pool_name(pool).to_owned())).unzip();
+
+        if let Some(department) = state.departments.get(&DepartmentId(place.department)) {
+            view.department_id = Some(place.department);
+            view.department = Some(department.name.clone());
+        }
+        if let Some(project) = state.projects.get(&ProjectId(place.project)) {
+            view.project = Some(project.name.clone());
+        }
+        if let Some(pool) = pool {
+            view.pool_id = Some(pool.0);
+            view.pool = Some(state.pool_name(pool).to_owned());
+        }
         Some(view)
     }
 }

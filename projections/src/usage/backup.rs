@@ -1,13 +1,14 @@
-//! Carrying the usage history from the projections services to a backup, and back.
+//! Carries the usage history from the projections services to a backup, and back.
 //!
-//! Both ways it travels as a run of length-delimited [`Entry`] messages, cut into chunks that the bus can carry.
+//! Both ways it travels as length-delimited [`Entry`] messages, cut into chunks that fit the bus.
+//! An empty chunk marks the end.
 //!
-//! - For a backup, each service offers an inbox, and answers each request there with the next chunk, or an empty one.
-//! - A restore runs while the services are down, so it leaves the chunks in a stream, with an empty one at the end. Each
-//!   service reads that when it starts, or when the end is published.
+//! - For a backup, each service offers an inbox, and answers each request there with a chunk.
+//! - A restore may run while the services are down, so it leaves the chunks in a stream. Each
+//!   service reads that stream when it starts, and whenever an end is published.
 //!
-//! Two histories are merged by keeping the entry that covers more time. So merging twice changes nothing, and a service
-//! that has lost its history takes nothing from a backup.
+//! Two histories are merged by keeping whichever entry covers more time. Merging twice therefore
+//! changes nothing, and a service that has lost its history cannot erase anything from a backup.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -24,32 +25,39 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Usage, lock};
+use super::Usage;
+use crate::lock;
 
 pub use super::store::{Entry, spans_kept};
 
-const OFFERS: &str = "allot.usage.offer";
+const OFFERS_SUBJECT: &str = "allot.usage.offer";
 const STREAM: &str = "ALLOT_USAGE";
-const RESTORED: &str = "allot.usage.restored";
+const RESTORED_SUBJECT: &str = "allot.usage.restored";
 
-/// With the third that JetStream's replies add for their encoding, this is within the bus's 1 MiB.
+/// JetStream's replies encode a chunk in a third more bytes, which is still within the bus's 1 MiB.
 const CHUNK_BYTES: usize = 512 * KIB;
 
-/// A service that is up offers from memory. After the first offer, the others are only a network hop behind.
+/// A service that is up makes its offer from memory.
 const FIRST_OFFER_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// After the first offer, the others are only a network hop behind.
 const NEXT_OFFER_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// The stream stores a chunk a moment after subscribers get it.
+const STORE_DELAY: Duration = Duration::from_millis(300);
 
 /// A backup reads one service after another, each of which may have 3 GiB.
 const OFFER_LIFETIME: Duration = Duration::from_secs(600);
 
-/// A waiting offer costs only a subscription. This leaves room for many interrupted backups.
+/// A waiting offer costs only a subscription, so this allows for many interrupted backups.
 const MAX_OPEN_OFFERS: usize = 256;
 
-/// Long enough to start every host after a restore. The stream takes room from the log meanwhile.
+/// This is long enough to start every host after a restore. Meanwhile the stream uses storage that
+/// the log could have.
 const RESTORED_KEPT_FOR: Duration = Duration::from_secs(24 * 3_600);
 const RETRY_DELAY: Duration = Duration::from_secs(5);
 
-/// By each service's name, the time up to which a backup has its history.
+/// For each service's name, the time up to which a backup has its history.
 pub type Progress = BTreeMap<String, Time>;
 
 #[derive(Serialize, Deserialize)]
@@ -81,6 +89,7 @@ impl<I: Iterator<Item = anyhow::Result<Entry>>> Packer<I> {
     }
 }
 
+/// Joins chunks into entries again. It keeps the bytes of an entry that is not yet complete.
 #[derive(Default)]
 pub struct Unpacker(Vec<u8>);
 
@@ -104,10 +113,11 @@ impl Unpacker {
 pub async fn offers(internal: &Client, progress: &Progress) -> anyhow::Result<Vec<Offer>> {
     let inbox = internal.new_inbox();
     let mut answers = internal.subscribe(inbox.clone()).await?;
-    internal.publish_with_reply(OFFERS, inbox, serde_json::to_vec(progress)?.into()).await?;
+    let request = serde_json::to_vec(progress)?;
+    internal.publish_with_reply(OFFERS_SUBJECT, inbox, request.into()).await?;
     let mut offers = Vec::new();
     let mut wait = FIRST_OFFER_TIMEOUT;
-    // An answer with a status is the bus's own, and says that nobody listens.
+    // An answer with a status comes from the bus itself, and says that nobody is listening.
     while let Ok(Some(answer)) = timeout(wait, answers.next()).await
         && answer.status.is_none()
     {
@@ -118,7 +128,7 @@ pub async fn offers(internal: &Client, progress: &Progress) -> anyhow::Result<Ve
 }
 
 impl Offer {
-    /// Shows `each` the entries in order of tier and time.
+    /// Calls `each` with every entry, in order of tier and time.
     pub async fn read(
         &self,
         internal: &Client,
@@ -130,24 +140,27 @@ impl Offer {
             if chunk.is_empty() {
                 return Ok(());
             }
-            unpacker.add(&chunk)?.into_iter().try_for_each(&mut each)?;
+            for entry in unpacker.add(&chunk)? {
+                each(entry)?;
+            }
         }
     }
 }
 
-/// Leaves the entries on the bus for the projections services, in place of any that were left before.
+/// Leaves the entries on the bus for the projections services, replacing any earlier restore's.
 pub async fn restore(
     log: &Log,
     entries: impl Iterator<Item = anyhow::Result<Entry>>,
 ) -> anyhow::Result<()> {
     let config = Config {
         name: STREAM.into(),
-        subjects: vec![RESTORED.into()],
+        subjects: vec![RESTORED_SUBJECT.into()],
         max_age: RESTORED_KEPT_FOR,
         num_replicas: log.replicas,
         ..Config::default()
     };
-    // There usually is none. If one stays, creating it again fails or finds it, and readers refuse what is not whole.
+    // There is usually no stream to delete. If one survives, creating it either fails or finds it,
+    // and readers ignore a stream that lacks its beginning.
     log.jetstream.delete_stream(STREAM).await.ok();
     log.jetstream.create_stream(config).await?;
     let mut packer = Packer::new(entries);
@@ -155,7 +168,7 @@ pub async fn restore(
         loop {
             let chunk = packer.next_chunk()?;
             let is_last = chunk.is_empty();
-            log.jetstream.publish(RESTORED, chunk.into()).await?.await?;
+            log.jetstream.publish(RESTORED_SUBJECT, chunk.into()).await?.await?;
             if is_last {
                 return anyhow::Ok(());
             }
@@ -163,7 +176,7 @@ pub async fn restore(
     };
     let published = publish_all.await;
     if published.is_err() {
-        // What was published may be what has filled the bus.
+        // The chunks that were published may be what has filled the bus.
         log.jetstream.delete_stream(STREAM).await.ok();
     }
     published
@@ -176,11 +189,8 @@ impl Usage {
                 tracing::warn!("a backup did not get the usage history: {error:#}");
             }
         };
-        internal
-            .subscribe(OFFERS)
-            .await?
-            .for_each_concurrent(MAX_OPEN_OFFERS, |request| serve(request))
-            .await;
+        let requests = internal.subscribe(OFFERS_SUBJECT).await?;
+        requests.for_each_concurrent(MAX_OPEN_OFFERS, serve).await;
         Ok(())
     }
 
@@ -196,18 +206,17 @@ impl Usage {
             recorder.flush();
             anyhow::Ok((recorder.store.clone(), recorder.span.end))
         })?;
-        // If the clock has gone back, what the backup has says nothing of the present.
-        let since = progress.get(name).copied().filter(|since| *since <= until).unwrap_or(0);
+        let since = match progress.get(name) {
+            Some(since) if *since <= until => *since,
+            // The backup has nothing of this service, or the clock has gone back since it was made.
+            _ => 0,
+        };
         let mut packer = Packer::new(store.entries_since(since));
 
         let offer = Offer { service: name.to_owned(), until, inbox: internal.new_inbox() };
         let mut requests = internal.subscribe(offer.inbox.clone()).await?;
-        internal
-            .publish(
-                request.reply.context("it named no inbox")?,
-                serde_json::to_vec(&offer)?.into(),
-            )
-            .await?;
+        let backup_inbox = request.reply.context("it named no inbox")?;
+        internal.publish(backup_inbox, serde_json::to_vec(&offer)?.into()).await?;
         loop {
             let request = timeout(OFFER_LIFETIME, requests.next()).await.ok().flatten();
             let reply = request.and_then(|request| request.reply).context("it stopped asking")?;
@@ -221,21 +230,20 @@ impl Usage {
     }
 
     pub(super) async fn follow_restores(&self, internal: &Client, log: &Log) -> anyhow::Result<()> {
-        let mut chunks = internal.subscribe(RESTORED).await?;
+        let mut chunks = internal.subscribe(RESTORED_SUBJECT).await?;
         loop {
             while let Err(error) = self.merge_restored(log).await {
                 tracing::warn!("cannot read the restored usage history yet: {error:#}");
                 sleep(RETRY_DELAY).await;
             }
-            while !chunks
-                .next()
-                .await
-                .context("the bus closed the subscription")?
-                .payload
-                .is_empty()
-            {}
-            // The stream stores the last chunk a moment after subscribers get it.
-            sleep(NEXT_OFFER_TIMEOUT).await;
+            // The next restore is complete when its empty chunk arrives.
+            loop {
+                let chunk = chunks.next().await.context("the bus closed the subscription")?;
+                if chunk.payload.is_empty() {
+                    break;
+                }
+            }
+            sleep(STORE_DELAY).await;
         }
     }
 
@@ -245,7 +253,7 @@ impl Usage {
             stream => stream?,
         };
         let state = &stream.cached_info().state;
-        // Its first chunks have expired, and the rest starts in the middle of an entry.
+        // If the first chunks have expired, the rest starts in the middle of an entry.
         if state.first_sequence != 1 {
             return Ok(());
         }

@@ -1,4 +1,12 @@
-//! How much is used: now, from the agents' samples, and over time. Each projections service keeps its own.
+//! Resource usage, both now and over time.
+//!
+//! Agents send samples of their nodes. Every few seconds the recorder combines the latest samples
+//! with the state into a [`Survey`] of every object, multiplies each value by the time since the
+//! last survey, and adds it to the current minute's [`Integrals`]. Each finished minute goes to the
+//! store. Integrals can be added up, so the mean over any period is one sum divided by its time.
+//!
+//! Samples are not in the log, so each projections service keeps a history of its own, which cannot
+//! be rebuilt. A crash loses at most the current minute.
 
 pub mod backup;
 mod set_aside;
@@ -10,7 +18,7 @@ use std::{
     collections::BTreeMap,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -26,68 +34,61 @@ use futures_util::StreamExt;
 use store::{MINUTE, Store, share_of};
 use tokio::{task::block_in_place, time::sleep};
 
-use crate::{no_space, queries::Sources};
+use crate::{lock, no_space, queries::Sources};
 
 pub use set_aside::warnings;
 pub use store::Integrals;
 pub use survey::{Detail, Key, Survey};
 
+/// A sample is ignored once its node has missed this many intervals.
 const STALE_AFTER: Duration = Duration::from_millis(3 * SAMPLE_MS);
 
-/// Enough for a thousand pods.
-const SAMPLE_BYTES: usize = 256 * allot_bus_schemas::limits::KIB;
+/// This is enough for a node with a thousand pods.
+const MAX_SAMPLE_BYTES: usize = 256 * allot_bus_schemas::limits::KIB;
 
-/// Each try logs an error, and each minute without the store is a gap in the history.
-const MAX_OPEN_PAUSE: Duration = Duration::from_secs(30);
+/// Each try logs an error, but each minute without the store is a gap in the history.
+const MAX_OPEN_RETRY_DELAY: Duration = Duration::from_secs(30);
 
-/// Short, since backups and restores of the history wait for this too.
-const WAIT_FOR_THE_LOG: Duration = Duration::from_millis(500);
+/// This is short, because backups and restores of the history also wait until the log is read.
+const LOG_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Usage {
-    samples: Mutex<BTreeMap<NodeId, (Arc<NodeSample>, Instant)>>,
-    /// Opening its store takes the longer the more it holds, and only questions about the past wait for that.
+    samples: Mutex<BTreeMap<NodeId, ReceivedSample>>,
+    /// This is set in the background. A large store is slow to open, and only queries about the
+    /// past need to wait for it.
     recorder: OnceLock<Mutex<Recorder>>,
+}
+
+struct ReceivedSample {
+    sample: Arc<NodeSample>,
+    received_at: Instant,
 }
 
 struct Recorder {
     store: Store,
-    /// What has been measured in this span, which lies within one minute, and is not in the store yet.
+    /// The time that `unwritten` covers. It always lies within one minute of the clock.
     span: Range<Time>,
     unwritten: Integrals,
+    /// An error from the store. It ends the service, which inspects the store when it restarts.
     failure: Option<anyhow::Error>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Usage {
-    /// The integrals of the objects' wanted parts.
+    /// Returns the integrals over the period for these objects, under the keys that are wanted.
     pub fn read(
         &self,
         ids: &[u64],
         period: Range<Time>,
         is_wanted: &impl Fn(&Key) -> bool,
     ) -> Result<Integrals, Refusal> {
-        let Recorder { store, span, unwritten, failure } = &mut *lock(self.recorder()?);
-        let read = || {
-            let (pieces, mut found) =
-                (store.pieces(period.clone(), span.start)?, Integrals::default());
-            for id in ids {
-                store.read(*id, &pieces, is_wanted, &mut found)?;
-                if share_of(&period, span) > 0.0 {
-                    found.add_record(*id, unwritten.of(*id), share_of(&period, span), is_wanted);
-                }
-            }
-            anyhow::Ok(found)
-        };
-        read().map_err(|error| {
-            let refusal = format!(
+        let mut recorder = lock(self.recorder()?);
+        recorder.read(ids, period, is_wanted).map_err(|error| {
+            let refusal = Refusal::unavailable(format!(
                 "the usage history cannot be read ({error}), and will be inspected; try again"
-            );
-            *failure = Some(error);
-            Refusal::unavailable(refusal)
+            ));
+            recorder.failure = Some(error);
+            refusal
         })
     }
 
@@ -100,12 +101,18 @@ impl Usage {
             lock(recorder).flush();
         }
     }
+
+    fn fresh_samples(&self) -> survey::Samples {
+        let mut samples = lock(&self.samples);
+        samples.retain(|_, received| received.received_at.elapsed() < STALE_AFTER);
+        samples.iter().map(|(node, received)| (*node, received.sample.clone())).collect()
+    }
 }
 
 impl Recorder {
-    /// Other queries do not need the usage history, so the service goes on for as long as it cannot be opened.
+    /// Retries until the store opens. Meanwhile the service answers queries that do not need it.
     async fn open(folder: &Path) -> Self {
-        let mut pause = Duration::from_secs(1);
+        let mut delay = Duration::from_secs(1);
         let store = loop {
             match set_aside::open(folder) {
                 Ok(store) => break store,
@@ -114,65 +121,96 @@ impl Recorder {
                     folder.display()
                 ),
             }
-            sleep(pause).await;
-            pause = MAX_OPEN_PAUSE.min(2 * pause);
+            sleep(delay).await;
+            delay = MAX_OPEN_RETRY_DELAY.min(2 * delay);
         };
         let now = wall_clock();
         Self { store, span: now..now, unwritten: Integrals::default(), failure: None }
     }
 
-    /// The survey stands for the time since the last one, unless the service has been held up or the clock has jumped.
-    fn take(&mut self, survey: &Survey, now: Time) {
+    fn read(
+        &self,
+        ids: &[u64],
+        period: Range<Time>,
+        is_wanted: &impl Fn(&Key) -> bool,
+    ) -> anyhow::Result<Integrals> {
+        let unwritten_share = share_of(&period, &self.span);
+        let pieces = self.store.pieces(period, self.span.start)?;
+        let mut found = Integrals::default();
+        for &id in ids {
+            self.store.read(id, &pieces, is_wanted, &mut found)?;
+            if unwritten_share > 0.0 {
+                found.add_record(id, self.unwritten.record_of(id), unwritten_share, is_wanted);
+            }
+        }
+        Ok(found)
+    }
+
+    /// Counts the survey for the time since the last one, splitting that where a minute ends.
+    ///
+    /// If the service was held up or the clock has jumped, it counts for at most [`STALE_AFTER`].
+    fn add_survey(&mut self, survey: &Survey, now: Time) {
         let mut since = self.span.end.clamp(now - STALE_AFTER.as_millis() as Time, now);
         while since < now {
-            if since != self.span.end || since % MINUTE == 0 {
+            let follows_gap = since != self.span.end;
+            let starts_minute = since % MINUTE == 0;
+            if follows_gap || starts_minute {
                 self.flush();
                 self.span.start = since;
             }
-            self.span.end = now.min(since - since % MINUTE + MINUTE);
+            self.span.end = now.min(start_of_minute(since) + MINUTE);
             self.unwritten.add_survey(survey, (self.span.end - since) as f64);
             since = self.span.end;
         }
     }
 
     fn flush(&mut self) {
-        let (measured, start) = (std::mem::take(&mut self.unwritten), self.span.start);
+        let measured = std::mem::take(&mut self.unwritten);
+        let minute = start_of_minute(self.span.start);
         self.span.start = self.span.end;
-        if let Err(error) = self.store.write(start - start % MINUTE, &measured) {
+        if let Err(error) = self.store.write(minute, &measured) {
             tracing::warn!("a minute of the usage history is lost: {error}");
             self.failure = Some(error);
         }
     }
 }
 
+fn start_of_minute(time: Time) -> Time {
+    time - time % MINUTE
+}
+
 impl Sources {
     pub(crate) fn survey(&self, state: &State, detail: Detail) -> Survey {
-        let samples = {
-            let mut heard = lock(&self.usage.samples);
-            heard.retain(|_, (_, when)| when.elapsed() < STALE_AFTER);
-            heard.iter().map(|(node, (sample, _))| (*node, sample.clone())).collect()
-        };
-        let mut survey = Survey::take(state, &samples, detail, wall_clock());
+        let mut survey = Survey::take(state, &self.usage.fresh_samples(), detail, wall_clock());
         survey.add_traffic(state, &self.traffic(), wall_clock());
         survey
     }
 
-    pub(crate) async fn hear_samples(self: Arc<Self>) -> anyhow::Result<()> {
+    pub(crate) async fn receive_samples(self: Arc<Self>) -> anyhow::Result<()> {
         let mut messages = self.bus.public.subscribe(subjects::requests("*", Verb::Sample)).await?;
         while let Some(message) = messages.next().await {
-            let heard = Incoming::from(message)
-                .filter(|own| own.payload.len() <= SAMPLE_BYTES)
-                .and_then(|own| {
-                    let node =
-                        authenticate(&self.live.state(), &own.login, wall_clock()).ok()?.node()?;
-                    Some((node, (Arc::new(own.decode("NodeSample").ok()?), Instant::now())))
-                });
-            lock(&self.usage.samples).extend(heard);
+            if let Some((node, sample)) = self.read_sample(message) {
+                let received =
+                    ReceivedSample { sample: Arc::new(sample), received_at: Instant::now() };
+                lock(&self.usage.samples).insert(node, received);
+            }
         }
         Ok(())
     }
 
-    /// Until the store fails. Nothing is recorded until the state has caught up with the log.
+    /// Returns `None` if the message is too large, is malformed, or is not from a node's agent.
+    fn read_sample(&self, message: async_nats::Message) -> Option<(NodeId, NodeSample)> {
+        let request = Incoming::from(message)?;
+        if request.payload.len() > MAX_SAMPLE_BYTES {
+            return None;
+        }
+        let sender = authenticate(&self.live.state(), &request.login, wall_clock()).ok()?;
+        Some((sender.node()?, request.decode("NodeSample").ok()?))
+    }
+
+    /// Records usage and serves backups and restores of it, until the store fails.
+    ///
+    /// Nothing is recorded until the state has caught up with the log.
     pub(crate) async fn record_usage(
         self: Arc<Self>,
         folder: PathBuf,
@@ -180,13 +218,13 @@ impl Sources {
     ) -> anyhow::Result<()> {
         let opened = Recorder::open(&folder).await;
         let recorder = self.usage.recorder.get_or_init(|| Mutex::new(opened));
-        let first_commit = loop {
+        let first_commit_hash = loop {
             match (self.present().await, self.log.commit_at(1).await) {
                 (Ok(_), Ok(Some(bytes))) => break hash(&bytes),
-                _ => sleep(WAIT_FOR_THE_LOG).await,
+                _ => sleep(LOG_RETRY_DELAY).await,
             }
         };
-        lock(recorder).store.keep_for(&first_commit)?;
+        lock(recorder).store.bind_to_log(&first_commit_hash)?;
         let internal = &self.bus.internal;
         tokio::select! {
             failed = self.record_surveys(recorder) => failed,
@@ -200,9 +238,11 @@ impl Sources {
             sleep(Duration::from_millis(SAMPLE_MS)).await;
             block_in_place(|| {
                 let survey = self.survey(&self.live.state(), Detail::Sampled);
-                lock(recorder).take(&survey, wall_clock());
+                lock(recorder).add_survey(&survey, wall_clock());
             });
-            lock(recorder).failure.take().map_or(Ok(()), Err)?;
+            if let Some(error) = lock(recorder).failure.take() {
+                return Err(error);
+            }
         }
     }
 }

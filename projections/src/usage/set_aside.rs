@@ -1,4 +1,4 @@
-//! Opening the usage history. It cannot be rebuilt, so a damaged store is moved aside rather than deleted.
+//! Opens the usage history. It cannot be rebuilt, so a damaged store is moved aside, not deleted.
 
 use std::{
     fs,
@@ -9,30 +9,31 @@ use allot_bus::clock::wall_clock;
 use anyhow::Context;
 use tokio::task::block_in_place;
 
-use super::store::{Store, TIER_BYTES};
+use super::store::{MAX_TIER_BYTES, Store};
 use crate::checked_db::{
     CheckedDb,
     inspection::{Condition, inspect},
 };
 
-/// A folder that is set aside is named for the store, this, and the time.
-const MARK: &str = ".damaged-";
+/// A folder that is set aside gets this suffix, followed by the time.
+const DAMAGED_SUFFIX: &str = ".damaged-";
 
-/// A disk that keeps damaging files must not fill up with them. The first is kept too, since it has the longest history.
+/// A disk that keeps damaging files must not fill up with them. The newest folder is kept, and so
+/// are the oldest, since the first has the longest history.
 const MAX_SET_ASIDE: usize = 3;
 
 pub fn open(folder: &Path) -> anyhow::Result<Store> {
     let condition = inspect(folder)?;
     block_in_place(|| {
         if condition == Condition::Whole {
-            return Store::open(CheckedDb::open(folder)?, TIER_BYTES);
+            return Store::open(CheckedDb::open(folder)?, MAX_TIER_BYTES);
         }
         let aside = set_aside(folder)?;
         let db = CheckedDb::open(folder)?;
         if condition == Condition::Incomplete {
             db.salvage_from(&aside)?;
         }
-        Store::open(db, TIER_BYTES)
+        Store::open(db, MAX_TIER_BYTES)
     })
 }
 
@@ -42,21 +43,17 @@ fn set_aside(folder: &Path) -> anyhow::Result<PathBuf> {
             .with_context(|| format!("cannot remove {}", surplus.display()))?;
     }
     let mut aside = folder.as_os_str().to_owned();
-    aside.push(format!("{MARK}{}", wall_clock()));
+    aside.push(format!("{DAMAGED_SUFFIX}{}", wall_clock()));
     fs::rename(folder, &aside).context("it is damaged, and cannot be moved aside")?;
     Ok(aside.into())
 }
 
-/// Oldest first.
+/// Lists the folders that were set aside, oldest first.
 fn damaged_folders(folder: &Path) -> Vec<PathBuf> {
-    let prefix = format!("{}{MARK}", folder.display());
-    let siblings = folder
-        .parent()
-        .and_then(|parent| fs::read_dir(parent).ok())
-        .into_iter()
-        .flatten()
-        .flatten();
+    let Some(Ok(siblings)) = folder.parent().map(fs::read_dir) else { return Vec::new() };
+    let prefix = format!("{}{DAMAGED_SUFFIX}", folder.display());
     let mut found: Vec<_> = siblings
+        .flatten()
         .map(|entry| entry.path())
         .filter(|path| path.to_string_lossy().starts_with(&prefix))
         .collect();
@@ -64,12 +61,12 @@ fn damaged_folders(folder: &Path) -> Vec<PathBuf> {
     found
 }
 
-/// One for each damaged store, for as long as its folder is there.
+/// Returns a warning for each damaged store, for as long as its folder is there.
 pub fn warnings(service: &str, folder: &Path) -> Vec<String> {
     let warning = |aside: &PathBuf| {
         format!(
-            "the usage history of {service} was damaged, and is set aside in {}; `allot restore BACKUP --usage-only` \
-             brings back what a backup has. Then delete that folder",
+            "the usage history of {service} was damaged, and is set aside in {}; `allot restore \
+             BACKUP --usage-only` brings back what a backup has. Then delete that folder",
             aside.display()
         )
     };

@@ -8,37 +8,55 @@ use allot_bus_schemas::{
 };
 use allot_domain::{Amounts, UNLIMITED};
 
+// `Measure` is numbered so that these ranges are the metrics that agents sample, and the
+// percentages among those.
 const SAMPLED: std::ops::Range<i32> = 1..40;
 const PERCENTAGES: std::ops::Range<i32> = 20..40;
 
-/// No machine has this much of anything. The sums of a whole cluster over years stay finite.
-const LARGEST: f64 = 1e18;
+/// No machine has this much of anything, and a whole cluster's sums over years stay finite.
+const MAX_SAMPLED_VALUE: f64 = 1e18;
 
-/// Each is a sum, and how many parts it is of.
 #[derive(Clone, Default)]
-pub struct Values(Vec<(Measure, f64, u32)>);
+pub struct Values(Vec<Total>);
+
+#[derive(Clone, Copy)]
+struct Total {
+    metric: Measure,
+    sum: f64,
+    /// How many values make up `sum`, for the metrics that are shown as a mean.
+    count: u32,
+}
+
+impl Total {
+    fn value(&self) -> f64 {
+        let is_mean =
+            self.metric == Measure::WaitingSeconds || PERCENTAGES.contains(&self.metric.into());
+        if is_mean { self.sum / f64::from(self.count) } else { self.sum }
+    }
+}
 
 impl Values {
-    /// What an agent may not report, or cannot have measured, is left out.
+    /// Reads an agent's sample, leaving out what it may not report or cannot have measured.
     pub fn sampled(reported: &BTreeMap<i32, f64>) -> Self {
-        let is_sound = |metric: &i32, value: &f64| {
-            SAMPLED.contains(metric)
-                && (0.0..=if PERCENTAGES.contains(metric) { 100.0 } else { LARGEST })
-                    .contains(value)
-        };
-        let sound = reported.iter().filter(|(metric, value)| is_sound(metric, value));
-        Self(
-            sound
-                .filter_map(|(metric, value)| Some((Measure::try_from(*metric).ok()?, *value, 1)))
-                .collect(),
-        )
+        let mut totals = Vec::new();
+        for (&number, &value) in reported {
+            let max = if PERCENTAGES.contains(&number) { 100.0 } else { MAX_SAMPLED_VALUE };
+            if SAMPLED.contains(&number)
+                && (0.0..=max).contains(&value)
+                && let Ok(metric) = Measure::try_from(number)
+            {
+                totals.push(Total { metric, sum: value, count: 1 });
+            }
+        }
+        Self(totals)
     }
 
+    /// Combines the value with any that the metric already has.
     pub fn put(&mut self, metric: Measure, value: f64) {
-        self.join(metric, value, 1);
+        self.combine(Total { metric, sum: value, count: 1 });
     }
 
-    /// GPUs, cores and bytes, under these three names.
+    /// Puts GPUs, cores and bytes under these three metrics. An unlimited amount is left out.
     pub fn put_amounts(&mut self, metrics: [Measure; 3], amounts: Amounts) {
         let units = [(Resource::Gpu, GPU), (Resource::Cpu, CORE), (Resource::Memory, 1)];
         for (metric, (resource, unit)) in metrics.into_iter().zip(units) {
@@ -49,28 +67,39 @@ impl Values {
     }
 
     pub fn add(&mut self, part: &Self) {
-        part.0.iter().for_each(|(metric, sum, count)| self.join(*metric, *sum, *count));
+        for total in &part.0 {
+            self.combine(*total);
+        }
     }
 
-    fn join(&mut self, metric: Measure, sum: f64, count: u32) {
-        match self.0.iter_mut().find(|own| own.0 == metric) {
-            Some(own) if metric == Measure::GpuIdleSeconds => own.1 = own.1.min(sum),
-            Some(own) => (own.1, own.2) = (own.1 + sum, own.2 + count),
-            None => self.0.push((metric, sum, count)),
+    pub fn add_only(&mut self, metrics: &[Measure], part: &Self) {
+        for &metric in metrics {
+            if let Some(value) = part.get(metric) {
+                self.put(metric, value);
+            }
+        }
+    }
+
+    fn combine(&mut self, more: Total) {
+        match self.0.iter_mut().find(|total| total.metric == more.metric) {
+            // Several GPUs have been idle only since the last of them did something.
+            Some(total) if more.metric == Measure::GpuIdleSeconds => {
+                total.sum = total.sum.min(more.sum);
+            }
+            Some(total) => {
+                total.sum += more.sum;
+                total.count += more.count;
+            }
+            None => self.0.push(more),
         }
     }
 
     pub fn get(&self, metric: Measure) -> Option<f64> {
-        self.iter().find(|(own, _)| *own == metric).map(|(_, value)| value)
+        self.0.iter().find(|total| total.metric == metric).map(Total::value)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Measure, f64)> {
-        let is_mean = |metric: Measure| {
-            metric == Measure::WaitingSeconds || PERCENTAGES.contains(&metric.into())
-        };
-        self.0.iter().map(move |&(metric, sum, count)| {
-            (metric, if is_mean(metric) { sum / f64::from(count) } else { sum })
-        })
+        self.0.iter().map(|total| (total.metric, total.value()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The views of users, service accounts, roles, rules and what else has to do with access.
+//! The views of users, service accounts, access keys, roles, rules, providers and join tokens.
 
 use std::sync::Arc;
 
@@ -16,32 +16,35 @@ use allot_domain::{
     workloads::built_in_templates,
 };
 
-use super::Objects;
+use super::{Objects, non_zero};
 
+/// Returns who created the object and when, or blanks if the state does not record that.
 fn stamp(state: &State, id: u64) -> Stamp {
     state.stamps.get(&id).cloned().unwrap_or_default()
 }
 
-pub fn rule(state: &State, rule: &AccessRule) -> AccessRuleView {
-    let (member, role) =
-        (state.access.members.get(&SubjectId(rule.subject_id)), RoleOf::rule(state, rule));
+fn rule_view(state: &State, rule: &AccessRule) -> AccessRuleView {
+    // A rule that is for no user or service account is for a group.
+    let member = state.access.members.get(&SubjectId(rule.subject_id));
+    let role = RoleOf::rule(state, rule);
+    let place = state.place_or_account(rule.scope_id);
     let Stamp { created_by, created_at, .. } = stamp(state, rule.id);
     AccessRuleView {
         id: rule.id,
         subject_type: member.map_or(ActorType::Group.into(), |member| member.actor().r#type),
         subject: member.map_or_else(|| rule.group.clone(), |member| member.name.to_string()),
         role: role.map_or("", RoleOf::name).to_owned(),
-        scope: state.scope_text(state.place_or_account(rule.scope_id)),
-        lineage: state.place_or_account(rule.scope_id).lineage(),
-        role_id: Some(rule.role_id).filter(|id| *id != 0),
+        scope: state.scope_text(place),
+        lineage: place.lineage(),
+        role_id: non_zero(rule.role_id),
         active: !role.is_some_and(RoleOf::is_disabled),
         created_by: created_by.to_string(),
         created_at,
     }
 }
 
-/// Keeps a view within a message. `access-rule list` has them all.
-const RULES_SHOWN: usize = 200;
+/// Keeps a view small enough for one message. `allot access-rule list` shows all the rules.
+const MAX_RULES_SHOWN: usize = 200;
 
 pub fn rules_seen<'a>(
     state: &State,
@@ -49,15 +52,15 @@ pub fn rules_seen<'a>(
     rules: impl Iterator<Item = &'a Arc<AccessRule>>,
 ) -> Vec<AccessRuleView> {
     rules
-        .filter(|own| grants.sees(state, own.id))
-        .take(RULES_SHOWN)
-        .map(|own| rule(state, own))
+        .filter(|rule| grants.sees(state, rule.id))
+        .take(MAX_RULES_SHOWN)
+        .map(|rule| rule_view(state, rule))
         .collect()
 }
 
 pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Identity> {
-    let (member, login) =
-        (state.access.members.get(&SubjectId(sender.actor.id))?, sender.login.as_ref()?);
+    let member = state.access.members.get(&SubjectId(sender.actor.id))?;
+    let login = sender.login.as_ref()?;
     let profile = member.profile();
     Some(Identity {
         name: profile.name,
@@ -78,33 +81,34 @@ pub fn identity(state: &State, sender: &Sender, grants: &Grants) -> Option<Ident
     })
 }
 
-/// A missing claim matters only if the account expects groups.
+/// Explains why the rules of the member's groups do not apply. It is empty if nothing is wrong.
 fn groups_warning(state: &State, member: &Member) -> String {
-    let names =
-        state.access.provider.as_ref().and_then(|provider| provider.settings.claims.as_ref());
-    let expects_groups = || {
-        names.is_some_and(|names| !names.groups.is_empty())
-            || state.access.rules.values().any(|rule| rule.subject_id == 0)
-    };
-    match member.claims.as_ref().map(|claims| claims.groups_claim()) {
+    let warning = match member.claims.as_ref().map(|claims| claims.groups_claim()) {
         Some(GroupsClaim::Overflowed) => {
-            "the user is in more groups than the identity provider puts in a token, so no \
-            group's rules hold; an administrator can have it send only the groups that are assigned to Allot"
-                .into()
+            "the user is in more groups than the identity provider puts in a token, so no group's \
+             rules hold; an administrator can have it send only the groups that are assigned to \
+             Allot"
         }
-        Some(GroupsClaim::Missing) if expects_groups() => {
-            "the identity provider sent no groups claim, so no group's rules \
-            hold; unless the user is in no group, an administrator can check the provider's scopes and claims"
-                .into()
+        Some(GroupsClaim::Missing) if account_uses_groups(state) => {
+            "the identity provider sent no groups claim, so no group's rules hold; unless the user \
+             is in no group, an administrator can check the provider's scopes and claims"
         }
-        _ => String::new(),
-    }
+        _ => "",
+    };
+    warning.to_owned()
+}
+
+fn account_uses_groups(state: &State) -> bool {
+    let claim_names =
+        state.access.provider.as_ref().and_then(|provider| provider.settings.claims.as_ref());
+    claim_names.is_some_and(|names| !names.groups.is_empty())
+        || state.access.rules.values().any(|rule| rule.subject_id == 0)
 }
 
 pub fn permits(grants: &Grants) -> Permits {
-    let permit = |(place, own): (Place, Permissions)| Permit {
+    let permit = |(place, permissions): (Place, Permissions)| Permit {
         lineage: place.lineage(),
-        permissions: own.iter().map(|own| own.to_string()).collect(),
+        permissions: permissions.iter().map(|permission| permission.to_string()).collect(),
     };
     Permits {
         permits: grants.by_place().map(permit).collect(),
@@ -116,8 +120,8 @@ pub fn permits(grants: &Grants) -> Permits {
 pub fn predefined_role(role: RoleOf<'_>) -> RoleView {
     let description = PREDEFINED_ROLES
         .iter()
-        .find(|(own, ..)| own.word() == role.name())
-        .map_or("", |(_, text, _)| text);
+        .find(|(predefined, ..)| predefined.word() == role.name())
+        .map_or("", |(_, description, _)| description);
     RoleView {
         name: role.name().to_owned(),
         description: description.to_owned(),
@@ -128,46 +132,58 @@ pub fn predefined_role(role: RoleOf<'_>) -> RoleView {
 }
 
 impl Objects<'_> {
-    pub fn members(&self, users: bool) -> impl Iterator<Item = (u64, SubjectView)> {
+    pub fn users(&self) -> impl Iterator<Item = (u64, SubjectView)> {
+        self.members(|member| member.is_user)
+    }
+
+    pub fn service_accounts(&self) -> impl Iterator<Item = (u64, SubjectView)> {
+        self.members(|member| !member.is_user)
+    }
+
+    fn members(&self, is_wanted: fn(&Member) -> bool) -> impl Iterator<Item = (u64, SubjectView)> {
         let members = self.state().access.members.range(self.range(SubjectId));
-        let wanted = members.filter(move |(id, member)| member.is_user == users && self.sees(id.0));
-        wanted.map(|(id, member)| (id.0, self.member(member)))
+        members
+            .filter(move |(id, member)| is_wanted(member) && self.sees(id.0))
+            .map(|(id, member)| (id.0, self.member(member)))
     }
 
     fn member(&self, member: &Member) -> SubjectView {
-        let (state, own) = (self.state(), member.profile());
-        let Stamp { created_by, created_at, updated_at } = stamp(state, own.id);
+        let state = self.state();
+        let profile = member.profile();
+        let id = profile.id;
+        let Stamp { created_by, created_at, updated_at } = stamp(state, id);
         let rules = member.holders(true).flat_map(|holder| state.access.rules_of(holder));
-        let is_current = |end: i64| self.explainer.now() < end;
+        let client_id =
+            if member.is_user { None } else { Some(ClientId::ServiceAccount(id).text()) };
+        let has_temporary_password =
+            member.secret.as_ref().is_some_and(|secret| secret.expires_at.is_some());
+        let now = self.explainer.now();
+        let sessions = state
+            .access
+            .logins_of(id)
+            .filter(|login| login.expires_at.is_some_and(|expires_at| now < expires_at));
         SubjectView {
-            id: own.id,
-            name: own.name,
+            id,
+            name: profile.name,
             r#type: member.actor().r#type,
-            client_id: (!member.is_user).then(|| ClientId::ServiceAccount(own.id).text()),
-            version: state.version_of(own.id),
-            sso: own.sso,
-            disabled: own.disabled,
-            scope: state.scope_text(state.place_or_account(own.scope_id)),
-            first_name: own.first_name,
-            last_name: own.last_name,
-            description: own.description,
-            uid: own.uid,
-            runs_as_uid: own.uid.unwrap_or(assigned_id(own.id)),
+            client_id,
+            version: state.version_of(id),
+            sso: profile.sso,
+            disabled: profile.disabled,
+            scope: state.scope_text(state.place_or_account(profile.scope_id)),
+            first_name: profile.first_name,
+            last_name: profile.last_name,
+            description: profile.description,
+            uid: profile.uid,
+            runs_as_uid: profile.uid.unwrap_or(assigned_id(id)),
             groups_warning: groups_warning(state, member),
-            gid: own.gid,
-            supplemental_groups: own.supplemental_groups,
+            gid: profile.gid,
+            supplemental_groups: profile.supplemental_groups,
             groups: member.groups().to_vec(),
             has_secret: member.secret.is_some(),
-            must_change_password: member
-                .secret
-                .as_ref()
-                .is_some_and(|secret| secret.expires_at.is_some()),
+            must_change_password: has_temporary_password,
             last_sign_in_at: member.last_sign_in_at,
-            sessions: state
-                .access
-                .logins_of(own.id)
-                .filter(|login| login.expires_at.is_some_and(is_current))
-                .count() as u64,
+            sessions: sessions.count() as u64,
             rules: rules_seen(state, self.grants, rules),
             created_by: created_by.to_string(),
             created_at,
@@ -175,35 +191,32 @@ impl Objects<'_> {
         }
     }
 
-    /// `user` keeps the list to one user's.
+    /// Lists the access keys of the user with this id, or of all users if it is `None`.
     pub fn keys(&self, user: Option<u64>) -> impl Iterator<Item = (u64, AccessKeyView)> {
         let state = self.state();
-        let keys = state.access.keys.range(self.ids.clone());
-        keys.filter(move |(id, own)| {
-            user.is_none_or(|user| user == own.key.user_id) && self.sees(**id)
-        })
-        .map(|(id, own)| {
+        let keys = state.access.keys.range(self.ids.clone()).filter(move |(id, stored)| {
+            user.is_none_or(|user| user == stored.key.user_id) && self.sees(**id)
+        });
+        keys.map(|(id, stored)| {
+            let owner = state.access.members.get(&SubjectId(stored.key.user_id));
             let view = AccessKeyView {
                 id: *id,
-                name: own.key.name.clone(),
-                user: state
-                    .access
-                    .members
-                    .get(&SubjectId(own.key.user_id))
-                    .map(|user| user.name.to_string())
-                    .unwrap_or_default(),
+                name: stored.key.name.clone(),
+                user: owner.map(|owner| owner.name.to_string()).unwrap_or_default(),
                 client_id: ClientId::AccessKey(*id).text(),
                 created_at: stamp(state, *id).created_at,
-                expires_at: own.key.expires_at,
-                last_used_at: own.last_used_at,
+                expires_at: stored.key.expires_at,
+                last_used_at: stored.last_used_at,
             };
             (*id, view)
         })
     }
 
-    /// The predefined ones come first, as if their id were 0.
+    /// Lists the predefined roles first, as if their id were 0, and then the custom ones.
     pub fn roles(&self) -> impl Iterator<Item = (u64, RoleView)> {
-        let predefined = PREDEFINED_ROLES.iter().filter(|_| self.ids.contains(&0));
+        let predefined = if self.ids.contains(&0) { &PREDEFINED_ROLES[..] } else { &[] };
+        let predefined =
+            predefined.iter().map(|(role, ..)| (0, predefined_role(RoleOf::Predefined(*role))));
         let custom = self.state().access.roles.range(self.ids.clone()).map(|(id, role)| {
             let Stamp { created_by, created_at, updated_at } = stamp(self.state(), *id);
             let view = RoleView {
@@ -220,7 +233,7 @@ impl Objects<'_> {
             };
             (*id, view)
         });
-        predefined.map(|(role, ..)| (0, predefined_role(RoleOf::Predefined(*role)))).chain(custom)
+        predefined.chain(custom)
     }
 
     pub fn rules(
@@ -229,26 +242,24 @@ impl Objects<'_> {
         within: Place,
     ) -> impl Iterator<Item = (u64, AccessRuleView)> {
         let state = self.state();
-        let wanted = state.access.rules.range(self.ids.clone()).filter(move |(id, own)| {
-            holder.as_ref().is_none_or(|holder| *holder == Holder::of(own))
-                && within.contains(state.place_or_account(own.scope_id))
+        let rules = state.access.rules.range(self.ids.clone()).filter(move |(id, rule)| {
+            holder.as_ref().is_none_or(|holder| *holder == Holder::of(rule))
+                && within.contains(state.place_or_account(rule.scope_id))
                 && self.sees(**id)
         });
-        wanted.map(|(id, own)| (*id, rule(state, own)))
+        rules.map(|(id, rule)| (*id, rule_view(state, rule)))
     }
 
+    /// An account has at most one identity provider.
     pub fn providers(&self) -> impl Iterator<Item = (u64, IdentityProviderView)> {
-        self.state().access.provider.iter().map(|own| {
-            let (name, settings) = (own.settings.name.clone(), Some(own.settings.clone()));
-            (
-                own.id,
-                IdentityProviderView {
-                    id: own.id,
-                    name,
-                    settings,
-                    has_secret: own.secret.is_some(),
-                },
-            )
+        self.state().access.provider.iter().map(|provider| {
+            let view = IdentityProviderView {
+                id: provider.id,
+                name: provider.settings.name.clone(),
+                settings: Some(provider.settings.clone()),
+                has_secret: provider.secret.is_some(),
+            };
+            (provider.id, view)
         })
     }
 
@@ -256,18 +267,15 @@ impl Objects<'_> {
         let tokens = self.state().access.join_tokens.range(self.ids.clone());
         tokens.filter(|(_, token)| token.cluster_id == self.cluster.0).map(|(id, token)| {
             let Stamp { created_by, created_at, .. } = stamp(self.state(), *id);
-            let (labels, created_by) = (token.labels.clone(), created_by.to_string());
-            (
-                *id,
-                JoinTokenView {
-                    id: *id,
-                    uses_left: token.uses,
-                    labels,
-                    expires_at: token.expires_at,
-                    created_by,
-                    created_at,
-                },
-            )
+            let view = JoinTokenView {
+                id: *id,
+                uses_left: token.uses,
+                labels: token.labels.clone(),
+                expires_at: token.expires_at,
+                created_by: created_by.to_string(),
+                created_at,
+            };
+            (*id, view)
         })
     }
 }

@@ -17,7 +17,9 @@ pub(crate) use reasons::reason;
 pub use workloads::workload;
 pub(crate) use workloads::{add_urls, exit_code, last_eviction, pods, workload_without_pods};
 
-/// The objects within a range of ids that the caller may see, of one cluster or of the account. Each comes with its id, in order.
+/// Lists the objects that a caller may see, in a cluster or the account, within a range of ids.
+///
+/// Each method yields views in order of id, each with its id, so that the list can be paged.
 pub(crate) struct Objects<'a> {
     pub explainer: &'a Explainer<'a>,
     pub grants: &'a Grants,
@@ -34,11 +36,22 @@ impl Objects<'_> {
         self.grants.sees(self.state(), id)
     }
 
-    fn range<Id>(&self, id: fn(u64) -> Id) -> RangeInclusive<Id> {
-        id(*self.ids.start())..=id(*self.ids.end())
+    /// Returns `self.ids` as a range of typed ids.
+    fn range<Id>(&self, typed: fn(u64) -> Id) -> RangeInclusive<Id> {
+        typed(*self.ids.start())..=typed(*self.ids.end())
     }
 }
 
 pub(crate) fn gpus(amounts: Amounts) -> f64 {
     to_decimal(amounts.gpu(), GPU)
+}
+
+/// Events and the state use empty text for a value that is unset, and views leave it out.
+pub(crate) fn non_empty(text: String) -> Option<String> {
+    if text.is_empty() { None } else { Some(text) }
+}
+
+/// Events and the state use zero for an id or a number that is unset, and views leave it out.
+pub(crate) fn non_zero<T: Default + PartialEq>(number: T) -> Option<T> {
+    if number == T::default() { None } else { Some(number) }
 }

@@ -14,6 +14,7 @@ use allot_domain::{
 use super::Objects;
 
 impl Objects<'_> {
+    /// Lists the clusters that the caller knows of. Settings and node counts need full access.
     pub fn clusters(&self) -> impl Iterator<Item = (u64, ClusterView)> {
         let state = self.state();
         let known = state
@@ -22,39 +23,39 @@ impl Objects<'_> {
             .filter(|(id, _)| self.grants.reads(Noun::ClustersMinimal, state, id.0));
         known.map(|(id, cluster)| {
             let nodes = || state.nodes.values().filter(|node| node.cluster == *id);
-            let (ready, in_full) =
-                (nodes().filter(|node| node.ready).count() as u64, self.sees(id.0));
-            let last_connected_at = state.last_contact.get(id).copied().filter(|_| ready == 0);
-            let status = match last_connected_at {
-                _ if ready > 0 => Connection::Connected,
-                Some(_) => Connection::Disconnected,
-                None => Connection::WaitingToConnect,
-            };
-            let view = ClusterView {
+            let ready_nodes = nodes().filter(|node| node.ready).count() as u64;
+            let mut view = ClusterView {
                 id: id.0,
                 name: cluster.name.clone(),
-                settings: in_full.then(|| {
-                    ClusterRules::of(state, *id)
-                        .settings(cluster.settings.clone().unwrap_or_default())
-                }),
-                status: status.into(),
-                last_connected_at,
-                nodes: in_full.then(|| nodes().count() as u64),
-                ready_nodes: in_full.then_some(ready),
                 created_at: state.stamps.get(&id.0).map_or(0, |stamp| stamp.created_at),
                 version: state.version_of(id.0),
+                ..ClusterView::default()
             };
+            if ready_nodes > 0 {
+                view.set_status(Connection::Connected);
+            } else if let Some(time) = state.last_contact.get(id) {
+                view.set_status(Connection::Disconnected);
+                view.last_connected_at = Some(*time);
+            } else {
+                view.set_status(Connection::WaitingToConnect);
+            }
+            if self.sees(id.0) {
+                let specified = cluster.settings.clone().unwrap_or_default();
+                view.settings = Some(ClusterRules::of(state, *id).settings(specified));
+                view.nodes = Some(nodes().count() as u64);
+                view.ready_nodes = Some(ready_nodes);
+            }
             (id.0, view)
         })
     }
 
     pub fn departments(&self) -> impl Iterator<Item = (u64, DepartmentView)> {
-        let state = self.explainer.state();
-        let own = state
+        let state = self.state();
+        let departments = state
             .departments
             .range(self.range(DepartmentId))
-            .filter(|(id, own)| own.cluster_id == self.cluster.0 && self.sees(id.0));
-        own.map(|(id, department)| {
+            .filter(|(id, department)| department.cluster_id == self.cluster.0 && self.sees(id.0));
+        departments.map(|(id, department)| {
             let projects = state
                 .projects
                 .values()
@@ -74,12 +75,12 @@ impl Objects<'_> {
     }
 
     pub fn projects(&self) -> impl Iterator<Item = (u64, ProjectView)> {
-        let state = self.explainer.state();
-        let own = state
+        let state = self.state();
+        let projects = state
             .projects
             .range(self.range(ProjectId))
             .filter(|(id, project)| project.cluster_id == self.cluster.0 && self.sees(id.0));
-        own.map(|(id, project)| {
+        projects.map(|(id, project)| {
             let view = ProjectView {
                 id: id.0,
                 name: project.name.clone(),
@@ -98,16 +99,18 @@ impl Objects<'_> {
         })
     }
 
+    /// Returns the queue of a project or a department in each pool where it has one.
     fn queues(&self, id: u64) -> Vec<QueueView> {
-        let state = self.explainer.state();
+        let state = self.state();
         let queue = |pool: &PoolId| {
             let queue = self.explainer.standing(*pool, id)?;
             let [gpu, cpu, memory] = RESOURCES.map(|resource| {
                 let number = |amount: u128| to_decimal(amount, per_unit(resource));
-                let bound = |amount: u128| (amount != UNLIMITED).then(|| number(amount));
+                let unless_unlimited =
+                    |amount: u128| if amount == UNLIMITED { None } else { Some(number(amount)) };
                 Some(Standing {
-                    quota: bound(queue.terms.quota[resource]),
-                    limit: bound(queue.terms.limit[resource]),
+                    quota: unless_unlimited(queue.terms.quota[resource]),
+                    limit: unless_unlimited(queue.terms.limit[resource]),
                     fair_share: number(queue.share[resource]),
                     held: number(queue.held[resource]),
                     waiting: number(queue.waiting[resource]),
@@ -125,6 +128,7 @@ impl Objects<'_> {
     }
 }
 
+/// Returns the department's name, or empty text if there is no such department.
 pub fn department_name(state: &State, id: u64) -> String {
     state
         .departments

@@ -1,12 +1,12 @@
-//! The store's records as a backup has them, and merging those into a store.
+//! Exports the store's records for a backup, and merges a backup's records into the store.
 
 use allot_domain::Time;
 use anyhow::ensure;
 use prost::Message;
 
-use super::{Group, Record, Store, TIERS, group_key, key, number};
+use super::{Group, RECORDS, Record, SPAN_SIZE, Store, TIERS, group_key, key, trailing_u64};
 
-/// One group of objects in one span. Backups store this, so its fields are for good.
+/// One group of objects in one span. Backups store this, so its fields must never change.
 #[derive(Clone, PartialEq, Message)]
 pub struct Entry {
     #[prost(uint32, tag = 1)]
@@ -21,13 +21,13 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Whether it was measured for longer than these records of the same group and span.
+    /// Whether this was measured for longer than `records`, which are of the same group and span.
     pub fn covers_more_than(&self, records: &[u8]) -> anyhow::Result<bool> {
         Ok(measured_ms(&self.records)? > measured_ms(records)?)
     }
 }
 
-/// Summed over all the group's metrics.
+/// Adds up, over all of a group's metrics, the time for which each was measured.
 fn measured_ms(records: &[u8]) -> anyhow::Result<u64> {
     let mut total = 0;
     for record in Group::decode(records)?.records.values() {
@@ -38,30 +38,31 @@ fn measured_ms(records: &[u8]) -> anyhow::Result<u64> {
 }
 
 impl Store {
-    /// Those of every span that may have been written at this time or later, in order of tier and time.
+    /// Returns the entries that may have changed at `since` or later, in order of tier and time.
     pub fn entries_since(
         &self,
         since: Time,
     ) -> impl Iterator<Item = anyhow::Result<Entry>> + use<> {
         let db = self.db.clone();
-        TIERS.into_iter().enumerate().flat_map(move |(tier, (width, _))| {
-            let pairs =
-                db.range(key(b'r', tier, since - since % width)..key(b'r', tier, Time::MAX));
+        (0..TIERS.len()).flat_map(move |tier| {
+            let first_span = TIERS[tier].span_start(since);
+            let pairs = db.range(key(RECORDS, tier, first_span)..key(RECORDS, tier, Time::MAX));
             pairs.map(move |pair| {
                 let (key, records) = pair?;
-                let span_key = &key[..key.len() - size_of::<u64>()];
-                let start = number(span_key).cast_signed();
+                let key_without_group = &key[..key.len() - size_of::<u64>()];
                 Ok(Entry {
                     tier: tier as u32,
-                    start,
-                    group: number(&key),
+                    start: trailing_u64(key_without_group).cast_signed(),
+                    group: trailing_u64(&key),
                     records: records.to_vec(),
                 })
             })
         })
     }
 
-    /// Takes each entry that covers more time than the store's own. Call [`Self::finish_merging`] after the last.
+    /// Stores each entry that covers more time than the one that it would replace.
+    ///
+    /// Call [`Self::finish_merging`] after the last.
     pub fn merge(&self, entries: Vec<Entry>) -> anyhow::Result<()> {
         for entry in entries {
             let tier = entry.tier as usize;
@@ -75,12 +76,13 @@ impl Store {
         Ok(())
     }
 
-    /// Where the wider spans go further back than the finer ones, the finer ones count as dropped.
+    /// Marks a tier's missing spans as dropped if the next wider tier goes further back. Reads of
+    /// that time then use the wider spans, rather than finding nothing.
     pub fn finish_merging(&self) -> anyhow::Result<()> {
         for tier in 0..TIERS.len() - 1 {
             if let Some(oldest) = self.oldest_span(tier)?
                 && let Some(oldest_wider) = self.oldest_span(tier + 1)?
-                && oldest_wider + TIERS[tier + 1].0 <= oldest
+                && oldest_wider + TIERS[tier + 1].span_ms <= oldest
             {
                 self.mark_dropped(tier, oldest)?;
             }
@@ -89,7 +91,7 @@ impl Store {
     }
 
     fn oldest_span(&self, tier: usize) -> sled::Result<Option<Time>> {
-        let key = self.db.scan_prefix([b's', tier as u8]).keys().next().transpose()?;
-        Ok(key.map(|key| number(&key).cast_signed()))
+        let key = self.db.scan_prefix([SPAN_SIZE, tier as u8]).keys().next().transpose()?;
+        Ok(key.map(|key| trailing_u64(&key).cast_signed()))
     }
 }

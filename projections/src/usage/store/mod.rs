@@ -1,10 +1,15 @@
-//! Metrics over time, in sled: by the minute, the hour and the day, each for a bounded time and in bounded room.
+//! Stores metrics over time in sled.
+//!
+//! There are three *tiers*, whose *spans* are a minute, an hour and a day long. Every write goes
+//! to all three, so nothing is rolled up later. A tier drops its oldest spans when it exceeds its
+//! age or its size. A read covers its period with the widest spans that fit, and finer ones at the
+//! edges. Where the finer ones have been dropped, it takes a proportional share of a wider one.
 //!
 //! | Key | Value |
 //! |---|---|
 //! | `v` | [`LAYOUT`] |
 //! | `i` | The hash of the log's first commit, since ids mean nothing in another log |
-//! | `p` tier | The time before which its spans have been dropped |
+//! | `p` tier | The time before which the tier's spans have been dropped |
 //! | `s` tier, start | The bytes that the span takes |
 //! | `r` tier, start, number | A [`Group`] of objects with consecutive ids, in that span |
 
@@ -21,73 +26,97 @@ use prost::Message;
 use super::survey::{Key, Survey};
 use crate::checked_db::{Batch, CheckedDb};
 
-/// Samples cannot be rebuilt from the log, so another layout needs a migration.
+/// Samples cannot be rebuilt from the log, so a change of layout needs a migration.
 const LAYOUT: &[u8] = b"2";
 
-/// Sled's memory grows with its keys, so neighbours share one.
+const LAYOUT_KEY: &[u8] = b"v";
+const LOG_KEY: &[u8] = b"i";
+
+// The other keys begin with these letters.
+const DROPPED_UNTIL: u8 = b'p';
+const RECORDS: u8 = b'r';
+const SPAN_SIZE: u8 = b's';
+
+/// Sled's memory grows with its number of keys, so objects with consecutive ids share one.
 const IDS_PER_GROUP: u64 = 16;
 
 pub const MINUTE: Time = 60_000;
 const DAY: Time = 24 * 60 * MINUTE;
 
-/// The width of its spans, and for how long they are kept. Each gets all that is written.
-const TIERS: [(Time, Time); 3] = [(MINUTE, 2 * DAY), (60 * MINUTE, 90 * DAY), (DAY, 1_100 * DAY)];
-
-/// How many spans a tier has when it has been written for as long as it keeps them.
-pub fn spans_kept(tier: usize) -> usize {
-    TIERS.get(tier).map_or(0, |(width, kept_for)| (kept_for / width) as usize)
+#[derive(Clone, Copy)]
+struct Tier {
+    span_ms: Time,
+    retention_ms: Time,
 }
 
-/// Beyond this a tier's oldest spans go early.
-pub const TIER_BYTES: u64 = 1024 * MIB as u64;
+impl Tier {
+    fn span_start(self, time: Time) -> Time {
+        time - time % self.span_ms
+    }
+}
 
-/// A metric's value times milliseconds, and the milliseconds in which it was known.
+const TIERS: [Tier; 3] = [
+    Tier { span_ms: MINUTE, retention_ms: 2 * DAY },
+    Tier { span_ms: 60 * MINUTE, retention_ms: 90 * DAY },
+    Tier { span_ms: DAY, retention_ms: 1_100 * DAY },
+];
+
+/// Returns how many spans a tier has once it has been written for its whole retention.
+pub fn spans_kept(tier: usize) -> usize {
+    TIERS.get(tier).map_or(0, |tier| (tier.retention_ms / tier.span_ms) as usize)
+}
+
+/// A tier that grows beyond this drops its oldest spans early.
+pub const MAX_TIER_BYTES: u64 = 1024 * MIB as u64;
+
+/// A metric integrated over time. Its mean is `sum / ms`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Integral {
+    /// The metric's value multiplied by milliseconds.
     pub sum: f64,
+    /// For how long the value was known.
     pub ms: f64,
 }
 
+/// The integrals under each key, by the number of their [`Measure`].
 #[derive(Clone, Default)]
 pub struct Integrals(pub BTreeMap<Key, BTreeMap<i32, Integral>>);
 
 impl Integrals {
+    /// Adds the survey's values as if they had held for `ms`.
     pub fn add_survey(&mut self, survey: &Survey, ms: f64) {
         for (key, values) in &survey.0 {
-            self.add(
-                *key,
-                values
-                    .iter()
-                    .map(|(metric, value)| (metric.into(), Integral { sum: value * ms, ms })),
-                1.0,
-            );
+            let integrals = values
+                .iter()
+                .map(|(metric, value)| (metric.into(), Integral { sum: value * ms, ms }));
+            self.add(*key, integrals, 1.0);
         }
     }
 
-    fn add(&mut self, key: Key, more: impl IntoIterator<Item = (i32, Integral)>, share: f64) {
-        let own = self.0.entry(key).or_default();
-        for (metric, more) in more {
-            let total = own.entry(metric).or_default();
-            (total.sum, total.ms) = (total.sum + more.sum * share, total.ms + more.ms * share);
+    fn add(&mut self, key: Key, integrals: impl IntoIterator<Item = (i32, Integral)>, share: f64) {
+        let totals = self.0.entry(key).or_default();
+        for (metric, integral) in integrals {
+            let total = totals.entry(metric).or_default();
+            total.sum += integral.sum * share;
+            total.ms += integral.ms * share;
         }
     }
 
-    /// The object and its parts.
-    pub fn of(&self, id: u64) -> Record {
-        let own = self
-            .0
-            .range(Key::whole(UsageLevel::Unspecified, id)..)
-            .take_while(|(key, _)| key.id == id);
-        let part = |(key, all): (&Key, &BTreeMap<i32, Integral>)| Part {
+    /// Returns the integrals of the object and its parts, in the form in which they are stored.
+    pub fn record_of(&self, id: u64) -> Record {
+        let first_key = Key::whole(UsageLevel::Unspecified, id);
+        let of_object = self.0.range(first_key..).take_while(|(key, _)| key.id == id);
+        let parts = of_object.map(|(key, integrals)| Part {
             level: key.level.into(),
             numbers: key.part.into(),
-            metrics: all.keys().copied().collect(),
-            sums: all.values().map(|own| own.sum).collect(),
-            ms: all.values().map(|own| own.ms as u32).collect(),
-        };
-        Record { parts: own.map(part).collect() }
+            metrics: integrals.keys().copied().collect(),
+            sums: integrals.values().map(|integral| integral.sum).collect(),
+            ms: integrals.values().map(|integral| integral.ms as u32).collect(),
+        });
+        Record { parts: parts.collect() }
     }
 
+    /// Adds a share, from 0 to 1, of the record's wanted parts.
     pub fn add_record(
         &mut self,
         id: u64,
@@ -97,27 +126,29 @@ impl Integrals {
     ) {
         for Part { level, numbers, metrics, sums, ms } in record.parts {
             let (Ok(level), Ok(part)) = (level.try_into(), numbers.try_into()) else { continue };
-            let integrals =
-                sums.into_iter().zip(ms).map(|(sum, ms)| Integral { sum, ms: ms.into() });
-            if is_wanted(&Key { id, level, part }) {
-                self.add(Key { id, level, part }, metrics.into_iter().zip(integrals), share);
+            let key = Key { id, level, part };
+            if is_wanted(&key) {
+                let integrals =
+                    sums.into_iter().zip(ms).map(|(sum, ms)| Integral { sum, ms: ms.into() });
+                self.add(key, metrics.into_iter().zip(integrals), share);
             }
         }
     }
 
     pub fn sum(&self, key: &Key, metric: Measure) -> f64 {
-        self.0.get(key).and_then(|own| own.get(&metric.into())).map_or(0.0, |own| own.sum)
+        let integral = self.0.get(key).and_then(|integrals| integrals.get(&metric.into()));
+        integral.map_or(0.0, |integral| integral.sum)
     }
 }
 
 #[derive(Message)]
 struct Group {
-    /// Each an encoded [`Record`], by id.
+    /// The encoded [`Record`] of each object, by its id.
     #[prost(btree_map = "uint64, bytes", tag = 1)]
     records: BTreeMap<u64, Vec<u8>>,
 }
 
-/// Of an object and its parts.
+/// The integrals of one object and its parts in one span.
 #[derive(Message)]
 pub struct Record {
     #[prost(message, repeated, tag = 1)]
@@ -130,7 +161,7 @@ struct Part {
     level: i32,
     #[prost(uint64, repeated, tag = 2)]
     numbers: Vec<u64>,
-    /// These three are of one length.
+    /// This and the next two lists are parallel, with one item for each metric.
     #[prost(int32, repeated, tag = 3)]
     metrics: Vec<i32>,
     #[prost(double, repeated, tag = 4)]
@@ -149,68 +180,73 @@ pub struct Piece {
 #[derive(Clone)]
 pub struct Store {
     db: CheckedDb,
-    tier_bytes: u64,
+    max_tier_bytes: u64,
 }
 
 impl Store {
-    pub fn open(db: CheckedDb, tier_bytes: u64) -> anyhow::Result<Self> {
-        match db.get(b"v")? {
+    pub fn open(db: CheckedDb, max_tier_bytes: u64) -> anyhow::Result<Self> {
+        match db.get(LAYOUT_KEY)? {
             Some(layout) => ensure!(
                 layout == LAYOUT,
                 "another version has written it; use that, or move it away"
             ),
-            None => db.insert(b"v", LAYOUT)?,
+            None => db.insert(LAYOUT_KEY, LAYOUT)?,
         }
-        Ok(Self { db, tier_bytes })
+        Ok(Self { db, max_tier_bytes })
     }
 
-    /// What was kept for another log goes.
-    pub fn keep_for(&self, first_commit: &[u8]) -> sled::Result<()> {
+    /// Records which log the history belongs to, and erases any history of another log.
+    pub fn bind_to_log(&self, first_commit_hash: &[u8]) -> sled::Result<()> {
         let mut batch = Batch::default();
-        if self.db.get(b"i")?.is_some_and(|kept_for| kept_for != first_commit) {
-            for key in self.db.range(b"p".as_slice()..b"t".as_slice()).keys() {
-                batch.remove(key?.as_ref());
+        if self.db.get(LOG_KEY)?.is_some_and(|stored| stored != first_commit_hash) {
+            for letter in [DROPPED_UNTIL, RECORDS, SPAN_SIZE] {
+                for key in self.db.scan_prefix([letter]).keys() {
+                    batch.remove(key?.as_ref());
+                }
             }
         }
-        batch.insert(b"i", first_commit);
+        batch.insert(LOG_KEY, first_commit_hash);
         self.db.apply(batch)
     }
 
-    /// Adds what was measured in the minute that starts at this time.
+    /// Adds what was measured in the minute that starts at this time to every tier.
     pub fn write(&self, minute: Time, measured: &Integrals) -> anyhow::Result<()> {
         let mut ids: Vec<_> = measured.0.keys().map(|key| key.id).collect();
         ids.dedup();
-        for (tier, (width, kept_for)) in TIERS.into_iter().enumerate() {
-            let start = minute - minute % width;
+        for (tier, limits) in TIERS.into_iter().enumerate() {
+            let start = limits.span_start(minute);
             // A span in which nothing was measured still counts as recorded.
-            self.db
-                .insert(&key(b's', tier, start), &self.span_bytes(tier, start)?.to_be_bytes())?;
+            let span_bytes = self.span_bytes(tier, start)?;
+            self.db.insert(&key(SPAN_SIZE, tier, start), &span_bytes.to_be_bytes())?;
             for ids in ids.chunk_by(|one, other| one / IDS_PER_GROUP == other / IDS_PER_GROUP) {
                 let number = ids[0] / IDS_PER_GROUP;
                 let mut group = self.group(tier, start, number)?;
-                for id in ids {
-                    let record = group.records.entry(*id).or_default();
+                for &id in ids {
+                    let stored = group.records.entry(id).or_default();
                     let mut total = Integrals::default();
-                    total.add_record(*id, measured.of(*id), 1.0, &|_| true);
-                    total.add_record(*id, Record::decode(record.as_slice())?, 1.0, &|_| true);
-                    *record = total.of(*id).encode_to_vec();
+                    total.add_record(id, measured.record_of(id), 1.0, &|_| true);
+                    total.add_record(id, Record::decode(stored.as_slice())?, 1.0, &|_| true);
+                    *stored = total.record_of(id).encode_to_vec();
                 }
                 self.put_group(tier, start, number, group.encode_to_vec())?;
             }
-            self.prune(tier, minute - kept_for)?;
+            self.prune(tier, minute - limits.retention_ms)?;
         }
         Ok(self.db.flush()?)
     }
 
     fn span_bytes(&self, tier: usize, start: Time) -> sled::Result<u64> {
-        Ok(self.db.get(key(b's', tier, start))?.map_or(0, |bytes| number(&bytes)))
+        Ok(self.db.get(key(SPAN_SIZE, tier, start))?.map_or(0, |bytes| trailing_u64(&bytes)))
     }
 
     fn group(&self, tier: usize, start: Time, number: u64) -> anyhow::Result<Group> {
-        Ok(Group::decode(&*self.db.get(group_key(tier, start, number))?.unwrap_or_default())?)
+        match self.db.get(group_key(tier, start, number))? {
+            Some(bytes) => Ok(Group::decode(&*bytes)?),
+            None => Ok(Group::default()),
+        }
     }
 
-    /// Keeps the span's size up to date with it.
+    /// Stores a group, and updates the size of its span in the same batch.
     fn put_group(
         &self,
         tier: usize,
@@ -224,30 +260,30 @@ impl Store {
         let span_bytes =
             self.span_bytes(tier, start)?.saturating_sub(old_bytes as u64) + new_bytes as u64;
         let mut batch = Batch::default();
-        batch.insert(key(b's', tier, start), span_bytes.to_be_bytes());
+        batch.insert(key(SPAN_SIZE, tier, start), span_bytes.to_be_bytes());
         batch.insert(group_key, encoded);
         self.db.apply(batch)
     }
 
-    /// The newest span stays, however large it is.
+    /// Drops the spans that exceed the tier's size or age. The newest stays, however large it is.
     ///
-    /// Age alone drops nothing, since the clock may have been wrong at the service's start. A span is too old only once
-    /// the tier's full number of newer ones has been recorded.
-    fn prune(&self, tier: usize, too_old: Time) -> sled::Result<()> {
-        let mut total = 0;
-        for (newer_spans, span) in self.db.scan_prefix([b's', tier as u8]).rev().enumerate() {
-            let (span, bytes) = span?;
-            let start = number(&span).cast_signed();
-            total += number(&bytes);
-            let is_over_size = newer_spans > 0 && total > self.tier_bytes;
-            let is_over_age = newer_spans >= spans_kept(tier) && start < too_old;
+    /// Age alone drops nothing, since the clock may have been wrong at start-up. A span
+    /// is too old only once the tier's full number of newer ones has been recorded.
+    fn prune(&self, tier: usize, expired_before: Time) -> sled::Result<()> {
+        let mut total_bytes = 0;
+        for (newer_spans, pair) in self.db.scan_prefix([SPAN_SIZE, tier as u8]).rev().enumerate() {
+            let (span_key, span_bytes) = pair?;
+            let start = trailing_u64(&span_key).cast_signed();
+            total_bytes += trailing_u64(&span_bytes);
+            let is_over_size = newer_spans > 0 && total_bytes > self.max_tier_bytes;
+            let is_over_age = newer_spans >= spans_kept(tier) && start < expired_before;
             if is_over_size || is_over_age {
-                self.mark_dropped(tier, start + TIERS[tier].0)?;
+                self.mark_dropped(tier, start + TIERS[tier].span_ms)?;
                 let mut batch = Batch::default();
-                for key in self.db.scan_prefix(key(b'r', tier, start)).keys() {
+                for key in self.db.scan_prefix(key(RECORDS, tier, start)).keys() {
                     batch.remove(key?.as_ref());
                 }
-                batch.remove(span.as_ref());
+                batch.remove(span_key.as_ref());
                 self.db.apply(batch)?;
             }
         }
@@ -255,41 +291,48 @@ impl Store {
     }
 
     fn dropped_until(&self, tier: usize) -> sled::Result<Time> {
-        Ok(self.db.get([b'p', tier as u8])?.map_or(0, |time| number(&time).cast_signed()))
+        let stored = self.db.get([DROPPED_UNTIL, tier as u8])?;
+        Ok(stored.map_or(0, |time| trailing_u64(&time).cast_signed()))
     }
 
     fn mark_dropped(&self, tier: usize, until: Time) -> sled::Result<()> {
-        self.db.insert(&[b'p', tier as u8], &until.max(self.dropped_until(tier)?).to_be_bytes())
+        let until = until.max(self.dropped_until(tier)?);
+        self.db.insert(&[DROPPED_UNTIL, tier as u8], &until.to_be_bytes())
     }
 
-    /// The fewest spans that make up the period, up to `written_until`. Where the finer ones are gone, a share of a wider
-    /// one stands in.
+    /// Returns the fewest spans that make up the period, as far as `written_until`.
     pub fn pieces(&self, period: Range<Time>, written_until: Time) -> sled::Result<Vec<Piece>> {
-        let mut gone_until = [0; TIERS.len()];
-        for (tier, time) in gone_until.iter_mut().enumerate() {
+        let mut dropped_until = [0; TIERS.len()];
+        for (tier, time) in dropped_until.iter_mut().enumerate() {
             *time = self.dropped_until(tier)?;
         }
-        let (top, mut pieces) = (TIERS.len() - 1, Vec::new());
-        let earliest = (written_until - TIERS[top].1).max(0);
-        let mut open = vec![(top, period.start.max(earliest)..period.end.min(written_until))];
-        while let Some((tier, period)) = open.pop() {
-            let width = TIERS[tier].0;
-            for start in (period.start - period.start % width..period.end)
-                .step_by(width as usize)
-                .filter(|_| !period.is_empty())
-            {
-                let span = start..(start + width).min(written_until);
-                let inside = period.start.max(span.start)..period.end.min(span.end);
-                if inside != span && tier > 0 && gone_until[tier - 1] <= inside.start {
-                    open.push((tier - 1, inside));
+        let widest = TIERS.len() - 1;
+        let earliest = (written_until - TIERS[widest].retention_ms).max(0);
+        let recorded = period.start.max(earliest)..period.end.min(written_until);
+
+        let mut pieces = Vec::new();
+        let mut uncovered = vec![(widest, recorded)];
+        while let Some((tier, period)) = uncovered.pop() {
+            if period.is_empty() {
+                continue;
+            }
+            let span_ms = TIERS[tier].span_ms;
+            let first_start = TIERS[tier].span_start(period.start);
+            for start in (first_start..period.end).step_by(span_ms as usize) {
+                let span = start..(start + span_ms).min(written_until);
+                let overlap = period.start.max(span.start)..period.end.min(span.end);
+                let has_finer_spans = tier > 0 && dropped_until[tier - 1] <= overlap.start;
+                if overlap != span && has_finer_spans {
+                    uncovered.push((tier - 1, overlap));
                 } else {
-                    pieces.push(Piece { tier, start, share: share_of(&inside, &span) });
+                    pieces.push(Piece { tier, start, share: share_of(&overlap, &span) });
                 }
             }
         }
         Ok(pieces)
     }
 
+    /// Adds the object's wanted integrals in these pieces to `into`.
     pub fn read(
         &self,
         id: u64,
@@ -307,10 +350,11 @@ impl Store {
     }
 }
 
-/// How much of `span` lies in `period`.
+/// Returns the share of `span`, from 0 to 1, that lies in `period`.
 pub fn share_of(period: &Range<Time>, span: &Range<Time>) -> f64 {
-    (period.end.min(span.end) - period.start.max(span.start)).max(0) as f64
-        / (span.end - span.start).max(1) as f64
+    let overlap_ms = (period.end.min(span.end) - period.start.max(span.start)).max(0);
+    let span_ms = (span.end - span.start).max(1);
+    overlap_ms as f64 / span_ms as f64
 }
 
 fn key(letter: u8, tier: usize, start: Time) -> Vec<u8> {
@@ -318,12 +362,12 @@ fn key(letter: u8, tier: usize, start: Time) -> Vec<u8> {
 }
 
 fn group_key(tier: usize, start: Time, number: u64) -> Vec<u8> {
-    [key(b'r', tier, start).as_slice(), &number.to_be_bytes()].concat()
+    [key(RECORDS, tier, start).as_slice(), &number.to_be_bytes()].concat()
 }
 
-/// The last eight bytes.
-fn number(bytes: &[u8]) -> u64 {
-    bytes.last_chunk().map_or(0, |own| u64::from_be_bytes(*own))
+/// Reads the last eight bytes as a big-endian number.
+fn trailing_u64(bytes: &[u8]) -> u64 {
+    bytes.last_chunk().map_or(0, |last| u64::from_be_bytes(*last))
 }
 
 #[cfg(test)]

@@ -7,12 +7,12 @@ fn open(folder: &std::path::Path, tier_bytes: u64) -> Store {
     Store::open(CheckedDb::open(folder).unwrap(), tier_bytes).unwrap()
 }
 
-/// As if the service had been up, with nothing to measure, for as long before this time as each tier keeps.
+/// Records empty spans from `since` to `now`, as if the service had had nothing to measure.
 fn idle_until(store: &Store, since: Time, now: Time) {
     let mut batch = Batch::default();
-    for (tier, (width, kept_for)) in TIERS.into_iter().enumerate() {
-        for start in (since.max(now - kept_for)..now).step_by(width as usize) {
-            batch.insert(key(b's', tier, start), 0_u64.to_be_bytes());
+    for (tier, Tier { span_ms, retention_ms }) in TIERS.into_iter().enumerate() {
+        for start in (since.max(now - retention_ms)..now).step_by(span_ms as usize) {
+            batch.insert(key(SPAN_SIZE, tier, start), 0_u64.to_be_bytes());
         }
     }
     store.db.apply(batch).unwrap();
@@ -20,7 +20,8 @@ fn idle_until(store: &Store, since: Time, now: Time) {
 }
 
 fn write(store: &Store, minute: Time, cores: f64) {
-    let (mut survey, mut measured) = (Survey::default(), Integrals::default());
+    let mut survey = Survey::default();
+    let mut measured = Integrals::default();
     survey.0.entry(NODE).or_default().put(Measure::CpuUsedCores, cores);
     measured.add_survey(&survey, MINUTE as f64);
     store.write(minute, &measured).unwrap();
@@ -35,7 +36,7 @@ fn core_minutes(store: &Store, period: Range<Time>, now: Time) -> f64 {
 #[test]
 fn recent_periods_are_exact_to_the_minute_and_older_ones_to_the_hour_and_the_day() {
     let folder = tempfile::tempdir().unwrap();
-    let store = open(folder.path(), TIER_BYTES);
+    let store = open(folder.path(), MAX_TIER_BYTES);
     for (minute, cores) in
         [(DAY + HOUR, 1.0), (DAY + HOUR + MINUTE, 2.0), (DAY + 2 * HOUR, 4.0), (2 * DAY, 8.0)]
     {
@@ -60,7 +61,9 @@ fn recent_periods_are_exact_to_the_minute_and_older_ones_to_the_hour_and_the_day
 fn a_full_tier_drops_its_oldest_spans_and_the_wider_ones_still_have_them() {
     let folder = tempfile::tempdir().unwrap();
     let store = open(folder.path(), 500);
-    (0..60).for_each(|minute| write(&store, minute * MINUTE, minute as f64));
+    for minute in 0..60 {
+        write(&store, minute * MINUTE, minute as f64);
+    }
     let bytes: usize =
         store.db.scan_prefix(b"r\0").flatten().map(|(key, value)| key.len() + value.len()).sum();
     assert!((400..=500).contains(&bytes), "{bytes}");
@@ -73,13 +76,14 @@ fn a_full_tier_drops_its_oldest_spans_and_the_wider_ones_still_have_them() {
 #[test]
 fn neighbours_share_a_key_and_keep_their_own_sums() {
     let folder = tempfile::tempdir().unwrap();
-    let store = open(folder.path(), TIER_BYTES);
+    let store = open(folder.path(), MAX_TIER_BYTES);
     let node = |id| Key { id, ..NODE };
     for (minute, ids) in [(0, 0..30), (MINUTE, 20..2 * IDS_PER_GROUP)] {
-        let (mut survey, mut measured) = (Survey::default(), Integrals::default());
-        ids.for_each(|id| {
-            survey.0.entry(node(id)).or_default().put(Measure::CpuUsedCores, id as f64)
-        });
+        let mut survey = Survey::default();
+        let mut measured = Integrals::default();
+        for id in ids {
+            survey.0.entry(node(id)).or_default().put(Measure::CpuUsedCores, id as f64);
+        }
         measured.add_survey(&survey, 1.0);
         store.write(minute, &measured).unwrap();
     }
@@ -93,20 +97,20 @@ fn neighbours_share_a_key_and_keep_their_own_sums() {
 }
 
 #[test]
-fn what_was_kept_for_another_log_goes() {
+fn the_history_of_another_log_is_erased() {
     let folder = tempfile::tempdir().unwrap();
-    let store = open(folder.path(), TIER_BYTES);
-    store.keep_for(b"one").unwrap();
+    let store = open(folder.path(), MAX_TIER_BYTES);
+    store.bind_to_log(b"one").unwrap();
     write(&store, 0, 1.0);
     let after =
-        |log: &[u8]| store.keep_for(log).map(|()| core_minutes(&store, 0..DAY, DAY)).unwrap();
+        |log: &[u8]| store.bind_to_log(log).map(|()| core_minutes(&store, 0..DAY, DAY)).unwrap();
     assert_eq!([after(b"one"), after(b"two")], [1.0, 0.0]);
 }
 
 #[test]
 fn a_minute_that_is_dated_years_ahead_drops_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let store = open(folder.path(), TIER_BYTES);
+    let store = open(folder.path(), MAX_TIER_BYTES);
     write(&store, DAY, 1.0);
     write(&store, DAY + MINUTE, 2.0);
     write(&store, 5_000 * DAY, 4.0);
@@ -124,7 +128,7 @@ fn a_merged_history_answers_as_the_original_does_however_often_it_is_merged() {
     for minute in 0..120 {
         write(&original, minute * MINUTE, minute as f64);
     }
-    let copy = open(folders[1].path(), TIER_BYTES);
+    let copy = open(folders[1].path(), MAX_TIER_BYTES);
     write(&copy, 119 * MINUTE, 119.0);
     for _ in 0..2 {
         copy.merge(original.entries_since(0).map(Result::unwrap).collect()).unwrap();
