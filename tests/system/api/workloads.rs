@@ -139,5 +139,5 @@ fn a_refusal_has_its_status_and_names_its_field() {
     api.send(405, "PUT /workloads", Value::Null);
     let with_a_comma =
         format!(r#"{{"name": "w", "projectId": "{project}", "spec": {{"image": "t:1",}}}}"#);
-    assert_eq!(api.try_text("POST /workloads/trainings", &with_a_comma).0, 202);
+    assert_eq!(api.try_text("POST /workloads/trainings", &with_a_comma).0, 400);
 }
