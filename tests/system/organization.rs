@@ -118,7 +118,7 @@ fn deleting_what_is_in_use_is_refused_and_otherwise_says_what_went_with_it() {
         ("department delete d", "still has p"),
         ("project delete p", "(p/w)"),
         ("node delete node-1", "drain"),
-        ("nodepool delete default", "stays"),
+        ("nodepool delete default", "cannot be deleted"),
     ] {
         let (code, message) = cluster.refusal(deletion);
         assert!(code == "conflict" && message.contains(obstacle), "{deletion}: {message}");

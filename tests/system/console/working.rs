@@ -141,7 +141,8 @@ fn a_list_keeps_its_filters_in_the_address_and_exports_what_matches_as_text() {
     browser.wait_until("location.search == '?phase=Pending&sort=Name&page=2'");
     browser.open(browser.evaluate("location.href").unwrap().as_str().unwrap());
     browser.wait_until("document.querySelector('tbody a').textContent == 'job-59'");
-    browser.fill("[name=q]", "job-1");
+    // The search covers the reasons too, which name the first few jobs that hold the GPUs.
+    browser.fill("[name=q]", "job-6");
     browser.wait_until("document.querySelectorAll('tbody tr').length == 10");
     browser.press(MAIN, "Export CSV");
     assert_eq!(
@@ -151,7 +152,7 @@ fn a_list_keeps_its_filters_in_the_address_and_exports_what_matches_as_text() {
             .map(|line| line.split(',').next().unwrap())
             .step_by(10)
             .collect::<Vec<_>>(),
-        ["\"Name\"", "\"job-19\""]
+        ["\"Name\"", "\"job-69\""]
     );
 
     go(&browser, "Assets");
