@@ -196,8 +196,10 @@ async fn a_stream_that_is_set_to_drop_commits_is_refused() {
 async fn a_full_command_queue_answers_busy() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let (log, client) = (cluster.log().await, cluster.client().await);
-    // With no stream to take it, the writer's next commit stays in flight.
-    log.jetstream.delete_stream(STREAM).await.unwrap();
+    // The stream stays whole but no longer takes commits, so the writer's next one stays in flight.
+    let mut config = log.jetstream.get_stream(STREAM).await.unwrap().cached_info().config.clone();
+    config.subjects = vec!["elsewhere".into()];
+    log.jetstream.update_stream(config).await.unwrap();
     let patience = std::time::Duration::from_secs(120);
     let request = |number| {
         client.request::<Reply>(
