@@ -42,7 +42,7 @@ async fn lack(gateway: &Gateway) -> Option<&'static str> {
     let has_leader = answer
         .readings
         .iter()
-        .flat_map(|own| &own.readings)
-        .any(|own| own.name == LEADER && own.value > 0.0);
+        .flat_map(|service| &service.readings)
+        .any(|reading| reading.name == LEADER && reading.value > 0.0);
     (!has_leader).then_some("no control service writes the log\n")
 }

@@ -58,7 +58,15 @@ rules: {compute: {gpuDevicesRequest: {max: 8, min: 1}}, security: {runAsNonRoot:
     let mut lines: Vec<_> = view
         .settings
         .iter()
-        .map(|own| format!("{} {} {} {}", own.field, own.rule, own.value, brief(&own.source)))
+        .map(|setting| {
+            format!(
+                "{} {} {} {}",
+                setting.field,
+                setting.rule,
+                setting.value,
+                brief(&setting.source)
+            )
+        })
         .collect();
     lines.sort();
     assert_eq!(

@@ -104,10 +104,9 @@ fn brief(scope: &str) -> String {
 #[track_caller]
 fn violations(refusal: &Refusal) -> Vec<String> {
     assert!(!refusal.violations.is_empty(), "it is refused for another reason: {refusal}");
-    let lines = refusal
-        .violations
-        .iter()
-        .map(|own| format!("{} {} {}", own.field, own.rule, brief(&own.source)));
+    let lines = refusal.violations.iter().map(|violation| {
+        format!("{} {} {}", violation.field, violation.rule, brief(&violation.source))
+    });
     let mut all: Vec<_> = lines.map(|line| line.trim_start_matches("spec.").to_owned()).collect();
     all.sort();
     all
