@@ -58,7 +58,10 @@ async function readOn({ id: workloadId, project, name }, { index: pod, attempt }
 export async function output(workload) {
   const pod = workload.pods.find((own) => own.name === param("pod")) ?? workload.pods[0];
   if (!pod) return card("Output", empty("It has not run yet."));
-  const trouble = await readOn(workload, pod).catch((/** @type {Error} */ error) => error.message);
+  const trouble = await readOn(workload, pod).then(
+    () => "",
+    (/** @type {Error} */ error) => error.message,
+  );
   const [first, ...others] = workload.pods.slice(0, 1000).map((own) => own.name);
   const end = read.missing || trouble;
   const text = read.text
