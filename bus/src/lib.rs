@@ -5,6 +5,7 @@
 //!
 //! This crate knows messages and subjects, but none of the domain's rules.
 
+pub mod attempts;
 pub mod http;
 pub mod proxy;
 pub mod retry;

@@ -1,11 +1,9 @@
-//! Sending commands and asking questions.
-//!
-//! Both are retried on a transient refusal or a timeout. That is safe, because a question changes
-//! nothing, and the control service recognises a repeated command by its id.
+//! Sending commands and asking questions. Both are retried, as [`Attempts`] decides.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use allot_bus::{
+    attempts::{self, Attempts},
     retry,
     servers::{Failures, has_choice},
 };
@@ -27,23 +25,11 @@ use crate::{
     trace,
 };
 
-/// A request is retried for this long, which is enough for another control service to take over.
-const TIMEOUT: Duration = Duration::from_secs(8);
-
-/// On a replicated bus, the servers must also have time to elect another leader.
-const REPLICATED_TIMEOUT: Duration = Duration::from_secs(15);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-
-/// A command is sent again after this long, in case the writer that got it has gone.
-const COMMAND_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(2);
-const QUERY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// A question about the past may have to rebuild a state, and a replay may read the whole log.
 const SLOW_QUERY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 const REPLAY_ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3_600);
-
-const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
-const MAX_RETRY_DELAY: Duration = Duration::from_millis(250);
 
 /// Makes a command with a new id. If its outcome is unknown, send the same command again.
 pub fn new_command(actions: impl IntoIterator<Item = impl Into<Action>>) -> Command {
@@ -112,7 +98,7 @@ impl Client {
     /// A refusal with the code `unavailable` means that the command may or may not have taken
     /// effect.
     pub async fn send(&self, command: &Command) -> Result<Reply, Refusal> {
-        self.retry(Verb::Command, command, COMMAND_ATTEMPT_TIMEOUT, |reply: &mut Reply| {
+        self.retry(Verb::Command, command, attempts::COMMAND_TIMEOUT, |reply: &mut Reply| {
             reply.refusal.take()
         })
         .await
@@ -137,7 +123,7 @@ impl Client {
             Some(question::Kind::Settings(settings)) if settings.at.is_some() => {
                 SLOW_QUERY_ATTEMPT_TIMEOUT
             }
-            _ => QUERY_ATTEMPT_TIMEOUT,
+            _ => attempts::QUERY_TIMEOUT,
         };
         self.retry(Verb::Query, query, attempt, |answer: &mut Answer| answer.refusal.take()).await
     }
@@ -257,31 +243,26 @@ impl Client {
         attempt: Duration,
         take_refusal: fn(&mut R) -> Option<Refusal>,
     ) -> Result<R, Refusal> {
-        let time_limit = if self.failures.is_some() { REPLICATED_TIMEOUT } else { TIMEOUT };
-        let deadline = Instant::now() + time_limit;
+        let is_replicated = self.failures.is_some();
+        let mut attempts = Attempts::new(if is_replicated {
+            attempts::REPLICATED_TIME_LIMIT
+        } else {
+            attempts::TIME_LIMIT
+        });
+        let began = Instant::now();
         let payload = Bytes::from(request.encode_to_vec());
-        let mut delay = FIRST_RETRY_DELAY;
-        let mut unknown: Option<Refusal> = None;
         loop {
             let once = async {
                 let mut reply = self.exchange(verb, payload.clone(), attempt).await?;
                 take_refusal(&mut reply).map_or(Ok(reply), Err)
             };
             match self.watch_server(once).await {
-                Err(refusal) if refusal.is_transient() => {
-                    // `busy` says that nothing happened, which is no longer certain once a try has
-                    // gone unanswered.
-                    if refusal.code() == ErrorCode::Unavailable {
-                        unknown = Some(refusal.clone());
-                    }
-                    if Instant::now() + delay >= deadline {
-                        return Err(unknown.unwrap_or(refusal));
-                    }
+                Ok(reply) => return Ok(reply),
+                Err(refusal) => {
+                    let delay = attempts.after_refusal(refusal, began.elapsed())?;
+                    retry::pause(delay).await;
                 }
-                outcome => return outcome,
             }
-            retry::pause(delay).await;
-            delay = (delay * 2).min(MAX_RETRY_DELAY);
         }
     }
 }
