@@ -56,9 +56,8 @@ impl Sources {
             }
         }
         let entered = PodEntered { run: tunnel.run, passage: tunnel.passage.clone() };
-        self.record_access(sender, Kind::PodEntered(entered)).await?;
         tunnel.login = login_of(sender).to_owned();
-        self.introduce_to_holder(state, &run, tunnel).await.map_err(|refusal| {
+        let answer = self.introduce_to_holder(state, &run, tunnel).await.map_err(|refusal| {
             let attempt = run.attempt;
             let remedy = match refusal.code() {
                 ErrorCode::NotFound => "`allot history` says if they were deleted early",
@@ -68,7 +67,9 @@ impl Sources {
                 refusal.code(),
                 format!("the files of attempt {attempt} cannot be reached: {refusal}; {remedy}"),
             )
-        })
+        })?;
+        self.record_access(sender, Kind::PodEntered(entered)).await?;
+        Ok(answer)
     }
 
     /// Finds the run of the specified attempt, or else the last one that started.
@@ -132,7 +133,6 @@ impl Sources {
             let current = state.log_version;
             return Err(Corrupt::TooNew { kind: opened.word(), needed, current }.into());
         }
-        self.record_access(sender, opened).await?;
         let user = Some(posix_user_in(state, project, sender.actor));
         let tunnel = Tunnel {
             login: login_of(sender).to_owned(),
@@ -148,7 +148,10 @@ impl Sources {
         };
         for node in nodes {
             match self.offer_tunnel(state, node, tunnel.clone()).await {
-                Ok(answer) => return Ok(answer),
+                Ok(answer) => {
+                    self.record_access(sender, opened).await?;
+                    return Ok(answer);
+                }
                 Err(latest) => refusal = latest,
             }
         }

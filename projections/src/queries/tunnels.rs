@@ -1,9 +1,11 @@
 //! Opens tunnels into pods, for `exec`, `attach`, `ssh` and `port-forward`.
 //!
-//! Once the caller is authorized, the access is recorded in the history. The tunnel then gets a
-//! random id, and is offered to the node's agent. If the agent accepts, the caller gets the tunnel
-//! too, and the two talk over the bus without this service. While it is open the agent asks again
-//! whether it is still allowed, so that revoking access closes it.
+//! Once the caller is authorized, the tunnel gets a random id and is offered to the node's agent.
+//! If the agent accepts, the access is recorded in the history, and only then does the caller learn
+//! the id, without which it cannot use the tunnel. So the history has every access, and none that
+//! an agent refused or never heard of. The caller and the agent then talk over the bus without this
+//! service. While the tunnel is open the agent asks again whether it is still allowed, so that
+//! revoking access closes it.
 
 use allot_bus::clock::wall_clock;
 use allot_bus_schemas::{
@@ -51,11 +53,12 @@ impl Sources {
         let (workload, pod) = running.ok_or_else(|| not_running(&named, connect.pod))?;
         let entered =
             PodEntered { run: Some(workload.run_of(pod)), passage: Some(passage.clone()) };
+        let answer = self.introduce(state, workload, pod, login_of(sender), passage).await?;
         self.record_access(sender, change::Kind::PodEntered(entered)).await?;
-        self.introduce(state, workload, pod, login_of(sender), passage).await
+        Ok(answer)
     }
 
-    /// Records the access in the history. If that fails, the tunnel must be refused.
+    /// Records the access in the history. If that fails, the caller must not get the tunnel.
     pub(super) async fn record_access(
         &self,
         sender: &Sender,
