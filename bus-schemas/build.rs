@@ -10,7 +10,7 @@
 //! The JSON form deliberately differs from protobuf's standard mapping: enum values are words, and
 //! 64-bit integers are numbers. `proto/allot/v1/options.proto` lists the options that steer it.
 
-use std::{env, error::Error, fmt::Write, fs, ops::Range, path::PathBuf};
+use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
 use heck::{ToKebabCase, ToShoutySnakeCase, ToSnakeCase, ToUpperCamelCase};
 use prost_build::Config;
@@ -84,10 +84,6 @@ const BOXED_FIELDS: [&str; 18] = [
     "Needs.master",
     "Needs.leader",
 ];
-
-/// In `WorkloadSpec`, the fields with these numbers describe the whole workload. All others
-/// describe a pod.
-const WORKLOAD_FIELD_NUMBERS: Range<u32> = 20..100;
 
 const DERIVE_SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 
@@ -298,7 +294,7 @@ fn field_table(message: &MessageDescriptor) -> String {
             shape_of(&field),
             has_option(&field, "key"),
             has_option(&field, "inherited"),
-            !WORKLOAD_FIELD_NUMBERS.contains(&field.number()),
+            !has_option(&field, "whole_workload"),
             text_option(&field.options(), "choice"),
         )
     });

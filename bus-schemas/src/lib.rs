@@ -17,6 +17,7 @@ pub mod posix;
 pub mod privileges;
 pub mod readings;
 mod refusal;
+pub mod runai_fields;
 pub mod sites;
 mod spec;
 pub mod subjects;

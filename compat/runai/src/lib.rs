@@ -8,7 +8,6 @@
 
 pub mod access;
 pub mod credentials;
-pub mod ignored;
 pub mod import;
 pub mod org_units;
 pub mod pools;

@@ -5,7 +5,7 @@
 use allot_bus_schemas::{
     Refusal,
     fields::{Field, Shape},
-    split_words, units,
+    runai_fields, split_words, units,
 };
 use serde_json::{Map, Value, json};
 
@@ -15,34 +15,6 @@ const MILLION: u64 = 1_000_000;
 
 /// The number 1 as an [`amount`]. Amounts are in millionths, so that they compare as integers.
 pub const ONE: u128 = MILLION as u128;
-
-/// Other spellings of fields that Run:ai's manual uses, each with the field's real name.
-const ALIASES: [(&str, &str); 4] = [
-    ("gpuDeviceRequest", "gpuDevicesRequest"),
-    ("configMapVolumes", "configMapVolume"),
-    ("nfsServer", "server"),
-    ("secretName", "passwordSecret"),
-];
-
-/// Fields of Run:ai's that Allot does not have. A policy that names one loads with a warning.
-const UNSUPPORTED_FIELDS: &[&str] = &[
-    "ephemeral",
-    "mountPropagation",
-    "mpiLauncherCreationPolicy",
-    "multiNode",
-    "ngcAuthSecret",
-    "podAffinity",
-    "podAffinitySchedulingRule",
-    "podAffinityTopology",
-    "relatedUrls",
-    "replicas",
-    "scaleWindowSeconds",
-    "sshAuthMountPath",
-    "startupPolicy",
-    "url",
-    "username",
-    "workers",
-];
 
 /// An unknown name is cut to this length before it is quoted or compared with the known names.
 const MAX_NAME_CHARACTERS: usize = 100;
@@ -75,15 +47,14 @@ pub fn field_named(
     name: &str,
     warnings: &mut Vec<String>,
 ) -> Result<Option<&'static Field>, Refusal> {
-    let alias = ALIASES.iter().find(|(alias, _)| alias.eq_ignore_ascii_case(name));
-    let real_name = alias.map_or(name, |(_, real_name)| real_name);
+    let real_name = runai_fields::real_name(name);
     let find_in = |fields: &'static [Field]| {
         fields.iter().find(|field| field.name.eq_ignore_ascii_case(real_name))
     };
     if let Some(field) = find_in(fields) {
         return Ok(Some(field));
     }
-    if let Some(known) = UNSUPPORTED_FIELDS.iter().find(|known| known.eq_ignore_ascii_case(name)) {
+    if let Some(known) = runai_fields::find_unsupported(name) {
         warnings.push(format!(
             "no workload has the field {known}, so what the policy says of it is left out"
         ));

@@ -2,12 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use allot_bus_schemas::runai_fields::is_ignored;
 use allot_bus_schemas::{
     ActionResult, Answer, ClusterView, Command, DryRun, EntityType, ErrorCode, List, Locate,
     Location, Moment, Named, Refusal, action, moment, question, units::parse_time,
 };
 use allot_client::{Client, new_command};
-use allot_compat_runai::ignored::is_ignored;
 use allot_documents::Node;
 use axum::body::Bytes;
 use schemars::JsonSchema;

@@ -2,13 +2,13 @@
 
 use std::{collections::BTreeSet, mem};
 
+use allot_bus_schemas::runai_fields::is_ignored;
 use serde_json::Value;
 
 use super::{
     json::{child_path, fields, first_text, into_object, prune, take, text},
     report::{Note, ObjectName, Status},
 };
-use crate::ignored::is_ignored;
 
 /// The top-level fields that identify an object, or that Run:ai records or computes by itself.
 /// They are not settings, so they are not reported as left out.
