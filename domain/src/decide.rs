@@ -151,8 +151,8 @@ fn decide_action(
 
         Kind::EnrollNode(enroll) => nodes::enroll(tx, cluster, enroll),
         Kind::DeleteNode(named) => nodes::delete(tx, cluster, &named.name),
-        Kind::CordonNode(named) => nodes::cordon(tx, cluster, &named.name, true),
-        Kind::UncordonNode(named) => nodes::cordon(tx, cluster, &named.name, false),
+        Kind::CordonNode(named) => nodes::cordon(tx, cluster, &named.name),
+        Kind::UncordonNode(named) => nodes::uncordon(tx, cluster, &named.name),
         Kind::DrainNode(named) => nodes::drain(tx, cluster, &named.name),
         Kind::LabelNode(label) => nodes::label(tx, cluster, label),
         Kind::TaintNode(taint) => nodes::taint(tx, cluster, taint),

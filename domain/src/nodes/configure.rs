@@ -17,19 +17,30 @@ use crate::{
 pub(super) const MAX_LABELS: usize = 256;
 const MAX_TAINTS: usize = 64;
 
-/// Closes a node to new pods, or opens it again. The pods that it has keep running.
+/// Closes a node to new pods. The pods that it has keep running.
 pub(crate) fn cordon(
     tx: &mut Transaction,
     cluster: ClusterId,
     name: &str,
-    cordoned: bool,
 ) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
-    if node.cordoned == cordoned {
+    if node.cordoned {
         return Ok(result_for(&node, Outcome::Unchanged));
     }
-    let event = if cordoned { Kind::NodeCordoned } else { Kind::NodeUncordoned };
-    tx.emit(event(node.id.into()))?;
+    tx.emit(Kind::NodeCordoned(node.id.into()))?;
+    Ok(result_for(&node, Outcome::Updated))
+}
+
+pub(crate) fn uncordon(
+    tx: &mut Transaction,
+    cluster: ClusterId,
+    name: &str,
+) -> Result<ActionResult, Refusal> {
+    let node = tx.state.find_node(cluster, name)?;
+    if !node.cordoned {
+        return Ok(result_for(&node, Outcome::Unchanged));
+    }
+    tx.emit(Kind::NodeUncordoned(node.id.into()))?;
     Ok(result_for(&node, Outcome::Updated))
 }
 
@@ -41,7 +52,7 @@ pub(crate) fn drain(
     name: &str,
 ) -> Result<ActionResult, Refusal> {
     let node = tx.state.find_node(cluster, name)?;
-    let mut result = cordon(tx, cluster, name, true)?;
+    let mut result = cordon(tx, cluster, name)?;
     let replaced = replace_replicas_on(tx, &node)?;
     // An inference replica keeps serving until it is replaced, unless its node is down anyway.
     let evicted = displace_from(tx, node.id, EvictionRule::NodeDrained, |workload, _| {

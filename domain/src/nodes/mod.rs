@@ -14,7 +14,7 @@ use std::{
 };
 
 use allot_bus_schemas::{EntityType, Gpu, Inventory, Refusal, Taint, units};
-pub(crate) use configure::{cordon, drain, label, taint};
+pub(crate) use configure::{cordon, drain, label, taint, uncordon};
 pub(crate) use enroll::{delete, enroll};
 pub(crate) use join::{create_token, delete_token, delete_tokens_of, join};
 pub(crate) use liveness::mark;
