@@ -14,6 +14,7 @@ use url::{Host, Url};
 use crate::{
     output::{self, Cell, Output, Rows},
     server_parsers::{domain, network, replicas, websocket_url},
+    switch::Switch,
 };
 
 /// A few uploads would fill a smaller store.
@@ -52,13 +53,7 @@ pub struct Init {
     workload_domain: Option<String>,
     /// Do not write a certificate for the gateways, because you will install one from another
     /// certificate authority
-    #[arg(
-        long,
-        value_name = "BOOL",
-        num_args = ..=1,
-        require_equals = true,
-        default_missing_value = "true"
-    )]
+    #[arg(long, switch())]
     own_certificate: Option<bool>,
     /// Also let the private certificate authority sign this name and its subdomains. Otherwise it
     /// can sign only the URL's host, the hosts and the workload domain

@@ -17,6 +17,7 @@ mod output;
 mod parsers;
 mod session;
 mod signals;
+mod switch;
 mod traces;
 
 // Commands that talk to a cluster.

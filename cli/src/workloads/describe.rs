@@ -10,6 +10,7 @@ use crate::{
     objects::{At, Object},
     output::{self, Cell, Output, Rows},
     session::Session,
+    switch::Switch,
 };
 
 #[derive(Args)]
@@ -19,13 +20,7 @@ pub struct Describe {
     #[command(flatten)]
     pub at: At,
     /// Also show the workload's events from the history. With CSV output, only the events are shown
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     events: Option<bool>,
     /// Show only this many of the latest events. This implies --events
     #[arg(long, value_name = "COUNT")]

@@ -11,7 +11,10 @@ use super::{
     fields::{Fields, port_number},
     traits::SpecFlags,
 };
-use crate::parsers::{if_specified, word};
+use crate::{
+    parsers::{if_specified, word},
+    switch::Switch,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Container")]
@@ -55,61 +58,25 @@ pub struct Container {
     #[arg(long, value_name = "SOURCE", value_parser = word::<UidGidSource>)]
     uid_gid_source: Option<UidGidSource>,
     /// Refuse to start the container if it would run as root
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     run_as_non_root: Option<bool>,
     /// Make the image's files read-only, so that the container can write only to its mounts
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     read_only_root_filesystem: Option<bool>,
     /// Let programs such as sudo gain privileges inside the container
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     allow_privilege_escalation: Option<bool>,
     /// The filter for system calls: RuntimeDefault or Unconfined
     #[arg(long, value_name = "PROFILE", value_parser = word::<SeccompProfile>)]
     seccomp_profile: Option<SeccompProfile>,
     /// Run the container without any confinement. This needs the privilege `privileged`
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     privileged: Option<bool>,
     /// Share the node's network. This needs the privilege `host-network`
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     host_network: Option<bool>,
     /// Share the node's shared memory. This needs the privilege `host-ipc`
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     host_ipc: Option<bool>,
 }
 

@@ -4,7 +4,10 @@ use allot_bus_schemas::{RestartPolicy, WorkloadSpec};
 use clap::Args;
 
 use super::traits::SpecFlags;
-use crate::parsers::{seconds, word};
+use crate::{
+    parsers::{seconds, word},
+    switch::Switch,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Lifecycle")]
@@ -26,13 +29,7 @@ pub struct Lifecycle {
     #[arg(long, value_name = "COUNT")]
     backoff_limit: Option<u32>,
     /// Fail the workload if it is preempted, instead of putting it back in the queue
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     terminate_after_preemption: Option<bool>,
     /// How long to wait between SIGTERM and SIGKILL when stopping a pod [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = seconds)]

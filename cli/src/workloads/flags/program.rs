@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use clap::Args;
 
 use super::{fields::Fields, traits::SpecFlags};
-use crate::parsers::key_value;
+use crate::{parsers::key_value, switch::Switch};
 
 #[derive(Args)]
 #[command(next_help_heading = "Program")]
@@ -33,13 +33,7 @@ pub struct Program {
     #[arg(short, long)]
     tty: bool,
     /// Give the program a new, empty home directory
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     create_home_dir: Option<bool>,
     /// Set an environment variable. Without a value, it takes its value from this shell. The value
     /// is stored encrypted

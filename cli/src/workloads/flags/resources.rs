@@ -4,7 +4,10 @@ use allot_bus_schemas::{Compute, ExtendedResource, GpuRequestType, WorkloadSpec}
 use clap::Args;
 
 use super::traits::SpecFlags;
-use crate::parsers::{if_specified, key_value, word};
+use crate::{
+    parsers::{if_specified, key_value, word},
+    switch::Switch,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Resources")]
@@ -53,13 +56,7 @@ pub struct Resources {
     #[arg(long, value_name = "SIZE")]
     cpu_memory_limit: Option<String>,
     /// Let a container's /dev/shm be as large as its memory, instead of 64Mi
-    #[arg(
-        long,
-        num_args = 0..=1,
-        require_equals = true,
-        default_missing_value = "true",
-        value_name = "BOOL"
-    )]
+    #[arg(long, switch())]
     large_shm: Option<bool>,
     /// Request another resource that nodes offer, such as a network card
     #[arg(long, value_name = "NAME=QUANTITY", value_parser = key_value)]
