@@ -21,7 +21,7 @@ use nix::{
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub const ALLOT: &str = env!("CARGO_BIN_EXE_allot");
+pub const ALLOT: &str = env!("CARGO_BIN_EXE_allot-under-test");
 
 /// Generous, since it only matters when a test is about to fail.
 pub const TIMEOUT: Duration = Duration::from_secs(120);
