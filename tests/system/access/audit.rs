@@ -1,20 +1,23 @@
-//! The audit trail, and asking who could do what.
+//! The audit trail, and the commands that say who could do what at any moment.
 
-use std::fs;
+use std::{fs, net::TcpListener, time::Duration};
 
+use allot_bus_schemas::{Named, action::Kind};
+use allot_client::{Client, http, new_command};
+use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::system::{
-    cluster::{Cluster, column, refusal_of},
+    cluster::{Cluster, column, refusal_of, text},
     people::PASSWORD,
 };
 
-fn last(entries: Value) -> Value {
-    entries.as_array().unwrap().last().unwrap().clone()
+fn last_entry(history: Value) -> Value {
+    history.as_array().unwrap().last().unwrap().clone()
 }
 
 #[test]
-fn sign_ins_refusals_and_submissions_say_who_and_from_where() {
+fn sign_ins_refusals_and_submissions_record_who_acted_and_from_where() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let person = cluster.user("kim", "ai-practitioner", "project/default");
     refusal_of(&cluster.stranger("other").with_password("kim", "a wrong guess", PASSWORD));
@@ -24,13 +27,13 @@ fn sign_ins_refusals_and_submissions_say_who_and_from_where() {
     person.ask("logout");
 
     let entries = cluster.ask("history --subject kim");
-    let line = |entry: &Value| {
-        ["action", "result", "entityType", "sourceIp", "httpMethod", "url"]
-            .map(|field| entry[field].as_str().unwrap_or("-"))
-            .join(" ")
+    let summarize = |entry: &Value| {
+        let fields = ["action", "result", "entityType", "sourceIp", "httpMethod", "url"];
+        fields.map(|field| entry[field].as_str().unwrap_or("-")).join(" ")
     };
+    let summaries: Vec<_> = entries.as_array().unwrap().iter().map(summarize).collect();
     assert_eq!(
-        entries.as_array().unwrap().iter().map(line).collect::<Vec<_>>(),
+        summaries,
         [
             "password-set succeeded user 127.0.0.1 POST /api/v1/auth/sign-in",
             "login succeeded user 127.0.0.1 POST /api/v1/auth/sign-in",
@@ -41,29 +44,36 @@ fn sign_ins_refusals_and_submissions_say_who_and_from_where() {
             "logout succeeded user 127.0.0.1 - -",
         ]
     );
-    let colleague = cluster
-        .robot("colleague", "viewer", "project/default")
-        .ask("history --subject kim --events");
-    assert_eq!(column(&colleague, "type"), ["workload-submitted"]);
-    assert!(!colleague.to_string().contains("127.0.0.1"));
+
+    // A colleague in the project sees only the submission, and not the address that it came from.
+    let colleague = cluster.robot("colleague", "viewer", "project/default");
+    let seen_by_colleague = colleague.ask("history --subject kim --events");
+    assert_eq!(column(&seen_by_colleague, "type"), ["workload-submitted"]);
+    assert!(!seen_by_colleague.to_string().contains("127.0.0.1"));
 }
 
 #[test]
-fn a_forwarded_address_is_believed_only_from_a_trusted_proxy() {
+fn a_forwarded_address_is_accepted_only_from_a_trusted_proxy() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let listen = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+
+    // The cluster's gateway trusts no proxy. A second one treats this test as a trusted proxy.
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let line = format!(
-        "gateway --config state/config/gateway.json --name behind --listen {listen} --trusted-proxy 127.0.0.1"
+        "gateway --config state/config/gateway.json --name behind --listen {address} \
+         --trusted-proxy 127.0.0.1"
     );
-    let _behind = cluster.stranger("unused").start(&line, "gateway.out", "gateway.errors");
+    let _second_gateway = cluster.stranger("unused").start(&line, "gateway.out", "gateway.errors");
     cluster.pid_of("behind");
-    for gateway in [cluster.url(), format!("http://{listen}")] {
+
+    // A failed sign-in at each gateway puts the client's address into the history.
+    for gateway in [cluster.url(), format!("http://{address}")] {
         let login = nkeys::KeyPair::new_user().public_key();
-        let request = allot_client::http::agent_for(&gateway, std::time::Duration::from_secs(60))
-            .post(format!("{gateway}/api/v1/auth/sign-in"));
+        let request = http::agent_for(&gateway, Duration::from_secs(60))
+            .post(format!("{gateway}/api/v1/auth/sign-in"))
+            .header("X-Forwarded-For", "192.0.2.1, 192.0.2.2");
         let body =
             json!({"login": login, "proof": {"client": {"clientId": "sa-0", "clientSecret": "x"}}});
-        request.header("X-Forwarded-For", "192.0.2.1, 192.0.2.2").send_json(body).unwrap_err();
+        request.send_json(body).unwrap_err();
     }
     assert_eq!(
         column(&cluster.ask("history --action login --result failed"), "sourceIp"),
@@ -72,39 +82,41 @@ fn a_forwarded_address_is_believed_only_from_a_trusted_proxy() {
 }
 
 #[test]
-fn changes_have_their_values_before_and_after() {
+fn history_and_diff_show_each_changed_value_before_and_after() {
+    fn change(field: &str, before: Option<&str>, after: Option<&str>) -> Value {
+        json!({"field": field, "before": before, "after": after})
+    }
+
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("project create p --gpu-quota 2");
     cluster.ask("user create kim");
-    let rule = cluster.grant("--user kim", "viewer", "project/p");
-    let change = |field: &str, before: Value, after: Value| json!({"field": field, "before": before, "after": after});
+    let rule_id = cluster.grant("--user kim", "viewer", "project/p");
     for (command, expected) in [
         (
             "project update p --gpu-quota 4",
-            vec![change("quota.default.gpu.deserved", json!("2"), json!("4"))],
+            vec![change("quota.default.gpu.deserved", Some("2"), Some("4"))],
         ),
-        ("user update kim --uid 7", vec![change("uid", Value::Null, json!("7"))]),
-        ("node label node-1 rack=a", vec![change("labels.rack", Value::Null, json!("a"))]),
-        ("node cordon node-1", vec![change("cordoned", json!("false"), json!("true"))]),
+        ("user update kim --uid 7", vec![change("uid", None, Some("7"))]),
+        ("node label node-1 rack=a", vec![change("labels.rack", None, Some("a"))]),
+        ("node cordon node-1", vec![change("cordoned", Some("false"), Some("true"))]),
         (
             "settings update --restrict-to-creator=false",
-            vec![change("restrictToCreator", json!("true"), json!("false"))],
+            vec![change("restrictToCreator", Some("true"), Some("false"))],
         ),
         (
-            &format!("access-rule delete {rule}"),
-            [("role", "viewer"), ("scope", "project/p"), ("subject", "kim")]
-                .map(|(field, was)| change(field, json!(was), Value::Null))
-                .into(),
+            &format!("access-rule delete {rule_id}"),
+            vec![
+                change("role", Some("viewer"), None),
+                change("scope", Some("project/p"), None),
+                change("subject", Some("kim"), None),
+            ],
         ),
     ] {
-        let before = cluster.ask("status")["position"].clone();
+        let position_before = cluster.ask("status")["position"].clone();
         cluster.ask(command);
-        assert_eq!(last(cluster.ask("history"))["changes"], json!(expected), "{command}");
-        assert_eq!(
-            cluster.ask(&format!("diff {before}"))[0]["fields"],
-            json!(expected),
-            "{command}"
-        );
+        assert_eq!(last_entry(cluster.ask("history"))["changes"], json!(expected), "{command}");
+        let diff = cluster.ask(&format!("diff {position_before}"));
+        assert_eq!(diff[0]["fields"], json!(expected), "{command}");
     }
 }
 
@@ -118,128 +130,119 @@ fn exports_are_recorded_and_hold_nothing_that_a_spreadsheet_would_run() {
         assert!(auditor.command(line).status().unwrap().success());
     }
     assert!(auditor.refusal("history --export all.csv").1.contains("choose a new file"));
-    let csv = fs::read_to_string(cluster.path("all.csv")).unwrap();
-    assert!(csv.contains(",'@SUM(1),") && cluster.print("user list -o csv").contains(",'=cmd(),"));
 
+    // A leading apostrophe makes a spreadsheet treat the cell as text instead of as a formula.
+    let csv = fs::read_to_string(cluster.path("all.csv")).unwrap();
+    assert!(csv.contains(",'@SUM(1),"));
+    assert!(cluster.print("user list -o csv").contains(",'=cmd(),"));
+
+    // The history says who exported what, and how many rows.
     let json: Value = serde_json::from_slice(&fs::read(cluster.path("all.json")).unwrap()).unwrap();
-    let (exports, rows) = (cluster.ask("history --action export"), json.as_array().unwrap().len());
+    let exports = cluster.ask("history --action export");
+    let csv_rows = csv.lines().count() - 1;
+    let json_rows = json.as_array().unwrap().len();
     assert_eq!(column(&exports, "subject"), ["auditor", "auditor", "admin"]);
     assert_eq!(column(&exports, "entityName"), ["history", "history", "user list"]);
     assert_eq!(
         column(&exports, "message")[..2],
-        [
-            format!("saved {} rows as csv", csv.lines().count() - 1),
-            format!("saved {rows} rows as json")
-        ]
+        [format!("saved {csv_rows} rows as csv"), format!("saved {json_rows} rows as json")]
     );
 }
 
 #[test]
-fn check_and_who_can_answer_for_any_moment() {
+fn access_check_and_who_can_answer_for_any_moment() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (ann, lead) = (
-        cluster.user("ann", "", ""),
-        cluster.user("lead", "project-administrator", "project/default"),
-    );
-    let rule = cluster.grant("--user ann", "ai-practitioner", "department/default");
+    let ann = cluster.user("ann", "", "");
+    let lead = cluster.user("lead", "project-administrator", "project/default");
+    let anns_rule_id = cluster.grant("--user ann", "ai-practitioner", "department/default");
     cluster.grant("--group interns", "viewer", "project/default");
     cluster.submit("w", "true");
     cluster.ask("settings update --restrict-to-creator=false");
-    let open = cluster.ask("status")["position"].clone();
+    let while_unrestricted = cluster.ask("status")["position"].clone();
     cluster.ask("settings update --restrict-to-creator");
-    let restricted = cluster.ask("status")["position"].clone();
+    let while_restricted = cluster.ask("status")["position"].clone();
+
+    // Ann may not delete another's workload. She can check that for herself, but not for others.
     assert!(ann.refusal("workload delete w").1.contains("workloads:administer"));
     assert_eq!(ann.ask("access check ann delete workload/default/w")["allowed"], false);
     assert_eq!(ann.refusal("access check lead delete workload/default/w").0, "forbidden");
+
+    // The lead is told only the number of subjects whose rules are outside the project.
     let seen_by_lead = lead.run("access who-can output workload/default/w");
-    assert!(crate::system::cluster::text(&seen_by_lead.stderr).contains("2 more"));
+    assert!(text(&seen_by_lead.stderr).contains("2 more"));
+
+    // Questions about the past are answered even after the workload and the user are deleted.
     lead.ask("workload delete w");
     cluster.ask("user delete ann");
-
-    let verdict = cluster.ask(&format!("access check ann delete workload/default/w --at {open}"));
-    assert_eq!(
-        (&verdict["allowed"], &verdict["permission"], &verdict["rules"][0]["id"]),
-        (&json!(true), &json!("trainings:delete"), &rule)
-    );
-    let who = |action: &str, at: &Value| {
-        column(
-            &cluster.ask(&format!("access who-can {action} workload/default/w --at {at}")),
-            "subject",
-        )
+    let verdict = cluster
+        .ask(&format!("access check ann delete workload/default/w --at {while_unrestricted}"));
+    assert_eq!(verdict["allowed"], json!(true));
+    assert_eq!(verdict["permission"], json!("trainings:delete"));
+    assert_eq!(verdict["rules"][0]["id"], anns_rule_id);
+    let who_can = |action: &str, position: &Value| {
+        let line = format!("access who-can {action} workload/default/w --at {position}");
+        column(&cluster.ask(&line), "subject")
     };
-    assert_eq!(who("exec", &open), ["admin", "ann", "lead"]);
-    assert_eq!(who("exec", &restricted), ["admin", "lead"]);
-    assert_eq!(who("output", &restricted), ["admin", "ann", "lead", "interns"]);
+    assert_eq!(who_can("exec", &while_unrestricted), ["admin", "ann", "lead"]);
+    assert_eq!(who_can("exec", &while_restricted), ["admin", "lead"]);
+    assert_eq!(who_can("output", &while_restricted), ["admin", "ann", "lead", "interns"]);
+
     assert_eq!(cluster.refusal("access check ann submit project/default").0, "not-found");
     assert_eq!(cluster.refusal("access who-can fly project/default").0, "invalid");
 }
 
 #[tokio::test]
-async fn refusals_are_filed_under_whom_and_where_they_concern() {
+async fn a_refusal_is_recorded_under_its_scope_and_its_sender() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (robot, auditor) = (
-        cluster.robot("ci", "ai-practitioner", "project/default"),
-        cluster.robot("eye", "auditor", "department/default"),
-    );
+    let robot = cluster.robot("ci", "ai-practitioner", "project/default");
+    let auditor = cluster.robot("eye", "auditor", "department/default");
+
+    // A department's auditor sees a refusal that concerns one of its projects.
     robot.refusal("access-rule create --service-account ci --role editor --scope project/default");
-    let seen = last(auditor.ask("history --result failed"));
-    assert!(seen["message"].as_str().unwrap().contains("(editor in project/default)"), "{seen}");
+    let entry = last_entry(auditor.ask("history --result failed"));
+    assert!(entry["message"].as_str().unwrap().contains("(editor in project/default)"), "{entry}");
 
-    let open = allot_client::Client::connect(robot.config()).await.unwrap();
+    // A refusal names its sender even if the sender was deleted while its connection was open.
+    let connection = Client::connect(robot.config()).await.unwrap();
     cluster.ask("service-account delete ci");
-    let cordon = allot_bus_schemas::action::Kind::CordonNode(allot_bus_schemas::Named {
-        name: "node-1".into(),
-    });
-    open.send(&allot_client::new_command([cordon])).await.unwrap_err();
-    assert_eq!(last(cluster.ask("history --result failed --entity-type node"))["subject"], "ci");
+    let cordon = Kind::CordonNode(Named { name: "node-1".into() });
+    connection.send(&new_command([cordon])).await.unwrap_err();
+    let entry = last_entry(cluster.ask("history --result failed --entity-type node"));
+    assert_eq!(entry["subject"], "ci");
 }
 
 #[test]
-fn stopping_records_the_failures_that_were_only_counted() {
+fn stopping_records_the_failed_sign_ins_that_were_only_counted() {
     let mut cluster = Cluster::start("--nodes 1 --hollow");
+    // The writer records the first 20 failures of a window one by one, and only counts the rest.
     for _ in 0..22 {
-        refusal_of(
-            &cluster
-                .stranger("guess")
-                .with_client(&json!({"clientId": "sa-0", "clientSecret": "x"})),
-        );
+        let wrong_credentials = json!({"clientId": "sa-0", "clientSecret": "x"});
+        refusal_of(&cluster.stranger("guess").with_client(&wrong_credentials));
     }
-    cluster.stop(nix::sys::signal::Signal::SIGTERM);
+
+    cluster.stop(Signal::SIGTERM);
     cluster.resume();
-    let summary = last(cluster.ask("history --action login --result failed"));
-    assert!(
-        summary["message"].as_str().unwrap().starts_with("2 more sign-ins failed"),
-        "{summary}"
-    );
+    let summary = last_entry(cluster.ask("history --action login --result failed"));
+    let message = summary["message"].as_str().unwrap();
+    assert!(message.starts_with("2 more sign-ins failed"), "{summary}");
 }
 
 #[test]
-fn a_deleted_cluster_still_has_its_past() {
+fn a_deleted_cluster_keeps_its_history() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    for line in [
-        "cluster create gone",
-        "--cluster gone project create g",
-        "--cluster gone training submit w -p g -- true",
-    ] {
-        cluster.ask(line);
-    }
-    let then = cluster.ask("status")["position"].clone();
-    for line in [
-        "--cluster gone workload delete w -p g",
-        "--cluster gone project delete g",
-        "cluster delete gone",
-    ] {
-        cluster.ask(line);
-    }
-    assert_eq!(
-        cluster.ask("--cluster gone history --entity-name g/w --subject Admin")[0]["type"],
-        "workload-submitted"
-    );
-    assert_eq!(
-        column(&cluster.ask(&format!("--cluster gone workload list -A --at {then}")), "name"),
-        ["w"]
-    );
-    let allowed =
-        cluster.ask(&format!("--cluster gone access who-can delete workload/g/w --at {then}"));
+    cluster.ask("cluster create gone");
+    cluster.ask("--cluster gone project create g");
+    cluster.ask("--cluster gone training submit w -p g -- true");
+    let before_deletion = cluster.ask("status")["position"].clone();
+    cluster.ask("--cluster gone workload delete w -p g");
+    cluster.ask("--cluster gone project delete g");
+    cluster.ask("cluster delete gone");
+
+    let history = cluster.ask("--cluster gone history --entity-name g/w --subject Admin");
+    assert_eq!(history[0]["type"], "workload-submitted");
+    let workloads = cluster.ask(&format!("--cluster gone workload list -A --at {before_deletion}"));
+    assert_eq!(column(&workloads, "name"), ["w"]);
+    let allowed = cluster
+        .ask(&format!("--cluster gone access who-can delete workload/g/w --at {before_deletion}"));
     assert_eq!(column(&allowed, "subject"), ["admin"]);
 }

@@ -1,73 +1,78 @@
-//! What is hidden from someone is hidden in every answer.
+//! No answer or refusal reveals an object that is outside the caller's scope.
 
 use serde_json::{Value, json};
 
 use crate::system::cluster::{Cluster, column, text};
 
-/// Every name that starts with `hidden` is beyond a member of `ours`. `hidden-work` has evicted `mine`.
-fn two_teams() -> Cluster {
+/// Starts a cluster with the project `ours`, and with objects that its members may not see. The
+/// names of those all start with `hidden-`. The workload `hidden-work` has evicted `ours/mine`.
+fn start_with_two_teams() -> Cluster {
     let cluster = Cluster::start("--nodes 1 --gpus 2 --hollow");
     cluster.apply(
-        "[{kind: Cluster, name: hidden-cluster}, {kind: Department, name: near}, {kind: Department, name: hidden-department},
+        "[{kind: Cluster, name: hidden-cluster}, {kind: Department, name: near}, \
+          {kind: Department, name: hidden-department},
           {kind: Project, name: ours, department: near},
-          {kind: Project, name: hidden-project, department: hidden-department, quota: {default: {gpu: {deserved: 2}}}},
+          {kind: Project, name: hidden-project, department: hidden-department, \
+           quota: {default: {gpu: {deserved: 2}}}},
           {kind: ServiceAccount, name: hidden-robot, scope: project/hidden-project},
           {kind: AccessRule, group: hidden-group, role: editor, scope: project/hidden-project},
-          {kind: AccessRule, serviceAccount: hidden-robot, role: viewer, scope: department/hidden-department}]",
+          {kind: AccessRule, serviceAccount: hidden-robot, role: viewer, \
+           scope: department/hidden-department}]",
     );
     cluster.submit("mine -p ours -g 2", "true");
     cluster.reach("Running", "mine -p ours");
     cluster.submit("hidden-work -p hidden-project -g 2", "true");
     cluster.reach("Running", "hidden-work -p hidden-project");
+    // This gives the history a refusal that names hidden objects.
     cluster.refusal("training submit hidden-work -p hidden-project -- true");
     cluster
 }
 
 #[test]
-fn no_answer_names_what_is_beyond_the_callers_scope() {
-    let cluster = two_teams();
-    let then = cluster.ask("status")["position"].clone();
-    let nouns = "project department cluster nodepool node topology user service-account access-key access-rule role";
-    let mut questions: Vec<_> = nouns
-        .split(' ')
-        .flat_map(|noun| [format!("{noun} list"), format!("{noun} list --at {then}")])
-        .collect();
-    questions.extend(
-        [
-            "workload list -A",
-            "workload why mine -p ours",
-            "department describe near",
-            "history --events",
-            "diff 1",
-            "status",
-            "whoami",
-            "access who-can submit project/ours",
-            "training submit next -p ours -g 1 --dry-run -- true",
-        ]
-        .map(str::to_owned),
-    );
-    // The first has every permission that there is, and so shows that the scope alone is enough.
+fn no_answer_names_anything_outside_the_callers_scope() {
+    let cluster = start_with_two_teams();
+    let position = cluster.ask("status")["position"].clone();
+    let nouns = "project department cluster nodepool node topology user service-account \
+                 access-key access-rule role";
+    let mut questions = Vec::new();
+    for noun in nouns.split(' ') {
+        questions.push(format!("{noun} list"));
+        questions.push(format!("{noun} list --at {position}"));
+    }
+    let other_questions = [
+        "workload list -A",
+        "workload why mine -p ours",
+        "department describe near",
+        "history --events",
+        "diff 1",
+        "status",
+        "whoami",
+        "access who-can submit project/ours",
+        "training submit next -p ours -g 1 --dry-run -- true",
+    ];
+    questions.extend(other_questions.map(str::to_owned));
+
+    // A system administrator has every permission, so only the scope hides anything from them.
     for (role, scope) in
         [("system-administrator", "department/near"), ("ai-practitioner", "project/ours")]
     {
         let robot = cluster.robot(role, role, scope);
         for question in &questions {
-            let done = robot.run(question);
-            let said = text(&done.stdout) + &text(&done.stderr);
-            assert!(
-                !said.contains("hidden-")
-                    && (done.status.success() || said.contains("lacks the permission")),
-                "{question}: {said}"
-            );
-            assert!(done.status.success() || role == "ai-practitioner", "{question}: {said}");
+            let output = robot.run(question);
+            let printed = text(&output.stdout) + &text(&output.stderr);
+            assert!(!printed.contains("hidden-"), "{question}: {printed}");
+            if !output.status.success() {
+                assert!(printed.contains("lacks the permission"), "{question}: {printed}");
+                assert_eq!(role, "ai-practitioner", "{question}: {printed}");
+            }
         }
         let eviction = &robot.ask("workload why mine -p ours")["lastEviction"];
-        assert!(
-            eviction["by"].is_null()
-                && eviction["message"].as_str().unwrap().contains("another project's workload")
-        );
+        assert!(eviction["by"].is_null());
+        assert!(eviction["message"].as_str().unwrap().contains("another project's workload"));
         assert_eq!(column(&robot.ask("project list"), "name"), ["ours"]);
     }
+
+    // The account's administrator does see which workload caused the eviction.
     assert_eq!(
         cluster.ask("workload why mine -p ours")["lastEviction"]["by"],
         "hidden-project/hidden-work"
@@ -75,9 +80,11 @@ fn no_answer_names_what_is_beyond_the_callers_scope() {
 }
 
 #[test]
-fn a_refusal_names_the_permission_and_treats_what_is_hidden_as_missing() {
-    let cluster = two_teams();
+fn a_refusal_names_the_permission_and_treats_hidden_objects_as_missing() {
+    let cluster = start_with_two_teams();
     let robot = cluster.robot("ci", "project-administrator", "project/ours");
+
+    // A hidden object gets the same refusal as one that does not exist.
     for attempt in [
         "training submit x -p NAME-project -- true",
         "workload delete NAME-work -p NAME-project",
@@ -94,12 +101,14 @@ fn a_refusal_names_the_permission_and_treats_what_is_hidden_as_missing() {
         "access check ci read workload/NAME-project/NAME-work",
         "access check NAME-robot read project/ours",
     ] {
-        let [hidden, absent] = ["hidden", "absent"].map(|name| {
+        let refusal_for = |name: &str| {
             let (code, message) = robot.refusal(&attempt.replace("NAME", name));
             (code, message.replace(name, "NAME"))
-        });
-        assert_eq!(hidden, absent, "{attempt}");
+        };
+        assert_eq!(refusal_for("hidden"), refusal_for("absent"), "{attempt}");
     }
+
+    // A refusal that concerns a visible object says which permission is missing, and where.
     for (attempt, permission) in [
         ("node drain node-1", "nodes:drain in cluster/default"),
         ("project update ours --gpu-quota 9", "project:update in project/default/ours"),
@@ -109,32 +118,43 @@ fn a_refusal_names_the_permission_and_treats_what_is_hidden_as_missing() {
         let (code, message) = robot.refusal(attempt);
         assert!(code == "forbidden" && message.contains(permission), "{attempt}: {message}");
     }
-    assert!(!text(&robot.run("history --events --result failed").stdout).contains("scopeId\":"));
+
+    // The recorded refusals do not reveal the ids of scopes either.
+    let recorded_refusals = text(&robot.run("history --events --result failed").stdout);
+    assert!(!recorded_refusals.contains("scopeId\":"));
 }
 
 #[test]
-fn a_dry_run_counts_the_victims_that_it_may_not_name() {
-    let cluster = two_teams();
-    cluster.apply("[{kind: Project, name: hidden-project, department: hidden-department}, {kind: Project, name: ours, department: near, quota: {default: {gpu: {deserved: 2}}}}]");
+fn a_dry_run_counts_the_evictions_that_it_may_not_name() {
+    let cluster = start_with_two_teams();
+    // The quota moves to `ours`, so the hidden project's next workload only borrows its GPUs.
+    cluster.apply(
+        "[{kind: Project, name: hidden-project, department: hidden-department}, \
+          {kind: Project, name: ours, department: near, quota: {default: {gpu: {deserved: 2}}}}]",
+    );
     cluster.ask("workload delete mine -p ours");
     cluster.ask("workload delete hidden-work -p hidden-project");
     cluster.submit("hidden-guest -p hidden-project -g 2", "true");
     cluster.reach("Running", "hidden-guest -p hidden-project");
-    let preview = cluster
-        .robot("ci", "ai-practitioner", "project/ours")
-        .ask("training submit w -p ours -g 1 --dry-run -- true");
-    assert_eq!((&preview["evictionCount"], &preview["evictions"]), (&json!(1), &json!([])));
+
+    let robot = cluster.robot("ci", "ai-practitioner", "project/ours");
+    let preview = robot.ask("training submit w -p ours -g 1 --dry-run -- true");
+    assert_eq!(preview["evictionCount"], json!(1));
+    assert_eq!(preview["evictions"], json!([]));
 }
 
 #[test]
-fn members_see_their_workloads_history_by_todays_rules_and_a_namesake_inherits_nothing() {
-    let cluster = two_teams();
-    let robot = cluster.robot("ci", "viewer", "project/ours");
-    let work = || -> Vec<String> { column(&robot.ask("history --entity-type workload"), "type") };
-    assert_eq!(work()[..2], ["workload-submitted", "workload-placed"]);
-    assert!(work().contains(&"workload-evicted".to_owned()));
-    let then = cluster.ask("status")["position"].clone();
+fn history_is_shown_by_the_current_rules_and_a_project_that_reuses_a_name_inherits_nothing() {
+    let cluster = start_with_two_teams();
 
+    // A new member sees the events from before they were given access.
+    let robot = cluster.robot("ci", "viewer", "project/ours");
+    let workload_events = || column(&robot.ask("history --entity-type workload"), "type");
+    assert_eq!(workload_events()[..2], ["workload-submitted", "workload-placed"]);
+    assert!(workload_events().contains(&"workload-evicted".to_owned()));
+    let before_deletion = cluster.ask("status")["position"].clone();
+
+    // A new project of the same name does not get the old one's access rules.
     cluster.ask("workload delete mine -p ours");
     assert_eq!(
         cluster.ask("project delete ours")["notes"],
@@ -142,7 +162,10 @@ fn members_see_their_workloads_history_by_todays_rules_and_a_namesake_inherits_n
     );
     cluster.ask("project create ours");
     assert_eq!(robot.ask("whoami")["rules"], json!([]));
+
+    // Access to the new project shows nothing of the old one's past.
     cluster.grant("--service-account ci", "viewer", "project/ours");
-    assert_eq!(work(), Vec::<String>::new());
-    assert_eq!(robot.ask(&format!("workload list -A --at {then}")), Value::Array(Vec::new()));
+    assert_eq!(workload_events(), Vec::<String>::new());
+    let past_workloads = robot.ask(&format!("workload list -A --at {before_deletion}"));
+    assert_eq!(past_workloads, Value::Array(Vec::new()));
 }

@@ -1,4 +1,4 @@
-//! The REST API, as Run:ai's clients use it.
+//! Tests of the REST API, which call it as Run:ai's clients do.
 
 mod access;
 mod assets;
@@ -13,77 +13,108 @@ mod workloads;
 
 use serde_json::{Value, json};
 
-use super::{cluster::Cluster, kinds::web};
+use super::{
+    cluster::{Cluster, wait_for},
+    kinds::web,
+};
 
+/// Query parameters for a period that includes everything that happens in a test.
+const ALL_TIME: &str = "start=2020-01-01T00:00:00Z&end=2100-01-01T00:00:00Z";
+
+/// A client of one cluster's REST API, which sends every request as the same caller.
+///
+/// Its methods take a request line, such as `"POST /users"`. The path is relative to `/api/v1`,
+/// unless it starts with `/api`, `/metrics`, `/readyz` or `/healthz`. A request that the rate limit
+/// refuses is sent again until it is admitted.
 pub struct Api {
     url: String,
-    token: String,
+    authorization: String,
+}
+
+/// The ids by which requests refer to a project and to its cluster.
+struct ProjectIds {
+    project_id: String,
+    cluster_id: String,
 }
 
 impl Api {
-    pub fn new(cluster: &Cluster, token: String) -> Self {
-        Self { url: cluster.url(), token }
+    /// `authorization` is the whole value of the `Authorization` header, such as
+    /// [`Cluster::bearer`] returns. It is empty for a caller who has not signed in.
+    pub fn new(cluster: &Cluster, authorization: String) -> Self {
+        Self { url: cluster.url(), authorization }
     }
 
-    /// `line` is a method and a path, which is beneath `/api/v1` unless it stands beside that. It waits out the rate limit.
-    pub fn try_text(&self, line: &str, body: &str) -> (u16, String) {
+    /// Sends the body as it is, and returns the reply's status and text.
+    fn try_send_text(&self, line: &str, body: &str) -> (u16, String) {
         let (method, path) = line.split_once(' ').unwrap();
-        let url = format!(
-            "{}{}{path}",
-            self.url,
-            if ["/api", "/metrics", "/readyz", "/healthz"].iter().any(|own| path.starts_with(own)) {
-                ""
-            } else {
-                "/api/v1"
+        let roots = ["/api", "/metrics", "/readyz", "/healthz"];
+        let is_absolute = roots.iter().any(|root| path.starts_with(root));
+        let prefix = if is_absolute { "" } else { "/api/v1" };
+        let url = format!("{}{prefix}{path}", self.url);
+        let headers = [("authorization", self.authorization.as_str())];
+        wait_for("the rate limit to admit a request", || {
+            let mut response = web::send(method, &url, &headers, body.as_bytes());
+            let status = response.status().as_u16();
+            if status == 429 {
+                return None;
             }
-        );
-        super::cluster::wait_for("a turn", || {
-            let mut response =
-                web::send(method, &url, &[("authorization", &self.token)], body.as_bytes());
-            (response.status() != 429).then(|| {
-                (response.status().as_u16(), response.body_mut().read_to_string().unwrap())
-            })
+            Some((status, response.body_mut().read_to_string().unwrap()))
         })
     }
 
-    pub fn try_send(&self, line: &str, body: &Value) -> (u16, Value) {
-        let (status, text) =
-            self.try_text(line, &if body.is_null() { String::new() } else { body.to_string() });
+    /// Sends a JSON body, or no body if it is null, and returns the reply's status and body. A
+    /// reply that is not JSON is returned as a JSON string.
+    fn try_send(&self, line: &str, body: &Value) -> (u16, Value) {
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let (status, text) = self.try_send_text(line, &body);
         (status, serde_json::from_str(&text).unwrap_or(text.into()))
     }
 
+    /// Sends a request, asserts the reply's status, and returns its body.
     #[track_caller]
-    pub fn send(&self, status: u16, line: &str, body: Value) -> Value {
-        let (got, reply) = self.try_send(line, &body);
-        assert_eq!(got, status, "{line}: {reply}");
+    pub fn send(&self, expected_status: u16, line: &str, body: Value) -> Value {
+        let (status, reply) = self.try_send(line, &body);
+        assert_eq!(status, expected_status, "{line}: {reply}");
         reply
     }
 
+    /// Sends a `GET` request, asserts that the status is 200, and returns the reply's body.
     #[track_caller]
     pub fn get(&self, path: &str) -> Value {
         self.send(200, &format!("GET {path}"), Value::Null)
     }
 
-    /// The ids of the project `default` and of its cluster.
-    pub fn home(&self) -> [String; 2] {
+    /// Looks up the project `default`.
+    fn default_project(&self) -> ProjectIds {
         let project = &self.get("/org-unit/projects?filterBy=name==default")["projects"][0];
-        [id(&project["id"]), id(&project["clusterId"])]
+        ProjectIds {
+            project_id: as_text(&project["id"]),
+            cluster_id: as_text(&project["clusterId"]),
+        }
     }
 
-    /// Returns its id.
+    /// Submits a workload to the project `default`, and returns its id. `collection` is the
+    /// workload's kind as it is written in paths, such as `trainings`.
     #[track_caller]
-    pub fn submit(&self, kinds: &str, name: &str, spec: Value) -> String {
-        let [project, cluster] = self.home();
-        let body = json!({"name": name, "projectId": project, "clusterId": cluster, "spec": spec});
-        id(&self.send(202, &format!("POST /workloads/{kinds}"), body)["workloadId"])
+    fn submit(&self, collection: &str, name: &str, spec: Value) -> String {
+        let ProjectIds { project_id, cluster_id } = self.default_project();
+        let body =
+            json!({"name": name, "projectId": project_id, "clusterId": cluster_id, "spec": spec});
+        let reply = self.send(202, &format!("POST /workloads/{collection}"), body);
+        as_text(&reply["workloadId"])
     }
 }
 
+/// Returns a JSON string without its quotes, or a whole number's digits. An id can be either.
 #[track_caller]
-pub fn id(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.as_u64().unwrap().to_string(), str::to_owned)
+fn as_text(value: &Value) -> String {
+    match value.as_str() {
+        Some(text) => text.to_owned(),
+        None => value.as_u64().unwrap().to_string(),
+    }
 }
 
+/// Starts a cluster of two hollow nodes with four GPUs each, and a client for its administrator.
 fn start() -> (Cluster, Api) {
     let cluster = Cluster::start("--nodes 2 --gpus 4 --hollow");
     let api = Api::new(&cluster, cluster.bearer());

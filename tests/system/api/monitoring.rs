@@ -1,8 +1,8 @@
-//! Metrics and health, with a real Prometheus.
+//! The gateway's health checks, and its metrics and alerts as a real Prometheus sees them.
 
 use std::{
     fs,
-    net::TcpListener,
+    net::{SocketAddr, TcpListener},
     path::Path,
     process::{Command, Stdio},
 };
@@ -10,107 +10,141 @@ use std::{
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::{Api, id, start};
+use super::{Api, as_text, start};
 use crate::system::{
-    cluster::{Background, run_with_input, signal, text, wait_for, wait_until},
+    cluster::{Background, Cluster, run_with_input, signal, text, wait_for, wait_until},
     receivers::Receiver,
     tools::all_work,
 };
 
-#[test]
-fn the_gateway_is_ready_only_while_the_services_behind_it_are() {
-    let (cluster, _) = start();
-    let anyone = Api::new(&cluster, String::new());
-    let says = |wanted: (u16, &str)| {
-        wait_until(wanted.1, || {
-            anyone.try_text("GET /readyz", "") == (wanted.0, format!("{}\n", wanted.1))
-        })
-    };
-    for (service, lack) in [
-        ("control-1", "no control service writes the log"),
-        ("projections-1", "no projections service answers"),
-    ] {
-        says((200, "ready"));
-        let pid = cluster.pid_of(service);
-        signal(pid, Signal::SIGSTOP);
-        says((503, lack));
-        assert_eq!(anyone.try_text("GET /healthz", "").0, 200);
-        signal(pid, Signal::SIGCONT);
+/// Returns a loopback address on which nothing is listening.
+fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+}
+
+/// A Prometheus server, which stops when this is dropped.
+struct Prometheus {
+    address: SocketAddr,
+    _server: Background,
+}
+
+impl Prometheus {
+    /// Has `promtool` check the configuration, and then starts a server in the test's folder.
+    fn start(cluster: &Cluster, config: Value) -> Self {
+        let config_file = cluster.path("prometheus.yml");
+        fs::write(&config_file, config.to_string()).unwrap();
+        let check =
+            Command::new("promtool").args(["check", "config"]).arg(config_file).output().unwrap();
+        assert!(check.status.success(), "{}", text(&check.stderr));
+
+        let address = free_address();
+        let mut server = Command::new("prometheus");
+        server.args([
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=samples",
+            &format!("--web.listen-address={address}"),
+        ]);
+        server.env("NO_PROXY", "*").current_dir(cluster.path("")).stderr(Stdio::null());
+        Self { address, _server: Background(server.spawn().unwrap()) }
     }
-    says((200, "ready"));
+
+    /// Returns the series that a PromQL expression gives, or `None` if the query fails.
+    fn query(&self, expression: &str) -> Option<Value> {
+        let url = format!("http://{}", self.address);
+        let mut command = Command::new("promtool");
+        command.args(["query", "instant", "-o", "json", &url, expression]);
+        serde_json::from_slice(&run_with_input(command, b"").stdout).ok()
+    }
+
+    /// Waits until the expression gives a series, and returns the value of the first.
+    fn wait_for_value(&self, expression: &str) -> String {
+        wait_for(expression, || {
+            let series = self.query(expression)?;
+            // A sample is a pair of a time and a value.
+            series[0]["value"][1].as_str().map(str::to_owned)
+        })
+    }
 }
 
 #[test]
-fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for() {
+fn the_gateway_is_ready_only_while_the_services_behind_it_are() {
+    let (cluster, _) = start();
+    let anonymous = Api::new(&cluster, String::new());
+    let wait_for_readiness = |status: u16, message: &str| {
+        let expected = (status, format!("{message}\n"));
+        wait_until(message, || anonymous.try_send_text("GET /readyz", "") == expected);
+    };
+    for (service, message) in [
+        ("control-1", "no control service writes the log"),
+        ("projections-1", "no projections service answers"),
+    ] {
+        wait_for_readiness(200, "ready");
+        let pid = cluster.pid_of(service);
+        signal(pid, Signal::SIGSTOP);
+        wait_for_readiness(503, message);
+        // The gateway itself is still healthy.
+        assert_eq!(anonymous.try_send_text("GET /healthz", "").0, 200);
+        signal(pid, Signal::SIGCONT);
+    }
+    wait_for_readiness(200, "ready");
+}
+
+#[test]
+fn prometheus_signs_in_and_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
     if !all_work("Prometheus", &["prometheus --version", "promtool --version"]) {
         return;
     }
     let (cluster, api) = start();
+    let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy");
+
+    // The two nodes can run only two of these workloads, so one of those with 4 GPUs waits.
     cluster.ask("project update default --gpu-quota 2");
     for (name, gpus) in [("fits", 3), ("waits", 4), ("too", 4)] {
-        api.submit(
-            "trainings",
-            name,
-            json!({"image": "t:1", "compute": {"gpuDevicesRequest": gpus}}),
-        );
+        let spec = json!({"image": "t:1", "compute": {"gpuDevicesRequest": gpus}});
+        api.submit("trainings", name, spec);
     }
+    // The notification metrics need a channel to report on.
     cluster.ask(&format!("channel set hook --webhook {}", Receiver::http().url));
+
+    // Prometheus signs in as a service account.
     let robot = cluster.ask("service-account create prometheus");
     cluster.grant("--service-account prometheus", "auditor", "account");
-    let deploy = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy");
-    let oauth2 = json!({"client_id": robot["clientId"], "client_secret": robot["clientSecret"], "token_url": format!("{}/api/v2/token", cluster.url())});
-    let job = json!({"job_name": "allot", "scrape_interval": "1s", "oauth2": oauth2, "static_configs": [{"targets": [cluster.url().trim_start_matches("http://")]}]});
+    let oauth2 = json!({
+        "client_id": robot["clientId"],
+        "client_secret": robot["clientSecret"],
+        "token_url": format!("{}/api/v2/token", cluster.url()),
+    });
+    let job = json!({
+        "job_name": "allot",
+        "scrape_interval": "1s",
+        "oauth2": oauth2,
+        "static_configs": [{"targets": [cluster.url().trim_start_matches("http://")]}],
+    });
+
     // A second gateway has a certificate that is about to expire.
     cluster.print("init --dir site --url https://127.0.0.1 --host 127.0.0.1 --days 10");
-    let with_tls = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let files = "site/hosts/127.0.0.1/gateway";
+    let tls_address = free_address();
+    let tls_folder = "site/hosts/127.0.0.1/gateway";
     let mut gateway = cluster.command(&format!(
-        "gateway --config state/config/gateway.json --name tls --listen {with_tls} \
-         --certificate {files}/certificate.pem --key {files}/key.pem"
+        "gateway --config state/config/gateway.json --name tls --listen {tls_address} \
+         --certificate {tls_folder}/certificate.pem --key {tls_folder}/key.pem"
     ));
     let _gateway = Background(gateway.spawn().unwrap());
-    let mut tls_job =
-        json!({"job_name": "tls", "scheme": "https", "tls_config": {"ca_file": "site/ca.pem"}});
-    tls_job["scrape_interval"] = "1s".into();
-    tls_job["oauth2"] = oauth2;
-    tls_job["static_configs"] = json!([{"targets": [with_tls.to_string()]}]);
-    let rules = [deploy.join("alerts.yaml")];
-    fs::write(
-        cluster.path("prometheus.yml"),
-        json!({"global": {"evaluation_interval": "1s"}, "rule_files": rules, "scrape_configs": [job, tls_job]})
-            .to_string(),
-    )
-    .unwrap();
-    let checked = Command::new("promtool")
-        .args(["check", "config"])
-        .arg(cluster.path("prometheus.yml"))
-        .output()
-        .unwrap();
-    assert!(checked.status.success(), "{}", text(&checked.stderr));
+    let tls_job = json!({
+        "job_name": "tls",
+        "scheme": "https",
+        "tls_config": {"ca_file": "site/ca.pem"},
+        "scrape_interval": "1s",
+        "oauth2": oauth2,
+        "static_configs": [{"targets": [tls_address.to_string()]}],
+    });
 
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    let mut server = Command::new("prometheus");
-    server.args([
-        "--config.file=prometheus.yml",
-        "--storage.tsdb.path=samples",
-        &format!("--web.listen-address={address}"),
-    ]);
-    let _server = Background(
-        server
-            .env("NO_PROXY", "*")
-            .current_dir(cluster.path(""))
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap(),
-    );
-    let query = |expression: &str| {
-        let mut command = Command::new("promtool");
-        command.args(["query", "instant", "-o", "json", &format!("http://{address}"), expression]);
-        serde_json::from_slice::<Value>(&run_with_input(command, b"").stdout).ok()
-    };
-    let value = |expression: &str| {
-        wait_for(expression, || query(expression)?[0]["value"][1].as_str().map(str::to_owned))
-    };
+    let config = json!({
+        "global": {"evaluation_interval": "1s"},
+        "rule_files": [deploy.join("alerts.yaml")],
+        "scrape_configs": [job, tls_job],
+    });
+    let prometheus = Prometheus::start(&cluster, config);
     for (expression, expected) in [
         ("allot_control_leader", "1"),
         ("allot_pool_gpus", "8"),
@@ -120,37 +154,39 @@ fn prometheus_signs_in_and_scrapes_all_that_the_alerts_and_the_dashboard_ask_for
         ("allot_workloads{phase='Pending'}", "1"),
         ("allot_commit_seconds_count > bool 3", "1"),
         (
-            "allot_commit_seconds_bucket{le='+Inf'} == bool ignoring (le) allot_commit_seconds_count",
+            "allot_commit_seconds_bucket{le='+Inf'} == bool ignoring (le) \
+             allot_commit_seconds_count",
             "1",
         ),
     ] {
-        assert_eq!(value(expression), expected, "{expression}");
+        assert_eq!(prometheus.wait_for_value(expression), expected, "{expression}");
     }
 
-    value("ALERTS{alertname='AllotCertificateExpires', of='gateway'}");
+    // The certificate and the lack of a backup each raise an alert, and a backup clears the latter.
+    prometheus.wait_for_value("ALERTS{alertname='AllotCertificateExpires', of='gateway'}");
     let stale_backup = "ALERTS{alertname='AllotBackupIsStale'}";
-    value(stale_backup);
+    prometheus.wait_for_value(stale_backup);
     cluster.ask("backup saved --config state/config/projections.json");
-    wait_until("the backup to count", || query(stale_backup) == Some(json!([])));
-    assert_eq!(value("allot_bus_store_bytes > bool 1000"), "1");
+    wait_until("the backup to count", || prometheus.query(stale_backup) == Some(json!([])));
+    assert_eq!(prometheus.wait_for_value("allot_bus_store_bytes > bool 1000"), "1");
 
-    let [alerts, dashboard] = ["alerts.yaml", "dashboard.json"]
-        .map(|name| fs::read_to_string(deploy.join(name)).unwrap());
-    for name in [&alerts, &dashboard]
-        .iter()
-        .flat_map(|own| own.split(|letter: char| !letter.is_alphanumeric() && letter != '_'))
-    {
-        name.starts_with("allot_").then(|| value(name));
+    // Every metric that the alerts or the dashboard name exists.
+    let alerts = fs::read_to_string(deploy.join("alerts.yaml")).unwrap();
+    let dashboard = fs::read_to_string(deploy.join("dashboard.json")).unwrap();
+    for content in [&alerts, &dashboard] {
+        for word in content.split(|letter: char| !letter.is_alphanumeric() && letter != '_') {
+            if word.starts_with("allot_") {
+                prometheus.wait_for_value(word);
+            }
+        }
     }
-    for panel in serde_json::from_str::<Value>(&dashboard).unwrap()["panels"].as_array().unwrap() {
-        assert!(
-            panel["targets"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .all(|own| query(&id(&own["expr"])).is_some()),
-            "{panel}"
-        );
+
+    // Every query of the dashboard is valid.
+    let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
+    for panel in dashboard["panels"].as_array().unwrap() {
+        for target in panel["targets"].as_array().unwrap() {
+            assert!(prometheus.query(&as_text(&target["expr"])).is_some(), "{panel}");
+        }
     }
 }
 
@@ -159,11 +195,23 @@ fn a_filling_store_and_a_filling_disk_raise_their_alerts() {
     if !all_work("Prometheus", &["promtool --version"]) {
         return;
     }
-    let series = |name: &str, values: &str| json!({"series": format!("allot_{name}{{service='a'}}"), "values": values});
-    let firing = |time: &str, count: usize| {
-        let expr = "count(ALERTS{alertstate='firing', alertname=~'Allot(Store|Disk)IsFilling'}) or vector(0)";
-        json!({"expr": expr, "eval_time": time, "exp_samples": [{"labels": "{}", "value": count}]})
+    let series = |name: &str, values: &str| {
+        let selector = format!("allot_{name}{{service='a'}}");
+        json!({"series": selector, "values": values})
     };
+    let expect_firing = |time: &str, count: usize| {
+        let expression = "count(ALERTS{alertstate='firing', \
+                          alertname=~'Allot(Store|Disk)IsFilling'}) or vector(0)";
+        json!({
+            "expr": expression,
+            "eval_time": time,
+            "exp_samples": [{"labels": "{}", "value": count}],
+        })
+    };
+
+    // In promtool's notation, `0+1x100` starts at 0 and adds 1 at each of 100 steps. So the store
+    // and the disk each fill by 1% a minute. The store's alert fires after 10 minutes above 75%,
+    // and the disk's after 10 minutes above 85%.
     let test = json!({
         "interval": "1m",
         "input_series": [
@@ -172,11 +220,16 @@ fn a_filling_store_and_a_filling_disk_raise_their_alerts() {
             series("disk_free_bytes", "100-1x100"),
             series("disk_size_bytes", "100+0x100"),
         ],
-        "promql_expr_test": [firing("70m", 0), firing("90m", 1), firing("99m", 2)],
+        "promql_expr_test": [
+            expect_firing("70m", 0),
+            expect_firing("90m", 1),
+            expect_firing("99m", 2),
+        ],
     });
     let rules = Path::new(env!("CARGO_MANIFEST_DIR")).join("../deploy/alerts.yaml");
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(file.path(), json!({"rule_files": [rules], "tests": [test]}).to_string()).unwrap();
-    let done = Command::new("promtool").args(["test", "rules"]).arg(file.path()).output().unwrap();
-    assert!(done.status.success(), "{}{}", text(&done.stdout), text(&done.stderr));
+    let output =
+        Command::new("promtool").args(["test", "rules"]).arg(file.path()).output().unwrap();
+    assert!(output.status.success(), "{}{}", text(&output.stdout), text(&output.stderr));
 }

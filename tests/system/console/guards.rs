@@ -1,6 +1,7 @@
-//! What keeps strangers and other sites out.
+//! The console refuses requests that have no session or that come from another site.
 
 use serde_json::json;
+use ureq::{Body, http::Response};
 
 use crate::system::{
     cluster::{Cluster, column},
@@ -8,97 +9,98 @@ use crate::system::{
     people::PASSWORD,
 };
 
-fn cookie_of(response: &ureq::http::Response<ureq::Body>) -> Option<String> {
+/// Returns the response's last `Set-Cookie` header.
+fn cookie_set_by(response: &Response<Body>) -> Option<String> {
     web::header(response, "set-cookie").pop()
+}
+
+/// Returns the part of a `Set-Cookie` header that a browser sends back: the name and the value.
+fn without_attributes(cookie: &str) -> &str {
+    cookie.split(';').next().unwrap()
 }
 
 #[test]
 fn a_link_signs_in_once_and_only_when_it_is_opened_directly() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let link = cluster.ask("console")["url"].as_str().unwrap().to_owned();
-    assert_eq!(cookie_of(&web::get(&link, &[("sec-fetch-site", "cross-site")])), None);
-    let cookie = cookie_of(&web::get(&link, &[])).unwrap();
-    assert!(
-        cookie.contains("HttpOnly")
-            && cookie.contains("SameSite=Lax")
-            && !cookie.contains(link.split('=').nth(1).unwrap()),
-        "{cookie}"
-    );
-    let own_key = format!("{}/enter?key={}", cluster.url(), cluster.admin().config.seed);
-    for spent in [&link, &own_key, &format!("{}/enter?key=", cluster.url())] {
-        let response = web::get(spent, &[]);
-        assert_eq!((response.status().as_u16(), cookie_of(&response)), (401, None));
+    assert_eq!(cookie_set_by(&web::get(&link, &[("sec-fetch-site", "cross-site")])), None);
+
+    // Scripts cannot read the session's cookie, and it does not hold the link's key.
+    let cookie = cookie_set_by(&web::get(&link, &[])).unwrap();
+    let link_key = link.split('=').nth(1).unwrap();
+    assert!(cookie.contains("HttpOnly"), "{cookie}");
+    assert!(cookie.contains("SameSite=Lax"), "{cookie}");
+    assert!(!cookie.contains(link_key), "{cookie}");
+
+    // The link does not work twice, and neither the administrator's key nor an empty one works.
+    let with_admins_key = format!("{}/enter?key={}", cluster.url(), cluster.admin().config.seed);
+    let with_empty_key = format!("{}/enter?key=", cluster.url());
+    for invalid_link in [&link, &with_admins_key, &with_empty_key] {
+        let response = web::get(invalid_link, &[]);
+        assert_eq!(response.status(), 401);
+        assert_eq!(cookie_set_by(&response), None);
     }
-    let mut page = web::get(&cluster.url(), &[("cookie", cookie.split(';').next().unwrap())]);
+
+    // The cookie opens the console, whose content security policy allows only its own scripts.
+    let mut page = web::get(&cluster.url(), &[("cookie", without_attributes(&cookie))]);
     assert!(page.body_mut().read_to_string().unwrap().contains("app.js"));
     let policy = web::header(&page, "content-security-policy").concat();
-    assert!(
-        policy.starts_with("default-src 'none'; script-src 'self';") && !policy.contains("unsafe"),
-        "{policy}"
-    );
+    assert!(policy.starts_with("default-src 'none'; script-src 'self';"), "{policy}");
+    assert!(!policy.contains("unsafe"), "{policy}");
 }
 
 #[test]
-fn nothing_is_done_without_a_session_or_for_another_origin() {
+fn a_request_without_a_session_or_from_another_origin_is_refused() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.user("editor", "editor", "account");
     let url = cluster.url();
     let sign_in = |origin: &str, next: &str| {
         let form = format!("user=editor&password={}&next={next}", PASSWORD.replace(' ', "+"));
-        web::send(
-            "POST",
-            &format!("{url}/sign-in"),
-            &[("origin", origin), ("content-type", "application/x-www-form-urlencoded")],
-            form.as_bytes(),
-        )
+        let headers = [("origin", origin), ("content-type", "application/x-www-form-urlencoded")];
+        web::send("POST", &format!("{url}/sign-in"), &headers, form.as_bytes())
     };
-    assert_eq!(cookie_of(&sign_in("http://other.example", "/")), None);
+
+    // Another site can neither sign a browser in nor be the target of the redirect afterwards.
+    assert_eq!(cookie_set_by(&sign_in("http://other.example", "/")), None);
     for (next, expected) in
         [("/map?by=pool", "/map?by=pool"), ("//other.example", "/"), ("https://other.example", "/")]
     {
         assert_eq!(web::header(&sign_in(&url, next), "location"), [expected]);
     }
 
-    let cookie = cookie_of(&sign_in(&url, "/")).unwrap().split(';').next().unwrap().to_owned();
-    let create = json!({"actions": [{"applyProject": {"name": "made"}}]});
-    let workloads_host = url.replace("127.0.0.1", "lab.localhost");
+    // Each of the console's calls needs the cookie, the console's own origin, and a JSON body.
+    let set_cookie = cookie_set_by(&sign_in(&url, "/")).unwrap();
+    let cookie = without_attributes(&set_cookie);
+    let workload_origin = url.replace("127.0.0.1", "lab.localhost");
     for (route, body) in [
         ("query", json!({"question": {"identity": {}}})),
         ("manifest", json!("kind: Project")),
         ("secret", json!("client")),
-        ("command", create),
+        ("command", json!({"actions": [{"applyProject": {"name": "made"}}]})),
     ] {
-        let status = |cookie: &str, origin: &str, media: &str| {
-            let headers: Vec<_> = [("cookie", cookie), ("origin", origin), ("content-type", media)]
-                .into_iter()
-                .filter(|(_, own)| !own.is_empty())
-                .collect();
-            web::send(
-                "POST",
-                &format!("{url}/console/{route}"),
-                &headers,
-                body.to_string().as_bytes(),
-            )
-            .status()
-            .as_u16()
+        // This leaves out a header whose value is empty.
+        let status_with = |cookie: &str, origin: &str, content_type: &str| {
+            let mut headers =
+                vec![("cookie", cookie), ("origin", origin), ("content-type", content_type)];
+            headers.retain(|(_, value)| !value.is_empty());
+            let route_url = format!("{url}/console/{route}");
+            web::send("POST", &route_url, &headers, body.to_string().as_bytes()).status().as_u16()
         };
-        let refused =
-            [("", &url[..]), (&cookie, ""), (&cookie, "null"), (&cookie, &workloads_host)]
-                .map(|(cookie, origin)| status(cookie, origin, "application/json"));
-        assert_eq!(
-            (refused, status(&cookie, &url, "text/plain")),
-            ([401, 403, 403, 403], 400),
-            "{route}"
-        );
+        assert_eq!(status_with("", &url, "application/json"), 401, "{route}");
+        for origin in ["", "null", &workload_origin] {
+            assert_eq!(status_with(cookie, origin, "application/json"), 403, "{route}");
+        }
+        assert_eq!(status_with(cookie, &url, "text/plain"), 400, "{route}");
         assert_eq!(column(&cluster.ask("project list"), "name"), ["default"]);
-        assert_eq!(status(&cookie, &url, "application/json"), 200, "{route}");
+        assert_eq!(status_with(cookie, &url, "application/json"), 200, "{route}");
     }
-    assert_eq!(web::status(&format!("{url}/api/v1/nodes"), &[("cookie", &cookie)]), 401);
 
-    let mut page = web::get(&format!("{url}/workloads?q=%22%3E&x='x'"), &[]);
-    let page = page.body_mut().read_to_string().unwrap();
-    assert!(
-        page.contains("type=\"password\"") && !page.contains("<script") && !page.contains("'x'"),
-        "{page}"
-    );
+    // The REST API does not accept the cookie.
+    assert_eq!(web::status(&format!("{url}/api/v1/nodes"), &[("cookie", cookie)]), 401);
+
+    // Without a session, a page shows the sign-in form, which has no script and escapes the URL.
+    let mut response = web::get(&format!("{url}/workloads?q=%22%3E&x='x'"), &[]);
+    let page = response.body_mut().read_to_string().unwrap();
+    assert!(page.contains("type=\"password\""), "{page}");
+    assert!(!page.contains("<script") && !page.contains("'x'"), "{page}");
 }
