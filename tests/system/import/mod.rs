@@ -1,4 +1,7 @@
-//! `allot import runai`. The folder `export` has a small tenant, in the shapes of Run:ai's API.
+//! `allot import runai`, which turns saved responses of Run:ai's API into a manifest.
+//!
+//! The folder `export` holds such responses for a small tenant. Every secret value in them contains
+//! the word "planted".
 
 mod input;
 
@@ -18,28 +21,32 @@ use super::{
 
 const EXPORT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/system/import/export");
 
-/// In the folder, and with no cluster to ask.
-fn import(folder: &Path, words: &[&str]) -> Output {
-    let mut command = Command::new(ALLOT);
-    command
+/// Runs `allot import runai` in this folder. No cluster is configured, since it must need none.
+fn import(folder: &Path, arguments: &[&str]) -> Output {
+    Command::new(ALLOT)
         .args(["import", "runai"])
-        .args(words)
+        .args(arguments)
         .current_dir(folder)
-        .env("ALLOT_CONFIG", folder.join("none.json"));
-    command.env_remove("ALLOT_CLUSTER").output().unwrap()
+        .env("ALLOT_CONFIG", folder.join("none.json"))
+        .env_remove("ALLOT_CLUSTER")
+        .output()
+        .unwrap()
 }
 
-/// Each as `KIND NAME FIELD`.
-fn noted(report: &Value, status: &str) -> Vec<String> {
+/// Joins these fields of an object with spaces, so that a test can compare it as one line.
+fn summarize(object: &Value, fields: [&str; 3]) -> String {
+    fields.map(|field| object[field].as_str().unwrap()).join(" ")
+}
+
+/// Returns the report's notes that have this status, each as `KIND NAME FIELD`. A note about a
+/// whole object has no field.
+fn notes_with_status(report: &Value, status: &str) -> Vec<String> {
     let notes = report["notes"].as_array().unwrap().iter().filter(|note| note["status"] == status);
-    notes
-        .map(|note| {
-            ["kind", "name", "field"].map(|key| note[key].as_str().unwrap()).join(" ").trim().into()
-        })
-        .collect()
+    notes.map(|note| summarize(note, ["kind", "name", "field"]).trim().to_owned()).collect()
 }
 
-fn imported() -> (Cluster, Value) {
+/// Starts a cluster, and imports and applies the example export. Also returns the import's report.
+fn cluster_with_imported_export() -> (Cluster, Value) {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let report = cluster.ask(&format!("import runai {}", shlex::try_quote(EXPORT).unwrap()));
     let applied = cluster.ask("apply -f runai.yaml");
@@ -48,14 +55,12 @@ fn imported() -> (Cluster, Value) {
 }
 
 #[test]
-fn the_organization_and_its_access_arrive_and_a_second_apply_changes_nothing() {
-    let (cluster, _) = imported();
-    assert!(
-        column(&cluster.ask("apply -f runai.yaml"), "result")
-            .iter()
-            .all(|result| result == "unchanged")
-    );
+fn the_organization_and_its_access_rules_are_imported_and_a_second_apply_changes_nothing() {
+    let (cluster, _) = cluster_with_imported_export();
+    let results = column(&cluster.ask("apply -f runai.yaml"), "result");
+    assert!(results.iter().all(|result| result == "unchanged"), "{results:?}");
 
+    // Projects, departments and node pools keep their quotas and settings.
     let vision = cluster.ask("project describe vision");
     assert_eq!(vision["department"], "applied-research");
     assert_eq!(
@@ -63,34 +68,32 @@ fn the_organization_and_its_access_arrive_and_a_second_apply_changes_nothing() {
         json!({"deserved": 2.5, "limit": 4, "overQuotaWeight": 3})
     );
     assert_eq!(vision["quota"]["default"]["rank"], "high");
-    let queue = vision["queues"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|queue| queue["nodePool"] == "default")
-        .unwrap();
-    assert_eq!([&queue["cpu"]["quota"], &queue["memory"]["quota"]], [32, 256_000_000_000_u64]);
+    let queues = vision["queues"].as_array().unwrap();
+    let default_queue = queues.iter().find(|queue| queue["nodePool"] == "default").unwrap();
+    assert_eq!(default_queue["cpu"]["quota"], 32_u64);
+    assert_eq!(default_queue["memory"]["quota"], 256_000_000_000_u64);
     assert_eq!(
         vision["schedulingRules"],
         json!({"workspace": {"idleGpuLimit": "7200s", "nodeTypes": ["dgx"]}})
     );
-    assert_eq!(
-        cluster.ask("project describe speech")["defaultNodePools"],
-        json!(["h100", "default"])
-    );
-    assert_eq!(
-        cluster.ask("department describe applied-research")["quota"]["h100"]["gpu"]["limit"],
-        24
-    );
-    let pool = &cluster.ask("nodepool describe h100")["settings"];
-    assert_eq!([&pool["topology"], &pool["label"]["value"]], ["fabric", "NVIDIA-H100-80GB-HBM3"]);
+    let speech = cluster.ask("project describe speech");
+    assert_eq!(speech["defaultNodePools"], json!(["h100", "default"]));
+    let department = cluster.ask("department describe applied-research");
+    assert_eq!(department["quota"]["h100"]["gpu"]["limit"], 24);
+    let pool_settings = &cluster.ask("nodepool describe h100")["settings"];
+    assert_eq!(pool_settings["topology"], "fabric");
+    assert_eq!(pool_settings["label"]["value"], "NVIDIA-H100-80GB-HBM3");
 
+    // Access rules, custom roles, service accounts and users are imported too.
     let rules = cluster.ask("access-rule list");
-    let rule = |rule: &Value| {
-        ["subject", "role", "scope"].map(|key| rule[key].as_str().unwrap()).join(" ")
-    };
+    let rules: Vec<_> = rules
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|rule| summarize(rule, ["subject", "role", "scope"]))
+        .collect();
     assert_eq!(
-        rules.as_array().unwrap().iter().map(rule).collect::<Vec<_>>(),
+        rules,
         [
             "admin system-administrator account",
             "lead@example.com department-administrator department/applied-research",
@@ -112,31 +115,27 @@ fn the_organization_and_its_access_arrive_and_a_second_apply_changes_nothing() {
 }
 
 #[test]
-fn the_assets_and_policies_shape_workloads_once_the_listed_commands_are_run() {
-    let (cluster, report) = imported();
+fn imported_assets_and_policies_shape_workloads_once_the_reports_commands_are_run() {
+    let (cluster, report) = cluster_with_imported_export();
+
+    // Secrets are not imported. For each credential, the report gives a command that creates it,
+    // with the placeholder `FILE` for the file that holds the value.
     fs::write(cluster.path("FILE"), "value").unwrap();
-    for note in
-        report["notes"].as_array().unwrap().iter().filter(|note| note["kind"] == "Credential")
-    {
-        cluster.ask(
-            note["remedy"]
-                .as_str()
-                .unwrap()
-                .strip_prefix("run `allot ")
-                .unwrap()
-                .trim_end_matches('`'),
-        );
+    for note in report["notes"].as_array().unwrap() {
+        if note["kind"] == "Credential" {
+            let remedy = note["remedy"].as_str().unwrap();
+            cluster.ask(remedy.strip_prefix("run `allot ").unwrap().trim_end_matches('`'));
+        }
     }
     assert_eq!(column(&cluster.ask("credential list"), "name").len(), 3);
     cluster.ask("project allow vision nfs:nfs.example.com");
 
+    // A workspace gets what its imported template and that template's assets specify.
     cluster.ask("workspace submit lab -p vision --template lab -e DATASET=cats");
     let spec = &cluster.ask("workload describe lab -p vision")["spec"];
     assert_eq!(spec["args"], json!(["--NotebookApp.token=", "--title", "my lab"]));
-    assert_eq!(
-        [&spec["compute"]["gpuPortionRequest"], &spec["security"]["runAsUid"]],
-        [0.5, 1042.0]
-    );
+    assert_eq!(spec["compute"]["gpuPortionRequest"], 0.5);
+    assert_eq!(spec["security"]["runAsUid"], 1042.0);
     assert_eq!(spec["storage"]["nfs"][0]["mountPath"], "/mnt/sets");
     assert_eq!(spec["exposedUrls"][0]["authorizedGroups"], json!(["Vision Team"]));
     let variables = spec["environmentVariables"].as_array().unwrap();
@@ -146,22 +145,21 @@ fn the_assets_and_policies_shape_workloads_once_the_listed_commands_are_run() {
         "{spec}"
     );
 
+    // The imported policies are enforced.
     let (code, message) = cluster.refusal("training submit big -p vision --template finetune -g 5");
-    assert!(code == "policy" && message.contains("gpuDevicesRequest"), "{message}");
+    assert_eq!(code, "policy", "{message}");
+    assert!(message.contains("gpuDevicesRequest"), "{message}");
     assert_eq!(cluster.refusal("workspace submit bare -p vision -- true").0, "policy");
+
+    // A job that keeps to them is accepted, and its data sources refer to their credentials.
     cluster.ask(
         "training submit tune -p vision --template finetune --datasource code --datasource lake",
     );
     let spec = &cluster.ask("workload describe tune -p vision")["spec"];
     assert_eq!(spec["labels"], json!([{"name": "cost-centre", "value": "0042"}]));
     assert_eq!(spec["storage"]["nfs"][0]["mountPath"], "/data");
-    assert_eq!(
-        [
-            &spec["storage"]["git"][0]["passwordSecret"],
-            &spec["storage"]["s3"][0]["accessKeySecret"]
-        ],
-        ["git-reader", "lake"]
-    );
+    assert_eq!(spec["storage"]["git"][0]["passwordSecret"], "git-reader");
+    assert_eq!(spec["storage"]["s3"][0]["accessKeySecret"], "lake");
 }
 
 #[test]
@@ -169,8 +167,10 @@ fn a_dry_run_lists_all_that_is_not_carried_over_and_writes_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let report = succeeded(&import(folder.path(), &[EXPORT, "--dry-run", "-o", "json"]));
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+
+    // "skipped" is for a whole object, and "left-out" is for a part of an imported object.
     assert_eq!(
-        noted(&report, "skipped"),
+        notes_with_status(&report, "skipped"),
         [
             "AccessRule researcher@example.com as System administrator",
             "ComputeResource mine",
@@ -178,7 +178,7 @@ fn a_dry_run_lists_all_that_is_not_carried_over_and_writes_nothing() {
         ]
     );
     assert_eq!(
-        noted(&report, "left-out"),
+        notes_with_status(&report, "left-out"),
         [
             "NodePool h100 overProvisioningRatio",
             "Department Applied Research defaultNodePools",
@@ -204,29 +204,31 @@ fn a_dry_run_lists_all_that_is_not_carried_over_and_writes_nothing() {
             "Policy policy rules.ports.attributes.serviceType.options[0]",
         ]
     );
-    let words = text(&import(folder.path(), &[EXPORT, "--dry-run"]).stdout);
+
+    let printed = text(&import(folder.path(), &[EXPORT, "--dry-run"]).stdout);
     for expected in
         ["asset-administrator", "L2 researcher becomes ai-practitioner", "Nothing was written"]
     {
-        assert!(words.contains(expected), "{words}");
+        assert!(printed.contains(expected), "{printed}");
     }
 }
 
 #[test]
 fn no_secret_is_written_or_printed_and_no_file_is_overwritten() {
     let folder = tempfile::tempdir().unwrap();
-    let (done, file) = (import(folder.path(), &[EXPORT]), folder.path().join("runai.yaml"));
-    let written = fs::read_to_string(&file).unwrap();
-    assert!(written.contains("https://git.example.com/vision.git"), "{written}");
-    assert!(
-        [&written, &text(&done.stdout), &text(&done.stderr)]
-            .iter()
-            .all(|all| !all.contains("planted"))
-    );
-    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o600);
-    assert_eq!(text(&import(folder.path(), &[EXPORT, "--to", "-"]).stdout), written);
+    let output = import(folder.path(), &[EXPORT]);
+    let manifest_path = folder.path().join("runai.yaml");
+    let manifest = fs::read_to_string(&manifest_path).unwrap();
 
-    fs::write(&file, "edited").unwrap();
+    // In the export, this repository's URL contains a password.
+    assert!(manifest.contains("https://git.example.com/vision.git"), "{manifest}");
+    assert!(!manifest.contains("planted"));
+    assert!(!text(&output.stdout).contains("planted"));
+    assert!(!text(&output.stderr).contains("planted"));
+    assert_eq!(fs::metadata(&manifest_path).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(text(&import(folder.path(), &[EXPORT, "--to", "-"]).stdout), manifest);
+
+    fs::write(&manifest_path, "edited").unwrap();
     assert!(text(&import(folder.path(), &[EXPORT]).stderr).contains("name a new file with --to"));
-    assert_eq!(fs::read_to_string(&file).unwrap(), "edited");
+    assert_eq!(fs::read_to_string(&manifest_path).unwrap(), "edited");
 }

@@ -1,6 +1,15 @@
-//! Machines on one switch: the hosts `a`, `b` and `c`, the node `gpu`, and a `laptop` that can reach only port 443.
+//! A small network of simulated machines, each in a network namespace, on one bridge.
+//!
+//! | Machine | Address | Purpose |
+//! |---|---|---|
+//! | `a`, `b`, `c` | 192.0.2.1 to 192.0.2.3 | Control-plane hosts. `allot.test` names all three |
+//! | `gpu` | 192.0.2.4 | A node |
+//! | `laptop` | 192.0.2.5 | A user's machine, whose firewall allows TCP only to port 443 |
+//!
+//! Each machine is also named `MACHINE.test`. All of them work in the same temporary folder.
 
 use std::{
+    env,
     fs::{self, File},
     path::{Path, PathBuf},
     process::Command,
@@ -16,107 +25,149 @@ use crate::system::{
     tools::in_namespaces,
 };
 
-const FURNISH: &str = r#"
-    mount -t tmpfs none /run; cp -a /etc etc; mkdir -p etc/allot bin lib/allot; mount --bind etc /etc
+/// This script installs the binaries where the systemd units expect them, and builds the network.
+///
+/// It first mounts over `/run`, `/etc` and `/usr/lib`, so its changes stay within the test's mount
+/// namespace.
+const SET_UP_SCRIPT: &str = "
+    mount -t tmpfs none /run; cp -a /etc etc; mkdir -p etc/allot bin lib/allot; \
+        mount --bind etc /etc
     ln -s $ALLOT bin/allot; ln -s $NATS lib/allot/nats-server
     mount -t overlay -o lowerdir=$PWD/lib:/usr/lib none /usr/lib
     ip link add switch up type bridge
     number=0
     for host in a b c gpu laptop; do
         number=$((number + 1)); mkdir var-$host
-        ip netns add $host; ip link add to-$host up master switch type veth peer name eth0 netns $host
-        ip -n $host address add 192.0.2.$number/24 dev eth0; ip -n $host link set eth0 up; ip -n $host link set lo up
+        ip netns add $host; \
+            ip link add to-$host up master switch type veth peer name eth0 netns $host
+        ip -n $host address add 192.0.2.$number/24 dev eth0; \
+            ip -n $host link set eth0 up; ip -n $host link set lo up
         echo 192.0.2.$number $host.test >> /etc/hosts
     done
     for number in 1 2 3; do echo 192.0.2.$number allot.test >> /etc/hosts; done
     echo multi on > /etc/host.conf
-    ip netns exec laptop nft 'add table ip out; add chain ip out out { type filter hook output priority 0; }
+    ip netns exec laptop nft 'add table ip out; \
+                              add chain ip out out { type filter hook output priority 0; }
                               add rule ip out out tcp dport != 443 reject'
-"#;
+";
 
-pub struct Hosts(TempDir);
+/// The machines of one test. Dropping this stops the node's pods.
+pub struct Hosts {
+    folder: TempDir,
+}
 
+/// Sets up the machines and runs the test. It is skipped without root or the tools that it needs.
 pub fn on_hosts(test: impl FnOnce(&Hosts) + Send) {
     in_namespaces(&["nft --version", "curl --version", "openssl version"], || {
-        let hosts = Hosts(tempfile::tempdir().unwrap());
-        let mut furnish = Command::new("sh");
-        furnish
-            .args(["-ec", FURNISH])
+        let hosts = Hosts { folder: tempfile::tempdir().unwrap() };
+        let status = Command::new("sh")
+            .args(["-ec", SET_UP_SCRIPT])
             .env("ALLOT", ALLOT)
-            .env("NATS", allot_deploy::nats_server::find().unwrap());
-        assert!(furnish.current_dir(hosts.path("")).status().unwrap().success());
+            .env("NATS", allot_deploy::nats_server::find().unwrap())
+            .current_dir(hosts.path(""))
+            .status()
+            .unwrap();
+        assert!(status.success());
         test(&hosts);
     });
 }
 
+/// Returns the command line that a systemd unit runs.
+pub fn exec_start(unit: &str) -> &str {
+    unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap()
+}
+
 impl Hosts {
+    /// Returns the path of a file in the folder that all machines share.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
-    /// Each host has its own `/etc/allot` and `/var/lib`.
+    /// Builds the command that runs a script on a machine, with the administrator's credentials.
+    ///
+    /// Each machine has its own `/var/lib`. If `allot init` wrote a folder for the machine, that
+    /// folder is its `/etc/allot`.
     fn command(&self, host: &str, script: &str) -> Command {
-        let own = format!("site/hosts/{host}.test");
+        let config_folder = format!("site/hosts/{host}.test");
         let script = format!(
-            "mount --bind var-{host} /var/lib; [ ! -d {own} ] || mount --bind {own} /etc/allot\n{script}"
+            "mount --bind var-{host} /var/lib; \
+             [ ! -d {config_folder} ] || mount --bind {config_folder} /etc/allot\n\
+             {script}"
         );
+        let search_path = format!("{}:{}", self.path("bin").display(), env::var("PATH").unwrap());
         let mut command = Command::new("ip");
         command
             .args(["netns", "exec", host, "sh", "-ec", &script])
             .current_dir(self.path(""))
-            .env_clear();
-        command.env(
-            "PATH",
-            format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap()),
-        );
-        command.env("ALLOT_CONFIG", "site/admin.json");
+            .env_clear()
+            .env("PATH", search_path)
+            .env("ALLOT_CONFIG", "site/admin.json");
         command
     }
 
+    /// Runs a script on a machine, and returns its trimmed output. The script must succeed.
     #[track_caller]
     pub fn sh(&self, host: &str, script: &str) -> String {
-        let done = self.command(host, script).output().unwrap();
-        assert!(done.status.success(), "{script}: {}", text(&done.stderr));
-        text(&done.stdout).trim().to_owned()
+        let output = self.command(host, script).output().unwrap();
+        assert!(output.status.success(), "{script}: {}", text(&output.stderr));
+        text(&output.stdout).trim().to_owned()
     }
 
-    /// As the administrator, from the laptop.
+    /// Runs an `allot` command on the laptop as the administrator. Returns its JSON output, or
+    /// `None` if it printed none, as happens while the cluster is unreachable.
     pub fn try_ask(&self, line: &str) -> Option<Value> {
-        let done = self.command("laptop", &format!("allot -o json {line}")).output().unwrap();
-        eprint!("{}", text(&done.stderr));
-        serde_json::from_slice(&done.stdout).ok()
+        let output = self.command("laptop", &format!("allot -o json {line}")).output().unwrap();
+        eprint!("{}", text(&output.stderr));
+        serde_json::from_slice(&output.stdout).ok()
     }
 
+    /// Starts a program on a machine. Its standard error is appended to `MACHINE.log`.
     pub fn start(&self, host: &str, line: &str) -> Background {
-        let log = File::options()
-            .append(true)
-            .create(true)
-            .open(self.path(&format!("{host}.log")))
-            .unwrap();
+        let log = File::options().append(true).create(true).open(self.log_path(host)).unwrap();
         Background(self.command(host, &format!("exec {line}")).stderr(log).spawn().unwrap())
     }
 
-    /// Runs the unit's own command. A service is restarted as the unit says, and a server is the very process that is returned.
-    pub fn unit(&self, host: &str, name: &str) -> Background {
+    /// Starts the command of the packaged unit `allot-NAME.service`.
+    ///
+    /// Allot's services run in a loop that restarts them, as systemd would. The bus does not, so
+    /// that the returned process is the NATS server itself, and a test can signal it.
+    pub fn start_unit(&self, host: &str, name: &str) -> Background {
         let path = Path::new(env!("CARGO_MANIFEST_DIR"))
             .join(format!("../deploy/systemd/allot-{name}.service"));
         let unit = fs::read_to_string(path).unwrap();
-        let line = unit.lines().find_map(|line| line.strip_prefix("ExecStart=")).unwrap();
-        let again = format!("while :; do setpriv --pdeathsig KILL {line}; sleep 1; done");
-        let script = if name == "bus" { format!("exec {line}") } else { again };
+        let line = exec_start(&unit);
+        let script = if name == "bus" {
+            format!("exec {line}")
+        } else {
+            format!("while :; do setpriv --pdeathsig KILL {line}; sleep 1; done")
+        };
         self.start(host, &format!("sh -c '. /etc/allot/environment; {script}'"))
+    }
+
+    fn log_path(&self, host: &str) -> PathBuf {
+        self.path(&format!("{host}.log"))
+    }
+
+    /// Prints the end of a machine's log, without the bus's many attempts to reach its peers.
+    fn print_log_tail(&self, host: &str) {
+        // A machine on which nothing was started has no log.
+        let log = fs::read_to_string(self.log_path(host)).unwrap_or_default();
+        let lines: Vec<_> =
+            log.lines().filter(|line| !line.contains("trying to connect to route")).collect();
+        let tail = &lines[lines.len().saturating_sub(40)..];
+        eprintln!("{host} said:\n{}", tail.join("\n"));
     }
 }
 
 impl Drop for Hosts {
     fn drop(&mut self) {
+        // Pods outlive their agent, so killing the agent does not stop them.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(Pods::open(&self.path("agent")).unwrap().stop_all()).unwrap();
-        for host in ["a", "b", "c", "gpu"].into_iter().filter(|_| thread::panicking()) {
-            let said = fs::read_to_string(self.path(&format!("{host}.log"))).unwrap_or_default();
-            let lines: Vec<_> =
-                said.lines().filter(|line| !line.contains("trying to connect to route")).collect();
-            eprintln!("{host} said:\n{}", lines[lines.len().saturating_sub(40)..].join("\n"));
+        if thread::panicking() {
+            for host in ["a", "b", "c", "gpu"] {
+                self.print_log_tail(host);
+            }
         }
     }
 }

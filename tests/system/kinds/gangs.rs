@@ -1,39 +1,47 @@
-//! What each framework's pods are told of each other, and how a gang ends.
+//! What each framework's pods are told about each other, and how a gang restarts and ends.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::system::cluster::{Cluster, column};
+use crate::system::cluster::{Cluster, column, wait_until};
 
-/// Of each of its pods.
-fn variables(
+/// The environment variables of one pod, by name.
+type Environment = BTreeMap<String, String>;
+
+/// Runs `env` as a gang of this framework, and returns the environment of each pod.
+fn pod_environments(
     cluster: &Cluster,
     framework: &str,
     name: &str,
     flags: &str,
-) -> Vec<BTreeMap<String, String>> {
+) -> Vec<Environment> {
     cluster.ask(&format!("training {framework} submit {name} {flags} -- env"));
-    let of_pod = |pod: &String| {
+    let workload = cluster.reach("Completed", name);
+    let mut environments = Vec::new();
+    for pod in column(&workload["pods"], "name") {
         let printed = cluster.print(&format!("training {framework} logs {name} --pod {pod}"));
-        printed
+        let environment = printed
             .lines()
             .filter_map(|line| line.split_once('='))
-            .map(|(name, value)| (name.to_owned(), value.to_owned()))
-            .collect()
-    };
-    column(&cluster.reach("Completed", name)["pods"], "name").iter().map(of_pod).collect()
+            .map(|(variable, value)| (variable.to_owned(), value.to_owned()))
+            .collect();
+        environments.push(environment);
+    }
+    environments
 }
 
-fn each<'a>(pods: &'a [BTreeMap<String, String>], name: &str) -> Vec<&'a str> {
-    pods.iter().map(|own| own[name].as_str()).collect()
+/// Returns the value that one variable has in each pod.
+fn values_of<'a>(environments: &'a [Environment], variable: &str) -> Vec<&'a str> {
+    environments.iter().map(|environment| environment[variable].as_str()).collect()
 }
 
 #[test]
-fn each_framework_finds_its_own_variables() {
+fn each_framework_gets_the_environment_variables_that_it_expects() {
     let cluster = Cluster::start("--nodes 2 --gpus 4");
-    let torch = variables(&cluster, "pytorch", "torch", "--workers 2 -g 2");
-    for (name, values) in [
+
+    let torch = pod_environments(&cluster, "pytorch", "torch", "--workers 2 -g 2");
+    for (variable, expected) in [
         ("RANK", ["0", "1", "2"]),
         ("PET_NODE_RANK", ["0", "1", "2"]),
         ("WORLD_SIZE", ["3"; 3]),
@@ -41,65 +49,68 @@ fn each_framework_finds_its_own_variables() {
         ("PET_NPROC_PER_NODE", ["2"; 3]),
         ("MASTER_ADDR", ["127.0.0.1"; 3]),
     ] {
-        assert_eq!(each(&torch, name), values, "{name}");
+        assert_eq!(values_of(&torch, variable), expected, "{variable}");
     }
-    assert_eq!(each(&torch, "PET_MASTER_PORT"), [&torch[0]["MASTER_PORT"]; 3]);
-    assert_eq!(
-        variables(&cluster, "pytorch", "own", "--workers 2 --no-master -e MASTER_PORT=1").len(),
-        2
-    );
+    assert_eq!(values_of(&torch, "PET_MASTER_PORT"), [&torch[0]["MASTER_PORT"]; 3]);
+    let without_master =
+        pod_environments(&cluster, "pytorch", "own", "--workers 2 --no-master -e MASTER_PORT=1");
+    assert_eq!(without_master.len(), 2);
 
+    let tensorflow = pod_environments(&cluster, "tensorflow", "tf", "--workers 2");
     let configs: Vec<Value> =
-        each(&variables(&cluster, "tensorflow", "tf", "--workers 2"), "TF_CONFIG")
-            .iter()
-            .map(|text| text.parse().unwrap())
-            .collect();
+        values_of(&tensorflow, "TF_CONFIG").iter().map(|config| config.parse().unwrap()).collect();
+    let tasks: Vec<_> = configs.iter().map(|config| &config["task"]).collect();
     assert_eq!(
-        json!(configs.iter().map(|own| &own["task"]).collect::<Vec<_>>()),
-        json!([{"type": "chief", "index": 0}, {"type": "worker", "index": 0}, {"type": "worker", "index": 1}])
+        json!(tasks),
+        json!([
+            {"type": "chief", "index": 0},
+            {"type": "worker", "index": 0},
+            {"type": "worker", "index": 1},
+        ])
     );
-    assert!(
-        configs.iter().all(|own| own["cluster"] == configs[0]["cluster"])
-            && configs[0]["cluster"]["worker"][0] != configs[0]["cluster"]["worker"][1]
-    );
+    let addresses = &configs[0]["cluster"];
+    assert!(configs.iter().all(|config| config["cluster"] == *addresses));
+    assert_ne!(addresses["worker"][0], addresses["worker"][1]);
 
-    let jax = variables(&cluster, "jax", "jax", "--workers 2");
-    assert_eq!(
-        (each(&jax, "JAX_PROCESS_ID"), each(&jax, "NUM_PROCESSES")),
-        (vec!["0", "1"], vec!["2"; 2])
-    );
-    assert_eq!(
-        jax[1]["JAX_COORDINATOR_ADDRESS"],
-        format!("127.0.0.1:{}", jax[0]["COORDINATOR_PORT"])
-    );
-    let boost = variables(&cluster, "xgboost", "boost", "--workers 1");
-    assert_eq!(
-        (each(&boost, "DMLC_TASK_ID"), each(&boost, "DMLC_NUM_WORKER")),
-        (vec!["0", "1"], vec!["2"; 2])
-    );
+    let jax = pod_environments(&cluster, "jax", "jax", "--workers 2");
+    assert_eq!(values_of(&jax, "JAX_PROCESS_ID"), ["0", "1"]);
+    assert_eq!(values_of(&jax, "NUM_PROCESSES"), ["2"; 2]);
+    let coordinator = format!("127.0.0.1:{}", jax[0]["COORDINATOR_PORT"]);
+    assert_eq!(jax[1]["JAX_COORDINATOR_ADDRESS"], coordinator);
+
+    let xgboost = pod_environments(&cluster, "xgboost", "boost", "--workers 1");
+    assert_eq!(values_of(&xgboost, "DMLC_TASK_ID"), ["0", "1"]);
+    assert_eq!(values_of(&xgboost, "DMLC_NUM_WORKER"), ["2"; 2]);
+
     assert_eq!(column(&cluster.ask("pytorch list"), "name"), ["torch", "own"]);
 }
 
 #[test]
 fn one_failed_worker_restarts_the_whole_gang() {
     let cluster = Cluster::start("--nodes 2 --gpus 1");
-    let script = "echo $ALLOT_ATTEMPT:$RANK >> runs; until [ $(grep -c ^$ALLOT_ATTEMPT runs) = 2 ]; do sleep 0.05; done; case $ALLOT_ATTEMPT:$RANK in 1:1) exit 1;; 1:0) exec sleep 600;; esac";
+    // Each pod waits until both have started. In the first attempt, rank 1 then fails while rank 0
+    // keeps running. In the second attempt, both succeed.
+    let script = "echo $ALLOT_ATTEMPT:$RANK >> runs; \
+                  until [ $(grep -c ^$ALLOT_ATTEMPT runs) = 2 ]; do sleep 0.05; done; \
+                  case $ALLOT_ATTEMPT:$RANK in 1:1) exit 1;; 1:0) exec sleep 600;; esac";
     cluster.ask(&format!(
-        "pytorch submit w -g 1 --workers 1 --restart-policy OnFailure --working-dir . -- sh -c '{script}'"
+        "pytorch submit w -g 1 --workers 1 --restart-policy OnFailure --working-dir . \
+         -- sh -c '{script}'"
     ));
     assert_eq!(column(&cluster.reach("Completed", "w")["pods"], "attempt"), ["2", "2"]);
 }
 
 #[test]
-fn the_clean_up_policy_says_whether_the_masters_end_is_the_end() {
+fn the_clean_pod_policy_decides_whether_the_gang_ends_with_its_master() {
     let cluster = Cluster::start("--nodes 1");
     for (name, policy) in [("stops", "Running"), ("waits", "None")] {
         cluster.ask(&format!(
-            "training tensorflow submit {name} --clean-pod-policy {policy} --master-command true -- sleep 600"
+            "training tensorflow submit {name} --clean-pod-policy {policy} --master-command true \
+             -- sleep 600"
         ));
     }
     cluster.reach("Completed", "stops");
-    crate::system::cluster::wait_until("its master", || {
+    wait_until("the master to complete", || {
         column(&cluster.ask("workload describe waits")["pods"], "phase") == ["Completed", "Running"]
     });
     assert_eq!(cluster.ask("workload describe waits")["phase"], "Running");
@@ -108,13 +119,20 @@ fn the_clean_up_policy_says_whether_the_masters_end_is_the_end() {
 #[test]
 fn an_mpi_launcher_starts_programs_in_its_workers_and_nobody_else_can() {
     let cluster = Cluster::start("--nodes 2 --gpus 2");
-    let script = r#"cat $OMPI_MCA_orte_default_hostfile
-        for host in w-1 w-2; do $OMPI_MCA_plm_rsh_agent -x $host 'echo $ALLOT_POD ${#CUDA_VISIBLE_DEVICES}; exit 3'; echo $?; done
-        ALLOT_GANG_SECRET=guess $OMPI_MCA_plm_rsh_agent w-1 echo let in 2> /dev/null || echo refused"#;
+    // Like `mpirun`, the launcher reads the host file and starts a program in each worker through
+    // the remote shell. Then it tries again with a wrong secret.
+    let script = "cat $OMPI_MCA_orte_default_hostfile
+        for host in w-1 w-2; do $OMPI_MCA_plm_rsh_agent -x $host \
+            'echo $ALLOT_POD ${#CUDA_VISIBLE_DEVICES}; exit 3'; echo $?; done
+        ALLOT_GANG_SECRET=guess $OMPI_MCA_plm_rsh_agent w-1 echo let in 2> /dev/null \
+            || echo refused";
     let printed = cluster.print(&format!(
         "mpi submit w --workers 2 -g 2 --wait -- sh -c {}",
         shlex::try_quote(script).unwrap()
     ));
+
+    // 81 is the length of two GPU UUIDs and a comma, so each program saw its worker's two GPUs.
     assert_eq!(printed, "w-1 slots=2\nw-2 slots=2\nw-1 81\n3\nw-2 81\n3\nrefused\n");
+    // The launcher itself takes no GPU.
     assert_eq!(cluster.ask("workload describe w")["gpusRequested"], 4);
 }

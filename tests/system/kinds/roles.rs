@@ -1,38 +1,41 @@
-//! Masters and leaders, and values with units, as the command line gives and shows them.
+//! How the command line takes and shows the specs of masters and leaders, and values with units.
 
 use serde_json::json;
 
 use crate::system::cluster::{Cluster, text};
 
 #[test]
-fn a_master_and_a_leader_get_what_assets_give_and_their_specs_are_shown() {
+fn a_master_and_a_leader_inherit_from_assets_and_their_specs_are_shown() {
     let cluster = Cluster::start("--nodes 2 --hollow");
     cluster.ask("compute create two --scope account -g 2");
     cluster.ask("template create usual --scope account -i base:1 --command -- serve");
-    let gang = "training pytorch submit w --workers 1 --template usual --compute two --master-command lead";
-    assert_eq!(
-        cluster.ask(&format!("{gang} --dry-run"))["masterSpec"]["compute"]["gpuDevicesRequest"],
-        2
-    );
-    assert!(cluster.print(&format!("{gang} --dry-run")).contains("master: command: [lead]"));
-    cluster.ask(gang);
-    assert_eq!(cluster.reach("Running", "w")["gpusHeld"], 4);
-    let described = cluster.print("workload describe w");
-    let (_, master) = described.split_once("\nMaster\n").unwrap();
-    assert!(master.contains("lead") && master.contains("gpuDevicesRequest: 2"), "{described}");
 
-    let model =
-        cluster.ask("inference distributed submit m --template usual --compute two --worker-command join --dry-run");
-    let summary =
-        |role: &str| json!([model[role]["command"], model[role]["compute"]["gpuDevicesRequest"]]);
-    assert_eq!(
-        [summary("leaderSpec"), summary("spec")],
-        [json!([["serve"], 2]), json!([["join"], 2])]
+    // A gang's master has its own command, and takes its GPUs from the compute resource.
+    let submit_gang = "training pytorch submit w --workers 1 --template usual --compute two \
+                       --master-command lead";
+    let dry_run = format!("{submit_gang} --dry-run");
+    assert_eq!(cluster.ask(&dry_run)["masterSpec"]["compute"]["gpuDevicesRequest"], 2);
+    assert!(cluster.print(&dry_run).contains("master: command: [lead]"));
+    cluster.ask(submit_gang);
+    assert_eq!(cluster.reach("Running", "w")["gpusHeld"], 4);
+    let description = cluster.print("workload describe w");
+    let (_, master_section) = description.split_once("\nMaster\n").unwrap();
+    assert!(master_section.contains("lead"), "{description}");
+    assert!(master_section.contains("gpuDevicesRequest: 2"), "{description}");
+
+    // A model's leader runs the template's command, while its workers have their own.
+    let model = cluster.ask(
+        "inference distributed submit m --template usual --compute two --worker-command join \
+         --dry-run",
     );
+    assert_eq!(model["leaderSpec"]["command"], json!(["serve"]));
+    assert_eq!(model["leaderSpec"]["compute"]["gpuDevicesRequest"], 2);
+    assert_eq!(model["spec"]["command"], json!(["join"]));
+    assert_eq!(model["spec"]["compute"]["gpuDevicesRequest"], 2);
 }
 
 #[test]
-fn a_flag_takes_no_number_whose_unit_would_have_to_be_guessed() {
+fn a_number_without_a_unit_is_refused_unless_the_flag_names_the_unit() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     for line in [
         "training submit w --time-limit 90 -- true",
@@ -44,13 +47,12 @@ fn a_flag_takes_no_number_whose_unit_would_have_to_be_guessed() {
         "settings update --token-lifetime 90",
         "project update default --memory-quota 32",
     ] {
-        let done = cluster.run(line);
-        assert!(
-            !done.status.success() && text(&done.stderr).contains("unit"),
-            "{line}: {}",
-            text(&done.stderr)
-        );
+        let output = cluster.run(line);
+        let errors = text(&output.stderr);
+        assert!(!output.status.success(), "{line}: {errors}");
+        assert!(errors.contains("unit"), "{line}: {errors}");
     }
+
     let model = cluster
         .ask("inference submit m --serving-port 80 --request-timeout-seconds 90 --dry-run -- true");
     assert_eq!(model["spec"]["servingConfiguration"]["requestTimeoutSeconds"], 90);

@@ -1,4 +1,4 @@
-//! The command tree, and the examples of the manual.
+//! Submitting workloads: the manual's examples, the commands' help, and validation of flags.
 
 use std::{fs, path::Path};
 
@@ -9,113 +9,120 @@ use crate::system::cluster::{Cluster, column, text};
 #[test]
 fn every_example_manifest_applies_and_runs_and_applying_it_again_changes_nothing() {
     let cluster = Cluster::start("--nodes 12 --hollow");
+    // The examples refer to these credentials.
     cluster.ask("credential create ngc --scope project/default --from-literal key=k");
-    cluster.ask("credential create nvcr --scope project/default --type registry --from-literal url=nvcr.io --from-literal username=u --from-literal password=p");
-    for name in ["workspace", "sweep", "inference", "distributed"] {
-        let example = fs::read_to_string(
-            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/examples/{name}.yaml")),
-        )
-        .unwrap();
-        for name in column(&cluster.apply(&example), "name") {
-            cluster.reach(if name == "compare" { "Pending" } else { "Running" }, &name);
+    cluster.ask(
+        "credential create nvcr --scope project/default --type registry \
+         --from-literal url=nvcr.io --from-literal username=u --from-literal password=p",
+    );
+
+    for example in ["workspace", "sweep", "inference", "distributed"] {
+        let path =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../docs/examples/{example}.yaml"));
+        let manifest = fs::read_to_string(path).unwrap();
+        for workload in column(&cluster.apply(&manifest), "name") {
+            // `compare` waits for the sweep to finish.
+            let phase = if workload == "compare" { "Pending" } else { "Running" };
+            cluster.reach(phase, &workload);
         }
-        assert!(
-            column(&cluster.apply(&example), "result").iter().all(|result| result == "unchanged"),
-            "{name}"
-        );
+        let results = column(&cluster.apply(&manifest), "result");
+        assert!(results.iter().all(|result| result == "unchanged"), "{example}");
     }
+
+    // Each workspace template gives its tool a URL.
     for (template, port) in [("jupyter", "8888"), ("vscode", "8080"), ("tensorboard", "6006")] {
         let view = cluster
             .ask(&format!("workspace submit {template} --template {template} --preemptible"));
-        assert!(
-            view["urls"][port]
-                .as_str()
-                .unwrap()
-                .starts_with(&format!("http://{template}-{port}-{}.localhost:", view["id"]))
-        );
+        let url = view["urls"][port].as_str().unwrap();
+        let expected_start = format!("http://{template}-{port}-{}.localhost:", view["id"]);
+        assert!(url.starts_with(&expected_start), "{url}");
     }
 }
 
 #[test]
-fn a_manifest_may_leave_its_most_replicas_to_a_template() {
+fn a_manifest_may_take_its_max_replicas_from_a_template() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let wide = "{servingPort: {container: 80}, autoscaling: {maxReplicas: 4, metric: latency, metricThreshold: 9}}";
+    let template_spec = "{servingPort: {container: 80}, \
+                         autoscaling: {maxReplicas: 4, metric: latency, metricThreshold: 9}}";
     cluster.apply(&format!(
-        "[{{kind: Template, name: wide, scope: account, spec: {wide}}},
-          {{kind: Inference, name: m, template: wide, spec: {{command: serve, autoscaling: {{initialReplicas: 3, activationReplicas: 2}}}}}}]"
+        "[{{kind: Template, name: wide, scope: account, spec: {template_spec}}},
+          {{kind: Inference, name: m, template: wide, \
+            spec: {{command: serve, autoscaling: {{initialReplicas: 3, activationReplicas: 2}}}}}}]"
     ));
     assert_eq!(cluster.ask("inference describe m")["members"]["wanted"], 3);
 }
 
-#[test]
-fn every_command_of_a_workload_has_an_example_and_is_completed() {
-    let cluster = Cluster::start("--nodes 1 --hollow");
-    let (completions, mut lines) = (
-        cluster.print("completion bash"),
-        [
-            "workspace",
-            "training",
-            "inference",
-            "workload",
-            "cp",
-            "policy",
-            "credential",
-            "environment",
-            "compute",
-            "template",
-            "data-source",
-            "config-map",
-            "volume",
-        ]
-        .map(String::from)
-        .to_vec(),
-    );
-    while let Some(line) = lines.pop() {
-        let help = cluster.print(&format!("{line} --help"));
-        assert!(help.contains("\nExample"), "{line}");
-        assert!(completions.contains(&format!("{})", line.rsplit(' ').next().unwrap())), "{line}");
-        let verbs = help
-            .split_once("Commands:\n")
-            .map_or("", |(_, rest)| rest.split("\n\n").next().unwrap());
-        let verbs = verbs
-            .lines()
-            .filter_map(|own| own.strip_prefix("  ")?.split(' ').next())
-            .filter(|verb| !["", "help"].contains(verb));
-        lines.extend(verbs.map(|verb| format!("{line} {verb}")));
-    }
-    assert!(
-        completions.contains("--master-command")
-            && cluster.print("completion zsh").contains("--serving-port")
-    );
+/// Returns the subcommands that a `--help` page lists, except `help`.
+fn subcommands_in(help: &str) -> Vec<&str> {
+    let Some((_, rest)) = help.split_once("Commands:\n") else { return Vec::new() };
+    let section = rest.split("\n\n").next().unwrap();
+    // A line that continues a description is indented further, and so gives an empty name.
+    section
+        .lines()
+        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
+        .filter(|name| !["", "help"].contains(name))
+        .collect()
 }
 
 #[test]
-fn the_chosen_project_and_a_prefix_stand_in_for_flags() {
+fn every_command_for_workloads_has_an_example_and_shell_completion() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let bash_completions = cluster.print("completion bash");
+    let top_level_commands = [
+        "workspace",
+        "training",
+        "inference",
+        "workload",
+        "cp",
+        "policy",
+        "credential",
+        "environment",
+        "compute",
+        "template",
+        "data-source",
+        "config-map",
+        "volume",
+    ];
+
+    let mut unchecked = top_level_commands.map(String::from).to_vec();
+    while let Some(command) = unchecked.pop() {
+        let help = cluster.print(&format!("{command} --help"));
+        assert!(help.contains("\nExample"), "{command}");
+        let last_word = command.rsplit(' ').next().unwrap();
+        assert!(bash_completions.contains(&format!("{last_word})")), "{command}");
+        for subcommand in subcommands_in(&help) {
+            unchecked.push(format!("{command} {subcommand}"));
+        }
+    }
+
+    assert!(bash_completions.contains("--master-command"));
+    assert!(cluster.print("completion zsh").contains("--serving-port"));
+}
+
+#[test]
+fn a_submission_can_use_the_default_project_and_a_name_prefix() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("project create vision");
     assert_eq!(cluster.refusal("project set absent").0, "not-found");
     cluster.ask("project set vision");
-    let line = format!(
+
+    // Repeating the command with the same id generates no second name.
+    let submit = format!(
         "training standard submit --name-prefix try --command-id {} -- true",
         uuid::Uuid::now_v7()
     );
-    let (first, again) = (cluster.ask(&line), cluster.ask(&line));
-    assert!(
-        first["name"].as_str().unwrap().starts_with("try-")
-            && first["name"] == again["name"]
-            && first["project"] == "vision"
-    );
-    assert_eq!(
-        (
-            cluster.ask("workload list").as_array().unwrap().len(),
-            cluster.ask("workload list -p default")
-        ),
-        (1, json!([]))
-    );
+    let first = cluster.ask(&submit);
+    let repeated = cluster.ask(&submit);
+    assert!(first["name"].as_str().unwrap().starts_with("try-"));
+    assert_eq!(first["name"], repeated["name"]);
+    assert_eq!(first["project"], "vision");
+
+    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), 1);
+    assert_eq!(cluster.ask("workload list -p default"), json!([]));
 }
 
 #[test]
-fn what_cannot_work_is_refused_with_its_field() {
+fn an_invalid_submission_is_refused_with_the_field_at_fault() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     for (line, field) in [
         ("inference submit --min-replicas 0", "spec.servingPort"),
@@ -127,7 +134,8 @@ fn what_cannot_work_is_refused_with_its_field() {
         ),
         ("inference submit --serving-port 70000", "spec.servingPort.container"),
         (
-            "inference submit --serving-port container=80,authorization-type=public,authorized-users=ann",
+            "inference submit \
+             --serving-port container=80,authorization-type=public,authorized-users=ann",
             "spec.servingPort.authorizationType",
         ),
         ("inference submit --replicas 1001", "spec.autoscaling.maxReplicas"),
@@ -146,30 +154,23 @@ fn what_cannot_work_is_refused_with_its_field() {
 }
 
 #[test]
-fn a_metric_needs_room_to_grow_and_scaling_without_effect_is_named() {
+fn a_metric_needs_max_replicas_and_scaling_settings_without_effect_get_a_warning() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let metric = "--metric latency --metric-threshold 9";
     cluster.ask("inference submit m --serving-port 80 -- true");
-    assert!(
-        cluster
-            .refusal(&format!("inference update m {metric}"))
-            .1
-            .starts_with("spec.autoscaling.maxReplicas: ")
-    );
-    assert_eq!(
-        cluster.run(&format!("inference submit --replicas 2 {metric} -- true")).status.code(),
-        Some(2)
-    );
-    assert!(
-        !cluster
-            .print(&format!("inference update m {metric} --max-replicas 3"))
-            .contains("no effect")
-    );
-    assert!(
-        cluster
-            .print("inference update m --replicas 2")
-            .contains("autoscaling.metric has no effect")
-    );
+
+    // A metric is refused without a maximum, and together with a fixed number of replicas.
+    let (_, message) = cluster.refusal(&format!("inference update m {metric}"));
+    assert!(message.starts_with("spec.autoscaling.maxReplicas: "), "{message}");
+    let conflicting = cluster.run(&format!("inference submit --replicas 2 {metric} -- true"));
+    assert_eq!(conflicting.status.code(), Some(2));
+
+    // An update that fixes the number of replicas says that the metric no longer matters.
+    let printed = cluster.print(&format!("inference update m {metric} --max-replicas 3"));
+    assert!(!printed.contains("no effect"), "{printed}");
+    let printed = cluster.print("inference update m --replicas 2");
+    assert!(printed.contains("autoscaling.metric has no effect"), "{printed}");
+
     for (flags, field) in [
         (format!("--min-replicas 2 --max-replicas 2 {metric}"), "metric"),
         (
@@ -179,30 +180,30 @@ fn a_metric_needs_room_to_grow_and_scaling_without_effect_is_named() {
         ("--activation-replicas 1".into(), "activationReplicas"),
         ("--scale-to-zero-retention-seconds 5".into(), "scaleToZeroRetentionSeconds"),
     ] {
-        let warned = text(
-            &cluster.run(&format!("inference submit --serving-port 80 {flags} -- true")).stderr,
-        );
-        assert!(
-            warned.starts_with(&format!("warning: autoscaling.{field} has no effect")),
-            "{warned}"
-        );
+        let output = cluster.run(&format!("inference submit --serving-port 80 {flags} -- true"));
+        let warnings = text(&output.stderr);
+        let expected_start = format!("warning: autoscaling.{field} has no effect");
+        assert!(warnings.starts_with(&expected_start), "{warnings}");
     }
 }
 
 #[test]
 fn a_deployment_with_a_generated_name_gets_a_new_name_and_a_url_each_time() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let yaml = "{apiVersion: apps/v1, kind: Deployment, metadata: {generateName: chat-},
+    let deployment = "{apiVersion: apps/v1, kind: Deployment, metadata: {generateName: chat-},
         spec: {template: {spec: {containers: [{image: a, ports: [{containerPort: 8000}]}]}}}}";
-    fs::write(cluster.path("d.yaml"), yaml).unwrap();
-    let line = format!("workload submit -f d.yaml --command-id {}", uuid::Uuid::now_v7());
-    let [first, again, other] =
-        [&line, &line, "workload submit -f d.yaml"].map(|line| cluster.ask(line));
-    assert!(first["name"] == again["name"] && first["name"] != other["name"]);
+    fs::write(cluster.path("d.yaml"), deployment).unwrap();
+
+    let submit_with_id = format!("workload submit -f d.yaml --command-id {}", uuid::Uuid::now_v7());
+    let first = cluster.ask(&submit_with_id);
+    let repeated = cluster.ask(&submit_with_id);
+    let second = cluster.ask("workload submit -f d.yaml");
+    assert_eq!(first["name"], repeated["name"]);
+    assert_ne!(first["name"], second["name"]);
     assert!(first["url"].as_str().unwrap().contains("/serve/default/default/chat-"), "{first}");
+
+    // `apply` finds objects by name, so it refuses the file and says which command to use.
     let (_, message) = cluster.refusal("apply -f d.yaml");
-    assert!(
-        message.contains("generateName") && message.contains("allot workload submit"),
-        "{message}"
-    );
+    assert!(message.contains("generateName"), "{message}");
+    assert!(message.contains("allot workload submit"), "{message}");
 }

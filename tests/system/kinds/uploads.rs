@@ -1,4 +1,4 @@
-//! What one member or one project cannot do to the store of uploads.
+//! The store of uploads is shared, so it must protect colleagues and projects from each other.
 
 use allot_bus::service::Bus;
 use allot_bus_schemas::{ErrorCode, UploadPart, limits::UPLOAD_PART_BYTES, question};
@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use crate::system::cluster::Cluster;
 
+/// Opens the store directly, with the control service's credentials.
 async fn uploads_of(cluster: &Cluster) -> Uploads {
     Uploads::new(&Bus::connect(&cluster.control_config().bus, "test").await.unwrap())
 }
@@ -18,53 +19,57 @@ async fn a_colleague_can_neither_spoil_an_upload_nor_plant_one() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let ann = cluster.robot("ann", "ai-practitioner", "project/default").client().await;
     let amy = cluster.robot("amy", "ai-practitioner", "project/default").client().await;
-    let parts = [vec![1; UPLOAD_PART_BYTES], vec![2; 100]];
+    let genuine = [vec![1; UPLOAD_PART_BYTES], vec![2; 100]];
     let forged = [vec![3; UPLOAD_PART_BYTES], vec![4; 100]];
-    let sha256 = hex::encode(Sha256::digest(parts.concat()));
-    let store = async |client: &Client, part: usize, parts: &[Vec<u8>]| {
-        let part = UploadPart {
-            project: "default".into(),
-            sha256: sha256.clone(),
-            part: part as u32,
-            data: parts[part].clone(),
-        };
-        client
-            .ask_all(question::Kind::StoreUpload(part))
-            .await
-            .map(drop)
-            .map_err(|refusal| refusal.code())
+    let sha256 = hex::encode(Sha256::digest(genuine.concat()));
+
+    // This sends each part under the genuine upload's digest, and returns the outcome of each.
+    let store = async |client: &Client, parts: &[Vec<u8>]| {
+        let mut outcomes = Vec::new();
+        for (index, data) in parts.iter().enumerate() {
+            let part = UploadPart {
+                project: "default".into(),
+                sha256: sha256.clone(),
+                part: index as u32,
+                data: data.clone(),
+            };
+            let answer = client.ask_all(question::Kind::StoreUpload(part)).await;
+            outcomes.push(answer.map(|_| ()).map_err(|refusal| refusal.code()));
+        }
+        outcomes
     };
-    assert_eq!(
-        [store(&amy, 0, &forged).await, store(&amy, 1, &forged).await],
-        [Ok(()), Err(ErrorCode::Invalid)]
-    );
-    assert_eq!([store(&ann, 0, &parts).await, store(&ann, 1, &parts).await], [Ok(()); 2]);
-    assert_eq!(
-        [store(&amy, 0, &forged).await, store(&amy, 1, &forged).await],
-        [Err(ErrorCode::Invalid); 2]
-    );
-    assert_eq!([store(&amy, 0, &parts).await, store(&amy, 1, &parts).await], [Ok(()); 2]);
+
+    // Only a whole upload has a digest, so a forgery is noticed at its last part. What the forgery
+    // leaves behind does not block the genuine upload.
+    assert_eq!(store(&amy, &forged).await, [Ok(()), Err(ErrorCode::Invalid)]);
+    assert_eq!(store(&ann, &genuine).await, [Ok(()); 2]);
+
+    // Once the upload is complete, its parts can be sent again, but not replaced.
+    assert_eq!(store(&amy, &forged).await, [Err(ErrorCode::Invalid); 2]);
+    assert_eq!(store(&amy, &genuine).await, [Ok(()); 2]);
 
     let project = ProjectId(cluster.ask("project describe default")["id"].as_u64().unwrap());
-    assert!(uploads_of(&cluster).await.read(project, &sha256, 0).await.unwrap() == parts[0]);
+    let first_part = uploads_of(&cluster).await.read(project, &sha256, 0).await.unwrap();
+    // `assert_eq!` would print the whole part on a failure.
+    assert!(first_part == genuine[0]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn projects_that_take_all_they_can_still_leave_room_for_another() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    // Half of this store is for uploads: 16 parts.
-    let uploads = uploads_of(&cluster).await.within(Some(32 * UPLOAD_PART_BYTES as u64 + 100_000));
-    let mut taken = Vec::new();
+    // Uploads may use half of the bus's store, which here is 16 parts.
+    let max_store_bytes = 32 * UPLOAD_PART_BYTES as u64 + 100_000;
+    let uploads = uploads_of(&cluster).await.within(Some(max_store_bytes));
+    let sha256 = "0".repeat(64);
+
+    let mut parts_per_project = Vec::new();
     for project in [1, 2, 3].map(ProjectId) {
-        let mut part = 0;
-        while uploads
-            .store(project, &"0".repeat(64), part, vec![0; UPLOAD_PART_BYTES])
-            .await
-            .is_ok()
-        {
-            part += 1;
+        let mut stored = 0;
+        while uploads.store(project, &sha256, stored, vec![0; UPLOAD_PART_BYTES]).await.is_ok() {
+            stored += 1;
         }
-        taken.push(part);
+        parts_per_project.push(stored);
     }
-    assert_eq!(taken, [8, 4, 2]);
+    // A project may hold no more than it leaves free, so each gets half of what remains.
+    assert_eq!(parts_per_project, [8, 4, 2]);
 }
