@@ -1,6 +1,7 @@
-//! A forward jump of the clock ends no job, deletes no key and is not billed.
+//! When the clock jumps forward, no job is ended, no key expires and the gap is not billed.
 //!
-//! libfaketime moves the clock of every Allot process, as if their host's had jumped. The bus reads the real one.
+//! libfaketime moves the clock of every Allot process, as if their host's clock had jumped. The
+//! NATS server still reads the real one.
 
 use allot_bus::clock::wall_clock;
 use allot_bus_schemas::units::parse_time;
@@ -11,21 +12,25 @@ use super::{
     tools::all_work,
 };
 
+/// This offset is far beyond both the job's time limit and the key's lifetime.
 const JUMP: &str = "+400d";
 
-/// Runs a job with a time limit beside a key that expires, and lets `jump` move the clock.
-fn survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
+/// Starts a job with a time limit and creates a key that expires, and checks that both survive a
+/// jump of the clock. `jump` makes that jump, with the given function that sets the clock's offset.
+fn assert_survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
     if !all_work("a jump of the clock", &["faketime --version"]) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    let offset = folder.path().join("offset");
-    // Replaced whole, since every process reads it each time that it asks for the time.
-    let set_clock = |text: &str| allot_client::write_private(&offset, text.as_bytes()).unwrap();
+    let offset_file = folder.path().join("offset");
+    // The file must be replaced atomically, because each process reads it whenever it needs the
+    // time.
+    let set_clock =
+        |offset: &str| allot_client::write_private(&offset_file, offset.as_bytes()).unwrap();
     set_clock("+0");
     let variables = [
         ("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1"),
-        ("FAKETIME_TIMESTAMP_FILE", offset.to_str().unwrap()),
+        ("FAKETIME_TIMESTAMP_FILE", offset_file.to_str().unwrap()),
         ("FAKETIME_NO_CACHE", "1"),
         ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
     ];
@@ -34,18 +39,18 @@ fn survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
     cluster.ask("training submit limited -g 1 --time-limit 2h -- true");
     cluster.reach("Running", "limited");
 
+    // While the clock is wrong, the services warn of it and still take commands.
     jump(&mut cluster, &set_clock);
-    let warnings = |cluster: &Cluster| cluster.ask("status")["warnings"].to_string();
+    let warnings = || cluster.ask("status")["warnings"].to_string();
+    let is_reported = |service: &str| warnings().contains(&format!("{service} is 400d ahead"));
     wait_until("the jump to be noticed", || {
-        ["control-1", "projections-1"]
-            .iter()
-            .all(|name| warnings(&cluster).contains(&format!("{name} is 400d ahead")))
+        is_reported("control-1") && is_reported("projections-1")
     });
     cluster.ask("project create meanwhile");
     assert_unharmed(&cluster);
 
     set_clock("+0");
-    wait_until("the warning to go", || warnings(&cluster) == "[]");
+    wait_until("the warning to go", || warnings() == "[]");
     cluster.ask("project create afterwards");
     assert_unharmed(&cluster);
 }
@@ -54,23 +59,23 @@ fn survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
 fn assert_unharmed(cluster: &Cluster) {
     cluster.reach("Running", "limited");
     assert_eq!(column(&cluster.ask("access-key list"), "name"), ["laptop"]);
-    let newest = column(&cluster.ask("history"), "time").pop().unwrap();
-    assert!(parse_time(&newest).unwrap() < wall_clock() + 60_000, "{newest}");
+
+    // The wrong time has reached neither the log nor the consumption report.
+    let last_event_time = column(&cluster.ask("history"), "time").pop().unwrap();
+    assert!(parse_time(&last_event_time).unwrap() < wall_clock() + 60_000, "{last_event_time}");
     let report = cluster.ask("report consumption --by total --since 1");
-    assert!(
-        report[0]["gpuHours"].as_f64().is_some_and(|hours| 0.0 < hours && hours < 1.0),
-        "{report}"
-    );
+    let gpu_hours = report[0]["gpuHours"].as_f64();
+    assert!(gpu_hours.is_some_and(|hours| 0.0 < hours && hours < 1.0), "{report}");
 }
 
 #[test]
 fn a_jump_while_the_services_run_does_no_harm() {
-    survives(|_, set_clock| set_clock(JUMP));
+    assert_survives(|_, set_clock| set_clock(JUMP));
 }
 
 #[test]
 fn a_jump_before_the_services_start_does_no_harm() {
-    survives(|cluster, set_clock| {
+    assert_survives(|cluster, set_clock| {
         cluster.stop(Signal::SIGTERM);
         set_clock(JUMP);
         cluster.resume();

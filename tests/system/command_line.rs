@@ -1,39 +1,40 @@
-//! `apply`, exit statuses, output formats and the demo.
+//! `allot apply`, the command line's exit statuses, and `allot demo`.
 
-use std::{os::unix::fs::PermissionsExt, path::Path, process::Command};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 
 use serde_json::{Value, json};
 
 use super::cluster::{ALLOT, Cluster, column, refusal_of, run_with_input, text};
 
-fn projects(count: usize) -> String {
+/// Returns a manifest of the projects `p0`, `p1` and so on, with one line for each.
+fn projects_manifest(count: usize) -> String {
     (0..count).map(|number| format!("- {{kind: Project, name: p{number}}}\n")).collect()
 }
 
 #[test]
 fn the_example_manifest_applies_and_applying_it_again_changes_nothing() {
     let cluster = Cluster::start("--nodes 2 --hollow");
-    let example = std::fs::read_to_string(
-        Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples/teams.yaml"),
-    )
-    .unwrap();
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples/teams.yaml");
+    let example = fs::read_to_string(path).unwrap();
+
     let first = cluster.apply(&example);
     assert!(column(&first, "result").iter().all(|result| result == "created"), "{first}");
     let second = cluster.apply(&example);
     assert!(column(&second, "result").iter().all(|result| result == "unchanged"), "{second}");
     assert_eq!(column(&second, "spec"), column(&first, "spec"));
-    assert_eq!(first.as_array().unwrap().last().unwrap()["spec"]["preemptibility"], "preemptible");
-    assert_eq!(
-        std::fs::metadata(cluster.layout.admin_config()).unwrap().permissions().mode() & 0o777,
-        0o600
-    );
+    let last_object = first.as_array().unwrap().last().unwrap();
+    assert_eq!(last_object["spec"]["preemptibility"], "preemptible");
+
+    // Only its owner can read the administrator's configuration.
+    let mode = fs::metadata(cluster.layout.admin_config()).unwrap().permissions().mode();
+    assert_eq!(mode & 0o777, 0o600);
 }
 
 #[test]
-fn a_malformed_document_anywhere_changes_nothing() {
+fn a_malformed_object_at_the_end_of_a_long_manifest_changes_nothing() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let position = cluster.ask("status")["position"].clone();
-    for (last, code, message) in [
+    for (last_object, expected_code, expected_message) in [
         (
             "- {kind: Project, name: q, qouta: {}}",
             "invalid",
@@ -41,7 +42,14 @@ fn a_malformed_document_anywhere_changes_nothing() {
         ),
         ("- {kind: Project, name: Q}", "invalid", "line 601: name: \"Q\" is not a valid name"),
         (
-            "- kind: Training\n  name: w\n  spec:\n    image: i\n    compute:\n      cpuMemoryRequest: lots",
+            concat!(
+                "- kind: Training\n",
+                "  name: w\n",
+                "  spec:\n",
+                "    image: i\n",
+                "    compute:\n",
+                "      cpuMemoryRequest: lots",
+            ),
             "invalid",
             "line 606: spec.compute.cpuMemoryRequest",
         ),
@@ -56,97 +64,94 @@ fn a_malformed_document_anywhere_changes_nothing() {
             "64 or fewer",
         ),
     ] {
-        let refusal = refusal_of(&cluster.try_apply(&(projects(600) + last)));
-        assert!(refusal.0 == code && refusal.1.contains(message), "{refusal:?}");
+        let manifest = projects_manifest(600) + last_object;
+        let (code, message) = refusal_of(&cluster.try_apply(&manifest));
+        assert_eq!(code, expected_code, "{message}");
+        assert!(message.contains(expected_message), "{message}");
     }
     assert_eq!(cluster.ask("status")["position"], position);
 }
 
+/// `allot apply` sends a long manifest in chunks of 250 objects, each of which is one command.
 #[test]
-fn a_refused_chunk_stops_the_file_and_a_rerun_finishes_the_job() {
+fn applying_stops_at_a_refused_chunk_and_a_rerun_applies_the_rest() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let file = projects(300) + "- {kind: Project, name: last, department: later}";
-    let (code, message) = refusal_of(&cluster.try_apply(&file));
-    assert!(
-        code == "not-found" && message.contains("line 301") && message.contains("first 250 of 301"),
-        "{message}"
-    );
+    let manifest = projects_manifest(300) + "- {kind: Project, name: last, department: later}";
+    let (code, message) = refusal_of(&cluster.try_apply(&manifest));
+    assert_eq!(code, "not-found", "{message}");
+    assert!(message.contains("line 301") && message.contains("first 250 of 301"), "{message}");
+    // The cluster has the project `default`, and those of the first chunk.
     assert_eq!(cluster.ask("project list").as_array().unwrap().len(), 1 + 250);
+
     cluster.ask("department create later");
-    assert_eq!(
-        column(&cluster.apply(&file), "result")
-            .iter()
-            .filter(|result| *result == "created")
-            .count(),
-        51
-    );
+    let results = column(&cluster.apply(&manifest), "result");
+    assert_eq!(results.iter().filter(|result| *result == "created").count(), 51);
 }
 
 #[test]
-fn a_dry_run_of_a_long_file_sees_its_own_earlier_objects_and_changes_nothing() {
+fn a_dry_run_of_a_long_manifest_sees_its_earlier_objects_and_changes_nothing() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let position = cluster.ask("status")["position"].clone();
-    let workload = |name: String, gpus| {
+    let workload = |name: &str, gpus: u32| {
         format!(
-            "- {{kind: Training, name: {name}, project: p0, spec: {{image: i, compute: {{gpuDevicesRequest: {gpus}}}}}}}\n"
+            "- {{kind: Training, name: {name}, project: p0, \
+             spec: {{image: i, compute: {{gpuDevicesRequest: {gpus}}}}}}}\n"
         )
     };
-    let file = projects(1_200)
-        + &workload("fits".into(), 8)
-        + &(0..2_000).map(|n| workload(format!("w{n}"), 1)).collect::<String>();
-    let previews: Value = serde_json::from_slice(
-        &run_with_input(cluster.command("apply -f - --dry-run -o json"), file.as_bytes()).stdout,
-    )
-    .unwrap();
-    assert_eq!(
-        (&previews[1_200]["nodes"], &previews[3_200]["reason"]["code"]),
-        (&json!(["node-1"]), &json!("no-room"))
-    );
+    // Every workload needs the manifest's first project, and the first workload fills the node.
+    let mut manifest = projects_manifest(1_200);
+    manifest += &workload("fits", 8);
+    for number in 0..2_000 {
+        manifest += &workload(&format!("w{number}"), 1);
+    }
+
+    let dry_run = cluster.command("apply -f - --dry-run -o json");
+    let output = run_with_input(dry_run, manifest.as_bytes());
+    let previews: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(previews[1_200]["nodes"], json!(["node-1"]));
+    assert_eq!(previews[3_200]["reason"]["code"], "no-room");
     assert_eq!(cluster.ask("status")["position"], position);
 }
 
 #[test]
 fn wrong_usage_exits_2_and_a_missing_cluster_says_how_to_get_one() {
-    let run = |line: &str| {
-        Command::new(ALLOT)
-            .args(line.split(' '))
-            .env("ALLOT_CONFIG", "/no/such/admin.json")
-            .output()
-            .unwrap()
+    let run_without_cluster = |line: &str| {
+        let mut command = Command::new(ALLOT);
+        command.args(line.split(' ')).env("ALLOT_CONFIG", "/no/such/admin.json");
+        command.output().unwrap()
     };
     for line in [
         "workload list --at teatime -o json",
         "training submit w --priority urgent -o json",
         "-o json up --replicas 2",
     ] {
-        let done = run(line);
-        assert_eq!(done.status.code(), Some(2), "{line}");
-        assert_eq!(serde_json::from_slice::<Value>(&done.stderr).unwrap()["code"], "invalid");
+        let output = run_without_cluster(line);
+        assert_eq!(output.status.code(), Some(2), "{line}");
+        let error: Value = serde_json::from_slice(&output.stderr).unwrap();
+        assert_eq!(error["code"], "invalid");
     }
-    let (code, message) = refusal_of(&run("status -o json"));
-    assert!(code == "unauthenticated" && message.contains("allot up"), "{message}");
+
+    let (code, message) = refusal_of(&run_without_cluster("status -o json"));
+    assert_eq!(code, "unauthenticated", "{message}");
+    assert!(message.contains("allot up"), "{message}");
 }
 
 #[test]
-fn the_demo_ends_on_the_cluster_before_the_preemption_and_leaves_nothing_behind() {
+fn the_demo_ends_by_showing_the_cluster_before_its_preemption_and_leaves_no_files() {
     let scratch = tempfile::tempdir().unwrap();
-    let done = Command::new(ALLOT).arg("demo").env("TMPDIR", scratch.path()).output().unwrap();
-    let story = text(&done.stdout);
-    assert!(
-        done.status.success() && story.contains("evicted for team-b/b2"),
-        "{story}{}",
-        text(&done.stderr)
-    );
-    let rows = story
-        .rsplit("--at")
-        .next()
-        .unwrap()
-        .lines()
-        .skip(2)
-        .map(|row| row.split_whitespace().collect::<Vec<_>>());
-    assert_eq!(
-        rows.map(|row| (row[0], row[3])).collect::<Vec<_>>(),
-        [("a1", "Running"), ("a2", "Running"), ("b1", "Running")]
-    );
-    assert_eq!(std::fs::read_dir(scratch.path()).unwrap().count(), 0);
+    let output = Command::new(ALLOT).arg("demo").env("TMPDIR", scratch.path()).output().unwrap();
+    let stdout = text(&output.stdout);
+    let stderr = text(&output.stderr);
+    assert!(output.status.success(), "{stdout}{stderr}");
+    assert!(stdout.contains("evicted for team-b/b2"), "{stdout}{stderr}");
+
+    // The last command lists workloads with `--at`. Its rows follow that line and the table's head.
+    let last_listing = stdout.rsplit("--at").next().unwrap();
+    let mut names_and_phases = Vec::new();
+    for row in last_listing.lines().skip(2) {
+        let cells: Vec<_> = row.split_whitespace().collect();
+        names_and_phases.push((cells[0], cells[3]));
+    }
+    assert_eq!(names_and_phases, [("a1", "Running"), ("a2", "Running"), ("b1", "Running")]);
+    assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
 }

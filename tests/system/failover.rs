@@ -1,4 +1,5 @@
-//! With three of everything, losing any one part loses nothing, repeats nothing, and stops no work.
+//! With three replicas of each service, the loss of any one replica loses no command, repeats none,
+//! and stops no workload.
 
 use std::{
     collections::BTreeSet,
@@ -11,37 +12,46 @@ use std::{
     time::Duration,
 };
 
+use allot_event_log::Log;
 use futures_util::TryStreamExt;
 use nix::sys::signal::Signal;
+use serde_json::Value;
 
 use super::cluster::{Cluster, column, is_alive, signal, wait_for, wait_until};
 
-impl Cluster {
-    /// The name and the process of the one that leads, where the kind has leaders.
-    fn first_of(&self, kind: &str) -> (String, i32) {
-        wait_for(kind, || {
-            let status: serde_json::Value =
-                serde_json::from_slice(&self.run("-o json status").stdout).ok()?;
-            let leads = |part: &&serde_json::Value| {
-                part["leader"] == true || !["bus", "control"].contains(&kind)
-            };
-            let parts = status["components"]
-                .as_array()?
-                .iter()
-                .filter(|part| part["kind"] == kind)
-                .filter(leads);
-            let mut named = parts.map(|part| {
-                (part["name"].as_str().unwrap().into(), part["pid"].as_i64().unwrap() as i32)
-            });
-            named.find(|(_, pid)| is_alive(*pid))
-        })
-    }
+struct Replica {
+    name: String,
+    pid: i32,
 }
 
-/// Thaws the process, and stops the submitter, also when the test fails.
-struct Finally<F: FnMut()>(F);
+/// Runs a query that may fail while the cluster is failing over.
+fn try_query(cluster: &Cluster, line: &str) -> Option<Value> {
+    serde_json::from_slice(&cluster.run(&format!("-o json {line}")).stdout).ok()
+}
 
-impl<F: FnMut()> Drop for Finally<F> {
+/// Waits for a live replica of this kind. If the kind elects a leader, it waits for the leader.
+fn leader_or_any_replica(cluster: &Cluster, kind: &str) -> Replica {
+    let has_leader = ["bus", "control"].contains(&kind);
+    wait_for(kind, || {
+        let status = try_query(cluster, "status")?;
+        for component in status["components"].as_array()? {
+            if component["kind"] != kind || (has_leader && component["leader"] != true) {
+                continue;
+            }
+            let name = component["name"].as_str().unwrap().to_owned();
+            let pid = component["pid"].as_i64().unwrap() as i32;
+            if is_alive(pid) {
+                return Some(Replica { name, pid });
+            }
+        }
+        None
+    })
+}
+
+/// Runs a closure when it is dropped, so that the closure also runs if the test fails.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
     fn drop(&mut self) {
         self.0();
     }
@@ -52,99 +62,113 @@ fn killing_or_freezing_any_leader_loses_and_repeats_nothing() {
     let cluster = Cluster::start("--nodes 1 --replicas 3 --trust robot");
     let robot = cluster.robot("robot", "ai-practitioner", "project/default");
     cluster.submit("steady", "echo $$ >> steady; exec sleep 600");
-    let steady = cluster.pid_in("steady");
-    let (acknowledged, is_over) = (Mutex::new(BTreeSet::new()), AtomicBool::new(false));
-    let count = || acknowledged.lock().unwrap().len();
-    thread::scope(|scope| {
-        let _end = Finally(|| is_over.store(true, Relaxed));
-        scope.spawn(|| {
-            for number in (0..).take_while(|_| !is_over.load(Relaxed)) {
-                let line = format!(
-                    "training submit j{number} --working-dir . -- sh -c 'echo j{number} >> ran'"
-                );
-                // One goes to the servers themselves, and the other through a gateway.
-                if (if number % 2 == 0 { cluster.run(&line) } else { robot.run(&line) })
-                    .status
-                    .success()
-                {
-                    acknowledged.lock().unwrap().insert(format!("j{number}"));
-                }
-                thread::sleep(Duration::from_millis(100));
+    let steady_pid = cluster.pid_in("steady");
+
+    // One thread submits jobs throughout. Each job appends its name to the file `ran`.
+    let acknowledged = Mutex::new(BTreeSet::new());
+    let should_stop = AtomicBool::new(false);
+    let submit_jobs = || {
+        let mut number = 0;
+        while !should_stop.load(Relaxed) {
+            let name = format!("j{number}");
+            let line =
+                format!("training submit {name} --working-dir . -- sh -c 'echo {name} >> ran'");
+            // The administrator connects to the NATS servers, and the robot through a gateway.
+            let output = if number % 2 == 0 { cluster.run(&line) } else { robot.run(&line) };
+            if output.status.success() {
+                acknowledged.lock().unwrap().insert(name);
             }
-        });
-        let killed =
-            ["control", "bus", "projections", "gateway"].map(|kind| (kind, Signal::SIGKILL));
-        for (kind, how) in
-            killed.into_iter().chain(["control", "bus"].map(|kind| (kind, Signal::SIGSTOP)))
-        {
-            let (name, pid) = cluster.first_of(kind);
-            signal(pid, how);
-            let _thaw = Finally(|| {
-                if how == Signal::SIGSTOP {
-                    signal(pid, Signal::SIGCONT)
+            thread::sleep(Duration::from_millis(100));
+            number += 1;
+        }
+    };
+    let acknowledged_count = || acknowledged.lock().unwrap().len();
+
+    // After each fault, submissions must succeed again.
+    thread::scope(|scope| {
+        let _stop_submitting = OnDrop(|| should_stop.store(true, Relaxed));
+        scope.spawn(submit_jobs);
+        for (kind, fault) in [
+            ("control", Signal::SIGKILL),
+            ("bus", Signal::SIGKILL),
+            ("projections", Signal::SIGKILL),
+            ("gateway", Signal::SIGKILL),
+            ("control", Signal::SIGSTOP),
+            ("bus", Signal::SIGSTOP),
+        ] {
+            let Replica { name, pid } = leader_or_any_replica(&cluster, kind);
+            signal(pid, fault);
+            let _thaw = OnDrop(|| {
+                if fault == Signal::SIGSTOP {
+                    signal(pid, Signal::SIGCONT);
                 }
             });
-            let goal = count() + 4;
-            wait_until(&format!("commands after {how} of {name}"), || count() >= goal);
+            let goal = acknowledged_count() + 4;
+            let what = format!("commands after {fault} of {name}");
+            wait_until(&what, || acknowledged_count() >= goal);
         }
     });
 
-    let jobs = wait_for("every job to end", || {
-        let all: serde_json::Value =
-            serde_json::from_slice(&cluster.run("-o json workload list").stdout).ok()?;
-        (column(&all, "phase").iter().filter(|phase| *phase != "Completed").count() == 1)
-            .then_some(all)
+    let workloads = wait_for("every job to end", || {
+        let workloads = try_query(&cluster, "workload list")?;
+        let phases = column(&workloads, "phase");
+        let unfinished = phases.iter().filter(|phase| *phase != "Completed").count();
+        // Only `steady` keeps running.
+        if unfinished == 1 { Some(workloads) } else { None }
     });
-    let mut names: Vec<_> =
-        column(&jobs, "name").into_iter().filter(|name| name != "steady").collect();
-    let mut ran = cluster.lines("ran", names.len());
-    names.sort();
+
+    // Every listed job ran exactly once, and every acknowledged job is listed.
+    let mut listed = column(&workloads, "name");
+    listed.retain(|name| name != "steady");
+    let mut ran = cluster.lines("ran", listed.len());
+    listed.sort();
     ran.sort();
-    assert_eq!(ran, names);
-    assert!(acknowledged.lock().unwrap().is_subset(&names.into_iter().collect()));
-    assert!(is_alive(steady) && cluster.lines("steady", 1).len() == 1);
+    assert_eq!(ran, listed);
+    assert!(acknowledged.lock().unwrap().is_subset(&listed.into_iter().collect()));
+
+    // The long-running workload was never restarted.
+    assert!(is_alive(steady_pid));
+    assert_eq!(cluster.lines("steady", 1).len(), 1);
     assert_eq!(cluster.ask("replay")["matchesLive"], true);
 }
 
+/// Waits until the bus lists at least this many streams, and returns each one's replica count.
+async fn replicas_of_streams(log: &Log, stream_count: usize) -> Vec<usize> {
+    loop {
+        let replica_counts = log.jetstream.streams().map_ok(|stream| stream.config.num_replicas);
+        // The bus gives no list while a new stream has yet to elect its leader.
+        match replica_counts.try_collect::<Vec<_>>().await {
+            Ok(counts) if counts.len() >= stream_count => return counts,
+            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+}
+
 #[tokio::test]
-async fn every_stream_has_three_copies_and_a_server_that_lost_its_disk_catches_up() {
+async fn every_stream_has_three_replicas_and_a_server_that_lost_its_disk_catches_up() {
     let mut cluster = Cluster::start("--nodes 1 --replicas 3");
+    // The test uses notifications and uploads, so that their streams exist too.
     fs::create_dir(cluster.path("code")).unwrap();
     fs::write(cluster.path("code/note"), "kept\n").unwrap();
     cluster.ask("channel set hook --scope account --webhook http://127.0.0.1:1/");
     assert_eq!(cluster.print("training submit before --upload code --wait -- cat note"), "kept\n");
     let log = cluster.log().await;
-    // The bus gives no list while a new stream has yet to elect its leader.
-    let all_five = async {
-        loop {
-            match log
-                .jetstream
-                .streams()
-                .map_ok(|own| own.config.num_replicas)
-                .try_collect::<Vec<_>>()
-                .await
-            {
-                Ok(copies) if copies.len() >= 5 => break copies,
-                _ => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    };
-    assert_eq!(tokio::time::timeout(Duration::from_secs(120), all_five).await.unwrap(), [3; 5]);
+    let replicas = tokio::time::timeout(Duration::from_secs(120), replicas_of_streams(&log, 5));
+    assert_eq!(replicas.await.unwrap(), [3; 5]);
 
     cluster.stop(Signal::SIGTERM);
     fs::remove_dir_all(cluster.layout.of_replica("bus", 1)).unwrap();
-    assert!(
-        cluster
-            .refusal("up --port 0 --dir state --nodes 1 --replicas 1")
-            .1
-            .contains("made with --replicas 3")
-    );
+
+    // The folder remembers its number of replicas. Another number is refused, and none is needed.
+    let (_, message) = cluster.refusal("up --port 0 --dir state --nodes 1 --replicas 1");
+    assert!(message.contains("made with --replicas 3"));
     cluster.flags = "--nodes 1".into();
     cluster.resume();
+
     assert_eq!(cluster.print("training submit after --wait -- echo done"), "done\n");
     assert_eq!(column(&cluster.ask("workload list"), "name"), ["before", "after"]);
-    let kinds = column(&cluster.ask("status")["components"], "kind");
-    let counts = ["bus", "control", "projections", "gateway"]
-        .map(|kind| kinds.iter().filter(|own| *own == kind).count());
-    assert_eq!(counts, [3; 4]);
+    let running_kinds = column(&cluster.ask("status")["components"], "kind");
+    for kind in ["bus", "control", "projections", "gateway"] {
+        assert_eq!(running_kinds.iter().filter(|running| *running == kind).count(), 3, "{kind}");
+    }
 }

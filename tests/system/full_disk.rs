@@ -1,8 +1,9 @@
-//! A disk that is really full, under the folder of `allot up` or a part of it.
+//! How a cluster behaves when it runs out of storage, and that it recovers when space is freed.
 
 use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader},
+    panic,
     path::{Path, PathBuf},
     process::Stdio,
     sync::mpsc,
@@ -10,8 +11,7 @@ use std::{
     time::Duration,
 };
 
-use allot_bus_schemas::{ApplyProject, ErrorCode, action::Kind};
-use allot_client::new_command;
+use allot_bus_schemas::ErrorCode;
 use nix::{
     mount::{MntFlags, MsFlags, mount, umount2},
     sched::{CloneFlags, unshare},
@@ -23,19 +23,21 @@ use super::{
     cluster::{
         Background, Cluster, TIMEOUT, column, is_alive, refusal_of, signal, wait_for, wait_until,
     },
-    tools::all_work,
+    log::create_project,
+    tools::{all_work, make_mounts_private},
 };
 
-fn with_small_disk(under: fn(&Cluster) -> PathBuf, test: fn(&mut Cluster)) {
+/// Runs a test on a cluster that has a 32 MiB tmpfs at the folder that `mount_point` chooses. The
+/// test is skipped without root.
+fn with_small_disk(mount_point: fn(&Cluster) -> PathBuf, test: fn(&mut Cluster)) {
     if !all_work("the full disk", &["unshare --mount true"]) {
         return;
     }
-    let inside = move || {
+    let run_in_namespace = move || {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
-            .unwrap();
+        make_mounts_private();
         let mut cluster = Cluster::not_started("--nodes 1", &[]);
-        let folder = under(&cluster);
+        let folder = mount_point(&cluster);
         fs::create_dir_all(&folder).unwrap();
         mount(Some("tmpfs"), &folder, Some("tmpfs"), MsFlags::empty(), Some("size=32m")).unwrap();
         cluster.resume();
@@ -43,157 +45,178 @@ fn with_small_disk(under: fn(&Cluster) -> PathBuf, test: fn(&mut Cluster)) {
         cluster.stop(Signal::SIGTERM);
         umount2(&folder, MntFlags::MNT_DETACH).unwrap();
     };
-    thread::spawn(inside).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    // `unshare` moves only the calling thread and what it starts, so the test gets its own thread.
+    if let Err(payload) = thread::spawn(run_in_namespace).join() {
+        panic::resume_unwind(payload);
+    }
 }
 
-/// Returns the file that takes the room.
-fn fill(folder: &Path) -> PathBuf {
+/// Fills the folder's disk with one file, and returns that file's path.
+fn fill_disk(folder: &Path) -> PathBuf {
     let filler = folder.join("filler");
-    let filled = io::copy(&mut io::repeat(1), &mut File::create(&filler).unwrap());
-    assert_eq!(filled.unwrap_err().kind(), io::ErrorKind::StorageFull);
+    let result = io::copy(&mut io::repeat(1), &mut File::create(&filler).unwrap());
+    assert_eq!(result.unwrap_err().kind(), io::ErrorKind::StorageFull);
     filler
 }
 
 #[test]
 fn a_full_disk_refuses_commands_and_loses_nothing_while_queries_and_work_go_on() {
-    with_small_disk(|cluster| cluster.layout.root().to_owned(), fill_and_empty);
+    with_small_disk(|cluster| cluster.layout.root().to_owned(), fill_and_free_the_whole_disk);
 }
 
-#[test]
-fn whoever_follows_the_history_misses_nothing_that_its_index_had_no_room_for() {
-    with_small_disk(|cluster| cluster.layout.projections(), follow_through_a_full_disk);
-}
-
-fn follow_through_a_full_disk(cluster: &mut Cluster) {
-    let mut follow = cluster.command("history --follow --entity-type project -o json");
-    let mut follower = Background(follow.stdout(Stdio::piped()).spawn().unwrap());
-    let lines = BufReader::new(follower.0.stdout.take().unwrap()).lines();
-    let (sender, shown) = mpsc::channel();
-    thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
-    let next = |patience| {
-        Some(serde_json::from_str::<Value>(&shown.recv_timeout(patience).ok()?).unwrap()["entityName"].clone())
-    };
-    assert_eq!(next(TIMEOUT).unwrap(), "default");
-
-    let filler = fill(&cluster.layout.projections());
-    // Sled takes writes until it first fails to flush them.
-    let is_shown = |name: &String| {
-        cluster.ask(&format!("project create {name}"));
-        next(Duration::from_secs(3)).inspect(|shown| assert_eq!(shown, name)).is_some()
-    };
-    let held_up =
-        (0..10_000).map(|number| format!("p{number}")).find(|name| !is_shown(name)).unwrap();
-    assert_eq!(column(&cluster.ask("project list"), "name").last(), Some(&held_up));
-
-    fs::remove_file(filler).unwrap();
-    cluster.ask("project create later");
-    assert_eq!([next(TIMEOUT).unwrap(), next(TIMEOUT).unwrap()], [held_up.as_str(), "later"]);
-}
-
-#[test]
-fn a_bus_at_its_own_limit_refuses_commands_until_that_is_raised() {
-    let cluster = Cluster::start("--nodes 1 --hollow");
-    let restart_with = |old: &str, new: &str| {
-        let (path, bus) = (cluster.layout.config("bus.conf"), cluster.pid_of("bus-1"));
-        fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, new)).unwrap();
-        signal(bus, Signal::SIGTERM);
-        wait_until("the bus to end", || !is_alive(bus));
-    };
-    restart_with("1024TB", "100KB");
-    let submit = |number: usize| {
-        cluster
-            .run(&format!("-o json training submit w{number} -g 9 -- echo {}", "x".repeat(30_000)))
-    };
-    let (taken, refused) =
-        (0..10).map(submit).enumerate().find(|(_, done)| !done.status.success()).unwrap();
-    let (code, message) = refusal_of(&refused);
-    assert!(
-        taken > 0 && code == "no-space" && message.contains("raise its `max_file_store`"),
-        "{message}"
-    );
-    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), taken);
-
-    restart_with("100KB", "1024TB");
-    wait_until("the command to be taken", || submit(taken).status.success());
-    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), taken + 1);
-}
-
-fn fill_and_empty(cluster: &mut Cluster) {
+fn fill_and_free_the_whole_disk(cluster: &mut Cluster) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let client = runtime.block_on(cluster.client());
-    let create = |name: &str| {
-        new_command([Kind::ApplyProject(ApplyProject {
-            name: name.into(),
-            create_only: true,
-            ..ApplyProject::default()
-        })])
-    };
-    let (early, mut projects) = (create("early"), vec!["default".to_owned(), "early".to_owned()]);
-    let first_answer = runtime.block_on(client.send(&early)).unwrap();
+    let early_command = create_project("early");
+    let early_reply = runtime.block_on(client.send(&early_command)).unwrap();
+    let mut created_projects = vec!["default".to_owned(), "early".to_owned()];
+
+    // One workload keeps writing output throughout, and the other will end while the disk is full.
     cluster.submit("steady", "echo $$ > steady; while echo busy; do sleep 0.05; done");
     cluster.submit("brief", "echo $$ > brief; until [ -e go ]; do sleep 0.01; done");
-    let [steady, brief] =
-        ["steady", "brief"].map(|name| (cluster.reach("Running", name), cluster.pid_in(name)).1);
+    cluster.reach("Running", "steady");
+    let steady_pid = cluster.pid_in("steady");
+    cluster.reach("Running", "brief");
+    let brief_pid = cluster.pid_in("brief");
 
-    let filler = fill(cluster.layout.root());
-    let (mut names, mut undecided) = ((0..).map(|number| format!("p{number}")), Vec::new());
-    let (command, refusal) = wait_for("a refusal", || {
+    // The test fills the disk, and creates projects until a command is refused outright.
+    let filler = fill_disk(cluster.layout.root());
+    let mut names = (0..).map(|number| format!("p{number}"));
+    let mut uncertain_projects = Vec::new();
+    let (refused_command, refusal) = wait_for("a refusal", || {
         let name = names.next().unwrap();
-        let command = create(&name);
+        let command = create_project(&name);
         match runtime.block_on(client.send(&command)) {
-            // The last page of the log's file still has room for a few.
-            Ok(_) => projects.push(name),
-            // A server that fails in silence leaves the outcome of the first command open.
+            // A few more commits fit in the last page of the log's file.
+            Ok(_) => created_projects.push(name),
+            // If the NATS server fails without answering, the first command's outcome is unknown.
             Err(refusal) if refusal.message.starts_with("it may take effect later") => {
-                undecided.push(name)
+                uncertain_projects.push(name)
             }
             Err(refusal) => return Some((command, refusal)),
         }
         None
     });
-    assert!(
-        undecided.len() <= usize::from(refusal.message.contains("restart nats-server")),
-        "{undecided:?}"
-    );
-    assert!(
-        refusal.code() == ErrorCode::NoSpace && refusal.message.starts_with("nothing was done"),
-        "{refusal}"
-    );
-    let is_refused = || {
-        let done =
-            cluster.run(&format!("-o json training submit refused -- echo {}", "x".repeat(8_192)));
-        done.status.code() != Some(3) && refusal_of(&done).0 == "no-space"
+    let bus_needs_restart = refusal.message.contains("restart nats-server");
+    let max_uncertain = if bus_needs_restart { 1 } else { 0 };
+    assert!(uncertain_projects.len() <= max_uncertain, "{uncertain_projects:?}");
+    assert_eq!(refusal.code(), ErrorCode::NoSpace, "{refusal}");
+    assert!(refusal.message.starts_with("nothing was done"), "{refusal}");
+
+    // New commands are refused, but a retry of an earlier one still gets its reply.
+    let submission_is_refused = || {
+        let line = format!("-o json training submit refused -- echo {}", "x".repeat(8_192));
+        let output = cluster.run(&line);
+        // Exit status 3 means that the outcome is unknown, which is not a refusal.
+        if output.status.code() == Some(3) {
+            return false;
+        }
+        let (code, _) = refusal_of(&output);
+        code == "no-space"
     };
-    assert!(is_refused());
-    assert_eq!(runtime.block_on(client.send(&early)), Ok(first_answer));
+    assert!(submission_is_refused());
+    assert_eq!(runtime.block_on(client.send(&early_command)), Ok(early_reply));
 
+    // Workloads and queries go on, even across a restart of the control service.
     cluster.touch("go");
-    wait_until("a job to end meanwhile", || !is_alive(brief));
+    wait_until("a job to end meanwhile", || !is_alive(brief_pid));
     signal(cluster.pid_of("control-1"), Signal::SIGKILL);
-    wait_until("the next control service to refuse too", is_refused);
+    wait_until("the next control service to refuse too", submission_is_refused);
     assert_eq!(column(&cluster.ask("workload list"), "name"), ["steady", "brief"]);
-    assert!(is_alive(steady));
+    assert!(is_alive(steady_pid));
 
+    // Once there is space, commands work again, and nothing has been lost or repeated.
     fs::remove_file(filler).unwrap();
-    if refusal.message.contains("restart nats-server") {
+    if bus_needs_restart {
         signal(cluster.pid_of("bus-1"), Signal::SIGKILL);
     }
     wait_until("commands to be taken", || cluster.run("department create later").status.success());
-    let mut listed = column(&cluster.ask("project list"), "name");
-    listed.retain(|name| !undecided.contains(name));
-    assert_eq!(listed, projects);
-    runtime.block_on(client.send(&command)).unwrap();
+    let mut listed_projects = column(&cluster.ask("project list"), "name");
+    listed_projects.retain(|name| !uncertain_projects.contains(name));
+    assert_eq!(listed_projects, created_projects);
+    runtime.block_on(client.send(&refused_command)).unwrap();
     assert_eq!(cluster.reach("Completed", "brief")["pods"][0]["attempt"], 1);
     assert_eq!(cluster.reach("Running", "steady")["pods"][0]["attempt"], 1);
     assert_eq!(column(&cluster.ask("history --entity-name later"), "type"), ["department-created"]);
 
+    // The log on disk is intact, so it still has its last commit after a crash.
     let head = cluster.ask("replay");
+    let head = format!("{}:{}", head["position"], head["commitHash"].as_str().unwrap());
     cluster.crash();
     cluster.resume();
-    let again = cluster.ask(&format!(
-        "replay --head {}:{}",
-        head["position"],
-        head["commitHash"].as_str().unwrap()
-    ));
-    assert!(again["matchesLive"] == true && is_alive(steady));
+    assert_eq!(cluster.ask(&format!("replay --head {head}"))["matchesLive"], true);
+    assert!(is_alive(steady_pid));
+}
+
+#[test]
+fn following_the_history_misses_no_event_while_the_audit_index_has_no_space() {
+    with_small_disk(|cluster| cluster.layout.projections(), follow_history_through_a_full_disk);
+}
+
+fn follow_history_through_a_full_disk(cluster: &mut Cluster) {
+    let mut follow = cluster.command("history --follow --entity-type project -o json");
+    let mut follower = Background(follow.stdout(Stdio::piped()).spawn().unwrap());
+    // A thread passes the lines through a channel, so that the test can wait with a timeout.
+    let lines = BufReader::new(follower.0.stdout.take().unwrap()).lines();
+    let (line_sender, line_receiver) = mpsc::channel();
+    thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| line_sender.send(line)));
+    let next_project = |timeout| {
+        let line = line_receiver.recv_timeout(timeout).ok()?;
+        let event: Value = serde_json::from_str(&line).unwrap();
+        Some(event["entityName"].clone())
+    };
+    assert_eq!(next_project(TIMEOUT).unwrap(), "default");
+
+    // The index accepts writes until it first fails to flush them, so the test creates projects
+    // until the follower does not print one.
+    let filler = fill_disk(&cluster.layout.projections());
+    let mut delayed = None;
+    for number in 0..10_000 {
+        let name = format!("p{number}");
+        cluster.ask(&format!("project create {name}"));
+        let Some(printed) = next_project(Duration::from_secs(3)) else {
+            delayed = Some(name);
+            break;
+        };
+        assert_eq!(printed, name);
+    }
+    let delayed = delayed.unwrap();
+    assert_eq!(column(&cluster.ask("project list"), "name").last(), Some(&delayed));
+
+    fs::remove_file(filler).unwrap();
+    cluster.ask("project create later");
+    assert_eq!(next_project(TIMEOUT).unwrap(), delayed);
+    assert_eq!(next_project(TIMEOUT).unwrap(), "later");
+}
+
+#[test]
+fn a_bus_at_its_storage_limit_refuses_commands_until_the_limit_is_raised() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    // `allot up` restarts the NATS server, which then reads the edited file.
+    let change_storage_limit = |old: &str, new: &str| {
+        let path = cluster.layout.config("bus.conf");
+        let bus_pid = cluster.pid_of("bus-1");
+        let config = fs::read_to_string(&path).unwrap();
+        fs::write(&path, config.replace(old, new)).unwrap();
+        signal(bus_pid, Signal::SIGTERM);
+        wait_until("the bus to end", || !is_alive(bus_pid));
+    };
+    let submit_large = |number: usize| {
+        let padding = "x".repeat(30_000);
+        cluster.run(&format!("-o json training submit w{number} -g 9 -- echo {padding}"))
+    };
+
+    change_storage_limit("1024TB", "100KB");
+    let mut submissions = (0..10).map(submit_large).enumerate();
+    let (accepted_count, refused) =
+        submissions.find(|(_, output)| !output.status.success()).unwrap();
+    let (code, message) = refusal_of(&refused);
+    assert!(accepted_count > 0, "{message}");
+    assert_eq!(code, "no-space", "{message}");
+    assert!(message.contains("raise its `max_file_store`"), "{message}");
+    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), accepted_count);
+
+    change_storage_limit("100KB", "1024TB");
+    wait_until("the command to be taken", || submit_large(accepted_count).status.success());
+    assert_eq!(cluster.ask("workload list").as_array().unwrap().len(), accepted_count + 1);
 }

@@ -1,4 +1,4 @@
-//! A writer that is busy for longer than its lease lasts keeps the lease.
+//! A writer keeps its lease even while it is busy for longer than the lease lasts.
 
 use std::{ptr::null_mut, thread::sleep, time::Duration};
 
@@ -13,15 +13,15 @@ use super::{
     tools::all_work,
 };
 
-/// Holds up only the process's main thread, as a long scheduling pass does to a control service.
+/// Pauses a process's main thread while its other threads run on. A long scheduling pass has the
+/// same effect on a control service.
 #[allow(unsafe_code, reason = "only ptrace can stop one thread of another process")]
-fn hold_main_thread(pid: i32, duration: Duration) {
-    // SAFETY: none of these requests reads or writes memory.
+fn pause_main_thread(pid: i32, duration: Duration) {
     let ptrace = |request| {
-        assert_eq!(
-            unsafe { libc::ptrace(request, pid, null_mut::<c_void>(), null_mut::<c_void>()) },
-            0
-        )
+        let null = null_mut::<c_void>();
+        // SAFETY: None of the three requests below reads or writes memory.
+        let result = unsafe { libc::ptrace(request, pid, null, null) };
+        assert_eq!(result, 0);
     };
     ptrace(libc::PTRACE_SEIZE);
     ptrace(libc::PTRACE_INTERRUPT);
@@ -31,21 +31,24 @@ fn hold_main_thread(pid: i32, duration: Duration) {
 }
 
 #[test]
-fn a_slow_scheduling_pass_costs_neither_the_lease_nor_a_node() {
-    // Tracing may need root.
+fn a_slow_scheduling_pass_neither_loses_the_lease_nor_marks_a_node_not_ready() {
+    // `ptrace` may need root, and `unshare` serves as a test for that.
     if !all_work("a slow scheduling pass", &["unshare --mount true"]) {
         return;
     }
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.apply("{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 7s}}");
+    // This standby would take over if the lease expired.
     let mut standby =
         cluster.command("control --name control-2 --config state/config/control.json");
     let _standby = Background(standby.spawn().unwrap());
     cluster.pid_of("control-2");
 
-    hold_main_thread(cluster.pid_of("control-1"), Duration::from_secs(9));
+    pause_main_thread(cluster.pid_of("control-1"), Duration::from_secs(9));
+
     cluster.ask("project create afterwards");
     let events = column(&cluster.ask("history"), "type");
-    assert_eq!(events.iter().filter(|kind| *kind == "writer-elected").count(), 1, "{events:?}");
+    let elections = events.iter().filter(|event| *event == "writer-elected").count();
+    assert_eq!(elections, 1, "{events:?}");
     assert!(!events.contains(&"node-not-ready".to_owned()), "{events:?}");
 }

@@ -1,9 +1,12 @@
-//! The log is the only truth: everything else can be rebuilt, and damage to it is found.
+//! The event log is the only source of truth. Everything else can be rebuilt from it, only one
+//! writer can append to it, and damage to it is detected.
 
-use std::fs;
+use std::{fs, path::Path, time::Duration};
 
 use allot_bus::clock::wall_clock;
-use allot_bus_schemas::{ApplyProject, Commit, ErrorCode, Reply, action::Kind, subjects::Verb};
+use allot_bus_schemas::{
+    ApplyProject, Command, Commit, ErrorCode, Reply, action::Kind, subjects::Verb,
+};
 use allot_client::new_command;
 use allot_commands::writer::{Request, Term, Writer};
 use allot_domain::{State, Touched};
@@ -12,23 +15,22 @@ use allot_event_log::{
     append::{Fenced, append},
     hash,
 };
-use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::{message::PublishMessage, stream};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use nix::sys::signal::Signal;
 use prost::Message;
 
 use super::cluster::{Cluster, TIMEOUT, column, signal};
 
-fn create_project(name: &str) -> allot_bus_schemas::Command {
-    new_command([Kind::ApplyProject(ApplyProject {
-        name: name.into(),
-        create_only: true,
-        ..ApplyProject::default()
-    })])
+/// Builds a command that creates a project, and is refused if the project exists.
+pub fn create_project(name: &str) -> Command {
+    let project = ApplyProject { name: name.into(), create_only: true, ..ApplyProject::default() };
+    new_command([Kind::ApplyProject(project)])
 }
 
-/// Settled, so that no event follows unasked.
-fn cluster_with_a_past() -> Cluster {
+/// Starts a cluster whose log holds a preemption and a refusal. The cluster is then at rest, so it
+/// writes no further event unless the test sends a command.
+fn cluster_with_history() -> Cluster {
     let cluster = Cluster::start("--nodes 1 --gpus 2 --hollow");
     cluster.ask("project create owner --gpu-quota 1.5 --memory-quota 1Ti");
     cluster.ask("training submit loan -g 2 -- true");
@@ -39,67 +41,81 @@ fn cluster_with_a_past() -> Cluster {
     cluster
 }
 
-async fn read_state(log: &Log) -> State {
-    let (mut state, mut reader, head) =
-        (State::default(), log.read_after(0), log.head().await.unwrap());
+/// Replays the whole log, and returns a second writer that starts from the resulting state.
+async fn rival_writer(log: &Log) -> Writer {
+    let mut state = State::default();
+    let mut reader = log.read_after(0);
+    let head = log.head().await.unwrap();
     while state.head.position < head {
-        advance(&mut state, &reader.next().await.unwrap(), &mut Touched::default()).unwrap();
+        let commit = reader.next().await.unwrap();
+        advance(&mut state, &commit, &mut Touched::default()).unwrap();
     }
-    state
+    Writer::take_over(state, Term { name: "rival", ..Term::default() }, wall_clock()).unwrap()
+}
+
+async fn stream_config(log: &Log) -> stream::Config {
+    let stream = log.jetstream.get_stream(STREAM).await.unwrap();
+    stream.cached_info().config.clone()
+}
+
+/// Flips one bit in every byte of each file that is directly in the folder.
+fn damage_files_in(folder: &Path) {
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_file() {
+            let damaged: Vec<_> = fs::read(&path).unwrap().iter().map(|byte| byte ^ 1).collect();
+            fs::write(&path, damaged).unwrap();
+        }
+    }
 }
 
 #[test]
-fn deleting_or_damaging_every_sled_folder_and_snapshot_rebuilds_the_same_state() {
-    let mut cluster = cluster_with_a_past();
+fn deleting_or_damaging_the_snapshots_and_the_audit_index_rebuilds_the_same_state() {
+    let mut cluster = cluster_with_history();
     let position = cluster.ask("status")["position"].clone();
-    let questions = [
+    let queries = [
         format!("replay --to {position}"),
         format!("history --until {position}"),
         format!("workload list -A --at {position}"),
     ];
-    let answers = questions.each_ref().map(|question| cluster.ask(question));
+    let answers = queries.each_ref().map(|query| cluster.ask(query));
     assert_eq!(answers[0]["matchesLive"], true);
 
     let projections = cluster.layout.projections();
-    let keep = || assert_eq!(fs::read_dir(projections.join("snapshots")).unwrap().count(), 1);
-    let damage = || {
-        let files = ["snapshots", "audit"]
-            .into_iter()
-            .flat_map(|folder| fs::read_dir(projections.join(folder)).unwrap());
-        for path in files.map(|entry| entry.unwrap().path()).filter(|path| path.is_file()) {
-            fs::write(
-                &path,
-                fs::read(&path).unwrap().iter().map(|byte| byte ^ 1).collect::<Vec<_>>(),
-            )
-            .unwrap();
-        }
-    };
-    let delete = || fs::remove_dir_all(&projections).unwrap();
-    for meddle in [&keep as &dyn Fn(), &damage, &delete] {
+    let mut restart_and_compare = |while_stopped: &dyn Fn()| {
         cluster.stop(Signal::SIGTERM);
-        meddle();
+        while_stopped();
         cluster.resume();
-        assert_eq!(questions.each_ref().map(|question| cluster.ask(question)), answers);
+        assert_eq!(queries.each_ref().map(|query| cluster.ask(query)), answers);
         assert_eq!(cluster.ask("replay")["matchesLive"], true);
-    }
+    };
+
+    // The first restart has an intact snapshot.
+    restart_and_compare(&|| {
+        assert_eq!(fs::read_dir(projections.join("snapshots")).unwrap().count(), 1);
+    });
+    restart_and_compare(&|| {
+        damage_files_in(&projections.join("snapshots"));
+        damage_files_in(&projections.join("audit"));
+    });
+    restart_and_compare(&|| fs::remove_dir_all(&projections).unwrap());
 }
 
 #[tokio::test]
-async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
+async fn whichever_of_two_writers_is_stale_is_fenced() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (log, client) = (cluster.log().await, cluster.client().await);
-    let rival = |state| {
-        Writer::take_over(state, Term { name: "rival", ..Term::default() }, wall_clock()).unwrap()
-    };
+    let log = cluster.log().await;
+    let client = cluster.client().await;
     let first_commit = |writer: &mut Writer| writer.step(wall_clock(), || None).commit.unwrap();
 
-    let mut stale = rival(read_state(&log).await);
+    // The cluster's writer commits after this rival has read the log, so the rival is fenced.
+    let mut stale = rival_writer(&log).await;
     client.send(&create_project("real")).await.unwrap();
     let commit = first_commit(&mut stale);
     assert_eq!(append(&log, stale.position(), &commit).await, Err(Fenced));
 
-    // Now the rival wins, and the running writer, which still holds the lease, knows nothing of what it wrote.
-    let mut winner = rival(read_state(&log).await);
+    // This rival commits first. The cluster's writer still holds the lease, and does not notice.
+    let mut winner = rival_writer(&log).await;
     let commit = first_commit(&mut winner);
     append(&log, winner.position(), &commit).await.unwrap();
     let mut request = Some(Request::Client {
@@ -109,13 +125,11 @@ async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
     });
     let commit = winner.step(wall_clock(), || request.take()).commit.unwrap();
     append(&log, winner.position(), &commit).await.unwrap();
-    assert_eq!(
-        append(&log, winner.position(), &commit).await,
-        Ok(()),
-        "a resent commit is recognised as stored"
-    );
+    let resent = append(&log, winner.position(), &commit).await;
+    assert_eq!(resent, Ok(()), "a resent commit is recognised as stored");
 
-    // It learns of that only from this command, and does not leave the sender waiting.
+    // The cluster's writer learns that it is stale only when it tries to commit this command. It
+    // answers the sender all the same, and the retry is decided on the rival's state.
     let command = create_project("contested");
     let reply: Reply =
         client.request(Verb::Command, command.encode_to_vec().into(), TIMEOUT).await.unwrap();
@@ -128,55 +142,65 @@ async fn a_second_writer_is_fenced_whichever_of_the_two_is_stale() {
 #[tokio::test]
 async fn a_retried_command_applies_once_even_across_a_new_writer() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (client, command) = (cluster.client().await, create_project("once"));
-    let (first, twin) = tokio::join!(client.send(&command), client.send(&command));
-    assert_eq!(first, twin);
+    let client = cluster.client().await;
+    let command = create_project("once");
+    let (first_reply, second_reply) = tokio::join!(client.send(&command), client.send(&command));
+    assert_eq!(first_reply, second_reply);
+
     signal(cluster.pid_of("control-1"), Signal::SIGKILL);
-    assert_eq!(client.send(&command).await, first);
+    assert_eq!(client.send(&command).await, first_reply);
     assert_eq!(column(&cluster.ask("history --entity-name once"), "commandId"), [command.id]);
 }
 
 #[tokio::test]
 async fn an_altered_commit_is_reported_by_position() {
-    let cluster = cluster_with_a_past();
+    let cluster = cluster_with_history();
     let log = cluster.log().await;
-    let position = cluster.ask("history --entity-name owner")[0]["position"].as_u64().unwrap();
+    let forged_position =
+        cluster.ask("history --entity-name owner")[0]["position"].as_u64().unwrap();
     let mut commits = Vec::new();
     for position in 1..=log.head().await.unwrap() {
         commits.push(log.commit_at(position).await.unwrap().unwrap());
     }
-    let mut forged = Commit::decode(commits[position as usize - 1].clone()).unwrap();
+
+    // The forgery hides who created the project.
+    let original = &commits[forged_position as usize - 1];
+    let mut forged = Commit::decode(original.clone()).unwrap();
     forged.events[0].actor = None;
     let forged = forged.encode_to_vec();
 
     let services = ["control-1", "projections-1"].map(|name| cluster.pid_of(name));
-    // A careless forger leaves the commit's own hash as it was, and a careful one mends it.
-    for (stated_hash, complaint) in [
-        (hash(&commits[position as usize - 1]), "has been altered or damaged"),
-        (hash(&forged), "successor"),
-    ] {
-        services.into_iter().for_each(|pid| signal(pid, Signal::SIGSTOP));
+    // With its original hash in the header, the forged commit itself fails the check. With a
+    // corrected hash, it no longer matches the hash that the next commit records for it.
+    let cases = [(hash(original), "has been altered or damaged"), (hash(&forged), "successor")];
+    for (forged_header_hash, expected_error) in cases {
+        // The services are frozen while the test rewrites the log.
+        for pid in services {
+            signal(pid, Signal::SIGSTOP);
+        }
         log.jetstream.delete_stream(STREAM).await.unwrap();
         log.ensure().await.unwrap();
-        for (own, bytes) in (1..).zip(&commits) {
-            let (bytes, hash) = if own == position {
-                (forged.clone().into(), stated_hash)
+        for (position, commit) in (1..).zip(&commits) {
+            let (payload, header_hash) = if position == forged_position {
+                (forged.clone().into(), forged_header_hash)
             } else {
-                (bytes.clone(), hash(bytes))
+                (commit.clone(), hash(commit))
             };
             let message = PublishMessage::build()
-                .payload(bytes)
-                .header(HASH_HEADER, hex::encode(hash).as_str());
-            log.jetstream.send_publish(SUBJECT, message).await.unwrap().await.unwrap();
+                .payload(payload)
+                .header(HASH_HEADER, hex::encode(header_hash).as_str());
+            let acknowledgement = log.jetstream.send_publish(SUBJECT, message).await.unwrap();
+            acknowledgement.await.unwrap();
         }
-        services.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
+        for pid in services {
+            signal(pid, Signal::SIGCONT);
+        }
 
         let (_, message) = cluster.refusal("replay");
-        assert!(
-            message.contains(&format!("position {position} ")) && message.contains(complaint),
-            "{message}"
-        );
-        assert_eq!(cluster.ask(&format!("replay --to {}", position - 1))["position"], position - 1);
+        assert!(message.contains(&format!("position {forged_position} ")), "{message}");
+        assert!(message.contains(expected_error), "{message}");
+        let last_intact = forged_position - 1;
+        assert_eq!(cluster.ask(&format!("replay --to {last_intact}"))["position"], last_intact);
     }
 }
 
@@ -184,9 +208,10 @@ async fn an_altered_commit_is_reported_by_position() {
 async fn a_stream_that_is_set_to_drop_commits_is_refused() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let log = cluster.log().await;
-    let mut config = log.jetstream.get_stream(STREAM).await.unwrap().cached_info().config.clone();
+    let mut config = stream_config(&log).await;
     config.max_messages = 1_000;
     log.jetstream.update_stream(config).await.unwrap();
+
     let (_, message) =
         cluster.refusal("control --name control-2 --config state/config/control.json");
     assert!(message.contains("set to drop messages"), "{message}");
@@ -195,20 +220,22 @@ async fn a_stream_that_is_set_to_drop_commits_is_refused() {
 #[tokio::test]
 async fn a_full_command_queue_answers_busy() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let (log, client) = (cluster.log().await, cluster.client().await);
-    // The stream stays whole but no longer takes commits, so the writer's next one stays in flight.
-    let mut config = log.jetstream.get_stream(STREAM).await.unwrap().cached_info().config.clone();
+    let log = cluster.log().await;
+    let client = cluster.client().await;
+    // With another subject, the stream keeps its commits but takes no new ones. The writer's next
+    // commit therefore stays in flight, and commands queue up behind it.
+    let mut config = stream_config(&log).await;
     config.subjects = vec!["elsewhere".into()];
     log.jetstream.update_stream(config).await.unwrap();
-    let patience = std::time::Duration::from_secs(120);
-    let request = |number| {
-        client.request::<Reply>(
-            Verb::Command,
-            create_project(&format!("p{number}")).encode_to_vec().into(),
-            patience,
-        )
+
+    let timeout = Duration::from_secs(120);
+    let send = |number| {
+        let payload = create_project(&format!("p{number}")).encode_to_vec();
+        client.request::<Reply>(Verb::Command, payload.into(), timeout)
     };
-    let first_reply =
-        (0..6_000).map(request).collect::<FuturesUnordered<_>>().next().await.unwrap().unwrap();
+    let first_reply = {
+        let mut replies: FuturesUnordered<_> = (0..6_000).map(send).collect();
+        replies.next().await.unwrap().unwrap()
+    };
     assert_eq!(first_reply.refusal.unwrap().code(), ErrorCode::Busy);
 }

@@ -1,3 +1,9 @@
+//! Tests that run the `allot` binary, as real processes on a real bus.
+//!
+//! Start with `cluster`, which gives each test a cluster of its own. The rest of the shared harness
+//! is `people` (users and service accounts), `tools` (optional programs and namespaces), `browser`
+//! (Chromium), `receivers` (HTTP and SMTP servers) and `author` (logs with a long history).
+
 mod access;
 mod agent;
 mod api;

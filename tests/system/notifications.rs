@@ -1,7 +1,8 @@
-//! Channels, against receivers on loopback.
+//! Notification channels: webhooks, Slack and mail, each sent to a server on loopback.
 
-use std::fs;
+use std::{fs, process::Command};
 
+use allot_bus_schemas::units::parse_time;
 use hmac::{Hmac, Mac};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -12,48 +13,56 @@ use super::{
     receivers::{Received, Receiver},
 };
 
-fn notice(received: &Received) -> Value {
-    serde_json::from_slice(&received.body).unwrap()
+fn parse_notice(request: &Received) -> Value {
+    serde_json::from_slice(&request.body).unwrap()
 }
 
-/// Of those that were taken, without repeats.
+/// Summarizes the notices that a webhook has accepted, in order. Each summary is the notice's kind
+/// and its workload or node, such as `running loan`. A notice that was sent twice appears once.
 pub fn story(hook: &Receiver) -> Vec<String> {
-    let mut taken: Vec<_> = hook.all().iter().filter(|own| own.status == 200).map(notice).collect();
-    taken.dedup();
-    let word = |own: &Value| own.as_str().unwrap_or_default().to_owned();
-    taken
-        .iter()
-        .map(|own| {
-            format!("{} {}{}", word(&own["kind"]), word(&own["workload"]), word(&own["node"]))
-                .trim()
-                .into()
-        })
-        .collect()
+    let mut accepted: Vec<_> =
+        hook.all().iter().filter(|request| request.status == 200).map(parse_notice).collect();
+    accepted.dedup();
+
+    let summarize = |notice: &Value| {
+        // A notice names a workload, a node or neither, so a missing field is left out.
+        let field = |name: &str| notice[name].as_str().unwrap_or_default();
+        format!("{} {}{}", field("kind"), field("workload"), field("node")).trim().to_owned()
+    };
+    accepted.iter().map(summarize).collect()
 }
 
-/// As Prometheus would see them.
+/// Fetches the gateway's `/metrics` page, as Prometheus would.
 pub fn metrics(cluster: &Cluster) -> String {
-    let mut response =
-        web::get(&format!("{}/metrics", cluster.url()), &[("authorization", &cluster.bearer())]);
+    let url = format!("{}/metrics", cluster.url());
+    let mut response = web::get(&url, &[("authorization", &cluster.bearer())]);
     response.body_mut().read_to_string().unwrap()
 }
 
-/// Of the only channel.
+/// Returns the value of a metric for the cluster's only channel, if the metric is reported.
+fn channel_metric(cluster: &Cluster, name: &str) -> Option<f64> {
+    let page = metrics(cluster);
+    let line = page.lines().find(|line| line.starts_with(&format!("{name}{{")))?;
+    Some(line.rsplit(' ').next().unwrap().parse().unwrap())
+}
+
+/// Returns how many deliveries to the cluster's only channel have failed since the last success.
 fn failed_tries(cluster: &Cluster) -> f64 {
-    let text = metrics(cluster);
-    let line = text.lines().find(|line| line.starts_with("allot_notification_failed_tries{"));
-    line.map_or(0.0, |line| line.rsplit(' ').next().unwrap().parse().unwrap())
+    channel_metric(cluster, "allot_notification_failed_tries").unwrap_or(0.0)
 }
 
 #[test]
-fn a_webhook_is_told_in_order_of_its_own_scope_and_nothing_else() {
-    let (cluster, hook) = (Cluster::start("--nodes 1 --gpus 1"), Receiver::http());
+fn a_webhook_gets_signed_notices_in_order_and_only_for_its_scope() {
+    let cluster = Cluster::start("--nodes 1 --gpus 1");
+    let hook = Receiver::http();
     cluster.ask("project create owner --gpu-quota 1");
     fs::write(cluster.path("key"), "a-signing-key\n").unwrap();
     cluster.ask(&format!(
         "channel set hook --scope project/default --webhook {}/a-secret-path --secret-file key",
         hook.url
     ));
+
+    // `loan` is preempted by a workload outside the channel's scope. It then runs again, and fails.
     cluster.submit(
         "loan -g 1",
         "test $ALLOT_ATTEMPT = 1 && exec sleep 600; until test -e end; do sleep 0.1; done; exit 3",
@@ -62,7 +71,7 @@ fn a_webhook_is_told_in_order_of_its_own_scope_and_nothing_else() {
     cluster.ask("training submit urgent -p owner -g 1 --wait -- true");
     cluster.reach("Running", "loan");
     cluster.touch("end");
-    let failed = hook.expect("has failed", 200);
+    let failure = hook.expect("has failed", 200);
     cluster.ask("workload delete loan");
     hook.expect("was deleted", 200);
     assert_eq!(
@@ -79,52 +88,46 @@ fn a_webhook_is_told_in_order_of_its_own_scope_and_nothing_else() {
     );
     assert!(!text(&hook.expect("evicted", 200).body).contains("urgent"));
 
-    let said = notice(&failed);
-    assert_eq!(
-        [&said["message"], &said["user"]],
-        ["Workload default/loan has failed: pod 0 exited with status 3", "admin"]
-    );
-    let signature = Hmac::<sha2::Sha256>::new_from_slice(b"a-signing-key")
-        .unwrap()
-        .chain_update(&failed.body)
-        .finalize();
-    assert_eq!(
-        failed.headers["allot-signature"],
-        format!("sha256={}", hex::encode(signature.into_bytes()))
-    );
-    assert_eq!(failed.envelope, "/a-secret-path");
+    // A notice says what happened, and is signed with the key, without the file's final newline.
+    let notice = parse_notice(&failure);
+    assert_eq!(notice["message"], "Workload default/loan has failed: pod 0 exited with status 3");
+    assert_eq!(notice["user"], "admin");
+    let hmac = Hmac::<sha2::Sha256>::new_from_slice(b"a-signing-key").unwrap();
+    let signature = hmac.chain_update(&failure.body).finalize().into_bytes();
+    assert_eq!(failure.headers["allot-signature"], format!("sha256={}", hex::encode(signature)));
+    assert_eq!(failure.envelope, "/a-secret-path");
 
-    let shown = ["channel describe hook", "channel list", "history --events"]
-        .map(|line| cluster.ask(line).to_string())
-        .concat();
-    assert!(
-        shown.contains(&hook.url) && !shown.contains("a-secret") && !shown.contains("a-signing")
-    );
-    let search = std::process::Command::new("grep")
-        .args(["-rlE", "a-secret-path|a-signing-key"])
-        .arg(cluster.layout.root())
-        .output();
-    assert_eq!(text(&search.unwrap().stdout), "");
+    // The URL's path and the key are neither shown nor stored in the clear.
+    let queries = ["channel describe hook", "channel list", "history --events"];
+    let shown = queries.map(|line| cluster.ask(line).to_string()).concat();
+    assert!(shown.contains(&hook.url));
+    assert!(!shown.contains("a-secret") && !shown.contains("a-signing"));
+    let mut grep = Command::new("grep");
+    grep.args(["-rlE", "a-secret-path|a-signing-key"]).arg(cluster.layout.root());
+    assert_eq!(text(&grep.output().unwrap().stdout), "");
 }
 
 #[test]
-fn notices_wait_out_a_failing_receiver_and_a_crash_of_the_cluster() {
-    let (mut cluster, hook) = (Cluster::start("--nodes 1"), Receiver::http());
+fn notices_survive_a_failing_receiver_and_a_crash_of_the_cluster() {
+    let mut cluster = Cluster::start("--nodes 1");
+    let hook = Receiver::http();
     hook.answer(307);
     cluster.ask(&format!("channel set hook --webhook {} --events completed", hook.url));
     hook.expect("channel-set", 307);
     hook.answer(503);
     cluster.ask("training submit first --wait -- true");
     wait_until("the failures to show", || failed_tries(&cluster) > 0.0);
+
     cluster.crash();
     cluster.resume();
     cluster.ask("training submit second --wait -- true");
     hook.answer(200);
     hook.expect("second", 200);
     assert_eq!(story(&hook), ["channel-set", "completed first", "completed second"]);
-    assert!(hook.all().iter().all(|own| own.envelope == "/"));
+    // The redirect was never followed.
+    assert!(hook.all().iter().all(|request| request.envelope == "/"));
 
-    // One that the receiver objects to holds up no other.
+    // A notice that the receiver rejects as a bad request is dropped, and delays no other.
     hook.answer(400);
     cluster.ask("training submit third --wait -- true");
     hook.expect("third", 400);
@@ -135,10 +138,11 @@ fn notices_wait_out_a_failing_receiver_and_a_crash_of_the_cluster() {
 }
 
 #[test]
-fn a_time_limit_is_warned_of_once_for_each_channel() {
-    let (cluster, [early, late]) =
-        (Cluster::start("--nodes 1"), [(); 2].map(|()| Receiver::http()));
-    for (name, hook, warn) in [("early", &early, "1h"), ("late", &late, "3s")] {
+fn each_channel_gets_one_warning_before_a_time_limit() {
+    let cluster = Cluster::start("--nodes 1");
+    let early_hook = Receiver::http();
+    let late_hook = Receiver::http();
+    for (name, hook, warn) in [("early", &early_hook, "1h"), ("late", &late_hook, "3s")] {
         cluster.ask(&format!(
             "channel set {name} --webhook {} --warn {warn} --events time-limit-near,failed",
             hook.url
@@ -146,55 +150,67 @@ fn a_time_limit_is_warned_of_once_for_each_channel() {
     }
     cluster.ask("training submit long --time-limit 2h -- sleep 600");
     cluster.ask("training submit brief --time-limit 6s -- sleep 600");
-    for (hook, lead) in [(early, 6_000), (late, 3_000)] {
+
+    // `brief` has less than an hour in all, so the early channel is warned as soon as it starts.
+    for (hook, expected_lead_ms) in [(early_hook, 6_000), (late_hook, 3_000)] {
         hook.expect("has failed", 200);
         assert_eq!(story(&hook), ["channel-set", "time-limit-near brief", "failed brief"]);
-        let warning = notice(&hook.expect("time-limit-near", 200));
-        let [time, end] = ["time", "endsAt"].map(|field| {
-            allot_bus_schemas::units::parse_time(warning[field].as_str().unwrap()).unwrap()
-        });
-        assert_eq!(end - time, lead);
+        let warning = parse_notice(&hook.expect("time-limit-near", 200));
+        let warned_at = parse_time(warning["time"].as_str().unwrap()).unwrap();
+        let ends_at = parse_time(warning["endsAt"].as_str().unwrap()).unwrap();
+        assert_eq!(ends_at - warned_at, expected_lead_ms);
     }
 }
 
 #[test]
-fn slack_is_told_of_a_node_that_goes_and_comes_back() {
-    let (cluster, slack) = (Cluster::start("--nodes 1"), Receiver::http());
+fn slack_is_notified_when_a_node_stops_answering_and_when_it_returns() {
+    let cluster = Cluster::start("--nodes 1");
+    let slack = Receiver::http();
     cluster.apply("{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 7s}}");
     cluster.ask(&format!("channel set ops --slack {}/T0/B0", slack.url));
-    let agent = cluster.pid_of("node-1");
-    signal(agent, Signal::SIGSTOP);
+
+    let agent_pid = cluster.pid_of("node-1");
+    signal(agent_pid, Signal::SIGSTOP);
     assert_eq!(
-        notice(&slack.expect("Node", 200)),
+        parse_notice(&slack.expect("Node", 200)),
         json!({"text": "Node node-1 has stopped answering", "mrkdwn": false})
     );
-    signal(agent, Signal::SIGCONT);
+    signal(agent_pid, Signal::SIGCONT);
     slack.expect("Node node-1 answers again", 200);
+
+    // A user's text is escaped, because Slack would read this as a mention of the whole channel.
     cluster.ask("training submit w -- '<!channel>'");
     assert!(text(&slack.expect("has failed", 200).body).contains("&lt;!channel&gt;"));
 }
 
 #[test]
-fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
-    let (cluster, server) = (Cluster::start("--nodes 1"), Receiver::smtp());
+fn mail_reaches_the_recipients_and_the_creator_and_skips_mailboxes_that_do_not_exist() {
+    let cluster = Cluster::start("--nodes 1");
+    let server = Receiver::smtp();
     fs::write(cluster.path("password"), "sesame").unwrap();
+
+    // The first message fails temporarily, and has to be retried.
     server.answer(451);
-    let flags = "--from allot@example.com --to old@gone.example.com,ops@example.com --to-creator --username relay --secret-file password --events completed";
+    let flags = "--from allot@example.com --to old@gone.example.com,ops@example.com --to-creator \
+                 --username relay --secret-file password --events completed";
     cluster.ask(&format!("channel set mail --smtp {} {flags}", server.url));
     server.expect("is set", 451);
     server.answer(250);
-    for (user, name) in [("user@gone.example.com", "first"), ("user@example.com", "second")] {
-        cluster
-            .user(user, "ai-practitioner", "project/default")
-            .ask(&format!("training submit {name} --wait -- true"));
+
+    for (address, workload) in [("user@gone.example.com", "first"), ("user@example.com", "second")]
+    {
+        let creator = cluster.user(address, "ai-practitioner", "project/default");
+        creator.ask(&format!("training submit {workload} --wait -- true"));
     }
     wait_until("the creator's copy", || {
-        server.all().iter().any(|own| own.envelope.contains("RCPT TO:<user@example.com>"))
+        server.all().iter().any(|message| message.envelope.contains("RCPT TO:<user@example.com>"))
     });
-    let taken: Vec<_> = server.all().into_iter().filter(|own| own.status == 250).collect();
-    let letters: Vec<_> = taken
+
+    let mut accepted = server.all();
+    accepted.retain(|message| message.status == 250);
+    let summaries: Vec<_> = accepted
         .iter()
-        .map(|own| format!("{}: {}", own.headers["to"], own.headers["subject"]))
+        .map(|message| format!("{}: {}", message.headers["to"], message.headers["subject"]))
         .collect();
     let expected = [
         "ops@example.com: [Allot] This channel is set, as mail",
@@ -202,79 +218,82 @@ fn mail_goes_to_its_recipients_and_to_the_creator_whose_mailbox_may_be_gone() {
         "ops@example.com: [Allot] Workload default/second has completed",
         "user@example.com: [Allot] Workload default/second has completed",
     ];
-    assert_eq!(letters, expected);
-    assert!(
-        taken[0]
-            .envelope
-            .contains("AUTH PLAIN AHJlbGF5AHNlc2FtZQ==\nMAIL FROM:<allot@example.com>"),
-        "{}",
-        taken[0].envelope
-    );
+    assert_eq!(summaries, expected);
+
+    // The argument of `AUTH PLAIN` is the user name `relay` and the password `sesame`, in Base64.
+    let envelope = &accepted[0].envelope;
+    let expected_commands = "AUTH PLAIN AHJlbGF5AHNlc2FtZQ==\nMAIL FROM:<allot@example.com>";
+    assert!(envelope.contains(expected_commands), "{envelope}");
 }
 
 #[test]
-fn mail_that_the_server_refuses_for_good_counts_as_failing_until_some_is_delivered() {
-    let (cluster, server) = (Cluster::start("--nodes 1"), Receiver::smtp());
+fn permanently_refused_mail_is_dropped_and_counts_as_failing_until_the_next_delivery() {
+    let cluster = Cluster::start("--nodes 1");
+    let server = Receiver::smtp();
     server.answer(554);
     cluster.ask(&format!(
         "channel set mail --smtp {} --from a@example.com --to b@example.com --events completed",
         server.url
     ));
     cluster.ask("training submit lost --wait -- true");
+    // One notice says that the channel is set, and the other that `lost` has completed.
     wait_until("both notices to be dropped", || failed_tries(&cluster) == 2.0);
+
     server.answer(250);
     cluster.ask("training submit told --wait -- true");
     wait_until("a delivery", || failed_tries(&cluster) == 0.0);
-    let mut metrics = super::kinds::web::get(
-        &format!("{}/metrics", cluster.url()),
-        &[("authorization", &cluster.bearer())],
-    );
-    let metrics = metrics.body_mut().read_to_string().unwrap();
-    let dropped =
-        metrics.lines().find(|line| line.starts_with("allot_notifications_dropped{")).unwrap();
-    assert_eq!(dropped.rsplit(' ').next().unwrap().parse(), Ok(2.0));
+    assert_eq!(channel_metric(&cluster, "allot_notifications_dropped"), Some(2.0));
 }
 
 #[test]
-fn a_full_mailbox_is_tried_again_without_repeating_anything_to_the_others() {
-    let (cluster, server) = (Cluster::start("--nodes 1 --hollow"), Receiver::smtp());
+fn a_full_mailbox_is_retried_without_repeating_the_mail_to_other_recipients() {
+    let cluster = Cluster::start("--nodes 1 --hollow");
+    let server = Receiver::smtp();
     cluster.ask(&format!(
-        "channel set mail --smtp {} --from allot@example.com --to a@full.example.com,ops@example.com",
+        "channel set mail --smtp {} --from allot@example.com \
+         --to a@full.example.com,ops@example.com",
         server.url
     ));
     wait_until("a third try", || failed_tries(&cluster) >= 3.0);
-    assert_eq!(
-        server.all().iter().map(|own| &own.headers["to"]).collect::<Vec<_>>(),
-        ["ops@example.com"]
-    );
+
+    let messages = server.all();
+    let recipients: Vec<_> = messages.iter().map(|message| &message.headers["to"]).collect();
+    assert_eq!(recipients, ["ops@example.com"]);
 }
 
 #[test]
-fn a_sweep_is_told_of_as_one() {
-    let (cluster, hook) = (Cluster::start("--nodes 1"), Receiver::http());
+fn a_sweep_causes_one_notice_for_all_of_its_runs() {
+    let cluster = Cluster::start("--nodes 1");
+    let hook = Receiver::http();
     cluster.ask(&format!("channel set hook --webhook {} --events running,failed", hook.url));
-    let program = cluster.path("later");
+
+    let missing_program = cluster.path("later");
     cluster.ask(&format!(
         "training submit sweep --runs 3 --parallelism 1 --backoff-limit 0 -- {}",
-        program.display()
+        missing_program.display()
     ));
     hook.expect("has failed", 200);
     cluster.submit("good --runs 3 --parallelism 1", "sleep 1");
     cluster.reach("Completed", "good");
+
+    // Notices arrive in order, so none about the sweeps can follow the one about this workload.
     cluster.submit("last", "sleep 600");
     hook.expect("default/last", 200);
     assert_eq!(story(&hook), ["channel-set", "failed sweep", "running good", "running last"]);
 }
 
 #[test]
-fn only_administrators_of_the_account_choose_destinations_and_only_sound_ones() {
+fn only_account_administrators_manage_channels_and_invalid_channels_are_refused() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let lead = cluster.robot("lead", "system-administrator", "project/default");
+    let project_admin = cluster.robot("lead", "system-administrator", "project/default");
     for line in
         ["channel set mine --scope project/default --webhook http://127.0.0.1:1", "channel list"]
     {
-        assert_eq!(lead.refusal(line).0, "forbidden");
+        let (code, _) = project_admin.refusal(line);
+        assert_eq!(code, "forbidden");
     }
+
+    // Each refusal starts with the field at fault. None repeats `hush`, which stands for a secret.
     let mail = "--smtp smtp://127.0.0.1:1 --from allot@example.com";
     for (flags, field) in [
         ("--webhook file:///hush", "url"),
@@ -287,10 +306,9 @@ fn only_administrators_of_the_account_choose_destinations_and_only_sound_ones() 
         (&format!("{mail} --to-creator --username relay"), "secret"),
     ] {
         let (code, message) = cluster.refusal(&format!("channel set c {flags}"));
-        assert!(
-            code == "invalid" && message.starts_with(field) && !message.contains("hush"),
-            "{flags}: {message}"
-        );
+        assert_eq!(code, "invalid", "{flags}: {message}");
+        assert!(message.starts_with(field), "{flags}: {message}");
+        assert!(!message.contains("hush"), "{flags}: {message}");
     }
     assert_eq!(cluster.ask("channel list"), json!([]));
 }

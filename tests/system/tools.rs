@@ -1,8 +1,9 @@
-//! Tests that need a program which may not be installed.
+//! Helpers for tests that need root, or a program that may not be installed.
 
 use std::{
     env, fs,
     io::{self, Write},
+    panic,
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -13,52 +14,73 @@ use nix::{
     sched::{CloneFlags, unshare},
 };
 
-/// If one of these commands fails, says that the test is skipped. In CI that is a failure.
+/// Returns whether all of these commands succeed on this machine.
+///
+/// If one fails, this prints a notice that `test` is skipped, and the caller should return. In CI
+/// it fails the test instead, so that no test is left out there unnoticed.
 pub fn all_work(test: &str, commands: &[&str]) -> bool {
-    let works = |line: &str| {
-        let words: Vec<_> = line.split(' ').collect();
-        Command::new(words[0]).args(&words[1..]).output().is_ok_and(|done| done.status.success())
-    };
-    let Some(missing) = commands.iter().find(|line| !works(line)) else { return true };
-    assert!(env::var_os("CI").is_none(), "CI must be able to run `{missing}`");
+    let Some(failed) = commands.iter().find(|line| !succeeds(line)) else { return true };
+    assert!(env::var_os("CI").is_none(), "CI must be able to run `{failed}`");
     // The test harness captures `eprintln!`, but not what is written to the stream itself.
-    let notice = format!("skipped {test}: `{missing}` does not work here\n");
+    let notice = format!("skipped {test}: `{failed}` does not work here\n");
     io::stderr().write_all(notice.as_bytes()).unwrap();
     false
 }
 
-/// The folder of this name, into which pip has once installed them.
-pub fn python_packages(name: &str, arguments: &[&str]) -> PathBuf {
+fn succeeds(line: &str) -> bool {
+    let words: Vec<_> = line.split(' ').collect();
+    let output = Command::new(words[0]).args(&words[1..]).output();
+    output.is_ok_and(|output| output.status.success())
+}
+
+/// Installs Python packages into a folder of this name under `target`, and returns that folder for
+/// use as `PYTHONPATH`. Later calls reuse the folder unless `pip_arguments` have changed.
+pub fn python_packages(name: &str, pip_arguments: &[&str]) -> PathBuf {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-    let (record, wanted) = (folder.join("installed"), arguments.join(" "));
-    if fs::read_to_string(&record).ok().as_ref() != Some(&wanted) {
+    let record = folder.join("installed");
+    let wanted = pip_arguments.join(" ");
+    let is_installed = fs::read_to_string(&record).is_ok_and(|installed| installed == wanted);
+    if !is_installed {
         let mut pip = Command::new("python3");
-        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"])
-            .arg(&folder)
-            .args(arguments);
+        pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--target"]);
+        pip.arg(&folder).args(pip_arguments);
         assert!(pip.status().unwrap().success());
         fs::write(record, wanted).unwrap();
     }
     folder
 }
 
-/// Runs the test with mounts and a network of its own. It is skipped without root, or unless each of `needs` runs.
-pub fn in_namespaces(needs: &[&str], test: impl FnOnce() + Send) {
-    let name = thread::current().name().unwrap_or("a test").to_owned();
-    if !all_work(&name, &[&["unshare --mount --net ip link set lo up"], needs].concat()) {
+/// Runs a test in new mount and network namespaces, whose only interface is loopback. The test can
+/// therefore use fixed ports and change mounts without affecting other tests.
+///
+/// The test is skipped without root, or if one of `required_commands` fails.
+pub fn in_namespaces(required_commands: &[&str], test: impl FnOnce() + Send) {
+    let test_name = thread::current().name().unwrap_or("a test").to_owned();
+    let mut commands = vec!["unshare --mount --net ip link set lo up"];
+    commands.extend(required_commands);
+    if !all_work(&test_name, &commands) {
         return;
     }
-    // There is no way out of the namespace to fetch it by.
+    // This downloads the server if necessary, which would be impossible inside the namespace.
     allot_deploy::nats_server::find().unwrap();
-    let inside = || {
+
+    let run_inside = || {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>)
-            .unwrap();
+        make_mounts_private();
         assert!(Command::new("ip").args(["link", "set", "lo", "up"]).status().unwrap().success());
         test();
     };
-    thread::scope(|scope| {
-        thread::Builder::new().name(name).spawn_scoped(scope, inside).unwrap().join()
-    })
-    .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    // `unshare` moves only the calling thread and what it starts, so the test gets its own thread.
+    let result = thread::scope(|scope| {
+        thread::Builder::new().name(test_name).spawn_scoped(scope, run_inside).unwrap().join()
+    });
+    if let Err(payload) = result {
+        panic::resume_unwind(payload);
+    }
+}
+
+/// Keeps what is mounted in this thread's new mount namespace from propagating to the host.
+pub fn make_mounts_private() {
+    let flags = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
+    mount(None::<&str>, "/", None::<&str>, flags, None::<&str>).unwrap();
 }
