@@ -1,9 +1,13 @@
-//! What processes share: the GPUs' memory and time, and who is checkpointed. All of it is in files.
+//! The state that all processes share: each GPU's memory and time, and which processes are
+//! checkpointed.
+//!
+//! All of it is in files under [`FOLDER`]. A process locks that folder while it changes them, so
+//! two processes cannot both take the same memory or the same time.
 
 use std::{
     env,
     fs::{self, File},
-    io::{ErrorKind, Write},
+    io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
     process,
     sync::LazyLock,
@@ -11,177 +15,250 @@ use std::{
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use crate::{INVALID_VALUE, NOT_FOUND, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome};
+use crate::status::{
+    ILLEGAL_STATE, INVALID_VALUE, NOT_FOUND, NOT_READY, NOT_SUPPORTED, OUT_OF_MEMORY, Outcome,
+};
 
-/// Pods get none of a test's variables.
+/// The folder of the stand-in's files. The path is fixed, because pods do not inherit a test's
+/// environment variables.
 pub const FOLDER: &str = "/run/driver";
 
-/// A launch waits while the GPU is this far behind.
-const QUEUE_NANOSECONDS: u64 = 1_000_000_000;
+/// A launch blocks while the GPU has more work than this queued, as it would on a full queue.
+const MAX_QUEUED_NS: u64 = 1_000_000_000;
 
-const ILLEGAL_STATE: u32 = 401;
+/// A process uses this much of a GPU beyond what it has allocated, as a real context does.
+const CONTEXT_BYTES: u64 = 300 << 20;
 
-pub fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
+// The checkpoint states of a process, numbered as in CUDA's `CUprocessState`.
+const RUNNING: u32 = 0;
+const LOCKED: u32 = 1;
+const CHECKPOINTED: u32 = 2;
+
+/// Returns the wall-clock time, which all processes agree on.
+pub fn now_ns() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_nanos() as u64)
 }
 
-pub fn sleep_until(time: u64) {
-    sleep(Duration::from_nanos(time.saturating_sub(now())));
+pub fn sleep_until(time_ns: u64) {
+    sleep(Duration::from_nanos(time_ns.saturating_sub(now_ns())));
 }
 
-fn number(file: &Path) -> u64 {
+/// Reads the number in a file. A file that is missing or empty counts as zero.
+fn read_number(file: &Path) -> u64 {
     fs::read_to_string(file).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
 }
 
+/// Whether the process exists and is not a zombie.
 fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{pid}/status"))
         .is_ok_and(|status| !status.contains("State:\tZ"))
 }
 
-/// Until it is dropped.
-fn lock() -> Option<File> {
-    File::open(FOLDER).ok().filter(|folder| folder.lock().is_ok())
+/// Locks [`FOLDER`] against other processes until the returned file is dropped.
+fn lock_folder() -> Option<File> {
+    let folder = File::open(FOLDER).ok()?;
+    folder.lock().ok()?;
+    Some(folder)
 }
 
-pub struct Gpu(PathBuf);
+/// Locks [`FOLDER`] at a moment when this process is neither locked nor checkpointed. The state is
+/// checked again under the lock, since a checkpoint can begin just after the wait.
+fn lock_folder_while_running() -> File {
+    loop {
+        wait_until_running();
+        if let Some(lock) = lock_folder()
+            && state_of(process::id()) == Ok(RUNNING)
+        {
+            return lock;
+        }
+    }
+}
+
+pub struct Gpu {
+    folder: PathBuf,
+}
 
 impl Gpu {
     fn all() -> impl Iterator<Item = Self> {
         (0..)
-            .map(|index| Self(Path::new(FOLDER).join(format!("gpu{index}"))))
-            .take_while(|gpu| gpu.0.exists())
+            .map(|index| Self { folder: Path::new(FOLDER).join(format!("gpu{index}")) })
+            .take_while(|gpu| gpu.folder.exists())
     }
 
-    fn name(&self) -> String {
-        fs::read_to_string(self.0.join("uuid")).unwrap_or_default()
-    }
-
+    /// Returns the GPUs that this process can use, in the order of their device numbers.
     pub fn visible() -> &'static [Self] {
-        static VISIBLE: LazyLock<Vec<Gpu>> = LazyLock::new(|| {
-            // Nothing is behind a device file, so opening it fails either way.
-            let is_kept_from_it =
-                |kind| [ErrorKind::PermissionDenied, ErrorKind::NotFound].contains(&kind);
-            let can_open = |gpu: &Gpu| {
-                !File::open(format!("/dev/nvidia{}", number(&gpu.0.join("minor"))))
-                    .is_err_and(|error| is_kept_from_it(error.kind()))
-            };
-            match env::var("CUDA_VISIBLE_DEVICES") {
-                Ok(names) => names
+        static VISIBLE: LazyLock<Vec<Gpu>> =
+            LazyLock::new(|| match env::var("CUDA_VISIBLE_DEVICES") {
+                Ok(uuids) => uuids
                     .split(',')
-                    .filter_map(|name| Gpu::all().find(|gpu| gpu.name() == name))
-                    .filter(can_open)
+                    .filter_map(|uuid| Gpu::all().find(|gpu| gpu.uuid_text() == uuid))
+                    .filter(Gpu::is_accessible)
                     .collect(),
-                Err(_) => Gpu::all().filter(can_open).collect(),
-            }
-        });
+                Err(_) => Gpu::all().filter(Gpu::is_accessible).collect(),
+            });
         &VISIBLE
     }
 
+    /// Returns the visible GPU that has this device number.
     pub fn at(device: usize) -> Outcome<&'static Self> {
         Self::visible().get(device).ok_or(INVALID_VALUE)
     }
 
-    pub fn uuid(&self) -> [u8; 16] {
-        u128::from_str_radix(&self.name().replace("GPU", "").replace('-', ""), 16)
-            .unwrap_or(0)
-            .to_be_bytes()
-    }
-
-    pub fn total(&self) -> u64 {
-        number(&self.0.join("memory"))
-    }
-
-    pub fn free(&self) -> u64 {
-        let files = fs::read_dir(self.0.join("processes")).into_iter().flatten().flatten();
-        let living = files.filter(|file| is_alive(&file.file_name().to_string_lossy()));
-        living.map(|file| number(&file.path())).fold(self.total(), u64::saturating_sub)
-    }
-
-    /// All that this process has of it. Like a real context, the process takes a little more than it has asked for.
-    pub fn hold(&self, bytes: u64) -> Outcome {
-        const CONTEXT_BYTES: u64 = 300 << 20;
-        let _lock = loop {
-            wait_until_running();
-            if let lock @ Some(_) = lock().filter(|_| state_of(process::id()) == Ok(0)) {
-                break lock;
+    /// Whether this process is allowed to open the GPU's device file. No driver is behind the file,
+    /// so opening it fails in any case, and only the kind of error tells.
+    fn is_accessible(&self) -> bool {
+        let minor = read_number(&self.folder.join("minor"));
+        match File::open(format!("/dev/nvidia{minor}")) {
+            Ok(_) => true,
+            Err(error) => {
+                !matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::NotFound)
             }
-        };
-        let (file, bytes) = (
-            self.0.join(format!("processes/{}", process::id())),
-            bytes.saturating_add(CONTEXT_BYTES),
-        );
-        if bytes > self.free() + number(&file) {
+        }
+    }
+
+    /// Returns the UUID as `CUDA_VISIBLE_DEVICES` spells it, or nothing if the test has set none.
+    fn uuid_text(&self) -> String {
+        fs::read_to_string(self.folder.join("uuid")).unwrap_or_default()
+    }
+
+    pub fn uuid(&self) -> [u8; 16] {
+        let hex_digits = self.uuid_text().replace("GPU", "").replace('-', "");
+        u128::from_str_radix(&hex_digits, 16).unwrap_or(0).to_be_bytes()
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        read_number(&self.folder.join("memory"))
+    }
+
+    /// Returns the memory that no living process uses.
+    pub fn free_bytes(&self) -> u64 {
+        let mut free_bytes = self.total_bytes();
+        let Ok(files) = fs::read_dir(self.folder.join("processes")) else { return free_bytes };
+        for file in files.flatten() {
+            if is_alive(&file.file_name().to_string_lossy()) {
+                free_bytes = free_bytes.saturating_sub(read_number(&file.path()));
+            }
+        }
+        free_bytes
+    }
+
+    /// Records the total that this process has allocated on the GPU, or fails if it does not fit.
+    pub fn set_allocated(&self, bytes: u64) -> Outcome {
+        let _lock = lock_folder_while_running();
+        let file = self.folder.join(format!("processes/{}", process::id()));
+        let used_bytes = bytes.saturating_add(CONTEXT_BYTES);
+        if used_bytes > self.free_bytes() + read_number(&file) {
             return Err(OUT_OF_MEMORY);
         }
-        let draft = file.with_extension("new");
-        fs::write(&draft, bytes.to_string())
-            .and_then(|()| fs::rename(draft, file))
-            .map_err(|_| NOT_SUPPORTED)
+        // Readers do not take the lock, so the file is replaced in one step.
+        let new_file = file.with_extension("new");
+        fs::write(&new_file, used_bytes.to_string()).map_err(|_| NOT_SUPPORTED)?;
+        fs::rename(new_file, file).map_err(|_| NOT_SUPPORTED)
     }
 
-    /// Returns when it will have run.
-    pub fn run(&self, nanoseconds: u64) -> u64 {
-        let timeline = self.0.join("busy-until");
-        sleep_until(number(&timeline).saturating_sub(QUEUE_NANOSECONDS));
-        let _lock = lock();
-        let start = number(&timeline).max(now());
-        let (end, workload) = (start + nanoseconds, env::var("ALLOT_WORKLOAD").unwrap_or_default());
-        // Overwritten in place, since truncating it would have the disk written each time.
-        let write = |file, appends, text: String| {
-            File::options()
-                .write(true)
-                .append(appends)
-                .create(true)
-                .truncate(false)
-                .open(file)?
-                .write_all(text.as_bytes())
-        };
-        write(timeline, false, end.to_string())
-            .and(write(self.0.join("kernels"), true, format!("{workload} {start} {end}\n")))
-            .ok();
-        end
+    /// Queues a kernel behind those of all processes, and returns the time at which it will end.
+    pub fn launch(&self, duration_ns: u64) -> u64 {
+        let busy_until = self.folder.join("busy-until");
+        sleep_until(read_number(&busy_until).saturating_sub(MAX_QUEUED_NS));
+
+        let _lock = lock_folder();
+        let start_ns = read_number(&busy_until).max(now_ns());
+        let end_ns = start_ns + duration_ns;
+        // A process that is not in a pod is recorded without a workload.
+        let workload = env::var("ALLOT_WORKLOAD").unwrap_or_default();
+        overwrite(&busy_until, &end_ns.to_string()).ok();
+        append(&self.folder.join("kernels"), &format!("{workload} {start_ns} {end_ns}\n")).ok();
+        end_ns
     }
+}
+
+/// Overwrites the start of a file. Truncating it instead would cause a disk write for each kernel.
+fn overwrite(file: &Path, text: &str) -> io::Result<()> {
+    File::options().write(true).create(true).truncate(false).open(file)?.write_all(text.as_bytes())
+}
+
+fn append(file: &Path, text: &str) -> io::Result<()> {
+    File::options().append(true).create(true).open(file)?.write_all(text.as_bytes())
 }
 
 fn state_file(pid: u32) -> PathBuf {
     Path::new(FOLDER).join(format!("states/{pid}"))
 }
 
+/// Returns a process's checkpoint state. A running process has no state file.
 pub fn state_of(pid: u32) -> Outcome<u32> {
-    let is_known = pid == process::id() || is_alive(&pid.to_string());
-    is_known.then(|| number(&state_file(pid)) as u32).ok_or(NOT_FOUND)
+    if pid != process::id() && !is_alive(&pid.to_string()) {
+        return Err(NOT_FOUND);
+    }
+    Ok(read_number(&state_file(pid)) as u32)
 }
 
+/// Blocks while this process is locked or checkpointed.
 pub fn wait_until_running() {
     while state_file(process::id()).exists() {
         sleep(Duration::from_millis(5));
     }
 }
 
-pub fn checkpoint_step(step: &str, pid: u32, [from, to]: [u32; 2]) -> Outcome {
-    let is_due =
-        |fault: &str| fs::remove_file(Path::new(FOLDER).join(format!("{fault}-{step}"))).is_ok();
-    if is_due("hang") {
-        sleep(Duration::from_secs(600));
-    }
-    if is_due("busy") {
-        return Err(crate::NOT_READY);
-    }
-    let _lock = lock();
-    if is_due("fail") || state_of(pid)? != from {
-        return Err(ILLEGAL_STATE);
-    }
-    for gpu in Gpu::all() {
-        let [held, swapped] =
-            ["processes", "swapped"].map(|folder| gpu.0.join(format!("{folder}/{pid}")));
-        match step {
-            "Checkpoint" => drop(fs::rename(held, swapped)),
-            "Restore" if number(&swapped) > gpu.free() => return Err(OUT_OF_MEMORY),
-            "Restore" => drop(fs::rename(swapped, held)),
-            _ => {}
+/// The calls that swap a process out and back in, in their order. Their names are also those in the
+/// files with which a test injects a fault, such as `fail-Restore`.
+#[derive(Clone, Copy, Debug)]
+pub enum CheckpointStep {
+    Lock,
+    Checkpoint,
+    Restore,
+    Unlock,
+}
+
+impl CheckpointStep {
+    /// Takes this step for the process `pid`.
+    pub fn run(self, pid: u32) -> Outcome {
+        if self.take_fault("hang") {
+            sleep(Duration::from_secs(600));
         }
+        if self.take_fault("busy") {
+            return Err(NOT_READY);
+        }
+
+        let (required_state, next_state) = match self {
+            Self::Lock => (RUNNING, LOCKED),
+            Self::Checkpoint => (LOCKED, CHECKPOINTED),
+            Self::Restore => (CHECKPOINTED, LOCKED),
+            Self::Unlock => (LOCKED, RUNNING),
+        };
+        let _lock = lock_folder();
+        if self.take_fault("fail") || state_of(pid)? != required_state {
+            return Err(ILLEGAL_STATE);
+        }
+
+        for gpu in Gpu::all() {
+            let resident = gpu.folder.join(format!("processes/{pid}"));
+            let swapped = gpu.folder.join(format!("swapped/{pid}"));
+            // A rename fails, harmlessly, for a GPU that the process does not use.
+            match self {
+                Self::Checkpoint => {
+                    fs::rename(resident, swapped).ok();
+                }
+                Self::Restore => {
+                    if read_number(&swapped) > gpu.free_bytes() {
+                        return Err(OUT_OF_MEMORY);
+                    }
+                    fs::rename(swapped, resident).ok();
+                }
+                Self::Lock | Self::Unlock => {}
+            }
+        }
+
+        let saved = if next_state == RUNNING {
+            fs::remove_file(state_file(pid))
+        } else {
+            fs::write(state_file(pid), next_state.to_string())
+        };
+        saved.map_err(|_| NOT_SUPPORTED)
     }
-    let file = state_file(pid);
-    if to == 0 { fs::remove_file(file) } else { fs::write(file, to.to_string()) }
-        .map_err(|_| NOT_SUPPORTED)
+
+    /// Whether the test has asked for this fault. Its file is removed, so it happens only once.
+    fn take_fault(self, fault: &str) -> bool {
+        fs::remove_file(Path::new(FOLDER).join(format!("{fault}-{self:?}"))).is_ok()
+    }
 }

@@ -1,14 +1,21 @@
-//! A `libcuda.so.1` whose launches take time. It shares the folder [`FOLDER`] with the stand-in for NVML, and adds:
+//! A stand-in for NVIDIA's CUDA driver, `libcuda.so.1`, with which tests share GPUs on a machine
+//! that has none.
+//!
+//! It computes nothing, but its GPUs have limited memory and its kernels take time. A kernel's one
+//! argument is its duration in nanoseconds, and so is a graph's handle. An allocation stores only
+//! the byte that it was last filled with.
+//!
+//! The GPUs are those of the NVML stand-in, whose files are in [`FOLDER`]. This library adds:
 //!
 //! | File | Meaning |
 //! |---|---|
-//! | `gpuN/kernels` | Each that was launched: its pod's workload, and when it starts and ends, in nanoseconds of the wall clock |
-//! | `gpuN/busy-until` | Kernels run in the order of their launches |
-//! | `gpuN/swapped/PID` | Where `gpuN/processes/PID` is while the process is checkpointed |
-//! | `states/PID` | Its state, if that is not running. Its calls then wait |
-//! | `fail-STEP`, `hang-STEP`, `busy-STEP` | The next checkpoint call of that name, such as `Restore`, fails, hangs or times out |
-//!
-//! A kernel's argument, like a graph's handle, is the nanoseconds that it takes. Memory holds only the byte that it was last set to.
+//! | `gpuN/kernels` | A line for each kernel: its workload, start and end, in Unix nanoseconds |
+//! | `gpuN/busy-until` | When the last kernel will end. Kernels run in the order of their launch |
+//! | `gpuN/swapped/PID` | Where `gpuN/processes/PID` is moved while the process is checkpointed |
+//! | `states/PID` | The checkpoint state of a process that is not running. Its calls then block |
+//! | `fail-STEP` | The next checkpoint call of that name, such as `Restore`, fails |
+//! | `hang-STEP` | That call hangs |
+//! | `busy-STEP` | That call reports that it has timed out |
 
 #![allow(
     unsafe_code,
@@ -18,127 +25,31 @@
 )]
 
 mod gpus;
+mod process;
+mod status;
 
-use std::{
-    cell::Cell,
-    collections::{BTreeMap, BTreeSet},
-    ffi::{CStr, c_char},
-    sync::{Mutex, MutexGuard},
-};
+use std::ffi::{CStr, c_char};
 
 pub use gpus::FOLDER;
-use gpus::{Gpu, now, sleep_until};
+use gpus::{CheckpointStep, Gpu, now_ns, sleep_until};
+use process::{CAPTURE_MODE, CONTEXT, Owner, current_device, process};
+use status::{NO_DEVICE, NOT_FOUND, NOT_READY, NOT_SUPPORTED, Outcome, SUCCESS};
 
-type Outcome<T = ()> = Result<T, u32>;
+/// CUDA's `CU_STREAM_CAPTURE_MODE_RELAXED`, in which a thread may query events during a capture.
+const CAPTURE_MODE_RELAXED: u32 = 2;
 
-const INVALID_VALUE: u32 = 1;
-const OUT_OF_MEMORY: u32 = 2;
-const NO_DEVICE: u32 = 100;
-const INVALID_CONTEXT: u32 = 201;
-const NOT_FOUND: u32 = 500;
-const NOT_READY: u32 = 600;
-const NOT_SUPPORTED: u32 = 801;
-const CAPTURE_INVALIDATED: u32 = 901;
+/// CUDA's `CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM`, which selects the `_ptsz` functions.
+const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 
-const RELAXED: u32 = 2;
-
-struct Block {
-    device: usize,
-    bytes: u64,
-    byte: u8,
-    holders: u32,
-    ends_with_context: bool,
-}
-
-struct Process {
-    last_name: u64,
-    blocks: BTreeMap<u64, Block>,
-    mappings: BTreeMap<u64, u64>,
-    /// How often each device's context is retained.
-    contexts: BTreeMap<usize, u32>,
-    busy_until: u64,
-    /// When each is reached.
-    events: BTreeMap<u64, u64>,
-    /// The nanoseconds of what each stream has captured.
-    captures: BTreeMap<usize, u64>,
-    spoiled: BTreeSet<usize>,
-}
-
-thread_local! {
-    /// A context is its device's number plus one.
-    static CONTEXT: Cell<usize> = const { Cell::new(0) };
-    static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
-}
-
-fn own() -> MutexGuard<'static, Process> {
-    static PROCESS: Mutex<Process> = Mutex::new(Process {
-        last_name: 1,
-        blocks: BTreeMap::new(),
-        mappings: BTreeMap::new(),
-        contexts: BTreeMap::new(),
-        busy_until: 0,
-        events: BTreeMap::new(),
-        captures: BTreeMap::new(),
-        spoiled: BTreeSet::new(),
-    });
-    PROCESS.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-}
-
-fn device() -> Outcome<usize> {
-    CONTEXT.get().checked_sub(1).ok_or(INVALID_CONTEXT)
-}
-
-impl Process {
-    fn name(&mut self) -> u64 {
-        self.last_name += 1;
-        self.last_name << 12
-    }
-
-    fn held(&self, device: usize) -> u64 {
-        self.blocks.values().filter(|block| block.device == device).map(|block| block.bytes).sum()
-    }
-
-    fn allocate(&mut self, device: usize, bytes: u64, ends_with_context: bool) -> Outcome<u64> {
-        Gpu::at(device)?.hold(self.held(device).saturating_add(bytes))?;
-        let name = self.name();
-        self.blocks.insert(name, Block { device, bytes, byte: 0, holders: 1, ends_with_context });
-        Ok(name)
-    }
-
-    fn block(&mut self, name: u64) -> Outcome<&mut Block> {
-        self.blocks.get_mut(&name).ok_or(INVALID_VALUE)
-    }
-
-    fn free(&mut self, name: u64) -> Outcome {
-        let block = self.block(name)?;
-        block.holders -= 1;
-        let device = block.device;
-        self.blocks.retain(|_, block| block.holders > 0);
-        Gpu::at(device)?.hold(self.held(device))
-    }
-
-    fn end_context(&mut self, device: usize) -> Outcome {
-        self.contexts.remove(&device);
-        self.blocks.retain(|_, block| !(block.device == device && block.ends_with_context));
-        Gpu::at(device)?.hold(self.held(device))
-    }
-
-    fn launch(&mut self, nanoseconds: u64, stream: usize) -> Outcome {
-        match self.captures.get_mut(&stream) {
-            Some(captured) => *captured += nanoseconds,
-            None => self.busy_until = Gpu::at(device()?)?.run(nanoseconds),
-        }
-        Ok(())
-    }
-
-    fn spoil_captures(&mut self) {
-        self.spoiled.extend(self.captures.keys());
-    }
-}
-
-/// As with NVIDIA's, `cuGetProcAddress` takes a name without its suffix. What it gives is not the exported function.
+/// Exports each function with the C ABI, and defines `find_function` to look them up by name.
+///
+/// A body is unsafe code in which `?` returns a status code. A function may leave out trailing
+/// parameters that it does not use, since the C ABI lets a caller pass more.
+///
+/// As in NVIDIA's driver, `cuGetProcAddress` returns an inner function and not the exported symbol.
+/// A library that only replaced the symbols would therefore miss those calls.
 macro_rules! exports {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) $body:block)*) => {
+    ($(fn $name:ident($($argument:ident: $kind:ty),* $(,)?) $body:block)*) => {
         $(
             mod $name {
                 #[allow(unused_imports)]
@@ -146,10 +57,15 @@ macro_rules! exports {
 
                 #[allow(unused_unsafe, clippy::redundant_closure_call)]
                 pub unsafe extern "C" fn inner($($argument: $kind),*) -> u32 {
+                    // A process that is locked or checkpointed can still look up functions.
                     if !stringify!($name).starts_with("cuGet") {
                         gpus::wait_until_running();
                     }
-                    (|| -> Outcome { let () = unsafe { $body }; Ok(()) })().err().unwrap_or(0)
+                    let outcome = (|| -> Outcome {
+                        let () = unsafe { $body };
+                        Ok(())
+                    })();
+                    outcome.err().unwrap_or(SUCCESS)
                 }
             }
 
@@ -159,92 +75,237 @@ macro_rules! exports {
             }
         )*
 
-        fn function(name: &str) -> Option<usize> {
-            [$((stringify!($name), $name::inner as *const () as usize)),*].into_iter().find(|(own, _)| *own == name).map(|(_, address)| address)
+        /// Returns the address of the inner function that has exactly this name.
+        fn find_function(name: &str) -> Option<usize> {
+            match name {
+                $(stringify!($name) => Some($name::inner as *const () as usize),)*
+                _ => None,
+            }
         }
     };
 }
 
+/// Implements `cuGetProcAddress`. As in NVIDIA's driver, the name has no suffix. The caller's CUDA
+/// version and the flags decide which variant of the function it gets.
 unsafe fn look_up(name: *const c_char, version: i32, flags: u64) -> Outcome<usize> {
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
-    let suffixes = match (&*name, version, flags) {
-        ("cuGetProcAddress", ..12000, _) | ("cuMemAlloc", ..3020, _) => &[""][..],
-        (_, _, 2) => &["_ptsz", "_v2", ""],
+    let suffixes: &[&str] = match (&*name, version, flags) {
+        // The `_v2` variants of these two appeared in CUDA 12.0 and 3.2.
+        ("cuGetProcAddress", ..12000, _) | ("cuMemAlloc", ..3020, _) => &[""],
+        (_, _, PER_THREAD_DEFAULT_STREAM) => &["_ptsz", "_v2", ""],
         _ => &["_v2", ""],
     };
-    suffixes.iter().find_map(|suffix| function(&format!("{name}{suffix}"))).ok_or(NOT_FOUND)
+    suffixes.iter().find_map(|suffix| find_function(&format!("{name}{suffix}"))).ok_or(NOT_FOUND)
+}
+
+/// Allocates memory on the current device, and returns its handle.
+fn allocate(bytes: u64, owner: Owner) -> Outcome<u64> {
+    process().allocate(current_device()?, bytes, owner)
 }
 
 exports! {
-    fn cuGetProcAddress(name: *const c_char, to: *mut usize, version: i32, flags: u64) { *to = look_up(name, version, flags)? }
-    fn cuGetProcAddress_v2(name: *const c_char, to: *mut usize, version: i32, flags: u64, _why_not: usize) { *to = look_up(name, version, flags).unwrap_or(0) }
-    fn cuGetExportTable() { Err(NOT_SUPPORTED)? }
-    fn cuDriverGetVersion(to: *mut i32) { *to = 13_090 }
-    fn cuInit() { Gpu::at(0).map_err(|_| NO_DEVICE)?; }
-    fn cuDeviceGetCount(to: *mut i32) { *to = Gpu::visible().len() as i32 }
-    fn cuDeviceGetUuid(to: *mut [u8; 16], device: u32) { *to = Gpu::at(device as usize)?.uuid() }
-    fn cuDeviceTotalMem_v2(to: *mut u64, device: u32) { *to = Gpu::at(device as usize)?.total() }
+    // The driver and its devices.
 
-    fn cuDevicePrimaryCtxRetain(to: *mut usize, device: u32) { *own().contexts.entry(device as usize).or_default() += 1; *to = device as usize + 1 }
-    fn cuDevicePrimaryCtxRelease_v2(device: u32) {
-        let left = own().contexts.get_mut(&(device as usize)).map(|count| { *count -= 1; *count }).ok_or(INVALID_CONTEXT)?;
-        if left == 0 { own().end_context(device as usize)? }
+    fn cuGetProcAddress(name: *const c_char, out: *mut usize, version: i32, flags: u64) {
+        *out = look_up(name, version, flags)?;
     }
-    fn cuDevicePrimaryCtxReset_v2(device: u32) { own().end_context(device as usize)? }
-    fn cuDevicePrimaryCtxGetState(device: u32, _flags: usize, to: *mut i32) { *to = own().contexts.contains_key(&(device as usize)).into() }
-    fn cuCtxSetCurrent(context: usize) { CONTEXT.set(context) }
-    fn cuCtxGetCurrent(to: *mut usize) { *to = CONTEXT.get() }
-    fn cuCtxGetDevice(to: *mut u32) { *to = device()? as u32 }
-    fn cuCtxSynchronize() { own().spoil_captures(); let until = own().busy_until; sleep_until(until) }
+    fn cuGetProcAddress_v2(
+        name: *const c_char,
+        out: *mut usize,
+        version: i32,
+        flags: u64,
+        _symbol_status: usize,
+    ) {
+        // This variant succeeds with a null pointer when there is no such function.
+        *out = look_up(name, version, flags).unwrap_or(0);
+    }
+    fn cuGetExportTable() {
+        Err(NOT_SUPPORTED)?
+    }
+    fn cuDriverGetVersion(out: *mut i32) {
+        *out = 13_090;
+    }
+    fn cuInit() {
+        Gpu::at(0).map_err(|_| NO_DEVICE)?;
+    }
+    fn cuDeviceGetCount(out: *mut i32) {
+        *out = Gpu::visible().len() as i32;
+    }
+    fn cuDeviceGetUuid(out: *mut [u8; 16], device: u32) {
+        *out = Gpu::at(device as usize)?.uuid();
+    }
+    fn cuDeviceTotalMem_v2(out: *mut u64, device: u32) {
+        *out = Gpu::at(device as usize)?.total_bytes();
+    }
+
+    // Contexts.
+
+    fn cuDevicePrimaryCtxRetain(out: *mut usize, device: u32) {
+        *process().retained_contexts.entry(device as usize).or_default() += 1;
+        *out = device as usize + 1;
+    }
+    fn cuDevicePrimaryCtxRelease_v2(device: u32) {
+        process().release_context(device as usize)?;
+    }
+    fn cuDevicePrimaryCtxReset_v2(device: u32) {
+        process().end_context(device as usize)?;
+    }
+    fn cuDevicePrimaryCtxGetState(device: u32, _flags: usize, is_active: *mut i32) {
+        *is_active = process().retained_contexts.contains_key(&(device as usize)).into();
+    }
+    fn cuCtxSetCurrent(context: usize) {
+        CONTEXT.set(context);
+    }
+    fn cuCtxGetCurrent(out: *mut usize) {
+        *out = CONTEXT.get();
+    }
+    fn cuCtxGetDevice(out: *mut u32) {
+        *out = current_device()? as u32;
+    }
+    fn cuCtxSynchronize() {
+        process().invalidate_captures();
+        // The time is copied first, so that the lock is not held during the sleep.
+        let busy_until_ns = process().busy_until_ns;
+        sleep_until(busy_until_ns);
+    }
+
+    // Memory.
 
     fn cuMemGetInfo_v2(free: *mut u64, total: *mut u64) {
-        let gpu = Gpu::at(device()?)?;
-        [(free, gpu.free()), (total, gpu.total())].into_iter().filter(|(to, _)| !to.is_null()).for_each(|(to, bytes)| *to = bytes)
+        let gpu = Gpu::at(current_device()?)?;
+        if !free.is_null() {
+            *free = gpu.free_bytes();
+        }
+        if !total.is_null() {
+            *total = gpu.total_bytes();
+        }
     }
-    fn cuMemAlloc() { Err(NOT_SUPPORTED)? }
-    fn cuMemAlloc_v2(to: *mut u64, bytes: u64) { *to = own().allocate(device()?, bytes, true)? }
-    fn cuMemAllocManaged(to: *mut u64, bytes: u64) { *to = own().allocate(device()?, bytes, true)? }
-    fn cuMemAllocPitch_v2(to: *mut u64, _pitch: usize, width: u64, height: u64) { *to = own().allocate(device()?, width * height, true)? }
-    fn cuMemAllocAsync(to: *mut u64, bytes: u64) { *to = own().allocate(device()?, bytes, false)? }
-    fn cuMemAllocFromPoolAsync(to: *mut u64, bytes: u64) { *to = own().allocate(device()?, bytes, false)? }
-    fn cuArray3DCreate_v2(to: *mut u64, sides: *const [u64; 3]) { *to = own().allocate(device()?, (*sides).iter().product(), true)? }
-    fn cuMemCreate(to: *mut u64, bytes: u64, properties: *const [u32; 4]) { *to = own().allocate((*properties)[3] as usize, bytes, false)? }
-    fn cuMemMap(address: u64, _bytes: u64, _offset: u64, handle: u64) { own().block(handle)?.holders += 1; own().mappings.insert(address, handle); }
-    fn cuMemUnmap(address: u64) { let handle = own().mappings.remove(&address).ok_or(INVALID_VALUE)?; own().free(handle)? }
-    fn cuMemFree_v2(name: u64) { own().free(name)? }
-    fn cuMemFreeAsync(name: u64) { own().free(name)? }
-    fn cuMemRelease(name: u64) { own().free(name)? }
-    fn cuArrayDestroy(name: u64) { own().free(name)? }
-    fn cuMemsetD8_v2(name: u64, byte: u8) { own().block(name)?.byte = byte }
-    fn cuMemcpyDtoH_v2(to: *mut u8, name: u64, bytes: usize) { to.write_bytes(own().block(name)?.byte, bytes) }
+    fn cuMemAlloc() {
+        Err(NOT_SUPPORTED)?
+    }
+    fn cuMemAlloc_v2(out: *mut u64, bytes: u64) {
+        *out = allocate(bytes, Owner::Context)?;
+    }
+    fn cuMemAllocManaged(out: *mut u64, bytes: u64) {
+        *out = allocate(bytes, Owner::Context)?;
+    }
+    fn cuMemAllocPitch_v2(out: *mut u64, _pitch: usize, width: u64, height: u64) {
+        *out = allocate(width * height, Owner::Context)?;
+    }
+    fn cuMemAllocAsync(out: *mut u64, bytes: u64) {
+        *out = allocate(bytes, Owner::Process)?;
+    }
+    fn cuMemAllocFromPoolAsync(out: *mut u64, bytes: u64) {
+        *out = allocate(bytes, Owner::Process)?;
+    }
+    fn cuArray3DCreate_v2(out: *mut u64, dimensions: *const [u64; 3]) {
+        *out = allocate((*dimensions).iter().product(), Owner::Context)?;
+    }
+    fn cuMemCreate(out: *mut u64, bytes: u64, properties: *const [u32; 4]) {
+        // This is the field `location.id` of `CUmemAllocationProp`.
+        let device = (*properties)[3] as usize;
+        *out = process().allocate(device, bytes, Owner::Process)?;
+    }
+    fn cuMemMap(address: u64, _bytes: u64, _offset: u64, handle: u64) {
+        process().map(address, handle)?;
+    }
+    fn cuMemUnmap(address: u64) {
+        process().unmap(address)?;
+    }
+    fn cuMemFree_v2(handle: u64) {
+        process().release(handle)?;
+    }
+    fn cuMemFreeAsync(handle: u64) {
+        process().release(handle)?;
+    }
+    fn cuMemRelease(handle: u64) {
+        process().release(handle)?;
+    }
+    fn cuArrayDestroy(handle: u64) {
+        process().release(handle)?;
+    }
+    fn cuMemsetD8_v2(handle: u64, byte: u8) {
+        process().allocation(handle)?.fill_byte = byte;
+    }
+    fn cuMemcpyDtoH_v2(out: *mut u8, handle: u64, bytes: usize) {
+        out.write_bytes(process().allocation(handle)?.fill_byte, bytes);
+    }
+
+    // Kernels, graphs and events.
 
     fn cuModuleLoadData() {}
     fn cuModuleGetFunction() {}
-    fn cuLaunchKernel(_kernel: usize, _x: u32, _y: u32, _z: u32, _bx: u32, _by: u32, _bz: u32, _shared: u32, stream: usize, arguments: *const *const u64) { own().launch(**arguments, stream)? }
-    fn cuLaunchKernelEx_ptsz(how: *const [usize; 5], _kernel: usize, arguments: *const *const u64) { own().launch(**arguments, (*how)[4])? }
-    fn cuGraphLaunch(graph: u64, stream: usize) { own().launch(graph, stream)? }
-    fn cuStreamBeginCapture_v2(stream: usize) { own().captures.insert(stream, 0); }
-    fn cuStreamIsCapturing(stream: usize, to: *mut u32) { *to = own().captures.contains_key(&stream).into() }
-    fn cuStreamEndCapture(stream: usize, to: *mut u64) {
-        let mut own = own();
-        *to = own.captures.remove(&stream).filter(|_| !own.spoiled.remove(&stream)).ok_or(CAPTURE_INVALIDATED)?
+    fn cuLaunchKernel(
+        _kernel: usize,
+        _grid_x: u32,
+        _grid_y: u32,
+        _grid_z: u32,
+        _block_x: u32,
+        _block_y: u32,
+        _block_z: u32,
+        _shared_bytes: u32,
+        stream: usize,
+        arguments: *const *const u64,
+    ) {
+        process().launch(**arguments, stream)?;
     }
-    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) { *mode = CAPTURE_MODE.replace(*mode) }
-    fn cuEventCreate(to: *mut u64) { *to = own().name() }
-    fn cuEventDestroy_v2(event: u64) { own().events.remove(&event); }
+    fn cuLaunchKernelEx_ptsz(
+        config: *const [usize; 5],
+        _kernel: usize,
+        arguments: *const *const u64,
+    ) {
+        // This is the field `hStream` of `CUlaunchConfig`.
+        let stream = (*config)[4];
+        process().launch(**arguments, stream)?;
+    }
+    fn cuGraphLaunch(graph: u64, stream: usize) {
+        process().launch(graph, stream)?;
+    }
+    fn cuStreamBeginCapture_v2(stream: usize) {
+        process().captures.insert(stream, 0);
+    }
+    fn cuStreamIsCapturing(stream: usize, out: *mut u32) {
+        *out = process().captures.contains_key(&stream).into();
+    }
+    fn cuStreamEndCapture(stream: usize, out: *mut u64) {
+        *out = process().end_capture(stream)?;
+    }
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) {
+        *mode = CAPTURE_MODE.replace(*mode);
+    }
+    fn cuEventCreate(out: *mut u64) {
+        *out = process().new_handle();
+    }
+    fn cuEventDestroy_v2(event: u64) {
+        process().events.remove(&event);
+    }
     fn cuEventRecord(event: u64, stream: usize) {
-        let own = &mut *own();
-        own.spoiled.extend(own.captures.contains_key(&stream).then_some(stream));
-        own.events.insert(event, own.busy_until);
+        process().record_event(event, stream);
     }
     fn cuEventQuery(event: u64) {
-        if CAPTURE_MODE.get() != RELAXED { own().spoil_captures() }
-        if own().events.get(&event).is_some_and(|reached| *reached > now()) { Err(NOT_READY)? }
+        if CAPTURE_MODE.get() != CAPTURE_MODE_RELAXED {
+            process().invalidate_captures();
+        }
+        if process().events.get(&event).is_some_and(|reached_at_ns| *reached_at_ns > now_ns()) {
+            return Err(NOT_READY);
+        }
     }
 
-    fn cuCheckpointProcessGetState(pid: u32, to: *mut u32) { *to = gpus::state_of(pid)? }
-    fn cuCheckpointProcessLock(pid: u32) { gpus::checkpoint_step("Lock", pid, [0, 1])? }
-    fn cuCheckpointProcessCheckpoint(pid: u32) { gpus::checkpoint_step("Checkpoint", pid, [1, 2])? }
-    fn cuCheckpointProcessRestore(pid: u32) { gpus::checkpoint_step("Restore", pid, [2, 1])? }
-    fn cuCheckpointProcessUnlock(pid: u32) { gpus::checkpoint_step("Unlock", pid, [1, 0])? }
+    // Checkpoints, with which one process swaps another's GPU memory out and back in.
+
+    fn cuCheckpointProcessGetState(pid: u32, out: *mut u32) {
+        *out = gpus::state_of(pid)?;
+    }
+    fn cuCheckpointProcessLock(pid: u32) {
+        CheckpointStep::Lock.run(pid)?;
+    }
+    fn cuCheckpointProcessCheckpoint(pid: u32) {
+        CheckpointStep::Checkpoint.run(pid)?;
+    }
+    fn cuCheckpointProcessRestore(pid: u32) {
+        CheckpointStep::Restore.run(pid)?;
+    }
+    fn cuCheckpointProcessUnlock(pid: u32) {
+        CheckpointStep::Unlock.run(pid)?;
+    }
 }
