@@ -1,6 +1,22 @@
-"""Uses the CUDA driver. The first argument is how it finds functions, and each further one a step, such as `alloc=8`.
+"""Calls the CUDA driver as its arguments say: `cuda.py WAY STEP...`.
 
-Sizes are in GiB. What the steps give is printed as one line, at each `say` and at the end.
+WAY is how the program finds the driver's functions: `linked`, `dlsym` or `runtime`. The steps'
+results are collected, and printed as one line at each `say` and at the end. Sizes are in GiB.
+
+    alloc=SIZE      Allocates memory. The result is `ok`, `refused` or `unsupported`. The steps
+                    managed, pitched, async, pooled, array and mapped use other allocators.
+    free            Frees the latest allocation.
+    fill, check     Fill the latest allocation, and check it. The result is `kept` or `changed`.
+    info, nvml      The result is FREE/TOTAL memory, according to CUDA or to NVML.
+    device=N        Retains that device's context and makes it current. It starts on device 0.
+    release, reset  Release or reset the context of device 0.
+    free-unknown    Frees an invalid address. The result is the status code.
+    old-alloc       Calls the cuMemAlloc of CUDA 2.0. The result is the status code.
+    kernels[=SECS]  Keeps the GPU busy, by default for an hour. The steps graphs and extended do
+                    so with captured graphs and with cuLaunchKernelEx.
+    fork            Starts a child process that sleeps.
+    pid             The result is the process id.
+    await=FILE      Waits until the file exists.
 """
 
 import ctypes
@@ -17,7 +33,9 @@ STREAM = 64
 
 way, *steps = sys.argv[1:]
 driver = ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
-made, said = [], []
+# Each allocation is the name of the function that frees it, followed by its arguments.
+allocations = []
+results = []
 
 
 @functools.cache
@@ -26,7 +44,7 @@ def find(name, version=12080):
         return getattr(ctypes.CDLL(None), name)
     if way == "dlsym":
         return getattr(driver, name)
-    # As the CUDA runtime does: the function for finding functions is itself found through it.
+    # Like the CUDA runtime, this first uses cuGetProcAddress to look up cuGetProcAddress itself.
     found, flags = c_void_p(), c_size_t(2 if name.endswith("_ptsz") else 0)
     driver.cuGetProcAddress_v2(b"cuGetProcAddress", byref(found), 11030, flags, None)
     assert ctypes.CFUNCTYPE(c_uint32)(found.value)(name.split("_")[0].encode(), byref(found), version, flags) == 0
@@ -34,15 +52,17 @@ def find(name, version=12080):
 
 
 def call(name, *arguments):
-    return find(name)(*(c_size_t(own) if isinstance(own, int) else own for own in arguments))
+    return find(name)(*(c_size_t(value) if isinstance(value, int) else value for value in arguments))
 
 
 def must(name, *arguments):
+    """Calls a function that must succeed."""
     status = call(name, *arguments)
     assert status == 0, f"{name} gave {status}"
 
 
 def get(name, *arguments):
+    """Calls a function that returns a value through its first argument."""
     answer = c_size_t()
     must(name, byref(answer), *arguments)
     return answer.value
@@ -52,18 +72,18 @@ def allocate(name, free, *arguments):
     answer = c_size_t()
     status = call(name, byref(answer), *arguments)
     if status == 0:
-        made.append((free, answer.value))
+        allocations.append((free, answer.value))
     return {0: "ok", 2: "refused", 801: "unsupported"}[status]
 
 
 def mapped(size):
-    """Its handle is released at once, and the mapping keeps it."""
+    """Allocates and maps memory. The handle is released at once, so only the mapping keeps it."""
     outcome = allocate("cuMemCreate", None, size, (c_uint32 * 8)(1, 0, 1, 0), 0)
     if outcome == "ok":
-        handle = made.pop()[1]
+        handle = allocations.pop()[1]
         must("cuMemMap", handle << 32, size, 0, handle, 0)
         must("cuMemRelease", handle)
-        made.append(("cuMemUnmap", handle << 32, size))
+        allocations.append(("cuMemUnmap", handle << 32, size))
     return outcome
 
 
@@ -75,7 +95,7 @@ def info():
     return f"{free.value / GIB:.0f}/{total.value / GIB:.0f}"
 
 
-def managed_info():
+def nvml_info():
     os.environ["NVML_STAND_IN"] = "/run/driver"
     nvml, device, memory = ctypes.CDLL("libnvidia-ml.so.1"), c_void_p(), (c_size_t * 5)()
     assert nvml.nvmlDeviceGetHandleByUUID(os.environb[b"CUDA_VISIBLE_DEVICES"].split(b",")[0], byref(device)) == 0
@@ -84,8 +104,9 @@ def managed_info():
 
 
 def compute(how, seconds=3600):
-    """It launches as fast as it may, and never waits for the GPU until the end."""
-    arguments, count = (c_void_p * 1)(ctypes.addressof(kernel_time)), int(seconds * 1e9 / KERNEL_NANOSECONDS)
+    """Launches kernels as fast as the driver allows, and waits for the GPU only at the end."""
+    arguments = (c_void_p * 1)(ctypes.addressof(kernel_time))
+    count = int(seconds * 1e9 / KERNEL_NANOSECONDS)
     for _ in range(count):
         if how == "extended":
             must("cuLaunchKernelEx_ptsz", (c_size_t * 7)(), 0, arguments, 0)
@@ -101,8 +122,8 @@ def compute(how, seconds=3600):
 
 
 def say():
-    print(*said, flush=True)
-    said.clear()
+    print(*results, flush=True)
+    results.clear()
 
 
 def wait_for(file):
@@ -111,7 +132,7 @@ def wait_for(file):
 
 
 def fork():
-    """The child outlives it, as a data loader's may."""
+    """Starts a child that can outlive this process, as a data loader's workers can."""
     if os.fork() == 0:
         time.sleep(300)
         os._exit(0)
@@ -121,14 +142,14 @@ def use(device):
     must("cuCtxSetCurrent", get("cuDevicePrimaryCtxRetain", int(device)))
 
 
-def is_kept():
+def check_fill():
     byte = ctypes.c_uint8()
-    must("cuMemcpyDtoH_v2", byref(byte), made[-1][1], 1)
+    must("cuMemcpyDtoH_v2", byref(byte), allocations[-1][1], 1)
     return "kept" if byte.value == 7 else "changed"
 
 
 kernel_time = c_size_t(KERNEL_NANOSECONDS)
-SIZED = {
+ALLOCATION_STEPS = {
     "alloc": lambda size: allocate("cuMemAlloc_v2", "cuMemFree_v2", size),
     "managed": lambda size: allocate("cuMemAllocManaged", "cuMemFree_v2", size, 1),
     "pitched": lambda size: allocate("cuMemAllocPitch_v2", "cuMemFree_v2", byref(c_size_t()), 1024, size // 1024, 4),
@@ -137,17 +158,17 @@ SIZED = {
     "array": lambda size: allocate("cuArray3DCreate_v2", "cuArrayDestroy", (c_size_t * 5)(size, 1, 1, 1 | 1 << 32)),
     "mapped": mapped,
 }
-OTHERS = {
-    "free": lambda: must(*made.pop(), STREAM),
+OTHER_STEPS = {
+    "free": lambda: must(*allocations.pop(), STREAM),
     "free-unknown": lambda: call("cuMemFree_v2", 12345),
     "old-alloc": lambda: find("cuMemAlloc", 2000)(),
     "reset": lambda: must("cuDevicePrimaryCtxReset_v2", 0),
     "release": lambda: must("cuDevicePrimaryCtxRelease_v2", 0),
     "device": use,
     "info": info,
-    "nvml": managed_info,
-    "fill": lambda: must("cuMemsetD8_v2", made[-1][1], 7, 1),
-    "check": is_kept,
+    "nvml": nvml_info,
+    "fill": lambda: must("cuMemsetD8_v2", allocations[-1][1], 7, 1),
+    "check": check_fill,
     "kernels": lambda *seconds: compute("kernels", *map(float, seconds)),
     "graphs": lambda: compute("graphs"),
     "extended": lambda: compute("extended"),
@@ -161,6 +182,7 @@ must("cuInit", 0)
 use(0)
 for step in steps:
     name, *value = step.split("=")
-    result = SIZED[name](int(value[0]) * GIB) if name in SIZED else OTHERS[name](*value)
-    said.extend([] if result is None else [result])
+    result = ALLOCATION_STEPS[name](int(value[0]) * GIB) if name in ALLOCATION_STEPS else OTHER_STEPS[name](*value)
+    if result is not None:
+        results.append(result)
 say()

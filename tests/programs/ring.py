@@ -1,4 +1,4 @@
-"""Each MPI rank says where it is, and all add up a megabyte of ones."""
+"""Sums a megabyte of ones over all MPI ranks, and prints the pod of each rank and the sum."""
 
 import os
 from array import array

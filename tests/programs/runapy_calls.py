@@ -1,4 +1,7 @@
-"""Goes through the life of each kind of object with Run:ai's own Python client. It fails at the first refusal."""
+"""Creates, reads, changes and deletes each kind of object with Run:ai's own Python client.
+
+It fails at the first request that is refused.
+"""
 
 import sys
 
@@ -60,7 +63,7 @@ call(users.get_users)
 account = call(accounts.create_service_account, new("ServiceAccountCreationRequest", name="ci"))["id"]
 call(accounts.regenerate_service_account_secret, account)
 call(accounts.get_service_accounts)
-role = next(own["id"] for own in call(api.RolesApi(client).get_roles_v1) if own["name"] == "viewer")
+role = next(role["id"] for role in call(api.RolesApi(client).get_roles_v1) if role["name"] == "viewer")
 rule = new(
     "AccessRuleCreationFields", subjectId="ci", subjectType="app", roleId=role, scopeId=project, scopeType="project"
 )

@@ -1,4 +1,7 @@
-"""Starts the CUDA runtime that is named, and prints which of the further arguments it got from the hook library."""
+"""Starts a CUDA runtime, and prints which driver functions it resolved to the hook library.
+
+Usage: `runtime.py LIBCUDART FUNCTION...`
+"""
 
 import ctypes
 import sys
@@ -7,9 +10,10 @@ from pathlib import Path
 library, *names = sys.argv[1:]
 ctypes.CDLL(library).cudaGetDeviceCount(ctypes.byref(ctypes.c_int()))
 
-# It keeps what it has looked up in its data, which goes on in the mapping after its last.
+# The runtime stores the addresses that it has looked up in its writable data. That data is in the
+# library's last mapping, and continues in the anonymous mapping after it.
 lines = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-last = max(place for place, words in enumerate(lines) if "libcudart" in words[-1])
+last = max(index for index, words in enumerate(lines) if "libcudart" in words[-1])
 spans = [[int(edge, 16) for edge in words[0].split("-")] for words in lines[last : last + 2] if words[1] == "rw-p"]
 data = b"".join(ctypes.string_at(start, end - start) for start, end in spans)
 

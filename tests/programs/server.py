@@ -1,4 +1,10 @@
-"""A workload that shows what reaches it over HTTP, and can be told to take its time."""
+"""An HTTP server that answers each request with a JSON description of it.
+
+A test controls its timing with files. The server starts to listen once every file named in its
+arguments exists. With `?hold=FILE` it notes the request in FILE.held, and answers once FILE exists.
+With `?stream=FILE` it sends one chunk at once, and the last once FILE exists. After an `Upgrade`
+header it echoes each line in upper case.
+"""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A gRPC service that streams both ways; or, given an address and a token, its client."""
+"""Runs a gRPC service that streams both ways. Given an address and a token, runs its client."""
 
 import os
 import queue

@@ -1,4 +1,7 @@
-"""Fits a line with DistributedDataParallel. It saves its state on SIGTERM, and runs until the file `enough` exists."""
+"""Fits a line with DistributedDataParallel.
+
+It runs until the file `enough` exists in the given folder, and saves a checkpoint there on SIGTERM.
+"""
 
 import os
 import signal
@@ -31,7 +34,7 @@ while True:
     step += 1
     if step == 100:
         print("at step 100")
-    # The ranks must agree, or one would wait for another that has left.
+    # All ranks must stop at the same step, or one would wait for another that has already exited.
     flags = torch.tensor([len(signals), (folder / "enough").exists()])
     distributed.all_reduce(flags)
     if flags.any():

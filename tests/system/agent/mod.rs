@@ -1,4 +1,6 @@
-//! The agent on a machine of the test's own: real cgroups, engines and CNI plugins, and a stand-in for the GPU driver.
+//! Tests of the node agent. Each runs on a machine that the test builds for itself (see
+//! [`machine`]), with real cgroups, container engines and CNI plugins, and with a stand-in for the
+//! GPU driver.
 
 mod containers;
 mod discovery;

@@ -1,48 +1,63 @@
-//! Members of one project, and guests of an `allot up`.
+//! Isolation between the members of one project, and between the owner of an `allot up` cluster
+//! and its other users, who are called guests.
 
-use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, chown},
+    process::Command,
+};
+
+use nix::sys::signal::Signal;
 
 use crate::system::{
     agent::{
         containers::image,
-        machine::{PODMAN, on_a_machine},
+        machine::{NO_GPUS_OR_CONTAINERS, PODMAN, on_a_machine},
         tenants::tenants,
     },
-    cluster::{ALLOT, Background, Cluster, text, wait_until},
+    cluster::{ALLOT, Background, Cluster, signal, text, wait_until},
+    people::Person,
     tools::in_namespaces,
 };
+
+/// Runs a command as this person, and returns what it printed.
+fn stdout_of(person: &Person<'_>, line: &str) -> String {
+    text(&person.command(line).output().unwrap().stdout)
+}
 
 #[test]
 fn colleagues_cannot_read_enter_or_end_each_others_work() {
     on_a_machine(&[], |machine| {
-        let _agent = machine.agent("--exclude-gpus all --container-engine none");
+        let _agent = machine.agent(NO_GPUS_OR_CONTAINERS);
         let [ann, amy, _] = tenants(machine);
-        let (_, line) = ann.start(
-            "w -e TOKEN=secret",
-            "echo notes > notes; echo $(id -u) $$ $PWD; exec sleep 600",
-        );
-        let [uid, pid, folder] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let script = "echo notes > notes; echo $(id -u) $$ $PWD; exec sleep 600";
+        let (_, line) = ann.start("w -e TOKEN=secret", script);
+        let words: Vec<_> = line.split(' ').collect();
+        let [uid, pid, folder] = words[..] else { panic!("{line}") };
         assert_eq!(ann.person.ask("whoami")["runsAsUid"].to_string(), uid);
 
-        let pry = format!(
-            "for path in /proc/{pid}/environ /proc/{pid}/cmdline {folder}/notes; do cat $path > /dev/null && echo $path; done
-             kill -0 {pid} && echo signal; true"
+        // The script prints a line for each of three files that it can read, and a fourth if it
+        // can signal the process. Ann's other pods can do all four, and Amy's none.
+        let probe = format!(
+            "(for path in /proc/{pid}/environ /proc/{pid}/cmdline {folder}/notes; \
+                 do cat $path > /dev/null && echo $path; done
+             kill -0 {pid} && echo signal; true) 2> /dev/null"
         );
-        let pry = format!("({pry}) 2> /dev/null");
-        assert_eq!(ann.complete("own", &pry).lines().count(), 4);
-        assert_eq!(amy.complete("pry", &pry), "");
+        assert_eq!(ann.complete("own", &probe).lines().count(), 4);
+        assert_eq!(amy.complete("pry", &probe), "");
 
         for line in
             ["workload exec w -- true", "cp w:notes .", "workload suspend w", "workload delete w"]
         {
-            assert!(
-                amy.person.refusal(line).1.contains("keeps that to a workload's creator"),
-                "{line}"
-            );
+            let (_, message) = amy.person.refusal(line);
+            assert!(message.contains("keeps that to a workload's creator"), "{line}");
         }
+
+        // A project administrator is exempt, and a setting lifts the restriction for everyone.
         let lead = machine.cluster.robot("lead", "project-administrator", "project/default");
         lead.ask("workload suspend w");
-        assert_eq!(amy.person.refusal("workload resume w").0, "forbidden");
+        let (code, _) = amy.person.refusal("workload resume w");
+        assert_eq!(code, "forbidden");
         machine.cluster.ask("settings update --restrict-to-creator=false");
         amy.person.ask("workload resume w");
     });
@@ -55,30 +70,35 @@ fn a_volume_is_shared_through_the_projects_group_and_only_on_purpose() {
         machine.sh("mkdir /run/class");
         let _agent = machine.agent("--container-network none --storage-class local=/run/class");
         let [ann, amy, _] = tenants(machine);
-        let new = "--new-pvc claimname=home,path=/data";
-        let existing = "--existing-pvc claimname=home,path=/data";
-        ann.complete(
-            &image(&format!("first {new}")),
-            "mkdir /data/runs; echo ann > /data/runs/log",
-        );
-        ann.complete(&format!("again {new}"), "echo ann > /data/runs/other");
-        let (code, message) = amy.person.refusal(&format!("training submit taken {new} -- true"));
-        assert!(
-            code == "conflict" && message.contains("ann has already created a volume named home"),
-            "{message}"
-        );
+        let new_volume = "--new-pvc claimname=home,path=/data";
+        let existing_volume = "--existing-pvc claimname=home,path=/data";
+
+        // `--new-pvc` reuses a volume for its creator, but not for a colleague.
+        let script = "mkdir /data/runs; echo ann > /data/runs/log";
+        ann.complete(&image(&format!("first {new_volume}")), script);
+        ann.complete(&format!("again {new_volume}"), "echo ann > /data/runs/other");
+        let (code, message) =
+            amy.person.refusal(&format!("training submit taken {new_volume} -- true"));
+        assert_eq!(code, "conflict", "{message}");
+        assert!(message.contains("ann has already created a volume named home"), "{message}");
+
+        // A colleague who asks for the existing volume can change its files and add others.
         let append =
             "cd /data/runs; echo amy | tee -a log other new > /dev/null; cat log other | xargs";
-        assert_eq!(amy.complete(&image(&format!("shared {existing}")), append), "ann amy ann amy");
+        let output = amy.complete(&image(&format!("shared {existing_volume}")), append);
+        assert_eq!(output, "ann amy ann amy");
 
-        // This is a volume as format version 1 left it, with files of the project's own UID.
-        let project = machine.cluster.ask("project describe default")["uid"].take();
+        // In format version 1 a volume's files belong to the project's UID. The agent opens them to
+        // the group, and must not follow a link out of the volume while it does so.
+        let project_uid = machine.cluster.ask("project describe default")["uid"].take();
         machine.sh(&format!(
-            "cd /run/class/allot-volumes; rm *.shared; cd home-*; mkdir -m 755 old; echo old > old/log
-             chown -R {project}:{project} old; ln -s $T/private link; echo x > $T/private; chmod 600 $T/private"
+            "cd /run/class/allot-volumes; rm *.shared; cd home-*; \
+                 mkdir -m 755 old; echo old > old/log
+             chown -R {project_uid}:{project_uid} old; \
+                 ln -s $T/private link; echo x > $T/private; chmod 600 $T/private"
         ));
         let append = "echo amy >> /data/old/log; touch /data/old/new; cat /data/old/log | xargs";
-        assert_eq!(amy.complete(&format!("upgraded {existing}"), append), "old amy");
+        assert_eq!(amy.complete(&format!("upgraded {existing_volume}"), append), "old amy");
         assert_eq!(machine.sh("stat -c %a private"), "600");
     });
 }
@@ -89,72 +109,70 @@ fn under_allot_up_as_root_a_guest_runs_under_their_own_id_and_reads_no_key() {
         let cluster = Cluster::start("--nodes 1 --trust friend");
         let [guest, friend] = ["guest", "friend"]
             .map(|name| cluster.robot(name, "project-administrator", "project/default"));
+
+        // The script prints its UID, a file that it has written, and how many bytes of the
+        // cluster's keys it can read.
         let state = cluster.layout.root().display().to_string();
         let script = format!(
-            "id -u; echo kept > $PWD/notes; cat notes; cd /; cat {state}/cluster.json {state}/admin.json | wc -c"
+            "id -u; echo kept > $PWD/notes; cat notes; \
+             cd /; cat {state}/cluster.json {state}/admin.json | wc -c"
         );
-        let run =
+        let submit =
             |name| format!("training submit {name} --wait -- sh -c '({script}) 2> /dev/null'");
         let uid = guest.ask("whoami")["runsAsUid"].take();
-        assert_eq!(
-            text(&guest.command(&run("guests")).output().unwrap().stdout),
-            format!("{uid}\nkept\n0\n")
-        );
+        assert_eq!(stdout_of(&guest, &submit("guests")), format!("{uid}\nkept\n0\n"));
         assert_eq!(guest.run("cp guests:notes copied").status.code(), Some(0));
-        assert!(
-            text(&friend.command(&run("friends")).output().unwrap().stdout)
-                .starts_with("0\nkept\n")
-        );
+        assert!(stdout_of(&friend, &submit("friends")).starts_with("0\nkept\n"));
 
+        // The owner's pods run as root, so only a trusted user may enter them.
         cluster.submit("owners", "exec sleep 600");
         cluster.reach("Running", "owners");
-        assert!(guest.refusal("workload exec owners -- true").1.contains("--trust guest"));
-        assert_eq!(
-            text(&friend.command("workload exec owners -- id -u").output().unwrap().stdout),
-            "0\n"
-        );
+        let (_, message) = guest.refusal("workload exec owners -- true");
+        assert!(message.contains("--trust guest"));
+        assert_eq!(stdout_of(&friend, "workload exec owners -- id -u"), "0\n");
     });
+}
+
+/// Starts the copy of `allot up` in the test's folder as user 4321, and waits until it is ready.
+fn start_up_without_root(cluster: &Cluster, flags: &[&str]) -> Background {
+    let log = fs::File::create(cluster.path("up.log")).unwrap();
+    let process = Command::new("setpriv")
+        .args(["--reuid=4321", "--regid=4321", "--clear-groups"])
+        .args(["./allot", "up", "--dir=state", "--nodes=1"])
+        .args(flags)
+        .current_dir(cluster.path(""))
+        .env("ALLOT_NATS_SERVER", cluster.path("nats-server"))
+        .env("HOME", cluster.path(""))
+        .stdout(log)
+        .spawn();
+    let up = Background(process.unwrap());
+    wait_until("allot up", || {
+        fs::read_to_string(cluster.path("up.log")).unwrap().starts_with("ready")
+    });
+    up
 }
 
 #[test]
 fn under_allot_up_without_root_a_guest_is_refused_until_the_owner_trusts_them() {
     in_namespaces(&["setpriv --version"], || {
+        // The programs are copied to a folder that user 4321 can reach.
         let cluster = Cluster::not_started("", &[]);
         fs::set_permissions(cluster.path(""), PermissionsExt::from_mode(0o777)).unwrap();
         fs::copy(ALLOT, cluster.path("allot")).unwrap();
         fs::copy(allot_deploy::nats_server::find().unwrap(), cluster.path("nats-server")).unwrap();
-        let start = |flags: &[&str]| {
-            let mut up = Command::new("setpriv");
-            up.args([
-                "--reuid=4321",
-                "--regid=4321",
-                "--clear-groups",
-                "./allot",
-                "up",
-                "--dir=state",
-                "--nodes=1",
-            ]);
-            up.args(flags)
-                .current_dir(cluster.path(""))
-                .env("ALLOT_NATS_SERVER", cluster.path("nats-server"));
-            let log = fs::File::create(cluster.path("up.log")).unwrap();
-            let up = Background(up.env("HOME", cluster.path("")).stdout(log).spawn().unwrap());
-            wait_until("allot up", || {
-                fs::read_to_string(cluster.path("up.log")).unwrap().starts_with("ready")
-            });
-            up
-        };
-        let mut up = start(&[]);
+
+        let mut up = start_up_without_root(&cluster, &[]);
         let guest = cluster.robot("guest", "ai-practitioner", "project/default");
         let submit = "training submit w --wait -- id -u";
         let (code, message) = guest.refusal(submit);
-        assert!(code == "forbidden" && message.contains("`allot up --trust guest`"), "{message}");
+        assert_eq!(code, "forbidden", "{message}");
+        assert!(message.contains("`allot up --trust guest`"), "{message}");
 
-        crate::system::cluster::signal(up.0.id() as i32, nix::sys::signal::Signal::SIGTERM);
+        signal(up.0.id() as i32, Signal::SIGTERM);
         up.0.wait().unwrap();
-        // The commands above ran as root, and have renewed this file.
-        std::os::unix::fs::chown(cluster.layout.admin_config(), Some(4321), None).unwrap();
-        let _up = start(&["--trust", "Guest"]);
-        assert_eq!(text(&guest.command(submit).output().unwrap().stdout), "4321\n");
+        // The commands above ran as root, and rewrote this file when they renewed their token.
+        chown(cluster.layout.admin_config(), Some(4321), None).unwrap();
+        let _up = start_up_without_root(&cluster, &["--trust", "Guest"]);
+        assert_eq!(stdout_of(&guest, submit), "4321\n");
     });
 }

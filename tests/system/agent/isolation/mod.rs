@@ -1,10 +1,11 @@
-//! What one tenant cannot do to another. `SECURITY.md` names these tests.
+//! What one tenant cannot do to another. `SECURITY.md` cites these tests by name.
 
 mod colleagues;
 mod networks;
 mod ports;
 
-/// A script that starts serving the workload's name at this port, on every address.
+/// Returns a script that starts a web server in the background, and waits until it answers. The
+/// server listens at `port` on every address, and its page is the workload's name.
 fn serve(port: &str) -> String {
     format!(
         "mkdir -p www; echo $ALLOT_WORKLOAD > www/index.html; busybox httpd -f -p {port} -h www &
@@ -12,8 +13,10 @@ fn serve(port: &str) -> String {
     )
 }
 
-/// A script that prints, on one line, what each `HOST:PORT` answers, or `closed`.
-fn visit(targets: &[&str]) -> String {
-    let fetch = "busybox timeout 2 busybox wget -qO- http://$target/ 2> /dev/null || echo closed";
-    format!("echo $(for target in {}; do {fetch}; done 2> /dev/null)", targets.join(" "))
+/// Returns a script that fetches the page of each `HOST:PORT`, and prints them all on one line. It
+/// prints `closed` for a target that does not answer within two seconds.
+fn fetch(targets: &[&str]) -> String {
+    let fetch_one =
+        "busybox timeout 2 busybox wget -qO- http://$target/ 2> /dev/null || echo closed";
+    format!("echo $(for target in {}; do {fetch_one}; done 2> /dev/null)", targets.join(" "))
 }

@@ -1,4 +1,4 @@
-//! `allot agent self-test`.
+//! `allot agent self-test`, which tries each GPU feature on a node.
 
 use serde_json::Value;
 
@@ -8,48 +8,54 @@ use crate::system::{
     cluster::{column, text},
 };
 
-/// Its exit status, its results, and its details.
-fn self_test(machine: &Machine) -> (Option<i32>, Vec<String>, Vec<String>) {
-    let done = machine.agent_command("n", "self-test -o json").output().unwrap();
-    let trials: Value =
-        serde_json::from_slice(&done.stdout).unwrap_or_else(|_| panic!("{}", text(&done.stderr)));
+/// What the self-test reported. Each list has one entry for each of its five checks.
+struct Report {
+    exit_code: Option<i32>,
+    results: Vec<String>,
+    details: Vec<String>,
+}
+
+/// Runs the self-test, and checks that it lists all five checks and leaves no files behind.
+fn run_self_test(machine: &Machine) -> Report {
+    let output = machine.agent_command("n", "self-test -o json").output().unwrap();
+    let checks: Value = serde_json::from_slice(&output.stdout)
+        .unwrap_or_else(|_| panic!("{}", text(&output.stderr)));
     assert_eq!(
-        column(&trials, "check"),
+        column(&checks, "check"),
         ["discovery", "isolation", "cooperative-limits", "time-slicing", "swap"]
     );
     assert!(!machine.path("n/self-test").exists());
-    (done.status.code(), column(&trials, "result"), column(&trials, "detail"))
+    Report {
+        exit_code: output.status.code(),
+        results: column(&checks, "result"),
+        details: column(&checks, "detail"),
+    }
 }
 
 #[test]
-fn it_passes_where_all_works() {
+fn the_self_test_passes_on_a_node_where_everything_works() {
     with_cuda(2, "", &[], |machine| {
-        let (status, results, details) = self_test(machine);
-        assert!(status == Some(0) && results == ["passed"; 5], "{details:#?}");
+        let Report { exit_code, results, details } = run_self_test(machine);
+        assert_eq!(exit_code, Some(0), "{details:#?}");
+        assert_eq!(results, ["passed"; 5], "{details:#?}");
     });
 }
 
 #[test]
-fn it_says_what_fails_and_what_it_could_not_try() {
+fn the_self_test_says_what_fails_and_what_it_could_not_try() {
     with_cuda(1, "", &[], |machine| {
+        // A driver that cannot checkpoint a process fails the last check, which is of swap.
         machine.set("fail-Checkpoint", "");
-        let (status, results, details) = self_test(machine);
-        assert!(
-            status == Some(1)
-                && results[4] == "failed"
-                && details[4].contains("cuCheckpointProcessCheckpoint"),
-            "{details:#?}"
-        );
+        let Report { exit_code, results, details } = run_self_test(machine);
+        assert_eq!(exit_code, Some(1), "{details:#?}");
+        assert_eq!(results[4], "failed", "{details:#?}");
+        assert!(details[4].contains("cuCheckpointProcessCheckpoint"), "{details:#?}");
 
+        // While another process uses the GPU, the self-test does not run anything on it.
         machine.set(&format!("gpu0/processes/{}", std::process::id()), 1);
-        let (status, results, details) = self_test(machine);
-        assert_eq!(
-            (status, results),
-            (
-                Some(1),
-                ["failed", "skipped", "skipped", "skipped", "skipped"].map(String::from).into()
-            )
-        );
+        let Report { exit_code, results, details } = run_self_test(machine);
+        assert_eq!(exit_code, Some(1));
+        assert_eq!(results, ["failed", "skipped", "skipped", "skipped", "skipped"]);
         assert!(details[0].contains("drain the node first"), "{details:?}");
     });
 }

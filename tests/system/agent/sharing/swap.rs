@@ -1,6 +1,10 @@
-//! Pods that do not fit a GPU together. The stand-in refuses memory that its GPU does not have.
+//! Swap: pods that do not fit a GPU together take turns, and the agent moves the GPU memory of
+//! those that wait to host memory.
+//!
+//! The CUDA stand-in refuses to allocate more than its GPU's 80Gi. Two pods can therefore each hold
+//! 60Gi only if one of them has really been swapped out.
 
-use super::{cuda, measure, pod, with_cuda};
+use super::{cuda, running_pod, wait_for_measure, with_cuda};
 use crate::system::{
     agent::machine::{GIB, Machine},
     browser::{self, Browser},
@@ -10,19 +14,21 @@ use crate::system::{
     tools::all_work,
 };
 
-const BURSTS: &str = "--gpu-portion-request 0.25 --gpu-portion-limit 1";
+/// The flags of a pod that requests a quarter of a GPU, and may use all of it.
+const BURSTABLE: &str = "--gpu-portion-request 0.25 --gpu-portion-limit 1";
 
-/// A node must have the pool's host memory.
-fn with_swap(gpus: u32, budget: &str, test: impl FnOnce(&Machine) + Send) {
-    with_cuda(gpus, &format!("swap: {{cpuMemory: {budget}}}"), &[], |machine| {
-        machine.sh(
-            "sed 's/^MemTotal:.*/MemTotal: 1000000000 kB/' /proc/meminfo > meminfo; mount --bind meminfo /proc/meminfo",
-        );
+/// Runs `test` in a pool that may use `budget` of each node's host memory for swap.
+fn with_swap(gpu_count: u32, budget: &str, test: impl FnOnce(&Machine) + Send) {
+    with_cuda(gpu_count, &format!("swap: {{cpuMemory: {budget}}}"), &[], |machine| {
+        // A node supports swap only if it has that much memory, so this one claims about 1 TB.
+        machine.sh("sed 's/^MemTotal:.*/MemTotal: 1000000000 kB/' /proc/meminfo > meminfo; \
+                    mount --bind meminfo /proc/meminfo");
         test(machine);
     });
 }
 
-fn swapped(machine: &Machine) -> String {
+/// Lists the GPU of each process that is swapped out, such as `gpu0 gpu1`.
+fn gpus_of_swapped_processes(machine: &Machine) -> String {
     machine.sh("cd driver; find gpu*/swapped -type f | cut -d / -f 1 | xargs")
 }
 
@@ -30,52 +36,56 @@ fn swapped(machine: &Machine) -> String {
 fn two_pods_that_together_exceed_the_gpu_take_turns_and_both_finish() {
     with_swap(1, "200Gi", |machine| {
         let _agent = machine.agent("");
+        let script = cuda("info alloc=60 fill kernels=10 check");
         for name in ["one", "two"] {
-            machine
-                .submit(&format!("{name} {BURSTS}"), &cuda("info alloc=60 fill kernels=10 check"));
+            machine.submit(&format!("{name} {BURSTABLE}"), &script);
         }
         for name in ["one", "two"] {
             assert_eq!(machine.finish(name, "Completed")["pods"][0]["attempt"], 1);
             assert_eq!(machine.output(name, 1), ["78/78 ok kept"]);
         }
+
+        // With only two turns, one pod would simply have run after the other.
         let turns = machine.sh("cut -d ' ' -f 1 driver/gpu0/kernels | uniq | wc -l");
         assert!(turns.parse::<u32>().unwrap() >= 3, "{turns}");
-        measure(machine, "nodes", "gpu-memory-swapped-total-bytes", |bytes| {
+        wait_for_measure(machine, "nodes", "gpu-memory-swapped-total-bytes", |bytes| {
             bytes >= (120 * GIB) as f64
         });
     });
 }
 
 #[test]
-fn an_idle_pod_leaves_all_its_gpus_and_is_back_at_its_next_call_even_under_another_agent() {
+fn an_idle_pod_is_swapped_out_of_all_its_gpus_and_back_at_its_next_call_even_after_a_restart() {
     with_swap(2, "200Gi", |machine| {
         let mut agent = machine.agent("");
-        let script = format!(
-            "{} & {}",
-            cuda("alloc=50 say await=never"),
-            cuda("device=1 alloc=30 fill say await=out/wake check say await=never")
+        let on_first_gpu = cuda("alloc=50 say await=never");
+        let on_second_gpu = cuda("device=1 alloc=30 fill say await=out/wake check say await=never");
+        let notebook = format!(
+            "notebook --priority high --preemptibility preemptible --gpu-devices-request 2 \
+             {BURSTABLE}"
         );
-        machine.submit(
-            &format!("notebook --priority high --preemptibility preemptible --gpu-devices-request 2 {BURSTS}"),
-            &script,
-        );
+        machine.submit(&notebook, &format!("{on_first_gpu} & {on_second_gpu}"));
         machine.output("notebook", 2);
+
+        // The job needs one GPU, and the notebook leaves both. The driver times out at the first
+        // try to lock a process, so the agent has to try again.
         machine.set("busy-Lock", "");
-        machine.submit(&format!("job {BURSTS}"), &cuda("alloc=70 say kernels"));
-        assert_eq!(
-            (machine.output("job", 1), swapped(machine)),
-            (vec!["ok".to_owned()], "gpu0 gpu1".into())
-        );
-        measure(machine, "workloads notebook", "gpu-memory-swapped-bytes", |bytes| {
+        machine.submit(&format!("job {BURSTABLE}"), &cuda("alloc=70 say kernels"));
+        assert_eq!(machine.output("job", 1), ["ok"]);
+        assert_eq!(gpus_of_swapped_processes(machine), "gpu0 gpu1");
+        wait_for_measure(machine, "workloads notebook", "gpu-memory-swapped-bytes", |bytes| {
             bytes == (80 * GIB) as f64
         });
         assert!(metrics(&machine.cluster).contains("allot_node_gpu_memory_swapped_bytes{"));
 
+        // The notebook wakes while the agent is down, and the next agent swaps it back in.
         agent.kill();
         machine.cluster.touch("out/wake");
         agent.restart();
         assert_eq!(machine.output("notebook", 3)[2], "kept");
-        assert_eq!(["notebook", "job"].map(|name| pod(machine, name)["attempt"].take()), [1, 1]);
+        for name in ["notebook", "job"] {
+            assert_eq!(running_pod(machine, name)["attempt"], 1);
+        }
     });
 }
 
@@ -88,73 +98,72 @@ fn a_swap_that_fails_or_hangs_at_any_step_requeues_only_that_workload() {
             &cuda("alloc=5 say kernels"),
         );
         machine.output("bystander", 1);
-        for (fault, told) in [
+
+        for (fault, expected_message) in [
             ("fail-Lock", "swapped out: cuCheckpointProcessLock gave"),
             ("hang-Checkpoint", "swapped out: the driver took more than 3 s"),
             ("fail-Restore", "swapped back: cuCheckpointProcessRestore gave"),
             ("hang-Unlock", "swapped back: the driver took more than 3 s"),
         ] {
+            // The first attempt never ends by itself, and the second completes at once.
             let name = fault.to_lowercase();
-            let script = format!(
-                "[ $ALLOT_ATTEMPT = 2 ] || exec {}",
-                cuda(&format!("alloc=60 say await=out/{name} check await=never"))
-            );
-            machine.submit(&format!("{name} {BURSTS}"), &script);
+            let first_attempt = cuda(&format!("alloc=60 say await=out/{name} check await=never"));
+            let script = format!("[ $ALLOT_ATTEMPT = 2 ] || exec {first_attempt}");
+            machine.submit(&format!("{name} {BURSTABLE}"), &script);
             machine.output(&name, 1);
+
+            // A second pod has the first swapped out, and waking the first has it swapped back.
             machine.set(fault, "");
-            assert_eq!(
-                machine.complete(&format!("beside-{name} {BURSTS}"), &cuda("alloc=60")),
-                "ok"
-            );
+            let neighbour = format!("beside-{name} {BURSTABLE}");
+            assert_eq!(machine.complete(&neighbour, &cuda("alloc=60")), "ok");
             machine.cluster.touch(&format!("out/{name}"));
+
             machine.finish(&name, "Completed");
             let history = machine.cluster.print(&format!("history --entity-name {name} -o json"));
-            assert!(history.contains(told), "{history}");
+            assert!(history.contains(expected_message), "{history}");
         }
-        assert_eq!(pod(machine, "bystander")["attempt"], 1);
+        assert_eq!(running_pod(machine, "bystander")["attempt"], 1);
     });
 }
 
 #[test]
-fn the_budget_refuses_a_borrower_and_makes_one_give_way_to_an_owner() {
+fn a_full_swap_budget_refuses_memory_above_a_request_and_evicts_a_borrower_for_memory_within_one() {
     with_swap(1, "80Gi", |machine| {
         let _agent = machine.agent("");
         let script = format!("[ $ALLOT_ATTEMPT = 2 ] || exec {}", cuda("alloc=70 say await=never"));
-        machine.submit(&format!("borrower {BURSTS}"), &script);
+        machine.submit(&format!("borrower {BURSTABLE}"), &script);
         machine.output("borrower", 1);
-        assert_eq!(
-            machine.complete(&format!("owner {BURSTS}"), &cuda("alloc=30 alloc=15")),
-            "refused ok"
-        );
+
+        // Neither allocation fits the budget, but the second is within the pod's request.
+        let output = machine.complete(&format!("owner {BURSTABLE}"), &cuda("alloc=30 alloc=15"));
+        assert_eq!(output, "refused ok");
+
         machine.finish("borrower", "Completed");
-        assert!(
-            machine
-                .cluster
-                .print("history --entity-name borrower -o json")
-                .contains("swap.cpuMemory is used up")
-        );
-        wait_until("nothing to be swapped", || swapped(machine).is_empty());
+        let history = machine.cluster.print("history --entity-name borrower -o json");
+        assert!(history.contains("swap.cpuMemory is used up"));
+        wait_until("nothing to be swapped", || gpus_of_swapped_processes(machine).is_empty());
     });
 }
 
 #[test]
-fn what_could_not_be_moved_is_refused_or_held_to_its_request_and_what_is_freed_makes_room() {
+fn unswappable_memory_is_refused_or_held_to_the_request_and_freed_memory_returns_to_the_budget() {
     with_swap(1, "80Gi", |machine| {
         let _agent = machine.agent("");
-        let (code, message) = machine.fail(
-            &format!("own-preload {BURSTS}"),
-            &format!("LD_PRELOAD=libm.so.6 exec {}", cuda("alloc=30 await=never")),
-        );
-        assert!(code == "gpu-memory-limit" && message.contains("limit of 19.5Gi"), "{message}");
-        machine.submit(
-            &format!("first {BURSTS}"),
-            &cuda("managed=1 alloc=10 alloc=60 free say await=never"),
-        );
+
+        // A process without the hook library cannot be swapped, so its request is its limit.
+        let script = format!("LD_PRELOAD=libm.so.6 exec {}", cuda("alloc=30 await=never"));
+        let (code, message) = machine.fail(&format!("own-preload {BURSTABLE}"), &script);
+        assert_eq!(code, "gpu-memory-limit", "{message}");
+        assert!(message.contains("limit of 19.5Gi"), "{message}");
+
+        // Managed memory cannot be swapped either, so it is refused.
+        let script = cuda("managed=1 alloc=10 alloc=60 free say await=never");
+        machine.submit(&format!("first {BURSTABLE}"), &script);
         assert_eq!(machine.output("first", 1), ["unsupported ok ok"]);
-        assert_eq!(
-            machine.complete(&format!("second {BURSTS}"), &cuda("alloc=68 alloc=5")),
-            "ok refused"
-        );
+
+        // The first pod has freed 60Gi and kept 10Gi, which leaves 70Gi of the budget.
+        let output = machine.complete(&format!("second {BURSTABLE}"), &cuda("alloc=68 alloc=5"));
+        assert_eq!(output, "ok refused");
     });
 }
 
@@ -164,19 +173,20 @@ fn the_console_shows_kills_and_what_is_swapped_out() {
         return;
     }
     with_swap(1, "200Gi", |machine| {
+        // One pod is killed for its memory, and one is swapped out.
         let _agent = machine.agent("");
-        machine.fail(
-            "sly --gpu-portion-request 0.25",
-            &format!("LD_PRELOAD= exec {}", cuda("alloc=30 await=never")),
-        );
+        let script = format!("LD_PRELOAD= exec {}", cuda("alloc=30 await=never"));
+        machine.fail("sly --gpu-portion-request 0.25", &script);
         for name in ["first", "second"] {
-            machine.submit(&format!("{name} {BURSTS}"), &cuda("alloc=60 say await=never"));
+            machine.submit(&format!("{name} {BURSTABLE}"), &cuda("alloc=60 say await=never"));
             machine.output(name, 1);
         }
+
         let browser = Browser::start();
         enter_as_admin(&machine.cluster, &browser);
         browser.open(&format!("{}/nodes/n", machine.cluster.url()));
-        let cells = "[...document.querySelectorAll('main tr > :nth-last-child(-n+2)')].map(own => own.textContent).join()";
-        browser.wait_until(&format!("{cells} == 'Swapped out,Limit kills,60Gi,1'"));
+        let last_two_columns = "[...document.querySelectorAll('main tr > :nth-last-child(-n+2)')]\
+                                .map(cell => cell.textContent).join()";
+        browser.wait_until(&format!("{last_two_columns} == 'Swapped out,Limit kills,60Gi,1'"));
     });
 }
