@@ -1,9 +1,10 @@
-//! Nobody gives or gains more than they hold, and somebody always holds everything.
+//! Nobody can grant or gain a permission that they do not hold, and the account always keeps a
+//! system administrator who can sign in.
 
 use allot_bus_schemas::{ErrorCode, Word};
 use allot_domain::{
-    State,
-    access::{Grants, Holder, PERMISSION_SETS, PREDEFINED_ROLES, Place},
+    State, SubjectId,
+    access::{Grants, Holder, PERMISSION_SETS, PREDEFINED_ROLES},
 };
 use proptest::{prelude::*, sample::select, test_runner::RngSeed};
 use serde_json::{Value, json};
@@ -62,10 +63,9 @@ fn a_disabled_role_gives_nothing_but_still_protects_its_holder() {
     account.set_up(role("strong", &["trainingEditAccess", "nodesEditAccess"]));
     account.add_user("holder", "strong", "account");
     account.add_user("manager", "department-administrator", "account");
-    let (submit, delete) = (
-        json!({"submitWorkload": {"name": "w", "project": "p", "spec": {"command": "true"}}}),
-        json!({"deleteRole": {"name": "strong"}}),
-    );
+    let submit =
+        json!({"submitWorkload": {"name": "w", "project": "p", "spec": {"command": "true"}}});
+    let delete = json!({"deleteRole": {"name": "strong"}});
     assert_refused(&mut account, "admin", delete.clone(), ErrorCode::Conflict, "disable");
 
     account.set_up(json!({"updateRole": {"name": "strong", "disabled": true}}));
@@ -91,24 +91,28 @@ fn a_disabled_role_gives_nothing_but_still_protects_its_holder() {
         "holds permissions",
     );
 
+    // A new role of the same name does not inherit the deleted role's holders.
     account.set_up(json!([delete, role("strong", &["trainingEditAccess"])]));
     assert_refused(&mut account, "holder", submit, ErrorCode::Forbidden, "trainings:create");
 }
 
 #[test]
-fn a_subject_who_has_outgrown_their_administrator_is_out_of_reach() {
+fn an_administrator_cannot_rotate_the_secret_of_a_subject_who_has_gained_more() {
     let mut account = Account::new();
     account.add_user("lead", "department-administrator", "department/d");
     let rotate = json!({"rotateSecret": {"name": "ci", "hash": secret_hash()}});
-    let grant = |scope: &str| json!({"applyAccessRule": {"serviceAccount": "ci", "role": "ai-practitioner", "scope": scope}});
+    let grant = |scope: &str| {
+        json!({
+            "applyAccessRule": {"serviceAccount": "ci", "role": "ai-practitioner", "scope": scope},
+        })
+    };
     account
         .send("lead", json!([{"applyServiceAccount": {"name": "ci"}}, grant("project/p"), rotate]))
         .unwrap();
-    for outgrowth in
-        [grant("project/q"), json!({"updateServiceAccount": {"name": "ci", "uid": 1000}})]
-    {
+
+    for gain in [grant("project/q"), json!({"updateServiceAccount": {"name": "ci", "uid": 1000}})] {
         let mut later = account.clone();
-        later.set_up(outgrowth);
+        later.set_up(gain);
         assert_eq!(later.send("lead", rotate.clone()).unwrap_err().code(), ErrorCode::Forbidden);
     }
 }
@@ -128,7 +132,10 @@ fn moving_a_project_or_choosing_the_identity_provider_gains_nothing() {
 
     account.set_up(role("security", &["securitySettingsEditAccess", "usersEditAccess"]));
     account.add_user("officer", "security", "account");
-    let provider = json!({"applyIdentityProvider": {"name": "idp", "issuer": "https://own.example", "clientId": "c"}});
+    let provider = json!({
+        "applyIdentityProvider": {"name": "idp", "issuer": "https://own.example", "clientId": "c"},
+    });
+    // The officer may choose the provider only until a rule trusts the groups that it reports.
     account.clone().send("officer", provider.clone()).unwrap();
     account
         .set_up(json!({"applyAccessRule": {"group": "g", "role": "viewer", "scope": "project/p"}}));
@@ -138,18 +145,20 @@ fn moving_a_project_or_choosing_the_identity_provider_gains_nothing() {
 #[test]
 fn the_last_local_system_administrator_stays() {
     let mut account = Account::new();
-    let own_rule = account.0.access.rules.keys().next().unwrap().to_string();
-    // None of these could get in without help.
+    let admin_rule = account.state.access.rules.keys().next().unwrap().to_string();
+    // These administrators do not count: one has no password, and the others need a provider.
     account.add_user("passwordless", "system-administrator", "account");
     account.set_up(json!([
-        {"applyUser": {"name": "remote", "sso": true}}, rule("remote", "system-administrator", "account"),
+        {"applyUser": {"name": "remote", "sso": true}},
+        rule("remote", "system-administrator", "account"),
         {"applyAccessRule": {"group": "g", "role": "system-administrator", "scope": "account"}},
     ]));
+
     for removal in [
         json!({"deleteUser": {"name": "admin"}}),
         json!({"updateUser": {"name": "admin", "disabled": true}}),
         json!({"applyUser": {"name": "admin", "disabled": true}}),
-        json!({"deleteAccessRule": {"name": own_rule}}),
+        json!({"deleteAccessRule": {"name": admin_rule}}),
     ] {
         for sender in ["admin", "remote"] {
             assert_refused(
@@ -164,35 +173,31 @@ fn the_last_local_system_administrator_stays() {
 }
 
 #[test]
-fn the_creator_setting_binds_peers_and_not_administrators() {
-    let mut account = Account::new();
-    for (name, role) in
-        [("owner", "ai-practitioner"), ("peer", "editor"), ("lead", "project-administrator")]
-    {
-        account.add_user(name, role, "project/p");
-    }
-    account
-        .send(
-            "owner",
-            json!({"submitWorkload": {"name": "w", "project": "p", "spec": {"command": "true"}}}),
-        )
-        .unwrap();
-    let restricted = account.clone();
-    account.set_up(json!({"updateSettings": {"restrictToCreator": false}}));
+fn restrict_to_creator_binds_peers_but_not_administrators() {
+    let mut restricted = Account::new();
+    restricted.add_user("owner", "ai-practitioner", "project/p");
+    restricted.add_user("peer", "editor", "project/p");
+    restricted.add_user("lead", "project-administrator", "project/p");
+    let workload = json!({"name": "w", "project": "p", "spec": {"command": "true"}});
+    restricted.send("owner", json!({"submitWorkload": workload})).unwrap();
+
+    let mut unrestricted = restricted.clone();
+    unrestricted.set_up(json!({"updateSettings": {"restrictToCreator": false}}));
+
     // A new user of the creator's name is someone else.
     let mut replaced = restricted.clone();
     replaced.set_up(json!({"deleteUser": {"name": "owner"}}));
     replaced.add_user("owner", "ai-practitioner", "project/p");
+
     for verb in ["suspendWorkload", "resumeWorkload", "deleteWorkload"] {
-        let may = |account: &Account| {
+        let is_allowed_in = |account: &Account| {
             ["owner", "peer", "lead"].map(|name| {
                 account.clone().send(name, json!({verb: {"name": "w", "project": "p"}})).is_ok()
             })
         };
-        assert_eq!(
-            [&account, &restricted, &replaced].map(may),
-            [[true; 3], [true, false, true], [false, false, true]]
-        );
+        assert_eq!(is_allowed_in(&unrestricted), [true; 3]);
+        assert_eq!(is_allowed_in(&restricted), [true, false, true]);
+        assert_eq!(is_allowed_in(&replaced), [false, false, true]);
     }
 }
 
@@ -207,71 +212,101 @@ fn any_rule() -> impl Strategy<Value = Value> {
         .prop_map(|(user, role, scope)| rule(user, role, scope))
 }
 
+/// Draws a new definition of the role `custom`. The permission sets that manage access are repeated
+/// to make them likely, because they are the ones that could lead to an escalation.
 fn any_role() -> impl Strategy<Value = Value> {
     let managing =
         ["rolesEditAccess", "accessRulesEditAccess", "usersEditAccess", "projectsEditAccess"];
     let sets: Vec<_> =
         PERMISSION_SETS.iter().map(|(name, _)| *name).chain(managing.repeat(8)).collect();
-    (prop::collection::vec(select(sets), 1..5), any::<bool>()).prop_map(
-        |(sets, disabled)| json!({"applyRole": {"name": "custom", "permissionSets": sets, "disabled": disabled}}),
-    )
+    (prop::collection::vec(select(sets), 1..5), any::<bool>()).prop_map(|(sets, disabled)| {
+        json!({"applyRole": {"name": "custom", "permissionSets": sets, "disabled": disabled}})
+    })
 }
 
 fn any_action() -> impl Strategy<Value = Value> {
+    let reset_password = select(&USERS)
+        .prop_map(|user| json!({"resetPassword": {"name": user, "hash": PASSWORD_HASH}}));
+    let set_disabled = (select(&USERS), any::<bool>())
+        .prop_map(|(user, disabled)| json!({"updateUser": {"name": user, "disabled": disabled}}));
+    let move_project = (select(&["p", "q"]), select(&["d", "e"]))
+        .prop_map(|(name, to)| json!({"applyProject": {"name": name, "department": to}}));
     prop_oneof![
         3 => any_rule(),
         2 => any_role(),
-        2 => select(&USERS).prop_map(|user| json!({"resetPassword": {"name": user, "hash": PASSWORD_HASH}})),
-        1 => (select(&USERS), any::<bool>()).prop_map(|(user, off)| json!({"updateUser": {"name": user, "disabled": off}})),
-        1 => (select(&["p", "q"]), select(&["d", "e"])).prop_map(|(name, to)| json!({"applyProject": {"name": name, "department": to}})),
+        2 => reset_password,
+        1 => set_disabled,
+        1 => move_project,
     ]
 }
 
-/// By scope id and permission.
-fn held(state: &State, grants: &Grants) -> Vec<(u64, String)> {
-    let scopes = [0].into_iter().chain(state.clusters.keys().map(|id| id.0));
-    let scopes = scopes
-        .chain(state.departments.keys().map(|id| id.0))
-        .chain(state.projects.keys().map(|id| id.0));
-    let in_place = |place: Place| {
-        grants
-            .permissions_in(place)
-            .at(place.level())
-            .iter()
-            .map(move |own| (place.id(), own.to_string()))
-    };
-    scopes.filter_map(|id| state.place(id)).flat_map(in_place).collect()
+/// Returns each permission that the grants give in each scope, with the id of that scope.
+fn permissions(state: &State, grants: &Grants) -> Vec<(u64, String)> {
+    // The account's id is 0.
+    let mut scope_ids = vec![0];
+    scope_ids.extend(state.clusters.keys().map(|id| id.0));
+    scope_ids.extend(state.departments.keys().map(|id| id.0));
+    scope_ids.extend(state.projects.keys().map(|id| id.0));
+
+    let mut permissions = Vec::new();
+    for place in scope_ids.into_iter().filter_map(|id| state.place(id)) {
+        for permission in grants.permissions_in(place).at(place.level()).iter() {
+            permissions.push((place.id(), permission.to_string()));
+        }
+    }
+    permissions
+}
+
+fn permissions_of(account: &Account, user: &str) -> Vec<(u64, String)> {
+    permissions(&account.state, &Grants::of(&account.state, &account.sender(user)))
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(4), failure_persistence: None, cases: 150, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(4),
+        failure_persistence: None,
+        cases: 150,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn no_sequence_of_commands_gives_its_sender_more(
+    fn no_command_gives_anyone_more_than_its_sender_holds(
         custom in any_role(),
         rules in prop::collection::vec(any_rule(), 2..8),
         steps in prop::collection::vec((select(&USERS), any_action()), 20),
     ) {
         let mut account = Account::new();
-        account.set_up(USERS.iter().zip(SCOPES).map(|(user, scope)| json!({"applyUser": {"name": user, "scope": scope}})).collect());
+        let create_user = |(user, scope)| json!({"applyUser": {"name": user, "scope": scope}});
+        account.set_up(USERS.iter().zip(SCOPES).map(create_user).collect());
         for action in [custom].into_iter().chain(rules) {
+            // A random rule may be refused, for example because its role is disabled.
             account.send("admin", action).ok();
         }
-        let held_by = |account: &Account, user: &str| held(&account.0, &Grants::of(&account.0, &account.sender(user)));
+
         for (sender, action) in steps {
             let before = account.clone();
             if account.send(sender, action.clone()).is_err() {
                 continue;
             }
-            let own = held_by(&before, sender);
+            let sender_had = permissions_of(&before, sender);
             for user in USERS {
-                let had = held_by(&before, user);
-                prop_assert!(held_by(&account, user).iter().all(|now| had.contains(now) || own.contains(now)), "{sender}: {action}");
+                let user_had = permissions_of(&before, user);
+                for permission in permissions_of(&account, user) {
+                    prop_assert!(
+                        user_had.contains(&permission) || sender_had.contains(&permission),
+                        "{sender}: {action}"
+                    );
+                }
             }
+
+            // Whoever resets a password can sign in as that user, and so gains all that they hold.
             if let Some(user) = action["resetPassword"]["name"].as_str() {
                 let actor = before.sender(user).actor;
-                let theirs = Grants::of_holders(&before.0, actor, [Holder::Member(allot_domain::SubjectId(actor.id))]);
-                prop_assert!(held(&before.0, &theirs).iter().all(|gained| own.contains(gained)), "{sender}: {action}");
+                let holders = [Holder::Member(SubjectId(actor.id))];
+                let grants = Grants::of_holders(&before.state, actor, holders);
+                for permission in permissions(&before.state, &grants) {
+                    prop_assert!(sender_had.contains(&permission), "{sender}: {action}");
+                }
             }
         }
     }

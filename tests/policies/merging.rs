@@ -1,16 +1,16 @@
-//! What the policies of several scopes add up to.
+//! How the policies of several scopes are merged into the one that applies to a workload.
 
-use allot_bus_schemas::{ErrorCode, WorkloadKind};
-use allot_domain::{policies::effective_view, secrets::Unsealed};
+use allot_bus_schemas::ErrorCode;
 
-use super::{Account, brief, variables};
+use super::{Account, variables, without_cluster};
 
 #[test]
 fn the_nearest_scope_wins_for_defaults_and_ordinary_rules() {
     let account = Account::new()
         .with_policy(
             "account",
-            "defaults: {workingDir: /account, nodeType: any, environmentVariables: {instances: [{name: A, value: wide}, {name: B, value: wide}]}}
+            "defaults: {workingDir: /account, nodeType: any, \
+             environmentVariables: {instances: [{name: A, value: wide}, {name: B, value: wide}]}}
 rules: {backoffLimit: {min: 1, max: 2}}",
         )
         .with_policy("cluster/default", "defaults: {workingDir: /cluster, backoffLimit: 1}")
@@ -20,14 +20,14 @@ rules: {backoffLimit: {min: 1, max: 2}}",
 rules: {backoffLimit: {max: 9}}",
         )
         .with_policy("department/e", "defaults: {workingDir: /elsewhere}");
-    let spec = account.train("backoffLimit: 9").unwrap();
+    let spec = account.submit_training("backoffLimit: 9").unwrap();
     assert_eq!([&spec["workingDir"], &spec["nodeType"]], ["/cluster", "any"]);
     assert_eq!(variables(&spec), ["A=wide", "B=near"]);
-    assert_eq!(account.broken_by("backoffLimit: 0"), ["backoffLimit min account"]);
+    assert_eq!(account.rules_broken_by("backoffLimit: 0"), ["backoffLimit min account"]);
 }
 
 #[test]
-fn the_widest_scope_wins_for_security_and_compute_and_the_loser_is_told() {
+fn the_widest_scope_wins_for_security_and_compute_and_the_narrower_one_is_warned() {
     let mut account = Account::new().with_policy(
         "department/d",
         "defaults: {security: {runAsNonRoot: true}}
@@ -35,39 +35,24 @@ rules: {compute: {gpuDevicesRequest: {max: 2}}, security: {runAsNonRoot: {canEdi
     );
     let looser = "defaults: {security: {runAsNonRoot: false}}
 rules: {compute: {gpuDevicesRequest: {max: 8, min: 1}}, security: {runAsNonRoot: {canEdit: true}}}";
+    // There is a note for each of the project's settings that the department overrides.
+    let result = account.try_policy("admin", "Training", "project/p", looser).unwrap();
+    assert_eq!(result.notes.len(), 3);
+    let spec = account.submit_training("compute: {gpuDevicesRequest: 2}").unwrap();
+    assert_eq!(spec["security"]["runAsNonRoot"], true);
     assert_eq!(
-        account.try_policy("admin", "Training", "project/p", looser).unwrap().notes.len(),
-        3
-    );
-    assert_eq!(
-        account.train("compute: {gpuDevicesRequest: 2}").unwrap()["security"]["runAsNonRoot"],
-        true
-    );
-    assert_eq!(
-        account.broken_by("compute: {gpuDevicesRequest: 4}, security: {runAsNonRoot: false}"),
+        account.rules_broken_by("compute: {gpuDevicesRequest: 4}, security: {runAsNonRoot: false}"),
         [
             "compute.gpuDevicesRequest max department/d",
             "security.runAsNonRoot canEdit department/d"
         ]
     );
 
-    let project = account
-        .0
-        .place_or_account(account.0.projects.values().find(|own| own.name == "p").unwrap().id);
-    let view = effective_view(&account.0, &Unsealed, project, WorkloadKind::Training).unwrap();
-    let mut lines: Vec<_> = view
-        .settings
-        .iter()
-        .map(|setting| {
-            format!(
-                "{} {} {} {}",
-                setting.field,
-                setting.rule,
-                setting.value,
-                brief(&setting.source)
-            )
-        })
-        .collect();
+    let mut lines = Vec::new();
+    for setting in account.effective_policy().settings {
+        let source = without_cluster(&setting.source);
+        lines.push(format!("{} {} {} {source}", setting.field, setting.rule, setting.value));
+    }
     lines.sort();
     assert_eq!(
         lines,
@@ -84,16 +69,16 @@ rules: {compute: {gpuDevicesRequest: {max: 8, min: 1}}, security: {runAsNonRoot:
 }
 
 #[test]
-fn any_scope_can_override_the_systems_rules_but_only_a_clusters_administrator_can_allow_privileged_mode()
- {
+fn any_scope_overrides_system_rules_but_privileged_mode_takes_a_cluster_administrator() {
     let mut account = Account::new();
     account.add_user("lead", "system-administrator", "department/d");
-    let bold = "security: {privileged: true}, terminationGracePeriodSeconds: 600";
+    let fields = "security: {privileged: true}, terminationGracePeriodSeconds: 600";
     assert_eq!(
-        account.broken_by(bold),
+        account.rules_broken_by(fields),
         ["security.privileged canEdit system", "terminationGracePeriodSeconds max system"]
     );
 
+    // A department's administrator cannot allow privileged mode, by a rule or by a default.
     for policy in [
         "rules: {security: {privileged: {canEdit: true}}}",
         "defaults: {security: {privileged: true}}",
@@ -101,13 +86,17 @@ fn any_scope_can_override_the_systems_rules_but_only_a_clusters_administrator_ca
         let refusal = account.try_policy("lead", "Training", "project/p", policy).unwrap_err();
         assert_eq!(refusal.code(), ErrorCode::Forbidden, "{policy}");
     }
-    let (grace, privileged) =
-        ("terminationGracePeriodSeconds: {max: 900}", "security: {privileged: {canEdit: true}}");
+
+    // They can override the system's other rule.
+    let grace = "terminationGracePeriodSeconds: {max: 900}";
     account.try_policy("lead", "Training", "project/p", &format!("rules: {{{grace}}}")).unwrap();
-    assert_eq!(account.broken_by(bold), ["security.privileged canEdit system"]);
+    assert_eq!(account.rules_broken_by(fields), ["security.privileged canEdit system"]);
+
+    // Once `admin` has allowed privileged mode, they can keep that rule when they edit the policy.
+    let privileged = "security: {privileged: {canEdit: true}}";
     let mut account = account.with_policy("project/p", &format!("rules: {{{privileged}}}"));
     account
         .try_policy("lead", "Training", "project/p", &format!("rules: {{{privileged}, {grace}}}"))
         .unwrap();
-    assert_eq!(account.broken_by(bold), [""; 0]);
+    assert_eq!(account.rules_broken_by(fields), [""; 0]);
 }

@@ -1,17 +1,21 @@
-//! Random policies, and damaged files. With `FUZZ_SECONDS`, each test goes on for that long, with a new seed each round.
+//! Random policies and damaged files.
+//!
+//! Each test runs one round with a fixed seed. If `FUZZ_SECONDS` is set, it goes on for that long,
+//! with a new seed for each round.
 
 use std::time::{Duration, Instant};
 
 use allot_bus_schemas::{
-    ErrorCode, WorkloadKind,
+    ErrorCode,
     fields::{Field, SPEC, Shape},
 };
-use allot_domain::{check_form, policies::effective_view, secrets::Unsealed};
+use allot_domain::check_form;
 use proptest::{
     collection::vec,
     option,
     prelude::*,
     sample::{Index, select},
+    strategy::Union,
     test_runner::{Config, RngSeed, TestCaseResult, TestRunner},
 };
 use serde_json::{Value, json};
@@ -22,62 +26,99 @@ use super::{
 };
 use crate::scheduling::properties::config;
 
+/// The scopes that contain the project `p`, from the widest to the nearest.
 const SCOPES: [&str; 4] = ["account", "cluster/default", "department/d", "project/p"];
 const POLICY: &str = include_str!("../../docs/examples/policy.yaml");
 const MANIFESTS: &str = include_str!("../../docs/examples/teams.yaml");
 
+/// Runs a property on `cases` inputs in each round.
 fn check<S: Strategy>(cases: u32, strategy: S, test: impl Fn(S::Value) -> TestCaseResult) {
     let seconds = std::env::var("FUZZ_SECONDS").map_or(0, |seconds| seconds.parse().unwrap());
     let deadline = Instant::now() + Duration::from_secs(seconds);
-    for seed in (0..).take_while(|seed| *seed == 0 || Instant::now() < deadline) {
+    for seed in 0.. {
         let mut runner =
             TestRunner::new(Config { rng_seed: RngSeed::Fixed(seed), ..config(cases) });
-        runner
-            .run(&strategy, &test)
-            .unwrap_or_else(|failure| panic!("with the seed {seed}: {failure}"));
+        if let Err(failure) = runner.run(&strategy, &test) {
+            panic!("with the seed {seed}: {failure}");
+        }
+        if Instant::now() >= deadline {
+            break;
+        }
     }
 }
 
+/// What one scope's policy says of retries, an ordinary field, and of GPUs, a compute field.
+#[derive(Debug)]
+struct Layer {
+    default_retries: Option<u32>,
+    max_retries: Option<u32>,
+    default_gpus: Option<u32>,
+    max_gpus: Option<u32>,
+}
+
+/// Draws a layer. Every default is below every maximum, so no policy contradicts itself.
+fn layer() -> impl Strategy<Value = Layer> {
+    [option::of(0..4_u32), option::of(4..8), option::of(0..4), option::of(4..8)].prop_map(
+        |[default_retries, max_retries, default_gpus, max_gpus]| Layer {
+            default_retries,
+            max_retries,
+            default_gpus,
+            max_gpus,
+        },
+    )
+}
+
 #[test]
-fn the_max_that_holds_is_the_nearest_or_for_compute_the_widest() {
-    let layers =
-        vec([option::of(0..4_u32), option::of(4..8), option::of(0..4), option::of(4..8)], 4);
-    check(200, (layers, option::of(0..9_u32), option::of(0..9_u32)), |(layers, retries, gpus)| {
+fn the_nearest_scopes_max_applies_except_for_compute_where_the_widest_does() {
+    let inputs = (vec(layer(), 4), option::of(0..9_u32), option::of(0..9_u32));
+    check(200, inputs, |(layers, retries, gpus)| {
         let mut account = Account::new();
-        for (scope, [usual_retries, most_retries, usual_gpus, most_gpus]) in
-            SCOPES.iter().zip(&layers)
-        {
+        for (scope, layer) in SCOPES.iter().zip(&layers) {
             let policy = json!({
-                "defaults": {"backoffLimit": usual_retries, "compute": {"gpuDevicesRequest": usual_gpus}},
-                "rules": {"backoffLimit": {"max": most_retries}, "compute": {"gpuDevicesRequest": {"max": most_gpus}}},
+                "defaults": {
+                    "backoffLimit": layer.default_retries,
+                    "compute": {"gpuDevicesRequest": layer.default_gpus},
+                },
+                "rules": {
+                    "backoffLimit": {"max": layer.max_retries},
+                    "compute": {"gpuDevicesRequest": {"max": layer.max_gpus}},
+                },
             });
             account = account.with_policy(scope, &policy.to_string());
         }
-        let stated = |part: usize| {
-            SCOPES.iter().zip(&layers).filter_map(move |(scope, own)| Some((scope, own[part]?)))
-        };
         let fields = format!(
             "backoffLimit: {}, compute: {{gpuDevicesRequest: {}}}",
             json!(retries),
             json!(gpus)
         );
-        let [retries, gpus] = [(retries, 0), (gpus, 2)]
-            .map(|(own, part)| own.or(stated(part).next_back().map(|own| own.1)).unwrap_or(0));
-        let broken = |field: &str, value: u32, rule: Option<(&&str, u32)>| {
-            rule.filter(|(_, most)| value > *most).map(|(scope, _)| format!("{field} max {scope}"))
-        };
-        let expected = [
-            broken("backoffLimit", retries, stated(1).next_back()),
-            broken("compute.gpuDevicesRequest", gpus, stated(3).next()),
-        ];
-        prop_assert_eq!(
-            account.broken_by(&fields),
-            expected.into_iter().flatten().collect::<Vec<_>>()
-        );
-        if let Ok(spec) = account.train(&fields) {
-            let found = [&spec["backoffLimit"], &spec["compute"]["gpuDevicesRequest"]]
-                .map(|own| own.as_u64().unwrap_or(0));
-            prop_assert_eq!(found, [retries, gpus].map(u64::from));
+
+        // A field that the workload leaves out gets the nearest default.
+        let default_retries = layers.iter().rev().find_map(|layer| layer.default_retries);
+        let default_gpus = layers.iter().rev().find_map(|layer| layer.default_gpus);
+        let retries = retries.or(default_retries).unwrap_or(0);
+        let gpus = gpus.or(default_gpus).unwrap_or(0);
+
+        let scoped = || SCOPES.iter().zip(&layers);
+        let nearest_max_retries =
+            scoped().rev().find_map(|(scope, layer)| Some((scope, layer.max_retries?)));
+        let widest_max_gpus = scoped().find_map(|(scope, layer)| Some((scope, layer.max_gpus?)));
+        let mut expected = Vec::new();
+        if let Some((scope, max)) = nearest_max_retries
+            && retries > max
+        {
+            expected.push(format!("backoffLimit max {scope}"));
+        }
+        if let Some((scope, max)) = widest_max_gpus
+            && gpus > max
+        {
+            expected.push(format!("compute.gpuDevicesRequest max {scope}"));
+        }
+        prop_assert_eq!(account.rules_broken_by(&fields), expected);
+
+        if let Ok(spec) = account.submit_training(&fields) {
+            let number = |field: &Value| field.as_u64().unwrap_or(0);
+            prop_assert_eq!(number(&spec["backoffLimit"]), u64::from(retries));
+            prop_assert_eq!(number(&spec["compute"]["gpuDevicesRequest"]), u64::from(gpus));
         }
         Ok(())
     });
@@ -87,19 +128,21 @@ fn one_of(values: Value) -> BoxedStrategy<Value> {
     select(values.as_array().unwrap().clone()).boxed()
 }
 
-/// A few of the fields, each with what `inner` makes for it.
+/// Draws an object with up to three of the fields. `contents` draws what each field holds.
 fn some_of(
     fields: &'static [Field],
-    inner: fn(Shape) -> BoxedStrategy<Value>,
+    contents: fn(Shape) -> BoxedStrategy<Value>,
 ) -> BoxedStrategy<Value> {
-    let is_nested = |field: &Field| !field.shape.fields().is_empty();
-    let field = |own: &'static Field| {
-        (1 + 2 * u32::from(is_nested(own)), (Just(own.name.to_owned()), inner(own.shape)))
-    };
-    let any = proptest::strategy::Union::new_weighted(fields.iter().map(field).collect());
-    vec(any, 0..4).prop_map(Value::from_iter).boxed()
+    let mut choices = Vec::new();
+    for field in fields {
+        let is_nested = !field.shape.fields().is_empty();
+        let weight = if is_nested { 3 } else { 1 };
+        choices.push((weight, (Just(field.name.to_owned()), contents(field.shape))));
+    }
+    vec(Union::new_weighted(choices), 0..4).prop_map(Value::from_iter).boxed()
 }
 
+/// Draws a value for a field of this shape.
 fn value(shape: Shape) -> BoxedStrategy<Value> {
     match shape {
         Shape::Flag => one_of(json!([true, false])),
@@ -108,9 +151,11 @@ fn value(shape: Shape) -> BoxedStrategy<Value> {
         Shape::Quantity => one_of(json!(["0", "1", "1G", "2Gi", "1000Pi"])),
         Shape::Text => one_of(json!(["a", "b", "/a", "/b"])),
         Shape::Word(spell) => {
-            let words = spell("?").unwrap_err();
-            let words =
-                words.split([' ', ',', ';']).filter(|word| !word.is_empty() && spell(word).is_ok());
+            // The message that refuses an unknown word lists the valid ones.
+            let message = spell("?").unwrap_err();
+            let words = message
+                .split([' ', ',', ';'])
+                .filter(|word| !word.is_empty() && spell(word).is_ok());
             one_of(words.collect())
         }
         Shape::Words | Shape::List => one_of(json!([["a"], ["CHOWN", "KILL"], ["default"]])),
@@ -121,11 +166,12 @@ fn value(shape: Shape) -> BoxedStrategy<Value> {
     }
 }
 
+/// Draws a policy's rules for a field of this shape.
 fn rule(shape: Shape) -> BoxedStrategy<Value> {
     let flag = (select(&["canEdit", "required", "blocked"]), any::<bool>())
         .prop_map(|(rule, is_on)| json!({rule: is_on}));
     let with_value = |rules: &'static [&str]| {
-        (select(rules), value(shape)).prop_map(|(rule, own)| json!({rule: own}))
+        (select(rules), value(shape)).prop_map(|(rule, operand)| json!({rule: operand}))
     };
     match shape {
         Shape::Group(fields) => prop_oneof![4 => some_of(fields, rule), 1 => flag].boxed(),
@@ -133,59 +179,66 @@ fn rule(shape: Shape) -> BoxedStrategy<Value> {
             let instances =
                 one_of(json!([{"canAdd": false}, {"canAdd": true}, {"locked": ["a", "/a"]}, {}]));
             (some_of(fields, rule), instances)
-                .prop_map(|(each, all)| json!({"attributes": each, "instances": all}))
+                .prop_map(|(attributes, instances)| {
+                    json!({
+                        "attributes": attributes,
+                        "instances": instances,
+                    })
+                })
                 .boxed()
         }
         Shape::Integer | Shape::Number | Shape::Quantity => {
-            let follows = value(Shape::Number)
-                .prop_map(|factor| json!({"defaultFrom": {"field": "compute.cpuCoreLimit", "factor": factor}}));
-            prop_oneof![2 => flag, 3 => with_value(&["min", "max", "step", "options"]), 1 => follows].boxed()
+            let default_from = value(Shape::Number).prop_map(|factor| {
+                json!({
+                    "defaultFrom": {"field": "compute.cpuCoreLimit", "factor": factor},
+                })
+            });
+            let bound = with_value(&["min", "max", "step", "options"]);
+            prop_oneof![2 => flag, 3 => bound, 1 => default_from].boxed()
         }
         Shape::Text | Shape::Word(_) => prop_oneof![flag, with_value(&["options"])].boxed(),
         _ => flag.boxed(),
     }
 }
 
-/// Over every field of the table.
+/// The policies and the specs are drawn from all the fields that a spec has.
 #[test]
-fn any_policies_merge_and_what_they_refuse_names_a_rule_that_holds() {
+fn any_policies_merge_and_a_refusal_names_only_rules_of_the_merged_policy() {
     let policy = (some_of(SPEC, value), some_of(SPEC, rule))
         .prop_map(|(defaults, rules)| json!({"defaults": defaults, "rules": rules}));
     check(400, (vec(policy, 4), vec(some_of(SPEC, value), 4)), |(policies, specs)| {
         let mut account = Account::new();
         for (scope, policy) in SCOPES.iter().zip(policies) {
-            let refusal = account.try_policy("admin", "Training", scope, &policy.to_string()).err();
-            prop_assert!(
-                refusal.as_ref().is_none_or(|own| own.code() == ErrorCode::Invalid),
-                "{refusal:?}"
-            );
+            if let Err(refusal) =
+                account.try_policy("admin", "Training", scope, &policy.to_string())
+            {
+                prop_assert!(refusal.code() == ErrorCode::Invalid, "{refusal:?}");
+            }
         }
-        let project = account.0.projects.values().find(|own| own.name == "p").unwrap().id;
-        let view = effective_view(
-            &account.0,
-            &Unsealed,
-            account.0.place_or_account(project),
-            WorkloadKind::Training,
-        )
-        .unwrap();
+
+        let merged = account.effective_policy();
         for mut spec in specs {
             spec.as_object_mut().unwrap().entry("image").or_insert("a".into());
-            let outcome =
-                account.submit(&json!({"kind": "Training", "name": "w", "spec": spec}).to_string());
-            for broken in outcome.err().map(|refusal| refusal.violations).unwrap_or_default() {
-                let holds = view.settings.iter().any(|own| {
-                    let field = format!("spec.{}", own.field.split('[').next().unwrap());
-                    own.rule == broken.rule
-                        && own.source == broken.source
-                        && broken.field.starts_with(&field)
+            let manifest = json!({"kind": "Training", "name": "w", "spec": spec});
+            let Err(refusal) = account.submit(&manifest.to_string()) else {
+                continue;
+            };
+            for violation in refusal.violations {
+                let is_in_policy = merged.settings.iter().any(|setting| {
+                    // A rule for a list's items is matched by the path of the list.
+                    let field = format!("spec.{}", setting.field.split('[').next().unwrap());
+                    setting.rule == violation.rule
+                        && setting.source == violation.source
+                        && violation.field.starts_with(&field)
                 });
-                prop_assert!(holds, "{broken:?}");
+                prop_assert!(is_in_policy, "{violation:?}");
             }
         }
         Ok(())
     });
 }
 
+/// Pieces of YAML syntax, and values that are awkward to parse.
 const PIECES: [&str; 30] = [
     "",
     "\n",
@@ -219,43 +272,52 @@ const PIECES: [&str; 30] = [
     "\u{feff}",
 ];
 
-/// Bytes are replaced, lines are moved, and values take the place of others of any shape.
+/// Draws one of the samples, damaged in one to three places.
 fn damaged(samples: &'static [&'static str]) -> impl Strategy<Value = String> {
-    let harm = (0..6, any::<Index>(), any::<Index>(), select(&PIECES[..]));
-    (select(samples), vec(harm, 1..4)).prop_map(|(sample, harms)| {
+    let edit = (0..6_i32, any::<Index>(), any::<Index>(), select(&PIECES[..]));
+    (select(samples), vec(edit, 1..4)).prop_map(|(sample, edits)| {
         let mut lines: Vec<_> = sample.lines().map(str::to_owned).collect();
-        for (how, first, second, piece) in harms {
-            let (at, other) = (first.index(lines.len()), second.index(lines.len()));
-            let split = |line: &str| {
-                line.split_once(':')
-                    .map(|(key, own)| (key.to_owned(), own.to_owned()))
-                    .unwrap_or_default()
-            };
-            let ((key, own), (other_key, theirs)) = (split(&lines[at]), split(&lines[other]));
-            let indent = &key[..key.len() - key.trim_start().len()];
-            match how {
-                0 => lines.swap(at, other),
-                1 => lines[at] = format!("{key}:{theirs}"),
-                2 => lines[at] = format!("{indent}{}:{own}", other_key.trim()),
-                3 => lines[at] = format!("{key}: {}", [piece, "[a]", "{a: b}", "[[]]"][other % 4]),
-                4 => {
-                    let inner = lines[at + 1..]
-                        .iter()
-                        .take_while(|line| line.starts_with(&format!("{indent} ")))
-                        .count();
-                    lines.splice(
-                        at..=at + inner,
-                        [format!("{key}: {}", [piece, "a", "[a]", "[{}]"][other % 4])],
-                    );
-                }
-                _ => {
-                    let place = lines[at].floor_char_boundary(second.index(lines[at].len() + 1));
-                    lines[at].insert_str(place, piece);
-                }
-            }
+        for (method, first, second, piece) in edits {
+            damage(&mut lines, method, first, second, piece);
         }
         lines.join("\n")
     })
+}
+
+/// Damages the line that `first` picks. `second` picks another line, a replacement or a column.
+fn damage(lines: &mut Vec<String>, method: i32, first: Index, second: Index, piece: &str) {
+    let target = first.index(lines.len());
+    let other = second.index(lines.len());
+    let (key, value) = key_and_value(&lines[target]);
+    let (other_key, other_value) = key_and_value(&lines[other]);
+    let indent = &key[..key.len() - key.trim_start().len()];
+    match method {
+        0 => lines.swap(target, other),
+        // The line gets the other line's value, or its key.
+        1 => lines[target] = format!("{key}:{other_value}"),
+        2 => lines[target] = format!("{indent}{}:{value}", other_key.trim()),
+        // The line gets a value of another shape.
+        3 => lines[target] = format!("{key}: {}", [piece, "[a]", "{a: b}", "[[]]"][other % 4]),
+        // A value of another shape also replaces the lines that are nested under this one.
+        4 => {
+            let deeper = format!("{indent} ");
+            let nested =
+                lines[target + 1..].iter().take_while(|line| line.starts_with(&deeper)).count();
+            let replacement = format!("{key}: {}", [piece, "a", "[a]", "[{}]"][other % 4]);
+            lines.splice(target..=target + nested, [replacement]);
+        }
+        _ => {
+            let line = &mut lines[target];
+            let column = line.floor_char_boundary(second.index(line.len() + 1));
+            line.insert_str(column, piece);
+        }
+    }
+}
+
+/// Splits a line at its first colon. Both parts are empty if it has none.
+fn key_and_value(line: &str) -> (String, String) {
+    let (key, value) = line.split_once(':').unwrap_or_default();
+    (key.to_owned(), value.to_owned())
 }
 
 #[test]
@@ -263,19 +325,16 @@ fn a_damaged_workload_or_manifest_is_read_or_refused_with_a_reason() {
     const OTHERS: &str = include_str!("samples/others.yaml");
     let account = Account::new();
     check(1_000, damaged(&[JOB, PYTORCH_JOB, OTHERS, MANIFESTS]), |text| {
-        for manifest in allot_manifests::read(text.as_bytes()).unwrap_or_default() {
-            let (form, decided) = (
-                check_form(&manifest.action),
-                account.clone().send("admin", json!(manifest.action)),
-            );
-            prop_assert!(form.is_ok() || decided.is_err(), "{form:?}");
-            prop_assert!(
-                decided.err().is_none_or(|refusal| !manifest
-                    .locate(refusal)
-                    .refusal
-                    .message
-                    .is_empty())
-            );
+        // The reader may refuse the file, as long as it does not panic.
+        let Ok(manifests) = allot_manifests::read(text.as_bytes()) else {
+            return Ok(());
+        };
+        for manifest in manifests {
+            let form = check_form(&manifest.action);
+            match account.clone().send("admin", json!(manifest.action)) {
+                Ok(_) => prop_assert!(form.is_ok(), "{form:?}"),
+                Err(refusal) => prop_assert!(!manifest.locate(refusal).refusal.message.is_empty()),
+            }
         }
         Ok(())
     });
@@ -287,10 +346,8 @@ fn a_damaged_policy_is_refused_and_changes_nothing_or_can_be_enforced() {
     check(1_000, damaged(&[POLICY]), |text| {
         let mut account = account.clone();
         let is_set = account.try_policy("admin", "Training", "account", &text).is_ok();
-        prop_assert!(
-            account.train("compute: {gpuDevicesRequest: 5}").is_ok() || is_set,
-            "a refused policy holds"
-        );
+        let is_accepted = account.submit_training("compute: {gpuDevicesRequest: 5}").is_ok();
+        prop_assert!(is_accepted || is_set, "a refused policy is in force");
         Ok(())
     });
 }

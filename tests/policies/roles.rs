@@ -6,30 +6,38 @@ use serde_json::{Value, json};
 use super::{Account, variables};
 
 const ASSETS: &str = "
-- {kind: Template, name: usual, scope: account, spec: {image: base, command: serve, nodeType: dgx, tty: true,
-   tolerations: [{name: t, key: team, operator: Exists}], environmentVariables: [{name: A, value: template}],
+- {kind: Template, name: usual, scope: account, \
+  spec: {image: base, command: serve, nodeType: dgx, tty: true,
+   tolerations: [{name: t, key: team, operator: Exists}], \
+   environmentVariables: [{name: A, value: template}],
    probes: {readiness: {handler: {tcpSocket: {port: 80}}}}}}
-- {kind: ComputeResource, name: half, scope: account, spec: {compute: {gpuDevicesRequest: 2, gpuPortionRequest: 0.5,
+- {kind: ComputeResource, name: half, scope: account, \
+  spec: {compute: {gpuDevicesRequest: 2, gpuPortionRequest: 0.5,
    cpuCoreRequest: 4, extendedResources: [{resource: nic, quantity: 1}]}}}
-- {kind: DataSource, name: sets, scope: account, spec: {storage: {s3: [{name: sets, bucket: sets, path: /sets}]}}}";
+- {kind: DataSource, name: sets, scope: account, \
+  spec: {storage: {s3: [{name: sets, bucket: sets, path: /sets}]}}}";
 
-fn gang(account: &Account, framework: &str, fields: &str) -> WorkloadSubmitted {
+/// Submits a distributed workload with two workers. `fields` are further top-level fields.
+fn submit_gang(account: &Account, framework: &str, fields: &str) -> WorkloadSubmitted {
     let spec = format!("{{numWorkers: 2, distributedFramework: {framework}}}");
     account.submit(&format!("{{kind: Distributed, name: w, spec: {spec}, {fields}}}")).unwrap()
 }
 
+/// Returns the resolved spec of a master that specifies `master`, in a workload that uses all
+/// `ASSETS`.
 fn master_of(framework: &str, master: &str) -> Value {
     let fields = format!(
         "template: usual, computeResource: half, dataSources: [sets], masterSpec: {master}"
     );
-    json!(gang(&Account::new().with(ASSETS), framework, &fields).master_spec)
+    json!(submit_gang(&Account::new().with_manifests(ASSETS), framework, &fields).master_spec)
 }
 
 #[test]
 fn a_master_gets_what_assets_give_the_workers() {
     let fields = "template: usual, computeResource: half, dataSources: [sets], masterSpec: {}";
-    let submitted = gang(&Account::new().with(ASSETS), "PyTorch", fields);
-    let (workers, master) = (json!(submitted.spec), json!(submitted.master_spec));
+    let submitted = submit_gang(&Account::new().with_manifests(ASSETS), "PyTorch", fields);
+    let workers = json!(submitted.spec);
+    let master = json!(submitted.master_spec);
     for field in [
         "image",
         "command",
@@ -41,14 +49,18 @@ fn a_master_gets_what_assets_give_the_workers() {
     ] {
         assert!(!master[field].is_null() && master[field] == workers[field], "{field}");
     }
-    assert_eq!([&master["tty"], &workers["tty"]], [&json!(true), &Value::Null]);
+    // Only the master gets the terminal.
+    assert_eq!(master["tty"], true);
+    assert_eq!(workers["tty"], Value::Null);
 }
 
 #[test]
-fn what_a_master_states_is_laid_over_the_assets() {
-    let stated = "{compute: {cpuCoreRequest: 1, extendedResources: [{resource: other, quantity: 2}]},
-        environmentVariables: [{name: B, value: master}], storage: {emptyDirVolume: [{path: /scratch}]}}";
-    let master = master_of("PyTorch", stated);
+fn a_masters_fields_override_the_assets() {
+    let specified =
+        "{compute: {cpuCoreRequest: 1, extendedResources: [{resource: other, quantity: 2}]},
+        environmentVariables: [{name: B, value: master}], \
+        storage: {emptyDirVolume: [{path: /scratch}]}}";
+    let master = master_of("PyTorch", specified);
     let compute = &master["compute"];
     assert_eq!([&compute["gpuDevicesRequest"], &compute["cpuCoreRequest"]], [2, 1]);
     assert_eq!(compute["extendedResources"], json!([{"resource": "other", "quantity": "2"}]));
@@ -67,15 +79,16 @@ fn a_launcher_or_a_master_that_asks_for_no_gpus_gets_the_rest_of_a_compute_resou
 }
 
 #[test]
-fn a_master_gets_the_workers_defaults_unless_its_own_section_stands_in_the_way() {
+fn a_master_gets_the_workers_defaults_unless_its_section_of_the_policy_conflicts() {
     let gpus_of_master = |framework: &str, master_defaults: &str, master_rules: &str| {
         let policy = format!(
-            "defaults: {{worker: {{image: base, compute: {{gpuDevicesRequest: 2}}}}, master: {{{master_defaults}}}}}
+            "defaults: {{worker: {{image: base, compute: {{gpuDevicesRequest: 2}}}}, \
+             master: {{{master_defaults}}}}}
 rules: {{master: {{{master_rules}}}}}"
         );
         let mut account = Account::new();
         account.try_policy("admin", "Distributed", "account", &policy).unwrap();
-        let submitted = gang(&account, framework, "masterSpec: {command: lead}");
+        let submitted = submit_gang(&account, framework, "masterSpec: {command: lead}");
         assert_eq!(submitted.master_spec.unwrap().image, "base");
         submitted.needs.unwrap().master.unwrap().gpu_devices
     };
@@ -88,12 +101,18 @@ rules: {{master: {{{master_rules}}}}}"
 
 #[test]
 fn a_leader_keeps_the_assets_program_gpus_and_probe_when_the_workers_differ() {
-    let mut account = Account::new().with(ASSETS);
+    let mut account = Account::new().with_manifests(ASSETS);
     let id = account.set_up(json!({"submitWorkload": {
-        "kind": "Inference", "name": "w", "project": "p", "template": "usual", "computeResource": "half",
-        "spec": {"numWorkers": 1}, "leaderSpec": {}, "workerOverrides": {"command": "join", "gpuDevicesRequest": 1},
+        "kind": "Inference",
+        "name": "w",
+        "project": "p",
+        "template": "usual",
+        "computeResource": "half",
+        "spec": {"numWorkers": 1},
+        "leaderSpec": {},
+        "workerOverrides": {"command": "join", "gpuDevicesRequest": 1},
     }}));
-    let submitted = &account.0.workloads[&allot_domain::WorkloadId(id)].submitted;
+    let submitted = &account.state.workloads[&allot_domain::WorkloadId(id)].submitted;
     let summary = |spec: Value| {
         json!([spec["command"], spec["compute"]["gpuDevicesRequest"], spec["probes"].is_object()])
     };

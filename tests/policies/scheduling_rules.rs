@@ -8,13 +8,16 @@ const DEPARTMENT: &str = "{kind: Department, name: d, schedulingRules: {
     training: {timeLimit: 2h, idleGpuLimit: 30m, nodeTypes: [fast, slow]},
     workspace: {timeLimit: 8h, idleGpuLimit: 1h}, preemptibleWorkspace: {idleGpuLimit: 10m}}}";
 
+/// Returns a manifest that gives the project `p` these rules for training workloads.
 fn project(training: &str) -> String {
     format!("{{kind: Project, name: p, department: d, schedulingRules: {{training: {training}}}}}")
 }
 
 #[test]
 fn a_workload_gets_the_tighter_limits_of_its_kind() {
-    let account = Account::new().with(DEPARTMENT).with(&project("{timeLimit: 1h}"));
+    let account =
+        Account::new().with_manifests(DEPARTMENT).with_manifests(&project("{timeLimit: 1h}"));
+    // The limits are the time limit and the idle GPU limit, in seconds. 0 means no limit.
     for (kind, spec, limits) in [
         ("Training", "", (3_600, 1_800)),
         ("Distributed", "numWorkers: 2", (3_600, 1_800)),
@@ -22,12 +25,17 @@ fn a_workload_gets_the_tighter_limits_of_its_kind() {
         ("Workspace", "preemptibility: preemptible", (28_800, 600)),
         ("Inference", "", (0, 0)),
     ] {
-        let own = account
+        let submitted = account
             .submit(&format!("{{kind: {kind}, name: w, spec: {{image: a, {spec}}}}}"))
             .unwrap();
-        assert_eq!((own.time_limit_seconds, own.idle_gpu_limit_seconds), limits, "{kind} {spec}");
+        assert_eq!(
+            (submitted.time_limit_seconds, submitted.idle_gpu_limit_seconds),
+            limits,
+            "{kind} {spec}"
+        );
     }
-    let tightened = account.with(&DEPARTMENT.replace("2h", "10m"));
+
+    let tightened = account.with_manifests(&DEPARTMENT.replace("2h", "10m"));
     assert_eq!(
         tightened.submit("{kind: Training, name: w, spec: {image: a}}").unwrap().time_limit_seconds,
         600
@@ -36,7 +44,7 @@ fn a_workload_gets_the_tighter_limits_of_its_kind() {
 
 #[test]
 fn a_project_cannot_loosen_its_departments_rule() {
-    let mut account = Account::new().with(DEPARTMENT);
+    let mut account = Account::new().with_manifests(DEPARTMENT);
     for (rule, remedy) in [
         ("{timeLimit: 3h}", "at most 2h"),
         ("{idleGpuLimit: 1h}", "at most 30m"),
@@ -52,14 +60,17 @@ fn a_project_cannot_loosen_its_departments_rule() {
 
 #[test]
 fn a_workload_is_kept_to_the_node_types_of_its_project() {
-    let account = Account::new().with(DEPARTMENT).with(&project("{nodeTypes: [slow]}"));
+    let account =
+        Account::new().with_manifests(DEPARTMENT).with_manifests(&project("{nodeTypes: [slow]}"));
     let submit = |spec: &str| {
         account.submit(&format!("{{kind: Training, name: w, spec: {{image: a, {spec}}}}}"))
     };
     let affinity = json!(submit("").unwrap().needs.unwrap().worker.unwrap().affinity);
     assert_eq!(
         affinity,
-        json!([{"matchExpressions": [{"key": "run.ai/type", "operator": "In", "values": ["slow"]}]}])
+        json!([
+            {"matchExpressions": [{"key": "run.ai/type", "operator": "In", "values": ["slow"]}]},
+        ])
     );
     assert_eq!(
         violations(&submit("nodeType: fast").unwrap_err()),
@@ -68,25 +79,25 @@ fn a_workload_is_kept_to_the_node_types_of_its_project() {
 }
 
 #[test]
-fn a_cluster_gives_cpu_memory_priority_and_category_and_a_default_request_is_no_limit() {
-    let settings = |more: &str| {
+fn a_cluster_has_defaults_for_cpu_memory_priority_and_category_but_implies_no_limit() {
+    let with_limit_range = |extra_fields: &str| {
         let range = format!(
-            "{{cpuDefaultRequestGpuFactor: 4, memoryDefaultRequestGpuFactor: 1Gi, {more}}}"
+            "{{cpuDefaultRequestGpuFactor: 4, memoryDefaultRequestGpuFactor: 1Gi, {extra_fields}}}"
         );
         let kinds = "{Training: {priority: medium, category: Research}}";
-        Account::new().with(&format!(
+        Account::new().with_manifests(&format!(
             "{{kind: Cluster, name: default, settings: {{limitRange: {range}, kinds: {kinds}}}}}"
         ))
     };
+    // This returns the requests for CPU in millicores and memory in MiB, and then the two limits.
     let submit = |account: &Account, compute: &str| {
-        let own = account
-            .submit(&format!("{{kind: Training, name: w, spec: {{image: a, compute: {compute}}}}}"))
-            .unwrap();
-        let (pod, spec) = (own.needs.unwrap().worker.unwrap(), own.spec.unwrap());
-        assert_eq!(
-            (json!(spec)["priorityClass"].as_str(), spec.category.as_str()),
-            (Some("medium"), "Research")
-        );
+        let manifest =
+            format!("{{kind: Training, name: w, spec: {{image: a, compute: {compute}}}}}");
+        let submitted = account.submit(&manifest).unwrap();
+        let spec = submitted.spec.unwrap();
+        assert_eq!(json!(spec)["priorityClass"], "medium");
+        assert_eq!(spec.category, "Research");
+        let pod = submitted.needs.unwrap().worker.unwrap();
         let compute = spec.compute.unwrap_or_default();
         (
             pod.cpu_millicores,
@@ -95,7 +106,8 @@ fn a_cluster_gives_cpu_memory_priority_and_category_and_a_default_request_is_no_
             compute.cpu_memory_limit,
         )
     };
-    let (plain, limited) = (settings(""), settings("cpuDefaultLimitGpuFactor: 6"));
+
+    let plain = with_limit_range("");
     assert_eq!(submit(&plain, "{gpuDevicesRequest: 2}"), (8_000, 2_048, None, None));
     assert_eq!(submit(&plain, "{gpuPortionRequest: 0.5}"), (2_000, 512, None, None));
     assert_eq!(
@@ -103,5 +115,7 @@ fn a_cluster_gives_cpu_memory_priority_and_category_and_a_default_request_is_no_
         (3_000, 2_048, Some(3.0), None)
     );
     assert_eq!(submit(&plain, "{cpuCoreLimit: 3}"), (300, 100, Some(3.0), None));
+
+    let limited = with_limit_range("cpuDefaultLimitGpuFactor: 6");
     assert_eq!(submit(&limited, "{gpuDevicesRequest: 2}"), (8_000, 2_048, Some(12.0), None));
 }

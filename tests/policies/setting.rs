@@ -37,18 +37,16 @@ fn a_faulty_policy_is_refused_with_its_place_and_a_remedy() {
             "the path of a number",
         ),
         (
-            "defaults: {environmentVariables: {instances: [{name: T, secret: {name: my/hub, key: k}}]}}",
+            "defaults: {environmentVariables: \
+             {instances: [{name: T, secret: {name: my/hub, key: k}}]}}",
             "defaults.environmentVariables[T]",
             "name a shared one",
         ),
     ] {
         let refusal =
             Account::new().try_policy("admin", "Training", "project/p", policy).unwrap_err();
-        assert_eq!(
-            (refusal.code(), refusal.field.as_str()),
-            (ErrorCode::Invalid, field),
-            "{refusal}"
-        );
+        assert_eq!(refusal.code(), ErrorCode::Invalid, "{refusal}");
+        assert_eq!(refusal.field.as_str(), field, "{refusal}");
         assert!(refusal.message.contains(remedy), "{refusal}");
     }
 }
@@ -79,7 +77,7 @@ fn the_same_policy_written_another_way_changes_nothing() {
 
 #[test]
 fn a_policy_that_contradicts_itself_is_refused() {
-    let team = |rules: &str| {
+    let team_label_with = |rules: &str| {
         format!("{{defaults: {{labels: [{{name: team}}]}}, rules: {{labels: {rules}}}}}")
     };
     for (policy, field, problem) in [
@@ -114,37 +112,44 @@ fn a_policy_that_contradicts_itself_is_refused() {
             "rules.image",
             "give it a default",
         ),
-        (&team("{attributes: {name: {options: [cost]}}}"), "defaults.labels[team]", "one of cost"),
         (
-            &team("{instances: {locked: [team]}, attributes: {value: {required: true}}}"),
+            &team_label_with("{attributes: {name: {options: [cost]}}}"),
+            "defaults.labels[team]",
+            "one of cost",
+        ),
+        (
+            &team_label_with(
+                "{instances: {locked: [team]}, attributes: {value: {required: true}}}",
+            ),
             "defaults.labels[team]",
             "without the required value",
         ),
     ] {
         let refusal =
             Account::new().try_policy("admin", "Distributed", "project/p", policy).unwrap_err();
-        assert_eq!(
-            (refusal.code(), refusal.field.as_str()),
-            (ErrorCode::Invalid, field),
-            "{refusal}"
-        );
+        assert_eq!(refusal.code(), ErrorCode::Invalid, "{refusal}");
+        assert_eq!(refusal.field.as_str(), field, "{refusal}");
         assert!(refusal.message.contains(problem), "{refusal}");
     }
 }
 
 #[test]
-fn a_tight_policy_that_a_workload_can_meet_is_taken() {
+fn a_strict_policy_that_some_workload_can_meet_is_accepted() {
+    // Each policy comes with the fields of a workload that meets it.
     for (policy, spec) in [
         (
-            "{defaults: {nodeType: a}, rules: {nodeType: {required: true, canEdit: false, blocked: true}}}",
+            "{defaults: {nodeType: a}, \
+             rules: {nodeType: {required: true, canEdit: false, blocked: true}}}",
             "",
         ),
         (
-            "{defaults: {worker: {nodeType: a}}, rules: {nodeType: {required: true, canEdit: false}}}",
+            "{defaults: {worker: {nodeType: a}}, \
+             rules: {nodeType: {required: true, canEdit: false}}}",
             "",
         ),
         (
-            "{defaults: {compute: {cpuCoreLimit: 1}}, rules: {compute: {required: true, canEdit: false}}}",
+            "{defaults: {compute: {cpuCoreLimit: 1}}, \
+             rules: {compute: {required: true, canEdit: false}}}",
             "",
         ),
         ("rules: {createHomeDir: {required: true, canEdit: false}}", "createHomeDir: false"),
@@ -152,7 +157,8 @@ fn a_tight_policy_that_a_workload_can_meet_is_taken() {
         ("{defaults: {backoffLimit: 3}, rules: {backoffLimit: {min: 1, step: 2}}}", ""),
         ("rules: {labels: {attributes: {value: {required: true, canEdit: false}}}}", ""),
         (
-            "rules: {backoffLimit: {required: true, canEdit: false, defaultFrom: {field: numWorkers}}}",
+            "rules: {backoffLimit: {required: true, canEdit: false, \
+             defaultFrom: {field: numWorkers}}}",
             "",
         ),
     ] {

@@ -2,7 +2,8 @@
 
 use super::{Case, nodes};
 
-/// `w` first runs on n-2. When it is resumed, the strategy alone would choose n-1.
+/// Returns a case in which `w` first runs on `n-2`, and is then suspended and resumed. By that
+/// time, the placement strategy alone would choose `n-1`.
 fn resumed(spec: &str) -> Case {
     nodes("{count: 2, gpus: 2}")
         .project("a", 4.0)

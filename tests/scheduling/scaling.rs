@@ -5,35 +5,43 @@ use allot_commands::autoscaler::Autoscaler;
 
 use super::nodes;
 
-/// Each second has the requests that `rate` gives, and each takes so long. Returns the second of the first change, and
-/// the replicas that it asks for.
+/// Feeds the autoscaler a load report each second, for a service that starts with `replicas`.
+///
+/// `requests_at` gives the number of requests in each second, and each takes `latency_ms`. Returns
+/// the second of the first change and the number of replicas that it asks for, or `None` if nothing
+/// changes within 1,000 seconds.
 fn first_change(
     replicas: u32,
     rules: &str,
-    milliseconds: u64,
-    rate: impl Fn(i64) -> u64,
+    latency_ms: u64,
+    requests_at: impl Fn(i64) -> u64,
 ) -> Option<(i64, u32)> {
-    let spec = format!(
-        "servingPort: {{container: 80}}, autoscaling: {{initialReplicas: {replicas}, maxReplicas: 8, {rules}}}"
-    );
+    let autoscaling = format!("{{initialReplicas: {replicas}, maxReplicas: 8, {rules}}}");
+    let spec = format!("servingPort: {{container: 80}}, autoscaling: {autoscaling}");
     let step = format!(
-        "at: 0, apply: {{kind: Inference, name: model, spec: {{preemptibility: preemptible, {spec}}}}}"
+        "at: 0, apply: {{kind: Inference, name: model, \
+         spec: {{preemptibility: preemptible, {spec}}}}}"
     );
-    let end = nodes("{name: n}").step(&step).until(1);
-    let (state, mut autoscaler) = (end.1.state(), Autoscaler::default());
-    (0..1_000).find_map(|second| {
-        let (requests, busy) = (rate(second), rate(second) * milliseconds * 1_000);
-        let workload_id = end["model"].id;
+    let end = nodes("{name: n}").step(&step).run_until(1);
+
+    let mut autoscaler = Autoscaler::default();
+    for second in 0..1_000 {
+        let requests = requests_at(second);
+        let busy_microseconds = requests * latency_ms * 1_000;
         let load = Load {
-            workload_id,
+            workload_id: end["model"].id,
             requests,
-            open_microseconds: busy,
-            latency_microseconds: busy,
+            open_microseconds: busy_microseconds,
+            latency_microseconds: busy_microseconds,
             ..Load::default()
         };
         let report = LoadReport { gateway: "g".into(), loads: vec![load] };
-        autoscaler.take(report, state, second * 1_000).first().map(|scale| (second, scale.replicas))
-    })
+        let changes = autoscaler.take(report, end.simulation.state(), second * 1_000);
+        if let Some(change) = changes.first() {
+            return Some((second, change.replicas));
+        }
+    }
+    None
 }
 
 #[test]
@@ -54,9 +62,8 @@ fn throughput_and_concurrency_aim_at_a_share_of_the_threshold() {
 
 #[test]
 fn latency_at_most_doubles_the_replicas_and_takes_one_away_at_a_time() {
-    let change = |milliseconds| {
-        first_change(3, "metric: latency, metricThreshold: 100", milliseconds, |_| 5)
-    };
+    let change =
+        |latency_ms| first_change(3, "metric: latency, metricThreshold: 100", latency_ms, |_| 5);
     assert_eq!(
         [10, 60, 100, 120, 900].map(change),
         [Some((65, 2)), None, None, Some((5, 4)), Some((5, 6))]
@@ -64,8 +71,9 @@ fn latency_at_most_doubles_the_replicas_and_takes_one_away_at_a_time() {
 }
 
 #[test]
-fn it_shrinks_after_the_delay_and_keeps_its_last_replica_for_the_retention_too() {
-    let rules = "minReplicas: 0, metric: throughput, metricThreshold: 10, scaleDownDelaySeconds: 30, scaleToZeroRetentionSeconds: 100";
+fn a_service_shrinks_after_the_delay_and_reaches_zero_only_after_the_retention_too() {
+    let rules = "minReplicas: 0, metric: throughput, metricThreshold: 10, \
+         scaleDownDelaySeconds: 30, scaleToZeroRetentionSeconds: 100";
     assert_eq!(
         [3, 1].map(|replicas| first_change(replicas, rules, 1, |_| 0)),
         [Some((31, 1)), Some((131, 0))]
@@ -74,7 +82,7 @@ fn it_shrinks_after_the_delay_and_keeps_its_last_replica_for_the_retention_too()
 }
 
 #[test]
-fn a_request_wakes_the_activation_replicas() {
+fn a_request_scales_a_service_from_zero_to_its_activation_replicas() {
     let rules = "minReplicas: 0, activationReplicas: 3, metric: concurrency, metricThreshold: 10";
     assert_eq!(first_change(0, rules, 1, |second| u64::from(second == 7)), Some((7, 3)));
 }

@@ -1,4 +1,6 @@
-//! Goes on with a recorded log, through the writer and on a clock of its own, for the events that take time or faults.
+//! Appends the events that a real cluster would produce only after a long time or a fault.
+//!
+//! It continues a recorded log by driving the control plane's writer directly, on a virtual clock.
 
 use std::sync::Arc;
 
@@ -15,31 +17,35 @@ use allot_domain::{
 use nkeys::{KeyPair, XKey};
 use serde_json::{Value, json};
 
-const MINUTE: i64 = 60_000;
+const MINUTE_MS: i64 = 60_000;
 
 struct Recorder<'a> {
     commits: &'a mut Vec<Vec<u8>>,
     writer: Writer,
+    /// The virtual clock, in milliseconds.
     now: i64,
-    admin: String,
+    admin_login: String,
 }
 
 pub fn add(commits: &mut Vec<Vec<u8>>, config: &ControlConfig) {
     let mut state = State::default();
-    commits.iter().for_each(|commit| drop(super::apply(&mut state, commit)));
-    let sealer =
-        Sealer::new(&XKey::new().seed().unwrap(), std::slice::from_ref(&config.sealing_key))
-            .unwrap();
-    let (now, term) =
-        (state.head.time, Term { name: "recorder", sealer: Arc::new(sealer), ..Term::default() });
+    for commit in commits.iter() {
+        super::apply(&mut state, commit);
+    }
+    // The writer gets a new sealing key, with the cluster's key as an earlier one.
+    let new_key = XKey::new().seed().unwrap();
+    let sealer = Sealer::new(&new_key, std::slice::from_ref(&config.sealing_key)).unwrap();
+    let term = Term { name: "recorder", sealer: Arc::new(sealer), ..Term::default() };
+    let now = state.head.time;
     let writer = Writer::take_over(state, term, now).unwrap();
-    let mut recorder = Recorder { commits, writer, now, admin: config.admin_login.clone() };
+
+    let mut recorder = Recorder { commits, writer, now, admin_login: config.admin_login.clone() };
     recorder.wait(0);
     recorder.act(json!([{"applyCluster": {"name": "rare"}}]));
-    recorder.nodes_and_work();
-    recorder.organization();
-    recorder.access();
-    recorder.floods();
+    recorder.record_nodes_and_workloads();
+    recorder.record_organization();
+    recorder.record_access();
+    recorder.record_floods();
 }
 
 fn new_login() -> String {
@@ -51,29 +57,36 @@ impl Recorder<'_> {
         self.writer.committed_state().unwrap()
     }
 
+    /// Gives the writer one batch of requests, and records the commit if it makes one.
     fn step(&mut self, requests: Vec<Request>) -> Vec<Reply> {
         let mut requests = requests.into_iter();
         let step = self.writer.step(self.now, || requests.next());
-        self.commits.extend(step.commit.map(Vec::from));
+        if let Some(commit) = step.commit {
+            self.commits.push(commit.into());
+        }
         step.replies
     }
 
-    fn wait(&mut self, time: i64) {
-        self.now += time;
+    /// Advances the clock, and lets the writer do all that has become due.
+    fn wait(&mut self, duration_ms: i64) {
+        self.now += duration_ms;
         self.step(Vec::new());
         while self.writer.due_at().is_some_and(|due| due <= self.now) {
             self.step(Vec::new());
         }
     }
 
+    /// Sends a request that must be accepted, and then lets a second pass.
     #[track_caller]
-    fn take(&mut self, request: Request) -> Reply {
+    fn accept(&mut self, request: Request) -> Reply {
         let reply = self.step(vec![request]).remove(0);
         assert_eq!(reply.refusal, None);
         self.wait(1_000);
         reply
     }
 
+    /// Builds a command. Its id has the virtual clock's time, so that the writer takes it for a
+    /// fresh one.
     fn command(&self, actions: Value) -> Command {
         let id = uuid::Builder::from_unix_timestamp_millis(self.now as u64, &[0; 10])
             .into_uuid()
@@ -81,29 +94,34 @@ impl Recorder<'_> {
         serde_json::from_value(json!({"id": id, "actions": actions})).unwrap()
     }
 
+    /// Sends a client's command. The administrator's go to the cluster `rare` once that exists.
     #[track_caller]
     fn send(&mut self, login: &str, actions: Value) -> Reply {
-        let is_in_rare = login == self.admin && self.state().find_cluster("rare").is_ok();
-        let command = Command {
-            cluster: if is_in_rare { "rare" } else { "" }.into(),
-            ..self.command(actions)
-        };
-        self.take(Request::Client { login: login.into(), command: Ok(command), trace_parent: None })
+        let is_for_rare = login == self.admin_login && self.state().find_cluster("rare").is_ok();
+        let cluster = if is_for_rare { "rare" } else { "" };
+        let command = Command { cluster: cluster.into(), ..self.command(actions) };
+        self.accept(Request::Client {
+            login: login.into(),
+            command: Ok(command),
+            trace_parent: None,
+        })
     }
 
-    /// Returns the id of what the last action was about.
+    /// Sends a command as the administrator. Returns the id of the last action's object.
     #[track_caller]
     fn act(&mut self, actions: Value) -> u64 {
-        self.send(&self.admin.clone(), actions).results.pop().unwrap().id
+        self.send(&self.admin_login.clone(), actions).results.pop().unwrap().id
     }
 
     #[track_caller]
     fn admit(&mut self, admission: Admission) {
-        self.take(Request::Auth { origin: Origin::default(), admission: Box::new(admission) });
+        self.accept(Request::Auth { origin: Origin::default(), admission: Box::new(admission) });
     }
 
-    fn nodes_and_work(&mut self) {
-        let (hash, agent) = ("0".repeat(64), new_login());
+    fn record_nodes_and_workloads(&mut self) {
+        // A node joins with a token.
+        let hash = "0".repeat(64);
+        let agent = new_login();
         let token = self
             .act(json!([{"createJoinToken": {"hash": hash, "validForSeconds": 600, "uses": 2}}]));
         self.admit(Admission::SignIn {
@@ -111,69 +129,112 @@ impl Recorder<'_> {
             proven: Proven::Join { hash, name: "n".into() },
         });
         self.act(json!([{"deleteJoinToken": {"name": token.to_string()}}]));
+
         let inventory = |withheld: Value| {
             let gpu = |number| json!({"uuid": format!("GPU-{number}"), "memoryBytes": 1 << 30});
             let mut gpus = [0, 1].map(gpu);
             gpus[1]["withheld"] = withheld;
-            let (cores, features) = (64_000, ["host-processes"]);
-            json!([{"reportNode": {"gpus": gpus, "cpuMillicores": cores, "memoryBytes": 1_u64 << 40, "features": features}}])
+            json!([{"reportNode": {
+                "gpus": gpus,
+                "cpuMillicores": 64_000,
+                "memoryBytes": 1_u64 << 40,
+                "features": ["host-processes"],
+            }}])
         };
         let submit = |name: &str, project: &str, gpus: u32| {
             let spec = json!({"command": "true", "compute": {"gpuDevicesRequest": gpus}});
             json!([{"submitWorkload": {"name": name, "project": project, "spec": spec}}])
         };
-        let delete = |name: &str, project: &str| json!([{"deleteWorkload": {"name": name, "project": project}}]);
+        let delete = |name: &str, project: &str| {
+            json!([
+                {"deleteWorkload": {"name": name, "project": project}},
+            ])
+        };
+
+        // One of its two GPUs is faulty.
         self.send(&agent, inventory(json!({"condition": "faulty", "message": "fell off the bus"})));
         self.act(json!([
             {"applyProject": {"name": "guest"}},
             {"applyProject": {"name": "owner", "quota": {"default": {"gpu": {"deserved": 2}}}}},
         ]));
 
-        let spec = json!({"command": "true", "numWorkers": 1, "maxReplicas": 2, "compute": {"gpuDevicesRequest": 1}});
-        let elastic = self.act(
-            json!([{"submitWorkload": {"kind": "Distributed", "name": "elastic", "project": "guest", "spec": spec}}]),
-        );
+        // An elastic workload starts on the good GPU, and can grow once the other has recovered.
+        let spec = json!({
+            "command": "true",
+            "numWorkers": 1,
+            "maxReplicas": 2,
+            "compute": {"gpuDevicesRequest": 1},
+        });
+        let elastic = self.act(json!([{"submitWorkload": {
+            "kind": "Distributed",
+            "name": "elastic",
+            "project": "guest",
+            "spec": spec,
+        }}]));
         self.send(&agent, inventory(Value::Null));
-        let (run, status) =
-            (json!({"workloadId": elastic, "attempt": 1}), json!({"readiness": "ready"}));
+        let run = json!({"workloadId": elastic, "attempt": 1});
+        let status = json!({"readiness": "ready"});
         self.send(&agent, json!([{"reportPod": {"run": run, "started": true, "status": status}}]));
-        let deletion = json!({"run": {"workloadId": elastic + 1_000, "attempt": 1}, "output": true, "bytes": 9, "reason": "no room"});
+        let deletion = json!({
+            "run": {"workloadId": elastic + 1_000, "attempt": 1},
+            "output": true,
+            "bytes": 9,
+            "reason": "no room",
+        });
         self.send(&agent, json!([{"reportDeletion": deletion}]));
-        self.wait(20 * MINUTE);
+        self.wait(20 * MINUTE_MS);
+
+        // The owner reclaims a GPU, and then deletes its workload while the node is cordoned.
         self.act(submit("claim", "owner", 1));
         self.act(json!([{"cordonNode": {"name": "n"}}]));
         self.act(delete("claim", "owner"));
         self.act(json!([{"uncordonNode": {"name": "n"}}]));
 
-        self.act(json!([{"updateQuota": {"type": "project", "name": "guest", "quota": {"gpu": {"deserved": 2}}}}]));
+        // A workload waits long enough to reserve the node.
+        self.act(json!([{
+            "updateQuota": {"type": "project", "name": "guest", "quota": {"gpu": {"deserved": 2}}},
+        }]));
         self.act(submit("large", "guest", 2));
-        self.wait(20 * MINUTE);
-        let node =
-            self.state().find_node(self.state().find_cluster("rare").unwrap(), "n").unwrap().id.0;
+        self.wait(20 * MINUTE_MS);
+
+        // The node is lost, and then deleted.
+        let cluster = self.state().find_cluster("rare").unwrap();
+        let node = self.state().find_node(cluster, "n").unwrap().id.0;
         for liveness in ["silent", "lost"] {
-            self.take(Request::Internal(
+            self.accept(Request::Internal(
                 self.command(json!([{"markNode": {"nodeId": node, "liveness": liveness}}])),
             ));
         }
         self.act(json!([{"deleteNode": {"name": "n"}}]));
     }
 
-    fn organization(&mut self) {
+    fn record_organization(&mut self) {
+        // The first round creates these objects, and the second updates them.
         for level in ["rack", "row"] {
             self.act(json!([
                 {"applyTopology": {"name": "t", "levels": [level]}},
                 {"applyNodePool": {"name": "p", "label": {"key": "k", "value": level}}},
-                {"applyAsset": {"type": "environment", "name": "e", "scope": "cluster/rare", "spec": {"image": level}}},
+                {"applyAsset": {
+                    "type": "environment",
+                    "name": "e",
+                    "scope": "cluster/rare",
+                    "spec": {"image": level},
+                }},
             ]));
         }
         self.act(json!([
             {"applyDepartment": {"name": "d"}},
             {"updateQuota": {"type": "department", "name": "d", "quota": {"gpu": {"deserved": 1}}}},
         ]));
-        self.act(json!([{"deleteDepartment": {"name": "d"}}, {"deleteNodePool": {"name": "p"}}, {"deleteTopology": {"name": "t"}}]));
+        self.act(json!([
+            {"deleteDepartment": {"name": "d"}},
+            {"deleteNodePool": {"name": "p"}},
+            {"deleteTopology": {"name": "t"}},
+        ]));
     }
 
-    fn access(&mut self) {
+    fn record_access(&mut self) {
+        // The identity provider changes, and a user signs in through it and is checked again.
         let provider =
             json!({"name": "idp", "issuer": "https://idp.example", "clientId": "another"});
         let key = self.state().access.sealing_key.to_string();
@@ -182,8 +243,8 @@ impl Recorder<'_> {
             {"applyIdentityProvider": provider},
             {"setProviderSecret": {"name": "idp", "secret": sealed(Purpose::ClientSecret)}},
         ]));
-        let (login, settings) =
-            (new_login(), self.state().access.provider.as_ref().unwrap().settings.clone());
+        let login = new_login();
+        let settings = self.state().access.provider.as_ref().unwrap().settings.clone();
         let vouched = || {
             let claims =
                 Claims { subject: "s".into(), groups: vec!["g".into()], ..Claims::default() };
@@ -194,6 +255,7 @@ impl Recorder<'_> {
         self.admit(Admission::SignIn { login: login.clone(), proven: Proven::Sso(vouched()) });
         self.admit(Admission::Recheck { login, vouched: vouched() });
 
+        // `recording.rs` created the service account, the users and the access key named below.
         let rule = self.act(json!([
             {"applyRole": {"name": "brief", "permissionSets": ["nodesReadAccess"]}},
             {"applyAccessRule": {"group": "g", "role": "brief", "scope": "account"}},
@@ -212,11 +274,15 @@ impl Recorder<'_> {
             {"deleteUser": {"name": "u"}},
             {"deleteIdentityProvider": {"name": "idp"}},
         ]));
-        self.wait(MINUTE);
-        self.take(Request::Internal(self.command(json!([{"expire": {}}]))));
+
+        // The login that was valid for 60 seconds expires.
+        self.wait(MINUTE_MS);
+        self.accept(Request::Internal(self.command(json!([{"expire": {}}]))));
     }
 
-    fn floods(&mut self) {
+    /// Sends one more refused command, and one more failed sign-in, than the writer records singly
+    /// in a minute, so that it writes a summary of each.
+    fn record_floods(&mut self) {
         let refused = |_| Request::Client {
             login: new_login(),
             command: Ok(self.command(json!([]))),
@@ -231,6 +297,6 @@ impl Recorder<'_> {
         };
         let requests = (0..61).map(refused).chain((0..21).map(failed)).collect();
         self.step(requests);
-        self.wait(2 * MINUTE);
+        self.wait(2 * MINUTE_MS);
     }
 }

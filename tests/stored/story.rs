@@ -1,6 +1,7 @@
-//! A log's story: what each of its commits makes true of the state, and what stops being true.
+//! Tells a log's story: for each commit, which facts about the state it changes or removes.
 //!
-//! It names only what users can see, so that the state's own shape may change.
+//! The story is compared with a snapshot. Its facts are only what users can see, so that the
+//! state's internal structure is free to change.
 
 use std::collections::BTreeMap;
 
@@ -10,122 +11,147 @@ use allot_projections::views;
 use allot_scheduler::Engine;
 use serde_json::json;
 
+/// Returns a line for each change, as `POSITION KIND ID: FACT`.
 pub fn tell(commits: &[Vec<u8>]) -> String {
-    let (mut state, mut before, mut lines) = (State::default(), BTreeMap::new(), Vec::new());
+    let mut state = State::default();
+    let mut before = BTreeMap::new();
+    let mut lines = Vec::new();
     for commit in commits {
         super::apply(&mut state, commit);
-        let (position, after) = (state.head.position, facts(&state));
-        let changed = after.iter().filter(|(subject, fact)| before.get(*subject) != Some(*fact));
-        lines.extend(changed.map(|(subject, fact)| format!("{position} {subject}: {fact}")));
-        lines.extend(
-            before
-                .keys()
-                .filter(|own| !after.contains_key(*own))
-                .map(|own| format!("{position} {own}: gone")),
-        );
+        let position = state.head.position;
+        let Facts(after) = Facts::of(&state);
+        for (object, fact) in &after {
+            if before.get(object) != Some(fact) {
+                lines.push(format!("{position} {object}: {fact}"));
+            }
+        }
+        for object in before.keys() {
+            if !after.contains_key(object) {
+                lines.push(format!("{position} {object}: gone"));
+            }
+        }
         before = after;
     }
     lines.join("\n")
 }
 
-/// By what they are about.
-fn facts(state: &State) -> BTreeMap<String, String> {
-    let (access, mut facts) = (&state.access, BTreeMap::new());
-    let mut add = |kind: &str, id: u64, fact: String| facts.insert(format!("{kind} {id}"), fact);
-    add(
-        "log",
-        0,
-        format!(
+/// One line about each object, under the key `KIND ID`.
+#[derive(Default)]
+struct Facts(BTreeMap<String, String>);
+
+impl Facts {
+    fn of(state: &State) -> Self {
+        let mut facts = Self::default();
+        let log = format!(
             "version {} incarnation {} epoch {}",
             state.log_version, state.incarnation, state.head.epoch
-        ),
-    );
-    add("settings", 0, json!(access.settings).to_string());
+        );
+        facts.add("log", 0, log);
+        facts.add_workloads(state);
+        facts.add_nodes(state);
+        facts.add_organization(state);
+        facts.add_access(state);
+        for (_, id, _, Sealed { sender, recipient, .. }) in secrets::live(state) {
+            facts.add("secret of", id, format!("{sender:.8} for {recipient:.8}"));
+        }
+        facts
+    }
 
-    let mut engine = Engine::new(state.clone());
-    let explainer = engine.explainer(state.head.time);
-    for (id, workload) in &state.workloads {
-        let own = views::workload(&explainer, workload);
-        let pods = own.pods.iter().map(|pod| {
-            format!(
-                "{}#{} {} {} {}",
-                pod.node,
-                pod.attempt,
-                pod.gpus.len(),
-                pod.phase().word(),
-                pod.readiness().word()
-            )
-        });
-        let fact = format!(
-            "{}/{} {} held {} preemptions {} retries {} exit {:?} {:?} room {} reserved {}",
-            own.project,
-            own.name,
-            own.phase().word(),
-            own.gpus_held,
-            own.preemptions,
-            own.retries,
-            own.exit_code,
-            pods.collect::<Vec<_>>(),
-            workload.room.is_some(),
-            workload.reservation.is_some()
-        );
-        add("workload", id.0, fact);
+    fn add(&mut self, kind: &str, id: u64, fact: impl ToString) {
+        self.0.insert(format!("{kind} {id}"), fact.to_string());
     }
-    for (id, node) in &state.nodes {
-        let (pool, usable) = (
-            state.pool_name(node.pool),
-            node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()),
-        );
-        let standing =
-            format!("ready {} cordoned {} gpus {}", node.ready, node.cordoned, usable.count());
-        add(
-            "node",
-            id.0,
-            format!(
-                "{} in {pool} {standing} {:?} {}",
-                node.name,
-                node.set_labels,
-                json!(node.taints)
-            ),
-        );
+
+    fn add_workloads(&mut self, state: &State) {
+        let mut engine = Engine::new(state.clone());
+        let explainer = engine.explainer(state.head.time);
+        for (id, workload) in &state.workloads {
+            let view = views::workload(&explainer, workload);
+            let pods = view.pods.iter().map(|pod| {
+                format!(
+                    "{}#{} {} {} {}",
+                    pod.node,
+                    pod.attempt,
+                    pod.gpus.len(),
+                    pod.phase().word(),
+                    pod.readiness().word()
+                )
+            });
+            let fact = format!(
+                "{}/{} {} held {} preemptions {} retries {} exit {:?} {:?} room {} reserved {}",
+                view.project,
+                view.name,
+                view.phase().word(),
+                view.gpus_held,
+                view.preemptions,
+                view.retries,
+                view.exit_code,
+                pods.collect::<Vec<_>>(),
+                workload.room.is_some(),
+                workload.reservation.is_some()
+            );
+            self.add("workload", id.0, fact);
+        }
     }
-    for (id, member) in &access.members {
-        let (logins, claims) = (access.logins_of(id.0).count(), json!(member.claims));
-        add(
-            "subject",
-            id.0,
-            format!(
-                "{} secret {} logins {logins} {claims}",
-                json!(member.subject),
-                member.secret.is_some()
-            ),
-        );
+
+    fn add_nodes(&mut self, state: &State) {
+        for (id, node) in &state.nodes {
+            let pool = state.pool_name(node.pool);
+            let usable_gpus =
+                node.inventory.gpus.iter().filter(|gpu| gpu.withheld.is_none()).count();
+            let status =
+                format!("ready {} cordoned {} gpus {usable_gpus}", node.ready, node.cordoned);
+            let taints = json!(node.taints);
+            let fact = format!("{} in {pool} {status} {:?} {taints}", node.name, node.set_labels);
+            self.add("node", id.0, fact);
+        }
     }
-    let objects = [
-        ("cluster", state.clusters.iter().map(|(id, own)| (id.0, json!(own))).collect::<Vec<_>>()),
-        ("department", state.departments.iter().map(|(id, own)| (id.0, json!(own))).collect()),
-        ("project", state.projects.iter().map(|(id, own)| (id.0, json!(own))).collect()),
-        ("pool", state.pools.iter().map(|(id, own)| (id.0, json!(own))).collect()),
-        ("topology", state.topologies.iter().map(|(id, own)| (id.0, json!(own))).collect()),
-        (
-            "asset",
-            state
-                .assets
-                .iter()
-                .map(|(id, own)| (*id, json!(Asset { sealed: None, ..Asset::clone(own) })))
-                .collect(),
-        ),
-        ("role", access.roles.iter().map(|(id, own)| (*id, json!(own))).collect()),
-        ("rule", access.rules.iter().map(|(id, own)| (*id, json!(own))).collect()),
-        ("key", access.keys.iter().map(|(id, own)| (*id, json!(own.key.name))).collect()),
-        ("join token", access.join_tokens.iter().map(|(id, own)| (*id, json!(own.uses))).collect()),
-        ("provider", access.provider.iter().map(|own| (own.id, json!(own.settings))).collect()),
-    ];
-    for (kind, all) in objects {
-        all.into_iter().for_each(|(id, fact)| drop(add(kind, id, fact.to_string())));
+
+    fn add_organization(&mut self, state: &State) {
+        for (id, cluster) in &state.clusters {
+            self.add("cluster", id.0, json!(cluster));
+        }
+        for (id, department) in &state.departments {
+            self.add("department", id.0, json!(department));
+        }
+        for (id, project) in &state.projects {
+            self.add("project", id.0, json!(project));
+        }
+        for (id, pool) in &state.pools {
+            self.add("pool", id.0, json!(pool));
+        }
+        for (id, topology) in &state.topologies {
+            self.add("topology", id.0, json!(topology));
+        }
+        for (id, asset) in &state.assets {
+            self.add("asset", *id, json!(Asset { sealed: None, ..Asset::clone(asset) }));
+        }
     }
-    for (_, id, _, Sealed { sender, recipient, .. }) in secrets::live(state) {
-        add("secret of", id, format!("{sender:.8} for {recipient:.8}"));
+
+    fn add_access(&mut self, state: &State) {
+        let access = &state.access;
+        self.add("settings", 0, json!(access.settings));
+        for (id, member) in &access.members {
+            let subject = json!(member.subject);
+            let has_secret = member.secret.is_some();
+            let logins = access.logins_of(id.0).count();
+            let claims = json!(member.claims);
+            let fact = format!("{subject} secret {has_secret} logins {logins} {claims}");
+            self.add("subject", id.0, fact);
+        }
+        for (id, role) in &access.roles {
+            self.add("role", *id, json!(role));
+        }
+        for (id, rule) in &access.rules {
+            self.add("rule", *id, json!(rule));
+        }
+        for (id, key) in &access.keys {
+            self.add("key", *id, json!(key.key.name));
+        }
+        for (id, token) in &access.join_tokens {
+            self.add("join token", *id, json!(token.uses));
+        }
+        if let Some(provider) = &access.provider {
+            self.add("provider", provider.id, json!(provider.settings));
+        }
     }
-    facts
 }
