@@ -1,4 +1,4 @@
 fn main() {
-    // The console's files are compiled in, and a new one would otherwise go unnoticed.
+    // `include_dir!` compiles the console's files in, but Cargo would not notice a new one.
     println!("cargo::rerun-if-changed=console");
 }

@@ -1,85 +1,98 @@
-//! Connections to the bus in callers' names. The bus checks their credentials, so the gateway can act as nobody else.
+//! Connections to the bus in callers' names.
+//!
+//! The bus checks the credentials of each connection, so the gateway can act only for someone who
+//! has sent it a token or a session's key. A connection is cached for a short time, so that a
+//! caller's later requests need no new handshake.
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use allot_bus_schemas::{Knock, Origin, Refusal};
-use allot_client::{Client, Config, renewal, secrets::hash_secret};
+use allot_bus_schemas::{Origin, Refusal};
+use allot_client::{Client, Config, secrets::hash_secret};
 use axum::http::{HeaderMap, header};
 
-use crate::Gateway;
+use crate::{Gateway, lock};
 
-const MAX_KEPT: usize = 1_024;
+/// Further callers are still served, but with a new connection for each request.
+const MAX_CACHED_CONNECTIONS: usize = 1_024;
 
-/// Or until the bus closes it, which it does when the token expires.
-const KEPT_FOR: Duration = Duration::from_secs(60);
+/// How long a connection stays in the cache. The bus closes it sooner if its token expires.
+const MAX_AGE: Duration = Duration::from_secs(60);
+const EVICTION_INTERVAL: Duration = Duration::from_secs(5);
 
-/// By the hash of the token or cookie, with when each was made.
 #[derive(Default)]
-pub struct Callers(Mutex<HashMap<String, (Client, Instant)>>);
+pub struct CallerConnections {
+    by_secret_hash: Mutex<HashMap<String, CachedConnection>>,
+}
 
-impl Callers {
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, (Client, Instant)>> {
-        crate::lock(&self.0)
-    }
+struct CachedConnection {
+    client: Client,
+    connected_at: Instant,
+}
 
-    async fn get(
+impl CallerConnections {
+    /// Returns the connection of whoever holds `secret`. `config` is awaited only if a new
+    /// connection is needed.
+    async fn get_or_connect(
         &self,
         secret: &str,
         config: impl Future<Output = Result<Config, Refusal>>,
     ) -> Result<Client, Refusal> {
-        let key = hash_secret(secret);
-        if let Some((client, _)) = self.lock().get(&key).filter(|(client, _)| client.is_connected())
+        let hash = hash_secret(secret);
+        if let Some(cached) = lock(&self.by_secret_hash).get(&hash)
+            && cached.client.is_connected()
         {
-            return Ok(client.clone());
+            return Ok(cached.client.clone());
         }
         let client = Client::connect(config.await?).await?;
-        let mut kept = self.lock();
-        if kept.len() < MAX_KEPT || kept.contains_key(&key) {
-            kept.insert(key, (client.clone(), Instant::now()));
+        let mut cache = lock(&self.by_secret_hash);
+        if cache.len() < MAX_CACHED_CONNECTIONS || cache.contains_key(&hash) {
+            let cached = CachedConnection { client: client.clone(), connected_at: Instant::now() };
+            cache.insert(hash, cached);
         }
         Ok(client)
     }
 }
 
-pub async fn close_old(gateway: Arc<Gateway>) {
+pub async fn evict_old_connections(gateway: Arc<Gateway>) {
     loop {
-        tokio::time::sleep(KEPT_FOR / 12).await;
-        gateway
-            .callers
-            .lock()
-            .retain(|_, (client, made)| client.is_connected() && made.elapsed() < KEPT_FOR);
+        tokio::time::sleep(EVICTION_INTERVAL).await;
+        lock(&gateway.callers.by_secret_hash).retain(|_, cached| {
+            cached.client.is_connected() && cached.connected_at.elapsed() < MAX_AGE
+        });
     }
 }
 
 pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let stated =
-        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    stated
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map(|(_, token)| token.trim())
+    let authorization = headers.get(header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = authorization.split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") { Some(token.trim()) } else { None }
 }
 
 impl Gateway {
-    pub fn config_with(&self, token: &str) -> Result<Config, Refusal> {
+    /// Returns the configuration that connects with `token`. This fails if the token does not have
+    /// the form of Allot's. Only the bus checks its signature.
+    pub fn config_for_token(&self, token: &str) -> Result<Config, Refusal> {
         Ok(Config { ca: self.ca.clone(), ..Config::with_token(self.bus.clone(), token)? })
     }
 
-    pub async fn bearer(&self, headers: &HeaderMap) -> Result<Client, Refusal> {
+    /// Returns a connection in the name of the request's bearer token.
+    pub async fn bearer_client(&self, headers: &HeaderMap) -> Result<Client, Refusal> {
         let token = bearer_token(headers).ok_or_else(Refusal::wants_token)?;
-        self.callers.get(token, async { self.config_with(token) }).await
+        self.callers.get_or_connect(token, async { self.config_for_token(token) }).await
     }
 
-    /// A browser's cookie holds its session's key, with which the gateway gets a token as the command line would.
-    pub async fn session(&self, origin: Origin, seed: &str) -> Result<Client, Refusal> {
+    /// Returns a connection in the name of a session's key, which a browser's cookie or a console
+    /// link holds. The gateway gets a token with that key, as the command line would.
+    pub async fn client_for_seed(&self, origin: Origin, seed: &str) -> Result<Client, Refusal> {
         let config = async {
-            let renew =
-                Some(renewal(&Config { seed: seed.to_owned(), ..Config::default() }, true)?);
-            self.config_with(&self.knock(origin, Knock { renew, ..Knock::default() }).await?.jwt)
+            let key = Config { seed: seed.to_owned(), ..Config::default() };
+            let credentials = self.request_bearer_token(origin, &key).await?;
+            self.config_for_token(&credentials.jwt)
         };
-        self.callers.get(&format!("session {seed}"), config).await
+        self.callers.get_or_connect(&format!("session {seed}"), config).await
     }
 }

@@ -1,6 +1,7 @@
-//! When the certificates expire: this gateway's own, and those that the bus's servers show it.
+//! Metrics for when certificates expire: the gateway's, and those of the bus's servers.
 //!
-//! They are read from what is being served, so a renewal counts only once it has been loaded.
+//! The times come from the certificates that are being served, so a renewal counts only once it has
+//! been loaded.
 
 use std::{
     collections::BTreeMap,
@@ -12,30 +13,31 @@ use tokio_rustls::rustls::pki_types::CertificateDer;
 
 use crate::lock;
 
-/// In seconds since the Unix epoch, by who serves the certificate.
+/// The time at which each server's certificate expires, in seconds since the Unix epoch.
 #[derive(Clone, Default)]
 pub struct Expiries(Arc<Mutex<BTreeMap<String, i64>>>);
 
 impl Expiries {
-    /// Only the first of the chain counts, since an authority may be trusted by another path.
-    pub fn note(&self, holder: &str, chain: &[CertificateDer<'_>]) {
-        if let Some(Ok((_, certificate))) =
-            chain.first().map(|der| x509_parser::parse_x509_certificate(der))
+    /// Records the expiry of the chain's leaf. The rest of the chain does not count, because a
+    /// client may trust an authority by another path.
+    pub fn record(&self, server: &str, chain: &[CertificateDer<'_>]) {
+        if let Some(leaf) = chain.first()
+            && let Ok((_, certificate)) = x509_parser::parse_x509_certificate(leaf)
         {
-            lock(&self.0).insert(holder.to_owned(), certificate.validity().not_after.timestamp());
+            lock(&self.0).insert(server.to_owned(), certificate.validity().not_after.timestamp());
         }
     }
 
     pub fn read(&self) -> Vec<Reading> {
-        let read = |(holder, seconds): (&String, &i64)| {
-            let name = "certificate_expiry_timestamp_seconds";
-            Reading::gauge(
-                name,
+        let mut readings = Vec::new();
+        for (server, expiry_seconds) in lock(&self.0).iter() {
+            readings.push(Reading::gauge(
+                "certificate_expiry_timestamp_seconds",
                 "When a certificate that is being served expires",
-                &[("of", holder)],
-                *seconds as f64,
-            )
-        };
-        lock(&self.0).iter().map(read).collect()
+                &[("of", server)],
+                *expiry_seconds as f64,
+            ));
+        }
+        readings
     }
 }

@@ -1,4 +1,5 @@
-//! Whether the gateway can serve: the bus is there, the projections answer, and a control service writes.
+//! The readiness probe. The gateway is ready when it is connected to the bus, a projections service
+//! answers, and a control service is the leader.
 
 use std::{
     sync::Arc,
@@ -11,38 +12,50 @@ use tokio::{sync::Mutex, time::timeout};
 
 use crate::Gateway;
 
-/// Anyone may ask, so the bus is asked no more often than this.
-const KEPT_FOR: Duration = Duration::from_secs(1);
+/// Anyone may call the probe, so its result is cached to spare the bus.
+const CACHE_TTL: Duration = Duration::from_secs(1);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Readiness(Mutex<Option<(Instant, Option<&'static str>)>>);
-
-pub async fn ready(State(gateway): State<Arc<Gateway>>) -> (StatusCode, &'static str) {
-    let mut kept = gateway.readiness.0.lock().await;
-    let lack = match *kept {
-        Some((when, lack)) if when.elapsed() < KEPT_FOR => lack,
-        _ => {
-            let lack = lack(&gateway).await;
-            kept.insert((Instant::now(), lack)).1
-        }
-    };
-    lack.map_or((StatusCode::OK, "ready\n"), |lack| (StatusCode::SERVICE_UNAVAILABLE, lack))
+pub struct Readiness {
+    /// This stays locked during a check, so concurrent probes share one.
+    last_check: Mutex<Option<Check>>,
 }
 
-async fn lack(gateway: &Gateway) -> Option<&'static str> {
-    if !gateway.client.is_connected() {
-        return Some("the bus cannot be reached\n");
+#[derive(Clone, Copy)]
+struct Check {
+    finished_at: Instant,
+    result: Result<(), &'static str>,
+}
+
+pub async fn ready(State(gateway): State<Arc<Gateway>>) -> (StatusCode, &'static str) {
+    let mut last_check = gateway.readiness.last_check.lock().await;
+    let result = match *last_check {
+        Some(check) if check.finished_at.elapsed() < CACHE_TTL => check.result,
+        _ => {
+            let result = check_cluster(&gateway).await;
+            *last_check = Some(Check { finished_at: Instant::now(), result });
+            result
+        }
+    };
+    match result {
+        Ok(()) => (StatusCode::OK, "ready\n"),
+        Err(reason) => (StatusCode::SERVICE_UNAVAILABLE, reason),
     }
-    let Ok(Ok(answer)) =
-        timeout(TIMEOUT, gateway.client.ask_all(question::Kind::Readings(GetReadings {}))).await
-    else {
-        return Some("no projections service answers\n");
+}
+
+async fn check_cluster(gateway: &Gateway) -> Result<(), &'static str> {
+    if !gateway.client.is_connected() {
+        return Err("the bus cannot be reached\n");
+    }
+    let query = gateway.client.ask_all(question::Kind::Readings(GetReadings {}));
+    let Ok(Ok(answer)) = timeout(TIMEOUT, query).await else {
+        return Err("no projections service answers\n");
     };
     let has_leader = answer
         .readings
         .iter()
         .flat_map(|service| &service.readings)
         .any(|reading| reading.name == LEADER && reading.value > 0.0);
-    (!has_leader).then_some("no control service writes the log\n")
+    if has_leader { Ok(()) } else { Err("no control service writes the log\n") }
 }

@@ -1,4 +1,4 @@
-//! What every response has in common.
+//! What the gateway's own responses have in common: the form of a refusal, and security headers.
 
 use allot_bus_schemas::{ErrorCode, Refusal};
 use axum::{
@@ -7,6 +7,11 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
+
+/// Pages may load only the gateway's own files, and run no inline script or style.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    img-src 'self'; connect-src 'self'; form-action 'self'; frame-ancestors 'none'; \
+    base-uri 'none'; require-trusted-types-for 'script'";
 
 pub fn status_of(refusal: &Refusal) -> StatusCode {
     match refusal.code() {
@@ -27,18 +32,18 @@ pub fn refuse(refusal: Refusal) -> Response {
 }
 
 pub fn json(outcome: Result<impl Serialize, Refusal>) -> Response {
-    outcome.map_or_else(refuse, |body| Json(body).into_response())
+    match outcome {
+        Ok(body) => Json(body).into_response(),
+        Err(refusal) => refuse(refusal),
+    }
 }
 
-/// Responses hold credentials and codes, so nothing may keep them, frame them or pass on their address.
-pub async fn guard(mut response: Response) -> Response {
+/// Responses hold credentials and codes, so a browser must not cache them, show them in a frame, or
+/// tell another site their address.
+pub async fn add_security_headers(mut response: Response) -> Response {
     for (name, value) in [
         (header::CACHE_CONTROL, "no-store"),
-        (
-            header::CONTENT_SECURITY_POLICY,
-            "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-             form-action 'self'; frame-ancestors 'none'; base-uri 'none'; require-trusted-types-for 'script'",
-        ),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::REFERRER_POLICY, "same-origin"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ] {

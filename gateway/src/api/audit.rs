@@ -162,7 +162,7 @@ async fn search(call: &Call, mut needed: Option<usize>) -> Outcome<Matches> {
         history.limit = count.clamp(MIN_PAGE_ENTRIES, MAX_PAGE_ENTRIES) as u32;
     }
 
-    let _permit = call.gateway.turns.for_heavy_work().await;
+    let _permit = call.gateway.throttle.wait_for_heavy_permit().await;
     let mut pages = call.client.pages(question::Kind::History(history));
     let mut records = Vec::new();
     for _ in 0..MAX_PAGES {

@@ -115,8 +115,8 @@ async fn scrape(call: Call) -> Outcome<Response> {
     let mut readings: Vec<_> = services.into_iter().flat_map(service_readings).collect();
     readings.extend(gateway.meters.read());
 
-    let _permit = gateway.turns.for_heavy_work().await;
-    gateway.relay.note_certificates(&gateway.expiries).await;
+    let _permit = gateway.throttle.wait_for_heavy_permit().await;
+    gateway.relay.record_certificates(&gateway.expiries).await;
     readings.extend(gateway.expiries.read());
 
     for kind in

@@ -35,7 +35,7 @@ use axum::Router;
 pub use call::MAX_PAGES;
 pub use metrics::Meters;
 pub use serve::{read_body_first, refuse};
-pub use throttle::Turns;
+pub use throttle::Throttle;
 
 pub fn router() -> Router<Arc<crate::Gateway>> {
     let mut table = table::Table::default();

@@ -228,6 +228,9 @@ fn patched_section(old_json: &str, patch: Option<Map<String, Value>>) -> String 
 }
 
 /// Applies a JSON merge patch, in which a null removes a field.
+///
+/// A policy's settings are stored and shown in the order in which they were written. That rules out
+/// the `json-patch` crate, which moves a mapping's last field into the place of a removed one.
 fn merge_patch(fields: &mut Map<String, Value>, patch: Map<String, Value>) {
     for (name, value) in patch {
         match (fields.get_mut(&name), value) {

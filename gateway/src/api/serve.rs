@@ -36,7 +36,7 @@ use super::{
 };
 use crate::{
     Gateway,
-    door::Source,
+    origin::RequestOrigin,
     responses::{self, status_of},
 };
 
@@ -103,10 +103,11 @@ pub fn router(mut table: Table) -> Router<Arc<Gateway>> {
         let method = MethodFilter::try_from(route.method.clone())
             .expect("every route has one of the standard methods");
         let route = Arc::new(route);
-        let handler =
-            async move |State(gateway): State<Arc<Gateway>>, Source(origin), request: Request| {
-                serve_and_record(&route, gateway, origin, request).await
-            };
+        let handler = async move |State(gateway): State<Arc<Gateway>>,
+                                  RequestOrigin(origin),
+                                  request: Request| {
+            serve_and_record(&route, gateway, origin, request).await
+        };
         router = router.route(&path, on(method, handler));
     }
     router.method_not_allowed_fallback(refuse_method)
@@ -158,12 +159,12 @@ async fn serve(
     let handler = match &route.handler {
         Handler::Authenticated(handler) => handler,
         Handler::Public(handler) => {
-            let body = read_body(body, crate::BODY_BYTES).await?;
+            let body = read_body(body, crate::MAX_BODY_BYTES).await?;
             return handler(gateway, origin, parts.headers, body).await;
         }
     };
-    let client = gateway.bearer(&parts.headers).await?;
-    let _permit = gateway.turns.take(client.login())?;
+    let client = gateway.bearer_client(&parts.headers).await?;
+    let _permit = gateway.throttle.admit(client.login())?;
 
     let mut parameters = read_query(parts.uri.query().unwrap_or_default(), &route.parameters)?;
     // Path parameters that cannot be decoded count as absent, so no object is found for them.
@@ -198,7 +199,7 @@ async fn serve(
 /// extractors would wait for ever for a body that is only half sent.
 pub async fn read_body_first(request: Request, next: Next) -> Response {
     let (parts, body) = request.into_parts();
-    match read_body(body, crate::BODY_BYTES).await {
+    match read_body(body, crate::MAX_BODY_BYTES).await {
         Ok(body) => next.run(Request::from_parts(parts, body.into())).await,
         Err(refusal) => responses::refuse(refusal),
     }

@@ -126,7 +126,7 @@ impl Gateway {
     /// Makes a temporary password, and returns its hash and the password, in that order.
     pub async fn new_password(&self) -> Outcome<(String, String)> {
         let password = new_password()?;
-        let _permit = self.turns.for_heavy_work().await;
+        let _permit = self.throttle.wait_for_heavy_permit().await;
         let hashing =
             tokio::task::spawn_blocking(move || Ok((hash_password(&password)?, password)));
         hashing.await.map_err(|error| Refusal::unavailable(error.to_string()))?

@@ -1,4 +1,9 @@
 //! The table of routes. A route's schemas are derived from the types of its handler.
+//!
+//! `aide` and `utoipa` describe routes that are written one by one. This table also serves them. A
+//! route's declared query parameters are both what the OpenAPI document shows and all that the
+//! route accepts, so a misspelled one is refused. And one call to [`Table::list`] generates a
+//! list's route and its count's, with their filtering, sorting and paging.
 
 use std::{any::TypeId, sync::Arc};
 
@@ -228,7 +233,7 @@ impl Table {
                 let listing = call.listing.clone();
                 listing.check_fields(&fields)?;
                 let gateway = call.gateway.clone();
-                let _permit = gateway.turns.for_heavy_work().await;
+                let _permit = gateway.throttle.wait_for_heavy_permit().await;
                 Outcome::Ok(listing.select(fetch(call).await?))
             }
         };

@@ -19,7 +19,7 @@ use super::{
         look_up,
     },
 };
-use crate::proxy::now;
+use crate::now_ms;
 
 const NODE_FIGURES: &[(&str, Figure)] = &[
     ("READY_GPU_NODES", Is(GpuNodesReady)),
@@ -201,7 +201,7 @@ async fn usage_telemetry(call: Call, level: UsageLevel) -> Outcome<Telemetry> {
         metrics: figure.measure_names(),
         ..GetUsage::default()
     };
-    let _permit = call.gateway.turns.for_heavy_work().await;
+    let _permit = call.gateway.throttle.wait_for_heavy_permit().await;
     let answers = call.ask_everywhere(question::Kind::Usage(query)).await?;
 
     let mut totals = Totals::new(&call, groups)?;
@@ -230,7 +230,7 @@ async fn workload_telemetry(call: Call) -> Outcome<Telemetry> {
                 .map_err(|message| Refusal::invalid(message).within("filterByPhases"))?;
         }
     }
-    let _permit = call.gateway.turns.for_heavy_work().await;
+    let _permit = call.gateway.throttle.wait_for_heavy_permit().await;
     let answers = call.list_everywhere(list_of(EntityType::Workload)).await?;
 
     let mut totals = Totals::new(&call, WORKLOAD_GROUPS)?;
@@ -294,7 +294,7 @@ impl<'a> Totals<'a> {
     fn into_reply(self, figure_name: &'static str, answers: &[ClusterAnswer]) -> Telemetry {
         let time = match answers.first() {
             Some(first) if self.call.at.is_some() => first.answer.time,
-            _ => now(),
+            _ => now_ms(),
         };
         let mut values = Vec::new();
         for (groups, sum) in self.sums {

@@ -16,7 +16,7 @@ const MAX_REQUESTS_PER_LOGIN_PER_SECOND: u32 = 100;
 /// hashing a password takes 19 MiB.
 const MAX_CONCURRENT_HEAVY_REQUESTS: usize = 4;
 
-pub struct Turns {
+pub struct Throttle {
     requests: Semaphore,
     heavy_requests: Semaphore,
     window: Mutex<Window>,
@@ -34,7 +34,7 @@ impl Window {
     }
 }
 
-impl Default for Turns {
+impl Default for Throttle {
     fn default() -> Self {
         Self {
             requests: Semaphore::new(MAX_CONCURRENT_REQUESTS),
@@ -44,9 +44,9 @@ impl Default for Turns {
     }
 }
 
-impl Turns {
+impl Throttle {
     /// Admits a request, which must hold the permit until it is answered. This never waits.
-    pub fn take(&self, login: &str) -> Result<SemaphorePermit<'_>, Refusal> {
+    pub fn admit(&self, login: &str) -> Result<SemaphorePermit<'_>, Refusal> {
         self.count_request(login, Instant::now())?;
         self.requests
             .try_acquire()
@@ -55,7 +55,7 @@ impl Turns {
 
     /// Waits for a permit to do work that needs much memory. The semaphore is never closed, so the
     /// result is always `Some`.
-    pub async fn for_heavy_work(&self) -> Option<SemaphorePermit<'_>> {
+    pub async fn wait_for_heavy_permit(&self) -> Option<SemaphorePermit<'_>> {
         self.heavy_requests.acquire().await.ok()
     }
 
@@ -82,10 +82,10 @@ mod tests {
 
     #[test]
     fn each_login_has_its_own_rate_and_a_new_second_starts_afresh() {
-        let turns = Turns::default();
-        let start = crate::lock(&turns.window).started;
+        let throttle = Throttle::default();
+        let start = crate::lock(&throttle.window).started;
         let admitted =
-            |login, now| (0..150).filter(|_| turns.count_request(login, now).is_ok()).count();
+            |login, now| (0..150).filter(|_| throttle.count_request(login, now).is_ok()).count();
         assert_eq!(admitted("a", start), 100);
         assert_eq!(admitted("b", start), 100);
         assert_eq!(admitted("a", start), 0);

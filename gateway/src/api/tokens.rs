@@ -3,8 +3,7 @@
 //! Each token comes from a sign-in of its own. The sign-in's private key is then forgotten, so the
 //! token cannot be renewed.
 
-use allot_bus_schemas::{ClientProof, Knock, Origin, PasswordProof, Refusal, SignIn, proof};
-use allot_client::{Config, renewal};
+use allot_bus_schemas::{ClientProof, Origin, PasswordProof, Refusal, proof};
 use axum::{
     Json,
     http::Method,
@@ -18,7 +17,7 @@ use super::{
     oauth,
     table::{Content, Handler, Outcome, Table},
 };
-use crate::{Gateway, proxy::now};
+use crate::{Gateway, now_ms};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -113,11 +112,7 @@ pub(super) fn password_proof(user: String, password: String) -> proof::Kind {
 
 /// Signs in with a new key, and asks for a bearer token for that sign-in.
 pub(super) async fn issue(gateway: &Gateway, origin: Origin, proof: proof::Kind) -> Outcome<Token> {
-    let key = Config::with_new_key(Vec::new(), String::new());
-    let sign_in = Some(SignIn { login: key.login()?, proof: Some(proof.into()) });
-    gateway.knock(origin.clone(), Knock { sign_in, ..Knock::default() }).await?;
-
-    let renew = Some(renewal(&key, true)?);
-    let token = gateway.knock(origin, Knock { renew, ..Knock::default() }).await?;
-    Ok(Token { access_token: token.jwt, expires_in: (token.expires_at - now()) / 1000 })
+    let key = gateway.sign_in_new_key(origin.clone(), proof).await?;
+    let token = gateway.request_bearer_token(origin, &key).await?;
+    Ok(Token { access_token: token.jwt, expires_in: (token.expires_at - now_ms()) / 1000 })
 }

@@ -203,7 +203,7 @@ async fn measure(call: Call, kind: EntityType) -> Outcome<Measurements> {
     };
     let figures_by_level = requested_figures(&call, object_level)?;
 
-    let _permit = call.gateway.turns.for_heavy_work().await;
+    let _permit = call.gateway.throttle.wait_for_heavy_permit().await;
     let mut measurements = Vec::new();
     for (level, figures) in figures_by_level {
         let metrics = figures.values().flat_map(|figure| figure.measure_names()).collect();

@@ -1,4 +1,5 @@
-//! What the console's scripts ask for. Each call is JSON from the console's own origin, with its session's cookie.
+//! The routes that the console's scripts call. A call is JSON, comes from the console's own origin,
+//! and carries the session's cookie.
 
 use std::sync::Arc;
 
@@ -9,16 +10,17 @@ use allot_client::{
 };
 use axum::{
     Json,
-    extract::{FromRequest, FromRequestParts, Request},
+    extract::{FromRequest, Request},
     response::Response,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::json;
 
-use crate::{Gateway, api::MAX_PAGES, door::Source, responses};
+use crate::{Gateway, api::MAX_PAGES, responses};
 
+/// A request whose origin and session have been checked.
 pub struct Call<T> {
     gateway: Arc<Gateway>,
+    /// The connection to the bus in the user's name.
     client: Client,
     body: T,
 }
@@ -27,42 +29,41 @@ impl<T: DeserializeOwned> FromRequest<Arc<Gateway>> for Call<T> {
     type Rejection = Response;
 
     async fn from_request(request: Request, gateway: &Arc<Gateway>) -> Result<Self, Response> {
-        let (mut parts, body) = request.into_parts();
-        let Ok(Source(origin)) = Source::from_request_parts(&mut parts, gateway).await;
-        let read = async {
-            gateway.check_same_origin(&parts.headers)?;
-            let client = gateway.session_of(origin, &parts.headers).await?;
-            let body = Json::from_request(Request::from_parts(parts, body), &()).await;
-            Ok(Self {
-                gateway: gateway.clone(),
-                client,
-                body: body.map_err(|own| Refusal::invalid(own.body_text()))?.0,
-            })
-        };
-        read.await.map_err(responses::refuse)
+        Self::read(request, gateway).await.map_err(responses::refuse)
     }
 }
 
-impl<T> Call<T> {
-    async fn answer<R: Serialize>(
+impl<T: DeserializeOwned> Call<T> {
+    async fn read(request: Request, gateway: &Arc<Gateway>) -> Result<Self, Refusal> {
+        let (parts, body) = request.into_parts();
+        gateway.check_same_origin(&parts.headers)?;
+        let client = gateway.session_client(gateway.origin_of(&parts), &parts.headers).await?;
+        let Json(body) = Json::from_request(Request::from_parts(parts, body), &())
+            .await
+            .map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+        Ok(Self { gateway: gateway.clone(), client, body })
+    }
+
+    /// Runs `work` under the same rate limits as the REST API, and replies with its result.
+    async fn respond<R: Serialize>(
         &self,
         work: impl Future<Output = Result<R, Refusal>>,
     ) -> Response {
-        let in_turn = async {
-            let _turn = self.gateway.turns.take(self.client.login())?;
-            work.await
-        };
-        responses::json(in_turn.await)
+        match self.gateway.throttle.admit(self.client.login()) {
+            Ok(_permit) => responses::json(work.await),
+            Err(refusal) => responses::refuse(refusal),
+        }
     }
 }
 
-/// History comes a page at a time, and all else whole.
+/// Answers a query. The history is returned a page at a time. For lists and usage reports, the
+/// gateway gathers all the pages.
 pub async fn query(call: Call<Query>) -> Response {
     let Call { gateway, client, body: query } = &call;
-    call.answer(async {
+    call.respond(async {
         match query.question.clone().and_then(|question| question.kind) {
             Some(list @ (question::Kind::List(_) | question::Kind::Usage(_))) => {
-                let _turn = gateway.turns.for_heavy_work().await;
+                let _permit = gateway.throttle.wait_for_heavy_permit().await;
                 client.in_cluster(&query.cluster).ask_within(list, MAX_PAGES).await
             }
             Some(report @ question::Kind::Consumption(_)) => {
@@ -77,24 +78,27 @@ pub async fn query(call: Call<Query>) -> Response {
 pub async fn command(call: Call<Command>) -> Response {
     let Command { cluster, actions, expected_versions, .. } = call.body.clone();
     let command = Command { cluster, expected_versions, ..new_command(actions) };
-    call.answer(call.client.send(&command)).await
+    call.respond(call.client.send(&command)).await
 }
 
-/// From a manifest's text to its actions.
+/// Parses the text of a manifest file, and returns its actions without sending them.
 pub async fn manifest(call: Call<String>) -> Response {
-    let read = || {
-        allot_manifests::read(call.body.as_bytes())
-            .map_err(|problem| problem.in_file("the manifest"))
-    };
-    let action = |manifest: allot_manifests::Manifest| match manifest.cluster.is_empty()
-        && manifest.warnings.is_empty()
-    {
-        true => Ok(manifest.action),
-        false => Err(Refusal::invalid(
-            "it names a cluster, or has parts that Allot would leave out; use `allot apply`",
-        )),
-    };
-    call.answer(async { read()?.into_iter().map(action).collect::<Result<Vec<Action>, _>>() }).await
+    call.respond(async { read_actions(&call.body) }).await
+}
+
+fn read_actions(text: &str) -> Result<Vec<Action>, Refusal> {
+    let manifests = allot_manifests::read(text.as_bytes())
+        .map_err(|problem| problem.in_file("the manifest"))?;
+    let mut actions = Vec::new();
+    for manifest in manifests {
+        if !manifest.cluster.is_empty() || !manifest.warnings.is_empty() {
+            return Err(Refusal::invalid(
+                "it names a cluster, or has parts that Allot would leave out; use `allot apply`",
+            ));
+        }
+        actions.push(manifest.action);
+    }
+    Ok(actions)
 }
 
 #[derive(Deserialize)]
@@ -105,16 +109,32 @@ pub enum SecretKind {
     JoinToken,
 }
 
-/// A new secret, and the hash that a command takes.
+#[derive(Serialize)]
+struct NewSecret {
+    /// The console shows this to the user.
+    secret: String,
+    /// The console sends this in a command.
+    hash: String,
+}
+
+impl NewSecret {
+    fn with_prefix(prefix: &str) -> Result<Self, Refusal> {
+        let secret = new_secret(prefix)?;
+        Ok(Self { hash: hash_secret(&secret), secret })
+    }
+}
+
+/// Generates a secret and its hash. Nothing is stored.
 pub async fn secret(call: Call<SecretKind>) -> Response {
-    let hashed = |secret: String| (hash_secret(&secret), secret);
-    call.answer(async {
-        let (hash, secret) = match call.body {
-            SecretKind::Password => call.gateway.new_password().await?,
-            SecretKind::Client => hashed(new_secret(CLIENT_SECRET)?),
-            SecretKind::JoinToken => hashed(new_secret(JOIN_TOKEN)?),
-        };
-        Ok(json!({"secret": secret, "hash": hash}))
+    call.respond(async {
+        match call.body {
+            SecretKind::Password => {
+                let (hash, secret) = call.gateway.new_password().await?;
+                Ok(NewSecret { secret, hash })
+            }
+            SecretKind::Client => NewSecret::with_prefix(CLIENT_SECRET),
+            SecretKind::JoinToken => NewSecret::with_prefix(JOIN_TOKEN),
+        }
     })
     .await
 }

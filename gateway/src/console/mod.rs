@@ -1,6 +1,7 @@
-//! The web console: its files, its pages, and the few routes by which its scripts reach the bus as their user.
+//! The web console: its files, its pages, and the routes by which its scripts reach the bus in
+//! their user's name.
 //!
-//! Those routes come and go with the scripts, and are no public interface.
+//! Those routes change together with the scripts. They are not a public interface.
 
 mod calls;
 mod sign_in;
@@ -19,13 +20,13 @@ use include_dir::{Dir, include_dir};
 
 use crate::{
     Gateway,
-    browser::{self, Page},
-    door::Source,
+    browser::{Page, error_page},
+    origin::RequestOrigin,
 };
 
 static FILES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/console");
 
-/// As in `console/routes.js`.
+/// The paths of the console's pages. This list must match `console/routes.js`.
 const PAGES: [&str; 17] = [
     "/",
     "/map",
@@ -47,53 +48,55 @@ const PAGES: [&str; 17] = [
 ];
 
 pub fn router() -> Router<Arc<Gateway>> {
-    let calls = Router::new()
+    let mut router = Router::new()
         .route("/console/query", post(calls::query))
         .route("/console/command", post(calls::command))
         .route("/console/manifest", post(calls::manifest))
         .route("/console/secret", post(calls::secret))
+        // Only the routes above, which need a session, take bodies this large.
         .layer(DefaultBodyLimit::max(MIB));
-    let router = PAGES.into_iter().fold(calls, |router, path| router.route(path, get(page)));
+    for path in PAGES {
+        router = router.route(path, get(page));
+    }
     router
         .route("/console/files/{*path}", get(file))
-        .route("/sign-in", post(sign_in::with_password).get(sign_in::leave))
+        .route("/sign-in", post(sign_in::with_password).get(sign_in::redirect_to_front_page))
         .route(CONSOLE_LINK_PATH, get(sign_in::with_link))
 }
 
 async fn file(Path(path): Path<String>) -> Response {
-    let media = match path.rsplit('.').next() {
+    let media_type = match path.rsplit('.').next() {
         Some("js") => "text/javascript; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",
         Some("svg") => "image/svg+xml",
         _ => return StatusCode::NOT_FOUND.into_response(),
     };
-    FILES
-        .get_file(path)
-        .map(|file| ([(header::CONTENT_TYPE, media)], file.contents()))
-        .ok_or(StatusCode::NOT_FOUND)
-        .into_response()
+    match FILES.get_file(path) {
+        Some(file) => ([(header::CONTENT_TYPE, media_type)], file.contents()).into_response(),
+        None => StatusCode::NOT_FOUND.into_response(),
+    }
 }
 
-/// Every page is the same shell, which holds nothing of the cluster. A stranger gets the sign-in form.
+/// Serves the HTML that all pages share. It holds none of the cluster's data, which the scripts
+/// fetch. A browser that is not signed in gets the sign-in form instead.
 async fn page(
     State(gateway): State<Arc<Gateway>>,
-    Source(origin): Source,
+    RequestOrigin(origin): RequestOrigin,
     uri: Uri,
     headers: HeaderMap,
 ) -> Response {
-    let next = uri.path_and_query().map_or("/", |own| own.as_str());
-    if !gateway.has_session(&headers) {
-        return Page::form(next, None).send(StatusCode::OK);
+    let next = uri.path_and_query().map_or("/", |path| path.as_str());
+    if !gateway.has_session_cookie(&headers) {
+        return Page::sign_in(next, None).respond(StatusCode::OK);
     }
-    match gateway.checked_session(origin, &headers).await {
+    match gateway.verified_session_client(origin, &headers).await {
         Ok(_) => gateway
-            .on_to_wanted(&headers)
+            .resume_opening_workload(&headers)
             .unwrap_or_else(|| Html(include_str!("../../console/index.html")).into_response()),
-        Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => (
-            [gateway.end_session()],
-            Page::form(next, Some("Your session has ended.".into())).send(StatusCode::OK),
-        )
-            .into_response(),
-        Err(refusal) => browser::problem(refusal),
+        Err(refusal) if refusal.code() == ErrorCode::Unauthenticated => {
+            let page = Page::sign_in(next, Some("Your session has ended.".into()));
+            ([gateway.remove_session_cookie()], page.respond(StatusCode::OK)).into_response()
+        }
+        Err(refusal) => error_page(refusal),
     }
 }

@@ -1,4 +1,7 @@
-//! Telling when a connection is idle: it has no open request. One whose head has only partly arrived is not yet open.
+//! Detects when a connection is idle, which means that it has no open request.
+//!
+//! A request is open from when its whole head has arrived until its response has been sent. A
+//! client that sends only part of a head is therefore idle, and cannot keep its connection.
 
 use std::{
     pin::Pin,
@@ -10,9 +13,7 @@ use axum::body::{Body, Bytes, HttpBody};
 use http_body::{Frame, SizeHint};
 use tokio::{sync::watch, time::timeout};
 
-/// It is hyper's own default for a request's head.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-
+/// Counts the open requests of one connection.
 #[derive(Default)]
 pub struct OpenRequests(watch::Sender<usize>);
 
@@ -25,13 +26,11 @@ impl OpenRequests {
         OpenRequest(self.0.clone())
     }
 
-    pub async fn idle(&self) {
-        self.none_for(IDLE_TIMEOUT).await;
-    }
-
-    pub async fn none_for(&self, duration: Duration) {
+    /// Completes once no request has been open for the whole of `duration`.
+    pub async fn idle_for(&self, duration: Duration) {
         let mut count = self.0.subscribe();
         loop {
+            // This cannot fail, because `self` holds a sender.
             count.wait_for(|count| *count == 0).await.ok();
             if timeout(duration, count.changed()).await.is_err() {
                 return;
@@ -41,8 +40,9 @@ impl OpenRequests {
 }
 
 impl OpenRequest {
-    pub fn until_sent(self, body: Body) -> Reply {
-        Reply { body, _request: self }
+    /// Keeps the request open until `body` has been sent.
+    pub fn attach_to(self, body: Body) -> TrackedBody {
+        TrackedBody { body, _request: self }
     }
 }
 
@@ -52,12 +52,13 @@ impl Drop for OpenRequest {
     }
 }
 
-pub struct Reply {
+/// A response's body, which keeps its request open.
+pub struct TrackedBody {
     body: Body,
     _request: OpenRequest,
 }
 
-impl HttpBody for Reply {
+impl HttpBody for TrackedBody {
     type Data = Bytes;
     type Error = axum::Error;
 

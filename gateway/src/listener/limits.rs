@@ -1,4 +1,7 @@
-//! The cap on connections, in all and from one client.
+//! Limits the number of connections, in total and from each client.
+//!
+//! A connection counts towards the total as soon as it is accepted. It is charged to its client
+//! later, because behind a load balancer the client's address is the first thing that is read.
 
 use std::{
     collections::HashMap,
@@ -16,79 +19,97 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
 };
 
-use super::is_among;
+use super::is_in_networks;
 use crate::lock;
 
-/// One client may have this share of the connections. It is large because a whole office may come from one address.
-const CLIENTS_TO_FILL: usize = 4;
+/// One client may hold a quarter of the connections. That share is large because a whole office may
+/// come from one address.
+const CLIENT_SHARE_DIVISOR: usize = 4;
+
+/// An IPv6 host can choose any address in its /64, so all of those count as one client.
+const IPV6_CLIENT_MASK: u128 = u128::MAX << 64;
 
 pub struct Limits {
-    free: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     max_per_client: usize,
-    /// These carry many clients' connections, so they have no share of their own.
-    proxies: Vec<IpNet>,
-    by_client: Mutex<HashMap<IpAddr, usize>>,
+    /// These carry many clients' connections, so only the total limits them.
+    trusted_proxies: Vec<IpNet>,
+    count_by_client: Mutex<HashMap<IpAddr, usize>>,
 }
 
-/// A connection that counts until it is dropped. An upgraded one outlives the task that served its request.
-pub struct Counted {
+/// A connection that counts towards the limits until it is dropped. The stream itself holds the
+/// permit, because an upgraded connection outlives the task that served its request.
+pub struct CountedStream {
     stream: TcpStream,
     limits: Arc<Limits>,
-    client: Option<IpAddr>,
+    charged_to: Option<IpAddr>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl Limits {
-    pub fn new(max_connections: usize, proxies: Vec<IpNet>) -> Self {
+    pub fn new(max_connections: usize, trusted_proxies: Vec<IpNet>) -> Self {
         Self {
-            free: Arc::new(Semaphore::new(max_connections)),
-            max_per_client: max_connections.div_ceil(CLIENTS_TO_FILL),
-            proxies,
-            by_client: Mutex::default(),
+            permits: Arc::new(Semaphore::new(max_connections)),
+            max_per_client: max_connections.div_ceil(CLIENT_SHARE_DIVISOR),
+            trusted_proxies,
+            count_by_client: Mutex::default(),
         }
     }
 
-    /// Closes the connection if there is no room for it.
-    pub fn admit(self: &Arc<Self>, stream: TcpStream) -> Option<Counted> {
-        let permit = self.free.clone().try_acquire_owned().ok()?;
-        Some(Counted { stream, limits: self.clone(), client: None, _permit: permit })
+    /// Counts a connection towards the total, or closes it if the limit has been reached.
+    pub fn admit(self: &Arc<Self>, stream: TcpStream) -> Option<CountedStream> {
+        let permit = self.permits.clone().try_acquire_owned().ok()?;
+        Some(CountedStream { stream, limits: self.clone(), charged_to: None, _permit: permit })
     }
-}
 
-impl Counted {
-    /// Returns false if that client has its share already.
-    pub fn charge_to(&mut self, address: IpAddr) -> bool {
-        let client = match address.to_canonical() {
-            address if address.is_loopback() || is_among(&self.limits.proxies, address) => {
-                return true;
-            }
-            // An IPv6 host has a whole /64 to choose its address from.
-            IpAddr::V6(address) => {
-                Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into()
-            }
-            address => address,
-        };
-        let mut by_client = lock(&self.limits.by_client);
-        let count = by_client.entry(client).or_default();
-        *count += 1;
-        self.client = Some(client);
-        *count <= self.limits.max_per_client
+    fn try_charge(&self, client: IpAddr) -> bool {
+        let mut count_by_client = lock(&self.count_by_client);
+        let count = count_by_client.get(&client).copied().unwrap_or(0);
+        if count >= self.max_per_client {
+            return false;
+        }
+        count_by_client.insert(client, count + 1);
+        true
     }
-}
 
-impl Drop for Counted {
-    fn drop(&mut self) {
-        let mut by_client = lock(&self.limits.by_client);
-        if let Some(client) = self.client
-            && let Some(count) = by_client.remove(&client)
+    fn refund(&self, client: IpAddr) {
+        let mut count_by_client = lock(&self.count_by_client);
+        if let Some(count) = count_by_client.remove(&client)
             && count > 1
         {
-            by_client.insert(client, count - 1);
+            count_by_client.insert(client, count - 1);
         }
     }
 }
 
-impl AsyncRead for Counted {
+impl CountedStream {
+    /// Counts the connection towards its client's share, or closes it if that share is used up.
+    pub fn charge_to(mut self, address: IpAddr) -> Option<Self> {
+        let address = address.to_canonical();
+        if address.is_loopback() || is_in_networks(&self.limits.trusted_proxies, address) {
+            return Some(self);
+        }
+        let client = match address {
+            IpAddr::V4(_) => address,
+            IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & IPV6_CLIENT_MASK).into(),
+        };
+        if !self.limits.try_charge(client) {
+            return None;
+        }
+        self.charged_to = Some(client);
+        Some(self)
+    }
+}
+
+impl Drop for CountedStream {
+    fn drop(&mut self) {
+        if let Some(client) = self.charged_to {
+            self.limits.refund(client);
+        }
+    }
+}
+
+impl AsyncRead for CountedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -98,7 +119,7 @@ impl AsyncRead for Counted {
     }
 }
 
-impl AsyncWrite for Counted {
+impl AsyncWrite for CountedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

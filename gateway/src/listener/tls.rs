@@ -1,4 +1,4 @@
-//! The gateway's certificate, which is read again whenever its files change.
+//! Loads the gateway's certificate, and loads it again whenever its files change.
 
 use std::{fs, path::PathBuf, sync::Arc, time::SystemTime};
 
@@ -13,62 +13,69 @@ use tokio_rustls::{
 
 use crate::certificates::Expiries;
 
-/// Both files are in PEM.
+/// The paths of a certificate chain and its private key, both in PEM.
 pub struct Certificate {
     pub chain: PathBuf,
     pub key: PathBuf,
 }
 
+/// When the two files were last modified. A file that cannot be examined has `None`.
+type ModificationTimes = [Option<SystemTime>; 2];
+
 impl Certificate {
-    fn changed_at(&self) -> [Option<SystemTime>; 2] {
-        [&self.chain, &self.key]
-            .map(|path| fs::metadata(path).and_then(|file| file.modified()).ok())
+    fn modification_times(&self) -> ModificationTimes {
+        [&self.chain, &self.key].map(|path| fs::metadata(path).ok()?.modified().ok())
     }
 
     fn load(&self, expiries: &Expiries) -> anyhow::Result<TlsAcceptor> {
-        let load = || {
-            let chain =
-                CertificateDer::pem_file_iter(&self.chain)?.collect::<Result<Vec<_>, _>>()?;
-            ensure!(!chain.is_empty(), "there is no certificate");
-            let mut config = ServerConfig::builder_with_provider(allot_client::tls::provider())
-                .with_safe_default_protocol_versions()?
-                .with_no_client_auth()
-                .with_single_cert(chain.clone(), PrivateKeyDer::from_pem_file(&self.key)?)?;
-            expiries.note("gateway", &chain);
-            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-            Ok(Arc::new(config).into())
-        };
-        load().with_context(|| {
+        let config = self.read_server_config(expiries).with_context(|| {
             format!(
                 "{} and {} must be a certificate and its key, in PEM",
                 self.chain.display(),
                 self.key.display()
             )
-        })
+        })?;
+        Ok(Arc::new(config).into())
+    }
+
+    fn read_server_config(&self, expiries: &Expiries) -> anyhow::Result<ServerConfig> {
+        let chain = CertificateDer::pem_file_iter(&self.chain)?.collect::<Result<Vec<_>, _>>()?;
+        ensure!(!chain.is_empty(), "there is no certificate");
+        let key = PrivateKeyDer::from_pem_file(&self.key)?;
+        let mut config = ServerConfig::builder_with_provider(allot_client::tls::provider())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain.clone(), key)?;
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        expiries.record("gateway", &chain);
+        Ok(config)
     }
 }
 
-pub struct Tls {
+pub struct ReloadingAcceptor {
     certificate: Certificate,
-    changed_at: [Option<SystemTime>; 2],
+    /// The files' times at the last attempt to load them.
+    modification_times: ModificationTimes,
     acceptor: TlsAcceptor,
     expiries: Expiries,
 }
 
-impl Tls {
+impl ReloadingAcceptor {
     pub fn new(certificate: Certificate, expiries: Expiries) -> anyhow::Result<Self> {
         Ok(Self {
-            changed_at: certificate.changed_at(),
+            modification_times: certificate.modification_times(),
             acceptor: certificate.load(&expiries)?,
             certificate,
             expiries,
         })
     }
 
-    /// The last sound pair serves while only one of its files has been replaced.
+    /// Returns the acceptor for a new connection. If the files do not load, as when only one of
+    /// them has been replaced so far, the last valid pair stays in use.
     pub fn current(&mut self) -> TlsAcceptor {
-        let changed_at = self.certificate.changed_at();
-        if std::mem::replace(&mut self.changed_at, changed_at) != changed_at {
+        let modification_times = self.certificate.modification_times();
+        if modification_times != self.modification_times {
+            self.modification_times = modification_times;
             match self.certificate.load(&self.expiries) {
                 Ok(acceptor) => self.acceptor = acceptor,
                 Err(error) => tracing::warn!("keeping the earlier certificate: {error:#}"),

@@ -1,10 +1,22 @@
-//! One pod's tunnel, and the HTTP connections in it.
+//! The tunnel to one pod, and the HTTP connections inside it.
+//!
+//! The tunnel is opened for the first request, and again if it has closed. Each connection is one
+//! of its streams and carries one request at a time. That holds for HTTP/2 too, so that a request
+//! never waits behind a server's limit on streams, where the gateway could not see it.
+//! [`super::pool`] says why a library does not manage these connections.
 
 use std::{sync::Mutex, time::Duration};
 
 use allot_bus_schemas::{Connect, Open, Passage, PodRun, Protocol, Purpose, Refusal};
-use allot_client::{Client, tunnel::Tunnel};
-use axum::{body::Body, extract::Request, http::Response};
+use allot_client::{
+    Client,
+    tunnel::{Stream, Tunnel},
+};
+use axum::{
+    body::Body,
+    extract::Request,
+    http::{Response, Version},
+};
 use hyper::{
     body::Incoming,
     client::conn::{TrySendError, http1, http2},
@@ -12,21 +24,36 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::time::Instant;
 
-use super::pool::SHUNNED_FOR;
 use crate::lock;
 
-/// Shorter than servers keep one, or a request could meet its connection closing.
-const KEPT_IDLE: Duration = Duration::from_millis(1_500);
+/// A pod that could not be reached gets no requests for this long.
+pub const FAILURE_BACKOFF: Duration = Duration::from_millis(250);
+
+/// This is shorter than servers' keep-alive timeouts. Otherwise a request could be sent just as the
+/// server closes its connection.
+const IDLE_TIMEOUT: Duration = Duration::from_millis(1_500);
 
 pub struct Backend {
     pub run: PodRun,
-    /// Zero for the serving port.
+    /// Zero stands for the serving port.
     port: u32,
     protocol: Protocol,
+    /// This stays locked while the tunnel is being opened, so concurrent requests share one.
     tunnel: tokio::sync::Mutex<Option<Tunnel>>,
-    /// Newest last.
-    idle: Mutex<Vec<(Connection, Instant)>>,
-    shunned_until: Mutex<Option<Instant>>,
+    /// The most recently used connection is last.
+    idle_connections: Mutex<Vec<IdleConnection>>,
+    backoff_ends_at: Mutex<Option<Instant>>,
+}
+
+struct IdleConnection {
+    connection: Connection,
+    idle_since: Instant,
+}
+
+impl IdleConnection {
+    fn has_expired(&self) -> bool {
+        self.idle_since.elapsed() >= IDLE_TIMEOUT
+    }
 }
 
 pub enum Connection {
@@ -35,103 +62,118 @@ pub enum Connection {
 }
 
 impl Connection {
+    async fn handshake(stream: Stream, version: Version) -> hyper::Result<Self> {
+        let stream = TokioIo::new(stream);
+        if version == Version::HTTP_2 {
+            let (mut sender, driver) = http2::handshake(TokioExecutor::new(), stream).await?;
+            tokio::spawn(driver);
+            sender.ready().await?;
+            Ok(Self::Http2(sender))
+        } else {
+            let (mut sender, driver) =
+                http1::Builder::new().writev(false).handshake(stream).await?;
+            tokio::spawn(driver.with_upgrades());
+            sender.ready().await?;
+            Ok(Self::Http1(sender))
+        }
+    }
+
+    /// Sends a request. If none of it was written, the error gives the request back.
     pub async fn send(
         &mut self,
         request: Request,
     ) -> Result<Response<Incoming>, TrySendError<Request>> {
         match self {
-            Self::Http1(own) => own.try_send_request(request).await,
-            Self::Http2(own) => own.try_send_request(request).await,
+            Self::Http1(sender) => sender.try_send_request(request).await,
+            Self::Http2(sender) => sender.try_send_request(request).await,
         }
     }
 
     fn is_ready(&self) -> bool {
         match self {
-            Self::Http1(own) => own.is_ready(),
-            Self::Http2(own) => own.is_ready(),
+            Self::Http1(sender) => sender.is_ready(),
+            Self::Http2(sender) => sender.is_ready(),
         }
     }
 }
 
 impl Backend {
     pub fn new(run: PodRun, port: u32, protocol: Protocol) -> Self {
-        let (tunnel, idle, shunned_until) = Default::default();
-        Self { run, port, protocol, tunnel, idle, shunned_until }
+        Self {
+            run,
+            port,
+            protocol,
+            tunnel: Default::default(),
+            idle_connections: Default::default(),
+            backoff_ends_at: Default::default(),
+        }
     }
 
-    pub fn speaks_http2(&self) -> bool {
-        self.protocol == Protocol::Grpc
+    pub fn http_version(&self) -> Version {
+        if self.protocol == Protocol::Grpc { Version::HTTP_2 } else { Version::HTTP_11 }
     }
 
-    pub fn is_shunned(&self, now: Instant) -> bool {
-        lock(&self.shunned_until).is_some_and(|until| now < until)
+    pub fn is_backing_off(&self, now: Instant) -> bool {
+        lock(&self.backoff_ends_at).is_some_and(|ends_at| now < ends_at)
     }
 
-    pub fn shun(&self) {
-        *lock(&self.shunned_until) = Some(Instant::now() + SHUNNED_FOR);
+    pub fn back_off(&self) {
+        *lock(&self.backoff_ends_at) = Some(Instant::now() + FAILURE_BACKOFF);
     }
 
-    pub fn close_idle(&self) {
-        lock(&self.idle).retain(|(_, since)| since.elapsed() < KEPT_IDLE);
+    pub fn close_expired_connections(&self) {
+        lock(&self.idle_connections).retain(|idle| !idle.has_expired());
     }
 
-    pub fn keep(&self, connection: Connection) {
-        lock(&self.idle).push((connection, Instant::now()));
+    /// Keeps a connection for a later request.
+    pub fn release(&self, connection: Connection) {
+        let idle = IdleConnection { connection, idle_since: Instant::now() };
+        lock(&self.idle_connections).push(idle);
     }
 
-    /// Each request has one to itself, with HTTP/2 too, so that no limit of the server's makes it wait unseen.
-    pub fn reuse(&self) -> Option<Connection> {
-        let mut idle = lock(&self.idle);
-        std::iter::from_fn(|| idle.pop())
-            .find(|(own, since)| since.elapsed() < KEPT_IDLE && own.is_ready())
-            .map(|(own, _)| own)
+    /// Takes the most recently used connection that can carry a request. Newer ones that cannot are
+    /// dropped.
+    pub fn take_idle_connection(&self) -> Option<Connection> {
+        let mut idle_connections = lock(&self.idle_connections);
+        while let Some(idle) = idle_connections.pop() {
+            if !idle.has_expired() && idle.connection.is_ready() {
+                return Some(idle.connection);
+            }
+        }
+        None
     }
 
     pub async fn connect(&self, client: &Client) -> Result<Connection, Refusal> {
-        let tunnel = {
-            let mut kept = self.tunnel.lock().await;
-            match kept.as_ref().filter(|tunnel| !tunnel.is_closed()) {
-                Some(tunnel) => tunnel.clone(),
-                // Another request has just failed at it, and those in line need not each wait for the same.
-                None if self.is_shunned(Instant::now()) => {
-                    return Err(Refusal::unavailable("its node does not answer"));
-                }
-                None => {
-                    let passage = Passage {
-                        purpose: Purpose::Serve.into(),
-                        ports: vec![self.port],
-                        ..Passage::default()
-                    };
-                    let connect = Connect {
-                        run: Some(self.run),
-                        passage: Some(passage),
-                        ..Connect::default()
-                    };
-                    kept.insert(client.tunnel(connect).await.inspect_err(|_| self.shun())?).clone()
-                }
-            }
-        };
-        let port = tunnel
-            .terms
-            .passage
-            .iter()
-            .flat_map(|own| &own.ports)
-            .copied()
-            .next()
-            .unwrap_or_default();
-        let stream = TokioIo::new(tunnel.open(&Open { port, ..Open::default() }).await?);
-        let failed = |error: hyper::Error| {
-            Refusal::unavailable(format!("it does not take the connection ({error})"))
-        };
-        if self.speaks_http2() {
-            let (mut sender, connection) =
-                http2::handshake(TokioExecutor::new(), stream).await.map_err(failed)?;
-            tokio::spawn(connection);
-            return sender.ready().await.map(|()| Connection::Http2(sender)).map_err(failed);
+        let tunnel = self.get_or_open_tunnel(client).await?;
+        // The tunnel's terms have the port's real number, which `self.port` may not be.
+        let port = tunnel.terms.passage.as_ref().and_then(|passage| passage.ports.first());
+        let open = Open { port: port.copied().unwrap_or_default(), ..Open::default() };
+        let stream = tunnel.open(&open).await?;
+        Connection::handshake(stream, self.http_version()).await.map_err(|error| {
+            Refusal::unavailable(format!("the workload does not accept the connection ({error})"))
+        })
+    }
+
+    async fn get_or_open_tunnel(&self, client: &Client) -> Result<Tunnel, Refusal> {
+        let mut current = self.tunnel.lock().await;
+        if let Some(tunnel) = &*current
+            && !tunnel.is_closed()
+        {
+            return Ok(tunnel.clone());
         }
-        let (mut sender, connection) =
-            http1::Builder::new().writev(false).handshake(stream).await.map_err(failed)?;
-        tokio::spawn(connection.with_upgrades());
-        sender.ready().await.map(|()| Connection::Http1(sender)).map_err(failed)
+        // Another request has just failed to open the tunnel. Those that queued for the lock
+        // meanwhile should not each wait for the same failure.
+        if self.is_backing_off(Instant::now()) {
+            return Err(Refusal::unavailable("the workload's node does not answer"));
+        }
+        let passage = Passage {
+            purpose: Purpose::Serve.into(),
+            ports: vec![self.port],
+            ..Passage::default()
+        };
+        let connect = Connect { run: Some(self.run), passage: Some(passage), ..Connect::default() };
+        let tunnel = client.tunnel(connect).await.inspect_err(|_| self.back_off())?;
+        *current = Some(tunnel.clone());
+        Ok(tunnel)
     }
 }

@@ -1,4 +1,7 @@
-//! What of a request reaches the workload, and what of its reply reaches the client.
+//! Rewrites the headers of a request for the workload, and those of its response for the client.
+//!
+//! Neither side is trusted. A client must not forge what a workload learns from the proxy. A
+//! workload must not see the gateway's cookies, or affect any host but its own.
 
 use allot_bus_schemas::{Refusal, sites::WORKLOAD_HEADER};
 use axum::{
@@ -8,10 +11,11 @@ use axum::{
 };
 use cookie::Cookie;
 
-use super::{Way, authority_of};
-use crate::Gateway;
+use super::target::{Addressing, authority_of};
+use crate::{Gateway, browser::is_gateway_cookie};
 
-const OF_ONE_HOP: [&str; 8] = [
+/// These describe one connection, so a proxy does not pass them on.
+const HOP_BY_HOP_HEADERS: [&str; 8] = [
     "connection",
     "keep-alive",
     "proxy-connection",
@@ -22,8 +26,8 @@ const OF_ONE_HOP: [&str; 8] = [
     "te",
 ];
 
-/// A workload may believe these, so they are the gateway's to set.
-const OF_PROXIES: [&str; 6] = [
+/// A workload may believe that these come from a proxy, so a client's are removed.
+const FORWARDING_HEADERS: [&str; 6] = [
     "forwarded",
     "x-real-ip",
     "x-scheme",
@@ -32,8 +36,9 @@ const OF_PROXIES: [&str; 6] = [
     WORKLOAD_HEADER,
 ];
 
-/// On the gateway's own host, these would reach beyond the one reply.
-const OF_THE_ORIGIN: [&str; 6] = [
+/// These change how a browser treats the whole origin, beyond the one response. A workload may not
+/// send them from the gateway's own host.
+const ORIGIN_WIDE_HEADERS: [&str; 6] = [
     "set-cookie",
     "clear-site-data",
     "service-worker-allowed",
@@ -42,125 +47,178 @@ const OF_THE_ORIGIN: [&str; 6] = [
     "nel",
 ];
 
-fn is_allots(cookie: &str) -> bool {
-    cookie.trim_start().trim_start_matches("__Host-").starts_with("allot-")
-}
-
-fn drop_those_of_one_hop(headers: &mut HeaderMap, keeps_upgrade: bool) {
-    let upgrade =
-        headers.get(header::UPGRADE).filter(|own| keeps_upgrade && *own != "h2c").cloned();
-    let lists = headers.get_all(header::CONNECTION).iter().filter_map(|list| list.to_str().ok());
-    let named: Vec<_> =
-        lists.flat_map(|list| list.split(',')).map(|name| name.trim().to_owned()).collect();
-    for name in OF_ONE_HOP.into_iter().chain(named.iter().map(String::as_str)) {
-        headers.remove(name);
-    }
-    if let Some(protocol) = upgrade {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        headers.insert(header::UPGRADE, protocol);
-    }
-}
-
-pub fn for_workload(
+pub fn rewrite_request(
     gateway: &Gateway,
-    way: &Way,
-    client_address: &str,
+    addressing: &Addressing,
     parts: &mut Parts,
 ) -> Result<(), Refusal> {
     let malformed = || {
         Refusal::invalid("the request's address cannot be passed on; check its path and its Host")
     };
+    let client_address = gateway.origin_of(parts).address;
     let authority = HeaderValue::from_str(authority_of(parts)).map_err(|_| malformed())?;
     let headers = &mut parts.headers;
-    let takes_trailers = headers.get(header::TE).filter(|own| *own == "trailers").cloned();
-    drop_those_of_one_hop(headers, true);
-    headers.extend(takes_trailers.map(|value| (header::TE, value)));
-    for name in OF_PROXIES {
+
+    let accepts_trailers = headers.get(header::TE).is_some_and(|value| value == "trailers");
+    remove_hop_by_hop_except_upgrade(headers);
+    // gRPC servers require this hop-by-hop header.
+    if accepts_trailers {
+        headers.insert(header::TE, HeaderValue::from_static("trailers"));
+    }
+    for name in FORWARDING_HEADERS {
         headers.remove(name);
     }
 
-    let cookies = headers
-        .get_all(header::COOKIE)
-        .iter()
-        .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
-    let is_own = |cookie: &&[u8]| {
-        matches!(way, Way::OwnHost(_)) && !is_allots(&String::from_utf8_lossy(cookie))
+    let prefix = match addressing {
+        Addressing::WorkloadHost { .. } => {
+            remove_gateway_cookies(headers);
+            ""
+        }
+        Addressing::GatewayHost { prefix } => {
+            // No cookie on this host belongs to the workload.
+            headers.remove(header::COOKIE);
+            prefix.as_str()
+        }
     };
-    let kept = cookies.filter(is_own).map(<[u8]>::trim_ascii).collect::<Vec<_>>().join(&b"; "[..]);
-    headers.remove(header::COOKIE);
-    headers.extend(
-        HeaderValue::from_bytes(&kept)
-            .ok()
-            .filter(|line| !line.is_empty())
-            .map(|line| (header::COOKIE, line)),
-    );
 
-    let prefix = if let Way::Shared(prefix) = way { prefix.as_str() } else { "" };
     for (name, value) in [
-        ("x-forwarded-for", client_address),
+        ("x-forwarded-for", client_address.as_str()),
         ("x-forwarded-proto", gateway.scheme()),
         ("x-forwarded-prefix", prefix),
     ] {
-        if let Some(value) = HeaderValue::from_str(value).ok().filter(|value| !value.is_empty()) {
+        if !value.is_empty()
+            && let Ok(value) = HeaderValue::from_str(value)
+        {
             headers.insert(name, value);
         }
     }
     headers.insert("x-forwarded-host", authority.clone());
     headers.insert(header::HOST, authority);
-    let rest = parts
-        .uri
-        .path_and_query()
-        .and_then(|whole| whole.as_str().strip_prefix(prefix))
-        .ok_or_else(malformed)?;
-    let path = if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") };
-    parts.uri = Uri::builder().path_and_query(path).build().map_err(|_| malformed())?;
+    parts.uri = strip_path_prefix(&parts.uri, prefix).ok_or_else(malformed)?;
     Ok(())
 }
 
-/// HTTP/2 has the host in the address.
-pub fn for_version(request: &mut Request, is_http2: bool) {
-    *request.version_mut() = if is_http2 { Version::HTTP_2 } else { Version::HTTP_11 };
-    let host = is_http2.then(|| request.headers_mut().remove(header::HOST)).flatten();
-    let whole = host
-        .and_then(|host| format!("http://{}{}", host.to_str().ok()?, request.uri()).parse().ok());
-    whole.into_iter().for_each(|whole| *request.uri_mut() = whole);
+/// Returns the path and query of `uri`, without `prefix`.
+fn strip_path_prefix(uri: &Uri, prefix: &str) -> Option<Uri> {
+    let rest = uri.path_and_query()?.as_str().strip_prefix(prefix)?;
+    let path = if rest.starts_with('/') { rest.to_owned() } else { format!("/{rest}") };
+    Uri::builder().path_and_query(path).build().ok()
 }
 
-pub fn for_client(way: &Way, response: &mut Response) {
-    let has_switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
-    // Or the reply of an HTTP/1.0 server would close the client's connection.
+/// Removes the gateway's cookies from a request, and joins the others into one header. This works
+/// on bytes, so that a cookie that is not UTF-8 reaches the workload unchanged.
+fn remove_gateway_cookies(headers: &mut HeaderMap) {
+    let workload_cookies: Vec<_> = headers
+        .get_all(header::COOKIE)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'))
+        .filter(|cookie| !is_gateway_cookie(&String::from_utf8_lossy(cookie)))
+        .map(<[u8]>::trim_ascii)
+        .collect();
+    let line = workload_cookies.join(b"; ".as_slice());
+    headers.remove(header::COOKIE);
+    if !line.is_empty()
+        && let Ok(line) = HeaderValue::from_bytes(&line)
+    {
+        headers.insert(header::COOKIE, line);
+    }
+}
+
+/// Sets the version of HTTP that the pod speaks. HTTP/2 has the host in the URI, not in `Host`.
+pub fn set_version(request: &mut Request, version: Version) {
+    *request.version_mut() = version;
+    if version == Version::HTTP_2
+        && let Some(host) = request.headers_mut().remove(header::HOST)
+        && let Ok(host) = host.to_str()
+        && let Ok(uri) = format!("http://{host}{}", request.uri()).parse()
+    {
+        *request.uri_mut() = uri;
+    }
+}
+
+pub fn rewrite_response(addressing: &Addressing, response: &mut Response) {
+    // A response that said HTTP/1.0, as the pod's may, would close the client's connection.
     *response.version_mut() = Version::HTTP_11;
-    let headers = response.headers_mut();
-    drop_those_of_one_hop(headers, has_switched);
-    let Way::Shared(prefix) = way else {
-        // A cookie for the whole domain would reach other people's workloads.
-        let is_harmless = |line: &&HeaderValue| {
-            let line = String::from_utf8_lossy(line.as_bytes());
-            !is_allots(&line) && Cookie::parse(line).is_ok_and(|cookie| cookie.domain().is_none())
-        };
-        let kept: Vec<_> =
-            headers.get_all(header::SET_COOKIE).iter().filter(is_harmless).cloned().collect();
-        headers.remove(header::SET_COOKIE);
-        headers.extend(kept.into_iter().map(|line| (header::SET_COOKIE, line)));
-        headers.append(
-            header::CONTENT_SECURITY_POLICY,
-            HeaderValue::from_static("frame-ancestors 'self'"),
-        );
-        return;
-    };
-    for name in OF_THE_ORIGIN {
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        remove_hop_by_hop_except_upgrade(response.headers_mut());
+    } else {
+        remove_hop_by_hop(response.headers_mut());
+    }
+    match addressing {
+        Addressing::WorkloadHost { .. } => confine_to_workload_host(response.headers_mut()),
+        Addressing::GatewayHost { prefix } => {
+            sandbox(response.headers_mut());
+            add_prefix_to_redirect(response.headers_mut(), prefix);
+        }
+    }
+}
+
+/// Lets a response set only its own host's cookies, and keeps other hosts from framing it.
+fn confine_to_workload_host(headers: &mut HeaderMap) {
+    let set_cookies: Vec<_> = headers.get_all(header::SET_COOKIE).iter().cloned().collect();
+    headers.remove(header::SET_COOKIE);
+    for line in set_cookies {
+        if may_set_cookie(&String::from_utf8_lossy(line.as_bytes())) {
+            headers.append(header::SET_COOKIE, line);
+        }
+    }
+    let policy = HeaderValue::from_static("frame-ancestors 'self'");
+    headers.append(header::CONTENT_SECURITY_POLICY, policy);
+}
+
+/// A cookie with a `Domain` is refused, because it could reach other people's workloads.
+fn may_set_cookie(line: &str) -> bool {
+    !is_gateway_cookie(line) && Cookie::parse(line).is_ok_and(|cookie| cookie.domain().is_none())
+}
+
+/// Keeps a response on the gateway's own host from running scripts or changing that origin.
+fn sandbox(headers: &mut HeaderMap) {
+    for name in ORIGIN_WIDE_HEADERS {
         headers.remove(name);
     }
     headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    let path = headers
-        .get(header::LOCATION)
-        .and_then(|own| own.to_str().ok())
-        .filter(|own| own.starts_with('/') && !own.starts_with("//"));
-    if let Some(moved) = path
-        .filter(|path| !path.starts_with(prefix))
-        .and_then(|path| format!("{prefix}{path}").parse().ok())
+}
+
+/// A workload that ignores `X-Forwarded-Prefix` redirects to paths without the prefix, which would
+/// lead to the gateway's own routes.
+fn add_prefix_to_redirect(headers: &mut HeaderMap, prefix: &str) {
+    let Some(Ok(location)) = headers.get(header::LOCATION).map(HeaderValue::to_str) else { return };
+    let is_absolute_path = location.starts_with('/') && !location.starts_with("//");
+    if is_absolute_path
+        && !location.starts_with(prefix)
+        && let Ok(location) = format!("{prefix}{location}").parse()
     {
-        headers.insert(header::LOCATION, moved);
+        headers.insert(header::LOCATION, location);
+    }
+}
+
+/// Removes the standard hop-by-hop headers, and any others that `Connection` names.
+fn remove_hop_by_hop(headers: &mut HeaderMap) {
+    let named_in_connection: Vec<_> = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .filter_map(|list| list.to_str().ok())
+        .flat_map(|list| list.split(','))
+        .map(|name| name.trim().to_owned())
+        .collect();
+    for name in HOP_BY_HOP_HEADERS {
+        headers.remove(name);
+    }
+    for name in named_in_connection {
+        headers.remove(name.as_str());
+    }
+}
+
+/// An upgrade to `h2c` is removed all the same. It would carry further HTTP requests, whose headers
+/// the proxy could not rewrite.
+fn remove_hop_by_hop_except_upgrade(headers: &mut HeaderMap) {
+    let upgrade = headers.get(header::UPGRADE).cloned();
+    remove_hop_by_hop(headers);
+    if let Some(protocol) = upgrade
+        && protocol != "h2c"
+    {
+        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+        headers.insert(header::UPGRADE, protocol);
     }
 }

@@ -1,7 +1,11 @@
-//! How a browser gets a workload's cookie: by a link that lasts a minute, from the gateway's own host or from its API.
+//! Gives a browser the cookie for a workload's host.
 //!
-//! Each names a login and one port of one workload, and is signed with the key that all gateways have. Neither is a
-//! credential: whether the login may visit is asked all the while.
+//! Someone who is signed in gets a link to the workload's host, either from the API or by a
+//! redirect from the gateway's own host. The link holds a short-lived ticket. When the browser
+//! opens it, the gateway exchanges the ticket for a cookie on that host.
+//!
+//! A ticket or a cookie names one login and one port of one workload, and is signed. Neither grants
+//! anything by itself: [`super::access`] keeps asking whether that login may reach the workload.
 
 use std::sync::Arc;
 
@@ -12,115 +16,108 @@ use axum::{
     http::{HeaderMap, Uri},
     response::{IntoResponse, Redirect, Response},
 };
-use hmac::{Hmac, Mac};
 use serde::Deserialize;
 use url::{Position, Url, form_urlencoded};
 
-use super::visits::now;
-use crate::{Gateway, browser, responses};
+use super::signer::{Claim, Purpose};
+use crate::{
+    Gateway,
+    browser::{error_page, is_local_path},
+    now_ms, responses,
+};
 
-/// On the workload's host, and on the gateway's.
-pub const ENTER_PATH: &str = "/.allot/enter";
-pub const VISIT_PATH: &str = "/visit";
+/// The path on a workload's host at which the gateway exchanges a ticket for a cookie.
+pub const REDEEM_PATH: &str = "/.allot/enter";
 
-const COOKIE: &str = "allot-visit";
-const TICKET: &str = "ticket";
-const TICKET_MS: i64 = 60_000;
-const COOKIE_MS: i64 = 12 * 3_600_000;
+const WORKLOAD_COOKIE: &str = "allot-visit";
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Entering {
-    ticket: String,
+/// A ticket is part of a URL, which may be logged or kept in a history, so its life is short.
+const TICKET_LIFETIME_MS: i64 = 60_000;
+const COOKIE_LIFETIME_MS: i64 = 12 * 3_600_000;
+
+/// A page of a workload that someone wants to open.
+pub struct Destination {
+    visit: Visit,
+    /// The URL of [`REDEEM_PATH`] on the workload's host.
+    redeem_url: Url,
+    /// The page's path, with its query and fragment.
     path: String,
 }
 
-fn with_query(base: String, pairs: &[(&str, &str)]) -> String {
-    format!(
-        "{base}?{}",
-        form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
-    )
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RedeemQuery {
+    ticket: String,
+    /// Where the browser goes once it has the cookie.
+    path: String,
 }
 
 impl Gateway {
-    fn signer(&self, kind: &str, visit: &Visit, claim: &str) -> Option<Hmac<sha2::Sha256>> {
-        let signer = Hmac::new_from_slice(self.key.as_bytes()).ok()?;
-        Some(signer.chain_update(format!("{kind} {} {} {claim}", visit.workload_id, visit.port)))
+    /// Parses a workload's URL. Its scheme and port are replaced by the gateway's, so that a ticket
+    /// is never sent to another server on that host.
+    pub fn parse_destination(&self, url: &str) -> Result<Destination, Refusal> {
+        let parse = || {
+            let url = Url::parse(url).ok()?;
+            let host = url.host_str()?;
+            let visit = self.workload_at(host)?;
+            let mut redeem_url = Url::parse(&self.url).ok()?;
+            redeem_url.set_host(Some(host)).ok()?;
+            redeem_url.set_path(REDEEM_PATH);
+            Some(Destination { visit, redeem_url, path: url[Position::BeforePath..].to_owned() })
+        };
+        parse().ok_or_else(|| {
+            Refusal::invalid("that is not a workload's URL; `allot workload describe` shows them")
+        })
     }
 
-    fn issue(&self, kind: &str, visit: &Visit, login: &str, lifetime: i64) -> String {
-        let claim = format!("{login}.{}", now() + lifetime);
-        let signature = self
-            .signer(kind, visit, &claim)
-            .map(|signer| hex::encode(signer.finalize().into_bytes()));
-        format!("{claim}.{}", signature.unwrap_or_default())
+    /// Returns a link that opens `destination` as `login`, which the caller has authenticated.
+    pub fn link_with_ticket(&self, destination: &Destination, login: &str) -> String {
+        let claim = Claim { login: login.to_owned(), expires_at_ms: now_ms() + TICKET_LIFETIME_MS };
+        let ticket = self.ticket_signer.sign(Purpose::Ticket, &destination.visit, &claim);
+        let query = form_urlencoded::Serializer::new(String::new())
+            .append_pair("ticket", &ticket)
+            .append_pair("path", &destination.path)
+            .finish();
+        format!("{}?{query}", destination.redeem_url)
     }
 
-    /// The login, and until when.
-    fn holder(&self, kind: &str, visit: &Visit, text: &str) -> Option<(String, i64)> {
-        let (claim, signature) = text.rsplit_once('.')?;
-        self.signer(kind, visit, claim)?.verify_slice(&hex::decode(signature).ok()?).ok()?;
-        let (login, until) = claim.split_once('.')?;
-        Some((login.to_owned(), until.parse().ok().filter(|until| now() < *until)?))
-    }
-
-    pub(super) fn holder_of_cookie(
-        &self,
-        visit: &Visit,
-        headers: &HeaderMap,
-    ) -> Option<(String, i64)> {
-        self.cookies(headers, COOKIE).find_map(|text| self.holder(COOKIE, visit, &text))
-    }
-
-    pub(super) fn send_for_ticket(&self, authority: &str, uri: &Uri) -> Response {
-        let wanted = format!(
-            "{}://{authority}{}",
-            self.scheme(),
-            uri.path_and_query().map_or("/", |own| own.as_str())
-        );
-        Redirect::to(&self.visit_url(&wanted)).into_response()
-    }
-
-    pub fn visit_url(&self, wanted: &str) -> String {
-        with_query(format!("{}{VISIT_PATH}", self.url), &[("url", wanted)])
-    }
-
-    /// The ticket goes to the gateway's own scheme and port, whatever `wanted` has.
-    pub fn link(&self, wanted: &str, login: &str) -> Result<String, Refusal> {
-        let wrong =
-            || Refusal::invalid("that is no workload's URL; `allot workload describe` shows them");
-        let (wanted, mut link) =
-            Url::parse(wanted).ok().zip(Url::parse(&self.url).ok()).ok_or_else(wrong)?;
-        let visit = self.visit_at(wanted.host_str().unwrap_or_default()).ok_or_else(wrong)?;
-        link.set_host(wanted.host_str()).map_err(|_| wrong())?;
-        link.set_path(ENTER_PATH);
-        let ticket = self.issue(TICKET, &visit, login, TICKET_MS);
-        Ok(with_query(link.into(), &[(TICKET, &ticket), ("path", &wanted[Position::BeforePath..])]))
-    }
-
-    pub(super) fn enter(&self, visit: &Visit, uri: &Uri) -> Response {
-        let Entering { ticket, path } =
+    /// Handles [`REDEEM_PATH`] on the host of `visit`.
+    pub(super) fn redeem_ticket(&self, visit: &Visit, uri: &Uri) -> Response {
+        // A malformed query leaves the ticket empty, which fails to verify.
+        let RedeemQuery { ticket, path } =
             Query::try_from_uri(uri).map(|query| query.0).unwrap_or_default();
-        let Some((login, _)) = self.holder(TICKET, visit, &ticket) else {
-            return browser::problem(Refusal::unauthenticated(
+        let signer = &self.ticket_signer;
+        let Some(Claim { login, .. }) = signer.verify(Purpose::Ticket, visit, &ticket, now_ms())
+        else {
+            return error_page(Refusal::unauthenticated(
                 "This link is over a minute old; `allot workload open` makes another.",
             ));
         };
-        let cookie = self.set_cookie(COOKIE, &self.issue(COOKIE, visit, &login, COOKIE_MS), None);
-        ([cookie], Redirect::to(if browser::is_own_path(&path) { &path } else { "/" }))
-            .into_response()
+        let claim = Claim { login, expires_at_ms: now_ms() + COOKIE_LIFETIME_MS };
+        let value = signer.sign(Purpose::Cookie, visit, &claim);
+        let cookie = self.set_cookie(WORKLOAD_COOKIE, &value, None);
+        let path = if is_local_path(&path) { &path } else { "/" };
+        ([cookie], Redirect::to(path)).into_response()
+    }
+
+    /// Returns the claim of the request's first valid cookie for this workload and port.
+    pub(super) fn read_workload_cookie(&self, visit: &Visit, headers: &HeaderMap) -> Option<Claim> {
+        self.cookies(headers, WORKLOAD_COOKIE)
+            .find_map(|value| self.ticket_signer.verify(Purpose::Cookie, visit, &value, now_ms()))
     }
 }
 
-pub async fn new_link(
+/// The API's route that turns a workload's URL into a link with a ticket.
+pub async fn create_link(
     State(gateway): State<Arc<Gateway>>,
     headers: HeaderMap,
     body: Result<Json<WorkloadLink>, JsonRejection>,
 ) -> Response {
     let link = async {
-        let caller = gateway.bearer(&headers).await?;
-        let wanted = body.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
-        gateway.link(&wanted.url, caller.login()).map(|url| WorkloadLink { url })
+        let caller = gateway.bearer_client(&headers).await?;
+        let body = body.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+        let destination = gateway.parse_destination(&body.url)?;
+        Ok(WorkloadLink { url: gateway.link_with_ticket(&destination, caller.login()) })
     };
     responses::json(link.await)
 }

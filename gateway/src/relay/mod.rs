@@ -1,228 +1,150 @@
-//! The way to the bus for those who can reach only the gateway: their WebSocket is passed on to a NATS server's.
+//! Relays WebSockets from `/bus` to the NATS servers, for clients that can reach only the gateway.
 //!
-//! The server asks for credentials as it does of any client. Until it has accepted them, [`strangers`] bounds what gets through.
+//! The relay tries the servers in rotation, and passes the client's handshake to the first that
+//! answers. That server asks for credentials as it does of any client, so the relay grants nothing.
+//! Until the server has accepted them, [`unauthenticated`] bounds what the client can send to it.
 
-mod strangers;
+mod server;
+mod unauthenticated;
 
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use allot_bus_schemas::Refusal;
-use anyhow::Context;
 use axum::{
     body::Body,
     extract::{Request, State},
     http::{self, HeaderMap, StatusCode, header},
     response::Response,
 };
-use hyper::{body::Incoming, client::conn::http1, upgrade};
+use futures_util::future::join_all;
+use hyper::{
+    body::Incoming,
+    upgrade::{self, OnUpgrade},
+};
 use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
-use tokio_rustls::{
-    TlsConnector,
-    client::TlsStream,
-    rustls::{client::Resumption, pki_types::ServerName},
-};
+use server::Server;
+use tokio::{sync::Semaphore, time::timeout};
+use tokio_rustls::{TlsConnector, rustls::client::Resumption};
 use url::Url;
 
 use crate::{Gateway, certificates::Expiries, responses};
 
 const MAX_CONNECTIONS: usize = 4_096;
 
-/// A WebSocket's key has 24.
-const MAX_HEADER_BYTES: usize = 128;
-
-/// For one server, after which the next is tried.
-const TIMEOUT: Duration = Duration::from_secs(1);
-const DIAL_AGAIN: Duration = Duration::from_millis(100);
-
-struct Server {
-    url: Url,
-    /// From a failure until it takes a connection again. Meanwhile no caller is made to wait for it.
-    is_away: AtomicBool,
-}
-
-impl Server {
-    fn host(&self) -> &str {
-        self.url.host_str().unwrap_or_default().trim_matches(['[', ']'])
-    }
-
-    async fn dial(&self) -> anyhow::Result<TcpStream> {
-        Ok(TcpStream::connect((
-            self.host(),
-            self.url.port_or_known_default().context("it has no port")?,
-        ))
-        .await?)
-    }
-
-    async fn shake_hands(
-        &self,
-        tls: &TlsConnector,
-        stream: TcpStream,
-    ) -> anyhow::Result<TlsStream<TcpStream>> {
-        Ok(tls.connect(ServerName::try_from(self.host().to_owned())?, stream).await?)
-    }
-
-    async fn await_return(self: Arc<Self>) {
-        while !timeout(TIMEOUT, self.dial()).await.is_ok_and(|dialled| dialled.is_ok()) {
-            sleep(DIAL_AGAIN).await;
-        }
-        self.is_away.store(false, Relaxed);
-    }
-}
+/// How long one server has to answer. After that it counts as down, and the next is tried.
+const SERVER_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Relay {
     servers: Vec<Arc<Server>>,
-    tls: Option<TlsConnector>,
-    next: AtomicUsize,
-    turns: Arc<Semaphore>,
+    /// This counts the connections so far, and decides which server is tried first.
+    rotation: AtomicUsize,
+    permits: Arc<Semaphore>,
 }
 
 impl Relay {
-    pub fn new(servers: Vec<Url>, ca: &str) -> Result<Self, Refusal> {
-        let needs_tls = servers.iter().any(|server| server.scheme() == "wss");
-        let mut tls = None;
-        if needs_tls {
-            let mut config = allot_client::tls::client_config(ca)?;
-            // A resumed session would go on showing the certificate that a server had before its renewal.
-            config.resumption = Resumption::disabled();
-            tls = Some(Arc::new(config).into());
+    /// `ca` is a private authority that signed the servers' certificates, in PEM. It may be empty.
+    pub fn new(urls: Vec<Url>, ca: &str) -> Result<Self, Refusal> {
+        let needs_tls = |url: &Url| url.scheme() == "wss";
+        let connector = if urls.iter().any(needs_tls) { Some(tls_connector(ca)?) } else { None };
+        let mut servers = Vec::new();
+        for url in urls {
+            let tls = if needs_tls(&url) { connector.clone() } else { None };
+            servers.push(Arc::new(Server::new(url, tls)));
         }
-        let servers = servers
-            .into_iter()
-            .map(|url| Arc::new(Server { url, is_away: false.into() }))
-            .collect();
         Ok(Self {
             servers,
-            tls,
-            next: AtomicUsize::new(0),
-            turns: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+            rotation: AtomicUsize::new(0),
+            permits: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         })
     }
 
-    /// Looks at each server's certificate. One that cannot be reached keeps the expiry that was last seen.
-    pub async fn note_certificates(&self, expiries: &Expiries) {
-        let Some(tls) = &self.tls else { return };
-        let note = async |server: &Server| {
-            let stream = server.shake_hands(tls, server.dial().await?).await?;
-            expiries.note(
-                server.url.authority(),
-                stream.get_ref().1.peer_certificates().unwrap_or_default(),
-            );
-            anyhow::Ok(())
-        };
-        let with_tls = self.servers.iter().filter(|server| server.url.scheme() == "wss");
-        let notes: Vec<_> = with_tls.map(|server| timeout(TIMEOUT, note(server))).collect();
-        futures_util::future::join_all(notes).await;
+    /// Records when each server's certificate expires. A server that cannot be reached keeps the
+    /// expiry that was last seen.
+    pub async fn record_certificates(&self, expiries: &Expiries) {
+        let mut checks = Vec::new();
+        for server in &self.servers {
+            checks.push(timeout(SERVER_TIMEOUT, server.record_certificate(expiries)));
+        }
+        join_all(checks).await;
     }
 
-    async fn pass_on(&self, mut request: Request) -> Result<Response, Refusal> {
+    async fn accept(&self, mut request: Request) -> Result<Response, Refusal> {
         let is_websocket = request.headers().contains_key(header::SEC_WEBSOCKET_KEY);
-        let downstream =
-            request.extensions_mut().remove::<upgrade::OnUpgrade>().filter(|_| is_websocket);
-        let downstream = downstream
-            .ok_or_else(|| Refusal::invalid("this is NATS over WebSocket; use a NATS client"))?;
-        let turn = self.turns.clone().try_acquire_owned();
-        let turn = turn.map_err(|_| {
-            Refusal::busy("too many are connected through this gateway; try again shortly")
+        let client_upgrade = match request.extensions_mut().remove::<OnUpgrade>() {
+            Some(upgrade) if is_websocket => upgrade,
+            _ => return Err(Refusal::invalid("this is NATS over WebSocket; use a NATS client")),
+        };
+        let permit = self.permits.clone().try_acquire_owned().map_err(|_| {
+            Refusal::busy("too many clients are connected through this gateway; try again shortly")
         })?;
 
-        let mut problem = if self.servers.is_empty() {
-            "the gateway has no --bus-websocket"
-        } else {
-            "they are away"
+        let mut response = self.open_websocket(request.headers()).await?;
+        let status = response.status();
+        if status != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(Refusal::invalid(format!("the bus answers {status}; use a NATS client")));
         }
-        .to_owned();
-        let first = self.next.fetch_add(1, Relaxed).checked_rem(self.servers.len()).unwrap_or(0);
-        for server in self.servers[first..].iter().chain(&self.servers[..first]) {
-            // Those that it can still reach can do nothing, and the caller may know another gateway.
-            if self.servers.iter().filter(|own| own.is_away.load(Relaxed)).count()
-                > self.servers.len() / 2
-            {
-                break;
+        let server_upgrade = upgrade::on(&mut response);
+        tokio::spawn(async move {
+            let _permit = permit;
+            if let Ok((client, server)) = tokio::try_join!(client_upgrade, server_upgrade) {
+                unauthenticated::relay(TokioIo::new(client), TokioIo::new(server)).await;
             }
-            if server.is_away.load(Relaxed) {
-                continue;
-            }
-            match timeout(TIMEOUT, self.open(server, request.headers())).await {
-                Ok(Ok(response)) if response.status() != StatusCode::SWITCHING_PROTOCOLS => {
-                    let status = response.status();
-                    return Err(Refusal::invalid(format!(
-                        "the bus answers {status}; use a NATS client"
-                    )));
-                }
-                Ok(Ok(mut response)) => {
-                    let upstream = upgrade::on(&mut response);
-                    tokio::spawn(async move {
-                        if let (_turn, Ok((one, other))) =
-                            (turn, tokio::try_join!(downstream, upstream))
-                        {
-                            strangers::relay(TokioIo::new(one), TokioIo::new(other)).await;
-                        }
-                    });
-                    return Ok(response.map(|_| Body::empty()));
-                }
-                Ok(Err(error)) => problem = format!("{error:#}"),
-                Err(_) => problem = "it does not answer".into(),
-            }
-            if !server.is_away.swap(true, Relaxed) {
-                tokio::spawn(server.clone().await_return());
-            }
-        }
-        Err(Refusal::unavailable(format!(
-            "this gateway cannot reach enough of the bus's servers ({problem}); check the bus"
-        )))
+        });
+        Ok(response.map(|_| Body::empty()))
     }
 
-    async fn open(
+    /// Sends the client's handshake to one server after another, and returns the first response.
+    async fn open_websocket(
         &self,
-        server: &Server,
-        headers: &HeaderMap,
-    ) -> anyhow::Result<http::Response<Incoming>> {
-        let mut request = Request::get(server.url.path())
-            .header(header::HOST, server.url.authority())
-            .header(header::CONNECTION, "upgrade")
-            .header(header::UPGRADE, "websocket");
-        // A browser's cookies are not the server's to see. Nor are extensions, since a compressed frame has no known size.
-        for name in [
-            header::SEC_WEBSOCKET_KEY,
-            header::SEC_WEBSOCKET_VERSION,
-            header::SEC_WEBSOCKET_PROTOCOL,
-        ] {
-            if let Some(value) = headers.get(&name).filter(|value| value.len() <= MAX_HEADER_BYTES)
-            {
-                request = request.header(name, value);
+        client_headers: &HeaderMap,
+    ) -> Result<http::Response<Incoming>, Refusal> {
+        let unreachable = |problem: &str| {
+            Refusal::unavailable(format!(
+                "this gateway cannot reach enough of the bus's servers ({problem}); check the bus"
+            ))
+        };
+        if self.servers.is_empty() {
+            return Err(unreachable("the gateway has no --bus-websocket"));
+        }
+        let mut last_problem = "they are down".to_owned();
+        let first = self.rotation.fetch_add(1, Relaxed) % self.servers.len();
+        for server in self.servers[first..].iter().chain(&self.servers[..first]) {
+            // A minority of the servers can do nothing, and the client may know another gateway.
+            if self.is_majority_down() {
+                break;
             }
+            if server.is_down() {
+                continue;
+            }
+            last_problem =
+                match timeout(SERVER_TIMEOUT, server.open_websocket(client_headers)).await {
+                    Ok(Ok(response)) => return Ok(response),
+                    Ok(Err(error)) => format!("{error:#}"),
+                    Err(_) => "it does not answer".into(),
+                };
+            server.mark_down();
         }
-        let request = request.body(Body::empty())?;
-        let stream = server.dial().await?;
-        stream.set_nodelay(true)?;
-        match self.tls.as_ref().filter(|_| server.url.scheme() == "wss") {
-            Some(tls) => switch(server.shake_hands(tls, stream).await?, request).await,
-            None => switch(stream, request).await,
-        }
+        Err(unreachable(&last_problem))
+    }
+
+    fn is_majority_down(&self) -> bool {
+        self.servers.iter().filter(|server| server.is_down()).count() > self.servers.len() / 2
     }
 }
 
-async fn switch(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    request: Request,
-) -> anyhow::Result<http::Response<Incoming>> {
-    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection.with_upgrades());
-    Ok(sender.send_request(request).await?)
+fn tls_connector(ca: &str) -> Result<TlsConnector, Refusal> {
+    let mut config = allot_client::tls::client_config(ca)?;
+    // A resumed session would keep showing the certificate that a server had before its renewal.
+    config.resumption = Resumption::disabled();
+    Ok(Arc::new(config).into())
 }
 
 pub async fn connect(State(gateway): State<Arc<Gateway>>, request: Request) -> Response {
-    gateway.relay.pass_on(request).await.unwrap_or_else(responses::refuse)
+    gateway.relay.accept(request).await.unwrap_or_else(responses::refuse)
 }
