@@ -1,148 +1,206 @@
-// Loads the page that the address names, and again whenever the address or the cluster changes.
+// The console's entry point. It loads the page that the URL names, renders it, and loads it again
+// whenever the URL or the cluster changes.
+//
+// A page is an async function that runs queries and returns a description of its elements (see
+// `routes.js`). Nothing is pushed to the browser: a loop polls the last position of the log, and
+// loads the page again when that has moved. Only one load runs at a time, so an older answer can
+// never overwrite a newer one.
 
-import { askAccount, Refused } from "./bus.js";
-import { draw, h } from "./dom.js";
-import { adjust, go, linkTo } from "./location.js";
+import { queryAccount, RefusalError } from "./bus.js";
+import { h, render } from "./dom.js";
+import { navigate, pageUrl, setParams } from "./location.js";
 import { applyTheme, menu } from "./menu.js";
-import { card, empty, problem } from "./parts/basics.js";
-import { close } from "./parts/dialog.js";
-import { happenings, slider, step } from "./parts/slider.js";
-import { routeOf } from "./routes.js";
-import { may, orient, view } from "./view.js";
+import { emptyCard, errorMessage } from "./parts/basics.js";
+import { closeDialog } from "./parts/dialog.js";
+import { fetchEventsAtMoment, slider, stepBack, stepForward } from "./parts/slider.js";
+import { matchRoute, mayOpen } from "./routes.js";
+import { refreshView, view } from "./view.js";
 
-/** @import {Page} from "./routes.js" */
+/** @import {Page, Route} from "./routes.js" */
 
-const LOOK_EVERY_MS = 1000;
+const POLL_INTERVAL_MS = 1000;
 
-/** Samples and ages change while the log stands still. */
-const STALE_AFTER_MS = 5000;
+/** A page this old is loaded again even without a new commit, because samples and ages change. */
+const MAX_PAGE_AGE_MS = 5000;
 
-/** A page rests this many times as long as it took to load, so that a large cluster is not asked without pause. */
-const REST_FACTOR = 3;
+/**
+ * After a load, polling pauses for this many times as long as the load took, so that a large
+ * cluster is not queried continuously.
+ */
+const POLL_BACKOFF_FACTOR = 3;
 
-/** @type {{path: string, link?: string, page: Page, entries: Bus.HistoryEntry[], trouble?: unknown}} */
-let shown = { path: "", page: { body: null }, entries: [] };
-let [isLoading, isWanted, loadedAt, restsUntil] = [false, false, 0, 0];
+/** @type {Page} */
+const BLANK_PAGE = { body: null };
 
-function paint() {
-  const [{ page, entries, trouble, path }, [route, names]] = [shown, routeOf(shown.path)];
-  document.title = `${names.at(-1) ?? route.title}${view.at ? " (past)" : ""} · Allot`;
+/**
+ * The outcome of a load.
+ * @typedef {object} Loaded
+ * @property {string} path
+ * @property {string} [url] The path with the cluster and the moment.
+ * @property {Page} page
+ * @property {Bus.HistoryEntry[]} events What happened at the past moment that is shown.
+ * @property {unknown} [error]
+ */
+
+/** @type {Loaded} */
+let loaded = { path: "", page: BLANK_PAGE, events: [] };
+let isLoading = false;
+let isLoadRequested = false;
+let loadedAtMs = 0;
+let pollPausedUntilMs = 0;
+
+function renderApp() {
+  const { path, page, events, error } = loaded;
+  const { route, pathParams } = matchRoute(path);
+  const title = pathParams.at(-1) ?? route.title;
+  document.title = `${title}${view.at ? " (past)" : ""} · Allot`;
   document.body.classList.toggle("past", Boolean(view.at));
-  const heading = h(
-    ".heading",
-    null,
-    h("h1", null, page.heading ?? names.at(-1) ?? route.title),
-    h(".tools", null, page.tools),
-  );
+
   const main = h(
     "main",
     { id: "main", tabindex: -1, key: path },
-    h("div", null, Boolean(trouble) && problem(trouble)),
-    heading,
+    h("div", null, Boolean(error) && errorMessage(error)),
+    h(".heading", null, h("h1", null, page.heading ?? title), h(".tools", null, page.tools)),
     page.body,
   );
-  draw(
+  render(
     "app",
     h("a.skip", { href: "#main" }, "Skip to the page"),
     menu(),
-    h(".content", null, slider(page.marks ?? [], entries, !trouble), main),
+    h(".content", null, slider({ marks: page.marks ?? [], events, isLive: !error }), main),
   );
 }
 
-async function loadOnce() {
-  const [path, [route, names]] = [location.pathname, routeOf(location.pathname)];
-  const link = linkTo(path);
-  const lacking = {
-    body: card(
-      null,
-      empty(`This page takes the permission ${route.takes}. An administrator can give you a role that has it.`),
-    ),
-  };
+/**
+ * @param {Route} route
+ * @returns {Page}
+ */
+function forbiddenPage(route) {
+  const message =
+    `This page takes the permission ${route.permission}. ` +
+    "An administrator can give you a role that has it.";
+  return { body: emptyCard(message) };
+}
+
+/** @param {unknown} error */
+function isOutage(error) {
+  if (!(error instanceof RefusalError)) return false;
+  return error.refusal.code === "unavailable" || error.refusal.code === "busy";
+}
+
+/** @returns {Promise<Loaded>} */
+async function loadCurrentPage() {
+  const path = location.pathname;
+  const url = pageUrl(path);
+  const { route, pathParams } = matchRoute(path);
   try {
-    await orient();
-    const [page, entries] = await Promise.all([
-      !route.takes || may(route.takes) ? route.load(...names) : lacking,
-      happenings(),
+    await refreshView();
+    const [page, events] = await Promise.all([
+      mayOpen(route) ? route.load(...pathParams) : forbiddenPage(route),
+      fetchEventsAtMoment(),
     ]);
-    shown = { path, link, page, entries };
-  } catch (trouble) {
-    // Through an outage, what was last seen is better than nothing.
-    const passes = trouble instanceof Refused && ["unavailable", "busy"].includes(trouble.refusal.code ?? "");
-    shown = { path, link, page: passes && link === shown.link ? shown.page : { body: null }, entries: [], trouble };
+    return { path, url, page, events };
+  } catch (error) {
+    // During an outage, the last known state of the page is more useful than a blank page.
+    const keepsPage = isOutage(error) && url === loaded.url;
+    return { path, url, page: keepsPage ? loaded.page : BLANK_PAGE, events: [], error };
   }
 }
 
-/** One load at a time. Whatever is asked for meanwhile comes to one more. */
+/** Loads and renders the page. All the calls made during a load result in one further load. */
 async function load() {
-  isWanted = true;
+  isLoadRequested = true;
   if (isLoading) return;
-  for (isLoading = true; isWanted; ) {
-    isWanted = false;
-    const [began, lastPath] = [Date.now(), shown.path];
-    await loadOnce();
-    if (shown.path === location.pathname) paint();
-    if (lastPath && shown.path !== lastPath) {
+  isLoading = true;
+  while (isLoadRequested) {
+    isLoadRequested = false;
+    const startedAtMs = Date.now();
+    const previousPath = loaded.path;
+    loaded = await loadCurrentPage();
+    // The user may have gone to another page during the load.
+    if (loaded.path === location.pathname) renderApp();
+    if (previousPath && loaded.path !== previousPath) {
       document.getElementById("main")?.focus({ preventScroll: true });
       scrollTo(0, 0);
     }
-    loadedAt = Date.now();
-    restsUntil = loadedAt + REST_FACTOR * (loadedAt - began);
+    loadedAtMs = Date.now();
+    pollPausedUntilMs = loadedAtMs + POLL_BACKOFF_FACTOR * (loadedAtMs - startedAtMs);
   }
   isLoading = false;
 }
 
-async function look() {
-  if (document.hidden || isLoading || Date.now() < restsUntil) return;
-  const head = await askAccount({ permits: {} }).then(
-    (answer) => answer.position ?? 0,
-    () => 0,
-  );
-  if (view.at && head && !shown.trouble) {
+/** Returns the last position in the log, or 0 if the query fails. */
+async function fetchHead() {
+  try {
+    const answer = await queryAccount({ permits: {} });
+    return answer.position ?? 0;
+  } catch {
+    // A head of 0 makes `poll` load the page, and that load reports the error.
+    return 0;
+  }
+}
+
+async function poll() {
+  if (document.hidden || isLoading || Date.now() < pollPausedUntilMs) return;
+  const head = await fetchHead();
+  if (view.at && head > 0 && !loaded.error) {
+    // The past does not change, so only the slider's range needs an update.
     view.head = head;
-    paint();
-  } else if (head !== view.head || shown.page.isRestless || shown.trouble || Date.now() - loadedAt >= STALE_AFTER_MS) {
-    await load();
+    renderApp();
+    return;
   }
+  const isStale = Date.now() - loadedAtMs >= MAX_PAGE_AGE_MS;
+  if (head !== view.head || loaded.page.needsPolling || loaded.error || isStale) await load();
 }
 
-/** @param {MouseEvent} event */
-function follow(event) {
+/**
+ * Follows a link to another page of the console without reloading the document.
+ * @param {MouseEvent} event
+ */
+function handleClick(event) {
+  if (event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   const link = /** @type {Element} */ (event.target).closest("a");
-  const isPlain = !(event.ctrlKey || event.metaKey || event.shiftKey || event.altKey);
-  if (link && isPlain && link.origin === location.origin && !link.target && !link.hash) {
-    event.preventDefault();
-    go(link.href);
-  }
+  if (!link || link.origin !== location.origin || link.target || link.hash) return;
+  event.preventDefault();
+  navigate(link.href);
 }
 
-/** @type {Record<string, () => void>} */
-const KEYS = {
-  "[": () => step(-1),
-  "]": () => step(1),
-  n: () => adjust({ at: null }),
-  "/": () => /** @type {HTMLElement | null} */ (document.querySelector("[type=search]"))?.focus(),
-};
+function focusSearch() {
+  const input = /** @type {HTMLElement | null} */ (document.querySelector("[type=search]"));
+  input?.focus();
+}
+
+/** @type {Map<string, () => void>} */
+const SHORTCUTS = new Map([
+  ["[", stepBack],
+  ["]", stepForward],
+  ["n", () => setParams({ at: null })],
+  ["/", focusSearch],
+]);
 
 /** @param {KeyboardEvent} event */
-function press(event) {
-  const isTyping = /** @type {Element} */ (event.target).closest("input:not([type=range]), textarea, select, dialog");
-  if (Object.hasOwn(KEYS, event.key) && !isTyping && !event.ctrlKey && !event.metaKey) {
-    event.preventDefault();
-    KEYS[event.key]();
-  }
+function handleKeyDown(event) {
+  const shortcut = SHORTCUTS.get(event.key);
+  const target = /** @type {Element} */ (event.target);
+  const isTyping = target.closest("input:not([type=range]), textarea, select, dialog") !== null;
+  if (!shortcut || isTyping || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  shortcut();
+}
+
+function handleHistoryChange() {
+  // An open dialog was meant for the cluster and the moment that the user has just left.
+  closeDialog();
+  load();
 }
 
 applyTheme();
-addEventListener("click", follow);
-addEventListener("keydown", press);
-addEventListener("popstate", () => {
-  // What it would do was meant for the cluster and the moment that have been left.
-  close();
-  load();
-});
+addEventListener("click", handleClick);
+addEventListener("keydown", handleKeyDown);
+addEventListener("popstate", handleHistoryChange);
 addEventListener("reload", load);
 await load();
-for (;;) {
-  await new Promise((wake) => setTimeout(wake, LOOK_EVERY_MS));
-  await look();
+while (true) {
+  await new Promise((resolve) => setTimeout(resolve, POLL_INTERVAL_MS));
+  await poll();
 }

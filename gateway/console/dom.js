@@ -1,43 +1,203 @@
-// Describing elements, and bringing the page up to date with a description. Strings only ever become text nodes.
+// A small virtual DOM. A page describes its elements with `h`, and `render` compares that
+// description with the previous one and changes only what differs. Elements that survive keep
+// their focus, their scroll position and any text that is being typed.
+//
+// A string only ever becomes a text node, so data from the cluster cannot inject markup.
 
-/** @typedef {{tag: string, props: Record<string, any>, children: Item[]}} Described */
-/** @typedef {Described | string} Item */
-/** @typedef {Item | number | boolean | null | undefined | Children} Child */
-/** @typedef {Child[]} Children */
-
-const SVG = new Set(["svg", "path", "rect", "line", "title"]);
-
-/** Set as properties, and only when their description changes, so that what is being typed stays. */
-const LIVE = new Set(["value", "checked"]);
-
-/** @type {WeakMap<Node, Item[]>} */
-const drawn = new WeakMap();
-
-/** @type {(children: Children) => Item[]} */
-const flatten = (children) =>
-  children.flatMap((child) => {
-    if (Array.isArray(child)) return flatten(child);
-    return child == null || typeof child === "boolean" ? [] : [typeof child === "number" ? String(child) : child];
-  });
+/** @typedef {Record<string, any>} Props */
 
 /**
- * The selector is a tag and its classes, such as `a.button`. An element whose `key` changes is made afresh.
- * @type {(selector: string, props?: Record<string, any> | null, ...children: Children) => Described}
+ * The description of an element.
+ * @typedef {object} VElement
+ * @property {string} tag
+ * @property {Props} props
+ * @property {VNode[]} children
+ */
+
+/** @typedef {VElement | string} VNode */
+
+/**
+ * Booleans, null and undefined render nothing, so a child can be written `condition && h(...)`.
+ * @typedef {VNode | number | boolean | null | undefined | Children} Child
+ */
+
+/** @typedef {Child[]} Children */
+
+const HTML_NAMESPACE = "http://www.w3.org/1999/xhtml";
+const SVG_NAMESPACE = "http://www.w3.org/2000/svg";
+const SVG_TAGS = new Set(["svg", "path", "rect", "line", "title"]);
+
+/**
+ * These props are set as properties of the element rather than as attributes. Like all props, they
+ * are set only when their description changes, so a render keeps what the user has entered.
+ */
+const INPUT_PROPERTIES = new Set(["value", "checked"]);
+
+/**
+ * The description from which each element's children were last rendered.
+ * @type {WeakMap<Node, VNode[]>}
+ */
+const renderedChildren = new WeakMap();
+
+/**
+ * Describes an element.
+ * @param {string} selector A tag and its classes, such as `a.button`. The default tag is `div`.
+ * @param {Props | null} [props] An element whose `key` changes is replaced rather than updated.
+ * @param {Children} children
+ * @returns {VElement}
  */
 export function h(selector, props, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const all = [...classes, props?.class].filter(Boolean).join(" ");
-  return { tag: tag || "div", props: { ...props, class: all || null }, children: flatten(children) };
+  const className = [...classes, props?.class].filter(Boolean).join(" ");
+  return {
+    tag: tag || "div",
+    props: { ...props, class: className || null },
+    children: flatten(children),
+  };
 }
 
-/** @type {(element: any, name: string, value: any, old: any) => void} */
-function set(element, name, value, old) {
+/**
+ * Updates the contents of the element with this id to match `children`.
+ * @param {string} id
+ * @param {Children} children
+ */
+export function render(id, ...children) {
+  const parent = /** @type {Element} */ (document.getElementById(id));
+  patchChildren(parent, flatten(children));
+}
+
+/**
+ * @param {Children} children
+ * @returns {VNode[]}
+ */
+function flatten(children) {
+  return children.flatMap((child) => {
+    if (Array.isArray(child)) return flatten(child);
+    if (child == null || typeof child === "boolean") return [];
+    if (typeof child === "number") return [String(child)];
+    return [child];
+  });
+}
+
+/**
+ * @param {Element} parent
+ * @param {VNode[]} children
+ */
+function patchChildren(parent, children) {
+  // These two arrays stay aligned: `previous[index]` describes `nodes[index]`.
+  const previous = [...(renderedChildren.get(parent) ?? [])];
+  const nodes = [...parent.childNodes];
+  const currentKeys = new Set(children.map(keyOf));
+
+  /**
+   * Removes or inserts nodes so that the node at `index` has the child's key. Otherwise a row that
+   * comes or goes would replace all the rows below it, and one of those may have the focus.
+   * @param {VNode} child
+   * @param {number} index
+   */
+  function alignByKey(child, index) {
+    const key = keyOf(child);
+    if (key === undefined || !nodes[index]) return;
+    const previousKey = keyOf(previous[index]);
+    if (previousKey === key) return;
+
+    const laterIndex = previous.findIndex((old, other) => other > index && keyOf(old) === key);
+    if (laterIndex >= 0) {
+      const removedCount = laterIndex - index;
+      previous.splice(index, removedCount);
+      for (const node of nodes.splice(index, removedCount)) node.remove();
+    } else if (previousKey !== undefined && currentKeys.has(previousKey)) {
+      const inserted = parent.insertBefore(createNode(child), nodes[index]);
+      previous.splice(index, 0, child);
+      nodes.splice(index, 0, inserted);
+    }
+  }
+
+  for (const [index, child] of children.entries()) {
+    alignByKey(child, index);
+    if (nodes[index]) {
+      patchNode(nodes[index], child, previous[index]);
+    } else {
+      parent.append(createNode(child));
+    }
+  }
+  for (const node of nodes.slice(children.length)) node.remove();
+  renderedChildren.set(parent, children);
+}
+
+/**
+ * @param {VNode} child
+ * @returns {unknown}
+ */
+function keyOf(child) {
+  return typeof child === "string" ? undefined : child.props.key;
+}
+
+/**
+ * Updates a node in place if it is still the same element, and otherwise replaces it.
+ * @param {ChildNode} node
+ * @param {VNode} current
+ * @param {VNode | undefined} previous
+ */
+function patchNode(node, current, previous) {
+  if (current === previous) return;
+  const isSameElement =
+    typeof current === "object" &&
+    typeof previous === "object" &&
+    current.tag === previous.tag &&
+    current.props.key === previous.props.key;
+  if (isSameElement) {
+    updateElement(/** @type {Element} */ (node), current, previous.props);
+  } else {
+    node.replaceWith(createNode(current));
+  }
+}
+
+/**
+ * @param {VNode} child
+ * @returns {ChildNode}
+ */
+function createNode(child) {
+  if (typeof child === "string") return document.createTextNode(child);
+  const namespace = SVG_TAGS.has(child.tag) ? SVG_NAMESPACE : HTML_NAMESPACE;
+  const element = document.createElementNS(namespace, child.tag);
+  updateElement(element, child, {});
+  return element;
+}
+
+/**
+ * @param {Element} element
+ * @param {VElement} description
+ * @param {Props} previousProps
+ */
+function updateElement(element, { props, children }, previousProps) {
+  // The children come first, because a `select` accepts only a value that it has an option for.
+  patchChildren(element, children);
+  for (const name of Object.keys({ ...previousProps, ...props })) {
+    if (props[name] !== previousProps[name]) {
+      setProp(element, name, props[name], previousProps[name]);
+    }
+  }
+}
+
+/**
+ * @param {any} element
+ * @param {string} name
+ * @param {any} value
+ * @param {any} previousValue
+ */
+function setProp(element, name, value, previousValue) {
+  // A field has `data-typed` while it holds an unfinished edit. Updating it then would mix half of
+  // the edit with the update, and make a value that nobody meant.
+  if (name === "value" && element.dataset.typed) return;
+
   if (name === "style") {
-    for (const own of Object.keys({ ...old, ...value })) element.style.setProperty(own, value?.[own] ?? "");
-  } else if (name === "value" && element.dataset.typed) {
-    // Half of what is being typed, and half of an update, would make a value that nobody meant.
-  } else if (name.startsWith("on") || LIVE.has(name)) {
-    element[name] = value ?? (name === "value" ? "" : null);
+    for (const property of Object.keys({ ...previousValue, ...value })) {
+      element.style.setProperty(property, value?.[property] ?? "");
+    }
+  } else if (name.startsWith("on") || INPUT_PROPERTIES.has(name)) {
+    const emptyValue = name === "value" ? "" : null;
+    element[name] = value ?? emptyValue;
   } else if (value == null || value === false) {
     element.removeAttribute(name);
   } else if (name !== "key") {
@@ -45,82 +205,58 @@ function set(element, name, value, old) {
   }
 }
 
-/** @type {(element: Element, item: Described, old: Record<string, any>) => Element} */
-function update(element, { props, children }, old) {
-  // First, since a `select` takes only a value that it has an option for.
-  patch(element, children);
-  for (const name of Object.keys({ ...old, ...props })) {
-    if (props[name] !== old[name]) set(element, name, props[name], old[name]);
-  }
-  return element;
-}
-
-/** @type {(item: Item) => Node} */
-function create(item) {
-  if (typeof item === "string") return document.createTextNode(item);
-  const space = SVG.has(item.tag) ? "http://www.w3.org/2000/svg" : "http://www.w3.org/1999/xhtml";
-  return update(document.createElementNS(space, item.tag), item, {});
-}
-
-/** @type {(item: Item) => unknown} */
-const keyOf = (item) => (typeof item === "string" ? undefined : item.props.key);
-
-/** @type {(parent: Element, items: Item[]) => void} */
-function patch(parent, items) {
-  const [before, nodes] = [[...(drawn.get(parent) ?? [])], [...parent.childNodes]];
-  const keys = new Set(items.map(keyOf));
-  items.forEach((item, place) => {
-    // A row that comes or goes must not make those beneath it afresh, since one of them may have the focus.
-    const key = keyOf(item);
-    if (key !== undefined && nodes[place] && keyOf(before[place]) !== key) {
-      const found = before.findIndex((old, index) => index > place && keyOf(old) === key);
-      if (found > 0) {
-        before.splice(place, found - place);
-        for (const node of nodes.splice(place, found - place)) node.remove();
-      } else if (keyOf(before[place]) !== undefined && keys.has(keyOf(before[place]))) {
-        before.splice(place, 0, item);
-        nodes.splice(place, 0, /** @type {ChildNode} */ (parent.insertBefore(create(item), nodes[place])));
-      }
-    }
-    const [old, node] = [before[place], nodes[place]];
-    if (!node) parent.append(create(item));
-    else if (typeof item === "string" || typeof old !== "object") {
-      if (item !== old) node.replaceWith(create(item));
-    } else if (old.tag !== item.tag || old.props.key !== item.props.key) node.replaceWith(create(item));
-    else if (old !== item) update(/** @type {Element} */ (node), item, old.props);
-  });
-  for (const node of nodes.slice(items.length)) node.remove();
-  drawn.set(parent, items);
-}
-
-/** @type {(id: string, ...children: Children) => void} */
-export function draw(id, ...children) {
-  patch(/** @type {Element} */ (document.getElementById(id)), flatten(children));
+/**
+ * Returns the form control that an event happened in.
+ * @param {Event} event
+ */
+export function inputOf(event) {
+  return /** @type {HTMLInputElement} */ (event.target);
 }
 
 /**
- * A handler that is given its control's value.
- * @type {(take: (value: string) => unknown) => (event: Event) => void}
+ * Returns an event handler that passes its control's value to `handle`.
+ * @param {(value: string) => unknown} handle
+ * @returns {(event: Event) => void}
  */
-export const withValue = (take) => (event) => void take(/** @type {HTMLInputElement} */ (event.target).value);
-
-/**
- * Handlers for a field whose half-typed values mean something else. What is typed counts at Enter or on leaving, and what
- * is picked at once.
- * @type {(take: (value: string) => unknown) => Record<string, (event: any) => void>}
- */
-export function whenSettled(take) {
-  /** @type {(field: HTMLInputElement) => void} */
-  const settle = (field) => {
-    delete field.dataset.typed;
-    take(field.value);
+export function withValue(handle) {
+  return (event) => {
+    handle(inputOf(event).value);
   };
+}
+
+/**
+ * Returns the event handlers for a field, such as a date, whose half-typed values mean something
+ * else. A typed value is passed to `handle` on Enter or when the field loses the focus. A value
+ * from the field's picker is passed at once.
+ * @param {(value: string) => unknown} handle
+ * @returns {Props}
+ */
+export function onFinishedEdit(handle) {
+  /** @param {HTMLInputElement} input */
+  function finish(input) {
+    delete input.dataset.typed;
+    handle(input.value);
+  }
+
   return {
-    onkeydown: ({ key, target }) => {
-      if (key === "Enter") settle(target);
-      else if (key !== "Tab") target.dataset.typed = "yes";
+    /** @param {KeyboardEvent} event */
+    onkeydown(event) {
+      const input = inputOf(event);
+      if (event.key === "Enter") {
+        finish(input);
+      } else if (event.key !== "Tab") {
+        input.dataset.typed = "yes";
+      }
     },
-    onchange: ({ target }) => void (target.dataset.typed || settle(target)),
-    onblur: ({ target }) => void (target.dataset.typed && settle(target)),
+    /** @param {Event} event */
+    onchange(event) {
+      const input = inputOf(event);
+      if (!input.dataset.typed) finish(input);
+    },
+    /** @param {Event} event */
+    onblur(event) {
+      const input = inputOf(event);
+      if (input.dataset.typed) finish(input);
+    },
   };
 }

@@ -1,130 +1,123 @@
-// Values as people read them, in the command line's words.
+// Formats values for people to read, in the same words as the command line.
 
-/** @type {(value: number, digits?: number) => string} */
-export const number = (value, digits = 2) => value.toLocaleString("en", { maximumFractionDigits: digits });
+/** The prefixes of the units of size, by their power of 1000 or 1024. */
+const SIZE_PREFIXES = ["", "K", "M", "G", "T", "P"];
+const MAX_SIZE_POWER = SIZE_PREFIXES.length - 1;
 
-/** @type {(value: number) => string} */
-export const percent = (value) => `${number(value, 0)}%`;
+/**
+ * @param {number} value
+ * @param {number} [maxDecimals]
+ */
+export function formatNumber(value, maxDecimals = 2) {
+  return value.toLocaleString("en", { maximumFractionDigits: maxDecimals });
+}
 
-/** @type {(count: number, noun: string) => string} */
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-
-/** @type {(count: number) => string} */
-export function bytes(count) {
-  const power = Math.min(5, Math.floor(Math.log2(Math.max(count, 1)) / 10));
-  return number(count / 1024 ** power, 1) + ["", "Ki", "Mi", "Gi", "Ti", "Pi"][power];
+/** @param {number} percent From 0 to 100. */
+export function formatPercent(percent) {
+  return `${formatNumber(percent, 0)}%`;
 }
 
 /**
- * For a size that someone has set: in the largest unit that loses nothing, so that it can be saved again.
- * @type {(count: number) => string}
+ * Formats a count with its noun, as in `1 node` or `2 nodes`.
+ * @param {number} count
+ * @param {string} noun
  */
-export function exactBytes(count) {
-  for (let power = 5; power > 0 && count > 0; power--) {
-    const prefix = "KMGTP"[power - 1];
-    if (count % 1024 ** power === 0) return `${count / 1024 ** power}${prefix}i`;
-    if (count % 1000 ** power === 0) return `${count / 1000 ** power}${prefix}`;
+export function formatCount(count, noun) {
+  const ending = count === 1 ? "" : "s";
+  return `${formatNumber(count)} ${noun}${ending}`;
+}
+
+/**
+ * Formats a size in binary units, rounded, as in `1.5Gi`.
+ * @param {number} bytes
+ */
+export function formatBytes(bytes) {
+  const power = Math.min(MAX_SIZE_POWER, Math.floor(Math.log2(Math.max(bytes, 1)) / 10));
+  const unit = power === 0 ? "" : `${SIZE_PREFIXES[power]}i`;
+  return formatNumber(bytes / 1024 ** power, 1) + unit;
+}
+
+/**
+ * Formats a size in the largest unit that needs no rounding, so that a user can save the text
+ * again without changing the size.
+ * @param {number} bytes
+ */
+export function formatExactBytes(bytes) {
+  if (bytes <= 0) return String(bytes);
+  for (let power = MAX_SIZE_POWER; power > 0; power--) {
+    const prefix = SIZE_PREFIXES[power];
+    if (bytes % 1024 ** power === 0) return `${bytes / 1024 ** power}${prefix}i`;
+    if (bytes % 1000 ** power === 0) return `${bytes / 1000 ** power}${prefix}`;
   }
-  return String(count);
+  return String(bytes);
 }
 
 /**
- * In its two largest units, unless more are asked for.
- * @type {(seconds: number, units?: number) => string}
+ * Formats a duration in its largest units, as in `2h 5m`.
+ * @param {number} seconds
+ * @param {number} [maxUnits]
  */
-export function duration(seconds, units = 2) {
-  const counts = [seconds / 86400, (seconds / 3600) % 24, (seconds / 60) % 60, seconds % 60].map(Math.floor);
-  const first = counts.findIndex((count) => count > 0);
-  const parts = counts.map((count, place) => (count && place < first + units ? count + "dhms"[place] : ""));
-  return first < 0 ? "0s" : parts.filter(Boolean).join(" ");
+export function formatDuration(seconds, maxUnits = 2) {
+  const parts = [
+    { unit: "d", count: Math.floor(seconds / 86400) },
+    { unit: "h", count: Math.floor((seconds / 3600) % 24) },
+    { unit: "m", count: Math.floor((seconds / 60) % 60) },
+    { unit: "s", count: Math.floor(seconds % 60) },
+  ];
+  const first = parts.findIndex((part) => part.count > 0);
+  if (first < 0) return "0s";
+  return parts
+    .slice(first, first + maxUnits)
+    .filter((part) => part.count > 0)
+    .map((part) => `${part.count}${part.unit}`)
+    .join(" ");
 }
 
 /**
- * As `2026-03-01 12:00:00`, in the browser's zone.
- * @type {(time: string | number) => string}
+ * Formats a time as `2026-03-01 12:00:00`, in the browser's time zone.
+ * @param {string | number} time
  */
-export const clock = (time) => new Date(time).toLocaleString("sv");
-
-/** So that `node-2` comes before `node-10`. */
-export const naturally = new Intl.Collator("en", { numeric: true }).compare;
-
-/** @type {(text: string) => string} */
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
-
-/** @type {(words: string[] | string | undefined) => string} */
-export const commandLine = (words) =>
-  typeof words === "string"
-    ? words
-    : (words ?? [])
-        .map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`))
-        .join(" ");
-
-/** @type {(pairs: Record<string, string>) => string} */
-export const pairLines = (pairs) =>
-  Object.entries(pairs)
-    .map(([key, value]) => `${key}=${needsQuotes(value) ? JSON.stringify(value) : value}`)
-    .join("\n");
-
-/**
- * A value with several lines stands on one, as a JSON string. So does a value that looks just like such a string.
- * @type {(value: string) => boolean}
- */
-const needsQuotes = (value) => /[\n\r]/.test(value) || unquoted(value) !== value;
-
-/** @type {(text: string) => string} */
-function unquoted(text) {
-  if (!text.startsWith('"')) return text;
-  try {
-    const value = JSON.parse(text);
-    return needsQuotes(value) ? value : text;
-  } catch {
-    return text;
-  }
+export function formatTime(time) {
+  // The Swedish locale writes dates in the order of ISO 8601.
+  return new Date(time).toLocaleString("sv");
 }
 
 /**
- * From lines of `KEY=VALUE`.
- * @type {(text: string) => Record<string, string>}
+ * Formats a time as `2026-03-01`, in the browser's time zone.
+ * @param {number} timeMs
  */
-export function readPairs(text) {
-  const lines = text.split("\n").filter((line) => line.trim());
-  const bare = lines.findIndex((line) => !line.includes("="));
-  if (bare >= 0) throw new Error(`Line ${bare + 1} has no “=”; write each as KEY=VALUE.`);
-  return Object.fromEntries(
-    lines.map((line) => [line.slice(0, line.indexOf("=")).trim(), unquoted(line.slice(line.indexOf("=") + 1))]),
-  );
+export function formatDate(timeMs) {
+  return new Date(timeMs).toLocaleDateString("sv");
+}
+
+/** Compares two strings so that `node-2` comes before `node-10`. */
+export const compareNaturally = new Intl.Collator("en", { numeric: true }).compare;
+
+/** @param {string} text */
+export function capitalize(text) {
+  return text.charAt(0).toUpperCase() + text.slice(1);
 }
 
 /**
- * The same for labels, where a space around a value would keep it from matching.
- * @type {(text: string) => Record<string, string>}
+ * Turns a message from a service, which has no capital and no full stop, into a sentence.
+ * @param {string} message
  */
-export const readLabels = (text) =>
-  Object.fromEntries(Object.entries(readPairs(text)).map(([key, value]) => [key, value.trim()]));
-
-/**
- * Text is quoted unless YAML could take it for nothing else.
- * @type {(value: unknown, indent?: string) => string}
- */
-export function yaml(value, indent = "") {
-  const isPlain = typeof value === "string" && /^[a-z][\w./-]*$/i.test(value);
-  if (isPlain && !/^(true|false|null|yes|no|on|off|y|n)$/i.test(value)) return value;
-  const entries = value && typeof value === "object" ? Object.entries(value).filter(([, own]) => own != null) : [];
-  if (!entries.length) return JSON.stringify(value);
-  const inner = `${indent}  `;
-  const line = (/** @type {[string, unknown]} */ [key, own]) => {
-    if (Array.isArray(value)) return `- ${yaml(own, inner)}`;
-    const isBlock = typeof own === "object" && Object.keys(own ?? {}).length > 0;
-    return `${yaml(key)}:${isBlock ? `\n${inner}` : " "}${yaml(own, inner)}`;
-  };
-  return entries.map(line).join(`\n${indent}`);
+export function asSentence(message) {
+  return `${capitalize(message)}.`;
 }
 
 /**
- * A spreadsheet would run text that starts like a formula, so that gets an apostrophe in front.
- * @type {(rows: (string | number | null | undefined)[][]) => string}
+ * Formats a command as it would be typed into a shell. A string is a command line already.
+ * @param {string[] | string | undefined} command
  */
-export function csv(rows) {
-  const quoted = (/** @type {string} */ text) => `"${text.replace(/^(?=\s*[=+\-@])/, "'").replaceAll('"', '""')}"`;
-  return rows.map((row) => `${row.map((own) => (typeof own === "string" ? quoted(own) : own)).join(",")}\n`).join("");
+export function formatCommandLine(command) {
+  if (typeof command === "string") return command;
+  return (command ?? []).map(quoteForShell).join(" ");
+}
+
+/** @param {string} word */
+function quoteForShell(word) {
+  if (/^[\w@%+=:,./-]+$/.test(word)) return word;
+  const escaped = word.replaceAll("'", `'"'"'`);
+  return `'${escaped}'`;
 }

@@ -1,69 +1,119 @@
-// The address bar holds all that says what is shown: the page, its filters, the cluster and the moment.
+// Reads and changes the URL. The URL holds everything that decides what is shown: the page, its
+// filters, the cluster, and the moment in the cluster's history.
+//
+// Changes to the query string reach the address bar at a limited rate, so the address bar may lag.
+// Read the query string only through this module, which also knows the change that is pending.
 
-/** These go along from page to page. */
-const KEPT = ["cluster", "at"];
+/**
+ * Changes to the query string. An empty string, null or undefined removes its parameter.
+ * @typedef {Record<string, string | number | null | undefined>} ParamChanges
+ */
 
-/** Browsers ignore a page that changes its address much more often, as dragging the slider would. */
-const WRITE_EVERY_MS = 350;
+/** Links carry these parameters from page to page. */
+const STICKY_PARAMS = ["cluster", "at"];
 
-/** The address, while the bar has yet to get it. @type {string | null} */
-let unwritten = null;
-let isResting = false;
+/** Browsers ignore a page that changes its URL much more often, as dragging the slider would. */
+const MIN_WRITE_INTERVAL_MS = 350;
 
-const query = () => new URL(unwritten ?? location.href, location.href).searchParams;
-
-function write() {
-  if (unwritten !== null) history.replaceState(null, "", unwritten);
-  isResting = unwritten !== null;
-  if (isResting) setTimeout(write, WRITE_EVERY_MS);
-  unwritten = null;
-}
+/**
+ * The current URL, if it has not been written to the address bar yet.
+ * @type {string | null}
+ */
+let pendingUrl = null;
+let isThrottled = false;
 
 addEventListener("popstate", () => {
-  unwritten = null;
+  pendingUrl = null;
 });
 
-/** @type {(name: string) => string} */
-export const param = (name) => query().get(name) ?? "";
-
-/** @typedef {Record<string, string | number | null | undefined>} Changes */
-
-/** @type {(path: string, all: URLSearchParams, changes: Changes) => string} */
-function changed(path, all, changes) {
-  for (const [name, value] of Object.entries(changes)) {
-    if (value === "" || value == null) all.delete(name);
-    else all.set(name, String(value));
+function flushPendingUrl() {
+  if (pendingUrl === null) {
+    isThrottled = false;
+    return;
   }
-  return all.size ? `${path}?${all}` : path;
+  history.replaceState(null, "", pendingUrl);
+  pendingUrl = null;
+  isThrottled = true;
+  setTimeout(flushPendingUrl, MIN_WRITE_INTERVAL_MS);
 }
 
-/** @type {(path: string, changes?: Changes) => string} */
-export const linkTo = (path, changes = {}) =>
-  changed(path, new URLSearchParams(), { ...Object.fromEntries(KEPT.map((name) => [name, param(name)])), ...changes });
+function currentParams() {
+  return new URL(pendingUrl ?? location.href, location.href).searchParams;
+}
 
-/** @type {(changes: Changes) => string} */
-export const here = (changes) => changed(location.pathname, query(), changes);
+/**
+ * Returns a parameter of the query string, or an empty string if it is absent.
+ * @param {string} name
+ */
+export function param(name) {
+  return currentParams().get(name) ?? "";
+}
 
-/** @type {(project: string, name: string, changes?: Changes) => string} */
-export const workloadLink = (project, name, changes) =>
-  linkTo(`/workloads/${encodeURIComponent(project)}/${encodeURIComponent(name)}`, changes);
+/**
+ * @param {string} path
+ * @param {URLSearchParams} params
+ * @param {ParamChanges} changes
+ */
+function buildUrl(path, params, changes) {
+  for (const [name, value] of Object.entries(changes)) {
+    if (value === "" || value == null) {
+      params.delete(name);
+    } else {
+      params.set(name, String(value));
+    }
+  }
+  return params.size > 0 ? `${path}?${params}` : path;
+}
 
-/** Has the page loaded again. */
-export const reload = () => void dispatchEvent(new Event("reload"));
+/**
+ * Returns the URL of a page, for the cluster and the moment that are shown.
+ * @param {string} path
+ * @param {ParamChanges} [changes]
+ */
+export function pageUrl(path, changes = {}) {
+  const stickyParams = Object.fromEntries(STICKY_PARAMS.map((name) => [name, param(name)]));
+  return buildUrl(path, new URLSearchParams(), { ...stickyParams, ...changes });
+}
 
-/** @type {(url: string) => void} */
-export function go(url) {
-  write();
+/** @param {ParamChanges} changes */
+export function currentUrlWith(changes) {
+  return buildUrl(location.pathname, currentParams(), changes);
+}
+
+/**
+ * @param {string} project
+ * @param {string} name
+ */
+export function workloadUrl(project, name) {
+  return pageUrl(`/workloads/${encodeURIComponent(project)}/${encodeURIComponent(name)}`);
+}
+
+/** @param {string} name */
+export function nodeUrl(name) {
+  return pageUrl(`/nodes/${encodeURIComponent(name)}`);
+}
+
+/** Asks `app.js` to load the page's data again. The browser does not reload the document. */
+export function reload() {
+  dispatchEvent(new Event("reload"));
+}
+
+/**
+ * Goes to a URL, and adds an entry to the browser's history.
+ * @param {string} url
+ */
+export function navigate(url) {
+  flushPendingUrl();
   history.pushState(null, "", url);
   reload();
 }
 
 /**
- * Without a step in the browser's history.
- * @type {(changes: Changes) => void}
+ * Changes the query string without adding an entry to the browser's history.
+ * @param {ParamChanges} changes
  */
-export function adjust(changes) {
-  unwritten = here(changes);
-  if (!isResting) write();
+export function setParams(changes) {
+  pendingUrl = currentUrlWith(changes);
+  if (!isThrottled) flushPendingUrl();
   reload();
 }

@@ -1,65 +1,132 @@
-// Every page: its path, its place in the menu, and the permission that it takes. The gateway has the same paths.
+// The table of pages. `PAGES` in the gateway's `src/console/mod.rs` must list the same paths.
 
-import { accessRules, roles } from "./pages/access.js";
-import { assets, policies } from "./pages/assets.js";
-import { history } from "./pages/history.js";
-import { map } from "./pages/map.js";
-import { node, nodes } from "./pages/nodes.js";
-import { overview } from "./pages/overview.js";
-import { nodePools } from "./pages/pools.js";
-import { quota } from "./pages/quota.js";
-import { report } from "./pages/report.js";
-import { serviceAccounts, users } from "./pages/subjects.js";
-import { submit } from "./pages/submit.js";
-import { workload } from "./pages/workload.js";
-import { workloads } from "./pages/workloads.js";
+import { accessRulesPage } from "./pages/access-rules.js";
+import { assetsPage } from "./pages/assets.js";
+import { historyPage } from "./pages/history.js";
+import { mapPage } from "./pages/map.js";
+import { nodePage } from "./pages/node.js";
+import { nodesPage } from "./pages/nodes.js";
+import { overviewPage } from "./pages/overview.js";
+import { policiesPage } from "./pages/policies.js";
+import { nodePoolsPage } from "./pages/pools.js";
+import { quotaPage } from "./pages/quota.js";
+import { reportPage } from "./pages/report.js";
+import { rolesPage } from "./pages/roles.js";
+import { serviceAccountsPage, usersPage } from "./pages/subjects.js";
+import { submitPage } from "./pages/submit.js";
+import { workloadPage } from "./pages/workload.js";
+import { workloadsPage } from "./pages/workloads.js";
+import { may } from "./view.js";
+
+/** @import {Child} from "./dom.js" */
+/** @import {Mark} from "./parts/slider.js" */
 
 /**
+ * A page that has been loaded.
  * @typedef {object} Page
- * @property {import("./dom.js").Child} body
- * @property {import("./dom.js").Child} [heading] Instead of the route's title.
- * @property {import("./dom.js").Child} [tools] Beside the heading.
- * @property {import("./parts/slider.js").Mark[]} [marks] Its own events, for the slider.
- * @property {boolean} [isRestless] It changes while the log stands still.
+ * @property {Child} body
+ * @property {Child} [heading] Replaces the default heading.
+ * @property {Child} [tools] The controls beside the heading.
+ * @property {Mark[]} [marks] The page's events, which the time slider marks.
+ * @property {boolean} [needsPolling] Whether the page keeps changing without new commits.
  */
 
-/** @typedef {{path: string, title: string, group?: string, takes?: string, load: (...names: string[]) => Promise<Page>}} Route */
+/**
+ * @typedef {object} Route
+ * @property {string} path Each `*` matches one segment, which is passed to `load`.
+ * @property {string} title
+ * @property {string} [group] Its heading in the menu. A route without one is not in the menu.
+ * @property {string} [permission] What the user needs in order to open the page.
+ * @property {(...pathParams: string[]) => Promise<Page>} load
+ */
 
-/** Those without a group are in no menu. @type {Route[]} */
+/** @type {Route[]} */
 export const ROUTES = [
-  { path: "/", title: "Overview", group: "Cluster", load: overview },
-  { path: "/map", title: "Map", group: "Cluster", takes: "nodes:read", load: map },
-  { path: "/quota", title: "Quota", group: "Cluster", takes: "project:read", load: quota },
-  { path: "/nodes", title: "Nodes", group: "Cluster", takes: "nodes:read", load: nodes },
-  { path: "/nodes/*", title: "Node", takes: "nodes:read", load: node },
-  { path: "/pools", title: "Node pools", group: "Cluster", takes: "nodepools:read", load: nodePools },
-  { path: "/workloads", title: "Workloads", group: "Work", takes: "workloads:read", load: workloads },
-  { path: "/workloads/*/*", title: "Workload", takes: "workloads:read", load: workload },
-  { path: "/submit", title: "Submit a workload", takes: "project:read", load: submit },
-  { path: "/assets", title: "Assets", group: "Work", takes: "workloads:read", load: assets },
-  { path: "/policies", title: "Policies", group: "Work", takes: "policies:read", load: policies },
-  { path: "/users", title: "Users", group: "Access", takes: "users:read", load: users },
+  { path: "/", title: "Overview", group: "Cluster", load: overviewPage },
+  { path: "/map", title: "Map", group: "Cluster", permission: "nodes:read", load: mapPage },
+  { path: "/quota", title: "Quota", group: "Cluster", permission: "project:read", load: quotaPage },
+  { path: "/nodes", title: "Nodes", group: "Cluster", permission: "nodes:read", load: nodesPage },
+  { path: "/nodes/*", title: "Node", permission: "nodes:read", load: nodePage },
+  {
+    path: "/pools",
+    title: "Node pools",
+    group: "Cluster",
+    permission: "nodepools:read",
+    load: nodePoolsPage,
+  },
+  {
+    path: "/workloads",
+    title: "Workloads",
+    group: "Work",
+    permission: "workloads:read",
+    load: workloadsPage,
+  },
+  { path: "/workloads/*/*", title: "Workload", permission: "workloads:read", load: workloadPage },
+  { path: "/submit", title: "Submit a workload", permission: "project:read", load: submitPage },
+  {
+    path: "/assets",
+    title: "Assets",
+    group: "Work",
+    permission: "workloads:read",
+    load: assetsPage,
+  },
+  {
+    path: "/policies",
+    title: "Policies",
+    group: "Work",
+    permission: "policies:read",
+    load: policiesPage,
+  },
+  { path: "/users", title: "Users", group: "Access", permission: "users:read", load: usersPage },
   {
     path: "/service-accounts",
     title: "Service accounts",
     group: "Access",
-    takes: "service-account:read",
-    load: serviceAccounts,
+    permission: "service-account:read",
+    load: serviceAccountsPage,
   },
-  { path: "/roles", title: "Roles", group: "Access", takes: "roles:read", load: roles },
-  { path: "/access-rules", title: "Access rules", group: "Access", takes: "access_rules:read", load: accessRules },
-  { path: "/history", title: "History", group: "Records", load: history },
-  { path: "/report", title: "Consumption", group: "Records", takes: "workloads:read", load: report },
+  { path: "/roles", title: "Roles", group: "Access", permission: "roles:read", load: rolesPage },
+  {
+    path: "/access-rules",
+    title: "Access rules",
+    group: "Access",
+    permission: "access_rules:read",
+    load: accessRulesPage,
+  },
+  { path: "/history", title: "History", group: "Records", load: historyPage },
+  {
+    path: "/report",
+    title: "Consumption",
+    group: "Records",
+    permission: "workloads:read",
+    load: reportPage,
+  },
 ];
 
+/** @param {Route} route */
+export function mayOpen(route) {
+  return !route.permission || may(route.permission);
+}
+
 /**
- * With the names that stand for its stars.
- * @type {(path: string) => [Route, string[]]}
+ * Finds the route of a path, and the segments that its wildcards match. An unknown path gets the
+ * overview.
+ * @param {string} path
+ * @returns {{route: Route, pathParams: string[]}}
  */
-export function routeOf(path) {
+export function matchRoute(path) {
   for (const route of ROUTES) {
-    const found = path.match(new RegExp(`^${route.path.replaceAll("*", "([^/]+)")}$`));
-    if (found) return [route, found.slice(1).map((own) => new URLSearchParams(`name=${own}`).get("name") ?? "")];
+    const pattern = new RegExp(`^${route.path.replaceAll("*", "([^/]+)")}$`);
+    const match = path.match(pattern);
+    if (match) return { route, pathParams: match.slice(1).map(decodeSegment) };
   }
-  return [ROUTES[0], []];
+  return { route: ROUTES[0], pathParams: [] };
+}
+
+/**
+ * Decodes a segment of a path. Unlike `decodeURIComponent`, it does not throw on a bad escape.
+ * @param {string} segment
+ */
+function decodeSegment(segment) {
+  return new URLSearchParams(`name=${segment}`).get("name") ?? "";
 }

@@ -1,178 +1,253 @@
-// Assets and policies. But for credentials, they are written as manifests.
+// The lists of assets, with one tab for each type. Credentials are edited in a form, and all other
+// assets as manifests.
 
 import { send } from "../bus.js";
 import { h } from "../dom.js";
-import { clock, readPairs, yaml } from "../format.js";
-import { linkTo, param } from "../location.js";
-import { ago, button, card, empty } from "../parts/basics.js";
-import { complain, confirmed, editManifest, form, tell } from "../parts/dialog.js";
-import { grid, table } from "../parts/table.js";
-import { list, may, scopesFor } from "../view.js";
+import { formatTime } from "../format.js";
+import { pageUrl, param } from "../location.js";
+import { parsePairs } from "../pairs.js";
+import { confirmButton } from "../parts/action-buttons.js";
+import { button, emptyCard, timeAgo } from "../parts/basics.js";
+import { showError, showMessage } from "../parts/dialog.js";
+import { showForm } from "../parts/form.js";
+import { editManifest } from "../parts/manifest-editor.js";
+import { dataTable } from "../parts/table.js";
+import { list, may, permittedScopes } from "../view.js";
+import { toYaml } from "../yaml.js";
+
+/** @import {Field} from "../parts/form.js" */
+/** @import {Page} from "../routes.js" */
 
 /**
- * By type: its kind in a manifest, the noun of its permissions, and an example to start from.
- * @type {Record<string, [string, string, object]>}
+ * @typedef {object} AssetType
+ * @property {string} permissionNoun The part of its permissions before the colon.
+ * @property {string} [manifestKind] Its `kind` in a manifest. Credentials have no manifest.
+ * @property {object} [example] What the manifest of a new asset starts with.
  */
-const TYPES = {
-  template: ["Template", "templates", { spec: { image: "trainer:1", compute: { gpuDevicesRequest: 1 } } }],
-  environment: ["Environment", "environments", { spec: { image: "trainer:1", command: "python train.py" } }],
-  "compute-resource": [
-    "ComputeResource",
-    "compute-resources",
-    { spec: { compute: { gpuDevicesRequest: 1, cpuCoreRequest: 8 } } },
-  ],
-  "data-source": [
-    "DataSource",
-    "data-sources",
-    { spec: { storage: { nfs: [{ server: "filer", path: "/export", mountPath: "/data" }] } } },
-  ],
-  "config-map": ["ConfigMap", "data-sources", { data: { "settings.yaml": "rate: 0.1" } }],
-  volume: ["Volume", "pvc-assets", {}],
-  credential: ["", "credentials", {}],
+
+/** @type {Record<string, AssetType>} */
+const ASSET_TYPES = {
+  template: {
+    permissionNoun: "templates",
+    manifestKind: "Template",
+    example: { spec: { image: "trainer:1", compute: { gpuDevicesRequest: 1 } } },
+  },
+  environment: {
+    permissionNoun: "environments",
+    manifestKind: "Environment",
+    example: { spec: { image: "trainer:1", command: "python train.py" } },
+  },
+  "compute-resource": {
+    permissionNoun: "compute-resources",
+    manifestKind: "ComputeResource",
+    example: { spec: { compute: { gpuDevicesRequest: 1, cpuCoreRequest: 8 } } },
+  },
+  "data-source": {
+    permissionNoun: "data-sources",
+    manifestKind: "DataSource",
+    example: {
+      spec: { storage: { nfs: [{ server: "filer", path: "/export", mountPath: "/data" }] } },
+    },
+  },
+  "config-map": {
+    permissionNoun: "data-sources",
+    manifestKind: "ConfigMap",
+    example: { data: { "settings.yaml": "rate: 0.1" } },
+  },
+  volume: { permissionNoun: "pvc-assets", manifestKind: "Volume" },
+  credential: { permissionNoun: "credentials" },
 };
 
-/** @type {(text: string) => string} */
-const base64 = (text) => btoa(Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join(""));
+/** The name of a credential that belongs to a user rather than to a scope starts with this. */
+const PERSONAL_PREFIX = "my/";
 
-/** @type {(old?: Bus.AssetView) => Promise<void>} */
-async function setCredential(old) {
-  const places = old ? [old.scope ?? ""] : ["", ...(await scopesFor("credentials:create"))];
-  /** @type {import("../parts/dialog.js").Field[]} */
+/** @returns {Promise<Page>} */
+export async function assetsPage() {
+  const readableTypes = Object.keys(ASSET_TYPES).filter((type) => may(permission(type, "read")));
+  if (readableTypes.length === 0) return { body: emptyCard("You may see no assets.") };
+  const type = readableTypes.includes(param("type")) ? param("type") : readableTypes[0];
+  const label = typeLabel(type);
+  const tabs = typeTabs(readableTypes, type);
+
+  const { assets = [] } = await list(type);
+  const table = dataTable({
+    name: `${label}s`,
+    rows: assets,
+    emptyMessage:
+      `There is no ${label} yet. ` +
+      "Workloads can use those of their project, or of any scope above it.",
+    columns: [
+      { label: "Name", value: (asset) => asset.name },
+      { label: "Scope", value: (asset) => asset.scope ?? "yours alone" },
+      {
+        label: "Holds",
+        value: summarizeContents,
+        render: (asset) => h("span.clipped", null, summarizeContents(asset)),
+      },
+      { label: "Description", value: (asset) => asset.description },
+      { label: "Created by", value: (asset) => asset.createdBy },
+      {
+        label: "Changed",
+        value: (asset) => formatTime(asset.updatedAt),
+        render: (asset) => timeAgo(asset.updatedAt),
+      },
+    ],
+    actions: (asset) => assetActions(type, asset),
+  });
+  const mayCreate = may(permission(type, "create"));
+  return {
+    body: [tabs, table],
+    tools: mayCreate && button(`New ${label}`, () => createAsset(type), "primary"),
+  };
+}
+
+/**
+ * @param {string} type
+ * @param {string} verb
+ */
+function permission(type, verb) {
+  return `${ASSET_TYPES[type].permissionNoun}:${verb}`;
+}
+
+/** @param {string} type */
+function typeLabel(type) {
+  return type.replace("-", " ");
+}
+
+/**
+ * @param {string[]} types
+ * @param {string} currentType
+ */
+function typeTabs(types, currentType) {
+  const tabs = types.map((type) => {
+    const href = pageUrl("/assets", { type });
+    return h("a", { href, "aria-current": type === currentType && "page" }, `${typeLabel(type)}s`);
+  });
+  return h("nav.tabs", { "aria-label": "Types" }, tabs);
+}
+
+/** @param {Bus.AssetView} asset */
+function summarizeContents({ keys, volume, spec }) {
+  const keyNames = keys.join(", ");
+  if (keyNames) return keyNames;
+  if (volume?.storageClass) return volume.storageClass;
+  if (spec?.image) return spec.image;
+  return toYaml(spec?.compute ?? spec?.storage ?? "").replace(/\s+/g, " ");
+}
+
+/**
+ * @param {string} type
+ * @param {Bus.AssetView} asset
+ */
+function assetActions(type, asset) {
+  /** @param {"update" | "delete"} verb */
+  function mayChange(verb) {
+    // An asset without a scope is personal, and takes the same permission as a personal access key.
+    if (!asset.scope) return may("access-keys:create");
+    return may(permission(type, verb), asset.lineage);
+  }
+
+  const hasManifest = Boolean(ASSET_TYPES[type].manifestKind);
+  const buttons = [];
+  if (mayChange("update")) {
+    const edit = hasManifest ? editAssetManifest : showCredentialForm;
+    buttons.push(button("Edit", () => edit(asset).catch(showError)));
+  } else if (hasManifest) {
+    buttons.push(button("Show", () => showAssetManifest(asset).catch(showError)));
+  }
+  if (mayChange("delete")) {
+    const consequence = "No unfinished workload may still use it.";
+    const deleteAsset = { type, name: asset.name, scope: asset.scope ?? "" };
+    buttons.push(confirmButton("Delete", asset.name, consequence, { deleteAsset }));
+  }
+  return buttons;
+}
+
+/** @param {string} type */
+async function createAsset(type) {
+  const { manifestKind, example } = ASSET_TYPES[type];
+  if (!manifestKind) {
+    await showCredentialForm();
+    return;
+  }
+  const scopes = await permittedScopes(permission(type, "create"));
+  const manifest = { kind: manifestKind, name: "", scope: scopes.at(-1), ...example };
+  editManifest(`New ${typeLabel(type)}`, manifest);
+}
+
+/**
+ * Fetches an asset again by its name, because a list of assets has no values of variables.
+ * @param {Bus.AssetView} listedAsset
+ */
+async function fetchManifest({ type, name, scope }) {
+  const { assets = [] } = await list(type, { name, scope: scope ?? "" });
+  const { description, spec, data, volume, version } = assets[0];
+  const manifest = {
+    kind: ASSET_TYPES[type].manifestKind,
+    name,
+    scope,
+    description: description || null,
+    spec,
+    data: type === "config-map" ? data : null,
+    storageClass: volume?.storageClass,
+  };
+  return { manifest, version };
+}
+
+/** @param {Bus.AssetView} asset */
+async function editAssetManifest(asset) {
+  const { manifest, version } = await fetchManifest(asset);
+  editManifest(`Edit ${asset.name}`, manifest, version);
+}
+
+/** @param {Bus.AssetView} asset */
+async function showAssetManifest(asset) {
+  const { manifest } = await fetchManifest(asset);
+  showMessage(asset.name, h("pre", null, toYaml(manifest)));
+}
+
+/** @param {Bus.AssetView} [existing] The credential to edit. Without one, the form creates one. */
+async function showCredentialForm(existing) {
+  // The empty scope stands for a personal credential.
+  const scopes = existing
+    ? [existing.scope ?? ""]
+    : ["", ...(await permittedScopes("credentials:create"))];
+  const types = existing ? [existing.credentialType] : ["generic", "registry", "access-key"];
+  let hint = "They are never shown again.";
+  if (existing) hint += " Keys that you leave out stay.";
+  /** @type {Field[]} */
   const fields = [
-    { name: "name", label: "Name", value: old?.name, more: { required: true, readonly: Boolean(old) } },
-    { name: "scope", label: "Scope", options: places, more: { placeholder: "Yours alone" } },
-    { name: "type", label: "Type", options: old ? [old.credentialType] : ["generic", "registry", "access-key"] },
     {
-      name: "values",
-      label: "Values, as KEY=VALUE lines",
-      kind: "lines",
-      hint: `They are never shown again.${old ? " Keys that you leave out stay." : ""}`,
+      name: "name",
+      label: "Name",
+      value: existing?.name,
+      attributes: { required: true, readonly: Boolean(existing) },
     },
+    { name: "scope", label: "Scope", options: scopes, attributes: { placeholder: "Yours alone" } },
+    { name: "type", label: "Type", options: types },
+    { name: "values", label: "Values, as KEY=VALUE lines", kind: "multiline", hint },
   ];
-  form(old ? `Edit ${old.name}` : "New credential", fields, "Save", ({ text }) => {
-    const values = Object.fromEntries(
-      Object.entries(readPairs(text("values"))).map(([key, value]) => [key, base64(value)]),
-    );
-    const name = text("scope") || text("name").startsWith("my/") ? text("name") : `my/${text("name")}`;
-    return send({ setCredential: { name, scope: text("scope"), type: text("type"), values, update: Boolean(old) } });
+  showForm(existing ? `Edit ${existing.name}` : "New credential", fields, "Save", (values) => {
+    const scope = values.text("scope");
+    let name = values.text("name");
+    if (!scope && !name.startsWith(PERSONAL_PREFIX)) name = PERSONAL_PREFIX + name;
+    const pairs = Object.entries(parsePairs(values.text("values")));
+    const setCredential = {
+      name,
+      scope,
+      type: values.text("type"),
+      values: Object.fromEntries(pairs.map(([key, value]) => [key, toBase64(value)])),
+      update: Boolean(existing),
+    };
+    return send({ setCredential });
   });
 }
 
 /**
- * Only one that is described has its variables' values.
- * @type {(asset: Bus.AssetView) => Promise<{manifest: object, version: number}>}
+ * Encodes the UTF-8 bytes of a text. `btoa` alone accepts only characters up to U+00FF.
+ * @param {string} text
  */
-async function manifestOf({ type, name, scope }) {
-  const [{ description, spec, data, volume, version }] = (await list(type, { name, scope: scope ?? "" })).assets ?? [];
-  const contents = { spec, data: type === "config-map" ? data : null, storageClass: volume?.storageClass };
-  return { manifest: { kind: TYPES[type][0], name, scope, description: description || null, ...contents }, version };
-}
-
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function assets() {
-  const types = Object.keys(TYPES).filter((own) => may(`${TYPES[own][1]}:read`));
-  const type = types.find((own) => own === param("type")) ?? types[0];
-  if (!type) return { body: card(null, empty("You may see no assets.")) };
-  const [[kind, noun, example], what] = [TYPES[type], type.replace("-", " ")];
-  const create = async () =>
-    editManifest(`New ${what}`, { kind, name: "", scope: (await scopesFor(`${noun}:create`)).at(-1), ...example });
-  const actions = (/** @type {Bus.AssetView} */ own) => {
-    const allows = (/** @type {string} */ verb) =>
-      own.scope ? may(`${noun}:${verb}`, own.lineage) : may("access-keys:create");
-    const edit = () =>
-      kind
-        ? manifestOf(own).then(({ manifest, version }) => editManifest(`Edit ${own.name}`, manifest, version), complain)
-        : setCredential(own);
-    const show = () => manifestOf(own).then(({ manifest }) => tell(own.name, h("pre", null, yaml(manifest))), complain);
-    return [
-      allows("update") ? button("Edit", edit) : kind && button("Show", show),
-      allows("delete") &&
-        confirmed("Delete", own.name, "No unfinished workload may still use it.", {
-          deleteAsset: { type, name: own.name, scope: own.scope ?? "" },
-        }),
-    ];
-  };
-  const holds = (/** @type {Bus.AssetView} */ own) =>
-    own.keys.join(", ") ||
-    own.volume?.storageClass ||
-    own.spec?.image ||
-    yaml(own.spec?.compute ?? own.spec?.storage ?? "").replace(/\s+/g, " ");
-  const tabs = types.map((own) =>
-    h(
-      "a",
-      { href: linkTo("/assets", { type: own }), "aria-current": own === type && "page" },
-      `${own.replace("-", " ")}s`,
-    ),
-  );
-  const rows = table({
-    what: `${what}s`,
-    rows: (await list(type)).assets ?? [],
-    none: `There is no ${what} yet. Workloads can use those of their project, or of any scope above it.`,
-    actions,
-    columns: [
-      ["Name", (own) => own.name],
-      ["Scope", (own) => own.scope ?? "yours alone"],
-      ["Holds", holds, (own) => h("span.clipped", null, holds(own))],
-      ["Description", (own) => own.description],
-      ["Created by", (own) => own.createdBy],
-      ["Changed", (own) => clock(own.updatedAt), (own) => ago(own.updatedAt)],
-    ],
-  });
-  return {
-    body: [h("nav.tabs", { "aria-label": "Types" }, tabs), rows],
-    tools: may(`${noun}:create`) && button(`New ${what}`, kind ? create : () => setCredential(), "primary"),
-  };
-}
-
-/** @type {(policy: Bus.PolicyView) => Promise<void>} */
-async function showEffective({ scope, workloadKind }) {
-  const [{ settings }] = (await list("policy", { scope, name: workloadKind, effective: true })).policies ?? [];
-  const rows = grid(settings, [
-    ["Field", (own) => [own.section, own.field].filter(Boolean).join(": ")],
-    ["Rule", (own) => own.rule],
-    ["Value", (own) => JSON.stringify(own.value)],
-    ["From", (own) => own.source],
-  ]);
-  tell(`${workloadKind} in ${scope}`, rows);
-}
-
-/** @type {(policy: Bus.PolicyView) => Promise<void>} */
-async function editPolicy({ scope, workloadKind }) {
-  const [{ defaults, rules, imposedAssets, version }] =
-    (await list("policy", { scope, name: workloadKind })).policies ?? [];
-  editManifest("Edit policy", { kind: "Policy", scope, workloadKind, defaults, rules, imposedAssets }, version);
-}
-
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function policies() {
-  const example = {
-    workloadKind: "Training",
-    defaults: { compute: { gpuDevicesRequest: 1 } },
-    rules: { compute: { gpuDevicesRequest: { max: 8 } } },
-  };
-  const create = async () =>
-    editManifest("New policy", { kind: "Policy", scope: (await scopesFor("policies:create")).at(-1), ...example });
-  const fieldsOf = (/** @type {Bus.PolicyView} */ own) =>
-    [...new Set(own.settings.map((setting) => setting.field))].join(", ");
-  const body = table({
-    what: "policies",
-    rows: (await list("policy")).policies ?? [],
-    none: "There is no policy yet. One gives workloads defaults, and sets limits to what they may ask for.",
-    columns: [
-      ["Scope", (own) => own.scope],
-      ["Kind", (own) => own.workloadKind],
-      ["Fields", fieldsOf, (own) => h("span.clipped", null, fieldsOf(own))],
-      ["Created by", (own) => own.createdBy],
-      ["Changed", (own) => own.updatedAt && clock(own.updatedAt), (own) => ago(own.updatedAt)],
-    ],
-    actions: (own) => [
-      button("What holds", () => showEffective(own).catch(complain)),
-      may("policies:update", own.lineage) && button("Edit", () => editPolicy(own).catch(complain)),
-      may("policies:delete", own.lineage) &&
-        confirmed("Delete", "this policy", "Workloads that have been submitted keep what it gave them.", {
-          deleteAsset: { type: "policy", name: own.workloadKind.toLowerCase(), scope: own.scope },
-        }),
-    ],
-  });
-  return { body, tools: may("policies:create") && button("New policy", create, "primary") };
+function toBase64(text) {
+  const bytes = new TextEncoder().encode(text);
+  return btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
 }

@@ -1,19 +1,28 @@
-// The audit trail, newest first.
+// The audit trail, newest first. The service does the filtering and the paging.
 
-import { ask } from "../bus.js";
+import { query } from "../bus.js";
 import { h, withValue } from "../dom.js";
-import { clock, sentence } from "../format.js";
-import { adjust, here, linkTo, param, workloadLink } from "../location.js";
-import { badge, card, empty, filter } from "../parts/basics.js";
-import { grid } from "../parts/table.js";
+import { capitalize, formatTime } from "../format.js";
+import { currentUrlWith, pageUrl, param } from "../location.js";
+import { badge, emptyCard, filterSelect, setFilter, workloadLink } from "../parts/basics.js";
+import { plainTable } from "../parts/table.js";
 import { view } from "../view.js";
 
-const PAGE_ROWS = 100;
+/** @import {Column} from "../parts/table.js" */
+/** @import {Page} from "../routes.js" */
 
-/** A search gives up after a while, with a page that may be empty. So many are followed. */
-const MOST_SEARCHES = 20;
+const ROWS_PER_PAGE = 100;
 
-const TYPES = [
+/**
+ * The service searches only part of the log for each query, so it may return an empty page that has
+ * a next page. One load makes at most this many queries to find an entry.
+ */
+const MAX_QUERIES = 20;
+
+/** An entry with more changed fields than this starts with them folded away. */
+const MAX_UNFOLDED_CHANGES = 3;
+
+const ENTITY_TYPES = [
   "workload",
   "node",
   "project",
@@ -28,110 +37,128 @@ const TYPES = [
   "credential",
   "login",
 ];
-const ACTIONS = ["create", "update", "delete", "login", "logout", "password-reset", "export", "read", "connect"];
+const ACTIONS = [
+  "create",
+  "update",
+  "delete",
+  "login",
+  "logout",
+  "password-reset",
+  "export",
+  "read",
+  "connect",
+];
 
-/** @type {(name: string, label: string) => import("../dom.js").Described} */
-const exact = (name, label) =>
-  h("input", {
+/** @type {Column<Bus.HistoryEntry>[]} */
+const COLUMNS = [
+  // The first column's value is the key of the row, and times are not unique.
+  { label: "Time", value: (entry) => String(entry.id), render: timeCell },
+  {
+    label: "Who",
+    value: (entry) => entry.subject,
+    render: (entry) => h("span", { title: entry.sourceIp }, entry.subject),
+  },
+  { label: "Object", value: (entry) => entry.entityName, render: objectCell },
+  { label: "What happened", value: (entry) => entry.message, render: messageCell },
+];
+
+/** @returns {Promise<Page>} */
+export async function historyPage() {
+  const { history: entries = [], nextPage } = await fetchEntries();
+  const filters = [
+    exactFilter("name", "Object's name"),
+    exactFilter("subject", "Who"),
+    exactFilter("project", "Project"),
+    filterSelect("type", "Type", "All types", ENTITY_TYPES),
+    filterSelect("action", "Action", "All actions", ACTIONS),
+    filterSelect("result", "Result", "All results", ["succeeded", "failed"]),
+  ];
+  const results =
+    entries.length > 0
+      ? h("section.card.flush", null, plainTable(entries, COLUMNS))
+      : emptyCard("Nothing that you may see matches. Names must be exact.");
+  const pager = [
+    param("page") && h("a.button", { href: currentUrlWith({ page: null }) }, "Newest"),
+    nextPage && h("a.button", { href: currentUrlWith({ page: nextPage }) }, "Older"),
+  ];
+  return { body: [h(".toolbar", null, filters), results, h(".toolbar.pager", null, pager)] };
+}
+
+async function fetchEntries() {
+  const history = {
+    entityType: param("type"),
+    entityName: param("name"),
+    project: param("project"),
+    subject: param("subject"),
+    action: param("action"),
+    result: param("result"),
+    until: view.at,
+    newestFirst: true,
+    limit: ROWS_PER_PAGE,
+  };
+  let answer = await query({ history }, param("page"));
+  for (let queryCount = 1; queryCount < MAX_QUERIES; queryCount++) {
+    if (answer.history || !answer.nextPage) break;
+    answer = await query({ history }, answer.nextPage);
+  }
+  return answer;
+}
+
+/**
+ * Shows a field for a name that must match exactly, so it applies only once the name is complete.
+ * @param {string} name The URL parameter.
+ * @param {string} label
+ */
+function exactFilter(name, label) {
+  return h("input", {
     type: "search",
     name,
     placeholder: label,
     "aria-label": label,
     value: param(name),
-    onchange: withValue((own) => adjust({ [name]: own.trim(), page: null })),
+    onchange: withValue((text) => setFilter(name, text.trim())),
   });
+}
 
-/** @type {(entry: Bus.HistoryEntry) => import("../dom.js").Child} */
-function what({ message, result, changes }) {
-  const change = (/** @type {Bus.FieldDifference} */ own) =>
+/** @param {Bus.HistoryEntry} entry */
+function timeCell({ position, time }) {
+  const href = pageUrl("/", { at: position });
+  return h("a", { href, title: `Show the cluster at position ${position}` }, formatTime(time));
+}
+
+/** @param {Bus.HistoryEntry} entry */
+function objectCell({ entityType, entityName, project }) {
+  const isWorkload = entityType === "workload" && project && entityName;
+  const name = isWorkload ? workloadLink(project, entityName) : entityName;
+  return [h("small", null, `${entityType} `), name];
+}
+
+/** @param {Bus.HistoryEntry} entry */
+function messageCell({ message, result, changes }) {
+  return h(
+    ".prose",
+    null,
+    result === "failed" && badge("failed"),
+    capitalize(message),
+    changes.length > 0 && changeList(changes),
+  );
+}
+
+/** @param {Bus.FieldDifference[]} changes */
+function changeList(changes) {
+  const items = changes.map(({ field, before, after }) =>
     h(
       "li",
       null,
-      h("code", null, own.field),
-      own.before !== null && h("del", null, own.before),
-      own.after !== null && h("ins", null, own.after),
-    );
-  const changed =
-    changes.length > 0 &&
-    h(
-      "details",
-      { open: changes.length <= 3 },
-      h("summary", null, "Before and after"),
-      h("ul.changes", null, changes.map(change)),
-    );
-  return h(".prose", null, result === "failed" && badge("failed"), sentence(message), changed);
-}
-
-/** @type {(entry: Bus.HistoryEntry) => import("../dom.js").Child} */
-function object({ entityType, entityName, project }) {
-  const isWorkload = entityType === "workload" && project && entityName;
-  return [
-    h("small", null, `${entityType} `),
-    isWorkload ? h("a", { href: workloadLink(project, entityName) }, `${project}/${entityName}`) : entityName,
-  ];
-}
-
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function history() {
-  const [entityType, entityName, project, subject, action, result] = [
-    "type",
-    "name",
-    "project",
-    "subject",
-    "action",
-    "result",
-  ].map(param);
-  const question = {
-    history: {
-      entityType,
-      entityName,
-      project,
-      subject,
-      action,
-      result,
-      until: view.at,
-      newestFirst: true,
-      limit: PAGE_ROWS,
-    },
-  };
-  let answer = await ask(question, param("page"));
-  for (let searches = 1; !answer.history && answer.nextPage && searches < MOST_SEARCHES; searches++)
-    answer = await ask(question, answer.nextPage);
-  const entries = answer.history ?? [];
-  const rows = grid(entries, [
-    [
-      "Time",
-      (own) => String(own.id),
-      (own) =>
-        h(
-          "a",
-          { href: linkTo("/", { at: own.position }), title: `Show the cluster at position ${own.position}` },
-          clock(own.time),
-        ),
-    ],
-    ["Who", (own) => own.subject, (own) => h("span", { title: own.sourceIp }, own.subject)],
-    ["Object", (own) => own.entityName, object],
-    ["What happened", (own) => own.message, what],
-  ]);
-  const filters = [
-    exact("name", "Object's name"),
-    exact("subject", "Who"),
-    exact("project", "Project"),
-    filter("type", "Type", "All types", TYPES),
-    filter("action", "Action", "All actions", ACTIONS),
-    filter("result", "Result", "All results", ["succeeded", "failed"]),
-  ];
-  const pager = [
-    param("page") && h("a.button", { href: here({ page: null }) }, "Newest"),
-    answer.nextPage && h("a.button", { href: here({ page: answer.nextPage }) }, "Older"),
-  ];
-  return {
-    body: [
-      h(".toolbar", null, filters),
-      entries.length
-        ? h("section.card.flush", null, rows)
-        : card(null, empty("Nothing that you may see matches. Names must be exact.")),
-      h(".toolbar.pager", null, pager),
-    ],
-  };
+      h("code", null, field),
+      before !== null && h("del", null, before),
+      after !== null && h("ins", null, after),
+    ),
+  );
+  return h(
+    "details",
+    { open: changes.length <= MAX_UNFOLDED_CHANGES },
+    h("summary", null, "Before and after"),
+    h("ul.changes", null, items),
+  );
 }

@@ -1,167 +1,177 @@
-// Every GPU of every node, coloured by the project that holds it.
+// The map: every GPU of every node, coloured by the project that holds it.
 
 import { h } from "../dom.js";
-import { counted, naturally, number, percent } from "../format.js";
-import { adjust, go, linkTo, param, workloadLink } from "../location.js";
-import { card, empty, filter, projectColours, search } from "../parts/basics.js";
-import { list, may, projects } from "../view.js";
-import { standingOf } from "./nodes.js";
+import { compareNaturally, formatCount, formatNumber } from "../format.js";
+import { nodeUrl, pageUrl, param, setParams } from "../location.js";
+import { sum } from "../numbers.js";
+import { emptyCard, emptyState, filterSelect, searchBox } from "../parts/basics.js";
+import { projectColours } from "../parts/colours.js";
+import { allocatedGpus, gpuSquare, nodeStatus } from "../parts/node-state.js";
+import { list, listIfPermitted, listProjects } from "../view.js";
 
-/** @import {Described} from "../dom.js" */
+/** @import {ColourOf} from "../parts/colours.js" */
+/** @import {Page} from "../routes.js" */
 
-/** With more, nodes lose their names and GPUs are drawn small. */
-const MOST_NAMED = 120;
+/** With more nodes than this, the map leaves out their names and draws the GPUs small. */
+const MAX_NAMED_NODES = 120;
 
-const HIDDEN = "other projects";
+/** A group with more nodes than this gets a wide card. */
+const MAX_NODES_IN_NARROW_GROUP = 48;
 
-/** @type {(node: Bus.NodeView, gpu: Bus.GpuView) => string} */
-function describe(node, gpu) {
-  const holders = gpu.holders.map(
-    (own) =>
-      `${own.workload ? `${own.project}/${own.workload}` : "another project's workload"} ${percent(100 * own.share)}`,
-  );
-  const lines = [
-    `${node.name}, GPU ${gpu.number}: ${gpu.model} ${gpu.migProfile ?? ""}`,
-    gpu.withheld && `${gpu.withheld.condition}: ${gpu.withheld.message}`,
-  ];
-  return [
-    ...lines,
-    ...(holders.length ? holders : [standingOf(node) === "ready" && !gpu.withheld ? "free" : standingOf(node)]),
-  ]
-    .filter(Boolean)
-    .join("\n");
-}
+/** This stands for all the projects whose names the user may not see. */
+const HIDDEN_PROJECTS = "other projects";
 
-/**
- * A fraction fills its part of the square, from the bottom.
- * @type {(node: Bus.NodeView, gpu: Bus.GpuView, colourOf: (project: string | null) => string) => Described}
- */
-export function square(node, gpu, colourOf) {
-  let filled = 0;
-  const bands = gpu.holders.map((own) => {
-    filled += 100 * own.share;
-    return `${colourOf(own.project)} 0 ${filled}%`;
-  });
-  const style = { "background-image": bands.length ? `linear-gradient(to top, ${bands}, transparent 0)` : "" };
-  const [{ project, workload } = { project: null, workload: null }] = gpu.holders;
-  /** @param {Event} event */
-  const open = (event) => {
-    event.preventDefault();
-    event.stopPropagation();
-    go(workloadLink(project ?? "", workload ?? ""));
-  };
-  const tone = gpu.withheld && (gpu.withheld.condition === "excluded" ? "excluded" : "faulty");
-  return h("i.gpu", {
-    class: tone,
-    title: describe(node, gpu),
-    style,
-    onclick: workload && gpu.holders.length === 1 ? open : null,
-  });
-}
+/** @returns {Promise<Page>} */
+export async function mapPage() {
+  const [{ nodes = [] }, projects] = await Promise.all([list("node"), listProjects()]);
+  if (nodes.length === 0) {
+    const link = h("a", { href: pageUrl("/nodes") }, "Nodes");
+    return { body: emptyCard("No node has joined. ", link, " has the command that adds one.") };
+  }
 
-/** @type {(all: Bus.NodeView[]) => Promise<string[]>} */
-async function groupings(all) {
-  const levels = ((may("network-topologies:read") && (await list("topology")).topologies) || []).flatMap((own) =>
-    own.levels.toReversed(),
-  );
-  const keys = [...new Set(all.flatMap((node) => Object.keys(node.labels)))]
-    .filter((key) => key !== "kubernetes.io/hostname")
-    .sort();
-  const likely = [...keys.filter((key) => /rack/i.test(key)), ...levels.filter((key) => keys.includes(key))];
-  return [...new Set([...likely, "pool", ...keys])];
-}
+  const [defaultGrouping, ...otherGroupings] = await listGroupings(nodes);
+  const grouping = param("by") || defaultGrouping;
+  const colourOf = projectColours(projects);
+  const highlightedProject = param("project");
+  const gpuColourOf = highlighting(highlightedProject, colourOf);
 
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function map() {
-  const [{ nodes: all = [] }, known] = await Promise.all([list("node"), projects()]);
-  if (!all.length)
-    return {
-      body: card(
-        null,
-        empty("No node has joined. ", h("a", { href: linkTo("/nodes") }, "Nodes"), " has the command that adds one."),
-      ),
-    };
-  const [[usual, ...others], colours, chosen] = [await groupings(all), projectColours(known), param("project")];
-  const colourOf = (/** @type {string | null} */ project) =>
-    !chosen || chosen === (project ?? HIDDEN) ? colours(project) : "var(--line-strong)";
-  const [by, wanted] = [param("by") || usual, param("q").toLowerCase()];
-  const isWanted = (/** @type {Bus.NodeView} */ node) =>
-    [node.name, ...node.gpus.flatMap((gpu) => gpu.holders.map((own) => own.workload))].join(" ").includes(wanted);
-  const nodes = all.filter(isWanted).sort((a, b) => naturally(a.name, b.name));
+  const search = param("q").toLowerCase();
+  const shownNodes = nodes
+    .filter((node) => searchableText(node).includes(search))
+    .sort((a, b) => compareNaturally(a.name, b.name));
+  const groups = [...Map.groupBy(shownNodes, (node) => groupName(node, grouping))]
+    .sort(([a], [b]) => compareNaturally(a, b))
+    .map(([name, members]) => groupCard(name, members, gpuColourOf));
 
-  const tileOf = (/** @type {Bus.NodeView} */ node) => {
-    const [standing, held] = [standingOf(node), node.gpus.reduce((sum, gpu) => sum + gpu.allocated, 0)];
-    const label = `${node.name}: ${standing}, ${number(held)} of ${counted(node.gpus.length, "GPU")} allocated`;
-    const props = {
-      href: linkTo(`/nodes/${encodeURIComponent(node.name)}`),
-      "aria-label": label,
-      title: label,
-      "data-standing": standing,
-    };
-    return h(
-      "a.node",
-      props,
-      h("span.name", null, node.name, standing !== "ready" && h("em", null, standing)),
-      h(
-        "span.gpus",
-        null,
-        node.gpus.map((gpu) => square(node, gpu, colourOf)),
-      ),
-    );
-  };
-  const groups = [...Map.groupBy(nodes, (node) => (by === "pool" ? node.pool : (node.labels[by] ?? "(none)")))];
-  const racks = groups
-    .sort(([a], [b]) => naturally(a, b))
-    .map(([name, own]) => {
-      const gpus = own.flatMap((node) => node.gpus);
-      const held = `${number(
-        gpus.reduce((sum, gpu) => sum + gpu.allocated, 0),
-        1,
-      )} of ${number(gpus.length)}`;
-      return h(
-        "section.card.rack",
-        { class: own.length > 48 && "wide" },
-        h("h2", null, name, h("small", null, held)),
-        h(".nodes", null, own.map(tileOf)),
-      );
-    });
-
-  const holders = Map.groupBy(
-    all.flatMap((node) => node.gpus).flatMap((gpu) => gpu.holders),
-    (own) => own.project ?? HIDDEN,
-  );
-  const sums = [...holders].map(
-    ([name, own]) => /** @type {const} */ ([name, own.reduce((sum, one) => sum + one.share, 0)]),
-  );
-  const keys = sums
-    .sort((a, b) => b[1] - a[1])
-    .map(([name, sum]) => {
-      const props = {
-        "aria-pressed": String(name === chosen),
-        onclick: () => adjust({ project: name === chosen ? null : name }),
-      };
-      return h(
-        "button.chip",
-        props,
-        h("i.swatch", { style: { background: colours(name) } }),
-        name,
-        h("small", null, number(sum, 1)),
-      );
-    });
-  const signs = [
-    h("span", null, h("i.gpu"), "free"),
-    h("span", null, h("i.gpu.faulty"), "withheld"),
-    h("span", null, h("i.gpu.out"), "node takes no work"),
-  ];
+  const chips = projectChips(nodes, highlightedProject, colourOf);
   return {
-    tools: [search("q", "Search nodes and workloads"), filter("by", "Group by", `By ${usual}`, others)],
+    tools: [
+      searchBox("q", "Search nodes and workloads"),
+      filterSelect("by", "Group by", `By ${defaultGrouping}`, otherGroupings),
+    ],
     body: [
-      h(".toolbar.keys", null, keys, h(".spacer"), h("span.legend", null, signs)),
+      h(".toolbar.keys", null, chips, h(".spacer"), legend()),
       h(
         ".map",
-        { class: nodes.length > MOST_NAMED && "dense" },
-        racks.length ? racks : empty("Nothing matches the search."),
+        { class: shownNodes.length > MAX_NAMED_NODES && "dense" },
+        groups.length > 0 ? groups : emptyState("Nothing matches the search."),
       ),
     ],
   };
+}
+
+/**
+ * Returns what nodes can be grouped by, which is `pool` and the keys of their labels. Racks and
+ * the levels of topologies come first, since the first grouping is the default.
+ * @param {Bus.NodeView[]} nodes
+ */
+async function listGroupings(nodes) {
+  const { topologies = [] } = await listIfPermitted("network-topologies:read", "topology");
+  const levels = topologies.flatMap((topology) => topology.levels.toReversed());
+  const labelKeys = [...new Set(nodes.flatMap((node) => Object.keys(node.labels)))]
+    .filter((key) => key !== "kubernetes.io/hostname")
+    .sort();
+  const rackKeys = labelKeys.filter((key) => /rack/i.test(key));
+  const levelKeys = levels.filter((key) => labelKeys.includes(key));
+  return [...new Set([...rackKeys, ...levelKeys, "pool", ...labelKeys])];
+}
+
+/**
+ * @param {Bus.NodeView} node
+ * @param {string} grouping
+ */
+function groupName(node, grouping) {
+  if (grouping === "pool") return node.pool;
+  return node.labels[grouping] ?? "(none)";
+}
+
+/** @param {Bus.NodeView} node */
+function searchableText(node) {
+  const workloads = node.gpus.flatMap((gpu) => gpu.holders).map((holder) => holder.workload);
+  return [node.name, ...workloads].join(" ");
+}
+
+/**
+ * Returns colours in which every project but the highlighted one is grey.
+ * @param {string} highlightedProject It is empty if no project is highlighted.
+ * @param {ColourOf} colourOf
+ * @returns {ColourOf}
+ */
+function highlighting(highlightedProject, colourOf) {
+  if (!highlightedProject) return colourOf;
+  return (project) => {
+    const isHighlighted = (project ?? HIDDEN_PROJECTS) === highlightedProject;
+    return isHighlighted ? colourOf(project) : "var(--line-strong)";
+  };
+}
+
+/**
+ * @param {string} name
+ * @param {Bus.NodeView[]} nodes
+ * @param {ColourOf} colourOf
+ */
+function groupCard(name, nodes, colourOf) {
+  const gpus = nodes.flatMap((node) => node.gpus);
+  const allocation = `${formatNumber(allocatedGpus(gpus), 1)} of ${formatNumber(gpus.length)}`;
+  const tiles = nodes.map((node) => nodeTile(node, colourOf));
+  return h(
+    "section.card.rack",
+    { class: nodes.length > MAX_NODES_IN_NARROW_GROUP && "wide" },
+    h("h2", null, name, h("small", null, allocation)),
+    h(".nodes", null, tiles),
+  );
+}
+
+/**
+ * @param {Bus.NodeView} node
+ * @param {ColourOf} colourOf
+ */
+function nodeTile(node, colourOf) {
+  const status = nodeStatus(node);
+  const allocated = formatNumber(allocatedGpus(node.gpus));
+  const total = formatCount(node.gpus.length, "GPU");
+  const label = `${node.name}: ${status}, ${allocated} of ${total} allocated`;
+  const squares = node.gpus.map((gpu) => gpuSquare(node, gpu, colourOf));
+  return h(
+    "a.node",
+    { href: nodeUrl(node.name), "aria-label": label, title: label, "data-standing": status },
+    h("span.name", null, node.name, status !== "ready" && h("em", null, status)),
+    h("span.gpus", null, squares),
+  );
+}
+
+/**
+ * Shows a chip for each project that holds GPUs, largest first. A click highlights the project.
+ * @param {Bus.NodeView[]} nodes
+ * @param {string} highlightedProject
+ * @param {ColourOf} colourOf
+ */
+function projectChips(nodes, highlightedProject, colourOf) {
+  const allHolders = nodes.flatMap((node) => node.gpus).flatMap((gpu) => gpu.holders);
+  const holdersByProject = Map.groupBy(allHolders, (holder) => holder.project ?? HIDDEN_PROJECTS);
+  const totals = [...holdersByProject].map(([project, holders]) => ({
+    project,
+    gpus: sum(holders.map((holder) => holder.share)),
+  }));
+  totals.sort((a, b) => b.gpus - a.gpus);
+
+  return totals.map(({ project, gpus }) => {
+    const isHighlighted = project === highlightedProject;
+    const props = {
+      "aria-pressed": String(isHighlighted),
+      onclick: () => setParams({ project: isHighlighted ? null : project }),
+    };
+    const swatch = h("i.swatch", { style: { background: colourOf(project) } });
+    return h("button.chip", props, swatch, project, h("small", null, formatNumber(gpus, 1)));
+  });
+}
+
+function legend() {
+  return h(
+    "span.legend",
+    null,
+    h("span", null, h("i.gpu"), "free"),
+    h("span", null, h("i.gpu.faulty"), "withheld"),
+    h("span", null, h("i.gpu.out"), "node takes no work"),
+  );
 }

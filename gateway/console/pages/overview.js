@@ -1,183 +1,232 @@
-// The cluster at a glance, and the way to a first job.
+// The overview: headline figures, charts, and the workloads that are waiting. It covers the whole
+// cluster for a user who may read that, and otherwise the user's projects.
 
 import { h } from "../dom.js";
-import { counted, duration, number, percent } from "../format.js";
-import { linkTo, workloadLink } from "../location.js";
-import { button, card, empty } from "../parts/basics.js";
-import { chart, periodChoice, series } from "../parts/chart.js";
-import { grid } from "../parts/table.js";
-import { list, may, projects, usage, view } from "../view.js";
-import { addNodes } from "./nodes.js";
-import { newProject } from "./quota.js";
-import { maySubmit } from "./submit.js";
+import { formatCount, formatDuration, formatNumber, formatPercent } from "../format.js";
+import { pageUrl } from "../location.js";
+import { sum } from "../numbers.js";
+import { card, emptyCard, emptyState, workloadLink } from "../parts/basics.js";
+import { chart, fetchSeries, periodSelect } from "../parts/chart.js";
+import { plainTable } from "../parts/table.js";
+import { fetchUsage, list, may, view } from "../view.js";
+import { gettingStartedCard } from "./getting-started.js";
 
-/** @import {Child, Described} from "../dom.js" */
+/** @import {Page} from "../routes.js" */
 
-/** For someone who sees only projects, the charts add up this many of them. */
-const MOST_CHARTED = 10;
+/** @typedef {"cluster" | "project"} Level */
+/** @typedef {Record<string, number>} Metrics */
 
-/** @type {[string, number][]} */
-const WAITS = [
-  ["Under 5m", 300],
-  ["5m to 1h", 3600],
-  ["1h to 1d", 86400],
-  ["Over 1d", Infinity],
+/** The charts add up at most this many projects, since each one takes a query. */
+const MAX_CHARTED_PROJECTS = 10;
+
+const MAX_WAITING_ROWS = 5;
+
+/** A waiting workload is counted in the first of these buckets that it fits. */
+const WAIT_BUCKETS = [
+  { label: "Under 5m", underSeconds: 300 },
+  { label: "5m to 1h", underSeconds: 3600 },
+  { label: "1h to 1d", underSeconds: 86400 },
+  { label: "Over 1d", underSeconds: Infinity },
 ];
 
-/** @type {(label: string, value: string | undefined, note: string, share?: number) => Described} */
-const tile = (label, value, note, share) =>
-  h(
+/** @type {Record<Level, Record<string, string>>} */
+const GPU_CHART_LABELS = {
+  cluster: { "gpus-allocated": "Allocated", "gpus-ready": "Ready", "gpus-idle": "Idle" },
+  project: { "gpus-allocated": "Allocated", "gpu-quota": "Quota", "gpus-idle": "Idle" },
+};
+
+/** @returns {Promise<Page>} */
+export async function overviewPage() {
+  if (!may("cluster:read") && !may("project:read")) {
+    return { body: emptyCard("You have no role here yet. An administrator can give you one.") };
+  }
+  const level = may("cluster:read") ? "cluster" : "project";
+  const [usages, pendingAnswer] = await Promise.all([
+    fetchUsage({ level }),
+    may("workloads:read") ? list("workload", { phase: "Pending" }) : null,
+  ]);
+  const totals = combineMetrics(usages);
+  const chartedIds = usages.slice(0, MAX_CHARTED_PROJECTS).map((usage) => usage.id);
+  const gpuLabels = GPU_CHART_LABELS[level];
+  const chartedMetrics = [...Object.keys(gpuLabels), "gpu-utilization", "workloads-waiting"];
+  const [series, gettingStarted] = await Promise.all([
+    fetchSeries(level, chartedIds, chartedMetrics),
+    gettingStartedCard(totals.pods),
+  ]);
+
+  // A series adds up its objects, and a sum of utilizations means nothing.
+  const hasUtilization = chartedIds.length === 1;
+  // The log holds no samples, so a past moment takes the means of the chart's last time step.
+  const pastSamples = view.at && hasUtilization ? series.points.at(-1) : {};
+
+  const isPartial = usages.length > chartedIds.length;
+  const gpuTitle = isPartial ? `GPUs of ${chartedIds.length} of your projects` : "GPUs";
+  const percentScale = { format: formatPercent, max: 100 };
+  const charts = [
+    chart(gpuTitle, series, gpuLabels),
+    hasUtilization &&
+      chart("GPU utilization", series, { "gpu-utilization": "Utilization" }, percentScale),
+    chart("Workloads waiting", series, { "workloads-waiting": "Waiting" }),
+  ];
+  return {
+    tools: periodSelect(),
+    body: [
+      h("div", null, gettingStarted),
+      tiles(level, { ...pastSamples, ...totals }),
+      h(".charts", null, charts),
+      pendingAnswer && waitingCard(pendingAnswer.workloads ?? []),
+    ],
+  };
+}
+
+/**
+ * Combines the metrics of several objects. Utilization is averaged, and the rest are added up.
+ * @param {Bus.UsageView[]} usages
+ */
+function combineMetrics(usages) {
+  const allReadings = usages.flatMap((usage) => Object.entries(usage.values));
+  /** @type {Metrics} */
+  const combined = {};
+  for (const [metric, readings] of Map.groupBy(allReadings, ([name]) => name)) {
+    const total = sum(readings.map(([, value]) => value));
+    combined[metric] = metric === "gpu-utilization" ? total / readings.length : total;
+  }
+  return combined;
+}
+
+/**
+ * @param {Level} level
+ * @param {Metrics} metrics
+ */
+function tiles(level, metrics) {
+  const allocationTiles = level === "cluster" ? clusterTiles(metrics) : projectTiles(metrics);
+  return h(".tiles", null, allocationTiles, sampledTiles(metrics));
+}
+
+/** @param {Metrics} metrics */
+function clusterTiles(metrics) {
+  const total = metrics.gpus ?? 0;
+  const ready = metrics["gpus-ready"] ?? 0;
+  const allocated = metrics["gpus-allocated"] ?? 0;
+  const readyNodes = formatCount(metrics["gpu-nodes-ready"] ?? 0, "ready node");
+  return [
+    tile({
+      label: "GPUs ready",
+      value: formatNumber(ready),
+      note: `of ${formatNumber(total)}, on ${readyNodes}`,
+      fraction: ready / total,
+    }),
+    tile({
+      label: "Allocated",
+      value: formatNumber(allocated),
+      note: `${formatNumber(metrics["gpus-free"] ?? 0)} wholly free`,
+      fraction: allocated / ready,
+    }),
+  ];
+}
+
+/** @param {Metrics} metrics */
+function projectTiles(metrics) {
+  const quota = metrics["gpu-quota"] ?? 0;
+  const allocated = metrics["gpus-allocated"] ?? 0;
+  return [
+    tile({ label: "GPU quota", value: formatNumber(quota), note: "of your projects", fraction: 1 }),
+    tile({
+      label: "Allocated",
+      value: formatNumber(allocated),
+      note: "to your projects",
+      fraction: allocated / quota,
+    }),
+  ];
+}
+
+/** @param {Metrics} metrics */
+function sampledTiles(metrics) {
+  const utilization = metrics["gpu-utilization"];
+  const idle = metrics["gpus-idle"];
+  const allocated = metrics["gpus-allocated"] ?? 0;
+  return [
+    tile({
+      label: "Used",
+      value: utilization === undefined ? null : formatPercent(utilization),
+      note: "mean utilization",
+      fraction: utilization / 100,
+    }),
+    tile({
+      label: "Idle",
+      value: idle === undefined ? null : formatNumber(idle),
+      note: "allocated, and doing nothing",
+      fraction: idle / allocated,
+    }),
+  ];
+}
+
+/**
+ * @param {object} figure
+ * @param {string} figure.label
+ * @param {string | null} figure.value It is null if no GPU was sampled.
+ * @param {string} figure.note
+ * @param {number} figure.fraction How full the meter is. NaN leaves it empty.
+ */
+function tile({ label, value, note, fraction }) {
+  const widthPercent = Math.min(100, 100 * (fraction || 0));
+  return h(
     "section.card.tile",
     null,
     h("h2", null, label),
     h("strong", { class: !value && "quiet" }, value ?? "–"),
-    h(".meter", null, h("i", { style: { width: `${Math.min(100, 100 * (share || 0))}%` } })),
+    h(".meter", null, h("i", { style: { width: `${widthPercent}%` } })),
     h("small", null, value ? note : "No GPU was sampled"),
-  );
-
-/** @type {(values: Record<string, number>, isWhole: boolean) => Described} */
-function tiles(values, isWhole) {
-  const { "gpus-allocated": allocated = 0, "gpu-utilization": used, "gpus-idle": idle } = values;
-  const [ready = 0, all = 0] = isWhole
-    ? [values["gpus-ready"], values.gpus]
-    : [values["gpu-quota"], values["gpu-quota"]];
-  const nodes = `of ${number(all)}, on ${counted(values["gpu-nodes-ready"] ?? 0, "ready node")}`;
-  return h(
-    ".tiles",
-    null,
-    isWhole
-      ? tile("GPUs ready", number(ready), nodes, ready / all)
-      : tile("GPU quota", number(ready), "of your projects", 1),
-    tile(
-      "Allocated",
-      number(allocated),
-      isWhole ? `${number(values["gpus-free"] ?? 0)} wholly free` : "to your projects",
-      allocated / ready,
-    ),
-    tile("Used", used === undefined ? used : percent(used), "mean utilization", used / 100),
-    tile("Idle", idle === undefined ? idle : number(idle), "allocated, and doing nothing", idle / allocated),
   );
 }
 
-/** @type {(pending: Bus.WorkloadView[]) => Described} */
-function waiting(pending) {
-  if (!pending.length) return card("Waiting", empty("Nothing is waiting."));
-  const groups = Map.groupBy(pending, (own) => WAITS.findIndex(([, most]) => own.waitedSeconds < most));
-  const bars = WAITS.map(([label], place) => {
-    const own = groups.get(place) ?? [];
-    const gpus = own.reduce((sum, one) => sum + one.gpusRequested, 0);
-    const meter = h(".meter.waiting", null, h("i", { style: { width: `${(100 * own.length) / pending.length}%` } }));
+/** @param {Bus.WorkloadView[]} pending */
+function waitingCard(pending) {
+  if (pending.length === 0) return card("Waiting", emptyState("Nothing is waiting."));
+  const href = pageUrl("/workloads", { phase: "Pending" });
+  const title = ["Waiting", h("a", { href }, `All ${formatNumber(pending.length)}`)];
+  return card(title, waitHistogram(pending), longestWaitingTable(pending));
+}
+
+/** @param {Bus.WorkloadView[]} pending */
+function waitHistogram(pending) {
+  const workloadsByBucket = Map.groupBy(pending, (workload) =>
+    WAIT_BUCKETS.find((bucket) => workload.waitedSeconds < bucket.underSeconds),
+  );
+  const bars = WAIT_BUCKETS.map((bucket) => {
+    const workloads = workloadsByBucket.get(bucket) ?? [];
+    const gpus = sum(workloads.map((workload) => workload.gpusRequested));
+    const widthPercent = (100 * workloads.length) / pending.length;
     return h(
       "div",
       null,
-      h("span", null, label),
-      meter,
-      h("small", null, `${counted(own.length, "workload")}, ${counted(gpus, "GPU")}`),
+      h("span", null, bucket.label),
+      h(".meter.waiting", null, h("i", { style: { width: `${widthPercent}%` } })),
+      h("small", null, `${formatCount(workloads.length, "workload")}, ${formatCount(gpus, "GPU")}`),
     );
   });
-  const longest = grid(pending.toSorted((a, b) => b.waitedSeconds - a.waitedSeconds).slice(0, 5), [
-    [
-      "Longest waiting",
-      (own) => `${own.project}/${own.name}`,
-      (own) => h("a", { href: workloadLink(own.project, own.name) }, `${own.project}/${own.name}`),
-    ],
-    ["GPUs", (own) => own.gpusRequested],
-    ["Waited", (own) => own.waitedSeconds, (own) => duration(own.waitedSeconds)],
-    ["Why", (own) => own.reason?.message, (own) => h("span.prose", null, own.reason?.message)],
-  ]);
-  return card(
-    ["Waiting", h("a", { href: linkTo("/workloads", { phase: "Pending" }) }, `All ${number(pending.length)}`)],
-    h(".waits", null, bars),
-    longest,
-  );
+  return h(".waits", null, bars);
 }
 
-/** @type {(values: Record<string, number>) => Promise<Child>} */
-async function guide(values) {
-  if (values.pods > 0 || !may("workloads:read")) return null;
-  const [all, own] = await Promise.all([list("workload"), projects()]);
-  if (all.workloads?.some((one) => one.firstStartedAt)) return null;
-  const first = linkTo("/submit", { name: "first", command: "sh -c 'echo I have $CUDA_VISIBLE_DEVICES; sleep 60'" });
-  /** @type {[boolean, string, string, Child][]} */
-  const steps = [
-    [
-      view.clusters.some((one) => one.status === "connected"),
-      "Add a node",
-      "A machine joins with one command.",
-      may("nodes:join") && button("Add nodes", addNodes),
-    ],
-    [
-      own.some((one) => one.queues.some((queue) => queue.gpu?.quota)),
-      "Give a project a quota",
-      "A team always gets its quota, and borrows what others leave idle.",
-      may("project:create") && button("New project", newProject),
-    ],
-    [
-      false,
-      "Run a job",
-      "You will see where it would run before you submit it.",
-      maySubmit() && h("a.button.primary", { href: first }, "Submit a first job"),
-    ],
-  ];
-  const items = steps.map(([isDone, title, text, action]) =>
-    h(
-      "li",
-      { class: isDone && "done" },
-      h("div", null, h("strong", null, title), h("small", null, isDone ? "Done." : text)),
-      !isDone && action,
-    ),
-  );
-  return card("Getting started", h("ol.guide", null, items));
-}
-
-/** @type {(views: Bus.UsageView[]) => Record<string, number>} */
-function total(views) {
-  const known = Object.groupBy(
-    views.flatMap((own) => Object.entries(own.values)),
-    ([metric]) => metric,
-  );
-  const sums = Object.entries(known).map(([metric, all = []]) => {
-    const sum = all.reduce((before, [, value]) => before + value, 0);
-    return [metric, metric === "gpu-utilization" ? sum / all.length : sum];
-  });
-  return Object.fromEntries(sums);
-}
-
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function overview() {
-  const isWhole = may("cluster:read");
-  if (!isWhole && !may("project:read"))
-    return { body: card(null, empty("You have no role here yet. An administrator can give you one.")) };
-  const level = isWhole ? "cluster" : "project";
-  const [views, pending] = await Promise.all([
-    usage({ level }),
-    may("workloads:read") ? list("workload", { phase: "Pending" }) : null,
+/** @param {Bus.WorkloadView[]} pending */
+function longestWaitingTable(pending) {
+  const longestFirst = pending.toSorted((a, b) => b.waitedSeconds - a.waitedSeconds);
+  return plainTable(longestFirst.slice(0, MAX_WAITING_ROWS), [
+    {
+      label: "Longest waiting",
+      value: (workload) => `${workload.project}/${workload.name}`,
+      render: (workload) => workloadLink(workload.project, workload.name),
+    },
+    { label: "GPUs", value: (workload) => workload.gpusRequested },
+    {
+      label: "Waited",
+      value: (workload) => workload.waitedSeconds,
+      render: (workload) => formatDuration(workload.waitedSeconds),
+    },
+    {
+      label: "Why",
+      value: (workload) => workload.reason?.message,
+      render: (workload) => h("span.prose", null, workload.reason?.message),
+    },
   ]);
-  const lines = {
-    "gpus-allocated": "Allocated",
-    [isWhole ? "gpus-ready" : "gpu-quota"]: isWhole ? "Ready" : "Quota",
-    "gpus-idle": "Idle",
-  };
-  const [values, ids] = [total(views), views.slice(0, MOST_CHARTED).map((own) => own.id)];
-  const [past, steps] = await Promise.all([
-    series(level, ids, [...Object.keys(lines), "gpu-utilization", "workloads-waiting"]),
-    guide(values),
-  ]);
-  // The log has no samples, so those of a past moment are the means of the span that it is in.
-  const then = view.at && ids.length === 1 ? past.points.at(-1) : {};
-  const charts = [
-    chart(views.length > ids.length ? `GPUs of ${ids.length} of your projects` : "GPUs", past, lines),
-    ids.length === 1 &&
-      chart("GPU utilization", past, { "gpu-utilization": "Utilization" }, { show: percent, most: 100 }),
-    chart("Workloads waiting", past, { "workloads-waiting": "Waiting" }),
-  ];
-  return {
-    tools: periodChoice(),
-    body: [
-      h("div", null, steps),
-      tiles({ ...then, ...values }, isWhole),
-      h(".charts", null, charts),
-      pending && waiting(pending.workloads ?? []),
-    ],
-  };
 }

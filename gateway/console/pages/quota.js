@@ -1,199 +1,230 @@
-// Each department's and project's quota, fair share, holding and demand, on one bar.
+// The table of quotas, for one resource in one node pool. Each queue, which is a department or a
+// project, has a bar that shows its quota, its fair share, what it holds and what it waits for.
 
-import { send } from "../bus.js";
 import { h } from "../dom.js";
-import { bytes, number } from "../format.js";
-import { linkTo, param } from "../location.js";
-import { button, card, empty, filter, projectColours } from "../parts/basics.js";
-import { confirmed, editManifest, form } from "../parts/dialog.js";
-import { quotaField } from "../parts/quota-field.js";
-import { departments, inCluster, may, placeOfDepartment, placeOfProject, pools, projects } from "../view.js";
+import { formatBytes, formatNumber } from "../format.js";
+import { pageUrl, param } from "../location.js";
+import { button, emptyCard, filterSelect } from "../parts/basics.js";
+import { OTHER_COLOUR, projectColours } from "../parts/colours.js";
+import { queueType, quotaField, readOnlyQuota } from "../parts/quota-field.js";
+import {
+  clusterLineage,
+  departmentLineage,
+  listDepartments,
+  listNodePools,
+  listProjects,
+  may,
+  projectLineage,
+} from "../view.js";
+import { queueActions, showNewDepartmentForm, showNewProjectForm } from "./quota-actions.js";
 
-/** @import {Child, Described} from "../dom.js" */
+/** @import {ColourOf} from "../parts/colours.js" */
+/** @import {Queue, Resource} from "../parts/quota-field.js" */
+/** @import {Page} from "../routes.js" */
 
-/** @typedef {Bus.ProjectView | Bus.DepartmentView} Queue */
-/** @typedef {"gpu" | "cpu" | "memory"} Resource */
+/**
+ * What all the rows of the table share.
+ * @typedef {object} TableContext
+ * @property {string} pool
+ * @property {Resource} resource
+ * @property {(amount: number) => string} format
+ * @property {number} barMax The amount at the right end of every bar.
+ * @property {ColourOf} colourOf
+ */
 
-const NOTHING = { quota: 0, limit: null, fairShare: 0, held: 0, waiting: 0 };
+/** @type {Bus.Standing} */
+const EMPTY_STANDING = { quota: 0, limit: null, fairShare: 0, held: 0, waiting: 0 };
 
-/** @type {(pool: string, gpus: number | undefined) => Record<string, Bus.Quota>} */
-const quotaOf = (pool, gpus) => (gpus === undefined ? {} : { [pool]: { gpu: { deserved: gpus } } });
+/** The bars reach this much further than the largest amount, which leaves space for demand. */
+const BAR_HEADROOM_FACTOR = 1.25;
 
-export async function newProject() {
-  const [homes, known] = await Promise.all([departments(), pools()]);
-  const names = homes.filter((own) => may("project:create", placeOfDepartment(own))).map((own) => own.name);
-  const fields = /** @type {import("../parts/dialog.js").Field[]} */ ([
-    { name: "name", label: "Name", more: { required: true } },
-    { name: "department", label: "Department", options: names },
-    {
-      name: "gpus",
-      label: "GPU quota",
-      kind: "number",
-      hint: "It always gets this many, and may borrow more.",
-      more: { min: 0 },
-    },
-    {
-      name: "pool",
-      label: "In the node pool",
-      options: known.map((own) => own.name),
-      value: param("pool") || "default",
-    },
+/** The label of each part of a bar, by its CSS class. */
+const LEGEND_LABELS = {
+  within: "held within quota",
+  over: "borrowed",
+  wanted: "waiting",
+  promise: "quota",
+  share: "fair share",
+};
+
+/** @returns {Promise<Page>} */
+export async function quotaPage() {
+  const [departments, projects, pools] = await Promise.all([
+    listDepartments(),
+    listProjects(),
+    listNodePools(),
   ]);
-  form("New project", fields, "Create", ({ text, number: read }) =>
-    send({
-      applyProject: {
-        name: text("name"),
-        department: text("department"),
-        quota: quotaOf(text("pool"), read("gpus")),
-        createOnly: true,
-      },
-    }),
-  );
-}
-
-function newDepartment() {
-  const fields = [
-    {
-      name: "name",
-      label: "Name",
-      hint: "Its quota is the sum of its projects', until you set one.",
-      more: { required: true },
-    },
-  ];
-  form("New department", fields, "Create", ({ text }) =>
-    send({ applyDepartment: { name: text("name"), createOnly: true } }),
-  );
-}
-
-/** @type {(standing: Bus.Standing, most: number, colour: string, show: (value: number) => string) => Described} */
-function bar({ quota: promised, fairShare, held, waiting }, most, colour, show) {
-  const along = (/** @type {number} */ value) => `${Math.min(100, (100 * value) / most)}%`;
-  const within = Math.min(held, promised ?? held);
-  const label = `Quota ${promised === null ? "unlimited" : show(promised)}, fair share ${show(fairShare)}, held ${show(held)}, waiting ${show(waiting)}`;
-  return h(
-    ".bar",
-    { role: "img", "aria-label": label, title: label, style: { "--own": colour } },
-    h(
-      ".fill",
-      null,
-      h("i.within", { style: { width: along(within) } }),
-      h("i.over", { style: { width: along(held - within) } }),
-      h("i.wanted", { style: { width: along(waiting) } }),
-    ),
-    h("i.share", { style: { left: along(fairShare) } }),
-    promised !== null && h("i.promise", { style: { left: along(promised) } }),
-  );
-}
-
-/** @type {(queue: Queue, place: Bus.Lineage) => Child} */
-function actions(queue, place) {
-  const { name, quota: stated, schedulingRules, version } = queue;
-  const isProject = "department" in queue;
-  const [noun, kind] = isProject ? ["project", "Project"] : ["department", "Department"];
-  const more = isProject && {
-    department: queue.department,
-    defaultNodePools: queue.defaultNodePools,
-    allow: queue.allow,
-  };
-  const remove = isProject ? { deleteProject: { name } } : { deleteDepartment: { name } };
-  return [
-    may(`${noun}:update`, place) &&
-      button("Edit", () =>
-        editManifest(`Edit ${name}`, { kind, name, ...more, quota: stated, schedulingRules }, version),
-      ),
-    may(`${noun}:delete`, place) &&
-      (isProject || name !== "default") &&
-      confirmed("Delete", `${noun} ${name}`, "Its assets, policies and access rules go with it.", remove),
-  ];
-}
-
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function quota() {
-  const [homes, all, known] = await Promise.all([departments(), projects(), pools()]);
-  const [pool, colourOf] = [param("pool") || "default", projectColours(all)];
-  const resource = /** @type {Resource[]} */ (["cpu", "memory"]).find((own) => own === param("resource")) ?? "gpu";
-  const show = resource === "memory" ? bytes : number;
-  /** @type {(queue: Queue) => Bus.Standing} */
-  const standingOf = (queue) => queue.queues.find((own) => own.nodePool === pool)?.[resource] ?? NOTHING;
-  // A long queue must not shrink all else to nothing, so it may run off the end.
-  const ends = [...homes, ...all].map(standingOf).map((own) => Math.max(own.quota ?? 0, own.fairShare, own.held));
-  const most = Math.max(1, ...ends) * 1.25;
-
-  /** @type {(queue: Queue, place: Bus.Lineage) => Described} */
-  const row = (queue, place) => {
-    const [type, own] = ["department" in queue ? "project" : "department", standingOf(queue)];
-    /** @type {(field: "deserved" | "limit", value: number | null) => Child} */
-    const amount = (field, value) => quotaField({ queue, pool, resource, field }, value, may(`${type}:update`, place));
-    const name =
-      type === "project" && may("workloads:read", place)
-        ? h("a", { href: linkTo("/workloads", { project: queue.name }) }, queue.name)
-        : queue.name;
-    const figures = [
-      amount("deserved", own.quota),
-      amount("limit", own.limit),
-      show(own.fairShare),
-      show(own.held),
-      show(own.waiting),
-    ];
-    return h(
-      "tr",
-      { class: type, key: queue.id },
-      h("th", { scope: "row" }, name),
-      h("td.wide", null, bar(own, most, type === "project" ? colourOf(queue.name) : "var(--other)", show)),
-      figures.map((figure) => h("td.number", null, figure)),
-      h("td.actions", null, actions(queue, place)),
-    );
-  };
-  const projectRow = (/** @type {Bus.ProjectView} */ own) => row(own, placeOfProject(own));
-  const rows = [
-    homes.map((home) => [
-      row(home, placeOfDepartment(home)),
-      all.filter((own) => own.departmentId === home.id).map(projectRow),
-    ]),
-    all.filter((own) => !homes.some((home) => home.id === own.departmentId)).map(projectRow),
-  ];
-  const signs = {
-    within: "held within quota",
-    over: "borrowed",
-    wanted: "waiting",
-    promise: "quota",
-    share: "fair share",
-  };
-  const legend = h(
-    "span.legend.bars",
+  const otherPools = pools.map((pool) => pool.name).filter((name) => name !== "default");
+  const toolbar = h(
+    ".toolbar",
     null,
-    Object.entries(signs).map(([sign, text]) => h("span", null, h("i", { class: sign }), text)),
+    filterSelect("pool", "Node pool", "default pool", otherPools),
+    filterSelect("resource", "Resource", "gpu", ["cpu", "memory"]),
+    h(".spacer"),
+    legend(),
   );
-  const head = h(
+  const hasQueues = departments.length > 0 || projects.length > 0;
+  return {
+    tools: [
+      may("department:create", clusterLineage()) && button("New department", showNewDepartmentForm),
+      may("project:create") && button("New project", showNewProjectForm, "primary"),
+    ],
+    body: [
+      toolbar,
+      hasQueues ? quotaTable(departments, projects) : emptyCard("There is no project yet."),
+    ],
+  };
+}
+
+function legend() {
+  const items = Object.entries(LEGEND_LABELS).map(([className, label]) =>
+    h("span", null, h("i", { class: className }), label),
+  );
+  return h("span.legend.bars", null, items);
+}
+
+/** @returns {Resource} */
+function chosenResource() {
+  const resource = param("resource");
+  return resource === "cpu" || resource === "memory" ? resource : "gpu";
+}
+
+/**
+ * @param {Queue} queue
+ * @param {string} pool
+ * @param {Resource} resource
+ */
+function standingOf(queue, pool, resource) {
+  const inPool = queue.queues.find((candidate) => candidate.nodePool === pool);
+  return inPool?.[resource] ?? EMPTY_STANDING;
+}
+
+/**
+ * @param {Bus.DepartmentView[]} departments
+ * @param {Bus.ProjectView[]} projects
+ */
+function quotaTable(departments, projects) {
+  const pool = param("pool") || "default";
+  const resource = chosenResource();
+  // What is waiting does not count, and may run off the end of its bar. Otherwise one long queue
+  // would shrink all the other bars to nothing.
+  const barEnds = [...departments, ...projects].map((queue) => {
+    const { quota, fairShare, held } = standingOf(queue, pool, resource);
+    return Math.max(quota ?? 0, fairShare, held);
+  });
+  /** @type {TableContext} */
+  const context = {
+    pool,
+    resource,
+    format: resource === "memory" ? formatBytes : formatNumber,
+    barMax: Math.max(1, ...barEnds) * BAR_HEADROOM_FACTOR,
+    colourOf: projectColours(projects),
+  };
+
+  /** @param {Bus.ProjectView} project */
+  function projectRow(project) {
+    return queueRow(project, projectLineage(project), context);
+  }
+
+  const departmentRows = departments.map((department) => [
+    queueRow(department, departmentLineage(department), context),
+    projects.filter((project) => project.departmentId === department.id).map(projectRow),
+  ]);
+  // A user may be allowed to see a project but not its department.
+  const visibleIds = new Set(departments.map((department) => department.id));
+  const otherProjects = projects.filter((project) => !visibleIds.has(project.departmentId));
+
+  const table = h(
+    "table.quota",
+    null,
+    h("thead", null, headRow()),
+    h("tbody", null, departmentRows, otherProjects.map(projectRow)),
+  );
+  return h("section.card.flush", null, h(".scroll", null, table));
+}
+
+function headRow() {
+  const amountLabels = ["Quota", "Limit", "Fair share", "Held", "Waiting"];
+  return h(
     "tr",
     null,
     h("th", null, "Name"),
     h("th", null, "Standing"),
-    ["Quota", "Limit", "Fair share", "Held", "Waiting"].map((own) => h("th.number", null, own)),
+    amountLabels.map((label) => h("th.number", null, label)),
     h("th", { "aria-label": "Actions" }),
   );
-  const others = known.map((own) => own.name).filter((name) => name !== "default");
-  return {
-    tools: [
-      may("department:create", inCluster()) && button("New department", newDepartment),
-      may("project:create") && button("New project", newProject, "primary"),
-    ],
-    body: [
-      h(
-        ".toolbar",
-        null,
-        filter("pool", "Node pool", "default pool", others),
-        filter("resource", "Resource", "gpu", ["cpu", "memory"]),
-        h(".spacer"),
-        legend,
-      ),
-      all.length + homes.length
-        ? h(
-            "section.card.flush",
-            null,
-            h(".scroll", null, h("table.quota", null, h("thead", null, head), h("tbody", null, rows))),
-          )
-        : card(null, empty("There is no project yet.")),
-    ],
-  };
+}
+
+/**
+ * @param {Queue} queue
+ * @param {Bus.Lineage} lineage
+ * @param {TableContext} context
+ */
+function queueRow(queue, lineage, context) {
+  const { pool, resource, format, colourOf } = context;
+  const type = queueType(queue);
+  const standing = standingOf(queue, pool, resource);
+
+  /**
+   * @param {"deserved" | "limit"} field
+   * @param {number | null} amount
+   */
+  function setting(field, amount) {
+    if (!may(`${type}:update`, lineage)) return readOnlyQuota(resource, amount);
+    return quotaField({ queue, pool, resource, field }, amount);
+  }
+
+  const linksToWorkloads = type === "project" && may("workloads:read", lineage);
+  const name = linksToWorkloads
+    ? h("a", { href: pageUrl("/workloads", { project: queue.name }) }, queue.name)
+    : queue.name;
+  const colour = type === "project" ? colourOf(queue.name) : OTHER_COLOUR;
+  const amounts = [
+    setting("deserved", standing.quota),
+    setting("limit", standing.limit),
+    format(standing.fairShare),
+    format(standing.held),
+    format(standing.waiting),
+  ];
+  return h(
+    "tr",
+    { class: type, key: queue.id },
+    h("th", { scope: "row" }, name),
+    h("td.wide", null, standingBar(standing, colour, context)),
+    amounts.map((amount) => h("td.number", null, amount)),
+    h("td.actions", null, queueActions(queue, lineage)),
+  );
+}
+
+/**
+ * @param {Bus.Standing} standing
+ * @param {string} colour
+ * @param {TableContext} context
+ */
+function standingBar({ quota, fairShare, held, waiting }, colour, { format, barMax }) {
+  /** @param {number} amount */
+  function cssLength(amount) {
+    return `${Math.min(100, (100 * amount) / barMax)}%`;
+  }
+
+  const heldWithinQuota = Math.min(held, quota ?? held);
+  const label = [
+    `Quota ${quota === null ? "unlimited" : format(quota)}`,
+    `fair share ${format(fairShare)}`,
+    `held ${format(held)}`,
+    `waiting ${format(waiting)}`,
+  ].join(", ");
+  return h(
+    ".bar",
+    { role: "img", "aria-label": label, title: label, style: { "--bar-colour": colour } },
+    h(
+      ".fill",
+      null,
+      h("i.within", { style: { width: cssLength(heldWithinQuota) } }),
+      h("i.over", { style: { width: cssLength(held - heldWithinQuota) } }),
+      h("i.wanted", { style: { width: cssLength(waiting) } }),
+    ),
+    h("i.share", { style: { left: cssLength(fairShare) } }),
+    quota !== null && h("i.promise", { style: { left: cssLength(quota) } }),
+  );
 }

@@ -1,135 +1,276 @@
-// Between the fields of the submit form and the specs that are sent.
+// Converts between the text in the submit form's fields and the workload specs that are sent.
+//
+// A spec starts as a copy of the original workload's spec, or empty, and only the fields that the
+// user has edited are written over it. So a copy keeps everything that the form has no field for.
+//
+// A "companion" is the master or the leader of a workload, which has a spec of its own. The form
+// edits the workers' spec, and a companion follows those edits wherever it matched the workers.
 
-import { commandLine, pairLines, readLabels, readPairs } from "../format.js";
-
-const PRIORITIES = ["very-low", "low", "medium-low", "medium", "medium-high", "high", "very-high"];
+import { formatCommandLine } from "../format.js";
+import { formatPairs, parseLabels, parsePairs } from "../pairs.js";
 
 /**
- * A path in the spec, its label, how its text is read or else its choices, and the kinds that have it if not all do.
- * @typedef {[string, string, "text" | "number" | "list" | "pairs" | string[], string?]} SpecField
+ * @typedef {object} SpecField
+ * @property {string} path Its path in a spec, which is also its name in the form.
+ * @property {string} label
+ * @property {"text" | "number" | "list" | "pairs"} type How its text is parsed.
+ * @property {string[]} [choices]
+ * @property {string} [onlyForKind] The only kind of workload that has the field.
+ * @property {string} [placeholder] What the empty field shows if nothing gives it a default.
  */
 
 /** @type {SpecField[]} */
-export const FIELDS = [
-  ["image", "Image", "text"],
-  ["command", "Command", "text"],
-  ["args", "Arguments", "text"],
-  ["compute.gpuDevicesRequest", "GPUs", "number"],
-  ["compute.gpuPortionRequest", "Portion of each", "number"],
-  ["compute.cpuCoreRequest", "CPU cores", "number"],
-  ["compute.cpuMemoryRequest", "Memory", "text"],
-  ["distributedFramework", "Framework", ["PyTorch", "MPI", "TF", "XGBoost", "JAX"], "Distributed"],
-  ["numWorkers", "Workers", "number", "Distributed"],
-  ["servingPort.container", "Serving port", "number", "Inference"],
-  ["autoscaling.minReplicas", "Replicas", "number", "Inference"],
-  ["priorityClass", "Priority", PRIORITIES],
-  ["preemptibility", "Preemptibility", ["preemptible", "non-preemptible"]],
-  ["nodePools", "Node pools", "list"],
-  ["workingDir", "Working directory", "text"],
-  ["environmentVariables", "Variables, as NAME=VALUE lines", "pairs"],
-  ["labels", "Labels, as NAME=VALUE lines", "pairs"],
+export const SPEC_FIELDS = [
+  { path: "image", label: "Image", type: "text", placeholder: "None: a host process" },
+  { path: "command", label: "Command", type: "text" },
+  { path: "args", label: "Arguments", type: "text" },
+  { path: "compute.gpuDevicesRequest", label: "GPUs", type: "number" },
+  {
+    path: "compute.gpuPortionRequest",
+    label: "Portion of each",
+    type: "number",
+    placeholder: "Whole",
+  },
+  { path: "compute.cpuCoreRequest", label: "CPU cores", type: "number" },
+  { path: "compute.cpuMemoryRequest", label: "Memory", type: "text", placeholder: "Such as 16Gi" },
+  {
+    path: "distributedFramework",
+    label: "Framework",
+    type: "text",
+    choices: ["PyTorch", "MPI", "TF", "XGBoost", "JAX"],
+    onlyForKind: "Distributed",
+  },
+  { path: "numWorkers", label: "Workers", type: "number", onlyForKind: "Distributed" },
+  {
+    path: "servingPort.container",
+    label: "Serving port",
+    type: "number",
+    onlyForKind: "Inference",
+  },
+  { path: "autoscaling.minReplicas", label: "Replicas", type: "number", onlyForKind: "Inference" },
+  {
+    path: "priorityClass",
+    label: "Priority",
+    type: "text",
+    choices: ["very-low", "low", "medium-low", "medium", "medium-high", "high", "very-high"],
+  },
+  {
+    path: "preemptibility",
+    label: "Preemptibility",
+    type: "text",
+    choices: ["preemptible", "non-preemptible"],
+  },
+  { path: "nodePools", label: "Node pools", type: "list" },
+  { path: "workingDir", label: "Working directory", type: "text" },
+  { path: "environmentVariables", label: "Variables, as NAME=VALUE lines", type: "pairs" },
+  { path: "labels", label: "Labels, as NAME=VALUE lines", type: "pairs" },
 ];
 
-/** Those of the fields that a master or a leader has too, but for the variables. */
-const OF_A_POD = FIELDS.map(([path]) => path).filter((path) => /^(image|command|args|workingDir|compute\.)/.test(path));
-
-/** @type {(spec: any, path: string) => any} */
-export const at = (spec, path) => path.split(".").reduce((holder, name) => holder?.[name], spec);
-
-/** @type {(spec: any, path: string, value: unknown) => void} */
-function put(spec, path, value) {
-  const [name, inner] = path.split(".");
-  spec[name] = inner ? { ...spec[name], [inner]: value } : value;
-}
-
-/** @type {(a: unknown, b: unknown) => boolean} */
-const same = (a, b) => JSON.stringify(a) === JSON.stringify(b);
+/** A companion has these fields too. It also has variables, which are merged one by one. */
+const COMPANION_PATHS = SPEC_FIELDS.map((field) => field.path).filter((path) =>
+  /^(image|command|args|workingDir|compute\.)/.test(path),
+);
 
 /**
- * The field for the command has its arguments too. They have a field of their own only where there is no command.
- * @type {(spec: any, path: string) => string}
+ * For a field, the other field that it makes no sense without. A command and its arguments belong
+ * together, and a portion is a portion of the requested GPUs.
+ * @type {Record<string, string>}
  */
-export function textOf(spec, path) {
-  // A policy has the items of a list under `instances`.
-  const value = at(spec, path)?.instances ?? at(spec, path);
-  if (path === "command") return value ? [value, spec.args].map(commandLine).join(" ").trim() : "";
-  if (path === "args") return spec?.command ? "" : commandLine(value);
-  if (!Array.isArray(value)) return typeof value === "object" ? "" : String(value ?? "");
-  if (path === "nodePools") return value.join(", ");
-  return pairLines(Object.fromEntries(value.filter(isPlain).map(({ name, value }) => [name, value ?? ""])));
+const DEPENDS_ON = {
+  command: "args",
+  args: "command",
+  "compute.gpuPortionRequest": "compute.gpuDevicesRequest",
+};
+
+/** @param {string} kind */
+export function fieldsForKind(kind) {
+  return SPEC_FIELDS.filter((field) => !field.onlyForKind || field.onlyForKind === kind);
 }
 
 /**
- * Whether the form shows this variable or label. One whose value comes from elsewhere goes along unseen.
- * @type {(item: Bus.EnvironmentVariable) => boolean}
+ * Returns the value at a dotted path, or undefined if any part of the path is absent.
+ * @param {any} spec
+ * @param {string} path
+ * @returns {any}
  */
-const isPlain = (item) => !(item.secret || item.configMap || item.podFieldRef || item.sealed || item.exclude);
-
-/**
- * What the template has and the text no longer does is excluded, or it would come back.
- * @type {(path: string, text: string, original: any, template: any) => Bus.EnvironmentVariable[]}
- */
-function itemsOf(path, text, original, template) {
-  const pairs = path === "labels" ? readLabels(text) : readPairs(text);
-  /** @type {(spec: any) => Bus.EnvironmentVariable[]} */
-  const untyped = (spec) =>
-    (at(spec, path) ?? []).filter((/** @type {Bus.NamedValue} */ item) => !Object.hasOwn(pairs, item.name ?? ""));
-  return [
-    ...untyped(original).filter((item) => !isPlain(item)),
-    ...untyped(template)
-      .filter(isPlain)
-      .map(({ name }) => ({ name, exclude: true })),
-    ...Object.entries(pairs).map(([name, value]) => ({ name, value })),
-  ];
+export function getPath(spec, path) {
+  return path.split(".").reduce((parent, name) => parent?.[name], spec);
 }
 
 /**
- * The spec that is copied, if any, with what has been typed into these fields.
- * @type {(fields: SpecField[], typed: Record<string, string>, original: Bus.WorkloadSpec, template?: Bus.WorkloadSpec | null) => Bus.WorkloadSpec}
+ * @param {any} spec
+ * @param {string} path It has one or two parts.
+ * @param {unknown} value
  */
-export function specOf(fields, typed, original, template) {
-  const spec = structuredClone(original);
-  if ("command" in typed && original.command) delete spec.args;
-  for (const [path, , reading] of fields.filter(([path]) => path in typed)) {
-    const text = typed[path].trim();
-    if (reading === "pairs") put(spec, path, itemsOf(path, typed[path], original, template));
-    else if (!text) put(spec, path, undefined);
-    else if (reading === "number") put(spec, path, Number(text));
-    else put(spec, path, reading === "list" ? text.split(/[,\s]+/) : text);
+function setPath(spec, path, value) {
+  const [name, innerName] = path.split(".");
+  spec[name] = innerName ? { ...spec[name], [innerName]: value } : value;
+}
+
+/**
+ * @param {unknown} a
+ * @param {unknown} b
+ */
+function isSameJson(a, b) {
+  return JSON.stringify(a) === JSON.stringify(b);
+}
+
+/**
+ * Returns the text that a field shows for a spec. The command's field includes the arguments, so
+ * the arguments' field has text only if there is no command.
+ * @param {any} spec A workload's spec, or a policy's defaults.
+ * @param {string} path
+ * @returns {string}
+ */
+export function fieldText(spec, path) {
+  // A policy keeps the items of a list under `instances`.
+  const value = getPath(spec, path)?.instances ?? getPath(spec, path);
+  if (path === "command") {
+    if (!value) return "";
+    return `${formatCommandLine(value)} ${formatCommandLine(spec.args)}`.trim();
+  }
+  if (path === "args") return spec?.command ? "" : formatCommandLine(value);
+  if (Array.isArray(value)) return path === "nodePools" ? value.join(", ") : formatItems(value);
+  if (value === undefined || typeof value === "object") return "";
+  return String(value);
+}
+
+/** @param {Bus.EnvironmentVariable[]} items Variables or labels. */
+function formatItems(items) {
+  const pairs = items.filter(isShownInForm).map(({ name, value }) => [name, value ?? ""]);
+  return formatPairs(Object.fromEntries(pairs));
+}
+
+/**
+ * Returns whether the form shows a variable or a label. One that has no literal value is not shown,
+ * but a copy still keeps it.
+ * @param {Bus.EnvironmentVariable} item
+ */
+function isShownInForm(item) {
+  return !(item.secret || item.configMap || item.podFieldRef || item.sealed || item.exclude);
+}
+
+/**
+ * The specs whose values the form started with.
+ * @typedef {object} BaseSpecs
+ * @property {Bus.WorkloadSpec} original The spec that is being copied, or an empty one.
+ * @property {Bus.WorkloadSpec | null} [template]
+ */
+
+/**
+ * Returns the original spec with the user's edits of these fields applied.
+ * @param {SpecField[]} fields
+ * @param {Record<string, string>} edits The text of each edited field, by its path.
+ * @param {BaseSpecs} bases
+ */
+export function buildSpec(fields, edits, bases) {
+  const spec = structuredClone(bases.original);
+  // The command's field included the original's arguments, so its text replaces them too.
+  if ("command" in edits && bases.original.command) delete spec.args;
+  for (const field of fields) {
+    if (field.path in edits) setPath(spec, field.path, parseField(field, edits[field.path], bases));
   }
   return spec;
 }
 
 /**
- * The fields in which a master or a leader differs from its workers, and which an edit therefore leaves alone.
- * @type {(companion: Bus.WorkloadSpec, workers: Bus.WorkloadSpec) => string[]}
+ * @param {SpecField} field
+ * @param {string} text
+ * @param {BaseSpecs} bases
  */
-export function pathsOfItsOwn(companion, workers) {
-  const differs = (/** @type {string} */ path) => !same(at(companion, path), at(workers, path));
-  // A program is changed with its arguments, and a portion is of the GPUs.
-  /** @type {Record<string, string>} */
-  const goesWith = { command: "args", args: "command", "compute.gpuPortionRequest": "compute.gpuDevicesRequest" };
-  return OF_A_POD.filter((path) => differs(path) || (path in goesWith && differs(goesWith[path])));
+function parseField({ path, type }, text, bases) {
+  if (type === "pairs") return parseItems(path, text, bases);
+  const trimmed = text.trim();
+  if (!trimmed) return undefined;
+  if (type === "number") return Number(trimmed);
+  if (type === "list") return trimmed.split(/[,\s]+/);
+  return trimmed;
 }
 
 /**
- * A copied master or leader, which follows the workers from `before` to `after` in all that it had in common with them.
- * @type {(companion: Bus.WorkloadSpec, before: Bus.WorkloadSpec, after: Bus.WorkloadSpec) => Bus.WorkloadSpec}
+ * Parses the variables or the labels.
+ * @param {string} path
+ * @param {string} text
+ * @param {BaseSpecs} bases
+ * @returns {Bus.EnvironmentVariable[]}
  */
-export function following(companion, before, after) {
+function parseItems(path, text, { original, template }) {
+  const pairs = path === "labels" ? parseLabels(text) : parsePairs(text);
+
+  /** @param {Bus.WorkloadSpec | null | undefined} spec */
+  function itemsNotInText(spec) {
+    /** @type {Bus.EnvironmentVariable[]} */
+    const items = getPath(spec, path) ?? [];
+    return items.filter((item) => !Object.hasOwn(pairs, item.name ?? ""));
+  }
+
+  const hiddenItems = itemsNotInText(original).filter((item) => !isShownInForm(item));
+  // The template would bring back an item that the user has deleted, unless the spec excludes it.
+  const exclusions = itemsNotInText(template)
+    .filter(isShownInForm)
+    .map(({ name }) => ({ name, exclude: true }));
+  const typedItems = Object.entries(pairs).map(([name, value]) => ({ name, value }));
+  return [...hiddenItems, ...exclusions, ...typedItems];
+}
+
+/**
+ * Returns the paths at which a companion differs from its workers. Edits leave those alone.
+ * @param {Bus.WorkloadSpec} companion
+ * @param {Bus.WorkloadSpec} workers
+ */
+export function independentPaths(companion, workers) {
+  /** @param {string} path */
+  function differs(path) {
+    return !isSameJson(getPath(companion, path), getPath(workers, path));
+  }
+
+  return COMPANION_PATHS.filter(
+    (path) => differs(path) || (path in DEPENDS_ON && differs(DEPENDS_ON[path])),
+  );
+}
+
+/**
+ * Returns a companion's spec with the workers' edits applied wherever it matched the workers.
+ * @param {Bus.WorkloadSpec} companion
+ * @param {Bus.WorkloadSpec} oldWorkers
+ * @param {Bus.WorkloadSpec} newWorkers
+ */
+export function updateCompanion(companion, oldWorkers, newWorkers) {
   const spec = structuredClone(companion);
-  const kept = pathsOfItsOwn(companion, before);
-  for (const path of OF_A_POD.filter((path) => !kept.includes(path))) {
-    if (!same(at(before, path), at(after, path))) put(spec, path, at(after, path));
+  const keptPaths = independentPaths(companion, oldWorkers);
+  for (const path of COMPANION_PATHS) {
+    const newValue = getPath(newWorkers, path);
+    const isEdited = !isSameJson(getPath(oldWorkers, path), newValue);
+    if (isEdited && !keptPaths.includes(path)) setPath(spec, path, newValue);
   }
-  const [had, shared] = [companion.environmentVariables ?? [], before.environmentVariables ?? []];
-  const ofItsOwn = had.filter((variable) => !shared.some((other) => same(variable, other)));
-  const lacked = shared.filter((variable) => !had.some((other) => same(variable, other)));
-  const isApart = (/** @type {Bus.EnvironmentVariable} */ { name }) =>
-    [...ofItsOwn, ...lacked].some((other) => other.name === name);
-  spec.environmentVariables = [
-    ...ofItsOwn,
-    ...(after.environmentVariables ?? []).filter((variable) => !isApart(variable)),
-  ];
+  spec.environmentVariables = mergeVariables(
+    companion.environmentVariables ?? [],
+    oldWorkers.environmentVariables ?? [],
+    newWorkers.environmentVariables ?? [],
+  );
   return spec;
+}
+
+/**
+ * Returns a companion's variables after an edit. It takes the workers' new variables, except under
+ * the names for which it differed from the workers.
+ * @param {Bus.EnvironmentVariable[]} companion
+ * @param {Bus.EnvironmentVariable[]} oldWorkers
+ * @param {Bus.EnvironmentVariable[]} newWorkers
+ */
+function mergeVariables(companion, oldWorkers, newWorkers) {
+  const onlyInCompanion = difference(companion, oldWorkers);
+  const onlyInWorkers = difference(oldWorkers, companion);
+  const differingNames = new Set([...onlyInCompanion, ...onlyInWorkers].map(({ name }) => name));
+  const shared = newWorkers.filter(({ name }) => !differingNames.has(name));
+  return [...onlyInCompanion, ...shared];
+}
+
+/**
+ * Returns the variables that have no exact match in `others`.
+ * @param {Bus.EnvironmentVariable[]} variables
+ * @param {Bus.EnvironmentVariable[]} others
+ */
+function difference(variables, others) {
+  return variables.filter((variable) => !others.some((other) => isSameJson(variable, other)));
 }

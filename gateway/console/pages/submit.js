@@ -1,289 +1,289 @@
-// The form that submits a workload. As it is filled in, the real scheduler says what would become of it.
+// The form that submits a workload.
+//
+// The user's edits are kept in a draft, which outlives each load of the page. A pause in typing
+// loads the page again, and each load sends the draft as a dry run, so the real scheduler says what
+// would happen to it. The draft starts over when the query string changes, and after a submission.
 
-import { ask, send } from "../bus.js";
-import { h } from "../dom.js";
-import { counted, sentence } from "../format.js";
-import { go, param, reload, workloadLink } from "../location.js";
-import { card, empty, problem } from "../parts/basics.js";
-import { complain, Filled, field, tellNotes } from "../parts/dialog.js";
-import { list, may, placeOfProject, pools, projects, scopeText, view } from "../view.js";
-import { at, FIELDS, following, pathsOfItsOwn, specOf, textOf } from "./submit-spec.js";
+import { query, send } from "../bus.js";
+import { h, inputOf } from "../dom.js";
+import { navigate, param, reload, workloadUrl } from "../location.js";
+import { card, emptyCard } from "../parts/basics.js";
+import { showError, showNotesOrClose } from "../parts/dialog.js";
+import { FormValues, formField } from "../parts/form.js";
+import {
+  list,
+  listIfPermitted,
+  listNodePools,
+  listProjects,
+  may,
+  projectLineage,
+  scopeName,
+  view,
+} from "../view.js";
+import { isLocked, specField } from "./submit-fields.js";
+import { placementCard } from "./submit-preview.js";
+import { buildSpec, fieldsForKind, getPath, updateCompanion } from "./submit-spec.js";
+import { submittableKinds, workloadPermission } from "./workload-kinds.js";
 
-/** @import {Child} from "../dom.js" */
-/** @import {SpecField} from "./submit-spec.js" */
-
-/** With the noun of the permissions that each takes. @type {Record<string, string>} */
-export const KINDS = {
-  Training: "trainings",
-  Workspace: "workspaces",
-  Distributed: "trainings",
-  Inference: "inferences",
-};
-
-export const maySubmit = () => Object.values(KINDS).some((noun) => may(`${noun}:create`));
-
-const TYPING_PAUSE_MS = 250;
-
-/** @type {Record<string, string>} */
-const EXAMPLES = {
-  image: "None: a host process",
-  "compute.gpuPortionRequest": "Whole",
-  "compute.cpuMemoryRequest": "Such as 16Gi",
-};
-
-/** What has been typed, by field. It starts afresh with the address. @type {Record<string, string>} */
-let typed = {};
-/** @type {string | null} */
-let address = null;
-let pause = 0;
-let isSending = false;
-
-/** Of a workload that is being copied: all that the form has no field for goes along. @type {Bus.SubmitWorkload} */
-let original = {};
-
-/** Its variables whose values only its creator is shown. @type {string[]} */
-let hidden = [];
+/** @import {Page} from "../routes.js" */
+/** @import {DryRun} from "./submit-preview.js" */
 
 /**
- * Only its creator is shown a variable's value, so anyone else has to fill it in.
- * @type {(spec: Bus.WorkloadSpec | null) => Bus.WorkloadSpec | undefined}
+ * @typedef {object} Draft
+ * @property {string | null} queryString What the draft was started from. Null makes it start over.
+ * @property {Record<string, string>} edits The text of each edited field, by the field's name.
+ * @property {Bus.SubmitWorkload} original The specs of the workload that is being copied, if any.
+ * @property {string[]} sealedVariables The original's variables whose values the user may not see.
  */
-function withoutSeals(spec) {
+
+/**
+ * The values of the form that are not part of the spec.
+ * @typedef {object} Choices
+ * @property {string} name
+ * @property {string} kind
+ * @property {string} project
+ * @property {string} template It is empty for no template.
+ */
+
+/**
+ * What the chosen project offers and demands.
+ * @typedef {object} ProjectContext
+ * @property {string[]} templateNames The first is empty, and stands for no template.
+ * @property {string} template The name of the chosen template.
+ * @property {Bus.WorkloadSpec | null} [templateSpec] It is unset for a built-in template.
+ * @property {Bus.PolicyView} [policy] The effective policy for the chosen kind.
+ * @property {string[]} poolNames
+ */
+
+/** The preview is updated once the user has stopped typing for this long. */
+const TYPING_PAUSE_MS = 250;
+
+/** These URL parameters fill in the fields of the same names. */
+const PREFILL_PARAMS = ["project", "name", "command"];
+
+/** @type {Draft} */
+let draft = { queryString: null, edits: {}, original: {}, sealedVariables: [] };
+let reloadTimer = 0;
+let isSending = false;
+
+/** @returns {Promise<Page>} */
+export async function submitPage() {
+  const kinds = submittableKinds();
+  if (kinds.length === 0) {
+    const message = view.at
+      ? "Nothing can be submitted in the past."
+      : "You may not submit workloads. An administrator can give you the role ai-practitioner.";
+    return { body: emptyCard(message) };
+  }
+  if (draft.queryString !== location.search) await startDraft();
+  const { edits, original } = draft;
+
+  const kind = chosenOrFirst(kinds, edits.kind);
+  const projectNames = await listProjectsAccepting(kind);
+  if (projectNames.length === 0) {
+    return { body: emptyCard("There is no project to submit it in. Create one under Quota.") };
+  }
+  const project = chosenOrFirst(projectNames, edits.project);
+  const context = await fetchProjectContext(project, kind);
+  const { templateNames, template, templateSpec, policy, poolNames } = context;
+  const dryRun = await tryDraft(
+    { name: edits.name || "unnamed", kind, project, template },
+    context,
+  );
+
+  const fieldContext = {
+    edits,
+    originalSpec: original.spec,
+    hasTemplate: template !== "",
+    templateSpec,
+    previewSpec: dryRun.preview?.result?.spec,
+    policy,
+    poolNames,
+  };
+  const fields = [
+    formField({ name: "name", label: "Name", value: edits.name, attributes: { required: true } }),
+    formField({ name: "project", label: "Project", options: projectNames, value: project }),
+    formField({ name: "kind", label: "Kind", options: kinds, value: kind }),
+    formField({
+      name: "template",
+      label: "Template",
+      options: templateNames,
+      value: template,
+      attributes: { placeholder: "None" },
+    }),
+    fieldsForKind(kind).map((field) => specField(field, fieldContext)),
+  ];
+  const handlers = {
+    oninput: recordEdit,
+    onchange: recordEdit,
+    /** @param {SubmitEvent} event */
+    onsubmit: (event) => submitDraft(event, context),
+  };
+  const fieldsCard = card(null, h(".fields", null, fields));
+  return { body: h("form.submit", handlers, fieldsCard, placementCard(dryRun, draft)) };
+}
+
+/**
+ * @param {string[]} options
+ * @param {string} chosen
+ */
+function chosenOrFirst(options, chosen) {
+  return options.includes(chosen) ? chosen : options[0];
+}
+
+/** Starts a draft from the URL, whose parameter `like` names a workload to copy. */
+async function startDraft() {
+  draft = { queryString: location.search, edits: {}, original: {}, sealedVariables: [] };
+  for (const name of PREFILL_PARAMS) {
+    if (param(name)) draft.edits[name] = param(name);
+  }
+  if (param("command")) draft.edits["compute.gpuDevicesRequest"] = "1";
+  if (param("like")) await copyIntoDraft(param("project"), param("like"));
+}
+
+/**
+ * @param {string} project
+ * @param {string} name
+ */
+async function copyIntoDraft(project, name) {
+  const { workloads = [] } = await list("workload", { project, name });
+  const workload = workloads[0];
+  const variables = workload.spec?.environmentVariables ?? [];
+  draft.sealedVariables = variables
+    .filter((variable) => variable.sealed)
+    .map((variable) => variable.name ?? "");
+  draft.original = {
+    spec: blankSealedVariables(workload.spec),
+    masterSpec: blankSealedVariables(workload.masterSpec),
+    leaderSpec: blankSealedVariables(workload.leaderSpec),
+  };
+  draft.edits.kind = workload.kind;
+  draft.edits.name = `${workload.name}-copy`;
+}
+
+/**
+ * Only a workload's creator is shown the values of its variables. Anyone else gets them sealed, so
+ * this turns them into empty variables for the user to fill in.
+ * @param {Bus.WorkloadSpec | null} spec
+ * @returns {Bus.WorkloadSpec | undefined}
+ */
+function blankSealedVariables(spec) {
   if (!spec) return undefined;
-  const variables = spec.environmentVariables?.map((one) => (one.sealed ? { name: one.name, value: "" } : one));
-  return { ...spec, environmentVariables: variables };
-}
-
-/** @type {(chosen: Bus.SubmitWorkload, fields: SpecField[], template?: Bus.WorkloadSpec | null) => Bus.Action} */
-function submission(chosen, fields, template) {
-  const before = original.spec ?? {};
-  const spec = specOf(fields, typed, before, template);
-  const [masterSpec, leaderSpec] = [original.masterSpec, original.leaderSpec].map(
-    (companion) => companion && following(companion, before, spec),
+  const environmentVariables = spec.environmentVariables?.map((variable) =>
+    variable.sealed ? { name: variable.name, value: "" } : variable,
   );
-  return { submitWorkload: { ...chosen, spec, masterSpec, leaderSpec } };
+  return { ...spec, environmentVariables };
 }
 
-/** @type {() => Child} */
-function noteOnCompanion() {
-  const companion = original.masterSpec ?? original.leaderSpec;
-  const paths = companion ? pathsOfItsOwn(companion, original.spec ?? {}) : [];
-  const labels = FIELDS.filter(([path]) => paths.includes(path)).map(([, label]) => label);
-  const role = original.masterSpec ? "master" : "leader";
-  return (
-    labels.length > 0 &&
-    h("p.callout", null, `These are the workers', and the ${role} keeps its own: ${labels.join(", ")}.`)
-  );
+/**
+ * Returns the names of the projects in which the user may submit this kind of workload.
+ * @param {string} kind
+ */
+async function listProjectsAccepting(kind) {
+  const projects = await listProjects();
+  return projects
+    .filter((project) => may(workloadPermission(kind, "create"), projectLineage(project)))
+    .map((project) => project.name);
 }
 
-async function start() {
-  [address, original, hidden] = [location.search, {}, []];
-  typed = Object.fromEntries(["project", "name", "command"].filter(param).map((name) => [name, param(name)]));
-  if (param("command")) typed["compute.gpuDevicesRequest"] = "1";
-  if (!param("like")) return;
-  const [own] = (await list("workload", { project: param("project"), name: param("like") })).workloads ?? [];
-  const variables = own.spec?.environmentVariables;
-  hidden = (variables ?? []).filter((one) => one.sealed).map((one) => one.name ?? "");
-  const [spec, masterSpec, leaderSpec] = [own.spec, own.masterSpec, own.leaderSpec].map(withoutSeals);
-  original = { spec, masterSpec, leaderSpec };
-  Object.assign(typed, { kind: own.kind, name: `${own.name}-copy` });
-}
-
-/** @type {(preview: Bus.Preview) => Child} */
-function outlook({ nodePool, nodes, reason, evictions, evictionCount, result }) {
-  const verdict = nodePool
-    ? [h("strong.good", null, "It would run now"), h("p", null, `On ${nodes.join(", ")}, in the pool ${nodePool}.`)]
-    : [
-        h("strong.waiting", null, "It would wait"),
-        reason && h("p", null, `${sentence(reason.message)}.`),
-        reason?.remedy && h("p.quiet", null, `${sentence(reason.remedy)}.`),
-      ];
-  const victims = evictions.slice(0, 10).map((own) => h("li", null, own.victim));
-  return [
-    verdict,
-    evictionCount > 0 && [
-      h("p", null, `It would evict ${counted(evictionCount, "workload")}.`),
-      h("ul", null, victims),
-    ],
-    result?.notes?.map((note) => h("p.quiet", null, `${sentence(note)}.`)),
-  ];
-}
-
-/** @type {(rules: Bus.SettingView[]) => string} */
-function hintOf(rules) {
-  /** @type {(own: Bus.SettingView) => string | false | undefined} */
-  const say = ({ rule, value }) =>
-    ({
-      canEdit: value === false && "locked",
-      required: value === true && "required",
-      min: `at least ${value}`,
-      max: `at most ${value}`,
-      default: "default",
-      options: "limited",
-    })[rule];
-  const said = rules.filter(say);
-  return said.length
-    ? sentence(
-        `${said.map(say).join(", ")} by the policy of ${[...new Set(said.map((own) => own.source))].join(" and ")}`,
-      )
-    : "";
-}
-
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function submit() {
-  const kinds = Object.keys(KINDS).filter((own) => may(`${KINDS[own]}:create`));
-  if (!kinds.length)
-    return {
-      body: card(
-        null,
-        empty(
-          view.at
-            ? "Nothing can be submitted in the past."
-            : "You may not submit workloads. An administrator can give you the role ai-practitioner.",
-        ),
-      ),
-    };
-  if (address !== location.search) await start();
-  const kind = kinds.find((own) => own === typed.kind) ?? kinds[0];
-  const homes = (await projects())
-    .filter((own) => may(`${KINDS[kind]}:create`, placeOfProject(own)))
-    .map((own) => own.name);
-  const project = homes.find((own) => own === typed.project) ?? homes[0];
-  if (!project) return { body: card(null, empty("There is no project to submit it in. Create one under Quota.")) };
-
-  const scope = scopeText("project", project);
-  const [{ assets = [] }, { policies: [policy] = [] }, known] = await Promise.all([
-    may("templates:read") ? list("template", { scope }) : /** @type {Bus.Answer} */ ({}),
-    may("policies:read") ? list("policy", { scope, name: kind, effective: true }) : /** @type {Bus.Answer} */ ({}),
-    pools(),
+/**
+ * @param {string} project
+ * @param {string} kind
+ * @returns {Promise<ProjectContext>}
+ */
+async function fetchProjectContext(project, kind) {
+  const scope = scopeName("project", project);
+  const [{ assets = [] }, { policies = [] }, pools] = await Promise.all([
+    listIfPermitted("templates:read", "template", { scope }),
+    listIfPermitted("policies:read", "policy", { scope, name: kind, effective: true }),
+    listNodePools(),
   ]);
-  const templates = [...new Set(["", ...assets.map((own) => own.name), ...view.permits.builtInTemplates])];
-  const template = templates.find((own) => own === typed.template) ?? "";
-  const rulesOf = (/** @type {string} */ path) =>
-    (policy?.settings ?? []).filter((own) => own.field === path && !own.section);
-  const isLocked = (/** @type {string} */ path) =>
-    rulesOf(path).some((own) => own.rule === "canEdit" && own.value === false);
-  // Only a template that is described has its variables' values.
-  const isListed = assets.some((own) => own.name === template);
-  const described = isListed ? (await list("template", { scope, name: template })).assets?.[0].spec : undefined;
-  /** @type {(chosenKind?: string) => SpecField[]} */
-  const fieldsOf = (chosenKind) => FIELDS.filter(([, , , only = chosenKind]) => only === chosenKind);
-  /** @type {(chosen: Bus.SubmitWorkload) => Bus.Action} */
-  const action = (chosen) =>
-    submission(
-      chosen,
-      fieldsOf(chosen.kind).filter(([path]) => !isLocked(path)),
-      chosen.template === template ? described : undefined,
-    );
+  const assetNames = assets.map((asset) => asset.name);
+  const templateNames = [...new Set(["", ...assetNames, ...view.permits.builtInTemplates])];
+  const template = chosenOrFirst(templateNames, draft.edits.template);
 
-  const isBlank = !(typed.command || typed.image || template || original.spec || at(policy?.defaults, "image"));
-  const tried = async () =>
-    (await ask({ dryRun: { actions: [action({ name: typed.name || "unnamed", kind, project, template })] } }))
-      .previews?.[0];
-  const [preview, trouble] = isBlank
-    ? []
-    : await tried().then(
-        (own) => [own],
-        (error) => [undefined, error],
-      );
-  const foreseenSpec = preview?.result?.spec;
-  const givenOf = (/** @type {string} */ path) => {
-    // A preview has no values of variables, and has the labels of the policy too.
-    const isItemized = path === "environmentVariables" || path === "labels";
-    const ofTemplate = template && !isItemized ? (foreseenSpec ?? described) : described;
-    return textOf(original.spec, path) || textOf(ofTemplate, path);
-  };
-  /** @type {(path: string, text: string) => string} */
-  const furtherItems = (path, text) => {
-    const names = (at(foreseenSpec, path) ?? []).map((/** @type {Bus.NamedValue} */ item) => item.name);
-    const further = names.filter((/** @type {string} */ name) => !`\n${text}`.includes(`\n${name}=`));
-    return further.length ? `It also gets ${further.join(", ")}. ` : "";
-  };
+  let templateSpec;
+  if (assetNames.includes(template)) {
+    // A template has the values of its variables only when it is fetched by its name.
+    const answer = await list("template", { scope, name: template });
+    templateSpec = answer.assets?.[0].spec;
+  }
+  const poolNames = pools.map((pool) => pool.name);
+  return { templateNames, template, templateSpec, policy: policies[0], poolNames };
+}
 
-  const control = (/** @type {SpecField} */ [name, label, reading]) => {
-    const [rules, locked] = [rulesOf(name), isLocked(name)];
-    const given = givenOf(name);
-    if (name === "args" && !given && !(name in typed)) return h("div", { key: name, hidden: true });
-    // An empty field shows what will be used instead.
-    const outcome = reading === "pairs" || typed[name] ? "" : textOf(foreseenSpec, name);
-    const usual = outcome || textOf(policy?.defaults, name);
-    const value = locked ? usual : (typed[name] ?? given);
-    const hasLines = reading === "pairs" || `${given}${value}`.includes("\n");
-    const allowed = /** @type {{value: string}[] | undefined} */ (
-      rules.find((own) => own.rule === "options")?.value
-    )?.map((own) => String(own.value ?? own));
-    const choices = allowed ?? (Array.isArray(reading) ? reading : undefined);
-    const placeholder =
-      usual || EXAMPLES[name] || (name === "nodePools" ? known.map((own) => own.name).join(", ") : "");
-    const own = field({
-      name,
-      label,
-      kind: reading === "number" ? "number" : hasLines ? "lines" : undefined,
-      options: choices && ["", ...choices],
-      value,
-      hint: (reading === "pairs" ? furtherItems(name, value) : "") + hintOf(rules),
-      more: { placeholder, disabled: locked, rows: hasLines && 3 },
-    });
-    return h(
-      "div",
-      { key: name, class: ["image", "command", "args"].includes(name) ? "whole" : reading === "pairs" && "half" },
-      own,
-    );
+/**
+ * Builds the action that submits the draft. It throws if the text of a field cannot be parsed.
+ * @param {Choices} choices
+ * @param {ProjectContext} context
+ * @returns {Bus.Action}
+ */
+function buildAction(choices, context) {
+  const { spec: originalSpec = {}, masterSpec, leaderSpec } = draft.original;
+  const fields = fieldsForKind(choices.kind).filter(({ path }) => !isLocked(context.policy, path));
+  // The user may have chosen another template since the context was fetched.
+  const template = choices.template === context.template ? context.templateSpec : undefined;
+  const spec = buildSpec(fields, draft.edits, { original: originalSpec, template });
+  const submitWorkload = {
+    ...choices,
+    spec,
+    masterSpec: masterSpec && updateCompanion(masterSpec, originalSpec, spec),
+    leaderSpec: leaderSpec && updateCompanion(leaderSpec, originalSpec, spec),
   };
-  /** @param {Event} event */
-  const oninput = (event) => {
-    const { name, value } = /** @type {HTMLInputElement} */ (event.target);
-    typed[name] = value;
-    clearTimeout(pause);
-    pause = setTimeout(reload, TYPING_PAUSE_MS);
+  return { submitWorkload };
+}
+
+/**
+ * Sends the draft as a dry run, unless nothing says yet what it should run.
+ * @param {Choices} choices
+ * @param {ProjectContext} context
+ * @returns {Promise<DryRun>}
+ */
+async function tryDraft(choices, context) {
+  const { edits, original } = draft;
+  const defaultImage = getPath(context.policy?.defaults, "image");
+  const hasProgram =
+    edits.command || edits.image || choices.template || original.spec || defaultImage;
+  if (!hasProgram) return {};
+  try {
+    const answer = await query({ dryRun: { actions: [buildAction(choices, context)] } });
+    return { preview: answer.previews?.[0] };
+  } catch (error) {
+    return { error };
+  }
+}
+
+/** @param {Event} event */
+function recordEdit(event) {
+  const { name, value } = inputOf(event);
+  draft.edits[name] = value;
+  clearTimeout(reloadTimer);
+  reloadTimer = setTimeout(reload, TYPING_PAUSE_MS);
+}
+
+/**
+ * @param {SubmitEvent} event
+ * @param {ProjectContext} context
+ */
+async function submitDraft(event, context) {
+  event.preventDefault();
+  if (isSending) return;
+  isSending = true;
+  // The choices are read from the form, because they may have changed since the page last loaded.
+  const values = new FormValues(event);
+  const choices = {
+    name: values.text("name"),
+    kind: values.text("kind"),
+    project: values.text("project"),
+    template: values.text("template"),
   };
-  /** @param {SubmitEvent} event */
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    if (isSending) return;
-    isSending = true;
-    // The form may be ahead of this load.
-    const { text } = new Filled(/** @type {HTMLFormElement} */ (event.target));
-    const chosen = { name: text("name"), kind: text("kind"), project: text("project"), template: text("template") };
-    try {
-      tellNotes(await send(action(chosen)));
-      go(workloadLink(chosen.project, chosen.name));
-      address = null;
-    } catch (error) {
-      complain(error);
-    } finally {
-      isSending = false;
-    }
-  };
-  const first = [
-    field({ name: "name", label: "Name", value: typed.name, more: { required: true } }),
-    field({ name: "project", label: "Project", options: homes, value: project }),
-    field({ name: "kind", label: "Kind", options: kinds, value: kind }),
-    field({ name: "template", label: "Template", options: templates, value: template, more: { placeholder: "None" } }),
-  ];
-  const foreseen = preview
-    ? outlook(preview)
-    : trouble
-      ? problem(trouble)
-      : h("p.quiet", null, "Give an image, a command or a template to see where it would run.");
-  const side = card(
-    "Placement",
-    h(
-      "div",
-      { role: "status" },
-      foreseen,
-      noteOnCompanion(),
-      hidden.length > 0 &&
-        h("p.callout", null, `Only the original's creator sees the values of ${hidden.join(", ")}. Fill them in.`),
-    ),
-    h("button.primary", null, "Submit"),
-  );
-  return {
-    body: h(
-      "form.submit",
-      { oninput, onchange: oninput, onsubmit },
-      card(null, h(".fields", null, first, fieldsOf(kind).map(control))),
-      side,
-    ),
-  };
+  try {
+    showNotesOrClose(await send(buildAction(choices, context)));
+    navigate(workloadUrl(choices.project, choices.name));
+    draft.queryString = null;
+  } catch (error) {
+    showError(error);
+  } finally {
+    isSending = false;
+  }
 }

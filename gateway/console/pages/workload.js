@@ -1,221 +1,317 @@
-// One workload: why it stands as it does, its story, its pods, its output and its use.
+// The page of one workload: the reason for its phase, and its details, timeline, pods, output and
+// usage.
 
-import { ask, Refused } from "../bus.js";
+import { ignoreNotFound, query } from "../bus.js";
 import { h } from "../dom.js";
-import { bytes, clock, commandLine, duration, number, percent, sentence, yaml } from "../format.js";
-import { here, linkTo, workloadLink } from "../location.js";
-import { badge, card, chips, empty, facts } from "../parts/basics.js";
-import { chart, periodChoice, series } from "../parts/chart.js";
-import { atOnce, confirmed } from "../parts/dialog.js";
-import { grid } from "../parts/table.js";
+import {
+  asSentence,
+  capitalize,
+  formatCommandLine,
+  formatDuration,
+  formatNumber,
+  formatTime,
+} from "../format.js";
+import { currentUrlWith, nodeUrl, pageUrl, workloadUrl } from "../location.js";
+import { actionButton, confirmButton } from "../parts/action-buttons.js";
+import { badge, card, chips, emptyCard, emptyState, facts } from "../parts/basics.js";
+import { plainTable } from "../parts/table.js";
+import { usageCharts } from "../parts/usage-charts.js";
 import { list, may, view } from "../view.js";
-import { output } from "./output.js";
-import { KINDS } from "./submit.js";
-import { labelsOf } from "./workloads.js";
+import { toYaml } from "../yaml.js";
+import { outputCard } from "./output.js";
+import { workloadPermission } from "./workload-kinds.js";
 
-/** @import {Child} from "../dom.js" */
+/** @import {Page} from "../routes.js" */
 
-const MOST_ENTRIES = 200;
-const MOST_PODS = 100;
-const TROUBLE = /evicted|failed|shrunk|retried|limit-reached/;
+const MAX_EVENTS = 200;
+const MAX_PODS = 100;
+const BAD_EVENT_TYPES = /evicted|failed|shrunk|retried|limit-reached/;
 
-/** @type {(workload: Bus.WorkloadView) => Child} */
-function why({ reason, lastEviction, freshStart, phase, placeInQueue, estimatedStartAt }) {
-  const [project, name] = lastEviction?.by?.split("/") ?? [];
-  const title = { Pending: "Why it waits", Failed: "Why it failed" }[phase] ?? "Why";
-  const outlook = [
-    placeInQueue && `It is number ${placeInQueue} in its project's queue.`,
-    estimatedStartAt && `It should start by ${clock(estimatedStartAt)}.`,
-  ];
-  return [
-    reason &&
-      h(
-        "section.callout",
-        { class: phase === "Failed" && "bad" },
-        h("h2", null, title),
-        h("p", null, `${sentence(reason.message)}.`),
-        h("p.quiet", null, [reason.remedy && `${sentence(reason.remedy)}.`, ...outlook].filter(Boolean).join(" ")),
-      ),
-    freshStart && h("section.callout", null, h("h2", null, "Started afresh"), h("p", null, `${sentence(freshStart)}.`)),
-    lastEviction &&
-      h(
-        "section.callout.plain",
-        null,
-        h("h2", null, `Last eviction, ${clock(lastEviction.time)}`),
-        h(
-          "p",
-          null,
-          `${sentence(lastEviction.message)}. `,
-          name && h("a", { href: workloadLink(project, name) }, `See ${name}`),
-        ),
-      ),
-  ];
-}
+/** A pod in one of these phases may write more output. */
+const ACTIVE_PHASES = ["Initializing", "Running", "Degraded"];
+const SUSPENDABLE_PHASES = ["Pending", ...ACTIVE_PHASES];
+
+/** @type {Record<string, string>} */
+const REASON_TITLES = { Pending: "Why it waits", Failed: "Why it failed" };
 
 /**
- * Newest first. What came after the moment that is shown is faint.
- * @type {(entries: Bus.HistoryEntry[]) => Child}
+ * @param {string} project
+ * @param {string} name
+ * @returns {Promise<Page>}
  */
-function timeline(entries) {
-  const item = (/** @type {Bus.HistoryEntry} */ own) =>
-    h(
-      "li",
-      {
-        class: [TROUBLE.test(own.type) && "bad", own.position > view.position && view.at && "later"]
-          .filter(Boolean)
-          .join(" "),
-      },
-      h("a", { href: here({ at: own.position }), title: "Show the cluster as it was then" }, clock(own.time)),
-      h("span", null, sentence(own.message), h("small", null, ` ${own.subject}`)),
-    );
-  return card(
-    "Timeline",
-    entries.length ? h("ol.timeline", null, entries.map(item)) : empty("Nothing that you may see has happened."),
-  );
-}
-
-/** @type {(workload: Bus.WorkloadView) => Promise<Child>} */
-async function actions({ kind, project, name, phase, lineage, createdBy, urls }) {
-  const [noun, named] = [KINDS[kind], { project, name }];
-  const asksCreator =
-    createdBy !== view.name && may("settings:read") && !view.at && !may("workloads:administer", lineage);
-  const isRestricted = asksCreator && (await ask({ settings: {} })).settings?.restrictToCreator;
-  const isUnderWay = ["Pending", "Initializing", "Running", "Degraded"].includes(phase);
-  const links = Object.entries(view.at || phase !== "Running" ? {} : urls).filter(([, url]) => /^https?:/.test(url));
-  return [
-    links.map(([port, href]) =>
-      h("a.button.primary", { href, target: "_blank", rel: "noreferrer" }, `Open port ${port}`),
-    ),
-    isUnderWay && !isRestricted && may(`${noun}:update`, lineage) && atOnce("Suspend", { suspendWorkload: named }),
-    phase === "Stopped" &&
-      !isRestricted &&
-      may(`${noun}:update`, lineage) &&
-      atOnce("Resume", { resumeWorkload: named }),
-    may(`${noun}:create`, lineage) &&
-      h("a.button", { href: linkTo("/submit", { project, like: name }) }, "Copy and edit"),
-    !isRestricted &&
-      may(`${noun}:delete`, lineage) &&
-      confirmed("Delete", name, "Its pods are stopped. Its history stays.", { deleteWorkload: named }),
-  ];
-}
-
-/** @type {(own: Bus.WorkloadView) => Child} */
-function details(own) {
-  const { spec, members, traffic } = own;
-  const stated = facts({
-    Project: h("a", { href: linkTo("/workloads", { project: own.project }) }, own.project),
-    Kind: own.kind,
-    GPUs: `${number(own.gpusHeld)} held, ${number(own.gpusRequested)} requested${own.simulated ? " (simulated)" : ""}`,
-    "Node pool": own.nodePool,
-    Priority: [spec?.priorityClass, spec?.preemptibility].filter(Boolean).join(", "),
-    Image: spec?.image,
-    Command: spec?.command && h("code", null, commandLine([spec.command, spec.args ?? []].flat())),
-    Members:
-      members &&
-      `${members.running} running of ${members.wanted}, ${members.waiting} waiting, ${members.completed} completed, ${members.failed} failed`,
-    "Last minute": traffic && `${traffic.requests} requests, ${traffic.failures} failures`,
-    URL: own.url && h("code", null, own.url),
-    Labels: chips(labelsOf(own)),
-    Annotations: chips((spec?.annotations ?? []).map((one) => `${one.name}=${one.value ?? ""}`)),
-    Submitted: `${clock(own.submittedAt)} by ${own.createdBy}`,
-    Waited: duration(own.waitedSeconds),
-    "Time limit": own.timeLimitSeconds && duration(own.timeLimitSeconds, 4),
-    Preemptions: own.preemptions || null,
-    Retries: own.retries || null,
-    "Exit status": own.exitCode,
-  });
-  const specs = Object.entries({ Spec: spec, "Master's spec": own.masterSpec, "Leader's spec": own.leaderSpec });
-  const folded = specs.map(
-    ([title, one]) => one && h("details", null, h("summary", null, title), h("pre", null, yaml(one))),
-  );
-  return card("Details", stated, folded);
-}
-
-/** @type {(pods: Bus.PodView[]) => Child} */
-function podsOf(pods) {
-  const node = (/** @type {Bus.PodView} */ own) =>
-    may("nodes:read") ? h("a", { href: linkTo(`/nodes/${encodeURIComponent(own.node)}`) }, own.node) : own.node;
-  const rows = grid(pods.slice(0, MOST_PODS), [
-    ["Pod", (own) => own.name],
-    ["Phase", (own) => own.phase, (own) => badge(own.stopping && own.phase === "Running" ? "stopping" : own.phase)],
-    ["Node", (own) => own.node, node],
-    ["GPUs", (own) => own.gpus.length],
-    ["Attempt", (own) => own.attempt],
-    ["Exit status", (own) => own.exitCode],
-  ]);
-  return (
-    pods.length > 0 &&
-    card(pods.length > MOST_PODS ? `The first ${MOST_PODS} of ${number(pods.length)} pods` : "Pods", rows)
-  );
-}
-
-/** @type {(level: string, id: number) => Promise<Child>} */
-export async function useCharts(level, id) {
-  const busy = { "gpu-utilization": "Utilization", "gpu-lease-share": "Leased" };
-  const memory = { "gpu-memory-used-bytes": "Used", "gpu-memory-swapped-bytes": "Swapped out" };
-  const kills = { "gpu-limit-kills": "Over a limit", "gpu-reclaim-kills": "Borrowed" };
-  const ofGpus = Object.keys({ ...busy, ...memory, ...kills });
-  const past = await series(level, [id], [...ofGpus, "cpu-used-cores", "memory-used-bytes"]);
-  const sizes = { show: bytes, base: 1024 };
-  const has = (/** @type {object} */ lines) =>
-    past.points.some((point) => Object.keys(lines).some((metric) => metric in point));
-  const charts = [
-    has(memory) && chart("GPU utilization", past, busy, { show: percent, most: 100 }),
-    has(memory) && chart("GPU memory", past, memory, sizes),
-    has(kills) && chart("Kills for GPU memory", past, kills),
-    chart("CPU cores", past, { "cpu-used-cores": "Used" }),
-    chart("Memory", past, { "memory-used-bytes": "Used" }, sizes),
-  ];
-  return [h(".heading", null, h("h2", null, "Use"), periodChoice()), h(".charts", null, charts)];
-}
-
-/** @type {(error: unknown) => Bus.Answer} */
-export function unlessMissing(error) {
-  if (error instanceof Refused && error.refusal.code === "not-found") return {};
-  throw error;
-}
-
-/** @type {(project: string, name: string) => Promise<import("../routes.js").Page>} */
-export async function workload(project, name) {
-  const story = {
+export async function workloadPage(project, name) {
+  const history = {
     entityType: "workload",
     entityName: name,
     project,
     result: "succeeded",
     newestFirst: true,
-    limit: MOST_ENTRIES,
+    limit: MAX_EVENTS,
   };
-  const [{ workloads: [own] = [] }, { history = [] }] = await Promise.all([
-    list("workload", { project, name }).catch(unlessMissing),
-    ask({ history: story }),
+  const [workloadAnswer, { history: eventsOfName = [] }] = await Promise.all([
+    list("workload", { project, name }).catch(ignoreNotFound),
+    query({ history }),
   ]);
-  const entries = history.filter(
-    (entry) => !own || entry.entityId === own.id || (own.members && entry.time >= own.submittedAt),
-  );
-  const marks = entries.map(({ position, message, type }) => ({ position, message, isBad: TROUBLE.test(type) }));
-  if (!own) {
-    const when = entries.length
-      ? "It is not there at this moment. Choose a time in its timeline to see it as it was."
-      : `Project ${project} has no workload of this name that you may see.`;
-    return { marks, body: [card(null, empty(when)), entries.length > 0 && timeline(entries)] };
-  }
-  const showsOutput = may("workloads:output", own.lineage);
-  const [tools, written, charts] = await Promise.all([
-    actions(own),
-    showsOutput && output(own),
-    useCharts("workload", own.id),
+  const workload = workloadAnswer.workloads?.[0];
+  if (!workload) return absentWorkloadPage(project, eventsOfName);
+
+  const events = eventsOfName.filter((event) => isEventOf(workload, event));
+  const mayReadOutput = may("workloads:output", workload.lineage);
+  const [tools, output, charts] = await Promise.all([
+    workloadActions(workload),
+    mayReadOutput && outputCard(workload),
+    usageCharts("workload", workload.id),
   ]);
   return {
-    heading: [h("span.quiet", null, `${project} / `), name, badge(own.phase)],
+    heading: [h("span.quiet", null, `${project} / `), name, badge(workload.phase)],
     tools,
-    marks,
-    isRestless: showsOutput && own.pods.some((pod) => ["Initializing", "Running", "Degraded"].includes(pod.phase)),
+    marks: events.map(toMark),
+    needsPolling: mayReadOutput && workload.pods.some((pod) => ACTIVE_PHASES.includes(pod.phase)),
     body: [
-      h("div", null, why(own)),
-      h(".pair", null, details(own), timeline(entries)),
-      h("div", null, podsOf(own.pods)),
-      h("div", null, written),
+      h("div", null, callouts(workload)),
+      h(".pair", null, detailsCard(workload), timelineCard(events)),
+      h("div", null, podsCard(workload.pods)),
+      h("div", null, output),
       charts,
     ],
   };
+}
+
+/**
+ * Returns the page of a name that no workload has at the moment that is shown.
+ * @param {string} project
+ * @param {Bus.HistoryEntry[]} events The events of workloads that had the name at other times.
+ * @returns {Page}
+ */
+function absentWorkloadPage(project, events) {
+  if (events.length === 0) {
+    return { body: emptyCard(`Project ${project} has no workload of this name that you may see.`) };
+  }
+  const message =
+    "It is not there at this moment. Choose a time in its timeline to see it as it was.";
+  return { marks: events.map(toMark), body: [emptyCard(message), timelineCard(events)] };
+}
+
+/**
+ * Tells a workload's events from those of other workloads that had its name. The members of a set
+ * have ids of their own, so a set takes every event since its submission.
+ * @param {Bus.WorkloadView} workload
+ * @param {Bus.HistoryEntry} event
+ */
+function isEventOf(workload, event) {
+  if (event.entityId === workload.id) return true;
+  return Boolean(workload.members) && event.time >= workload.submittedAt;
+}
+
+/** @param {Bus.HistoryEntry} event */
+function toMark({ position, message, type }) {
+  return { position, message, isBad: BAD_EVENT_TYPES.test(type) };
+}
+
+/**
+ * Returns whether the setting `restrictToCreator` keeps the user from changing this workload. If
+ * the user may not read the setting, the buttons are shown and the service decides.
+ * @param {Bus.WorkloadView} workload
+ */
+async function isRestrictedToCreator({ createdBy, lineage }) {
+  if (createdBy === view.userName || may("workloads:administer", lineage)) return false;
+  if (view.at || !may("settings:read")) return false;
+  const { settings } = await query({ settings: {} });
+  return settings?.restrictToCreator ?? false;
+}
+
+/** @param {Bus.WorkloadView} workload */
+async function workloadActions(workload) {
+  const { kind, project, name, phase, lineage } = workload;
+  const isRestricted = await isRestrictedToCreator(workload);
+  const mayUpdate = !isRestricted && may(workloadPermission(kind, "update"), lineage);
+  const mayDelete = !isRestricted && may(workloadPermission(kind, "delete"), lineage);
+
+  const buttons = portLinks(workload);
+  if (mayUpdate && SUSPENDABLE_PHASES.includes(phase)) {
+    buttons.push(actionButton("Suspend", { suspendWorkload: { project, name } }));
+  }
+  if (mayUpdate && phase === "Stopped") {
+    buttons.push(actionButton("Resume", { resumeWorkload: { project, name } }));
+  }
+  if (may(workloadPermission(kind, "create"), lineage)) {
+    const href = pageUrl("/submit", { project, like: name });
+    buttons.push(h("a.button", { href }, "Copy and edit"));
+  }
+  if (mayDelete) {
+    const consequence = "Its pods are stopped. Its history stays.";
+    buttons.push(confirmButton("Delete", name, consequence, { deleteWorkload: { project, name } }));
+  }
+  return buttons;
+}
+
+/** @param {Bus.WorkloadView} workload */
+function portLinks({ phase, urls }) {
+  if (view.at || phase !== "Running") return [];
+  return Object.entries(urls)
+    .filter(([, url]) => /^https?:/.test(url))
+    .map(([port, href]) =>
+      h("a.button.primary", { href, target: "_blank", rel: "noreferrer" }, `Open port ${port}`),
+    );
+}
+
+/** @param {Bus.WorkloadView} workload */
+function callouts(workload) {
+  const { freshStart, lastEviction } = workload;
+  return [
+    reasonCallout(workload),
+    freshStart && freshStartCallout(freshStart),
+    lastEviction && evictionCallout(lastEviction),
+  ];
+}
+
+/** @param {Bus.WorkloadView} workload */
+function reasonCallout({ reason, phase, placeInQueue, estimatedStartAt }) {
+  if (!reason) return null;
+  const notes = [];
+  if (reason.remedy) notes.push(asSentence(reason.remedy));
+  if (placeInQueue) notes.push(`It is number ${placeInQueue} in its project's queue.`);
+  if (estimatedStartAt) notes.push(`It should start by ${formatTime(estimatedStartAt)}.`);
+  return h(
+    "section.callout",
+    { class: phase === "Failed" && "bad" },
+    h("h2", null, REASON_TITLES[phase] ?? "Why"),
+    h("p", null, asSentence(reason.message)),
+    h("p.quiet", null, notes.join(" ")),
+  );
+}
+
+/** @param {string} message */
+function freshStartCallout(message) {
+  return h(
+    "section.callout",
+    null,
+    h("h2", null, "Started afresh"),
+    h("p", null, asSentence(message)),
+  );
+}
+
+/** @param {Bus.EvictionView} eviction */
+function evictionCallout({ time, message, by }) {
+  // `by` names the workload that this one was evicted for, as `project/name`.
+  const [project, name] = by?.split("/") ?? [];
+  const link = name && h("a", { href: workloadUrl(project, name) }, `See ${name}`);
+  return h(
+    "section.callout.plain",
+    null,
+    h("h2", null, `Last eviction, ${formatTime(time)}`),
+    h("p", null, `${asSentence(message)} `, link),
+  );
+}
+
+/** @param {Bus.WorkloadView} workload */
+function detailsCard(workload) {
+  const { project, spec, members, traffic } = workload;
+  const details = facts({
+    Project: h("a", { href: pageUrl("/workloads", { project }) }, project),
+    Kind: workload.kind,
+    GPUs: describeGpus(workload),
+    "Node pool": workload.nodePool,
+    Priority: [spec?.priorityClass, spec?.preemptibility].filter(Boolean).join(", "),
+    Image: spec?.image,
+    Command:
+      spec?.command && h("code", null, formatCommandLine([spec.command, spec.args ?? []].flat())),
+    Members: members && describeMembers(members),
+    "Last minute": traffic && `${traffic.requests} requests, ${traffic.failures} failures`,
+    URL: workload.url && h("code", null, workload.url),
+    Labels: namedValueChips(spec?.labels ?? []),
+    Annotations: namedValueChips(spec?.annotations ?? []),
+    Submitted: `${formatTime(workload.submittedAt)} by ${workload.createdBy}`,
+    Waited: formatDuration(workload.waitedSeconds),
+    // A limit is shown in all four units, so that it is exact.
+    "Time limit": workload.timeLimitSeconds && formatDuration(workload.timeLimitSeconds, 4),
+    Preemptions: workload.preemptions || null,
+    Retries: workload.retries || null,
+    "Exit status": workload.exitCode,
+  });
+  return card(
+    "Details",
+    details,
+    foldedSpec("Spec", spec),
+    foldedSpec("Master's spec", workload.masterSpec),
+    foldedSpec("Leader's spec", workload.leaderSpec),
+  );
+}
+
+/** @param {Bus.WorkloadView} workload */
+function describeGpus({ gpusHeld, gpusRequested, simulated }) {
+  const text = `${formatNumber(gpusHeld)} held, ${formatNumber(gpusRequested)} requested`;
+  return simulated ? `${text} (simulated)` : text;
+}
+
+/** @param {Bus.Tally} members */
+function describeMembers({ running, wanted, waiting, completed, failed }) {
+  return [
+    `${running} running of ${wanted}`,
+    `${waiting} waiting`,
+    `${completed} completed`,
+    `${failed} failed`,
+  ].join(", ");
+}
+
+/** @param {Bus.NamedValue[]} items */
+function namedValueChips(items) {
+  return chips(items.map(({ name, value }) => `${name}=${value ?? ""}`));
+}
+
+/**
+ * @param {string} title
+ * @param {Bus.WorkloadSpec | null} spec
+ */
+function foldedSpec(title, spec) {
+  if (!spec) return null;
+  return h("details", null, h("summary", null, title), h("pre", null, toYaml(spec)));
+}
+
+/** @param {Bus.HistoryEntry[]} events */
+function timelineCard(events) {
+  if (events.length === 0) {
+    return card("Timeline", emptyState("Nothing that you may see has happened."));
+  }
+  return card("Timeline", h("ol.timeline", null, events.map(timelineItem)));
+}
+
+/** @param {Bus.HistoryEntry} event */
+function timelineItem({ type, position, time, message, subject }) {
+  const classes = [];
+  if (BAD_EVENT_TYPES.test(type)) classes.push("bad");
+  // An event that came after the moment that is shown is drawn faint.
+  if (view.at && position > view.position) classes.push("later");
+  const href = currentUrlWith({ at: position });
+  return h(
+    "li",
+    { class: classes.join(" ") },
+    h("a", { href, title: "Show the cluster as it was then" }, formatTime(time)),
+    h("span", null, capitalize(message), h("small", null, ` ${subject}`)),
+  );
+}
+
+/** @param {Bus.PodView[]} pods */
+function podsCard(pods) {
+  if (pods.length === 0) return null;
+  const table = plainTable(pods.slice(0, MAX_PODS), [
+    { label: "Pod", value: (pod) => pod.name },
+    { label: "Phase", value: (pod) => pod.phase, render: podBadge },
+    { label: "Node", value: (pod) => pod.node, render: podNodeCell },
+    { label: "GPUs", value: (pod) => pod.gpus.length },
+    { label: "Attempt", value: (pod) => pod.attempt },
+    { label: "Exit status", value: (pod) => pod.exitCode },
+  ]);
+  if (pods.length <= MAX_PODS) return card("Pods", table);
+  return card(`The first ${MAX_PODS} of ${formatNumber(pods.length)} pods`, table);
+}
+
+/** @param {Bus.PodView} pod */
+function podBadge({ phase, stopping }) {
+  return badge(stopping && phase === "Running" ? "stopping" : phase);
+}
+
+/** @param {Bus.PodView} pod */
+function podNodeCell({ node }) {
+  return may("nodes:read") ? h("a", { href: nodeUrl(node) }, node) : node;
 }

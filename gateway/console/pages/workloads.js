@@ -1,59 +1,104 @@
-// The list of workloads.
+// The list of workloads, newest first.
 
 import { h } from "../dom.js";
-import { clock, duration, number } from "../format.js";
-import { linkTo, param, workloadLink } from "../location.js";
-import { ago, badge, filter } from "../parts/basics.js";
-import { table } from "../parts/table.js";
-import { list, projects } from "../view.js";
-import { KINDS, maySubmit } from "./submit.js";
+import { formatDuration, formatNumber, formatTime } from "../format.js";
+import { pageUrl, param, workloadUrl } from "../location.js";
+import { badge, filterSelect, timeAgo } from "../parts/basics.js";
+import { dataTable } from "../parts/table.js";
+import { list, listProjects } from "../view.js";
+import { submittableKinds, WORKLOAD_KINDS } from "./workload-kinds.js";
 
-const PHASES = ["Pending", "Initializing", "Running", "Degraded", "Stopped", "Completed", "Failed", "Deleting"];
+/** @import {Column} from "../parts/table.js" */
+/** @import {Page} from "../routes.js" */
 
-/** @type {(workload: Bus.WorkloadView) => string[]} */
-export const labelsOf = (workload) => (workload.spec?.labels ?? []).map((own) => `${own.name}=${own.value ?? ""}`);
+const PHASES = [
+  "Pending",
+  "Initializing",
+  "Running",
+  "Degraded",
+  "Stopped",
+  "Completed",
+  "Failed",
+  "Deleting",
+];
 
-/** @returns {Promise<import("../routes.js").Page>} */
-export async function workloads() {
-  const [project, phase, kind, user] = ["project", "phase", "kind", "user"].map(param);
-  const [{ workloads: all = [] }, known] = await Promise.all([list("workload", { phase }), projects()]);
-  const is = (/** @type {string} */ wanted, /** @type {string} */ own) => !wanted || wanted === own;
-  const rows = all.filter((own) => is(project, own.project) && is(kind, own.kind) && is(user, own.createdBy)).reverse();
-  const filters = [
-    filter(
-      "project",
-      "Project",
-      "All projects",
-      known.map((own) => own.name),
-    ),
-    filter("phase", "Phase", "All phases", PHASES),
-    filter("kind", "Kind", "All kinds", Object.keys(KINDS)),
-    filter("user", "Creator", "Anyone's", all.map((own) => own.createdBy).sort()),
-  ];
-  const body = table({
-    what: "workloads",
+/** @type {Column<Bus.WorkloadView>[]} */
+const COLUMNS = [
+  {
+    label: "Name",
+    value: (workload) => workload.name,
+    render: ({ project, name }) => h("a", { href: workloadUrl(project, name) }, name),
+  },
+  { label: "Project", value: (workload) => workload.project },
+  { label: "Kind", value: (workload) => workload.kind },
+  {
+    label: "Phase",
+    value: (workload) => workload.phase,
+    render: (workload) => badge(workload.phase),
+  },
+  { label: "GPUs", value: gpuCount, render: gpuCell },
+  {
+    label: "Waited",
+    value: (workload) => workload.waitedSeconds,
+    render: (workload) => formatDuration(workload.waitedSeconds),
+  },
+  { label: "Creator", value: (workload) => workload.createdBy },
+  {
+    label: "Submitted",
+    value: (workload) => formatTime(workload.submittedAt),
+    render: (workload) => timeAgo(workload.submittedAt),
+  },
+  {
+    label: "Reason",
+    value: (workload) => workload.reason?.message,
+    render: ({ reason }) => h("span.clipped", { title: reason?.message }, reason?.message),
+  },
+];
+
+/** @returns {Promise<Page>} */
+export async function workloadsPage() {
+  const phase = param("phase");
+  const project = param("project");
+  const kind = param("kind");
+  const creator = param("user");
+  const [{ workloads = [] }, projects] = await Promise.all([
+    list("workload", { phase }),
+    listProjects(),
+  ]);
+  const rows = workloads
+    .filter((workload) => !project || workload.project === project)
+    .filter((workload) => !kind || workload.kind === kind)
+    .filter((workload) => !creator || workload.createdBy === creator)
+    .reverse();
+
+  const projectNames = projects.map(({ name }) => name);
+  const creators = workloads.map((workload) => workload.createdBy).sort();
+  const isFiltered = workloads.length > 0 || phase !== "";
+  const body = dataTable({
+    name: "workloads",
     rows,
-    filters,
-    none: all.length || phase ? "No workload matches these filters." : "There are no workloads.",
-    columns: [
-      ["Name", (own) => own.name, (own) => h("a", { href: workloadLink(own.project, own.name) }, own.name)],
-      ["Project", (own) => own.project],
-      ["Kind", (own) => own.kind],
-      ["Phase", (own) => own.phase, (own) => badge(own.phase)],
-      [
-        "GPUs",
-        (own) => own.gpusHeld || own.gpusRequested,
-        (own) => h("span", { class: !own.gpusHeld && "quiet" }, number(own.gpusHeld || own.gpusRequested)),
-      ],
-      ["Waited", (own) => own.waitedSeconds, (own) => duration(own.waitedSeconds)],
-      ["Creator", (own) => own.createdBy],
-      ["Submitted", (own) => clock(own.submittedAt), (own) => ago(own.submittedAt)],
-      [
-        "Reason",
-        (own) => own.reason?.message,
-        (own) => h("span.clipped", { title: own.reason?.message }, own.reason?.message),
-      ],
+    columns: COLUMNS,
+    emptyMessage: isFiltered ? "No workload matches these filters." : "There are no workloads.",
+    filters: [
+      filterSelect("project", "Project", "All projects", projectNames),
+      filterSelect("phase", "Phase", "All phases", PHASES),
+      filterSelect("kind", "Kind", "All kinds", WORKLOAD_KINDS),
+      filterSelect("user", "Creator", "Anyone's", creators),
     ],
   });
-  return { body, tools: maySubmit() && h("a.button.primary", { href: linkTo("/submit", { project }) }, "Submit") };
+  const submitLink = h("a.button.primary", { href: pageUrl("/submit", { project }) }, "Submit");
+  return { body, tools: submittableKinds().length > 0 && submitLink };
+}
+
+/**
+ * Returns how many GPUs a workload holds or, if it holds none, how many it requests.
+ * @param {Bus.WorkloadView} workload
+ */
+function gpuCount(workload) {
+  return workload.gpusHeld || workload.gpusRequested;
+}
+
+/** @param {Bus.WorkloadView} workload */
+function gpuCell(workload) {
+  return h("span", { class: !workload.gpusHeld && "quiet" }, formatNumber(gpuCount(workload)));
 }

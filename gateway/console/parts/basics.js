@@ -1,14 +1,17 @@
-// The small things that pages are made of.
+// The small elements that pages are built from.
 
 import { h, withValue } from "../dom.js";
-import { clock, duration, sentence } from "../format.js";
-import { adjust, param } from "../location.js";
+import { capitalize, formatDuration, formatTime } from "../format.js";
+import { param, setParams, workloadUrl } from "../location.js";
 import { view } from "../view.js";
 
-/** @import {Child, Children, Described} from "../dom.js" */
+/** @import {Child, Children} from "../dom.js" */
 
-/** @type {Record<string, string>} */
-const TONES = {
+/**
+ * The CSS class that colours the badge of each status. Any other status gets a neutral badge.
+ * @type {Record<string, string>}
+ */
+const BADGE_CLASSES = {
   Running: "good",
   ready: "good",
   active: "good",
@@ -23,77 +26,149 @@ const TONES = {
   unfit: "bad",
 };
 
-/** @type {(word: string) => Described} */
-export const badge = (word) => h("span.badge", { class: TONES[word] }, word);
-
-/** @type {(label: string, onclick: () => unknown, kind?: string) => Described} */
-export const button = (label, onclick, kind) => h("button", { type: "button", class: kind, onclick }, label);
-
-/** @type {(title: Child, ...children: Children) => Described} */
-export const card = (title, ...children) => h("section.card", null, title && h("h2", null, title), children);
-
-/** @type {(...children: Children) => Described} */
-export const empty = (...children) => h("p.empty", null, children);
-
-/**
- * Counted back from the moment that is shown.
- * @type {(time: string | null) => Child}
- */
-export const ago = (time) =>
-  time && h("time", { title: clock(time) }, `${duration(Math.max(0, view.time - Date.parse(time)) / 1000)} ago`);
-
-/**
- * Those without a value are left out.
- * @type {(all: Record<string, Child>) => Described}
- */
-export function facts(all) {
-  const stated = Object.entries(all).filter(([, own]) => own === 0 || (Array.isArray(own) ? own.length : own));
-  return h(
-    "dl.facts",
-    null,
-    stated.map(([label, own]) => [h("dt", null, label), h("dd", null, own)]),
-  );
+/** @param {string} status */
+export function badge(status) {
+  return h("span.badge", { class: BADGE_CLASSES[status] }, status);
 }
 
-/** @type {(texts: string[]) => Children} */
-export const chips = (texts) => texts.map((text) => h("span.chip", null, text));
+/**
+ * @param {string} label
+ * @param {() => unknown} onclick
+ * @param {string} [className]
+ */
+export function button(label, onclick, className) {
+  return h("button", { type: "button", class: className, onclick }, label);
+}
 
-/** @type {(error: unknown) => Described} */
-export function problem(error) {
+/**
+ * @param {Child} title
+ * @param {Children} children
+ */
+export function card(title, ...children) {
+  return h("section.card", null, title && h("h2", null, title), children);
+}
+
+/**
+ * Shows a message in the place of content that is absent.
+ * @param {Children} message
+ */
+export function emptyState(...message) {
+  return h("p.empty", null, message);
+}
+
+/**
+ * Shows a card that holds only a message about absent content.
+ * @param {Children} message
+ */
+export function emptyCard(...message) {
+  return card(null, emptyState(message));
+}
+
+/**
+ * Shows how long before the displayed moment a time was.
+ * @param {string | null} time
+ * @returns {Child}
+ */
+export function timeAgo(time) {
+  if (!time) return time;
+  const ageSeconds = Math.max(0, view.timeMs - Date.parse(time)) / 1000;
+  return h("time", { title: formatTime(time) }, `${formatDuration(ageSeconds)} ago`);
+}
+
+/**
+ * Shows a link to a workload, labelled `project/name`.
+ * @param {string} project
+ * @param {string} name
+ */
+export function workloadLink(project, name) {
+  return h("a", { href: workloadUrl(project, name) }, `${project}/${name}`);
+}
+
+/**
+ * Shows a list of labels with their values, and leaves out the labels that have no value.
+ * @param {Record<string, Child>} valuesByLabel
+ */
+export function facts(valuesByLabel) {
+  const items = Object.entries(valuesByLabel)
+    .filter(([, value]) => hasContent(value))
+    .map(([label, value]) => [h("dt", null, label), h("dd", null, value)]);
+  return h("dl.facts", null, items);
+}
+
+/** @param {Child} value */
+function hasContent(value) {
+  if (Array.isArray(value)) return value.length > 0;
+  return value === 0 || Boolean(value);
+}
+
+/** @param {string[]} texts */
+export function chips(texts) {
+  return texts.map((text) => h("span.chip", null, text));
+}
+
+/**
+ * Shows an error. If a policy refused the request, it lists the violations.
+ * @param {unknown} error
+ */
+export function errorMessage(error) {
   const { message, refusal } = /** @type {Error & {refusal?: Bus.Refusal}} */ (error);
-  const broken = (refusal?.violations ?? []).map((own) =>
-    h("li", null, `${own.field}: ${own.message} (${own.source})`),
-  );
-  const text = broken.length ? "It breaks a policy." : refusal?.field ? message : sentence(message);
-  return h(".problem", { role: "alert" }, text, broken.length > 0 && h("ul", null, broken));
-}
-
-/** @type {(values: string[], labels?: Record<string, string>) => Described[]} */
-export const options = (values, labels = {}) => values.map((value) => h("option", { value }, labels[value] ?? value));
-
-/**
- * A choice that is kept in the address. `unset` is what having made none is called.
- * @type {(name: string, label: string, unset: string, values: string[]) => Described}
- */
-export function filter(name, label, unset, values) {
-  const [value, onchange] = [param(name), withValue((own) => adjust({ [name]: own, page: null }))];
-  const all = [...new Set(["", ...values, value])];
-  return h("select", { name, "aria-label": label, value, onchange }, options(all, { "": unset }));
-}
-
-/** @type {(name: string, label: string) => Described} */
-export function search(name, label) {
-  const oninput = withValue((own) => adjust({ [name]: own, page: null }));
-  return h("input", { type: "search", name, "aria-label": label, placeholder: "Search", value: param(name), oninput });
+  const violations = refusal?.violations ?? [];
+  if (violations.length > 0) {
+    const items = violations.map((violation) =>
+      h("li", null, `${violation.field}: ${violation.message} (${violation.source})`),
+    );
+    return h(".problem", { role: "alert" }, "It breaks a policy.", h("ul", null, items));
+  }
+  // A message about a field starts with the field's name, whose case must not change.
+  return h(".problem", { role: "alert" }, refusal?.field ? message : capitalize(message));
 }
 
 /**
- * Neighbours in the list get hues that are far apart.
- * @type {(all: Bus.ProjectView[]) => (project: string | null) => string}
+ * Describes the options of a `select`.
+ * @param {string[]} values
+ * @param {Record<string, string>} [labels] A value that has no label is shown as it is.
  */
-export function projectColours(all) {
-  const colour = (/** @type {number} */ place) =>
-    `oklch(${[0.62, 0.72, 0.66, 0.78][place % 4]} 0.14 ${255 + place * 137.5})`;
-  const colours = new Map(all.map((own, place) => [own.name, colour(place)]));
-  return (project) => colours.get(project ?? "") ?? "var(--other)";
+export function options(values, labels = {}) {
+  return values.map((value) => h("option", { value }, labels[value] ?? value));
+}
+
+/**
+ * Changes a filter in the URL, and returns to the first page of results.
+ * @param {string} name
+ * @param {string} value
+ */
+export function setFilter(name, value) {
+  setParams({ [name]: value, page: null });
+}
+
+/**
+ * Shows a drop-down list whose choice is kept in the URL.
+ * @param {string} name The URL parameter.
+ * @param {string} label The name that screen readers announce.
+ * @param {string} defaultLabel The text of the option that removes the parameter.
+ * @param {string[]} values
+ */
+export function filterSelect(name, label, defaultLabel, values) {
+  const value = param(name);
+  const onchange = withValue((chosen) => setFilter(name, chosen));
+  // The URL may hold a value that is not on offer, and the list must still show it.
+  const allValues = [...new Set(["", ...values, value])];
+  const props = { name, "aria-label": label, value, onchange };
+  return h("select", props, options(allValues, { "": defaultLabel }));
+}
+
+/**
+ * Shows a search box whose text is kept in the URL.
+ * @param {string} name The URL parameter.
+ * @param {string} label The name that screen readers announce.
+ */
+export function searchBox(name, label) {
+  return h("input", {
+    type: "search",
+    name,
+    "aria-label": label,
+    placeholder: "Search",
+    value: param(name),
+    oninput: withValue((text) => setFilter(name, text)),
+  });
 }

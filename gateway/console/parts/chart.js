@@ -1,97 +1,184 @@
-// Measures over a period that ends at the moment that is shown.
+// Charts of metrics, over a period that ends at the moment that is shown.
+//
+// A chart is an SVG image that is one unit wide for each point and 100 units high. The browser
+// stretches it to fit its card, so the labels of the axes are HTML outside the image.
 
 import { h } from "../dom.js";
-import { clock, number } from "../format.js";
+import { formatNumber, formatTime } from "../format.js";
 import { param } from "../location.js";
-import { usage, view } from "../view.js";
-import { card, empty, filter } from "./basics.js";
+import { fetchUsage, view } from "../view.js";
+import { card, emptyState, filterSelect } from "./basics.js";
 
-/** @import {Child, Described} from "../dom.js" */
-
-const POINTS = 60;
-const HOUR = 3_600_000;
-
-/** @type {Record<string, number>} */
-const PERIODS = { "6h": 6 * HOUR, "24h": 24 * HOUR, "7d": 168 * HOUR, "30d": 720 * HOUR };
-
-export const periodChoice = () => filter("period", "Period", "1h", Object.keys(PERIODS));
-
-/** @typedef {{since: number, step: number, points: Record<string, number>[]}} Series */
+const POINT_COUNT = 60;
+const HOUR_MS = 3_600_000;
+const DAY_MS = 24 * HOUR_MS;
 
 /**
- * Those of several objects are added up.
- * @type {(level: string, ids: number[], metrics: string[]) => Promise<Series>}
+ * The periods that the user can choose instead of the default of one hour.
+ * @type {Record<string, number>}
  */
-export async function series(level, ids, metrics) {
-  const step = (PERIODS[param("period")] ?? HOUR) / POINTS;
-  const since = (Math.ceil(view.time / step) - POINTS) * step;
-  const [start, end] = [since, since + POINTS * step].map((time) => new Date(time).toISOString());
-  const period = { since: start, until: end, points: POINTS };
-  const views = await Promise.all(ids.map((id) => usage({ level, id, metrics, period })));
-  /** @type {Series["points"]} */
-  const points = Array.from({ length: POINTS }, () => ({}));
-  for (const { time, values } of views.flat().flatMap((own) => own.points)) {
-    const point = points[Math.round((Date.parse(time) - since) / step)];
-    for (const [metric, value] of Object.entries(values)) point[metric] = (point[metric] ?? 0) + value;
-  }
-  return { since, step, points };
-}
+const PERIODS_MS = { "6h": 6 * HOUR_MS, "24h": DAY_MS, "7d": 7 * DAY_MS, "30d": 30 * DAY_MS };
 
-/** @type {(largest: number, base: number) => number} */
-function roundUp(largest, base) {
-  const unit = base ** Math.floor(Math.log(Math.max(largest, 1)) / Math.log(base));
-  const tens = 10 ** Math.floor(Math.log10(Math.max(largest / unit, 1)));
-  return unit * tens * ([1, 2, 4, 6, 8].find((own) => own * unit * tens >= largest) ?? 10);
+/**
+ * The values of one time step, by metric. A metric that was not measured is absent.
+ * @typedef {Record<string, number>} Point
+ */
+
+/**
+ * @typedef {object} Series
+ * @property {number} startMs
+ * @property {number} stepMs
+ * @property {Point[]} points
+ */
+
+/**
+ * How the vertical axis is drawn.
+ * @typedef {object} Scale
+ * @property {(value: number) => string} [format]
+ * @property {number} [max] The top of the axis. By default it is the largest value, rounded up.
+ * @property {number} [base] The base of the units to round in: 1024 for sizes, and 10 by default.
+ */
+
+export function periodSelect() {
+  return filterSelect("period", "Period", "1h", Object.keys(PERIODS_MS));
 }
 
 /**
- * `lines` has a label for each measure. Where nothing is known, a line has a gap.
- * @type {(title: string, series: Series, lines: Record<string, string>, scale?: {show?: (value: number) => string, most?: number, base?: number}) => Child}
+ * Fetches metrics for the chosen period. If there are several ids, their values are added up.
+ * @param {string} level The type of the objects, such as `node`.
+ * @param {number[]} ids
+ * @param {string[]} metrics
+ * @returns {Promise<Series>}
  */
-export function chart(title, { since, step, points }, lines, { show = number, most, base = 10 } = {}) {
-  const known = Object.keys(lines).filter((metric) => points.some((point) => metric in point));
-  if (!known.length) return card(title, empty("Nothing was measured in this period."));
-  const top = most ?? roundUp(Math.max(...points.flatMap((point) => known.map((metric) => point[metric] ?? 0))), base);
-  const y = (/** @type {number} */ value) => (100 - (100 * value) / top).toFixed(2);
-  const paths = known.map((metric) => {
-    const steps = points.map((point, x) =>
-      metric in point ? `${metric in (points[x - 1] ?? {}) ? "L" : "M"}${x} ${y(point[metric])}h1` : "",
-    );
-    const bars = points.map((point, x) => (metric in point ? `M${x} 100V${y(point[metric])}h1V100z` : ""));
-    const tone = `series-${Object.keys(lines).indexOf(metric)}`;
-    return [h("path.area", { class: tone, d: bars.join("") }), h("path.line", { class: tone, d: steps.join("") })];
-  });
-  /** @type {(point: Record<string, number>, x: number) => Described} */
-  const spot = (point, x) => {
-    const values = known
-      .filter((metric) => metric in point)
-      .map((metric) => `${lines[metric]}: ${show(point[metric])}`);
-    return h("rect", { x, width: 1, height: 100 }, h("title", null, [clock(since + x * step), ...values].join("\n")));
+export async function fetchSeries(level, ids, metrics) {
+  const stepMs = (PERIODS_MS[param("period")] ?? HOUR_MS) / POINT_COUNT;
+  const startMs = (Math.ceil(view.timeMs / stepMs) - POINT_COUNT) * stepMs;
+  const period = {
+    since: new Date(startMs).toISOString(),
+    until: new Date(startMs + POINT_COUNT * stepMs).toISOString(),
+    points: POINT_COUNT,
   };
-  const rules = [0, 50, 100].map((at) => h("line", { x2: POINTS, y1: at, y2: at }));
-  const time = (/** @type {number} */ x) =>
-    h("span", null, clock(since + x * step).slice(POINTS * step > 6 * HOUR ? 5 : 11, 16));
-  const legend = known.map((metric) =>
-    h("span", { class: `series-${Object.keys(lines).indexOf(metric)}` }, h("i.swatch"), lines[metric]),
+  const usages = await Promise.all(ids.map((id) => fetchUsage({ level, id, metrics, period })));
+
+  /** @type {Point[]} */
+  const points = Array.from({ length: POINT_COUNT }, () => ({}));
+  for (const { time, values } of usages.flat().flatMap((usage) => usage.points)) {
+    const point = points[Math.round((Date.parse(time) - startMs) / stepMs)];
+    for (const [metric, value] of Object.entries(values)) {
+      point[metric] = (point[metric] ?? 0) + value;
+    }
+  }
+  return { startMs, stepMs, points };
+}
+
+/**
+ * Returns those of the metrics that have a value anywhere in the series.
+ * @param {Series} series
+ * @param {string[]} metrics
+ */
+export function measuredMetrics(series, metrics) {
+  return metrics.filter((metric) => series.points.some((point) => metric in point));
+}
+
+/**
+ * Shows a card with one line for each metric. A line has a gap where nothing was measured.
+ * @param {string} title
+ * @param {Series} series
+ * @param {Record<string, string>} labels The metrics to draw, each with its label.
+ * @param {Scale} [scale]
+ */
+export function chart(title, series, labels, { format = formatNumber, max, base = 10 } = {}) {
+  const { startMs, stepMs, points } = series;
+  const metrics = measuredMetrics(series, Object.keys(labels));
+  if (metrics.length === 0) return card(title, emptyState("Nothing was measured in this period."));
+
+  const values = points.flatMap((point) => metrics.map((metric) => point[metric] ?? 0));
+  const axisMax = max ?? roundUp(Math.max(...values), base);
+
+  /** @param {string} metric */
+  function colourClass(metric) {
+    return `series-${Object.keys(labels).indexOf(metric)}`;
+  }
+
+  const gridLines = [0, 50, 100].map((y) => h("line", { x2: POINT_COUNT, y1: y, y2: y }));
+  const paths = metrics.map((metric) => {
+    const { area, line } = pathData(points, metric, axisMax);
+    return [
+      h("path.area", { class: colourClass(metric), d: area }),
+      h("path.line", { class: colourClass(metric), d: line }),
+    ];
+  });
+  const tooltips = points.map((point, x) => {
+    const readings = metrics
+      .filter((metric) => metric in point)
+      .map((metric) => `${labels[metric]}: ${format(point[metric])}`);
+    const text = [formatTime(startMs + x * stepMs), ...readings].join("\n");
+    return h("rect", { x, width: 1, height: 100 }, h("title", null, text));
+  });
+  const imageProps = {
+    viewBox: `0 0 ${POINT_COUNT} 100`,
+    preserveAspectRatio: "none",
+    role: "img",
+    "aria-label": title,
+  };
+  const valueLabels = [axisMax, axisMax / 2, 0].map((value) => h("span", null, format(value)));
+  const legend = metrics.map((metric) =>
+    h("span", { class: colourClass(metric) }, h("i.swatch"), labels[metric]),
   );
   return card(
-    [title, known.length > 1 && h("span.legend", null, legend)],
+    [title, metrics.length > 1 && h("span.legend", null, legend)],
     h(
       ".chart",
       null,
-      h(
-        ".values",
-        null,
-        [top, top / 2, 0].map((value) => h("span", null, show(value))),
-      ),
-      h(
-        "svg",
-        { viewBox: `0 0 ${POINTS} 100`, preserveAspectRatio: "none", role: "img", "aria-label": title },
-        rules,
-        paths,
-        points.map(spot),
-      ),
-      h(".times", null, [0, POINTS / 2, POINTS].map(time)),
+      h(".values", null, valueLabels),
+      h("svg", imageProps, gridLines, paths, tooltips),
+      timeAxis(series),
     ),
   );
+}
+
+/**
+ * Returns the SVG path data of a metric's stepped line, and of the area under it.
+ * @param {Point[]} points
+ * @param {string} metric
+ * @param {number} axisMax
+ */
+function pathData(points, metric, axisMax) {
+  let area = "";
+  let line = "";
+  for (const [x, point] of points.entries()) {
+    if (!(metric in point)) continue;
+    const y = (100 - (100 * point[metric]) / axisMax).toFixed(2);
+    const continuesLine = x > 0 && metric in points[x - 1];
+    area += `M${x} 100V${y}h1V100z`;
+    line += `${continuesLine ? "L" : "M"}${x} ${y}h1`;
+  }
+  return { area, line };
+}
+
+/**
+ * Labels the start, the middle and the end of the period, with the date if the period is long.
+ * @param {Series} series
+ */
+function timeAxis({ startMs, stepMs }) {
+  const showsDate = POINT_COUNT * stepMs > 6 * HOUR_MS;
+  const omittedPrefix = showsDate ? "YYYY-" : "YYYY-MM-DD ";
+  const labels = [0, POINT_COUNT / 2, POINT_COUNT].map((x) => {
+    const time = formatTime(startMs + x * stepMs);
+    return h("span", null, time.slice(omittedPrefix.length, "YYYY-MM-DD hh:mm".length));
+  });
+  return h(".times", null, labels);
+}
+
+/**
+ * Rounds a value up to one that makes a good label, such as 40 or 8Gi.
+ * @param {number} value
+ * @param {number} base
+ */
+function roundUp(value, base) {
+  const unit = base ** Math.floor(Math.log(Math.max(value, 1)) / Math.log(base));
+  const powerOfTen = 10 ** Math.floor(Math.log10(Math.max(value / unit, 1)));
+  const step = unit * powerOfTen;
+  const multiple = [1, 2, 4, 6, 8].find((candidate) => candidate * step >= value) ?? 10;
+  return multiple * step;
 }

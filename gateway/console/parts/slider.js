@@ -1,112 +1,170 @@
-// The time slider. It runs over the log's positions, so that quiet nights take no room and every change can be reached.
+// The time slider, which shows any page as it was in the past.
+//
+// It runs over the positions in the log rather than over time, so that quiet nights take no space
+// and every change can be reached. Moving it only sets the URL parameter `at`.
 
-import { ask, askAccount } from "../bus.js";
-import { h, whenSettled, withValue } from "../dom.js";
-import { clock, duration, number } from "../format.js";
-import { adjust, param } from "../location.js";
+import { query, queryAccount } from "../bus.js";
+import { h, onFinishedEdit, withValue } from "../dom.js";
+import { formatDuration, formatNumber, formatTime } from "../format.js";
+import { param, setParams } from "../location.js";
 import { view } from "../view.js";
-import { complain } from "./dialog.js";
-
-/** @import {Child, Described} from "../dom.js" */
-
-/** @typedef {{position: number, message: string, isBad?: boolean}} Mark */
-
-/** What was done at the position that is shown, as far as the user may see. */
-export async function happenings() {
-  const history = { since: view.at, until: view.at, limit: 20 };
-  return (view.at && (await ask({ history })).history) || [];
-}
-
-/** @type {(position: number) => void} */
-const goTo = (position) => adjust({ at: position >= view.head ? null : Math.max(1, position) });
-
-/** Where it was last moved to, which may be ahead of what has loaded. */
-const wanted = () => Math.min(Number(param("at")) || view.head, view.head);
-
-/** @type {Mark[]} */
-let marks = [];
-let lastTime = "";
+import { showError } from "./dialog.js";
 
 /**
- * To the next of the page's own events, or else by one position.
- * @type {(way: 1 | -1) => void}
+ * An event of the current page, which is marked on the slider.
+ * @typedef {object} Mark
+ * @property {number} position
+ * @property {string} message
+ * @property {boolean} [isBad]
  */
-export function step(way) {
-  const ahead = marks.map((mark) => mark.position).filter((position) => (position - wanted()) * way > 0);
-  if (ahead.length) goTo(way > 0 ? Math.min(...ahead) : Math.max(...ahead));
-  else goTo(marks.length && way > 0 ? view.head : wanted() + way);
+
+const MAX_EVENTS_FETCHED = 20;
+const MAX_EVENTS_SHOWN = 2;
+
+/**
+ * The marks that were last rendered. The keyboard shortcuts step between them too.
+ * @type {Mark[]}
+ */
+let currentMarks = [];
+
+/** The value that the time field was last rendered with. */
+let timeFieldValue = "";
+
+/** Fetches the events at the past position that is shown, as far as the user may see them. */
+export async function fetchEventsAtMoment() {
+  if (!view.at) return [];
+  const history = { since: view.at, until: view.at, limit: MAX_EVENTS_FETCHED };
+  const answer = await query({ history });
+  return answer.history ?? [];
 }
 
-/** @type {(local: string) => Promise<void>} */
-async function goToTime(local) {
-  if (!(new Date(local).getFullYear() >= 1970)) return;
-  // The field has whole seconds, and stands for the end of one.
-  const at = { time: new Date(new Date(local).getTime() + 999).toISOString() };
-  const { position = 1 } = await askAccount({ list: { type: "cluster", at } });
-  goTo(position);
+/** Returns the position that the user last chose, which may not have loaded yet. */
+function requestedPosition() {
+  return Math.min(Number(param("at")) || view.head, view.head);
 }
 
-/** @type {(entries: Bus.HistoryEntry[]) => Child} */
-function caption(entries) {
-  const [shown, rest] = [entries.slice(0, 2), entries.length - 2];
-  const told = shown.map((own) => [h("b", null, own.entityName || own.subject), `: ${own.message}. `]);
-  return h(
-    ".caption",
-    { role: "status" },
-    h("strong", null, "The past, read-only"),
-    h(
-      "span",
-      null,
-      `${duration((Date.now() - view.time) / 1000)} ago, at position ${number(view.position)} of ${number(view.head)}`,
-    ),
-    h("span.happened", null, told, rest > 0 && "And more."),
-  );
+/** @param {number} position The last position in the log stands for the present. */
+function goToPosition(position) {
+  setParams({ at: position >= view.head ? null : Math.max(1, position) });
 }
 
-/** @type {(pageMarks: Mark[], entries: Bus.HistoryEntry[], isCurrent: boolean) => Described} */
-export function slider(pageMarks, entries, isCurrent) {
-  marks = pageMarks;
-  const along = (/** @type {number} */ position) => `${(100 * (position - 1)) / Math.max(view.head - 1, 1)}%`;
-  const ticks = marks.map((mark) =>
-    h("i", {
-      class: mark.isBad && "bad",
-      title: mark.message,
-      style: { left: along(mark.position) },
-      onclick: () => goTo(mark.position),
-    }),
-  );
-  /** @type {(way: 1 | -1, sign: string, label: string, key: string) => Described} */
-  const stepper = (way, sign, label, key) =>
-    h("button.icon", { "aria-label": label, title: `${label} (${key})`, onclick: () => step(way) }, sign);
-  const range = h("input", {
+function markedPositions() {
+  return currentMarks.map((mark) => mark.position);
+}
+
+/** Goes to the previous mark, or back by one position if there is none. */
+export function stepBack() {
+  const current = requestedPosition();
+  const earlier = markedPositions().filter((position) => position < current);
+  goToPosition(earlier.length > 0 ? Math.max(...earlier) : current - 1);
+}
+
+/** Goes to the next mark, or after the last to the present. Without marks it goes one position. */
+export function stepForward() {
+  const current = requestedPosition();
+  if (currentMarks.length === 0) {
+    goToPosition(current + 1);
+    return;
+  }
+  const later = markedPositions().filter((position) => position > current);
+  goToPosition(later.length > 0 ? Math.min(...later) : view.head);
+}
+
+/** @param {string} localTime The value of a `datetime-local` field. */
+async function goToTime(localTime) {
+  const date = new Date(localTime);
+  if (Number.isNaN(date.getTime()) || date.getFullYear() < 1970) return;
+  // The field has whole seconds. Going to the end of the second includes the commits within it.
+  const at = { time: new Date(date.getTime() + 999).toISOString() };
+  // Any answer about a moment carries that moment's position.
+  const answer = await queryAccount({ list: { type: "cluster", at } });
+  goToPosition(answer.position ?? 1);
+}
+
+/**
+ * @param {object} state
+ * @param {Mark[]} state.marks
+ * @param {Bus.HistoryEntry[]} state.events What happened at the past position that is shown.
+ * @param {boolean} state.isLive Whether the last load of the page succeeded.
+ */
+export function slider({ marks, events, isLive }) {
+  currentMarks = marks;
+  const controls = [
+    stepButton({ symbol: "‹", label: "Earlier change", shortcut: "[", onclick: stepBack }),
+    h(".track", null, rangeInput(), h(".marks", null, marks.map(tick))),
+    stepButton({ symbol: "›", label: "Later change", shortcut: "]", onclick: stepForward }),
+    timeField(),
+    h(".now", null, view.at ? backToNowButton() : liveIndicator(isLive)),
+  ];
+  return h("header.time", null, h(".controls", null, controls), view.at && pastCaption(events));
+}
+
+/** @param {{symbol: string, label: string, shortcut: string, onclick: () => void}} step */
+function stepButton({ symbol, label, shortcut, onclick }) {
+  const props = { "aria-label": label, title: `${label} (${shortcut})`, onclick };
+  return h("button.icon", props, symbol);
+}
+
+function rangeInput() {
+  return h("input", {
     type: "range",
     name: "at",
     min: 1,
     max: view.head,
-    value: wanted(),
+    value: requestedPosition(),
     "aria-label": "Moment in the cluster's history",
-    "aria-valuetext": view.at ? clock(view.time) : "now",
-    oninput: withValue((own) => goTo(Number(own))),
+    "aria-valuetext": view.at ? formatTime(view.timeMs) : "now",
+    oninput: withValue((position) => goToPosition(Number(position))),
   });
-  const time = h("input", {
+}
+
+/** @param {Mark} mark */
+function tick({ position, message, isBad }) {
+  const leftPercent = (100 * (position - 1)) / Math.max(view.head - 1, 1);
+  return h("i", {
+    class: isBad && "bad",
+    title: message,
+    style: { left: `${leftPercent}%` },
+    onclick: () => goToPosition(position),
+  });
+}
+
+function timeField() {
+  // While the user is in the field, the time of the commit that it led to must not overwrite it.
+  const hasFocus = document.activeElement?.matches("[type=datetime-local]");
+  if (!hasFocus) timeFieldValue = formatTime(view.timeMs).replace(" ", "T");
+  return h("input", {
     type: "datetime-local",
     step: 1,
     max: "9999-12-31T23:59:59",
     "aria-label": "Go to a time",
-    // While it is being typed in, the moment that it leads to must not be written over it.
-    value: document.activeElement?.matches("[type=datetime-local]") ? lastTime : clock(view.time).replace(" ", "T"),
-    ...whenSettled((own) => goToTime(own).catch(complain)),
+    value: timeFieldValue,
+    ...onFinishedEdit((localTime) => goToTime(localTime).catch(showError)),
   });
-  lastTime = time.props.value;
-  const now = view.at
-    ? h("button.primary", { onclick: () => goTo(view.head), title: "Back to now (n)" }, "Back to now")
-    : h("span.live", { class: !isCurrent && "stalled" }, isCurrent ? "Live" : "Not live");
-  const controls = [
-    stepper(-1, "‹", "Earlier change", "["),
-    h(".track", null, range, h(".marks", null, ticks)),
-    stepper(1, "›", "Later change", "]"),
-    time,
-    h(".now", null, now),
-  ];
-  return h("header.time", null, h(".controls", null, controls), view.at && caption(entries));
+}
+
+function backToNowButton() {
+  const props = { onclick: () => goToPosition(view.head), title: "Back to now (n)" };
+  return h("button.primary", props, "Back to now");
+}
+
+/** @param {boolean} isLive */
+function liveIndicator(isLive) {
+  return h("span.live", { class: !isLive && "stalled" }, isLive ? "Live" : "Not live");
+}
+
+/** @param {Bus.HistoryEntry[]} events */
+function pastCaption(events) {
+  const age = formatDuration((Date.now() - view.timeMs) / 1000);
+  const position = `${formatNumber(view.position)} of ${formatNumber(view.head)}`;
+  const summaries = events
+    .slice(0, MAX_EVENTS_SHOWN)
+    .map((event) => [h("b", null, event.entityName || event.subject), `: ${event.message}. `]);
+  return h(
+    ".caption",
+    { role: "status" },
+    h("strong", null, "The past, read-only"),
+    h("span", null, `${age} ago, at position ${position}`),
+    h("span.happened", null, summaries, events.length > MAX_EVENTS_SHOWN && "And more."),
+  );
 }

@@ -1,120 +1,221 @@
-// A table that is searched, sorted and paged by the address, and can be exported.
+// Tables. `plainTable` only shows its rows. `dataTable` adds searching, sorting, paging and export,
+// and keeps their state in the URL parameters `q`, `sort` and `page`, so a page can have only one.
 
-import { send } from "../bus.js";
 import { h } from "../dom.js";
-import { csv, naturally, number } from "../format.js";
-import { adjust, param } from "../location.js";
-import { button, empty, search } from "./basics.js";
-import { complain } from "./dialog.js";
+import { compareNaturally, formatNumber } from "../format.js";
+import { param, setParams } from "../location.js";
+import { button, emptyState, searchBox } from "./basics.js";
+import { downloadCsv } from "./csv.js";
+import { showError } from "./dialog.js";
 
-/** @import {Child, Described} from "../dom.js" */
+/** @import {Child, VElement} from "../dom.js" */
 
-const PAGE_ROWS = 50;
+const ROWS_PER_PAGE = 50;
 
-/** @typedef {string | number | null | undefined} Value */
+/** @typedef {string | number | null | undefined} CellValue */
 
 /**
- * A label; the value that is searched, sorted and exported; and what is shown, if that is something else.
+ * The value of a table's first column is also the key that identifies a row between renders.
  * @template Row
- * @typedef {[string, (row: Row) => Value, ((row: Row) => Child)?]} Column
+ * @typedef {object} Column
+ * @property {string} label
+ * @property {(row: Row) => CellValue} value What is searched, sorted and exported.
+ * @property {(row: Row) => Child} [render] What is shown. If it gives null, the value is shown.
  */
 
-/** @type {(a: Value, b: Value) => number} */
-const compare = (a, b) =>
-  typeof a === "number" && typeof b === "number" ? a - b : naturally(String(a ?? ""), String(b ?? ""));
+/**
+ * @template Row
+ * @typedef {object} PlainTableOptions
+ * @property {(row: Row) => Child} [actions] The buttons at the end of a row.
+ * @property {(label: string, className: string | null) => VElement} [heading]
+ */
 
 /**
- * With nothing kept in the address.
+ * @template Row
+ * @typedef {object} DataTable
+ * @property {string} name What the rows are, such as `node pools`.
+ * @property {Row[]} rows
+ * @property {Column<Row>[]} columns
+ * @property {Child} emptyMessage What is shown if there are no rows even without a search.
+ * @property {Child} [filters] Further controls for the toolbar.
+ * @property {(row: Row) => Child} [actions] The buttons at the end of a row.
+ * @property {() => Promise<Row[]>} [fetchRows] Fetches current rows for an export. It is needed
+ *   where `rows` may lag behind the filters.
+ */
+
+/**
  * @template Row
  * @param {Row[]} rows
  * @param {Column<Row>[]} columns
- * @param {{actions?: (row: Row) => Child, heading?: (label: string) => Described}} [extras]
+ * @param {PlainTableOptions<Row>} [options]
  */
-export function grid(rows, columns, { actions, heading = (label) => h("th", null, label) } = {}) {
-  const classes = columns.map(([, value]) => (rows.some((row) => typeof value(row) === "number") ? "number" : null));
-  const cell = (/** @type {Row} */ row, /** @type {Column<Row>} */ [, value, shown]) => {
-    const own = value(row);
-    return shown?.(row) ?? (typeof own === "number" ? number(own) : own || h("span.quiet", null, "–"));
-  };
-  const line = (/** @type {Row} */ row) =>
+export function plainTable(rows, columns, { actions, heading = plainHeading } = {}) {
+  const classNames = columns.map((column) => {
+    const isNumeric = rows.some((row) => typeof column.value(row) === "number");
+    return isNumeric ? "number" : null;
+  });
+  const headings = columns.map((column, index) => heading(column.label, classNames[index]));
+  const headRow = h("tr", null, headings, actions && h("th", { "aria-label": "Actions" }));
+  const bodyRows = rows.map((row) =>
     h(
       "tr",
-      { key: columns[0][1](row) },
-      columns.map((column, place) => h("td", { class: classes[place] }, cell(row, column))),
+      { key: columns[0].value(row) },
+      columns.map((column, index) => h("td", { class: classNames[index] }, cell(row, column))),
       actions && h("td.actions", null, actions(row)),
-    );
-  const headings = columns.map(([label], place) => {
-    const own = heading(label);
-    return { ...own, props: { ...own.props, class: classes[place] } };
-  });
-  const head = h("tr", null, headings, actions && h("th", { "aria-label": "Actions" }));
-  return h(".scroll", null, h("table", null, h("thead", null, head), h("tbody", null, rows.map(line))));
-}
-
-/** @type {(what: string, rows: Value[][]) => Promise<void>} */
-async function download(what, rows) {
-  await send({ recordExport: { what: `${what}, in the console`, format: "csv", rows: rows.length - 1 } });
-  const href = URL.createObjectURL(new Blob([csv(rows)], { type: "text/csv" }));
-  Object.assign(document.createElement("a"), { href, download: `${what.replaceAll(" ", "-")}.csv` }).click();
-  URL.revokeObjectURL(href);
-}
-
-/** @type {(label: string) => Described} */
-function sortable(label) {
-  const order = { [label]: "ascending", [`-${label}`]: "descending" }[param("sort")];
-  const turn = () => adjust({ sort: order === "ascending" ? `-${label}` : label, page: null });
-  return h("th", { "aria-sort": order }, button(label, turn));
+    ),
+  );
+  const table = h("table", null, h("thead", null, headRow), h("tbody", null, bodyRows));
+  return h(".scroll", null, table);
 }
 
 /**
- * Where the rows may lag behind the filters, `fetchRows` gives the current ones for an export.
  * @template Row
- * @param {{what: string, rows: Row[], columns: Column<Row>[], none: Child, filters?: Child, actions?: (row: Row) => Child, fetchRows?: () => Promise<Row[]>}} table
+ * @param {Row} row
+ * @param {Column<Row>} column
+ * @returns {Child}
  */
-export function table({ what, rows: all, columns, none, filters, actions, fetchRows = async () => all }) {
-  const [wanted, sort] = [param("q").toLowerCase(), param("sort")];
-  const values = (/** @type {Row} */ row) => columns.map(([, value]) => value(row));
-  const by = columns.find(([label]) => label === sort.replace(/^-/, ""))?.[1];
-  /** @type {(candidates: Row[]) => Row[]} */
-  const select = (candidates) => {
-    const matching = candidates.filter((row) => values(row).join("\n").toLowerCase().includes(wanted));
-    return by ? matching.sort((a, b) => compare(by(a), by(b)) * (sort.startsWith("-") ? -1 : 1)) : matching;
-  };
-  const rows = select(all);
+function cell(row, column) {
+  const rendered = column.render?.(row);
+  if (rendered != null) return rendered;
+  const value = column.value(row);
+  if (typeof value === "number") return formatNumber(value);
+  return value || h("span.quiet", null, "–");
+}
 
-  const pages = Math.ceil(rows.length / PAGE_ROWS);
-  const page = Math.max(1, Math.min(Math.floor(Number(param("page"))) || 1, pages));
-  const [first, last] = [(page - 1) * PAGE_ROWS, Math.min(page * PAGE_ROWS, rows.length)];
-  /** @type {(label: string, to: number) => Described} */
-  const turn = (label, to) =>
-    h("button", { disabled: to < 1 || to > pages, onclick: () => adjust({ page: to }) }, label);
-  const save = () =>
-    fetchRows()
-      .then((current) => download(what, [columns.map(([label]) => label), ...select(current).map(values)]))
-      .catch(complain);
-  return [
-    h(
-      ".toolbar",
-      null,
-      search("q", `Search ${what}`),
-      filters,
-      h(".spacer"),
-      rows.length > 0 && button("Export CSV", save),
-    ),
-    h(
-      "section.card.flush",
-      null,
-      rows.length
-        ? grid(rows.slice(first, last), columns, { actions, heading: sortable })
-        : empty(all.length ? "Nothing matches the search." : none),
-    ),
-    pages > 1 &&
-      h(
-        ".toolbar.pager",
-        null,
-        `${number(first + 1)}–${number(last)} of ${number(rows.length)}`,
-        turn("Previous", page - 1),
-        turn("Next", page + 1),
-      ),
-  ];
+/**
+ * @param {string} label
+ * @param {string | null} className
+ */
+function plainHeading(label, className) {
+  return h("th", { class: className }, label);
+}
+
+/**
+ * Shows a heading that sorts by its column. The parameter `sort` holds the column's label, with
+ * a `-` in front for descending order.
+ * @param {string} label
+ * @param {string | null} className
+ */
+function sortableHeading(label, className) {
+  const descendingSort = `-${label}`;
+  let order;
+  if (param("sort") === label) order = "ascending";
+  if (param("sort") === descendingSort) order = "descending";
+  const nextSort = order === "ascending" ? descendingSort : label;
+  const sortButton = button(label, () => setParams({ sort: nextSort, page: null }));
+  return h("th", { "aria-sort": order, class: className }, sortButton);
+}
+
+/**
+ * @template Row
+ * @param {DataTable<Row>} table
+ * @returns {Child}
+ */
+export function dataTable({ name, rows, columns, emptyMessage, filters, actions, fetchRows }) {
+  const selection = { search: param("q"), sort: param("sort") };
+  const selectedRows = selectRows(rows, columns, selection);
+  const paging = currentPaging(selectedRows.length);
+
+  async function exportRows() {
+    const currentRows = fetchRows ? await fetchRows() : rows;
+    const header = columns.map((column) => column.label);
+    const values = selectRows(currentRows, columns, selection).map((row) => valuesOf(row, columns));
+    await downloadCsv(name, header, values);
+  }
+
+  const toolbar = h(
+    ".toolbar",
+    null,
+    searchBox("q", `Search ${name}`),
+    filters,
+    h(".spacer"),
+    selectedRows.length > 0 && button("Export CSV", () => exportRows().catch(showError)),
+  );
+  let contents;
+  if (selectedRows.length > 0) {
+    const pageRows = selectedRows.slice(paging.start, paging.end);
+    contents = plainTable(pageRows, columns, { actions, heading: sortableHeading });
+  } else {
+    contents = emptyState(rows.length > 0 ? "Nothing matches the search." : emptyMessage);
+  }
+  return [toolbar, h("section.card.flush", null, contents), paging.pageCount > 1 && pager(paging)];
+}
+
+/**
+ * @template Row
+ * @param {Row} row
+ * @param {Column<Row>[]} columns
+ */
+function valuesOf(row, columns) {
+  return columns.map((column) => column.value(row));
+}
+
+/**
+ * Returns the rows that match the search, in the chosen order.
+ * @template Row
+ * @param {Row[]} rows
+ * @param {Column<Row>[]} columns
+ * @param {{search: string, sort: string}} selection
+ */
+function selectRows(rows, columns, { search, sort }) {
+  const matching = rows.filter((row) => {
+    const text = valuesOf(row, columns).join("\n");
+    return text.toLowerCase().includes(search.toLowerCase());
+  });
+  const sortLabel = sort.replace(/^-/, "");
+  const sortColumn = columns.find((column) => column.label === sortLabel);
+  if (!sortColumn) return matching;
+  const direction = sort.startsWith("-") ? -1 : 1;
+  return matching.sort((a, b) => direction * compare(sortColumn.value(a), sortColumn.value(b)));
+}
+
+/**
+ * @param {CellValue} a
+ * @param {CellValue} b
+ */
+function compare(a, b) {
+  if (typeof a === "number" && typeof b === "number") return a - b;
+  return compareNaturally(String(a ?? ""), String(b ?? ""));
+}
+
+/**
+ * @typedef {object} Paging
+ * @property {number} page The first page is 1.
+ * @property {number} pageCount
+ * @property {number} rowCount
+ * @property {number} start The index of the page's first row.
+ * @property {number} end The index after the page's last row.
+ */
+
+/**
+ * @param {number} rowCount
+ * @returns {Paging}
+ */
+function currentPaging(rowCount) {
+  const pageCount = Math.ceil(rowCount / ROWS_PER_PAGE);
+  const requestedPage = Math.floor(Number(param("page"))) || 1;
+  const page = Math.max(1, Math.min(requestedPage, pageCount));
+  const start = (page - 1) * ROWS_PER_PAGE;
+  const end = Math.min(start + ROWS_PER_PAGE, rowCount);
+  return { page, pageCount, rowCount, start, end };
+}
+
+/** @param {Paging} paging */
+function pager({ page, pageCount, rowCount, start, end }) {
+  /**
+   * @param {string} label
+   * @param {number} targetPage
+   */
+  function pageButton(label, targetPage) {
+    const disabled = targetPage < 1 || targetPage > pageCount;
+    return h("button", { disabled, onclick: () => setParams({ page: targetPage }) }, label);
+  }
+
+  return h(
+    ".toolbar.pager",
+    null,
+    `${formatNumber(start + 1)}–${formatNumber(end)} of ${formatNumber(rowCount)}`,
+    pageButton("Previous", page - 1),
+    pageButton("Next", page + 1),
+  );
 }
