@@ -30,7 +30,7 @@ impl Refusal {
     }
 
     /// Refuses an HTTP request that has no bearer token.
-    pub fn wants_token() -> Self {
+    pub fn token_required() -> Self {
         Self::unauthenticated(
             "send `Authorization: Bearer TOKEN`; `allot auth get-token` gives one",
         )

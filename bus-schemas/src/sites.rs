@@ -28,7 +28,7 @@ pub fn label(name: &str, port: u32, id: u64) -> String {
 }
 
 /// Parses a label. Only the exact spelling that [`label`] produces is accepted.
-pub fn read_label(text: &str) -> Option<Visit> {
+pub fn parse_label(text: &str) -> Option<Visit> {
     let mut parts = text.rsplitn(3, '-');
     let workload_id = parts.next()?.parse().ok()?;
     let port = parts.next()?.parse().ok()?;
@@ -46,9 +46,9 @@ mod tests {
     #[test]
     fn a_label_fits_in_dns_and_has_one_spelling() {
         let text = label(&"a-1".repeat(21), 65_535, u64::MAX);
-        assert_eq!((text.len(), read_label(&text).map(|visit| visit.port)), (63, Some(65_535)));
+        assert_eq!((text.len(), parse_label(&text).map(|visit| visit.port)), (63, Some(65_535)));
         assert_eq!(
-            ["lab-080-7", "lab-0-7", "lab-7", "www"].map(read_label),
+            ["lab-080-7", "lab-0-7", "lab-7", "www"].map(parse_label),
             [None, None, None, None]
         );
     }

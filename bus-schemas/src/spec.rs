@@ -49,7 +49,7 @@ impl WorkloadSpec {
     /// Returns only the fields that decide where a pod is placed. A master or leader does not
     /// inherit these, so one that should be placed like its workers gets this as its spec.
     #[must_use]
-    pub fn placed_alike(&self) -> Self {
+    pub fn placement_fields(&self) -> Self {
         let Self { compute, node_affinity_required, node_type, tolerations, .. } = self.clone();
         Self { compute, node_affinity_required, node_type, tolerations, ..Self::default() }
     }

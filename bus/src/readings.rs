@@ -34,9 +34,9 @@ pub async fn publish<F: Future<Output = Vec<Reading>>>(
 
 /// The latest readings of each service and when they came, by the service's kind and name.
 #[derive(Default)]
-pub struct Heard(Mutex<BTreeMap<(i32, String), (Readings, Instant)>>);
+pub struct LatestReadings(Mutex<BTreeMap<(i32, String), (Readings, Instant)>>);
 
-impl Heard {
+impl LatestReadings {
     pub async fn listen(&self, internal: Client) -> anyhow::Result<()> {
         let mut messages = internal.subscribe(SUBJECT).await?;
         while let Some(message) = messages.next().await {

@@ -7,7 +7,7 @@ use allot_deploy::local::{Layout, LocalCluster, Nodes, Setup};
 use clap::Args;
 
 use crate::{
-    backup::{LogStart, Memory, RestoreFirst},
+    backup::{KnownLog, LogStart, RestoreFirst},
     console,
     output::{self, Output},
     server_parsers::replicas,
@@ -76,9 +76,9 @@ pub async fn start(
     cluster.start_bus().await?;
     // Before any service writes to the log, restore it if asked, and check that it has lost
     // nothing.
-    let memory = Memory { heads: cluster.remembered_heads(), had_a_log: cluster.had_a_log() };
+    let memory = KnownLog { heads: cluster.remembered_heads(), had_a_log: cluster.had_a_log() };
     let control_config = cluster.layout().config("control.json");
-    if restore.run(&control_config, cluster.restore_admin, memory).await? == LogStart::Anew {
+    if restore.run(&control_config, cluster.restore_admin, memory).await? == LogStart::Fresh {
         cluster.forget_log();
     }
     let (client, status) = cluster.start_services().await?;

@@ -28,10 +28,10 @@ pub struct Watch {
     /// Silence counts from here at the earliest.
     listening_since: i64,
     lease_renewed_at: i64,
-    heard: BTreeMap<NodeId, Heard>,
+    heard: BTreeMap<NodeId, LastHeartbeat>,
 }
 
-struct Heard {
+struct LastHeartbeat {
     at: i64,
     /// The agent was told to send its next heartbeat after this long.
     interval_ms: u64,
@@ -100,7 +100,8 @@ impl Watch {
 
     /// `interval_ms` is what the agent is told to wait before its next heartbeat.
     pub fn hear(&mut self, node: &Node, now: i64, interval_ms: u64) {
-        self.heard.insert(node.id, Heard { at: now, interval_ms, login: node.login.clone() });
+        self.heard
+            .insert(node.id, LastHeartbeat { at: now, interval_ms, login: node.login.clone() });
     }
 
     /// Returns an action for each node whose liveness has changed. Each is a separate command.

@@ -17,7 +17,7 @@ use allot_bus_schemas::ComponentKind;
 use allot_domain::{State, Touched};
 use allot_event_log::{
     Damage, Log, LossGuard, SeenHead, Stored, advance, health,
-    lease::{Lease, POLL_EVERY, Standing},
+    lease::{Lease, LeaseStatus, POLL_EVERY},
     past::Past,
     snapshots::Snapshots,
 };
@@ -191,7 +191,7 @@ async fn stand_by(
                 apply(&mut state, reader.next().await?)?;
             }
             if !guard.is_ahead_of(&state)
-                && lease.claim().await == Standing::Held
+                && lease.claim().await == LeaseStatus::Held
                 && log.head().await == Ok(state.head.position)
             {
                 // A restore may have begun since this service did.

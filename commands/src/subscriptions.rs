@@ -3,7 +3,7 @@
 use allot_bus::{
     clock::{monotonic_ms, wall_clock},
     requests::Incoming,
-    service::WITNESSED,
+    service::AUDIT_REPORTS,
     trace, traffic,
 };
 use allot_bus_schemas::{
@@ -64,7 +64,7 @@ fn commit_span(command: Option<&Command>) -> Span {
 /// Records what the projections report for the audit trail, since they cannot write: whose query
 /// they refused, and whom they let into a pod or a volume.
 pub async fn take_audit_reports(internal: Client, queue: Queue) -> anyhow::Result<()> {
-    let mut reports = internal.subscribe(WITNESSED).await?;
+    let mut reports = internal.subscribe(AUDIT_REPORTS).await?;
     while let Some(message) = reports.next().await {
         let Some(request) = read_audit_report(&message.payload) else { continue };
         let queue = queue.clone();

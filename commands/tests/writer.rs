@@ -9,7 +9,7 @@ use allot_commands::{
     liveness::Watch,
     writer::{Admission, Request, Term, Writer},
 };
-use allot_domain::{State, Touched, access::sign_in::Proven, heartbeats::heartbeat_reply};
+use allot_domain::{State, Touched, access::sign_in::VerifiedSignIn, heartbeats::heartbeat_reply};
 use allot_event_log::{Stored, advance, hash, snapshots::digest};
 use prost::Message;
 use serde_json::{Value, json};
@@ -353,7 +353,7 @@ fn a_flood_of_failed_sign_ins_costs_one_event_a_minute() {
             origin: Origin { address: format!("192.0.2.{}", number % 200), ..Origin::default() },
             admission: Box::new(Admission::SignIn {
                 login: format!("U{}", "A".repeat(55)),
-                proven: Proven::Client { id: None, hash: String::new() },
+                proven: VerifiedSignIn::Client { id: None, hash: String::new() },
             }),
         };
         let replies = bench.step((0..count).map(attempt).collect());

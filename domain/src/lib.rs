@@ -46,7 +46,7 @@ pub use ids::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, SubjectId, TopologyId, WorkloadId,
 };
 pub use log::{KnownVersions, begin_log, record_accepted_loss, record_restore};
-pub use names::{check_user_name, id_in, missing, name_some};
+pub use names::{check_user_name, id_in, list_first_names, missing};
 pub use refused::{attempted, refusal_record};
 pub use state::{Corrupt, Head, Stamp, State, Touched};
 pub use state_version::STATE_VERSION;

@@ -8,8 +8,8 @@ use allot_bus_schemas::{
 };
 
 use crate::{
-    Corrupt, State, Time, Touched, Transaction, access, names::name_some, nodes, organization,
-    outcome::result,
+    Corrupt, State, Time, Touched, Transaction, access, names::list_first_names, nodes,
+    organization, outcome::result,
 };
 
 /// The name of each service that reads the log, with the newest log version that it understands.
@@ -87,7 +87,7 @@ pub(crate) fn raise_version(
              was raised has an older one"
         )));
     }
-    let mut behind = name_some(known.services_behind(version));
+    let mut behind = list_first_names(known.services_behind(version));
     if behind.is_none() && version > LOG_VERSION {
         behind = Some("this service".to_owned());
     }

@@ -112,16 +112,16 @@ pub fn check_text(text: &str) -> Result<(), Refusal> {
 }
 
 /// Cuts free text from an agent to one short line. Refusing it would lose the rest of the report.
-pub fn tidy(text: &mut String) {
+pub fn shorten_to_line(text: &mut String) {
     const MAX_BYTES: usize = 400;
     text.truncate(text.floor_char_boundary(MAX_BYTES));
     *text = text.replace(char::is_control, " ");
 }
 
 pub fn tidy_finding(finding: &mut Finding) {
-    tidy(&mut finding.code);
-    tidy(&mut finding.message);
-    tidy(&mut finding.remedy);
+    shorten_to_line(&mut finding.code);
+    shorten_to_line(&mut finding.message);
+    shorten_to_line(&mut finding.remedy);
 }
 
 /// Checks the field `validForSeconds`, and returns it in milliseconds.
@@ -203,7 +203,7 @@ pub fn check_count(count: usize, max: usize, what: &str) -> Result<(), Refusal> 
 
 /// Lists the first three names for a message, and says how many more there are. Returns `None` if
 /// there are no names.
-pub fn name_some<T: AsRef<str>>(mut names: impl Iterator<Item = T>) -> Option<String> {
+pub fn list_first_names<T: AsRef<str>>(mut names: impl Iterator<Item = T>) -> Option<String> {
     let first: Vec<_> = names.by_ref().take(3).map(|name| name.as_ref().to_owned()).collect();
     if first.is_empty() {
         return None;

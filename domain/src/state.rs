@@ -91,8 +91,8 @@ pub struct Stamp {
 #[derive(Clone, Debug, Default)]
 pub struct Touched {
     pub workloads: BTreeSet<WorkloadId>,
-    /// Workloads for which [`crate::workloads::oversee`] may now have something to do.
-    pub overseen: BTreeSet<WorkloadId>,
+    /// Workloads for which [`crate::workloads::reconcile`] may now have something to do.
+    pub to_reconcile: BTreeSet<WorkloadId>,
     /// Nodes whose pods changed.
     pub occupied: BTreeSet<NodeId>,
     /// Nodes that were added, removed or changed in any other way.
@@ -104,7 +104,7 @@ pub struct Touched {
 impl Touched {
     pub fn absorb(&mut self, other: Self) {
         self.workloads.extend(other.workloads);
-        self.overseen.extend(other.overseen);
+        self.to_reconcile.extend(other.to_reconcile);
         self.occupied.extend(other.occupied);
         self.configured.extend(other.configured);
         self.organization |= other.organization;

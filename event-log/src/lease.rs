@@ -32,7 +32,7 @@ const FAILURES_BEFORE_WARNING: u64 = 4;
 const FAILURES_BEFORE_RECREATING: u64 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum LeaseStatus {
     Held,
     HeldByAnother,
     /// The bus did not answer.
@@ -58,7 +58,7 @@ impl Lease {
     }
 
     /// Takes the lease if it is free, and renews it if it is ours.
-    pub async fn claim(&mut self) -> Standing {
+    pub async fn claim(&mut self) -> LeaseStatus {
         match self.try_claim().await {
             Ok(standing) => {
                 self.failures = 0;
@@ -75,12 +75,12 @@ impl Lease {
                 if self.failures >= FAILURES_BEFORE_WARNING && self.failures.is_power_of_two() {
                     tracing::warn!("the writer's lease cannot be claimed: {error:#}");
                 }
-                Standing::Unknown
+                LeaseStatus::Unknown
             }
         }
     }
 
-    async fn try_claim(&mut self) -> anyhow::Result<Standing> {
+    async fn try_claim(&mut self) -> anyhow::Result<LeaseStatus> {
         if self.store.is_none() {
             let config = kv::Config {
                 bucket: BUCKET.into(),
@@ -98,9 +98,9 @@ impl Lease {
             may_inherit && entry.value.starts_with(format!("{} ", self.name).as_bytes())
         };
         if current.as_ref().is_some_and(|entry| entry.value != self.holder && !inherited(entry)) {
-            return Ok(Standing::HeldByAnother);
+            return Ok(LeaseStatus::HeldByAnother);
         }
         store.update(KEY, self.holder.clone(), current.map_or(0, |entry| entry.revision)).await?;
-        Ok(Standing::Held)
+        Ok(LeaseStatus::Held)
     }
 }

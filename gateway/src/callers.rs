@@ -81,7 +81,7 @@ impl Gateway {
 
     /// Returns a connection in the name of the request's bearer token.
     pub async fn bearer_client(&self, headers: &HeaderMap) -> Result<Client, Refusal> {
-        let token = bearer_token(headers).ok_or_else(Refusal::wants_token)?;
+        let token = bearer_token(headers).ok_or_else(Refusal::token_required)?;
         self.callers.get_or_connect(token, async { self.config_for_token(token) }).await
     }
 

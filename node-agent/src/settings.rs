@@ -282,7 +282,7 @@ pub enum MigStrategy {
 
 impl Settings {
     /// Returns the settings of an agent that is given no flags. The environment still applies.
-    pub fn usual() -> Result<Self, clap::Error> {
+    pub fn without_flags() -> Result<Self, clap::Error> {
         let command = Self::augment_args(clap::Command::new("agent"));
         Self::from_arg_matches(&command.try_get_matches_from(["agent"])?)
     }

@@ -137,7 +137,7 @@ impl Ledger {
             held: workload.held(),
             is_waiting,
             placed_at: workload.placed_at,
-            waited_ms: workload.waited,
+            waited_ms: workload.waited_ms,
             preemptions: workload.preemptions,
         };
         if !self.queues.contains_key(&tracked.queue_id) {

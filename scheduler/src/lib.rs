@@ -23,10 +23,10 @@ use std::{collections::BTreeSet, mem};
 use allot_bus_schemas::{ActionResult, ActorType, Command, Event, Refusal};
 use allot_domain::{
     Context, Corrupt, State, Time, Touched, Transaction, WorkloadId, decide,
-    workloads::{oversee, stop_overdue},
+    workloads::{reconcile, stop_overdue},
 };
 use eviction::needs_capacity_of;
-pub use explain::{Explainer, Standing};
+pub use explain::{Explainer, QueueFigures};
 use index::Index;
 use pass::Pass;
 
@@ -37,16 +37,16 @@ pub struct Engine {
     index: Index,
     /// What has changed in the state since the index was last refreshed.
     touched: Touched,
-    /// The workloads that the domain's [`oversee`] has yet to look at, such as a set that may need
+    /// The workloads that the domain's [`reconcile`] has yet to look at, such as a set that may need
     /// more or fewer members.
-    to_oversee: BTreeSet<WorkloadId>,
+    to_reconcile: BTreeSet<WorkloadId>,
 }
 
 impl Engine {
     pub fn new(state: State) -> Self {
-        let overseen = state.workloads.values().filter(|workload| workload.is_overseen());
-        let to_oversee = overseen.map(|workload| workload.id()).collect();
-        Self { index: Index::build(&state), state, touched: Touched::default(), to_oversee }
+        let to_reconcile = state.workloads.values().filter(|workload| workload.needs_reconciling());
+        let to_reconcile = to_reconcile.map(|workload| workload.id()).collect();
+        Self { index: Index::build(&state), state, touched: Touched::default(), to_reconcile }
     }
 
     pub fn state(&self) -> &State {
@@ -55,7 +55,7 @@ impl Engine {
 
     /// Lets the caller change the receipts and the log's head. The index does not learn of changes
     /// made this way, so they must be to fields that the scheduler does not read.
-    pub fn bookkeeping(&mut self) -> &mut State {
+    pub fn unindexed_state(&mut self) -> &mut State {
         &mut self.state
     }
 
@@ -67,7 +67,7 @@ impl Engine {
 
     /// Adopts the result of a transaction that began from this engine's state.
     pub fn accept(&mut self, mut transaction: Transaction) -> Vec<Event> {
-        self.to_oversee.append(&mut transaction.touched.overseen);
+        self.to_reconcile.append(&mut transaction.touched.to_reconcile);
         self.observe(transaction.state, transaction.touched);
         transaction.events
     }
@@ -86,19 +86,19 @@ impl Engine {
     ///
     /// After an error the engine must be thrown away, because its state has been moved out.
     pub fn schedule(&mut self, now: Time, max_events: usize) -> Result<Vec<Event>, Corrupt> {
-        if self.has_overseeing() {
+        if self.has_workloads_to_reconcile() {
             self.refresh_index();
         }
         let mut tx = self.begin(now, Vec::new());
         stop_overdue(&mut tx)?;
         loop {
-            self.oversee_each_once(&mut tx, max_events)?;
+            self.reconcile_each_once(&mut tx, max_events)?;
             let events = self.accept(tx);
             self.refresh_index();
 
             tx = self.begin(now, events);
             Pass::new(&mut self.index, &mut tx, max_events).run()?;
-            let is_done = self.to_oversee.is_empty() && tx.touched.overseen.is_empty();
+            let is_done = self.to_reconcile.is_empty() && tx.touched.to_reconcile.is_empty();
             if is_done || tx.events.len() >= max_events {
                 return Ok(self.accept(tx));
             }
@@ -107,16 +107,18 @@ impl Engine {
 
     /// A workload that this touches again waits for the next call, so that a new replica has had a
     /// chance to be placed before its set is looked at again.
-    fn oversee_each_once(
+    fn reconcile_each_once(
         &mut self,
         tx: &mut Transaction,
         max_events: usize,
     ) -> Result<(), Corrupt> {
-        self.to_oversee.append(&mut tx.touched.overseen);
+        self.to_reconcile.append(&mut tx.touched.to_reconcile);
         while tx.events.len() < max_events
-            && let Some(id) = self.to_oversee.pop_first()
+            && let Some(id) = self.to_reconcile.pop_first()
         {
-            oversee(tx, id, &|waiting, running| needs_capacity_of(&self.index, waiting, running))?;
+            reconcile(tx, id, &|waiting, running| {
+                needs_capacity_of(&self.index, waiting, running)
+            })?;
         }
         Ok(())
     }
@@ -128,13 +130,13 @@ impl Engine {
     }
 
     /// Whether the last call of [`Self::schedule`] reached `max_events` with work left to do.
-    pub fn is_unsettled(&self) -> bool {
-        self.index.needs_pass || self.has_overseeing()
+    pub fn has_more_to_do(&self) -> bool {
+        self.index.needs_pass || self.has_workloads_to_reconcile()
     }
 
     /// Whether the next pass may add or remove workloads, besides placing them.
-    pub fn has_overseeing(&self) -> bool {
-        !self.to_oversee.is_empty()
+    pub fn has_workloads_to_reconcile(&self) -> bool {
+        !self.to_reconcile.is_empty()
     }
 
     /// When a pass is next worth running, even if nothing happens before then.

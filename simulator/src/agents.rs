@@ -143,7 +143,7 @@ impl Agents {
             return;
         };
         let since = *progress.running_since.get_or_insert(now);
-        for pod in workload.pods.iter().filter(|pod| pod.is_held()) {
+        for pod in workload.pods.iter().filter(|pod| pod.is_charged()) {
             let run_times = &progress.run_times;
             let run_time = run_times.get(pod.index as usize).or(run_times.last()).unwrap_or(&0);
             let time = (since + run_time - progress.done).max(now);

@@ -179,7 +179,8 @@ impl Simulation {
         loop {
             // The state shares its structure with its clones. Holding a clone makes every change
             // copy what it touches, so one is taken only if this pass might delete a workload.
-            let may_delete = self.state().next_deadline().is_some() || self.engine.has_overseeing();
+            let may_delete =
+                self.state().next_deadline().is_some() || self.engine.has_workloads_to_reconcile();
             let before = if may_delete { Some(self.state().clone()) } else { None };
             let started = Instant::now();
             let events = self.engine.schedule(self.now, EVENTS_PER_PASS)?;

@@ -9,7 +9,7 @@ use allot_domain::{
     access::{
         Grants, PREDEFINED_ROLES, Sender, authenticate, authorize_question,
         check::Attempt,
-        sign_in::{Proven, sign_in},
+        sign_in::{VerifiedSignIn, sign_in},
     },
 };
 use serde_json::{Value, json};
@@ -45,7 +45,7 @@ fn signed_in(base: &Account, role: &str, scope: &str) -> (Account, Sender) {
     let user = SubjectId(account.sender("x").actor.id);
     let mut tx = Transaction::by(ActorType::Control, account.state, 0);
     let proven =
-        Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
+        VerifiedSignIn::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
     assert!(sign_in(&mut tx, &login('X'), proven).is_ok());
     let sender = authenticate(&tx.state, &login('X'), 0).unwrap();
     (Account { state: tx.state }, sender)

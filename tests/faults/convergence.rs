@@ -91,7 +91,8 @@ fn check_machine(machine: &Machine, oracle: &Oracle) -> Result<()> {
         ensure!(pod.started && !pod.stopping, "{id:?} is still starting or stopping");
         let status = pod.status.as_deref().cloned().unwrap_or_default();
         ensure!(status == run.status, "the log has an old status of {id:?}");
-        for peer in workload.pods.iter().filter(|peer| workload.has_overlay() && peer.is_held()) {
+        for peer in workload.pods.iter().filter(|peer| workload.has_overlay() && peer.is_charged())
+        {
             let address = &state.nodes[&peer.node].inventory.address;
             ensure!(
                 run.peers.get(&peer.index) == Some(address),

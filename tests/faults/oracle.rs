@@ -131,7 +131,7 @@ impl Oracle {
 
     pub fn check_stop(&self, run: PodRun, network: &mut Network) {
         assert!(
-            !self.pod(run).is_some_and(Pod::is_held),
+            !self.pod(run).is_some_and(Pod::is_charged),
             "{run:?} was stopped, and the log wants it to run"
         );
         if self.ended.get(&run).is_some_and(|end| end.cause() == EndCause::Lost) {

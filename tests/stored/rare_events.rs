@@ -12,7 +12,7 @@ use allot_commands::{
 };
 use allot_domain::{
     State,
-    access::sign_in::{Address, Proven, Vouched},
+    access::sign_in::{Address, ProviderClaims, VerifiedSignIn},
 };
 use nkeys::{KeyPair, XKey};
 use serde_json::{Value, json};
@@ -126,7 +126,7 @@ impl Recorder<'_> {
             .act(json!([{"createJoinToken": {"hash": hash, "validForSeconds": 600, "uses": 2}}]));
         self.admit(Admission::SignIn {
             login: agent.clone(),
-            proven: Proven::Join { hash, name: "n".into() },
+            proven: VerifiedSignIn::Join { hash, name: "n".into() },
         });
         self.act(json!([{"deleteJoinToken": {"name": token.to_string()}}]));
 
@@ -250,9 +250,12 @@ impl Recorder<'_> {
                 Claims { subject: "s".into(), groups: vec!["g".into()], ..Claims::default() };
             let refresh_token = Some(sealed(Purpose::RefreshToken));
             let address = Address { verified: Some("ann@example.com".into()), unverified: None };
-            Box::new(Vouched { provider: settings.clone(), address, claims, refresh_token })
+            Box::new(ProviderClaims { provider: settings.clone(), address, claims, refresh_token })
         };
-        self.admit(Admission::SignIn { login: login.clone(), proven: Proven::Sso(vouched()) });
+        self.admit(Admission::SignIn {
+            login: login.clone(),
+            proven: VerifiedSignIn::Sso(vouched()),
+        });
         self.admit(Admission::Recheck { login, vouched: vouched() });
 
         // `recording.rs` created the service account, the users and the access key named below.
@@ -292,7 +295,7 @@ impl Recorder<'_> {
             origin: Origin { address: "192.0.2.1".into(), ..Origin::default() },
             admission: Box::new(Admission::SignIn {
                 login: new_login(),
-                proven: Proven::Client { id: None, hash: String::new() },
+                proven: VerifiedSignIn::Client { id: None, hash: String::new() },
             }),
         };
         let requests = (0..61).map(refused).chain((0..21).map(failed)).collect();

@@ -68,7 +68,7 @@ fn run_jobs(cluster: &Cluster) {
         ("training submit done -- true", "Completed", "done"),
     ] {
         cluster.ask(command);
-        cluster.reach(phase, workload);
+        cluster.wait_for_phase(phase, workload);
     }
 }
 
@@ -84,7 +84,7 @@ fn run_services_and_sweeps(cluster: &Cluster) {
         ("training submit next --after sweep -- sleep 600", "Running", "next"),
     ] {
         cluster.ask(command);
-        cluster.reach(phase, workload);
+        cluster.wait_for_phase(phase, workload);
     }
 
     cluster.print("workload exec next -- true");
@@ -117,7 +117,7 @@ fn manage_access_and_assets(cluster: &Cluster) {
           {kind: Training, name: timed, project: brief, \
           spec: {command: sleep 600, environmentVariables: [{name: A, value: b}]}}]",
     );
-    cluster.reach("Stopped", "timed -p brief");
+    cluster.wait_for_phase("Stopped", "timed -p brief");
 
     cluster.ask("volume create data --scope project/default");
     cluster.touch("notes.txt");
@@ -125,7 +125,7 @@ fn manage_access_and_assets(cluster: &Cluster) {
     cluster.ask("volume delete v");
 
     cluster.user("person", "editor", "department/d").ask("access-key create k");
-    cluster.robot("robot", "auditor", "account").ask("logout");
+    cluster.service_account("robot", "auditor", "account").ask("logout");
     for command in [
         "node join-token",
         "user disable u",

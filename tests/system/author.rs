@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use allot_bus_schemas::{Command, EntityType, Origin};
 use allot_commands::writer::{Admission, Request, Term, Writer};
-use allot_domain::{State, SubjectId, Time, access::sign_in::Proven};
+use allot_domain::{State, SubjectId, Time, access::sign_in::VerifiedSignIn};
 use allot_event_log::{Log, STREAM, append::append};
 use allot_node_agent::Simulated;
 use nix::sys::signal::Signal;
@@ -156,8 +156,11 @@ impl Author {
         self.send("admin", actions).await;
 
         let user = SubjectId(self.state().find(EntityType::User, 0, name).unwrap());
-        let proven =
-            Proven::Password { user, hash: PASSWORD_HASH.into(), new_hash: Some("new".into()) };
+        let proven = VerifiedSignIn::Password {
+            user,
+            hash: PASSWORD_HASH.into(),
+            new_hash: Some("new".into()),
+        };
         let admission = Box::new(Admission::SignIn { login: self.login_of(name), proven });
         self.run_writer(vec![Request::Auth { origin: Origin::default(), admission }]).await;
     }

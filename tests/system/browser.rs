@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::cluster::{Background, wait_for};
 
-/// The command that must work for a browser test to run. Pass it to `tools::all_work`.
+/// The command that must work for a browser test to run. Pass it to `tools::can_run`.
 pub const NEEDS: &str = "chromedriver --version";
 
 pub struct Browser {
@@ -178,7 +178,7 @@ impl Browser {
     }
 
     /// Emulates a screen that is this many CSS pixels wide.
-    pub fn narrow(&self, width: u32) {
+    pub fn set_viewport_width(&self, width: u32) {
         let size = json!({"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": false});
         self.run_devtools_command("Emulation.setDeviceMetricsOverride", size);
     }

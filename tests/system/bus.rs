@@ -24,7 +24,7 @@ use tokio::sync::mpsc;
 
 use super::{
     cluster::{Background, Cluster, column, text},
-    tools::{all_work, python_packages},
+    tools::{can_run, python_packages},
 };
 
 const HOUR_MS: i64 = 3_600_000;
@@ -129,7 +129,7 @@ async fn a_reply_subject_cannot_make_a_service_write_to_another_node_or_to_the_s
 async fn an_agent_can_report_only_its_own_pods_and_only_until_its_node_is_deleted() {
     let cluster = Cluster::start("--nodes 2");
     let workload_id = cluster.submit("w -g 1", "exec sleep 600")["id"].as_u64().unwrap();
-    assert_eq!(cluster.reach("Running", "w")["pods"][0]["node"], "node-1");
+    assert_eq!(cluster.wait_for_phase("Running", "w")["pods"][0]["node"], "node-1");
     let config = agent_config(&cluster, "node-2");
     let agent = Client::connect(config.clone()).await.unwrap();
 
@@ -277,14 +277,14 @@ fn a_manually_enrolled_agent_joins_and_runs_host_processes_only_if_told_to() {
     }
 
     let _agent = start_agent("--host-processes");
-    assert_eq!(cluster.reach("Completed", "w")["pods"][0]["node"], "extra");
+    assert_eq!(cluster.wait_for_phase("Completed", "w")["pods"][0]["node"], "extra");
 }
 
 /// The first run of this test installs `nats-py` under `target`.
 #[test]
 fn the_python_example_submits_a_job_and_follows_its_events() {
     let examples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/examples");
-    if !all_work("the Python example", &["python3 -m pip --version"]) {
+    if !can_run("the Python example", &["python3 -m pip --version"]) {
         return;
     }
     let requirements = fs::read_to_string(examples.join("requirements.txt")).unwrap();

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 
 use super::{
     cluster::{Cluster, column, wait_until},
-    tools::all_work,
+    tools::can_run,
 };
 
 /// This offset is far beyond both the job's time limit and the key's lifetime.
@@ -18,7 +18,7 @@ const JUMP: &str = "+400d";
 /// Starts a job with a time limit and creates a key that expires, and checks that both survive a
 /// jump of the clock. `jump` makes that jump, with the given function that sets the clock's offset.
 fn assert_survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
-    if !all_work("a jump of the clock", &["faketime --version"]) {
+    if !can_run("a jump of the clock", &["faketime --version"]) {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
@@ -37,7 +37,7 @@ fn assert_survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
     let mut cluster = Cluster::start_with("--nodes 1 --hollow", &variables);
     cluster.ask("access-key create laptop --valid-for 30d");
     cluster.ask("training submit limited -g 1 --time-limit 2h -- true");
-    cluster.reach("Running", "limited");
+    cluster.wait_for_phase("Running", "limited");
 
     // While the clock is wrong, the services warn of it and still take commands.
     jump(&mut cluster, &set_clock);
@@ -57,7 +57,7 @@ fn assert_survives(jump: impl FnOnce(&mut Cluster, &dyn Fn(&str))) {
 
 #[track_caller]
 fn assert_unharmed(cluster: &Cluster) {
-    cluster.reach("Running", "limited");
+    cluster.wait_for_phase("Running", "limited");
     assert_eq!(column(&cluster.ask("access-key list"), "name"), ["laptop"]);
 
     // The wrong time has reached neither the log nor the consumption report.

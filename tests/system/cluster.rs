@@ -265,7 +265,7 @@ impl Cluster {
     /// Waits until a workload is in this phase, and returns its description. `workload` is its
     /// name, followed by any flags. The test fails at once if the workload ends in another phase.
     #[track_caller]
-    pub fn reach(&self, phase: &str, workload: &str) -> Value {
+    pub fn wait_for_phase(&self, phase: &str, workload: &str) -> Value {
         wait_for(&format!("{workload} to be {phase}"), || {
             let description = self.ask(&format!("workload describe {workload}"));
             let current = &description["phase"];
@@ -292,7 +292,7 @@ impl Cluster {
 
     /// Waits for a workload to write a process id as the first line of this file, and returns it.
     #[track_caller]
-    pub fn pid_in(&self, file: &str) -> i32 {
+    pub fn wait_for_pid_file(&self, file: &str) -> i32 {
         self.lines(file, 1)[0].parse().unwrap()
     }
 

@@ -53,7 +53,7 @@ fn plant_private_text(cluster: &Cluster) {
     cluster.lines("began", 1);
     cluster.run("workload exec running -- planted-program");
     cluster.submit("done", "true");
-    cluster.reach("Completed", "done");
+    cluster.wait_for_phase("Completed", "done");
     cluster.ask(
         "training submit waiting -g 64 -i planted-image \
          --git-sync repository=https://git.example.com/planted,path=/a",
@@ -70,7 +70,8 @@ fn plant_private_text(cluster: &Cluster) {
         "training submit refused -i a \
          --git-sync repository=https://a:planted-url@git.example.com/a,path=/a",
     );
-    let sign_in = cluster.stranger("x").with_password("planted-for-a-name", "planted-password", "");
+    let sign_in =
+        cluster.signed_out("x").login_with_password("planted-for-a-name", "planted-password", "");
     assert!(!sign_in.status.success());
     assert!(cluster.ask("history").to_string().contains("planted"));
 }
@@ -78,7 +79,7 @@ fn plant_private_text(cluster: &Cluster) {
 #[test]
 fn a_bundle_describes_the_cluster_and_holds_no_secret() {
     let cluster = Cluster::start("--nodes 1");
-    let robot = cluster.robot("robot", "viewer", "account");
+    let robot = cluster.service_account("robot", "viewer", "account");
     let user = cluster.user("someone", "viewer", "account");
     plant_private_text(&cluster);
 
@@ -137,7 +138,7 @@ fn a_bundle_has_what_its_caller_may_see_and_says_what_is_missing() {
     for project in ["own", "hidden"] {
         cluster.ask(&format!("training submit {project}-work -p {project} -- true"));
     }
-    let member = cluster.robot("member", "ai-practitioner", "project/own");
+    let member = cluster.service_account("member", "ai-practitioner", "project/own");
 
     let bundle = unpack(&cluster, &member.ask("diagnostics --to own.tar.gz"));
     assert_eq!(column(&bundle["workloads"], "name"), ["own-work"]);
@@ -160,7 +161,7 @@ fn a_bundle_is_written_even_without_a_cluster_or_a_usable_configuration() {
 
     // The bundle must not quote a configuration file that cannot be parsed.
     fs::write(cluster.path("broken.json"), r#"{"bus": "planted"}"#).unwrap();
-    let output = cluster.stranger("broken").run("diagnostics --to broken.tar.gz");
+    let output = cluster.signed_out("broken").run("diagnostics --to broken.tar.gz");
     let bundle = unpack(&cluster, &succeeded(&output));
     assert!(problems(&bundle)["status.json"].contains("sign in again"));
     assert!(!json!(bundle).to_string().contains("planted"));

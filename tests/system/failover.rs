@@ -60,9 +60,9 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 #[test]
 fn killing_or_freezing_any_leader_loses_and_repeats_nothing() {
     let cluster = Cluster::start("--nodes 1 --replicas 3 --trust robot");
-    let robot = cluster.robot("robot", "ai-practitioner", "project/default");
+    let robot = cluster.service_account("robot", "ai-practitioner", "project/default");
     cluster.submit("steady", "echo $$ >> steady; exec sleep 600");
-    let steady_pid = cluster.pid_in("steady");
+    let steady_pid = cluster.wait_for_pid_file("steady");
 
     // One thread submits jobs throughout. Each job appends its name to the file `ran`.
     let acknowledged = Mutex::new(BTreeSet::new());

@@ -24,13 +24,13 @@ use super::{
         Background, Cluster, TIMEOUT, column, is_alive, refusal_of, signal, wait_for, wait_until,
     },
     log::create_project,
-    tools::{all_work, make_mounts_private},
+    tools::{can_run, make_mounts_private},
 };
 
 /// Runs a test on a cluster that has a 32 MiB tmpfs at the folder that `mount_point` chooses. The
 /// test is skipped without root.
 fn with_small_disk(mount_point: fn(&Cluster) -> PathBuf, test: fn(&mut Cluster)) {
-    if !all_work("the full disk", &["unshare --mount true"]) {
+    if !can_run("the full disk", &["unshare --mount true"]) {
         return;
     }
     let run_in_namespace = move || {
@@ -74,10 +74,10 @@ fn fill_and_free_the_whole_disk(cluster: &mut Cluster) {
     // One workload keeps writing output throughout, and the other will end while the disk is full.
     cluster.submit("steady", "echo $$ > steady; while echo busy; do sleep 0.05; done");
     cluster.submit("brief", "echo $$ > brief; until [ -e go ]; do sleep 0.01; done");
-    cluster.reach("Running", "steady");
-    let steady_pid = cluster.pid_in("steady");
-    cluster.reach("Running", "brief");
-    let brief_pid = cluster.pid_in("brief");
+    cluster.wait_for_phase("Running", "steady");
+    let steady_pid = cluster.wait_for_pid_file("steady");
+    cluster.wait_for_phase("Running", "brief");
+    let brief_pid = cluster.wait_for_pid_file("brief");
 
     // The test fills the disk, and creates projects until a command is refused outright.
     let filler = fill_disk(cluster.layout.root());
@@ -135,8 +135,8 @@ fn fill_and_free_the_whole_disk(cluster: &mut Cluster) {
     listed_projects.retain(|name| !uncertain_projects.contains(name));
     assert_eq!(listed_projects, created_projects);
     runtime.block_on(client.send(&refused_command)).unwrap();
-    assert_eq!(cluster.reach("Completed", "brief")["pods"][0]["attempt"], 1);
-    assert_eq!(cluster.reach("Running", "steady")["pods"][0]["attempt"], 1);
+    assert_eq!(cluster.wait_for_phase("Completed", "brief")["pods"][0]["attempt"], 1);
+    assert_eq!(cluster.wait_for_phase("Running", "steady")["pods"][0]["attempt"], 1);
     assert_eq!(column(&cluster.ask("history --entity-name later"), "type"), ["department-created"]);
 
     // The log on disk is intact, so it still has its last commit after a crash.

@@ -29,7 +29,7 @@ fn every_list_and_describe_answers_as_of_a_position_or_a_time() {
           {kind: NodePool, name: n, label: {key: a, value: b}}]",
     );
     cluster.ask("training submit w -p p -g 1 -- true");
-    cluster.reach("Running", "w -p p");
+    cluster.wait_for_phase("Running", "w -p p");
 
     let queries = [
         "workload list -A",
@@ -156,7 +156,7 @@ fn a_workload_too_large_for_one_page_is_returned_whole() {
         "{kind: Distributed, name: wide, spec: {command: 'true', numWorkers: 400, \
          compute: {gpuDevicesRequest: 64, gpuPortionRequest: 0.05, cpuCoreRequest: 1}}}",
     );
-    let pods = cluster.reach("Running", "wide")["pods"].clone();
+    let pods = cluster.wait_for_phase("Running", "wide")["pods"].clone();
     let every_index: Vec<_> = (0..400).map(|index| index.to_string()).collect();
     assert_eq!(column(&pods, "index"), every_index);
     assert_eq!(cluster.ask("workload list")[0]["pods"], pods);
@@ -210,13 +210,13 @@ fn the_recorded_past_is_rerun_under_other_quotas_and_nodes() {
     let cluster = Cluster::start("--nodes 1 --gpus 1 --hollow");
     cluster.ask("project create owner --gpu-quota 1");
     cluster.ask("training submit loan -g 1 -- true");
-    cluster.reach("Running", "loan");
+    cluster.wait_for_phase("Running", "loan");
     let since = cluster.ask("status")["position"].as_u64().unwrap() + 1;
     cluster.ask("node label node-1 rack=a");
     cluster.ask("training submit urgent -p owner -g 1 -- true");
-    cluster.reach("Running", "urgent -p owner");
+    cluster.wait_for_phase("Running", "urgent -p owner");
     cluster.ask("workload delete urgent -p owner");
-    cluster.reach("Running", "loan");
+    cluster.wait_for_phase("Running", "loan");
 
     // Each of these changes avoids the preemption, and leaves this many workloads waiting.
     let cases = [

@@ -10,7 +10,7 @@ use nix::{
 
 use super::{
     cluster::{Background, Cluster, column},
-    tools::all_work,
+    tools::can_run,
 };
 
 /// Pauses a process's main thread while its other threads run on. A long scheduling pass has the
@@ -33,7 +33,7 @@ fn pause_main_thread(pid: i32, duration: Duration) {
 #[test]
 fn a_slow_scheduling_pass_neither_loses_the_lease_nor_marks_a_node_not_ready() {
     // `ptrace` may need root, and `unshare` serves as a test for that.
-    if !all_work("a slow scheduling pass", &["unshare --mount true"]) {
+    if !can_run("a slow scheduling pass", &["unshare --mount true"]) {
         return;
     }
     let cluster = Cluster::start("--nodes 1 --hollow");

@@ -34,9 +34,9 @@ fn cluster_with_history() -> Cluster {
     let cluster = Cluster::start("--nodes 1 --gpus 2 --hollow");
     cluster.ask("project create owner --gpu-quota 1.5 --memory-quota 1Ti");
     cluster.ask("training submit loan -g 2 -- true");
-    cluster.reach("Running", "loan");
+    cluster.wait_for_phase("Running", "loan");
     cluster.ask("training submit urgent -p owner --gpu-portion-request 0.3 -- true");
-    cluster.reach("Running", "urgent -p owner");
+    cluster.wait_for_phase("Running", "urgent -p owner");
     cluster.refusal("project create owner");
     cluster
 }

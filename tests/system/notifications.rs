@@ -67,9 +67,9 @@ fn a_webhook_gets_signed_notices_in_order_and_only_for_its_scope() {
         "loan -g 1",
         "test $ALLOT_ATTEMPT = 1 && exec sleep 600; until test -e end; do sleep 0.1; done; exit 3",
     );
-    cluster.reach("Running", "loan");
+    cluster.wait_for_phase("Running", "loan");
     cluster.ask("training submit urgent -p owner -g 1 --wait -- true");
-    cluster.reach("Running", "loan");
+    cluster.wait_for_phase("Running", "loan");
     cluster.touch("end");
     let failure = hook.expect("has failed", 200);
     cluster.ask("workload delete loan");
@@ -274,7 +274,7 @@ fn a_sweep_causes_one_notice_for_all_of_its_runs() {
     ));
     hook.expect("has failed", 200);
     cluster.submit("good --runs 3 --parallelism 1", "sleep 1");
-    cluster.reach("Completed", "good");
+    cluster.wait_for_phase("Completed", "good");
 
     // Notices arrive in order, so none about the sweeps can follow the one about this workload.
     cluster.submit("last", "sleep 600");
@@ -285,7 +285,7 @@ fn a_sweep_causes_one_notice_for_all_of_its_runs() {
 #[test]
 fn only_account_administrators_manage_channels_and_invalid_channels_are_refused() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let project_admin = cluster.robot("lead", "system-administrator", "project/default");
+    let project_admin = cluster.service_account("lead", "system-administrator", "project/default");
     for line in
         ["channel set mine --scope project/default --webhook http://127.0.0.1:1", "channel list"]
     {

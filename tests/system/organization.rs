@@ -89,7 +89,7 @@ fn a_busy_node_changes_pool_only_once_it_is_drained() {
 
     cluster.ask("node drain node-1");
     wait_until("the node to move", || cluster.ask("node describe node-1")["pool"] == "fast");
-    let workload = cluster.reach("Running", "w");
+    let workload = cluster.wait_for_phase("Running", "w");
     assert_eq!(workload["pods"][0]["node"], "node-2");
     assert_eq!(workload["preemptions"], 0);
 }
@@ -97,7 +97,7 @@ fn a_busy_node_changes_pool_only_once_it_is_drained() {
 #[test]
 fn taints_keep_work_off_a_node_and_no_execute_moves_it() {
     let cluster = Cluster::start("--nodes 2 --hollow");
-    let node_of = |name: &str| cluster.reach("Running", name)["pods"][0]["node"].clone();
+    let node_of = |name: &str| cluster.wait_for_phase("Running", name)["pods"][0]["node"].clone();
     cluster.ask("node taint node-1 team=vision:NoSchedule");
     cluster.ask(
         "training submit member -g 1 --toleration key=team,value=vision,effect=NoSchedule -- true",
@@ -123,7 +123,7 @@ fn deleting_an_object_in_use_is_refused_and_a_deletion_lists_its_side_effects() 
            quota: {h100: {gpu: {deserved: 1}}}},
           {kind: Training, name: w, project: p, spec: {command: 'true'}}]",
     );
-    assert_eq!(cluster.reach("Running", "w -p p")["nodePool"], "h100");
+    assert_eq!(cluster.wait_for_phase("Running", "w -p p")["nodePool"], "h100");
 
     for (deletion, obstacle) in [
         ("topology delete t", "h100"),

@@ -31,7 +31,7 @@ impl Cluster {
     }
 
     /// Returns someone who has not signed in, and whose configuration file is `NAME.json`.
-    pub fn stranger(&self, name: &str) -> Person<'_> {
+    pub fn signed_out(&self, name: &str) -> Person<'_> {
         Person { cluster: self, config_file: format!("{name}.json"), issued: Value::Null }
     }
 
@@ -40,21 +40,21 @@ impl Cluster {
     #[track_caller]
     pub fn user(&self, name: &str, role: &str, scope: &str) -> Person<'_> {
         let issued = self.ask(&format!("user create {name}"));
-        let user = Person { issued, ..self.stranger(name) };
+        let user = Person { issued, ..self.signed_out(name) };
         self.grant(&format!("--user {name}"), role, scope);
         let temporary_password = user.issued["temporaryPassword"].as_str().unwrap();
-        succeeded(&user.with_password(name, temporary_password, PASSWORD));
+        succeeded(&user.login_with_password(name, temporary_password, PASSWORD));
         user
     }
 
     /// Creates a service account with this role, and signs it in. If `role` is empty, the account
     /// gets no role.
     #[track_caller]
-    pub fn robot(&self, name: &str, role: &str, scope: &str) -> Person<'_> {
+    pub fn service_account(&self, name: &str, role: &str, scope: &str) -> Person<'_> {
         let issued = self.ask(&format!("service-account create {name}"));
-        let account = Person { issued, ..self.stranger(name) };
+        let account = Person { issued, ..self.signed_out(name) };
         self.grant(&format!("--service-account {name}"), role, scope);
-        succeeded(&account.with_client(&account.issued));
+        succeeded(&account.login_with_client_secret(&account.issued));
         account
     }
 
@@ -117,14 +117,14 @@ impl Person<'_> {
     }
 
     /// Tries to sign in as a user. `new_password` replaces a password that is temporary.
-    pub fn with_password(&self, user: &str, password: &str, new_password: &str) -> Output {
+    pub fn login_with_password(&self, user: &str, password: &str, new_password: &str) -> Output {
         let mut login = self.login_command(&format!("--user {user}"));
         login.env("ALLOT_PASSWORD", password).env("ALLOT_NEW_PASSWORD", new_password);
         login.output().unwrap()
     }
 
     /// Tries to sign in with the `clientId` and the `clientSecret` in `issued`.
-    pub fn with_client(&self, issued: &Value) -> Output {
+    pub fn login_with_client_secret(&self, issued: &Value) -> Output {
         let mut login = self.login_command(&format!("--client-id {}", issued["clientId"]));
         login.env("ALLOT_CLIENT_SECRET", issued["clientSecret"].as_str().unwrap());
         login.output().unwrap()

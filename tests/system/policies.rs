@@ -95,7 +95,7 @@ fn a_workload_is_stopped_at_its_time_limit_and_can_be_resumed_for_as_long_again(
     cluster.submit("w -g 1", "echo up >> runs; exec sleep 300");
     for run_count in [1, 2] {
         cluster.lines("runs", run_count);
-        let stopped = cluster.reach("Stopped", "w");
+        let stopped = cluster.wait_for_phase("Stopped", "w");
         assert_eq!(stopped["reason"]["code"], "time-limit");
         assert_eq!(stopped["gpusHeld"].as_f64(), Some(0.0));
         cluster.ask("workload resume w");

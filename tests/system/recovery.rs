@@ -15,7 +15,7 @@ use super::cluster::{Background, Cluster, column, is_alive, signal, text, wait_u
 fn killing_every_service_loses_no_acknowledged_job_and_restarts_none() {
     let mut cluster = Cluster::start("--nodes 1 --gpus 1");
     cluster.submit("long -g 1", "echo $$ >> starts; until [ -e go ]; do sleep 0.01; done");
-    let pid = cluster.pid_in("starts");
+    let pid = cluster.wait_for_pid_file("starts");
     for number in 0..5 {
         cluster.submit(&format!("queued-{number} -g 1"), "echo $ALLOT_WORKLOAD >> ran");
     }
@@ -23,10 +23,10 @@ fn killing_every_service_loses_no_acknowledged_job_and_restarts_none() {
     cluster.crash();
     cluster.resume();
     assert!(is_alive(pid));
-    cluster.reach("Running", "long");
+    cluster.wait_for_phase("Running", "long");
 
     cluster.touch("go");
-    cluster.reach("Completed", "queued-4");
+    cluster.wait_for_phase("Completed", "queued-4");
     let ran = cluster.lines("ran", 5);
     assert_eq!(ran, ["queued-0", "queued-1", "queued-2", "queued-3", "queued-4"]);
     assert_eq!(cluster.lines("starts", 1).len(), 1);
@@ -37,14 +37,14 @@ fn a_job_that_ends_while_no_agent_runs_keeps_its_exit_code_and_output() {
     let mut cluster = Cluster::start("--nodes 1");
     let script = "echo $$ >> starts; until [ -e go ]; do sleep 0.01; done; echo farewell; exit 3";
     cluster.submit("w", script);
-    let pid = cluster.pid_in("starts");
+    let pid = cluster.wait_for_pid_file("starts");
 
     cluster.crash();
     cluster.touch("go");
     wait_until("the job to end", || !is_alive(pid));
 
     cluster.resume();
-    assert_eq!(cluster.reach("Failed", "w")["exitCode"], 3);
+    assert_eq!(cluster.wait_for_phase("Failed", "w")["exitCode"], 3);
     assert_eq!(cluster.print("workload logs w"), "farewell\n");
     assert_eq!(cluster.lines("starts", 1).len(), 1);
 }
@@ -53,7 +53,7 @@ fn a_job_that_ends_while_no_agent_runs_keeps_its_exit_code_and_output() {
 fn each_killed_component_is_restarted_and_workloads_keep_running() {
     let cluster = Cluster::start("--nodes 1");
     cluster.submit("steady", "echo $$ > steady; exec sleep 600");
-    let steady_pid = cluster.pid_in("steady");
+    let steady_pid = cluster.wait_for_pid_file("steady");
 
     for component in ["bus-1", "control-1", "projections-1", "gateway-1", "node-1"] {
         let old_pid = cluster.pid_of(component);
@@ -73,7 +73,7 @@ fn each_killed_component_is_restarted_and_workloads_keep_running() {
 fn a_clean_stop_ends_the_workloads_and_the_next_start_queues_them_again() {
     let mut cluster = Cluster::start("--nodes 1");
     cluster.submit("w", "echo $$ >> starts; exec sleep 600");
-    let pid = cluster.pid_in("starts");
+    let pid = cluster.wait_for_pid_file("starts");
     let url = cluster.ask("status")["url"].clone();
 
     cluster.stop(Signal::SIGINT);
@@ -82,7 +82,7 @@ fn a_clean_stop_ends_the_workloads_and_the_next_start_queues_them_again() {
     // The second attempt counts as neither a retry nor a preemption.
     cluster.resume();
     cluster.lines("starts", 2);
-    let workload = cluster.reach("Running", "w");
+    let workload = cluster.wait_for_phase("Running", "w");
     assert_eq!(workload["pods"][0]["attempt"], 2);
     assert_eq!(workload["retries"], 0);
     assert_eq!(workload["preemptions"], 0);
@@ -99,10 +99,10 @@ fn a_killed_shim_leaves_no_process_on_the_gpu() {
         "test $ALLOT_ATTEMPT = 2 && exit; (setsid sleep 600 & echo $! > daemon); \
          echo $$ > main; echo $PPID > shim; exec env -i sleep 600",
     );
-    signal(cluster.pid_in("shim"), Signal::SIGKILL);
-    cluster.reach("Completed", "w");
-    assert!(!is_alive(cluster.pid_in("daemon")));
-    assert!(!is_alive(cluster.pid_in("main")));
+    signal(cluster.wait_for_pid_file("shim"), Signal::SIGKILL);
+    cluster.wait_for_phase("Completed", "w");
+    assert!(!is_alive(cluster.wait_for_pid_file("daemon")));
+    assert!(!is_alive(cluster.wait_for_pid_file("main")));
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn each_shim_names_its_pods_folder_and_outlives_the_agent() {
     let shim_pids = names.map(|name| {
         let script = format!("echo $PPID > {name}; until test -e go; do sleep 0.05; done");
         cluster.submit(&format!("{name} -g 1"), &script);
-        cluster.pid_in(name)
+        cluster.wait_for_pid_file(name)
     });
 
     // A shim's command line names its pod's folder, and the lock file there names the shim.
@@ -130,7 +130,7 @@ fn each_shim_names_its_pods_folder_and_outlives_the_agent() {
 
     cluster.touch("go");
     for name in names {
-        assert_eq!(cluster.reach("Completed", name)["pods"][0]["attempt"], 1);
+        assert_eq!(cluster.wait_for_phase("Completed", name)["pods"][0]["attempt"], 1);
     }
 }
 
@@ -138,7 +138,7 @@ fn each_shim_names_its_pods_folder_and_outlives_the_agent() {
 fn a_silent_nodes_work_runs_elsewhere_and_its_old_attempt_is_stopped_when_it_returns() {
     let cluster = Cluster::start("--nodes 2 --gpus 1");
     cluster.submit("w -g 1", "echo $$ >> starts; exec sleep 600");
-    let first_attempt_pid = cluster.pid_in("starts");
+    let first_attempt_pid = cluster.wait_for_pid_file("starts");
     let agent_pid = cluster.pid_of("node-1");
     cluster.apply(
         "{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 7s, nodeLostAfter: 7s}}",
@@ -146,7 +146,7 @@ fn a_silent_nodes_work_runs_elsewhere_and_its_old_attempt_is_stopped_when_it_ret
 
     signal(agent_pid, Signal::SIGSTOP);
     cluster.lines("starts", 2);
-    let workload = cluster.reach("Running", "w");
+    let workload = cluster.wait_for_phase("Running", "w");
     assert_eq!(workload["pods"][0]["node"], "node-2");
     assert_eq!(workload["lastEviction"]["rule"], "node-lost");
     assert_eq!(cluster.ask("node describe node-1")["ready"], false);
@@ -155,7 +155,7 @@ fn a_silent_nodes_work_runs_elsewhere_and_its_old_attempt_is_stopped_when_it_ret
     wait_until("the node to be back without its old pod", || {
         !is_alive(first_attempt_pid) && cluster.ask("node describe node-1")["ready"] == true
     });
-    assert_eq!(cluster.reach("Running", "w")["pods"][0]["attempt"], 2);
+    assert_eq!(cluster.wait_for_phase("Running", "w")["pods"][0]["attempt"], 2);
 }
 
 #[test]
@@ -222,14 +222,14 @@ fn a_restart_with_fewer_nodes_removes_the_others_and_moves_their_work() {
     // The cordon puts the workload on one of the nodes that will be removed.
     cluster.ask("node cordon node-1");
     cluster.submit("w -g 1", "echo $$ >> starts; exec sleep 600");
-    let first_attempt_pid = cluster.pid_in("starts");
+    let first_attempt_pid = cluster.wait_for_pid_file("starts");
     cluster.ask("node uncordon node-1");
 
     cluster.crash();
     cluster.flags = "--nodes 1 --gpus 1".into();
     cluster.resume();
     assert_eq!(column(&cluster.ask("node list"), "name"), ["node-1"]);
-    assert_eq!(cluster.reach("Running", "w")["pods"][0]["node"], "node-1");
+    assert_eq!(cluster.wait_for_phase("Running", "w")["pods"][0]["node"], "node-1");
     assert!(!is_alive(first_attempt_pid));
 }
 
@@ -270,7 +270,7 @@ fn after_a_restore_a_new_workload_is_not_mistaken_for_the_lost_one_that_had_its_
 fn a_restart_with_hollow_nodes_stops_the_processes_that_real_nodes_left() {
     let mut cluster = Cluster::start("--nodes 1");
     cluster.submit("w", "echo $$ > pid; exec sleep 600");
-    let pid = cluster.pid_in("pid");
+    let pid = cluster.wait_for_pid_file("pid");
 
     cluster.crash();
     cluster.flags += " --hollow";

@@ -125,7 +125,7 @@ async fn the_report_has_the_totals_of_a_known_day() {
     assert!(!table.contains("COST"), "{table}");
 
     // A member of one project sees only that project's consumption.
-    let member = cluster.robot("member", "ai-practitioner", "project/a");
+    let member = cluster.service_account("member", "ai-practitioner", "project/a");
     let members_total = member.ask("report consumption --by total");
     assert_eq!(select_fields(&members_total, &["gpuHours"]), json!([[36]]));
     let (code, _) = member.refusal("report consumption -p b");

@@ -9,7 +9,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::{
-    access::secrets::assert_nowhere,
+    access::secrets::assert_secrets_not_leaked,
     cluster::{Cluster, column, wait_until},
 };
 
@@ -27,8 +27,8 @@ const VALUES: [&str; 6] = [
 fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
     let cluster = Cluster::start("--nodes 1 --trust owner");
     let [shared, personal, plain, from_template, from_policy, refused] = VALUES;
-    let owner = cluster.robot("owner", "ai-practitioner", "account");
-    let editor = cluster.robot("other", "editor", "account");
+    let owner = cluster.service_account("owner", "ai-practitioner", "account");
+    let editor = cluster.service_account("other", "editor", "account");
     cluster.ask(&format!("credential create hub --scope account --from-literal k={shared}"));
     owner.ask(&format!("credential create my/hub --from-literal k={personal}"));
     cluster.ask(&format!("template create t --scope account -e D={from_template}"));
@@ -50,7 +50,7 @@ fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
     ));
     let expected = [shared, personal, plain, from_template, from_policy].join(" ");
     assert_eq!(cluster.lines("seen", 1), [expected]);
-    cluster.reach("Completed", "w");
+    cluster.wait_for_phase("Completed", "w");
 
     // Only the owner sees the workload's variables, and not even the owner a credential's value.
     assert!(owner.ask("workload describe w").to_string().contains(plain));
@@ -67,7 +67,7 @@ fn values_reach_the_pod_and_its_owner_and_are_stored_nowhere_in_the_clear() {
     // A personal credential is listed only for its owner.
     assert_eq!(column(&owner.ask("credential list"), "name"), ["hub", "my/hub"]);
     assert_eq!(column(&editor.ask("credential list"), "name"), ["hub"]);
-    assert_nowhere(cluster, &VALUES.map(str::to_owned));
+    assert_secrets_not_leaked(cluster, &VALUES.map(str::to_owned));
 }
 
 /// Enrolls a node, and connects to the bus in place of its agent.

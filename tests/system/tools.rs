@@ -18,7 +18,7 @@ use nix::{
 ///
 /// If one fails, this prints a notice that `test` is skipped, and the caller should return. In CI
 /// it fails the test instead, so that no test is left out there unnoticed.
-pub fn all_work(test: &str, commands: &[&str]) -> bool {
+pub fn can_run(test: &str, commands: &[&str]) -> bool {
     let Some(failed) = commands.iter().find(|line| !succeeds(line)) else { return true };
     assert!(env::var_os("CI").is_none(), "CI must be able to run `{failed}`");
     // The test harness captures `eprintln!`, but not what is written to the stream itself.
@@ -58,7 +58,7 @@ pub fn in_namespaces(required_commands: &[&str], test: impl FnOnce() + Send) {
     let test_name = thread::current().name().unwrap_or("a test").to_owned();
     let mut commands = vec!["unshare --mount --net ip link set lo up"];
     commands.extend(required_commands);
-    if !all_work(&test_name, &commands) {
+    if !can_run(&test_name, &commands) {
         return;
     }
     // This downloads the server if necessary, which would be impossible inside the namespace.

@@ -12,7 +12,7 @@ use super::cluster::{Background, Cluster, column, is_alive, signal, text, wait_u
 fn a_job_gets_its_gpus_by_uuid_and_nothing_of_the_agents_environment() {
     let cluster = Cluster::start("--nodes 1 --gpus 4");
     let environment = cluster.print("training submit show -g 2 --wait -- env");
-    let workload = cluster.reach("Completed", "show");
+    let workload = cluster.wait_for_phase("Completed", "show");
     let node_gpus = column(&cluster.ask("node describe node-1")["gpus"], "uuid");
     assert_eq!(workload["pods"][0]["gpus"], json!(node_gpus[..2]));
 
@@ -70,7 +70,7 @@ fn a_program_that_cannot_start_or_is_killed_fails_with_the_cause() {
     ] {
         let output = cluster.run(&format!("training submit {name} --wait {arguments}"));
         assert_eq!(output.status.code(), Some(exit_code), "{name}");
-        let reason = &cluster.reach("Failed", name)["reason"]["message"];
+        let reason = &cluster.wait_for_phase("Failed", name)["reason"]["message"];
         assert!(reason.as_str().unwrap().contains(cause), "{reason}");
     }
 }
@@ -81,11 +81,11 @@ fn a_failure_is_retried_up_to_the_backoff_limit() {
     cluster.submit("hopeless --backoff-limit 2", "echo $ALLOT_ATTEMPT >> attempts; exit 3");
     cluster.submit("flaky --backoff-limit 2", "test $ALLOT_ATTEMPT = 2");
 
-    let failed = cluster.reach("Failed", "hopeless");
+    let failed = cluster.wait_for_phase("Failed", "hopeless");
     assert_eq!(failed["exitCode"], 3);
     assert_eq!(failed["retries"], 2);
     assert_eq!(cluster.lines("attempts", 3), ["1", "2", "3"]);
-    assert_eq!(cluster.reach("Completed", "flaky")["retries"], 1);
+    assert_eq!(cluster.wait_for_phase("Completed", "flaky")["retries"], 1);
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn an_evicted_job_gets_its_grace_period_and_later_runs_again() {
     let urgent = cluster.submit("urgent -p owner -g 1", "echo urgent >> story");
     assert_eq!(urgent["reason"]["code"], "waiting-for-eviction");
     cluster.touch("saved");
-    let loan = cluster.reach("Completed", "loan");
+    let loan = cluster.wait_for_phase("Completed", "loan");
     assert_eq!(cluster.lines("story", 4), ["loan", "saved", "urgent", "loan"]);
     assert_eq!(loan["preemptions"], 1);
     assert_eq!(loan["retries"], 0);
@@ -122,12 +122,12 @@ fn a_gpu_is_reused_only_after_every_process_that_ignored_sigterm_is_killed() {
     let script = "setsid env -i sh -c \
                   'trap \"\" TERM; echo $$ > daemon; while :; do sleep 1; done' & sleep 600";
     cluster.submit("stubborn -g 1 --termination-grace-period 1s", script);
-    let daemon_pid = cluster.pid_in("daemon");
+    let daemon_pid = cluster.wait_for_pid_file("daemon");
 
     // The next job fails if the daemon still exists when the job starts.
     cluster.submit("next -g 1", &format!("test ! -e /proc/{daemon_pid}"));
     cluster.ask("workload delete stubborn");
-    cluster.reach("Completed", "next");
+    cluster.wait_for_phase("Completed", "next");
     let (code, _) = cluster.refusal("workload describe stubborn");
     assert_eq!(code, "not-found");
 }
@@ -136,19 +136,19 @@ fn a_gpu_is_reused_only_after_every_process_that_ignored_sigterm_is_killed() {
 fn processes_that_a_finished_job_leaves_behind_are_killed() {
     let cluster = Cluster::start("--nodes 1");
     cluster.submit("untidy", "setsid sleep 600 & echo $! > stray");
-    cluster.reach("Completed", "untidy");
-    assert!(!is_alive(cluster.pid_in("stray")));
+    cluster.wait_for_phase("Completed", "untidy");
+    assert!(!is_alive(cluster.wait_for_pid_file("stray")));
 }
 
 #[test]
 fn suspending_frees_the_gpu_and_resuming_starts_a_new_attempt() {
     let cluster = Cluster::start("--nodes 1 --gpus 1");
     cluster.submit("w -g 1", "echo $$ >> pids; echo attempt $ALLOT_ATTEMPT; exec sleep 600");
-    let first_attempt_pid = cluster.pid_in("pids");
+    let first_attempt_pid = cluster.wait_for_pid_file("pids");
     wait_until("output", || cluster.print("workload logs w") == "attempt 1\n");
 
     assert_eq!(cluster.ask("workload suspend w")["result"], "updated");
-    assert_eq!(cluster.reach("Stopped", "w")["pods"], json!([]));
+    assert_eq!(cluster.wait_for_phase("Stopped", "w")["pods"], json!([]));
     assert!(!is_alive(first_attempt_pid));
     assert_eq!(cluster.ask("node describe node-1")["gpus"][0]["allocated"], 0);
     assert_eq!(cluster.ask("workload suspend w")["result"], "unchanged");
@@ -183,7 +183,7 @@ fn a_gangs_pods_run_on_distinct_gpus_and_one_failure_stops_them_all() {
     assert_eq!(gpus.len(), 4);
 
     cluster.touch("fail-2");
-    assert_eq!(cluster.reach("Failed", "gang")["exitCode"], 9);
+    assert_eq!(cluster.wait_for_phase("Failed", "gang")["exitCode"], 9);
     wait_until("the other pods to stop", || {
         let phases = column(&cluster.ask("workload describe gang")["pods"], "phase");
         phases == ["Stopped", "Stopped", "Failed", "Stopped"]
@@ -302,7 +302,7 @@ fn a_pod_that_is_interrupted_again_and_again_fails() {
     let cluster = Cluster::start("--nodes 1");
     // The script sends SIGTERM to its shim, which counts as an interruption. Ten are tolerated.
     cluster.submit("w", "kill $PPID; exec sleep 600");
-    let failed = cluster.reach("Failed", "w");
+    let failed = cluster.wait_for_phase("Failed", "w");
     assert!(failed["reason"]["message"].as_str().unwrap().contains("interruptions in a minute"));
     assert_eq!(failed["pods"][0]["attempt"], 11);
 }

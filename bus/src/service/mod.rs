@@ -31,7 +31,7 @@ pub const SUPPORTED_SERVER: semver::Version = semver::Version::new(2, 15, 0);
 
 /// On this subject the projections send the leader events for the audit trail, such as a refused
 /// query. An empty reply means that the event is recorded.
-pub const WITNESSED: &str = "allot.witnessed";
+pub const AUDIT_REPORTS: &str = "allot.witnessed";
 
 const RECONNECT_DELAY: Duration = Duration::from_millis(100);
 

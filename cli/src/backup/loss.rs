@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// What the folder of `allot up` knows of the log that it last ran on.
-pub struct Memory {
+pub struct KnownLog {
     pub heads: Vec<SeenHead>,
     /// Whether the folder has ever had a log. This is known even if the services' folders are gone.
     pub had_a_log: bool,
@@ -24,10 +24,10 @@ pub struct Memory {
 pub enum LogStart {
     Continued,
     /// The whole log was given up.
-    Anew,
+    Fresh,
 }
 
-impl Memory {
+impl KnownLog {
     /// Fails if the log lacks a head that is remembered, unless `accepts_loss`.
     pub(super) async fn check(
         mut self,
@@ -49,7 +49,7 @@ impl Memory {
             }
             let recovery = accept(log, &self.heads, admin_login).await?;
             crate::output::note(&format!("recovered at {}", describe_recovery(recovery)));
-            return Ok(if is_empty { LogStart::Anew } else { LogStart::Continued });
+            return Ok(if is_empty { LogStart::Fresh } else { LogStart::Continued });
         }
         Ok(LogStart::Continued)
     }

@@ -28,7 +28,7 @@ use crate::{
     output::{self, Output},
 };
 
-pub use loss::{LogStart, Memory};
+pub use loss::{KnownLog, LogStart};
 
 #[derive(Args)]
 struct AsService {
@@ -166,7 +166,7 @@ impl RestoreFirst {
         &self,
         control_config: &Path,
         restore_admin: bool,
-        memory: Memory,
+        memory: KnownLog,
     ) -> anyhow::Result<LogStart> {
         let config: ControlConfig = read_config(control_config)?;
         let bus = connect(&config.bus, "restore").await?;

@@ -8,7 +8,7 @@ use allot_bus_schemas::{
     Commit, ComponentKind, LogHead, Moment, Refusal, change::Kind, limits::PRESENCE_MS,
 };
 use allot_commands::restore::{copy, finish};
-use allot_domain::{Head, State, name_some};
+use allot_domain::{Head, State, list_first_names};
 use allot_event_log::{
     Checkpoint, Log,
     backup::{
@@ -179,7 +179,7 @@ async fn refuse_if_services_run(bus: &Bus) -> anyhow::Result<()> {
     tokio::time::timeout(Duration::from_millis(PRESENCE_MS), listening).await.unwrap_or(Ok(()))?;
     let services =
         roster.components().into_iter().filter(|service| service.kind() != ComponentKind::Bus);
-    match name_some(services.map(|service| service.name)) {
+    match list_first_names(services.map(|service| service.name)) {
         Some(names) => bail!(Refusal::conflict(format!(
             "a restore needs every control and projections service stopped; stop {names}, and try \
              again"

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use allot_bus_schemas::units::format_time;
-use allot_domain::{State, name_some, secrets};
+use allot_domain::{State, list_first_names, secrets};
 use allot_event_log::backup::uploads::Census;
 use serde::Serialize;
 
@@ -72,7 +72,7 @@ impl Summary {
     }
 
     pub fn warn(&self) {
-        if let Some(names) = name_some(self.absent_uploads.iter()) {
+        if let Some(names) = list_first_names(self.absent_uploads.iter()) {
             output::note(&format!(
                 "the backup lacks the uploads {names}; submit the workloads that name them again"
             ));

@@ -120,7 +120,7 @@ fn workload_row(workload: &WorkloadView) -> Vec<Cell> {
         (&workload.name).into(),
         (&workload.project).into(),
         Cell::Phase(workload.phase()),
-        allot_domain::name_some(nodes.into_iter()).into(),
+        allot_domain::list_first_names(nodes.into_iter()).into(),
         workload.first_started_at.map(format_duration).into(),
         workload.finished_at.map(format_duration).into(),
         format_seconds(workload.waited_seconds).into(),

@@ -7,7 +7,7 @@ use allot_bus_schemas::{
     WorkloadKind, WorkloadSpec, WorkloadView,
     units::{format_duration, format_duration_exactly},
 };
-use allot_domain::name_some;
+use allot_domain::list_first_names;
 
 use crate::{
     objects::Object,
@@ -49,7 +49,7 @@ impl Object for WorkloadView {
             ("Pools", Cell::joined(&spec.node_pools)),
             ("GPU memory limit", describe_gpu_memory_limit(self)),
             ("Runs as UID", self.pods.last().and_then(|pod| pod.uid).into()),
-            ("Ports", name_some(self.pods.iter().flat_map(published_ports)).into()),
+            ("Ports", list_first_names(self.pods.iter().flat_map(published_ports)).into()),
             ("Exit code", self.exit_code.into()),
             ("Retries", unless_zero(self.retries)),
             ("Created by", (&self.created_by).into()),
@@ -200,7 +200,7 @@ fn status_facts(workload: &WorkloadView) -> Vec<(&'static str, Cell)> {
 /// Names the workload's nodes, or the first few if there are many.
 pub fn nodes(workload: &WorkloadView) -> Option<String> {
     let nodes: BTreeSet<_> = workload.pods.iter().map(|pod| &pod.node).collect();
-    let names = name_some(nodes.into_iter())?;
+    let names = list_first_names(nodes.into_iter())?;
     Some(if workload.simulated { format!("{names} (simulated)") } else { names })
 }
 

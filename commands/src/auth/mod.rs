@@ -31,7 +31,7 @@ use allot_domain::{
     State, SubjectId,
     access::{
         authenticate,
-        sign_in::{Denial, Proven, Vouched},
+        sign_in::{Denial, ProviderClaims, VerifiedSignIn},
     },
 };
 use delay::Delays;
@@ -162,18 +162,18 @@ impl Authenticator {
     ) -> Result<Credentials, Refusal> {
         let proven = match proof.and_then(|proof| proof.kind) {
             Some(proof::Kind::Password(proof)) => self.check_password(proof, &origin.address).await,
-            Some(proof::Kind::Client(proof)) => Ok(Proven::Client {
+            Some(proof::Kind::Client(proof)) => Ok(VerifiedSignIn::Client {
                 id: ClientId::parse(proof.client_id.trim()),
                 hash: secrets::hash_secret(proof.client_secret.trim()),
             }),
-            Some(proof::Kind::Join(proof)) => Ok(Proven::Join {
+            Some(proof::Kind::Join(proof)) => Ok(VerifiedSignIn::Join {
                 hash: secrets::hash_secret(proof.token.trim()),
                 name: proof.name,
             }),
             Some(proof::Kind::Sso(proof)) => {
                 let vouched =
                     self.vouch(redirect, None, move |provider| provider.redeem(&proof)).await;
-                vouched.map(|vouched| Proven::Sso(Box::new(vouched)))
+                vouched.map(|vouched| VerifiedSignIn::Sso(Box::new(vouched)))
             }
             None => {
                 return Err(Refusal::invalid("it is missing; give password, client, sso or join")
@@ -193,7 +193,7 @@ impl Authenticator {
         &self,
         proof: PasswordProof,
         address: &str,
-    ) -> Result<Proven, Box<Denial>> {
+    ) -> Result<VerifiedSignIn, Box<Denial>> {
         let PasswordProof { user, password, new_password } = proof;
         check_new_password(&new_password, &password, &user)?;
         let busy = |_| Refusal::busy("too many passwords are being checked; try again shortly");
@@ -209,7 +209,7 @@ impl Authenticator {
             ));
             return Err(Box::new(Denial {
                 refusal,
-                ..*Denial::telling(method, target, "tried during the delay after failures")
+                ..*Denial::with_reason(method, target, "tried during the delay after failures")
             }));
         }
         let stored = member
@@ -228,12 +228,18 @@ impl Authenticator {
         });
         // The hash is checked first, so that an unknown name takes as long as a wrong password.
         let checked = checked.await?;
-        let Some(actor) = target else { return Err(Denial::wrong(method, None, "no such user")) };
+        let Some(actor) = target else {
+            return Err(Denial::wrong_credentials(method, None, "no such user"));
+        };
         let Some((hash, new_hash)) = checked else {
-            return Err(Denial::wrong(method, target, "wrong password"));
+            return Err(Denial::wrong_credentials(method, target, "wrong password"));
         };
         lock(&self.delays).succeed(&user, address);
-        Ok(Proven::Password { user: SubjectId(actor.id), hash, new_hash: new_hash.transpose()? })
+        Ok(VerifiedSignIn::Password {
+            user: SubjectId(actor.id),
+            hash,
+            new_hash: new_hash.transpose()?,
+        })
     }
 
     /// Asks the current identity provider, and also returns which one that was.
@@ -294,9 +300,9 @@ impl Authenticator {
         redirect: String,
         target: Option<Actor>,
         ask: impl FnOnce(&Provider<'_>) -> Result<Statement, Failure> + Send + 'static,
-    ) -> Result<Vouched, Box<Denial>> {
+    ) -> Result<ProviderClaims, Box<Denial>> {
         let deny = |reason: String| {
-            Denial::telling(
+            Denial::with_reason(
                 SignInMethod::Sso,
                 target,
                 &format!(
@@ -310,14 +316,14 @@ impl Authenticator {
             // At a renewal, the provider's trouble does not end the session. The client retries.
             Failure::Broken(refusal) if target.is_some() => refusal.into(),
             Failure::Broken(refusal) => Box::new(Denial {
-                failure: Denial::telling(SignInMethod::Sso, None, &refusal.message).failure,
+                failure: Denial::with_reason(SignInMethod::Sso, None, &refusal.message).failure,
                 refusal,
             }),
         })?;
         let (address, claims) = claims::read(&provider.settings, &statement).map_err(deny)?;
         let refresh_token =
             statement.refresh_token.map(|token| self.seal_refresh_token(token)).transpose()?;
-        Ok(Vouched { provider: provider.settings.clone(), address, claims, refresh_token })
+        Ok(ProviderClaims { provider: provider.settings.clone(), address, claims, refresh_token })
     }
 
     fn seal_refresh_token(&self, token: String) -> Result<allot_bus_schemas::Sealed, Refusal> {

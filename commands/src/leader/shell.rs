@@ -15,7 +15,7 @@ use allot_domain::{KnownVersions, State};
 use allot_event_log::{
     Log, LossGuard,
     append::{Provenance, StreamAnswer, StreamRequest},
-    lease::{Lease, RENEW_EVERY, Standing},
+    lease::{Lease, LeaseStatus, RENEW_EVERY},
     past::Past,
 };
 use anyhow::Context;
@@ -207,9 +207,9 @@ async fn keep_lease(mut lease: Lease, watch: SharedWatch) {
     loop {
         sleep(RENEW_EVERY).await;
         match lease.claim().await {
-            Standing::Held => watch.lock().lease_renewed(monotonic_ms()),
-            Standing::Unknown => {}
-            Standing::HeldByAnother => return,
+            LeaseStatus::Held => watch.lock().lease_renewed(monotonic_ms()),
+            LeaseStatus::Unknown => {}
+            LeaseStatus::HeldByAnother => return,
         }
     }
 }

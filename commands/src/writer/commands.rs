@@ -107,7 +107,7 @@ impl Writer {
             reply: Some(reply.clone()),
             actor_id: sender.actor.id,
         };
-        self.engine.bookkeeping().receipts.remember(&receipt);
+        self.engine.unindexed_state().receipts.remember(&receipt);
         pending.add_receipt(receipt);
         reply
     }

@@ -177,7 +177,7 @@ impl Writer {
             return Some(0);
         }
         let scheduler_due_at =
-            if self.engine.is_unsettled() { 0 } else { self.engine.wake_at()? };
+            if self.engine.has_more_to_do() { 0 } else { self.engine.wake_at()? };
         Some(scheduler_due_at.max(self.scheduler_paused_until))
     }
 
@@ -212,7 +212,7 @@ impl Writer {
         let must_forget = was_busy && self.engine.state().receipts.has_older_than(forget_before);
         let mut commit = None;
         if pending.bytes() > 0 || must_forget {
-            let state = self.engine.bookkeeping();
+            let state = self.engine.unindexed_state();
             commit = Some(pending.finalize(state, self.epoch, self.time, forget_before));
         }
         for reply in replies.iter_mut().filter(|reply| reply.position == 0) {

@@ -1,7 +1,7 @@
 //! What the writer can be asked to do.
 
 use allot_bus_schemas::{Actor, Command, Origin, Refusal, Sealed, change::Kind};
-use allot_domain::access::sign_in::{Denial, Proven, Vouched};
+use allot_domain::access::sign_in::{Denial, ProviderClaims, VerifiedSignIn};
 
 pub enum Request {
     /// A user's or an agent's command. `command` is an error if the payload could not be decoded.
@@ -16,9 +16,9 @@ pub enum Request {
 
 pub enum Admission {
     /// The holder of this new login has proved who they are.
-    SignIn { login: String, proven: Proven },
+    SignIn { login: String, proven: VerifiedSignIn },
     /// The identity provider has confirmed a session again.
-    Recheck { login: String, vouched: Box<Vouched> },
+    Recheck { login: String, vouched: Box<ProviderClaims> },
     /// The identity provider has rotated a session's refresh token, but the recheck then failed.
     Rotated { login: String, refresh_token: Sealed },
     /// The proof was not accepted. If `session` names a login, that session ends.

@@ -42,7 +42,7 @@ impl Writer {
         }
         if let Some(login) = session_to_end {
             let mut tx = self.begin(Sender::CONTROL.actor, None);
-            sign_in::disown(&mut tx, &login)?;
+            sign_in::end_rejected_session(&mut tx, &login)?;
             pending.add(self.engine.accept(tx));
         }
         Err(denial.refusal)

@@ -13,7 +13,7 @@ use allot_bus_schemas::{
     List, Named, Refusal, Status, action::Kind, question,
 };
 use allot_client::{Client, ConfigFile, new_command};
-use allot_domain::{access::FIRST_ADMINISTRATOR, name_some};
+use allot_domain::{access::FIRST_ADMINISTRATOR, list_first_names};
 use allot_event_log::{Log, SeenHead, remembered_head, snapshots::Snapshots};
 use allot_node_agent::{Identity, Node, Pods, Runtime, Settings};
 use anyhow::{Context, anyhow};
@@ -212,7 +212,9 @@ impl LocalCluster {
         let wanted = BTreeSet::from_iter(self.nodes().names());
         let surplus: Vec<_> =
             self.setup.record.node_seeds.extract_if(.., |name, _| !wanted.contains(name)).collect();
-        let Some(names) = name_some(surplus.iter().map(|(name, _)| name)) else { return Ok(()) };
+        let Some(names) = list_first_names(surplus.iter().map(|(name, _)| name)) else {
+            return Ok(());
+        };
         note(&format!(
             "removing {names}, which this start does not ask for; their work queues again"
         ));
@@ -237,7 +239,7 @@ impl LocalCluster {
         seed: &str,
     ) -> anyhow::Result<()> {
         let config = self.setup.deployment().client(seed);
-        let settings = Settings { simulate_gpus: Some(0), ..Settings::usual()? };
+        let settings = Settings { simulate_gpus: Some(0), ..Settings::without_flags()? };
         let identity = Identity {
             folder: self.layout().node(name),
             file: self.layout().agent_config(name),

@@ -15,7 +15,7 @@ use allot_bus_schemas::{AccessRule, Actor, ActorType, DEFAULT, EntityType, Refus
 use super::{Holder, Noun, Permission, Permissions, Place, Sender, Verb, roles::RoleOf};
 use crate::{
     ClusterId, State, SubjectId,
-    names::{missing, name_some},
+    names::{list_first_names, missing},
     workloads::Workload,
 };
 
@@ -148,7 +148,7 @@ impl Grants {
         let held = self.permissions_in(place);
         let given = permissions.at(place.level());
         let not_held = given.iter().filter(|permission| !held.has(*permission));
-        name_some(not_held.map(|permission| permission.to_string()))
+        list_first_names(not_held.map(|permission| permission.to_string()))
     }
 
     /// Whether the caller holds everything that these rules give. A disabled role counts in full,
@@ -196,7 +196,7 @@ impl Grants {
         let mut workloads = workloads.peekable();
         workloads.peek()?;
         let visible = workloads.filter(|workload| self.sees_workload(state, workload));
-        let names = name_some(visible.map(|workload| state.full_name(workload)));
+        let names = list_first_names(visible.map(|workload| state.full_name(workload)));
         Some(names.unwrap_or_else(|| "you may not see them".to_owned()))
     }
 

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     SubjectId, Transaction,
-    names::{check_count, check_name, check_seconds, name_some},
+    names::{check_count, check_name, check_seconds, list_first_names},
     nodes,
     outcome::result,
 };
@@ -159,5 +159,5 @@ pub(super) fn delete_all(tx: &mut Transaction, user_id: u64) -> Result<Option<St
     for key in &keys {
         tx.emit(Kind::AccessKeyDeleted(Id { id: key.id }))?;
     }
-    Ok(name_some(keys.iter().map(|key| &key.name)))
+    Ok(list_first_names(keys.iter().map(|key| &key.name)))
 }

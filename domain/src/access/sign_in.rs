@@ -3,11 +3,11 @@
 //! A client makes a key pair, and sends its public key with a password, a client secret, a join
 //! token or the result of single sign-on. The control service first does the slow part away from
 //! the writer's loop: it hashes the secret, or asks the identity provider. It hands the result to
-//! [`sign_in`] as a [`Proven`]. The state may have changed in between, so this module checks the
+//! [`sign_in`] as a [`VerifiedSignIn`]. The state may have changed in between, so this module checks the
 //! proof against the current state before it records the public key as a login.
 //!
 //! A single sign-on session is checked with the provider again at each renewal ([`recheck`]), and
-//! is ended if the provider no longer accepts it ([`disown`]).
+//! is ended if the provider no longer accepts it ([`end_rejected_session`]).
 
 use std::sync::Arc;
 
@@ -29,19 +29,19 @@ use crate::{
 const MAX_GROUPS: usize = 1_000;
 
 /// What the control service has established about a sign-in request.
-pub enum Proven {
+pub enum VerifiedSignIn {
     /// The password matched the stored `hash`. `new_hash` is set if the user chose a new password.
     Password { user: SubjectId, hash: String, new_hash: Option<String> },
     /// A client id and a secret were given. `hash` is that secret's, and has yet to be compared.
     Client { id: Option<ClientId>, hash: String },
     /// The identity provider has authenticated the user.
-    Sso(Box<Vouched>),
+    Sso(Box<ProviderClaims>),
     /// An agent asks to join as the node `name`. `hash` is that of the join token that it gave.
     Join { hash: String, name: String },
 }
 
 /// What the identity provider has just said about a user.
-pub struct Vouched {
+pub struct ProviderClaims {
     /// The provider's settings at the time when it was asked.
     pub provider: IdentityProviderSettings,
     pub address: Address,
@@ -60,7 +60,7 @@ pub struct Address {
     pub unverified: Option<String>,
 }
 
-impl Vouched {
+impl ProviderClaims {
     fn user_name(&self, state: &State) -> Option<&String> {
         if let Some(name) = &self.address.unverified
             && let Some(stored) = state.user_named(name).and_then(|user| user.claims.as_ref())
@@ -90,7 +90,11 @@ impl From<Refusal> for Box<Denial> {
 
 impl Denial {
     /// Records `reason` in the history, but tells the sender only that the credentials are wrong.
-    pub fn wrong(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
+    pub fn wrong_credentials(
+        method: SignInMethod,
+        target: Option<Actor>,
+        reason: &str,
+    ) -> Box<Self> {
         let message = match method {
             SignInMethod::Password => {
                 "the user name or the password is wrong; an administrator can reset the password"
@@ -103,13 +107,13 @@ impl Denial {
                  current pair"
             }
         };
-        let mut denial = Self::telling(method, target, reason);
+        let mut denial = Self::with_reason(method, target, reason);
         denial.refusal = Refusal::unauthenticated(message);
         denial
     }
 
     /// Records `reason` and tells it to the sender, who must have proved their identity.
-    pub fn telling(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
+    pub fn with_reason(method: SignInMethod, target: Option<Actor>, reason: &str) -> Box<Self> {
         let refusal = Refusal::unauthenticated(reason);
         let failure =
             SignInFailed { method: method.into(), target, reason: refusal.message.clone() };
@@ -127,7 +131,11 @@ impl State {
 
 /// Makes `public_key` a login of whoever `proven` identifies. They become the transaction's actor,
 /// so the history shows the events as theirs.
-pub fn sign_in(tx: &mut Transaction, public_key: &str, proven: Proven) -> Result<(), Box<Denial>> {
+pub fn sign_in(
+    tx: &mut Transaction,
+    public_key: &str,
+    proven: VerifiedSignIn,
+) -> Result<(), Box<Denial>> {
     logins::check_new(tx, public_key)?;
     let lifetimes = Lifetimes::of(&tx.state);
     let session_end = tx.time + lifetimes.session;
@@ -137,23 +145,23 @@ pub fn sign_in(tx: &mut Transaction, public_key: &str, proven: Proven) -> Result
         login.address.clone_from(&origin.address);
     }
     let member = match proven {
-        Proven::Join { hash, name } => return nodes::join(tx, login, &hash, &name),
-        Proven::Password { user, hash, new_hash } => {
+        VerifiedSignIn::Join { hash, name } => return nodes::join(tx, login, &hash, &name),
+        VerifiedSignIn::Password { user, hash, new_hash } => {
             login.set_method(SignInMethod::Password);
             by_password(tx, user, &hash, new_hash)?
         }
-        Proven::Client { id: Some(ClientId::AccessKey(id)), hash } => {
+        VerifiedSignIn::Client { id: Some(ClientId::AccessKey(id)), hash } => {
             let (user, key_end) = by_access_key(&tx.state, id, &hash, tx.time)?;
             login.set_method(SignInMethod::AccessKey);
             login.access_key_id = id;
             login.expires_at = Some(session_end.min(key_end));
             user
         }
-        Proven::Client { id, hash } => {
+        VerifiedSignIn::Client { id, hash } => {
             login.set_method(SignInMethod::ClientSecret);
             by_client_secret(&tx.state, id, &hash)?
         }
-        Proven::Sso(vouched) => {
+        VerifiedSignIn::Sso(vouched) => {
             login.set_method(SignInMethod::Sso);
             // Without a refresh token the provider cannot be asked again, so the session is short.
             if vouched.refresh_token.is_none() {
@@ -165,7 +173,7 @@ pub fn sign_in(tx: &mut Transaction, public_key: &str, proven: Proven) -> Result
     };
     if member.subject.disabled {
         let reason = format!("{} is disabled; ask an administrator", member.name);
-        return Err(Denial::telling(login.method(), Some(member.actor()), &reason));
+        return Err(Denial::with_reason(login.method(), Some(member.actor()), &reason));
     }
     tx.actor = member.actor();
     login.actor = Some(member.actor());
@@ -181,14 +189,15 @@ fn by_password(
     new_hash: Option<String>,
 ) -> Result<Arc<Member>, Box<Denial>> {
     let method = SignInMethod::Password;
-    let replaced = || Denial::wrong(method, None, "the password was replaced during the sign-in");
+    let replaced =
+        || Denial::wrong_credentials(method, None, "the password was replaced during the sign-in");
     let user = tx.state.access.members.get(&user_id).cloned().ok_or_else(replaced)?;
     let password = user.secret.as_ref().filter(|password| password.hash == matched_hash);
     // Only a temporary password, which an administrator has set, expires.
     let expires_at = password.ok_or_else(replaced)?.expires_at;
     if expires_at.is_some_and(|end| end <= tx.time) {
         let reason = "the temporary password has expired; ask an administrator to reset it";
-        return Err(Denial::telling(method, Some(user.actor()), reason));
+        return Err(Denial::with_reason(method, Some(user.actor()), reason));
     }
     if let Some(hash) = new_hash {
         tx.actor = user.actor();
@@ -212,11 +221,11 @@ fn by_client_secret(
         _ => None,
     };
     let Some(account) = member.filter(|member| !member.is_user) else {
-        return Err(Denial::wrong(method, None, "no such client id"));
+        return Err(Denial::wrong_credentials(method, None, "no such client id"));
     };
     match &account.secret {
         Some(secret) if secret.hash == hash => Ok(account.clone()),
-        _ => Err(Denial::wrong(method, Some(account.actor()), "wrong secret")),
+        _ => Err(Denial::wrong_credentials(method, Some(account.actor()), "wrong secret")),
     }
 }
 
@@ -230,18 +239,25 @@ fn by_access_key(
     let method = SignInMethod::AccessKey;
     let key = state.access.keys.get(&id).map(|stored| &stored.key);
     let Some(key) = key.filter(|key| now < key.expires_at) else {
-        return Err(Denial::wrong(method, None, "no such access key, or it has expired"));
+        return Err(Denial::wrong_credentials(
+            method,
+            None,
+            "no such access key, or it has expired",
+        ));
     };
     let user = state.member(SubjectId(key.user_id)).map_err(Refusal::from)?;
     if key.hash != hash {
         let reason = format!("wrong secret for the access key {}", key.name);
-        return Err(Denial::wrong(method, Some(user.actor()), &reason));
+        return Err(Denial::wrong_credentials(method, Some(user.actor()), &reason));
     }
     Ok((user.clone(), key.expires_at))
 }
 
 /// Finds or creates the user whom the identity provider describes, and stores their claims.
-fn accept_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, Box<Denial>> {
+fn accept_claims(
+    tx: &mut Transaction,
+    vouched: ProviderClaims,
+) -> Result<Arc<Member>, Box<Denial>> {
     let Some(email) = vouched.user_name(&tx.state).cloned() else {
         let address = vouched.address.unverified.unwrap_or_default();
         let reason = format!(
@@ -249,9 +265,9 @@ fn accept_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, 
              administrator can have it send email_verified, or set trustUnverifiedEmail if users \
              cannot choose their own addresses there"
         );
-        return Err(Denial::telling(SignInMethod::Sso, None, &reason));
+        return Err(Denial::with_reason(SignInMethod::Sso, None, &reason));
     };
-    let Vouched { provider, mut claims, .. } = vouched;
+    let ProviderClaims { provider, mut claims, .. } = vouched;
     if tx.state.access.provider.as_ref().is_none_or(|current| current.settings != provider) {
         let problem = "the identity provider's settings were changed during the sign-in; try \
                        again";
@@ -259,7 +275,7 @@ fn accept_claims(tx: &mut Transaction, vouched: Vouched) -> Result<Arc<Member>, 
     }
     let existing = tx.state.user_named(&email).cloned();
     let target = existing.as_ref().map(|user| user.actor());
-    let deny = |reason: String| Denial::telling(SignInMethod::Sso, target, &reason);
+    let deny = |reason: String| Denial::with_reason(SignInMethod::Sso, target, &reason);
     let deny_claims = |refusal: Refusal| {
         deny(format!("the identity provider's claims cannot be used: {refusal}"))
     };
@@ -312,13 +328,17 @@ fn check_claims(claims: &Claims) -> Result<(), Refusal> {
 }
 
 /// Stores what the provider says about a session's user when the session is renewed. If this
-/// returns a denial, the caller must end the session with [`disown`].
-pub fn recheck(tx: &mut Transaction, login: &str, vouched: Vouched) -> Result<(), Box<Denial>> {
+/// returns a denial, the caller must end the session with [`end_rejected_session`].
+pub fn recheck(
+    tx: &mut Transaction,
+    login: &str,
+    vouched: ProviderClaims,
+) -> Result<(), Box<Denial>> {
     let actor = logins::authenticate(&tx.state, login, tx.time)?.actor;
     let user = vouched.user_name(&tx.state).and_then(|name| tx.state.user_named(name));
     if user.is_none_or(|user| user.actor() != actor) {
         let reason = "the identity provider now gives this user another address; sign in again";
-        return Err(Denial::telling(SignInMethod::Sso, Some(actor), reason));
+        return Err(Denial::with_reason(SignInMethod::Sso, Some(actor), reason));
     }
     let refresh_token = vouched.refresh_token.clone();
     accept_claims(tx, vouched)?;
@@ -345,6 +365,6 @@ pub fn keep_refresh_token(
 }
 
 /// Ends a session that the identity provider no longer accepts.
-pub fn disown(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
+pub fn end_rejected_session(tx: &mut Transaction, login: &str) -> Result<(), Refusal> {
     logins::end(tx, login)
 }

@@ -16,7 +16,9 @@ use super::{
 };
 use crate::{
     ClusterId, State, SubjectId, Transaction, assets,
-    names::{check_count, check_name, check_text, check_user_name, missing, name_some, taken},
+    names::{
+        check_count, check_name, check_text, check_user_name, list_first_names, missing, taken,
+    },
     nodes,
     outcome::result,
 };
@@ -310,7 +312,9 @@ pub(super) fn move_up_from(tx: &mut Transaction, scope: u64) -> Result<Option<St
         let moved = Subject { scope_id: parent.id(), ..member.subject.clone() };
         tx.emit(update_event(member, moved))?;
     }
-    let Some(names) = name_some(members.iter().map(|member| &member.name)) else { return Ok(None) };
+    let Some(names) = list_first_names(members.iter().map(|member| &member.name)) else {
+        return Ok(None);
+    };
     let parent = tx.state.scope_text(parent);
     Ok(Some(format!("its users and service accounts ({names}) now belong to {parent}")))
 }

@@ -3,7 +3,7 @@
 use allot_bus_schemas::{ActionResult, Asset, AssetName, Entity, Outcome, Refusal, change::Kind};
 
 use super::{TYPES, find, imposed::policy_imposing, manifest_kind, result_for};
-use crate::{ClusterId, Transaction, access::Grants, names::name_some};
+use crate::{ClusterId, Transaction, access::Grants, names::list_first_names};
 
 /// Deletes an asset, unless an unfinished workload uses it or a policy imposes it.
 pub(crate) fn delete(
@@ -46,7 +46,7 @@ pub(crate) fn delete_all_in(tx: &mut Transaction, parent: u64) -> Result<Vec<Str
     let assets: Vec<_> = ids.filter_map(|id| before.assets.get(&id)).collect();
     let mut notes = Vec::new();
     let labels = assets.iter().map(|asset| format!("{} {}", manifest_kind(asset), asset.name));
-    if let Some(names) = name_some(labels) {
+    if let Some(names) = list_first_names(labels) {
         notes.push(format!("deleted with it: {names}"));
     }
     for asset in assets {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use allot_bus_schemas::{ApplyAsset, Refusal, Volume};
 
-use crate::{ClusterId, State, Transaction, names::name_some};
+use crate::{ClusterId, State, Transaction, names::list_first_names};
 
 /// A storage class on one file system.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -82,7 +82,7 @@ fn least_used<'a>(
     if let Some(offer) = candidates.min_by_key(|offer| volume_counts.get(offer.file_system)) {
         return Ok(*offer);
     }
-    let problem = match name_some(classes.iter()) {
+    let problem = match list_first_names(classes.iter()) {
         Some(names) => format!("name one of the storage classes that the nodes have: {names}"),
         None => "no node has a storage class; an operator declares one with `allot agent \
              --storage-class`"

@@ -92,11 +92,15 @@ pub(crate) fn join(
     let mut tokens = tx.state.access.join_tokens.values();
     let found = tokens.find(|token| token.hash == hash && tx.time < token.expires_at);
     let Some(token) = found.cloned() else {
-        return Err(Denial::wrong(method, None, "no such join token, or it is used up or expired"));
+        return Err(Denial::wrong_credentials(
+            method,
+            None,
+            "no such join token, or it is used up or expired",
+        ));
     };
     if !creator_may_join_nodes(&tx.state, &token) {
         let reason = "the join token's maker may no longer join nodes; get another token";
-        return Err(Denial::telling(method, None, reason));
+        return Err(Denial::with_reason(method, None, reason));
     }
     check_node_name(name)?;
     if tx.state.names.get(EntityType::Node, token.cluster_id, name).is_some() {
@@ -104,7 +108,7 @@ pub(crate) fn join(
             "there is a node {name} already; give another --name, or `allot node delete {name}` \
              first"
         );
-        let mut denial = Denial::telling(method, None, &reason);
+        let mut denial = Denial::with_reason(method, None, &reason);
         denial.refusal = Refusal::conflict(&reason);
         return Err(denial);
     }

@@ -14,7 +14,7 @@ use allot_bus_schemas::{
 use super::{Node, configure::MAX_LABELS};
 use crate::{
     NodeId, Transaction,
-    names::{check_count, check_label, check_label_key, tidy, tidy_finding},
+    names::{check_count, check_label, check_label_key, shorten_to_line, tidy_finding},
     workloads::{displace_from, read_allowed},
 };
 
@@ -100,7 +100,7 @@ fn take_condition_changes(node: &Node, gpus: &mut [Gpu]) -> Vec<Kind> {
     for gpu in gpus {
         let mut withheld = gpu.withheld.take();
         if let Some(withheld) = &mut withheld {
-            tidy(&mut withheld.message);
+            shorten_to_line(&mut withheld.message);
         }
         gpu.withheld = node.gpu(gpu.number).and_then(|stored| stored.withheld.clone());
         if withheld != gpu.withheld {

@@ -8,7 +8,7 @@ use super::{PoolRules, deleted};
 use crate::{
     ClusterId, PoolId, State, Transaction,
     access::Grants,
-    names::{check_count, check_label, check_name, name_some},
+    names::{check_count, check_label, check_name, list_first_names},
     nodes::Node,
     outcome::{result, save},
     workloads::Workload,
@@ -80,7 +80,7 @@ pub(crate) fn apply_pool(
     let waiting_to_move = tx.state.nodes.values().filter(|node| {
         node.cluster == cluster && !node.pods.is_empty() && pool_for(&tx.state, node) != node.pool
     });
-    if let Some(names) = name_some(waiting_to_move.map(|node| &node.name)) {
+    if let Some(names) = list_first_names(waiting_to_move.map(|node| &node.name)) {
         notes.push(format!(
             "busy nodes ({names}) take no new work, and change pool once they are empty or drained"
         ));
@@ -102,7 +102,7 @@ fn check_sharing_change(state: &State, pool: PoolId, new: &PoolRules) -> Result<
         return Ok(());
     }
     let busy = state.nodes.values().filter(|node| node.pool == pool && !node.pods.is_empty());
-    if let Some(busy) = name_some(busy.map(|node| &node.name)) {
+    if let Some(busy) = list_first_names(busy.map(|node| &node.name)) {
         return Err(Refusal::conflict(format!(
             "swap and time slicing change only in an idle pool; drain {busy} first"
         )));
@@ -190,7 +190,7 @@ fn needs_pool(state: &State, workload: &Workload, pool: PoolId) -> bool {
 fn deletion_notes(before: &State, pool: PoolId) -> Vec<String> {
     let mut notes = Vec::new();
     let nodes = before.nodes.values().filter(|node| node.pool == pool);
-    if let Some(names) = name_some(nodes.map(|node| &node.name)) {
+    if let Some(names) = list_first_names(nodes.map(|node| &node.name)) {
         notes.push(format!("its nodes ({names}) moved to other pools"));
     }
     let departments = before
@@ -203,12 +203,12 @@ fn deletion_notes(before: &State, pool: PoolId) -> Vec<String> {
         .values()
         .filter(|project| project.quota.contains_key(&pool.0))
         .map(|project| &project.name);
-    if let Some(names) = name_some(departments.chain(projects)) {
+    if let Some(names) = list_first_names(departments.chain(projects)) {
         notes.push(format!("the quotas in it ({names}) are gone"));
     }
     let defaulting =
         before.projects.values().filter(|project| project.default_pool_ids.contains(&pool.0));
-    if let Some(names) = name_some(defaulting.map(|project| &project.name)) {
+    if let Some(names) = list_first_names(defaulting.map(|project| &project.name)) {
         notes.push(format!("it is no longer a default pool of {names}"));
     }
     notes

@@ -13,7 +13,7 @@ use super::{Terms, check_rules, deleted, find_pools, quota_checks};
 use crate::{
     Amounts, ClusterId, Corrupt, DepartmentId, ProjectId, State, Transaction, WorkloadId,
     access::{Grants, rules},
-    names::{check_count, check_name, name_some},
+    names::{check_count, check_name, list_first_names},
     outcome::{result, save},
     workloads::read_allowed,
 };
@@ -155,7 +155,7 @@ pub(crate) fn delete_department(
         ));
     }
     let projects = tx.state.projects.values().filter(|project| project.department_id == id.0);
-    if let Some(projects) = name_some(projects.map(|project| &project.name)) {
+    if let Some(projects) = list_first_names(projects.map(|project| &project.name)) {
         return Err(Refusal::conflict(format!(
             "department {name} still has {projects}; move or delete its projects first"
         )));

@@ -8,7 +8,7 @@ use allot_bus_schemas::{ActionResult, ApplyTopology, EntityType, Refusal, Topolo
 use super::deleted;
 use crate::{
     ClusterId, TopologyId, Transaction,
-    names::{check_count, check_label_key, check_name, name_some},
+    names::{check_count, check_label_key, check_name, list_first_names},
     outcome::{result, save},
 };
 
@@ -58,7 +58,7 @@ pub(crate) fn delete_topology(
     check_name(name)?;
     let id = TopologyId(tx.state.find(EntityType::Topology, cluster.0, name)?);
     let pools = tx.state.pools.iter().filter(|(_, pool)| pool.topology_id == id.0);
-    if let Some(pools) = name_some(pools.map(|(pool_id, _)| tx.state.pool_name(*pool_id))) {
+    if let Some(pools) = list_first_names(pools.map(|(pool_id, _)| tx.state.pool_name(*pool_id))) {
         return Err(Refusal::conflict(format!(
             "topology {name} is used by pool {pools}; remove it from the pool's settings first"
         )));

@@ -11,7 +11,7 @@ use allot_bus_schemas::{
 use serde_json::Value;
 
 use super::{ENVIRONMENT_VARIABLES, tree, values};
-use crate::{names::name_some, sizes};
+use crate::{names::list_first_names, sizes};
 
 /// Values are cut to this length in a violation, so that a refusal stays small.
 pub(super) const MAX_VALUE_CHARACTERS: usize = 100;
@@ -221,7 +221,7 @@ impl Setting {
         if is_allowed {
             return None;
         }
-        let names = name_some(self.options().map(|option| self.display(option)));
+        let names = list_first_names(self.options().map(|option| self.display(option)));
         Some(format!("use one of {}", names.unwrap_or_default()))
     }
 

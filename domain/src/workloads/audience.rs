@@ -44,7 +44,7 @@ pub(crate) fn is_open_to_outsiders(port: &ServingPort) -> bool {
 
 /// Checks that a caller may reach a port of the workload. `caller` is `None` for a request without
 /// credentials.
-pub fn check_visitor(
+pub fn check_caller(
     state: &State,
     workload: &Workload,
     port: u32,
@@ -58,9 +58,12 @@ pub fn check_visitor(
     if access.audience == Audience::Public {
         return Ok(());
     }
-    let caller = caller.ok_or_else(Refusal::wants_token)?;
-    let member =
-        state.access.members.get(&SubjectId(caller.actor.id)).ok_or_else(Refusal::wants_token)?;
+    let caller = caller.ok_or_else(Refusal::token_required)?;
+    let member = state
+        .access
+        .members
+        .get(&SubjectId(caller.actor.id))
+        .ok_or_else(Refusal::token_required)?;
     let is_named = |holder| match holder {
         Holder::Member(_) => access.users.iter().any(|name| *name == *member.name),
         Holder::Group(name) => access.groups.contains(&name),

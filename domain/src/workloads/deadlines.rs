@@ -93,7 +93,7 @@ impl Workload {
     /// Returns when a running workload will reach its time limit, if it has one.
     pub fn runs_until(&self) -> Option<Time> {
         let limit_ms = self.time_limit_seconds()? as i64 * 1000;
-        Some(self.running_since? + limit_ms - self.ran)
+        Some(self.running_since? + limit_ms - self.ran_ms)
     }
 }
 

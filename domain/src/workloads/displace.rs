@@ -24,7 +24,7 @@ pub(crate) fn replace_replicas_on(tx: &mut Transaction, node: &Node) -> Result<u
     for (workload, pod) in tx.state.pods_on(node) {
         let is_replica =
             workload.member_of.is_some_and(|member| tx.state.services.contains(&member.set));
-        if is_replica && pod.is_held() && pod.started && workload.replace_by.is_none() {
+        if is_replica && pod.is_charged() && pod.started && workload.replace_by.is_none() {
             replicas.insert(workload.id());
         }
     }
@@ -49,7 +49,7 @@ pub(crate) fn displace_from(
 ) -> Result<usize, Refusal> {
     let mut pods_by_workload: BTreeMap<WorkloadId, Vec<u32>> = BTreeMap::new();
     for (workload, pod) in tx.state.pods_on(tx.state.node(node)?) {
-        if pod.is_held() && is_chosen(workload, pod) {
+        if pod.is_charged() && is_chosen(workload, pod) {
             pods_by_workload.entry(workload.id()).or_default().push(pod.index);
         }
     }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Pod, Stage, Workload};
 use crate::{
-    NodeId, State, Time, Transaction, WorkloadId, names::tidy, nodes::Node,
+    NodeId, State, Time, Transaction, WorkloadId, names::shorten_to_line, nodes::Node,
     organization::ClusterRules,
 };
 
@@ -153,6 +153,6 @@ pub(crate) fn report_deletion(
         return Err(Refusal::conflict("that workload can still run, so its files must be kept"));
     }
     let mut deleted = report.clone();
-    tidy(&mut deleted.reason);
+    shorten_to_line(&mut deleted.reason);
     Ok(tx.emit(Kind::ResultsDeleted(deleted))?)
 }

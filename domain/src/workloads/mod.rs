@@ -4,7 +4,7 @@
 //! - `submit.rs`, `update.rs` and `suspend.rs` decide users' commands. `resolve.rs` turns a
 //!   submission into the specs that will run, with the checks in `spec/`.
 //! - `report.rs` decides what follows from an agent's report that a pod started or ended.
-//! - `oversee.rs`, `deadlines.rs` and `retire.rs` decide what happens without anybody asking.
+//! - `reconcile.rs`, `deadlines.rs` and `retire.rs` decide what happens without anybody asking.
 //! - `apply/` applies the resulting events to the state.
 
 pub(crate) mod apply;
@@ -18,9 +18,9 @@ mod fingerprint;
 mod gangs;
 mod imex;
 mod layers;
-mod oversee;
 mod pod;
 mod privileges;
+mod reconcile;
 mod replicas;
 mod report;
 mod resolve;
@@ -38,7 +38,7 @@ mod update;
 mod workload;
 
 use allot_bus_schemas::{ActionResult, Outcome, Word, WorkloadSubmitted};
-pub use audience::check_visitor;
+pub use audience::check_caller;
 pub(crate) use audience::is_open_to_outsiders;
 pub use deadlines::stop_overdue;
 pub(crate) use displace::{displace_from, replace_replicas_on};
@@ -46,10 +46,10 @@ pub use files::PastRun;
 pub(crate) use files::report_deletion;
 pub use gangs::gang_of;
 pub use imex::assign_imex_channels;
-pub use oversee::oversee;
 pub use pod::Pod;
 pub use privileges::posix_user_in;
 pub(crate) use privileges::read_allowed;
+pub use reconcile::reconcile;
 pub use replicas::NeedsPlaceOf;
 pub(crate) use replicas::scale;
 pub(crate) use report::{record_report, report};
@@ -66,7 +66,7 @@ pub(crate) use suspend::{delete, resume, suspend};
 pub use templates::built_in_templates;
 pub(crate) use update::update;
 use workload::MAX_INTERRUPTIONS;
-pub use workload::{PastEviction, RoomMaking, Stage, Workload};
+pub use workload::{PastEviction, PreemptionHistory, Stage, Workload};
 
 use crate::outcome::result;
 pub use crate::role::Role;

@@ -45,7 +45,7 @@ impl Pod {
     }
 
     /// Returns whether the pod counts against its project's quota.
-    pub fn is_held(&self) -> bool {
+    pub fn is_charged(&self) -> bool {
         self.is_live() && !self.stopping
     }
 

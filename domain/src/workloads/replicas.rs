@@ -45,7 +45,7 @@ pub(crate) fn scale(tx: &mut Transaction, scale: &Scale) -> Result<(), Refusal> 
     Ok(())
 }
 
-pub(super) fn oversee(
+pub(super) fn reconcile(
     tx: &mut Transaction,
     set: &Workload,
     needs_place_of: NeedsPlaceOf<'_>,

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Corrupt, NodeId, State, Time, Transaction, WorkloadId,
-    names::{tidy, tidy_finding},
+    names::{shorten_to_line, tidy_finding},
 };
 
 const INTERRUPTION_WINDOW_MS: i64 = 60_000;
@@ -80,8 +80,8 @@ pub(crate) fn record_report(
         }
         return Ok(());
     };
-    tidy(&mut end.message);
-    tidy(&mut end.code);
+    shorten_to_line(&mut end.message);
+    shorten_to_line(&mut end.code);
     tx.emit(Kind::PodEnded(PodEnded { run: Some(run), end: Some(end.clone()) }))?;
     if !was_told_to_stop && (!end.is_success() || tx.state.workload(id)?.always_restarts()) {
         recover(tx, node, run, end)?;
@@ -108,7 +108,7 @@ fn sanitized_status(report: &PodReport) -> Option<PodStatus> {
     if let Some(notice) = &mut status.notice {
         tidy_finding(notice);
     }
-    tidy(&mut status.fresh_start);
+    shorten_to_line(&mut status.fresh_start);
     status.ports.truncate(MAX_PORTS);
     status.addresses.retain(|address| address.parse::<IpAddr>().is_ok());
     status.addresses.truncate(OTHER_ADDRESSES);
@@ -118,7 +118,7 @@ fn sanitized_status(report: &PodReport) -> Option<PodStatus> {
 /// Each agent times its own pod's idleness. The workload is idle when all its GPU pods are.
 fn has_reached_idle_limit(workload: &Workload) -> bool {
     let mut gpu_pods =
-        workload.pods.iter().filter(|pod| pod.is_held() && !pod.gpus.is_empty()).peekable();
+        workload.pods.iter().filter(|pod| pod.is_charged() && !pod.gpus.is_empty()).peekable();
     workload.submitted.idle_gpu_limit_seconds > 0
         && workload.stage == Stage::Placed
         && gpu_pods.peek().is_some()

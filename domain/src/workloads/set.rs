@@ -129,7 +129,7 @@ impl State {
         workload: &'a Workload,
     ) -> Option<(&'a Workload, &'a Pod)> {
         self.parts(workload).find_map(|part| {
-            let pod = part.pods.iter().find(|pod| pod.is_held() && pod.started)?;
+            let pod = part.pods.iter().find(|pod| pod.is_charged() && pod.started)?;
             Some((part, pod))
         })
     }

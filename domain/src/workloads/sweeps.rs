@@ -7,7 +7,7 @@ use allot_bus_schemas::{Failure, Finding, change::Kind, codes};
 use super::{Stage, Workload, ending::failure_for_set, set::add_members};
 use crate::{Corrupt, Transaction};
 
-pub(super) fn oversee(tx: &mut Transaction, sweep: &Workload) -> Result<(), Corrupt> {
+pub(super) fn reconcile(tx: &mut Transaction, sweep: &Workload) -> Result<(), Corrupt> {
     let active: Vec<_> = tx.state.active_members(sweep).cloned().collect();
     for run in &active {
         match (sweep.stage, run.stage) {

@@ -97,7 +97,7 @@ fn take_leaders_part(
     leader: &WorkloadSpec,
     workers: &WorkloadSpec,
 ) -> WorkloadSpec {
-    let mut part = WorkloadSpec { probes: change.probes.take(), ..change.placed_alike() };
+    let mut part = WorkloadSpec { probes: change.probes.take(), ..change.placement_fields() };
     if leader.command != workers.command || leader.args != workers.args {
         part.command = take(&mut change.command);
         part.args = take(&mut change.args);

@@ -83,16 +83,18 @@ pub struct Workload {
     pub submitted_at: Time,
     /// When the workload entered its current stage, and so, if it is waiting, when it began to.
     pub waiting_since: Time,
-    /// How long the workload waited before `waiting_since`, in milliseconds.
-    pub waited: i64,
+    /// How long the workload waited before `waiting_since`.
+    #[serde(rename = "waited")]
+    pub waited_ms: i64,
     /// When the latest attempt was placed.
     pub placed_at: Time,
     pub first_started_at: Option<Time>,
     pub finished_at: Option<Time>,
     /// When the first pod of the running attempt started.
     pub running_since: Option<Time>,
-    /// How long earlier attempts ran, in milliseconds. This counts towards the time limit.
-    pub ran: i64,
+    /// How long earlier attempts ran. This counts towards the time limit.
+    #[serde(rename = "ran")]
+    pub ran_ms: i64,
     /// The [`Limit`] that suspended the workload, as its protobuf number, or 0 if none did.
     pub(super) stopped_by: i32,
 
@@ -118,7 +120,8 @@ pub struct Workload {
     pub room: Option<Arc<Placement>>,
     /// The nodes that are reserved for the workload while it waits.
     pub reservation: Option<Arc<Reservation>>,
-    pub room_making: RoomMaking,
+    #[serde(rename = "room_making")]
+    pub preemption_history: PreemptionHistory,
 }
 
 /// An eviction, with the names that its ids stood for at the time.
@@ -137,7 +140,7 @@ pub struct PastEviction {
 /// A workload's history of preempting others. The scheduler uses it to keep workloads from evicting
 /// each other for ever.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct RoomMaking {
+pub struct PreemptionHistory {
     /// The value of [`State::inputs`], and the time, when the workload last preempted others.
     pub last: Option<(u64, Time)>,
     /// Whether it preempted others in order to start its latest attempt.
@@ -208,7 +211,7 @@ impl Workload {
 
     /// Returns how much the whole workload counts against its project's quota now.
     pub fn held(&self) -> Amounts {
-        self.pods.iter().filter(|pod| pod.is_held()).map(|pod| self.charge_of(pod)).sum()
+        self.pods.iter().filter(|pod| pod.is_charged()).map(|pod| self.charge_of(pod)).sum()
     }
 
     pub fn has_live_pods(&self) -> bool {
@@ -233,7 +236,8 @@ impl Workload {
     }
 
     pub fn phase(&self) -> Phase {
-        let has_pod_in = |phase| self.pods.iter().any(|pod| pod.is_held() && pod.phase() == phase);
+        let has_pod_in =
+            |phase| self.pods.iter().any(|pod| pod.is_charged() && pod.phase() == phase);
         match self.stage {
             Stage::Waiting | Stage::Held => Phase::Pending,
             Stage::Supervising => self.set.as_ref().map_or(Phase::Running, |set| set.phase()),
@@ -257,9 +261,9 @@ impl Workload {
     /// Returns the total time that the workload has spent in the queue, in milliseconds.
     pub fn waited_until(&self, now: Time) -> i64 {
         if self.stage != Stage::Waiting {
-            return self.waited;
+            return self.waited_ms;
         }
-        self.waited + (now - self.waiting_since).max(0)
+        self.waited_ms + (now - self.waiting_since).max(0)
     }
 }
 

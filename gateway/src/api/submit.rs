@@ -238,7 +238,7 @@ impl<S> NewWorkload<S> {
                 let refusal = Refusal::invalid("give it or masterSpecSameAsWorker, not both");
                 return Err(refusal.within("masterSpec"));
             }
-            let master = submit.spec.as_deref().map(WorkloadSpec::placed_alike);
+            let master = submit.spec.as_deref().map(WorkloadSpec::placement_fields);
             submit.master_spec = Some(Box::new(master.unwrap_or_default()));
         }
         submit.name = self.name;

@@ -123,7 +123,7 @@ impl Gateway {
             Ok(Verdict::Allowed(site)) => *site,
             Ok(Verdict::Refused(refusal)) => return Err(refusal.clone()),
             // This cannot happen, because the task gives every watcher a verdict before it ends.
-            Ok(Verdict::Pending) | Err(_) => return Err(Refusal::wants_token()),
+            Ok(Verdict::Pending) | Err(_) => return Err(Refusal::token_required()),
         };
         Ok(Admission { site, verdict, expires_at_ms })
     }

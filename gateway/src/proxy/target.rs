@@ -2,7 +2,7 @@
 
 use allot_bus_schemas::{
     Visit,
-    sites::{SERVE_PATH, WORKLOAD_HEADER, read_label},
+    sites::{SERVE_PATH, WORKLOAD_HEADER, parse_label},
 };
 use axum::http::{header, request::Parts};
 
@@ -60,7 +60,7 @@ impl Gateway {
         if self.workload_domain.as_deref() != Some(domain) {
             return None;
         }
-        read_label(label)
+        parse_label(label)
     }
 }
 

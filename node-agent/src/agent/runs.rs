@@ -153,7 +153,7 @@ impl ProgressSender {
     fn send(&self, progress: Progress) {
         let key = self.key;
         let input = match progress {
-            Progress::Stands { started, status } => Input::RunProgressed { key, started, status },
+            Progress::Status { started, status } => Input::RunProgressed { key, started, status },
             Progress::Ended(end) => Input::RunEnded { key, end },
         };
         let is_still_starting = matches!(input, Input::RunProgressed { started: false, .. });
@@ -178,7 +178,7 @@ async fn run_on_host(
     let key = progress.key;
     let show_notice = |notice| {
         let status = PodStatus { notice: Some(notice), ..PodStatus::default() };
-        progress.send(Progress::Stands { started: false, status });
+        progress.send(Progress::Status { started: false, status });
     };
     let gather_supplies = async {
         match &assignment {
@@ -203,7 +203,7 @@ fn run_hollow(
     stop_requested: oneshot::Receiver<()>,
     progress: ProgressSender,
 ) {
-    progress.send(Progress::Stands { started: true, status: PodStatus::default() });
+    progress.send(Progress::Status { started: true, status: PodStatus::default() });
     let spec = assignment.and_then(|assignment| assignment.spec);
     if spec.is_some_and(|spec| spec.command == [HOLLOW_EXIT]) {
         progress.send_end(EndCause::Exited, Some(0));

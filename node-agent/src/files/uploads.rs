@@ -16,7 +16,7 @@ use allot_client::Client;
 use anyhow::{Context, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::{agent::persist, lock, node::PodsOwnFault, pods::folder::create_private};
+use crate::{agent::persist, lock, node::PodFault, pods::folder::create_private};
 
 /// How long an unused upload stays in the cache. The runs of a sweep may start hours apart.
 pub const KEPT_UNUSED: Duration = Duration::from_secs(24 * 3_600);
@@ -58,15 +58,14 @@ impl Uploads {
         let mut digest = Sha256::new();
         for part in 0..upload.parts {
             let read = question::Kind::ReadUpload(ReadUpload { run: Some(run), part });
-            let answer =
-                persist(|| client.ask_all(read.clone())).await.map_err(PodsOwnFault::from)?;
+            let answer = persist(|| client.ask_all(read.clone())).await.map_err(PodFault::from)?;
             let data = answer.upload.unwrap_or_default().data;
             digest.update(&data);
             file.write_all(&data).context("cannot store its upload")?;
         }
         ensure!(
             hex::encode(digest.finalize()) == upload.sha256,
-            PodsOwnFault("its upload is damaged; submit it again with --upload".into())
+            PodFault("its upload is damaged; submit it again with --upload".into())
         );
         // The digest is not checked again, so a power cut must not leave a short file under this
         // name.

@@ -386,7 +386,7 @@ fn requeue(run: &Run, gpu_pids: &[i32], reason: String) {
     tracing::warn!("{} is requeued: {reason}", run.launch.pod_name());
     run.folder.record_kill(&Finding::new(codes::SWAP_FAILED, reason, "")).ok();
     if let Some(shim) = run.folder.shim()
-        && run.folder.is_tended()
+        && run.folder.has_shim()
     {
         kill(shim, Signal::SIGTERM).ok();
     }

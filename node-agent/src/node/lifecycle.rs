@@ -18,7 +18,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{Node, PodsOwnFault, Run, Supplies, strays};
+use super::{Node, PodFault, Run, Supplies, strays};
 use crate::{
     Pods,
     files::FilesFolder,
@@ -143,7 +143,7 @@ impl Node {
         let never_notified = Notify::new();
         let changed = run.map_or(&never_notified, |run| &run.record_changed);
         tokio::select! {
-            end = pods::watch::see_through(folder, shim, shim_stop, changed, on_progress) => end,
+            end = pods::watch::watch_until_end(folder, shim, shim_stop, changed, on_progress) => end,
             end = self.forward_stop(run, stop, stop_shim) => end,
             () = await_lost_records(folder) => Exit::interrupted(true).end,
         }
@@ -274,11 +274,8 @@ pub(super) fn interrupted(end: PodEnd, message: String) -> PodEnd {
 /// Releases what a failed start has created, and records the end. Failures here are ignored,
 /// because the end is reported to the cluster in any case.
 async fn record_failed_start(folder: &Folder, run: Option<&Run>, error: &anyhow::Error) -> PodEnd {
-    let exit = if error.is::<PodsOwnFault>() {
-        Exit::not_started(error)
-    } else {
-        Exit::turned_away(error)
-    };
+    let exit =
+        if error.is::<PodFault>() { Exit::not_started(error) } else { Exit::failed_on_node(error) };
     if let Some(run) = run {
         pods::release(folder, &run.launch).await.ok();
     } else {

@@ -39,7 +39,7 @@ use disk_guard::DiskHistory;
 use gpu_monitor::GpuMonitor;
 use inventory::Machine;
 use network_map::CachedMap;
-pub use plan::PodsOwnFault;
+pub use plan::PodFault;
 use run::Run;
 pub use supplies::Supplies;
 use tokio::sync::{Notify, watch};

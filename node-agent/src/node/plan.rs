@@ -30,9 +30,9 @@ const RDMA_CONNECTION_MANAGER: &str = "/dev/infiniband/rdma_cm";
 /// pod has a shim counts as the node's, and the pod is requeued.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct PodsOwnFault(pub String);
+pub struct PodFault(pub String);
 
-impl From<Refusal> for PodsOwnFault {
+impl From<Refusal> for PodFault {
     fn from(refusal: Refusal) -> Self {
         Self(refusal.to_string())
     }
@@ -110,7 +110,7 @@ impl Node {
 
     /// Checks that the pod's creator may use this node, and that the pod would not touch the node's
     /// or shared files under one of the system's ids.
-    fn check_user(&self, launch: &Launch) -> Result<(), PodsOwnFault> {
+    fn check_user(&self, launch: &Launch) -> Result<(), PodFault> {
         let settings = &self.settings;
         let creator = &launch.assignment.creator;
         if settings.refuses_untrusted() && !settings.trusts(creator) {
@@ -128,7 +128,7 @@ impl Node {
         let gids = user.groups.iter().copied().chain([user.gid.unwrap_or(0)]);
         let lowest_id = gids.filter(|gid| *gid != USERS_GID).fold(user.uid.unwrap_or(0), u32::min);
         if must_avoid_system_ids && lowest_id < settings.least_uid {
-            return Err(PodsOwnFault(format!(
+            return Err(PodFault(format!(
                 "its user has the id {lowest_id}, and this node keeps those below {} for its \
                  system; an administrator can give the user another",
                 settings.least_uid
@@ -312,7 +312,7 @@ fn attach_networks(launch: &mut Launch, needs: &PodNeeds, machine: &Machine) -> 
             let Some(index) = unused_nics.iter().position(|nic| nic.resource == *resource) else {
                 let problem =
                     format!("the network {name} takes a NIC; ask for one more {resource}");
-                return Err(PodsOwnFault(problem).into());
+                return Err(PodFault(problem).into());
             };
             nic = Some(unused_nics.remove(index));
         }

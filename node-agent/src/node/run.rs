@@ -64,7 +64,7 @@ impl Run {
     /// Takes the run's processes out of the table, and returns them.
     pub fn processes(&self, table: &mut Table) -> Vec<Member> {
         // Once the run has ended, the recorded process ids may be another program's.
-        if !self.folder.is_tended() {
+        if !self.folder.has_shim() {
             return Vec::new();
         }
         if self.launch.engine.is_some() {

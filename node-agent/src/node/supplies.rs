@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use allot_bus_schemas::{Assignment, Finding, Framework, PodSecrets, question};
 use allot_client::Client;
 
-use super::{Node, PodsOwnFault};
+use super::{Node, PodFault};
 use crate::{
     agent::persist,
     files::{
@@ -77,7 +77,7 @@ impl Node {
             assignment.gang.as_ref().is_some_and(|gang| gang.framework() == Framework::Mpi);
         if is_mpi || secrets::are_needed(spec) {
             let answer = persist(|| client.ask_all(question::Kind::PodSecrets(key.1))).await;
-            if let Some(secrets) = answer.map_err(PodsOwnFault::from)?.pod_secrets {
+            if let Some(secrets) = answer.map_err(PodFault::from)?.pod_secrets {
                 supplies.secrets = secrets;
             }
         }

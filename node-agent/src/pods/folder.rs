@@ -109,7 +109,7 @@ impl Exit {
     }
 
     /// The node could not start the pod. That is not the pod's fault, so the pod is queued again.
-    pub fn turned_away(error: &anyhow::Error) -> Self {
+    pub fn failed_on_node(error: &anyhow::Error) -> Self {
         let mut exit = Self::interrupted(false);
         exit.end.message = format!("{error:#}");
         exit
@@ -207,7 +207,7 @@ impl Folder {
     }
 
     /// Returns whether the run's shim is alive, or is about to be started.
-    pub fn is_tended(&self) -> bool {
+    pub fn has_shim(&self) -> bool {
         File::open(self.0.join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
@@ -224,7 +224,7 @@ impl Folder {
         self.write(STATE_FILE, &state.encode_to_vec())
     }
 
-    /// Returns the shim's process id. Unless [`Self::is_tended`], another process may have that id
+    /// Returns the shim's process id. Unless [`Self::has_shim`], another process may have that id
     /// by now.
     pub fn shim(&self) -> Option<Pid> {
         let line = fs::read_to_string(self.0.join(LOCK_FILE)).ok()?;

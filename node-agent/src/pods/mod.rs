@@ -120,7 +120,7 @@ impl Pods {
             let (stop, stop_requested) = oneshot::channel();
             stop.send(()).ok();
             let folder = self.folder(key);
-            watch::see_through(&folder, None, stop_requested, &Notify::new(), &|_| {}).await
+            watch::watch_until_end(&folder, None, stop_requested, &Notify::new(), &|_| {}).await
         };
         futures_util::future::join_all(self.unfinished()?.into_iter().map(stop_run)).await;
         Ok(())

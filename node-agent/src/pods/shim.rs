@@ -141,7 +141,7 @@ pub fn run(folder: Folder) -> anyhow::Result<()> {
         Ok(ports) => ports,
         Err(error) => {
             runtime.block_on(release(&folder, &launch)).ok();
-            return Ok(folder.record_exit(&Exit::turned_away(&error))?);
+            return Ok(folder.record_exit(&Exit::failed_on_node(&error))?);
         }
     };
     let pod = Arc::new(Pod {
@@ -177,7 +177,7 @@ async fn supervise(pod: &Arc<Pod>) -> io::Result<Exit> {
     let mut exit = match run_pod(pod, &output_pipe, stop_signals).await {
         Ok(exit) => exit,
         Err(error) if error.is::<NoOverlay>() || error.is::<NoFirewall>() => {
-            Exit::turned_away(&error)
+            Exit::failed_on_node(&error)
         }
         Err(error) => Exit::not_started(&error),
     };

@@ -59,7 +59,7 @@ pub struct Table {
 
 /// What a tree of processes has used.
 #[derive(Clone, Copy)]
-pub struct Tally {
+pub struct TreeUsage {
     pub cpu_seconds: f64,
     /// A page that several processes share is counted once for each of them.
     pub resident_bytes: u64,
@@ -119,7 +119,7 @@ impl Table {
 
     /// Adds up what the living and the reaped descendants of a process have used, and what the
     /// process itself has if `includes_root`.
-    pub fn tally(&mut self, root: i32, includes_root: bool) -> Option<Tally> {
+    pub fn tally(&mut self, root: i32, includes_root: bool) -> Option<TreeUsage> {
         let mut root = Process::read(root)?;
         if !includes_root {
             root.cpu_ticks = 0;
@@ -128,7 +128,7 @@ impl Table {
         let tree = self.take_trees(vec![root]);
         let ticks: u64 =
             tree.iter().map(|process| process.cpu_ticks + process.reaped_cpu_ticks).sum();
-        Some(Tally {
+        Some(TreeUsage {
             cpu_seconds: ticks as f64 / procfs::ticks_per_second() as f64,
             resident_bytes: tree.iter().map(|process| process.resident_bytes).sum(),
         })

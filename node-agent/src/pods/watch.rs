@@ -39,7 +39,7 @@ const THROTTLED_CHANGE_INTERVAL: Duration = Duration::from_secs(30);
 
 pub enum Progress {
     /// The run's current status.
-    Stands {
+    Status {
         started: bool,
         status: PodStatus,
     },
@@ -79,14 +79,14 @@ pub async fn spawn(folder: &Folder, lock: File, secrets: &PodSecrets) -> io::Res
 ///
 /// `shim` is `None` for an adopted run. `report` gets each change of status, but not the end. The
 /// agent notifies `agent_wrote` when it has itself recorded something in the folder.
-pub async fn see_through(
+pub async fn watch_until_end(
     folder: &Folder,
     mut shim: Option<Shim>,
     stop: oneshot::Receiver<()>,
     agent_wrote: &Notify,
     report: &impl Fn(Progress),
 ) -> PodEnd {
-    let saw_shim_alive = shim.is_some() || folder.is_tended();
+    let saw_shim_alive = shim.is_some() || folder.has_shim();
     let shim_wrote = Notify::new();
     tokio::select! {
         () = wait_for_shim(folder, shim.as_mut(), &shim_wrote) => {}
@@ -102,7 +102,7 @@ pub async fn see_through(
             clean_up_after_shim(folder, session).await
         }
     };
-    report(Progress::Stands { started: exit.started, status: Snapshot::read(folder).status });
+    report(Progress::Status { started: exit.started, status: Snapshot::read(folder).status });
     exit.end
 }
 
@@ -139,7 +139,7 @@ async fn wait_for_shim(folder: &Folder, shim: Option<&mut Shim>, shim_wrote: &No
             return;
         }
     }
-    while folder.is_tended() {
+    while folder.has_shim() {
         shim_wrote.notify_one();
         sleep(ADOPTED_POLL_INTERVAL).await;
     }
@@ -164,7 +164,7 @@ async fn relay_status(
             continue;
         }
         reported = current.clone();
-        report(Progress::Stands { started: current.started, status: current.status });
+        report(Progress::Status { started: current.started, status: current.status });
         change_count += 1;
         if change_count >= MAX_UNTHROTTLED_CHANGES {
             sleep(THROTTLED_CHANGE_INTERVAL).await;
@@ -177,7 +177,7 @@ async fn relay_status(
 async fn relay_stop(folder: &Folder, stop: oneshot::Receiver<()>) {
     if stop.await.is_ok() {
         // A shim that has only just started records its process id once it handles SIGTERM.
-        while folder.is_tended() {
+        while folder.has_shim() {
             if let Some(shim) = folder.shim() {
                 kill(shim, Signal::SIGTERM).ok();
                 break;

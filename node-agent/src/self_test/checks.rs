@@ -234,7 +234,7 @@ impl Bench {
     async fn run_to_end(&self, run: PodRun, pod: Assignment) -> anyhow::Result<()> {
         let problem = Mutex::new(String::new());
         let on_progress = |progress| match progress {
-            Progress::Stands { status, .. } => {
+            Progress::Status { status, .. } => {
                 if let Some(notice) = status.notice {
                     lock(&problem).push_str(&notice.message);
                 }

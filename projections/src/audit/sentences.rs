@@ -12,7 +12,7 @@ use allot_bus_schemas::{
 };
 use allot_domain::{
     access::Level,
-    format_amount, name_some,
+    format_amount, list_first_names,
     outcomes::{ending, eviction_sentence, failure_sentence},
 };
 
@@ -236,7 +236,7 @@ pub fn sentence(kind: &Kind, names: &mut Names) -> String {
         Kind::PodEntered(entered) => {
             let passage = entered.passage.clone().unwrap_or_default();
             let pod = entered.run.unwrap_or_default().index;
-            let what = name_some(passage.ports.iter().map(u32::to_string))
+            let what = list_first_names(passage.ports.iter().map(u32::to_string))
                 .unwrap_or(passage.program.clone());
             format!("pod {pod} entered by {} {what}", passage.purpose().word()).trim_end().into()
         }
@@ -324,21 +324,21 @@ fn gpus_on_nodes(placement: &Placement, names: &mut Names) -> String {
 
 fn node_names(ids: impl Iterator<Item = u64>, names: &mut Names) -> String {
     let distinct: BTreeSet<_> = ids.collect();
-    name_some(distinct.into_iter().map(|id| names.name(id))).unwrap_or_default()
+    list_first_names(distinct.into_iter().map(|id| names.name(id))).unwrap_or_default()
 }
 
 fn quotas(quotas: &BTreeMap<u64, Quota>, names: &mut Names) -> String {
     let specified = quotas.iter().filter_map(|(pool, quota)| {
         Some(format!("{} in {}", quota.gpu?.deserved?, names.name(*pool)))
     });
-    match name_some(specified) {
+    match list_first_names(specified) {
         Some(quotas) => format!("GPU quota {quotas}"),
         None => "no GPU quota stated".into(),
     }
 }
 
 fn listed(plural: &str, items: impl Iterator<Item = String>) -> String {
-    match name_some(items) {
+    match list_first_names(items) {
         Some(items) => format!("{plural} {items}"),
         None => format!("no {plural} set"),
     }

@@ -33,7 +33,7 @@ pub(super) fn about_to_start<'a>(
     let is_due = |pod: &Pod| {
         Some(pod.node) == sender.node()
             && pod.attempt == run.attempt
-            && pod.is_held()
+            && pod.is_charged()
             && !pod.started
     };
     match state.workloads.get(&WorkloadId(run.workload_id)) {

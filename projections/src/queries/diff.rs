@@ -8,7 +8,7 @@ use allot_bus_schemas::{
 use allot_domain::{
     ClusterId, DepartmentId, NodeId, PoolId, ProjectId, State, SubjectId, TopologyId, WorkloadId,
     access::{Grants, Noun, settings},
-    name_some,
+    list_first_names,
     nodes::Node,
     workloads::Workload,
 };
@@ -158,11 +158,11 @@ impl Facts {
     }
 
     fn of_workload(state: &State, workload: &Workload) -> Self {
-        let held_pods = workload.pods.iter().filter(|pod| pod.is_held());
+        let held_pods = workload.pods.iter().filter(|pod| pod.is_charged());
         let nodes: BTreeSet<_> = held_pods.map(|pod| &pod.node_name).collect();
         let fields = json!({
             "phase": workload.phase().word(),
-            "nodes": name_some(nodes.into_iter()),
+            "nodes": list_first_names(nodes.into_iter()),
             "gpusHeld": non_zero(views::gpus(workload.held())),
             "preemptions": non_zero(workload.preemptions),
             "retries": non_zero(workload.retries),

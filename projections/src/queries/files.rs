@@ -57,7 +57,7 @@ impl Sources {
         }
         let entered = PodEntered { run: tunnel.run, passage: tunnel.passage.clone() };
         tunnel.login = login_of(sender).to_owned();
-        let answer = self.introduce_to_holder(state, &run, tunnel).await.map_err(|refusal| {
+        let answer = self.offer_to_file_holder(state, &run, tunnel).await.map_err(|refusal| {
             let attempt = run.attempt;
             let remedy = match refusal.code() {
                 ErrorCode::NotFound => "`allot history` says if they were deleted early",
@@ -171,7 +171,7 @@ impl Sources {
         let passage = Passage { purpose: Purpose::Move.into(), ..Passage::default() };
         let mut tunnel = tunnel_to(workload, run.index, &previous, Some(passage));
         tunnel.login = login_of(sender).to_owned();
-        self.introduce_to_holder(state, &previous, tunnel).await.map_err(|refusal| {
+        self.offer_to_file_holder(state, &previous, tunnel).await.map_err(|refusal| {
             // The cluster has already given up on that node, so the agent need not wait for it too.
             let is_still_lost = previous.was_lost
                 && state.nodes.get(&previous.node).is_some_and(|node| !node.ready);
@@ -184,7 +184,7 @@ impl Sources {
     }
 
     /// Offers the tunnel to the run's node if it is ready, or else to one that shares its storage.
-    async fn introduce_to_holder(
+    async fn offer_to_file_holder(
         &self,
         state: &State,
         run: &PastRun,

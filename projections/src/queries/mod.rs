@@ -34,9 +34,9 @@ use std::{
 use allot_bus::{
     clock::wall_clock,
     presence::Roster,
-    readings::Heard,
+    readings::LatestReadings,
     requests::Incoming,
-    service::{Bus, WITNESSED},
+    service::{AUDIT_REPORTS, Bus},
     traffic::Traffic,
 };
 use allot_bus_schemas::{
@@ -74,7 +74,7 @@ pub struct Sources {
     pub uploads: Uploads,
     pub usage: Usage,
     pub traffic: Mutex<Traffic>,
-    pub readings: Heard,
+    pub readings: LatestReadings,
     pub query_timings: Timings,
     pub network_maps: network_map::NetworkMaps,
 }
@@ -284,7 +284,7 @@ impl Sources {
             change: Some(kind.into()),
             ..Event::default()
         };
-        let request = self.bus.internal.request(WITNESSED, event.encode_to_vec().into());
+        let request = self.bus.internal.request(AUDIT_REPORTS, event.encode_to_vec().into());
         match tokio::time::timeout(RECORDING_TIMEOUT, request).await {
             // The leader's reply is empty if it has recorded the event.
             Ok(Ok(reply)) => reply.payload.is_empty(),

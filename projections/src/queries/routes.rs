@@ -14,7 +14,7 @@ use allot_bus_schemas::{
 use allot_domain::{
     State, WorkloadId,
     access::authenticate,
-    workloads::{Stage, Workload, check_visitor, request_timeout_seconds},
+    workloads::{Stage, Workload, check_caller, request_timeout_seconds},
 };
 use tokio::time::{Instant, sleep};
 
@@ -66,7 +66,7 @@ impl Sources {
         };
         // Someone who has not signed in must not learn which workloads exist.
         let hide_from_anonymous = |refusal: Refusal| match visitor {
-            None if refusal.code() == ErrorCode::NotFound => Refusal::wants_token(),
+            None if refusal.code() == ErrorCode::NotFound => Refusal::token_required(),
             _ => refusal,
         };
         let workload = found.ok_or_else(|| hide_from_anonymous(no_such_workload()))?;
@@ -75,7 +75,7 @@ impl Sources {
             SERVING_PORT => serving_port.unwrap_or(SERVING_PORT),
             port => port,
         };
-        if let Err(refusal) = check_visitor(state, &workload, port, visitor.as_ref()) {
+        if let Err(refusal) = check_caller(state, &workload, port, visitor.as_ref()) {
             if refusal.code() == ErrorCode::Forbidden
                 && let Some(visitor) = &visitor
             {
@@ -123,7 +123,7 @@ impl Sources {
         let asked_ports = connect.passage.unwrap_or_default().ports;
         let not_served = || Refusal::not_found("that pod no longer serves that port");
         let workload = state.workloads.get(&WorkloadId(run.workload_id)).ok_or_else(not_served)?;
-        let pod = workload.pod(0).filter(|pod| pod.is_held() && workload.run_of(pod) == run);
+        let pod = workload.pod(0).filter(|pod| pod.is_charged() && workload.run_of(pod) == run);
         let pod = pod.ok_or_else(not_served)?;
         let spec = workload.spec();
         let port = match asked_ports[..] {
@@ -134,7 +134,7 @@ impl Sources {
         let port = port.ok_or_else(not_served)?;
         let passage =
             Passage { purpose: Purpose::Serve.into(), ports: vec![port], ..Passage::default() };
-        self.introduce(state, workload, pod, GATEWAY, passage).await
+        self.offer_to_pod(state, workload, pod, GATEWAY, passage).await
     }
 }
 
@@ -159,7 +159,7 @@ fn route_of(state: &State, workload: &Workload, port: u32) -> Route {
             if is_serving_port { part.is_ready() } else { part.stage == Stage::Placed };
         if takes_requests
             && let Some(pod) = part.pod(0)
-            && pod.is_held()
+            && pod.is_charged()
             && pod.started
             && state.nodes.get(&pod.node).is_some_and(|node| node.ready)
         {

@@ -53,7 +53,7 @@ impl Sources {
         let (workload, pod) = running.ok_or_else(|| not_running(&named, connect.pod))?;
         let entered =
             PodEntered { run: Some(workload.run_of(pod)), passage: Some(passage.clone()) };
-        let answer = self.introduce(state, workload, pod, login_of(sender), passage).await?;
+        let answer = self.offer_to_pod(state, workload, pod, login_of(sender), passage).await?;
         self.record_access(sender, change::Kind::PodEntered(entered)).await?;
         Ok(answer)
     }
@@ -73,7 +73,7 @@ impl Sources {
     }
 
     /// Offers the pod's agent a tunnel between the pod and `login`.
-    pub(super) async fn introduce(
+    pub(super) async fn offer_to_pod(
         &self,
         state: &State,
         workload: &Workload,

@@ -155,7 +155,7 @@ impl Survey {
         node_values.put_amounts(ALLOCATED, Amounts::ZERO);
 
         let mut held_by_gpu: BTreeMap<u32, Values> = BTreeMap::new();
-        for (workload, pod) in state.pods_on(node).filter(|(_, pod)| pod.is_held()) {
+        for (workload, pod) in state.pods_on(node).filter(|(_, pod)| pod.is_charged()) {
             node_values.put_amounts(ALLOCATED, workload.charge_of(pod));
             node_values.put(Measure::Pods, 1.0);
             let shares = self.add_pod(state, surveyed, workload, pod);

@@ -6,7 +6,7 @@ use allot_bus_schemas::{Limit, Reason, Word, codes, units::format_duration};
 use allot_domain::{
     State, Time, WorkloadId,
     access::Grants,
-    name_some,
+    list_first_names,
     outcomes::failure_sentence,
     workloads::{Stage, Workload},
 };
@@ -60,7 +60,7 @@ fn why_awaiting_dependencies(workload: &Workload) -> Option<Reason> {
         .iter()
         .filter(|(_, id)| workload.awaited.contains(&WorkloadId(**id)))
         .map(|(name, _)| name);
-    let message = format!("it runs after {}", name_some(unfinished)?);
+    let message = format!("it runs after {}", list_first_names(unfinished)?);
     Some(new_reason("dependency", message, "nothing is needed; it queues when they have completed"))
 }
 

@@ -351,7 +351,7 @@ impl<'a> Search<'a> {
             let replica = workload.shape().replica_of(pod.index);
             loss.is_whole || replica.is_some_and(|replica| loss.replicas.contains(&replica))
         };
-        pod.is_held() && !self.losses.get(&workload.id()).is_some_and(includes_pod)
+        pod.is_charged() && !self.losses.get(&workload.id()).is_some_and(includes_pod)
     }
 
     fn is_evicted(&self, workload: &Workload, replica: Option<u32>) -> bool {

@@ -88,7 +88,7 @@ impl Explainer<'_> {
         // If there are too few GPUs, the pods without any are not worth naming.
         let lacks_gpus = needed.gpu() > host.amounts(free).gpu();
         for (workload, pod) in self.state.pods_on(node) {
-            if pod.is_held() && (!lacks_gpus || !pod.gpus.is_empty()) {
+            if pod.is_charged() && (!lacks_gpus || !pod.gpus.is_empty()) {
                 let protection = self.protection_of(workload, placer);
                 blockers.entry(protection).or_default().insert(workload.id());
             }

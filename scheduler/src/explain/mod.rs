@@ -19,7 +19,7 @@ use std::{
 };
 
 use allot_domain::{
-    Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, WorkloadId, name_some,
+    Amounts, DepartmentId, NodeId, PoolId, ProjectId, State, Time, WorkloadId, list_first_names,
     organization::Terms, workloads::Workload,
 };
 use message::Explanation;
@@ -39,7 +39,7 @@ pub struct Explainer<'a> {
 
 /// A department's or project's figures in one pool.
 #[derive(Clone, Copy)]
-pub struct Standing {
+pub struct QueueFigures {
     pub terms: Terms,
     /// Its fair share as users see it, which is never more than the pool has.
     pub share: Amounts,
@@ -66,11 +66,11 @@ impl<'a> Explainer<'a> {
     }
 
     /// Returns the figures of the department or project whose id is `queue`.
-    pub fn standing(&self, pool: PoolId, queue: u64) -> Option<Standing> {
+    pub fn standing(&self, pool: PoolId, queue: u64) -> Option<QueueFigures> {
         let pool = self.index.pools.get(&pool)?;
         let queue =
             pool.projects.get(&ProjectId(queue)).or(pool.departments.get(&DepartmentId(queue)))?;
-        Some(Standing {
+        Some(QueueFigures {
             terms: queue.terms,
             share: queue.share.min(pool.capacity),
             entitlement: queue.share,
@@ -136,6 +136,7 @@ impl<'a> Explainer<'a> {
     fn name_nodes(&self, ids: impl Iterator<Item = NodeId>) -> String {
         let ids: BTreeSet<_> = ids.collect();
         let nodes = ids.iter().filter_map(|id| self.state.nodes.get(id));
-        name_some(nodes.map(|node| &node.name)).unwrap_or_else(|| "nodes that have left".to_owned())
+        list_first_names(nodes.map(|node| &node.name))
+            .unwrap_or_else(|| "nodes that have left".to_owned())
     }
 }

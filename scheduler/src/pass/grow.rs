@@ -88,7 +88,7 @@ impl Pass<'_> {
 fn place_more_replicas(pool: &Pool, workload: &Workload, max_count: u32) -> Option<Placement> {
     let shape = workload.shape();
     let placer = Placer::new(pool, shape, workload.project(), workload.id());
-    let running_nodes = || workload.pods.iter().filter(|pod| pod.is_held()).map(|pod| pod.node);
+    let running_nodes = || workload.pods.iter().filter(|pod| pod.is_charged()).map(|pod| pod.node);
     let is_missing =
         |replica: &u32| shape.pods_of(*replica).all(|index| workload.pod(index).is_none());
     let missing: Vec<_> =

@@ -77,7 +77,7 @@ impl<'a> Pass<'a> {
         }
         let mut touched = mem::take(&mut self.tx.touched);
         // The engine reads these after the pass, so they stay in the transaction.
-        self.tx.touched.overseen = mem::take(&mut touched.overseen);
+        self.tx.touched.to_reconcile = mem::take(&mut touched.to_reconcile);
         self.index.refresh(&self.tx.state, touched);
         Ok(())
     }

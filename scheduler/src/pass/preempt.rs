@@ -41,7 +41,7 @@ pub fn cooldown_of(
     workload: &Workload,
     now: Time,
 ) -> Option<Cooldown> {
-    let history = workload.room_making;
+    let history = workload.preemption_history;
     let (inputs_then, preempted_at) = history.last?;
     if let Some(doublings) = history.losses.checked_sub(1) {
         let backoff_ms = (FIRST_BACKOFF_MS << doublings.min(MAX_DOUBLINGS)).min(MAX_BACKOFF_MS);

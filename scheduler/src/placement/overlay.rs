@@ -47,7 +47,7 @@ impl Overlay {
 
     /// Frees everything that a running workload holds.
     pub fn remove_workload(&mut self, pool: &Pool, workload: &Workload) {
-        for pod in workload.pods.iter().filter(|pod| pod.is_held()) {
+        for pod in workload.pods.iter().filter(|pod| pod.is_charged()) {
             self.remove_pod(pool, workload, pod);
         }
     }

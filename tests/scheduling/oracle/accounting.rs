@@ -9,7 +9,7 @@ use allot_domain::{
     organization::PoolRules,
     workloads::{Workload, gpu_bytes},
 };
-use allot_scheduler::{Engine, Standing};
+use allot_scheduler::{Engine, QueueFigures};
 
 /// Portions of a GPU are counted in millionths.
 pub const WHOLE_GPU: u32 = 1_000_000;
@@ -60,7 +60,7 @@ pub fn charge_of(workload: &Workload, placement: &Placement) -> Amounts {
 }
 
 /// Returns the standing of each project and department by its id, as a new engine computes it.
-pub fn standings(state: &State, pool: PoolId, now: Time) -> BTreeMap<u64, Standing> {
+pub fn standings(state: &State, pool: PoolId, now: Time) -> BTreeMap<u64, QueueFigures> {
     let mut engine = Engine::new(state.clone());
     let explainer = engine.explainer(now);
     let projects = state.projects.keys().map(|id| id.0);

@@ -12,7 +12,7 @@ use allot_domain::{
     organization::PoolRules,
     workloads::{Pod, Workload},
 };
-use allot_scheduler::{Engine, Standing};
+use allot_scheduler::{Engine, QueueFigures};
 
 use super::{
     accounting::{FreeCapacity, Queues, charge_of, standings},
@@ -20,7 +20,7 @@ use super::{
 };
 
 /// The standing of each project and department, by its id.
-type Standings = BTreeMap<u64, Standing>;
+type Standings = BTreeMap<u64, QueueFigures>;
 
 pub struct Plan<'a> {
     /// The state before any of the plan's events.
@@ -51,7 +51,7 @@ impl<'a> Victim<'a> {
         let workload = state.workload(WorkloadId(eviction.workload_id)).unwrap();
         // An eviction that lists no pods takes them all.
         let pods = workload.pods.iter().filter(|pod| {
-            pod.is_held() && (eviction.pods.is_empty() || eviction.pods.contains(&pod.index))
+            pod.is_charged() && (eviction.pods.is_empty() || eviction.pods.contains(&pod.index))
         });
         Self { workload, queues: Queues::of(state, workload), pods: pods.collect() }
     }
@@ -115,7 +115,7 @@ impl<'a> Plan<'a> {
     /// Returns the most that a project without entitlement may hold after preempting by priority.
     /// It may swap its work, but not add to it, except in resources where its quota is unlimited.
     fn swap_ceiling(&self) -> Amounts {
-        let Standing { held, terms, .. } = self.before[&self.queues.project];
+        let QueueFigures { held, terms, .. } = self.before[&self.queues.project];
         Amounts::from_fn(|resource| match terms.quota[resource] {
             UNLIMITED => UNLIMITED,
             _ => held[resource],
@@ -172,10 +172,10 @@ impl<'a> Plan<'a> {
         let promised: Amounts = siblings.map(|other| self.before[&other.id].terms.quota).sum();
         let is_over_promised =
             promised.above(&self.before[&victim.department].terms.quota).is_some();
-        let overdraws_unlimited_gpus = |queue: Standing| {
+        let overdraws_unlimited_gpus = |queue: QueueFigures| {
             queue.terms.quota.gpu() == UNLIMITED && queue.held.gpu() > queue.entitlement.gpu()
         };
-        let has_unlimited_cpu = |queue: Standing| queue.terms.quota[Resource::Cpu] == UNLIMITED;
+        let has_unlimited_cpu = |queue: QueueFigures| queue.terms.quota[Resource::Cpu] == UNLIMITED;
         let claims_within_quota = claimant.held.stays_within(&self.request, &claimant.terms.quota);
         let yields_cpu = !has_unlimited_cpu(claimant)
             && has_unlimited_cpu(rival)

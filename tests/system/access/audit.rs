@@ -20,7 +20,7 @@ fn last_entry(history: Value) -> Value {
 fn sign_ins_refusals_and_submissions_record_who_acted_and_from_where() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let person = cluster.user("kim", "ai-practitioner", "project/default");
-    refusal_of(&cluster.stranger("other").with_password("kim", "a wrong guess", PASSWORD));
+    refusal_of(&cluster.signed_out("other").login_with_password("kim", "a wrong guess", PASSWORD));
     person.ask("training submit w -- true");
     person.refusal("node cordon node-1");
     person.refusal("node list");
@@ -46,7 +46,7 @@ fn sign_ins_refusals_and_submissions_record_who_acted_and_from_where() {
     );
 
     // A colleague in the project sees only the submission, and not the address that it came from.
-    let colleague = cluster.robot("colleague", "viewer", "project/default");
+    let colleague = cluster.service_account("colleague", "viewer", "project/default");
     let seen_by_colleague = colleague.ask("history --subject kim --events");
     assert_eq!(column(&seen_by_colleague, "type"), ["workload-submitted"]);
     assert!(!seen_by_colleague.to_string().contains("127.0.0.1"));
@@ -62,7 +62,8 @@ fn a_forwarded_address_is_accepted_only_from_a_trusted_proxy() {
         "gateway --config state/config/gateway.json --name behind --listen {address} \
          --trusted-proxy 127.0.0.1"
     );
-    let _second_gateway = cluster.stranger("unused").start(&line, "gateway.out", "gateway.errors");
+    let _second_gateway =
+        cluster.signed_out("unused").start(&line, "gateway.out", "gateway.errors");
     cluster.pid_of("behind");
 
     // A failed sign-in at each gateway puts the client's address into the history.
@@ -125,7 +126,7 @@ fn exports_are_recorded_and_hold_nothing_that_a_spreadsheet_would_run() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("user create kim --first-name '=cmd()'");
     cluster.grant("--group '@SUM(1)'", "viewer", "account");
-    let auditor = cluster.robot("auditor", "auditor", "account");
+    let auditor = cluster.service_account("auditor", "auditor", "account");
     for line in ["history --export all.csv", "history --export all.json"] {
         assert!(auditor.command(line).status().unwrap().success());
     }
@@ -194,8 +195,8 @@ fn access_check_and_who_can_answer_for_any_moment() {
 #[tokio::test]
 async fn a_refusal_is_recorded_under_its_scope_and_its_sender() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let robot = cluster.robot("ci", "ai-practitioner", "project/default");
-    let auditor = cluster.robot("eye", "auditor", "department/default");
+    let robot = cluster.service_account("ci", "ai-practitioner", "project/default");
+    let auditor = cluster.service_account("eye", "auditor", "department/default");
 
     // A department's auditor sees a refusal that concerns one of its projects.
     robot.refusal("access-rule create --service-account ci --role editor --scope project/default");
@@ -217,7 +218,7 @@ fn stopping_records_the_failed_sign_ins_that_were_only_counted() {
     // The writer records the first 20 failures of a window one by one, and only counts the rest.
     for _ in 0..22 {
         let wrong_credentials = json!({"clientId": "sa-0", "clientSecret": "x"});
-        refusal_of(&cluster.stranger("guess").with_client(&wrong_credentials));
+        refusal_of(&cluster.signed_out("guess").login_with_client_secret(&wrong_credentials));
     }
 
     cluster.stop(Signal::SIGTERM);

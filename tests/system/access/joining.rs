@@ -32,7 +32,7 @@ async fn a_node_joins_with_the_printed_command_and_is_locked_out_once_deleted() 
     drop(agent);
     let _restarted_agent = start_agent(&cluster, &join_command, "fresh");
     cluster.ask("training submit w -g 2 -- true");
-    assert_eq!(cluster.reach("Completed", "w")["pods"][0]["node"], "fresh");
+    assert_eq!(cluster.wait_for_phase("Completed", "w")["pods"][0]["node"], "fresh");
 
     // A node cannot give itself arbitrary labels, or override one that an administrator has set.
     let identity = ConfigFile::load(&cluster.path("fresh/identity.json")).unwrap();
@@ -76,7 +76,7 @@ fn a_join_token_replaces_no_node_and_ends_on_deletion_expiry_or_its_creators_los
 
     // A token can do no more than its creator may, either when it is created or when it is used.
     cluster.ask("role create installer --permission-sets nodesJoinAccess");
-    let installer = cluster.robot("installer", "installer", "cluster/default");
+    let installer = cluster.service_account("installer", "installer", "cluster/default");
     assert!(installer.refusal("node join-token --label team=a").1.contains("nodes:label"));
     let installers_token = installer.ask("node join-token");
     cluster.ask("role disable installer");
@@ -102,7 +102,7 @@ fn each_cluster_has_its_own_nodes_projects_and_status() {
 
     // With this agent, each cluster has its own `node-1`, project `default` and workload `w`.
     let agent = start_agent(&cluster, &cluster.print("node join-token --cluster west"), "node-1");
-    cluster.reach("Completed", "w --cluster west");
+    cluster.wait_for_phase("Completed", "w --cluster west");
     assert_eq!(west_status(), "connected");
     assert_eq!(cluster.ask("workload describe w")["gpusHeld"], 8);
     let west_projects = cluster.ask("project list --cluster west");
@@ -112,7 +112,7 @@ fn each_cluster_has_its_own_nodes_projects_and_status() {
     assert_eq!(rerun["refused"], json!([]));
 
     // A rule in one cluster gives no access to the other.
-    let robot = cluster.robot("ci", "ai-practitioner", "project/west/default");
+    let robot = cluster.service_account("ci", "ai-practitioner", "project/west/default");
     assert_eq!(robot.refusal("workload describe w").0, "not-found");
     robot.ask("cluster set west");
     assert_eq!(robot.ask("workload describe w")["phase"], "Completed");

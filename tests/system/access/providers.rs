@@ -31,7 +31,7 @@ impl Fixture {
     ///
     /// Returns `None` if Node.js is not installed.
     fn start(provider_name: &str, settings: &str) -> Option<Self> {
-        if !tools::all_work("single sign-on", &["node --version"]) {
+        if !tools::can_run("single sign-on", &["node --version"]) {
             return None;
         }
         let cluster = Cluster::start("--nodes 1 --hollow");
@@ -66,7 +66,7 @@ impl Fixture {
     /// If that fails, the error is the command's standard error.
     fn sign_in(&self, config_name: &str, user: &Value) -> Result<Person<'_>, String> {
         self.set_provider_state(json!({"user": user}));
-        let person = self.cluster.stranger(config_name);
+        let person = self.cluster.signed_out(config_name);
         let mut login = person.start(
             &format!("login --url {} --no-browser", self.cluster.url()),
             "login.out",
@@ -124,7 +124,7 @@ fn entra_names_a_user_by_what_the_tenant_has_verified_and_never_by_a_bare_addres
     let member =
         json!({"id": "1", "email": "boss@example.com", "preferred_username": "kim@example.com"});
     assert_eq!(name_after_sign_in(member).unwrap(), "kim@example.com");
-    assert!(has_renewable_session(&fixture.cluster.stranger("someone")));
+    assert!(has_renewable_session(&fixture.cluster.signed_out("someone")));
 
     // A guest's user name comes from another provider, so the tenant has not verified it.
     let guest = json!({

@@ -37,7 +37,7 @@ fn read_all_files(folder: &Path) -> Vec<Place> {
 ///
 /// This stops the cluster, so that the audit index and a snapshot are on disk. Each secret must be
 /// at least 12 bytes long.
-pub fn assert_nowhere(mut cluster: Cluster, secrets: &[String]) {
+pub fn assert_secrets_not_leaked(mut cluster: Cluster, secrets: &[String]) {
     let questions = [
         "history --events",
         "diff 1",
@@ -82,11 +82,11 @@ fn no_secret_is_in_the_stream_the_index_the_snapshots_or_the_output() {
 
     // Each kind of credential is issued and used.
     let person = cluster.user("kim", "editor", "account");
-    let robot = cluster.robot("ci", "viewer", "account");
+    let robot = cluster.service_account("ci", "viewer", "account");
     let access_key = person.ask("access-key create k");
     let join_token = cluster.ask("node join-token");
-    let program = cluster.stranger("program");
-    succeeded(&program.with_client(&access_key));
+    let program = cluster.signed_out("program");
+    succeeded(&program.login_with_client_secret(&access_key));
     let bearer_token = person.ask("auth get-token");
     identify(&cluster.url(), bearer_token["accessToken"].as_str().unwrap());
     let agent_line = join_token["command"].as_str().unwrap().replacen("allot ", "", 1)
@@ -99,8 +99,8 @@ fn no_secret_is_in_the_stream_the_index_the_snapshots_or_the_output() {
     // People mistype passwords, and type them into the wrong box.
     let mistyped_password = "a password of their owm";
     let misplaced_password = "password-in-the-name-box";
-    refusal_of(&program.with_password("kim", mistyped_password, ""));
-    refusal_of(&program.with_password(misplaced_password, "x", ""));
+    refusal_of(&program.login_with_password("kim", mistyped_password, ""));
+    refusal_of(&program.login_with_password(misplaced_password, "x", ""));
 
     let provider_secret = "the provider's secret";
     cluster
@@ -128,5 +128,5 @@ fn no_secret_is_in_the_stream_the_index_the_snapshots_or_the_output() {
         secrets.push(config.seed);
         secrets.push(config.jwt.unwrap());
     }
-    assert_nowhere(cluster, &secrets);
+    assert_secrets_not_leaked(cluster, &secrets);
 }

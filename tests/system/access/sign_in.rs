@@ -24,29 +24,30 @@ fn a_temporary_password_gives_no_access_until_it_is_replaced() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let issued = cluster.ask("user create Kim@Example.com --uid 1042 --gid 100");
     let temporary = issued["temporaryPassword"].as_str().unwrap();
-    let person = cluster.stranger("kim");
+    let person = cluster.signed_out("kim");
 
     // Without an acceptable new password, no session is saved.
     for (new_password, cause) in
         [("", "ALLOT_NEW_PASSWORD"), ("short", "12 to 256"), (temporary, "old password")]
     {
-        let login = person.with_password("kim@example.com", temporary, new_password);
+        let login = person.login_with_password("kim@example.com", temporary, new_password);
         let (_, message) = refusal_of(&login);
         assert!(message.contains(cause), "{message}");
         assert!(!cluster.path("kim.json").exists());
     }
 
     // The user's name is not case-sensitive, and the temporary password works only once.
-    let identity = succeeded(&person.with_password("KIM@example.com", temporary, PASSWORD));
+    let identity = succeeded(&person.login_with_password("KIM@example.com", temporary, PASSWORD));
     assert_eq!(identity["name"], json!("kim@example.com"));
     assert_eq!(identity["uid"], json!(1042));
     assert_eq!(identity["rules"], json!([]));
-    let second_use = cluster.stranger("other").with_password("kim@example.com", temporary, "");
+    let second_use =
+        cluster.signed_out("other").login_with_password("kim@example.com", temporary, "");
     assert_eq!(refusal_of(&second_use).0, "unauthenticated");
 
     // Changing the password ends the user's other sessions.
-    let other_machine = cluster.stranger("elsewhere");
-    succeeded(&other_machine.with_password("kim@example.com", PASSWORD, ""));
+    let other_machine = cluster.signed_out("elsewhere");
+    succeeded(&other_machine.login_with_password("kim@example.com", PASSWORD, ""));
     let mut change = person.command("-o json user change-password");
     change.env("ALLOT_PASSWORD", PASSWORD).env("ALLOT_NEW_PASSWORD", "yet another password");
     succeeded(&change.output().unwrap());
@@ -58,8 +59,8 @@ fn a_temporary_password_gives_no_access_until_it_is_replaced() {
 fn wrong_passwords_cause_a_delay_and_do_not_reveal_which_users_exist() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.user("kim", "", "");
-    let guesser = cluster.stranger("guesser");
-    let guess = |name| refusal_of(&guesser.with_password(name, "a wrong guess", ""));
+    let guesser = cluster.signed_out("guesser");
+    let guess = |name| refusal_of(&guesser.login_with_password(name, "a wrong guess", ""));
     assert_eq!(guess("kim"), guess("nobody"));
 
     for name in ["nobody", "kim"] {
@@ -71,8 +72,10 @@ fn wrong_passwords_cause_a_delay_and_do_not_reveal_which_users_exist() {
     }
 
     // During the delay, even the right password is refused.
-    assert_eq!(refusal_of(&guesser.with_password("kim", PASSWORD, "")).0, "busy");
-    wait_until("the delay to end", || guesser.with_password("kim", PASSWORD, "").status.success());
+    assert_eq!(refusal_of(&guesser.login_with_password("kim", PASSWORD, "")).0, "busy");
+    wait_until("the delay to end", || {
+        guesser.login_with_password("kim", PASSWORD, "").status.success()
+    });
 
     // An unknown name could be a password that was typed into the wrong field.
     assert!(!cluster.print("history -o json --events").contains("nobody"));
@@ -95,14 +98,14 @@ async fn every_revocation_takes_effect_at_once_on_open_connections_and_tokens() 
         let person = if is_user {
             cluster.user(&name, "viewer", "account")
         } else {
-            cluster.robot(&name, "viewer", "account")
+            cluster.service_account(&name, "viewer", "account")
         };
 
         // The subject opens a connection and gets a token. A user also connects with an access key.
         let mut clients = vec![person.client().await];
         if is_user {
-            let program = cluster.stranger("program");
-            succeeded(&program.with_client(&person.ask("access-key create k")));
+            let program = cluster.signed_out("program");
+            succeeded(&program.login_with_client_secret(&person.ask("access-key create k")));
             clients.push(program.client().await);
         }
         let token = person.ask("auth get-token")["accessToken"].as_str().unwrap().to_owned();
@@ -115,9 +118,9 @@ async fn every_revocation_takes_effect_at_once_on_open_connections_and_tokens() 
         }
         assert_eq!(identify(&cluster.url(), &token).status, 401, "{revocation}");
         let new_login = if is_user {
-            person.with_password(&name, PASSWORD, "")
+            person.login_with_password(&name, PASSWORD, "")
         } else {
-            person.with_client(&person.issued)
+            person.login_with_client_secret(&person.issued)
         };
         assert_eq!(refusal_of(&new_login).0, "unauthenticated", "{revocation}");
     }
@@ -132,8 +135,8 @@ fn a_stream_ends_when_its_reader_loses_access_and_delivers_nothing_later() {
     );
 
     // One service account follows the workload's output, and another follows the history.
-    let reader = cluster.robot("reader", "", "");
-    let auditor = cluster.robot("auditor", "auditor", "account");
+    let reader = cluster.service_account("reader", "", "");
+    let auditor = cluster.service_account("auditor", "auditor", "account");
     let rule_id = cluster.grant("--service-account reader", "viewer", "project/default");
     let mut output = reader.start("workload logs w --follow", "output", "output.errors");
     let mut history = auditor.start("history --follow -o json", "history", "history.errors");
@@ -207,12 +210,12 @@ fn only_a_genuine_bearer_token_is_accepted() {
 fn an_access_key_expires_and_cannot_create_another() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     let person = cluster.user("kim", "ai-practitioner", "project/default");
-    let program = cluster.stranger("program");
+    let program = cluster.signed_out("program");
     assert_eq!(person.refusal("access-key create long --valid-for 400d").0, "invalid");
     let short_lived_key = person.ask("access-key create brief --valid-for 1s");
 
     // A program that signs in with a key acts as the key's owner.
-    succeeded(&program.with_client(&person.ask("access-key create lasting")));
+    succeeded(&program.login_with_client_secret(&person.ask("access-key create lasting")));
     assert_eq!(program.ask("training submit w -- true")["createdBy"], "kim");
     assert_eq!(program.refusal("access-key create more").0, "forbidden");
 
@@ -220,7 +223,10 @@ fn an_access_key_expires_and_cannot_create_another() {
     wait_until("the key to expire", || {
         column(&person.ask("access-key list"), "name") == ["lasting"]
     });
-    assert_eq!(refusal_of(&program.with_client(&short_lived_key)).0, "unauthenticated");
+    assert_eq!(
+        refusal_of(&program.login_with_client_secret(&short_lived_key)).0,
+        "unauthenticated"
+    );
     cluster.ask("access-key delete lasting --user kim");
     assert_eq!(program.refusal("whoami").0, "unauthenticated");
 }
@@ -231,7 +237,7 @@ fn disabling_a_user_lists_their_workloads_and_leaves_them_running() {
     let person = cluster.user("kim", "ai-practitioner", "project/default");
     person.ask("training submit theirs -- true");
     cluster.submit("other", "true");
-    cluster.reach("Running", "theirs");
+    cluster.wait_for_phase("Running", "theirs");
     assert_eq!(
         cluster.ask("user disable kim")["notes"],
         json!(["their workload default/theirs in cluster default is Running, and goes on"])
@@ -240,7 +246,7 @@ fn disabling_a_user_lists_their_workloads_and_leaves_them_running() {
     // Enabling the user does not restore their session, but they can sign in again.
     cluster.ask("user enable kim");
     assert_eq!(person.refusal("whoami").0, "unauthenticated");
-    succeeded(&person.with_password("kim", PASSWORD, ""));
+    succeeded(&person.login_with_password("kim", PASSWORD, ""));
 
     // The workload outlasts its creator's deletion too.
     cluster.ask("user delete kim");
@@ -293,5 +299,5 @@ fn the_first_administrator_can_be_deleted_and_restored() {
         column(&cluster.ask("history --entity-name admin --action create"), "subject"),
         ["control"; 4]
     );
-    assert_eq!(cluster.stranger("kim").ask("whoami")["name"], "kim");
+    assert_eq!(cluster.signed_out("kim").ask("whoami")["name"], "kim");
 }

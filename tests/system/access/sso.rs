@@ -11,7 +11,7 @@ use std::{
 use allot_bus_schemas::units::parse_time;
 use serde_json::{Value, json};
 
-use super::secrets::assert_nowhere;
+use super::secrets::assert_secrets_not_leaked;
 use crate::system::{
     browser::{self, Browser},
     cluster::{Background, Cluster, column, wait_for},
@@ -64,7 +64,7 @@ impl Fixture {
     ///
     /// Returns `None` if npm or the browser is not installed.
     fn start_with(flags: &str, accounts: Value) -> Option<Self> {
-        if !tools::all_work("single sign-on", &["npm --version", browser::NEEDS]) {
+        if !tools::can_run("single sign-on", &["npm --version", browser::NEEDS]) {
             return None;
         }
         let cluster = Cluster::start(flags);
@@ -136,7 +136,7 @@ impl Fixture {
 
     /// Signs in on the command line as one of the provider's accounts.
     fn sign_in(&self, account: &str) -> Result<Person<'_>, String> {
-        let person = self.cluster.stranger(account);
+        let person = self.cluster.signed_out(account);
         let (login, code) = self.begin_login(&person, account);
         self.finish_login(login, &code)?;
         Ok(person)
@@ -176,8 +176,9 @@ fn a_machine_without_a_browser_signs_in_and_every_renewal_asks_the_provider_agai
     assert_eq!(person.ask("training submit w -- true")["createdBy"], "kim@example.com");
 
     // An access key does not get the rules of its owner's groups.
-    let program = fixture.cluster.stranger("program");
-    let key_identity = succeeded(&program.with_client(&person.ask("access-key create k")));
+    let program = fixture.cluster.signed_out("program");
+    let key_identity =
+        succeeded(&program.login_with_client_secret(&person.ask("access-key create k")));
     assert_eq!(key_identity["rules"], json!([]));
 
     // Simultaneous renewals must not reuse a refresh token, or the provider would end the session.
@@ -207,14 +208,17 @@ fn a_machine_without_a_browser_signs_in_and_every_renewal_asks_the_provider_agai
     fixture.set_accounts(json!({"kim": kim(&["vision"], 1042)}));
     let seed = fixture.sign_in("kim").unwrap().config().config.seed;
     fixture.provider = None;
-    let person = fixture.cluster.stranger("kim");
+    let person = fixture.cluster.signed_out("kim");
     assert_eq!(person.run("auth get-token").status.code(), Some(3));
     assert_eq!(person.ask("whoami")["method"], "sso");
 
     // Deleting the provider ends its sessions.
     fixture.cluster.ask("identity-provider delete corp");
     assert_eq!(person.refusal("whoami").0, "unauthenticated");
-    assert_nowhere(fixture.cluster, &[CLIENT_SECRET.into(), seed, "refresh-token:".into()]);
+    assert_secrets_not_leaked(
+        fixture.cluster,
+        &[CLIENT_SECRET.into(), seed, "refresh-token:".into()],
+    );
 }
 
 #[test]
@@ -227,7 +231,7 @@ fn a_workspaces_url_redirects_through_the_provider_and_admits_only_its_groups() 
             "--preemptible --external-url container=8888,authgroups={group} --readiness-probe 8888"
         );
         cluster.ask(&format!("workspace submit {group} {flags} -- {}", python("server.py")));
-        cluster.reach("Running", group)["url"].as_str().unwrap().to_owned()
+        cluster.wait_for_phase("Running", group)["url"].as_str().unwrap().to_owned()
     };
     let vision_url = start_workspace_for("vision");
     let speech_url = start_workspace_for("speech");
@@ -267,7 +271,7 @@ fn a_browser_signs_in_to_the_console_and_for_a_command_line_on_the_same_machine(
 
     // `login` takes `true` for its browser, and the test's browser opens the link instead.
     browser.forget_cookies();
-    let person = cluster.stranger("kim");
+    let person = cluster.signed_out("kim");
     let mut command = person.command(&format!("login --url {url}"));
     let errors = fs::File::create(cluster.path("login.errors")).unwrap();
     command.env("BROWSER", "true").stdout(Stdio::null()).stderr(errors);
@@ -312,7 +316,7 @@ fn an_account_cannot_take_over_another_user_and_a_code_works_only_for_its_own_si
 
     // A code from one `login` is useless to another.
     let (_victims_login, code) = fixture.begin_login(&person, "kim");
-    let thiefs_login = cluster.stranger("thief").start(
+    let thiefs_login = cluster.signed_out("thief").start(
         &format!("login --url {} --no-browser", cluster.url()),
         "login.out",
         "login.errors",

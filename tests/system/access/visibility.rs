@@ -20,9 +20,9 @@ fn start_with_two_teams() -> Cluster {
            scope: department/hidden-department}]",
     );
     cluster.submit("mine -p ours -g 2", "true");
-    cluster.reach("Running", "mine -p ours");
+    cluster.wait_for_phase("Running", "mine -p ours");
     cluster.submit("hidden-work -p hidden-project -g 2", "true");
-    cluster.reach("Running", "hidden-work -p hidden-project");
+    cluster.wait_for_phase("Running", "hidden-work -p hidden-project");
     // This gives the history a refusal that names hidden objects.
     cluster.refusal("training submit hidden-work -p hidden-project -- true");
     cluster
@@ -56,7 +56,7 @@ fn no_answer_names_anything_outside_the_callers_scope() {
     for (role, scope) in
         [("system-administrator", "department/near"), ("ai-practitioner", "project/ours")]
     {
-        let robot = cluster.robot(role, role, scope);
+        let robot = cluster.service_account(role, role, scope);
         for question in &questions {
             let output = robot.run(question);
             let printed = text(&output.stdout) + &text(&output.stderr);
@@ -82,7 +82,7 @@ fn no_answer_names_anything_outside_the_callers_scope() {
 #[test]
 fn a_refusal_names_the_permission_and_treats_hidden_objects_as_missing() {
     let cluster = start_with_two_teams();
-    let robot = cluster.robot("ci", "project-administrator", "project/ours");
+    let robot = cluster.service_account("ci", "project-administrator", "project/ours");
 
     // A hidden object gets the same refusal as one that does not exist.
     for attempt in [
@@ -135,9 +135,9 @@ fn a_dry_run_counts_the_evictions_that_it_may_not_name() {
     cluster.ask("workload delete mine -p ours");
     cluster.ask("workload delete hidden-work -p hidden-project");
     cluster.submit("hidden-guest -p hidden-project -g 2", "true");
-    cluster.reach("Running", "hidden-guest -p hidden-project");
+    cluster.wait_for_phase("Running", "hidden-guest -p hidden-project");
 
-    let robot = cluster.robot("ci", "ai-practitioner", "project/ours");
+    let robot = cluster.service_account("ci", "ai-practitioner", "project/ours");
     let preview = robot.ask("training submit w -p ours -g 1 --dry-run -- true");
     assert_eq!(preview["evictionCount"], json!(1));
     assert_eq!(preview["evictions"], json!([]));
@@ -148,7 +148,7 @@ fn history_is_shown_by_the_current_rules_and_a_project_that_reuses_a_name_inheri
     let cluster = start_with_two_teams();
 
     // A new member sees the events from before they were given access.
-    let robot = cluster.robot("ci", "viewer", "project/ours");
+    let robot = cluster.service_account("ci", "viewer", "project/ours");
     let workload_events = || column(&robot.ask("history --entity-type workload"), "type");
     assert_eq!(workload_events()[..2], ["workload-submitted", "workload-placed"]);
     assert!(workload_events().contains(&"workload-evicted".to_owned()));

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::system::{
     cluster::{signal, text, wait_for, wait_until},
-    tools::all_work,
+    tools::can_run,
 };
 
 /// The commands that must work for a test to run containers with Docker.
@@ -169,7 +169,7 @@ fn a_container_is_ready_when_it_serves_its_published_port_and_stops_gracefully()
         cluster.apply(&manifest.to_string());
 
         // The published port answers as soon as the workload is running, and no other can claim it.
-        let ports = cluster.reach("Running", "server")["pods"][0]["ports"].take();
+        let ports = cluster.wait_for_phase("Running", "server")["pods"][0]["ports"].take();
         let mut connection = TcpStream::connect("127.0.0.1:30080").unwrap();
         connection.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
         let mut page = String::new();
@@ -230,7 +230,7 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
              mkdir -m 700 /run/data/private; mkdir -m 777 /run/data/private/inner
              mkdir -m 755 /run/disk /run/disk/allot-volumes; ln -s /run/disk /run/class",
         );
-        let robot = cluster.robot("ci", "ai-practitioner", "project/default");
+        let robot = cluster.service_account("ci", "ai-practitioner", "project/default");
         cluster.ask("service-account update ci --uid 1234 --gid 2000");
 
         // A container with host paths runs as its submitter, without capabilities. The first path
@@ -305,7 +305,7 @@ fn host_paths_open_only_what_is_allowed_and_only_as_the_submitter() {
 
 #[test]
 fn an_image_is_pulled_by_its_policy_and_a_failed_pull_is_the_reason() {
-    if !all_work("pulling images", &["docker-registry --version"]) {
+    if !can_run("pulling images", &["docker-registry --version"]) {
         return;
     }
     with_each_engine("", |machine, engine| {
@@ -398,7 +398,7 @@ fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_it
         machine.write_cdi(2, "0.5.0");
         agent.restart();
         assert_eq!(machine.output("w", 2), ["nvidia7", "GPU-0"]);
-        machine.cluster.reach("Running", "w");
+        machine.cluster.wait_for_phase("Running", "w");
 
         // The container survives a restart of the agent, and is replaced when its shim is killed.
         agent.restart();
@@ -406,7 +406,7 @@ fn a_container_gets_its_gpus_by_cdi_is_watched_and_outlives_the_agent_but_not_it
         let shim = machine.sh("cat ${T}n/pods/[0-9]*/lock").parse().unwrap();
         signal(shim, Signal::SIGKILL);
         wait_until("the next attempt", || {
-            machine.cluster.reach("Running", "w")["pods"][0]["attempt"] == 2
+            machine.cluster.wait_for_phase("Running", "w")["pods"][0]["attempt"] == 2
         });
         let second_container = list_containers(machine, "podman");
         assert_ne!(second_container, first_container);

@@ -191,7 +191,7 @@ fn a_driver_that_hangs_or_crashes_stops_neither_the_agent_nor_running_work() {
         machine.add_gpus(1);
         let mut agent = machine.agent("--container-engine none");
         machine.submit("w -g 1", "exec sleep 300");
-        machine.cluster.reach("Running", "w");
+        machine.cluster.wait_for_phase("Running", "w");
 
         // While the driver hangs, the agent runs work without GPUs, and can even be restarted.
         machine.set("hang", "");

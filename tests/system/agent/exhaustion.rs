@@ -27,7 +27,7 @@ fn a_job_that_fills_the_disk_is_ended_and_loses_only_its_newest_file() {
         submit(machine, "earlier", "head -c 3000000 /dev/zero > model");
         machine.finish("earlier", "Completed");
         machine.submit("good", "until [ -e go ]; do sleep 0.1; done");
-        machine.cluster.reach("Running", "good");
+        machine.cluster.wait_for_phase("Running", "good");
 
         // The outcome is the same whether the job exits after the failed write or keeps running.
         for (name, ending) in [("exits", "exit 1"), ("stays", "exec sleep 600")] {
@@ -55,7 +55,7 @@ fn a_job_ends_on_a_disk_that_stays_full_and_says_what_output_it_lost() {
     on_a_machine(&[], |machine| {
         let _agent = agent_with_small_disk(machine);
         machine.submit("w", "until [ -e go ]; do sleep 0.1; done; seq 100000");
-        machine.cluster.reach("Running", "w");
+        machine.cluster.wait_for_phase("Running", "w");
 
         // `cat` fails once the disk is full, and only then does the job print.
         machine.sh("cat /dev/zero > n/other 2> /dev/null || touch go");

@@ -14,7 +14,7 @@ fn use_gpu_memory(gibibytes: u64) -> String {
 /// Waits until the workload runs. Returns how the node says that it enforces limits, and then how
 /// the limit of the workload's pod is enforced.
 fn node_and_pod_enforcement(machine: &Machine, workload: &str) -> [String; 2] {
-    let pod = machine.cluster.reach("Running", workload)["pods"][0].take();
+    let pod = machine.cluster.wait_for_phase("Running", workload)["pods"][0].take();
     [machine.node(), pod].map(|view| view["gpuMemoryEnforcement"].as_str().unwrap().to_owned())
 }
 
@@ -72,7 +72,7 @@ fn borrowed_gpu_memory_is_reclaimed_from_the_pod_furthest_over_its_request() {
         machine.submit("owner --gpu-portion-request 0.5", &format!("exec {}", use_gpu_memory(40)));
         assert_eq!(machine.finish("far", "Failed")["reason"]["code"], "gpu-memory-reclaimed");
         machine.output("owner", 1);
-        assert!(machine.cluster.reach("Running", "slightly")["reason"].is_null());
+        assert!(machine.cluster.wait_for_phase("Running", "slightly")["reason"].is_null());
     });
 }
 

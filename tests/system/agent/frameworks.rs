@@ -190,7 +190,7 @@ fn jupyterlab_runs_code_in_a_browser_and_keeps_its_volume_through_a_suspension()
             ("open('/notes/n', 'w').write('6*7'); print('saved', 1 + 1)", "saved 2"),
             ("print('read', eval(open('/notes/n').read()))", "read 42"),
         ] {
-            let url = cluster.reach("Running", "lab")["url"].take();
+            let url = cluster.wait_for_phase("Running", "lab")["url"].take();
             assert_eq!(web::status(&format!("{}api/kernels", url.as_str().unwrap()), &[]), 401);
 
             browser.open(cluster.ask("workspace open lab")["url"].as_str().unwrap());
@@ -199,7 +199,7 @@ fn jupyterlab_runs_code_in_a_browser_and_keeps_its_volume_through_a_suspension()
             browser.wait_for_text(expected);
 
             cluster.ask("workspace suspend lab");
-            cluster.reach("Stopped", "lab");
+            cluster.wait_for_phase("Stopped", "lab");
             cluster.ask("workspace resume lab");
         }
     });

@@ -74,7 +74,7 @@ fn the_pods_of_an_elastic_gang_reach_one_that_joins_later() {
         cluster.ask("node cordon n2");
         let script = format!("WORLD_SIZE=2; {FETCH_FROM_ALL_PODS}");
         submit_gang(machine, "w", "--min-replicas 1 --max-replicas 2 -g 1", &script);
-        cluster.reach("Running", "w");
+        cluster.wait_for_phase("Running", "w");
 
         // The second node becomes available while the first pod's agent is down.
         first_agent.kill();
@@ -86,7 +86,7 @@ fn the_pods_of_an_elastic_gang_reach_one_that_joins_later() {
         cluster.ask("node drain n2");
         wait_until("it to shrink", || column(&machine.describe("w")["pods"], "attempt") == ["1"]);
         cluster.ask("node uncordon n2");
-        cluster.reach("Running", "w");
+        cluster.wait_for_phase("Running", "w");
         wait_until("it to grow", || {
             column(&machine.describe("w")["pods"], "phase") == ["Running"; 2]
         });

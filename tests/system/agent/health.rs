@@ -96,7 +96,7 @@ fn an_unreadable_gpu_is_withheld_until_it_can_be_read_and_a_pod_placed_on_it_is_
         machine.submit("w -g 1", "echo $ALLOT_ATTEMPT");
         machine.set("crash", "");
         agent.restart();
-        machine.cluster.reach("Pending", "w");
+        machine.cluster.wait_for_phase("Pending", "w");
 
         machine.unset("crash");
         agent.restart();
@@ -136,7 +136,7 @@ fn a_node_takes_no_work_while_its_disk_is_full_or_a_pod_is_stuck() {
         machine.sh("head -c 19m /dev/zero > n/other");
         machine.submit("waits", "true");
         wait_until("the disk to be reported", || takes_no_work_because("disk-full"));
-        machine.cluster.reach("Pending", "waits");
+        machine.cluster.wait_for_phase("Pending", "waits");
         machine.sh("rm n/other");
         machine.finish("waits", "Completed");
 
@@ -170,7 +170,10 @@ fn a_workload_whose_gpu_stays_idle_is_stopped_and_a_busy_one_is_not() {
 
         // The other two workloads started earlier, so the limit has passed for them too.
         machine.submit("idle -g 1", "exec sleep 300");
-        assert_eq!(machine.cluster.reach("Stopped", "idle")["reason"]["code"], "idle-gpu-limit");
+        assert_eq!(
+            machine.cluster.wait_for_phase("Stopped", "idle")["reason"]["code"],
+            "idle-gpu-limit"
+        );
         for name in ["busy", "without"] {
             assert_eq!(machine.describe(name)["phase"], "Running");
         }

@@ -330,10 +330,10 @@ fn a_host_process_mounts_volumes_and_cp_reaches_them() {
 
         // Neither a member of another project nor a viewer may copy it.
         cluster.ask("project create other");
-        let outsider = cluster.robot("outsider", "ai-practitioner", "project/other");
+        let outsider = cluster.service_account("outsider", "ai-practitioner", "project/other");
         let (code, _) = outsider.refusal("cp volume/runs:result . -p other");
         assert_eq!(code, "not-found");
-        let viewer = cluster.robot("viewer", "viewer", "project/default");
+        let viewer = cluster.service_account("viewer", "viewer", "project/default");
         let (code, _) = viewer.refusal("cp volume/runs:result .");
         assert_eq!(code, "forbidden");
     });

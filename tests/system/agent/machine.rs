@@ -364,7 +364,7 @@ impl Machine {
     #[track_caller]
     pub fn suspend(&self, name: &str) {
         self.cluster.ask(&format!("workload suspend {name}"));
-        self.cluster.reach("Stopped", name);
+        self.cluster.wait_for_phase("Stopped", name);
     }
 
     /// Waits until the workload ends, checks that it ended in `phase`, and returns it.

@@ -56,7 +56,7 @@ fn output_is_capped_and_its_copy_outlives_the_node() {
         machine.cluster.apply(
             "{kind: Cluster, name: default, settings: {nodeNotReadyAfter: 6s, nodeLostAfter: 6s}}",
         );
-        machine.cluster.reach("Stopped", "live");
+        machine.cluster.wait_for_phase("Stopped", "live");
         machine.cluster.ask("node delete n");
         assert_eq!(machine.cluster.print("workload logs long --tail 2"), "999999\n1000000\n");
     });

@@ -31,7 +31,7 @@ fn assert_pod_is_confined_and_fully_stopped(machine: &Machine) {
     );
     machine.submit("w -g 1", &script);
     let output = machine.output("w", 3);
-    let daemon = machine.cluster.pid_in("out/stray");
+    let daemon = machine.cluster.wait_for_pid_file("out/stray");
     assert_eq!(output[0], "nvidia7 nvidiactl");
     let shim = output[1].parse().unwrap();
 
@@ -136,7 +136,7 @@ fn a_host_process_runs_as_its_submitter_and_gains_no_privileges() {
         assert_eq!(capabilities, "CapEff:\t0000000000004000");
 
         // An administrator can set an account's ids, but the submitter cannot choose others.
-        let robot = cluster.robot("ci", "ai-practitioner", "project/default");
+        let robot = cluster.service_account("ci", "ai-practitioner", "project/default");
         cluster.ask("service-account update ci --uid 4242 --gid 100 --supplemental-groups 5000");
         robot.ask(
             "training submit own --create-home-dir -- sh -c 'id -u; id -G; touch $PWD/a $HOME/b'",

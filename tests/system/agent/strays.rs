@@ -39,7 +39,7 @@ struct Pids {
 fn start_gpu_holder(machine: &Machine) -> Pids {
     machine.submit("w -g 1 --termination-grace-period 1s", HOLD_GPU);
     let line = machine.cluster.lines("out/pids", 1).remove(0);
-    machine.cluster.reach("Running", "w");
+    machine.cluster.wait_for_phase("Running", "w");
     let (process, shim) = line.split_once(' ').unwrap();
     Pids { process: process.parse().unwrap(), shim: shim.parse().unwrap() }
 }
@@ -93,13 +93,13 @@ fn a_stray_container_is_removed_and_another_agents_pods_are_left_alone() {
         machine.add_image("podman");
         let _neighbour = machine.agent_named("other", NO_GPUS_OR_CONTAINERS);
         machine.submit("theirs", "echo $$ > out/theirs; exec sleep 600");
-        let neighbours_pid = machine.cluster.pid_in("out/theirs");
+        let neighbours_pid = machine.cluster.wait_for_pid_file("out/theirs");
 
         let command = agent_with_separate_identity(machine, "--container-network none");
         let mut agent = machine.start_agent("n", command);
         machine.submit(&image("w"), "echo up; exec sleep 600");
         machine.output("w", 1);
-        machine.cluster.reach("Running", "w");
+        machine.cluster.wait_for_phase("Running", "w");
         let first_container = machine.sh("podman ps --quiet");
 
         // The container is left without its agent, its shim and its records.

@@ -16,7 +16,8 @@ pub struct Tenant<'a> {
 pub fn tenants(machine: &Machine) -> [Tenant<'_>; 3] {
     machine.cluster.ask("project create other");
     [("ann", "default"), ("amy", "default"), ("bo", "other")].map(|(name, project)| {
-        let person = machine.cluster.robot(name, "ai-practitioner", &format!("project/{project}"));
+        let person =
+            machine.cluster.service_account(name, "ai-practitioner", &format!("project/{project}"));
         Tenant { machine, person, project }
     })
 }
@@ -43,7 +44,7 @@ impl Tenant<'_> {
     pub fn start(&self, workload: &str, script: &str) -> (Value, String) {
         let name = self.submit(workload, script);
         let first_line = self.machine.output(&name, 1).remove(0);
-        (self.machine.cluster.reach("Running", &name), first_line)
+        (self.machine.cluster.wait_for_phase("Running", &name), first_line)
     }
 
     /// Runs a script that must succeed, and returns its trimmed output.

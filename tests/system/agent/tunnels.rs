@@ -55,7 +55,7 @@ fn a_container_can_be_entered_attached_to_copied_to_and_served() {
             "workspace submit w --preemptible -i {IMAGE} {flags} -c -- sh -c '{script}'"
         ));
         machine.output("w", 1);
-        cluster.reach("Running", "w");
+        cluster.wait_for_phase("Running", "w");
 
         // An exec session has the container's user, variables, working directory and host name.
         let exec = "workload exec w -- sh -c 'echo $(id -u) $SECRET $PWD $(hostname); touch new'";

@@ -63,7 +63,8 @@ fn a_user_gets_a_temporary_password_a_custom_role_and_access_keys() {
     let user = admin.send(201, "POST /users", json!({"email": "kim@example.com"}));
     let temporary = as_text(&user["tempPassword"]);
     let password = "a long enough password";
-    let login = cluster.stranger("kim").with_password("kim@example.com", &temporary, password);
+    let login =
+        cluster.signed_out("kim").login_with_password("kim@example.com", &temporary, password);
     assert!(login.status.success());
 
     // One request gives a custom role to the user and to a group.

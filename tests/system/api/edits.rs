@@ -117,7 +117,7 @@ fn sending_back_the_fields_of_a_reply_changes_nothing() {
 fn a_limit_below_the_gpus_that_are_held_gives_a_warning() {
     let (cluster, api) = start();
     api.submit("trainings", "w", json!({"image": "t:1", "compute": {"gpuDevicesRequest": 4}}));
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
 
     let project_id = api.default_project().project_id;
     let patch = json!([{"gpu": {"limit": 2}}]);

@@ -274,7 +274,7 @@ fn every_route_refuses_callers_without_permission_and_serves_an_administrator() 
     let samples = create_samples(&cluster, &admin);
     let document = admin.get("/api/openapi.json");
     let service_account = |name, role, scope| {
-        let robot = cluster.robot(name, role, scope);
+        let robot = cluster.service_account(name, role, scope);
         Api::new(&cluster, bearer(robot.command("auth get-token")))
     };
     let anonymous = Api::new(&cluster, String::new());

@@ -14,7 +14,7 @@ use super::{Api, as_text, start};
 use crate::system::{
     cluster::{Background, Cluster, run_with_input, signal, text, wait_for, wait_until},
     receivers::Receiver,
-    tools::all_work,
+    tools::can_run,
 };
 
 /// Returns a loopback address on which nothing is listening.
@@ -91,7 +91,7 @@ fn the_gateway_is_ready_only_while_the_services_behind_it_are() {
 
 #[test]
 fn prometheus_signs_in_and_scrapes_every_metric_that_the_alerts_and_the_dashboard_use() {
-    if !all_work("Prometheus", &["prometheus --version", "promtool --version"]) {
+    if !can_run("Prometheus", &["prometheus --version", "promtool --version"]) {
         return;
     }
     let (cluster, api) = start();
@@ -192,7 +192,7 @@ fn prometheus_signs_in_and_scrapes_every_metric_that_the_alerts_and_the_dashboar
 
 #[test]
 fn a_filling_store_and_a_filling_disk_raise_their_alerts() {
-    if !all_work("Prometheus", &["promtool --version"]) {
+    if !can_run("Prometheus", &["promtool --version"]) {
         return;
     }
     let series = |name: &str, values: &str| {

@@ -21,8 +21,8 @@ fn start_with_workloads() -> (Cluster, Api) {
     {
         cluster.ask(&format!("training submit {workload} -- sleep 600"));
     }
-    cluster.reach("Running", "pair");
-    cluster.reach("Running", "half -p other");
+    cluster.wait_for_phase("Running", "pair");
+    cluster.wait_for_phase("Running", "half -p other");
     let api = Api::new(&cluster, cluster.bearer());
     (cluster, api)
 }
@@ -104,7 +104,7 @@ fn metrics_are_kept_over_time_and_through_a_restart_and_stay_out_of_the_log() {
 #[test]
 fn telemetry_and_top_add_up_only_what_the_caller_may_see() {
     let (cluster, api) = start_with_workloads();
-    let member = cluster.robot("member", "ai-practitioner", "project/other");
+    let member = cluster.service_account("member", "ai-practitioner", "project/other");
 
     // The administrator's totals cover everything.
     assert_eq!(

@@ -14,7 +14,7 @@ fn a_training_is_submitted_suspended_resumed_and_deleted_and_can_still_be_read_i
         "compute": {"gpuDevicesRequest": 2},
     });
     let id = api.submit("trainings", "fit", spec);
-    cluster.reach("Running", "fit");
+    cluster.wait_for_phase("Running", "fit");
     let workload = api.get(&format!("/workloads/{id}"));
     let while_running = cluster.ask("status")["position"].take();
     for (field, expected) in [
@@ -95,7 +95,7 @@ fn the_other_kinds_accept_run_ais_request_bodies() {
         "masterSpecSameAsWorker": true,
     });
     api.send(202, "POST /workloads/distributed", body);
-    assert_eq!(cluster.reach("Running", "gang")["gpusHeld"], 3);
+    assert_eq!(cluster.wait_for_phase("Running", "gang")["gpusHeld"], 3);
 
     // An inference workload is scaled with `PATCH`.
     let spec =

@@ -96,8 +96,8 @@ fn a_log_that_the_bus_has_truncated_is_not_used_until_the_loss_is_accepted() {
 fn a_missing_log_stops_no_work_and_is_noticed_even_if_the_services_folders_are_lost_too() {
     let mut cluster = Cluster::start("--nodes 1");
     cluster.submit("steady", "echo $$ > steady; exec sleep 600");
-    let steady_pid = cluster.pid_in("steady");
-    cluster.reach("Running", "steady");
+    let steady_pid = cluster.wait_for_pid_file("steady");
+    cluster.wait_for_phase("Running", "steady");
     cluster.back_up("saved");
 
     cluster.crash();
@@ -109,7 +109,7 @@ fn a_missing_log_stops_no_work_and_is_noticed_even_if_the_services_folders_are_l
     cluster.flags += " --restore saved";
     cluster.resume();
     assert!(is_alive(steady_pid));
-    assert_eq!(cluster.reach("Running", "steady")["pods"][0]["attempt"], 1);
+    assert_eq!(cluster.wait_for_phase("Running", "steady")["pods"][0]["attempt"], 1);
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn running_services_halt_when_the_log_is_rolled_back_and_go_on_once_that_is_acce
 
     // The bus goes back to the copy, which does not have this job.
     cluster.submit("forgotten", "echo $$ > forgotten; exec sleep 600");
-    let forgotten_pid = cluster.pid_in("forgotten");
+    let forgotten_pid = cluster.wait_for_pid_file("forgotten");
     cluster.replace_bus_store(|| fs::rename(cluster.path("copy"), cluster.layout.bus()).unwrap());
 
     // Reads and writes are refused, and the job keeps running.

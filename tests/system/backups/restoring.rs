@@ -20,7 +20,7 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
 
     // The backup has a running job, and a waiting job that needs an upload and a sealed variable.
     cluster.submit("kept", "echo $$ >> kept; until [ -e go ]; do sleep 0.01; done");
-    cluster.reach("Running", "kept");
+    cluster.wait_for_phase("Running", "kept");
     fs::create_dir(cluster.path("code")).unwrap();
     // Hashes do not compress, so this upload takes more than one part.
     let noise: Vec<_> =
@@ -38,8 +38,8 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
         cluster.print(&format!("training submit lost-{run} --wait -- true"));
     }
     cluster.submit("lost", "echo $$ > lost; until [ -e go ]; do sleep 0.01; done");
-    let kept_pid = cluster.pid_in("kept");
-    let lost_pid = cluster.pid_in("lost");
+    let kept_pid = cluster.wait_for_pid_file("kept");
+    let lost_pid = cluster.wait_for_pid_file("lost");
 
     cluster.stop(Signal::SIGTERM);
     cluster.erase_bus_store();
@@ -52,7 +52,7 @@ fn an_agent_that_outlives_a_restore_keeps_what_the_backup_knows_and_stops_the_re
 
     // The running job ends without having been restarted, and the waiting job has all it needs.
     cluster.touch("go");
-    cluster.reach("Completed", "next");
+    cluster.wait_for_phase("Completed", "next");
     assert_eq!(cluster.print("workload logs next"), format!("sealed {}\n", noise.len()));
     assert_eq!(cluster.lines("kept", 1).len(), 1);
 
@@ -130,7 +130,7 @@ fn a_restore_without_the_clusters_keys_needs_restore_admin_and_names_the_missing
     let mut cluster = Cluster::start("--nodes 1 --hollow");
     cluster.ask("credential create hub --scope account --from-literal token=t");
     cluster.ask("training submit w -g 1 -- true");
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
     let backup = cluster.back_up("saved");
     let sealing_key = backup["sealingKeys"][0]["publicKey"].as_str().unwrap();
 
@@ -147,5 +147,5 @@ fn a_restore_without_the_clusters_keys_needs_restore_admin_and_names_the_missing
     let up_log = fs::read_to_string(cluster.path("up.log")).unwrap();
     assert!(up_log.contains(&format!("lacks the sealing key {sealing_key}")));
     assert_eq!(column(&cluster.ask("credential list"), "name"), ["hub"]);
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
 }

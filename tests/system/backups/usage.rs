@@ -27,7 +27,7 @@ impl PastWorkload {
     /// Runs the workload until its usage has been sampled, and then deletes it.
     fn run_on(cluster: &Cluster) -> Self {
         cluster.ask("training submit pair -g 2 -- sleep 600");
-        let id = cluster.reach("Running", "pair")["id"].clone();
+        let id = cluster.wait_for_phase("Running", "pair")["id"].clone();
         let position = cluster.ask("status")["position"].clone();
         let workload = Self { id, position };
         wait_until("a sample", || workload.mean_gpus(cluster) == "2");

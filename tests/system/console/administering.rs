@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    DIALOG, MAIN, MENU, confirm_dialog, control_labels, enter_as_admin, evaluate_strings,
-    go_to_page, row, start, wait_for_dialog_to_close,
+    DIALOG, MAIN, MENU, confirm_dialog, control_labels, evaluate_strings, go_to_page, row,
+    sign_in_as_admin, start, wait_for_dialog_to_close,
 };
 use crate::system::{
     browser::Browser,
@@ -59,7 +59,7 @@ fn assert_unedited_manifest_changes_nothing(cluster: &Cluster, browser: &Browser
 #[test]
 fn quotas_nodes_pools_policies_and_assets_are_managed_and_the_history_shows_it() {
     let Some((cluster, browser)) = start("--nodes 2 --hollow") else { return };
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     // A quota is edited in its table. After a refusal, the field returns to the saved value.
     go_to_page(&browser, "Quota");
@@ -129,13 +129,13 @@ fn quotas_nodes_pools_policies_and_assets_are_managed_and_the_history_shows_it()
 #[test]
 fn people_and_roles_are_managed_and_a_new_user_signs_in_by_changing_their_password() {
     let Some((cluster, browser)) = start("--nodes 1 --hollow") else { return };
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     go_to_page(&browser, "Service accounts");
     submit_dialog(&browser, MAIN, "New service account", &[("name", "ci")]);
     let issued = take_secrets(&browser);
     let credentials = json!({"clientId": issued[0], "clientSecret": issued[1]});
-    succeeded(&cluster.stranger("ci").with_client(&credentials));
+    succeeded(&cluster.signed_out("ci").login_with_client_secret(&credentials));
     browser.press(&row("ci"), "Disable");
     browser.wait_for_text("disabled");
     delete_row(&browser, "ci");
@@ -183,8 +183,8 @@ fn every_page_opens_now_and_in_the_past_and_fits_a_narrow_window() {
     let Some((cluster, browser)) = start("--nodes 2 --hollow") else { return };
     cluster.ask("training submit w --gpu-portion-request 0.5 -- true");
     cluster.ask("cluster create west");
-    enter_as_admin(&cluster, &browser);
-    browser.narrow(400);
+    sign_in_as_admin(&cluster, &browser);
+    browser.set_viewport_width(400);
     let mut paths = evaluate_strings(
         &browser,
         "[...document.querySelectorAll('aside nav a')].map(link => link.pathname)",

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    DIALOG, MAIN, confirm_dialog, enter_as_admin, go_to_page, row, start, wait_for_dialog_to_close,
+    DIALOG, MAIN, confirm_dialog, go_to_page, row, sign_in_as_admin, start,
+    wait_for_dialog_to_close,
 };
 use crate::system::{
     browser::Browser,
@@ -32,7 +33,7 @@ fn an_edit_neither_undoes_a_concurrent_change_nor_overwrites_another_object() {
         .apply("[{kind: Project, name: first}, {kind: Project, name: second, allow: [host-ipc]}]");
     cluster.ask("role create watcher --permission-sets nodesReadAccess");
     cluster.ask("node taint node-1 old=yes:NoSchedule");
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     // A project changes while its dialog is open.
     go_to_page(&browser, "Quota");
@@ -77,7 +78,7 @@ fn a_quota_field_shows_the_exact_value_and_keeps_what_is_being_typed() {
         .apply("[{kind: Department, name: later}, {kind: Project, name: team, department: later}]");
     cluster.ask("project update team --gpu-quota 0.125 --memory-quota 1500Gi");
     cluster.ask("department update later --gpu-quota 4");
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
     let project_field = "[aria-label='Quota of project team']";
     let department_field = "[aria-label='Quota of department later']";
 
@@ -120,7 +121,7 @@ fn edits_to_a_copy_of_a_distributed_workload_apply_to_its_master_too() {
             environmentVariables: [{name: NOTE, value: "first\nsecond"}, "#,
         "{name: LR, value: '0.1'}]}}",
     ));
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     // Typing appends to a field, so this adds an argument and turns `LR=0.1` into `LR=0.19`.
     browser.open(&format!("{}/submit?project=default&like=gang", cluster.url()));
@@ -146,7 +147,7 @@ fn the_form_shows_the_values_that_come_from_a_template() {
           spec: {image: a, args: [--fast], compute: {gpuPortionRequest: 0.5},
           environmentVariables: [{name: A, value: one}, {name: B, value: two}]}}",
     );
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
     browser.open(&format!("{}/submit?name=w", cluster.url()));
     browser.choose("template", "half");
     browser.wait_for_text("It would run now");

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use super::{
-    DIALOG, control_labels, enter_as_admin, go_to_page, row, sign_in, start,
+    DIALOG, control_labels, go_to_page, row, sign_in, sign_in_as_admin, start,
     wait_for_dialog_to_close,
 };
 use crate::system::cluster::column;
@@ -16,7 +16,7 @@ fn only_the_change_that_the_user_intended_is_made() {
     let Some((cluster, browser)) = start("--nodes 1 --hollow") else { return };
     cluster.apply("[{kind: Project, name: above}, {kind: Project, name: other}]");
     cluster.ask("node taint node-1 a=b:NoSchedule");
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     // A quota that is typed without Enter is not saved when its row moves or it loses the focus.
     // Going back closes a deletion's dialog without deleting anything.

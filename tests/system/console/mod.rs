@@ -11,7 +11,7 @@ use super::{
     browser::{self, Browser},
     cluster::Cluster,
     people::PASSWORD,
-    tools::all_work,
+    tools::can_run,
 };
 
 /// The XPath of the page's content, without the menu and the header.
@@ -23,7 +23,7 @@ const MENU: &str = "//aside";
 
 /// Starts a cluster with these flags, and a browser. Returns `None` if no browser is installed.
 fn start(flags: &str) -> Option<(Cluster, Browser)> {
-    if !all_work("the console", &[browser::NEEDS]) {
+    if !can_run("the console", &[browser::NEEDS]) {
         return None;
     }
     Some((Cluster::start(flags), Browser::start()))
@@ -31,7 +31,7 @@ fn start(flags: &str) -> Option<(Cluster, Browser)> {
 
 /// Signs the browser in as the administrator, with the link that `allot console` prints, and waits
 /// for the console to load.
-pub fn enter_as_admin(cluster: &Cluster, browser: &Browser) {
+pub fn sign_in_as_admin(cluster: &Cluster, browser: &Browser) {
     browser.open(cluster.ask("console")["url"].as_str().unwrap());
     browser.wait_for_text("Overview");
 }

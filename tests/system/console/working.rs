@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::{
-    DIALOG, MAIN, control_labels, enter_as_admin, evaluate_strings, go_to_page, row, sign_in,
+    DIALOG, MAIN, control_labels, evaluate_strings, go_to_page, row, sign_in, sign_in_as_admin,
     start, wait_for_dialog_to_close,
 };
 use crate::system::cluster::{column, wait_until};
@@ -98,7 +98,7 @@ fn the_form_fills_from_a_template_follows_the_policy_and_copies_a_workload() {
            defaults: {priorityClass: medium},
            rules: {priorityClass: {canEdit: false}, compute: {gpuDevicesRequest: {max: 3}}}}]",
     );
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     // The form previews the eviction, and shows the template's values and the policy's rules.
     browser.open(&format!("{}/submit?project=owner", cluster.url()));
@@ -134,7 +134,7 @@ fn the_form_fills_from_a_template_follows_the_policy_and_copies_a_workload() {
 
     for (button, phase) in [("Suspend", "Stopped"), ("Resume", "Running")] {
         browser.press(MAIN, button);
-        cluster.reach(phase, "mine-copy -p owner");
+        cluster.wait_for_phase(phase, "mine-copy -p owner");
     }
     browser.press(MAIN, "Delete");
     browser.press(DIALOG, "Delete");
@@ -155,7 +155,7 @@ fn a_list_keeps_its_filters_in_the_url_and_exports_the_matching_rows_without_for
     let jobs: Value = (1..=70).map(job).collect();
     cluster.apply(&jobs.to_string());
     cluster.apply("{kind: Template, name: t, scope: account, description: '=1+1 \"<b>\"'}");
-    enter_as_admin(&cluster, &browser);
+    sign_in_as_admin(&cluster, &browser);
 
     // The filter, the order and the page are in the URL, so they survive a reload.
     go_to_page(&browser, "Workloads");

@@ -5,7 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path, process::Command};
 use super::read_json;
 use crate::system::{
     cluster::{ALLOT, text},
-    tools::all_work,
+    tools::can_run,
 };
 
 /// Runs an `allot` command in this folder. If it fails, the error is what it printed.
@@ -125,7 +125,7 @@ fn replicas_get_a_store_limit_which_a_renewal_keeps() {
 
 #[test]
 fn the_authority_can_vouch_only_for_the_clusters_names_and_a_new_one_takes_consent() {
-    if !all_work("name constraints", &["openssl version"]) {
+    if !can_run("name constraints", &["openssl version"]) {
         return;
     }
     let temporary_folder = tempfile::tempdir().unwrap();

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::{
     cluster::{Background, column, is_alive, signal, wait_for, wait_until},
     kinds::python,
-    tools::all_work,
+    tools::can_run,
 };
 
 const INIT: &str = "allot init --dir site --url https://allot.test --workload-domain apps.test";
@@ -277,7 +277,7 @@ fn external_nats_servers_work_with_or_without_a_nats_operator_of_their_own() {
 
 #[test]
 fn a_laptop_that_can_reach_only_a_proxy_signs_in_and_uses_the_bus_through_it() {
-    if !all_work("a proxy", &["tinyproxy -v"]) {
+    if !can_run("a proxy", &["tinyproxy -v"]) {
         return;
     }
     on_hosts(|hosts| {

@@ -13,7 +13,7 @@ fn serve(cluster: &Cluster, creator: &Person<'_>, name: &str, serving_port: &str
     let flags =
         format!("--preemptibility preemptible --working-dir . --serving-port {serving_port}");
     creator.ask(&format!("inference submit {name} {flags} -- {}", python("server.py")));
-    cluster.reach("Running", name);
+    cluster.wait_for_phase("Running", name);
     format!("{}/serve/default/default/{name}/", cluster.url())
 }
 
@@ -29,14 +29,16 @@ fn status_for(token: &str, url: &str) -> u16 {
 fn a_model_is_for_its_projects_members_unless_its_creator_opens_it() {
     let cluster = Cluster::start("--nodes 1 --trust ann");
     cluster.ask("project create other");
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
     let url = serve(&cluster, &ann, "model", "8000");
 
     // By default, only those with a role in the model's project may call it.
-    let colleague = token_of(&cluster.robot("colleague", "ai-practitioner", "project/default"));
-    let viewer = token_of(&cluster.robot("caller", "viewer", "project/default"));
-    let outsider = token_of(&cluster.robot("outsider", "ai-practitioner", "project/other"));
-    let auditor = token_of(&cluster.robot("auditor", "auditor", "account"));
+    let colleague =
+        token_of(&cluster.service_account("colleague", "ai-practitioner", "project/default"));
+    let viewer = token_of(&cluster.service_account("caller", "viewer", "project/default"));
+    let outsider =
+        token_of(&cluster.service_account("outsider", "ai-practitioner", "project/other"));
+    let auditor = token_of(&cluster.service_account("auditor", "auditor", "account"));
     assert_eq!(status_for(&colleague, &url), 200);
     assert_eq!(status_for(&viewer, &url), 200);
     assert_eq!(status_for(&outsider, &url), 403);
@@ -60,7 +62,7 @@ fn a_model_is_for_its_projects_members_unless_its_creator_opens_it() {
 #[test]
 fn a_streamed_reply_ends_with_its_callers_access_but_not_with_their_token() {
     let cluster = Cluster::start("--nodes 1 --trust ann");
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
     let url = serve(&cluster, &ann, "model", "8000");
     cluster.ask("settings update --token-lifetime 5s");
 
@@ -72,9 +74,11 @@ fn a_streamed_reply_ends_with_its_callers_access_but_not_with_their_token() {
         reply.read_exact(&mut first_line).unwrap();
         reply
     };
-    let leaving_token = token_of(&cluster.robot("leaving", "ai-practitioner", "project/default"));
+    let leaving_token =
+        token_of(&cluster.service_account("leaving", "ai-practitioner", "project/default"));
     let mut leaving_reply = start_stream(&leaving_token);
-    let staying_token = token_of(&cluster.robot("staying", "ai-practitioner", "project/default"));
+    let staying_token =
+        token_of(&cluster.service_account("staying", "ai-practitioner", "project/default"));
     let mut staying_reply = start_stream(&staying_token);
 
     // Disabling a caller cuts their reply off.
@@ -113,7 +117,7 @@ fn shutting_someone_out_closes_their_public_endpoints_and_can_stop_their_work() 
     assert!(notes.contains("publishes a port"), "{notes}");
     wait_until("the model to be closed", || web::status(&amys_url, &[]) == 401);
     assert_eq!(status_for(&cluster.bearer(), &amys_url), 200);
-    cluster.reach("Running", "job");
+    cluster.wait_for_phase("Running", "job");
     assert_eq!(phase_of("published"), "Stopped");
 
     // Once a model's creator is disabled, an administrator decides who may call it.
@@ -123,7 +127,7 @@ fn shutting_someone_out_closes_their_public_endpoints_and_can_stop_their_work() 
     // Deleting a user closes their models too, but stops their workloads only on request.
     cluster.ask("user delete amy --stop-workloads");
     for name in ["amy", "job"] {
-        cluster.reach("Stopped", name);
+        cluster.wait_for_phase("Stopped", name);
     }
     cluster.ask("user delete ann");
     wait_until("the model to be closed", || web::status(&anns_url, &[]) == 401);

@@ -69,7 +69,7 @@ fn a_command_group_refuses_workloads_of_other_kinds_and_names_the_right_command(
 
     // None of the refused commands had an effect.
     for (_, name) in GROUPS {
-        cluster.reach("Running", name);
+        cluster.wait_for_phase("Running", name);
     }
 }
 

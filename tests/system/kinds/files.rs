@@ -14,7 +14,7 @@ use allot_event_log::{advance, uploads::Uploads};
 use super::{binary, cluster_with_running_pod, python, web};
 use crate::system::{
     cluster::{ALLOT, Background, Cluster, text, wait_until},
-    tools::all_work,
+    tools::can_run,
 };
 
 /// Runs a shell script in the test's folder, and returns its output. The script must succeed.
@@ -69,7 +69,7 @@ fn a_pod_starts_in_a_copy_of_the_upload_without_ignored_files_and_keeps_it_for_a
     assert_eq!(printed, attempt_output("") + &attempt_output(" ./left"));
 
     // A viewer may not upload, and an upload that is too large is refused with the file to blame.
-    let viewer = cluster.robot("viewer", "viewer", "project/default");
+    let viewer = cluster.service_account("viewer", "viewer", "project/default");
     assert_eq!(viewer.refusal("training submit v --upload code -- true").0, "forbidden");
     sh(&cluster, "truncate -s 1G code/huge");
     let (code, message) = cluster.refusal("training submit huge --upload code -- true");
@@ -79,7 +79,7 @@ fn a_pod_starts_in_a_copy_of_the_upload_without_ignored_files_and_keeps_it_for_a
 
 #[test]
 fn an_upload_leaves_out_exactly_what_git_would_and_is_never_empty() {
-    if !all_work("an upload from a repository", &["git --version"]) {
+    if !can_run("an upload from a repository", &["git --version"]) {
         return;
     }
     let cluster = Cluster::start("--nodes 1");
@@ -130,7 +130,7 @@ fn a_node_fetches_an_upload_once_for_all_the_runs_of_a_sweep() {
     cluster.ask(&format!(
         "training submit sweep --runs 8 --parallelism 4 --upload code -- sh -c '{script}'"
     ));
-    cluster.reach("Completed", "sweep");
+    cluster.wait_for_phase("Completed", "sweep");
 
     let inodes = cluster.lines("inodes", 8);
     assert_eq!(inodes.len(), 8, "{inodes:?}");
@@ -148,7 +148,7 @@ async fn an_upload_is_kept_while_a_workload_uses_it_and_is_private_to_its_projec
     cluster.apply(&format!(
         "{{kind: Training, name: w, project: other, spec: {{command: 'true', upload: {upload}}}}}"
     ));
-    let failed = cluster.reach("Failed", "w -p other");
+    let failed = cluster.wait_for_phase("Failed", "w -p other");
     assert!(failed["reason"]["message"].as_str().unwrap().contains("its upload is not stored"));
 
     // Rebuild the cluster's state from its log, in order to run the garbage collection directly.
@@ -227,7 +227,7 @@ fn a_pod_cannot_make_cp_write_what_was_not_asked_for() {
     );
     let workload = format!("w -e PATH={}:/usr/bin:/bin", cluster.path("bin").display());
     cluster.submit(&workload, "exec sleep 600");
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
 
     let (_, message) = cluster.refusal("cp w:model out");
     assert!(message.contains("something else"), "{message}");
@@ -236,7 +236,7 @@ fn a_pod_cannot_make_cp_write_what_was_not_asked_for() {
 
 #[test]
 fn ssh_scp_and_rsync_work_through_the_proxy_command() {
-    if !all_work("SSH", &["ssh -V", "rsync --version", "test -x /usr/lib/openssh/sftp-server"]) {
+    if !can_run("SSH", &["ssh -V", "rsync --version", "test -x /usr/lib/openssh/sftp-server"]) {
         return;
     }
     let cluster = Cluster::start("--nodes 1");
@@ -244,7 +244,7 @@ fn ssh_scp_and_rsync_work_through_the_proxy_command() {
         "training submit w --working-dir . --external-url 8000 --readiness-probe 8000 -- {}",
         python("server.py")
     ));
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
     create_code_folder(&cluster);
 
     // The SSH configuration is the example from `--help`, so that the example is tested too.

@@ -17,7 +17,7 @@ fn pod_environments(
     flags: &str,
 ) -> Vec<Environment> {
     cluster.ask(&format!("training {framework} submit {name} {flags} -- env"));
-    let workload = cluster.reach("Completed", name);
+    let workload = cluster.wait_for_phase("Completed", name);
     let mut environments = Vec::new();
     for pod in column(&workload["pods"], "name") {
         let printed = cluster.print(&format!("training {framework} logs {name} --pod {pod}"));
@@ -97,7 +97,7 @@ fn one_failed_worker_restarts_the_whole_gang() {
         "pytorch submit w -g 1 --workers 1 --restart-policy OnFailure --working-dir . \
          -- sh -c '{script}'"
     ));
-    assert_eq!(column(&cluster.reach("Completed", "w")["pods"], "attempt"), ["2", "2"]);
+    assert_eq!(column(&cluster.wait_for_phase("Completed", "w")["pods"], "attempt"), ["2", "2"]);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn the_clean_pod_policy_decides_whether_the_gang_ends_with_its_master() {
              -- sleep 600"
         ));
     }
-    cluster.reach("Completed", "stops");
+    cluster.wait_for_phase("Completed", "stops");
     wait_until("the master to complete", || {
         column(&cluster.ask("workload describe waits")["pods"], "phase") == ["Completed", "Running"]
     });

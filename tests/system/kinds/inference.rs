@@ -133,7 +133,7 @@ fn a_model_needs_a_sign_in_by_default_and_is_isolated_from_the_gateways_origin()
     let model = Model::submit("", "");
     let Model { cluster, url, .. } = &model;
     let [ann_token, bo_token] = ["ann", "bo"].map(|name| {
-        bearer(cluster.robot(name, "viewer", "project/default").command("auth get-token"))
+        bearer(cluster.service_account(name, "viewer", "project/default").command("auth get-token"))
     });
     let statuses = || {
         let anonymous = web::status(url, &[]);
@@ -188,7 +188,7 @@ fn requests_wait_while_a_model_scales_up_from_zero_and_it_scales_back_when_idle(
 
     thread::scope(|scope| {
         let requests = [(); 3].map(|()| scope.spawn(|| model.get("")["pod"].take()));
-        model.cluster.reach("Initializing", "model");
+        model.cluster.wait_for_phase("Initializing", "model");
         model.cluster.touch("loaded");
         assert_eq!(requests.map(|request| request.join().unwrap()), ["model-0"; 3]);
     });
@@ -313,7 +313,7 @@ fn an_update_that_never_gets_ready_leaves_the_old_replica_serving_and_can_be_und
     assert_eq!(model.get("")["version"], "1");
 
     // A colleague may change neither what the model runs nor who may call it.
-    let colleague = model.cluster.robot("other", "ai-practitioner", "project/default");
+    let colleague = model.cluster.service_account("other", "ai-practitioner", "project/default");
     for update in [
         "inference update model -- env",
         "inference update model -e VERSION=1",
@@ -353,7 +353,10 @@ fn an_update_that_keeps_crashing_takes_no_old_replica_away() {
 fn a_model_that_never_gets_ready_fails_and_its_url_answers_503() {
     let model = Model::submit("--initialization-timeout-seconds 1", "never");
     assert_eq!(model.status(""), 503);
-    assert_eq!(model.cluster.reach("Failed", "model")["reason"]["code"], "initialization-timeout");
+    assert_eq!(
+        model.cluster.wait_for_phase("Failed", "model")["reason"]["code"],
+        "initialization-timeout"
+    );
 }
 
 #[test]

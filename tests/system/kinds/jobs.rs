@@ -13,7 +13,7 @@ fn a_failed_run_stops_no_other_run_of_its_sweep_but_fails_the_sweep_and_its_depe
         "echo $ALLOT_INDEX | tee -a runs; [ $JOB_COMPLETION_INDEX != 1 ] || exit 7",
     );
     cluster.submit("next --after sweep", "touch ran");
-    let sweep = cluster.reach("Failed", "sweep");
+    let sweep = cluster.wait_for_phase("Failed", "sweep");
 
     // Every index ran, and the failing one was retried once.
     let mut runs = cluster.lines("runs", 6);
@@ -32,7 +32,7 @@ fn a_failed_run_stops_no_other_run_of_its_sweep_but_fails_the_sweep_and_its_depe
     assert_eq!(cluster.print("training logs sweep --pod sweep-3"), "3\n");
 
     // The dependant fails without running.
-    assert_eq!(cluster.reach("Failed", "next")["reason"]["code"], "dependency-failed");
+    assert_eq!(cluster.wait_for_phase("Failed", "next")["reason"]["code"], "dependency-failed");
     assert!(!cluster.path("ran").exists());
 
     // The sweep is listed as one workload, whose history covers all of its runs.
@@ -49,7 +49,7 @@ fn a_history_with_a_sweep_a_dependant_and_a_model_can_be_simulated() {
     let cluster = Cluster::start("--nodes 1");
     cluster.submit("sweep -g 1 --runs 3 --parallelism 2", "true");
     cluster.submit("next -g 1 --after sweep", "true");
-    cluster.reach("Completed", "next");
+    cluster.wait_for_phase("Completed", "next");
     cluster
         .ask("inference submit model -g 1 --replicas 2 --preemptibility preemptible -- sleep 600");
     cluster.ask("inference delete model");
@@ -71,7 +71,7 @@ fn always_restarts_a_job_after_a_pause_even_on_success_and_on_failure_stops_at_s
     });
 
     cluster.submit("flaky --restart-policy OnFailure", "[ $ALLOT_ATTEMPT = 3 ]");
-    assert_eq!(cluster.reach("Completed", "flaky")["retries"], 2);
+    assert_eq!(cluster.wait_for_phase("Completed", "flaky")["retries"], 2);
 }
 
 #[test]
@@ -83,14 +83,14 @@ fn a_time_limit_fails_a_job_but_only_stops_a_workspace_and_gives_a_start_estimat
          -- sleep 600",
     );
     assert_eq!(job.status.code(), Some(1));
-    assert_eq!(cluster.reach("Stopped", "lab")["reason"]["code"], "time-limit");
+    assert_eq!(cluster.wait_for_phase("Stopped", "lab")["reason"]["code"], "time-limit");
     wait_until("the job to be deleted", || {
         column(&cluster.ask("workload list"), "name") == ["lab"]
     });
 
     // A job that waits for the only GPU is expected to start when the holder's time limit ends.
     cluster.submit("first -g 1 --time-limit 1h", "exec sleep 600");
-    let first = cluster.reach("Running", "first");
+    let first = cluster.wait_for_phase("Running", "first");
     let second = cluster.submit("second -g 1", "true");
     let time_ms = |time: &Value| parse_time(time.as_str().unwrap()).unwrap();
     assert_eq!(time_ms(&second["estimatedStartAt"]), time_ms(&first["firstStartedAt"]) + 3_600_000);

@@ -36,7 +36,7 @@ pub fn python(program: &str) -> String {
 fn cluster_with_running_pod() -> Cluster {
     let cluster = Cluster::start("--nodes 1 --trust ann");
     cluster.submit("w -g 1 -e GREETING=hello", "exec sleep 600");
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
     cluster
 }
 

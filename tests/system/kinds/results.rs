@@ -60,9 +60,9 @@ fn the_results_of_a_deleted_workload_need_the_same_permissions_as_before() {
     cluster.print("training submit w -p team --wait -- sh -c 'echo private | tee model'");
     cluster.ask("workload delete w -p team");
 
-    let colleague = cluster.robot("colleague", "ai-practitioner", "project/team");
+    let colleague = cluster.service_account("colleague", "ai-practitioner", "project/team");
     assert_eq!(colleague.refusal("cp w:model . -p team").0, "forbidden");
-    let outsider = cluster.robot("outsider", "ai-practitioner", "project/default");
+    let outsider = cluster.service_account("outsider", "ai-practitioner", "project/default");
     assert_eq!(outsider.refusal("workload logs w -p team").0, "not-found");
 
     // A new project with the same name does not inherit the results.
@@ -75,7 +75,7 @@ fn the_results_of_a_deleted_workload_need_the_same_permissions_as_before() {
 fn the_results_of_every_run_and_every_replica_can_be_read() {
     let cluster = Cluster::start("--nodes 1");
     cluster.ask("training submit sweep --runs 3 -- sh -c 'echo run $ALLOT_INDEX | tee result'");
-    cluster.reach("Completed", "sweep");
+    cluster.wait_for_phase("Completed", "sweep");
     cluster.ask("workload delete sweep");
     assert_eq!(cluster.print("workload logs sweep --pod 1"), "run 1\n");
     assert_eq!(fetch_file(&cluster, "--pod 2 sweep:result"), "run 2\n");
@@ -112,7 +112,7 @@ fn attempts_that_the_state_has_forgotten_are_found_in_the_history() {
             });
         }
         cluster.ask("workload suspend w");
-        cluster.reach("Stopped", "w");
+        cluster.wait_for_phase("Stopped", "w");
         if attempt < 3 {
             cluster.ask("workload resume w");
         }
@@ -126,7 +126,7 @@ fn attempts_that_the_state_has_forgotten_are_found_in_the_history() {
 fn every_way_of_reading_logs_reports_missing_output() {
     let cluster = Cluster::start_with("--nodes 1", &[("ALLOT_OUTPUT_LIMIT", "1Mi")]);
     cluster.ask("training submit long -- seq 1000000");
-    cluster.reach("Completed", "long");
+    cluster.wait_for_phase("Completed", "long");
     for flags in ["", "--follow", "--tail 900000", "-o json", "-o csv"] {
         let errors = text(&cluster.run(&format!("workload logs long {flags}")).stderr);
         assert!(errors.contains("earlier bytes are no longer kept"), "{flags}: {errors}");
@@ -144,7 +144,7 @@ fn every_way_of_reading_logs_reports_missing_output() {
         "training submit twice --backoff-limit 1 \
          -- sh -c 'echo try $ALLOT_ATTEMPT; [ $ALLOT_ATTEMPT = 2 ]'",
     );
-    let id = cluster.reach("Completed", "twice")["id"].take();
+    let id = cluster.wait_for_phase("Completed", "twice")["id"].take();
     let first_attempt_folder = fs::read_dir(cluster.layout.node("node-1").join("pods"))
         .unwrap()
         .map(|entry| entry.unwrap().path())
@@ -161,18 +161,18 @@ fn every_way_of_reading_logs_reports_missing_output() {
 fn cp_changes_the_files_of_a_suspended_workspace_and_reads_a_specified_working_directory() {
     let cluster = Cluster::start("--nodes 1");
     cluster.ask("workspace submit lab --preemptible -- sleep 600");
-    cluster.reach("Running", "lab");
+    cluster.wait_for_phase("Running", "lab");
     fs::write(cluster.path("notes"), "a week of work\n").unwrap();
     cluster.print("cp notes lab:~/notes");
 
     cluster.ask("workspace suspend lab");
-    cluster.reach("Stopped", "lab");
+    cluster.wait_for_phase("Stopped", "lab");
     cluster.print("cp notes lab:renamed");
     let (_, message) = cluster.refusal("cp lab:absent .");
     assert!(message.contains("cannot read ./absent"), "{message}");
 
     cluster.ask("workspace resume lab");
-    cluster.reach("Running", "lab");
+    cluster.wait_for_phase("Running", "lab");
     assert_eq!(
         cluster.print("workload exec lab -- sh -c 'cat renamed ~/notes'"),
         "a week of work\n".repeat(2)
@@ -180,7 +180,7 @@ fn cp_changes_the_files_of_a_suspended_workspace_and_reads_a_specified_working_d
 
     // `Cluster::submit` specifies `--working-dir`, which `cp` reads after the job has ended.
     cluster.submit("named", "mkdir results; echo done > results/model");
-    cluster.reach("Completed", "named");
+    cluster.wait_for_phase("Completed", "named");
     cluster.print("cp named:results/. fetched");
     assert_eq!(fs::read_to_string(cluster.path("fetched/model")).unwrap(), "done\n");
 }

@@ -17,7 +17,7 @@ fn a_master_and_a_leader_inherit_from_assets_and_their_specs_are_shown() {
     assert_eq!(cluster.ask(&dry_run)["masterSpec"]["compute"]["gpuDevicesRequest"], 2);
     assert!(cluster.print(&dry_run).contains("master: command: [lead]"));
     cluster.ask(submit_gang);
-    assert_eq!(cluster.reach("Running", "w")["gpusHeld"], 4);
+    assert_eq!(cluster.wait_for_phase("Running", "w")["gpusHeld"], 4);
     let description = cluster.print("workload describe w");
     let (_, master_section) = description.split_once("\nMaster\n").unwrap();
     assert!(master_section.contains("lead"), "{description}");

@@ -69,7 +69,7 @@ fn pod_running_timeout_bounds_the_wait_for_a_workload_and_leaves_it_queued() {
 fn a_list_accepts_json_yaml_and_table_as_flags() {
     let cluster = Cluster::start("--nodes 1 --hollow");
     cluster.submit("w", "true");
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
     for format in ["json", "yaml", "table"] {
         let with_format_flag = cluster.print(&format!("training list --{format}"));
         let with_output_option = cluster.print(&format!("training list -o {format}"));
@@ -93,10 +93,10 @@ fn describe_shows_the_workloads_events_and_none_of_an_earlier_one_with_the_same_
     wait_until("the workload to be deleted", || cluster.ask("workload list") == json!([]));
 
     cluster.submit("w", "true");
-    let id = cluster.reach("Running", "w")["id"].take();
+    let id = cluster.wait_for_phase("Running", "w")["id"].take();
     let position_while_running = cluster.ask("status")["position"].take();
     cluster.ask("training suspend w");
-    cluster.reach("Stopped", "w");
+    cluster.wait_for_phase("Stopped", "w");
 
     let describe = |flags: &str| cluster.ask(&format!("training describe w {flags}"));
     let event_types = |flags: &str| column(&describe(flags)["events"], "type");

@@ -23,7 +23,7 @@ fn every_example_manifest_applies_and_runs_and_applying_it_again_changes_nothing
         for workload in column(&cluster.apply(&manifest), "name") {
             // `compare` waits for the sweep to finish.
             let phase = if workload == "compare" { "Pending" } else { "Running" };
-            cluster.reach(phase, &workload);
+            cluster.wait_for_phase(phase, &workload);
         }
         let results = column(&cluster.apply(&manifest), "result");
         assert!(results.iter().all(|result| result == "unchanged"), "{example}");

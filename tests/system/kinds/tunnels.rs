@@ -107,16 +107,16 @@ fn an_exec_program_ends_with_its_session_or_with_the_pod() {
         Background(cluster.command(&line).spawn().unwrap())
     };
     let first_session = start_session("first");
-    let first_program = cluster.pid_in("first");
+    let first_program = cluster.wait_for_pid_file("first");
     let mut second_session = start_session("second");
-    let second_program = cluster.pid_in("second");
+    let second_program = cluster.wait_for_pid_file("second");
 
     signal(first_session.0.id() as i32, Signal::SIGINT);
     wait_until("the first program to end", || !is_alive(first_program));
     assert!(is_alive(second_program));
 
     cluster.ask("workload suspend w");
-    cluster.reach("Stopped", "w");
+    cluster.wait_for_phase("Stopped", "w");
     assert!(!is_alive(second_program));
     // 143 is the status of a program that SIGTERM ended.
     assert_eq!(second_session.0.wait().unwrap().code(), Some(143));
@@ -152,7 +152,7 @@ fn a_client_that_does_not_read_blocks_the_program_that_writes() {
     let mut command =
         cluster.command("workload exec w -- sh -c 'echo $$ > pid; exec cat /dev/zero'");
     let _session = Background(command.stdout(Stdio::piped()).spawn().unwrap());
-    let pid = cluster.pid_in("pid");
+    let pid = cluster.wait_for_pid_file("pid");
     let bytes_written = || {
         let counts = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
         counts.lines().find_map(|line| line.strip_prefix("wchar: ")?.parse::<u64>().ok()).unwrap()
@@ -181,7 +181,7 @@ fn port_forward_reaches_the_port_that_the_spec_names() {
         "training submit w --external-url 8000 --readiness-probe 8000 -- {}",
         python("server.py")
     ));
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
 
     // With local port 0, the command picks a port. Its first message has the address.
     let mut command = cluster.command("workload port-forward w --port 0:8000");
@@ -208,9 +208,9 @@ fn port_forward_reaches_the_port_that_the_spec_names() {
 #[test]
 fn exec_needs_permission_is_recorded_in_the_history_and_ends_when_access_is_revoked() {
     let cluster = cluster_with_running_pod();
-    let viewer = cluster.robot("viewer", "viewer", "project/default");
+    let viewer = cluster.service_account("viewer", "viewer", "project/default");
     // Ann's role is granted separately, because the test needs the rule's id.
-    let ann = cluster.robot("ann", "", "");
+    let ann = cluster.service_account("ann", "", "");
     let rule_id =
         cluster.grant("--service-account ann", "project-administrator", "project/default");
 
@@ -224,7 +224,7 @@ fn exec_needs_permission_is_recorded_in_the_history_and_ends_when_access_is_revo
         "out",
         "errors",
     );
-    let pid = cluster.pid_in("pid");
+    let pid = cluster.wait_for_pid_file("pid");
     cluster.ask(&format!("access-rule delete {rule_id}"));
     assert_eq!(session.0.wait().unwrap().code(), Some(1));
     assert!(cluster.lines("errors", 1)[0].contains("your access has ended"));
@@ -241,10 +241,10 @@ fn exec_needs_permission_is_recorded_in_the_history_and_ends_when_access_is_revo
 #[test]
 fn only_its_creator_can_exec_in_a_workload_that_has_a_personal_credential() {
     let cluster = Cluster::start("--nodes 1");
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
     ann.ask("credential create my/key --from-literal key=hers");
     ann.ask("training submit w --env-secret KEY=my/key,key=key -- sleep 600");
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
 
     let (_, message) = cluster.refusal("workload exec w -- printenv KEY");
     assert!(message.contains("personal credential"), "{message}");

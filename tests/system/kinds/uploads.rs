@@ -17,8 +17,8 @@ async fn uploads_of(cluster: &Cluster) -> Uploads {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_colleague_can_neither_spoil_an_upload_nor_plant_one() {
     let cluster = Cluster::start("--nodes 1 --hollow");
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default").client().await;
-    let amy = cluster.robot("amy", "ai-practitioner", "project/default").client().await;
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default").client().await;
+    let amy = cluster.service_account("amy", "ai-practitioner", "project/default").client().await;
     let genuine = [vec![1; UPLOAD_PART_BYTES], vec![2; 100]];
     let forged = [vec![3; UPLOAD_PART_BYTES], vec![4; 100]];
     let sha256 = hex::encode(Sha256::digest(genuine.concat()));

@@ -18,7 +18,7 @@ use crate::system::{
     browser::{self, Browser},
     cluster::{Cluster, column, wait_until},
     people::Person,
-    tools::all_work,
+    tools::can_run,
 };
 
 /// Submits a workspace that runs the test server, waits until it runs, and returns its URL.
@@ -33,7 +33,7 @@ fn start_workspace(
          --readiness-probe 8888 -- {}",
         python("server.py")
     ));
-    cluster.reach("Running", name)["url"].as_str().unwrap().to_owned()
+    cluster.wait_for_phase("Running", name)["url"].as_str().unwrap().to_owned()
 }
 
 /// Returns the link that signs this person in to the workspace.
@@ -54,8 +54,8 @@ fn sign_in_cookie(person: &Person<'_>, name: &str) -> String {
 #[test]
 fn only_the_owner_and_the_authorized_users_can_open_a_workspace() {
     let cluster = Cluster::start("--nodes 1 --trust ann");
-    let [ann, bo, cy] =
-        ["ann", "bo", "cy"].map(|name| cluster.robot(name, "ai-practitioner", "project/default"));
+    let [ann, bo, cy] = ["ann", "bo", "cy"]
+        .map(|name| cluster.service_account(name, "ai-practitioner", "project/default"));
     let url = start_workspace(&cluster, &ann, "lab", "container=8888,authusers=BO");
     let other_url = start_workspace(&cluster, &ann, "other", "8888");
 
@@ -106,7 +106,7 @@ fn only_the_owner_and_the_authorized_users_can_open_a_workspace() {
 #[test]
 fn allots_credentials_never_reach_the_workload_and_other_sites_cannot_use_its_cookie() {
     let cluster = Cluster::start("--nodes 1 --trust ann");
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
     let url = start_workspace(&cluster, &ann, "lab", "8888");
     let cookie = sign_in_cookie(&ann, "lab");
     let headers_received =
@@ -151,7 +151,7 @@ fn allots_credentials_never_reach_the_workload_and_other_sites_cannot_use_its_co
 #[test]
 fn an_upgraded_connection_carries_data_both_ways_until_its_user_is_disabled() {
     let cluster = Cluster::start("--nodes 1 --trust ann");
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
     let url = url::Url::parse(&start_workspace(&cluster, &ann, "lab", "8888")).unwrap();
     let mut socket =
         BufReader::new(TcpStream::connect(("127.0.0.1", url.port().unwrap())).unwrap());
@@ -178,12 +178,12 @@ fn an_upgraded_connection_carries_data_both_ways_until_its_user_is_disabled() {
 
 #[test]
 fn a_browser_is_signed_in_by_the_link_and_another_workloads_page_gets_nothing() {
-    if !all_work("a workspace in a browser", &[browser::NEEDS]) {
+    if !can_run("a workspace in a browser", &[browser::NEEDS]) {
         return;
     }
     let cluster = Cluster::start("--nodes 1 --trust ann");
     let browser = Browser::start();
-    let ann = cluster.robot("ann", "ai-practitioner", "project/default");
+    let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
     let url = start_workspace(&cluster, &ann, "lab", "8888");
     start_workspace(&cluster, &ann, "other", "8888");
 

@@ -150,7 +150,7 @@ impl KindFlags for Gang {
         let mut master = WorkloadSpec {
             command: shell_words(self.master_command)?,
             args: shell_words(self.master_args)?,
-            ..spec.placed_alike()
+            ..spec.placement_fields()
         };
         let default_master_gpus = if is_mpi { Some(0) } else { None };
         if let Some(gpus) = self.master_gpu_devices_request.or(default_master_gpus) {
@@ -163,7 +163,7 @@ impl KindFlags for Gang {
 
         if self.no_master || spec.distributed_framework() == Framework::Jax {
             // MPI's master differs from the workers even when no flag was given.
-            let has_master_flags = self.master_no_pvcs || master != spec.placed_alike();
+            let has_master_flags = self.master_no_pvcs || master != spec.placement_fields();
             ensure!(is_mpi || !has_master_flags, "JAX has no master; leave out the --master flags");
             return Ok(());
         }

@@ -151,7 +151,7 @@ impl KindFlags for DistributedServing {
             return Ok(());
         }
         // Only the leader answers requests, so only the leader is probed.
-        let leader = WorkloadSpec { probes: spec.probes.take(), ..spec.placed_alike() };
+        let leader = WorkloadSpec { probes: spec.probes.take(), ..spec.placement_fields() };
         spec.num_workers = Some(self.workers);
         submit.leader_spec = Some(Box::new(leader));
         submit.worker_overrides = if_specified(WorkerOverrides {

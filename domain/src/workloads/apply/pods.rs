@@ -96,7 +96,7 @@ impl Change<'_> {
         node.pods.remove(&(self.workload.id(), pod.index));
         node.generation += 1;
         self.touched.occupied.insert(node.id);
-        if pod.is_held() {
+        if pod.is_charged() {
             self.update_usage(Amounts::ZERO, self.workload.charge_of(pod));
         }
 
@@ -168,7 +168,7 @@ impl Change<'_> {
         let mut released = Amounts::ZERO;
         for position in 0..self.workload.pods.len() {
             let pod = &self.workload.pods[position];
-            if pod.is_held() && is_chosen(pod) {
+            if pod.is_charged() && is_chosen(pod) {
                 released += self.workload.charge_of(pod);
                 self.state.node_mut(pod.node)?.generation += 1;
                 self.touched.occupied.insert(pod.node);

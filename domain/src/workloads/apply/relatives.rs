@@ -1,5 +1,5 @@
 //! Passes a change to a workload on to the set that it belongs to and to the workloads that wait
-//! for it, and marks them so that [`crate::workloads::oversee`] looks at them.
+//! for it, and marks them so that [`crate::workloads::reconcile`] looks at them.
 
 use std::sync::Arc;
 
@@ -26,8 +26,8 @@ pub(super) fn propagate_change(
     touched: &mut Touched,
 ) -> Result<(), Corrupt> {
     let workload = state.workload(id)?.clone();
-    if workload.is_overseen() {
-        touched.overseen.insert(id);
+    if workload.needs_reconciling() {
+        touched.to_reconcile.insert(id);
     }
     update_set(state, &workload, touched, |set, number| set.update_member(number, &workload));
     if matches!(workload.stage, Stage::Completed | Stage::Failed | Stage::Deleting) {
@@ -60,16 +60,16 @@ fn update_set(
         update(set, membership.number);
     }
     parent.first_started_at = parent.first_started_at.or(member.first_started_at);
-    touched.overseen.insert(membership.set);
+    touched.to_reconcile.insert(membership.set);
 }
 
-/// If `ended` did not complete, it stays in its dependants' `awaited`, and `oversee` fails them.
+/// If `ended` did not complete, it stays in its dependants' `awaited`, and `reconcile` fails them.
 fn wake_dependants(state: &mut State, ended: &Workload, touched: &mut Touched) {
     let range = (ended.id(), WorkloadId(0))..=(ended.id(), WorkloadId(u64::MAX));
     let dependant_ids: Vec<_> = state.dependants.range(range).map(|(_, id)| *id).collect();
     for id in dependant_ids {
         state.dependants.remove(&(ended.id(), id));
-        touched.overseen.insert(id);
+        touched.to_reconcile.insert(id);
         if ended.stage == Stage::Completed
             && let Some(dependant) = state.workloads.get_mut(&id)
         {

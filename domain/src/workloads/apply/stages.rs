@@ -24,7 +24,7 @@ impl Change<'_> {
         }
         if eviction.rule().is_preemption() {
             self.workload.preemptions += 1;
-            let history = &mut self.workload.room_making;
+            let history = &mut self.workload.preemption_history;
             if history.for_this_attempt {
                 history.losses += 1;
                 history.last_loss_at = self.time;
@@ -64,7 +64,7 @@ impl Change<'_> {
     pub fn stop_at_limit(&mut self, reached: &LimitReached) -> Result<(), Corrupt> {
         self.suspend()?;
         self.workload.stopped_by = reached.limit;
-        self.workload.ran = 0;
+        self.workload.ran_ms = 0;
         Ok(())
     }
 
@@ -103,8 +103,8 @@ impl Change<'_> {
     pub fn hold_capacity(&mut self, held: &RoomHeld) -> Result<(), Corrupt> {
         self.workload.room = held.placement.clone().map(Arc::new);
         if held.evicts {
-            self.workload.room_making.last = Some((self.state.inputs, self.time));
-            self.workload.room_making.for_this_attempt = true;
+            self.workload.preemption_history.last = Some((self.state.inputs, self.time));
+            self.workload.preemption_history.for_this_attempt = true;
         }
         Ok(())
     }
@@ -129,10 +129,10 @@ impl Change<'_> {
     pub(super) fn enter(&mut self, stage: Stage) -> Result<(), Corrupt> {
         self.stop_pods(|_| true)?;
         let workload = &mut *self.workload;
-        workload.waited = workload.waited_until(self.time);
+        workload.waited_ms = workload.waited_until(self.time);
         workload.waiting_since = self.time;
         if let Some(running_since) = workload.running_since.take() {
-            workload.ran += self.time - running_since;
+            workload.ran_ms += self.time - running_since;
         }
         workload.stage = stage;
         workload.stopped_by = 0;
@@ -144,7 +144,7 @@ impl Change<'_> {
         workload.room = None;
         workload.reservation = None;
         if stage != Stage::Placed {
-            workload.room_making.for_this_attempt = false;
+            workload.preemption_history.for_this_attempt = false;
         }
         Ok(())
     }

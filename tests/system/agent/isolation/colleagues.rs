@@ -54,7 +54,8 @@ fn colleagues_cannot_read_enter_or_end_each_others_work() {
         }
 
         // A project administrator is exempt, and a setting lifts the restriction for everyone.
-        let lead = machine.cluster.robot("lead", "project-administrator", "project/default");
+        let lead =
+            machine.cluster.service_account("lead", "project-administrator", "project/default");
         lead.ask("workload suspend w");
         let (code, _) = amy.person.refusal("workload resume w");
         assert_eq!(code, "forbidden");
@@ -108,7 +109,7 @@ fn under_allot_up_as_root_a_guest_runs_under_their_own_id_and_reads_no_key() {
     in_namespaces(&[], || {
         let cluster = Cluster::start("--nodes 1 --trust friend");
         let [guest, friend] = ["guest", "friend"]
-            .map(|name| cluster.robot(name, "project-administrator", "project/default"));
+            .map(|name| cluster.service_account(name, "project-administrator", "project/default"));
 
         // The script prints its UID, a file that it has written, and how many bytes of the
         // cluster's keys it can read.
@@ -126,7 +127,7 @@ fn under_allot_up_as_root_a_guest_runs_under_their_own_id_and_reads_no_key() {
 
         // The owner's pods run as root, so only a trusted user may enter them.
         cluster.submit("owners", "exec sleep 600");
-        cluster.reach("Running", "owners");
+        cluster.wait_for_phase("Running", "owners");
         let (_, message) = guest.refusal("workload exec owners -- true");
         assert!(message.contains("--trust guest"));
         assert_eq!(stdout_of(&friend, "workload exec owners -- id -u"), "0\n");
@@ -162,7 +163,7 @@ fn under_allot_up_without_root_a_guest_is_refused_until_the_owner_trusts_them() 
         fs::copy(allot_deploy::nats_server::find().unwrap(), cluster.path("nats-server")).unwrap();
 
         let mut up = start_up_without_root(&cluster, &[]);
-        let guest = cluster.robot("guest", "ai-practitioner", "project/default");
+        let guest = cluster.service_account("guest", "ai-practitioner", "project/default");
         let submit = "training submit w --wait -- id -u";
         let (code, message) = guest.refusal(submit);
         assert_eq!(code, "forbidden", "{message}");

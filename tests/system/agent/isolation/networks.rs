@@ -90,7 +90,7 @@ fn a_container_reaches_only_what_is_published_or_opened_and_the_world_outside() 
 
         // The firewall rules are removed with the last pod.
         ann.person.ask("workload suspend server");
-        machine.cluster.reach("Stopped", "server");
+        machine.cluster.wait_for_phase("Stopped", "server");
         assert_eq!(machine.sh("nft list tables | grep allot || true"), "");
     });
 }

@@ -11,7 +11,7 @@ use crate::system::{
     agent::machine::{GIB, IMAGE, Machine, PODMAN},
     cluster::{is_alive, signal, wait_until},
     notifications::metrics,
-    tools::{all_work, python_packages},
+    tools::{can_run, python_packages},
 };
 
 const COOPERATIVE_LIMITS: &str = "cooperativeLimits: true";
@@ -97,7 +97,7 @@ fn a_pods_processes_count_together_on_each_gpu_and_a_killed_process_frees_its_me
         wait_for_measure(machine, "workloads w", "gpu-memory-used-bytes", |bytes| {
             bytes > (20 * GIB) as f64
         });
-        assert!(machine.cluster.reach("Running", "w")["reason"].is_null());
+        assert!(machine.cluster.wait_for_phase("Running", "w")["reason"].is_null());
     });
 }
 
@@ -174,7 +174,7 @@ fn a_container_gets_the_hook_library_after_its_own_preloads_or_else_is_only_watc
 
 #[test]
 fn nvidias_runtimes_look_up_the_hooks_and_the_library_needs_no_new_glibc() {
-    if !all_work("the CUDA runtimes", &["python3 -m pip --version"]) {
+    if !can_run("the CUDA runtimes", &["python3 -m pip --version"]) {
         return;
     }
     let packages = python_packages(

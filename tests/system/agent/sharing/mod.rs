@@ -79,7 +79,7 @@ fn wait_for_measure(
 
 /// Waits until the workload is running, and returns its first pod.
 fn running_pod(machine: &Machine, workload: &str) -> Value {
-    machine.cluster.reach("Running", workload)["pods"][0].take()
+    machine.cluster.wait_for_phase("Running", workload)["pods"][0].take()
 }
 
 #[test]
@@ -125,7 +125,7 @@ fn a_pool_refuses_invalid_sharing_settings_and_changes_its_sharing_mode_only_whi
 
     // While a fraction runs, cooperative limits can be turned on, but time slicing cannot.
     cluster.submit("w --gpu-portion-request 0.5", "sleep 300");
-    cluster.reach("Running", "w");
+    cluster.wait_for_phase("Running", "w");
     cluster.apply(&pool("cooperativeLimits: true"));
     assert!(refusal_message("timeSlicing: fair").contains("only in an idle pool"));
 }

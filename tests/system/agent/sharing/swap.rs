@@ -9,9 +9,9 @@ use crate::system::{
     agent::machine::{GIB, Machine},
     browser::{self, Browser},
     cluster::wait_until,
-    console::enter_as_admin,
+    console::sign_in_as_admin,
     notifications::metrics,
-    tools::all_work,
+    tools::can_run,
 };
 
 /// The flags of a pod that requests a quarter of a GPU, and may use all of it.
@@ -169,7 +169,7 @@ fn unswappable_memory_is_refused_or_held_to_the_request_and_freed_memory_returns
 
 #[test]
 fn the_console_shows_kills_and_what_is_swapped_out() {
-    if !all_work("the console", &[browser::NEEDS]) {
+    if !can_run("the console", &[browser::NEEDS]) {
         return;
     }
     with_swap(1, "200Gi", |machine| {
@@ -183,7 +183,7 @@ fn the_console_shows_kills_and_what_is_swapped_out() {
         }
 
         let browser = Browser::start();
-        enter_as_admin(&machine.cluster, &browser);
+        sign_in_as_admin(&machine.cluster, &browser);
         browser.open(&format!("{}/nodes/n", machine.cluster.url()));
         let last_two_columns = "[...document.querySelectorAll('main tr > :nth-last-child(-n+2)')]\
                                 .map(cell => cell.textContent).join()";

@@ -1,7 +1,7 @@
 //! Decides what follows for a workload from earlier events, without any command.
 //!
-//! Applying an event adds the workloads that it may affect to [`crate::Touched::overseen`], and
-//! [`oversee`] is then called for each. It looks only at the current state, so calling it again, or
+//! Applying an event adds the workloads that it may affect to [`crate::Touched::to_reconcile`], and
+//! [`reconcile`] is then called for each. It looks only at the current state, so calling it again, or
 //! at any other time, does no harm. Its own events mark the workload again, until nothing is left
 //! to do.
 
@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{Corrupt, Transaction, WorkloadId};
 
-pub fn oversee(
+pub fn reconcile(
     tx: &mut Transaction,
     id: WorkloadId,
     needs_place_of: NeedsPlaceOf<'_>,
@@ -34,9 +34,9 @@ pub fn oversee(
     } else if workload.stage == Stage::Deleting {
         delete_set(tx, &workload)
     } else if workload.submitted.kind() == WorkloadKind::Inference {
-        replicas::oversee(tx, &workload, needs_place_of)
+        replicas::reconcile(tx, &workload, needs_place_of)
     } else {
-        sweeps::oversee(tx, &workload)
+        sweeps::reconcile(tx, &workload)
     }
 }
 
@@ -60,8 +60,8 @@ fn delete_set(tx: &mut Transaction, set: &Workload) -> Result<(), Corrupt> {
 }
 
 impl Workload {
-    /// Returns whether [`oversee`] could have anything to do for this workload.
-    pub fn is_overseen(&self) -> bool {
+    /// Returns whether [`reconcile`] could have anything to do for this workload.
+    pub fn needs_reconciling(&self) -> bool {
         self.set.is_some() || self.stage == Stage::Held || self.spec().terminate_after_preemption()
     }
 }
