@@ -19,7 +19,7 @@ use super::{
 const HEALTH_REQUEST: &str = "GET /healthz HTTP/1.1\r\nHost: x\r\n\r\n";
 
 /// A request to open a WebSocket to the bus, which also asks for compression.
-const UPGRADE_REQUEST: &str = "GET /bus HTTP/1.1\r\nHost: x\r\n\
+pub const UPGRADE_REQUEST: &str = "GET /bus HTTP/1.1\r\nHost: x\r\n\
     Connection: upgrade\r\nUpgrade: websocket\r\n\
     Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\
     Sec-WebSocket-Extensions: permessage-deflate\r\n\r\n";
@@ -27,9 +27,9 @@ const UPGRADE_REQUEST: &str = "GET /bus HTTP/1.1\r\nHost: x\r\n\
 const UPGRADE_RESPONSE: &str = "HTTP/1.1 101 \r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n";
 
 /// A fixed port is safe, because only tests in their own network namespace start a second gateway.
-const SECOND_GATEWAY: &str = "127.0.0.1:8000";
+pub const SECOND_GATEWAY: &str = "127.0.0.1:8000";
 
-fn connect_and_send(address: &str, request: &str) -> TcpStream {
+pub fn connect_and_send(address: &str, request: &str) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
     stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(request.as_bytes()).unwrap();
@@ -38,7 +38,7 @@ fn connect_and_send(address: &str, request: &str) -> TcpStream {
 
 /// Returns what arrives until the gateway closes or resets the connection.
 #[track_caller]
-fn read_until_closed(mut stream: TcpStream) -> Vec<u8> {
+pub fn read_until_closed(mut stream: TcpStream) -> Vec<u8> {
     let mut bytes = Vec::new();
     if let Err(error) = stream.read_to_end(&mut bytes) {
         assert_eq!(error.kind(), ErrorKind::ConnectionReset);
@@ -47,14 +47,14 @@ fn read_until_closed(mut stream: TcpStream) -> Vec<u8> {
 }
 
 /// Reads the first line and the headers of an HTTP message, and returns them in lower case.
-fn read_head(stream: &TcpStream) -> String {
+pub fn read_head(stream: &TcpStream) -> String {
     // A buffer of one byte cannot swallow anything that follows the headers.
     let lines = BufReader::with_capacity(1, stream).lines().map_while(Result::ok);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     head.join("\n").to_lowercase()
 }
 
-fn start_second_gateway(cluster: &Cluster, flags: &str) -> Background {
+pub fn start_second_gateway(cluster: &Cluster, flags: &str) -> Background {
     let config = cluster.layout.config("gateway.json");
     let line = format!(
         "gateway --config {} --name second --listen {SECOND_GATEWAY} {flags}",

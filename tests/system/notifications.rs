@@ -228,19 +228,21 @@ fn mail_reaches_the_recipients_and_the_creator_and_skips_mailboxes_that_do_not_e
 
 #[test]
 fn permanently_refused_mail_is_dropped_and_counts_as_failing_until_the_next_delivery() {
-    let cluster = Cluster::start("--nodes 1");
+    let cluster = Cluster::start("--nodes 1 --trust ann --trust bo");
+    let [ann, bo] =
+        ["ann", "bo"].map(|name| cluster.user(name, "ai-practitioner", "project/default"));
     let server = Receiver::smtp();
     server.answer(554);
     cluster.ask(&format!(
         "channel set mail --smtp {} --from a@example.com --to b@example.com --events completed",
         server.url
     ));
-    cluster.ask("training submit lost --wait -- true");
+    ann.ask("training submit lost --wait -- true");
     // One notice says that the channel is set, and the other that `lost` has completed.
     wait_until("both notices to be dropped", || failed_tries(&cluster) == 2.0);
 
     server.answer(250);
-    cluster.ask("training submit told --wait -- true");
+    bo.ask("training submit told --wait -- true");
     wait_until("a delivery", || failed_tries(&cluster) == 0.0);
     assert_eq!(channel_metric(&cluster, "allot_notifications_dropped"), Some(2.0));
 }

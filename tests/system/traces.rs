@@ -208,3 +208,25 @@ fn a_collector_may_use_a_private_certificate_authority_and_require_a_client_cert
         wait_for_span(&collector, "allot status", NO_PARENT);
     });
 }
+
+#[test]
+fn two_users_work_has_separate_traces_under_the_service_names_that_each_has_set() {
+    let collector = Receiver::http();
+    let variables = [(ENDPOINT_VARIABLE, &collector.url[..]), ("OTEL_BSP_SCHEDULE_DELAY", "100")];
+    let cluster = Cluster::start_with("--nodes 1 --trust ann --trust bo", &variables);
+    for (name, caller_span_id) in [("ann", "00000000000000a1"), ("bo", "00000000000000b2")] {
+        let user = cluster.user(name, "ai-practitioner", "project/default");
+        let trace_id = caller_span_id.repeat(2);
+        let mut submit = user.command(&format!("training submit {name} --wait -- true"));
+        submit.env("OTEL_SERVICE_NAME", name);
+        submit.env("TRACEPARENT", format!("00-{trace_id}-{caller_span_id}-01"));
+        assert!(submit.output().unwrap().status.success());
+
+        let parent_id = hex::decode(caller_span_id).unwrap();
+        let (command, service) = wait_for_span(&collector, "allot training submit", &parent_id);
+        assert_eq!(service, name);
+        let (commit, _) = wait_for_span(&collector, "commit", &command.span_id);
+        let (pod_start, _) = wait_for_span(&collector, "start pod", &commit.span_id);
+        assert_eq!(hex::encode(pod_start.trace_id), trace_id);
+    }
+}

@@ -31,10 +31,15 @@ impl Fixture {
     ///
     /// Returns `None` if Node.js is not installed.
     fn start(provider_name: &str, settings: &str) -> Option<Self> {
+        Self::start_with_nodes(provider_name, settings, "--nodes 1 --hollow")
+    }
+
+    /// Does what [`Self::start`] does, with these flags for `allot up`.
+    fn start_with_nodes(provider_name: &str, settings: &str, flags: &str) -> Option<Self> {
         if !tools::can_run("single sign-on", &["node --version"]) {
             return None;
         }
-        let cluster = Cluster::start("--nodes 1 --hollow");
+        let cluster = Cluster::start(flags);
         let script =
             Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/identity-provider/quirks.js");
         let mut node = Command::new("node");
@@ -208,4 +213,41 @@ fn a_rotated_refresh_token_survives_a_failed_renewal_and_is_revoked_after_the_la
     assert_eq!(revoked_count(), 0);
     desktop.ask("logout");
     wait_until("both tokens to be revoked", || revoked_count() == 2);
+}
+
+#[test]
+fn each_providers_users_run_under_separate_ids_and_cannot_enter_each_others_work() {
+    for (provider, settings) in [
+        ("google", ""),
+        ("entra", ""),
+        ("okta", ""),
+        ("keycloak", "claims: {groups: realm_access.roles}"),
+    ] {
+        tools::in_namespaces(&["node --version"], || {
+            let fixture = Fixture::start_with_nodes(provider, settings, "--nodes 1").unwrap();
+            let [kim, lee] = ["kim", "lee"].map(|name| {
+                let address = format!("{name}@example.com");
+                let claims = json!({
+                    "id": name,
+                    "email": address,
+                    "email_verified": true,
+                    "preferred_username": address,
+                    "groups": ["vision"],
+                });
+                fixture.sign_in(name, &claims).unwrap()
+            });
+            kim.ask("training submit kims -- sleep 600");
+            fixture.cluster.wait_for_phase("Running", "kims");
+
+            let uid_from = |person: &Person<'_>, line: &str| {
+                let output = person.command(line).output().unwrap();
+                text(&output.stdout).trim().parse::<u32>().unwrap()
+            };
+            let kims_uid = uid_from(&kim, "workload exec kims -- id -u");
+            let lees_uid = uid_from(&lee, "training submit lees --wait -- id -u");
+            assert!(kims_uid != lees_uid && kims_uid != 0 && lees_uid != 0, "{provider}");
+            let (code, _) = lee.refusal("workload exec kims -- true");
+            assert_eq!(code, "forbidden", "{provider}");
+        });
+    }
 }

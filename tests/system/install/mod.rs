@@ -315,3 +315,48 @@ fn a_laptop_that_can_reach_only_a_proxy_signs_in_and_uses_the_bus_through_it() {
         assert!(!signs_in_with(&format!("https_proxy={proxy} NO_PROXY='example.com, .test'")));
     });
 }
+
+/// Everything here also passes through `/bus`, and trusts only the constrained private authority.
+#[test]
+fn two_users_behind_a_proxy_run_work_and_cannot_read_each_others() {
+    if !can_run("a proxy", &["tinyproxy -v"]) {
+        return;
+    }
+    on_hosts(|hosts| {
+        hosts.sh("laptop", "allot init --dir site --url https://a.test --host a.test");
+        let _units = UNITS.map(|unit| hosts.start_unit("a", unit));
+        let _agent = add_node(hosts);
+        let accounts = ["ann", "bo"].map(|name| {
+            hosts.try_ask(&format!("project create {name}")).unwrap();
+            let account = hosts.try_ask(&format!("service-account create {name}")).unwrap();
+            let role = format!("--role ai-practitioner --scope project/{name}");
+            hosts.try_ask(&format!("access-rule create --service-account {name} {role}")).unwrap();
+            (name, account)
+        });
+
+        // The proxy runs on `b`, and the laptop loses its direct route to the cluster.
+        fs::write(hosts.path("proxy.conf"), "Port 443\n").unwrap();
+        let _proxy = hosts.start("b", "tinyproxy -d -c proxy.conf > /dev/null");
+        hosts.sh("laptop", "nft add rule ip out out ip daddr 192.0.2.1 reject");
+        let run_as = |name: &str, line: &str| {
+            let variables = format!("ALLOT_CONFIG={name}.json https_proxy=http://b.test:443");
+            hosts.sh("laptop", &format!("export {variables}; {line} 2>&1 || true"))
+        };
+
+        for (name, account) in &accounts {
+            let login = format!(
+                "ALLOT_CLIENT_SECRET={} allot login --url https://a.test --ca-file site/ca.pem \
+                 --client-id {}",
+                account["clientSecret"], account["clientId"]
+            );
+            wait_until("a sign-in", || run_as(name, &login).contains("Signed in as"));
+            let submit = format!("allot training submit w -p {name} --wait -- echo {name}s-output");
+            let printed = run_as(name, &submit);
+            assert!(printed.contains(&format!("{name}s-output")), "{printed}");
+        }
+        let read_anns = "allot -o json workload logs w -p ann";
+        assert!(run_as("ann", read_anns).contains("anns-output"));
+        let printed = run_as("bo", read_anns);
+        assert!(printed.contains("forbidden") && !printed.contains("anns-output"), "{printed}");
+    });
+}

@@ -1,6 +1,7 @@
 //! What one tenant cannot do to another. `SECURITY.md` cites these tests by name.
 
 mod colleagues;
+mod gateway;
 mod networks;
 mod ports;
 
