@@ -239,6 +239,21 @@ fn exec_needs_permission_is_recorded_in_the_history_and_ends_when_access_is_revo
 }
 
 #[test]
+fn an_exec_that_no_agent_answers_is_not_recorded_as_an_entry() {
+    let cluster = cluster_with_running_pod();
+    let entries = || cluster.print("history --entity-name w").matches("entered by exec").count();
+    let agent = cluster.pid_of("node-1");
+    signal(agent, Signal::SIGSTOP);
+    let unanswered = cluster.run("workload exec w -- true");
+    signal(agent, Signal::SIGCONT);
+    assert!(!unanswered.status.success());
+    assert_eq!(entries(), 0);
+
+    cluster.print("workload exec w -- true");
+    assert_eq!(entries(), 1);
+}
+
+#[test]
 fn only_its_creator_can_exec_in_a_workload_that_has_a_personal_credential() {
     let cluster = Cluster::start("--nodes 1");
     let ann = cluster.service_account("ann", "ai-practitioner", "project/default");
