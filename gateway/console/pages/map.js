@@ -37,7 +37,7 @@ export async function mapPage() {
 
   const search = param("q").toLowerCase();
   const shownNodes = nodes
-    .filter((node) => searchableText(node).includes(search))
+    .filter((node) => searchableText(node).toLowerCase().includes(search))
     .sort((a, b) => compareNaturally(a.name, b.name));
   const groups = [...Map.groupBy(shownNodes, (node) => groupName(node, grouping))]
     .sort(([a], [b]) => compareNaturally(a, b))
