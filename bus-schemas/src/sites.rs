@@ -12,8 +12,8 @@ pub const WORKLOAD_HEADER: &str = "allot-workload";
 /// This route turns a workload's URL into a link that signs a browser in to that workload.
 pub const LINKS_PATH: &str = "/api/v1/workload-links";
 
-/// With two hyphens, the longest port and the longest id, this makes the 63 characters that a DNS
-/// label may have.
+/// The label `NAME-PORT-ID` must fit in the 63 characters that DNS allows. The hyphens take 2, the
+/// port up to 5 and the id up to 20, which leaves 36 for the name.
 const MAX_NAME_CHARACTERS: usize = 36;
 
 /// Returns the part of a workload's name that appears in its host names.
@@ -27,7 +27,8 @@ pub fn label(name: &str, port: u32, id: u64) -> String {
     format!("{}-{port}-{id}", short_name(name))
 }
 
-/// Parses a label. Only the exact spelling that [`label`] produces is accepted.
+/// Parses a label into a [`Visit`], the gateway's request for access to that workload's port. Only
+/// the exact spelling that [`label`] produces is accepted.
 pub fn parse_label(text: &str) -> Option<Visit> {
     let mut parts = text.rsplitn(3, '-');
     let workload_id = parts.next()?.parse().ok()?;

@@ -138,8 +138,9 @@ fn command_span(command_name: &str) -> Span {
     span
 }
 
-/// Records in the audit history that a read-only command exported data. This happens after the
-/// export, so that an export of the history does not include its own record.
+/// Records in the audit history that a read-only command exported data, by printing CSV or writing
+/// a file. This happens after the export, so that an export of the history does not include its own
+/// record.
 async fn record_export(session: &Session, command_name: &str) {
     let Some(exported) = output::exported() else { return };
     if !session.has_only_read() {

@@ -49,8 +49,8 @@ impl Simulated {
         inventory
     }
 
-    /// Returns the inventory of a hollow node. Such a node starts nothing, so it can claim every
-    /// feature and allow every privilege.
+    /// Returns the inventory of a hollow node: a simulated node that reports its pods as running
+    /// but starts no processes. It can therefore claim every feature and allow every privilege.
     pub fn hollow_inventory(&self, identity: &str) -> Inventory {
         Inventory {
             features: features::ALL.map(str::to_owned).into(),

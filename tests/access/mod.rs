@@ -21,7 +21,8 @@ fn secret_hash() -> String {
     "0".repeat(64)
 }
 
-/// Returns a login that has the form of a public key. Each letter gives a different one.
+/// Returns a fake login. A login is the NATS public key that identifies a sender. Each letter gives
+/// a different one.
 fn login(letter: char) -> String {
     format!("U{}", letter.to_string().repeat(55))
 }
@@ -61,6 +62,7 @@ impl Account {
     fn send_as(&mut self, sender: Sender, actions: Value) -> Result<Vec<ActionResult>, Refusal> {
         let actions = if actions.is_array() { actions } else { json!([actions]) };
         let command: Command = serde_json::from_value(json!({"actions": actions})).unwrap();
+        // `unsealed` leaves secrets unencrypted, which is safe because this state is never stored.
         let decision = decide(&self.state, &command, Context::unsealed(0, sender))?;
         self.state = decision.transaction.state;
         Ok(decision.results)

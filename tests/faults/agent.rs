@@ -182,7 +182,7 @@ impl Driver {
             }
             Message::Reply(ref reply) => {
                 let now = network.now;
-                let answered = self.report.take_if(|sent| sent.call.is_settled_by(&envelope, now));
+                let answered = self.report.take_if(|sent| sent.call.accept_answer(&envelope, now));
                 let Some(report) = answered else { return };
                 if let Some(refusal) = &reply.refusal {
                     assert_eq!(

@@ -37,7 +37,9 @@ pub struct Call {
 
 #[derive(PartialEq)]
 enum Stage {
+    /// An attempt has been sent, and neither its answer nor its timeout has come.
     Waiting,
+    /// An attempt has failed, and the next one is not due yet.
     Pausing,
     GivenUp,
 }
@@ -101,13 +103,13 @@ impl Call {
     }
 
     /// Sends the same request again with a new time limit, as a user does who reruns a command.
-    pub fn persist(&mut self, network: &mut Network) {
+    pub fn restart(&mut self, network: &mut Network) {
         *self = Self::new(self.from, self.request.clone(), network);
     }
 
     /// Takes an answer, and returns whether it is final. Only the first answer to the latest
     /// attempt counts, and a transient refusal leads to another attempt.
-    pub fn is_settled_by(&mut self, answer: &Envelope, now: Time) -> bool {
+    pub fn accept_answer(&mut self, answer: &Envelope, now: Time) -> bool {
         if answer.inbox != self.inbox || self.stage != Stage::Waiting {
             return false;
         }

@@ -77,7 +77,7 @@ impl Process for Users {
                 if network.chance(50) {
                     return false;
                 }
-                call.persist(network);
+                call.restart(network);
             }
             self.commands_by_inbox.insert(call.inbox, id.clone());
             true
@@ -90,7 +90,7 @@ impl Process for Users {
         else {
             return;
         };
-        self.calls.retain_mut(|(_, call)| !call.is_settled_by(&envelope, network.now));
+        self.calls.retain_mut(|(_, call)| !call.accept_answer(&envelope, network.now));
         let is_about_the_state =
             |refusal: &Refusal| matches!(refusal.code(), ErrorCode::NotFound | ErrorCode::Conflict);
         match &reply.refusal {

@@ -10,8 +10,10 @@ impl Account {
     /// exist.
     fn apply_expecting(&mut self, version: u64, manifest: &str) -> Result<ActionResult, Refusal> {
         let actions = vec![allot_manifests::read(manifest.as_bytes()).unwrap().remove(0).action];
+        // Expected versions are keyed by the action's index, and there is only action 0.
         let command =
             Command { actions, expected_versions: [(0, version)].into(), ..Command::default() };
+        // The command is decided at time 0, and `unsealed` leaves its secrets unencrypted.
         let mut decision =
             decide(&self.state, &command, Context::unsealed(0, self.sender("admin")))?;
         self.state = decision.transaction.state;

@@ -80,6 +80,7 @@ type Metadata = ProviderMetadata<
     core::CoreSubjectIdentifierType,
 >;
 
+/// The claims from the user info endpoint that OpenID Connect itself does not define.
 #[derive(Debug, Serialize, Deserialize)]
 struct Others {
     #[serde(flatten)]
@@ -138,7 +139,7 @@ fn nonce_for(verifier: &str) -> Nonce {
 impl<'a> Provider<'a> {
     pub fn discover(
         settings: &'a IdentityProviderSettings,
-        secret: Option<String>,
+        client_secret: Option<String>,
         redirect: &str,
     ) -> Result<Self, Failure> {
         let issuer =
@@ -146,7 +147,7 @@ impl<'a> Provider<'a> {
         let metadata =
             Metadata::discover(&issuer, &fetch).map_err(|error| broken(settings, error))?;
         let methods = metadata.token_endpoint_auth_methods_supported();
-        let basic = methods
+        let use_basic = methods
             .is_none_or(|methods| methods.contains(&CoreClientAuthMethod::ClientSecretBasic));
         let Extensions { revocation_endpoint, cloud_instance_name } =
             metadata.additional_metadata().clone();
@@ -154,12 +155,13 @@ impl<'a> Provider<'a> {
             supported_scopes: metadata
                 .scopes_supported()
                 .map(|scopes| scopes.iter().map(|scope| scope.to_string()).collect()),
+            // Entra ID's issuer URLs end in `/v2.0`.
             is_entra: cloud_instance_name.is_some() || settings.issuer.ends_with("/v2.0"),
         };
         let id = ClientId::new(settings.client_id.clone());
         let client =
-            CoreClient::from_provider_metadata(metadata, id, secret.map(ClientSecret::new))
-                .set_auth_type(if basic { AuthType::BasicAuth } else { AuthType::RequestBody })
+            CoreClient::from_provider_metadata(metadata, id, client_secret.map(ClientSecret::new))
+                .set_auth_type(if use_basic { AuthType::BasicAuth } else { AuthType::RequestBody })
                 .set_redirect_uri(
                     RedirectUrl::new(redirect.to_owned())
                         .map_err(|error| broken(settings, error))?,
@@ -201,8 +203,9 @@ impl<'a> Provider<'a> {
         self.statement(&response, Some(nonce_for(&proof.verifier)), None)
     }
 
-    /// `subject` is the provider's id for the user whose token it is. `rotated` is told of a new
-    /// refresh token at once, since the old one is spent even if the rest fails.
+    /// Uses a refresh token to get the user's current claims. `subject` is the provider's id for
+    /// that user. If the provider issues a new refresh token, `rotated` is called with it at once,
+    /// because the old one no longer works even if this call then fails.
     pub fn refresh(
         &self,
         token: String,
@@ -225,7 +228,8 @@ impl<'a> Provider<'a> {
         Ok(statement)
     }
 
-    /// Revokes a refresh token, unless the provider has no endpoint for that, as Entra ID has not.
+    /// Revokes a refresh token. Does nothing if the provider, like Entra ID, has no revocation
+    /// endpoint.
     pub fn revoke(&self, token: String) -> Result<(), Failure> {
         let Some(endpoint) = self.revocation_endpoint.clone() else { return Ok(()) };
         let endpoint =
@@ -251,12 +255,12 @@ impl<'a> Provider<'a> {
             .map_err(|error| broken(self.settings, error))
     }
 
-    fn failure(&self, error: CoreRequestTokenError<ureq::Error>, if_refused: &str) -> Failure {
+    fn failure(&self, error: CoreRequestTokenError<ureq::Error>, refusal_reason: &str) -> Failure {
         match error {
             RequestTokenError::ServerResponse(response)
                 if *response.error() == CoreErrorResponseType::InvalidGrant =>
             {
-                Failure::Refused(if_refused.into())
+                Failure::Refused(refusal_reason.into())
             }
             RequestTokenError::ServerResponse(response)
                 if *response.error() == CoreErrorResponseType::InvalidClient =>
@@ -290,8 +294,7 @@ impl<'a> Provider<'a> {
             let verified = token.claims(&verifier, check_nonce);
             let verified = verified
                 .map_err(|error| Failure::Refused(format!("its ID token is not valid: {error}")))?;
-            // With further audiences, the token must say that Allot is the one that it was issued
-            // to.
+            // A token with several audiences must name Allot as its authorized party (`azp`).
             let is_issued_to_us =
                 verified.authorized_party().is_some_and(|party| **party == self.settings.client_id);
             if verified.audiences().len() > 1 && !is_issued_to_us {
@@ -300,7 +303,8 @@ impl<'a> Provider<'a> {
             if subject.get_or_insert_with(|| verified.subject().clone()) != verified.subject() {
                 return Err(Failure::Refused("its ID token is for someone else".into()));
             }
-            // The typed claims keep only the standard ones.
+            // `verified` has only the standard claims, so the token is parsed again for all of
+            // them.
             claims = payload_of(&token.to_string());
         }
         // The access token came straight from the token endpoint, so its signature is not checked.
@@ -317,7 +321,8 @@ impl<'a> Provider<'a> {
                 .ok()
                 .and_then(|info| info.as_object().cloned())
                 .unwrap_or_default();
-            // What the ID token says of one address says nothing of another.
+            // If user info gives a different e-mail address, the ID token's claim that the address
+            // is verified no longer applies. `xms_edov` is Entra ID's form of that claim.
             if info.get("email").is_some_and(|email| claims.get("email") != Some(email)) {
                 claims.retain(|name, _| name != "email_verified" && name != "xms_edov");
             }

@@ -1,5 +1,6 @@
-//! Writes the files that `allot init` generates from its record. The operator copies each host's
-//! folder to `/etc/allot` on that host, which is where the systemd units look.
+//! Writes the files that `allot init` generates from the settings and keys in `keys.json`. The
+//! operator copies each host's folder to `/etc/allot` on that host, which is where the systemd
+//! units look.
 
 use std::{
     net::Ipv4Addr,
@@ -67,7 +68,10 @@ impl Site {
         deployment
     }
 
-    /// `accounts` are Allot's NATS accounts, if an existing NATS operator has signed them.
+    /// Writes the files under `root`, and returns those that the user has to install or keep.
+    ///
+    /// `accounts` is given if Allot joins NATS servers that already have an operator, which in NATS
+    /// means the key that signs accounts. It holds Allot's accounts, signed with that key.
     pub(super) fn write_files(
         &self,
         root: &Path,
@@ -127,6 +131,7 @@ impl Site {
         let gateway = make_subfolder(etc, "gateway")?;
         write_json(&gateway.join("config.json"), &deployment.gateway()?)?;
 
+        // Allot issues the gateway's certificate unless the user supplies one.
         if !self.own_certificate {
             // The host's name is included, so that Prometheus and a load balancer can check each
             // gateway separately.

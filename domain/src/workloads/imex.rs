@@ -2,8 +2,8 @@
 //! domain.
 //!
 //! Pods with the same channel can map each other's memory, so within one domain each channel
-//! belongs to one workload. Channels count from 1, and 0 means none. The nodes of a domain have the
-//! same clique label.
+//! belongs to one workload. Channels count from 1, and 0 means none. NVIDIA also calls a domain a
+//! clique, and its nodes have the same value of the label `nvidia.com/gpu.clique`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Damage, verify};
 
-/// Raise it for any change that an older reader would misread.
+/// The version of the backup's format. Raise it for any change that an older reader would misread.
 const FORMAT: u32 = 1;
 
 /// This maps each projections service to the time up to which its usage history has been copied.
@@ -42,7 +42,8 @@ pub struct Manifest {
     format: u32,
     pub position: u64,
     commit_hash: String,
-    /// Workloads use these uploads at that position, but the bus did not have them complete.
+    /// The uploads that workloads refer to at `position`, but that the backup lacks because they
+    /// were missing or incomplete on the bus.
     pub absent_uploads: BTreeSet<String>,
     #[serde(default)]
     pub usage_until: UsageProgress,
@@ -73,15 +74,15 @@ impl Folder {
         let damaged = || {
             format!("{} is damaged; take that file from another copy of the backup", file.display())
         };
-        let any: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
-        let format = any["format"].as_u64().with_context(damaged)?;
+        let json: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
+        let format = json["format"].as_u64().with_context(damaged)?;
         ensure!(
             format == u64::from(FORMAT),
             "the backup has format {format}, and this is {FORMAT}; upgrade Allot"
         );
         Ok(Self {
             path: path.to_owned(),
-            manifest: serde_json::from_value(any).with_context(damaged)?,
+            manifest: serde_json::from_value(json).with_context(damaged)?,
             _lock: None,
         })
     }
@@ -137,7 +138,8 @@ impl Folder {
         self.path.join("usage")
     }
 
-    /// Extends the backup to this head. The log's files and the uploads must have been synced.
+    /// Records that the backup now ends at the commit `head`. The log's files and the uploads must
+    /// have been synced.
     pub fn save(&mut self, head: &Head, absent_uploads: BTreeSet<String>) -> io::Result<()> {
         self.manifest.position = head.position;
         self.manifest.commit_hash = hex::encode(head.hash);
@@ -151,15 +153,16 @@ impl Folder {
         write_manifest(&self.path, &self.manifest)
     }
 
-    /// Verifies and applies the commits up to the moment, and calls `each` with every head. Returns
-    /// the state, and the offset at which the last commit that was read ends.
+    /// Verifies and applies the commits up to `to`, a position or a time, or else all of them.
+    /// After each commit it calls `each` with that commit's position and hash. Returns the state,
+    /// and the offset at which the last commit that was read ends.
     pub fn replay(
         &self,
         to: Option<Moment>,
         mut each: impl FnMut(&Head),
     ) -> anyhow::Result<(State, Place)> {
         let end = self.manifest.position;
-        let (last, latest) = match to.and_then(|moment| moment.kind) {
+        let (last, max_time) = match to.and_then(|moment| moment.kind) {
             Some(moment::Kind::Position(position)) => (position, i64::MAX),
             Some(moment::Kind::Time(time)) => (end, time),
             None => (end, i64::MAX),
@@ -175,7 +178,7 @@ impl Folder {
             let (commit, hash) = stored
                 .and_then(|stored| verify(&state.head, &stored))
                 .map_err(|damage| self.damaged(&damage))?;
-            if commit.time > latest {
+            if commit.time > max_time {
                 break;
             }
             let applied = state.apply_commit(&commit, hash, &mut Touched::default());
@@ -217,7 +220,7 @@ fn is_unfinished(entry: &fs::DirEntry) -> bool {
 }
 
 fn write_manifest(folder: &Path, manifest: &Manifest) -> io::Result<()> {
-    // The folders beneath it may be new.
+    // The subfolders may be new, and their names must be durable before the manifest is.
     sync_folder(folder)?;
     write_private(&folder.join(MANIFEST), &serde_json::to_vec_pretty(manifest)?)?;
     sync_folder(folder)

@@ -1,7 +1,7 @@
 //! Gives out bearer tokens for a client secret or a password.
 //!
-//! Each token comes from a sign-in of its own. The sign-in's private key is then forgotten, so the
-//! token cannot be renewed.
+//! For each request, the gateway makes a new key pair, signs it in as the caller, and gets a token
+//! for it. It then discards the private key, so the token cannot be renewed.
 
 use allot_bus_schemas::{ClientProof, Origin, PasswordProof, Refusal, proof};
 use axum::{
@@ -89,7 +89,8 @@ async fn answer_json(gateway: &Gateway, origin: Origin, body: &[u8]) -> Outcome<
 }
 
 impl TokenRequest {
-    /// Returns `None` unless the request has exactly the fields that its grant needs.
+    /// Returns the caller's proof of identity: a password or a client secret. Returns `None` unless
+    /// the request has exactly the fields that its grant needs.
     fn into_proof(self) -> Option<proof::Kind> {
         let has_client = self.client_id.is_some() || self.client_secret.is_some();
         let has_user = self.username.is_some() || self.password.is_some();

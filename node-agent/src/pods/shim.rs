@@ -1,9 +1,10 @@
 //! The shim: a small process that supervises one pod, so that the pod needs neither the agent nor
 //! the bus.
 //!
-//! The agent starts it as `allot shim FOLDER`. Its standard input is the folder's lock. Its
-//! standard output is a socket, on which it receives the pod's secrets and then signals each change
-//! of state.
+//! The agent starts it as `allot shim FOLDER`, where the folder holds the records of one run (one
+//! attempt of one pod). The shim's standard input is the folder's lock file, which therefore stays
+//! locked while the shim lives. Its standard output is a socket, on which it receives the pod's
+//! secrets and then tells the agent of each change of state.
 //!
 //! The shim starts the pod and stores its output. It takes SIGTERM as the request to stop, which it
 //! passes on to the pod, followed by SIGKILL after the grace period. It records the exit only when
@@ -48,15 +49,15 @@ use super::{
 use crate::{lock, machine::disk::Space};
 
 /// How long the shim waits for the last output to be stored. The pipe normally closes with the
-/// pod's last process, but one may have passed its end to a process outside the pod. Shared storage
-/// may also hang.
+/// pod's last process, but a process may have passed the pipe's write end to a process outside the
+/// pod. Shared storage may also hang.
 const OUTPUT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A failure this soon after the agent killed one of the pod's processes is blamed on that kill.
 const KILL_BLAME_WINDOW: Duration = Duration::from_secs(60);
 
-/// How long the shim stays for open sessions to receive the last output. It is short because an
-/// agent may wait for the shim to end before it frees the pod's GPUs.
+/// How long the shim waits for clients of the exec socket to receive the last output. It is short
+/// because an agent may wait for the shim to end before it frees the pod's GPUs.
 const SESSION_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 const RECORD_RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -72,13 +73,14 @@ pub struct Pod {
     pub sessions: watch::Sender<()>,
     /// Where to send the exit code of each exec session's host process.
     pub exec_waiters: Mutex<BTreeMap<Pid, oneshot::Sender<i32>>>,
-    /// The image's own `LD_PRELOAD`. It is set only once the hook library is known to load.
+    /// The image's own `LD_PRELOAD`. It is set only once a test has shown that the pod can load the
+    /// hook library, which Allot preloads into pods that share a GPU.
     pub image_preload: OnceLock<String>,
     state: Mutex<State>,
 }
 
 impl Pod {
-    /// Changes the run's state, records it, and wakes the agent.
+    /// Changes the pod's state, records it in the folder, and wakes the agent.
     pub fn update(&self, change: impl FnOnce(&mut State)) -> io::Result<()> {
         let mut state = lock(&self.state);
         change(&mut state);
@@ -132,7 +134,8 @@ impl Termination {
 
 /// The shim's entry point.
 pub fn run(folder: Folder) -> anyhow::Result<()> {
-    // This comes first, since an agent that has lost the folder finds the shim by this name.
+    // This comes first, because if the folder is deleted, the agent finds the shim by its process
+    // name.
     prctl::set_name(tree::SHIM_NAME)?;
     let secrets = secrets::receive(io::stdout())?;
     let launch = folder.launch()?;
@@ -171,6 +174,7 @@ pub fn run(folder: Folder) -> anyhow::Result<()> {
 async fn supervise(pod: &Arc<Pod>) -> io::Result<Exit> {
     let stop_signals = unix::signal(SignalKind::terminate())?;
     let (mut output_pipe, output_stored) = start_storing_output(pod)?;
+    // If the pod starts without its previous attempt's files, `fresh_start` says why.
     if !pod.launch.fresh_start.is_empty() {
         writeln!(output_pipe, "allot: {}", pod.launch.fresh_start).ok();
     }
@@ -182,7 +186,7 @@ async fn supervise(pod: &Arc<Pod>) -> io::Result<Exit> {
         Err(error) => Exit::not_started(&error),
     };
 
-    // The disk is checked before the release, which may free the space that the container took.
+    // The disk is checked before `release` removes the container, which may free space.
     if has_failed(&exit.end) && Space::of(pod.folder.path()).is_some_and(Space::is_full) {
         exit.end.code = codes::DISK_FULL.into();
         exit.end.message = "its node's disk was full".into();
@@ -203,6 +207,8 @@ async fn supervise(pod: &Arc<Pod>) -> io::Result<Exit> {
     drop(output_pipe);
     output_stored.recv_timeout(OUTPUT_TIMEOUT).ok();
 
+    // `Folder::kill` kills nothing. It reads why and when the agent last killed one of the pod's
+    // processes.
     if exit.started
         && has_failed(&exit.end)
         && let Some((reason, age)) = pod.folder.kill()
@@ -253,7 +259,8 @@ fn initial_status(launch: &Launch) -> PodStatus {
     }
 }
 
-/// Removes the limit, or raises it to the hard limit if the shim lacks the privilege for that.
+/// Makes `RLIMIT_MEMLOCK` unlimited. If the shim lacks the privilege to do so, it raises the soft
+/// limit to the hard limit instead.
 fn raise_locked_memory_limit() -> nix::Result<()> {
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
     setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY)
@@ -264,7 +271,10 @@ fn raise_locked_memory_limit() -> nix::Result<()> {
 /// to the pipe is stored.
 fn start_storing_output(pod: &Arc<Pod>) -> io::Result<(PipeWriter, mpsc::Receiver<()>)> {
     let (reader, writer) = io::pipe()?;
-    // Nothing is ever sent on these channels. A thread holds a sender for as long as it works.
+    // Nothing is ever sent on these channels. Each disconnects when the threads that hold its
+    // senders have ended. `recorded` waits for the thread that writes the output to the pod's
+    // folder. `stored` waits for that thread and for the one that copies the output to shared
+    // storage.
     let (storing, stored) = mpsc::channel();
     let (recording, recorded) = mpsc::channel();
     thread::spawn({

@@ -16,7 +16,8 @@ use super::workloads::live_status;
 
 /// Returns `None` if there is nothing to explain.
 ///
-/// With `grants`, it names only the other workloads that the caller may see.
+/// If `grants`, the caller's permissions, are given, the reason names only those other workloads
+/// that the caller may see.
 pub(crate) fn reason(
     explainer: &Explainer<'_>,
     grants: Option<&Grants>,
@@ -54,6 +55,8 @@ fn why_restarting(workload: &Workload, remaining_ms: Time) -> Option<Reason> {
 }
 
 fn why_awaiting_dependencies(workload: &Workload) -> Option<Reason> {
+    // `submitted.awaited` has the dependencies that were incomplete at submission, with their
+    // names. `workload.awaited` has the ids of those that still are.
     let unfinished = workload
         .submitted
         .awaited
@@ -115,7 +118,8 @@ fn pod_notice(workload: &Workload) -> Option<Reason> {
     })
 }
 
-/// Gives the reason of the set's first member that has one.
+/// Explains a set, which is a sweep or an inference workload, by the first of its members that has
+/// a reason. The members are the sweep's runs or the inference workload's replicas.
 fn why_set_is_incomplete(
     explainer: &Explainer<'_>,
     grants: Option<&Grants>,
@@ -128,7 +132,8 @@ fn why_set_is_incomplete(
         reason.message = format!("{} {number}: {}", set.member_noun(), reason.message);
         Some(reason)
     };
-    // A service's failed replicas come first. A sweep's failed runs hold nothing up.
+    // `services` holds the inference workloads, for which a failed replica is reported first. A
+    // sweep's failed runs are not reported, because the sweep continues without them.
     if state.services.contains(&set.id()) {
         if set.wanted_replicas() == 0 {
             return Some(new_reason(

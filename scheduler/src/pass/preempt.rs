@@ -1,9 +1,11 @@
 //! What a workload does when it does not fit in free capacity.
 //!
 //! If pods that are already stopping will free enough, it waits for them and evicts nothing.
-//! Otherwise it tries consolidation, and then reclaim and preemption by priority, in each of its
-//! pools in turn. A plan is recorded as one decision: capacity is held for the workload and the
-//! victims are evicted. [`super::held_capacity`] starts the workload once they have stopped.
+//! Otherwise it tries each of its pools in turn. It first tries consolidation, which restarts other
+//! work on other nodes. It then tries reclaim, which evicts other projects' work on borrowed
+//! capacity, and preemption of lower priorities in its own project. A plan is recorded as one
+//! decision: capacity is held for the workload and the victims are evicted.
+//! [`super::held_capacity`] starts the workload once they have stopped.
 //!
 //! Two workloads could evict each other in turn for ever. A [`Cooldown`] prevents that: a workload
 //! preempts at most once between two inputs to the cluster, such as a submission or a node change.
@@ -42,7 +44,8 @@ pub fn cooldown_of(
     now: Time,
 ) -> Option<Cooldown> {
     let history = workload.preemption_history;
-    let (inputs_then, preempted_at) = history.last?;
+    let (inputs_at_preemption, preempted_at) = history.last?;
+    // `losses` counts the times that the workload preempted others and was then preempted itself.
     if let Some(doublings) = history.losses.checked_sub(1) {
         let backoff_ms = (FIRST_BACKOFF_MS << doublings.min(MAX_DOUBLINGS)).min(MAX_BACKOFF_MS);
         let until = history.last_loss_at + backoff_ms;
@@ -50,10 +53,14 @@ pub fn cooldown_of(
             return Some(Cooldown::Until(until));
         }
     }
-    // A tick of time-based fair share counts as an input.
+    // Time-based fair shares are recomputed every `FAIR_SHARE_TICK_MS`, which counts as an input.
     let has_ticked = index.has_time_based_fair_share()
         && now.div_euclid(FAIR_SHARE_TICK_MS) > preempted_at.div_euclid(FAIR_SHARE_TICK_MS);
-    if inputs_then == state.inputs && !has_ticked { Some(Cooldown::UntilNextInput) } else { None }
+    if inputs_at_preemption == state.inputs && !has_ticked {
+        Some(Cooldown::UntilNextInput)
+    } else {
+        None
+    }
 }
 
 /// A placement that becomes possible once the pods that are stopping have gone.
@@ -65,7 +72,7 @@ struct UpcomingPlacement {
 
 impl Pass<'_> {
     /// Tries to get capacity held for one workload of a group that does not fit at present. Returns
-    /// whether it did.
+    /// whether it did. A group is the waiting workloads of one project that have the same needs.
     pub(super) fn try_to_hold_capacity(&mut self, id: GroupId) -> Result<bool, Corrupt> {
         self.update_shares();
         let group = self.group(id)?;
@@ -89,8 +96,10 @@ impl Pass<'_> {
             return Ok(true);
         }
 
-        // A failure that is due to a cooldown is not cached. An input anywhere in the cluster ends
-        // a cooldown, and need not change the version of these pools.
+        // Remember the failure, so that the search is not repeated until a pool's
+        // `preemption_version` changes. A failure that is due to a cooldown is not remembered,
+        // because an input anywhere in the cluster can end the cooldown without changing that
+        // version.
         if !are_all_cooling_down && let Some(group) = self.index.groups.by_id.get_mut(&id) {
             for choice in &mut group.choices {
                 let pool = self.index.pools.get(&choice.pool);
@@ -149,15 +158,19 @@ impl Pass<'_> {
             if let Some(plan) = self.find_plan(placer.without_backfill(), choice, retry_at, plan) {
                 return Some(plan);
             }
-            // Capacity on a reserved node delays the reservation's owner, so it is the last resort.
+            // Backfilling a node that is reserved for another waiting workload could delay that
+            // workload, so it is the last resort.
             let could_backfill = group.needs.preemptible
                 && self.index.with_reservation.iter().any(|owner| *owner != workload);
             if could_backfill { self.find_plan(placer, choice, retry_at, plan) } else { None }
         })
     }
 
-    /// Calls `plan` for the workload on any GPUs, and then on larger and larger GPUs only, if it is
-    /// charged less there. Returns the first plan found.
+    /// Returns the first plan that `plan` finds. The first try may use any of the pool's GPUs.
+    ///
+    /// A request for an amount of GPU memory is a smaller fraction of a larger GPU, and so is
+    /// charged less there. For such a request, each further try leaves out the smallest remaining
+    /// size of GPU.
     pub(super) fn find_plan(
         &self,
         placer: Placer<'_>,
@@ -165,7 +178,8 @@ impl Pass<'_> {
         retry_at: &RetryTime,
         plan: impl Fn(&Preemptor<'_>) -> Option<Plan>,
     ) -> Option<Plan> {
-        // Only non-preemptible work counts against a quota, so no eviction frees any of it.
+        // The quota caps only non-preemptible work, which cannot be evicted. So if the workload
+        // would exceed that cap, no eviction can help.
         let violation = placer.cap_violation(&choice.request);
         if violation.is_some_and(|violation| violation.cap == Cap::Quota) {
             return None;

@@ -1,4 +1,7 @@
 //! Signing in with passwords, client secrets, access keys and tokens, and revoking each of them.
+//!
+//! Most tests start their cluster with `--hollow`, whose nodes report pods as running but start no
+//! processes.
 
 use std::{fs, time::Duration};
 
@@ -77,7 +80,8 @@ fn wrong_passwords_cause_a_delay_and_do_not_reveal_which_users_exist() {
         guesser.login_with_password("kim", PASSWORD, "").status.success()
     });
 
-    // An unknown name could be a password that was typed into the wrong field.
+    // The history must not record an unknown user name, because it could be a password that was
+    // typed into the wrong field.
     assert!(!cluster.print("history -o json --events").contains("nobody"));
 }
 
@@ -293,6 +297,8 @@ fn the_first_administrator_can_be_deleted_and_restored() {
     let restart = cluster.command("up --port 0 --nodes 1 --hollow --dir state").output().unwrap();
     assert!(text(&restart.stderr).contains("--restore-admin"), "{}", text(&restart.stderr));
 
+    // The control service creates the user and its access rule again. With the two from the first
+    // start, that makes four entries in the history.
     cluster.flags += " --restore-admin";
     cluster.resume();
     assert_eq!(

@@ -1,9 +1,10 @@
 //! Who may run an image that is on the node only because someone's pull secret fetched it.
 //!
-//! A repository gets a folder here before it is first pulled with a secret. From then on, a pod may
-//! use a cached image of that repository only if its own credentials, or none at all, have pulled
-//! that very image before. Any other pod has to pull it again, which lets the registry decide.
-//! Images that the operator has loaded have no folder, and are for everyone.
+//! Before a repository is first pulled with a secret, the node creates a folder to record its
+//! pulls. From then on, a pod may use a cached image of that repository only if the same image has
+//! been pulled before, either with the pod's credentials or anonymously. Any other pod has to pull
+//! it again, which lets the registry decide. Images that the operator has loaded have no folder,
+//! and are for everyone.
 
 use std::{
     fs::{self, DirBuilder},
@@ -17,7 +18,8 @@ use sha2::{Digest, Sha256};
 
 pub struct ImageAccess {
     folder: PathBuf,
-    /// The pod's credentials in any fixed form. Empty if it has none.
+    /// The pod's pull secrets as text, or empty if it has none. The text is only hashed, so any
+    /// format works as long as the same secrets always give the same text.
     credentials: String,
 }
 

@@ -1,8 +1,9 @@
-//! Mounting a pod's kept files into its container: its working directory, its upload and its home.
+//! Mounts into a container the folders that are kept from one attempt of its pod to the next: the
+//! working directory, the files from `--upload`, and the home. Each of the three is a [`Part`].
 //!
 //! A mount would hide what the image has at its path, such as the code in an image's `WORKDIR`. So
-//! the first attempt fills the folder with a copy of that, as the engines do for a new named
-//! volume.
+//! the first attempt fills the folder with a copy of the image's files, as Docker and Podman do for
+//! a new named volume.
 
 use std::{
     fs,
@@ -37,7 +38,9 @@ pub struct Kept {
     pub mounts: Vec<(PathBuf, String)>,
     /// The container's `HOME` must be set to [`HOME`].
     pub sets_home: bool,
-    /// The path of the repository or empty folder that holds the working directory, and so is kept.
+    /// The container path of the `--git-sync` or `--empty-dir-volume` mount that contains the
+    /// working directory, if there is one. Such mounts normally last one attempt, but this one is
+    /// kept.
     pub scratch_mount: Option<String>,
 }
 
@@ -69,7 +72,7 @@ fn normalise(path: &str) -> String {
     normal.to_string_lossy().into_owned()
 }
 
-/// Decides where each kept part is mounted, and fills the parts that do not exist yet.
+/// Decides where each kept folder is mounted, and creates and fills those that do not exist yet.
 pub async fn prepare(pod: &Pod, engine: &Engine, image: &Image) -> anyhow::Result<Kept> {
     let spec = pod.launch.spec();
     let folder = pod.launch.files_folder(&pod.folder);
@@ -98,11 +101,11 @@ pub async fn prepare(pod: &Pod, engine: &Engine, image: &Image) -> anyhow::Resul
         kept.mounts.push((temporary_home, HOME.into()));
     }
 
-    let work_is_upload = plan.mounts.paths.contains_key(Part::Work.name());
+    let works_in_upload = plan.mounts.paths.contains_key(Part::Work.name());
     let works_in_home = kept.sets_home && Path::new(&kept.working_dir).starts_with(HOME);
     if let Some(mount) = spec.mount_holding(&kept.working_dir)
         && mount.source.is_scratch()
-        && !work_is_upload
+        && !works_in_upload
     {
         plan.mount_at(Part::Work, mount.path);
         kept.scratch_mount = Some(mount.path.into());
@@ -149,8 +152,8 @@ impl Plan<'_> {
         self.mounts.paths.insert(part.name().into(), path.into());
     }
 
-    /// Mounts the part at this path, unless what is written there lasts already or nothing can be
-    /// written there.
+    /// Mounts the part at this path, unless another mount already covers the path, or the path is
+    /// read-only or cannot be a mount point.
     async fn keep(&mut self, part: Part, path: &str) -> anyhow::Result<()> {
         let lies_in = |folder: &str| Path::new(path).starts_with(folder);
         let is_covered = self.mounts.paths.values().any(|folder| lies_in(folder))
@@ -175,8 +178,8 @@ impl Plan<'_> {
                 .await
                 .with_context(|| format!("cannot copy {path} from its image"))?;
         }
-        // The pod's user may be the image's, and so unknown. The folder above keeps the node's
-        // users out.
+        // The folder is writable by everyone, because the image may choose the pod's user and its
+        // UID is then unknown here. The parent folder's mode keeps the node's other users out.
         fs::set_permissions(&staging, PermissionsExt::from_mode(0o777))?;
         if nix::unistd::geteuid().is_root() {
             chown(&staging, self.pod.launch.user().uid, self.pod.launch.user().gid)?;
